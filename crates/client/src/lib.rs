@@ -1,0 +1,1 @@
+//! An asynchronous NFS client for RDMA and TCP.

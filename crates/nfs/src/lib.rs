@@ -1,0 +1,1 @@
+//! Wire types of NFS, MOUNT and rpcbind.

@@ -1,0 +1,1 @@
+//! RDMA connections in user space, with no RDMA hardware.

@@ -1,0 +1,1 @@
+//! An NFS server for RDMA and TCP.

@@ -1,0 +1,3 @@
+//! The `flitfs` command.
+
+fn main() {}
