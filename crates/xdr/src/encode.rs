@@ -1,0 +1,199 @@
+use std::io;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use crate::{Bulk, padded, padding};
+
+/// A value that has an XDR form.
+pub trait Encode {
+    /// Appends the value to `message`.
+    fn encode(&self, message: &mut Message);
+
+    /// A message that holds just this value.
+    fn to_message(&self) -> Message {
+        let mut message = Message::new();
+        self.encode(&mut message);
+        message
+    }
+}
+
+/// An XDR stream: encoded bytes, and the [`Bulk`] items that belong between them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Message {
+    encoded: Vec<u8>,
+    /// Each item, after the offset in `encoded` just past its length word.
+    bulks: SmallVec<[(usize, Bulk); 1]>,
+}
+
+impl Message {
+    /// An empty message with room for a typical call or reply.
+    pub fn new() -> Self {
+        Self {
+            encoded: Vec::with_capacity(256),
+            bulks: SmallVec::new(),
+        }
+    }
+
+    /// Appends a value.
+    #[inline]
+    pub fn put<T: Encode + ?Sized>(&mut self, value: &T) -> &mut Self {
+        value.encode(self);
+        self
+    }
+
+    /// Appends `bytes` and their padding, with no length word.
+    #[inline]
+    pub fn put_fixed(&mut self, bytes: &[u8]) -> &mut Self {
+        self.encoded.extend_from_slice(bytes);
+        self.encoded.extend_from_slice(padding(bytes.len()));
+        self
+    }
+
+    /// The length of the whole stream, with bulk items and their padding.
+    pub fn len(&self) -> usize {
+        self.encoded.len() + self.bulks().map(|bulk| padded(bulk.len())).sum::<usize>()
+    }
+
+    /// Whether nothing has been encoded.
+    pub fn is_empty(&self) -> bool {
+        self.encoded.is_empty()
+    }
+
+    /// The stream without the bytes and padding of its bulk items.
+    pub fn reduced(&self) -> &[u8] {
+        &self.encoded
+    }
+
+    /// The bulk items, in order.
+    pub fn bulks(&self) -> impl Iterator<Item = &Bulk> {
+        self.bulks.iter().map(|(_, bulk)| bulk)
+    }
+
+    /// The stream in order. Whoever sends a [`Part::Bulk`] sees to its padding.
+    pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
+        let mut start = 0;
+        let tail = self.bulks.last().map_or(0, |&(at, _)| at);
+        self.bulks
+            .iter()
+            .flat_map(move |(at, bulk)| {
+                let before = &self.encoded[std::mem::replace(&mut start, *at)..*at];
+                [Part::Encoded(before), Part::Bulk(bulk)]
+            })
+            .chain([Part::Encoded(&self.encoded[tail..])])
+    }
+
+    /// The whole stream in one piece. This fails only if a bulk item cannot be read from its file.
+    pub fn into_bytes(self) -> io::Result<Bytes> {
+        if self.bulks.is_empty() {
+            return Ok(self.encoded.into());
+        }
+        let mut flat = Self::default();
+        flat.encoded.reserve(self.len());
+        for part in self.parts() {
+            match part {
+                Part::Encoded(bytes) => flat.put_fixed(bytes),
+                Part::Bulk(bulk) => flat.put_fixed(&bulk.clone().into_bytes()?),
+            };
+        }
+        Ok(flat.encoded.into())
+    }
+}
+
+/// A piece of a [`Message`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Part<'a> {
+    /// Bytes that went through the encoder.
+    Encoded(&'a [u8]),
+    /// The bytes of a bulk item, without length word or padding.
+    Bulk(&'a Bulk),
+}
+
+/// Splices one message into another.
+impl Encode for Message {
+    fn encode(&self, message: &mut Message) {
+        let base = message.encoded.len();
+        message.encoded.extend_from_slice(&self.encoded);
+        let bulks = self
+            .bulks
+            .iter()
+            .map(|(at, bulk)| (base + at, bulk.clone()));
+        message.bulks.extend(bulks);
+    }
+}
+
+impl Encode for Bulk {
+    fn encode(&self, message: &mut Message) {
+        put_len(message, self.len());
+        message.bulks.push((message.encoded.len(), self.clone()));
+    }
+}
+
+macro_rules! encode_integers {
+    ($($integer:ty),*) => {$(
+        impl Encode for $integer {
+            #[inline]
+            fn encode(&self, message: &mut Message) {
+                message.encoded.extend_from_slice(&self.to_be_bytes());
+            }
+        }
+    )*};
+}
+
+encode_integers!(u32, i32, u64, i64);
+
+impl Encode for bool {
+    #[inline]
+    fn encode(&self, message: &mut Message) {
+        message.put(&u32::from(*self));
+    }
+}
+
+impl Encode for () {
+    fn encode(&self, _: &mut Message) {}
+}
+
+impl<const N: usize> Encode for [u8; N] {
+    fn encode(&self, message: &mut Message) {
+        message.put_fixed(self);
+    }
+}
+
+impl Encode for [u8] {
+    fn encode(&self, message: &mut Message) {
+        put_len(message, self.len());
+        message.put_fixed(self);
+    }
+}
+
+impl<T: Encode> Encode for [T] {
+    fn encode(&self, message: &mut Message) {
+        put_len(message, self.len());
+        self.iter().for_each(|item| item.encode(message));
+    }
+}
+
+impl<T: Encode> Encode for Vec<T> {
+    fn encode(&self, message: &mut Message) {
+        self.as_slice().encode(message);
+    }
+}
+
+impl<T: Encode> Encode for Option<T> {
+    fn encode(&self, message: &mut Message) {
+        message.put(&self.is_some());
+        if let Some(value) = self {
+            value.encode(message);
+        }
+    }
+}
+
+impl<T: Encode + ?Sized> Encode for &T {
+    fn encode(&self, message: &mut Message) {
+        T::encode(self, message);
+    }
+}
+
+fn put_len(message: &mut Message, len: usize) {
+    message.put(&u32::try_from(len).expect("an XDR length fits 32 bits"));
+}
