@@ -1,1 +1,19 @@
 //! The file systems that flitfs serves: a trait, a local directory and memory.
+//!
+//! [`FileSystem`] is what a server needs of a store of files, whatever protocol it speaks.
+
+mod attributes;
+mod context;
+mod error;
+mod file_system;
+mod id;
+mod name;
+
+pub use attributes::{
+    Attributes, Device, FileType, Limits, SetAttributes, SetTime, Timestamp, Usage,
+};
+pub use context::{Access, Caller, Context};
+pub use error::{Error, Result};
+pub use file_system::{Cookie, DirEntry, Entry, FileSystem, NewFile, Stability, Visitor};
+pub use id::FileId;
+pub use name::{Name, NameError};

@@ -1,0 +1,174 @@
+//! What is known of a file, and of the file system that holds it.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::Name;
+
+/// A file's metadata. Start from [`Attributes::new`] and set the fields that matter.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Attributes {
+    /// Never changes.
+    pub file_type: FileType,
+    /// The permission, set-ID and sticky bits (`0o7777`).
+    pub mode: u32,
+    /// The number of hard links.
+    pub links: u32,
+    /// The owner.
+    pub uid: u32,
+    /// The group.
+    pub gid: u32,
+    /// The length in bytes.
+    pub size: u64,
+    /// The bytes of storage that the file takes.
+    pub used: u64,
+    /// What a device file stands for; otherwise zero.
+    pub device: Device,
+    /// The file system that holds the file. It differs below a mount point.
+    pub fsid: u64,
+    /// The inode number: unique within `fsid`, and never changes.
+    pub fileid: u64,
+    /// When the file was last read.
+    pub atime: Timestamp,
+    /// When its contents last changed.
+    pub mtime: Timestamp,
+    /// When its contents or attributes last changed.
+    pub ctime: Timestamp,
+}
+
+impl Attributes {
+    /// An empty file with one link, owned by root, whose times are all zero.
+    pub fn new(file_type: FileType, fileid: u64, mode: u32) -> Self {
+        Self {
+            file_type,
+            mode,
+            links: 1,
+            uid: 0,
+            gid: 0,
+            size: 0,
+            used: 0,
+            device: Device::default(),
+            fsid: 0,
+            fileid,
+            atime: Timestamp::default(),
+            mtime: Timestamp::default(),
+            ctime: Timestamp::default(),
+        }
+    }
+}
+
+/// The seven kinds of file.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum FileType {
+    /// A file of bytes.
+    Regular,
+    /// A directory.
+    Directory,
+    /// A symbolic link.
+    Symlink,
+    /// A block device.
+    BlockDevice,
+    /// A character device.
+    CharDevice,
+    /// A Unix-domain socket.
+    Socket,
+    /// A named pipe.
+    Fifo,
+}
+
+/// A device number.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Device {
+    /// Which driver.
+    pub major: u32,
+    /// Which of its devices.
+    pub minor: u32,
+}
+
+/// A time, counted from the Unix epoch.
+#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
+pub struct Timestamp {
+    /// Negative before 1970.
+    pub seconds: i64,
+    /// Below 1,000,000,000.
+    pub nanoseconds: u32,
+}
+
+impl Timestamp {
+    /// The time on this machine's clock.
+    pub fn now() -> Self {
+        let elapsed = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default();
+        Self {
+            seconds: elapsed.as_secs().cast_signed(),
+            nanoseconds: elapsed.subsec_nanos(),
+        }
+    }
+}
+
+/// Attributes to change, or to give a new file. `None` leaves one alone.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct SetAttributes {
+    /// The permission, set-ID and sticky bits. No umask applies.
+    pub mode: Option<u32>,
+    /// The owner.
+    pub uid: Option<u32>,
+    /// The group.
+    pub gid: Option<u32>,
+    /// The length of a regular file.
+    pub size: Option<u64>,
+    /// The access time.
+    pub atime: Option<SetTime>,
+    /// The modification time.
+    pub mtime: Option<SetTime>,
+}
+
+/// A new value for one of a file's times.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum SetTime {
+    /// The server's clock.
+    Now,
+    /// A time of the caller's choice.
+    To(Timestamp),
+}
+
+/// How full a file system is.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Usage {
+    /// Its size.
+    pub bytes_total: u64,
+    /// The space not in use.
+    pub bytes_free: u64,
+    /// The part of that which an ordinary user may take.
+    pub bytes_available: u64,
+    /// How many files it can hold.
+    pub files_total: u64,
+    /// How many more it can hold.
+    pub files_free: u64,
+    /// How many of those an ordinary user may make.
+    pub files_available: u64,
+}
+
+/// What a file system can hold. Names are case-sensitive and never truncated, and only root
+/// gives files away.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The longest name.
+    pub name_bytes_max: u32,
+    /// The most hard links to one file.
+    pub links_max: u32,
+    /// The largest file.
+    pub file_bytes_max: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            name_bytes_max: Name::LEN_MAX as u32,
+            links_max: 65_000,
+            file_bytes_max: i64::MAX as u64,
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Why an operation on a file system failed.
+
+use std::io;
+
+use rustix::io::Errno;
+
+/// The result of an operation on a file system.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation on a file system failed.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Nothing was done; repeat the call with [`may_block`](crate::Context::may_block) set.
+    #[error("the call would block")]
+    WouldBlock,
+    /// Nothing was done, as a limit was reached for now; the client should repeat the call.
+    #[error("busy; try again later")]
+    TryLater,
+    /// The id's file is gone, or has left the export.
+    #[error("stale file id")]
+    Stale,
+    /// `EPERM`.
+    #[error("operation not permitted")]
+    NotPermitted,
+    /// `EACCES`.
+    #[error("permission denied")]
+    AccessDenied,
+    /// `ENOENT`.
+    #[error("no such file or directory")]
+    NotFound,
+    /// `EEXIST`.
+    #[error("file exists")]
+    Exists,
+    /// `EXDEV`.
+    #[error("the files are on different file systems")]
+    CrossDevice,
+    /// `ENOTDIR`.
+    #[error("not a directory")]
+    NotDirectory,
+    /// `EISDIR`.
+    #[error("is a directory")]
+    IsDirectory,
+    /// `EINVAL`, which includes I/O on a symlink, device, FIFO or socket.
+    #[error("invalid argument")]
+    Invalid,
+    /// `EFBIG`.
+    #[error("file too large")]
+    TooLarge,
+    /// `ENOSPC`.
+    #[error("no space left on device")]
+    NoSpace,
+    /// `EDQUOT`.
+    #[error("disk quota exceeded")]
+    QuotaExceeded,
+    /// `EROFS`.
+    #[error("read-only file system")]
+    ReadOnly,
+    /// `EMLINK`.
+    #[error("too many links")]
+    TooManyLinks,
+    /// `ENAMETOOLONG`.
+    #[error("name too long")]
+    NameTooLong,
+    /// `ENOTEMPTY`.
+    #[error("directory not empty")]
+    NotEmpty,
+    /// The cookie is not one that a listing of this directory gave out.
+    #[error("bad directory cookie")]
+    BadCookie,
+    /// `EOPNOTSUPP`.
+    #[error("operation not supported")]
+    Unsupported,
+    /// `EIO`, and every failure that has no better variant.
+    #[error("input/output error")]
+    Io,
+}
+
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Self {
+        match errno {
+            Errno::AGAIN | Errno::MFILE | Errno::NFILE | Errno::NOMEM => Self::TryLater,
+            Errno::STALE => Self::Stale,
+            Errno::PERM => Self::NotPermitted,
+            Errno::ACCESS | Errno::BUSY | Errno::TXTBSY => Self::AccessDenied,
+            Errno::NOENT => Self::NotFound,
+            Errno::EXIST => Self::Exists,
+            Errno::XDEV => Self::CrossDevice,
+            Errno::NOTDIR => Self::NotDirectory,
+            Errno::ISDIR => Self::IsDirectory,
+            Errno::INVAL => Self::Invalid,
+            Errno::FBIG => Self::TooLarge,
+            Errno::NOSPC => Self::NoSpace,
+            Errno::DQUOT => Self::QuotaExceeded,
+            Errno::ROFS => Self::ReadOnly,
+            Errno::MLINK => Self::TooManyLinks,
+            Errno::NAMETOOLONG => Self::NameTooLong,
+            Errno::NOTEMPTY => Self::NotEmpty,
+            Errno::OPNOTSUPP => Self::Unsupported,
+            _ => {
+                tracing::warn!("file system error: {errno}");
+                Self::Io
+            }
+        }
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Errno::from_io_error(&error).map_or(Self::Io, Self::from)
+    }
+}
