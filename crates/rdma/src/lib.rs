@@ -1,1 +1,33 @@
 //! RDMA connections in user space, with no RDMA hardware.
+//!
+//! A [`Connection`] is a reliable, ordered channel that carries Sends, RDMA Writes and RDMA Reads.
+//! Work is posted by value, so memory that the peer or the wire may still touch is never reachable
+//! from the caller; it comes back in a [`Completion`].
+//!
+//! ```
+//! use flitfs_rdma::{Completion, Config, Connection};
+//!
+//! # tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+//! let (mut a, mut b) = Connection::pair(&Config::default(), b"", b"");
+//! a.send(1, "hello".into(), None);
+//! let Completion::Received { data, .. } = b.completion().await? else { unreachable!() };
+//! assert_eq!(data, "hello");
+//! # Ok::<_, flitfs_rdma::Error>(()) }).unwrap();
+//! ```
+
+mod config;
+mod connection;
+mod error;
+mod ib;
+mod listener;
+mod pair;
+mod pool;
+mod random;
+mod work;
+
+pub use config::{Config, Provider};
+pub use connection::Connection;
+pub use error::{Error, RejectReason, Status};
+pub use listener::{Listener, Origin, Request};
+pub use pool::{Buffer, Pool};
+pub use work::{Completion, Key, Segment};

@@ -1,0 +1,60 @@
+//! What a caller chooses before it connects or listens.
+
+use std::fmt;
+use std::time::Duration;
+
+/// A way of doing RDMA.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[non_exhaustive]
+pub enum Provider {
+    /// RoCEv2 in software, over a UDP socket.
+    Roce,
+}
+
+impl Provider {
+    /// The provider's name on a command line.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Roce => "roce",
+        }
+    }
+}
+
+impl fmt::Display for Provider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Settings of a connection, or of every connection that a listener accepts.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The UDP port that a listener binds (0 for any free one), or the server's when connecting.
+    pub udp_port: u16,
+    /// The longest Send that this end can receive.
+    pub receive_bytes: usize,
+    /// How many received messages may wait to be taken before the peer is told "not ready".
+    pub receive_depth: usize,
+    /// How long to wait for a server's answer.
+    pub connect_timeout: Duration,
+    /// How often the peer may repeat a Send that found this end not ready: 0 to 6, or 7 for ever.
+    pub rnr_retry: u8,
+    /// How long a peer may stay silent, when asked for an answer, before it counts as gone.
+    pub peer_timeout: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            udp_port: ROCE_UDP_PORT,
+            receive_bytes: 4096,
+            receive_depth: 128,
+            connect_timeout: Duration::from_secs(5),
+            rnr_retry: 7,
+            peer_timeout: Duration::from_secs(15),
+        }
+    }
+}
+
+/// The port that IANA assigned to RoCEv2. Standard peers send to no other.
+pub(crate) const ROCE_UDP_PORT: u16 = 4791;

@@ -1,0 +1,144 @@
+//! The connection API, and what a provider implements to stand behind it.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+
+use crate::config::{Config, Provider};
+use crate::error::Error;
+use crate::pool::{Buffer, Pool};
+use crate::work::{Completion, Key, Memory, Segment, Work};
+
+/// One end of a reliable RDMA connection.
+///
+/// Posting only queues, and neither fails nor waits, so the caller bounds what it posts. Work
+/// leaves in the order posted, in batches, when the caller next polls for a completion or yields.
+/// Dropping the connection tells the peer, without waiting to learn that it heard.
+pub struct Connection {
+    channel: Box<dyn Channel>,
+    peer_addr: SocketAddr,
+    peer_private_data: Vec<u8>,
+    pool: Pool,
+}
+
+impl Connection {
+    /// Connects to the service port in `addr` (20049 for NFS).
+    pub async fn connect(
+        provider: Provider,
+        addr: SocketAddr,
+        config: &Config,
+        private_data: &[u8],
+    ) -> Result<Self, Error> {
+        let _ = (provider, addr, config, private_data);
+        Err(Error::Io(std::io::ErrorKind::Unsupported.into()))
+    }
+
+    /// Two connected ends in this process, with no sockets or timers, for testing what runs on top.
+    /// Keys, bounds, rights and receive buffers are checked as on any other connection.
+    pub fn pair(config: &Config, private_data_a: &[u8], private_data_b: &[u8]) -> (Self, Self) {
+        crate::pair::new(config, private_data_a, private_data_b)
+    }
+
+    pub(crate) fn new(
+        channel: impl Channel + 'static,
+        peer_addr: SocketAddr,
+        peer_private_data: Vec<u8>,
+        pool: Pool,
+    ) -> Self {
+        Self {
+            channel: Box::new(channel),
+            peer_addr,
+            peer_private_data,
+            pool,
+        }
+    }
+
+    /// What the peer passed when it connected or accepted. Zeros may follow it.
+    pub fn peer_private_data(&self) -> &[u8] {
+        &self.peer_private_data
+    }
+
+    /// The address that the peer's packets come from.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.peer_addr
+    }
+
+    /// Where to take buffers for this connection.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// Whether the peer's Send can invalidate a key of ours.
+    pub fn supports_remote_invalidation(&self) -> bool {
+        self.channel.supports_remote_invalidation()
+    }
+
+    /// Sends a message, optionally invalidating one of the peer's keys. Ends in [`Completion::Sent`].
+    pub fn send(&mut self, id: u64, data: Bytes, invalidate: Option<Key>) {
+        self.channel.post(Work::Send {
+            id,
+            data,
+            invalidate,
+        });
+    }
+
+    /// Writes `data` at the start of `to`, which must be at least as long.
+    ///
+    /// There is no completion, but the data is in place before any later Send is received.
+    pub fn write(&mut self, data: Bytes, to: Segment) {
+        self.channel.post(Work::Write { data, to });
+    }
+
+    /// Reads each segment to its offset in `into`. Ends in one [`Completion::Read`].
+    pub fn read(&mut self, id: u64, into: Buffer, parts: Vec<(usize, Segment)>) {
+        self.channel.post(Work::Read { id, into, parts });
+    }
+
+    /// Lets the peer read `data` until it is revoked.
+    pub fn expose_readable(&mut self, data: Bytes) -> Result<Segment, Error> {
+        self.channel.expose(Memory::Readable(data))
+    }
+
+    /// Lets the peer write to `buffer` until it is revoked.
+    pub fn expose_writable(&mut self, buffer: Buffer) -> Result<Segment, Error> {
+        self.channel.expose(Memory::Writable(buffer))
+    }
+
+    /// Takes a region back, whether or not the peer invalidated it. Ends in [`Completion::Revoked`].
+    pub fn revoke(&mut self, id: u64, key: Key) {
+        self.channel.post(Work::Revoke { id, key });
+    }
+
+    /// Polls for the next completion. An error follows all that succeeded, and ends the connection.
+    pub fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>> {
+        self.channel.poll_completion(cx)
+    }
+
+    /// Waits for the next completion. Cancelling the wait loses nothing.
+    pub async fn completion(&mut self) -> Result<Completion, Error> {
+        poll_fn(|cx| self.poll_completion(cx)).await
+    }
+
+    /// Finishes posted work and disconnects, waiting only briefly for the peer.
+    pub async fn close(mut self) {
+        poll_fn(|cx| self.channel.poll_close(cx)).await;
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Connection({})", self.peer_addr)
+    }
+}
+
+/// A provider's side of a [`Connection`].
+pub(crate) trait Channel: Send + Sync {
+    fn supports_remote_invalidation(&self) -> bool;
+    fn post(&mut self, work: Work);
+    fn expose(&mut self, memory: Memory) -> Result<Segment, Error>;
+    fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>>;
+    fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+}

@@ -1,0 +1,112 @@
+//! Accepting connections.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+
+use crate::config::{Config, Provider};
+use crate::connection::Connection;
+use crate::error::Error;
+
+/// Receives connection requests. Connections that it accepted outlive it.
+#[derive(Debug)]
+pub struct Listener {
+    pub(crate) local_addr: SocketAddr,
+    pub(crate) udp_port: Option<u16>,
+    pub(crate) requests: mpsc::Receiver<Request>,
+}
+
+impl Listener {
+    /// Listens on the service port in `addr`, and spreads connections over `loops`.
+    ///
+    /// `[::]` takes IPv4 as well. With no loops, the current runtime is the only one.
+    pub fn bind(
+        provider: Provider,
+        addr: SocketAddr,
+        config: &Config,
+        loops: &[Handle],
+    ) -> Result<Self, Error> {
+        let _ = (provider, addr, config, loops);
+        Err(Error::Io(std::io::ErrorKind::Unsupported.into()))
+    }
+
+    /// The address and service port.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.local_addr
+    }
+
+    /// The UDP port, for a provider that has one.
+    pub fn udp_port(&self) -> Option<u16> {
+        self.udp_port
+    }
+
+    /// Waits for the next request. An error means that the listener's loops have stopped.
+    pub async fn accept(&mut self) -> Result<Request, Error> {
+        self.requests.recv().await.ok_or(Error::LoopStopped)
+    }
+}
+
+/// A peer's wish to connect. Dropping it rejects it.
+pub struct Request {
+    pub(crate) pending: Box<dyn Pending>,
+    pub(crate) peer_addr: SocketAddr,
+    pub(crate) origin: Origin,
+    pub(crate) private_data: Vec<u8>,
+    pub(crate) runtime: Handle,
+}
+
+impl Request {
+    /// The address that the request came from, whatever it claims inside.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.peer_addr
+    }
+
+    /// The sockets that carry the connection.
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    /// What the peer passed when it connected. Zeros may follow it.
+    pub fn private_data(&self) -> &[u8] {
+        &self.private_data
+    }
+
+    /// The loop that the connection's packets arrive on, where it is cheapest to use.
+    pub fn runtime(&self) -> &Handle {
+        &self.runtime
+    }
+
+    /// Accepts. Work may be posted at once; it leaves when the peer has confirmed.
+    pub fn accept(self, private_data: &[u8]) -> Result<Connection, Error> {
+        self.pending.accept(private_data)
+    }
+
+    /// Tells the peer that it is refused.
+    pub fn reject(self) {}
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Request({})", self.peer_addr)
+    }
+}
+
+/// The sockets under a connection, by which the kernel can tell who owns a local peer.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// UDP sockets. An IPv4 address is never given in its IPv6-mapped form.
+    Udp {
+        /// Where the request arrived.
+        local: SocketAddr,
+        /// Where it came from.
+        peer: SocketAddr,
+    },
+}
+
+/// A provider's side of a [`Request`]. Dropping it rejects the request.
+pub(crate) trait Pending: Send + Sync {
+    fn accept(self: Box<Self>, private_data: &[u8]) -> Result<Connection, Error>;
+}

@@ -1,0 +1,94 @@
+//! What is posted to a connection, and what comes back.
+
+use std::ops::Deref;
+
+use bytes::Bytes;
+
+use crate::pool::Buffer;
+
+/// The capability to reach one exposed region over one connection: an R_Key, or STag.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct Key(pub u32);
+
+/// A range of exposed memory, as the peer names it.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Segment {
+    /// The region's key.
+    pub key: Key,
+    /// The range's length in bytes.
+    pub len: u32,
+    /// The address of the range's first byte.
+    pub addr: u64,
+}
+
+/// Something that finished on a connection.
+#[derive(Debug)]
+pub enum Completion {
+    /// The peer sent a message. Every RDMA Write that it posted earlier has been placed.
+    Received {
+        /// The message.
+        data: Bytes,
+        /// The key that the peer invalidated with it. The region still has to be revoked.
+        invalidated: Option<Key>,
+    },
+    /// The peer acknowledged a Send, and with it every earlier RDMA Write.
+    Sent {
+        /// As posted.
+        id: u64,
+    },
+    /// Every part of an RDMA Read has arrived.
+    Read {
+        /// As posted.
+        id: u64,
+        /// The posted buffer, with the parts filled in.
+        buffer: Buffer,
+    },
+    /// The peer can no longer reach a region.
+    Revoked {
+        /// As posted.
+        id: u64,
+        /// The region's memory, if it was writable.
+        buffer: Option<Buffer>,
+    },
+}
+
+/// A work request.
+#[derive(Debug)]
+pub(crate) enum Work {
+    Send {
+        id: u64,
+        data: Bytes,
+        invalidate: Option<Key>,
+    },
+    Write {
+        data: Bytes,
+        to: Segment,
+    },
+    Read {
+        id: u64,
+        into: Buffer,
+        parts: Vec<(usize, Segment)>,
+    },
+    Revoke {
+        id: u64,
+        key: Key,
+    },
+}
+
+/// Memory to expose, with the one right that the peer gets to it.
+#[derive(Debug)]
+pub(crate) enum Memory {
+    Readable(Bytes),
+    Writable(Buffer),
+}
+
+impl Deref for Memory {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Readable(bytes) => bytes,
+            Self::Writable(buffer) => buffer,
+        }
+    }
+}
