@@ -1,1 +1,23 @@
-//! Wire types of NFS, MOUNT and rpcbind.
+//! Wire types of NFSv3, MOUNT and rpcbind. Nothing here does I/O.
+//!
+//! A procedure is the type of its arguments, and [`Request`] gives that type its number and its
+//! results. Names borrow from the message that they were decoded from.
+//!
+//! ```
+//! use flitfs_nfs::{Outcome, Request, v3};
+//! use flitfs_xdr::{Decoder, Encode};
+//!
+//! assert_eq!(v3::Lookup::NUMBER, 3);
+//! let sent: v3::Results<v3::Lookup> = Outcome::Failed(v3::Status::NOENT, None);
+//! let bytes = sent.to_message().into_bytes()?;
+//! let received: v3::Results<v3::Lookup> = Decoder::new(&bytes).decode()?;
+//! assert_eq!(received.into_result(), Err(v3::Status::NOENT));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+pub mod mount;
+mod request;
+pub mod rpcbind;
+pub mod v3;
+
+pub use request::{Outcome, Request};

@@ -1,0 +1,82 @@
+//! The queries of the port mapper and rpcbind (RFC 1833) that find a program's port.
+
+use flitfs_xdr::{Decode, Encode};
+
+use crate::request::requests;
+
+/// The RPC program number, shared by every version.
+pub const PROGRAM: u32 = 100_000;
+/// The well-known port.
+pub const PORT: u16 = 111;
+/// The value of [`GetPort::protocol`] for TCP.
+pub const IPPROTO_TCP: u32 = 6;
+
+requests! { 2; 3: GetPort => u32; }
+requests! { 3; 3: GetAddr<'_, 3> => UniversalAddress<'r>; }
+requests! { 4; 3: GetAddr<'_, 4> => UniversalAddress<'r>; }
+
+/// GETPORT (version 2, IPv4 only) returns a program's port, or 0 if it has none.
+#[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
+pub struct GetPort {
+    /// The program sought.
+    pub program: u32,
+    /// Its version.
+    pub version: u32,
+    /// The IP protocol.
+    pub protocol: u32,
+    /// Ignored in a query.
+    pub port: u32,
+}
+
+impl GetPort {
+    /// Asks for a program's TCP port.
+    pub fn tcp(program: u32, version: u32) -> Self {
+        Self {
+            program,
+            version,
+            protocol: IPPROTO_TCP,
+            port: 0,
+        }
+    }
+}
+
+/// GETADDR, in rpcbind version `V` (3 or 4), returns a program's address.
+#[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
+pub struct GetAddr<'a, const V: u32> {
+    /// The program sought.
+    pub program: u32,
+    /// Its version.
+    pub version: u32,
+    /// The transport, such as `tcp` or `tcp6`.
+    pub netid: &'a [u8],
+    /// Ignored in a query.
+    pub address: UniversalAddress<'a>,
+    /// Ignored in a query.
+    pub owner: &'a [u8],
+}
+
+impl<'a, const V: u32> GetAddr<'a, V> {
+    /// Asks for a program's address on the transport `netid`.
+    pub fn new(program: u32, version: u32, netid: &'a str) -> Self {
+        Self {
+            program,
+            version,
+            netid: netid.as_bytes(),
+            address: UniversalAddress(b""),
+            owner: b"",
+        }
+    }
+}
+
+/// An IP address followed by the two bytes of a port, as in `::1.8.1` (RFC 5665 §5.2.3).
+#[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
+pub struct UniversalAddress<'a>(pub &'a [u8]);
+
+impl UniversalAddress<'_> {
+    /// The port. There is none in the empty address, which stands for an unregistered program.
+    pub fn port(self) -> Option<u16> {
+        let mut parts = str::from_utf8(self.0).ok()?.rsplit('.');
+        let mut byte = || parts.next()?.parse().ok();
+        Some(u16::from_le_bytes([byte()?, byte()?]))
+    }
+}
