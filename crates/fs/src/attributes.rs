@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::Name;
+use crate::{Error, Name, Result};
 
 /// A file's metadata. Start from [`Attributes::new`] and set the fields that matter.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -76,6 +76,17 @@ pub enum FileType {
     Fifo,
 }
 
+impl FileType {
+    /// Only regular files are read, written and resized.
+    pub(crate) fn ensure_regular(self) -> Result<()> {
+        match self {
+            Self::Regular => Ok(()),
+            Self::Directory => Err(Error::IsDirectory),
+            _ => Err(Error::Invalid),
+        }
+    }
+}
+
 /// A device number.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct Device {
@@ -103,6 +114,14 @@ impl Timestamp {
         Self {
             seconds: elapsed.as_secs().cast_signed(),
             nanoseconds: elapsed.subsec_nanos(),
+        }
+    }
+
+    pub(crate) fn plus_nanoseconds(self, nanoseconds: u32) -> Self {
+        let sum = u64::from(self.nanoseconds) + u64::from(nanoseconds);
+        Self {
+            seconds: self.seconds.saturating_add((sum / 1_000_000_000) as i64),
+            nanoseconds: (sum % 1_000_000_000) as u32,
         }
     }
 }
@@ -172,3 +191,6 @@ impl Default for Limits {
         }
     }
 }
+
+pub(crate) const SET_UID: u32 = 0o4000;
+pub(crate) const SET_GID: u32 = 0o2000;

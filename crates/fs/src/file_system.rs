@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use crate::{
-    Access, Attributes, Context, Device, Error, FileId, Limits, Name, Result, SetAttributes, Usage,
+    Access, Attributes, Context, Error, FileId, Limits, Name, NewFile, Result, SetAttributes, Usage,
 };
 
 /// A tree of files.
@@ -195,28 +195,6 @@ impl Cookie {
     /// The least cookie of an entry. 1 and 2 are left to the server, for `.` and `..`
     /// (RFC 8881 §18.23.3), and are never passed to [`FileSystem::read_dir`].
     pub const MIN: Self = Self(3);
-}
-
-/// What [`FileSystem::create`] makes.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum NewFile<'a> {
-    /// An empty regular file.
-    Regular,
-    /// An empty regular file that keeps this verifier in its times until they are next set. Making
-    /// it again with the same verifier succeeds and returns the same file (RFC 1813 §3.3.8).
-    Exclusive([u8; 8]),
-    /// An empty directory.
-    Directory,
-    /// A symlink with this target.
-    Symlink(&'a [u8]),
-    /// A block device.
-    BlockDevice(Device),
-    /// A character device.
-    CharDevice(Device),
-    /// A Unix-domain socket.
-    Socket,
-    /// A named pipe.
-    Fifo,
 }
 
 /// How much of a write is on stable storage when it returns.

@@ -7,13 +7,18 @@ mod context;
 mod error;
 mod file_system;
 mod id;
+mod lock;
+mod memory;
 mod name;
+mod new_file;
 
 pub use attributes::{
     Attributes, Device, FileType, Limits, SetAttributes, SetTime, Timestamp, Usage,
 };
 pub use context::{Access, Caller, Context};
 pub use error::{Error, Result};
-pub use file_system::{Cookie, DirEntry, Entry, FileSystem, NewFile, Stability, Visitor};
+pub use file_system::{Cookie, DirEntry, Entry, FileSystem, Stability, Visitor};
 pub use id::FileId;
+pub use memory::{MemoryFs, MemoryNode};
 pub use name::{Name, NameError};
+pub use new_file::NewFile;
