@@ -1,1 +1,46 @@
-//! ONC RPC over TCP and over RDMA.
+//! ONC RPC (RFC 5531) over TCP and over RDMA (RFC 8166).
+//!
+//! [`client`] makes calls and [`server`] answers them. Neither the caller nor the service needs to
+//! know the transport: what they encode as [`Bulk`](flitfs_xdr::Bulk) travels in an RDMA chunk, an
+//! iovec or a `sendfile` call, as the connection allows.
+
+pub mod client;
+pub mod rpcrdma;
+pub mod server;
+
+mod auth;
+mod error;
+mod link;
+mod message;
+mod tcp;
+
+use std::fmt;
+
+pub use auth::{AuthStatus, Credential, SysCredential};
+pub use error::Error;
+pub use flitfs_rdma as rdma;
+pub use message::{CallHeader, Procedure, Refusal, ReplyHeader};
+
+/// What carries a connection.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub enum Transport {
+    /// Records on a TCP stream.
+    Tcp,
+    /// RPC-over-RDMA version 1.
+    Rdma(rdma::Provider),
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp => f.pad("tcp"),
+            Self::Rdma(provider) => provider.fmt(f),
+        }
+    }
+}
+
+/// The most data that one call or reply should carry.
+pub const PAYLOAD_BYTES_MAX: usize = 1 << 20;
+
+/// The longest message that is accepted: a full payload, and room for what surrounds it.
+const MESSAGE_BYTES_MAX: usize = PAYLOAD_BYTES_MAX + 12 * 1024;

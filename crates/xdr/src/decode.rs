@@ -62,6 +62,15 @@ impl<'a> Decoder<'a> {
         self.fixed(len)
     }
 
+    /// Reads an `opaque<max>` that holds XDR itself, and returns a decoder confined to it.
+    pub fn nested(&mut self, max: usize) -> Result<Self, Error> {
+        Ok(Self {
+            stream: self.stream,
+            rest: self.opaque(max)?,
+            placed: &[],
+        })
+    }
+
     /// The bytes not yet read.
     pub fn rest(&self) -> &'a [u8] {
         self.rest

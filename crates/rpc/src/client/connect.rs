@@ -1,0 +1,142 @@
+//! Makes a client's connections.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::Range;
+use std::time::Duration;
+
+use flitfs_rdma::{self as rdma, Connection, Pool, Provider};
+use socket2::SockRef;
+use tokio::net::{TcpSocket, TcpStream};
+
+use super::Config;
+use crate::Error;
+use crate::link::Requester;
+use crate::rpcrdma::{Padding, RdmaRequester, private_data};
+use crate::tcp::TcpLink;
+
+/// Connects to one server, again and again.
+pub(super) trait Connector: Send + 'static {
+    type Link: Requester;
+
+    fn connect(&mut self) -> impl Future<Output = Result<Self::Link, Error>> + Send;
+
+    fn close(link: Self::Link) -> impl Future<Output = ()> + Send;
+
+    fn has_privileged_port(&self) -> bool {
+        false
+    }
+}
+
+pub(super) struct RdmaConnector {
+    provider: Provider,
+    addr: SocketAddr,
+    config: rdma::Config,
+    padding: Padding,
+}
+
+impl RdmaConnector {
+    pub(super) fn new(provider: Provider, addr: SocketAddr, config: &Config) -> Self {
+        let &Config {
+            udp_port,
+            connect_timeout,
+            padding,
+            ..
+        } = config;
+        let config = rdma::Config {
+            udp_port,
+            connect_timeout,
+            ..RdmaRequester::config()
+        };
+        Self {
+            provider,
+            addr,
+            config,
+            padding,
+        }
+    }
+}
+
+impl Connector for RdmaConnector {
+    type Link = RdmaRequester;
+
+    async fn connect(&mut self) -> Result<RdmaRequester, Error> {
+        let connection =
+            Connection::connect(self.provider, self.addr, &self.config, &private_data()).await?;
+        Ok(RdmaRequester::new(connection, self.padding))
+    }
+
+    async fn close(link: RdmaRequester) {
+        link.close().await;
+    }
+}
+
+pub(super) struct TcpConnector {
+    addr: SocketAddr,
+    timeout: Duration,
+    pool: Pool,
+    /// That of the last connection. Linux's reply cache knows a client by its port, too.
+    source_port: Option<u16>,
+}
+
+impl TcpConnector {
+    pub(super) fn new(addr: SocketAddr, config: &Config) -> Self {
+        Self {
+            addr,
+            timeout: config.connect_timeout,
+            pool: Pool::default(),
+            source_port: None,
+        }
+    }
+
+    /// Connects from the last port, else from a privileged one, else from any.
+    async fn connect_stream(&self) -> io::Result<TcpStream> {
+        let first = getrandom::u32()? as usize % PRIVILEGED_PORTS.len();
+        let privileged = PRIVILEGED_PORTS
+            .cycle()
+            .skip(first)
+            .take(PRIVILEGED_PORTS.len());
+        for port in self.source_port.into_iter().chain(privileged) {
+            match self.bound_socket(port) {
+                Ok(socket) => return socket.connect(self.addr).await,
+                Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => break,
+                Err(error) => return Err(error),
+            }
+        }
+        self.bound_socket(0)?.connect(self.addr).await
+    }
+
+    fn bound_socket(&self, port: u16) -> io::Result<TcpSocket> {
+        let (socket, any) = match self.addr {
+            SocketAddr::V4(_) => (TcpSocket::new_v4()?, IpAddr::from(Ipv4Addr::UNSPECIFIED)),
+            SocketAddr::V6(_) => (TcpSocket::new_v6()?, IpAddr::from(Ipv6Addr::UNSPECIFIED)),
+        };
+        // A reset leaves no TIME_WAIT behind, so the port is free again at once, and no stale
+        // call can follow its retransmission out of the old socket's buffer.
+        SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+        socket.bind(SocketAddr::new(any, port))?;
+        Ok(socket)
+    }
+}
+
+impl Connector for TcpConnector {
+    type Link = TcpLink;
+
+    async fn connect(&mut self) -> Result<TcpLink, Error> {
+        let connecting = tokio::time::timeout(self.timeout, self.connect_stream());
+        let stream = connecting.await.map_err(io::Error::from)??;
+        self.source_port = Some(stream.local_addr()?.port());
+        Ok(TcpLink::new(stream, self.pool.clone())?)
+    }
+
+    async fn close(_: TcpLink) {}
+
+    fn has_privileged_port(&self) -> bool {
+        self.source_port
+            .is_some_and(|port| port < PRIVILEGED_PORTS.end)
+    }
+}
+
+/// The range that the Linux client draws from; well-known services crowd the ports below it.
+const PRIVILEGED_PORTS: Range<u16> = 665..1024;

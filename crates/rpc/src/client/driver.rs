@@ -1,0 +1,319 @@
+//! The task behind a client: it owns the connection and the calls that await a reply.
+//!
+//! A call is never sent twice on one connection (RFC 8267 §6.7.2). When the connection breaks, or
+//! the server stays silent, every unanswered call goes back in line in its first order, and a new
+//! connection is made as soon as there is a call for it. Patience is measured from the last reply
+//! to any call, so a long queue on a slow link is not mistaken for a dead server.
+
+use std::collections::{HashMap, VecDeque};
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use flitfs_xdr::Message;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{self, Instant, Interval, MissedTickBehavior};
+use tracing::debug;
+
+use super::Reply;
+use super::connect::Connector;
+use crate::Error;
+use crate::link::{Answer, RawReply, ReplySize, Requester};
+
+/// A call, as its caller hands it over.
+pub(super) struct Request {
+    pub(super) xid: u32,
+    pub(super) message: Message,
+    pub(super) reply_size: ReplySize,
+    pub(super) caller: oneshot::Sender<Result<Reply, Error>>,
+}
+
+pub(super) struct Driver<C: Connector> {
+    connector: C,
+    link: Option<C::Link>,
+    calls: Calls,
+}
+
+impl<C: Connector> Driver<C> {
+    pub(super) fn new(
+        connector: C,
+        link: C::Link,
+        requests: mpsc::Receiver<Request>,
+        timeout: Duration,
+    ) -> Self {
+        Self {
+            connector,
+            link: Some(link),
+            calls: Calls::new(requests, timeout),
+        }
+    }
+
+    /// Works until `stop` has a message or no sender, and drops it when the connection is closed.
+    pub(super) async fn run(mut self, mut stop: mpsc::Receiver<()>) {
+        tokio::select! {
+            biased;
+            _ = stop.recv() => {}
+            () = self.work() => {}
+        }
+        drop(self.calls);
+        if let Some(link) = self.link {
+            C::close(link).await;
+        }
+    }
+
+    async fn work(&mut self) {
+        loop {
+            if let Some(link) = &mut self.link {
+                let Err(error) = poll_fn(|cx| self.calls.poll_exchange(cx, link)).await;
+                debug!("connection ended: {error}");
+                self.link = None;
+                self.calls.requeue(error);
+            }
+            if !self.calls.wait_for_one().await {
+                return;
+            }
+            self.reconnect().await;
+        }
+    }
+
+    async fn reconnect(&mut self) {
+        let (pause, deadline) = (self.calls.pause(), self.calls.deadline());
+        let attempt = async {
+            time::sleep(pause).await;
+            self.connector.connect().await
+        };
+        match time::timeout_at(deadline, attempt).await {
+            Ok(Ok(link)) => self.link = Some(link),
+            Ok(Err(error)) => self.calls.note_failure(error),
+            Err(_) => self.calls.time_out(),
+        }
+    }
+}
+
+/// The calls of one client, and the record of how its server has been answering.
+struct Calls {
+    requests: mpsc::Receiver<Request>,
+    /// Taken from `requests`, and not sent on this connection.
+    unsent: VecDeque<Pending>,
+    sent: HashMap<u32, Pending>,
+    timeout: Duration,
+    checks: Interval,
+    /// The last reply, or when waiting began if that was later.
+    silent_since: Instant,
+    /// Connections and attempts that failed since the last reply.
+    failures: u32,
+    last_failure: Option<Arc<Error>>,
+    was_ever_answered: bool,
+}
+
+struct Pending {
+    request: Request,
+    sent_at: Instant,
+    transmissions: u32,
+    /// Connections that answered other calls, and broke while this one was out.
+    breakages: u32,
+}
+
+impl Calls {
+    fn new(requests: mpsc::Receiver<Request>, timeout: Duration) -> Self {
+        let timeout = timeout.clamp(TIMEOUT_MIN, TIMEOUT_MAX);
+        let mut checks = time::interval(timeout / CHECKS_PER_TIMEOUT);
+        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self {
+            requests,
+            unsent: VecDeque::new(),
+            sent: HashMap::new(),
+            timeout,
+            checks,
+            silent_since: Instant::now(),
+            failures: 0,
+            last_failure: None,
+            was_ever_answered: false,
+        }
+    }
+
+    /// Sends calls and delivers replies until the connection has to end.
+    fn poll_exchange(
+        &mut self,
+        cx: &mut Context<'_>,
+        link: &mut impl Requester,
+    ) -> Poll<Result<Infallible, Error>> {
+        let mut delivered_bytes = 0;
+        loop {
+            self.fill_window(cx, link)?;
+            if let Poll::Ready(answer) = link.poll_reply(cx)? {
+                delivered_bytes += answer.reply.as_ref().map_or(0, RawReply::len);
+                self.deliver(answer);
+                if delivered_bytes >= TURN_BYTES {
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+                continue;
+            }
+            if self.sent.is_empty() {
+                return Poll::Pending;
+            }
+            ready!(self.checks.poll_tick(cx));
+            self.check_patience()?;
+        }
+    }
+
+    fn fill_window(
+        &mut self,
+        cx: &mut Context<'_>,
+        link: &mut impl Requester,
+    ) -> Result<(), Error> {
+        while self.sent.len() < link.window() {
+            if self.unsent.is_empty()
+                && let Poll::Ready(Some(request)) = self.requests.poll_recv(cx)
+            {
+                self.admit(request);
+            }
+            let Some(mut call) = self.unsent.pop_front() else {
+                break;
+            };
+            if call.request.caller.is_closed() {
+                continue;
+            }
+            call.sent_at = Instant::now();
+            call.transmissions += 1;
+            let Request {
+                xid,
+                message,
+                reply_size,
+                ..
+            } = &call.request;
+            let result = link.send(*xid, message, reply_size);
+            self.sent.insert(*xid, call);
+            result?;
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, request: Request) {
+        let now = Instant::now();
+        if self.sent.is_empty() && self.unsent.is_empty() {
+            self.silent_since = now;
+        }
+        self.unsent.push_back(Pending {
+            request,
+            sent_at: now,
+            transmissions: 0,
+            breakages: 0,
+        });
+    }
+
+    fn deliver(&mut self, Answer { xid, reply }: Answer) {
+        if let Some(call) = self.sent.remove(&xid) {
+            self.silent_since = Instant::now();
+            (self.failures, self.last_failure, self.was_ever_answered) = (0, None, true);
+            let reply = reply.and_then(|raw| Reply::new(raw, call.transmissions > 1));
+            call.request.end(reply);
+        }
+    }
+
+    /// Gives the connection up if the server is silent, or has passed one call over for too long.
+    fn check_patience(&self) -> Result<(), Error> {
+        let oldest = self
+            .sent
+            .values()
+            .map(|call| call.sent_at.elapsed())
+            .max()
+            .unwrap_or_default();
+        let silence = self.silent_since.elapsed();
+        if silence.min(oldest) >= self.timeout / 3 || silence.max(oldest) >= self.timeout {
+            return Err(Error::TimedOut {
+                after: self.timeout,
+                cause: None,
+            });
+        }
+        Ok(())
+    }
+
+    /// Puts the unanswered calls back in line, except those that no new connection would help.
+    fn requeue(&mut self, error: Error) {
+        let is_silence = matches!(error, Error::TimedOut { .. });
+        let answered_others = self.failures == 0 && self.was_ever_answered;
+        let error = Arc::new(error);
+        self.failures += 1;
+        self.last_failure = (!is_silence).then(|| error.clone());
+        let is_shut_out =
+            !is_silence && !self.was_ever_answered && self.failures >= SHUT_OUT_FAILURES;
+
+        let mut calls: Vec<_> = self.sent.drain().map(|(_, call)| call).collect();
+        calls.sort_by_key(|call| call.sent_at);
+        for mut call in calls.into_iter().rev() {
+            call.breakages += u32::from(answered_others);
+            if is_shut_out || call.breakages >= BREAKAGES_MAX {
+                call.request.end(Err(Error::Dropped(error.clone())));
+            } else {
+                self.unsent.push_front(call);
+            }
+        }
+        if Instant::now() >= self.deadline() && !self.unsent.is_empty() {
+            self.time_out();
+        }
+    }
+
+    fn note_failure(&mut self, error: Error) {
+        debug!("cannot reconnect: {error}");
+        self.failures += 1;
+        self.last_failure = Some(Arc::new(error));
+    }
+
+    /// Fails every call that is waiting, so that none starts a full wait of its own.
+    fn time_out(&mut self) {
+        let cause = self.last_failure.take();
+        let queued = std::iter::from_fn(|| self.requests.try_recv().ok());
+        for request in self.unsent.drain(..).map(|call| call.request).chain(queued) {
+            request.end(Err(Error::TimedOut {
+                after: self.timeout,
+                cause: cause.clone(),
+            }));
+        }
+    }
+
+    /// Returns false if no call can ever come.
+    async fn wait_for_one(&mut self) -> bool {
+        self.unsent.retain(|call| !call.request.caller.is_closed());
+        if self.unsent.is_empty()
+            && let Some(request) = self.requests.recv().await
+        {
+            self.admit(request);
+        }
+        !self.unsent.is_empty()
+    }
+
+    /// How long to wait before connecting: not at all after a connection that worked.
+    fn pause(&self) -> Duration {
+        match self.failures {
+            0 | 1 => Duration::ZERO,
+            failures => PAUSE_MAX.min(PAUSE_MIN * 2u32.saturating_pow(failures - 2)),
+        }
+    }
+
+    fn deadline(&self) -> Instant {
+        self.silent_since + self.timeout
+    }
+}
+
+impl Request {
+    fn end(self, result: Result<Reply, Error>) {
+        // The caller may have stopped waiting.
+        let _ = self.caller.send(result);
+    }
+}
+
+/// Replies after which their callers get a turn, so that they keep the server supplied with calls.
+const TURN_BYTES: usize = 256 * 1024;
+const CHECKS_PER_TIMEOUT: u32 = 12;
+const TIMEOUT_MIN: Duration = Duration::from_millis(12);
+const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+const PAUSE_MIN: Duration = Duration::from_millis(10);
+const PAUSE_MAX: Duration = Duration::from_secs(1);
+/// A call that is out on this many broken connections is taken to be what breaks them.
+const BREAKAGES_MAX: u32 = 16;
+/// A server that ends this many connections before its first reply is taken to refuse us.
+const SHUT_OUT_FAILURES: u32 = 3;

@@ -1,0 +1,196 @@
+//! Making calls.
+
+mod connect;
+mod driver;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use flitfs_rdma::{self as rdma, Pool};
+use flitfs_xdr::{self as xdr, Decode, Decoder, Encode};
+use tokio::sync::{mpsc, oneshot};
+
+pub use crate::Error;
+use crate::link::RawReply;
+pub use crate::link::ReplySize;
+pub use crate::rpcrdma::Padding;
+use crate::{CallHeader, Credential, MESSAGE_BYTES_MAX, Procedure, ReplyHeader, Transport};
+use connect::{Connector, RdmaConnector, TcpConnector};
+use driver::{Driver, Request};
+
+/// A connection to one server that mends itself.
+///
+/// When the connection breaks or stays silent, the client makes a new one and sends the unanswered
+/// calls again under the same XIDs. Clones share the connection, which ends with the last of them.
+#[derive(Clone, Debug)]
+pub struct Client(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    requests: mpsc::Sender<Request>,
+    /// The driver stops on a message, or when this is dropped.
+    stop: mpsc::Sender<()>,
+    next_xid: AtomicU32,
+    pool: Pool,
+    transport: Transport,
+    has_privileged_port: bool,
+}
+
+impl Client {
+    /// Connects, and spawns the connection's task on the current tokio runtime.
+    ///
+    /// Over TCP the source port is a privileged one if this process may bind one.
+    pub async fn connect(addr: SocketAddr, config: Config) -> Result<Self, Error> {
+        match config.transport {
+            Transport::Tcp => Self::start(TcpConnector::new(addr, &config), &config).await,
+            Transport::Rdma(provider) => {
+                Self::start(RdmaConnector::new(provider, addr, &config), &config).await
+            }
+        }
+    }
+
+    async fn start(mut connector: impl Connector, config: &Config) -> Result<Self, Error> {
+        let link = connector.connect().await?;
+        let (requests, request_receiver) = mpsc::channel(REQUESTS_QUEUED_MAX);
+        let (stop, stop_receiver) = mpsc::channel(1);
+        let shared = Shared {
+            requests,
+            stop,
+            // Servers remember replies by XID, so a new client must not repeat an old one's.
+            next_xid: AtomicU32::new(getrandom::u32().map_err(std::io::Error::from)?),
+            pool: crate::link::Requester::pool(&link).clone(),
+            transport: config.transport,
+            has_privileged_port: connector.has_privileged_port(),
+        };
+        let driver = Driver::new(connector, link, request_receiver, config.timeout);
+        tokio::spawn(driver.run(stop_receiver));
+        Ok(Self(Arc::new(shared)))
+    }
+
+    /// Calls a procedure. Any number of calls may be under way at once.
+    ///
+    /// Dropping the future abandons the reply; a call that was already sent may still run.
+    pub fn call<'a, A: Encode + ?Sized>(
+        &'a self,
+        procedure: Procedure,
+        credential: &Credential,
+        arguments: &A,
+        reply_size: ReplySize,
+    ) -> impl Future<Output = Result<Reply, Error>> + Send + use<'a, A> {
+        let xid = self.0.next_xid.fetch_add(1, Ordering::Relaxed);
+        let mut message = CallHeader {
+            xid,
+            procedure,
+            credential: credential.clone(),
+        }
+        .to_message();
+        message.put(arguments);
+        async move {
+            if message.len() > MESSAGE_BYTES_MAX {
+                return Err(Error::TooLong(message.len()));
+            }
+            let (caller, reply) = oneshot::channel();
+            let request = Request {
+                xid,
+                message,
+                reply_size,
+                caller,
+            };
+            self.0
+                .requests
+                .send(request)
+                .await
+                .map_err(|_| Error::Closed)?;
+            reply.await.map_err(|_| Error::Closed)?
+        }
+    }
+
+    /// Where to take buffers for bulk arguments.
+    pub fn pool(&self) -> Pool {
+        self.0.pool.clone()
+    }
+
+    /// What carries the calls.
+    pub fn transport(&self) -> Transport {
+        self.0.transport
+    }
+
+    /// Whether calls come from a TCP port below 1024.
+    pub fn has_privileged_port(&self) -> bool {
+        self.0.has_privileged_port
+    }
+
+    /// Fails the calls under way and disconnects in order, for all clones.
+    ///
+    /// Call this before the process exits: nothing else tells an RDMA server that we are gone.
+    pub async fn close(&self) {
+        // If the channel is full or closed, the driver is stopping already.
+        let _ = self.0.stop.try_send(());
+        self.0.stop.closed().await;
+    }
+}
+
+/// How to reach a server.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// What carries the calls.
+    pub transport: Transport,
+    /// The server's UDP port, for software RoCE.
+    pub udp_port: u16,
+    /// How long one attempt to connect may take.
+    pub connect_timeout: Duration,
+    /// How long calls may go without any reply before they fail. The client reconnects and
+    /// retransmits after each third of this.
+    pub timeout: Duration,
+    /// When RDMA chunks include XDR padding.
+    pub padding: Padding,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            transport: Transport::Tcp,
+            udp_port: rdma::Config::default().udp_port,
+            connect_timeout: Duration::from_secs(10),
+            timeout: Duration::from_secs(60),
+            padding: Padding::default(),
+        }
+    }
+}
+
+/// The results of a procedure that ran.
+#[derive(Debug)]
+pub struct Reply {
+    /// With the RPC header cut off.
+    raw: RawReply,
+    was_retransmitted: bool,
+}
+
+impl Reply {
+    fn new(mut raw: RawReply, was_retransmitted: bool) -> Result<Self, Error> {
+        let mut decoder = Decoder::new(&raw.stream);
+        decoder.decode::<ReplyHeader>()?.status?;
+        let results: Bytes = raw.stream.slice_ref(decoder.rest());
+        raw.stream = results;
+        Ok(Self {
+            raw,
+            was_retransmitted,
+        })
+    }
+
+    /// Decodes the results.
+    pub fn decode<'a, T: Decode<'a>>(&'a self) -> Result<T, xdr::Error> {
+        Decoder::with_placed(&self.raw.stream, &self.raw.placed).decode()
+    }
+
+    /// Whether the call was sent more than once, so that a restarted server may have run it twice.
+    pub fn was_retransmitted(&self) -> bool {
+        self.was_retransmitted
+    }
+}
+
+/// Calls that wait for the connection's window; further callers wait to join them.
+const REQUESTS_QUEUED_MAX: usize = 256;

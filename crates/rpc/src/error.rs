@@ -1,0 +1,68 @@
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use flitfs_rdma as rdma;
+use flitfs_xdr as xdr;
+
+use crate::rpcrdma::Complaint;
+use crate::{MESSAGE_BYTES_MAX, Refusal};
+
+/// Why a connection or a call failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A TCP connection could not be made, or broke.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// An RDMA connection could not be made, or broke.
+    #[error(transparent)]
+    Rdma(#[from] rdma::Error),
+    /// The peer closed the TCP connection.
+    #[error("the peer closed the connection")]
+    Disconnected,
+    /// The server answered nothing for too long.
+    #[error("no reply from the server in {after:?}{}", in_brackets(cause.as_deref()))]
+    TimedOut {
+        /// How long we waited.
+        after: Duration,
+        /// What last broke a connection or kept one from being made.
+        cause: Option<Arc<Error>>,
+    },
+    /// The server takes connections, but ends them instead of answering this call.
+    #[error("the server drops the connection instead of answering ({0})")]
+    Dropped(Arc<Error>),
+    /// The server did not run the procedure.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The server could not use the call's RPC-over-RDMA header.
+    #[error(transparent)]
+    Complaint(#[from] Complaint),
+    /// The peer's message is not valid RPC.
+    #[error("the peer's message is not valid RPC: {0}")]
+    Malformed(#[from] xdr::Error),
+    /// An RPC-over-RDMA Reply does not lie in the chunks that its Call offered.
+    #[error("the reply does not match the chunks that the call offered")]
+    ChunkMismatch,
+    /// A message is longer than any that we send or take.
+    #[error(
+        "a message of {0} bytes is over the limit of {MESSAGE_BYTES_MAX} (is the peer speaking RPC?)"
+    )]
+    TooLong(usize),
+    /// The requester had more calls outstanding than it was granted.
+    #[error("the peer has more calls outstanding than it has credits")]
+    CreditsExceeded,
+    /// A file could not supply the bytes that a reply had already announced.
+    #[error("a file shrank or could not be read while it was being sent: {0}")]
+    FileFailed(io::Error),
+    /// The service panicked.
+    #[error("the service panicked")]
+    Panicked,
+    /// The client was closed, or its runtime has shut down.
+    #[error("the client is closed")]
+    Closed,
+}
+
+fn in_brackets(cause: Option<&Error>) -> String {
+    cause.map(|cause| format!(" ({cause})")).unwrap_or_default()
+}

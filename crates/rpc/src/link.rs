@@ -1,0 +1,92 @@
+//! What a transport does for the client and for the server. A link lasts as long as one connection.
+
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use flitfs_rdma::Pool;
+use flitfs_xdr::Message;
+use smallvec::SmallVec;
+
+use crate::{Error, ReplyHeader};
+
+/// The calling end of a connection.
+pub(crate) trait Requester: Send {
+    fn pool(&self) -> &Pool;
+
+    /// How many calls may be outstanding.
+    fn window(&self) -> usize;
+
+    /// Queues a call, which leaves no later than when `poll_reply` next finds nothing to return.
+    fn send(&mut self, xid: u32, call: &Message, reply: &ReplySize) -> Result<(), Error>;
+
+    /// Polls for the end of a call. An error ends the connection.
+    fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Result<Answer, Error>>;
+}
+
+/// How one call ended.
+#[derive(Debug)]
+pub(crate) struct Answer {
+    pub(crate) xid: u32,
+    pub(crate) reply: Result<RawReply, Error>,
+}
+
+/// A reply as it arrived: the stream, and the bulk items that were placed apart from it.
+#[derive(Debug)]
+pub(crate) struct RawReply {
+    pub(crate) stream: Bytes,
+    pub(crate) placed: SmallVec<[Bytes; 1]>,
+}
+
+impl RawReply {
+    pub(crate) fn len(&self) -> usize {
+        self.stream.len() + self.placed.iter().map(Bytes::len).sum::<usize>()
+    }
+}
+
+/// The most that a call's results can take, so that RDMA can offer memory for them.
+#[derive(Clone, Debug)]
+pub struct ReplySize {
+    /// Of the whole reply without its bulk items.
+    pub(crate) reduced_bytes: usize,
+    pub(crate) bulk_bytes: SmallVec<[usize; 1]>,
+}
+
+impl ReplySize {
+    /// Results of at most `bytes`, not counting the items named by [`with_bulk`](Self::with_bulk).
+    pub fn new(bytes: usize) -> Self {
+        Self {
+            reduced_bytes: ReplyHeader::BYTES_MAX + bytes,
+            bulk_bytes: SmallVec::new(),
+        }
+    }
+
+    /// Adds the next bulk item of the results, of at most `bytes`, to be placed directly.
+    #[must_use]
+    pub fn with_bulk(mut self, bytes: usize) -> Self {
+        self.bulk_bytes.push(bytes);
+        self
+    }
+}
+
+/// The answering end of a connection.
+pub(crate) trait Responder: Send {
+    /// What the transport needs in order to answer a call.
+    type Ticket: Send + 'static;
+
+    /// Whether bulk items are best left in their files.
+    const TAKES_FILES: bool;
+
+    fn pool(&self) -> &Pool;
+
+    /// Polls for a whole call. An error ends the connection.
+    fn poll_call(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Bytes, Self::Ticket), Error>>;
+
+    /// Queues a reply.
+    fn reply(&mut self, ticket: Self::Ticket, reply: &Message) -> Result<(), Error>;
+
+    /// Sends what it can of the queued replies, and arranges a wake-up for the rest.
+    fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Error>;
+
+    /// Whether so much is queued that no further call should be served yet.
+    fn is_congested(&self) -> bool;
+}

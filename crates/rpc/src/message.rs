@@ -1,0 +1,206 @@
+//! The headers of calls and replies (RFC 5531 §9).
+
+use flitfs_xdr::{self as xdr, Decode, Decoder, Encode, Message};
+
+use crate::auth::{AuthStatus, Credential, Verifier};
+
+/// What is called.
+#[derive(Clone, Copy, Debug, Decode, Encode, Eq, Hash, PartialEq)]
+pub struct Procedure {
+    /// The program, such as 100003 for NFS.
+    pub program: u32,
+    /// The program's version.
+    pub version: u32,
+    /// The procedure within that version.
+    pub number: u32,
+}
+
+/// All of a call that comes before its arguments.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct CallHeader {
+    /// Pairs the call with its reply, and marks a retransmission.
+    pub xid: u32,
+    /// What is called.
+    pub procedure: Procedure,
+    /// Who claims to call.
+    pub credential: Credential,
+}
+
+impl CallHeader {
+    /// Reads a call's header, or works out the reply that refuses it.
+    ///
+    /// The outer error means that this is no call, so that nothing can be answered.
+    pub fn decode(decoder: &mut Decoder<'_>) -> Result<Result<Self, ReplyHeader>, xdr::Error> {
+        let xid = decoder.decode()?;
+        let CallMark::Call = decoder.decode()?;
+        let header = if decoder.decode::<u32>()? == RPC_VERSION {
+            let procedure = decoder.decode()?;
+            Credential::decode(decoder)
+                .map(|credential| Self {
+                    xid,
+                    procedure,
+                    credential,
+                })
+                .map_err(Refusal::Auth)
+        } else {
+            Err(Refusal::RpcMismatch {
+                low: RPC_VERSION,
+                high: RPC_VERSION,
+            })
+        };
+        Ok(header.map_err(|refusal| ReplyHeader {
+            xid,
+            status: Err(refusal),
+        }))
+    }
+}
+
+impl Encode for CallHeader {
+    fn encode(&self, message: &mut Message) {
+        message
+            .put(&self.xid)
+            .put(&CallMark::Call)
+            .put(&RPC_VERSION);
+        message.put(&self.procedure).put(&self.credential);
+    }
+}
+
+/// All of a reply that comes before its results.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct ReplyHeader {
+    /// That of the call.
+    pub xid: u32,
+    /// Whether the procedure ran. Results follow only if it did.
+    pub status: Result<(), Refusal>,
+}
+
+impl ReplyHeader {
+    /// The longest header that a server sends for our credentials: six words, and then either a
+    /// version range or the shorthand verifier that some servers offer, for which we allow 64 bytes.
+    pub(crate) const BYTES_MAX: usize = 6 * 4 + 64;
+}
+
+impl Encode for ReplyHeader {
+    fn encode(&self, message: &mut Message) {
+        let accepted = |status| Body::Accepted(Verifier, status);
+        let body = match self.status {
+            Ok(()) => accepted(Accepted::Success),
+            Err(Refusal::ProgramUnavailable) => accepted(Accepted::ProgramUnavailable),
+            Err(Refusal::ProgramMismatch { low, high }) => {
+                accepted(Accepted::ProgramMismatch { low, high })
+            }
+            Err(Refusal::ProcedureUnavailable) => accepted(Accepted::ProcedureUnavailable),
+            Err(Refusal::GarbageArguments) => accepted(Accepted::GarbageArguments),
+            Err(Refusal::SystemError) => accepted(Accepted::SystemError),
+            Err(Refusal::RpcMismatch { low, high }) => {
+                Body::Denied(Denied::RpcMismatch { low, high })
+            }
+            Err(Refusal::Auth(status)) => Body::Denied(Denied::Auth(status)),
+        };
+        message.put(&self.xid).put(&ReplyMark::Reply).put(&body);
+    }
+}
+
+impl Decode<'_> for ReplyHeader {
+    fn decode(decoder: &mut Decoder<'_>) -> Result<Self, xdr::Error> {
+        let xid = decoder.decode()?;
+        let ReplyMark::Reply = decoder.decode()?;
+        let status = match decoder.decode()? {
+            Body::Accepted(_, accepted) => match accepted {
+                Accepted::Success => Ok(()),
+                Accepted::ProgramUnavailable => Err(Refusal::ProgramUnavailable),
+                Accepted::ProgramMismatch { low, high } => {
+                    Err(Refusal::ProgramMismatch { low, high })
+                }
+                Accepted::ProcedureUnavailable => Err(Refusal::ProcedureUnavailable),
+                Accepted::GarbageArguments => Err(Refusal::GarbageArguments),
+                Accepted::SystemError => Err(Refusal::SystemError),
+            },
+            Body::Denied(Denied::RpcMismatch { low, high }) => {
+                Err(Refusal::RpcMismatch { low, high })
+            }
+            Body::Denied(Denied::Auth(status)) => Err(Refusal::Auth(status)),
+        };
+        Ok(Self { xid, status })
+    }
+}
+
+/// Why a server did not run a procedure.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    /// RPC_MISMATCH.
+    #[error("the server speaks only RPC versions {low} to {high}")]
+    RpcMismatch {
+        /// The lowest RPC version that it speaks.
+        low: u32,
+        /// The highest.
+        high: u32,
+    },
+    /// AUTH_ERROR.
+    #[error("the server refused the caller ({0})")]
+    Auth(AuthStatus),
+    /// PROG_UNAVAIL.
+    #[error("the server does not offer that RPC program on this port")]
+    ProgramUnavailable,
+    /// PROG_MISMATCH.
+    #[error("the server offers only versions {low} to {high}")]
+    ProgramMismatch {
+        /// The lowest version of the program that it offers.
+        low: u32,
+        /// The highest.
+        high: u32,
+    },
+    /// PROC_UNAVAIL.
+    #[error("the server does not offer that procedure")]
+    ProcedureUnavailable,
+    /// GARBAGE_ARGS.
+    #[error("the server could not decode the arguments")]
+    GarbageArguments,
+    /// SYSTEM_ERR.
+    #[error("the server had an internal error")]
+    SystemError,
+}
+
+/// The XID of `message` if it is a reply; `None` if it is a call, or too short to tell.
+pub(crate) fn reply_xid(message: &bytes::Bytes) -> Option<u32> {
+    let mut decoder = Decoder::new(message);
+    let xid = decoder.decode().ok()?;
+    decoder.decode::<ReplyMark>().ok().map(|_| xid)
+}
+
+#[derive(Decode, Encode)]
+enum CallMark {
+    Call = 0,
+}
+
+#[derive(Decode, Encode)]
+enum ReplyMark {
+    Reply = 1,
+}
+
+#[derive(Decode, Encode)]
+#[repr(u32)]
+enum Body {
+    Accepted(Verifier, Accepted) = 0,
+    Denied(Denied) = 1,
+}
+
+#[derive(Decode, Encode)]
+#[repr(u32)]
+enum Accepted {
+    Success = 0,
+    ProgramUnavailable = 1,
+    ProgramMismatch { low: u32, high: u32 } = 2,
+    ProcedureUnavailable = 3,
+    GarbageArguments = 4,
+    SystemError = 5,
+}
+
+#[derive(Decode, Encode)]
+#[repr(u32)]
+enum Denied {
+    RpcMismatch { low: u32, high: u32 } = 0,
+    Auth(AuthStatus) = 1,
+}
+
+const RPC_VERSION: u32 = 2;

@@ -1,0 +1,24 @@
+//! RPC-over-RDMA version 1 (RFC 8166, RFC 8797).
+//!
+//! Each RPC message travels behind a [`Header`] in one RDMA Send. What does not fit the Send's
+//! inline threshold lies in the requester's memory, in chunks that the header lists, and the
+//! responder moves it: it pulls Read chunks into the Call, and pushes the Reply into Write chunks
+//! and the Reply chunk. So only the requester ever exposes memory.
+//!
+//! The header is public for tools that read captures.
+
+mod assembly;
+mod credits;
+mod header;
+mod placement;
+mod requester;
+mod responder;
+mod terms;
+#[cfg(test)]
+mod tests;
+
+pub use header::{Body, Chunk, ChunkLists, Complaint, Header, HeaderError, ReadSegment};
+pub(crate) use requester::RdmaRequester;
+pub(crate) use responder::RdmaResponder;
+pub use terms::Padding;
+pub(crate) use terms::private_data;

@@ -1,0 +1,272 @@
+//! The calling end of an RPC-over-RDMA connection.
+//!
+//! A call's memory is exposed from just before its Send until its Reply arrives. Then every key is
+//! revoked, and only after that is the Reply read, so the server cannot change what the caller sees
+//! (RFC 8166 §8.1.2). Nothing here outlives the connection: after a reconnect the client sends the
+//! same messages to a new requester, which has new keys, new terms and one credit.
+
+use std::collections::HashMap;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use flitfs_rdma::{self as rdma, Buffer, Completion, Connection, Pool, Segment};
+use flitfs_xdr::{Message, Part, padded, padding};
+use smallvec::{SmallVec, smallvec};
+use tracing::debug;
+
+use super::credits::Credits;
+use super::header::{Body, Chunk, ChunkLists, Header, ReadSegment};
+use super::terms::{INLINE_BYTES_MAX, Padding, Terms};
+use crate::Error;
+use crate::link::{Answer, RawReply, ReplySize, Requester};
+use crate::message::reply_xid;
+
+pub(crate) struct RdmaRequester {
+    connection: Connection,
+    terms: Terms,
+    pads: bool,
+    credits: Credits,
+    calls: HashMap<u32, Call>,
+}
+
+struct Call {
+    offered: ChunkLists,
+    /// Set once the server has answered.
+    closing: Option<Closing>,
+}
+
+/// An answered call whose keys are being revoked.
+struct Closing {
+    header: Header,
+    inline: Bytes,
+    keys_left: usize,
+    /// Of the Write chunks and then the Reply chunk, as revocations finish in the order posted.
+    buffers: SmallVec<[Buffer; 1]>,
+}
+
+impl RdmaRequester {
+    /// The settings that a connection needs in order to carry calls.
+    pub(crate) fn config() -> rdma::Config {
+        rdma::Config {
+            receive_bytes: INLINE_BYTES_MAX,
+            receive_depth: Credits::REQUESTED as usize,
+            ..rdma::Config::default()
+        }
+    }
+
+    pub(crate) fn new(connection: Connection, padding: Padding) -> Self {
+        let terms = Terms::of(&connection);
+        Self {
+            connection,
+            terms,
+            pads: padding == Padding::Always || !terms.stated,
+            credits: Credits::INITIAL,
+            calls: HashMap::new(),
+        }
+    }
+
+    pub(crate) async fn close(self) {
+        self.connection.close().await;
+    }
+
+    /// Offers chunks for as much of the largest possible Reply as would not fit inline.
+    fn offer_reply_room(&mut self, size: &ReplySize) -> Result<ChunkLists, Error> {
+        let mut lists = ChunkLists::default();
+        let threshold = self.terms.receive_bytes;
+        let bulk_bytes: usize = size.bulk_bytes.iter().map(|&len| padded(len)).sum();
+        if lists.header_bytes() + size.reduced_bytes + bulk_bytes > threshold {
+            for &len in &size.bulk_bytes {
+                let chunk = self.offer(if self.pads { padded(len) } else { len })?;
+                lists.writes.0.push(chunk);
+            }
+        }
+        if lists.header_bytes() + size.reduced_bytes > threshold {
+            lists.reply = Some(self.offer(size.reduced_bytes)?);
+        }
+        Ok(lists)
+    }
+
+    fn offer(&mut self, len: usize) -> Result<Chunk, Error> {
+        let buffer = self.connection.pool().take(len);
+        Ok(Chunk(smallvec![self.connection.expose_writable(buffer)?]))
+    }
+
+    /// Moves as much of `call` to Read chunks as the threshold demands, and returns what stays inline.
+    fn reduce(&mut self, call: &Message, lists: &mut ChunkLists) -> Result<Option<Message>, Error> {
+        let room = self.terms.send_bytes.saturating_sub(lists.header_bytes());
+        if call.len() <= room {
+            return Ok(Some(call.clone()));
+        }
+        // Servers need take only one Read chunk besides position zero (RFC 8267 §6.4.2).
+        if let [Part::Encoded(before), Part::Bulk(bulk), _] =
+            *call.parts().collect::<SmallVec<[_; 3]>>()
+            && call.reduced().len() + 2 * ReadSegment::BYTES <= room
+        {
+            self.lend(before.len(), bulk.clone().into_bytes()?, lists)?;
+            let padding = padding(bulk.len());
+            if self.pads && !padding.is_empty() {
+                self.lend(before.len(), Bytes::from_static(padding), lists)?;
+            }
+            let mut inline = Message::default();
+            inline.put_fixed(call.reduced());
+            return Ok(Some(inline));
+        }
+        self.lend(0, call.clone().into_bytes()?, lists)?;
+        Ok(None)
+    }
+
+    fn lend(&mut self, position: usize, bytes: Bytes, lists: &mut ChunkLists) -> Result<(), Error> {
+        let segment = self.connection.expose_readable(bytes)?;
+        lists.reads.0.push(ReadSegment {
+            position: position as u32,
+            segment,
+        });
+        Ok(())
+    }
+
+    /// Starts to close the call that `send` answers, and returns its XID. Any other message is
+    /// dropped whole, its credit field included (RFC 8166 §4.5, RFC 8167 §4.1).
+    fn take_send(&mut self, send: &Bytes) -> Option<u32> {
+        let (header, inline) = Header::parse(send)
+            .inspect_err(|error| debug!("{error}"))
+            .ok()?;
+        let xid = header.xid;
+        // The two directions choose XIDs independently, so a pending XID does not make a Reply.
+        let is_reply = match &header.body {
+            Body::Message(_) => reply_xid(&inline) == Some(xid),
+            Body::NoMessage(lists) => lists.reads.0.is_empty() && lists.reply.is_some(),
+            Body::Error(_) => true,
+        };
+        let call = self
+            .calls
+            .get_mut(&xid)
+            .filter(|call| is_reply && call.closing.is_none())?;
+        for segment in call.offered.segments() {
+            self.connection.revoke(xid.into(), segment.key);
+        }
+        let keys_left = call.offered.segments().count();
+        call.closing = Some(Closing {
+            header,
+            inline,
+            keys_left,
+            buffers: SmallVec::new(),
+        });
+        Some(xid)
+    }
+
+    fn take_revoked(&mut self, xid: u32, buffer: Option<Buffer>) -> Option<u32> {
+        let closing = self.calls.get_mut(&xid)?.closing.as_mut()?;
+        closing.keys_left -= 1;
+        closing.buffers.extend(buffer);
+        Some(xid)
+    }
+
+    /// Ends the call if the server can no longer reach its memory.
+    fn finish(&mut self, xid: u32) -> Option<Answer> {
+        let call = self.calls.get_mut(&xid)?;
+        let closing = call.closing.take_if(|closing| closing.keys_left == 0)?;
+        let grant = closing.header.credits;
+        let reply = closing.into_reply(&self.calls.remove(&xid)?.offered);
+        // An RDMA_ERROR does not say which direction it belongs to, so it grants nothing.
+        if reply.is_ok() {
+            self.credits = Credits::granted(grant);
+        }
+        Some(Answer { xid, reply })
+    }
+}
+
+impl Requester for RdmaRequester {
+    fn pool(&self) -> &Pool {
+        self.connection.pool()
+    }
+
+    fn window(&self) -> usize {
+        self.credits.calls()
+    }
+
+    fn send(&mut self, xid: u32, call: &Message, reply: &ReplySize) -> Result<(), Error> {
+        let mut offered = self.offer_reply_room(reply)?;
+        let inline = self.reduce(call, &mut offered)?;
+        let body = match inline {
+            Some(_) => Body::Message(offered.clone()),
+            None => Body::NoMessage(offered.clone()),
+        };
+        let mut send = Header {
+            xid,
+            credits: Credits::REQUESTED,
+            body,
+        }
+        .to_message();
+        send.put(&inline.unwrap_or_default());
+        self.connection.send(0, send.into_bytes()?, None);
+        self.calls.insert(
+            xid,
+            Call {
+                offered,
+                closing: None,
+            },
+        );
+        Ok(())
+    }
+
+    fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Result<Answer, Error>> {
+        loop {
+            let xid = match ready!(self.connection.poll_completion(cx))? {
+                Completion::Received { data, .. } => self.take_send(&data),
+                Completion::Revoked { id, buffer } => self.take_revoked(id as u32, buffer),
+                Completion::Sent { .. } | Completion::Read { .. } => None,
+            };
+            if let Some(answer) = xid.and_then(|xid| self.finish(xid)) {
+                return Poll::Ready(Ok(answer));
+            }
+        }
+    }
+}
+
+impl Closing {
+    fn into_reply(mut self, offered: &ChunkLists) -> Result<RawReply, Error> {
+        let (returned, stream) = match self.header.body {
+            Body::Error(complaint) => return Err(complaint.into()),
+            Body::Message(lists) => (lists, self.inline),
+            Body::NoMessage(lists) => match (&offered.reply, &lists.reply, self.buffers.pop()) {
+                (Some(offered), Some(returned), Some(buffer)) => {
+                    let stream = written(offered, returned, buffer)?;
+                    (lists, stream)
+                }
+                _ => return Err(Error::ChunkMismatch),
+            },
+        };
+        if reply_xid(&stream) != Some(self.header.xid)
+            || !returned.reads.0.is_empty()
+            || returned.writes.0.len() > offered.writes.0.len()
+        {
+            return Err(Error::ChunkMismatch);
+        }
+        let placed = (offered
+            .writes
+            .0
+            .iter()
+            .zip(&returned.writes.0)
+            .zip(self.buffers))
+        .map(|((offered, returned), buffer)| written(offered, returned, buffer))
+        .collect::<Result<_, _>>()?;
+        Ok(RawReply { stream, placed })
+    }
+}
+
+/// What the server says that it wrote to a chunk of ours, which always has one segment.
+fn written(offered: &Chunk, returned: &Chunk, mut buffer: Buffer) -> Result<Bytes, Error> {
+    // A server may count padding that it was offered no room for, and did not write.
+    let fits = |ours: &Segment, theirs: &Segment| {
+        (ours.key, ours.addr) == (theirs.key, theirs.addr)
+            && theirs.len as usize <= padded(ours.len as usize)
+    };
+    match (&*offered.0, &*returned.0) {
+        (_, []) => Ok(Bytes::new()),
+        ([ours], [theirs]) if fits(ours, theirs) => {
+            buffer.truncate(theirs.len.min(ours.len) as usize);
+            Ok(buffer.freeze())
+        }
+        _ => Err(Error::ChunkMismatch),
+    }
+}

@@ -1,0 +1,261 @@
+//! The answering end of an RPC-over-RDMA connection.
+//!
+//! A Call waits in `arrived` as the Send that brought it, which is small. It takes a large buffer
+//! only when its Read chunks are pulled, and that starts only while few bytes are pulled and
+//! unserved. A Reply's buffers belong to the connection until the peer acknowledges its Send, and
+//! no Call is served while many bytes are in that state. So memory is bounded by those two budgets,
+//! not by the credits.
+
+use std::collections::VecDeque;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use flitfs_rdma::{self as rdma, Completion, Connection, Key, Pool};
+use flitfs_xdr::Message;
+use tracing::debug;
+
+use super::assembly::{Assembly, Base};
+use super::credits::Credits;
+use super::header::{Body, ChunkLists, Complaint, Header, HeaderError, VERSION};
+use super::placement::Placement;
+use super::terms::{INLINE_BYTES_MAX, Terms};
+use crate::Error;
+use crate::link::Responder;
+
+pub(crate) struct RdmaResponder {
+    connection: Connection,
+    terms: Terms,
+    arrived: VecDeque<Bytes>,
+    /// Calls whose RDMA Reads are posted, in that order.
+    pulling: VecDeque<Ticket>,
+    pulled: VecDeque<(Bytes, Ticket)>,
+    /// Of the Calls in `pulling` and `pulled`.
+    pulled_bytes: usize,
+    /// Calls taken from `arrived` and not yet answered.
+    unanswered: usize,
+    unacknowledged_bytes: usize,
+}
+
+/// What a Call's header says about its Reply.
+#[derive(Debug)]
+pub(crate) struct Ticket {
+    xid: u32,
+    /// Without the Read list.
+    lists: ChunkLists,
+    invalidate: Option<Key>,
+}
+
+impl RdmaResponder {
+    /// The settings that a listener needs for its connections to be served.
+    pub(crate) fn config() -> rdma::Config {
+        rdma::Config {
+            receive_bytes: INLINE_BYTES_MAX,
+            receive_depth: OUTSTANDING_MAX,
+            ..rdma::Config::default()
+        }
+    }
+
+    pub(crate) fn new(connection: Connection) -> Self {
+        Self {
+            terms: Terms::of(&connection),
+            connection,
+            arrived: VecDeque::new(),
+            pulling: VecDeque::new(),
+            pulled: VecDeque::new(),
+            pulled_bytes: 0,
+            unanswered: 0,
+            unacknowledged_bytes: 0,
+        }
+    }
+
+    /// Takes all completions, which also sends what is posted. Returns whether there were any.
+    fn drive(&mut self, cx: &mut Context<'_>) -> Result<bool, Error> {
+        let mut any = false;
+        while let Poll::Ready(completion) = self.connection.poll_completion(cx)? {
+            any = true;
+            match completion {
+                Completion::Received { .. }
+                    if self.arrived.len() + self.unanswered >= OUTSTANDING_MAX =>
+                {
+                    return Err(Error::CreditsExceeded);
+                }
+                // Nothing in so short a message can be trusted, not even its XID (RFC 8166 §4.5).
+                Completion::Received { data, .. } if data.len() < Header::BYTES_MIN => {}
+                Completion::Received { data, .. } => self.arrived.push_back(data),
+                Completion::Read { buffer, .. } => {
+                    let ticket = self.pulling.pop_front().expect("a Read was posted");
+                    self.pulled.push_back((buffer.freeze(), ticket));
+                }
+                Completion::Sent { id: bytes } => self.unacknowledged_bytes -= bytes as usize,
+                Completion::Revoked { .. } => unreachable!("a responder exposes nothing"),
+            }
+        }
+        Ok(any)
+    }
+
+    /// The next Call that is whole. On the way, starts to pull those that are not.
+    fn next_call(&mut self) -> Result<Option<(Bytes, Ticket)>, Error> {
+        while self.pulled_bytes < PULLED_BYTES_MAX
+            && !self.is_congested()
+            && let Some(send) = self.arrived.pop_front()
+        {
+            if let Some(call) = self.open(&send)? {
+                return Ok(Some(call));
+            }
+        }
+        let call = self.pulled.pop_front();
+        self.pulled_bytes -= call.as_ref().map_or(0, |(call, _)| call.len());
+        Ok(call)
+    }
+
+    /// Acts on a Send, and returns its Call if all of it was inline.
+    fn open(&mut self, send: &Bytes) -> Result<Option<(Bytes, Ticket)>, Error> {
+        let (Header { xid, body, .. }, inline) = match Header::parse(send) {
+            Ok(parsed) => parsed,
+            Err(error) => return self.refuse_header(error).map(|()| None),
+        };
+        let (base, mut lists) = match body {
+            Body::Message(lists) => (Base::Inline(&inline), lists),
+            Body::NoMessage(lists) => (Base::PositionZero, lists),
+            Body::Error(_) => return Ok(None),
+        };
+        self.unanswered += 1;
+        let invalidate = only_key(&lists).filter(|_| self.terms.may_invalidate);
+        let reads = std::mem::take(&mut lists.reads.0);
+        let ticket = Ticket {
+            xid,
+            lists,
+            invalidate,
+        };
+        if matches!(base, Base::Inline(_)) && reads.is_empty() {
+            return Ok(Some((inline, ticket)));
+        }
+        match Assembly::plan(base, reads, self.connection.pool()) {
+            Ok(Assembly { buffer, reads }) if reads.is_empty() => {
+                return Ok(Some((buffer.freeze(), ticket)));
+            }
+            Ok(Assembly { buffer, reads }) => {
+                self.pulled_bytes += buffer.len();
+                self.pulling.push_back(ticket);
+                self.connection.read(0, buffer, reads);
+            }
+            Err(complaint) => self.refuse_call(xid, complaint)?,
+        }
+        Ok(None)
+    }
+
+    fn refuse_header(&mut self, error: HeaderError) -> Result<(), Error> {
+        debug!(peer = %self.connection.peer_addr(), "{error}");
+        match error {
+            HeaderError::Version { xid, version } => self.complain(
+                xid,
+                version,
+                Complaint::Version {
+                    low: VERSION,
+                    high: VERSION,
+                },
+            ),
+            HeaderError::Malformed { xid, .. } => self.complain(xid, VERSION, Complaint::Chunk),
+            HeaderError::Runt | HeaderError::Retired => Ok(()),
+        }
+    }
+
+    fn refuse_call(&mut self, xid: u32, complaint: Complaint) -> Result<(), Error> {
+        debug!(peer = %self.connection.peer_addr(), xid, "unusable chunks");
+        self.unanswered -= 1;
+        self.complain(xid, VERSION, complaint)
+    }
+
+    /// An RDMA_ERROR repeats the version of the Call that it answers (RFC 8166 §4.5).
+    fn complain(&mut self, xid: u32, version: u32, complaint: Complaint) -> Result<(), Error> {
+        let send = header(xid, Body::Error(complaint)).to_message_as(version);
+        self.post_send(send, 0, None)
+    }
+
+    fn post_send(
+        &mut self,
+        send: Message,
+        written_bytes: usize,
+        invalidate: Option<Key>,
+    ) -> Result<(), Error> {
+        // The ID is the memory that the completion frees. A short Send still costs a queue entry.
+        let bytes = written_bytes + send.len().max(INLINE_BYTES_MAX);
+        self.unacknowledged_bytes += bytes;
+        self.connection
+            .send(bytes as u64, send.into_bytes()?, invalidate);
+        Ok(())
+    }
+}
+
+impl Responder for RdmaResponder {
+    type Ticket = Ticket;
+
+    const TAKES_FILES: bool = false;
+
+    fn pool(&self) -> &Pool {
+        self.connection.pool()
+    }
+
+    fn poll_call(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Bytes, Ticket), Error>> {
+        loop {
+            match self.next_call()? {
+                Some((call, ticket)) if call.starts_with(&ticket.xid.to_be_bytes()) => {
+                    return Poll::Ready(Ok((call, ticket)));
+                }
+                // The two XIDs must agree (RFC 8166 §4.5.2).
+                Some((_, ticket)) => self.refuse_call(ticket.xid, Complaint::Chunk)?,
+                None if self.drive(cx)? => {}
+                None => return Poll::Pending,
+            }
+        }
+    }
+
+    fn reply(&mut self, ticket: Ticket, reply: &Message) -> Result<(), Error> {
+        let placement = match Placement::plan(reply, ticket.lists, self.terms.send_bytes) {
+            Ok(placement) => placement,
+            Err(complaint) => return self.refuse_call(ticket.xid, complaint),
+        };
+        let mut written_bytes = 0;
+        for (bytes, segment) in placement.writes {
+            written_bytes += bytes.len();
+            self.connection.write(bytes, segment);
+        }
+        let mut send = header(ticket.xid, placement.body).to_message();
+        send.put_fixed(&placement.inline);
+        self.unanswered -= 1;
+        self.post_send(send, written_bytes, ticket.invalidate)
+    }
+
+    fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
+        if self.drive(cx)? {
+            cx.waker().wake_by_ref();
+        }
+        Ok(())
+    }
+
+    fn is_congested(&self) -> bool {
+        self.unacknowledged_bytes >= UNACKNOWLEDGED_BYTES_MAX
+    }
+}
+
+fn header(xid: u32, body: Body) -> Header {
+    Header {
+        xid,
+        credits: Credits::GRANTED,
+        body,
+    }
+}
+
+/// The key that a Reply may invalidate. With several, one might be shared between calls, as that
+/// of the Linux client's padding segment is, and we cannot tell which (RFC 8797 §4.1).
+fn only_key(lists: &ChunkLists) -> Option<Key> {
+    let mut keys = lists.segments().map(|segment| segment.key);
+    keys.next().filter(|&first| keys.all(|key| key == first))
+}
+
+/// The grant, and some leeway for a requester whose count includes calls that it gave up on.
+const OUTSTANDING_MAX: usize = Credits::GRANTED as usize + 16;
+/// Enough to keep the link busy while one large Call is served.
+const PULLED_BYTES_MAX: usize = 4 << 20;
+/// Enough to keep the link busy while one large Reply is prepared.
+const UNACKNOWLEDGED_BYTES_MAX: usize = 4 << 20;

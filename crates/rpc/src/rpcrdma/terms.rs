@@ -1,0 +1,103 @@
+//! What the two ends agree on through connection private data (RFC 8797).
+
+use flitfs_rdma::Connection;
+
+/// When a requester includes XDR round-up padding in chunks (RFC 8166 §3.4.5.2, §3.4.6.2).
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub enum Padding {
+    /// Unless the server sent valid private data. Some servers that predate it, Solaris above all,
+    /// mishandle chunks without padding; none that sends it does.
+    #[default]
+    Auto,
+    /// On every connection.
+    Always,
+}
+
+/// The terms of one connection, as seen from our end.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) struct Terms {
+    /// The inline threshold of what we send, transport header included.
+    pub(super) send_bytes: usize,
+    /// That of what the peer sends.
+    pub(super) receive_bytes: usize,
+    /// Whether the peer lets us invalidate its keys.
+    pub(super) may_invalidate: bool,
+    /// Whether the peer stated these terms, or they are the defaults.
+    pub(super) stated: bool,
+}
+
+impl Terms {
+    pub(super) fn of(connection: &Connection) -> Self {
+        Self::parse(connection.peer_private_data())
+    }
+
+    fn parse(private_data: &[u8]) -> Self {
+        // The message may follow a lower layer's own bytes (RFC 8797 §5.2).
+        let found = private_data.array_windows().find_map(
+            |&[a, b, c, d, version, flags, send, receive]| {
+                ([a, b, c, d] == IDENTIFIER && version == VERSION).then_some((flags, send, receive))
+            },
+        );
+        let (flags, send, receive) = found.unwrap_or_default();
+        let threshold = |code: u8| INLINE_BYTES_MAX.min((usize::from(code) + 1) * SIZE_UNIT_BYTES);
+        Self {
+            send_bytes: threshold(receive),
+            receive_bytes: threshold(send),
+            may_invalidate: flags & REMOTE_INVALIDATION != 0,
+            stated: found.is_some(),
+        }
+    }
+}
+
+/// What we state when we connect or accept.
+pub(crate) const fn private_data() -> [u8; 8] {
+    let [a, b, c, d] = IDENTIFIER;
+    let size = (INLINE_BYTES_MAX / SIZE_UNIT_BYTES - 1) as u8;
+    [a, b, c, d, VERSION, REMOTE_INVALIDATION, size, size]
+}
+
+/// The longest Send that we make or take: enough that a 4 KiB transfer needs no chunk.
+pub(super) const INLINE_BYTES_MAX: usize = 8 * 1024;
+
+const IDENTIFIER: [u8; 4] = 0xf6ab_0e18u32.to_be_bytes();
+const VERSION: u8 = 1;
+const REMOTE_INVALIDATION: u8 = 1;
+const SIZE_UNIT_BYTES: usize = 1024;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_threshold_is_the_lower_of_the_two_ends() {
+        let terms = Terms::parse(b"xyz\xf6\xab\x0e\x18\x01\x01\x03\xff\0\0");
+        assert_eq!(
+            terms,
+            Terms {
+                send_bytes: 8192,
+                receive_bytes: 4096,
+                may_invalidate: true,
+                stated: true
+            }
+        );
+        assert!(!Terms::parse(b"\xf6\xab\x0e\x18\x01\xfe\x03\x03").may_invalidate);
+    }
+
+    #[test]
+    fn missing_short_or_unknown_data_means_the_defaults() {
+        let defaults = Terms {
+            send_bytes: 1024,
+            receive_bytes: 1024,
+            may_invalidate: false,
+            stated: false,
+        };
+        for data in [
+            &b""[..],
+            &[0; 56],
+            b"\xf6\xab\x0e\x18\x01\x01\x03",
+            b"\xf6\xab\x0e\x18\x02\x01\x03\x03",
+        ] {
+            assert_eq!(Terms::parse(data), defaults);
+        }
+    }
+}

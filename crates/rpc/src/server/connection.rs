@@ -1,0 +1,175 @@
+//! Serves one connection: read a batch, serve a batch, write a batch.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use flitfs_rdma::Pool;
+use flitfs_xdr::{Decoder, Encode, Message};
+use tokio::task::JoinSet;
+
+use super::pace::Pace;
+use super::service::{Call, Fault, Service};
+use crate::link::Responder;
+use crate::{CallHeader, Error, Refusal, ReplyHeader};
+
+pub(super) struct Connection<S: Service, L: Responder> {
+    link: L,
+    runner: Arc<Runner<S>>,
+    workers: JoinSet<Finished<L::Ticket>>,
+    pace: Pace,
+    /// Until then, results are read into memory even if the link takes files.
+    files_from: Instant,
+}
+
+/// What a worker hands back.
+struct Finished<T> {
+    ticket: T,
+    reply: Message,
+    procedure: u32,
+    took: Duration,
+}
+
+impl<S: Service, L: Responder> Connection<S, L> {
+    pub(super) fn new(link: L, service: Arc<S>, session: S::Session, files_from: Instant) -> Self {
+        let pool = link.pool().clone();
+        Self {
+            link,
+            runner: Arc::new(Runner {
+                service,
+                session,
+                pool,
+            }),
+            workers: JoinSet::new(),
+            pace: Pace::default(),
+            files_from,
+        }
+    }
+
+    /// Serves until the connection ends, and says why it did.
+    pub(super) async fn serve(&mut self) -> Error {
+        loop {
+            if let Err(error) = poll_fn(|cx| self.poll_batch(cx)).await {
+                return error;
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Is ready when there is more to do, but the loop's other connections are due a turn.
+    fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        for _ in 0..BATCH_CALLS {
+            if !self.workers.is_empty()
+                && let Poll::Ready(Some(finished)) = self.workers.poll_join_next(cx)
+            {
+                let finished = finished.map_err(|_| Error::Panicked)?;
+                self.pace.record(finished.procedure, finished.took);
+                self.link.reply(finished.ticket, &finished.reply)?;
+            } else if self.link.is_congested() {
+                self.link.flush(cx)?;
+                return if self.link.is_congested() {
+                    Poll::Pending
+                } else {
+                    Poll::Ready(Ok(()))
+                };
+            } else if self.workers.len() < WORKERS_MAX
+                && let Poll::Ready((call, ticket)) = self.link.poll_call(cx)?
+            {
+                self.dispatch(&call, ticket)?;
+            } else if !self.link.is_congested() {
+                self.link.flush(cx)?;
+                return Poll::Pending;
+            }
+        }
+        Poll::Ready(self.link.flush(cx))
+    }
+
+    fn dispatch(&mut self, call: &Bytes, ticket: L::Ticket) -> Result<(), Error> {
+        let mut decoder = Decoder::new(call);
+        let header = match CallHeader::decode(&mut decoder)? {
+            Ok(header) => header,
+            Err(refusal) => return self.link.reply(ticket, &refusal.to_message()),
+        };
+        let procedure = header.procedure.number;
+
+        if self.pace.is_quick(procedure) {
+            let start = Instant::now();
+            let place = Place::Loop {
+                takes_files: L::TAKES_FILES && start >= self.files_from,
+            };
+            if let Some(reply) = self.runner.run(&header, decoder.clone(), place) {
+                self.pace.record(procedure, start.elapsed());
+                return self.link.reply(ticket, &reply);
+            }
+        }
+
+        let (runner, arguments) = (self.runner.clone(), call.slice_ref(decoder.rest()));
+        self.workers.spawn_blocking(move || {
+            let start = Instant::now();
+            let reply = (runner.run(&header, Decoder::new(&arguments), Place::Worker))
+                .unwrap_or_else(|| refuse(&header, Refusal::SystemError));
+            Finished {
+                ticket,
+                reply,
+                procedure,
+                took: start.elapsed(),
+            }
+        });
+        Ok(())
+    }
+}
+
+/// All that it takes to run a connection's calls, on any thread.
+struct Runner<S: Service> {
+    service: Arc<S>,
+    session: S::Session,
+    pool: Pool,
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Place {
+    Loop {
+        takes_files: bool,
+    },
+    /// A file that made its call wait would make the loop wait to send it, so none is taken.
+    Worker,
+}
+
+impl<S: Service> Runner<S> {
+    /// The whole reply, or `None` if the call would block.
+    fn run(&self, header: &CallHeader, arguments: Decoder<'_>, place: Place) -> Option<Message> {
+        let call = Call {
+            xid: header.xid,
+            procedure: header.procedure,
+            credential: &header.credential,
+            arguments,
+            may_block: place == Place::Worker,
+            takes_files: place == Place::Loop { takes_files: true },
+            pool: &self.pool,
+        };
+        let mut reply = ReplyHeader {
+            xid: header.xid,
+            status: Ok(()),
+        }
+        .to_message();
+        match self.service.call(&self.session, call, &mut reply) {
+            Ok(()) => Some(reply),
+            Err(Fault::Refused(refusal)) => Some(refuse(header, refusal)),
+            Err(Fault::WouldBlock) => None,
+        }
+    }
+}
+
+fn refuse(call: &CallHeader, refusal: Refusal) -> Message {
+    ReplyHeader {
+        xid: call.xid,
+        status: Err(refusal),
+    }
+    .to_message()
+}
+
+const BATCH_CALLS: usize = 32;
+/// Calls of one connection that may wait for a disk at once. Each can hold a full payload.
+const WORKERS_MAX: usize = 32;

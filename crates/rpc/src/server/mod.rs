@@ -1,0 +1,100 @@
+//! Answering calls.
+//!
+//! A [`Server`] runs one event loop per core, and a connection stays on its loop for life.
+
+mod accept;
+mod connection;
+mod loops;
+mod pace;
+mod service;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use flitfs_rdma::{self as rdma, Provider};
+use socket2::{Domain, Socket, Type};
+use tokio::net::TcpListener;
+
+use crate::rpcrdma::RdmaResponder;
+use accept::Acceptor;
+use loops::Loops;
+pub use service::{Call, Fault, Origin, Peer, Service};
+
+/// Serves a [`Service`] on threads of its own, until it is dropped.
+pub struct Server<S> {
+    loops: Loops,
+    acceptor: Arc<Acceptor<S>>,
+}
+
+impl<S: Service> Server<S> {
+    /// Starts the event loops. Nothing is served until there is a listener.
+    pub fn new(service: Arc<S>) -> io::Result<Self> {
+        Ok(Self {
+            loops: Loops::start()?,
+            acceptor: Arc::new(Acceptor::new(service)),
+        })
+    }
+
+    /// Listens on TCP and returns the bound address. `[::]` takes IPv4 as well.
+    pub fn listen_tcp(&mut self, addr: SocketAddr) -> io::Result<SocketAddr> {
+        let socket = Socket::new(Domain::for_address(addr), Type::STREAM.nonblocking(), None)?;
+        if addr.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        socket.set_reuse_address(true)?;
+        socket.bind(&addr.into())?;
+        socket.listen(BACKLOG)?;
+
+        let spread = self.loops.spread();
+        let event_loop = spread.idlest();
+        let _entered = event_loop.enter();
+        let listener = TcpListener::from_std(socket.into())?;
+        let bound = listener.local_addr()?;
+        event_loop.spawn(self.acceptor.clone().accept_tcp(listener, spread.clone()));
+        Ok(bound)
+    }
+
+    /// Listens on an RDMA service port, and for software RoCE on `udp_port`. Either may be 0.
+    pub fn listen_rdma(
+        &mut self,
+        provider: Provider,
+        addr: SocketAddr,
+        udp_port: u16,
+    ) -> Result<RdmaAddr, rdma::Error> {
+        let config = rdma::Config {
+            udp_port,
+            ..RdmaResponder::config()
+        };
+        let spread = self.loops.spread();
+        let listener = rdma::Listener::bind(provider, addr, &config, &spread.handles())?;
+        let bound = RdmaAddr {
+            addr: listener.local_addr(),
+            udp_port: listener.udp_port(),
+        };
+        spread
+            .idlest()
+            .spawn(self.acceptor.clone().accept_rdma(provider, listener));
+        Ok(bound)
+    }
+
+    /// Ends all connections, and waits for the calls that are running. Dropping does the same.
+    pub fn shutdown(self) {}
+}
+
+impl<S> fmt::Debug for Server<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server").finish_non_exhaustive()
+    }
+}
+
+/// Where an RDMA listener is bound.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct RdmaAddr {
+    /// The address and service port.
+    pub addr: SocketAddr,
+    /// The UDP port, for a provider that has one.
+    pub udp_port: Option<u16>,
+}
+
+const BACKLOG: i32 = 1024;
