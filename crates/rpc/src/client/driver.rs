@@ -98,6 +98,7 @@ struct Calls {
     /// Taken from `requests`, and not sent on this connection.
     unsent: VecDeque<Pending>,
     sent: HashMap<u32, Pending>,
+    turns: u64,
     timeout: Duration,
     checks: Interval,
     /// The last reply, or when waiting began if that was later.
@@ -110,6 +111,8 @@ struct Calls {
 
 struct Pending {
     request: Request,
+    /// Its place in the order in which calls were made.
+    turn: u64,
     sent_at: Instant,
     transmissions: u32,
     /// Connections that answered other calls, and broke while this one was out.
@@ -125,6 +128,7 @@ impl Calls {
             requests,
             unsent: VecDeque::new(),
             sent: HashMap::new(),
+            turns: 0,
             timeout,
             checks,
             silent_since: Instant::now(),
@@ -197,8 +201,10 @@ impl Calls {
         if self.sent.is_empty() && self.unsent.is_empty() {
             self.silent_since = now;
         }
+        self.turns += 1;
         self.unsent.push_back(Pending {
             request,
+            turn: self.turns,
             sent_at: now,
             transmissions: 0,
             breakages: 0,
@@ -243,7 +249,7 @@ impl Calls {
             !is_silence && !self.was_ever_answered && self.failures >= SHUT_OUT_FAILURES;
 
         let mut calls: Vec<_> = self.sent.drain().map(|(_, call)| call).collect();
-        calls.sort_by_key(|call| call.sent_at);
+        calls.sort_by_key(|call| call.turn);
         for mut call in calls.into_iter().rev() {
             call.breakages += u32::from(answered_others);
             if is_shut_out || call.breakages >= BREAKAGES_MAX {

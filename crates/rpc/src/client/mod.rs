@@ -2,6 +2,8 @@
 
 mod connect;
 mod driver;
+#[cfg(test)]
+mod tests;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

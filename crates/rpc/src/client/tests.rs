@@ -1,0 +1,175 @@
+//! The driver against a scripted RDMA server, on a virtual clock.
+
+use flitfs_rdma::{Completion, Connection};
+use flitfs_xdr::Message;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, timeout};
+
+use super::*;
+use crate::rpcrdma::{Body, ChunkLists, Header, RdmaRequester, private_data};
+
+/// Hands the far end of each new connection to the test, and fails once that stops listening.
+struct PairConnector(mpsc::UnboundedSender<Connection>);
+
+impl Connector for PairConnector {
+    type Link = RdmaRequester;
+
+    async fn connect(&mut self) -> Result<RdmaRequester, Error> {
+        let (near, far) = Connection::pair(&RdmaRequester::config(), &[], &private_data());
+        self.0.send(far).map_err(|_| Error::Disconnected)?;
+        Ok(RdmaRequester::new(near, Padding::Auto))
+    }
+
+    async fn close(link: RdmaRequester) {
+        link.close().await;
+    }
+}
+
+async fn start() -> (Client, mpsc::UnboundedReceiver<Connection>) {
+    let (sender, connections) = mpsc::unbounded_channel();
+    (
+        Client::start(PairConnector(sender), &Config::default())
+            .await
+            .unwrap(),
+        connections,
+    )
+}
+
+fn call(client: &Client) -> JoinHandle<Result<Reply, Error>> {
+    let (client, procedure) = (
+        client.clone(),
+        Procedure {
+            program: 1,
+            version: 1,
+            number: 0,
+        },
+    );
+    tokio::spawn(async move {
+        client
+            .call(procedure, &Credential::None, &(), ReplySize::new(0))
+            .await
+    })
+}
+
+/// The XIDs of the calls that arrive before the client has nothing more to send.
+async fn arrivals(server: &mut Connection) -> Vec<u32> {
+    let mut xids = Vec::new();
+    while let Ok(Ok(completion)) = timeout(Duration::from_secs(1), server.completion()).await {
+        if let Completion::Received { data, .. } = completion {
+            xids.push(Header::parse(&data).unwrap().0.xid);
+        }
+    }
+    xids
+}
+
+fn answer(server: &mut Connection, xid: u32, credits: u32) {
+    let mut send: Message = Header {
+        xid,
+        credits,
+        body: Body::Message(ChunkLists::default()),
+    }
+    .to_message();
+    send.put(&ReplyHeader {
+        xid,
+        status: Ok(()),
+    });
+    server.send(0, send.into_bytes().unwrap(), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn credits_start_at_one_on_every_connection_and_calls_keep_their_xids_and_order() {
+    let (client, mut connections) = start().await;
+    let calls: Vec<_> = (0..6).map(|_| call(&client)).collect();
+
+    let mut server = connections.recv().await.unwrap();
+    let [first] = arrivals(&mut server).await[..] else {
+        panic!("not one call")
+    };
+    let xids =
+        |range: std::ops::Range<u32>| range.map(|n| first.wrapping_add(n)).collect::<Vec<_>>();
+    answer(&mut server, first, 3);
+    assert_eq!(arrivals(&mut server).await, xids(1..4));
+    drop(server);
+
+    let mut server = connections.recv().await.unwrap();
+    assert_eq!(arrivals(&mut server).await, xids(1..2));
+    answer(&mut server, first.wrapping_add(1), 64);
+    assert_eq!(arrivals(&mut server).await, xids(2..6));
+    xids(2..6)
+        .into_iter()
+        .for_each(|xid| answer(&mut server, xid, 64));
+
+    for (index, call) in calls.into_iter().enumerate() {
+        assert_eq!(
+            call.await.unwrap().unwrap().was_retransmitted(),
+            (1..4).contains(&index)
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_server_gets_the_call_once_per_connection_until_the_timeout() {
+    let (client, mut connections) = start().await;
+    let (began, calls) = (Instant::now(), [call(&client), call(&client)]);
+    for call in calls {
+        assert!(matches!(
+            call.await.unwrap(),
+            Err(Error::TimedOut { cause: None, .. })
+        ));
+    }
+    assert_eq!(began.elapsed().as_secs(), 60);
+    assert_eq!(connections.len(), 3);
+    while let Ok(mut server) = connections.try_recv() {
+        assert_eq!(arrivals(&mut server).await.len(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_server_that_keeps_answering_is_waited_for() {
+    let (client, mut connections) = start().await;
+    let calls: Vec<_> = (0..10).map(|_| call(&client)).collect();
+    let mut server = connections.recv().await.unwrap();
+    for call in calls {
+        let xids = arrivals(&mut server).await;
+        tokio::time::sleep(Duration::from_secs(15)).await;
+        answer(&mut server, xids[0], 1);
+        assert!(!call.await.unwrap().unwrap().was_retransmitted());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_stays_away_is_reported_with_the_last_cause() {
+    let (client, connections) = start().await;
+    drop(connections);
+    let error = call(&client).await.unwrap().unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "no reply from the server in 60s (the peer closed the connection)"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_only_ever_hangs_up_is_reported_at_once() {
+    let (client, mut connections) = start().await;
+    let (began, call) = (Instant::now(), call(&client));
+    for _ in 0..3 {
+        arrivals(&mut connections.recv().await.unwrap()).await;
+    }
+    assert!(matches!(call.await.unwrap(), Err(Error::Dropped(_))));
+    assert_eq!(began.elapsed().as_secs(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_client_reconnects_only_for_a_call_and_closing_fails_calls() {
+    let (client, mut connections) = start().await;
+    drop(connections.recv().await);
+    tokio::time::sleep(Duration::from_secs(600)).await;
+    assert!(connections.is_empty());
+
+    let pending = call(&client);
+    let mut server = connections.recv().await.unwrap();
+    assert_eq!(arrivals(&mut server).await.len(), 1);
+    client.close().await;
+    assert!(matches!(pending.await.unwrap(), Err(Error::Closed)));
+    assert!(server.completion().await.is_err());
+}
