@@ -1,1 +1,37 @@
-//! An NFS server for RDMA and TCP.
+//! An NFSv3 server for RDMA and TCP.
+//!
+//! It serves any [`fs::FileSystem`] from threads of its own, and needs no async runtime:
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use flitfs_server::{Server, fs::MemoryFs};
+//!
+//! let server = Server::builder().any_ports().writable(true).start(Arc::new(MemoryFs::new()))?;
+//! println!("nfs://localhost:{}/", server.ports().tcp);
+//! # Ok::<(), flitfs_server::StartError>(())
+//! ```
+//!
+//! Inside, `admission` decides who may connect and `service` routes their calls. `v3` and `mount`
+//! only translate: handles, squashing and every permission check belong to `export`, which knows
+//! no version of the protocol.
+
+mod admission;
+mod builder;
+mod error;
+mod export;
+mod mount;
+mod refusals;
+mod reply_cache;
+mod server;
+mod service;
+mod v3;
+
+pub use builder::Builder;
+pub use error::StartError;
+pub use export::{Squash, User};
+pub use flitfs_fs as fs;
+pub use flitfs_rpc::Transport;
+pub use flitfs_rpc::rdma::Provider;
+pub use ipnet::IpNet;
+pub use server::{Ports, Server};

@@ -1,0 +1,94 @@
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+
+use flitfs_rpc::rdma::Provider;
+use flitfs_rpc::server::Origin;
+
+use super::*;
+
+fn tcp(local: SocketAddr, peer: SocketAddr) -> Peer {
+    Peer {
+        transport: Transport::Tcp,
+        addr: peer,
+        origin: Origin::Tcp { local, peer },
+    }
+}
+
+fn roce(peer: SocketAddr) -> Peer {
+    let origin = Origin::Udp {
+        local: addr("127.0.0.1:4791"),
+        peer,
+    };
+    Peer {
+        transport: Transport::Rdma(Provider::Roce),
+        addr: peer,
+        origin,
+    }
+}
+
+fn addr(text: &str) -> SocketAddr {
+    text.parse().unwrap()
+}
+
+fn allowing(network: &str, secure: bool) -> Admission {
+    Admission::new(vec![network.parse().unwrap()], secure)
+}
+
+#[test]
+fn only_allowed_networks_get_in() {
+    let admission = allowing("198.51.100.0/25", false);
+    assert_eq!(admission.check(&roce(addr("198.51.100.127:5000"))), Ok(()));
+    let outsider = addr("198.51.100.128:5000");
+    assert_eq!(
+        admission.check(&roce(outsider)),
+        Err(Denial::Host(outsider.ip()))
+    );
+}
+
+#[test]
+fn secure_demands_a_privileged_port_on_tcp_only() {
+    let admission = allowing("127.0.0.1/32", true);
+    let from = |peer| admission.check(&tcp(addr("127.0.0.1:2049"), addr(peer)));
+    assert_eq!(from("127.0.0.1:1023"), Ok(()));
+    assert_eq!(from("127.0.0.1:1024"), Err(Denial::UnprivilegedPort(1024)));
+    assert_eq!(admission.check(&roce(addr("127.0.0.1:50000"))), Ok(()));
+}
+
+#[test]
+fn our_own_tcp_socket_gets_in_until_it_is_closed() {
+    let admission = Admission::new(Vec::new(), false);
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let (accepted, from) = listener.accept().unwrap();
+    let peer = tcp(accepted.local_addr().unwrap(), from);
+    assert_eq!(admission.check(&peer), Ok(()));
+    drop(client);
+    assert_eq!(admission.check(&peer), Err(Denial::UnknownUser(from.ip())));
+}
+
+#[test]
+fn a_wildcard_udp_socket_vouches_for_local_addresses_only() {
+    let admission = Admission::new(Vec::new(), false);
+    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+    let port = socket.local_addr().unwrap().port();
+    assert_eq!(
+        admission.check(&roce(([127, 0, 0, 1], port).into())),
+        Ok(())
+    );
+    let remote = SocketAddr::from(([198, 51, 100, 1], port));
+    assert_eq!(
+        admission.check(&roce(remote)),
+        Err(Denial::Host(remote.ip()))
+    );
+}
+
+#[test]
+fn few_refused_connections_are_kept() {
+    let admission = Admission::new(Vec::new(), false);
+    let peer = tcp(addr("127.0.0.1:2049"), addr("127.0.0.1:5000"));
+    let mut kept: Vec<_> = (0..100)
+        .filter_map(|_| admission.keep_to_reject(&peer))
+        .collect();
+    assert_eq!(kept.len(), REJECTIONS_MAX);
+    kept.pop();
+    assert!(admission.keep_to_reject(&peer).is_some());
+}

@@ -1,0 +1,64 @@
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use flitfs_rpc::rdma;
+
+/// Why a server did not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    /// The server was to face the network without being told whom to let in.
+    #[error("{listen} can be reached from other machines, but none is allowed")]
+    NobodyAllowed {
+        /// The address that is not a loopback address.
+        listen: IpAddr,
+    },
+    /// Every caller was to become a user for whom the server cannot make files.
+    #[error("a server that runs as user {serving} cannot create files for user {squash}")]
+    CannotActAs {
+        /// The user that the server runs as.
+        serving: u32,
+        /// The user that callers were to become.
+        squash: u32,
+    },
+    /// A TCP address could not be bound.
+    #[error("cannot listen on TCP {addr}")]
+    Tcp {
+        /// The address.
+        addr: SocketAddr,
+        /// The cause.
+        source: io::Error,
+    },
+    /// An RDMA listener could not be set up.
+    #[error("cannot serve {provider} on {ip}")]
+    Rdma {
+        /// The kind of RDMA.
+        provider: rdma::Provider,
+        /// The address.
+        ip: IpAddr,
+        /// The cause.
+        source: rdma::Error,
+    },
+    /// The system had no threads, descriptors or random bytes to give.
+    #[error("cannot start the server")]
+    System(#[from] io::Error),
+}
+
+impl StartError {
+    /// The kind of system error behind this one, if there is any.
+    pub fn kind(&self) -> Option<io::ErrorKind> {
+        match self {
+            Self::Rdma {
+                source: rdma::Error::UdpPortTaken { .. },
+                ..
+            } => Some(io::ErrorKind::AddrInUse),
+            Self::Rdma {
+                source: rdma::Error::Io(source),
+                ..
+            }
+            | Self::Tcp { source, .. }
+            | Self::System(source) => Some(source.kind()),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Reading and changing what is known of a file.
+
+use flitfs_fs::{
+    Access, Attributes, Error, FileSystem, FileType, Limits, Result, SetAttributes, SetTime, Usage,
+};
+
+use super::identity::NO_ID;
+use super::{Actor, OFFSET_MAX, Object, permission};
+
+impl<F: FileSystem> Actor<'_, F> {
+    /// The attributes as they are now.
+    pub(crate) fn attributes(&self, object: &Object<F>) -> Result<Attributes> {
+        self.fs.attributes(&self.cx, &object.node)
+    }
+
+    /// What a client should let the caller open `object` for.
+    pub(crate) fn access(&self, object: &Object<F>) -> Result<Access> {
+        let by_mode = permission::granted(&self.cx.caller, &object.attributes);
+        let by_fs = self.fs.access(&self.cx, &object.node)?;
+        // Writing to a device, FIFO or socket happens on the client, and changes nothing here.
+        let is_stored = matches!(
+            object.attributes.file_type,
+            FileType::Regular | FileType::Directory
+        );
+        Ok(Access {
+            read: by_mode.read && by_fs.read,
+            write: by_mode.write && by_fs.write && (self.export.writable || !is_stored),
+            execute: by_mode.execute && by_fs.execute,
+        })
+    }
+
+    pub(crate) fn usage(&self, object: &Object<F>) -> Result<Usage> {
+        self.fs.usage(&self.cx, &object.node)
+    }
+
+    pub(crate) fn limits(&self, object: &Object<F>) -> Result<Limits> {
+        self.fs.limits(&self.cx, &object.node)
+    }
+
+    pub(crate) fn set_attributes(&self, object: &Object<F>, changes: SetAttributes) -> Result<()> {
+        self.ensure_writable()?;
+        let mut changes = validate(changes)?;
+        if changes.size.is_some() {
+            object.ensure_regular()?;
+        }
+        if object.attributes.file_type == FileType::Symlink {
+            changes.mode = None;
+        }
+        if changes == SetAttributes::default() {
+            return Ok(());
+        }
+        let verdict = permission::set_attributes(&self.cx.caller, &object.attributes, changes);
+        self.fs
+            .set_attributes(&self.cx, &object.node, &self.enforce(verdict)?)
+    }
+}
+
+/// Keeps from the back end the values that a system call would take to mean something else.
+pub(super) fn validate(changes: SetAttributes) -> Result<SetAttributes> {
+    if changes.size.is_some_and(|size| size > OFFSET_MAX) {
+        return Err(Error::TooLarge);
+    }
+    let is_invalid =
+        |time| matches!(time, Some(SetTime::To(time)) if time.nanoseconds >= 1_000_000_000);
+    if is_invalid(changes.atime) || is_invalid(changes.mtime) {
+        return Err(Error::Invalid);
+    }
+    Ok(SetAttributes {
+        mode: changes.mode.map(|mode| mode & 0o7777),
+        uid: changes.uid.filter(|&uid| uid != NO_ID),
+        gid: changes.gid.filter(|&gid| gid != NO_ID),
+        ..changes
+    })
+}

@@ -1,0 +1,142 @@
+//! File handles that cannot be forged.
+//!
+//! | Bytes | Field |
+//! |---|---|
+//! | 1 | format version, 1 |
+//! | 4 | export: the start of the MAC of nothing |
+//! | up to 47 | the back end's [`FileId`] |
+//! | 12 | the start of the MAC of the fields above |
+//!
+//! The MAC of some bytes is SipHash-2-4 with 128 bits of output, over the length of the export's
+//! root id (one byte), that id, and those bytes. A handle of one export is therefore worthless in
+//! another, even under the same key. Clients keep handles across upgrades: this format never changes.
+
+use std::hash::Hasher;
+
+use flitfs_fs::FileId;
+use flitfs_nfs::v3::Handle;
+use siphasher::sip128::{Hasher128, SipHasher24};
+
+/// Makes and checks the handles of one export.
+pub(super) struct Handles {
+    /// Keyed, and fed with the root id.
+    hasher: SipHasher24,
+    header: [u8; HEADER_BYTES],
+}
+
+/// Why some bytes are not a handle of this export.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
+pub(crate) enum HandleError {
+    #[error("a file handle is malformed")]
+    Malformed,
+    #[error(
+        "a file handle was not made for this directory with this key; \
+         mount again, or serve with the earlier --state-dir"
+    )]
+    Foreign,
+}
+
+impl Handles {
+    pub(super) fn new(key: [u8; 16], root: &FileId) -> Self {
+        let mut hasher = SipHasher24::new_with_key(&key);
+        hasher.write(&[root.as_bytes().len() as u8]);
+        hasher.write(root.as_bytes());
+        let [a, b, c, d, ..] = hasher.finish128().as_bytes();
+        Self {
+            hasher,
+            header: [VERSION, a, b, c, d],
+        }
+    }
+
+    pub(super) fn seal(&self, id: &FileId) -> Handle {
+        let mut bytes = [0; Handle::BYTES_MAX];
+        let signed = HEADER_BYTES + id.as_bytes().len();
+        bytes[..HEADER_BYTES].copy_from_slice(&self.header);
+        bytes[HEADER_BYTES..signed].copy_from_slice(id.as_bytes());
+        let mac = self.mac(&bytes[..signed]);
+        bytes[signed..][..MAC_BYTES].copy_from_slice(&mac);
+        Handle::new(&bytes[..signed + MAC_BYTES]).expect("the buffer is as long as a handle")
+    }
+
+    pub(super) fn open(&self, handle: &[u8]) -> Result<FileId, HandleError> {
+        let (signed, mac) = handle.split_last_chunk().ok_or(HandleError::Malformed)?;
+        let id = signed
+            .get(HEADER_BYTES..)
+            .and_then(FileId::new)
+            .ok_or(HandleError::Malformed)?;
+        equal_in_constant_time(mac, &self.mac(signed))
+            .then_some(id)
+            .ok_or(HandleError::Foreign)
+    }
+
+    fn mac(&self, signed: &[u8]) -> [u8; MAC_BYTES] {
+        let mut hasher = self.hasher;
+        hasher.write(signed);
+        let [mac @ .., _, _, _, _] = hasher.finish128().as_bytes();
+        mac
+    }
+}
+
+fn equal_in_constant_time(a: &[u8; MAC_BYTES], b: &[u8; MAC_BYTES]) -> bool {
+    let difference = a.iter().zip(b).fold(0, |bits, (a, b)| bits | (a ^ b));
+    std::hint::black_box(difference) == 0
+}
+
+const VERSION: u8 = 1;
+const HEADER_BYTES: usize = 5;
+const MAC_BYTES: usize = 12;
+const _: () = assert!(HEADER_BYTES + FileId::LEN_MAX + MAC_BYTES == Handle::BYTES_MAX);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn handles(key: u8, root: u64) -> Handles {
+        Handles::new([key; 16], &root.into())
+    }
+
+    #[test]
+    fn the_format_is_the_one_that_clients_already_hold() {
+        let handle = handles(7, 1).seal(&2.into());
+        assert_eq!(
+            format!("{handle:?}"),
+            "01ad96c60e000000000000000256f1bac86d04971bb31efa82"
+        );
+    }
+
+    #[test]
+    fn ids_of_every_length_come_back() {
+        for len in 0..=FileId::LEN_MAX {
+            let id = FileId::new(&vec![0xa5; len]).unwrap();
+            assert_eq!(
+                handles(7, 1).open(handles(7, 1).seal(&id).as_bytes()),
+                Ok(id)
+            );
+        }
+    }
+
+    #[test]
+    fn no_bit_can_be_flipped_and_no_byte_cut() {
+        let handles = handles(7, 1);
+        let handle = handles.seal(&2.into());
+        for bit in 0..handle.as_bytes().len() * 8 {
+            let mut bytes = handle.as_bytes().to_vec();
+            bytes[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(handles.open(&bytes), Err(HandleError::Foreign));
+            assert!(handles.open(&handle.as_bytes()[..bit / 8]).is_err());
+        }
+    }
+
+    #[test]
+    fn another_key_or_export_knows_nothing_of_it() {
+        let handle = handles(7, 1).seal(&2.into());
+        assert_eq!(
+            handles(8, 1).open(handle.as_bytes()),
+            Err(HandleError::Foreign)
+        );
+        assert_eq!(
+            handles(7, 2).open(handle.as_bytes()),
+            Err(HandleError::Foreign)
+        );
+    }
+}

@@ -1,0 +1,117 @@
+//! The permission check: POSIX's rules for mode bits, with the exceptions that Linux nfsd makes.
+//!
+//! NFS has no open, so each READ and WRITE is judged alone. Hence the exceptions (RFC 1813 §4.4):
+//! an owner may always read and write, since the file may have been opened before it lost its
+//! bits; and whoever may run a file may read it, since the client must in order to run it.
+
+use flitfs_fs::{Access, Attributes, Caller, Error, FileType, Result, SetAttributes, SetTime};
+
+/// What the mode bits grant, with no exceptions but root's.
+pub(super) fn granted(caller: &Caller, file: &Attributes) -> Access {
+    if is_root(caller) {
+        let execute = file.file_type == FileType::Directory || file.mode & 0o111 != 0;
+        return Access {
+            execute,
+            ..Access::ALL
+        };
+    }
+    let bits = if caller.uid == file.uid {
+        file.mode >> 6
+    } else if caller.is_in_group(file.gid) {
+        file.mode >> 3
+    } else {
+        file.mode
+    };
+    Access {
+        read: bits & 4 != 0,
+        write: bits & 2 != 0,
+        execute: bits & 1 != 0,
+    }
+}
+
+pub(super) fn read(caller: &Caller, file: &Attributes) -> Result<()> {
+    let access = granted(caller, file);
+    accessible(owns(caller, file) || access.read || access.execute)
+}
+
+pub(super) fn write(caller: &Caller, file: &Attributes) -> Result<()> {
+    accessible(owns(caller, file) || granted(caller, file).write)
+}
+
+pub(super) fn list(caller: &Caller, dir: &Attributes) -> Result<()> {
+    accessible(granted(caller, dir).read)
+}
+
+pub(super) fn search(caller: &Caller, dir: &Attributes) -> Result<()> {
+    accessible(granted(caller, dir).execute)
+}
+
+pub(super) fn change_entries(caller: &Caller, dir: &Attributes) -> Result<()> {
+    let access = granted(caller, dir);
+    accessible(access.write && access.execute)
+}
+
+/// Whether the caller may take only their own files out of `dir`.
+pub(super) fn is_restricted(caller: &Caller, dir: &Attributes) -> bool {
+    dir.mode & STICKY != 0 && !owns(caller, dir)
+}
+
+/// Removing, replacing or moving `file`, given that the caller may change the entries of `dir`.
+pub(super) fn unlink(caller: &Caller, dir: &Attributes, file: &Attributes) -> Result<()> {
+    permitted(!is_restricted(caller, dir) || owns(caller, file))
+}
+
+/// Moving `file` to another directory, which rewrites its `..` if it is a directory itself.
+pub(super) fn reparent(caller: &Caller, file: &Attributes) -> Result<()> {
+    accessible(file.file_type != FileType::Directory || granted(caller, file).write)
+}
+
+pub(super) fn make_device(caller: &Caller) -> Result<()> {
+    permitted(is_root(caller))
+}
+
+/// Checks `changes` and returns them as they are to be made.
+pub(super) fn set_attributes(
+    caller: &Caller,
+    file: &Attributes,
+    mut changes: SetAttributes,
+) -> Result<SetAttributes> {
+    let times = [changes.atime, changes.mtime];
+    if changes.size.is_some() || times.contains(&Some(SetTime::Now)) {
+        write(caller, file)?;
+    }
+    let chooses_time = times
+        .iter()
+        .any(|time| matches!(time, Some(SetTime::To(_))));
+    if chooses_time || changes.mode.is_some() || changes.uid.is_some() || changes.gid.is_some() {
+        permitted(owns(caller, file))?;
+    }
+    if !is_root(caller) {
+        let gid = changes.gid.unwrap_or(file.gid);
+        permitted(changes.uid.is_none_or(|uid| uid == file.uid))?;
+        permitted(gid == file.gid || caller.is_in_group(gid))?;
+        if !caller.is_in_group(gid) {
+            changes.mode = changes.mode.map(|mode| mode & !SET_GID);
+        }
+    }
+    Ok(changes)
+}
+
+fn is_root(caller: &Caller) -> bool {
+    caller.uid == 0
+}
+
+fn owns(caller: &Caller, file: &Attributes) -> bool {
+    caller.uid == file.uid || is_root(caller)
+}
+
+fn accessible(verdict: bool) -> Result<()> {
+    verdict.then_some(()).ok_or(Error::AccessDenied)
+}
+
+fn permitted(verdict: bool) -> Result<()> {
+    verdict.then_some(()).ok_or(Error::NotPermitted)
+}
+
+const SET_GID: u32 = 0o2000;
+const STICKY: u32 = 0o1000;

@@ -1,0 +1,128 @@
+//! The MOUNT protocol (RFC 1813, appendix I).
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use flitfs_fs::{self as fs, Error, FileSystem};
+use flitfs_nfs::mount::{self, Dump, Exports, Mount, MountEntry, Mounted, Unmount, UnmountAll};
+use flitfs_nfs::v3::Status;
+use flitfs_nfs::{Outcome, Request};
+use flitfs_rpc::Refusal;
+use flitfs_rpc::server::{Call, Fault};
+use flitfs_xdr::{List, Message};
+use ipnet::IpNet;
+
+use crate::export::Actor;
+
+/// Who has mounted what. Only DUMP reads it, so it need be neither complete nor lasting.
+#[derive(Default)]
+pub(crate) struct Mounts(Mutex<BTreeSet<(IpAddr, Vec<u8>)>>);
+
+impl Mounts {
+    pub(crate) fn call<F: FileSystem>(
+        &self,
+        actor: &Actor<F>,
+        allowed: &[IpNet],
+        mut call: Call,
+        results: &mut Message,
+    ) -> Result<(), Fault> {
+        if !call.may_block {
+            return Err(Fault::WouldBlock);
+        }
+        let client = actor.client();
+        match call.procedure.number {
+            Mount::NUMBER => _ = results.put(&self.mount(actor, call.arguments.decode()?)),
+            Dump::NUMBER => self.dump(results),
+            Unmount::NUMBER => {
+                let Unmount { path } = call.arguments.decode()?;
+                self.lock().remove(&(client, path.to_vec()));
+            }
+            UnmountAll::NUMBER => self.lock().retain(|(host, _)| *host != client),
+            Exports::NUMBER => exports(allowed, results),
+            _ => return Err(Refusal::ProcedureUnavailable.into()),
+        }
+        Ok(())
+    }
+
+    fn mount<F: FileSystem>(&self, actor: &Actor<F>, Mount { path }: Mount) -> Outcome<Mounted> {
+        let id = match walk(actor, path) {
+            Ok(id) => id,
+            Err(error) => {
+                let path = path[..path.len().min(mount::PATH_BYTES_MAX)].escape_ascii();
+                actor.log_refusal(format_args!(
+                    "cannot mount \"{path}\": {error}; the served directory itself is \"/\""
+                ));
+                return Outcome::Failed(status(error), ());
+            }
+        };
+        let mut mounts = self.lock();
+        if mounts.len() < MOUNTS_MAX {
+            mounts.insert((actor.client(), path.to_vec()));
+        }
+        Outcome::Ok(Mounted {
+            handle: actor.handle(&id),
+            flavors: vec![mount::AUTH_SYS],
+        })
+    }
+
+    fn dump(&self, results: &mut Message) {
+        let mounts = self.lock();
+        let named: Vec<_> = mounts
+            .iter()
+            .map(|(host, path)| (host.to_string(), path))
+            .collect();
+        let entries = named.iter().map(|(host, path)| MountEntry {
+            host: host.as_bytes(),
+            path,
+        });
+        results.put(&List(entries.collect()));
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeSet<(IpAddr, Vec<u8>)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Finds a directory as the caller's own LOOKUPs would, so it follows no symlink.
+fn walk<F: FileSystem>(actor: &Actor<F>, path: &[u8]) -> fs::Result<fs::FileId> {
+    if path.len() > mount::PATH_BYTES_MAX {
+        return Err(Error::NameTooLong);
+    }
+    let mut dir = actor.root()?;
+    for name in path
+        .split(|&byte| byte == b'/')
+        .filter(|name| !name.is_empty())
+    {
+        dir = actor.resolve(actor.lookup(&dir, name)?.id)?;
+    }
+    dir.ensure_directory()?;
+    Ok(dir.id)
+}
+
+fn exports(allowed: &[IpNet], results: &mut Message) {
+    let networks: Vec<_> = allowed.iter().map(IpNet::to_string).collect();
+    let mut groups: Vec<_> = networks.iter().map(String::as_bytes).collect();
+    // An empty list would mean everyone.
+    if groups.is_empty() {
+        groups.push(b"localhost");
+    }
+    results.put(&List(vec![mount::Export {
+        path: b"/",
+        groups: List(groups),
+    }]));
+}
+
+/// MOUNT has fewer statuses than NFS.
+fn status(error: Error) -> Status {
+    match error {
+        Error::NotFound | Error::Stale => Status::NOENT,
+        Error::AccessDenied | Error::NotPermitted => Status::ACCES,
+        Error::NotDirectory => Status::NOTDIR,
+        Error::NameTooLong => Status::NAMETOOLONG,
+        _ => Status::IO,
+    }
+}
+
+/// With the longest paths, DUMP then returns about half a megabyte.
+const MOUNTS_MAX: usize = 512;

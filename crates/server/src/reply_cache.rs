@@ -1,0 +1,232 @@
+//! The duplicate-request cache (RFC 1813 §4.5).
+//!
+//! A client that loses its connection sends its unanswered calls again on a new one. Those that
+//! must not run twice get the first reply from here. A call is known by its host, XID and contents,
+//! and not by its port, which changes with the connection. What is kept is the encoded results, so
+//! the transport lays them out afresh for the new call's chunks.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::hash::{BuildHasher, Hash};
+use std::net::IpAddr;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use foldhash::quality::RandomState;
+
+/// The latest replies, up to a fixed number.
+pub(crate) struct ReplyCache {
+    shards: [Shard; SHARDS],
+    replies_per_shard: usize,
+    hasher: RandomState,
+}
+
+/// What became of an earlier call like this one.
+pub(crate) enum Seen<'a> {
+    /// There was none. Run it, and hand in the results.
+    Never(Ticket<'a>),
+    /// It is still running.
+    Running,
+    /// It finished with these results.
+    Answered(Box<[u8]>),
+}
+
+/// The right to run a call. Dropping it passes the right on to a duplicate.
+pub(crate) struct Ticket<'a> {
+    shard: &'a Shard,
+    replies_max: usize,
+    key: Key,
+    now: Instant,
+    results: Option<Box<[u8]>>,
+}
+
+impl ReplyCache {
+    pub(crate) fn new(replies_max: usize) -> Self {
+        Self {
+            shards: Default::default(),
+            replies_per_shard: replies_max / SHARDS,
+            hasher: RandomState::default(),
+        }
+    }
+
+    /// Names a call. `contents` tells it from another that happens to have the same XID.
+    pub(crate) fn key(&self, client: IpAddr, xid: u32, contents: impl Hash) -> Key {
+        Key {
+            client,
+            xid,
+            digest: self.hasher.hash_one(contents),
+        }
+    }
+
+    /// Looks for an earlier call. With `may_block`, this waits for one that is still running.
+    pub(crate) fn begin(&self, key: Key, now: Instant, may_block: bool) -> Seen<'_> {
+        let shard = &self.shards[key.xid as usize % SHARDS];
+        let mut table = shard.lock();
+        loop {
+            table.forget_while(|table| {
+                table
+                    .ages
+                    .front()
+                    .is_some_and(|&(at, _)| at + LIFETIME < now)
+            });
+            match table.calls.entry(key) {
+                Entry::Vacant(vacant) => {
+                    vacant.insert(None);
+                    let replies_max = self.replies_per_shard;
+                    return Seen::Never(Ticket {
+                        shard,
+                        replies_max,
+                        key,
+                        now,
+                        results: None,
+                    });
+                }
+                Entry::Occupied(call) => match call.get() {
+                    Some(results) => return Seen::Answered(results.clone()),
+                    None if !may_block => return Seen::Running,
+                    None => {}
+                },
+            }
+            table.awaited = true;
+            table = shard
+                .finished
+                .wait(table)
+                .unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+}
+
+impl Ticket<'_> {
+    /// Keeps `results` for duplicates. `now` is when their time starts to run out.
+    pub(crate) fn finish(mut self, results: &[u8], now: Instant) {
+        self.results = Some(results.into());
+        self.now = now;
+    }
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        let mut table = self.shard.lock();
+        if self.results.is_some() {
+            table.forget_while(|table| table.ages.len() >= self.replies_max);
+            table.ages.push_back((self.now, self.key));
+            table.calls.insert(self.key, self.results.take());
+        } else {
+            table.calls.remove(&self.key);
+        }
+        // Waking costs a system call even when nobody waits.
+        if std::mem::take(&mut table.awaited) {
+            self.shard.finished.notify_all();
+        }
+    }
+}
+
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+pub(crate) struct Key {
+    client: IpAddr,
+    xid: u32,
+    digest: u64,
+}
+
+#[derive(Default)]
+struct Shard {
+    table: Mutex<Table>,
+    finished: Condvar,
+}
+
+impl Shard {
+    fn lock(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Default)]
+struct Table {
+    /// `None` while the call runs, which at most one call on each thread does.
+    calls: HashMap<Key, Option<Box<[u8]>>>,
+    /// The answered calls, oldest first.
+    ages: VecDeque<(Instant, Key)>,
+    awaited: bool,
+}
+
+impl Table {
+    fn forget_while(&mut self, condition: impl Fn(&Self) -> bool) {
+        while condition(self)
+            && let Some((_, key)) = self.ages.pop_front()
+        {
+            self.calls.remove(&key);
+        }
+    }
+}
+
+const SHARDS: usize = 8;
+/// Twice the time after which Linux gives up on a connection and sends its calls again.
+const LIFETIME: Duration = Duration::from_secs(120);
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+    use std::thread;
+
+    use super::*;
+
+    fn key(cache: &ReplyCache, xid: u32) -> Key {
+        cache.key(Ipv4Addr::LOCALHOST.into(), xid, ())
+    }
+
+    fn run(cache: &ReplyCache, xid: u32, now: Instant) -> Ticket<'_> {
+        match cache.begin(key(cache, xid), now, false) {
+            Seen::Never(ticket) => ticket,
+            _ => panic!("call {xid} was seen before"),
+        }
+    }
+
+    #[test]
+    fn a_duplicate_of_a_running_call_waits_for_its_results() {
+        let (cache, now) = (ReplyCache::new(64), Instant::now());
+        let ticket = run(&cache, 0, now);
+        assert!(matches!(
+            cache.begin(key(&cache, 0), now, false),
+            Seen::Running
+        ));
+        thread::scope(|scope| {
+            let duplicate = scope.spawn(|| cache.begin(key(&cache, 0), now, true));
+            while !cache.shards[0].lock().awaited {
+                thread::yield_now();
+            }
+            ticket.finish(b"done", now);
+            assert!(
+                matches!(duplicate.join().unwrap(), Seen::Answered(reply) if *reply == *b"done")
+            );
+        });
+    }
+
+    #[test]
+    fn an_abandoned_call_can_run_again() {
+        let (cache, now) = (ReplyCache::new(64), Instant::now());
+        drop(run(&cache, 1, now));
+        assert!(matches!(
+            cache.begin(key(&cache, 1), now, false),
+            Seen::Never(_)
+        ));
+    }
+
+    #[test]
+    fn replies_expire() {
+        let (cache, now) = (ReplyCache::new(64), Instant::now());
+        run(&cache, 1, now).finish(b"", now);
+        let after = |wait| cache.begin(key(&cache, 1), now + wait, false);
+        assert!(matches!(after(LIFETIME), Seen::Answered(_)));
+        assert!(matches!(after(2 * LIFETIME), Seen::Never(_)));
+    }
+
+    #[test]
+    fn only_the_latest_replies_are_kept() {
+        let (cache, now) = (ReplyCache::new(64), Instant::now());
+        (0..1000).for_each(|xid| run(&cache, xid, now).finish(b"", now));
+        let is_kept =
+            |&xid: &u32| matches!(cache.begin(key(&cache, xid), now, false), Seen::Answered(_));
+        assert!((0..1000).filter(is_kept).eq(1000 - 64..1000));
+    }
+}

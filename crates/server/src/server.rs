@@ -1,0 +1,178 @@
+//! A running server and the sockets that it listens on.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use flitfs_fs::FileSystem;
+use flitfs_rpc::Transport;
+use flitfs_rpc::rdma::{self, Provider};
+use flitfs_rpc::server as rpc;
+
+use crate::StartError;
+use crate::export::User;
+use crate::service::Nfs;
+
+/// A running server. Dropping it ends its connections and its threads.
+#[must_use = "the server stops when it is dropped"]
+pub struct Server {
+    _rpc: Box<dyn Send + Sync>,
+    addresses: Vec<IpAddr>,
+    ports: Ports,
+    skipped: Vec<StartError>,
+    squash_user: User,
+}
+
+/// The ports that a server is bound to. They are the same on each of its addresses.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Ports {
+    /// The TCP port of NFS and MOUNT.
+    pub tcp: u16,
+    /// The RDMA service port, if RDMA is served.
+    pub rdma: Option<u16>,
+    /// The UDP port, if RoCE is served.
+    pub udp: Option<u16>,
+}
+
+impl Server {
+    /// The ports that it listens on.
+    pub fn ports(&self) -> Ports {
+        self.ports
+    }
+
+    /// The addresses that it listens on; at least one.
+    pub fn addresses(&self) -> &[IpAddr] {
+        &self.addresses
+    }
+
+    /// Why each transport that was not asked for by name, and is not served, could not be.
+    pub fn skipped(&self) -> &[StartError] {
+        &self.skipped
+    }
+
+    /// The user that squashed callers become.
+    pub fn squash_user(&self) -> User {
+        self.squash_user
+    }
+
+    pub(crate) fn start<F: FileSystem>(
+        service: &Arc<Nfs<F>>,
+        listen: &Listen,
+    ) -> Result<Self, StartError> {
+        // The port that the kernel chose on the first address may be taken on the next.
+        for _ in 1..BIND_ATTEMPTS_MAX {
+            match Self::bind(service, listen) {
+                Err(error) if listen.is_bad_luck(&error) => {}
+                Ok(server) if server.skipped.iter().any(|error| listen.is_bad_luck(error)) => {}
+                result => return result,
+            }
+        }
+        Self::bind(service, listen)
+    }
+
+    fn bind<F: FileSystem>(service: &Arc<Nfs<F>>, listen: &Listen) -> Result<Self, StartError> {
+        let mut rpc = rpc::Server::new(service.clone())?;
+        let addresses = listen.addresses();
+        let mut ports = Ports {
+            tcp: listen.tcp_port,
+            rdma: None,
+            udp: None,
+        };
+        for &ip in &addresses {
+            let addr = SocketAddr::new(ip, ports.tcp);
+            let bound = rpc
+                .listen_tcp(addr)
+                .map_err(|source| StartError::Tcp { addr, source })?;
+            ports.tcp = bound.port();
+        }
+
+        let mut skipped = Vec::new();
+        let provider = Provider::Roce;
+        for &ip in addresses
+            .iter()
+            .filter(|_| listen.includes(Transport::Rdma(provider)))
+        {
+            let addr = SocketAddr::new(ip, ports.rdma.unwrap_or(listen.rdma_port));
+            let bound = rpc.listen_rdma(provider, addr, ports.udp.unwrap_or(listen.udp_port));
+            match bound.map_err(|source| StartError::Rdma {
+                provider,
+                ip,
+                source,
+            }) {
+                Ok(bound) => (ports.rdma, ports.udp) = (Some(bound.addr.port()), bound.udp_port),
+                Err(error) if listen.transports.is_some() => return Err(error),
+                Err(error) => {
+                    // Clients are told of the first address, so the rest are no use without it.
+                    skipped.push(error);
+                    break;
+                }
+            }
+        }
+        Ok(Self {
+            _rpc: Box::new(rpc),
+            addresses,
+            ports,
+            skipped,
+            squash_user: service.squash_user(),
+        })
+    }
+}
+
+/// Where a server is to listen.
+#[derive(Clone)]
+pub(crate) struct Listen {
+    /// Loopback if empty.
+    pub(crate) addresses: Vec<IpAddr>,
+    /// `None` for whichever can be had.
+    pub(crate) transports: Option<Vec<Transport>>,
+    pub(crate) tcp_port: u16,
+    pub(crate) rdma_port: u16,
+    pub(crate) udp_port: u16,
+}
+
+impl Listen {
+    pub(crate) fn includes(&self, transport: Transport) -> bool {
+        self.transports
+            .as_ref()
+            .is_none_or(|named| named.contains(&transport))
+    }
+
+    fn addresses(&self) -> Vec<IpAddr> {
+        if !self.addresses.is_empty() {
+            return self.addresses.clone();
+        }
+        let mut loopback = vec![Ipv4Addr::LOCALHOST.into()];
+        // Containers often have no IPv6 at all.
+        if TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_ok() {
+            loopback.push(Ipv6Addr::LOCALHOST.into());
+        }
+        loopback
+    }
+
+    /// Whether `error` is about a port that the caller left to chance.
+    fn is_bad_luck(&self, error: &StartError) -> bool {
+        let port = match error {
+            StartError::Tcp { .. } => self.tcp_port,
+            _ => self.udp_port,
+        };
+        port == 0 && error.kind() == Some(ErrorKind::AddrInUse)
+    }
+}
+
+impl Default for Listen {
+    fn default() -> Self {
+        Self {
+            addresses: Vec::new(),
+            transports: None,
+            tcp_port: NFS_TCP_PORT,
+            rdma_port: NFS_RDMA_PORT,
+            udp_port: rdma::Config::default().udp_port,
+        }
+    }
+}
+
+const NFS_TCP_PORT: u16 = 2049;
+/// RFC 8267 §9.
+const NFS_RDMA_PORT: u16 = 20049;
+const BIND_ATTEMPTS_MAX: usize = 8;

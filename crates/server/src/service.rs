@@ -1,0 +1,126 @@
+//! Routes each call to its program.
+
+use std::net::IpAddr;
+
+use flitfs_fs::FileSystem;
+use flitfs_nfs::{
+    Outcome, Request, mount,
+    v3::{self, Status},
+};
+use flitfs_rpc::server::{Call, Fault, Peer, Service};
+use flitfs_rpc::{AuthStatus, Procedure, Refusal, Transport};
+use flitfs_xdr::Message;
+
+use crate::admission::{Admission, Rejection};
+use crate::export::{Export, User};
+use crate::mount::Mounts;
+use crate::refusals::Refusals;
+use crate::v3::V3;
+
+/// NFS and MOUNT for one export.
+pub(crate) struct Nfs<F> {
+    export: Export<F>,
+    admission: Admission,
+    nfs_on_tcp: bool,
+    v3: V3,
+    mounts: Mounts,
+    refusals: Refusals,
+}
+
+/// What is known of one connection.
+pub(crate) struct Session {
+    client: IpAddr,
+    transport: Transport,
+    /// Set if the connection is kept only to tell the client that it is refused.
+    rejection: Option<Rejection>,
+}
+
+impl<F: FileSystem> Nfs<F> {
+    pub(crate) fn new(export: Export<F>, admission: Admission, nfs_on_tcp: bool) -> Self {
+        Self {
+            export,
+            admission,
+            nfs_on_tcp,
+            v3: V3::new(),
+            mounts: Mounts::default(),
+            refusals: Refusals::default(),
+        }
+    }
+
+    pub(crate) fn squash_user(&self) -> User {
+        self.export.squash_user()
+    }
+
+    /// Checks that the program and its version are served on this connection.
+    fn check_program(&self, session: &Session, procedure: Procedure) -> Result<(), Refusal> {
+        let on_tcp = session.transport == Transport::Tcp;
+        let version = match procedure.program {
+            v3::PROGRAM if on_tcp && !self.nfs_on_tcp => {
+                let cure = "NFS over TCP is off; use RDMA, or add tcp to --transport";
+                self.refusals.log(session.client, cure);
+                return Err(Refusal::ProgramUnavailable);
+            }
+            v3::PROGRAM => v3::VERSION,
+            // Over RDMA, MOUNT would hand out a first handle without the check of the source port.
+            mount::PROGRAM if on_tcp => mount::VERSION,
+            // Linux asks for NFSACL at every mount, and does without.
+            _ => return Err(Refusal::ProgramUnavailable),
+        };
+        if procedure.version != version {
+            return Err(Refusal::ProgramMismatch {
+                low: version,
+                high: version,
+            });
+        }
+        Ok(())
+    }
+}
+
+impl<F: FileSystem> Service for Nfs<F> {
+    type Session = Session;
+
+    fn admit(&self, peer: &Peer) -> Option<Session> {
+        let client = peer.addr.ip();
+        let rejection = match self.admission.check(peer) {
+            Ok(()) => None,
+            Err(denial) => {
+                self.refusals.log(client, denial);
+                Some(self.admission.keep_to_reject(peer)?)
+            }
+        };
+        Some(Session {
+            client,
+            transport: peer.transport,
+            rejection,
+        })
+    }
+
+    fn call(&self, session: &Session, call: Call<'_>, results: &mut Message) -> Result<(), Fault> {
+        self.check_program(session, call.procedure)?;
+        if call.procedure.number == v3::Null::NUMBER {
+            return Ok(());
+        }
+        if session.rejection.is_some() {
+            return reject(call.procedure, results);
+        }
+        let identity = self.export.identify(call.credential);
+        let actor = self
+            .export
+            .actor(&identity, session.client, call.may_block, &self.refusals);
+        match call.procedure.program {
+            mount::PROGRAM => self
+                .mounts
+                .call(&actor, self.admission.allowed(), call, results),
+            _ => self.v3.call(&actor, call, results),
+        }
+    }
+}
+
+/// Gives the answers that Linux reports as "access denied" and does not retry.
+fn reject(procedure: Procedure, results: &mut Message) -> Result<(), Fault> {
+    if (procedure.program, procedure.number) != (mount::PROGRAM, mount::Mount::NUMBER) {
+        return Err(Refusal::Auth(AuthStatus::TOO_WEAK).into());
+    }
+    results.put(&Outcome::<mount::Mounted>::Failed(Status::ACCES, ()));
+    Ok(())
+}

@@ -1,0 +1,92 @@
+//! How a procedure fails.
+
+use flitfs_fs::Error;
+use flitfs_nfs::v3::Status;
+
+use crate::export::HandleError;
+
+/// A procedure's results: `T`, or a failure that carries `B`.
+pub(super) type Reply<T, B> = Result<T, Failure<B>>;
+
+pub(super) struct Failure<B> {
+    pub(super) cause: Cause,
+    pub(super) body: B,
+}
+
+/// Lets `?` fail with no attributes, which every procedure may.
+impl<B: Default, C: Into<Cause>> From<C> for Failure<B> {
+    fn from(cause: C) -> Self {
+        cause.into().with(B::default())
+    }
+}
+
+/// Attaches the part of the results that is sent on success and on failure alike.
+pub(super) fn with_body<T, B>(result: Result<T, impl Into<Cause>>, body: B) -> Reply<(T, B), B> {
+    match result {
+        Ok(value) => Ok((value, body)),
+        Err(cause) => Err(cause.into().with(body)),
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Cause {
+    Fs(Error),
+    /// A failure that only this protocol knows.
+    Protocol(Status),
+}
+
+impl Cause {
+    pub(super) fn with<B>(self, body: B) -> Failure<B> {
+        Failure { cause: self, body }
+    }
+
+    pub(super) fn status(self) -> Status {
+        let error = match self {
+            Self::Protocol(status) => return status,
+            Self::Fs(error) => error,
+        };
+        match error {
+            Error::WouldBlock | Error::TryLater => Status::JUKEBOX,
+            Error::Stale => Status::STALE,
+            Error::NotPermitted => Status::PERM,
+            Error::AccessDenied => Status::ACCES,
+            Error::NotFound => Status::NOENT,
+            Error::Exists => Status::EXIST,
+            Error::CrossDevice => Status::XDEV,
+            Error::NotDirectory => Status::NOTDIR,
+            Error::IsDirectory => Status::ISDIR,
+            Error::Invalid => Status::INVAL,
+            Error::TooLarge => Status::FBIG,
+            Error::NoSpace => Status::NOSPC,
+            Error::QuotaExceeded => Status::DQUOT,
+            Error::ReadOnly => Status::ROFS,
+            Error::TooManyLinks => Status::MLINK,
+            Error::NameTooLong => Status::NAMETOOLONG,
+            Error::NotEmpty => Status::NOTEMPTY,
+            Error::BadCookie => Status::BAD_COOKIE,
+            Error::Unsupported => Status::NOTSUPP,
+            _ => Status::IO,
+        }
+    }
+}
+
+impl From<Error> for Cause {
+    fn from(error: Error) -> Self {
+        Self::Fs(error)
+    }
+}
+
+impl From<Status> for Cause {
+    fn from(status: Status) -> Self {
+        Self::Protocol(status)
+    }
+}
+
+impl From<HandleError> for Cause {
+    fn from(error: HandleError) -> Self {
+        Self::Protocol(match error {
+            HandleError::Malformed => Status::BADHANDLE,
+            HandleError::Foreign => Status::STALE,
+        })
+    }
+}
