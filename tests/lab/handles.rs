@@ -1,0 +1,82 @@
+//! File handles that the kernel holds stay good, and never come to name another file.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use crate::harness::{Checked, FLITFS, Lab, Link, Server, User, cargo, give_to_user, host_script};
+
+fn handles_survive_restart_and_rename(link: Link, user: User) {
+    let lab = Lab::take(link);
+    let mut server = Server::start(&lab, user);
+    let export = server.export();
+    host_script(
+        &export,
+        "mkdir a b; for f in a/moved a/linked a/inside; do echo $f >$f; done",
+    );
+    give_to_user(&export);
+    let mount = server.mount("actimeo=0");
+    mount.run_with_pause(User::Ordinary, script!("hold-handles"), || {
+        server.restart(|| {
+            host_script(
+                &export,
+                "mv a/moved b/; ln a/linked b/; rm a/linked; mv a b/c",
+            );
+        });
+    });
+    let written = host_script(&export, "cat b/moved b/linked b/c/created");
+    assert_eq!(written, "a/moved\nafter\na/linked\nafter\nafter\n");
+}
+
+lab_tests! {
+    fn an_unprivileged_server_keeps_handles_over_roce() {
+        handles_survive_restart_and_rename(Link::ROCE, User::Ordinary);
+    }
+
+    fn an_unprivileged_server_keeps_handles_over_tcp() {
+        handles_survive_restart_and_rename(Link::TCP, User::Ordinary);
+    }
+
+    fn a_root_server_keeps_handles() {
+        handles_survive_restart_and_rename(Link::TCP, User::Root);
+    }
+
+    fn the_owner_writes_a_read_only_file_after_a_restart() {
+        let lab = Lab::take(Link::ROCE);
+        let mut server = Server::start(&lab, User::Ordinary);
+        let mount = server.mount("");
+        mount.run_with_pause(User::Ordinary, script!("write-read-only"), || server.restart(|| ()));
+        let file = server.export().join("file");
+        assert_eq!(fs::read_to_string(&file).unwrap(), "before\nafter\n");
+        assert_eq!(file.metadata().unwrap().permissions().mode() & 0o7777, 0o444);
+    }
+
+    /// Runs crates/fs/tests/mounts.rs, which makes and mounts file systems, in the guest.
+    fn the_back_end_keeps_handles_on_every_file_system() {
+        let lab = Lab::take(Link::TCP);
+        // Cargo hands the test program to its runner, which here only copies it.
+        let program = lab.scratch().join("mounts");
+        let runner = format!(r#"["sh", "-c", 'cp "$1" "$0"', {program:?}]"#);
+        cargo()
+            .args(["test", "--locked", "--test", "mounts", "--config"])
+            .arg(format!("target.'cfg(unix)'.runner = {runner}"))
+            .succeeds();
+        lab.install(&program);
+        let report = lab.run("mounts --ignored");
+        assert!(!report.contains(" 0 passed"), "{report}");
+    }
+
+    fn an_unprivileged_server_on_overlayfs_keeps_handles() {
+        serve_overlayfs("user");
+    }
+
+    fn a_root_server_on_overlayfs_keeps_handles() {
+        serve_overlayfs("root");
+    }
+}
+
+fn serve_overlayfs(user: &str) {
+    let lab = Lab::take(Link::TCP);
+    lab.install(Path::new(FLITFS));
+    lab.run(&format!("server_user={user}\n{}", script!("overlayfs")));
+}

@@ -1,0 +1,187 @@
+//! Guests, and a test's turn with one.
+//!
+//! A RoCE peer owns UDP port 4791 of its address, so a guest serves one test at a time. Booting is
+//! slow, so a test that passes hands its guest on; one that fails may have left a hung mount, and
+//! takes its guest down with it. Idle guests end when this process does, because `lab hold` then
+//! sees its standard input close.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{self, Child, Command, Stdio};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{env, thread};
+
+use tempfile::TempDir;
+
+use super::{Checked, FLITFS, Link, PROJECT, User, give_to_user, shell};
+
+static IDLE: Mutex<Vec<Guest>> = Mutex::new(Vec::new());
+
+/// One test's exclusive use of a guest and of the network namespace at its other end.
+pub(crate) struct Lab {
+    guest: Option<Guest>,
+    scratch: TempDir,
+    pub(super) link: Link,
+}
+
+impl Lab {
+    pub(crate) fn take(link: Link) -> Self {
+        let idle = IDLE.lock().unwrap().pop();
+        let guest = idle.unwrap_or_else(Guest::boot);
+        guest.lab().args(["mtu", &link.mtu.to_string()]).succeeds();
+        let scratch = TempDir::new_in(guest.share.parent().unwrap()).unwrap();
+        give_to_user(scratch.path());
+        let lab = Self {
+            guest: Some(guest),
+            scratch,
+            link,
+        };
+        lab.run("dmesg --clear; find /export -mindepth 1 -delete");
+        lab
+    }
+
+    /// A directory on the host for this test alone, which the ordinary user owns.
+    pub(crate) fn scratch(&self) -> &Path {
+        self.scratch.path()
+    }
+
+    /// The directory that the guest sees as `/share`.
+    pub(crate) fn share(&self) -> &Path {
+        &self.guest().share
+    }
+
+    /// Runs `script` as root in the guest, and returns all that it printed.
+    #[track_caller]
+    pub(crate) fn run(&self, script: &str) -> String {
+        self.run_as(User::Root, script)
+    }
+
+    #[track_caller]
+    pub(super) fn run_as(&self, user: User, script: &str) -> String {
+        self.guest()
+            .lab()
+            .args(["guest", &shell(user, script)])
+            .succeeds()
+    }
+
+    /// Puts a program from the host on the guest's path.
+    pub(crate) fn install(&self, program: &Path) {
+        Command::new("install")
+            .arg("-s")
+            .arg(program)
+            .arg(self.share())
+            .succeeds();
+        let name = program.file_name().unwrap().display();
+        self.run(&format!("mv /share/{name} /usr/bin/"));
+    }
+
+    /// Puts one of the test suites that `lab/test` built on the guest's path.
+    pub(crate) fn install_tool(&self, name: &str) {
+        let lab_dir = env::var_os("LAB_DIR").expect("lab/test sets LAB_DIR");
+        self.install(&Path::new(&lab_dir).join("tools/bin").join(name));
+    }
+
+    /// The URL of `path` on the guest's nfsd.
+    pub(crate) fn url(&self, path: &str) -> String {
+        format!("nfs://{}{path}", self.link.bracket(self.link.guest()))
+    }
+
+    /// A client command over this lab's link, run on the host in the scratch directory.
+    pub(crate) fn client(&self, user: User, subcommand: &str) -> Command {
+        let mut command = self.flitfs(&format!("timeout 300 {}", user.prefix()));
+        command.args([subcommand, "--transport", self.link.transport]);
+        command
+    }
+
+    /// `flitfs` at the host's end of the link, after the words of `prefix`.
+    pub(super) fn flitfs(&self, prefix: &str) -> Command {
+        let mut command = self.guest().lab();
+        command
+            .arg("host")
+            .args(prefix.split(' '))
+            .arg(self.guest().flitfs());
+        command.current_dir(self.scratch());
+        command
+    }
+
+    fn guest(&self) -> &Guest {
+        self.guest.as_ref().unwrap()
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        let guest = self.guest.take().unwrap();
+        if thread::panicking() {
+            eprintln!("---- guest's dmesg ----\n{}", guest.dmesg());
+        } else {
+            IDLE.lock().unwrap().push(guest);
+        }
+    }
+}
+
+struct Guest {
+    name: String,
+    share: PathBuf,
+    holder: Child,
+}
+
+impl Guest {
+    fn boot() -> Self {
+        static BOOTED: AtomicU32 = AtomicU32::new(0);
+        let number = BOOTED.fetch_add(1, Ordering::Relaxed);
+        let name = format!("flitfs-test-{}-{number}", process::id());
+        let mut holder = lab(&name)
+            .arg("hold")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let share = BufReader::new(holder.stdout.take().unwrap()).lines().next();
+        let share = share.expect("the guest did not boot").unwrap().into();
+        let guest = Self {
+            name,
+            share,
+            holder,
+        };
+        Command::new("install")
+            .arg(FLITFS)
+            .arg(guest.flitfs())
+            .succeeds();
+        guest
+    }
+
+    /// A copy of the command, since the ordinary user may not be able to reach the original.
+    fn flitfs(&self) -> PathBuf {
+        self.share.with_file_name("flitfs")
+    }
+
+    fn lab(&self) -> Command {
+        lab(&self.name)
+    }
+
+    fn dmesg(&self) -> String {
+        let mut command = self.lab();
+        command
+            .args(["guest", "dmesg | tail -n 60"])
+            .env("LAB_TIMEOUT", "20");
+        match command.output() {
+            Ok(output) => String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into(),
+            Err(error) => error.to_string(),
+        }
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        // Waiting closes the holder's standard input first.
+        let _ = self.holder.wait();
+    }
+}
+
+fn lab(name: &str) -> Command {
+    let mut command = Command::new(Path::new(PROJECT).join("lab/lab"));
+    command.env("LAB_NAME", name);
+    command
+}

@@ -1,0 +1,55 @@
+/// How the host and the guest reach each other.
+#[derive(Clone, Copy)]
+pub(crate) struct Link {
+    /// A value of `--transport`.
+    pub(crate) transport: &'static str,
+    pub(super) mtu: u16,
+    ipv6: bool,
+}
+
+impl Link {
+    pub(crate) const ROCE: Self = Self {
+        transport: "roce",
+        mtu: 9000,
+        ipv6: false,
+    };
+    pub(crate) const ROCE_MTU_1500: Self = Self {
+        mtu: 1500,
+        ..Self::ROCE
+    };
+    pub(crate) const ROCE_IPV6: Self = Self {
+        ipv6: true,
+        ..Self::ROCE
+    };
+    pub(crate) const TCP: Self = Self {
+        transport: "tcp",
+        ..Self::ROCE
+    };
+
+    pub(super) fn host(self) -> &'static str {
+        if self.ipv6 { "fd77::1" } else { "10.77.0.1" }
+    }
+
+    pub(super) fn guest(self) -> &'static str {
+        if self.ipv6 { "fd77::2" } else { "10.77.0.2" }
+    }
+
+    /// `address` as a URL or a mount source spells it.
+    pub(super) fn bracket(self, address: &str) -> String {
+        if self.ipv6 {
+            format!("[{address}]")
+        } else {
+            address.to_owned()
+        }
+    }
+
+    /// The options that make Linux mount over this link.
+    pub(super) fn mount_options(self) -> String {
+        let (protocol, port) = match self.transport {
+            "tcp" => ("tcp", 2049),
+            _ => ("rdma", 20049),
+        };
+        let six = if self.ipv6 { "6" } else { "" };
+        format!("vers=3,nolock,proto={protocol}{six},port={port},mountproto=tcp{six}")
+    }
+}

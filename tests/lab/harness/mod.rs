@@ -1,0 +1,47 @@
+//! A test takes a [`Lab`], starts a [`Server`] in it and has the guest [`Mount`] that. Each of
+//! them cleans up when dropped, and prints its log if the test is failing.
+
+mod host;
+mod lab;
+mod link;
+mod mount;
+mod server;
+
+pub(crate) use host::{Checked, alone, cargo, give_to_user, host_script, write_noise};
+pub(crate) use lab::Lab;
+pub(crate) use link::Link;
+pub(crate) use mount::Mount;
+pub(crate) use server::Server;
+
+/// The root of the repository.
+pub(crate) const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// The command under test, as built.
+pub(crate) const FLITFS: &str = env!("CARGO_BIN_EXE_flitfs");
+
+/// Who runs a command. `Ordinary` has the same user and group ID on the host and in the guest.
+#[derive(Clone, Copy)]
+pub(crate) enum User {
+    Root,
+    Ordinary,
+}
+
+impl User {
+    fn id(self) -> u32 {
+        match self {
+            Self::Root => 0,
+            Self::Ordinary => 1000,
+        }
+    }
+
+    /// The words that make the command after them run as this user.
+    fn prefix(self) -> String {
+        format!("setpriv --reuid={0} --regid={0} --clear-groups", self.id())
+    }
+}
+
+/// A command line on which bash runs `script` as `user` and stops at the first failure.
+fn shell(user: User, script: &str) -> String {
+    let script = format!("{}\n{script}", script!("prelude")).replace('\'', r"'\''");
+    format!("{} bash -c '{script}'", user.prefix())
+}

@@ -1,0 +1,104 @@
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Child;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::{Lab, Mount, User, give_to_user};
+
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// `flitfs serve --rw` on the host, for the guest alone.
+pub(crate) struct Server<'a> {
+    lab: &'a Lab,
+    user: User,
+    process: Child,
+}
+
+impl<'a> Server<'a> {
+    /// Serves an empty directory. A root server does not squash root.
+    pub(crate) fn start(lab: &'a Lab, user: User) -> Self {
+        let export = lab.scratch().join("export");
+        fs::create_dir(&export).unwrap();
+        give_to_user(&export);
+        let mut server = Self {
+            lab,
+            user,
+            process: spawn(lab, user),
+        };
+        server.await_ready();
+        server
+    }
+
+    /// Kills the server without warning, calls `meanwhile`, and starts it again.
+    pub(crate) fn restart(&mut self, meanwhile: impl FnOnce()) {
+        self.kill();
+        meanwhile();
+        self.process = spawn(self.lab, self.user);
+        self.await_ready();
+    }
+
+    /// Has the guest mount the export, with `options` beyond those that the link needs.
+    pub(crate) fn mount(&self, options: &str) -> Mount<'a> {
+        let link = self.lab.link;
+        let source = format!("{}:/", link.bracket(link.host()));
+        Mount::new(self.lab, &source, &format!("mountport=2049,{options}"))
+    }
+
+    pub(crate) fn export(&self) -> PathBuf {
+        self.lab.scratch().join("export")
+    }
+
+    /// All that the server has printed.
+    pub(crate) fn log(&self) -> String {
+        fs::read_to_string(self.lab.scratch().join("log")).unwrap_or_default()
+    }
+
+    fn await_ready(&mut self) {
+        let started = Instant::now();
+        while fs::remove_file(self.lab.scratch().join("ready")).is_err() {
+            assert_eq!(self.process.try_wait().unwrap(), None, "the server ended");
+            assert!(
+                started.elapsed() < START_TIMEOUT,
+                "the server did not start"
+            );
+            thread::sleep(Duration::from_millis(20));
+        }
+    }
+
+    fn kill(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+impl Drop for Server<'_> {
+    fn drop(&mut self) {
+        self.kill();
+        let log = self.log();
+        if thread::panicking() {
+            eprintln!("---- server's log ----\n{log}");
+        } else {
+            // The kernel reconnects and retries, which would hide a task that panicked.
+            assert!(!log.contains("panicked"), "{log}");
+        }
+    }
+}
+
+fn spawn(lab: &Lab, user: User) -> Child {
+    let log = File::options()
+        .create(true)
+        .append(true)
+        .open(lab.scratch().join("log"))
+        .unwrap();
+    let mut command = lab.flitfs(&user.prefix());
+    command
+        .args("serve export --rw --state-dir state --ready-file ready".split(' '))
+        .args(["--listen", lab.link.host(), "--allow", lab.link.guest()])
+        .stdout(log.try_clone().unwrap())
+        .stderr(log);
+    if let User::Root = user {
+        command.arg("--no-root-squash");
+    }
+    command.spawn().unwrap()
+}

@@ -1,0 +1,88 @@
+//! The client commands, run by an ordinary user against Linux nfsd.
+
+use crate::harness::{Checked, Lab, Link, User, give_to_user, host_script, write_noise};
+
+on_every_link!(a_tree_goes_up_and_comes_back_identical);
+
+fn a_tree_goes_up_and_comes_back_identical(link: Link) {
+    let lab = Lab::take(link);
+    let tree = lab.scratch().join("tree");
+    for size in [0, 1, 4095, 131_073, (9 << 20) + 2] {
+        write_noise(&tree.join(format!("noise/{size}")), size);
+    }
+    host_script(&tree, script!("real-tree"));
+    give_to_user(&tree);
+    let describe = script!("describe-tree");
+    let original = host_script(&tree, describe);
+
+    let url = lab.url("/export/tree");
+    lab.client(User::Ordinary, "cp")
+        .args(["-r", "tree", &url])
+        .succeeds();
+    assert_same(&original, &lab.run(&format!("cd /export/tree\n{describe}")));
+    lab.client(User::Ordinary, "cp")
+        .args(["-r", &url, "back"])
+        .succeeds();
+    assert_same(
+        &original,
+        &host_script(&lab.scratch().join("back"), describe),
+    );
+}
+
+#[track_caller]
+fn assert_same(original: &str, copy: &str) {
+    for (original, copy) in original.lines().zip(copy.lines()) {
+        assert_eq!(original, copy);
+    }
+    assert_eq!(original.lines().count(), copy.lines().count());
+}
+
+lab_tests! {
+    fn the_small_commands_work() {
+        let lab = Lab::take(Link::ROCE);
+        lab.run("cd /export; echo hello >file; chown user file; ln -s made link");
+        let flitfs = |subcommand, paths: &[&str]| {
+            let urls = paths.iter().map(|path| lab.url(&format!("/export/{path}")));
+            lab.client(User::Ordinary, subcommand).args(urls).succeeds()
+        };
+        flitfs("mkdir", &["made"]);
+        flitfs("mv", &["file", "made/moved"]);
+        assert_eq!(lab.run("cat /export/made/moved"), "hello\n");
+        assert_eq!(flitfs("cat", &["link/moved"]), "hello\n");
+        assert_eq!(flitfs("ls", &["made"]), "moved\n");
+        let inode = lab.run("stat --printf %i /export/made/moved");
+        assert!(flitfs("stat", &["made/moved"]).contains(&inode));
+        assert!(flitfs("df", &[""]).contains('%'));
+        flitfs("rm", &["made/moved"]);
+        assert_eq!(lab.run("ls /export/made"), "");
+    }
+
+    fn a_secure_export_asks_for_a_privileged_port() {
+        let lab = Lab::take(Link::TCP);
+        let url = export(&lab, "secure", "secure,fsid=2");
+        let error = lab.client(User::Ordinary, "ls").arg(&url).fails();
+        assert!(error.contains("privileged"), "{error}");
+        assert_eq!(lab.client(User::Root, "ls").arg(&url).succeeds(), "file\n");
+    }
+
+    fn a_read_only_export_is_named_as_the_cause() {
+        let lab = Lab::take(Link::ROCE);
+        let url = export(&lab, "archive", "ro,insecure,fsid=3");
+        let error = lab.client(User::Ordinary, "mkdir").arg(format!("{url}/new")).fails();
+        assert!(error.contains("read-only") && error.contains("/archive/new"), "{error}");
+    }
+
+    fn a_path_that_is_not_exported_is_named_as_the_cause() {
+        let lab = Lab::take(Link::ROCE);
+        let error = lab.client(User::Ordinary, "ls").arg(lab.url("/etc")).fails();
+        assert!(error.contains("not exported") && error.contains("/export"), "{error}");
+    }
+}
+
+/// Has nfsd export a directory that holds `file`, and returns its URL.
+fn export(lab: &Lab, name: &str, options: &str) -> String {
+    lab.run(&format!(
+        "install -d -m 777 /{name}; touch /{name}/file; exportfs -o {options} '*:/{name}'"
+    ));
+    lab.url(&format!("/{name}"))
+}

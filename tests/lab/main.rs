@@ -1,0 +1,49 @@
+//! flitfs against other implementations, above all a real Linux kernel. `lab/test` runs these
+//! tests, and docs/testing.md describes the lab.
+
+/// Declares lab tests, which a plain `cargo test` lists as ignored.
+macro_rules! lab_tests {
+    ($($(#[$attribute:meta])* fn $name:ident() $body:block)+) => {$(
+        $(#[$attribute])*
+        #[test]
+        #[ignore = "needs root and the lab; run lab/test"]
+        fn $name() $body
+    )+};
+}
+
+/// Makes one test for each link out of each function that takes a `Link`.
+macro_rules! on_every_link {
+    ($($test:ident),+) => {$(
+        mod $test {
+            use crate::harness::Link;
+
+            lab_tests! {
+                fn roce_mtu_1500() { super::$test(Link::ROCE_MTU_1500) }
+                fn roce_mtu_9000() { super::$test(Link::ROCE) }
+                fn roce_ipv6() { super::$test(Link::ROCE_IPV6) }
+                fn tcp() { super::$test(Link::TCP) }
+            }
+        }
+    )+};
+}
+
+/// The text of a shell script in `scripts/`.
+macro_rules! script {
+    ($name:literal) => {
+        include_str!(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/tests/lab/scripts/",
+            $name,
+            ".sh"
+        ))
+    };
+}
+
+mod conformance;
+mod handles;
+mod harness;
+mod install;
+mod kernel_client;
+mod kernel_server;
+mod libnfs;
+mod padding;
