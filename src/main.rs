@@ -1,10 +1,25 @@
 //! The `flitfs` command. Data goes to standard output, and everything else to standard error.
 
-use std::io;
+mod bench;
+mod cat;
+mod cp;
+mod df;
+mod ls;
+mod mkdir;
+mod mv;
+mod output;
+mod rm;
+mod session;
+mod stat;
+
+use std::fmt;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{ArgAction, Parser, Subcommand};
 use tracing::Level;
+
+use session::WithServer;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -17,10 +32,39 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// List a directory
+    Ls(WithServer<ls::Args>),
+    /// Show a file's attributes
+    Stat(WithServer<stat::Args>),
+    /// Show how full a file system is
+    Df(WithServer<df::Args>),
+    /// Write a file to standard output
+    Cat(WithServer<cat::Args>),
+    /// Copy a file or tree to, from or between servers
+    Cp(WithServer<cp::Args>),
+    /// Make a directory
+    Mkdir(WithServer<mkdir::Args>),
+    /// Rename a file within an export
+    Mv(WithServer<mv::Args>),
+    /// Remove a file or tree
+    Rm(WithServer<rm::Args>),
+    /// Measure a server's throughput and latency
+    Bench(WithServer<bench::Args>),
+}
 
 fn run(command: Command) -> anyhow::Result<()> {
-    match command {}
+    match command {
+        Command::Ls(command) => command.run(),
+        Command::Stat(command) => command.run(),
+        Command::Df(command) => command.run(),
+        Command::Cat(command) => command.run(),
+        Command::Cp(command) => command.run(),
+        Command::Mkdir(command) => command.run(),
+        Command::Mv(command) => command.run(),
+        Command::Rm(command) => command.run(),
+        Command::Bench(command) => command.run(),
+    }
 }
 
 fn main() -> ExitCode {
@@ -28,11 +72,23 @@ fn main() -> ExitCode {
     start_logging(cli.verbose);
     match run(cli.command) {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<Reported>() => ExitCode::FAILURE,
         Err(error) => {
-            eprintln!("flitfs: {error:#}");
+            report(&error);
             ExitCode::FAILURE
         }
     }
+}
+
+/// A failure whose causes have been reported already.
+#[derive(Debug, thiserror::Error)]
+#[error("see above")]
+struct Reported;
+
+fn report(error: &impl fmt::Display) {
+    // There is nowhere left to say that this failed.
+    let _ = writeln!(io::stderr(), "flitfs: {error:#}");
 }
 
 fn start_logging(verbose: u8) {

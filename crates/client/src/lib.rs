@@ -1,1 +1,55 @@
-//! An asynchronous NFS client for RDMA and TCP.
+//! An asynchronous NFS client for RDMA and TCP. It needs no mount and no privilege.
+//!
+//! A [`Client`] is connected to one export. Its methods take the server's own paths, as they
+//! appear in a [`Url`], and any number of them may run at once. A [`Transfer`] copies files and
+//! trees. All of it runs on tokio.
+//!
+//! ```no_run
+//! use flitfs_client::{Client, Location, Options, Transfer, Url};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let url: Url = "nfs://server/export/data".parse()?;
+//! let client = Client::connect(&url, &Options::default()).await?;
+//!
+//! let mut entries = client.read_dir(url.path()).await?;
+//! while let Some(entry) = entries.next().await {
+//!     let entry = entry?;
+//!     println!("{:?} has {} bytes", entry.name(), entry.metadata().size);
+//! }
+//!
+//! let file = client.open("/export/data/index").await?;
+//! let header = file.read_at(0, 512).await?;
+//!
+//! Transfer::new(Location::remote(&client, url.path()), Location::local("data"))
+//!     .recursive(true)
+//!     .run()
+//!     .await?;
+//! client.close().await;
+//! # Ok(()) }
+//! ```
+
+mod client;
+mod connect;
+mod copy;
+mod dial;
+mod dir;
+mod error;
+mod escape;
+mod file;
+mod metadata;
+mod options;
+mod path;
+mod remove;
+mod task;
+mod url;
+mod v3;
+
+pub use client::Client;
+pub use copy::{Location, Progress, Transfer};
+pub use dir::{DirEntry, ReadDir};
+pub use error::{Cause, Error, Result};
+pub use escape::escape;
+pub use file::{Chunks, File};
+pub use metadata::{Capacity, FileType, Metadata, Usage};
+pub use options::{Options, Transport};
+pub use url::{Url, UrlError};

@@ -1,0 +1,292 @@
+//! A connection to one export, and the operations on its paths.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tokio::sync::{OwnedRwLockReadGuard, RwLock};
+
+use crate::connect::Server;
+use crate::path::{self, Follow};
+use crate::v3::{self, Handle, Node, Session};
+use crate::{Cause, Error, File, Metadata, Options, ReadDir, Result, Transport, Url, Usage};
+
+/// A connection to one export. Clones share it.
+///
+/// Paths are the server's own, as in a [`Url`]: for an export `/srv`, its file `a` is `/srv/a`.
+/// Symlinks in them are followed as long as they stay within the export. Nothing is cached.
+#[derive(Clone)]
+pub struct Client(Arc<Shared>);
+
+struct Shared {
+    url: Url,
+    server: Server,
+    session: Session,
+    /// Read-locked by each copy until it has cleaned up after itself.
+    copies: Arc<RwLock<()>>,
+}
+
+impl Client {
+    /// Connects to the export that holds the URL's path. The path itself need not exist.
+    pub async fn connect(url: &Url, options: &Options) -> Result<Self> {
+        let connected = Server::connect(url, options).await;
+        let (server, session) = connected.map_err(|cause| Error::new(url, cause))?;
+        Ok(Self(Arc::new(Shared {
+            url: url.clone(),
+            server,
+            session,
+            copies: Arc::default(),
+        })))
+    }
+
+    /// Connects to a further URL with the same options. If it is on the same server, the two
+    /// clients share one connection, and closing either closes both.
+    pub async fn connect_also(&self, url: &Url) -> Result<Self> {
+        let server = &self.0.server;
+        if !server.is_named_by(url).await {
+            return Self::connect(url, server.options()).await;
+        }
+        let session = server.attach(url.path()).await;
+        Ok(Self(Arc::new(Shared {
+            url: url.clone(),
+            server: server.clone(),
+            session: session.map_err(|cause| Error::new(url, cause))?,
+            copies: self.0.copies.clone(),
+        })))
+    }
+
+    /// Waits for copies to end or, if they were dropped, to remove their temporary files. Then it
+    /// disconnects, for all clones.
+    pub async fn close(&self) {
+        let _idle = self.0.copies.write().await;
+        self.0.server.close().await;
+    }
+
+    /// The transport in use.
+    pub fn transport(&self) -> Transport {
+        self.0.server.transport()
+    }
+
+    /// The version of NFS in use.
+    pub fn nfs_version(&self) -> &'static str {
+        v3::VERSION
+    }
+
+    /// The export's path.
+    pub fn export(&self) -> &Path {
+        self.session().export()
+    }
+
+    /// Whether `other` is connected to the same export of the same server.
+    pub fn has_same_export(&self, other: &Self) -> bool {
+        self.has_same_server(other) && self.export() == other.export()
+    }
+
+    /// The most bytes that one call reads. Longer reads take several.
+    pub fn read_bytes_max(&self) -> usize {
+        self.session().limits().read_bytes
+    }
+
+    /// The most bytes that one call writes. Longer writes take several.
+    pub fn write_bytes_max(&self) -> usize {
+        self.session().limits().write_bytes
+    }
+
+    /// The attributes of a file, or of what a symlink leads to.
+    pub async fn metadata(&self, path: impl AsRef<Path>) -> Result<Metadata> {
+        Ok(self.resolve(path.as_ref(), Follow::Yes).await?.metadata)
+    }
+
+    /// The attributes of a file, or of a symlink itself.
+    pub async fn symlink_metadata(&self, path: impl AsRef<Path>) -> Result<Metadata> {
+        Ok(self.resolve(path.as_ref(), Follow::No).await?.metadata)
+    }
+
+    /// The target of a symlink.
+    pub async fn read_link(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        let path = path.as_ref();
+        let link = self.resolve(path, Follow::No).await?;
+        let target = self.session().read_link(link.handle).await;
+        target.map_err(self.at(path))
+    }
+
+    /// How full the file system that holds `path` is.
+    pub async fn usage(&self, path: impl AsRef<Path>) -> Result<Usage> {
+        let path = path.as_ref();
+        let node = self.resolve(path, Follow::Yes).await?;
+        let usage = self.session().usage(node.handle).await;
+        usage.map_err(self.at(path))
+    }
+
+    /// Lists a directory.
+    pub async fn read_dir(&self, path: impl AsRef<Path>) -> Result<ReadDir> {
+        let path = path.as_ref();
+        Ok(ReadDir::new(self, self.directory(path).await?.handle, path))
+    }
+
+    /// Opens a regular file, for reading and writing as far as its mode allows.
+    pub async fn open(&self, path: impl AsRef<Path>) -> Result<File> {
+        let path = path.as_ref();
+        let node = self.resolve(path, Follow::Yes).await?;
+        if !node.metadata.is_file() {
+            return Err(self.at(path)(Cause::NotRegular(node.metadata.file_type)));
+        }
+        Ok(File::new(self, node.handle, path))
+    }
+
+    /// Makes an empty file with exactly this mode. It fails if the name is taken.
+    pub async fn create_new(&self, path: impl AsRef<Path>, mode: u32) -> Result<File> {
+        let path = path.as_ref();
+        let (dir, name) = self.place(path).await?;
+        let node = self.session().create(dir, name, mode).await;
+        Ok(File::new(self, node.map_err(self.at(path))?.handle, path))
+    }
+
+    /// Makes a directory with exactly this mode.
+    pub async fn create_dir(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
+        let path = path.as_ref();
+        let (dir, name) = match self.place(path).await {
+            Err(error) if matches!(error.cause(), Cause::ExportRoot | Cause::NoName) => {
+                return Err(self.at(path)(rustix::io::Errno::EXIST.into()));
+            }
+            place => place?,
+        };
+        let made = self.session().make_dir(dir, name, mode).await;
+        made.map(drop).map_err(self.at(path))
+    }
+
+    /// Makes a directory and those above it, as far as they are missing.
+    pub async fn create_dir_all(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
+        let mut missing = Vec::new();
+        for dir in path.as_ref().ancestors() {
+            match self.directory(dir).await {
+                Err(error) if error.kind() == ErrorKind::NotFound => missing.push(dir),
+                Err(error) => return Err(error),
+                Ok(_) => break,
+            }
+        }
+        for dir in missing.into_iter().rev() {
+            if let Err(error) = self.create_dir(dir, mode).await {
+                // Someone else may have been quicker.
+                self.directory(dir).await.map_err(|_| error)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a symlink at `path` that leads to `target`.
+    pub async fn symlink(&self, target: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let (dir, name) = self.place(path).await?;
+        let made = self.session().symlink(dir, name, target.as_ref()).await;
+        made.map(drop).map_err(self.at(path))
+    }
+
+    /// Gives a file another name within the export, replacing whatever has that name.
+    pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+        let (from, to) = (from.as_ref(), to.as_ref());
+        let (from_dir, from_name, node) = self.entry(from).await?;
+        let (to_dir, to_name) = self.place(to).await?;
+        if path::ends_in_slash(to) && !node.metadata.is_dir() {
+            return Err(self.at(to)(ErrorKind::NotADirectory.into()));
+        }
+        let renamed = self
+            .session()
+            .rename(node.handle, (from_dir, from_name), (to_dir, to_name));
+        let subject = || format!("{} to {}", self.url(from), self.url(to));
+        renamed.await.map_err(|cause| Error::new(subject(), cause))
+    }
+
+    /// Removes anything but a directory. Of a symlink, it removes the link.
+    pub async fn remove_file(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let (dir, name, node) = self.entry(path).await?;
+        if node.metadata.is_dir() {
+            return Err(self.at(path)(ErrorKind::IsADirectory.into()));
+        }
+        let removed = self.session().remove_file(dir, name).await;
+        removed.map_err(self.at(path))
+    }
+
+    /// Removes a file, or a directory with all that it holds, up to the first failure. It follows
+    /// no symlink in the tree, and refuses the top of the export.
+    pub async fn remove_all(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let (dir, name, node) = self.entry(path).await?;
+        if node.metadata.is_dir() {
+            return crate::remove::tree(self, dir, name, node.handle, path).await;
+        }
+        let removed = self.session().remove_file(dir, name).await;
+        removed.map_err(self.at(path))
+    }
+
+    pub(crate) fn session(&self) -> &Session {
+        &self.0.session
+    }
+
+    pub(crate) fn has_same_server(&self, other: &Self) -> bool {
+        self.0.server.addr() == other.0.server.addr()
+    }
+
+    /// Holds [`Self::close`] up for as long as it lives.
+    pub(crate) async fn keep_open(&self) -> OwnedRwLockReadGuard<()> {
+        self.0.copies.clone().read_owned().await
+    }
+
+    pub(crate) fn url(&self, path: &Path) -> Url {
+        self.0.url.with_path(path)
+    }
+
+    /// Makes the error for a failure at `path`.
+    pub(crate) fn at(&self, path: &Path) -> impl Fn(Cause) -> Error {
+        move |cause| Error::new(self.url(path), cause)
+    }
+
+    pub(crate) async fn resolve(&self, path: &Path, follow: Follow) -> Result<Node> {
+        let node = path::resolve(self.session(), path, follow).await;
+        node.map_err(self.at(path))
+    }
+
+    pub(crate) async fn directory(&self, path: &Path) -> Result<Node> {
+        let node = self.resolve(path, Follow::Yes).await?;
+        if !node.metadata.is_dir() {
+            return Err(self.at(path)(ErrorKind::NotADirectory.into()));
+        }
+        Ok(node)
+    }
+
+    /// The directory in which the last name of `path` belongs, and that name.
+    async fn place<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr)> {
+        let error = match path::split(path) {
+            Some((parent, name)) => match self.directory(&parent).await {
+                Ok(dir) => return Ok((dir.handle, name)),
+                Err(error) => error,
+            },
+            None => self.at(path)(Cause::NoName),
+        };
+        match path::descend(self.session(), path, Follow::No).await {
+            Ok(nodes) if nodes.is_empty() => Err(self.at(path)(Cause::ExportRoot)),
+            _ => Err(error),
+        }
+    }
+
+    /// Like [`Self::place`], for a name that exists, and with its file.
+    async fn entry<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr, Node)> {
+        let (dir, name) = self.place(path).await?;
+        let node = self.session().lookup(dir, name).await;
+        let node = node.map_err(self.at(path))?;
+        if path::ends_in_slash(path) && !node.metadata.is_dir() {
+            return Err(self.at(path)(ErrorKind::NotADirectory.into()));
+        }
+        Ok((dir, name, node))
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let export = self.url(self.export());
+        write!(f, "Client({export} over {})", self.transport())
+    }
+}

@@ -1,0 +1,153 @@
+//! What all the tasks of one copy share: its bounds, its counts, and the word to stop.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use flitfs_rpc::rdma::Pool;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+
+use crate::{Error, Result};
+
+/// How far a copy has come.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The bytes written so far.
+    pub bytes: u64,
+    /// The bytes of all files met so far. It grows as a tree is walked.
+    pub bytes_found: u64,
+    /// The files and symlinks that are complete.
+    pub files: u64,
+}
+
+/// The caller's callbacks.
+#[derive(Default)]
+pub(super) struct Observers {
+    pub(super) progress: Option<Box<dyn FnMut(Progress) + Send>>,
+    pub(super) failure: Option<Box<dyn FnMut(Error) + Send>>,
+}
+
+pub(super) struct Job {
+    pub(super) follow_symlinks: bool,
+    /// The most that both sides move in one call.
+    pub(super) piece_bytes: usize,
+    pub(super) pool: Pool,
+    bytes: Arc<Semaphore>,
+    files: Arc<Semaphore>,
+    walkers: Arc<Semaphore>,
+    stop: watch::Sender<bool>,
+    tally: Mutex<Tally>,
+}
+
+#[derive(Default)]
+struct Tally {
+    observers: Observers,
+    progress: Progress,
+    reported: u64,
+    /// The failure that stopped the copy.
+    fatal: Option<Error>,
+}
+
+/// The copy was told to stop, and whoever did so knows why.
+pub(super) struct Stopped;
+
+impl Job {
+    pub(super) fn new(
+        follow_symlinks: bool,
+        piece_bytes: usize,
+        pool: Pool,
+        observers: Observers,
+    ) -> Self {
+        Self {
+            follow_symlinks,
+            piece_bytes,
+            pool,
+            bytes: Arc::new(Semaphore::new(BYTES_IN_FLIGHT_MAX)),
+            files: Arc::new(Semaphore::new(FILES_IN_FLIGHT_MAX)),
+            walkers: Arc::new(Semaphore::new(WALKERS_MAX)),
+            stop: watch::Sender::new(false),
+            tally: Mutex::new(Tally {
+                observers,
+                ..Tally::default()
+            }),
+        }
+    }
+
+    /// Waits for room to hold `len` bytes.
+    pub(super) async fn reserve_bytes(&self, len: usize) -> OwnedSemaphorePermit {
+        acquire(&self.bytes, len.max(PIECE_CHARGE_BYTES_MIN)).await
+    }
+
+    /// Waits for room to copy one more file.
+    pub(super) async fn reserve_file(&self) -> OwnedSemaphorePermit {
+        acquire(&self.files, 1).await
+    }
+
+    /// Takes room to walk one more directory beside its parent, if there is any.
+    pub(super) fn try_reserve_walker(&self) -> Option<OwnedSemaphorePermit> {
+        self.walkers.clone().try_acquire_owned().ok()
+    }
+
+    pub(super) fn stop(&self) {
+        self.stop.send_replace(true);
+    }
+
+    /// Does `work`, but drops it as soon as the copy stops.
+    pub(super) async fn unless_stopped<T>(
+        &self,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Stopped> {
+        let mut stop = self.stop.subscribe();
+        tokio::select! {
+            biased;
+            _ = stop.wait_for(|&stop| stop) => Err(Stopped),
+            done = work => Ok(done),
+        }
+    }
+
+    pub(super) fn advance(&self, change: impl FnOnce(&mut Progress)) {
+        let tally = &mut *self.tally();
+        change(&mut tally.progress);
+        if let Some(observer) = &mut tally.observers.progress {
+            observer(tally.progress);
+        }
+    }
+
+    /// Takes note of how one file went. A failure is reported, or else stops the copy.
+    pub(super) fn record(&self, result: Result<()>) {
+        let Err(error) = result else { return };
+        let tally = &mut *self.tally();
+        match &mut tally.observers.failure {
+            Some(observer) if !error.cause().is_lasting() => {
+                tally.reported += 1;
+                observer(error);
+            }
+            _ => {
+                tally.fatal.get_or_insert(error);
+                self.stop();
+            }
+        }
+    }
+
+    /// The final counts and the number of failures reported, or the failure that stopped the copy.
+    pub(super) fn outcome(&self) -> Result<(Progress, u64)> {
+        let mut tally = self.tally();
+        let counts = (tally.progress, tally.reported);
+        tally.fatal.take().map_or(Ok(counts), Err)
+    }
+
+    fn tally(&self) -> MutexGuard<'_, Tally> {
+        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+async fn acquire(semaphore: &Arc<Semaphore>, count: usize) -> OwnedSemaphorePermit {
+    let permit = semaphore.clone().acquire_many_owned(count as u32).await;
+    permit.expect("the semaphore is never closed")
+}
+
+const BYTES_IN_FLIGHT_MAX: usize = 16 << 20;
+const FILES_IN_FLIGHT_MAX: usize = 64;
+const WALKERS_MAX: usize = 16;
+/// Bounds the number of calls in flight when they are small.
+const PIECE_CHARGE_BYTES_MIN: usize = 128 << 10;
+const _: () = assert!(flitfs_rpc::PAYLOAD_BYTES_MAX <= BYTES_IN_FLIGHT_MAX);

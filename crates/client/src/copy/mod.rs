@@ -1,0 +1,140 @@
+//! Copying files and trees to, from and between servers.
+
+mod file;
+mod job;
+mod local;
+mod plan;
+mod remote;
+mod side;
+mod tree;
+
+use std::sync::Arc;
+
+use flitfs_rpc::PAYLOAD_BYTES_MAX;
+
+pub use job::Progress;
+pub use plan::Location;
+
+use crate::path::Follow;
+use crate::{Cause, Client, DirEntry, Error, Result, task};
+use job::{Job, Observers};
+use local::{LocalDir, LocalEntry};
+use plan::Plan;
+use remote::RemoteDir;
+use side::Source;
+
+/// A copy of a file or tree, with its modes, times and symlinks.
+///
+/// If the destination is a directory, the source goes into it under its own name, or, if the source
+/// ends in `/.`, its contents do. Each file is written under a temporary name, put on stable
+/// storage, and only then renamed. No symlink below the destination is followed.
+#[must_use = "a transfer does nothing until it is run"]
+pub struct Transfer {
+    source: Location,
+    dest: Location,
+    recursive: bool,
+    follow_symlinks: bool,
+    observers: Observers,
+}
+
+impl Transfer {
+    /// Prepares a copy of one file.
+    pub fn new(source: Location, dest: Location) -> Self {
+        Self {
+            source,
+            dest,
+            recursive: false,
+            follow_symlinks: false,
+            observers: Observers::default(),
+        }
+    }
+
+    /// Whether directories are copied, and symlinks copied as symlinks.
+    pub fn recursive(mut self, recursive: bool) -> Self {
+        self.recursive = recursive;
+        self
+    }
+
+    /// Whether a recursive copy takes what the source's symlinks lead to, in their place.
+    pub fn follow_symlinks(mut self, follow: bool) -> Self {
+        self.follow_symlinks = follow;
+        self
+    }
+
+    /// Calls `observer` whenever the copy advances. It should return quickly.
+    pub fn on_progress(mut self, observer: impl FnMut(Progress) + Send + 'static) -> Self {
+        self.observers.progress = Some(Box::new(observer));
+        self
+    }
+
+    /// Goes on when a file in a tree fails, and passes the error to `observer`. The copy then ends
+    /// with [`Cause::Incomplete`]. A lost server or a full disk still ends it at once.
+    pub fn keep_going(mut self, observer: impl FnMut(Error) + Send + 'static) -> Self {
+        self.observers.failure = Some(Box::new(observer));
+        self
+    }
+
+    /// Makes the copy. On success, all of it is on stable storage.
+    ///
+    /// Dropping the future stops the copy. Its temporary files are then removed in the background,
+    /// which [`Client::close`] waits for.
+    pub async fn run(self) -> Result<Progress> {
+        let follow = match self.recursive && !self.follow_symlinks {
+            true => Follow::No,
+            false => Follow::Yes,
+        };
+        let Location { client, path } = self.source.clone();
+        match client {
+            Some(client) => {
+                self.start(DirEntry::find(&client, &path, follow).await?)
+                    .await
+            }
+            None => self.start(LocalEntry::find(&path, follow).await?).await,
+        }
+    }
+
+    async fn start(self, source: impl Source) -> Result<Progress> {
+        if source.found().is_dir() && !self.recursive {
+            return Err(source.error(Cause::NotRecursive));
+        }
+        let Plan { dir, name } = Plan::new(&self.source, source.found(), &self.dest).await?;
+        let (from, to) = (self.source.client.as_ref(), self.dest.client.as_ref());
+        let piece_bytes = usize::min(
+            from.map_or(PAYLOAD_BYTES_MAX, Client::read_bytes_max),
+            to.map_or(PAYLOAD_BYTES_MAX, Client::write_bytes_max),
+        );
+        let pool = to.map(|client| client.session().pool()).unwrap_or_default();
+        let job = Job::new(self.follow_symlinks, piece_bytes, pool, self.observers);
+        let running = StopOnDrop(Arc::new(job));
+
+        let mut open = Vec::new();
+        for client in from.into_iter().chain(to) {
+            open.push(client.keep_open().await);
+        }
+        let job = running.0.clone();
+        let copy = tokio::spawn(async move {
+            let _open = open;
+            match &dir.client {
+                Some(to) => {
+                    tree::copy(&job, source, RemoteDir::open(to, &dir.path).await?, name).await
+                }
+                None => tree::copy(&job, source, LocalDir::open(&dir.path).await?, name).await,
+            }
+        });
+        let copied = task::outcome(copy.await).await;
+        let (progress, failures) = running.0.outcome()?;
+        copied?;
+        if failures > 0 {
+            return Err(self.source.error(Cause::Incomplete(failures)));
+        }
+        Ok(progress)
+    }
+}
+
+struct StopOnDrop(Arc<Job>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}

@@ -1,0 +1,164 @@
+//! Where a copy goes, by the rules of cp(1), and whether it may.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use super::local::LocalEntry;
+use super::side::Source;
+use crate::path::{self, Follow};
+use crate::task::blocking;
+use crate::{Cause, Client, Error, Metadata, Result, escape};
+
+/// A path on this machine or on a server.
+#[derive(Clone, Debug)]
+pub struct Location {
+    pub(super) client: Option<Client>,
+    pub(super) path: PathBuf,
+}
+
+impl Location {
+    /// A path on this machine.
+    pub fn local(path: impl Into<PathBuf>) -> Self {
+        Self {
+            client: None,
+            path: path.into(),
+        }
+    }
+
+    /// A path in the client's export.
+    pub fn remote(client: &Client, path: impl Into<PathBuf>) -> Self {
+        Self {
+            client: Some(client.clone()),
+            path: path.into(),
+        }
+    }
+
+    pub(super) fn error(&self, cause: impl Into<Cause>) -> Error {
+        match &self.client {
+            Some(client) => Error::new(client.url(&self.path), cause),
+            None => Error::new(escape(&self.path), cause),
+        }
+    }
+
+    fn with_path(&self, path: PathBuf) -> Self {
+        let client = self.client.clone();
+        Self { client, path }
+    }
+
+    fn is_on_machine_of(&self, other: &Self) -> bool {
+        match (&self.client, &other.client) {
+            (Some(ours), Some(theirs)) => ours.has_same_server(theirs),
+            (ours, theirs) => ours.is_none() && theirs.is_none(),
+        }
+    }
+
+    /// The attributes, or `None` if there is nothing at the path, or at the end of its symlink.
+    async fn find(&self, follow: Follow) -> Result<Option<Metadata>> {
+        let found = match &self.client {
+            Some(client) => client.resolve(&self.path, follow).await.map(|n| n.metadata),
+            None => LocalEntry::find(&self.path, follow)
+                .await
+                .map(|e| *e.found()),
+        };
+        match found {
+            Ok(metadata) => Ok(Some(metadata)),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Like [`Self::find`], with a symlink followed if it leads anywhere.
+    async fn find_target(&self) -> Result<Option<Metadata>> {
+        match self.find(Follow::No).await? {
+            Some(link) if link.is_symlink() => {
+                Ok(self.find(Follow::Yes).await.ok().flatten().or(Some(link)))
+            }
+            found => Ok(found),
+        }
+    }
+
+    /// Whether this directory is `ancestor`, or lies below it.
+    async fn is_within(&self, ancestor: &Metadata) -> bool {
+        let (mut dir, mut previous) = (self.clone(), None);
+        for _ in 0..path::DEPTH_MAX {
+            // What cannot be seen from here is the end; the walk has a check of its own.
+            let id = dir.find(Follow::Yes).await.ok().flatten().map(|m| m.id());
+            if id.is_none() || id == previous || id == Some(ancestor.id()) {
+                return id == Some(ancestor.id());
+            }
+            previous = id;
+            dir.path.push("..");
+        }
+        false
+    }
+
+    /// Whether this is a link such as `/dev/stdout`, which stands for an open file.
+    async fn is_descriptor_link(&self) -> bool {
+        let path = self.path.clone();
+        let is_link = move || path.read_link().is_ok_and(|to| to.starts_with("/proc"));
+        self.client.is_none() && blocking(is_link).await
+    }
+}
+
+/// The directory that receives a copy, and its name there. With no name, the source is a directory
+/// whose contents go straight in.
+pub(super) struct Plan {
+    pub(super) dir: Location,
+    pub(super) name: Option<OsString>,
+}
+
+impl Plan {
+    /// Plans to copy `source`, which has these attributes.
+    pub(super) async fn new(source: &Location, what: &Metadata, dest: &Location) -> Result<Self> {
+        let plan = match dest.find_target().await? {
+            Some(existing) if existing.is_dir() => Self {
+                dir: dest.clone(),
+                name: path::split(&source.path).map(|(_, name)| name.into()),
+            },
+            _ if path::ends_in_slash(&dest.path) && !what.is_dir() => {
+                return Err(dest.error(ErrorKind::NotADirectory));
+            }
+            _ => {
+                let missing = || dest.error(rustix::io::Errno::NOENT);
+                let (parent, name) = path::split(&dest.path).ok_or_else(missing)?;
+                Self {
+                    dir: dest.with_path(parent),
+                    name: Some(name.into()),
+                }
+            }
+        };
+        plan.check(source, what).await?;
+        Ok(plan)
+    }
+
+    async fn check(&self, source: &Location, what: &Metadata) -> Result<()> {
+        let name = self.name.as_deref().map_or(Path::new("."), Path::new);
+        let target = self.dir.with_path(self.dir.path.join(name));
+        let existing = match what.is_symlink() {
+            true => target.find(Follow::No).await?,
+            false => target.find_target().await?,
+        };
+        if source.is_on_machine_of(&target) {
+            // A symlink, too, must not take the place of the file that it leads to.
+            let ids = [Some(*what), source.find_target().await?].map(|m| m.map(|m| m.id()));
+            if existing.is_some_and(|existing| ids.contains(&Some(existing.id()))) {
+                return Err(source.error(Cause::OntoItself));
+            }
+            if what.is_dir() && self.dir.is_within(what).await {
+                return Err(source.error(Cause::IntoItself));
+            }
+        }
+        // A rename would replace `/dev/null` itself, where the user means to write to it.
+        match existing {
+            _ if what.is_dir() => Ok(()),
+            Some(other) if !other.is_file() && !other.is_symlink() => {
+                Err(target.error(Cause::NotRegular(other.file_type)))
+            }
+            Some(_) if target.is_descriptor_link().await => {
+                Err(target.error(Cause::NotRegular(crate::FileType::Symlink)))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! What a copy needs of its two sides, each of which is this machine or a server.
+//!
+//! Every operation is relative to a directory that is already open, takes a single name, and
+//! follows no symlink unless it says so. That is what keeps a copy inside its destination.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use flitfs_rpc::rdma::Pool;
+
+use crate::v3::Stability;
+use crate::{Cause, Error, Metadata, Result};
+
+/// A file of any type that is to be copied.
+pub(super) trait Source: Sized + Send + Sync + 'static {
+    type Listing: Send;
+    type Reader: Reader;
+
+    fn name(&self) -> &OsStr;
+    /// The attributes when it was found.
+    fn found(&self) -> &Metadata;
+    fn error(&self, cause: Cause) -> Error;
+    /// The attributes now.
+    fn stat(&self) -> impl Future<Output = Result<Metadata>> + Send;
+    /// What this symlink leads to, under the symlink's name.
+    fn follow(self) -> impl Future<Output = Result<Self>> + Send;
+    fn target(&self) -> impl Future<Output = Result<PathBuf>> + Send;
+    fn list(&self) -> impl Future<Output = Result<Self::Listing>> + Send;
+    fn next(listing: &mut Self::Listing) -> impl Future<Output = Option<Result<Self>>> + Send;
+    fn open(&self) -> impl Future<Output = Result<Self::Reader>> + Send;
+}
+
+pub(super) trait Reader: Clone + Send + Sync + 'static {
+    /// Reads `len` bytes, or to the end of the file, and tells the attributes after that.
+    fn read_piece(
+        &self,
+        offset: u64,
+        len: usize,
+        pool: &Pool,
+    ) -> impl Future<Output = Result<(Bytes, Metadata)>> + Send;
+}
+
+/// A directory that is being filled.
+pub(super) trait Destination: Clone + Send + Sync + 'static {
+    type Draft: Draft;
+
+    /// The attributes when it was opened.
+    fn opened(&self) -> &Metadata;
+    /// The attributes now.
+    fn stat(&self) -> impl Future<Output = Result<Metadata>> + Send;
+    /// Opens the directory `name`, making it if need be, so that its owner can write in it.
+    fn enter(&self, name: &OsStr) -> impl Future<Output = Result<Self>> + Send;
+    /// Gives it the mode and times of `source`, if any, and puts it on stable storage.
+    fn finish(&self, source: Option<&Metadata>) -> impl Future<Output = Result<()>> + Send;
+    /// Makes or replaces the symlink `name`, with the times of `source`.
+    fn symlink(
+        &self,
+        name: &OsStr,
+        target: &Path,
+        source: &Metadata,
+    ) -> impl Future<Output = Result<()>> + Send;
+    /// Starts a file that is to become `name`.
+    fn draft(&self, name: &OsStr) -> impl Future<Output = Result<Self::Draft>> + Send;
+}
+
+/// A file under a temporary name.
+pub(super) trait Draft: Clone + Send + Sync + 'static {
+    fn write(
+        &self,
+        offset: u64,
+        data: Bytes,
+        stability: Stability,
+    ) -> impl Future<Output = Result<()>> + Send;
+    /// Makes sure that what was written will not be lost unnoticed, or says [`Cause::WritesLost`].
+    fn commit(&self) -> impl Future<Output = Result<()>> + Send;
+    /// Gives it the mode and times of `source`, puts it on stable storage, and then renames it.
+    fn publish(&self, source: &Metadata) -> impl Future<Output = Result<()>> + Send;
+    fn discard(&self) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// A name that is nobody else's. It is not made from the final name, which may be as long as any.
+pub(super) fn temporary_name() -> PathBuf {
+    format!(".flitfs-{:016x}.part", fastrand::u64(..)).into()
+}
+
+/// The mode for a copy. Owners are not copied, and a program must not come to run as another.
+pub(super) fn mode_for(source: &Metadata, copy: &Metadata) -> u32 {
+    let mut mode = source.mode;
+    if source.is_file() && source.uid != copy.uid {
+        mode &= !SET_UID;
+    }
+    if source.is_file() && source.gid != copy.gid {
+        mode &= !SET_GID;
+    }
+    mode
+}
+
+const SET_UID: u32 = 0o4000;
+const SET_GID: u32 = 0o2000;
+
+/// Until they are complete, files and directories are for their owner alone.
+pub(super) const DRAFT_MODE: u32 = 0o600;
+pub(super) const OPEN_DIRECTORY_MODE: u32 = 0o700;

@@ -1,0 +1,164 @@
+//! Copying a tree.
+//!
+//! Each directory and each file is a task. A directory's task lists it, starts its children, waits
+//! for them, and only then sets its mode and times, which their arrival would have spoilt or been
+//! barred by. It waits for room before it starts a file. For a subdirectory it cannot, since all
+//! the room may be held by its ancestors; if there is none it lends its own, and waits for that
+//! child before it goes on.
+//!
+//! No task is ever cancelled. When the job stops, each winds up by itself.
+
+use std::ffi::{OsStr, OsString};
+use std::iter;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use super::file;
+use super::job::Job;
+use super::side::{Destination, Source};
+use crate::path::DEPTH_MAX;
+use crate::task::{self, Tasks};
+use crate::{Cause, FileType, Result};
+
+/// Copies `source`, whatever it is, to `name` in `dir`. With no name, its contents go into `dir`.
+pub(super) async fn copy<S: Source, D: Destination>(
+    job: &Arc<Job>,
+    source: S,
+    dir: D,
+    name: Option<OsString>,
+) -> Result<()> {
+    match name {
+        Some(name) if source.found().is_dir() => {
+            directory(job.clone(), source, dir.clone(), name, None).await?;
+        }
+        Some(name) => leaf(job, source, &dir, &name).await?,
+        None => {
+            let listing = source.list().await?;
+            Level::new(&source, dir.clone(), None)
+                .fill::<S>(job, listing)
+                .await;
+        }
+    }
+    dir.finish(None).await
+}
+
+/// A directory that is being copied.
+struct Level<D> {
+    source_id: (u64, u64),
+    copy: D,
+    parent: Option<Arc<Self>>,
+}
+
+/// Boxed, because it starts itself.
+fn directory<S: Source, D: Destination>(
+    job: Arc<Job>,
+    source: S,
+    into: D,
+    name: OsString,
+    parent: Option<Arc<Level<D>>>,
+) -> Pin<Box<dyn Future<Output = Result<()>> + Send>> {
+    Box::pin(async move {
+        if let Some(parent) = &parent {
+            parent.check_descent(&source).await?;
+        }
+        let listing = source.list().await?;
+        let level = Level::new(&source, into.enter(&name).await?, parent);
+        level.fill::<S>(&job, listing).await;
+        // Also when the job has stopped, for a directory that existed may have been opened up.
+        level.copy.finish(Some(source.found())).await
+    })
+}
+
+impl<D: Destination> Level<D> {
+    fn new(source: &impl Source, copy: D, parent: Option<Arc<Self>>) -> Arc<Self> {
+        Arc::new(Self {
+            source_id: source.found().id(),
+            copy,
+            parent,
+        })
+    }
+
+    async fn fill<S: Source>(self: &Arc<Self>, job: &Arc<Job>, mut listing: S::Listing) {
+        let mut children = Tasks::new();
+        while let Ok(Some(child)) = job.unless_stopped(next::<S>(job, &mut listing)).await {
+            match child {
+                Ok(child) => self.start(job, child, &mut children).await,
+                Err(error) => job.record(Err(error)),
+            }
+            while children.reap(usize::MAX).await.is_some() {}
+        }
+        drop(listing);
+        while children.next().await.is_some() {}
+    }
+
+    async fn start(self: &Arc<Self>, job: &Arc<Job>, child: impl Source, children: &mut Tasks<()>) {
+        let (job, dir, name) = (job.clone(), self.copy.clone(), child.name().to_owned());
+        if !child.found().is_dir() {
+            let room = job.reserve_file().await;
+            return children.spawn(async move {
+                job.record(leaf(&job, child, &dir, &name).await);
+                drop(room);
+            });
+        }
+        let walk = directory(job.clone(), child, dir, name, Some(self.clone()));
+        match job.try_reserve_walker() {
+            Some(room) => children.spawn(async move {
+                job.record(walk.await);
+                drop(room);
+            }),
+            // A task of its own all the same, so that the stack does not grow with the depth.
+            None => job.record(task::outcome(tokio::spawn(walk).await).await),
+        }
+    }
+
+    /// Refuses to go down into `child` if the walk would never end.
+    async fn check_descent(&self, child: &impl Source) -> Result<()> {
+        let mut top = self;
+        let levels = iter::successors(Some(self), |level| level.parent.as_deref());
+        for (depth, level) in (1..).zip(levels) {
+            if level.source_id == child.found().id() {
+                return Err(child.error(Cause::DirectoryLoop));
+            }
+            if depth == DEPTH_MAX {
+                return Err(child.error(Cause::TooDeep));
+            }
+            top = level;
+        }
+        // The two sides may be one file system by two routes, as when a server exports a local
+        // directory. Then only the inode number carries over, and ctime tells chance from identity.
+        if child.found().inode == top.copy.opened().inode {
+            let before = top.copy.stat().await?.changed;
+            let changed = child.stat().await?.changed;
+            if (before..=top.copy.stat().await?.changed).contains(&changed) {
+                return Err(child.error(Cause::IntoItself));
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn next<S: Source>(job: &Job, listing: &mut S::Listing) -> Option<Result<S>> {
+    Some(match S::next(listing).await? {
+        Ok(link) if link.found().is_symlink() && job.follow_symlinks => link.follow().await,
+        entry => entry,
+    })
+}
+
+/// Copies anything but a directory.
+async fn leaf(
+    job: &Arc<Job>,
+    source: impl Source,
+    dir: &impl Destination,
+    name: &OsStr,
+) -> Result<()> {
+    match source.found().file_type {
+        FileType::Regular => file::copy(job, source, dir, name).await,
+        FileType::Symlink => {
+            let target = source.target().await?;
+            dir.symlink(name, &target, source.found()).await?;
+            job.advance(|progress| progress.files += 1);
+            Ok(())
+        }
+        special => Err(source.error(Cause::Special(special))),
+    }
+}

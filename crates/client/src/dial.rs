@@ -1,0 +1,68 @@
+//! Opening single connections to one server.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use flitfs_rpc::client::{Client, Config, Padding};
+use flitfs_rpc::{self as rpc, SysCredential};
+use rustix::process;
+
+use crate::v3::Link;
+use crate::{Cause, Options, Transport};
+
+/// One address of a server, and how to connect to it.
+#[derive(Clone)]
+pub(crate) struct Dialer {
+    /// With the TCP port for NFS.
+    pub(crate) addr: SocketAddr,
+    pub(crate) options: Options,
+}
+
+impl Dialer {
+    pub(crate) async fn tcp(&self, port: u16) -> Result<Link, Cause> {
+        self.dial(Transport::Tcp, port, CONNECT_TIMEOUT).await
+    }
+
+    pub(crate) async fn dial(
+        &self,
+        transport: Transport,
+        port: u16,
+        patience: Duration,
+    ) -> Result<Link, Cause> {
+        let mut addr = self.addr;
+        addr.set_port(port);
+        let config = Config {
+            transport: transport.to_rpc(),
+            udp_port: self.options.udp_port,
+            connect_timeout: patience.min(self.options.timeout),
+            timeout: self.options.timeout,
+            padding: match self.options.always_pad {
+                true => Padding::Always,
+                false => Padding::Auto,
+            },
+        };
+        let user = self.user()?;
+        match (Client::connect(addr, config).await, transport) {
+            (Ok(rpc), _) => Ok(Link::new(rpc, user, self.options.timeout)),
+            (Err(rpc::Error::Io(error)), Transport::Tcp) => Err(Cause::Unreachable(addr, error)),
+            (Err(error), Transport::Tcp) => Err(Cause::Unreachable(addr, io::Error::other(error))),
+            (Err(error), _) => Err(Cause::NoRdma(transport, error)),
+        }
+    }
+
+    fn user(&self) -> io::Result<SysCredential> {
+        let Options { uid, gid, .. } = self.options;
+        let groups = match (uid, gid) {
+            (None, None) => process::getgroups()?,
+            _ => Vec::new(),
+        };
+        Ok(SysCredential {
+            uid: uid.unwrap_or(process::geteuid().as_raw()),
+            gid: gid.unwrap_or(process::getegid().as_raw()),
+            groups: groups.into_iter().map(process::Gid::as_raw).collect(),
+        })
+    }
+}
+
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,0 +1,245 @@
+//! What went wrong, where, and what may cure it.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::{fmt, result};
+
+use flitfs_rpc::{self as rpc, rdma};
+
+use crate::{FileType, Transport, escape};
+
+/// The result of anything that can fail with an [`Error`].
+pub type Result<T, E = Error> = result::Result<T, E>;
+
+/// A failure. It is shown as the URL or local path, the cause, and the likely cure.
+#[derive(Debug, thiserror::Error)]
+#[error("{subject}: {cause}")]
+pub struct Error {
+    subject: String,
+    cause: Box<Cause>,
+}
+
+impl Error {
+    pub(crate) fn new(subject: impl fmt::Display, cause: impl Into<Cause>) -> Self {
+        Self {
+            subject: subject.to_string(),
+            cause: Box::new(cause.into()),
+        }
+    }
+
+    /// What went wrong.
+    pub fn cause(&self) -> &Cause {
+        &self.cause
+    }
+
+    /// The nearest of the standard library's kinds.
+    pub fn kind(&self) -> ErrorKind {
+        self.cause.kind()
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.kind(), error)
+    }
+}
+
+/// What went wrong.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Cause {
+    /// An ordinary file error, on the server or here.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+
+    /// The host's name has no address.
+    #[error("cannot find the host: {0}")]
+    UnknownHost(io::Error),
+    /// No TCP connection came about.
+    #[error(
+        "cannot connect to {0}: {1}; check that the server runs and listens on that address \
+         (flitfs serve --listen), and name any other port as nfs://HOST:PORT/"
+    )]
+    Unreachable(SocketAddr, io::Error),
+    /// The server takes TCP connections and closes them without an answer.
+    #[error(
+        "the server closed the connection, so it probably does not admit this host or user; see \
+         its log (flitfs serve --allow; with --secure it also wants a privileged source port)"
+    )]
+    NotAdmitted,
+    /// The transport that was asked for could not connect.
+    #[error(
+        "cannot connect over {0}: {1}; {cure}, or use --transport tcp", cure = rdma_cure(.1)
+    )]
+    NoRdma(Transport, rpc::Error),
+    /// The RDMA port and the URL's TCP port are not the same server's.
+    #[error(
+        "the RDMA port belongs to another server than the URL's TCP port; give this one's \
+         --rdma-port and --udp-port, or use --transport tcp"
+    )]
+    OtherServer,
+    /// The server does not speak a version that we do.
+    #[error("the server does not offer NFS version 3 on this port")]
+    NoVersion,
+    /// The MOUNT service was not found.
+    #[error(
+        "found no MOUNT service on the NFS port or through rpcbind; enable NFS version 3 on the \
+         server, or give --mount-port"
+    )]
+    NoMountService,
+    /// No export holds the path. These are the ones that the server lists.
+    #[error("not exported; the server {}", list_exports(.0))]
+    NotExported(Vec<PathBuf>),
+    /// The server refuses the export to this client.
+    #[error(
+        "the server refuses {} to this client; check that the export admits this host{}",
+        escape(.export),
+        if *.privileged { "" } else { PORT_CURE }
+    )]
+    ExportRefused {
+        /// The export's path.
+        export: PathBuf,
+        /// Whether we came from a privileged port.
+        privileged: bool,
+    },
+    /// The server answers only to a TCP source port below 1024.
+    #[error(
+        "the server wants a privileged source port; run as root, or have the export marked \
+         `insecure` (flitfs serve: leave out --secure)"
+    )]
+    NeedsPrivilegedPort,
+    /// The export wants stronger authentication than we have.
+    #[error("the export demands Kerberos; it needs `sec=sys` for this client")]
+    NeedsKerberos,
+    /// A call got no answer, or was refused as a whole.
+    #[error(transparent)]
+    Rpc(rpc::Error),
+    /// The server's answer breaks the protocol.
+    #[error("the server misbehaves: {0}")]
+    Protocol(&'static str),
+
+    /// The export cannot be changed.
+    #[error("the export is read-only; the server must allow writing (flitfs serve --rw, or `rw`)")]
+    ReadOnly,
+    /// The server denies the operation to this user ID.
+    #[error(
+        "permission denied to uid {0}; check the owner and mode on the server{cure}",
+        cure = if *.0 == 0 { ", which usually takes root for another user" } else { ", or --uid and --gid" }
+    )]
+    Denied(u32),
+    /// The path leads out of this export, by itself or through a symlink.
+    #[error("the path, or a symbolic link in it, leads out of the export {}", escape(.0))]
+    OutsideExport(PathBuf),
+    /// Symlinks lead round in a circle.
+    #[error("too many levels of symbolic links")]
+    SymlinkLoop,
+    /// The export's top directory cannot be removed or renamed.
+    #[error("this is the top of the export, which cannot be removed or moved")]
+    ExportRoot,
+    /// The path ends in `.` or `..` where a name is needed.
+    #[error("the path must end in a name, not in `.` or `..`")]
+    NoName,
+    /// A directory lists a name that no file can have.
+    #[error("the server lists the impossible name \"{}\"", escape(.0))]
+    BadName(std::ffi::OsString),
+    /// The file has no contents to read or replace.
+    #[error("is a {0}, not a regular file")]
+    NotRegular(FileType),
+    /// The server lost data that it had not yet committed.
+    #[error("the server restarted and lost data that was not yet committed; write it again")]
+    WritesLost,
+
+    /// The source is a directory, and the copy is not recursive.
+    #[error("is a directory; use -r to copy it")]
+    NotRecursive,
+    /// Source and destination are the same file.
+    #[error("cannot copy a file onto itself")]
+    OntoItself,
+    /// The destination lies within the source.
+    #[error("cannot copy a directory into itself")]
+    IntoItself,
+    /// A directory turned up within itself.
+    #[error("the directory contains itself")]
+    DirectoryLoop,
+    /// A tree is nested deeper than any path can name.
+    #[error("directories are nested too deeply")]
+    TooDeep,
+    /// A device, socket or pipe was left out of a copy.
+    #[error("is a {0}, and was not copied")]
+    Special(FileType),
+    /// The source did not stay the same while it was read.
+    #[error("changed while it was being copied; copy it again once it is at rest")]
+    SourceChanged,
+    /// This many files of a copy failed, and each was reported.
+    #[error("the copy is incomplete: {0} failed")]
+    Incomplete(u64),
+}
+
+impl Cause {
+    pub(crate) fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Io(error) | Self::Unreachable(_, error) => error.kind(),
+            Self::Rpc(rpc::Error::TimedOut { .. }) => ErrorKind::TimedOut,
+            Self::NotExported(_) => ErrorKind::NotFound,
+            Self::NotAdmitted
+            | Self::ExportRefused { .. }
+            | Self::NeedsPrivilegedPort
+            | Self::NeedsKerberos
+            | Self::Denied(_) => ErrorKind::PermissionDenied,
+            Self::ReadOnly => ErrorKind::ReadOnlyFilesystem,
+            Self::NotRecursive | Self::NotRegular(FileType::Directory) => ErrorKind::IsADirectory,
+            Self::Protocol(_) | Self::BadName(_) => ErrorKind::InvalidData,
+            _ => ErrorKind::Other,
+        }
+    }
+
+    /// Whether the files after this one would only fail in the same way.
+    pub(crate) fn is_lasting(&self) -> bool {
+        use ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+        matches!(self, Self::Rpc(_) | Self::NotAdmitted)
+            || matches!(
+                self.kind(),
+                QuotaExceeded | ReadOnlyFilesystem | StorageFull
+            )
+    }
+}
+
+impl From<ErrorKind> for Cause {
+    fn from(kind: ErrorKind) -> Self {
+        Self::Io(kind.into())
+    }
+}
+
+impl From<rustix::io::Errno> for Cause {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::Io(errno.into())
+    }
+}
+
+fn rdma_cure(error: &rpc::Error) -> &'static str {
+    match error {
+        rpc::Error::Rdma(rdma::Error::ReplyPortTaken { .. } | rdma::Error::UdpPortTaken { .. }) => {
+            "stop what holds that port"
+        }
+        _ => "check that the server listens for RDMA on --rdma-port and --udp-port and admits us",
+    }
+}
+
+fn list_exports(exports: &[PathBuf]) -> String {
+    let shown = exports.iter().take(EXPORTS_SHOWN_MAX);
+    let shown: Vec<_> = shown.map(|path| escape(path).to_string()).collect();
+    match exports.len() {
+        0 => "lists no exports".into(),
+        1..=EXPORTS_SHOWN_MAX => format!("exports {}", shown.join(", ")),
+        all => format!(
+            "exports {} and {} more",
+            shown.join(", "),
+            all - shown.len()
+        ),
+    }
+}
+
+const EXPORTS_SHOWN_MAX: usize = 20;
+const PORT_CURE: &str = "; if it does, it wants a privileged source port: run as root, or have \
+                         the export marked `insecure` (flitfs serve: leave out --secure)";

@@ -1,0 +1,72 @@
+//! How to connect.
+
+use std::fmt;
+use std::time::Duration;
+
+use flitfs_rpc::{self as rpc, rdma};
+
+/// How to connect. Start from [`Options::default`] and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The transport to use or fail. With `None`, the best that the server offers is taken.
+    pub transport: Option<Transport>,
+    /// The server's RDMA port.
+    pub rdma_port: u16,
+    /// The UDP port on which the server takes RoCE. Only flitfs can use another than the default.
+    pub udp_port: u16,
+    /// The TCP port of the server's MOUNT service. With `None`, it is looked for.
+    pub mount_port: Option<u16>,
+    /// The user to act as. With `None`, the process's.
+    pub uid: Option<u32>,
+    /// The group to act as. With `None`, the process's. The process's further groups are sent
+    /// only if neither this nor `uid` is set.
+    pub gid: Option<u32>,
+    /// How long to go on reconnecting and retrying without an answer.
+    pub timeout: Duration,
+    /// Whether to put XDR padding in RDMA chunks even for a server that says it needs none.
+    pub always_pad: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            transport: None,
+            rdma_port: NFS_RDMA_PORT,
+            udp_port: rdma::Config::default().udp_port,
+            mount_port: None,
+            uid: None,
+            gid: None,
+            timeout: Duration::from_secs(60),
+            always_pad: false,
+        }
+    }
+}
+
+/// What carries the calls.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// RDMA, as RoCEv2 in software.
+    Roce,
+    /// TCP.
+    Tcp,
+}
+
+impl Transport {
+    pub(crate) fn to_rpc(self) -> rpc::Transport {
+        match self {
+            Self::Roce => rpc::Transport::Rdma(rdma::Provider::Roce),
+            Self::Tcp => rpc::Transport::Tcp,
+        }
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_rpc().fmt(f)
+    }
+}
+
+/// RFC 8267 §9.
+const NFS_RDMA_PORT: u16 = 20049;

@@ -1,0 +1,128 @@
+//! Turning a path into a file, one name at a time.
+//!
+//! Paths are the server's, so they begin with the export's own path. The server lets us see
+//! nothing above the export; there a walk just keeps count of the export's names that it has
+//! matched. So an absolute symlink, or one that goes up and comes back, works if it ends in the
+//! export, and is an error otherwise: it never lands on some other file.
+
+use std::ffi::OsStr;
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::Cause;
+use crate::v3::{Node, Session};
+
+/// Whether a symlink at the very end of a path is followed.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Follow {
+    Yes,
+    No,
+}
+
+/// The file at `path`.
+pub(crate) async fn resolve(session: &Session, path: &Path, follow: Follow) -> Result<Node, Cause> {
+    match descend(session, path, follow).await?.pop() {
+        Some(node) => Ok(node),
+        None => session.node(session.root()).await,
+    }
+}
+
+/// The files from below the export's top down to `path`; none for the top itself.
+pub(crate) async fn descend(
+    session: &Session,
+    path: &Path,
+    follow: Follow,
+) -> Result<Vec<Node>, Cause> {
+    let export: Vec<_> = names(session.export()).collect();
+    let outside = || Cause::OutsideExport(session.export().into());
+    let mut pending = Vec::new();
+    push_steps(&mut pending, path);
+    let (mut matched, mut nodes, mut links) = (0, Vec::<Node>::new(), 0);
+
+    while let Some(step) = pending.pop() {
+        if nodes.last().is_some_and(|node| !node.metadata.is_dir()) {
+            return Err(ErrorKind::NotADirectory.into());
+        }
+        match step.as_slice() {
+            b"." => {}
+            b".." if nodes.pop().is_some() => {}
+            b".." => matched = usize::checked_sub(matched, 1).ok_or_else(outside)?,
+            name if matched < export.len() && name == export[matched] => matched += 1,
+            _ if matched < export.len() => return Err(outside()),
+            name => {
+                let dir = nodes.last().map_or(session.root(), |dir| dir.handle);
+                let node = session.lookup(dir, OsStr::from_bytes(name)).await?;
+                if !node.metadata.is_symlink() || (pending.is_empty() && follow == Follow::No) {
+                    nodes.push(node);
+                    continue;
+                }
+                links += 1;
+                if links > SYMLINKS_MAX {
+                    return Err(Cause::SymlinkLoop);
+                }
+                let target = session.read_link(node.handle).await?;
+                if target.is_absolute() {
+                    (matched, nodes) = (0, Vec::new());
+                }
+                push_steps(&mut pending, &target);
+            }
+        }
+    }
+    if matched < export.len() {
+        return Err(outside());
+    }
+    Ok(nodes)
+}
+
+/// Puts the steps of `path` on a stack. A final slash demands a directory, as `/.` does.
+fn push_steps(stack: &mut Vec<Vec<u8>>, path: &Path) {
+    if ends_in_slash(path) {
+        stack.push(b".".into());
+    }
+    stack.extend(names(path).rev().map(Vec::from));
+}
+
+/// What lies between the slashes. Unlike [`Path::components`], this keeps each `.`.
+pub(crate) fn names(path: &Path) -> impl DoubleEndedIterator<Item = &[u8]> {
+    let parts = path.as_os_str().as_bytes().split(|&byte| byte == b'/');
+    parts.filter(|name| !name.is_empty())
+}
+
+/// The directory part and the final name, unless the path ends in `.` or `..` or has no names.
+pub(crate) fn split(path: &Path) -> Option<(PathBuf, &OsStr)> {
+    let name = names(path).next_back().filter(|name| !is_dot(name))?;
+    let parent = path.parent().filter(|parent| *parent != Path::new(""));
+    let parent = parent.unwrap_or(Path::new("."));
+    Some((parent.into(), OsStr::from_bytes(name)))
+}
+
+pub(crate) fn is_dot(name: &[u8]) -> bool {
+    matches!(name, b"." | b"..")
+}
+
+pub(crate) fn ends_in_slash(path: &Path) -> bool {
+    path.as_os_str().as_bytes().ends_with(b"/")
+}
+
+/// As in Linux.
+const SYMLINKS_MAX: u32 = 40;
+
+/// The deepest tree that is walked. `PATH_MAX` has no room for more levels.
+pub(crate) const DEPTH_MAX: usize = 2048;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_real_name_is_split_off() {
+        let parts = |path| split(Path::new(path));
+        assert_eq!(parts("/a/b//"), Some(("/a".into(), OsStr::new("b"))));
+        assert_eq!(parts("/a"), Some(("/".into(), OsStr::new("a"))));
+        assert_eq!(parts("a"), Some((".".into(), OsStr::new("a"))));
+        for nameless in ["", "/", ".", "a/.", "a/./", "a/.."] {
+            assert_eq!(parts(nameless), None, "{nameless}");
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Removing a tree.
+
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
+use std::path::Path;
+
+use crate::path::DEPTH_MAX;
+use crate::task::Tasks;
+use crate::v3::Handle;
+use crate::{Cause, Client, ReadDir, Result};
+
+/// A directory that is being emptied.
+struct Level {
+    parent: Handle,
+    name: OsString,
+    entries: ReadDir,
+    /// Whether this pass over the directory has met anything.
+    progressed: bool,
+}
+
+/// Removes `dir`, which is `name` in `parent` and is known to the user as `path`.
+pub(crate) async fn tree(
+    client: &Client,
+    parent: Handle,
+    name: &OsStr,
+    dir: Handle,
+    path: &Path,
+) -> Result<()> {
+    let level = |parent, name: &OsStr, dir, path: &Path| Level {
+        parent,
+        name: name.into(),
+        entries: ReadDir::new(client, dir, path),
+        progressed: false,
+    };
+    let mut levels = vec![level(parent, name, dir, path)];
+    let mut removals = Tasks::<Result<()>>::new();
+
+    while let Some(top) = levels.last_mut() {
+        let dir = top.entries.handle();
+        match top.entries.next().await {
+            Some(Ok(entry)) if entry.metadata().is_dir() => {
+                top.progressed = true;
+                if levels.len() == DEPTH_MAX {
+                    return Err(client.at(entry.path())(Cause::TooDeep));
+                }
+                levels.push(level(dir, entry.name(), entry.node.handle, entry.path()));
+            }
+            Some(Ok(entry)) => {
+                top.progressed = true;
+                removals.reap(REMOVALS_MAX).await.transpose()?;
+                removals.spawn(async move {
+                    let removed = entry.client.session().remove_file(dir, entry.name()).await;
+                    removed.map_err(entry.client.at(entry.path()))
+                });
+            }
+            // Removing entries may have spoilt the cookies. If not, the next pass meets it again.
+            Some(Err(error)) if top.progressed && !error.cause().is_lasting() => {}
+            Some(Err(error)) => return Err(error),
+            None => {
+                while removals.next().await.transpose()?.is_some() {}
+                if top.finish(client).await? {
+                    levels.pop();
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+impl Level {
+    /// Removes the directory, or starts another pass: some servers skip entries when those before
+    /// them go away during a listing.
+    async fn finish(&mut self, client: &Client) -> Result<bool> {
+        let (dir, path) = (self.entries.handle(), self.entries.path());
+        match client.session().remove_dir(self.parent, &self.name).await {
+            Err(cause) if self.progressed && cause.kind() == ErrorKind::DirectoryNotEmpty => {
+                self.entries = ReadDir::new(client, dir, path);
+                self.progressed = false;
+                Ok(false)
+            }
+            removed => removed.map(|()| true).map_err(client.at(path)),
+        }
+    }
+}
+
+const REMOVALS_MAX: usize = 32;

@@ -1,0 +1,46 @@
+//! Waiting for tasks that are only ever cancelled together with their waiter.
+
+use std::panic;
+
+use tokio::task::JoinError;
+
+/// What a task returned. A panic goes on in the waiter, so that it cannot pass for success.
+pub(crate) async fn outcome<T>(joined: Result<T, JoinError>) -> T {
+    match joined.map_err(JoinError::try_into_panic) {
+        Ok(value) => value,
+        Err(Ok(payload)) => panic::resume_unwind(payload),
+        // The runtime is shutting down, and the waiter is about to be dropped too.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}
+
+/// Does `work`, which may wait for a disk, off the event loop.
+pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    outcome(tokio::task::spawn_blocking(work).await).await
+}
+
+/// A set of running tasks, which are cancelled when it is dropped.
+pub(crate) struct Tasks<T>(tokio::task::JoinSet<T>);
+
+impl<T: Send + 'static> Tasks<T> {
+    pub(crate) fn new() -> Self {
+        Self(tokio::task::JoinSet::new())
+    }
+
+    pub(crate) fn spawn(&mut self, task: impl Future<Output = T> + Send + 'static) {
+        self.0.spawn(task);
+    }
+
+    /// What the next task to end returns, or `None` if there are no tasks.
+    pub(crate) async fn next(&mut self) -> Option<T> {
+        Some(outcome(self.0.join_next().await?).await)
+    }
+
+    /// Like [`Self::next`], but waits only if there are `limit` tasks.
+    pub(crate) async fn reap(&mut self, limit: usize) -> Option<T> {
+        if self.0.len() >= limit {
+            return self.next().await;
+        }
+        Some(outcome(self.0.try_join_next()?).await)
+    }
+}

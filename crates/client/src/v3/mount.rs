@@ -1,0 +1,137 @@
+//! Finding the MOUNT service, and through it the export that holds a path.
+
+use std::cmp::Reverse;
+use std::net::SocketAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
+
+use flitfs_nfs::v3::Status;
+use flitfs_nfs::{Outcome, mount, rpcbind};
+use flitfs_rpc::client::ReplySize;
+use flitfs_rpc::{self as rpc, PAYLOAD_BYTES_MAX};
+use flitfs_xdr::List;
+use tokio::time::timeout;
+use tracing::debug;
+
+use super::call::{decode, from_status, small_reply};
+use super::{Handle, Link, path_from};
+use crate::Cause;
+use crate::dial::Dialer;
+
+/// A mounted export.
+pub(crate) struct Export {
+    pub(super) path: PathBuf,
+    pub(super) root: Handle,
+}
+
+/// Mounts the export that holds `path`. `nfs` is a TCP connection to the dialer's server.
+pub(crate) async fn mount(dialer: &Dialer, nfs: &Link, path: &Path) -> Result<Export, Cause> {
+    let mountd = match dialer.options.mount_port {
+        Some(port) => dialer.tcp(port).await?,
+        None => find_service(dialer, nfs).await?,
+    };
+    let listed = exports(&mountd).await?;
+    let mut holding: Vec<_> = listed.iter().filter(|e| path.starts_with(e)).collect();
+    holding.sort_by_key(|export| Reverse(export.components().count()));
+
+    // An outer export shows only the mount point of an inner one, so it is no substitute.
+    if let Some(&export) = holding.first() {
+        return try_mount(&mountd, export)
+            .await?
+            .map_err(|status| match status {
+                Status::ACCES | Status::PERM => Cause::ExportRefused {
+                    export: export.clone(),
+                    privileged: mountd.rpc.has_privileged_port(),
+                },
+                status => from_status(status),
+            });
+    }
+    // A server need not list its exports, and may know one by another path.
+    let mut prefix = PathBuf::new();
+    for step in path.components().take_while(|c| *c != Component::ParentDir) {
+        prefix.push(step);
+        if prefix.as_os_str().len() <= mount::PATH_BYTES_MAX
+            && let Ok(export) = try_mount(&mountd, &prefix).await?
+        {
+            return Ok(export);
+        }
+    }
+    Err(Cause::NotExported(listed))
+}
+
+/// The NFS port is asked first. If it answers, it is surely the right server, whereas the host's
+/// rpcbind may speak for another, or sit behind a filter.
+async fn find_service(dialer: &Dialer, nfs: &Link) -> Result<Link, Cause> {
+    match nfs.send(&mount::Null, small_reply()).await {
+        Ok(_) => return Ok(nfs.clone()),
+        Err(rpc::Error::Refused(_)) => {}
+        Err(error) => return Err(explain(nfs, error)),
+    }
+    match timeout(RPCBIND_TIMEOUT, ask_rpcbind(dialer)).await {
+        Ok(Ok(Some(port))) => {
+            debug!("rpcbind says that MOUNT is on port {port}");
+            return dialer.tcp(port).await;
+        }
+        Ok(Ok(None)) => debug!("rpcbind knows of no MOUNT service"),
+        Ok(Err(cause)) => debug!("rpcbind: {cause}"),
+        Err(_) => debug!("rpcbind does not answer"),
+    }
+    Err(Cause::NoMountService)
+}
+
+async fn ask_rpcbind(dialer: &Dialer) -> Result<Option<u16>, Cause> {
+    let link = dialer.tcp(rpcbind::PORT).await?;
+    // Version 2 is everywhere, but knows only IPv4.
+    let port = if let SocketAddr::V4(_) = dialer.addr {
+        let query = rpcbind::GetPort::tcp(mount::PROGRAM, mount::VERSION);
+        let reply = link.send(&query, small_reply()).await.map_err(Cause::Rpc)?;
+        decode::<u32>(&reply)?.try_into().ok()
+    } else {
+        let query = rpcbind::GetAddr::<3>::new(mount::PROGRAM, mount::VERSION, "tcp6");
+        let reply = link.send(&query, small_reply()).await.map_err(Cause::Rpc)?;
+        decode::<rpcbind::UniversalAddress>(&reply)?.port()
+    };
+    Ok(port.filter(|&port| port != 0))
+}
+
+async fn exports(mountd: &Link) -> Result<Vec<PathBuf>, Cause> {
+    let size = ReplySize::new(PAYLOAD_BYTES_MAX);
+    let reply = match mountd.send(&mount::Exports, size).await {
+        Err(rpc::Error::Refused(_)) => return Ok(Vec::new()),
+        reply => reply.map_err(|error| explain(mountd, error))?,
+    };
+    let List(exports) = decode::<List<mount::Export>>(&reply)?;
+    let paths = exports.iter().map(|export| path_from(export.path));
+    Ok(paths.filter(|path| path.is_absolute()).collect())
+}
+
+async fn try_mount(mountd: &Link, path: &Path) -> Result<Result<Export, Status>, Cause> {
+    let request = mount::Mount {
+        path: path.as_os_str().as_bytes(),
+    };
+    let reply = mountd.send(&request, small_reply()).await;
+    let reply = reply.map_err(|error| explain(mountd, error))?;
+    let mounted = match decode::<Outcome<mount::Mounted>>(&reply)? {
+        Outcome::Ok(mounted) => mounted,
+        Outcome::Failed(status, ()) => return Ok(Err(status)),
+    };
+    let usable = |flavor: &u32| [mount::AUTH_NONE, mount::AUTH_SYS].contains(flavor);
+    if !mounted.flavors.is_empty() && !mounted.flavors.iter().any(usable) {
+        return Err(Cause::NeedsKerberos);
+    }
+    Ok(Ok(Export {
+        path: path.components().collect(),
+        root: Handle(mounted.handle),
+    }))
+}
+
+fn explain(link: &Link, error: rpc::Error) -> Cause {
+    match link.explain(error) {
+        Cause::Rpc(rpc::Error::Dropped(_)) => Cause::NotAdmitted,
+        Cause::NoVersion => Cause::NoMountService,
+        cause => cause,
+    }
+}
+
+const RPCBIND_TIMEOUT: Duration = Duration::from_secs(3);

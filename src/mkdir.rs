@@ -1,0 +1,32 @@
+//! `flitfs mkdir`.
+
+use flitfs_client::Url;
+use rustix::fs::Mode;
+use rustix::process::umask;
+
+use crate::session::{self, Command, Session};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The directory, as nfs://HOST[:PORT]/PATH
+    #[arg(value_parser = session::url())]
+    url: Url,
+    /// Make missing parents too, and accept a directory that exists
+    #[arg(short, long)]
+    parents: bool,
+}
+
+impl Command for Args {
+    async fn run(self, session: &Session) -> anyhow::Result<()> {
+        // The only way to read the mask is to set it.
+        let mask = umask(Mode::empty());
+        umask(mask);
+        let mode = 0o777 & !mask.bits();
+        let client = session.connect(&self.url).await?;
+        match self.parents {
+            true => client.create_dir_all(self.url.path(), mode).await?,
+            false => client.create_dir(self.url.path(), mode).await?,
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,44 @@
+//! `flitfs mv`.
+
+use anyhow::ensure;
+use flitfs_client::Url;
+
+use crate::session::{self, Command, Session};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The file, as nfs://HOST[:PORT]/PATH
+    #[arg(value_parser = session::url())]
+    source: Url,
+    /// Its new name in the same export, or a directory to move it into
+    #[arg(value_parser = session::url())]
+    dest: Url,
+}
+
+impl Command for Args {
+    async fn run(self, session: &Session) -> anyhow::Result<()> {
+        let Self { source, dest } = self;
+        let client = session.connect(&source).await?;
+        ensure!(
+            client.has_same_export(&session.connect(&dest).await?),
+            "{source} and {dest} are not in the same export; use cp -r, and then rm -r"
+        );
+        let is_dir = client.metadata(dest.path()).await.is_ok_and(|m| m.is_dir());
+        let to = match source.path().file_name() {
+            Some(name) if is_dir => dest.path().join(name),
+            _ => dest.path().into(),
+        };
+        // A symlink that took the place of its own target would leave nothing of either.
+        if client.symlink_metadata(source.path()).await?.is_symlink()
+            && let Ok(target) = client.metadata(source.path()).await
+            && let Ok(replaced) = client.symlink_metadata(&to).await
+        {
+            let is_other = (target.device, target.inode) != (replaced.device, replaced.inode);
+            ensure!(
+                is_other,
+                "{source} is a symbolic link to the file that it would replace"
+            );
+        }
+        Ok(client.rename(source.path(), to).await?)
+    }
+}

@@ -1,0 +1,67 @@
+//! Standard output, and how attributes are shown there.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
+use std::time::SystemTime;
+
+use anyhow::Context;
+use flitfs_client::{FileType, Metadata, escape};
+
+/// Whoever reads our output has had enough, which is no failure.
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed")]
+pub(crate) struct Closed;
+
+/// Writes to standard output. A slow reader does not keep the event loop from its connection.
+pub(crate) async fn write(data: impl AsRef<[u8]> + Send + 'static) -> anyhow::Result<()> {
+    // Rust's own handle would search all the data for line ends.
+    let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    match tokio::task::spawn_blocking(move || stdout.write_all(data.as_ref())).await? {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+/// A name as it is for a program, and escaped for a terminal.
+pub(crate) fn name(name: impl AsRef<OsStr>) -> Vec<u8> {
+    static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
+    match *IS_TERMINAL {
+        true => escape(&name).to_string().into(),
+        false => name.as_ref().as_bytes().into(),
+    }
+}
+
+/// A time in the local zone, in a strftime(3) format.
+pub(crate) fn time(time: SystemTime, format: &str) -> String {
+    let zoned = jiff::Zoned::try_from(time);
+    zoned.map_or_else(|_| "?".into(), |zoned| zoned.strftime(format).to_string())
+}
+
+/// The type and mode, as in `drwxr-xr-x`.
+pub(crate) fn mode(metadata: &Metadata) -> String {
+    let mut text = String::from(match metadata.file_type {
+        FileType::Regular => '-',
+        FileType::Directory => 'd',
+        FileType::Symlink => 'l',
+        FileType::BlockDevice => 'b',
+        FileType::CharacterDevice => 'c',
+        FileType::Socket => 's',
+        FileType::Fifo => 'p',
+    });
+    let has = |bit: u32| metadata.mode & bit != 0;
+    for (shift, special, letter) in [(6, 0o4000, 's'), (3, 0o2000, 's'), (0, 0o1000, 't')] {
+        text.push(if has(4 << shift) { 'r' } else { '-' });
+        text.push(if has(2 << shift) { 'w' } else { '-' });
+        text.push(match (has(1 << shift), has(special)) {
+            (true, true) => letter,
+            (false, true) => letter.to_ascii_uppercase(),
+            (true, false) => 'x',
+            (false, false) => '-',
+        });
+    }
+    text
+}

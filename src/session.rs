@@ -1,0 +1,205 @@
+//! What every client command shares: its options, its runtime, and an orderly end.
+
+use std::cell::RefCell;
+use std::ffi::c_int;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{future, io};
+
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{ValueEnum, value_parser};
+use flitfs_client::{Client, Options, Transport, Url};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::warn;
+
+/// A command that works on servers.
+pub(crate) trait Command: clap::Args {
+    async fn run(self, session: &Session) -> anyhow::Result<()>;
+}
+
+/// A command's own arguments, and the options for reaching a server.
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct WithServer<C: Command> {
+    #[command(flatten)]
+    command: C,
+    #[command(flatten)]
+    options: ServerOptions,
+}
+
+impl<C: Command> WithServer<C> {
+    /// Runs the command. A signal drops it, and takes effect once we have cleaned up.
+    pub(crate) fn run(self) -> anyhow::Result<()> {
+        let session = Session {
+            options: self.options.into(),
+            clients: RefCell::default(),
+            scratch: RefCell::default(),
+        };
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        let runtime = builder.enable_all().build()?;
+        let result = runtime.block_on(async {
+            let mut signals = Signals::new()?;
+            let (result, mut caught) = tokio::select! {
+                result = self.command.run(&session) => (result, None),
+                number = signals.next() => (Ok(()), Some(number)),
+            };
+            let patience = async move {
+                match caught {
+                    Some(_) => tokio::time::sleep(CLEAN_UP_TIMEOUT).await,
+                    None => future::pending().await,
+                }
+            };
+            tokio::select! {
+                () = session.close() => {}
+                () = patience => warn!("gave up cleaning up: temporary files may be left"),
+                number = signals.next() => caught = Some(number),
+            }
+            if let Some(number) = caught {
+                // Dying of the signal is what tells a shell to stop its script too.
+                signal_hook::low_level::emulate_default_handler(number)?;
+            }
+            result
+        });
+        runtime.shutdown_background();
+        result
+    }
+}
+
+/// A command's connections.
+pub(crate) struct Session {
+    options: Options,
+    clients: RefCell<Vec<Client>>,
+    scratch: RefCell<Option<(Client, PathBuf)>>,
+}
+
+impl Session {
+    /// Connects until the command ends.
+    pub(crate) async fn connect(&self, url: &Url) -> flitfs_client::Result<Client> {
+        let first = self.clients.borrow().first().cloned();
+        let client = match first {
+            Some(first) => first.connect_also(url).await?,
+            None => Client::connect(url, &self.options).await?,
+        };
+        self.clients.borrow_mut().push(client.clone());
+        Ok(client)
+    }
+
+    /// Has a file removed when the command ends, however it does.
+    pub(crate) fn remove_at_end(&self, client: &Client, path: PathBuf) {
+        self.scratch.replace(Some((client.clone(), path)));
+    }
+
+    async fn close(&self) {
+        if let Some((client, path)) = self.scratch.take()
+            && let Err(error) = client.remove_file(path).await
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            warn!("a scratch file may be left: {error}");
+        }
+        for client in self.clients.take() {
+            client.close().await;
+        }
+    }
+}
+
+/// Parses a URL whose path need not be UTF-8.
+pub(crate) fn url() -> impl TypedValueParser<Value = Url> {
+    OsStringValueParser::new().try_map(Url::parse)
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connection options")]
+struct ServerOptions {
+    /// What carries the calls; a named transport is used or the command fails
+    #[arg(long, value_enum, default_value_t = TransportChoice::Auto)]
+    transport: TransportChoice,
+    /// The version of NFS
+    #[arg(long, value_name = "VERSION", value_parser = ["3"])]
+    nfs_version: Option<String>,
+    /// The server's RDMA port
+    #[arg(long, value_name = "N", default_value_t = Options::default().rdma_port, value_parser = port())]
+    rdma_port: u16,
+    /// The UDP port on which a flitfs server takes RoCE
+    #[arg(long, value_name = "N", default_value_t = Options::default().udp_port, value_parser = port())]
+    udp_port: u16,
+    /// The TCP port of the MOUNT service [default: the NFS port, or what rpcbind says]
+    #[arg(long, value_name = "N", value_parser = port())]
+    mount_port: Option<u16>,
+    /// The user to act as [default: yours]
+    #[arg(long, value_name = "N")]
+    uid: Option<u32>,
+    /// The group to act as [default: yours]
+    #[arg(long, value_name = "N")]
+    gid: Option<u32>,
+    /// How long to go on trying while the server does not answer
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    timeout: Duration,
+    /// When RDMA chunks include XDR padding
+    #[arg(long, value_name = "WHEN", value_enum, default_value_t = Padding::Auto)]
+    xdr_padding: Padding,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum TransportChoice {
+    Auto,
+    Roce,
+    Tcp,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Padding {
+    Auto,
+    Always,
+}
+
+impl From<ServerOptions> for Options {
+    fn from(given: ServerOptions) -> Self {
+        let mut options = Self::default();
+        options.transport = match given.transport {
+            TransportChoice::Auto => None,
+            TransportChoice::Roce => Some(Transport::Roce),
+            TransportChoice::Tcp => Some(Transport::Tcp),
+        };
+        options.rdma_port = given.rdma_port;
+        options.udp_port = given.udp_port;
+        options.mount_port = given.mount_port;
+        options.uid = given.uid;
+        options.gid = given.gid;
+        options.timeout = given.timeout;
+        options.always_pad = given.xdr_padding == Padding::Always;
+        options
+    }
+}
+
+fn port() -> impl TypedValueParser<Value = u16> {
+    value_parser!(u16).range(1..)
+}
+
+pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|n| (0.001..=1e8).contains(n));
+    let seconds = seconds.ok_or("expected a number of seconds from 0.001 to 100000000")?;
+    Ok(Duration::from_secs_f64(seconds))
+}
+
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Signals {
+    fn new() -> io::Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+        })
+    }
+
+    async fn next(&mut self) -> c_int {
+        tokio::select! {
+            _ = self.interrupt.recv() => SignalKind::interrupt().as_raw_value(),
+            _ = self.terminate.recv() => SignalKind::terminate().as_raw_value(),
+        }
+    }
+}
+
+const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(10);
