@@ -2,7 +2,7 @@
 //!
 //! A call's memory is exposed from just before its Send until its Reply arrives. Then every key is
 //! revoked, and only after that is the Reply read, so the server cannot change what the caller sees
-//! (RFC 8166 §8.1.2). Nothing here outlives the connection: after a reconnect the client sends the
+//! (RFC 8166 §8.1.3). Nothing here outlives the connection: after a reconnect the client sends the
 //! same messages to a new requester, which has new keys, new terms and one credit.
 
 use std::collections::HashMap;
