@@ -118,7 +118,11 @@ impl Server {
         export: &Export,
         patience: Duration,
     ) -> Result<Self, Cause> {
-        let expected = Fingerprint::take(&self.link, export).await?;
+        let expected = match Fingerprint::take(&self.link, export).await {
+            // It serves NFS over RDMA alone. That the handle is known there must do.
+            Err(Cause::NoVersion) => None,
+            taken => Some(taken?),
+        };
         let port = self.options().rdma_port;
         let rdma = Self {
             dialer: self.dialer.clone(),
@@ -126,7 +130,7 @@ impl Server {
             link: self.dialer.dial(transport, port, patience).await?,
         };
         let checked = match timeout(patience, Fingerprint::take(&rdma.link, export)).await {
-            Ok(Ok(found)) if found == expected => Ok(()),
+            Ok(Ok(found)) if expected.is_none_or(|tcp| tcp == found) => Ok(()),
             Ok(Err(Cause::Rpc(error))) if !matches!(error, flitfs_rpc::Error::Refused(_)) => {
                 Err(Cause::NoRdma(transport, error))
             }

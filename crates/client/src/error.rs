@@ -62,12 +62,16 @@ pub enum Cause {
          (flitfs serve --listen), and name any other port as nfs://HOST:PORT/"
     )]
     Unreachable(SocketAddr, io::Error),
-    /// The server takes TCP connections and closes them without an answer.
+    /// The server will not deal with this client at all.
     #[error(
-        "the server closed the connection, so it probably does not admit this host or user; see \
-         its log (flitfs serve --allow; with --secure it also wants a privileged source port)"
+        "the server refuses this client; check that it admits this host and user (flitfs serve \
+         --allow){}",
+        port_cure(*.privileged)
     )]
-    NotAdmitted,
+    NotAdmitted {
+        /// Whether we came from a privileged port.
+        privileged: bool,
+    },
     /// The transport that was asked for could not connect.
     #[error(
         "cannot connect over {0}: {1}; {cure}, or use --transport tcp", cure = rdma_cure(.1)
@@ -80,7 +84,10 @@ pub enum Cause {
     )]
     OtherServer,
     /// The server does not speak a version that we do.
-    #[error("the server does not offer NFS version 3 on this port")]
+    #[error(
+        "the server does not offer NFS version 3 on this port; enable it there, or, if it serves \
+         only RDMA, use --transport roce"
+    )]
     NoVersion,
     /// The MOUNT service was not found.
     #[error(
@@ -95,7 +102,7 @@ pub enum Cause {
     #[error(
         "the server refuses {} to this client; check that the export admits this host{}",
         escape(.export),
-        if *.privileged { "" } else { PORT_CURE }
+        port_cure(*.privileged)
     )]
     ExportRefused {
         /// The export's path.
@@ -182,7 +189,7 @@ impl Cause {
             Self::Io(error) | Self::Unreachable(_, error) => error.kind(),
             Self::Rpc(rpc::Error::TimedOut { .. }) => ErrorKind::TimedOut,
             Self::NotExported(_) => ErrorKind::NotFound,
-            Self::NotAdmitted
+            Self::NotAdmitted { .. }
             | Self::ExportRefused { .. }
             | Self::NeedsPrivilegedPort
             | Self::NeedsKerberos
@@ -197,7 +204,7 @@ impl Cause {
     /// Whether the files after this one would only fail in the same way.
     pub(crate) fn is_lasting(&self) -> bool {
         use ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
-        matches!(self, Self::Rpc(_) | Self::NotAdmitted)
+        matches!(self, Self::Rpc(_))
             || matches!(
                 self.kind(),
                 QuotaExceeded | ReadOnlyFilesystem | StorageFull
@@ -214,6 +221,16 @@ impl From<ErrorKind> for Cause {
 impl From<rustix::io::Errno> for Cause {
     fn from(errno: rustix::io::Errno) -> Self {
         Self::Io(errno.into())
+    }
+}
+
+fn port_cure(privileged: bool) -> &'static str {
+    match privileged {
+        true => "",
+        false => {
+            "; if it does, it wants a privileged source port: run as root, or have the export \
+             marked `insecure` (flitfs serve: leave out --secure)"
+        }
     }
 }
 
@@ -241,5 +258,3 @@ fn list_exports(exports: &[PathBuf]) -> String {
 }
 
 const EXPORTS_SHOWN_MAX: usize = 20;
-const PORT_CURE: &str = "; if it does, it wants a privileged source port: run as root, or have \
-                         the export marked `insecure` (flitfs serve: leave out --secure)";

@@ -104,7 +104,7 @@ impl Link {
         }
     }
 
-    pub(super) fn explain(&self, error: rpc::Error) -> Cause {
+    fn explain(&self, error: rpc::Error) -> Cause {
         match error {
             rpc::Error::Refused(Refusal::ProgramUnavailable | Refusal::ProgramMismatch { .. }) => {
                 Cause::NoVersion

@@ -9,7 +9,7 @@ use std::time::Duration;
 use flitfs_nfs::v3::Status;
 use flitfs_nfs::{Outcome, mount, rpcbind};
 use flitfs_rpc::client::ReplySize;
-use flitfs_rpc::{self as rpc, PAYLOAD_BYTES_MAX};
+use flitfs_rpc::{self as rpc, PAYLOAD_BYTES_MAX, Refusal};
 use flitfs_xdr::List;
 use tokio::time::timeout;
 use tracing::debug;
@@ -98,7 +98,7 @@ async fn ask_rpcbind(dialer: &Dialer) -> Result<Option<u16>, Cause> {
 async fn exports(mountd: &Link) -> Result<Vec<PathBuf>, Cause> {
     let size = ReplySize::new(PAYLOAD_BYTES_MAX);
     let reply = match mountd.send(&mount::Exports, size).await {
-        Err(rpc::Error::Refused(_)) => return Ok(Vec::new()),
+        Err(rpc::Error::Refused(Refusal::ProcedureUnavailable)) => return Ok(Vec::new()),
         reply => reply.map_err(|error| explain(mountd, error))?,
     };
     let List(exports) = decode::<List<mount::Export>>(&reply)?;
@@ -127,10 +127,14 @@ async fn try_mount(mountd: &Link, path: &Path) -> Result<Result<Export, Status>,
 }
 
 fn explain(link: &Link, error: rpc::Error) -> Cause {
-    match link.explain(error) {
-        Cause::Rpc(rpc::Error::Dropped(_)) => Cause::NotAdmitted,
-        Cause::NoVersion => Cause::NoMountService,
-        cause => cause,
+    match error {
+        rpc::Error::Dropped(_) | rpc::Error::Refused(Refusal::Auth(_)) => Cause::NotAdmitted {
+            privileged: link.rpc.has_privileged_port(),
+        },
+        rpc::Error::Refused(Refusal::ProgramUnavailable | Refusal::ProgramMismatch { .. }) => {
+            Cause::NoMountService
+        }
+        error => Cause::Rpc(error),
     }
 }
 

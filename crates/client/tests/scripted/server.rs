@@ -1,0 +1,392 @@
+//! A small NFS server in memory, with the faults that a test asks for.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use bytes::Bytes;
+use flitfs_client::{Client, Options, Transport, Url};
+use flitfs_nfs::v3::{self, FileType, Handle, Status};
+use flitfs_nfs::{Outcome, Request, mount};
+use flitfs_rpc::Refusal;
+use flitfs_rpc::server::{Call, Fault, Peer, Server, Service};
+use flitfs_xdr::{Decode, Decoder, List, Message};
+
+pub(crate) const TOP: usize = 0;
+/// The most that the server reads or writes in one call.
+pub(crate) const TRANSFER_BYTES: usize = 8192;
+
+#[derive(Default)]
+pub(crate) struct Faults {
+    /// Reads and writes move at most this many bytes.
+    pub(crate) short: Option<usize>,
+    /// No optional attributes or handles are sent.
+    pub(crate) terse: bool,
+    pub(crate) no_readdirplus: bool,
+    /// Cookies are taken modulo this.
+    pub(crate) cookie_cycle: Option<u64>,
+    /// Runs before each NFS procedure, with its number. A status fails the call.
+    pub(crate) before: Option<Hook>,
+}
+
+type Hook = Box<dyn FnMut(&mut Files, u32) -> Option<Status> + Send>;
+
+pub(crate) struct Node {
+    kind: FileType,
+    pub(crate) data: Vec<u8>,
+    /// What is left of `data` after a restart.
+    pub(crate) stable: Vec<u8>,
+    pub(crate) entries: Vec<(Vec<u8>, usize)>,
+    pub(crate) mtime: u32,
+    pub(crate) mode: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct Files {
+    pub(crate) nodes: Vec<Node>,
+    boots: u64,
+    /// The procedures that were called.
+    pub(crate) log: Vec<u32>,
+}
+
+impl Files {
+    /// Adds an entry, whether or not its name is possible or taken.
+    pub(crate) fn add(&mut self, dir: usize, name: &[u8], kind: FileType, data: &[u8]) -> usize {
+        let id = self.nodes.len();
+        self.nodes.push(Node {
+            kind,
+            data: data.into(),
+            stable: data.into(),
+            entries: Vec::new(),
+            mtime: 1,
+            mode: 0o755,
+        });
+        if id != TOP {
+            self.nodes[dir].entries.push((name.into(), id));
+        }
+        id
+    }
+
+    pub(crate) fn restart(&mut self) {
+        self.boots += 1;
+        for node in &mut self.nodes {
+            node.data = node.stable.clone();
+        }
+    }
+
+    pub(crate) fn find(&self, dir: usize, name: &[u8]) -> Option<usize> {
+        let mut entries = self.nodes[dir].entries.iter();
+        entries.find(|entry| entry.0 == name).map(|entry| entry.1)
+    }
+
+    fn unlink(&mut self, place: v3::Place) -> Result<usize, Status> {
+        let found = self.find(id(place.dir), place.name).ok_or(Status::NOENT)?;
+        if !self.nodes[found].entries.is_empty() {
+            return Err(Status::NOTEMPTY);
+        }
+        let entries = &mut self.nodes[id(place.dir)].entries;
+        entries.retain(|entry| entry.0 != place.name);
+        Ok(found)
+    }
+
+    fn attributes(&self, id: usize) -> v3::Attributes {
+        let node = &self.nodes[id];
+        let time = v3::Time {
+            seconds: node.mtime,
+            nanoseconds: 0,
+        };
+        v3::Attributes {
+            kind: node.kind,
+            mode: node.mode,
+            nlink: 1,
+            uid: OWNER,
+            gid: OWNER,
+            size: node.data.len() as u64,
+            used: 0,
+            rdev: v3::Device::default(),
+            fsid: 1,
+            fileid: id as u64,
+            atime: time,
+            mtime: time,
+            ctime: time,
+        }
+    }
+}
+
+/// Not the user who runs the tests.
+const OWNER: u32 = 54321;
+
+/// Exports [`TOP`] as `/export`.
+pub(crate) struct Scripted {
+    state: Arc<State>,
+    port: u16,
+    _server: Server<State>,
+}
+
+impl Scripted {
+    pub(crate) fn start(faults: Faults) -> Self {
+        let mut files = Files::default();
+        files.add(TOP, b"", FileType::Directory, b"");
+        let state = Arc::new(State {
+            files: Mutex::new(files),
+            faults: Mutex::new(faults),
+        });
+        let mut server = Server::new(state.clone()).unwrap();
+        let bound = server.listen_tcp(([127, 0, 0, 1], 0).into()).unwrap();
+        Self {
+            state,
+            port: bound.port(),
+            _server: server,
+        }
+    }
+
+    pub(crate) fn files(&self) -> MutexGuard<'_, Files> {
+        self.state.files.lock().unwrap()
+    }
+
+    pub(crate) async fn try_connect(&self, path: &str) -> flitfs_client::Result<Client> {
+        let url = Url::parse(format!("nfs://127.0.0.1:{}{path}", self.port)).unwrap();
+        let mut options = Options::default();
+        options.transport = Some(Transport::Tcp);
+        Client::connect(&url, &options).await
+    }
+
+    pub(crate) async fn connect(&self) -> Client {
+        self.try_connect("/export").await.unwrap()
+    }
+}
+
+struct State {
+    files: Mutex<Files>,
+    faults: Mutex<Faults>,
+}
+
+impl Service for State {
+    type Session = ();
+
+    fn admit(&self, _: &Peer) -> Option<()> {
+        Some(())
+    }
+
+    fn call(&self, (): &(), mut call: Call<'_>, results: &mut Message) -> Result<(), Fault> {
+        let number = call.procedure.number;
+        if call.procedure.program == mount::PROGRAM {
+            return answer_mount(number, &mut call.arguments, results);
+        }
+        let mut files = self.files.lock().unwrap();
+        let mut faults = self.faults.lock().unwrap();
+        files.log.push(number);
+        let failure = (faults.before.as_mut()).and_then(|hook| hook(&mut files, number));
+        let exchange = Exchange {
+            arguments: call.arguments,
+            results,
+            failure,
+        };
+        let (files, faults) = (&mut *files, &*faults);
+        Nfs { files, faults }.answer(number, exchange)
+    }
+}
+
+fn answer_mount(number: u32, arguments: &mut Decoder, results: &mut Message) -> Result<(), Fault> {
+    let export = |path| mount::Export {
+        path,
+        groups: List::default(),
+    };
+    if number == mount::Exports::NUMBER {
+        results.put(&List(vec![export(b"/export"), export(b"/export/closed")]));
+    } else if number == mount::Mount::NUMBER {
+        results.put(&match arguments.decode::<mount::Mount>()?.path {
+            b"/export" => Outcome::Ok(mount::Mounted {
+                handle: handle(TOP),
+                flavors: vec![mount::AUTH_SYS],
+            }),
+            _ => Outcome::Failed(Status::ACCES, ()),
+        });
+    }
+    Ok(())
+}
+
+struct Exchange<'a> {
+    arguments: Decoder<'a>,
+    results: &'a mut Message,
+    failure: Option<Status>,
+}
+
+impl<'a> Exchange<'a> {
+    fn run<'r, P: v3::Procedure + Decode<'a>>(
+        mut self,
+        procedure: impl FnOnce(P) -> Result<P::Ok<'r>, Status>,
+    ) -> Result<(), Fault> {
+        let arguments = self.arguments.decode()?;
+        let result = self.failure.map_or_else(|| procedure(arguments), Err);
+        self.results.put(&match result {
+            Ok(results) => Outcome::Ok(results),
+            Err(status) => Outcome::Failed(status, P::Failed::default()),
+        });
+        Ok(())
+    }
+}
+
+struct Nfs<'a> {
+    files: &'a mut Files,
+    faults: &'a Faults,
+}
+
+impl Nfs<'_> {
+    fn answer(mut self, number: u32, call: Exchange) -> Result<(), Fault> {
+        let wcc = v3::Wcc::default();
+        match number {
+            v3::GetAttr::NUMBER => {
+                call.run(|a: v3::GetAttr| Ok(self.files.attributes(id(a.object))))
+            }
+            v3::SetAttr::NUMBER => call.run(|_: v3::SetAttr| Ok(wcc)),
+            v3::Lookup::NUMBER => call.run(|a: v3::Lookup| self.lookup(a.place)),
+            v3::ReadLink::NUMBER => call.run(|a: v3::ReadLink| {
+                let target = Bytes::from(self.files.nodes[id(a.symlink)].data.clone()).into();
+                let attributes = None;
+                Ok(v3::ReadLinkOk { attributes, target })
+            }),
+            v3::Read::NUMBER => call.run(|a: v3::Read| Ok(self.read(a))),
+            v3::Write::NUMBER => call.run(|a: v3::Write| Ok(self.write(a))),
+            v3::Commit::NUMBER => call.run(|a: v3::Commit| {
+                let node = &mut self.files.nodes[id(a.file)];
+                node.stable = node.data.clone();
+                let verifier = self.files.boots.to_be_bytes();
+                Ok(v3::CommitOk { wcc, verifier })
+            }),
+            v3::Create::NUMBER => call.run(|a: v3::Create| Ok(self.create(a.place))),
+            v3::Remove::NUMBER => call.run(|a: v3::Remove| self.files.unlink(a.place).and(Ok(wcc))),
+            v3::RmDir::NUMBER => call.run(|a: v3::RmDir| self.files.unlink(a.place).and(Ok(wcc))),
+            v3::Rename::NUMBER => call.run(|a: v3::Rename| {
+                let entry = (a.to.name.into(), self.files.unlink(a.from)?);
+                self.files.nodes[id(a.to.dir)].entries.insert(0, entry);
+                Ok(v3::Renamed::default())
+            }),
+            v3::ReadDir::NUMBER => {
+                call.run(|a: v3::ReadDir| Ok(self.list(a.dir, a.cookie, |plus| plus.entry)))
+            }
+            v3::ReadDirPlus::NUMBER => call.run(|a: v3::ReadDirPlus| {
+                let listing = self.list(a.dir, a.cookie, |plus| plus);
+                Some(listing)
+                    .filter(|_| !self.faults.no_readdirplus)
+                    .ok_or(Status::NOTSUPP)
+            }),
+            v3::FsInfo::NUMBER => call.run(|_: v3::FsInfo| Ok(info())),
+            _ => Err(Refusal::ProcedureUnavailable.into()),
+        }
+    }
+
+    fn optional<T>(&self, value: T) -> Option<T> {
+        (!self.faults.terse).then_some(value)
+    }
+
+    fn cut(&self, count: u32) -> usize {
+        assert!(
+            count as usize <= TRANSFER_BYTES,
+            "FSINFO's limit is ignored"
+        );
+        self.faults.short.unwrap_or(usize::MAX).min(count as usize)
+    }
+
+    fn lookup(&self, place: v3::Place) -> Result<v3::LookupOk, Status> {
+        let found = self.files.find(id(place.dir), place.name);
+        let found = found.ok_or(Status::NOENT)?;
+        Ok(v3::LookupOk {
+            object: handle(found),
+            attributes: self.optional(self.files.attributes(found)),
+            dir_attributes: None,
+        })
+    }
+
+    fn create(&mut self, place: v3::Place) -> v3::Created {
+        let made = (self.files).add(id(place.dir), place.name, FileType::Regular, b"");
+        v3::Created {
+            object: self.optional(handle(made)),
+            attributes: self.optional(self.files.attributes(made)),
+            dir_wcc: v3::Wcc::default(),
+        }
+    }
+
+    fn read(&self, call: v3::Read) -> v3::ReadOk {
+        let data = &self.files.nodes[id(call.file)].data;
+        let rest = data.get(call.offset as usize..).unwrap_or_default();
+        let count = self.cut(call.count).min(rest.len());
+        v3::ReadOk {
+            attributes: self.optional(self.files.attributes(id(call.file))),
+            count: count as u32,
+            eof: count == rest.len(),
+            data: Bytes::copy_from_slice(&rest[..count]).into(),
+        }
+    }
+
+    fn write(&mut self, call: v3::Write) -> v3::WriteOk {
+        let (start, count) = (call.offset as usize, self.cut(call.count));
+        let data = call.data.into_bytes().unwrap();
+        let put = |file: &mut Vec<u8>| {
+            file.resize(file.len().max(start + count), 0);
+            file[start..][..count].copy_from_slice(&data[..count]);
+        };
+        let node = &mut self.files.nodes[id(call.file)];
+        put(&mut node.data);
+        if call.stable != v3::Stability::Unstable {
+            put(&mut node.stable);
+        }
+        v3::WriteOk {
+            wcc: v3::Wcc::default(),
+            count: count as u32,
+            committed: call.stable,
+            verifier: self.files.boots.to_be_bytes(),
+        }
+    }
+
+    /// A cookie is an index, so that removals make a listing skip entries.
+    fn list<'s, E>(
+        &'s self,
+        dir: Handle,
+        cookie: u64,
+        shape: impl Fn(v3::EntryPlus<'s>) -> E,
+    ) -> v3::Listing<E> {
+        let all = &self.files.nodes[id(dir)].entries;
+        let page = (1..).zip(all).skip(cookie as usize).take(PAGE_ENTRIES);
+        let entries = page.map(|(next, (name, file))| v3::EntryPlus {
+            entry: v3::Entry {
+                fileid: *file as u64,
+                name,
+                cookie: next % self.faults.cookie_cycle.unwrap_or(u64::MAX),
+            },
+            attributes: self.optional(self.files.attributes(*file)),
+            handle: self.optional(handle(*file)),
+        });
+        v3::Listing {
+            dir_attributes: None,
+            verifier: [0; 8],
+            entries: List(entries.map(shape).collect()),
+            eof: cookie as usize + PAGE_ENTRIES >= all.len(),
+        }
+    }
+}
+
+const PAGE_ENTRIES: usize = 3;
+
+fn info() -> v3::FsInfoOk {
+    let sizes = v3::TransferSizes {
+        max: TRANSFER_BYTES as u32,
+        preferred: TRANSFER_BYTES as u32,
+        multiple: 1,
+    };
+    v3::FsInfoOk {
+        attributes: None,
+        read: sizes,
+        write: sizes,
+        readdir_preferred: sizes.max,
+        file_bytes_max: u64::MAX,
+        time_delta: v3::Time::default(),
+        properties: 0,
+    }
+}
+
+fn handle(id: usize) -> Handle {
+    Handle::new(&id.to_be_bytes()).unwrap()
+}
+
+fn id(handle: Handle) -> usize {
+    usize::from_be_bytes(handle.as_bytes().try_into().unwrap())
+}
