@@ -117,6 +117,20 @@ impl Timestamp {
         }
     }
 
+    /// The clock that the kernel stamps files with, which lags by up to a tick.
+    pub(crate) fn now_coarse() -> Self {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
+        Self {
+            seconds: now.tv_sec,
+            nanoseconds: now.tv_nsec as u32,
+        }
+    }
+
+    /// Whether a file with this ctime would get another if it changed now.
+    pub(crate) fn is_settled(self) -> bool {
+        self < Self::now_coarse()
+    }
+
     pub(crate) fn plus_nanoseconds(self, nanoseconds: u32) -> Self {
         let sum = u64::from(self.nanoseconds) + u64::from(nanoseconds);
         Self {

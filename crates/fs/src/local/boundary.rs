@@ -1,0 +1,106 @@
+//! What lies inside the export, and what inside it belongs to the server.
+
+use std::io::Result;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::fs::{AtFlags, Statx, StatxFlags};
+
+use super::fd;
+use super::inode::Inode;
+use crate::Name;
+use crate::state::{EXPORT_STATE_NAME, StateDir};
+
+pub(super) struct Boundary {
+    /// Files that clients may not reach.
+    hidden: Vec<Landmark>,
+    /// Directories and symlinks on the way to those, which clients may not move or remove.
+    fixed: Vec<Landmark>,
+}
+
+/// A file that is recognised by its numbers. The descriptor keeps them from changing.
+struct Landmark {
+    fd: OwnedFd,
+    numbers: ((u32, u32), u64),
+    is_in_export: bool,
+}
+
+impl Boundary {
+    pub(super) fn new(root: &Inode, state: &StateDir) -> Result<Self> {
+        let root_path = fd::current_path(root)?;
+        let landmark = |fd: OwnedFd| {
+            Ok(Landmark {
+                numbers: numbers(&fd::stat(&fd)?),
+                is_in_export: beneath(&fd::current_path(&fd)?, &root_path).is_some(),
+                fd,
+            })
+        };
+        let landmarks = |fds: Vec<OwnedFd>| fds.into_iter().map(landmark).collect::<Result<_>>();
+        let mut fixed: Vec<_> = landmarks(state.approaches())?;
+        // Holding on to the others would only cost descriptors.
+        fixed.retain(|landmark| landmark.is_in_export);
+        Ok(Self {
+            hidden: landmarks(state.secrets()?)?,
+            fixed,
+        })
+    }
+
+    /// Whether the kernel's path of `file` shows it to be reachable from `root` right now.
+    ///
+    /// `false` proves nothing: the path may be too long, or that of a hard link that is gone.
+    pub(super) fn surely_contains(&self, root: &Inode, file: impl AsFd) -> bool {
+        let (Ok(path), Ok(root_path)) = (fd::current_path(file), fd::current_path(root)) else {
+            return false;
+        };
+        let Some(relative) = beneath(&path, &root_path) else {
+            return false;
+        };
+        let mut names = relative.split(|&byte| byte == b'/');
+        let is_under = |hidden: &Landmark| {
+            fd::current_path(&hidden.fd).map_or(true, |hidden| beneath(&path, &hidden).is_some())
+        };
+        !relative.ends_with(b" (deleted)")
+            && !names.any(|name| name == EXPORT_STATE_NAME.as_bytes())
+            && !self.hidden_in_export().any(is_under)
+    }
+
+    /// The name is kept from clients even when unused, or one could plant a key of its own.
+    pub(super) fn is_reserved(name: Name) -> bool {
+        // Some file systems fold case.
+        let reserved = EXPORT_STATE_NAME.as_bytes();
+        name.as_bytes().eq_ignore_ascii_case(reserved)
+    }
+
+    pub(super) fn is_hidden(&self, stat: &Statx) -> bool {
+        self.hidden.iter().any(|it| it.numbers == numbers(stat))
+    }
+
+    pub(super) fn is_fixed(&self, stat: &Statx) -> bool {
+        self.fixed.iter().any(|it| it.numbers == numbers(stat))
+    }
+
+    /// Whether a listing of `dir` must leave `name` out.
+    pub(super) fn hides_entry(&self, dir: &Inode, name: Name, may_be_directory: bool) -> bool {
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+        Self::is_reserved(name)
+            || may_be_directory
+                && self.hidden_in_export().next().is_some()
+                && rustix::fs::statx(dir, name.as_bytes(), flags, StatxFlags::INO)
+                    .is_ok_and(|stat| self.is_hidden(&stat))
+    }
+
+    fn hidden_in_export(&self) -> impl Iterator<Item = &Landmark> {
+        self.hidden.iter().filter(|landmark| landmark.is_in_export)
+    }
+}
+
+fn numbers(stat: &Statx) -> ((u32, u32), u64) {
+    (fd::device(stat), stat.stx_ino)
+}
+
+/// The rest of `path`, if it is strictly beneath `dir`. A file whose place the kernel does not know
+/// has the path `/`, and so is beneath nothing.
+fn beneath<'a>(path: &'a [u8], dir: &[u8]) -> Option<&'a [u8]> {
+    let dir = dir.strip_suffix(b"/").unwrap_or(dir);
+    let rest = path.strip_prefix(dir)?.strip_prefix(b"/")?;
+    (!rest.is_empty()).then_some(rest)
+}

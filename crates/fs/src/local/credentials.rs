@@ -1,0 +1,102 @@
+//! Acting as the caller, on one thread.
+//!
+//! The effective ids are switched, not just the file-system ids, because that also drops
+//! `CAP_SYS_RESOURCE`, which would let the caller past quotas and into reserved blocks.
+
+use std::marker::PhantomData;
+
+use rustix::io::Errno;
+use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
+use rustix::thread::{
+    CapabilitySet, capabilities, set_thread_groups, set_thread_res_gid, set_thread_res_uid,
+};
+
+use crate::{Caller, Error, Result};
+
+/// Who the server itself is.
+pub(super) struct Credentials {
+    uid: Uid,
+    gid: Gid,
+    groups: Vec<Gid>,
+    can_switch: bool,
+}
+
+/// While this lives, its thread has the caller's identity.
+#[must_use]
+pub(super) struct Impersonation<'a> {
+    server: &'a Credentials,
+    _stays_on_thread: PhantomData<*const ()>,
+}
+
+impl Credentials {
+    pub(super) fn current() -> Result<Self, Errno> {
+        let (uid, groups) = (geteuid(), getgroups()?);
+        let needed = CapabilitySet::SETUID | CapabilitySet::SETGID;
+        // The root of a user namespace with a single user has the capabilities, but no setgroups.
+        let can_switch = uid.is_root()
+            && capabilities(None)?.effective.contains(needed)
+            && set_thread_groups(&groups).is_ok();
+        Ok(Self {
+            uid,
+            gid: getegid(),
+            groups,
+            can_switch,
+        })
+    }
+
+    pub(super) fn can_switch(&self) -> bool {
+        self.can_switch
+    }
+
+    pub(super) fn uid(&self) -> u32 {
+        self.uid.as_raw()
+    }
+
+    pub(super) fn is_in_group(&self, gid: u32) -> bool {
+        let mut groups = self.groups.iter().chain([&self.gid]);
+        groups.any(|group| group.as_raw() == gid)
+    }
+
+    /// The user that the kernel will see while the server acts for `caller`.
+    pub(super) fn acting_uid(&self, caller: Caller) -> u32 {
+        match self.can_switch {
+            true => caller.uid,
+            false => self.uid(),
+        }
+    }
+
+    /// Takes on the identity of `caller`, if the server can.
+    pub(super) fn act_as(&self, caller: Caller) -> Result<Option<Impersonation<'_>>> {
+        if !self.can_switch || (caller.uid == 0 && caller.gid == self.gid.as_raw()) {
+            return Ok(None);
+        }
+        // To the kernel, -1 means "no change", which would leave the caller as root.
+        if caller.uid == u32::MAX || caller.is_in_group(u32::MAX) {
+            return Err(Error::AccessDenied);
+        }
+        let groups: Vec<_> = caller.groups.iter().copied().map(Gid::from_raw).collect();
+        let impersonation = Impersonation {
+            server: self,
+            _stays_on_thread: PhantomData,
+        };
+        // These fail if the ids are not mapped in the server's user namespace.
+        set_thread_groups(&groups)
+            .and_then(|()| set_thread_res_gid(None, Gid::from_raw(caller.gid), None))
+            .and_then(|()| set_thread_res_uid(None, Uid::from_raw(caller.uid), None))
+            .map_err(|_| Error::AccessDenied)?;
+        Ok(Some(impersonation))
+    }
+}
+
+impl Drop for Impersonation<'_> {
+    fn drop(&mut self) {
+        let restored = set_thread_res_uid(None, self.server.uid, None)
+            .and_then(|()| set_thread_res_gid(None, self.server.gid, None))
+            .and_then(|()| set_thread_groups(&self.server.groups));
+        if let Err(errno) = restored {
+            // The thread would go on to serve others under this caller's name.
+            tracing::error!("cannot take back the server's own identity: {errno}");
+            std::process::abort();
+        }
+    }
+}

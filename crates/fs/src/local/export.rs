@@ -1,0 +1,289 @@
+//! From an id to a pinned file that lies inside the export.
+//!
+//! The ways are tried from the cheapest on:
+//!
+//! 1. The cache. The kernel's path of the file must show it to be inside: a directory's every time,
+//!    another file's at short intervals.
+//! 2. `open_by_handle_at`, given the capability. It proves a deleted file stale at once. But it also
+//!    reaches files outside the export, so it too counts only if the path is inside.
+//! 3. The index. Opening each name in turn from a directory that is inside needs no other proof.
+//! 4. A [search](super::search).
+//!
+//! So an id means the same with and without privileges.
+
+use std::collections::HashSet;
+use std::io;
+use std::ops::ControlFlow;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use rustix::fs::{Statx, StatxAttributes};
+use rustix::io::Errno;
+
+use super::boundary::Boundary;
+use super::cache::{Cache, Slot};
+use super::fd;
+use super::index::Index;
+use super::inode::{Inode, Key};
+use super::search::Search;
+use super::volume::Kind;
+use crate::{Error, FileId, Name, Result, StateDir};
+
+pub(super) struct Export {
+    pub(super) root: Arc<Inode>,
+    pub(super) boundary: Boundary,
+    pub(super) cache: Cache,
+    pub(super) index: Index,
+    pub(super) search: Search,
+    opens_by_handle: bool,
+    mount_warnings: AtomicU32,
+}
+
+/// A file, and its attributes when it was found.
+pub(super) type Found = (Arc<Inode>, Statx);
+
+/// The progress of one attempt to follow the index.
+#[derive(Default)]
+struct Trail {
+    may_block: bool,
+    /// Outdated places may form a loop.
+    tried: HashSet<Key>,
+    met_locked_directory: bool,
+}
+
+impl Export {
+    pub(super) fn new(root: Inode, state: &StateDir, cached_files: usize) -> io::Result<Self> {
+        let boundary = Boundary::new(&root, state)?;
+        if boundary.is_hidden(&fd::stat(&root)?) {
+            return Err(io::Error::other("it holds the server's own state"));
+        } else if root.volume.kind == Kind::Unservable {
+            return Err(io::Error::other("procfs and autofs cannot be served"));
+        }
+        Ok(Self {
+            boundary,
+            cache: Cache::new(cached_files),
+            index: Index::new(state.open_scratch("index"))?,
+            search: Search::default(),
+            opens_by_handle: root.volume.open(&root.id).is_ok(),
+            mount_warnings: AtomicU32::new(0),
+            root: Arc::new(root),
+        })
+    }
+
+    pub(super) fn resolve(&self, id: &FileId, may_block: bool) -> Result<Found> {
+        let key = Key::of(id);
+        if let Some(found) = self.cached(key, may_block)?
+            && found.0.id == *id
+        {
+            return Ok(found);
+        }
+        if let Some(found) = self.by_handle(id)? {
+            return Ok(found);
+        }
+        let mut trail = Trail {
+            may_block,
+            ..Trail::default()
+        };
+        if let Some(found) = self.by_index(key, &mut trail)?
+            && found.0.id == *id
+        {
+            return Ok(found);
+        }
+        match self.search.find(id, may_block) {
+            // The file may well be there still.
+            Err(Error::Stale) if trail.met_locked_directory => Err(Error::AccessDenied),
+            inode => {
+                let inode = self.cache.insert(inode?);
+                let stat = fd::stat(&*inode)?;
+                Ok((inode, stat))
+            }
+        }
+    }
+
+    /// Finds a file by the index alone.
+    pub(super) fn find_known(&self, id: &FileId) -> Option<Arc<Inode>> {
+        let mut trail = Trail {
+            may_block: true,
+            ..Trail::default()
+        };
+        let (inode, _) = self.locate(Key::of(id), &mut trail).ok()??;
+        (inode.id == *id).then_some(inode)
+    }
+
+    /// Finds `name` in `dir`, and makes sure that its id will resolve.
+    pub(super) fn lookup(&self, dir: &Inode, name: Name, may_block: bool) -> Result<Found> {
+        let (child, stat) = self.open_child(dir, name, may_block)?;
+        self.saw(&child, dir, name);
+        Ok((self.cache.insert(child), stat))
+    }
+
+    pub(super) fn parent(&self, dir: &Inode, may_block: bool) -> Result<Found> {
+        match dir.id == self.root.id {
+            true => self.resolve(&dir.id, may_block),
+            // `dir` may have left the export since it was resolved.
+            false => {
+                let (parent, stat) = self.open_parent(dir)?;
+                if !self.boundary.surely_contains(&self.root, &*parent) {
+                    return self.resolve(&parent.id, may_block);
+                }
+                self.search.saw(&parent);
+                Ok((self.cache.insert(parent), stat))
+            }
+        }
+    }
+
+    /// Records that `file` is called `name` in `dir`.
+    pub(super) fn saw(&self, file: &Arc<Inode>, dir: &Inode, name: Name) {
+        self.index.update(file.key, dir.key, name, true);
+        self.search.saw(file);
+    }
+
+    /// Pins `name` in `dir`, unless it is one of the things that clients may not reach.
+    pub(super) fn open_child(&self, dir: &Inode, name: Name, may_block: bool) -> Result<Found> {
+        if Boundary::is_reserved(name) {
+            return Err(Error::AccessDenied);
+        }
+        match fd::pin(dir, name.as_bytes(), may_block) {
+            Err(Errno::AGAIN) if !may_block => Err(Error::WouldBlock),
+            pinned => self.admit(pinned?, dir, name),
+        }
+    }
+
+    /// Identifies a file that was pinned as `name` in `dir`.
+    pub(super) fn admit(&self, pinned: OwnedFd, dir: &Inode, name: Name) -> Result<Found> {
+        let stat = fd::stat(&pinned)?;
+        if self.boundary.is_hidden(&stat) {
+            return Err(Error::AccessDenied);
+        }
+        let volume = &dir.volume;
+        let volume = volume.below(pinned.as_fd(), &stat, &dir.id, name.as_bytes())?;
+        let is_trigger = stat.stx_attributes.contains(StatxAttributes::AUTOMOUNT);
+        if is_trigger || volume.kind == Kind::Unservable {
+            if self.mount_warnings.fetch_add(1, Relaxed) < MOUNT_WARNINGS_MAX {
+                tracing::warn!("{name:?} is procfs or an automount point, and is not served");
+            }
+            return Err(Error::AccessDenied);
+        }
+        Ok((Arc::new(Inode::new(pinned, &stat, volume)?), stat))
+    }
+
+    /// Pins the parent of `dir`, which may be outside the export.
+    pub(super) fn open_parent(&self, dir: &Inode) -> Result<Found> {
+        let pinned = fd::pin(dir, b"..", true)?;
+        let stat = fd::stat(&pinned)?;
+        let volume = dir.volume.above(pinned.as_fd(), &stat)?;
+        Ok((Arc::new(Inode::new(pinned, &stat, volume)?), stat))
+    }
+
+    fn cached(&self, key: Key, may_block: bool) -> Result<Option<Found>> {
+        let (inode, verified) = match key == self.root.key {
+            true => (self.root.clone(), None),
+            false => match self.cache.get(key) {
+                Some(Slot { inode, verified }) => (inode, Some(verified)),
+                None => return Ok(None),
+            },
+        };
+        if inode.volume.kind.is_remote() && !may_block {
+            return Err(Error::WouldBlock);
+        }
+        let stat = fd::stat(&*inode)?;
+        if inode.counts_links && stat.stx_nlink == 0 {
+            self.cache.remove(key);
+            self.search.deleted(key);
+            return Err(Error::Stale);
+        }
+        if let Some(verified) = verified {
+            let is_due = verified.elapsed() > VERIFY_INTERVAL;
+            let must_verify = is_due || inode.is_directory() || !inode.counts_links;
+            if must_verify && !self.boundary.surely_contains(&self.root, &*inode) {
+                self.cache.remove(key);
+                return Ok(None);
+            } else if is_due {
+                self.cache.renew(key);
+            }
+        }
+        Ok(Some((inode, stat)))
+    }
+
+    fn by_handle(&self, id: &FileId) -> Result<Option<Found>> {
+        if !self.opens_by_handle {
+            return Ok(None);
+        }
+        let pinned = match self.root.volume.open(id) {
+            Ok(pinned) => pinned,
+            Err(Errno::STALE) => return Err(Error::Stale),
+            Err(_) => return Ok(None),
+        };
+        let stat = fd::stat(&pinned)?;
+        if stat.stx_nlink == 0 || self.boundary.is_hidden(&stat) {
+            return Err(Error::Stale);
+        } else if !self.boundary.surely_contains(&self.root, &pinned) {
+            return Ok(None);
+        }
+        let inode = Inode::new(pinned, &stat, self.root.volume.clone())?;
+        Ok((inode.id == *id).then(|| (self.cache.insert(Arc::new(inode)), stat)))
+    }
+
+    fn locate(&self, key: Key, trail: &mut Trail) -> Result<Option<Found>> {
+        match self.cached(key, trail.may_block) {
+            Ok(None) => self.by_index(key, trail),
+            // A directory that is gone says nothing of the files that were once in it.
+            Err(Error::Stale) => Ok(None),
+            found => found,
+        }
+    }
+
+    fn by_index(&self, key: Key, trail: &mut Trail) -> Result<Option<Found>> {
+        if trail.tried.len() >= TRAIL_LEN_MAX || !trail.tried.insert(key) {
+            return Ok(None);
+        }
+        let mut former_dirs = Vec::new();
+        for place in self.index.places(key, trail.may_block)? {
+            let (Ok(name), Some((dir, _))) =
+                (Name::new(&place.name), self.locate(place.dir, trail)?)
+            else {
+                continue;
+            };
+            match self.open_child(&dir, name, trail.may_block) {
+                Ok((child, stat)) if child.key == key => {
+                    return Ok(Some((self.cache.insert(child), stat)));
+                }
+                Err(error @ (Error::WouldBlock | Error::TryLater)) => return Err(error),
+                Err(Error::AccessDenied) => trail.met_locked_directory = true,
+                _ => former_dirs.push(dir),
+            }
+        }
+        if !trail.may_block || self.search.is_known_gone(key) {
+            return Ok(None);
+        }
+        Ok(former_dirs.iter().find_map(|dir| self.renamed_in(dir, key)))
+    }
+
+    /// Most renames stay in their directory, and a look there saves a walk.
+    fn renamed_in(&self, dir: &Inode, key: Key) -> Option<Found> {
+        let mut budget = SIBLINGS_MAX;
+        let scanned = fd::scan(dir, 0, |name, _| {
+            budget -= 1;
+            match self.open_child(dir, name, true) {
+                Ok((child, stat)) if child.key == key => {
+                    self.saw(&child, dir, name);
+                    ControlFlow::Break(Some((self.cache.insert(child), stat)))
+                }
+                _ if budget == 0 => ControlFlow::Break(None),
+                _ => ControlFlow::Continue(()),
+            }
+        });
+        scanned.ok()?.break_value()?
+    }
+}
+
+/// How long a file in use may be served after it was moved out of the export.
+const VERIFY_INTERVAL: Duration = Duration::from_millis(10);
+
+/// How many directories one attempt to follow the index may pass, which bounds its recursion.
+const TRAIL_LEN_MAX: usize = 96;
+
+const SIBLINGS_MAX: usize = 1024;
+const MOUNT_WARNINGS_MAX: u32 = 16;

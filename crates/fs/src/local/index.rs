@@ -1,0 +1,261 @@
+//! Where each file was last seen: a hash table in a file.
+//!
+//! The index is only a hint. Whatever it says is checked by opening the file, and whatever it lacks
+//! is found by a search. So it needs no journal, checksum or `fsync`: any bytes at all make a valid
+//! index, and damaged pages heal as they are written.
+//!
+//! The file is a power of two of pages, and the low bits of a key choose its page. A page is a run
+//! of records, oldest first: key (8 bytes), key of the directory (8), length of the name (1), name.
+//! When a page overflows, the file is appended to itself. That doubles the table, and each copy of
+//! a page drops the records of its twin when it is next written. At the size limit the page's
+//! oldest records go instead.
+//!
+//! Calls only queue their changes; a background thread writes them.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, IoSliceMut};
+use std::os::unix::fs::FileExt;
+use std::sync::{Mutex, Once, RwLock};
+
+use rustix::fs::MemfdFlags;
+use rustix::io::{Errno, ReadWriteFlags};
+
+use super::inode::Key;
+use crate::lock::{lock, read, write};
+use crate::{Error, Name, Result};
+
+pub(super) struct Index {
+    file: File,
+    /// The number of pages. Held for writing while one is written, so that none is read torn.
+    pages: RwLock<u64>,
+    pages_max: u64,
+    /// Changes not yet written: whether the file is at the place or has left it.
+    pending: Mutex<BTreeMap<(Key, Place), bool>>,
+    flushing: Mutex<()>,
+    warned: Once,
+}
+
+/// A name in a directory.
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(super) struct Place {
+    pub(super) dir: Key,
+    pub(super) name: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+struct Record<'a> {
+    key: Key,
+    dir: Key,
+    name: &'a [u8],
+}
+
+type Page = [u8; PAGE_BYTES];
+
+impl Index {
+    /// Without a file, the index is kept in memory, and is smaller.
+    pub(super) fn new(file: Option<File>) -> io::Result<Self> {
+        let (file, bytes_max) = match file {
+            Some(file) => (file, FILE_BYTES_MAX),
+            None => {
+                let memory = rustix::fs::memfd_create(c"flitfs-index", MemfdFlags::CLOEXEC)?;
+                (memory.into(), MEMORY_BYTES_MAX)
+            }
+        };
+        let pages_max = bytes_max / PAGE_BYTES as u64;
+        let pages = (file.metadata()?.len() / PAGE_BYTES as u64).clamp(1, pages_max);
+        Ok(Self {
+            file,
+            pages: RwLock::new(1 << pages.ilog2()),
+            pages_max,
+            pending: Mutex::default(),
+            flushing: Mutex::default(),
+            warned: Once::new(),
+        })
+    }
+
+    /// Records that a file is, or is no longer, called `name` in `dir`.
+    pub(super) fn update(&self, key: Key, dir: Key, name: Name, is_there: bool) {
+        let name = name.as_bytes().to_vec();
+        let mut pending = lock(&self.pending);
+        if pending.len() < PENDING_MAX {
+            pending.insert((key, Place { dir, name }), is_there);
+        }
+    }
+
+    /// The places that a file may be in, the likeliest first.
+    pub(super) fn places(&self, key: Key, may_block: bool) -> Result<Vec<Place>> {
+        let first = Place {
+            dir: Key(0),
+            name: Vec::new(),
+        };
+        // A change leaves the queue only once it is in the file, so this order misses none.
+        let pending: Vec<_> = lock(&self.pending)
+            .range((key, first)..)
+            .take_while(|((other, _), _)| *other == key)
+            .map(|((_, place), &is_there)| (place.clone(), is_there))
+            .collect();
+        let page = self.read_page(key, may_block)?;
+        let mut places: Vec<_> = records(&page)
+            .filter(|record| record.key == key)
+            .map(|record| Place {
+                dir: record.dir,
+                name: record.name.to_vec(),
+            })
+            .filter(|place| pending.iter().all(|(changed, _)| changed != place))
+            .collect();
+        let arrivals = pending.into_iter().filter(|(_, is_there)| *is_there);
+        places.extend(arrivals.map(|(place, _)| place));
+        places.reverse();
+        Ok(places)
+    }
+
+    /// Lets a thread that can wait make room in the queue, rather than have its changes dropped.
+    pub(super) fn flush_if_behind(&self) {
+        if lock(&self.pending).len() > PENDING_MAX / 2 {
+            self.flush();
+        }
+    }
+
+    /// Writes the changes that are queued.
+    pub(super) fn flush(&self) {
+        let _flushing = lock(&self.flushing);
+        let batches = lock(&self.pending).len().div_ceil(BATCH_LEN);
+        for _ in 0..batches {
+            let batch: Vec<_> = lock(&self.pending)
+                .iter()
+                .take(BATCH_LEN)
+                .map(|(change, &is_there)| (change.clone(), is_there))
+                .collect();
+            for (change, is_there) in batch {
+                let (key, Place { dir, ref name }) = change;
+                if let Err(error) = self.apply(Record { key, dir, name }, is_there) {
+                    self.warned.call_once(|| {
+                        tracing::warn!("cannot write the index; handles may be slow: {error}");
+                    });
+                }
+                let mut pending = lock(&self.pending);
+                if pending.get(&change) == Some(&is_there) {
+                    pending.remove(&change);
+                }
+            }
+        }
+    }
+
+    fn apply(&self, change: Record, is_there: bool) -> io::Result<()> {
+        let pages = *read(&self.pages);
+        let offset = page_offset(change.key, pages);
+        let mut page = [0; PAGE_BYTES];
+        self.file.read_at(&mut page, offset)?;
+        let mut kept: Vec<_> = records(&page)
+            .filter(|record| page_offset(record.key, pages) == offset)
+            .collect();
+        if kept.contains(&change) == is_there {
+            return Ok(());
+        }
+        if is_there {
+            let same_file = || kept.iter().filter(|record| record.key == change.key);
+            if let Some(&oldest) = same_file().rev().nth(PLACES_MAX - 1) {
+                kept.retain(|record| *record != oldest);
+            }
+            kept.push(change);
+        } else {
+            kept.retain(|record| *record != change);
+        }
+        while kept.iter().map(Record::len).sum::<usize>() > PAGE_BYTES {
+            if pages < self.pages_max && self.double(pages).is_ok() {
+                return self.apply(change, is_there);
+            }
+            kept.remove(0);
+        }
+        let bytes = encode(&kept);
+        let _writing = write(&self.pages);
+        self.file.write_all_at(&bytes, offset)
+    }
+
+    fn double(&self, pages: u64) -> io::Result<()> {
+        let mut page = [0; PAGE_BYTES];
+        for number in 0..pages {
+            self.file.read_at(&mut page, number * PAGE_BYTES as u64)?;
+            let twin = (pages + number) * PAGE_BYTES as u64;
+            self.file.write_all_at(&page, twin)?;
+        }
+        *write(&self.pages) = pages * 2;
+        Ok(())
+    }
+
+    /// What cannot be read is empty.
+    fn read_page(&self, key: Key, may_block: bool) -> Result<Page> {
+        let pages = match may_block {
+            true => read(&self.pages),
+            false => self.pages.try_read().map_err(|_| Error::WouldBlock)?,
+        };
+        let offset = page_offset(key, *pages);
+        let mut page = [0; PAGE_BYTES];
+        if !may_block {
+            let buffers = &mut [IoSliceMut::new(&mut page)];
+            match rustix::io::preadv2(&self.file, buffers, offset, ReadWriteFlags::NOWAIT) {
+                Ok(_) => return Ok(page),
+                Err(Errno::AGAIN) => return Err(Error::WouldBlock),
+                Err(_) => {}
+            }
+        }
+        _ = self.file.read_at(&mut page, offset);
+        Ok(page)
+    }
+}
+
+impl Record<'_> {
+    fn len(&self) -> usize {
+        8 + 8 + 1 + self.name.len()
+    }
+}
+
+fn page_offset(key: Key, pages: u64) -> u64 {
+    (key.0 & (pages - 1)) * PAGE_BYTES as u64
+}
+
+fn records(page: &Page) -> impl Iterator<Item = Record<'_>> {
+    let mut rest = page.as_slice();
+    std::iter::from_fn(move || {
+        let (key, tail) = rest.split_first_chunk()?;
+        let (dir, tail) = tail.split_first_chunk()?;
+        let (&len, tail) = tail.split_first()?;
+        let name;
+        (name, rest) = tail.split_at_checked(usize::from(len))?;
+        (len > 0).then(|| Record {
+            key: Key(u64::from_le_bytes(*key)),
+            dir: Key(u64::from_le_bytes(*dir)),
+            name,
+        })
+    })
+}
+
+fn encode(records: &[Record]) -> Vec<u8> {
+    let mut page = Vec::with_capacity(PAGE_BYTES);
+    for record in records {
+        page.extend_from_slice(&record.key.0.to_le_bytes());
+        page.extend_from_slice(&record.dir.0.to_le_bytes());
+        page.push(record.name.len() as u8);
+        page.extend_from_slice(record.name);
+    }
+    page.resize(PAGE_BYTES, 0);
+    page
+}
+
+const PAGE_BYTES: usize = 4096;
+const FILE_BYTES_MAX: u64 = 512 << 20;
+const MEMORY_BYTES_MAX: u64 = 32 << 20;
+
+/// How many hard links of one file are remembered.
+const PLACES_MAX: usize = 4;
+
+/// How many changes may wait. More are dropped.
+const PENDING_MAX: usize = 1 << 16;
+
+/// How many changes are copied out of the queue under one hold of its lock.
+const BATCH_LEN: usize = 256;
+
+#[cfg(test)]
+#[path = "index_tests.rs"]
+mod tests;

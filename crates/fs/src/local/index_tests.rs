@@ -1,0 +1,66 @@
+use super::*;
+use crate::digest::digest64;
+
+fn key(number: u64) -> Key {
+    Key(digest64(&[&number.to_be_bytes()]))
+}
+
+fn note(index: &Index, number: u64, name: &str, is_there: bool) {
+    index.update(key(number), Key(1), Name::new(name).unwrap(), is_there);
+}
+
+fn names(index: &Index, number: u64) -> Vec<String> {
+    let places = index.places(key(number), true).unwrap().into_iter();
+    places
+        .map(|it| String::from_utf8(it.name).unwrap())
+        .collect()
+}
+
+#[test]
+fn growth_and_reopening_lose_nothing() {
+    let file = tempfile::tempfile().unwrap();
+    let index = Index::new(file.try_clone().ok()).unwrap();
+    let name = |number| format!("{number:0width$}", width = number as usize % 256);
+    (0..3000).for_each(|number| note(&index, number, &name(number), true));
+    index.flush();
+    assert!(lock(&index.pending).is_empty());
+    assert!(file.metadata().unwrap().len() <= 2 << 20);
+
+    let index = Index::new(Some(file)).unwrap();
+    assert!((0..3000).all(|number| names(&index, number) == [name(number)]));
+}
+
+#[test]
+fn queued_changes_override_written_ones() {
+    let index = Index::new(None).unwrap();
+    note(&index, 0, "old", true);
+    index.flush();
+    note(&index, 0, "old", false);
+    note(&index, 0, "new", true);
+    assert_eq!(names(&index, 0), ["new"]);
+    index.flush();
+    assert_eq!(names(&index, 0), ["new"]);
+}
+
+#[test]
+fn only_the_latest_links_are_kept() {
+    let index = Index::new(None).unwrap();
+    for name in ["a", "b", "c", "d", "e", "f"] {
+        note(&index, 0, name, true);
+        index.flush();
+    }
+    assert_eq!(names(&index, 0), ["f", "e", "d", "c"]);
+}
+
+#[test]
+fn full_index_drops_the_oldest() {
+    let mut index = Index::new(None).unwrap();
+    index.pages_max = 2;
+    for number in 0..1000 {
+        note(&index, number, "name", true);
+        index.flush();
+    }
+    assert_eq!(index.file.metadata().unwrap().len(), 2 * PAGE_BYTES as u64);
+    assert!(names(&index, 0).is_empty());
+    assert!((900..1000).all(|number| names(&index, number) == ["name"]));
+}

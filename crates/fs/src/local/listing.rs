@@ -1,0 +1,207 @@
+//! Listing directories, with cookies that outlive changes to them.
+//!
+//! On ext4, XFS and btrfs the kernel's own offsets serve. Elsewhere an offset may be a mere count
+//! of entries (overlayfs, older tmpfs), so the cookie is a keyed hash of the name, and entries come
+//! in the order of their cookies. That takes a sorted snapshot of the whole directory, which is
+//! kept between calls so that listing stays linear.
+
+use std::collections::VecDeque;
+use std::ops::{ControlFlow, Range};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustix::fs::RawDirEntry;
+use rustix::io::Errno;
+
+use super::export::Export;
+use super::fd;
+use super::inode::Inode;
+use super::volume::Kind;
+use crate::digest::{digest, digest64};
+use crate::lock::lock;
+use crate::{Cookie, DirEntry, Error, FileId, Name, Result, Timestamp, Visitor};
+
+pub(super) struct Listings {
+    /// Keeps clients from making two names with one cookie.
+    secret: [u8; 16],
+    /// The least recently used first.
+    snapshots: Mutex<VecDeque<(Arc<Snapshot>, Instant)>>,
+}
+
+struct Snapshot {
+    dir: FileId,
+    /// The directory's ctime, if any later change is sure to alter it.
+    ctime: Option<Timestamp>,
+    /// Until then, the snapshot is used even if the directory changes. Taking it again for every
+    /// call would make emptying a directory quadratic.
+    trusted_until: Instant,
+    entries: Vec<Listed>,
+    names: Vec<u8>,
+}
+
+struct Listed {
+    cookie: u64,
+    fileid: u64,
+    name: Range<usize>,
+}
+
+impl Listings {
+    pub(super) fn new(key: &[u8; 16]) -> Self {
+        Self {
+            secret: digest(&[key, b"cookies"]).to_be_bytes(),
+            snapshots: Mutex::default(),
+        }
+    }
+
+    pub(super) fn list(
+        &self,
+        export: &Export,
+        dir: &Inode,
+        after: Cookie,
+        visit: &mut Visitor,
+    ) -> Result<ControlFlow<()>> {
+        if dir.volume.kind.has_stable_offsets() {
+            return list_by_offset(export, dir, after, visit);
+        }
+        let ctime = fd::timestamp(fd::stat(dir)?.stx_ctime);
+        let is_usable = |snapshot: &Arc<Snapshot>| {
+            snapshot.ctime == Some(ctime) || snapshot.trusted_until > Instant::now()
+        };
+        let kept = self.kept(&dir.id).filter(is_usable);
+        let snapshot = match kept.filter(|_| after != Cookie::START) {
+            Some(snapshot) => snapshot,
+            None => Arc::new(self.take_snapshot(export, dir, ctime)?),
+        };
+        let flow = snapshot.list(export, dir, after, visit)?;
+        if flow.is_break() {
+            self.keep(snapshot);
+        }
+        Ok(flow)
+    }
+
+    /// Drops the snapshots of listings that have ended.
+    pub(super) fn sweep(&self) {
+        lock(&self.snapshots).retain(|(_, used)| used.elapsed() < SNAPSHOT_IDLE_TIME_MAX);
+    }
+
+    fn take_snapshot(&self, export: &Export, dir: &Inode, ctime: Timestamp) -> Result<Snapshot> {
+        let start = Instant::now();
+        let ctime = ctime.is_settled().then_some(ctime);
+        let (mut entries, mut names) = (Vec::new(), Vec::new());
+        _ = fd::scan(dir, 0, |name, entry| {
+            if !is_hidden(export, dir, name, entry) {
+                let name = name.as_bytes();
+                entries.push(Listed {
+                    // Linux uses a cookie as a file offset, which must not be negative.
+                    cookie: (digest64(&[&self.secret, name]) >> 1).max(Cookie::MIN.0),
+                    fileid: entry.ino(),
+                    name: names.len()..names.len() + name.len(),
+                });
+                names.extend_from_slice(name);
+            }
+            ControlFlow::<()>::Continue(())
+        })?;
+        entries.sort_unstable_by_key(|entry| entry.cookie);
+        entries.dedup_by_key(|entry| &names[entry.name.clone()]);
+        Ok(Snapshot {
+            dir: dir.id,
+            ctime,
+            trusted_until: Instant::now() + start.elapsed() * TRUST_FACTOR,
+            entries,
+            names,
+        })
+    }
+
+    fn kept(&self, dir: &FileId) -> Option<Arc<Snapshot>> {
+        let snapshots = lock(&self.snapshots);
+        let (snapshot, _) = snapshots.iter().find(|(kept, _)| kept.dir == *dir)?;
+        Some(snapshot.clone())
+    }
+
+    fn keep(&self, snapshot: Arc<Snapshot>) {
+        let mut snapshots = lock(&self.snapshots);
+        snapshots.retain(|(kept, _)| kept.dir != snapshot.dir);
+        let mut bytes: usize = snapshots.iter().map(|(kept, _)| kept.bytes()).sum();
+        while (snapshots.len() >= SNAPSHOTS_MAX || bytes + snapshot.bytes() > SNAPSHOT_BYTES_MAX)
+            && let Some((oldest, _)) = snapshots.pop_front()
+        {
+            bytes -= oldest.bytes();
+        }
+        snapshots.push_back((snapshot, Instant::now()));
+    }
+}
+
+impl Snapshot {
+    fn list(
+        &self,
+        export: &Export,
+        dir: &Inode,
+        after: Cookie,
+        visit: &mut Visitor,
+    ) -> Result<ControlFlow<()>> {
+        let first = self.entries.partition_point(|it| it.cookie <= after.0);
+        for entry in &self.entries[first..] {
+            let name = Name::new(&self.names[entry.name.clone()]).expect("it was listed");
+            let mut fileid = entry.fileid;
+            // An overlay's fileids are not its inode numbers.
+            if dir.volume.kind == Kind::Overlay {
+                match export.open_child(dir, name, true) {
+                    Ok((child, _)) => fileid = child.fileid,
+                    Err(Error::NotFound) => continue,
+                    Err(Error::TryLater) => return Err(Error::TryLater),
+                    Err(_) => {}
+                }
+            }
+            let entry = DirEntry {
+                name,
+                fileid,
+                cookie: Cookie(entry.cookie),
+            };
+            if visit(entry).is_break() {
+                return Ok(ControlFlow::Break(()));
+            }
+        }
+        Ok(ControlFlow::Continue(()))
+    }
+
+    fn bytes(&self) -> usize {
+        self.entries.capacity() * size_of::<Listed>() + self.names.capacity()
+    }
+}
+
+fn list_by_offset(
+    export: &Export,
+    dir: &Inode,
+    after: Cookie,
+    visit: &mut Visitor,
+) -> Result<ControlFlow<()>> {
+    let listed = fd::scan(dir, after.0, |name, entry| {
+        if is_hidden(export, dir, name, entry) {
+            return ControlFlow::Continue(());
+        }
+        visit(DirEntry {
+            name,
+            fileid: entry.ino(),
+            cookie: Cookie(entry.next_entry_cookie()),
+        })
+    });
+    listed.map_err(|errno| match errno {
+        Errno::INVAL => Error::BadCookie,
+        Errno::NOENT => Error::Stale,
+        _ => errno.into(),
+    })
+}
+
+fn is_hidden(export: &Export, dir: &Inode, name: Name, entry: &RawDirEntry) -> bool {
+    use rustix::fs::FileType::{Directory, Unknown};
+    let may_be_directory = matches!(entry.file_type(), Directory | Unknown);
+    export.boundary.hides_entry(dir, name, may_be_directory)
+}
+
+/// How long a snapshot is used in spite of changes, in multiples of the time it took to make.
+const TRUST_FACTOR: u32 = 10;
+
+/// The latest snapshot is kept whatever its size.
+const SNAPSHOT_BYTES_MAX: usize = 64 << 20;
+const SNAPSHOTS_MAX: usize = 256;
+const SNAPSHOT_IDLE_TIME_MAX: Duration = Duration::from_secs(10);

@@ -1,0 +1,209 @@
+//! Making files and changing their attributes.
+
+use std::fs::File;
+
+use rustix::fs::{
+    AtFlags, CWD, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, Uid,
+};
+use rustix::io::Errno;
+
+use super::boundary::Boundary;
+use super::data::{close_if_executable, keep_open};
+use super::inode::Inode;
+use super::{LocalFs, LocalNode, acl, fd};
+use crate::attributes::{SET_GID, SET_UID};
+use crate::{Context, Entry, Error, FileType, Name, NewFile, Result, SetAttributes, SetTime};
+
+impl LocalFs {
+    pub(super) fn create_file(
+        &self,
+        cx: &Context,
+        dir: &LocalNode,
+        name: Name,
+        new: NewFile,
+        set: &SetAttributes,
+    ) -> Result<Entry> {
+        dir.ensure_changeable(cx)?;
+        ensure_valid(set)?;
+        let (mode, mut rest) = new.initial_attributes(cx.caller, set)?;
+        if Boundary::is_reserved(name) {
+            return Err(Error::AccessDenied);
+        }
+        let made = {
+            let _caller = self.credentials.act_as(cx.caller)?;
+            make(&dir.inode, name, new, mode)
+        };
+        let mut node = match made {
+            Ok(file) => self.adopt(&dir.inode, name, file)?,
+            Err(Errno::EXIST) => return self.repeated_create(&dir.inode, name, new),
+            Err(errno) => return Err(errno.into()),
+        };
+
+        // A local process may have swapped another file in, which is not the caller's to change.
+        let is_ours = node.attributes.file_type == new.file_type()
+            && node.attributes.uid == self.credentials.acting_uid(cx.caller);
+        let is_unmasked = is_ours && unmask(&dir.inode, &mut node, mode)?;
+        // `mkdir` ignores the set-ID bits, and `chown` clears them.
+        let set_ids = mode & (SET_UID | SET_GID);
+        if set_ids != 0 && (node.inode.is_directory() || rest.uid.or(rest.gid).is_some()) {
+            rest.mode = Some(node.attributes.mode | set_ids);
+        }
+        let has_rest = rest != SetAttributes::default();
+        if has_rest && node.attributes.file_type == new.file_type() {
+            self.apply(cx, &node, &rest)?;
+        }
+
+        // What cannot be opened is costly to flush, and is born in its directory's transaction.
+        if matches!(new.file_type(), FileType::Regular | FileType::Directory)
+            || is_unmasked
+            || has_rest
+        {
+            self.durability.flush(&node.inode)?;
+        }
+        self.durability.flush(&dir.inode)?;
+        Ok(node.inode.entry(&fd::stat(&*node.inode)?))
+    }
+
+    pub(super) fn change_attributes(
+        &self,
+        cx: &Context,
+        node: &LocalNode,
+        set: &SetAttributes,
+    ) -> Result<()> {
+        cx.ensure_may_block()?;
+        ensure_valid(set)?;
+        if *set == SetAttributes::default() {
+            return Ok(());
+        }
+        self.apply(cx, node, set)?;
+        self.durability.flush(&node.inode)?;
+        let mut node = node.clone();
+        node.attributes.mode = set.mode.unwrap_or(node.attributes.mode);
+        close_if_executable(&node);
+        Ok(())
+    }
+
+    /// Takes in what was just made as `name`; `file` is its descriptor, if it is a regular file.
+    fn adopt(&self, dir: &Inode, name: Name, file: Option<File>) -> Result<LocalNode> {
+        let Some(file) = file else {
+            return self.export.lookup(dir, name, true).map(LocalNode::from);
+        };
+        let pinned = fd::reopen(&file, OFlags::PATH)?.into();
+        let (inode, stat) = self.export.admit(pinned, dir, name)?;
+        self.export.saw(&inode, dir, name);
+        let inode = self.export.cache.insert(inode);
+        // This descriptor can write whatever the mode is.
+        keep_open(&inode, file, OFlags::RDWR);
+        Ok((inode, stat).into())
+    }
+
+    fn repeated_create(&self, dir: &Inode, name: Name, new: NewFile) -> Result<Entry> {
+        let (inode, stat) = match new {
+            NewFile::Exclusive(_) => self.export.lookup(dir, name, true)?,
+            _ => return Err(Error::Exists),
+        };
+        let entry = inode.entry(&stat);
+        if !new.made(&entry.attributes) {
+            return Err(Error::Exists);
+        }
+        // The server may have been killed before it flushed the first time.
+        self.durability.flush(&inode)?;
+        self.durability.flush(dir)?;
+        Ok(entry)
+    }
+
+    /// The order matters: a new owner or size clears set-ID bits, and a new size moves the mtime.
+    fn apply(&self, cx: &Context, node: &LocalNode, set: &SetAttributes) -> Result<()> {
+        let inode = &*node.inode;
+        if [set.atime, set.mtime].contains(&Some(SetTime::Now)) {
+            node.ensure_acl(cx, acl::WRITE)?;
+        }
+        let resize = match set.size {
+            Some(size) => Some((self.writer(cx, node)?, size)),
+            None => None,
+        };
+        // Symlinks have no mode of their own.
+        let mode = set.mode.filter(|_| inode.file_type != FileType::Symlink);
+        // A resize sets the mtime itself, which a writer who is not the owner could not do.
+        let mtime = set
+            .mtime
+            .filter(|&mtime| mtime != SetTime::Now || resize.is_none());
+
+        let _caller = self.credentials.act_as(cx.caller)?;
+        if set.uid.or(set.gid).is_some() {
+            let (uid, gid) = (set.uid.map(Uid::from_raw), set.gid.map(Gid::from_raw));
+            rustix::fs::chownat(inode, c"", uid, gid, AtFlags::EMPTY_PATH)?;
+        }
+        if let Some((file, size)) = resize {
+            file.set_len(size)?;
+        }
+        if let Some(mode) = mode {
+            let _widening = self.widening.exclude();
+            fd::chmod(inode, mode & 0o7777)?;
+        }
+        if set.atime.or(mtime).is_some() {
+            let times = Timestamps {
+                last_access: timespec(set.atime),
+                last_modification: timespec(mtime),
+            };
+            rustix::fs::utimensat(CWD, fd::proc_path(inode), &times, AtFlags::empty())?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns the descriptor of a regular file. `O_EXCL` never opens what exists, nor follows a link.
+fn make(dir: &Inode, name: Name, new: NewFile, mode: u32) -> Result<Option<File>, Errno> {
+    use rustix::fs::FileType as Type;
+    let (name, mode) = (name.as_bytes(), Mode::from_raw_mode(mode));
+    let device = rustix::fs::makedev(new.device().major, new.device().minor);
+    let make_node = |file_type| rustix::fs::mknodat(dir, name, file_type, mode, device);
+    match new {
+        NewFile::Regular | NewFile::Exclusive(_) => {
+            let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
+            return Ok(Some(rustix::fs::openat(dir, name, flags, mode)?.into()));
+        }
+        NewFile::Directory => rustix::fs::mkdirat(dir, name, mode)?,
+        NewFile::Symlink(target) => rustix::fs::symlinkat(target, dir, name)?,
+        // The system call takes 32 bits, and would make some other device.
+        _ if device > u32::MAX.into() => return Err(Errno::INVAL),
+        NewFile::BlockDevice(_) => make_node(Type::BlockDevice)?,
+        NewFile::CharDevice(_) => make_node(Type::CharacterDevice)?,
+        NewFile::Socket => make_node(Type::Socket)?,
+        NewFile::Fifo => make_node(Type::Fifo)?,
+    }
+    Ok(None)
+}
+
+/// Gives a new file the bits of `mode` that the umask took, and returns whether there were any.
+/// Those that a default ACL took stay off, as they do for a local process.
+fn unmask(dir: &Inode, node: &mut LocalNode, mode: u32) -> Result<bool> {
+    let missing = mode & 0o777 & !node.attributes.mode;
+    if missing == 0 || acl::has_default(dir) {
+        return Ok(false);
+    }
+    node.attributes.mode |= missing;
+    fd::chmod(&*node.inode, node.attributes.mode)?;
+    Ok(true)
+}
+
+/// Refuses the values that the kernel would take as "no change" or "now", or as negative.
+fn ensure_valid(set: &SetAttributes) -> Result<()> {
+    let is_bad = |time| matches!(time, Some(SetTime::To(at)) if at.nanoseconds >= 1_000_000_000);
+    if [set.uid, set.gid].contains(&Some(u32::MAX)) || is_bad(set.atime) || is_bad(set.mtime) {
+        Err(Error::Invalid)
+    } else if set.size > Some(i64::MAX as u64) {
+        Err(Error::TooLarge)
+    } else {
+        Ok(())
+    }
+}
+
+fn timespec(time: Option<SetTime>) -> Timespec {
+    let (tv_sec, tv_nsec) = match time {
+        None => (0, UTIME_OMIT),
+        Some(SetTime::Now) => (0, UTIME_NOW),
+        Some(SetTime::To(time)) => (time.seconds, time.nanoseconds.into()),
+    };
+    Timespec { tv_sec, tv_nsec }
+}

@@ -1,0 +1,330 @@
+//! A directory of this machine, served as a [`FileSystem`].
+//!
+//! Every file is reached one name at a time from a pinned directory ([`fd`]), and is named by its
+//! kernel handle ([`volume`]). [`export`] turns an id back into a file. No attribute or data is
+//! cached, so local changes show at once.
+
+mod acl;
+mod boundary;
+mod cache;
+mod credentials;
+mod data;
+mod durability;
+mod export;
+pub(crate) mod fd;
+mod index;
+mod inode;
+mod listing;
+mod metadata;
+mod names;
+mod search;
+mod sys;
+mod volume;
+mod walk;
+mod widening;
+
+use std::fs::File;
+use std::io;
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rustix::fs::AtFlags;
+use rustix::process::{Resource, getrlimit};
+
+use self::credentials::Credentials;
+use self::durability::Durability;
+use self::export::{Export, Found};
+pub(crate) use self::inode::Inode;
+use self::listing::Listings;
+pub(crate) use self::volume::Kind;
+use self::widening::Widening;
+use crate::{
+    Access, Attributes, Context, Cookie, Entry, Error, FileId, FileSystem, FileType, Limits, Name,
+    NewFile, Result, SetAttributes, Stability, StateDir, Usage, Visitor,
+};
+
+/// A local directory and everything beneath it, mounts included.
+///
+/// It keeps up to about half of the descriptors that `RLIMIT_NOFILE` allows when it is opened, and
+/// runs three background threads until it is dropped.
+pub struct LocalFs {
+    export: Arc<Export>,
+    durability: Arc<Durability>,
+    listings: Arc<Listings>,
+    widening: Widening,
+    credentials: Credentials,
+    threads: Vec<JoinHandle<()>>,
+    _state: StateDir,
+}
+
+/// A file of a [`LocalFs`], for the length of one call.
+#[derive(Clone)]
+pub struct LocalNode {
+    inode: Arc<Inode>,
+    /// As they were when the file was resolved.
+    attributes: Attributes,
+}
+
+impl LocalFs {
+    /// Serves the directory `export`. `state` must have been opened for it, and stays locked.
+    pub fn open(export: &Path, state: StateDir) -> io::Result<Self> {
+        let root = Inode::root(export)?;
+        if !volume::has_generation(&root.id) {
+            tracing::warn!(
+                "the kernel gives no file handles for this export: a client's handle of a deleted \
+                 file may come to name a new one"
+            );
+        }
+        // A cached file takes two descriptors (three at the top of a mount), and a dirty one one.
+        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let cached_files = (descriptors / 8).clamp(8, CACHED_FILES_MAX) as usize;
+        let undo = state.is_writing.then(|| state.open_scratch("undo"));
+        let mut fs = Self {
+            export: Arc::new(Export::new(root, &state, cached_files)?),
+            durability: Arc::new(Durability::new(cached_files)),
+            listings: Arc::new(Listings::new(&state.key())),
+            widening: Widening::new(undo.flatten()),
+            credentials: Credentials::current()?,
+            threads: Vec::new(),
+            _state: state,
+        };
+        fs.start_threads()?;
+        if let Err(error) = fs.widening.recover(&fs.export) {
+            tracing::warn!("cannot restore the mode of a file after a crash: {error}");
+        }
+        Ok(fs)
+    }
+
+    /// Whether the server is privileged enough to act with each caller's identity. If not, all that
+    /// it makes belongs to its own user.
+    pub fn acts_as_caller(&self) -> bool {
+        self.credentials.can_switch()
+    }
+
+    /// How many searches of the whole export have begun, for ids that could not be placed.
+    pub fn searches(&self) -> u64 {
+        self.export.search.walks()
+    }
+
+    fn start_threads(&mut self) -> io::Result<()> {
+        self.spawn("flitfs-search", |export| {
+            export.search.run(|| walk::walk(export));
+        })?;
+        let listings = self.listings.clone();
+        self.spawn("flitfs-tidy", move |export| {
+            while export.search.rest(TIDY_INTERVAL) {
+                export.cache.sweep();
+                export.search.sweep();
+                listings.sweep();
+                export.index.flush();
+            }
+        })?;
+        let durability = self.durability.clone();
+        self.spawn("flitfs-flush", move |export| {
+            while export.search.rest(FLUSH_INTERVAL) {
+                durability.flush_idle();
+            }
+        })
+    }
+
+    fn spawn(&mut self, name: &str, run: impl FnOnce(&Export) + Send + 'static) -> io::Result<()> {
+        let export = self.export.clone();
+        let thread = std::thread::Builder::new().name(name.to_owned());
+        self.threads.push(thread.spawn(move || run(&export))?);
+        Ok(())
+    }
+}
+
+impl Drop for LocalFs {
+    fn drop(&mut self) {
+        self.export.search.stop();
+        for thread in self.threads.drain(..) {
+            _ = thread.join();
+        }
+        self.export.index.flush();
+    }
+}
+
+impl FileSystem for LocalFs {
+    type Node = LocalNode;
+
+    fn root(&self) -> FileId {
+        self.export.root.id
+    }
+
+    fn resolve(&self, cx: &Context, id: &FileId) -> Result<(LocalNode, Attributes)> {
+        let resolve = || self.export.resolve(id, cx.may_block);
+        let node = LocalNode::from(self.widening.unseen(resolve)?);
+        let attributes = node.attributes;
+        Ok((node, attributes))
+    }
+
+    fn attributes(&self, _: &Context, node: &LocalNode) -> Result<Attributes> {
+        let stat = || Ok((&node.inode, fd::stat(&*node.inode)?));
+        Ok(node.inode.attributes(&self.widening.unseen(stat)?.1))
+    }
+
+    fn lookup(&self, cx: &Context, dir: &LocalNode, name: Name) -> Result<Entry> {
+        dir.ensure_directory(cx, acl::EXECUTE)?;
+        let lookup = || self.export.lookup(&dir.inode, name, cx.may_block);
+        let (inode, stat) = self.widening.unseen(lookup)?;
+        Ok(inode.entry(&stat))
+    }
+
+    fn parent(&self, cx: &Context, dir: &LocalNode) -> Result<Entry> {
+        dir.ensure_directory(cx, 0)?;
+        let (inode, stat) = self.export.parent(&dir.inode, cx.may_block)?;
+        Ok(inode.entry(&stat))
+    }
+
+    fn read_dir(
+        &self,
+        cx: &Context,
+        dir: &LocalNode,
+        after: Cookie,
+        visit: &mut Visitor,
+    ) -> Result<ControlFlow<()>> {
+        dir.ensure_directory(cx, acl::READ)?;
+        // Nothing tells whether a directory's blocks are cached.
+        cx.ensure_may_block()?;
+        self.listings.list(&self.export, &dir.inode, after, visit)
+    }
+
+    fn read(
+        &self,
+        cx: &Context,
+        file: &LocalNode,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Result<usize> {
+        self.read_data(cx, file, offset, buffer)
+    }
+
+    fn lend(&self, cx: &Context, file: &LocalNode, offset: u64, len: usize) -> Option<Arc<File>> {
+        self.lend_file(cx, file, offset, len)
+    }
+
+    fn read_link(&self, _: &Context, link: &LocalNode) -> Result<Vec<u8>> {
+        if link.inode.file_type != FileType::Symlink {
+            return Err(Error::Invalid);
+        }
+        Ok(rustix::fs::readlinkat(&*link.inode, c"", Vec::new())?.into_bytes())
+    }
+
+    fn access(&self, cx: &Context, node: &LocalNode) -> Result<Access> {
+        acl::access(&node.inode, &node.attributes, cx.caller)
+    }
+
+    fn usage(&self, _: &Context, node: &LocalNode) -> Result<Usage> {
+        let usage = rustix::fs::fstatvfs(&*node.inode)?;
+        Ok(Usage {
+            bytes_total: usage.f_blocks.saturating_mul(usage.f_frsize),
+            bytes_free: usage.f_bfree.saturating_mul(usage.f_frsize),
+            bytes_available: usage.f_bavail.saturating_mul(usage.f_frsize),
+            files_total: usage.f_files,
+            files_free: usage.f_ffree,
+            files_available: usage.f_favail,
+        })
+    }
+
+    fn limits(&self, _: &Context, node: &LocalNode) -> Result<Limits> {
+        let mut limits = Limits::default();
+        let name_bytes_max = rustix::fs::fstatvfs(&*node.inode)?.f_namemax;
+        limits.name_bytes_max = name_bytes_max.min(limits.name_bytes_max.into()) as u32;
+        limits.links_max = match node.inode.volume.kind {
+            Kind::Xfs | Kind::Tmpfs => i32::MAX as u32,
+            Kind::Btrfs => 65_535,
+            _ => limits.links_max,
+        };
+        Ok(limits)
+    }
+
+    fn set_attributes(&self, cx: &Context, node: &LocalNode, set: &SetAttributes) -> Result<()> {
+        self.change_attributes(cx, node, set)
+    }
+
+    fn write(
+        &self,
+        cx: &Context,
+        file: &LocalNode,
+        offset: u64,
+        data: &[u8],
+        stability: Stability,
+    ) -> Result<usize> {
+        self.write_data(cx, file, offset, data, stability)
+    }
+
+    fn commit(&self, cx: &Context, file: &LocalNode) -> Result<()> {
+        self.commit_data(cx, file)
+    }
+
+    fn write_epoch(&self) -> u64 {
+        self.durability.epoch()
+    }
+
+    fn create(
+        &self,
+        cx: &Context,
+        dir: &LocalNode,
+        name: Name,
+        new: NewFile,
+        set: &SetAttributes,
+    ) -> Result<Entry> {
+        self.create_file(cx, dir, name, new, set)
+    }
+
+    fn link(&self, cx: &Context, file: &LocalNode, dir: &LocalNode, name: Name) -> Result<()> {
+        self.add_name(cx, file, dir, name)
+    }
+
+    fn remove_file(&self, cx: &Context, dir: &LocalNode, name: Name) -> Result<()> {
+        self.remove_name(cx, dir, name, AtFlags::empty())
+    }
+
+    fn remove_dir(&self, cx: &Context, dir: &LocalNode, name: Name) -> Result<()> {
+        self.remove_name(cx, dir, name, AtFlags::REMOVEDIR)
+    }
+
+    fn rename(
+        &self,
+        cx: &Context,
+        from_dir: &LocalNode,
+        from: Name,
+        to_dir: &LocalNode,
+        to: Name,
+    ) -> Result<()> {
+        self.move_name(cx, (from_dir, from), (to_dir, to))
+    }
+}
+
+impl LocalNode {
+    fn ensure_acl(&self, cx: &Context, wanted: u16) -> Result<()> {
+        acl::ensure(&self.inode, &self.attributes, cx.caller, wanted)
+    }
+
+    fn ensure_directory(&self, cx: &Context, wanted: u16) -> Result<()> {
+        match self.inode.is_directory() {
+            true => self.ensure_acl(cx, wanted),
+            false => Err(Error::NotDirectory),
+        }
+    }
+
+    fn ensure_changeable(&self, cx: &Context) -> Result<()> {
+        cx.ensure_may_block()?;
+        self.ensure_directory(cx, acl::WRITE | acl::EXECUTE)
+    }
+}
+
+impl From<Found> for LocalNode {
+    fn from((inode, stat): Found) -> Self {
+        let attributes = inode.attributes(&stat);
+        Self { inode, attributes }
+    }
+}
+
+const CACHED_FILES_MAX: u64 = 4096;
+const TIDY_INTERVAL: Duration = Duration::from_millis(100);
+const FLUSH_INTERVAL: Duration = Duration::from_millis(500);

@@ -1,0 +1,234 @@
+//! Deciding the fate of an id that neither the cache nor the index can place.
+//!
+//! Its file was either moved by a local process or deleted, and only a walk of the whole export
+//! tells which. One thread does all walks; calls register the ids they want and wait a little.
+//! A call that runs out of patience gets "try later", never "stale".
+//!
+//! Walks are costly, so each leaves a census: a Bloom filter of every file that it saw or that was
+//! looked up since it began. An id that is not in it is stale, with no new walk. The census expires
+//! because a file that was moved out may come back. Between walks the thread rests, which bounds
+//! its share of a core however the ids arrive.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::inode::{Inode, Key};
+use crate::lock::lock;
+use crate::{Error, FileId, Result};
+
+#[derive(Default)]
+pub(super) struct Search {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    wanted: HashMap<FileId, Arc<Verdict>>,
+    waiters: usize,
+    /// The filter of the walk under way.
+    building: Option<Filter>,
+    census: Option<Census>,
+    /// Files known to be deleted: the latest, and those before them.
+    deleted: [HashSet<Key>; 2],
+    walks: u64,
+    is_stopped: bool,
+}
+
+type Verdict = OnceLock<Result<Arc<Inode>>>;
+
+struct Census {
+    seen: Filter,
+    /// Files that were wanted and not found, which the filter may wrongly claim.
+    missing: HashSet<Key>,
+    expires: Instant,
+}
+
+impl Search {
+    /// Records that a file is in the export, and hands it to whoever waits for it.
+    pub(super) fn saw(&self, inode: &Arc<Inode>) {
+        let state = &mut *lock(&self.state);
+        for deleted in &mut state.deleted {
+            deleted.remove(&inode.key);
+        }
+        if let Some(filter) = &mut state.building {
+            filter.insert(inode.key);
+        }
+        if let Some(census) = &mut state.census {
+            census.seen.insert(inode.key);
+            census.missing.remove(&inode.key);
+        }
+        if let Some(verdict) = state.wanted.remove(&inode.id) {
+            _ = verdict.set(Ok(inode.clone()));
+            self.changed.notify_all();
+        }
+    }
+
+    /// Records that a file has lost its last name.
+    pub(super) fn deleted(&self, key: Key) {
+        let [latest, earlier] = &mut lock(&self.state).deleted;
+        if latest.len() >= DELETED_MAX {
+            *earlier = std::mem::take(latest);
+        }
+        latest.insert(key);
+    }
+
+    pub(super) fn is_known_gone(&self, key: Key) -> bool {
+        lock(&self.state).is_known_gone(key)
+    }
+
+    /// Finds a file, or proves it stale, by a walk if need be.
+    pub(super) fn find(&self, id: &FileId, may_block: bool) -> Result<Arc<Inode>> {
+        let mut state = lock(&self.state);
+        if state.is_known_gone(Key::of(id)) {
+            return Err(Error::Stale);
+        } else if !may_block {
+            return Err(Error::WouldBlock);
+        } else if state.wanted.len() >= WANTED_MAX {
+            return Err(Error::TryLater);
+        }
+        let verdict = state.wanted.entry(*id).or_default().clone();
+        self.changed.notify_all();
+        if state.waiters < WAITERS_MAX {
+            state.waiters += 1;
+            (state, _) = self
+                .changed
+                .wait_timeout_while(state, PATIENCE, |_| verdict.get().is_none())
+                .unwrap_or_else(PoisonError::into_inner);
+            state.waiters -= 1;
+        }
+        verdict.get().cloned().unwrap_or(Err(Error::TryLater))
+    }
+
+    /// The searching thread. `walk` must call [`Self::saw`] for every file of the export.
+    pub(super) fn run(&self, walk: impl Fn() -> Result<()>) {
+        while let Some(wanted) = self.begin() {
+            let start = Instant::now();
+            let outcome = walk();
+            let duration = start.elapsed();
+            tracing::debug!(?duration, ?outcome, "searched the export");
+            lock(&self.state).conclude(wanted, outcome.is_ok(), duration);
+            self.changed.notify_all();
+            if !self.rest(duration * REST_FACTOR) {
+                return;
+            }
+        }
+    }
+
+    /// Frees a census that has expired.
+    pub(super) fn sweep(&self) {
+        let has_expired = |census: &mut Census| census.expires < Instant::now();
+        let _expired = lock(&self.state).census.take_if(has_expired);
+    }
+
+    /// Sleeps, and returns `false` as soon as the file system is closing.
+    pub(super) fn rest(&self, time: Duration) -> bool {
+        let (state, _) = self
+            .changed
+            .wait_timeout_while(lock(&self.state), time, |state| !state.is_stopped)
+            .unwrap_or_else(PoisonError::into_inner);
+        !state.is_stopped
+    }
+
+    pub(super) fn stop(&self) {
+        lock(&self.state).is_stopped = true;
+        self.changed.notify_all();
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        lock(&self.state).is_stopped
+    }
+
+    pub(super) fn walks(&self) -> u64 {
+        lock(&self.state).walks
+    }
+
+    /// Waits for work, and returns the ids that the coming walk will look for from its start.
+    fn begin(&self) -> Option<HashSet<FileId>> {
+        let is_idle = |state: &mut State| state.wanted.is_empty() && !state.is_stopped;
+        let mut state = self
+            .changed
+            .wait_while(lock(&self.state), is_idle)
+            .unwrap_or_else(PoisonError::into_inner);
+        state.building = Some(Filter::new());
+        state.walks += 1;
+        (!state.is_stopped).then(|| state.wanted.keys().copied().collect())
+    }
+}
+
+impl State {
+    fn is_known_gone(&self, key: Key) -> bool {
+        let is_absent = |census: &Census| {
+            (!census.seen.may_contain(key) || census.missing.contains(&key))
+                && census.expires > Instant::now()
+        };
+        self.deleted.iter().any(|deleted| deleted.contains(&key))
+            || self.census.as_ref().is_some_and(is_absent)
+    }
+
+    fn conclude(&mut self, wanted_at_start: HashSet<FileId>, is_complete: bool, took: Duration) {
+        let Some(seen) = self.building.take().filter(|_| is_complete) else {
+            for (_, verdict) in self.wanted.drain() {
+                _ = verdict.set(Err(Error::TryLater));
+            }
+            return;
+        };
+        // An id that came later may have been passed before it was wanted, and needs the next walk.
+        let is_missing =
+            |id: &FileId, _: &mut _| wanted_at_start.contains(id) || !seen.may_contain(Key::of(id));
+        let mut missing = HashSet::new();
+        for (id, verdict) in self.wanted.extract_if(is_missing) {
+            _ = verdict.set(Err(Error::Stale));
+            missing.insert(Key::of(&id));
+        }
+        self.census = Some(Census {
+            seen,
+            missing,
+            expires: Instant::now() + CENSUS_LIFE_MIN.max(took * CENSUS_LIFE_FACTOR),
+        });
+    }
+}
+
+/// A Bloom filter that sets six bits of one word for a key. It never forgets one, and with a
+/// million in it wrongly claims about one in 20,000.
+struct Filter(Vec<u64>);
+
+impl Filter {
+    fn new() -> Self {
+        Self(vec![0; 1 << FILTER_WORDS_LOG2])
+    }
+
+    fn insert(&mut self, key: Key) {
+        let (word, bits) = Self::position(key);
+        self.0[word] |= bits;
+    }
+
+    fn may_contain(&self, key: Key) -> bool {
+        let (word, bits) = Self::position(key);
+        self.0[word] & bits == bits
+    }
+
+    fn position(Key(key): Key) -> (usize, u64) {
+        let bits = (0..6).fold(0, |bits, field| bits | 1 << (key >> (6 * field) & 63));
+        ((key >> (64 - FILTER_WORDS_LOG2)) as usize, bits)
+    }
+}
+
+/// 8 MiB, of which a small export touches little.
+const FILTER_WORDS_LOG2: u32 = 20;
+
+/// How long a call holds its worker thread for a walk, and how many may at once.
+const PATIENCE: Duration = Duration::from_secs(2);
+const WAITERS_MAX: usize = 8;
+
+const WANTED_MAX: usize = 4096;
+const DELETED_MAX: usize = 1 << 16;
+
+/// The rest after a walk, in lengths of that walk.
+const REST_FACTOR: u32 = 2;
+
+/// The life of a census, in lengths of its walk. If the walk outlasted a call's patience, the
+/// census outlasts the five seconds after which Linux repeats the call.
+const CENSUS_LIFE_FACTOR: u32 = 50;
+const CENSUS_LIFE_MIN: Duration = Duration::from_secs(1);

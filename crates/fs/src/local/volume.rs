@@ -1,0 +1,269 @@
+//! Lasting names for file systems and for the files on them. `docs/handles.md` has the format.
+//!
+//! A volume is a file system (or btrfs subvolume) as seen through one mount. Its id comes from the
+//! file system's UUID, never from its device number. A mount inside the export also mixes in its
+//! mount point, since two mounts may hold clones with equal UUIDs and inode numbers, or differ in
+//! being read-only.
+//!
+//! There is no table of volumes. A file shares the volume of the directory it was found in unless
+//! its mount or device differs; that directory's descriptor keeps those numbers from being reused.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use rustix::fs::{OFlags, Statx};
+use rustix::io::{Errno, Result};
+
+use super::fd;
+use super::sys::{self, KernelHandle};
+use crate::FileId;
+use crate::digest::{digest, digest64};
+
+pub(super) struct Volume {
+    pub(super) id: u64,
+    pub(super) kind: Kind,
+    /// An open file, for the calls that name a file system by one. `None` if it was unreadable.
+    pub(super) anchor: Option<File>,
+    /// Set once a read has shown that the file system does not take `RWF_NOWAIT`.
+    pub(super) lacks_nowait: AtomicBool,
+    mount: Mount,
+    device: (u32, u32),
+}
+
+#[derive(Clone)]
+struct Mount {
+    number: u64,
+    /// A digest of the mount point; 0 for the mount of the export's root.
+    place: u64,
+    /// The volume that holds the mount point.
+    outer: Option<Arc<Volume>>,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Kind {
+    Ext4,
+    Xfs,
+    Btrfs,
+    Tmpfs,
+    Overlay,
+    /// Its kernel handles last only while the kernel caches the inode.
+    Fuse,
+    Network,
+    /// procfs leads to this process's memory, and autofs looks empty until it is triggered.
+    Unservable,
+    Other,
+}
+
+/// What [`Volume::identify`] learns of a file.
+pub(super) struct Identity {
+    pub(super) id: FileId,
+    pub(super) fileid: u64,
+    /// Whether the link count drops to zero with the last name. That of a file from a lower layer
+    /// of an overlay does not.
+    pub(super) counts_links: bool,
+}
+
+impl Volume {
+    /// The volume of the export's root.
+    pub(super) fn top(fd: BorrowedFd, stat: &Statx) -> Result<Arc<Self>> {
+        let mount = Mount {
+            number: stat.stx_mnt_id,
+            place: 0,
+            outer: None,
+        };
+        Self::probe(fd, stat, mount)
+    }
+
+    /// The volume of a file that was found as `name` in `dir`, which is on this volume.
+    pub(super) fn below(
+        self: &Arc<Self>,
+        fd: BorrowedFd,
+        stat: &Statx,
+        dir: &FileId,
+        name: &[u8],
+    ) -> Result<Arc<Self>> {
+        if stat.stx_mnt_id == self.mount.number {
+            return self.beside(fd, stat);
+        }
+        let mount = Mount {
+            number: stat.stx_mnt_id,
+            place: digest64(&[dir.as_bytes(), name]),
+            outer: Some(self.clone()),
+        };
+        Self::probe(fd, stat, mount)
+    }
+
+    /// The volume of the parent of a directory on this volume.
+    pub(super) fn above(self: &Arc<Self>, fd: BorrowedFd, stat: &Statx) -> Result<Arc<Self>> {
+        let mut candidates = std::iter::once(self).chain(&self.mount.outer);
+        let same_mount = candidates.find(|volume| volume.mount.number == stat.stx_mnt_id);
+        same_mount.ok_or(Errno::STALE)?.beside(fd, stat)
+    }
+
+    /// The volume of another file of the same mount.
+    fn beside(self: &Arc<Self>, fd: BorrowedFd, stat: &Statx) -> Result<Arc<Self>> {
+        // An overlay may report a device for each layer.
+        if fd::device(stat) == self.device || self.kind == Kind::Overlay {
+            return Ok(self.clone());
+        }
+        Self::probe(fd, stat, self.mount.clone())
+    }
+
+    fn probe(fd: BorrowedFd, stat: &Statx, mount: Mount) -> Result<Arc<Self>> {
+        let magic = rustix::fs::fstatfs(fd)?.f_type as u32;
+        let kind = Kind::from_magic(magic);
+        let anchor = match u32::from(stat.stx_mode) & libc::S_IFMT {
+            libc::S_IFDIR | libc::S_IFREG => match fd::reopen(fd, OFlags::RDONLY) {
+                Err(Errno::ACCESS) => None,
+                opened => Some(opened?),
+            },
+            _ => None,
+        };
+        let uuid = match (kind, &anchor) {
+            // These derive f_fsid from their UUID (and subvolume), and it needs no open file.
+            (Kind::Ext4 | Kind::Btrfs | Kind::Tmpfs, _) => {
+                rustix::fs::fstatvfs(fd)?.f_fsid.to_be_bytes().to_vec()
+            }
+            (Kind::Xfs, Some(anchor)) => sys::xfs_uuid(anchor)?,
+            (Kind::Other, Some(anchor)) => sys::uuid(anchor).unwrap_or_default(),
+            // An overlay has no UUID that lasts, but its handles hold those of its layers.
+            _ => Vec::new(),
+        };
+        Ok(Arc::new(Self {
+            id: digest64(&[&magic.to_be_bytes(), &mount.place.to_be_bytes(), &uuid]),
+            kind,
+            anchor,
+            lacks_nowait: AtomicBool::new(false),
+            mount,
+            device: fd::device(stat),
+        }))
+    }
+
+    /// Names a file on this volume.
+    pub(super) fn identify(&self, fd: BorrowedFd, stat: &Statx) -> Result<Identity> {
+        let handle = self.kernel_handle(fd)?;
+        let number = stat.stx_ino.to_be_bytes();
+        let id = match &handle {
+            None => {
+                let seconds = stat.stx_btime.tv_sec.to_be_bytes();
+                let nanoseconds = stat.stx_btime.tv_nsec.to_be_bytes();
+                self.id_of(FORM_BIRTH, &[&number, &seconds, &nanoseconds])
+            }
+            Some(handle) => match u8::try_from(handle.kind) {
+                Ok(kind) if self.kind.is_plain() && handle.bytes().len() <= HANDLE_BYTES_MAX => {
+                    self.id_of(FORM_HANDLE, &[&[kind], handle.bytes()])
+                }
+                _ => {
+                    // Copy-up splits a lower file's hard links into files with one handle but
+                    // different numbers. The number of a directory may change at any remount.
+                    let is_directory = u32::from(stat.stx_mode) & libc::S_IFMT == libc::S_IFDIR;
+                    let number = if is_directory { [0; 8] } else { number };
+                    let hash = digest(&[&handle.kind.to_be_bytes(), &number, handle.bytes()]);
+                    self.id_of(FORM_DIGEST, &[&hash.to_be_bytes()])
+                }
+            },
+        };
+        let is_overlay = self.kind == Kind::Overlay;
+        Ok(Identity {
+            id,
+            // The inode numbers of an overlay's layers may collide.
+            fileid: match is_overlay {
+                true => digest64(&[id.as_bytes()]),
+                false => stat.stx_ino,
+            },
+            counts_links: self.kind.is_plain() || is_overlay && handle.is_some_and(is_pure_upper),
+        })
+    }
+
+    /// Opens the file that `id` names, wherever on this volume it is. This needs
+    /// `CAP_DAC_READ_SEARCH`; `ESTALE` proves that the file is gone.
+    pub(super) fn open(&self, id: &FileId) -> Result<OwnedFd> {
+        let prefix = self.id_of(FORM_HANDLE, &[]);
+        match (id.as_bytes().strip_prefix(prefix.as_bytes()), &self.anchor) {
+            (Some([kind, bytes @ ..]), Some(anchor)) => {
+                KernelHandle::new(i32::from(*kind), bytes).open(anchor.as_fd())
+            }
+            _ => Err(Errno::OPNOTSUPP),
+        }
+    }
+
+    fn kernel_handle(&self, fd: BorrowedFd) -> Result<Option<KernelHandle>> {
+        let handle = match self.kind {
+            Kind::Fuse => return Ok(None),
+            Kind::Overlay => KernelHandle::of(fd, libc::AT_HANDLE_FID),
+            _ => KernelHandle::of(fd, 0),
+        };
+        match handle {
+            // If its layers have no handles, an overlay makes one up from the inode number alone.
+            Ok(handle) if self.kind == Kind::Overlay && handle.kind != OVERLAY_HANDLE => Ok(None),
+            Ok(handle) => Ok(Some(handle)),
+            Err(Errno::OPNOTSUPP | Errno::INVAL | Errno::OVERFLOW) => Ok(None),
+            // A sandbox hides the call.
+            Err(Errno::NOSYS | Errno::PERM) => Ok(None),
+            Err(errno) => Err(errno),
+        }
+    }
+
+    fn id_of(&self, form: u8, parts: &[&[u8]]) -> FileId {
+        let mut bytes = Vec::with_capacity(FileId::LEN_MAX);
+        bytes.push(form);
+        bytes.extend(self.id.to_be_bytes());
+        parts.iter().for_each(|part| bytes.extend(*part));
+        FileId::new(&bytes).expect("every form fits")
+    }
+}
+
+impl Kind {
+    pub(crate) fn from_magic(magic: u32) -> Self {
+        match magic {
+            0xef53 => Self::Ext4,
+            0x5846_5342 => Self::Xfs,
+            0x9123_683e => Self::Btrfs,
+            0x0102_1994 => Self::Tmpfs,
+            0x794c_7630 => Self::Overlay,
+            0x6573_5546 => Self::Fuse,
+            // NFS, CIFS, SMB2, Ceph and 9P.
+            0x6969 | 0xff53_4d42 | 0xfe53_4d42 | 0x00c3_6400 | 0x0102_1997 => Self::Network,
+            0x9fa0 | 0x0187 => Self::Unservable,
+            _ => Self::Other,
+        }
+    }
+
+    /// Whether even a `stat` may wait for another process or machine.
+    pub(super) fn is_remote(self) -> bool {
+        matches!(self, Self::Fuse | Self::Network)
+    }
+
+    /// Whether a directory offset still means the same place after entries come and go.
+    pub(super) fn has_stable_offsets(self) -> bool {
+        matches!(self, Self::Ext4 | Self::Xfs | Self::Btrfs)
+    }
+
+    /// Whether its handles and link counts are known to be all that they should be.
+    fn is_plain(self) -> bool {
+        matches!(self, Self::Ext4 | Self::Xfs | Self::Btrfs | Self::Tmpfs)
+    }
+}
+
+/// Whether `id` can tell its file from a later one with the same inode number.
+pub(super) fn has_generation(id: &FileId) -> bool {
+    id.as_bytes().first() != Some(&FORM_BIRTH)
+}
+
+/// Whether an overlay's handle is that of a file with no origin in a lower layer: the flags of
+/// `struct ovl_fh` have `OVL_FH_FLAG_PATH_UPPER`.
+fn is_pure_upper(handle: KernelHandle) -> bool {
+    handle.bytes().get(6).is_some_and(|flags| flags & 4 != 0)
+}
+
+const FORM_HANDLE: u8 = 1;
+const FORM_DIGEST: u8 = 2;
+const FORM_BIRTH: u8 = 3;
+
+/// What an id has left after its form, volume and handle type.
+const HANDLE_BYTES_MAX: usize = FileId::LEN_MAX - 10;
+
+/// `OVL_FILEID_V1`.
+const OVERLAY_HANDLE: i32 = 0xf8;

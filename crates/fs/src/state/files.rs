@@ -1,0 +1,116 @@
+//! The lock, format and key of a state directory.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags};
+
+use super::StateError;
+use crate::digest::digest64;
+use crate::local::fd;
+
+pub(super) struct Directory {
+    pub(super) path: PathBuf,
+    /// Holds the lock.
+    file: File,
+}
+
+/// A directory, its key, and whether the key is new.
+pub(super) type Opened = (Directory, [u8; 16], bool);
+
+impl Directory {
+    /// Makes whatever is missing.
+    pub(super) fn open(path: &Path) -> Result<Opened, StateError> {
+        let unusable = |error| StateError::Unusable {
+            path: path.to_owned(),
+            error,
+        };
+        let directory = Self::make(path).map_err(unusable)?;
+        let path = directory.path.clone();
+        match directory.file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Err(StateError::Locked { path }),
+            Err(TryLockError::Error(error)) => return Err(unusable(error)),
+        }
+        match directory.read(FORMAT).map_err(unusable)? {
+            Some(format) if format == FORMAT_1 => {}
+            Some(_) => return Err(StateError::UnknownFormat { path }),
+            None => directory.write(FORMAT, FORMAT_1).map_err(unusable)?,
+        }
+        let Some(stored) = directory.read(KEY).map_err(unusable)? else {
+            let key = random_key();
+            directory
+                .write(KEY, &with_checksum(&key))
+                .map_err(unusable)?;
+            return Ok((directory, key, true));
+        };
+        match stored.first_chunk() {
+            Some(key) if with_checksum(key) == stored => Ok((directory, *key, false)),
+            _ => Err(StateError::DamagedKey {
+                path: path.join(KEY),
+            }),
+        }
+    }
+
+    fn make(path: &Path) -> io::Result<Self> {
+        let path = std::path::absolute(path)?;
+        let missing = path.ancestors().take_while(|it| !it.exists()).count();
+        let mut builder = DirBuilder::new();
+        builder.recursive(true).mode(0o700).create(&path)?;
+        for parent in path.ancestors().skip(1).take(missing) {
+            File::open(parent)?.sync_all()?;
+        }
+        let file = File::open(&path)?;
+        // A directory with other things in it is not ours to close off; the files are private anyway.
+        if fs::read_dir(&path)?.next().is_none() {
+            _ = file.set_permissions(Permissions::from_mode(0o700));
+        }
+        Ok(Self { path, file })
+    }
+
+    pub(super) fn pin(&self, name: &str) -> io::Result<OwnedFd> {
+        Ok(fd::pin(&self.file, name.as_bytes(), true)?)
+    }
+
+    pub(super) fn open_file(&self, name: &str, flags: OFlags) -> io::Result<File> {
+        let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        Ok(rustix::fs::openat(&self.file, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+    }
+
+    fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        let mut bytes = Vec::new();
+        match self.open_file(name, OFlags::RDONLY) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            file => file?.take(FILE_BYTES_MAX).read_to_end(&mut bytes)?,
+        };
+        Ok(Some(bytes))
+    }
+
+    /// After a crash the file is whole or absent.
+    fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let draft = format!("{name}.new");
+        let mut file = self.open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        rustix::fs::renameat(&self.file, draft, &self.file, name)?;
+        self.file.sync_all()
+    }
+}
+
+pub(super) fn random_key() -> [u8; 16] {
+    let mut key = [0; 16];
+    getrandom::fill(&mut key).expect("the kernel has random numbers");
+    key
+}
+
+fn with_checksum(key: &[u8; 16]) -> Vec<u8> {
+    [key.as_slice(), &digest64(&[key]).to_be_bytes()].concat()
+}
+
+pub(super) const KEY: &str = "key";
+const FORMAT: &str = "format";
+const FORMAT_1: &[u8] = b"flitfs state 1\n";
+const FILE_BYTES_MAX: u64 = 64;

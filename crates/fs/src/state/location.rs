@@ -1,0 +1,79 @@
+//! Where the state goes when the user does not say.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::process::geteuid;
+
+use super::StateError;
+use super::files::{Directory, KEY, Opened};
+use crate::digest::digest;
+use crate::local::{Inode, Kind, fd};
+
+/// The name of a state directory at the top of its export.
+pub(crate) const EXPORT_STATE_NAME: &str = ".flitfs";
+
+/// The directory that holds a subdirectory for each export.
+pub(super) fn home() -> Option<PathBuf> {
+    if geteuid().is_root() {
+        return Some("/var/lib/flitfs".into());
+    }
+    // The XDG Base Directory Specification has relative paths ignored.
+    let is_absolute = |path: &PathBuf| path.is_absolute();
+    let xdg = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
+    let default = || Some(std::env::home_dir()?.join(".local/state"));
+    let base = xdg.filter(is_absolute).or_else(default).filter(is_absolute);
+    Some(base?.join("flitfs"))
+}
+
+pub(super) fn choose(
+    export: &Path,
+    home: Option<&Path>,
+    writable: bool,
+) -> Result<Option<Opened>, StateError> {
+    let root = Inode::root(export).map_err(|error| StateError::Export {
+        path: export.to_owned(),
+        error,
+    })?;
+    // Named by the export's id rather than its path, so it is found wherever that is mounted.
+    let at_home = home.map(|home| home.join(format!("{:032x}", digest(&[root.id.as_bytes()]))));
+    let in_export = Some(export.join(EXPORT_STATE_NAME)).filter(|path| !is_foreign(path));
+
+    // A key that exists is never passed over: clients may hold handles signed with it.
+    let has_key = |path: &&PathBuf| path.join(KEY).exists();
+    if let Some(path) = in_export.iter().chain(&at_home).find(has_key) {
+        return Directory::open(path).map(Some);
+    }
+    let mut candidates = [at_home, in_export.filter(|_| writable)];
+    if home.is_some_and(|home| vanishes_before(home, &root)) {
+        candidates.reverse();
+    }
+    let mut failure = StateError::Unusable {
+        path: export.join(EXPORT_STATE_NAME),
+        error: std::io::Error::other("it is not this user's directory"),
+    };
+    for path in candidates.iter().flatten() {
+        match Directory::open(path) {
+            Err(error @ StateError::Unusable { .. }) => failure = error,
+            opened => return opened.map(Some),
+        }
+    }
+    if writable { Err(failure) } else { Ok(None) }
+}
+
+/// Whether `path` is something that another user could have planted, along with a key.
+fn is_foreign(path: &Path) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|it| !it.is_dir() || it.uid() != geteuid().as_raw())
+}
+
+/// Whether `home` is in memory or in a container's own layer, while the export is elsewhere.
+fn vanishes_before(home: &Path, export: &Inode) -> bool {
+    let Some(existing) = home.ancestors().find_map(|it| super::pin(&it.join("."))) else {
+        return false;
+    };
+    let mount = |stat: rustix::fs::Statx| stat.stx_mnt_id;
+    let kind = rustix::fs::fstatfs(&existing).map(|fs| Kind::from_magic(fs.f_type as u32));
+    matches!(kind, Ok(Kind::Overlay | Kind::Tmpfs))
+        && fd::stat(&existing).map(mount) != fd::stat(export).map(mount)
+}

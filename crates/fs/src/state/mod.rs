@@ -1,0 +1,174 @@
+//! What a server keeps between runs. `docs/handles.md` has the format and the rules of location.
+
+mod files;
+mod location;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, OFlags};
+
+use self::files::Directory;
+pub(crate) use self::location::EXPORT_STATE_NAME;
+use crate::local::fd;
+
+/// The state directory of one export, locked against a second server until it is dropped.
+pub struct StateDir {
+    /// `None` if there was nowhere to write.
+    directory: Option<Directory>,
+    /// Where this user's servers keep their states by default.
+    home: Option<PathBuf>,
+    key: [u8; 16],
+    key_is_new: bool,
+    pub(crate) is_writing: bool,
+}
+
+impl StateDir {
+    /// Finds or makes the state of the directory `export`, in `explicit` if that is given.
+    ///
+    /// `writable` says whether clients may change the export. If not, nothing is ever made or
+    /// changed in it; and if there is then nowhere to write, the state is kept in memory.
+    pub fn open(
+        export: &Path,
+        explicit: Option<&Path>,
+        writable: bool,
+    ) -> Result<Self, StateError> {
+        Self::open_with_home(export, explicit, writable, location::home())
+    }
+
+    fn open_with_home(
+        export: &Path,
+        explicit: Option<&Path>,
+        writable: bool,
+        home: Option<PathBuf>,
+    ) -> Result<Self, StateError> {
+        let opened = match explicit {
+            Some(path) => Some(Directory::open(path)?),
+            None => location::choose(export, home.as_deref(), writable)?,
+        };
+        let (directory, key, key_is_new) = match opened {
+            Some((directory, key, is_new)) => (Some(directory), key, is_new),
+            None => (None, files::random_key(), true),
+        };
+        Ok(Self {
+            directory,
+            home,
+            key,
+            key_is_new,
+            is_writing: writable,
+        })
+    }
+
+    /// The secret that file handles are signed with.
+    pub fn key(&self) -> [u8; 16] {
+        self.key
+    }
+
+    /// Whether the key was made just now, so that no earlier handle is valid. Tell the user.
+    pub fn key_is_new(&self) -> bool {
+        self.key_is_new
+    }
+
+    /// Where the state is; `None` if it is in memory, so that handles die with the process.
+    pub fn path(&self) -> Option<&Path> {
+        Some(&self.directory.as_ref()?.path)
+    }
+
+    /// Opens or makes a file that the server can do without.
+    pub(crate) fn open_scratch(&self, name: &str) -> Option<File> {
+        let directory = self.directory.as_ref()?;
+        let opened = directory.open_file(name, OFlags::RDWR | OFlags::CREATE);
+        let warn =
+            |error: &_| tracing::warn!("cannot open {:?}: {error}", directory.path.join(name));
+        opened.inspect_err(warn).ok()
+    }
+
+    /// Pins what clients must never reach: this state, its key, and those of other exports.
+    pub(crate) fn secrets(&self) -> io::Result<Vec<OwnedFd>> {
+        let mut secrets = Vec::new();
+        if let Some(directory) = &self.directory {
+            secrets.push(directory.pin(".")?);
+            secrets.push(directory.pin(files::KEY)?);
+        }
+        secrets.extend(self.home.iter().filter_map(|home| pin(&home.join("."))));
+        Ok(secrets)
+    }
+
+    /// Pins the directories and symlinks by which the next start will find the secrets.
+    pub(crate) fn approaches(&self) -> Vec<OwnedFd> {
+        let given = self.path().into_iter().chain(self.home.as_deref());
+        let mut paths: Vec<_> = given.map(Path::to_owned).collect();
+        let mut pinned = Vec::new();
+        let mut links_left = SYMLINKS_MAX;
+        while let Some(path) = paths.pop() {
+            for step in path.ancestors() {
+                pinned.extend(pin(step));
+                if let (Ok(target), Some(parent), 1..) =
+                    (step.read_link(), step.parent(), links_left)
+                {
+                    links_left -= 1;
+                    paths.push(parent.join(target));
+                }
+            }
+        }
+        pinned
+    }
+}
+
+fn pin(path: &Path) -> Option<OwnedFd> {
+    fd::pin(CWD, path.as_os_str().as_encoded_bytes(), true).ok()
+}
+
+/// Why a state directory cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StateError {
+    /// The export itself is missing or out of reach.
+    #[error("cannot open {path:?}: {error}")]
+    Export {
+        /// The export.
+        path: PathBuf,
+        /// What went wrong.
+        error: io::Error,
+    },
+    /// The directory or a file in it cannot be made or read.
+    #[error("cannot use the state directory {path:?}: {error}; name another with --state-dir")]
+    Unusable {
+        /// The state directory.
+        path: PathBuf,
+        /// What went wrong.
+        error: io::Error,
+    },
+    /// Another server holds the lock.
+    #[error(
+        "another flitfs server is using the state directory {path:?}; stop it, or give this one its own with --state-dir"
+    )]
+    Locked {
+        /// The state directory.
+        path: PathBuf,
+    },
+    /// A later version of flitfs wrote the directory.
+    #[error(
+        "the state directory {path:?} is in a format that this version of flitfs does not know"
+    )]
+    UnknownFormat {
+        /// The state directory.
+        path: PathBuf,
+    },
+    /// The key does not match its checksum.
+    #[error(
+        "the key {path:?} is damaged, and every file handle that clients hold is signed with it; restore it from a backup, or delete it to get a new one, after which every client must mount again"
+    )]
+    DamagedKey {
+        /// The key's file.
+        path: PathBuf,
+    },
+}
+
+/// As many as Linux follows in one path.
+const SYMLINKS_MAX: u32 = 40;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,96 @@
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
+
+use tempfile::TempDir;
+
+use super::*;
+
+/// Holds the exports `a` and `b`, and a `file`, beneath which nothing can be made.
+struct Machine(TempDir);
+
+impl Machine {
+    fn new() -> Self {
+        let machine = Self(tempfile::tempdir().unwrap());
+        for export in ["a", "b"] {
+            fs::create_dir(machine.path(export)).unwrap();
+        }
+        fs::write(machine.path("file"), "").unwrap();
+        machine
+    }
+
+    fn path(&self, path: &str) -> PathBuf {
+        self.0.path().join(path)
+    }
+
+    fn open(&self, export: &str, home: &str, writable: bool) -> Result<StateDir, StateError> {
+        StateDir::open_with_home(&self.path(export), None, writable, Some(self.path(home)))
+    }
+
+    fn open_explicit(&self) -> Result<StateDir, StateError> {
+        StateDir::open(&self.path("a"), Some(&self.path("b")), true)
+    }
+}
+
+#[test]
+fn each_export_has_a_private_state_that_follows_it() {
+    let machine = Machine::new();
+    let [a, b] = ["a", "b"].map(|export| machine.open(export, "home", true).unwrap());
+    assert!(a.key_is_new() && a.key() != b.key());
+    let (key, path) = (a.key(), a.path().unwrap().to_owned());
+    assert_eq!(path.parent().unwrap(), machine.path("home"));
+    let mode = |path: &Path| fs::metadata(path).unwrap().mode() & 0o7777;
+    assert_eq!((mode(&path), mode(&path.join("key"))), (0o700, 0o600));
+    let second = machine.open("a", "home", false);
+    assert!(matches!(second, Err(StateError::Locked { .. })));
+    drop(a);
+
+    fs::rename(machine.path("a"), machine.path("moved")).unwrap();
+    let again = machine.open("moved", "home", false).unwrap();
+    assert_eq!((again.key(), again.key_is_new()), (key, false));
+}
+
+#[test]
+fn without_a_home_only_a_writing_server_uses_the_export() {
+    let machine = Machine::new();
+    assert_eq!(machine.open("a", "file/home", false).unwrap().path(), None);
+    assert!(!machine.path("a/.flitfs").exists());
+
+    let key = machine.open("a", "file/home", true).unwrap().key();
+    let later = machine.open("a", "home", false).unwrap();
+    assert_eq!(later.path().unwrap(), machine.path("a/.flitfs"));
+    assert_eq!(later.key(), key);
+}
+
+#[test]
+fn planted_state_is_not_used() {
+    let machine = Machine::new();
+    let planted = machine.open_explicit().unwrap().key();
+    symlink(machine.path("b"), machine.path("a/.flitfs")).unwrap();
+    let homeless = machine.open("a", "file/home", true);
+    assert!(matches!(homeless, Err(StateError::Unusable { .. })));
+    assert_ne!(machine.open("a", "home", true).unwrap().key(), planted);
+}
+
+#[test]
+fn format_1_opens_and_damage_is_refused() {
+    let machine = Machine::new();
+    let mut stored = *b"0123456789abcdef\0\0\0\0\0\0\0\0";
+    stored[16..].copy_from_slice(&0xecb8394fb64fb7f7_u64.to_be_bytes());
+    fs::write(machine.path("b/format"), "flitfs state 1\n").unwrap();
+    fs::write(machine.path("b/key"), stored).unwrap();
+    assert_eq!(&machine.open_explicit().unwrap().key(), b"0123456789abcdef");
+
+    stored[3] ^= 1;
+    for damaged in [&stored[..], &stored[..16], &[]] {
+        fs::write(machine.path("b/key"), damaged).unwrap();
+        let opened = machine.open_explicit();
+        assert!(matches!(opened, Err(StateError::DamagedKey { .. })));
+        assert_eq!(fs::read(machine.path("b/key")).unwrap(), damaged);
+    }
+    fs::remove_file(machine.path("b/key")).unwrap();
+    assert!(machine.open_explicit().unwrap().key_is_new());
+
+    fs::write(machine.path("b/format"), "flitfs state 2\n").unwrap();
+    let opened = machine.open_explicit();
+    assert!(matches!(opened, Err(StateError::UnknownFormat { .. })));
+}

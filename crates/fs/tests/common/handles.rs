@@ -1,0 +1,211 @@
+//! What the ids of a local directory must survive, on any file system.
+
+use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use flitfs_fs::{Error, FileSystem, NewFile};
+
+use super::{Site, mode, size};
+
+/// Gives the name of every case to the macro `$then`.
+#[macro_export]
+macro_rules! handle_cases {
+    ($then:ident) => {
+        $then!(
+            restart_needs_no_search,
+            local_renames_are_followed,
+            one_hard_link_may_go,
+            lost_or_damaged_index_costs_only_time,
+            reused_inode_is_another_file,
+            deleted_files_share_a_search,
+            moving_directory_is_never_stale,
+            local_changes_show_at_once,
+            what_moved_out_is_stale,
+            owner_writes_whatever_the_mode
+        );
+    };
+}
+
+pub fn restart_needs_no_search(site: &Site) {
+    let fs = site.start();
+    let (root, dir) = (fs.id(""), fs.mkdir("a"));
+    fs.mkdir("a/b");
+    let file = fs.put("a/b/file", b"data");
+    let before = fs.stat(file).unwrap();
+    fs.rename("a/b", "c").unwrap();
+    drop(fs);
+
+    let fs = site.start();
+    assert_eq!(fs.stat(file), Ok(before));
+    assert_eq!((fs.parent(dir), fs.id("c/file")), (Ok(root), file));
+    assert_eq!(fs.fs.searches(), 0);
+}
+
+pub fn local_renames_are_followed(site: &Site) {
+    site.put("a/b/file", "data");
+    site.put("other/x", "");
+    let fs = site.start();
+    let (dir, file) = (fs.id("a/b"), fs.id("a/b/file"));
+    site.rename("a/b", "other/b");
+    assert_eq!(fs.parent(dir), Ok(fs.id("other")));
+    assert_eq!(fs.id("other/b/file"), file);
+    drop(fs);
+
+    site.rename("other/b/file", "other/b/file.1");
+    site.put("other/b/file", "impostor");
+    let fs = site.start();
+    assert_eq!(fs.text(file).unwrap(), "data");
+    assert_eq!(fs.fs.searches(), 0, "it stayed in its directory");
+    drop(fs);
+
+    site.rename("other/b/file.1", "a/far");
+    assert_eq!(site.start().text(file).unwrap(), "data");
+}
+
+pub fn one_hard_link_may_go(site: &Site) {
+    site.put("a/first", "data");
+    let fs = site.start();
+    let file = fs.id("a/first");
+    fs::hard_link(site.path("a/first"), site.path("second")).unwrap();
+    fs.remove("a/first").unwrap();
+    assert_eq!(fs.text(file).unwrap(), "data");
+
+    fs::hard_link(site.path("second"), site.path("a/third")).unwrap();
+    fs::remove_file(site.path("second")).unwrap();
+    assert_eq!(fs.text(file).unwrap(), "data");
+    drop(fs);
+    assert_eq!(site.start().text(file).unwrap(), "data");
+}
+
+pub fn lost_or_damaged_index_costs_only_time(site: &Site) {
+    site.put("a/b/file", "data");
+    let file = site.start().id("a/b/file");
+    site.lose_index();
+    assert_eq!(site.start().text(file).unwrap(), "data");
+
+    let mut noise = vec![0; 10_000];
+    fastrand::Rng::with_seed(2).fill(&mut noise);
+    fs::write(site.state.join("index"), noise).unwrap();
+    let fs = site.start();
+    assert_eq!(
+        (fs.text(file).unwrap(), fs.id("a/b/file")),
+        ("data".into(), file)
+    );
+    drop(fs);
+
+    let fs = site.start();
+    assert_eq!(
+        (fs.text(file).unwrap(), fs.fs.searches()),
+        ("data".into(), 0)
+    );
+}
+
+pub fn reused_inode_is_another_file(site: &Site) {
+    let mut ids = Vec::new();
+    for round in 0..8 {
+        _ = fs::remove_file(site.path("file"));
+        site.put("file", &round.to_string());
+        ids.push(site.start().id("file"));
+    }
+    let fs = site.start();
+    assert_eq!(fs.text(ids.pop().unwrap()).unwrap(), "7");
+    assert!(ids.iter().all(|&id| fs.text(id) == Err(Error::Stale)));
+}
+
+pub fn deleted_files_share_a_search(site: &Site) {
+    let paths: Vec<_> = (0..200).map(|n| format!("dir/{}/{n}", n % 7)).collect();
+    paths.iter().for_each(|path| site.put(path, ""));
+    let fs = site.start();
+    let ids: Vec<_> = paths.iter().map(|path| fs.id(path)).collect();
+    fs.remove(&paths[0]).unwrap();
+    assert_eq!((fs.stat(ids[0]), fs.fs.searches()), (Err(Error::Stale), 0));
+    drop(fs);
+
+    fs::remove_dir_all(site.path("dir")).unwrap();
+    let fs = site.start();
+    assert!(ids.iter().all(|&id| fs.stat(id) == Err(Error::Stale)));
+    // One search is trusted for a second at least, which a slow machine may outlast.
+    assert!(fs.fs.searches() < 10, "{} searches", fs.fs.searches());
+
+    // A file that is newer than the search is not taken for deleted.
+    let late = fs.put("late", b"data");
+    fs.mkdir("elsewhere");
+    fs::hard_link(site.path("late"), site.path("elsewhere/late")).unwrap();
+    fs.remove("late").unwrap();
+    assert_eq!(fs.text(late).unwrap(), "data");
+}
+
+pub fn moving_directory_is_never_stale(site: &Site) {
+    site.put("a/moving/file", "data");
+    (0..20).for_each(|n| site.put(&format!("b/{n}/x"), ""));
+    let file = site.start().id("a/moving/file");
+    let is_done = AtomicBool::new(false);
+    let results: Vec<_> = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) {
+                for (from, to) in [("a/moving", "b/moving"), ("b/moving", "a/moving")] {
+                    site.rename(from, to);
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+            }
+        });
+        let attempts = (0..10).map(|_| {
+            site.lose_index();
+            site.start().text(file)
+        });
+        let results = attempts.collect();
+        is_done.store(true, Relaxed);
+        results
+    });
+    assert_eq!(results, vec![Ok("data".to_owned()); 10]);
+}
+
+pub fn local_changes_show_at_once(site: &Site) {
+    site.put("dir/file", "old");
+    let fs = site.start();
+    let (dir, file) = (fs.id("dir"), fs.id("dir/file"));
+    assert_eq!(fs.text(file).unwrap(), "old");
+    assert_eq!(fs.names("dir"), ["file"]);
+    site.put("dir/file", "newer");
+    site.put("dir/more", "");
+    assert_eq!(fs.text(file).unwrap(), "newer");
+    assert_eq!(fs.names("dir"), ["file", "more"]);
+    fs::remove_dir_all(site.path("dir")).unwrap();
+    assert_eq!([fs.stat(file), fs.stat(dir)], [Err(Error::Stale); 2]);
+}
+
+pub fn what_moved_out_is_stale(site: &Site) {
+    site.put("dir/inner/file", "data");
+    let fs = site.start();
+    let ids = ["dir", "dir/inner", "dir/inner/file"].map(|path| fs.id(path));
+    assert_eq!(fs.text(ids[2]).unwrap(), "data");
+    // A sibling whose name begins with the export's is outside too.
+    site.rename("dir", "../export-not");
+    assert_eq!([fs.stat(ids[0]), fs.stat(ids[1])], [Err(Error::Stale); 2]);
+    std::thread::sleep(Duration::from_millis(11));
+    assert_eq!(fs.text(ids[2]), Err(Error::Stale));
+    drop(fs);
+
+    let fs = site.start();
+    assert_eq!(ids.map(|id| fs.stat(id)), [Err(Error::Stale); 3]);
+    site.rename("../export-not", "dir");
+    assert_eq!(fs.text(ids[2]).unwrap(), "data");
+}
+
+pub fn owner_writes_whatever_the_mode(site: &Site) {
+    for bits in [0o444, 0o200, 0] {
+        let fs = site.start();
+        let made = fs.create(&bits.to_string(), NewFile::Regular, mode(bits));
+        let id = made.unwrap().id;
+        assert_eq!(fs.write(id, 0, b"before"), Ok(6));
+        drop(fs);
+
+        assert_eq!(site.start().commit(id), Ok(()));
+        assert_eq!(site.start().write(id, 6, b" and after"), Ok(10));
+        assert_eq!(site.start().set(id, size(12)).unwrap().mode, bits);
+        let fs = site.start();
+        assert_eq!(fs.text(id).unwrap(), "before and a");
+        assert_eq!((fs.stat(id).unwrap().mode, fs.fs.write_epoch()), (bits, 0));
+    }
+}

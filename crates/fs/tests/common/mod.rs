@@ -1,0 +1,275 @@
+//! Calls by id and path, as a server would make them, and places to make them in.
+
+#![allow(dead_code, unreachable_pub, reason = "each test binary uses a part")]
+
+pub mod behaviour;
+pub mod handles;
+
+use std::fs;
+use std::ops::ControlFlow;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use flitfs_fs::{
+    Attributes, Caller, Context, Cookie, Entry, Error, FileId, FileSystem, LocalFs, Name, NewFile,
+    Result, SetAttributes, Stability, StateDir,
+};
+use rustix::process::{Gid, Uid, getegid, geteuid};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+/// A file system and who is calling it.
+pub struct Driver<F> {
+    pub fs: F,
+    pub cx: Context<'static>,
+}
+
+impl<F: FileSystem> Driver<F> {
+    pub fn new(fs: F) -> Self {
+        let cx = caller(geteuid().as_raw(), getegid().as_raw(), &[]);
+        Self { fs, cx }
+    }
+
+    /// Tries on the event loop first, and repeats what may be repeated.
+    pub fn call<T>(&self, id: FileId, op: impl Fn(&Context, &F::Node) -> Result<T>) -> Result<T> {
+        let mut cx = Context::new(self.cx.caller, false);
+        for _ in 0..30 {
+            match self.fs.resolve(&cx, &id).and_then(|it| op(&cx, &it.0)) {
+                Err(Error::WouldBlock) if !cx.may_block => cx.may_block = true,
+                Err(Error::TryLater) => {}
+                result => return result,
+            }
+        }
+        Err(Error::TryLater)
+    }
+
+    pub fn stat(&self, id: FileId) -> Result<Attributes> {
+        self.call(id, |cx, node| self.fs.attributes(cx, node))
+    }
+
+    pub fn lookup(&self, path: &str) -> Result<Entry> {
+        self.in_parent(path, |cx, dir, name| self.fs.lookup(cx, dir, name))
+    }
+
+    /// The id of a path that exists. The root's path is empty.
+    pub fn id(&self, path: &str) -> FileId {
+        match path {
+            "" => self.fs.root(),
+            _ => self.lookup(path).expect(path).id,
+        }
+    }
+
+    pub fn parent(&self, dir: FileId) -> Result<FileId> {
+        self.call(dir, |cx, dir| Ok(self.fs.parent(cx, dir)?.id))
+    }
+
+    pub fn create(&self, path: &str, new: NewFile, set: SetAttributes) -> Result<Entry> {
+        self.in_parent(path, |cx, dir, name| {
+            self.fs.create(cx, dir, name, new, &set)
+        })
+    }
+
+    pub fn mkdir(&self, path: &str) -> FileId {
+        let made = self.create(path, NewFile::Directory, mode(0o755));
+        made.expect(path).id
+    }
+
+    pub fn put(&self, path: &str, data: &[u8]) -> FileId {
+        let made = self.create(path, NewFile::Regular, mode(0o644));
+        let id = made.expect(path).id;
+        assert_eq!(self.write(id, 0, data), Ok(data.len()));
+        id
+    }
+
+    pub fn set(&self, id: FileId, set: SetAttributes) -> Result<Attributes> {
+        self.call(id, |cx, node| self.fs.set_attributes(cx, node, &set))?;
+        self.stat(id)
+    }
+
+    pub fn write(&self, id: FileId, offset: u64, data: &[u8]) -> Result<usize> {
+        self.call(id, |cx, file| {
+            self.fs.write(cx, file, offset, data, Stability::Unstable)
+        })
+    }
+
+    pub fn commit(&self, id: FileId) -> Result<()> {
+        self.call(id, |cx, file| self.fs.commit(cx, file))
+    }
+
+    pub fn read_at(&self, id: FileId, offset: u64, len: usize) -> Result<Vec<u8>> {
+        self.call(id, |cx, file| {
+            let mut buffer = vec![0xaa; len];
+            let count = self.fs.read(cx, file, offset, &mut buffer)?;
+            buffer.truncate(count);
+            Ok(buffer)
+        })
+    }
+
+    pub fn text(&self, id: FileId) -> Result<String> {
+        Ok(String::from_utf8(self.read_at(id, 0, 256)?).unwrap())
+    }
+
+    pub fn link(&self, id: FileId, path: &str) -> Result<()> {
+        self.in_parent(path, |cx, dir, name| {
+            self.fs.link(cx, &self.fs.resolve(cx, &id)?.0, dir, name)
+        })
+    }
+
+    pub fn remove(&self, path: &str) -> Result<()> {
+        self.in_parent(path, |cx, dir, name| self.fs.remove_file(cx, dir, name))
+    }
+
+    pub fn rmdir(&self, path: &str) -> Result<()> {
+        self.in_parent(path, |cx, dir, name| self.fs.remove_dir(cx, dir, name))
+    }
+
+    pub fn rename(&self, from: &str, to: &str) -> Result<()> {
+        self.in_parent(from, |_, from_dir, from| {
+            self.in_parent(to, |cx, to_dir, to| {
+                self.fs.rename(cx, from_dir, from, to_dir, to)
+            })
+        })
+    }
+
+    /// Up to `limit` entries: name, fileid and cookie.
+    pub fn page(&self, dir: FileId, after: Cookie, limit: usize) -> Result<Vec<Listed>> {
+        self.call(dir, |cx, dir| {
+            let mut page = Vec::new();
+            let flow = self.fs.read_dir(cx, dir, after, &mut |entry| {
+                if page.len() == limit {
+                    return ControlFlow::Break(());
+                }
+                let name = entry.name.as_bytes().escape_ascii().to_string();
+                page.push((name, entry.fileid, entry.cookie));
+                ControlFlow::Continue(())
+            })?;
+            assert!(flow.is_continue() || page.len() == limit);
+            Ok(page)
+        })
+    }
+
+    pub fn names(&self, path: &str) -> Vec<String> {
+        let page = self.page(self.id(path), Cookie::START, usize::MAX).unwrap();
+        let mut names: Vec<_> = page.into_iter().map(|(name, ..)| name).collect();
+        names.sort();
+        names
+    }
+
+    fn in_parent<T>(
+        &self,
+        path: &str,
+        op: impl Fn(&Context, &F::Node, Name) -> Result<T>,
+    ) -> Result<T> {
+        let (dir, name) = match path.rsplit_once('/') {
+            Some((dir, name)) => (self.lookup(dir)?.id, name),
+            None => (self.fs.root(), path),
+        };
+        self.call(dir, |cx, dir| op(cx, dir, Name::new(name).unwrap()))
+    }
+}
+
+pub type Listed = (String, u64, Cookie);
+
+pub fn caller(uid: u32, gid: u32, groups: &'static [u32]) -> Context<'static> {
+    Context::new(Caller { uid, gid, groups }, true)
+}
+
+pub fn mode(mode: u32) -> SetAttributes {
+    SetAttributes {
+        mode: Some(mode),
+        ..SetAttributes::default()
+    }
+}
+
+pub fn size(size: u64) -> SetAttributes {
+    SetAttributes {
+        size: Some(size),
+        ..SetAttributes::default()
+    }
+}
+
+/// An export, a state directory, and room outside both.
+pub struct Site {
+    pub base: PathBuf,
+    pub export: PathBuf,
+    pub state: PathBuf,
+}
+
+impl Site {
+    pub fn new(base: &Path) -> Self {
+        fs::create_dir_all(base.join("export")).unwrap();
+        Self {
+            base: base.to_owned(),
+            export: base.join("export"),
+            state: base.join("state"),
+        }
+    }
+
+    pub fn start(&self) -> Driver<LocalFs> {
+        let state = StateDir::open(&self.export, Some(&self.state), true).unwrap();
+        Driver::new(LocalFs::open(&self.export, state).unwrap())
+    }
+
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.export.join(path)
+    }
+
+    /// Writes a file as a local process, with the directories above it.
+    pub fn put(&self, path: &str, text: &str) {
+        fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
+        fs::write(self.path(path), text).unwrap();
+    }
+
+    pub fn rename(&self, from: &str, to: &str) {
+        fs::rename(self.path(from), self.path(to)).unwrap();
+    }
+
+    pub fn lose_index(&self) {
+        fs::remove_file(self.state.join("index")).unwrap();
+    }
+}
+
+/// Runs `test` in a new site under `parent`; when root, once more without privileges.
+pub fn with_each_user(parent: &Path, test: impl Fn(&Site) + Sync) {
+    let run = |base: &Path| test(&Site::new(base));
+    run(open_tempdir(parent).path());
+    if geteuid().is_root() {
+        let base = open_tempdir(parent);
+        unprivileged(|| run(base.path()));
+    }
+}
+
+/// [`with_each_user`] in the system's temporary directory.
+pub fn on_disk(test: impl Fn(&Site) + Sync) {
+    with_each_user(&std::env::temp_dir(), test);
+}
+
+/// Runs `test` on a thread that is not root, and whose own threads are not.
+pub fn unprivileged<T: Send>(test: impl FnOnce() -> T + Send) -> T {
+    as_user(NOBODY, test)
+}
+
+pub fn as_user<T: Send>(id: u32, test: impl FnOnce() -> T + Send) -> T {
+    let run = || {
+        if geteuid().is_root() {
+            let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+            set_thread_groups(&[]).unwrap();
+            set_thread_res_gid(gid, gid, gid).unwrap();
+            set_thread_res_uid(uid, uid, uid).unwrap();
+        }
+        test()
+    };
+    std::thread::scope(|scope| scope.spawn(run).join()).unwrap()
+}
+
+/// A temporary directory that any user can write.
+pub fn open_tempdir(parent: &Path) -> tempfile::TempDir {
+    let dir = tempfile::tempdir_in(parent).unwrap();
+    chmod(dir.path(), 0o777);
+    dir
+}
+
+pub fn chmod(path: &Path, mode: u32) {
+    fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
+}
+
+pub const NOBODY: u32 = 65_534;

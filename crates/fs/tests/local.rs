@@ -1,0 +1,297 @@
+//! The local back end on the temporary directory's file system. As root, each test runs twice.
+
+mod common;
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::Path;
+use std::time::Duration;
+
+use common::{Driver, Site, chmod, mode, on_disk, size};
+use flitfs_fs::{
+    Context, Error, FileId, FileSystem, FileType, LocalFs, Name, NewFile, SetAttributes, SetTime,
+    Stability, StateDir, Timestamp,
+};
+
+macro_rules! tests {
+    ($($case:ident),*) => {$(
+        #[test]
+        fn $case() {
+            on_disk(common::handles::$case);
+        }
+    )*};
+}
+handle_cases!(tests);
+
+#[test]
+fn listing_by_snapshot_outlives_changes() {
+    common::with_each_user(Path::new("/dev/shm"), |site| {
+        common::behaviour::cookies_outlive_changes(&site.start());
+    });
+}
+
+#[test]
+fn export_may_be_renamed() {
+    on_disk(|site| {
+        site.put("dir/file", "data");
+        let fs = site.start();
+        let (dir, file) = (fs.id("dir"), fs.id("dir/file"));
+        fs::rename(&site.export, site.base.join("moved")).unwrap();
+        assert_eq!(fs.parent(dir), Ok(fs.id("")));
+        drop(fs);
+        let site = Site {
+            export: site.base.join("moved"),
+            ..Site::new(&site.base)
+        };
+        assert_eq!(site.start().text(file).unwrap(), "data");
+    });
+}
+
+#[test]
+fn paths_may_be_longer_than_the_kernel_reports() {
+    on_disk(|site| {
+        let fs = site.start();
+        let name = "d".repeat(200);
+        let name = Name::new(&name).unwrap();
+        let deepest = (0..40).fold(fs.id(""), |dir, _| {
+            let make = |cx: &Context, dir: &_| {
+                fs.fs
+                    .create(cx, dir, name, NewFile::Directory, &mode(0o700))
+            };
+            fs.call(dir, make).unwrap().id
+        });
+        assert!(fs.parent(deepest).is_ok() && fs.fs.searches() == 0);
+        drop(fs);
+        site.lose_index();
+        assert_eq!(site.start().stat(deepest).unwrap().mode, 0o700);
+    });
+}
+
+#[test]
+fn name_that_looks_deleted_is_served() {
+    on_disk(|site| {
+        site.put("dir (deleted)/file", "data");
+        let fs = site.start();
+        assert_eq!(fs.text(fs.id("dir (deleted)/file")).unwrap(), "data");
+    });
+}
+
+#[test]
+fn symlinks_are_never_followed() {
+    on_disk(|site| {
+        site.put("../outside/secret", "secret");
+        site.put("dir/secret", "inside");
+        symlink("../outside/secret", site.path("link")).unwrap();
+        let outside = || {
+            let it = fs::metadata(site.base.join("outside/secret")).unwrap();
+            (it.mode(), it.len(), it.mtime(), it.nlink())
+        };
+        let before = outside();
+
+        let fs = site.start();
+        let (link, inside) = (fs.id("link"), fs.id("dir/secret"));
+        let set = SetAttributes {
+            mtime: Some(SetTime::To(Timestamp::default())),
+            ..mode(0)
+        };
+        assert_eq!(fs.set(link, set).unwrap().mtime.seconds, 0);
+        assert_eq!(fs.set(link, size(0)), Err(Error::Invalid));
+        assert_eq!(
+            fs.create("link", NewFile::Regular, size(1)),
+            Err(Error::Exists)
+        );
+        fs.link(link, "twin").unwrap();
+        assert_eq!(
+            fs.lookup("twin").unwrap().attributes.file_type,
+            FileType::Symlink
+        );
+        assert_eq!(outside(), before);
+        drop(fs);
+
+        // The index still says dir/secret.
+        site.rename("dir", "../gone");
+        symlink("../outside", site.path("dir")).unwrap();
+        let fs = site.start();
+        assert_eq!(fs.text(inside), Err(Error::Stale));
+        assert_eq!(fs.lookup("dir/secret"), Err(Error::NotDirectory));
+    });
+}
+
+#[test]
+fn ids_from_elsewhere_are_stale() {
+    on_disk(|site| {
+        let other = Site::new(&site.base.join("other"));
+        other.put("file", "secret");
+        let (fs, other) = (site.start(), other.start());
+        let root = fs.id("");
+        let cut = |len| FileId::new(&root.as_bytes()[..len]).unwrap();
+        for id in [other.id(""), other.id("file"), cut(0), cut(10), cut(12)] {
+            assert_eq!(fs.stat(id), Err(Error::Stale), "{id:?}");
+        }
+    });
+}
+
+#[test]
+fn state_in_the_export_is_out_of_reach() {
+    on_disk(|site| {
+        site.put("real/deep/other", "");
+        symlink("real", site.path("alias")).unwrap();
+        let site = Site {
+            state: site.path("alias/deep/state"),
+            ..Site::new(&site.base)
+        };
+        let fs = site.start();
+        let (file, dir) = (fs.put("file", b""), fs.mkdir("dir"));
+        fs::hard_link(site.state.join("key"), site.path("key")).unwrap();
+        assert_eq!(fs.names("real/deep"), ["other"]);
+        for (index, refused) in [
+            fs.lookup("real/deep/state").err(),
+            fs.lookup("key").err(),
+            fs.rmdir("real/deep/state").err(),
+            fs.rename("real/deep/state", "x").err(),
+            fs.rename("dir", "real/deep/state").err(),
+            fs.rename("real/deep", "x").err(),
+            fs.rename("real", "x").err(),
+            fs.rename("file", "alias").err(),
+            fs.remove("alias").err(),
+            // Nor may a client plant a state for the next start.
+            fs.create(".flitfs", NewFile::Directory, mode(0o700)).err(),
+            fs.rename("dir", ".flitfs").err(),
+            fs.link(file, ".flitfs").err(),
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            assert_eq!(refused, Some(Error::AccessDenied), "attempt {index}");
+        }
+        site.rename("dir", "real/deep/state/dir");
+        assert_eq!(fs.stat(dir), Err(Error::Stale));
+    });
+}
+
+#[test]
+fn event_loop_calls_change_nothing_that_waits() {
+    on_disk(|site| {
+        let fs = site.start();
+        let cx = Context::new(fs.cx.caller, false);
+        let node = |id| fs.fs.resolve(&fs.cx, &id).unwrap().0;
+        let (root, file) = (node(fs.id("")), node(fs.put("file", b"data")));
+        let (old, new) = (Name::new("file").unwrap(), Name::new("new").unwrap());
+        let refusals = [
+            fs.fs.write(&cx, &file, 0, b"x", Stability::File).err(),
+            fs.fs.commit(&cx, &file).err(),
+            fs.fs.set_attributes(&cx, &file, &size(0)).err(),
+            fs.fs.create(&cx, &root, new, NewFile::Fifo, &mode(0)).err(),
+            fs.fs.link(&cx, &file, &root, new).err(),
+            fs.fs.rename(&cx, &root, old, &root, new).err(),
+            fs.fs.remove_file(&cx, &root, old).err(),
+            fs.fs.resolve(&cx, &FileId::from(7)).err(),
+        ];
+        assert_eq!(refusals, [Some(Error::WouldBlock); 8]);
+        assert_eq!((fs.names(""), fs.fs.searches()), (vec!["file".into()], 0));
+        assert_eq!(fs.text(fs.id("file")).unwrap(), "data");
+
+        let lent = fs.fs.lend(&cx, &file, 0, 4).unwrap();
+        assert_eq!(lent.metadata().unwrap().len(), 4);
+        assert!(fs.fs.lend(&cx, &root, 0, 4).is_none());
+    });
+}
+
+#[test]
+fn descriptors_are_bounded_and_let_go() {
+    on_disk(|site| {
+        let open = || {
+            let links = fs::read_dir("/proc/self/fd").unwrap().flatten();
+            let targets = links.filter_map(|link| link.path().read_link().ok());
+            targets
+                .filter(|it| it.starts_with(site.path("dir")))
+                .count()
+        };
+        let paths: Vec<_> = (0..300).map(|n| format!("dir/{n}")).collect();
+        paths.iter().for_each(|path| site.put(path, ""));
+        let fs = site.start();
+        for path in &paths {
+            assert_eq!(fs.write(fs.id(path), 0, b"x"), Ok(1));
+        }
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+        assert!((1..=limit.current.unwrap() as usize / 2).contains(&open()));
+
+        fs::remove_dir_all(site.path("dir")).unwrap();
+        let is_closed = (0..300).any(|_| {
+            std::thread::sleep(Duration::from_millis(100));
+            open() == 0
+        });
+        assert!(is_closed);
+    });
+}
+
+#[test]
+fn mode_widened_by_a_crash_is_restored() {
+    on_disk(|site| {
+        site.put("file", "");
+        let file = site.start().id("file");
+        let crash = |mode_on_disk| {
+            chmod(&site.path("file"), mode_on_disk);
+            let record = [&0o444_u16.to_be_bytes(), file.as_bytes()].concat();
+            fs::write(site.state.join("undo"), record).unwrap();
+            site.start().stat(file).unwrap().mode
+        };
+        assert_eq!(crash(0o644), 0o444);
+        assert_eq!(crash(0o640), 0o640, "someone has set it since");
+    });
+}
+
+#[test]
+fn read_only_server_never_widens_a_mode() {
+    let base = common::open_tempdir(&std::env::temp_dir());
+    common::unprivileged(|| {
+        let site = Site::new(base.path());
+        site.put("file", "data");
+        chmod(&site.path("file"), 0o200);
+        let state = StateDir::open(&site.export, Some(&site.state), false).unwrap();
+        let fs = Driver::new(LocalFs::open(&site.export, state).unwrap());
+        let file = fs.lookup("file").unwrap();
+        assert_eq!(fs.text(file.id), Err(Error::AccessDenied));
+        assert_eq!(fs.stat(file.id), Ok(file.attributes));
+    });
+}
+
+#[test]
+fn acl_limits_what_the_mode_bits_grant() {
+    on_disk(|site| {
+        site.put("file", "data");
+        let mut fs = site.start();
+        let file = fs.lookup("file").unwrap();
+        // user::rw- user:7:r-- group::--- group:8:rwx mask::rw- other::r--
+        let entries = [
+            (1, 6, 0),
+            (2, 4, 7),
+            (4, 0, 0),
+            (8, 7, 8),
+            (16, 6, 0),
+            (32, 4, 0),
+        ];
+        let mut acl = 2_u32.to_le_bytes().to_vec();
+        for (tag, permissions, id) in entries {
+            acl.extend([tag, 0, permissions, 0, id, 0, 0, 0]);
+        }
+        let (name, flags) = ("system.posix_acl_access", rustix::fs::XattrFlags::empty());
+        fs.cx = common::caller(7, 8, &[]);
+        assert_eq!(fs.write(file.id, 0, b"d"), Ok(1));
+        rustix::fs::setxattr(site.path("file"), name, &acl, flags).unwrap();
+
+        let owning_group = file.attributes.gid;
+        for (uid, gid, may_read, may_write) in [
+            (7, 8, true, false),
+            (9, owning_group, false, false),
+            (9, 8, true, true),
+            (9, 9, true, false),
+        ] {
+            fs.cx = common::caller(uid, gid, &[]);
+            let access = fs.call(file.id, |cx, node| fs.fs.access(cx, node)).unwrap();
+            let done = (fs.text(file.id).is_ok(), fs.write(file.id, 0, b"d").is_ok());
+            assert_eq!(done, (may_read, may_write), "{uid}:{gid}");
+            assert_eq!(((access.read, access.write), access.execute), (done, false));
+        }
+    });
+}
