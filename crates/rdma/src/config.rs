@@ -57,4 +57,4 @@ impl Default for Config {
 }
 
 /// The port that IANA assigned to RoCEv2. Standard peers send to no other.
-pub(crate) const ROCE_UDP_PORT: u16 = 4791;
+const ROCE_UDP_PORT: u16 = 4791;

@@ -16,6 +16,7 @@ use crate::work::{Completion, Key, Memory, Segment, Work};
 ///
 /// Posting only queues, and neither fails nor waits, so the caller bounds what it posts. Work
 /// leaves in the order posted, in batches, when the caller next polls for a completion or yields.
+/// Completions of one kind come in the order posted, whatever other kinds come between them.
 /// Dropping the connection tells the peer, without waiting to learn that it heard.
 pub struct Connection {
     channel: Box<dyn Channel>,
@@ -26,14 +27,18 @@ pub struct Connection {
 
 impl Connection {
     /// Connects to the service port in `addr` (20049 for NFS).
+    ///
+    /// The current runtime, which needs I/O and timers enabled, must keep running for the
+    /// connection to live.
     pub async fn connect(
         provider: Provider,
         addr: SocketAddr,
         config: &Config,
         private_data: &[u8],
     ) -> Result<Self, Error> {
-        let _ = (provider, addr, config, private_data);
-        Err(Error::Io(std::io::ErrorKind::Unsupported.into()))
+        match provider {
+            Provider::Roce => crate::roce::connect(addr, config, private_data).await,
+        }
     }
 
     /// Two connected ends in this process, with no sockets or timers, for testing what runs on top.

@@ -52,6 +52,9 @@ pub enum Error {
     /// The peer stopped answering.
     #[error("the peer stopped answering")]
     PeerVanished,
+    /// Packets of the connection's size do not fit a link on the way.
+    #[error("the path to the peer has too small an MTU for this connection's packets")]
+    PathMtuTooSmall,
     /// A transfer failed, which ends the connection.
     #[error("{0}")]
     Failed(Status),
@@ -82,6 +85,9 @@ pub enum Status {
     /// Posted work does not fit the buffer or the segment that it names.
     #[error("posted work does not fit its buffer or segment")]
     LocalLength,
+    /// An RDMA Read was posted, but the peer takes none.
+    #[error("the peer does not allow RDMA Reads")]
+    ReadsNotOffered,
     /// The peer's Send was longer than [`Config::receive_bytes`](crate::Config::receive_bytes).
     #[error("the peer sent a message longer than the receive buffer")]
     ReceiveTooLong,
@@ -131,6 +137,8 @@ impl RejectReason {
     pub const STALE: Self = Self(10);
     /// The peer does not have the address that was asked for.
     pub const BAD_GID: Self = Self(12);
+    /// The peer wants to be asked again by way of another port.
+    pub const PORT_REDIRECT: Self = Self(25);
     /// The peer cannot use the path MTU.
     pub const BAD_MTU: Self = Self(26);
     /// The application refused.
@@ -146,6 +154,7 @@ impl fmt::Display for RejectReason {
             Self::BAD_TRANSPORT => "the peer does not offer reliable connections",
             Self::STALE => "the peer still remembers an earlier connection",
             Self::BAD_GID => "the peer's RDMA device does not have that address",
+            Self::PORT_REDIRECT => "the peer redirects to another port",
             Self::BAD_MTU => "the two ends' links have different MTUs",
             Self::REFUSED => "the server refused this client",
             Self(code) => return write!(f, "reason {code}"),

@@ -23,11 +23,20 @@ mod listener;
 mod pair;
 mod pool;
 mod random;
+mod roce;
 mod work;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use config::{Config, Provider};
 pub use connection::Connection;
 pub use error::{Error, RejectReason, Status};
 pub use listener::{Listener, Origin, Request};
 pub use pool::{Buffer, Pool};
+pub use roce::wire;
 pub use work::{Completion, Key, Segment};
+
+/// A panic in one task must not become another in every `drop` that follows it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,35 +1,53 @@
 //! Accepting connections.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::net::SocketAddr;
+use std::task::{Context, Poll};
 
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
 
 use crate::config::{Config, Provider};
 use crate::connection::Connection;
 use crate::error::Error;
 
 /// Receives connection requests. Connections that it accepted outlive it.
-#[derive(Debug)]
 pub struct Listener {
-    pub(crate) local_addr: SocketAddr,
-    pub(crate) udp_port: Option<u16>,
-    pub(crate) requests: mpsc::Receiver<Request>,
+    acceptor: Box<dyn Acceptor>,
+    local_addr: SocketAddr,
+    udp_port: Option<u16>,
 }
 
 impl Listener {
     /// Listens on the service port in `addr`, and spreads connections over `loops`.
     ///
-    /// `[::]` takes IPv4 as well. With no loops, the current runtime is the only one.
+    /// `[::]` takes IPv4 as well. With no loops, the current runtime is the only one. Service port 0 picks
+    /// one. The loops need I/O and timers enabled.
     pub fn bind(
         provider: Provider,
         addr: SocketAddr,
         config: &Config,
         loops: &[Handle],
     ) -> Result<Self, Error> {
-        let _ = (provider, addr, config, loops);
-        Err(Error::Io(std::io::ErrorKind::Unsupported.into()))
+        let loops = match loops {
+            [] => &[Handle::current()],
+            loops => loops,
+        };
+        match provider {
+            Provider::Roce => crate::roce::listen(addr, config, loops),
+        }
+    }
+
+    pub(crate) fn new(
+        acceptor: impl Acceptor + 'static,
+        local_addr: SocketAddr,
+        udp_port: Option<u16>,
+    ) -> Self {
+        Self {
+            acceptor: Box::new(acceptor),
+            local_addr,
+            udp_port,
+        }
     }
 
     /// The address and service port.
@@ -44,7 +62,13 @@ impl Listener {
 
     /// Waits for the next request. An error means that the listener's loops have stopped.
     pub async fn accept(&mut self) -> Result<Request, Error> {
-        self.requests.recv().await.ok_or(Error::LoopStopped)
+        poll_fn(|cx| self.acceptor.poll_accept(cx)).await
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Listener({})", self.local_addr)
     }
 }
 
@@ -104,6 +128,11 @@ pub enum Origin {
         /// Where it came from.
         peer: SocketAddr,
     },
+}
+
+/// A provider's side of a [`Listener`].
+pub(crate) trait Acceptor: Send + Sync {
+    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>>;
 }
 
 /// A provider's side of a [`Request`]. Dropping it rejects the request.

@@ -1,99 +1,95 @@
-//! Two connected ends in one process.
+//! Two connected ends in one process: real queue pairs, back to back, on a perfect link.
 
-use std::collections::VecDeque;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
+use crate::config::Config;
 use crate::connection::{Channel, Connection};
-use crate::ib::memory::MemoryTable;
+use crate::error::{Error, Status};
+use crate::ib::rc::{Attributes, QueuePair};
+use crate::ib::{Mtu, Psn, Qpn};
+use crate::lock;
+use crate::pool::Pool;
 use crate::work::{Completion, Memory, Segment, Work};
-use crate::{Config, Error, Pool, Status};
 
-pub(crate) fn new(config: &Config, a: &[u8], b: &[u8]) -> (Connection, Connection) {
-    let sides = Arc::<Mutex<[Side; 2]>>::default();
-    let addr = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-    let end = |index, data: &[u8]| {
-        let (sides, receive_bytes) = (sides.clone(), config.receive_bytes);
+pub(crate) fn new(config: &Config, data_a: &[u8], data_b: &[u8]) -> (Connection, Connection) {
+    let attributes = Attributes {
+        peer_qp: Qpn::default(),
+        mtu: Mtu::MAX,
+        send_psn: Psn::default(),
+        receive_psn: Psn::default(),
+        initiator_depth: 16,
+        responder_resources: 16,
+        rnr_retry: config.rnr_retry.min(7),
+        peer_timeout: config.peer_timeout,
+        receive_bytes: config.receive_bytes,
+        receive_depth: config.receive_depth,
+        credits_are_window: false,
+    };
+    let pool = Pool::default();
+    let link = Arc::new(Mutex::new(Link {
+        qps: [(); 2].map(|()| QueuePair::new(attributes, pool.clone())),
+        wakers: [None, None],
+        now: Instant::now(),
+    }));
+    let end = |side, peer_data: &[u8]| {
+        let addr = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         Connection::new(
             End {
-                sides,
-                index,
-                receive_bytes,
+                link: link.clone(),
+                side,
             },
             addr,
-            data.to_vec(),
-            Pool::default(),
+            peer_data.to_vec(),
+            pool.clone(),
         )
     };
-    (end(0, b), end(1, a))
+    (end(0, data_b), end(1, data_a))
 }
 
-#[derive(Default)]
-struct Side {
-    memory: MemoryTable,
-    completions: VecDeque<Completion>,
-    ended: Option<Option<Status>>,
-    waker: Option<Waker>,
+struct Link {
+    qps: [QueuePair; 2],
+    wakers: [Option<Waker>; 2],
+    /// A virtual clock.
+    now: Instant,
+}
+
+impl Link {
+    /// Carries packets until none is left.
+    fn settle(&mut self) {
+        let [a, b] = &mut self.qps;
+        // Nothing is lost, so the only timer left running is the wait after an RNR NAK.
+        self.now = a
+            .poll_timeout()
+            .max(b.poll_timeout())
+            .unwrap_or(self.now)
+            .max(self.now);
+        a.handle_timeout(self.now);
+        b.handle_timeout(self.now);
+        while carry(a, b, self.now) | carry(b, a, self.now) {}
+        if a.error().or(b.error()).is_some() {
+            a.flush();
+            b.flush();
+        }
+        for (qp, waker) in self.qps.iter().zip(&mut self.wakers) {
+            if let Some(waker) = waker.take_if(|_| qp.has_completions() || qp.error().is_some()) {
+                waker.wake();
+            }
+        }
+    }
+}
+
+fn carry(from: &mut QueuePair, to: &mut QueuePair, now: Instant) -> bool {
+    from.poll_transmit(now)
+        .map(|packet| to.handle_packet(&packet, now))
+        .is_some()
 }
 
 struct End {
-    sides: Arc<Mutex<[Side; 2]>>,
-    index: usize,
-    receive_bytes: usize,
-}
-
-impl End {
-    fn execute(&self, work: Work, us: &mut Side, peer: &mut Side) -> Result<(), Status> {
-        match work {
-            Work::Send {
-                id,
-                data,
-                invalidate,
-            } => {
-                if data.len() > self.receive_bytes {
-                    return Err(Status::RemoteInvalidRequest);
-                }
-                if let Some(key) = invalidate {
-                    peer.memory.invalidate(key).ok_or(Status::RemoteAccess)?;
-                }
-                peer.completions.push_back(Completion::Received {
-                    data,
-                    invalidated: invalidate,
-                });
-                us.completions.push_back(Completion::Sent { id });
-            }
-            Work::Write { data, to } => {
-                let len = u32::try_from(data.len())
-                    .ok()
-                    .filter(|&len| len <= to.len)
-                    .ok_or(Status::LocalLength)?;
-                peer.memory
-                    .writable(Segment { len, ..to })
-                    .ok_or(Status::RemoteAccess)?
-                    .copy_from_slice(&data);
-            }
-            Work::Read {
-                id,
-                mut into,
-                parts,
-            } => {
-                for (offset, from) in parts {
-                    let data = peer.memory.readable(from).ok_or(Status::RemoteAccess)?;
-                    into.get_mut(offset..offset + data.len())
-                        .ok_or(Status::LocalLength)?
-                        .copy_from_slice(data);
-                }
-                us.completions
-                    .push_back(Completion::Read { id, buffer: into });
-            }
-            Work::Revoke { id, key } => us.completions.push_back(Completion::Revoked {
-                id,
-                buffer: us.memory.revoke(key),
-            }),
-        }
-        Ok(())
-    }
+    link: Arc<Mutex<Link>>,
+    side: usize,
 }
 
 impl Channel for End {
@@ -102,35 +98,27 @@ impl Channel for End {
     }
 
     fn post(&mut self, work: Work) {
-        let mut sides = self.sides.lock().unwrap();
-        let [us, peer] = sides
-            .get_disjoint_mut([self.index, 1 - self.index])
-            .unwrap();
-        if us.ended.is_none()
-            && let Err(status) = self.execute(work, us, peer)
-        {
-            us.ended = Some(Some(status));
-            peer.ended = Some(None);
-        }
-        sides
-            .iter_mut()
-            .filter_map(|side| side.waker.take())
-            .for_each(Waker::wake);
+        let mut link = lock(&self.link);
+        link.qps[self.side].post(work);
+        link.settle();
     }
 
     fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
-        self.sides.lock().unwrap()[self.index].memory.expose(memory)
+        lock(&self.link).qps[self.side].expose(memory)
     }
 
     fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>> {
-        let us = &mut self.sides.lock().unwrap()[self.index];
-        match (us.completions.pop_front(), us.ended) {
-            (Some(completion), _) => Poll::Ready(Ok(completion)),
-            (None, Some(status)) => {
-                Poll::Ready(Err(status.map_or(Error::Disconnected, Error::Failed)))
+        let mut link = lock(&self.link);
+        let qp = &mut link.qps[self.side];
+        match (qp.poll_completion(), qp.error()) {
+            (Some(Ok(completion)), _) => {
+                link.settle();
+                Poll::Ready(Ok(completion))
             }
-            (None, None) => {
-                us.waker = Some(cx.waker().clone());
+            (_, Some(Status::Flushed)) => Poll::Ready(Err(Error::Disconnected)),
+            (_, Some(status)) => Poll::Ready(Err(Error::Failed(status))),
+            (_, None) => {
+                link.wakers[self.side] = Some(cx.waker().clone());
                 Poll::Pending
             }
         }
@@ -143,8 +131,8 @@ impl Channel for End {
 
 impl Drop for End {
     fn drop(&mut self) {
-        let peer = &mut self.sides.lock().unwrap()[1 - self.index];
-        peer.ended.get_or_insert(None);
-        peer.waker.take().into_iter().for_each(Waker::wake);
+        let mut link = lock(&self.link);
+        link.qps[self.side].flush();
+        link.settle();
     }
 }

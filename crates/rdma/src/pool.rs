@@ -1,7 +1,7 @@
 //! Reusable buffers for bulk data.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fmt, mem};
 
 use bytes::Bytes;
@@ -41,9 +41,7 @@ impl Pool {
     }
 
     fn idle(&self, class: usize) -> MutexGuard<'_, Vec<Vec<u8>>> {
-        self.idle[class]
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.idle[class])
     }
 }
 

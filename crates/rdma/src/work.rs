@@ -7,7 +7,7 @@ use bytes::Bytes;
 use crate::pool::Buffer;
 
 /// The capability to reach one exposed region over one connection: an R_Key, or STag.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Key(pub u32);
 
 /// A range of exposed memory, as the peer names it.
@@ -19,6 +19,32 @@ pub struct Segment {
     pub len: u32,
     /// The address of the range's first byte.
     pub addr: u64,
+}
+
+impl Segment {
+    /// No memory, which anyone may access.
+    pub(crate) const EMPTY: Self = Self {
+        key: Key(0),
+        len: 0,
+        addr: 0,
+    };
+
+    /// The rest, after the first `bytes`.
+    pub(crate) fn skip(self, bytes: u32) -> Self {
+        Self {
+            addr: self.addr.wrapping_add(bytes.into()),
+            len: self.len - bytes,
+            ..self
+        }
+    }
+
+    /// At most the first `bytes`.
+    pub(crate) fn take(self, bytes: u32) -> Self {
+        Self {
+            len: self.len.min(bytes),
+            ..self
+        }
+    }
 }
 
 /// Something that finished on a connection.

@@ -1,7 +1,7 @@
 //! The regions that one connection's peer may reach, and the checks on each access.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
 
 use crate::error::Error;
@@ -12,7 +12,7 @@ use crate::work::{Key, Memory, Segment};
 /// Exposed regions by key. The table owns their memory, so a revoked region cannot be touched.
 #[derive(Default)]
 pub(crate) struct MemoryTable {
-    regions: HashMap<Key, Region>,
+    regions: BTreeMap<Key, Region>,
 }
 
 struct Region {

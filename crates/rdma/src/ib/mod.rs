@@ -1,3 +1,14 @@
 //! The InfiniBand transport, with no I/O, no clock and no knowledge of the link under it.
+//!
+//! Packets and the time go in through `handle_*`; packets, completions and deadlines come out
+//! through `poll_*`. The same code therefore runs on sockets and on a simulated link.
 
-pub(crate) mod memory;
+pub(crate) mod cm;
+mod memory;
+pub(crate) mod packet;
+pub(crate) mod rc;
+#[cfg(test)]
+mod simulation;
+mod units;
+
+pub(crate) use units::{Mtu, Psn, Qpn};

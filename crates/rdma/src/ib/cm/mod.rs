@@ -1,0 +1,429 @@
+//! Connection management: the life of one queue pair, from REQ to DREP.
+//!
+//! ```text
+//! connect ─► AwaitReply ──REP──────────────────► Established ─close─► AwaitDrain
+//! REQ ─────► AwaitAccept ─accept─► AwaitReady ─RTU─┘     │                │
+//!                                              error     ▼                ▼
+//!                                    Closed ◄──DREP── AwaitDisconnected ◄─┘
+//! ```
+//!
+//! A state that awaits the peer repeats its message until a deadline. Once established, a peer
+//! that has been silent for a while is sent an empty RDMA Write, which needs no key and no receive
+//! buffer but must be acknowledged; if it is not, the queue pair's own timeout ends the connection.
+
+pub(crate) mod message;
+#[cfg(test)]
+mod tests;
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use self::message::{Body, Guid, Message, Offer, Rejected, Route};
+use super::packet::Packet;
+use super::rc::{Attributes, QueuePair};
+use super::{Mtu, Psn, Qpn};
+use crate::config::Config;
+use crate::error::{Error, RejectReason, Status};
+use crate::pool::Pool;
+use crate::random;
+use crate::work::{Completion, Segment, Work};
+
+/// A queue pair under connection management.
+pub(crate) struct Managed {
+    state: State,
+    pub(crate) qp: QueuePair,
+    config: Config,
+    pool: Pool,
+    mtu: Mtu,
+    /// Our communication ID. Its low 24 bits are our queue pair number.
+    id: u32,
+    peer_id: u32,
+    transaction: u64,
+    offer: Offer,
+    peer_offer: Option<Offer>,
+    /// The message that waits for the link.
+    outgoing: Option<Message>,
+    retry: Option<Retry>,
+    /// When the peer was last heard from, or probed.
+    quiet_since: Instant,
+    end: Option<End>,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum State {
+    AwaitReply,
+    AwaitAccept,
+    AwaitReady,
+    Established,
+    AwaitDrain { until: Instant },
+    AwaitDisconnected,
+    Closed,
+}
+
+/// Why a connection ended.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum End {
+    Unanswered(Duration),
+    Rejected(RejectReason),
+    Disconnected,
+    Failed(Status),
+    /// The link under the connection knows why.
+    Link,
+}
+
+struct Retry {
+    message: Message,
+    next: Instant,
+    interval: Duration,
+    until: Instant,
+}
+
+impl Managed {
+    /// An end that has said nothing yet. Follow with `connect` or `handle_request`.
+    pub(crate) fn new(qpn: Qpn, mtu: Mtu, config: &Config, pool: Pool, now: Instant) -> Self {
+        let offer = Offer {
+            guid: Guid::random(),
+            qpn,
+            psn: Psn::new(random::u32()),
+            responder_resources: READ_DEPTH,
+            initiator_depth: READ_DEPTH,
+            rnr_retry: config.rnr_retry.min(7),
+            private_data: Vec::new(),
+        };
+        Self {
+            state: State::AwaitAccept,
+            // Replaced when the peer's offer is known; nothing reaches it until then.
+            qp: QueuePair::new(attributes(&offer, &offer, mtu, config), pool.clone()),
+            config: config.clone(),
+            pool,
+            mtu,
+            id: random::u32() & !Qpn::MASK | qpn.value(),
+            peer_id: 0,
+            transaction: new_transaction(),
+            offer,
+            peer_offer: None,
+            outgoing: None,
+            retry: None,
+            quiet_since: now,
+            end: None,
+        }
+    }
+
+    pub(crate) fn connect(
+        &mut self,
+        route: Route,
+        private_data: &[u8],
+        now: Instant,
+    ) -> Result<(), Error> {
+        self.set_private_data(private_data, message::REQUEST_PRIVATE_BYTES)?;
+        self.state = State::AwaitReply;
+        self.insist(
+            Body::Request(self.offer.clone(), route),
+            self.config.connect_timeout,
+            now,
+        );
+        Ok(())
+    }
+
+    /// Takes up the REQ `message`, which holds `offer`.
+    pub(crate) fn handle_request(&mut self, message: &Message, offer: &Offer) {
+        self.offer.responder_resources = offer.initiator_depth.min(RESPONDER_RESOURCES_MAX);
+        self.offer.initiator_depth = offer.responder_resources.min(READ_DEPTH);
+        self.transaction = message.transaction;
+        self.adopt(message, offer);
+    }
+
+    /// Answers the REQ. If the peer has given up meanwhile, the first completion says so.
+    pub(crate) fn accept(&mut self, private_data: &[u8], now: Instant) -> Result<(), Error> {
+        self.set_private_data(private_data, message::REPLY_PRIVATE_BYTES)?;
+        if self.state == State::AwaitAccept {
+            self.state = State::AwaitReady;
+            self.insist(
+                Body::Reply(self.offer.clone()),
+                self.config.connect_timeout,
+                now,
+            );
+        }
+        Ok(())
+    }
+
+    /// Starts an orderly end, which takes a bounded time.
+    pub(crate) fn close(&mut self, now: Instant) {
+        match self.state {
+            State::AwaitReady | State::Established => {
+                (self.state, self.retry) = (
+                    State::AwaitDrain {
+                        until: now + DRAIN_TIME,
+                    },
+                    None,
+                );
+                self.review(now);
+            }
+            State::AwaitReply | State::AwaitAccept => self.abandon(End::Disconnected),
+            _ => {}
+        }
+    }
+
+    /// Ends at once, with a single word to the peer.
+    pub(crate) fn abandon(&mut self, end: End) {
+        match self.state {
+            State::AwaitReply => {
+                self.say(Body::Reject(
+                    Rejected::Attempt(self.offer.guid),
+                    RejectReason::TIMEOUT,
+                ));
+            }
+            State::AwaitAccept => self.say(Body::Reject(Rejected::Request, RejectReason::REFUSED)),
+            State::AwaitDisconnected | State::Closed => {}
+            _ => {
+                self.transaction = new_transaction();
+                self.say(self.disconnect_request());
+            }
+        }
+        self.finish(end);
+    }
+
+    /// Ends at once, in silence.
+    pub(crate) fn finish(&mut self, end: End) {
+        self.end.get_or_insert(end);
+        (self.state, self.retry) = (State::Closed, None);
+        self.qp.flush();
+    }
+
+    /// Whether `message` belongs to this connection.
+    pub(crate) fn owns(&self, message: &Message) -> bool {
+        match (message.receiver, &self.peer_offer) {
+            (receiver, None) => receiver == self.id,
+            (receiver, Some(_)) => {
+                (receiver == 0 || receiver == self.id) && message.sender == self.peer_id
+            }
+        }
+    }
+
+    pub(crate) fn handle_message(&mut self, message: &Message, now: Instant) {
+        match (&message.body, self.state) {
+            (Body::Request(..), State::AwaitReady) => self.say(Body::Reply(self.offer.clone())),
+            (Body::Reply(offer), State::AwaitReply) => {
+                self.adopt(message, offer);
+                self.establish(now);
+                self.say(Body::ReadyToUse);
+            }
+            (Body::Reply(_), State::Established) => self.say(Body::ReadyToUse),
+            (Body::ReadyToUse, State::AwaitReady) => self.establish(now),
+            (Body::Reject(_, reason), _) => self.finish(End::Rejected(*reason)),
+            (Body::Disconnect(qpn, _), _) if *qpn == self.offer.qpn => {
+                self.finish(End::Disconnected);
+                self.outgoing = Some(message.answer(Body::Disconnected));
+            }
+            (Body::Disconnected, State::AwaitDisconnected) => self.finish(End::Disconnected),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn handle_packet(&mut self, packet: &Packet<'_>, now: Instant) {
+        match self.state {
+            // Data proves that the REP arrived, as well as an RTU would.
+            State::AwaitReady => self.establish(now),
+            State::Established | State::AwaitDrain { .. } => self.quiet_since = now,
+            _ => return,
+        }
+        self.qp.handle_packet(packet, now);
+        self.review(now);
+    }
+
+    pub(crate) fn handle_timeout(&mut self, now: Instant) {
+        match &mut self.retry {
+            Some(retry) if retry.until <= now => {
+                self.abandon(End::Unanswered(self.config.connect_timeout))
+            }
+            Some(retry) if retry.next <= now => {
+                retry.interval = (retry.interval * 2).min(RETRY_INTERVAL_MAX);
+                retry.next = now + retry.interval;
+                self.outgoing = Some(retry.message.clone());
+            }
+            _ => {}
+        }
+        if self.probe_time().is_some_and(|time| time <= now) {
+            let to = Segment::EMPTY;
+            self.qp.post(Work::Write {
+                data: Bytes::new(),
+                to,
+            });
+            self.quiet_since = now;
+        }
+        self.qp.handle_timeout(now);
+        self.review(now);
+    }
+
+    /// The next management message. Ask when `poll_transmit` has run dry, so that a DREQ follows
+    /// the last acknowledgement.
+    pub(crate) fn poll_message(&mut self, now: Instant) -> Option<Message> {
+        self.review(now);
+        self.outgoing.take()
+    }
+
+    pub(crate) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<'_>> {
+        let awaits_peer = self.is_connecting()
+            || matches!(
+                self.outgoing,
+                Some(Message {
+                    body: Body::ReadyToUse,
+                    ..
+                })
+            );
+        if awaits_peer {
+            None
+        } else {
+            self.qp.poll_transmit(now)
+        }
+    }
+
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
+        let own = match (self.state, &self.retry) {
+            (State::AwaitDrain { until }, _) => Some(until),
+            (_, Some(retry)) => Some(retry.next.min(retry.until)),
+            _ => self.probe_time(),
+        };
+        own.into_iter().chain(self.qp.poll_timeout()).min()
+    }
+
+    /// The next success; after the last, why the connection ended.
+    pub(crate) fn poll_completion(&mut self) -> Option<Result<Completion, End>> {
+        while let Some(outcome) = self.qp.poll_completion() {
+            match outcome {
+                Ok(completion) => return Some(Ok(completion)),
+                Err(failure) => {
+                    tracing::trace!(id = failure.id, status = %failure.status, "work failed")
+                }
+            }
+        }
+        self.end.map(Err)
+    }
+
+    pub(crate) fn state(&self) -> State {
+        self.state
+    }
+
+    pub(crate) fn is_connecting(&self) -> bool {
+        matches!(
+            self.state,
+            State::AwaitReply | State::AwaitAccept | State::AwaitReady
+        )
+    }
+
+    pub(crate) fn end(&self) -> Option<End> {
+        self.end
+    }
+
+    pub(crate) fn id(&self) -> u32 {
+        self.id
+    }
+
+    pub(crate) fn mtu(&self) -> Mtu {
+        self.mtu
+    }
+
+    pub(crate) fn peer_offer(&self) -> Option<&Offer> {
+        self.peer_offer.as_ref()
+    }
+
+    fn set_private_data(&mut self, data: &[u8], max: usize) -> Result<(), Error> {
+        if data.len() > max {
+            return Err(Error::PrivateDataTooLong {
+                len: data.len(),
+                max,
+            });
+        }
+        self.offer.private_data = data.to_vec();
+        Ok(())
+    }
+
+    fn adopt(&mut self, message: &Message, offer: &Offer) {
+        let attributes = attributes(&self.offer, offer, self.mtu, &self.config);
+        self.qp = QueuePair::new(attributes, self.pool.clone());
+        (self.peer_id, self.peer_offer) = (message.sender, Some(offer.clone()));
+    }
+
+    fn establish(&mut self, now: Instant) {
+        (self.state, self.retry, self.quiet_since) = (State::Established, None, now);
+    }
+
+    /// Disconnects if the queue pair has failed, or has finished its last work.
+    fn review(&mut self, now: Instant) {
+        let end = match (self.state, self.qp.error()) {
+            (State::AwaitDisconnected | State::Closed, _) => return,
+            (_, Some(status)) => End::Failed(status),
+            (State::AwaitDrain { until }, _) if until <= now || self.qp.is_drained() => {
+                End::Disconnected
+            }
+            _ => return,
+        };
+        self.finish(end);
+        (self.state, self.transaction) = (State::AwaitDisconnected, new_transaction());
+        self.insist(self.disconnect_request(), DISCONNECT_TIME, now);
+    }
+
+    fn probe_time(&self) -> Option<Instant> {
+        let is_idle = self.state == State::Established && self.qp.is_drained();
+        is_idle.then(|| self.quiet_since + (self.config.peer_timeout / 4).min(PROBE_INTERVAL))
+    }
+
+    fn disconnect_request(&self) -> Body {
+        let peer_qp = self.peer_offer.as_ref().map(|offer| offer.qpn);
+        Body::Disconnect(peer_qp.unwrap_or_default(), self.offer.guid)
+    }
+
+    fn say(&mut self, body: Body) {
+        let (transaction, sender, receiver) = (self.transaction, self.id, self.peer_id);
+        self.outgoing = Some(Message {
+            transaction,
+            sender,
+            receiver,
+            body,
+        });
+    }
+
+    /// Says `body`, and again until the state changes or `patience` runs out.
+    fn insist(&mut self, body: Body, patience: Duration, now: Instant) {
+        self.say(body);
+        self.retry = self.outgoing.clone().map(|message| Retry {
+            message,
+            next: now + RETRY_INTERVAL,
+            interval: RETRY_INTERVAL,
+            until: now + patience.min(PATIENCE_MAX),
+        });
+    }
+}
+
+fn attributes(ours: &Offer, peers: &Offer, mtu: Mtu, config: &Config) -> Attributes {
+    Attributes {
+        peer_qp: peers.qpn,
+        mtu,
+        send_psn: peers.psn,
+        receive_psn: ours.psn,
+        initiator_depth: ours.initiator_depth.min(peers.responder_resources),
+        responder_resources: ours.responder_resources,
+        rnr_retry: peers.rnr_retry,
+        peer_timeout: config.peer_timeout,
+        receive_bytes: config.receive_bytes,
+        receive_depth: config.receive_depth,
+        credits_are_window: peers.guid.is_flitfs(),
+    }
+}
+
+fn new_transaction() -> u64 {
+    random::u32().into()
+}
+
+/// Powers of two, because Soft-RoCE rounds up to one.
+const READ_DEPTH: u8 = 16;
+const RESPONDER_RESOURCES_MAX: u8 = 128;
+
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
+const RETRY_INTERVAL_MAX: Duration = Duration::from_millis(320);
+/// Keeps a caller's "for ever" from overflowing an `Instant`.
+const PATIENCE_MAX: Duration = Duration::from_secs(1 << 30);
+const DRAIN_TIME: Duration = Duration::from_secs(1);
+const DISCONNECT_TIME: Duration = Duration::from_millis(250);
+const PROBE_INTERVAL: Duration = Duration::from_secs(2);

@@ -1,0 +1,225 @@
+use super::*;
+use crate::ib::packet::Operation;
+use crate::ib::simulation::{Node, Simulation};
+
+/// Does for one connection what an endpoint does, and accepts at once.
+impl Node for Managed {
+    fn transmit(&mut self, out: &mut Vec<u8>, now: Instant) {
+        if self
+            .poll_transmit(now)
+            .inspect(|packet| packet.emit(out))
+            .is_none()
+        {
+            self.poll_message(now)
+                .inspect(|message| message.encode().packet().emit(out));
+        }
+    }
+
+    fn receive(&mut self, packet: &Packet<'_>, now: Instant) {
+        if packet.operation != Operation::Management {
+            return self.handle_packet(packet, now);
+        }
+        let message = Message::parse(packet.payload).unwrap();
+        if self.owns(&message) {
+            self.handle_message(&message, now);
+        } else if let Body::Request(offer, _) = &message.body {
+            self.handle_request(&message, offer);
+            self.accept(b"from server", now).unwrap();
+        }
+    }
+
+    fn expire(&mut self, now: Instant) {
+        self.handle_timeout(now);
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.poll_timeout()
+    }
+}
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn route(source: &str, destination: &str) -> Route {
+    let (source, destination) = (source.parse().unwrap(), destination.parse().unwrap());
+    Route {
+        source,
+        destination,
+        port: Some(20049),
+        mtu: Some(Mtu::MAX),
+        reliable: true,
+    }
+}
+
+fn connecting(seed: u64) -> Simulation<Managed> {
+    let now = Instant::now();
+    let end = |qpn| {
+        Managed::new(
+            Qpn::new(qpn),
+            Mtu::MAX,
+            &Config::default(),
+            Pool::default(),
+            now,
+        )
+    };
+    let mut link = Simulation::new([end(2), end(3)], seed, now);
+    link.nodes[0]
+        .connect(route("10.0.0.1:5", "10.0.0.2"), b"from client", now)
+        .unwrap();
+    link
+}
+
+fn states(link: &Simulation<Managed>) -> [State; 2] {
+    link.nodes.each_ref().map(Managed::state)
+}
+
+fn send(end: &mut Managed) {
+    end.qp.post(Work::Send {
+        id: 1,
+        data: "hello".into(),
+        invalidate: None,
+    });
+}
+
+#[test]
+fn every_message_survives_encoding() {
+    let offer = |len| Offer {
+        guid: Guid::random(),
+        qpn: Qpn::new(0xAB_CDEF),
+        psn: Psn::new(0x12_3456),
+        responder_resources: 16,
+        initiator_depth: 8,
+        rnr_retry: 5,
+        private_data: vec![9; len],
+    };
+    for body in [
+        Body::Request(offer(56), route("10.0.0.1:5", "10.0.0.2")),
+        Body::Request(offer(56), route("[fd00::1]:5", "fd00::2")),
+        Body::Receipt,
+        Body::Reject(Rejected::Request, RejectReason::NO_LISTENER),
+        Body::Reject(Rejected::Reply, RejectReason::STALE),
+        Body::Reject(Rejected::Attempt(Guid(7)), RejectReason::TIMEOUT),
+        Body::Reply(offer(196)),
+        Body::ReadyToUse,
+        Body::Disconnect(Qpn::new(4), Guid(7)),
+        Body::Disconnected,
+    ] {
+        let receiver = if let Body::Request(..) = body { 0 } else { 3 };
+        let message = Message {
+            transaction: 1 << 40,
+            sender: 2,
+            receiver,
+            body,
+        };
+        let mad = message.encode();
+        assert_eq!(Message::parse(&mad.packet().payload[..255]), None);
+        assert_eq!(Message::parse(mad.packet().payload), Some(message));
+    }
+}
+
+#[test]
+fn connects_carries_a_message_and_closes_despite_loss() {
+    for seed in 0..200 {
+        let mut link = connecting(seed);
+        link.fault_rate = 0.1;
+        link.run(3 * SECOND);
+        assert_eq!(states(&link), [State::Established; 2], "seed {seed}");
+        assert!(
+            link.nodes[0]
+                .peer_offer()
+                .unwrap()
+                .private_data
+                .starts_with(b"from server\0")
+        );
+        assert!(
+            link.nodes[1]
+                .peer_offer()
+                .unwrap()
+                .private_data
+                .starts_with(b"from client\0")
+        );
+
+        let (closer, other) = (seed as usize % 2, 1 - seed as usize % 2);
+        send(&mut link.nodes[closer]);
+        link.nodes[closer].close(link.now);
+        link.run(20 * SECOND);
+        assert_eq!(states(&link), [State::Closed; 2], "seed {seed}");
+        assert!(matches!(
+            link.nodes[other].poll_completion(),
+            Some(Ok(Completion::Received { .. }))
+        ));
+        assert!(matches!(link.nodes[other].poll_completion(), Some(Err(_))));
+    }
+}
+
+#[test]
+fn data_stands_in_for_a_lost_rtu() {
+    let mut link = connecting(0);
+    link.lose = Box::new(|from, count| (from, count) == (0, 1));
+    link.run(Duration::from_millis(1));
+    assert_eq!(states(&link), [State::Established, State::AwaitReady]);
+    send(&mut link.nodes[0]);
+    link.run(Duration::from_millis(1));
+    assert_eq!(states(&link), [State::Established; 2]);
+}
+
+#[test]
+fn neither_end_stays_half_open() {
+    let mut link = connecting(0);
+    link.lose = Box::new(|from, count| (from, count) != (0, 0));
+    link.run(4 * SECOND);
+    assert_eq!(states(&link), [State::AwaitReply, State::AwaitReady]);
+    link.run(2 * SECOND);
+    for end in &link.nodes {
+        assert_eq!(
+            (end.end(), end.poll_timeout()),
+            (Some(End::Unanswered(5 * SECOND)), None)
+        );
+    }
+}
+
+#[test]
+fn an_idle_connection_is_nearly_silent_yet_notices_that_the_peer_is_gone() {
+    let mut link = connecting(0);
+    link.run(600 * SECOND);
+    assert_eq!(states(&link), [State::Established; 2]);
+    assert!(link.sent[0].len() < 700, "{} packets", link.sent[0].len());
+    assert!(
+        link.nodes
+            .iter_mut()
+            .all(|end| end.poll_completion().is_none())
+    );
+
+    link.lose = Box::new(|_, _| true);
+    link.run(19 * SECOND);
+    for end in &link.nodes {
+        assert_eq!(
+            (end.state(), end.end()),
+            (State::Closed, Some(End::Failed(Status::RetryExceeded)))
+        );
+    }
+}
+
+#[test]
+fn both_ends_may_close_at_once() {
+    let mut link = connecting(0);
+    link.run(SECOND);
+    link.nodes.iter_mut().for_each(|end| end.close(link.now));
+    link.run(Duration::from_millis(1));
+    assert_eq!(states(&link), [State::Closed; 2]);
+}
+
+#[test]
+fn a_message_with_other_ids_belongs_to_another_connection() {
+    let mut link = connecting(0);
+    link.run(SECOND);
+    let (sender, receiver) = (link.nodes[0].id(), link.nodes[1].id());
+    let message = |sender, receiver| Message {
+        transaction: 0,
+        sender,
+        receiver,
+        body: Body::ReadyToUse,
+    };
+    assert!(link.nodes[1].owns(&message(sender, receiver)));
+    assert!(!link.nodes[1].owns(&message(sender ^ 1 << 31, receiver)));
+    assert!(!link.nodes[1].owns(&message(sender, receiver ^ 1 << 31)));
+}

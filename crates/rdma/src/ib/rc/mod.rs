@@ -1,0 +1,211 @@
+//! The reliable connection (RC) service: one queue pair, made of a requester and a responder.
+//!
+//! Each direction has its own sequence of PSNs. The [requester](requester) cuts posted work into
+//! packets and repeats them until they are acknowledged; the [responder](responder) carries out
+//! the peer's packets strictly in order. An error in either half ends both.
+
+mod recovery;
+mod requester;
+mod responder;
+mod send_queue;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use self::requester::Requester;
+use self::responder::Responder;
+use super::memory::MemoryTable;
+use super::packet::Packet;
+use super::{Mtu, Psn, Qpn};
+use crate::error::{Error, Status};
+use crate::pool::Pool;
+use crate::work::{Completion, Memory, Segment, Work};
+
+/// What the two ends agreed on, and this end's own limits.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Attributes {
+    pub(crate) peer_qp: Qpn,
+    pub(crate) mtu: Mtu,
+    pub(crate) send_psn: Psn,
+    pub(crate) receive_psn: Psn,
+    /// How many RDMA Read requests we may have outstanding.
+    pub(crate) initiator_depth: u8,
+    /// How many the peer may.
+    pub(crate) responder_resources: u8,
+    /// How often we may repeat a Send that the peer was not ready for; 7 is for ever.
+    pub(crate) rnr_retry: u8,
+    pub(crate) peer_timeout: Duration,
+    pub(crate) receive_bytes: usize,
+    pub(crate) receive_depth: usize,
+    /// Both ends use the credit field of an ACK to say how many packets they have room for.
+    pub(crate) credits_are_window: bool,
+}
+
+/// Work that an error cut short.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) struct Failure {
+    /// None for an RDMA Write.
+    pub(crate) id: Option<u64>,
+    pub(crate) status: Status,
+}
+
+pub(crate) struct QueuePair {
+    requester: Requester,
+    responder: Responder,
+    memory: MemoryTable,
+    completions: VecDeque<Completion>,
+    failures: VecDeque<Failure>,
+    error: Option<Status>,
+    /// Request packets sent while the responder had an acknowledgement waiting.
+    overtakes: u32,
+}
+
+impl QueuePair {
+    pub(crate) fn new(attributes: Attributes, pool: Pool) -> Self {
+        Self {
+            requester: Requester::new(attributes),
+            responder: Responder::new(attributes, pool),
+            memory: MemoryTable::default(),
+            completions: VecDeque::new(),
+            failures: VecDeque::new(),
+            error: None,
+            overtakes: 0,
+        }
+    }
+
+    /// Says how many packets the link can hold for us until we next read it.
+    pub(crate) fn set_receive_window(&mut self, packets: u64) {
+        self.requester.set_receive_window(packets);
+        self.responder.set_receive_window(packets);
+    }
+
+    pub(crate) fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
+        self.memory.expose(memory)
+    }
+
+    pub(crate) fn post(&mut self, work: Work) {
+        let (id, outcome) = match work {
+            // Even after an error: the caller may have yet to take the message that a region served.
+            Work::Revoke { id, key } => {
+                let buffer = self.memory.revoke(key);
+                return self
+                    .completions
+                    .push_back(Completion::Revoked { id, buffer });
+            }
+            Work::Send { id, .. } | Work::Read { id, .. } if self.error.is_some() => {
+                (Some(id), Err(Status::Flushed))
+            }
+            Work::Write { .. } if self.error.is_some() => (None, Err(Status::Flushed)),
+            Work::Send {
+                id,
+                data,
+                invalidate,
+            } => (
+                Some(id),
+                self.requester.queue.push_send(id, data, invalidate),
+            ),
+            Work::Write { data, to } => (None, self.requester.queue.push_write(data, to)),
+            Work::Read { id, into, parts } => {
+                (Some(id), self.requester.post_read(id, into, &parts))
+            }
+        };
+        if let Err(status) = outcome {
+            self.fail(status, Status::Flushed);
+            self.failures.push_back(Failure { id, status });
+        }
+    }
+
+    pub(crate) fn handle_packet(&mut self, packet: &Packet<'_>, now: Instant) {
+        if self.error.is_some() {
+            return;
+        }
+        let done = &mut self.completions;
+        if packet.operation.is_response() {
+            if let Err(status) = self.requester.handle_response(packet, now, done) {
+                self.fail(status, status);
+            }
+        } else if let Err(status) = self
+            .responder
+            .handle_request(packet, &mut self.memory, done)
+        {
+            self.fail(status, Status::Flushed);
+        }
+    }
+
+    pub(crate) fn handle_timeout(&mut self, now: Instant) {
+        if let Err(status) = self.requester.handle_timeout(now) {
+            self.fail(status, status);
+        }
+    }
+
+    /// Moves to the error state, because the connection is over.
+    pub(crate) fn flush(&mut self) {
+        self.fail(Status::Flushed, Status::Flushed);
+    }
+
+    /// The next packet to send.
+    pub(crate) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<'_>> {
+        if let Err(status) = self.responder.check_reads(&self.memory) {
+            self.fail(status, Status::Flushed);
+        }
+        // An ACK that passed a Read response would tell the peer that the response was lost.
+        if self.responder.is_reading() {
+            return self.responder.poll_read_response(&self.memory);
+        }
+        // An ACK is the shortest packet, and a link can send a shorter one at the end of a run of
+        // equal ones for nothing. So it lets a few requests go first.
+        let has_ack = self.responder.has_acknowledgement();
+        if (!has_ack || self.overtakes < OVERTAKES_MAX)
+            && let Some(packet) = self.requester.poll_transmit(now)
+        {
+            self.overtakes += u32::from(has_ack);
+            return Some(packet);
+        }
+        self.overtakes = 0;
+        self.responder.poll_acknowledgement()
+    }
+
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
+        self.requester.poll_timeout()
+    }
+
+    /// What succeeded, then what failed. Taking a received message posts a new receive.
+    pub(crate) fn poll_completion(&mut self) -> Option<Result<Completion, Failure>> {
+        let Some(completion) = self.completions.pop_front() else {
+            return self.failures.pop_front().map(Err);
+        };
+        if let Completion::Received { .. } = completion {
+            self.responder.post_receive();
+        }
+        Some(Ok(completion))
+    }
+
+    pub(crate) fn has_completions(&self) -> bool {
+        !self.completions.is_empty()
+    }
+
+    /// Whether everything posted has been acknowledged.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.requester.queue.is_empty()
+    }
+
+    /// What moved the queue pair to the error state.
+    pub(crate) fn error(&self) -> Option<Status> {
+        self.error
+    }
+
+    /// Completes the oldest request with `oldest`, and flushes the rest.
+    fn fail(&mut self, cause: Status, oldest: Status) {
+        self.error.get_or_insert(cause);
+        self.responder.stop();
+        let mut status = oldest;
+        for id in self.requester.stop() {
+            self.failures.push_back(Failure { id, status });
+            status = Status::Flushed;
+        }
+    }
+}
+
+const OVERTAKES_MAX: u32 = 32;

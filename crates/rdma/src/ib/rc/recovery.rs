@@ -1,0 +1,106 @@
+//! How much a requester may have in flight, and how long it waits before it repeats itself.
+//!
+//! InfiniBand assumes a link that loses nothing, and so has a fixed timeout and no window. A socket
+//! buffer does overflow, and go-back-N makes each loss costly, so both adapt here as TCP's do
+//! (RFC 5681, RFC 6298).
+
+use std::time::Duration;
+
+/// A congestion window, in packets.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Window {
+    packets: u64,
+    /// Below this the window doubles every round trip; from here on it grows by one.
+    threshold: u64,
+    acknowledged: u64,
+}
+
+impl Window {
+    pub(super) fn new() -> Self {
+        Self {
+            packets: WINDOW_INITIAL,
+            threshold: WINDOW_MAX,
+            acknowledged: 0,
+        }
+    }
+
+    pub(super) fn packets(self) -> u64 {
+        self.packets
+    }
+
+    pub(super) fn grow(&mut self, acknowledged: u64) {
+        if self.packets < self.threshold {
+            self.packets = (self.packets + acknowledged).min(self.threshold);
+            return;
+        }
+        self.acknowledged += acknowledged;
+        if self.acknowledged >= self.packets {
+            self.acknowledged = 0;
+            self.packets = (self.packets + 1).min(WINDOW_MAX);
+        }
+    }
+
+    /// Halves the window after a loss. `limit` is whatever else held the sender back.
+    pub(super) fn shrink(&mut self, limit: u64) {
+        self.threshold = (self.packets.min(limit) / 2).max(WINDOW_MIN);
+        self.packets = self.threshold;
+    }
+
+    /// Allows one packet until the peer answers, then climbs back quickly.
+    pub(super) fn restart(&mut self) {
+        self.threshold = self.threshold.max(self.packets);
+        self.packets = 1;
+    }
+}
+
+/// The round-trip estimate, and the timeout that follows from it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct RoundTrip {
+    /// The smoothed time and its mean deviation.
+    estimate: Option<(Duration, Duration)>,
+    timeout: Duration,
+}
+
+impl RoundTrip {
+    pub(super) fn new() -> Self {
+        Self {
+            estimate: None,
+            timeout: TIMEOUT_INITIAL,
+        }
+    }
+
+    pub(super) fn timeout(self) -> Duration {
+        self.timeout
+    }
+
+    pub(super) fn sample(&mut self, time: Duration) {
+        let (mean, deviation) = self.estimate.map_or((time, time / 2), |(mean, deviation)| {
+            (
+                (mean * 7 + time) / 8,
+                (deviation * 3 + mean.abs_diff(time)) / 4,
+            )
+        });
+        self.estimate = Some((mean, deviation));
+        self.reset();
+    }
+
+    pub(super) fn back_off(&mut self) {
+        self.timeout = (self.timeout * 2).min(TIMEOUT_MAX);
+    }
+
+    /// Undoes backing off.
+    pub(super) fn reset(&mut self) {
+        if let Some((mean, deviation)) = self.estimate {
+            self.timeout = (mean + (deviation * 4).max(TIMEOUT_MARGIN)).min(TIMEOUT_MAX);
+        }
+    }
+}
+
+pub(super) const WINDOW_MAX: u64 = 512;
+const WINDOW_INITIAL: u64 = 64;
+const WINDOW_MIN: u64 = 4;
+
+const TIMEOUT_INITIAL: Duration = Duration::from_millis(100);
+/// A peer in software is often a scheduler's time slice late.
+const TIMEOUT_MARGIN: Duration = Duration::from_millis(10);
+const TIMEOUT_MAX: Duration = Duration::from_secs(1);

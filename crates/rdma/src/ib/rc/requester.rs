@@ -1,0 +1,326 @@
+//! The half of a queue pair that sends requests and repeats them until they are answered.
+//!
+//! Three packet numbers, `unacknowledged <= next <= frontier`, describe it. Recovery is go-back-N:
+//! a NAK, a gap in a Read response or a timeout moves `next` back to `unacknowledged`.
+//!
+//! A timeout more often means a late peer than a lost packet, so it repeats just one. If the peer
+//! then acknowledges packets that were not repeated, nothing was lost and the timeout is undone.
+//! For the same reason, patience is measured in time and not in the seven retries of hardware.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::Attributes;
+use super::recovery::{RoundTrip, WINDOW_MAX, Window};
+use super::send_queue::SendQueue;
+use crate::error::Status;
+use crate::ib::packet::{Operation, Packet, RnrTimer, Syndrome};
+use crate::pool::Buffer;
+use crate::work::{Completion, Segment};
+
+pub(super) struct Requester {
+    attributes: Attributes,
+    pub(super) queue: SendQueue,
+    /// The oldest packet that the peer has not acknowledged or answered.
+    unacknowledged: u64,
+    /// The packet to send next.
+    next: u64,
+    /// The first packet never sent.
+    frontier: u64,
+    reads_outstanding: u8,
+    /// The packet after the last that asked for an acknowledgement.
+    asked: u64,
+
+    window: Window,
+    /// What the peer has room for.
+    peer_window: u64,
+    /// What we have room for, which bounds Read responses.
+    receive_window: u64,
+
+    timer: Timer,
+    round_trip: RoundTrip,
+    /// The packet being timed, and when it left.
+    timed: Option<(u64, Instant)>,
+    /// We went back and have seen no progress since, so further signs of loss are old news.
+    went_back: bool,
+    /// The window before a timeout that may yet prove needless.
+    before_timeout: Option<Window>,
+    /// The sum of the timeouts since the last progress. Time that this process spent stopped does
+    /// not count against the peer.
+    waited: Duration,
+    rnr_retries: u8,
+}
+
+#[derive(Clone, Copy)]
+enum Timer {
+    Off,
+    Retransmit(Instant),
+    ReceiverNotReady(Instant),
+}
+
+impl Requester {
+    pub(super) fn new(attributes: Attributes) -> Self {
+        Self {
+            attributes,
+            queue: SendQueue::new(attributes.mtu),
+            unacknowledged: 0,
+            next: 0,
+            frontier: 0,
+            reads_outstanding: 0,
+            asked: 0,
+            window: Window::new(),
+            peer_window: match attributes.credits_are_window {
+                true => PEER_WINDOW_INITIAL,
+                false => PEER_WINDOW_ASSUMED,
+            },
+            receive_window: WINDOW_MAX,
+            timer: Timer::Off,
+            round_trip: RoundTrip::new(),
+            timed: None,
+            went_back: false,
+            before_timeout: None,
+            waited: Duration::ZERO,
+            rnr_retries: 0,
+        }
+    }
+
+    pub(super) fn set_receive_window(&mut self, packets: u64) {
+        self.receive_window = packets;
+    }
+
+    pub(super) fn post_read(
+        &mut self,
+        id: u64,
+        into: Buffer,
+        parts: &[(usize, Segment)],
+    ) -> Result<(), Status> {
+        if self.attributes.initiator_depth == 0 {
+            return Err(Status::ReadsNotOffered);
+        }
+        // A response comes in one burst, which nothing can slow down. Two should fit at a time.
+        let burst = (self.receive_window / 2).clamp(1, READ_PACKETS_MAX);
+        self.queue.push_read(id, into, parts, burst)
+    }
+
+    pub(super) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<'_>> {
+        if let Timer::ReceiverNotReady(_) = self.timer {
+            return None;
+        }
+        let (number, is_new) = (self.next, self.next == self.frontier);
+        let request = self.queue.find(number)?;
+        let (after, room) = match request.is_read() {
+            true => (request.numbers.end, self.receive_window),
+            false => (number + 1, self.peer_window),
+        };
+        let window = self.window.packets().min(room);
+        let window_end = self.unacknowledged + window;
+        // Some responders acknowledge only when asked, so we never stop unless we have asked.
+        let awaits_ack = self.asked > self.unacknowledged;
+        if after > window_end && awaits_ack {
+            return None;
+        }
+        if request.is_read() && is_new {
+            if self.reads_outstanding == self.attributes.initiator_depth {
+                return None;
+            }
+            self.reads_outstanding += 1;
+        }
+
+        let (operation, payload) = request.packet(number, self.attributes.mtu);
+        let ack_request = request.is_read()
+            || matches!(operation, Operation::Send(position, _) if position.ends())
+            || after == self.queue.end()
+            || (after >= window_end && !awaits_ack)
+            || after - self.asked >= window / ACK_REQUESTS_PER_WINDOW;
+        if ack_request {
+            self.asked = after;
+            if is_new {
+                self.timed.get_or_insert((after - 1, now));
+            }
+        }
+        if let Timer::Off = self.timer {
+            self.timer = Timer::Retransmit(now + self.round_trip.timeout());
+        }
+        self.next = after;
+        self.frontier = self.frontier.max(after);
+        let (dest_qp, psn) = (self.attributes.peer_qp, self.attributes.send_psn + number);
+        Some(Packet {
+            dest_qp,
+            psn,
+            ack_request,
+            operation,
+            payload,
+        })
+    }
+
+    pub(super) fn handle_response(
+        &mut self,
+        packet: &Packet<'_>,
+        now: Instant,
+        done: &mut VecDeque<Completion>,
+    ) -> Result<(), Status> {
+        let ahead = packet
+            .psn
+            .ahead_of(self.attributes.send_psn + self.unacknowledged);
+        let number = match u64::try_from(ahead) {
+            Ok(ahead) if self.unacknowledged + ahead < self.frontier => self.unacknowledged + ahead,
+            _ => return Ok(()),
+        };
+        let Operation::Acknowledge(aeth) = packet.operation else {
+            return self.handle_read_response(number, packet.payload, now, done);
+        };
+        if let Syndrome::Ack(credits) = aeth.syndrome {
+            if let Some(count) = credits
+                .count()
+                .filter(|_| self.attributes.credits_are_window)
+            {
+                self.peer_window = count;
+            }
+            self.acknowledge(number + 1, now, done);
+            return Ok(());
+        }
+        // A NAK acknowledges everything before the packet that it names.
+        self.acknowledge(number, now, done);
+        match aeth.syndrome {
+            Syndrome::ReceiverNotReady(timer) => self.handle_not_ready(timer, now),
+            Syndrome::InvalidRequest => Err(Status::RemoteInvalidRequest),
+            Syndrome::AccessError => Err(Status::RemoteAccess),
+            Syndrome::OperationalError => Err(Status::RemoteOperation),
+            Syndrome::SequenceError | Syndrome::Ack(_) => {
+                self.handle_loss();
+                Ok(())
+            }
+        }
+    }
+
+    /// A response is placed by its PSN alone: after a retry, responders differ on its opcode.
+    fn handle_read_response(
+        &mut self,
+        number: u64,
+        payload: &[u8],
+        now: Instant,
+        done: &mut VecDeque<Completion>,
+    ) -> Result<(), Status> {
+        self.acknowledge(number, now, done);
+        if self.unacknowledged == number {
+            self.reads_outstanding -= u8::from(self.queue.place(number, payload, done)?);
+            self.advance(number + 1, now);
+        }
+        Ok(())
+    }
+
+    /// The peer has carried out every request before `number`.
+    fn acknowledge(&mut self, number: u64, now: Instant, done: &mut VecDeque<Completion>) {
+        match self.queue.retire(number, done) {
+            None => self.advance(number, now),
+            Some(read) => {
+                self.advance(read, now);
+                // The peer is past a response that we do not have.
+                if self.unacknowledged < number {
+                    self.handle_loss();
+                }
+            }
+        }
+    }
+
+    fn advance(&mut self, number: u64, now: Instant) {
+        if number <= self.unacknowledged {
+            return;
+        }
+        if number > self.next {
+            self.next = number;
+            if let Some(window) = self.before_timeout.take() {
+                (self.window, self.next) = (window, self.frontier);
+            }
+        } else if self.next == self.frontier {
+            self.before_timeout = None;
+        }
+        if let Some((_, sent)) = self.timed.take_if(|(timed, _)| *timed < number) {
+            self.round_trip.sample(now - sent);
+        }
+        self.window.grow(number - self.unacknowledged);
+        self.unacknowledged = number;
+        (self.went_back, self.waited, self.rnr_retries) = (false, Duration::ZERO, 0);
+        self.timer = match number < self.frontier {
+            true => Timer::Retransmit(now + self.round_trip.timeout()),
+            false => Timer::Off,
+        };
+    }
+
+    fn handle_loss(&mut self) {
+        if !self.went_back {
+            // The peer is answering, so slowness is not the reason for any earlier timeout.
+            self.round_trip.reset();
+            self.window
+                .shrink(self.peer_window.max(self.receive_window));
+            self.before_timeout = None;
+            self.go_back();
+        }
+    }
+
+    fn handle_not_ready(&mut self, timer: RnrTimer, now: Instant) -> Result<(), Status> {
+        if let Timer::ReceiverNotReady(_) = self.timer {
+            return Ok(());
+        }
+        if self.attributes.rnr_retry != RNR_RETRY_FOR_EVER {
+            if self.rnr_retries == self.attributes.rnr_retry {
+                return Err(Status::RnrRetryExceeded);
+            }
+            self.rnr_retries += 1;
+        }
+        self.round_trip.reset();
+        self.window.restart();
+        self.go_back();
+        (self.before_timeout, self.waited) = (None, Duration::ZERO);
+        self.timer = Timer::ReceiverNotReady(now + timer.duration());
+        Ok(())
+    }
+
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> Result<(), Status> {
+        match self.timer {
+            Timer::ReceiverNotReady(deadline) if deadline <= now => {}
+            Timer::Retransmit(deadline) if deadline <= now => {
+                self.waited += self.round_trip.timeout();
+                if self.waited >= self.attributes.peer_timeout {
+                    return Err(Status::RetryExceeded);
+                }
+                self.before_timeout.get_or_insert(self.window);
+                self.window
+                    .shrink(self.peer_window.max(self.receive_window));
+                self.window.restart();
+                self.round_trip.back_off();
+                self.go_back();
+            }
+            _ => return Ok(()),
+        }
+        self.timer = Timer::Off;
+        Ok(())
+    }
+
+    fn go_back(&mut self) {
+        self.asked = self.unacknowledged;
+        // An answer to a repeated packet may be to either copy, so it times nothing.
+        (self.next, self.timed, self.went_back) = (self.unacknowledged, None, true);
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        match self.timer {
+            Timer::Off => None,
+            Timer::Retransmit(deadline) | Timer::ReceiverNotReady(deadline) => Some(deadline),
+        }
+    }
+
+    /// Gives up all work, and yields its IDs in order.
+    pub(super) fn stop(&mut self) -> impl Iterator<Item = Option<u64>> {
+        self.timer = Timer::Off;
+        self.queue.drain()
+    }
+}
+
+const RNR_RETRY_FOR_EVER: u8 = 7;
+const ACK_REQUESTS_PER_WINDOW: u64 = 4;
+const READ_PACKETS_MAX: u64 = 64;
+/// Until the first ACK tells: what the smallest usual socket buffer holds, with room to spare.
+const PEER_WINDOW_INITIAL: u64 = 16;
+/// For a peer that never tells: what Linux's Soft-RoCE allows itself.
+const PEER_WINDOW_ASSUMED: u64 = 128;

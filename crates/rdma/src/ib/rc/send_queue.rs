@@ -1,0 +1,260 @@
+//! Posted work, as the requests that carry it.
+//!
+//! Packets are numbered from 0 in 64 bits, which never wrap; the requester maps numbers to PSNs.
+//! A Read takes one number for each packet of its response.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use crate::error::Status;
+use crate::ib::Mtu;
+use crate::ib::packet::{Operation, Position};
+use crate::pool::Buffer;
+use crate::work::{Completion, Key, Segment};
+
+pub(super) struct SendQueue {
+    mtu: Mtu,
+    requests: VecDeque<Request>,
+    /// The buffers of posted Reads, oldest first. One serves a run of Read requests.
+    destinations: VecDeque<Buffer>,
+    /// The number after the last request's.
+    end: u64,
+}
+
+pub(super) struct Request {
+    pub(super) numbers: Range<u64>,
+    kind: Kind,
+}
+
+enum Kind {
+    Send {
+        id: u64,
+        data: Bytes,
+        invalidate: Option<Key>,
+    },
+    Write {
+        data: Bytes,
+        to: Segment,
+    },
+    /// One piece of a posted Read. The last has the `id`.
+    Read {
+        id: Option<u64>,
+        from: Segment,
+        offset: usize,
+    },
+}
+
+impl SendQueue {
+    pub(super) fn new(mtu: Mtu) -> Self {
+        Self {
+            mtu,
+            requests: VecDeque::new(),
+            destinations: VecDeque::new(),
+            end: 0,
+        }
+    }
+
+    pub(super) fn push_send(
+        &mut self,
+        id: u64,
+        data: Bytes,
+        invalidate: Option<Key>,
+    ) -> Result<(), Status> {
+        let len = message_len(&data, u32::MAX)?;
+        self.push(
+            len,
+            Kind::Send {
+                id,
+                data,
+                invalidate,
+            },
+        );
+        Ok(())
+    }
+
+    pub(super) fn push_write(&mut self, data: Bytes, to: Segment) -> Result<(), Status> {
+        let len = message_len(&data, to.len)?;
+        self.push(
+            len,
+            Kind::Write {
+                data,
+                to: Segment { len, ..to },
+            },
+        );
+        Ok(())
+    }
+
+    /// Queues requests for `parts` whose responses are each at most `burst` packets.
+    pub(super) fn push_read(
+        &mut self,
+        id: u64,
+        into: Buffer,
+        parts: &[(usize, Segment)],
+        burst: u64,
+    ) -> Result<(), Status> {
+        let fits = |&(offset, part): &(usize, Segment)| {
+            into.get(offset..)
+                .is_some_and(|room| part.len as usize <= room.len())
+        };
+        if !parts.iter().all(fits) {
+            return Err(Status::LocalLength);
+        }
+        if parts.iter().all(|(_, part)| part.len == 0) {
+            // An empty request, which needs no key, keeps the completion in its place.
+            self.push(
+                0,
+                Kind::Read {
+                    id: None,
+                    from: Segment::EMPTY,
+                    offset: 0,
+                },
+            );
+        }
+        let step = burst as u32 * self.mtu.bytes() as u32;
+        for &(start, part) in parts {
+            for done in (0..part.len).step_by(step as usize) {
+                let from = part.skip(done).take(step);
+                self.push(
+                    from.len,
+                    Kind::Read {
+                        id: None,
+                        from,
+                        offset: start + done as usize,
+                    },
+                );
+            }
+        }
+        if let Some(Request {
+            kind: Kind::Read { id: last, .. },
+            ..
+        }) = self.requests.back_mut()
+        {
+            *last = Some(id);
+        }
+        self.destinations.push_back(into);
+        Ok(())
+    }
+
+    fn push(&mut self, len: u32, kind: Kind) {
+        let numbers = self.end..self.end + self.mtu.packets(len as usize);
+        self.end = numbers.end;
+        self.requests.push_back(Request { numbers, kind });
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    pub(super) fn end(&self) -> u64 {
+        self.end
+    }
+
+    /// The request that packet `number` belongs to.
+    pub(super) fn find(&self, number: u64) -> Option<&Request> {
+        self.requests
+            .get(self.requests.partition_point(|r| r.numbers.end <= number))
+    }
+
+    /// Completes the Sends and Writes before packet `number`, stopping at a Read.
+    /// Returns the start of that Read, if there was one before `number`.
+    pub(super) fn retire(&mut self, number: u64, done: &mut VecDeque<Completion>) -> Option<u64> {
+        while let Some(request) = self
+            .requests
+            .pop_front_if(|r| !r.is_read() && r.numbers.end <= number)
+        {
+            if let Kind::Send { id, .. } = request.kind {
+                done.push_back(Completion::Sent { id });
+            }
+        }
+        let oldest = self.requests.front()?;
+        (oldest.is_read() && oldest.numbers.start < number).then_some(oldest.numbers.start)
+    }
+
+    /// Places packet `number` of the response to the oldest request. True if that finishes it.
+    pub(super) fn place(
+        &mut self,
+        number: u64,
+        payload: &[u8],
+        done: &mut VecDeque<Completion>,
+    ) -> Result<bool, Status> {
+        let (
+            Some(Request {
+                numbers,
+                kind: Kind::Read { id, from, offset },
+            }),
+            Some(buffer),
+        ) = (self.requests.front(), self.destinations.front_mut())
+        else {
+            return Err(Status::BadResponse);
+        };
+        let start = (number - numbers.start) as usize * self.mtu.bytes();
+        if payload.len() != (from.len as usize - start).min(self.mtu.bytes()) {
+            return Err(Status::BadResponse);
+        }
+        buffer[offset + start..][..payload.len()].copy_from_slice(payload);
+        if number + 1 < numbers.end {
+            return Ok(false);
+        }
+        if let Some(id) = *id {
+            done.extend(
+                self.destinations
+                    .pop_front()
+                    .map(|buffer| Completion::Read { id, buffer }),
+            );
+        }
+        self.requests.pop_front();
+        Ok(true)
+    }
+
+    /// Empties the queue, and yields each piece of work's ID. A Write has none.
+    pub(super) fn drain(&mut self) -> impl Iterator<Item = Option<u64>> {
+        self.destinations.clear();
+        self.requests
+            .drain(..)
+            .filter_map(|request| match request.kind {
+                Kind::Send { id, .. } => Some(Some(id)),
+                Kind::Write { .. } => Some(None),
+                Kind::Read { id, .. } => id.map(Some),
+            })
+    }
+}
+
+impl Request {
+    pub(super) fn is_read(&self) -> bool {
+        matches!(self.kind, Kind::Read { .. })
+    }
+
+    /// The contents of packet `number`; for a Read, the request for the response from there on.
+    pub(super) fn packet(&self, number: u64, mtu: Mtu) -> (Operation, &[u8]) {
+        let start = (number - self.numbers.start) as usize * mtu.bytes();
+        let position = Position::new(start == 0, number + 1 == self.numbers.end);
+        let (operation, data) = match &self.kind {
+            Kind::Send {
+                data, invalidate, ..
+            } => (
+                Operation::Send(position, invalidate.filter(|_| position.ends())),
+                data,
+            ),
+            Kind::Write { data, to } => (
+                Operation::Write(position, position.starts().then_some(*to)),
+                data,
+            ),
+            Kind::Read { from, .. } => {
+                return (Operation::ReadRequest(from.skip(start as u32)), &[]);
+            }
+        };
+        (operation, &data[start..data.len().min(start + mtu.bytes())])
+    }
+}
+
+fn message_len(data: &[u8], room: u32) -> Result<u32, Status> {
+    let fits = |&len: &u32| len <= room.min(MESSAGE_BYTES_MAX);
+    u32::try_from(data.len())
+        .ok()
+        .filter(fits)
+        .ok_or(Status::LocalLength)
+}
+
+const MESSAGE_BYTES_MAX: u32 = 1 << 31;

@@ -1,0 +1,302 @@
+//! Keys, bounds, rights and lengths.
+
+use super::*;
+use Position::{First, Last, Middle, Only};
+
+fn assert_refused(qp: &mut QueuePair, psn: u32, syndrome: Syndrome, status: Status) {
+    let said = qp.say();
+    assert!(
+        matches!(said[..], [(Operation::Acknowledge(aeth), named)] if aeth.syndrome == syndrome && named == psn),
+        "{said:?}"
+    );
+    assert_eq!(qp.error(), Some(status));
+}
+
+#[test]
+fn an_access_needs_the_key_the_bounds_and_the_right() {
+    type Spoil = fn(&mut QueuePair, Segment, Segment) -> Segment;
+    let spoils: [Spoil; 7] = [
+        |_, good, _| Segment {
+            key: Key(!good.key.0),
+            ..good
+        },
+        |_, good, _| Segment {
+            addr: good.addr - 1,
+            ..good
+        },
+        |_, good, _| Segment {
+            addr: good.addr + 1,
+            ..good
+        },
+        |_, good, _| Segment {
+            addr: u64::MAX,
+            ..good
+        },
+        |_, _, other_right| other_right,
+        |qp, good, _| {
+            qp.post(Work::Revoke {
+                id: 0,
+                key: good.key,
+            });
+            good
+        },
+        |qp, good, _| {
+            qp.memory.invalidate(good.key);
+            good
+        },
+    ];
+    for (spoil, is_read) in spoils
+        .into_iter()
+        .flat_map(|spoil| [(spoil, false), (spoil, true)])
+    {
+        let mut qp = queue_pair(attributes());
+        let (readable, writable) = (qp.readable(8), qp.writable(8));
+        let (operation, len) = match is_read {
+            true => (
+                Operation::ReadRequest(spoil(&mut qp, readable, writable)),
+                0,
+            ),
+            false => (
+                Operation::Write(Only, Some(spoil(&mut qp, writable, readable))),
+                8,
+            ),
+        };
+        qp.hear(0, operation, len);
+        assert_refused(&mut qp, 0, Syndrome::AccessError, Status::LocalAccess);
+    }
+}
+
+#[test]
+fn an_empty_access_needs_no_key() {
+    let mut qp = queue_pair(attributes());
+    let nowhere = Segment {
+        key: Key(0),
+        len: 0,
+        addr: 0,
+    };
+    qp.hear(0, Operation::Write(Only, Some(nowhere)), 0);
+    qp.hear(1, Operation::ReadRequest(nowhere), 0);
+    assert_eq!(
+        qp.say(),
+        [(
+            Operation::ReadResponse(
+                Only,
+                Some(Aeth {
+                    syndrome: ACK,
+                    msn: 2
+                })
+            ),
+            1
+        )]
+    );
+}
+
+#[test]
+fn revoking_stops_an_access_that_is_under_way() {
+    let mut qp = queue_pair(attributes());
+    let target = qp.writable(2 * MTU);
+    qp.hear(0, Operation::Write(First, Some(target)), MTU);
+    qp.post(Work::Revoke {
+        id: 0,
+        key: target.key,
+    });
+    qp.hear(1, Operation::Write(Last, None), MTU);
+    assert_refused(&mut qp, 1, Syndrome::AccessError, Status::LocalAccess);
+
+    let mut qp = queue_pair(attributes());
+    let source = qp.readable(2 * MTU);
+    qp.hear(0, Operation::ReadRequest(source), 0);
+    qp.poll_transmit(Instant::now());
+    qp.post(Work::Revoke {
+        id: 0,
+        key: source.key,
+    });
+    assert_refused(&mut qp, 1, Syndrome::AccessError, Status::LocalAccess);
+}
+
+#[test]
+fn a_key_can_be_invalidated_once() {
+    let mut qp = queue_pair(attributes());
+    let send = Operation::Send(Only, Some(qp.writable(1).key));
+    qp.hear(0, send, 1);
+    qp.hear(1, send, 2);
+    assert_refused(&mut qp, 1, Syndrome::AccessError, Status::LocalAccess);
+    assert_eq!(qp.outcomes(), ["received 1 bytes"]);
+}
+
+#[test]
+fn packets_of_a_wrong_length_order_or_kind_are_invalid() {
+    type Script = fn(Segment) -> Vec<(Operation, usize)>;
+    let scripts: [Script; 11] = [
+        |_| vec![(Operation::Send(Middle, None), MTU)],
+        |_| vec![(Operation::Send(First, None), MTU - 4)],
+        |_| vec![(SEND_ONLY, MTU + 4)],
+        |_| vec![(Operation::Send(First, None), MTU), (SEND_ONLY, 1)],
+        |_| {
+            vec![
+                (Operation::Send(First, None), MTU),
+                (Operation::Send(Last, None), 0),
+            ]
+        },
+        |_| {
+            vec![
+                (Operation::Send(First, None), MTU),
+                (Operation::Write(Last, None), 1),
+            ]
+        },
+        |to| vec![(Operation::Write(Only, Some(to.take(4))), 5)],
+        |to| vec![(Operation::Write(Only, Some(to.take(4))), 3)],
+        |to| {
+            vec![
+                (Operation::Write(First, Some(to)), MTU),
+                (Operation::Write(Middle, None), MTU),
+            ]
+        },
+        |to| {
+            vec![
+                (Operation::Write(First, Some(to)), MTU),
+                (Operation::ReadRequest(to.take(0)), 0),
+            ]
+        },
+        |_| vec![(Operation::Unsupported(0x13), 28)],
+    ];
+    for script in scripts {
+        let mut qp = queue_pair(attributes());
+        let packets = script(qp.writable(2 * MTU));
+        (0..)
+            .zip(&packets)
+            .for_each(|(psn, &(operation, len))| qp.hear(psn, operation, len));
+        assert_refused(
+            &mut qp,
+            packets.len() as u32 - 1,
+            Syndrome::InvalidRequest,
+            Status::InvalidRequest,
+        );
+    }
+}
+
+#[test]
+fn more_reads_than_agreed_are_invalid() {
+    let mut qp = queue_pair(attributes());
+    let read = Operation::ReadRequest(qp.readable(1));
+    (0..5).for_each(|psn| qp.hear(psn, read, 0));
+    assert_refused(&mut qp, 4, Syndrome::InvalidRequest, Status::InvalidRequest);
+}
+
+#[test]
+fn a_message_too_long_for_the_receive_buffer_fails_at_both_ends() {
+    let mut link = link(attributes(), 0);
+    (1..)
+        .zip([4 * MTU, 4 * MTU + 1, 1])
+        .for_each(|(id, len)| link.nodes[0].send(id, len));
+    link.run(SECOND);
+    assert_eq!(
+        link.nodes[0].outcomes(),
+        ["sent 1", "RemoteInvalidRequest 2", "Flushed 3"]
+    );
+    assert_eq!(link.nodes[1].outcomes(), ["received 1024 bytes"]);
+    assert_eq!(link.nodes[1].error(), Some(Status::ReceiveTooLong));
+}
+
+#[test]
+fn a_response_must_fit_its_request() {
+    let response = Operation::ReadResponse(Only, None);
+    for len in [4, 6] {
+        let mut qp = queue_pair(attributes());
+        qp.read(
+            1,
+            Segment {
+                key: Key(1),
+                len: 5,
+                addr: 0,
+            },
+        );
+        qp.say();
+        qp.hear(0, response, len);
+        assert_eq!(qp.outcomes(), ["BadResponse 1"]);
+    }
+    let mut qp = queue_pair(attributes());
+    qp.send(1, 5);
+    qp.say();
+    qp.hear(0, response, 5);
+    assert_eq!(qp.outcomes(), ["BadResponse 1"]);
+}
+
+#[test]
+fn work_that_cannot_be_done_fails_before_it_is_sent() {
+    let segment = Segment {
+        key: Key(1),
+        len: 4,
+        addr: 0,
+    };
+    let read = |offset| Work::Read {
+        id: 1,
+        into: Pool::default().take(4),
+        parts: vec![(offset, segment)],
+    };
+    for (initiator_depth, work, outcome) in [
+        (
+            4,
+            Work::Write {
+                data: pattern(0, 5),
+                to: segment,
+            },
+            "LocalLength write",
+        ),
+        (4, read(1), "LocalLength 1"),
+        (4, read(usize::MAX), "LocalLength 1"),
+        (0, read(0), "ReadsNotOffered 1"),
+    ] {
+        let mut qp = queue_pair(Attributes {
+            initiator_depth,
+            ..attributes()
+        });
+        qp.post(work);
+        assert_eq!(
+            (qp.outcomes(), qp.say()),
+            (vec![outcome.to_owned()], vec![])
+        );
+    }
+}
+
+#[test]
+fn a_read_of_nothing_keeps_its_place_among_reads() {
+    let mut link = link(attributes(), 0);
+    let from = link.nodes[1].readable(9);
+    link.nodes[0].read(1, from);
+    link.nodes[0].read(2, from.take(0));
+    link.run(SECOND);
+    assert_eq!(link.nodes[0].outcomes(), ["read 1", "read 2"]);
+}
+
+#[test]
+fn no_sequence_of_packets_causes_a_panic() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    let mut errors = std::collections::BTreeSet::new();
+    for _ in 0..2000 {
+        let mut qp = queue_pair(attributes());
+        let regions = [qp.readable(3 * MTU), qp.writable(3 * MTU)];
+        qp.send(1, 2 * MTU);
+        qp.read(2, regions[0]);
+        for _ in 0..12 {
+            let len = rng.choice([0, 1, MTU, MTU, MTU, 3 * MTU]).unwrap();
+            let segment = Segment {
+                len: rng.choice([0, 1, 256, 768, u32::MAX]).unwrap(),
+                ..rng.choice(regions).unwrap()
+            };
+            let position = Position::new(rng.bool(), rng.bool());
+            let operation = match rng.u8(..6) {
+                0 => Operation::Send(position, rng.bool().then_some(segment.key)),
+                1 => Operation::Write(position, position.starts().then_some(segment)),
+                2 => Operation::ReadRequest(segment),
+                3 => Operation::ReadResponse(position, None),
+                _ => acknowledge(rng.choice([ACK, Syndrome::SequenceError]).unwrap(), 0),
+            };
+            qp.say();
+            qp.hear(rng.u32(..5), operation, len);
+            qp.handle_timeout(Instant::now() + rng.u32(..2) * SECOND);
+        }
+        errors.insert(format!("{:?}", qp.error()));
+    }
+    assert!(errors.len() >= 4, "{errors:?}");
+}

@@ -1,0 +1,146 @@
+mod checks;
+mod delivery;
+mod recovery;
+
+use bytes::Bytes;
+
+use super::*;
+use crate::ib::packet::{Aeth, Credits, Operation, Position, Syndrome};
+use crate::ib::simulation::{Node, Simulation};
+use crate::work::Key;
+
+impl Node for QueuePair {
+    fn transmit(&mut self, out: &mut Vec<u8>, now: Instant) {
+        self.poll_transmit(now).inspect(|packet| packet.emit(out));
+    }
+
+    fn receive(&mut self, packet: &Packet<'_>, now: Instant) {
+        self.handle_packet(packet, now);
+    }
+
+    fn expire(&mut self, now: Instant) {
+        self.handle_timeout(now);
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.poll_timeout()
+    }
+}
+
+const MTU: usize = 256;
+const SECOND: Duration = Duration::from_secs(1);
+
+fn attributes() -> Attributes {
+    Attributes {
+        peer_qp: Qpn::new(2),
+        mtu: Mtu::within(MTU).unwrap(),
+        send_psn: Psn::new(0),
+        receive_psn: Psn::new(0),
+        initiator_depth: 4,
+        responder_resources: 4,
+        rnr_retry: 7,
+        peer_timeout: 15 * SECOND,
+        receive_bytes: 4 * MTU,
+        receive_depth: 8,
+        credits_are_window: false,
+    }
+}
+
+fn queue_pair(attributes: Attributes) -> QueuePair {
+    QueuePair::new(attributes, Pool::default())
+}
+
+fn link(attributes: Attributes, seed: u64) -> Simulation<QueuePair> {
+    Simulation::new([attributes; 2].map(queue_pair), seed, Instant::now())
+}
+
+/// `len` bytes in which no packet is like another.
+fn pattern(seed: u64, len: usize) -> Bytes {
+    let mut data = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut data);
+    data.into()
+}
+
+impl QueuePair {
+    fn send(&mut self, id: u64, len: usize) {
+        self.post(Work::Send {
+            id,
+            data: pattern(id, len),
+            invalidate: None,
+        });
+    }
+
+    fn read(&mut self, id: u64, from: Segment) {
+        let into = Pool::default().take(from.len as usize);
+        self.post(Work::Read {
+            id,
+            into,
+            parts: vec![(0, from)],
+        });
+    }
+
+    fn readable(&mut self, len: usize) -> Segment {
+        self.expose(Memory::Readable(pattern(0, len))).unwrap()
+    }
+
+    fn writable(&mut self, len: usize) -> Segment {
+        self.expose(Memory::Writable(Pool::default().take(len)))
+            .unwrap()
+    }
+
+    /// Takes all completions, in words.
+    fn outcomes(&mut self) -> Vec<String> {
+        let describe = |outcome| match outcome {
+            Ok(Completion::Received { data, .. }) => format!("received {} bytes", data.len()),
+            Ok(Completion::Sent { id }) => format!("sent {id}"),
+            Ok(Completion::Read { id, buffer }) => {
+                assert_eq!(*buffer, pattern(0, buffer.len()));
+                format!("read {id}")
+            }
+            Ok(Completion::Revoked { id, .. }) => format!("revoked {id}"),
+            Err(Failure {
+                id: Some(id),
+                status,
+            }) => format!("{status:?} {id}"),
+            Err(Failure { id: None, status }) => format!("{status:?} write"),
+        };
+        std::iter::from_fn(|| self.poll_completion())
+            .map(describe)
+            .collect()
+    }
+
+    /// Plays the peer, with a packet of `len` bytes that asks for an ACK.
+    fn hear(&mut self, psn: u32, operation: Operation, len: usize) {
+        let (dest_qp, psn, payload) = (Qpn::new(2), Psn::new(psn), &pattern(0, len));
+        self.handle_packet(
+            &Packet {
+                dest_qp,
+                psn,
+                ack_request: true,
+                operation,
+                payload,
+            },
+            Instant::now(),
+        );
+    }
+
+    /// Takes all packets, as operation and PSN.
+    fn say(&mut self) -> Vec<(Operation, u32)> {
+        std::iter::from_fn(|| {
+            self.poll_transmit(Instant::now())
+                .map(|p| (p.operation, p.psn.value()))
+        })
+        .collect()
+    }
+}
+
+const ACK: Syndrome = Syndrome::Ack(Credits::NONE);
+const SEND_ONLY: Operation = Operation::Send(Position::Only, None);
+
+fn acknowledge(syndrome: Syndrome, msn: u32) -> Operation {
+    Operation::Acknowledge(Aeth { syndrome, msn })
+}
+
+fn psns(packets: &[(Operation, u32)]) -> Vec<u32> {
+    packets.iter().map(|&(_, psn)| psn).collect()
+}

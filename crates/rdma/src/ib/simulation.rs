@@ -1,0 +1,106 @@
+//! Two ends, a seeded faulty link and a virtual clock. A seed replays a run exactly.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::packet::{Operation, Packet};
+
+/// A state machine at one end of the link.
+pub(super) trait Node {
+    /// Appends the next packet, if there is one.
+    fn transmit(&mut self, out: &mut Vec<u8>, now: Instant);
+    fn receive(&mut self, packet: &Packet<'_>, now: Instant);
+    fn expire(&mut self, now: Instant);
+    fn deadline(&self) -> Option<Instant>;
+}
+
+pub(super) struct Simulation<N> {
+    pub(super) nodes: [N; 2],
+    pub(super) now: Instant,
+    /// The chance that a packet is lost; also that it is duplicated; also that a copy is held up.
+    pub(super) fault_rate: f64,
+    /// Loses the packets for which it says so, given their sender and how many it sent before.
+    pub(super) lose: Box<dyn FnMut(usize, usize) -> bool>,
+    /// What each end has sent, as operation and PSN.
+    pub(super) sent: [Vec<(Operation, u32)>; 2],
+    rng: fastrand::Rng,
+    /// By arrival time and serial number: the receiver, and the bytes.
+    in_flight: BTreeMap<(Instant, u64), (usize, Vec<u8>)>,
+    serial: u64,
+}
+
+impl<N: Node> Simulation<N> {
+    pub(super) fn new(nodes: [N; 2], seed: u64, now: Instant) -> Self {
+        Self {
+            nodes,
+            now,
+            fault_rate: 0.0,
+            lose: Box::new(|_, _| false),
+            sent: Default::default(),
+            rng: fastrand::Rng::with_seed(seed),
+            in_flight: BTreeMap::new(),
+            serial: 0,
+        }
+    }
+
+    /// Runs for `duration`, which takes no real time.
+    pub(super) fn run(&mut self, duration: Duration) {
+        let end = self.now + duration;
+        loop {
+            self.transmit(0);
+            self.transmit(1);
+            let arrival = self.in_flight.keys().next().map(|&(time, _)| time);
+            let next = self
+                .nodes
+                .iter()
+                .filter_map(N::deadline)
+                .chain(arrival)
+                .min();
+            self.now = next.map_or(end, |next| next.clamp(self.now, end));
+            if self.now == end {
+                return;
+            }
+            if arrival.is_some_and(|arrival| arrival <= self.now)
+                && let Some((_, (to, bytes))) = self.in_flight.pop_first()
+            {
+                self.nodes[to].receive(&Packet::parse(&bytes).unwrap(), self.now);
+            }
+            self.nodes.iter_mut().for_each(|node| node.expire(self.now));
+        }
+    }
+
+    fn transmit(&mut self, from: usize) {
+        loop {
+            let mut bytes = Vec::new();
+            self.nodes[from].transmit(&mut bytes, self.now);
+            let Some(packet) = Packet::parse(&bytes) else {
+                return assert!(bytes.is_empty());
+            };
+            let is_lost = (self.lose)(from, self.sent[from].len()) || self.is_faulty();
+            self.sent[from].push((packet.operation, packet.psn.value()));
+            let copies = if is_lost {
+                0
+            } else {
+                1 + usize::from(self.is_faulty())
+            };
+            for _ in 0..copies {
+                let delays = if self.is_faulty() {
+                    self.rng.u32(2..40)
+                } else {
+                    1
+                };
+                self.serial += 1;
+                self.in_flight.insert(
+                    (self.now + DELAY * delays, self.serial),
+                    (1 - from, bytes.clone()),
+                );
+            }
+        }
+    }
+
+    fn is_faulty(&mut self) -> bool {
+        self.rng.f64() < self.fault_rate
+    }
+}
+
+pub(super) const DELAY: Duration = Duration::from_micros(50);

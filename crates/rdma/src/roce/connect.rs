@@ -1,0 +1,191 @@
+//! The active side, and its choice of a UDP port.
+//!
+//! A standard server answers to the port that it listens on itself, 4791, and only one socket for
+//! each address can have that. A flitfs server answers a flitfs client wherever it sent from. We
+//! cannot tell which we face, so we ask from the standard port, on a socket that all connections of
+//! the process share. A standard server accepts. A flitfs server rejects with "port redirect"; we
+//! let the standard port go and ask again from one of our own. We start from our own if the server
+//! is on this host, or the standard port is taken.
+
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use tokio::runtime;
+
+use super::Path;
+use super::driver::{self, Driver};
+use super::endpoint::{Endpoint, Shared};
+use super::handle::Handle;
+use super::socket::{self, Socket};
+use crate::config::Config;
+use crate::connection::Connection;
+use crate::error::{Error, RejectReason};
+use crate::ib::Mtu;
+use crate::ib::cm::message::Route;
+use crate::lock;
+
+pub(crate) async fn connect(
+    server: SocketAddr,
+    config: &Config,
+    private_data: &[u8],
+) -> Result<Connection, Error> {
+    let mut udp_addr = server;
+    udp_addr.set_port(config.udp_port);
+    let (path, mtu) = socket::route(udp_addr)?;
+    let mut attempt = Attempt {
+        server,
+        path,
+        mtu: mtu.ok_or(Error::PathMtuTooSmall)?,
+        config: config.clone(),
+    };
+    let mut standard = path.source;
+    standard.set_port(config.udp_port);
+    let mut wants_standard = path.source.ip() != path.destination.ip();
+    let mut is_taken = false;
+    let start = Instant::now();
+    loop {
+        attempt.config.connect_timeout = config.connect_timeout.saturating_sub(start.elapsed());
+        let shared = if wants_standard {
+            attempt.join(standard)?
+        } else {
+            None
+        };
+        if wants_standard && shared.is_none() {
+            // Only a flitfs server can answer now, and it would not take long.
+            attempt.config.connect_timeout = attempt.config.connect_timeout.min(TAKEN_TIMEOUT);
+            is_taken = true;
+        }
+        let handle = shared.map_or_else(|| attempt.open(), Ok)?;
+        handle.change(|entry| {
+            entry
+                .managed
+                .connect(attempt.route(entry.path), private_data, Instant::now())
+        })?;
+        match poll_fn(|cx| handle.poll_connected(cx)).await {
+            Ok(()) => return Ok(handle.into_connection()),
+            Err(Error::Rejected(RejectReason::PORT_REDIRECT)) if wants_standard => {
+                wants_standard = false
+            }
+            Err(error @ Error::Rejected(RejectReason::BAD_MTU)) => {
+                attempt.mtu = Mtu::within(attempt.mtu.bytes() - 1).ok_or(error)?;
+            }
+            Err(Error::ConnectTimeout { .. }) if is_taken => {
+                return Err(Error::ReplyPortTaken { addr: standard });
+            }
+            Err(Error::ConnectTimeout { .. }) => {
+                return Err(Error::ConnectTimeout {
+                    after: config.connect_timeout,
+                });
+            }
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+struct Attempt {
+    server: SocketAddr,
+    /// To the server's UDP port, from no port yet.
+    path: Path,
+    mtu: Mtu,
+    config: Config,
+}
+
+impl Attempt {
+    fn route(&self, path: Path) -> Route {
+        let (source, destination) = (path.source, path.destination.ip());
+        Route {
+            source,
+            destination,
+            port: Some(self.server.port()),
+            mtu: Some(self.mtu),
+            reliable: true,
+        }
+    }
+
+    /// An entry on a new socket with a port of its own, driven by the caller's runtime.
+    fn open(&self) -> Result<Handle, Error> {
+        let socket = Socket::bind(self.path.source, 1)?.remove(0);
+        let endpoint = driver::register(socket, &runtime::Handle::current())?;
+        tokio::spawn(lone_driver(&endpoint, driver::SPIN).run());
+        self.enter(endpoint).ok_or(Error::LoopStopped)
+    }
+
+    /// An entry on the process's socket at `addr`; none if something else has that address.
+    fn join(&self, addr: SocketAddr) -> Result<Option<Handle>, Error> {
+        static SHARED: Mutex<Vec<(SocketAddr, Weak<Mutex<Endpoint>>)>> = Mutex::new(Vec::new());
+        let mut shared = lock(&SHARED);
+        shared.retain(|(_, endpoint)| endpoint.strong_count() > 0);
+        let mut known = shared.iter().filter(|(bound, _)| *bound == addr);
+        if let Some(handle) = known.find_map(|(_, endpoint)| self.enter(endpoint.upgrade()?)) {
+            return Ok(Some(handle));
+        }
+        let endpoint = match Socket::bind(addr, 1) {
+            Ok(mut sockets) => drive_on_own_thread(sockets.remove(0))?,
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Ok(None),
+            Err(error) => return Err(error.into()),
+        };
+        shared.push((addr, Arc::downgrade(&endpoint)));
+        Ok(self.enter(endpoint))
+    }
+
+    fn enter(&self, endpoint: Shared) -> Option<Handle> {
+        let qpn = {
+            let mut endpoint = lock(&endpoint);
+            let source = endpoint.port.as_ref()?.socket().local_addr();
+            endpoint
+                .insert(
+                    Path {
+                        source,
+                        ..self.path
+                    },
+                    self.mtu,
+                    &self.config,
+                )?
+                .0
+        };
+        Some(Handle {
+            endpoint,
+            qpn,
+            peer_addr: self.server,
+        })
+    }
+}
+
+/// A shared socket must not depend on the runtime of whichever connection came first. The thread
+/// ends when the socket closes.
+fn drive_on_own_thread(socket: Socket) -> Result<Shared, Error> {
+    let (sender, receiver) = mpsc::channel();
+    let serve = move || {
+        let started = runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .and_then(|runtime| Ok((driver::register(socket, runtime.handle())?, runtime)));
+        match started {
+            Ok((endpoint, runtime)) => {
+                // Spinning would only keep the lock from the threads that have work to post.
+                let driver = lone_driver(&endpoint, Duration::ZERO);
+                if sender.send(Ok(endpoint)).is_ok() {
+                    runtime.block_on(driver.run());
+                }
+            }
+            Err(error) => drop(sender.send(Err(error))),
+        }
+    };
+    thread::Builder::new()
+        .name("flitfs-roce".into())
+        .spawn(serve)?;
+    Ok(receiver.recv().map_err(|_| Error::LoopStopped)??)
+}
+
+fn lone_driver(endpoint: &Shared, spin: Duration) -> Driver {
+    Driver {
+        endpoint: endpoint.clone(),
+        group: vec![endpoint.clone()],
+        spin,
+    }
+}
+
+const TAKEN_TIMEOUT: Duration = Duration::from_secs(2);

@@ -1,0 +1,154 @@
+//! The task that moves an endpoint's packets.
+//!
+//! A turn sends one batch, then reads one. Between turns every other ready task of the loop runs,
+//! so a quick reply and the ACK of its request leave together. After traffic the driver keeps
+//! taking turns for a moment, which is cheaper for both ends than being woken; then it sleeps until
+//! a packet, an error, a deadline or a post.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use tokio::io::unix::AsyncFd;
+use tokio::io::{Interest, Ready};
+use tokio::runtime::Handle;
+use tokio::time::Sleep;
+
+use super::endpoint::{BOUNCES_MAX, Endpoint, Shared};
+use super::socket::{Inbox, Socket};
+use super::sys;
+use crate::lock;
+
+/// Makes an endpoint of `socket`, which `runtime` will watch. A [`Driver`] must follow.
+pub(super) fn register(socket: Socket, runtime: &Handle) -> io::Result<Shared> {
+    let _context = runtime.enter();
+    let fd = Arc::new(sys::watch(socket, INTEREST)?);
+    Ok(Arc::new(Mutex::new(Endpoint::new(Port {
+        fd,
+        wait: None,
+    })?)))
+}
+
+/// A registered socket. It holds the wait for readiness too, so that dropping it closes the socket.
+pub(super) struct Port {
+    fd: Arc<AsyncFd<Socket>>,
+    wait: Option<Pin<Box<dyn Future<Output = io::Result<Ready>> + Send>>>,
+}
+
+impl Port {
+    pub(super) fn socket(&self) -> &Socket {
+        self.fd.get_ref()
+    }
+
+    /// Readiness is cleared as it is reported: the caller reads the socket dry before it asks again.
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Ready>> {
+        let wait = self.wait.get_or_insert_with(|| {
+            let fd = self.fd.clone();
+            Box::pin(async move {
+                let mut guard = fd.ready(INTEREST).await?;
+                let ready = guard.ready();
+                guard.clear_ready();
+                Ok(ready)
+            })
+        });
+        let ready = std::task::ready!(wait.as_mut().poll(cx));
+        self.wait = None;
+        Poll::Ready(ready)
+    }
+}
+
+/// Dropping it, as a runtime does when it shuts down, ends the endpoint's connections.
+pub(super) struct Driver {
+    pub(super) endpoint: Shared,
+    /// Every endpoint on the same port, this one included.
+    pub(super) group: Vec<Shared>,
+    /// How long to keep taking turns after traffic.
+    pub(super) spin: Duration,
+}
+
+impl Driver {
+    pub(super) async fn run(self) {
+        let mut inbox = Inbox::new();
+        let mut sleep = pin!(tokio::time::sleep(Duration::ZERO));
+        let mut last_traffic = Instant::now();
+        loop {
+            let now = Instant::now();
+            match self.turn(&mut inbox, now) {
+                None => return,
+                Some(true) => last_traffic = Instant::now(),
+                Some(false) if now < last_traffic + self.spin => {}
+                Some(false) => match self.rest(sleep.as_mut()).await {
+                    Ok(()) => continue,
+                    Err(_) => return,
+                },
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Whether there was traffic; nothing once the socket has closed.
+    fn turn(&self, inbox: &mut Inbox, now: Instant) -> Option<bool> {
+        let mut endpoint = lock(&self.endpoint);
+        let had_traffic = endpoint.transmit(now) | endpoint.receive(inbox);
+        endpoint.handle_timeouts(now);
+        let has_errors = std::mem::take(&mut endpoint.has_errors);
+        let socket = endpoint.port.as_ref()?.socket();
+        if has_errors {
+            let bounces: Vec<_> = std::iter::from_fn(|| socket.next_bounce())
+                .take(BOUNCES_MAX)
+                .collect();
+            endpoint.has_errors = bounces.len() == BOUNCES_MAX;
+            drop(endpoint);
+            // The kernel does not steer errors, so this one may be for any socket of the group.
+            for member in &self.group {
+                let mut member = lock(member);
+                bounces
+                    .iter()
+                    .for_each(|bounce| member.report(bounce.clone()));
+            }
+        }
+        Some(had_traffic || has_errors)
+    }
+
+    /// Waits until a turn is worth taking.
+    async fn rest(&self, mut sleep: Pin<&mut Sleep>) -> io::Result<()> {
+        // Watching a UDP socket for room would wake us for every packet that leaves it.
+        let retry = Instant::now() + BACKED_UP_PAUSE;
+        poll_fn(|cx| {
+            let endpoint = &mut *lock(&self.endpoint);
+            let has_work = endpoint.has_work();
+            let Some(port) = endpoint.port.as_mut().filter(|_| !has_work) else {
+                return Poll::Ready(Ok(()));
+            };
+            if let Poll::Ready(ready) = port.poll_ready(cx) {
+                return Poll::Ready(ready.map(|ready| endpoint.has_errors = ready.is_error()));
+            }
+            endpoint.driver = Some(cx.waker().clone());
+            let deadlines = endpoint
+                .next_alarm()
+                .into_iter()
+                .chain(endpoint.is_backed_up().then_some(retry));
+            let Some(deadline) = deadlines.min() else {
+                return Poll::Pending;
+            };
+            if sleep.deadline() != deadline.into() {
+                sleep.as_mut().reset(deadline.into());
+            }
+            sleep.as_mut().poll(cx).map(Ok)
+        })
+        .await
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        lock(&self.endpoint).stop();
+    }
+}
+
+pub(super) const SPIN: Duration = Duration::from_micros(50);
+const BACKED_UP_PAUSE: Duration = Duration::from_micros(100);
+const INTEREST: Interest = Interest::READABLE.add(Interest::ERROR);

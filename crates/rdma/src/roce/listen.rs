@@ -1,0 +1,188 @@
+//! The passive side: one endpoint for each loop, and the rules for taking up a request.
+
+use std::io;
+use std::net::SocketAddr;
+use std::task::{Context, Poll, ready};
+
+use tokio::runtime;
+use tokio::sync::mpsc;
+
+use super::Path;
+use super::driver::{self, Driver};
+use super::endpoint::{Endpoint, Shared};
+use super::handle::Handle;
+use super::socket::{self, Socket};
+use crate::config::Config;
+use crate::error::{Error, RejectReason};
+use crate::ib::Qpn;
+use crate::ib::cm::message::{Message, Offer, Route};
+use crate::listener::{Acceptor, Listener, Origin, Request};
+use crate::lock;
+
+pub(crate) fn listen(
+    mut addr: SocketAddr,
+    config: &Config,
+    loops: &[runtime::Handle],
+) -> Result<Listener, Error> {
+    let mut udp_addr = socket::canonical(addr);
+    udp_addr.set_port(config.udp_port);
+    let sockets = Socket::bind(udp_addr, loops.len()).map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => Error::UdpPortTaken { addr: udp_addr },
+        _ => error.into(),
+    })?;
+    let udp_port = sockets[0].local_addr().port();
+    // Service ports belong to their UDP port, so all are free and any will do.
+    if addr.port() == 0 {
+        addr.set_port(udp_port);
+    }
+
+    let registered = sockets
+        .into_iter()
+        .zip(loops)
+        .map(|(socket, runtime)| driver::register(socket, runtime));
+    let endpoints = registered.collect::<io::Result<Vec<_>>>()?;
+    let (sender, requests) = mpsc::channel(HALF_OPEN_MAX);
+    for (index, (endpoint, runtime)) in endpoints.iter().zip(loops).enumerate() {
+        let (port, config, requests) = (addr.port(), config.clone(), sender.clone());
+        lock(endpoint).service = Some(Service {
+            port,
+            config,
+            index,
+            requests,
+        });
+        runtime.spawn(
+            Driver {
+                endpoint: endpoint.clone(),
+                group: endpoints.clone(),
+                spin: driver::SPIN,
+            }
+            .run(),
+        );
+    }
+    Ok(Listener::new(
+        Backlog {
+            endpoints,
+            loops: loops.to_vec(),
+            requests,
+        },
+        addr,
+        Some(udp_port),
+    ))
+}
+
+/// What makes an endpoint take requests.
+pub(super) struct Service {
+    port: u16,
+    config: Config,
+    /// Which of the listener's endpoints this is.
+    index: usize,
+    requests: mpsc::Sender<Waiting>,
+}
+
+/// An entry that has no handle yet.
+struct Waiting {
+    index: usize,
+    qpn: Qpn,
+    path: Path,
+}
+
+impl Endpoint {
+    /// Passes a new REQ, which came along `path`, to the listener.
+    pub(super) fn admit(
+        &mut self,
+        path: &Path,
+        message: &Message,
+        offer: &Offer,
+        route: &Route,
+    ) -> Result<(), RejectReason> {
+        let service = self
+            .service
+            .as_ref()
+            .filter(|service| route.port == Some(service.port));
+        let service = service.ok_or(RejectReason::NO_LISTENER)?;
+        if offer.guid.is_flitfs() && path.source.port() == path.destination.port() {
+            return Err(RejectReason::PORT_REDIRECT);
+        }
+        if !route.reliable || !offer.qpn.is_ordinary() {
+            return Err(RejectReason::BAD_TRANSPORT);
+        }
+        let half_open = self
+            .entries
+            .values()
+            .filter(|entry| entry.managed.is_connecting())
+            .count();
+        if half_open >= HALF_OPEN_MAX || self.entries.len() >= CONNECTIONS_MAX {
+            return Err(RejectReason::NO_RESOURCES);
+        }
+        // A REP has no way to ask for a smaller MTU.
+        let back = path.back(offer.guid.is_flitfs());
+        let (_, mtu_max) =
+            socket::route(back.destination).map_err(|_| RejectReason::NO_RESOURCES)?;
+        let mtu = route
+            .mtu
+            .filter(|&mtu| Some(mtu) <= mtu_max)
+            .ok_or(RejectReason::BAD_MTU)?;
+
+        let (index, config) = (service.index, service.config.clone());
+        let place = service
+            .requests
+            .clone()
+            .try_reserve_owned()
+            .map_err(|_| RejectReason::NO_RESOURCES)?;
+        let (qpn, entry) = self
+            .insert(back, mtu, &config)
+            .ok_or(RejectReason::NO_RESOURCES)?;
+        entry.managed.handle_request(message, offer);
+        place.send(Waiting {
+            index,
+            qpn,
+            path: *path,
+        });
+        Ok(())
+    }
+}
+
+struct Backlog {
+    endpoints: Vec<Shared>,
+    loops: Vec<runtime::Handle>,
+    requests: mpsc::Receiver<Waiting>,
+}
+
+impl Acceptor for Backlog {
+    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {
+        let Waiting { index, qpn, path } =
+            ready!(self.requests.poll_recv(cx)).ok_or(Error::LoopStopped)?;
+        let handle = Handle {
+            endpoint: self.endpoints[index].clone(),
+            qpn,
+            peer_addr: path.source,
+        };
+        Poll::Ready(Ok(Request {
+            peer_addr: path.source,
+            origin: Origin::Udp {
+                local: path.destination,
+                peer: path.source,
+            },
+            private_data: handle.peer_private_data(),
+            runtime: self.loops[index].clone(),
+            pending: Box::new(handle),
+        }))
+    }
+}
+
+impl Drop for Backlog {
+    fn drop(&mut self) {
+        for endpoint in &self.endpoints {
+            let mut endpoint = lock(endpoint);
+            endpoint.service = None;
+            endpoint.close_if_unused();
+        }
+        while let Ok(Waiting { index, qpn, .. }) = self.requests.try_recv() {
+            lock(&self.endpoints[index]).remove(qpn);
+        }
+    }
+}
+
+/// Both for each loop.
+pub(super) const HALF_OPEN_MAX: usize = 256;
+const CONNECTIONS_MAX: usize = 4096;

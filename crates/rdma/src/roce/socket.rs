@@ -1,0 +1,252 @@
+//! UDP sockets set up for RoCE.
+
+use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+
+use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
+use rustix::net::sockopt;
+use socket2::{Domain, Type};
+
+use super::Path;
+use super::outbox::Bounce;
+use super::sys::{self, Arrival, Train};
+use crate::ib::cm::message;
+use crate::ib::{Mtu, Qpn, packet};
+
+/// One socket of a group that shares a port. The group closes as a whole, because the kernel
+/// renumbers its sockets when one leaves.
+#[derive(Clone)]
+pub(super) struct Socket {
+    group: Arc<[socket2::Socket]>,
+    index: usize,
+    local: SocketAddr,
+}
+
+/// Room for one batch of received datagrams. Pages that no packet has reached cost nothing.
+pub(super) struct Inbox {
+    bytes: Vec<u8>,
+    arrivals: [Option<Arrival>; ARRIVALS_MAX],
+}
+
+impl Socket {
+    /// Binds `count` sockets to one address, which no other socket may have.
+    pub(super) fn bind(mut addr: SocketAddr, count: usize) -> io::Result<Vec<Self>> {
+        // The first binds without SO_REUSEPORT, or it would join the group of any other server
+        // that the same user runs.
+        let mut group = vec![open(addr)?];
+        group[0].bind(&addr.into())?;
+        addr = group[0].local_addr()?.as_socket().unwrap_or(addr);
+        if count > 1 {
+            group[0].set_reuse_port(true)?;
+            for _ in 1..count {
+                let socket = open(addr)?;
+                socket.set_reuse_port(true)?;
+                socket.bind(&addr.into())?;
+                group.push(socket);
+            }
+            sys::steer(group[0].as_fd(), &mut steering(count as u32))?;
+        }
+        let group = Arc::<[_]>::from(group);
+        Ok((0..count)
+            .map(|index| Self {
+                group: group.clone(),
+                index,
+                local: addr,
+            })
+            .collect())
+    }
+
+    pub(super) fn local_addr(&self) -> SocketAddr {
+        self.local
+    }
+
+    /// Whether the kernel hands this socket the packets for `qpn`.
+    pub(super) fn serves(&self, qpn: Qpn) -> bool {
+        qpn.value() as usize % self.group.len() == self.index
+    }
+
+    /// What the kernel granted, in its own measure of a packet's memory.
+    pub(super) fn receive_buffer_bytes(&self) -> io::Result<usize> {
+        self.group[self.index].recv_buffer_size()
+    }
+
+    pub(super) fn send(&self, bytes: &[u8], trains: &[Train]) -> io::Result<usize> {
+        sys::send(self.as_fd(), self.local.is_ipv6(), bytes, trains)
+    }
+
+    pub(super) fn receive(&self, inbox: &mut Inbox) -> io::Result<()> {
+        inbox.arrivals = sys::receive(self.as_fd(), &mut inbox.bytes, 0)?;
+        Ok(())
+    }
+
+    /// The next ICMP error.
+    pub(super) fn next_bounce(&self) -> Option<Bounce> {
+        let mut quoted = [0; sys::QUOTED_BYTES];
+        let [arrival] = sys::receive(self.as_fd(), &mut quoted, libc::MSG_ERRQUEUE).ok()?;
+        let Arrival {
+            peer, len, errno, ..
+        } = arrival?;
+        Some(Bounce {
+            destination: peer,
+            errno: errno?,
+            quoted: quoted.get(..len)?.to_vec(),
+        })
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.group[self.index].as_fd()
+    }
+}
+
+impl AsRawFd for Socket {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}
+
+impl Inbox {
+    pub(super) fn new() -> Self {
+        Self {
+            bytes: vec![0; ARRIVALS_MAX * ARRIVAL_BYTES],
+            arrivals: [None; _],
+        }
+    }
+
+    /// Whether more may be waiting.
+    pub(super) fn is_full(&self) -> bool {
+        self.arrivals[ARRIVALS_MAX - 1].is_some()
+    }
+
+    /// Each run of datagrams that came to local `port` as one, with its path.
+    pub(super) fn trains(
+        &self,
+        port: u16,
+    ) -> impl Iterator<Item = (Path, impl Iterator<Item = &[u8]>)> {
+        let arrivals = self
+            .arrivals
+            .iter()
+            .flatten()
+            .zip(self.bytes.chunks(ARRIVAL_BYTES));
+        arrivals.filter_map(move |(arrival, bytes)| {
+            let path = Path {
+                source: arrival.peer,
+                destination: (arrival.local_ip?, port).into(),
+            };
+            Some((
+                path,
+                bytes[..arrival.len].chunks(arrival.segment_bytes.max(1)),
+            ))
+        })
+    }
+}
+
+/// What the routing table says of `peer`: the path to it, with source port 0, and its MTU.
+pub(super) fn route(peer: SocketAddr) -> io::Result<(Path, Option<Mtu>)> {
+    let peer = canonical(peer);
+    let probe = UdpSocket::from(socket2::Socket::new(
+        Domain::for_address(peer),
+        Type::DGRAM,
+        None,
+    )?);
+    probe.connect(peer)?;
+    let link_mtu = if peer.is_ipv4() {
+        sockopt::ip_mtu(&probe)
+    } else {
+        sockopt::ipv6_mtu(&probe)
+    }?;
+    let mut path = Path {
+        source: probe.local_addr()?,
+        destination: canonical(probe.peer_addr()?),
+    };
+    path.source.set_port(0);
+    Ok((
+        path,
+        Mtu::within((link_mtu as usize).saturating_sub(HEADER_BYTES_MAX)),
+    ))
+}
+
+pub(super) fn canonical(addr: SocketAddr) -> SocketAddr {
+    match addr.ip().to_canonical() {
+        ip @ IpAddr::V4(_) => SocketAddr::new(ip, addr.port()),
+        IpAddr::V6(_) => addr,
+    }
+}
+
+pub(super) fn to_ipv6(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    }
+}
+
+fn open(addr: SocketAddr) -> io::Result<socket2::Socket> {
+    let socket = socket2::Socket::new(Domain::for_address(addr), Type::DGRAM.nonblocking(), None)?;
+    let enable = |level, name, value| sys::enable(socket.as_fd(), level, name, value);
+    // An IPv6 socket needs the IPv4 options too, for mapped addresses.
+    enable(SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+    enable(SOL_IP, libc::IP_RECVERR, 1)?;
+    enable(SOL_UDP, libc::UDP_GRO, 1)?;
+    if addr.is_ipv4() {
+        enable(SOL_IP, libc::IP_PKTINFO, 1)?;
+    } else {
+        socket.set_only_v6(false)?;
+        enable(SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
+        enable(SOL_IPV6, libc::IPV6_RECVERR, 1)?;
+        enable(SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
+        // Standard peers leave the UDP checksum out.
+        enable(SOL_UDP, libc::UDP_NO_CHECK6_RX, 1)?;
+    }
+    // Root may exceed the system's limits; anyone else gets as much as they allow.
+    for (forced, plain) in [
+        (libc::SO_RCVBUFFORCE, libc::SO_RCVBUF),
+        (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF),
+    ] {
+        enable(SOL_SOCKET, forced, BUFFER_BYTES)
+            .or_else(|_| enable(SOL_SOCKET, plain, BUFFER_BYTES))?;
+    }
+    Ok(socket)
+}
+
+/// A classic BPF program over the UDP payload: the destination queue pair, modulo `count`.
+///
+/// A management datagram goes by the receiver's communication ID, which ends in its queue pair
+/// number, or by the sender's while there is none.
+fn steering(count: u32) -> [libc::sock_filter; 9] {
+    use libc::{
+        BPF_A, BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_MOD, BPF_RET, BPF_W,
+    };
+    let op = |code: u32, k, jf| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
+    let load = |offset| op(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0);
+    let skip_unless = |value, count| op(BPF_JMP | BPF_JEQ, value, count);
+    [
+        load(DEST_QP_OFFSET),
+        op(BPF_ALU | BPF_AND, Qpn::MASK, 0),
+        skip_unless(Qpn::MANAGEMENT.value(), 3),
+        load(SENDER_ID_OFFSET + 4),
+        skip_unless(0, 1),
+        load(SENDER_ID_OFFSET),
+        op(BPF_ALU | BPF_AND, Qpn::MASK, 0),
+        op(BPF_ALU | BPF_MOD, count, 0),
+        op(BPF_RET | BPF_A, 0, 0),
+    ]
+}
+
+/// Where, in a datagram, the word lies that ends in the destination queue pair.
+pub(super) const DEST_QP_OFFSET: usize = 4;
+/// Where the sender's communication ID lies in a management datagram: after BTH, DETH and MAD header.
+pub(super) const SENDER_ID_OFFSET: usize = packet::BTH_BYTES + 8 + message::HEADER_BYTES;
+
+/// What Linux sets aside for headers when it picks a path MTU.
+const HEADER_BYTES_MAX: usize = 96;
+const BUFFER_BYTES: i32 = 4 << 20;
+const ARRIVALS_MAX: usize = 8;
+const ARRIVAL_BYTES: usize = 1 << 16;

@@ -1,0 +1,332 @@
+//! The UDP system calls that no safe crate offers: batches, with control messages.
+
+#![allow(unsafe_code)]
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::{array, io, mem, ptr};
+
+use libc::{c_int, cmsghdr, iovec, mmsghdr, msghdr, sockaddr_in, sockaddr_in6};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::Path;
+use super::socket::{Socket, canonical, to_ipv6};
+
+/// Datagrams of one length, but for the last, that leave in one piece.
+pub(super) struct Train {
+    pub(super) path: Path,
+    pub(super) bytes: Range<usize>,
+    pub(super) segment_bytes: usize,
+}
+
+/// Datagrams of one length, but for the last, that arrived in one piece; or a queued error.
+#[derive(Clone, Copy)]
+pub(super) struct Arrival {
+    pub(super) peer: SocketAddr,
+    pub(super) local_ip: Option<IpAddr>,
+    pub(super) len: usize,
+    pub(super) segment_bytes: usize,
+    pub(super) errno: Option<i32>,
+}
+
+pub(super) fn enable(
+    fd: BorrowedFd<'_>,
+    level: c_int,
+    name: c_int,
+    value: c_int,
+) -> io::Result<()> {
+    let (fd, len) = (fd.as_raw_fd(), size_of::<c_int>() as libc::socklen_t);
+    // SAFETY: the kernel reads `len` bytes of `value`, and the callers' options are plain integers.
+    check(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), len) }).map(drop)
+}
+
+/// Registers `socket` with the current runtime. Tokio's own UDP socket would also watch for room.
+pub(super) fn watch(socket: Socket, interest: Interest) -> io::Result<AsyncFd<Socket>> {
+    // SAFETY: a `Socket` names one descriptor all its life, and keeps it open.
+    Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
+}
+
+/// Sets the program whose result is the index, in a `SO_REUSEPORT` group, of a packet's socket.
+pub(super) fn steer(fd: BorrowedFd<'_>, program: &mut [libc::sock_filter]) -> io::Result<()> {
+    let program = libc::sock_fprog {
+        len: program.len() as u16,
+        filter: program.as_mut_ptr(),
+    };
+    let (name, len) = (
+        libc::SO_ATTACH_REUSEPORT_CBPF,
+        size_of_val(&program) as libc::socklen_t,
+    );
+    // SAFETY: the kernel copies the descriptor and the instructions, which outlive the call.
+    let result = unsafe {
+        libc::setsockopt(
+            fd.as_raw_fd(),
+            libc::SOL_SOCKET,
+            name,
+            (&raw const program).cast(),
+            len,
+        )
+    };
+    check(result).map(drop)
+}
+
+/// Sends some of the first `trains`, which lie in `bytes`, and says how many.
+pub(super) fn send(
+    fd: BorrowedFd<'_>,
+    is_ipv6: bool,
+    bytes: &[u8],
+    trains: &[Train],
+) -> io::Result<usize> {
+    let mut slots = [const { Slot::EMPTY }; TRAINS_MAX];
+    let mut headers = [EMPTY_HEADER; TRAINS_MAX];
+    for ((train, slot), header) in trains.iter().zip(&mut slots).zip(&mut headers) {
+        let data = &bytes[train.bytes.clone()];
+        let name_len = slot.set_name(train.path.destination, is_ipv6);
+        // The ICRC covers the source address, so it is not left to the routing table.
+        let mut control_len = slot.put_source(train.path.source.ip(), is_ipv6);
+        if data.len() > train.segment_bytes {
+            let size = train.segment_bytes as u16;
+            control_len = slot.put_control(control_len, libc::SOL_UDP, libc::UDP_SEGMENT, size);
+        }
+        header.msg_hdr = slot.header(data.as_ptr().cast_mut(), data.len(), name_len, control_len);
+    }
+    let count = trains.len().min(TRAINS_MAX) as u32;
+    // SAFETY: the first `count` headers point into `slots` and `bytes`, which the kernel only reads.
+    check(unsafe { libc::sendmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), count, 0) })
+}
+
+/// Fills `buffer`, in `N` equal parts, with what has arrived. `flags` may ask for the error queue.
+pub(super) fn receive<const N: usize>(
+    fd: BorrowedFd<'_>,
+    buffer: &mut [u8],
+    flags: c_int,
+) -> io::Result<[Option<Arrival>; N]> {
+    let mut slots = [const { Slot::EMPTY }; N];
+    let mut headers = [EMPTY_HEADER; N];
+    let parts = buffer.chunks_exact_mut(buffer.len() / N);
+    for ((part, slot), header) in parts.zip(&mut slots).zip(&mut headers) {
+        header.msg_hdr = slot.header(
+            part.as_mut_ptr(),
+            part.len(),
+            size_of::<sockaddr_in6>(),
+            CONTROL_BYTES,
+        );
+    }
+    let (fd, pointer) = (fd.as_raw_fd(), headers.as_mut_ptr());
+    // SAFETY: each header points at its own slot and its own part of `buffer`, with their lengths.
+    let count =
+        check(unsafe { libc::recvmmsg(fd, pointer, N as u32, flags as _, ptr::null_mut()) })?;
+    Ok(array::from_fn(|n| {
+        (n < count).then(|| slots[n].arrival(&headers[n]))
+    }))
+}
+
+/// What a message header points at, apart from the data.
+struct Slot {
+    /// Or the shorter `sockaddr_in`.
+    name: [u8; size_of::<sockaddr_in6>()],
+    control: [u8; CONTROL_BYTES],
+    data: iovec,
+}
+
+impl Slot {
+    const EMPTY: Self = Self {
+        name: [0; _],
+        control: [0; _],
+        data: iovec {
+            iov_base: ptr::null_mut(),
+            iov_len: 0,
+        },
+    };
+
+    fn header(&mut self, data: *mut u8, len: usize, name_len: usize, control_len: usize) -> msghdr {
+        self.data = iovec {
+            iov_base: data.cast(),
+            iov_len: len,
+        };
+        let mut header = EMPTY_HEADER.msg_hdr;
+        (header.msg_name, header.msg_namelen) = (self.name.as_mut_ptr().cast(), name_len as _);
+        (header.msg_iov, header.msg_iovlen) = (&raw mut self.data, 1);
+        (header.msg_control, header.msg_controllen) =
+            (self.control.as_mut_ptr().cast(), control_len as _);
+        header
+    }
+
+    fn set_name(&mut self, addr: SocketAddr, is_ipv6: bool) -> usize {
+        let port = addr.port().to_be();
+        let sin6_scope_id = match addr {
+            SocketAddr::V4(addr) if !is_ipv6 => {
+                let (sin_family, sin_addr) = (libc::AF_INET as _, in_addr(*addr.ip()));
+                return write(
+                    &mut self.name,
+                    sockaddr_in {
+                        sin_family,
+                        sin_port: port,
+                        sin_addr,
+                        sin_zero: [0; 8],
+                    },
+                );
+            }
+            SocketAddr::V4(_) => 0,
+            SocketAddr::V6(addr) => addr.scope_id(),
+        };
+        let (sin6_family, sin6_addr) = (libc::AF_INET6 as _, in6_addr(addr.ip()));
+        write(
+            &mut self.name,
+            sockaddr_in6 {
+                sin6_family,
+                sin6_port: port,
+                sin6_flowinfo: 0,
+                sin6_addr,
+                sin6_scope_id,
+            },
+        )
+    }
+
+    fn name(&self) -> SocketAddr {
+        let v4: sockaddr_in = read(&self.name);
+        let v6: sockaddr_in6 = read(&self.name);
+        let port = u16::from_be(v4.sin_port);
+        match c_int::from(v4.sin_family) {
+            libc::AF_INET => (v4.sin_addr.s_addr.to_ne_bytes(), port).into(),
+            _ => canonical(
+                SocketAddrV6::new(v6.sin6_addr.s6_addr.into(), port, 0, v6.sin6_scope_id).into(),
+            ),
+        }
+    }
+
+    fn put_source(&mut self, ip: IpAddr, is_ipv6: bool) -> usize {
+        match ip {
+            IpAddr::V4(ip) if !is_ipv6 => {
+                let info = libc::in_pktinfo {
+                    ipi_ifindex: 0,
+                    ipi_spec_dst: in_addr(ip),
+                    ipi_addr: in_addr(ip),
+                };
+                self.put_control(0, libc::SOL_IP, libc::IP_PKTINFO, info)
+            }
+            _ => {
+                let info = libc::in6_pktinfo {
+                    ipi6_addr: in6_addr(ip),
+                    ipi6_ifindex: 0,
+                };
+                self.put_control(0, libc::SOL_IPV6, libc::IPV6_PKTINFO, info)
+            }
+        }
+    }
+
+    /// Writes a control message at `offset`, and returns where the next may start.
+    fn put_control<T: Plain>(
+        &mut self,
+        offset: usize,
+        level: c_int,
+        kind: c_int,
+        value: T,
+    ) -> usize {
+        let len =
+            CONTROL_HEADER_BYTES + write(&mut self.control[offset + CONTROL_HEADER_BYTES..], value);
+        let mut header: cmsghdr = read(&[0; CONTROL_HEADER_BYTES]);
+        (header.cmsg_len, header.cmsg_level, header.cmsg_type) = (len as _, level, kind);
+        write(&mut self.control[offset..], header);
+        offset + len.next_multiple_of(size_of::<usize>())
+    }
+
+    #[allow(clippy::unnecessary_cast, reason = "the lengths are `u32` on musl")]
+    fn arrival(&self, header: &mmsghdr) -> Arrival {
+        let len = header.msg_len as usize;
+        let mut arrival = Arrival {
+            peer: self.name(),
+            local_ip: None,
+            len,
+            segment_bytes: len,
+            errno: None,
+        };
+        let mut offset = 0;
+        while offset + CONTROL_HEADER_BYTES <= header.msg_hdr.msg_controllen as usize {
+            let message: cmsghdr = read(&self.control[offset..]);
+            let data = &self.control[offset + CONTROL_HEADER_BYTES..];
+            match (message.cmsg_level, message.cmsg_type) {
+                (libc::SOL_UDP, libc::UDP_GRO) => {
+                    arrival.segment_bytes = read::<c_int>(data) as usize
+                }
+                (libc::SOL_IP, libc::IP_PKTINFO) => {
+                    arrival.local_ip = Some(
+                        read::<libc::in_pktinfo>(data)
+                            .ipi_addr
+                            .s_addr
+                            .to_ne_bytes()
+                            .into(),
+                    );
+                }
+                (libc::SOL_IPV6, libc::IPV6_PKTINFO) => {
+                    let ip = IpAddr::from(read::<libc::in6_pktinfo>(data).ipi6_addr.s6_addr);
+                    arrival.local_ip = Some(ip.to_canonical());
+                }
+                // `sock_extended_err` starts with the error number.
+                (libc::SOL_IP, libc::IP_RECVERR) | (libc::SOL_IPV6, libc::IPV6_RECVERR) => {
+                    arrival.errno = Some(read(data))
+                }
+                _ => {}
+            }
+            offset += (message.cmsg_len as usize).next_multiple_of(size_of::<usize>());
+        }
+        arrival
+    }
+}
+
+fn in_addr(ip: Ipv4Addr) -> libc::in_addr {
+    libc::in_addr {
+        s_addr: u32::from_ne_bytes(ip.octets()),
+    }
+}
+
+fn in6_addr(ip: IpAddr) -> libc::in6_addr {
+    libc::in6_addr {
+        s6_addr: to_ipv6(ip).octets(),
+    }
+}
+
+/// Integers, and C structures of them with no gaps: any bytes make one, and it has no other bytes.
+trait Plain: Copy {}
+impl Plain for u16 {}
+impl Plain for c_int {}
+impl Plain for cmsghdr {}
+impl Plain for sockaddr_in {}
+impl Plain for sockaddr_in6 {}
+impl Plain for libc::in_pktinfo {}
+impl Plain for libc::in6_pktinfo {}
+
+fn read<T: Plain>(bytes: &[u8]) -> T {
+    // SAFETY: the slice is as long as a `T`, and any bytes make a `Plain` value.
+    unsafe {
+        bytes[..size_of::<T>()]
+            .as_ptr()
+            .cast::<T>()
+            .read_unaligned()
+    }
+}
+
+fn write<T: Plain>(bytes: &mut [u8], value: T) -> usize {
+    // SAFETY: the slice is as long as a `T`, and every byte of a `Plain` value is initialised.
+    unsafe {
+        bytes[..size_of::<T>()]
+            .as_mut_ptr()
+            .cast::<T>()
+            .write_unaligned(value)
+    };
+    size_of::<T>()
+}
+
+fn check(result: c_int) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+pub(super) const TRAINS_MAX: usize = 32;
+/// Enough of a bounced packet to reach the sender's ID in a management datagram.
+pub(super) const QUOTED_BYTES: usize = 64;
+const CONTROL_HEADER_BYTES: usize = size_of::<cmsghdr>();
+/// The most is an IPv6 error (64 bytes) with its packet information (40).
+const CONTROL_BYTES: usize = 128;
+// SAFETY: the structure holds only integers and pointers, for which zero is valid.
+const EMPTY_HEADER: mmsghdr = unsafe { mem::zeroed() };
