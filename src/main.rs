@@ -9,6 +9,7 @@ mod mkdir;
 mod mv;
 mod output;
 mod rm;
+mod serve;
 mod session;
 mod stat;
 
@@ -33,6 +34,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Serve a directory
+    Serve(serve::Args),
     /// List a directory
     Ls(WithServer<ls::Args>),
     /// Show a file's attributes
@@ -55,6 +58,7 @@ enum Command {
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
+        Command::Serve(args) => serve::run(args),
         Command::Ls(command) => command.run(),
         Command::Stat(command) => command.run(),
         Command::Df(command) => command.run(),

@@ -1,0 +1,114 @@
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use flitfs_server::{Builder, IpNet, Provider, Server, Squash, Transport, User};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The directory to export as /
+    pub(super) dir: PathBuf,
+    /// Let clients change files
+    #[arg(long)]
+    pub(super) rw: bool,
+    /// Listen on this address; any but loopback needs --allow [default: 127.0.0.1 and ::1]
+    #[arg(long, value_name = "ADDR")]
+    listen: Vec<IpAddr>,
+    /// Let in this host or network, and trust every user there; may be repeated
+    #[arg(long, value_name = "ADDR|CIDR", value_parser = parse_network, value_delimiter = ',')]
+    pub(super) allow: Vec<IpNet>,
+    /// TCP port of NFS and MOUNT; 0 takes any free one
+    #[arg(long, default_value_t = TCP_PORT)]
+    port: u16,
+    /// RDMA service port; 0 takes any free one
+    #[arg(long, value_name = "PORT", default_value_t = RDMA_PORT)]
+    rdma_port: u16,
+    /// UDP port of RoCE; only flitfs clients reach any but 4791; 0 takes any free one
+    #[arg(long, value_name = "PORT", default_value_t = ROCE_UDP_PORT)]
+    udp_port: u16,
+    /// Serve NFS over exactly these; MOUNT is always on TCP [default: all that can be had]
+    #[arg(long, value_name = "T,...", value_delimiter = ',')]
+    transport: Vec<TransportName>,
+    /// Keep the key and the index of file handles here
+    #[arg(long, value_name = "DIR")]
+    pub(super) state_dir: Option<PathBuf>,
+    /// Let a client's root be root here
+    #[arg(long, conflicts_with_all = ["all_squash", "squash_to"])]
+    no_root_squash: bool,
+    /// Make every caller the squash user
+    #[arg(long)]
+    all_squash: bool,
+    /// The squash user [default: nobody under a root server, otherwise the serving user]
+    #[arg(long, value_name = "UID:GID", value_parser = parse_user)]
+    squash_to: Option<User>,
+    /// Demand a source port below 1024 of TCP clients
+    #[arg(long)]
+    pub(super) secure: bool,
+    /// Write the bound ports to this file, as JSON, once clients can connect
+    #[arg(long, value_name = "FILE")]
+    pub(super) ready_file: Option<PathBuf>,
+}
+
+impl Args {
+    pub(super) fn builder(&self) -> Builder {
+        let mut builder = Server::builder()
+            .writable(self.rw)
+            .secure(self.secure)
+            .squash(self.squash())
+            .tcp_port(self.port)
+            .rdma_port(self.rdma_port)
+            .udp_port(self.udp_port);
+        builder = self.listen.iter().copied().fold(builder, Builder::listen);
+        builder = self.allow.iter().copied().fold(builder, Builder::allow);
+        if let Some(user) = self.squash_to {
+            builder = builder.squash_to(user);
+        }
+        if !self.transport.is_empty() {
+            builder = builder.transports(self.transport.iter().map(|name| match name {
+                TransportName::Roce => Transport::Rdma(Provider::Roce),
+                TransportName::Tcp => Transport::Tcp,
+            }));
+        }
+        builder
+    }
+
+    pub(super) fn squash(&self) -> Squash {
+        match (self.all_squash, self.no_root_squash) {
+            (true, _) => Squash::All,
+            (_, true) => Squash::None,
+            _ => Squash::Root,
+        }
+    }
+
+    pub(super) fn serves_tcp(&self) -> bool {
+        self.transport.is_empty() || self.transport.contains(&TransportName::Tcp)
+    }
+}
+
+#[derive(Clone, Copy, Eq, PartialEq, clap::ValueEnum)]
+enum TransportName {
+    Roce,
+    Tcp,
+}
+
+fn parse_network(text: &str) -> Result<IpNet, &'static str> {
+    let host = text.parse().map(|ip: IpAddr| ip.to_canonical().into());
+    host.or_else(|_| text.parse().map(|network: IpNet| network.trunc()))
+        .map_err(|_| "expected an IP address or a network, such as 192.0.2.7 or 192.0.2.0/24")
+}
+
+fn parse_user(text: &str) -> Result<User, &'static str> {
+    // The largest value is no ID: to the kernel it means "leave as it is".
+    let id = |text: &str| text.parse().ok().filter(|&id| id != u32::MAX);
+    text.split_once(':')
+        .and_then(|(uid, gid)| {
+            Some(User {
+                uid: id(uid)?,
+                gid: id(gid)?,
+            })
+        })
+        .ok_or("expected two numeric IDs, such as 1000:1000")
+}
+
+pub(super) const TCP_PORT: u16 = 2049;
+pub(super) const RDMA_PORT: u16 = 20049;
+pub(super) const ROCE_UDP_PORT: u16 = 4791;

@@ -1,0 +1,235 @@
+//! What a server says when it starts: what it serves, to whom, and how to reach it.
+
+use std::fmt::{self, Display, Formatter};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::path::Path;
+
+use flitfs_server::{IpNet, Server, Squash, User};
+
+use super::args::{Args, RDMA_PORT, ROCE_UDP_PORT, TCP_PORT};
+
+pub(super) struct Banner<'a> {
+    pub(super) dir: &'a Path,
+    pub(super) args: &'a Args,
+    pub(super) server: &'a Server,
+    pub(super) acts_as_caller: bool,
+}
+
+impl Display for Banner<'_> {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let mode = if self.args.rw {
+            "read-write"
+        } else {
+            "read-only"
+        };
+        writeln!(f, "Serving {:?} as /, {mode}, over NFSv3", self.dir)?;
+        writeln!(
+            f,
+            "  on:       {}: {}",
+            list(self.server.addresses()),
+            self.ports()
+        )?;
+        writeln!(f, "  clients:  {}", self.clients())?;
+        writeln!(f, "  users:    {}", self.users())?;
+        writeln!(f, "  writers:  {}", self.writers())?;
+        if !self.args.allow.is_empty() {
+            writeln!(
+                f,
+                "Any user of an allowed host can claim any user ID: AUTH_SYS takes a caller's word."
+            )?;
+        }
+        for error in self.server.skipped() {
+            writeln!(f, "Serving the rest, but {}.", super::describe(error))?;
+        }
+
+        let host = Host::new(self.server.addresses(), &self.args.allow);
+        writeln!(f, "\nTo use it:\n  {}", self.list_command(&host))?;
+        let ports = self.server.ports();
+        // Linux refuses RDMA on loopback, and sends RoCE only to the standard UDP port.
+        if let Some(port) = ports.rdma
+            && ports.udp == Some(ROCE_UDP_PORT)
+            && !host.is_loopback
+        {
+            writeln!(f, "  {}", host.mount_command("rdma", port, ports.tcp))?;
+        }
+        if self.args.serves_tcp() {
+            writeln!(f, "  {}", host.mount_command("tcp", ports.tcp, ports.tcp))?;
+        }
+        Ok(())
+    }
+}
+
+impl Banner<'_> {
+    fn ports(&self) -> String {
+        let ports = self.server.ports();
+        let only = if self.args.serves_tcp() {
+            ""
+        } else {
+            " (MOUNT only)"
+        };
+        let tcp = format!("TCP port {}{only}", ports.tcp);
+        match ports.rdma.zip(ports.udp) {
+            Some((rdma, udp)) => format!("RoCE port {rdma} (UDP {udp}), {tcp}"),
+            None => tcp,
+        }
+    }
+
+    fn clients(&self) -> String {
+        let mut clients = match User::current().uid {
+            0 => "root on this machine".to_owned(),
+            uid => format!("root and user {uid} on this machine"),
+        };
+        if !self.args.allow.is_empty() {
+            clients += &format!(", and everyone on {}", list(&self.args.allow));
+        }
+        if self.args.secure {
+            clients += "; over TCP, from privileged ports only";
+        }
+        clients
+    }
+
+    fn users(&self) -> String {
+        let User { uid, gid } = self.server.squash_user();
+        match self.args.squash() {
+            Squash::None => "everyone counts as who they claim to be, root included".to_owned(),
+            Squash::Root => format!("root counts as {uid}:{gid}, others as who they claim to be"),
+            Squash::All => format!("everyone counts as {uid}:{gid}"),
+        }
+    }
+
+    fn writers(&self) -> String {
+        let squash = self.server.squash_user().uid;
+        if !self.args.rw {
+            "nobody (add --rw to allow changes)".to_owned()
+        } else if self.args.squash() == Squash::All {
+            format!("every client, wherever user {squash} may write")
+        } else if self.acts_as_caller {
+            "every user, as the files' modes allow".to_owned()
+        } else {
+            let serving = User::current().uid;
+            format!(
+                "every user, as the files' modes allow; new files only as user {serving} (see --all-squash)"
+            )
+        }
+    }
+
+    fn list_command(&self, host: &Host) -> String {
+        let ports = self.server.ports();
+        let unless = |default, prefix, port: Option<u16>| match port {
+            Some(port) if port != default => format!("{prefix}{port}"),
+            _ => String::new(),
+        };
+        let url = format!(
+            "nfs://{}{}/",
+            host.name,
+            unless(TCP_PORT, ":", Some(ports.tcp))
+        );
+        format!(
+            "{}flitfs ls {}{}{}",
+            if self.args.secure { "sudo " } else { "" },
+            quote(&url),
+            unless(RDMA_PORT, " --rdma-port ", ports.rdma),
+            unless(ROCE_UDP_PORT, " --udp-port ", ports.udp),
+        )
+    }
+}
+
+/// The server as its clients should name it.
+struct Host {
+    /// In brackets if it is an IPv6 address.
+    name: String,
+    is_ipv6: bool,
+    is_loopback: bool,
+}
+
+impl Host {
+    fn new(addresses: &[IpAddr], allowed: &[IpNet]) -> Self {
+        let ip = match addresses[0] {
+            wildcard if wildcard.is_unspecified() => allowed
+                .iter()
+                .find_map(|network| source_toward(wildcard, network)),
+            ip => Some(ip),
+        };
+        Self {
+            name: match ip {
+                Some(IpAddr::V4(ip)) => ip.to_string(),
+                Some(IpAddr::V6(ip)) => format!("[{ip}]"),
+                None => rustix::system::uname()
+                    .nodename()
+                    .to_bytes()
+                    .escape_ascii()
+                    .to_string(),
+            },
+            is_ipv6: ip.is_some_and(|ip| ip.is_ipv6()),
+            is_loopback: ip.is_some_and(|ip| ip.is_loopback()),
+        }
+    }
+
+    fn mount_command(&self, netid: &str, port: u16, mount_port: u16) -> String {
+        let six = if self.is_ipv6 { "6" } else { "" };
+        format!(
+            "sudo mount -t nfs -o vers=3,proto={netid}{six},port={port},\
+             mountproto=tcp{six},mountport={mount_port},nolock {} /mnt",
+            quote(&format!("{}:/", self.name))
+        )
+    }
+}
+
+/// This machine's address on the route to `network`. Connecting a UDP socket sends nothing.
+fn source_toward(wildcard: IpAddr, network: &IpNet) -> Option<IpAddr> {
+    let client = network
+        .hosts()
+        .next()
+        .filter(|_| network.prefix_len() > 0)?;
+    let socket = UdpSocket::bind((wildcard, 0)).ok()?;
+    socket.connect(SocketAddr::new(client, TCP_PORT)).ok()?;
+    Some(socket.local_addr().ok()?.ip().to_canonical())
+}
+
+/// Makes `word` one literal word to a POSIX shell.
+fn quote(word: &str) -> String {
+    if word
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-./:_".contains(&byte))
+    {
+        return word.to_owned();
+    }
+    format!("'{}'", word.replace('\'', r"'\''"))
+}
+
+fn list(items: &[impl Display]) -> String {
+    items
+        .iter()
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_ipv6_mount_names_its_family_and_is_quoted() {
+        let host = Host::new(&["2001:db8::1".parse().unwrap()], &[]);
+        assert_eq!(
+            host.mount_command("rdma", 20049, 2049),
+            "sudo mount -t nfs -o vers=3,proto=rdma6,port=20049,mountproto=tcp6,mountport=2049,\
+             nolock '[2001:db8::1]:/' /mnt"
+        );
+    }
+
+    #[test]
+    fn a_wildcard_is_named_by_the_address_that_clients_reach() {
+        let host = Host::new(
+            &["0.0.0.0".parse().unwrap()],
+            &["127.0.0.0/8".parse().unwrap()],
+        );
+        assert_eq!(host.name, "127.0.0.1");
+    }
+
+    #[test]
+    fn quotes_and_spaces_stay_text() {
+        assert_eq!(quote("it's $x"), r"'it'\''s $x'");
+    }
+}

@@ -1,0 +1,136 @@
+//! `flitfs serve`.
+
+mod args;
+mod banner;
+mod ready_file;
+
+use std::io::{self, ErrorKind, Write};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+use flitfs_server::StartError;
+use flitfs_server::fs::{LocalFs, StateDir};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+pub(crate) use self::args::Args;
+use self::banner::Banner;
+use self::ready_file::ReadyFile;
+
+/// Serves until SIGTERM or Ctrl-C.
+pub(crate) fn run(args: Args) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build()?;
+    let _entered = runtime.enter();
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    // Under `ulimit -f`, a client's long write must fail rather than kill the server.
+    let _caught = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
+    raise_descriptor_limit();
+
+    let builder = args.builder();
+    builder
+        .clone()
+        .acts_as_caller(true)
+        .check()
+        .map_err(explain)?;
+    let ready_file = args
+        .ready_file
+        .as_deref()
+        .map(ReadyFile::reserve)
+        .transpose()?;
+
+    let cannot_serve = || format!("cannot serve {:?}", args.dir);
+    let dir = args.dir.canonicalize().with_context(cannot_serve)?;
+    let state =
+        StateDir::open(&dir, args.state_dir.as_deref(), args.rw).with_context(cannot_serve)?;
+    announce_key(&state);
+    let builder = builder.key(state.key());
+    let fs = Arc::new(LocalFs::open(&dir, state).with_context(cannot_serve)?);
+    let acts_as_caller = fs.acts_as_caller();
+    let server = builder
+        .acts_as_caller(acts_as_caller)
+        .start(fs)
+        .map_err(explain)?;
+
+    say(&Banner {
+        dir: &dir,
+        args: &args,
+        server: &server,
+        acts_as_caller,
+    }
+    .to_string());
+    let _ready = ready_file
+        .map(|file| file.publish(server.ports()))
+        .transpose()?;
+    runtime.block_on(async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    });
+    // Dropping the server waits for running calls, then closes the back end and with it the index.
+    Ok(())
+}
+
+/// Each connection and each cached file takes a descriptor, and the usual soft limit is 1024.
+fn raise_descriptor_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+}
+
+fn announce_key(state: &StateDir) {
+    match state.path() {
+        None => say(
+            "No state directory can be written, so clients must mount again after a restart. \
+             To avoid that, add --state-dir.\n",
+        ),
+        Some(path) if state.key_is_new() => say(&format!(
+            "Made a new key for file handles in {path:?}. Mounts outlive a restart as long as it is kept.\n"
+        )),
+        Some(_) => {}
+    }
+}
+
+/// Writes to standard error. A server must not stop because nobody reads that.
+fn say(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+/// Adds the cure, in terms of this command's options.
+fn explain(error: StartError) -> anyhow::Error {
+    anyhow!(describe(&error))
+}
+
+fn describe(error: &StartError) -> String {
+    let causes: Vec<_> = anyhow::Chain::new(error).map(ToString::to_string).collect();
+    let cure = cure(error)
+        .map(|cure| format!("; {cure}"))
+        .unwrap_or_default();
+    causes.join(": ") + &cure
+}
+
+fn cure(error: &StartError) -> Option<&'static str> {
+    Some(match (error, error.kind()) {
+        (StartError::NobodyAllowed { .. }, _) => "name the clients with --allow ADDR|CIDR",
+        (StartError::CannotActAs { .. }, _) => "drop --squash-to, or serve as that user or as root",
+        (_, Some(ErrorKind::AddrNotAvailable)) => "give --listen an address of this machine",
+        (StartError::Tcp { .. }, Some(ErrorKind::AddrInUse)) => {
+            "stop the server that has the port, or choose another with --port"
+        }
+        (StartError::Tcp { .. }, Some(ErrorKind::PermissionDenied)) => {
+            "choose a --port of 1024 or more, or serve as root"
+        }
+        (StartError::Rdma { .. }, Some(ErrorKind::AddrInUse)) => {
+            "free it, or choose another with --udp-port (for flitfs clients only)"
+        }
+        (StartError::Rdma { .. }, Some(ErrorKind::PermissionDenied)) => {
+            "choose a --udp-port of 1024 or more, or serve as root"
+        }
+        _ => return None,
+    })
+}
