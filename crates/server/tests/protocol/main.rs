@@ -1,0 +1,14 @@
+//! The server as a client sees it: real sockets, one call at a time.
+
+mod admission;
+mod attributes;
+mod back_end;
+mod directories;
+mod files;
+mod handles;
+mod harness;
+mod listings;
+mod mounting;
+mod permissions;
+mod retransmission;
+mod squashing;

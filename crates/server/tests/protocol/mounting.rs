@@ -1,0 +1,92 @@
+use flitfs_nfs::v3::{self, Status};
+use flitfs_nfs::{Request, mount};
+use flitfs_rpc::{Procedure, Refusal};
+
+use crate::harness::*;
+
+#[test]
+fn any_directory_that_the_caller_can_reach_can_be_mounted() {
+    let (_server, root) = start(builder());
+    let top = root.root();
+    let private = root.mkdir(top, "a", 0o700).unwrap();
+    let inner = root.mkdir(private, "b", 0o777).unwrap();
+    root.symlink(top, "link", b"a").unwrap();
+    assert_eq!(root.mount("//a/./b/"), Ok(inner));
+    assert_eq!([root.mount(""), root.mount("/../..")], [Ok(top); 2]);
+    assert_eq!(root.mount("/c"), Err(Status::NOENT));
+    assert_eq!(
+        [root.mount("/link"), root.mount("/link/b")],
+        [Err(Status::NOTDIR); 2]
+    );
+    assert_eq!(root.mount(&"/".repeat(1025)), Err(Status::NAMETOOLONG));
+    assert_eq!(root.user(BOB, &[]).mount("/a/b"), Err(Status::ACCES));
+}
+
+#[test]
+fn auth_sys_is_offered() {
+    let (_server, root) = start(builder());
+    let mounted = root
+        .request(mount::Mount { path: b"/" })
+        .into_result()
+        .unwrap();
+    assert_eq!(mounted.flavors, [mount::AUTH_SYS]);
+}
+
+#[test]
+fn the_export_is_listed_with_its_clients() {
+    let network: flitfs_server::IpNet = "198.51.100.0/24".parse().unwrap();
+    let (_server, root) = start(builder().allow(network));
+    let exports = root.request(mount::Exports).0;
+    assert_eq!(exports.len(), 1);
+    assert_eq!(exports[0].path, b"/");
+    assert_eq!(exports[0].groups.0, [b"198.51.100.0/24"]);
+}
+
+#[test]
+fn mounts_are_listed_until_they_are_unmounted() {
+    let (_server, root) = start(builder());
+    root.mkdir(root.root(), "a", 0o755).unwrap();
+    root.mount("/a").unwrap();
+    root.request(mount::Unmount { path: b"/" });
+    assert_eq!(
+        root.request(mount::Dump).0,
+        [mount::MountEntry {
+            host: b"127.0.0.1",
+            path: b"/a"
+        }]
+    );
+    root.request(mount::UnmountAll);
+    assert_eq!(root.request(mount::Dump).0, []);
+}
+
+#[test]
+fn what_is_not_served_gets_the_refusal_that_lets_linux_go_on() {
+    let (_server, root) = start(builder());
+    let call = |program, version, number| {
+        root.raw(
+            Procedure {
+                program,
+                version,
+                number,
+            },
+            &(),
+        )
+        .err()
+    };
+    let only_three = Some(Refusal::ProgramMismatch { low: 3, high: 3 });
+    let nfsacl = 100_227;
+    assert_eq!(call(v3::PROGRAM, 3, 0), None);
+    assert_eq!(call(v3::PROGRAM, 4, 0), only_three);
+    assert_eq!(call(mount::PROGRAM, 1, 0), only_three);
+    assert_eq!(call(nfsacl, 3, 0), Some(Refusal::ProgramUnavailable));
+    assert_eq!(
+        call(v3::PROGRAM, 3, 22),
+        Some(Refusal::ProcedureUnavailable)
+    );
+    for number in 1..=v3::Commit::NUMBER {
+        assert_eq!(
+            call(v3::PROGRAM, 3, number),
+            Some(Refusal::GarbageArguments)
+        );
+    }
+}

@@ -1,0 +1,197 @@
+//! How `flitfs serve` starts, what it says, and how it stops.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream, UdpSocket};
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+#[test]
+fn the_ready_file_holds_the_bound_ports_and_goes_with_the_server() {
+    for signal in [Signal::TERM, Signal::INT] {
+        let home = Home::new();
+        let mut server = home.serve(&[]).unwrap();
+        let [tcp, rdma, udp] = home.ports().map(Option::unwrap);
+        let expected = format!("{{\"tcp_port\":{tcp},\"rdma_port\":{rdma},\"udp_port\":{udp}}}\n");
+        assert_eq!(home.read("ready"), expected);
+        TcpStream::connect(("localhost", tcp)).unwrap();
+        assert!(UdpSocket::bind(("127.0.0.1", udp)).is_err());
+
+        kill_process(Pid::from_child(&server.0), signal).unwrap();
+        assert!(server.0.wait().unwrap().success());
+        assert!(!home.0.path().join("ready").exists());
+    }
+}
+
+#[test]
+fn the_banner_says_what_is_served_and_how_to_reach_it() {
+    let home = Home::new();
+    let _server = home.serve(&[]).unwrap();
+    let [tcp, rdma, udp] = home.ports().map(Option::unwrap);
+    let banner = home.read("log");
+    for expected in [
+        r#"the\u{1b}export" as /, read-only"#,
+        "add --rw",
+        &format!("flitfs ls nfs://127.0.0.1:{tcp}/ --rdma-port {rdma} --udp-port {udp}\n"),
+        &format!("proto=tcp,port={tcp},mountproto=tcp,mountport={tcp},nolock 127.0.0.1:/ /mnt\n"),
+    ] {
+        assert!(banner.contains(expected), "no {expected:?} in {banner}");
+    }
+    assert!(!banner.contains("proto=rdma"), "{banner}");
+}
+
+#[test]
+fn allowing_hosts_comes_with_a_warning() {
+    let home = Home::new();
+    let _server = home.serve(&["--rw", "--allow", "198.51.100.9/24"]).unwrap();
+    let banner = home.read("log");
+    assert!(banner.contains("everyone on 198.51.100.0/24"), "{banner}");
+    assert!(banner.contains("can claim any user ID"), "{banner}");
+}
+
+#[test]
+fn a_new_key_is_announced_once() {
+    let home = Home::new();
+    let announces = || {
+        let _server = home.serve(&[]).unwrap();
+        home.read("log").contains("new key")
+    };
+    assert_eq!([announces(), announces()], [true, false]);
+}
+
+#[test]
+fn a_taken_udp_port_is_fatal_only_if_roce_was_named() {
+    let (home, taken) = (Home::new(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let port = taken.local_addr().unwrap().port().to_string();
+    let error = home
+        .serve(&["--udp-port", &port, "--transport", "roce,tcp"])
+        .unwrap_err();
+    assert!(
+        error.contains("is taken") && error.contains("--udp-port"),
+        "{error}"
+    );
+
+    let _server = home.serve(&["--udp-port", &port]).unwrap();
+    assert!(
+        home.read("log")
+            .contains(&format!("UDP port {port} is taken"))
+    );
+    assert!(matches!(home.ports(), [Some(_), None, None]));
+}
+
+#[test]
+fn what_cannot_start_says_why_and_names_the_cure() {
+    let (home, taken) = (Home::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let port = taken.local_addr().unwrap().port().to_string();
+    for (options, cure) in [
+        (&["--port", &port][..], "choose another with --port"),
+        (&["--listen", "0.0.0.0"], "with --allow"),
+        (&["--allow", "example"], "expected an IP address"),
+        (&["--squash-to", "1000"], "such as 1000:1000"),
+        (&["--all-squash", "--no-root-squash"], "cannot be used with"),
+    ] {
+        let error = home.serve(options).unwrap_err();
+        assert!(error.contains(cure), "{error}");
+    }
+    fs::remove_dir(home.0.path().join(EXPORT)).unwrap();
+    assert!(home.serve(&[]).unwrap_err().contains("No such file"));
+    fs::write(home.0.path().join(EXPORT), "").unwrap();
+    assert!(
+        home.serve(&[])
+            .unwrap_err()
+            .to_lowercase()
+            .contains("not a directory")
+    );
+}
+
+#[test]
+fn a_refusal_is_logged_with_the_caller_and_the_cure() {
+    let home = Home::new();
+    let _server = home.serve(&["--secure"]).unwrap();
+    let mut stream = TcpStream::connect(("127.0.0.1", home.ports()[0].unwrap())).unwrap();
+    // The reply to a NULL call shows that the connection has been judged.
+    let null: [u32; 11] = [1 << 31 | 40, 1, 0, 2, 100_003, 3, 0, 0, 0, 0, 0];
+    stream
+        .write_all(null.map(u32::to_be_bytes).as_flattened())
+        .unwrap();
+    stream.read_exact(&mut [0; 28]).unwrap();
+    let log = home.read("log");
+    assert!(
+        log.contains("refused 127.0.0.1") && log.contains("drop --secure"),
+        "{log}"
+    );
+}
+
+/// A directory for a server's export, state, ready file and log.
+struct Home(TempDir);
+
+/// A running server, killed when dropped.
+#[derive(Debug)]
+struct Server(Child);
+
+const EXPORT: &str = "the\x1bexport";
+
+impl Home {
+    fn new() -> Self {
+        let home = tempfile::tempdir().unwrap();
+        fs::create_dir(home.path().join(EXPORT)).unwrap();
+        Self(home)
+    }
+
+    /// Returns the server once it is ready, or what it said before it failed.
+    fn serve(&self, options: &[&str]) -> Result<Server, String> {
+        let ready = self.0.path().join("ready");
+        let _ = fs::remove_file(&ready);
+        let ports = ["--port", "--rdma-port", "--udp-port"].into_iter();
+        let child = Command::new(env!("CARGO_BIN_EXE_flitfs"))
+            .current_dir(&self.0)
+            .args([
+                "serve",
+                EXPORT,
+                "--state-dir",
+                "state",
+                "--ready-file",
+                "ready",
+            ])
+            .args(options)
+            .args(
+                ports
+                    .filter(|port| !options.contains(port))
+                    .map(|port| format!("{port}=0")),
+            )
+            .stderr(File::create(self.0.path().join("log")).unwrap())
+            .spawn();
+        let mut server = Server(child.unwrap());
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while !ready.exists() {
+            if let Some(status) = server.0.try_wait().unwrap() {
+                assert!(!status.success());
+                return Err(self.read("log"));
+            }
+            assert!(Instant::now() < deadline, "the server is not ready");
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(server)
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+
+    /// The TCP, RDMA and UDP ports in the ready file.
+    fn ports(&self) -> [Option<u16>; 3] {
+        let ready = self.read("ready");
+        let mut values = ready.split([':', ',', '}']).skip(1).step_by(2);
+        [(); 3].map(|()| values.next().unwrap().parse().ok())
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
