@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::Range;
 
+use bytes::Bytes;
+
 use crate::error::Error;
 use crate::pool::Buffer;
 use crate::random;
@@ -60,13 +62,15 @@ impl MemoryTable {
     }
 
     /// The bytes of `segment`, if the peer may read them all. An empty access needs no key.
-    pub(crate) fn readable(&self, segment: Segment) -> Option<&[u8]> {
+    pub(crate) fn readable(&self, segment: Segment) -> Option<Bytes> {
         match self.regions.get(&segment.key) {
-            _ if segment.len == 0 => Some(&[]),
+            _ if segment.len == 0 => Some(Bytes::new()),
             Some(Region {
                 memory: Memory::Readable(data),
                 invalidated: false,
-            }) => data.get(range(segment)?),
+            }) => range(segment)
+                .filter(|range| range.end <= data.len())
+                .map(|range| data.slice(range)),
             _ => None,
         }
     }

@@ -7,14 +7,14 @@ use bytes::{Buf, BufMut};
 use super::{Psn, Qpn};
 use crate::work::{Key, Segment};
 
-/// A packet from its BTH through its payload.
+/// A packet from its BTH through its payload, which is borrowed on arrival and shared on departure.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) struct Packet<'a> {
+pub(crate) struct Packet<P> {
     pub(crate) dest_qp: Qpn,
     pub(crate) psn: Psn,
     pub(crate) ack_request: bool,
     pub(crate) operation: Operation,
-    pub(crate) payload: &'a [u8],
+    pub(crate) payload: P,
 }
 
 /// An opcode with its extension headers.
@@ -69,7 +69,7 @@ pub(crate) struct Credits(u8);
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) struct RnrTimer(pub(crate) u8);
 
-impl<'a> Packet<'a> {
+impl<'a> Packet<&'a [u8]> {
     /// Nothing for a malformed packet, or one of a service or partition that we are not part of.
     pub(crate) fn parse(mut bytes: &'a [u8]) -> Option<Self> {
         let [opcode, flags] = bytes.try_get_u16().ok()?.to_be_bytes();
@@ -88,17 +88,27 @@ impl<'a> Packet<'a> {
             payload: &bytes[..bytes.len().checked_sub(pad)?],
         })
     }
+}
 
-    /// Appends the headers, the payload and its padding.
+impl<P: AsRef<[u8]>> Packet<P> {
+    /// The zeros that follow the payload.
+    pub(crate) fn padding(&self) -> &'static [u8] {
+        &[0; 3][..self.payload.as_ref().len().wrapping_neg() % 4]
+    }
+
+    #[cfg(test)]
     pub(crate) fn emit(&self, out: &mut Vec<u8>) {
-        let pad = self.payload.len().wrapping_neg() % 4;
+        self.emit_headers(out);
+        out.extend([self.payload.as_ref(), self.padding()].concat());
+    }
+
+    pub(crate) fn emit_headers(&self, out: &mut Vec<u8>) {
+        let pad = self.padding().len();
         out.put_slice(&[self.operation.opcode(), (pad as u8) << 4]);
         out.put_u16(DEFAULT_PARTITION);
         out.put_u32(self.dest_qp.value());
         out.put_u32(self.psn.value() | if self.ack_request { ACK_REQUEST } else { 0 });
         self.operation.emit(out);
-        out.extend_from_slice(self.payload);
-        out.put_bytes(0, pad);
     }
 }
 
@@ -295,7 +305,7 @@ mod tests {
             psn: Psn::new(0xAB_CDEF),
             ack_request: true,
             operation: Operation::Write(Position::Only, Some(target)),
-            payload: b"hello",
+            payload: &b"hello"[..],
         };
         let mut bytes = Vec::new();
         packet.emit(&mut bytes);

@@ -9,7 +9,7 @@ use super::packet::{Operation, Packet};
 pub(super) trait Node {
     /// Appends the next packet, if there is one.
     fn transmit(&mut self, out: &mut Vec<u8>, now: Instant);
-    fn receive(&mut self, packet: &Packet<'_>, now: Instant);
+    fn receive(&mut self, packet: &Packet<&[u8]>, now: Instant);
     fn expire(&mut self, now: Instant);
     fn deadline(&self) -> Option<Instant>;
 }

@@ -20,6 +20,7 @@ use super::driver::{self, Driver};
 use super::endpoint::{Endpoint, Shared};
 use super::handle::Handle;
 use super::socket::{self, Socket};
+use super::spin::Spin;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::{Error, RejectReason};
@@ -109,7 +110,7 @@ impl Attempt {
     fn open(&self) -> Result<Handle, Error> {
         let socket = Socket::bind(self.path.source, 1)?.remove(0);
         let endpoint = driver::register(socket, &runtime::Handle::current())?;
-        tokio::spawn(lone_driver(&endpoint, driver::SPIN).run());
+        tokio::spawn(lone_driver(&endpoint, Spin::ADAPTIVE).run());
         self.enter(endpoint).ok_or(Error::LoopStopped)
     }
 
@@ -166,7 +167,7 @@ fn drive_on_own_thread(socket: Socket) -> Result<Shared, Error> {
         match started {
             Ok((endpoint, runtime)) => {
                 // Spinning would only keep the lock from the threads that have work to post.
-                let driver = lone_driver(&endpoint, Duration::ZERO);
+                let driver = lone_driver(&endpoint, Spin::NEVER);
                 if sender.send(Ok(endpoint)).is_ok() {
                     runtime.block_on(driver.run());
                 }
@@ -180,7 +181,7 @@ fn drive_on_own_thread(socket: Socket) -> Result<Shared, Error> {
     Ok(receiver.recv().map_err(|_| Error::LoopStopped)??)
 }
 
-fn lone_driver(endpoint: &Shared, spin: Duration) -> Driver {
+fn lone_driver(endpoint: &Shared, spin: Spin) -> Driver {
     Driver {
         endpoint: endpoint.clone(),
         group: vec![endpoint.clone()],

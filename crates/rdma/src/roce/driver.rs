@@ -1,9 +1,9 @@
 //! The task that moves an endpoint's packets.
 //!
 //! A turn sends one batch, then reads one. Between turns every other ready task of the loop runs,
-//! so a quick reply and the ACK of its request leave together. After traffic the driver keeps
-//! taking turns for a moment, which is cheaper for both ends than being woken; then it sleeps until
-//! a packet, an error, a deadline or a post.
+//! so a quick reply and the ACK of its request leave together. When traffic stops the driver
+//! may [spin](super::spin) for a moment; then it sleeps until a packet, an error, a deadline
+//! or a post.
 
 use std::future::poll_fn;
 use std::io;
@@ -19,6 +19,7 @@ use tokio::time::Sleep;
 
 use super::endpoint::{BOUNCES_MAX, Endpoint, Shared};
 use super::socket::{Inbox, Socket};
+use super::spin::Spin;
 use super::sys;
 use crate::lock;
 
@@ -65,27 +66,23 @@ pub(super) struct Driver {
     pub(super) endpoint: Shared,
     /// Every endpoint on the same port, this one included.
     pub(super) group: Vec<Shared>,
-    /// How long to keep taking turns after traffic.
-    pub(super) spin: Duration,
+    pub(super) spin: Spin,
 }
 
 impl Driver {
-    pub(super) async fn run(self) {
+    pub(super) async fn run(mut self) {
         let mut inbox = Inbox::new();
         let mut sleep = pin!(tokio::time::sleep(Duration::ZERO));
-        let mut last_traffic = Instant::now();
         loop {
             let now = Instant::now();
-            match self.turn(&mut inbox, now) {
-                None => return,
-                Some(true) => last_traffic = Instant::now(),
-                Some(false) if now < last_traffic + self.spin => {}
-                Some(false) => match self.rest(sleep.as_mut()).await {
-                    Ok(()) => continue,
-                    Err(_) => return,
-                },
+            let Some(had_traffic) = self.turn(&mut inbox, now) else {
+                return;
+            };
+            if self.spin.goes_on(had_traffic, now) {
+                tokio::task::yield_now().await;
+            } else if self.rest(sleep.as_mut()).await.is_err() {
+                return;
             }
-            tokio::task::yield_now().await;
         }
     }
 
@@ -149,6 +146,5 @@ impl Drop for Driver {
     }
 }
 
-pub(super) const SPIN: Duration = Duration::from_micros(50);
 const BACKED_UP_PAUSE: Duration = Duration::from_micros(100);
 const INTEREST: Interest = Interest::READABLE.add(Interest::ERROR);

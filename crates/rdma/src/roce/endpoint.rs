@@ -10,6 +10,8 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::Instant;
 
+use bytes::Bytes;
+
 use super::driver::Port;
 use super::entry::Entry;
 use super::listen::Service;
@@ -229,7 +231,7 @@ impl Endpoint {
         true
     }
 
-    fn handle_packet(&mut self, path: &Path, packet: &Packet<'_>, now: Instant) {
+    fn handle_packet(&mut self, path: &Path, packet: &Packet<&[u8]>, now: Instant) {
         let qpn = packet.dest_qp;
         if packet.operation == Operation::Management {
             if let Some(message) = Message::parse(packet.payload).filter(|_| qpn == Qpn::MANAGEMENT)
@@ -257,7 +259,7 @@ impl Endpoint {
     /// A packet does not name its sender's queue pair, so the standard has no answer to one for a
     /// connection that we never had or have forgotten. We send a NAK back to the number that it
     /// was addressed to. A flitfs end knows that as its peer's, and need not wait for a timeout.
-    fn handle_stray(&mut self, path: &Path, packet: &Packet<'_>) {
+    fn handle_stray(&mut self, path: &Path, packet: &Packet<&[u8]>) {
         if packet.operation == RESET {
             for entry in self
                 .entries
@@ -268,13 +270,15 @@ impl Endpoint {
                 entry.notify();
             }
         } else if packet.ack_request && !self.outbox.is_full() {
+            let (dest_qp, psn, payload) = (packet.dest_qp, packet.psn, Bytes::new());
             let reset = Packet {
-                operation: RESET,
+                dest_qp,
+                psn,
                 ack_request: false,
-                payload: &[],
-                ..*packet
+                operation: RESET,
+                payload,
             };
-            self.outbox.push(&path.reversed(), &reset);
+            self.outbox.push(&path.reversed(), reset);
         }
     }
 
@@ -293,7 +297,12 @@ impl Endpoint {
         let answer = match &message.body {
             Body::Request(offer, route) => match self.admit(path, message, offer, route) {
                 Ok(()) => return,
-                Err(reason) => Body::Reject(Rejected::Request, reason),
+                Err(reason) => {
+                    if let Some(service) = &mut self.service {
+                        service.explain(path, route, reason);
+                    }
+                    Body::Reject(Rejected::Request, reason)
+                }
             },
             Body::Reply(_) => Body::Reject(Rejected::Reply, RejectReason::STALE),
             Body::Disconnect(..) => Body::Disconnected,
@@ -301,8 +310,7 @@ impl Endpoint {
         };
         if !self.outbox.is_full() {
             let back = path.back(message.is_from_flitfs());
-            self.outbox
-                .push(&back, &message.answer(answer).encode().packet());
+            self.outbox.push(&back, message.answer(answer).packet());
         }
     }
 

@@ -78,9 +78,9 @@ impl Entry {
     pub(super) fn fill(&mut self, outbox: &mut Outbox, now: Instant) -> bool {
         while !outbox.is_full() {
             if let Some(packet) = self.managed.poll_transmit(now) {
-                outbox.push(&self.path, &packet);
+                outbox.push(&self.path, packet);
             } else if let Some(message) = self.managed.poll_message(now) {
-                outbox.push(&self.path, &message.encode().packet());
+                outbox.push(&self.path, message.packet());
             } else {
                 return false;
             }

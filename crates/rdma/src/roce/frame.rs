@@ -9,7 +9,7 @@ pub(super) fn parse<'a>(
     path: &Path,
     segment: u16,
     datagram: &'a [u8],
-) -> Result<Packet<'a>, WireError> {
+) -> Result<Packet<&'a [u8]>, WireError> {
     let (bytes, icrc) = datagram
         .split_last_chunk()
         .filter(|(bytes, _)| bytes.len() >= BTH_BYTES)
@@ -18,10 +18,4 @@ pub(super) fn parse<'a>(
         return Err(WireError::BadIcrc);
     }
     Packet::parse(bytes).ok_or(WireError::Malformed)
-}
-
-/// Appends the ICRC of the packet that starts at `start` and will leave as the given segment.
-pub(super) fn seal(path: &Path, segment: u16, out: &mut Vec<u8>, start: usize) {
-    let icrc = icrc::compute(path, segment, &out[start..]);
-    out.extend_from_slice(&icrc.to_le_bytes());
 }

@@ -19,10 +19,11 @@ use crate::ib::packet::BTH_BYTES;
 
 pub(super) const BYTES: usize = 4;
 
-/// The ICRC of `packet`, which runs from its BTH through its padding.
-pub(super) fn compute(path: &Path, ip_id: u16, packet: &[u8]) -> u32 {
-    let (bth, rest) = packet.split_at(BTH_BYTES);
-    let udp_len = (UDP_HEADER_BYTES + packet.len() + BYTES) as u16;
+/// The ICRC of a packet, given in parts from its BTH through its padding.
+pub(super) fn compute(path: &Path, ip_id: u16, parts: &[&[u8]]) -> u32 {
+    let (bth, rest) = parts[0].split_at(BTH_BYTES);
+    let len: usize = parts.iter().map(|part| part.len()).sum();
+    let udp_len = (UDP_HEADER_BYTES + len + BYTES) as u16;
     let mut headers = [0; 8 + 40 + UDP_HEADER_BYTES + BTH_BYTES];
     let mut out = &mut headers[..];
     // These stand for InfiniBand's local route header.
@@ -58,13 +59,19 @@ pub(super) fn compute(path: &Path, ip_id: u16, packet: &[u8]) -> u32 {
     static EMPTY: LazyLock<Hasher> = LazyLock::new(Hasher::new);
     let mut hasher = EMPTY.clone();
     hasher.update(&headers[..headers.len() - unused]);
-    hasher.update(rest);
+    for part in [rest]
+        .iter()
+        .chain(&parts[1..])
+        .filter(|part| !part.is_empty())
+    {
+        hasher.update(part);
+    }
     hasher.finalize()
 }
 
 /// Whether `icrc` is right for `packet` under some identification. A right `likely_id` is quicker.
 pub(super) fn verify(path: &Path, likely_id: u16, packet: &[u8], icrc: u32) -> bool {
-    let difference = compute(path, likely_id, packet) ^ icrc;
+    let difference = compute(path, likely_id, &[packet]) ^ icrc;
     // From the identification, 4 bytes into the IP header, to the end of the padding.
     let distance = IPV4_HEADER_BYTES - 4 + UDP_HEADER_BYTES + packet.len();
     difference == 0 || (path.source.is_ipv4() && shift_back(difference, distance) >> 16 == 0)
@@ -133,7 +140,7 @@ mod tests {
         let mut packet = [0; 28];
         packet[..8].copy_from_slice(&[0x81, 0, 0xFF, 0xFF, 0x40, 0, 0x01, 0x18]);
         let icrc = u32::from_le_bytes([0x82, 0xFD, 0x00, 0x2A]);
-        assert_eq!(compute(&path, 0x718C, &packet), icrc);
+        assert_eq!(compute(&path, 0x718C, &[&packet]), icrc);
         assert!(verify(&path, 0, &packet, icrc));
     }
 
@@ -147,7 +154,7 @@ mod tests {
             for _ in 0..200 {
                 let mut packet = vec![0; rng.usize(BTH_BYTES..4200)];
                 rng.fill(&mut packet);
-                let icrc = compute(&path, rng.u16(..), &packet);
+                let icrc = compute(&path, rng.u16(..), &[&packet]);
                 assert!(verify(&path, 0, &packet, icrc));
                 assert!(!verify(&path.reversed(), 0, &packet, icrc));
                 // Switches may set the congestion bits in byte 4.

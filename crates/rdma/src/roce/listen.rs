@@ -3,6 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 use tokio::runtime;
 use tokio::sync::mpsc;
@@ -12,10 +13,11 @@ use super::driver::{self, Driver};
 use super::endpoint::{Endpoint, Shared};
 use super::handle::Handle;
 use super::socket::{self, Socket};
+use super::spin::Spin;
 use crate::config::Config;
 use crate::error::{Error, RejectReason};
-use crate::ib::Qpn;
 use crate::ib::cm::message::{Message, Offer, Route};
+use crate::ib::{Mtu, Qpn};
 use crate::listener::{Acceptor, Listener, Origin, Request};
 use crate::lock;
 
@@ -49,12 +51,13 @@ pub(crate) fn listen(
             config,
             index,
             requests,
+            quiet_until: Instant::now(),
         });
         runtime.spawn(
             Driver {
                 endpoint: endpoint.clone(),
                 group: endpoints.clone(),
-                spin: driver::SPIN,
+                spin: Spin::ADAPTIVE,
             }
             .run(),
         );
@@ -77,6 +80,32 @@ pub(super) struct Service {
     /// Which of the listener's endpoints this is.
     index: usize,
     requests: mpsc::Sender<Waiting>,
+    /// Anyone can cause a refusal, so the log gets only so many.
+    quiet_until: Instant,
+}
+
+impl Service {
+    /// Logs a refusal that the caller's user may need help with.
+    pub(super) fn explain(&mut self, path: &Path, route: &Route, reason: RejectReason) {
+        let cause = match reason {
+            RejectReason::NO_LISTENER => format!(
+                "it asked for RDMA port {}; use port {}",
+                route.port.unwrap_or(0),
+                self.port
+            ),
+            RejectReason::BAD_MTU => format!(
+                "its packets of {} bytes do not fit this host's link; give both ends the same MTU",
+                route.mtu.map_or(0, Mtu::bytes)
+            ),
+            RejectReason::NO_RESOURCES => "too many connections; try again later".to_owned(),
+            _ => return,
+        };
+        let now = Instant::now();
+        if now >= self.quiet_until {
+            self.quiet_until = now + REFUSAL_LOG_INTERVAL;
+            tracing::warn!("refused RoCE from {}: {cause}", path.source.ip());
+        }
+    }
 }
 
 /// An entry that has no handle yet.
@@ -183,6 +212,7 @@ impl Drop for Backlog {
     }
 }
 
+const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(5);
 /// Both for each loop.
 pub(super) const HALF_OPEN_MAX: usize = 256;
 const CONNECTIONS_MAX: usize = 4096;

@@ -17,6 +17,7 @@ mod listen;
 mod outbox;
 mod share;
 mod socket;
+mod spin;
 mod sys;
 #[cfg(test)]
 mod tests;

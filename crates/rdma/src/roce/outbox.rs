@@ -2,21 +2,42 @@
 //!
 //! The kernel takes a run of equally long datagrams to one address, of which the last may be
 //! shorter, as a single unit (UDP GSO). Its cost is per unit, so this is where the speed comes from.
+//! Long payloads are not copied: the kernel gathers them from where they lie.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::SocketAddr;
+use std::ops::Range;
+
+use bytes::Bytes;
 
 use super::socket::Socket;
-use super::sys::{self, Train};
-use super::{Path, frame, icrc};
+use super::sys::{self, Departure};
+use super::{Path, icrc};
 use crate::ib::packet::Packet;
 
 pub(super) struct Outbox {
-    bytes: Vec<u8>,
+    /// Headers, short payloads and trailers.
+    copied: Vec<u8>,
+    parts: Vec<Part>,
     trains: Vec<Train>,
-    /// How many of the trains have left.
+    /// The length of all the trains.
+    len: usize,
+    /// How many of them have left.
     sent: usize,
     segments_max: usize,
+}
+
+enum Part {
+    Copied(Range<usize>),
+    Shared(Bytes),
+}
+
+struct Train {
+    path: Path,
+    parts: Range<usize>,
+    len: usize,
+    segments: usize,
+    segment_bytes: usize,
 }
 
 /// Why a packet did not arrive, with as much of its start as is known.
@@ -30,44 +51,67 @@ pub(super) struct Bounce {
 impl Outbox {
     pub(super) fn new() -> Self {
         Self {
-            bytes: Vec::new(),
+            copied: Vec::new(),
+            parts: Vec::new(),
             trains: Vec::new(),
+            len: 0,
             sent: 0,
             segments_max: SEGMENTS_MAX,
         }
     }
 
-    pub(super) fn push(&mut self, path: &Path, packet: &Packet<'_>) {
-        let start = self.bytes.len();
-        packet.emit(&mut self.bytes);
-        let len = self.bytes.len() - start + icrc::BYTES;
+    pub(super) fn push(&mut self, path: &Path, packet: Packet<Bytes>) {
+        let mut start = self.copied.len();
+        packet.emit_headers(&mut self.copied);
+        let (headers, padding, payload) = (&self.copied[start..], packet.padding(), packet.payload);
+        let len = headers.len() + payload.len() + padding.len() + icrc::BYTES;
         if !self
             .trains
             .last()
             .is_some_and(|train| train.path == *path && self.has_room(train, len))
         {
+            let parts = self.parts.len()..self.parts.len();
             self.trains.push(Train {
                 path: *path,
-                bytes: start..start,
+                parts,
+                len: 0,
+                segments: 0,
                 segment_bytes: len,
             });
         }
         let last = self.trains.len() - 1;
         let train = &mut self.trains[last];
-        frame::seal(
-            path,
-            (train.bytes.len() / train.segment_bytes) as u16,
-            &mut self.bytes,
-            start,
-        );
-        train.bytes.end += len;
+        let icrc = icrc::compute(path, train.segments as u16, &[headers, &payload, padding]);
+
+        // One packet's trailer and the next one's headers make a single part.
+        if train.segments > 0
+            && let Some(Part::Copied(trailer)) = self.parts.pop()
+        {
+            start = trailer.start;
+        }
+        if payload.len() < SHARED_BYTES_MIN {
+            self.copied.extend_from_slice(&payload);
+        } else {
+            self.parts.extend([
+                Part::Copied(start..self.copied.len()),
+                Part::Shared(payload),
+            ]);
+            start = self.copied.len();
+        }
+        self.copied.extend_from_slice(padding);
+        self.copied.extend_from_slice(&icrc.to_le_bytes());
+        self.parts.push(Part::Copied(start..self.copied.len()));
+        train.parts.end = self.parts.len();
+        train.segments += 1;
+        train.len += len;
+        self.len += len;
     }
 
     fn has_room(&self, train: &Train, len: usize) -> bool {
-        let total = train.bytes.len();
         len <= train.segment_bytes
-            && total.is_multiple_of(train.segment_bytes)
-            && total + len <= TRAIN_BYTES_MAX.min(self.segments_max * train.segment_bytes)
+            && train.len == train.segments * train.segment_bytes
+            && train.segments < self.segments_max
+            && train.len + len <= TRAIN_BYTES_MAX
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -78,15 +122,20 @@ impl Outbox {
     pub(super) fn is_full(&self) -> bool {
         let is_finished = |train| !self.has_room(train, train.segment_bytes);
         self.trains.len() >= sys::TRAINS_MAX
-            || (self.bytes.len() >= BATCH_BYTES && self.trains.last().is_some_and(is_finished))
+            || (self.len >= BATCH_BYTES && self.trains.last().is_some_and(is_finished))
     }
 
     /// Sends what the socket will take, and drops what it refuses. Returns whether it reported any
     /// error, which may be news of an earlier packet.
     pub(super) fn send(&mut self, socket: &Socket, mut refused: impl FnMut(Bounce)) -> bool {
+        let slices = slices(&self.parts, &self.copied);
         let (mut saw_error, mut is_retry) = (false, false);
         while let Some(train) = self.trains.get(self.sent) {
-            match socket.send(&self.bytes, &self.trains[self.sent..]) {
+            match socket.send(
+                self.trains[self.sent..]
+                    .iter()
+                    .map(|train| train.departure(&slices)),
+            ) {
                 Ok(count) => (self.sent, is_retry) = (self.sent + count, false),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return saw_error,
                 // An ICMP error about any earlier packet fails one call. This train's own fails both.
@@ -97,25 +146,49 @@ impl Outbox {
                         // The route cannot segment: IPsec, or a device with no checksum offload.
                         self.segments_max = 1;
                     }
-                    let quoted = self.bytes[train.bytes.clone()]
+                    let quoted = slices[train.parts.start]
                         .iter()
-                        .take(sys::QUOTED_BYTES);
+                        .take(sys::QUOTED_BYTES)
+                        .copied()
+                        .collect();
                     refused(Bounce {
                         destination: train.path.destination,
                         errno,
-                        quoted: quoted.copied().collect(),
+                        quoted,
                     });
                     (self.sent, is_retry) = (self.sent + 1, false);
                 }
             }
         }
-        self.bytes.clear();
+        self.copied.clear();
+        self.parts.clear();
         self.trains.clear();
-        self.sent = 0;
+        (self.len, self.sent) = (0, 0);
         saw_error
     }
 }
 
+impl Train {
+    fn departure<'a>(&'a self, slices: &'a [IoSlice<'a>]) -> Departure<'a> {
+        let segment_bytes = (self.segments > 1).then_some(self.segment_bytes as u16);
+        Departure {
+            path: &self.path,
+            parts: &slices[self.parts.clone()],
+            segment_bytes,
+        }
+    }
+}
+
+fn slices<'a>(parts: &'a [Part], copied: &'a [u8]) -> Vec<IoSlice<'a>> {
+    let slice = |part: &'a Part| match part {
+        Part::Copied(range) => IoSlice::new(&copied[range.clone()]),
+        Part::Shared(bytes) => IoSlice::new(bytes),
+    };
+    parts.iter().map(slice).collect()
+}
+
+/// Below this, a copy is cheaper than two more parts.
+const SHARED_BYTES_MIN: usize = 2048;
 /// The longest UDP payload over IPv4.
 const TRAIN_BYTES_MAX: usize = 65_507;
 /// Linux's `UDP_MAX_SEGMENTS` before 6.9.
@@ -148,22 +221,29 @@ mod tests {
             let (dest_qp, psn) = (Qpn::new(2), Psn::new(n));
             outbox.push(
                 &path,
-                &Packet {
+                Packet {
                     dest_qp,
                     psn,
                     ack_request: false,
                     operation,
-                    payload: &[7; 4096],
+                    payload: Bytes::from_static(&[7; 4096]),
                 },
             );
         }
         let mut counts = Vec::new();
+        let slices = slices(&outbox.parts, &outbox.copied);
         for train in &outbox.trains {
-            let datagrams = outbox.bytes[train.bytes.clone()].chunks(train.segment_bytes);
+            let bytes: Vec<u8> = train
+                .departure(&slices)
+                .parts
+                .iter()
+                .flat_map(|part| part.to_vec())
+                .collect();
+            let datagrams = bytes.chunks(train.segment_bytes);
             counts.push(datagrams.len());
             for (ip_id, datagram) in (0..).zip(datagrams) {
                 let (packet, icrc) = datagram.split_last_chunk().unwrap();
-                assert_eq!(icrc::compute(&path, ip_id, packet).to_le_bytes(), *icrc);
+                assert_eq!(icrc::compute(&path, ip_id, &[packet]).to_le_bytes(), *icrc);
             }
         }
         assert_eq!(counts, [2, 15, 15, 2]);

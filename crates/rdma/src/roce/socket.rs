@@ -11,9 +11,10 @@ use socket2::{Domain, Type};
 
 use super::Path;
 use super::outbox::Bounce;
-use super::sys::{self, Arrival, Train};
+use super::sys::{self, Arrival, Departure};
 use crate::ib::cm::message;
 use crate::ib::{Mtu, Qpn, packet};
+use crate::pool::{Buffer, Pool};
 
 /// One socket of a group that shares a port. The group closes as a whole, because the kernel
 /// renumbers its sockets when one leaves.
@@ -26,7 +27,8 @@ pub(super) struct Socket {
 
 /// Room for one batch of received datagrams. Pages that no packet has reached cost nothing.
 pub(super) struct Inbox {
-    bytes: Vec<u8>,
+    /// Page-aligned, which on some processors doubles the speed of the kernel's copy.
+    bytes: Buffer,
     arrivals: [Option<Arrival>; ARRIVALS_MAX],
 }
 
@@ -72,8 +74,11 @@ impl Socket {
         self.group[self.index].recv_buffer_size()
     }
 
-    pub(super) fn send(&self, bytes: &[u8], trains: &[Train]) -> io::Result<usize> {
-        sys::send(self.as_fd(), self.local.is_ipv6(), bytes, trains)
+    pub(super) fn send<'a>(
+        &self,
+        trains: impl Iterator<Item = Departure<'a>>,
+    ) -> io::Result<usize> {
+        sys::send(self.as_fd(), self.local.is_ipv6(), trains)
     }
 
     pub(super) fn receive(&self, inbox: &mut Inbox) -> io::Result<()> {
@@ -111,7 +116,7 @@ impl AsRawFd for Socket {
 impl Inbox {
     pub(super) fn new() -> Self {
         Self {
-            bytes: vec![0; ARRIVALS_MAX * ARRIVAL_BYTES],
+            bytes: Pool::default().take(ARRIVALS_MAX * ARRIVAL_BYTES),
             arrivals: [None; _],
         }
     }

@@ -2,10 +2,10 @@
 
 #![allow(unsafe_code)]
 
+use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
-use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::{array, io, mem, ptr};
+use std::{array, mem, ptr};
 
 use libc::{c_int, cmsghdr, iovec, mmsghdr, msghdr, sockaddr_in, sockaddr_in6};
 use tokio::io::Interest;
@@ -15,10 +15,11 @@ use super::Path;
 use super::socket::{Socket, canonical, to_ipv6};
 
 /// Datagrams of one length, but for the last, that leave in one piece.
-pub(super) struct Train {
-    pub(super) path: Path,
-    pub(super) bytes: Range<usize>,
-    pub(super) segment_bytes: usize,
+pub(super) struct Departure<'a> {
+    pub(super) path: &'a Path,
+    pub(super) parts: &'a [IoSlice<'a>],
+    /// None for a single datagram.
+    pub(super) segment_bytes: Option<u16>,
 }
 
 /// Datagrams of one length, but for the last, that arrived in one piece; or a queued error.
@@ -71,28 +72,28 @@ pub(super) fn steer(fd: BorrowedFd<'_>, program: &mut [libc::sock_filter]) -> io
     check(result).map(drop)
 }
 
-/// Sends some of the first `trains`, which lie in `bytes`, and says how many.
-pub(super) fn send(
+/// Sends some of the first `trains`, and says how many.
+pub(super) fn send<'a>(
     fd: BorrowedFd<'_>,
     is_ipv6: bool,
-    bytes: &[u8],
-    trains: &[Train],
+    trains: impl Iterator<Item = Departure<'a>>,
 ) -> io::Result<usize> {
     let mut slots = [const { Slot::EMPTY }; TRAINS_MAX];
     let mut headers = [EMPTY_HEADER; TRAINS_MAX];
-    for ((train, slot), header) in trains.iter().zip(&mut slots).zip(&mut headers) {
-        let data = &bytes[train.bytes.clone()];
+    let mut count = 0;
+    for ((train, slot), header) in trains.zip(&mut slots).zip(&mut headers) {
         let name_len = slot.set_name(train.path.destination, is_ipv6);
         // The ICRC covers the source address, so it is not left to the routing table.
         let mut control_len = slot.put_source(train.path.source.ip(), is_ipv6);
-        if data.len() > train.segment_bytes {
-            let size = train.segment_bytes as u16;
+        if let Some(size) = train.segment_bytes {
             control_len = slot.put_control(control_len, libc::SOL_UDP, libc::UDP_SEGMENT, size);
         }
-        header.msg_hdr = slot.header(data.as_ptr().cast_mut(), data.len(), name_len, control_len);
+        let parts = train.parts.as_ptr().cast_mut().cast();
+        header.msg_hdr = slot.header(parts, train.parts.len(), name_len, control_len);
+        count += 1;
     }
-    let count = trains.len().min(TRAINS_MAX) as u32;
-    // SAFETY: the first `count` headers point into `slots` and `bytes`, which the kernel only reads.
+    // SAFETY: the first `count` headers point into `slots` and at the trains' parts, which the
+    // kernel only reads. An `IoSlice` is laid out as an `iovec`.
     check(unsafe { libc::sendmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), count, 0) })
 }
 
@@ -104,17 +105,20 @@ pub(super) fn receive<const N: usize>(
 ) -> io::Result<[Option<Arrival>; N]> {
     let mut slots = [const { Slot::EMPTY }; N];
     let mut headers = [EMPTY_HEADER; N];
-    let parts = buffer.chunks_exact_mut(buffer.len() / N);
-    for ((part, slot), header) in parts.zip(&mut slots).zip(&mut headers) {
+    let part_len = buffer.len() / N;
+    let mut rest = buffer.chunks_exact_mut(part_len);
+    let mut parts: [_; N] = array::from_fn(|_| IoSliceMut::new(rest.next().unwrap_or_default()));
+    for ((part, slot), header) in parts.iter_mut().zip(&mut slots).zip(&mut headers) {
         header.msg_hdr = slot.header(
-            part.as_mut_ptr(),
-            part.len(),
+            ptr::from_mut(part).cast(),
+            1,
             size_of::<sockaddr_in6>(),
             CONTROL_BYTES,
         );
     }
     let (fd, pointer) = (fd.as_raw_fd(), headers.as_mut_ptr());
     // SAFETY: each header points at its own slot and its own part of `buffer`, with their lengths.
+    // An `IoSliceMut` is laid out as an `iovec`.
     let count =
         check(unsafe { libc::recvmmsg(fd, pointer, N as u32, flags as _, ptr::null_mut()) })?;
     Ok(array::from_fn(|n| {
@@ -127,27 +131,24 @@ struct Slot {
     /// Or the shorter `sockaddr_in`.
     name: [u8; size_of::<sockaddr_in6>()],
     control: [u8; CONTROL_BYTES],
-    data: iovec,
 }
 
 impl Slot {
     const EMPTY: Self = Self {
         name: [0; _],
         control: [0; _],
-        data: iovec {
-            iov_base: ptr::null_mut(),
-            iov_len: 0,
-        },
     };
 
-    fn header(&mut self, data: *mut u8, len: usize, name_len: usize, control_len: usize) -> msghdr {
-        self.data = iovec {
-            iov_base: data.cast(),
-            iov_len: len,
-        };
+    fn header(
+        &mut self,
+        parts: *mut iovec,
+        count: usize,
+        name_len: usize,
+        control_len: usize,
+    ) -> msghdr {
         let mut header = EMPTY_HEADER.msg_hdr;
         (header.msg_name, header.msg_namelen) = (self.name.as_mut_ptr().cast(), name_len as _);
-        (header.msg_iov, header.msg_iovlen) = (&raw mut self.data, 1);
+        (header.msg_iov, header.msg_iovlen) = (parts, count as _);
         (header.msg_control, header.msg_controllen) =
             (self.control.as_mut_ptr().cast(), control_len as _);
         header

@@ -3,6 +3,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use bytes::Bytes;
+
 use crate::error::RejectReason;
 use crate::ib::packet::{DEFAULT_PARTITION, Operation, Packet};
 use crate::ib::{Mtu, Psn, Qpn};
@@ -138,7 +140,7 @@ impl Message {
         })
     }
 
-    pub(crate) fn encode(&self) -> Mad {
+    pub(crate) fn packet(&self) -> Packet<Bytes> {
         let mut data = Fields([0; DATA_BYTES]);
         data.put(0, self.sender.to_be_bytes());
         data.put(4, self.receiver.to_be_bytes());
@@ -160,21 +162,12 @@ impl Message {
         mad[8..16].copy_from_slice(&self.transaction.to_be_bytes());
         mad[16..18].copy_from_slice(&attribute.to_be_bytes());
         mad[HEADER_BYTES..].copy_from_slice(&data.0);
-        Mad(mad)
-    }
-}
-
-/// An encoded message.
-pub(crate) struct Mad([u8; HEADER_BYTES + DATA_BYTES]);
-
-impl Mad {
-    pub(crate) fn packet(&self) -> Packet<'_> {
         Packet {
             dest_qp: Qpn::MANAGEMENT,
             psn: Psn::default(),
             ack_request: false,
             operation: Operation::Management,
-            payload: &self.0,
+            payload: Bytes::copy_from_slice(&mad),
         }
     }
 }

@@ -221,7 +221,7 @@ impl Managed {
         }
     }
 
-    pub(crate) fn handle_packet(&mut self, packet: &Packet<'_>, now: Instant) {
+    pub(crate) fn handle_packet(&mut self, packet: &Packet<&[u8]>, now: Instant) {
         match self.state {
             // Data proves that the REP arrived, as well as an RTU would.
             State::AwaitReady => self.establish(now),
@@ -263,7 +263,7 @@ impl Managed {
         self.outgoing.take()
     }
 
-    pub(crate) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<'_>> {
+    pub(crate) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
         let awaits_peer = self.is_connecting()
             || matches!(
                 self.outgoing,

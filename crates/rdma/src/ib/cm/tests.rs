@@ -11,11 +11,11 @@ impl Node for Managed {
             .is_none()
         {
             self.poll_message(now)
-                .inspect(|message| message.encode().packet().emit(out));
+                .inspect(|message| message.packet().emit(out));
         }
     }
 
-    fn receive(&mut self, packet: &Packet<'_>, now: Instant) {
+    fn receive(&mut self, packet: &Packet<&[u8]>, now: Instant) {
         if packet.operation != Operation::Management {
             return self.handle_packet(packet, now);
         }
@@ -110,9 +110,9 @@ fn every_message_survives_encoding() {
             receiver,
             body,
         };
-        let mad = message.encode();
-        assert_eq!(Message::parse(&mad.packet().payload[..255]), None);
-        assert_eq!(Message::parse(mad.packet().payload), Some(message));
+        let mad = message.packet().payload;
+        assert_eq!(Message::parse(&mad[..255]), None);
+        assert_eq!(Message::parse(&mad), Some(message));
     }
 }
 

@@ -14,6 +14,8 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+
 use self::requester::Requester;
 use self::responder::Responder;
 use super::memory::MemoryTable;
@@ -117,7 +119,7 @@ impl QueuePair {
         }
     }
 
-    pub(crate) fn handle_packet(&mut self, packet: &Packet<'_>, now: Instant) {
+    pub(crate) fn handle_packet(&mut self, packet: &Packet<&[u8]>, now: Instant) {
         if self.error.is_some() {
             return;
         }
@@ -146,7 +148,7 @@ impl QueuePair {
     }
 
     /// The next packet to send.
-    pub(crate) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<'_>> {
+    pub(crate) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
         if let Err(status) = self.responder.check_reads(&self.memory) {
             self.fail(status, Status::Flushed);
         }

@@ -5,10 +5,13 @@
 //!
 //! A timeout more often means a late peer than a lost packet, so it repeats just one. If the peer
 //! then acknowledges packets that were not repeated, nothing was lost and the timeout is undone.
-//! For the same reason, patience is measured in time and not in the seven retries of hardware.
+//! Only a NAK or a gap, which prove a loss, shrink the window for good.
+//! Patience is measured in time and not in the seven retries of hardware.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
+
+use bytes::Bytes;
 
 use super::Attributes;
 use super::recovery::{RoundTrip, WINDOW_MAX, Window};
@@ -102,7 +105,7 @@ impl Requester {
         self.queue.push_read(id, into, parts, burst)
     }
 
-    pub(super) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<'_>> {
+    pub(super) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
         if let Timer::ReceiverNotReady(_) = self.timer {
             return None;
         }
@@ -155,7 +158,7 @@ impl Requester {
 
     pub(super) fn handle_response(
         &mut self,
-        packet: &Packet<'_>,
+        packet: &Packet<&[u8]>,
         now: Instant,
         done: &mut VecDeque<Completion>,
     ) -> Result<(), Status> {
@@ -285,8 +288,6 @@ impl Requester {
                     return Err(Status::RetryExceeded);
                 }
                 self.before_timeout.get_or_insert(self.window);
-                self.window
-                    .shrink(self.peer_window.max(self.receive_window));
                 self.window.restart();
                 self.round_trip.back_off();
                 self.go_back();

@@ -6,6 +6,8 @@
 
 use std::collections::VecDeque;
 
+use bytes::Bytes;
+
 use super::Attributes;
 use crate::error::Status;
 use crate::ib::Psn;
@@ -78,7 +80,7 @@ impl Responder {
 
     pub(super) fn handle_request(
         &mut self,
-        packet: &Packet<'_>,
+        packet: &Packet<&[u8]>,
         memory: &mut MemoryTable,
         done: &mut VecDeque<Completion>,
     ) -> Result<(), Status> {
@@ -98,14 +100,14 @@ impl Responder {
         Ok(())
     }
 
-    fn lacks_receive_for(&self, packet: &Packet<'_>) -> bool {
+    fn lacks_receive_for(&self, packet: &Packet<&[u8]>) -> bool {
         self.receives_posted == 0
             && matches!(packet.operation, Operation::Send(position, _) if position.starts())
     }
 
     fn execute(
         &mut self,
-        packet: &Packet<'_>,
+        packet: &Packet<&[u8]>,
         memory: &mut MemoryTable,
         done: &mut VecDeque<Completion>,
     ) -> Result<(), Status> {
@@ -239,7 +241,7 @@ impl Responder {
         Ok(())
     }
 
-    fn handle_duplicate(&mut self, packet: &Packet<'_>) {
+    fn handle_duplicate(&mut self, packet: &Packet<&[u8]>) {
         let Operation::ReadRequest(rest) = packet.operation else {
             // An acknowledgement that is already waiting covers this packet too.
             if self.acknowledgement.is_none() {
@@ -298,7 +300,7 @@ impl Responder {
         self.reads.iter().any(|read| read.response.is_some())
     }
 
-    pub(super) fn poll_read_response<'a>(&mut self, memory: &'a MemoryTable) -> Option<Packet<'a>> {
+    pub(super) fn poll_read_response(&mut self, memory: &MemoryTable) -> Option<Packet<Bytes>> {
         let slot = self
             .reads
             .iter_mut()
@@ -328,12 +330,16 @@ impl Responder {
         self.acknowledgement.is_some()
     }
 
-    pub(super) fn poll_acknowledgement(&mut self) -> Option<Packet<'static>> {
+    pub(super) fn poll_acknowledgement(&mut self) -> Option<Packet<Bytes>> {
         let (psn, mut syndrome) = self.acknowledgement.take()?;
         if let Syndrome::Ack(credits) = &mut syndrome {
             *credits = self.credits;
         }
-        Some(self.packet(psn, Operation::Acknowledge(self.aeth(syndrome)), &[]))
+        Some(self.packet(
+            psn,
+            Operation::Acknowledge(self.aeth(syndrome)),
+            Bytes::new(),
+        ))
     }
 
     fn aeth(&self, syndrome: Syndrome) -> Aeth {
@@ -343,7 +349,7 @@ impl Responder {
         }
     }
 
-    fn packet<'a>(&self, psn: Psn, operation: Operation, payload: &'a [u8]) -> Packet<'a> {
+    fn packet(&self, psn: Psn, operation: Operation, payload: Bytes) -> Packet<Bytes> {
         Packet {
             dest_qp: self.attributes.peer_qp,
             psn,

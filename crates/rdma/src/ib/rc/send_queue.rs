@@ -227,7 +227,7 @@ impl Request {
     }
 
     /// The contents of packet `number`; for a Read, the request for the response from there on.
-    pub(super) fn packet(&self, number: u64, mtu: Mtu) -> (Operation, &[u8]) {
+    pub(super) fn packet(&self, number: u64, mtu: Mtu) -> (Operation, Bytes) {
         let start = (number - self.numbers.start) as usize * mtu.bytes();
         let position = Position::new(start == 0, number + 1 == self.numbers.end);
         let (operation, data) = match &self.kind {
@@ -242,10 +242,16 @@ impl Request {
                 data,
             ),
             Kind::Read { from, .. } => {
-                return (Operation::ReadRequest(from.skip(start as u32)), &[]);
+                return (
+                    Operation::ReadRequest(from.skip(start as u32)),
+                    Bytes::new(),
+                );
             }
         };
-        (operation, &data[start..data.len().min(start + mtu.bytes())])
+        (
+            operation,
+            data.slice(start..data.len().min(start + mtu.bytes())),
+        )
     }
 }
 

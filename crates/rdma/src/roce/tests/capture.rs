@@ -31,7 +31,7 @@ fn datagrams() -> Vec<(Path, u16, &'static [u8])> {
     datagrams
 }
 
-fn packets() -> impl Iterator<Item = Packet<'static>> {
+fn packets() -> impl Iterator<Item = Packet<&'static [u8]>> {
     datagrams()
         .into_iter()
         .map(|(path, _, datagram)| frame::parse(&path, 0, datagram).unwrap())
@@ -44,7 +44,7 @@ fn every_packet_is_read_and_has_the_icrc_that_we_would_send() {
         let packet = wire::parse(path.source, path.destination, datagram).unwrap();
         *opcodes.entry(packet.opcode).or_insert(0) += 1;
         let (bytes, icrc) = datagram.split_last_chunk().unwrap();
-        assert_eq!(icrc::compute(&path, ip_id, bytes).to_le_bytes(), *icrc);
+        assert_eq!(icrc::compute(&path, ip_id, &[bytes]).to_le_bytes(), *icrc);
 
         let mut damaged = datagram.to_vec();
         damaged[11] ^= 1;
@@ -64,7 +64,7 @@ fn every_packet_is_read_and_has_the_icrc_that_we_would_send() {
 
 #[test]
 fn connection_management_is_read_and_agrees_with_the_data_that_follows() {
-    let is_management = |packet: &Packet<'_>| packet.operation == Operation::Management;
+    let is_management = |packet: &Packet<&[u8]>| packet.operation == Operation::Management;
     let messages: Vec<_> = packets()
         .filter(is_management)
         .map(|p| Message::parse(p.payload).unwrap())

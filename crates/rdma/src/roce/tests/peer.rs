@@ -10,7 +10,7 @@ use crate::ib::cm::message::{Body, Guid, Message, Offer, Rejected, Route};
 use crate::ib::packet::{Operation, Packet, Position};
 use crate::ib::{Mtu, Psn, Qpn};
 use crate::roce::listen::HALF_OPEN_MAX;
-use crate::roce::{Path, frame};
+use crate::roce::{Path, frame, icrc};
 use crate::{Completion, Config, Connection, Error, Listener, Provider, RejectReason};
 
 const HERE: Ipv4Addr = Ipv4Addr::LOCALHOST;
@@ -49,18 +49,14 @@ impl Peer {
         }
     }
 
-    async fn send(&self, destination: SocketAddr, packet: Packet<'_>) {
+    async fn send(&self, destination: SocketAddr, packet: Packet<impl AsRef<[u8]>>) {
         let mut bytes = Vec::new();
         packet.emit(&mut bytes);
-        frame::seal(
-            &Path {
-                source: self.0.local_addr().unwrap(),
-                destination,
-            },
-            0x1234,
-            &mut bytes,
-            0,
-        );
+        let path = Path {
+            source: self.0.local_addr().unwrap(),
+            destination,
+        };
+        bytes.extend(icrc::compute(&path, 0x1234, &[&bytes]).to_le_bytes());
         self.0.send_to(&bytes, destination).await.unwrap();
     }
 
@@ -73,7 +69,6 @@ impl Peer {
                 receiver,
                 body,
             }
-            .encode()
             .packet(),
         )
         .await;

@@ -2,8 +2,6 @@ mod checks;
 mod delivery;
 mod recovery;
 
-use bytes::Bytes;
-
 use super::*;
 use crate::ib::packet::{Aeth, Credits, Operation, Position, Syndrome};
 use crate::ib::simulation::{Node, Simulation};
@@ -14,7 +12,7 @@ impl Node for QueuePair {
         self.poll_transmit(now).inspect(|packet| packet.emit(out));
     }
 
-    fn receive(&mut self, packet: &Packet<'_>, now: Instant) {
+    fn receive(&mut self, packet: &Packet<&[u8]>, now: Instant) {
         self.handle_packet(packet, now);
     }
 
@@ -111,7 +109,7 @@ impl QueuePair {
 
     /// Plays the peer, with a packet of `len` bytes that asks for an ACK.
     fn hear(&mut self, psn: u32, operation: Operation, len: usize) {
-        let (dest_qp, psn, payload) = (Qpn::new(2), Psn::new(psn), &pattern(0, len));
+        let (dest_qp, psn, payload) = (Qpn::new(2), Psn::new(psn), &pattern(0, len)[..]);
         self.handle_packet(
             &Packet {
                 dest_qp,

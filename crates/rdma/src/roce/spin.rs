@@ -1,0 +1,85 @@
+//! Whether to keep polling an empty socket.
+//!
+//! When the next packet is microseconds away, polling is cheaper for both ends than sleeping and
+//! being woken. When it is not, or the peer needs this very processor to send it, polling is waste.
+//! So each spin that comes to nothing doubles the number of pauses that go straight to sleep.
+
+use std::time::{Duration, Instant};
+
+pub(super) struct Spin {
+    duration: Duration,
+    /// When the spin under way ends.
+    until: Option<Instant>,
+    /// How many pauses the last failure forfeited, and how many of them remain.
+    penalty: u32,
+    skips: u32,
+}
+
+impl Spin {
+    pub(super) const NEVER: Self = Self {
+        duration: Duration::ZERO,
+        until: None,
+        penalty: 0,
+        skips: 0,
+    };
+    pub(super) const ADAPTIVE: Self = Self {
+        duration: Duration::from_micros(50),
+        ..Self::NEVER
+    };
+
+    /// Whether another turn should follow the one that began at `now`.
+    pub(super) fn goes_on(&mut self, had_traffic: bool, now: Instant) -> bool {
+        match self.until {
+            _ if had_traffic => {
+                if self.until.take().is_some() {
+                    self.penalty /= 2;
+                }
+                true
+            }
+            Some(until) if now < until => true,
+            Some(_) => {
+                (self.until, self.skips) = (None, self.penalty);
+                self.penalty = (2 * self.penalty).clamp(1, PENALTY_MAX);
+                false
+            }
+            None if self.skips > 0 => {
+                self.skips -= 1;
+                false
+            }
+            None => {
+                self.until = Some(now + self.duration).filter(|&until| now < until);
+                self.until.is_some()
+            }
+        }
+    }
+}
+
+const PENALTY_MAX: u32 = 64;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Polls every 10 µs through pauses of the given length, and counts those it did not sleep at once.
+    fn spins(spin: &mut Spin, pause_micros: u64) -> usize {
+        let start = Instant::now();
+        let spun = |_: &u32| {
+            let times = (0..pause_micros)
+                .step_by(10)
+                .map(|micros| start + Duration::from_micros(micros));
+            let turns = times.take_while(|&now| spin.goes_on(false, now)).count();
+            spin.goes_on(true, start);
+            turns > 0
+        };
+        (0..1000).filter(spun).count()
+    }
+
+    #[test]
+    fn spinning_stops_while_it_does_not_pay_and_resumes_when_it_does() {
+        let mut spin = Spin::ADAPTIVE;
+        assert_eq!(spins(&mut spin, 30), 1000);
+        assert!(spins(&mut spin, 500) < 30);
+        assert!(spins(&mut spin, 30) > 900);
+        assert_eq!(spins(&mut { Spin::NEVER }, 30), 0);
+    }
+}
