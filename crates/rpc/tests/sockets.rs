@@ -1,0 +1,242 @@
+//! A server and its clients on loopback.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
+use std::sync::{Arc, Barrier};
+
+use bytes::Bytes;
+use flitfs_rpc::client::{Client, Config, ReplySize};
+use flitfs_rpc::rdma::Provider;
+use flitfs_rpc::server::{Call, Fault, Peer, Server, Service};
+use flitfs_rpc::{
+    Credential, Error, PAYLOAD_BYTES_MAX, Procedure, Refusal, SysCredential, Transport,
+};
+use flitfs_xdr::{Bulk, Encode, FileRange, Message};
+use tokio::task::JoinSet;
+
+const ECHO: u32 = 1;
+const WHO_AM_I: u32 = 2;
+const MEET: u32 = 3;
+const READ_FILE: u32 = 4;
+
+const TRANSPORTS: [Transport; 2] = [Transport::Tcp, Transport::Rdma(Provider::Roce)];
+
+struct Fixture {
+    meeting: Barrier,
+    file: Arc<File>,
+}
+
+impl Service for Fixture {
+    type Session = ();
+
+    fn admit(&self, peer: &Peer) -> Option<()> {
+        peer.addr.is_ipv4().then_some(())
+    }
+
+    fn call(&self, (): &(), mut call: Call<'_>, results: &mut Message) -> Result<(), Fault> {
+        match (call.procedure.number, call.credential) {
+            (ECHO, _) => results.put(&call.arguments.decode::<Bulk>()?),
+            (WHO_AM_I, Credential::Sys(sys)) => results.put(&sys.groups[..]),
+            (MEET, _) if !call.may_block => return Err(Fault::WouldBlock),
+            (MEET, _) => results.put(&self.meeting.wait().is_leader()),
+            (READ_FILE, _) if call.takes_files => {
+                let len = call.arguments.decode::<u32>()? as usize;
+                results.put(&Bulk::File(FileRange {
+                    file: self.file.clone(),
+                    offset: 1,
+                    len,
+                }))
+            }
+            (READ_FILE, _) => results.put(&b"from memory"[..]),
+            _ => return Err(Refusal::ProcedureUnavailable.into()),
+        };
+        Ok(())
+    }
+}
+
+fn pattern(len: usize) -> Bytes {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
+    bytes.into()
+}
+
+fn serve(
+    transport: Transport,
+    addr: SocketAddr,
+    udp_port: u16,
+) -> (Server<Fixture>, SocketAddr, Config) {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(&pattern(PAYLOAD_BYTES_MAX)).unwrap();
+    let fixture = Fixture {
+        meeting: Barrier::new(2),
+        file: Arc::new(file),
+    };
+    let mut server = Server::new(Arc::new(fixture)).unwrap();
+    let mut config = Config {
+        transport,
+        ..Config::default()
+    };
+    let addr = match transport {
+        Transport::Tcp => server.listen_tcp(addr).unwrap(),
+        Transport::Rdma(provider) => {
+            let bound = server.listen_rdma(provider, addr, udp_port).unwrap();
+            config.udp_port = bound.udp_port.unwrap();
+            bound.addr
+        }
+    };
+    (server, addr, config)
+}
+
+async fn connect(transport: Transport) -> (Server<Fixture>, Client) {
+    let (server, addr, config) = serve(transport, (Ipv4Addr::LOCALHOST, 0).into(), 0);
+    (server, Client::connect(addr, config).await.unwrap())
+}
+
+fn procedure(number: u32) -> Procedure {
+    Procedure {
+        program: 9,
+        version: 1,
+        number,
+    }
+}
+
+async fn fetch(
+    client: &Client,
+    number: u32,
+    arguments: &impl Encode,
+    len: usize,
+) -> Result<Bytes, Error> {
+    let size = ReplySize::new(4).with_bulk(len);
+    let reply = client
+        .call(procedure(number), &Credential::None, arguments, size)
+        .await?;
+    Ok(reply.decode::<Bulk>()?.into_bytes()?)
+}
+
+async fn echo(client: &Client, len: usize) -> Result<(), Error> {
+    let echoed = fetch(client, ECHO, &Bulk::from(pattern(len)), len).await?;
+    assert!(echoed == pattern(len), "{len} bytes came back changed");
+    Ok(())
+}
+
+#[tokio::test]
+async fn many_calls_of_all_sizes_at_once_come_back_whole() {
+    for transport in TRANSPORTS {
+        let (_server, client) = connect(transport).await;
+        let mut calls = JoinSet::new();
+        for len in (0..5)
+            .chain(8000..8200)
+            .chain(PAYLOAD_BYTES_MAX - 9..=PAYLOAD_BYTES_MAX)
+        {
+            let client = client.clone();
+            calls.spawn(async move { echo(&client, len).await.unwrap() });
+        }
+        calls.join_all().await;
+        assert!(matches!(
+            echo(&client, 2 * PAYLOAD_BYTES_MAX).await,
+            Err(Error::TooLong(_))
+        ));
+    }
+}
+
+#[tokio::test]
+async fn a_blocked_call_holds_up_no_other() {
+    for transport in TRANSPORTS {
+        let (_server, client) = connect(transport).await;
+        echo(&client, 0).await.unwrap();
+        let meet = || client.call(procedure(MEET), &Credential::None, &(), ReplySize::new(4));
+        let (first, second) = tokio::join!(meet(), async {
+            echo(&client, 5).await.unwrap();
+            meet().await
+        });
+        assert_ne!(
+            first.unwrap().decode::<bool>(),
+            second.unwrap().decode::<bool>()
+        );
+    }
+}
+
+#[tokio::test]
+async fn calls_go_on_after_a_restart() {
+    for transport in TRANSPORTS {
+        let (server, addr, config) = serve(transport, (Ipv4Addr::LOCALHOST, 0).into(), 0);
+        let client = Client::connect(addr, config.clone()).await.unwrap();
+        echo(&client, 1).await.unwrap();
+        server.shutdown();
+        let (echoed, _server) = tokio::join!(echo(&client, 100_001), async {
+            tokio::task::yield_now().await;
+            serve(transport, addr, config.udp_port)
+        });
+        echoed.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_peer_that_is_not_admitted_is_told_at_once() {
+    for transport in TRANSPORTS {
+        let (_server, addr, config) = serve(transport, (Ipv6Addr::LOCALHOST, 0).into(), 0);
+        let refused = async { echo(&Client::connect(addr, config).await?, 0).await };
+        let error = refused.await.unwrap_err();
+        assert!(
+            matches!(error, Error::Dropped(_) | Error::Rdma(_)),
+            "{error}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_credential_carries_its_first_sixteen_groups() {
+    let (_server, client) = connect(Transport::Tcp).await;
+    let credential = Credential::Sys(SysCredential {
+        uid: 1,
+        gid: 2,
+        groups: (0..20).collect(),
+    });
+    let reply = client.call(procedure(WHO_AM_I), &credential, &(), ReplySize::new(68));
+    assert_eq!(
+        reply.await.unwrap().decode(),
+        Ok((0..16).collect::<Vec<u32>>())
+    );
+}
+
+#[tokio::test]
+async fn a_file_that_falls_short_is_never_padded_out() {
+    let (_server, client) = connect(Transport::Tcp).await;
+    let read = async |len: usize| fetch(&client, READ_FILE, &(len as u32), len).await.unwrap();
+    assert!(read(PAYLOAD_BYTES_MAX - 1).await == pattern(PAYLOAD_BYTES_MAX).slice(1..));
+    assert_eq!(read(PAYLOAD_BYTES_MAX).await, "from memory");
+}
+
+#[test]
+fn refusals_have_the_wire_form_of_the_rfc() {
+    let (_server, addr, _) = serve(Transport::Tcp, (Ipv4Addr::LOCALHOST, 0).into(), 0);
+    let mut stream = TcpStream::connect(addr).unwrap();
+    let record = |words: &[u32]| -> Vec<u8> {
+        let mark = 1 << 31 | (4 * words.len() as u32);
+        [&[mark], words]
+            .concat()
+            .iter()
+            .flat_map(|word| word.to_be_bytes())
+            .collect()
+    };
+    let exchanges: [(&[u32], &[u32]); 5] = [
+        (&[7, 0, 3, 9, 1, 0, 0, 0, 0, 0], &[7, 1, 1, 0, 2, 2]),
+        (&[7, 0, 2, 9, 1, 0, 6, 0, 0, 0], &[7, 1, 1, 1, 1]),
+        // An AUTH_SYS body that stops short, with more words after it.
+        (
+            &[7, 0, 2, 9, 1, 2, 1, 8, 0, 0, 0, 0, 0, 0, 0],
+            &[7, 1, 1, 1, 1],
+        ),
+        (&[7, 0, 2, 9, 1, 99, 0, 0, 0, 0], &[7, 1, 0, 0, 0, 3]),
+        (&[7, 0, 2, 9, 1, ECHO, 0, 0, 0, 0, 5], &[7, 1, 0, 0, 0, 4]),
+    ];
+    for (call, expected) in exchanges {
+        stream.write_all(&record(call)).unwrap();
+        let mut reply = vec![0; record(expected).len()];
+        stream.read_exact(&mut reply).unwrap();
+        assert_eq!(reply, record(expected));
+    }
+    stream.write_all(&record(&[7, 1])).unwrap();
+    assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+}
