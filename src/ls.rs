@@ -1,7 +1,7 @@
 //! `flitfs ls`.
 
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
@@ -54,6 +54,7 @@ impl Args {
         while let Some(entry) = entries.next().await {
             match self.row(entry).await {
                 Ok(row) => rows.push(row),
+                Err(error) if error.kind() == ErrorKind::TimedOut => return Err(error.into()),
                 Err(error) => {
                     crate::report(&error);
                     is_complete = false;

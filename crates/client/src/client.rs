@@ -196,7 +196,10 @@ impl Client {
             .session()
             .rename(node.handle, (from_dir, from_name), (to_dir, to_name));
         let subject = || format!("{} to {}", self.url(from), self.url(to));
-        renamed.await.map_err(|cause| Error::new(subject(), cause))
+        renamed.await.map_err(|cause| match cause.kind() {
+            ErrorKind::InvalidInput if node.metadata.is_dir() => Error::new(subject(), Cause::IntoItself),
+            _ => Error::new(subject(), cause),
+        })
     }
 
     /// Removes anything but a directory. Of a symlink, it removes the link.

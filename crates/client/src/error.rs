@@ -164,7 +164,7 @@ pub enum Cause {
     #[error("cannot copy a file onto itself")]
     OntoItself,
     /// The destination lies within the source.
-    #[error("cannot copy a directory into itself")]
+    #[error("cannot put a directory into itself")]
     IntoItself,
     /// A directory turned up within itself.
     #[error("the directory contains itself")]
@@ -204,7 +204,7 @@ impl Cause {
     /// Whether the files after this one would only fail in the same way.
     pub(crate) fn is_lasting(&self) -> bool {
         use ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
-        matches!(self, Self::Rpc(_))
+        matches!(self, Self::Rpc(_)) || self.kind() == ErrorKind::TimedOut
             || matches!(
                 self.kind(),
                 QuotaExceeded | ReadOnlyFilesystem | StorageFull

@@ -10,7 +10,7 @@ use flitfs_rpc::rdma::Pool;
 
 use super::side::{self, Destination, Draft, OPEN_DIRECTORY_MODE, Reader, Source};
 use crate::path::Follow;
-use crate::v3::{Node, Stability};
+use crate::v3::{self, Node, Stability};
 use crate::{Cause, Client, DirEntry, Error, File, Metadata, ReadDir, Result};
 
 impl DirEntry {
@@ -20,6 +20,17 @@ impl DirEntry {
             path: path.into(),
             node: client.resolve(path, follow).await?,
         })
+    }
+
+    /// Gives the file this mode, if any, and the times of `source`.
+    async fn settle(&self, mode: Option<u32>, source: &Metadata) -> Result<(), Cause> {
+        let session = self.client.session();
+        session.check_alive()?;
+        if !v3::can_carry(source.modified) {
+            let url = self.client.url(&self.path);
+            tracing::warn!("{url}: NFS cannot carry its time, so it gets the nearest that can be");
+        }
+        session.set_attributes(self.node.handle, mode, Some(source)).await
     }
 }
 
@@ -114,13 +125,12 @@ impl RemoteDir {
     }
 
     fn temporary(&self, temporary: PathBuf, name: &OsStr, node: Node) -> RemoteDraft {
-        let file = File::new(&self.0.client, node.handle, &self.0.path.join(name));
+        let (client, path) = (self.0.client.clone(), self.0.path.join(name));
         RemoteDraft(Arc::new(Temporary {
             dir: self.clone(),
             temporary,
-            name: name.into(),
-            node,
-            file,
+            file: File::new(&client, node.handle, &path),
+            entry: DirEntry { client, path, node },
         }))
     }
 }
@@ -145,9 +155,8 @@ impl Destination for RemoteDir {
     /// A server has put each change to a directory on stable storage before it replies.
     async fn finish(&self, source: Option<&Metadata>) -> Result<()> {
         let Some(source) = source else { return Ok(()) };
-        let session = self.0.client.session();
-        let set = session.set_attributes(self.0.node.handle, Some(source.mode), Some(source));
-        set.await.map_err(|cause| self.0.error(cause))
+        let set = self.0.settle(Some(source.mode), source).await;
+        set.map_err(|cause| self.0.error(cause))
     }
 
     async fn symlink(&self, name: &OsStr, target: &Path, source: &Metadata) -> Result<()> {
@@ -172,20 +181,25 @@ pub(super) struct RemoteDraft(Arc<Temporary>);
 struct Temporary {
     dir: RemoteDir,
     temporary: PathBuf,
-    name: PathBuf,
-    node: Node,
+    /// Under its final name.
+    entry: DirEntry,
     file: File,
 }
 
 impl Temporary {
     async fn publish(&self, source: &Metadata) -> Result<(), Cause> {
-        let (session, dir) = (self.dir.0.client.session(), self.dir.0.node.handle);
-        let mode = side::mode_for(source, &self.node.metadata);
-        let mode = source.is_file().then_some(mode);
-        let file = self.node.handle;
-        session.set_attributes(file, mode, Some(source)).await?;
-        let (from, to) = (self.temporary.as_os_str(), self.name.as_os_str());
-        session.rename(file, (dir, from), (dir, to)).await
+        let Self { entry, temporary, .. } = self;
+        let mode = side::mode_for(source, entry.metadata());
+        entry.settle(source.is_file().then_some(mode), source).await?;
+        let dir = self.dir.0.node.handle;
+        let (from, to) = ((dir, temporary.as_os_str()), (dir, entry.name()));
+        entry.client.session().rename(entry.node.handle, from, to).await
+    }
+
+    async fn discard(&self) -> Result<(), Cause> {
+        let (session, dir) = (self.entry.client.session(), self.dir.0.node.handle);
+        session.check_alive()?;
+        session.remove_file(dir, self.temporary.as_os_str()).await
     }
 }
 
@@ -200,12 +214,11 @@ impl Draft for RemoteDraft {
 
     async fn publish(&self, source: &Metadata) -> Result<()> {
         let published = self.0.publish(source).await;
-        published.map_err(|cause| self.0.dir.error(self.0.name.as_os_str(), cause))
+        published.map_err(|cause| self.0.entry.error(cause))
     }
 
     async fn discard(&self) -> Result<()> {
-        let (dir, name) = (&self.0.dir, self.0.temporary.as_os_str());
-        let removed = dir.0.client.session().remove_file(dir.0.node.handle, name);
-        removed.await.map_err(|cause| dir.error(name, cause))
+        let removed = self.0.discard().await;
+        removed.map_err(|cause| self.0.dir.error(self.0.temporary.as_os_str(), cause))
     }
 }

@@ -1,6 +1,8 @@
 //! Making a call, and telling what its failure means.
 
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use flitfs_nfs::Request;
@@ -20,6 +22,7 @@ pub(crate) struct Link {
     uid: u32,
     /// How long a server may put a call off.
     timeout: Duration,
+    is_silent: Arc<AtomicBool>,
 }
 
 /// Room for any results that have no list or data in them.
@@ -34,7 +37,13 @@ impl Link {
             uid: user.uid,
             credential: Credential::Sys(user),
             timeout,
+            is_silent: Arc::default(),
         }
+    }
+
+    /// Whether the call that ended last did so for want of a reply.
+    pub(super) fn is_silent(&self) -> bool {
+        self.is_silent.load(Ordering::Relaxed)
     }
 
     /// Calls a procedure of any program, once.
@@ -49,7 +58,10 @@ impl Link {
             number: R::NUMBER,
         };
         let reply = self.rpc.call(procedure, &self.credential, arguments, size);
-        reply.await
+        let reply = reply.await;
+        let timed_out = matches!(reply, Err(rpc::Error::TimedOut { .. }));
+        self.is_silent.store(timed_out, Ordering::Relaxed);
+        reply
     }
 
     /// Calls an NFS procedure, and again for as long as the server asks for patience.

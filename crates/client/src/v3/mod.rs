@@ -5,8 +5,11 @@ mod directory;
 mod file;
 mod mount;
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
+use std::time::SystemTime;
 
 use flitfs_nfs::v3;
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
@@ -82,6 +85,15 @@ impl Session {
         self.limits
     }
 
+    /// Fails if the server has just stayed silent for a whole timeout. Tidying up after that would
+    /// only wait as long again, at every step.
+    pub(crate) fn check_alive(&self) -> Result<(), Cause> {
+        match self.link.is_silent() {
+            true => Err(std::io::ErrorKind::TimedOut.into()),
+            false => Ok(()),
+        }
+    }
+
     /// Where to take buffers for data that is to be written.
     pub(crate) fn pool(&self) -> Pool {
         self.link.rpc.pool()
@@ -148,6 +160,11 @@ impl Fingerprint {
     }
 }
 
+/// Whether a time lies in the protocol's range. Any other becomes the nearest that does.
+pub(crate) fn can_carry(time: SystemTime) -> bool {
+    SystemTime::from(v3::Time::from(time)) == time
+}
+
 fn node(handle: v3::Handle, attributes: v3::Attributes) -> Node {
     Node {
         handle: Handle(handle),
@@ -181,7 +198,7 @@ fn metadata(attributes: v3::Attributes) -> Metadata {
 }
 
 fn path_from(bytes: &[u8]) -> PathBuf {
-    <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(bytes).into()
+    OsStr::from_bytes(bytes).into()
 }
 
 /// Room for an entry with the longest name, and for some hundreds of usual ones.
