@@ -197,7 +197,9 @@ impl Client {
             .rename(node.handle, (from_dir, from_name), (to_dir, to_name));
         let subject = || format!("{} to {}", self.url(from), self.url(to));
         renamed.await.map_err(|cause| match cause.kind() {
-            ErrorKind::InvalidInput if node.metadata.is_dir() => Error::new(subject(), Cause::IntoItself),
+            ErrorKind::InvalidInput if node.metadata.is_dir() => {
+                Error::new(subject(), Cause::IntoItself)
+            }
             _ => Error::new(subject(), cause),
         })
     }

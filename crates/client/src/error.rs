@@ -204,7 +204,8 @@ impl Cause {
     /// Whether the files after this one would only fail in the same way.
     pub(crate) fn is_lasting(&self) -> bool {
         use ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
-        matches!(self, Self::Rpc(_)) || self.kind() == ErrorKind::TimedOut
+        matches!(self, Self::Rpc(_))
+            || self.kind() == ErrorKind::TimedOut
             || matches!(
                 self.kind(),
                 QuotaExceeded | ReadOnlyFilesystem | StorageFull

@@ -30,7 +30,9 @@ impl DirEntry {
             let url = self.client.url(&self.path);
             tracing::warn!("{url}: NFS cannot carry its time, so it gets the nearest that can be");
         }
-        session.set_attributes(self.node.handle, mode, Some(source)).await
+        session
+            .set_attributes(self.node.handle, mode, Some(source))
+            .await
     }
 }
 
@@ -188,12 +190,20 @@ struct Temporary {
 
 impl Temporary {
     async fn publish(&self, source: &Metadata) -> Result<(), Cause> {
-        let Self { entry, temporary, .. } = self;
+        let Self {
+            entry, temporary, ..
+        } = self;
         let mode = side::mode_for(source, entry.metadata());
-        entry.settle(source.is_file().then_some(mode), source).await?;
+        entry
+            .settle(source.is_file().then_some(mode), source)
+            .await?;
         let dir = self.dir.0.node.handle;
         let (from, to) = ((dir, temporary.as_os_str()), (dir, entry.name()));
-        entry.client.session().rename(entry.node.handle, from, to).await
+        entry
+            .client
+            .session()
+            .rename(entry.node.handle, from, to)
+            .await
     }
 
     async fn discard(&self) -> Result<(), Cause> {

@@ -1,0 +1,207 @@
+//! The client against the flitfs server.
+
+use std::io::ErrorKind;
+use std::net::UdpSocket;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use flitfs_client::{Cause, Client, FileType, Location, Options, Result, Transfer, Transport, Url};
+use flitfs_server::fs::MemoryFs;
+use flitfs_server::{Builder, Ports, Provider, Server, Squash};
+
+fn builder() -> Builder {
+    let builder = Server::builder().any_ports().writable(true);
+    builder.squash(Squash::None)
+}
+
+fn start(builder: Builder) -> Server {
+    builder.start(Arc::new(MemoryFs::new())).unwrap()
+}
+
+/// Connects to the TCP port of `tcp`, with the RDMA ports of `rdma`.
+async fn connect(tcp: Ports, rdma: Ports, transport: Option<Transport>) -> Result<Client> {
+    let mut options = Options::default();
+    options.transport = transport;
+    options.rdma_port = rdma.rdma.unwrap();
+    options.udp_port = rdma.udp.unwrap();
+    let url = Url::parse(format!("nfs://localhost:{}/", tcp.tcp)).unwrap();
+    Client::connect(&url, &options).await
+}
+
+async fn on_each_transport(test: impl AsyncFn(&Client)) {
+    for transport in [Transport::Tcp, Transport::Roce] {
+        let server = start(builder());
+        let client = connect(server.ports(), server.ports(), Some(transport));
+        let client = client.await.unwrap();
+        assert_eq!(client.transport(), transport);
+        test(&client).await;
+        client.close().await;
+    }
+}
+
+fn pattern(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
+    bytes
+}
+
+async fn contents(client: &Client, path: &str) -> Vec<u8> {
+    let mut chunks = client.open(path).await.unwrap().chunks().await.unwrap();
+    let mut data = Vec::new();
+    while let Some(chunk) = chunks.next().await {
+        data.extend_from_slice(&chunk.unwrap());
+    }
+    data
+}
+
+const MIB: usize = 1 << 20;
+
+#[tokio::test]
+async fn files_of_every_awkward_length_come_back() {
+    on_each_transport(async |client| {
+        for len in [0, 1, 2, 3, 4, 3900, 4097, MIB - 1, MIB, 2 * MIB + 3] {
+            let (path, data) = (format!("/{len}"), pattern(len));
+            let file = client.create_new(&path, 0o644).await.unwrap();
+            file.write_at(0, data.clone()).await.unwrap();
+            file.sync().await.unwrap();
+            assert!(contents(client, &path).await == data, "{len}");
+            let tail = file.read_at(len as u64 / 3, usize::MAX).await.unwrap();
+            assert!(tail == data[len / 3..], "{len}");
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn names_are_made_moved_and_removed() {
+    on_each_transport(async |client| {
+        client.create_dir_all("/a/b/../c/", 0o750).await.unwrap();
+        client.create_dir_all("/a/c", 0o700).await.unwrap();
+        assert_eq!(client.metadata("/a/c").await.unwrap().mode, 0o750);
+        let exists = client.create_dir("/a", 0o755).await.unwrap_err();
+        assert_eq!(exists.kind(), ErrorKind::AlreadyExists);
+
+        let target = format!("{}c", "./".repeat(2000));
+        client.symlink(&target, "/a/link").await.unwrap();
+        assert_eq!(
+            client.read_link("/a/link").await.unwrap(),
+            Path::new(&target)
+        );
+        let link = client.symlink_metadata("/a/link").await.unwrap();
+        assert_eq!(link.file_type, FileType::Symlink);
+
+        client.create_new("/a/link/f", 0o600).await.unwrap();
+        client.remove_all("/a/link/").await.unwrap_err();
+        client.remove_all("/a/link").await.unwrap();
+        client.rename("/a/c/f", "/g").await.unwrap();
+        client.remove_all("/a").await.unwrap();
+        client.remove_file("/g").await.unwrap();
+        assert!(client.read_dir("/").await.unwrap().next().await.is_none());
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_long_directory_is_listed_once() {
+    on_each_transport(async |client| {
+        let names: Vec<_> = (0..400).map(|n| format!("{n:0250}")).collect();
+        for name in &names {
+            client.create_new(format!("/{name}"), 0).await.unwrap();
+        }
+        let (mut entries, mut listed) = (client.read_dir("/").await.unwrap(), Vec::new());
+        while let Some(entry) = entries.next().await {
+            listed.push(entry.unwrap().name().to_str().unwrap().to_owned());
+        }
+        listed.sort();
+        assert_eq!(listed, names);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_tree_deeper_than_the_walkers_is_copied() {
+    on_each_transport(async |client| {
+        let deep = "/d".repeat(100);
+        client.create_dir_all(&deep, 0o755).await.unwrap();
+        client.create_new(format!("{deep}/f"), 0o644).await.unwrap();
+        let [source, dest] = ["/d", "/e"].map(|path| Location::remote(client, path));
+        // Spawning it shows that the future is `Send`.
+        let copy = tokio::spawn(Transfer::new(source, dest).recursive(true).run());
+        assert_eq!(copy.await.unwrap().unwrap().files, 1);
+        client.open(format!("/e{}/f", &deep[2..])).await.unwrap();
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_file_outlives_a_restart_of_its_server() {
+    for transport in [Transport::Tcp, Transport::Roce] {
+        let (builder, fs) = (builder().key([7; 16]), Arc::new(MemoryFs::new()));
+        let server = builder.clone().start(fs.clone()).unwrap();
+        let ports = server.ports();
+        let client = connect(ports, ports, Some(transport)).await.unwrap();
+        let file = client.create_new("/f", 0o644).await.unwrap();
+        file.write_at(0, "data").await.unwrap();
+        drop(server);
+        let _server = builder.ports(ports).start(fs).unwrap();
+        let error = file.sync().await.unwrap_err();
+        assert!(matches!(error.cause(), Cause::WritesLost), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_download_whose_server_dies_times_out_and_leaves_nothing() {
+    let (server, dest) = (start(builder()), tempfile::tempdir().unwrap());
+    let url = Url::parse(format!("nfs://127.0.0.1:{}/", server.ports().tcp)).unwrap();
+    let mut options = Options::default();
+    options.transport = Some(Transport::Tcp);
+    options.timeout = Duration::from_secs(2);
+    let client = Client::connect(&url, &options).await.unwrap();
+    let file = client.create_new("/f", 0o644).await.unwrap();
+    file.write_at(40 * MIB as u64, "end").await.unwrap();
+
+    let mut server = Some(server);
+    let transfer = Transfer::new(
+        Location::remote(&client, "/f"),
+        Location::local(dest.path()),
+    );
+    let transfer = transfer.on_progress(move |now| drop(server.take_if(|_| now.bytes > 0)));
+    let error = transfer.run().await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
+    assert_eq!(dest.path().read_dir().unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn auto_takes_rdma_even_from_a_server_that_has_nothing_else() {
+    let rdma_only = [flitfs_server::Transport::Rdma(Provider::Roce)];
+    for builder in [builder(), builder().transports(rdma_only)] {
+        let server = start(builder);
+        let client = connect(server.ports(), server.ports(), None).await;
+        assert_eq!(client.unwrap().transport(), Transport::Roce);
+    }
+}
+
+#[tokio::test]
+async fn auto_goes_on_to_tcp_when_rdma_is_silent() {
+    let (server, silent) = (start(builder()), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let mut rdma = server.ports();
+    rdma.udp = Some(silent.local_addr().unwrap().port());
+    let client = connect(server.ports(), rdma, None).await.unwrap();
+    assert_eq!(client.transport(), Transport::Tcp);
+}
+
+#[tokio::test]
+async fn another_servers_rdma_port_is_never_used() {
+    let fs = Arc::new(MemoryFs::new());
+    let serve = |builder: Builder| builder.start(fs.clone()).unwrap();
+    let named = serve(builder().key([1; 16]).writable(false));
+    // The second knows the same handles, but would let us write.
+    for other in [serve(builder().key([2; 16])), serve(builder().key([1; 16]))] {
+        let client = connect(named.ports(), other.ports(), None).await.unwrap();
+        assert_eq!(client.transport(), Transport::Tcp);
+        let roce = connect(named.ports(), other.ports(), Some(Transport::Roce));
+        let error = roce.await.unwrap_err();
+        assert!(matches!(error.cause(), Cause::OtherServer), "{error}");
+    }
+}

@@ -1,0 +1,184 @@
+//! `flitfs cp`.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::net::UnixListener;
+use std::os::unix::process::ExitStatusExt;
+use std::thread;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::fixture::{Fixture, TRANSPORTS, pattern};
+
+#[test]
+fn a_tree_goes_up_across_and_down_unchanged() {
+    for transport in TRANSPORTS {
+        let (here, there) = (Fixture::new(transport), Fixture::new(transport));
+        here.put_tree("tree");
+        let original = here.snapshot("tree");
+        // The second round finds all in place, read-only directories included.
+        for _ in 0..2 {
+            here.ok("cp -r tree @/");
+            assert!(here.snapshot("export/tree") == original);
+            fs::create_dir_all(here.path("back")).unwrap();
+            here.ok("cp -r @/tree back");
+            assert!(here.snapshot("back/tree") == original);
+        }
+        here.ok("cp -r @/tree @/twin");
+        assert!(here.snapshot("export/twin") == original);
+        let far = there.url("/far").into_string().unwrap();
+        here.ok(&format!("cp -r @/tree {far} --transport auto"));
+        assert!(there.snapshot("export/far") == original);
+    }
+}
+
+#[test]
+fn eight_clients_share_one_roce_server() {
+    let fixture = Fixture::new("roce");
+    thread::scope(|scope| {
+        for n in 0..8 {
+            let fixture = &fixture;
+            scope.spawn(move || {
+                let data = pattern((3 << 20) + n);
+                fixture.put(format!("in{n}"), &data);
+                fixture.ok(&format!("cp in{n} @/{n}"));
+                fixture.ok(&format!("cp @/{n} out{n}"));
+                assert!(fs::read(fixture.path(format!("out{n}"))).unwrap() == data);
+            });
+        }
+    });
+}
+
+#[test]
+fn destinations_follow_the_rules_of_cp() {
+    // Each case runs up, and then down.
+    for (from, to, landed) in [("", "@/", "export/"), ("@/", "", "")] {
+        let fixture = Fixture::new("tcp");
+        for top in ["", "export/"] {
+            fixture.put(format!("{top}src/f"), "data");
+            fixture.put(format!("{top}dir/old"), "old");
+            symlink("dir", fixture.path(format!("{top}link"))).unwrap();
+        }
+        for (flags, source, dest, result) in [
+            ("", "src/f", "new", "new"),
+            ("", "src/f", "dir", "dir/f"),
+            ("", "src/f", "dir/old", "dir/old"),
+            (" -r", "src", "a", "a/f"),
+            (" -r", "src", "a", "a/src/f"),
+            (" -r", "src/", "b/", "b/f"),
+            (" -r", "src/", "link", "dir/src/f"),
+            (" -r", "src/.", "c", "c/f"),
+            (" -r", "src/.", "c/..", "f"),
+        ] {
+            fixture.ok(&format!("cp{flags} {from}{source} {to}{dest}"));
+            assert_eq!(fixture.get(&format!("{landed}{result}")), "data");
+        }
+        for (flags, source, dest, message) in [
+            ("", "src", "d", "use -r"),
+            ("", "src/f", "d/", "not a directory"),
+            ("", "src/f", "d/f", "o such file"),
+            ("", "missing", "d", "missing: "),
+            (" -r", "src", "new", "ot a directory"),
+        ] {
+            fixture.fails(&format!("cp{flags} {from}{source} {to}{dest}"), message);
+            assert!(!fixture.path(format!("{landed}d")).exists());
+        }
+    }
+}
+
+#[test]
+fn a_directory_that_only_receives_contents_keeps_its_mode() {
+    let fixture = Fixture::new("tcp");
+    fixture.put("export/src/f", "data");
+    fixture.put("shared/old", "old");
+    fs::set_permissions(fixture.path("shared"), fs::Permissions::from_mode(0o1777)).unwrap();
+    fixture.ok("cp -r @/src/. shared");
+    let mode = fixture
+        .path("shared")
+        .metadata()
+        .unwrap()
+        .permissions()
+        .mode();
+    assert_eq!(mode & 0o7777, 0o1777);
+}
+
+#[test]
+fn nothing_is_copied_onto_or_into_itself() {
+    let fixture = Fixture::new("tcp");
+    fixture.put("export/dir/sub/f", "data");
+    symlink("dir/sub", fixture.path("export/link")).unwrap();
+    symlink("dir/sub/f", fixture.path("export/to-f")).unwrap();
+    let before = fixture.snapshot("export");
+    fixture.fails("cp @/dir/sub/f @/link", "onto itself");
+    fixture.fails("cp -r @/to-f @/dir/sub/f", "onto itself");
+    fixture.fails("cp -r @/dir @/", "onto itself");
+    fixture.fails("cp -r @/dir @/link", "into itself");
+    fixture.fails("cp -r @/ @/dir/new", "into itself");
+    assert!(fixture.snapshot("export") == before);
+    // The served directory is the same tree by another route.
+    fixture.fails("cp -r export/dir @/dir/sub/up", "into itself");
+    fixture.fails("cp -r @/dir export/dir/sub/down", "into itself");
+}
+
+#[test]
+fn symlinks_are_followed_when_asked() {
+    let fixture = Fixture::new("tcp");
+    fixture.put("src/dir/f", "data");
+    symlink("dir", fixture.path("src/to-dir")).unwrap();
+    symlink("dir/f", fixture.path("src/to-f")).unwrap();
+    fixture.ok("cp -r src @/kept");
+    fixture.ok("cp -rL src @/up");
+    fixture.ok("cp -rL @/kept down");
+    fixture.ok("cp @/kept/to-f single");
+    for file in [
+        "export/up/to-f",
+        "export/up/to-dir/f",
+        "down/to-f",
+        "down/to-dir/f",
+        "single",
+    ] {
+        let path = fixture.path(file);
+        assert!(!path.is_symlink() && !path.parent().unwrap().is_symlink());
+        assert_eq!(fixture.get(file), "data");
+    }
+    symlink("..", fixture.path("src/dir/loop")).unwrap();
+    fixture.fails("cp -rL src @/looped", "contains itself");
+}
+
+#[test]
+fn special_files_are_neither_skipped_in_silence_nor_replaced() {
+    let fixture = Fixture::new("tcp");
+    fixture.put("src/f", "data");
+    let _socket = UnixListener::bind(fixture.path("src/socket")).unwrap();
+    fixture.fails(
+        "cp -r src @/",
+        "src/socket: is a socket, and was not copied",
+    );
+    assert_eq!(fixture.get("export/src/f"), "data");
+    fixture.fails("cp @/src/f src/socket", "is a socket, not a regular file");
+    symlink("/proc/self/exe", fixture.path("magic")).unwrap();
+    fixture.fails("cp @/src/f magic", "not a regular file");
+}
+
+#[test]
+fn a_signal_leaves_nothing_behind() {
+    for (line, source, dest, signal) in [
+        ("cp src/big @/dest", "src/big", "export/dest", Signal::INT),
+        ("cp @/big dest", "export/big", "dest", Signal::TERM),
+    ] {
+        let fixture = Fixture::new("tcp");
+        fixture.put(source, "");
+        let file = fs::File::create(fixture.path(source)).unwrap();
+        file.set_len(4 << 30).unwrap();
+        fs::create_dir(fixture.path(dest)).unwrap();
+        let mut child = fixture.command(line).spawn().unwrap();
+        while fixture.count(dest) == 0 {
+            assert_eq!(child.try_wait().unwrap(), None);
+            thread::sleep(Duration::from_millis(2));
+        }
+        kill_process(Pid::from_child(&child), signal).unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(signal.as_raw()));
+        assert_eq!(fixture.count(dest), 0);
+    }
+}

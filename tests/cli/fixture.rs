@@ -1,0 +1,189 @@
+//! A server, a working directory, and the command run between them.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, Permissions};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use flitfs_server::fs::{LocalFs, StateDir};
+use flitfs_server::{Builder, Server, Squash};
+use tempfile::TempDir;
+
+pub(crate) const TRANSPORTS: [&str; 2] = ["tcp", "roce"];
+
+/// The server exports `export` in the working directory.
+pub(crate) struct Fixture {
+    pub(crate) server: Server,
+    pub(crate) transport: &'static str,
+    dir: TempDir,
+}
+
+impl Fixture {
+    pub(crate) fn new(transport: &'static str) -> Self {
+        Self::with(transport, |builder| builder)
+    }
+
+    pub(crate) fn with(transport: &'static str, adjust: impl Fn(Builder) -> Builder) -> Self {
+        let dir = TempDir::new().unwrap();
+        let export = dir.path().join("export");
+        fs::create_dir(&export).unwrap();
+        let state = StateDir::open(&export, Some(&dir.path().join("state")), true).unwrap();
+        let files = Arc::new(LocalFs::open(&export, state).unwrap());
+        let builder = Server::builder().any_ports().writable(true);
+        let builder = builder.acts_as_caller(files.acts_as_caller());
+        let server = adjust(builder.squash(Squash::None)).start(files).unwrap();
+        Self {
+            server,
+            transport,
+            dir,
+        }
+    }
+
+    pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// Writes a file, and the directories above it.
+    pub(crate) fn put(&self, name: impl AsRef<Path>, data: impl AsRef<[u8]>) {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, data).unwrap();
+    }
+
+    pub(crate) fn get(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    pub(crate) fn url(&self, path: impl AsRef<OsStr>) -> OsString {
+        let mut url = OsString::from(format!("nfs://127.0.0.1:{}", self.server.ports().tcp));
+        url.push(path);
+        url
+    }
+
+    /// `flitfs` with the words of `line`, in which `@/path` is a URL on the server.
+    pub(crate) fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+        let word = |word: &str| word.strip_prefix('@').map_or(word.into(), |p| self.url(p));
+        command.args(line.split(' ').map(word));
+        let ports = self.server.ports();
+        for (option, value) in [
+            ("--transport", self.transport.into()),
+            ("--rdma-port", ports.rdma.unwrap().to_string()),
+            ("--udp-port", ports.udp.unwrap().to_string()),
+        ] {
+            if !line.contains(option) {
+                command.args([option, &value]);
+            }
+        }
+        command.current_dir(&self.dir).env("TZ", "UTC");
+        command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    /// The output of a command that must succeed without a word on standard error.
+    #[track_caller]
+    pub(crate) fn ok(&self, line: &str) -> String {
+        String::from_utf8(succeed(&mut self.command(line))).unwrap()
+    }
+
+    /// Runs a command that must fail, and say `message` on standard error alone.
+    #[track_caller]
+    pub(crate) fn fails(&self, line: &str, message: &str) {
+        let output = self.command(line).output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(said.contains(message), "{line}: {said}");
+        assert_eq!((output.status.code(), &*output.stdout), (Some(1), &b""[..]));
+    }
+
+    /// A tree with all that a copy must keep.
+    pub(crate) fn put_tree(&self, name: &str) {
+        let top = self.path(name);
+        for len in [0, 1, 4097, (1 << 20) - 1, 1 << 20, (2 << 20) + 3] {
+            self.put(top.join(len.to_string()), pattern(len));
+        }
+        for n in 0..70 {
+            self.put(top.join(format!("many/{}/{n}", n % 20)), n.to_string());
+        }
+        self.put(top.join("n".repeat(255)), "longest");
+        self.put(top.join(OsStr::from_bytes(b"a%20b #?\n\xff")), "odd");
+        self.put(top.join("locked/inner/file"), "read-only");
+        fs::create_dir(top.join("empty")).unwrap();
+        for (link, target) in [("link", "1"), ("dangling", "/no/where"), ("up", "..")] {
+            symlink(target, top.join(link)).unwrap();
+        }
+        let then = SystemTime::UNIX_EPOCH + Duration::new(1_000_000_000, 123_456_789);
+        for (name, mode) in [
+            ("1", 0o4751),
+            ("locked/inner/file", 0o444),
+            ("locked/inner", 0o555),
+            ("locked", 0o500),
+            ("empty", 0o1777),
+        ] {
+            let file = fs::File::open(top.join(name)).unwrap();
+            file.set_modified(then).unwrap();
+            file.set_permissions(Permissions::from_mode(mode)).unwrap();
+        }
+    }
+
+    /// The type, mode, time and contents of all in a tree.
+    pub(crate) fn snapshot(&self, name: &str) -> BTreeMap<PathBuf, (u32, SystemTime, Vec<u8>)> {
+        let (top, mut found) = (self.path(name), BTreeMap::new());
+        walk(&top, &mut |path, metadata| {
+            let data = match metadata.file_type() {
+                kind if kind.is_file() => fs::read(path).unwrap(),
+                kind if kind.is_symlink() => path.read_link().unwrap().into_os_string().into_vec(),
+                _ => Vec::new(),
+            };
+            let facts = (metadata.mode(), metadata.modified().unwrap(), data);
+            found.insert(path.strip_prefix(&top).unwrap().into(), facts);
+        });
+        found
+    }
+
+    pub(crate) fn count(&self, dir: &str) -> usize {
+        fs::read_dir(self.path(dir)).unwrap().count()
+    }
+}
+
+/// Only root could remove read-only directories.
+impl Drop for Fixture {
+    fn drop(&mut self) {
+        walk(self.dir.path(), &mut |path, metadata| {
+            if metadata.is_dir() {
+                fs::set_permissions(path, Permissions::from_mode(0o700)).unwrap();
+            }
+        });
+    }
+}
+
+fn walk(path: &Path, visit: &mut impl FnMut(&Path, &fs::Metadata)) {
+    let metadata = path.symlink_metadata().unwrap();
+    visit(path, &metadata);
+    if metadata.is_dir() {
+        for entry in fs::read_dir(path).unwrap() {
+            walk(&entry.unwrap().path(), visit);
+        }
+    }
+}
+
+#[track_caller]
+pub(crate) fn succeed(command: &mut Command) -> Vec<u8> {
+    let output = command.output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.success() && said.is_empty(),
+        "{command:?}: {said}"
+    );
+    output.stdout
+}
+
+pub(crate) fn pattern(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
+    bytes
+}
