@@ -44,23 +44,22 @@ impl Boundary {
         })
     }
 
-    /// Whether the kernel's path of `file` shows it to be reachable from `root` right now.
+    /// Whether `file` is reachable from `root` right now, by the kernel's path of it.
     ///
-    /// `false` proves nothing: the path may be too long, or that of a hard link that is gone.
-    pub(super) fn surely_contains(&self, root: &Inode, file: impl AsFd) -> bool {
-        let (Ok(path), Ok(root_path)) = (fd::current_path(file), fd::current_path(root)) else {
-            return false;
-        };
-        let Some(relative) = beneath(&path, &root_path) else {
-            return false;
-        };
-        let mut names = relative.split(|&byte| byte == b'/');
+    /// `None` if the path is too long to tell, or may be that of a hard link that is gone.
+    pub(super) fn contains(&self, root: &Inode, file: impl AsFd) -> Option<bool> {
+        let (path, root_path) = (fd::current_path(file).ok()?, fd::current_path(root).ok()?);
+        if path.ends_with(b" (deleted)") {
+            return None;
+        }
         let is_under = |hidden: &Landmark| {
             fd::current_path(&hidden.fd).map_or(true, |hidden| beneath(&path, &hidden).is_some())
         };
-        !relative.ends_with(b" (deleted)")
-            && !names.any(|name| name == EXPORT_STATE_NAME.as_bytes())
-            && !self.hidden_in_export().any(is_under)
+        Some(beneath(&path, &root_path).is_some_and(|relative| {
+            let mut names = relative.split(|&byte| byte == b'/');
+            !names.any(|name| name == EXPORT_STATE_NAME.as_bytes())
+                && !self.hidden_in_export().any(is_under)
+        }))
     }
 
     /// The name is kept from clients even when unused, or one could plant a key of its own.

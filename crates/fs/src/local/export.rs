@@ -91,15 +91,17 @@ impl Export {
         {
             return Ok(found);
         }
-        match self.search.find(id, may_block) {
+        let inode = match self.search.find(id, may_block) {
             // The file may well be there still.
-            Err(Error::Stale) if trail.met_locked_directory => Err(Error::AccessDenied),
-            inode => {
-                let inode = self.cache.insert(inode?);
-                let stat = fd::stat(&*inode)?;
-                Ok((inode, stat))
-            }
+            Err(Error::Stale) if trail.met_locked_directory => return Err(Error::AccessDenied),
+            inode => inode?,
+        };
+        // The walk goes on through a directory that is moved out under its feet.
+        if self.boundary.contains(&self.root, &*inode) == Some(false) {
+            return Err(Error::TryLater);
         }
+        let stat = fd::stat(&*inode)?;
+        Ok((self.cache.insert(inode), stat))
     }
 
     /// Finds a file by the index alone.
@@ -120,18 +122,16 @@ impl Export {
     }
 
     pub(super) fn parent(&self, dir: &Inode, may_block: bool) -> Result<Found> {
-        match dir.id == self.root.id {
-            true => self.resolve(&dir.id, may_block),
-            // `dir` may have left the export since it was resolved.
-            false => {
-                let (parent, stat) = self.open_parent(dir)?;
-                if !self.boundary.surely_contains(&self.root, &*parent) {
-                    return self.resolve(&parent.id, may_block);
-                }
-                self.search.saw(&parent);
-                Ok((self.cache.insert(parent), stat))
-            }
+        if dir.id == self.root.id {
+            return self.resolve(&dir.id, may_block);
         }
+        // `dir` may have left the export since it was resolved.
+        let (parent, stat) = self.open_parent(dir)?;
+        if !self.surely_contains(&*parent) {
+            return self.resolve(&parent.id, may_block);
+        }
+        self.search.saw(&parent);
+        Ok((self.cache.insert(parent), stat))
     }
 
     /// Records that `file` is called `name` in `dir`.
@@ -146,7 +146,7 @@ impl Export {
             return Err(Error::AccessDenied);
         }
         match fd::pin(dir, name.as_bytes(), may_block) {
-            Err(Errno::AGAIN) if !may_block => Err(Error::WouldBlock),
+            Err(Errno::AGAIN | Errno::XDEV) if !may_block => Err(Error::WouldBlock),
             pinned => self.admit(pinned?, dir, name),
         }
     }
@@ -177,6 +177,10 @@ impl Export {
         Ok((Arc::new(Inode::new(pinned, &stat, volume)?), stat))
     }
 
+    fn surely_contains(&self, file: impl AsFd) -> bool {
+        self.boundary.contains(&self.root, file) == Some(true)
+    }
+
     fn cached(&self, key: Key, may_block: bool) -> Result<Option<Found>> {
         let (inode, verified) = match key == self.root.key {
             true => (self.root.clone(), None),
@@ -197,7 +201,7 @@ impl Export {
         if let Some(verified) = verified {
             let is_due = verified.elapsed() > VERIFY_INTERVAL;
             let must_verify = is_due || inode.is_directory() || !inode.counts_links;
-            if must_verify && !self.boundary.surely_contains(&self.root, &*inode) {
+            if must_verify && !self.surely_contains(&*inode) {
                 self.cache.remove(key);
                 return Ok(None);
             } else if is_due {
@@ -219,7 +223,7 @@ impl Export {
         let stat = fd::stat(&pinned)?;
         if stat.stx_nlink == 0 || self.boundary.is_hidden(&stat) {
             return Err(Error::Stale);
-        } else if !self.boundary.surely_contains(&self.root, &pinned) {
+        } else if !self.surely_contains(&pinned) {
             return Ok(None);
         }
         let inode = Inode::new(pinned, &stat, self.root.volume.clone())?;

@@ -16,11 +16,13 @@ use rustix::io::{Errno, Result};
 
 use crate::{Name, Timestamp};
 
-/// Pins the entry `name` of `dir`. Unless it may block, `EAGAIN` says that the name is not cached.
+/// Pins the entry `name` of `dir`. Unless it may block, `EAGAIN` says that the name is not cached,
+/// and `EXDEV` that it is a mount point, which may lead to another machine.
 pub(crate) fn pin(dir: impl AsFd, name: &[u8], may_block: bool) -> Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     if !may_block {
-        match rustix::fs::openat2(&dir, name, flags, Mode::empty(), ResolveFlags::CACHED) {
+        let resolve = ResolveFlags::CACHED | ResolveFlags::NO_XDEV;
+        match rustix::fs::openat2(&dir, name, flags, Mode::empty(), resolve) {
             // The kernel is older than 5.12, or a sandbox hides the call.
             Err(Errno::NOSYS | Errno::INVAL | Errno::PERM) => {}
             result => return result,

@@ -3,122 +3,194 @@
 //! A pass misses a file only if the file, or a directory above it, moves from a part not yet
 //! visited to a part that was. That changes the ctime of the directory it left before the pass is
 //! done with it. So a pass that meets no directory changed since its start has missed nothing, and
-//! any other is repeated. A busy export is never that still; there, a file must move during each of
-//! several passes to be missed.
+//! any other is repeated.
+//!
+//! A busy export is never that still. But what keeps moving is in a directory that keeps changing,
+//! so after a few passes only those directories are gone over, many times. To be missed, a file must
+//! move at just the wrong moment of every pass and every round.
 
+use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
 use super::export::Export;
 use super::fd;
-use super::inode::Inode;
+use super::inode::{Inode, Key};
 use crate::{Error, FileId, Name, Result, Timestamp};
-
-/// A directory on the way from the root to where the pass is.
-struct Frame {
-    /// Only the deepest few are pinned, so that depth costs no descriptors.
-    dir: Option<Arc<Inode>>,
-    id: FileId,
-    subdirectories: Vec<Vec<u8>>,
-}
 
 /// Shows every file to the index and the search. Fails if it may have stopped short.
 pub(super) fn walk(export: &Export) -> Result<()> {
-    let start = Instant::now();
-    for passes in 1..=PASSES_MAX {
-        let is_still = pass(export)?;
-        if is_still || (passes >= PASSES_MIN && start.elapsed() > REPEAT_TIME_MAX) {
+    let now = Timestamp::now_coarse();
+    let mut walk = Walk {
+        export,
+        start: now,
+        lap_start: now,
+        is_still: true,
+        entered: HashSet::new(),
+        busy: HashSet::new(),
+        visits: 0,
+    };
+    for _ in 0..PASSES_MAX {
+        if walk.lap(|walk| walk.descend(export.root.clone()))? {
+            return Ok(());
+        }
+    }
+    let visits_max = walk.visits + walk.visits.max(ROUND_VISITS_MIN);
+    for _ in 0..ROUNDS_MAX {
+        if walk.lap(Walk::revisit_busy)? || walk.visits > visits_max {
             break;
         }
-        // Let the clock move past the last change.
-        export.search.rest(CLOCK_TICK_MAX);
     }
     Ok(())
 }
 
-/// Returns whether the export kept still.
-fn pass(export: &Export) -> Result<bool> {
-    let start = Timestamp::now_coarse();
-    let mut is_still = true;
-    let mut stack = vec![enter(export, export.root.clone())?];
-    while let Some(frame) = stack.last_mut() {
-        let dir = frame.dir.clone().expect("the deepest frame is pinned");
-        if let Some(name) = frame.subdirectories.pop() {
-            let name = Name::new(&name).expect("it was listed");
-            if let Some(child) = visit(export, &dir, name)?.filter(|child| child.is_directory()) {
-                stack.push(enter(export, child)?);
+struct Walk<'a> {
+    export: &'a Export,
+    start: Timestamp,
+    /// When this pass or round began, and whether it has met no change since.
+    lap_start: Timestamp,
+    is_still: bool,
+    entered: HashSet<Key>,
+    /// Directories that have changed since the start.
+    busy: HashSet<FileId>,
+    visits: u64,
+}
+
+/// A directory on the way down to where the walk is.
+struct Frame {
+    id: FileId,
+    /// Only the deepest few are pinned, so that depth costs no descriptors.
+    dir: Option<Arc<Inode>>,
+    subdirectories: Vec<Vec<u8>>,
+}
+
+impl Walk<'_> {
+    /// Runs a pass or a round, and returns whether all that it covered kept still.
+    fn lap(&mut self, run: impl FnOnce(&mut Self) -> Result<()>) -> Result<bool> {
+        (self.lap_start, self.is_still) = (Timestamp::now_coarse(), true);
+        run(self)?;
+        Ok(self.is_still)
+    }
+
+    /// Visits all that is beneath `top`.
+    fn descend(&mut self, top: Arc<Inode>) -> Result<()> {
+        let mut stack = vec![self.enter(top)?];
+        while let Some(frame) = stack.last_mut() {
+            let dir = frame.dir.clone().expect("the deepest frame is pinned");
+            let Some(name) = frame.subdirectories.pop() else {
+                self.leave(&dir);
+                stack.pop();
+                if let Some(frame) = stack.last_mut().filter(|frame| frame.dir.is_none()) {
+                    frame.dir = Some(self.climb(&dir, &frame.id)?);
+                }
+                continue;
+            };
+            let child = self.visit(&dir, Name::new(&name).expect("it was listed"))?;
+            if let Some(child) = child.filter(|child| child.is_directory()) {
+                stack.push(self.enter(child)?);
                 if let Some(shallow) = stack.iter_mut().rev().nth(PINNED_DEPTH) {
                     shallow.dir = None;
                 }
             }
-            continue;
         }
-        if let Ok(stat) = fd::stat(&*dir) {
-            is_still &= !(start..=Timestamp::now()).contains(&fd::timestamp(stat.stx_ctime));
-        }
-        stack.pop();
-        if let Some(frame) = stack.last_mut().filter(|frame| frame.dir.is_none()) {
-            frame.dir = Some(climb(export, &dir, frame)?);
-        }
+        Ok(())
     }
-    Ok(is_still)
-}
 
-fn climb(export: &Export, from: &Inode, to: &Frame) -> Result<Arc<Inode>> {
-    match export.open_parent(from) {
-        Ok((parent, _)) if parent.id == to.id => Ok(parent),
-        // `from` has moved, or may not be searched.
-        _ => export.find_known(&to.id).ok_or(Error::TryLater),
-    }
-}
-
-/// Visits the entries of `dir`.
-fn enter(export: &Export, dir: Arc<Inode>) -> Result<Frame> {
-    let mut subdirectories = Vec::new();
-    let scanned = fd::scan(&*dir, 0, |name, _| match visit(export, &dir, name) {
-        Ok(child) => {
-            if child.is_some_and(|child| child.is_directory()) {
-                subdirectories.push(name.as_bytes().to_vec());
-            }
-            ControlFlow::Continue(())
+    /// Visits the entries of the busy directories, and all that is beneath any new one.
+    fn revisit_busy(&mut self) -> Result<()> {
+        for id in self.busy.clone() {
+            let Some(dir) = self.export.find_known(&id) else {
+                // It has gone, or it has moved and another round may find it.
+                self.is_still = false;
+                continue;
+            };
+            self.scan(&dir, |walk, _, subdirectory| {
+                match walk.entered.contains(&subdirectory.key) {
+                    true => Ok(()),
+                    false => walk.descend(subdirectory),
+                }
+            })?;
+            self.leave(&dir);
         }
-        Err(error) => ControlFlow::Break(error),
-    });
-    match scanned {
-        Ok(ControlFlow::Break(error)) => Err(error),
-        Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Err(Error::TryLater),
-        // What cannot be listed will not be listed by trying again.
-        _ => Ok(Frame {
+        Ok(())
+    }
+
+    fn enter(&mut self, dir: Arc<Inode>) -> Result<Frame> {
+        self.entered.insert(dir.key);
+        let mut subdirectories = Vec::new();
+        self.scan(&dir, |_, name, _| {
+            subdirectories.push(name.as_bytes().to_vec());
+            Ok(())
+        })?;
+        Ok(Frame {
             id: dir.id,
             dir: Some(dir),
             subdirectories,
-        }),
+        })
     }
-}
 
-fn visit(export: &Export, dir: &Inode, name: Name) -> Result<Option<Arc<Inode>>> {
-    if export.search.is_stopped() {
-        return Err(Error::TryLater);
-    }
-    export.index.flush_if_behind();
-    match export.open_child(dir, name, true) {
-        Ok((child, _)) => {
-            export.saw(&child, dir, name);
-            Ok(Some(child))
+    fn leave(&mut self, dir: &Inode) {
+        let Ok(stat) = fd::stat(dir) else { return };
+        let changed_since =
+            |time| (time..=Timestamp::now()).contains(&fd::timestamp(stat.stx_ctime));
+        self.is_still &= !changed_since(self.lap_start);
+        if changed_since(self.start) && self.busy.len() < BUSY_MAX {
+            self.busy.insert(dir.id);
         }
-        Err(Error::TryLater) => Err(Error::TryLater),
-        Err(_) => Ok(None),
+    }
+
+    fn climb(&self, from: &Inode, to: &FileId) -> Result<Arc<Inode>> {
+        match self.export.open_parent(from) {
+            Ok((parent, _)) if parent.id == *to => Ok(parent),
+            // `from` has moved, or may not be searched.
+            _ => self.export.find_known(to).ok_or(Error::TryLater),
+        }
+    }
+
+    /// Visits the entries of `dir`, and passes on those that are directories.
+    fn scan(
+        &mut self,
+        dir: &Inode,
+        mut on_subdirectory: impl FnMut(&mut Self, Name, Arc<Inode>) -> Result<()>,
+    ) -> Result<()> {
+        let scanned = fd::scan(dir, 0, |name, _| {
+            let visited = self.visit(dir, name).and_then(|child| match child {
+                Some(child) if child.is_directory() => on_subdirectory(self, name, child),
+                _ => Ok(()),
+            });
+            visited.map_or_else(ControlFlow::Break, ControlFlow::Continue)
+        });
+        match scanned {
+            Ok(ControlFlow::Break(error)) => Err(error),
+            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Err(Error::TryLater),
+            // What cannot be listed will not be listed by trying again.
+            _ => Ok(()),
+        }
+    }
+
+    fn visit(&mut self, dir: &Inode, name: Name) -> Result<Option<Arc<Inode>>> {
+        if self.export.search.is_stopped() {
+            return Err(Error::TryLater);
+        }
+        self.visits += 1;
+        self.export.index.flush_if_behind();
+        match self.export.open_child(dir, name, true) {
+            Ok((child, _)) => {
+                self.export.saw(&child, dir, name);
+                Ok(Some(child))
+            }
+            Err(Error::TryLater) => Err(Error::TryLater),
+            Err(_) => Ok(None),
+        }
     }
 }
 
-const CLOCK_TICK_MAX: Duration = Duration::from_millis(10);
 const PINNED_DEPTH: usize = 32;
+const PASSES_MAX: u32 = 3;
+const ROUNDS_MAX: u32 = 64;
+const BUSY_MAX: usize = 1024;
 
-/// An export that does not keep still gets at least the first number of passes, and more, up to the
-/// second, for as long as they are quick.
-const PASSES_MIN: u32 = 3;
-const PASSES_MAX: u32 = 16;
-const REPEAT_TIME_MAX: Duration = Duration::from_millis(300);
+/// The rounds may visit as many entries as the passes did, and at least this many.
+const ROUND_VISITS_MIN: u64 = 100_000;

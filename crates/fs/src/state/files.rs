@@ -100,6 +100,13 @@ impl Directory {
     }
 }
 
+impl Drop for Directory {
+    fn drop(&mut self) {
+        // Closing is not enough while a child between `fork` and `exec` shares the descriptor.
+        _ = self.file.unlock();
+    }
+}
+
 pub(super) fn random_key() -> [u8; 16] {
     let mut key = [0; 16];
     getrandom::fill(&mut key).expect("the kernel has random numbers");

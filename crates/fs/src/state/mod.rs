@@ -18,7 +18,7 @@ use crate::local::fd;
 pub struct StateDir {
     /// `None` if there was nowhere to write.
     directory: Option<Directory>,
-    /// Where this user's servers keep their states by default.
+    /// Where this user's servers keep their states by default, if any has.
     home: Option<PathBuf>,
     key: [u8; 16],
     key_is_new: bool,
@@ -54,7 +54,7 @@ impl StateDir {
         };
         Ok(Self {
             directory,
-            home,
+            home: home.filter(|home| home.exists()),
             key,
             key_is_new,
             is_writing: writable,

@@ -10,7 +10,11 @@ struct Machine(TempDir);
 
 impl Machine {
     fn new() -> Self {
-        let machine = Self(tempfile::tempdir().unwrap());
+        Self::new_in(&std::env::temp_dir())
+    }
+
+    fn new_in(parent: &Path) -> Self {
+        let machine = Self(tempfile::tempdir_in(parent).unwrap());
         for export in ["a", "b"] {
             fs::create_dir(machine.path(export)).unwrap();
         }
@@ -93,4 +97,22 @@ fn format_1_opens_and_damage_is_refused() {
     fs::write(machine.path("b/format"), "flitfs state 2\n").unwrap();
     let opened = machine.open_explicit();
     assert!(matches!(opened, Err(StateError::UnknownFormat { .. })));
+}
+
+#[test]
+fn home_in_memory_is_passed_over_for_an_export_that_lasts() {
+    let in_memory = || Machine::new_in(Path::new("/dev/shm"));
+    let (lasting, fleeting) = (Machine::new(), in_memory());
+    let is_at_home = |machine: &Machine, export, writable| {
+        let home = fleeting.path("home");
+        let state = StateDir::open_with_home(&machine.path(export), None, writable, Some(home));
+        state
+            .unwrap()
+            .path()
+            .unwrap()
+            .starts_with(fleeting.path("home"))
+    };
+    assert!(!is_at_home(&lasting, "a", true));
+    assert!(is_at_home(&lasting, "b", false));
+    assert!(is_at_home(&in_memory(), "a", true));
 }

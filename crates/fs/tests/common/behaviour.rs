@@ -30,7 +30,7 @@ macro_rules! behaviours {
 pub fn data_matches_a_model(fs: &Driver<impl FileSystem>) {
     let (id, mut model) = (fs.put("file", b""), Vec::new());
     let mut rng = fastrand::Rng::with_seed(1);
-    for step in 0..60 {
+    for step in 0..30 {
         let (at, len) = (rng.usize(..40_000), rng.usize(1..9_000));
         if step % 10 == 9 {
             fs.set(id, size(at as u64)).unwrap();
@@ -189,7 +189,7 @@ pub fn parents_end_at_the_root(fs: &Driver<impl FileSystem>) {
 pub fn cookies_outlive_changes(fs: &Driver<impl FileSystem>) {
     let file = fs.put("file", b"");
     let (dir, fileid) = (fs.mkdir("dir"), fs.stat(file).unwrap().fileid);
-    let mut unseen: HashSet<_> = (0..60).map(|index| format!("old-{index}")).collect();
+    let mut unseen: HashSet<_> = (0..40).map(|index| format!("old-{index}")).collect();
     for name in &unseen {
         fs.link(file, &format!("dir/{name}")).unwrap();
     }

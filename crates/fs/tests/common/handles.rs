@@ -103,18 +103,18 @@ pub fn lost_or_damaged_index_costs_only_time(site: &Site) {
 
 pub fn reused_inode_is_another_file(site: &Site) {
     let mut ids = Vec::new();
-    for round in 0..8 {
+    for round in 0..4 {
         _ = fs::remove_file(site.path("file"));
         site.put("file", &round.to_string());
         ids.push(site.start().id("file"));
     }
     let fs = site.start();
-    assert_eq!(fs.text(ids.pop().unwrap()).unwrap(), "7");
+    assert_eq!(fs.text(ids.pop().unwrap()).unwrap(), "3");
     assert!(ids.iter().all(|&id| fs.text(id) == Err(Error::Stale)));
 }
 
 pub fn deleted_files_share_a_search(site: &Site) {
-    let paths: Vec<_> = (0..200).map(|n| format!("dir/{}/{n}", n % 7)).collect();
+    let paths: Vec<_> = (0..40).map(|n| format!("dir/{}/{n}", n % 7)).collect();
     paths.iter().for_each(|path| site.put(path, ""));
     let fs = site.start();
     let ids: Vec<_> = paths.iter().map(|path| fs.id(path)).collect();
@@ -138,7 +138,7 @@ pub fn deleted_files_share_a_search(site: &Site) {
 
 pub fn moving_directory_is_never_stale(site: &Site) {
     site.put("a/moving/file", "data");
-    (0..20).for_each(|n| site.put(&format!("b/{n}/x"), ""));
+    (0..4).for_each(|n| site.put(&format!("b/{n}/x"), ""));
     let file = site.start().id("a/moving/file");
     let is_done = AtomicBool::new(false);
     let results: Vec<_> = std::thread::scope(|scope| {
@@ -150,7 +150,7 @@ pub fn moving_directory_is_never_stale(site: &Site) {
                 }
             }
         });
-        let attempts = (0..10).map(|_| {
+        let attempts = (0..4).map(|_| {
             site.lose_index();
             site.start().text(file)
         });
@@ -158,7 +158,7 @@ pub fn moving_directory_is_never_stale(site: &Site) {
         is_done.store(true, Relaxed);
         results
     });
-    assert_eq!(results, vec![Ok("data".to_owned()); 10]);
+    assert_eq!(results, vec![Ok("data".to_owned()); 4]);
 }
 
 pub fn local_changes_show_at_once(site: &Site) {

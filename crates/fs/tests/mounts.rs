@@ -1,0 +1,437 @@
+//! The local back end on each file system that it must know, and what only root can test.
+
+mod common;
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use common::{Driver, NOBODY, Site, caller, chmod, mode, size, unprivileged, with_each_user};
+use flitfs_fs::{Cookie, Device, Error, FileSystem, LocalFs, NewFile, SetAttributes, Stability};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+use tempfile::TempDir;
+
+/// A file system, made and mounted by shell commands that run in a directory of its own.
+#[derive(Clone, Copy)]
+struct Recipe {
+    make: &'static str,
+    mount: &'static str,
+}
+
+const IMAGE: &str = "mount -o loop image mnt";
+const EXT4: Recipe = Recipe {
+    make: "truncate -s 64M image; mkfs.ext4 -q -I 256 image",
+    mount: IMAGE,
+};
+const XFS: Recipe = Recipe {
+    make: "truncate -s 320M image; mkfs.xfs -q image",
+    mount: IMAGE,
+};
+const BTRFS: Recipe = Recipe {
+    make: "truncate -s 256M image; mkfs.btrfs -q image",
+    mount: IMAGE,
+};
+const TMPFS: Recipe = Recipe {
+    make: "mkdir memory; mount -t tmpfs tmpfs memory",
+    mount: "mount --bind memory mnt",
+};
+const OVERLAY: Recipe = Recipe {
+    make: "truncate -s 64M image; mkfs.ext4 -q -I 256 image; mkdir disk; mount -o loop image disk
+           mkdir disk/lower disk/upper disk/work; ln -s disk/lower lower",
+    mount: "mount -t overlay -o lowerdir=lower,upperdir=disk/upper,workdir=disk/work none mnt",
+};
+/// Its handles are too long for an id, and its layers' inode numbers are unrelated.
+const MIXED_OVERLAY: Recipe = Recipe {
+    make: "truncate -s 256M image; mkfs.btrfs -q image; mkdir disk lower; mount -o loop image disk
+           mount -t tmpfs tmpfs lower; mkdir disk/upper disk/work",
+    mount: "mount -t overlay -o xino=off,lowerdir=lower,upperdir=disk/upper,workdir=disk/work none mnt",
+};
+
+struct Mounted {
+    dir: TempDir,
+    recipe: Recipe,
+}
+
+impl Mounted {
+    fn new(recipe: Recipe) -> Self {
+        Self::prepared(recipe, "")
+    }
+
+    /// Runs `prepare` between making the file system and mounting it.
+    fn prepared(recipe: Recipe, prepare: &str) -> Self {
+        let dir = common::open_tempdir(&std::env::temp_dir());
+        let mounted = Self { dir, recipe };
+        for script in [
+            "mkdir mnt",
+            recipe.make,
+            prepare,
+            recipe.mount,
+            "chmod 777 mnt",
+        ] {
+            mounted.sh(script);
+        }
+        mounted
+    }
+
+    fn sh(&self, script: &str) {
+        let mut shell = Command::new("sh");
+        let output = shell.args(["-ec", script]).current_dir(&self.dir).output();
+        let output = output.unwrap();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "{script}: {errors}");
+    }
+
+    fn path(&self, path: &str) -> PathBuf {
+        self.dir.path().join(path)
+    }
+
+    /// Exports `export`, with the state kept on another file system and open to `NOBODY`.
+    fn site(&self, export: &str) -> Site {
+        let site = Site {
+            export: self.path(export),
+            ..Site::new(self.dir.path())
+        };
+        unprivileged(|| drop(site.start()));
+        site
+    }
+
+    /// Empties the kernel's caches of the file system, and gives it another device number.
+    fn remount(&self) {
+        self.sh(r#"device=$(findmnt -no SOURCE mnt); umount mnt; spare=$(mktemp -dp .)
+            mount -t tmpfs tmpfs "$spare"; truncate -s 16M "$spare/image"
+            case $device in /dev/loop*) mkfs.ext4 -q "$spare/image"; mount -o loop "$spare/image" "$spare"; esac"#);
+        self.sh(self.recipe.mount);
+    }
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        self.sh(r#"findmnt -rno TARGET | grep "^$(pwd -P)/" | tac | xargs -r -n1 umount -l"#);
+    }
+}
+
+/// Defines tests that only root can run.
+macro_rules! root_tests {
+    ($(fn $name:ident() $body:block)*) => {$(
+        #[test]
+        #[ignore = "needs root and mounts; the lab runs it in its guest"]
+        fn $name() $body
+    )*};
+}
+
+macro_rules! on_every_file_system {
+    ($($module:ident: $recipe:ident),*) => {$(
+        mod $module {
+            use super::*;
+
+            root_tests! {
+                fn behaves() { every_behaviour(&Mounted::new($recipe).path("mnt")) }
+                fn keeps_handles() { every_handle_case(&Mounted::new($recipe).path("mnt")) }
+                fn survives_a_remount() { ids_survive_a_remount($recipe) }
+            }
+        }
+    )*};
+}
+on_every_file_system!(
+    ext4: EXT4, xfs: XFS, btrfs: BTRFS, tmpfs: TMPFS, overlay: OVERLAY, mixed_overlay: MIXED_OVERLAY
+);
+
+fn every_behaviour(parent: &Path) {
+    macro_rules! run {
+        ($($case:ident),*) => {$(with_each_user(parent, |site| common::behaviour::$case(&site.start()));)*};
+    }
+    behaviours!(run);
+}
+
+fn every_handle_case(parent: &Path) {
+    macro_rules! run {
+        ($($case:ident),*) => {$(with_each_user(parent, common::handles::$case);)*};
+    }
+    handle_cases!(run);
+}
+
+fn ids_survive_a_remount(recipe: Recipe) {
+    let mounted = Mounted::new(recipe);
+    let site = mounted.site("mnt");
+    site.put("dir/file", "data");
+    assert_stable(&site, &["dir", "dir/file"], || mounted.remount());
+}
+
+/// Checks that `change` alters no id, fsid or fileid, for root or for anyone else.
+fn assert_stable(site: &Site, paths: &[&str], change: impl FnOnce()) {
+    let describe = |fs: &Driver<LocalFs>, id| {
+        let file = fs.stat(id).unwrap();
+        (id, file.fsid, file.fileid)
+    };
+    let paths = [&[""], paths].concat();
+    let look_up = |fs: &Driver<_>| -> Vec<_> {
+        let ids = paths.iter().map(|path| fs.id(path));
+        ids.map(|id| describe(fs, id)).collect()
+    };
+    let before = look_up(&site.start());
+    let check = || {
+        let fs = site.start();
+        let resolved: Vec<_> = before.iter().map(|it| describe(&fs, it.0)).collect();
+        assert_eq!((&resolved, &look_up(&fs)), (&before, &before));
+    };
+    change();
+    check();
+    site.lose_index();
+    unprivileged(check);
+}
+
+fn ids_survive_copy_up(recipe: Recipe) {
+    let lower = "mkdir -p lower/dir/sub lower/many; cd lower; ln -s x link; touch many/1 many/2
+                 for file in dir/sub/a b c d e; do echo lower >$file; done; chown -hR 65534 .";
+    let mounted = Mounted::prepared(recipe, lower);
+    let site = mounted.site("mnt");
+    let paths = ["dir", "dir/sub", "dir/sub/a", "b", "link"];
+    assert_stable(&site, &paths, || {
+        unprivileged(|| {
+            let fs = site.start();
+            let file = fs.id("dir/sub/a");
+            assert_eq!(fs.text(file).unwrap(), "lower\n");
+            assert_eq!(fs.write(file, 0, b"upp"), Ok(3));
+            assert_eq!(fs.text(file).unwrap(), "upper\n");
+        });
+        mounted.sh("echo more >>mnt/b; touch -h mnt/link");
+    });
+    assert_stable(&site, &paths, || mounted.remount());
+
+    let fs = site.start();
+    let [c, d, e] = ["c", "d", "e"].map(|path| fs.id(path));
+    fs.rename("c", "many/c").unwrap();
+    fs.remove("d").unwrap();
+    fs::remove_file(site.path("e")).unwrap();
+    site.put("e", "new");
+    assert_eq!([fs.stat(d), fs.stat(e)], [Err(Error::Stale); 2]);
+    for (name, fileid, _) in fs.page(fs.id("many"), Cookie::START, 9).unwrap() {
+        let found = fs.lookup(&format!("many/{name}")).unwrap();
+        assert_eq!(found.attributes.fileid, fileid);
+    }
+    drop(fs);
+    mounted.remount();
+    assert_eq!(site.start().text(c).unwrap(), "lower\n");
+}
+
+/// A root server on a small disk, called by user 7 of group 8, who is also in group 9.
+fn as_caller(test: impl FnOnce(&Mounted, Driver<LocalFs>)) {
+    let mounted = Mounted::new(EXT4);
+    let mut fs = mounted.site("mnt").start();
+    assert!(fs.fs.acts_as_caller());
+    fs.cx = caller(7, 8, &[9]);
+    test(&mounted, fs);
+    assert!(rustix::process::geteuid().is_root() && rustix::process::getegid().is_root());
+}
+
+fn owner(uid: Option<u32>, gid: Option<u32>) -> SetAttributes {
+    SetAttributes {
+        uid,
+        gid,
+        ..SetAttributes::default()
+    }
+}
+
+root_tests! {
+    fn overlay_ids_survive_copy_up() {
+        ids_survive_copy_up(OVERLAY);
+        ids_survive_copy_up(MIXED_OVERLAY);
+    }
+
+    fn lower_hard_links_split_by_copy_up_are_two_files() {
+        let mounted = Mounted::prepared(OVERLAY, "echo 0 >lower/a; ln lower/a lower/b");
+        let fs = mounted.site("mnt").start();
+        mounted.sh("echo a >mnt/a; echo b >mnt/b");
+        let ids = ["a", "b"].map(|path| fs.id(path));
+        assert_eq!(ids.map(|id| fs.text(id).unwrap()), ["a\n", "b\n"]);
+    }
+
+    fn ids_of_this_version_stay_the_same() {
+        // The root of an ext4 file system is inode 2, of generation 0.
+        let mounted = Mounted::new(Recipe {
+            make: "truncate -s 16M image; mkfs.ext4 -q -U 01234567-89ab-cdef-0011-223344556677 image",
+            mount: IMAGE,
+        });
+        let root = mounted.site("mnt").start().id("");
+        assert_eq!(format!("{root:?}"), "01a8644597bc766179010200000000000000");
+    }
+
+    fn inode_numbers_really_are_reused() {
+        for recipe in [EXT4, OVERLAY] {
+            let mounted = Mounted::new(recipe);
+            let site = mounted.site("mnt");
+            let make = || {
+                _ = fs::remove_file(site.path("file"));
+                site.put("file", "");
+                (site.start().id("file"), fs::metadata(site.path("file")).unwrap().ino())
+            };
+            let made: Vec<_> = (0..20).map(|_| make()).collect();
+            assert!(made.windows(2).any(|pair| pair[0].1 == pair[1].1));
+            assert!(made.windows(2).all(|pair| pair[0].0 != pair[1].0));
+        }
+    }
+
+    fn subvolumes_and_snapshots_are_file_systems_of_their_own() {
+        let mounted = Mounted::new(BTRFS);
+        mounted.sh("cd mnt; btrfs subvolume create sub; echo old >sub/file
+                    btrfs subvolume snapshot sub snap; echo new >sub/file");
+        let site = mounted.site("mnt");
+        assert_stable(&site, &["sub", "sub/file", "snap/file"], || mounted.remount());
+        let fs = site.start();
+        let [live, old] = ["sub/file", "snap/file"].map(|path| fs.lookup(path).unwrap());
+        assert_eq!(live.attributes.fileid, old.attributes.fileid);
+        assert_ne!(live.attributes.fsid, old.attributes.fsid);
+        assert_eq!([live, old].map(|it| fs.text(it.id).unwrap()), ["new\n", "old\n"]);
+        assert_eq!(fs.parent(fs.id("snap")), Ok(fs.id("")));
+    }
+
+    fn mounts_inside_the_export_are_served() {
+        let mounted = Mounted::new(EXT4);
+        let mount_inside = "mount -o loop clone mnt/clone; mount -o bind,ro mnt/dir mnt/ro
+                            mount -t proc proc mnt/proc";
+        mounted.sh("mkdir mnt/clone mnt/ro mnt/proc mnt/dir; echo old >mnt/dir/file
+                    umount mnt; cp image clone; mount -o loop image mnt; echo new >mnt/dir/file");
+        mounted.sh(mount_inside);
+        let site = mounted.site("mnt");
+        let paths = ["dir/file", "clone/dir/file", "ro/file"];
+        assert_stable(&site, &paths, || {
+            mounted.sh("umount mnt/clone mnt/ro mnt/proc");
+            mounted.remount();
+            mounted.sh(mount_inside);
+        });
+        let fs = site.start();
+        let ids = paths.map(|path| fs.id(path));
+        assert_eq!(ids.map(|id| fs.text(id).unwrap()), ["new\n", "old\n", "new\n"]);
+        assert_eq!(fs.write(ids[2], 0, b"x"), Err(Error::ReadOnly));
+        assert_eq!(fs.rename("dir/file", "clone/x"), Err(Error::CrossDevice));
+        assert_eq!(fs.parent(fs.id("clone")), Ok(fs.id("")));
+        assert_eq!(fs.lookup("proc"), Err(Error::AccessDenied));
+    }
+
+    fn directory_moved_out_of_a_bind_mount_is_stale() {
+        let mounted = Mounted::new(EXT4);
+        mounted.sh("mkdir -p view mnt/inside/dir; mount --bind mnt/inside view");
+        let fs = mounted.site("view").start();
+        let dir = fs.id("dir");
+        mounted.sh("mv mnt/inside/dir mnt");
+        assert_eq!(fs.stat(dir), Err(Error::Stale));
+    }
+
+    fn changes_are_on_disk_when_they_return() {
+        let mounted = Mounted::new(EXT4);
+        let fs = mounted.site("mnt").start();
+        // A copy of the image is what a power cut would leave.
+        let assert_after_crash = |check: &str| {
+            mounted.sh(&format!(
+                "mkdir -p crashed; cp image copy; mount -o loop copy crashed; (cd crashed; {check})
+                 umount crashed; rm copy"
+            ));
+        };
+        let file = fs.put("file", b"one");
+        assert_after_crash("test -f file");
+        fs.commit(file).unwrap();
+        assert_after_crash("grep -x one file");
+        fs.call(file, |cx, file| fs.fs.write(cx, file, 3, b"two", Stability::Data)).unwrap();
+        assert_after_crash("grep -x onetwo file");
+        fs.mkdir("dir");
+        assert_after_crash("test -d dir");
+        fs.rename("file", "dir/file").unwrap();
+        assert_after_crash("test -f dir/file");
+        fs.link(file, "twin").unwrap();
+        assert_after_crash("test -f twin");
+        fs.set(file, mode(0o755)).unwrap();
+        assert_after_crash("test -x twin");
+        let link = fs.create("link", NewFile::Symlink(b"x"), mode(0)).unwrap();
+        assert_after_crash("test -h link");
+        fs.set(link.id, owner(Some(7), None)).unwrap();
+        assert_after_crash("test $(stat -c %u link) = 7");
+        fs.remove("twin").unwrap();
+        assert_after_crash("test ! -e twin");
+    }
+
+    fn failed_write_back_is_never_a_success() {
+        for is_seen_by_a_local_process in [false, true] {
+            // The disk is larger than what holds it.
+            let mounted = Mounted::new(Recipe {
+                make: "mkdir small; mount -t tmpfs -o size=16M tmpfs small; truncate -s 64M small/image
+                       mkfs.ext4 -q -O ^has_journal small/image",
+                mount: "mount -o loop small/image mnt",
+            });
+            let fs = mounted.site("mnt").start();
+            let file = fs.put("file", b"");
+            mounted.sh("cat /dev/zero >small/rest || true");
+            assert_eq!(fs.write(file, 0, &vec![1; 4 << 20]), Ok(4 << 20));
+            if is_seen_by_a_local_process {
+                mounted.sh("! sync mnt/file");
+            }
+            // The background flush may have been the one to fail.
+            let committed = fs.commit(file);
+            assert_ne!(fs.fs.write_epoch(), 0, "{committed:?}");
+        }
+    }
+
+    fn root_makes_files_as_the_caller() {
+        as_caller(|mounted, mut fs| {
+            mounted.sh("mkdir -m 2777 mnt/shared; chgrp 50 mnt/shared; mkdir -m 1777 mnt/tmp; touch mnt/tmp/root");
+            let make = |path, new, set| {
+                let file = fs.create(path, new, set)?.attributes;
+                Ok((file.uid, file.gid, file.mode))
+            };
+            assert_eq!(make("a", NewFile::Regular, mode(0o666)), Ok((7, 8, 0o666)));
+            assert_eq!(make("b", NewFile::Fifo, owner(Some(0), Some(9))), Ok((7, 9, 0o644)));
+            assert_eq!(make("shared/c", NewFile::Directory, mode(0o777)), Ok((7, 50, 0o2777)));
+            let null = NewFile::CharDevice(Device { major: 1, minor: 3 });
+            assert_eq!(make("null", null, mode(0o666)), Err(Error::NotPermitted));
+            assert_eq!(fs.remove("tmp/root"), Err(Error::NotPermitted));
+            for gift in [owner(Some(6), None), owner(None, Some(50))] {
+                assert_eq!(fs.set(fs.id("a"), gift), Err(Error::NotPermitted));
+            }
+
+            fs.cx = caller(u32::MAX, 8, &[]);
+            assert_eq!(fs.remove("tmp/root"), Err(Error::AccessDenied));
+            fs.cx = caller(0, 0, &[]);
+            let device = fs.create("null", null, mode(0o666)).unwrap();
+            assert_eq!(device.attributes.device, Device { major: 1, minor: 3 });
+            assert_eq!(fs.write(device.id, 0, b"x"), Err(Error::Invalid));
+        });
+    }
+
+    fn writing_clears_set_id_bits() {
+        as_caller(|mounted, fs| {
+            mounted.sh("cd mnt; echo data | tee written cut; chmod 6777 written cut");
+            fs.write(fs.id("written"), 0, b"x").unwrap();
+            assert_eq!(fs.stat(fs.id("written")).unwrap().mode, 0o777);
+            assert_eq!(fs.set(fs.id("cut"), size(1)).unwrap().mode, 0o777);
+        });
+    }
+
+    fn callers_stay_out_of_reserved_blocks() {
+        as_caller(|_, mut fs| {
+            let (file, chunk) = (fs.put("file", b""), vec![1; 1 << 18]);
+            let append = |fs: &Driver<_>| fs.write(file, fs.stat(file)?.size, &chunk);
+            assert_eq!(std::iter::repeat_with(|| append(&fs)).find_map(Result::err), Some(Error::NoSpace));
+            fs.cx = caller(0, 0, &[]);
+            assert_eq!(append(&fs), Ok(chunk.len()));
+        });
+    }
+
+    fn root_needs_no_dac_read_search() {
+        let mounted = Mounted::new(EXT4);
+        let site = mounted.site("mnt");
+        site.put("dir/file", "data");
+        chmod(&site.path("dir"), 0);
+        let file = site.start().id("dir/file");
+        site.lose_index();
+        common::as_user(0, || {
+            let mut sets = capabilities(None).unwrap();
+            sets.permitted -= CapabilitySet::DAC_READ_SEARCH;
+            sets.effective = sets.permitted;
+            set_capabilities(None, sets).unwrap();
+            let mut fs = site.start();
+            assert_eq!((fs.text(file).unwrap(), fs.fs.searches()), ("data".into(), 1));
+            fs.cx = caller(NOBODY, NOBODY, &[]);
+            assert_eq!(fs.stat(fs.put("mine", b"x")).unwrap().uid, NOBODY);
+        });
+    }
+}
