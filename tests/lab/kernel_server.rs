@@ -52,7 +52,8 @@ lab_tests! {
         assert_eq!(flitfs("ls", &["made"]), "moved\n");
         let inode = lab.run("stat --printf %i /export/made/moved");
         assert!(flitfs("stat", &["made/moved"]).contains(&inode));
-        assert!(flitfs("df", &[""]).contains('%'));
+        let inodes = lab.run("stat --file-system --printf %c /export");
+        assert!(flitfs("df", &[""]).contains(&inodes));
         flitfs("rm", &["made/moved"]);
         assert_eq!(lab.run("ls /export/made"), "");
     }

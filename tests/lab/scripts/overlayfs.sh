@@ -22,6 +22,7 @@ stop() {
 }
 # Reads an open file from its start, past the cache.
 reread() { dd if="/dev/fd/$1" iflag=direct status=none; }
+is_stale() { [[ $(reread "$1" 2>&1 || true) == *'Stale file handle'* ]]; }
 
 start
 grep -q 4791 log
@@ -37,19 +38,21 @@ same "$(reread 4)" $'lower\nlocal'
 
 echo first >merged/reused
 exec 5</mnt/reused
-inode=$(stat -c %i upper/reused)
-rm merged/reused
-echo second >merged/reused
-same "$(stat -c %i upper/reused)" "$inode"
-[[ $(reread 5 2>&1 || true) == *'Stale file handle'* ]]
 
+# An open file keeps its inode, so the server must be gone for the number to be used again.
 stop
+inode=$(stat -c %i upper/reused)
+rm upper/reused
+for i in {1..100}; do echo second >"upper/new-$i"; done
+mv "$(find upper -inum "$inode")" upper/reused
 # Another file system takes the device number that the overlay had.
 mount -t tmpfs placeholder "$(mktemp -d)"
 start
+
 same "$(reread 3)" $'lower\nremote'
+is_stale 5
 rm merged/doomed
-[[ $(reread 4 2>&1 || true) == *'Stale file handle'* ]]
+is_stale 4
 
 exec 3<&- 4<&- 5<&-
 umount /mnt
