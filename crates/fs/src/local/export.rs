@@ -215,6 +215,12 @@ impl Export {
         if !self.opens_by_handle {
             return Ok(None);
         }
+        // While all is cached, following the index costs less than asking for the kernel's path.
+        if let Ok(Some(found)) = self.by_index(Key::of(id), &mut Trail::default())
+            && found.0.id == *id
+        {
+            return Ok(Some(found));
+        }
         let pinned = match self.root.volume.open(id) {
             Ok(pinned) => pinned,
             Err(Errno::STALE) => return Err(Error::Stale),
