@@ -67,6 +67,8 @@ impl<F: FileSystem> Nfs<F> {
             _ => return Err(Refusal::ProgramUnavailable),
         };
         if procedure.version != version {
+            let cure = "only NFSv3 is served; mount with vers=3 and the ports printed at start";
+            self.refusals.log(session.client, cure);
             return Err(Refusal::ProgramMismatch {
                 low: version,
                 high: version,
