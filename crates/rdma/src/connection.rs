@@ -81,7 +81,8 @@ impl Connection {
         self.channel.supports_remote_invalidation()
     }
 
-    /// Sends a message, optionally invalidating one of the peer's keys. Ends in [`Completion::Sent`].
+    /// Sends a message, optionally invalidating one of the peer's keys. Ends in
+    /// [`Completion::Sent`].
     pub fn send(&mut self, id: u64, data: Bytes, invalidate: Option<Key>) {
         self.channel.post(Work::Send {
             id,
@@ -112,7 +113,8 @@ impl Connection {
         self.channel.expose(Memory::Writable(buffer))
     }
 
-    /// Takes a region back, whether or not the peer invalidated it. Ends in [`Completion::Revoked`].
+    /// Takes a region back, whether or not the peer invalidated it. Ends in
+    /// [`Completion::Revoked`].
     pub fn revoke(&mut self, id: u64, key: Key) {
         self.channel.post(Work::Revoke { id, key });
     }

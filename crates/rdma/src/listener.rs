@@ -21,8 +21,8 @@ pub struct Listener {
 impl Listener {
     /// Listens on the service port in `addr`, and spreads connections over `loops`.
     ///
-    /// `[::]` takes IPv4 as well. With no loops, the current runtime is the only one. Service port 0 picks
-    /// one. The loops need I/O and timers enabled.
+    /// `[::]` takes IPv4 as well. With no loops, the current runtime is the only one. Service port
+    /// 0 picks one. The loops need I/O and timers enabled.
     pub fn bind(
         provider: Provider,
         addr: SocketAddr,

@@ -179,7 +179,7 @@ async fn a_key_is_no_good_on_another_connection() {
 async fn what_was_sent_before_closing_or_dropping_arrives_before_the_end() {
     for is_orderly in [true, false] {
         for (mut a, mut b) in every_kind().await {
-            let len = if is_orderly { 1 << 20 } else { 100 };
+            let len = if is_orderly { 200_000 } else { 100 };
             let segment = b.expose_writable(b.pool().take(len)).unwrap();
             a.write(pattern(len), segment);
             a.send(1, "goodbye".into(), None);

@@ -44,7 +44,8 @@ impl Port {
         self.fd.get_ref()
     }
 
-    /// Readiness is cleared as it is reported: the caller reads the socket dry before it asks again.
+    /// Readiness is cleared as it is reported: the caller reads the socket dry before it asks
+    /// again.
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Ready>> {
         let wait = self.wait.get_or_insert_with(|| {
             let fd = self.fd.clone();

@@ -42,7 +42,8 @@ pub(super) struct Endpoint {
     queue: VecDeque<Qpn>,
     alarms: BTreeSet<(Instant, Qpn)>,
     outbox: Outbox,
-    /// Held until the socket has been read dry, because a peer's last words come before its absence.
+    /// Held until the socket has been read dry, because a peer's last words come before its
+    /// absence.
     bounces: Vec<Bounce>,
     /// The socket's error queue may hold something.
     pub(super) has_errors: bool,

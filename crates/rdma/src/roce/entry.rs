@@ -105,7 +105,8 @@ impl Entry {
                 addr == self.path.destination && word(SENDER_ID_OFFSET) == Some(self.managed.id())
             }
             Some(qpn) => self.sends_to(addr, qpn),
-            // Some hosts quote only the UDP header, which is too easy to guess to end a connection on.
+            // Some hosts quote only the UDP header, which is too easy to guess to end a connection
+            // on.
             None => addr == self.path.destination && is_new,
         };
         self.link_error = Some(match bounce.errno {

@@ -1,8 +1,8 @@
 //! Packets on their way to the socket, gathered into trains.
 //!
 //! The kernel takes a run of equally long datagrams to one address, of which the last may be
-//! shorter, as a single unit (UDP GSO). Its cost is per unit, so this is where the speed comes from.
-//! Long payloads are not copied: the kernel gathers them from where they lie.
+//! shorter, as a single unit (UDP GSO). Its cost is per unit, so this is where the speed comes
+//! from. Long payloads are not copied: the kernel gathers them from where they lie.
 
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
@@ -138,7 +138,8 @@ impl Outbox {
             ) {
                 Ok(count) => (self.sent, is_retry) = (self.sent + count, false),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return saw_error,
-                // An ICMP error about any earlier packet fails one call. This train's own fails both.
+                // An ICMP error about any earlier packet fails one call. This train's own fails
+                // both.
                 Err(_) if !is_retry => (saw_error, is_retry) = (true, true),
                 Err(error) => {
                     let errno = error.raw_os_error().unwrap_or_default();

@@ -247,7 +247,8 @@ fn steering(count: u32) -> [libc::sock_filter; 9] {
 
 /// Where, in a datagram, the word lies that ends in the destination queue pair.
 pub(super) const DEST_QP_OFFSET: usize = 4;
-/// Where the sender's communication ID lies in a management datagram: after BTH, DETH and MAD header.
+/// Where the sender's communication ID lies in a management datagram: after BTH, DETH and MAD
+/// header.
 pub(super) const SENDER_ID_OFFSET: usize = packet::BTH_BYTES + 8 + message::HEADER_BYTES;
 
 /// What Linux sets aside for headers when it picks a path MTU.

@@ -60,7 +60,8 @@ const PENALTY_MAX: u32 = 64;
 mod tests {
     use super::*;
 
-    /// Polls every 10 µs through pauses of the given length, and counts those it did not sleep at once.
+    /// Polls every 10 µs through pauses of the given length, and counts those it did not sleep at
+    /// once.
     fn spins(spin: &mut Spin, pause_micros: u64) -> usize {
         let start = Instant::now();
         let spun = |_: &u32| {

@@ -78,7 +78,8 @@ pub(crate) struct Route {
 pub(crate) struct Guid(pub(crate) u64);
 
 impl Guid {
-    /// Locally administered, and not derived from a MAC address, which would put FF FE in the middle.
+    /// Locally administered, and not derived from a MAC address, which would put FF FE in the
+    /// middle.
     const FLITFS_PREFIX: u64 = u32::from_be_bytes(*b"flit") as u64;
 
     pub(crate) fn random() -> Self {

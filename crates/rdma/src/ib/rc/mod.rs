@@ -89,7 +89,8 @@ impl QueuePair {
 
     pub(crate) fn post(&mut self, work: Work) {
         let (id, outcome) = match work {
-            // Even after an error: the caller may have yet to take the message that a region served.
+            // Even after an error: the caller may have yet to take the message that a region
+            // served.
             Work::Revoke { id, key } => {
                 let buffer = self.memory.revoke(key);
                 return self
