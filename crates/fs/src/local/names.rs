@@ -1,6 +1,7 @@
 //! Adding, moving and removing the names of files that exist.
 
 use rustix::fs::{AtFlags, CWD};
+use rustix::io::Errno;
 
 use super::boundary::Boundary;
 use super::export::Found;
@@ -65,7 +66,11 @@ impl LocalFs {
         };
         {
             let _caller = self.credentials.act_as(cx.caller)?;
-            rustix::fs::renameat(from_dir, from.as_bytes(), to_dir, to.as_bytes())?;
+            match rustix::fs::renameat(from_dir, from.as_bytes(), to_dir, to.as_bytes()) {
+                // POSIX allows either error for a full directory, and XFS picks this one.
+                Err(Errno::EXIST) => return Err(Error::NotEmpty),
+                renamed => renamed?,
+            }
         }
         self.export.saw(&file, to_dir, to);
         // Renaming one hard link to another does nothing.
