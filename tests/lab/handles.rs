@@ -62,8 +62,13 @@ lab_tests! {
             .arg(format!("target.'cfg(unix)'.runner = {runner}"))
             .succeeds();
         lab.install(&program);
-        let report = lab.run("mounts --ignored");
-        assert!(!report.contains(" 0 passed"), "{report}");
+        // Together they could outlast the time limit of one script.
+        let list = lab.run("mounts --ignored --list --format terse");
+        assert!(!list.is_empty());
+        for case in list.lines().map(|line| line.trim_end_matches(": test")) {
+            let report = lab.run(&format!("mounts --ignored --exact {case}"));
+            assert!(report.contains(" 1 passed"), "{report}");
+        }
     }
 
     fn an_unprivileged_server_on_overlayfs_keeps_handles() {
