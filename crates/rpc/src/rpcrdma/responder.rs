@@ -1,7 +1,7 @@
 //! The answering end of an RPC-over-RDMA connection.
 //!
 //! A Call waits in `arrived` as the Send that brought it, which is small. It takes a large buffer
-//! only when its Read chunks are pulled, and that starts only while few bytes are pulled and
+//! only when its Read chunks are pulled, and that starts only while few bytes are opened and
 //! unserved. A Reply's buffers belong to the connection until the peer acknowledges its Send, and
 //! no Call is served while many bytes are in that state. So memory is bounded by those two budgets,
 //! not by the credits.
@@ -28,9 +28,10 @@ pub(crate) struct RdmaResponder {
     arrived: VecDeque<Bytes>,
     /// Calls whose RDMA Reads are posted, in that order.
     pulling: VecDeque<Ticket>,
-    pulled: VecDeque<(Bytes, Ticket)>,
-    /// Of the Calls in `pulling` and `pulled`.
-    pulled_bytes: usize,
+    /// Inline and pulled Calls in one line, so that a stream of one kind cannot starve the other.
+    whole: VecDeque<(Bytes, Ticket)>,
+    /// Of the Calls in `pulling` and `whole`.
+    opened_bytes: usize,
     /// Calls taken from `arrived` and not yet answered.
     unanswered: usize,
     unacknowledged_bytes: usize,
@@ -61,8 +62,8 @@ impl RdmaResponder {
             connection,
             arrived: VecDeque::new(),
             pulling: VecDeque::new(),
-            pulled: VecDeque::new(),
-            pulled_bytes: 0,
+            whole: VecDeque::new(),
+            opened_bytes: 0,
             unanswered: 0,
             unacknowledged_bytes: 0,
         }
@@ -84,7 +85,7 @@ impl RdmaResponder {
                 Completion::Received { data, .. } => self.arrived.push_back(data),
                 Completion::Read { buffer, .. } => {
                     let ticket = self.pulling.pop_front().expect("a Read was posted");
-                    self.pulled.push_back((buffer.freeze(), ticket));
+                    self.whole.push_back((buffer.freeze(), ticket));
                 }
                 Completion::Sent { id: bytes } => self.unacknowledged_bytes -= bytes as usize,
                 Completion::Revoked { .. } => unreachable!("a responder exposes nothing"),
@@ -95,16 +96,17 @@ impl RdmaResponder {
 
     /// The next Call that is whole. On the way, starts to pull those that are not.
     fn next_call(&mut self) -> Result<Option<(Bytes, Ticket)>, Error> {
-        while self.pulled_bytes < PULLED_BYTES_MAX
+        while self.opened_bytes < OPENED_BYTES_MAX
             && !self.is_congested()
             && let Some(send) = self.arrived.pop_front()
         {
-            if let Some(call) = self.open(&send)? {
-                return Ok(Some(call));
+            if let Some((call, ticket)) = self.open(&send)? {
+                self.opened_bytes += call.len();
+                self.whole.push_back((call, ticket));
             }
         }
-        let call = self.pulled.pop_front();
-        self.pulled_bytes -= call.as_ref().map_or(0, |(call, _)| call.len());
+        let call = self.whole.pop_front();
+        self.opened_bytes -= call.as_ref().map_or(0, |(call, _)| call.len());
         Ok(call)
     }
 
@@ -135,7 +137,7 @@ impl RdmaResponder {
                 return Ok(Some((buffer.freeze(), ticket)));
             }
             Ok(Assembly { buffer, reads }) => {
-                self.pulled_bytes += buffer.len();
+                self.opened_bytes += buffer.len();
                 self.pulling.push_back(ticket);
                 self.connection.read(0, buffer, reads);
             }
@@ -256,6 +258,6 @@ fn only_key(lists: &ChunkLists) -> Option<Key> {
 /// The grant, and some leeway for a requester whose count includes calls that it gave up on.
 const OUTSTANDING_MAX: usize = Credits::GRANTED as usize + 16;
 /// Enough to keep the link busy while one large Call is served.
-const PULLED_BYTES_MAX: usize = 4 << 20;
+const OPENED_BYTES_MAX: usize = 4 << 20;
 /// Enough to keep the link busy while one large Reply is prepared.
 const UNACKNOWLEDGED_BYTES_MAX: usize = 4 << 20;

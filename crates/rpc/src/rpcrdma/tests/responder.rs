@@ -366,3 +366,26 @@ fn calls_far_past_the_grant_end_the_connection() {
     assert!(matches!(end, Poll::Ready(Err(Error::CreditsExceeded))));
     assert_eq!(served, 80);
 }
+
+#[test]
+fn a_pulled_call_is_not_passed_over_by_later_inline_ones() {
+    let mut rig = Rig::new(LINUX);
+    let long = flat(&call(1, &[pattern(9000)]));
+    let header = Header {
+        body: Body::NoMessage(read_list(rig.lend(0, &long, usize::MAX))),
+        ..inline_header(1, 1)
+    };
+    rig.client.send(header, &[]);
+    // A busy requester: its next Call is always there before the last one is answered.
+    let served: Vec<_> = (2..10)
+        .map(|xid| {
+            rig.client
+                .send(inline_header(xid, 1), &flat(&call(xid, &[])));
+            rig.responder.flush(&mut context()).unwrap();
+            let (call, ticket) = rig.next_call().unwrap();
+            rig.responder.reply(ticket, &reply(xid, &[])).unwrap();
+            call
+        })
+        .collect();
+    assert_eq!(served.iter().position(|call| *call == long), Some(1));
+}
