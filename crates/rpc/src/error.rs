@@ -55,6 +55,9 @@ pub enum Error {
     /// A file could not supply the bytes that a reply had already announced.
     #[error("a file shrank or could not be read while it was being sent: {0}")]
     FileFailed(io::Error),
+    /// The service chose to end the connection.
+    #[error("the service ended the connection")]
+    Dismissed,
     /// The service panicked.
     #[error("the service panicked")]
     Panicked,

@@ -97,6 +97,13 @@ impl<F: FileSystem> Service for Nfs<F> {
         })
     }
 
+    async fn dismissal(&self, session: &Session) {
+        match &session.rejection {
+            Some(rejection) => rejection.end().await,
+            None => std::future::pending().await,
+        }
+    }
+
     fn call(&self, session: &Session, call: Call<'_>, results: &mut Message) -> Result<(), Fault> {
         self.check_program(session, call.procedure)?;
         if call.procedure.number == v3::Null::NUMBER {

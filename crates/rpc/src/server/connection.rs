@@ -50,6 +50,15 @@ impl<S: Service, L: Responder> Connection<S, L> {
 
     /// Serves until the connection ends, and says why it did.
     pub(super) async fn serve(&mut self) -> Error {
+        let runner = self.runner.clone();
+        tokio::select! {
+            biased;
+            () = runner.service.dismissal(&runner.session) => Error::Dismissed,
+            error = self.serve_batches() => error,
+        }
+    }
+
+    async fn serve_batches(&mut self) -> Error {
         loop {
             if let Err(error) = poll_fn(|cx| self.poll_batch(cx)).await {
                 return error;

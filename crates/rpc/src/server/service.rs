@@ -19,6 +19,11 @@ pub trait Service: Send + Sync + 'static {
     /// Decides on a new connection; `None` ends it. This runs on a worker thread.
     fn admit(&self, peer: &Peer) -> Option<Self::Session>;
 
+    /// Completes when a connection is to end although its peer has not left. By default, never.
+    fn dismissal(&self, _: &Self::Session) -> impl Future<Output = ()> + Send {
+        std::future::pending()
+    }
+
     /// Runs a procedure and appends its results. After a fault they are discarded.
     fn call(
         &self,

@@ -3,23 +3,24 @@
 //! AUTH_SYS lets a caller claim any user, so all trust is placed here, once for each connection: in
 //! the allowed networks, and on this machine in the users who could read the files anyway.
 
+mod rejection;
 mod socket_owner;
 
 use std::net::IpAddr;
-use std::sync::Arc;
 
 use flitfs_rpc::Transport;
 use flitfs_rpc::server::Peer;
 use ipnet::IpNet;
 
+pub(crate) use self::rejection::Rejection;
+use self::rejection::Rejections;
 use crate::export::User;
 
 pub(crate) struct Admission {
     allowed: Vec<IpNet>,
     secure: bool,
     serving_uid: u32,
-    /// Each [`Rejection`] holds a clone.
-    rejections: Arc<()>,
+    rejections: Rejections,
 }
 
 /// Why a peer is refused, and the cure.
@@ -41,18 +42,13 @@ pub(crate) enum Denial {
     UnprivilegedPort(u16),
 }
 
-/// One of the few places for a connection that stays open only to be told "access denied".
-pub(crate) struct Rejection {
-    _place: Arc<()>,
-}
-
 impl Admission {
     pub(crate) fn new(allowed: Vec<IpNet>, secure: bool) -> Self {
         Self {
             allowed,
             secure,
             serving_uid: User::current().uid,
-            rejections: Arc::default(),
+            rejections: Rejections::default(),
         }
     }
 
@@ -80,10 +76,7 @@ impl Admission {
     ///
     /// A TCP client that is cut off tries again for ever, whereas RDMA has a rejection of its own.
     pub(crate) fn keep_to_reject(&self, peer: &Peer) -> Option<Rejection> {
-        let place = self.rejections.clone();
-        let kept =
-            peer.transport == Transport::Tcp && Arc::strong_count(&place) - 1 <= REJECTIONS_MAX;
-        kept.then_some(Rejection { _place: place })
+        (peer.transport == Transport::Tcp).then(|| self.rejections.add())
     }
 
     fn check_local_user(&self, peer: &Peer) -> Result<(), Denial> {
@@ -103,8 +96,6 @@ impl Admission {
 }
 
 const UNPRIVILEGED_PORT_MIN: u16 = 1024;
-/// Few enough that refused hosts cannot use up the connections meant for allowed ones.
-const REJECTIONS_MAX: usize = 16;
 
 #[cfg(test)]
 mod tests;

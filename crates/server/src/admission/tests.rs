@@ -80,15 +80,3 @@ fn a_wildcard_udp_socket_vouches_for_local_addresses_only() {
         Err(Denial::Host(remote.ip()))
     );
 }
-
-#[test]
-fn few_refused_connections_are_kept() {
-    let admission = Admission::new(Vec::new(), false);
-    let peer = tcp(addr("127.0.0.1:2049"), addr("127.0.0.1:5000"));
-    let mut kept: Vec<_> = (0..100)
-        .filter_map(|_| admission.keep_to_reject(&peer))
-        .collect();
-    assert_eq!(kept.len(), REJECTIONS_MAX);
-    kept.pop();
-    assert!(admission.keep_to_reject(&peer).is_some());
-}

@@ -81,6 +81,19 @@ fn a_refused_client_is_told_so_and_a_stolen_handle_does_not_help() {
 }
 
 #[test]
+fn refused_clients_that_linger_make_way_for_the_next() {
+    let (server, first) = start(builder().secure(true));
+    assert_eq!(first.mount("/"), Err(Status::ACCES));
+    let mut lingering = Vec::new();
+    for _ in 0..40 {
+        let client = Client::connect(&server);
+        assert_eq!(client.mount("/"), Err(Status::ACCES));
+        lingering.push(client);
+    }
+    assert!(first.is_hung_up_on());
+}
+
+#[test]
 fn mount_stays_on_tcp_when_nfs_leaves_it() {
     let (_server, root) = start(builder().transports([ROCE]));
     assert_eq!(

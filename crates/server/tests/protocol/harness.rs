@@ -108,6 +108,11 @@ impl Client {
         }
     }
 
+    /// Waits for the server to close the connection.
+    pub(crate) fn is_hung_up_on(&self) -> bool {
+        matches!((&self.stream).read(&mut [0]), Ok(0))
+    }
+
     /// Returns the encoded results. They are leaked, so that what is decoded can borrow from them.
     pub(crate) fn raw(
         &self,
