@@ -1,6 +1,7 @@
 //! Routes each call to its program.
 
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use flitfs_fs::FileSystem;
 use flitfs_nfs::{
@@ -15,6 +16,7 @@ use crate::admission::{Admission, Rejection};
 use crate::export::{Export, User};
 use crate::mount::Mounts;
 use crate::refusals::Refusals;
+use crate::reply_cache::ConnectionId;
 use crate::v3::V3;
 
 /// NFS and MOUNT for one export.
@@ -25,10 +27,12 @@ pub(crate) struct Nfs<F> {
     v3: V3,
     mounts: Mounts,
     refusals: Refusals,
+    next_connection: AtomicU64,
 }
 
 /// What is known of one connection.
 pub(crate) struct Session {
+    connection: ConnectionId,
     client: IpAddr,
     transport: Transport,
     /// Set if the connection is kept only to tell the client that it is refused.
@@ -44,6 +48,7 @@ impl<F: FileSystem> Nfs<F> {
             v3: V3::new(),
             mounts: Mounts::default(),
             refusals: Refusals::default(),
+            next_connection: AtomicU64::new(0),
         }
     }
 
@@ -91,6 +96,7 @@ impl<F: FileSystem> Service for Nfs<F> {
             }
         };
         Some(Session {
+            connection: ConnectionId(self.next_connection.fetch_add(1, Relaxed)),
             client,
             transport: peer.transport,
             rejection,
@@ -120,7 +126,7 @@ impl<F: FileSystem> Service for Nfs<F> {
             mount::PROGRAM => self
                 .mounts
                 .call(&actor, self.admission.allowed(), call, results),
-            _ => self.v3.call(&actor, call, results),
+            _ => self.v3.call(&actor, session.connection, call, results),
         }
     }
 }

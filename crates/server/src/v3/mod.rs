@@ -27,7 +27,7 @@ use flitfs_xdr::{Decode, Encode, Message};
 
 use self::reply::{Cause, Failure, Reply};
 use crate::export::{Actor, Change, Object};
-use crate::reply_cache::{ReplyCache, Seen};
+use crate::reply_cache::{ConnectionId, ReplyCache, Seen};
 
 /// What NFSv3 remembers between calls.
 pub(crate) struct V3 {
@@ -47,11 +47,13 @@ impl V3 {
     pub(crate) fn call<F: FileSystem>(
         &self,
         actor: &Actor<F>,
+        connection: ConnectionId,
         call: Call,
         out: &mut Message,
     ) -> Result<(), Fault> {
         let it = Handler {
             actor,
+            connection,
             call,
             v3: self,
         };
@@ -85,6 +87,7 @@ impl V3 {
 /// One call being served. Each procedure is a method, in the module of its kind.
 struct Handler<'a, 'c, F> {
     actor: &'a Actor<'a, F>,
+    connection: ConnectionId,
     call: Call<'c>,
     v3: &'a V3,
 }
@@ -179,7 +182,7 @@ impl<'c, F: FileSystem> Handler<'_, 'c, F> {
                 out.put(&outcome);
                 // JUKEBOX asks for this very call again, which must then run.
                 if !matches!(outcome, Outcome::Failed(Status::JUKEBOX, _)) {
-                    ticket.finish(&out.reduced()[start..], Instant::now());
+                    ticket.finish(&out.reduced()[start..], self.connection, Instant::now());
                 }
             }
         }

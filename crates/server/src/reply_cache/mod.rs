@@ -5,7 +5,8 @@
 //! and not by its port, which changes with the connection. What is kept is the encoded results, so
 //! the transport lays them out afresh for the new call's chunks.
 
-use std::collections::VecDeque;
+mod shares;
+
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash};
 use std::net::IpAddr;
@@ -15,12 +16,18 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
 
-/// The latest replies, up to a fixed number.
+use self::shares::Shares;
+
+/// The latest replies of each client, up to a fixed number in all.
 pub(crate) struct ReplyCache {
     shards: [Shard; SHARDS],
     replies_per_shard: usize,
     hasher: RandomState,
 }
+
+/// Tells a server's connections apart. It decides whose share a reply is in, not who gets it.
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+pub(crate) struct ConnectionId(pub(crate) u64);
 
 /// What became of an earlier call like this one.
 pub(crate) enum Seen<'a> {
@@ -37,8 +44,7 @@ pub(crate) struct Ticket<'a> {
     shard: &'a Shard,
     replies_max: usize,
     key: Key,
-    now: Instant,
-    results: Option<Box<[u8]>>,
+    answer: Option<(Box<[u8]>, ConnectionId, Instant)>,
 }
 
 impl ReplyCache {
@@ -63,13 +69,8 @@ impl ReplyCache {
     pub(crate) fn begin(&self, key: Key, now: Instant, may_block: bool) -> Seen<'_> {
         let shard = &self.shards[key.xid as usize % SHARDS];
         let mut table = shard.lock();
+        table.expire(now);
         loop {
-            table.forget_while(|table| {
-                table
-                    .ages
-                    .front()
-                    .is_some_and(|&(at, _)| at + LIFETIME < now)
-            });
             match table.calls.entry(key) {
                 Entry::Vacant(vacant) => {
                     vacant.insert(None);
@@ -78,8 +79,7 @@ impl ReplyCache {
                         shard,
                         replies_max,
                         key,
-                        now,
-                        results: None,
+                        answer: None,
                     });
                 }
                 Entry::Occupied(call) => match call.get() {
@@ -99,19 +99,22 @@ impl ReplyCache {
 
 impl Ticket<'_> {
     /// Keeps `results` for duplicates. `now` is when their time starts to run out.
-    pub(crate) fn finish(mut self, results: &[u8], now: Instant) {
-        self.results = Some(results.into());
-        self.now = now;
+    pub(crate) fn finish(mut self, results: &[u8], connection: ConnectionId, now: Instant) {
+        self.answer = Some((results.into(), connection, now));
     }
 }
 
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
         let mut table = self.shard.lock();
-        if self.results.is_some() {
-            table.forget_while(|table| table.ages.len() >= self.replies_max);
-            table.ages.push_back((self.now, self.key));
-            table.calls.insert(self.key, self.results.take());
+        if let Some((results, connection, now)) = self.answer.take() {
+            if table.answered.len() >= self.replies_max
+                && let Some(key) = table.answered.pop()
+            {
+                table.calls.remove(&key);
+            }
+            table.answered.push(connection, self.key, now);
+            table.calls.insert(self.key, Some(results));
         } else {
             table.calls.remove(&self.key);
         }
@@ -145,17 +148,16 @@ impl Shard {
 struct Table {
     /// `None` while the call runs, which at most one call on each thread does.
     calls: HashMap<Key, Option<Box<[u8]>>>,
-    /// The answered calls, oldest first.
-    ages: VecDeque<(Instant, Key)>,
+    answered: Shares,
+    next_expiry: Option<Instant>,
     awaited: bool,
 }
 
 impl Table {
-    fn forget_while(&mut self, condition: impl Fn(&Self) -> bool) {
-        while condition(self)
-            && let Some((_, key)) = self.ages.pop_front()
-        {
-            self.calls.remove(&key);
+    fn expire(&mut self, now: Instant) {
+        if self.next_expiry.is_none_or(|next| now >= next) {
+            self.next_expiry = Some(now + EXPIRY_INTERVAL);
+            (self.answered).expire(|at| at + LIFETIME < now, |key| _ = self.calls.remove(&key));
         }
     }
 }
@@ -163,6 +165,7 @@ impl Table {
 const SHARDS: usize = 8;
 /// Twice the time after which Linux gives up on a connection and sends its calls again.
 const LIFETIME: Duration = Duration::from_secs(120);
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[cfg(test)]
 mod tests {
@@ -195,7 +198,7 @@ mod tests {
             while !cache.shards[0].lock().awaited {
                 thread::yield_now();
             }
-            ticket.finish(b"done", now);
+            ticket.finish(b"done", ConnectionId(0), now);
             assert!(
                 matches!(duplicate.join().unwrap(), Seen::Answered(reply) if *reply == *b"done")
             );
@@ -215,7 +218,7 @@ mod tests {
     #[test]
     fn replies_expire() {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
-        run(&cache, 1, now).finish(b"", now);
+        run(&cache, 1, now).finish(b"", ConnectionId(0), now);
         let after = |wait| cache.begin(key(&cache, 1), now + wait, false);
         assert!(matches!(after(LIFETIME), Seen::Answered(_)));
         assert!(matches!(after(2 * LIFETIME), Seen::Never(_)));
@@ -224,9 +227,38 @@ mod tests {
     #[test]
     fn only_the_latest_replies_are_kept() {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
-        (0..1000).for_each(|xid| run(&cache, xid, now).finish(b"", now));
+        (0..1000).for_each(|xid| run(&cache, xid, now).finish(b"", ConnectionId(0), now));
         let is_kept =
             |&xid: &u32| matches!(cache.begin(key(&cache, xid), now, false), Seen::Answered(_));
         assert!((0..1000).filter(is_kept).eq(1000 - 64..1000));
+    }
+
+    /// How many of a quiet client's 16 replies outlast 1000 that `busy` sends elsewhere.
+    fn survivors(busy: impl Fn(u32) -> (Ipv4Addr, ConnectionId)) -> usize {
+        let (cache, now) = (ReplyCache::new(64), Instant::now());
+        (0..16).for_each(|xid| run(&cache, xid, now).finish(b"", ConnectionId(0), now));
+        for xid in 16..1016 {
+            let (host, connection) = busy(xid);
+            match cache.begin(cache.key(host.into(), xid, ()), now, false) {
+                Seen::Never(ticket) => ticket.finish(b"", connection, now),
+                _ => panic!("call {xid} was seen before"),
+            }
+        }
+        let kept = cache.shards.iter().map(|shard| shard.lock().calls.len());
+        assert_eq!(kept.sum::<usize>(), 64);
+        let is_kept =
+            |&xid: &u32| matches!(cache.begin(key(&cache, xid), now, false), Seen::Answered(_));
+        (0..16).filter(is_kept).count()
+    }
+
+    #[test]
+    fn a_busy_connection_pushes_out_only_its_own_replies() {
+        assert_eq!(survivors(|_| (Ipv4Addr::LOCALHOST, ConnectionId(1))), 16);
+    }
+
+    #[test]
+    fn so_does_a_host_that_connects_anew_for_each_call() {
+        let host = Ipv4Addr::new(192, 0, 2, 1);
+        assert_eq!(survivors(|xid| (host, ConnectionId(xid.into()))), 16);
     }
 }

@@ -1,0 +1,80 @@
+//! Decides which reply to forget.
+//!
+//! The replies that matter are the last ones of a connection that broke, and they grow old while
+//! others stay busy. So room is not made at the cost of the oldest reply of all, but of the host
+//! that holds the most, and there of the connection that holds the most.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::time::Instant;
+
+use foldhash::HashMap;
+
+use super::{ConnectionId, Key};
+
+/// The answered calls, by who made them.
+#[derive(Default)]
+pub(super) struct Shares {
+    hosts: HashMap<IpAddr, Host>,
+    len: usize,
+}
+
+#[derive(Default)]
+struct Host {
+    /// The calls of each, oldest first. None is empty.
+    connections: HashMap<ConnectionId, VecDeque<(Instant, Key)>>,
+    len: usize,
+}
+
+impl Shares {
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn push(&mut self, connection: ConnectionId, key: Key, now: Instant) {
+        let host = self.hosts.entry(key.client).or_default();
+        let calls = host.connections.entry(connection).or_default();
+        calls.push_back((now, key));
+        host.len += 1;
+        self.len += 1;
+    }
+
+    /// Takes the oldest call out of the largest share.
+    pub(super) fn pop(&mut self) -> Option<Key> {
+        let host = self.hosts.values_mut().max_by_key(|host| host.len)?;
+        let (&connection, calls) = (host.connections.iter_mut())
+            .max_by_key(|(_, calls)| (calls.len(), Reverse(calls[0].0)))?;
+        let (_, key) = calls.pop_front()?;
+        if calls.is_empty() {
+            host.connections.remove(&connection);
+        }
+        host.len -= 1;
+        if host.len == 0 {
+            self.hosts.remove(&key.client);
+        }
+        self.len -= 1;
+        Some(key)
+    }
+
+    /// Takes out the calls whose time `is_over`, and frees the room that shares no longer need.
+    pub(super) fn expire(
+        &mut self,
+        is_over: impl Fn(Instant) -> bool,
+        mut forget: impl FnMut(Key),
+    ) {
+        self.hosts.retain(|_, host| {
+            host.connections.retain(|_, calls| {
+                while let Some((_, key)) = calls.pop_front_if(|(at, _)| is_over(*at)) {
+                    forget(key);
+                    host.len -= 1;
+                    self.len -= 1;
+                }
+                calls.shrink_to(2 * calls.len());
+                !calls.is_empty()
+            });
+            host.connections.shrink_to(2 * host.connections.len());
+            host.len > 0
+        });
+    }
+}
