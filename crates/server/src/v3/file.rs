@@ -38,11 +38,15 @@ impl<F: FileSystem> Handler<'_, '_, F> {
         data: &[u8],
         stable: Stability,
     ) -> Reply<WriteOk, Wcc> {
-        let ((count, verifier), wcc) = self.change(file, |file| {
+        let ((count, verifier), mut wcc) = self.change(file, |file| {
             Ok(self
                 .actor
                 .write(file, offset, data, convert::stability(stable))?)
         })?;
+        // A size that this write does not explain shows a local change too close for ctime to show.
+        let end = offset + count as u64;
+        let size = wcc.after.map(|after| after.size);
+        wcc.before = (wcc.before).filter(|before| size == Some(before.size.max(end)));
         Ok(WriteOk {
             wcc,
             count: count as u32,

@@ -18,6 +18,8 @@ use crate::harness::*;
 struct Sink {
     is_busy: AtomicBool,
     losses: AtomicU64,
+    /// The size of the file after any change. Before it, the file is empty.
+    size: AtomicU64,
 }
 
 impl FileSystem for Sink {
@@ -36,7 +38,9 @@ impl FileSystem for Sink {
     }
 
     fn attributes(&self, _: &Context, node: &Attributes) -> Result<Attributes> {
-        Ok(*node)
+        let mut attributes = *node;
+        attributes.size = self.size.load(SeqCst);
+        Ok(attributes)
     }
 
     fn lookup(&self, cx: &Context, _: &Attributes, _: Name) -> Result<Entry> {
@@ -127,4 +131,15 @@ fn try_later_is_not_remembered_as_the_reply() {
     sink.is_busy.store(false, SeqCst);
     client.xid.set(xid);
     assert_eq!(client.write(file, 0, b"x").unwrap().count, 1);
+}
+
+#[test]
+fn a_write_does_not_pass_off_a_local_append_as_its_own() {
+    let (sink, _server, client, file) = serve_sink();
+    for (size, is_alone) in [(3, true), (4, false), (2, false)] {
+        sink.size.store(size, SeqCst);
+        let wcc = client.write(file, 2, b"x").unwrap().wcc;
+        assert_eq!(wcc.after.unwrap().size, size);
+        assert_eq!(wcc.before.is_some(), is_alone);
+    }
 }
