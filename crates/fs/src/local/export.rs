@@ -64,7 +64,7 @@ impl Export {
         Ok(Self {
             boundary,
             cache: Cache::new(cached_files),
-            index: Index::new(state.open_scratch("index"))?,
+            index: Index::new(state.index())?,
             search: Search::default(),
             opens_by_handle: root.volume.open(&root.id).is_ok(),
             mount_warnings: AtomicU32::new(0),

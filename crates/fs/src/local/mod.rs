@@ -81,12 +81,11 @@ impl LocalFs {
         // A cached file takes two descriptors (three at the top of a mount), and a dirty one one.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let cached_files = (descriptors / 8).clamp(8, CACHED_FILES_MAX) as usize;
-        let undo = state.is_writing.then(|| state.open_scratch("undo"));
         let mut fs = Self {
             export: Arc::new(Export::new(root, &state, cached_files)?),
             durability: Arc::new(Durability::new(cached_files)),
             listings: Arc::new(Listings::new(&state.key())),
-            widening: Widening::new(undo.flatten()),
+            widening: Widening::new(state.undo()),
             credentials: Credentials::current()?,
             threads: Vec::new(),
             _state: state,

@@ -35,23 +35,31 @@ impl Directory {
             Err(TryLockError::WouldBlock) => return Err(StateError::Locked { path }),
             Err(TryLockError::Error(error)) => return Err(unusable(error)),
         }
+        let stored = directory.read(KEY).map_err(unusable)?;
+        let key = stored.as_deref().and_then(without_checksum);
         match directory.read(FORMAT).map_err(unusable)? {
             Some(format) if format == FORMAT_1 => {}
             Some(_) => return Err(StateError::UnknownFormat { path }),
-            None => directory.write(FORMAT, FORMAT_1).map_err(unusable)?,
+            None => {
+                let mut files = [KEY, INDEX, UNDO].into_iter();
+                if let Some(name) = files.find(|name| key.is_none() && directory.has(name)) {
+                    let path = path.join(name);
+                    return Err(StateError::ForeignFile { path });
+                }
+                directory.write(FORMAT, FORMAT_1).map_err(unusable)?;
+            }
         }
-        let Some(stored) = directory.read(KEY).map_err(unusable)? else {
-            let key = random_key();
-            directory
-                .write(KEY, &with_checksum(&key))
-                .map_err(unusable)?;
-            return Ok((directory, key, true));
-        };
-        match stored.first_chunk() {
-            Some(key) if with_checksum(key) == stored => Ok((directory, *key, false)),
-            _ => Err(StateError::DamagedKey {
+        match (key, stored) {
+            (Some(key), _) => Ok((directory, key, false)),
+            (None, Some(_)) => Err(StateError::DamagedKey {
                 path: path.join(KEY),
             }),
+            (None, None) => {
+                let key = random_key();
+                let stored = with_checksum(&key);
+                directory.write(KEY, &stored).map_err(unusable)?;
+                Ok((directory, key, true))
+            }
         }
     }
 
@@ -78,6 +86,10 @@ impl Directory {
     pub(super) fn open_file(&self, name: &str, flags: OFlags) -> io::Result<File> {
         let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         Ok(rustix::fs::openat(&self.file, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.pin(name).is_ok()
     }
 
     fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
@@ -117,7 +129,14 @@ fn with_checksum(key: &[u8; 16]) -> Vec<u8> {
     [key.as_slice(), &digest64(&[key]).to_be_bytes()].concat()
 }
 
+fn without_checksum(stored: &[u8]) -> Option<[u8; 16]> {
+    let key = stored.first_chunk()?;
+    (with_checksum(key) == stored).then_some(*key)
+}
+
 pub(super) const KEY: &str = "key";
+pub(super) const INDEX: &str = "index";
+pub(super) const UNDO: &str = "undo";
 const FORMAT: &str = "format";
 const FORMAT_1: &[u8] = b"flitfs state 1\n";
 const FILE_BYTES_MAX: u64 = 64;

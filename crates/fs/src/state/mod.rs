@@ -6,6 +6,7 @@ mod location;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, OFlags};
@@ -22,7 +23,7 @@ pub struct StateDir {
     home: Option<PathBuf>,
     key: [u8; 16],
     key_is_new: bool,
-    pub(crate) is_writing: bool,
+    is_writing: bool,
 }
 
 impl StateDir {
@@ -45,6 +46,7 @@ impl StateDir {
         home: Option<PathBuf>,
     ) -> Result<Self, StateError> {
         let opened = match explicit {
+            Some(path) if is_same_directory(path, export) => return Err(StateError::IsExport),
             Some(path) => Some(Directory::open(path)?),
             None => location::choose(export, home.as_deref(), writable)?,
         };
@@ -76,8 +78,17 @@ impl StateDir {
         Some(&self.directory.as_ref()?.path)
     }
 
+    pub(crate) fn index(&self) -> Option<File> {
+        self.open_scratch(files::INDEX)
+    }
+
+    /// `None` for a read-only server.
+    pub(crate) fn undo(&self) -> Option<File> {
+        self.is_writing.then(|| self.open_scratch(files::UNDO))?
+    }
+
     /// Opens or makes a file that the server can do without.
-    pub(crate) fn open_scratch(&self, name: &str) -> Option<File> {
+    fn open_scratch(&self, name: &str) -> Option<File> {
         let directory = self.directory.as_ref()?;
         let opened = directory.open_file(name, OFlags::RDWR | OFlags::CREATE);
         let warn =
@@ -117,6 +128,11 @@ impl StateDir {
     }
 }
 
+fn is_same_directory(a: &Path, b: &Path) -> bool {
+    let numbers = |path: &Path| path.metadata().map(|it| (it.dev(), it.ino())).ok();
+    numbers(a).is_some_and(|a| Some(a) == numbers(b))
+}
+
 fn pin(path: &Path) -> Option<OwnedFd> {
     fd::pin(CWD, path.as_os_str().as_encoded_bytes(), true).ok()
 }
@@ -140,6 +156,15 @@ pub enum StateError {
         path: PathBuf,
         /// What went wrong.
         error: io::Error,
+    },
+    /// The export was named as its own state directory.
+    #[error("the state directory cannot be the export itself; name another with --state-dir")]
+    IsExport,
+    /// The directory is no state yet, and has a file that making it one would overwrite.
+    #[error("flitfs would overwrite {path:?}; name a new or empty directory with --state-dir")]
+    ForeignFile {
+        /// That file.
+        path: PathBuf,
     },
     /// Another server holds the lock.
     #[error(

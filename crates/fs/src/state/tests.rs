@@ -116,3 +116,25 @@ fn home_in_memory_is_passed_over_for_an_export_that_lasts() {
     assert!(is_at_home(&lasting, "b", false));
     assert!(is_at_home(&in_memory(), "a", true));
 }
+
+#[test]
+fn files_of_the_user_are_not_taken_for_state() {
+    let entries = |path: PathBuf| fs::read_dir(path).unwrap().count();
+    for name in ["key", "index", "undo"] {
+        let machine = Machine::new();
+        let file = machine.path("b").join(name);
+        fs::write(&file, "precious").unwrap();
+        let opened = machine.open_explicit();
+        assert!(matches!(opened, Err(StateError::ForeignFile { path }) if path == file));
+        assert_eq!(entries(machine.path("b")), 1);
+    }
+
+    let machine = Machine::new();
+    let opened = StateDir::open(&machine.path("a"), Some(&machine.path("b/../a")), false);
+    assert!(matches!(opened, Err(StateError::IsExport)));
+    assert_eq!(entries(machine.path("a")), 0);
+
+    let key = machine.open_explicit().unwrap().key();
+    fs::remove_file(machine.path("b/format")).unwrap();
+    assert_eq!(machine.open_explicit().unwrap().key(), key);
+}
