@@ -85,7 +85,7 @@ impl LocalFs {
             export: Arc::new(Export::new(root, &state, cached_files)?),
             durability: Arc::new(Durability::new(cached_files)),
             listings: Arc::new(Listings::new(&state.key())),
-            widening: Widening::new(state.undo()),
+            widening: Widening::new(state.undo()?),
             credentials: Credentials::current()?,
             threads: Vec::new(),
             _state: state,

@@ -1,10 +1,11 @@
-//! The lock, format and key of a state directory.
+//! The locks, format and key of a state directory.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
 
@@ -14,8 +15,11 @@ use crate::local::fd;
 
 pub(super) struct Directory {
     pub(super) path: PathBuf,
-    /// Holds the lock.
     file: File,
+    /// Whether `file` holds the directory's lock, which gives the right to the index.
+    pub(super) is_first: bool,
+    /// The undo file of a writing server. Its lock keeps other writing servers out.
+    pub(super) undo: Option<File>,
 }
 
 /// A directory, its key, and whether the key is new.
@@ -28,13 +32,9 @@ impl Directory {
             path: path.to_owned(),
             error,
         };
-        let directory = Self::make(path).map_err(unusable)?;
+        let mut directory = Self::make(path).map_err(unusable)?;
+        directory.lock_or_await_key()?;
         let path = directory.path.clone();
-        match directory.file.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => return Err(StateError::Locked { path }),
-            Err(TryLockError::Error(error)) => return Err(unusable(error)),
-        }
         let stored = directory.read(KEY).map_err(unusable)?;
         let key = stored.as_deref().and_then(without_checksum);
         match directory.read(FORMAT).map_err(unusable)? {
@@ -63,6 +63,45 @@ impl Directory {
         }
     }
 
+    /// Makes this the one writing server. One that has no undo file needs no lock, as it will
+    /// widen no mode.
+    pub(super) fn claim_undo(&mut self) -> Result<(), StateError> {
+        self.undo = self.open_scratch(UNDO);
+        match &self.undo {
+            Some(undo) if !self.try_lock(undo)? => Err(self.locked()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Only the holder of the lock makes a key, and it may have started a moment ago.
+    fn lock_or_await_key(&mut self) -> Result<(), StateError> {
+        let start = Instant::now();
+        while start.elapsed() < KEY_WAIT_MAX {
+            self.is_first = self.try_lock(&self.file)?;
+            if self.is_first || self.has(KEY) {
+                return Ok(());
+            }
+            std::thread::sleep(KEY_POLL_INTERVAL);
+        }
+        Err(self.locked())
+    }
+
+    fn try_lock(&self, file: &File) -> Result<bool, StateError> {
+        match file.try_lock() {
+            Ok(()) => Ok(true),
+            Err(TryLockError::WouldBlock) => Ok(false),
+            Err(TryLockError::Error(error)) => Err(StateError::Unusable {
+                path: self.path.clone(),
+                error,
+            }),
+        }
+    }
+
+    fn locked(&self) -> StateError {
+        let path = self.path.clone();
+        StateError::Locked { path }
+    }
+
     fn make(path: &Path) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
         let missing = path.ancestors().take_while(|it| !it.exists()).count();
@@ -76,14 +115,26 @@ impl Directory {
         if fs::read_dir(&path)?.next().is_none() {
             _ = file.set_permissions(Permissions::from_mode(0o700));
         }
-        Ok(Self { path, file })
+        Ok(Self {
+            path,
+            file,
+            is_first: false,
+            undo: None,
+        })
     }
 
     pub(super) fn pin(&self, name: &str) -> io::Result<OwnedFd> {
         Ok(fd::pin(&self.file, name.as_bytes(), true)?)
     }
 
-    pub(super) fn open_file(&self, name: &str, flags: OFlags) -> io::Result<File> {
+    /// Opens or makes a file that the server can do without.
+    pub(super) fn open_scratch(&self, name: &str) -> Option<File> {
+        let opened = self.open_file(name, OFlags::RDWR | OFlags::CREATE);
+        let warn = |error: &_| tracing::warn!("cannot open {:?}: {error}", self.path.join(name));
+        opened.inspect_err(warn).ok()
+    }
+
+    fn open_file(&self, name: &str, flags: OFlags) -> io::Result<File> {
         let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         Ok(rustix::fs::openat(&self.file, name, flags, Mode::RUSR | Mode::WUSR)?.into())
     }
@@ -115,7 +166,9 @@ impl Directory {
 impl Drop for Directory {
     fn drop(&mut self) {
         // Closing is not enough while a child between `fork` and `exec` shares the descriptor.
-        _ = self.file.unlock();
+        for file in self.undo.iter().chain([&self.file]) {
+            _ = file.unlock();
+        }
     }
 }
 
@@ -136,7 +189,9 @@ fn without_checksum(stored: &[u8]) -> Option<[u8; 16]> {
 
 pub(super) const KEY: &str = "key";
 pub(super) const INDEX: &str = "index";
-pub(super) const UNDO: &str = "undo";
+const UNDO: &str = "undo";
 const FORMAT: &str = "format";
 const FORMAT_1: &[u8] = b"flitfs state 1\n";
 const FILE_BYTES_MAX: u64 = 64;
+const KEY_WAIT_MAX: Duration = Duration::from_secs(30);
+const KEY_POLL_INTERVAL: Duration = Duration::from_millis(20);

@@ -9,13 +9,13 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, OFlags};
+use rustix::fs::CWD;
 
 use self::files::Directory;
 pub(crate) use self::location::EXPORT_STATE_NAME;
 use crate::local::fd;
 
-/// The state directory of one export, locked against a second server until it is dropped.
+/// The state directory of one export. Servers may share it, as long as only one of them writes.
 pub struct StateDir {
     /// `None` if there was nowhere to write.
     directory: Option<Directory>,
@@ -23,7 +23,6 @@ pub struct StateDir {
     home: Option<PathBuf>,
     key: [u8; 16],
     key_is_new: bool,
-    is_writing: bool,
 }
 
 impl StateDir {
@@ -45,11 +44,14 @@ impl StateDir {
         writable: bool,
         home: Option<PathBuf>,
     ) -> Result<Self, StateError> {
-        let opened = match explicit {
+        let mut opened = match explicit {
             Some(path) if is_same_directory(path, export) => return Err(StateError::IsExport),
             Some(path) => Some(Directory::open(path)?),
             None => location::choose(export, home.as_deref(), writable)?,
         };
+        if writable && let Some((directory, ..)) = &mut opened {
+            directory.claim_undo()?;
+        }
         let (directory, key, key_is_new) = match opened {
             Some((directory, key, is_new)) => (Some(directory), key, is_new),
             None => (None, files::random_key(), true),
@@ -59,7 +61,6 @@ impl StateDir {
             home: home.filter(|home| home.exists()),
             key,
             key_is_new,
-            is_writing: writable,
         })
     }
 
@@ -78,22 +79,16 @@ impl StateDir {
         Some(&self.directory.as_ref()?.path)
     }
 
+    /// The index's file, unless an earlier server is using it.
     pub(crate) fn index(&self) -> Option<File> {
-        self.open_scratch(files::INDEX)
+        let directory = self.directory.as_ref().filter(|it| it.is_first)?;
+        directory.open_scratch(files::INDEX)
     }
 
-    /// `None` for a read-only server.
-    pub(crate) fn undo(&self) -> Option<File> {
-        self.is_writing.then(|| self.open_scratch(files::UNDO))?
-    }
-
-    /// Opens or makes a file that the server can do without.
-    fn open_scratch(&self, name: &str) -> Option<File> {
-        let directory = self.directory.as_ref()?;
-        let opened = directory.open_file(name, OFlags::RDWR | OFlags::CREATE);
-        let warn =
-            |error: &_| tracing::warn!("cannot open {:?}: {error}", directory.path.join(name));
-        opened.inspect_err(warn).ok()
+    /// The undo file, unless the server is read-only.
+    pub(crate) fn undo(&self) -> io::Result<Option<File>> {
+        let undo = self.directory.as_ref().and_then(|it| it.undo.as_ref());
+        undo.map(File::try_clone).transpose()
     }
 
     /// Pins what clients must never reach: this state, its key, and those of other exports.
@@ -166,9 +161,9 @@ pub enum StateError {
         /// That file.
         path: PathBuf,
     },
-    /// Another server holds the lock.
+    /// Another writing server is using the directory.
     #[error(
-        "another flitfs server is using the state directory {path:?}; stop it, or give this one its own with --state-dir"
+        "another flitfs server with --rw is using the state directory {path:?}; stop it, or give this one its own with --state-dir"
     )]
     Locked {
         /// The state directory.

@@ -44,8 +44,6 @@ fn each_export_has_a_private_state_that_follows_it() {
     assert_eq!(path.parent().unwrap(), machine.path("home"));
     let mode = |path: &Path| fs::metadata(path).unwrap().mode() & 0o7777;
     assert_eq!((mode(&path), mode(&path.join("key"))), (0o700, 0o600));
-    let second = machine.open("a", "home", false);
-    assert!(matches!(second, Err(StateError::Locked { .. })));
     drop(a);
 
     fs::rename(machine.path("a"), machine.path("moved")).unwrap();
@@ -137,4 +135,23 @@ fn files_of_the_user_are_not_taken_for_state() {
     let key = machine.open_explicit().unwrap().key();
     fs::remove_file(machine.path("b/format")).unwrap();
     assert_eq!(machine.open_explicit().unwrap().key(), key);
+}
+
+#[test]
+fn servers_share_a_key_but_only_one_writes() {
+    let machine = Machine::new();
+    let open = |writable| machine.open("a", "home", writable);
+    let states = std::thread::scope(|scope| {
+        let starts = [false, true, false].map(|writable| scope.spawn(move || open(writable)));
+        starts.map(|start| start.join().unwrap().unwrap())
+    });
+    let count = |test: &dyn Fn(&StateDir) -> bool| states.iter().filter(|it| test(it)).count();
+    assert_eq!(count(&|it| it.key() == states[0].key()), 3);
+    assert_eq!(count(&|it| it.key_is_new()), 1);
+    assert_eq!(count(&|it| it.index().is_some()), 1);
+    assert!(matches!(open(true), Err(StateError::Locked { .. })));
+
+    let [_reader, writer, _] = states;
+    drop(writer);
+    assert!(open(true).unwrap().undo().unwrap().is_some());
 }
