@@ -9,7 +9,7 @@ use std::ops::ControlFlow;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::fs::{
-    AtFlags, Mode, OFlags, RawDir, RawDirEntry, ResolveFlags, SeekFrom, Statx, StatxFlags,
+    AtFlags, CWD, Mode, OFlags, RawDir, RawDirEntry, ResolveFlags, SeekFrom, Statx, StatxFlags,
     StatxTimestamp,
 };
 use rustix::io::{Errno, Result};
@@ -41,6 +41,19 @@ pub(crate) fn proc_path(fd: impl AsFd) -> String {
 pub(super) fn reopen(fd: impl AsFd, flags: OFlags) -> Result<File> {
     let flags = flags | OFlags::CLOEXEC | OFlags::NONBLOCK;
     rustix::fs::open(proc_path(fd), flags, Mode::empty()).map(File::from)
+}
+
+/// Makes a regular file on the file system of `dir`, which goes when it is closed unless linked.
+pub(super) fn make_unnamed(dir: impl AsFd, mode: u32) -> Result<File> {
+    let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+    rustix::fs::openat(dir, c".", flags, Mode::from_raw_mode(mode)).map(File::from)
+}
+
+/// Gives the file behind `fd` the name `name` in `dir`.
+pub(super) fn link(fd: impl AsFd, dir: impl AsFd, name: Name) -> Result<()> {
+    // This follows the link in /proc, and not the file if that is a symlink.
+    let follow = AtFlags::SYMLINK_FOLLOW;
+    rustix::fs::linkat(CWD, proc_path(fd), dir, name.as_bytes(), follow)
 }
 
 pub(super) fn chmod(fd: impl AsFd, mode: u32) -> Result<()> {

@@ -31,7 +31,13 @@ impl LocalFs {
         }
         let made = {
             let _caller = self.credentials.act_as(cx.caller)?;
-            make(&dir.inode, name, new, mode)
+            match new {
+                // The plain way works on every file system, and has the right error for the caller.
+                NewFile::Exclusive(_) => make_with_times(&dir.inode, name, mode, &rest)
+                    .inspect(|_| (rest.atime, rest.mtime) = (None, None))
+                    .or_else(|_| make(&dir.inode, name, new, mode)),
+                _ => make(&dir.inode, name, new, mode),
+            }
         };
         let mut node = match made {
             Ok(file) => self.adopt(&dir.inode, name, file)?,
@@ -142,10 +148,7 @@ impl LocalFs {
             fd::chmod(inode, mode & 0o7777)?;
         }
         if set.atime.or(mtime).is_some() {
-            let times = Timestamps {
-                last_access: timespec(set.atime),
-                last_modification: timespec(mtime),
-            };
+            let times = timestamps(set.atime, mtime);
             rustix::fs::utimensat(CWD, fd::proc_path(inode), &times, AtFlags::empty())?;
         }
         Ok(())
@@ -175,6 +178,27 @@ fn make(dir: &Inode, name: Name, new: NewFile, mode: u32) -> Result<Option<File>
     Ok(None)
 }
 
+/// Makes a regular file that has its times before it has a name. An exclusive create keeps its
+/// verifier there, and a crash that left the file without would fail the client's retry.
+fn make_with_times(
+    dir: &Inode,
+    name: Name,
+    mode: u32,
+    set: &SetAttributes,
+) -> Result<Option<File>, Errno> {
+    let unnamed = fd::make_unnamed(dir, mode)?;
+    rustix::fs::futimens(&unnamed, &timestamps(set.atime, set.mtime))?;
+    fd::link(&unnamed, dir, name)?;
+    // To the kernel and to inotify the first descriptor stays that of a deleted file.
+    let reopen = || {
+        let pinned = fd::pin(dir, name.as_bytes(), true).ok()?;
+        let numbers = |stat| (fd::device(&stat), stat.stx_ino);
+        let is_same = numbers(fd::stat(&pinned).ok()?) == numbers(fd::stat(&unnamed).ok()?);
+        is_same.then(|| fd::reopen(&pinned, OFlags::RDWR).ok())?
+    };
+    Ok(Some(reopen().unwrap_or(unnamed)))
+}
+
 /// Gives a new file the bits of `mode` that the umask took, and returns whether there were any.
 /// Those that a default ACL took stay off, as they do for a local process.
 fn unmask(dir: &Inode, node: &mut LocalNode, mode: u32) -> Result<bool> {
@@ -196,6 +220,13 @@ fn ensure_valid(set: &SetAttributes) -> Result<()> {
         Err(Error::TooLarge)
     } else {
         Ok(())
+    }
+}
+
+fn timestamps(atime: Option<SetTime>, mtime: Option<SetTime>) -> Timestamps {
+    Timestamps {
+        last_access: timespec(atime),
+        last_modification: timespec(mtime),
     }
 }
 

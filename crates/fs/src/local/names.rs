@@ -1,6 +1,6 @@
 //! Adding, moving and removing the names of files that exist.
 
-use rustix::fs::{AtFlags, CWD};
+use rustix::fs::AtFlags;
 use rustix::io::Errno;
 
 use super::boundary::Boundary;
@@ -23,9 +23,7 @@ impl LocalFs {
         }
         {
             let _caller = self.credentials.act_as(cx.caller)?;
-            // This follows the link in /proc, and not the file if that is a symlink.
-            let (source, follow) = (fd::proc_path(&*file.inode), AtFlags::SYMLINK_FOLLOW);
-            rustix::fs::linkat(CWD, source, &*dir.inode, name.as_bytes(), follow)?;
+            fd::link(&*file.inode, &*dir.inode, name)?;
         }
         self.export.saw(&file.inode, &dir.inode, name);
         self.durability.flush(&dir.inode)

@@ -1,10 +1,12 @@
 //! What the ids of a local directory must survive, on any file system.
 
 use std::fs;
+use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use flitfs_fs::{Error, FileSystem, NewFile};
+use flitfs_fs::{Error, FileSystem, NewFile, SetAttributes};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
 use super::{Site, mode, size};
 
@@ -22,7 +24,8 @@ macro_rules! handle_cases {
             moving_directory_is_never_stale,
             local_changes_show_at_once,
             what_moved_out_is_stale,
-            owner_writes_whatever_the_mode
+            owner_writes_whatever_the_mode,
+            exclusive_file_is_born_with_its_verifier
         );
     };
 }
@@ -208,4 +211,23 @@ pub fn owner_writes_whatever_the_mode(site: &Site) {
         assert_eq!(fs.text(id).unwrap(), "before and a");
         assert_eq!((fs.stat(id).unwrap().mode, fs.fs.write_epoch()), (bits, 0));
     }
+}
+
+pub fn exclusive_file_is_born_with_its_verifier(site: &Site) {
+    let watcher = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).unwrap();
+    let changes = WatchFlags::CREATE | WatchFlags::ATTRIB | WatchFlags::MODIFY;
+    inotify::add_watch(&watcher, &site.export, changes).unwrap();
+    let new = NewFile::Exclusive([7; 8]);
+    let create = |fs: &super::Driver<_>| fs.create("file", new, SetAttributes::default());
+    let made = create(&site.start()).unwrap();
+    let fs = site.start();
+    assert_eq!((create(&fs), fs.id("file")), (Ok(made), made.id));
+    assert_eq!(fs.write(made.id, 0, b"x"), Ok(1));
+
+    let mut buffer = [MaybeUninit::uninit(); 1024];
+    let (mut reader, mut seen) = (inotify::Reader::new(&watcher, &mut buffer), Vec::new());
+    while let Ok(event) = reader.next() {
+        seen.extend((event.file_name() == Some(c"file")).then(|| event.events()));
+    }
+    assert_eq!(seen, [ReadFlags::CREATE, ReadFlags::MODIFY]);
 }
