@@ -8,7 +8,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use common::{Driver, NOBODY, Site, caller, chmod, mode, size, unprivileged, with_each_user};
-use flitfs_fs::{Cookie, Device, Error, FileSystem, LocalFs, NewFile, SetAttributes, Stability};
+use flitfs_fs::{
+    Cookie, Device, Error, FileSystem, LocalFs, NewFile, SetAttributes, SetTime, Stability,
+    Timestamp,
+};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tempfile::TempDir;
 
@@ -348,6 +351,27 @@ root_tests! {
         assert_after_crash("test $(stat -c %u link) = 7");
         fs.remove("twin").unwrap();
         assert_after_crash("test ! -e twin");
+    }
+
+    fn symlink_is_flushed_without_the_data_of_other_files() {
+        let fast_commit = Recipe {
+            make: "truncate -s 64M image; mkfs.ext4 -q -I 256 -O fast_commit image",
+            mount: IMAGE,
+        };
+        for recipe in [EXT4, fast_commit, XFS, BTRFS] {
+            let mounted = Mounted::new(recipe);
+            mounted.sh("ln -s x mnt/link; chown -h 65534 mnt/link; sync -f mnt");
+            let site = mounted.site("mnt");
+            unprivileged(|| {
+                let fs = site.start();
+                site.put("other", "unflushed");
+                let mtime = Some(SetTime::To(Timestamp { seconds: 77, nanoseconds: 0 }));
+                fs.set(fs.id("link"), SetAttributes { mtime, ..SetAttributes::default() }).unwrap();
+            });
+            // Two file systems with one UUID may not be mounted at once.
+            mounted.sh("cp image copy; umount mnt; mount -o loop copy mnt
+                        test $(stat -c %Y mnt/link) = 77; ! grep unflushed mnt/other");
+        }
     }
 
     fn failed_write_back_is_never_a_success() {

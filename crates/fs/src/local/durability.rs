@@ -18,9 +18,9 @@ use std::time::Instant;
 use rustix::fs::OFlags;
 
 use super::cache::IDLE_TIME_MAX;
-use super::fd;
 use super::inode::{Inode, Key};
 use super::volume::Kind;
+use super::{fd, journal};
 use crate::lock::{lock, read, write};
 use crate::{FileId, FileType, Result};
 
@@ -98,8 +98,7 @@ impl Durability {
                 false => self.flush_file(&inode.id, &file, File::sync_all),
             }
         } else if let Some(anchor) = &inode.volume.anchor {
-            // Linux has no narrower call for what cannot be opened.
-            self.check(rustix::fs::syncfs(anchor).map_err(io::Error::from))
+            self.check(journal::commit(inode.volume.kind, anchor))
         } else {
             rustix::fs::sync();
             Ok(())

@@ -14,6 +14,7 @@ mod export;
 pub(crate) mod fd;
 mod index;
 mod inode;
+mod journal;
 mod listing;
 mod metadata;
 mod names;

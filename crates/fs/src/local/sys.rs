@@ -5,7 +5,7 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::io::{Errno, Result};
-use rustix::ioctl::{Getter, ioctl, opcode};
+use rustix::ioctl::{Getter, Setter, ioctl, opcode};
 
 /// The kernel's `struct file_handle`, with room for the largest one.
 #[repr(C)]
@@ -83,6 +83,18 @@ pub(super) fn uuid(fd: impl AsFd) -> Result<Vec<u8>> {
     // SAFETY: the opcode carries the size of the buffer, and any bytes make a byte array.
     let uuid = unsafe { ioctl(fd, Getter::<{ opcode::read::<Uuid>(0x15, 0) }, Uuid>::new())? };
     Ok(uuid.to_vec())
+}
+
+/// Commits the running transaction of the btrfs file system that holds `fd`, and waits for it, by
+/// `BTRFS_IOC_START_SYNC` and `BTRFS_IOC_WAIT_SYNC`.
+pub(super) fn btrfs_commit(fd: impl AsFd) -> Result<()> {
+    type Start = Getter<{ opcode::read::<u64>(0x94, 24) }, u64>;
+    type Wait = Setter<{ opcode::write::<u64>(0x94, 22) }, u64>;
+    // SAFETY: the first call writes a transaction's 64-bit number, and the second reads one.
+    unsafe {
+        let transaction = ioctl(&fd, Start::new())?;
+        ioctl(&fd, Wait::new(transaction))
+    }
 }
 
 fn checked(result: libc::c_long) -> Result<i32> {
