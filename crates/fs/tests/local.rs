@@ -3,14 +3,15 @@
 mod common;
 
 use std::fs;
+use std::ops::ControlFlow;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 use std::time::Duration;
 
 use common::{Driver, Site, chmod, mode, on_disk, size};
 use flitfs_fs::{
-    Context, Error, FileId, FileSystem, FileType, LocalFs, Name, NewFile, SetAttributes, SetTime,
-    Stability, StateDir, Timestamp,
+    Context, Cookie, Error, FileId, FileSystem, FileType, LocalFs, Name, NewFile, SetAttributes,
+    SetTime, Stability, StateDir, Timestamp,
 };
 
 macro_rules! tests {
@@ -27,6 +28,24 @@ handle_cases!(tests);
 fn listing_by_snapshot_outlives_changes() {
     common::with_each_user(Path::new("/dev/shm"), |site| {
         common::behaviour::cookies_outlive_changes(&site.start());
+    });
+}
+
+#[test]
+fn slow_listing_hides_nothing_from_a_later_one() {
+    common::with_each_user(Path::new("/dev/shm"), |site| {
+        (0..1000).for_each(|n| site.put(&n.to_string(), ""));
+        let fs = site.start();
+        let root = fs.id("");
+        let (dir, _) = fs.fs.resolve(&fs.cx, &root).unwrap();
+        let mut later = Vec::new();
+        let slow = fs.fs.read_dir(&fs.cx, &dir, Cookie::START, &mut |_| {
+            site.put("new", "");
+            later = fs.page(root, Cookie::START, 1).unwrap();
+            ControlFlow::Break(())
+        });
+        assert!(slow.unwrap().is_break());
+        assert_eq!(fs.page(root, later[0].2, usize::MAX).unwrap().len(), 1000);
     });
 }
 

@@ -30,6 +30,8 @@ pub(super) struct Listings {
 
 struct Snapshot {
     dir: FileId,
+    /// When the reading of the directory began.
+    taken: Instant,
     /// The directory's ctime, if any later change is sure to alter it.
     ctime: Option<Timestamp>,
     /// Until then, the snapshot is used even if the directory changes. Taking it again for every
@@ -105,6 +107,7 @@ impl Listings {
         entries.dedup_by_key(|entry| &names[entry.name.clone()]);
         Ok(Snapshot {
             dir: dir.id,
+            taken: start,
             ctime,
             trusted_until: Instant::now() + start.elapsed() * TRUST_FACTOR,
             entries,
@@ -120,6 +123,11 @@ impl Listings {
 
     fn keep(&self, snapshot: Arc<Snapshot>) {
         let mut snapshots = lock(&self.snapshots);
+        // A listing that began with a later snapshot must not go on with this one.
+        let is_later = |kept: &Snapshot| kept.dir == snapshot.dir && kept.taken > snapshot.taken;
+        if snapshots.iter().any(|(kept, _)| is_later(kept)) {
+            return;
+        }
         snapshots.retain(|(kept, _)| kept.dir != snapshot.dir);
         let mut bytes: usize = snapshots.iter().map(|(kept, _)| kept.bytes()).sum();
         while (snapshots.len() >= SNAPSHOTS_MAX || bytes + snapshot.bytes() > SNAPSHOT_BYTES_MAX)
