@@ -6,6 +6,7 @@ use std::fs;
 use std::ops::ControlFlow;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use common::{Driver, Site, chmod, mode, on_disk, size};
@@ -257,6 +258,30 @@ fn mode_widened_by_a_crash_is_restored() {
         };
         assert_eq!(crash(0o644), 0o444);
         assert_eq!(crash(0o640), 0o640, "someone has set it since");
+    });
+}
+
+#[test]
+fn failed_widening_leaves_nothing_to_undo() {
+    let base = common::open_tempdir(&std::env::temp_dir());
+    common::unprivileged(|| {
+        let site = Site::new(base.path());
+        // A program that is running cannot be opened for writing, whatever its mode. Another process
+        // copies it, as a child of this one could inherit the descriptor and keep it from running.
+        let program = site.path("cat");
+        let copied = Command::new("cp").arg("/bin/cat").arg(&program).status();
+        assert!(copied.unwrap().success());
+        chmod(&program, 0o555);
+        let running = Command::new(&program).stdin(Stdio::piped()).spawn();
+        let fs = site.start();
+        let file = fs.id("cat");
+        assert_eq!(fs.write(file, 0, b"x"), Err(Error::AccessDenied));
+        assert_eq!(fs.stat(file).unwrap().mode, 0o555);
+        running.unwrap().wait().unwrap();
+        drop(fs);
+
+        chmod(&program, 0o755);
+        assert_eq!(site.start().stat(file).unwrap().mode, 0o755);
     });
 }
 

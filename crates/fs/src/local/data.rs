@@ -160,9 +160,7 @@ impl LocalFs {
             return Err(Error::AccessDenied);
         }
         cx.ensure_may_block()?;
-        let id = &node.inode.id;
-        let flush = |file: &File| self.durability.flush_file(id, file, File::sync_all);
-        self.widening.open(&node.inode, flush)
+        self.widening.open(&node.inode, &self.durability)
     }
 }
 

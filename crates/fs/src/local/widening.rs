@@ -12,6 +12,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use rustix::fs::{OFlags, Statx};
 
+use super::durability::Durability;
 use super::export::Export;
 use super::fd;
 use super::inode::Inode;
@@ -36,33 +37,43 @@ impl Widening {
         }
     }
 
-    /// Opens a regular file for reading and writing. `flush` must put its mode on disk.
-    pub(super) fn open(
-        &self,
-        inode: &Inode,
-        flush: impl FnOnce(&File) -> Result<()>,
-    ) -> Result<File> {
+    /// Opens a regular file for reading and writing.
+    pub(super) fn open(&self, inode: &Inode, durability: &Durability) -> Result<File> {
         let undo = lock(&self.undo);
         let undo = undo.as_ref().ok_or(Error::AccessDenied)?;
-        let mode = fd::stat(inode)?.stx_mode & 0o7777;
+        let present_mode = || fd::stat(inode).map(|stat| stat.stx_mode & 0o7777);
+        let mode = present_mode()?;
         undo.set_len(0)?;
         undo.write_all_at(&[&mode.to_be_bytes(), inode.id.as_bytes()].concat(), 0)?;
         undo.sync_data()?;
 
-        let window = lock(&self.window);
-        self.edges.fetch_add(1, SeqCst);
-        let widened = fd::chmod(inode, u32::from(mode | OWNER_READ_WRITE));
-        let opened = fd::reopen(inode, OFlags::RDWR);
-        let restored = widened.and_then(|()| fd::chmod(inode, mode.into()));
-        self.edges.fetch_add(1, SeqCst);
-        drop(window);
-
-        restored?;
-        let file = opened?;
-        flush(&file)?;
+        let opened = if present_mode()? == mode {
+            let opened = self.open_widened(inode, mode)?;
+            match &opened {
+                Ok(file) => durability.flush_file(&inode.id, file, File::sync_all)?,
+                Err(_) => durability.flush(inode)?,
+            }
+            opened
+        } else {
+            // A local process set the mode during the flush, and restoring ours would undo that.
+            Err(Error::TryLater)
+        };
+        // Left in place, the record would undo a later `chmod u+rw` at the next start.
         undo.set_len(0)?;
         undo.sync_data()?;
-        Ok(file)
+        opened
+    }
+
+    /// The outer error says that the mode is still wide.
+    fn open_widened(&self, inode: &Inode, mode: u16) -> Result<Result<File>> {
+        let _window = lock(&self.window);
+        self.edges.fetch_add(1, SeqCst);
+        let widened = fd::chmod(inode, u32::from(mode | OWNER_READ_WRITE));
+        let opened = widened.and_then(|()| fd::reopen(inode, OFlags::RDWR));
+        let restored = widened.map_or(Ok(()), |()| fd::chmod(inode, mode.into()));
+        self.edges.fetch_add(1, SeqCst);
+        restored?;
+        Ok(opened.map_err(Error::from))
     }
 
     /// Keeps modes from being widened, for a change of mode that restoring one would undo.
