@@ -321,6 +321,15 @@ root_tests! {
         assert_eq!(fs.stat(dir), Err(Error::Stale));
     }
 
+    fn state_seen_through_a_bind_mount_stays_put() {
+        let mounted = Mounted::new(EXT4);
+        mounted.sh("mkdir -p view mnt/dir; mount --bind mnt view");
+        let site = Site { export: mounted.path("view"), state: mounted.path("mnt/dir/state"), base: mounted.path("") };
+        let fs = site.start();
+        assert_eq!(fs.lookup("dir/state"), Err(Error::AccessDenied));
+        assert_eq!(fs.rename("dir", "x"), Err(Error::AccessDenied));
+    }
+
     fn changes_are_on_disk_when_they_return() {
         let mounted = Mounted::new(EXT4);
         let fs = mounted.site("mnt").start();

@@ -35,12 +35,10 @@ impl Boundary {
             })
         };
         let landmarks = |fds: Vec<OwnedFd>| fds.into_iter().map(landmark).collect::<Result<_>>();
-        let mut fixed: Vec<_> = landmarks(state.approaches())?;
-        // Holding on to the others would only cost descriptors.
-        fixed.retain(|landmark| landmark.is_in_export);
         Ok(Self {
             hidden: landmarks(state.secrets()?)?,
-            fixed,
+            // A bind mount may show one inside the export, though its path is not.
+            fixed: landmarks(state.approaches())?,
         })
     }
 
