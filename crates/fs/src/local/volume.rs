@@ -18,8 +18,8 @@ use rustix::io::{Errno, Result};
 
 use super::fd;
 use super::sys::{self, KernelHandle};
-use crate::FileId;
 use crate::digest::{digest, digest64};
+use crate::{FileId, Timestamp};
 
 pub(super) struct Volume {
     pub(super) id: u64,
@@ -89,7 +89,7 @@ impl Volume {
         }
         let mount = Mount {
             number: stat.stx_mnt_id,
-            place: digest64(&[dir.as_bytes(), name]),
+            place: mount_place(dir, name),
             outer: Some(self.clone()),
         };
         Self::probe(fd, stat, mount)
@@ -132,7 +132,7 @@ impl Volume {
             _ => Vec::new(),
         };
         Ok(Arc::new(Self {
-            id: digest64(&[&magic.to_be_bytes(), &mount.place.to_be_bytes(), &uuid]),
+            id: volume_id(magic, mount.place, &uuid),
             kind,
             anchor,
             lacks_nowait: AtomicBool::new(false),
@@ -144,26 +144,10 @@ impl Volume {
     /// Names a file on this volume.
     pub(super) fn identify(&self, fd: BorrowedFd, stat: &Statx) -> Result<Identity> {
         let handle = self.kernel_handle(fd)?;
-        let number = stat.stx_ino.to_be_bytes();
+        let is_directory = u32::from(stat.stx_mode) & libc::S_IFMT == libc::S_IFDIR;
         let id = match &handle {
-            None => {
-                let seconds = stat.stx_btime.tv_sec.to_be_bytes();
-                let nanoseconds = stat.stx_btime.tv_nsec.to_be_bytes();
-                self.id_of(FORM_BIRTH, &[&number, &seconds, &nanoseconds])
-            }
-            Some(handle) => match u8::try_from(handle.kind) {
-                Ok(kind) if self.kind.is_plain() && handle.bytes().len() <= HANDLE_BYTES_MAX => {
-                    self.id_of(FORM_HANDLE, &[&[kind], handle.bytes()])
-                }
-                _ => {
-                    // Copy-up splits a lower file's hard links into files with one handle but
-                    // different numbers. The number of a directory may change at any remount.
-                    let is_directory = u32::from(stat.stx_mode) & libc::S_IFMT == libc::S_IFDIR;
-                    let number = if is_directory { [0; 8] } else { number };
-                    let hash = digest(&[&handle.kind.to_be_bytes(), &number, handle.bytes()]);
-                    self.id_of(FORM_DIGEST, &[&hash.to_be_bytes()])
-                }
-            },
+            Some(handle) => self.id_by_handle(handle, stat.stx_ino, is_directory),
+            None => self.id_by_birth(stat.stx_ino, fd::timestamp(stat.stx_btime)),
         };
         let is_overlay = self.kind == Kind::Overlay;
         Ok(Identity {
@@ -204,6 +188,26 @@ impl Volume {
             Err(Errno::NOSYS | Errno::PERM) => Ok(None),
             Err(errno) => Err(errno),
         }
+    }
+
+    fn id_by_handle(&self, handle: &KernelHandle, number: u64, is_directory: bool) -> FileId {
+        match u8::try_from(handle.kind) {
+            Ok(kind) if self.kind.is_plain() && handle.bytes().len() <= HANDLE_BYTES_MAX => {
+                self.id_of(FORM_HANDLE, &[&[kind], handle.bytes()])
+            }
+            _ => {
+                // Copy-up splits a lower file's hard links into files with one handle but
+                // different numbers. The number of a directory may change at any remount.
+                let number = if is_directory { 0 } else { number }.to_be_bytes();
+                let hash = digest(&[&handle.kind.to_be_bytes(), &number, handle.bytes()]);
+                self.id_of(FORM_DIGEST, &[&hash.to_be_bytes()])
+            }
+        }
+    }
+
+    fn id_by_birth(&self, number: u64, birth: Timestamp) -> FileId {
+        let (seconds, nanoseconds) = (birth.seconds.to_be_bytes(), birth.nanoseconds.to_be_bytes());
+        self.id_of(FORM_BIRTH, &[&number.to_be_bytes(), &seconds, &nanoseconds])
     }
 
     fn id_of(&self, form: u8, parts: &[&[u8]]) -> FileId {
@@ -247,6 +251,14 @@ impl Kind {
     }
 }
 
+fn volume_id(magic: u32, place: u64, uuid: &[u8]) -> u64 {
+    digest64(&[&magic.to_be_bytes(), &place.to_be_bytes(), uuid])
+}
+
+fn mount_place(dir: &FileId, name: &[u8]) -> u64 {
+    digest64(&[dir.as_bytes(), name])
+}
+
 /// Whether `id` can tell its file from a later one with the same inode number.
 pub(super) fn has_generation(id: &FileId) -> bool {
     id.as_bytes().first() != Some(&FORM_BIRTH)
@@ -267,3 +279,7 @@ const HANDLE_BYTES_MAX: usize = FileId::LEN_MAX - 10;
 
 /// `OVL_FILEID_V1`.
 const OVERLAY_HANDLE: i32 = 0xf8;
+
+#[cfg(test)]
+#[path = "volume_tests.rs"]
+mod tests;

@@ -8,6 +8,7 @@ use rustix::process::geteuid;
 
 use super::StateError;
 use super::files::{Directory, KEY, Opened};
+use crate::FileId;
 use crate::digest::digest;
 use crate::local::{Inode, Kind, fd};
 
@@ -36,8 +37,7 @@ pub(super) fn choose(
         path: export.to_owned(),
         error,
     })?;
-    // Named by the export's id rather than its path, so it is found wherever that is mounted.
-    let at_home = home.map(|home| home.join(format!("{:032x}", digest(&[root.id.as_bytes()]))));
+    let at_home = home.map(|home| home.join(name_at_home(&root.id)));
     let in_export = Some(export.join(EXPORT_STATE_NAME)).filter(|path| !is_foreign(path));
 
     // A key that exists is never passed over: clients may hold handles signed with it.
@@ -60,6 +60,11 @@ pub(super) fn choose(
         }
     }
     if writable { Err(failure) } else { Ok(None) }
+}
+
+/// From the export's id rather than its path, so that it is found wherever that is mounted.
+pub(super) fn name_at_home(root: &FileId) -> String {
+    format!("{:032x}", digest(&[root.as_bytes()]))
 }
 
 /// Whether `path` is something that another user could have planted, along with a key.

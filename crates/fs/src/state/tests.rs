@@ -155,3 +155,9 @@ fn servers_share_a_key_but_only_one_writes() {
     drop(writer);
     assert!(open(true).unwrap().undo().unwrap().is_some());
 }
+
+#[test]
+fn state_of_format_1_is_found_under_its_old_name() {
+    let name = location::name_at_home(&7.into());
+    assert_eq!(name, "94dd1ccf23269601d06fd6324323563b");
+}

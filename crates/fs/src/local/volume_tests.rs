@@ -1,0 +1,45 @@
+//! Clients keep ids across upgrades, so no value here may ever change.
+
+use super::*;
+
+fn volume(magic: u32, place: u64, uuid: &[u8]) -> Volume {
+    Volume {
+        id: volume_id(magic, place, uuid),
+        kind: Kind::from_magic(magic),
+        anchor: None,
+        lacks_nowait: AtomicBool::new(false),
+        mount: Mount {
+            number: 0,
+            place,
+            outer: None,
+        },
+        device: (0, 0),
+    }
+}
+
+#[test]
+fn every_form_of_id_stays_the_same() {
+    let handle = |kind| KernelHandle::new(kind, &[2, 0, 0, 0, 0, 0, 0, 0]);
+    let root = volume(0xef53, 0, b"uuid").id_by_handle(&handle(1), 2, true);
+    let overlay = volume(0x794c_7630, 0, b"");
+    let fuse = volume(0x6573_5546, mount_place(&root, b"mnt"), b"");
+    let birth = Timestamp {
+        seconds: 0x1122_3344,
+        nanoseconds: 0x5566,
+    };
+    let ids = [
+        root,
+        overlay.id_by_handle(&handle(0xf8), 9, false),
+        overlay.id_by_handle(&handle(0xf8), 9, true),
+        fuse.id_by_birth(9, birth),
+    ];
+    assert_eq!(
+        ids.map(|id| format!("{id:?}")),
+        [
+            "01d3b68a1165d9fd4d010200000000000000",
+            "0216583a3dc004b72adfc28a69f10cc41ced17f82279a1cdd0",
+            "0216583a3dc004b72a073b1bc96c052bb94ce523c557582826",
+            "0392b5fce5b5a9704e0000000000000009000000001122334400005566"
+        ]
+    );
+}
