@@ -27,6 +27,10 @@ const EXT4: Recipe = Recipe {
     make: "truncate -s 64M image; mkfs.ext4 -q -I 256 image",
     mount: IMAGE,
 };
+const EXT4_FAST_COMMIT: Recipe = Recipe {
+    make: "truncate -s 64M image; mkfs.ext4 -q -I 256 -O fast_commit image",
+    mount: IMAGE,
+};
 const XFS: Recipe = Recipe {
     make: "truncate -s 320M image; mkfs.xfs -q image",
     mount: IMAGE,
@@ -218,6 +222,41 @@ fn ids_survive_copy_up(recipe: Recipe) {
     assert_eq!(site.start().text(c).unwrap(), "lower\n");
 }
 
+/// A verifier and a symlink's time outlive a power cut, and the data of another file does not.
+fn flushes_leave_other_data_alone(recipe: Recipe) {
+    let mounted = Mounted::new(recipe);
+    let site = mounted.site("mnt");
+    mounted.sh("ln -s x mnt/link; chown -h 65534 mnt/link; sync -f mnt");
+    let create = |fs: &Driver<_>| {
+        let made = fs.create("file", NewFile::Exclusive([7; 8]), SetAttributes::default());
+        made.unwrap().id
+    };
+    // The copy of the image is what a power cut would leave.
+    let crash = || mounted.sh("cp image copy; umount mnt; mv copy image; mount -o loop image mnt");
+    let file = unprivileged(|| create(&site.start()));
+    crash();
+    assert_eq!(site.start().id("file"), file);
+
+    let set = SetAttributes {
+        mtime: Some(SetTime::To(Timestamp::default())),
+        ..SetAttributes::default()
+    };
+    unprivileged(|| {
+        let fs = site.start();
+        assert_eq!(create(&fs), file);
+        site.put("other", "unflushed");
+        // A flush of the directory would now have nothing left to do.
+        fs.mkdir("dir");
+        fs.set(fs.id("link"), set).unwrap();
+    });
+    crash();
+    assert_eq!(fs::symlink_metadata(site.path("link")).unwrap().mtime(), 0);
+    assert_ne!(
+        fs::read(site.path("other")).unwrap_or_default(),
+        b"unflushed"
+    );
+}
+
 /// A root server on a small disk, called by user 7 of group 8, who is also in group 9.
 fn as_caller(test: impl FnOnce(&Mounted, Driver<LocalFs>)) {
     let mounted = Mounted::new(EXT4);
@@ -362,26 +401,10 @@ root_tests! {
         assert_after_crash("test ! -e twin");
     }
 
-    fn symlink_is_flushed_without_the_data_of_other_files() {
-        let fast_commit = Recipe {
-            make: "truncate -s 64M image; mkfs.ext4 -q -I 256 -O fast_commit image",
-            mount: IMAGE,
-        };
-        for recipe in [EXT4, fast_commit, XFS, BTRFS] {
-            let mounted = Mounted::new(recipe);
-            mounted.sh("ln -s x mnt/link; chown -h 65534 mnt/link; sync -f mnt");
-            let site = mounted.site("mnt");
-            unprivileged(|| {
-                let fs = site.start();
-                site.put("other", "unflushed");
-                let mtime = Some(SetTime::To(Timestamp { seconds: 77, nanoseconds: 0 }));
-                fs.set(fs.id("link"), SetAttributes { mtime, ..SetAttributes::default() }).unwrap();
-            });
-            // Two file systems with one UUID may not be mounted at once.
-            mounted.sh("cp image copy; umount mnt; mount -o loop copy mnt
-                        test $(stat -c %Y mnt/link) = 77; ! grep unflushed mnt/other");
-        }
-    }
+    fn ext4_flushes_narrowly() { flushes_leave_other_data_alone(EXT4) }
+    fn ext4_with_fast_commits_flushes_narrowly() { flushes_leave_other_data_alone(EXT4_FAST_COMMIT) }
+    fn xfs_flushes_narrowly() { flushes_leave_other_data_alone(XFS) }
+    fn btrfs_flushes_narrowly() { flushes_leave_other_data_alone(BTRFS) }
 
     fn failed_write_back_is_never_a_success() {
         for is_seen_by_a_local_process in [false, true] {
