@@ -51,6 +51,23 @@ fn slow_listing_hides_nothing_from_a_later_one() {
 }
 
 #[test]
+fn one_look_finds_all_that_was_renamed_in_a_directory() {
+    let base = common::open_tempdir(&std::env::temp_dir());
+    common::unprivileged(|| {
+        let site = Site::new(base.path());
+        let names: Vec<_> = (10..30).map(|n| format!("old-{n}")).collect();
+        names.iter().for_each(|name| site.put(name, ""));
+        let file = site.start().id(&names[0]);
+        let renamed = |name: &String| name.replace("old", "new");
+        names.iter().for_each(|it| site.rename(it, &renamed(it)));
+        site.start().stat(file).unwrap();
+        let index = fs::read(site.state.join("index")).unwrap();
+        let index = String::from_utf8_lossy(&index);
+        assert!(names.iter().all(|name| index.contains(&renamed(name))));
+    });
+}
+
+#[test]
 fn export_may_be_renamed() {
     on_disk(|site| {
         site.put("dir/file", "data");

@@ -271,21 +271,24 @@ impl Export {
         Ok(former_dirs.iter().find_map(|dir| self.renamed_in(dir, key)))
     }
 
-    /// Most renames stay in their directory, and a look there saves a walk.
+    /// Most renames stay in their directory, and a look there saves a walk. It records all that it
+    /// sees, or renaming every file of a directory would cost a look for each.
     fn renamed_in(&self, dir: &Inode, key: Key) -> Option<Found> {
-        let mut budget = SIBLINGS_MAX;
-        let scanned = fd::scan(dir, 0, |name, _| {
-            budget -= 1;
-            match self.open_child(dir, name, true) {
-                Ok((child, stat)) if child.key == key => {
-                    self.saw(&child, dir, name);
-                    ControlFlow::Break(Some((self.cache.insert(child), stat)))
+        let (mut budget, mut found) = (SIBLINGS_MAX, None);
+        _ = fd::scan(dir, 0, |name, _| {
+            if let Ok((child, stat)) = self.open_child(dir, name, true) {
+                self.saw(&child, dir, name);
+                if child.key == key {
+                    found = Some((self.cache.insert(child), stat));
                 }
-                _ if budget == 0 => ControlFlow::Break(None),
+            }
+            budget -= 1;
+            match budget {
+                0 => ControlFlow::Break(()),
                 _ => ControlFlow::Continue(()),
             }
         });
-        scanned.ok()?.break_value()?
+        found
     }
 }
 
