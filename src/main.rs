@@ -104,6 +104,7 @@ fn start_logging(verbose: u8) {
     tracing_subscriber::fmt()
         .with_max_level(level)
         .with_target(false)
+        .log_internal_errors(false)
         .with_writer(io::stderr)
         .init();
 }

@@ -159,21 +159,9 @@ impl Client {
 
     /// Makes a directory and those above it, as far as they are missing.
     pub async fn create_dir_all(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
-        let mut missing = Vec::new();
-        for dir in path.as_ref().ancestors() {
-            match self.directory(dir).await {
-                Err(error) if error.kind() == ErrorKind::NotFound => missing.push(dir),
-                Err(error) => return Err(error),
-                Ok(_) => break,
-            }
-        }
-        for dir in missing.into_iter().rev() {
-            if let Err(error) = self.create_dir(dir, mode).await {
-                // Someone else may have been quicker.
-                self.directory(dir).await.map_err(|_| error)?;
-            }
-        }
-        Ok(())
+        let path = path.as_ref();
+        let made = path::make_dirs(self.session(), path, mode).await;
+        made.map_err(self.at(path))
     }
 
     /// Makes a symlink at `path` that leads to `target`.

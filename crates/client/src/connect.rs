@@ -129,7 +129,12 @@ impl Server {
             transport,
             link: self.dialer.dial(transport, port, patience).await?,
         };
-        let checked = match timeout(patience, Fingerprint::take(&rdma.link, export)).await {
+        let checked = match timeout(
+            patience.max(ANSWER_TIMEOUT),
+            Fingerprint::take(&rdma.link, export),
+        )
+        .await
+        {
             Ok(Ok(found)) if expected.is_none_or(|tcp| tcp == found) => Ok(()),
             Ok(Err(Cause::Rpc(error))) if !matches!(error, flitfs_rpc::Error::Refused(_)) => {
                 Err(Cause::NoRdma(transport, error))
@@ -164,5 +169,7 @@ async fn addresses(url: &Url) -> Result<Vec<SocketAddr>, Cause> {
 
 /// What a transport that the server may not have can cost, when its packets just vanish.
 const GUESS_TIMEOUT: Duration = Duration::from_millis(400);
+/// What it can cost if it connects, and then answers no call.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// What an address can cost while there are others to try.
 const NEXT_ADDRESS_TIMEOUT: Duration = Duration::from_secs(2);

@@ -132,7 +132,7 @@ pub enum Cause {
     /// The server denies the operation to this user ID.
     #[error(
         "permission denied to uid {0}; check the owner and mode on the server{cure}",
-        cure = if *.0 == 0 { ", which usually takes root for another user" } else { ", or --uid and --gid" }
+        cure = if *.0 == 0 { ", which usually squashes root to nobody" } else { ", or --uid and --gid" }
     )]
     Denied(u32),
     /// The path leads out of this export, by itself or through a symlink.

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::Cause;
-use crate::v3::{Node, Session};
+use crate::v3::{Handle, Node, Session};
 
 /// Whether a symlink at the very end of a path is followed.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -34,13 +34,32 @@ pub(crate) async fn descend(
     path: &Path,
     follow: Follow,
 ) -> Result<Vec<Node>, Cause> {
+    walk(session, path, follow, None).await
+}
+
+/// Makes those directories of `path` that are missing, though none that a symlink leads to.
+pub(crate) async fn make_dirs(session: &Session, path: &Path, mode: u32) -> Result<(), Cause> {
+    let made = walk(session, &path.join("."), Follow::Yes, Some(mode)).await;
+    made.map(drop)
+}
+
+async fn walk(
+    session: &Session,
+    path: &Path,
+    follow: Follow,
+    mode_of_missing: Option<u32>,
+) -> Result<Vec<Node>, Cause> {
     let export: Vec<_> = names(session.export()).collect();
     let outside = || Cause::OutsideExport(session.export().into());
     let mut pending = Vec::new();
     push_steps(&mut pending, path);
     let (mut matched, mut nodes, mut links) = (0, Vec::<Node>::new(), 0);
+    // The steps at the bottom of the stack are the path's own, and the rest come from symlinks.
+    let mut own_steps = pending.len();
 
     while let Some(step) = pending.pop() {
+        let mode = mode_of_missing.filter(|_| pending.len() < own_steps);
+        own_steps = own_steps.min(pending.len());
         if nodes.last().is_some_and(|node| !node.metadata.is_dir()) {
             return Err(ErrorKind::NotADirectory.into());
         }
@@ -52,7 +71,7 @@ pub(crate) async fn descend(
             _ if matched < export.len() => return Err(outside()),
             name => {
                 let dir = nodes.last().map_or(session.root(), |dir| dir.handle);
-                let node = session.lookup(dir, OsStr::from_bytes(name)).await?;
+                let node = find_or_make(session, dir, OsStr::from_bytes(name), mode).await?;
                 if !node.metadata.is_symlink() || (pending.is_empty() && follow == Follow::No) {
                     nodes.push(node);
                     continue;
@@ -73,6 +92,27 @@ pub(crate) async fn descend(
         return Err(outside());
     }
     Ok(nodes)
+}
+
+/// Looks `name` up. Given a mode, it makes a directory if there is nothing.
+async fn find_or_make(
+    session: &Session,
+    dir: Handle,
+    name: &OsStr,
+    mode: Option<u32>,
+) -> Result<Node, Cause> {
+    match (session.lookup(dir, name).await, mode) {
+        (Err(cause), Some(mode)) if cause.kind() == ErrorKind::NotFound => {
+            match session.make_dir(dir, name, mode).await {
+                // Someone else was quicker.
+                Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
+                    session.lookup(dir, name).await
+                }
+                made => made,
+            }
+        }
+        (found, _) => found,
+    }
 }
 
 /// Puts the steps of `path` on a stack. A final slash demands a directory, as `/.` does.

@@ -91,11 +91,18 @@ async fn names_are_made_moved_and_removed() {
         let link = client.symlink_metadata("/a/link").await.unwrap();
         assert_eq!(link.file_type, FileType::Symlink);
 
+        client.create_dir_all("/a/link/d", 0o755).await.unwrap();
+        client.symlink("nowhere", "/a/dangling").await.unwrap();
+        client
+            .create_dir_all("/a/dangling/d", 0o755)
+            .await
+            .unwrap_err();
         client.create_new("/a/link/f", 0o600).await.unwrap();
         client.remove_all("/a/link/").await.unwrap_err();
         client.remove_all("/a/link").await.unwrap();
         client.rename("/a/c/f", "/g").await.unwrap();
         client.remove_all("/a").await.unwrap();
+        client.create_dir_all("/g", 0o755).await.unwrap_err();
         client.remove_file("/g").await.unwrap();
         assert!(client.read_dir("/").await.unwrap().next().await.is_none());
     })

@@ -1,14 +1,15 @@
 //! Where a copy goes, by the rules of cp(1), and whether it may.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::local::LocalEntry;
 use super::side::Source;
 use crate::path::{self, Follow};
 use crate::task::blocking;
-use crate::{Cause, Client, Error, Metadata, Result, escape};
+use crate::{Cause, Client, Error, FileType, Metadata, Result, escape};
 
 /// A path on this machine or on a server.
 #[derive(Clone, Debug)]
@@ -78,19 +79,25 @@ impl Location {
         }
     }
 
-    /// Whether this directory is `ancestor`, or lies below it.
-    async fn is_within(&self, ancestor: &Metadata) -> bool {
-        let (mut dir, mut previous) = (self.clone(), None);
-        for _ in 0..path::DEPTH_MAX {
-            // What cannot be seen from here is the end; the walk has a check of its own.
-            let id = dir.find(Follow::Yes).await.ok().flatten().map(|m| m.id());
-            if id.is_none() || id == previous || id == Some(ancestor.id()) {
-                return id == Some(ancestor.id());
-            }
-            previous = id;
-            dir.path.push("..");
+    /// This directory and those above it, as far as they can be seen.
+    async fn ancestry(&self) -> Result<Vec<(u64, u64)>> {
+        if let Some(client) = &self.client {
+            let top = client.metadata(client.export()).await?;
+            let below = path::descend(client.session(), &self.path, Follow::Yes).await;
+            let below = below.map_err(client.at(&self.path))?;
+            return Ok(below
+                .iter()
+                .map(|n| n.metadata.id())
+                .chain([top.id()])
+                .collect());
         }
-        false
+        let path = self.path.clone();
+        let found = blocking(move || {
+            let path = path.canonicalize()?;
+            let visible = path.ancestors().flat_map(Path::metadata);
+            io::Result::Ok(visible.map(|dir| (dir.dev(), dir.ino())).collect())
+        });
+        found.await.map_err(|error| self.error(error))
     }
 
     /// Whether this is a link such as `/dev/stdout`, which stands for an open file.
@@ -145,7 +152,7 @@ impl Plan {
             if existing.is_some_and(|existing| ids.contains(&Some(existing.id()))) {
                 return Err(source.error(Cause::OntoItself));
             }
-            if what.is_dir() && self.dir.is_within(what).await {
+            if what.is_dir() && self.dir.ancestry().await?.contains(&what.id()) {
                 return Err(source.error(Cause::IntoItself));
             }
         }
@@ -156,7 +163,7 @@ impl Plan {
                 Err(target.error(Cause::NotRegular(other.file_type)))
             }
             Some(_) if target.is_descriptor_link().await => {
-                Err(target.error(Cause::NotRegular(crate::FileType::Symlink)))
+                Err(target.error(Cause::NotRegular(FileType::Symlink)))
             }
             _ => Ok(()),
         }
