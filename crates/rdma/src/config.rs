@@ -9,6 +9,8 @@ use std::time::Duration;
 pub enum Provider {
     /// RoCEv2 in software, over a UDP socket.
     Roce,
+    /// iWARP in software, over a TCP socket.
+    Iwarp,
 }
 
 impl Provider {
@@ -16,6 +18,7 @@ impl Provider {
     pub fn name(self) -> &'static str {
         match self {
             Self::Roce => "roce",
+            Self::Iwarp => "iwarp",
         }
     }
 }
@@ -29,15 +32,15 @@ impl fmt::Display for Provider {
 /// Settings of a connection, or of every connection that a listener accepts.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The UDP port that a listener binds (0 for any free one), or the server's when connecting.
+    /// The UDP port that a RoCE listener binds (0 for any free one), or the server's when connecting.
     pub udp_port: u16,
     /// The longest Send that this end can receive.
     pub receive_bytes: usize,
-    /// How many received messages may wait to be taken before the peer is told "not ready".
+    /// How many received messages may wait to be taken before the peer has to wait.
     pub receive_depth: usize,
     /// How long to wait for a server's answer.
     pub connect_timeout: Duration,
-    /// How often the peer may repeat a Send that found this end not ready: 0 to 6, or 7 for ever.
+    /// How often a RoCE peer may repeat a Send that found this end not ready: 0 to 6, or 7 for ever.
     pub rnr_retry: u8,
     /// How long a peer may stay silent, when asked for an answer, before it counts as gone.
     pub peer_timeout: Duration,

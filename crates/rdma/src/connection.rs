@@ -38,6 +38,7 @@ impl Connection {
     ) -> Result<Self, Error> {
         match provider {
             Provider::Roce => crate::roce::connect(addr, config, private_data).await,
+            Provider::Iwarp => crate::iwarp::connect(addr, config, private_data).await,
         }
     }
 

@@ -29,6 +29,29 @@ pub enum Error {
         /// The peer's UDP address.
         addr: SocketAddr,
     },
+    /// The peer's host says that nothing listens on the TCP port.
+    #[error("nothing listens for iWARP on TCP {addr}")]
+    TcpRefused {
+        /// The peer's TCP address.
+        addr: SocketAddr,
+    },
+    /// What listens on the TCP port hangs up on an MPA request, or answers with something else.
+    #[error("what listens on TCP {addr} does not answer as iWARP does")]
+    NotIwarp {
+        /// The peer's TCP address.
+        addr: SocketAddr,
+    },
+    /// The peer's MPA reply insists on more RDMA Reads at once than we can hold.
+    #[error("the peer insists on {wanted} RDMA Reads at once, but only {max} are possible")]
+    TooManyReads {
+        /// The peer's ORD.
+        wanted: u16,
+        /// Our IRD.
+        max: u16,
+    },
+    /// The peer's MPA reply asks for a ready-to-receive message, but names no kind.
+    #[error("the peer takes no kind of ready-to-receive message")]
+    NoReadyToReceive,
     /// No answer came to a connection request.
     #[error("no answer to a connection request in {after:.1?}")]
     ConnectTimeout {
@@ -97,6 +120,9 @@ pub enum Status {
     /// The peer's packets were of a wrong kind or length, or in a wrong order.
     #[error("the peer sent an invalid request")]
     InvalidRequest,
+    /// An iWARP frame was damaged in a way that TCP's checksum missed.
+    #[error("data from the peer was damaged on the way (its CRC is wrong)")]
+    BadCrc,
     /// The peer's response does not fit our request.
     #[error("the peer's response does not fit the request")]
     BadResponse,

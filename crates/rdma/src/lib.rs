@@ -15,11 +15,17 @@
 //! # Ok::<_, flitfs_rdma::Error>(()) }).unwrap();
 //! ```
 
+pub mod capture;
+
+mod addr;
 mod config;
 mod connection;
 mod error;
+mod gather;
 mod ib;
+mod iwarp;
 mod listener;
+mod memory;
 mod pair;
 mod pool;
 mod random;

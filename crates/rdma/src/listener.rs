@@ -35,6 +35,7 @@ impl Listener {
         };
         match provider {
             Provider::Roce => crate::roce::listen(addr, config, loops),
+            Provider::Iwarp => crate::iwarp::listen(addr, config, loops),
         }
     }
 
@@ -118,10 +119,19 @@ impl fmt::Debug for Request {
 }
 
 /// The sockets under a connection, by which the kernel can tell who owns a local peer.
+///
+/// An IPv4 address is never given in its IPv6-mapped form.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Origin {
-    /// UDP sockets. An IPv4 address is never given in its IPv6-mapped form.
+    /// A TCP connection.
+    Tcp {
+        /// Our end.
+        local: SocketAddr,
+        /// The peer's.
+        peer: SocketAddr,
+    },
+    /// UDP sockets.
     Udp {
         /// Where the request arrived.
         local: SocketAddr,

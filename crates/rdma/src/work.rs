@@ -4,6 +4,7 @@ use std::ops::Deref;
 
 use bytes::Bytes;
 
+use crate::error::Status;
 use crate::pool::Buffer;
 
 /// The capability to reach one exposed region over one connection: an R_Key, or STag.
@@ -57,7 +58,8 @@ pub enum Completion {
         /// The key that the peer invalidated with it. The region still has to be revoked.
         invalidated: Option<Key>,
     },
-    /// The peer acknowledged a Send, and with it every earlier RDMA Write.
+    /// A Send's memory is free, and that of every earlier RDMA Write. On iWARP this means that TCP
+    /// has taken the bytes, and elsewhere that the peer has acknowledged them.
     Sent {
         /// As posted.
         id: u64,
@@ -101,6 +103,28 @@ pub(crate) enum Work {
     },
 }
 
+/// The length of a Send or Write that has `room` bytes to go to.
+pub(crate) fn message_len(data: &[u8], room: u32) -> Result<u32, Status> {
+    let fits = |&len: &u32| len <= room.min(MESSAGE_BYTES_MAX);
+    u32::try_from(data.len())
+        .ok()
+        .filter(fits)
+        .ok_or(Status::LocalLength)
+}
+
+/// Checks that each part of a Read lies within its buffer.
+pub(crate) fn check_parts(into: &[u8], parts: &[(usize, Segment)]) -> Result<(), Status> {
+    let fits = |&(offset, part): &(usize, Segment)| {
+        into.get(offset..)
+            .is_some_and(|room| part.len as usize <= room.len())
+    };
+    parts
+        .iter()
+        .all(fits)
+        .then_some(())
+        .ok_or(Status::LocalLength)
+}
+
 /// Memory to expose, with the one right that the peer gets to it.
 #[derive(Debug)]
 pub(crate) enum Memory {
@@ -118,3 +142,5 @@ impl Deref for Memory {
         }
     }
 }
+
+const MESSAGE_BYTES_MAX: u32 = 1 << 31;

@@ -1,59 +1,161 @@
-//! The connection API, on the in-process pair and on RoCE over loopback.
+//! The conformance suite: what the connection API promises, checked on every provider.
 
-use std::net::{SocketAddr, UdpSocket};
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::thread;
 use std::time::Duration;
 
 use bytes::Bytes;
 use flitfs_rdma::{
-    Completion, Config, Connection, Error, Key, Listener, Origin, Provider, RejectReason, Status,
+    Buffer, Completion, Config, Connection, Error, Key, Listener, Origin, Provider, RejectReason,
+    Segment, Status,
 };
 use tokio::runtime::{Builder, Handle};
 
+/// Runs groups of the functions below as the tests of one subject.
+macro_rules! suite {
+    ($name:ident, $subject:expr, $($group:ident),+) => {
+        mod $name {
+            use super::*;
+            $(suite!(@$group $subject);)+
+        }
+    };
+    (@connections $subject:expr) => {
+        suite! { @tests $subject;
+            each_end_gets_the_others_private_data
+            the_server_may_speak_first
+            sends_beyond_the_receive_depth_wait_for_the_receiver
+            a_send_longer_than_the_receive_buffer_ends_the_connection
+            a_write_is_in_place_when_the_send_after_it_arrives
+            a_read_gathers_its_parts
+            both_ends_can_read_and_write_at_once
+            a_key_is_no_good_on_another_connection
+            a_region_is_reachable_only_as_exposed
+            work_that_does_not_fit_its_memory_ends_the_connection
+            what_was_sent_before_closing_or_dropping_arrives_before_the_end
+        }
+    };
+    (@listeners $subject:expr) => {
+        suite! { @tests $subject;
+            a_wildcard_listener_answers_from_the_address_that_was_asked
+            many_connections_on_many_loops_outlive_their_listener
+            a_port_is_free_as_soon_as_the_listener_and_its_connections_are_gone
+            a_failure_to_connect_names_its_cause
+            a_runtime_that_shuts_down_ends_its_connections
+        }
+    };
+    (@tests $subject:expr; $($test:ident)+) => {$(
+        #[tokio::test]
+        async fn $test() {
+            super::$test($subject).await;
+        }
+    )+};
+}
+
+suite!(pair, Subject::Pair, connections);
+suite!(
+    roce_ipv4,
+    Subject::At(Provider::Roce, "127.0.0.1"),
+    connections,
+    listeners
+);
+suite!(
+    roce_ipv6,
+    Subject::At(Provider::Roce, "::1"),
+    connections,
+    listeners
+);
+suite!(
+    iwarp_ipv4,
+    Subject::At(Provider::Iwarp, "127.0.0.1"),
+    connections,
+    listeners
+);
+suite!(
+    iwarp_ipv6,
+    Subject::At(Provider::Iwarp, "::1"),
+    connections,
+    listeners
+);
+
+/// What is under test.
+#[derive(Clone, Copy)]
+enum Subject {
+    Pair,
+    At(Provider, &'static str),
+}
+
+impl Subject {
+    /// The client's end, then the server's. Their listener is gone.
+    async fn connect(self) -> (Connection, Connection) {
+        match self {
+            Self::Pair => Connection::pair(&config(), b"client", b"server"),
+            Self::At(..) => self.listen(2).connect().await,
+        }
+    }
+
+    fn listen(self, loops: usize) -> Server {
+        let Self::At(provider, ip) = self else {
+            panic!("a pair has no listener")
+        };
+        let addr = SocketAddr::new(ip.parse().unwrap(), 0);
+        let config = config();
+        Client {
+            provider,
+            addr,
+            config,
+        }
+        .listen(loops)
+        .unwrap()
+    }
+}
+
 struct Server {
     listener: Listener,
-    config: Config,
+    client: Client,
 }
 
 impl Server {
-    fn new(ip: &str, loops: usize) -> Self {
-        let mut config = Config {
-            udp_port: 0,
-            receive_depth: 4,
-            connect_timeout: PATIENCE,
-            ..Config::default()
-        };
-        let loops = vec![Handle::current(); loops];
-        let listener = Listener::bind(Provider::Roce, service(ip), &config, &loops).unwrap();
-        config.udp_port = listener.udp_port().unwrap();
-        Self { listener, config }
+    async fn connect(&mut self) -> (Connection, Connection) {
+        let accept = async { self.listener.accept().await?.accept(b"server") };
+        tokio::try_join!(self.client.connect(b"client"), accept).unwrap()
+    }
+}
+
+/// How to reach a server.
+#[derive(Clone)]
+struct Client {
+    provider: Provider,
+    addr: SocketAddr,
+    config: Config,
+}
+
+impl Client {
+    async fn connect(&self, private_data: &[u8]) -> Result<Connection, Error> {
+        Connection::connect(self.provider, self.addr, &self.config, private_data).await
     }
 
-    /// The client's end, then the server's.
-    async fn connect(&mut self, ip: &str) -> (Connection, Connection) {
-        let connect = Connection::connect(Provider::Roce, service(ip), &self.config, b"client");
-        let accept = async { self.listener.accept().await?.accept(b"server") };
-        tokio::try_join!(connect, accept).unwrap()
+    /// Starts the server that this client would reach.
+    fn listen(&self, loops: usize) -> Result<Server, Error> {
+        let loops = vec![Handle::current(); loops];
+        let listener = Listener::bind(self.provider, self.addr, &self.config, &loops)?;
+        let mut client = self.clone();
+        client.addr = listener.local_addr();
+        client.config.udp_port = listener.udp_port().unwrap_or(0);
+        Ok(Server { listener, client })
+    }
+}
+
+fn config() -> Config {
+    Config {
+        udp_port: 0,
+        receive_depth: 4,
+        connect_timeout: PATIENCE,
+        ..Config::default()
     }
 }
 
 const PATIENCE: Duration = Duration::from_secs(20);
-
-fn service(ip: &str) -> SocketAddr {
-    SocketAddr::new(ip.parse().unwrap(), 20049)
-}
-
-/// One connection of each kind. Their listeners are gone.
-async fn every_kind() -> [(Connection, Connection); 3] {
-    let config = Config {
-        receive_depth: 4,
-        ..Config::default()
-    };
-    [
-        Connection::pair(&config, b"client", b"server"),
-        Server::new("127.0.0.1", 1).connect("127.0.0.1").await,
-        Server::new("::1", 2).connect("::1").await,
-    ]
-}
 
 /// The next completion that is not a `Sent`.
 async fn next(connection: &mut Connection) -> Result<Completion, Error> {
@@ -88,147 +190,220 @@ fn pattern(len: usize) -> Bytes {
     data.into()
 }
 
-#[tokio::test]
-async fn each_end_gets_the_others_private_data() {
-    for (client, server) in every_kind().await {
-        assert!(client.peer_private_data().starts_with(b"server"));
-        assert!(server.peer_private_data().starts_with(b"client"));
+async fn assert_fails(connection: &mut Connection, expected: Status) {
+    match next(connection).await {
+        Err(Error::Failed(status)) => assert_eq!(status, expected),
+        other => panic!("{other:?}"),
     }
 }
 
-#[tokio::test]
-async fn sends_beyond_the_receive_depth_wait_for_the_receiver() {
-    for (mut a, mut b) in every_kind().await {
-        let lengths = (0..20).chain(4090..=4096);
-        lengths
-            .clone()
-            .for_each(|len| a.send(len as u64, pattern(len), None));
-        for len in lengths.clone() {
-            assert_eq!(received(&mut b).await, (pattern(len), None));
-        }
-        for len in lengths {
-            assert!(
-                matches!(a.completion().await, Ok(Completion::Sent { id }) if id == len as u64)
-            );
-        }
+async fn revoke(connection: &mut Connection, key: Key) -> Option<Buffer> {
+    connection.revoke(2, key);
+    match next(connection).await {
+        Ok(Completion::Revoked { id: 2, buffer }) => buffer,
+        other => panic!("{other:?}"),
     }
 }
 
-#[tokio::test]
-async fn a_write_is_in_place_when_the_send_after_it_arrives() {
-    for (mut a, mut b) in every_kind().await {
-        for len in [0, 1, 4095, 4096, 4097, 8192, 70_001, 5 << 20] {
-            let segment = b.expose_writable(b.pool().take(len)).unwrap();
-            a.write(pattern(len), segment);
-            a.send(1, "done".into(), Some(segment.key));
-            assert_eq!(received(&mut b).await.1, Some(segment.key));
-            b.revoke(2, segment.key);
-            let Ok(Completion::Revoked {
-                id: 2,
-                buffer: Some(buffer),
-            }) = next(&mut b).await
-            else {
-                panic!()
-            };
-            assert!(*buffer == pattern(len), "{len} bytes");
-        }
+async fn each_end_gets_the_others_private_data(subject: Subject) {
+    let (client, server) = subject.connect().await;
+    assert!(client.peer_private_data().starts_with(b"server"));
+    assert!(server.peer_private_data().starts_with(b"client"));
+}
+
+async fn the_server_may_speak_first(subject: Subject) {
+    let (mut client, mut server) = subject.connect().await;
+    assert_alive(&mut server, &mut client).await;
+}
+
+async fn sends_beyond_the_receive_depth_wait_for_the_receiver(subject: Subject) {
+    let (mut a, mut b) = subject.connect().await;
+    let lengths = (0..20).chain(4090..=4096);
+    for len in lengths.clone() {
+        a.send(len as u64, pattern(len), None);
+    }
+    for len in lengths.clone() {
+        assert_eq!(received(&mut b).await, (pattern(len), None));
+    }
+    for len in lengths {
+        assert!(matches!(a.completion().await, Ok(Completion::Sent { id }) if id == len as u64));
     }
 }
 
-#[tokio::test]
-async fn a_read_gathers_its_parts() {
-    for (mut a, mut b) in every_kind().await {
-        let sources = [3, 0, 4096, 3 << 20, 70_001].map(pattern);
-        let (mut parts, mut len) = (Vec::new(), 0);
-        for source in &sources {
-            parts.push((len, a.expose_readable(source.clone()).unwrap()));
-            len += source.len();
-        }
-        b.read(7, b.pool().take(len), parts);
-        let Ok(Completion::Read { id: 7, buffer }) = next(&mut b).await else {
-            panic!()
-        };
-        assert!(*buffer == sources.concat());
+async fn a_send_longer_than_the_receive_buffer_ends_the_connection(subject: Subject) {
+    let (mut a, mut b) = subject.connect().await;
+    a.send(1, pattern(config().receive_bytes + 1), None);
+    assert_fails(&mut b, Status::ReceiveTooLong).await;
+    assert_fails(&mut a, Status::RemoteInvalidRequest).await;
+}
+
+async fn a_write_is_in_place_when_the_send_after_it_arrives(subject: Subject) {
+    let (mut a, mut b) = subject.connect().await;
+    for len in [0, 1, 4095, 4096, 4097, 8192, 70_001, 5 << 20] {
+        let segment = b.expose_writable(b.pool().take(len)).unwrap();
+        a.write(pattern(len), segment);
+        a.send(1, "done".into(), Some(segment.key));
+        assert_eq!(received(&mut b).await.1, Some(segment.key));
+        let buffer = revoke(&mut b, segment.key).await.unwrap();
+        assert!(*buffer == pattern(len), "{len} bytes");
     }
 }
 
-#[tokio::test]
-async fn a_key_is_no_good_on_another_connection() {
-    let mut server = Server::new("127.0.0.1", 1);
-    let (mut owner, mut owner_peer) = server.connect("127.0.0.1").await;
+async fn a_read_gathers_its_parts(subject: Subject) {
+    let (mut a, mut b) = subject.connect().await;
+    // More parts than either end lets be outstanding.
+    let lengths = [3, 0, 4096, 3 << 20, 70_001].into_iter().chain(1..200);
+    let sources = Vec::from_iter(lengths.map(pattern));
+    let (mut parts, mut len) = (Vec::new(), 0);
+    for source in &sources {
+        parts.push((len, a.expose_readable(source.clone()).unwrap()));
+        len += source.len();
+    }
+    b.read(7, b.pool().take(len), parts);
+    b.read(8, b.pool().take(0), Vec::new());
+    let Ok(Completion::Read { id: 7, buffer }) = next(&mut b).await else {
+        panic!()
+    };
+    assert!(*buffer == sources.concat());
+    assert!(matches!(
+        next(&mut b).await,
+        Ok(Completion::Read { id: 8, .. })
+    ));
+}
+
+async fn both_ends_can_read_and_write_at_once(subject: Subject) {
+    let data = pattern(6 << 20);
+    let (mut a, mut b) = subject.connect().await;
+    let expose = |end: &mut Connection| {
+        let source = end.expose_readable(data.clone()).unwrap();
+        (
+            source,
+            end.expose_writable(end.pool().take(data.len())).unwrap(),
+        )
+    };
+    let (of_a, of_b) = (expose(&mut a), expose(&mut b));
+    for (end, (source, sink)) in [(&mut a, of_b), (&mut b, of_a)] {
+        end.write(data.clone(), sink);
+        end.read(1, end.pool().take(data.len()), vec![(0, source)]);
+    }
+    for end in [&mut a, &mut b] {
+        assert!(matches!(next(end).await, Ok(Completion::Read { buffer, .. }) if *buffer == data));
+    }
+    for (end, (_, sink)) in [(&mut a, of_a), (&mut b, of_b)] {
+        assert!(*revoke(end, sink.key).await.unwrap() == data);
+    }
+}
+
+async fn a_key_is_no_good_on_another_connection(subject: Subject) {
+    let [(mut owner, mut owner_peer), (mut a, mut b)] = match subject {
+        Subject::Pair => [subject.connect().await, subject.connect().await],
+        Subject::At(..) => {
+            let mut server = subject.listen(1);
+            [server.connect().await, server.connect().await]
+        }
+    };
     let segment = owner_peer.expose_readable("secret".into()).unwrap();
-    for (mut a, mut b) in every_kind()
-        .await
-        .into_iter()
-        .chain([server.connect("127.0.0.1").await])
-    {
-        a.read(1, a.pool().take(6), vec![(0, segment)]);
-        assert!(matches!(
-            next(&mut a).await,
-            Err(Error::Failed(Status::RemoteAccess))
-        ));
-        assert!(matches!(
-            next(&mut b).await,
-            Err(Error::Failed(Status::LocalAccess))
-        ));
-    }
+    a.read(1, a.pool().take(6), vec![(0, segment)]);
+    assert_fails(&mut a, Status::RemoteAccess).await;
+    assert_fails(&mut b, Status::LocalAccess).await;
     assert_alive(&mut owner, &mut owner_peer).await;
 }
 
-#[tokio::test]
-async fn what_was_sent_before_closing_or_dropping_arrives_before_the_end() {
-    for is_orderly in [true, false] {
-        for (mut a, mut b) in every_kind().await {
-            let len = if is_orderly { 200_000 } else { 100 };
-            let segment = b.expose_writable(b.pool().take(len)).unwrap();
-            a.write(pattern(len), segment);
-            a.send(1, "goodbye".into(), None);
-            if is_orderly {
-                a.close().await
-            } else {
-                drop(a)
+async fn a_region_is_reachable_only_as_exposed(subject: Subject) {
+    for fault in ["read", "write", "beyond", "revoked", "invalidated"] {
+        let (mut a, mut b) = subject.connect().await;
+        let readable = b.expose_readable("original".into()).unwrap();
+        let writable = b.expose_writable(b.pool().copy_from(b"original")).unwrap();
+        let addr = writable.addr + 1;
+        match fault {
+            "read" => a.read(1, a.pool().take(8), vec![(0, writable)]),
+            "write" => a.write("replaced".into(), readable),
+            "beyond" => a.write("replaced".into(), Segment { addr, ..writable }),
+            "revoked" => {
+                assert!(revoke(&mut b, readable.key).await.is_none());
+                a.read(1, a.pool().take(8), vec![(0, readable)]);
             }
-            assert_eq!(received(&mut b).await.0, "goodbye");
-            b.revoke(2, segment.key);
-            assert!(
-                matches!(next(&mut b).await, Ok(Completion::Revoked { buffer: Some(buffer), .. }) if *buffer == pattern(len))
-            );
-            assert!(matches!(next(&mut b).await, Err(Error::Disconnected)));
+            _ => {
+                a.send(1, "done".into(), Some(writable.key));
+                received(&mut b).await;
+                a.write("replaced".into(), writable);
+            }
         }
+        assert_fails(&mut a, Status::RemoteAccess).await;
+        assert_fails(&mut b, Status::LocalAccess).await;
+        assert_eq!(*revoke(&mut b, writable.key).await.unwrap(), *b"original");
     }
 }
 
-#[tokio::test]
-async fn a_wildcard_listener_answers_from_the_address_that_was_asked() {
-    for (wildcard, ip) in [("0.0.0.0", "127.0.0.3"), ("::", "127.0.0.3"), ("::", "::1")] {
+async fn work_that_does_not_fit_its_memory_ends_the_connection(subject: Subject) {
+    for is_read in [true, false] {
+        let (mut a, mut b) = subject.connect().await;
+        let segment = b.expose_writable(b.pool().take(4)).unwrap();
+        match is_read {
+            true => a.read(1, a.pool().take(4), vec![(1, segment)]),
+            false => a.write("five!".into(), segment),
+        }
+        assert_fails(&mut a, Status::LocalLength).await;
+        assert!(next(&mut b).await.is_err());
+    }
+}
+
+async fn what_was_sent_before_closing_or_dropping_arrives_before_the_end(subject: Subject) {
+    for is_orderly in [true, false] {
+        let (mut a, mut b) = subject.connect().await;
+        let len = if is_orderly { 1 << 20 } else { 100 };
+        let segment = b.expose_writable(b.pool().take(len)).unwrap();
+        a.write(pattern(len), segment);
+        a.send(1, "goodbye".into(), None);
+        if is_orderly {
+            a.close().await
+        } else {
+            drop(a)
+        }
+        assert_eq!(received(&mut b).await.0, "goodbye");
+        assert!(*revoke(&mut b, segment.key).await.unwrap() == pattern(len));
+        assert!(matches!(next(&mut b).await, Err(Error::Disconnected)));
+    }
+}
+
+async fn a_wildcard_listener_answers_from_the_address_that_was_asked(subject: Subject) {
+    let Subject::At(provider, ip) = subject else {
+        unreachable!()
+    };
+    let cases: &[_] = match ip.parse().unwrap() {
+        IpAddr::V4(_) => &[("0.0.0.0", "127.0.0.3"), ("::", "127.0.0.3")],
+        IpAddr::V6(_) => &[("::", ip)],
+    };
+    for (wildcard, ip) in cases {
         let Server {
             mut listener,
-            config,
-        } = Server::new(wildcard, 2);
-        let connect = Connection::connect(Provider::Roce, service(ip), &config, b"");
+            mut client,
+        } = Subject::At(provider, wildcard).listen(2);
+        client.addr.set_ip(ip.parse().unwrap());
         let accept = async {
             let request = listener.accept().await?;
-            let Origin::Udp { local, peer } = request.origin() else {
-                panic!()
+            let (port, local, peer) = match request.origin() {
+                Origin::Udp { local, peer } => (client.config.udp_port, local, peer),
+                Origin::Tcp { local, peer } => (client.addr.port(), local, peer),
+                other => panic!("{other:?}"),
             };
-            assert_eq!(local, SocketAddr::new(service(ip).ip(), config.udp_port));
+            assert_eq!(local, SocketAddr::new(client.addr.ip(), port));
             assert_eq!(
                 (peer, peer.is_ipv4()),
                 (request.peer_addr(), local.is_ipv4())
             );
             request.accept(b"")
         };
-        let (mut a, mut b) = tokio::try_join!(connect, accept).unwrap();
+        let (mut a, mut b) = tokio::try_join!(client.connect(b""), accept).unwrap();
         assert_alive(&mut a, &mut b).await;
     }
 }
 
-#[tokio::test]
-async fn many_clients_are_steered_to_their_own_loops() {
-    let mut server = Server::new("127.0.0.1", 3);
+async fn many_connections_on_many_loops_outlive_their_listener(subject: Subject) {
+    let mut server = subject.listen(3);
     let mut connections = Vec::new();
     for _ in 0..24 {
-        connections.push(server.connect("127.0.0.1").await);
+        connections.push(server.connect().await);
     }
     drop(server);
     for (mut a, mut b) in connections {
@@ -236,85 +411,84 @@ async fn many_clients_are_steered_to_their_own_loops() {
     }
 }
 
-#[tokio::test]
-async fn a_port_is_taken_until_the_listener_and_its_connections_are_gone() {
-    let mut server = Server::new("127.0.0.1", 2);
-    let (client, accepted) = server.connect("127.0.0.1").await;
-    let Server { listener, config } = server;
-    let loops = [Handle::current(), Handle::current()];
-    let bind = || Listener::bind(Provider::Roce, service("127.0.0.1"), &config, &loops);
-    assert!(matches!(bind(), Err(Error::UdpPortTaken { .. })));
+async fn a_port_is_free_as_soon_as_the_listener_and_its_connections_are_gone(subject: Subject) {
+    let mut server = subject.listen(2);
+    let (connected, accepted) = server.connect().await;
+    let Server { listener, client } = server;
+    let is_taken = || match client.listen(2) {
+        Err(Error::Io(error)) => error.kind() == ErrorKind::AddrInUse,
+        other => matches!(other, Err(Error::UdpPortTaken { .. })),
+    };
+    assert!(is_taken());
     drop(listener);
-    assert!(matches!(bind(), Err(Error::UdpPortTaken { .. })));
-
-    client.close().await;
-    UdpSocket::bind(accepted.peer_addr()).unwrap();
+    // RoCE's connections share their listener's socket.
+    let is_roce = client.provider == Provider::Roce;
+    assert!(!is_roce || is_taken());
+    connected.close().await;
+    assert!(!is_roce || UdpSocket::bind(accepted.peer_addr()).is_ok());
     drop(accepted);
-    let (mut a, mut b) = Server {
-        listener: bind().unwrap(),
-        config,
-    }
-    .connect("127.0.0.1")
-    .await;
+    let (mut a, mut b) = client.listen(2).unwrap().connect().await;
     assert_alive(&mut a, &mut b).await;
 }
 
-#[tokio::test]
-async fn a_failure_to_connect_names_its_cause() {
-    for ip in ["127.0.0.1", "::1"] {
-        let Server {
-            mut listener,
-            config,
-        } = Server::new(ip, 2);
-        let connect = async |addr, config, data| {
-            Connection::connect(Provider::Roce, addr, config, data)
-                .await
-                .unwrap_err()
-        };
+async fn a_failure_to_connect_names_its_cause(subject: Subject) {
+    let Server {
+        mut listener,
+        client,
+    } = subject.listen(2);
+    let fail = async |client: &Client, data| client.connect(data).await.unwrap_err();
+    let reject = async { listener.accept().await.unwrap().reject() };
+    let (error, ()) = tokio::join!(fail(&client, b""), reject);
+    assert!(
+        matches!(error, Error::Rejected(RejectReason::REFUSED)),
+        "{error}"
+    );
 
-        let (error, ()) = tokio::join!(connect(service(ip), &config, b""), async {
-            listener.accept().await.unwrap().reject()
-        });
-        assert!(
-            matches!(error, Error::Rejected(RejectReason::REFUSED)),
-            "{error}"
-        );
-        let error = connect(SocketAddr::new(service(ip).ip(), 1), &config, b"").await;
-        assert_eq!(
-            error.to_string(),
-            "connection rejected: nothing listens on that RDMA port"
-        );
-        let error = connect(service(ip), &config, &[0; 57]).await;
-        assert!(
-            matches!(error, Error::PrivateDataTooLong { len: 57, max: 56 }),
-            "{error}"
-        );
-        let hasty = Config {
-            connect_timeout: Duration::from_millis(30),
-            ..config.clone()
-        };
-        let error = connect(service(ip), &hasty, b"").await;
-        assert!(matches!(error, Error::ConnectTimeout { .. }), "{error}");
-        drop(listener);
-        let error = connect(service(ip), &config, b"").await;
-        assert!(matches!(error, Error::Refused { .. }), "{error}");
+    let Error::PrivateDataTooLong { len: 600, max } = fail(&client, &[0; 600]).await else {
+        panic!()
+    };
+    assert_eq!(
+        max,
+        if client.provider == Provider::Iwarp {
+            508
+        } else {
+            56
+        }
+    );
+
+    let mut other = client.clone();
+    other.config.connect_timeout = Duration::from_millis(30);
+    let error = fail(&other, b"").await;
+    assert!(matches!(error, Error::ConnectTimeout { .. }), "{error}");
+    if client.provider == Provider::Roce {
+        other = client.clone();
+        other.addr.set_port(1);
+        let expected = "connection rejected: nothing listens on that RDMA port";
+        assert_eq!(fail(&other, b"").await.to_string(), expected);
     }
+
+    drop(listener);
+    let error = fail(&client, b"").await;
+    assert!(
+        matches!(error, Error::Refused { .. } | Error::TcpRefused { .. }),
+        "{error}"
+    );
 }
 
-#[test]
-fn a_runtime_that_shuts_down_ends_its_connections() {
-    let runtime = || Builder::new_current_thread().enable_all().build().unwrap();
-    let (mut server, (mut a, mut b)) = runtime().block_on(async {
-        let mut server = Server::new("127.0.0.1", 1);
-        let ends = server.connect("127.0.0.1").await;
-        (server, ends)
-    });
-    runtime().block_on(async {
-        assert!(matches!(next(&mut a).await, Err(Error::LoopStopped)));
-        assert!(matches!(next(&mut b).await, Err(Error::LoopStopped)));
-        assert!(matches!(
-            server.listener.accept().await,
-            Err(Error::LoopStopped)
-        ));
-    });
+async fn a_runtime_that_shuts_down_ends_its_connections(subject: Subject) {
+    let on_another_runtime = move || {
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            let mut server = subject.listen(1);
+            let ends = server.connect().await;
+            (server, ends)
+        })
+    };
+    let (mut server, (mut a, mut b)) = thread::spawn(on_another_runtime).join().unwrap();
+    assert!(matches!(next(&mut a).await, Err(Error::LoopStopped)));
+    assert!(matches!(next(&mut b).await, Err(Error::LoopStopped)));
+    assert!(matches!(
+        server.listener.accept().await,
+        Err(Error::LoopStopped)
+    ));
 }

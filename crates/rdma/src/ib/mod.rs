@@ -4,7 +4,6 @@
 //! through `poll_*`. The same code therefore runs on sockets and on a simulated link.
 
 pub(crate) mod cm;
-mod memory;
 pub(crate) mod packet;
 pub(crate) mod rc;
 #[cfg(test)]

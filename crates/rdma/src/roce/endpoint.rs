@@ -19,6 +19,7 @@ use super::outbox::{Bounce, Outbox};
 use super::share::Shares;
 use super::socket::Inbox;
 use super::{Path, frame};
+use crate::capture;
 use crate::config::Config;
 use crate::error::RejectReason;
 use crate::ib::cm::message::{Body, Message, Rejected};
@@ -218,6 +219,7 @@ impl Endpoint {
         let now = Instant::now();
         for (path, datagrams) in inbox.trains(port) {
             for (segment, datagram) in (0..=u16::MAX).zip(datagrams) {
+                capture::datagram(path.source, path.destination, segment, datagram);
                 match frame::parse(&path, segment, datagram) {
                     Ok(packet) => self.handle_packet(&path, &packet, now),
                     Err(error) => {

@@ -15,6 +15,7 @@ use bytes::BufMut;
 use crc32fast::Hasher;
 
 use super::Path;
+use crate::addr::to_ipv6;
 use crate::ib::packet::BTH_BYTES;
 
 pub(super) const BYTES: usize = 4;
@@ -42,8 +43,8 @@ pub(super) fn compute(path: &Path, ip_id: u16, parts: &[&[u8]]) -> u32 {
             out.put_u32(0x6FFF_FFFF);
             out.put_u16(udp_len);
             out.put_slice(&[PROTOCOL_UDP, !0]);
-            out.put_slice(&super::socket::to_ipv6(source).octets());
-            out.put_slice(&super::socket::to_ipv6(destination).octets());
+            out.put_slice(&to_ipv6(source).octets());
+            out.put_slice(&to_ipv6(destination).octets());
         }
     }
     out.put_u16(path.source.port());

@@ -14,6 +14,7 @@ use super::endpoint::{Endpoint, Shared};
 use super::handle::Handle;
 use super::socket::{self, Socket};
 use super::spin::Spin;
+use crate::addr::canonical;
 use crate::config::Config;
 use crate::error::{Error, RejectReason};
 use crate::ib::cm::message::{Message, Offer, Route};
@@ -26,7 +27,7 @@ pub(crate) fn listen(
     config: &Config,
     loops: &[runtime::Handle],
 ) -> Result<Listener, Error> {
-    let mut udp_addr = socket::canonical(addr);
+    let mut udp_addr = canonical(addr);
     udp_addr.set_port(config.udp_port);
     let sockets = Socket::bind(udp_addr, loops.len()).map_err(|error| match error.kind() {
         io::ErrorKind::AddrInUse => Error::UdpPortTaken { addr: udp_addr },

@@ -13,6 +13,8 @@ use bytes::Bytes;
 use super::socket::Socket;
 use super::sys::{self, Departure};
 use super::{Path, icrc};
+use crate::capture;
+use crate::gather::{Part, flatten, slices};
 use crate::ib::packet::Packet;
 
 pub(super) struct Outbox {
@@ -25,11 +27,6 @@ pub(super) struct Outbox {
     /// How many of them have left.
     sent: usize,
     segments_max: usize,
-}
-
-enum Part {
-    Copied(Range<usize>),
-    Shared(Bytes),
 }
 
 struct Train {
@@ -136,7 +133,13 @@ impl Outbox {
                     .iter()
                     .map(|train| train.departure(&slices)),
             ) {
-                Ok(count) => (self.sent, is_retry) = (self.sent + count, false),
+                Ok(count) => {
+                    if capture::is_on() {
+                        let sent = &self.trains[self.sent..][..count];
+                        sent.iter().for_each(|train| train.capture(&slices));
+                    }
+                    (self.sent, is_retry) = (self.sent + count, false);
+                }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return saw_error,
                 // An ICMP error about any earlier packet fails one call. This train's own fails
                 // both.
@@ -170,6 +173,13 @@ impl Outbox {
 }
 
 impl Train {
+    fn capture(&self, slices: &[IoSlice<'_>]) {
+        let bytes = flatten(&slices[self.parts.clone()]);
+        for (ip_id, datagram) in (0..).zip(bytes.chunks(self.segment_bytes)) {
+            capture::datagram(self.path.source, self.path.destination, ip_id, datagram);
+        }
+    }
+
     fn departure<'a>(&'a self, slices: &'a [IoSlice<'a>]) -> Departure<'a> {
         let segment_bytes = (self.segments > 1).then_some(self.segment_bytes as u16);
         Departure {
@@ -178,14 +188,6 @@ impl Train {
             segment_bytes,
         }
     }
-}
-
-fn slices<'a>(parts: &'a [Part], copied: &'a [u8]) -> Vec<IoSlice<'a>> {
-    let slice = |part: &'a Part| match part {
-        Part::Copied(range) => IoSlice::new(&copied[range.clone()]),
-        Part::Shared(bytes) => IoSlice::new(bytes),
-    };
-    parts.iter().map(slice).collect()
 }
 
 /// Below this, a copy is cheaper than two more parts.
@@ -234,12 +236,7 @@ mod tests {
         let mut counts = Vec::new();
         let slices = slices(&outbox.parts, &outbox.copied);
         for train in &outbox.trains {
-            let bytes: Vec<u8> = train
-                .departure(&slices)
-                .parts
-                .iter()
-                .flat_map(|part| part.to_vec())
-                .collect();
+            let bytes = flatten(train.departure(&slices).parts);
             let datagrams = bytes.chunks(train.segment_bytes);
             counts.push(datagrams.len());
             for (ip_id, datagram) in (0..).zip(datagrams) {

@@ -1,7 +1,7 @@
 //! UDP sockets set up for RoCE.
 
 use std::io;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use socket2::{Domain, Type};
 use super::Path;
 use super::outbox::Bounce;
 use super::sys::{self, Arrival, Departure};
+use crate::addr::canonical;
 use crate::ib::cm::message;
 use crate::ib::{Mtu, Qpn, packet};
 use crate::pool::{Buffer, Pool};
@@ -172,20 +173,6 @@ pub(super) fn route(peer: SocketAddr) -> io::Result<(Path, Option<Mtu>)> {
         path,
         Mtu::within((link_mtu as usize).saturating_sub(HEADER_BYTES_MAX)),
     ))
-}
-
-pub(super) fn canonical(addr: SocketAddr) -> SocketAddr {
-    match addr.ip().to_canonical() {
-        ip @ IpAddr::V4(_) => SocketAddr::new(ip, addr.port()),
-        IpAddr::V6(_) => addr,
-    }
-}
-
-pub(super) fn to_ipv6(ip: IpAddr) -> Ipv6Addr {
-    match ip {
-        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-        IpAddr::V6(ip) => ip,
-    }
 }
 
 fn open(addr: SocketAddr) -> io::Result<socket2::Socket> {

@@ -12,7 +12,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::Path;
-use super::socket::{Socket, canonical, to_ipv6};
+use super::socket::Socket;
+use crate::addr::{canonical, to_ipv6};
 
 /// Datagrams of one length, but for the last, that leave in one piece.
 pub(super) struct Departure<'a> {

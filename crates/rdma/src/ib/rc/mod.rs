@@ -18,10 +18,10 @@ use bytes::Bytes;
 
 use self::requester::Requester;
 use self::responder::Responder;
-use super::memory::MemoryTable;
 use super::packet::Packet;
 use super::{Mtu, Psn, Qpn};
 use crate::error::{Error, Status};
+use crate::memory::MemoryTable;
 use crate::pool::Pool;
 use crate::work::{Completion, Memory, Segment, Work};
 

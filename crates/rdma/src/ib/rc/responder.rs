@@ -11,8 +11,8 @@ use bytes::Bytes;
 use super::Attributes;
 use crate::error::Status;
 use crate::ib::Psn;
-use crate::ib::memory::MemoryTable;
 use crate::ib::packet::{Aeth, Credits, Operation, Packet, Position, RnrTimer, Syndrome};
+use crate::memory::MemoryTable;
 use crate::pool::{Buffer, Pool};
 use crate::work::{Completion, Key, Segment};
 
@@ -159,7 +159,7 @@ impl Responder {
             return Ok(None);
         }
         if let Some(key) = invalidate {
-            memory.invalidate(key).ok_or(Status::LocalAccess)?;
+            memory.invalidate(key)?;
         }
         self.receives_posted -= 1;
         buffer.truncate(len);
@@ -187,7 +187,7 @@ impl Responder {
             return Err(Status::InvalidRequest);
         }
         // All that remains is checked each time: the region may have been revoked meanwhile.
-        memory.writable(rest).ok_or(Status::LocalAccess)?[..payload.len()].copy_from_slice(payload);
+        memory.writable(rest)?[..payload.len()].copy_from_slice(payload);
         if !position.ends() {
             self.inbound = Some(Inbound::Write {
                 rest: rest.skip(len),
@@ -220,7 +220,7 @@ impl Responder {
         if self.inbound.is_some() {
             return Err(Status::InvalidRequest);
         }
-        memory.readable(source).ok_or(Status::LocalAccess)?;
+        memory.readable(source)?;
         let (first, packets) = (
             self.expected,
             self.attributes.mtu.packets(source.len as usize),
@@ -285,7 +285,7 @@ impl Responder {
         for read in &mut self.reads {
             match &read.response {
                 None => {}
-                Some(response) if memory.readable(response.rest).is_some() => break,
+                Some(response) if memory.readable(response.rest).is_ok() => break,
                 // A duplicate can be so late that its region is rightly gone.
                 Some(Response {
                     is_repeat: true, ..
@@ -322,7 +322,7 @@ impl Responder {
         Some(self.packet(
             response.psn,
             Operation::ReadResponse(position, aeth),
-            memory.readable(part)?,
+            memory.readable(part).ok()?,
         ))
     }
 

@@ -12,7 +12,7 @@ use crate::error::Status;
 use crate::ib::Mtu;
 use crate::ib::packet::{Operation, Position};
 use crate::pool::Buffer;
-use crate::work::{Completion, Key, Segment};
+use crate::work::{Completion, Key, Segment, check_parts, message_len};
 
 pub(super) struct SendQueue {
     mtu: Mtu,
@@ -94,13 +94,7 @@ impl SendQueue {
         parts: &[(usize, Segment)],
         burst: u64,
     ) -> Result<(), Status> {
-        let fits = |&(offset, part): &(usize, Segment)| {
-            into.get(offset..)
-                .is_some_and(|room| part.len as usize <= room.len())
-        };
-        if !parts.iter().all(fits) {
-            return Err(Status::LocalLength);
-        }
+        check_parts(&into, parts)?;
         if parts.iter().all(|(_, part)| part.len == 0) {
             // An empty request, which needs no key, keeps the completion in its place.
             self.push(
@@ -254,13 +248,3 @@ impl Request {
         )
     }
 }
-
-fn message_len(data: &[u8], room: u32) -> Result<u32, Status> {
-    let fits = |&len: &u32| len <= room.min(MESSAGE_BYTES_MAX);
-    u32::try_from(data.len())
-        .ok()
-        .filter(fits)
-        .ok_or(Status::LocalLength)
-}
-
-const MESSAGE_BYTES_MAX: u32 = 1 << 31;

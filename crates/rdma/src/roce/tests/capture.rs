@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
+use crate::capture::tests::ethernet_frames;
 use crate::ib::cm::message::{Body, Message};
 use crate::ib::packet::{Operation, Packet};
 use crate::ib::{Mtu, Qpn};
@@ -11,12 +12,10 @@ use crate::roce::{Path, frame, icrc};
 
 /// The path, IP identification and UDP payload of each RoCE packet.
 fn datagrams() -> Vec<(Path, u16, &'static [u8])> {
-    let mut rest = &include_bytes!("../../../../../tests/captures/nfs3-rxe.pcap")[24..];
     let mut datagrams = Vec::new();
-    while let Some((record, after)) = rest.split_first_chunk::<16>() {
-        let ethernet;
-        (ethernet, rest) =
-            after.split_at(u32::from_le_bytes(*record[8..].first_chunk().unwrap()) as usize);
+    for ethernet in ethernet_frames(include_bytes!(
+        "../../../../../tests/captures/nfs3-rxe.pcap"
+    )) {
         let word = |offset: usize| u16::from_be_bytes([ethernet[offset], ethernet[offset + 1]]);
         if word(12) == 0x0800 && ethernet[23] == 17 && word(36) == 4791 {
             let ip =

@@ -41,7 +41,7 @@ fn an_access_needs_the_key_the_bounds_and_the_right() {
             good
         },
         |qp, good, _| {
-            qp.memory.invalidate(good.key);
+            qp.memory.invalidate(good.key).unwrap();
             good
         },
     ];

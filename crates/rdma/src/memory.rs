@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::error::Error;
+use crate::error::{Error, Status};
 use crate::pool::Buffer;
 use crate::random;
 use crate::work::{Key, Memory, Segment};
@@ -55,42 +55,62 @@ impl MemoryTable {
     }
 
     /// Ends the peer's access at its own wish. Fails if it had none.
-    pub(crate) fn invalidate(&mut self, key: Key) -> Option<()> {
-        let region = self.regions.get_mut(&key).filter(|r| !r.invalidated)?;
-        region.invalidated = true;
-        Some(())
+    pub(crate) fn invalidate(&mut self, key: Key) -> Result<(), Denied> {
+        let region = self.regions.get_mut(&key).filter(|r| !r.invalidated);
+        region.ok_or(Denied::Key)?.invalidated = true;
+        Ok(())
     }
 
     /// The bytes of `segment`, if the peer may read them all. An empty access needs no key.
-    pub(crate) fn readable(&self, segment: Segment) -> Option<Bytes> {
-        match self.regions.get(&segment.key) {
-            _ if segment.len == 0 => Some(Bytes::new()),
-            Some(Region {
-                memory: Memory::Readable(data),
-                invalidated: false,
-            }) => range(segment)
-                .filter(|range| range.end <= data.len())
-                .map(|range| data.slice(range)),
-            _ => None,
+    pub(crate) fn readable(&self, segment: Segment) -> Result<Bytes, Denied> {
+        if segment.len == 0 {
+            return Ok(Bytes::new());
+        }
+        let region = self.regions.get(&segment.key).filter(|r| !r.invalidated);
+        match &region.ok_or(Denied::Key)?.memory {
+            Memory::Readable(data) => Ok(data.slice(range(segment, data.len())?)),
+            Memory::Writable(_) => Err(Denied::Rights),
         }
     }
 
     /// The bytes of `segment`, if the peer may write them all. An empty access needs no key.
-    pub(crate) fn writable(&mut self, segment: Segment) -> Option<&mut [u8]> {
-        match self.regions.get_mut(&segment.key) {
-            _ if segment.len == 0 => Some(&mut []),
-            Some(Region {
-                memory: Memory::Writable(buffer),
-                invalidated: false,
-            }) => buffer.get_mut(range(segment)?),
-            _ => None,
+    pub(crate) fn writable(&mut self, segment: Segment) -> Result<&mut [u8], Denied> {
+        if segment.len == 0 {
+            return Ok(&mut []);
+        }
+        let region = self
+            .regions
+            .get_mut(&segment.key)
+            .filter(|r| !r.invalidated);
+        match &mut region.ok_or(Denied::Key)?.memory {
+            Memory::Writable(buffer) => {
+                range(segment, buffer.len()).map(|range| &mut buffer[range])
+            }
+            Memory::Readable(_) => Err(Denied::Rights),
         }
     }
 }
 
-fn range(segment: Segment) -> Option<Range<usize>> {
-    let start = usize::try_from(segment.addr.checked_sub(BASE_ADDR)?).ok()?;
-    Some(start..start.checked_add(segment.len as usize)?)
+/// What is wrong with an access.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Denied {
+    Key,
+    Bounds,
+    Rights,
+}
+
+impl From<Denied> for Status {
+    fn from(_: Denied) -> Self {
+        Self::LocalAccess
+    }
+}
+
+fn range(segment: Segment, region_bytes: usize) -> Result<Range<usize>, Denied> {
+    let start = segment.addr.checked_sub(BASE_ADDR).ok_or(Denied::Bounds)?;
+    match start.checked_add(segment.len.into()) {
+        Some(end) if end <= region_bytes as u64 => Ok(start as usize..end as usize),
+        _ => Err(Denied::Bounds),
+    }
 }
 
 /// Where every region starts, as the peer sees it. Our real addresses are none of its business.

@@ -1,0 +1,24 @@
+//! What a socket sends in one call: short runs copied together, and long ones where they lie.
+
+use std::io::IoSlice;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+pub(crate) enum Part {
+    Copied(Range<usize>),
+    Shared(Bytes),
+}
+
+pub(crate) fn slices<'a>(parts: &'a [Part], copied: &'a [u8]) -> Vec<IoSlice<'a>> {
+    let slice = |part: &'a Part| match part {
+        Part::Copied(range) => IoSlice::new(&copied[range.clone()]),
+        Part::Shared(bytes) => IoSlice::new(bytes),
+    };
+    parts.iter().map(slice).collect()
+}
+
+/// A copy of all the bytes, for a capture.
+pub(crate) fn flatten(slices: &[IoSlice<'_>]) -> Vec<u8> {
+    Vec::from_iter(slices.iter().map(|slice| &**slice)).concat()
+}

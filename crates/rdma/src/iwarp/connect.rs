@@ -1,0 +1,74 @@
+//! The initiator's side of setting up a connection.
+
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+
+use tokio::net::TcpStream;
+use tokio::runtime::Handle;
+
+use super::driver::{self, Place};
+use super::mpa::{Frame, Kind};
+use super::socket::{Socket, is_hang_up};
+use super::stream::Stream;
+use super::terminate::Cause;
+use super::terms::{self, Terms};
+use crate::capture::Opener;
+use crate::config::Config;
+use crate::connection::Connection;
+use crate::error::{Error, RejectReason};
+
+pub(crate) async fn connect(
+    addr: SocketAddr,
+    config: &Config,
+    private_data: &[u8],
+) -> Result<Connection, Error> {
+    let after = config.connect_timeout;
+    let exchange = tokio::time::timeout(after, exchange(addr, config, private_data));
+    let (socket, reply) = exchange
+        .await
+        .map_err(|_| Error::ConnectTimeout { after })??;
+    if reply.rejects {
+        return Err(Error::Rejected(RejectReason::REFUSED));
+    }
+    let place = Place::new(Handle::current(), config);
+    let (terms, objection) = Terms::of_reply(&reply);
+    let mut stream = Stream::new(terms, config, place.pool.clone());
+    match objection {
+        Some(Error::NoReadyToReceive) => stream.terminate(Cause::NoMatchingRtr, &[]),
+        Some(_) => stream.terminate(Cause::TooLittleIrd, &[]),
+        None => {}
+    }
+    let connection = driver::start(stream, socket, reply.private_data, place)?;
+    // Dropping the connection sends the Terminate.
+    objection.map_or(Ok(connection), Err)
+}
+
+/// Gets a reply. A responder that knows only revision 1 hangs up on an enhanced request, or
+/// answers in its own revision, and is then asked again (RFC 6581 §10, RFC 5044 §7.1.1).
+async fn exchange(
+    addr: SocketAddr,
+    config: &Config,
+    private_data: &[u8],
+) -> Result<(Socket, Frame), Error> {
+    for revision in [2, 1] {
+        let request = terms::request(revision).with_private_data(private_data)?;
+        let ask = async {
+            let tcp = TcpStream::connect(addr).await?;
+            let mut socket = Socket::new(tcp, Opener::Local, config.peer_timeout)?;
+            socket.send_frame(&request)?;
+            let reply = socket.receive_frame(Kind::Reply).await?;
+            Ok(reply.map(|reply| (socket, reply)))
+        };
+        match ask.await {
+            Ok(Some((socket, reply))) if reply.revision == revision => return Ok((socket, reply)),
+            Ok(Some(_)) => {}
+            Ok(None) => break,
+            Err(error) if is_hang_up(&error) => {}
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+                return Err(Error::TcpRefused { addr });
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Err(Error::NotIwarp { addr })
+}

@@ -1,0 +1,118 @@
+//! The header of a DDP segment (RFC 5041 §4).
+
+use bytes::{Buf, BufMut, TryGetError};
+
+use super::terminate::Cause;
+use crate::work::Key;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) struct Header {
+    /// Whether the segment ends its message.
+    pub(super) is_last: bool,
+    /// The byte that DDP leaves to RDMAP.
+    pub(super) control: u8,
+    pub(super) buffer: Buffer,
+}
+
+/// Where a segment's payload goes.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Buffer {
+    /// To memory that the receiver advertised.
+    Tagged { stag: Key, offset: u64 },
+    /// To the next buffer of one of the receiver's queues.
+    Untagged {
+        /// The word that DDP leaves to RDMAP.
+        invalidate: Key,
+        queue: u32,
+        msn: u32,
+        offset: u32,
+    },
+}
+
+impl Header {
+    /// Splits a segment into its header and its payload.
+    pub(super) fn parse(mut segment: &[u8]) -> Result<(Self, &[u8]), Cause> {
+        let (header, version) = Self::read(&mut segment).map_err(|_| Cause::Malformed)?;
+        match header.buffer {
+            _ if version == VERSION => Ok((header, segment)),
+            Buffer::Tagged { .. } => Err(Cause::TaggedVersion),
+            Buffer::Untagged { .. } => Err(Cause::UntaggedVersion),
+        }
+    }
+
+    fn read(bytes: &mut &[u8]) -> Result<(Self, u8), TryGetError> {
+        let (flags, control) = (bytes.try_get_u8()?, bytes.try_get_u8()?);
+        let key = Key(bytes.try_get_u32()?);
+        let buffer = match flags & TAGGED {
+            0 => Buffer::Untagged {
+                invalidate: key,
+                queue: bytes.try_get_u32()?,
+                msn: bytes.try_get_u32()?,
+                offset: bytes.try_get_u32()?,
+            },
+            _ => Buffer::Tagged {
+                stag: key,
+                offset: bytes.try_get_u64()?,
+            },
+        };
+        let header = Self {
+            is_last: flags & LAST != 0,
+            control,
+            buffer,
+        };
+        Ok((header, flags & VERSION_MASK))
+    }
+
+    /// The header at the start of `segment`, whatever it says, if all of it is there.
+    pub(super) fn bytes_in(segment: &[u8]) -> Option<&[u8]> {
+        let mut rest = segment;
+        Self::read(&mut rest).ok()?;
+        Some(&segment[..segment.len() - rest.len()])
+    }
+
+    pub(super) fn emit(&self, out: &mut impl BufMut) {
+        let flags = VERSION | (LAST * u8::from(self.is_last));
+        match self.buffer {
+            Buffer::Tagged { stag, offset } => {
+                out.put_slice(&[flags | TAGGED, self.control]);
+                out.put_u32(stag.0);
+                out.put_u64(offset);
+            }
+            Buffer::Untagged {
+                invalidate,
+                queue,
+                msn,
+                offset,
+            } => {
+                out.put_slice(&[flags, self.control]);
+                for word in [invalidate.0, queue, msn, offset] {
+                    out.put_u32(word);
+                }
+            }
+        }
+    }
+}
+
+impl Buffer {
+    pub(super) fn header_bytes(&self) -> usize {
+        match self {
+            Self::Tagged { .. } => 14,
+            Self::Untagged { .. } => HEADER_BYTES_MAX,
+        }
+    }
+
+    /// Moves on by the payload of one segment.
+    pub(super) fn advance(&mut self, bytes: u32) {
+        match self {
+            Self::Tagged { offset, .. } => *offset = offset.wrapping_add(bytes.into()),
+            Self::Untagged { offset, .. } => *offset += bytes,
+        }
+    }
+}
+
+pub(super) const HEADER_BYTES_MAX: usize = 18;
+
+const TAGGED: u8 = 0x80;
+const LAST: u8 = 0x40;
+const VERSION_MASK: u8 = 0x03;
+const VERSION: u8 = 1;

@@ -1,0 +1,190 @@
+//! The task that moves a connection's bytes, and the owner's handle on it.
+//!
+//! The handle only queues work and takes completions. Between two turns of the driver every other
+//! ready task of the loop runs, so what they post leaves in one batch.
+
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use tokio::runtime;
+
+use super::link::Link;
+use super::socket::Socket;
+use super::stream::Stream;
+use crate::config::Config;
+use crate::connection::{Channel, Connection};
+use crate::error::Error;
+use crate::lock;
+use crate::pool::Pool;
+use crate::work::{Completion, Memory, Segment, Work};
+
+/// A loop, and what the connections on it share. Its load is the number of references to it.
+pub(super) struct Place {
+    pub(super) runtime: runtime::Handle,
+    pub(super) config: Config,
+    pub(super) pool: Pool,
+}
+
+impl Place {
+    pub(super) fn new(runtime: runtime::Handle, config: &Config) -> Arc<Self> {
+        Arc::new(Self {
+            runtime,
+            config: config.clone(),
+            pool: Pool::default(),
+        })
+    }
+}
+
+/// Puts a connection in full operation, on the loop that watches its socket.
+pub(super) fn start(
+    stream: Stream,
+    socket: Socket,
+    peer_private_data: Vec<u8>,
+    place: Arc<Place>,
+) -> Result<Connection, Error> {
+    socket.reset_on_close()?;
+    let (peer_addr, pool) = (socket.peer, place.pool.clone());
+    let shared = Arc::new(Mutex::new(Shared {
+        link: Link::new(stream, socket, pool.clone()),
+        owner: None,
+        driver: None,
+    }));
+    place
+        .runtime
+        .spawn(Driver(shared.clone()).run(place.clone()));
+    Ok(Connection::new(
+        Handle(shared),
+        peer_addr,
+        peer_private_data,
+        pool,
+    ))
+}
+
+struct Shared {
+    link: Link,
+    /// Each while it sleeps.
+    owner: Option<Waker>,
+    driver: Option<Waker>,
+}
+
+/// Dropping it, as a runtime does when it shuts down, ends the connection.
+struct Driver(Arc<Mutex<Shared>>);
+
+impl Driver {
+    async fn run(self, _load: Arc<Place>) {
+        self.run_until(Link::is_ending).await;
+        let _ = tokio::time::timeout(WIND_UP_TIMEOUT, self.run_until(Link::is_over)).await;
+    }
+
+    async fn run_until(&self, is_done: fn(&Link) -> bool) {
+        while !poll_fn(|cx| self.poll_turn(cx, is_done)).await {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn poll_turn(&self, cx: &mut Context<'_>, is_done: fn(&Link) -> bool) -> Poll<bool> {
+        let Shared {
+            link,
+            owner,
+            driver,
+        } = &mut *lock(&self.0);
+        *driver = None;
+        let turn = link.poll_turn(cx);
+        if link.stream.has_completions() || link.stream.error().is_some() {
+            wake(owner);
+        }
+        if turn.is_ready() || is_done(link) {
+            return Poll::Ready(is_done(link));
+        }
+        *driver = Some(cx.waker().clone());
+        Poll::Pending
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        let mut shared = lock(&self.0);
+        shared.link.stop();
+        wake(&mut shared.owner);
+    }
+}
+
+/// Dropping it disconnects.
+struct Handle(Arc<Mutex<Shared>>);
+
+impl Channel for Handle {
+    fn supports_remote_invalidation(&self) -> bool {
+        true
+    }
+
+    fn post(&mut self, work: Work) {
+        let Shared {
+            link,
+            owner,
+            driver,
+        } = &mut *lock(&self.0);
+        link.stream.post(work);
+        if link.stream.has_completions() {
+            wake(owner);
+        }
+        if link.stream.wants_to_send() || link.is_ending() {
+            wake(driver);
+        }
+    }
+
+    fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
+        lock(&self.0).link.stream.expose(memory)
+    }
+
+    fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>> {
+        let Shared {
+            link,
+            owner,
+            driver,
+        } = &mut *lock(&self.0);
+        if !link.stream.can_receive() {
+            wake(driver);
+        }
+        let outcome = link.stream.poll_completion().map(Ok);
+        if let Some(outcome) = outcome.or_else(|| link.error().map(Err)) {
+            return Poll::Ready(outcome);
+        }
+        *owner = Some(cx.waker().clone());
+        Poll::Pending
+    }
+
+    fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let Shared {
+            link,
+            owner,
+            driver,
+        } = &mut *lock(&self.0);
+        if link.is_over() {
+            return Poll::Ready(());
+        }
+        if link.close() {
+            wake(driver);
+        }
+        *owner = Some(cx.waker().clone());
+        Poll::Pending
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let mut shared = lock(&self.0);
+        shared.link.abandon();
+        wake(&mut shared.driver);
+    }
+}
+
+fn wake(sleeper: &mut Option<Waker>) {
+    if let Some(waker) = sleeper.take() {
+        waker.wake();
+    }
+}
+
+/// How long the peer gets to take what is left and to end its own direction.
+const WIND_UP_TIMEOUT: Duration = Duration::from_secs(2);

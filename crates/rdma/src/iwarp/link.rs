@@ -1,0 +1,236 @@
+//! A stream joined to its socket: one batch out, one batch in, and the ways to end.
+//!
+//! After `close` or a Terminate, the link sends what is left, ends its direction and reads until the
+//! peer ends its own: a socket closed with bytes unread is reset, and loses what it had yet to send.
+
+use std::cell::Cell;
+use std::io::{self, ErrorKind, IoSlice};
+use std::task::{Context, Poll, ready};
+
+use super::inbox::Inbox;
+use super::outbox::Outbox;
+use super::socket::{Socket, is_hang_up};
+use super::stream::Stream;
+use crate::error::{Error, Status};
+use crate::pool::Pool;
+
+pub(super) struct Link {
+    pub(super) stream: Stream,
+    /// None once the connection is over.
+    socket: Option<Socket>,
+    inbox: Inbox,
+    /// The batch under way, and how many of its bytes TCP has taken.
+    batch: Option<(Outbox, usize)>,
+    /// As of the last long batch. It grows with the peer's window and follows the path's MTU.
+    mss: Option<usize>,
+    is_closing: bool,
+    /// Our direction has ended, by choice or not.
+    is_finished: bool,
+    /// The first failure of the socket.
+    failure: Option<Failure>,
+    pool: Pool,
+}
+
+#[derive(Clone, Copy)]
+enum Failure {
+    HungUp,
+    Vanished,
+    LoopStopped,
+    System(i32),
+}
+
+thread_local! {
+    /// An empty outbox that the connections of a loop share, so that an idle one holds none.
+    static SPARE: Cell<Outbox> = Cell::default();
+}
+
+impl Link {
+    pub(super) fn new(stream: Stream, socket: Socket, pool: Pool) -> Self {
+        Self {
+            stream,
+            socket: Some(socket),
+            inbox: Inbox::default(),
+            batch: None,
+            mss: None,
+            is_closing: false,
+            is_finished: false,
+            failure: None,
+            pool,
+        }
+    }
+
+    /// Moves one batch each way. Ready if there may be more to move at once.
+    pub(super) fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let received = self.poll_receive(cx).map(|outcome| {
+            if let Err(error) = outcome {
+                self.finish();
+                self.end(Failure::from(error));
+            }
+        });
+        // Nobody will take these, and they would stop the reading.
+        while self.is_closing && self.stream.poll_completion().is_some() {}
+        let sent = self.transmit(|socket, slices| socket.poll_send(cx, slices));
+        match received.is_ready() || sent.is_ready() || self.is_over() {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        }
+    }
+
+    /// Ready if more may be waiting. Pending also while the owner has messages to take first.
+    fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut has_read = false;
+        while let Some(socket) = self.socket.as_mut().filter(|_| self.stream.can_receive()) {
+            if let Some(fpdu) = self.inbox.peek() {
+                if let Some(flow) = &mut socket.capture {
+                    flow.received(fpdu);
+                }
+                self.stream.handle_fpdu(fpdu);
+                self.inbox.consume(fpdu.len());
+                continue;
+            }
+            ready!(socket.poll_readable(cx))?;
+            if std::mem::replace(&mut has_read, true) {
+                return Poll::Ready(Ok(()));
+            }
+            match socket.poll_receive(cx, self.inbox.room(&self.pool))? {
+                Poll::Ready(0) => return Poll::Ready(Err(ErrorKind::UnexpectedEof.into())),
+                Poll::Ready(len) => self.inbox.fill(len),
+                Poll::Pending => self.inbox.consume(0),
+            }
+        }
+        match self.is_closing {
+            true => Poll::Ready(Ok(())),
+            false => Poll::Pending,
+        }
+    }
+
+    /// Ready if a batch has left and there is more.
+    fn transmit(
+        &mut self,
+        send: impl FnMut(&Socket, &[IoSlice<'_>]) -> Poll<io::Result<usize>>,
+    ) -> Poll<()> {
+        if self.is_finished {
+            return Poll::Pending;
+        }
+        match ready!(self.send_batch(send)) {
+            Ok(()) if self.stream.wants_to_send() => return Poll::Ready(()),
+            Ok(()) if self.is_ending() && self.stream.is_drained() => self.finish(),
+            Ok(()) => {}
+            // The reading goes on until it fails too: the peer's last words may still be there.
+            Err(error) => {
+                self.failure.get_or_insert(error.into());
+                self.finish();
+            }
+        }
+        Poll::Pending
+    }
+
+    fn send_batch(
+        &mut self,
+        mut send: impl FnMut(&Socket, &[IoSlice<'_>]) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<()>> {
+        if self.batch.is_none() && self.stream.wants_to_send() {
+            self.start_batch()?;
+        }
+        let (Some(socket), Some((outbox, sent))) = (&self.socket, &mut self.batch) else {
+            return Poll::Ready(Ok(()));
+        };
+        while *sent < outbox.len() {
+            let mut slices = &mut outbox.slices()[..];
+            IoSlice::advance_slices(&mut slices, *sent);
+            *sent += ready!(send(socket, slices))?;
+        }
+        outbox.clear();
+        // A connection may be dropped while its thread ends.
+        let _ = SPARE.try_with(|spare| spare.set(std::mem::take(outbox)));
+        self.batch = None;
+        self.stream.handle_sent();
+        Poll::Ready(Ok(()))
+    }
+
+    fn start_batch(&mut self) -> io::Result<()> {
+        let Some(socket) = &mut self.socket else {
+            return Ok(());
+        };
+        let mss = self.mss.map_or_else(|| socket.mss(), Ok)?;
+        let mut outbox = SPARE.try_with(Cell::take).unwrap_or_default();
+        outbox.start(mss);
+        self.stream.poll_transmit(&mut outbox);
+        self.mss = (outbox.len() < mss).then_some(mss);
+        if let Some(flow) = &mut socket.capture {
+            outbox.fpdus().for_each(|fpdu| flow.sent(&fpdu));
+        }
+        self.batch = Some((outbox, 0));
+        Ok(())
+    }
+
+    fn finish(&mut self) {
+        (self.is_finished, self.batch) = (true, None);
+        if let Some(socket) = &self.socket {
+            // This fails only if the connection is gone, which the next read will find.
+            let _ = socket.finish();
+        }
+    }
+
+    /// Starts an orderly end. False if it had been started.
+    pub(super) fn close(&mut self) -> bool {
+        !std::mem::replace(&mut self.is_closing, true)
+    }
+
+    /// Closes the socket now, after one try at sending what is posted.
+    pub(super) fn abandon(&mut self) {
+        let send = |socket: &Socket, slices: &[IoSlice<'_>]| match socket.send(slices) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Poll::Pending,
+            sent => Poll::Ready(sent),
+        };
+        while self.transmit(send).is_ready() {}
+        self.end(Failure::HungUp);
+    }
+
+    /// Ends the connection because nothing will drive it any more.
+    pub(super) fn stop(&mut self) {
+        self.failure.get_or_insert(Failure::LoopStopped);
+        self.abandon();
+    }
+
+    fn end(&mut self, failure: Failure) {
+        self.failure.get_or_insert(failure);
+        self.stream.stop(Status::Flushed);
+        (self.socket, self.batch, self.inbox) = (None, None, Inbox::default());
+    }
+
+    /// Whether all that is left is to wind up.
+    pub(super) fn is_ending(&self) -> bool {
+        self.is_closing || self.stream.error().is_some()
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.socket.is_none()
+    }
+
+    /// Why no more completions will come.
+    pub(super) fn error(&self) -> Option<Error> {
+        Some(match (self.stream.error()?, self.failure) {
+            (Status::Flushed, Some(Failure::HungUp)) => Error::Disconnected,
+            (Status::Flushed, Some(Failure::Vanished)) => Error::PeerVanished,
+            (Status::Flushed, Some(Failure::LoopStopped)) => Error::LoopStopped,
+            (Status::Flushed, Some(Failure::System(errno))) => {
+                io::Error::from_raw_os_error(errno).into()
+            }
+            (status, _) => Error::Failed(status),
+        })
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        use ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
+        match (error.kind(), error.raw_os_error()) {
+            _ if is_hang_up(&error) => Self::HungUp,
+            (TimedOut | HostUnreachable | NetworkUnreachable, _) => Self::Vanished,
+            (_, Some(errno)) => Self::System(errno),
+            // The only errors that are not the kernel's are the runtime's, as it shuts down.
+            (_, None) => Self::LoopStopped,
+        }
+    }
+}

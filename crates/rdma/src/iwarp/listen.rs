@@ -1,0 +1,164 @@
+//! The responder's side of setting up a connection.
+//!
+//! Each new socket goes to the loop with the fewest, where a task waits for its MPA request. Those
+//! tasks are bounded in time and in number; the oldest makes way, so silent peers keep nobody out.
+
+use std::collections::VecDeque;
+use std::net::{SocketAddr, TcpStream};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use socket2::{Domain, Type};
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::task::{AbortHandle, JoinHandle, JoinSet};
+use tracing::debug;
+
+use super::driver::{self, Place};
+use super::mpa::{Frame, Kind};
+use super::socket::Socket;
+use super::stream::Stream;
+use super::terms;
+use crate::capture::Opener;
+use crate::config::Config;
+use crate::connection::Connection;
+use crate::error::Error;
+use crate::listener::{Acceptor, Listener, Origin, Pending, Request};
+
+pub(crate) fn listen(
+    addr: SocketAddr,
+    config: &Config,
+    loops: &[Handle],
+) -> Result<Listener, Error> {
+    let socket = socket2::Socket::new(Domain::for_address(addr), Type::STREAM.nonblocking(), None)?;
+    if addr.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.bind(&addr.into())?;
+    socket.listen(BACKLOG)?;
+    let _context = loops[0].enter();
+    let socket = TcpListener::from_std(socket.into())?;
+    let local_addr = socket.local_addr()?;
+    let backlog = Backlog {
+        socket,
+        places: loops
+            .iter()
+            .map(|runtime| Place::new(runtime.clone(), config))
+            .collect(),
+        handshakes: JoinSet::new(),
+        by_age: VecDeque::new(),
+        pause: None,
+    };
+    Ok(Listener::new(backlog, local_addr, None))
+}
+
+struct Backlog {
+    socket: TcpListener,
+    places: Vec<Arc<Place>>,
+    handshakes: JoinSet<Option<Request>>,
+    by_age: VecDeque<AbortHandle>,
+    /// A failed `accept` is mostly out of descriptors, and would fail again at once.
+    pause: Option<JoinHandle<()>>,
+}
+
+impl Acceptor for Backlog {
+    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {
+        loop {
+            while let Poll::Ready(Some(ended)) = self.handshakes.poll_join_next(cx) {
+                if let Ok(Some(request)) = ended {
+                    return Poll::Ready(Ok(request));
+                }
+            }
+            if let Some(pause) = &mut self.pause {
+                let ended = ready!(Pin::new(pause).poll(cx));
+                self.pause = None;
+                ended.map_err(|_| Error::LoopStopped)?;
+            }
+            match ready!(self.socket.poll_accept(cx)).and_then(|(tcp, _)| tcp.into_std()) {
+                Ok(tcp) => self.start_handshake(tcp),
+                Err(error) => {
+                    debug!("cannot accept an iWARP connection: {error}");
+                    let pause = async { tokio::time::sleep(ACCEPT_PAUSE).await };
+                    self.pause = Some(self.places[0].runtime.spawn(pause));
+                }
+            }
+        }
+    }
+}
+
+impl Backlog {
+    fn start_handshake(&mut self, tcp: TcpStream) {
+        self.by_age.retain(|handshake| !handshake.is_finished());
+        let is_full = self.by_age.len() >= HANDSHAKES_MAX;
+        if let Some(oldest) = self.by_age.pop_front_if(|_| is_full) {
+            oldest.abort();
+        }
+        let idlest = self
+            .places
+            .iter()
+            .min_by_key(|place| Arc::strong_count(place));
+        let place = idlest.expect("there is a loop");
+        let handshake = handshake(tcp, place.clone());
+        (self.by_age).push_back(self.handshakes.spawn_on(handshake, &place.runtime));
+    }
+}
+
+async fn handshake(tcp: TcpStream, place: Arc<Place>) -> Option<Request> {
+    let tcp = tokio::net::TcpStream::from_std(tcp).ok()?;
+    let mut socket = Socket::new(tcp, Opener::Peer, place.config.peer_timeout).ok()?;
+    let (local, peer) = (socket.local, socket.peer);
+    let frame = socket.receive_frame(Kind::Request);
+    let Ok(Ok(Some(request))) = tokio::time::timeout(place.config.connect_timeout, frame).await
+    else {
+        debug!("{peer} connected to the iWARP port, but sent no MPA request");
+        return None;
+    };
+    Some(Request {
+        peer_addr: peer,
+        origin: Origin::Tcp { local, peer },
+        private_data: request.private_data.clone(),
+        runtime: place.runtime.clone(),
+        pending: Box::new(Undecided {
+            socket: Some(socket),
+            request,
+            place,
+        }),
+    })
+}
+
+struct Undecided {
+    /// None once accepted.
+    socket: Option<Socket>,
+    request: Frame,
+    place: Arc<Place>,
+}
+
+impl Pending for Undecided {
+    fn accept(mut self: Box<Self>, private_data: &[u8]) -> Result<Connection, Error> {
+        let (terms, reply) = terms::reply(&self.request);
+        let reply = reply.with_private_data(private_data)?;
+        let mut socket = self.socket.take().expect("a request is accepted once");
+        socket.send_frame(&reply)?;
+        let stream = Stream::new(terms, &self.place.config, self.place.pool.clone());
+        let peer_private_data = std::mem::take(&mut self.request.private_data);
+        driver::start(stream, socket, peer_private_data, self.place.clone())
+    }
+}
+
+impl Drop for Undecided {
+    fn drop(&mut self) {
+        if let Some(socket) = &mut self.socket {
+            let (_, mut reply) = terms::reply(&self.request);
+            reply.rejects = true;
+            // A peer that is gone needs no answer.
+            let _ = socket.send_frame(&reply);
+        }
+    }
+}
+
+const BACKLOG: i32 = 1024;
+pub(super) const HANDSHAKES_MAX: usize = 256;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);

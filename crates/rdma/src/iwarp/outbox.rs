@@ -1,0 +1,102 @@
+//! A batch of FPDUs on their way to the socket.
+//!
+//! Some adapters take only FPDUs that lie within one TCP segment, and Linux's siw miscomputes the
+//! CRC of one that is split near its end. TCP starts a new segment for each batch and cuts the rest
+//! at multiples of its MSS, so the outbox tells the sender how far it is to the next cut.
+
+use std::io::IoSlice;
+
+use bytes::Bytes;
+
+use crate::gather::{self, Part};
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    /// Headers, short payloads and trailers.
+    copied: Vec<u8>,
+    parts: Vec<Part>,
+    fpdu_ends: Vec<usize>,
+    len: usize,
+    mss: usize,
+}
+
+impl Outbox {
+    /// Starts a batch, for TCP segments that hold `mss` bytes.
+    pub(super) fn start(&mut self, mss: usize) {
+        self.clear();
+        // FPDUs are multiples of four. With any other MSS they still fit, but cannot stay in step.
+        self.mss = mss.clamp(MSS_MIN, u16::MAX.into()) / 4 * 4;
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.copied.clear();
+        self.parts.clear();
+        self.fpdu_ends.clear();
+        self.len = 0;
+    }
+
+    pub(super) fn mss(&self) -> usize {
+        self.mss
+    }
+
+    /// What is left of the current TCP segment.
+    pub(super) fn room(&self) -> usize {
+        self.mss - self.len % self.mss
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.len >= BATCH_BYTES || self.parts.len() >= PARTS_MAX
+    }
+
+    /// Appends a copy of `runs`, and returns it.
+    pub(super) fn copy(&mut self, runs: &[&[u8]]) -> &[u8] {
+        let start = self.copied.len();
+        runs.iter()
+            .for_each(|run| self.copied.extend_from_slice(run));
+        let end = self.copied.len();
+        match self.parts.last_mut() {
+            Some(Part::Copied(range)) => range.end = end,
+            _ => self.parts.push(Part::Copied(start..end)),
+        }
+        self.len += end - start;
+        &self.copied[start..]
+    }
+
+    /// Appends `payload`, to be sent from where it lies.
+    pub(super) fn share(&mut self, payload: Bytes) {
+        if payload.len() < SHARED_BYTES_MIN {
+            self.copy(&[&payload]);
+        } else {
+            self.len += payload.len();
+            self.parts.push(Part::Shared(payload));
+        }
+    }
+
+    pub(super) fn end_fpdu(&mut self) {
+        self.fpdu_ends.push(self.len);
+    }
+
+    pub(super) fn slices(&self) -> Vec<IoSlice<'_>> {
+        gather::slices(&self.parts, &self.copied)
+    }
+
+    /// A copy of each FPDU, for a capture.
+    pub(super) fn fpdus(&self) -> impl Iterator<Item = Vec<u8>> {
+        let bytes = gather::flatten(&self.slices());
+        let starts = [&0].into_iter().chain(&self.fpdu_ends);
+        (starts.zip(&self.fpdu_ends)).map(move |(&start, &end)| bytes[start..end].to_vec())
+    }
+}
+
+/// Room for the 128-byte segment that MPA always allows (RFC 5044 §4.5), a marker included.
+const MSS_MIN: usize = 140;
+/// Below this, a copy is cheaper than two more parts.
+const SHARED_BYTES_MIN: usize = 1024;
+/// Small enough to be still in the second-level cache when the kernel copies it.
+const BATCH_BYTES: usize = 240 * 1024;
+/// Well below the 1024 that `sendmsg` takes.
+const PARTS_MAX: usize = 512;

@@ -1,0 +1,142 @@
+//! RDMA Reads under way: ours, which await their responses, and the peer's, which await ours.
+//!
+//! Responses come in the order of their requests (RFC 5040 §5.5), so each is checked against the
+//! oldest request alone. Its sink STag is in no table, and is therefore no good for a Write.
+
+use std::collections::VecDeque;
+
+use crate::error::Status;
+use crate::iwarp::rdmap::ReadRequest;
+use crate::iwarp::terminate::Cause;
+use crate::iwarp::terms::IRD;
+use crate::memory::Denied;
+use crate::pool::Buffer;
+use crate::random;
+use crate::work::{Completion, Key, Segment, check_parts};
+
+pub(super) struct Reads {
+    ord: usize,
+    /// Ours, oldest first. A sink's address is an offset in its buffer, and moves on as it fills.
+    ours: VecDeque<Part>,
+    /// How many of them have been sent.
+    outstanding: usize,
+    /// The ID and buffer of each posted Read. One serves a run of parts.
+    posted: VecDeque<(u64, Buffer)>,
+    /// The peer's, until the last segment of the response is framed.
+    pub(super) theirs: VecDeque<ReadRequest>,
+}
+
+struct Part {
+    request: ReadRequest,
+    ends_read: bool,
+}
+
+impl Reads {
+    pub(super) fn new(ord: u16) -> Self {
+        Self {
+            ord: ord.into(),
+            ours: VecDeque::new(),
+            outstanding: 0,
+            posted: VecDeque::new(),
+            theirs: VecDeque::new(),
+        }
+    }
+
+    /// Queues a Read, and returns how many requests it takes.
+    pub(super) fn post(
+        &mut self,
+        id: u64,
+        into: Buffer,
+        parts: &[(usize, Segment)],
+    ) -> Result<usize, Status> {
+        if self.ord == 0 {
+            return Err(Status::ReadsNotOffered);
+        }
+        check_parts(&into, parts)?;
+        // An empty request, which needs no key, keeps the completion in its place.
+        let parts = if parts.is_empty() {
+            &[(0, NOTHING)]
+        } else {
+            parts
+        };
+        for (index, &(offset, source)) in parts.iter().enumerate() {
+            self.push(offset, source, index + 1 == parts.len());
+        }
+        self.posted.push_back((id, into));
+        Ok(parts.len())
+    }
+
+    /// Queues the request of a ready-to-receive message, which has no completion.
+    pub(super) fn post_rtr(&mut self) {
+        self.push(0, NOTHING, false);
+    }
+
+    fn push(&mut self, offset: usize, source: Segment, ends_read: bool) {
+        let sink = Segment {
+            key: Key(random::u32().max(1)),
+            len: source.len,
+            addr: offset as u64,
+        };
+        let request = ReadRequest { sink, source };
+        self.ours.push_back(Part { request, ends_read });
+    }
+
+    /// Whether the peer can hold another request. One that agreed to an RTR can hold that.
+    pub(super) fn may_request(&self) -> bool {
+        self.outstanding < self.ord.max(1)
+    }
+
+    pub(super) fn next_request(&mut self) -> ReadRequest {
+        self.outstanding += 1;
+        self.ours[self.outstanding - 1].request
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.ours.is_empty()
+    }
+
+    /// Places one segment of a response. The last of a posted Read completes it.
+    pub(super) fn place(
+        &mut self,
+        to: Segment,
+        payload: &[u8],
+        is_last: bool,
+    ) -> Result<Option<Completion>, Cause> {
+        let oldest = self.ours.front_mut().filter(|_| self.outstanding > 0);
+        let sink = &mut oldest
+            .ok_or(Cause::StrayResponse(Denied::Key))?
+            .request
+            .sink;
+        if to.len > 0 && to.key != sink.key {
+            return Err(Cause::StrayResponse(Denied::Key));
+        }
+        if (to.len > 0 && to != sink.take(to.len)) || (is_last && to.len != sink.len) {
+            return Err(Cause::StrayResponse(Denied::Bounds));
+        }
+        if let Some((_, buffer)) = self.posted.front_mut() {
+            buffer[sink.addr as usize..][..payload.len()].copy_from_slice(payload);
+        }
+        *sink = sink.skip(to.len);
+        let Some(part) = self.ours.pop_front_if(|_| is_last) else {
+            return Ok(None);
+        };
+        self.outstanding -= 1;
+        let read = self.posted.pop_front_if(|_| part.ends_read);
+        Ok(read.map(|(id, buffer)| Completion::Read { id, buffer }))
+    }
+
+    /// Takes up a request of the peer's.
+    pub(super) fn admit(&mut self, request: ReadRequest) -> Result<(), Cause> {
+        if self.theirs.len() >= IRD.into() {
+            return Err(Cause::NoBuffer);
+        }
+        self.theirs.push_back(request);
+        Ok(())
+    }
+}
+
+/// What an empty Read or Write names. Some adapters give STag 0 a meaning of its own.
+pub(super) const NOTHING: Segment = Segment {
+    key: Key(1),
+    ..Segment::EMPTY
+};

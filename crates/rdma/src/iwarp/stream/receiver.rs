@@ -1,0 +1,162 @@
+//! Checks and carries out the peer's segments, which TCP delivers in order.
+
+use super::Shared;
+use crate::config::Config;
+use crate::iwarp::ddp::{Buffer, Header};
+use crate::iwarp::rdmap::{Msns, Opcode, ReadRequest};
+use crate::iwarp::terminate::Cause;
+use crate::iwarp::terms::{Rtr, Terms};
+use crate::pool::{self, Pool};
+use crate::work::{Completion, Key, Segment};
+
+pub(super) struct Receiver {
+    msns: Msns,
+    /// The buffer of a Send that has several segments, and how much of it is filled.
+    partial: Option<(pool::Buffer, usize)>,
+    receives_posted: usize,
+    receive_bytes: usize,
+    /// An empty Send as the first segment is the ready-to-receive message, and not the caller's.
+    /// An empty Write or Read needs no such care.
+    expects_send_rtr: bool,
+    pool: Pool,
+}
+
+impl Receiver {
+    pub(super) fn new(terms: Terms, config: &Config, pool: Pool) -> Self {
+        Self {
+            msns: Msns::FIRST,
+            partial: None,
+            receives_posted: config.receive_depth.max(1),
+            receive_bytes: config.receive_bytes,
+            expects_send_rtr: !terms.is_initiator && terms.rtr == Some(Rtr::Send),
+            pool,
+        }
+    }
+
+    pub(super) fn has_receive_posted(&self) -> bool {
+        self.receives_posted > 0
+    }
+
+    pub(super) fn post_receive(&mut self) {
+        self.receives_posted += 1;
+    }
+
+    /// Returns the body of the segment if it is a Terminate.
+    pub(super) fn handle_segment<'a>(
+        &mut self,
+        segment: &'a [u8],
+        shared: &mut Shared,
+    ) -> Result<Option<&'a [u8]>, Cause> {
+        let (header, payload) = Header::parse(segment)?;
+        let (opcode, is_last) = (Opcode::parse(header.control)?, header.is_last);
+        let is_rtr = std::mem::take(&mut self.expects_send_rtr) && is_last && payload.is_empty();
+        match header.buffer {
+            Buffer::Tagged {
+                stag: key,
+                offset: addr,
+            } => {
+                let len = payload.len() as u32;
+                place(opcode, Segment { key, len, addr }, payload, is_last, shared)?;
+            }
+            // However odd it is, a Terminate is never answered with another.
+            Buffer::Untagged { .. } if opcode == Opcode::Terminate => return Ok(Some(payload)),
+            Buffer::Untagged {
+                invalidate,
+                queue,
+                msn,
+                offset,
+            } => {
+                self.check_sequence(opcode, queue, msn, offset)?;
+                if opcode == Opcode::ReadRequest {
+                    start_read(payload, is_last, shared)?;
+                } else if !is_rtr {
+                    let key = (opcode == Opcode::SendWithInvalidate).then_some(invalidate);
+                    self.receive(payload, is_last, key, shared)?;
+                }
+                if is_last {
+                    self.msns.take(queue);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn check_sequence(
+        &self,
+        opcode: Opcode,
+        queue: u32,
+        msn: u32,
+        offset: u32,
+    ) -> Result<(), Cause> {
+        let expected_msn = self.msns.peek(queue).ok_or(Cause::Queue)?;
+        let expected_offset = match &self.partial {
+            Some((_, filled)) if opcode != Opcode::ReadRequest => *filled,
+            _ => 0,
+        };
+        if opcode.queue() != Some(queue) {
+            Err(Cause::Opcode)
+        } else if msn != expected_msn {
+            Err(Cause::Msn)
+        } else if offset as usize != expected_offset {
+            Err(Cause::Offset)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn receive(
+        &mut self,
+        payload: &[u8],
+        is_last: bool,
+        invalidated: Option<Key>,
+        shared: &mut Shared,
+    ) -> Result<(), Cause> {
+        let (mut buffer, start) = self.partial.take().unwrap_or_else(|| {
+            let wanted = if is_last { payload.len() } else { usize::MAX };
+            (self.pool.take(wanted.min(self.receive_bytes)), 0)
+        });
+        let end = start + payload.len();
+        let room = buffer.get_mut(start..end).ok_or(Cause::TooLong)?;
+        room.copy_from_slice(payload);
+        if !is_last {
+            self.partial = Some((buffer, end));
+            return Ok(());
+        }
+        if let Some(key) = invalidated {
+            (shared.memory.invalidate(key)).map_err(|_| Cause::CannotInvalidate)?;
+        }
+        self.receives_posted -= 1;
+        buffer.truncate(end);
+        let data = buffer.freeze();
+        (shared.completions).push_back(Completion::Received { data, invalidated });
+        Ok(())
+    }
+}
+
+fn place(
+    opcode: Opcode,
+    to: Segment,
+    payload: &[u8],
+    is_last: bool,
+    shared: &mut Shared,
+) -> Result<(), Cause> {
+    match opcode {
+        Opcode::Write => {
+            let room = shared.memory.writable(to).map_err(Cause::WriteDenied)?;
+            room.copy_from_slice(payload);
+        }
+        Opcode::ReadResponse => {
+            let read = shared.reads.place(to, payload, is_last)?;
+            shared.completions.extend(read);
+        }
+        _ => return Err(Cause::Opcode),
+    }
+    Ok(())
+}
+
+fn start_read(body: &[u8], is_last: bool, shared: &mut Shared) -> Result<(), Cause> {
+    let request = ReadRequest::parse(body).filter(|_| is_last);
+    let request = request.ok_or(Cause::Malformed)?;
+    (shared.memory.readable(request.source)).map_err(Cause::ReadDenied)?;
+    shared.reads.admit(request)
+}

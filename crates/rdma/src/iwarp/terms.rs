@@ -1,0 +1,115 @@
+//! What we ask for in an MPA frame, and what a pair of frames settles (RFC 6581 §9).
+//!
+//! We always ask for CRCs, which puts them on in both directions, and never for markers.
+
+use super::mpa::{Enhanced, Frame, Kind, RtrKinds};
+use crate::error::Error;
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) struct Terms {
+    pub(super) is_initiator: bool,
+    pub(super) sends_markers: bool,
+    /// How many Read Requests we may have outstanding.
+    pub(super) ord: u16,
+    /// The empty message by which the initiator lets the responder speak first.
+    pub(super) rtr: Option<Rtr>,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Rtr {
+    Send,
+    Write,
+    Read,
+}
+
+/// The initiator's frame, without private data.
+pub(super) fn request(revision: u8) -> Frame {
+    let enhanced = Enhanced {
+        ird: IRD,
+        ord: ORD_MAX,
+        peer_to_peer: Some(RtrKinds {
+            send: true,
+            write: true,
+            read: true,
+        }),
+    };
+    frame(Kind::Request, revision, (revision > 1).then_some(enhanced))
+}
+
+/// The responder's terms, and the frame that states them, without private data.
+pub(super) fn reply(request: &Frame) -> (Terms, Frame) {
+    let offered = request.enhanced.and_then(|theirs| theirs.peer_to_peer);
+    let rtr = offered.map(|kinds| Rtr::best(kinds).unwrap_or(Rtr::Write));
+    let terms = Terms::new(request, rtr);
+    let enhanced = request.enhanced.map(|theirs| Enhanced {
+        ird: match theirs.ord {
+            Enhanced::UNSTATED => Enhanced::UNSTATED,
+            // Linux's siw takes this as its own ORD, so it is no more than was asked for.
+            ord => ord.clamp((rtr == Some(Rtr::Read)).into(), IRD),
+        },
+        ord: match theirs.ird {
+            Enhanced::UNSTATED => Enhanced::UNSTATED,
+            _ => terms.ord,
+        },
+        peer_to_peer: rtr.map(|rtr| RtrKinds {
+            send: rtr == Rtr::Send,
+            write: rtr == Rtr::Write,
+            read: rtr == Rtr::Read,
+        }),
+    });
+    (terms, frame(Kind::Reply, request.revision, enhanced))
+}
+
+impl Terms {
+    /// The initiator's terms, and why it cannot go on if it cannot.
+    pub(super) fn of_reply(reply: &Frame) -> (Self, Option<Error>) {
+        let kinds = reply.enhanced.and_then(|theirs| theirs.peer_to_peer);
+        let terms = Self::new(reply, kinds.and_then(Rtr::best));
+        let objection = match reply.enhanced.map(|theirs| theirs.ord) {
+            Some(wanted) if wanted > IRD && wanted != Enhanced::UNSTATED => {
+                Some(Error::TooManyReads { wanted, max: IRD })
+            }
+            _ if kinds.is_some() && terms.rtr.is_none() => Some(Error::NoReadyToReceive),
+            _ => None,
+        };
+        (terms, objection)
+    }
+
+    fn new(theirs: &Frame, rtr: Option<Rtr>) -> Self {
+        Self {
+            is_initiator: theirs.kind == Kind::Reply,
+            sends_markers: theirs.wants_markers,
+            ord: match theirs.enhanced.map(|theirs| theirs.ird) {
+                // One Read too many ends the connection, so no more than one is safe to assume.
+                None | Some(Enhanced::UNSTATED) => 1,
+                Some(ird) => ird.min(ORD_MAX),
+            },
+            rtr,
+        }
+    }
+}
+
+impl Rtr {
+    /// A Write takes nothing of the peer's, a Read a place in its IRD, and a Send a receive.
+    fn best(kinds: RtrKinds) -> Option<Self> {
+        (kinds.write.then_some(Self::Write))
+            .or(kinds.read.then_some(Self::Read))
+            .or(kinds.send.then_some(Self::Send))
+    }
+}
+
+fn frame(kind: Kind, revision: u8, enhanced: Option<Enhanced>) -> Frame {
+    Frame {
+        kind,
+        revision,
+        wants_markers: false,
+        wants_crc: true,
+        rejects: false,
+        enhanced,
+        private_data: Vec::new(),
+    }
+}
+
+/// How many Read Requests we hold, whatever we told the peer: as many as siw can have outstanding.
+pub(super) const IRD: u16 = 128;
+const ORD_MAX: u16 = 16;
