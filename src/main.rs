@@ -1,6 +1,7 @@
 //! The `flitfs` command. Data goes to standard output, and everything else to standard error.
 
 mod bench;
+mod capture;
 mod cat;
 mod cp;
 mod df;

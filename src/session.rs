@@ -25,6 +25,8 @@ pub(crate) struct WithServer<C: Command> {
     command: C,
     #[command(flatten)]
     options: ServerOptions,
+    #[command(flatten)]
+    capture: crate::capture::Args,
 }
 
 impl<C: Command> WithServer<C> {
@@ -39,6 +41,7 @@ impl<C: Command> WithServer<C> {
         let runtime = builder.enable_all().build()?;
         let result = runtime.block_on(async {
             let mut signals = Signals::new()?;
+            let capture = self.capture.start()?;
             let (result, mut caught) = tokio::select! {
                 result = self.command.run(&session) => (result, None),
                 number = signals.next() => (Ok(()), Some(number)),
@@ -54,6 +57,7 @@ impl<C: Command> WithServer<C> {
                 () = patience => warn!("gave up cleaning up: temporary files may be left"),
                 number = signals.next() => caught = Some(number),
             }
+            drop(capture);
             if let Some(number) = caught {
                 // Dying of the signal is what tells a shell to stop its script too.
                 signal_hook::low_level::emulate_default_handler(number)?;
@@ -143,6 +147,7 @@ struct ServerOptions {
 enum TransportChoice {
     Auto,
     Roce,
+    Iwarp,
     Tcp,
 }
 
@@ -158,6 +163,7 @@ impl From<ServerOptions> for Options {
         options.transport = match given.transport {
             TransportChoice::Auto => None,
             TransportChoice::Roce => Some(Transport::Roce),
+            TransportChoice::Iwarp => Some(Transport::Iwarp),
             TransportChoice::Tcp => Some(Transport::Tcp),
         };
         options.rdma_port = given.rdma_port;

@@ -35,6 +35,7 @@ fn the_banner_says_what_is_served_and_how_to_reach_it() {
     for expected in [
         r#"the\u{1b}export" as /, read-only"#,
         "add --rw",
+        &format!("iWARP port {rdma}, RoCE port {rdma} (UDP {udp}), TCP port {tcp}"),
         &format!("flitfs ls nfs://127.0.0.1:{tcp}/ --rdma-port {rdma} --udp-port {udp}\n"),
         &format!("proto=tcp,port={tcp},mountproto=tcp,mountport={tcp},nolock 127.0.0.1:/ /mnt\n"),
     ] {
@@ -79,7 +80,25 @@ fn a_taken_udp_port_is_fatal_only_if_roce_was_named() {
         home.read("log")
             .contains(&format!("UDP port {port} is taken"))
     );
-    assert!(matches!(home.ports(), [Some(_), None, None]));
+    assert!(matches!(home.ports(), [Some(_), Some(_), None]));
+}
+
+#[test]
+fn a_taken_rdma_port_is_fatal_only_if_iwarp_was_named() {
+    let (home, taken) = (Home::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let port = taken.local_addr().unwrap().port().to_string();
+    let error = home
+        .serve(&["--rdma-port", &port, "--transport", "iwarp"])
+        .unwrap_err();
+    assert!(error.contains("choose another with --rdma-port"), "{error}");
+
+    let _server = home.serve(&["--rdma-port", &port]).unwrap();
+    let banner = home.read("log");
+    assert!(banner.contains("but cannot serve iwarp"), "{banner}");
+    assert!(
+        banner.contains(&format!("RoCE port {port}")) && !banner.contains("iWARP port"),
+        "{banner}"
+    );
 }
 
 #[test]

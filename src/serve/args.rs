@@ -19,7 +19,7 @@ pub(crate) struct Args {
     /// TCP port of NFS and MOUNT; 0 takes any free one
     #[arg(long, default_value_t = TCP_PORT)]
     port: u16,
-    /// RDMA service port; 0 takes any free one
+    /// RDMA service port, which for iWARP is a TCP port; 0 takes any free one
     #[arg(long, value_name = "PORT", default_value_t = RDMA_PORT)]
     rdma_port: u16,
     /// UDP port of RoCE; only flitfs clients reach any but 4791; 0 takes any free one
@@ -46,6 +46,8 @@ pub(crate) struct Args {
     /// Write the bound ports to this file, as JSON, once clients can connect
     #[arg(long, value_name = "FILE")]
     pub(super) ready_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub(super) capture: crate::capture::Args,
 }
 
 impl Args {
@@ -65,6 +67,7 @@ impl Args {
         if !self.transport.is_empty() {
             builder = builder.transports(self.transport.iter().map(|name| match name {
                 TransportName::Roce => Transport::Rdma(Provider::Roce),
+                TransportName::Iwarp => Transport::Rdma(Provider::Iwarp),
                 TransportName::Tcp => Transport::Tcp,
             }));
         }
@@ -87,6 +90,7 @@ impl Args {
 #[derive(Clone, Copy, Eq, PartialEq, clap::ValueEnum)]
 enum TransportName {
     Roce,
+    Iwarp,
     Tcp,
 }
 

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::path::Path;
 
-use flitfs_server::{IpNet, Server, Squash, User};
+use flitfs_server::{IpNet, Provider, Server, Squash, User};
 
 use super::args::{Args, RDMA_PORT, ROCE_UDP_PORT, TCP_PORT};
 
@@ -46,8 +46,10 @@ impl Display for Banner<'_> {
         writeln!(f, "\nTo use it:\n  {}", self.list_command(&host))?;
         let ports = self.server.ports();
         // Linux refuses RDMA on loopback, and sends RoCE only to the standard UDP port.
+        let is_standard =
+            |&provider| provider != Provider::Roce || ports.udp == Some(ROCE_UDP_PORT);
         if let Some(port) = ports.rdma
-            && ports.udp == Some(ROCE_UDP_PORT)
+            && self.server.providers().iter().any(is_standard)
             && !host.is_loopback
         {
             writeln!(f, "  {}", host.mount_command("rdma", port, ports.tcp))?;
@@ -68,10 +70,15 @@ impl Banner<'_> {
             " (MOUNT only)"
         };
         let tcp = format!("TCP port {}{only}", ports.tcp);
-        match ports.rdma.zip(ports.udp) {
-            Some((rdma, udp)) => format!("RoCE port {rdma} (UDP {udp}), {tcp}"),
-            None => tcp,
-        }
+        let rdma = ports.rdma.into_iter().flat_map(|port| {
+            let name = move |provider: &Provider| match (provider, ports.udp) {
+                (Provider::Roce, Some(udp)) => format!("RoCE port {port} (UDP {udp})"),
+                (Provider::Iwarp, _) => format!("iWARP port {port}"),
+                _ => format!("{provider} port {port}"),
+            };
+            self.server.providers().iter().map(name)
+        });
+        list(&Vec::from_iter(rdma.chain([tcp])))
     }
 
     fn clients(&self) -> String {

@@ -8,8 +8,8 @@ use std::io::{self, ErrorKind, Write};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use flitfs_server::StartError;
 use flitfs_server::fs::{LocalFs, StateDir};
+use flitfs_server::{Provider, StartError};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -49,6 +49,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let builder = builder.key(state.key());
     let fs = Arc::new(LocalFs::open(&dir, state).with_context(cannot_serve)?);
     let acts_as_caller = fs.acts_as_caller();
+    let _capture = args.capture.start()?;
     let server = builder
         .acts_as_caller(acts_as_caller)
         .start(fs)
@@ -125,11 +126,25 @@ fn cure(error: &StartError) -> Option<&'static str> {
         (StartError::Tcp { .. }, Some(ErrorKind::PermissionDenied)) => {
             "choose a --port of 1024 or more, or serve as root"
         }
+        (
+            StartError::Rdma {
+                provider: Provider::Roce,
+                ..
+            },
+            Some(ErrorKind::AddrInUse),
+        ) => "free it, or choose another with --udp-port (for flitfs clients only)",
+        (
+            StartError::Rdma {
+                provider: Provider::Roce,
+                ..
+            },
+            Some(ErrorKind::PermissionDenied),
+        ) => "choose a --udp-port of 1024 or more, or serve as root",
         (StartError::Rdma { .. }, Some(ErrorKind::AddrInUse)) => {
-            "free it, or choose another with --udp-port (for flitfs clients only)"
+            "stop the server that has the port, or choose another with --rdma-port"
         }
         (StartError::Rdma { .. }, Some(ErrorKind::PermissionDenied)) => {
-            "choose a --udp-port of 1024 or more, or serve as root"
+            "choose an --rdma-port of 1024 or more, or serve as root"
         }
         _ => return None,
     })

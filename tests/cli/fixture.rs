@@ -14,7 +14,7 @@ use flitfs_server::fs::{LocalFs, StateDir};
 use flitfs_server::{Builder, Server, Squash};
 use tempfile::TempDir;
 
-pub(crate) const TRANSPORTS: [&str; 2] = ["tcp", "roce"];
+pub(crate) const TRANSPORTS: [&str; 3] = ["tcp", "roce", "iwarp"];
 
 /// The server exports `export` in the working directory.
 pub(crate) struct Fixture {

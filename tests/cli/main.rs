@@ -1,5 +1,6 @@
 //! The client's commands, as a user runs them.
 
+mod capture;
 mod cp;
 mod fixture;
 

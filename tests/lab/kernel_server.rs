@@ -2,7 +2,7 @@
 
 use crate::harness::{Checked, Lab, Link, User, give_to_user, host_script, write_noise};
 
-on_every_link!(a_tree_goes_up_and_comes_back_identical);
+on_every_link!(a_tree_goes_up_and_comes_back_identical + iwarp: IWARP + iwarp_ipv6: IWARP_IPV6);
 
 fn a_tree_goes_up_and_comes_back_identical(link: Link) {
     let lab = Lab::take(link);

@@ -11,9 +11,10 @@ macro_rules! lab_tests {
     )+};
 }
 
-/// Makes one test for each link out of each function that takes a `Link`.
+/// Makes one test for each link out of each function that takes a `Link`. The iWARP links need a
+/// guest of their own, so each function names those that it is worth running on.
 macro_rules! on_every_link {
-    ($($test:ident),+) => {$(
+    ($($test:ident $(+ $name:ident: $link:ident)*),+) => {$(
         mod $test {
             use crate::harness::Link;
 
@@ -22,6 +23,7 @@ macro_rules! on_every_link {
                 fn roce_mtu_9000() { super::$test(Link::ROCE) }
                 fn roce_ipv6() { super::$test(Link::ROCE_IPV6) }
                 fn tcp() { super::$test(Link::TCP) }
+                $(fn $name() { super::$test(Link::$link) })*
             }
         }
     )+};
@@ -39,6 +41,7 @@ macro_rules! script {
     };
 }
 
+mod capture;
 mod conformance;
 mod handles;
 mod harness;

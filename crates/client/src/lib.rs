@@ -50,6 +50,7 @@ pub use dir::{DirEntry, ReadDir};
 pub use error::{Cause, Error, Result};
 pub use escape::escape;
 pub use file::{Chunks, File};
+pub use flitfs_rpc::rdma::capture::{Capture, CaptureError};
 pub use metadata::{Capacity, FileType, Metadata, Usage};
 pub use options::{Options, Transport};
 pub use url::{Url, UrlError};

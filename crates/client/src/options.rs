@@ -49,6 +49,8 @@ impl Default for Options {
 pub enum Transport {
     /// RDMA, as RoCEv2 in software.
     Roce,
+    /// RDMA, as iWARP in software.
+    Iwarp,
     /// TCP.
     Tcp,
 }
@@ -57,6 +59,7 @@ impl Transport {
     pub(crate) fn to_rpc(self) -> rpc::Transport {
         match self {
             Self::Roce => rpc::Transport::Rdma(rdma::Provider::Roce),
+            Self::Iwarp => rpc::Transport::Rdma(rdma::Provider::Iwarp),
             Self::Tcp => rpc::Transport::Tcp,
         }
     }

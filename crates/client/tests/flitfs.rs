@@ -30,7 +30,7 @@ async fn connect(tcp: Ports, rdma: Ports, transport: Option<Transport>) -> Resul
 }
 
 async fn on_each_transport(test: impl AsyncFn(&Client)) {
-    for transport in [Transport::Tcp, Transport::Roce] {
+    for transport in [Transport::Tcp, Transport::Roce, Transport::Iwarp] {
         let server = start(builder());
         let client = connect(server.ports(), server.ports(), Some(transport));
         let client = client.await.unwrap();
@@ -143,7 +143,7 @@ async fn a_tree_deeper_than_the_walkers_is_copied() {
 
 #[tokio::test]
 async fn a_file_outlives_a_restart_of_its_server() {
-    for transport in [Transport::Tcp, Transport::Roce] {
+    for transport in [Transport::Tcp, Transport::Roce, Transport::Iwarp] {
         let (builder, fs) = (builder().key([7; 16]), Arc::new(MemoryFs::new()));
         let server = builder.clone().start(fs.clone()).unwrap();
         let ports = server.ports();

@@ -20,7 +20,11 @@ const WHO_AM_I: u32 = 2;
 const MEET: u32 = 3;
 const READ_FILE: u32 = 4;
 
-const TRANSPORTS: [Transport; 2] = [Transport::Tcp, Transport::Rdma(Provider::Roce)];
+const TRANSPORTS: [Transport; 3] = [
+    Transport::Tcp,
+    Transport::Rdma(Provider::Roce),
+    Transport::Rdma(Provider::Iwarp),
+];
 
 struct Fixture {
     meeting: Barrier,
@@ -81,7 +85,7 @@ fn serve(
         Transport::Tcp => server.listen_tcp(addr).unwrap(),
         Transport::Rdma(provider) => {
             let bound = server.listen_rdma(provider, addr, udp_port).unwrap();
-            config.udp_port = bound.udp_port.unwrap();
+            config.udp_port = bound.udp_port.unwrap_or(0);
             bound.addr
         }
     };

@@ -19,6 +19,7 @@ pub struct Server {
     _rpc: Box<dyn Send + Sync>,
     addresses: Vec<IpAddr>,
     ports: Ports,
+    providers: Vec<Provider>,
     skipped: Vec<StartError>,
     squash_user: User,
 }
@@ -44,6 +45,11 @@ impl Server {
     /// The addresses that it listens on; at least one.
     pub fn addresses(&self) -> &[IpAddr] {
         &self.addresses
+    }
+
+    /// The kinds of RDMA that it serves.
+    pub fn providers(&self) -> &[Provider] {
+        &self.providers
     }
 
     /// Why each transport that was not asked for by name, and is not served, could not be.
@@ -87,25 +93,18 @@ impl Server {
             ports.tcp = bound.port();
         }
 
-        let mut skipped = Vec::new();
-        let provider = Provider::Roce;
-        for &ip in addresses
-            .iter()
-            .filter(|_| listen.includes(Transport::Rdma(provider)))
-        {
-            let addr = SocketAddr::new(ip, ports.rdma.unwrap_or(listen.rdma_port));
-            let bound = rpc.listen_rdma(provider, addr, ports.udp.unwrap_or(listen.udp_port));
-            match bound.map_err(|source| StartError::Rdma {
-                provider,
-                ip,
-                source,
-            }) {
-                Ok(bound) => (ports.rdma, ports.udp) = (Some(bound.addr.port()), bound.udp_port),
-                Err(error) if listen.transports.is_some() => return Err(error),
-                Err(error) => {
-                    // Clients are told of the first address, so the rest are no use without it.
-                    skipped.push(error);
-                    break;
+        let (mut providers, mut skipped) = (Vec::new(), Vec::new());
+        let wanted = |&provider: &Provider| listen.includes(Transport::Rdma(provider));
+        for provider in PROVIDERS.into_iter().filter(wanted) {
+            for (index, &ip) in addresses.iter().enumerate() {
+                match listen.bind_rdma(&mut rpc, provider, ip, &mut ports) {
+                    Ok(()) => providers.extend((index == 0).then_some(provider)),
+                    Err(error) if listen.transports.is_some() => return Err(error),
+                    Err(error) => {
+                        // Clients are told of the first address, so the rest are no use without it.
+                        skipped.push(error);
+                        break;
+                    }
                 }
             }
         }
@@ -113,6 +112,7 @@ impl Server {
             _rpc: Box::new(rpc),
             addresses,
             ports,
+            providers,
             skipped,
             squash_user: service.squash_user(),
         })
@@ -150,11 +150,35 @@ impl Listen {
         loopback
     }
 
+    /// Listens for one kind of RDMA, on those of `ports` that are settled, and settles the rest.
+    fn bind_rdma<F: FileSystem>(
+        &self,
+        rpc: &mut rpc::Server<Nfs<F>>,
+        provider: Provider,
+        ip: IpAddr,
+        ports: &mut Ports,
+    ) -> Result<(), StartError> {
+        let addr = SocketAddr::new(ip, ports.rdma.unwrap_or(self.rdma_port));
+        let bound = rpc.listen_rdma(provider, addr, ports.udp.unwrap_or(self.udp_port));
+        let bound = bound.map_err(|source| StartError::Rdma {
+            provider,
+            ip,
+            source,
+        })?;
+        ports.rdma = Some(bound.addr.port());
+        ports.udp = bound.udp_port.or(ports.udp);
+        Ok(())
+    }
+
     /// Whether `error` is about a port that the caller left to chance.
     fn is_bad_luck(&self, error: &StartError) -> bool {
         let port = match error {
             StartError::Tcp { .. } => self.tcp_port,
-            _ => self.udp_port,
+            StartError::Rdma {
+                provider: Provider::Roce,
+                ..
+            } => self.udp_port,
+            _ => self.rdma_port,
         };
         port == 0 && error.kind() == Some(ErrorKind::AddrInUse)
     }
@@ -172,6 +196,8 @@ impl Default for Listen {
     }
 }
 
+/// In the order of binding. They share one service port, and RoCE, for which any is free, comes last.
+const PROVIDERS: [Provider; 2] = [Provider::Iwarp, Provider::Roce];
 const NFS_TCP_PORT: u16 = 2049;
 /// RFC 8267 §9.
 const NFS_RDMA_PORT: u16 = 20049;

@@ -27,8 +27,12 @@ pub(crate) struct Lab {
 
 impl Lab {
     pub(crate) fn take(link: Link) -> Self {
-        let idle = IDLE.lock().unwrap().pop();
-        let guest = idle.unwrap_or_else(Guest::boot);
+        let idle = IDLE
+            .lock()
+            .unwrap()
+            .extract_if(.., |guest| guest.driver == link.driver)
+            .next();
+        let guest = idle.unwrap_or_else(|| Guest::boot(link.driver));
         guest.lab().args(["mtu", &link.mtu.to_string()]).succeeds();
         let scratch = TempDir::new_in(guest.share.parent().unwrap()).unwrap();
         give_to_user(scratch.path());
@@ -116,6 +120,11 @@ impl Drop for Lab {
         if thread::panicking() {
             eprintln!("---- guest's dmesg ----\n{}", guest.dmesg());
         } else {
+            // Both ends reconnect and retry, which would hide a bad CRC or a Terminate.
+            if guest.driver == "siw" {
+                let dmesg = guest.dmesg();
+                assert!(!dmesg.contains("siw: "), "{dmesg}");
+            }
             IDLE.lock().unwrap().push(guest);
         }
     }
@@ -123,17 +132,18 @@ impl Drop for Lab {
 
 struct Guest {
     name: String,
+    driver: &'static str,
     share: PathBuf,
     holder: Child,
 }
 
 impl Guest {
-    fn boot() -> Self {
+    fn boot(driver: &'static str) -> Self {
         static BOOTED: AtomicU32 = AtomicU32::new(0);
         let number = BOOTED.fetch_add(1, Ordering::Relaxed);
         let name = format!("flitfs-test-{}-{number}", process::id());
         let mut holder = lab(&name)
-            .arg("hold")
+            .args(["hold", driver])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
@@ -142,6 +152,7 @@ impl Guest {
         let share = share.expect("the guest did not boot").unwrap().into();
         let guest = Self {
             name,
+            driver,
             share,
             holder,
         };

@@ -3,6 +3,8 @@
 pub(crate) struct Link {
     /// A value of `--transport`.
     pub(crate) transport: &'static str,
+    /// The guest's RDMA driver.
+    pub(super) driver: &'static str,
     pub(super) mtu: u16,
     ipv6: bool,
 }
@@ -10,6 +12,7 @@ pub(crate) struct Link {
 impl Link {
     pub(crate) const ROCE: Self = Self {
         transport: "roce",
+        driver: "rxe",
         mtu: 9000,
         ipv6: false,
     };
@@ -20,6 +23,17 @@ impl Link {
     pub(crate) const ROCE_IPV6: Self = Self {
         ipv6: true,
         ..Self::ROCE
+    };
+    /// At this MTU, messages take many FPDUs.
+    pub(crate) const IWARP: Self = Self {
+        transport: "iwarp",
+        driver: "siw",
+        ..Self::ROCE_MTU_1500
+    };
+    pub(crate) const IWARP_IPV6: Self = Self {
+        mtu: 9000,
+        ipv6: true,
+        ..Self::IWARP
     };
     pub(crate) const TCP: Self = Self {
         transport: "tcp",

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 use std::time::Duration;
 
+use flitfs_rdma::capture::{Flow, Opener};
 use flitfs_rdma::{self as rdma, Connection, Pool, Provider};
 use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream};
@@ -126,8 +127,10 @@ impl Connector for TcpConnector {
     async fn connect(&mut self) -> Result<TcpLink, Error> {
         let connecting = tokio::time::timeout(self.timeout, self.connect_stream());
         let stream = connecting.await.map_err(io::Error::from)??;
-        self.source_port = Some(stream.local_addr()?.port());
-        Ok(TcpLink::new(stream, self.pool.clone())?)
+        let local = stream.local_addr()?;
+        self.source_port = Some(local.port());
+        let capture = Flow::open(local, self.addr, Opener::Local);
+        Ok(TcpLink::new(stream, self.pool.clone(), capture)?)
     }
 
     async fn close(_: TcpLink) {}

@@ -5,14 +5,15 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use flitfs_rdma::{self as rdma, Pool, Provider};
+use flitfs_rdma::capture::{Flow, Opener};
+use flitfs_rdma::{self as rdma, Origin, Pool, Provider};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::{debug, warn};
 
 use super::connection::Connection;
 use super::loops::Spread;
-use super::service::{Origin, Peer, Service};
+use super::service::{Peer, Service};
 use crate::link::Responder;
 use crate::rpcrdma::{RdmaResponder, private_data};
 use crate::tcp::TcpLink;
@@ -77,7 +78,8 @@ impl<S: Service> Acceptor<S> {
             origin: Origin::Tcp { local, peer: addr },
         };
         if let Some(session) = self.admit(peer).await {
-            let link = TcpLink::new(TcpStream::from_std(stream)?, self.tcp_pool.clone())?;
+            let capture = Flow::open(local, addr, Opener::Peer);
+            let link = TcpLink::new(TcpStream::from_std(stream)?, self.tcp_pool.clone(), capture)?;
             self.serve(peer, session, link).await;
         }
         Ok(())
@@ -105,14 +107,10 @@ impl<S: Service> Acceptor<S> {
         provider: Provider,
         request: rdma::Request,
     ) -> Result<(), rdma::Error> {
-        let rdma::Origin::Udp { local, peer } = request.origin() else {
-            return Ok(());
-        };
-        let origin = Origin::Udp { local, peer };
         let peer = Peer {
             transport: Transport::Rdma(provider),
             addr: request.peer_addr(),
-            origin,
+            origin: request.origin(),
         };
         if let Some(session) = self.admit(peer).await {
             let link = RdmaResponder::new(request.accept(&private_data())?);

@@ -18,8 +18,9 @@ use tokio::net::TcpListener;
 
 use crate::rpcrdma::RdmaResponder;
 use accept::Acceptor;
+pub use flitfs_rdma::Origin;
 use loops::Loops;
-pub use service::{Call, Fault, Origin, Peer, Service};
+pub use service::{Call, Fault, Peer, Service};
 
 /// Serves a [`Service`] on threads of its own, until it is dropped.
 pub struct Server<S> {

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use flitfs_rdma::Pool;
+use flitfs_rdma::{Origin, Pool};
 use flitfs_xdr::{self as xdr, Decoder, Message};
 
 use crate::{Credential, Procedure, Refusal, Transport};
@@ -42,25 +42,6 @@ pub struct Peer {
     pub addr: SocketAddr,
     /// The sockets under it.
     pub origin: Origin,
-}
-
-/// The sockets under a connection, by which the kernel can tell who owns a local peer.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Origin {
-    /// A TCP connection.
-    Tcp {
-        /// Our end.
-        local: SocketAddr,
-        /// The peer's.
-        peer: SocketAddr,
-    },
-    /// UDP sockets.
-    Udp {
-        /// Ours.
-        local: SocketAddr,
-        /// The peer's.
-        peer: SocketAddr,
-    },
 }
 
 /// One call to a [`Service`].

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use flitfs_rdma::Pool;
+use flitfs_rdma::capture::Flow;
 use flitfs_xdr::Message;
 use smallvec::SmallVec;
 use socket2::{SockRef, TcpKeepalive};
@@ -26,10 +27,11 @@ pub(crate) struct TcpLink {
     pool: Pool,
     reader: RecordReader,
     writer: RecordWriter,
+    capture: Option<Flow>,
 }
 
 impl TcpLink {
-    pub(crate) fn new(stream: TcpStream, pool: Pool) -> io::Result<Self> {
+    pub(crate) fn new(stream: TcpStream, pool: Pool, capture: Option<Flow>) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         let keepalive = TcpKeepalive::new()
             .with_time(KEEPALIVE)
@@ -40,11 +42,26 @@ impl TcpLink {
             pool,
             reader: RecordReader::default(),
             writer: RecordWriter::default(),
+            capture,
         })
     }
 
     fn poll_record(&mut self, cx: &mut Context<'_>) -> Poll<Result<Bytes, Error>> {
-        self.reader.poll_record(cx, &mut self.stream, &self.pool)
+        let record = std::task::ready!(self.reader.poll_record(cx, &mut self.stream, &self.pool))?;
+        if let Some(flow) = &mut self.capture {
+            flow.received(&marked(&record));
+        }
+        Poll::Ready(Ok(record))
+    }
+
+    fn push(&mut self, record: &Message) {
+        // If a file in the record cannot be read, the connection is about to fail as well.
+        if let Some(flow) = &mut self.capture
+            && let Ok(bytes) = record.clone().into_bytes()
+        {
+            flow.sent(&marked(&bytes));
+        }
+        self.writer.push(record);
     }
 }
 
@@ -58,7 +75,7 @@ impl Requester for TcpLink {
     }
 
     fn send(&mut self, _: u32, call: &Message, _: &ReplySize) -> Result<(), Error> {
-        self.writer.push(call);
+        self.push(call);
         Ok(())
     }
 
@@ -89,7 +106,7 @@ impl Responder for TcpLink {
     }
 
     fn reply(&mut self, (): (), reply: &Message) -> Result<(), Error> {
-        self.writer.push(reply);
+        self.push(reply);
         Ok(())
     }
 
@@ -100,6 +117,11 @@ impl Responder for TcpLink {
     fn is_congested(&self) -> bool {
         self.writer.queued_bytes() >= QUEUED_BYTES_MAX
     }
+}
+
+/// A record as a capture shows it: one fragment, however many it had.
+fn marked(record: &[u8]) -> Vec<u8> {
+    [&(LAST_FRAGMENT | record.len() as u32).to_be_bytes(), record].concat()
 }
 
 /// The bit of a record mark that ends the record; the others hold the fragment's length.

@@ -35,6 +35,7 @@ pub(super) fn find(origin: Origin) -> Option<Vec<u32>> {
     let (protocol, local, peer) = match origin {
         Origin::Tcp { local, peer } => (Protocol::Tcp, local, peer),
         Origin::Udp { local, peer } => (Protocol::Udp, local, peer),
+        _ => return None,
     };
     let read = || {
         let tables = protocol

@@ -26,10 +26,15 @@ fn as_stranger<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     })
 }
 
-fn connects_over_roce(server: &Server, ip: IpAddr) -> bool {
+/// Whether RoCE gets in, and whether iWARP does.
+fn connects_over_rdma(server: &Server, ip: IpAddr) -> [bool; 2] {
+    [ROCE, Transport::Rdma(Provider::Iwarp)].map(|transport| connects(server, ip, transport))
+}
+
+fn connects(server: &Server, ip: IpAddr, transport: Transport) -> bool {
     let ports = server.ports();
     let config = Config {
-        transport: ROCE,
+        transport,
         udp_port: ports.udp.unwrap(),
         ..Config::default()
     };
@@ -52,7 +57,7 @@ fn by_default_every_loopback_address_serves_our_own_user() {
                 .mount("/")
                 .is_ok()
         );
-        assert!(connects_over_roce(&server, ip));
+        assert_eq!(connects_over_rdma(&server, ip), [true; 2]);
     }
 }
 
@@ -124,7 +129,7 @@ fn another_local_user_is_refused_on_every_transport() {
     for &ip in server.addresses() {
         let client = as_stranger(|| Client::connect_to((ip, server.ports().tcp).into()));
         assert_eq!(client.mount("/"), Err(Status::ACCES));
-        assert!(!as_stranger(|| connects_over_roce(&server, ip)));
+        assert_eq!(as_stranger(|| connects_over_rdma(&server, ip)), [false; 2]);
     }
 }
 
@@ -133,5 +138,8 @@ fn another_local_user_is_refused_on_every_transport() {
 fn allowing_this_machines_address_lets_its_users_in() {
     let (server, _) = start(Server::builder().any_ports().allow(LOOPBACK));
     assert!(as_stranger(|| Client::connect(&server)).mount("/").is_ok());
-    assert!(as_stranger(|| connects_over_roce(&server, LOOPBACK)));
+    assert_eq!(
+        as_stranger(|| connects_over_rdma(&server, LOOPBACK)),
+        [true; 2]
+    );
 }

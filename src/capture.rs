@@ -1,0 +1,30 @@
+//! `--capture`, for the server and the client alike.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use flitfs_client::Capture;
+use rustix::process::Signal;
+use tokio::signal::unix::{SignalKind, signal};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct Args {
+    /// Write the RoCE, iWARP and TCP traffic to this pcap file, for Wireshark
+    #[arg(long, value_name = "FILE")]
+    capture: Option<PathBuf>,
+}
+
+impl Args {
+    /// Starts the capture, if one is wanted. Needs a runtime.
+    pub(crate) fn start(&self) -> Result<Option<Capture>> {
+        let Some(path) = &self.capture else {
+            return Ok(None);
+        };
+        // Under `ulimit -f`, a capture that grows too long must end without ending the command.
+        let _caught = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
+        let capture =
+            Capture::start(path).with_context(|| format!("cannot capture to {path:?}"))?;
+        Ok(Some(capture))
+    }
+}

@@ -1,0 +1,21 @@
+//! Wireshark reads what `--capture` writes.
+
+use std::path::Path;
+
+use crate::harness::{FLITFS, alone};
+
+lab_tests! {
+    fn tshark_decodes_roce() { decodes("roce", "127.0.0.1", "infiniband") }
+    fn tshark_decodes_iwarp() { decodes("iwarp", "127.0.0.1", "iwarp_ddp_rdmap") }
+    fn tshark_decodes_iwarp_over_ipv6() { decodes("iwarp", "[::1]", "iwarp_ddp_rdmap") }
+    fn tshark_decodes_tcp() { decodes("tcp", "127.0.0.1", "tcp") }
+}
+
+/// Captures a copy at both ends, and looks for its NFS calls on top of `layer`.
+fn decodes(transport: &str, host: &str, layer: &str) {
+    let variables = format!("transport={transport} host='{host}' layer={layer}");
+    alone(
+        Path::new(FLITFS),
+        &format!("{variables}\n{}", script!("capture")),
+    );
+}
