@@ -28,6 +28,7 @@ pub(crate) fn new(config: &Config, data_a: &[u8], data_b: &[u8]) -> (Connection,
         receive_bytes: config.receive_bytes,
         receive_depth: config.receive_depth,
         credits_are_window: false,
+        paces_responses: false,
     };
     let pool = Pool::default();
     let link = Arc::new(Mutex::new(Link {

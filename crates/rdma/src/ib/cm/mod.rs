@@ -409,6 +409,7 @@ fn attributes(ours: &Offer, peers: &Offer, mtu: Mtu, config: &Config) -> Attribu
         receive_bytes: config.receive_bytes,
         receive_depth: config.receive_depth,
         credits_are_window: peers.guid.is_flitfs(),
+        paces_responses: !peers.guid.is_flitfs(),
     }
 }
 

@@ -4,6 +4,7 @@
 //! packets and repeats them until they are acknowledged; the [responder](responder) carries out
 //! the peer's packets strictly in order. An error in either half ends both.
 
+mod pace;
 mod recovery;
 mod requester;
 mod responder;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use self::pace::Pace;
 use self::requester::Requester;
 use self::responder::Responder;
 use super::packet::Packet;
@@ -43,6 +45,9 @@ pub(crate) struct Attributes {
     pub(crate) receive_depth: usize,
     /// Both ends use the credit field of an ACK to say how many packets they have room for.
     pub(crate) credits_are_window: bool,
+    /// The peer may ask for more in a Read than the path can hold. Never set at both ends, where
+    /// each could wait for an ACK that the other holds behind its own responses.
+    pub(crate) paces_responses: bool,
 }
 
 /// Work that an error cut short.
@@ -56,6 +61,7 @@ pub(crate) struct Failure {
 pub(crate) struct QueuePair {
     requester: Requester,
     responder: Responder,
+    pace: Option<Pace>,
     memory: MemoryTable,
     completions: VecDeque<Completion>,
     failures: VecDeque<Failure>,
@@ -69,6 +75,7 @@ impl QueuePair {
         Self {
             requester: Requester::new(attributes),
             responder: Responder::new(attributes, pool),
+            pace: attributes.paces_responses.then(Pace::default),
             memory: MemoryTable::default(),
             completions: VecDeque::new(),
             failures: VecDeque::new(),
@@ -155,7 +162,7 @@ impl QueuePair {
         }
         // An ACK that passed a Read response would tell the peer that the response was lost.
         if self.responder.is_reading() {
-            return self.responder.poll_read_response(&self.memory);
+            return self.poll_while_reading(now);
         }
         // An ACK is the shortest packet, and a link can send a shorter one at the end of a run of
         // equal ones for nothing. So it lets a few requests go first.
@@ -168,6 +175,20 @@ impl QueuePair {
         }
         self.overtakes = 0;
         self.responder.poll_acknowledgement()
+    }
+
+    fn poll_while_reading(&mut self, now: Instant) -> Option<Packet<Bytes>> {
+        if let Some(pace) = &mut self.pace {
+            let is_open = pace.is_open(&self.requester);
+            if !is_open || pace.has_marker_to_send(&self.requester) {
+                let request = self.requester.poll_transmit(now);
+                if request.is_some() || !is_open {
+                    return request;
+                }
+            }
+            pace.count(&mut self.requester);
+        }
+        self.responder.poll_read_response(&self.memory)
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {

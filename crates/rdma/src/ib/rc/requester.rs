@@ -106,7 +106,7 @@ impl Requester {
     }
 
     pub(super) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
-        if let Timer::ReceiverNotReady(_) = self.timer {
+        if self.is_peer_not_ready() {
             return None;
         }
         let (number, is_new) = (self.next, self.next == self.frontier);
@@ -262,7 +262,7 @@ impl Requester {
     }
 
     fn handle_not_ready(&mut self, timer: RnrTimer, now: Instant) -> Result<(), Status> {
-        if let Timer::ReceiverNotReady(_) = self.timer {
+        if self.is_peer_not_ready() {
             return Ok(());
         }
         if self.attributes.rnr_retry != RNR_RETRY_FOR_EVER {
@@ -311,6 +311,20 @@ impl Requester {
         }
     }
 
+    /// Whether every packet before `number` has left since we last went back.
+    pub(super) fn has_sent(&self, number: u64) -> bool {
+        number <= self.next
+    }
+
+    /// Whether every packet before `number` has been acknowledged or answered.
+    pub(super) fn has_finished(&self, number: u64) -> bool {
+        number <= self.unacknowledged
+    }
+
+    pub(super) fn is_peer_not_ready(&self) -> bool {
+        matches!(self.timer, Timer::ReceiverNotReady(_))
+    }
+
     /// Gives up all work, and yields its IDs in order.
     pub(super) fn stop(&mut self) -> impl Iterator<Item = Option<u64>> {
         self.timer = Timer::Off;
@@ -324,4 +338,4 @@ const READ_PACKETS_MAX: u64 = 64;
 /// Until the first ACK tells: what the smallest usual socket buffer holds, with room to spare.
 const PEER_WINDOW_INITIAL: u64 = 16;
 /// For a peer that never tells: what Linux's Soft-RoCE allows itself.
-const PEER_WINDOW_ASSUMED: u64 = 128;
+pub(crate) const PEER_WINDOW_ASSUMED: u64 = 128;

@@ -114,6 +114,10 @@ fn exchange(seed: u64, mtu: Mtu, fault_rate: f64) -> Simulation<QueuePair> {
         ..attributes()
     };
     let mut link = link(attributes, seed);
+    link.nodes[0] = queue_pair(Attributes {
+        paces_responses: seed.is_multiple_of(2),
+        ..attributes
+    });
     link.fault_rate = fault_rate;
     let mut expected = [Expected::default(), Expected::default()];
     let start = link.now;

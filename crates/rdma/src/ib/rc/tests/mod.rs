@@ -41,6 +41,7 @@ fn attributes() -> Attributes {
         receive_bytes: 4 * MTU,
         receive_depth: 8,
         credits_are_window: false,
+        paces_responses: false,
     }
 }
 

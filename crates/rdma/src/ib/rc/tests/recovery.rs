@@ -231,3 +231,50 @@ fn an_rnr_nak_is_waited_out_whatever_follows_it() {
     qp.handle_timeout(deadline);
     assert_eq!(qp.say(), [(SEND_ONLY, 0)]);
 }
+
+/// A queue pair whose standard peer has asked for 300 packets in one Read.
+fn answering_a_long_read() -> QueuePair {
+    let mut qp = queue_pair(Attributes {
+        paces_responses: true,
+        ..attributes()
+    });
+    let source = qp.readable(300 * MTU);
+    qp.hear(0, Operation::ReadRequest(source), 0);
+    qp
+}
+
+const MARKER: Operation = Operation::Write(Position::Only, Some(Segment::EMPTY));
+
+#[test]
+fn responses_to_a_standard_peer_leave_as_the_markers_between_them_are_acknowledged() {
+    let mut qp = answering_a_long_read();
+    let said = qp.say();
+    assert_eq!(said.len(), 130);
+    assert_eq!([said[64], said[129]], [(MARKER, 0), (MARKER, 1)]);
+    // The ACK of this Send must not pass the responses that wait.
+    qp.hear(300, SEND_ONLY, 1);
+    assert_eq!(qp.say(), []);
+    qp.hear(0, acknowledge(ACK, 1), 0);
+    assert_eq!(psns(&qp.say()), (128..192).chain([2]).collect::<Vec<_>>());
+    qp.hear(2, acknowledge(ACK, 3), 0);
+    let rest = (192..256).chain([3]).chain(256..=300);
+    assert_eq!(psns(&qp.say()), rest.collect::<Vec<_>>());
+}
+
+#[test]
+fn a_lost_marker_is_repeated() {
+    let mut qp = answering_a_long_read();
+    qp.say();
+    qp.handle_timeout(qp.poll_timeout().unwrap());
+    assert_eq!(qp.say(), [(MARKER, 0)]);
+}
+
+#[test]
+fn responses_do_not_wait_for_a_marker_that_is_stuck_behind_a_refused_send() {
+    let mut qp = answering_a_long_read();
+    qp.send(1, 1);
+    qp.say();
+    let not_ready = Syndrome::ReceiverNotReady(RnrTimer(0));
+    qp.hear(0, acknowledge(not_ready, 0), 0);
+    assert_eq!(psns(&qp.say()), (128..300).collect::<Vec<_>>());
+}
