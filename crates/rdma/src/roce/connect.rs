@@ -18,6 +18,7 @@ use tokio::runtime;
 use super::Path;
 use super::driver::{self, Driver};
 use super::endpoint::{Endpoint, Shared};
+use super::entry::Entry;
 use super::handle::Handle;
 use super::socket::{self, Socket};
 use super::spin::Spin;
@@ -63,7 +64,7 @@ pub(crate) async fn connect(
         handle.change(|entry| {
             entry
                 .managed
-                .connect(attempt.route(entry.path), private_data, Instant::now())
+                .connect(attempt.route(entry), private_data, Instant::now())
         })?;
         match poll_fn(|cx| handle.poll_connected(cx)).await {
             Ok(()) => return Ok(handle.into_connection()),
@@ -95,13 +96,13 @@ struct Attempt {
 }
 
 impl Attempt {
-    fn route(&self, path: Path) -> Route {
-        let (source, destination) = (path.source, path.destination.ip());
+    fn route(&self, entry: &Entry) -> Route {
+        let (source, destination) = (entry.path.source, entry.path.destination.ip());
         Route {
             source,
             destination,
             port: Some(self.server.port()),
-            mtu: Some(self.mtu),
+            mtu: Some(entry.managed.mtu()),
             reliable: true,
         }
     }
@@ -136,13 +137,17 @@ impl Attempt {
         let qpn = {
             let mut endpoint = lock(&endpoint);
             let source = endpoint.port.as_ref()?.socket().local_addr();
+            let mtu = match source.port() == self.config.udp_port {
+                true => self.mtu.min(endpoint.shares.mtu_for_standard_peer()),
+                false => self.mtu,
+            };
             endpoint
                 .insert(
                     Path {
                         source,
                         ..self.path
                     },
-                    self.mtu,
+                    mtu,
                     &self.config,
                 )?
                 .0

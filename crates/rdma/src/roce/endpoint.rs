@@ -38,7 +38,7 @@ pub(super) struct Endpoint {
     pub(super) service: Option<Service>,
     pub(super) entries: BTreeMap<Qpn, Box<Entry>>,
     pub(super) pool: Pool,
-    shares: Shares,
+    pub(super) shares: Shares,
     /// Connections that may have something to send, which take turns.
     queue: VecDeque<Qpn>,
     alarms: BTreeSet<(Instant, Qpn)>,

@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use crate::ib::Mtu;
+use crate::ib::rc::PEER_WINDOW_ASSUMED;
 
 pub(super) struct Shares {
     buffer_bytes: usize,
@@ -42,6 +43,15 @@ impl Shares {
         let packet_bytes = 2 * mtu.bytes() + PACKET_OVERHEAD_BYTES;
         let users = self.users[0].max(self.users[1]).max(1);
         (self.buffer_bytes / (packet_bytes * users)).max(1) as u64
+    }
+
+    /// The largest MTU at which the buffer holds all that a standard peer sends before it waits.
+    /// If the end of such a burst is lost, nothing draws a NAK, and the peer sits out its timeout.
+    pub(super) fn mtu_for_standard_peer(&self) -> Mtu {
+        let packet_bytes = self.buffer_bytes / PEER_WINDOW_ASSUMED as usize;
+        let bytes = packet_bytes.saturating_sub(PACKET_OVERHEAD_BYTES) / 2;
+        // Below this, a packet's overhead outweighs its payload.
+        Mtu::within(bytes.max(PACKET_OVERHEAD_BYTES)).unwrap_or(Mtu::MAX)
     }
 }
 

@@ -192,13 +192,15 @@ fn open(addr: SocketAddr) -> io::Result<socket2::Socket> {
         // Standard peers leave the UDP checksum out.
         enable(SOL_UDP, libc::UDP_NO_CHECK6_RX, 1)?;
     }
+    let bytes = BUFFER_BYTES;
+    #[cfg(test)]
+    let bytes = bytes.min(BUFFER_BYTES_WANTED.get());
     // Root may exceed the system's limits; anyone else gets as much as they allow.
     for (forced, plain) in [
         (libc::SO_RCVBUFFORCE, libc::SO_RCVBUF),
         (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF),
     ] {
-        enable(SOL_SOCKET, forced, BUFFER_BYTES)
-            .or_else(|_| enable(SOL_SOCKET, plain, BUFFER_BYTES))?;
+        enable(SOL_SOCKET, forced, bytes).or_else(|_| enable(SOL_SOCKET, plain, bytes))?;
     }
     Ok(socket)
 }
@@ -243,3 +245,9 @@ const HEADER_BYTES_MAX: usize = 96;
 const BUFFER_BYTES: i32 = 4 << 20;
 const ARRIVALS_MAX: usize = 8;
 const ARRIVAL_BYTES: usize = 1 << 16;
+
+#[cfg(test)]
+thread_local! {
+    /// Lets a test stand in for a system with lower limits.
+    pub(super) static BUFFER_BYTES_WANTED: std::cell::Cell<i32> = const { std::cell::Cell::new(BUFFER_BYTES) };
+}

@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use self::pace::Pace;
+pub(crate) use self::requester::PEER_WINDOW_ASSUMED;
 use self::requester::Requester;
 use self::responder::Responder;
 use super::packet::Packet;

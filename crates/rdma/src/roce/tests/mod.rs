@@ -1,2 +1,3 @@
+mod buffers;
 mod capture;
 mod peer;

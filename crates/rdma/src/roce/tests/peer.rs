@@ -6,10 +6,12 @@ use std::time::Duration;
 use tokio::net::UdpSocket;
 use tokio::time::timeout;
 
+use super::buffers::SMALL_BUFFER_BYTES;
 use crate::ib::cm::message::{Body, Guid, Message, Offer, Rejected, Route};
 use crate::ib::packet::{Operation, Packet, Position};
 use crate::ib::{Mtu, Psn, Qpn};
 use crate::roce::listen::HALF_OPEN_MAX;
+use crate::roce::socket::BUFFER_BYTES_WANTED;
 use crate::roce::{Path, frame, icrc};
 use crate::{Completion, Config, Connection, Error, Listener, Provider, RejectReason};
 
@@ -304,7 +306,7 @@ async fn a_taken_standard_port_is_named_as_the_cause() {
 
 #[tokio::test]
 async fn a_rejected_mtu_is_halved() {
-    let (peer, _) = Peer::facing().await;
+    let (peer, _taken) = Peer::facing().await;
     let connecting = peer.connect(peer.config());
     let mut known = 0;
     for bytes in [4096, 2048, 1024, 512, 256] {
@@ -323,6 +325,19 @@ async fn a_rejected_mtu_is_halved() {
         connecting.await.unwrap(),
         Err(Error::Rejected(RejectReason::BAD_MTU))
     ));
+}
+
+#[tokio::test]
+async fn a_small_buffer_lowers_the_mtu_toward_a_standard_server_only() {
+    BUFFER_BYTES_WANTED.set(SMALL_BUFFER_BYTES);
+    let (peer, _) = Peer::facing().await;
+    let _connecting = peer.connect(peer.config());
+    let ((id, _, route), source) = peer.hear_request(0).await;
+    assert_eq!(route.mtu.map(Mtu::bytes), Some(1024));
+    let redirect = Body::Reject(Rejected::Request, RejectReason::PORT_REDIRECT);
+    peer.say(source, 0, id, redirect).await;
+    let ((.., route), _) = peer.hear_request(id).await;
+    assert_eq!(route.mtu.map(Mtu::bytes), Some(4096));
 }
 
 /// A connection to a flitfs server that then disappears without a word, and that server's settings.
