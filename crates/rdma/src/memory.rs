@@ -20,6 +20,8 @@ pub(crate) struct MemoryTable {
 struct Region {
     memory: Memory,
     invalidated: bool,
+    /// Where the peer's furthest write ended. Beyond it lies what the buffer's last user left.
+    written: usize,
 }
 
 impl MemoryTable {
@@ -36,6 +38,7 @@ impl MemoryTable {
                 entry.insert(Region {
                     memory,
                     invalidated: false,
+                    written: 0,
                 });
                 return Ok(Segment {
                     key,
@@ -46,12 +49,14 @@ impl MemoryTable {
         }
     }
 
-    /// Forgets a region, and gives its memory back if it was writable.
+    /// Forgets a region, and gives its memory back if it was writable, as far as it was written.
     pub(crate) fn revoke(&mut self, key: Key) -> Option<Buffer> {
-        match self.regions.remove(&key)?.memory {
-            Memory::Writable(buffer) => Some(buffer),
-            Memory::Readable(_) => None,
-        }
+        let region = self.regions.remove(&key)?;
+        let Memory::Writable(mut buffer) = region.memory else {
+            return None;
+        };
+        buffer.truncate(region.written);
+        Some(buffer)
     }
 
     /// Ends the peer's access at its own wish. Fails if it had none.
@@ -73,21 +78,24 @@ impl MemoryTable {
         }
     }
 
-    /// The bytes of `segment`, if the peer may write them all. An empty access needs no key.
-    pub(crate) fn writable(&mut self, segment: Segment) -> Result<&mut [u8], Denied> {
+    /// Puts `data` at the start of `segment`, which is no shorter, if the peer may write all of
+    /// that. An empty access needs no key.
+    pub(crate) fn write(&mut self, segment: Segment, data: &[u8]) -> Result<(), Denied> {
         if segment.len == 0 {
-            return Ok(&mut []);
+            return Ok(());
         }
-        let region = self
-            .regions
-            .get_mut(&segment.key)
-            .filter(|r| !r.invalidated);
-        match &mut region.ok_or(Denied::Key)?.memory {
-            Memory::Writable(buffer) => {
-                range(segment, buffer.len()).map(|range| &mut buffer[range])
-            }
-            Memory::Readable(_) => Err(Denied::Rights),
+        let region = self.regions.get_mut(&segment.key);
+        let region = region.filter(|r| !r.invalidated).ok_or(Denied::Key)?;
+        let Memory::Writable(buffer) = &mut region.memory else {
+            return Err(Denied::Rights);
+        };
+        let start = range(segment, buffer.len())?.start;
+        if start > region.written {
+            buffer[region.written..start].fill(0);
         }
+        buffer[start..][..data.len()].copy_from_slice(data);
+        region.written = region.written.max(start + data.len());
+        Ok(())
     }
 }
 
@@ -116,3 +124,28 @@ fn range(segment: Segment, region_bytes: usize) -> Result<Range<usize>, Denied> 
 /// Where every region starts, as the peer sees it. Our real addresses are none of its business.
 const BASE_ADDR: u64 = 1 << 32;
 const REGIONS_MAX: usize = 1 << 16;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pool::Pool;
+
+    /// What is left of a used buffer after `writes`, each the first packet of a longer Write.
+    fn revoked_after(writes: &[(u32, &[u8])]) -> Vec<u8> {
+        let mut table = MemoryTable::default();
+        let used = Pool::default().copy_from(b"old secrets");
+        let region = table.expose(Memory::Writable(used)).unwrap();
+        for &(offset, data) in writes {
+            table.write(region.skip(offset), data).unwrap();
+        }
+        table.revoke(region.key).unwrap().to_vec()
+    }
+
+    #[test]
+    fn a_revoked_region_holds_nothing_but_what_the_peer_wrote() {
+        assert_eq!(revoked_after(&[]), b"");
+        assert_eq!(revoked_after(&[(0, b"ab"), (2, b"c")]), b"abc");
+        assert_eq!(revoked_after(&[(0, b"a"), (3, b"b")]), b"a\0\0b");
+        assert_eq!(revoked_after(&[(3, b"b"), (1, b"a")]), b"\0a\0b");
+    }
+}

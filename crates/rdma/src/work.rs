@@ -75,7 +75,8 @@ pub enum Completion {
     Revoked {
         /// As posted.
         id: u64,
-        /// The region's memory, if it was writable.
+        /// The region's memory, if it was writable. Nothing is left of its earlier contents: it has
+        /// zeros where the peer did not write, and may end with the peer's furthest write.
         buffer: Option<Buffer>,
     },
 }

@@ -331,7 +331,9 @@ async fn a_region_is_reachable_only_as_exposed(subject: Subject) {
         }
         assert_fails(&mut a, Status::RemoteAccess).await;
         assert_fails(&mut b, Status::LocalAccess).await;
-        assert_eq!(*revoke(&mut b, writable.key).await.unwrap(), *b"original");
+        // Neither the refused Write nor what the buffer held before.
+        let left = revoke(&mut b, writable.key).await.unwrap();
+        assert!(left.iter().all(|&byte| byte == 0), "{fault}: {:?}", &*left);
     }
 }
 

@@ -41,8 +41,9 @@ pub enum Error {
     /// The peer's message is not valid RPC.
     #[error("the peer's message is not valid RPC: {0}")]
     Malformed(#[from] xdr::Error),
-    /// An RPC-over-RDMA Reply does not lie in the chunks that its Call offered.
-    #[error("the reply does not match the chunks that the call offered")]
+    /// An RPC-over-RDMA Reply does not lie in the chunks that its Call offered, or claims bytes
+    /// that were never written to them.
+    #[error("the reply does not match the chunks that the call offered, or what was written there")]
     ChunkMismatch,
     /// A message is longer than any that we send or take.
     #[error(

@@ -256,15 +256,15 @@ impl Closing {
 
 /// What the server says that it wrote to a chunk of ours, which always has one segment.
 fn written(offered: &Chunk, returned: &Chunk, mut buffer: Buffer) -> Result<Bytes, Error> {
-    // A server may count padding that it was offered no room for, and did not write.
+    // The buffer ends where the server stopped writing. It may count padding beyond that.
     let fits = |ours: &Segment, theirs: &Segment| {
         (ours.key, ours.addr) == (theirs.key, theirs.addr)
-            && theirs.len as usize <= padded(ours.len as usize)
+            && theirs.len as usize <= padded(buffer.len())
     };
     match (&*offered.0, &*returned.0) {
         (_, []) => Ok(Bytes::new()),
         ([ours], [theirs]) if fits(ours, theirs) => {
-            buffer.truncate(theirs.len.min(ours.len) as usize);
+            buffer.truncate(theirs.len as usize);
             Ok(buffer.freeze())
         }
         _ => Err(Error::ChunkMismatch),

@@ -187,7 +187,7 @@ impl Responder {
             return Err(Status::InvalidRequest);
         }
         // All that remains is checked each time: the region may have been revoked meanwhile.
-        memory.writable(rest)?[..payload.len()].copy_from_slice(payload);
+        memory.write(rest, payload)?;
         if !position.ends() {
             self.inbound = Some(Inbound::Write {
                 rest: rest.skip(len),

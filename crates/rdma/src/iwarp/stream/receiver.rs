@@ -142,8 +142,7 @@ fn place(
 ) -> Result<(), Cause> {
     match opcode {
         Opcode::Write => {
-            let room = shared.memory.writable(to).map_err(Cause::WriteDenied)?;
-            room.copy_from_slice(payload);
+            (shared.memory.write(to, payload)).map_err(Cause::WriteDenied)?;
         }
         Opcode::ReadResponse => {
             let read = shared.reads.place(to, payload, is_last)?;

@@ -84,7 +84,7 @@ fn a_damaged_fpdu_is_not_placed_and_nothing_after_it_is_delivered() {
     let key = Key(u32::from_str_radix(&writable, 16).unwrap());
     b.post(Work::Revoke { id: 0, key });
     assert!(
-        matches!(b.poll_completion(), Some(Completion::Revoked { buffer: Some(b), .. }) if *b == [0; 8])
+        matches!(b.poll_completion(), Some(Completion::Revoked { buffer: Some(b), .. }) if b.is_empty())
     );
 }
 

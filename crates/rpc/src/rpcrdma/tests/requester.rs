@@ -1,6 +1,6 @@
 //! The chunks that a requester makes, and what it takes back.
 
-use flitfs_xdr::padded;
+use flitfs_xdr::{Decoder, padded};
 
 use super::*;
 use crate::Error;
@@ -189,11 +189,42 @@ fn a_reply_outside_the_offered_chunks_fails_its_call_and_grants_nothing() {
             &ReplySize::new(0).with_bulk(8000),
         );
         let mut returned = lists(&sent.header).clone();
+        sent.server
+            .0
+            .write(pattern(8000), returned.writes.0[0].0[0]);
         spoil(&mut returned);
         let result = sent.answer_with(Body::Message(returned), &flat(&reply(7, &[])));
         assert!(matches!(result, Err(Error::ChunkMismatch)));
         assert_eq!(sent.requester.window(), 1);
     }
+}
+
+#[test]
+fn bytes_that_the_server_claims_but_never_wrote_are_not_returned() {
+    let size = ReplySize::new(8).with_bulk(8000);
+    for written in [0, 4096, 7996, 7997] {
+        let mut sent = send(LINUX, Padding::Auto, &call(7, &[]), &size);
+        let returned = lists(&sent.header).clone();
+        sent.server
+            .0
+            .write(pattern(written), returned.writes.0[0].0[0]);
+        match sent.answer_with(Body::Message(returned), &words(&[7, 1, 8000])) {
+            // The claim passes for padding, but the item's own length is then too much.
+            Ok(raw) if written == 7997 => {
+                let item =
+                    Decoder::with_placed(&raw.stream.slice(8..), &raw.placed).decode::<Bulk>();
+                assert!(matches!(item, Err(flitfs_xdr::Error::Truncated)));
+            }
+            other => assert!(written < 7997 && matches!(other, Err(Error::ChunkMismatch))),
+        }
+    }
+
+    let mut sent = send(LINUX, Padding::Auto, &call(7, &[]), &ReplySize::new(8000));
+    let returned = lists(&sent.header).clone();
+    let segment = returned.reply.as_ref().unwrap().0[0];
+    sent.server.0.write(flat(&reply(7, &[])), segment);
+    let result = sent.answer_with(Body::NoMessage(returned), &[]);
+    assert!(matches!(result, Err(Error::ChunkMismatch)));
 }
 
 #[test]
@@ -206,6 +237,7 @@ fn a_key_is_dead_once_its_call_has_ended() {
             &ReplySize::new(0).with_bulk(8000),
         );
         let segment = lists(&sent.header).writes.0[0].0[0];
+        sent.server.0.write(pattern(8000), segment);
         let mut send = Header {
             credits: 1,
             ..sent.header

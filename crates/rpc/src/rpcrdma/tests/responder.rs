@@ -83,7 +83,9 @@ impl Rig {
                 Completion::Revoked { buffer, .. } => buffer,
                 _ => None,
             });
+            let end = contents.len() + segment.len as usize;
             contents.extend_from_slice(&buffer.unwrap());
+            contents.resize(end, 0);
         }
         contents.truncate(
             contents
