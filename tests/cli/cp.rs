@@ -115,8 +115,11 @@ fn nothing_is_copied_onto_or_into_itself() {
     fixture.fails("cp -r @/dir @/", "onto itself");
     fixture.fails("cp -r @/dir @/link", "into itself");
     fixture.fails("cp -r @/ @/dir/new", "into itself");
-    assert!(fixture.snapshot("export") == before);
     // The served directory is the same tree by another route.
+    fixture.fails("cp -r export/dir @/", "onto itself");
+    fixture.fails("cp -r @/dir export", "onto itself");
+    assert!(fixture.snapshot("export") == before);
+    fixture.fails("cp -r export/. @/", "onto itself");
     fixture.fails("cp -r export/dir @/dir/sub/up", "into itself");
     fixture.fails("cp -r @/dir export/dir/sub/down", "into itself");
 }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use super::file;
 use super::job::Job;
-use super::side::{Destination, Source};
+use super::side::{Destination, Draft, Source};
 use crate::path::DEPTH_MAX;
 use crate::task::{self, Tasks};
 use crate::{Cause, FileType, Result};
@@ -34,9 +34,8 @@ pub(super) async fn copy<S: Source, D: Destination>(
         Some(name) => leaf(job, source, &dir, &name).await?,
         None => {
             let listing = source.list().await?;
-            Level::new(&source, dir.clone(), None)
-                .fill::<S>(job, listing)
-                .await;
+            let level = Level::new(&source, dir.clone(), None);
+            level.fill(job, &source, listing).await;
         }
     }
     dir.finish(None).await
@@ -63,7 +62,7 @@ fn directory<S: Source, D: Destination>(
         }
         let listing = source.list().await?;
         let level = Level::new(&source, into.enter(&name).await?, parent);
-        level.fill::<S>(&job, listing).await;
+        level.fill(&job, &source, listing).await;
         // Also when the job has stopped, for a directory that existed may have been opened up.
         level.copy.finish(Some(source.found())).await
     })
@@ -78,7 +77,16 @@ impl<D: Destination> Level<D> {
         })
     }
 
-    async fn fill<S: Source>(self: &Arc<Self>, job: &Arc<Job>, mut listing: S::Listing) {
+    async fn fill<S: Source>(
+        self: &Arc<Self>,
+        job: &Arc<Job>,
+        source: &S,
+        mut listing: S::Listing,
+    ) {
+        // The listing would meet our own temporary files, and a copy of one could take its place.
+        if let Err(error) = check_distinct(source, &self.copy, Cause::OntoItself).await {
+            return job.record(Err(error));
+        }
         let mut children = Tasks::new();
         while let Ok(Some(child)) = job.unless_stopped(next::<S>(job, &mut listing)).await {
             match child {
@@ -124,16 +132,25 @@ impl<D: Destination> Level<D> {
             }
             top = level;
         }
-        // The two sides may be one file system by two routes, as when a server exports a local
-        // directory. Then only the inode number carries over, and ctime tells chance from identity.
-        if child.found().inode == top.copy.opened().inode {
-            let before = top.copy.stat().await?.changed;
-            let changed = child.stat().await?.changed;
-            if (before..=top.copy.stat().await?.changed).contains(&changed) {
-                return Err(child.error(Cause::IntoItself));
-            }
-        }
-        Ok(())
+        check_distinct(child, &top.copy, Cause::IntoItself).await
+    }
+}
+
+/// Fails with `cause` if `source` is the directory `copy`.
+///
+/// The two sides may be one file system by two routes, as when a server exports a local directory.
+/// Then only the inode number carries over. A snapshot shares that and the ctime too, so we change
+/// the one directory and see whether the other follows.
+async fn check_distinct(source: &impl Source, copy: &impl Destination, cause: Cause) -> Result<()> {
+    if source.found().inode != copy.opened().inode {
+        return Ok(());
+    }
+    copy.draft(OsStr::new("")).await?.discard().await?;
+    let before = copy.stat().await?.changed;
+    let changed = source.stat().await?.changed;
+    match (before..=copy.stat().await?.changed).contains(&changed) {
+        true => Err(source.error(cause)),
+        false => Ok(()),
     }
 }
 
