@@ -125,6 +125,22 @@ fn nothing_is_copied_onto_or_into_itself() {
 }
 
 #[test]
+fn a_symlink_in_a_tree_never_replaces_the_file_that_it_leads_to() {
+    let fixture = Fixture::new("tcp");
+    fixture.put("export/real/f", "only copy");
+    fixture.put("export/farm/other", "data");
+    symlink("../real/f", fixture.path("export/farm/f")).unwrap();
+    for (from, to) in [("@", "@"), ("export", "@"), ("@", "export")] {
+        let line = format!("cp -r {from}/farm/. {to}/real");
+        fixture.fails(&line, "/f: cannot copy a file onto itself");
+        assert_eq!(fixture.get("export/real/f"), "only copy");
+    }
+    fixture.put("elsewhere/f", "old");
+    fixture.ok("cp -r @/farm/. elsewhere");
+    assert!(fixture.path("elsewhere/f").is_symlink());
+}
+
+#[test]
 fn symlinks_are_followed_when_asked() {
     let fixture = Fixture::new("tcp");
     fixture.put("src/dir/f", "data");

@@ -223,6 +223,13 @@ impl Destination for LocalDir {
         self.dir.with(metadata).await
     }
 
+    async fn look_up(&self, name: &OsStr) -> Result<Metadata> {
+        let found = self.dir.with_name(name, |dir, name| {
+            metadata(&open_at(Some(dir), name, Follow::No, OFlags::PATH)?)
+        });
+        found.await
+    }
+
     async fn enter(&self, name: &OsStr) -> Result<Self> {
         let entered = self.dir.with_name(name, |parent, name| {
             match fs::mkdirat(parent, name, Mode::from(OPEN_DIRECTORY_MODE)) {

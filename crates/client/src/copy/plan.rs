@@ -147,9 +147,7 @@ impl Plan {
             false => target.find_target().await?,
         };
         if source.is_on_machine_of(&target) {
-            // A symlink, too, must not take the place of the file that it leads to.
-            let ids = [Some(*what), source.find_target().await?].map(|m| m.map(|m| m.id()));
-            if existing.is_some_and(|existing| ids.contains(&Some(existing.id()))) {
+            if existing.is_some_and(|existing| existing.id() == what.id()) {
                 return Err(source.error(Cause::OntoItself));
             }
             if what.is_dir() && self.dir.ancestry().await?.contains(&what.id()) {

@@ -148,6 +148,16 @@ impl Destination for RemoteDir {
         self.0.stat().await
     }
 
+    async fn look_up(&self, name: &OsStr) -> Result<Metadata> {
+        let found = self
+            .0
+            .client
+            .session()
+            .lookup(self.0.node.handle, name)
+            .await;
+        Ok(found.map_err(|cause| self.error(name, cause))?.metadata)
+    }
+
     async fn enter(&self, name: &OsStr) -> Result<Self> {
         let node = self.make_or_find(name).await;
         let node = node.map_err(|cause| self.error(name, cause))?;

@@ -49,6 +49,8 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
     fn opened(&self) -> &Metadata;
     /// The attributes now.
     fn stat(&self) -> impl Future<Output = Result<Metadata>> + Send;
+    /// The attributes of `name`.
+    fn look_up(&self, name: &OsStr) -> impl Future<Output = Result<Metadata>> + Send;
     /// Opens the directory `name`, making it if need be, so that its owner can write in it.
     fn enter(&self, name: &OsStr) -> impl Future<Output = Result<Self>> + Send;
     /// Gives it the mode and times of `source`, if any, and puts it on stable storage.

@@ -9,6 +9,7 @@
 //! No task is ever cancelled. When the job stops, each winds up by itself.
 
 use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
 use std::iter;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -171,11 +172,33 @@ async fn leaf(
     match source.found().file_type {
         FileType::Regular => file::copy(job, source, dir, name).await,
         FileType::Symlink => {
-            let target = source.target().await?;
-            dir.symlink(name, &target, source.found()).await?;
+            let (target, link) = (source.target().await?, *source.found());
+            check_spares_target(source, dir, name).await?;
+            dir.symlink(name, &target, &link).await?;
             job.advance(|progress| progress.files += 1);
             Ok(())
         }
         special => Err(source.error(Cause::Special(special))),
+    }
+}
+
+/// Refuses to put `link` in the place of the file that it leads to, which would leave neither.
+/// The inode number alone decides, since the two sides may be two routes to that file.
+async fn check_spares_target(
+    link: impl Source,
+    dir: &impl Destination,
+    name: &OsStr,
+) -> Result<()> {
+    let replaced = match dir.look_up(name).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        Ok(replaced) if replaced.is_symlink() => return Ok(()),
+        replaced => replaced?,
+    };
+    match link.follow().await {
+        Ok(target) if target.found().inode == replaced.inode => {
+            Err(target.error(Cause::OntoItself))
+        }
+        Err(error) if error.cause().is_lasting() => Err(error),
+        _ => Ok(()),
     }
 }
