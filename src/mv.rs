@@ -1,5 +1,7 @@
 //! `flitfs mv`.
 
+use std::io::ErrorKind;
+
 use anyhow::ensure;
 use flitfs_client::Url;
 
@@ -23,7 +25,10 @@ impl Command for Args {
             client.has_same_export(&session.connect(&dest).await?),
             "{source} and {dest} are not in the same export; use cp -r, and then rm -r"
         );
-        let is_dir = client.metadata(dest.path()).await.is_ok_and(|m| m.is_dir());
+        let is_dir = match client.metadata(dest.path()).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => false,
+            found => found?.is_dir(),
+        };
         let to = match source.path().file_name() {
             Some(name) if is_dir => dest.path().join(name),
             _ => dest.path().into(),

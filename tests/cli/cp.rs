@@ -88,6 +88,24 @@ fn destinations_follow_the_rules_of_cp() {
 }
 
 #[test]
+fn a_destination_symlink_that_cannot_be_followed_is_kept() {
+    let fixture = Fixture::new("tcp");
+    fixture.put("export/f", "data");
+    for (link, target, dest, message) in [
+        ("export/out", "..", "@/out", "leads out of the export"),
+        ("export/gone", "missing", "@/gone", "leads nowhere"),
+        ("gone", "missing", "gone", "leads nowhere"),
+    ] {
+        symlink(target, fixture.path(link)).unwrap();
+        fixture.fails(&format!("cp @/f {dest}"), message);
+        assert!(fixture.path(link).is_symlink());
+    }
+    fixture.fails("mv @/f @/out", "leads out of the export");
+    assert!(fixture.path("export/out").is_symlink());
+    fixture.ok("cp -r gone @/gone");
+}
+
+#[test]
 fn a_directory_that_only_receives_contents_keeps_its_mode() {
     let fixture = Fixture::new("tcp");
     fixture.put("export/src/f", "data");

@@ -160,6 +160,9 @@ pub enum Cause {
     /// The source is a directory, and the copy is not recursive.
     #[error("is a directory; use -r to copy it")]
     NotRecursive,
+    /// The destination is a symlink to nothing.
+    #[error("is a symbolic link that leads nowhere; make what it leads to, or remove it")]
+    DanglingSymlink,
     /// Source and destination are the same file.
     #[error("cannot copy a file onto itself")]
     OntoItself,

@@ -79,6 +79,10 @@ impl Location {
         }
     }
 
+    async fn is_symlink(&self) -> Result<bool> {
+        Ok(self.find(Follow::No).await?.is_some_and(|m| m.is_symlink()))
+    }
+
     /// This directory and those above it, as far as they can be seen.
     async fn ancestry(&self) -> Result<Vec<(u64, u64)>> {
         if let Some(client) = &self.client {
@@ -118,11 +122,15 @@ pub(super) struct Plan {
 impl Plan {
     /// Plans to copy `source`, which has these attributes.
     pub(super) async fn new(source: &Location, what: &Metadata, dest: &Location) -> Result<Self> {
-        let plan = match dest.find_target().await? {
+        let plan = match dest.find(Follow::Yes).await? {
             Some(existing) if existing.is_dir() => Self {
                 dir: dest.clone(),
                 name: path::split(&source.path).map(|(_, name)| name.into()),
             },
+            // It may be meant to lead to a directory, say on a disk that is not mounted.
+            None if !what.is_symlink() && dest.is_symlink().await? => {
+                return Err(dest.error(Cause::DanglingSymlink));
+            }
             _ if path::ends_in_slash(&dest.path) && !what.is_dir() => {
                 return Err(dest.error(ErrorKind::NotADirectory));
             }
