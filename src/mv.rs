@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 
 use anyhow::ensure;
-use flitfs_client::Url;
+use flitfs_client::{Metadata, Url};
 
 use crate::session::{self, Command, Session};
 
@@ -33,14 +33,18 @@ impl Command for Args {
             Some(name) if is_dir => dest.path().join(name),
             _ => dest.path().into(),
         };
-        // A symlink that took the place of its own target would leave nothing of either.
-        if client.symlink_metadata(source.path()).await?.is_symlink()
-            && let Ok(target) = client.metadata(source.path()).await
-            && let Ok(replaced) = client.symlink_metadata(&to).await
-        {
-            let is_other = (target.device, target.inode) != (replaced.device, replaced.inode);
+        let moved = client.symlink_metadata(source.path()).await?;
+        if let Ok(replaced) = client.symlink_metadata(&to).await {
+            let is_replaced =
+                |m: Metadata| (m.device, m.inode) == (replaced.device, replaced.inode);
+            // RENAME would succeed, and leave both names (RFC 1813 §3.3.14).
             ensure!(
-                is_other,
+                !is_replaced(moved),
+                "{source} is the same file as the one that it would replace"
+            );
+            // A symlink that took the place of its own target would leave nothing of either.
+            ensure!(
+                !client.metadata(source.path()).await.is_ok_and(is_replaced),
                 "{source} is a symbolic link to the file that it would replace"
             );
         }

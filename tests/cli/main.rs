@@ -117,6 +117,8 @@ fn directories_are_made_moved_and_removed() {
     fixture.ok("mv @/g @/a/b");
     symlink("a/b/g", fixture.path("export/link")).unwrap();
     fixture.fails("mv @/link @/a/b/g", "would replace");
+    fs::hard_link(fixture.path("export/a/b/g"), fixture.path("export/a/twin")).unwrap();
+    fixture.fails("mv @/a/twin @/a/b/g", "the same file");
     fixture.fails("mv @/a/b/g @/missing/", "not a directory");
     assert_eq!(fixture.get("export/a/b/g"), "data");
 
