@@ -151,7 +151,9 @@ struct Host {
 
 impl Host {
     fn new(addresses: &[IpAddr], allowed: &[IpNet]) -> Self {
-        let ip = match addresses[0] {
+        // Commands with a loopback address would work on no other host.
+        let outward = addresses.iter().find(|ip| !ip.is_loopback());
+        let ip = match *outward.unwrap_or(&addresses[0]) {
             wildcard if wildcard.is_unspecified() => allowed
                 .iter()
                 .find_map(|network| source_toward(wildcard, network)),
@@ -233,6 +235,14 @@ mod tests {
             &["127.0.0.0/8".parse().unwrap()],
         );
         assert_eq!(host.name, "127.0.0.1");
+    }
+
+    #[test]
+    fn loopback_is_named_only_if_there_is_nothing_else() {
+        let host = |addresses: [&str; 2]| Host::new(&addresses.map(|ip| ip.parse().unwrap()), &[]);
+        let both = host(["127.0.0.1", "10.0.0.1"]);
+        assert_eq!((&*both.name, both.is_loopback), ("10.0.0.1", false));
+        assert_eq!(host(["127.0.0.1", "::1"]).name, "127.0.0.1");
     }
 
     #[test]
