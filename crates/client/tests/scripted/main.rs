@@ -1,5 +1,6 @@
 //! The client against servers that are odd, failing or hostile.
 
+mod second_run;
 mod server;
 
 use std::fs;
@@ -121,6 +122,17 @@ async fn a_copy_ends_even_if_the_server_restarts_before_every_call() {
         ..Faults::default()
     };
     assert_upload_is_durable(faults, LONG).await;
+}
+
+#[tokio::test]
+async fn a_stable_write_that_is_answered_as_unstable_is_committed() {
+    for len in [100, LONG] {
+        let faults = Faults {
+            unstable_only: true,
+            ..on_call::<v3::Commit>(1, restart)
+        };
+        assert_upload_is_durable(faults, len).await;
+    }
 }
 
 #[tokio::test]

@@ -20,6 +20,8 @@ pub(crate) struct Faults {
     pub(crate) short: Option<usize>,
     /// No optional attributes or handles are sent.
     pub(crate) terse: bool,
+    /// Every write is unstable, whatever was asked for.
+    pub(crate) unstable_only: bool,
     pub(crate) no_readdirplus: bool,
     /// Cookies are taken modulo this.
     pub(crate) cookie_cycle: Option<u64>,
@@ -117,7 +119,8 @@ const OWNER: u32 = 54321;
 /// Exports [`TOP`] as `/export`.
 pub(crate) struct Scripted {
     state: Arc<State>,
-    port: u16,
+    /// Where [`Self::connect`] goes.
+    pub(crate) port: u16,
     _server: Server<State>,
 }
 
@@ -252,7 +255,7 @@ impl Nfs<'_> {
                 let verifier = self.files.boots.to_be_bytes();
                 Ok(v3::CommitOk { wcc, verifier })
             }),
-            v3::Create::NUMBER => call.run(|a: v3::Create| Ok(self.create(a.place))),
+            v3::Create::NUMBER => call.run(|a: v3::Create| self.create(a.place)),
             v3::Remove::NUMBER => call.run(|a: v3::Remove| self.files.unlink(a.place).and(Ok(wcc))),
             v3::RmDir::NUMBER => call.run(|a: v3::RmDir| self.files.unlink(a.place).and(Ok(wcc))),
             v3::Rename::NUMBER => call.run(|a: v3::Rename| {
@@ -296,13 +299,16 @@ impl Nfs<'_> {
         })
     }
 
-    fn create(&mut self, place: v3::Place) -> v3::Created {
+    fn create(&mut self, place: v3::Place) -> Result<v3::Created, Status> {
+        if self.files.find(id(place.dir), place.name).is_some() {
+            return Err(Status::EXIST);
+        }
         let made = (self.files).add(id(place.dir), place.name, FileType::Regular, b"");
-        v3::Created {
+        Ok(v3::Created {
             object: self.optional(handle(made)),
             attributes: self.optional(self.files.attributes(made)),
             dir_wcc: v3::Wcc::default(),
-        }
+        })
     }
 
     fn read(&self, call: v3::Read) -> v3::ReadOk {
@@ -326,13 +332,17 @@ impl Nfs<'_> {
         };
         let node = &mut self.files.nodes[id(call.file)];
         put(&mut node.data);
-        if call.stable != v3::Stability::Unstable {
+        let committed = match self.faults.unstable_only {
+            true => v3::Stability::Unstable,
+            false => call.stable,
+        };
+        if committed != v3::Stability::Unstable {
             put(&mut node.stable);
         }
         v3::WriteOk {
             wcc: v3::Wcc::default(),
             count: count as u32,
-            committed: call.stable,
+            committed,
             verifier: self.files.boots.to_be_bytes(),
         }
     }
