@@ -146,6 +146,7 @@ struct ServerOptions {
 #[derive(Clone, Copy, ValueEnum)]
 enum TransportChoice {
     Auto,
+    Verbs,
     Roce,
     Iwarp,
     Tcp,
@@ -162,6 +163,7 @@ impl From<ServerOptions> for Options {
         let mut options = Self::default();
         options.transport = match given.transport {
             TransportChoice::Auto => None,
+            TransportChoice::Verbs => Some(Transport::Verbs),
             TransportChoice::Roce => Some(Transport::Roce),
             TransportChoice::Iwarp => Some(Transport::Iwarp),
             TransportChoice::Tcp => Some(Transport::Tcp),

@@ -66,6 +66,7 @@ impl Args {
         }
         if !self.transport.is_empty() {
             builder = builder.transports(self.transport.iter().map(|name| match name {
+                TransportName::Verbs => Transport::Rdma(Provider::Verbs),
                 TransportName::Roce => Transport::Rdma(Provider::Roce),
                 TransportName::Iwarp => Transport::Rdma(Provider::Iwarp),
                 TransportName::Tcp => Transport::Tcp,
@@ -89,6 +90,7 @@ impl Args {
 
 #[derive(Clone, Copy, Eq, PartialEq, clap::ValueEnum)]
 enum TransportName {
+    Verbs,
     Roce,
     Iwarp,
     Tcp,

@@ -118,6 +118,9 @@ fn describe(error: &StartError) -> String {
 fn cure(error: &StartError) -> Option<&'static str> {
     Some(match (error, error.kind()) {
         (StartError::NobodyAllowed { .. }, _) => "name the clients with --allow ADDR|CIDR",
+        (StartError::VerbsAllowsNobody, _) => {
+            "give --listen the device's address, and name the clients with --allow"
+        }
         (StartError::CannotActAs { .. }, _) => "drop --squash-to, or serve as that user or as root",
         (_, Some(ErrorKind::AddrNotAvailable)) => "give --listen an address of this machine",
         (StartError::Tcp { .. }, Some(ErrorKind::AddrInUse)) => {

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use crate::harness::{Checked, FLITFS, Lab, Link, Server, User, cargo, give_to_user, host_script};
+use crate::harness::{FLITFS, Lab, Link, Server, User, give_to_user, host_script};
 
 fn handles_survive_restart_and_rename(link: Link, user: User) {
     let lab = Lab::take(link);
@@ -54,14 +54,7 @@ lab_tests! {
     /// Runs crates/fs/tests/mounts.rs, which makes and mounts file systems, in the guest.
     fn the_back_end_keeps_handles_on_every_file_system() {
         let lab = Lab::take(Link::TCP);
-        // Cargo hands the test program to its runner, which here only copies it.
-        let program = lab.scratch().join("mounts");
-        let runner = format!(r#"["sh", "-c", 'cp "$1" "$0"', {program:?}]"#);
-        cargo()
-            .args(["test", "--locked", "--test", "mounts", "--config"])
-            .arg(format!("target.'cfg(unix)'.runner = {runner}"))
-            .succeeds();
-        lab.install(&program);
+        lab.install_test("mounts");
         // Together they could outlast the time limit of one script.
         let list = lab.run("mounts --ignored --list --format terse");
         assert!(!list.is_empty());

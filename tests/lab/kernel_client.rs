@@ -33,7 +33,7 @@ fn files_come_back_identical(link: Link) {
 
 /// The inline threshold of 4096 bytes counts headers too, so Linux moves a READ or a WRITE to a
 /// chunk a few hundred bytes below it.
-fn file_sizes() -> impl Iterator<Item = usize> {
+pub(crate) fn file_sizes() -> impl Iterator<Item = usize> {
     [
         0..=8,
         KIB - 2..=KIB + 2,

@@ -1,17 +1,14 @@
 //! The client commands, run by an ordinary user against Linux nfsd.
 
+use std::path::PathBuf;
+
 use crate::harness::{Checked, Lab, Link, User, give_to_user, host_script, write_noise};
 
 on_every_link!(a_tree_goes_up_and_comes_back_identical + iwarp: IWARP + iwarp_ipv6: IWARP_IPV6);
 
 fn a_tree_goes_up_and_comes_back_identical(link: Link) {
     let lab = Lab::take(link);
-    let tree = lab.scratch().join("tree");
-    for size in [0, 1, 4095, 131_073, (9 << 20) + 2] {
-        write_noise(&tree.join(format!("noise/{size}")), size);
-    }
-    host_script(&tree, script!("real-tree"));
-    give_to_user(&tree);
+    let tree = make_tree(&lab);
     let describe = script!("describe-tree");
     let original = host_script(&tree, describe);
 
@@ -27,6 +24,17 @@ fn a_tree_goes_up_and_comes_back_identical(link: Link) {
         &original,
         &host_script(&lab.scratch().join("back"), describe),
     );
+}
+
+/// Makes `tree` in the scratch directory.
+pub(crate) fn make_tree(lab: &Lab) -> PathBuf {
+    let tree = lab.scratch().join("tree");
+    for size in [0, 1, 4095, 131_073, (9 << 20) + 2] {
+        write_noise(&tree.join(format!("noise/{size}")), size);
+    }
+    host_script(&tree, script!("real-tree"));
+    give_to_user(&tree);
+    tree
 }
 
 #[track_caller]

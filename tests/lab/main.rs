@@ -50,3 +50,4 @@ mod kernel_client;
 mod kernel_server;
 mod libnfs;
 mod padding;
+mod verbs;

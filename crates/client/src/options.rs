@@ -47,6 +47,8 @@ impl Default for Options {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Transport {
+    /// RDMA, on a device.
+    Verbs,
     /// RDMA, as RoCEv2 in software.
     Roce,
     /// RDMA, as iWARP in software.
@@ -58,6 +60,7 @@ pub enum Transport {
 impl Transport {
     pub(crate) fn to_rpc(self) -> rpc::Transport {
         match self {
+            Self::Verbs => rpc::Transport::Rdma(rdma::Provider::Verbs),
             Self::Roce => rpc::Transport::Rdma(rdma::Provider::Roce),
             Self::Iwarp => rpc::Transport::Rdma(rdma::Provider::Iwarp),
             Self::Tcp => rpc::Transport::Tcp,

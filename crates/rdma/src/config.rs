@@ -3,10 +3,14 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::verbs::{Device, devices};
+
 /// A way of doing RDMA.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 #[non_exhaustive]
 pub enum Provider {
+    /// An RDMA device, through libibverbs and librdmacm, which are loaded on first use.
+    Verbs,
     /// RoCEv2 in software, over a UDP socket.
     Roce,
     /// iWARP in software, over a TCP socket.
@@ -17,9 +21,18 @@ impl Provider {
     /// The provider's name on a command line.
     pub fn name(self) -> &'static str {
         match self {
+            Self::Verbs => "verbs",
             Self::Roce => "roce",
             Self::Iwarp => "iwarp",
         }
+    }
+
+    /// Whether a peer can invalidate our keys on every connection that this provider might make.
+    ///
+    /// An application has to tell the peer so before it knows which device it connects through.
+    pub fn supports_remote_invalidation(self) -> bool {
+        let has_windows = |devices: Vec<Device>| devices.iter().all(|device| device.has_windows);
+        self != Self::Verbs || devices().is_ok_and(has_windows)
     }
 }
 
@@ -36,8 +49,13 @@ pub struct Config {
     pub udp_port: u16,
     /// The longest Send that this end can receive.
     pub receive_bytes: usize,
-    /// How many received messages may wait to be taken before the peer has to wait.
+    /// How many received messages may wait to be taken before the peer has to wait. An iWARP
+    /// device cannot make it wait, and ends the connection.
     pub receive_depth: usize,
+    /// How many bytes, in up to four regions, can be exposed whenever
+    /// [`Connection::can_expose`](crate::Connection::can_expose) says so. A device sets that much
+    /// locked memory aside.
+    pub expose_bytes: usize,
     /// How long to wait for a server's answer.
     pub connect_timeout: Duration,
     /// How often a RoCE peer may repeat a Send that found this end not ready: 0 to 6, or 7 for ever.
@@ -52,6 +70,7 @@ impl Default for Config {
             udp_port: ROCE_UDP_PORT,
             receive_bytes: 4096,
             receive_depth: 128,
+            expose_bytes: 0,
             connect_timeout: Duration::from_secs(5),
             rnr_retry: 7,
             peer_timeout: Duration::from_secs(15),

@@ -37,6 +37,7 @@ impl Connection {
         private_data: &[u8],
     ) -> Result<Self, Error> {
         match provider {
+            Provider::Verbs => crate::verbs::connect(addr, config, private_data).await,
             Provider::Roce => crate::roce::connect(addr, config, private_data).await,
             Provider::Iwarp => crate::iwarp::connect(addr, config, private_data).await,
         }
@@ -104,12 +105,19 @@ impl Connection {
         self.channel.post(Work::Read { id, into, parts });
     }
 
-    /// Lets the peer read `data` until it is revoked.
+    /// Whether another [`Config::expose_bytes`] are sure to fit under the locked-memory limit.
+    ///
+    /// If not, they will once the regions that are exposed now have been revoked.
+    pub fn can_expose(&self) -> bool {
+        self.channel.can_expose()
+    }
+
+    /// Lets the peer read `data`, from when it receives our next Send until the region is revoked.
     pub fn expose_readable(&mut self, data: Bytes) -> Result<Segment, Error> {
         self.channel.expose(Memory::Readable(data))
     }
 
-    /// Lets the peer write to `buffer` until it is revoked.
+    /// Lets the peer write to `buffer`, from when it receives our next Send until that is revoked.
     pub fn expose_writable(&mut self, buffer: Buffer) -> Result<Segment, Error> {
         self.channel.expose(Memory::Writable(buffer))
     }
@@ -147,6 +155,9 @@ pub(crate) trait Channel: Send + Sync {
     fn supports_remote_invalidation(&self) -> bool;
     fn post(&mut self, work: Work);
     fn expose(&mut self, memory: Memory) -> Result<Segment, Error>;
+    fn can_expose(&self) -> bool {
+        true
+    }
     fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>>;
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 }

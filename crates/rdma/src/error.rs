@@ -1,13 +1,39 @@
 //! Why a connection could not be made, or ended.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 use std::{fmt, io};
+
+use crate::verbs::Unavailable;
 
 /// Why a connection could not be made, or ended.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// This process can use no RDMA device.
+    #[error(transparent)]
+    NoVerbs(#[from] Unavailable),
+    /// No RDMA device has the address to listen on, or is on the route to the server.
+    #[error("no RDMA device is on the network of {ip}")]
+    NoDeviceFor {
+        /// The address.
+        ip: IpAddr,
+    },
+    /// The process may not pin the memory that a connection needs.
+    #[error(
+        "RDMA needs {} KiB of locked memory, but the limit is {} KiB; raise it with `ulimit -l` \
+         (memlock in limits.conf, LimitMEMLOCK= for systemd, --ulimit memlock= for Docker)",
+        .needed.div_ceil(1024), .limit / 1024
+    )]
+    LockedMemory {
+        /// The limit, in bytes.
+        limit: usize,
+        /// What the process would have pinned in all.
+        needed: usize,
+    },
+    /// The RDMA device was unplugged, or its driver unloaded.
+    #[error("the RDMA device was removed")]
+    DeviceRemoved,
     /// A listener's UDP port belongs to another socket.
     #[error("UDP port {} is taken, by another server or by the kernel's own RoCE driver", .addr.port())]
     UdpPortTaken {
@@ -141,6 +167,9 @@ pub enum Status {
     /// The peer had no receive buffer, however often we were allowed to try.
     #[error("the peer had no receive buffer ready")]
     RnrRetryExceeded,
+    /// A device reported a status that has no variant of its own: an `ibv_wc_status`.
+    #[error("the RDMA device failed a request with completion status {0}")]
+    Device(u32),
     /// The work was still queued when the connection ended.
     #[error("the connection ended before the work was done")]
     Flushed,

@@ -1,4 +1,4 @@
-//! RDMA connections in user space, with no RDMA hardware.
+//! RDMA connections in user space, with or without RDMA hardware.
 //!
 //! A [`Connection`] is a reliable, ordered channel that carries Sends, RDMA Writes and RDMA Reads.
 //! Work is posted by value, so memory that the peer or the wire may still touch is never reachable
@@ -30,6 +30,8 @@ mod pair;
 mod pool;
 mod random;
 mod roce;
+mod spin;
+mod verbs;
 mod work;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -40,6 +42,7 @@ pub use error::{Error, RejectReason, Status};
 pub use listener::{Listener, Origin, Request};
 pub use pool::{Buffer, Pool};
 pub use roce::wire;
+pub use verbs::{Device, Fabric, PortState, Unavailable, devices, locked_memory_limit};
 pub use work::{Completion, Key, Segment};
 
 /// A panic in one task must not become another in every `drop` that follows it.

@@ -34,6 +34,7 @@ impl Listener {
             loops => loops,
         };
         match provider {
+            Provider::Verbs => crate::verbs::listen(addr, config, loops),
             Provider::Roce => crate::roce::listen(addr, config, loops),
             Provider::Iwarp => crate::iwarp::listen(addr, config, loops),
         }
@@ -61,7 +62,7 @@ impl Listener {
         self.udp_port
     }
 
-    /// Waits for the next request. An error means that the listener's loops have stopped.
+    /// Waits for the next request. An error means that the listener's loops or device are gone.
     pub async fn accept(&mut self) -> Result<Request, Error> {
         poll_fn(|cx| self.acceptor.poll_accept(cx)).await
     }
@@ -124,6 +125,8 @@ impl fmt::Debug for Request {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub enum Origin {
+    /// An RDMA device, which shows no owner.
+    Device,
     /// A TCP connection.
     Tcp {
         /// Our end.

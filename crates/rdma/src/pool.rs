@@ -1,17 +1,28 @@
 //! Reusable buffers for bulk data.
 
-use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::{fmt, mem};
 
 use bytes::Bytes;
 
+use crate::lock;
+
 /// A source of [`Buffer`]s. Clones share their idle memory, which is bounded.
 ///
-/// The buffer dropped last is handed out first, while the processor's cache still holds it.
+/// The buffer dropped last is handed out first, while the processor's cache still holds it. An RDMA
+/// device registers a buffer's memory once, however often it is handed out, and needs no copy of
+/// bytes that lie in it.
 #[derive(Clone, Default)]
-pub struct Pool {
-    idle: Arc<[Mutex<Vec<Vec<u8>>>; CLASSES.len()]>,
+pub struct Pool(Arc<Blocks>);
+
+#[derive(Default)]
+struct Blocks {
+    idle: [Mutex<Vec<Vec<u8>>>; CLASSES.len()],
+    /// Every block of a size class, idle or in use, by the address where its buffers start.
+    extents: Mutex<BTreeMap<usize, Extent>>,
 }
 
 impl Pool {
@@ -22,11 +33,16 @@ impl Pool {
         let class = CLASSES.iter().position(|class| len <= class.bytes);
         let capacity = class.map_or(len, |class| CLASSES[class].bytes);
         let align = if capacity < PAGE_BYTES { 1 } else { PAGE_BYTES };
-        let block = class
-            .and_then(|class| self.idle(class).pop())
-            .unwrap_or_else(|| vec![0; capacity.saturating_add(align - 1)]);
+        let idle = class.and_then(|class| self.idle(class).pop());
+        let is_new = idle.is_none();
+        let block = idle.unwrap_or_else(|| vec![0; capacity.saturating_add(align - 1)]);
+        let start = block.as_ptr().addr().wrapping_neg() % align;
+        if is_new && class.is_some() {
+            let extent = Extent::new(block.as_ptr().addr() + start, capacity);
+            lock(&self.0.extents).insert(extent.start, extent);
+        }
         Buffer {
-            start: block.as_ptr().addr().wrapping_neg() % align,
+            start,
             len,
             block,
             home: class.map(|class| (self.clone(), class)),
@@ -40,8 +56,55 @@ impl Pool {
         buffer
     }
 
+    /// The block that `addresses` lie in, if they lie in one of this pool's.
+    pub(crate) fn extent_of(&self, addresses: &Range<usize>) -> Option<Extent> {
+        let extents = lock(&self.0.extents);
+        let (_, extent) = extents.range(..=addresses.start).next_back()?;
+        (addresses.end <= extent.addresses().end).then_some(*extent)
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakPool {
+        WeakPool(Arc::downgrade(&self.0))
+    }
+
     fn idle(&self, class: usize) -> MutexGuard<'_, Vec<Vec<u8>>> {
-        crate::lock(&self.idle[class])
+        lock(&self.0.idle[class])
+    }
+}
+
+/// A reference that does not keep a [`Pool`] alive.
+pub(crate) struct WeakPool(Weak<Blocks>);
+
+impl WeakPool {
+    pub(crate) fn upgrade(&self) -> Option<Pool> {
+        self.0.upgrade().map(Pool)
+    }
+}
+
+/// The identity of one block of a pool.
+///
+/// A later block at the same address is unequal: it may be on other pages, so a registration of
+/// this one is no good for it.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) struct Extent {
+    serial: u64,
+    start: usize,
+    len: usize,
+}
+
+impl Extent {
+    fn new(start: usize, len: usize) -> Self {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+        Self { serial, start, len }
+    }
+
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        self.start..self.start + self.len
     }
 }
 
@@ -98,6 +161,8 @@ impl Drop for Buffer {
             let mut idle = pool.idle(*class);
             if idle.len() < CLASSES[*class].idle_max {
                 idle.push(mem::take(&mut self.block));
+            } else {
+                lock(&pool.0.extents).remove(&(self.block.as_ptr().addr() + self.start));
             }
         }
     }
@@ -169,5 +234,31 @@ mod tests {
         let pool = Pool::default();
         drop((0..1000).map(|_| pool.take(1)).collect::<Vec<_>>());
         assert_eq!(pool.idle(0).len(), CLASSES[0].idle_max);
+        assert_eq!(lock(&pool.0.extents).len(), CLASSES[0].idle_max);
+    }
+
+    fn addresses(bytes: &[u8]) -> Range<usize> {
+        bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len()
+    }
+
+    #[test]
+    fn a_block_is_recognised_by_any_part_of_it_for_as_long_as_the_pool_keeps_it() {
+        let (pool, len) = (Pool::default(), CLASSES[3].bytes);
+        let buffer = pool.take(len);
+        let whole = addresses(&buffer);
+        let extent = pool.extent_of(&whole).unwrap();
+        assert_eq!(pool.extent_of(&addresses(&buffer[9..99])), Some(extent));
+        assert_eq!(pool.extent_of(&(whole.start..whole.end + 1)), None);
+        assert_eq!(pool.extent_of(&addresses(b"foreign")), None);
+        assert_eq!(Pool::default().extent_of(&whole), None);
+
+        drop(buffer);
+        let buffer = pool.take(len);
+        assert_eq!(pool.extent_of(&addresses(&buffer)), Some(extent));
+        drop(Vec::from_iter(
+            (0..CLASSES[3].idle_max).map(|_| pool.take(len)),
+        ));
+        drop(buffer);
+        assert_eq!(pool.extent_of(&whole), None);
     }
 }

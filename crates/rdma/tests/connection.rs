@@ -2,26 +2,29 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
 use bytes::Bytes;
 use flitfs_rdma::{
-    Buffer, Completion, Config, Connection, Error, Key, Listener, Origin, Provider, RejectReason,
-    Segment, Status,
+    Buffer, Completion, Config, Connection, Error, Fabric, Key, Listener, Origin, Provider,
+    RejectReason, Segment, Status,
 };
 use tokio::runtime::{Builder, Handle};
 
 /// Runs groups of the functions below as the tests of one subject.
 macro_rules! suite {
-    ($name:ident, $subject:expr, $($group:ident),+) => {
+    (#[$attribute:meta] $name:ident, $subject:expr, $($group:ident),+) => {
         mod $name {
             use super::*;
-            $(suite!(@$group $subject);)+
+            $(suite!(@$group #[$attribute] $subject);)+
         }
     };
-    (@connections $subject:expr) => {
-        suite! { @tests $subject;
+    ($name:ident, $($rest:tt)+) => {
+        suite!(#[cfg(test)] $name, $($rest)+);
+    };
+    (@connections #[$attribute:meta] $subject:expr) => {
+        suite! { @tests #[$attribute] $subject;
             each_end_gets_the_others_private_data
             the_server_may_speak_first
             sends_beyond_the_receive_depth_wait_for_the_receiver
@@ -35,8 +38,8 @@ macro_rules! suite {
             what_was_sent_before_closing_or_dropping_arrives_before_the_end
         }
     };
-    (@listeners $subject:expr) => {
-        suite! { @tests $subject;
+    (@listeners #[$attribute:meta] $subject:expr) => {
+        suite! { @tests #[$attribute] $subject;
             a_wildcard_listener_answers_from_the_address_that_was_asked
             many_connections_on_many_loops_outlive_their_listener
             a_port_is_free_as_soon_as_the_listener_and_its_connections_are_gone
@@ -44,8 +47,9 @@ macro_rules! suite {
             a_runtime_that_shuts_down_ends_its_connections
         }
     };
-    (@tests $subject:expr; $($test:ident)+) => {$(
+    (@tests #[$attribute:meta] $subject:expr; $($test:ident)+) => {$(
         #[tokio::test]
+        #[$attribute]
         async fn $test() {
             super::$test($subject).await;
         }
@@ -77,6 +81,16 @@ suite!(
     connections,
     listeners
 );
+suite!(
+    #[ignore = "needs an RDMA device, with its address in FLITFS_DEVICE_ADDRESS; run lab/test"]
+    verbs,
+    Subject::At(
+        Provider::Verbs,
+        env::var("FLITFS_DEVICE_ADDRESS").unwrap().leak()
+    ),
+    connections,
+    listeners
+);
 
 /// What is under test.
 #[derive(Clone, Copy)]
@@ -92,6 +106,14 @@ impl Subject {
             Self::Pair => Connection::pair(&config(), b"client", b"server"),
             Self::At(..) => self.listen(2).connect().await,
         }
+    }
+
+    fn is_device(self) -> bool {
+        matches!(self, Self::At(Provider::Verbs, _))
+    }
+
+    fn is_iwarp_device(self) -> bool {
+        self.is_device() && flitfs_rdma::devices().unwrap()[0].fabric == Fabric::Iwarp
     }
 
     fn listen(self, loops: usize) -> Server {
@@ -197,6 +219,28 @@ async fn assert_fails(connection: &mut Connection, expected: Status) {
     }
 }
 
+/// For the end that refused something. A device need not tell it why its connection ended.
+async fn assert_refuses(subject: Subject, connection: &mut Connection, expected: Status) {
+    match subject.is_device() {
+        true => drop(next(connection).await.unwrap_err()),
+        false => assert_fails(connection, expected).await,
+    }
+}
+
+/// For the end that was refused. An iWARP device may have completed the request already.
+async fn assert_refused(subject: Subject, connection: &mut Connection, expected: Status) {
+    match subject.is_iwarp_device() {
+        true => drop(next(connection).await.unwrap_err()),
+        false => assert_fails(connection, expected).await,
+    }
+}
+
+/// Sends the message that would carry `owner`'s keys, after which they work.
+async fn publish_keys(owner: &mut Connection, peer: &mut Connection) {
+    owner.send(1, "keys".into(), None);
+    assert_eq!(received(peer).await.0, "keys");
+}
+
 async fn revoke(connection: &mut Connection, key: Key) -> Option<Buffer> {
     connection.revoke(2, key);
     match next(connection).await {
@@ -222,6 +266,10 @@ async fn sends_beyond_the_receive_depth_wait_for_the_receiver(subject: Subject) 
     for len in lengths.clone() {
         a.send(len as u64, pattern(len), None);
     }
+    // iWARP cannot say "not ready", so on a device the peer has to keep count.
+    if subject.is_iwarp_device() {
+        return drop(next(&mut a).await.unwrap_err());
+    }
     for len in lengths.clone() {
         assert_eq!(received(&mut b).await, (pattern(len), None));
     }
@@ -233,17 +281,19 @@ async fn sends_beyond_the_receive_depth_wait_for_the_receiver(subject: Subject) 
 async fn a_send_longer_than_the_receive_buffer_ends_the_connection(subject: Subject) {
     let (mut a, mut b) = subject.connect().await;
     a.send(1, pattern(config().receive_bytes + 1), None);
-    assert_fails(&mut b, Status::ReceiveTooLong).await;
-    assert_fails(&mut a, Status::RemoteInvalidRequest).await;
+    assert_refuses(subject, &mut b, Status::ReceiveTooLong).await;
+    assert_refused(subject, &mut a, Status::RemoteInvalidRequest).await;
 }
 
 async fn a_write_is_in_place_when_the_send_after_it_arrives(subject: Subject) {
     let (mut a, mut b) = subject.connect().await;
     for len in [0, 1, 4095, 4096, 4097, 8192, 70_001, 5 << 20] {
         let segment = b.expose_writable(b.pool().take(len)).unwrap();
+        publish_keys(&mut b, &mut a).await;
+        let key = b.supports_remote_invalidation().then_some(segment.key);
         a.write(pattern(len), segment);
-        a.send(1, "done".into(), Some(segment.key));
-        assert_eq!(received(&mut b).await.1, Some(segment.key));
+        a.send(1, "done".into(), key);
+        assert_eq!(received(&mut b).await.1, key);
         let buffer = revoke(&mut b, segment.key).await.unwrap();
         assert!(*buffer == pattern(len), "{len} bytes");
     }
@@ -259,6 +309,7 @@ async fn a_read_gathers_its_parts(subject: Subject) {
         parts.push((len, a.expose_readable(source.clone()).unwrap()));
         len += source.len();
     }
+    publish_keys(&mut a, &mut b).await;
     b.read(7, b.pool().take(len), parts);
     b.read(8, b.pool().take(0), Vec::new());
     let Ok(Completion::Read { id: 7, buffer }) = next(&mut b).await else {
@@ -282,6 +333,7 @@ async fn both_ends_can_read_and_write_at_once(subject: Subject) {
         )
     };
     let (of_a, of_b) = (expose(&mut a), expose(&mut b));
+    assert_alive(&mut a, &mut b).await;
     for (end, (source, sink)) in [(&mut a, of_b), (&mut b, of_a)] {
         end.write(data.clone(), sink);
         end.read(1, end.pool().take(data.len()), vec![(0, source)]);
@@ -303,9 +355,10 @@ async fn a_key_is_no_good_on_another_connection(subject: Subject) {
         }
     };
     let segment = owner_peer.expose_readable("secret".into()).unwrap();
+    publish_keys(&mut owner_peer, &mut owner).await;
     a.read(1, a.pool().take(6), vec![(0, segment)]);
-    assert_fails(&mut a, Status::RemoteAccess).await;
-    assert_fails(&mut b, Status::LocalAccess).await;
+    assert_refused(subject, &mut a, Status::RemoteAccess).await;
+    assert_refuses(subject, &mut b, Status::LocalAccess).await;
     assert_alive(&mut owner, &mut owner_peer).await;
 }
 
@@ -314,7 +367,10 @@ async fn a_region_is_reachable_only_as_exposed(subject: Subject) {
         let (mut a, mut b) = subject.connect().await;
         let readable = b.expose_readable("original".into()).unwrap();
         let writable = b.expose_writable(b.pool().copy_from(b"original")).unwrap();
-        let addr = writable.addr + 1;
+        publish_keys(&mut b, &mut a).await;
+        // Soft-RoCE checks an access against the registration under a window, not the window.
+        let is_window = subject.is_device() && b.supports_remote_invalidation();
+        let addr = writable.addr + if is_window { 4096 } else { 1 };
         match fault {
             "read" => a.read(1, a.pool().take(8), vec![(0, writable)]),
             "write" => a.write("replaced".into(), readable),
@@ -323,14 +379,15 @@ async fn a_region_is_reachable_only_as_exposed(subject: Subject) {
                 assert!(revoke(&mut b, readable.key).await.is_none());
                 a.read(1, a.pool().take(8), vec![(0, readable)]);
             }
+            _ if !b.supports_remote_invalidation() => continue,
             _ => {
                 a.send(1, "done".into(), Some(writable.key));
                 received(&mut b).await;
                 a.write("replaced".into(), writable);
             }
         }
-        assert_fails(&mut a, Status::RemoteAccess).await;
-        assert_fails(&mut b, Status::LocalAccess).await;
+        assert_refused(subject, &mut a, Status::RemoteAccess).await;
+        assert_refuses(subject, &mut b, Status::LocalAccess).await;
         // Neither the refused Write nor what the buffer held before.
         let left = revoke(&mut b, writable.key).await.unwrap();
         assert!(left.iter().all(|&byte| byte == 0), "{fault}: {:?}", &*left);
@@ -355,6 +412,7 @@ async fn what_was_sent_before_closing_or_dropping_arrives_before_the_end(subject
         let (mut a, mut b) = subject.connect().await;
         let len = if is_orderly { 1 << 20 } else { 100 };
         let segment = b.expose_writable(b.pool().take(len)).unwrap();
+        publish_keys(&mut b, &mut a).await;
         a.write(pattern(len), segment);
         a.send(1, "goodbye".into(), None);
         if is_orderly {
@@ -373,6 +431,7 @@ async fn a_wildcard_listener_answers_from_the_address_that_was_asked(subject: Su
         unreachable!()
     };
     let cases: &[_] = match ip.parse().unwrap() {
+        IpAddr::V4(_) if subject.is_device() => &[("0.0.0.0", ip), ("::", ip)],
         IpAddr::V4(_) => &[("0.0.0.0", "127.0.0.3"), ("::", "127.0.0.3")],
         IpAddr::V6(_) => &[("::", ip)],
     };
@@ -387,6 +446,10 @@ async fn a_wildcard_listener_answers_from_the_address_that_was_asked(subject: Su
             let (port, local, peer) = match request.origin() {
                 Origin::Udp { local, peer } => (client.config.udp_port, local, peer),
                 Origin::Tcp { local, peer } => (client.addr.port(), local, peer),
+                Origin::Device => {
+                    assert_eq!(request.peer_addr().ip(), client.addr.ip());
+                    return request.accept(b"");
+                }
                 other => panic!("{other:?}"),
             };
             assert_eq!(local, SocketAddr::new(client.addr.ip(), port));
@@ -472,7 +535,10 @@ async fn a_failure_to_connect_names_its_cause(subject: Subject) {
     drop(listener);
     let error = fail(&client, b"").await;
     assert!(
-        matches!(error, Error::Refused { .. } | Error::TcpRefused { .. }),
+        match subject.is_device() {
+            true => matches!(error, Error::Rejected(RejectReason::NO_LISTENER)),
+            false => matches!(error, Error::Refused { .. } | Error::TcpRefused { .. }),
+        },
         "{error}"
     );
 }

@@ -88,8 +88,11 @@ impl Builder {
     }
 
     /// Lets in a host or network. Every user there can then claim any user ID.
+    ///
+    /// Verbs is served only if there is one.
     pub fn allow(mut self, network: impl Into<IpNet>) -> Self {
         self.allowed.push(network.into());
+        self.listen.allows_addresses = true;
         self
     }
 

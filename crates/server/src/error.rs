@@ -21,6 +21,9 @@ pub enum StartError {
         /// The user that callers were to become.
         squash: u32,
     },
+    /// This process can use no RDMA device.
+    #[error("cannot serve verbs")]
+    NoVerbs(#[source] rdma::Error),
     /// A TCP address could not be bound.
     #[error("cannot listen on TCP {addr}")]
     Tcp {
@@ -38,6 +41,21 @@ pub enum StartError {
         ip: IpAddr,
         /// The cause.
         source: rdma::Error,
+    },
+    /// Verbs was to be served, but could have admitted nobody.
+    #[error(
+        "cannot serve verbs: a device does not tell who owns a local peer, so it admits only allowed addresses"
+    )]
+    VerbsAllowsNobody,
+    /// Software iWARP's TCP port went to the server's own verbs listener.
+    #[error(
+        "cannot serve iwarp in software: RDMA device {device:?} holds TCP port {port}, and speaks iWARP there"
+    )]
+    IwarpOnDevice {
+        /// The device's name.
+        device: String,
+        /// The RDMA service port.
+        port: u16,
     },
     /// The system had no threads, descriptors or random bytes to give.
     #[error("cannot start the server")]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use flitfs_fs::FileSystem;
 use flitfs_rpc::Transport;
-use flitfs_rpc::rdma::{self, Provider};
+use flitfs_rpc::rdma::{self, Fabric, Provider};
 use flitfs_rpc::server as rpc;
 
 use crate::StartError;
@@ -96,17 +96,17 @@ impl Server {
         let (mut providers, mut skipped) = (Vec::new(), Vec::new());
         let wanted = |&provider: &Provider| listen.includes(Transport::Rdma(provider));
         for provider in PROVIDERS.into_iter().filter(wanted) {
-            for (index, &ip) in addresses.iter().enumerate() {
-                match listen.bind_rdma(&mut rpc, provider, ip, &mut ports) {
-                    Ok(()) => providers.extend((index == 0).then_some(provider)),
-                    Err(error) if listen.transports.is_some() => return Err(error),
-                    Err(error) => {
-                        // Clients are told of the first address, so the rest are no use without it.
-                        skipped.push(error);
-                        break;
-                    }
-                }
-            }
+            let (is_served, errors) =
+                listen.bind_provider(&mut rpc, provider, &addresses, &mut ports);
+            skipped.extend(
+                errors
+                    .into_iter()
+                    .map(|error| blame_device(error, &providers, ports)),
+            );
+            providers.extend(is_served.then_some(provider));
+        }
+        if listen.transports.is_some() && !skipped.is_empty() {
+            return Err(skipped.swap_remove(0));
         }
         Ok(Self {
             _rpc: Box::new(rpc),
@@ -119,6 +119,24 @@ impl Server {
     }
 }
 
+/// Names the cause if software iWARP lost its port to our own verbs listener.
+fn blame_device(error: StartError, served: &[Provider], ports: Ports) -> StartError {
+    if let StartError::Rdma {
+        provider: Provider::Iwarp,
+        ..
+    } = error
+        && error.kind() == Some(ErrorKind::AddrInUse)
+        && served.contains(&Provider::Verbs)
+        && let Some(port) = ports.rdma
+        && let Some(device) =
+            (rdma::devices().into_iter().flatten()).find(|device| device.fabric == Fabric::Iwarp)
+    {
+        let device = device.name;
+        return StartError::IwarpOnDevice { device, port };
+    }
+    error
+}
+
 /// Where a server is to listen.
 #[derive(Clone)]
 pub(crate) struct Listen {
@@ -129,6 +147,8 @@ pub(crate) struct Listen {
     pub(crate) tcp_port: u16,
     pub(crate) rdma_port: u16,
     pub(crate) udp_port: u16,
+    /// Whether any peer is let in for its address alone.
+    pub(crate) allows_addresses: bool,
 }
 
 impl Listen {
@@ -148,6 +168,39 @@ impl Listen {
             loopback.push(Ipv6Addr::LOCALHOST.into());
         }
         loopback
+    }
+
+    /// Returns whether `provider` is served at all, and why not wherever it is not.
+    fn bind_provider<F: FileSystem>(
+        &self,
+        rpc: &mut rpc::Server<Nfs<F>>,
+        provider: Provider,
+        addresses: &[IpAddr],
+        ports: &mut Ports,
+    ) -> (bool, Vec<StartError>) {
+        if provider == Provider::Verbs
+            && let Err(error) = self.check_verbs()
+        {
+            return (false, vec![error]);
+        }
+        let (mut is_served, mut errors) = (false, Vec::new());
+        for &ip in addresses {
+            match self.bind_rdma(rpc, provider, ip, ports) {
+                Ok(()) => is_served = true,
+                Err(error) => errors.push(error),
+            }
+            // Clients are told of the first address, so the rest are no use without it. A device
+            // is another matter, as it can have only some of the addresses.
+            if !errors.is_empty() && provider != Provider::Verbs {
+                break;
+            }
+        }
+        (is_served, errors)
+    }
+
+    fn check_verbs(&self) -> Result<(), StartError> {
+        rdma::devices().map_err(StartError::NoVerbs)?;
+        (self.allows_addresses.then_some(())).ok_or(StartError::VerbsAllowsNobody)
     }
 
     /// Listens for one kind of RDMA, on those of `ports` that are settled, and settles the rest.
@@ -192,12 +245,14 @@ impl Default for Listen {
             tcp_port: NFS_TCP_PORT,
             rdma_port: NFS_RDMA_PORT,
             udp_port: rdma::Config::default().udp_port,
+            allows_addresses: false,
         }
     }
 }
 
-/// In the order of binding. They share one service port, and RoCE, for which any is free, comes last.
-const PROVIDERS: [Provider; 2] = [Provider::Iwarp, Provider::Roce];
+/// In the order of binding, hardware first. They share one service port, and RoCE, for which any is
+/// free, comes last.
+const PROVIDERS: [Provider; 3] = [Provider::Verbs, Provider::Iwarp, Provider::Roce];
 const NFS_TCP_PORT: u16 = 2049;
 /// RFC 8267 §9.
 const NFS_RDMA_PORT: u16 = 20049;

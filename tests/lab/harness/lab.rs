@@ -14,7 +14,7 @@ use std::{env, thread};
 
 use tempfile::TempDir;
 
-use super::{Checked, FLITFS, Link, PROJECT, User, give_to_user, shell};
+use super::{Checked, FLITFS, Link, PROJECT, User, cargo, give_to_user, shell};
 
 static IDLE: Mutex<Vec<Guest>> = Mutex::new(Vec::new());
 
@@ -62,11 +62,16 @@ impl Lab {
     }
 
     #[track_caller]
-    pub(super) fn run_as(&self, user: User, script: &str) -> String {
+    pub(crate) fn run_as(&self, user: User, script: &str) -> String {
         self.guest()
             .lab()
             .args(["guest", &shell(user, script)])
             .succeeds()
+    }
+
+    /// Returns whatever `script` prints, or why it did not run. It is for a test that is failing.
+    pub(super) fn try_run(&self, script: &str) -> String {
+        self.guest().try_run(script)
     }
 
     /// Puts a program from the host on the guest's path.
@@ -78,6 +83,18 @@ impl Lab {
             .succeeds();
         let name = program.file_name().unwrap().display();
         self.run(&format!("mv /share/{name} /usr/bin/"));
+    }
+
+    /// Puts one of the workspace's own test programs on the guest's path.
+    pub(crate) fn install_test(&self, name: &str) {
+        // Cargo hands the test program to its runner, which here only copies it.
+        let program = self.scratch().join(name);
+        let runner = format!(r#"["sh", "-c", 'cp "$1" "$0"', {program:?}]"#);
+        cargo()
+            .args(["test", "--locked", "--test", name, "--config"])
+            .arg(format!("target.'cfg(unix)'.runner = {runner}"))
+            .succeeds();
+        self.install(&program);
     }
 
     /// Puts one of the test suites that `lab/test` built on the guest's path.
@@ -173,10 +190,12 @@ impl Guest {
     }
 
     fn dmesg(&self) -> String {
+        self.try_run("dmesg | tail -n 60")
+    }
+
+    fn try_run(&self, script: &str) -> String {
         let mut command = self.lab();
-        command
-            .args(["guest", "dmesg | tail -n 60"])
-            .env("LAB_TIMEOUT", "20");
+        command.args(["guest", script]).env("LAB_TIMEOUT", "20");
         match command.output() {
             Ok(output) => String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into(),
             Err(error) => error.to_string(),

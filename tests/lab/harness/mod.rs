@@ -1,12 +1,14 @@
 //! A test takes a [`Lab`], starts a [`Server`] in it and has the guest [`Mount`] that. Each of
 //! them cleans up when dropped, and prints its log if the test is failing.
 
+mod device;
 mod host;
 mod lab;
 mod link;
 mod mount;
 mod server;
 
+pub(crate) use device::{GuestServer, USUAL_LIMIT_KIB};
 pub(crate) use host::{Checked, alone, cargo, give_to_user, host_script, write_noise};
 pub(crate) use lab::Lab;
 pub(crate) use link::Link;

@@ -45,6 +45,12 @@ impl<'a> Server<'a> {
         Mount::new(self.lab, &source, &format!("mountport=2049,{options}"))
     }
 
+    /// The URL of `path` in the export, for a client in the guest.
+    pub(crate) fn url(&self, path: &str) -> String {
+        let link = self.lab.link;
+        format!("nfs://{}{path}", link.bracket(link.host()))
+    }
+
     pub(crate) fn export(&self) -> PathBuf {
         self.lab.scratch().join("export")
     }

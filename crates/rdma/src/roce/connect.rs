@@ -21,13 +21,13 @@ use super::endpoint::{Endpoint, Shared};
 use super::entry::Entry;
 use super::handle::Handle;
 use super::socket::{self, Socket};
-use super::spin::Spin;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::{Error, RejectReason};
 use crate::ib::Mtu;
 use crate::ib::cm::message::Route;
 use crate::lock;
+use crate::spin::Spin;
 
 pub(crate) async fn connect(
     server: SocketAddr,

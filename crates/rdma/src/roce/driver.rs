@@ -19,9 +19,9 @@ use tokio::time::Sleep;
 
 use super::endpoint::{BOUNCES_MAX, Endpoint, Shared};
 use super::socket::{Inbox, Socket};
-use super::spin::Spin;
 use super::sys;
 use crate::lock;
+use crate::spin::Spin;
 
 /// Makes an endpoint of `socket`, which `runtime` will watch. A [`Driver`] must follow.
 pub(super) fn register(socket: Socket, runtime: &Handle) -> io::Result<Shared> {

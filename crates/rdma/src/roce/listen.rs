@@ -13,7 +13,6 @@ use super::driver::{self, Driver};
 use super::endpoint::{Endpoint, Shared};
 use super::handle::Handle;
 use super::socket::{self, Socket};
-use super::spin::Spin;
 use crate::addr::canonical;
 use crate::config::Config;
 use crate::error::{Error, RejectReason};
@@ -21,6 +20,7 @@ use crate::ib::cm::message::{Message, Offer, Route};
 use crate::ib::{Mtu, Qpn};
 use crate::listener::{Acceptor, Listener, Origin, Request};
 use crate::lock;
+use crate::spin::Spin;
 
 pub(crate) fn listen(
     mut addr: SocketAddr,

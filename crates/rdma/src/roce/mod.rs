@@ -17,7 +17,6 @@ mod listen;
 mod outbox;
 mod share;
 mod socket;
-mod spin;
 mod sys;
 #[cfg(test)]
 mod tests;

@@ -62,8 +62,9 @@ impl Connector for RdmaConnector {
     type Link = RdmaRequester;
 
     async fn connect(&mut self) -> Result<RdmaRequester, Error> {
+        let terms = private_data(self.provider.supports_remote_invalidation());
         let connection =
-            Connection::connect(self.provider, self.addr, &self.config, &private_data()).await?;
+            Connection::connect(self.provider, self.addr, &self.config, &terms).await?;
         Ok(RdmaRequester::new(connection, self.padding))
     }
 

@@ -15,7 +15,7 @@ impl Connector for PairConnector {
     type Link = RdmaRequester;
 
     async fn connect(&mut self) -> Result<RdmaRequester, Error> {
-        let (near, far) = Connection::pair(&RdmaRequester::config(), &[], &private_data());
+        let (near, far) = Connection::pair(&RdmaRequester::config(), &[], &private_data(true));
         self.0.send(far).map_err(|_| Error::Disconnected)?;
         Ok(RdmaRequester::new(near, Padding::Auto))
     }

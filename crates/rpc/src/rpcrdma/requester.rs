@@ -50,6 +50,7 @@ impl RdmaRequester {
         rdma::Config {
             receive_bytes: INLINE_BYTES_MAX,
             receive_depth: Credits::REQUESTED as usize,
+            expose_bytes: crate::MESSAGE_BYTES_MAX,
             ..rdma::Config::default()
         }
     }
@@ -181,7 +182,11 @@ impl Requester for RdmaRequester {
     }
 
     fn window(&self) -> usize {
-        self.credits.calls()
+        // Under a low locked-memory limit, a call waits until those before it free theirs.
+        match self.connection.can_expose() {
+            true => self.credits.calls(),
+            false => 0,
+        }
     }
 
     fn send(&mut self, xid: u32, call: &Message, reply: &ReplySize) -> Result<(), Error> {

@@ -49,11 +49,13 @@ impl Terms {
     }
 }
 
-/// What we state when we connect or accept.
-pub(crate) const fn private_data() -> [u8; 8] {
+/// What we state when we connect or accept. A requester must not invite remote invalidation
+/// unless its keys allow it: nfsd would try, and that ends the connection.
+pub(crate) const fn private_data(remote_invalidation: bool) -> [u8; 8] {
     let [a, b, c, d] = IDENTIFIER;
     let size = (INLINE_BYTES_MAX / SIZE_UNIT_BYTES - 1) as u8;
-    [a, b, c, d, VERSION, REMOTE_INVALIDATION, size, size]
+    let flags = REMOTE_INVALIDATION * remote_invalidation as u8;
+    [a, b, c, d, VERSION, flags, size, size]
 }
 
 /// The longest Send that we make or take: enough that a 4 KiB transfer needs no chunk.
@@ -81,6 +83,16 @@ mod tests {
             }
         );
         assert!(!Terms::parse(b"\xf6\xab\x0e\x18\x01\xfe\x03\x03").may_invalidate);
+    }
+
+    #[test]
+    fn remote_invalidation_is_stated_only_when_asked_for() {
+        for is_wanted in [false, true] {
+            assert_eq!(
+                Terms::parse(&private_data(is_wanted)).may_invalidate,
+                is_wanted
+            );
+        }
     }
 
     #[test]

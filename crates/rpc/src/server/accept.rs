@@ -95,8 +95,12 @@ impl<S: Service> Acceptor<S> {
             let acceptor = self.clone();
             request.runtime().clone().spawn(async move {
                 let _held = seat;
-                if let Err(error) = acceptor.serve_rdma(provider, request).await {
-                    debug!("an RDMA connection ended before it was served: {error}");
+                match acceptor.serve_rdma(provider, request).await {
+                    Ok(()) => {}
+                    Err(error @ rdma::Error::LockedMemory { .. }) => {
+                        acceptor.warn(format_args!("refused a connection: {error}"));
+                    }
+                    Err(error) => debug!("an RDMA connection ended before it was served: {error}"),
                 }
             });
         }
@@ -113,7 +117,7 @@ impl<S: Service> Acceptor<S> {
             origin: request.origin(),
         };
         if let Some(session) = self.admit(peer).await {
-            let link = RdmaResponder::new(request.accept(&private_data())?);
+            let link = RdmaResponder::new(request.accept(&private_data(true))?);
             self.serve(peer, session, link).await;
         }
         Ok(())

@@ -26,7 +26,7 @@ impl Peer {
             receive_depth: 256,
             ..RdmaRequester::config()
         };
-        let (ours, theirs) = Connection::pair(&config, &terms::private_data(), private_data);
+        let (ours, theirs) = Connection::pair(&config, &terms::private_data(true), private_data);
         (ours, Self(theirs))
     }
 

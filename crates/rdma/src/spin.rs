@@ -1,4 +1,4 @@
-//! Whether to keep polling an empty socket.
+//! Whether to keep polling an empty socket or completion queue.
 //!
 //! When the next packet is microseconds away, polling is cheaper for both ends than sleeping and
 //! being woken. When it is not, or the peer needs this very processor to send it, polling is waste.
@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-pub(super) struct Spin {
+pub(crate) struct Spin {
     duration: Duration,
     /// When the spin under way ends.
     until: Option<Instant>,
@@ -16,19 +16,19 @@ pub(super) struct Spin {
 }
 
 impl Spin {
-    pub(super) const NEVER: Self = Self {
+    pub(crate) const NEVER: Self = Self {
         duration: Duration::ZERO,
         until: None,
         penalty: 0,
         skips: 0,
     };
-    pub(super) const ADAPTIVE: Self = Self {
+    pub(crate) const ADAPTIVE: Self = Self {
         duration: Duration::from_micros(50),
         ..Self::NEVER
     };
 
     /// Whether another turn should follow the one that began at `now`.
-    pub(super) fn goes_on(&mut self, had_traffic: bool, now: Instant) -> bool {
+    pub(crate) fn goes_on(&mut self, had_traffic: bool, now: Instant) -> bool {
         match self.until {
             _ if had_traffic => {
                 if self.until.take().is_some() {

@@ -1,0 +1,115 @@
+//! A protection domain, and the blocks of a pool that are registered in it.
+//!
+//! A block is registered when the device first needs it, and stays so while it goes round between
+//! the pool and its users. Memory that callers merely hold therefore costs no locked memory that
+//! cannot be taken back: when the budget runs short, registrations that no request is using are
+//! dropped, in whichever domain they are.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::budget::{Budget, Charge, pinned_bytes};
+use super::ffi::{Access, CmId, Limits, ProtectionDomain, Registration};
+use crate::error::Error;
+use crate::lock;
+use crate::pool::{Extent, Pool};
+
+pub(super) struct Domain {
+    blocks: Mutex<BTreeMap<Extent, Arc<Registration>>>,
+    has_windows: bool,
+    pub(super) pool: Pool,
+    pub(super) protection: Arc<ProtectionDomain>,
+}
+
+static DOMAINS: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
+
+impl Domain {
+    /// A domain for the connection of `id`, whose buffers come from `pool`.
+    pub(super) fn of(id: &CmId, limits: &Limits, pool: &Pool) -> Result<Arc<Self>, Error> {
+        // A window's key is good on one connection, but a registration's is good on all of its
+        // domain. So connections share a domain only if they never give out the latter.
+        let is_shared = limits.has_windows && !limits.exposes_read_buffers();
+        let fits =
+            |domain: &Arc<Self>| domain.pool.is(pool) && domain.protection.is_on_device_of(id);
+        if is_shared && let Some(domain) = Self::all().into_iter().find(fits) {
+            return Ok(domain);
+        }
+        let domain = Arc::new(Self {
+            blocks: Mutex::default(),
+            has_windows: limits.has_windows,
+            pool: pool.clone(),
+            protection: Arc::new(ProtectionDomain::new(id)?),
+        });
+        let mut domains = lock(&DOMAINS);
+        domains.retain(|domain| domain.strong_count() > 0);
+        domains.push(Arc::downgrade(&domain));
+        Ok(domain)
+    }
+
+    /// The lasting registration of `addresses`, if they are the pool's and the budget allows one.
+    pub(super) fn block(&self, addresses: &Range<usize>) -> Option<Arc<Registration>> {
+        let extent = self.pool.extent_of(addresses)?;
+        if let Some(registration) = lock(&self.blocks).get(&extent) {
+            return Some(registration.clone());
+        }
+        self.forget_freed_blocks();
+        let registration = self.register(extent.addresses(), self.local_access(), None);
+        let registration = registration.ok()??;
+        lock(&self.blocks).insert(extent, registration.clone());
+        Some(registration)
+    }
+
+    /// A new registration, on borrowed budget or else on `reserve`. `None` if neither has room.
+    pub(super) fn register(
+        &self,
+        addresses: Range<usize>,
+        access: Access<'_>,
+        reserve: Option<&Budget>,
+    ) -> Result<Option<Arc<Registration>>, Error> {
+        let bytes = pinned_bytes(&addresses);
+        let register = |charge| {
+            Registration::new(&self.protection, addresses.clone(), access, charge).map(Arc::new)
+        };
+        // A device can run out of registrations before the budget does, which is no worse.
+        if let Some(Ok(registration)) = make_room(|budget| budget.borrow(bytes)).map(register) {
+            return Ok(Some(registration));
+        }
+        let charge = reserve.and_then(|reserve| reserve.reserve(bytes));
+        Ok(charge.map(register).transpose()?)
+    }
+
+    pub(super) fn local_access(&self) -> Access<'static> {
+        match self.has_windows {
+            true => Access::Windows,
+            false => Access::Local,
+        }
+    }
+
+    /// Unpins the pages of blocks that the pool has given back to the allocator.
+    pub(super) fn forget_freed_blocks(&self) {
+        lock(&self.blocks)
+            .retain(|extent, _| self.pool.extent_of(&extent.addresses()) == Some(*extent));
+    }
+
+    /// Drops a registration that nothing is using, if there is one.
+    fn evict(&self) -> bool {
+        let mut blocks = lock(&self.blocks);
+        let mut idle = blocks.extract_if(.., |_, block| Arc::strong_count(block) == 1);
+        idle.next().is_some()
+    }
+
+    fn all() -> Vec<Arc<Self>> {
+        lock(&DOMAINS).iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+/// Takes from the process's budget, and drops idle registrations for as long as that fails.
+pub(super) fn make_room(take: impl Fn(&Budget) -> Option<Charge>) -> Option<Charge> {
+    loop {
+        let charge = take(Budget::of_process());
+        if charge.is_some() || !Domain::all().iter().any(|domain| domain.evict()) {
+            return charge;
+        }
+    }
+}

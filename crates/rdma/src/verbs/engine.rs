@@ -1,0 +1,305 @@
+//! The state of one connection.
+//!
+//! The connection's owner and its driver both call [`Engine::turn`], under one lock that is never
+//! contended while they share a loop. However the connection ends, its link is dropped first, so
+//! the device has let go of every buffer before the owner hears of it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::{io, mem};
+
+use super::exposure::Exposure;
+use super::ffi::{CmEventKind, Event, Loan};
+use super::link::Link;
+use super::transfers::Transfer;
+use crate::error::Error;
+use crate::pool::Buffer;
+use crate::work::{Completion, Memory, Segment, Work, check_parts};
+
+pub(super) struct Engine {
+    /// None once the connection has ended.
+    link: Option<Link>,
+    /// Why it did, until the owner is told.
+    failure: Option<Error>,
+    /// An accepted connection sends nothing before the peer has confirmed it.
+    is_established: bool,
+    is_closing: bool,
+    waiting: VecDeque<Transfer>,
+    /// In the order posted. Each is complete when no request holds its loan any more.
+    reads: VecDeque<(u64, Arc<Loan>)>,
+    exposure: Exposure,
+    done: VecDeque<Completion>,
+    /// Messages that the owner has taken, whose Receives are yet to be posted again.
+    receives_owed: usize,
+    had_traffic: bool,
+    /// Since the last completion, or since closing began.
+    silent_ticks: u32,
+    owner: Option<Waker>,
+    driver: Option<Waker>,
+}
+
+impl Engine {
+    pub(super) fn new(link: Link, is_established: bool) -> Self {
+        Self {
+            link: Some(link),
+            failure: None,
+            is_established,
+            is_closing: false,
+            waiting: VecDeque::new(),
+            reads: VecDeque::new(),
+            exposure: Exposure::default(),
+            done: VecDeque::new(),
+            receives_owed: 0,
+            had_traffic: false,
+            silent_ticks: 0,
+            owner: None,
+            driver: None,
+        }
+    }
+
+    pub(super) fn post(&mut self, work: Work) {
+        match work {
+            Work::Revoke { id, key } => {
+                (self.exposure).revoke(id, key, self.link.as_mut(), &mut self.waiting)
+            }
+            _ if self.has_ended() => {}
+            Work::Send {
+                id,
+                data,
+                invalidate,
+            } => self.waiting.push_back(Transfer::Send {
+                id,
+                data,
+                invalidate,
+            }),
+            Work::Write { data, .. } if data.is_empty() => {}
+            Work::Write { data, to } => self.waiting.push_back(Transfer::Write { data, to }),
+            Work::Read { id, into, parts } => self.post_read(id, into, parts),
+        }
+        wake(&mut self.driver);
+    }
+
+    fn post_read(&mut self, id: u64, into: Buffer, parts: Vec<(usize, Segment)>) {
+        if let Err(status) = check_parts(&into, &parts) {
+            return self.end(Error::Failed(status));
+        }
+        let loan = Loan::new(Memory::Writable(into));
+        for (offset, from) in parts.into_iter().filter(|(_, from)| from.len > 0) {
+            let into = loan.clone();
+            self.waiting
+                .push_back(Transfer::Read { into, offset, from });
+        }
+        self.reads.push_back((id, loan));
+    }
+
+    pub(super) fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
+        let Some(link) = &mut self.link else {
+            return Err(self.failure());
+        };
+        wake(&mut self.driver);
+        self.exposure.expose(memory, link, &mut self.waiting)
+    }
+
+    pub(super) fn can_expose(&self) -> bool {
+        (self.link.as_ref()).is_none_or(|link| link.exposure_reserve.is_untouched())
+    }
+
+    pub(super) fn poll_completion(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Completion, Error>> {
+        if self.done.is_empty() {
+            self.owner = None;
+            self.turn();
+        }
+        match self.done.pop_front() {
+            Some(completion) => {
+                if let Completion::Received { .. } = completion {
+                    self.receives_owed += 1;
+                    wake(&mut self.driver);
+                }
+                Poll::Ready(Ok(completion))
+            }
+            None if self.has_ended() => Poll::Ready(Err(self.failure())),
+            None => {
+                self.owner = Some(cx.waker().clone());
+                Poll::Pending
+            }
+        }
+    }
+
+    /// Has the connection end once its posted work is done.
+    pub(super) fn close(&mut self) {
+        if !mem::replace(&mut self.is_closing, true) {
+            self.silent_ticks = 0;
+        }
+        self.turn();
+    }
+
+    pub(super) fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.close();
+        if self.has_ended() {
+            return Poll::Ready(());
+        }
+        self.owner = Some(cx.waker().clone());
+        Poll::Pending
+    }
+
+    /// Takes the device's completions, and posts what there is room for.
+    pub(super) fn turn(&mut self) {
+        match self.collect().and_then(|()| self.submit()) {
+            Err(error) => self.end(error),
+            Ok(()) if self.is_closing && self.is_idle() => self.end(Error::Disconnected),
+            Ok(()) => self.settle(),
+        }
+    }
+
+    fn collect(&mut self) -> Result<(), Error> {
+        let Some(link) = &mut self.link else {
+            return Ok(());
+        };
+        let any = link.pair.poll(|event| {
+            self.done.push_back(match event {
+                Event::Received { data, invalidated } => Completion::Received { data, invalidated },
+                Event::Sent { id } => Completion::Sent { id },
+            });
+        })?;
+        if any {
+            (self.had_traffic, self.is_established, self.silent_ticks) = (true, true, 0);
+        }
+        Ok(())
+    }
+
+    fn submit(&mut self) -> Result<(), Error> {
+        let Some(link) = &mut self.link else {
+            return Ok(());
+        };
+        // Receives go first, as a Send may invite the peer to use them.
+        link.pair
+            .post_receives(mem::take(&mut self.receives_owed))?;
+        if self.is_established && !self.waiting.is_empty() {
+            let before = link.pair.outstanding();
+            link.post(&mut self.waiting)?;
+            self.had_traffic |= link.pair.outstanding() > before;
+        }
+        Ok(())
+    }
+
+    /// Completes the Reads and revocations whose memory the device has let go of.
+    fn settle(&mut self) {
+        while let Some((id, loan)) = self
+            .reads
+            .pop_front_if(|(_, loan)| Arc::strong_count(loan) == 1)
+        {
+            let buffer = Arc::into_inner(loan).and_then(Loan::into_buffer);
+            self.done
+                .extend(buffer.map(|buffer| Completion::Read { id, buffer }));
+        }
+        self.done
+            .extend(std::iter::from_fn(|| self.exposure.revoked()));
+        if !self.done.is_empty() || self.has_ended() {
+            wake(&mut self.owner);
+        }
+    }
+
+    pub(super) fn end(&mut self, error: Error) {
+        // Reads that are unfinished now would look finished once the link is gone.
+        self.settle();
+        self.reads.clear();
+        if let Some(link) = self.link.take() {
+            drop(link);
+            self.exposure.deregister();
+            self.waiting.clear();
+            self.failure = Some(error);
+            self.settle();
+            wake(&mut self.driver);
+        }
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.link.is_none()
+    }
+
+    fn is_idle(&self) -> bool {
+        self.waiting.is_empty()
+            && (self.link.as_ref()).is_none_or(|link| link.pair.outstanding() == 0)
+    }
+
+    fn failure(&mut self) -> Error {
+        self.failure.take().unwrap_or(Error::Disconnected)
+    }
+}
+
+/// What only the driver calls.
+impl Engine {
+    /// Has new work wake the driver.
+    pub(super) fn set_driver(&mut self, waker: &Waker) {
+        self.driver.get_or_insert_with(|| waker.clone());
+    }
+
+    /// Whether anything was posted or completed since the last call.
+    pub(super) fn take_traffic(&mut self) -> bool {
+        mem::take(&mut self.had_traffic)
+    }
+
+    pub(super) fn arm(&mut self) -> io::Result<()> {
+        self.link.as_mut().map_or(Ok(()), |link| link.pair.arm())
+    }
+
+    pub(super) fn take_notifications(&mut self) -> io::Result<()> {
+        (self.link.as_mut()).map_or(Ok(()), |link| link.pair.take_notifications())
+    }
+
+    pub(super) fn take_cm_events(&mut self) -> io::Result<()> {
+        while let Some(link) = &mut self.link
+            && let Some(event) = link.pair.id().event()?
+        {
+            let error = match event.kind {
+                CmEventKind::Established => {
+                    self.is_established = true;
+                    continue;
+                }
+                CmEventKind::Disconnected | CmEventKind::Rejected => Error::Disconnected,
+                CmEventKind::Unreachable => Error::PeerVanished,
+                CmEventKind::DeviceRemoved => Error::DeviceRemoved,
+                _ => continue,
+            };
+            // What arrived before the end is delivered, and may show a better reason for it.
+            let cause = self
+                .collect()
+                .err()
+                .filter(|_| matches!(error, Error::Disconnected));
+            self.end(cause.unwrap_or(error));
+        }
+        Ok(())
+    }
+
+    /// Called [`TICKS_PER_TIMEOUT`] times in a peer timeout.
+    ///
+    /// An idle connection says nothing, so a peer that is gone has to be found by asking. Nor
+    /// does every device give up by itself: iWARP leaves that to TCP, and Soft-RoCE retries for ever
+    /// if the peer asked for seven retries.
+    pub(super) fn tick(&mut self) {
+        let Some(link) = &self.link else { return };
+        link.domain.forget_freed_blocks();
+        self.silent_ticks += 1;
+        if self.is_closing && self.silent_ticks > CLOSE_TICKS {
+            self.end(Error::Disconnected);
+        } else if self.silent_ticks > TICKS_PER_TIMEOUT {
+            self.end(Error::PeerVanished);
+        } else if self.silent_ticks >= TICKS_PER_TIMEOUT / 3 && self.is_idle() {
+            self.waiting.push_back(Transfer::KeepAlive);
+        }
+    }
+}
+
+fn wake(waker: &mut Option<Waker>) {
+    if let Some(waker) = waker.take() {
+        waker.wake();
+    }
+}
+
+pub(super) const TICKS_PER_TIMEOUT: u32 = 15;
+/// How long closing waits for the next sign of progress.
+const CLOSE_TICKS: u32 = 2;

@@ -1,0 +1,350 @@
+//! The kernel's connection manager. Each identifier has an event channel to itself.
+
+use std::ffi::c_int;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, mem, slice};
+
+use socket2::{SockAddr, SockAddrStorage};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::abi::*;
+use super::device::Context;
+use super::library::Library;
+use super::{Limits, check, created, devices, took_event};
+use crate::error::Error;
+use crate::verbs::Unavailable;
+
+/// Readable when its [`CmId`] has an event.
+pub(in crate::verbs) struct EventChannel {
+    library: &'static Library,
+    raw: NonNull<rdma_event_channel>,
+}
+
+// SAFETY: librdmacm is thread-safe.
+unsafe impl Send for EventChannel {}
+// SAFETY: as above.
+unsafe impl Sync for EventChannel {}
+
+impl EventChannel {
+    fn new(library: &'static Library) -> io::Result<Arc<Self>> {
+        // SAFETY: it has no preconditions.
+        let raw = created(unsafe { (library.cm.rdma_create_event_channel)() })?;
+        let channel = Self { library, raw };
+        // SAFETY: the descriptor is open while the channel lives.
+        rustix::io::ioctl_fionbio(unsafe { BorrowedFd::borrow_raw(channel.as_raw_fd()) }, true)?;
+        Ok(Arc::new(channel))
+    }
+}
+
+impl AsRawFd for EventChannel {
+    fn as_raw_fd(&self) -> RawFd {
+        // SAFETY: we own the channel.
+        unsafe { self.raw.as_ref().fd }
+    }
+}
+
+impl Drop for EventChannel {
+    fn drop(&mut self) {
+        // SAFETY: its identifier held a reference to it, and so is gone.
+        unsafe { (self.library.cm.rdma_destroy_event_channel)(self.raw.as_ptr()) }
+    }
+}
+
+/// What a socket is to TCP: a listener, or one end of a connection.
+pub(in crate::verbs) struct CmId {
+    pub(super) raw: NonNull<rdma_cm_id>,
+    channel: Arc<EventChannel>,
+    /// It came with a request that is not answered, which dropping it rejects.
+    owes_answer: bool,
+}
+
+// SAFETY: librdmacm is thread-safe, and changes the structure only in calls that take `&mut self`.
+unsafe impl Send for CmId {}
+// SAFETY: as above.
+unsafe impl Sync for CmId {}
+
+/// What an end brings to a connection.
+#[derive(Clone, Debug, Default)]
+pub(in crate::verbs) struct Offer {
+    pub(in crate::verbs) private_data: Vec<u8>,
+    /// How many RDMA Reads we may have outstanding. In an event too, both depths are our own.
+    pub(in crate::verbs) initiator_depth: u8,
+    pub(in crate::verbs) responder_resources: u8,
+    pub(in crate::verbs) rnr_retry: u8,
+}
+
+pub(in crate::verbs) struct CmEvent {
+    pub(in crate::verbs) kind: CmEventKind,
+    /// A negative error number, or an InfiniBand reason for a rejection.
+    pub(in crate::verbs) status: c_int,
+    pub(in crate::verbs) offer: Offer,
+}
+
+pub(in crate::verbs) enum CmEventKind {
+    /// The address, or the route to it.
+    Resolved,
+    Unresolved,
+    Request(CmId),
+    Established,
+    Rejected,
+    Unreachable,
+    Disconnected,
+    DeviceRemoved,
+    /// Of no consequence.
+    Other,
+}
+
+impl CmId {
+    pub(in crate::verbs) fn new() -> Result<Self, Error> {
+        let library = Library::load()?;
+        let channel = EventChannel::new(library).map_err(explain)?;
+        let (create, mut raw) = (library.cm.rdma_create_id, ptr::null_mut());
+        // SAFETY: the channel outlives the identifier, which holds it.
+        check(unsafe { create(channel.raw.as_ptr(), &mut raw, ptr::null_mut(), RDMA_PS_TCP) })?;
+        Ok(Self {
+            raw: created(raw)?,
+            channel,
+            owes_answer: false,
+        })
+    }
+
+    /// Registers its channel with the current runtime.
+    pub(in crate::verbs) fn watch(&self) -> io::Result<AsyncFd<Arc<EventChannel>>> {
+        // SAFETY: a channel names one descriptor all its life, and keeps it open.
+        Ok(unsafe { AsyncFd::register_with_interest(self.channel.clone(), Interest::READABLE) }?)
+    }
+
+    /// `[::]` takes IPv4 as well.
+    pub(in crate::verbs) fn listen(&mut self, addr: SocketAddr, backlog: c_int) -> io::Result<()> {
+        let (cm, id, mut no) = (&self.library().cm, self.raw.as_ptr(), 0 as c_int);
+        // SAFETY: the option and the address are valid for their lengths, and are not kept.
+        unsafe {
+            if addr.is_ipv6() {
+                let (value, len) = ((&raw mut no).cast(), size_of_val(&no));
+                check((cm.rdma_set_option)(
+                    id,
+                    RDMA_OPTION_ID,
+                    RDMA_OPTION_ID_AFONLY,
+                    value,
+                    len,
+                ))?;
+            }
+            check((cm.rdma_bind_addr)(
+                id,
+                SockAddr::from(addr).as_ptr().cast(),
+            ))?;
+            check((cm.rdma_listen)(id, backlog))
+        }
+    }
+
+    /// Starts to find the device that leads to `addr`.
+    pub(in crate::verbs) fn resolve_addr(
+        &mut self,
+        addr: SocketAddr,
+        timeout: Duration,
+    ) -> io::Result<()> {
+        let (resolve, addr) = (self.library().cm.rdma_resolve_addr, SockAddr::from(addr));
+        // SAFETY: the source is optional, and the address is not kept.
+        check(unsafe {
+            resolve(
+                self.raw.as_ptr(),
+                ptr::null(),
+                addr.as_ptr().cast(),
+                millis(timeout),
+            )
+        })
+    }
+
+    pub(in crate::verbs) fn resolve_route(&mut self, timeout: Duration) -> io::Result<()> {
+        // SAFETY: we own the identifier.
+        check(unsafe { (self.library().cm.rdma_resolve_route)(self.raw.as_ptr(), millis(timeout)) })
+    }
+
+    /// Sends a request. Soft-iWARP waits in here for its TCP connection.
+    pub(in crate::verbs) fn connect(&mut self, offer: &Offer) -> io::Result<()> {
+        // SAFETY: the private data outlives the call, which copies it.
+        check(unsafe {
+            (self.library().cm.rdma_connect)(self.raw.as_ptr(), &mut parameters(offer))
+        })
+    }
+
+    pub(in crate::verbs) fn accept(&mut self, offer: &Offer) -> io::Result<()> {
+        // SAFETY: as in `connect`.
+        check(unsafe {
+            (self.library().cm.rdma_accept)(self.raw.as_ptr(), &mut parameters(offer))
+        })?;
+        self.owes_answer = false;
+        Ok(())
+    }
+
+    /// Stops the queue pair and tells the peer. It fails, harmlessly, if there is no connection.
+    pub(super) fn disconnect(&mut self) {
+        // SAFETY: we own the identifier.
+        unsafe { (self.library().cm.rdma_disconnect)(self.raw.as_ptr()) };
+    }
+
+    /// The next event, if there is one.
+    pub(in crate::verbs) fn event(&mut self) -> io::Result<Option<CmEvent>> {
+        let (cm, mut raw) = (&self.library().cm, ptr::null_mut());
+        // SAFETY: the channel is this identifier's alone, and we have that exclusively.
+        if !took_event(unsafe { (cm.rdma_get_cm_event)(self.channel.raw.as_ptr(), &mut raw) })? {
+            return Ok(None);
+        }
+        // SAFETY: the event and its private data live until they are acknowledged.
+        let (id, code, status, offer) = unsafe {
+            let event = &*raw;
+            let copy = (event.id, event.event, event.status, offer(&event.conn));
+            (cm.rdma_ack_cm_event)(raw);
+            copy
+        };
+        let kind = match code {
+            RDMA_CM_EVENT_ADDR_RESOLVED | RDMA_CM_EVENT_ROUTE_RESOLVED => CmEventKind::Resolved,
+            RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR => CmEventKind::Unresolved,
+            RDMA_CM_EVENT_CONNECT_REQUEST => match self.adopt(id) {
+                Ok(id) => CmEventKind::Request(id),
+                Err(error) => {
+                    tracing::debug!("rejected a connection for want of a channel: {error}");
+                    CmEventKind::Other
+                }
+            },
+            RDMA_CM_EVENT_ESTABLISHED => CmEventKind::Established,
+            RDMA_CM_EVENT_REJECTED => CmEventKind::Rejected,
+            RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR => CmEventKind::Unreachable,
+            RDMA_CM_EVENT_DISCONNECTED => CmEventKind::Disconnected,
+            RDMA_CM_EVENT_DEVICE_REMOVAL => CmEventKind::DeviceRemoved,
+            _ => CmEventKind::Other,
+        };
+        Ok(Some(CmEvent {
+            kind,
+            status,
+            offer,
+        }))
+    }
+
+    /// Takes over the identifier that came with a request, and moves it off our channel.
+    fn adopt(&self, raw: *mut rdma_cm_id) -> io::Result<Self> {
+        let mut id = Self {
+            raw: created(raw)?,
+            channel: self.channel.clone(),
+            owes_answer: true,
+        };
+        let channel = EventChannel::new(self.library())?;
+        // SAFETY: its one event is acknowledged, and it holds its new channel from here on.
+        check(unsafe { (self.library().cm.rdma_migrate_id)(raw, channel.raw.as_ptr()) })?;
+        id.channel = channel;
+        Ok(id)
+    }
+
+    pub(in crate::verbs) fn local_addr(&self) -> Option<SocketAddr> {
+        socket_addr(self.fields().route.src_addr)
+    }
+
+    /// In a request, this is what the peer says of itself.
+    pub(in crate::verbs) fn peer_addr(&self) -> Option<SocketAddr> {
+        socket_addr(self.fields().route.dst_addr)
+    }
+
+    /// The GID that our packets go to, which on RoCE is an IP address.
+    pub(in crate::verbs) fn peer_gid(&self) -> Option<IpAddr> {
+        let route = &self.fields().route;
+        // SAFETY: the identifier owns that many records.
+        let gid = (route.num_paths > 0).then(|| unsafe { (*route.path_rec).dgid })?;
+        Some(Ipv6Addr::from(gid).to_canonical())
+    }
+
+    pub(in crate::verbs) fn limits(&self) -> io::Result<Limits> {
+        self.context()?.limits(self.fields().port_num)
+    }
+
+    pub(super) fn context(&self) -> io::Result<Context> {
+        let raw = NonNull::new(self.fields().verbs).ok_or(rustix::io::Errno::NODEV)?;
+        let library = self.library();
+        Ok(Context { library, raw })
+    }
+
+    fn fields(&self) -> &rdma_cm_id {
+        // SAFETY: we own the identifier, and it changes only in calls that take `&mut self`.
+        unsafe { self.raw.as_ref() }
+    }
+
+    pub(super) fn library(&self) -> &'static Library {
+        self.channel.library
+    }
+}
+
+impl Drop for CmId {
+    fn drop(&mut self) {
+        let cm = &self.library().cm;
+        // SAFETY: every event is acknowledged, and a queue pair owns its identifier and goes first.
+        unsafe {
+            if self.owes_answer {
+                (cm.rdma_reject)(self.raw.as_ptr(), ptr::null(), 0);
+            }
+            (cm.rdma_destroy_id)(self.raw.as_ptr());
+        }
+    }
+}
+
+/// librdmacm has one error number for many causes.
+fn explain(error: io::Error) -> Error {
+    use rustix::io::Errno;
+    match (Errno::from_io_error(&error), devices()) {
+        (Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM), _) => error.into(),
+        (_, Err(unavailable)) => unavailable.into(),
+        (_, Ok(_)) => Unavailable::NoConnectionManager.into(),
+    }
+}
+
+/// The result points into `offer`.
+fn parameters(offer: &Offer) -> rdma_conn_param {
+    rdma_conn_param {
+        private_data: offer.private_data.as_ptr().cast(),
+        private_data_len: offer.private_data.len() as u8,
+        responder_resources: offer.responder_resources,
+        initiator_depth: offer.initiator_depth,
+        retry_count: RETRIES,
+        rnr_retry_count: offer.rnr_retry.min(RNR_RETRY_FOR_EVER),
+        ..rdma_conn_param::default()
+    }
+}
+
+/// # Safety
+///
+/// The private data must be null, or valid for its length.
+unsafe fn offer(parameters: &rdma_conn_param) -> Offer {
+    let (data, len) = (parameters.private_data, parameters.private_data_len);
+    Offer {
+        private_data: match data.is_null() {
+            true => Vec::new(),
+            // SAFETY: the caller vouches for it.
+            false => unsafe { slice::from_raw_parts(data.cast(), len.into()) }.to_vec(),
+        },
+        initiator_depth: parameters.initiator_depth,
+        responder_resources: parameters.responder_resources,
+        rnr_retry: parameters.rnr_retry_count,
+    }
+}
+
+/// An IPv4 address is never in its IPv6-mapped form.
+fn socket_addr(storage: libc::sockaddr_storage) -> Option<SocketAddr> {
+    // SAFETY: the one type transparently wraps the other, and all of it is initialised.
+    let addr = unsafe {
+        let storage = mem::transmute::<libc::sockaddr_storage, SockAddrStorage>(storage);
+        let len = storage.size_of();
+        SockAddr::new(storage, len).as_socket()?
+    };
+    Some(crate::addr::canonical(addr))
+}
+
+fn millis(duration: Duration) -> c_int {
+    duration.as_millis().clamp(1, c_int::MAX as u128) as c_int
+}
+
+/// Seven is the most, but Soft-RoCE takes it to mean for ever.
+const RETRIES: u8 = 6;
+const RNR_RETRY_FOR_EVER: u8 = 7;

@@ -1,0 +1,206 @@
+//! Work that waits for the send queue, and how it becomes work requests.
+//!
+//! Bulk data in a block of the pool goes from where it lies. Other bytes, and all bytes while no
+//! locked memory can be borrowed, go in pieces: outward through the connection's ring, inward
+//! through a short registration paid from its reserve. Work that must wait always waits for an
+//! earlier request of the same connection, whose completion brings it round again.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+
+use super::budget::Budget;
+use super::ffi::{Access, Loan, Payload, Span};
+use super::link::{Link, PIECE_BYTES};
+use crate::error::{Error, Status};
+use crate::work::{Key, Memory, Segment};
+
+pub(super) enum Transfer {
+    Send {
+        id: u64,
+        data: Bytes,
+        invalidate: Option<Key>,
+    },
+    /// What remains of it.
+    Write {
+        data: Bytes,
+        to: Segment,
+    },
+    /// What remains of one part. The loan is free again when all its parts have completed.
+    Read {
+        into: Arc<Loan>,
+        offset: usize,
+        from: Segment,
+    },
+    Bind(Key),
+    Unbind(Key),
+    /// Nothing, which only a living peer can complete.
+    KeepAlive,
+}
+
+enum Progress {
+    Blocked,
+    Partial,
+    Done,
+}
+
+impl Link {
+    /// Posts, as one chain, as much of `waiting` as there is room for.
+    pub(super) fn post(&mut self, waiting: &mut VecDeque<Transfer>) -> Result<(), Error> {
+        while self.pair.has_room()
+            && let Some(transfer) = waiting.front_mut()
+        {
+            match self.chain(transfer)? {
+                Progress::Blocked => break,
+                Progress::Partial => {}
+                Progress::Done => drop(waiting.pop_front()),
+            }
+        }
+        Ok(self.pair.post_chain()?)
+    }
+
+    /// Chains at most one request.
+    fn chain(&mut self, transfer: &mut Transfer) -> Result<Progress, Error> {
+        match transfer {
+            Transfer::Send {
+                id,
+                data,
+                invalidate,
+            } => return self.send(*id, data, *invalidate),
+            Transfer::Write { data, to } => return self.write(data, to),
+            Transfer::Read { into, offset, from } => return self.read(into, offset, from),
+            Transfer::Bind(key) => self.pair.bind_window(*key),
+            // The peer may have got there first, and a dead key must not be killed again.
+            Transfer::Unbind(key) if self.pair.close_window(*key) => {}
+            Transfer::Unbind(key) => self.pair.unbind_window(*key),
+            // An iWARP device completes a Write without hearing from the peer.
+            Transfer::KeepAlive if self.pair.limits().completes_unheard() && self.may_read => {
+                self.pair.read(None, Segment::EMPTY);
+            }
+            Transfer::KeepAlive => return self.write(&mut Bytes::new(), &mut { Segment::EMPTY }),
+        }
+        Ok(Progress::Done)
+    }
+
+    fn send(&mut self, id: u64, data: &Bytes, invalidate: Option<Key>) -> Result<Progress, Error> {
+        if data.len() > self.pair.limits().message_bytes {
+            return Err(Error::Failed(Status::LocalLength));
+        }
+        let payload = match self.in_place(data) {
+            Some(span) => Payload::InPlace(span),
+            None if data.len() <= self.pair.shape().outbound_bytes => Payload::Copy(data),
+            // A Send cannot go in pieces.
+            None => {
+                let loan = Loan::new(Memory::Readable(data.clone()));
+                match self.pin(&loan, loan.addresses(), Access::Source, None)? {
+                    Some(span) => Payload::InPlace(span),
+                    None if self.pair.outstanding() > 0 => return Ok(Progress::Blocked),
+                    None => return Err(Budget::of_process().shortage(2 * data.len())),
+                }
+            }
+        };
+        Ok(match self.pair.send(id, payload, invalidate) {
+            true => Progress::Done,
+            false => Progress::Blocked,
+        })
+    }
+
+    fn write(&mut self, data: &mut Bytes, to: &mut Segment) -> Result<Progress, Error> {
+        if data.len() > to.len as usize {
+            return Err(Error::Failed(Status::LocalLength));
+        }
+        let message = data.slice(..data.len().min(self.pair.limits().message_bytes));
+        let (len, payload) = match self.in_place(&message) {
+            Some(span) => (span.len(), Payload::InPlace(span)),
+            None => {
+                let len = message.len().min(PIECE_BYTES);
+                (len, Payload::Copy(&message[..len]))
+            }
+        };
+        if !self.pair.write(payload, *to) {
+            return Ok(Progress::Blocked);
+        }
+        data.advance(len);
+        *to = to.skip(len as u32);
+        Ok(Progress::with_rest(data.len()))
+    }
+
+    fn read(
+        &mut self,
+        into: &Arc<Loan>,
+        offset: &mut usize,
+        from: &mut Segment,
+    ) -> Result<Progress, Error> {
+        if !self.may_read {
+            return Err(Error::Failed(Status::ReadsNotOffered));
+        }
+        let len = (from.len as usize).min(self.pair.limits().message_bytes);
+        let start = into.addresses().start + *offset;
+        let Some(span) = self.read_buffer(into, start..start + len)? else {
+            return Ok(Progress::Blocked);
+        };
+        let len = span.len();
+        self.pair.read(Some(span), *from);
+        *offset += len;
+        *from = from.skip(len as u32);
+        Ok(Progress::with_rest(from.len as usize))
+    }
+
+    /// As much of the start of `addresses` as can be pinned now.
+    fn read_buffer(
+        &self,
+        loan: &Arc<Loan>,
+        addresses: Range<usize>,
+    ) -> Result<Option<Span>, Error> {
+        let access = if self.pair.limits().exposes_read_buffers() {
+            Access::Remote(loan)
+        } else if let Some(block) = self.domain.block(&addresses) {
+            return Ok(Some(Span::new(loan, addresses, block)));
+        } else {
+            Access::Local
+        };
+        let piece = addresses.start..addresses.end.min(addresses.start + PIECE_BYTES);
+        match self.pin(loan, addresses, access, None)? {
+            // Requests that end soon will free more than a piece.
+            None if self.pair.is_reading() => Ok(None),
+            None => self.pin(loan, piece, access, Some(&self.transfer_reserve)),
+            whole => Ok(whole),
+        }
+    }
+
+    /// `data` where it lies, if that is possible and beats a copy.
+    fn in_place(&self, data: &Bytes) -> Option<Span> {
+        let addresses = data.as_ptr_range();
+        let addresses = addresses.start.addr()..addresses.end.addr();
+        let block = (data.len() > COPY_BYTES_MAX).then(|| self.domain.block(&addresses))??;
+        let loan = Loan::new(Memory::Readable(data.clone()));
+        Some(Span::new(&loan, addresses, block))
+    }
+
+    /// Registers `addresses` for as long as the span lives.
+    pub(super) fn pin(
+        &self,
+        loan: &Arc<Loan>,
+        addresses: Range<usize>,
+        access: Access<'_>,
+        reserve: Option<&Budget>,
+    ) -> Result<Option<Span>, Error> {
+        let registration = self.domain.register(addresses.clone(), access, reserve)?;
+        Ok(registration.map(|registration| Span::new(loan, addresses, registration)))
+    }
+}
+
+impl Progress {
+    fn with_rest(bytes: usize) -> Self {
+        if bytes == 0 {
+            Self::Done
+        } else {
+            Self::Partial
+        }
+    }
+}
+
+/// Copying a page takes about as long as finding its registration.
+const COPY_BYTES_MAX: usize = 4096;

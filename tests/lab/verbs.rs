@@ -1,0 +1,216 @@
+//! The verbs provider, inside the guest, on Soft-RoCE and on Soft-iWARP.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use crate::harness::{
+    Checked, GuestServer, Lab, Server, USUAL_LIMIT_KIB, User, host_script, write_noise,
+};
+use crate::{kernel_client, kernel_server};
+
+/// Makes one test for each of the guest's drivers out of each function that takes a `Lab`.
+macro_rules! on_both_devices {
+    ($($test:ident),+) => {$(
+        mod $test {
+            use crate::harness::{Lab, Link};
+
+            lab_tests! {
+                fn rxe() { super::$test(&Lab::take(Link::ROCE)) }
+                fn siw() { super::$test(&Lab::take(Link::IWARP)) }
+            }
+        }
+    )+};
+}
+
+on_both_devices!(
+    the_connection_api_conforms,
+    linux_mounts_the_server,
+    the_client_copies_to_nfsd_and_to_a_software_server,
+    the_least_locked_memory_is_enough_and_less_is_explained,
+    a_client_that_vanishes_is_noticed
+);
+
+fn the_connection_api_conforms(lab: &Lab) {
+    lab.install_test("connection");
+    let address = lab.guest_address();
+    let report = lab.run(&format!(
+        "FLITFS_DEVICE_ADDRESS={address} connection --ignored verbs::"
+    ));
+    assert!(!report.contains(" 0 passed"), "{report}");
+    // The suite breaks connections on purpose.
+    lab.run("dmesg --clear");
+}
+
+fn linux_mounts_the_server(lab: &Lab) {
+    lab.prepare_for_verbs();
+    let server = GuestServer::start(lab, USUAL_LIMIT_KIB);
+    let original = lab.scratch().join("original");
+    // Every fifth of those around the inline threshold still has each remainder.
+    let is_skipped = |size: &usize| (3000..4000).contains(size) && !size.is_multiple_of(5);
+    for size in kernel_client::file_sizes().filter(|size| !is_skipped(size)) {
+        write_noise(&original.join(size.to_string()), size);
+    }
+    bring(lab, &original, "export");
+    let mount = server.mount("");
+    mount.run(User::Ordinary, script!("copy-sizes"));
+    let compare = "diff -r original buffered; diff -r original direct";
+    server.locally(compare);
+
+    mount.run(User::Ordinary, script!("git"));
+    let target: String = ('a'..='y').chain(['/']).cycle().take(4093).collect();
+    mount.run(User::Ordinary, &format!("ln -s {target} link"));
+    server.locally("mkdir large; cd large; seq -f %0100g 5000 | xargs touch");
+
+    mount.remount();
+    mount.run(User::Ordinary, compare);
+    mount.run(User::Ordinary, "git -C repository fsck --strict");
+    assert_eq!(mount.run(User::Ordinary, "readlink -n link"), target);
+    let list = "ls -f large | sort | md5sum";
+    assert_eq!(mount.run(User::Ordinary, list), server.locally(list));
+    server.assert_connections(2);
+
+    // The device has taken a port that one of the software transports needs.
+    let log = server.log();
+    let reasons = ["UDP port 4791 is taken", "\"siw0\" holds TCP port"];
+    assert!(reasons.iter().any(|reason| log.contains(reason)), "{log}");
+}
+
+fn the_client_copies_to_nfsd_and_to_a_software_server(lab: &Lab) {
+    lab.prepare_for_verbs();
+    let tree = kernel_server::make_tree(lab);
+    // Our own repository is most of the files, and adds only time here.
+    fs::remove_dir_all(tree.join("project")).unwrap();
+    bring(lab, &tree, ".");
+    let describe = script!("describe-tree");
+    let original = host_script(&tree, describe);
+    let in_guest = |path: &str| lab.run(&format!("cd {path}\n{describe}"));
+
+    copy(
+        lab,
+        USUAL_LIMIT_KIB,
+        &format!("-r tree {}", lab.url("/export/tree")),
+    );
+    assert_eq!(in_guest("/export/tree"), original);
+    copy(
+        lab,
+        USUAL_LIMIT_KIB,
+        &format!("-r {} from-nfsd", lab.url("/export/tree")),
+    );
+    assert_eq!(in_guest("~user/work/from-nfsd"), original);
+
+    let server = Server::start(lab, User::Ordinary);
+    copy(
+        lab,
+        USUAL_LIMIT_KIB,
+        &format!("-r tree {}", server.url("/tree")),
+    );
+    assert_eq!(
+        host_script(&server.export().join("tree"), describe),
+        original
+    );
+    copy(
+        lab,
+        USUAL_LIMIT_KIB,
+        &format!("-r {} from-host", server.url("/tree")),
+    );
+    assert_eq!(in_guest("~user/work/from-host"), original);
+}
+
+fn the_least_locked_memory_is_enough_and_less_is_explained(lab: &Lab) {
+    lab.prepare_for_verbs();
+    let address = lab.guest_address();
+    let serve = "serve . --transport verbs --port 0 --rdma-port 0 --state-dir ~/state";
+    let fail = |limit_kib, command: &str| {
+        let script = format!("if timeout 60 flitfs {command} 2>&1; then false; fi");
+        lab.run_limited(limit_kib, &script)
+    };
+    let error = fail(USUAL_LIMIT_KIB, serve);
+    assert!(error.contains("--allow"), "{error}");
+    // To the kernel's connection manager, loopback would mean every device.
+    let error = fail(USUAL_LIMIT_KIB, &format!("{serve} --allow {address}"));
+    assert!(
+        error.contains("no RDMA device is on the network of 127.0.0.1"),
+        "{error}"
+    );
+
+    let least_kib = |command: &str| -> u32 {
+        let error = fail(64, command);
+        assert!(
+            error.contains("the limit is 64 KiB; raise it with `ulimit -l`"),
+            "{error}"
+        );
+        let (_, rest) = error.split_once("RDMA needs ").unwrap();
+        rest.split(' ').next().unwrap().parse().unwrap()
+    };
+    let server_kib = least_kib(&format!("{serve} --listen {address} --allow {address}"));
+    let client_kib = least_kib(&format!("ls --transport verbs {}", lab.url("/export")));
+
+    let server = GuestServer::start(lab, server_kib);
+    server.locally("head -c 5000001 /dev/urandom >../file");
+    let (port, url) = (GuestServer::RDMA_PORT, server.url("/file"));
+    copy(lab, client_kib, &format!("--rdma-port {port} file {url}"));
+    copy(lab, client_kib, &format!("--rdma-port {port} {url} back"));
+    server.locally("cmp ../file file; cmp file ../back");
+    server.assert_connections(2);
+}
+
+fn a_client_that_vanishes_is_noticed(lab: &Lab) {
+    lab.prepare_for_verbs();
+    let server = GuestServer::start(lab, USUAL_LIMIT_KIB);
+    let idle = server.mount("");
+    // A client on the host connects, and freezes. The kernel's, which is only idle, must stay.
+    let port = GuestServer::RDMA_PORT.to_string();
+    let mut client = (lab.flitfs_as(User::Ordinary))
+        .args([
+            "bench",
+            "--workload",
+            "getattr",
+            "--size",
+            "4K",
+            "--seconds",
+            "600",
+        ])
+        .args(["--transport", lab.transport(), "--rdma-port", &port])
+        .arg(server.url("/"))
+        .spawn()
+        .unwrap();
+    let connected =
+        "connected() { (($(grep -c 'connected over verbs' ../log) == 2)); }; await connected";
+    server.locally(connected);
+    let pid = client.id().to_string();
+    Command::new("kill").args(["-STOP", &pid]).succeeds();
+    server.locally("await grep -q 'disconnected: .*the peer stopped answering' ../log");
+    client.kill().unwrap();
+    client.wait().unwrap();
+    idle.run(User::Ordinary, "touch file");
+    server.assert_connections(2);
+}
+
+/// Copies a directory of the host into one under the guest's `~/work`.
+fn bring(lab: &Lab, directory: &Path, into: &str) {
+    let (name, archive) = (directory.file_name().unwrap(), lab.share().join("archive"));
+    Command::new("tar")
+        .args(["--format=posix", "-cf"])
+        .args([archive.as_os_str(), name])
+        .current_dir(directory.parent().unwrap())
+        .succeeds();
+    lab.run_as(
+        User::Ordinary,
+        &format!("tar -xpf /share/archive -C ~/work/{into}"),
+    );
+    fs::remove_file(archive).unwrap();
+}
+
+/// Runs `flitfs cp` over verbs. It would reconnect and retry, which must not be needed.
+#[track_caller]
+fn copy(lab: &Lab, limit_kib: u32, arguments: &str) {
+    let log = lab.run_limited(
+        limit_kib,
+        &format!("flitfs -v cp --transport verbs {arguments}"),
+    );
+    assert!(
+        log.contains(" over verbs") && !log.contains("connection ended"),
+        "{log}"
+    );
+}
