@@ -25,7 +25,7 @@ pub(super) struct Search {
 
 #[derive(Default)]
 struct State {
-    wanted: HashMap<FileId, Arc<Verdict>>,
+    wanted: HashMap<FileId, Wish>,
     waiters: usize,
     /// The filter of the walk under way.
     building: Option<Filter>,
@@ -36,7 +36,11 @@ struct State {
     is_stopped: bool,
 }
 
-type Verdict = OnceLock<Result<Arc<Inode>>>;
+struct Wish {
+    verdict: Arc<OnceLock<Result<Arc<Inode>>>>,
+    /// The number of the first walk that looks for the id from its start.
+    first_walk: u64,
+}
 
 struct Census {
     seen: Filter,
@@ -59,8 +63,8 @@ impl Search {
             census.seen.insert(inode.key);
             census.missing.remove(&inode.key);
         }
-        if let Some(verdict) = state.wanted.remove(&inode.id) {
-            _ = verdict.set(Ok(inode.clone()));
+        if let Some(wish) = state.wanted.remove(&inode.id) {
+            _ = wish.verdict.set(Ok(inode.clone()));
             self.changed.notify_all();
         }
     }
@@ -88,7 +92,11 @@ impl Search {
         } else if state.wanted.len() >= WANTED_MAX {
             return Err(Error::TryLater);
         }
-        let verdict = state.wanted.entry(*id).or_default().clone();
+        let wish = Wish {
+            verdict: Arc::default(),
+            first_walk: state.walks + 1,
+        };
+        let verdict = state.wanted.entry(*id).or_insert(wish).verdict.clone();
         self.changed.notify_all();
         if state.waiters < WAITERS_MAX {
             state.waiters += 1;
@@ -103,12 +111,12 @@ impl Search {
 
     /// The searching thread. `walk` must call [`Self::saw`] for every file of the export.
     pub(super) fn run(&self, walk: impl Fn() -> Result<()>) {
-        while let Some(wanted) = self.begin() {
+        while self.begin() {
             let start = Instant::now();
             let outcome = walk();
             let duration = start.elapsed();
             tracing::debug!(?duration, ?outcome, "searched the export");
-            lock(&self.state).conclude(wanted, outcome.is_ok(), duration);
+            lock(&self.state).conclude(outcome.is_ok(), duration);
             self.changed.notify_all();
             if !self.rest(duration * REST_FACTOR) {
                 return;
@@ -144,8 +152,8 @@ impl Search {
         lock(&self.state).walks
     }
 
-    /// Waits for work, and returns the ids that the coming walk will look for from its start.
-    fn begin(&self) -> Option<HashSet<FileId>> {
+    /// Waits for work, and returns `false` if the file system is closing instead.
+    fn begin(&self) -> bool {
         let is_idle = |state: &mut State| state.wanted.is_empty() && !state.is_stopped;
         let mut state = self
             .changed
@@ -153,7 +161,7 @@ impl Search {
             .unwrap_or_else(PoisonError::into_inner);
         state.building = Some(Filter::new());
         state.walks += 1;
-        (!state.is_stopped).then(|| state.wanted.keys().copied().collect())
+        !state.is_stopped
     }
 }
 
@@ -167,19 +175,20 @@ impl State {
             || self.census.as_ref().is_some_and(is_absent)
     }
 
-    fn conclude(&mut self, wanted_at_start: HashSet<FileId>, is_complete: bool, took: Duration) {
+    fn conclude(&mut self, is_complete: bool, took: Duration) {
         let Some(seen) = self.building.take().filter(|_| is_complete) else {
-            for (_, verdict) in self.wanted.drain() {
-                _ = verdict.set(Err(Error::TryLater));
+            for (_, wish) in self.wanted.drain() {
+                _ = wish.verdict.set(Err(Error::TryLater));
             }
             return;
         };
         // An id that came later may have been passed before it was wanted, and needs the next walk.
-        let is_missing =
-            |id: &FileId, _: &mut _| wanted_at_start.contains(id) || !seen.may_contain(Key::of(id));
+        let is_missing = |id: &FileId, wish: &mut Wish| {
+            wish.first_walk <= self.walks || !seen.may_contain(Key::of(id))
+        };
         let mut missing = HashSet::new();
-        for (id, verdict) in self.wanted.extract_if(is_missing) {
-            _ = verdict.set(Err(Error::Stale));
+        for (id, wish) in self.wanted.extract_if(is_missing) {
+            _ = wish.verdict.set(Err(Error::Stale));
             missing.insert(Key::of(&id));
         }
         self.census = Some(Census {
@@ -232,3 +241,29 @@ const REST_FACTOR: u32 = 2;
 /// census outlasts the five seconds after which Linux repeats the call.
 const CENSUS_LIFE_FACTOR: u32 = 50;
 const CENSUS_LIFE_MIN: Duration = Duration::from_secs(1);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_asked_for_again_during_the_walk_that_saw_it_is_not_stale() {
+        let dir = tempfile::tempdir().unwrap();
+        let inode = Arc::new(Inode::root(dir.path()).unwrap());
+        let search = Search::default();
+        // With no room to wait, a call leaves its wish and returns, like one out of patience.
+        lock(&search.state).waiters = WAITERS_MAX;
+        let ask = || search.find(&inode.id, true).err();
+
+        assert_eq!(ask(), Some(Error::TryLater));
+        assert!(search.begin());
+        search.saw(&inode);
+        assert_eq!(ask(), Some(Error::TryLater));
+        lock(&search.state).conclude(true, Duration::from_secs(1));
+        assert_eq!(ask(), Some(Error::TryLater));
+
+        assert!(search.begin());
+        lock(&search.state).conclude(true, Duration::from_secs(1));
+        assert_eq!(ask(), Some(Error::Stale));
+    }
+}
