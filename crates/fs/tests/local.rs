@@ -85,6 +85,25 @@ fn export_may_be_renamed() {
 }
 
 #[test]
+fn the_index_leads_to_any_depth() {
+    on_disk(|site| {
+        let fs = site.start();
+        let name = Name::new(b"d").unwrap();
+        let make = |cx: &Context, dir: &_| {
+            fs.fs
+                .create(cx, dir, name, NewFile::Directory, &mode(0o700))
+        };
+        let deepest = (0..220).fold(fs.id(""), |dir, _| fs.call(dir, make).unwrap().id);
+        drop(fs);
+        let fs = site.start();
+        assert_eq!(
+            (fs.stat(deepest).unwrap().mode, fs.fs.searches()),
+            (0o700, 0)
+        );
+    });
+}
+
+#[test]
 fn paths_may_be_longer_than_the_kernel_reports() {
     on_disk(|site| {
         let fs = site.start();

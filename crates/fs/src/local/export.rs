@@ -50,6 +50,8 @@ struct Trail {
     may_block: bool,
     /// Outdated places may form a loop.
     tried: HashSet<Key>,
+    /// The first directory that lay beyond [`TRAIL_LEN_MAX`].
+    beyond: Option<Key>,
     met_locked_directory: bool,
 }
 
@@ -86,7 +88,7 @@ impl Export {
             may_block,
             ..Trail::default()
         };
-        if let Some(found) = self.by_index(key, &mut trail)?
+        if let Some(found) = self.by_index_in_legs(key, &mut trail)?
             && found.0.id == *id
         {
             return Ok(found);
@@ -245,8 +247,27 @@ impl Export {
         }
     }
 
+    /// Follows the index to a file at any depth. Where one trail does not reach a known directory,
+    /// the directory at its far end is found first, and then waits in the cache for the next try.
+    fn by_index_in_legs(&self, key: Key, trail: &mut Trail) -> Result<Option<Found>> {
+        let mut waypoints = Vec::new();
+        for _ in 0..LEGS_MAX {
+            trail.tried.clear();
+            let found = self.by_index(waypoints.last().copied().unwrap_or(key), trail)?;
+            match (found, trail.beyond.take()) {
+                (Some(_), _) if !waypoints.is_empty() => _ = waypoints.pop(),
+                (None, Some(beyond)) if trail.may_block => waypoints.push(beyond),
+                (found, _) => return Ok(found),
+            }
+        }
+        Ok(None)
+    }
+
     fn by_index(&self, key: Key, trail: &mut Trail) -> Result<Option<Found>> {
-        if trail.tried.len() >= TRAIL_LEN_MAX || !trail.tried.insert(key) {
+        if trail.tried.len() >= TRAIL_LEN_MAX {
+            trail.beyond.get_or_insert(key);
+            return Ok(None);
+        } else if !trail.tried.insert(key) {
             return Ok(None);
         }
         let mut former_dirs = Vec::new();
@@ -297,6 +318,8 @@ const VERIFY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// How many directories one attempt to follow the index may pass, which bounds its recursion.
 const TRAIL_LEN_MAX: usize = 96;
+/// Out and back over the 2048 levels that a path of `PATH_MAX` can have.
+const LEGS_MAX: usize = 48;
 
 const SIBLINGS_MAX: usize = 1024;
 const MOUNT_WARNINGS_MAX: u32 = 16;
