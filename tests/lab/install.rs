@@ -6,13 +6,17 @@ use crate::harness::{Checked, PROJECT, alone, cargo};
 
 lab_tests! {
     fn an_installed_flitfs_runs_the_first_example() {
-        // This is the only release build of a test run, and it is kept for the next.
+        // This is the only release build of a test run. Its dependencies are kept for the next, but
+        // not our own crates: cargo would take another commit's for fresh.
         let root = Path::new(env!("CARGO_TARGET_TMPDIR")).join("install");
+        let target = root.join("target");
+        cargo().args(["clean", "--release", "--workspace", "--target-dir"]).arg(&target).succeeds();
         cargo()
             .args(["install", "--locked", "--force", "--git", &format!("file://{PROJECT}")])
             .arg("--root")
             .arg(&root)
-            .env("CARGO_TARGET_DIR", root.join("target"))
+            .arg("--target-dir")
+            .arg(&target)
             .succeeds();
         alone(&root.join("bin/flitfs"), script!("first-example"));
     }
