@@ -12,6 +12,7 @@ kill $!; wait $!
 for end in server up down; do
   tshark -r $end.pcap -2 -o ip.check_checksum:TRUE -o tcp.check_checksum:TRUE -o udp.check_checksum:TRUE -T fields -E occurrence=f \
     -e frame.protocols -e rpc.msgtyp -e nfs.procedure_v3 -e nfs.count3 -e _ws.expert.message >$end
+  same "$(grep -iE 'malformed|bad' $end || true)" ''
 done
 # An RPC message, as its direction, procedure and byte count.
 has() { grep -qP "$layer.*:nfs\t$2\t$3\t$4\t" "$1"; }

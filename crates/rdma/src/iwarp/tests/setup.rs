@@ -226,3 +226,28 @@ async fn connections_are_spread_over_the_loops() {
     drop(stop);
     thread.join().unwrap();
 }
+
+#[tokio::test]
+async fn a_peer_that_takes_no_data_counts_as_gone() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let config = Config {
+        peer_timeout: Duration::from_millis(300),
+        ..Config::default()
+    };
+    let connect = Connection::connect(
+        Provider::Iwarp,
+        listener.local_addr().unwrap(),
+        &config,
+        b"",
+    );
+    let peer = async {
+        let (mut tcp, _) = listener.accept().await.unwrap();
+        tcp.write_all(&reply("50 02 0004 0000 0000")).await.unwrap();
+        tcp
+    };
+    let (connection, _tcp) = tokio::join!(connect, peer);
+    let mut connection = connection.unwrap();
+    connection.send(1, vec![0; 256 << 20].into(), None);
+    let end = tokio::time::timeout(Duration::from_secs(60), connection.completion()).await;
+    assert!(matches!(end, Ok(Err(Error::PeerVanished))), "{end:?}");
+}
