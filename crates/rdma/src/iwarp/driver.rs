@@ -74,6 +74,13 @@ struct Driver(Arc<Mutex<Shared>>);
 
 impl Driver {
     async fn run(self, _load: Arc<Place>) {
+        // Until the peer has spoken, it may need a nudge.
+        for pause in (0..NUDGES_MAX).map(|count| FIRST_NUDGE * 2_u32.pow(count)) {
+            let ended = tokio::time::timeout(pause, self.run_until(Link::is_ending)).await;
+            if ended.is_ok() || !lock(&self.0).link.stream.nudge() {
+                break;
+            }
+        }
         self.run_until(Link::is_ending).await;
         let _ = tokio::time::timeout(WIND_UP_TIMEOUT, self.run_until(Link::is_over)).await;
     }
@@ -186,5 +193,8 @@ fn wake(sleeper: &mut Option<Waker>) {
     }
 }
 
+const FIRST_NUDGE: Duration = Duration::from_millis(50);
+/// The pauses double, so these span six seconds.
+const NUDGES_MAX: u32 = 7;
 /// How long the peer gets to take what is left and to end its own direction.
 const WIND_UP_TIMEOUT: Duration = Duration::from_secs(2);

@@ -11,13 +11,15 @@ mod sender;
 
 use std::collections::VecDeque;
 
-use self::reads::Reads;
+use bytes::Bytes;
+
+use self::reads::{NOTHING, Reads};
 use self::receiver::Receiver;
 use self::sender::Sender;
 use super::fpdu;
 use super::outbox::Outbox;
 use super::terminate::{self, Cause};
-use super::terms::Terms;
+use super::terms::{Rtr, Terms};
 use crate::config::Config;
 use crate::error::{Error, Status};
 use crate::memory::MemoryTable;
@@ -30,6 +32,8 @@ pub(super) struct Stream {
     shared: Shared,
     /// A responder sends no FPDU until it has received one (RFC 5044 §7.1.2).
     may_send: bool,
+    /// We sent a Write as ready-to-receive message, and have had no FPDU yet.
+    may_nudge: bool,
     error: Option<Status>,
 }
 
@@ -52,6 +56,7 @@ impl Stream {
                 completions: VecDeque::new(),
             },
             may_send: terms.is_initiator,
+            may_nudge: terms.is_initiator && terms.rtr == Some(Rtr::Write),
             error: None,
         }
     }
@@ -83,6 +88,18 @@ impl Stream {
         }
     }
 
+    /// Repeats the ready-to-receive message, unless the peer has spoken. Returns whether it did.
+    ///
+    /// Linux's siw sends its MPA reply before it starts to watch its socket, and overlooks what
+    /// arrives in between until more follows. An empty Write is more, and means nothing.
+    pub(super) fn nudge(&mut self) -> bool {
+        if self.may_nudge {
+            let (data, to) = (Bytes::new(), NOTHING);
+            self.post(Work::Write { data, to });
+        }
+        self.may_nudge
+    }
+
     /// Whether a Send would find a receive posted. While it would not, TCP holds the peer back.
     pub(super) fn can_receive(&self) -> bool {
         self.receiver.has_receive_posted() || self.error.is_some()
@@ -92,7 +109,7 @@ impl Stream {
         if self.error.is_some() {
             return;
         }
-        self.may_send = true;
+        (self.may_send, self.may_nudge) = (true, false);
         let (segment, is_intact) = fpdu::parse(fpdu);
         if !is_intact {
             return self.terminate(Cause::Crc, segment);

@@ -130,6 +130,23 @@ async fn the_initiator_falls_back_to_revision_1_and_sends_markers_when_asked() {
 }
 
 #[tokio::test]
+async fn a_responder_that_overlooks_the_first_fpdus_is_sent_more() {
+    let (_connection, _, mut tcp) = connect_to(&[reply("50 02 0004 8000 8000")]).await;
+    let mut wire = [0; 40];
+    let read = tokio::time::timeout(Duration::from_secs(20), tcp.read_exact(&mut wire));
+    read.await.unwrap().unwrap();
+    assert_eq!(wire[..20], wire[20..]);
+
+    let mut a = stream(Terms {
+        rtr: Some(Rtr::Write),
+        ..INITIATOR
+    });
+    assert!(a.nudge());
+    input(&mut a, &wire[..20]);
+    assert!(!a.nudge());
+}
+
+#[tokio::test]
 async fn another_kind_of_service_is_named_as_the_cause() {
     let http = b"HTTP/1.1 400 Bad Request\r\n\r\n".to_vec();
     for answers in [vec![http], vec![Vec::new(); 2]] {
