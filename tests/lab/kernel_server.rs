@@ -66,6 +66,14 @@ lab_tests! {
         assert_eq!(lab.run("ls /export/made"), "");
     }
 
+    /// Each connection races with siw, which starts to watch its socket only after its MPA reply.
+    fn many_short_iwarp_connections_all_work() {
+        let lab = Lab::take(Link::IWARP);
+        for _ in 0..30 {
+            lab.client(User::Ordinary, "stat").arg(lab.url("/export")).succeeds();
+        }
+    }
+
     fn a_secure_export_asks_for_a_privileged_port() {
         let lab = Lab::take(Link::TCP);
         let url = export(&lab, "secure", "secure,fsid=2");

@@ -23,15 +23,14 @@ pub(super) enum Rtr {
 }
 
 /// The initiator's frame, without private data.
+///
+/// It does not ask for the peer-to-peer model. Linux's siw would then wait for the RTR, can overlook
+/// it, and hits a kernel BUG (in 6.12) if the connection closes while it waits.
 pub(super) fn request(revision: u8) -> Frame {
     let enhanced = Enhanced {
         ird: IRD,
         ord: ORD_MAX,
-        peer_to_peer: Some(RtrKinds {
-            send: true,
-            write: true,
-            read: true,
-        }),
+        peer_to_peer: None,
     };
     frame(Kind::Request, revision, (revision > 1).then_some(enhanced))
 }
@@ -64,12 +63,13 @@ impl Terms {
     /// The initiator's terms, and why it cannot go on if it cannot.
     pub(super) fn of_reply(reply: &Frame) -> (Self, Option<Error>) {
         let kinds = reply.enhanced.and_then(|theirs| theirs.peer_to_peer);
-        let terms = Self::new(reply, kinds.and_then(Rtr::best));
+        // An empty Write is valid on any stream (RFC 5041 §5.2), so it can serve without agreement.
+        let terms = Self::new(reply, kinds.map_or(Some(Rtr::Write), Rtr::best));
         let objection = match reply.enhanced.map(|theirs| theirs.ord) {
             Some(wanted) if wanted > IRD && wanted != Enhanced::UNSTATED => {
                 Some(Error::TooManyReads { wanted, max: IRD })
             }
-            _ if kinds.is_some() && terms.rtr.is_none() => Some(Error::NoReadyToReceive),
+            _ if terms.rtr.is_none() => Some(Error::NoReadyToReceive),
             _ => None,
         };
         (terms, objection)

@@ -7,6 +7,7 @@ use crate::capture::tests::ethernet_frames;
 use crate::iwarp::ddp::{Buffer, Header};
 use crate::iwarp::mpa::{Enhanced, Frame, Kind};
 use crate::iwarp::rdmap::{Msns, Opcode, ReadRequest};
+use crate::iwarp::terms::Rtr;
 
 /// The MPA frame and the FPDUs that one end sent.
 fn direction(kind: Kind) -> (Frame, Vec<Vec<u8>>) {
@@ -48,6 +49,7 @@ fn the_mpa_frames_are_read() {
         Terms::of_reply(&reply).0,
         Terms {
             ord: 0,
+            rtr: Some(Rtr::Write),
             ..INITIATOR
         }
     );

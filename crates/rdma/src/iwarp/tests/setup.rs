@@ -118,20 +118,18 @@ async fn the_initiator_falls_back_to_revision_1_and_sends_markers_when_asked() {
         let (connection, requests, mut tcp) = connect_to(&[first, reply("80 01 0001 bb")]).await;
         assert_eq!(
             requests,
-            [request("50 02 0005 c080 c010 aa"), request("40 01 0001 aa")]
+            [request("50 02 0005 0080 0010 aa"), request("40 01 0001 aa")]
         );
-        let mut connection = connection.unwrap();
-        assert_eq!(connection.peer_private_data(), [0xBB]);
-        connection.send(1, vec![0; 24].into(), None);
-        let mut wire = [0; 52];
+        assert_eq!(connection.as_ref().unwrap().peer_private_data(), [0xBB]);
+        let mut wire = [0; 12];
         tcp.read_exact(&mut wire).await.unwrap();
-        assert_eq!(wire[48..], hex("52239983"));
+        assert_eq!(*hex("00000000 000e c140 00000001"), wire);
     }
 }
 
 #[tokio::test]
 async fn a_responder_that_overlooks_the_first_fpdus_is_sent_more() {
-    let (_connection, _, mut tcp) = connect_to(&[reply("50 02 0004 8000 8000")]).await;
+    let (_connection, _, mut tcp) = connect_to(&[reply("50 02 0004 0000 0000")]).await;
     let mut wire = [0; 40];
     let read = tokio::time::timeout(Duration::from_secs(20), tcp.read_exact(&mut wire));
     read.await.unwrap().unwrap();
