@@ -292,6 +292,7 @@ constants! {
         IBV_SEND_SIGNALED = 1 << 1,
         IBV_SEND_INLINE = 1 << 3,
 
+        IBV_WC_IP_CSUM_OK = 1 << 2,
         IBV_WC_WITH_INV = 1 << 3,
         IBV_WC_SUCCESS = 0,
         IBV_WC_LOC_LEN_ERR = 1,

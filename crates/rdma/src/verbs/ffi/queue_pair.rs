@@ -329,8 +329,10 @@ impl QueuePair {
     fn complete(&mut self, entry: &ibv_wc, deliver: &mut impl FnMut(Event)) {
         let Lent { requests, rings } = &mut *self.lent;
         if is_receive(entry) {
-            let invalidated =
-                (entry.wc_flags & IBV_WC_WITH_INV != 0).then_some(Key(entry.invalidated_rkey));
+            // Soft-RoCE gives the kernel's own flag, which to libibverbs is one that no reliable
+            // connection has. To miss it and invalidate the window again crashes Linux 6.12.
+            let flags = IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
+            let invalidated = (entry.wc_flags & flags != 0).then_some(Key(entry.invalidated_rkey));
             // SAFETY: Receives complete in order, and this is the completion of both.
             let data = unsafe {
                 invalidated.inspect(|&key| self.windows.invalidated(key));
