@@ -83,6 +83,11 @@ impl Connection {
         self.channel.supports_remote_invalidation()
     }
 
+    /// The payload of a full packet, if the provider makes the packets itself.
+    pub fn path_mtu(&self) -> Option<usize> {
+        self.channel.path_mtu()
+    }
+
     /// Sends a message, optionally invalidating one of the peer's keys. Ends in
     /// [`Completion::Sent`].
     pub fn send(&mut self, id: u64, data: Bytes, invalidate: Option<Key>) {
@@ -153,6 +158,9 @@ impl fmt::Debug for Connection {
 /// A provider's side of a [`Connection`].
 pub(crate) trait Channel: Send + Sync {
     fn supports_remote_invalidation(&self) -> bool;
+    fn path_mtu(&self) -> Option<usize> {
+        None
+    }
     fn post(&mut self, work: Work);
     fn expose(&mut self, memory: Memory) -> Result<Segment, Error>;
     fn can_expose(&self) -> bool {

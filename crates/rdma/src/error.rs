@@ -78,6 +78,9 @@ pub enum Error {
     /// The peer's MPA reply asks for a ready-to-receive message, but names no kind.
     #[error("the peer takes no kind of ready-to-receive message")]
     NoReadyToReceive,
+    /// A flitfs server says that our request failed its ICRC, and its answer fails ours.
+    #[error("packets are rewritten on the way, as by NAT, which breaks RoCE's checksum (the ICRC)")]
+    Rewritten,
     /// No answer came to a connection request.
     #[error("no answer to a connection request in {after:.1?}")]
     ConnectTimeout {

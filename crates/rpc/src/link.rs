@@ -7,11 +7,16 @@ use flitfs_rdma::Pool;
 use flitfs_xdr::Message;
 use smallvec::SmallVec;
 
+use crate::rpcrdma::{Delivery, Layout, Negotiated};
 use crate::{Error, ReplyHeader};
 
 /// The calling end of a connection.
 pub(crate) trait Requester: Send {
     fn pool(&self) -> &Pool;
+
+    fn negotiated(&self) -> Option<Negotiated> {
+        None
+    }
 
     /// How many calls may be outstanding.
     fn window(&self) -> usize;
@@ -35,6 +40,7 @@ pub(crate) struct Answer {
 pub(crate) struct RawReply {
     pub(crate) stream: Bytes,
     pub(crate) placed: SmallVec<[Bytes; 1]>,
+    pub(crate) delivery: Option<Delivery>,
 }
 
 impl RawReply {
@@ -49,6 +55,7 @@ pub struct ReplySize {
     /// Of the whole reply without its bulk items.
     pub(crate) reduced_bytes: usize,
     pub(crate) bulk_bytes: SmallVec<[usize; 1]>,
+    pub(crate) layout: Layout,
 }
 
 impl ReplySize {
@@ -57,6 +64,7 @@ impl ReplySize {
         Self {
             reduced_bytes: ReplyHeader::BYTES_MAX + bytes,
             bulk_bytes: SmallVec::new(),
+            layout: Layout::Plain,
         }
     }
 
@@ -64,6 +72,13 @@ impl ReplySize {
     #[must_use]
     pub fn with_bulk(mut self, bytes: usize) -> Self {
         self.bulk_bytes.push(bytes);
+        self
+    }
+
+    /// Has the call use chunks that its sizes do not demand, in order to try them.
+    #[must_use]
+    pub fn with_layout(mut self, layout: Layout) -> Self {
+        self.layout = layout;
         self
     }
 }

@@ -18,6 +18,7 @@ use super::listen::Service;
 use super::outbox::{Bounce, Outbox};
 use super::share::Shares;
 use super::socket::Inbox;
+use super::wire::WireError;
 use super::{Path, frame};
 use crate::capture;
 use crate::config::Config;
@@ -42,7 +43,7 @@ pub(super) struct Endpoint {
     /// Connections that may have something to send, which take turns.
     queue: VecDeque<Qpn>,
     alarms: BTreeSet<(Instant, Qpn)>,
-    outbox: Outbox,
+    pub(super) outbox: Outbox,
     /// Held until the socket has been read dry, because a peer's last words come before its
     /// absence.
     bounces: Vec<Bounce>,
@@ -223,7 +224,10 @@ impl Endpoint {
                 match frame::parse(&path, segment, datagram) {
                     Ok(packet) => self.handle_packet(&path, &packet, now),
                     Err(error) => {
-                        tracing::trace!(peer = %path.source, "dropped a datagram: {error}")
+                        tracing::trace!(peer = %path.source, "dropped a datagram: {error}");
+                        if error == WireError::BadIcrc {
+                            self.handle_rewritten(&path, datagram);
+                        }
                     }
                 }
             }

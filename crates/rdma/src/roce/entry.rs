@@ -121,6 +121,13 @@ impl Entry {
         true
     }
 
+    /// Gives a connection request up, because its answer was rewritten on the way.
+    pub(super) fn end_rewritten(&mut self) {
+        self.link_error = Some(Error::Rewritten);
+        self.managed.finish(End::Link);
+        self.notify();
+    }
+
     /// Ends the connection because nothing will drive its socket any more.
     pub(super) fn stop(&mut self) {
         self.link_error.get_or_insert(Error::LoopStopped);

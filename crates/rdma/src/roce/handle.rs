@@ -74,6 +74,10 @@ impl Channel for Handle {
         true
     }
 
+    fn path_mtu(&self) -> Option<usize> {
+        Some(self.inspect(|entry| entry.managed.mtu().bytes()))
+    }
+
     fn post(&mut self, work: Work) {
         lock(&self.endpoint).post(self.qpn, work);
     }

@@ -101,6 +101,10 @@ impl Service {
             RejectReason::NO_RESOURCES => "too many connections; try again later".to_owned(),
             _ => return,
         };
+        self.log_refusal(path, &cause);
+    }
+
+    pub(super) fn log_refusal(&mut self, path: &Path, cause: &str) {
         let now = Instant::now();
         if now >= self.quiet_until {
             self.quiet_until = now + REFUSAL_LOG_INTERVAL;

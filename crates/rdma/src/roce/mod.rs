@@ -15,6 +15,7 @@ mod handle;
 mod icrc;
 mod listen;
 mod outbox;
+mod rewritten;
 mod share;
 mod socket;
 mod sys;

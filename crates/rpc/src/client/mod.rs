@@ -16,9 +16,9 @@ use flitfs_xdr::{self as xdr, Decode, Decoder, Encode};
 use tokio::sync::{mpsc, oneshot};
 
 pub use crate::Error;
-use crate::link::RawReply;
 pub use crate::link::ReplySize;
-pub use crate::rpcrdma::Padding;
+use crate::link::{RawReply, Requester};
+pub use crate::rpcrdma::{Delivery, Layout, Negotiated, Padding};
 use crate::{CallHeader, Credential, MESSAGE_BYTES_MAX, Procedure, ReplyHeader, Transport};
 use connect::{Connector, RdmaConnector, TcpConnector};
 use driver::{Driver, Request};
@@ -39,6 +39,7 @@ struct Shared {
     pool: Pool,
     transport: Transport,
     has_privileged_port: bool,
+    negotiated: Option<Negotiated>,
 }
 
 impl Client {
@@ -63,7 +64,8 @@ impl Client {
             stop,
             // Servers remember replies by XID, so a new client must not repeat an old one's.
             next_xid: AtomicU32::new(getrandom::u32().map_err(std::io::Error::from)?),
-            pool: crate::link::Requester::pool(&link).clone(),
+            pool: link.pool().clone(),
+            negotiated: link.negotiated(),
             transport: config.transport,
             has_privileged_port: connector.has_privileged_port(),
         };
@@ -123,6 +125,11 @@ impl Client {
     /// Whether calls come from a TCP port below 1024.
     pub fn has_privileged_port(&self) -> bool {
         self.0.has_privileged_port
+    }
+
+    /// The terms of the first connection, if it was over RDMA.
+    pub fn negotiated(&self) -> Option<Negotiated> {
+        self.0.negotiated
     }
 
     /// Fails the calls under way and disconnects in order, for all clones.
@@ -186,6 +193,11 @@ impl Reply {
     /// Decodes the results.
     pub fn decode<'a, T: Decode<'a>>(&'a self) -> Result<T, xdr::Error> {
         Decoder::with_placed(&self.raw.stream, &self.raw.placed).decode()
+    }
+
+    /// How the reply came, if it was over RDMA.
+    pub fn delivery(&self) -> Option<Delivery> {
+        self.raw.delivery
     }
 
     /// Whether the call was sent more than once, so that a restarted server may have run it twice.

@@ -10,6 +10,7 @@
 mod assembly;
 mod credits;
 mod header;
+mod inspect;
 mod placement;
 mod requester;
 mod responder;
@@ -18,6 +19,7 @@ mod terms;
 mod tests;
 
 pub use header::{Body, Chunk, ChunkLists, Complaint, Header, HeaderError, ReadSegment};
+pub use inspect::{Delivery, Layout, Negotiated};
 pub(crate) use requester::RdmaRequester;
 pub(crate) use responder::RdmaResponder;
 pub use terms::Padding;

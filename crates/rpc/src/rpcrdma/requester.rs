@@ -15,7 +15,8 @@ use smallvec::{SmallVec, smallvec};
 use tracing::debug;
 
 use super::credits::Credits;
-use super::header::{Body, Chunk, ChunkLists, Header, ReadSegment};
+use super::header::{Body, Chunk, ChunkLists, Header, ReadSegment, SEGMENT_BYTES};
+use super::inspect::{Delivery, Layout, Negotiated};
 use super::terms::{INLINE_BYTES_MAX, Padding, Terms};
 use crate::Error;
 use crate::link::{Answer, RawReply, ReplySize, Requester};
@@ -39,6 +40,7 @@ struct Call {
 struct Closing {
     header: Header,
     inline: Bytes,
+    send_bytes: usize,
     keys_left: usize,
     /// Of the Write chunks and then the Reply chunk, as revocations finish in the order posted.
     buffers: SmallVec<[Buffer; 1]>,
@@ -85,6 +87,29 @@ impl RdmaRequester {
             lists.reply = Some(self.offer(size.reduced_bytes)?);
         }
         Ok(lists)
+    }
+
+    /// Adds a spare Write chunk to `offered`. Returns the lists to send, in which that chunk is cut
+    /// into as many segments as fit beside `call_bytes`, both ways.
+    fn fill_header(
+        &mut self,
+        offered: &mut ChunkLists,
+        call_bytes: usize,
+    ) -> Result<ChunkLists, Error> {
+        let mut sent = offered.clone();
+        sent.writes.0.push(Chunk(SmallVec::new()));
+        let threshold = self.terms.send_bytes.min(self.terms.receive_bytes);
+        let count = threshold.saturating_sub(sent.header_bytes() + call_bytes) / SEGMENT_BYTES;
+        let spare = self.offer(count.max(1))?;
+        let whole = spare.0[0];
+        let bytes = (0..count as u64).map(|offset| Segment {
+            addr: whole.addr.wrapping_add(offset),
+            len: 1,
+            ..whole
+        });
+        sent.writes.0[offered.writes.0.len()].0.extend(bytes);
+        offered.writes.0.push(spare);
+        Ok(sent)
     }
 
     fn offer(&mut self, len: usize) -> Result<Chunk, Error> {
@@ -149,6 +174,7 @@ impl RdmaRequester {
         call.closing = Some(Closing {
             header,
             inline,
+            send_bytes: send.len(),
             keys_left,
             buffers: SmallVec::new(),
         });
@@ -181,6 +207,16 @@ impl Requester for RdmaRequester {
         self.connection.pool()
     }
 
+    fn negotiated(&self) -> Option<Negotiated> {
+        Some(Negotiated {
+            has_private_data: self.terms.stated,
+            call_inline_bytes: self.terms.send_bytes,
+            reply_inline_bytes: self.terms.receive_bytes,
+            remote_invalidation: self.terms.may_invalidate,
+            path_mtu: self.connection.path_mtu(),
+        })
+    }
+
     fn window(&self) -> usize {
         // Under a low locked-memory limit, a call waits until those before it free theirs.
         match self.connection.can_expose() {
@@ -191,8 +227,16 @@ impl Requester for RdmaRequester {
 
     fn send(&mut self, xid: u32, call: &Message, reply: &ReplySize) -> Result<(), Error> {
         let mut offered = self.offer_reply_room(reply)?;
-        let inline = self.reduce(call, &mut offered)?;
-        let body = match inline {
+        let inline = if reply.layout == Layout::PositionZero {
+            self.lend(0, call.clone().into_bytes()?, &mut offered)?;
+            None
+        } else {
+            self.reduce(call, &mut offered)?
+        };
+        let body = match &inline {
+            Some(inline) if reply.layout == Layout::FullHeader => {
+                Body::Message(self.fill_header(&mut offered, inline.len())?)
+            }
             Some(_) => Body::Message(offered.clone()),
             None => Body::NoMessage(offered.clone()),
         };
@@ -230,12 +274,18 @@ impl Requester for RdmaRequester {
 
 impl Closing {
     fn into_reply(mut self, offered: &ChunkLists) -> Result<RawReply, Error> {
+        let mut delivery = Delivery {
+            credits: self.header.credits,
+            send_bytes: self.send_bytes,
+            ..Delivery::default()
+        };
         let (returned, stream) = match self.header.body {
             Body::Error(complaint) => return Err(complaint.into()),
             Body::Message(lists) => (lists, self.inline),
             Body::NoMessage(lists) => match (&offered.reply, &lists.reply, self.buffers.pop()) {
                 (Some(offered), Some(returned), Some(buffer)) => {
                     let stream = written(offered, returned, buffer)?;
+                    delivery.reply_chunk_bytes = stream.len();
                     (lists, stream)
                 }
                 _ => return Err(Error::ChunkMismatch),
@@ -247,7 +297,7 @@ impl Closing {
         {
             return Err(Error::ChunkMismatch);
         }
-        let placed = (offered
+        let placed: SmallVec<[Bytes; 1]> = (offered
             .writes
             .0
             .iter()
@@ -255,11 +305,16 @@ impl Closing {
             .zip(self.buffers))
         .map(|((offered, returned), buffer)| written(offered, returned, buffer))
         .collect::<Result<_, _>>()?;
-        Ok(RawReply { stream, placed })
+        delivery.write_chunk_bytes = placed.iter().map(Bytes::len).sum();
+        Ok(RawReply {
+            stream,
+            placed,
+            delivery: Some(delivery),
+        })
     }
 }
 
-/// What the server says that it wrote to a chunk of ours, which always has one segment.
+/// What the server says that it wrote to a chunk of ours, which has one segment unless it is a spare.
 fn written(offered: &Chunk, returned: &Chunk, mut buffer: Buffer) -> Result<Bytes, Error> {
     // The buffer ends where the server stopped writing. It may count padding beyond that.
     let fits = |ours: &Segment, theirs: &Segment| {
@@ -267,7 +322,7 @@ fn written(offered: &Chunk, returned: &Chunk, mut buffer: Buffer) -> Result<Byte
             && theirs.len as usize <= padded(buffer.len())
     };
     match (&*offered.0, &*returned.0) {
-        (_, []) => Ok(Bytes::new()),
+        (_, unused) if unused.iter().all(|segment| segment.len == 0) => Ok(Bytes::new()),
         ([ours], [theirs]) if fits(ours, theirs) => {
             buffer.truncate(theirs.len as usize);
             Ok(buffer.freeze())

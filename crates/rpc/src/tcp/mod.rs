@@ -85,7 +85,11 @@ impl Requester for TcpLink {
             let stream = std::task::ready!(self.poll_record(cx))?;
             if let Some(xid) = reply_xid(&stream) {
                 let placed = SmallVec::new();
-                let reply = Ok(RawReply { stream, placed });
+                let reply = Ok(RawReply {
+                    stream,
+                    placed,
+                    delivery: None,
+                });
                 return Poll::Ready(Ok(Answer { xid, reply }));
             }
         }

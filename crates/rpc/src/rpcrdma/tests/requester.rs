@@ -228,6 +228,34 @@ fn bytes_that_the_server_claims_but_never_wrote_are_not_returned() {
 }
 
 #[test]
+fn a_short_call_can_be_made_to_go_by_position_zero() {
+    let (call, size) = (call(7, &[]), ReplySize::new(0));
+    let mut sent = send(
+        LINUX,
+        Padding::Auto,
+        &call,
+        &size.with_layout(Layout::PositionZero),
+    );
+    assert!(matches!(sent.header.body, Body::NoMessage(_)));
+    assert_eq!(sent.pull(), flat(&call));
+}
+
+#[test]
+fn a_full_header_fills_the_threshold_and_may_come_back_unused() {
+    let size = ReplySize::new(0).with_layout(Layout::FullHeader);
+    let mut sent = send(LINUX, Padding::Auto, &call(7, &[]), &size);
+    let mut returned = lists(&sent.header).clone();
+    assert!((4081..=4096).contains(&(returned.header_bytes() + sent.inline.len())));
+    returned.writes.0[0]
+        .0
+        .iter_mut()
+        .for_each(|segment| segment.len = 0);
+    let reply = sent.answer_with(Body::Message(returned), &flat(&reply(7, &[])));
+    let delivery = reply.unwrap().delivery.unwrap();
+    assert!(delivery.send_bytes > 4000 && delivery.write_chunk_bytes == 0);
+}
+
+#[test]
 fn a_key_is_dead_once_its_call_has_ended() {
     for invalidates in [false, true] {
         let mut sent = send(

@@ -1,0 +1,47 @@
+//! What a diagnostic needs in order to try each part of the transport, and to see what was used.
+
+/// How a Call is laid out over RDMA. It makes no difference over TCP.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub enum Layout {
+    /// With no more chunks than the sizes demand.
+    #[default]
+    Plain,
+    /// In a position-zero Read chunk, however short it is.
+    PositionZero,
+    /// With a spare Write chunk of as many segments as fit inline, for a call with no bulk results.
+    ///
+    /// A Reply must return every segment (RFC 8166 §3.4.6), so this draws a long Send from a server
+    /// that has nothing long to say, and leaves results little room outside the Reply chunk. A
+    /// server that takes fewer segments answers ERR_CHUNK.
+    FullHeader,
+}
+
+/// What the two ends of an RDMA connection agreed on.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Negotiated {
+    /// Whether the server sent private data (RFC 8797). If not, the next three are the defaults.
+    pub has_private_data: bool,
+    /// The inline threshold of Calls.
+    pub call_inline_bytes: usize,
+    /// That of Replies.
+    pub reply_inline_bytes: usize,
+    /// Whether the server says that it supports remote invalidation.
+    pub remote_invalidation: bool,
+    /// The payload of a full packet, if the provider knows it.
+    pub path_mtu: Option<usize>,
+}
+
+/// How a Reply came over RDMA.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Delivery {
+    /// The credits that it granted.
+    pub credits: u32,
+    /// The length of its Send.
+    pub send_bytes: usize,
+    /// What came in Write chunks.
+    pub write_chunk_bytes: usize,
+    /// What came in the Reply chunk.
+    pub reply_chunk_bytes: usize,
+}
