@@ -9,9 +9,11 @@ mod ls;
 mod mkdir;
 mod mv;
 mod output;
+mod probe;
 mod rm;
 mod serve;
 mod session;
+mod shell;
 mod stat;
 
 use std::fmt;
@@ -53,6 +55,8 @@ enum Command {
     Mv(WithServer<mv::Args>),
     /// Remove a file or tree
     Rm(WithServer<rm::Args>),
+    /// Check a server step by step, and say where NFS over RDMA breaks
+    Probe(WithServer<probe::Args>),
     /// Measure a server's throughput and latency
     Bench(WithServer<bench::Args>),
 }
@@ -68,6 +72,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Mkdir(command) => command.run(),
         Command::Mv(command) => command.run(),
         Command::Rm(command) => command.run(),
+        Command::Probe(command) => command.run(),
         Command::Bench(command) => command.run(),
     }
 }

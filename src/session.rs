@@ -10,10 +10,15 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
 use flitfs_client::{Client, Options, Transport, Url};
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 use tracing::warn;
 
 /// A command that works on servers.
 pub(crate) trait Command: clap::Args {
+    /// The default of `--timeout`, if it is not the library's.
+    const TIMEOUT: Option<Duration> = None;
+
     async fn run(self, session: &Session) -> anyhow::Result<()>;
 }
 
@@ -32,8 +37,11 @@ pub(crate) struct WithServer<C: Command> {
 impl<C: Command> WithServer<C> {
     /// Runs the command. A signal drops it, and takes effect once we have cleaned up.
     pub(crate) fn run(self) -> anyhow::Result<()> {
+        let mut options = self.options;
+        options.timeout = options.timeout.or(C::TIMEOUT);
         let session = Session {
-            options: self.options.into(),
+            options: options.into(),
+            task: RefCell::default(),
             clients: RefCell::default(),
             scratch: RefCell::default(),
         };
@@ -72,6 +80,7 @@ impl<C: Command> WithServer<C> {
 /// A command's connections.
 pub(crate) struct Session {
     options: Options,
+    task: RefCell<Option<JoinHandle<()>>>,
     clients: RefCell<Vec<Client>>,
     scratch: RefCell<Option<(Client, PathBuf)>>,
 }
@@ -88,12 +97,31 @@ impl Session {
         Ok(client)
     }
 
+    pub(crate) fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// Does `work`, which cleans up after itself, to its end even if the command is interrupted.
+    pub(crate) async fn see_through<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let (sender, result) = oneshot::channel();
+        self.task
+            .replace(Some(tokio::spawn(async { drop(sender.send(work.await)) })));
+        Ok(result.await?)
+    }
+
     /// Has a file removed when the command ends, however it does.
     pub(crate) fn remove_at_end(&self, client: &Client, path: PathBuf) {
         self.scratch.replace(Some((client.clone(), path)));
     }
 
     async fn close(&self) {
+        if let Some(task) = self.task.take() {
+            // If it panicked, the command has failed already.
+            let _ = task.await;
+        }
         if let Some((client, path)) = self.scratch.take()
             && let Err(error) = client.remove_file(path).await
             && error.kind() != io::ErrorKind::NotFound
@@ -117,6 +145,9 @@ struct ServerOptions {
     /// What carries the calls; a named transport is used or the command fails
     #[arg(long, value_enum, default_value_t = TransportChoice::Auto)]
     transport: TransportChoice,
+    /// How long `auto` waits for RDMA before it takes TCP [default: 0.4]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    rdma_wait: Option<Duration>,
     /// The version of NFS
     #[arg(long, value_name = "VERSION", value_parser = ["3"])]
     nfs_version: Option<String>,
@@ -135,9 +166,9 @@ struct ServerOptions {
     /// The group to act as [default: yours]
     #[arg(long, value_name = "N")]
     gid: Option<u32>,
-    /// How long to go on trying while the server does not answer
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
-    timeout: Duration,
+    /// How long to go on trying while the server does not answer [default: 60; probe: 2 for each step]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
     /// When RDMA chunks include XDR padding
     #[arg(long, value_name = "WHEN", value_enum, default_value_t = Padding::Auto)]
     xdr_padding: Padding,
@@ -168,12 +199,13 @@ impl From<ServerOptions> for Options {
             TransportChoice::Iwarp => Some(Transport::Iwarp),
             TransportChoice::Tcp => Some(Transport::Tcp),
         };
+        options.rdma_wait = given.rdma_wait.unwrap_or(options.rdma_wait);
         options.rdma_port = given.rdma_port;
         options.udp_port = given.udp_port;
         options.mount_port = given.mount_port;
         options.uid = given.uid;
         options.gid = given.gid;
-        options.timeout = given.timeout;
+        options.timeout = given.timeout.unwrap_or(options.timeout);
         options.always_pad = given.xdr_padding == Padding::Always;
         options
     }

@@ -7,6 +7,7 @@ use std::path::Path;
 use flitfs_server::{IpNet, Provider, Server, Squash, User};
 
 use super::args::{Args, RDMA_PORT, ROCE_UDP_PORT, TCP_PORT};
+use crate::shell;
 
 pub(super) struct Banner<'a> {
     pub(super) dir: &'a Path,
@@ -134,7 +135,7 @@ impl Banner<'_> {
         format!(
             "{}flitfs ls {}{}{}",
             if self.args.secure { "sudo " } else { "" },
-            quote(&url),
+            shell::quote(&url),
             unless(RDMA_PORT, " --rdma-port ", ports.rdma),
             unless(ROCE_UDP_PORT, " --udp-port ", ports.udp),
         )
@@ -145,7 +146,6 @@ impl Banner<'_> {
 struct Host {
     /// In brackets if it is an IPv6 address.
     name: String,
-    is_ipv6: bool,
     is_loopback: bool,
 }
 
@@ -169,18 +169,19 @@ impl Host {
                     .escape_ascii()
                     .to_string(),
             },
-            is_ipv6: ip.is_some_and(|ip| ip.is_ipv6()),
             is_loopback: ip.is_some_and(|ip| ip.is_loopback()),
         }
     }
 
     fn mount_command(&self, netid: &str, port: u16, mount_port: u16) -> String {
-        let six = if self.is_ipv6 { "6" } else { "" };
-        format!(
-            "sudo mount -t nfs -o vers=3,proto={netid}{six},port={port},\
-             mountproto=tcp{six},mountport={mount_port},nolock {} /mnt",
-            quote(&format!("{}:/", self.name))
-        )
+        let mount = shell::Mount {
+            host: &self.name,
+            export: Path::new("/"),
+            netid,
+            port,
+            mount_port,
+        };
+        mount.command()
     }
 }
 
@@ -193,17 +194,6 @@ fn source_toward(wildcard: IpAddr, network: &IpNet) -> Option<IpAddr> {
     let socket = UdpSocket::bind((wildcard, 0)).ok()?;
     socket.connect(SocketAddr::new(client, TCP_PORT)).ok()?;
     Some(socket.local_addr().ok()?.ip().to_canonical())
-}
-
-/// Makes `word` one literal word to a POSIX shell.
-fn quote(word: &str) -> String {
-    if word
-        .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || b"-./:_".contains(&byte))
-    {
-        return word.to_owned();
-    }
-    format!("'{}'", word.replace('\'', r"'\''"))
 }
 
 fn list(items: &[impl Display]) -> String {
@@ -243,10 +233,5 @@ mod tests {
         let both = host(["127.0.0.1", "10.0.0.1"]);
         assert_eq!((&*both.name, both.is_loopback), ("10.0.0.1", false));
         assert_eq!(host(["127.0.0.1", "::1"]).name, "127.0.0.1");
-    }
-
-    #[test]
-    fn quotes_and_spaces_stay_text() {
-        assert_eq!(quote("it's $x"), r"'it'\''s $x'");
     }
 }

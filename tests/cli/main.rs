@@ -3,6 +3,7 @@
 mod capture;
 mod cp;
 mod fixture;
+mod probe;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -147,9 +148,14 @@ fn mv_stays_within_one_export() {
 #[test]
 fn verbose_says_which_transport_was_chosen() {
     let fixture = Fixture::new("auto");
+    let other = Fixture::new("auto");
+    let elsewhere = format!(
+        "ls -v @/ --rdma-port {}",
+        other.server.ports().rdma.unwrap()
+    );
     for (line, chosen) in [
-        ("ls -v @/", "over roce"),
-        ("ls -v @/ --rdma-port 1", "over tcp"),
+        ("ls -v @/ --rdma-wait 30", "over roce"),
+        (&elsewhere, "over tcp"),
     ] {
         let output = fixture.command(line).output().unwrap();
         let said = String::from_utf8(output.stderr).unwrap();

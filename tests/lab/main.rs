@@ -50,4 +50,5 @@ mod kernel_client;
 mod kernel_server;
 mod libnfs;
 mod padding;
+mod probe;
 mod verbs;

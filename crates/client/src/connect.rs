@@ -3,21 +3,21 @@
 //! The URL's TCP port is what names the server, so the export is always mounted through it. The
 //! RDMA port is only a guess, and another server on the same host may own it. An RDMA connection is
 //! therefore kept only if it answers for the export's handle just as the TCP one does.
+//!
+//! With no transport named, all kinds of RDMA are tried at once, so that those whose packets vanish
+//! cost one short wait between them. The best that works is taken, and TCP if none does.
 
-use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tokio::time::timeout;
+use flitfs_rpc as rpc;
 use tracing::debug;
 
-use crate::dial::{CONNECT_TIMEOUT, Dialer};
-use crate::v3::{self, Export, Fingerprint, Link, Session};
+use crate::dial::{CONNECT_TIMEOUT, Dialer, addresses};
+use crate::task::{Tasks, within};
+use crate::v3::{self, Export, Link, Session};
 use crate::{Cause, Options, Transport, Url, escape};
-
-/// What is tried, in this order, when no transport is named. TCP comes after them.
-const PREFERRED: [Transport; 1] = [Transport::Roce];
 
 /// A server, and the connection that carries our calls to it.
 #[derive(Clone)]
@@ -29,12 +29,33 @@ pub(crate) struct Server {
 
 impl Server {
     pub(crate) async fn connect(url: &Url, options: &Options) -> Result<(Self, Session), Cause> {
-        let tcp = Self::reach(url, options).await?;
-        let export = v3::mount(&tcp.dialer, &tcp.link, url.path()).await?;
+        let (dialer, link) = Dialer::reach(url, options, CONNECT_TIMEOUT).await?;
+        let start = Instant::now();
+        let export = v3::mount(&dialer, &link, url.path()).await?;
+        let tcp = Self {
+            dialer,
+            transport: Transport::Tcp,
+            link,
+        };
         let server = match options.transport {
             Some(Transport::Tcp) => tcp,
-            Some(named) => tcp.switch_to(named, &export, CONNECT_TIMEOUT).await?,
-            None => tcp.switch_to_best(&export).await,
+            Some(named) => tcp.switch_to(named, &export).await?,
+            None => {
+                // Mounting took a few round trips, which tells how far or how busy the server is.
+                let extra = start.elapsed().min(GUESS_EXTRA_MAX);
+                match tcp
+                    .best_rdma(&export, options.rdma_wait.saturating_add(extra))
+                    .await
+                {
+                    Some(rdma) => rdma,
+                    None if tcp.link.serves_v3().await? => tcp,
+                    // There is nothing to fall back on, and so no hurry.
+                    None => tcp
+                        .best_rdma(&export, CONNECT_TIMEOUT)
+                        .await
+                        .ok_or(Cause::NoVersion)?,
+                }
+            }
         };
         let (addr, transport) = (server.addr(), server.transport);
         let session = server.or_close(Session::new(server.link.clone(), export).await);
@@ -75,78 +96,74 @@ impl Server {
         self.link.rpc.close().await;
     }
 
-    /// Connects over TCP, to the first of the host's addresses that lets us.
-    async fn reach(url: &Url, options: &Options) -> Result<Self, Cause> {
-        let addrs = addresses(url).await?;
-        let mut failure = Cause::UnknownHost(io::ErrorKind::NotFound.into());
-        for (index, &addr) in addrs.iter().enumerate() {
-            let patience = match index + 1 == addrs.len() {
-                true => CONNECT_TIMEOUT,
-                false => NEXT_ADDRESS_TIMEOUT,
-            };
-            let options = options.clone();
-            let (dialer, transport) = (Dialer { addr, options }, Transport::Tcp);
-            match dialer.dial(transport, addr.port(), patience).await {
-                Ok(link) => {
-                    return Ok(Self {
-                        dialer,
-                        transport,
-                        link,
-                    });
-                }
-                Err(cause) => failure = cause,
-            }
-            debug!("{failure}");
-        }
-        Err(failure)
+    async fn switch_to(&self, transport: Transport, export: &Export) -> Result<Self, Cause> {
+        let rdma = self.dial(transport, CONNECT_TIMEOUT).await?;
+        rdma.or_close(self.check_same(&rdma, export).await).await?;
+        Ok(rdma)
     }
 
-    async fn switch_to_best(self, export: &Export) -> Self {
-        for transport in PREFERRED {
-            match self.switch_to(transport, export, GUESS_TIMEOUT).await {
-                Ok(server) => return server,
+    async fn best_rdma(&self, export: &Export, patience: Duration) -> Option<Self> {
+        let mut guesses = Transport::RDMA
+            .map(|transport| {
+                let (mut task, tcp) = (Tasks::new(), self.clone());
+                task.spawn(async move { tcp.guess(transport, patience).await });
+                (transport, task)
+            })
+            .into_iter();
+        while let Some((transport, mut task)) = guesses.next() {
+            let guess = task.next().await.expect("one task was spawned");
+            let checked = match guess {
+                Ok(rdma) => self.check_same(&rdma, export).await.map(|()| rdma),
+                failure => failure,
+            };
+            match checked {
+                Ok(rdma) => {
+                    guesses.for_each(|(other, _)| {
+                        debug!("not using {other}: {transport} comes first")
+                    });
+                    return Some(rdma);
+                }
                 Err(Cause::NoRdma(_, error)) => debug!("not using {transport}: {error}"),
                 Err(cause) => debug!("not using {transport}: {cause}"),
             }
         }
-        self
+        None
     }
 
-    async fn switch_to(
-        &self,
-        transport: Transport,
-        export: &Export,
-        patience: Duration,
-    ) -> Result<Self, Cause> {
-        let expected = match Fingerprint::take(&self.link, export).await {
-            // It serves NFS over RDMA alone. That the handle is known there must do.
-            Err(Cause::NoVersion) => None,
-            taken => Some(taken?),
+    /// A connection that has carried full-size packets both ways.
+    async fn guess(&self, transport: Transport, patience: Duration) -> Result<Self, Cause> {
+        let rdma = self.dial(transport, patience).await?;
+        let start = Instant::now();
+        within(ANSWER_TIMEOUT, rdma.link.ping()).await?;
+        // Two long calls take a few round trips, each about as slow as that one.
+        let patience = patience.saturating_add(4 * start.elapsed());
+        let long_messages = async {
+            rdma.link.send_long().await?;
+            rdma.link.receive_long().await
         };
-        let port = self.options().rdma_port;
-        let rdma = Self {
-            dialer: self.dialer.clone(),
+        match within(patience, long_messages).await {
+            Ok(_) => Ok(rdma),
+            Err(Cause::Rpc(rpc::Error::TimedOut { .. })) => Err(Cause::LongCallUnanswered),
+            Err(cause) => Err(cause),
+        }
+    }
+
+    async fn dial(&self, transport: Transport, patience: Duration) -> Result<Self, Cause> {
+        let (dialer, port) = (self.dialer.clone(), self.options().rdma_port);
+        let link = dialer.dial(transport, port, patience).await?;
+        Ok(Self {
+            dialer,
             transport,
-            link: self.dialer.dial(transport, port, patience).await?,
-        };
-        let checked = match timeout(
-            patience.max(ANSWER_TIMEOUT),
-            Fingerprint::take(&rdma.link, export),
-        )
-        .await
-        {
-            Ok(Ok(found)) if expected.is_none_or(|tcp| tcp == found) => Ok(()),
-            Ok(Err(Cause::Rpc(error))) if !matches!(error, flitfs_rpc::Error::Refused(_)) => {
-                Err(Cause::NoRdma(transport, error))
-            }
-            Ok(_) => Err(Cause::OtherServer),
-            Err(_) => {
-                let silence = io::Error::from(io::ErrorKind::TimedOut);
-                Err(Cause::NoRdma(transport, silence.into()))
-            }
-        };
-        rdma.or_close(checked).await?;
-        Ok(rdma)
+            link,
+        })
+    }
+
+    async fn check_same(&self, rdma: &Self, export: &Export) -> Result<(), Cause> {
+        let check = v3::check_same_server(&self.link, &rdma.link, export);
+        match within(CONNECT_TIMEOUT, check).await {
+            Err(Cause::Rpc(error)) => Err(Cause::NoRdma(rdma.transport, error)),
+            checked => checked,
+        }
     }
 
     /// Disconnects if `result` is a failure: nothing else would tell an RDMA server.
@@ -158,18 +175,7 @@ impl Server {
     }
 }
 
-async fn addresses(url: &Url) -> Result<Vec<SocketAddr>, Cause> {
-    let found = tokio::net::lookup_host((url.host(), url.port())).await;
-    let canonical = |mut addr: SocketAddr| {
-        addr.set_ip(addr.ip().to_canonical());
-        addr
-    };
-    Ok(found.map_err(Cause::UnknownHost)?.map(canonical).collect())
-}
-
-/// What a transport that the server may not have can cost, when its packets just vanish.
-const GUESS_TIMEOUT: Duration = Duration::from_millis(400);
-/// What it can cost if it connects, and then answers no call.
+/// The most that a slow server adds to [`Options::rdma_wait`].
+const GUESS_EXTRA_MAX: Duration = Duration::from_secs(1);
+/// What a transport can cost if it connects, and then answers no call.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
-/// What an address can cost while there are others to try.
-const NEXT_ADDRESS_TIMEOUT: Duration = Duration::from_secs(2);

@@ -7,9 +7,10 @@ use std::time::Duration;
 use flitfs_rpc::client::{Client, Config, Padding};
 use flitfs_rpc::{self as rpc, SysCredential};
 use rustix::process;
+use tracing::debug;
 
 use crate::v3::Link;
-use crate::{Cause, Options, Transport};
+use crate::{Cause, Options, Transport, Url};
 
 /// One address of a server, and how to connect to it.
 #[derive(Clone)]
@@ -51,6 +52,30 @@ impl Dialer {
         }
     }
 
+    /// Connects over TCP, to the first of the host's addresses that lets us.
+    pub(crate) async fn reach(
+        url: &Url,
+        options: &Options,
+        patience: Duration,
+    ) -> Result<(Self, Link), Cause> {
+        let addrs = addresses(url).await?;
+        let mut failure = Cause::UnknownHost(io::ErrorKind::NotFound.into());
+        for (index, &addr) in addrs.iter().enumerate() {
+            let patience = match index + 1 == addrs.len() {
+                true => patience,
+                false => patience.min(NEXT_ADDRESS_TIMEOUT),
+            };
+            let options = options.clone();
+            let dialer = Self { addr, options };
+            match dialer.dial(Transport::Tcp, addr.port(), patience).await {
+                Ok(link) => return Ok((dialer, link)),
+                Err(cause) => failure = cause,
+            }
+            debug!("{failure}");
+        }
+        Err(failure)
+    }
+
     fn user(&self) -> io::Result<SysCredential> {
         let Options { uid, gid, .. } = self.options;
         let groups = match (uid, gid) {
@@ -65,4 +90,15 @@ impl Dialer {
     }
 }
 
+pub(crate) async fn addresses(url: &Url) -> Result<Vec<SocketAddr>, Cause> {
+    let found = tokio::net::lookup_host((url.host(), url.port())).await;
+    let canonical = |mut addr: SocketAddr| {
+        addr.set_ip(addr.ip().to_canonical());
+        addr
+    };
+    Ok(found.map_err(Cause::UnknownHost)?.map(canonical).collect())
+}
+
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// What an address can cost while there are others to try.
+const NEXT_ADDRESS_TIMEOUT: Duration = Duration::from_secs(2);

@@ -74,9 +74,14 @@ pub enum Cause {
     },
     /// The transport that was asked for could not connect.
     #[error(
-        "cannot connect over {0}: {1}; {cure}, or use --transport tcp", cure = rdma_cure(.1)
+        "cannot connect over {0}: {1}; {cure}, or use --transport tcp (`flitfs probe` tells more)", cure = rdma_cure(.1)
     )]
     NoRdma(Transport, rpc::Error),
+    /// An RDMA connection was made, but a call of full-size packets got no answer on it.
+    #[error(
+        "it connects, but a call with full-size packets gets no answer; check every link's MTU"
+    )]
+    LongCallUnanswered,
     /// The RDMA port and the URL's TCP port are not the same server's.
     #[error(
         "the RDMA port belongs to another server than the URL's TCP port; give this one's \
@@ -86,7 +91,7 @@ pub enum Cause {
     /// The server does not speak a version that we do.
     #[error(
         "the server does not offer NFS version 3 on this port; enable it there, or, if it serves \
-         only RDMA, use --transport roce"
+         only RDMA, use an RDMA transport"
     )]
     NoVersion,
     /// The MOUNT service was not found.
@@ -243,11 +248,12 @@ fn rdma_cure(error: &rpc::Error) -> &'static str {
         rpc::Error::Rdma(rdma::Error::ReplyPortTaken { .. } | rdma::Error::UdpPortTaken { .. }) => {
             "stop what holds that port"
         }
+        rpc::Error::Rdma(rdma::Error::Rewritten) => "use --transport iwarp",
         _ => "check that the server listens for RDMA on --rdma-port and --udp-port and admits us",
     }
 }
 
-fn list_exports(exports: &[PathBuf]) -> String {
+pub(crate) fn list_exports(exports: &[PathBuf]) -> String {
     let shown = exports.iter().take(EXPORTS_SHOWN_MAX);
     let shown: Vec<_> = shown.map(|path| escape(path).to_string()).collect();
     match exports.len() {

@@ -28,6 +28,8 @@
 //! # Ok(()) }
 //! ```
 
+pub mod probe;
+
 mod client;
 mod connect;
 mod copy;

@@ -11,6 +11,9 @@ use flitfs_rpc::{self as rpc, rdma};
 pub struct Options {
     /// The transport to use or fail. With `None`, the best that the server offers is taken.
     pub transport: Option<Transport>,
+    /// With no transport named, how long RDMA may stay silent before TCP is taken. A server that
+    /// was slow to mount gets up to a second more.
+    pub rdma_wait: Duration,
     /// The server's RDMA port.
     pub rdma_port: u16,
     /// The UDP port on which the server takes RoCE. Only flitfs can use another than the default.
@@ -32,6 +35,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             transport: None,
+            rdma_wait: Duration::from_millis(400),
             rdma_port: NFS_RDMA_PORT,
             udp_port: rdma::Config::default().udp_port,
             mount_port: None,
@@ -58,6 +62,9 @@ pub enum Transport {
 }
 
 impl Transport {
+    /// The RDMA transports, best first.
+    pub(crate) const RDMA: [Self; 3] = [Self::Verbs, Self::Roce, Self::Iwarp];
+
     pub(crate) fn to_rpc(self) -> rpc::Transport {
         match self {
             Self::Verbs => rpc::Transport::Rdma(rdma::Provider::Verbs),
@@ -75,4 +82,4 @@ impl fmt::Display for Transport {
 }
 
 /// RFC 8267 §9.
-const NFS_RDMA_PORT: u16 = 20049;
+pub(crate) const NFS_RDMA_PORT: u16 = 20049;

@@ -1,8 +1,11 @@
 //! Waiting for tasks that are only ever cancelled together with their waiter.
 
 use std::panic;
+use std::time::Duration;
 
 use tokio::task::JoinError;
+
+use crate::Cause;
 
 /// What a task returned. A panic goes on in the waiter, so that it cannot pass for success.
 pub(crate) async fn outcome<T>(joined: Result<T, JoinError>) -> T {
@@ -17,6 +20,17 @@ pub(crate) async fn outcome<T>(joined: Result<T, JoinError>) -> T {
 /// Does `work`, which may wait for a disk, off the event loop.
 pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     outcome(tokio::task::spawn_blocking(work).await).await
+}
+
+/// What `calls` return, unless they take longer than `after`.
+pub(crate) async fn within<T>(
+    after: Duration,
+    calls: impl Future<Output = Result<T, Cause>>,
+) -> Result<T, Cause> {
+    let silence = flitfs_rpc::Error::TimedOut { after, cause: None };
+    tokio::time::timeout(after, calls)
+        .await
+        .unwrap_or(Err(Cause::Rpc(silence)))
 }
 
 /// A set of running tasks, which are cancelled when it is dropped.

@@ -1,7 +1,7 @@
 //! The client against the flitfs server.
 
 use std::io::ErrorKind;
-use std::net::UdpSocket;
+use std::net::{TcpListener, UdpSocket};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,6 +23,7 @@ fn start(builder: Builder) -> Server {
 async fn connect(tcp: Ports, rdma: Ports, transport: Option<Transport>) -> Result<Client> {
     let mut options = Options::default();
     options.transport = transport;
+    options.rdma_wait = Duration::from_secs(3);
     options.rdma_port = rdma.rdma.unwrap();
     options.udp_port = rdma.udp.unwrap();
     let url = Url::parse(format!("nfs://localhost:{}/", tcp.tcp)).unwrap();
@@ -190,10 +191,14 @@ async fn auto_takes_rdma_even_from_a_server_that_has_nothing_else() {
 }
 
 #[tokio::test]
-async fn auto_goes_on_to_tcp_when_rdma_is_silent() {
+async fn auto_goes_on_from_each_transport_that_is_silent() {
     let (server, silent) = (start(builder()), UdpSocket::bind("127.0.0.1:0").unwrap());
     let mut rdma = server.ports();
+    let mute = TcpListener::bind("127.0.0.1:0").unwrap();
     rdma.udp = Some(silent.local_addr().unwrap().port());
+    let client = connect(server.ports(), rdma, None).await.unwrap();
+    assert_eq!(client.transport(), Transport::Iwarp);
+    rdma.rdma = Some(mute.local_addr().unwrap().port());
     let client = connect(server.ports(), rdma, None).await.unwrap();
     assert_eq!(client.transport(), Transport::Tcp);
 }
@@ -203,8 +208,13 @@ async fn another_servers_rdma_port_is_never_used() {
     let fs = Arc::new(MemoryFs::new());
     let serve = |builder: Builder| builder.start(fs.clone()).unwrap();
     let named = serve(builder().key([1; 16]).writable(false));
-    // The second knows the same handles, but would let us write.
-    for other in [serve(builder().key([2; 16])), serve(builder().key([1; 16]))] {
+    // The second knows the same handles, but would let us write. The third has other files.
+    let twin = start(builder().key([1; 16]).writable(false));
+    for other in [
+        serve(builder().key([2; 16])),
+        serve(builder().key([1; 16])),
+        twin,
+    ] {
         let client = connect(named.ports(), other.ports(), None).await.unwrap();
         assert_eq!(client.transport(), Transport::Tcp);
         let roce = connect(named.ports(), other.ports(), Some(Transport::Roce));

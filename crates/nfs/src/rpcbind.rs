@@ -1,5 +1,7 @@
 //! The queries of the port mapper and rpcbind (RFC 1833) that find a program's port.
 
+use std::net::IpAddr;
+
 use flitfs_xdr::{Decode, Encode};
 
 use crate::request::requests;
@@ -73,6 +75,16 @@ impl<'a, const V: u32> GetAddr<'a, V> {
 pub struct UniversalAddress<'a>(pub &'a [u8]);
 
 impl UniversalAddress<'_> {
+    /// The IP address.
+    pub fn ip(self) -> Option<IpAddr> {
+        str::from_utf8(self.0)
+            .ok()?
+            .rsplitn(3, '.')
+            .nth(2)?
+            .parse()
+            .ok()
+    }
+
     /// The port. There is none in the empty address, which stands for an unregistered program.
     pub fn port(self) -> Option<u16> {
         let mut parts = str::from_utf8(self.0).ok()?.rsplit('.');

@@ -115,6 +115,16 @@ impl Lab {
         command
     }
 
+    /// Runs `script` as root at the host's end of the link.
+    #[track_caller]
+    pub(crate) fn on_host(&self, script: &str) {
+        let script = shell(User::Root, script);
+        self.guest()
+            .lab()
+            .args(["host", "sh", "-c", &script])
+            .succeeds();
+    }
+
     /// `flitfs` at the host's end of the link, after the words of `prefix`.
     pub(super) fn flitfs(&self, prefix: &str) -> Command {
         let mut command = self.guest().lab();

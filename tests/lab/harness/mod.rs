@@ -6,6 +6,7 @@ mod host;
 mod lab;
 mod link;
 mod mount;
+mod network;
 mod server;
 
 pub(crate) use device::{GuestServer, USUAL_LIMIT_KIB};
@@ -13,6 +14,7 @@ pub(crate) use host::{Checked, alone, cargo, give_to_user, host_script, write_no
 pub(crate) use lab::Lab;
 pub(crate) use link::Link;
 pub(crate) use mount::Mount;
+pub(crate) use network::Network;
 pub(crate) use server::Server;
 
 /// The root of the repository.

@@ -18,7 +18,7 @@ use crate::Cause;
 #[derive(Clone)]
 pub(crate) struct Link {
     pub(crate) rpc: rpc::client::Client,
-    credential: Credential,
+    pub(super) credential: Credential,
     uid: u32,
     /// How long a server may put a call off.
     timeout: Duration,
@@ -138,7 +138,7 @@ impl Link {
 
 /// The reply to an NFS call.
 pub(super) struct Answer {
-    reply: Reply,
+    pub(super) reply: Reply,
     status: Option<Status>,
     was_retransmitted: bool,
     uid: u32,

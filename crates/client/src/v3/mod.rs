@@ -3,7 +3,10 @@
 mod call;
 mod directory;
 mod file;
+mod identity;
 mod mount;
+mod survey;
+mod trial;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -18,7 +21,10 @@ use flitfs_rpc::rdma::Pool;
 pub(crate) use call::Link;
 pub(crate) use directory::Cursor;
 pub(crate) use file::{Stability, Verifier};
-pub(crate) use mount::{Export, mount};
+pub(crate) use identity::check_same_server;
+pub(crate) use mount::{Export, Listed, Mountd, mount};
+pub(crate) use survey::own_address;
+pub(crate) use trial::PACKET_BYTES_MAX;
 
 use crate::metadata::MODE_BITS;
 use crate::{Capacity, Cause, FileType, Metadata, Usage};
@@ -135,28 +141,6 @@ impl Session {
             available: capacity.available,
         });
         Ok(Usage { bytes, files })
-    }
-}
-
-/// What a server makes of an export's handle. Two ports that agree on it serve the same files
-/// with the same rights.
-#[derive(Debug, Eq, PartialEq)]
-pub(crate) struct Fingerprint {
-    id: Option<(u64, u64)>,
-    access: u32,
-}
-
-impl Fingerprint {
-    pub(crate) async fn take(link: &Link, export: &Export) -> Result<Self, Cause> {
-        let arguments = v3::Access {
-            object: export.root.0,
-            access: v3::Access::READ | v3::Access::LOOKUP | v3::Access::EXTEND,
-        };
-        let answer = link.first_call(&arguments).await?;
-        Ok(Self {
-            id: answer.attributes.map(|root| (root.fsid, root.fileid)),
-            access: answer.access,
-        })
     }
 }
 

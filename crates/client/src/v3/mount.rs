@@ -1,6 +1,7 @@
 //! Finding the MOUNT service, and through it the export that holds a path.
 
 use std::cmp::Reverse;
+use std::ffi::{OsStr, OsString};
 use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
@@ -20,58 +21,109 @@ use crate::Cause;
 use crate::dial::Dialer;
 
 /// A mounted export.
+#[derive(Clone)]
 pub(crate) struct Export {
-    pub(super) path: PathBuf,
+    pub(crate) path: PathBuf,
     pub(super) root: Handle,
+}
+
+/// A connection to the MOUNT service.
+pub(crate) struct Mountd {
+    pub(super) link: Link,
+    pub(crate) port: u16,
+}
+
+/// An export as the server lists it.
+pub(crate) struct Listed {
+    pub(crate) path: PathBuf,
+    /// Who may mount it, in the server's own notation. None means everyone.
+    pub(crate) clients: Vec<OsString>,
 }
 
 /// Mounts the export that holds `path`. `nfs` is a TCP connection to the dialer's server.
 pub(crate) async fn mount(dialer: &Dialer, nfs: &Link, path: &Path) -> Result<Export, Cause> {
-    let mountd = match dialer.options.mount_port {
-        Some(port) => dialer.tcp(port).await?,
-        None => find_service(dialer, nfs).await?,
-    };
-    let listed = exports(&mountd).await?;
-    let mut holding: Vec<_> = listed.iter().filter(|e| path.starts_with(e)).collect();
-    holding.sort_by_key(|export| Reverse(export.components().count()));
-
-    // An outer export shows only the mount point of an inner one, so it is no substitute.
-    if let Some(&export) = holding.first() {
-        return try_mount(&mountd, export)
-            .await?
-            .map_err(|status| match status {
-                Status::ACCES | Status::PERM => Cause::ExportRefused {
-                    export: export.clone(),
-                    privileged: mountd.rpc.has_privileged_port(),
-                },
-                status => from_status(status),
-            });
-    }
-    // A server need not list its exports, and may know one by another path.
-    let mut prefix = PathBuf::new();
-    for step in path.components().take_while(|c| *c != Component::ParentDir) {
-        prefix.push(step);
-        if prefix.as_os_str().len() <= mount::PATH_BYTES_MAX
-            && let Ok(export) = try_mount(&mountd, &prefix).await?
-        {
-            return Ok(export);
-        }
-    }
-    Err(Cause::NotExported(listed))
+    let mountd = Mountd::find(dialer, nfs).await?;
+    mountd.mount(&mountd.exports().await?, path).await
 }
 
-/// The NFS port is asked first. If it answers, it is surely the right server, whereas the host's
-/// rpcbind may speak for another, or sit behind a filter.
-async fn find_service(dialer: &Dialer, nfs: &Link) -> Result<Link, Cause> {
-    match nfs.send(&mount::Null, small_reply()).await {
-        Ok(_) => return Ok(nfs.clone()),
-        Err(rpc::Error::Refused(_)) => {}
-        Err(error) => return Err(explain(nfs, error)),
+impl Mountd {
+    /// The NFS port is asked first. If it answers, it is surely the right server, whereas the
+    /// host's rpcbind may speak for another, or sit behind a filter.
+    pub(crate) async fn find(dialer: &Dialer, nfs: &Link) -> Result<Self, Cause> {
+        let port = match dialer.options.mount_port {
+            Some(port) => port,
+            None => match nfs.send(&mount::Null, small_reply()).await {
+                Ok(_) => {
+                    return Ok(Self {
+                        link: nfs.clone(),
+                        port: dialer.addr.port(),
+                    });
+                }
+                Err(rpc::Error::Refused(_)) => registered_port(dialer).await?,
+                Err(error) => return Err(explain(nfs, error)),
+            },
+        };
+        let link = dialer.tcp(port).await?;
+        Ok(Self { link, port })
     }
+
+    pub(crate) async fn exports(&self) -> Result<Vec<Listed>, Cause> {
+        let size = ReplySize::new(PAYLOAD_BYTES_MAX);
+        let reply = match self.link.send(&mount::Exports, size).await {
+            Err(rpc::Error::Refused(Refusal::ProcedureUnavailable)) => return Ok(Vec::new()),
+            reply => reply.map_err(|error| explain(&self.link, error))?,
+        };
+        let List(exports) = decode::<List<mount::Export>>(&reply)?;
+        let listed = exports.iter().map(|export| Listed {
+            path: path_from(export.path),
+            clients: export
+                .groups
+                .0
+                .iter()
+                .map(|name| OsStr::from_bytes(name).into())
+                .collect(),
+        });
+        Ok(listed.filter(|export| export.path.is_absolute()).collect())
+    }
+
+    /// Mounts the export that holds `path`.
+    pub(crate) async fn mount(&self, listed: &[Listed], path: &Path) -> Result<Export, Cause> {
+        let mountd = &self.link;
+        let listed: Vec<_> = listed.iter().map(|export| export.path.clone()).collect();
+        let mut holding: Vec<_> = listed.iter().filter(|e| path.starts_with(e)).collect();
+        holding.sort_by_key(|export| Reverse(export.components().count()));
+
+        // An outer export shows only the mount point of an inner one, so it is no substitute.
+        if let Some(&export) = holding.first() {
+            return try_mount(mountd, export)
+                .await?
+                .map_err(|status| match status {
+                    Status::ACCES | Status::PERM => Cause::ExportRefused {
+                        export: export.clone(),
+                        privileged: mountd.rpc.has_privileged_port(),
+                    },
+                    status => from_status(status),
+                });
+        }
+        // A server need not list its exports, and may know one by another path.
+        let mut prefix = PathBuf::new();
+        for step in path.components().take_while(|c| *c != Component::ParentDir) {
+            prefix.push(step);
+            if prefix.as_os_str().len() <= mount::PATH_BYTES_MAX
+                && let Ok(export) = try_mount(mountd, &prefix).await?
+            {
+                return Ok(export);
+            }
+        }
+        Err(Cause::NotExported(listed))
+    }
+}
+
+async fn registered_port(dialer: &Dialer) -> Result<u16, Cause> {
     match timeout(RPCBIND_TIMEOUT, ask_rpcbind(dialer)).await {
         Ok(Ok(Some(port))) => {
             debug!("rpcbind says that MOUNT is on port {port}");
-            return dialer.tcp(port).await;
+            return Ok(port);
         }
         Ok(Ok(None)) => debug!("rpcbind knows of no MOUNT service"),
         Ok(Err(cause)) => debug!("rpcbind: {cause}"),
@@ -95,18 +147,7 @@ async fn ask_rpcbind(dialer: &Dialer) -> Result<Option<u16>, Cause> {
     Ok(port.filter(|&port| port != 0))
 }
 
-async fn exports(mountd: &Link) -> Result<Vec<PathBuf>, Cause> {
-    let size = ReplySize::new(PAYLOAD_BYTES_MAX);
-    let reply = match mountd.send(&mount::Exports, size).await {
-        Err(rpc::Error::Refused(Refusal::ProcedureUnavailable)) => return Ok(Vec::new()),
-        reply => reply.map_err(|error| explain(mountd, error))?,
-    };
-    let List(exports) = decode::<List<mount::Export>>(&reply)?;
-    let paths = exports.iter().map(|export| path_from(export.path));
-    Ok(paths.filter(|path| path.is_absolute()).collect())
-}
-
-async fn try_mount(mountd: &Link, path: &Path) -> Result<Result<Export, Status>, Cause> {
+pub(super) async fn try_mount(mountd: &Link, path: &Path) -> Result<Result<Export, Status>, Cause> {
     let request = mount::Mount {
         path: path.as_os_str().as_bytes(),
     };

@@ -1,0 +1,184 @@
+//! Checks an NFS server step by step, and says where NFS over RDMA breaks and what to do.
+//!
+//! The probe looks at this host, then at the server over TCP, then at every RDMA transport side by
+//! side. What TCP shows is the evidence for the rest: whether the server is there at all, what
+//! address it sees us at, and what its answers over RDMA should be.
+//!
+//! ```no_run
+//! use flitfs_client::probe::{Probe, Verdict};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let report = Probe::new("nfs://server/export".parse()?, Default::default()).run().await;
+//! if let Verdict::Broken(check) = report.verdict {
+//!     println!("{}: {}", check.step, check.summary);
+//! }
+//! # Ok(()) }
+//! ```
+
+mod chunks;
+mod diagnose;
+mod local;
+mod rdma;
+mod report;
+mod server;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use report::{Check, Fact, Fault, Problem, Report, Status, Step, Verdict, Working};
+
+use crate::task::Tasks;
+use crate::{Options, Transport, Url};
+use report::Log;
+use server::Target;
+
+/// A probe of one server.
+#[derive(Clone, Debug)]
+pub struct Probe {
+    url: Url,
+    options: Options,
+    patience: Duration,
+    writes: bool,
+}
+
+impl Probe {
+    /// How long a step waits for an answer, unless told otherwise.
+    pub const PATIENCE: Duration = Duration::from_secs(2);
+
+    /// A probe of the export that holds the URL's path, over the transport that `options` name, or
+    /// else over all. Their `timeout` is not used.
+    pub fn new(url: Url, options: Options) -> Self {
+        Self {
+            url,
+            options,
+            patience: Self::PATIENCE,
+            writes: false,
+        }
+    }
+
+    /// How long a step waits for an answer. One that may wait for a disk takes a few times that.
+    #[must_use]
+    pub fn patience(mut self, patience: Duration) -> Self {
+        self.patience = patience;
+        self
+    }
+
+    /// Whether to make a scratch file for each transport, check its contents, and remove it.
+    #[must_use]
+    pub fn write(mut self, writes: bool) -> Self {
+        self.writes = writes;
+        self
+    }
+
+    /// Makes the checks. If the future is dropped, a scratch file may be left.
+    pub async fn run(mut self) -> Report {
+        // The probe is to see a silence for itself, before a connection tries to mend it.
+        self.options.timeout = self.disk_patience().saturating_mul(4);
+        let mut log = Log::default();
+        let target = Target::examine(&self, &mut log).await.map(Arc::new);
+        let mut checks = local::examine(target.as_deref());
+        checks.extend(log.complete(server::STEPS, None, EARLIER_FAILURE));
+
+        let mut tasks = Tasks::new();
+        for (index, transport) in Transport::RDMA.into_iter().enumerate() {
+            let target = target.clone();
+            let is_wanted = self
+                .options
+                .transport
+                .is_none_or(|named| named == transport);
+            tasks.spawn(async move {
+                let checks = match target {
+                    Some(target) if is_wanted => rdma::examine(&target, transport).await,
+                    Some(_) => rdma::skip(transport, "--transport names another"),
+                    None => rdma::skip(transport, "the server was not reached"),
+                };
+                (index, checks)
+            });
+        }
+        let mut by_transport = Transport::RDMA.map(|_| Vec::new());
+        while let Some((index, found)) = tasks.next().await {
+            by_transport[index] = found;
+        }
+        checks.extend(by_transport.into_iter().flatten());
+        let verdict = judge(&checks, target.as_deref());
+        Report { checks, verdict }
+    }
+
+    fn disk_patience(&self) -> Duration {
+        self.patience.saturating_mul(3)
+    }
+}
+
+fn judge(checks: &[Check], target: Option<&Target>) -> Verdict {
+    let failures = checks.iter().filter(|check| check.has_failed());
+    if let Some(check) = failures.clone().find(|check| check.transport.is_none()) {
+        return Verdict::Broken(check.clone());
+    }
+    let works = |transport: &Transport| {
+        let mut own = checks
+            .iter()
+            .filter(|check| check.transport == Some(*transport));
+        let is_proof = |check: &Check| {
+            check.step == Step::PositionZero && matches!(check.status, Status::Passed)
+        };
+        own.clone().any(is_proof) && !own.any(Check::has_failed)
+    };
+    let transports: Vec<_> = Transport::RDMA.into_iter().filter(works).collect();
+    if let Some(target) = target
+        && let Some((export, mount_port)) = target.export.as_ref().zip(target.mount_port)
+        && !transports.is_empty()
+    {
+        let mut addr = target.dialer.addr;
+        addr.set_port(target.probe.options.rdma_port);
+        let mount_note = mount_note(&transports, checks, target);
+        return Verdict::Works(Working {
+            transports,
+            addr,
+            mount_port,
+            export: export.path.clone(),
+            mount_note,
+        });
+    }
+    // Of equals, that of the better transport.
+    let best = failures
+        .rev()
+        .max_by_key(|check| diagnose::weight(check))
+        .cloned();
+    Verdict::Broken(best.unwrap_or_else(|| {
+        let cure = Fault::Other.cure("name an RDMA transport, or none");
+        Step::Connection.failed("no RDMA transport was tried", cure)
+    }))
+}
+
+/// flitfs brings its own RDMA, which the kernel cannot use.
+fn mount_note(transports: &[Transport], checks: &[Check], target: &Target) -> Option<String> {
+    let roce_obstacle = if target.is_local() {
+        Some("Linux does no RoCE over loopback")
+    } else if target.probe.options.udp_port != Options::default().udp_port {
+        Some("Linux sends RoCE to UDP port 4791 alone")
+    } else if checks
+        .iter()
+        .any(|check| check.cause() == Some(Fault::MtuMismatch))
+    {
+        Some("Linux does not go down to a smaller MTU")
+    } else {
+        None
+    };
+    let mut devices = Vec::new();
+    for transport in transports {
+        match transport {
+            Transport::Verbs => return None,
+            Transport::Roce if roce_obstacle.is_none() => {
+                devices.push("a RoCE adapter or Soft-RoCE (rxe)")
+            }
+            Transport::Iwarp => devices.push("an iWARP adapter or Soft-iWARP (siw)"),
+            Transport::Roce | Transport::Tcp => {}
+        }
+    }
+    match devices.is_empty() {
+        true => roce_obstacle.map(|why| format!("first mend this ({why})")),
+        false => Some(format!("the kernel needs {}", devices.join(", or "))),
+    }
+}
+
+const EARLIER_FAILURE: &str = "an earlier step failed";

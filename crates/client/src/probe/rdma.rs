@@ -1,0 +1,250 @@
+//! One RDMA transport: its connection, its terms, and its packets.
+
+use std::time::Instant;
+
+use flitfs_rpc as rpc;
+use flitfs_rpc::client::Negotiated;
+
+use super::local::Route;
+use super::report::{Check, Fact, Fault, Log, Step, Stop};
+use super::server::Target;
+use super::{EARLIER_FAILURE, chunks, diagnose};
+use crate::options::NFS_RDMA_PORT;
+use crate::task::{Tasks, within};
+use crate::v3::{self, Link, PACKET_BYTES_MAX};
+use crate::{Cause, Transport};
+
+const STEPS: &[Step] = &[
+    Step::Connection,
+    Step::PrivateData,
+    Step::Credits,
+    Step::SameServer,
+    Step::MtuOut,
+    Step::MtuBack,
+    Step::Inline,
+    Step::PositionZero,
+    Step::ReplyChunk,
+    Step::ReadChunk,
+    Step::WriteChunk,
+    Step::ScratchFile,
+];
+
+pub(super) fn skip(transport: Transport, reason: &str) -> Vec<Check> {
+    Log::default().complete(STEPS, Some(transport), reason)
+}
+
+pub(super) async fn examine(target: &Target, transport: Transport) -> Vec<Check> {
+    let mut log = Log::default();
+    let connected = connect(target, transport, &mut log).await;
+    if let Ok(link) = &connected {
+        let trial = Trial { target, link };
+        let (Ok(()) | Err(Stop)) = trial.run(&mut log).await;
+        link.rpc.close().await;
+    }
+    let reason = connected.map_or("there is no connection", |_| EARLIER_FAILURE);
+    log.complete(STEPS, Some(transport), reason)
+}
+
+async fn connect(target: &Target, transport: Transport, log: &mut Log) -> Result<Link, Stop> {
+    let (port, start) = (target.probe.options.rdma_port, Instant::now());
+    let cause = match target
+        .dialer
+        .dial(transport, port, target.probe.patience)
+        .await
+    {
+        Ok(link) => {
+            let summary = format!("to port {port} in {:.1?}", start.elapsed());
+            log.push(
+                Step::Connection
+                    .passed(summary)
+                    .with("port", Fact::Number(port.into())),
+            );
+            return Ok(link);
+        }
+        Err(cause) => cause,
+    };
+    let mut check = diagnose::connection(target, transport, &cause);
+    let may_be_port = check.status.problem().is_some_and(|problem| {
+        problem.cause == Fault::WrongPort || problem.alternatives.contains(&Fault::WrongPort)
+    });
+    if may_be_port && let Some(right) = find_port(target, transport).await {
+        let summary = format!(
+            "port {port} fails ({}), but the server listens on port {right}",
+            check.summary
+        );
+        let cure = Fault::WrongPort.cure(format_args!(
+            "use --rdma-port {right}, and port={right} to mount"
+        ));
+        check = Step::Connection
+            .failed(summary, cure)
+            .with("port", Fact::Number(right.into()));
+    }
+    Err(log.stop(check))
+}
+
+/// Looks for the same server on the ports that are customary. Nothing announces an RDMA port.
+async fn find_port(target: &Target, transport: Transport) -> Option<u16> {
+    let patience = target.probe.patience;
+    // RoCE's ports are not TCP's, so there NFS may have the same number on both.
+    let shared = (transport == Transport::Roce).then_some(target.dialer.addr.port());
+    let ports = [NFS_RDMA_PORT].into_iter().chain(shared);
+    for port in ports.filter(|&port| port != target.probe.options.rdma_port) {
+        let Ok(link) = target.dialer.dial(transport, port, patience).await else {
+            continue;
+        };
+        let checked = match &target.export {
+            Some(export) => {
+                within(patience, v3::check_same_server(&target.tcp, &link, export)).await
+            }
+            None => within(patience, link.ping()).await.map(drop),
+        };
+        link.rpc.close().await;
+        if checked.is_ok() {
+            return Some(port);
+        }
+    }
+    None
+}
+
+/// The checks on a connection. Short calls come first, so that the silence of long ones tells.
+struct Trial<'a> {
+    target: &'a Target,
+    link: &'a Link,
+}
+
+impl Trial<'_> {
+    async fn run(&self, log: &mut Log) -> Result<(), Stop> {
+        let terms = self.link.rpc.negotiated().expect("the connection is RDMA");
+        log.push(private_data(terms));
+        log.require(
+            self.credits()
+                .await
+                .unwrap_or_else(|cause| diagnose::call(Step::Credits, &cause)),
+        )?;
+        log.require(self.same_server().await)?;
+        log.require(self.mtu_out(terms).await)?;
+        log.require(self.mtu_back(terms).await)?;
+        log.push(inline(terms));
+        match &self.target.export {
+            Some(export) => chunks::examine(self.target, self.link, export, log).await,
+            None => Err(Stop),
+        }
+    }
+
+    /// Asks for the grant, and then uses all of it.
+    async fn credits(&self) -> Result<Check, Cause> {
+        let (step, patience) = (Step::Credits, self.target.probe.patience);
+        let Some(delivery) = within(patience, self.link.ping()).await? else {
+            return Ok(step.skipped("the server answers, but refuses NFS version 3"));
+        };
+        let (credits, mut calls) = (delivery.credits as usize, Tasks::new());
+        let count = credits.clamp(1, CALLS_MAX);
+        for _ in 0..count {
+            let link = self.link.clone();
+            calls.spawn(async move { link.ping().await });
+        }
+        while within(patience, async { calls.next().await.transpose() })
+            .await?
+            .is_some()
+        {}
+        let summary = format!("{credits} granted, and {count} calls at once were answered");
+        let check = match credits < CREDITS_MIN {
+            true => step.warning(summary, Fault::FewCredits.cure("for speed, raise the server's limit (Linux: sysctl sunrpc.svc_rdma.max_requests)")),
+            false => step.passed(summary),
+        };
+        Ok(check.with("credits", Fact::Number(credits)))
+    }
+
+    async fn same_server(&self) -> Check {
+        let step = Step::SameServer;
+        let Some(export) = &self.target.export else {
+            return step.skipped(EARLIER_FAILURE);
+        };
+        let checked = v3::check_same_server(&self.target.tcp, self.link, export);
+        match within(self.target.probe.disk_patience(), checked).await {
+            Ok(()) if self.target.session.is_some() => {
+                step.passed("it answers for the export as the TCP port does")
+            }
+            Ok(()) => step.passed("it knows the export's handle"),
+            Err(cause) => diagnose::call(step, &cause),
+        }
+    }
+
+    async fn mtu_out(&self, terms: Negotiated) -> Check {
+        let step = Step::MtuOut;
+        let bytes = match within(self.target.probe.patience, self.link.send_long()).await {
+            Ok(bytes) => bytes,
+            Err(cause) => {
+                return self.vanished(
+                    step,
+                    "short calls are answered, but one with full-size packets is not",
+                    &cause,
+                );
+            }
+        };
+        let Some((mtu, route)) = terms.path_mtu.zip(self.target.route) else {
+            return step.passed(format_args!("a call of {bytes} bytes arrives"));
+        };
+        // The server may have asked for less, or a router, which flitfs obeys and Linux does not.
+        let now = Route::to(self.target.dialer.addr).unwrap_or(route);
+        let (mtu, wanted) = (mtu.min(now.roce_mtu()), route.roce_mtu());
+        let check = match mtu < wanted {
+            true => step.warning(
+                format_args!("packets of {wanted} bytes do not fit; flitfs went down to {mtu}, which Linux would not"),
+                diagnose::mtu_mismatch(self.target),
+            ),
+            false => step.passed(format_args!("a call of {bytes} bytes arrives, in packets of {mtu}")),
+        };
+        check.with("path_mtu", Fact::Number(mtu))
+    }
+
+    async fn mtu_back(&self, terms: Negotiated) -> Check {
+        let step = Step::MtuBack;
+        let full = terms.path_mtu.unwrap_or(PACKET_BYTES_MAX) - NEARLY_FULL_BYTES;
+        match within(self.target.probe.patience, self.link.receive_long()).await {
+            Ok(Some(bytes)) if bytes >= full => {
+                step.passed(format_args!("a reply of {bytes} bytes arrives"))
+            }
+            Ok(_) => step.skipped("this server cannot be made to send a full packet inline"),
+            Err(cause) => self.vanished(
+                step,
+                "long calls arrive, but a reply with full-size packets does not",
+                &cause,
+            ),
+        }
+    }
+
+    fn vanished(&self, step: Step, summary: &str, cause: &Cause) -> Check {
+        match cause {
+            Cause::Rpc(rpc::Error::TimedOut { .. }) => {
+                step.failed(summary, diagnose::mtu_mismatch(self.target))
+            }
+            cause => diagnose::call(step, cause),
+        }
+    }
+}
+
+fn private_data(terms: Negotiated) -> Check {
+    let summary = match (terms.has_private_data, terms.remote_invalidation) {
+        (true, true) => "sent (RFC 8797), with remote invalidation",
+        (true, false) => "sent (RFC 8797), without remote invalidation",
+        (false, _) => "none sent, so the defaults hold",
+    };
+    (Step::PrivateData.passed(summary))
+        .with("present", Fact::Flag(terms.has_private_data))
+        .with("remote_invalidation", Fact::Flag(terms.remote_invalidation))
+}
+
+fn inline(terms: Negotiated) -> Check {
+    let (call, reply) = (terms.call_inline_bytes, terms.reply_inline_bytes);
+    (Step::Inline.passed(format_args!("{call} bytes for calls, {reply} for replies")))
+        .with("call_bytes", Fact::Number(call))
+        .with("reply_bytes", Fact::Number(reply))
+}
+
+/// As many as the client ever has in flight.
+const CALLS_MAX: usize = 128;
+/// Fewer calls than this in flight leave a fast link idle.
+const CREDITS_MIN: usize = 8;
+/// A reply is a little shorter than the call that draws it, which can be no longer than a packet.
+const NEARLY_FULL_BYTES: usize = 64;

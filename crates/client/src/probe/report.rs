@@ -1,0 +1,314 @@
+//! What a probe found.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use crate::Transport;
+
+/// The checks of one probe. All text in it is safe to show on a terminal.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// In the order in which they depend on each other.
+    pub checks: Vec<Check>,
+    /// What they come to.
+    pub verdict: Verdict,
+}
+
+/// Whether NFS over RDMA works.
+#[derive(Clone, Debug)]
+pub enum Verdict {
+    /// It does.
+    Works(Working),
+    /// It does not. Of the checks that failed, this one tells the most.
+    Broken(Check),
+}
+
+/// How the export can be reached over RDMA.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Working {
+    /// The transports that work, best first.
+    pub transports: Vec<Transport>,
+    /// The server's address, with its RDMA port.
+    pub addr: SocketAddr,
+    /// The TCP port of its MOUNT service.
+    pub mount_port: u16,
+    /// The export.
+    pub export: PathBuf,
+    /// What Linux needs in order to mount it from this host, if there is anything.
+    pub mount_note: Option<String>,
+}
+
+/// One step of a probe, and how it went.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Check {
+    /// The RDMA transport, if the step concerns only one.
+    pub transport: Option<Transport>,
+    /// What was checked.
+    pub step: Step,
+    /// How it went.
+    pub status: Status,
+    /// What was seen, or why the step was skipped.
+    pub summary: String,
+    /// The figures and names in the summary, for programs.
+    pub facts: Vec<(&'static str, Fact)>,
+}
+
+/// How a step went.
+#[derive(Clone, Debug)]
+pub enum Status {
+    /// It was tried, and worked.
+    Passed,
+    /// It was not tried.
+    Skipped,
+    /// Something is amiss, but does not by itself keep NFS over RDMA from working.
+    Warning(Problem),
+    /// It was tried, and did not work.
+    Failed(Problem),
+}
+
+/// A diagnosis.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Problem {
+    /// The likeliest cause.
+    pub cause: Fault,
+    /// Other causes that would look just the same from here.
+    pub alternatives: Vec<Fault>,
+    /// What to do.
+    pub cure: String,
+}
+
+/// Something that a check found out.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum Fact {
+    /// A count, size or port.
+    Number(usize),
+    /// Yes or no.
+    Flag(bool),
+    /// Names, addresses or versions.
+    Names(Vec<String>),
+}
+
+/// Declares an enum whose variants each have a name for programs and words for people.
+macro_rules! named {
+    ($(#[$doc:meta])* $type:ident { $($variant:ident $name:literal $words:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+        #[non_exhaustive]
+        pub enum $type {
+            $(#[doc = $words] $variant,)*
+        }
+
+        impl $type {
+            /// Every one there is.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The name for programs, which never changes.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(match self { $(Self::$variant => $words,)* })
+            }
+        }
+    };
+}
+
+named! {
+    /// What a check is about.
+    Step {
+        Devices "devices" "RDMA devices",
+        LockedMemory "locked_memory" "locked memory",
+        SocketBuffers "socket_buffers" "socket buffers",
+        UdpPort "udp_port" "RoCE's UDP port",
+        Tcp "tcp" "TCP",
+        Versions "nfs_versions" "NFS versions",
+        Mountd "mountd" "MOUNT service",
+        Rpcbind "rpcbind" "rpcbind",
+        Export "export" "export",
+        Address "address" "our address",
+        Path "path" "path",
+        Connection "connection" "connection",
+        PrivateData "private_data" "private data",
+        Credits "credits" "credits",
+        SameServer "same_server" "same server",
+        MtuOut "mtu_to_server" "MTU to server",
+        MtuBack "mtu_from_server" "MTU from server",
+        Inline "inline" "inline sizes",
+        PositionZero "position_zero_chunk" "position zero",
+        ReplyChunk "reply_chunk" "Reply chunk",
+        ReadChunk "read_chunk" "Read chunk",
+        WriteChunk "write_chunk" "Write chunk",
+        ScratchFile "scratch_file" "scratch file",
+    }
+}
+
+named! {
+    /// A cause of trouble.
+    Fault {
+        UnknownHost "unknown_host" "the host's name has no address",
+        NoServer "no_server" "no NFS server answers on the TCP port",
+        NoNfs3 "no_nfs3" "the server does not offer NFS version 3",
+        NoMountService "no_mount_service" "the MOUNT service cannot be reached",
+        NoSuchExport "no_such_export" "there is no such export",
+        ClientNotAllowed "client_not_allowed" "the server does not allow this client",
+        UnprivilegedPort "unprivileged_port" "the server wants a privileged source port",
+        NeedsKerberos "needs_kerberos" "the export demands Kerberos",
+        PermissionDenied "permission_denied" "this user may not reach the path",
+        NoDevice "no_device" "this host has no usable RDMA device",
+        LockedMemory "locked_memory" "the locked-memory limit is too low",
+        SmallSocketBuffers "small_socket_buffers" "socket buffers are small",
+        UdpPortTaken "udp_port_taken" "RoCE's UDP port is taken on this host",
+        NoRdmaListener "no_rdma_listener" "the server has no RDMA listener",
+        WrongPort "wrong_port" "the RDMA port is wrong",
+        UdpFiltered "udp_filtered" "RoCE's UDP port is filtered",
+        TcpFiltered "tcp_filtered" "iWARP's TCP port is filtered",
+        Nat "nat" "there is NAT in the path",
+        Rejected "rejected" "the server rejects the RDMA connection",
+        OtherServer "other_server" "the RDMA port belongs to another server",
+        MtuMismatch "mtu_mismatch" "the links on the path have different MTUs",
+        NoAnswer "no_answer" "the server does not answer a call",
+        BadTransfer "bad_transfer" "the server mishandles an RDMA transfer",
+        FewCredits "few_credits" "the server grants few credits",
+        CannotWrite "cannot_write" "the scratch file cannot be made or removed",
+        Other "other" "an unexpected error occurred",
+    }
+}
+
+impl Status {
+    /// The diagnosis of a warning or a failure.
+    pub fn problem(&self) -> Option<&Problem> {
+        match self {
+            Self::Passed | Self::Skipped => None,
+            Self::Warning(problem) | Self::Failed(problem) => Some(problem),
+        }
+    }
+}
+
+impl Step {
+    pub(super) fn passed(self, summary: impl ToString) -> Check {
+        self.ended(Status::Passed, summary)
+    }
+
+    pub(super) fn skipped(self, reason: impl ToString) -> Check {
+        self.ended(Status::Skipped, reason)
+    }
+
+    pub(super) fn warning(self, summary: impl ToString, problem: Problem) -> Check {
+        self.ended(Status::Warning(problem), summary)
+    }
+
+    pub(super) fn failed(self, summary: impl ToString, problem: Problem) -> Check {
+        self.ended(Status::Failed(problem), summary)
+    }
+
+    fn ended(self, status: Status, summary: impl ToString) -> Check {
+        Check {
+            transport: None,
+            step: self,
+            status,
+            summary: summary.to_string(),
+            facts: Vec::new(),
+        }
+    }
+}
+
+impl Check {
+    pub(super) fn with(mut self, name: &'static str, fact: Fact) -> Self {
+        self.facts.push((name, fact));
+        self
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        matches!(self.status, Status::Failed(_))
+    }
+
+    pub(super) fn cause(&self) -> Option<Fault> {
+        self.status.problem().map(|problem| problem.cause)
+    }
+}
+
+impl Fault {
+    pub(super) fn cure(self, cure: impl ToString) -> Problem {
+        Problem {
+            cause: self,
+            alternatives: Vec::new(),
+            cure: cure.to_string(),
+        }
+    }
+}
+
+impl Problem {
+    /// Admits that the evidence fits `other` too.
+    pub(super) fn or(mut self, other: Fault) -> Self {
+        self.alternatives.push(other);
+        self.cure = format!("{}. Or else {other}: {}", self.cure, other.second_cure());
+        self
+    }
+}
+
+impl Fault {
+    /// What to do about a cause that comes second.
+    fn second_cure(self) -> &'static str {
+        match self {
+            Self::WrongPort => {
+                "give the server's own with --rdma-port (Linux lists it in /proc/fs/nfsd/portlist)"
+            }
+            Self::UdpFiltered => "let it through every firewall, in both directions",
+            Self::NoRdmaListener => {
+                "check that the server has an RDMA device of this kind, and listens on it"
+            }
+            Self::Nat => "RoCE cannot cross it, so use iWARP or TCP",
+            Self::UnprivilegedPort => "probing as root tells the two apart",
+            Self::MtuMismatch => "give them all the same",
+            _ => "see the server's log",
+        }
+    }
+}
+
+/// The checks made so far.
+#[derive(Default)]
+pub(super) struct Log(Vec<Check>);
+
+/// A check has failed that the following ones depend on.
+pub(super) struct Stop;
+
+impl Log {
+    pub(super) fn push(&mut self, check: Check) {
+        self.0.push(check);
+    }
+
+    /// Records a check that the following ones depend on.
+    pub(super) fn require(&mut self, check: Check) -> Result<(), Stop> {
+        if check.has_failed() {
+            return Err(self.stop(check));
+        }
+        self.push(check);
+        Ok(())
+    }
+
+    pub(super) fn stop(&mut self, check: Check) -> Stop {
+        self.push(check);
+        Stop
+    }
+
+    /// One check for each of `steps`, in that order. Those that were never reached are skipped.
+    pub(super) fn complete(
+        self,
+        steps: &[Step],
+        transport: Option<Transport>,
+        reason: &str,
+    ) -> Vec<Check> {
+        let find = |step: &Step| self.0.iter().find(|check| check.step == *step).cloned();
+        let checks = steps
+            .iter()
+            .map(|step| find(step).unwrap_or_else(|| step.skipped(reason)));
+        checks.map(|check| Check { transport, ..check }).collect()
+    }
+}

@@ -1,0 +1,82 @@
+//! Whether two ports lead to one server.
+//!
+//! NFSv3 has no name for a server. A handle that both ports know is not proof, since Linux gives
+//! the same one to every export with the same `fsid=`. So the two must also agree on the top
+//! directory's attributes, on our rights there, and on how full the file system is.
+
+use std::time::SystemTime;
+
+use flitfs_nfs::v3;
+use flitfs_rpc as rpc;
+
+use super::{Export, Link};
+use crate::Cause;
+
+/// Fails unless `other` answers for `export` as `tcp` does, through which it was mounted.
+pub(crate) async fn check_same_server(
+    tcp: &Link,
+    other: &Link,
+    export: &Export,
+) -> Result<(), Cause> {
+    let take_other = || async {
+        Fingerprint::take(other, export)
+            .await
+            .map_err(|cause| match cause {
+                Cause::Rpc(ref error) if !matches!(error, rpc::Error::Refused(_)) => cause,
+                _ => Cause::OtherServer,
+            })
+    };
+    let before = match Fingerprint::take(tcp, export).await {
+        // It serves NFS over RDMA alone. That the handle is known there must do.
+        Err(Cause::NoVersion) => return take_other().await.map(drop),
+        taken => taken?,
+    };
+    for _ in 0..ROUNDS_MAX {
+        let found = take_other().await?;
+        if found == before {
+            return Ok(());
+        }
+        let after = Fingerprint::take(tcp, export).await?;
+        if !found.lies_between(&before, &after) {
+            break;
+        }
+        // On a file system in use, free space tells nothing.
+        if after != before {
+            return Ok(());
+        }
+    }
+    Err(Cause::OtherServer)
+}
+
+/// What a server makes of an export's handle.
+#[derive(Debug, Eq, PartialEq)]
+struct Fingerprint {
+    id: Option<(u64, u64)>,
+    access: u32,
+    changed: Option<SystemTime>,
+    free: Option<(u64, u64)>,
+}
+
+impl Fingerprint {
+    async fn take(link: &Link, export: &Export) -> Result<Self, Cause> {
+        let object = export.root.0;
+        let access = v3::Access::READ | v3::Access::LOOKUP | v3::Access::EXTEND;
+        let (access, stat) = (v3::Access { object, access }, v3::FsStat { object });
+        let (access, stat) = tokio::join!(link.first_call(&access), link.call(&stat));
+        let access = access?;
+        Ok(Self {
+            id: access.attributes.map(|root| (root.fsid, root.fileid)),
+            access: access.access,
+            changed: access.attributes.map(|root| root.ctime.into()),
+            free: stat.ok().map(|stat| (stat.bytes.free, stat.files.free)),
+        })
+    }
+
+    fn lies_between(&self, before: &Self, after: &Self) -> bool {
+        (self.id, self.access) == (before.id, before.access)
+            && (before.changed..=after.changed).contains(&self.changed)
+    }
+}
+
+/// Space that is taken and given back may, a few times in a row, be seen by one port alone.
+const ROUNDS_MAX: usize = 8;

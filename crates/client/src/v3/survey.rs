@@ -1,0 +1,141 @@
+//! What a server tells about itself and about us.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::net::IpAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use flitfs_nfs::{mount, rpcbind, v3};
+use flitfs_rpc::client::ReplySize;
+use flitfs_rpc::{self as rpc, Credential, PAYLOAD_BYTES_MAX, Procedure};
+use flitfs_xdr::{List, Message};
+
+use super::call::{decode, small_reply};
+use super::mount::try_mount;
+use super::{Export, Link, Mountd, VERSION, path_from};
+use crate::Cause;
+use crate::dial::Dialer;
+
+impl Link {
+    pub(crate) async fn serves_v3(&self) -> Result<bool, Cause> {
+        Ok(self
+            .ask(v3::VERSION, NULL, &Message::new())
+            .await?
+            .is_some())
+    }
+
+    /// The versions of NFS that this port serves.
+    pub(crate) async fn versions(&self) -> Result<Vec<&'static str>, Cause> {
+        let mut versions = Vec::new();
+        if self.serves_v3().await? {
+            versions.push(VERSION);
+        }
+        for (minor, name) in (0u32..).zip(["4.0", "4.1", "4.2"]) {
+            // No tag, and no operations.
+            let mut compound = Message::new();
+            compound.put(&0u32).put(&minor).put(&0u32);
+            match self.ask(4, COMPOUND, &compound).await? {
+                Some(reply) if decode::<u32>(&reply)? != MINOR_VERS_MISMATCH => versions.push(name),
+                Some(_) => {}
+                None => break,
+            }
+        }
+        Ok(versions)
+    }
+
+    /// The reply to an NFS call, unless the server refuses to run it.
+    async fn ask(
+        &self,
+        version: u32,
+        number: u32,
+        arguments: &Message,
+    ) -> Result<Option<rpc::client::Reply>, Cause> {
+        let procedure = Procedure {
+            program: v3::PROGRAM,
+            version,
+            number,
+        };
+        let credential = if number == NULL {
+            &Credential::None
+        } else {
+            &self.credential
+        };
+        match self
+            .rpc
+            .call(procedure, credential, arguments, small_reply())
+            .await
+        {
+            Err(rpc::Error::Refused(_)) => Ok(None),
+            reply => reply.map(Some).map_err(Cause::Rpc),
+        }
+    }
+}
+
+/// The mounts that a server remembers, as pairs of host and path.
+#[derive(Default)]
+pub(crate) struct Mounts(BTreeSet<(OsString, PathBuf)>);
+
+impl Mounts {
+    /// The hosts that have mounted `export`, as the server names them.
+    pub(crate) fn hosts(&self, export: &Export) -> BTreeSet<&OsStr> {
+        let mounts = self.0.iter().filter(|(_, path)| *path == export.path);
+        mounts.map(|(host, _)| host.as_os_str()).collect()
+    }
+}
+
+impl Mountd {
+    /// The list is only advisory, so a server that will not give it counts as having none.
+    pub(crate) async fn mounts(&self) -> Mounts {
+        let reply = self
+            .link
+            .send(&mount::Dump, ReplySize::new(PAYLOAD_BYTES_MAX))
+            .await;
+        let entries = reply
+            .iter()
+            .flat_map(|reply| reply.decode::<List<mount::MountEntry>>());
+        let entries = entries.flat_map(|List(entries)| entries);
+        Mounts(
+            entries
+                .map(|entry| (OsStr::from_bytes(entry.host).into(), path_from(entry.path)))
+                .collect(),
+        )
+    }
+
+    /// Puts the list of mounts back as it was `before` we mounted `export`. Its handle stays good.
+    pub(crate) async fn unmount(&self, export: &Export, before: &Mounts) -> Result<(), Cause> {
+        let path = export.path.as_os_str().as_bytes();
+        let unmounted = self
+            .link
+            .send(&mount::Unmount { path }, small_reply())
+            .await;
+        unmounted.map_err(Cause::Rpc)?;
+        // Linux counts a host's mounts. Other servers have now forgotten this host's real one.
+        if !before
+            .hosts(export)
+            .is_subset(&self.mounts().await.hosts(export))
+        {
+            try_mount(&self.link, &export.path).await.map(drop)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has_privileged_port(&self) -> bool {
+        self.link.rpc.has_privileged_port()
+    }
+}
+
+/// The server's address as its rpcbind gives it.
+pub(crate) async fn own_address(dialer: &Dialer) -> Result<Option<IpAddr>, Cause> {
+    let netid = if dialer.addr.is_ipv4() { "tcp" } else { "tcp6" };
+    let query = rpcbind::GetAddr::<3>::new(mount::PROGRAM, mount::VERSION, netid);
+    let link = dialer.tcp(rpcbind::PORT).await?;
+    let reply = link.send(&query, small_reply()).await.map_err(Cause::Rpc)?;
+    let ip = decode::<rpcbind::UniversalAddress>(&reply)?.ip();
+    Ok(ip.filter(|ip| !ip.is_unspecified()))
+}
+
+const NULL: u32 = 0;
+/// RFC 7530 §15.2.
+const COMPOUND: u32 = 1;
+const MINOR_VERS_MISMATCH: u32 = 10021;

@@ -1,0 +1,246 @@
+//! `flitfs probe`.
+
+use std::fmt::{self, Display, Formatter};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use flitfs_client::probe::{Check, Fact, Probe, Problem, Report, Status, Step, Verdict, Working};
+use flitfs_client::{Transport, Url};
+use serde_json::{Map, Value, json};
+
+use crate::session::{self, Command, Session};
+use crate::{Reported, output, shell};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The export, or a directory or file in it, as nfs://HOST[:PORT]/PATH
+    #[arg(value_parser = session::url())]
+    url: Url,
+    /// Also write a scratch file, check its contents, and remove it
+    #[arg(long)]
+    write: bool,
+    /// Print the report as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Command for Args {
+    const TIMEOUT: Option<Duration> = Some(Probe::PATIENCE);
+
+    async fn run(self, session: &Session) -> anyhow::Result<()> {
+        let options = session.options();
+        anyhow::ensure!(
+            options.transport != Some(Transport::Tcp),
+            "the probe checks RDMA, and TCP on the way: name an RDMA transport, or none"
+        );
+        let probe = Probe::new(self.url.clone(), options.clone());
+        let probe = probe.patience(options.timeout).write(self.write).run();
+        let report = match self.write {
+            true => session.see_through(probe).await?,
+            false => probe.await,
+        };
+        let written = output::write(match self.json {
+            true => format!("{:#}\n", to_json(&self.url, &report)),
+            false => Text(&report).to_string(),
+        });
+        // The status is the verdict, whether or not anyone reads the report to its end.
+        match (written.await, report.verdict) {
+            (Err(error), _) if !error.is::<output::Closed>() => Err(error),
+            (_, Verdict::Works(_)) => Ok(()),
+            (_, Verdict::Broken(_)) => Err(Reported.into()),
+        }
+    }
+}
+
+/// A report for people.
+struct Text<'a>(&'a Report);
+
+impl Display for Text<'_> {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        for section in self.0.checks.chunk_by(|a, b| heading(a) == heading(b)) {
+            writeln!(f, "{}", heading(&section[0]))?;
+            let same_skip =
+                |a: &Check, b: &Check| is_skipped(a) && is_skipped(b) && a.summary == b.summary;
+            for run in section.chunk_by(same_skip) {
+                row(f, run)?;
+            }
+            writeln!(f)?;
+        }
+        match &self.0.verdict {
+            Verdict::Works(working) => self.works(f, working),
+            Verdict::Broken(check) => broken(f, check),
+        }
+    }
+}
+
+impl Text<'_> {
+    fn works(&self, f: &mut Formatter, working: &Working) -> fmt::Result {
+        let names: Vec<_> = working
+            .transports
+            .iter()
+            .map(Transport::to_string)
+            .collect();
+        writeln!(
+            f,
+            "Verdict: NFS over RDMA works, over {}.",
+            names.join(" and ")
+        )?;
+        let untried = self.0.checks.iter().filter(|check| {
+            check.transport == Some(working.transports[0])
+                && is_skipped(check)
+                && check.step != Step::ScratchFile
+        });
+        for check in untried {
+            writeln!(f, "  Not checked: {}.", check.step)?;
+        }
+        let note = working.mount_note.as_ref().map(|note| format!(", {note}"));
+        wrapped(f, "", &format!("To mount it{}:", note.unwrap_or_default()))?;
+        writeln!(f, "  {}", mount_command(working))
+    }
+}
+
+fn broken(f: &mut Formatter, check: &Check) -> fmt::Result {
+    write!(f, "Verdict: NFS over RDMA does not work")?;
+    let Some(problem) = check.status.problem() else {
+        return writeln!(f, ".");
+    };
+    writeln!(f, ": {}.", causes(problem))?;
+    let over = check.transport.map(|transport| format!("{transport}, "));
+    wrapped(
+        f,
+        "  Seen:  ",
+        &format!(
+            "{}{}: {}",
+            over.unwrap_or_default(),
+            check.step,
+            check.summary
+        ),
+    )?;
+    wrapped(f, "  To do: ", &problem.cure)
+}
+
+/// One check, or several in a row that were skipped for the same reason.
+fn row(f: &mut Formatter, run: &[Check]) -> fmt::Result {
+    let check = &run[0];
+    let step = match run.len() {
+        1 => check.step.to_string(),
+        count => format!("{count} steps"),
+    };
+    let label = match check.status {
+        Status::Passed => "ok",
+        Status::Failed(_) => "FAILED",
+        _ => status(check),
+    };
+    let start = format!("  {label:8}{step:17}");
+    wrapped(f, &start, &check.summary)?;
+    if let Some(problem) = check.status.problem() {
+        let indent = start.len();
+        wrapped(f, &format!("{:>indent$}", "cause: "), &causes(problem))?;
+        wrapped(f, &format!("{:>indent$}", "to do: "), &problem.cure)?;
+    }
+    Ok(())
+}
+
+/// Writes `text` after `start`, and its further lines below its first.
+fn wrapped(f: &mut Formatter, start: &str, text: &str) -> fmt::Result {
+    let indent = " ".repeat(start.len());
+    let options = textwrap::Options::new(LINE_COLUMNS)
+        .initial_indent(start)
+        .subsequent_indent(&indent);
+    let options = options
+        .break_words(false)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    writeln!(f, "{}", textwrap::fill(text, options))
+}
+
+fn heading(check: &Check) -> String {
+    match (check.transport, check.step) {
+        (Some(transport), _) => format!("RDMA over {transport}"),
+        (None, Step::Devices | Step::LockedMemory | Step::SocketBuffers | Step::UdpPort) => {
+            "This host".into()
+        }
+        (None, _) => "The server, over TCP".into(),
+    }
+}
+
+fn causes(problem: &Problem) -> String {
+    let causes = [&problem.cause].into_iter().chain(&problem.alternatives);
+    causes
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(", or ")
+}
+
+fn is_skipped(check: &Check) -> bool {
+    matches!(check.status, Status::Skipped)
+}
+
+fn status(check: &Check) -> &'static str {
+    match check.status {
+        Status::Passed => "passed",
+        Status::Skipped => "skipped",
+        Status::Warning(_) => "warning",
+        Status::Failed(_) => "failed",
+    }
+}
+
+fn mount_command(working: &Working) -> String {
+    let host = match working.addr.ip() {
+        IpAddr::V4(ip) => ip.to_string(),
+        IpAddr::V6(ip) => format!("[{ip}]"),
+    };
+    let mount = shell::Mount {
+        host: &host,
+        export: &working.export,
+        netid: "rdma",
+        port: working.addr.port(),
+        mount_port: working.mount_port,
+    };
+    mount.command()
+}
+
+/// Every key is always there. docs/troubleshooting.md describes them.
+fn to_json(url: &Url, report: &Report) -> Value {
+    let (working, failure) = match &report.verdict {
+        Verdict::Works(working) => (Some(working), None),
+        Verdict::Broken(check) => (None, Some(check)),
+    };
+    let transports = working.iter().flat_map(|working| &working.transports);
+    json!({
+        "format": JSON_FORMAT,
+        "url": url.to_string(),
+        "works": working.is_some(),
+        "transports": transports.map(Transport::to_string).collect::<Vec<_>>(),
+        "mount_command": working.map(mount_command),
+        "mount_note": working.and_then(|working| working.mount_note.as_ref()),
+        "failure": failure.map(check_to_json),
+        "checks": report.checks.iter().map(check_to_json).collect::<Vec<_>>(),
+    })
+}
+
+fn check_to_json(check: &Check) -> Value {
+    let problem = check.status.problem();
+    let alternatives = problem.iter().flat_map(|problem| &problem.alternatives);
+    let facts = check.facts.iter().map(|(name, fact)| {
+        let value = match fact {
+            Fact::Number(number) => json!(number),
+            Fact::Flag(flag) => json!(flag),
+            Fact::Names(names) => json!(names),
+        };
+        (name.to_string(), value)
+    });
+    json!({
+        "transport": check.transport.map(|transport| transport.to_string()),
+        "step": check.step.name(),
+        "status": status(check),
+        "summary": check.summary,
+        "cause": problem.map(|problem| problem.cause.name()),
+        "alternatives": alternatives.map(|cause| cause.name()).collect::<Vec<_>>(),
+        "cure": problem.map(|problem| &problem.cure),
+        "facts": facts.collect::<Map<_, _>>(),
+    })
+}
+
+const LINE_COLUMNS: usize = 100;
+/// Goes up only if a key is removed or changes its meaning.
+const JSON_FORMAT: u32 = 1;

@@ -1,0 +1,64 @@
+//! Commands that are printed for the user to run.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// How Linux mounts an export.
+pub(crate) struct Mount<'a> {
+    /// In brackets if it is an IPv6 address.
+    pub(crate) host: &'a str,
+    pub(crate) export: &'a Path,
+    /// `rdma` or `tcp`.
+    pub(crate) netid: &'a str,
+    pub(crate) port: u16,
+    pub(crate) mount_port: u16,
+}
+
+impl Mount<'_> {
+    pub(crate) fn command(&self) -> String {
+        let Self {
+            netid,
+            port,
+            mount_port,
+            ..
+        } = self;
+        let six = if self.host.starts_with('[') { "6" } else { "" };
+        let source = [
+            self.host.as_bytes(),
+            b":",
+            self.export.as_os_str().as_bytes(),
+        ];
+        format!(
+            "sudo mount -t nfs -o vers=3,proto={netid}{six},port={port},\
+             mountproto=tcp{six},mountport={mount_port},nolock {} /mnt",
+            quote(source.concat())
+        )
+    }
+}
+
+/// Makes `word` one literal word to a shell, and mere text to a terminal.
+pub(crate) fn quote(word: impl AsRef<[u8]>) -> String {
+    let word = word.as_ref();
+    let text = word.escape_ascii();
+    if word
+        .iter()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-./:_".contains(byte))
+    {
+        text.to_string()
+    } else if word.iter().all(|byte| (b' '..=b'~').contains(byte)) {
+        format!("'{}'", String::from_utf8_lossy(word).replace('\'', r"'\''"))
+    } else {
+        format!("$'{text}'")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quotes_spaces_and_control_characters_stay_text() {
+        assert_eq!(quote("it's $x"), r"'it'\''s $x'");
+        assert_eq!(quote(b"\x1b[2J'\\\n\xff"), r"$'\x1b[2J\'\\\n\xff'");
+    }
+}

@@ -1,0 +1,278 @@
+//! `flitfs probe`, and `auto` on the same faulty paths. The lab has the faults that need root.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::os::unix::fs::MetadataExt;
+use std::thread;
+
+use flitfs_client::probe::{Fault, Step};
+use flitfs_server::{Provider, Transport};
+use serde_json::{Value, json};
+
+use crate::fixture::{Fixture, pattern};
+
+/// The report of `flitfs probe --json`, whose exit status must agree with it.
+struct Report(Value);
+
+impl Report {
+    #[track_caller]
+    fn of(fixture: &Fixture, arguments: &str) -> Self {
+        // Only a test of silence should depend on how busy this machine is.
+        let timeout = if arguments.contains("--timeout") {
+            ""
+        } else {
+            " --timeout 30"
+        };
+        let output = fixture
+            .command(&format!("probe --json {arguments}{timeout}"))
+            .output()
+            .unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(
+            output.status.code(),
+            Some(i32::from(report["works"] != true))
+        );
+        Self(report)
+    }
+
+    fn check(&self, transport: &str, step: &str) -> &Value {
+        let mut checks = self.0["checks"].as_array().unwrap().iter();
+        checks
+            .find(|check| check["transport"] == transport && check["step"] == step)
+            .unwrap()
+    }
+
+    /// Asserts that RDMA works over both software transports, with these steps alone not passed.
+    #[track_caller]
+    fn works_except(&self, expected: &[(&str, &str)]) {
+        for transport in ["roce", "iwarp"] {
+            let checks = self.0["checks"].as_array().unwrap().iter();
+            let others = checks
+                .filter(|check| check["transport"] == transport && check["status"] != "passed");
+            let others: Vec<_> = others
+                .map(|check| json!([check["step"], check["status"]]))
+                .collect();
+            assert_eq!(json!(others), json!(expected), "{:#}", self.0);
+        }
+        assert_eq!(self.0["transports"], json!(["roce", "iwarp"]));
+    }
+
+    /// Asserts the step that failed, its cause, and then the alternatives.
+    #[track_caller]
+    fn fails(&self, step: &str, causes: &[&str]) {
+        let failure = &self.0["failure"];
+        let found = json!([failure["step"], failure["cause"], failure["alternatives"]]);
+        assert_eq!(found, json!([step, causes[0], causes[1..]]), "{:#}", self.0);
+        assert_eq!(self.0["mount_command"], Value::Null);
+    }
+}
+
+#[test]
+fn every_kind_of_chunk_is_tried_and_nothing_changes() {
+    let fixture = Fixture::new("auto");
+    fixture.put("export/a/b/file", pattern(100_000));
+    let state = || {
+        let top = fixture.path("export").metadata().unwrap();
+        (fixture.snapshot("export"), top.ctime(), top.ctime_nsec())
+    };
+    let before = state();
+    let report = Report::of(&fixture, "@/");
+    report.works_except(&[("scratch_file", "skipped")]);
+    assert!(state() == before);
+    assert_eq!(
+        report.check("roce", "credits")["facts"],
+        json!({"credits": 64})
+    );
+    assert_eq!(
+        report.check("iwarp", "inline")["facts"],
+        json!({"call_bytes": 8192, "reply_bytes": 8192})
+    );
+    assert_eq!(
+        report.check("iwarp", "write_chunk")["facts"]["bytes"],
+        32767
+    );
+    assert_eq!(report.check("verbs", "connection")["status"], "skipped");
+
+    let ports = fixture.server.ports();
+    let (rdma, tcp) = (ports.rdma.unwrap(), ports.tcp);
+    let mount =
+        format!("proto=rdma,port={rdma},mountproto=tcp,mountport={tcp},nolock 127.0.0.1:/ /mnt\n");
+    let text = fixture.ok("probe @/a/b/file --timeout 30");
+    assert!(
+        text.contains("Verdict: NFS over RDMA works") && text.ends_with(&mount),
+        "{text}"
+    );
+}
+
+#[test]
+fn an_empty_export_needs_write_for_a_write_chunk() {
+    let fixture = Fixture::new("auto");
+    Report::of(&fixture, "@/")
+        .works_except(&[("write_chunk", "skipped"), ("scratch_file", "skipped")]);
+    Report::of(&fixture, "@/ --write").works_except(&[]);
+    assert_eq!(fixture.count("export"), 0);
+
+    let read_only = Fixture::with("auto", |builder| builder.writable(false));
+    Report::of(&read_only, "@/ --write")
+        .works_except(&[("write_chunk", "skipped"), ("scratch_file", "warning")]);
+}
+
+#[test]
+fn a_server_with_rdma_alone_is_probed_over_that() {
+    let rdma = [Provider::Roce, Provider::Iwarp].map(Transport::Rdma);
+    let fixture = Fixture::with("auto", |builder| builder.transports(rdma));
+    Report::of(&fixture, "@/ --write").works_except(&[]);
+    Report::of(&fixture, "@/missing").fails("position_zero_chunk", &["no_such_export"]);
+}
+
+#[test]
+fn a_missing_path_is_named_as_text() {
+    let fixture = Fixture::new("auto");
+    let report = Report::of(&fixture, "@/\x1b[2J");
+    report.fails("path", &["no_such_export"]);
+    assert_eq!(report.check("roce", "mtu_from_server")["status"], "passed");
+    assert_eq!(report.check("roce", "read_chunk")["status"], "skipped");
+    let text = fixture
+        .command("probe @/\x1b[2J --timeout 30")
+        .output()
+        .unwrap()
+        .stdout;
+    assert!(!text.contains(&0x1b) && String::from_utf8(text).unwrap().contains(r"/\x1b[2J"));
+}
+
+#[test]
+fn a_wrong_port_is_certain_only_if_the_right_one_is_found() {
+    // Without iWARP, an RDMA port is only a number within the server's own UDP port.
+    for (port, causes) in [
+        (20049, &["wrong_port"][..]),
+        (7, &["no_rdma_listener", "wrong_port"]),
+    ] {
+        let transports = [Transport::Tcp, Transport::Rdma(Provider::Roce)];
+        let fixture = Fixture::with("roce", |builder| {
+            builder.transports(transports).rdma_port(port)
+        });
+        Report::of(&fixture, "@/ --rdma-port 1").fails("connection", causes);
+    }
+}
+
+#[test]
+fn another_servers_port_is_not_taken_for_this_ones() {
+    let (fixture, other) = (Fixture::new("auto"), Fixture::new("auto"));
+    let ports = other.server.ports();
+    let line = format!(
+        "@/ --rdma-port {} --udp-port {}",
+        ports.rdma.unwrap(),
+        ports.udp.unwrap()
+    );
+    Report::of(&fixture, &line).fails("same_server", &["other_server"]);
+}
+
+#[test]
+fn silence_is_a_filter() {
+    let (fixture, silent) = (
+        Fixture::new("roce"),
+        UdpSocket::bind("127.0.0.1:0").unwrap(),
+    );
+    let port = silent.local_addr().unwrap().port();
+    Report::of(&fixture, &format!("@/ --udp-port {port} --timeout 2"))
+        .fails("connection", &["udp_filtered"]);
+}
+
+#[test]
+fn a_flitfs_server_tells_of_nat() {
+    let (fixture, proxy) = (
+        Fixture::new("roce"),
+        UdpSocket::bind("127.0.0.1:0").unwrap(),
+    );
+    let server = SocketAddr::from(([127, 0, 0, 1], fixture.server.ports().udp.unwrap()));
+    let port = proxy.local_addr().unwrap().port();
+    thread::spawn(move || {
+        let (mut datagram, mut client) = ([0; 512], server);
+        while let Ok((len, from)) = proxy.recv_from(&mut datagram) {
+            client = if from == server { client } else { from };
+            let _ = proxy.send_to(
+                &datagram[..len],
+                if from == server { client } else { server },
+            );
+        }
+    });
+    Report::of(&fixture, &format!("@/ --udp-port {port}")).fails("connection", &["nat"]);
+}
+
+#[test]
+fn long_messages_that_vanish_either_way_are_found_and_avoided() {
+    for (step, limits) in [
+        ("mtu_to_server", [1500, usize::MAX]),
+        ("mtu_from_server", [usize::MAX, 1500]),
+    ] {
+        let fixture = Fixture::new("auto");
+        fixture.put("export/file", "x".repeat(100_000));
+        // RoCE is turned away at once, since the relay's port is not its own.
+        let port = black_hole(fixture.server.ports().rdma.unwrap(), limits);
+        let line = format!("@/ --transport iwarp --rdma-port {port} --timeout 2");
+        Report::of(&fixture, &line).fails(step, &["mtu_mismatch"]);
+
+        let output = fixture
+            .command(&format!("cat -v @/file --rdma-port {port}"))
+            .output()
+            .unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            output.stdout.len() == 100_000 && said.contains("over tcp"),
+            "{said}"
+        );
+    }
+}
+
+/// An iWARP relay to `port` that, in each direction, swallows all from the first frame over its limit.
+fn black_hole(port: u16, limits: [usize; 2]) -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let own_port = listener.local_addr().unwrap().port();
+    thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let server = TcpStream::connect(("127.0.0.1", port)).unwrap();
+            for ((from, to), limit) in [(&client, &server), (&server, &client)]
+                .into_iter()
+                .zip(limits)
+            {
+                let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                thread::spawn(move || relay(from, to, limit));
+            }
+        }
+    });
+    own_port
+}
+
+fn relay(mut from: TcpStream, mut to: TcpStream, limit: usize) -> io::Result<u64> {
+    // The start-up frame has its length after 18 bytes, and every FPDU at its start (RFC 5044).
+    let mut head = vec![0; 20];
+    loop {
+        from.read_exact(&mut head)?;
+        let len = usize::from(u16::from_be_bytes(*head.last_chunk().unwrap()));
+        if len > limit {
+            return io::copy(&mut from, &mut io::sink());
+        }
+        let with_padding_and_crc = (2 + len).next_multiple_of(4) + 2;
+        let mut rest = vec![
+            0;
+            if head.len() == 2 {
+                with_padding_and_crc
+            } else {
+                len
+            }
+        ];
+        from.read_exact(&mut rest)?;
+        to.write_all(&[head, rest].concat())?;
+        head = vec![0; 2];
+    }
+}
+
+#[test]
+fn the_manual_lists_every_step_and_cause() {
+    let manual = include_str!("../../docs/troubleshooting.md");
+    let steps = Step::ALL.iter().map(|step| step.name());
+    for name in steps.chain(Fault::ALL.iter().map(|fault| fault.name())) {
+        assert!(manual.contains(&format!("`{name}`")), "{name}");
+    }
+}
