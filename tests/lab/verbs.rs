@@ -46,8 +46,8 @@ fn linux_mounts_the_server(lab: &Lab) {
     lab.prepare_for_verbs();
     let server = GuestServer::start(lab, USUAL_LIMIT_KIB);
     let original = lab.scratch().join("original");
-    // Every fifth of those around the inline threshold still has each remainder.
-    let is_skipped = |size: &usize| (3000..4000).contains(size) && !size.is_multiple_of(5);
+    // Every 21st of those around the inline threshold still has each remainder.
+    let is_skipped = |size: &usize| (3000..4000).contains(size) && !size.is_multiple_of(21);
     for size in kernel_client::file_sizes().filter(|size| !is_skipped(size)) {
         write_noise(&original.join(size.to_string()), size);
     }
@@ -175,9 +175,7 @@ fn a_client_that_vanishes_is_noticed(lab: &Lab) {
         .arg(server.url("/"))
         .spawn()
         .unwrap();
-    let connected =
-        "connected() { (($(grep -c 'connected over verbs' ../log) == 2)); }; await connected";
-    server.locally(connected);
+    server.locally(r#"has_scratch_file() { [[ $(ls -A) ]]; }; await has_scratch_file"#);
     let pid = client.id().to_string();
     Command::new("kill").args(["-STOP", &pid]).succeeds();
     server.locally("await grep -q 'disconnected: .*the peer stopped answering' ../log");

@@ -12,7 +12,9 @@ pub(crate) const USUAL_LIMIT_KIB: u32 = 8192;
 impl Lab {
     /// Puts `flitfs` on the guest's path, and gives the ordinary user an empty `~/work`.
     pub(crate) fn prepare_for_verbs(&self) {
-        self.install(Path::new(FLITFS));
+        if self.run("type -p flitfs || true").is_empty() {
+            self.install(Path::new(FLITFS));
+        }
         self.run("rm -rf ~user/work; install -d -o user -g user ~user/work");
     }
 

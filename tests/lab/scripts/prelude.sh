@@ -13,7 +13,8 @@ pause() {
 
 # Waits up to a minute for a command to succeed.
 await() {
-  for _ in {1..600}; do "$@" && return; sleep 0.1; done
+  local deadline=$((SECONDS + 60))
+  while ((SECONDS < deadline)); do "$@" && return; sleep 0.1; done
   return 1
 }
 

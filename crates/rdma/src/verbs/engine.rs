@@ -22,7 +22,9 @@ pub(super) struct Engine {
     link: Option<Link>,
     /// Why it did, until the owner is told.
     failure: Option<Error>,
-    /// An accepted connection sends nothing before the peer has confirmed it.
+    /// An accepted connection sends nothing before the peer has confirmed it. Nor do we end it
+    /// before then, but leave that to the connection manager: on iWARP, disconnecting would wait in
+    /// the kernel, and Linux 6.12's Soft-iWARP crashes.
     is_established: bool,
     is_closing: bool,
     waiting: VecDeque<Transfer>,
@@ -139,7 +141,7 @@ impl Engine {
 
     pub(super) fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         self.close();
-        if self.has_ended() {
+        if self.has_ended() || self.silent_ticks > CLOSE_TICKS {
             return Poll::Ready(());
         }
         self.owner = Some(cx.waker().clone());
@@ -150,7 +152,7 @@ impl Engine {
     pub(super) fn turn(&mut self) {
         match self.collect().and_then(|()| self.submit()) {
             Err(error) => self.end(error),
-            Ok(()) if self.is_closing && self.is_idle() => self.end(Error::Disconnected),
+            Ok(()) if self.is_closing && self.is_established && self.is_idle() => self.end(Error::Disconnected),
             Ok(()) => self.settle(),
         }
     }
@@ -257,7 +259,7 @@ impl Engine {
         {
             let error = match event.kind {
                 CmEventKind::Established => {
-                    self.is_established = true;
+                    (self.is_established, self.silent_ticks) = (true, 0);
                     continue;
                 }
                 CmEventKind::Disconnected | CmEventKind::Rejected => Error::Disconnected,
@@ -283,8 +285,10 @@ impl Engine {
     pub(super) fn tick(&mut self) {
         let Some(link) = &self.link else { return };
         link.domain.forget_freed_blocks();
-        self.silent_ticks += 1;
-        if self.is_closing && self.silent_ticks > CLOSE_TICKS {
+        self.silent_ticks = self.silent_ticks.saturating_add(1);
+        if !self.is_established {
+            wake(&mut self.owner);
+        } else if self.is_closing && self.silent_ticks > CLOSE_TICKS {
             self.end(Error::Disconnected);
         } else if self.silent_ticks > TICKS_PER_TIMEOUT {
             self.end(Error::PeerVanished);
