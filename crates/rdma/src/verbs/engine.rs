@@ -152,7 +152,9 @@ impl Engine {
     pub(super) fn turn(&mut self) {
         match self.collect().and_then(|()| self.submit()) {
             Err(error) => self.end(error),
-            Ok(()) if self.is_closing && self.is_established && self.is_idle() => self.end(Error::Disconnected),
+            Ok(()) if self.is_closing && self.is_established && self.is_idle() => {
+                self.end(Error::Disconnected)
+            }
             Ok(()) => self.settle(),
         }
     }

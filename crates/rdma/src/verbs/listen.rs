@@ -1,6 +1,6 @@
 //! The accepting side.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -23,14 +23,17 @@ pub(crate) fn listen(
     config: &Config,
     loops: &[Handle],
 ) -> Result<Listener, Error> {
-    let mut id = CmId::new()?;
-    check_not_loopback(addr.ip())?;
-    Link::check_limit(config)?;
-    id.listen(addr, BACKLOG)
-        .map_err(|error| no_device_for(addr.ip(), error))?;
-    let port = id.local_addr().map_or(addr.port(), |bound| bound.port());
-
     let _entered = loops[0].enter();
+    let first = Port::open(addr, config)?;
+    let port = first
+        .id
+        .local_addr()
+        .map_or(addr.port(), |bound| bound.port());
+    let mut ports = vec![first];
+    // Soft-iWARP rejects an IPv4 client of an IPv6 listener.
+    if addr.ip() == Ipv6Addr::UNSPECIFIED {
+        ports.push(Port::open((Ipv4Addr::UNSPECIFIED, port).into(), config)?);
+    }
     let event_loop = |(index, runtime): (usize, &Handle)| {
         Arc::new(Loop {
             runtime: runtime.clone(),
@@ -40,8 +43,7 @@ pub(crate) fn listen(
         })
     };
     let requests = Requests {
-        events: id.watch()?,
-        id,
+        ports,
         loops: loops.iter().enumerate().map(event_loop).collect(),
     };
     Ok(Listener::new(
@@ -52,9 +54,14 @@ pub(crate) fn listen(
 }
 
 struct Requests {
+    ports: Vec<Port>,
+    loops: Vec<Arc<Loop>>,
+}
+
+/// A listener on one address.
+struct Port {
     events: AsyncFd<Arc<EventChannel>>,
     id: CmId,
-    loops: Vec<Arc<Loop>>,
 }
 
 /// What the connections on one event loop share. Its load is the number of references to it.
@@ -66,8 +73,17 @@ struct Loop {
     config: Config,
 }
 
-impl Acceptor for Requests {
-    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {
+impl Port {
+    fn open(addr: SocketAddr, config: &Config) -> Result<Self, Error> {
+        let mut id = CmId::new()?;
+        check_not_loopback(addr.ip())?;
+        Link::check_limit(config)?;
+        (id.listen(addr, BACKLOG)).map_err(|error| no_device_for(addr.ip(), error))?;
+        let events = id.watch()?;
+        Ok(Self { events, id })
+    }
+
+    fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<(CmId, Offer), Error>> {
         loop {
             let mut ready =
                 ready!(self.events.poll_read_ready(cx)).map_err(|_| Error::LoopStopped)?;
@@ -77,17 +93,26 @@ impl Acceptor for Requests {
             });
             match event.map(|event| (event.kind, event.offer)) {
                 None => ready.clear_ready(),
+                Some((CmEventKind::Request(id), offer)) => return Poll::Ready(Ok((id, offer))),
                 Some((CmEventKind::DeviceRemoved, _)) => {
                     return Poll::Ready(Err(Error::DeviceRemoved));
-                }
-                Some((CmEventKind::Request(id), offer)) => {
-                    if let Some(request) = self.request(id, offer) {
-                        return Poll::Ready(Ok(request));
-                    }
                 }
                 Some(_) => {}
             }
         }
+    }
+}
+
+impl Acceptor for Requests {
+    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {
+        for index in 0..self.ports.len() {
+            while let Poll::Ready((id, offer)) = self.ports[index].poll_request(cx)? {
+                if let Some(request) = self.request(id, offer) {
+                    return Poll::Ready(Ok(request));
+                }
+            }
+        }
+        Poll::Pending
     }
 }
 

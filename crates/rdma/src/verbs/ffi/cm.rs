@@ -119,13 +119,13 @@ impl CmId {
         Ok(unsafe { AsyncFd::register_with_interest(self.channel.clone(), Interest::READABLE) }?)
     }
 
-    /// `[::]` takes IPv4 as well.
+    /// An IPv6 address takes no IPv4.
     pub(in crate::verbs) fn listen(&mut self, addr: SocketAddr, backlog: c_int) -> io::Result<()> {
-        let (cm, id, mut no) = (&self.library().cm, self.raw.as_ptr(), 0 as c_int);
+        let (cm, id, mut yes) = (&self.library().cm, self.raw.as_ptr(), 1 as c_int);
         // SAFETY: the option and the address are valid for their lengths, and are not kept.
         unsafe {
             if addr.is_ipv6() {
-                let (value, len) = ((&raw mut no).cast(), size_of_val(&no));
+                let (value, len) = ((&raw mut yes).cast(), size_of_val(&yes));
                 check((cm.rdma_set_option)(
                     id,
                     RDMA_OPTION_ID,
