@@ -282,7 +282,12 @@ async fn a_send_longer_than_the_receive_buffer_ends_the_connection(subject: Subj
     let (mut a, mut b) = subject.connect().await;
     a.send(1, pattern(config().receive_bytes + 1), None);
     assert_refuses(subject, &mut b, Status::ReceiveTooLong).await;
-    assert_refused(subject, &mut a, Status::RemoteInvalidRequest).await;
+    // Soft-RoCE puts it down to a fault of its own.
+    let expected = match subject.is_device() {
+        true => Status::RemoteOperation,
+        false => Status::RemoteInvalidRequest,
+    };
+    assert_refused(subject, &mut a, expected).await;
 }
 
 async fn a_write_is_in_place_when_the_send_after_it_arrives(subject: Subject) {
