@@ -12,12 +12,16 @@ lab_tests! {
         let target = root.join("target");
         cargo().args(["clean", "--release", "--workspace", "--target-dir"]).arg(&target).succeeds();
         cargo()
-            .args(["install", "--locked", "--force", "--git", &format!("file://{PROJECT}")])
+            .args(["install", "--locked", "--force", "--git", &format!("file://{PROJECT}"), "flitfs"])
             .arg("--root")
             .arg(&root)
             .arg("--target-dir")
             .arg(&target)
             .succeeds();
-        alone(&root.join("bin/flitfs"), script!("first-example"));
+        let mut blocks = include_str!("../../README.md").split("```sh\n");
+        let example = blocks.find(|block| block.contains("flitfs serve")).unwrap();
+        let (example, _) = example.split_once("```").unwrap();
+        let check = r#"same "$(<listed)" file; same "$(<file)" hello"#;
+        alone(&root.join("bin/flitfs"), &format!("{{\n{example}}} >listed\n{check}"));
     }
 }

@@ -10,10 +10,10 @@ const MIB: usize = 1024 * KIB;
 
 on_every_link!(
     files_come_back_identical + iwarp: IWARP,
-    long_symlinks_come_back_identical + iwarp: IWARP,
+    long_symlinks_come_back_identical + iwarp: IWARP + roce_ipv6: ROCE_IPV6,
     a_large_directory_lists_whole + iwarp_ipv6: IWARP_IPV6,
     git_commits_and_checks + iwarp: IWARP,
-    the_printed_mount_command_works + iwarp_ipv6: IWARP_IPV6
+    the_printed_mount_command_works + iwarp_ipv6: IWARP_IPV6 + roce_ipv6: ROCE_IPV6
 );
 
 fn files_come_back_identical(link: Link) {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::harness::{Checked, Lab, Link, User, give_to_user, host_script, write_noise};
 
-on_every_link!(a_tree_goes_up_and_comes_back_identical + iwarp: IWARP);
+on_every_link!(a_tree_goes_up_and_comes_back_identical + iwarp: IWARP + roce_ipv6: ROCE_IPV6);
 
 fn a_tree_goes_up_and_comes_back_identical(link: Link) {
     let lab = Lab::take(link);

@@ -11,8 +11,8 @@ macro_rules! lab_tests {
     )+};
 }
 
-/// Makes one test for each link out of each function that takes a `Link`. The iWARP links need a
-/// guest of their own, so each function names those that it is worth running on.
+/// Makes one test for each link out of each function that takes a `Link`. Guest time is scarce,
+/// so each function names the iWARP and IPv6 links that it is worth running on.
 macro_rules! on_every_link {
     ($($test:ident $(+ $name:ident: $link:ident)*),+) => {$(
         mod $test {
@@ -21,7 +21,6 @@ macro_rules! on_every_link {
             lab_tests! {
                 fn roce_mtu_1500() { super::$test(Link::ROCE_MTU_1500) }
                 fn roce_mtu_9000() { super::$test(Link::ROCE) }
-                fn roce_ipv6() { super::$test(Link::ROCE_IPV6) }
                 fn tcp() { super::$test(Link::TCP) }
                 $(fn $name() { super::$test(Link::$link) })*
             }
