@@ -1,6 +1,7 @@
 //! Where the state goes when the user does not say.
 
 use std::fs;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -46,7 +47,8 @@ pub(super) fn choose(
         return Directory::open(path).map(Some);
     }
     let mut candidates = [at_home, in_export.filter(|_| writable)];
-    if home.is_some_and(|home| vanishes_before(home, &root)) {
+    let in_container = CONTAINER_MARKS.iter().any(|mark| Path::new(mark).exists());
+    if home.is_some_and(|home| vanishes_before(home, &root, in_container)) {
         candidates.reverse();
     }
     let mut failure = StateError::Unusable {
@@ -73,12 +75,18 @@ fn is_foreign(path: &Path) -> bool {
 }
 
 /// Whether `home` is in memory or in a container's own layer, while the export is elsewhere.
-fn vanishes_before(home: &Path, export: &Inode) -> bool {
+pub(super) fn vanishes_before(home: &Path, export: &Inode, in_container: bool) -> bool {
     let Some(existing) = home.ancestors().find_map(|it| super::pin(&it.join("."))) else {
         return false;
     };
-    let mount = |stat: rustix::fs::Statx| stat.stx_mnt_id;
+    let mount = |file: BorrowedFd| fd::stat(file).map(|stat| stat.stx_mnt_id);
+    let is_beside_home = |file: BorrowedFd| mount(file) == mount(existing.as_fd());
+    // A container's layer may also be on btrfs, ZFS or FUSE.
+    let is_layer =
+        in_container && super::pin(Path::new("/")).is_some_and(|top| is_beside_home(top.as_fd()));
     let kind = rustix::fs::fstatfs(&existing).map(|fs| Kind::from_magic(fs.f_type as u32));
-    matches!(kind, Ok(Kind::Overlay | Kind::Tmpfs))
-        && fd::stat(&existing).map(mount) != fd::stat(export).map(mount)
+    (is_layer || matches!(kind, Ok(Kind::Overlay | Kind::Tmpfs))) && !is_beside_home(export.as_fd())
 }
+
+/// The files that Docker and Podman put in each container.
+const CONTAINER_MARKS: [&str; 2] = ["/.dockerenv", "/run/.containerenv"];
