@@ -37,7 +37,8 @@ impl Framer {
         let markers = self
             .until_marker
             .map_or(0, |_| room.div_ceil(MARKER_PERIOD));
-        room.saturating_sub(LENGTH_BYTES + CRC_BYTES + room % 4 + markers * MARKER_BYTES)
+        let overhead = LENGTH_BYTES + CRC_BYTES + room % 4 + markers * MARKER_BYTES;
+        room.saturating_sub(overhead).min(SENT_SEGMENT_BYTES_MAX)
     }
 
     /// Frames the segment that consists of `headers` and `payload`.
@@ -93,6 +94,8 @@ const fn framed(segment_bytes: usize) -> usize {
 }
 
 pub(super) const BYTES_MAX: usize = framed(u16::MAX as usize);
+/// No receiver need take more (RFC 5044 §3), though the loopback interface's MSS has room for it.
+const SENT_SEGMENT_BYTES_MAX: usize = 64_768;
 const LENGTH_BYTES: usize = 2;
 const CRC_BYTES: usize = 4;
 const MARKER_BYTES: usize = 4;

@@ -100,6 +100,17 @@ fn no_fpdu_crosses_the_end_of_a_tcp_segment() {
 }
 
 #[test]
+fn no_segment_is_longer_than_mpa_allows() {
+    for mss in [65_464, 65_483, 1 << 20] {
+        let mut a = stream(INITIATOR);
+        send(&mut a, pattern(200_000));
+        let fpdus = batches(&mut a, mss).concat();
+        let longest = fpdus.iter().map(|fpdu| unframe(fpdu).len()).max();
+        assert_eq!(longest, Some(64_768));
+    }
+}
+
+#[test]
 fn messages_survive_any_segment_size_and_any_splitting() {
     let mut rng = fastrand::Rng::with_seed(4);
     for (mss, piece_max, len) in [
