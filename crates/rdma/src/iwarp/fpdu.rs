@@ -1,5 +1,7 @@
 //! MPA's framing (RFC 5044 §4): a length, one DDP segment, padding and a CRC32c.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use crc32c::{crc32c, crc32c_append};
 
@@ -17,6 +19,11 @@ pub(super) fn parse(fpdu: &[u8]) -> (&[u8], bool) {
     let len = u16::from_be_bytes([fpdu[0], fpdu[1]]);
     let segment = &covered[LENGTH_BYTES..][..len.into()];
     (segment, crc32c(covered).to_le_bytes() == crc)
+}
+
+/// Where the padding and the CRC lie in an FPDU without markers.
+pub(super) fn trailer(segment_bytes: usize) -> Range<usize> {
+    LENGTH_BYTES + segment_bytes..framed(segment_bytes)
 }
 
 /// Frames the segments of one direction.

@@ -3,8 +3,12 @@
 //! Some adapters take only FPDUs that lie within one TCP segment, and Linux's siw miscomputes the
 //! CRC of one that is split near its end. TCP starts a new segment for each batch and cuts the rest
 //! at multiples of its MSS, so the outbox tells the sender how far it is to the next cut.
+//!
+//! FPDUs are multiples of four. With any other MSS they still fit, but drift out of step with the
+//! cuts, so the sender ends the batch before one whose padding and CRC would be split.
 
 use std::io::IoSlice;
+use std::ops::Range;
 
 use bytes::Bytes;
 
@@ -17,15 +21,14 @@ pub(super) struct Outbox {
     parts: Vec<Part>,
     fpdu_ends: Vec<usize>,
     len: usize,
-    mss: usize,
+    tcp_mss: usize,
 }
 
 impl Outbox {
     /// Starts a batch, for TCP segments that hold `mss` bytes.
     pub(super) fn start(&mut self, mss: usize) {
         self.clear();
-        // FPDUs are multiples of four. With any other MSS they still fit, but cannot stay in step.
-        self.mss = mss.clamp(MSS_MIN, u16::MAX.into()) / 4 * 4;
+        self.tcp_mss = mss.clamp(MSS_MIN, u16::MAX.into());
     }
 
     pub(super) fn clear(&mut self) {
@@ -35,13 +38,19 @@ impl Outbox {
         self.len = 0;
     }
 
+    /// As much of a TCP segment as FPDUs can fill.
     pub(super) fn mss(&self) -> usize {
-        self.mss
+        self.tcp_mss / 4 * 4
     }
 
     /// What is left of the current TCP segment.
     pub(super) fn room(&self) -> usize {
-        self.mss - self.len % self.mss
+        self.mss() - self.len % self.mss()
+    }
+
+    /// Whether TCP would cut between any two of `bytes`, which count from the end of the batch.
+    pub(super) fn would_split(&self, bytes: Range<usize>) -> bool {
+        (self.len + bytes.start) / self.tcp_mss != (self.len + bytes.end - 1) / self.tcp_mss
     }
 
     pub(super) fn len(&self) -> usize {

@@ -11,7 +11,7 @@ use super::Shared;
 use super::reads::{NOTHING, Reads};
 use crate::error::Status;
 use crate::iwarp::ddp::{self, Buffer, Header};
-use crate::iwarp::fpdu::Framer;
+use crate::iwarp::fpdu::{self, Framer};
 use crate::iwarp::outbox::Outbox;
 use crate::iwarp::rdmap::{Msns, Opcode, ReadRequest};
 use crate::iwarp::terms::{Rtr, Terms};
@@ -208,7 +208,9 @@ impl Sender {
         };
         let (len, here) = (message.body.len(), capacity(outbox.room())?);
         let must_be_cut = len > capacity(outbox.mss())?;
-        (len <= here || (must_be_cut && here > 0)).then_some(len.min(here))
+        (len <= here || (must_be_cut && here > 0))
+            .then_some(len.min(here))
+            .filter(|len| !outbox.would_split(fpdu::trailer(header_bytes + len)))
     }
 }
 

@@ -100,6 +100,32 @@ fn no_fpdu_crosses_the_end_of_a_tcp_segment() {
 }
 
 #[test]
+fn no_tcp_segment_ends_inside_a_trailer_whatever_the_mss() {
+    let to = Segment {
+        len: u32::MAX,
+        ..Segment::EMPTY
+    };
+    let data = pattern(30_000);
+    // 1398 goes with VXLAN's MTU of 1450.
+    for mss in [141, 1397, 1398, 1399] {
+        // After 20 full FPDUs, the cut has drifted as far as the trailer of a short one.
+        let full = 20 * (mss / 4 * 4 - 20);
+        for len in full..full + 60 {
+            let (mut a, data) = (stream(INITIATOR), data.slice(..len));
+            a.post(Work::Write { data, to });
+            send(&mut a, "after");
+            for batch in batches(&mut a, mss) {
+                batch.iter().fold(0, |start, fpdu| {
+                    let (trailer, end) = (start + 2 + unframe(fpdu).len(), start + fpdu.len());
+                    assert_eq!(trailer / mss, (end - 1) / mss, "MSS {mss}, {len} bytes");
+                    end
+                });
+            }
+        }
+    }
+}
+
+#[test]
 fn no_segment_is_longer_than_mpa_allows() {
     for mss in [65_464, 65_483, 1 << 20] {
         let mut a = stream(INITIATOR);
