@@ -58,14 +58,15 @@ impl Cause {
             Self::Local(_) => (LOCAL, 0x00),
             Self::ReadDenied(Denied::Key) => (PROTECTION, 0x00),
             Self::ReadDenied(Denied::Bounds) => (PROTECTION, 0x01),
-            Self::ReadDenied(Denied::Rights) | Self::WriteDenied(Denied::Rights) => {
-                (PROTECTION, 0x02)
-            }
+            Self::ReadDenied(Denied::Rights) => (PROTECTION, 0x02),
             Self::CannotInvalidate => (PROTECTION, 0x09),
             Self::RdmapVersion => (OPERATION, 0x05),
             Self::Opcode => (OPERATION, 0x06),
             Self::Malformed => (OPERATION, 0xFF),
-            Self::WriteDenied(Denied::Key) | Self::StrayResponse(Denied::Key) => (TAGGED, 0x00),
+            // A Write is DDP's to refuse (RFC 5041 §7.1), and DDP has no code for rights.
+            Self::WriteDenied(Denied::Key | Denied::Rights) | Self::StrayResponse(Denied::Key) => {
+                (TAGGED, 0x00)
+            }
             Self::WriteDenied(Denied::Bounds) | Self::StrayResponse(_) => (TAGGED, 0x01),
             Self::TaggedVersion => (TAGGED, 0x04),
             Self::Queue => (UNTAGGED, 0x01),
