@@ -32,9 +32,10 @@ impl Link {
             .ok_or_else(|| Budget::of_process().shortage(needs.total()))?;
         let transfer_reserve = charge.split_off(needs.transfer_bytes);
         let exposure_reserve = charge.split_off(needs.exposure_bytes);
-        let domain = Domain::of(&id, &id.limits()?, pool)?;
+        let limits = id.limits()?;
+        let domain = Domain::of(&id, &limits, pool)?;
         Ok(Self {
-            pair: QueuePair::new(id, &domain.protection, needs.shape, vector, charge)?,
+            pair: QueuePair::new(id, &domain.protection, limits, needs.shape, vector, charge)?,
             domain,
             transfer_reserve,
             exposure_reserve,

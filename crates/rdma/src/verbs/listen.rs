@@ -120,7 +120,7 @@ impl Requests {
     fn request(&self, id: CmId, offer: Offer) -> Option<Request> {
         let mut peer_addr = id.peer_addr()?;
         // A request can claim any address, but only the one in its path gets our answers.
-        if id.limits().ok()?.fabric == Fabric::Roce {
+        if id.fabric().ok()? == Fabric::Roce {
             peer_addr.set_ip(id.peer_gid()?);
         }
         let idlest = self

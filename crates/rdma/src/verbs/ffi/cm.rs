@@ -17,7 +17,7 @@ use super::device::Context;
 use super::library::Library;
 use super::{Limits, check, created, devices, took_event};
 use crate::error::Error;
-use crate::verbs::Unavailable;
+use crate::verbs::{Fabric, Unavailable};
 
 /// Readable when its [`CmId`] has an event.
 pub(in crate::verbs) struct EventChannel {
@@ -257,6 +257,11 @@ impl CmId {
         Some(Ipv6Addr::from(gid).to_canonical())
     }
 
+    pub(in crate::verbs) fn fabric(&self) -> io::Result<Fabric> {
+        self.context()?.fabric(self.fields().port_num)
+    }
+
+    /// This takes several commands to the device, so keep the answer.
     pub(in crate::verbs) fn limits(&self) -> io::Result<Limits> {
         self.context()?.limits(self.fields().port_num)
     }

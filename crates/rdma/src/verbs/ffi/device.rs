@@ -6,7 +6,7 @@ use std::{fs, io, slice};
 
 use super::abi::*;
 use super::library::Library;
-use super::{CmId, check, created};
+use super::{CmId, check, created, windows};
 use crate::error::Error;
 use crate::verbs::{Device, Fabric, PortState, Unavailable};
 
@@ -104,8 +104,8 @@ impl Context {
         let (device, port) = (self.attributes()?, self.port_attributes(port)?);
         let depth = |limit: i32| limit.clamp(0, READ_DEPTH_MAX) as u8;
         Ok(Limits {
-            fabric: self.fabric(&port),
-            has_windows: has_windows(&device),
+            fabric: self.fabric_of(&port),
+            has_windows: self.has_windows(&device),
             sends_invalidation: device.device_cap_flags & IBV_DEVICE_MEM_MGT_EXTENSIONS != 0,
             queue_depth: device.max_qp_wr.min(device.max_cqe / 2).max(1) as usize,
             initiator_depth: depth(device.max_qp_init_rd_atom),
@@ -120,18 +120,38 @@ impl Context {
         Ok(Device {
             name: name.to_owned(),
             port,
-            fabric: self.fabric(&attributes),
+            fabric: self.fabric_of(&attributes),
             state: match attributes.state {
                 IBV_PORT_ACTIVE | IBV_PORT_ACTIVE_DEFER => PortState::Active,
                 IBV_PORT_INIT | IBV_PORT_ARMED => PortState::Initializing,
                 _ => PortState::Down,
             },
             mtu_bytes: 256 << (mtu - IBV_MTU_256),
-            has_windows: has_windows(device),
+            has_windows: self.has_windows(device),
         })
     }
 
-    fn fabric(self, port: &ibv_port_attr) -> Fabric {
+    /// The attributes speak for the kernel's driver. Broadcom's has windows, but not for programs.
+    fn has_windows(self, device: &ibv_device_attr) -> bool {
+        if device.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B == 0 || device.max_mw <= 0 {
+            return false;
+        }
+        let verbs = &self.library.verbs;
+        // SAFETY: the device is open, and the domain is ours and empty again when we free it.
+        unsafe {
+            created((verbs.ibv_alloc_pd)(self.raw.as_ptr())).map_or(true, |domain| {
+                let are_supported = windows::are_supported(self.ops(), domain);
+                (verbs.ibv_dealloc_pd)(domain.as_ptr());
+                are_supported
+            })
+        }
+    }
+
+    pub(super) fn fabric(self, port: u8) -> io::Result<Fabric> {
+        Ok(self.fabric_of(&self.port_attributes(port)?))
+    }
+
+    fn fabric_of(self, port: &ibv_port_attr) -> Fabric {
         // SAFETY: the device is open.
         match unsafe { (*(*self.raw.as_ptr()).device).transport_type } {
             IBV_TRANSPORT_IWARP => Fabric::Iwarp,
@@ -156,10 +176,6 @@ impl Context {
         check(unsafe { query(self.raw.as_ptr(), port, &mut attributes) })?;
         Ok(attributes)
     }
-}
-
-fn has_windows(device: &ibv_device_attr) -> bool {
-    device.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B != 0 && device.max_mw > 0
 }
 
 /// What one port of a device can do.

@@ -94,11 +94,11 @@ impl QueuePair {
     pub(in crate::verbs) fn new(
         mut id: CmId,
         domain: &Arc<ProtectionDomain>,
+        limits: Limits,
         mut shape: Shape,
         vector: usize,
         charge: Charge,
     ) -> io::Result<Self> {
-        let limits = id.limits()?;
         shape.send_depth = shape.send_depth.min(limits.queue_depth);
         let ops = domain.context.ops();
         let (post_send, post_recv) =
