@@ -103,10 +103,11 @@ impl Context {
     pub(super) fn limits(self, port: u8) -> io::Result<Limits> {
         let (device, port) = (self.attributes()?, self.port_attributes(port)?);
         let depth = |limit: i32| limit.clamp(0, READ_DEPTH_MAX) as u8;
+        let (fabric, has_windows) = (self.fabric_of(&port), self.has_windows(&device));
         Ok(Limits {
-            fabric: self.fabric_of(&port),
-            has_windows: self.has_windows(&device),
-            sends_invalidation: device.device_cap_flags & IBV_DEVICE_MEM_MGT_EXTENSIONS != 0,
+            fabric,
+            has_windows,
+            sends_invalidation: sends_invalidation(&device, fabric, has_windows),
             queue_depth: device.max_qp_wr.min(device.max_cqe / 2).max(1) as usize,
             initiator_depth: depth(device.max_qp_init_rd_atom),
             responder_resources: depth(device.max_qp_rd_atom),
@@ -176,6 +177,14 @@ impl Context {
         check(unsafe { query(self.raw.as_ptr(), port, &mut attributes) })?;
         Ok(attributes)
     }
+}
+
+/// The flag speaks for the kernel's driver: bnxt_re before rdma-core 47 refuses the request from a
+/// program, as does ocrdma. So we also want a sign that the request is implemented. Without it the
+/// peer invalidates its own keys, as it must be ready to do anyway.
+fn sends_invalidation(device: &ibv_device_attr, fabric: Fabric, has_windows: bool) -> bool {
+    device.device_cap_flags & IBV_DEVICE_MEM_MGT_EXTENSIONS != 0
+        && (has_windows || fabric == Fabric::Iwarp)
 }
 
 /// What one port of a device can do.
@@ -255,3 +264,18 @@ impl Drop for ProtectionDomain {
 
 /// The connection manager has a byte for it, and librdmacm gives 255 another meaning.
 const READ_DEPTH_MAX: i32 = 128;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flag_alone_does_not_vouch_for_send_with_invalidate() {
+        let mut device = ibv_device_attr::default();
+        assert!(!sends_invalidation(&device, Fabric::Roce, true));
+        device.device_cap_flags = IBV_DEVICE_MEM_MGT_EXTENSIONS;
+        assert!(!sends_invalidation(&device, Fabric::Roce, false));
+        assert!(sends_invalidation(&device, Fabric::Roce, true));
+        assert!(sends_invalidation(&device, Fabric::Iwarp, false));
+    }
+}
