@@ -23,9 +23,9 @@ pub struct Segment {
 }
 
 impl Segment {
-    /// No memory, which anyone may access.
+    /// No memory, which anyone may access. Some iWARP adapters give key 0 a meaning of its own.
     pub(crate) const EMPTY: Self = Self {
-        key: Key(0),
+        key: Key(1),
         len: 0,
         addr: 0,
     };

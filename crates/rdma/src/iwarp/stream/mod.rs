@@ -13,7 +13,7 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
-use self::reads::{NOTHING, Reads};
+use self::reads::Reads;
 use self::receiver::Receiver;
 use self::sender::Sender;
 use super::fpdu;
@@ -94,7 +94,7 @@ impl Stream {
     /// arrives in between until more follows. An empty Write is more, and means nothing.
     pub(super) fn nudge(&mut self) -> bool {
         if self.may_nudge {
-            let (data, to) = (Bytes::new(), NOTHING);
+            let (data, to) = (Bytes::new(), Segment::EMPTY);
             self.post(Work::Write { data, to });
         }
         self.may_nudge

@@ -55,7 +55,7 @@ impl Reads {
         check_parts(&into, parts)?;
         // An empty request, which needs no key, keeps the completion in its place.
         let parts = if parts.is_empty() {
-            &[(0, NOTHING)]
+            &[(0, Segment::EMPTY)]
         } else {
             parts
         };
@@ -68,7 +68,7 @@ impl Reads {
 
     /// Queues the request of a ready-to-receive message, which has no completion.
     pub(super) fn post_rtr(&mut self) {
-        self.push(0, NOTHING, false);
+        self.push(0, Segment::EMPTY, false);
     }
 
     fn push(&mut self, offset: usize, source: Segment, ends_read: bool) {
@@ -134,9 +134,3 @@ impl Reads {
         Ok(())
     }
 }
-
-/// What an empty Read or Write names. Some adapters give STag 0 a meaning of its own.
-pub(super) const NOTHING: Segment = Segment {
-    key: Key(1),
-    ..Segment::EMPTY
-};

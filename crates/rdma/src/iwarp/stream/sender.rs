@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 
 use super::Shared;
-use super::reads::{NOTHING, Reads};
+use super::reads::Reads;
 use crate::error::Status;
 use crate::iwarp::ddp::{self, Buffer, Header};
 use crate::iwarp::fpdu::{self, Framer};
@@ -60,9 +60,11 @@ impl Sender {
         let empty = Body::Data(Bytes::new());
         match terms.rtr.filter(|_| terms.is_initiator) {
             Some(Rtr::Send) => sender.push_untagged(Opcode::Send, None, empty, None),
-            Some(Rtr::Write) => sender
-                .queue
-                .push_back(tagged(Opcode::Write, NOTHING, empty)),
+            Some(Rtr::Write) => {
+                sender
+                    .queue
+                    .push_back(tagged(Opcode::Write, Segment::EMPTY, empty))
+            }
             Some(Rtr::Read) => {
                 reads.post_rtr();
                 sender.post_read_requests(1);
