@@ -54,6 +54,33 @@ fn allowing_hosts_comes_with_a_warning() {
 }
 
 #[test]
+fn a_local_client_that_hangs_up_at_once_is_no_reason_to_advise_allowing_everyone() {
+    let home = Home::new();
+    let mut server = home.serve(&[]).unwrap();
+    let [tcp, ..] = home.ports().map(Option::unwrap);
+    let signal = |signal| kill_process(Pid::from_child(&server.0), signal).unwrap();
+    signal(Signal::STOP);
+    drop(TcpStream::connect(("127.0.0.1", tcp)).unwrap());
+    signal(Signal::CONT);
+    // Connections are taken in order, so this waits for the first.
+    let mut ls = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+    ls.args([
+        "ls",
+        "--transport",
+        "tcp",
+        &format!("nfs://127.0.0.1:{tcp}/"),
+    ]);
+    assert!(ls.output().unwrap().status.success());
+    signal(Signal::TERM);
+    server.0.wait().unwrap();
+    assert!(
+        !home.read("log").contains("refused"),
+        "{}",
+        home.read("log")
+    );
+}
+
+#[test]
 fn a_new_key_is_announced_once() {
     let home = Home::new();
     let announces = || {

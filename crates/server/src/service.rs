@@ -8,11 +8,11 @@ use flitfs_nfs::{
     Outcome, Request, mount,
     v3::{self, Status},
 };
-use flitfs_rpc::server::{Call, Fault, Peer, Service};
+use flitfs_rpc::server::{Call, Fault, Origin, Peer, Service};
 use flitfs_rpc::{AuthStatus, Procedure, Refusal, Transport};
 use flitfs_xdr::Message;
 
-use crate::admission::{Admission, Rejection};
+use crate::admission::{Admission, Denial, Rejection};
 use crate::export::{Export, User};
 use crate::mount::Mounts;
 use crate::refusals::Refusals;
@@ -37,6 +37,8 @@ pub(crate) struct Session {
     transport: Transport,
     /// Set if the connection is kept only to tell the client that it is refused.
     rejection: Option<Rejection>,
+    /// Why, if that is worth logging only once the client shows that it is still there.
+    unlogged: Option<Denial>,
 }
 
 impl<F: FileSystem> Nfs<F> {
@@ -88,10 +90,15 @@ impl<F: FileSystem> Service for Nfs<F> {
 
     fn admit(&self, peer: &Peer) -> Option<Session> {
         let client = peer.addr.ip();
+        let mut unlogged = None;
         let rejection = match self.admission.check(peer) {
             Ok(()) => None,
             Err(denial) => {
-                self.refusals.log(client, denial);
+                match (&denial, peer.origin) {
+                    // Mostly a socket that is closed already, like an attempt that `auto` dropped.
+                    (Denial::UnknownUser(_), Origin::Tcp { .. }) => unlogged = Some(denial),
+                    _ => self.refusals.log(client, denial),
+                }
                 Some(self.admission.keep_to_reject(peer)?)
             }
         };
@@ -100,6 +107,7 @@ impl<F: FileSystem> Service for Nfs<F> {
             client,
             transport: peer.transport,
             rejection,
+            unlogged,
         })
     }
 
@@ -116,6 +124,9 @@ impl<F: FileSystem> Service for Nfs<F> {
             return Ok(());
         }
         if session.rejection.is_some() {
+            if let Some(denial) = &session.unlogged {
+                self.refusals.log(session.client, denial);
+            }
             return reject(call.procedure, results);
         }
         let identity = self.export.identify(call.credential);
