@@ -119,7 +119,8 @@ impl Args {
         }
         let path = path.join(format!(".flitfs-bench-{:016x}", fastrand::u64(..)));
         session.remove_at_end(client, path.clone());
-        let file = client.create_new(path, 0o600).await?;
+        let file = client.create_new(path, 0o600).await;
+        let file = file.context("cannot make a scratch file (to measure reads, name a file)")?;
         if self.workload != Workload::Getattr {
             for offset in (0..self.size).step_by(MIB) {
                 let len = (self.size - offset).min(MIB as u64) as usize;

@@ -249,6 +249,10 @@ fn rdma_cure(error: &rpc::Error) -> &'static str {
             "stop what holds that port"
         }
         rpc::Error::Rdma(rdma::Error::Rewritten) => "use --transport iwarp",
+        rpc::Error::Rdma(rdma::Error::NoVerbs(_) | rdma::Error::NoDeviceFor { .. }) => {
+            "use --transport roce or iwarp, which need no device"
+        }
+        rpc::Error::Rdma(rdma::Error::LockedMemory { .. }) => "then try again",
         _ => "check that the server listens for RDMA on --rdma-port and --udp-port and admits us",
     }
 }
