@@ -110,6 +110,12 @@ impl Connection {
         self.channel.post(Work::Read { id, into, parts });
     }
 
+    /// How many bytes of unfinished Sends and Writes keep the link busy. Any more only wait, and
+    /// drop out of the processor's cache before they are sent.
+    pub fn pipeline_bytes(&self) -> usize {
+        self.channel.pipeline_bytes()
+    }
+
     /// Whether another [`Config::expose_bytes`] are sure to fit under the locked-memory limit.
     ///
     /// If not, they will once the regions that are exposed now have been revoked.
@@ -160,6 +166,10 @@ pub(crate) trait Channel: Send + Sync {
     fn supports_remote_invalidation(&self) -> bool;
     fn path_mtu(&self) -> Option<usize> {
         None
+    }
+    fn pipeline_bytes(&self) -> usize {
+        // 160 µs at 200 Gb/s.
+        4 << 20
     }
     fn post(&mut self, work: Work);
     fn expose(&mut self, memory: Memory) -> Result<Segment, Error>;

@@ -122,6 +122,11 @@ impl Drop for Driver {
 struct Handle(Arc<Mutex<Shared>>);
 
 impl Channel for Handle {
+    fn pipeline_bytes(&self) -> usize {
+        // Work is finished once TCP has taken it, and TCP's own buffer keeps the link busy.
+        1 << 20
+    }
+
     fn supports_remote_invalidation(&self) -> bool {
         true
     }

@@ -70,6 +70,11 @@ impl Handle {
 }
 
 impl Channel for Handle {
+    fn pipeline_bytes(&self) -> usize {
+        // The largest window: 512 packets of 4 KiB.
+        2 << 20
+    }
+
     fn supports_remote_invalidation(&self) -> bool {
         true
     }

@@ -236,7 +236,7 @@ impl Responder for RdmaResponder {
     }
 
     fn is_congested(&self) -> bool {
-        self.unacknowledged_bytes >= UNACKNOWLEDGED_BYTES_MAX
+        self.unacknowledged_bytes >= self.connection.pipeline_bytes()
     }
 }
 
@@ -259,5 +259,3 @@ fn only_key(lists: &ChunkLists) -> Option<Key> {
 const OUTSTANDING_MAX: usize = Credits::GRANTED as usize + 16;
 /// Enough to keep the link busy while one large Call is served.
 const OPENED_BYTES_MAX: usize = 4 << 20;
-/// Enough to keep the link busy while one large Reply is prepared.
-const UNACKNOWLEDGED_BYTES_MAX: usize = 4 << 20;
