@@ -94,6 +94,8 @@ fn every_kind_of_chunk_is_tried_and_nothing_changes() {
     );
     assert_eq!(report.check("verbs", "connection")["status"], "skipped");
 
+    let note = report.0["mount_note"].as_str().unwrap();
+    assert!(note.contains("Linux refuses RDMA on loopback"), "{note}");
     let ports = fixture.server.ports();
     let (rdma, tcp) = (ports.rdma.unwrap(), ports.tcp);
     let mount =

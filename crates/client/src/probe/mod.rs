@@ -152,8 +152,13 @@ fn judge(checks: &[Check], target: Option<&Target>) -> Verdict {
 
 /// flitfs brings its own RDMA, which the kernel cannot use.
 fn mount_note(transports: &[Transport], checks: &[Check], target: &Target) -> Option<String> {
+    if target.dialer.addr.ip().is_loopback() {
+        return Some(
+            "first put in another address of the server (Linux refuses RDMA on loopback)".into(),
+        );
+    }
     let roce_obstacle = if target.is_local() {
-        Some("Linux does no RoCE over loopback")
+        Some("Linux does no RoCE to its own host")
     } else if target.probe.options.udp_port != Options::default().udp_port {
         Some("Linux sends RoCE to UDP port 4791 alone")
     } else if checks
