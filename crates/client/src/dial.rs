@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use flitfs_rpc::client::{Client, Config, Padding};
+use flitfs_rpc::rdma::canonical;
 use flitfs_rpc::{self as rpc, SysCredential};
 use rustix::process;
 use tracing::debug;
@@ -92,10 +93,6 @@ impl Dialer {
 
 pub(crate) async fn addresses(url: &Url) -> Result<Vec<SocketAddr>, Cause> {
     let found = tokio::net::lookup_host((url.host(), url.port())).await;
-    let canonical = |mut addr: SocketAddr| {
-        addr.set_ip(addr.ip().to_canonical());
-        addr
-    };
     Ok(found.map_err(Cause::UnknownHost)?.map(canonical).collect())
 }
 

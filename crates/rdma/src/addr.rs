@@ -2,7 +2,8 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-pub(crate) fn canonical(addr: SocketAddr) -> SocketAddr {
+/// `addr` as a [`Request`](crate::Request) gives it: IPv4 is never in its IPv6-mapped form.
+pub fn canonical(addr: SocketAddr) -> SocketAddr {
     match addr.ip().to_canonical() {
         ip @ IpAddr::V4(_) => SocketAddr::new(ip, addr.port()),
         IpAddr::V6(_) => addr,

@@ -36,6 +36,7 @@ mod work;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use addr::canonical;
 pub use config::{Config, Provider};
 pub use connection::Connection;
 pub use error::{Error, RejectReason, Status};

@@ -1,12 +1,11 @@
 //! Takes connections from listeners, and sees each through to its end.
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use flitfs_rdma::capture::{Flow, Opener};
-use flitfs_rdma::{self as rdma, Origin, Pool, Provider};
+use flitfs_rdma::{self as rdma, Origin, Pool, Provider, canonical};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::{debug, warn};
@@ -160,11 +159,6 @@ impl<S: Service> Acceptor<S> {
             warn!("{text}");
         }
     }
-}
-
-fn canonical(mut addr: SocketAddr) -> SocketAddr {
-    addr.set_ip(addr.ip().to_canonical());
-    addr
 }
 
 const CONNECTIONS_MAX: usize = 4096;
