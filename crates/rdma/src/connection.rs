@@ -10,6 +10,7 @@ use bytes::Bytes;
 use crate::config::{Config, Provider};
 use crate::error::Error;
 use crate::pool::{Buffer, Pool};
+use crate::udp::Framing;
 use crate::work::{Completion, Key, Memory, Segment, Work};
 
 /// One end of a reliable RDMA connection.
@@ -38,7 +39,7 @@ impl Connection {
     ) -> Result<Self, Error> {
         match provider {
             Provider::Verbs => crate::verbs::connect(addr, config, private_data).await,
-            Provider::Roce => crate::roce::connect(addr, config, private_data).await,
+            Provider::Roce => crate::udp::connect(Framing::Roce, addr, config, private_data).await,
             Provider::Iwarp => crate::iwarp::connect(addr, config, private_data).await,
         }
     }

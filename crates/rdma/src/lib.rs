@@ -31,6 +31,7 @@ mod pool;
 mod random;
 mod roce;
 mod spin;
+mod udp;
 mod verbs;
 mod work;
 

@@ -10,6 +10,7 @@ use tokio::runtime::Handle;
 use crate::config::{Config, Provider};
 use crate::connection::Connection;
 use crate::error::Error;
+use crate::udp::Framing;
 
 /// Receives connection requests. Connections that it accepted outlive it.
 pub struct Listener {
@@ -35,7 +36,7 @@ impl Listener {
         };
         match provider {
             Provider::Verbs => crate::verbs::listen(addr, config, loops),
-            Provider::Roce => crate::roce::listen(addr, config, loops),
+            Provider::Roce => crate::udp::listen(Framing::Roce, addr, config, loops),
             Provider::Iwarp => crate::iwarp::listen(addr, config, loops),
         }
     }

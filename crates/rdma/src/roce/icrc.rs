@@ -14,14 +14,13 @@ use std::sync::LazyLock;
 use bytes::BufMut;
 use crc32fast::Hasher;
 
-use super::Path;
-use crate::addr::to_ipv6;
+use crate::addr::{Path, to_ipv6};
 use crate::ib::packet::BTH_BYTES;
 
-pub(super) const BYTES: usize = 4;
+pub(crate) const BYTES: usize = 4;
 
 /// The ICRC of a packet, given in parts from its BTH through its padding.
-pub(super) fn compute(path: &Path, ip_id: u16, parts: &[&[u8]]) -> u32 {
+pub(crate) fn compute(path: &Path, ip_id: u16, parts: &[&[u8]]) -> u32 {
     let (bth, rest) = parts[0].split_at(BTH_BYTES);
     let len: usize = parts.iter().map(|part| part.len()).sum();
     let udp_len = (UDP_HEADER_BYTES + len + BYTES) as u16;
@@ -71,7 +70,7 @@ pub(super) fn compute(path: &Path, ip_id: u16, parts: &[&[u8]]) -> u32 {
 }
 
 /// Whether `icrc` is right for `packet` under some identification. A right `likely_id` is quicker.
-pub(super) fn verify(path: &Path, likely_id: u16, packet: &[u8], icrc: u32) -> bool {
+pub(crate) fn verify(path: &Path, likely_id: u16, packet: &[u8], icrc: u32) -> bool {
     let difference = compute(path, likely_id, &[packet]) ^ icrc;
     // From the identification, 4 bytes into the IP header, to the end of the padding.
     let distance = IPV4_HEADER_BYTES - 4 + UDP_HEADER_BYTES + packet.len();

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{Path, frame};
+use crate::addr::Path;
 use crate::ib::packet::Operation;
 use crate::work::{Key, Segment};
 
@@ -42,7 +42,7 @@ pub fn parse(
     destination: SocketAddr,
     datagram: &[u8],
 ) -> Result<Packet<'_>, WireError> {
-    let packet = frame::parse(
+    let packet = super::parse(
         &Path {
             source,
             destination,

@@ -1,4 +1,4 @@
-//! UDP sockets set up for RoCE.
+//! UDP sockets set up for trains of packets.
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
@@ -9,10 +9,10 @@ use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use rustix::net::sockopt;
 use socket2::{Domain, Type};
 
-use super::Path;
+use super::Framing;
 use super::outbox::Bounce;
 use super::sys::{self, Arrival, Departure};
-use crate::addr::canonical;
+use crate::addr::{Path, canonical};
 use crate::ib::cm::message;
 use crate::ib::{Mtu, Qpn, packet};
 use crate::pool::{Buffer, Pool};
@@ -151,7 +151,7 @@ impl Inbox {
 }
 
 /// What the routing table says of `peer`: the path to it, with source port 0, and its MTU.
-pub(super) fn route(peer: SocketAddr) -> io::Result<(Path, Option<Mtu>)> {
+pub(super) fn route(framing: Framing, peer: SocketAddr) -> io::Result<(Path, Option<Mtu>)> {
     let peer = canonical(peer);
     let probe = UdpSocket::from(socket2::Socket::new(
         Domain::for_address(peer),
@@ -169,10 +169,7 @@ pub(super) fn route(peer: SocketAddr) -> io::Result<(Path, Option<Mtu>)> {
         destination: canonical(probe.peer_addr()?),
     };
     path.source.set_port(0);
-    Ok((
-        path,
-        Mtu::within((link_mtu as usize).saturating_sub(HEADER_BYTES_MAX)),
-    ))
+    Ok((path, framing.mtu_within(link_mtu as usize)))
 }
 
 fn open(addr: SocketAddr) -> io::Result<socket2::Socket> {
@@ -240,8 +237,6 @@ pub(super) const DEST_QP_OFFSET: usize = 4;
 /// header.
 pub(super) const SENDER_ID_OFFSET: usize = packet::BTH_BYTES + 8 + message::HEADER_BYTES;
 
-/// What Linux sets aside for headers when it picks a path MTU.
-const HEADER_BYTES_MAX: usize = 96;
 const BUFFER_BYTES: i32 = 4 << 20;
 const ARRIVALS_MAX: usize = 8;
 const ARRIVAL_BYTES: usize = 1 << 16;

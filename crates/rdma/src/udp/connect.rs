@@ -15,12 +15,13 @@ use std::{io, thread};
 
 use tokio::runtime;
 
-use super::Path;
+use super::Framing;
 use super::driver::{self, Driver};
 use super::endpoint::{Endpoint, Shared};
 use super::entry::Entry;
 use super::handle::Handle;
 use super::socket::{self, Socket};
+use crate::addr::Path;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::{Error, RejectReason};
@@ -30,14 +31,16 @@ use crate::lock;
 use crate::spin::Spin;
 
 pub(crate) async fn connect(
+    framing: Framing,
     server: SocketAddr,
     config: &Config,
     private_data: &[u8],
 ) -> Result<Connection, Error> {
     let mut udp_addr = server;
-    udp_addr.set_port(config.udp_port);
-    let (path, mtu) = socket::route(udp_addr)?;
+    udp_addr.set_port(framing.udp_port(config));
+    let (path, mtu) = socket::route(framing, udp_addr)?;
     let mut attempt = Attempt {
+        framing,
         server,
         path,
         mtu: mtu.ok_or(Error::PathMtuTooSmall)?,
@@ -88,6 +91,7 @@ pub(crate) async fn connect(
 }
 
 struct Attempt {
+    framing: Framing,
     server: SocketAddr,
     /// To the server's UDP port, from no port yet.
     path: Path,
@@ -110,7 +114,7 @@ impl Attempt {
     /// An entry on a new socket with a port of its own, driven by the caller's runtime.
     fn open(&self) -> Result<Handle, Error> {
         let socket = Socket::bind(self.path.source, 1)?.remove(0);
-        let endpoint = driver::register(socket, &runtime::Handle::current())?;
+        let endpoint = driver::register(socket, self.framing, &runtime::Handle::current())?;
         tokio::spawn(lone_driver(&endpoint, Spin::ADAPTIVE).run());
         self.enter(endpoint).ok_or(Error::LoopStopped)
     }
@@ -147,6 +151,7 @@ impl Attempt {
                         source,
                         ..self.path
                     },
+                    self.framing.first_link(),
                     mtu,
                     &self.config,
                 )?
@@ -168,7 +173,12 @@ fn drive_on_own_thread(socket: Socket) -> Result<Shared, Error> {
         let started = runtime::Builder::new_current_thread()
             .enable_all()
             .build()
-            .and_then(|runtime| Ok((driver::register(socket, runtime.handle())?, runtime)));
+            .and_then(|runtime| {
+                Ok((
+                    driver::register(socket, Framing::Roce, runtime.handle())?,
+                    runtime,
+                ))
+            });
         match started {
             Ok((endpoint, runtime)) => {
                 // Spinning would only keep the lock from the threads that have work to post.

@@ -11,9 +11,8 @@ use libc::{c_int, cmsghdr, iovec, mmsghdr, msghdr, sockaddr_in, sockaddr_in6};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::Path;
 use super::socket::Socket;
-use crate::addr::{canonical, to_ipv6};
+use crate::addr::{Path, canonical, to_ipv6};
 
 /// Datagrams of one length, but for the last, that leave in one piece.
 pub(super) struct Departure<'a> {

@@ -2,7 +2,7 @@
 //!
 //! A turn sends one batch, then reads one. Between turns every other ready task of the loop runs,
 //! so a quick reply and the ACK of its request leave together. When traffic stops the driver
-//! may [spin](super::spin) for a moment; then it sleeps until a packet, an error, a deadline
+//! may [spin](crate::spin) for a moment; then it sleeps until a packet, an error, a deadline
 //! or a post.
 
 use std::future::poll_fn;
@@ -19,18 +19,18 @@ use tokio::time::Sleep;
 
 use super::endpoint::{BOUNCES_MAX, Endpoint, Shared};
 use super::socket::{Inbox, Socket};
-use super::sys;
+use super::{Framing, sys};
 use crate::lock;
 use crate::spin::Spin;
 
 /// Makes an endpoint of `socket`, which `runtime` will watch. A [`Driver`] must follow.
-pub(super) fn register(socket: Socket, runtime: &Handle) -> io::Result<Shared> {
+pub(super) fn register(socket: Socket, framing: Framing, runtime: &Handle) -> io::Result<Shared> {
     let _context = runtime.enter();
     let fd = Arc::new(sys::watch(socket, INTEREST)?);
-    Ok(Arc::new(Mutex::new(Endpoint::new(Port {
-        fd,
-        wait: None,
-    })?)))
+    Ok(Arc::new(Mutex::new(Endpoint::new(
+        framing,
+        Port { fd, wait: None },
+    )?)))
 }
 
 /// A registered socket. It holds the wait for readiness too, so that dropping it closes the socket.

@@ -3,19 +3,18 @@
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
+use crate::addr::Path;
 use crate::capture::tests::ethernet_frames;
 use crate::ib::cm::message::{Body, Message};
 use crate::ib::packet::{Operation, Packet};
 use crate::ib::{Mtu, Qpn};
 use crate::roce::wire::{self, WireError};
-use crate::roce::{Path, frame, icrc};
+use crate::roce::{self, icrc};
 
 /// The path, IP identification and UDP payload of each RoCE packet.
 fn datagrams() -> Vec<(Path, u16, &'static [u8])> {
     let mut datagrams = Vec::new();
-    for ethernet in ethernet_frames(include_bytes!(
-        "../../../../../tests/captures/nfs3-rxe.pcap"
-    )) {
+    for ethernet in ethernet_frames(include_bytes!("../../../../tests/captures/nfs3-rxe.pcap")) {
         let word = |offset: usize| u16::from_be_bytes([ethernet[offset], ethernet[offset + 1]]);
         if word(12) == 0x0800 && ethernet[23] == 17 && word(36) == 4791 {
             let ip =
@@ -33,7 +32,7 @@ fn datagrams() -> Vec<(Path, u16, &'static [u8])> {
 fn packets() -> impl Iterator<Item = Packet<&'static [u8]>> {
     datagrams()
         .into_iter()
-        .map(|(path, _, datagram)| frame::parse(&path, 0, datagram).unwrap())
+        .map(|(path, _, datagram)| roce::parse(&path, 0, datagram).unwrap())
 }
 
 #[test]

@@ -5,10 +5,11 @@ use std::net::SocketAddr;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use super::Path;
+use super::framing::Link;
 use super::outbox::{Bounce, Outbox};
 use super::share::Shares;
 use super::socket::{DEST_QP_OFFSET, SENDER_ID_OFFSET};
+use crate::addr::Path;
 use crate::error::{Error, Status};
 use crate::ib::Qpn;
 use crate::ib::cm::{End, Managed, State};
@@ -17,6 +18,7 @@ pub(super) struct Entry {
     pub(super) managed: Managed,
     /// From us to the peer.
     pub(super) path: Path,
+    pub(super) link: Link,
     /// Whether it is in the endpoint's queue of connections that may have something to send.
     pub(super) is_queued: bool,
     /// Its place among the endpoint's timers, which may be earlier than it needs.
@@ -29,10 +31,11 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub(super) fn new(managed: Managed, path: Path) -> Self {
+    pub(super) fn new(managed: Managed, path: Path, link: Link) -> Self {
         Self {
             managed,
             path,
+            link,
             is_queued: false,
             alarm: None,
             share_epoch: None,
@@ -78,9 +81,9 @@ impl Entry {
     pub(super) fn fill(&mut self, outbox: &mut Outbox, now: Instant) -> bool {
         while !outbox.is_full() {
             if let Some(packet) = self.managed.poll_transmit(now) {
-                outbox.push(&self.path, packet);
+                outbox.push(&self.path, self.link, packet);
             } else if let Some(message) = self.managed.poll_message(now) {
-                outbox.push(&self.path, message.packet());
+                outbox.push(&self.path, self.link, message.packet());
             } else {
                 return false;
             }

@@ -7,12 +7,13 @@ use tokio::net::UdpSocket;
 use tokio::time::timeout;
 
 use super::buffers::SMALL_BUFFER_BYTES;
+use crate::addr::Path;
 use crate::ib::cm::message::{Body, Guid, Message, Offer, Rejected, Route};
 use crate::ib::packet::{Operation, Packet, Position};
 use crate::ib::{Mtu, Psn, Qpn};
-use crate::roce::listen::HALF_OPEN_MAX;
-use crate::roce::socket::BUFFER_BYTES_WANTED;
-use crate::roce::{Path, frame, icrc};
+use crate::roce::{self, icrc};
+use crate::udp::listen::HALF_OPEN_MAX;
+use crate::udp::socket::BUFFER_BYTES_WANTED;
 use crate::{Completion, Config, Connection, Error, Listener, Provider, RejectReason};
 
 const HERE: Ipv4Addr = Ipv4Addr::LOCALHOST;
@@ -115,7 +116,7 @@ impl Peer {
                 source,
                 destination: self.0.local_addr().unwrap(),
             };
-            let packet = frame::parse(&path, 0, &buffer[..len]).unwrap();
+            let packet = roce::parse(&path, 0, &buffer[..len]).unwrap();
             if let Some(picked) = Message::parse(packet.payload).and_then(&pick) {
                 return (picked, source);
             }

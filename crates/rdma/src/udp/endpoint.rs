@@ -14,12 +14,12 @@ use bytes::Bytes;
 
 use super::driver::Port;
 use super::entry::Entry;
+use super::framing::{Framing, Link};
 use super::listen::Service;
 use super::outbox::{Bounce, Outbox};
 use super::share::Shares;
 use super::socket::Inbox;
-use super::wire::WireError;
-use super::{Path, frame};
+use crate::addr::Path;
 use crate::capture;
 use crate::config::Config;
 use crate::error::RejectReason;
@@ -29,11 +29,13 @@ use crate::ib::packet::{Aeth, Operation, Packet, Syndrome};
 use crate::ib::{Mtu, Qpn};
 use crate::pool::Pool;
 use crate::random;
+use crate::roce::wire::WireError;
 use crate::work::Work;
 
 pub(super) type Shared = Arc<Mutex<Endpoint>>;
 
 pub(super) struct Endpoint {
+    pub(super) framing: Framing,
     /// None once closed.
     pub(super) port: Option<Port>,
     pub(super) service: Option<Service>,
@@ -54,9 +56,10 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn new(port: Port) -> io::Result<Self> {
+    pub(super) fn new(framing: Framing, port: Port) -> io::Result<Self> {
         Ok(Self {
             shares: Shares::new(port.socket().receive_buffer_bytes()?, Instant::now()),
+            framing,
             port: Some(port),
             service: None,
             entries: BTreeMap::new(),
@@ -74,6 +77,7 @@ impl Endpoint {
     pub(super) fn insert(
         &mut self,
         path: Path,
+        link: Link,
         mtu: Mtu,
         config: &Config,
     ) -> Option<(Qpn, &mut Entry)> {
@@ -86,7 +90,7 @@ impl Endpoint {
             qpn,
             self.entries
                 .entry(qpn)
-                .or_insert(Box::new(Entry::new(managed, path))),
+                .or_insert(Box::new(Entry::new(managed, path, link))),
         ))
     }
 
@@ -221,8 +225,8 @@ impl Endpoint {
         for (path, datagrams) in inbox.trains(port) {
             for (segment, datagram) in (0..=u16::MAX).zip(datagrams) {
                 capture::datagram(path.source, path.destination, segment, datagram);
-                match frame::parse(&path, segment, datagram) {
-                    Ok(packet) => self.handle_packet(&path, &packet, now),
+                match self.framing.parse(&path, segment, datagram) {
+                    Ok((link, packet)) => self.handle_packet(&path, link, &packet, now),
                     Err(error) => {
                         tracing::trace!(peer = %path.source, "dropped a datagram: {error}");
                         if error == WireError::BadIcrc {
@@ -238,12 +242,12 @@ impl Endpoint {
         true
     }
 
-    fn handle_packet(&mut self, path: &Path, packet: &Packet<&[u8]>, now: Instant) {
+    fn handle_packet(&mut self, path: &Path, link: Link, packet: &Packet<&[u8]>, now: Instant) {
         let qpn = packet.dest_qp;
         if packet.operation == Operation::Management {
             if let Some(message) = Message::parse(packet.payload).filter(|_| qpn == Qpn::MANAGEMENT)
             {
-                self.handle_message(path, &message, now);
+                self.handle_message(path, link, &message, now);
             }
             return;
         }
@@ -259,14 +263,14 @@ impl Endpoint {
                 entry.managed.handle_packet(packet, now);
                 schedule(entry, qpn, &mut self.queue);
             }
-            _ => self.handle_stray(path, packet),
+            _ => self.handle_stray(path, link, packet),
         }
     }
 
     /// A packet does not name its sender's queue pair, so the standard has no answer to one for a
     /// connection that we never had or have forgotten. We send a NAK back to the number that it
     /// was addressed to. A flitfs end knows that as its peer's, and need not wait for a timeout.
-    fn handle_stray(&mut self, path: &Path, packet: &Packet<&[u8]>) {
+    fn handle_stray(&mut self, path: &Path, link: Link, packet: &Packet<&[u8]>) {
         if packet.operation == RESET {
             for entry in self
                 .entries
@@ -285,11 +289,11 @@ impl Endpoint {
                 operation: RESET,
                 payload,
             };
-            self.outbox.push(&path.reversed(), reset);
+            self.outbox.push(&path.reversed(), link, reset);
         }
     }
 
-    fn handle_message(&mut self, path: &Path, message: &Message, now: Instant) {
+    fn handle_message(&mut self, path: &Path, link: Link, message: &Message, now: Instant) {
         let is_owner = |(_, entry): &(&Qpn, &mut Box<Entry>)| {
             entry.hears(path.source) && entry.managed.owns(message)
         };
@@ -302,7 +306,7 @@ impl Endpoint {
             return schedule(entry, qpn, &mut self.queue);
         }
         let answer = match &message.body {
-            Body::Request(offer, route) => match self.admit(path, message, offer, route) {
+            Body::Request(offer, route) => match self.admit(path, link, message, offer, route) {
                 Ok(()) => return,
                 Err(reason) => {
                     if let Some(service) = &mut self.service {
@@ -317,7 +321,8 @@ impl Endpoint {
         };
         if !self.outbox.is_full() {
             let back = path.back(message.is_from_flitfs());
-            self.outbox.push(&back, message.answer(answer).packet());
+            self.outbox
+                .push(&back, link, message.answer(answer).packet());
         }
     }
 

@@ -1,4 +1,4 @@
-//! Telling a client that there is NAT in its path.
+//! Telling a RoCE client that there is NAT in its path.
 //!
 //! The ICRC covers addresses and ports, so nothing that crosses NAT passes it, and a standard peer
 //! drops all of it in silence. To its user that looks like a firewall. So a listener logs a
@@ -7,12 +7,14 @@
 //! can do nothing but end the request whose random ID it repeats.
 
 use super::endpoint::Endpoint;
-use super::{Path, icrc};
+use super::framing::Link;
+use crate::addr::Path;
 use crate::error::RejectReason;
 use crate::ib::Qpn;
 use crate::ib::cm::State;
 use crate::ib::cm::message::{Body, Message, Rejected};
-use crate::ib::packet::{Operation, Packet};
+use crate::ib::packet::Operation;
+use crate::roce;
 
 impl Endpoint {
     /// Handles a datagram that failed its ICRC.
@@ -28,8 +30,11 @@ impl Endpoint {
                 );
                 if message.is_from_flitfs() && !self.outbox.is_full() {
                     let reject = Body::Reject(Rejected::Request, RejectReason::BAD_GID);
-                    self.outbox
-                        .push(&path.reversed(), message.answer(reject).packet());
+                    self.outbox.push(
+                        &path.reversed(),
+                        Link::Roce,
+                        message.answer(reject).packet(),
+                    );
                 }
             }
             (Body::Reject(Rejected::Request, RejectReason::BAD_GID), _) => {
@@ -47,7 +52,7 @@ impl Endpoint {
 }
 
 fn management_message(datagram: &[u8]) -> Option<Message> {
-    let (bytes, _) = datagram.split_last_chunk::<{ icrc::BYTES }>()?;
-    let packet = Packet::parse(bytes).filter(|packet| packet.operation == Operation::Management)?;
+    let packet = roce::parse_unchecked(datagram)
+        .filter(|packet| packet.operation == Operation::Management)?;
     Message::parse(packet.payload)
 }

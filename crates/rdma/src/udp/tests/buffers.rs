@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::roce::socket::BUFFER_BYTES_WANTED;
+use crate::udp::socket::BUFFER_BYTES_WANTED;
 use crate::{Completion, Config, Connection, Listener, Provider};
 
 /// Linux's default `rmem_max` and `wmem_max`.

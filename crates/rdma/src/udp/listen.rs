@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use tokio::runtime;
 use tokio::sync::mpsc;
 
-use super::Path;
 use super::driver::{self, Driver};
 use super::endpoint::{Endpoint, Shared};
+use super::framing::{Framing, Link};
 use super::handle::Handle;
 use super::socket::{self, Socket};
-use crate::addr::canonical;
+use crate::addr::{Path, canonical};
 use crate::config::Config;
 use crate::error::{Error, RejectReason};
 use crate::ib::cm::message::{Message, Offer, Route};
@@ -23,12 +23,13 @@ use crate::lock;
 use crate::spin::Spin;
 
 pub(crate) fn listen(
+    framing: Framing,
     mut addr: SocketAddr,
     config: &Config,
     loops: &[runtime::Handle],
 ) -> Result<Listener, Error> {
     let mut udp_addr = canonical(addr);
-    udp_addr.set_port(config.udp_port);
+    udp_addr.set_port(framing.udp_port(config));
     let sockets = Socket::bind(udp_addr, loops.len()).map_err(|error| match error.kind() {
         io::ErrorKind::AddrInUse => Error::UdpPortTaken { addr: udp_addr },
         _ => error.into(),
@@ -42,7 +43,7 @@ pub(crate) fn listen(
     let registered = sockets
         .into_iter()
         .zip(loops)
-        .map(|(socket, runtime)| driver::register(socket, runtime));
+        .map(|(socket, runtime)| driver::register(socket, framing, runtime));
     let endpoints = registered.collect::<io::Result<Vec<_>>>()?;
     let (sender, requests) = mpsc::channel(HALF_OPEN_MAX);
     for (index, (endpoint, runtime)) in endpoints.iter().zip(loops).enumerate() {
@@ -125,6 +126,7 @@ impl Endpoint {
     pub(super) fn admit(
         &mut self,
         path: &Path,
+        link: Link,
         message: &Message,
         offer: &Offer,
         route: &Route,
@@ -150,8 +152,8 @@ impl Endpoint {
         }
         // A REP has no way to ask for a smaller MTU.
         let back = path.back(offer.guid.is_flitfs());
-        let (_, mtu_max) =
-            socket::route(back.destination).map_err(|_| RejectReason::NO_RESOURCES)?;
+        let (_, mtu_max) = socket::route(self.framing, back.destination)
+            .map_err(|_| RejectReason::NO_RESOURCES)?;
         let mtu = route
             .mtu
             .filter(|&mtu| Some(mtu) <= mtu_max)
@@ -164,7 +166,7 @@ impl Endpoint {
             .try_reserve_owned()
             .map_err(|_| RejectReason::NO_RESOURCES)?;
         let (qpn, entry) = self
-            .insert(back, mtu, &config)
+            .insert(back, link, mtu, &config)
             .ok_or(RejectReason::NO_RESOURCES)?;
         entry.managed.handle_request(message, offer);
         place.send(Waiting {

@@ -10,9 +10,10 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use super::framing::{Link, TRAILER_BYTES_MAX};
 use super::socket::Socket;
 use super::sys::{self, Departure};
-use super::{Path, icrc};
+use crate::addr::Path;
 use crate::capture;
 use crate::gather::{Part, flatten, slices};
 use crate::ib::packet::Packet;
@@ -57,11 +58,11 @@ impl Outbox {
         }
     }
 
-    pub(super) fn push(&mut self, path: &Path, packet: Packet<Bytes>) {
+    pub(super) fn push(&mut self, path: &Path, link: Link, packet: Packet<Bytes>) {
         let mut start = self.copied.len();
-        packet.emit_headers(&mut self.copied);
-        let (headers, padding, payload) = (&self.copied[start..], packet.padding(), packet.payload);
-        let len = headers.len() + payload.len() + padding.len() + icrc::BYTES;
+        let trailer = &mut [0; TRAILER_BYTES_MAX][..link.emit_headers(&packet, &mut self.copied)];
+        let (headers, payload) = (&self.copied[start..], packet.payload);
+        let len = headers.len() + payload.len() + trailer.len();
         if !self
             .trains
             .last()
@@ -78,7 +79,7 @@ impl Outbox {
         }
         let last = self.trains.len() - 1;
         let train = &mut self.trains[last];
-        let icrc = icrc::compute(path, train.segments as u16, &[headers, &payload, padding]);
+        link.seal(path, train.segments as u16, [headers, &payload], trailer);
 
         // One packet's trailer and the next one's headers make a single part.
         if train.segments > 0
@@ -95,8 +96,7 @@ impl Outbox {
             ]);
             start = self.copied.len();
         }
-        self.copied.extend_from_slice(padding);
-        self.copied.extend_from_slice(&icrc.to_le_bytes());
+        self.copied.extend_from_slice(trailer);
         self.parts.push(Part::Copied(start..self.copied.len()));
         train.parts.end = self.parts.len();
         train.segments += 1;
@@ -204,6 +204,7 @@ mod tests {
     use super::*;
     use crate::ib::packet::{Operation, Position};
     use crate::ib::{Psn, Qpn};
+    use crate::roce::icrc;
     use crate::work::{Key, Segment};
 
     #[test]
@@ -224,6 +225,7 @@ mod tests {
             let (dest_qp, psn) = (Qpn::new(2), Psn::new(n));
             outbox.push(
                 &path,
+                Link::Roce,
                 Packet {
                     dest_qp,
                     psn,

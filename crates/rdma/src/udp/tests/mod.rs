@@ -1,3 +1,2 @@
 mod buffers;
-mod capture;
 mod peer;

@@ -1,0 +1,28 @@
+//! InfiniBand transport packets in UDP datagrams, from an ordinary socket.
+//!
+//! An [endpoint](endpoint) is one socket and the connections on it, behind one lock. Its
+//! [driver](driver) task does the I/O; a [handle](handle) only queues work and takes completions.
+//! A listener has one endpoint for each loop, all on one port, and the kernel steers each packet
+//! to the right one by its destination queue pair. A client has an endpoint to itself, unless its
+//! server is not flitfs (see [connect](mod@connect)).
+//!
+//! What surrounds a packet in its datagram is the business of the endpoint's [framing](framing).
+
+mod connect;
+mod driver;
+mod endpoint;
+mod entry;
+mod framing;
+mod handle;
+mod listen;
+mod outbox;
+mod rewritten;
+mod share;
+mod socket;
+mod sys;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use connect::connect;
+pub(crate) use framing::Framing;
+pub(crate) use listen::listen;
