@@ -1,4 +1,4 @@
-//! Wire types of NFSv3, MOUNT and rpcbind. Nothing here does I/O.
+//! Wire types of NFSv3, NFSv4, MOUNT and rpcbind. Nothing here does I/O.
 //!
 //! A procedure is the type of its arguments, and [`Request`] gives that type its number and its
 //! results. Names borrow from the message that they were decoded from.
@@ -15,9 +15,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod handle;
 pub mod mount;
 mod request;
 pub mod rpcbind;
+mod status;
 pub mod v3;
+pub mod v4;
 
+pub use handle::Handle;
 pub use request::{Outcome, Request};

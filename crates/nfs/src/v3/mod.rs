@@ -7,7 +7,6 @@ mod attributes;
 mod directory;
 mod file;
 mod file_system;
-mod handle;
 mod status;
 
 use flitfs_xdr::{Decode, Encode};
@@ -16,10 +15,12 @@ pub use attributes::*;
 pub use directory::*;
 pub use file::*;
 pub use file_system::*;
-pub use handle::Handle;
 pub use status::Status;
 
 use crate::{Outcome, Request};
+
+/// A file handle (`nfs_fh3`).
+pub type Handle = crate::Handle<64>;
 
 /// The RPC program number.
 pub const PROGRAM: u32 = 100_003;

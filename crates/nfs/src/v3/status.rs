@@ -1,72 +1,7 @@
-use std::fmt;
-use std::io::ErrorKind;
-use std::num::NonZeroU32;
-
-/// Why a procedure failed: an `nfsstat3` or `mountstat3` other than OK, known to us or not.
-#[derive(Clone, Copy, Eq, Hash, PartialEq)]
-pub struct Status(NonZeroU32);
-
-impl Status {
-    /// The failure with this code, or `None` for success.
-    pub const fn new(code: u32) -> Option<Self> {
-        match NonZeroU32::new(code) {
-            Some(code) => Some(Self(code)),
-            None => None,
-        }
-    }
-
-    /// The value on the wire.
-    pub const fn code(self) -> u32 {
-        self.0.get()
-    }
-
-    /// The nearest kind of local error.
-    pub fn kind(self) -> ErrorKind {
-        self.describe()
-            .map_or(ErrorKind::Other, |(_, kind, _)| kind)
-    }
-}
-
-impl fmt::Debug for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.describe() {
-            Some((name, ..)) => write!(f, "NFS3ERR_{name}"),
-            None => write!(f, "Status({})", self.0),
-        }
-    }
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.describe() {
-            Some((.., words)) => f.write_str(words),
-            None => write!(f, "unknown NFS error {}", self.0),
-        }
-    }
-}
-
-impl std::error::Error for Status {}
-
-macro_rules! statuses {
-    ($($name:ident = $code:literal, $kind:ident, $words:literal;)*) => {
-        impl Status {
-            $(
-                #[doc = concat!("`NFS3ERR_", stringify!($name), "`: ", $words, ".")]
-                pub const $name: Self = Self::new($code).unwrap();
-            )*
-
-            fn describe(self) -> Option<(&'static str, ErrorKind, &'static str)> {
-                match self {
-                    $(Self::$name => Some((stringify!($name), ErrorKind::$kind, $words)),)*
-                    _ => None,
-                }
-            }
-        }
-    };
-}
-
 // RFC 1813 §2.6.
-statuses! {
+crate::status::statuses! {
+    /// Why a procedure failed: an `nfsstat3` or `mountstat3` other than OK, known to us or not.
+    "NFS3ERR_";
     PERM = 1, PermissionDenied, "operation not permitted";
     NOENT = 2, NotFound, "no such file or directory";
     IO = 5, Other, "input/output error on the server";

@@ -2,23 +2,23 @@ use std::fmt;
 
 use flitfs_xdr::{Decode, Decoder, Encode, Error, Message};
 
-/// A server's opaque name for a file (`nfs_fh3`), held inline.
+/// A server's opaque name for a file, of up to `N` bytes, held inline.
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
-pub struct Handle {
+pub struct Handle<const N: usize> {
     len: u8,
     /// Zero past `len`, so that the derived comparisons hold.
-    bytes: [u8; Self::BYTES_MAX],
+    bytes: [u8; N],
 }
 
-impl Handle {
-    /// The longest handle (`NFS3_FHSIZE`).
-    pub const BYTES_MAX: usize = 64;
+impl<const N: usize> Handle<N> {
+    /// The longest handle.
+    pub const BYTES_MAX: usize = N;
 
     /// A handle of these bytes, unless there are too many.
     pub fn new(bytes: &[u8]) -> Option<Self> {
         let mut handle = Self {
             len: bytes.len() as u8,
-            bytes: [0; Self::BYTES_MAX],
+            bytes: [0; N],
         };
         handle.bytes.get_mut(..bytes.len())?.copy_from_slice(bytes);
         Some(handle)
@@ -30,7 +30,7 @@ impl Handle {
     }
 }
 
-impl fmt::Debug for Handle {
+impl<const N: usize> fmt::Debug for Handle<N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.as_bytes()
             .iter()
@@ -38,13 +38,13 @@ impl fmt::Debug for Handle {
     }
 }
 
-impl Encode for Handle {
+impl<const N: usize> Encode for Handle<N> {
     fn encode(&self, message: &mut Message) {
         message.put(self.as_bytes());
     }
 }
 
-impl Decode<'_> for Handle {
+impl<const N: usize> Decode<'_> for Handle<N> {
     fn decode(decoder: &mut Decoder<'_>) -> Result<Self, Error> {
         let bytes: &[u8] = decoder.decode()?;
         Self::new(bytes).ok_or(Error::TooLong {
