@@ -140,6 +140,9 @@ pub enum Status {
     /// An RDMA Read was posted, but the peer takes none.
     #[error("the peer does not allow RDMA Reads")]
     ReadsNotOffered,
+    /// Work was posted that this kind of connection cannot do.
+    #[error("this kind of connection does not support the operation")]
+    Unsupported,
     /// The peer's Send was longer than [`Config::receive_bytes`](crate::Config::receive_bytes).
     #[error("the peer sent a message longer than the receive buffer")]
     ReceiveTooLong,

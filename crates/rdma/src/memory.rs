@@ -9,7 +9,7 @@ use bytes::Bytes;
 use crate::error::{Error, Status};
 use crate::pool::Buffer;
 use crate::random;
-use crate::work::{Key, Memory, Segment};
+use crate::work::{Atomic, Key, Memory, Segment};
 
 /// Exposed regions by key. The table owns their memory, so a revoked region cannot be touched.
 #[derive(Default)]
@@ -52,11 +52,14 @@ impl MemoryTable {
     /// Forgets a region, and gives its memory back if it was writable, as far as it was written.
     pub(crate) fn revoke(&mut self, key: Key) -> Option<Buffer> {
         let region = self.regions.remove(&key)?;
-        let Memory::Writable(mut buffer) = region.memory else {
-            return None;
-        };
-        buffer.truncate(region.written);
-        Some(buffer)
+        match region.memory {
+            Memory::Readable(_) => None,
+            Memory::Writable(mut buffer) => {
+                buffer.truncate(region.written);
+                Some(buffer)
+            }
+            Memory::Atomic(buffer) => Some(buffer),
+        }
     }
 
     /// Ends the peer's access at its own wish. Fails if it had none.
@@ -74,7 +77,7 @@ impl MemoryTable {
         let region = self.regions.get(&segment.key).filter(|r| !r.invalidated);
         match &region.ok_or(Denied::Key)?.memory {
             Memory::Readable(data) => Ok(data.slice(range(segment, data.len())?)),
-            Memory::Writable(_) => Err(Denied::Rights),
+            Memory::Writable(_) | Memory::Atomic(_) => Err(Denied::Rights),
         }
     }
 
@@ -96,6 +99,20 @@ impl MemoryTable {
         buffer[start..][..data.len()].copy_from_slice(data);
         region.written = region.written.max(start + data.len());
         Ok(())
+    }
+
+    /// Applies `atomic` to the number at `addr`, and returns what that was before.
+    pub(crate) fn apply(&mut self, key: Key, addr: u64, atomic: Atomic) -> Result<u64, Denied> {
+        let region = self.regions.get_mut(&key).filter(|r| !r.invalidated);
+        let Memory::Atomic(buffer) = &mut region.ok_or(Denied::Key)?.memory else {
+            return Err(Denied::Rights);
+        };
+        let len = Atomic::BYTES;
+        let start = range(Segment { key, len, addr }, buffer.len())?.start;
+        let number = buffer[start..].first_chunk_mut().ok_or(Denied::Bounds)?;
+        let original = u64::from_ne_bytes(*number);
+        *number = atomic.apply(original).to_ne_bytes();
+        Ok(original)
     }
 }
 

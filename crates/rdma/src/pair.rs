@@ -8,7 +8,6 @@ use std::time::Instant;
 use crate::config::Config;
 use crate::connection::{Channel, Connection};
 use crate::error::{Error, Status};
-use crate::ib::packet::Packet;
 use crate::ib::rc::{Attributes, QueuePair};
 use crate::ib::{Mtu, Psn, Qpn};
 use crate::lock;
@@ -84,27 +83,9 @@ impl Link {
 }
 
 fn carry(from: &mut QueuePair, to: &mut QueuePair, now: Instant) -> bool {
-    let Some(Packet {
-        dest_qp,
-        psn,
-        ack_request,
-        operation,
-        payload,
-    }) = from.poll_transmit(now)
-    else {
-        return false;
-    };
-    to.handle_packet(
-        &Packet {
-            dest_qp,
-            psn,
-            ack_request,
-            operation,
-            payload: &payload,
-        },
-        now,
-    );
-    true
+    from.poll_transmit(now)
+        .map(|packet| to.handle_packet(&packet.borrowed(), now))
+        .is_some()
 }
 
 struct End {

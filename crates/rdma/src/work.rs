@@ -50,6 +50,7 @@ impl Segment {
 
 /// Something that finished on a connection.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Completion {
     /// The peer sent a message. Every RDMA Write that it posted earlier has been placed.
     Received {
@@ -57,6 +58,20 @@ pub enum Completion {
         data: Bytes,
         /// The key that the peer invalidated with it. The region still has to be revoked.
         invalidated: Option<Key>,
+    },
+    /// The peer sent a message with immediate data. It is ordered as any other message.
+    ReceivedImmediate {
+        /// The message.
+        data: Bytes,
+        /// The immediate data.
+        immediate: u32,
+    },
+    /// The peer's RDMA Write with immediate data has been placed. It is ordered as a message.
+    Written {
+        /// How many bytes it wrote.
+        len: u32,
+        /// The immediate data.
+        immediate: u32,
     },
     /// A Send's memory is free, and that of every earlier RDMA Write. On iWARP this means that TCP
     /// has taken the bytes, and elsewhere that the peer has acknowledged them.
@@ -71,6 +86,13 @@ pub enum Completion {
         /// The posted buffer, with the parts filled in.
         buffer: Buffer,
     },
+    /// The peer has carried out an atomic operation, exactly once.
+    Atomic {
+        /// As posted.
+        id: u64,
+        /// The value before the operation.
+        original: u64,
+    },
     /// The peer can no longer reach a region.
     Revoked {
         /// As posted.
@@ -81,7 +103,38 @@ pub enum Completion {
     },
 }
 
+impl Completion {
+    /// Whether it took up one of the receives that the connection keeps posted.
+    pub(crate) fn used_receive(&self) -> bool {
+        matches!(
+            self,
+            Self::Received { .. } | Self::ReceivedImmediate { .. } | Self::Written { .. }
+        )
+    }
+}
+
+/// An operation on an aligned 64-bit number, in the byte order of the host that has it.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Atomic {
+    CompareSwap { compare: u64, swap: u64 },
+    FetchAdd(u64),
+}
+
+impl Atomic {
+    pub(crate) const BYTES: u32 = 8;
+
+    /// What it makes of `original`.
+    pub(crate) fn apply(self, original: u64) -> u64 {
+        match self {
+            Self::CompareSwap { compare, swap } if compare == original => swap,
+            Self::CompareSwap { .. } => original,
+            Self::FetchAdd(addend) => original.wrapping_add(addend),
+        }
+    }
+}
+
 /// A work request.
+#[allow(dead_code)]
 #[derive(Debug)]
 pub(crate) enum Work {
     Send {
@@ -93,6 +146,24 @@ pub(crate) enum Work {
         data: Bytes,
         to: Segment,
     },
+    SendImmediate {
+        id: u64,
+        data: Bytes,
+        immediate: u32,
+    },
+    /// Unlike a plain Write, it ends in [`Completion::Sent`].
+    WriteImmediate {
+        id: u64,
+        data: Bytes,
+        to: Segment,
+        immediate: u32,
+    },
+    /// On the first eight bytes of `target`.
+    Atomic {
+        id: u64,
+        target: Segment,
+        atomic: Atomic,
+    },
     Read {
         id: u64,
         into: Buffer,
@@ -102,6 +173,21 @@ pub(crate) enum Work {
         id: u64,
         key: Key,
     },
+}
+
+impl Work {
+    /// The ID in its completion. A plain Write has none.
+    pub(crate) fn id(&self) -> Option<u64> {
+        match *self {
+            Self::Write { .. } => None,
+            Self::Send { id, .. }
+            | Self::SendImmediate { id, .. }
+            | Self::WriteImmediate { id, .. }
+            | Self::Atomic { id, .. }
+            | Self::Read { id, .. }
+            | Self::Revoke { id, .. } => Some(id),
+        }
+    }
 }
 
 /// The length of a Send or Write that has `room` bytes to go to.
@@ -131,6 +217,9 @@ pub(crate) fn check_parts(into: &[u8], parts: &[(usize, Segment)]) -> Result<(),
 pub(crate) enum Memory {
     Readable(Bytes),
     Writable(Buffer),
+    /// For atomics, which see what it holds.
+    #[allow(dead_code)]
+    Atomic(Buffer),
 }
 
 impl Deref for Memory {
@@ -139,7 +228,7 @@ impl Deref for Memory {
     fn deref(&self) -> &[u8] {
         match self {
             Self::Readable(bytes) => bytes,
-            Self::Writable(buffer) => buffer,
+            Self::Writable(buffer) | Self::Atomic(buffer) => buffer,
         }
     }
 }

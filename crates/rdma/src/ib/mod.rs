@@ -4,6 +4,7 @@
 //! through `poll_*`. The same code therefore runs on sockets and on a simulated link.
 
 pub(crate) mod cm;
+pub(crate) mod message;
 pub(crate) mod packet;
 pub(crate) mod rc;
 #[cfg(test)]

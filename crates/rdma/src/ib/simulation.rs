@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::packet::{Operation, Packet};
+use bytes::Bytes;
+
+use super::packet::{Format, Operation, Packet};
 
 /// A state machine at one end of the link.
 pub(super) trait Node {
-    /// Appends the next packet, if there is one.
-    fn transmit(&mut self, out: &mut Vec<u8>, now: Instant);
+    fn transmit(&mut self, now: Instant) -> Option<Packet<Bytes>>;
     fn receive(&mut self, packet: &Packet<&[u8]>, now: Instant);
     fn expire(&mut self, now: Instant);
     fn deadline(&self) -> Option<Instant>;
@@ -17,6 +18,7 @@ pub(super) trait Node {
 pub(super) struct Simulation<N> {
     pub(super) nodes: [N; 2],
     pub(super) now: Instant,
+    pub(super) format: Format,
     /// The chance that a packet is lost; also that it is duplicated; also that a copy is held up.
     pub(super) fault_rate: f64,
     /// Loses the packets for which it says so, given their sender and how many it sent before.
@@ -34,6 +36,7 @@ impl<N: Node> Simulation<N> {
         Self {
             nodes,
             now,
+            format: Format::Roce,
             fault_rate: 0.0,
             lose: Box::new(|_, _| false),
             sent: Default::default(),
@@ -63,19 +66,16 @@ impl<N: Node> Simulation<N> {
             if arrival.is_some_and(|arrival| arrival <= self.now)
                 && let Some((_, (to, bytes))) = self.in_flight.pop_first()
             {
-                self.nodes[to].receive(&Packet::parse(&bytes).unwrap(), self.now);
+                self.nodes[to].receive(&Packet::parse(&bytes, self.format).unwrap(), self.now);
             }
             self.nodes.iter_mut().for_each(|node| node.expire(self.now));
         }
     }
 
     fn transmit(&mut self, from: usize) {
-        loop {
+        while let Some(packet) = self.nodes[from].transmit(self.now) {
             let mut bytes = Vec::new();
-            self.nodes[from].transmit(&mut bytes, self.now);
-            let Some(packet) = Packet::parse(&bytes) else {
-                return assert!(bytes.is_empty());
-            };
+            packet.emit(self.format, &mut bytes);
             let is_lost = (self.lose)(from, self.sent[from].len()) || self.is_faulty();
             self.sent[from].push((packet.operation, packet.psn.value()));
             let copies = if is_lost {

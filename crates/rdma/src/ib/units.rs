@@ -2,28 +2,54 @@
 
 use std::ops::Add;
 
-/// A 24-bit packet sequence number. It wraps, so it has a distance and no order.
-#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
-pub(crate) struct Psn(u32);
+/// A packet sequence number, of 24 bits or of Omni-Path's 31. It wraps, so it has a distance and no
+/// order.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) struct Psn {
+    number: u32,
+    spare_bits: u32,
+}
 
 impl Psn {
-    const SPARE_BITS: u32 = 8;
-
+    /// Of 24 bits.
     pub(crate) fn new(number: u32) -> Self {
-        Self(number & (u32::MAX >> Self::SPARE_BITS))
+        Self::masked(number, 8)
+    }
+
+    /// Of 31 bits.
+    pub(crate) fn wide(number: u32) -> Self {
+        Self::masked(number, 1)
+    }
+
+    /// The same number, in a sequence that wraps at 31 bits.
+    #[allow(dead_code)]
+    pub(crate) fn widened(self) -> Self {
+        Self::wide(self.number)
+    }
+
+    fn masked(number: u32, spare_bits: u32) -> Self {
+        let number = number & (u32::MAX >> spare_bits);
+        Self { number, spare_bits }
     }
 
     pub(crate) fn value(self) -> u32 {
-        self.0
+        self.number
     }
 
     pub(crate) fn previous(self) -> Self {
-        Self::new(self.0.wrapping_sub(1))
+        Self::masked(self.number.wrapping_sub(1), self.spare_bits)
     }
 
     /// How many packets `self` is ahead of `other`; negative when it is behind.
     pub(crate) fn ahead_of(self, other: Self) -> i32 {
-        (self.0.wrapping_sub(other.0) << Self::SPARE_BITS).cast_signed() >> Self::SPARE_BITS
+        let spare_bits = other.spare_bits;
+        (self.number.wrapping_sub(other.number) << spare_bits).cast_signed() >> spare_bits
+    }
+}
+
+impl Default for Psn {
+    fn default() -> Self {
+        Self::new(0)
     }
 }
 
@@ -31,7 +57,7 @@ impl Add<u64> for Psn {
     type Output = Self;
 
     fn add(self, packets: u64) -> Self {
-        Self::new(self.0.wrapping_add(packets as u32))
+        Self::masked(self.number.wrapping_add(packets as u32), self.spare_bits)
     }
 }
 
@@ -58,20 +84,35 @@ impl Qpn {
     }
 }
 
-/// A path MTU: the payload of a full packet, a power of two from 256 to 4096 bytes.
+/// A path MTU: the payload of a full packet, a power of two from 256 to 8192 bytes.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) struct Mtu(u8);
 
 impl Mtu {
+    /// InfiniBand's and RoCE's largest.
     pub(crate) const MAX: Self = Self(5);
+    pub(crate) const OPA_MAX: Self = Self(6);
 
     pub(crate) fn from_code(code: u8) -> Option<Self> {
         (1..=Self::MAX.0).contains(&code).then_some(Self(code))
     }
 
-    /// The largest that is at most `bytes`.
+    /// Code 7 is 10240 bytes, of which a connection uses 8192.
+    #[allow(dead_code)]
+    pub(crate) fn from_opa_code(code: u8) -> Option<Self> {
+        (1..=7)
+            .contains(&code)
+            .then_some(Self(code).min(Self::OPA_MAX))
+    }
+
+    /// RoCE's largest that is at most `bytes`.
     pub(crate) fn within(bytes: usize) -> Option<Self> {
-        (1..=Self::MAX.0)
+        Self::within_opa(bytes).map(|mtu| mtu.min(Self::MAX))
+    }
+
+    /// Omni-Path's largest that is at most `bytes`.
+    pub(crate) fn within_opa(bytes: usize) -> Option<Self> {
+        (1..=Self::OPA_MAX.0)
             .map(Self)
             .rfind(|mtu| mtu.bytes() <= bytes)
     }
@@ -101,6 +142,10 @@ mod tests {
         assert_eq!(Psn::new(0).previous(), last);
         assert_eq!((last + 3).ahead_of(last), 3);
         assert_eq!(last.ahead_of(last + 3), -3);
+        assert_eq!((last.widened() + 3).value(), 0x100_0002);
+        let last = Psn::wide(u32::MAX);
+        assert_eq!((last.value(), last + 3), (0x7FFF_FFFF, Psn::wide(2)));
+        assert_eq!((last + (1 << 29)).ahead_of(last), 1 << 29);
     }
 
     #[test]

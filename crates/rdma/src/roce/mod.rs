@@ -7,7 +7,7 @@ pub mod wire;
 
 use self::wire::WireError;
 use crate::addr::Path;
-use crate::ib::packet::{BTH_BYTES, Packet};
+use crate::ib::packet::{BTH_BYTES, Format, Packet};
 
 /// `segment` is the datagram's place among those that arrived as one.
 pub(crate) fn parse<'a>(
@@ -22,13 +22,13 @@ pub(crate) fn parse<'a>(
     if !icrc::verify(path, segment, bytes, u32::from_le_bytes(*icrc)) {
         return Err(WireError::BadIcrc);
     }
-    Packet::parse(bytes).ok_or(WireError::Malformed)
+    Packet::parse(bytes, Format::Roce).ok_or(WireError::Malformed)
 }
 
 /// The packet in a datagram, whatever its ICRC says.
 pub(crate) fn parse_unchecked(datagram: &[u8]) -> Option<Packet<&[u8]>> {
     let (bytes, _) = datagram.split_last_chunk::<{ icrc::BYTES }>()?;
-    Packet::parse(bytes)
+    Packet::parse(bytes, Format::Roce)
 }
 
 /// What Linux sets aside for headers, IP's included, when it picks a path MTU.

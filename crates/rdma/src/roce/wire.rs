@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use crate::addr::Path;
-use crate::ib::packet::Operation;
+use crate::ib::packet::{Notice, Operation};
 use crate::work::{Key, Segment};
 
 /// One packet of a reliable connection, or of connection management.
@@ -51,13 +51,13 @@ pub fn parse(
         datagram,
     )?;
     let (reth, invalidate) = match packet.operation {
-        Operation::Send(_, key) => (None, key),
-        Operation::Write(_, target) => (target, None),
+        Operation::Send(_, Some(Notice::Invalidate(key))) => (None, Some(key)),
+        Operation::Write(_, target, _) => (target, None),
         Operation::ReadRequest(source) => (Some(source), None),
         _ => (None, None),
     };
     Ok(Packet {
-        opcode: packet.operation.opcode(),
+        opcode: packet.opcode(),
         dest_qp: packet.dest_qp.value(),
         psn: packet.psn.value(),
         reth,

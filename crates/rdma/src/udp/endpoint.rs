@@ -282,13 +282,7 @@ impl Endpoint {
             }
         } else if packet.ack_request && !self.outbox.is_full() {
             let (dest_qp, psn, payload) = (packet.dest_qp, packet.psn, Bytes::new());
-            let reset = Packet {
-                dest_qp,
-                psn,
-                ack_request: false,
-                operation: RESET,
-                payload,
-            };
+            let reset = Packet::new(dest_qp, psn, RESET, payload);
             self.outbox.push(&path.reversed(), link, reset);
         }
     }

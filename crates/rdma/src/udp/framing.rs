@@ -5,7 +5,7 @@ use bytes::Bytes;
 use crate::addr::Path;
 use crate::config::Config;
 use crate::ib::Mtu;
-use crate::ib::packet::Packet;
+use crate::ib::packet::{Format, Packet};
 use crate::roce::wire::WireError;
 use crate::roce::{self, icrc};
 
@@ -62,8 +62,8 @@ impl Link {
     pub(super) fn emit_headers(self, packet: &Packet<Bytes>, out: &mut Vec<u8>) -> usize {
         match self {
             Self::Roce => {
-                packet.emit_headers(out);
-                packet.padding().len() + icrc::BYTES
+                packet.emit_headers(Format::Roce, out);
+                packet.padding(Format::Roce).len() + icrc::BYTES
             }
         }
     }

@@ -221,18 +221,12 @@ mod tests {
                 len: 34 * 4096,
                 addr: 0,
             });
-            let operation = Operation::Write(Position::new(n == 0, n == 33), target);
+            let operation = Operation::Write(Position::new(n == 0, n == 33), target, None);
             let (dest_qp, psn) = (Qpn::new(2), Psn::new(n));
             outbox.push(
                 &path,
                 Link::Roce,
-                Packet {
-                    dest_qp,
-                    psn,
-                    ack_request: false,
-                    operation,
-                    payload: Bytes::from_static(&[7; 4096]),
-                },
+                Packet::new(dest_qp, psn, operation, Bytes::from_static(&[7; 4096])),
             );
         }
         let mut counts = Vec::new();

@@ -13,7 +13,7 @@ use super::exposure::Exposure;
 use super::ffi::{CmEventKind, Event, Loan};
 use super::link::Link;
 use super::transfers::Transfer;
-use crate::error::Error;
+use crate::error::{Error, Status};
 use crate::pool::Buffer;
 use crate::work::{Completion, Memory, Segment, Work, check_parts};
 
@@ -78,6 +78,9 @@ impl Engine {
             Work::Write { data, .. } if data.is_empty() => {}
             Work::Write { data, to } => self.waiting.push_back(Transfer::Write { data, to }),
             Work::Read { id, into, parts } => self.post_read(id, into, parts),
+            Work::SendImmediate { .. } | Work::WriteImmediate { .. } | Work::Atomic { .. } => {
+                self.end(Error::Failed(Status::Unsupported))
+            }
         }
         wake(&mut self.driver);
     }
@@ -96,6 +99,9 @@ impl Engine {
     }
 
     pub(super) fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
+        if let Memory::Atomic(_) = memory {
+            return Err(Error::Failed(Status::Unsupported));
+        }
         let Some(link) = &mut self.link else {
             return Err(self.failure());
         };

@@ -264,6 +264,10 @@ impl Requester for RdmaRequester {
                 Completion::Received { data, .. } => self.take_send(&data),
                 Completion::Revoked { id, buffer } => self.take_revoked(id as u32, buffer),
                 Completion::Sent { .. } | Completion::Read { .. } => None,
+                // RPC-over-RDMA has no use for immediate data.
+                _ => Err(flitfs_rdma::Error::Failed(
+                    flitfs_rdma::Status::InvalidRequest,
+                ))?,
             };
             if let Some(answer) = xid.and_then(|xid| self.finish(xid)) {
                 return Poll::Ready(Ok(answer));

@@ -89,6 +89,12 @@ impl RdmaResponder {
                 }
                 Completion::Sent { id: bytes } => self.unacknowledged_bytes -= bytes as usize,
                 Completion::Revoked { .. } => unreachable!("a responder exposes nothing"),
+                // RPC-over-RDMA has no use for immediate data.
+                _ => {
+                    return Err(
+                        flitfs_rdma::Error::Failed(flitfs_rdma::Status::InvalidRequest).into(),
+                    );
+                }
             }
         }
         Ok(any)

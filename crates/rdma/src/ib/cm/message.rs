@@ -163,13 +163,13 @@ impl Message {
         mad[8..16].copy_from_slice(&self.transaction.to_be_bytes());
         mad[16..18].copy_from_slice(&attribute.to_be_bytes());
         mad[HEADER_BYTES..].copy_from_slice(&data.0);
-        Packet {
-            dest_qp: Qpn::MANAGEMENT,
-            psn: Psn::default(),
-            ack_request: false,
-            operation: Operation::Management,
-            payload: Bytes::copy_from_slice(&mad),
-        }
+        let payload = Bytes::copy_from_slice(&mad);
+        Packet::new(
+            Qpn::MANAGEMENT,
+            Psn::default(),
+            Operation::Management,
+            payload,
+        )
     }
 }
 

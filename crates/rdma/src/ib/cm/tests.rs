@@ -4,15 +4,9 @@ use crate::ib::simulation::{Node, Simulation};
 
 /// Does for one connection what an endpoint does, and accepts at once.
 impl Node for Managed {
-    fn transmit(&mut self, out: &mut Vec<u8>, now: Instant) {
-        if self
-            .poll_transmit(now)
-            .inspect(|packet| packet.emit(out))
-            .is_none()
-        {
-            self.poll_message(now)
-                .inspect(|message| message.packet().emit(out));
-        }
+    fn transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
+        self.poll_transmit(now)
+            .or_else(|| self.poll_message(now).map(|message| message.packet()))
     }
 
     fn receive(&mut self, packet: &Packet<&[u8]>, now: Instant) {

@@ -4,6 +4,7 @@
 //! packets and repeats them until they are acknowledged; the [responder](responder) carries out
 //! the peer's packets strictly in order. An error in either half ends both.
 
+mod answers;
 mod pace;
 mod recovery;
 mod requester;
@@ -21,8 +22,9 @@ use self::pace::Pace;
 pub(crate) use self::requester::PEER_WINDOW_ASSUMED;
 use self::requester::Requester;
 use self::responder::Responder;
-use super::packet::Packet;
+use super::packet::{Packet, Service};
 use super::{Mtu, Psn, Qpn};
+use crate::counters::Counters;
 use crate::error::{Error, Status};
 use crate::memory::MemoryTable;
 use crate::pool::Pool;
@@ -35,7 +37,7 @@ pub(crate) struct Attributes {
     pub(crate) mtu: Mtu,
     pub(crate) send_psn: Psn,
     pub(crate) receive_psn: Psn,
-    /// How many RDMA Read requests we may have outstanding.
+    /// How many RDMA Read requests and atomics we may have outstanding.
     pub(crate) initiator_depth: u8,
     /// How many the peer may.
     pub(crate) responder_resources: u8,
@@ -96,31 +98,17 @@ impl QueuePair {
     }
 
     pub(crate) fn post(&mut self, work: Work) {
-        let (id, outcome) = match work {
-            // Even after an error: the caller may have yet to take the message that a region
-            // served.
-            Work::Revoke { id, key } => {
-                let buffer = self.memory.revoke(key);
-                return self
-                    .completions
-                    .push_back(Completion::Revoked { id, buffer });
-            }
-            Work::Send { id, .. } | Work::Read { id, .. } if self.error.is_some() => {
-                (Some(id), Err(Status::Flushed))
-            }
-            Work::Write { .. } if self.error.is_some() => (None, Err(Status::Flushed)),
-            Work::Send {
-                id,
-                data,
-                invalidate,
-            } => (
-                Some(id),
-                self.requester.queue.push_send(id, data, invalidate),
-            ),
-            Work::Write { data, to } => (None, self.requester.queue.push_write(data, to)),
-            Work::Read { id, into, parts } => {
-                (Some(id), self.requester.post_read(id, into, &parts))
-            }
+        // Even after an error: the caller may have yet to take the message that a region served.
+        if let Work::Revoke { id, key } = work {
+            let buffer = self.memory.revoke(key);
+            return self
+                .completions
+                .push_back(Completion::Revoked { id, buffer });
+        }
+        let id = work.id();
+        let outcome = match self.error {
+            Some(_) => Err(Status::Flushed),
+            None => self.requester.post(work),
         };
         if let Err(status) = outcome {
             self.fail(status, Status::Flushed);
@@ -130,6 +118,10 @@ impl QueuePair {
 
     pub(crate) fn handle_packet(&mut self, packet: &Packet<&[u8]>, now: Instant) {
         if self.error.is_some() {
+            return;
+        }
+        if packet.service != Service::Reliable {
+            self.responder.counters.drops += 1;
             return;
         }
         let done = &mut self.completions;
@@ -162,8 +154,8 @@ impl QueuePair {
             self.fail(status, Status::Flushed);
         }
         // An ACK that passed a Read response would tell the peer that the response was lost.
-        if self.responder.is_reading() {
-            return self.poll_while_reading(now);
+        if self.responder.is_answering() {
+            return self.poll_while_answering(now);
         }
         // An ACK is the shortest packet, and a link can send a shorter one at the end of a run of
         // equal ones for nothing. So it lets a few requests go first.
@@ -178,7 +170,7 @@ impl QueuePair {
         self.responder.poll_acknowledgement()
     }
 
-    fn poll_while_reading(&mut self, now: Instant) -> Option<Packet<Bytes>> {
+    fn poll_while_answering(&mut self, now: Instant) -> Option<Packet<Bytes>> {
         if let Some(pace) = &mut self.pace {
             let is_open = pace.is_open(&self.requester);
             if !is_open || pace.has_marker_to_send(&self.requester) {
@@ -189,7 +181,7 @@ impl QueuePair {
             }
             pace.count(&mut self.requester);
         }
-        self.responder.poll_read_response(&self.memory)
+        self.responder.poll_answer(&self.memory)
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
@@ -201,8 +193,8 @@ impl QueuePair {
         let Some(completion) = self.completions.pop_front() else {
             return self.failures.pop_front().map(Err);
         };
-        if let Completion::Received { .. } = completion {
-            self.responder.post_receive();
+        if completion.used_receive() {
+            self.responder.inbound.post_receive();
         }
         Some(Ok(completion))
     }
@@ -214,6 +206,18 @@ impl QueuePair {
     /// Whether everything posted has been acknowledged.
     pub(crate) fn is_drained(&self) -> bool {
         self.requester.queue.is_empty()
+    }
+
+    #[allow(dead_code)]
+    pub(crate) fn counters(&self) -> Counters {
+        let (requester, responder) = (self.requester.counters, self.responder.counters);
+        Counters {
+            rnr_naks_sent: responder.rnr_naks_sent,
+            drops: requester.drops + responder.drops,
+            tid_write_segments: requester.tid_write_segments + responder.tid_write_segments,
+            tid_read_segments: requester.tid_read_segments + responder.tid_read_segments,
+            ..requester
+        }
     }
 
     /// What moved the queue pair to the error state.

@@ -16,10 +16,11 @@ use bytes::Bytes;
 use super::Attributes;
 use super::recovery::{RoundTrip, WINDOW_MAX, Window};
 use super::send_queue::SendQueue;
+use crate::counters::Counters;
 use crate::error::Status;
-use crate::ib::packet::{Operation, Packet, RnrTimer, Syndrome};
-use crate::pool::Buffer;
-use crate::work::{Completion, Segment};
+use crate::ib::message::Outbound;
+use crate::ib::packet::{Notice, Operation, Packet, RnrTimer, Syndrome};
+use crate::work::{Completion, Work};
 
 pub(super) struct Requester {
     attributes: Attributes,
@@ -52,6 +53,7 @@ pub(super) struct Requester {
     /// not count against the peer.
     waited: Duration,
     rnr_retries: u8,
+    pub(super) counters: Counters,
 }
 
 #[derive(Clone, Copy)]
@@ -84,6 +86,7 @@ impl Requester {
             before_timeout: None,
             waited: Duration::ZERO,
             rnr_retries: 0,
+            counters: Counters::default(),
         }
     }
 
@@ -91,18 +94,37 @@ impl Requester {
         self.receive_window = packets;
     }
 
-    pub(super) fn post_read(
-        &mut self,
-        id: u64,
-        into: Buffer,
-        parts: &[(usize, Segment)],
-    ) -> Result<(), Status> {
-        if self.attributes.initiator_depth == 0 {
-            return Err(Status::ReadsNotOffered);
-        }
-        // A response comes in one burst, which nothing can slow down. Two should fit at a time.
-        let burst = (self.receive_window / 2).clamp(1, READ_PACKETS_MAX);
-        self.queue.push_read(id, into, parts, burst)
+    pub(super) fn post(&mut self, work: Work) -> Result<(), Status> {
+        let id = work.id();
+        let message = match work {
+            Work::Send {
+                data, invalidate, ..
+            } => Outbound::send(data, invalidate.map(Notice::Invalidate)),
+            Work::SendImmediate {
+                data, immediate, ..
+            } => Outbound::send(data, Some(Notice::Immediate(immediate))),
+            Work::WriteImmediate {
+                data,
+                to,
+                immediate,
+                ..
+            } => Outbound::write(data, to, Some(immediate)),
+            Work::Write { data, to } => return self.queue.push_write(data, to),
+            Work::Read { .. } | Work::Atomic { .. } if self.attributes.initiator_depth == 0 => {
+                Err(Status::ReadsNotOffered)
+            }
+            Work::Read { id, into, parts } => {
+                // A response comes in one burst, which nothing can slow down. Two should fit at a
+                // time.
+                let burst = (self.receive_window / 2).clamp(1, READ_PACKETS_MAX);
+                return self.queue.push_read(id, into, &parts, burst);
+            }
+            Work::Atomic { id, target, atomic } => {
+                return self.queue.push_atomic(id, target, atomic);
+            }
+            Work::Revoke { .. } => unreachable!("revoking sends nothing"),
+        };
+        message.map(|message| self.queue.push_message(id, message))
     }
 
     pub(super) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
@@ -111,7 +133,7 @@ impl Requester {
         }
         let (number, is_new) = (self.next, self.next == self.frontier);
         let request = self.queue.find(number)?;
-        let (after, room) = match request.is_read() {
+        let (after, room) = match request.has_response() {
             true => (request.numbers.end, self.receive_window),
             false => (number + 1, self.peer_window),
         };
@@ -122,7 +144,7 @@ impl Requester {
         if after > window_end && awaits_ack {
             return None;
         }
-        if request.is_read() && is_new {
+        if request.has_response() && is_new {
             if self.reads_outstanding == self.attributes.initiator_depth {
                 return None;
             }
@@ -130,8 +152,8 @@ impl Requester {
         }
 
         let (operation, payload) = request.packet(number, self.attributes.mtu);
-        let ack_request = request.is_read()
-            || matches!(operation, Operation::Send(position, _) if position.ends())
+        let ack_request = request.has_response()
+            || request.completes_with(number)
             || after == self.queue.end()
             || (after >= window_end && !awaits_ack)
             || after - self.asked >= window / ACK_REQUESTS_PER_WINDOW;
@@ -144,15 +166,13 @@ impl Requester {
         if let Timer::Off = self.timer {
             self.timer = Timer::Retransmit(now + self.round_trip.timeout());
         }
+        self.counters.retransmits += u64::from(!is_new);
         self.next = after;
         self.frontier = self.frontier.max(after);
         let (dest_qp, psn) = (self.attributes.peer_qp, self.attributes.send_psn + number);
         Some(Packet {
-            dest_qp,
-            psn,
             ack_request,
-            operation,
-            payload,
+            ..Packet::new(dest_qp, psn, operation, payload)
         })
     }
 
@@ -167,10 +187,13 @@ impl Requester {
             .ahead_of(self.attributes.send_psn + self.unacknowledged);
         let number = match u64::try_from(ahead) {
             Ok(ahead) if self.unacknowledged + ahead < self.frontier => self.unacknowledged + ahead,
-            _ => return Ok(()),
+            _ => {
+                self.counters.drops += u64::from(!packet.payload.is_empty());
+                return Ok(());
+            }
         };
         let Operation::Acknowledge(aeth) = packet.operation else {
-            return self.handle_read_response(number, packet.payload, now, done);
+            return self.handle_answer(number, packet, now, done);
         };
         if let Syndrome::Ack(credits) = aeth.syndrome {
             if let Some(count) = credits
@@ -196,19 +219,29 @@ impl Requester {
         }
     }
 
-    /// A response is placed by its PSN alone: after a retry, responders differ on its opcode.
-    fn handle_read_response(
+    /// A Read response is placed by its PSN alone: after a retry, responders differ on its opcode.
+    fn handle_answer(
         &mut self,
         number: u64,
-        payload: &[u8],
+        packet: &Packet<&[u8]>,
         now: Instant,
         done: &mut VecDeque<Completion>,
     ) -> Result<(), Status> {
         self.acknowledge(number, now, done);
-        if self.unacknowledged == number {
-            self.reads_outstanding -= u8::from(self.queue.place(number, payload, done)?);
-            self.advance(number + 1, now);
+        if self.unacknowledged != number {
+            self.counters.drops += 1;
+            return Ok(());
         }
+        let is_finished = match packet.operation {
+            Operation::AtomicAcknowledge(_, original) => {
+                let id = self.queue.finish_atomic()?;
+                done.push_back(Completion::Atomic { id, original });
+                true
+            }
+            _ => self.queue.place(number, packet.payload, done)?,
+        };
+        self.reads_outstanding -= u8::from(is_finished);
+        self.advance(number + 1, now);
         Ok(())
     }
 
@@ -262,6 +295,7 @@ impl Requester {
     }
 
     fn handle_not_ready(&mut self, timer: RnrTimer, now: Instant) -> Result<(), Status> {
+        self.counters.rnr_naks_received += 1;
         if self.is_peer_not_ready() {
             return Ok(());
         }

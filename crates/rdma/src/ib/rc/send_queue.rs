@@ -10,9 +10,10 @@ use bytes::Bytes;
 
 use crate::error::Status;
 use crate::ib::Mtu;
-use crate::ib::packet::{Operation, Position};
+use crate::ib::message::Outbound;
+use crate::ib::packet::Operation;
 use crate::pool::Buffer;
-use crate::work::{Completion, Key, Segment, check_parts, message_len};
+use crate::work::{Atomic, Completion, Segment, check_parts};
 
 pub(super) struct SendQueue {
     mtu: Mtu,
@@ -29,14 +30,12 @@ pub(super) struct Request {
 }
 
 enum Kind {
-    Send {
+    /// A plain Write has no `id`.
+    Message { id: Option<u64>, message: Outbound },
+    Atomic {
         id: u64,
-        data: Bytes,
-        invalidate: Option<Key>,
-    },
-    Write {
-        data: Bytes,
-        to: Segment,
+        target: Segment,
+        atomic: Atomic,
     },
     /// One piece of a posted Read. The last has the `id`.
     Read {
@@ -56,33 +55,24 @@ impl SendQueue {
         }
     }
 
-    pub(super) fn push_send(
-        &mut self,
-        id: u64,
-        data: Bytes,
-        invalidate: Option<Key>,
-    ) -> Result<(), Status> {
-        let len = message_len(&data, u32::MAX)?;
-        self.push(
-            len,
-            Kind::Send {
-                id,
-                data,
-                invalidate,
-            },
-        );
-        Ok(())
+    pub(super) fn push_message(&mut self, id: Option<u64>, message: Outbound) {
+        self.push(message.packets(self.mtu), Kind::Message { id, message });
     }
 
     pub(super) fn push_write(&mut self, data: Bytes, to: Segment) -> Result<(), Status> {
-        let len = message_len(&data, to.len)?;
-        self.push(
-            len,
-            Kind::Write {
-                data,
-                to: Segment { len, ..to },
-            },
-        );
+        Outbound::write(data, to, None).map(|message| self.push_message(None, message))
+    }
+
+    pub(super) fn push_atomic(
+        &mut self,
+        id: u64,
+        target: Segment,
+        atomic: Atomic,
+    ) -> Result<(), Status> {
+        if target.len < Atomic::BYTES {
+            return Err(Status::LocalLength);
+        }
+        self.push(1, Kind::Atomic { id, target, atomic });
         Ok(())
     }
 
@@ -98,7 +88,7 @@ impl SendQueue {
         if parts.iter().all(|(_, part)| part.len == 0) {
             // An empty request, which needs no key, keeps the completion in its place.
             self.push(
-                0,
+                1,
                 Kind::Read {
                     id: None,
                     from: Segment::EMPTY,
@@ -111,7 +101,7 @@ impl SendQueue {
             for done in (0..part.len).step_by(step as usize) {
                 let from = part.skip(done).take(step);
                 self.push(
-                    from.len,
+                    self.mtu.packets(from.len as usize),
                     Kind::Read {
                         id: None,
                         from,
@@ -131,8 +121,8 @@ impl SendQueue {
         Ok(())
     }
 
-    fn push(&mut self, len: u32, kind: Kind) {
-        let numbers = self.end..self.end + self.mtu.packets(len as usize);
+    fn push(&mut self, packets: u64, kind: Kind) {
+        let numbers = self.end..self.end + packets;
         self.end = numbers.end;
         self.requests.push_back(Request { numbers, kind });
     }
@@ -151,19 +141,19 @@ impl SendQueue {
             .get(self.requests.partition_point(|r| r.numbers.end <= number))
     }
 
-    /// Completes the Sends and Writes before packet `number`, stopping at a Read.
-    /// Returns the start of that Read, if there was one before `number`.
+    /// Completes the Sends and Writes before packet `number`, stopping at a Read or an atomic.
+    /// Returns the start of that, if there was one before `number`.
     pub(super) fn retire(&mut self, number: u64, done: &mut VecDeque<Completion>) -> Option<u64> {
         while let Some(request) = self
             .requests
-            .pop_front_if(|r| !r.is_read() && r.numbers.end <= number)
+            .pop_front_if(|r| !r.has_response() && r.numbers.end <= number)
         {
-            if let Kind::Send { id, .. } = request.kind {
+            if let Kind::Message { id: Some(id), .. } = request.kind {
                 done.push_back(Completion::Sent { id });
             }
         }
         let oldest = self.requests.front()?;
-        (oldest.is_read() && oldest.numbers.start < number).then_some(oldest.numbers.start)
+        (oldest.has_response() && oldest.numbers.start < number).then_some(oldest.numbers.start)
     }
 
     /// Places packet `number` of the response to the oldest request. True if that finishes it.
@@ -202,49 +192,51 @@ impl SendQueue {
         Ok(true)
     }
 
+    /// Finishes the oldest request, which must be an atomic, and returns its ID.
+    pub(super) fn finish_atomic(&mut self) -> Result<u64, Status> {
+        let Some(&Kind::Atomic { id, .. }) = self.requests.front().map(|r| &r.kind) else {
+            return Err(Status::BadResponse);
+        };
+        self.requests.pop_front();
+        Ok(id)
+    }
+
     /// Empties the queue, and yields each piece of work's ID. A Write has none.
     pub(super) fn drain(&mut self) -> impl Iterator<Item = Option<u64>> {
         self.destinations.clear();
         self.requests
             .drain(..)
             .filter_map(|request| match request.kind {
-                Kind::Send { id, .. } => Some(Some(id)),
-                Kind::Write { .. } => Some(None),
+                Kind::Message { id, .. } => Some(id),
+                Kind::Atomic { id, .. } => Some(Some(id)),
                 Kind::Read { id, .. } => id.map(Some),
             })
     }
 }
 
 impl Request {
-    pub(super) fn is_read(&self) -> bool {
-        matches!(self.kind, Kind::Read { .. })
+    /// Whether an ACK is not enough to finish it.
+    pub(super) fn has_response(&self) -> bool {
+        !matches!(self.kind, Kind::Message { .. })
+    }
+
+    /// Whether someone waits to hear that the peer has packet `number`.
+    pub(super) fn completes_with(&self, number: u64) -> bool {
+        matches!(self.kind, Kind::Message { id: Some(_), .. }) && number + 1 == self.numbers.end
     }
 
     /// The contents of packet `number`; for a Read, the request for the response from there on.
     pub(super) fn packet(&self, number: u64, mtu: Mtu) -> (Operation, Bytes) {
-        let start = (number - self.numbers.start) as usize * mtu.bytes();
-        let position = Position::new(start == 0, number + 1 == self.numbers.end);
-        let (operation, data) = match &self.kind {
-            Kind::Send {
-                data, invalidate, ..
-            } => (
-                Operation::Send(position, invalidate.filter(|_| position.ends())),
-                data,
-            ),
-            Kind::Write { data, to } => (
-                Operation::Write(position, position.starts().then_some(*to)),
-                data,
-            ),
+        let index = number - self.numbers.start;
+        let operation = match self.kind {
+            Kind::Message { ref message, .. } => return message.packet(index, mtu),
+            Kind::Atomic { target, atomic, .. } => {
+                Operation::Atomic(target.key, target.addr, atomic)
+            }
             Kind::Read { from, .. } => {
-                return (
-                    Operation::ReadRequest(from.skip(start as u32)),
-                    Bytes::new(),
-                );
+                Operation::ReadRequest(from.skip(index as u32 * mtu.bytes() as u32))
             }
         };
-        (
-            operation,
-            data.slice(start..data.len().min(start + mtu.bytes())),
-        )
+        (operation, Bytes::new())
     }
 }

@@ -82,6 +82,9 @@ impl Stream {
             Work::Write { data, to } => self.sender.post_write(data, to),
             Work::Read { id, into, parts } => (self.shared.reads.post(id, into, &parts))
                 .map(|requests| self.sender.post_read_requests(requests)),
+            Work::SendImmediate { .. } | Work::WriteImmediate { .. } | Work::Atomic { .. } => {
+                Err(Status::Unsupported)
+            }
         };
         if let Err(status) = posted {
             self.terminate(Cause::Local(status), &[]);

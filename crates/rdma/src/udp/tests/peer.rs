@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use super::buffers::SMALL_BUFFER_BYTES;
 use crate::addr::Path;
 use crate::ib::cm::message::{Body, Guid, Message, Offer, Rejected, Route};
-use crate::ib::packet::{Operation, Packet, Position};
+use crate::ib::packet::{Format, Operation, Packet, Position};
 use crate::ib::{Mtu, Psn, Qpn};
 use crate::roce::{self, icrc};
 use crate::udp::listen::HALF_OPEN_MAX;
@@ -54,7 +54,7 @@ impl Peer {
 
     async fn send(&self, destination: SocketAddr, packet: Packet<impl AsRef<[u8]>>) {
         let mut bytes = Vec::new();
-        packet.emit(&mut bytes);
+        packet.emit(Format::Roce, &mut bytes);
         let path = Path {
             source: self.0.local_addr().unwrap(),
             destination,
@@ -94,11 +94,8 @@ impl Peer {
         self.send(
             to,
             Packet {
-                dest_qp: offer.qpn,
-                psn: offer.psn,
                 ack_request: true,
-                operation,
-                payload,
+                ..Packet::new(offer.qpn, offer.psn, operation, payload)
             },
         )
         .await;

@@ -22,7 +22,9 @@ impl Loan {
     pub(in crate::verbs) fn new(mut memory: Memory) -> Arc<Self> {
         let start = match &mut memory {
             Memory::Readable(bytes) => bytes.as_ptr().expose_provenance(),
-            Memory::Writable(buffer) => buffer.as_mut_ptr().expose_provenance(),
+            Memory::Writable(buffer) | Memory::Atomic(buffer) => {
+                buffer.as_mut_ptr().expose_provenance()
+            }
         };
         let addresses = start..start + memory.len();
         Arc::new(Self { memory, addresses })
@@ -38,7 +40,7 @@ impl Loan {
 
     pub(in crate::verbs) fn into_buffer(self) -> Option<Buffer> {
         match self.memory {
-            Memory::Writable(buffer) => Some(buffer),
+            Memory::Writable(buffer) | Memory::Atomic(buffer) => Some(buffer),
             Memory::Readable(_) => None,
         }
     }

@@ -57,7 +57,7 @@ fn an_access_needs_the_key_the_bounds_and_the_right() {
                 0,
             ),
             false => (
-                Operation::Write(Only, Some(spoil(&mut qp, writable, readable))),
+                Operation::Write(Only, Some(spoil(&mut qp, writable, readable)), None),
                 8,
             ),
         };
@@ -74,7 +74,7 @@ fn an_empty_access_needs_no_key() {
         len: 0,
         addr: 0,
     };
-    qp.hear(0, Operation::Write(Only, Some(nowhere)), 0);
+    qp.hear(0, Operation::Write(Only, Some(nowhere), None), 0);
     qp.hear(1, Operation::ReadRequest(nowhere), 0);
     assert_eq!(
         qp.say(),
@@ -95,12 +95,12 @@ fn an_empty_access_needs_no_key() {
 fn revoking_stops_an_access_that_is_under_way() {
     let mut qp = queue_pair(attributes());
     let target = qp.writable(2 * MTU);
-    qp.hear(0, Operation::Write(First, Some(target)), MTU);
+    qp.hear(0, Operation::Write(First, Some(target), None), MTU);
     qp.post(Work::Revoke {
         id: 0,
         key: target.key,
     });
-    qp.hear(1, Operation::Write(Last, None), MTU);
+    qp.hear(1, Operation::Write(Last, None, None), MTU);
     assert_refused(&mut qp, 1, Syndrome::AccessError, Status::LocalAccess);
 
     let mut qp = queue_pair(attributes());
@@ -117,7 +117,7 @@ fn revoking_stops_an_access_that_is_under_way() {
 #[test]
 fn a_key_can_be_invalidated_once() {
     let mut qp = queue_pair(attributes());
-    let send = Operation::Send(Only, Some(qp.writable(1).key));
+    let send = Operation::Send(Only, Some(Notice::Invalidate(qp.writable(1).key)));
     qp.hear(0, send, 1);
     qp.hear(1, send, 2);
     assert_refused(&mut qp, 1, Syndrome::AccessError, Status::LocalAccess);
@@ -141,24 +141,24 @@ fn packets_of_a_wrong_length_order_or_kind_are_invalid() {
         |_| {
             vec![
                 (Operation::Send(First, None), MTU),
-                (Operation::Write(Last, None), 1),
+                (Operation::Write(Last, None, None), 1),
             ]
         },
-        |to| vec![(Operation::Write(Only, Some(to.take(4))), 5)],
-        |to| vec![(Operation::Write(Only, Some(to.take(4))), 3)],
+        |to| vec![(Operation::Write(Only, Some(to.take(4)), None), 5)],
+        |to| vec![(Operation::Write(Only, Some(to.take(4)), None), 3)],
         |to| {
             vec![
-                (Operation::Write(First, Some(to)), MTU),
-                (Operation::Write(Middle, None), MTU),
+                (Operation::Write(First, Some(to), None), MTU),
+                (Operation::Write(Middle, None, None), MTU),
             ]
         },
         |to| {
             vec![
-                (Operation::Write(First, Some(to)), MTU),
+                (Operation::Write(First, Some(to), None), MTU),
                 (Operation::ReadRequest(to.take(0)), 0),
             ]
         },
-        |_| vec![(Operation::Unsupported(0x13), 28)],
+        |_| vec![(Operation::Unsupported(0x1C), 28)],
     ];
     for script in scripts {
         let mut qp = queue_pair(attributes());
@@ -286,8 +286,11 @@ fn no_sequence_of_packets_causes_a_panic() {
             };
             let position = Position::new(rng.bool(), rng.bool());
             let operation = match rng.u8(..6) {
-                0 => Operation::Send(position, rng.bool().then_some(segment.key)),
-                1 => Operation::Write(position, position.starts().then_some(segment)),
+                0 => Operation::Send(
+                    position,
+                    rng.bool().then_some(Notice::Invalidate(segment.key)),
+                ),
+                1 => Operation::Write(position, position.starts().then_some(segment), None),
                 2 => Operation::ReadRequest(segment),
                 3 => Operation::ReadResponse(position, None),
                 _ => acknowledge(rng.choice([ACK, Syndrome::SequenceError]).unwrap(), 0),

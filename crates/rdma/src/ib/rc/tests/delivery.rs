@@ -97,6 +97,7 @@ fn check(us: &mut QueuePair, peer: &mut QueuePair, expected: &mut Expected) {
                 // At once, so that late duplicates of the request find the region gone.
                 peer.post(Work::Revoke { id: 0, key });
             }
+            other => panic!("{other:?}"),
         }
     }
 }

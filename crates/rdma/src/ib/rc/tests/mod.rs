@@ -3,13 +3,13 @@ mod delivery;
 mod recovery;
 
 use super::*;
-use crate::ib::packet::{Aeth, Credits, Operation, Position, Syndrome};
+use crate::ib::packet::{Aeth, Credits, Notice, Operation, Position, Syndrome};
 use crate::ib::simulation::{Node, Simulation};
 use crate::work::Key;
 
 impl Node for QueuePair {
-    fn transmit(&mut self, out: &mut Vec<u8>, now: Instant) {
-        self.poll_transmit(now).inspect(|packet| packet.emit(out));
+    fn transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
+        self.poll_transmit(now)
     }
 
     fn receive(&mut self, packet: &Packet<&[u8]>, now: Instant) {
@@ -91,6 +91,13 @@ impl QueuePair {
     fn outcomes(&mut self) -> Vec<String> {
         let describe = |outcome| match outcome {
             Ok(Completion::Received { data, .. }) => format!("received {} bytes", data.len()),
+            Ok(Completion::ReceivedImmediate { data, immediate }) => {
+                format!("received {} bytes and {immediate}", data.len())
+            }
+            Ok(Completion::Written { len, immediate }) => {
+                format!("written {len} bytes and {immediate}")
+            }
+            Ok(Completion::Atomic { id, original }) => format!("atomic {id} found {original}"),
             Ok(Completion::Sent { id }) => format!("sent {id}"),
             Ok(Completion::Read { id, buffer }) => {
                 assert_eq!(*buffer, pattern(0, buffer.len()));
@@ -113,11 +120,8 @@ impl QueuePair {
         let (dest_qp, psn, payload) = (Qpn::new(2), Psn::new(psn), &pattern(0, len)[..]);
         self.handle_packet(
             &Packet {
-                dest_qp,
-                psn,
                 ack_request: true,
-                operation,
-                payload,
+                ..Packet::new(dest_qp, psn, operation, payload)
             },
             Instant::now(),
         );

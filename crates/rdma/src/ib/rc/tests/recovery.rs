@@ -243,7 +243,7 @@ fn answering_a_long_read() -> QueuePair {
     qp
 }
 
-const MARKER: Operation = Operation::Write(Position::Only, Some(Segment::EMPTY));
+const MARKER: Operation = Operation::Write(Position::Only, Some(Segment::EMPTY), None);
 
 #[test]
 fn responses_to_a_standard_peer_leave_as_the_markers_between_them_are_acknowledged() {

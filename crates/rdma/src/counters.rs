@@ -1,0 +1,21 @@
+//! What a connection has been through.
+
+/// Totals since the connection was made.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Packets sent again.
+    pub retransmits: u64,
+    /// How often this end told the peer that it was not ready.
+    pub rnr_naks_sent: u64,
+    /// How often the peer said that it was not ready.
+    pub rnr_naks_received: u64,
+    /// Packets that arrived and were discarded: duplicates, and those that followed a loss.
+    pub drops: u64,
+    /// Segments of TID RDMA WRITE that were finished, in either direction.
+    pub tid_write_segments: u64,
+    /// Segments of TID RDMA READ that were finished, in either direction.
+    pub tid_read_segments: u64,
+    /// How often this end's TID RDMA WRITEs timed out and moved to a new generation.
+    pub tid_resyncs: u64,
+}
