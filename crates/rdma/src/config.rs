@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::error::Error;
+use crate::ib::packet::Service;
 use crate::verbs::{Device, devices};
 
 /// A way of doing RDMA.
@@ -47,6 +49,8 @@ impl fmt::Display for Provider {
 pub struct Config {
     /// The UDP port that a RoCE listener binds (0 for any free one), or the server's when connecting.
     pub udp_port: u16,
+    /// Makes an unreliable connection (UC). A listener then takes those as well as reliable ones.
+    pub unreliable: bool,
     /// The longest Send that this end can receive.
     pub receive_bytes: usize,
     /// How many received messages may wait to be taken before the peer has to wait. An iWARP
@@ -64,10 +68,30 @@ pub struct Config {
     pub peer_timeout: Duration,
 }
 
+impl Config {
+    /// Fails if `provider` cannot do as this says.
+    pub(crate) fn check(&self, provider: Provider) -> Result<(), Error> {
+        match provider {
+            Provider::Verbs | Provider::Iwarp if self.unreliable => {
+                Err(Error::NoUnreliable { provider })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn service(&self) -> Service {
+        match self.unreliable {
+            true => Service::Unreliable,
+            false => Service::Reliable,
+        }
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
             udp_port: ROCE_UDP_PORT,
+            unreliable: false,
             receive_bytes: 4096,
             receive_depth: 128,
             expose_bytes: 0,

@@ -8,17 +8,24 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 
 use crate::config::{Config, Provider};
+use crate::counters::Counters;
 use crate::error::Error;
 use crate::pool::{Buffer, Pool};
 use crate::udp::Framing;
-use crate::work::{Completion, Key, Memory, Segment, Work};
+use crate::work::{Atomic, Completion, Key, Memory, Segment, Work};
 
-/// One end of a reliable RDMA connection.
+/// One end of an RDMA connection.
 ///
 /// Posting only queues, and neither fails nor waits, so the caller bounds what it posts. Work
 /// leaves in the order posted, in batches, when the caller next polls for a completion or yields.
 /// Completions of one kind come in the order posted, whatever other kinds come between them.
 /// Dropping the connection tells the peer, without waiting to learn that it heard.
+///
+/// An unreliable connection (see [`Config::unreliable`]) carries only Sends and Writes, and each
+/// completes at the peer whole or not at all, whatever became of the one before.
+///
+/// Work that the connection cannot carry ends it, with an error that says so. Only the software
+/// RoCE and Omni-Path providers have immediate data and atomics.
 pub struct Connection {
     channel: Box<dyn Channel>,
     peer_addr: SocketAddr,
@@ -37,6 +44,7 @@ impl Connection {
         config: &Config,
         private_data: &[u8],
     ) -> Result<Self, Error> {
+        config.check(provider)?;
         match provider {
             Provider::Verbs => crate::verbs::connect(addr, config, private_data).await,
             Provider::Roce => crate::udp::connect(Framing::Roce, addr, config, private_data).await,
@@ -79,9 +87,19 @@ impl Connection {
         &self.pool
     }
 
+    /// Whether it is RC, and not UC.
+    pub fn is_reliable(&self) -> bool {
+        self.channel.is_reliable()
+    }
+
+    /// What this end has counted, if the provider makes the packets itself.
+    pub fn counters(&self) -> Option<Counters> {
+        self.channel.counters()
+    }
+
     /// Whether the peer's Send can invalidate a key of ours.
     pub fn supports_remote_invalidation(&self) -> bool {
-        self.channel.supports_remote_invalidation()
+        self.is_reliable() && self.channel.supports_remote_invalidation()
     }
 
     /// The payload of a full packet, if the provider makes the packets itself.
@@ -99,11 +117,46 @@ impl Connection {
         });
     }
 
+    /// Sends a message that arrives as [`Completion::ReceivedImmediate`]. Ends in
+    /// [`Completion::Sent`].
+    pub fn send_with_immediate(&mut self, id: u64, data: Bytes, immediate: u32) {
+        self.channel.post(Work::SendImmediate {
+            id,
+            data,
+            immediate,
+        });
+    }
+
     /// Writes `data` at the start of `to`, which must be at least as long.
     ///
     /// There is no completion, but the data is in place before any later Send is received.
     pub fn write(&mut self, data: Bytes, to: Segment) {
         self.channel.post(Work::Write { data, to });
+    }
+
+    /// Like [`Self::write`], but the peer gets [`Completion::Written`], which counts towards its
+    /// [`Config::receive_depth`]. Ends in [`Completion::Sent`].
+    pub fn write_with_immediate(&mut self, id: u64, data: Bytes, to: Segment, immediate: u32) {
+        self.channel.post(Work::WriteImmediate {
+            id,
+            data,
+            to,
+            immediate,
+        });
+    }
+
+    /// Replaces the 64-bit number at the start of `target` with `swap`, if it equals `compare`.
+    /// Its address must be a multiple of 8. Ends in [`Completion::Atomic`].
+    pub fn compare_and_swap(&mut self, id: u64, target: Segment, compare: u64, swap: u64) {
+        let atomic = Atomic::CompareSwap { compare, swap };
+        self.channel.post(Work::Atomic { id, target, atomic });
+    }
+
+    /// Adds to the 64-bit number at the start of `target`, which wraps. Its address must be a
+    /// multiple of 8. Ends in [`Completion::Atomic`].
+    pub fn fetch_and_add(&mut self, id: u64, target: Segment, addend: u64) {
+        let atomic = Atomic::FetchAdd(addend);
+        self.channel.post(Work::Atomic { id, target, atomic });
     }
 
     /// Reads each segment to its offset in `into`. Ends in one [`Completion::Read`].
@@ -132,6 +185,12 @@ impl Connection {
     /// Lets the peer write to `buffer`, from when it receives our next Send until that is revoked.
     pub fn expose_writable(&mut self, buffer: Buffer) -> Result<Segment, Error> {
         self.channel.expose(Memory::Writable(buffer))
+    }
+
+    /// Lets the peer use atomics on the numbers in `buffer`, which are in this host's byte order,
+    /// until that is revoked. The peer learns what they are, so fill all of it first.
+    pub fn expose_atomic(&mut self, buffer: Buffer) -> Result<Segment, Error> {
+        self.channel.expose(Memory::Atomic(buffer))
     }
 
     /// Takes a region back, whether or not the peer invalidated it. Ends in
@@ -165,6 +224,12 @@ impl fmt::Debug for Connection {
 /// A provider's side of a [`Connection`].
 pub(crate) trait Channel: Send + Sync {
     fn supports_remote_invalidation(&self) -> bool;
+    fn is_reliable(&self) -> bool {
+        true
+    }
+    fn counters(&self) -> Option<Counters> {
+        None
+    }
     fn path_mtu(&self) -> Option<usize> {
         None
     }

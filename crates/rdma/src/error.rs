@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 use std::{fmt, io};
 
+use crate::config::Provider;
 use crate::verbs::Unavailable;
 
 /// Why a connection could not be made, or ended.
@@ -34,6 +35,12 @@ pub enum Error {
     /// The RDMA device was unplugged, or its driver unloaded.
     #[error("the RDMA device was removed")]
     DeviceRemoved,
+    /// [`Config::unreliable`](crate::Config::unreliable) is set, but the provider has no UC.
+    #[error("the {provider} provider has no unreliable connections (UC); roce and opa do")]
+    NoUnreliable {
+        /// The provider.
+        provider: Provider,
+    },
     /// A listener's UDP port belongs to another socket.
     #[error("UDP port {} is taken, by another server or by the kernel's own RoCE driver", .addr.port())]
     UdpPortTaken {
@@ -140,9 +147,12 @@ pub enum Status {
     /// An RDMA Read was posted, but the peer takes none.
     #[error("the peer does not allow RDMA Reads")]
     ReadsNotOffered,
-    /// Work was posted that this kind of connection cannot do.
-    #[error("this kind of connection does not support the operation")]
+    /// Immediate data or an atomic was asked of iWARP or of an RDMA device.
+    #[error("the iwarp and verbs providers have no immediate data or atomics; roce and opa do")]
     Unsupported,
+    /// Work that only RC can carry was posted to an unreliable connection.
+    #[error("an unreliable connection has no RDMA Reads, atomics or Sends with Invalidate")]
+    NeedsReliable,
     /// The peer's Send was longer than [`Config::receive_bytes`](crate::Config::receive_bytes).
     #[error("the peer sent a message longer than the receive buffer")]
     ReceiveTooLong,
@@ -212,7 +222,7 @@ impl fmt::Display for RejectReason {
             Self::NO_RESOURCES => "the peer has no room for another connection",
             Self::TIMEOUT => "the peer gave up waiting",
             Self::NO_LISTENER => "nothing listens on that RDMA port",
-            Self::BAD_TRANSPORT => "the peer does not offer reliable connections",
+            Self::BAD_TRANSPORT => "the peer does not take this kind of connection (RC or UC)",
             Self::STALE => "the peer still remembers an earlier connection",
             Self::BAD_GID => "the peer's RDMA device does not have that address",
             Self::PORT_REDIRECT => "the peer redirects to another port",

@@ -1,6 +1,8 @@
 //! RDMA connections in user space, with or without RDMA hardware.
 //!
-//! A [`Connection`] is a reliable, ordered channel that carries Sends, RDMA Writes and RDMA Reads.
+//! A [`Connection`] is an ordered channel that carries Sends, RDMA Writes and RDMA Reads, reliably
+//! unless [`Config::unreliable`] says otherwise.
+//!
 //! Work is posted by value, so memory that the peer or the wire may still touch is never reachable
 //! from the caller; it comes back in a [`Completion`].
 //!

@@ -30,6 +30,7 @@ impl Listener {
         config: &Config,
         loops: &[Handle],
     ) -> Result<Self, Error> {
+        config.check(provider)?;
         let loops = match loops {
             [] => &[Handle::current()],
             loops => loops,

@@ -7,8 +7,10 @@ use std::time::Instant;
 
 use crate::config::Config;
 use crate::connection::{Channel, Connection};
+use crate::counters::Counters;
 use crate::error::{Error, Status};
-use crate::ib::rc::{Attributes, QueuePair};
+use crate::ib::qp::QueuePair;
+use crate::ib::rc::Attributes;
 use crate::ib::{Mtu, Psn, Qpn};
 use crate::lock;
 use crate::pool::Pool;
@@ -31,7 +33,7 @@ pub(crate) fn new(config: &Config, data_a: &[u8], data_b: &[u8]) -> (Connection,
     };
     let pool = Pool::default();
     let link = Arc::new(Mutex::new(Link {
-        qps: [(); 2].map(|()| QueuePair::new(attributes, pool.clone())),
+        qps: [(); 2].map(|()| QueuePair::new(config.service(), attributes, pool.clone())),
         wakers: [None, None],
         now: Instant::now(),
     }));
@@ -98,6 +100,14 @@ impl Channel for End {
         true
     }
 
+    fn is_reliable(&self) -> bool {
+        lock(&self.link).qps[self.side].is_reliable()
+    }
+
+    fn counters(&self) -> Option<Counters> {
+        Some(lock(&self.link).qps[self.side].counters())
+    }
+
     fn post(&mut self, work: Work) {
         let mut link = lock(&self.link);
         link.qps[self.side].post(work);
@@ -112,7 +122,7 @@ impl Channel for End {
         let mut link = lock(&self.link);
         let qp = &mut link.qps[self.side];
         match (qp.poll_completion(), qp.error()) {
-            (Some(Ok(completion)), _) => {
+            (Some(completion), _) => {
                 link.settle();
                 Poll::Ready(Ok(completion))
             }

@@ -74,7 +74,8 @@ pub enum Completion {
         immediate: u32,
     },
     /// A Send's memory is free, and that of every earlier RDMA Write. On iWARP this means that TCP
-    /// has taken the bytes, and elsewhere that the peer has acknowledged them.
+    /// has taken the bytes, on an unreliable connection that they are on their way, and elsewhere
+    /// that the peer has acknowledged them.
     Sent {
         /// As posted.
         id: u64,
@@ -134,7 +135,6 @@ impl Atomic {
 }
 
 /// A work request.
-#[allow(dead_code)]
 #[derive(Debug)]
 pub(crate) enum Work {
     Send {
@@ -218,7 +218,6 @@ pub(crate) enum Memory {
     Readable(Bytes),
     Writable(Buffer),
     /// For atomics, which see what it holds.
-    #[allow(dead_code)]
     Atomic(Buffer),
 }
 

@@ -6,9 +6,11 @@
 pub(crate) mod cm;
 pub(crate) mod message;
 pub(crate) mod packet;
+pub(crate) mod qp;
 pub(crate) mod rc;
 #[cfg(test)]
 mod simulation;
+mod uc;
 mod units;
 
 pub(crate) use units::{Mtu, Psn, Qpn};

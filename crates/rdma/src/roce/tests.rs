@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use crate::addr::Path;
 use crate::capture::tests::ethernet_frames;
 use crate::ib::cm::message::{Body, Message};
-use crate::ib::packet::{Operation, Packet};
+use crate::ib::packet::{Operation, Packet, Service};
 use crate::ib::{Mtu, Qpn};
 use crate::roce::wire::{self, WireError};
 use crate::roce::{self, icrc};
@@ -83,8 +83,8 @@ fn connection_management_is_read_and_agrees_with_the_data_that_follows() {
         ([10, 77, 0, 3].into(), [10, 77, 0, 2].into())
     );
     assert_eq!(
-        (route.port, route.mtu, route.reliable),
-        (Some(20049), Some(Mtu::MAX), true)
+        (route.port, route.mtu, route.service),
+        (Some(20049), Some(Mtu::MAX), Some(Service::Reliable))
     );
     assert_eq!(
         (

@@ -6,7 +6,7 @@ use crate::addr::Path;
 use crate::ib::packet::{Notice, Operation};
 use crate::work::{Key, Segment};
 
-/// One packet of a reliable connection, or of connection management.
+/// One packet of a connection, or of connection management.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Packet<'a> {
@@ -32,7 +32,7 @@ pub enum WireError {
     #[error("the packet's ICRC is wrong")]
     BadIcrc,
     /// It is cut short, or has an unknown version, partition or opcode.
-    #[error("not a packet of a reliable connection or of connection management")]
+    #[error("not a packet of a connection or of connection management")]
     Malformed,
 }
 

@@ -107,7 +107,7 @@ impl Attempt {
             destination,
             port: Some(self.server.port()),
             mtu: Some(entry.managed.mtu()),
-            reliable: true,
+            service: Some(self.config.service()),
         }
     }
 

@@ -7,6 +7,7 @@ use std::time::Instant;
 use super::endpoint::{Endpoint, Shared};
 use super::entry::Entry;
 use crate::connection::{Channel, Connection};
+use crate::counters::Counters;
 use crate::error::Error;
 use crate::ib::Qpn;
 use crate::ib::cm::State;
@@ -77,6 +78,14 @@ impl Channel for Handle {
 
     fn supports_remote_invalidation(&self) -> bool {
         true
+    }
+
+    fn is_reliable(&self) -> bool {
+        self.inspect(|entry| entry.managed.qp.is_reliable())
+    }
+
+    fn counters(&self) -> Option<Counters> {
+        Some(self.inspect(|entry| entry.managed.qp.counters()))
     }
 
     fn path_mtu(&self) -> Option<usize> {

@@ -17,7 +17,7 @@ use crate::addr::{Path, canonical};
 use crate::config::Config;
 use crate::error::{Error, RejectReason};
 use crate::ib::cm::message::{Message, Offer, Route};
-use crate::ib::{Mtu, Qpn};
+use crate::ib::{Mtu, Qpn, packet};
 use crate::listener::{Acceptor, Listener, Origin, Request};
 use crate::lock;
 use crate::spin::Spin;
@@ -139,7 +139,11 @@ impl Endpoint {
         if offer.guid.is_flitfs() && path.source.port() == path.destination.port() {
             return Err(RejectReason::PORT_REDIRECT);
         }
-        if !route.reliable || !offer.qpn.is_ordinary() {
+        let is_offered = match route.service {
+            Some(packet::Service::Unreliable) => service.config.unreliable,
+            other => other.is_some(),
+        };
+        if !is_offered || !offer.qpn.is_ordinary() {
             return Err(RejectReason::BAD_TRANSPORT);
         }
         let half_open = self
@@ -159,7 +163,8 @@ impl Endpoint {
             .filter(|&mtu| Some(mtu) <= mtu_max)
             .ok_or(RejectReason::BAD_MTU)?;
 
-        let (index, config) = (service.index, service.config.clone());
+        let (index, mut config) = (service.index, service.config.clone());
+        config.unreliable = route.service == Some(packet::Service::Unreliable);
         let place = service
             .requests
             .clone()

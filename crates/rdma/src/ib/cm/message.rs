@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use bytes::Bytes;
 
 use crate::error::RejectReason;
-use crate::ib::packet::{DEFAULT_PARTITION, Operation, Packet};
+use crate::ib::packet::{DEFAULT_PARTITION, Operation, Packet, Service};
 use crate::ib::{Mtu, Psn, Qpn};
 use crate::random;
 
@@ -70,7 +70,8 @@ pub(crate) struct Route {
     /// None if the service is outside the TCP port space.
     pub(crate) port: Option<u16>,
     pub(crate) mtu: Option<Mtu>,
-    pub(crate) reliable: bool,
+    /// None if it is neither RC nor UC.
+    pub(crate) service: Option<Service>,
 }
 
 /// A channel adapter's EUI-64.
@@ -196,7 +197,11 @@ impl Fields {
             destination: address(160),
             port: u16::try_from(self.u64(8) ^ TCP_PORT_SPACE).ok(),
             mtu: Mtu::from_code(self.0[50] >> 4),
-            reliable: self.0[43] >> 1 & 3 == 0,
+            service: match self.0[43] >> 1 & 3 {
+                0 => Some(Service::Reliable),
+                1 => Some(Service::Unreliable),
+                _ => None,
+            },
         };
         Body::Request(offer, route)
     }
@@ -212,7 +217,7 @@ impl Fields {
         self.put(48, DEFAULT_PARTITION.to_be_bytes());
         self.0[35] = offer.responder_resources;
         self.0[39] = offer.initiator_depth;
-        self.0[43] = CM_TIMEOUT << 3 | u8::from(!route.reliable) << 1;
+        self.0[43] = CM_TIMEOUT << 3 | u8::from(route.service == Some(Service::Unreliable)) << 1;
         self.0[47] = CM_TIMEOUT << 3 | RETRY_COUNT;
         self.0[50] = route.mtu.map_or(0, Mtu::code) << 4 | offer.rnr_retry;
         self.0[51] = CM_RETRIES << 4;

@@ -21,7 +21,8 @@ use bytes::Bytes;
 
 use self::message::{Body, Guid, Message, Offer, Rejected, Route};
 use super::packet::Packet;
-use super::rc::{Attributes, QueuePair};
+use super::qp::QueuePair;
+use super::rc::Attributes;
 use super::{Mtu, Psn, Qpn};
 use crate::config::Config;
 use crate::error::{Error, RejectReason, Status};
@@ -94,7 +95,11 @@ impl Managed {
         Self {
             state: State::AwaitAccept,
             // Replaced when the peer's offer is known; nothing reaches it until then.
-            qp: QueuePair::new(attributes(&offer, &offer, mtu, config), pool.clone()),
+            qp: QueuePair::new(
+                config.service(),
+                attributes(&offer, &offer, mtu, config),
+                pool.clone(),
+            ),
             config: config.clone(),
             pool,
             mtu,
@@ -290,15 +295,7 @@ impl Managed {
 
     /// The next success; after the last, why the connection ended.
     pub(crate) fn poll_completion(&mut self) -> Option<Result<Completion, End>> {
-        while let Some(outcome) = self.qp.poll_completion() {
-            match outcome {
-                Ok(completion) => return Some(Ok(completion)),
-                Err(failure) => {
-                    tracing::trace!(id = failure.id, status = %failure.status, "work failed")
-                }
-            }
-        }
-        self.end.map(Err)
+        self.qp.poll_completion().map(Ok).or(self.end.map(Err))
     }
 
     pub(crate) fn state(&self) -> State {
@@ -341,7 +338,7 @@ impl Managed {
 
     fn adopt(&mut self, message: &Message, offer: &Offer) {
         let attributes = attributes(&self.offer, offer, self.mtu, &self.config);
-        self.qp = QueuePair::new(attributes, self.pool.clone());
+        self.qp = QueuePair::new(self.config.service(), attributes, self.pool.clone());
         (self.peer_id, self.peer_offer) = (message.sender, Some(offer.clone()));
     }
 

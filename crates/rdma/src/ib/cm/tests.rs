@@ -1,5 +1,6 @@
 use super::*;
 use crate::ib::packet::Operation;
+use crate::ib::packet::Service;
 use crate::ib::simulation::{Node, Simulation};
 
 /// Does for one connection what an endpoint does, and accepts at once.
@@ -40,7 +41,7 @@ fn route(source: &str, destination: &str) -> Route {
         destination,
         port: Some(20049),
         mtu: Some(Mtu::MAX),
-        reliable: true,
+        service: Some(Service::Reliable),
     }
 }
 

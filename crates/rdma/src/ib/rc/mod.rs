@@ -11,7 +11,7 @@ mod requester;
 mod responder;
 mod send_queue;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -19,8 +19,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use self::pace::Pace;
-pub(crate) use self::requester::PEER_WINDOW_ASSUMED;
 use self::requester::Requester;
+pub(crate) use self::requester::{PEER_WINDOW_ASSUMED, PEER_WINDOW_INITIAL};
 use self::responder::Responder;
 use super::packet::{Packet, Service};
 use super::{Mtu, Psn, Qpn};
@@ -208,7 +208,6 @@ impl QueuePair {
         self.requester.queue.is_empty()
     }
 
-    #[allow(dead_code)]
     pub(crate) fn counters(&self) -> Counters {
         let (requester, responder) = (self.requester.counters, self.responder.counters);
         Counters {

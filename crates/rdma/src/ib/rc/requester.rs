@@ -370,6 +370,6 @@ const RNR_RETRY_FOR_EVER: u8 = 7;
 const ACK_REQUESTS_PER_WINDOW: u64 = 4;
 const READ_PACKETS_MAX: u64 = 64;
 /// Until the first ACK tells: what the smallest usual socket buffer holds, with room to spare.
-const PEER_WINDOW_INITIAL: u64 = 16;
+pub(crate) const PEER_WINDOW_INITIAL: u64 = 16;
 /// For a peer that never tells: what Linux's Soft-RoCE allows itself.
 pub(crate) const PEER_WINDOW_ASSUMED: u64 = 128;

@@ -62,7 +62,10 @@ impl Stream {
     }
 
     pub(super) fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
-        self.shared.memory.expose(memory)
+        match memory {
+            Memory::Atomic(_) => Err(Error::Failed(Status::Unsupported)),
+            _ => self.shared.memory.expose(memory),
+        }
     }
 
     pub(super) fn post(&mut self, work: Work) {

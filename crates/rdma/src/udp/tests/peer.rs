@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use super::buffers::SMALL_BUFFER_BYTES;
 use crate::addr::Path;
 use crate::ib::cm::message::{Body, Guid, Message, Offer, Rejected, Route};
-use crate::ib::packet::{Format, Operation, Packet, Position};
+use crate::ib::packet::{Format, Operation, Packet, Position, Service};
 use crate::ib::{Mtu, Psn, Qpn};
 use crate::roce::{self, icrc};
 use crate::udp::listen::HALF_OPEN_MAX;
@@ -84,7 +84,7 @@ impl Peer {
             destination: to.ip(),
             port: Some(SERVICE),
             mtu: Some(Mtu::MAX),
-            reliable: true,
+            service: Some(Service::Reliable),
         };
         self.say(to, id, 0, Body::Request(offer(guid), route)).await;
     }

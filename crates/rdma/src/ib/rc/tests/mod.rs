@@ -25,10 +25,10 @@ impl Node for QueuePair {
     }
 }
 
-const MTU: usize = 256;
-const SECOND: Duration = Duration::from_secs(1);
+pub(in crate::ib) const MTU: usize = 256;
+pub(in crate::ib) const SECOND: Duration = Duration::from_secs(1);
 
-fn attributes() -> Attributes {
+pub(in crate::ib) fn attributes() -> Attributes {
     Attributes {
         peer_qp: Qpn::new(2),
         mtu: Mtu::within(MTU).unwrap(),
@@ -54,7 +54,7 @@ fn link(attributes: Attributes, seed: u64) -> Simulation<QueuePair> {
 }
 
 /// `len` bytes in which no packet is like another.
-fn pattern(seed: u64, len: usize) -> Bytes {
+pub(in crate::ib) fn pattern(seed: u64, len: usize) -> Bytes {
     let mut data = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut data);
     data.into()

@@ -1,0 +1,94 @@
+//! Flow control for UC between two flitfs ends, in place of the credits of an InfiniBand link.
+//!
+//! Without it, a message longer than the peer's socket buffer would hardly ever arrive. The sender
+//! sets AckReq a few times in each window. The receiver answers with an RC ACK that names the
+//! newest packet that has come, and how many it has room for. That says nothing of delivery: every
+//! earlier packet has left the path, one way or the other, and none is ever repeated.
+//!
+//! If no answer comes, one more packet may leave at each timeout, to ask again.
+
+use std::time::{Duration, Instant};
+
+use crate::error::Status;
+use crate::ib::rc::PEER_WINDOW_INITIAL;
+
+/// Packets are counted from the start of the connection.
+pub(super) struct Flow {
+    /// How many have left the path.
+    passed: u64,
+    /// How many had been sent when we last asked.
+    asked: u64,
+    window: u64,
+    /// Runs while a question is unanswered.
+    deadline: Option<Instant>,
+    is_overdue: bool,
+    /// The sum of the timeouts since the last answer.
+    waited: Duration,
+    peer_timeout: Duration,
+}
+
+impl Flow {
+    pub(super) fn new(peer_timeout: Duration) -> Self {
+        Self {
+            passed: 0,
+            asked: 0,
+            window: PEER_WINDOW_INITIAL,
+            deadline: None,
+            is_overdue: false,
+            waited: Duration::ZERO,
+            peer_timeout,
+        }
+    }
+
+    /// Whether another packet may follow the `sent` that have left. We never stop unless we have
+    /// asked.
+    pub(super) fn allows(&self, sent: u64) -> bool {
+        sent < self.passed + self.window || self.deadline.is_none()
+    }
+
+    /// Whether the last of the `sent` packets asks for credits.
+    pub(super) fn asks(&mut self, sent: u64, is_probe: bool, now: Instant) -> bool {
+        let asks =
+            is_probe || self.is_overdue || sent - self.asked >= self.window / ASKS_PER_WINDOW;
+        if asks {
+            (self.asked, self.is_overdue) = (sent, false);
+            self.deadline.get_or_insert(now + self.timeout());
+        }
+        asks
+    }
+
+    /// The peer has room for `window` packets after the first `passed`.
+    pub(super) fn grant(&mut self, passed: u64, window: u64, now: Instant) {
+        if passed > self.passed {
+            (self.passed, self.window, self.waited) = (passed, window, Duration::ZERO);
+            self.deadline = (passed < self.asked).then(|| now + self.timeout());
+        }
+    }
+
+    /// Whether it is time to ask again.
+    pub(super) fn handle_timeout(&mut self, now: Instant) -> Result<bool, Status> {
+        if self.deadline.take_if(|deadline| *deadline <= now).is_none() {
+            return Ok(false);
+        }
+        self.waited += self.timeout();
+        self.is_overdue = true;
+        match self.waited < self.peer_timeout {
+            true => Ok(true),
+            false => Err(Status::RetryExceeded),
+        }
+    }
+
+    pub(super) fn poll_timeout(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// It doubles for as long as the peer is silent.
+    fn timeout(&self) -> Duration {
+        self.waited.clamp(TIMEOUT_MIN, TIMEOUT_MAX)
+    }
+}
+
+const ASKS_PER_WINDOW: u64 = 4;
+/// A peer in software is often a scheduler's time slice late.
+const TIMEOUT_MIN: Duration = Duration::from_millis(10);
+const TIMEOUT_MAX: Duration = Duration::from_secs(1);
