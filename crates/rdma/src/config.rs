@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::error::Error;
 use crate::ib::packet::Service;
+use crate::opa::Lid;
 use crate::verbs::{Device, devices};
 
 /// A way of doing RDMA.
@@ -17,6 +18,8 @@ pub enum Provider {
     Roce,
     /// iWARP in software, over a TCP socket.
     Iwarp,
+    /// Omni-Path in software, over a UDP socket. Its only peer is flitfs.
+    Opa,
 }
 
 impl Provider {
@@ -26,6 +29,7 @@ impl Provider {
             Self::Verbs => "verbs",
             Self::Roce => "roce",
             Self::Iwarp => "iwarp",
+            Self::Opa => "opa",
         }
     }
 
@@ -51,6 +55,8 @@ pub struct Config {
     pub udp_port: u16,
     /// Makes an unreliable connection (UC). A listener then takes those as well as reliable ones.
     pub unreliable: bool,
+    /// What only [`Provider::Opa`] reads.
+    pub opa: OpaConfig,
     /// The longest Send that this end can receive.
     pub receive_bytes: usize,
     /// How many received messages may wait to be taken before the peer has to wait. An iWARP
@@ -62,7 +68,7 @@ pub struct Config {
     pub expose_bytes: usize,
     /// How long to wait for a server's answer.
     pub connect_timeout: Duration,
-    /// How often a RoCE peer may repeat a Send that found this end not ready: 0 to 6, or 7 for ever.
+    /// How often a RoCE or Omni-Path peer may repeat a Send that found this end not ready: 0 to 6, or 7 for ever.
     pub rnr_retry: u8,
     /// How long a peer may stay silent, when asked for an answer, before it counts as gone.
     pub peer_timeout: Duration,
@@ -92,6 +98,7 @@ impl Default for Config {
         Self {
             udp_port: ROCE_UDP_PORT,
             unreliable: false,
+            opa: OpaConfig::default(),
             receive_bytes: 4096,
             receive_depth: 128,
             expose_bytes: 0,
@@ -102,5 +109,30 @@ impl Default for Config {
     }
 }
 
+/// Settings of software Omni-Path. Start from [`OpaConfig::default`] and set fields.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct OpaConfig {
+    /// The UDP port that a listener binds (0 for any free one), or the server's when connecting.
+    pub udp_port: u16,
+    /// This end's LID. With `None`, it is [`Lid::SERVER`] or [`Lid::CLIENT`].
+    pub lid: Option<Lid>,
+    /// Whether a client's address has a global route, which puts a GRH in every 9B packet of its
+    /// connection, both ways.
+    pub global_route: bool,
+}
+
+impl Default for OpaConfig {
+    fn default() -> Self {
+        Self {
+            udp_port: OPA_UDP_PORT,
+            lid: None,
+            global_route: false,
+        }
+    }
+}
+
+/// Our own choice: Omni-Path has no standard place in UDP.
+const OPA_UDP_PORT: u16 = 4793;
 /// The port that IANA assigned to RoCEv2. Standard peers send to no other.
 const ROCE_UDP_PORT: u16 = 4791;

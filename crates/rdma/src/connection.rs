@@ -10,6 +10,7 @@ use bytes::Bytes;
 use crate::config::{Config, Provider};
 use crate::counters::Counters;
 use crate::error::Error;
+use crate::opa::Lid;
 use crate::pool::{Buffer, Pool};
 use crate::udp::Framing;
 use crate::work::{Atomic, Completion, Key, Memory, Segment, Work};
@@ -48,6 +49,10 @@ impl Connection {
         match provider {
             Provider::Verbs => crate::verbs::connect(addr, config, private_data).await,
             Provider::Roce => crate::udp::connect(Framing::Roce, addr, config, private_data).await,
+            Provider::Opa => {
+                let framing = Framing::Opa(config.opa.lid.unwrap_or(Lid::CLIENT));
+                crate::udp::connect(framing, addr, config, private_data).await
+            }
             Provider::Iwarp => crate::iwarp::connect(addr, config, private_data).await,
         }
     }

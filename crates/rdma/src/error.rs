@@ -47,6 +47,12 @@ pub enum Error {
         /// The address that could not be bound.
         addr: SocketAddr,
     },
+    /// An Omni-Path listener's UDP port belongs to another socket.
+    #[error("UDP port {} is taken", .addr.port())]
+    OpaPortTaken {
+        /// The address that could not be bound.
+        addr: SocketAddr,
+    },
     /// The server is not flitfs and so answers only to UDP port 4791, which another socket has.
     #[error(
         "the server did not answer as flitfs does, and any other RoCE server answers only to UDP \
@@ -59,6 +65,12 @@ pub enum Error {
     /// The peer's host says that nothing listens on the UDP port.
     #[error("nothing listens for RoCE on UDP {addr}")]
     Refused {
+        /// The peer's UDP address.
+        addr: SocketAddr,
+    },
+    /// The peer's host says that nothing listens on Omni-Path's UDP port.
+    #[error("nothing listens for Omni-Path on UDP {addr}")]
+    OpaRefused {
         /// The peer's UDP address.
         addr: SocketAddr,
     },

@@ -10,6 +10,7 @@ use tokio::runtime::Handle;
 use crate::config::{Config, Provider};
 use crate::connection::Connection;
 use crate::error::Error;
+use crate::opa::Lid;
 use crate::udp::Framing;
 
 /// Receives connection requests. Connections that it accepted outlive it.
@@ -38,6 +39,10 @@ impl Listener {
         match provider {
             Provider::Verbs => crate::verbs::listen(addr, config, loops),
             Provider::Roce => crate::udp::listen(Framing::Roce, addr, config, loops),
+            Provider::Opa => {
+                let framing = Framing::Opa(config.opa.lid.unwrap_or(Lid::SERVER));
+                crate::udp::listen(framing, addr, config, loops)
+            }
             Provider::Iwarp => crate::iwarp::listen(addr, config, loops),
         }
     }

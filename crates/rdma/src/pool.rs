@@ -43,10 +43,23 @@ impl Pool {
         }
         Buffer {
             start,
+            skipped: 0,
             len,
             block,
             home: class.map(|class| (self.clone(), class)),
         }
+    }
+
+    /// Like [`take`](Self::take), but in a long buffer it is the byte at `offset` that starts a
+    /// page. Only an RDMA Read to whole pages can become TID RDMA.
+    pub fn take_aligned_at(&self, len: usize, offset: usize) -> Buffer {
+        let skipped = match len {
+            ..ALIGNED_BYTES_MIN => 0,
+            _ => offset.wrapping_neg() % PAGE_BYTES,
+        };
+        let mut buffer = self.take(len.saturating_add(skipped));
+        (buffer.skipped, buffer.len) = (skipped, len);
+        buffer
     }
 
     /// A buffer that holds a copy of `data`.
@@ -117,7 +130,9 @@ impl fmt::Debug for Pool {
 /// Bytes that return to their [`Pool`] when dropped.
 pub struct Buffer {
     block: Vec<u8>,
+    /// Where the aligned part of the block starts, and how far into that the buffer does.
     start: usize,
+    skipped: usize,
     len: usize,
     /// The pool and size class; none for a buffer too long to keep.
     home: Option<(Pool, usize)>,
@@ -139,13 +154,13 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.block[self.start..][..self.len]
+        &self.block[self.start + self.skipped..][..self.len]
     }
 }
 
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.block[self.start..][..self.len]
+        &mut self.block[self.start + self.skipped..][..self.len]
     }
 }
 
@@ -181,6 +196,8 @@ struct Class {
 
 const KIB: usize = 1024;
 const PAGE_BYTES: usize = 4 * KIB;
+/// From here up, a size class has room for the part of a page that is skipped.
+const ALIGNED_BYTES_MIN: usize = 16 * KIB;
 
 /// The large classes are a power of two of data and 16 KiB for the headers around it. A pool
 /// keeps at most 49 MiB idle, two thirds of it for 32 transfers of 1 MiB in flight.
@@ -207,6 +224,17 @@ mod tests {
             assert_eq!(buffer.len(), len);
             assert!(len < PAGE_BYTES || buffer.as_ptr().addr().is_multiple_of(PAGE_BYTES));
         }
+    }
+
+    #[test]
+    fn a_long_buffer_can_have_any_offset_on_a_page_and_stays_in_its_class() {
+        let pool = Pool::default();
+        for offset in [0, 4, 148, 4096, 5000] {
+            let buffer = pool.take_aligned_at(offset + 1024 * KIB, offset);
+            assert_eq!(buffer[offset..].len(), 1024 * KIB);
+            assert!(buffer[offset..].as_ptr().addr().is_multiple_of(PAGE_BYTES));
+        }
+        assert_eq!(lock(&pool.0.extents).len(), 1);
     }
 
     #[test]

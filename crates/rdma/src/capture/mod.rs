@@ -1,9 +1,10 @@
-//! Recording this process's software RoCE and iWARP traffic as a pcap file, without privileges.
+//! Recording this process's software RDMA traffic as a pcap file, without privileges.
 //!
 //! A socket shows only payloads, so the IP, UDP and TCP headers are made up from its addresses. Like
 //! a log, a capture belongs to the process. Each packet is one `write`, so the file is whole at any
 //! moment and can be watched as it grows.
 
+mod erf;
 mod packet;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -15,7 +16,9 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::SystemTime;
 
+use self::erf::Kind;
 use self::packet::{ACK, FIN, PUSH, SYN, Tcp};
 use crate::{lock, random};
 
@@ -44,13 +47,23 @@ pub enum CaptureError {
 impl Capture {
     /// Starts to write to `path`, which only its owner may then read: it will hold file contents.
     pub fn start(path: &Path) -> Result<Self, CaptureError> {
+        Self::open(path, false)
+    }
+
+    /// Like [`start`](Self::start), but in ERF records, in which Wireshark also decodes Omni-Path's
+    /// 9B packets. Few other programs read those.
+    pub fn start_for_opa(path: &Path) -> Result<Self, CaptureError> {
+        Self::open(path, true)
+    }
+
+    fn open(path: &Path, is_erf: bool) -> Result<Self, CaptureError> {
         let mut sink = lock(&SINK);
         if IS_ON.load(Ordering::Relaxed) {
             return Err(CaptureError::Busy);
         }
         let mut options = File::options();
         let mut file = options.write(true).create(true).mode(MODE).open(path)?;
-        let (found, header) = (file.metadata()?, packet::file_header());
+        let (found, header) = (file.metadata()?, packet::file_header(is_erf));
         if found.is_file() {
             let mut magic = Vec::new();
             if found.len() > 0 {
@@ -64,6 +77,7 @@ impl Capture {
         }
         file.write_all(&header)?;
         *sink = Some((file, header.len() as u64));
+        IS_ERF.store(is_erf, Ordering::Relaxed);
         IS_ON.store(true, Ordering::Relaxed);
         Ok(Self(()))
     }
@@ -87,8 +101,18 @@ pub fn is_on() -> bool {
 #[inline]
 pub(crate) fn datagram(source: SocketAddr, destination: SocketAddr, ip_id: u16, payload: &[u8]) {
     if is_on() {
-        record(&packet::udp(source, destination, ip_id, payload));
+        record_ip(&packet::udp(source, destination, ip_id, payload));
     }
+}
+
+/// Whether the capture can hold an Omni-Path packet without its datagram.
+pub(crate) fn takes_9b() -> bool {
+    IS_ERF.load(Ordering::Relaxed)
+}
+
+/// Records a 9B packet, from its LRH through its ICRC.
+pub(crate) fn packet_9b(packet: &[u8]) {
+    record(Kind::Opa9B, packet);
 }
 
 /// One TCP connection in the capture, from its handshake until this is dropped.
@@ -143,7 +167,7 @@ impl Flow {
             acknowledged: if flags & ACK == 0 { 0 } else { next },
             flags,
         };
-        record(&packet::tcp(source, destination, header, payload));
+        record_ip(&packet::tcp(source, destination, header, payload));
         let used = payload.len() as u32 + u32::from(flags & (SYN | FIN) != 0);
         self.ends[from].1 = sequence.wrapping_add(used);
     }
@@ -155,12 +179,21 @@ impl Drop for Flow {
     }
 }
 
-fn record(packet: &[u8]) {
+fn record_ip(packet: &[u8]) {
+    let is_ipv4 = packet[0] >> 4 == 4;
+    record(if is_ipv4 { Kind::Ipv4 } else { Kind::Ipv6 }, packet);
+}
+
+fn record(kind: Kind, packet: &[u8]) {
     let mut sink = lock(&SINK);
     let Some((file, len)) = &mut *sink else {
         return;
     };
-    let record = packet::record(packet);
+    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let record = match takes_9b() {
+        true => packet::record(time, &erf::record(kind, time, packet)),
+        false => packet::record(time, packet),
+    };
     match file.write_all(&record) {
         Ok(()) => *len += record.len() as u64,
         Err(error) => {
@@ -175,6 +208,7 @@ fn record(packet: &[u8]) {
 /// The file, and the length of the whole packets in it.
 static SINK: Mutex<Option<(File, u64)>> = Mutex::new(None);
 static IS_ON: AtomicBool = AtomicBool::new(false);
+static IS_ERF: AtomicBool = AtomicBool::new(false);
 
 const LOCAL: usize = 0;
 const PEER: usize = 1;

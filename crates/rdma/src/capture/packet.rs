@@ -1,13 +1,14 @@
 //! The pcap format, and the IP, UDP and TCP headers that a socket does not show.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::SystemTime;
+use std::time::Duration;
 
 use bytes::BufMut;
 
+use super::erf;
 use crate::addr::to_ipv6;
 
-pub(super) fn file_header() -> Vec<u8> {
+pub(super) fn file_header(is_erf: bool) -> Vec<u8> {
     let mut out = Vec::new();
     out.put_u32_le(MAGIC);
     // Version 2.4, and two fields that are no longer used.
@@ -15,13 +16,12 @@ pub(super) fn file_header() -> Vec<u8> {
     out.put_u16_le(4);
     out.put_u64_le(0);
     out.put_u32_le(SNAPSHOT_BYTES);
-    out.put_u32_le(LINKTYPE_RAW);
+    out.put_u32_le(if is_erf { LINKTYPE_ERF } else { LINKTYPE_RAW });
     out
 }
 
-/// An IP packet as it stands in the file, with the time now.
-pub(super) fn record(packet: &[u8]) -> Vec<u8> {
-    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+/// A packet as it stands in the file. `time` is since the epoch.
+pub(super) fn record(time: Duration, packet: &[u8]) -> Vec<u8> {
     let len = packet.len() as u32;
     let header = [time.as_secs() as u32, time.subsec_micros(), len, len];
     [header.map(u32::to_le_bytes).as_flattened(), packet].concat()
@@ -137,12 +137,14 @@ pub(super) const SYN: u8 = 0x02;
 pub(super) const PUSH: u8 = 0x08;
 pub(super) const ACK: u8 = 0x10;
 pub(super) const TCP_PAYLOAD_BYTES_MAX: usize =
-    u16::MAX as usize - IPV4_HEADER_BYTES - TCP_HEADER_BYTES;
+    erf::PACKET_BYTES_MAX - IPV6_HEADER_BYTES - TCP_HEADER_BYTES;
 
 const MAGIC: u32 = 0xA1B2_C3D4;
 const SNAPSHOT_BYTES: u32 = 1 << 18;
 /// Each packet starts with its IPv4 or IPv6 header.
 const LINKTYPE_RAW: u32 = 101;
+/// Each packet starts with an ERF header, which says what follows.
+const LINKTYPE_ERF: u32 = 197;
 
 const TCP: Protocol = Protocol {
     number: 6,
@@ -153,6 +155,7 @@ const UDP: Protocol = Protocol {
     checksum_offset: 6,
 };
 const IPV4_HEADER_BYTES: usize = 20;
+const IPV6_HEADER_BYTES: usize = 40;
 const TCP_HEADER_BYTES: usize = 20;
 const UDP_HEADER_BYTES: usize = 8;
 const DONT_FRAGMENT: u16 = 0x4000;

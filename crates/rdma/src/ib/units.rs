@@ -22,7 +22,6 @@ impl Psn {
     }
 
     /// The same number, in a sequence that wraps at 31 bits.
-    #[allow(dead_code)]
     pub(crate) fn widened(self) -> Self {
         Self::wide(self.number)
     }
@@ -93,13 +92,8 @@ impl Mtu {
     pub(crate) const MAX: Self = Self(5);
     pub(crate) const OPA_MAX: Self = Self(6);
 
+    /// Omni-Path's code 7 is 10240 bytes, of which a connection uses 8192.
     pub(crate) fn from_code(code: u8) -> Option<Self> {
-        (1..=Self::MAX.0).contains(&code).then_some(Self(code))
-    }
-
-    /// Code 7 is 10240 bytes, of which a connection uses 8192.
-    #[allow(dead_code)]
-    pub(crate) fn from_opa_code(code: u8) -> Option<Self> {
         (1..=7)
             .contains(&code)
             .then_some(Self(code).min(Self::OPA_MAX))

@@ -1,11 +1,12 @@
 //! The active side, and its choice of a UDP port.
 //!
-//! A standard server answers to the port that it listens on itself, 4791, and only one socket for
+//! A standard RoCE server answers to the port that it listens on itself, 4791, and only one socket for
 //! each address can have that. A flitfs server answers a flitfs client wherever it sent from. We
 //! cannot tell which we face, so we ask from the standard port, on a socket that all connections of
 //! the process share. A standard server accepts. A flitfs server rejects with "port redirect"; we
 //! let the standard port go and ask again from one of our own. We start from our own if the server
-//! is on this host, or the standard port is taken.
+//! is on this host, or the standard port is taken. Omni-Path has only flitfs servers, and so
+//! always does.
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -48,7 +49,7 @@ pub(crate) async fn connect(
     };
     let mut standard = path.source;
     standard.set_port(config.udp_port);
-    let mut wants_standard = path.source.ip() != path.destination.ip();
+    let mut wants_standard = framing.is_standard() && path.source.ip() != path.destination.ip();
     let mut is_taken = false;
     let start = Instant::now();
     loop {
@@ -113,8 +114,8 @@ impl Attempt {
 
     /// An entry on a new socket with a port of its own, driven by the caller's runtime.
     fn open(&self) -> Result<Handle, Error> {
-        let socket = Socket::bind(self.path.source, 1)?.remove(0);
-        let endpoint = driver::register(socket, self.framing, &runtime::Handle::current())?;
+        let socket = Socket::bind(self.framing, self.path.source, 1)?.remove(0);
+        let endpoint = driver::register(socket, &runtime::Handle::current())?;
         tokio::spawn(lone_driver(&endpoint, Spin::ADAPTIVE).run());
         self.enter(endpoint).ok_or(Error::LoopStopped)
     }
@@ -128,7 +129,7 @@ impl Attempt {
         if let Some(handle) = known.find_map(|(_, endpoint)| self.enter(endpoint.upgrade()?)) {
             return Ok(Some(handle));
         }
-        let endpoint = match Socket::bind(addr, 1) {
+        let endpoint = match Socket::bind(self.framing, addr, 1) {
             Ok(mut sockets) => drive_on_own_thread(sockets.remove(0))?,
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Ok(None),
             Err(error) => return Err(error.into()),
@@ -141,7 +142,8 @@ impl Attempt {
         let qpn = {
             let mut endpoint = lock(&endpoint);
             let source = endpoint.port.as_ref()?.socket().local_addr();
-            let mtu = match source.port() == self.config.udp_port {
+            let is_shared = self.framing.is_standard() && source.port() == self.config.udp_port;
+            let mtu = match is_shared {
                 true => self.mtu.min(endpoint.shares.mtu_for_standard_peer()),
                 false => self.mtu,
             };
@@ -151,7 +153,7 @@ impl Attempt {
                         source,
                         ..self.path
                     },
-                    self.framing.first_link(),
+                    self.framing.first_link(&self.config),
                     mtu,
                     &self.config,
                 )?
@@ -173,12 +175,7 @@ fn drive_on_own_thread(socket: Socket) -> Result<Shared, Error> {
         let started = runtime::Builder::new_current_thread()
             .enable_all()
             .build()
-            .and_then(|runtime| {
-                Ok((
-                    driver::register(socket, Framing::Roce, runtime.handle())?,
-                    runtime,
-                ))
-            });
+            .and_then(|runtime| Ok((driver::register(socket, runtime.handle())?, runtime)));
         match started {
             Ok((endpoint, runtime)) => {
                 // Spinning would only keep the lock from the threads that have work to post.

@@ -19,18 +19,18 @@ use tokio::time::Sleep;
 
 use super::endpoint::{BOUNCES_MAX, Endpoint, Shared};
 use super::socket::{Inbox, Socket};
-use super::{Framing, sys};
+use super::sys;
 use crate::lock;
 use crate::spin::Spin;
 
 /// Makes an endpoint of `socket`, which `runtime` will watch. A [`Driver`] must follow.
-pub(super) fn register(socket: Socket, framing: Framing, runtime: &Handle) -> io::Result<Shared> {
+pub(super) fn register(socket: Socket, runtime: &Handle) -> io::Result<Shared> {
     let _context = runtime.enter();
     let fd = Arc::new(sys::watch(socket, INTEREST)?);
-    Ok(Arc::new(Mutex::new(Endpoint::new(
-        framing,
-        Port { fd, wait: None },
-    )?)))
+    Ok(Arc::new(Mutex::new(Endpoint::new(Port {
+        fd,
+        wait: None,
+    })?)))
 }
 
 /// A registered socket. It holds the wait for readiness too, so that dropping it closes the socket.
@@ -103,9 +103,7 @@ impl Driver {
             // The kernel does not steer errors, so this one may be for any socket of the group.
             for member in &self.group {
                 let mut member = lock(member);
-                bounces
-                    .iter()
-                    .for_each(|bounce| member.report(bounce.clone()));
+                bounces.iter().for_each(|bounce| member.report(*bounce));
             }
         }
         Some(had_traffic || has_errors)

@@ -14,13 +14,12 @@ use bytes::Bytes;
 
 use super::driver::Port;
 use super::entry::Entry;
-use super::framing::{Framing, Link};
+use super::framing::{Fault, Framing, Link};
 use super::listen::Service;
 use super::outbox::{Bounce, Outbox};
 use super::share::Shares;
 use super::socket::Inbox;
 use crate::addr::Path;
-use crate::capture;
 use crate::config::Config;
 use crate::error::RejectReason;
 use crate::ib::cm::message::{Body, Message, Rejected};
@@ -56,10 +55,10 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn new(framing: Framing, port: Port) -> io::Result<Self> {
+    pub(super) fn new(port: Port) -> io::Result<Self> {
         Ok(Self {
             shares: Shares::new(port.socket().receive_buffer_bytes()?, Instant::now()),
-            framing,
+            framing: port.socket().framing(),
             port: Some(port),
             service: None,
             entries: BTreeMap::new(),
@@ -224,12 +223,12 @@ impl Endpoint {
         let now = Instant::now();
         for (path, datagrams) in inbox.trains(port) {
             for (segment, datagram) in (0..=u16::MAX).zip(datagrams) {
-                capture::datagram(path.source, path.destination, segment, datagram);
+                self.framing.capture(&path, segment, datagram);
                 match self.framing.parse(&path, segment, datagram) {
                     Ok((link, packet)) => self.handle_packet(&path, link, &packet, now),
                     Err(error) => {
                         tracing::trace!(peer = %path.source, "dropped a datagram: {error}");
-                        if error == WireError::BadIcrc {
+                        if error == Fault::Roce(WireError::BadIcrc) {
                             self.handle_rewritten(&path, datagram);
                         }
                     }
@@ -257,6 +256,9 @@ impl Endpoint {
             .filter(|entry| entry.hears(path.source))
         {
             Some(entry) if entry.managed.state() != State::Closed => {
+                if !entry.link.admit(link) {
+                    return tracing::trace!(peer = %path.source, "dropped a packet by {link}");
+                }
                 if !packet.payload.is_empty() {
                     entry.claim(&mut self.shares, now);
                 }
@@ -270,7 +272,7 @@ impl Endpoint {
     /// A packet does not name its sender's queue pair, so the standard has no answer to one for a
     /// connection that we never had or have forgotten. We send a NAK back to the number that it
     /// was addressed to. A flitfs end knows that as its peer's, and need not wait for a timeout.
-    fn handle_stray(&mut self, path: &Path, link: Link, packet: &Packet<&[u8]>) {
+    fn handle_stray(&mut self, path: &Path, mut link: Link, packet: &Packet<&[u8]>) {
         if packet.operation == RESET {
             for entry in self
                 .entries
@@ -283,11 +285,11 @@ impl Endpoint {
         } else if packet.ack_request && !self.outbox.is_full() {
             let (dest_qp, psn, payload) = (packet.dest_qp, packet.psn, Bytes::new());
             let reset = Packet::new(dest_qp, psn, RESET, payload);
-            self.outbox.push(&path.reversed(), link, reset);
+            self.outbox.push(&path.reversed(), &mut link, reset);
         }
     }
 
-    fn handle_message(&mut self, path: &Path, link: Link, message: &Message, now: Instant) {
+    fn handle_message(&mut self, path: &Path, mut link: Link, message: &Message, now: Instant) {
         let is_owner = |(_, entry): &(&Qpn, &mut Box<Entry>)| {
             entry.hears(path.source) && entry.managed.owns(message)
         };
@@ -296,7 +298,7 @@ impl Endpoint {
             qpn => self.entries.range_mut(qpn..=qpn).find(is_owner),
         };
         if let Some((&qpn, entry)) = owner {
-            entry.managed.handle_message(message, now);
+            entry.handle_message(link, message, now);
             return schedule(entry, qpn, &mut self.queue);
         }
         let answer = match &message.body {
@@ -304,7 +306,7 @@ impl Endpoint {
                 Ok(()) => return,
                 Err(reason) => {
                     if let Some(service) = &mut self.service {
-                        service.explain(path, route, reason);
+                        service.explain(path, link, route, reason);
                     }
                     Body::Reject(Rejected::Request, reason)
                 }
@@ -316,7 +318,7 @@ impl Endpoint {
         if !self.outbox.is_full() {
             let back = path.back(message.is_from_flitfs());
             self.outbox
-                .push(&back, link, message.answer(answer).packet());
+                .push(&back, &mut link, message.answer(answer).packet());
         }
     }
 

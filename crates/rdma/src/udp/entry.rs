@@ -8,10 +8,11 @@ use std::time::Instant;
 use super::framing::Link;
 use super::outbox::{Bounce, Outbox};
 use super::share::Shares;
-use super::socket::{DEST_QP_OFFSET, SENDER_ID_OFFSET};
+use super::steering::Addressee;
 use crate::addr::Path;
 use crate::error::{Error, Status};
 use crate::ib::Qpn;
+use crate::ib::cm::message::Message;
 use crate::ib::cm::{End, Managed, State};
 
 pub(super) struct Entry {
@@ -31,7 +32,8 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub(super) fn new(managed: Managed, path: Path, link: Link) -> Self {
+    pub(super) fn new(mut managed: Managed, path: Path, link: Link) -> Self {
+        managed.set_format(link.format());
         Self {
             managed,
             path,
@@ -42,6 +44,16 @@ impl Entry {
             sleeper: None,
             link_error: None,
         }
+    }
+
+    /// Handles a management message whose way back is `link`. An answer to our request is the first
+    /// that we learn of the peer's end of the link.
+    pub(super) fn handle_message(&mut self, link: Link, message: &Message, now: Instant) {
+        if self.managed.state() == State::AwaitReply {
+            self.link = link;
+            self.managed.set_format(link.format());
+        }
+        self.managed.handle_message(message, now);
     }
 
     /// Whether the peer could have sent a packet from `source`. A flitfs peer keeps to one socket,
@@ -81,9 +93,9 @@ impl Entry {
     pub(super) fn fill(&mut self, outbox: &mut Outbox, now: Instant) -> bool {
         while !outbox.is_full() {
             if let Some(packet) = self.managed.poll_transmit(now) {
-                outbox.push(&self.path, self.link, packet);
+                outbox.push(&self.path, &mut self.link, packet);
             } else if let Some(message) = self.managed.poll_message(now) {
-                outbox.push(&self.path, self.link, message.packet());
+                outbox.push(&self.path, &mut self.link, message.packet());
             } else {
                 return false;
             }
@@ -94,27 +106,22 @@ impl Entry {
     /// Ends the connection if `bounce` is of one of its packets, and repeating that would not help.
     /// Returns whether it did.
     pub(super) fn handle_bounce(&mut self, bounce: &Bounce) -> bool {
-        let word = |offset: usize| {
-            Some(u32::from_be_bytes(
-                *bounce.quoted.get(offset..)?.first_chunk()?,
-            ))
-        };
         let (addr, is_new) = (
             bounce.destination,
             self.managed.state() == State::AwaitReply,
         );
-        let is_ours = match word(DEST_QP_OFFSET).map(Qpn::new) {
-            Some(Qpn::MANAGEMENT) => {
-                addr == self.path.destination && word(SENDER_ID_OFFSET) == Some(self.managed.id())
+        let is_ours = match bounce.addressee {
+            Some(Addressee::Management(sender)) => {
+                addr == self.path.destination && sender == Some(self.managed.id())
             }
-            Some(qpn) => self.sends_to(addr, qpn),
+            Some(Addressee::QueuePair(qpn)) => self.sends_to(addr, qpn),
             // Some hosts quote only the UDP header, which is too easy to guess to end a connection
             // on.
             None => addr == self.path.destination && is_new,
         };
         self.link_error = Some(match bounce.errno {
             _ if !is_ours || self.managed.state() == State::Closed => return false,
-            libc::ECONNREFUSED if is_new => Error::Refused { addr },
+            libc::ECONNREFUSED if is_new => self.link.refused(addr),
             libc::ECONNREFUSED => Error::PeerVanished,
             libc::EMSGSIZE => Error::PathMtuTooSmall,
             errno if is_new && errno != libc::ENOBUFS => io::Error::from_raw_os_error(errno).into(),

@@ -1,11 +1,17 @@
 //! What surrounds a transport packet in its datagram: all that an endpoint knows of its fabric.
 
+use std::fmt;
+use std::net::SocketAddr;
+
 use bytes::Bytes;
 
 use crate::addr::Path;
+use crate::capture;
 use crate::config::Config;
+use crate::error::Error;
 use crate::ib::Mtu;
 use crate::ib::packet::{Format, Packet};
+use crate::opa::{self, Lid};
 use crate::roce::wire::WireError;
 use crate::roce::{self, icrc};
 
@@ -13,12 +19,24 @@ use crate::roce::{self, icrc};
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Framing {
     Roce,
+    /// As the port with this LID.
+    Opa(Lid),
 }
 
 /// How packets to one peer are framed.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Link {
     Roce,
+    Opa(opa::Address),
+}
+
+/// Why a datagram is not a packet.
+#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
+pub(super) enum Fault {
+    #[error(transparent)]
+    Roce(#[from] WireError),
+    #[error(transparent)]
+    Opa(#[from] opa::Fault),
 }
 
 impl Framing {
@@ -26,20 +44,36 @@ impl Framing {
     pub(super) fn udp_port(self, config: &Config) -> u16 {
         match self {
             Self::Roce => config.udp_port,
+            Self::Opa(_) => config.opa.udp_port,
         }
+    }
+
+    /// Whether a peer may be other than flitfs, and so answer only to the standard port.
+    pub(super) fn is_standard(self) -> bool {
+        self == Self::Roce
     }
 
     /// The largest path MTU whose packets fit IP packets of `ip_bytes`.
     pub(super) fn mtu_within(self, ip_bytes: usize) -> Option<Mtu> {
         match self {
             Self::Roce => Mtu::within(ip_bytes.saturating_sub(roce::OVERHEAD_BYTES_MAX)),
+            Self::Opa(_) => Mtu::within_opa(ip_bytes.saturating_sub(opa::OVERHEAD_BYTES_MAX)),
+        }
+    }
+
+    /// The byte of a datagram that says where its BTH starts; none if that is at its start.
+    pub(super) fn bth_pointer(self) -> Option<usize> {
+        match self {
+            Self::Roce => None,
+            Self::Opa(_) => Some(opa::BTH_POINTER_OFFSET),
         }
     }
 
     /// The link to a server that has not answered yet.
-    pub(super) fn first_link(self) -> Link {
+    pub(super) fn first_link(self, config: &Config) -> Link {
         match self {
             Self::Roce => Link::Roce,
+            Self::Opa(lid) => Link::Opa(opa::Address::permissive(lid, config.opa.global_route)),
         }
     }
 
@@ -50,21 +84,65 @@ impl Framing {
         path: &Path,
         segment: u16,
         datagram: &'a [u8],
-    ) -> Result<(Link, Packet<&'a [u8]>), WireError> {
+    ) -> Result<(Link, Packet<&'a [u8]>), Fault> {
         match self {
             Self::Roce => Ok((Link::Roce, roce::parse(path, segment, datagram)?)),
+            Self::Opa(lid) => {
+                let (back, packet) = opa::parse(lid, datagram)?;
+                Ok((Link::Opa(back), packet))
+            }
+        }
+    }
+
+    /// Records a datagram, if a capture is under way.
+    pub(super) fn capture(self, path: &Path, segment: u16, datagram: &[u8]) {
+        if !capture::is_on() {
+            return;
+        }
+        let packet_9b = match self {
+            Self::Roce => None,
+            Self::Opa(_) => opa::packet_9b(datagram),
+        };
+        match packet_9b.filter(|_| capture::takes_9b()) {
+            Some(packet) => capture::packet_9b(packet),
+            None => capture::datagram(path.source, path.destination, segment, datagram),
+        }
+    }
+
+    /// The error for a listener whose UDP address another socket has.
+    pub(super) fn port_taken(self, addr: SocketAddr) -> Error {
+        match self {
+            Self::Roce => Error::UdpPortTaken { addr },
+            Self::Opa(_) => Error::OpaPortTaken { addr },
         }
     }
 }
 
 impl Link {
+    pub(super) fn format(self) -> Format {
+        match self {
+            Self::Roce => Format::Roce,
+            Self::Opa(address) => address.format(),
+        }
+    }
+
+    /// Takes note of a packet whose way back is `sender`. Returns whether it is from this link's
+    /// peer.
+    pub(super) fn admit(&mut self, sender: Self) -> bool {
+        match (self, sender) {
+            (Self::Opa(address), Self::Opa(sender)) => address.admit(sender),
+            _ => true,
+        }
+    }
+
     /// Writes what precedes the payload. Returns the length of what follows it.
-    pub(super) fn emit_headers(self, packet: &Packet<Bytes>, out: &mut Vec<u8>) -> usize {
+    pub(super) fn emit_headers(&mut self, packet: &Packet<Bytes>, out: &mut Vec<u8>) -> usize {
         match self {
             Self::Roce => {
                 packet.emit_headers(Format::Roce, out);
                 packet.padding(Format::Roce).len() + icrc::BYTES
             }
+            Self::Opa(address) => address.emit_headers(packet, out),
         }
     }
 
@@ -78,8 +156,27 @@ impl Link {
                 let value = icrc::compute(path, segment, &[headers, payload, padding]);
                 icrc.copy_from_slice(&value.to_le_bytes());
             }
+            Self::Opa(address) => address.seal(headers, payload, trailer),
+        }
+    }
+
+    /// The error for a request to a UDP address where nothing listens.
+    pub(super) fn refused(self, addr: SocketAddr) -> Error {
+        match self {
+            Self::Roce => Error::Refused { addr },
+            Self::Opa(_) => Error::OpaRefused { addr },
         }
     }
 }
 
-pub(super) const TRAILER_BYTES_MAX: usize = 3 + icrc::BYTES;
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Roce => f.write_str("RoCE"),
+            Self::Opa(address) => write!(f, "Omni-Path ({address})"),
+        }
+    }
+}
+
+/// RoCE's is shorter.
+pub(super) const TRAILER_BYTES_MAX: usize = opa::TRAILER_BYTES_MAX;

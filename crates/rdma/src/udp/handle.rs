@@ -72,7 +72,7 @@ impl Handle {
 
 impl Channel for Handle {
     fn pipeline_bytes(&self) -> usize {
-        // The largest window: 512 packets of 4 KiB.
+        // The largest window: 512 packets of 4 KiB. With longer packets, more would only be colder.
         2 << 20
     }
 

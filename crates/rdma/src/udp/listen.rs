@@ -30,10 +30,11 @@ pub(crate) fn listen(
 ) -> Result<Listener, Error> {
     let mut udp_addr = canonical(addr);
     udp_addr.set_port(framing.udp_port(config));
-    let sockets = Socket::bind(udp_addr, loops.len()).map_err(|error| match error.kind() {
-        io::ErrorKind::AddrInUse => Error::UdpPortTaken { addr: udp_addr },
-        _ => error.into(),
-    })?;
+    let sockets =
+        Socket::bind(framing, udp_addr, loops.len()).map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => framing.port_taken(udp_addr),
+            _ => error.into(),
+        })?;
     let udp_port = sockets[0].local_addr().port();
     // Service ports belong to their UDP port, so all are free and any will do.
     if addr.port() == 0 {
@@ -43,7 +44,7 @@ pub(crate) fn listen(
     let registered = sockets
         .into_iter()
         .zip(loops)
-        .map(|(socket, runtime)| driver::register(socket, framing, runtime));
+        .map(|(socket, runtime)| driver::register(socket, runtime));
     let endpoints = registered.collect::<io::Result<Vec<_>>>()?;
     let (sender, requests) = mpsc::channel(HALF_OPEN_MAX);
     for (index, (endpoint, runtime)) in endpoints.iter().zip(loops).enumerate() {
@@ -88,7 +89,7 @@ pub(super) struct Service {
 
 impl Service {
     /// Logs a refusal that the caller's user may need help with.
-    pub(super) fn explain(&mut self, path: &Path, route: &Route, reason: RejectReason) {
+    pub(super) fn explain(&mut self, path: &Path, link: Link, route: &Route, reason: RejectReason) {
         let cause = match reason {
             RejectReason::NO_LISTENER => format!(
                 "it asked for RDMA port {}; use port {}",
@@ -102,14 +103,14 @@ impl Service {
             RejectReason::NO_RESOURCES => "too many connections; try again later".to_owned(),
             _ => return,
         };
-        self.log_refusal(path, &cause);
+        self.log_refusal(path, link, &cause);
     }
 
-    pub(super) fn log_refusal(&mut self, path: &Path, cause: &str) {
+    pub(super) fn log_refusal(&mut self, path: &Path, link: Link, cause: &str) {
         let now = Instant::now();
         if now >= self.quiet_until {
             self.quiet_until = now + REFUSAL_LOG_INTERVAL;
-            tracing::warn!("refused RoCE from {}: {cause}", path.source.ip());
+            tracing::warn!("refused {link} from {}: {cause}", path.source.ip());
         }
     }
 }
@@ -136,7 +137,9 @@ impl Endpoint {
             .as_ref()
             .filter(|service| route.port == Some(service.port));
         let service = service.ok_or(RejectReason::NO_LISTENER)?;
-        if offer.guid.is_flitfs() && path.source.port() == path.destination.port() {
+        let holds_standard_port =
+            self.framing.is_standard() && path.source.port() == path.destination.port();
+        if offer.guid.is_flitfs() && holds_standard_port {
             return Err(RejectReason::PORT_REDIRECT);
         }
         let is_offered = match route.service {

@@ -19,6 +19,7 @@ mod outbox;
 mod rewritten;
 mod share;
 mod socket;
+mod steering;
 mod sys;
 #[cfg(test)]
 mod tests;

@@ -10,8 +10,9 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::framing::{Link, TRAILER_BYTES_MAX};
+use super::framing::{Framing, Link, TRAILER_BYTES_MAX};
 use super::socket::Socket;
+use super::steering::Addressee;
 use super::sys::{self, Departure};
 use crate::addr::Path;
 use crate::capture;
@@ -38,12 +39,12 @@ struct Train {
     segment_bytes: usize,
 }
 
-/// Why a packet did not arrive, with as much of its start as is known.
-#[derive(Clone, Debug)]
+/// Why a packet did not arrive, and whom it was for if that is known.
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Bounce {
     pub(super) destination: SocketAddr,
     pub(super) errno: i32,
-    pub(super) quoted: Vec<u8>,
+    pub(super) addressee: Option<Addressee>,
 }
 
 impl Outbox {
@@ -58,7 +59,7 @@ impl Outbox {
         }
     }
 
-    pub(super) fn push(&mut self, path: &Path, link: Link, packet: Packet<Bytes>) {
+    pub(super) fn push(&mut self, path: &Path, link: &mut Link, packet: Packet<Bytes>) {
         let mut start = self.copied.len();
         let trailer = &mut [0; TRAILER_BYTES_MAX][..link.emit_headers(&packet, &mut self.copied)];
         let (headers, payload) = (&self.copied[start..], packet.payload);
@@ -136,7 +137,8 @@ impl Outbox {
                 Ok(count) => {
                     if capture::is_on() {
                         let sent = &self.trains[self.sent..][..count];
-                        sent.iter().for_each(|train| train.capture(&slices));
+                        sent.iter()
+                            .for_each(|train| train.capture(socket.framing(), &slices));
                     }
                     (self.sent, is_retry) = (self.sent + count, false);
                 }
@@ -150,15 +152,10 @@ impl Outbox {
                         // The route cannot segment: IPsec, or a device with no checksum offload.
                         self.segments_max = 1;
                     }
-                    let quoted = slices[train.parts.start]
-                        .iter()
-                        .take(sys::QUOTED_BYTES)
-                        .copied()
-                        .collect();
                     refused(Bounce {
                         destination: train.path.destination,
                         errno,
-                        quoted,
+                        addressee: Addressee::of(socket.framing(), &slices[train.parts.start]),
                     });
                     (self.sent, is_retry) = (self.sent + 1, false);
                 }
@@ -173,10 +170,10 @@ impl Outbox {
 }
 
 impl Train {
-    fn capture(&self, slices: &[IoSlice<'_>]) {
+    fn capture(&self, framing: Framing, slices: &[IoSlice<'_>]) {
         let bytes = flatten(&slices[self.parts.clone()]);
-        for (ip_id, datagram) in (0..).zip(bytes.chunks(self.segment_bytes)) {
-            capture::datagram(self.path.source, self.path.destination, ip_id, datagram);
+        for (segment, datagram) in (0..).zip(bytes.chunks(self.segment_bytes)) {
+            framing.capture(&self.path, segment, datagram);
         }
     }
 
@@ -225,7 +222,7 @@ mod tests {
             let (dest_qp, psn) = (Qpn::new(2), Psn::new(n));
             outbox.push(
                 &path,
-                Link::Roce,
+                &mut Link::Roce,
                 Packet::new(dest_qp, psn, operation, Bytes::from_static(&[7; 4096])),
             );
         }

@@ -26,13 +26,14 @@ impl Endpoint {
             (Body::Request(..), Some(service)) => {
                 service.log_refusal(
                     path,
+                    Link::Roce,
                     "its packets are rewritten on the way, as by NAT; use iWARP or TCP",
                 );
                 if message.is_from_flitfs() && !self.outbox.is_full() {
                     let reject = Body::Reject(Rejected::Request, RejectReason::BAD_GID);
                     self.outbox.push(
                         &path.reversed(),
-                        Link::Roce,
+                        &mut Link::Roce,
                         message.answer(reject).packet(),
                     );
                 }

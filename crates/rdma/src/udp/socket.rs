@@ -9,12 +9,12 @@ use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use rustix::net::sockopt;
 use socket2::{Domain, Type};
 
-use super::Framing;
 use super::outbox::Bounce;
+use super::steering::Addressee;
 use super::sys::{self, Arrival, Departure};
+use super::{Framing, steering};
 use crate::addr::{Path, canonical};
-use crate::ib::cm::message;
-use crate::ib::{Mtu, Qpn, packet};
+use crate::ib::{Mtu, Qpn};
 use crate::pool::{Buffer, Pool};
 
 /// One socket of a group that shares a port. The group closes as a whole, because the kernel
@@ -24,6 +24,7 @@ pub(super) struct Socket {
     group: Arc<[socket2::Socket]>,
     index: usize,
     local: SocketAddr,
+    framing: Framing,
 }
 
 /// Room for one batch of received datagrams. Pages that no packet has reached cost nothing.
@@ -35,7 +36,11 @@ pub(super) struct Inbox {
 
 impl Socket {
     /// Binds `count` sockets to one address, which no other socket may have.
-    pub(super) fn bind(mut addr: SocketAddr, count: usize) -> io::Result<Vec<Self>> {
+    pub(super) fn bind(
+        framing: Framing,
+        mut addr: SocketAddr,
+        count: usize,
+    ) -> io::Result<Vec<Self>> {
         // The first binds without SO_REUSEPORT, or it would join the group of any other server
         // that the same user runs.
         let mut group = vec![open(addr)?];
@@ -49,7 +54,10 @@ impl Socket {
                 socket.bind(&addr.into())?;
                 group.push(socket);
             }
-            sys::steer(group[0].as_fd(), &mut steering(count as u32))?;
+            sys::steer(
+                group[0].as_fd(),
+                &mut steering::program(framing, count as u32),
+            )?;
         }
         let group = Arc::<[_]>::from(group);
         Ok((0..count)
@@ -57,8 +65,13 @@ impl Socket {
                 group: group.clone(),
                 index,
                 local: addr,
+                framing,
             })
             .collect())
+    }
+
+    pub(super) fn framing(&self) -> Framing {
+        self.framing
     }
 
     pub(super) fn local_addr(&self) -> SocketAddr {
@@ -97,7 +110,7 @@ impl Socket {
         Some(Bounce {
             destination: peer,
             errno: errno?,
-            quoted: quoted.get(..len)?.to_vec(),
+            addressee: Addressee::of(self.framing, quoted.get(..len)?),
         })
     }
 }
@@ -201,41 +214,6 @@ fn open(addr: SocketAddr) -> io::Result<socket2::Socket> {
     }
     Ok(socket)
 }
-
-/// A classic BPF program over the UDP payload: the destination queue pair, modulo `count`.
-///
-/// A management datagram goes by the receiver's communication ID, which ends in its queue pair
-/// number, or by the sender's while there is none.
-fn steering(count: u32) -> [libc::sock_filter; 9] {
-    use libc::{
-        BPF_A, BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_MOD, BPF_RET, BPF_W,
-    };
-    let op = |code: u32, k, jf| libc::sock_filter {
-        code: code as u16,
-        jt: 0,
-        jf,
-        k,
-    };
-    let load = |offset| op(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0);
-    let skip_unless = |value, count| op(BPF_JMP | BPF_JEQ, value, count);
-    [
-        load(DEST_QP_OFFSET),
-        op(BPF_ALU | BPF_AND, Qpn::MASK, 0),
-        skip_unless(Qpn::MANAGEMENT.value(), 3),
-        load(SENDER_ID_OFFSET + 4),
-        skip_unless(0, 1),
-        load(SENDER_ID_OFFSET),
-        op(BPF_ALU | BPF_AND, Qpn::MASK, 0),
-        op(BPF_ALU | BPF_MOD, count, 0),
-        op(BPF_RET | BPF_A, 0, 0),
-    ]
-}
-
-/// Where, in a datagram, the word lies that ends in the destination queue pair.
-pub(super) const DEST_QP_OFFSET: usize = 4;
-/// Where the sender's communication ID lies in a management datagram: after BTH, DETH and MAD
-/// header.
-pub(super) const SENDER_ID_OFFSET: usize = packet::BTH_BYTES + 8 + message::HEADER_BYTES;
 
 const BUFFER_BYTES: i32 = 4 << 20;
 const ARRIVALS_MAX: usize = 8;

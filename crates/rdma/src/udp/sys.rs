@@ -324,8 +324,8 @@ fn check(result: c_int) -> io::Result<usize> {
 }
 
 pub(super) const TRAINS_MAX: usize = 32;
-/// Enough of a bounced packet to reach the sender's ID in a management datagram.
-pub(super) const QUOTED_BYTES: usize = 64;
+/// Enough of a bounced packet to tell whose it was, behind the longest link header.
+pub(super) const QUOTED_BYTES: usize = 128;
 const CONTROL_HEADER_BYTES: usize = size_of::<cmsghdr>();
 /// The most is an IPv6 error (64 bytes) with its packet information (40).
 const CONTROL_BYTES: usize = 128;

@@ -50,8 +50,9 @@ impl Assembly {
             return Err(Complaint::Chunk);
         }
 
+        let bulk_position = placed.first().map_or(0, |read| read.position as usize);
         let mut assembly = Self {
-            buffer: pool.take(call_bytes),
+            buffer: pool.take_aligned_at(call_bytes, bulk_position),
             reads: Vec::new(),
         };
         let (mut at, mut base_used) = (0, 0);

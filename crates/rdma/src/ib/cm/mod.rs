@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use self::message::{Body, Guid, Message, Offer, Rejected, Route};
-use super::packet::Packet;
+use super::packet::{Format, Packet};
 use super::qp::QueuePair;
 use super::rc::Attributes;
 use super::{Mtu, Psn, Qpn};
@@ -37,6 +37,7 @@ pub(crate) struct Managed {
     config: Config,
     pool: Pool,
     mtu: Mtu,
+    format: Format,
     /// Our communication ID. Its low 24 bits are our queue pair number.
     id: u32,
     peer_id: u32,
@@ -103,6 +104,7 @@ impl Managed {
             config: config.clone(),
             pool,
             mtu,
+            format: Format::Roce,
             id: random::u32() & !Qpn::MASK | qpn.value(),
             peer_id: 0,
             transaction: new_transaction(),
@@ -113,6 +115,11 @@ impl Managed {
             quiet_since: now,
             end: None,
         }
+    }
+
+    /// Says what link the connection is on. Call it before the peer's offer is handled.
+    pub(crate) fn set_format(&mut self, format: Format) {
+        self.format = format;
     }
 
     pub(crate) fn connect(
@@ -337,7 +344,11 @@ impl Managed {
     }
 
     fn adopt(&mut self, message: &Message, offer: &Offer) {
-        let attributes = attributes(&self.offer, offer, self.mtu, &self.config);
+        let mut attributes = attributes(&self.offer, offer, self.mtu, &self.config);
+        if self.format != Format::Roce {
+            attributes.send_psn = attributes.send_psn.widened();
+            attributes.receive_psn = attributes.receive_psn.widened();
+        }
         self.qp = QueuePair::new(self.config.service(), attributes, self.pool.clone());
         (self.peer_id, self.peer_offer) = (message.sender, Some(offer.clone()));
     }

@@ -29,9 +29,7 @@ pub(crate) struct Packet<P> {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Format {
     Roce,
-    #[allow(dead_code)]
     Opa9B,
-    #[allow(dead_code)]
     Opa16B,
 }
 
@@ -90,7 +88,7 @@ impl<'a> Packet<&'a [u8]> {
         let sequence = bytes.try_get_u32().ok()?;
         let (version, pad) = (flags & 0x0F, usize::from(flags >> 4) % format.unit_bytes());
         // The P_Key that counts in 16B is the link header's.
-        let is_member = format == Format::Opa16B || partition | FULL_MEMBER == DEFAULT_PARTITION;
+        let is_member = format == Format::Opa16B || is_our_partition(partition);
         if version != 0 || !is_member {
             return None;
         }
@@ -180,6 +178,11 @@ impl<P: AsRef<[u8]>> Packet<P> {
         out.put_u32(self.psn.value() | if self.ack_request { ACK_REQUEST } else { 0 });
         self.operation.emit(out);
     }
+}
+
+/// Whether a P_Key names the default partition, as a full or a limited member.
+pub(crate) fn is_our_partition(key: u16) -> bool {
+    key | FULL_MEMBER == DEFAULT_PARTITION
 }
 
 impl Format {

@@ -1,5 +1,7 @@
 //! The conformance suite: what the connection API promises, checked on every provider.
 
+mod listeners;
+
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::time::Duration;
@@ -7,10 +9,12 @@ use std::{env, thread};
 
 use bytes::Bytes;
 use flitfs_rdma::{
-    Buffer, Completion, Config, Connection, Error, Fabric, Key, Listener, Origin, Provider,
+    Buffer, Completion, Config, Connection, Error, Fabric, Key, Lid, Listener, Origin, Provider,
     RejectReason, Segment, Status,
 };
 use tokio::runtime::{Builder, Handle};
+
+use self::listeners::*;
 
 /// Runs groups of the functions below as the tests of one subject.
 macro_rules! suite {
@@ -70,6 +74,30 @@ suite!(
     listeners
 );
 suite!(
+    opa_9b,
+    Subject::At(Provider::Opa, "127.0.0.1"),
+    connections,
+    listeners
+);
+suite!(
+    opa_9b_with_grh,
+    Subject::Opa("::1", [0xBFFF, 0xBFFE]),
+    connections,
+    listeners
+);
+suite!(
+    opa_16b_by_the_server,
+    Subject::Opa("127.0.0.1", [7, 0xC000]),
+    connections,
+    listeners
+);
+suite!(
+    opa_16b_by_the_client,
+    Subject::Opa("::1", [0xAB_CDEF, 7]),
+    connections,
+    listeners
+);
+suite!(
     iwarp_ipv4,
     Subject::At(Provider::Iwarp, "127.0.0.1"),
     connections,
@@ -97,6 +125,8 @@ suite!(
 enum Subject {
     Pair,
     At(Provider, &'static str),
+    /// With a global route, between the client's LID and the server's.
+    Opa(&'static str, [u32; 2]),
 }
 
 impl Subject {
@@ -104,7 +134,7 @@ impl Subject {
     async fn connect(self) -> (Connection, Connection) {
         match self {
             Self::Pair => Connection::pair(&config(), b"client", b"server"),
-            Self::At(..) => self.listen(2).connect().await,
+            _ => self.listen(2).connect().await,
         }
     }
 
@@ -117,18 +147,25 @@ impl Subject {
     }
 
     fn listen(self, loops: usize) -> Server {
-        let Self::At(provider, ip) = self else {
-            panic!("a pair has no listener")
+        self.client().listen(loops).unwrap()
+    }
+
+    /// A client of a server that has no ports yet.
+    fn client(self) -> Client {
+        let (provider, ip, [lid, server_lid]) = match self {
+            Self::Pair => panic!("a pair has no listener"),
+            Self::At(provider, ip) => (provider, ip, [None; 2]),
+            Self::Opa(ip, lids) => (Provider::Opa, ip, lids.map(Lid::new)),
         };
-        let addr = SocketAddr::new(ip.parse().unwrap(), 0);
-        let config = config();
+        let mut config = config();
+        (config.opa.udp_port, config.opa.lid) = (0, lid);
+        config.opa.global_route = lid.is_some();
         Client {
             provider,
-            addr,
+            addr: SocketAddr::new(ip.parse().unwrap(), 0),
             config,
+            server_lid,
         }
-        .listen(loops)
-        .unwrap()
     }
 }
 
@@ -150,6 +187,7 @@ struct Client {
     provider: Provider,
     addr: SocketAddr,
     config: Config,
+    server_lid: Option<Lid>,
 }
 
 impl Client {
@@ -160,11 +198,18 @@ impl Client {
     /// Starts the server that this client would reach.
     fn listen(&self, loops: usize) -> Result<Server, Error> {
         let loops = vec![Handle::current(); loops];
-        let listener = Listener::bind(self.provider, self.addr, &self.config, &loops)?;
+        let mut config = self.config.clone();
+        config.opa.lid = self.server_lid;
+        let listener = Listener::bind(self.provider, self.addr, &config, &loops)?;
         let mut client = self.clone();
         client.addr = listener.local_addr();
         client.config.udp_port = listener.udp_port().unwrap_or(0);
+        client.config.opa.udp_port = client.config.udp_port;
         Ok(Server { listener, client })
+    }
+
+    fn is_over_udp(&self) -> bool {
+        matches!(self.provider, Provider::Roce | Provider::Opa)
     }
 }
 
@@ -354,7 +399,7 @@ async fn both_ends_can_read_and_write_at_once(subject: Subject) {
 async fn a_key_is_no_good_on_another_connection(subject: Subject) {
     let [(mut owner, mut owner_peer), (mut a, mut b)] = match subject {
         Subject::Pair => [subject.connect().await, subject.connect().await],
-        Subject::At(..) => {
+        _ => {
             let mut server = subject.listen(1);
             [server.connect().await, server.connect().await]
         }
@@ -429,139 +474,4 @@ async fn what_was_sent_before_closing_or_dropping_arrives_before_the_end(subject
         assert!(*revoke(&mut b, segment.key).await.unwrap() == pattern(len));
         assert!(matches!(next(&mut b).await, Err(Error::Disconnected)));
     }
-}
-
-async fn a_wildcard_listener_answers_from_the_address_that_was_asked(subject: Subject) {
-    let Subject::At(provider, ip) = subject else {
-        unreachable!()
-    };
-    let cases: &[_] = match ip.parse().unwrap() {
-        IpAddr::V4(_) if subject.is_device() => &[("0.0.0.0", ip), ("::", ip)],
-        IpAddr::V4(_) => &[("0.0.0.0", "127.0.0.3"), ("::", "127.0.0.3")],
-        IpAddr::V6(_) => &[("::", ip)],
-    };
-    for (wildcard, ip) in cases {
-        let Server {
-            mut listener,
-            mut client,
-        } = Subject::At(provider, wildcard).listen(2);
-        client.addr.set_ip(ip.parse().unwrap());
-        let accept = async {
-            let request = listener.accept().await?;
-            let (port, local, peer) = match request.origin() {
-                Origin::Udp { local, peer } => (client.config.udp_port, local, peer),
-                Origin::Tcp { local, peer } => (client.addr.port(), local, peer),
-                Origin::Device => {
-                    assert_eq!(request.peer_addr().ip(), client.addr.ip());
-                    return request.accept(b"");
-                }
-                other => panic!("{other:?}"),
-            };
-            assert_eq!(local, SocketAddr::new(client.addr.ip(), port));
-            assert_eq!(
-                (peer, peer.is_ipv4()),
-                (request.peer_addr(), local.is_ipv4())
-            );
-            request.accept(b"")
-        };
-        let (mut a, mut b) = tokio::try_join!(client.connect(b""), accept).unwrap();
-        assert_alive(&mut a, &mut b).await;
-    }
-}
-
-async fn many_connections_on_many_loops_outlive_their_listener(subject: Subject) {
-    let mut server = subject.listen(3);
-    let mut connections = Vec::new();
-    for _ in 0..24 {
-        connections.push(server.connect().await);
-    }
-    drop(server);
-    for (mut a, mut b) in connections {
-        assert_alive(&mut a, &mut b).await;
-    }
-}
-
-async fn a_port_is_free_as_soon_as_the_listener_and_its_connections_are_gone(subject: Subject) {
-    let mut server = subject.listen(2);
-    let (connected, accepted) = server.connect().await;
-    let Server { listener, client } = server;
-    let is_taken = || match client.listen(2) {
-        Err(Error::Io(error)) => error.kind() == ErrorKind::AddrInUse,
-        other => matches!(other, Err(Error::UdpPortTaken { .. })),
-    };
-    assert!(is_taken());
-    drop(listener);
-    // RoCE's connections share their listener's socket.
-    let is_roce = client.provider == Provider::Roce;
-    assert!(!is_roce || is_taken());
-    connected.close().await;
-    assert!(!is_roce || UdpSocket::bind(accepted.peer_addr()).is_ok());
-    drop(accepted);
-    let (mut a, mut b) = client.listen(2).unwrap().connect().await;
-    assert_alive(&mut a, &mut b).await;
-}
-
-async fn a_failure_to_connect_names_its_cause(subject: Subject) {
-    let Server {
-        mut listener,
-        client,
-    } = subject.listen(2);
-    let fail = async |client: &Client, data| client.connect(data).await.unwrap_err();
-    let reject = async { listener.accept().await.unwrap().reject() };
-    let (error, ()) = tokio::join!(fail(&client, b""), reject);
-    assert!(
-        matches!(error, Error::Rejected(RejectReason::REFUSED)),
-        "{error}"
-    );
-
-    let Error::PrivateDataTooLong { len: 600, max } = fail(&client, &[0; 600]).await else {
-        panic!()
-    };
-    assert_eq!(
-        max,
-        if client.provider == Provider::Iwarp {
-            508
-        } else {
-            56
-        }
-    );
-
-    let mut other = client.clone();
-    other.config.connect_timeout = Duration::from_millis(30);
-    let error = fail(&other, b"").await;
-    assert!(matches!(error, Error::ConnectTimeout { .. }), "{error}");
-    if client.provider == Provider::Roce {
-        other = client.clone();
-        other.addr.set_port(1);
-        let expected = "connection rejected: nothing listens on that RDMA port";
-        assert_eq!(fail(&other, b"").await.to_string(), expected);
-    }
-
-    drop(listener);
-    let error = fail(&client, b"").await;
-    assert!(
-        match subject.is_device() {
-            true => matches!(error, Error::Rejected(RejectReason::NO_LISTENER)),
-            false => matches!(error, Error::Refused { .. } | Error::TcpRefused { .. }),
-        },
-        "{error}"
-    );
-}
-
-async fn a_runtime_that_shuts_down_ends_its_connections(subject: Subject) {
-    let on_another_runtime = move || {
-        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(async {
-            let mut server = subject.listen(1);
-            let ends = server.connect().await;
-            (server, ends)
-        })
-    };
-    let (mut server, (mut a, mut b)) = thread::spawn(on_another_runtime).join().unwrap();
-    assert!(matches!(next(&mut a).await, Err(Error::LoopStopped)));
-    assert!(matches!(next(&mut b).await, Err(Error::LoopStopped)));
-    assert!(matches!(
-        server.listener.accept().await,
-        Err(Error::LoopStopped)
-    ));
 }

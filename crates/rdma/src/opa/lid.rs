@@ -1,0 +1,104 @@
+//! Local identifiers (LIDs): the addresses of a subnet.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// The address of one Omni-Path port, from 1 to 0xEFFFFF.
+///
+/// From 0xC000 up it is *extended*: it does not fit a 9B header, so a connection with such a LID
+/// at either end uses 16B. As text it is decimal, or hexadecimal after `0x`.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub struct Lid(u32);
+
+/// Text that is no [`Lid`].
+#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
+#[error("expected a LID from 1 to 0xefffff; from 0xc000 up it selects 16B packets")]
+#[non_exhaustive]
+pub struct LidError;
+
+impl Lid {
+    /// That of a listener that is given none.
+    pub const SERVER: Self = Self(1);
+    /// That of a client that is given none.
+    pub const CLIENT: Self = Self(2);
+
+    /// None for 0 and for the multicast range.
+    pub fn new(number: u32) -> Option<Self> {
+        (1..MULTICAST_16B).contains(&number).then_some(Self(number))
+    }
+
+    /// The number.
+    pub fn get(self) -> u32 {
+        self.0
+    }
+
+    /// Whether it needs 16B packets.
+    pub fn is_extended(self) -> bool {
+        self.0 >= MULTICAST_9B.into()
+    }
+}
+
+impl FromStr for Lid {
+    type Err = LidError;
+
+    fn from_str(text: &str) -> Result<Self, LidError> {
+        let number = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+            Some(digits) => u32::from_str_radix(digits, 16),
+            None => text.parse(),
+        };
+        number.ok().and_then(Self::new).ok_or(LidError)
+    }
+}
+
+impl fmt::Display for Lid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Dlid::from(*self).fmt(f)
+    }
+}
+
+/// A destination, in 16B's 24 bits: a port, a multicast group, or whoever is there.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) struct Dlid(pub(super) u32);
+
+impl Dlid {
+    pub(super) const PERMISSIVE: Self = Self(0xFF_FFFF);
+
+    pub(super) fn from_9b(field: u16) -> Self {
+        match field {
+            u16::MAX => Self::PERMISSIVE,
+            MULTICAST_9B.. => Self(MULTICAST_16B + u32::from(field - MULTICAST_9B)),
+            _ => Self(field.into()),
+        }
+    }
+
+    /// Not for an extended LID.
+    pub(super) fn to_9b(self) -> u16 {
+        match self.0 {
+            MULTICAST_16B.. => self.0 as u16 | MULTICAST_9B,
+            _ => self.0 as u16,
+        }
+    }
+
+    pub(super) fn is_extended(self) -> bool {
+        Lid::new(self.0).is_some_and(Lid::is_extended)
+    }
+
+    pub(super) fn is_multicast(self) -> bool {
+        (MULTICAST_16B..Self::PERMISSIVE.0).contains(&self.0)
+    }
+}
+
+impl From<Lid> for Dlid {
+    fn from(lid: Lid) -> Self {
+        Self(lid.0)
+    }
+}
+
+impl fmt::Display for Dlid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#x}", self.0)
+    }
+}
+
+const MULTICAST_9B: u16 = 0xC000;
+const MULTICAST_16B: u32 = 0xF0_0000;
