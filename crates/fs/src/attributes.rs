@@ -194,6 +194,8 @@ pub struct Limits {
     pub links_max: u32,
     /// The largest file.
     pub file_bytes_max: u64,
+    /// Whether files can have extended attributes.
+    pub has_xattrs: bool,
 }
 
 impl Default for Limits {
@@ -202,6 +204,7 @@ impl Default for Limits {
             name_bytes_max: Name::LEN_MAX as u32,
             links_max: 65_000,
             file_bytes_max: i64::MAX as u64,
+            has_xattrs: false,
         }
     }
 }

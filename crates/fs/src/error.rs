@@ -68,6 +68,12 @@ pub enum Error {
     /// The cookie is not one that a listing of this directory gave out.
     #[error("bad directory cookie")]
     BadCookie,
+    /// `ENODATA`.
+    #[error("no such extended attribute")]
+    NoXattr,
+    /// `E2BIG`.
+    #[error("extended attribute too large")]
+    XattrTooLarge,
     /// `EOPNOTSUPP`.
     #[error("operation not supported")]
     Unsupported,
@@ -79,7 +85,9 @@ pub enum Error {
 impl From<Errno> for Error {
     fn from(errno: Errno) -> Self {
         match errno {
-            Errno::AGAIN | Errno::MFILE | Errno::NFILE | Errno::NOMEM => Self::TryLater,
+            Errno::AGAIN | Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOLCK => {
+                Self::TryLater
+            }
             Errno::STALE => Self::Stale,
             Errno::PERM => Self::NotPermitted,
             Errno::ACCESS | Errno::BUSY | Errno::TXTBSY => Self::AccessDenied,
@@ -96,6 +104,8 @@ impl From<Errno> for Error {
             Errno::MLINK => Self::TooManyLinks,
             Errno::NAMETOOLONG => Self::NameTooLong,
             Errno::NOTEMPTY => Self::NotEmpty,
+            Errno::NODATA => Self::NoXattr,
+            Errno::TOOBIG => Self::XattrTooLarge,
             Errno::OPNOTSUPP => Self::Unsupported,
             _ => {
                 tracing::warn!("file system error: {errno}");

@@ -5,7 +5,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use crate::{
-    Access, Attributes, Context, Error, FileId, Limits, Name, NewFile, Result, SetAttributes, Usage,
+    Access, Attributes, Context, Error, FileId, Limits, Lock, LockHolder, LockKind, Name, NewFile,
+    OnBreak, OpenFile, Result, SetAttributes, Usage, Watch, copy,
 };
 
 /// A tree of files.
@@ -14,8 +15,9 @@ use crate::{
 /// that come back, and the operation acts on that same node. An implementation therefore need not
 /// check permissions, though it may refuse more than the mode bits do.
 ///
-/// Every method that changes something returns [`Error::ReadOnly`] unless it is overridden, and,
-/// apart from an unstable write, returns only once the change is on stable storage.
+/// Apart from an unstable write, a method that changes something returns only once the change is on
+/// stable storage. Unless overridden, those up to [`rename`](Self::rename) return
+/// [`Error::ReadOnly`]. The ones after it are optional: NFSv4 and its locks work without them.
 pub trait FileSystem: Send + Sync + 'static {
     /// A resolved file. It stays the same file while it is held, whatever becomes of its names.
     type Node: Send + Sync + 'static;
@@ -159,6 +161,118 @@ pub trait FileSystem: Send + Sync + 'static {
     ) -> Result<()> {
         Err(Error::ReadOnly)
     }
+
+    /// Holds a regular file open. With `None`, it is resolved by its id each time, and so is lost
+    /// with its last name.
+    fn open(
+        &self,
+        _: &Context,
+        _file: &Self::Node,
+        _: Access,
+    ) -> Result<Option<Box<dyn OpenFile<Self::Node>>>> {
+        Ok(None)
+    }
+
+    /// A new owner of locks on an open file, which can hold at least those of the given kind.
+    ///
+    /// The server keeps its clients' locks apart itself. `None` says that nobody else takes any.
+    fn lock_holder(
+        &self,
+        _: &Context,
+        _file: &Self::Node,
+        _: LockKind,
+    ) -> Result<Option<Box<dyn LockHolder>>> {
+        Ok(None)
+    }
+
+    /// A lock on `file` that would be in the way of this one.
+    fn test_lock(&self, _: &Context, _file: &Self::Node, _: Lock) -> Result<Option<Lock>> {
+        Ok(None)
+    }
+
+    /// Promises to tell of the next change to a regular file's contents, attributes or names,
+    /// whoever makes it. A change may have to wait until the watch is dropped. After `None`, no
+    /// client is given a delegation of the file.
+    fn watch(&self, _: &Context, _file: &Self::Node, _: OnBreak) -> Option<Watch> {
+        None
+    }
+
+    /// Where the first data or hole at or after `offset` starts. The end of the file counts as a
+    /// hole, but from there on nothing is found.
+    fn seek(
+        &self,
+        cx: &Context,
+        file: &Self::Node,
+        offset: u64,
+        what: Seek,
+    ) -> Result<Option<u64>> {
+        let size = self.attributes(cx, file)?.size;
+        Ok((offset < size).then_some(match what {
+            Seek::Data => offset,
+            Seek::Hole => size,
+        }))
+    }
+
+    /// Reserves storage for a range, making the file longer if it ends before.
+    fn allocate(&self, _: &Context, _file: &Self::Node, _offset: u64, _len: u64) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
+    /// Makes a range a hole. The size stays as it is.
+    fn deallocate(&self, _: &Context, _file: &Self::Node, _offset: u64, _len: u64) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
+    /// Copies up to `len` bytes from one file and offset to another, and returns the count. The
+    /// ranges do not overlap. The default reads and writes.
+    fn copy(
+        &self,
+        cx: &Context,
+        from: (&Self::Node, u64),
+        to: (&Self::Node, u64),
+        len: u64,
+    ) -> Result<u64> {
+        copy::through_memory(self, cx, from, to, len)
+    }
+
+    /// Like [`Self::copy`], but all in one step, as by sharing the storage.
+    fn clone_range(
+        &self,
+        _: &Context,
+        _from: (&Self::Node, u64),
+        _to: (&Self::Node, u64),
+        _len: u64,
+    ) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
+    /// The value of a user's extended attribute. Names have no `user.` in front. A file system
+    /// that has them says so in its [`Limits`].
+    fn xattr(&self, _: &Context, _node: &Self::Node, _name: &[u8]) -> Result<Vec<u8>> {
+        Err(Error::Unsupported)
+    }
+
+    /// The names of the extended attributes of `node`, in any order.
+    fn xattr_names(&self, _: &Context, _node: &Self::Node) -> Result<Vec<Vec<u8>>> {
+        Err(Error::Unsupported)
+    }
+
+    /// Sets an extended attribute of a regular file or a directory.
+    fn set_xattr(
+        &self,
+        _: &Context,
+        _node: &Self::Node,
+        _name: &[u8],
+        _value: &[u8],
+        _: XattrMode,
+    ) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
+    /// Removes an extended attribute.
+    fn remove_xattr(&self, _: &Context, _node: &Self::Node, _name: &[u8]) -> Result<()> {
+        Err(Error::Unsupported)
+    }
 }
 
 /// A file that was looked up or made.
@@ -206,4 +320,24 @@ pub enum Stability {
     Data,
     /// The data and all of the file's metadata.
     File,
+}
+
+/// What to look for in a sparse file.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Seek {
+    /// Bytes that are stored, which may yet be zeros.
+    Data,
+    /// Zeros that are not.
+    Hole,
+}
+
+/// Whether an extended attribute that is being set may, or must, exist already.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum XattrMode {
+    /// It does not matter.
+    Either,
+    /// [`Error::Exists`] if it does.
+    Create,
+    /// [`Error::NoXattr`] if it does not.
+    Replace,
 }

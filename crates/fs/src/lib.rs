@@ -74,6 +74,7 @@
 
 mod attributes;
 mod context;
+mod copy;
 mod digest;
 mod error;
 mod file_system;
@@ -83,6 +84,7 @@ mod lock;
 mod memory;
 mod name;
 mod new_file;
+mod open;
 mod state;
 
 pub use attributes::{
@@ -90,10 +92,11 @@ pub use attributes::{
 };
 pub use context::{Access, Caller, Context};
 pub use error::{Error, Result};
-pub use file_system::{Cookie, DirEntry, Entry, FileSystem, Stability, Visitor};
+pub use file_system::{Cookie, DirEntry, Entry, FileSystem, Seek, Stability, Visitor, XattrMode};
 pub use id::FileId;
 pub use local::{LocalFs, LocalNode};
 pub use memory::{MemoryFs, MemoryNode};
 pub use name::{Name, NameError};
 pub use new_file::NewFile;
-pub use state::{StateDir, StateError};
+pub use open::{ByteRange, Lock, LockHolder, LockKind, OnBreak, OpenFile, Watch};
+pub use state::{ClientRecords, StateDir, StateError};

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 
-use super::fd;
 use super::inode::Inode;
+use super::{fd, xattrs};
 use crate::lock::lock;
 use crate::{Access, Attributes, Caller, Error, Result, Timestamp};
 
@@ -63,7 +63,7 @@ fn load(inode: &Inode, ctime: Timestamp) -> Result<Arc<[u8]>> {
     }
     let may_keep = ctime.is_settled();
     let acl = match fetch(inode, &mut [0; USUAL_BYTES_MAX]) {
-        Err(Errno::RANGE) => fetch(inode, &mut vec![0; XATTR_BYTES_MAX])?,
+        Err(Errno::RANGE) => fetch(inode, &mut vec![0; xattrs::BYTES_MAX])?,
         acl => acl?,
     };
     if may_keep {
@@ -106,7 +106,6 @@ fn judge(acl: &[u8], file_gid: u32, caller: Caller, wanted: u16) -> bool {
 }
 
 const USUAL_BYTES_MAX: usize = 256;
-const XATTR_BYTES_MAX: usize = 64 << 10;
 
 const TAG_USER: u16 = 0x02;
 const TAG_OWNING_GROUP: u16 = 0x04;

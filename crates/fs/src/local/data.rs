@@ -91,65 +91,87 @@ impl LocalFs {
             self.durability.wrote(id, file);
             return Ok(count);
         };
-        self.durability.flush_file(&id, &file, flush)?;
-        // Another call's flush may have taken the error that was meant for this write.
+        self.flush_change(node, &file, flush, epoch)?;
+        Ok(count)
+    }
+
+    /// Flushes what was changed through `file` since the epoch was read.
+    pub(super) fn flush_change(
+        &self,
+        node: &LocalNode,
+        file: &File,
+        flush: Flush,
+        epoch: u64,
+    ) -> Result<()> {
+        self.durability.flush_file(&node.inode.id, file, flush)?;
+        // Another call's flush may have taken the error that was meant for this change.
         if self.durability.epoch() != epoch {
             return Err(Error::TryLater);
         }
         close_if_executable(node);
-        Ok(count)
+        Ok(())
     }
 
     pub(super) fn commit_data(&self, cx: &Context, node: &LocalNode) -> Result<()> {
         cx.ensure_may_block()?;
-        let inode = &node.inode;
-        inode.file_type.ensure_regular()?;
-        let file = match inode.file() {
-            Some(file) => file,
-            None => match self.open_file(cx, node, OFlags::RDONLY) {
-                Err(Error::AccessDenied) => self.open_file(cx, node, OFlags::WRONLY)?,
-                file => file?,
-            },
-        };
+        let file = self.any_descriptor(cx, node)?;
         self.durability
-            .flush_file(&inode.id, &file, File::sync_all)?;
+            .flush_file(&node.inode.id, &file, File::sync_all)?;
         close_if_executable(node);
         Ok(())
     }
 
     pub(super) fn writer(&self, cx: &Context, node: &LocalNode) -> Result<Arc<File>> {
-        node.inode.file_type.ensure_regular()?;
-        node.ensure_acl(cx, acl::WRITE)?;
+        node.ensure_may_write(cx)?;
         self.open_file(cx, node, OFlags::WRONLY)
     }
 
-    fn reader(&self, cx: &Context, node: &LocalNode) -> Result<Arc<File>> {
-        node.inode.file_type.ensure_regular()?;
-        // To run a program, a client must read it (RFC 1813 §4.4).
-        node.ensure_acl(cx, acl::READ)
-            .or_else(|_| node.ensure_acl(cx, acl::EXECUTE))?;
+    pub(super) fn reader(&self, cx: &Context, node: &LocalNode) -> Result<Arc<File>> {
+        node.ensure_may_read(cx)?;
         self.open_file(cx, node, OFlags::RDONLY)
+    }
+
+    /// The node's shared descriptor, for what takes neither reading nor writing.
+    pub(super) fn any_descriptor(&self, cx: &Context, node: &LocalNode) -> Result<Arc<File>> {
+        node.inode.file_type.ensure_regular()?;
+        if let Some(file) = node.inode.file() {
+            return Ok(file);
+        }
+        match self.open_file(cx, node, OFlags::RDONLY) {
+            Err(Error::AccessDenied) => self.open_file(cx, node, OFlags::WRONLY),
+            file => file,
+        }
     }
 
     /// The node's shared descriptor, opened anew if it does not allow `access`.
     fn open_file(&self, cx: &Context, node: &LocalNode, access: OFlags) -> Result<Arc<File>> {
         let inode = &*node.inode;
         let access = match &*lock(&inode.opened) {
-            Some(opened) if opened.access == access || opened.access == OFlags::RDWR => {
+            Some(opened) if opened.allows(access) => {
                 return Ok(opened.file.clone());
             }
             Some(_) => OFlags::RDWR,
             None => access,
         };
-        if access != OFlags::RDONLY && !inode.counts_links {
+        let (file, access) = self.open_anew(cx, node, access)?;
+        Ok(keep_open(inode, file, access))
+    }
+
+    /// A new open file description that allows `access`, and what it is open for.
+    pub(super) fn open_anew(
+        &self,
+        cx: &Context,
+        node: &LocalNode,
+        access: OFlags,
+    ) -> Result<(File, OFlags)> {
+        if access != OFlags::RDONLY && !node.inode.counts_links {
             // An overlay will copy the whole file up.
             cx.ensure_may_block()?;
         }
-        let (file, access) = match fd::reopen(inode, access) {
-            Err(Errno::ACCESS) => (self.open_as_owner(cx, node)?, OFlags::RDWR),
-            file => (file?, access),
-        };
-        Ok(keep_open(inode, file, access))
+        match fd::reopen(&*node.inode, access) {
+            Err(Errno::ACCESS) => Ok((self.open_as_owner(cx, node)?, OFlags::RDWR)),
+            file => Ok((file?, access)),
+        }
     }
 
     fn open_as_owner(&self, cx: &Context, node: &LocalNode) -> Result<File> {
@@ -164,19 +186,38 @@ impl LocalFs {
     }
 }
 
+impl LocalNode {
+    pub(super) fn ensure_may_write(&self, cx: &Context) -> Result<()> {
+        self.inode.file_type.ensure_regular()?;
+        match self.granted.write {
+            true => Ok(()),
+            false => self.ensure_acl(cx, acl::WRITE),
+        }
+    }
+
+    pub(super) fn ensure_may_read(&self, cx: &Context) -> Result<()> {
+        self.inode.file_type.ensure_regular()?;
+        if self.granted.read {
+            return Ok(());
+        }
+        // To run a program, a client must read it (RFC 1813 §4.4).
+        self.ensure_acl(cx, acl::READ)
+            .or_else(|_| self.ensure_acl(cx, acl::EXECUTE))
+    }
+}
+
 pub(super) fn keep_open(inode: &Inode, file: File, access: OFlags) -> Arc<File> {
-    let file = Arc::new(file);
-    *lock(&inode.opened) = Some(Opened {
-        file: file.clone(),
-        access,
-    });
+    let opened = Opened::from((file, access));
+    let file = opened.file.clone();
+    *lock(&inode.opened) = Some(opened);
     file
 }
 
 /// No local process can run a program while it is open for writing.
 pub(super) fn close_if_executable(node: &LocalNode) {
     if node.attributes.mode & 0o111 != 0 {
-        lock(&node.inode.opened).take_if(|opened| opened.access != OFlags::RDONLY);
+        node.inode
+            .close_if(|opened| opened.access != OFlags::RDONLY);
     }
 }
 
@@ -219,4 +260,4 @@ fn write_most(file: &File, offset: u64, data: &[u8]) -> Result<usize> {
     Ok(done)
 }
 
-const OFFSET_MAX: u64 = i64::MAX as u64;
+pub(super) const OFFSET_MAX: u64 = i64::MAX as u64;

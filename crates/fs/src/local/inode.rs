@@ -10,6 +10,7 @@ use rustix::fs::{Mode, OFlags, Statx};
 use rustix::io::Result;
 
 use super::acl::CachedAcl;
+use super::budget::Permit;
 use super::fd;
 use super::volume::Volume;
 use crate::digest::digest64;
@@ -28,6 +29,8 @@ pub(crate) struct Inode {
     /// A regular file is opened at its first I/O.
     pub(super) opened: Mutex<Option<Opened>>,
     pub(super) acl: CachedAcl,
+    /// Marks the inode of a client's open, which stays open for as long as it lives.
+    held: Option<Permit>,
 }
 
 /// A regular file that is open for reading, writing or both.
@@ -66,7 +69,25 @@ impl Inode {
             counts_links: identity.counts_links,
             opened: Mutex::default(),
             acl: CachedAcl::default(),
+            held: None,
         })
+    }
+
+    /// Pins the same file once more, for a client's open.
+    pub(super) fn duplicate(&self, opened: Opened, held: Permit) -> io::Result<Self> {
+        Ok(Self {
+            fd: self.fd.try_clone()?,
+            volume: self.volume.clone(),
+            opened: Mutex::new(Some(opened)),
+            acl: CachedAcl::default(),
+            held: Some(held),
+            ..*self
+        })
+    }
+
+    /// Takes the open file away if `condition` holds, unless it is that of a client's open.
+    pub(super) fn close_if(&self, condition: impl FnOnce(&mut Opened) -> bool) -> Option<Opened> {
+        lock(&self.opened).take_if(|opened| self.held.is_none() && condition(opened))
     }
 
     pub(super) fn is_directory(&self) -> bool {
@@ -110,6 +131,19 @@ impl Inode {
 impl AsFd for Inode {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+}
+
+impl Opened {
+    pub(super) fn allows(&self, access: OFlags) -> bool {
+        self.access == access || self.access == OFlags::RDWR
+    }
+}
+
+impl From<(File, OFlags)> for Opened {
+    fn from((file, access): (File, OFlags)) -> Self {
+        let file = Arc::new(file);
+        Self { file, access }
     }
 }
 

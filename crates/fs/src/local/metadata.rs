@@ -121,7 +121,7 @@ impl LocalFs {
     /// The order matters: a new owner or size clears set-ID bits, and a new size moves the mtime.
     fn apply(&self, cx: &Context, node: &LocalNode, set: &SetAttributes) -> Result<()> {
         let inode = &*node.inode;
-        if [set.atime, set.mtime].contains(&Some(SetTime::Now)) {
+        if set.size.is_none() && [set.atime, set.mtime].contains(&Some(SetTime::Now)) {
             node.ensure_acl(cx, acl::WRITE)?;
         }
         let resize = match set.size {

@@ -6,23 +6,29 @@
 
 mod acl;
 mod boundary;
+mod budget;
 mod cache;
 mod credentials;
 mod data;
 mod durability;
 mod export;
+mod extents;
 pub(crate) mod fd;
 mod index;
 mod inode;
 mod journal;
 mod listing;
+mod locks;
 mod metadata;
 mod names;
+mod open;
 mod search;
 mod sys;
 mod volume;
 mod walk;
+mod watch;
 mod widening;
+mod xattrs;
 
 use std::fs::File;
 use std::io;
@@ -32,30 +38,37 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use rustix::fs::AtFlags;
+use rustix::fs::{AtFlags, FallocateFlags};
 use rustix::process::{Resource, getrlimit};
 
+use self::budget::Budget;
 use self::credentials::Credentials;
 use self::durability::Durability;
 use self::export::{Export, Found};
 pub(crate) use self::inode::Inode;
 use self::listing::Listings;
 pub(crate) use self::volume::Kind;
+use self::watch::Watches;
 use self::widening::Widening;
 use crate::{
-    Access, Attributes, Context, Cookie, Entry, Error, FileId, FileSystem, FileType, Limits, Name,
-    NewFile, Result, SetAttributes, Stability, StateDir, Usage, Visitor,
+    Access, Attributes, Context, Cookie, Entry, Error, FileId, FileSystem, FileType, Limits, Lock,
+    LockHolder, LockKind, Name, NewFile, OnBreak, OpenFile, Result, Seek, SetAttributes, Stability,
+    StateDir, Usage, Visitor, Watch, XattrMode,
 };
 
 /// A local directory and everything beneath it, mounts included.
 ///
-/// It keeps up to about half of the descriptors that `RLIMIT_NOFILE` allows when it is opened, and
-/// runs three background threads until it is dropped.
+/// It caches up to about half of the descriptors that `RLIMIT_NOFILE` allows when it is opened, and
+/// holds up to a third more for clients' opens, locks and watches. It runs three background threads
+/// until it is dropped, and a fourth from the first watch on. That one takes `SIGSTKFLT` for itself,
+/// without a handler: the process is sent no signal.
 pub struct LocalFs {
     export: Arc<Export>,
     durability: Arc<Durability>,
     listings: Arc<Listings>,
-    widening: Widening,
+    widening: Arc<Widening>,
+    opens: Budget,
+    watches: Watches,
     credentials: Credentials,
     threads: Vec<JoinHandle<()>>,
     _state: StateDir,
@@ -67,6 +80,8 @@ pub struct LocalNode {
     inode: Arc<Inode>,
     /// As they were when the file was resolved.
     attributes: Attributes,
+    /// What the caller has the file open for.
+    granted: Access,
 }
 
 impl LocalFs {
@@ -79,14 +94,20 @@ impl LocalFs {
                  file may come to name a new one"
             );
         }
-        // A cached file takes two descriptors (three at the top of a mount), and a dirty one one.
+        // A cached file takes two descriptors (three at the top of a mount), as does an open one.
+        // A dirty file, a lock owner and a watch take one.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let cached_files = (descriptors / 8).clamp(8, CACHED_FILES_MAX) as usize;
         let mut fs = Self {
             export: Arc::new(Export::new(root, &state, cached_files)?),
             durability: Arc::new(Durability::new(cached_files)),
             listings: Arc::new(Listings::new(&state.key())),
-            widening: Widening::new(state.undo()?),
+            widening: Arc::new(Widening::new(state.undo()?)),
+            opens: Budget::new(
+                descriptors / 8,
+                "open files and lock owners; raise `ulimit -n`",
+            ),
+            watches: Watches::new((descriptors / 16).min(WATCHES_MAX)),
             credentials: Credentials::current()?,
             threads: Vec::new(),
             _state: state,
@@ -239,6 +260,7 @@ impl FileSystem for LocalFs {
             Kind::Btrfs => 65_535,
             _ => limits.links_max,
         };
+        limits.has_xattrs = xattrs::are_supported(&node.inode);
         Ok(limits)
     }
 
@@ -298,6 +320,89 @@ impl FileSystem for LocalFs {
     ) -> Result<()> {
         self.move_name(cx, (from_dir, from), (to_dir, to))
     }
+
+    fn open(
+        &self,
+        cx: &Context,
+        file: &LocalNode,
+        access: Access,
+    ) -> Result<Option<Box<dyn OpenFile<LocalNode>>>> {
+        Ok(Some(Box::new(self.hold(cx, file, access)?)))
+    }
+
+    fn lock_holder(
+        &self,
+        cx: &Context,
+        file: &LocalNode,
+        kind: LockKind,
+    ) -> Result<Option<Box<dyn LockHolder>>> {
+        Ok(Some(Box::new(self.describe(cx, file, kind)?)))
+    }
+
+    fn test_lock(&self, cx: &Context, file: &LocalNode, lock: Lock) -> Result<Option<Lock>> {
+        locks::test(&*self.any_descriptor(cx, file)?, lock)
+    }
+
+    fn watch(&self, cx: &Context, file: &LocalNode, on_break: OnBreak) -> Option<Watch> {
+        cx.ensure_may_block().ok()?;
+        self.watch_file(file, on_break)
+    }
+
+    fn seek(&self, cx: &Context, file: &LocalNode, offset: u64, what: Seek) -> Result<Option<u64>> {
+        self.seek_data(cx, file, offset, what)
+    }
+
+    fn allocate(&self, cx: &Context, file: &LocalNode, offset: u64, len: u64) -> Result<()> {
+        self.fallocate(cx, file, FallocateFlags::empty(), offset, len)
+    }
+
+    fn deallocate(&self, cx: &Context, file: &LocalNode, offset: u64, len: u64) -> Result<()> {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        self.fallocate(cx, file, punch, offset, len)
+    }
+
+    fn copy(
+        &self,
+        cx: &Context,
+        from: (&LocalNode, u64),
+        to: (&LocalNode, u64),
+        len: u64,
+    ) -> Result<u64> {
+        self.copy_data(cx, from, to, len)
+    }
+
+    fn clone_range(
+        &self,
+        cx: &Context,
+        from: (&LocalNode, u64),
+        to: (&LocalNode, u64),
+        len: u64,
+    ) -> Result<()> {
+        self.clone_data(cx, from, to, len)
+    }
+
+    fn xattr(&self, cx: &Context, node: &LocalNode, name: &[u8]) -> Result<Vec<u8>> {
+        xattrs::get(cx, node, name)
+    }
+
+    fn xattr_names(&self, cx: &Context, node: &LocalNode) -> Result<Vec<Vec<u8>>> {
+        xattrs::names(cx, node)
+    }
+
+    fn set_xattr(
+        &self,
+        cx: &Context,
+        node: &LocalNode,
+        name: &[u8],
+        value: &[u8],
+        mode: XattrMode,
+    ) -> Result<()> {
+        self.store_xattr(cx, node, name, value, mode)
+    }
+
+    fn remove_xattr(&self, cx: &Context, node: &LocalNode, name: &[u8]) -> Result<()> {
+        self.erase_xattr(cx, node, name)
+    }
 }
 
 impl LocalNode {
@@ -321,10 +426,16 @@ impl LocalNode {
 impl From<Found> for LocalNode {
     fn from((inode, stat): Found) -> Self {
         let attributes = inode.attributes(&stat);
-        Self { inode, attributes }
+        Self {
+            inode,
+            attributes,
+            granted: Access::default(),
+        }
     }
 }
 
 const CACHED_FILES_MAX: u64 = 4096;
+/// Each broken lease costs a look at all of them.
+const WATCHES_MAX: u64 = 4096;
 const TIDY_INTERVAL: Duration = Duration::from_millis(100);
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);

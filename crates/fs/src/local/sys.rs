@@ -2,10 +2,13 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::io::{Errno, Result};
 use rustix::ioctl::{Getter, Setter, ioctl, opcode};
+use rustix::thread::Pid;
 
 /// The kernel's `struct file_handle`, with room for the largest one.
 #[repr(C)]
@@ -97,7 +100,83 @@ pub(super) fn btrfs_commit(fd: impl AsFd) -> Result<()> {
     }
 }
 
-fn checked(result: libc::c_long) -> Result<i32> {
+/// Makes a range of one file share the storage of a range of another, by `FICLONERANGE`.
+pub(super) fn clone_range(from: (&File, u64), to: (&File, u64), len: u64) -> Result<()> {
+    type CloneRange = Setter<{ opcode::write::<[u64; 4]>(0x94, 13) }, [u64; 4]>;
+    let range = [from.0.as_raw_fd() as u64, from.1, len, to.1];
+    // SAFETY: the kernel only reads `struct file_clone_range`, which is these four 64-bit numbers.
+    unsafe { ioctl(to.0, CloneRange::new(range)) }
+}
+
+#[derive(Clone, Copy)]
+#[repr(i32)]
+pub(super) enum LockCommand {
+    Get = libc::F_OFD_GETLK,
+    Set = libc::F_OFD_SETLK,
+}
+
+/// Takes and returns the type, start and length of a `struct flock`.
+pub(super) fn lock(
+    file: &File,
+    command: LockCommand,
+    (lock_type, start, len): (i32, u64, u64),
+) -> Result<(i32, u64, u64)> {
+    let mut lock = libc::flock {
+        l_type: lock_type as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: start as _,
+        l_len: len as _,
+        l_pid: 0,
+    };
+    // SAFETY: both commands take a pointer to a `struct flock`, which they may write.
+    checked(unsafe { libc::fcntl(file.as_raw_fd(), command as i32, &raw mut lock) })?;
+    Ok((lock.l_type.into(), lock.l_start as u64, lock.l_len as u64))
+}
+
+/// Takes a read lease whose break sends `signal` to `thread` alone.
+pub(super) fn take_lease(file: &File, thread: Pid, signal: i32) -> Result<()> {
+    let (fd, owner) = (file.as_raw_fd(), [F_OWNER_TID, thread.as_raw_pid()]);
+    // SAFETY: the first command reads a `struct f_owner_ex`, which is two `int`s, and the others
+    // take an `int`.
+    unsafe {
+        // A lease makes the process the owner only of a description that has none.
+        checked(libc::fcntl(fd, F_SETOWN_EX, &raw const owner))?;
+        checked(libc::fcntl(fd, F_SETSIG, signal))?;
+        checked(libc::fcntl(fd, libc::F_SETLEASE, libc::F_RDLCK)).map(drop)
+    }
+}
+
+/// False from the moment that somebody asks for the lease to be broken.
+pub(super) fn has_lease(file: &File) -> bool {
+    // SAFETY: the command takes no argument.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETLEASE) == libc::F_RDLCK }
+}
+
+pub(super) fn end_lease(file: &File) {
+    // SAFETY: the command takes an `int`.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_UNLCK) };
+}
+
+/// Blocks `signal` on this thread, and returns the signalfd from which the thread can read it.
+pub(super) fn divert_signal(signal: i32) -> Result<OwnedFd> {
+    let mut set = MaybeUninit::uninit();
+    let flags = libc::SFD_CLOEXEC | libc::SFD_NONBLOCK;
+    // SAFETY: `sigemptyset` fills the set before the others read it, and a `signalfd` that
+    // succeeds returns a new descriptor that nothing else owns.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        checked(libc::sigaddset(set.as_mut_ptr(), signal))?;
+        match libc::pthread_sigmask(libc::SIG_BLOCK, set.as_ptr(), std::ptr::null_mut()) {
+            0 => {
+                checked(libc::signalfd(-1, set.as_ptr(), flags)).map(|fd| OwnedFd::from_raw_fd(fd))
+            }
+            errno => Err(Errno::from_raw_os_error(errno)),
+        }
+    }
+}
+
+fn checked(result: impl Into<libc::c_long>) -> Result<i32> {
+    let result = result.into();
     match result {
         -1 => Err(Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)),
         _ => Ok(result as i32),
@@ -106,3 +185,8 @@ fn checked(result: libc::c_long) -> Result<i32> {
 
 /// `MAX_HANDLE_SZ`.
 const HANDLE_BYTES_MAX: usize = 128;
+
+// From `<asm-generic/fcntl.h>`; the libc crate lacks them.
+const F_SETSIG: i32 = 10;
+const F_SETOWN_EX: i32 = 15;
+const F_OWNER_TID: i32 = 0;

@@ -240,6 +240,11 @@ impl Kind {
         matches!(self, Self::Fuse | Self::Network)
     }
 
+    /// Whether leases and inotify are known to work, and no other machine can change a file.
+    pub(super) fn sees_every_change(self) -> bool {
+        self.is_plain() || self == Self::Overlay
+    }
+
     /// Whether a directory offset still means the same place after entries come and go.
     pub(super) fn has_stable_offsets(self) -> bool {
         matches!(self, Self::Ext4 | Self::Xfs | Self::Btrfs)

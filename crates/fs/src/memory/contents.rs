@@ -16,9 +16,42 @@ impl Blocks {
     }
 
     /// How much more a write of this range would use.
-    pub(super) fn bytes_needed(&self, offset: u64, len: usize) -> u64 {
-        let missing = pieces(offset, len).filter(|(block, ..)| !self.0.contains_key(block));
-        (missing.count() * BLOCK_BYTES) as u64
+    pub(super) fn bytes_needed(&self, offset: u64, len: u64) -> u64 {
+        let blocks = touched(offset, len);
+        let present = self.0.range(blocks.clone()).count() as u64;
+        (blocks.end - blocks.start - present) * BLOCK_BYTES as u64
+    }
+
+    pub(super) fn next_data(&self, offset: u64) -> Option<u64> {
+        let (block, _) = self.0.range(offset / BLOCK_BYTES as u64..).next()?;
+        Some(offset.max(block * BLOCK_BYTES as u64))
+    }
+
+    pub(super) fn next_hole(&self, offset: u64) -> u64 {
+        let mut block = offset / BLOCK_BYTES as u64;
+        while self.0.contains_key(&block) {
+            block += 1;
+        }
+        offset.max(block * BLOCK_BYTES as u64)
+    }
+
+    pub(super) fn allocate(&mut self, offset: u64, len: u64) {
+        for block in touched(offset, len) {
+            self.0.entry(block).or_insert_with(zeros);
+        }
+    }
+
+    pub(super) fn punch(&mut self, offset: u64, len: u64) {
+        let end = offset.saturating_add(len);
+        let is_emptied = |block: &u64, bytes: &mut Box<[u8; BLOCK_BYTES]>| {
+            let start = block * BLOCK_BYTES as u64;
+            let place = |at: u64| at.saturating_sub(start).min(BLOCK_BYTES as u64) as usize;
+            bytes[place(offset)..place(end)].fill(0);
+            place(end) - place(offset) == BLOCK_BYTES
+        };
+        self.0
+            .extract_if(touched(offset, len), is_emptied)
+            .for_each(drop);
     }
 
     pub(super) fn read(&self, offset: u64, buffer: &mut [u8]) {
@@ -32,7 +65,6 @@ impl Blocks {
 
     pub(super) fn write(&mut self, offset: u64, data: &[u8]) {
         for (block, in_block, in_data) in pieces(offset, data.len()) {
-            let zeros = || Box::new([0; BLOCK_BYTES]);
             self.0.entry(block).or_insert_with(zeros)[in_block].copy_from_slice(&data[in_data]);
         }
     }
@@ -42,6 +74,18 @@ impl Blocks {
         if let Some(last) = self.0.get_mut(&(size / BLOCK_BYTES as u64)) {
             last[(size % BLOCK_BYTES as u64) as usize..].fill(0);
         }
+    }
+}
+
+fn zeros() -> Box<[u8; BLOCK_BYTES]> {
+    Box::new([0; BLOCK_BYTES])
+}
+
+/// The blocks that hold any of a range.
+fn touched(offset: u64, len: u64) -> Range<u64> {
+    match len {
+        0 => 0..0,
+        _ => offset / BLOCK_BYTES as u64..offset.saturating_add(len).div_ceil(BLOCK_BYTES as u64),
     }
 }
 

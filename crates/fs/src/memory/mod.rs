@@ -1,23 +1,27 @@
 //! A file system that lives and dies with the process.
 
 mod contents;
+mod extras;
+mod open;
 mod tree;
 
 use std::ops::ControlFlow;
-use std::sync::RwLock;
+use std::sync::{Arc, Mutex, RwLock};
 
+use self::open::MemoryOpen;
 use self::tree::{Body, ROOT, Tree};
-use crate::lock::{read, write};
+use crate::lock::{lock, read, write};
 use crate::{
-    Attributes, Context, Cookie, DirEntry, Entry, Error, FileId, FileSystem, Name, NewFile, Result,
-    SetAttributes, Stability, Usage, Visitor,
+    Access, Attributes, Context, Cookie, DirEntry, Entry, Error, FileId, FileSystem, Limits, Name,
+    NewFile, OnBreak, OpenFile, Result, Seek, SetAttributes, Stability, Usage, Visitor, Watch,
+    XattrMode,
 };
 
 /// A writable file system in memory.
 ///
 /// It starts as one empty directory of mode 0777 that belongs to the user of the process.
 pub struct MemoryFs {
-    tree: RwLock<Tree>,
+    tree: Arc<RwLock<Tree>>,
 }
 
 /// A file of a [`MemoryFs`].
@@ -33,8 +37,19 @@ impl MemoryFs {
     /// A file system that holds up to `bytes`, counting a fixed charge for each name.
     pub fn with_capacity(bytes: u64) -> Self {
         Self {
-            tree: RwLock::new(Tree::new(bytes)),
+            tree: Arc::new(RwLock::new(Tree::new(bytes))),
         }
+    }
+
+    /// Makes a change, and then tells those who watch the files that it touched.
+    fn change<T>(&self, change: impl FnOnce(&mut Tree) -> T) -> T {
+        let mut tree = write(&self.tree);
+        let outcome = change(&mut tree);
+        let broken = std::mem::take(&mut tree.broken);
+        drop(tree);
+        let broken = broken.iter().filter_map(|alarm| lock(alarm).take());
+        broken.for_each(|on_break| on_break());
+        outcome
     }
 }
 
@@ -54,7 +69,10 @@ impl FileSystem for MemoryFs {
     fn resolve(&self, _: &Context, id: &FileId) -> Result<(MemoryNode, Attributes)> {
         let tree = read(&self.tree);
         let number = tree.number(id).ok_or(Error::Stale)?;
-        Ok((MemoryNode(number), tree.inode(number)?.attributes))
+        match tree.inode(number)?.attributes {
+            Attributes { links: 0, .. } => Err(Error::Stale),
+            attributes => Ok((MemoryNode(number), attributes)),
+        }
     }
 
     fn attributes(&self, _: &Context, node: &MemoryNode) -> Result<Attributes> {
@@ -117,8 +135,15 @@ impl FileSystem for MemoryFs {
         Ok(read(&self.tree).usage())
     }
 
+    fn limits(&self, _: &Context, _: &MemoryNode) -> Result<Limits> {
+        Ok(Limits {
+            has_xattrs: true,
+            ..Limits::default()
+        })
+    }
+
     fn set_attributes(&self, cx: &Context, node: &MemoryNode, set: &SetAttributes) -> Result<()> {
-        write(&self.tree).set_attributes(cx.caller, node.0, set)
+        self.change(|tree| tree.set_attributes(cx.caller, node.0, set))
     }
 
     fn write(
@@ -129,7 +154,7 @@ impl FileSystem for MemoryFs {
         data: &[u8],
         _: Stability,
     ) -> Result<usize> {
-        write(&self.tree).write(cx.caller, file.0, offset, data)
+        self.change(|tree| tree.write(cx.caller, file.0, offset, data))
     }
 
     fn commit(&self, _: &Context, file: &MemoryNode) -> Result<()> {
@@ -145,19 +170,19 @@ impl FileSystem for MemoryFs {
         new: NewFile,
         set: &SetAttributes,
     ) -> Result<Entry> {
-        write(&self.tree).create(cx.caller, dir.0, name, new, set)
+        self.change(|tree| tree.create(cx.caller, dir.0, name, new, set))
     }
 
     fn link(&self, _: &Context, file: &MemoryNode, dir: &MemoryNode, name: Name) -> Result<()> {
-        write(&self.tree).link(file.0, dir.0, name)
+        self.change(|tree| tree.link(file.0, dir.0, name))
     }
 
     fn remove_file(&self, _: &Context, dir: &MemoryNode, name: Name) -> Result<()> {
-        write(&self.tree).remove(dir.0, name, false)
+        self.change(|tree| tree.remove(dir.0, name, false))
     }
 
     fn remove_dir(&self, _: &Context, dir: &MemoryNode, name: Name) -> Result<()> {
-        write(&self.tree).remove(dir.0, name, true)
+        self.change(|tree| tree.remove(dir.0, name, true))
     }
 
     fn rename(
@@ -168,6 +193,76 @@ impl FileSystem for MemoryFs {
         to_dir: &MemoryNode,
         to: Name,
     ) -> Result<()> {
-        write(&self.tree).rename(from_dir.0, from, to_dir.0, to)
+        self.change(|tree| tree.rename(from_dir.0, from, to_dir.0, to))
+    }
+
+    fn open(
+        &self,
+        _: &Context,
+        file: &MemoryNode,
+        _: Access,
+    ) -> Result<Option<Box<dyn OpenFile<MemoryNode>>>> {
+        Ok(Some(Box::new(MemoryOpen::new(&self.tree, file.0)?)))
+    }
+
+    fn watch(&self, _: &Context, file: &MemoryNode, on_break: OnBreak) -> Option<Watch> {
+        let alarm = Arc::new(Mutex::new(Some(on_break)));
+        let mut tree = write(&self.tree);
+        let watches = &mut tree.inode_mut(file.0).ok()?.watches;
+        watches.retain(|watch| watch.strong_count() > 0);
+        watches.push(Arc::downgrade(&alarm));
+        Some(Watch::new(alarm))
+    }
+
+    fn seek(&self, _: &Context, file: &MemoryNode, offset: u64, what: Seek) -> Result<Option<u64>> {
+        read(&self.tree).seek(file.0, offset, what)
+    }
+
+    fn allocate(&self, cx: &Context, file: &MemoryNode, offset: u64, len: u64) -> Result<()> {
+        self.change(|tree| tree.allocate(cx.caller, file.0, offset, len))
+    }
+
+    fn deallocate(&self, cx: &Context, file: &MemoryNode, offset: u64, len: u64) -> Result<()> {
+        self.change(|tree| tree.punch(cx.caller, file.0, offset, len))
+    }
+
+    fn clone_range(
+        &self,
+        cx: &Context,
+        (from, from_offset): (&MemoryNode, u64),
+        (to, to_offset): (&MemoryNode, u64),
+        len: u64,
+    ) -> Result<()> {
+        let (from, to) = ((from.0, from_offset), (to.0, to_offset));
+        self.change(|tree| tree.clone_range(cx.caller, from, to, len))
+    }
+
+    fn xattr(&self, _: &Context, node: &MemoryNode, name: &[u8]) -> Result<Vec<u8>> {
+        let value = read(&self.tree).inode(node.0)?.xattrs.get(name).cloned();
+        value.ok_or(Error::NoXattr)
+    }
+
+    fn xattr_names(&self, _: &Context, node: &MemoryNode) -> Result<Vec<Vec<u8>>> {
+        Ok(read(&self.tree)
+            .inode(node.0)?
+            .xattrs
+            .keys()
+            .cloned()
+            .collect())
+    }
+
+    fn set_xattr(
+        &self,
+        _: &Context,
+        node: &MemoryNode,
+        name: &[u8],
+        value: &[u8],
+        mode: XattrMode,
+    ) -> Result<()> {
+        self.change(|tree| tree.set_xattr(node.0, name, value, mode))
+    }
+
+    fn remove_xattr(&self, _: &Context, node: &MemoryNode, name: &[u8]) -> Result<()> {
+        self.change(|tree| tree.remove_xattr(node.0, name))
     }
 }

@@ -3,8 +3,11 @@
 //! Every operation makes all its checks before its first change, so a failure changes nothing.
 
 use std::collections::HashMap;
+use std::sync::{Arc, Weak};
 
 use super::contents::{Blocks, Directory};
+use super::extras::xattr_bytes;
+use super::open::Alarm;
 use crate::attributes::{SET_GID, SET_UID};
 use crate::{
     Attributes, Caller, Entry, Error, FileId, FileType, Limits, Name, NewFile, Result,
@@ -17,12 +20,17 @@ pub(super) struct Tree {
     /// Tells this tree's ids from those of an earlier process.
     fsid: u64,
     bytes_total: u64,
-    bytes_used: u64,
+    pub(super) bytes_used: u64,
+    /// The watches of files that have changed, to be told once the tree is unlocked.
+    pub(super) broken: Vec<Arc<Alarm>>,
 }
 
 pub(super) struct Inode {
     pub(super) attributes: Attributes,
     pub(super) body: Body,
+    pub(super) xattrs: HashMap<Vec<u8>, Vec<u8>>,
+    pub(super) opens: usize,
+    pub(super) watches: Vec<Weak<Alarm>>,
 }
 
 pub(super) enum Body {
@@ -40,6 +48,7 @@ impl Tree {
             fsid: getrandom::u64().expect("the kernel has random numbers"),
             bytes_total,
             bytes_used: 0,
+            broken: Vec::new(),
         };
         let uid = rustix::process::geteuid().as_raw();
         let gid = rustix::process::getegid().as_raw();
@@ -58,6 +67,10 @@ impl Tree {
 
     pub(super) fn inode(&self, number: u64) -> Result<&Inode> {
         self.inodes.get(&number).ok_or(Error::Stale)
+    }
+
+    pub(super) fn inode_mut(&mut self, number: u64) -> Result<&mut Inode> {
+        self.inodes.get_mut(&number).ok_or(Error::Stale)
     }
 
     pub(super) fn entry(&self, number: u64) -> Result<Entry> {
@@ -105,11 +118,8 @@ impl Tree {
         offset: u64,
         data: &[u8],
     ) -> Result<usize> {
-        let end = offset.saturating_add(data.len() as u64);
-        self.ensure_size(file, end)?;
-        self.ensure_room(self.blocks(file)?.bytes_needed(offset, data.len()))?;
+        let size = self.size_if_filled(file, offset, data.len() as u64)?;
         if !data.is_empty() {
-            let size = self.inode(file)?.attributes.size.max(end);
             self.change_blocks(caller, file, size, |blocks| blocks.write(offset, data));
         }
         Ok(data.len())
@@ -185,6 +195,8 @@ impl Tree {
             return Err(Error::Exists);
         } else if attributes.file_type == FileType::Directory {
             return Err(Error::NotPermitted);
+        } else if attributes.links == 0 {
+            return Err(Error::NotFound);
         } else if attributes.links >= Limits::default().links_max {
             return Err(Error::TooManyLinks);
         }
@@ -202,12 +214,18 @@ impl Tree {
             _ => {}
         }
         self.detach(dir, name, number);
-        let attributes = self.inode(number)?.attributes;
-        if is_directory || attributes.links == 0 {
-            self.bytes_used -= attributes.used;
+        self.inode_mut(number)?.attributes.links -= u32::from(is_directory);
+        self.free_if_unused(number);
+        Ok(())
+    }
+
+    pub(super) fn free_if_unused(&mut self, number: u64) {
+        let inode = &self.inodes[&number];
+        if inode.attributes.links == 0 && inode.opens == 0 {
+            let xattrs = inode.xattrs.values().map(|value| xattr_bytes(value));
+            self.bytes_used -= inode.attributes.used + xattrs.sum::<u64>();
             self.inodes.remove(&number);
         }
-        Ok(())
     }
 
     pub(super) fn rename(
@@ -264,7 +282,13 @@ impl Tree {
             _ => Body::Special,
         };
         self.bytes_used += attributes.used;
-        let inode = Inode { attributes, body };
+        let inode = Inode {
+            attributes,
+            body,
+            xattrs: HashMap::new(),
+            opens: 0,
+            watches: Vec::new(),
+        };
         self.inodes.entry(number).or_insert(inode)
     }
 
@@ -290,7 +314,9 @@ impl Tree {
     }
 
     fn change_directory(&mut self, dir: u64) -> &mut Directory {
-        let Inode { attributes, body } = self.touch(dir);
+        let Inode {
+            attributes, body, ..
+        } = self.touch(dir);
         attributes.mtime = attributes.ctime;
         match body {
             Body::Directory(directory) => directory,
@@ -298,14 +324,16 @@ impl Tree {
         }
     }
 
-    fn change_blocks(
+    pub(super) fn change_blocks(
         &mut self,
         caller: Caller,
         file: u64,
         size: u64,
         change: impl FnOnce(&mut Blocks),
     ) {
-        let Inode { attributes, body } = self.touch(file);
+        let Inode {
+            attributes, body, ..
+        } = self.touch(file);
         let Body::Regular(blocks) = body else {
             unreachable!("the caller checked the size");
         };
@@ -321,19 +349,29 @@ impl Tree {
     }
 
     /// Moves an inode's ctime on, even if the clock has not: clients see a change by nothing else.
-    fn touch(&mut self, number: u64) -> &mut Inode {
+    pub(super) fn touch(&mut self, number: u64) -> &mut Inode {
         let inode = self.inodes.get_mut(&number).expect("the caller found it");
+        self.broken
+            .extend(inode.watches.drain(..).filter_map(|it| it.upgrade()));
         let ctime = &mut inode.attributes.ctime;
         *ctime = Timestamp::now().max(ctime.plus_nanoseconds(1));
         inode
     }
 
-    fn blocks(&self, file: u64) -> Result<&Blocks> {
+    pub(super) fn blocks(&self, file: u64) -> Result<&Blocks> {
         match &self.inode(file)?.body {
             Body::Regular(blocks) => Ok(blocks),
             Body::Directory(_) => Err(Error::IsDirectory),
             _ => Err(Error::Invalid),
         }
+    }
+
+    /// Checks that a range of `file` can be filled, and returns the size that it would then have.
+    pub(super) fn size_if_filled(&self, file: u64, offset: u64, len: u64) -> Result<u64> {
+        let end = offset.saturating_add(len);
+        self.ensure_size(file, end)?;
+        self.ensure_room(self.blocks(file)?.bytes_needed(offset, len))?;
+        Ok(self.inode(file)?.attributes.size.max(end))
     }
 
     fn ensure_size(&self, file: u64, size: u64) -> Result<()> {
@@ -342,7 +380,7 @@ impl Tree {
         fits.then_some(()).ok_or(Error::TooLarge)
     }
 
-    fn ensure_room(&self, bytes: u64) -> Result<()> {
+    pub(super) fn ensure_room(&self, bytes: u64) -> Result<()> {
         let fits = bytes <= self.bytes_total - self.bytes_used;
         fits.then_some(()).ok_or(Error::NoSpace)
     }
@@ -359,4 +397,4 @@ fn clear_set_ids(file: &mut Attributes) {
 pub(super) const ROOT: u64 = 1;
 
 /// What each name is charged, for itself and an inode.
-const NAME_BYTES: u64 = 512;
+pub(super) const NAME_BYTES: u64 = 512;

@@ -7,7 +7,8 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::io::Errno;
 
 use super::StateError;
 use crate::digest::digest64;
@@ -61,6 +62,15 @@ impl Directory {
                 Ok((directory, key, true))
             }
         }
+    }
+
+    /// Makes and locks a directory that has no key. `None` if another server has it.
+    pub(super) fn open_alone(path: &Path) -> Result<Option<Self>, StateError> {
+        let directory = Self::make(path).map_err(|error| StateError::Unusable {
+            path: path.to_owned(),
+            error,
+        })?;
+        Ok(directory.try_lock(&directory.file)?.then_some(directory))
     }
 
     /// Makes this the one writing server. One that has no undo file needs no lock, as it will
@@ -143,7 +153,13 @@ impl Directory {
         self.pin(name).is_ok()
     }
 
-    fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
+    pub(super) fn names(&self) -> io::Result<Vec<String>> {
+        let entries = fs::read_dir(fd::proc_path(&self.file))?;
+        let names = entries.map(|entry| Ok(entry?.file_name().into_string().ok()));
+        names.filter_map(Result::transpose).collect()
+    }
+
+    pub(super) fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
         let mut bytes = Vec::new();
         match self.open_file(name, OFlags::RDONLY) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -153,13 +169,28 @@ impl Directory {
     }
 
     /// After a crash the file is whole or absent.
-    fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+    pub(super) fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let draft = format!("{name}.new");
         let mut file = self.open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
         file.write_all(bytes)?;
         file.sync_all()?;
         rustix::fs::renameat(&self.file, draft, &self.file, name)?;
         self.file.sync_all()
+    }
+
+    /// For a file that only ever has these contents, so that writers need not take turns.
+    pub(super) fn write_in_place(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let mut file = self.open_file(name, OFlags::WRONLY | OFlags::CREATE)?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        self.file.sync_all()
+    }
+
+    pub(super) fn remove(&self, name: &str) -> io::Result<()> {
+        match rustix::fs::unlinkat(&self.file, name, AtFlags::empty()) {
+            Ok(()) | Err(Errno::NOENT) => self.file.sync_all(),
+            Err(errno) => Err(errno.into()),
+        }
     }
 }
 
@@ -178,11 +209,11 @@ pub(super) fn random_key() -> [u8; 16] {
     key
 }
 
-fn with_checksum(key: &[u8; 16]) -> Vec<u8> {
+pub(super) fn with_checksum(key: &[u8; 16]) -> Vec<u8> {
     [key.as_slice(), &digest64(&[key]).to_be_bytes()].concat()
 }
 
-fn without_checksum(stored: &[u8]) -> Option<[u8; 16]> {
+pub(super) fn without_checksum(stored: &[u8]) -> Option<[u8; 16]> {
     let key = stored.first_chunk()?;
     (with_checksum(key) == stored).then_some(*key)
 }
@@ -192,6 +223,6 @@ pub(super) const INDEX: &str = "index";
 const UNDO: &str = "undo";
 const FORMAT: &str = "format";
 const FORMAT_1: &[u8] = b"flitfs state 1\n";
-const FILE_BYTES_MAX: u64 = 64;
+const FILE_BYTES_MAX: u64 = 4096;
 const KEY_WAIT_MAX: Duration = Duration::from_secs(30);
 const KEY_POLL_INTERVAL: Duration = Duration::from_millis(20);

@@ -34,10 +34,7 @@ pub(super) fn choose(
     home: Option<&Path>,
     writable: bool,
 ) -> Result<Option<Opened>, StateError> {
-    let root = Inode::root(export).map_err(|error| StateError::Export {
-        path: export.to_owned(),
-        error,
-    })?;
+    let root = pin_export(export)?;
     let at_home = home.map(|home| home.join(name_at_home(&root.id)));
     let in_export = Some(export.join(EXPORT_STATE_NAME)).filter(|path| !is_foreign(path));
 
@@ -62,6 +59,13 @@ pub(super) fn choose(
         }
     }
     if writable { Err(failure) } else { Ok(None) }
+}
+
+pub(super) fn pin_export(export: &Path) -> Result<Inode, StateError> {
+    Inode::root(export).map_err(|error| StateError::Export {
+        path: export.to_owned(),
+        error,
+    })
 }
 
 /// From the export's id rather than its path, so that it is found wherever that is mounted.

@@ -1,5 +1,6 @@
 //! What a server keeps between runs. `docs/handles.md` has the format and the rules of location.
 
+mod clients;
 mod files;
 mod location;
 
@@ -11,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::CWD;
 
+pub use self::clients::ClientRecords;
 use self::files::Directory;
 pub(crate) use self::location::EXPORT_STATE_NAME;
 use crate::local::fd;
@@ -21,6 +23,8 @@ pub struct StateDir {
     directory: Option<Directory>,
     /// Where this user's servers keep their states by default, if any has.
     home: Option<PathBuf>,
+    export: PathBuf,
+    writable: bool,
     key: [u8; 16],
     key_is_new: bool,
 }
@@ -59,6 +63,8 @@ impl StateDir {
         Ok(Self {
             directory,
             home: home.filter(|home| home.exists()),
+            export: export.to_owned(),
+            writable,
             key,
             key_is_new,
         })
@@ -77,6 +83,25 @@ impl StateDir {
     /// Where the state is; `None` if it is in memory, so that handles die with the process.
     pub fn path(&self) -> Option<&Path> {
         Some(&self.directory.as_ref()?.path)
+    }
+
+    /// This server's record of the clients that may reclaim their locks after a restart.
+    ///
+    /// `None` if there is nowhere to write. Call it once: every call takes
+    /// a set of records that is not in use.
+    pub fn client_records(&self) -> Result<Option<ClientRecords>, StateError> {
+        let Some(path) = self.path() else {
+            return Ok(None);
+        };
+        let root = location::pin_export(&self.export)?.id;
+        match ClientRecords::open(path, &root, self.writable) {
+            // A directory that can only be read still gives its key.
+            Err(StateError::Unusable { path, error }) => {
+                tracing::warn!("clients will lose their locks at a restart: {path:?}: {error}");
+                Ok(None)
+            }
+            records => records.map(Some),
+        }
     }
 
     /// The index's file, unless an earlier server is using it.

@@ -1,7 +1,8 @@
 //! Reading and changing what is known of a file.
 
 use flitfs_fs::{
-    Access, Attributes, Error, FileSystem, FileType, Limits, Result, SetAttributes, SetTime, Usage,
+    Access, Attributes, Error, FileId, FileSystem, FileType, Limits, Result, SetAttributes,
+    SetTime, Timestamp, Usage,
 };
 
 use super::identity::NO_ID;
@@ -11,6 +12,13 @@ impl<F: FileSystem> Actor<'_, F> {
     /// The attributes as they are now.
     pub(crate) fn attributes(&self, object: &Object<F>) -> Result<Attributes> {
         self.fs.attributes(&self.cx, &object.node)
+    }
+
+    /// A number that the file with these attributes will not have again once it has changed.
+    pub(crate) fn change_attribute(&self, id: &FileId, attributes: &Attributes) -> u64 {
+        self.export
+            .generations
+            .of(id, attributes.ctime, Timestamp::now())
     }
 
     /// What a client should let the caller open `object` for.
@@ -49,9 +57,16 @@ impl<F: FileSystem> Actor<'_, F> {
         if changes == SetAttributes::default() {
             return Ok(());
         }
-        let verdict = permission::set_attributes(&self.cx.caller, &object.attributes, changes);
-        self.fs
-            .set_attributes(&self.cx, &object.node, &self.enforce(verdict)?)
+        let (caller, file) = (&self.cx.caller, &object.attributes);
+        let changes = self.enforce(permission::set_attributes(
+            caller,
+            file,
+            object.opened,
+            changes,
+        ))?;
+        self.changing(&[object.id], || {
+            self.fs.set_attributes(&self.cx, &object.node, &changes)
+        })
     }
 }
 

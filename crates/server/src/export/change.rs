@@ -67,7 +67,7 @@ impl Drop for Change<'_> {
     }
 }
 
-fn nanoseconds(time: Timestamp) -> i128 {
+pub(super) fn nanoseconds(time: Timestamp) -> i128 {
     i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanoseconds)
 }
 

@@ -23,6 +23,15 @@ impl<F: FileSystem> Actor<'_, F> {
         }
     }
 
+    /// Whether `object` is the top of another file system than the directory above it.
+    pub(crate) fn is_mount_point(&self, object: &Object<F>) -> Result<bool> {
+        if object.ensure_directory().is_err() {
+            return Ok(false);
+        }
+        let parent = self.fs.parent(&self.cx, &object.node)?;
+        Ok(parent.attributes.fsid != object.attributes.fsid)
+    }
+
     /// Checks that the caller may list `dir`, and tells whether they may also look its names up.
     pub(crate) fn open_directory(&self, dir: &Object<F>) -> Result<bool> {
         dir.ensure_directory()?;
@@ -57,8 +66,10 @@ impl<F: FileSystem> Actor<'_, F> {
         self.ensure_may_change(dir)?;
         self.ensure_may_make(new)?;
         let attributes = self.first_attributes(new, attributes)?;
-        self.fs
-            .create(&self.cx, &dir.node, new_name(name)?, new, &attributes)
+        let name = new_name(name)?;
+        self.changing(&[dir.id], || {
+            self.fs.create(&self.cx, &dir.node, name, new, &attributes)
+        })
     }
 
     pub(crate) fn link(&self, file: &Object<F>, dir: &Object<F>, name: &[u8]) -> Result<()> {
@@ -66,18 +77,23 @@ impl<F: FileSystem> Actor<'_, F> {
         if file.ensure_directory().is_ok() {
             return Err(Error::IsDirectory);
         }
-        self.fs
-            .link(&self.cx, &file.node, &dir.node, new_name(name)?)
+        let name = new_name(name)?;
+        self.changing(&[dir.id, file.id], || {
+            self.fs.link(&self.cx, &file.node, &dir.node, name)
+        })
     }
 
     pub(crate) fn remove_file(&self, dir: &Object<F>, name: &[u8]) -> Result<()> {
-        self.fs
-            .remove_file(&self.cx, &dir.node, self.removable(dir, name)?)
+        let (name, file) = self.removable(dir, name)?;
+        let file = file.ok_or(Error::NotFound)?;
+        self.changing(&[dir.id, file.id], || {
+            self.fs.remove_file(&self.cx, &dir.node, name)
+        })
     }
 
     pub(crate) fn remove_dir(&self, dir: &Object<F>, name: &[u8]) -> Result<()> {
-        self.fs
-            .remove_dir(&self.cx, &dir.node, self.removable(dir, name)?)
+        let (name, _) = self.removable(dir, name)?;
+        self.changing(&[dir.id], || self.fs.remove_dir(&self.cx, &dir.node, name))
     }
 
     pub(crate) fn rename(
@@ -87,31 +103,38 @@ impl<F: FileSystem> Actor<'_, F> {
         to_dir: &Object<F>,
         to: &[u8],
     ) -> Result<()> {
-        let (from, to) = (self.removable(from_dir, from)?, self.removable(to_dir, to)?);
+        let (from, moved) = self.removable(from_dir, from)?;
+        let (to, replaced) = self.removable(to_dir, to)?;
+        let moved = moved.ok_or(Error::NotFound)?;
         if from_dir.id != to_dir.id {
-            let moved = self.fs.lookup(&self.cx, &from_dir.node, from)?;
             self.enforce(permission::reparent(&self.cx.caller, &moved.attributes))?;
         }
-        self.fs
-            .rename(&self.cx, &from_dir.node, from, &to_dir.node, to)
+        let files: &[_] = match replaced {
+            // Renaming one hard link to another does nothing.
+            Some(replaced) if replaced.id == moved.id => &[],
+            Some(replaced) => &[from_dir.id, to_dir.id, moved.id, replaced.id],
+            None => &[from_dir.id, to_dir.id, moved.id],
+        };
+        self.changing(files, || {
+            self.fs
+                .rename(&self.cx, &from_dir.node, from, &to_dir.node, to)
+        })
     }
 
-    /// Checks that the caller may take whatever is called `name`, if anything is, out of `dir`.
-    fn removable<'n>(&self, dir: &Object<F>, name: &'n [u8]) -> Result<Name<'n>> {
+    /// Finds what is called `name`, if anything is, and checks that the caller may take it out of `dir`.
+    fn removable<'n>(&self, dir: &Object<F>, name: &'n [u8]) -> Result<(Name<'n>, Option<Entry>)> {
         self.ensure_may_change(dir)?;
         let (caller, name) = (&self.cx.caller, Name::new(name).map_err(bad_name)?);
-        if permission::is_restricted(caller, &dir.attributes) {
-            match self.fs.lookup(&self.cx, &dir.node, name) {
-                Ok(file) => self.enforce(permission::unlink(
-                    caller,
-                    &dir.attributes,
-                    &file.attributes,
-                ))?,
-                Err(Error::NotFound) => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(name)
+        let file = match self.fs.lookup(&self.cx, &dir.node, name) {
+            Err(Error::NotFound) => return Ok((name, None)),
+            file => file?,
+        };
+        self.enforce(permission::unlink(
+            caller,
+            &dir.attributes,
+            &file.attributes,
+        ))?;
+        Ok((name, Some(file)))
     }
 
     fn ensure_may_change(&self, dir: &Object<F>) -> Result<()> {

@@ -16,8 +16,7 @@ impl<F: FileSystem> Actor<'_, F> {
         count: u32,
         call: &Call,
     ) -> Result<(Bulk, bool)> {
-        file.ensure_regular()?;
-        self.enforce(permission::read(&self.cx.caller, &file.attributes))?;
+        self.ensure_may_read(file)?;
         let left = file.attributes.size.saturating_sub(offset);
         let len = (left.min(count.into()) as usize).min(PAYLOAD_BYTES_MAX);
         let reaches_end = len as u64 == left;
@@ -54,11 +53,8 @@ impl<F: FileSystem> Actor<'_, F> {
         }
         // Taken first: a loss during the write must not pass for one before it.
         let verifier = self.write_verifier();
-        Ok((
-            self.fs
-                .write(&self.cx, &file.node, offset, data, stability)?,
-            verifier,
-        ))
+        let write = || self.fs.write(&self.cx, &file.node, offset, data, stability);
+        Ok((self.changing(&[file.id], write)?, verifier))
     }
 
     /// Returns the verifier of the writes that are now safe.
@@ -68,13 +64,24 @@ impl<F: FileSystem> Actor<'_, F> {
         Ok(self.write_verifier())
     }
 
-    fn ensure_may_write(&self, file: &Object<F>) -> Result<()> {
-        self.ensure_writable()?;
+    pub(super) fn ensure_may_read(&self, file: &Object<F>) -> Result<()> {
         file.ensure_regular()?;
-        self.enforce(permission::write(&self.cx.caller, &file.attributes))
+        match file.opened.read {
+            true => Ok(()),
+            false => self.enforce(permission::read(&self.cx.caller, &file.attributes)),
+        }
     }
 
-    fn write_verifier(&self) -> [u8; 8] {
+    pub(super) fn ensure_may_write(&self, file: &Object<F>) -> Result<()> {
+        self.ensure_writable()?;
+        file.ensure_regular()?;
+        match file.opened.write {
+            true => Ok(()),
+            false => self.enforce(permission::write(&self.cx.caller, &file.attributes)),
+        }
+    }
+
+    pub(super) fn write_verifier(&self) -> [u8; 8] {
         self.export
             .boot
             .wrapping_add(self.fs.write_epoch())

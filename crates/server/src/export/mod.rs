@@ -4,28 +4,36 @@
 //! the call against the export's rules and the mode bits, and then act on the very node that they
 //! checked.
 
+#![allow(dead_code, unused_imports)]
+
 mod attributes;
 mod change;
 mod directory;
+mod extents;
 mod file;
+mod generation;
 mod handle;
 mod identity;
+mod open;
 mod permission;
+mod xattrs;
 
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use flitfs_fs::{Attributes, Context, Error, FileId, FileSystem, FileType, Result};
+use flitfs_fs::{Access, Attributes, Context, Error, FileId, FileSystem, FileType, Result};
 use flitfs_nfs::v3::Handle;
 use flitfs_rpc::Credential;
 
 pub(crate) use self::change::Change;
 use self::change::Changes;
+use self::generation::Generations;
 pub(crate) use self::handle::HandleError;
 use self::handle::Handles;
 pub(crate) use self::identity::{Identities, Identity};
 pub use self::identity::{Squash, User};
+pub(crate) use self::open::{LockHolder, OpenFile};
 use crate::refusals::Refusals;
 
 pub(crate) struct Export<F> {
@@ -36,6 +44,7 @@ pub(crate) struct Export<F> {
     writable: bool,
     identities: Identities,
     changes: Changes,
+    generations: Generations,
 }
 
 impl<F: FileSystem> Export<F> {
@@ -53,6 +62,7 @@ impl<F: FileSystem> Export<F> {
             writable,
             identities,
             changes: Changes::new(),
+            generations: Generations::new(),
         }
     }
 
@@ -120,6 +130,7 @@ impl<'a, F: FileSystem> Actor<'a, F> {
             id,
             node,
             attributes,
+            opened: Access::default(),
         })
     }
 
@@ -130,6 +141,27 @@ impl<'a, F: FileSystem> Actor<'a, F> {
 
     pub(crate) fn log_refusal(&self, why: impl Display) {
         self.refusals.log(self.client, why);
+    }
+
+    /// Makes a change that the caller is allowed to make, to every file that it touches.
+    fn changing<T>(&self, files: &[FileId], change: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outcome = change();
+        // Other failures may come half way.
+        let did_nothing = matches!(
+            outcome,
+            Err(Error::WouldBlock
+                | Error::Exists
+                | Error::NotFound
+                | Error::NotEmpty
+                | Error::NoXattr
+                | Error::Unsupported)
+        );
+        if !did_nothing {
+            files
+                .iter()
+                .for_each(|id| self.export.generations.advance(id));
+        }
+        outcome
     }
 
     fn ensure_writable(&self) -> Result<()> {
@@ -158,6 +190,8 @@ pub(crate) struct Object<F: FileSystem> {
     /// As they were when it was resolved.
     pub(crate) attributes: Attributes,
     node: F::Node,
+    /// What an open allows, whatever the mode has become.
+    opened: Access,
 }
 
 impl<F: FileSystem> Object<F> {

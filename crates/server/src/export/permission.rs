@@ -1,6 +1,6 @@
 //! The permission check: POSIX's rules for mode bits, with the exceptions that Linux nfsd makes.
 //!
-//! NFS has no open, so each READ and WRITE is judged alone. Hence the exceptions (RFC 1813 §4.4):
+//! NFSv3 has no open, so each READ and WRITE is judged alone. Hence the exceptions (RFC 1813 §4.4):
 //! an owner may always read and write, since the file may have been opened before it lost its
 //! bits; and whoever may run a file may read it, since the client must in order to run it.
 
@@ -38,6 +38,29 @@ pub(super) fn write(caller: &Caller, file: &Attributes) -> Result<()> {
     accessible(owns(caller, file) || granted(caller, file).write)
 }
 
+/// An open is judged once, so its owner needs no exception unless it is asked for.
+pub(super) fn open(
+    caller: &Caller,
+    file: &Attributes,
+    wanted: Access,
+    owner_override: bool,
+) -> Result<()> {
+    let access = granted(caller, file);
+    let allowed =
+        (!wanted.read || access.read || access.execute) && (!wanted.write || access.write);
+    accessible(allowed || owner_override && owns(caller, file))
+}
+
+pub(super) fn change_xattrs(caller: &Caller, file: &Attributes) -> Result<()> {
+    permitted(match file.file_type {
+        FileType::Regular => true,
+        FileType::Directory => !is_restricted(caller, file),
+        _ => false,
+    })?;
+    accessible(granted(caller, file).write)
+}
+
+/// Listing a directory, or reading any file's extended attributes.
 pub(super) fn list(caller: &Caller, dir: &Attributes) -> Result<()> {
     accessible(granted(caller, dir).read)
 }
@@ -52,7 +75,7 @@ pub(super) fn change_entries(caller: &Caller, dir: &Attributes) -> Result<()> {
 }
 
 /// Whether the caller may take only their own files out of `dir`.
-pub(super) fn is_restricted(caller: &Caller, dir: &Attributes) -> bool {
+fn is_restricted(caller: &Caller, dir: &Attributes) -> bool {
     dir.mode & STICKY != 0 && !owns(caller, dir)
 }
 
@@ -70,14 +93,15 @@ pub(super) fn make_device(caller: &Caller) -> Result<()> {
     permitted(is_root(caller))
 }
 
-/// Checks `changes` and returns them as they are to be made.
+/// Checks `changes` and returns them as they are to be made. `opened` is what an open allows.
 pub(super) fn set_attributes(
     caller: &Caller,
     file: &Attributes,
+    opened: Access,
     mut changes: SetAttributes,
 ) -> Result<SetAttributes> {
     let times = [changes.atime, changes.mtime];
-    if changes.size.is_some() || times.contains(&Some(SetTime::Now)) {
+    if !opened.write && (changes.size.is_some() || times.contains(&Some(SetTime::Now))) {
         write(caller, file)?;
     }
     let chooses_time = times

@@ -1,0 +1,59 @@
+//! Files that clients hold open.
+//!
+//! Each open has an [`Inode`] of its own, outside the cache, whose descriptor lasts as long as the
+//! open. So the ordinary code for reads and writes serves it, and closing it leaves no descriptor
+//! behind that would keep a program from running or a lease from being taken.
+
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+
+use super::inode::{Inode, Opened};
+use super::widening::Widening;
+use super::{LocalFs, LocalNode, fd};
+use crate::{Access, Attributes, Context, OpenFile, Result};
+
+pub(super) struct LocalOpen {
+    inode: Arc<Inode>,
+    widening: Arc<Widening>,
+}
+
+impl LocalFs {
+    pub(super) fn hold(&self, cx: &Context, node: &LocalNode, access: Access) -> Result<LocalOpen> {
+        cx.ensure_may_block()?;
+        if access.write {
+            node.ensure_may_write(cx)?;
+        }
+        if access.read || !access.write {
+            node.ensure_may_read(cx)?;
+        }
+        let flags = match (access.read, access.write) {
+            (_, false) => OFlags::RDONLY,
+            (false, true) => OFlags::WRONLY,
+            (true, true) => OFlags::RDWR,
+        };
+        let permit = self.opens.take()?;
+        // The descriptor that made a file can write whatever the mode is.
+        let suits = |opened: &mut Opened| access.write && opened.allows(flags);
+        let opened = match node.inode.close_if(suits) {
+            Some(opened) => opened,
+            None => Opened::from(self.open_anew(cx, node, flags)?),
+        };
+        Ok(LocalOpen {
+            inode: Arc::new(node.inode.duplicate(opened, permit)?),
+            widening: self.widening.clone(),
+        })
+    }
+}
+
+impl OpenFile<LocalNode> for LocalOpen {
+    fn resolve(&self, cx: &Context, granted: Access) -> Result<(LocalNode, Attributes)> {
+        if self.inode.volume.kind.is_remote() {
+            cx.ensure_may_block()?;
+        }
+        let stat = || Ok((self.inode.clone(), fd::stat(&*self.inode)?));
+        let node = LocalNode::from(self.widening.unseen(stat)?);
+        let attributes = node.attributes;
+        Ok((LocalNode { granted, ..node }, attributes))
+    }
+}

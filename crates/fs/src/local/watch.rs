@@ -1,0 +1,205 @@
+//! Noticing that a local process changes a file, or is about to.
+//!
+//! A read lease makes whoever opens the file for writing, or truncates it, wait until we let go. An
+//! inotify watch tells afterwards of what a lease misses: unlink, rename, link and chmod.
+//!
+//! The kernel tells of a broken lease only by a signal, by default a SIGIO to the whole process,
+//! which would kill it. So each lease aims its signal at one thread of ours, which blocks it and
+//! reads it from a signalfd. No handler is installed and no other thread ever sees it. The signal is
+//! one that Linux leaves unused, so that we take none that was meant for the program around us. It
+//! does not queue, and thus cannot overflow into a SIGIO; in return, it means "look at every lease".
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::fs::OFlags;
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::io::Errno;
+use rustix::thread::{Pid, gettid};
+
+use super::budget::{Budget, Permit};
+use super::{LocalFs, LocalNode, fd, sys};
+use crate::lock::lock;
+use crate::{Attributes, FileType, OnBreak, Result, Watch};
+
+/// The watches of one export. Their thread starts with the first.
+pub(super) struct Watches {
+    budget: Budget,
+    running: OnceLock<Option<(Arc<Watcher>, Pid)>>,
+}
+
+struct Watcher {
+    inotify: OwnedFd,
+    stop: OwnedFd,
+    /// By watch descriptor, of which a file has one however often it is watched.
+    leases: Mutex<HashMap<i32, Vec<Lease>>>,
+}
+
+struct Lease {
+    file: Arc<File>,
+    on_break: Option<OnBreak>,
+}
+
+/// Ends a watch when dropped.
+struct Guard {
+    watcher: Arc<Watcher>,
+    descriptor: i32,
+    file: Arc<File>,
+    _permit: Permit,
+}
+
+impl LocalFs {
+    pub(super) fn watch_file(&self, node: &LocalNode, on_break: OnBreak) -> Option<Watch> {
+        let inode = &*node.inode;
+        if inode.file_type != FileType::Regular || !inode.volume.kind.sees_every_change() {
+            return None;
+        }
+        // Any descriptor that can write forbids a lease, and reads would keep ours cached for ever.
+        // One with uncommitted writes stays open until they are flushed.
+        let cached = self.export.cache.get(inode.key);
+        for inode in cached.iter().map(|slot| &*slot.inode).chain([inode]) {
+            inode.close_if(|opened| opened.access != OFlags::RDONLY);
+        }
+        let file = fd::reopen(inode, OFlags::RDONLY).ok()?;
+        let watch = self.watches.add(file, on_break)?;
+        // Nothing will tell of a change since the file was resolved.
+        let now = inode.attributes(&fd::stat(inode).ok()?);
+        let atime = node.attributes.atime;
+        (now.links > 0 && Attributes { atime, ..now } == node.attributes).then_some(watch)
+    }
+}
+
+impl Watches {
+    pub(super) fn new(capacity: u64) -> Self {
+        Self {
+            budget: Budget::new(capacity, "watched files, and get no more delegations"),
+            running: OnceLock::new(),
+        }
+    }
+
+    fn add(&self, file: File, on_break: OnBreak) -> Option<Watch> {
+        let warn = |error: &_| tracing::warn!("cannot watch files for delegations: {error}");
+        let start = || Watcher::start().inspect_err(warn).ok();
+        let (watcher, thread) = self.running.get_or_init(start).as_ref()?;
+        let _permit = self.budget.take().ok()?;
+        let file = Arc::new(file);
+        // Held throughout, so that the thread cannot look for a lease before it is listed.
+        let mut leases = lock(&watcher.leases);
+        sys::take_lease(&file, *thread, SIGNAL).ok()?;
+        let descriptor = inotify::add_watch(&watcher.inotify, fd::proc_path(&file), EVENTS).ok()?;
+        leases.entry(descriptor).or_default().push(Lease {
+            file: file.clone(),
+            on_break: Some(on_break),
+        });
+        Some(Watch::new(Guard {
+            watcher: watcher.clone(),
+            descriptor,
+            file,
+            _permit,
+        }))
+    }
+}
+
+impl Drop for Watches {
+    /// Does not wait for the thread, which may be the one that is dropping this.
+    fn drop(&mut self) {
+        if let Some(Some((watcher, _))) = self.running.get() {
+            _ = rustix::io::write(&watcher.stop, &1u64.to_ne_bytes());
+        }
+    }
+}
+
+impl Watcher {
+    /// Returns once the thread has blocked the signal.
+    fn start() -> io::Result<(Arc<Self>, Pid)> {
+        let watcher = Arc::new(Self {
+            inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
+            stop: eventfd(0, EventfdFlags::CLOEXEC)?,
+            leases: Mutex::default(),
+        });
+        let (ready, readiness) = mpsc::channel();
+        let shared = watcher.clone();
+        let thread = std::thread::Builder::new().name("flitfs-watch".to_owned());
+        thread.spawn(move || match sys::divert_signal(SIGNAL) {
+            Ok(signals) => {
+                _ = ready.send(Ok(gettid()));
+                shared.run(&signals);
+            }
+            Err(errno) => _ = ready.send(Err(errno)),
+        })?;
+        Ok((watcher, readiness.recv().map_err(io::Error::other)??))
+    }
+
+    fn run(&self, signals: &OwnedFd) {
+        loop {
+            let sources = [&self.stop, signals, &self.inotify];
+            let mut sources = sources.map(|source| PollFd::new(source, PollFlags::IN));
+            _ = poll(&mut sources, None);
+            let [stop, signal, events] = sources.map(|source| !source.revents().is_empty());
+            let mut broken = Vec::new();
+            if stop {
+                return;
+            }
+            if signal {
+                _ = rustix::io::read(signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
+                self.break_where(&mut broken, |file| !sys::has_lease(file));
+            }
+            if events {
+                _ = self.read_events(&mut broken);
+            }
+            // No lock is held, so these may drop their watches.
+            broken.into_iter().for_each(|on_break| on_break());
+        }
+    }
+
+    /// Reads what one buffer holds, so that a stream of events cannot keep a lease's breaker waiting.
+    fn read_events(&self, broken: &mut Vec<OnBreak>) -> Result<(), Errno> {
+        let mut buffer = [MaybeUninit::uninit(); EVENT_BUFFER_BYTES];
+        let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
+        loop {
+            let event = events.next()?;
+            if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
+                self.break_where(broken, |_| true);
+            } else if let Some(leases) = lock(&self.leases).get_mut(&event.wd()) {
+                broken.extend(leases.iter_mut().filter_map(|lease| lease.on_break.take()));
+            }
+            if events.is_buffer_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn break_where(&self, broken: &mut Vec<OnBreak>, is_broken: impl Fn(&File) -> bool) {
+        for lease in lock(&self.leases).values_mut().flatten() {
+            broken.extend(lease.on_break.take_if(|_| is_broken(&lease.file)));
+        }
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        let mut leases = lock(&self.watcher.leases);
+        let of_file = leases.entry(self.descriptor).or_default();
+        let is_ours = |lease: &mut Lease| Arc::ptr_eq(&lease.file, &self.file);
+        let _dropped_unlocked: Vec<_> = of_file.extract_if(.., is_ours).collect();
+        if of_file.is_empty() {
+            leases.remove(&self.descriptor);
+            _ = inotify::remove_watch(&self.watcher.inotify, self.descriptor);
+        }
+        drop(leases);
+        // Closing is not enough while a child between `fork` and `exec` shares the descriptor.
+        sys::end_lease(&self.file);
+    }
+}
+
+const SIGNAL: i32 = libc::SIGSTKFLT;
+/// A change in the number of links counts as one of attributes.
+const EVENTS: WatchFlags = WatchFlags::ATTRIB
+    .union(WatchFlags::MODIFY)
+    .union(WatchFlags::MOVE_SELF);
+const EVENT_BUFFER_BYTES: usize = 4096;

@@ -1,0 +1,71 @@
+//! What a server holds on a file between calls: opens, byte-range locks and watches.
+
+use crate::{Access, Attributes, Context, Result};
+
+/// A regular file that stays usable, whatever becomes of its mode and names, until this is dropped.
+pub trait OpenFile<Node>: Send + Sync {
+    /// The file and its present attributes, as from [`resolve`](crate::FileSystem::resolve).
+    /// `granted` was checked for this caller when the file was opened, and is not checked again.
+    fn resolve(&self, cx: &Context, granted: Access) -> Result<(Node, Attributes)>;
+}
+
+/// The byte-range locks of one owner on one file. Dropping it releases them all.
+pub trait LockHolder: Send + Sync {
+    /// Whether it can take locks of this kind. If not, the server moves its locks to a new holder.
+    fn can_hold(&self, kind: LockKind) -> bool;
+
+    /// Takes `lock` in place of whatever it held in that range, or returns a lock that is in the way.
+    fn lock(&self, lock: Lock) -> Result<Option<Lock>>;
+
+    /// Releases whatever it holds in `range`.
+    fn unlock(&self, range: ByteRange) -> Result<()>;
+
+    /// Somebody else's lock that is in the way of `lock`.
+    fn test(&self, lock: Lock) -> Result<Option<Lock>>;
+}
+
+/// An advisory lock, as `fcntl(2)` has them.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Lock {
+    /// The bytes that it covers.
+    pub range: ByteRange,
+    /// Whom it keeps out.
+    pub kind: LockKind,
+}
+
+/// One or more bytes of a file, which may lie past its end.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct ByteRange {
+    /// The offset of the first.
+    pub first: u64,
+    /// The offset of the last, which is `u64::MAX` for all that follow.
+    pub last: u64,
+}
+
+/// Whom a lock keeps out.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum LockKind {
+    /// Those who want an exclusive lock.
+    Shared,
+    /// Everybody else.
+    Exclusive,
+}
+
+/// A promise to tell of the next change to a file, which lasts until this is dropped.
+#[must_use]
+pub struct Watch {
+    _guard: Box<dyn Send + Sync>,
+}
+
+impl Watch {
+    /// A watch that ends by dropping `guard`.
+    pub fn new(guard: impl Send + Sync + 'static) -> Self {
+        Self {
+            _guard: Box::new(guard),
+        }
+    }
+}
+
+/// Tells that a watched file has changed or is about to. It may run on any thread, even inside a
+/// call that makes the change, so it should do no more than wake another.
+pub type OnBreak = Box<dyn FnOnce() + Send>;

@@ -1,0 +1,109 @@
+//! Which clients may reclaim their locks after a restart (RFC 8881 §8.4.3).
+//!
+//! Each server has a directory of its own, with a file for each record. A record's name is its
+//! hash, so one that a crash cut short is recognised, and none is ever rewritten.
+
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+use super::StateError;
+use super::files::{self, Directory};
+use super::location::name_at_home;
+use crate::FileId;
+use crate::digest::digest;
+
+/// A set of byte strings on stable storage, and the identity of the server that keeps them.
+///
+/// No other server uses the same set while this lives.
+pub struct ClientRecords {
+    directory: Directory,
+    server_id: [u8; 16],
+}
+
+impl ClientRecords {
+    /// The length of the longest record.
+    pub const RECORD_BYTES_MAX: usize = 2048;
+
+    /// Takes the first set of the export `root` that is free. Set 0 is for the one writing server,
+    /// so that it finds its clients in whatever order the servers start.
+    pub(super) fn open(state: &Path, root: &FileId, writable: bool) -> Result<Self, StateError> {
+        for number in u32::from(!writable)..SETS_MAX {
+            let path = state.join(format!("clients-{}-{number}", name_at_home(root)));
+            if let Some(directory) = Directory::open_alone(&path)? {
+                return Ok(Self {
+                    server_id: identify(&directory)?,
+                    directory,
+                });
+            }
+        }
+        Err(StateError::Unusable {
+            path: state.to_owned(),
+            error: io::Error::other("too many servers are using it"),
+        })
+    }
+
+    /// Random bytes that tell this server from every other, and are the same after a restart.
+    pub fn server_id(&self) -> [u8; 16] {
+        self.server_id
+    }
+
+    /// Every record, in no order.
+    pub fn load(&self) -> io::Result<Vec<Vec<u8>>> {
+        let mut records = Vec::new();
+        for name in self.directory.names()? {
+            if name == SERVER {
+                continue;
+            }
+            match self.directory.read(&name)? {
+                Some(record) if name_of(&record) == name => records.push(record),
+                _ => self.directory.remove(&name)?,
+            }
+        }
+        Ok(records)
+    }
+
+    /// Adds `record`, if it is not there yet.
+    pub fn insert(&self, record: &[u8]) -> io::Result<()> {
+        if record.len() > Self::RECORD_BYTES_MAX {
+            return Err(ErrorKind::InvalidInput.into());
+        }
+        self.directory.write_in_place(&name_of(record), record)
+    }
+
+    /// Removes `record`, if it is there.
+    pub fn remove(&self, record: &[u8]) -> io::Result<()> {
+        self.directory.remove(&name_of(record))
+    }
+}
+
+/// A server that has lost its identity takes a new one, and clients then know not to reclaim.
+fn identify(directory: &Directory) -> Result<[u8; 16], StateError> {
+    let path = directory.path.clone();
+    let unusable = |error| StateError::Unusable {
+        path: path.clone(),
+        error,
+    };
+    let stored = directory.read(SERVER).map_err(unusable)?;
+    let stored = stored.unwrap_or_default();
+    match stored.strip_prefix(FORMAT_1).map(files::without_checksum) {
+        Some(Some(id)) => return Ok(id),
+        None if stored.starts_with(FORMAT_ANY) => return Err(StateError::UnknownFormat { path }),
+        _ => {}
+    }
+    for name in directory.names().map_err(unusable)? {
+        directory.remove(&name).map_err(unusable)?;
+    }
+    let id = files::random_key();
+    let stored = [FORMAT_1, &files::with_checksum(&id)].concat();
+    directory.write(SERVER, &stored).map_err(unusable)?;
+    Ok(id)
+}
+
+fn name_of(record: &[u8]) -> String {
+    format!("{:032x}", digest(&[record]))
+}
+
+const SERVER: &str = "server";
+const FORMAT_1: &[u8] = b"flitfs clients 1\n";
+const FORMAT_ANY: &[u8] = b"flitfs clients ";
+const SETS_MAX: u32 = 1024;

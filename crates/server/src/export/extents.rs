@@ -1,0 +1,98 @@
+//! Holes, reserved space and copies on the server (RFC 7862).
+
+use flitfs_fs::{Error, FileSystem, Result, Seek};
+
+use super::{Actor, OFFSET_MAX, Object};
+
+impl<F: FileSystem> Actor<'_, F> {
+    /// Where the next data or hole starts; `None` if there is none, as from the end of the file on.
+    pub(crate) fn seek(&self, file: &Object<F>, offset: u64, what: Seek) -> Result<Option<u64>> {
+        self.ensure_may_read(file)?;
+        self.fs.seek(&self.cx, &file.node, offset, what)
+    }
+
+    pub(crate) fn allocate(&self, file: &Object<F>, offset: u64, len: u64) -> Result<()> {
+        self.ensure_may_write(file)?;
+        ensure_extent(offset, len)?;
+        self.changing(&[file.id], || {
+            self.fs.allocate(&self.cx, &file.node, offset, len)
+        })
+    }
+
+    pub(crate) fn deallocate(&self, file: &Object<F>, offset: u64, len: u64) -> Result<()> {
+        self.ensure_may_write(file)?;
+        ensure_extent(offset, len)?;
+        self.changing(&[file.id], || {
+            self.fs.deallocate(&self.cx, &file.node, offset, len)
+        })
+    }
+
+    /// Copies up to `len` bytes, or with 0 up to the end, to stable storage. Returns the count and
+    /// the write verifier.
+    pub(crate) fn copy(
+        &self,
+        from: &Object<F>,
+        from_offset: u64,
+        to: &Object<F>,
+        to_offset: u64,
+        len: u64,
+    ) -> Result<(u64, [u8; 8])> {
+        let len = self.copyable(from, from_offset, to, to_offset, len)?;
+        let (source, target) = ((&from.node, from_offset), (&to.node, to_offset));
+        let verifier = self.write_verifier();
+        let count = match len.min(COPY_BYTES_MAX) {
+            0 => 0,
+            len => self.changing(&[to.id], || self.fs.copy(&self.cx, source, target, len))?,
+        };
+        Ok((count, verifier))
+    }
+
+    /// Makes `len` bytes, or with 0 all up to the end, share their storage with the source's.
+    pub(crate) fn clone_range(
+        &self,
+        from: &Object<F>,
+        from_offset: u64,
+        to: &Object<F>,
+        to_offset: u64,
+        len: u64,
+    ) -> Result<()> {
+        let len = self.copyable(from, from_offset, to, to_offset, len)?;
+        let (source, target) = ((&from.node, from_offset), (&to.node, to_offset));
+        self.changing(&[to.id], || {
+            self.fs.clone_range(&self.cx, source, target, len)
+        })
+    }
+
+    /// Checks a copy or clone (RFC 7862 §15.2.3, §15.13.3), and returns its real length.
+    fn copyable(
+        &self,
+        from: &Object<F>,
+        from_offset: u64,
+        to: &Object<F>,
+        to_offset: u64,
+        len: u64,
+    ) -> Result<u64> {
+        self.ensure_may_write(to)?;
+        self.ensure_may_read(from)?;
+        let left = from.attributes.size.checked_sub(from_offset);
+        let left = left.filter(|&left| len <= left).ok_or(Error::Invalid)?;
+        let len = if len == 0 { left } else { len };
+        if from.id == to.id && from_offset.abs_diff(to_offset) < len {
+            return Err(Error::Invalid);
+        } else if to_offset.saturating_add(len) > OFFSET_MAX {
+            return Err(Error::TooLarge);
+        }
+        Ok(len)
+    }
+}
+
+fn ensure_extent(offset: u64, len: u64) -> Result<()> {
+    match len {
+        0 => Err(Error::Invalid),
+        _ if offset.saturating_add(len) > OFFSET_MAX => Err(Error::TooLarge),
+        _ => Ok(()),
+    }
+}
+
+/// Keeps a call far shorter than a client's timeout. The client asks again for the rest.
+const COPY_BYTES_MAX: u64 = 64 << 20;

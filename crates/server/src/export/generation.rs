@@ -1,0 +1,163 @@
+//! The change attribute (RFC 8881 §5.8.1.4): a number that a file never has again once it changes.
+//!
+//! ctime will not do, as it stands still for a clock tick. But once a ctime is some seconds old, no
+//! later change can share it. So:
+//!
+//! - A file whose ctime is old has an even number, made from that ctime alone.
+//! - A file that we changed, or whose ctime is recent, draws an odd number that was never used
+//!   before, and keeps it until we change it again or its ctime moves.
+//!
+//! Odd numbers are remembered in a table of fixed size. Forgetting one, through eviction or a
+//! restart, costs clients their cache of that file, but never brings back a number that stood for
+//! other contents: the even one was not given out while the file could still change within its tick.
+
+use std::collections::HashMap;
+use std::hash::BuildHasher;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use flitfs_fs::{FileId, Timestamp};
+use foldhash::fast::RandomState;
+
+use super::change::nanoseconds;
+
+pub(super) struct Generations {
+    shards: [Mutex<Shard>; SHARDS],
+    hasher: RandomState,
+    /// The time that the latest odd number was made from.
+    drawn: AtomicU64,
+}
+
+/// Keyed by the hash of an id. When `recent` is full it takes the place of `older`.
+#[derive(Default)]
+struct Shard {
+    recent: HashMap<u64, Generation, RandomState>,
+    older: HashMap<u64, Generation, RandomState>,
+}
+
+#[derive(Clone, Copy)]
+enum Generation {
+    /// We changed the file, and nobody has asked since.
+    Changed,
+    Drawn {
+        ctime: u64,
+        number: u64,
+    },
+}
+
+impl Generations {
+    pub(super) fn new() -> Self {
+        Self {
+            shards: std::array::from_fn(|_| Mutex::default()),
+            hasher: RandomState::default(),
+            drawn: AtomicU64::new(0),
+        }
+    }
+
+    /// Records that the file has changed.
+    pub(super) fn advance(&self, id: &FileId) {
+        let (key, mut shard) = self.shard(id);
+        shard.insert(key, Generation::Changed);
+    }
+
+    /// The change attribute of a file that has `ctime`, when the time is `now`.
+    pub(super) fn of(&self, id: &FileId, ctime: Timestamp, now: Timestamp) -> u64 {
+        let (ctime, now) = (nanoseconds(ctime), nanoseconds(now));
+        // A back end that keeps no times leaves them at zero.
+        let is_old = ctime != 0 && ctime + SETTLING_NANOSECONDS < now;
+        let ctime = ctime as u64;
+        let (key, mut shard) = self.shard(id);
+        let known = shard.recent.get(&key).or_else(|| shard.older.get(&key));
+        let number = match known {
+            Some(&Generation::Drawn { ctime: at, number }) if at == ctime => number,
+            Some(Generation::Drawn { .. }) | None if is_old => return ctime << 1,
+            _ => self.draw(now as u64),
+        };
+        shard.insert(key, Generation::Drawn { ctime, number });
+        number
+    }
+
+    /// Made from the clock, so that no earlier run of the server has used it either.
+    fn draw(&self, now: u64) -> u64 {
+        self.drawn.fetch_max(now, Relaxed);
+        self.drawn.fetch_add(1, Relaxed) << 1 | 1
+    }
+
+    fn shard(&self, id: &FileId) -> (u64, MutexGuard<'_, Shard>) {
+        let key = self.hasher.hash_one(id);
+        let shard = self.shards[key as usize % SHARDS].lock();
+        (key, shard.unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl Shard {
+    fn insert(&mut self, key: u64, generation: Generation) {
+        self.recent.insert(key, generation);
+        if self.recent.len() >= SHARD_FILES {
+            self.older = std::mem::take(&mut self.recent);
+        }
+    }
+}
+
+const SHARDS: usize = 16;
+const SHARD_FILES: usize = 3500;
+/// More than the coarsest ctime, which is FAT's two seconds.
+const SETTLING_NANOSECONDS: i128 = 3_000_000_000;
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    fn at(seconds: i64) -> Timestamp {
+        Timestamp {
+            seconds: 1_800_000_000 + seconds,
+            nanoseconds: 0,
+        }
+    }
+
+    #[test]
+    fn it_moves_with_each_change_in_one_tick_and_only_then() {
+        let (generations, id) = (Generations::new(), FileId::from(1));
+        let mut seen = HashSet::new();
+        for _ in 0..100 {
+            let number = generations.of(&id, at(0), at(0));
+            assert!(seen.insert(number));
+            generations.advance(&2.into());
+            assert_eq!(generations.of(&id, at(0), at(60)), number);
+            generations.advance(&id);
+        }
+        for local_change in 1..4 {
+            assert!(seen.insert(generations.of(&id, at(local_change), at(6))));
+        }
+    }
+
+    #[test]
+    fn a_restart_brings_no_number_back_and_leaves_quiet_files_alone() {
+        let (before, id) = (Generations::new(), FileId::from(1));
+        let quiet = before.of(&2.into(), at(-60), at(0));
+        let mut seen = HashSet::from([before.of(&id, at(0), at(0))]);
+        before.advance(&id);
+        assert!(seen.insert(before.of(&id, at(0), at(0))));
+        for restart in [1, 60] {
+            let after = Generations::new();
+            assert!(seen.insert(after.of(&id, at(0), at(restart))));
+            assert_eq!(after.of(&2.into(), at(-60), at(restart)), quiet);
+        }
+    }
+
+    #[test]
+    fn memory_is_bounded_and_forgetting_brings_no_number_back() {
+        let (generations, id) = (Generations::new(), FileId::from(0));
+        let first = generations.of(&id, at(0), at(0));
+        generations.advance(&id);
+        let capacity = 2 * SHARDS * SHARD_FILES;
+        (1..capacity as u64 * 3 / 2).for_each(|other| generations.advance(&other.into()));
+        let len = |shard: MutexGuard<Shard>| shard.recent.len() + shard.older.len();
+        let shards = generations.shards.iter();
+        assert!(shards.map(|it| len(it.lock().unwrap())).sum::<usize>() <= capacity);
+        assert_ne!(generations.of(&id, at(0), at(60)), first);
+        assert_ne!(generations.of(&id, at(0), at(0)), first);
+    }
+}
