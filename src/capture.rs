@@ -10,21 +10,23 @@ use tokio::signal::unix::{SignalKind, signal};
 #[derive(clap::Args)]
 #[group(skip)]
 pub(crate) struct Args {
-    /// Write the RoCE, iWARP and TCP traffic to this pcap file, for Wireshark
+    /// Write the software RDMA and TCP traffic to this pcap file, for Wireshark
     #[arg(long, value_name = "FILE")]
     capture: Option<PathBuf>,
 }
 
 impl Args {
     /// Starts the capture, if one is wanted. Needs a runtime.
-    pub(crate) fn start(&self) -> Result<Option<Capture>> {
+    pub(crate) fn start(&self, has_opa: bool) -> Result<Option<Capture>> {
         let Some(path) = &self.capture else {
             return Ok(None);
         };
         // Under `ulimit -f`, a capture that grows too long must end without ending the command.
         let _caught = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
-        let capture =
-            Capture::start(path).with_context(|| format!("cannot capture to {path:?}"))?;
-        Ok(Some(capture))
+        let capture = match has_opa {
+            true => Capture::start_for_opa(path),
+            false => Capture::start(path),
+        };
+        (capture.map(Some)).with_context(|| format!("cannot capture to {path:?}"))
     }
 }

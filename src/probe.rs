@@ -93,6 +93,9 @@ impl Text<'_> {
         for check in untried {
             writeln!(f, "  Not checked: {}.", check.step)?;
         }
+        if !working.is_mountable() {
+            return writeln!(f, "Only flitfs can use that; Linux cannot mount it.");
+        }
         let note = working.mount_note.as_ref().map(|note| format!(", {note}"));
         wrapped(f, "", &format!("To mount it{}:", note.unwrap_or_default()))?;
         writeln!(f, "  {}", mount_command(working))
@@ -211,7 +214,7 @@ fn to_json(url: &Url, report: &Report) -> Value {
         "url": url.to_string(),
         "works": working.is_some(),
         "transports": transports.map(Transport::to_string).collect::<Vec<_>>(),
-        "mount_command": working.map(mount_command),
+        "mount_command": working.filter(|working| working.is_mountable()).map(mount_command),
         "mount_note": working.and_then(|working| working.mount_note.as_ref()),
         "failure": failure.map(check_to_json),
         "checks": report.checks.iter().map(check_to_json).collect::<Vec<_>>(),

@@ -8,7 +8,7 @@ use std::{future, io};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
-use flitfs_client::{Client, Options, Transport, Url};
+use flitfs_client::{Client, Lid, Options, Transport, Url};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
@@ -38,6 +38,11 @@ impl<C: Command> WithServer<C> {
     /// Runs the command. A signal drops it, and takes effect once we have cleaned up.
     pub(crate) fn run(self) -> anyhow::Result<()> {
         let mut options = self.options;
+        let is_opa = options.transport == TransportChoice::Opa;
+        anyhow::ensure!(
+            is_opa || (options.lid.is_none() && options.opa_port.is_none()),
+            "--lid and --opa-port need --transport opa"
+        );
         options.timeout = options.timeout.or(C::TIMEOUT);
         let session = Session {
             options: options.into(),
@@ -49,7 +54,7 @@ impl<C: Command> WithServer<C> {
         let runtime = builder.enable_all().build()?;
         let result = runtime.block_on(async {
             let mut signals = Signals::new()?;
-            let capture = self.capture.start()?;
+            let capture = self.capture.start(is_opa)?;
             let (result, mut caught) = tokio::select! {
                 result = self.command.run(&session) => (result, None),
                 number = signals.next() => (Ok(()), Some(number)),
@@ -157,6 +162,12 @@ struct ServerOptions {
     /// The UDP port on which a flitfs server takes RoCE
     #[arg(long, value_name = "N", default_value_t = Options::default().udp_port, value_parser = port())]
     udp_port: u16,
+    /// The UDP port on which a flitfs server takes Omni-Path [default: 4793]
+    #[arg(long, value_name = "N", value_parser = port())]
+    opa_port: Option<u16>,
+    /// This end's Omni-Path LID; 0xc000 or more at either end selects 16B packets [default: 2]
+    #[arg(long)]
+    lid: Option<Lid>,
     /// The TCP port of the MOUNT service [default: the NFS port, or what rpcbind says]
     #[arg(long, value_name = "N", value_parser = port())]
     mount_port: Option<u16>,
@@ -174,12 +185,13 @@ struct ServerOptions {
     xdr_padding: Padding,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum TransportChoice {
     Auto,
     Verbs,
     Roce,
     Iwarp,
+    Opa,
     Tcp,
 }
 
@@ -197,11 +209,14 @@ impl From<ServerOptions> for Options {
             TransportChoice::Verbs => Some(Transport::Verbs),
             TransportChoice::Roce => Some(Transport::Roce),
             TransportChoice::Iwarp => Some(Transport::Iwarp),
+            TransportChoice::Opa => Some(Transport::Opa),
             TransportChoice::Tcp => Some(Transport::Tcp),
         };
         options.rdma_wait = given.rdma_wait.unwrap_or(options.rdma_wait);
         options.rdma_port = given.rdma_port;
         options.udp_port = given.udp_port;
+        options.opa.udp_port = given.opa_port.unwrap_or(options.opa.udp_port);
+        options.opa.lid = given.lid;
         options.mount_port = given.mount_port;
         options.uid = given.uid;
         options.gid = given.gid;

@@ -45,6 +45,29 @@ fn the_banner_says_what_is_served_and_how_to_reach_it() {
 }
 
 #[test]
+fn omni_path_is_served_when_named_and_the_printed_command_reaches_it() {
+    let home = Home::new();
+    let error = home.serve(&["--lid", "5"]).unwrap_err();
+    assert!(error.contains("need opa in --transport"), "{error}");
+
+    let options = ["--transport", "opa", "--opa-port", "0", "--lid", "49152"];
+    let _server = home.serve(&options).unwrap();
+    let ready: serde_json::Value = serde_json::from_str(&home.read("ready")).unwrap();
+    let (port, banner) = (ready["opa_port"].to_string(), home.read("log"));
+    assert!(
+        banner.contains(&format!("(UDP {port}, LID 0xc000)")),
+        "{banner}"
+    );
+    let (_, command) = banner.split_once("To use it:\n  flitfs ").unwrap();
+    let mut ls = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+    let output = ls.args(command.split_whitespace()).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+
+    let second = Home::new().serve(&["--transport", "opa", "--opa-port", &port]);
+    assert!(second.unwrap_err().contains("another with --opa-port"));
+}
+
+#[test]
 fn allowing_hosts_comes_with_a_warning() {
     let home = Home::new();
     let _server = home.serve(&["--rw", "--allow", "198.51.100.9/24"]).unwrap();

@@ -1,7 +1,7 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use flitfs_server::{Builder, IpNet, Provider, Server, Squash, Transport, User};
+use flitfs_server::{Builder, IpNet, Lid, Provider, Server, Squash, Transport, User};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -25,7 +25,13 @@ pub(crate) struct Args {
     /// UDP port of RoCE; only flitfs clients reach any but 4791; 0 takes any free one
     #[arg(long, value_name = "PORT", default_value_t = ROCE_UDP_PORT)]
     udp_port: u16,
-    /// Serve NFS over exactly these; MOUNT is always on TCP [default: all that can be had]
+    /// UDP port of Omni-Path; 0 takes any free one [default: 4793]
+    #[arg(long, value_name = "PORT")]
+    opa_port: Option<u16>,
+    /// The server's Omni-Path LID; 0xc000 or more at either end selects 16B packets [default: 1]
+    #[arg(long)]
+    pub(super) lid: Option<Lid>,
+    /// Serve NFS over exactly these; MOUNT is always on TCP [default: all that can be had, but opa]
     #[arg(long, value_name = "T,...", value_delimiter = ',')]
     transport: Vec<TransportName>,
     /// Keep the key and the index of file handles here
@@ -61,6 +67,8 @@ impl Args {
             .udp_port(self.udp_port);
         builder = self.listen.iter().copied().fold(builder, Builder::listen);
         builder = self.allow.iter().copied().fold(builder, Builder::allow);
+        builder = self.opa_port.into_iter().fold(builder, Builder::opa_port);
+        builder = self.lid.into_iter().fold(builder, Builder::lid);
         if let Some(user) = self.squash_to {
             builder = builder.squash_to(user);
         }
@@ -69,6 +77,7 @@ impl Args {
                 TransportName::Verbs => Transport::Rdma(Provider::Verbs),
                 TransportName::Roce => Transport::Rdma(Provider::Roce),
                 TransportName::Iwarp => Transport::Rdma(Provider::Iwarp),
+                TransportName::Opa => Transport::Rdma(Provider::Opa),
                 TransportName::Tcp => Transport::Tcp,
             }));
         }
@@ -83,6 +92,19 @@ impl Args {
         }
     }
 
+    /// Refuses options that would have no effect.
+    pub(super) fn check(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            self.serves_opa() || (self.lid.is_none() && self.opa_port.is_none()),
+            "--lid and --opa-port need opa in --transport"
+        );
+        Ok(())
+    }
+
+    pub(super) fn serves_opa(&self) -> bool {
+        self.transport.contains(&TransportName::Opa)
+    }
+
     pub(super) fn serves_tcp(&self) -> bool {
         self.transport.is_empty() || self.transport.contains(&TransportName::Tcp)
     }
@@ -93,6 +115,7 @@ enum TransportName {
     Verbs,
     Roce,
     Iwarp,
+    Opa,
     Tcp,
 }
 

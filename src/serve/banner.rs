@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::path::Path;
 
-use flitfs_server::{IpNet, Provider, Server, Squash, User};
+use flitfs_server::{IpNet, Lid, OpaConfig, Provider, Server, Squash, User};
 
 use super::args::{Args, RDMA_PORT, ROCE_UDP_PORT, TCP_PORT};
 use crate::shell;
@@ -44,11 +44,21 @@ impl Display for Banner<'_> {
         }
 
         let host = Host::new(self.server.addresses(), &self.args.allow);
-        writeln!(f, "\nTo use it:\n  {}", self.list_command(&host))?;
-        let ports = self.server.ports();
+        writeln!(f, "\nTo use it:")?;
+        let (ports, command) = (self.server.ports(), self.list_command(&host));
+        if self.args.serves_tcp() || self.server.providers() != [Provider::Opa] {
+            writeln!(f, "  {command}")?;
+        }
+        if ports.opa.is_some() {
+            let port = unless(OpaConfig::default().udp_port, " --opa-port ", ports.opa);
+            writeln!(f, "  {command} --transport opa{port}")?;
+        }
         // Linux refuses RDMA on loopback, and sends RoCE only to the standard UDP port.
-        let is_standard =
-            |&provider| provider != Provider::Roce || ports.udp == Some(ROCE_UDP_PORT);
+        let is_standard = |provider: &Provider| match provider {
+            Provider::Roce => ports.udp == Some(ROCE_UDP_PORT),
+            Provider::Opa => false,
+            _ => true,
+        };
         if let Some(port) = ports.rdma
             && self.server.providers().iter().any(is_standard)
             && !host.is_loopback
@@ -72,9 +82,13 @@ impl Banner<'_> {
         };
         let tcp = format!("TCP port {}{only}", ports.tcp);
         let rdma = ports.rdma.into_iter().flat_map(|port| {
-            let name = move |provider: &Provider| match (provider, ports.udp) {
-                (Provider::Roce, Some(udp)) => format!("RoCE port {port} (UDP {udp})"),
-                (Provider::Iwarp, _) => format!("iWARP port {port}"),
+            let name = move |provider: &Provider| match (provider, ports.udp, ports.opa) {
+                (Provider::Roce, Some(udp), _) => format!("RoCE port {port} (UDP {udp})"),
+                (Provider::Opa, _, Some(udp)) => {
+                    let lid = self.args.lid.unwrap_or(Lid::SERVER);
+                    format!("Omni-Path port {port} (UDP {udp}, LID {lid})")
+                }
+                (Provider::Iwarp, ..) => format!("iWARP port {port}"),
                 _ => format!("{provider} port {port}"),
             };
             self.server.providers().iter().map(name)
@@ -123,10 +137,6 @@ impl Banner<'_> {
 
     fn list_command(&self, host: &Host) -> String {
         let ports = self.server.ports();
-        let unless = |default, prefix, port: Option<u16>| match port {
-            Some(port) if port != default => format!("{prefix}{port}"),
-            _ => String::new(),
-        };
         let url = format!(
             "nfs://{}{}/",
             host.name,
@@ -194,6 +204,14 @@ fn source_toward(wildcard: IpAddr, network: &IpNet) -> Option<IpAddr> {
     let socket = UdpSocket::bind((wildcard, 0)).ok()?;
     socket.connect(SocketAddr::new(client, TCP_PORT)).ok()?;
     Some(socket.local_addr().ok()?.ip().to_canonical())
+}
+
+/// `prefix` and the port, if there is one and it is not the default.
+fn unless(default: u16, prefix: &str, port: Option<u16>) -> String {
+    match port {
+        Some(port) if port != default => format!("{prefix}{port}"),
+        _ => String::new(),
+    }
 }
 
 fn list(items: &[impl Display]) -> String {

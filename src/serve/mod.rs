@@ -29,6 +29,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let _caught = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
     raise_descriptor_limit();
 
+    args.check()?;
     let builder = args.builder();
     builder
         .clone()
@@ -49,7 +50,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let builder = builder.key(state.key());
     let fs = Arc::new(LocalFs::open(&dir, state).with_context(cannot_serve)?);
     let acts_as_caller = fs.acts_as_caller();
-    let _capture = args.capture.start()?;
+    let _capture = args.capture.start(args.serves_opa())?;
     let server = builder
         .acts_as_caller(acts_as_caller)
         .start(fs)
@@ -143,6 +144,20 @@ fn cure(error: &StartError) -> Option<&'static str> {
             },
             Some(ErrorKind::PermissionDenied),
         ) => "choose a --udp-port of 1024 or more, or serve as root",
+        (
+            StartError::Rdma {
+                provider: Provider::Opa,
+                ..
+            },
+            Some(ErrorKind::AddrInUse),
+        ) => "free it, or choose another with --opa-port",
+        (
+            StartError::Rdma {
+                provider: Provider::Opa,
+                ..
+            },
+            Some(ErrorKind::PermissionDenied),
+        ) => "choose an --opa-port of 1024 or more, or serve as root",
         (StartError::Rdma { .. }, Some(ErrorKind::AddrInUse)) => {
             "stop the server that has the port, or choose another with --rdma-port"
         }

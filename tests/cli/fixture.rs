@@ -11,10 +11,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use flitfs_server::fs::{LocalFs, StateDir};
-use flitfs_server::{Builder, Server, Squash};
+use flitfs_server::{Builder, Provider, Server, Squash, Transport};
 use tempfile::TempDir;
 
-pub(crate) const TRANSPORTS: [&str; 3] = ["tcp", "roce", "iwarp"];
+pub(crate) const TRANSPORTS: [&str; 4] = ["tcp", "roce", "iwarp", "opa"];
 
 /// The server exports `export` in the working directory.
 pub(crate) struct Fixture {
@@ -34,7 +34,11 @@ impl Fixture {
         fs::create_dir(&export).unwrap();
         let state = StateDir::open(&export, Some(&dir.path().join("state")), true).unwrap();
         let files = Arc::new(LocalFs::open(&export, state).unwrap());
-        let builder = Server::builder().any_ports().writable(true);
+        let mut builder = Server::builder().any_ports().writable(true);
+        if transport == "opa" {
+            let rdma = [Provider::Roce, Provider::Opa].map(Transport::Rdma);
+            builder = builder.transports(rdma.into_iter().chain([Transport::Tcp]));
+        }
         let builder = builder.acts_as_caller(files.acts_as_caller());
         let server = adjust(builder.squash(Squash::None)).start(files).unwrap();
         Self {
@@ -79,6 +83,11 @@ impl Fixture {
             if !line.contains(option) {
                 command.args([option, &value]);
             }
+        }
+        if let Some(port) = ports.opa
+            && !line.contains("--transport")
+        {
+            command.args(["--opa-port", &port.to_string()]);
         }
         command.current_dir(&self.dir).env("TZ", "UTC");
         command.stdout(Stdio::piped()).stderr(Stdio::piped());

@@ -3,6 +3,7 @@
 mod capture;
 mod cp;
 mod fixture;
+mod opa;
 mod probe;
 
 use std::ffi::OsStr;

@@ -69,6 +69,20 @@ impl Report {
 }
 
 #[test]
+fn omni_path_is_probed_when_named_and_draws_no_mount_command() {
+    let fixture = Fixture::new("opa");
+    fixture.put("export/file", pattern(100_000));
+    let report = Report::of(&fixture, "@/ --write");
+    assert_eq!(report.0["transports"], json!(["opa"]));
+    assert_eq!(report.0["mount_command"], Value::Null);
+    assert_eq!(
+        report.check("opa", "mtu_to_server")["facts"]["path_mtu"],
+        8192
+    );
+    assert_eq!(report.check("opa", "scratch_file")["status"], "passed");
+}
+
+#[test]
 fn every_kind_of_chunk_is_tried_and_nothing_changes() {
     let fixture = Fixture::new("auto");
     fixture.put("export/a/b/file", pattern(100_000));

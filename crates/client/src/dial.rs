@@ -37,6 +37,7 @@ impl Dialer {
         let config = Config {
             transport: transport.to_rpc(),
             udp_port: self.options.udp_port,
+            opa: self.options.opa,
             connect_timeout: patience.min(self.options.timeout),
             timeout: self.options.timeout,
             padding: match self.options.always_pad {

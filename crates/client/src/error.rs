@@ -85,7 +85,7 @@ pub enum Cause {
     /// The RDMA port and the URL's TCP port are not the same server's.
     #[error(
         "the RDMA port belongs to another server than the URL's TCP port; give this one's \
-         --rdma-port and --udp-port, or use --transport tcp"
+         --rdma-port and --udp-port (or --opa-port), or use --transport tcp"
     )]
     OtherServer,
     /// The server does not speak a version that we do.
@@ -247,6 +247,9 @@ fn rdma_cure(error: &rpc::Error) -> &'static str {
     match error {
         rpc::Error::Rdma(rdma::Error::ReplyPortTaken { .. } | rdma::Error::UdpPortTaken { .. }) => {
             "stop what holds that port"
+        }
+        rpc::Error::Rdma(rdma::Error::OpaRefused { .. }) => {
+            "start flitfs serve with --transport opa, and give both ends the same --opa-port"
         }
         rpc::Error::Rdma(rdma::Error::Rewritten) => "use --transport iwarp",
         rpc::Error::Rdma(rdma::Error::NoVerbs(_) | rdma::Error::NoDeviceFor { .. }) => {

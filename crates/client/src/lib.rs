@@ -53,6 +53,7 @@ pub use error::{Cause, Error, Result};
 pub use escape::escape;
 pub use file::{Chunks, File};
 pub use flitfs_rpc::rdma::capture::{Capture, CaptureError};
+pub use flitfs_rpc::rdma::{Lid, OpaConfig};
 pub use metadata::{Capacity, FileType, Metadata, Usage};
 pub use options::{Options, Transport};
 pub use url::{Url, UrlError};

@@ -18,6 +18,8 @@ pub struct Options {
     pub rdma_port: u16,
     /// The UDP port on which the server takes RoCE. Only flitfs can use another than the default.
     pub udp_port: u16,
+    /// The server's UDP port and our LID, for [`Transport::Opa`].
+    pub opa: rdma::OpaConfig,
     /// The TCP port of the server's MOUNT service. With `None`, it is looked for.
     pub mount_port: Option<u16>,
     /// The user to act as. With `None`, the process's.
@@ -38,6 +40,7 @@ impl Default for Options {
             rdma_wait: Duration::from_millis(400),
             rdma_port: NFS_RDMA_PORT,
             udp_port: rdma::Config::default().udp_port,
+            opa: rdma::OpaConfig::default(),
             mount_port: None,
             uid: None,
             gid: None,
@@ -57,12 +60,14 @@ pub enum Transport {
     Roce,
     /// RDMA, as iWARP in software.
     Iwarp,
+    /// RDMA, as Omni-Path in software. Only flitfs serves it, and it is used only when named.
+    Opa,
     /// TCP.
     Tcp,
 }
 
 impl Transport {
-    /// The RDMA transports, best first.
+    /// The RDMA transports that are tried when none is named, best first.
     pub(crate) const RDMA: [Self; 3] = [Self::Verbs, Self::Roce, Self::Iwarp];
 
     pub(crate) fn to_rpc(self) -> rpc::Transport {
@@ -70,6 +75,7 @@ impl Transport {
             Self::Verbs => rpc::Transport::Rdma(rdma::Provider::Verbs),
             Self::Roce => rpc::Transport::Rdma(rdma::Provider::Roce),
             Self::Iwarp => rpc::Transport::Rdma(rdma::Provider::Iwarp),
+            Self::Opa => rpc::Transport::Rdma(rdma::Provider::Opa),
             Self::Tcp => rpc::Transport::Tcp,
         }
     }

@@ -1,5 +1,7 @@
 //! What a connection has been through.
 
+use std::fmt;
+
 /// Totals since the connection was made.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 #[non_exhaustive]
@@ -18,4 +20,21 @@ pub struct Counters {
     pub tid_read_segments: u64,
     /// How often this end's TID RDMA WRITEs timed out and moved to a new generation.
     pub tid_resyncs: u64,
+}
+
+impl fmt::Display for Counters {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} retransmits, {} drops, {} RNR NAKs sent, {} received, \
+             {} TID RDMA WRITE segments, {} TID RDMA READ segments, {} RESYNCs",
+            self.retransmits,
+            self.drops,
+            self.rnr_naks_sent,
+            self.rnr_naks_received,
+            self.tid_write_segments,
+            self.tid_read_segments,
+            self.tid_resyncs
+        )
+    }
 }

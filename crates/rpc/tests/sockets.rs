@@ -84,7 +84,9 @@ fn serve(
     let addr = match transport {
         Transport::Tcp => server.listen_tcp(addr).unwrap(),
         Transport::Rdma(provider) => {
-            let bound = server.listen_rdma(provider, addr, udp_port).unwrap();
+            let bound = server
+                .listen_rdma(provider, addr, udp_port, config.opa)
+                .unwrap();
             config.udp_port = bound.udp_port.unwrap_or(0);
             bound.addr
         }

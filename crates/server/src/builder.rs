@@ -104,7 +104,7 @@ impl Builder {
 
     /// Serves NFS over exactly these transports, or fails to start. MOUNT is always on TCP.
     ///
-    /// The default is TCP and whichever others can be had; see [`Server::skipped`].
+    /// The default is TCP and whichever others can be had, but for Omni-Path; see [`Server::skipped`].
     pub fn transports(mut self, transports: impl IntoIterator<Item = Transport>) -> Self {
         self.listen.transports = Some(transports.into_iter().collect());
         self
@@ -128,9 +128,21 @@ impl Builder {
         self
     }
 
+    /// Sets Omni-Path's UDP port, by default 4793. 0 takes any free one.
+    pub fn opa_port(mut self, port: u16) -> Self {
+        self.listen.opa.udp_port = port;
+        self
+    }
+
+    /// Sets the server's Omni-Path LID, by default 1. An extended one makes every connection 16B.
+    pub fn lid(mut self, lid: crate::Lid) -> Self {
+        self.listen.opa.lid = Some(lid);
+        self
+    }
+
     /// Takes whichever ports are free, so that many servers can run at once.
     pub fn any_ports(self) -> Self {
-        self.tcp_port(0).rdma_port(0).udp_port(0)
+        self.tcp_port(0).rdma_port(0).udp_port(0).opa_port(0)
     }
 
     /// Takes the ports that an earlier server had.
@@ -138,6 +150,7 @@ impl Builder {
         self.tcp_port(ports.tcp)
             .rdma_port(ports.rdma.unwrap_or(0))
             .udp_port(ports.udp.unwrap_or(0))
+            .opa_port(ports.opa.unwrap_or(0))
     }
 
     /// Chooses whose claimed identity is replaced by the squash user.

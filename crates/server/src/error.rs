@@ -67,7 +67,7 @@ impl StartError {
     pub fn kind(&self) -> Option<io::ErrorKind> {
         match self {
             Self::Rdma {
-                source: rdma::Error::UdpPortTaken { .. },
+                source: rdma::Error::UdpPortTaken { .. } | rdma::Error::OpaPortTaken { .. },
                 ..
             } => Some(io::ErrorKind::AddrInUse),
             Self::Rdma {

@@ -32,6 +32,6 @@ pub use error::StartError;
 pub use export::{Squash, User};
 pub use flitfs_fs as fs;
 pub use flitfs_rpc::Transport;
-pub use flitfs_rpc::rdma::Provider;
+pub use flitfs_rpc::rdma::{Lid, OpaConfig, Provider};
 pub use ipnet::IpNet;
 pub use server::{Ports, Server};

@@ -34,6 +34,8 @@ pub struct Ports {
     pub rdma: Option<u16>,
     /// The UDP port, if RoCE is served.
     pub udp: Option<u16>,
+    /// The UDP port of Omni-Path, if that is served.
+    pub opa: Option<u16>,
 }
 
 impl Server {
@@ -84,6 +86,7 @@ impl Server {
             tcp: listen.tcp_port,
             rdma: None,
             udp: None,
+            opa: None,
         };
         for &ip in &addresses {
             let addr = SocketAddr::new(ip, ports.tcp);
@@ -142,20 +145,22 @@ fn blame_device(error: StartError, served: &[Provider], ports: Ports) -> StartEr
 pub(crate) struct Listen {
     /// Loopback if empty.
     pub(crate) addresses: Vec<IpAddr>,
-    /// `None` for whichever can be had.
+    /// `None` for whichever can be had, but for Omni-Path.
     pub(crate) transports: Option<Vec<Transport>>,
     pub(crate) tcp_port: u16,
     pub(crate) rdma_port: u16,
     pub(crate) udp_port: u16,
+    pub(crate) opa: rdma::OpaConfig,
     /// Whether any peer is let in for its address alone.
     pub(crate) allows_addresses: bool,
 }
 
 impl Listen {
     pub(crate) fn includes(&self, transport: Transport) -> bool {
-        self.transports
-            .as_ref()
-            .is_none_or(|named| named.contains(&transport))
+        match &self.transports {
+            Some(named) => named.contains(&transport),
+            None => transport != Transport::Rdma(Provider::Opa),
+        }
     }
 
     fn addresses(&self) -> Vec<IpAddr> {
@@ -212,14 +217,20 @@ impl Listen {
         ports: &mut Ports,
     ) -> Result<(), StartError> {
         let addr = SocketAddr::new(ip, ports.rdma.unwrap_or(self.rdma_port));
-        let bound = rpc.listen_rdma(provider, addr, ports.udp.unwrap_or(self.udp_port));
+        let mut opa = self.opa;
+        opa.udp_port = ports.opa.unwrap_or(opa.udp_port);
+        let bound = rpc.listen_rdma(provider, addr, ports.udp.unwrap_or(self.udp_port), opa);
         let bound = bound.map_err(|source| StartError::Rdma {
             provider,
             ip,
             source,
         })?;
         ports.rdma = Some(bound.addr.port());
-        ports.udp = bound.udp_port.or(ports.udp);
+        match provider {
+            Provider::Roce => ports.udp = bound.udp_port,
+            Provider::Opa => ports.opa = bound.udp_port,
+            _ => {}
+        }
         Ok(())
     }
 
@@ -231,6 +242,10 @@ impl Listen {
                 provider: Provider::Roce,
                 ..
             } => self.udp_port,
+            StartError::Rdma {
+                provider: Provider::Opa,
+                ..
+            } => self.opa.udp_port,
             _ => self.rdma_port,
         };
         port == 0 && error.kind() == Some(ErrorKind::AddrInUse)
@@ -245,14 +260,20 @@ impl Default for Listen {
             tcp_port: NFS_TCP_PORT,
             rdma_port: NFS_RDMA_PORT,
             udp_port: rdma::Config::default().udp_port,
+            opa: rdma::OpaConfig::default(),
             allows_addresses: false,
         }
     }
 }
 
-/// In the order of binding, hardware first. They share one service port, and RoCE, for which any is
-/// free, comes last.
-const PROVIDERS: [Provider; 3] = [Provider::Verbs, Provider::Iwarp, Provider::Roce];
+/// In the order of binding, hardware first. They share one service port, and those over UDP, for
+/// which any is free, come last.
+const PROVIDERS: [Provider; 4] = [
+    Provider::Verbs,
+    Provider::Iwarp,
+    Provider::Roce,
+    Provider::Opa,
+];
 const NFS_TCP_PORT: u16 = 2049;
 /// RFC 8267 §9.
 const NFS_RDMA_PORT: u16 = 20049;

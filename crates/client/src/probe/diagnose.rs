@@ -110,6 +110,9 @@ pub(super) fn connection(target: &Target, transport: Transport, cause: &Cause) -
                 .or(Fault::NoRdmaListener)
         }
         rdma::Error::Refused { .. } => no_listener().or(Fault::UdpFiltered),
+        rdma::Error::OpaRefused { .. } => Fault::NoRdmaListener
+            .cure("start flitfs serve with --transport opa, and give both ends the same --opa-port")
+            .or(Fault::WrongPort),
         rdma::Error::ReplyPortTaken { .. } => Fault::UdpPortTaken
             .cure("stop what holds it, or use --transport verbs if that is the kernel"),
         rdma::Error::ConnectTimeout { .. } => blocked(target, transport),
@@ -135,6 +138,9 @@ fn blocked(target: &Target, transport: Transport) -> Problem {
             "let {protocol} port {port} through every firewall, in both directions (whether a listener is behind them cannot be seen)"
         )
     };
+    if transport == Transport::Opa {
+        return Fault::UdpFiltered.cure(filter("UDP", options.opa.udp_port));
+    }
     let filtered = match local::fabric(transport) {
         Some(Fabric::Iwarp) => return Fault::TcpFiltered.cure(filter("TCP", options.rdma_port)).or(Fault::WrongPort),
         Some(Fabric::Roce) => Fault::UdpFiltered.cure(filter("UDP", options.udp_port)),

@@ -72,7 +72,7 @@ pub(super) fn fabric(transport: Transport) -> Option<Fabric> {
     match transport {
         Transport::Roce => Some(Fabric::Roce),
         Transport::Iwarp => Some(Fabric::Iwarp),
-        Transport::Tcp => None,
+        Transport::Opa | Transport::Tcp => None,
         Transport::Verbs => {
             let mut active = rdma::devices().ok()?.into_iter().filter(is_active);
             let fabric = active.next()?.fabric;
@@ -137,6 +137,9 @@ fn udp_port(target: Option<&Target>) -> Check {
     };
     if target.is_local() {
         return step.skipped("not needed for a server on this host");
+    }
+    if target.probe.options.transport == Some(Transport::Opa) {
+        return step.skipped("not needed for Omni-Path");
     }
     let mut addr = route.source;
     addr.set_port(target.probe.options.udp_port);

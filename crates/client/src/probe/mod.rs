@@ -46,7 +46,7 @@ impl Probe {
     pub const PATIENCE: Duration = Duration::from_secs(2);
 
     /// A probe of the export that holds the URL's path, over the transport that `options` name, or
-    /// else over all. Their `timeout` is not used.
+    /// else over all but Omni-Path. Their `timeout` is not used.
     pub fn new(url: Url, options: Options) -> Self {
         Self {
             url,
@@ -79,8 +79,9 @@ impl Probe {
         let mut checks = local::examine(target.as_deref());
         checks.extend(log.complete(server::STEPS, None, EARLIER_FAILURE));
 
+        let transports = self.transports();
         let mut tasks = Tasks::new();
-        for (index, transport) in Transport::RDMA.into_iter().enumerate() {
+        for (index, &transport) in transports.iter().enumerate() {
             let target = target.clone();
             let is_wanted = self
                 .options
@@ -95,13 +96,19 @@ impl Probe {
                 (index, checks)
             });
         }
-        let mut by_transport = Transport::RDMA.map(|_| Vec::new());
+        let mut by_transport = vec![Vec::new(); transports.len()];
         while let Some((index, found)) = tasks.next().await {
             by_transport[index] = found;
         }
         checks.extend(by_transport.into_iter().flatten());
-        let verdict = judge(&checks, target.as_deref());
+        let verdict = judge(&checks, transports, target.as_deref());
         Report { checks, verdict }
+    }
+
+    /// Those that the report has steps for.
+    fn transports(&self) -> Vec<Transport> {
+        let opa = (self.options.transport).filter(|&named| named == Transport::Opa);
+        Transport::RDMA.into_iter().chain(opa).collect()
     }
 
     fn disk_patience(&self) -> Duration {
@@ -109,7 +116,7 @@ impl Probe {
     }
 }
 
-fn judge(checks: &[Check], target: Option<&Target>) -> Verdict {
+fn judge(checks: &[Check], mut transports: Vec<Transport>, target: Option<&Target>) -> Verdict {
     let failures = checks.iter().filter(|check| check.has_failed());
     if let Some(check) = failures.clone().find(|check| check.transport.is_none()) {
         return Verdict::Broken(check.clone());
@@ -123,7 +130,7 @@ fn judge(checks: &[Check], target: Option<&Target>) -> Verdict {
         };
         own.clone().any(is_proof) && !own.any(Check::has_failed)
     };
-    let transports: Vec<_> = Transport::RDMA.into_iter().filter(works).collect();
+    transports.retain(works);
     if let Some(target) = target
         && let Some((export, mount_port)) = target.export.as_ref().zip(target.mount_port)
         && !transports.is_empty()
@@ -152,6 +159,9 @@ fn judge(checks: &[Check], target: Option<&Target>) -> Verdict {
 
 /// flitfs brings its own RDMA, which the kernel cannot use.
 fn mount_note(transports: &[Transport], checks: &[Check], target: &Target) -> Option<String> {
+    if transports == [Transport::Opa] {
+        return None;
+    }
     if target.dialer.addr.ip().is_loopback() {
         return Some(
             "first put in another address of the server (Linux refuses RDMA on loopback)".into(),
@@ -177,7 +187,7 @@ fn mount_note(transports: &[Transport], checks: &[Check], target: &Target) -> Op
                 devices.push("a RoCE adapter or Soft-RoCE (rxe)")
             }
             Transport::Iwarp => devices.push("an iWARP adapter or Soft-iWARP (siw)"),
-            Transport::Roce | Transport::Tcp => {}
+            Transport::Roce | Transport::Opa | Transport::Tcp => {}
         }
     }
     match devices.is_empty() {

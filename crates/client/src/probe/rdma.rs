@@ -37,7 +37,11 @@ pub(super) async fn examine(target: &Target, transport: Transport) -> Vec<Check>
     let mut log = Log::default();
     let connected = connect(target, transport, &mut log).await;
     if let Ok(link) = &connected {
-        let trial = Trial { target, link };
+        let trial = Trial {
+            target,
+            transport,
+            link,
+        };
         let (Ok(()) | Err(Stop)) = trial.run(&mut log).await;
         link.rpc.close().await;
     }
@@ -85,8 +89,9 @@ async fn connect(target: &Target, transport: Transport, log: &mut Log) -> Result
 /// Looks for the same server on the ports that are customary. Nothing announces an RDMA port.
 async fn find_port(target: &Target, transport: Transport) -> Option<u16> {
     let patience = target.probe.patience;
-    // RoCE's ports are not TCP's, so there NFS may have the same number on both.
-    let shared = (transport == Transport::Roce).then_some(target.dialer.addr.port());
+    // Service ports over UDP are not TCP's, so there NFS may have the same number on both.
+    let shared =
+        matches!(transport, Transport::Roce | Transport::Opa).then_some(target.dialer.addr.port());
     let ports = [NFS_RDMA_PORT].into_iter().chain(shared);
     for port in ports.filter(|&port| port != target.probe.options.rdma_port) {
         let Ok(link) = target.dialer.dial(transport, port, patience).await else {
@@ -109,6 +114,7 @@ async fn find_port(target: &Target, transport: Transport) -> Option<u16> {
 /// The checks on a connection. Short calls come first, so that the silence of long ones tells.
 struct Trial<'a> {
     target: &'a Target,
+    transport: Transport,
     link: &'a Link,
 }
 
@@ -187,7 +193,11 @@ impl Trial<'_> {
         };
         // The server may have asked for less, or a router, which flitfs obeys and Linux does not.
         let now = Route::to(self.target.dialer.addr).unwrap_or(route);
-        let (mtu, wanted) = (mtu.min(now.roce_mtu()), route.roce_mtu());
+        let (mtu, wanted) = match self.transport {
+            // Linux is no peer here.
+            Transport::Opa => (mtu, mtu),
+            _ => (mtu.min(now.roce_mtu()), route.roce_mtu()),
+        };
         let check = match mtu < wanted {
             true => step.warning(
                 format_args!("packets of {wanted} bytes do not fit; flitfs went down to {mtu}, which Linux would not"),

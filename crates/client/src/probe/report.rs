@@ -40,6 +40,13 @@ pub struct Working {
     pub mount_note: Option<String>,
 }
 
+impl Working {
+    /// Whether Linux could mount it over one of the transports. Only flitfs speaks our Omni-Path.
+    pub fn is_mountable(&self) -> bool {
+        self.transports != [Transport::Opa]
+    }
+}
+
 /// One step of a probe, and how it went.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

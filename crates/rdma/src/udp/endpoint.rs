@@ -99,6 +99,7 @@ impl Endpoint {
             self.send_from(&mut entry);
             entry.managed.abandon(End::Disconnected);
             self.send_from(&mut entry);
+            entry.log_summary();
             if let Some(alarm) = entry.alarm {
                 self.alarms.remove(&(alarm, qpn));
             }

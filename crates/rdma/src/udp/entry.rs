@@ -144,6 +144,15 @@ impl Entry {
         self.managed.abandon(End::Link);
     }
 
+    /// Says what a connection that was made has been through.
+    pub(super) fn log_summary(&self) {
+        if self.managed.peer_offer().is_some() {
+            let (link, mtu) = (self.link, self.managed.mtu().bytes());
+            let (peer, counters) = (self.path.destination, self.managed.qp.counters());
+            tracing::debug!("closed {link} with {peer}, MTU {mtu}: {counters}");
+        }
+    }
+
     pub(super) fn error(&mut self, end: End) -> Error {
         match end {
             End::Unanswered(after) => Error::ConnectTimeout { after },

@@ -40,12 +40,14 @@ impl RdmaConnector {
     pub(super) fn new(provider: Provider, addr: SocketAddr, config: &Config) -> Self {
         let &Config {
             udp_port,
+            opa,
             connect_timeout,
             padding,
             ..
         } = config;
         let config = rdma::Config {
             udp_port,
+            opa,
             connect_timeout,
             ..RdmaRequester::config()
         };

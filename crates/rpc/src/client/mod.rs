@@ -149,6 +149,8 @@ pub struct Config {
     pub transport: Transport,
     /// The server's UDP port, for software RoCE.
     pub udp_port: u16,
+    /// The settings of software Omni-Path.
+    pub opa: rdma::OpaConfig,
     /// How long one attempt to connect may take.
     pub connect_timeout: Duration,
     /// How long calls may go without any reply before they fail. The client reconnects and
@@ -163,6 +165,7 @@ impl Default for Config {
         Self {
             transport: Transport::Tcp,
             udp_port: rdma::Config::default().udp_port,
+            opa: rdma::OpaConfig::default(),
             connect_timeout: Duration::from_secs(10),
             timeout: Duration::from_secs(60),
             padding: Padding::default(),

@@ -56,15 +56,18 @@ impl<S: Service> Server<S> {
         Ok(bound)
     }
 
-    /// Listens on an RDMA service port, and for software RoCE on `udp_port`. Either may be 0.
+    /// Listens on an RDMA service port, for software RoCE on `udp_port`, and for Omni-Path as
+    /// `opa` says. Any port may be 0.
     pub fn listen_rdma(
         &mut self,
         provider: Provider,
         addr: SocketAddr,
         udp_port: u16,
+        opa: rdma::OpaConfig,
     ) -> Result<RdmaAddr, rdma::Error> {
         let config = rdma::Config {
             udp_port,
+            opa,
             ..RdmaResponder::config()
         };
         let spread = self.loops.spread();
