@@ -35,6 +35,7 @@ impl Dialer {
         let mut addr = self.addr;
         addr.set_port(port);
         let config = Config {
+            callbacks: None,
             transport: transport.to_rpc(),
             udp_port: self.options.udp_port,
             opa: self.options.opa,

@@ -5,8 +5,8 @@ use std::time::Duration;
 use flitfs_rdma as rdma;
 use flitfs_xdr as xdr;
 
+use crate::Refusal;
 use crate::rpcrdma::Complaint;
-use crate::{MESSAGE_BYTES_MAX, Refusal};
 
 /// Why a connection or a call failed.
 #[derive(Debug, thiserror::Error)]
@@ -18,7 +18,7 @@ pub enum Error {
     /// An RDMA connection could not be made, or broke.
     #[error(transparent)]
     Rdma(#[from] rdma::Error),
-    /// The peer closed the TCP connection.
+    /// The peer closed the connection.
     #[error("the peer closed the connection")]
     Disconnected,
     /// The server answered nothing for too long.
@@ -46,10 +46,13 @@ pub enum Error {
     #[error("the reply does not match the chunks that the call offered, or what was written there")]
     ChunkMismatch,
     /// A message is longer than any that we send or take.
-    #[error(
-        "a message of {0} bytes is over the limit of {MESSAGE_BYTES_MAX} (is the peer speaking RPC?)"
-    )]
-    TooLong(usize),
+    #[error("a message of {bytes} bytes is over the limit of {max} (is the peer speaking RPC?)")]
+    TooLong {
+        /// Its length.
+        bytes: usize,
+        /// The limit.
+        max: usize,
+    },
     /// The requester had more calls outstanding than it was granted.
     #[error("the peer has more calls outstanding than it has credits")]
     CreditsExceeded,

@@ -12,6 +12,7 @@ mod auth;
 mod error;
 mod link;
 mod message;
+mod reply;
 mod tcp;
 
 use std::fmt;

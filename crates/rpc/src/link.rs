@@ -18,14 +18,33 @@ pub(crate) trait Requester: Send {
         None
     }
 
-    /// How many calls may be outstanding.
-    fn window(&self) -> usize;
+    /// How many calls the server lets us have outstanding.
+    fn credits(&self) -> usize;
 
-    /// Queues a call, which leaves no later than when `poll_reply` next finds nothing to return.
+    /// How many calls may be outstanding just now.
+    fn window(&self) -> usize {
+        self.credits()
+    }
+
+    /// Queues a call, which leaves no later than when `poll_incoming` next finds nothing to return.
     fn send(&mut self, xid: u32, call: &Message, reply: &ReplySize) -> Result<(), Error>;
 
-    /// Polls for the end of a call. An error ends the connection.
-    fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Result<Answer, Error>>;
+    /// Polls for the end of a call, or for a callback and its XID. An error ends the connection.
+    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming<u32>, Error>>;
+
+    /// The longest callback, and the longest reply to one.
+    fn reverse_bytes_max(&self) -> usize;
+
+    /// Queues the reply to a callback.
+    fn answer_callback(&mut self, xid: u32, reply: &Message) -> Result<(), Error>;
+}
+
+/// What either end can receive, since both can call.
+#[derive(Debug)]
+pub(crate) enum Incoming<T> {
+    /// A whole call, and what the transport needs in order to answer it.
+    Call(Bytes, T),
+    Answer(Answer),
 }
 
 /// How one call ended.
@@ -44,6 +63,15 @@ pub(crate) struct RawReply {
 }
 
 impl RawReply {
+    /// A reply that came in one piece.
+    pub(crate) fn whole(stream: Bytes) -> Self {
+        Self {
+            stream,
+            placed: SmallVec::new(),
+            delivery: None,
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.stream.len() + self.placed.iter().map(Bytes::len).sum::<usize>()
     }
@@ -93,8 +121,11 @@ pub(crate) trait Responder: Send {
 
     fn pool(&self) -> &Pool;
 
-    /// Polls for a whole call. An error ends the connection.
-    fn poll_call(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Bytes, Self::Ticket), Error>>;
+    /// Polls for a whole call, or for the end of a callback. An error ends the connection.
+    fn poll_incoming(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Incoming<Self::Ticket>, Error>>;
 
     /// Queues a reply.
     fn reply(&mut self, ticket: Self::Ticket, reply: &Message) -> Result<(), Error>;
@@ -104,4 +135,13 @@ pub(crate) trait Responder: Send {
 
     /// Whether so much is queued that no further call should be served yet.
     fn is_congested(&self) -> bool;
+
+    /// How many callbacks may be outstanding.
+    fn reverse_window(&self) -> usize;
+
+    /// The longest callback.
+    fn reverse_bytes_max(&self) -> usize;
+
+    /// Queues a callback.
+    fn call_back(&mut self, xid: u32, call: &Message) -> Result<(), Error>;
 }

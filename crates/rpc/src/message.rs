@@ -168,6 +168,13 @@ pub(crate) fn reply_xid(message: &bytes::Bytes) -> Option<u32> {
     decoder.decode::<ReplyMark>().ok().map(|_| xid)
 }
 
+/// The XID of `message` if it is a call.
+pub(crate) fn call_xid(message: &bytes::Bytes) -> Option<u32> {
+    let mut decoder = Decoder::new(message);
+    let xid = decoder.decode().ok()?;
+    decoder.decode::<CallMark>().ok().map(|_| xid)
+}
+
 #[derive(Decode, Encode)]
 enum CallMark {
     Call = 0,

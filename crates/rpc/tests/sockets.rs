@@ -3,22 +3,25 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, Mutex};
 
 use bytes::Bytes;
-use flitfs_rpc::client::{Client, Config, ReplySize};
+use flitfs_rpc::client::{Callbacks, Client, Config, ReplySize};
 use flitfs_rpc::rdma::Provider;
-use flitfs_rpc::server::{Call, Fault, Peer, Server, Service};
+use flitfs_rpc::server::{Backchannel, Call, Fault, Peer, Server, Service};
 use flitfs_rpc::{
     Credential, Error, PAYLOAD_BYTES_MAX, Procedure, Refusal, SysCredential, Transport,
 };
-use flitfs_xdr::{Bulk, Encode, FileRange, Message};
+use flitfs_xdr::{Bulk, Decoder, Encode, FileRange, Message};
 use tokio::task::JoinSet;
 
 const ECHO: u32 = 1;
 const WHO_AM_I: u32 = 2;
 const MEET: u32 = 3;
 const READ_FILE: u32 = 4;
+const BIND: u32 = 5;
+
+static BOUND: Mutex<Option<Backchannel>> = Mutex::new(None);
 
 const TRANSPORTS: [Transport; 3] = [
     Transport::Tcp,
@@ -53,6 +56,10 @@ impl Service for Fixture {
                 }))
             }
             (READ_FILE, _) => results.put(&b"from memory"[..]),
+            (BIND, _) => {
+                *BOUND.lock().unwrap() = Some(call.backchannel.clone());
+                results
+            }
             _ => return Err(Refusal::ProcedureUnavailable.into()),
         };
         Ok(())
@@ -141,7 +148,7 @@ async fn many_calls_of_all_sizes_at_once_come_back_whole() {
         calls.join_all().await;
         assert!(matches!(
             echo(&client, 2 * PAYLOAD_BYTES_MAX).await,
-            Err(Error::TooLong(_))
+            Err(Error::TooLong { .. })
         ));
     }
 }
@@ -163,6 +170,59 @@ async fn a_blocked_call_holds_up_no_other() {
     }
 }
 
+#[derive(Debug)]
+struct Doubler;
+
+impl Callbacks for Doubler {
+    fn call(
+        &self,
+        _: Procedure,
+        mut arguments: Decoder<'_>,
+        results: &mut Message,
+    ) -> Result<(), Refusal> {
+        let number: u32 = arguments.decode().map_err(|_| Refusal::GarbageArguments)?;
+        results.put(&(2 * number));
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn callbacks_cross_a_transfer_and_end_with_their_connection() {
+    for transport in TRANSPORTS {
+        let (_server, addr, mut config) = serve(transport, (Ipv4Addr::LOCALHOST, 0).into(), 0);
+        config.callbacks = Some(Arc::new(Doubler));
+        let client = Client::connect(addr, config).await.unwrap();
+        let bind = client.call(procedure(BIND), &Credential::None, &(), ReplySize::new(0));
+        bind.await.unwrap();
+        let backchannel = BOUND.lock().unwrap().take().unwrap();
+        let call_back = |arguments: &dyn Encode| {
+            backchannel.call(procedure(1), &Credential::None, &arguments.to_message())
+        };
+        let credits = client.credits();
+
+        let mut calls = JoinSet::new();
+        for number in 0..100u32 {
+            let (client, doubled) = (client.clone(), call_back(&number));
+            calls.spawn(async move { echo(&client, 50_000).await.unwrap() });
+            calls.spawn(async move { assert_eq!(doubled.await.unwrap().decode(), Ok(2 * number)) });
+        }
+        calls.join_all().await;
+        assert!(matches!(
+            call_back(&()).await,
+            Err(Error::Refused(Refusal::GarbageArguments))
+        ));
+        assert!(matches!(
+            call_back(&[0u8; 8192]).await,
+            Err(Error::TooLong { .. })
+        ));
+        assert_eq!(client.credits(), credits);
+
+        client.close().await;
+        backchannel.closed().await;
+        assert!(matches!(call_back(&1u32).await, Err(Error::Disconnected)));
+    }
+}
+
 #[tokio::test]
 async fn calls_go_on_after_a_restart() {
     for transport in TRANSPORTS {
@@ -175,6 +235,7 @@ async fn calls_go_on_after_a_restart() {
             serve(transport, addr, config.udp_port)
         });
         echoed.unwrap();
+        assert!(*client.connections().borrow() > 1);
     }
 }
 
@@ -243,6 +304,8 @@ fn refusals_have_the_wire_form_of_the_rfc() {
         stream.read_exact(&mut reply).unwrap();
         assert_eq!(reply, record(expected));
     }
+    // A reply to no callback is dropped; what is neither call nor reply ends the connection.
     stream.write_all(&record(&[7, 1])).unwrap();
+    stream.write_all(&record(&[7, 2])).unwrap();
     assert_eq!(stream.read(&mut [0]).unwrap(), 0);
 }

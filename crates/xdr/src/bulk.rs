@@ -51,6 +51,10 @@ impl From<Bytes> for Bulk {
     }
 }
 
+/// A [`Bulk`] item that is not eligible for direct data placement, so it never takes an RDMA chunk.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Unplaced(pub Bulk);
+
 /// A run of bytes in an open file.
 #[derive(Clone, Debug)]
 pub struct FileRange {

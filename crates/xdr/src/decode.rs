@@ -1,6 +1,6 @@
 use bytes::Bytes;
 
-use crate::{Bulk, padding};
+use crate::{Bulk, Unplaced, padding};
 
 /// A value that can be read from XDR, possibly borrowing from the stream.
 pub trait Decode<'a>: Sized {
@@ -71,6 +71,12 @@ impl<'a> Decoder<'a> {
         })
     }
 
+    /// Passes over what arrived apart for a result that has no bulk item after all; the
+    /// counterpart of [`Message::skip_bulk`](crate::Message::skip_bulk).
+    pub fn skip_placed(&mut self) {
+        self.placed.split_off_first();
+    }
+
     /// The bytes not yet read.
     pub fn rest(&self) -> &'a [u8] {
         self.rest
@@ -111,6 +117,12 @@ impl<'a> Decode<'a> for Bulk {
             None => decoder.stream.slice_ref(decoder.fixed(len)?),
         };
         Ok(bytes.into())
+    }
+}
+
+impl<'a> Decode<'a> for Unplaced {
+    fn decode(decoder: &mut Decoder<'a>) -> Result<Self, Error> {
+        Ok(Self(decoder.stream.slice_ref(decoder.decode()?).into()))
     }
 }
 

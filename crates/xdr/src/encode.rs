@@ -3,7 +3,7 @@ use std::io;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use crate::{Bulk, padded, padding};
+use crate::{Bulk, Unplaced, padded, padding};
 
 /// A value that has an XDR form.
 pub trait Encode {
@@ -22,8 +22,15 @@ pub trait Encode {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Message {
     encoded: Vec<u8>,
-    /// Each item, after the offset in `encoded` just past its length word.
-    bulks: SmallVec<[(usize, Bulk); 1]>,
+    bulks: SmallVec<[Item; 1]>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Item {
+    /// The offset in `encoded` just past its length word.
+    at: usize,
+    bulk: Bulk,
+    is_eligible: bool,
 }
 
 impl Message {
@@ -50,6 +57,52 @@ impl Message {
         self
     }
 
+    /// Notes that a result which could have had a bulk item has none. This adds no bytes, but
+    /// uses up the RDMA chunk that was meant for it (RFC 8267 §6.4.1).
+    pub fn skip_bulk(&mut self) -> &mut Self {
+        self.attach(Bytes::new().into(), true)
+    }
+
+    fn attach(&mut self, bulk: Bulk, is_eligible: bool) -> &mut Self {
+        self.bulks.push(Item {
+            at: self.encoded.len(),
+            bulk,
+            is_eligible,
+        });
+        self
+    }
+
+    /// The present end of the message.
+    pub fn mark(&self) -> Mark {
+        Mark {
+            encoded: self.encoded.len(),
+            bulks: self.bulks.len(),
+        }
+    }
+
+    /// Overwrites the word that was appended next after `at`.
+    pub fn patch(&mut self, at: Mark, word: u32) {
+        self.encoded[at.encoded..][..4].copy_from_slice(&word.to_be_bytes());
+    }
+
+    /// Drops all that was appended after `to`.
+    pub fn truncate(&mut self, to: Mark) {
+        self.encoded.truncate(to.encoded);
+        self.bulks.truncate(to.bulks);
+    }
+
+    /// A copy of all that was appended after `from`. It shares the bytes of bulk items.
+    pub fn since(&self, from: Mark) -> Self {
+        let bulks = self.bulks[from.bulks..].iter().map(|item| Item {
+            at: item.at - from.encoded,
+            ..item.clone()
+        });
+        Self {
+            encoded: self.encoded[from.encoded..].to_vec(),
+            bulks: bulks.collect(),
+        }
+    }
+
     /// The length of the whole stream, with bulk items and their padding.
     pub fn len(&self) -> usize {
         self.encoded.len() + self.bulks().map(|bulk| padded(bulk.len())).sum::<usize>()
@@ -67,18 +120,22 @@ impl Message {
 
     /// The bulk items, in order.
     pub fn bulks(&self) -> impl Iterator<Item = &Bulk> {
-        self.bulks.iter().map(|(_, bulk)| bulk)
+        self.bulks.iter().map(|item| &item.bulk)
     }
 
-    /// The stream in order. Whoever sends a [`Part::Bulk`] sees to its padding.
+    /// The stream in order. Whoever sends a bulk item sees to its padding.
     pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
         let mut start = 0;
-        let tail = self.bulks.last().map_or(0, |&(at, _)| at);
+        let tail = self.bulks.last().map_or(0, |item| item.at);
         self.bulks
             .iter()
-            .flat_map(move |(at, bulk)| {
-                let before = &self.encoded[std::mem::replace(&mut start, *at)..*at];
-                [Part::Encoded(before), Part::Bulk(bulk)]
+            .flat_map(move |item| {
+                let before = &self.encoded[std::mem::replace(&mut start, item.at)..item.at];
+                let bulk = match item.is_eligible {
+                    true => Part::Bulk(&item.bulk),
+                    false => Part::Unplaced(&item.bulk),
+                };
+                [Part::Encoded(before), bulk]
             })
             .chain([Part::Encoded(&self.encoded[tail..])])
     }
@@ -93,11 +150,20 @@ impl Message {
         for part in self.parts() {
             match part {
                 Part::Encoded(bytes) => flat.put_fixed(bytes),
-                Part::Bulk(bulk) => flat.put_fixed(&bulk.clone().into_bytes()?),
+                Part::Bulk(bulk) | Part::Unplaced(bulk) => {
+                    flat.put_fixed(&bulk.clone().into_bytes()?)
+                }
             };
         }
         Ok(flat.encoded.into())
     }
+}
+
+/// A place in a [`Message`].
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    encoded: usize,
+    bulks: usize,
 }
 
 /// A piece of a [`Message`].
@@ -107,6 +173,8 @@ pub enum Part<'a> {
     Encoded(&'a [u8]),
     /// The bytes of a bulk item, without length word or padding.
     Bulk(&'a Bulk),
+    /// The same of an [`Unplaced`] item.
+    Unplaced(&'a Bulk),
 }
 
 /// Splices one message into another.
@@ -114,10 +182,10 @@ impl Encode for Message {
     fn encode(&self, message: &mut Message) {
         let base = message.encoded.len();
         message.encoded.extend_from_slice(&self.encoded);
-        let bulks = self
-            .bulks
-            .iter()
-            .map(|(at, bulk)| (base + at, bulk.clone()));
+        let bulks = self.bulks.iter().map(|item| Item {
+            at: base + item.at,
+            ..item.clone()
+        });
         message.bulks.extend(bulks);
     }
 }
@@ -125,7 +193,14 @@ impl Encode for Message {
 impl Encode for Bulk {
     fn encode(&self, message: &mut Message) {
         put_len(message, self.len());
-        message.bulks.push((message.encoded.len(), self.clone()));
+        message.attach(self.clone(), true);
+    }
+}
+
+impl Encode for Unplaced {
+    fn encode(&self, message: &mut Message) {
+        put_len(message, self.0.len());
+        message.attach(self.0.clone(), false);
     }
 }
 

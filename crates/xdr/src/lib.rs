@@ -32,9 +32,9 @@ mod decode;
 mod encode;
 mod list;
 
-pub use bulk::{Bulk, FileRange};
+pub use bulk::{Bulk, FileRange, Unplaced};
 pub use decode::{Decode, Decoder, Error};
-pub use encode::{Encode, Message, Part};
+pub use encode::{Encode, Mark, Message, Part};
 pub use flitfs_xdr_derive::{Decode, Encode};
 pub use list::List;
 

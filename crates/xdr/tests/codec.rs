@@ -104,3 +104,17 @@ fn placed_items_are_cut_to_their_length_words_and_the_rest_is_inline() {
     assert_eq!(decode("abcde..."), Ok(two()));
     assert_eq!(decode("abcd"), Err(Error::Truncated));
 }
+
+#[test]
+fn a_message_is_patched_copied_and_cut_at_a_mark() {
+    let bulk = |bytes| Bulk::from(Bytes::from_static(bytes));
+    let head = bulk(b"head").to_message();
+    let mut message = head.clone();
+    let mark = message.mark();
+    message.put(&0u32).put(&bulk(b"tail"));
+    message.patch(mark, 7);
+    let tail = message.since(mark).into_bytes().unwrap();
+    assert_eq!(*tail, *b"\0\0\0\x07\0\0\0\x04tail");
+    message.truncate(mark);
+    assert_eq!(message, head);
+}

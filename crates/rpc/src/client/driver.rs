@@ -9,18 +9,20 @@ use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use flitfs_xdr::Message;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{self, Instant, Interval, MissedTickBehavior};
 use tracing::debug;
 
-use super::Reply;
+use super::callbacks::{self, Callbacks};
 use super::connect::Connector;
+use super::{Config, Reply};
 use crate::Error;
-use crate::link::{Answer, RawReply, ReplySize, Requester};
+use crate::link::{Answer, Incoming, RawReply, ReplySize, Requester};
 
 /// A call, as its caller hands it over.
 pub(super) struct Request {
@@ -28,6 +30,22 @@ pub(super) struct Request {
     pub(super) message: Message,
     pub(super) reply_size: ReplySize,
     pub(super) caller: oneshot::Sender<Result<Reply, Error>>,
+}
+
+/// What the driver lets callers see of the connection.
+#[derive(Debug)]
+pub(super) struct Status {
+    pub(super) connections: watch::Sender<u64>,
+    pub(super) credits: AtomicUsize,
+}
+
+impl Status {
+    pub(super) fn new(link: &impl Requester) -> Self {
+        Self {
+            connections: watch::Sender::new(1),
+            credits: link.credits().into(),
+        }
+    }
 }
 
 pub(super) struct Driver<C: Connector> {
@@ -41,12 +59,13 @@ impl<C: Connector> Driver<C> {
         connector: C,
         link: C::Link,
         requests: mpsc::Receiver<Request>,
-        timeout: Duration,
+        config: &Config,
+        status: Arc<Status>,
     ) -> Self {
         Self {
             connector,
             link: Some(link),
-            calls: Calls::new(requests, timeout),
+            calls: Calls::new(requests, config, status),
         }
     }
 
@@ -85,7 +104,13 @@ impl<C: Connector> Driver<C> {
             self.connector.connect().await
         };
         match time::timeout_at(deadline, attempt).await {
-            Ok(Ok(link)) => self.link = Some(link),
+            Ok(Ok(link)) => {
+                self.link = Some(link);
+                self.calls
+                    .status
+                    .connections
+                    .send_modify(|count| *count += 1);
+            }
             Ok(Err(error)) => self.calls.note_failure(error),
             Err(_) => self.calls.time_out(),
         }
@@ -107,6 +132,8 @@ struct Calls {
     failures: u32,
     last_failure: Option<Arc<Error>>,
     was_ever_answered: bool,
+    callbacks: Option<Arc<dyn Callbacks>>,
+    status: Arc<Status>,
 }
 
 struct Pending {
@@ -120,8 +147,8 @@ struct Pending {
 }
 
 impl Calls {
-    fn new(requests: mpsc::Receiver<Request>, timeout: Duration) -> Self {
-        let timeout = timeout.clamp(TIMEOUT_MIN, TIMEOUT_MAX);
+    fn new(requests: mpsc::Receiver<Request>, config: &Config, status: Arc<Status>) -> Self {
+        let timeout = config.timeout.clamp(TIMEOUT_MIN, TIMEOUT_MAX);
         let mut checks = time::interval(timeout / CHECKS_PER_TIMEOUT);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
@@ -135,6 +162,8 @@ impl Calls {
             failures: 0,
             last_failure: None,
             was_ever_answered: false,
+            callbacks: config.callbacks.clone(),
+            status,
         }
     }
 
@@ -147,9 +176,19 @@ impl Calls {
         let mut delivered_bytes = 0;
         loop {
             self.fill_window(cx, link)?;
-            if let Poll::Ready(answer) = link.poll_reply(cx)? {
-                delivered_bytes += answer.reply.as_ref().map_or(0, RawReply::len);
-                self.deliver(answer);
+            if let Poll::Ready(incoming) = link.poll_incoming(cx)? {
+                self.status.credits.store(link.credits(), Ordering::Relaxed);
+                match incoming {
+                    Incoming::Answer(answer) => {
+                        delivered_bytes += answer.reply.as_ref().map_or(0, RawReply::len);
+                        self.deliver(answer);
+                    }
+                    Incoming::Call(call, xid) => {
+                        delivered_bytes += call.len();
+                        let reply = callbacks::answer(self.callbacks.as_deref(), &call)?;
+                        link.answer_callback(xid, &reply)?;
+                    }
+                }
                 if delivered_bytes >= TURN_BYTES {
                     cx.waker().wake_by_ref();
                     return Poll::Pending;

@@ -1,5 +1,6 @@
 //! Making calls.
 
+mod callbacks;
 mod connect;
 mod driver;
 #[cfg(test)]
@@ -10,18 +11,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use bytes::Bytes;
 use flitfs_rdma::{self as rdma, Pool};
-use flitfs_xdr::{self as xdr, Decode, Decoder, Encode};
-use tokio::sync::{mpsc, oneshot};
+use flitfs_xdr::Encode;
+use tokio::sync::{mpsc, oneshot, watch};
 
 pub use crate::Error;
 pub use crate::link::ReplySize;
-use crate::link::{RawReply, Requester};
+use crate::link::Requester;
+pub use crate::reply::Reply;
 pub use crate::rpcrdma::{Delivery, Layout, Negotiated, Padding};
-use crate::{CallHeader, Credential, MESSAGE_BYTES_MAX, Procedure, ReplyHeader, Transport};
+use crate::{CallHeader, Credential, MESSAGE_BYTES_MAX, Procedure, Transport};
+pub use callbacks::Callbacks;
 use connect::{Connector, RdmaConnector, TcpConnector};
-use driver::{Driver, Request};
+use driver::{Driver, Request, Status};
 
 /// A connection to one server that mends itself.
 ///
@@ -40,6 +42,8 @@ struct Shared {
     transport: Transport,
     has_privileged_port: bool,
     negotiated: Option<Negotiated>,
+    callback_bytes_max: usize,
+    status: Arc<Status>,
 }
 
 impl Client {
@@ -68,8 +72,16 @@ impl Client {
             negotiated: link.negotiated(),
             transport: config.transport,
             has_privileged_port: connector.has_privileged_port(),
+            callback_bytes_max: link.reverse_bytes_max(),
+            status: Arc::new(Status::new(&link)),
         };
-        let driver = Driver::new(connector, link, request_receiver, config.timeout);
+        let driver = Driver::new(
+            connector,
+            link,
+            request_receiver,
+            config,
+            shared.status.clone(),
+        );
         tokio::spawn(driver.run(stop_receiver));
         Ok(Self(Arc::new(shared)))
     }
@@ -94,7 +106,10 @@ impl Client {
         message.put(arguments);
         async move {
             if message.len() > MESSAGE_BYTES_MAX {
-                return Err(Error::TooLong(message.len()));
+                return Err(Error::TooLong {
+                    bytes: message.len(),
+                    max: MESSAGE_BYTES_MAX,
+                });
             }
             let (caller, reply) = oneshot::channel();
             let request = Request {
@@ -132,6 +147,21 @@ impl Client {
         self.0.negotiated
     }
 
+    /// The longest callback, and the longest reply to one, with their RPC headers.
+    pub fn callback_bytes_max(&self) -> usize {
+        self.0.callback_bytes_max
+    }
+
+    /// How many connections have been made. What was bound to one is lost with it.
+    pub fn connections(&self) -> watch::Receiver<u64> {
+        self.0.status.connections.subscribe()
+    }
+
+    /// How many calls the transport lets us have outstanding: over RDMA, the server's last grant.
+    pub fn credits(&self) -> usize {
+        self.0.status.credits.load(Ordering::Relaxed)
+    }
+
     /// Fails the calls under way and disconnects in order, for all clones.
     ///
     /// Call this before the process exits: nothing else tells an RDMA server that we are gone.
@@ -158,6 +188,8 @@ pub struct Config {
     pub timeout: Duration,
     /// When RDMA chunks include XDR padding.
     pub padding: Padding,
+    /// What answers the server's calls. Without it they are refused.
+    pub callbacks: Option<Arc<dyn Callbacks>>,
 }
 
 impl Default for Config {
@@ -169,43 +201,8 @@ impl Default for Config {
             connect_timeout: Duration::from_secs(10),
             timeout: Duration::from_secs(60),
             padding: Padding::default(),
+            callbacks: None,
         }
-    }
-}
-
-/// The results of a procedure that ran.
-#[derive(Debug)]
-pub struct Reply {
-    /// With the RPC header cut off.
-    raw: RawReply,
-    was_retransmitted: bool,
-}
-
-impl Reply {
-    fn new(mut raw: RawReply, was_retransmitted: bool) -> Result<Self, Error> {
-        let mut decoder = Decoder::new(&raw.stream);
-        decoder.decode::<ReplyHeader>()?.status?;
-        let results: Bytes = raw.stream.slice_ref(decoder.rest());
-        raw.stream = results;
-        Ok(Self {
-            raw,
-            was_retransmitted,
-        })
-    }
-
-    /// Decodes the results.
-    pub fn decode<'a, T: Decode<'a>>(&'a self) -> Result<T, xdr::Error> {
-        Decoder::with_placed(&self.raw.stream, &self.raw.placed).decode()
-    }
-
-    /// How the reply came, if it was over RDMA.
-    pub fn delivery(&self) -> Option<Delivery> {
-        self.raw.delivery
-    }
-
-    /// Whether the call was sent more than once, so that a restarted server may have run it twice.
-    pub fn was_retransmitted(&self) -> bool {
-        self.was_retransmitted
     }
 }
 

@@ -6,6 +6,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 
 use super::*;
+use crate::ReplyHeader;
 use crate::rpcrdma::{Body, ChunkLists, Header, RdmaRequester, private_data};
 
 /// Hands the far end of each new connection to the test, and fails once that stops listening.

@@ -9,6 +9,8 @@ impl Credits {
     pub(super) const REQUESTED: u32 = 128;
     /// What our responder grants, and has Receives posted for.
     pub(super) const GRANTED: u32 = 64;
+    /// Of the reverse direction: what our server asks for and our client grants (RFC 8167 §4.1).
+    pub(super) const REVERSE: u32 = 8;
     /// All that a new connection may assume (RFC 8166 §3.3.3).
     pub(super) const INITIAL: Self = Self(1);
 

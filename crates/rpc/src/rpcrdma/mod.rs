@@ -1,4 +1,4 @@
-//! RPC-over-RDMA version 1 (RFC 8166, RFC 8797).
+//! RPC-over-RDMA version 1 (RFC 8166, RFC 8167, RFC 8797).
 //!
 //! Each RPC message travels behind a [`Header`] in one RDMA Send. What does not fit the Send's
 //! inline threshold lies in the requester's memory, in chunks that the header lists, and the
@@ -14,6 +14,7 @@ mod inspect;
 mod placement;
 mod requester;
 mod responder;
+mod reverse;
 mod terms;
 #[cfg(test)]
 mod tests;

@@ -5,7 +5,7 @@
 
 use bytes::Bytes;
 use flitfs_rdma::Segment;
-use flitfs_xdr::{Message, Part};
+use flitfs_xdr::{Bulk, Message, Part};
 use smallvec::SmallVec;
 
 use super::header::{Body, Chunk, ChunkLists, Complaint};
@@ -34,8 +34,9 @@ impl Placement {
         for part in reply.parts() {
             match part {
                 Part::Encoded(bytes) => _ = reduced.put_fixed(bytes),
+                Part::Unplaced(bulk) => _ = reduced.put_fixed(&bytes_of(bulk)?),
                 Part::Bulk(bulk) => {
-                    let bytes = bulk.clone().into_bytes().map_err(|_| Complaint::Chunk)?;
+                    let bytes = bytes_of(bulk)?;
                     // A chunk of no segments asks for its item inline (RFC 8166 §4.3.2.3).
                     match chunks.next().filter(|chunk| !chunk.0.is_empty()) {
                         Some(chunk) => fill(chunk, bytes, &mut writes)?,
@@ -66,6 +67,10 @@ impl Placement {
             inline: Bytes::new(),
         })
     }
+}
+
+fn bytes_of(bulk: &Bulk) -> Result<Bytes, Complaint> {
+    bulk.clone().into_bytes().map_err(|_| Complaint::Chunk)
 }
 
 /// Spreads `bytes` over `chunk`, and sets each segment's length to its share. Padding is never

@@ -15,11 +15,12 @@ use smallvec::{SmallVec, smallvec};
 use tracing::debug;
 
 use super::credits::Credits;
-use super::header::{Body, Chunk, ChunkLists, Header, ReadSegment, SEGMENT_BYTES};
+use super::header::{Body, Chunk, ChunkLists, Complaint, Header, ReadSegment, SEGMENT_BYTES};
 use super::inspect::{Delivery, Layout, Negotiated};
+use super::reverse;
 use super::terms::{INLINE_BYTES_MAX, Padding, Terms};
 use crate::Error;
-use crate::link::{Answer, RawReply, ReplySize, Requester};
+use crate::link::{Answer, Incoming, RawReply, ReplySize, Requester};
 use crate::message::reply_xid;
 
 pub(crate) struct RdmaRequester {
@@ -28,6 +29,8 @@ pub(crate) struct RdmaRequester {
     pads: bool,
     credits: Credits,
     calls: HashMap<u32, Call>,
+    /// Answers to callbacks whose Sends have not completed.
+    reverse_sends: usize,
 }
 
 struct Call {
@@ -51,7 +54,7 @@ impl RdmaRequester {
     pub(crate) fn config() -> rdma::Config {
         rdma::Config {
             receive_bytes: INLINE_BYTES_MAX,
-            receive_depth: Credits::REQUESTED as usize,
+            receive_depth: (Credits::REQUESTED + Credits::REVERSE) as usize,
             expose_bytes: crate::MESSAGE_BYTES_MAX,
             ..rdma::Config::default()
         }
@@ -65,6 +68,7 @@ impl RdmaRequester {
             pads: padding == Padding::Always || !terms.stated,
             credits: Credits::INITIAL,
             calls: HashMap::new(),
+            reverse_sends: 0,
         }
     }
 
@@ -150,17 +154,44 @@ impl RdmaRequester {
         Ok(())
     }
 
-    /// Starts to close the call that `send` answers, and returns its XID. Any other message is
-    /// dropped whole, its credit field included (RFC 8166 §4.5, RFC 8167 §4.1).
-    fn take_send(&mut self, send: &Bytes) -> Option<u32> {
-        let (header, inline) = Header::parse(send)
-            .inspect_err(|error| debug!("{error}"))
-            .ok()?;
+    /// Acts on a Send. One that is neither a callback nor the Reply to a pending Call is dropped
+    /// whole. Only such a Reply's credit field counts (RFC 8166 §4.5, RFC 8167 §4.1).
+    fn take_send(&mut self, send: &Bytes) -> Result<Option<Incoming<u32>>, Error> {
+        let Ok((header, inline)) = Header::parse(send).inspect_err(|error| debug!("{error}"))
+        else {
+            return Ok(None);
+        };
+        match reverse::classify(&header, &inline) {
+            Some(Ok(())) => Ok(Some(Incoming::Call(inline, header.xid))),
+            Some(Err(complaint)) => {
+                self.send_reverse(reverse::refusal(header.xid, complaint))?;
+                Ok(None)
+            }
+            None => Ok(self.take_reply(header, inline, send.len())),
+        }
+    }
+
+    fn send_reverse(&mut self, send: Message) -> Result<(), Error> {
+        self.reverse_sends += 1;
+        if self.reverse_sends > REVERSE_SENDS_MAX {
+            return Err(Error::CreditsExceeded);
+        }
+        self.connection.send(REVERSE_SEND, send.into_bytes()?, None);
+        Ok(())
+    }
+
+    /// Starts to close the call that this answers.
+    fn take_reply(
+        &mut self,
+        header: Header,
+        inline: Bytes,
+        send_bytes: usize,
+    ) -> Option<Incoming<u32>> {
         let xid = header.xid;
         // The two directions choose XIDs independently, so a pending XID does not make a Reply.
         let is_reply = match &header.body {
             Body::Message(_) => reply_xid(&inline) == Some(xid),
-            Body::NoMessage(lists) => lists.reads.0.is_empty() && lists.reply.is_some(),
+            Body::NoMessage(lists) => lists.reply.is_some(),
             Body::Error(_) => true,
         };
         let call = self
@@ -174,22 +205,22 @@ impl RdmaRequester {
         call.closing = Some(Closing {
             header,
             inline,
-            send_bytes: send.len(),
+            send_bytes,
             keys_left,
             buffers: SmallVec::new(),
         });
-        Some(xid)
+        self.finish(xid)
     }
 
-    fn take_revoked(&mut self, xid: u32, buffer: Option<Buffer>) -> Option<u32> {
+    fn take_revoked(&mut self, xid: u32, buffer: Option<Buffer>) -> Option<Incoming<u32>> {
         let closing = self.calls.get_mut(&xid)?.closing.as_mut()?;
         closing.keys_left -= 1;
         closing.buffers.extend(buffer);
-        Some(xid)
+        self.finish(xid)
     }
 
     /// Ends the call if the server can no longer reach its memory.
-    fn finish(&mut self, xid: u32) -> Option<Answer> {
+    fn finish(&mut self, xid: u32) -> Option<Incoming<u32>> {
         let call = self.calls.get_mut(&xid)?;
         let closing = call.closing.take_if(|closing| closing.keys_left == 0)?;
         let grant = closing.header.credits;
@@ -198,7 +229,7 @@ impl RdmaRequester {
         if reply.is_ok() {
             self.credits = Credits::granted(grant);
         }
-        Some(Answer { xid, reply })
+        Some(Incoming::Answer(Answer { xid, reply }))
     }
 }
 
@@ -215,6 +246,10 @@ impl Requester for RdmaRequester {
             remote_invalidation: self.terms.may_invalidate,
             path_mtu: self.connection.path_mtu(),
         })
+    }
+
+    fn credits(&self) -> usize {
+        self.credits.calls()
     }
 
     fn window(&self) -> usize {
@@ -247,7 +282,7 @@ impl Requester for RdmaRequester {
         }
         .to_message();
         send.put(&inline.unwrap_or_default());
-        self.connection.send(0, send.into_bytes()?, None);
+        self.connection.send(FORWARD_SEND, send.into_bytes()?, None);
         self.calls.insert(
             xid,
             Call {
@@ -258,21 +293,38 @@ impl Requester for RdmaRequester {
         Ok(())
     }
 
-    fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Result<Answer, Error>> {
+    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming<u32>, Error>> {
         loop {
-            let xid = match ready!(self.connection.poll_completion(cx))? {
-                Completion::Received { data, .. } => self.take_send(&data),
+            let incoming = match ready!(self.connection.poll_completion(cx))? {
+                Completion::Received { data, .. } => self.take_send(&data)?,
                 Completion::Revoked { id, buffer } => self.take_revoked(id as u32, buffer),
+                Completion::Sent { id: REVERSE_SEND } => {
+                    self.reverse_sends -= 1;
+                    None
+                }
                 Completion::Sent { .. } | Completion::Read { .. } => None,
                 // RPC-over-RDMA has no use for immediate data.
                 _ => Err(flitfs_rdma::Error::Failed(
                     flitfs_rdma::Status::InvalidRequest,
                 ))?,
             };
-            if let Some(answer) = xid.and_then(|xid| self.finish(xid)) {
-                return Poll::Ready(Ok(answer));
+            if let Some(incoming) = incoming {
+                return Poll::Ready(Ok(incoming));
             }
         }
+    }
+
+    fn reverse_bytes_max(&self) -> usize {
+        self.terms.send_bytes.min(self.terms.receive_bytes) - Header::BYTES_MIN
+    }
+
+    fn answer_callback(&mut self, xid: u32, reply: &Message) -> Result<(), Error> {
+        self.send_reverse(
+            match Header::BYTES_MIN + reply.len() <= self.terms.send_bytes {
+                true => reverse::inline(xid, reply),
+                false => reverse::refusal(xid, Complaint::Chunk),
+            },
+        )
     }
 }
 
@@ -334,3 +386,8 @@ fn written(offered: &Chunk, returned: &Chunk, mut buffer: Buffer) -> Result<Byte
         _ => Err(Error::ChunkMismatch),
     }
 }
+
+const FORWARD_SEND: u64 = 0;
+const REVERSE_SEND: u64 = 1;
+/// Far above the grant, since a Send may complete well after the server has acted on it.
+const REVERSE_SENDS_MAX: usize = 1024;

@@ -18,9 +18,11 @@ use super::assembly::{Assembly, Base};
 use super::credits::Credits;
 use super::header::{Body, ChunkLists, Complaint, Header, HeaderError, VERSION};
 use super::placement::Placement;
+use super::reverse::ReverseRequester;
 use super::terms::{INLINE_BYTES_MAX, Terms};
 use crate::Error;
-use crate::link::Responder;
+use crate::link::{Answer, Incoming, Responder};
+use crate::message::reply_xid;
 
 pub(crate) struct RdmaResponder {
     connection: Connection,
@@ -35,6 +37,9 @@ pub(crate) struct RdmaResponder {
     /// Calls taken from `arrived` and not yet answered.
     unanswered: usize,
     unacknowledged_bytes: usize,
+    reverse: ReverseRequester,
+    /// Callbacks that have ended.
+    answers: VecDeque<Answer>,
 }
 
 /// What a Call's header says about its Reply.
@@ -51,7 +56,7 @@ impl RdmaResponder {
     pub(crate) fn config() -> rdma::Config {
         rdma::Config {
             receive_bytes: INLINE_BYTES_MAX,
-            receive_depth: OUTSTANDING_MAX,
+            receive_depth: OUTSTANDING_MAX + Credits::REVERSE as usize,
             ..rdma::Config::default()
         }
     }
@@ -66,6 +71,8 @@ impl RdmaResponder {
             opened_bytes: 0,
             unanswered: 0,
             unacknowledged_bytes: 0,
+            reverse: ReverseRequester::new(),
+            answers: VecDeque::new(),
         }
     }
 
@@ -75,14 +82,7 @@ impl RdmaResponder {
         while let Poll::Ready(completion) = self.connection.poll_completion(cx)? {
             any = true;
             match completion {
-                Completion::Received { .. }
-                    if self.arrived.len() + self.unanswered >= OUTSTANDING_MAX =>
-                {
-                    return Err(Error::CreditsExceeded);
-                }
-                // Nothing in so short a message can be trusted, not even its XID (RFC 8166 §4.5).
-                Completion::Received { data, .. } if data.len() < Header::BYTES_MIN => {}
-                Completion::Received { data, .. } => self.arrived.push_back(data),
+                Completion::Received { data, .. } => self.take_send(data)?,
                 Completion::Read { buffer, .. } => {
                     let ticket = self.pulling.pop_front().expect("a Read was posted");
                     self.whole.push_back((buffer.freeze(), ticket));
@@ -98,6 +98,18 @@ impl RdmaResponder {
             }
         }
         Ok(any)
+    }
+
+    fn take_send(&mut self, send: Bytes) -> Result<(), Error> {
+        if let Some(answer) = self.reverse.take(&send) {
+            self.answers.push_back(answer);
+        } else if self.arrived.len() + self.unanswered >= OUTSTANDING_MAX {
+            return Err(Error::CreditsExceeded);
+        } else if send.len() >= Header::BYTES_MIN {
+            // Nothing in a shorter message can be trusted, not even its XID (RFC 8166 §4.5).
+            self.arrived.push_back(send);
+        }
+        Ok(())
     }
 
     /// The next Call that is whole. On the way, starts to pull those that are not.
@@ -123,6 +135,8 @@ impl RdmaResponder {
             Err(error) => return self.refuse_header(error).map(|()| None),
         };
         let (base, mut lists) = match body {
+            // A client may answer on this connection a callback that came on its last one.
+            Body::Message(_) if reply_xid(&inline).is_some() => return Ok(None),
             Body::Message(lists) => (Base::Inline(&inline), lists),
             Body::NoMessage(lists) => (Base::PositionZero, lists),
             Body::Error(_) => return Ok(None),
@@ -204,11 +218,14 @@ impl Responder for RdmaResponder {
         self.connection.pool()
     }
 
-    fn poll_call(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Bytes, Ticket), Error>> {
+    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming<Ticket>, Error>> {
         loop {
+            if let Some(answer) = self.answers.pop_front() {
+                return Poll::Ready(Ok(Incoming::Answer(answer)));
+            }
             match self.next_call()? {
                 Some((call, ticket)) if call.starts_with(&ticket.xid.to_be_bytes()) => {
-                    return Poll::Ready(Ok((call, ticket)));
+                    return Poll::Ready(Ok(Incoming::Call(call, ticket)));
                 }
                 // The two XIDs must agree (RFC 8166 §4.5.2).
                 Some((_, ticket)) => self.refuse_call(ticket.xid, Complaint::Chunk)?,
@@ -243,6 +260,19 @@ impl Responder for RdmaResponder {
 
     fn is_congested(&self) -> bool {
         self.unacknowledged_bytes >= self.connection.pipeline_bytes()
+    }
+
+    fn reverse_window(&self) -> usize {
+        self.reverse.window()
+    }
+
+    fn reverse_bytes_max(&self) -> usize {
+        self.terms.send_bytes - Header::BYTES_MIN
+    }
+
+    fn call_back(&mut self, xid: u32, call: &Message) -> Result<(), Error> {
+        let send = self.reverse.call(xid, call);
+        self.post_send(send, 0, None)
     }
 }
 

@@ -10,9 +10,10 @@ use flitfs_rdma::Pool;
 use flitfs_xdr::{Decoder, Encode, Message};
 use tokio::task::JoinSet;
 
+use super::backchannel::{Backchannel, ReverseCalls};
 use super::pace::Pace;
 use super::service::{Call, Fault, Service};
-use crate::link::Responder;
+use crate::link::{Incoming, Responder};
 use crate::{CallHeader, Error, Refusal, ReplyHeader};
 
 pub(super) struct Connection<S: Service, L: Responder> {
@@ -20,6 +21,7 @@ pub(super) struct Connection<S: Service, L: Responder> {
     runner: Arc<Runner<S>>,
     workers: JoinSet<Finished<L::Ticket>>,
     pace: Pace,
+    reverse_calls: ReverseCalls,
     /// Until then, results are read into memory even if the link takes files.
     files_from: Instant,
 }
@@ -28,22 +30,25 @@ pub(super) struct Connection<S: Service, L: Responder> {
 struct Finished<T> {
     ticket: T,
     reply: Message,
-    procedure: u32,
+    kind: u32,
     took: Duration,
 }
 
 impl<S: Service, L: Responder> Connection<S, L> {
     pub(super) fn new(link: L, service: Arc<S>, session: S::Session, files_from: Instant) -> Self {
         let pool = link.pool().clone();
+        let (reverse_calls, backchannel) = ReverseCalls::new(&link);
         Self {
             link,
             runner: Arc::new(Runner {
                 service,
                 session,
                 pool,
+                backchannel,
             }),
             workers: JoinSet::new(),
             pace: Pace::default(),
+            reverse_calls,
             files_from,
         }
     }
@@ -69,12 +74,13 @@ impl<S: Service, L: Responder> Connection<S, L> {
 
     /// Is ready when there is more to do, but the loop's other connections are due a turn.
     fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.reverse_calls.send(cx, &mut self.link)?;
         for _ in 0..BATCH_CALLS {
             if !self.workers.is_empty()
                 && let Poll::Ready(Some(finished)) = self.workers.poll_join_next(cx)
             {
                 let finished = finished.map_err(|_| Error::Panicked)?;
-                self.pace.record(finished.procedure, finished.took);
+                self.pace.record(finished.kind, finished.took);
                 self.link.reply(finished.ticket, &finished.reply)?;
             } else if self.link.is_congested() {
                 self.link.flush(cx)?;
@@ -84,9 +90,15 @@ impl<S: Service, L: Responder> Connection<S, L> {
                     Poll::Ready(Ok(()))
                 };
             } else if self.workers.len() < WORKERS_MAX
-                && let Poll::Ready((call, ticket)) = self.link.poll_call(cx)?
+                && let Poll::Ready(incoming) = self.link.poll_incoming(cx)?
             {
-                self.dispatch(&call, ticket)?;
+                match incoming {
+                    Incoming::Call(call, ticket) => self.dispatch(&call, ticket)?,
+                    Incoming::Answer(answer) => {
+                        self.reverse_calls.deliver(answer);
+                        self.reverse_calls.send(cx, &mut self.link)?;
+                    }
+                }
             } else if !self.link.is_congested() {
                 self.link.flush(cx)?;
                 return Poll::Pending;
@@ -101,15 +113,19 @@ impl<S: Service, L: Responder> Connection<S, L> {
             Ok(header) => header,
             Err(refusal) => return self.link.reply(ticket, &refusal.to_message()),
         };
-        let procedure = header.procedure.number;
+        let kind = self.runner.service.kind(header.procedure, decoder.clone());
+        let message_bytes = call.len();
 
-        if self.pace.is_quick(procedure) {
+        if self.pace.is_quick(kind) {
             let start = Instant::now();
             let place = Place::Loop {
                 takes_files: L::TAKES_FILES && start >= self.files_from,
             };
-            if let Some(reply) = self.runner.run(&header, decoder.clone(), place) {
-                self.pace.record(procedure, start.elapsed());
+            if let Some(reply) = self
+                .runner
+                .run(&header, decoder.clone(), message_bytes, place)
+            {
+                self.pace.record(kind, start.elapsed());
                 return self.link.reply(ticket, &reply);
             }
         }
@@ -117,12 +133,17 @@ impl<S: Service, L: Responder> Connection<S, L> {
         let (runner, arguments) = (self.runner.clone(), call.slice_ref(decoder.rest()));
         self.workers.spawn_blocking(move || {
             let start = Instant::now();
-            let reply = (runner.run(&header, Decoder::new(&arguments), Place::Worker))
-                .unwrap_or_else(|| refuse(&header, Refusal::SystemError));
+            let reply = (runner.run(
+                &header,
+                Decoder::new(&arguments),
+                message_bytes,
+                Place::Worker,
+            ))
+            .unwrap_or_else(|| refuse(&header, Refusal::SystemError));
             Finished {
                 ticket,
                 reply,
-                procedure,
+                kind,
                 took: start.elapsed(),
             }
         });
@@ -135,6 +156,7 @@ struct Runner<S: Service> {
     service: Arc<S>,
     session: S::Session,
     pool: Pool,
+    backchannel: Backchannel,
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -148,15 +170,23 @@ enum Place {
 
 impl<S: Service> Runner<S> {
     /// The whole reply, or `None` if the call would block.
-    fn run(&self, header: &CallHeader, arguments: Decoder<'_>, place: Place) -> Option<Message> {
+    fn run(
+        &self,
+        header: &CallHeader,
+        arguments: Decoder<'_>,
+        message_bytes: usize,
+        place: Place,
+    ) -> Option<Message> {
         let call = Call {
             xid: header.xid,
             procedure: header.procedure,
             credential: &header.credential,
             arguments,
+            message_bytes,
             may_block: place == Place::Worker,
             takes_files: place == Place::Loop { takes_files: true },
             pool: &self.pool,
+            backchannel: &self.backchannel,
         };
         let mut reply = ReplyHeader {
             xid: header.xid,

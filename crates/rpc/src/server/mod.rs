@@ -3,6 +3,7 @@
 //! A [`Server`] runs one event loop per core, and a connection stays on its loop for life.
 
 mod accept;
+mod backchannel;
 mod connection;
 mod loops;
 mod pace;
@@ -18,6 +19,7 @@ use tokio::net::TcpListener;
 
 use crate::rpcrdma::RdmaResponder;
 use accept::Acceptor;
+pub use backchannel::Backchannel;
 pub use flitfs_rdma::Origin;
 use loops::Loops;
 pub use service::{Call, Fault, Peer, Service};
@@ -80,6 +82,11 @@ impl<S: Service> Server<S> {
             .idlest()
             .spawn(self.acceptor.clone().accept_rdma(provider, listener));
         Ok(bound)
+    }
+
+    /// Runs a task of the service's own on one of the event loops, until the server ends.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.loops.spread().idlest().spawn(task);
     }
 
     /// Ends all connections, and waits for the calls that are running. Dropping does the same.

@@ -1,4 +1,4 @@
-//! Learns which of a connection's procedures are too slow for the event loop.
+//! Learns which of a connection's kinds of call are too slow for the event loop.
 //!
 //! Linux cannot say in advance whether a buffered write, or any I/O on some file systems, will
 //! wait. So calls run on the loop until one takes long, and then on workers until several in a row
@@ -6,19 +6,26 @@
 
 use std::time::Duration;
 
-#[derive(Default)]
 pub(super) struct Pace {
-    /// By procedure number: the quick runs still needed before it returns to the loop.
-    probation: [u8; PROCEDURES],
+    /// By kind: the quick runs still needed before it returns to the loop.
+    probation: [u8; KINDS],
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self {
+            probation: [0; KINDS],
+        }
+    }
 }
 
 impl Pace {
-    pub(super) fn is_quick(&self, procedure: u32) -> bool {
-        self.probation[procedure as usize % PROCEDURES] == 0
+    pub(super) fn is_quick(&self, kind: u32) -> bool {
+        self.probation[kind as usize % KINDS] == 0
     }
 
-    pub(super) fn record(&mut self, procedure: u32, took: Duration) {
-        let runs = &mut self.probation[procedure as usize % PROCEDURES];
+    pub(super) fn record(&mut self, kind: u32, took: Duration) {
+        let runs = &mut self.probation[kind as usize % KINDS];
         *runs = if took >= SLOW {
             PROBATION_RUNS
         } else {
@@ -27,7 +34,7 @@ impl Pace {
     }
 }
 
-const PROCEDURES: usize = 32;
+const KINDS: usize = 128;
 /// Well above what a cached 1 MiB transfer takes, even when its thread is preempted once.
 const SLOW: Duration = Duration::from_millis(5);
 const PROBATION_RUNS: u8 = 16;

@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 use flitfs_rdma::{Origin, Pool};
 use flitfs_xdr::{self as xdr, Decoder, Message};
 
+use super::Backchannel;
 use crate::{Credential, Procedure, Refusal, Transport};
 
 /// A set of RPC programs.
 ///
 /// A call first runs on its connection's event loop, where it must not wait for a disk. If it
-/// would, it answers [`Fault::WouldBlock`] and runs again on a worker thread. A procedure that
+/// would, it answers [`Fault::WouldBlock`] and runs again on a worker thread. A kind of call that
 /// proves slow without saying so is moved to workers too, until it proves quick again.
 pub trait Service: Send + Sync + 'static {
     /// What the service remembers about a connection.
@@ -22,6 +23,11 @@ pub trait Service: Send + Sync + 'static {
     /// Completes when a connection is to end although its peer has not left. By default, never.
     fn dismissal(&self, _: &Self::Session) -> impl Future<Output = ()> + Send {
         std::future::pending()
+    }
+
+    /// Sorts calls into kinds that are likely to be slow together. By default, by procedure.
+    fn kind(&self, procedure: Procedure, _arguments: Decoder<'_>) -> u32 {
+        procedure.number
     }
 
     /// Runs a procedure and appends its results. After a fault they are discarded.
@@ -55,12 +61,16 @@ pub struct Call<'a> {
     pub credential: &'a Credential,
     /// The arguments, in one piece however they travelled.
     pub arguments: Decoder<'a>,
+    /// The length of the whole call, with its RPC header.
+    pub message_bytes: usize,
     /// False on an event loop.
     pub may_block: bool,
     /// Whether the results may hold [`Bulk::File`](xdr::Bulk::File), for bytes that are cached.
     pub takes_files: bool,
     /// Where to take buffers for bulk results.
     pub pool: &'a Pool,
+    /// How to call the client back on this connection.
+    pub backchannel: &'a Backchannel,
 }
 
 /// Why a call has no results.

@@ -11,13 +11,12 @@ use bytes::Bytes;
 use flitfs_rdma::Pool;
 use flitfs_rdma::capture::Flow;
 use flitfs_xdr::Message;
-use smallvec::SmallVec;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 
-use crate::Error;
-use crate::link::{Answer, RawReply, ReplySize, Requester, Responder};
-use crate::message::reply_xid;
+use crate::link::{Answer, Incoming, RawReply, ReplySize, Requester, Responder};
+use crate::message::{call_xid, reply_xid};
+use crate::{Error, MESSAGE_BYTES_MAX};
 use reader::RecordReader;
 use writer::RecordWriter;
 
@@ -70,7 +69,7 @@ impl Requester for TcpLink {
         &self.pool
     }
 
-    fn window(&self) -> usize {
+    fn credits(&self) -> usize {
         CALLS_MAX
     }
 
@@ -79,20 +78,30 @@ impl Requester for TcpLink {
         Ok(())
     }
 
-    fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Result<Answer, Error>> {
+    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming<u32>, Error>> {
         self.writer.flush(cx, &self.stream)?;
         loop {
-            let stream = std::task::ready!(self.poll_record(cx))?;
-            if let Some(xid) = reply_xid(&stream) {
-                let placed = SmallVec::new();
-                let reply = Ok(RawReply {
-                    stream,
-                    placed,
-                    delivery: None,
-                });
-                return Poll::Ready(Ok(Answer { xid, reply }));
+            let record = std::task::ready!(self.poll_record(cx))?;
+            if let Some(xid) = reply_xid(&record) {
+                return Poll::Ready(Ok(answer(xid, record)));
+            }
+            if let Some(xid) = call_xid(&record) {
+                return Poll::Ready(Ok(Incoming::Call(record, xid)));
             }
         }
+    }
+
+    fn reverse_bytes_max(&self) -> usize {
+        REVERSE_BYTES_MAX
+    }
+
+    fn answer_callback(&mut self, _: u32, reply: &Message) -> Result<(), Error> {
+        // Our own calls cannot queue this much, so the server is calling without listening.
+        if self.writer.queued_bytes() > (CALLS_MAX + 1) * MESSAGE_BYTES_MAX {
+            return Err(Error::CreditsExceeded);
+        }
+        self.push(reply);
+        Ok(())
     }
 }
 
@@ -105,8 +114,12 @@ impl Responder for TcpLink {
         &self.pool
     }
 
-    fn poll_call(&mut self, cx: &mut Context<'_>) -> Poll<Result<(Bytes, ()), Error>> {
-        self.poll_record(cx).map_ok(|call| (call, ()))
+    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming<()>, Error>> {
+        self.poll_record(cx)
+            .map_ok(|record| match reply_xid(&record) {
+                Some(xid) => answer(xid, record),
+                None => Incoming::Call(record, ()),
+            })
     }
 
     fn reply(&mut self, (): (), reply: &Message) -> Result<(), Error> {
@@ -121,6 +134,24 @@ impl Responder for TcpLink {
     fn is_congested(&self) -> bool {
         self.writer.queued_bytes() >= QUEUED_BYTES_MAX
     }
+
+    fn reverse_window(&self) -> usize {
+        REVERSE_CALLS_MAX
+    }
+
+    fn reverse_bytes_max(&self) -> usize {
+        REVERSE_BYTES_MAX
+    }
+
+    fn call_back(&mut self, _: u32, call: &Message) -> Result<(), Error> {
+        self.push(call);
+        Ok(())
+    }
+}
+
+fn answer<T>(xid: u32, record: Bytes) -> Incoming<T> {
+    let reply = Ok(RawReply::whole(record));
+    Incoming::Answer(Answer { xid, reply })
 }
 
 /// A record as a capture shows it: one fragment, however many it had.
@@ -134,6 +165,9 @@ const MARK_BYTES: usize = 4;
 
 /// TCP has no credits. This many calls keep any server busy.
 const CALLS_MAX: usize = 256;
+/// Callbacks are few and small, as they must be over RDMA.
+const REVERSE_CALLS_MAX: usize = 8;
+const REVERSE_BYTES_MAX: usize = 8 * 1024;
 /// The kernel's send buffer keeps the link full, so ours only needs to gather a batch.
 const QUEUED_BYTES_MAX: usize = 256 * 1024;
 /// Silence after which the kernel asks whether the peer is still there.

@@ -45,8 +45,9 @@ impl RecordReader {
             };
             let mark = u32::from_be_bytes(mark);
             let len = (mark & !LAST_FRAGMENT) as usize;
-            if self.fragments.len() + len > MESSAGE_BYTES_MAX {
-                return Poll::Ready(Err(Error::TooLong(self.fragments.len() + len)));
+            let (bytes, max) = (self.fragments.len() + len, MESSAGE_BYTES_MAX);
+            if bytes > max {
+                return Poll::Ready(Err(Error::TooLong { bytes, max }));
             }
             if self.unparsed.len() < MARK_BYTES + len {
                 self.start_filling(MARK_BYTES + len, pool);
@@ -163,11 +164,17 @@ mod tests {
     #[tokio::test]
     async fn a_record_over_the_limit_is_refused_at_its_mark() {
         let (_, end) = read_all(b"GET / HTTP/1.1".to_vec(), 64).await;
-        assert!(matches!(end, Error::TooLong(0x4745_5420)));
+        assert!(matches!(
+            end,
+            Error::TooLong {
+                bytes: 0x4745_5420,
+                ..
+            }
+        ));
 
         let mut wire = fragment(&vec![0; MESSAGE_BYTES_MAX], 0);
         wire.extend((LAST_FRAGMENT | 1).to_be_bytes());
         let (_, end) = read_all(wire, 1 << 20).await;
-        assert!(matches!(end, Error::TooLong(len) if len == MESSAGE_BYTES_MAX + 1));
+        assert!(matches!(end, Error::TooLong { bytes, .. } if bytes == MESSAGE_BYTES_MAX + 1));
     }
 }

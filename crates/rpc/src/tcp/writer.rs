@@ -32,7 +32,7 @@ impl RecordWriter {
         for part in record.parts() {
             match part {
                 Part::Encoded(bytes) => self.gathered.put_slice(bytes),
-                Part::Bulk(bulk) => {
+                Part::Bulk(bulk) | Part::Unplaced(bulk) => {
                     self.enqueue_gathered();
                     self.enqueue(bulk.clone());
                     self.gathered.put_slice(padding(bulk.len()));

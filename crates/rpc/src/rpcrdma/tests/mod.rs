@@ -3,6 +3,7 @@
 mod credits;
 mod requester;
 mod responder;
+mod reverse;
 
 use std::task::{Context, Poll, Waker};
 
@@ -11,7 +12,7 @@ use flitfs_rdma::{self as rdma, Completion, Connection, Key, Segment};
 use flitfs_xdr::{Bulk, Encode, List, Message};
 
 use super::*;
-use crate::link::{Answer, ReplySize, Requester};
+use crate::link::{Answer, Incoming, ReplySize, Requester};
 
 /// The private data of Linux: remote invalidation, and 4096 bytes each way.
 const LINUX: &[u8] = b"\xf6\xab\x0e\x18\x01\x01\x03\x03";
@@ -119,10 +120,12 @@ fn inline_header(xid: u32, credits: u32) -> Header {
 }
 
 fn answer(requester: &mut RdmaRequester) -> Option<Answer> {
-    match requester.poll_reply(&mut context()) {
-        Poll::Ready(answer) => Some(answer.unwrap()),
-        Poll::Pending => None,
+    while let Poll::Ready(incoming) = requester.poll_incoming(&mut context()) {
+        if let Incoming::Answer(answer) = incoming.unwrap() {
+            return Some(answer);
+        }
     }
+    None
 }
 
 #[test]

@@ -278,7 +278,7 @@ fn a_key_is_dead_once_its_call_has_ended() {
         assert!(answer(&mut sent.requester).unwrap().reply.is_ok());
 
         sent.server.0.write(pattern(8), segment);
-        let end = sent.requester.poll_reply(&mut context());
+        let end = sent.requester.poll_incoming(&mut context());
         assert!(matches!(end, Poll::Ready(Err(Error::Rdma(_)))));
     }
 }

@@ -1,6 +1,6 @@
 //! The chunks that a responder takes, and how it answers in them.
 
-use flitfs_xdr::padded;
+use flitfs_xdr::{Decoder, Unplaced, padded};
 
 use super::*;
 use crate::Error;
@@ -22,8 +22,9 @@ impl Rig {
     }
 
     fn next_call(&mut self) -> Option<(Bytes, Ticket)> {
-        match self.responder.poll_call(&mut context()) {
-            Poll::Ready(call) => Some(call.unwrap()),
+        match self.responder.poll_incoming(&mut context()) {
+            Poll::Ready(Ok(Incoming::Call(call, ticket))) => Some((call, ticket)),
+            Poll::Ready(other) => panic!("{other:?}"),
             Poll::Pending => None,
         }
     }
@@ -360,7 +361,7 @@ fn calls_far_past_the_grant_end_the_connection() {
     let end = loop {
         rig.client
             .send(inline_header(served, 1), &flat(&call(served, &[])));
-        match rig.responder.poll_call(&mut context()) {
+        match rig.responder.poll_incoming(&mut context()) {
             Poll::Ready(Ok(_)) => served += 1,
             end => break end,
         }
@@ -390,4 +391,27 @@ fn a_pulled_call_is_not_passed_over_by_later_inline_ones() {
         })
         .collect();
     assert_eq!(served.iter().position(|call| *call == long), Some(1));
+}
+
+#[test]
+fn a_skipped_item_uses_up_its_chunk_and_an_unplaced_one_takes_none() {
+    let mut rig = Rig::new(LINUX);
+    let lists = ChunkLists {
+        writes: List(vec![rig.offer(&[16]), rig.offer(&[16])]),
+        ..ChunkLists::default()
+    };
+    let mut message = reply(7, &[]);
+    message.put(&Unplaced(pattern(3).into())).skip_bulk();
+    message.put(&Bulk::from(pattern(5)));
+    let (header, inline, _) = rig.exchange(&lists, &message);
+    let returned = &super::lists(&header).writes.0;
+    assert_eq!([lengths(&returned[0]), lengths(&returned[1])], [[0], [5]]);
+
+    let placed = [Bytes::new(), rig.contents(&lists.writes.0[1]).into()];
+    let mut decoder = Decoder::with_placed(&inline, &placed);
+    decoder.fixed(12).unwrap();
+    assert_eq!(decoder.decode(), Ok(Unplaced(pattern(3).into())));
+    decoder.skip_placed();
+    assert_eq!(decoder.decode(), Ok(Bulk::from(pattern(5))));
+    assert!(decoder.rest().is_empty());
 }

@@ -1,0 +1,49 @@
+//! What a caller gets back, in either direction.
+
+use bytes::Bytes;
+use flitfs_xdr::{self as xdr, Decode, Decoder};
+
+use crate::link::RawReply;
+use crate::rpcrdma::Delivery;
+use crate::{Error, ReplyHeader};
+
+/// The results of a procedure that ran.
+#[derive(Debug)]
+pub struct Reply {
+    /// With the RPC header cut off.
+    raw: RawReply,
+    was_retransmitted: bool,
+}
+
+impl Reply {
+    pub(crate) fn new(mut raw: RawReply, was_retransmitted: bool) -> Result<Self, Error> {
+        let mut decoder = Decoder::new(&raw.stream);
+        decoder.decode::<ReplyHeader>()?.status?;
+        let results: Bytes = raw.stream.slice_ref(decoder.rest());
+        raw.stream = results;
+        Ok(Self {
+            raw,
+            was_retransmitted,
+        })
+    }
+
+    /// Decodes the results.
+    pub fn decode<'a, T: Decode<'a>>(&'a self) -> Result<T, xdr::Error> {
+        self.decoder().decode()
+    }
+
+    /// A decoder at the start of the results.
+    pub fn decoder(&self) -> Decoder<'_> {
+        Decoder::with_placed(&self.raw.stream, &self.raw.placed)
+    }
+
+    /// How the reply came, if it was over RDMA.
+    pub fn delivery(&self) -> Option<Delivery> {
+        self.raw.delivery
+    }
+
+    /// Whether the call was sent more than once, so that a restarted server may have run it twice.
+    pub fn was_retransmitted(&self) -> bool {
+        self.was_retransmitted
+    }
+}

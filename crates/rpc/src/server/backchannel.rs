@@ -1,0 +1,142 @@
+//! Calls from the server to a client, on the connection that the client made (RFC 8167).
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::task::{Context, Poll};
+
+use flitfs_xdr::{Encode, Message};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::link::{Answer, Responder};
+use crate::reply::Reply;
+use crate::{CallHeader, Credential, Error, Procedure};
+
+/// The reverse direction of one connection. Two are equal if their connection is the same.
+///
+/// Use it only once the client has said, in the protocol above, that it takes calls.
+#[derive(Clone, Debug)]
+pub struct Backchannel(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    requests: mpsc::Sender<Request>,
+    message_bytes_max: usize,
+}
+
+impl Backchannel {
+    /// Calls a procedure of the client's, from any thread or runtime.
+    ///
+    /// It waits until the client answers or the connection ends, and is never sent twice.
+    /// Dropping the future abandons the reply.
+    pub fn call<A: Encode + ?Sized>(
+        &self,
+        procedure: Procedure,
+        credential: &Credential,
+        arguments: &A,
+    ) -> impl Future<Output = Result<Reply, Error>> + Send + use<A> {
+        // One counter for all connections, since a client may answer an old call on a new one.
+        static NEXT_XID: AtomicU32 = AtomicU32::new(1);
+        let xid = NEXT_XID.fetch_add(1, Ordering::Relaxed);
+        let mut message = CallHeader {
+            xid,
+            procedure,
+            credential: credential.clone(),
+        }
+        .to_message();
+        message.put(arguments);
+        let shared = self.0.clone();
+        async move {
+            if message.len() > shared.message_bytes_max {
+                return Err(Error::TooLong {
+                    bytes: message.len(),
+                    max: shared.message_bytes_max,
+                });
+            }
+            let (caller, reply) = oneshot::channel();
+            let request = Request {
+                xid,
+                message,
+                caller,
+            };
+            (shared.requests.send(request).await).map_err(|_| Error::Disconnected)?;
+            reply.await.map_err(|_| Error::Disconnected)?
+        }
+    }
+
+    /// The longest call, with its RPC header.
+    pub fn message_bytes_max(&self) -> usize {
+        self.0.message_bytes_max
+    }
+
+    /// Whether the connection has ended.
+    pub fn is_closed(&self) -> bool {
+        self.0.requests.is_closed()
+    }
+
+    /// Completes when the connection has ended.
+    pub async fn closed(&self) {
+        self.0.requests.closed().await;
+    }
+}
+
+impl PartialEq for Backchannel {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Backchannel {}
+
+#[derive(Debug)]
+struct Request {
+    xid: u32,
+    message: Message,
+    caller: oneshot::Sender<Result<Reply, Error>>,
+}
+
+/// The connection's end of a [`Backchannel`].
+pub(super) struct ReverseCalls {
+    requests: mpsc::Receiver<Request>,
+    /// An abandoned call stays here, since it holds its credit until it is answered.
+    sent: HashMap<u32, oneshot::Sender<Result<Reply, Error>>>,
+}
+
+impl ReverseCalls {
+    pub(super) fn new(link: &impl Responder) -> (Self, Backchannel) {
+        let (sender, requests) = mpsc::channel(REQUESTS_QUEUED_MAX);
+        let shared = Shared {
+            requests: sender,
+            message_bytes_max: link.reverse_bytes_max(),
+        };
+        let sent = HashMap::new();
+        (Self { requests, sent }, Backchannel(Arc::new(shared)))
+    }
+
+    /// Hands the link as many waiting calls as it has credits for.
+    pub(super) fn send(
+        &mut self,
+        cx: &mut Context<'_>,
+        link: &mut impl Responder,
+    ) -> Result<(), Error> {
+        while self.sent.len() < link.reverse_window()
+            && let Poll::Ready(Some(request)) = self.requests.poll_recv(cx)
+        {
+            if !request.caller.is_closed() {
+                link.call_back(request.xid, &request.message)?;
+                self.sent.insert(request.xid, request.caller);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn deliver(&mut self, Answer { xid, reply }: Answer) {
+        if let Some(caller) = self.sent.remove(&xid) {
+            // The caller may have stopped waiting.
+            let _ = caller.send(reply.and_then(|raw| Reply::new(raw, false)));
+        }
+    }
+}
+
+/// Calls that wait for a credit; further callers wait to join them.
+const REQUESTS_QUEUED_MAX: usize = 16;
