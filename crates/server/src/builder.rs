@@ -97,6 +97,8 @@ impl Builder {
     }
 
     /// Demands a source port below 1024 of TCP clients, which includes everyone's MOUNT calls.
+    ///
+    /// RDMA then carries only NFSv3, as NFSv4 would get around that check.
     pub fn secure(mut self, secure: bool) -> Self {
         self.secure = secure;
         self

@@ -1,4 +1,4 @@
-//! An NFSv3 server for RDMA and TCP.
+//! An NFSv3, v4.1 and v4.2 server for RDMA and TCP.
 //!
 //! It serves any [`fs::FileSystem`] from threads of its own, and needs no async runtime:
 //!
@@ -12,9 +12,9 @@
 //! # Ok::<(), flitfs_server::StartError>(())
 //! ```
 //!
-//! Inside, `admission` decides who may connect and `service` routes their calls. `v3` and `mount`
-//! only translate: handles, squashing and every permission check belong to `export`, which knows
-//! no version of the protocol.
+//! Inside, `admission` decides who may connect and `service` routes their calls. `v3`, `v4` and
+//! `mount` only translate: handles, squashing and every permission check belong to `export`, which
+//! knows no version of the protocol.
 
 mod admission;
 mod builder;
@@ -26,6 +26,7 @@ mod reply_cache;
 mod server;
 mod service;
 mod v3;
+mod v4;
 
 pub use builder::Builder;
 pub use error::StartError;

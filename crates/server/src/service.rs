@@ -7,10 +7,11 @@ use flitfs_fs::FileSystem;
 use flitfs_nfs::{
     Outcome, Request, mount,
     v3::{self, Status},
+    v4,
 };
 use flitfs_rpc::server::{Call, Fault, Origin, Peer, Service};
 use flitfs_rpc::{AuthStatus, Procedure, Refusal, Transport};
-use flitfs_xdr::Message;
+use flitfs_xdr::{Decoder, Message};
 
 use crate::admission::{Admission, Denial, Rejection};
 use crate::export::{Export, User};
@@ -18,6 +19,7 @@ use crate::mount::Mounts;
 use crate::refusals::Refusals;
 use crate::reply_cache::ConnectionId;
 use crate::v3::V3;
+use crate::v4::{V4, main_operation};
 
 /// NFS and MOUNT for one export.
 pub(crate) struct Nfs<F> {
@@ -25,6 +27,7 @@ pub(crate) struct Nfs<F> {
     admission: Admission,
     nfs_on_tcp: bool,
     v3: V3,
+    v4: V4,
     mounts: Mounts,
     refusals: Refusals,
     next_connection: AtomicU64,
@@ -48,6 +51,7 @@ impl<F: FileSystem> Nfs<F> {
             admission,
             nfs_on_tcp,
             v3: V3::new(),
+            v4: V4::default(),
             mounts: Mounts::default(),
             refusals: Refusals::default(),
             next_connection: AtomicU64::new(0),
@@ -61,25 +65,27 @@ impl<F: FileSystem> Nfs<F> {
     /// Checks that the program and its version are served on this connection.
     fn check_program(&self, session: &Session, procedure: Procedure) -> Result<(), Refusal> {
         let on_tcp = session.transport == Transport::Tcp;
-        let version = match procedure.program {
+        let mut cure = "only NFSv4.2, 4.1 and 3 are served; mount as printed at start";
+        let (low, high) = match procedure.program {
             v3::PROGRAM if on_tcp && !self.nfs_on_tcp => {
                 let cure = "NFS over TCP is off; use RDMA, or add tcp to --transport";
                 self.refusals.log(session.client, cure);
                 return Err(Refusal::ProgramUnavailable);
             }
-            v3::PROGRAM => v3::VERSION,
-            // Over RDMA, MOUNT would hand out a first handle without the check of the source port.
-            mount::PROGRAM if on_tcp => mount::VERSION,
+            // NFSv4's PUTROOTFH would hand out a first handle without the check of the source port.
+            v3::PROGRAM if !on_tcp && self.admission.is_secure() => {
+                cure = "with --secure, RDMA carries only NFSv3; mount with vers=3, or over TCP";
+                (v3::VERSION, v3::VERSION)
+            }
+            v3::PROGRAM => (v3::VERSION, v4::VERSION),
+            // Over RDMA, MOUNT would do the same.
+            mount::PROGRAM if on_tcp => (mount::VERSION, mount::VERSION),
             // Linux asks for NFSACL at every mount, and does without.
             _ => return Err(Refusal::ProgramUnavailable),
         };
-        if procedure.version != version {
-            let cure = "only NFSv3 is served; mount with vers=3 and the ports printed at start";
+        if !(low..=high).contains(&procedure.version) {
             self.refusals.log(session.client, cure);
-            return Err(Refusal::ProgramMismatch {
-                low: version,
-                high: version,
-            });
+            return Err(Refusal::ProgramMismatch { low, high });
         }
         Ok(())
     }
@@ -118,6 +124,13 @@ impl<F: FileSystem> Service for Nfs<F> {
         }
     }
 
+    fn kind(&self, procedure: Procedure, arguments: Decoder<'_>) -> u32 {
+        match procedure.version {
+            v4::VERSION => main_operation(arguments).map_or(0, |opcode| opcode.0),
+            _ => procedure.number,
+        }
+    }
+
     fn call(&self, session: &Session, call: Call<'_>, results: &mut Message) -> Result<(), Fault> {
         self.check_program(session, call.procedure)?;
         if call.procedure.number == v3::Null::NUMBER {
@@ -133,10 +146,12 @@ impl<F: FileSystem> Service for Nfs<F> {
         let actor = self
             .export
             .actor(&identity, session.client, call.may_block, &self.refusals);
-        match call.procedure.program {
-            mount::PROGRAM => self
-                .mounts
-                .call(&actor, self.admission.allowed(), call, results),
+        match (call.procedure.program, call.procedure.version) {
+            (mount::PROGRAM, _) => {
+                self.mounts
+                    .call(&actor, self.admission.allowed(), call, results)
+            }
+            (_, v4::VERSION) => self.v4.call(&actor, call, results),
             _ => self.v3.call(&actor, session.connection, call, results),
         }
     }

@@ -164,9 +164,10 @@ attributes! {
 
 impl Encode for Attributes<'_> {
     fn encode(&self, message: &mut Message) {
-        let mut values = Message::new();
-        self.encode_values(&mut values);
-        message.put(&self.mask()).put(values.reduced());
+        let length_at = message.put(&self.mask()).mark();
+        let start = message.put(&0u32).reduced().len();
+        self.encode_values(message);
+        message.patch(length_at, (message.reduced().len() - start) as u32);
     }
 }
 

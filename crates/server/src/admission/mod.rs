@@ -52,6 +52,10 @@ impl Admission {
         }
     }
 
+    pub(crate) fn is_secure(&self) -> bool {
+        self.secure
+    }
+
     pub(crate) fn allowed(&self) -> &[IpNet] {
         &self.allowed
     }

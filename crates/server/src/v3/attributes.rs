@@ -1,6 +1,6 @@
 //! The procedures that describe a file or its file system.
 
-use flitfs_fs::{FileSystem, FileType};
+use flitfs_fs::FileSystem;
 use flitfs_nfs::v3::{
     Access, AccessOk, Attributes, Capacity, FsInfo, FsInfoOk, FsStat, FsStatOk, GetAttr, PathConf,
     PathConfOk, SetAttr, Status, Time, TransferSizes, Wcc,
@@ -36,20 +36,9 @@ impl<F: FileSystem> Handler<'_, '_, F> {
     pub(super) fn access(&self, call: Access) -> Reply<AccessOk, Option<Attributes>> {
         self.inspect(&call.object, |object, attributes| {
             let may = self.actor.access(object)?;
-            let when = |granted, rights| if granted { rights } else { 0 };
-            let rights = match object.attributes.file_type {
-                FileType::Directory => {
-                    let change = Access::MODIFY | Access::EXTEND | Access::DELETE;
-                    when(may.execute, Access::LOOKUP | when(may.write, change))
-                }
-                _ => {
-                    when(may.execute, Access::EXECUTE)
-                        | when(may.write, Access::MODIFY | Access::EXTEND)
-                }
-            };
             Ok(AccessOk {
                 attributes,
-                access: call.access & (rights | when(may.read, Access::READ)),
+                access: call.access & convert::rights(object.attributes.file_type, may),
             })
         })
     }

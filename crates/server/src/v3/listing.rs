@@ -14,7 +14,7 @@ use super::{Handler, convert};
 use crate::export::Object;
 
 /// The longest listing, whatever a client asks for.
-pub(super) const BYTES_MAX: u32 = 128 * 1024;
+pub(crate) const BYTES_MAX: u32 = 128 * 1024;
 
 type Listed = Reply<Listing<Message>, Option<Attributes>>;
 

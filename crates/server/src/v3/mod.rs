@@ -25,6 +25,8 @@ use flitfs_rpc::server::{Call, Fault};
 use flitfs_rpc::{Credential, Refusal};
 use flitfs_xdr::{Decode, Encode, Message};
 
+pub(crate) use self::convert::{device, rights, stability};
+pub(crate) use self::listing::BYTES_MAX as LISTING_BYTES_MAX;
 use self::reply::{Cause, Failure, Reply};
 use crate::export::{Actor, Change, Object};
 use crate::reply_cache::{ConnectionId, ReplyCache, Seen};

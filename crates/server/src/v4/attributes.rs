@@ -1,0 +1,172 @@
+//! The values of attributes (RFC 5661 §5).
+
+use flitfs_fs::{self as fs, FileId, FileSystem, FileType};
+use flitfs_nfs::v4::{Attributes, Bitmap, ChangeKind, Device, Fsid, Owner, Status, Time, Verdict};
+use flitfs_rpc::PAYLOAD_BYTES_MAX;
+
+use super::{Compound, Reply, convert};
+
+impl<F: FileSystem> Compound<'_, F> {
+    pub(super) fn supported_attributes(&self) -> Bitmap {
+        match self.minor_version {
+            1 => Bitmap::KNOWN - SINCE_4_2,
+            _ => Bitmap::KNOWN,
+        }
+    }
+
+    /// Those of the attributes `asked` that we have, for a file that has just been seen.
+    pub(super) fn describe(
+        &self,
+        id: &FileId,
+        file: &fs::Attributes,
+        asked: Bitmap,
+    ) -> Reply<Attributes<'static>> {
+        ensure_readable(asked)?;
+        let mask = asked & self.supported_attributes();
+        let mut values = self.own_attributes(id, file);
+        if mask.contains(Bitmap::FILEHANDLE) {
+            values.filehandle = Some(self.handle(id));
+        }
+        if mask.contains(Bitmap::MOUNTED_ON_FILEID) {
+            values.mounted_on_fileid = Some(self.mounted_on_fileid(id, file)?);
+        }
+        if mask.intersects(USAGE) {
+            put_usage(&mut values, self.actor.usage(&self.resolve(*id)?)?);
+        }
+        if mask.intersects(LIMITS) {
+            put_limits(&mut values, self.actor.limits(&self.resolve(*id)?)?);
+        }
+        values.retain(mask);
+        Ok(values)
+    }
+
+    /// All that cost nothing: the file's own, and those that are the same everywhere.
+    fn own_attributes(&self, id: &FileId, file: &fs::Attributes) -> Attributes<'static> {
+        Attributes {
+            kind: Some(convert::file_type(file.file_type)),
+            change: Some(self.actor.change_attribute(id, file)),
+            size: Some(file.size),
+            fsid: Some(Fsid {
+                major: file.fsid,
+                minor: 0,
+            }),
+            fileid: Some(file.fileid),
+            mode: Some(file.mode),
+            numlinks: Some(file.links),
+            owner: Some(Owner::Id(file.uid)),
+            owner_group: Some(Owner::Id(file.gid)),
+            rawdev: Some(Device {
+                major: file.device.major,
+                minor: file.device.minor,
+            }),
+            space_used: Some(file.used),
+            time_access: Some(convert::time(file.atime)),
+            time_metadata: Some(convert::time(file.ctime)),
+            time_modify: Some(convert::time(file.mtime)),
+            ..self.fixed_attributes()
+        }
+    }
+
+    fn fixed_attributes(&self) -> Attributes<'static> {
+        Attributes {
+            supported_attrs: Some(self.supported_attributes()),
+            suppattr_exclcreat: Some(convert::EXCLUSIVE),
+            lease_time: Some(90),
+            rdattr_error: Some(Verdict(Ok(()))),
+            fh_expire_type: Some(0),
+            unique_handles: Some(true),
+            link_support: Some(true),
+            symlink_support: Some(true),
+            named_attr: Some(false),
+            aclsupport: Some(0),
+            cansettime: Some(true),
+            case_insensitive: Some(false),
+            case_preserving: Some(true),
+            chown_restricted: Some(true),
+            homogeneous: Some(true),
+            no_trunc: Some(true),
+            maxread: Some(PAYLOAD_BYTES_MAX as u64),
+            maxwrite: Some(PAYLOAD_BYTES_MAX as u64),
+            time_delta: Some(Time {
+                seconds: 0,
+                nanoseconds: 1,
+            }),
+            clone_blksize: Some(CLONE_BLOCK_BYTES),
+            change_attr_type: Some(ChangeKind::Undefined),
+            ..Attributes::default()
+        }
+    }
+
+    /// The tops of file systems often share one fileid, which `find` would take for a loop.
+    ///
+    /// Only a search of the parent could tell the number of the directory that a mount covers.
+    /// Clients need no more than one that is steady and its own, so it is made from the fsid.
+    fn mounted_on_fileid(&self, id: &FileId, file: &fs::Attributes) -> Reply<u64> {
+        let is_mount_point = file.file_type == FileType::Directory
+            && file.fsid != self.top_fsid()?
+            && self.actor.is_mount_point(&self.resolve(*id)?)?;
+        Ok(match is_mount_point {
+            // Within 32 bits, for programs that hold no more, and above most real numbers.
+            true => u64::from(file.fsid as u32 | 1 << 31),
+            false => file.fileid,
+        })
+    }
+
+    fn top_fsid(&self) -> Reply<u64> {
+        if let Some(&fsid) = self.v4.top_fsid.get() {
+            return Ok(fsid);
+        }
+        let fsid = self.actor.root()?.attributes.fsid;
+        Ok(*self.v4.top_fsid.get_or_init(|| fsid))
+    }
+}
+
+pub(super) fn ensure_readable(mask: Bitmap) -> Result<(), Status> {
+    match mask.intersects(convert::WRITE_ONLY) {
+        true => Err(Status::INVAL),
+        false => Ok(()),
+    }
+}
+
+/// Whether a regular file can be described by `mask` without asking its file system again.
+pub(super) fn is_own(mask: Bitmap) -> bool {
+    !mask.intersects(USAGE | LIMITS)
+}
+
+fn put_usage(values: &mut Attributes, usage: fs::Usage) {
+    values.files_avail = Some(usage.files_available);
+    values.files_free = Some(usage.files_free);
+    values.files_total = Some(usage.files_total);
+    values.space_avail = Some(usage.bytes_available);
+    values.space_free = Some(usage.bytes_free);
+    values.space_total = Some(usage.bytes_total);
+}
+
+fn put_limits(values: &mut Attributes, limits: fs::Limits) {
+    values.maxfilesize = Some(limits.file_bytes_max);
+    values.maxlink = Some(limits.links_max);
+    values.maxname = Some(limits.name_bytes_max);
+    values.xattr_support = Some(limits.has_xattrs);
+}
+
+const USAGE: Bitmap = Bitmap::of(&[
+    Bitmap::FILES_AVAIL,
+    Bitmap::FILES_FREE,
+    Bitmap::FILES_TOTAL,
+    Bitmap::SPACE_AVAIL,
+    Bitmap::SPACE_FREE,
+    Bitmap::SPACE_TOTAL,
+]);
+const LIMITS: Bitmap = Bitmap::of(&[
+    Bitmap::MAXFILESIZE,
+    Bitmap::MAXLINK,
+    Bitmap::MAXNAME,
+    Bitmap::XATTR_SUPPORT,
+]);
+const SINCE_4_2: Bitmap = Bitmap::of(&[
+    Bitmap::CLONE_BLKSIZE,
+    Bitmap::CHANGE_ATTR_TYPE,
+    Bitmap::XATTR_SUPPORT,
+]);
+/// The usual block of XFS and btrfs. One with larger blocks refuses what does not fit them.
+const CLONE_BLOCK_BYTES: u32 = 4096;

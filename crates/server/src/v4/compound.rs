@@ -1,0 +1,219 @@
+//! Runs the operations of one COMPOUND (RFC 5661 §16.2), each decoded as its turn comes.
+//!
+//! A call starts on an event loop. If an operation would wait there, the results so far are thrown
+//! away and the whole call runs again on a worker. That is sound only while the call has had no
+//! effect, so every operation that has one asks for a worker before it acts. The exception is an
+//! unstable WRITE after which nothing can wait; see [`Compound::ends_at_once`].
+
+use flitfs_fs::FileSystem;
+use flitfs_nfs::v4::{self, CompoundResults, GetAttr, OpResult, Opcode, Status, Verdict};
+use flitfs_rpc::server::{Call, Fault};
+use flitfs_xdr::{Decode, Decoder, Encode, Message};
+
+use super::filehandle::Place;
+use super::{Failure, Reply, V4, attributes};
+use crate::export::Actor;
+
+/// One call being served.
+pub(super) struct Compound<'a, F: FileSystem> {
+    pub(super) v4: &'a V4,
+    pub(super) actor: &'a Actor<'a, F>,
+    pub(super) call: &'a Call<'a>,
+    pub(super) minor_version: u32,
+    /// How many operations the call has.
+    pub(super) count: u32,
+    /// How many of them have begun, the running one included.
+    pub(super) begun: u32,
+    pub(super) current: Option<Place>,
+    pub(super) saved: Option<Place>,
+    arguments: Decoder<'a>,
+    out: &'a mut Message,
+}
+
+impl<'a, F: FileSystem> Compound<'a, F> {
+    pub(super) fn serve(
+        v4: &'a V4,
+        actor: &'a Actor<'a, F>,
+        call: &'a Call<'a>,
+        out: &'a mut Message,
+    ) -> Result<(), Fault> {
+        let mut arguments = call.arguments.clone();
+        let header: v4::Compound = arguments.decode()?;
+        if !MINOR_VERSIONS.contains(&header.minor_version) {
+            actor.log_refusal(format_args!(
+                "NFSv4.{} is not served; mount with vers=4.2, 4.1 or 3",
+                header.minor_version
+            ));
+            out.put(&CompoundResults {
+                verdict: Verdict(Err(Status::MINOR_VERS_MISMATCH)),
+                tag: header.tag,
+                count: 0,
+            });
+            return Ok(());
+        }
+        let compound = Self {
+            v4,
+            actor,
+            call,
+            minor_version: header.minor_version,
+            count: header.count,
+            begun: 0,
+            current: None,
+            saved: None,
+            arguments,
+            out,
+        };
+        compound.run_all(header.tag)
+    }
+
+    fn run_all(mut self, tag: &[u8]) -> Result<(), Fault> {
+        let start = self.out.mark();
+        let count_at = self.out.put(&0u32).put(tag).mark();
+        self.out.put(&0u32);
+        let mut verdict = Verdict(Ok(()));
+        while verdict.0.is_ok() && self.begun < self.count {
+            self.begun += 1;
+            verdict = self.run_next()?;
+        }
+        self.out.patch(start, verdict.code());
+        self.out.patch(count_at, self.begun);
+        Ok(())
+    }
+
+    /// Runs one operation and appends its results.
+    fn run_next(&mut self) -> Result<Verdict, Fault> {
+        let start = self.out.mark();
+        let (opcode, result) = match self.arguments.decode::<Opcode>() {
+            Ok(opcode) if opcode.is_defined_in(self.minor_version) => {
+                let verdict = Verdict(Ok(()));
+                self.out.put(&OpResult { opcode, verdict });
+                (opcode, self.attempt(opcode))
+            }
+            Ok(_) => (Opcode::ILLEGAL, Err(Status::OP_ILLEGAL.into())),
+            Err(error) => (Opcode::ILLEGAL, Err(error.into())),
+        };
+        match result {
+            Ok(()) => Ok(Verdict(Ok(()))),
+            Err(Failure::WouldBlock) if !self.call.may_block => Err(Fault::WouldBlock),
+            Err(failure) => {
+                self.out.truncate(start);
+                Ok(self.put_failure(opcode, &failure))
+            }
+        }
+    }
+
+    fn attempt(&mut self, opcode: Opcode) -> Reply {
+        self.check_position(opcode)?;
+        self.dispatch(opcode)?;
+        self.check_room(0)
+    }
+
+    /// RFC 5661 §18.46.3, and §18.34.3 for BIND_CONN_TO_SESSION.
+    fn check_position(&self, opcode: Opcode) -> Result<(), Status> {
+        let is_first = self.begun == 1;
+        match opcode {
+            Opcode::SEQUENCE if is_first => Ok(()),
+            Opcode::SEQUENCE => Err(Status::SEQUENCE_POS),
+            Opcode::BIND_CONN_TO_SESSION if self.count > 1 => Err(Status::NOT_ONLY_OP),
+            _ if !is_first => Ok(()),
+            _ if !SESSIONLESS.contains(&opcode) => Err(Status::OP_NOT_IN_SESSION),
+            _ if self.count > 1 => Err(Status::NOT_ONLY_OP),
+            _ => Ok(()),
+        }
+    }
+
+    fn put_failure(&mut self, opcode: Opcode, failure: &Failure) -> Verdict {
+        let status = failure.status();
+        tracing::debug!("{opcode:?} from {}: {status:?}", self.actor.client());
+        let verdict = Verdict(Err(status));
+        self.out.put(&OpResult { opcode, verdict });
+        match (opcode, failure) {
+            (_, Failure::WithBody(_, body)) => self.out.put(&**body),
+            (Opcode::SETATTR, _) => self.out.put(&v4::Bitmap::EMPTY),
+            (Opcode::READ | Opcode::READLINK, _) => self.out.skip_bulk(),
+            _ => self.out,
+        };
+        verdict
+    }
+
+    /// Checks that the session allows a reply that is longer by `bytes`, and can then still fail.
+    fn check_room(&self, bytes: usize) -> Reply {
+        if bytes > self.room() {
+            return Err(Status::REP_TOO_BIG.into());
+        }
+        Ok(())
+    }
+
+    /// How many more bytes of results the running operation may have.
+    pub(super) fn room(&self) -> usize {
+        let reserved = if self.is_last() { 0 } else { FAILURE_BYTES };
+        usize::MAX.saturating_sub(self.out.len() + reserved)
+    }
+}
+
+/// The ways to run an operation, and what its handler may ask about the call.
+impl<'a, F: FileSystem> Compound<'a, F> {
+    /// Runs an operation that may be repeated.
+    pub(super) fn run<A: Decode<'a>, T: Encode>(
+        &mut self,
+        handler: impl FnOnce(&mut Self, A) -> Reply<T>,
+    ) -> Reply {
+        let arguments = self.arguments.decode()?;
+        let results = handler(self, arguments)?;
+        self.out.put(&results);
+        Ok(())
+    }
+
+    /// Runs, on a worker, an operation that has an effect.
+    pub(super) fn run_once<A: Decode<'a>, T: Encode>(
+        &mut self,
+        handler: impl FnOnce(&mut Self, A) -> Reply<T>,
+    ) -> Reply {
+        self.ensure_worker()?;
+        self.prepare_change()?;
+        self.run(handler)
+    }
+
+    /// Comes before an effect, which must not turn into a failure for want of room to report it.
+    pub(super) fn prepare_change(&mut self) -> Reply {
+        for place in self.current.iter_mut().chain(&mut self.saved) {
+            place.attributes = None;
+        }
+        self.check_room(CHANGE_RESULTS_BYTES_MAX)
+    }
+
+    pub(super) fn ensure_worker(&self) -> Reply {
+        self.call.may_block.then_some(()).ok_or(Failure::WouldBlock)
+    }
+
+    pub(super) fn is_last(&self) -> bool {
+        self.begun == self.count
+    }
+
+    /// Whether at most a GETATTR follows, which the current file's own attributes can answer.
+    pub(super) fn ends_at_once(&self) -> bool {
+        match self.count - self.begun {
+            0 => true,
+            1 => {
+                let mut rest = self.arguments.clone();
+                rest.decode() == Ok(Opcode::GETATTR)
+                    && (rest.decode()).is_ok_and(|GetAttr(mask)| attributes::is_own(mask))
+            }
+            _ => false,
+        }
+    }
+}
+
+const MINOR_VERSIONS: [u32; 2] = [1, 2];
+/// The operations that may stand alone, without a SEQUENCE.
+const SESSIONLESS: [Opcode; 5] = [
+    Opcode::EXCHANGE_ID,
+    Opcode::CREATE_SESSION,
+    Opcode::DESTROY_SESSION,
+    Opcode::DESTROY_CLIENTID,
+    Opcode::BIND_CONN_TO_SESSION,
+];
+/// Opcode, status, and SETATTR's empty bitmap.
+const FAILURE_BYTES: usize = 12;
+/// The longest results of an operation that has an effect: OPEN with a delegation, EXCHANGE_ID.
+const CHANGE_RESULTS_BYTES_MAX: usize = 128;

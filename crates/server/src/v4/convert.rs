@@ -1,0 +1,97 @@
+//! Between the file system's types and those of the wire.
+
+use flitfs_fs::{self as fs, Name, NameError};
+use flitfs_nfs::v4::{self, Bitmap, Owner, Status};
+
+/// Checks one component of a path (RFC 5661 §14.5). As with Linux nfsd, it need not be UTF-8.
+pub(super) fn name(name: &[u8]) -> Result<&[u8], Status> {
+    Name::new(name).map(|_| name).map_err(|error| match error {
+        NameError::Empty => Status::INVAL,
+        NameError::Dot | NameError::DotDot => Status::BADNAME,
+        NameError::SlashOrNul => Status::BADCHAR,
+        NameError::TooLong => Status::NAMETOOLONG,
+    })
+}
+
+/// RFC 5661 §18.22.3.
+pub(super) fn ensure_regular(file: &fs::Attributes) -> Result<(), Status> {
+    match file.file_type {
+        fs::FileType::Regular => Ok(()),
+        fs::FileType::Directory => Err(Status::ISDIR),
+        fs::FileType::Symlink => Err(Status::SYMLINK),
+        _ => Err(Status::WRONG_TYPE),
+    }
+}
+
+pub(super) fn file_type(file_type: fs::FileType) -> v4::FileType {
+    match file_type {
+        fs::FileType::Regular => v4::FileType::Regular,
+        fs::FileType::Directory => v4::FileType::Directory,
+        fs::FileType::Symlink => v4::FileType::Symlink,
+        fs::FileType::BlockDevice => v4::FileType::BlockDevice,
+        fs::FileType::CharDevice => v4::FileType::CharacterDevice,
+        fs::FileType::Socket => v4::FileType::Socket,
+        fs::FileType::Fifo => v4::FileType::Fifo,
+    }
+}
+
+pub(super) fn time(time: fs::Timestamp) -> v4::Time {
+    v4::Time {
+        seconds: time.seconds,
+        nanoseconds: time.nanoseconds,
+    }
+}
+
+/// The changes in `asked`, which must lie within [`WRITABLE`].
+pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes, Status> {
+    if !asked.unread.is_empty() {
+        return Err(Status::ATTRNOTSUPP);
+    }
+    if !WRITABLE.contains(asked.mask()) {
+        return Err(Status::INVAL);
+    }
+    // There is no mapping of names, which RFC 5661 §5.9 allows under AUTH_SYS.
+    let id = |owner| match owner {
+        Owner::Id(id) => Ok(id),
+        Owner::Name(_) => Err(Status::BADOWNER),
+    };
+    let set_time = |time| match time {
+        v4::SetTime::Server => fs::SetTime::Now,
+        v4::SetTime::Client(time) => fs::SetTime::To(fs::Timestamp {
+            seconds: time.seconds,
+            nanoseconds: time.nanoseconds,
+        }),
+    };
+    Ok(fs::SetAttributes {
+        mode: asked.mode,
+        uid: asked.owner.map(id).transpose()?,
+        gid: asked.owner_group.map(id).transpose()?,
+        size: asked.size,
+        atime: asked.time_access_set.map(set_time),
+        mtime: asked.time_modify_set.map(set_time),
+    })
+}
+
+/// Those of the first attributes `asked` that the new `file` was given.
+pub(super) fn applied(asked: &v4::Attributes, file: &fs::Attributes) -> Bitmap {
+    let unless = |is_applied: bool, bit| if is_applied { Bitmap::EMPTY } else { bit };
+    asked.mask()
+        - unless(file.file_type != fs::FileType::Symlink, Bitmap::MODE)
+        - unless(asked.size == Some(file.size), Bitmap::SIZE)
+        - unless(asked.owner == Some(Owner::Id(file.uid)), Bitmap::OWNER)
+        - unless(
+            asked.owner_group == Some(Owner::Id(file.gid)),
+            Bitmap::OWNER_GROUP,
+        )
+}
+
+/// What an exclusive create can set. The times hold its verifier.
+pub(super) const EXCLUSIVE: Bitmap = Bitmap::of(&[
+    Bitmap::SIZE,
+    Bitmap::MODE,
+    Bitmap::OWNER,
+    Bitmap::OWNER_GROUP,
+]);
+pub(super) const WRITE_ONLY: Bitmap =
+    Bitmap::of(&[Bitmap::TIME_ACCESS_SET, Bitmap::TIME_MODIFY_SET]);
+const WRITABLE: Bitmap = Bitmap::of(&[EXCLUSIVE, WRITE_ONLY]);

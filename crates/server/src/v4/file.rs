@@ -1,0 +1,72 @@
+//! The operations that read and write a file's contents.
+
+use bytes::Bytes;
+use flitfs_fs::{Error, FileSystem, FileType};
+use flitfs_nfs::v4::{Commit, Read, ReadOk, Stability, Stateid, Status, Verifier, Write, WriteOk};
+use flitfs_xdr::Bulk;
+
+use super::filehandle::Place;
+use super::{Compound, Reply, convert};
+use crate::export::Object;
+use crate::v3::stability;
+
+/// What a stateid is to allow.
+#[derive(Clone, Copy)]
+pub(super) enum Io {
+    Read,
+    Write,
+}
+
+impl<F: FileSystem> Compound<'_, F> {
+    /// Resolves the file at `place` for I/O under `stateid`.
+    pub(super) fn regular_file(&self, place: &Place, _: Stateid, _: Io) -> Reply<Object<F>> {
+        let file = self.resolve(place.id)?;
+        convert::ensure_regular(&file.attributes)?;
+        Ok(file)
+    }
+
+    pub(super) fn read_link(&mut self, (): ()) -> Reply<Bulk> {
+        let link = self.object()?;
+        if link.attributes.file_type != FileType::Symlink {
+            return Err(Status::WRONG_TYPE.into());
+        }
+        Ok(Bytes::from(self.actor.read_link(&link)?).into())
+    }
+
+    pub(super) fn read(&mut self, call: Read) -> Reply<ReadOk> {
+        let file = self.regular_file(self.current()?, call.stateid, Io::Read)?;
+        let (data, eof) = self.actor.read(&file, call.offset, call.count, self.call)?;
+        Ok(ReadOk { eof, data })
+    }
+
+    pub(super) fn write(&mut self, call: Write) -> Reply<WriteOk> {
+        if call.stable != Stability::Unstable || !self.ends_at_once() {
+            self.ensure_worker()?;
+        }
+        self.prepare_change()?;
+        let place = self.current()?;
+        let _change = self.actor.begin_change(&place.id);
+        let file = self.regular_file(place, call.stateid, Io::Write)?;
+        let data = call.data.into_bytes().map_err(Error::from)?;
+        let stability = stability(call.stable);
+        let (count, verifier) = self.actor.write(&file, call.offset, &data, stability)?;
+        if !self.is_last() {
+            // A GETATTR must not resolve the file again, which could send the call to a worker.
+            let attributes = self.actor.attributes(&file).map_err(|_| Status::IO)?;
+            self.current_mut()?.attributes = Some(attributes);
+        }
+        Ok(WriteOk {
+            count: count as u32,
+            committed: call.stable,
+            verifier,
+        })
+    }
+
+    /// Commits the whole file, whatever the range.
+    pub(super) fn commit(&mut self, call: Commit) -> Reply<Verifier> {
+        let file = self.object()?;
+        convert::ensure_regular(&file.attributes)?;
+        (call.offset.checked_add(call.count.into())).ok_or(Status::INVAL)?;
+        Ok(self.actor.commit(&file)?)
+    }
+}

@@ -1,0 +1,85 @@
+//! The operations on the current file's attributes.
+
+use flitfs_fs::{FileSystem, FileType};
+use flitfs_nfs::v3;
+use flitfs_nfs::v4::{
+    Access, AccessOk, Attributes, Bitmap, GetAttr, NVerify, SetAttr, Status, Verify,
+};
+
+use super::file::Io;
+use super::{Compound, Reply, convert};
+
+impl<F: FileSystem> Compound<'_, F> {
+    pub(super) fn get_attr(&mut self, GetAttr(mask): GetAttr) -> Reply<Attributes<'static>> {
+        let place = self.current()?;
+        match &place.attributes {
+            Some(file) => self.describe(&place.id, file, mask),
+            None => self.describe(&place.id, &self.object()?.attributes, mask),
+        }
+    }
+
+    pub(super) fn set_attr(&mut self, call: SetAttr) -> Reply<Bitmap> {
+        let place = self.current()?;
+        self.ensure_supported(&call.attributes)?;
+        let changes = convert::set_attributes(&call.attributes)?;
+        let _change = self.actor.begin_change(&place.id);
+        let file = match changes.size {
+            Some(_) => self.regular_file(place, call.stateid, Io::Write)?,
+            None => self.object()?,
+        };
+        self.actor.set_attributes(&file, changes)?;
+        Ok(call.attributes.mask())
+    }
+
+    pub(super) fn verify(&mut self, Verify(expected): Verify) -> Reply {
+        match self.has(&expected)? {
+            true => Ok(()),
+            false => Err(Status::NOT_SAME.into()),
+        }
+    }
+
+    pub(super) fn nverify(&mut self, NVerify(expected): NVerify) -> Reply {
+        match self.has(&expected)? {
+            true => Err(Status::SAME.into()),
+            false => Ok(()),
+        }
+    }
+
+    fn has(&mut self, expected: &Attributes) -> Reply<bool> {
+        self.current()?;
+        self.ensure_supported(expected)?;
+        if expected.rdattr_error.is_some() {
+            return Err(Status::INVAL.into());
+        }
+        Ok(self.get_attr(GetAttr(expected.mask()))? == *expected)
+    }
+
+    fn ensure_supported(&self, given: &Attributes) -> Result<(), Status> {
+        let is_supported = (self.supported_attributes()).contains(given.mask() | given.unread);
+        is_supported.then_some(()).ok_or(Status::ATTRNOTSUPP)
+    }
+
+    pub(super) fn access(&mut self, Access(asked): Access) -> Reply<AccessOk> {
+        let object = self.object()?;
+        let file_type = object.attributes.file_type;
+        let mut access = crate::v3::rights(file_type, self.actor.access(&object)?);
+        let mut supported = v3::Access::READ | v3::Access::MODIFY | v3::Access::EXTEND;
+        supported |= match file_type {
+            FileType::Directory => v3::Access::LOOKUP | v3::Access::DELETE,
+            _ => v3::Access::EXECUTE,
+        };
+        if self.minor_version >= 2 && asked & (XATTR_READING | Access::XATTR_WRITE) != 0 {
+            let may = self.actor.xattr_access(&object)?;
+            supported |= XATTR_READING | Access::XATTR_WRITE;
+            access |= if may.read { XATTR_READING } else { 0 };
+            access |= if may.write { Access::XATTR_WRITE } else { 0 };
+        }
+        self.current_mut()?.attributes = Some(object.attributes);
+        Ok(AccessOk {
+            supported: asked & supported,
+            access: asked & access,
+        })
+    }
+}
+
+const XATTR_READING: u32 = Access::XATTR_READ | Access::XATTR_LIST;
