@@ -32,7 +32,10 @@ fn memory_is_bounded_and_given_back() {
     assert_eq!(fs.write(file, 1 << 40, b"sparse"), Ok(6));
     assert_eq!(fs.write(file, 4096, b"x"), Err(Error::NoSpace));
     assert_eq!(fs.create("x", NewFile::Fifo, mode(0)), Err(Error::NoSpace));
+    let open = fs.open(file, common::features::READ).unwrap();
     fs.remove("file").unwrap();
+    assert_eq!(free(), Ok(512));
+    drop(open);
     assert_eq!(free(), Ok(512 + 8192));
 }
 

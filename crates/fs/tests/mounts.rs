@@ -7,10 +7,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use common::{Driver, NOBODY, Site, caller, chmod, mode, size, unprivileged, with_each_user};
+use common::{Driver, NOBODY, Site, caller, chmod, mode, unprivileged, with_each_user};
 use flitfs_fs::{
     Cookie, Device, Error, FileSystem, LocalFs, NewFile, SetAttributes, SetTime, Stability,
-    Timestamp,
+    Timestamp, XattrMode,
 };
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tempfile::TempDir;
@@ -399,6 +399,21 @@ root_tests! {
         assert_after_crash("test $(stat -c %u link) = 7");
         fs.remove("twin").unwrap();
         assert_after_crash("test ! -e twin");
+        fs.copy((file, 0), (file, 6), 3).unwrap();
+        assert_after_crash("grep -x onetwoone dir/file");
+        fs.deallocate(file, 0, 3).unwrap();
+        assert_after_crash("test $(tr -d '\\0' <dir/file) = twoone");
+        fs.set_xattr(file, b"a", b"b", XattrMode::Create).unwrap();
+        assert_after_crash("getfattr -n user.a dir/file");
+    }
+
+    fn xfs_and_btrfs_clone() {
+        for recipe in [XFS, BTRFS] {
+            let mounted = Mounted::new(recipe);
+            let fs = mounted.site("mnt").start();
+            let (from, to) = (fs.put("from", b"data"), fs.put("to", b""));
+            assert_eq!(fs.clone_file(from, to), Ok(()));
+        }
     }
 
     fn ext4_flushes_narrowly() { flushes_leave_other_data_alone(EXT4) }
@@ -453,13 +468,16 @@ root_tests! {
         });
     }
 
-    fn writing_clears_set_id_bits() {
-        as_caller(|mounted, fs| {
-            mounted.sh("cd mnt; echo data | tee written cut; chmod 6777 written cut");
-            fs.write(fs.id("written"), 0, b"x").unwrap();
-            assert_eq!(fs.stat(fs.id("written")).unwrap().mode, 0o777);
-            assert_eq!(fs.set(fs.id("cut"), size(1)).unwrap().mode, 0o777);
-        });
+    fn a_file_is_copied_between_file_systems_but_not_cloned() {
+        let mounted = Mounted::new(TMPFS);
+        mounted.sh("cd mnt; mkdir other; mount -t ramfs none other; echo data >other/from");
+        let fs = mounted.site("mnt").start();
+        let (from, to) = (fs.id("other/from"), fs.put("to", b""));
+        assert_eq!(fs.clone_file(from, to), Err(Error::CrossDevice));
+        assert_eq!(fs.copy((from, 1), (to, 0), 9), Ok(4));
+        assert_eq!(fs.text(to).unwrap(), "ata\n");
+        assert!(fs.watch(from).is_none());
+        assert!(!fs.call(from, |cx, file| fs.fs.limits(cx, file)).unwrap().has_xattrs);
     }
 
     fn callers_stay_out_of_reserved_blocks() {

@@ -171,3 +171,90 @@ fn state_of_format_1_is_found_under_its_old_name() {
     let name = location::name_at_home(&7.into());
     assert_eq!(name, "94dd1ccf23269601d06fd6324323563b");
 }
+
+#[test]
+fn a_directory_without_client_records_gains_them_and_keeps_its_key() {
+    let machine = Machine::new();
+    let key = machine.open_explicit().unwrap().key();
+    let state = machine.open_explicit().unwrap();
+    let records = state.client_records().unwrap().unwrap();
+    assert_eq!((state.key(), records.load().unwrap()), (key, vec![]));
+    assert_eq!(
+        fs::read(machine.path("b/format")).unwrap(),
+        b"flitfs state 1\n"
+    );
+}
+
+fn records_directory(machine: &Machine) -> PathBuf {
+    let root = location::pin_export(&machine.path("a")).unwrap().id;
+    machine.path(&format!("b/clients-{}-0", location::name_at_home(&root)))
+}
+
+#[test]
+fn client_records_of_this_version_stay_readable() {
+    let machine = Machine::new();
+    let path = records_directory(&machine);
+    fs::create_dir_all(&path).unwrap();
+    let server = b"flitfs clients 1\n0123456789abcdef\xec\xb8\x39\x4f\xb6\x4f\xb7\xf7";
+    fs::write(path.join("server"), server).unwrap();
+    fs::write(path.join("749ba1490c828a547d3b762cb16e4482"), "client").unwrap();
+    let records = machine.open_explicit().unwrap().client_records();
+    let records = records.unwrap().unwrap();
+    assert_eq!(&records.server_id(), b"0123456789abcdef");
+    assert_eq!(records.load().unwrap(), [b"client"]);
+    drop(records);
+
+    fs::write(path.join("server"), "flitfs clients 2\n").unwrap();
+    let later = machine.open_explicit().unwrap().client_records();
+    assert!(matches!(later, Err(StateError::UnknownFormat { .. })));
+}
+
+#[test]
+fn client_records_outlive_a_restart_unless_they_are_damaged() {
+    let machine = Machine::new();
+    let open = || {
+        machine
+            .open_explicit()
+            .unwrap()
+            .client_records()
+            .unwrap()
+            .unwrap()
+    };
+    let (records, longest) = (open(), [7; ClientRecords::RECORD_BYTES_MAX]);
+    let id = records.server_id();
+    for record in [b"client", &longest[..], b"gone", b"gone"] {
+        records.insert(record).unwrap();
+    }
+    assert!(records.insert(&[&longest[..], b"x"].concat()).is_err());
+    records.remove(b"gone").unwrap();
+    records.remove(b"gone").unwrap();
+    drop(records);
+    let path = records_directory(&machine);
+    fs::write(path.join("749ba1490c828a547d3b762cb16e4482"), "cli").unwrap();
+    assert_eq!(open().server_id(), id);
+    assert!(open().load().unwrap() == [longest]);
+
+    fs::write(path.join("server"), "flitfs clients 1\ndamaged").unwrap();
+    assert_ne!(open().server_id(), id);
+    assert!(open().load().unwrap().is_empty());
+}
+
+#[test]
+fn servers_that_share_a_directory_keep_their_clients_apart() {
+    let machine = Machine::new();
+    let start = |(export, writable)| {
+        let state = StateDir::open(
+            &machine.path(export),
+            Some(&machine.path("state")),
+            writable,
+        );
+        state.unwrap().client_records().unwrap().unwrap()
+    };
+    let servers = [("a", true), ("a", false), ("a", false), ("b", false)].map(start);
+    servers[0].insert(b"client").unwrap();
+    assert!(servers[1..].iter().all(|it| it.load().unwrap().is_empty()));
+    let ids = servers.map(|it| it.server_id());
+    assert_eq!(std::collections::HashSet::from(ids).len(), 4);
+    let again = [("b", false), ("a", false), ("a", true)].map(start);
+    assert_eq!(again.map(|it| it.server_id()), [ids[3], ids[1], ids[0]]);
+}

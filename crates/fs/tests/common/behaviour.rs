@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use flitfs_fs::{Cookie, Error, FileSystem, FileType, NewFile, SetAttributes, SetTime, Timestamp};
 
+pub use super::features::*;
 use super::{Driver, mode, size};
 
 /// Gives the name of every case to the macro `$then`.
@@ -22,7 +23,13 @@ macro_rules! behaviours {
             rename_follows_posix,
             removal_checks_the_type,
             parents_end_at_the_root,
-            cookies_outlive_changes
+            cookies_outlive_changes,
+            an_open_outlives_mode_and_name,
+            holes_are_made_and_found,
+            ranges_are_copied,
+            xattrs_are_kept,
+            writers_clear_set_id_bits,
+            a_watch_tells_of_our_own_changes
         );
     };
 }

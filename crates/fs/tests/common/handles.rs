@@ -8,6 +8,7 @@ use std::time::Duration;
 use flitfs_fs::{Error, FileSystem, NewFile, SetAttributes};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
+pub use super::neighbours::*;
 use super::{Site, mode, size};
 
 /// Gives the name of every case to the macro `$then`.
@@ -25,7 +26,12 @@ macro_rules! handle_cases {
             local_changes_show_at_once,
             what_moved_out_is_stale,
             owner_writes_whatever_the_mode,
-            exclusive_file_is_born_with_its_verifier
+            exclusive_file_is_born_with_its_verifier,
+            owners_and_processes_lock_each_other_out,
+            a_local_writer_waits_for_the_watch,
+            a_watch_tells_what_a_lease_misses,
+            our_own_writers_never_wait_for_a_lease,
+            a_closed_file_can_be_run_and_watched
         );
     };
 }

@@ -1,9 +1,16 @@
 //! Calls by id and path, as a server would make them, and places to make them in.
 
-#![allow(dead_code, unreachable_pub, reason = "each test binary uses a part")]
+#![allow(
+    dead_code,
+    unused_imports,
+    unreachable_pub,
+    reason = "each test binary uses a part"
+)]
 
 pub mod behaviour;
+pub mod features;
 pub mod handles;
+pub mod neighbours;
 
 use std::fs;
 use std::ops::ControlFlow;
@@ -185,6 +192,13 @@ pub fn size(size: u64) -> SetAttributes {
         size: Some(size),
         ..SetAttributes::default()
     }
+}
+
+/// Another test's child, between `fork` and `exec`, may keep a descriptor open that we have closed.
+pub fn eventually<T>(attempt: impl Fn() -> Option<T>) -> T {
+    let pause = || std::thread::sleep(std::time::Duration::from_millis(10));
+    let mut attempts = (0..1000).map(|_| attempt().ok_or_else(pause));
+    attempts.find_map(Result::ok).expect("it never succeeded")
 }
 
 /// An export, a state directory, and room outside both.

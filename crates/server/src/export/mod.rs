@@ -213,3 +213,6 @@ impl<F: FileSystem> Object<F> {
 
 /// The largest size or offset of a file. Linux takes anything greater for a negative number.
 const OFFSET_MAX: u64 = i64::MAX as u64;
+
+#[cfg(test)]
+mod tests;

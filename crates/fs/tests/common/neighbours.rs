@@ -1,0 +1,140 @@
+//! Locks, watches and opens of a local directory, beside the processes that use it directly.
+
+use std::fs::{self, File};
+use std::process::Command;
+
+use flitfs_fs::{ByteRange, Context, Error, FileSystem, Lock, LockKind, NewFile, Stability};
+use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::io::Errno;
+
+use super::features::{READ, WRITE};
+use super::{Site, chmod, eventually, mode};
+
+fn lock(kind: LockKind, first: u64, last: u64) -> Lock {
+    let range = ByteRange { first, last };
+    Lock { range, kind }
+}
+
+pub fn owners_and_processes_lock_each_other_out(site: &Site) {
+    use LockKind::{Exclusive, Shared};
+    let fs = site.start();
+    let id = fs.put("file", b"");
+    let holder = |kind| {
+        fs.call(id, |cx, file| {
+            Ok(fs.fs.lock_holder(cx, file, kind)?.unwrap())
+        })
+    };
+    let test = |lock| fs.call(id, |cx, file| fs.fs.test_lock(cx, file, lock));
+    let [a, b, reader] = [Exclusive, Exclusive, Shared].map(|kind| holder(kind).unwrap());
+    assert!(a.can_hold(Shared) && !reader.can_hold(Exclusive));
+
+    assert_eq!(a.lock(lock(Exclusive, 10, 19)), Ok(None));
+    assert_eq!(a.test(lock(Exclusive, 0, u64::MAX)), Ok(None));
+    assert_eq!(
+        b.lock(lock(Shared, 19, 30)),
+        Ok(Some(lock(Exclusive, 10, 19)))
+    );
+    assert_eq!(b.lock(lock(Shared, 20, u64::MAX)), Ok(None));
+    assert_eq!(reader.lock(lock(Shared, 30, 1 << 63)), Ok(None));
+    assert_eq!(a.lock(lock(Exclusive, 1 << 63, u64::MAX)), Ok(None));
+    a.unlock(ByteRange { first: 0, last: 14 }).unwrap();
+    assert_eq!(test(lock(Shared, 0, 99)), Ok(Some(lock(Exclusive, 15, 19))));
+
+    let local = File::options()
+        .read(true)
+        .write(true)
+        .open(site.path("file"))
+        .unwrap();
+    let take_shared = || fcntl_lock(&local, FlockOperation::NonBlockingLockShared);
+    assert_eq!(take_shared(), Err(Errno::AGAIN));
+    drop((a, reader));
+    assert_eq!(take_shared(), Ok(()));
+    assert_eq!(
+        b.lock(lock(Exclusive, 0, 0)),
+        Ok(Some(lock(Shared, 0, u64::MAX)))
+    );
+}
+
+/// A signal that reached this process would kill it.
+pub fn a_local_writer_waits_for_the_watch(site: &Site) {
+    site.put("file", "old");
+    site.put("other", "");
+    let fs = site.start();
+    let (id, path) = (fs.id("file"), site.path("file"));
+    let bystander = fs.await_watch("other");
+    let watched = fs.await_watch("file");
+    assert_eq!(fs::read(&path).unwrap(), b"old");
+    assert!(watched.1.try_recv().is_err());
+    let writer = std::thread::spawn(move || {
+        let file = File::create(path).unwrap();
+        file.set_len(1).map(|()| file)
+    });
+    watched.await_break();
+    assert_eq!(fs.text(id).unwrap(), "old");
+    assert!(fs.watch(id).is_none());
+    drop(watched);
+    let _still_open = writer.join().unwrap().unwrap();
+    assert_eq!(fs.text(id).unwrap(), "\0");
+    assert!(fs.watch(id).is_none());
+    assert!(bystander.1.try_recv().is_err());
+}
+
+pub fn a_watch_tells_what_a_lease_misses(site: &Site) {
+    let fs = site.start();
+    let (file, other) = (site.path("file"), site.path("other"));
+    let changes: [&dyn Fn(); 5] = [
+        &|| chmod(&file, 0o600),
+        &|| fs::hard_link(&file, &other).unwrap(),
+        &|| fs::remove_file(&file).unwrap(),
+        &|| site.rename("file", "moved"),
+        &|| site.rename("moved", "file"),
+    ];
+    for change in changes {
+        site.put("file", "");
+        let watched = fs.await_watch("file");
+        change();
+        watched.await_break();
+    }
+    let (resolved, _) = fs.fs.resolve(&fs.cx, &fs.id("file")).unwrap();
+    chmod(&file, 0o400);
+    assert!(fs.fs.watch(&fs.cx, &resolved, Box::new(|| ())).is_none());
+}
+
+pub fn our_own_writers_never_wait_for_a_lease(site: &Site) {
+    let fs = site.start();
+    let id = fs.put("file", b"uncommitted");
+    assert!(fs.watch(id).is_none());
+    fs.commit(id).unwrap();
+    let _reader = fs.open(id, READ).unwrap();
+    let watched = fs.await_watch("file");
+    let (file, _) = fs.fs.resolve(&fs.cx, &id).unwrap();
+    let write = |cx| fs.fs.write(cx, &file, 0, b"x", Stability::Unstable);
+    let on_loop = Context::new(fs.cx.caller, false);
+    assert_eq!([write(&on_loop), write(&fs.cx)], [Err(Error::TryLater); 2]);
+    assert_eq!(fs.open(id, WRITE).err(), Some(Error::TryLater));
+    watched.await_break();
+    drop(watched);
+    assert_eq!(write(&on_loop), Ok(1));
+}
+
+pub fn a_closed_file_can_be_run_and_watched(site: &Site) {
+    let fs = site.start();
+    let id = fs.create("run", NewFile::Regular, mode(0o444)).unwrap().id;
+    let open = fs.open(id, WRITE).unwrap();
+    let (file, _) = open.resolve(&fs.cx, WRITE).unwrap();
+    let written = fs
+        .fs
+        .write(&fs.cx, &file, 0, b"#!/bin/sh\n", Stability::File);
+    assert_eq!(written, Ok(10));
+    fs.fs.set_attributes(&fs.cx, &file, &mode(0o555)).unwrap();
+    assert!(fs.watch(id).is_none());
+    drop((open, file));
+    // Reads keep the file in the cache.
+    let run = || {
+        fs.text(id)
+            .ok()
+            .and(Command::new(site.path("run")).status().ok())
+    };
+    assert!(eventually(run).success());
+    fs.await_watch("run");
+}
