@@ -33,11 +33,12 @@ fn connects_over_rdma(server: &Server, ip: IpAddr) -> [bool; 2] {
 
 fn connects(server: &Server, ip: IpAddr, transport: Transport) -> bool {
     let ports = server.ports();
-    let config = Config {
+    let mut config = Config {
         transport,
-        udp_port: ports.udp.unwrap(),
+        udp_port: ports.udp.unwrap_or(0),
         ..Config::default()
     };
+    config.opa.udp_port = ports.opa.unwrap_or(0);
     let connect = flitfs_rpc::client::Client::connect((ip, ports.rdma.unwrap()).into(), config);
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -130,6 +131,17 @@ fn another_local_user_is_refused_on_every_transport() {
         let client = as_stranger(|| Client::connect_to((ip, server.ports().tcp).into()));
         assert_eq!(client.mount("/"), Err(Status::ACCES));
         assert_eq!(as_stranger(|| connects_over_rdma(&server, ip)), [false; 2]);
+    }
+}
+
+#[test]
+#[ignore = "needs root, to become a second user"]
+fn omni_path_admits_our_own_user_and_no_other() {
+    let opa = Transport::Rdma(Provider::Opa);
+    let (server, _) = start(Server::builder().any_ports().transports([opa]));
+    for &ip in server.addresses() {
+        assert!(connects(&server, ip, opa));
+        assert!(!as_stranger(|| connects(&server, ip, opa)));
     }
 }
 

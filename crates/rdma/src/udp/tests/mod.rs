@@ -1,2 +1,4 @@
 mod buffers;
+mod opa;
 mod peer;
+mod roce;
