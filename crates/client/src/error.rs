@@ -256,7 +256,9 @@ fn rdma_cure(error: &rpc::Error) -> &'static str {
             "use --transport roce or iwarp, which need no device"
         }
         rpc::Error::Rdma(rdma::Error::LockedMemory { .. }) => "then try again",
-        _ => "check that the server listens for RDMA on --rdma-port and --udp-port and admits us",
+        _ => {
+            "check that the server listens for RDMA on --rdma-port and --udp-port (or --opa-port) and admits us"
+        }
     }
 }
 
