@@ -1,4 +1,5 @@
 use std::net::IpAddr;
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use flitfs_server::{Builder, IpNet, Lid, Provider, Server, Squash, Transport, User};
@@ -49,6 +50,9 @@ pub(crate) struct Args {
     /// Demand a source port below 1024 of TCP clients
     #[arg(long)]
     pub(super) secure: bool,
+    /// How long a silent NFSv4 client keeps its opens and locks [default: 90]
+    #[arg(long, value_name = "N")]
+    lease_seconds: Option<NonZeroU16>,
     /// Write the bound ports to this file, as JSON, once clients can connect
     #[arg(long, value_name = "FILE")]
     pub(super) ready_file: Option<PathBuf>,
@@ -69,6 +73,7 @@ impl Args {
         builder = self.allow.iter().copied().fold(builder, Builder::allow);
         builder = self.opa_port.into_iter().fold(builder, Builder::opa_port);
         builder = self.lid.into_iter().fold(builder, Builder::lid);
+        builder = (self.lease_seconds.into_iter()).fold(builder, Builder::lease_seconds);
         if let Some(user) = self.squash_to {
             builder = builder.squash_to(user);
         }

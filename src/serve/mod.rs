@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use flitfs_server::fs::{LocalFs, StateDir};
-use flitfs_server::{Provider, StartError};
+use flitfs_server::{Builder, Provider, StartError};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -47,7 +47,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let state =
         StateDir::open(&dir, args.state_dir.as_deref(), args.rw).with_context(cannot_serve)?;
     announce_key(&state);
-    let builder = builder.key(state.key());
+    let records = state.client_records().with_context(cannot_serve)?;
+    let builder = (records.into_iter()).fold(builder.key(state.key()), Builder::client_records);
     let fs = Arc::new(LocalFs::open(&dir, state).with_context(cannot_serve)?);
     let acts_as_caller = fs.acts_as_caller();
     let _capture = args.capture.start(args.serves_opa())?;

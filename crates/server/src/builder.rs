@@ -1,8 +1,10 @@
 use std::io;
 use std::net::IpAddr;
+use std::num::NonZeroU16;
 use std::sync::Arc;
+use std::time::Duration;
 
-use flitfs_fs::FileSystem;
+use flitfs_fs::{ClientRecords, FileSystem};
 use flitfs_rpc::Transport;
 use ipnet::IpNet;
 
@@ -11,6 +13,7 @@ use crate::admission::Admission;
 use crate::export::{Export, Identities, Squash, User};
 use crate::server::{Listen, Ports, Server};
 use crate::service::Nfs;
+use crate::v4::State;
 
 /// The settings of a [`Server`] that is yet to start.
 ///
@@ -26,6 +29,8 @@ pub struct Builder {
     squash_to: Option<User>,
     acts_as_caller: bool,
     key: Option<[u8; 16]>,
+    lease: Duration,
+    client_records: Option<Arc<ClientRecords>>,
 }
 
 impl Server {
@@ -40,6 +45,8 @@ impl Server {
             squash_to: None,
             acts_as_caller: User::current().uid == 0,
             key: None,
+            lease: LEASE,
+            client_records: None,
         }
     }
 }
@@ -50,9 +57,15 @@ impl Builder {
         self.check()?;
         let identities = Identities::new(self.squash, self.squash_to, self.acts_as_caller)?;
         let key = self.key.map_or_else(random, Ok)?;
-        let export = Export::new(fs, key, random()?, self.writable, identities);
+        let state = Arc::new(State::new(self.lease, self.client_records.clone())?);
+        let export = Export::new(fs, key, random()?, self.writable, identities, state.clone());
         let admission = Admission::new(self.allowed.clone(), self.secure);
-        let service = Nfs::new(export, admission, self.listen.includes(Transport::Tcp));
+        let service = Nfs::new(
+            export,
+            state,
+            admission,
+            self.listen.includes(Transport::Tcp),
+        );
         Server::start(&Arc::new(service), &self.listen)
     }
 
@@ -181,10 +194,26 @@ impl Builder {
         self.key = Some(key);
         self
     }
+
+    /// Sets how long a silent NFSv4 client keeps its opens and locks, by default 90 s.
+    pub fn lease_seconds(mut self, seconds: NonZeroU16) -> Self {
+        self.lease = Duration::from_secs(seconds.get().into());
+        self
+    }
+
+    /// Lets NFSv4 clients reclaim their opens and locks from the next server that has these records
+    /// and the same [key](Self::key). Without any they cannot. Run one server on them at a time.
+    pub fn client_records(mut self, records: ClientRecords) -> Self {
+        self.client_records = Some(Arc::new(records));
+        self
+    }
 }
 
-fn random<const N: usize>() -> io::Result<[u8; N]> {
+pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
     Ok(bytes)
 }
+
+/// The same as Linux nfsd's.
+const LEASE: Duration = Duration::from_secs(90);

@@ -57,6 +57,9 @@ pub enum StartError {
         /// The RDMA service port.
         port: u16,
     },
+    /// The [`ClientRecords`](flitfs_fs::ClientRecords) failed.
+    #[error("cannot read from the state directory which clients may reclaim their locks")]
+    ClientRecords(#[source] io::Error),
     /// The system had no threads, descriptors or random bytes to give.
     #[error("cannot start the server")]
     System(#[from] io::Error),
@@ -75,6 +78,7 @@ impl StartError {
                 ..
             }
             | Self::Tcp { source, .. }
+            | Self::ClientRecords(source)
             | Self::System(source) => Some(source.kind()),
             _ => None,
         }

@@ -12,11 +12,13 @@ use flitfs_rpc::server as rpc;
 use crate::StartError;
 use crate::export::User;
 use crate::service::Nfs;
+use crate::v4::State;
 
-/// A running server. Dropping it ends its connections and its threads.
+/// A running server. Dropping it ends its connections and its threads, after waiting up to a second
+/// for clients to return their delegations.
 #[must_use = "the server stops when it is dropped"]
 pub struct Server {
-    _rpc: Box<dyn Send + Sync>,
+    _running: Box<dyn Send + Sync>,
     addresses: Vec<IpAddr>,
     ports: Ports,
     providers: Vec<Provider>,
@@ -112,13 +114,33 @@ impl Server {
             return Err(skipped.swap_remove(0));
         }
         Ok(Self {
-            _rpc: Box::new(rpc),
+            _running: Box::new(Running::new(rpc, service.state())),
             addresses,
             ports,
             providers,
             skipped,
             squash_user: service.squash_user(),
         })
+    }
+}
+
+/// The event loops, and the state that is to be put in order as they stop.
+struct Running<F: FileSystem> {
+    rpc: Option<rpc::Server<Nfs<F>>>,
+    state: Arc<State<F>>,
+}
+
+impl<F: FileSystem> Running<F> {
+    fn new(rpc: rpc::Server<Nfs<F>>, state: Arc<State<F>>) -> Self {
+        rpc.spawn(state.clone().run());
+        let rpc = Some(rpc);
+        Self { rpc, state }
+    }
+}
+
+impl<F: FileSystem> Drop for Running<F> {
+    fn drop(&mut self) {
+        self.state.stop(|| self.rpc = None);
     }
 }
 

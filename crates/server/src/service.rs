@@ -1,6 +1,7 @@
 //! Routes each call to its program.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use flitfs_fs::FileSystem;
@@ -19,15 +20,15 @@ use crate::mount::Mounts;
 use crate::refusals::Refusals;
 use crate::reply_cache::ConnectionId;
 use crate::v3::V3;
-use crate::v4::{V4, main_operation};
+use crate::v4::{State, V4, main_operation};
 
 /// NFS and MOUNT for one export.
-pub(crate) struct Nfs<F> {
+pub(crate) struct Nfs<F: FileSystem> {
     export: Export<F>,
     admission: Admission,
     nfs_on_tcp: bool,
     v3: V3,
-    v4: V4,
+    v4: V4<F>,
     mounts: Mounts,
     refusals: Refusals,
     next_connection: AtomicU64,
@@ -45,17 +46,26 @@ pub(crate) struct Session {
 }
 
 impl<F: FileSystem> Nfs<F> {
-    pub(crate) fn new(export: Export<F>, admission: Admission, nfs_on_tcp: bool) -> Self {
+    pub(crate) fn new(
+        export: Export<F>,
+        state: Arc<State<F>>,
+        admission: Admission,
+        nfs_on_tcp: bool,
+    ) -> Self {
         Self {
             export,
             admission,
             nfs_on_tcp,
             v3: V3::new(),
-            v4: V4::default(),
+            v4: V4::new(state),
             mounts: Mounts::default(),
             refusals: Refusals::default(),
             next_connection: AtomicU64::new(0),
         }
+    }
+
+    pub(crate) fn state(&self) -> Arc<State<F>> {
+        self.v4.state.clone()
     }
 
     pub(crate) fn squash_user(&self) -> User {

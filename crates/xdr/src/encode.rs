@@ -103,6 +103,14 @@ impl Message {
         }
     }
 
+    /// The same message with a copy of each bulk item, so that it holds no file or larger buffer.
+    pub fn into_owned(mut self) -> io::Result<Self> {
+        for item in &mut self.bulks {
+            item.bulk = Bytes::copy_from_slice(&item.bulk.clone().into_bytes()?).into();
+        }
+        Ok(self)
+    }
+
     /// The length of the whole stream, with bulk items and their padding.
     pub fn len(&self) -> usize {
         self.encoded.len() + self.bulks().map(|bulk| padded(bulk.len())).sum::<usize>()

@@ -45,6 +45,13 @@ pub(crate) struct Export<F> {
     identities: Identities,
     changes: Changes,
     generations: Generations,
+    recalls: Arc<dyn Recalls>,
+}
+
+/// Whoever has promised clients that files will not change without their knowing.
+pub(crate) trait Recalls: Send + Sync {
+    /// Asks those clients to let go, and fails with [`Error::TryLater`] until they have.
+    fn before_change(&self, files: &[FileId]) -> Result<()>;
 }
 
 impl<F: FileSystem> Export<F> {
@@ -54,6 +61,7 @@ impl<F: FileSystem> Export<F> {
         boot: [u8; 8],
         writable: bool,
         identities: Identities,
+        recalls: Arc<dyn Recalls>,
     ) -> Self {
         Self {
             handles: Handles::new(key, &fs.root()),
@@ -63,6 +71,7 @@ impl<F: FileSystem> Export<F> {
             identities,
             changes: Changes::new(),
             generations: Generations::new(),
+            recalls,
         }
     }
 
@@ -108,6 +117,11 @@ impl<'a, F: FileSystem> Actor<'a, F> {
         self.client
     }
 
+    /// The caller, after any squashing.
+    pub(crate) fn uid(&self) -> u32 {
+        self.cx.caller.uid
+    }
+
     pub(crate) fn handle(&self, id: &FileId) -> Handle {
         self.export.handles.seal(id)
     }
@@ -145,6 +159,7 @@ impl<'a, F: FileSystem> Actor<'a, F> {
 
     /// Makes a change that the caller is allowed to make, to every file that it touches.
     fn changing<T>(&self, files: &[FileId], change: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.export.recalls.before_change(files)?;
         let outcome = change();
         // Other failures may come half way.
         let did_nothing = matches!(

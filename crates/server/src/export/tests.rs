@@ -7,6 +7,14 @@ use flitfs_fs::{
 
 use super::*;
 
+struct NoDelegations;
+
+impl Recalls for NoDelegations {
+    fn before_change(&self, _: &[FileId]) -> Result<()> {
+        Ok(())
+    }
+}
+
 struct Bench<F> {
     export: Export<F>,
     refusals: Refusals,
@@ -16,7 +24,14 @@ impl<F: FileSystem> Bench<F> {
     fn new(fs: F) -> Self {
         let identities = Identities::new(Squash::None, None, true).unwrap();
         Self {
-            export: Export::new(Arc::new(fs), [0; 16], [0; 8], true, identities),
+            export: Export::new(
+                Arc::new(fs),
+                [0; 16],
+                [0; 8],
+                true,
+                identities,
+                Arc::new(NoDelegations),
+            ),
             refusals: Refusals::default(),
         }
     }

@@ -71,7 +71,7 @@ impl<F: FileSystem> Compound<'_, F> {
         Attributes {
             supported_attrs: Some(self.supported_attributes()),
             suppattr_exclcreat: Some(convert::EXCLUSIVE),
-            lease_time: Some(90),
+            lease_time: Some(self.v4.state.lease().as_secs() as u32),
             rdattr_error: Some(Verdict(Ok(()))),
             fh_expire_type: Some(0),
             unique_handles: Some(true),

@@ -11,12 +11,13 @@ use flitfs_rpc::server::{Call, Fault};
 use flitfs_xdr::{Decode, Decoder, Encode, Message};
 
 use super::filehandle::Place;
+use super::state::{Sequenced, Slot};
 use super::{Failure, Reply, V4, attributes};
 use crate::export::Actor;
 
 /// One call being served.
 pub(super) struct Compound<'a, F: FileSystem> {
-    pub(super) v4: &'a V4,
+    pub(super) v4: &'a V4<F>,
     pub(super) actor: &'a Actor<'a, F>,
     pub(super) call: &'a Call<'a>,
     pub(super) minor_version: u32,
@@ -26,13 +27,15 @@ pub(super) struct Compound<'a, F: FileSystem> {
     pub(super) begun: u32,
     pub(super) current: Option<Place>,
     pub(super) saved: Option<Place>,
+    /// What SEQUENCE made of the call.
+    pub(super) sequenced: Option<Sequenced>,
     arguments: Decoder<'a>,
     out: &'a mut Message,
 }
 
 impl<'a, F: FileSystem> Compound<'a, F> {
     pub(super) fn serve(
-        v4: &'a V4,
+        v4: &'a V4<F>,
         actor: &'a Actor<'a, F>,
         call: &'a Call<'a>,
         out: &'a mut Message,
@@ -60,6 +63,7 @@ impl<'a, F: FileSystem> Compound<'a, F> {
             begun: 0,
             current: None,
             saved: None,
+            sequenced: None,
             arguments,
             out,
         };
@@ -74,9 +78,20 @@ impl<'a, F: FileSystem> Compound<'a, F> {
         while verdict.0.is_ok() && self.begun < self.count {
             self.begun += 1;
             verdict = self.run_next()?;
+            if let Some(Sequenced::Replay(results)) = &self.sequenced {
+                self.out.truncate(start);
+                self.out.put(&**results);
+                return Ok(());
+            }
         }
         self.out.patch(start, verdict.code());
         self.out.patch(count_at, self.begun);
+        // A SEQUENCE that fails leaves its slot as it was (RFC 5661 §2.10.6.1.2).
+        if let Some(Sequenced::Fresh(slot)) = self.sequenced
+            && (self.begun > 1 || verdict.0.is_ok())
+        {
+            slot.finish(|| self.out.since(start).into_owned().ok());
+        }
         Ok(())
     }
 
@@ -112,6 +127,9 @@ impl<'a, F: FileSystem> Compound<'a, F> {
     fn check_position(&self, opcode: Opcode) -> Result<(), Status> {
         let is_first = self.begun == 1;
         match opcode {
+            _ if matches!(self.sequenced, Some(Sequenced::Uncached)) => {
+                Err(Status::RETRY_UNCACHED_REP)
+            }
             Opcode::SEQUENCE if is_first => Ok(()),
             Opcode::SEQUENCE => Err(Status::SEQUENCE_POS),
             Opcode::BIND_CONN_TO_SESSION if self.count > 1 => Err(Status::NOT_ONLY_OP),
@@ -138,16 +156,25 @@ impl<'a, F: FileSystem> Compound<'a, F> {
 
     /// Checks that the session allows a reply that is longer by `bytes`, and can then still fail.
     fn check_room(&self, bytes: usize) -> Reply {
-        if bytes > self.room() {
-            return Err(Status::REP_TOO_BIG.into());
-        }
-        Ok(())
+        let check = |slot: &Slot| slot.check_reply(self.bytes_taken() + bytes);
+        Ok(self.slot().map_or(Ok(()), check)?)
     }
 
     /// How many more bytes of results the running operation may have.
     pub(super) fn room(&self) -> usize {
-        let reserved = if self.is_last() { 0 } else { FAILURE_BYTES };
-        usize::MAX.saturating_sub(self.out.len() + reserved)
+        let bytes_max = self.slot().map_or(usize::MAX, Slot::reply_bytes_max);
+        bytes_max.saturating_sub(self.bytes_taken())
+    }
+
+    fn bytes_taken(&self) -> usize {
+        self.out.len() + if self.is_last() { 0 } else { FAILURE_BYTES }
+    }
+
+    pub(super) fn slot(&self) -> Result<&Slot, Status> {
+        match &self.sequenced {
+            Some(Sequenced::Fresh(slot)) => Ok(slot),
+            _ => Err(Status::OP_NOT_IN_SESSION),
+        }
     }
 }
 

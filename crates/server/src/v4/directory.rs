@@ -45,6 +45,7 @@ impl<F: FileSystem> Compound<'_, F> {
 
     pub(super) fn remove(&mut self, Remove(name): Remove) -> Reply<ChangeInfo> {
         let (dir, name) = (self.current()?.id, convert::name(name)?);
+        self.v4.state.check_may_unlink()?;
         let ((), change) = self.change(dir, |dir| match self.actor.remove_file(dir, name) {
             Err(Error::IsDirectory) => Ok(self.actor.remove_dir(dir, name)?),
             result => Ok(result?),
@@ -55,6 +56,7 @@ impl<F: FileSystem> Compound<'_, F> {
     pub(super) fn rename(&mut self, call: Rename) -> Reply<RenameOk> {
         let (from_id, to_id) = (self.saved()?.id, self.current()?.id);
         let (old, new) = (convert::name(call.from)?, convert::name(call.to)?);
+        self.v4.state.check_may_unlink()?;
         let rename = |from: &_, to: &_| Ok(self.actor.rename(from, old, to, new)?);
         let (to, from) = self.change(from_id, |from| match from_id == to_id {
             true => rename(from, from).map(|()| None),

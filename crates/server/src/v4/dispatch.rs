@@ -1,7 +1,7 @@
 //! Which handler each operation has, and where it runs.
 
 use flitfs_fs::FileSystem;
-use flitfs_nfs::v4::{Opcode, Sequence, SequenceOk, Status};
+use flitfs_nfs::v4::{Opcode, Status};
 
 use super::{Compound, Reply};
 
@@ -9,6 +9,25 @@ impl<F: FileSystem> Compound<'_, F> {
     pub(super) fn dispatch(&mut self, opcode: Opcode) -> Reply {
         match opcode {
             Opcode::SEQUENCE => self.run(Self::sequence),
+            Opcode::EXCHANGE_ID => self.run_once(Self::exchange_id),
+            Opcode::CREATE_SESSION => self.run_once(Self::create_session),
+            Opcode::BIND_CONN_TO_SESSION => self.run_once(Self::bind_conn_to_session),
+            Opcode::BACKCHANNEL_CTL => self.run_once(Self::backchannel_ctl),
+            Opcode::DESTROY_SESSION => self.run_once(Self::destroy_session),
+            Opcode::DESTROY_CLIENTID => self.run_once(Self::destroy_clientid),
+            Opcode::RECLAIM_COMPLETE => self.run_once(Self::reclaim_complete),
+            // No client is granted a secret state verifier to set (RFC 5661 §18.47.3).
+            Opcode::SET_SSV => Err(Status::INVAL.into()),
+
+            Opcode::OPEN => self.run_once(Self::open),
+            Opcode::OPEN_DOWNGRADE => self.run_once(Self::open_downgrade),
+            Opcode::CLOSE => self.run_once(Self::close),
+            Opcode::LOCK => self.run_once(Self::lock),
+            Opcode::LOCKT => self.run(Self::lock_test),
+            Opcode::LOCKU => self.run_once(Self::unlock),
+            Opcode::DELEGRETURN => self.run_once(Self::deleg_return),
+            Opcode::TEST_STATEID => self.run(Self::test_stateid),
+            Opcode::FREE_STATEID => self.run_once(Self::free_stateid),
 
             Opcode::PUTFH => self.run(Self::put_fh),
             Opcode::PUTROOTFH | Opcode::PUTPUBFH => self.run(Self::put_root_fh),
@@ -52,16 +71,5 @@ impl<F: FileSystem> Compound<'_, F> {
             // Those of NFSv4.0 alone, pNFS, named attributes, and the other optional ones.
             _ => Err(Status::NOTSUPP.into()),
         }
-    }
-
-    fn sequence(&mut self, call: Sequence) -> Reply<SequenceOk> {
-        Ok(SequenceOk {
-            session: call.session,
-            sequence: call.sequence,
-            slot: call.slot,
-            highest_slot: call.highest_slot,
-            target_highest_slot: call.highest_slot,
-            flags: 0,
-        })
     }
 }

@@ -2,29 +2,14 @@
 
 use bytes::Bytes;
 use flitfs_fs::{Error, FileSystem, FileType};
-use flitfs_nfs::v4::{Commit, Read, ReadOk, Stability, Stateid, Status, Verifier, Write, WriteOk};
+use flitfs_nfs::v4::{Commit, Read, ReadOk, Stability, Status, Verifier, Write, WriteOk};
 use flitfs_xdr::Bulk;
 
-use super::filehandle::Place;
-use super::{Compound, Reply, convert};
-use crate::export::Object;
+use super::state::Io;
+use super::{Compound, Reply};
 use crate::v3::stability;
 
-/// What a stateid is to allow.
-#[derive(Clone, Copy)]
-pub(super) enum Io {
-    Read,
-    Write,
-}
-
 impl<F: FileSystem> Compound<'_, F> {
-    /// Resolves the file at `place` for I/O under `stateid`.
-    pub(super) fn regular_file(&self, place: &Place, _: Stateid, _: Io) -> Reply<Object<F>> {
-        let file = self.resolve(place.id)?;
-        convert::ensure_regular(&file.attributes)?;
-        Ok(file)
-    }
-
     pub(super) fn read_link(&mut self, (): ()) -> Reply<Bulk> {
         let link = self.object()?;
         if link.attributes.file_type != FileType::Symlink {
@@ -64,8 +49,7 @@ impl<F: FileSystem> Compound<'_, F> {
 
     /// Commits the whole file, whatever the range.
     pub(super) fn commit(&mut self, call: Commit) -> Reply<Verifier> {
-        let file = self.object()?;
-        convert::ensure_regular(&file.attributes)?;
+        let file = self.written_file()?;
         (call.offset.checked_add(call.count.into())).ok_or(Status::INVAL)?;
         Ok(self.actor.commit(&file)?)
     }

@@ -50,10 +50,6 @@ impl<F: FileSystem> Compound<'_, F> {
         self.saved.as_ref().ok_or(Status::NOFILEHANDLE)
     }
 
-    pub(super) fn resolve(&self, id: FileId) -> Reply<Object<F>> {
-        Ok(self.actor.resolve(id)?)
-    }
-
     /// Resolves the current file.
     pub(super) fn object(&self) -> Reply<Object<F>> {
         self.resolve(self.current()?.id)

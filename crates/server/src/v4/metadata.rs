@@ -6,7 +6,7 @@ use flitfs_nfs::v4::{
     Access, AccessOk, Attributes, Bitmap, GetAttr, NVerify, SetAttr, Status, Verify,
 };
 
-use super::file::Io;
+use super::state::Io;
 use super::{Compound, Reply, convert};
 
 impl<F: FileSystem> Compound<'_, F> {

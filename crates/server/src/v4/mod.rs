@@ -3,8 +3,6 @@
 //! `compound` runs the operations of a call, and `dispatch` finds each one's handler. A handler is
 //! a method of [`Compound`] that asks the export, as in NFSv3, and returns its results.
 
-#![expect(dead_code, reason = "the operations on state are yet to use the rest")]
-
 mod attributes;
 mod compound;
 mod convert;
@@ -16,9 +14,10 @@ mod filehandle;
 mod listing;
 mod metadata;
 mod sparse;
+mod state;
 mod xattr;
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use flitfs_fs::FileSystem;
 use flitfs_nfs::v4::{self, Opcode};
@@ -28,17 +27,25 @@ use flitfs_xdr::{self as xdr, Decoder, Message};
 
 use self::compound::Compound;
 use self::failure::{Failure, Reply};
+pub(crate) use self::state::State;
 use crate::export::Actor;
 
 /// What NFSv4 remembers between calls.
-#[derive(Default)]
-pub(crate) struct V4 {
+pub(crate) struct V4<F: FileSystem> {
+    pub(crate) state: Arc<State<F>>,
     /// The file system that holds the top of the export.
     top_fsid: OnceLock<u64>,
 }
 
-impl V4 {
-    pub(crate) fn call<F: FileSystem>(
+impl<F: FileSystem> V4<F> {
+    pub(crate) fn new(state: Arc<State<F>>) -> Self {
+        Self {
+            state,
+            top_fsid: OnceLock::new(),
+        }
+    }
+
+    pub(crate) fn call(
         &self,
         actor: &Actor<F>,
         call: Call,

@@ -7,7 +7,7 @@ use flitfs_nfs::v4::{
 };
 use flitfs_xdr::Unplaced;
 
-use super::file::Io;
+use super::state::Io;
 use super::{Compound, Reply};
 use crate::export::Object;
 

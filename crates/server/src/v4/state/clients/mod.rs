@@ -1,0 +1,331 @@
+//! Who the clients are, and which sessions they have (RFC 5661 §2.4, §18.35, §18.36).
+//!
+//! A client's name may have two records: a confirmed one, and an unconfirmed one that replaces it
+//! if CREATE_SESSION follows. IDs cannot be guessed, since knowing one is enough to use it.
+//!
+//! This table does no I/O and reads no clock. Whenever it drops a confirmed client it returns it,
+//! and the caller frees what that client held.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use flitfs_nfs::v4::{ClientId, CreateSession, CreateSessionOk, SessionId, Status, Verifier};
+use flitfs_rpc::Credential;
+use siphasher::sip128::SipHasher24;
+
+use super::ledger::Standing;
+use super::session::{Session, Terms};
+
+/// One run of a client.
+pub(super) struct Client {
+    pub(super) id: ClientId,
+    pub(super) name: Name,
+    verifier: Verifier,
+    pub(super) standing: Standing,
+    /// Set by each SEQUENCE, which so needs no clock, and cleared by each sweep.
+    was_heard: AtomicBool,
+    is_gone: AtomicBool,
+    has_revoked: AtomicBool,
+}
+
+/// What a client is known by across restarts, its own and ours.
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
+pub(super) struct Name {
+    pub(super) owner: Arc<[u8]>,
+    pub(super) principal: Option<u32>,
+}
+
+/// The user that a call claims to be from, before any squashing.
+pub(super) fn principal(credential: &Credential) -> Option<u32> {
+    match credential {
+        Credential::Sys(claim) => Some(claim.uid),
+        _ => None,
+    }
+}
+
+impl Client {
+    pub(super) fn new(id: ClientId, name: Name, verifier: Verifier) -> Self {
+        Self {
+            id,
+            name,
+            verifier,
+            standing: Standing::default(),
+            was_heard: false.into(),
+            is_gone: false.into(),
+            has_revoked: false.into(),
+        }
+    }
+
+    pub(super) fn renew(&self) {
+        // Most calls only read, so that the cores share the cache line.
+        if !self.was_heard.load(SeqCst) {
+            self.was_heard.store(true, SeqCst);
+        }
+    }
+
+    /// Whether it has left the table. A call of its may still run, but must be granted nothing.
+    pub(super) fn is_gone(&self) -> bool {
+        self.is_gone.load(SeqCst)
+    }
+
+    /// Whether it has lost a delegation and not yet acknowledged that.
+    pub(super) fn has_revoked(&self) -> bool {
+        self.has_revoked.load(SeqCst)
+    }
+
+    pub(super) fn set_has_revoked(&self, has_revoked: bool) {
+        self.has_revoked.store(has_revoked, SeqCst);
+    }
+}
+
+pub(super) struct Clients {
+    records: foldhash::HashMap<ClientId, Record>,
+    confirmed: HashMap<Arc<[u8]>, ClientId>,
+    unconfirmed: HashMap<Arc<[u8]>, ClientId>,
+    sessions: foldhash::HashMap<SessionId, Arc<Session>>,
+    secret: SipHasher24,
+    ids_made: u64,
+}
+
+struct Record {
+    client: Arc<Client>,
+    /// The results of its last CREATE_SESSION. It is confirmed once there are some.
+    created: Option<CreateSessionOk>,
+    sessions: Vec<Arc<Session>>,
+    renewed: Instant,
+}
+
+impl Record {
+    fn next_sequence(&self) -> u32 {
+        self.created.map_or(1, |last| last.sequence.wrapping_add(1))
+    }
+
+    fn exchanged(&self, displaced: Option<Arc<Client>>) -> Exchanged {
+        Exchanged {
+            id: self.client.id,
+            sequence: self.next_sequence(),
+            is_confirmed: self.created.is_some(),
+            displaced,
+        }
+    }
+}
+
+/// What EXCHANGE_ID came to.
+pub(super) struct Exchanged {
+    pub(super) id: ClientId,
+    pub(super) sequence: u32,
+    pub(super) is_confirmed: bool,
+    pub(super) displaced: Option<Arc<Client>>,
+}
+
+impl Clients {
+    pub(super) fn new(secret: [u8; 16]) -> Self {
+        Self {
+            records: Default::default(),
+            confirmed: HashMap::new(),
+            unconfirmed: HashMap::new(),
+            sessions: Default::default(),
+            secret: SipHasher24::new_with_key(&secret),
+            ids_made: 0,
+        }
+    }
+
+    /// Cases 1 to 5 of §18.35.4.
+    pub(super) fn exchange(
+        &mut self,
+        name: Name,
+        verifier: Verifier,
+        holds_state: impl FnOnce(ClientId) -> bool,
+        now: Instant,
+    ) -> Result<Exchanged, Status> {
+        let mut displaced = None;
+        if let Some(&id) = self.confirmed.get(&name.owner) {
+            let record = &self.records[&id];
+            if record.client.name.principal != name.principal {
+                if !record.sessions.is_empty() || holds_state(id) {
+                    return Err(Status::CLID_INUSE);
+                }
+                displaced = self.remove(id);
+            } else if record.client.verifier == verifier {
+                record.client.renew();
+                return Ok(record.exchanged(None));
+            }
+        }
+        let earlier = self.unconfirmed.get(&name.owner).copied();
+        if let Some(id) = earlier.or_else(|| self.crowded_out()) {
+            self.remove(id);
+        }
+        let [id @ .., _, _, _, _, _, _, _, _] = self.new_id();
+        let id = ClientId::from_be_bytes(id);
+        self.unconfirmed.insert(name.owner.clone(), id);
+        let record = Record {
+            client: Arc::new(Client::new(id, name, verifier)),
+            created: None,
+            sessions: Vec::new(),
+            renewed: now,
+        };
+        let exchanged = record.exchanged(displaced);
+        self.records.insert(id, record);
+        Ok(exchanged)
+    }
+
+    /// Cases 6 to 9. Nothing that a client could update is kept.
+    pub(super) fn update(&self, name: &Name, verifier: Verifier) -> Result<Exchanged, Status> {
+        let record = &self.records[self.confirmed.get(&name.owner).ok_or(Status::NOENT)?];
+        if record.client.name.principal != name.principal {
+            return Err(Status::PERM);
+        }
+        if record.client.verifier != verifier {
+            return Err(Status::NOT_SAME);
+        }
+        Ok(record.exchanged(None))
+    }
+
+    /// The oldest unconfirmed record, if there is no room for another.
+    fn crowded_out(&self) -> Option<ClientId> {
+        if self.unconfirmed.len() < UNCONFIRMED_MAX {
+            return None;
+        }
+        let ids = self.unconfirmed.values().copied();
+        ids.min_by_key(|id| self.records[id].renewed)
+    }
+
+    /// Also returns the earlier run of the client that this one replaces.
+    pub(super) fn create_session(
+        &mut self,
+        request: &CreateSession,
+        principal: Option<u32>,
+        minor_version: u32,
+    ) -> Result<(CreateSessionOk, Option<Arc<Client>>), Status> {
+        let record = (self.records.get(&request.client)).ok_or(Status::STALE_CLIENTID)?;
+        let client = record.client.clone();
+        match record.created {
+            Some(last) if last.sequence == request.sequence => return Ok((last, None)),
+            _ if request.sequence != record.next_sequence() => return Err(Status::SEQ_MISORDERED),
+            None if client.name.principal != principal => return Err(Status::CLID_INUSE),
+            _ => {}
+        }
+        let terms = Terms::agree(minor_version, request.fore, request.back, self.slots_max())?;
+        let is_first = record.created.is_none();
+        if record.sessions.len() >= CLIENT_SESSIONS_MAX
+            || self.sessions.len() >= SESSIONS_MAX
+            || (is_first && self.confirmed.len() >= CONFIRMED_MAX)
+        {
+            return Err(Status::NOSPC);
+        }
+        let replaced = is_first.then(|| self.confirm(&client)).flatten();
+        client.renew();
+        let session = Arc::new(Session::new(self.new_id(), client, terms));
+        let results = CreateSessionOk {
+            session: session.id,
+            sequence: request.sequence,
+            flags: request.flags & CreateSession::CONN_BACK_CHAN,
+            fore: terms.fore,
+            back: terms.back,
+        };
+        self.records.entry(request.client).and_modify(|record| {
+            record.created = Some(results);
+            record.sessions.push(session.clone());
+        });
+        self.sessions.insert(session.id, session);
+        Ok((results, replaced))
+    }
+
+    fn confirm(&mut self, client: &Client) -> Option<Arc<Client>> {
+        let owner = &client.name.owner;
+        let earlier = self.confirmed.get(owner).copied();
+        let replaced = earlier.and_then(|id| self.remove(id));
+        self.unconfirmed.remove(owner);
+        self.confirmed.insert(owner.clone(), client.id);
+        replaced
+    }
+
+    fn slots_max(&self) -> u32 {
+        match self.sessions.len() {
+            ..WIDE_SESSIONS_MAX => WIDE_SLOTS,
+            _ => NARROW_SLOTS,
+        }
+    }
+
+    pub(super) fn session(&self, id: &SessionId) -> Result<Arc<Session>, Status> {
+        self.sessions.get(id).cloned().ok_or(Status::BADSESSION)
+    }
+
+    pub(super) fn sessions_of(&self, id: ClientId) -> &[Arc<Session>] {
+        self.records.get(&id).map_or(&[], |record| &record.sessions)
+    }
+
+    pub(super) fn confirmed(&self) -> Vec<Arc<Client>> {
+        let records = self.confirmed.values().map(|id| &self.records[id]);
+        records.map(|record| record.client.clone()).collect()
+    }
+
+    pub(super) fn destroy_session(&mut self, session: &Session) {
+        self.sessions.remove(&session.id);
+        if let Some(record) = self.records.get_mut(&session.client.id) {
+            record.sessions.retain(|other| other.id != session.id);
+        }
+    }
+
+    pub(super) fn destroy(
+        &mut self,
+        id: ClientId,
+        holds_state: impl FnOnce(ClientId) -> bool,
+    ) -> Result<Option<Arc<Client>>, Status> {
+        let record = self.records.get(&id).ok_or(Status::STALE_CLIENTID)?;
+        if !record.sessions.is_empty() || holds_state(id) {
+            return Err(Status::CLIENTID_BUSY);
+        }
+        Ok(self.remove(id))
+    }
+
+    /// Drops the clients that have been silent for a whole lease, as far as sweeps can tell.
+    pub(super) fn expire(&mut self, now: Instant, lease: Duration) -> Vec<Arc<Client>> {
+        let mut silent = Vec::new();
+        for (&id, record) in &mut self.records {
+            let is_due = now.duration_since(record.renewed) > lease;
+            if record.client.was_heard.swap(false, SeqCst)
+                || (is_due && record.sessions.iter().any(|session| session.is_busy()))
+            {
+                record.renewed = now;
+            } else if is_due {
+                silent.push(id);
+            }
+        }
+        (silent.into_iter().filter_map(|id| self.remove(id))).collect()
+    }
+
+    /// Returns the client if it was confirmed.
+    fn remove(&mut self, id: ClientId) -> Option<Arc<Client>> {
+        let record = self.records.remove(&id)?;
+        record.client.is_gone.store(true, SeqCst);
+        for session in &record.sessions {
+            self.sessions.remove(&session.id);
+        }
+        let names = match record.created {
+            Some(_) => &mut self.confirmed,
+            None => &mut self.unconfirmed,
+        };
+        names.remove(&record.client.name.owner);
+        record.created.map(|_| record.client)
+    }
+
+    fn new_id(&mut self) -> [u8; 16] {
+        self.ids_made += 1;
+        self.secret.hash(&self.ids_made.to_be_bytes()).as_bytes()
+    }
+}
+
+const CONFIRMED_MAX: usize = 4096;
+const UNCONFIRMED_MAX: usize = 1024;
+const SESSIONS_MAX: usize = 4096;
+const CLIENT_SESSIONS_MAX: usize = 16;
+/// Later sessions get fewer slots, so that all the replies in all slots fit 240 MiB.
+const WIDE_SESSIONS_MAX: usize = 512;
+const WIDE_SLOTS: u32 = 64;
+const NARROW_SLOTS: u32 = 8;
+
+#[cfg(test)]
+mod tests;

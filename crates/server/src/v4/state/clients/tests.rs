@@ -1,0 +1,161 @@
+use flitfs_nfs::v4::{BackchannelCtl, Channel};
+
+use super::*;
+
+const LEASE: Duration = Duration::from_secs(90);
+const SECOND: Duration = Duration::from_secs(1);
+
+struct Fixture {
+    clients: Clients,
+    now: Instant,
+}
+
+fn name(owner: &str, uid: u32) -> Name {
+    Name {
+        owner: owner.as_bytes().into(),
+        principal: Some(uid),
+    }
+}
+
+fn request(client: ClientId, sequence: u32) -> CreateSession<'static> {
+    let channel = Channel {
+        header_pad_bytes: 0,
+        request_bytes_max: 8192,
+        response_bytes_max: 8192,
+        cached_bytes_max: 8192,
+        operations_max: 8,
+        slots: 1000,
+        rdma_ird: None,
+    };
+    CreateSession {
+        client,
+        sequence,
+        flags: 0,
+        fore: channel,
+        back: channel,
+        callbacks: BackchannelCtl {
+            program: 0,
+            security: Vec::new(),
+        },
+    }
+}
+
+impl Fixture {
+    fn new() -> Self {
+        Self {
+            clients: Clients::new([7; 16]),
+            now: Instant::now(),
+        }
+    }
+
+    fn exchange(&mut self, owner: &str, uid: u32, run: u8) -> Result<ClientId, Status> {
+        let name = name(owner, uid);
+        Ok((self.clients.exchange(name, [run; 8], |_| false, self.now)?).id)
+    }
+
+    fn create(&mut self, id: ClientId, sequence: u32) -> Result<CreateSessionOk, Status> {
+        let request = request(id, sequence);
+        Ok(self.clients.create_session(&request, Some(0), 1)?.0)
+    }
+
+    fn join(&mut self, owner: &str) -> Arc<Session> {
+        let id = self.exchange(owner, 0, 1).unwrap();
+        let created = self.create(id, 1).unwrap();
+        self.clients.session(&created.session).unwrap()
+    }
+
+    fn sweep_after(&mut self, time: Duration) -> Vec<ClientId> {
+        self.now += time;
+        let expired = self.clients.expire(self.now, LEASE);
+        expired.iter().map(|client| client.id).collect()
+    }
+}
+
+#[test]
+fn an_unconfirmed_record_is_replaced_and_a_confirmed_one_repeated() {
+    let mut it = Fixture::new();
+    let first = it.exchange("a", 0, 1).unwrap();
+    let session = it.join("a");
+    assert_eq!(it.create(first, 1), Err(Status::STALE_CLIENTID));
+    assert_eq!(it.exchange("a", 0, 1), Ok(session.client.id));
+}
+
+#[test]
+fn a_restarted_client_replaces_itself_only_once_it_has_a_session() {
+    let mut it = Fixture::new();
+    let old = it.join("a");
+    let new = it.exchange("a", 0, 2).unwrap();
+    assert!(it.clients.session(&old.id).is_ok());
+    let created = it.clients.create_session(&request(new, 1), Some(0), 1);
+    assert_eq!(created.unwrap().1.unwrap().id, old.client.id);
+    assert!(old.client.is_gone() && it.clients.session(&old.id).is_err());
+    assert_eq!(it.exchange("a", 0, 2), Ok(new));
+}
+
+#[test]
+fn another_user_gets_a_name_only_when_it_is_idle() {
+    let mut it = Fixture::new();
+    let session = it.join("a");
+    assert_eq!(it.exchange("a", 1, 1), Err(Status::CLID_INUSE));
+    it.clients.destroy_session(&session);
+    let holding = it.clients.exchange(name("a", 1), [1; 8], |_| true, it.now);
+    assert_eq!(holding.err(), Some(Status::CLID_INUSE));
+    let id = it.exchange("a", 1, 1).unwrap();
+    assert!(session.client.is_gone());
+    assert_eq!(it.create(id, 1), Err(Status::CLID_INUSE));
+}
+
+#[test]
+fn an_update_must_match_a_confirmed_record() {
+    let mut it = Fixture::new();
+    it.join("a");
+    it.exchange("b", 0, 1).unwrap();
+    let update = |owner, uid, run| it.clients.update(&name(owner, uid), [run; 8]).err();
+    assert_eq!(update("a", 0, 1), None);
+    assert_eq!(update("a", 1, 1), Some(Status::PERM));
+    assert_eq!(update("a", 0, 2), Some(Status::NOT_SAME));
+    assert_eq!(update("b", 0, 1), Some(Status::NOENT));
+}
+
+#[test]
+fn create_session_runs_once_for_each_number() {
+    let mut it = Fixture::new();
+    let id = it.exchange("a", 0, 1).unwrap();
+    assert_eq!(it.create(id, 0), Err(Status::SEQ_MISORDERED));
+    let first = it.create(id, 1).unwrap();
+    assert_eq!(it.create(id, 1), Ok(first));
+    assert_eq!(it.create(id, 3), Err(Status::SEQ_MISORDERED));
+    assert_ne!(it.create(id, 2).unwrap().session, first.session);
+    assert_eq!(it.clients.sessions_of(id).len(), 2);
+}
+
+#[test]
+fn a_lease_ends_only_after_a_whole_lease_of_silence() {
+    let mut it = Fixture::new();
+    let (talking, silent) = (it.join("a"), it.join("b"));
+    let unconfirmed = it.exchange("c", 0, 1).unwrap();
+    assert_eq!(it.sweep_after(SECOND), []);
+    talking.client.renew();
+    assert_eq!(it.sweep_after(LEASE), []);
+    assert_eq!(it.sweep_after(SECOND), [silent.client.id]);
+    assert_eq!(it.create(unconfirmed, 1), Err(Status::STALE_CLIENTID));
+    assert_eq!(it.sweep_after(LEASE), [talking.client.id]);
+    assert!(it.clients.records.is_empty() && it.clients.sessions.is_empty());
+}
+
+#[test]
+fn the_tables_are_bounded() {
+    let mut it = Fixture::new();
+    let oldest = it.exchange("oldest", 0, 1).unwrap();
+    it.now += SECOND;
+    for index in 0..UNCONFIRMED_MAX {
+        it.exchange(&format!("u{index}"), 0, 1).unwrap();
+    }
+    assert_eq!(it.create(oldest, 1), Err(Status::STALE_CLIENTID));
+
+    let sessions = (0..SESSIONS_MAX).map(|index| it.join(&index.to_string()));
+    let slots: u32 = sessions.map(|session| session.terms.fore.slots).sum();
+    assert_eq!(slots, 60 * 1024);
+    let late = it.exchange("late", 0, 1).unwrap();
+    assert_eq!(it.create(late, 1), Err(Status::NOSPC));
+}

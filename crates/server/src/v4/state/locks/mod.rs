@@ -1,0 +1,249 @@
+//! Byte-range locks (RFC 5661 §9.1 to §9.6).
+//!
+//! Each lock is kept twice: here, to name its owner to whoever it denies, and by the back end, so
+//! that it holds against local processes. One mutex per file keeps the two in step.
+//!
+//! A denied client polls, Linux as seldom as every 30 s once it expects CB_NOTIFY_LOCK. So one that
+//! waits for another client is told when that lets go. Nothing tells us when a local process does,
+//! so one that waits for that is told to ask again after a moment.
+
+mod ranges;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use flitfs_fs::{ByteRange, Error, Lock, Result};
+use flitfs_nfs::v4::{ClientId, Handle};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+use self::ranges::Ranges;
+use super::lock;
+use super::steward::Job;
+use crate::export::LockHolder;
+
+/// What the locks of all files share.
+pub(super) struct Locking {
+    ranges: AtomicUsize,
+    waiters: Arc<Semaphore>,
+    jobs: mpsc::UnboundedSender<Job>,
+}
+
+#[derive(Default)]
+pub(super) struct FileLocks(Mutex<Table>);
+
+#[derive(Default)]
+struct Table {
+    /// By the number of their stateid.
+    held: BTreeMap<u64, Held>,
+    waiters: VecDeque<Waiter>,
+}
+
+struct Held {
+    owner: Owner,
+    ranges: Ranges,
+    holder: LockHolder,
+}
+
+#[derive(Clone, Eq, PartialEq)]
+pub(super) struct Owner {
+    pub(super) client: ClientId,
+    pub(super) name: Arc<[u8]>,
+}
+
+/// An owner that was denied a lock and means to ask again.
+pub(super) struct Waiter {
+    pub(super) owner: Owner,
+    pub(super) file: Handle,
+    wanted: Lock,
+    _permit: OwnedSemaphorePermit,
+}
+
+/// A lock that is in the way, and its owner unless that is a local process.
+pub(super) struct Conflict(pub(super) Lock, pub(super) Option<Owner>);
+
+/// One owner's locks on one file, which last until this is dropped.
+pub(super) struct Locker {
+    locking: Arc<Locking>,
+    file: Arc<FileLocks>,
+    number: u64,
+    owner: Owner,
+}
+
+impl Locking {
+    pub(super) fn new(jobs: mpsc::UnboundedSender<Job>) -> Self {
+        Self {
+            ranges: 0.into(),
+            waiters: Arc::new(Semaphore::new(WAITERS_MAX)),
+            jobs,
+        }
+    }
+
+    fn check_room(&self) -> Result<()> {
+        let has_room = self.ranges.load(Relaxed) < RANGES_MAX;
+        has_room.then_some(()).ok_or(Error::NoSpace)
+    }
+
+    fn change(&self, ranges: &mut Ranges, change: impl FnOnce(&mut Ranges)) {
+        let before = ranges.len();
+        change(ranges);
+        (self.ranges).fetch_add(ranges.len().wrapping_sub(before), Relaxed);
+    }
+
+    fn notify(&self, waiter: Waiter, after: Duration) {
+        // It fails only once the server has stopped.
+        let _ = self.jobs.send(Job::Notify(waiter, after));
+    }
+}
+
+impl FileLocks {
+    /// LOCKT. `test` asks the back end, on behalf of the owner's holder if there is one.
+    pub(super) fn test(
+        &self,
+        owner: &Owner,
+        wanted: Lock,
+        test: impl FnOnce(Option<&LockHolder>) -> Result<Option<Lock>>,
+    ) -> Result<Option<Conflict>> {
+        let table = lock(&self.0);
+        if let Some(conflict) = table.conflict(owner, wanted) {
+            return Ok(Some(conflict));
+        }
+        let own = table.held.values().find(|held| held.owner == *owner);
+        Ok(test(own.map(|held| &held.holder))?.map(|lock| Conflict(lock, None)))
+    }
+}
+
+impl Table {
+    fn conflict(&self, owner: &Owner, wanted: Lock) -> Option<Conflict> {
+        let mut others = self.held.values().filter(|held| held.owner != *owner);
+        others.find_map(|it| {
+            Some(Conflict(
+                it.ranges.conflict(wanted)?,
+                Some(it.owner.clone()),
+            ))
+        })
+    }
+
+    fn wake(&mut self, locking: &Locking) {
+        for waiter in std::mem::take(&mut self.waiters) {
+            match self.conflict(&waiter.owner, waiter.wanted) {
+                Some(_) => self.waiters.push_back(waiter),
+                None => locking.notify(waiter, Duration::ZERO),
+            }
+        }
+    }
+}
+
+impl Locker {
+    pub(super) fn new(
+        locking: &Arc<Locking>,
+        file: Arc<FileLocks>,
+        number: u64,
+        client: ClientId,
+        name: Arc<[u8]>,
+    ) -> Self {
+        Self {
+            locking: locking.clone(),
+            file,
+            number,
+            owner: Owner { client, name },
+        }
+    }
+
+    pub(super) fn number(&self) -> u64 {
+        self.number
+    }
+
+    pub(super) fn name(&self) -> &Arc<[u8]> {
+        &self.owner.name
+    }
+
+    pub(super) fn holds_any(&self) -> bool {
+        let table = lock(&self.file.0);
+        (table.held.get(&self.number)).is_some_and(|held| held.ranges.len() > 0)
+    }
+
+    /// Takes `wanted`, through `take` in the back end, or returns what is in the way.
+    /// With `waiting`, the file's handle, the owner is then told when to ask again.
+    pub(super) fn lock(
+        &self,
+        wanted: Lock,
+        waiting: Option<Handle>,
+        take: impl FnOnce(&mut LockHolder, &mut dyn Iterator<Item = Lock>) -> Result<Option<Lock>>,
+    ) -> Result<Option<Conflict>> {
+        let mut table = lock(&self.file.0);
+        (table.waiters).retain(|it| it.owner != self.owner || it.wanted != wanted);
+        let conflict = match table.conflict(&self.owner, wanted) {
+            Some(conflict) => conflict,
+            None => {
+                self.locking.check_room()?;
+                let held = table.held.entry(self.number).or_insert_with(|| Held {
+                    owner: self.owner.clone(),
+                    ranges: Ranges::default(),
+                    holder: LockHolder::default(),
+                });
+                let Some(local) = take(&mut held.holder, &mut held.ranges.iter())? else {
+                    self.locking.change(&mut held.ranges, |it| it.set(wanted));
+                    // It may have replaced an exclusive lock.
+                    table.wake(&self.locking);
+                    return Ok(None);
+                };
+                Conflict(local, None)
+            }
+        };
+        if let Some(file) = waiting {
+            self.wait(&mut table, file, wanted, &conflict);
+        }
+        Ok(Some(conflict))
+    }
+
+    /// Past the limits an owner is not told, and falls back on polling.
+    fn wait(&self, table: &mut Table, file: Handle, wanted: Lock, conflict: &Conflict) {
+        if table.waiters.len() == FILE_WAITERS_MAX {
+            table.waiters.pop_front();
+        }
+        let Ok(permit) = self.locking.waiters.clone().try_acquire_owned() else {
+            return;
+        };
+        let waiter = Waiter {
+            owner: self.owner.clone(),
+            file,
+            wanted,
+            _permit: permit,
+        };
+        match conflict {
+            Conflict(_, Some(_)) => table.waiters.push_back(waiter),
+            Conflict(_, None) => self.locking.notify(waiter, LOCAL_RETRY),
+        }
+    }
+
+    pub(super) fn unlock(&self, range: ByteRange) -> Result<()> {
+        let mut table = lock(&self.file.0);
+        if let Some(held) = table.held.get_mut(&self.number) {
+            if held.ranges.would_split(range) {
+                self.locking.check_room()?;
+            }
+            held.holder.unlock(range)?;
+            self.locking.change(&mut held.ranges, |it| it.clear(range));
+            table.wake(&self.locking);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Locker {
+    fn drop(&mut self) {
+        let mut table = lock(&self.file.0);
+        if let Some(Held { ranges, holder, .. }) = table.held.remove(&self.number) {
+            drop(holder);
+            self.locking.ranges.fetch_sub(ranges.len(), Relaxed);
+            table.wake(&self.locking);
+        }
+    }
+}
+
+const RANGES_MAX: usize = 256 * 1024;
+const WAITERS_MAX: usize = 4096;
+const FILE_WAITERS_MAX: usize = 512;
+const LOCAL_RETRY: Duration = Duration::from_millis(100);

@@ -1,0 +1,145 @@
+//! What happens without a call: callbacks, and the ends of leases, grace and delegations.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use flitfs_fs::{FileId, FileSystem};
+use flitfs_nfs::v4::{StateOwner, callback};
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::sleep;
+
+use super::holdings::Recall;
+use super::ledger::Stake;
+use super::locks::Waiter;
+use super::{State, read, write};
+
+pub(super) enum Job {
+    /// A delegated file has changed, or somebody is waiting to change it.
+    Broken(FileId),
+    Recall(Recall),
+    /// After this long.
+    Notify(Waiter, Duration),
+}
+
+impl<F: FileSystem> State<F> {
+    /// Runs for as long as the server does.
+    pub(crate) async fn run(self: Arc<Self>) {
+        tokio::join!(self.do_jobs(), self.keep_sweeping());
+    }
+
+    /// Asks for all delegations back and waits a moment, then calls `stop_serving`, and leaves on
+    /// record only the clients that still hold something. The next server need wait for no other.
+    pub(crate) fn stop(&self, stop_serving: impl FnOnce()) {
+        self.is_stopping.store(true, SeqCst);
+        let delegated = read(&self.holdings).delegated();
+        let deadline = Instant::now() + STOP_WAIT;
+        while delegated.iter().filter(|file| self.recall(file)).count() > 0
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(STOP_POLL);
+        }
+        stop_serving();
+        let clients = read(&self.clients).confirmed();
+        for client in clients {
+            self.ledger.settle(&client, || self.stake(&client));
+        }
+        self.is_stopping.store(false, SeqCst);
+    }
+
+    async fn do_jobs(self: &Arc<Self>) {
+        let mut inbox = self.inbox.lock().await;
+        let mut tasks = JoinSet::new();
+        while let Some(job) = inbox.recv().await {
+            while tasks.try_join_next().is_some() {}
+            match job {
+                Job::Broken(file) => _ = self.recall(&file),
+                Job::Recall(recall) => _ = tasks.spawn(self.clone().deliver(recall)),
+                Job::Notify(waiter, after) => _ = tasks.spawn(self.clone().notify(waiter, after)),
+            }
+        }
+    }
+
+    /// Tries until the client agrees or the delegation is gone.
+    async fn deliver(self: Arc<Self>, recall: Recall) {
+        let call = callback::Recall {
+            stateid: recall.stateid,
+            truncate: false,
+            file: recall.handle,
+        };
+        let is_held = || (read(&self.holdings).test(recall.client, call.stateid)).is_ok();
+        let mut pause = RETRY_FIRST;
+        while is_held() && !self.call_back(recall.client, &call).await {
+            sleep(pause).await;
+            pause = (pause * 2).min(self.tick());
+        }
+    }
+
+    async fn notify(self: Arc<Self>, waiter: Waiter, after: Duration) {
+        sleep(after).await;
+        let client = waiter.owner.client;
+        let call = callback::NotifyLock {
+            file: waiter.file,
+            owner: StateOwner {
+                client,
+                owner: &waiter.owner.name,
+            },
+        };
+        // The second try is for a slot that was in doubt. If that fails too, the client polls.
+        let _ = self.call_back(client, &call).await || self.call_back(client, &call).await;
+    }
+
+    async fn keep_sweeping(self: &Arc<Self>) {
+        for sweeps in 1u64.. {
+            sleep(self.tick()).await;
+            let state = self.clone();
+            let reviews = sweeps.is_multiple_of(SWEEPS_PER_REVIEW);
+            // A panic has been reported, and the next sweep may fare better.
+            let _ = spawn_blocking(move || state.sweep(Instant::now(), reviews)).await;
+        }
+    }
+
+    fn tick(&self) -> Duration {
+        TICK_MAX.min(self.lease / 8)
+    }
+
+    fn sweep(&self, now: Instant, reviews: bool) {
+        let expired = write(&self.clients).expire(now, self.lease);
+        for client in expired {
+            if read(&self.holdings).holds_any(client.id) {
+                let name = client.name.owner.escape_ascii();
+                tracing::warn!("the lease of client \"{name}\" ran out; its files are closed");
+            }
+            self.retire(&client);
+        }
+        self.revoke_overdue(now);
+        self.ledger.sweep(now);
+        if reviews {
+            let clients = read(&self.clients).confirmed();
+            for client in clients {
+                self.ledger.review(&client, || self.stake(&client));
+            }
+        }
+    }
+
+    fn revoke_overdue(&self, now: Instant) {
+        let overdue = read(&self.holdings).overdue(now, self.lease);
+        for (client, number) in overdue {
+            if !client.has_revoked() {
+                let name = client.name.owner.escape_ascii();
+                tracing::warn!("client \"{name}\" did not return a delegation, and loses it");
+            }
+            self.ledger.settle(&client, || Stake::Nothing);
+            let revoked = write(&self.holdings).revoke(number);
+            // The client may have returned it, or opened a file, since its record went.
+            self.ledger.settle(&client, || self.stake(&client));
+            drop(revoked);
+        }
+    }
+}
+
+const TICK_MAX: Duration = Duration::from_secs(1);
+const SWEEPS_PER_REVIEW: u64 = 4;
+const RETRY_FIRST: Duration = Duration::from_millis(10);
+const STOP_WAIT: Duration = Duration::from_secs(1);
+const STOP_POLL: Duration = Duration::from_millis(5);
