@@ -16,7 +16,7 @@ pub struct Counters {
     pub drops: u64,
     /// Segments of TID RDMA WRITE that were finished, in either direction.
     pub tid_write_segments: u64,
-    /// Segments of TID RDMA READ that were finished, in either direction.
+    /// Segments of TID RDMA READ that were received or served.
     pub tid_read_segments: u64,
     /// How often this end's TID RDMA WRITEs timed out and moved to a new generation.
     pub tid_resyncs: u64,
@@ -36,5 +36,19 @@ impl fmt::Display for Counters {
             self.tid_read_segments,
             self.tid_resyncs
         )
+    }
+}
+
+impl Counters {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self {
+            retransmits: self.retransmits + other.retransmits,
+            rnr_naks_sent: self.rnr_naks_sent + other.rnr_naks_sent,
+            rnr_naks_received: self.rnr_naks_received + other.rnr_naks_received,
+            drops: self.drops + other.drops,
+            tid_write_segments: self.tid_write_segments + other.tid_write_segments,
+            tid_read_segments: self.tid_read_segments + other.tid_read_segments,
+            tid_resyncs: self.tid_resyncs + other.tid_resyncs,
+        }
     }
 }

@@ -87,8 +87,32 @@ impl MemoryTable {
         if segment.len == 0 {
             return Ok(());
         }
+        self.place(segment, data, |region| !region.invalidated)
+    }
+
+    /// Checks that the peer may write all of `segment`, whose data comes later.
+    pub(crate) fn admit_write(&self, segment: Segment) -> Result<(), Denied> {
+        let region = self.regions.get(&segment.key).filter(|r| !r.invalidated);
+        match &region.ok_or(Denied::Key)?.memory {
+            Memory::Writable(buffer) => range(segment, buffer.len()).map(drop),
+            Memory::Readable(_) | Memory::Atomic(_) => Err(Denied::Rights),
+        }
+    }
+
+    /// As `write`, for part of what `admit_write` allowed. If the peer has invalidated the key
+    /// since, it did so with a later request. Revoking stops this too.
+    pub(crate) fn write_admitted(&mut self, segment: Segment, data: &[u8]) -> Result<(), Denied> {
+        self.place(segment, data, |_| true)
+    }
+
+    fn place(
+        &mut self,
+        segment: Segment,
+        data: &[u8],
+        is_open: impl Fn(&Region) -> bool,
+    ) -> Result<(), Denied> {
         let region = self.regions.get_mut(&segment.key);
-        let region = region.filter(|r| !r.invalidated).ok_or(Denied::Key)?;
+        let region = region.filter(|r| is_open(r)).ok_or(Denied::Key)?;
         let Memory::Writable(buffer) = &mut region.memory else {
             return Err(Denied::Rights);
         };

@@ -8,8 +8,10 @@ pub(crate) mod message;
 pub(crate) mod packet;
 pub(crate) mod qp;
 pub(crate) mod rc;
+mod recovery;
 #[cfg(test)]
 mod simulation;
+pub(crate) mod tid;
 mod uc;
 mod units;
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::packet::{Format, Operation, Packet};
+use crate::opa::{self, Address, Lid};
 
 /// A state machine at one end of the link.
 pub(super) trait Node {
@@ -66,7 +67,7 @@ impl<N: Node> Simulation<N> {
             if arrival.is_some_and(|arrival| arrival <= self.now)
                 && let Some((_, (to, bytes))) = self.in_flight.pop_first()
             {
-                self.nodes[to].receive(&Packet::parse(&bytes, self.format).unwrap(), self.now);
+                self.nodes[to].receive(&parse(self.format, to, &bytes), self.now);
             }
             self.nodes.iter_mut().for_each(|node| node.expire(self.now));
         }
@@ -74,8 +75,7 @@ impl<N: Node> Simulation<N> {
 
     fn transmit(&mut self, from: usize) {
         while let Some(packet) = self.nodes[from].transmit(self.now) {
-            let mut bytes = Vec::new();
-            packet.emit(self.format, &mut bytes);
+            let bytes = frame(self.format, from, &packet);
             let is_lost = (self.lose)(from, self.sent[from].len()) || self.is_faulty();
             self.sent[from].push((packet.operation, packet.psn.value()));
             let copies = if is_lost {
@@ -101,6 +101,32 @@ impl<N: Node> Simulation<N> {
     fn is_faulty(&mut self) -> bool {
         self.rng.f64() < self.fault_rate
     }
+}
+
+/// What end `from` puts on the link: a whole Omni-Path datagram, or RoCE's without its ICRC.
+fn frame(format: Format, from: usize, packet: &Packet<Bytes>) -> Vec<u8> {
+    let Some(lids) = lids(format) else {
+        let mut bytes = Vec::new();
+        packet.emit(format, &mut bytes);
+        return bytes;
+    };
+    Address::new(lids[from], lids[1 - from], false).frame(packet)
+}
+
+fn parse(format: Format, to: usize, bytes: &[u8]) -> Packet<&[u8]> {
+    match lids(format) {
+        None => Packet::parse(bytes, format).unwrap(),
+        Some(lids) => opa::parse(lids[to], bytes).unwrap().1,
+    }
+}
+
+fn lids(format: Format) -> Option<[Lid; 2]> {
+    let numbers = match format {
+        Format::Roce => return None,
+        Format::Opa9B => [1, 2],
+        Format::Opa16B => [1, 0xAB_CDEF],
+    };
+    Some(numbers.map(|number| Lid::new(number).unwrap()))
 }
 
 pub(super) const DELAY: Duration = Duration::from_micros(50);

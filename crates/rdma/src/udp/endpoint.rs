@@ -25,6 +25,7 @@ use crate::error::RejectReason;
 use crate::ib::cm::message::{Body, Message, Rejected};
 use crate::ib::cm::{End, Managed, State};
 use crate::ib::packet::{Aeth, Operation, Packet, Syndrome};
+use crate::ib::tid::TidPool;
 use crate::ib::{Mtu, Qpn};
 use crate::pool::Pool;
 use crate::random;
@@ -41,6 +42,8 @@ pub(super) struct Endpoint {
     pub(super) entries: BTreeMap<Qpn, Box<Entry>>,
     pub(super) pool: Pool,
     pub(super) shares: Shares,
+    /// Only on Omni-Path.
+    tids: Option<TidPool>,
     /// Connections that may have something to send, which take turns.
     queue: VecDeque<Qpn>,
     alarms: BTreeSet<(Instant, Qpn)>,
@@ -59,6 +62,7 @@ impl Endpoint {
         Ok(Self {
             shares: Shares::new(port.socket().receive_buffer_bytes()?, Instant::now()),
             framing: port.socket().framing(),
+            tids: matches!(port.socket().framing(), Framing::Opa(_)).then(TidPool::default),
             port: Some(port),
             service: None,
             entries: BTreeMap::new(),
@@ -84,7 +88,8 @@ impl Endpoint {
         let is_free =
             |qpn: &Qpn| qpn.is_ordinary() && socket.serves(*qpn) && !self.entries.contains_key(qpn);
         let qpn = std::iter::repeat_with(|| Qpn::new(random::u32())).find(is_free)?;
-        let managed = Managed::new(qpn, mtu, config, self.pool.clone(), Instant::now());
+        let mut managed = Managed::new(qpn, mtu, config, self.pool.clone(), Instant::now());
+        managed.set_tid_pool(self.tids.clone());
         Some((
             qpn,
             self.entries
@@ -153,6 +158,9 @@ impl Endpoint {
 
     /// Sends one batch. Returns whether anything left.
     pub(super) fn transmit(&mut self, now: Instant) -> bool {
+        while let Some(qpn) = self.tids.as_ref().and_then(TidPool::poll_woken) {
+            self.schedule(qpn);
+        }
         while !self.outbox.is_full()
             && let Some(qpn) = self.queue.pop_front()
         {
@@ -201,6 +209,7 @@ impl Endpoint {
     pub(super) fn has_work(&self) -> bool {
         self.has_errors
             || !self.bounces.is_empty()
+            || self.tids.as_ref().is_some_and(TidPool::has_woken)
             || (!self.queue.is_empty() && !self.is_backed_up())
     }
 

@@ -23,6 +23,7 @@ use self::message::{Body, Guid, Message, Offer, Rejected, Route};
 use super::packet::{Format, Packet};
 use super::qp::QueuePair;
 use super::rc::Attributes;
+use super::tid::TidPool;
 use super::{Mtu, Psn, Qpn};
 use crate::config::Config;
 use crate::error::{Error, RejectReason, Status};
@@ -38,6 +39,8 @@ pub(crate) struct Managed {
     pool: Pool,
     mtu: Mtu,
     format: Format,
+    /// On Omni-Path, what we share with the other connections of our port.
+    tids: Option<TidPool>,
     /// Our communication ID. Its low 24 bits are our queue pair number.
     id: u32,
     peer_id: u32,
@@ -105,6 +108,7 @@ impl Managed {
             pool,
             mtu,
             format: Format::Roce,
+            tids: None,
             id: random::u32() & !Qpn::MASK | qpn.value(),
             peer_id: 0,
             transaction: new_transaction(),
@@ -120,6 +124,11 @@ impl Managed {
     /// Says what link the connection is on. Call it before the peer's offer is handled.
     pub(crate) fn set_format(&mut self, format: Format) {
         self.format = format;
+    }
+
+    /// Has a reliable connection negotiate TID RDMA. Call it before the peer's offer is handled.
+    pub(crate) fn set_tid_pool(&mut self, tids: Option<TidPool>) {
+        self.tids = tids;
     }
 
     pub(crate) fn connect(
@@ -350,6 +359,9 @@ impl Managed {
             attributes.receive_psn = attributes.receive_psn.widened();
         }
         self.qp = QueuePair::new(self.config.service(), attributes, self.pool.clone());
+        if let (QueuePair::Reliable(qp), Some(tids)) = (&mut self.qp, &self.tids) {
+            qp.enable_opfn(tids, self.offer.qpn, self.format == Format::Opa9B);
+        }
         (self.peer_id, self.peer_offer) = (message.sender, Some(offer.clone()));
     }
 

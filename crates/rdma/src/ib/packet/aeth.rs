@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
+use crate::error::Status;
+
 /// The ACK extended transport header.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) struct Aeth {
@@ -61,6 +63,26 @@ impl Aeth {
     }
 }
 
+impl Syndrome {
+    /// The NAK for a request that failed here with `status`.
+    pub(crate) fn refusing(status: Status) -> Self {
+        match status {
+            Status::LocalAccess => Self::AccessError,
+            _ => Self::InvalidRequest,
+        }
+    }
+
+    /// How the request fails, if this NAK ends the connection.
+    pub(crate) fn fatal(self) -> Option<Status> {
+        match self {
+            Self::Ack(_) | Self::ReceiverNotReady(_) | Self::SequenceError => None,
+            Self::InvalidRequest => Some(Status::RemoteInvalidRequest),
+            Self::AccessError => Some(Status::RemoteAccess),
+            Self::OperationalError => Some(Status::RemoteOperation),
+        }
+    }
+}
+
 impl Credits {
     /// The responder keeps no count.
     pub(crate) const NONE: Self = Self(0x1F);
@@ -80,6 +102,14 @@ impl Credits {
 }
 
 impl RnrTimer {
+    /// The shortest that is at least `time`, or else the longest.
+    pub(crate) fn at_least(time: Duration) -> Self {
+        (1..32)
+            .map(Self)
+            .find(|timer| timer.duration() >= time)
+            .unwrap_or(Self(0))
+    }
+
     pub(crate) fn duration(self) -> Duration {
         let code = if self.0 == 0 { 32 } else { self.0 };
         Duration::from_micros(10 * half_octaves(code))

@@ -3,10 +3,12 @@
 mod aeth;
 #[cfg(test)]
 mod tests;
+mod tid;
 
 use bytes::{Buf, BufMut};
 
 pub(crate) use self::aeth::{Aeth, Credits, RnrTimer, Syndrome};
+pub(crate) use self::tid::{FlowStart, Kdeth, Tid, TidKind};
 use super::{Mtu, Psn, Qpn};
 use crate::work::{Atomic, Key, Segment};
 
@@ -56,6 +58,8 @@ pub(crate) enum Operation {
     Atomic(Key, u64, Atomic),
     /// With the value before the operation.
     AtomicAcknowledge(Aeth, u64),
+    /// Only in 9B packets.
+    Tid(Tid),
     /// An unreliable datagram from QP1, under the management Q_Key.
     Management,
     /// A reliable-connection request that we do not carry out: FLUSH or ATOMIC WRITE.
@@ -96,8 +100,15 @@ impl<'a> Packet<&'a [u8]> {
             0x20..=0x2B => (Service::Unreliable, opcode & !UNRELIABLE),
             _ => (Service::Reliable, opcode),
         };
+        let (operation, dest_qp) = match opcode {
+            0xE0.. if format == Format::Opa9B => {
+                Tid::parse(opcode, Qpn::new(destination), &mut bytes)
+                    .map(|(tid, dest_qp)| (Operation::Tid(tid), dest_qp))?
+            }
+            _ => (Operation::parse(opcode, &mut bytes)?, Qpn::new(destination)),
+        };
         Some(Self {
-            dest_qp: Qpn::new(destination),
+            dest_qp,
             psn: match format {
                 Format::Roce => Psn::new(sequence),
                 Format::Opa9B | Format::Opa16B => Psn::wide(sequence),
@@ -105,7 +116,7 @@ impl<'a> Packet<&'a [u8]> {
             ack_request: sequence & ACK_REQUEST != 0,
             service,
             offers_opfn: format != Format::Roce && destination & OPFN != 0,
-            operation: Operation::parse(opcode, &mut bytes)?,
+            operation,
             payload: &bytes[..bytes.len().checked_sub(pad)?],
         })
     }
@@ -148,7 +159,7 @@ impl<P: AsRef<[u8]>> Packet<P> {
     /// The length of the BTH and its extensions.
     pub(crate) fn header_bytes(&self) -> usize {
         let mut room = &mut [0; EXTENSION_BYTES_MAX][..];
-        self.operation.emit(&mut room);
+        self.operation.emit(self.dest_qp, &mut room);
         BTH_BYTES + EXTENSION_BYTES_MAX - room.len()
     }
 
@@ -174,9 +185,13 @@ impl<P: AsRef<[u8]>> Packet<P> {
         let pad = self.padding(format).len();
         out.put_slice(&[self.opcode(), (pad as u8) << 4]);
         out.put_u16(DEFAULT_PARTITION);
-        out.put_u32(self.dest_qp.value() | if self.offers_opfn { OPFN } else { 0 });
+        let qp = match self.operation {
+            Operation::Tid(tid) => tid.qp,
+            _ => self.dest_qp,
+        };
+        out.put_u32(qp.value() | if self.offers_opfn { OPFN } else { 0 });
         out.put_u32(self.psn.value() | if self.ack_request { ACK_REQUEST } else { 0 });
-        self.operation.emit(out);
+        self.operation.emit(self.dest_qp, out);
     }
 }
 
@@ -224,6 +239,7 @@ impl Operation {
             Self::Atomic(.., Atomic::FetchAdd(_)) => 0x14,
             Self::Send(Last, Some(Invalidate(_))) => 0x16,
             Self::Send(Only, Some(Invalidate(_))) => 0x17,
+            Self::Tid(tid) => tid.kind.opcode(),
             Self::Management => 0x64,
             Self::Unsupported(opcode) => opcode,
         }
@@ -231,10 +247,11 @@ impl Operation {
 
     /// Whether it travels from responder to requester.
     pub(crate) fn is_response(self) -> bool {
-        matches!(
-            self,
-            Self::ReadResponse(..) | Self::Acknowledge(_) | Self::AtomicAcknowledge(..)
-        )
+        match self {
+            Self::ReadResponse(..) | Self::Acknowledge(_) | Self::AtomicAcknowledge(..) => true,
+            Self::Tid(tid) => tid.kind.is_response(),
+            _ => false,
+        }
     }
 
     fn parse(opcode: u8, bytes: &mut &[u8]) -> Option<Self> {
@@ -277,7 +294,7 @@ impl Operation {
         })
     }
 
-    fn emit(self, out: &mut impl BufMut) {
+    fn emit(self, dest_qp: Qpn, out: &mut impl BufMut) {
         match self {
             Self::Send(_, Some(Notice::Immediate(word) | Notice::Invalidate(Key(word)))) => {
                 out.put_u32(word);
@@ -301,6 +318,10 @@ impl Operation {
             Self::AtomicAcknowledge(aeth, original) => {
                 aeth.emit(out);
                 out.put_u64(original);
+            }
+            Self::Tid(tid) => {
+                tid.emit(out);
+                out.put_u32(dest_qp.value());
             }
             Self::Management => {
                 out.put_u32(MANAGEMENT_Q_KEY);
@@ -357,7 +378,7 @@ impl Position {
 pub(crate) const BTH_BYTES: usize = 12;
 pub(crate) const DEFAULT_PARTITION: u16 = 0xFFFF;
 const FULL_MEMBER: u16 = 0x8000;
-const EXTENSION_BYTES_MAX: usize = 36;
+const EXTENSION_BYTES_MAX: usize = tid::HEADER_BYTES;
 /// The ICRC and the tail byte.
 const TAIL_BYTES_16B: usize = 5;
 const UNRELIABLE: u8 = 0x20;

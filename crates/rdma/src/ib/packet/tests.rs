@@ -58,7 +58,7 @@ fn whatever_parses_is_emitted_with_the_same_meaning() {
     let mut rng = fastrand::Rng::with_seed(1);
     for (format, count) in [
         (Format::Roce, 37),
-        (Format::Opa9B, 37),
+        (Format::Opa9B, 45),
         (Format::Opa16B, 37),
     ] {
         let mut opcodes = std::collections::BTreeSet::new();
@@ -102,6 +102,80 @@ fn a_16b_packet_is_padded_to_whole_flits_even_when_full() {
         ),
         3
     );
+}
+
+#[test]
+fn tid_headers_have_their_fields_at_hfi1s_offsets() {
+    let aeth = Aeth {
+        syndrome: Syndrome::SequenceError,
+        msn: 7,
+    };
+    let (psn, qp) = (Psn::wide(0x7123_4567), Qpn::new(0x80_1800));
+    let (start, last_good) = (FlowStart { qp, psn }, Psn::wide(9));
+    let reth = Segment {
+        key: Key(3),
+        len: 4,
+        addr: 0x1_0000_0002,
+    };
+    let ack = TidKind::Ack {
+        aeth,
+        last_good,
+        segment: psn,
+        flow_qp: qp,
+    };
+    // The offset is in units of 64 bytes for data, and else of 4.
+    let (fine, coarse) = ([0x00, 0x08], [0x80, 0x80]);
+    for (kind, opcode, offset, words) in [
+        (TidKind::WriteRequest(reth), 0xE0, fine, [1, 2, 3, 4, 0, 0]),
+        (
+            TidKind::WriteResponse(aeth, start),
+            0xE1,
+            fine,
+            [0x6000_0007, 0, 0, 0, 0x7123_4567, 0x80_1800],
+        ),
+        (TidKind::WriteData { is_last: false }, 0xE2, coarse, [0; 6]),
+        (TidKind::WriteData { is_last: true }, 0xE3, coarse, [0; 6]),
+        (
+            TidKind::ReadRequest(reth, start),
+            0xE4,
+            fine,
+            [1, 2, 3, 4, 0x7123_4567, 0x80_1800],
+        ),
+        (
+            TidKind::ReadResponse(aeth, psn),
+            0xE5,
+            coarse,
+            [0x6000_0007, 0, 0, 0, 0, 0x7123_4567],
+        ),
+        (TidKind::Resync, 0xE6, fine, [0; 6]),
+        (
+            ack,
+            0xE7,
+            fine,
+            [0x6000_0007, 0, 0, 9, 0x7123_4567, 0x80_1800],
+        ),
+    ] {
+        let kdeth = Kdeth {
+            tid: 0x805,
+            offset: 8192,
+            suppress: true,
+            job_key: 32,
+        };
+        let operation = Operation::Tid(Tid { qp, kdeth, kind });
+        let packet = Packet::new(Qpn::new(0xAB_CDEF), Psn::wide(5), operation, &[][..]);
+        let mut expected = vec![opcode, 0, 0xFF, 0xFF, 0, 0x80, 0x18, 0, 0, 0, 0, 5];
+        expected.extend([offset[0], offset[1], 0x05, 0x68, 32, 0, 0, 0]);
+        expected.extend(
+            words
+                .into_iter()
+                .chain([0xAB_CDEF])
+                .flat_map(u32::to_be_bytes),
+        );
+        let mut bytes = Vec::new();
+        packet.emit(Format::Opa9B, &mut bytes);
+        assert_eq!(bytes, expected);
+        assert_eq!(Packet::parse(&bytes, Format::Opa9B), Some(packet));
+    }
 }
 
 #[test]

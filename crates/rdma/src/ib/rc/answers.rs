@@ -9,6 +9,7 @@ use bytes::Bytes;
 
 use crate::error::Status;
 use crate::ib::packet::{Aeth, Operation, Position};
+use crate::ib::tid::Stream;
 use crate::ib::{Mtu, Psn};
 use crate::memory::MemoryTable;
 use crate::work::Segment;
@@ -35,9 +36,9 @@ struct Response {
     is_repeat: bool,
 }
 
-#[derive(Clone, Copy)]
 pub(super) enum Source {
     Read { rest: Segment, started: bool },
+    Tid(Stream),
     Atomic(u64),
 }
 
@@ -47,9 +48,16 @@ impl Source {
         Self::Read { rest, started }
     }
 
-    fn memory(&self) -> Segment {
+    fn packets(&self, mtu: Mtu) -> u64 {
+        match self {
+            Self::Tid(stream) => stream.packets(),
+            _ => mtu.packets(self.memory().len as usize),
+        }
+    }
+
+    pub(super) fn memory(&self) -> Segment {
         match *self {
-            Self::Read { rest, .. } => rest,
+            Self::Read { rest, .. } | Self::Tid(Stream { rest, .. }) => rest,
             Self::Atomic(_) => Segment::EMPTY,
         }
     }
@@ -78,7 +86,7 @@ impl Answers {
 
     /// Follows `make_room`. Returns how many PSNs the response takes.
     pub(super) fn push(&mut self, psn: Psn, source: Source) -> u64 {
-        let packets = self.mtu.packets(source.memory().len as usize);
+        let packets = source.packets(self.mtu);
         self.records.push_back(Record {
             first: psn,
             packets,
@@ -97,7 +105,7 @@ impl Answers {
 
     /// Answers a Read again, from `psn` on, if we remember it.
     pub(super) fn repeat_read(&mut self, psn: Psn, source: Source) {
-        let packets = self.mtu.packets(source.memory().len as usize);
+        let packets = source.packets(self.mtu);
         let covers = |record: &&mut Record| {
             record.saved.is_none()
                 && u64::try_from(psn.ahead_of(record.first))
@@ -143,19 +151,24 @@ impl Answers {
         let mut slots = self.records.iter_mut().map(|record| &mut record.response);
         let slot = slots.find(|slot| slot.is_some())?;
         let response = slot.as_mut()?;
-        let (psn, whole) = (response.psn, response.source.memory());
-        let part = whole.take(self.mtu.bytes() as u32);
-        let ends = part.len == whole.len;
-        let operation = match &mut response.source {
+        let ordinary = response.psn;
+        let (psn, operation, part) = match &mut response.source {
             Source::Read { rest, started } => {
-                let position = Position::new(!*started, ends);
+                let part = rest.take(self.mtu.bytes() as u32);
+                let position = Position::new(!*started, part.len == rest.len);
                 (*rest, *started) = (rest.skip(part.len), true);
-                Operation::ReadResponse(position, (position != Position::Middle).then_some(aeth))
+                let aeth = (position != Position::Middle).then_some(aeth);
+                (ordinary, Operation::ReadResponse(position, aeth), part)
             }
-            Source::Atomic(original) => Operation::AtomicAcknowledge(aeth, *original),
+            Source::Tid(stream) => stream.next(aeth, ordinary)?,
+            Source::Atomic(original) => (
+                ordinary,
+                Operation::AtomicAcknowledge(aeth, *original),
+                Segment::EMPTY,
+            ),
         };
-        response.psn = psn + 1;
-        slot.take_if(|_| ends);
+        response.psn = ordinary + 1;
+        slot.take_if(|response| response.source.memory().len == 0);
         Some((psn, operation, memory.readable(part).ok()?))
     }
 

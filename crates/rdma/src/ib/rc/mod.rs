@@ -6,7 +6,6 @@
 
 mod answers;
 mod pace;
-mod recovery;
 mod requester;
 mod responder;
 mod send_queue;
@@ -22,7 +21,8 @@ use self::pace::Pace;
 use self::requester::Requester;
 pub(crate) use self::requester::{PEER_WINDOW_ASSUMED, PEER_WINDOW_INITIAL};
 use self::responder::Responder;
-use super::packet::{Packet, Service};
+use super::packet::{Operation, Packet, Service};
+use super::tid::{Role, TidPool, opfn};
 use super::{Mtu, Psn, Qpn};
 use crate::counters::Counters;
 use crate::error::{Error, Status};
@@ -71,6 +71,9 @@ pub(crate) struct QueuePair {
     error: Option<Status>,
     /// Request packets sent while the responder had an acknowledgement waiting.
     overtakes: u32,
+    mtu: Mtu,
+    /// Packets that were for neither half.
+    strays: u64,
 }
 
 impl QueuePair {
@@ -84,6 +87,19 @@ impl QueuePair {
             failures: VecDeque::new(),
             error: None,
             overtakes: 0,
+            mtu: attributes.mtu,
+            strays: 0,
+        }
+    }
+
+    /// Takes part in Omni-Path feature negotiation, as queue pair `qpn` of those that share `pool`.
+    /// It declines TID RDMA unless its link `converts`, which only 9B does.
+    pub(crate) fn enable_opfn(&mut self, pool: &TidPool, qpn: Qpn, converts: bool) {
+        let converts = converts && opfn::suits(self.mtu);
+        self.responder
+            .enable_opfn(converts.then(|| pool.claim(qpn, Role::Responder)));
+        if converts {
+            self.requester.enable_tid(pool.claim(qpn, Role::Requester));
         }
     }
 
@@ -120,9 +136,14 @@ impl QueuePair {
         if self.error.is_some() {
             return;
         }
-        if packet.service != Service::Reliable {
-            self.responder.counters.drops += 1;
+        let is_foreign =
+            matches!(packet.operation, Operation::Tid(tid) if !opfn::is_ours(tid.kdeth));
+        if is_foreign || packet.service != Service::Reliable {
+            self.strays += 1;
             return;
+        }
+        if packet.offers_opfn {
+            self.requester.handle_opfn_offer();
         }
         let done = &mut self.completions;
         if packet.operation.is_response() {
@@ -140,6 +161,8 @@ impl QueuePair {
     pub(crate) fn handle_timeout(&mut self, now: Instant) {
         if let Err(status) = self.requester.handle_timeout(now) {
             self.fail(status, status);
+        } else if let Err(status) = self.responder.handle_timeout(now) {
+            self.fail(status, Status::Flushed);
         }
     }
 
@@ -150,12 +173,22 @@ impl QueuePair {
 
     /// The next packet to send.
     pub(crate) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
+        let mut packet = self.next_packet(now)?;
+        packet.offers_opfn =
+            self.responder.offers_opfn && !matches!(packet.operation, Operation::Tid(_));
+        Some(packet)
+    }
+
+    fn next_packet(&mut self, now: Instant) -> Option<Packet<Bytes>> {
         if let Err(status) = self.responder.check_reads(&self.memory) {
             self.fail(status, Status::Flushed);
         }
         // An ACK that passed a Read response would tell the peer that the response was lost.
         if self.responder.is_answering() {
             return self.poll_while_answering(now);
+        }
+        if let Some(packet) = self.responder.poll_tid(now) {
+            return Some(packet);
         }
         // An ACK is the shortest packet, and a link can send a shorter one at the end of a run of
         // equal ones for nothing. So it lets a few requests go first.
@@ -185,7 +218,11 @@ impl QueuePair {
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
-        self.requester.poll_timeout()
+        self.requester
+            .poll_timeout()
+            .into_iter()
+            .chain(self.responder.poll_timeout())
+            .min()
     }
 
     /// What succeeded, then what failed. Taking a received message posts a new receive.
@@ -205,18 +242,13 @@ impl QueuePair {
 
     /// Whether everything posted has been acknowledged.
     pub(crate) fn is_drained(&self) -> bool {
-        self.requester.queue.is_empty()
+        self.requester.is_drained()
     }
 
     pub(crate) fn counters(&self) -> Counters {
-        let (requester, responder) = (self.requester.counters, self.responder.counters);
-        Counters {
-            rnr_naks_sent: responder.rnr_naks_sent,
-            drops: requester.drops + responder.drops,
-            tid_write_segments: requester.tid_write_segments + responder.tid_write_segments,
-            tid_read_segments: requester.tid_read_segments + responder.tid_read_segments,
-            ..requester
-        }
+        let mut counters = self.requester.counters().plus(self.responder.counters());
+        counters.drops += self.strays;
+        counters
     }
 
     /// What moved the queue pair to the error state.

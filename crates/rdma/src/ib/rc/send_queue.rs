@@ -1,7 +1,8 @@
 //! Posted work, as the requests that carry it.
 //!
 //! Packets are numbered from 0 in 64 bits, which never wrap; the requester maps numbers to PSNs.
-//! A Read takes one number for each packet of its response.
+//! A Read takes one number for each packet of its response, and a TID RDMA WRITE one for each
+//! segment.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -12,8 +13,9 @@ use crate::error::Status;
 use crate::ib::Mtu;
 use crate::ib::message::Outbound;
 use crate::ib::packet::Operation;
+use crate::ib::tid;
 use crate::pool::Buffer;
-use crate::work::{Atomic, Completion, Segment, check_parts};
+use crate::work::{Atomic, Completion, Segment, check_parts, message_len};
 
 pub(super) struct SendQueue {
     mtu: Mtu,
@@ -26,14 +28,22 @@ pub(super) struct SendQueue {
 
 pub(super) struct Request {
     pub(super) numbers: Range<u64>,
-    kind: Kind,
+    pub(super) kind: Kind,
 }
 
-enum Kind {
+pub(super) enum Kind {
     /// A plain Write has no `id`.
-    Message { id: Option<u64>, message: Outbound },
+    Message {
+        id: Option<u64>,
+        message: Outbound,
+    },
+    TidWrite {
+        data: Bytes,
+        to: Segment,
+    },
+    /// An OPFN request has no `id`.
     Atomic {
-        id: u64,
+        id: Option<u64>,
         target: Segment,
         atomic: Atomic,
     },
@@ -42,6 +52,7 @@ enum Kind {
         id: Option<u64>,
         from: Segment,
         offset: usize,
+        is_tid: bool,
     },
 }
 
@@ -59,30 +70,34 @@ impl SendQueue {
         self.push(message.packets(self.mtu), Kind::Message { id, message });
     }
 
-    pub(super) fn push_write(&mut self, data: Bytes, to: Segment) -> Result<(), Status> {
-        Outbound::write(data, to, None).map(|message| self.push_message(None, message))
-    }
-
-    pub(super) fn push_atomic(
+    /// With a `segment_bytes`, a Write that qualifies goes as TID RDMA.
+    pub(super) fn push_write(
         &mut self,
-        id: u64,
-        target: Segment,
-        atomic: Atomic,
+        data: Bytes,
+        to: Segment,
+        segment_bytes: Option<u32>,
     ) -> Result<(), Status> {
-        if target.len < Atomic::BYTES {
-            return Err(Status::LocalLength);
+        let to = to.take(message_len(&data, to.len)?);
+        match segment_bytes.filter(|_| tid::qualifies(to.addr, to.len)) {
+            Some(bytes) => self.push(to.len.div_ceil(bytes).into(), Kind::TidWrite { data, to }),
+            None => self.push_message(None, Outbound::write(data, to, None)?),
         }
-        self.push(1, Kind::Atomic { id, target, atomic });
         Ok(())
     }
 
-    /// Queues requests for `parts` whose responses are each at most `burst` packets.
+    pub(super) fn push_atomic(&mut self, id: Option<u64>, target: Segment, atomic: Atomic) {
+        self.push(1, Kind::Atomic { id, target, atomic });
+    }
+
+    /// Queues requests for `parts` whose responses are each at most `burst` packets. With a
+    /// `segment_bytes`, parts that qualify go as TID RDMA.
     pub(super) fn push_read(
         &mut self,
         id: u64,
         into: Buffer,
         parts: &[(usize, Segment)],
         burst: u64,
+        segment_bytes: Option<u32>,
     ) -> Result<(), Status> {
         check_parts(&into, parts)?;
         if parts.iter().all(|(_, part)| part.len == 0) {
@@ -93,11 +108,15 @@ impl SendQueue {
                     id: None,
                     from: Segment::EMPTY,
                     offset: 0,
+                    is_tid: false,
                 },
             );
         }
-        let step = burst as u32 * self.mtu.bytes() as u32;
+        let burst_bytes = burst as u32 * self.mtu.bytes() as u32;
         for &(start, part) in parts {
+            let addr = into[start..].as_ptr().addr() as u64;
+            let segment_bytes = segment_bytes.filter(|_| tid::qualifies(addr, part.len));
+            let step = burst_bytes.min(segment_bytes.unwrap_or(u32::MAX));
             for done in (0..part.len).step_by(step as usize) {
                 let from = part.skip(done).take(step);
                 self.push(
@@ -106,6 +125,7 @@ impl SendQueue {
                         id: None,
                         from,
                         offset: start + done as usize,
+                        is_tid: segment_bytes.is_some(),
                     },
                 );
             }
@@ -141,15 +161,19 @@ impl SendQueue {
             .get(self.requests.partition_point(|r| r.numbers.end <= number))
     }
 
-    /// Completes the Sends and Writes before packet `number`, stopping at a Read or an atomic.
+    /// Completes the Sends and Writes before packet `number`, stopping at any other request.
     /// Returns the start of that, if there was one before `number`.
-    pub(super) fn retire(&mut self, number: u64, done: &mut VecDeque<Completion>) -> Option<u64> {
+    pub(super) fn retire(
+        &mut self,
+        number: u64,
+        mut complete: impl FnMut(Completion),
+    ) -> Option<u64> {
         while let Some(request) = self
             .requests
             .pop_front_if(|r| !r.has_response() && r.numbers.end <= number)
         {
             if let Kind::Message { id: Some(id), .. } = request.kind {
-                done.push_back(Completion::Sent { id });
+                complete(Completion::Sent { id });
             }
         }
         let oldest = self.requests.front()?;
@@ -166,7 +190,9 @@ impl SendQueue {
         let (
             Some(Request {
                 numbers,
-                kind: Kind::Read { id, from, offset },
+                kind: Kind::Read {
+                    id, from, offset, ..
+                },
             }),
             Some(buffer),
         ) = (self.requests.front(), self.destinations.front_mut())
@@ -193,12 +219,35 @@ impl SendQueue {
     }
 
     /// Finishes the oldest request, which must be an atomic, and returns its ID.
-    pub(super) fn finish_atomic(&mut self) -> Result<u64, Status> {
+    pub(super) fn finish_atomic(&mut self) -> Result<Option<u64>, Status> {
         let Some(&Kind::Atomic { id, .. }) = self.requests.front().map(|r| &r.kind) else {
             return Err(Status::BadResponse);
         };
         self.requests.pop_front();
         Ok(id)
+    }
+
+    /// The data of segment `number` of the oldest request, which must be a TID RDMA WRITE, and
+    /// whether it is the last.
+    pub(super) fn tid_segment(
+        &self,
+        number: u64,
+        segment_bytes: u32,
+    ) -> Result<(Bytes, bool), Status> {
+        let Some(Request {
+            numbers,
+            kind: Kind::TidWrite { data, .. },
+        }) = self.requests.front()
+        else {
+            return Err(Status::BadResponse);
+        };
+        let start = (number - numbers.start) as usize * segment_bytes as usize;
+        let end = data.len().min(start + segment_bytes as usize);
+        Ok((data.slice(start..end), end == data.len()))
+    }
+
+    pub(super) fn pop(&mut self) {
+        self.requests.pop_front();
     }
 
     /// Empties the queue, and yields each piece of work's ID. A Write has none.
@@ -208,8 +257,8 @@ impl SendQueue {
             .drain(..)
             .filter_map(|request| match request.kind {
                 Kind::Message { id, .. } => Some(id),
-                Kind::Atomic { id, .. } => Some(Some(id)),
-                Kind::Read { id, .. } => id.map(Some),
+                Kind::TidWrite { .. } => Some(None),
+                Kind::Atomic { id, .. } | Kind::Read { id, .. } => id.map(Some),
             })
     }
 }
@@ -220,16 +269,22 @@ impl Request {
         !matches!(self.kind, Kind::Message { .. })
     }
 
+    pub(super) fn is_tid_write(&self) -> bool {
+        matches!(self.kind, Kind::TidWrite { .. })
+    }
+
     /// Whether someone waits to hear that the peer has packet `number`.
     pub(super) fn completes_with(&self, number: u64) -> bool {
         matches!(self.kind, Kind::Message { id: Some(_), .. }) && number + 1 == self.numbers.end
     }
 
     /// The contents of packet `number`; for a Read, the request for the response from there on.
-    pub(super) fn packet(&self, number: u64, mtu: Mtu) -> (Operation, Bytes) {
+    /// Nothing for TID RDMA, which takes more to say.
+    pub(super) fn packet(&self, number: u64, mtu: Mtu) -> Option<(Operation, Bytes)> {
         let index = number - self.numbers.start;
         let operation = match self.kind {
-            Kind::Message { ref message, .. } => return message.packet(index, mtu),
+            Kind::Message { ref message, .. } => return Some(message.packet(index, mtu)),
+            Kind::TidWrite { .. } | Kind::Read { is_tid: true, .. } => return None,
             Kind::Atomic { target, atomic, .. } => {
                 Operation::Atomic(target.key, target.addr, atomic)
             }
@@ -237,6 +292,6 @@ impl Request {
                 Operation::ReadRequest(from.skip(index as u32 * mtu.bytes() as u32))
             }
         };
-        (operation, Bytes::new())
+        Some((operation, Bytes::new()))
     }
 }

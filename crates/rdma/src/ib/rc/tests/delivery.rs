@@ -1,31 +1,55 @@
 //! Random work in both directions at once, checked against what was posted.
 
+use std::ops::Range;
+
 use super::*;
 
 /// What one end should see, in order for each kind.
-#[derive(Default)]
 struct Expected {
-    /// A message, with the region that was written before it and its contents.
-    received: VecDeque<(Bytes, Option<(Key, Bytes)>)>,
+    received: VecDeque<Message>,
     written: VecDeque<Bytes>,
     sent: VecDeque<u64>,
     read: VecDeque<(u64, Key, Bytes)>,
+    /// An atomic's ID, and what it finds.
+    found: VecDeque<(u64, u64)>,
+    /// The peer's number, and what that is after all the atomics posted so far.
+    number: (Segment, u64),
+}
+
+struct Message {
+    /// None for a Write with immediate data.
+    data: Option<Bytes>,
+    notice: Option<Notice>,
+    /// The region that was written before it, and its contents.
+    written: Option<(Key, Bytes)>,
 }
 
 impl Expected {
+    fn new(peer: &mut QueuePair) -> Self {
+        Self {
+            received: VecDeque::new(),
+            written: VecDeque::new(),
+            sent: VecDeque::new(),
+            read: VecDeque::new(),
+            found: VecDeque::new(),
+            number: (peer.number(0), 0),
+        }
+    }
+
     fn is_empty(&self) -> bool {
         self.received.is_empty()
             && self.written.is_empty()
             && self.sent.is_empty()
             && self.read.is_empty()
+            && self.found.is_empty()
     }
 }
 
-/// Mostly lengths at the edge of a packet.
+/// Mostly lengths at the edge of a packet, with every remainder of a flit.
 fn length(rng: &mut fastrand::Rng, mtu: usize, packets_max: usize) -> usize {
     let edge = rng.usize(..packets_max) * mtu;
     if rng.bool() {
-        (edge + rng.usize(..4)).saturating_sub(1)
+        (edge + rng.usize(..17)).saturating_sub(8)
     } else {
         edge + rng.usize(..mtu)
     }
@@ -35,98 +59,217 @@ fn post(
     link: &mut Simulation<QueuePair>,
     expected: &mut [Expected; 2],
     rng: &mut fastrand::Rng,
-    mtu: usize,
+    setup: Setup,
 ) {
-    let (id, side) = (rng.u64(..), rng.usize(..2));
+    let (id, side, mtu) = (rng.u64(..), rng.usize(..2), setup.mtu.bytes());
     let [us, peer] = link.nodes.get_disjoint_mut([side, 1 - side]).unwrap();
-    let bulk = pattern(!id, length(rng, mtu, 24));
-    let written = match rng.u8(..3) {
-        0 => None,
-        1 => {
-            let to = peer.writable(bulk.len());
-            us.post(Work::Write {
-                data: bulk.clone(),
+    let [ours, peers] = expected.get_disjoint_mut([side, 1 - side]).unwrap();
+    let is_large = setup.has_tid && rng.u8(..4) > 0;
+    let len = match is_large {
+        true => rng.choice([64, 65, 128, 191, 256, 330]).unwrap() * 4096,
+        false => length(rng, mtu, 24),
+    };
+    let (bulk, immediate) = (pattern(!id, len), id as u32);
+    let written = match rng.u8(..10) {
+        0 | 1 => None,
+        2 => {
+            let (target, value) = ours.number;
+            let (compare, swap) = (value + rng.u64(..2), id >> 16);
+            let (atomic, after) = match rng.bool() {
+                true => (Atomic::FetchAdd(swap), value + swap),
+                false => (
+                    Atomic::CompareSwap { compare, swap },
+                    if compare == value { swap } else { value },
+                ),
+            };
+            us.post(Work::Atomic { id, target, atomic });
+            ours.number.1 = after;
+            return ours.found.push_back((id, value));
+        }
+        3 => {
+            let (data, to) = (bulk.clone(), peer.writable(len));
+            us.post(Work::WriteImmediate {
+                id,
+                data,
                 to,
+                immediate,
             });
+            ours.sent.push_back(id);
+            let (notice, written) = (Some(Notice::Immediate(immediate)), Some((to.key, bulk)));
+            return peers.received.push_back(Message {
+                data: None,
+                notice,
+                written,
+            });
+        }
+        4..8 => {
+            let (data, to) = (bulk.clone(), peer.writable(len));
+            us.post(Work::Write { data, to });
             Some((to.key, bulk))
         }
         _ if bulk.is_empty() => return,
         _ => {
             let from = peer.expose(Memory::Readable(bulk.clone())).unwrap();
-            let cut = rng.u32(..=from.len);
+            let cut = rng.u32(..=from.len) & if is_large { !0x3_FFFF } else { !0 };
             let parts = vec![(cut as usize, from.skip(cut)), (0, from.take(cut))];
-            us.post(Work::Read {
-                id,
-                into: Pool::default().take(bulk.len()),
-                parts,
-            });
-            return expected[side].read.push_back((id, from.key, bulk));
+            let into = Pool::default().take(len);
+            us.post(Work::Read { id, into, parts });
+            return ours.read.push_back((id, from.key, bulk));
         }
     };
-    let data = pattern(id, length(rng, mtu, 4));
-    us.post(Work::Send {
-        id,
-        data: data.clone(),
-        invalidate: written.as_ref().map(|&(key, _)| key),
+    let packets_max = rng.choice([1, 1, 4]).unwrap();
+    let data = pattern(id, length(rng, mtu, packets_max));
+    let invalidate = written.as_ref().map(|&(key, _)| key);
+    let (work, notice) = match (rng.u8(..4), data.clone()) {
+        (0, data) => (
+            Work::SendImmediate {
+                id,
+                data,
+                immediate,
+            },
+            Some(Notice::Immediate(immediate)),
+        ),
+        (_, data) => (
+            Work::Send {
+                id,
+                data,
+                invalidate,
+            },
+            invalidate.map(Notice::Invalidate),
+        ),
+    };
+    us.post(work);
+    ours.sent.push_back(id);
+    peers.received.push_back(Message {
+        data: Some(data),
+        notice,
+        written,
     });
-    expected[side].sent.push_back(id);
-    expected[1 - side].received.push_back((data, written));
 }
 
 fn check(us: &mut QueuePair, peer: &mut QueuePair, expected: &mut Expected) {
     while let Some(completion) = us.poll_completion() {
-        match completion.unwrap() {
+        let (data, notice) = match completion.unwrap() {
             Completion::Received { data, invalidated } => {
-                let (message, written) = expected.received.pop_front().unwrap();
-                assert_eq!(data, message);
-                assert_eq!(invalidated, written.as_ref().map(|&(key, _)| key));
-                if let Some((key, contents)) = written {
-                    us.post(Work::Revoke { id: 0, key });
-                    expected.written.push_back(contents);
-                }
+                (Some(data), invalidated.map(Notice::Invalidate))
             }
-            Completion::Revoked {
-                buffer: Some(buffer),
-                ..
-            } => assert_eq!(*buffer, expected.written.pop_front().unwrap()),
-            Completion::Revoked { buffer: None, .. } => {}
-            Completion::Sent { id } => assert_eq!(Some(id), expected.sent.pop_front()),
-            Completion::Read { id, buffer } => {
-                let (posted, key, contents) = expected.read.pop_front().unwrap();
-                assert_eq!((id, &*buffer), (posted, &*contents));
-                // At once, so that late duplicates of the request find the region gone.
-                peer.post(Work::Revoke { id: 0, key });
+            Completion::ReceivedImmediate { data, immediate } => {
+                (Some(data), Some(Notice::Immediate(immediate)))
             }
-            other => panic!("{other:?}"),
+            Completion::Written { immediate, .. } => (None, Some(Notice::Immediate(immediate))),
+            other => {
+                check_own(other, peer, expected);
+                continue;
+            }
+        };
+        let message = expected.received.pop_front().unwrap();
+        assert!(data == message.data && notice == message.notice);
+        if let Some((key, contents)) = message.written {
+            // At once, so that the Write must be in place already.
+            us.post(Work::Revoke { id: 0, key });
+            expected.written.push_back(contents);
         }
     }
 }
 
-fn exchange(seed: u64, mtu: Mtu, fault_rate: f64) -> Simulation<QueuePair> {
-    let mut rng = fastrand::Rng::with_seed(seed);
-    let psn = Psn::new(0xFF_FFFF - rng.u32(..100));
-    let (receive_bytes, credits_are_window) = (4 * mtu.bytes(), rng.bool());
-    let attributes = Attributes {
-        mtu,
-        send_psn: psn,
-        receive_psn: psn,
-        receive_bytes,
-        credits_are_window,
-        ..attributes()
-    };
-    let mut link = link(attributes, seed);
-    link.nodes[0] = queue_pair(Attributes {
-        paces_responses: seed.is_multiple_of(2),
-        ..attributes
-    });
-    link.fault_rate = fault_rate;
-    let mut expected = [Expected::default(), Expected::default()];
+fn check_own(completion: Completion, peer: &mut QueuePair, expected: &mut Expected) {
+    match completion {
+        Completion::Revoked {
+            buffer: Some(buffer),
+            ..
+        } => assert!(*buffer == expected.written.pop_front().unwrap()),
+        Completion::Revoked { buffer: None, .. } => {}
+        Completion::Sent { id } => assert_eq!(Some(id), expected.sent.pop_front()),
+        Completion::Atomic { id, original } => {
+            assert_eq!(Some((id, original)), expected.found.pop_front())
+        }
+        Completion::Read { id, buffer } => {
+            let (posted, key, contents) = expected.read.pop_front().unwrap();
+            assert!(id == posted && *buffer == contents);
+            // At once, so that late duplicates of the request find the region gone.
+            peer.post(Work::Revoke { id: 0, key });
+        }
+        other => panic!("{other:?}"),
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Setup {
+    seed: u64,
+    format: Format,
+    mtu: Mtu,
+    fault_rate: f64,
+    /// Most Writes and Reads qualify for TID RDMA.
+    has_tid: bool,
+}
+
+impl Setup {
+    fn plain(seed: u64, fault_rate: f64) -> Self {
+        let format = [Format::Roce, Format::Opa9B, Format::Opa16B][seed as usize % 3];
+        let codes = if format == Format::Roce { 5 } else { 6 };
+        let mtu = Mtu::within_opa(256 << (seed / 3 % codes)).unwrap();
+        Self {
+            seed,
+            format,
+            mtu,
+            fault_rate,
+            has_tid: false,
+        }
+    }
+
+    fn tid(seed: u64) -> Self {
+        Self {
+            seed,
+            format: Format::Opa9B,
+            mtu: [Mtu::OPA_MAX, Mtu::OPA_MAX, Mtu::MAX][seed as usize % 3],
+            fault_rate: [0.002, 0.01, 0.05, 0.12][seed as usize % 4],
+            has_tid: true,
+        }
+    }
+
+    /// Its PSNs are about to wrap.
+    fn link(self, rng: &mut fastrand::Rng, pools: &[TidPool; 2]) -> Simulation<QueuePair> {
+        let psn = match (self.format, u32::MAX - rng.u32(..100)) {
+            (Format::Roce, number) => Psn::new(number),
+            (_, number) => Psn::wide(number),
+        };
+        let attributes = Attributes {
+            mtu: self.mtu,
+            send_psn: psn,
+            receive_psn: psn,
+            receive_bytes: 4 * self.mtu.bytes(),
+            receive_depth: rng.choice([1, 8, 8]).unwrap(),
+            credits_are_window: rng.bool(),
+            ..attributes()
+        };
+        let mut link = link(attributes, self.seed);
+        link.nodes[0] = queue_pair(Attributes {
+            paces_responses: self.format == Format::Roce && rng.bool(),
+            ..attributes
+        });
+        (link.format, link.fault_rate) = (self.format, self.fault_rate);
+        if self.format != Format::Roce {
+            for (qp, pool) in link.nodes.iter_mut().zip(pools) {
+                qp.enable_opfn(pool, Qpn::new(2), self.format == Format::Opa9B);
+            }
+        }
+        link
+    }
+}
+
+fn exchange(setup: Setup) -> Simulation<QueuePair> {
+    println!("{setup:?}");
+    let mut rng = fastrand::Rng::with_seed(setup.seed);
+    let pools = [(); 2].map(|()| TidPool::new(rng.u16(1..4), rng.choice([4, 9, 64]).unwrap()));
+    let all_free = pools.each_ref().map(TidPool::free);
+    let mut link = setup.link(&mut rng, &pools);
+    let mut expected = [1, 0].map(|peer| Expected::new(&mut link.nodes[peer]));
     let start = link.now;
-    let mut unposted = 120;
+    let mut unposted = if setup.has_tid { 40 } else { 120 };
     while unposted > 0 || !expected.iter().all(Expected::is_empty) {
-        assert!(link.now - start < 60 * SECOND, "seed {seed} is stuck");
+        assert!(link.now - start < 600 * SECOND, "stuck");
         for _ in 0..rng.usize(..6).min(unposted) {
-            post(&mut link, &mut expected, &mut rng, mtu.bytes());
+            post(&mut link, &mut expected, &mut rng, setup);
             unposted -= 1;
         }
         link.nodes[rng.usize(..2)].set_receive_window(rng.u64(1..200));
@@ -136,20 +279,30 @@ fn exchange(seed: u64, mtu: Mtu, fault_rate: f64) -> Simulation<QueuePair> {
         check(b, a, &mut expected[1]);
     }
     link.run(10 * SECOND);
-    for qp in &mut link.nodes {
+    for (qp, peers) in link.nodes.iter_mut().zip(expected.iter().rev()) {
         assert!(qp.outcomes().iter().all(|outcome| outcome == "revoked 0"));
         assert_eq!(
             (qp.error(), qp.is_drained(), qp.poll_timeout()),
             (None, true, None)
         );
+        assert_eq!(qp.take_back(peers.number.0), peers.number.1.to_ne_bytes());
     }
+    assert_eq!(pools.each_ref().map(TidPool::free), all_free);
     link
+}
+
+/// `FLITFS_SEEDS=1000..3000` tries others.
+fn seeds(usual: Range<u64>) -> Range<u64> {
+    std::env::var("FLITFS_SEEDS").map_or(usual, |text| {
+        let (start, end) = text.split_once("..").expect("a range");
+        start.parse().unwrap()..end.parse().unwrap()
+    })
 }
 
 #[test]
 fn every_message_arrives_once_in_order_and_intact_despite_five_percent_of_each_fault() {
-    for seed in 0..40 {
-        let link = exchange(seed, Mtu::from_code(1 + seed as u8 % 5).unwrap(), 0.05);
+    for seed in seeds(0..54) {
+        let link = exchange(Setup::plain(seed, 0.05));
         assert!(
             psns(&link.sent[0]).iter().any(|&psn| psn < 1000),
             "the PSNs wrap"
@@ -159,9 +312,19 @@ fn every_message_arrives_once_in_order_and_intact_despite_five_percent_of_each_f
 
 #[test]
 fn a_far_worse_link_only_takes_longer() {
-    for seed in 100..105 {
-        exchange(seed, attributes().mtu, 0.15);
+    for seed in seeds(90..96) {
+        exchange(Setup::plain(seed, 0.15));
     }
+}
+
+#[test]
+fn so_it_is_with_tid_rdma_from_small_pools() {
+    let counters =
+        seeds(0..12).flat_map(|seed| exchange(Setup::tid(seed)).nodes.map(|qp| qp.counters()));
+    let total = counters.fold(Counters::default(), Counters::plus);
+    println!("{total:?}");
+    assert!(total.tid_write_segments > 100 && total.tid_read_segments > 100);
+    assert!(total.tid_resyncs > 10 && total.rnr_naks_received > 10);
 }
 
 #[test]

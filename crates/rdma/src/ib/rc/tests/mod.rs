@@ -1,11 +1,16 @@
 mod checks;
 mod delivery;
+mod operations;
 mod recovery;
+mod tid;
+mod tid_checks;
+
+use std::sync::LazyLock;
 
 use super::*;
-use crate::ib::packet::{Aeth, Credits, Notice, Operation, Position, Syndrome};
+use crate::ib::packet::{Aeth, Credits, Format, Notice, Operation, Position, Syndrome};
 use crate::ib::simulation::{Node, Simulation};
-use crate::work::Key;
+use crate::work::{Atomic, Key};
 
 impl Node for QueuePair {
     fn transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
@@ -55,9 +60,14 @@ fn link(attributes: Attributes, seed: u64) -> Simulation<QueuePair> {
 
 /// `len` bytes in which no packet is like another.
 pub(in crate::ib) fn pattern(seed: u64, len: usize) -> Bytes {
-    let mut data = vec![0; len];
-    fastrand::Rng::with_seed(seed).fill(&mut data);
-    data.into()
+    static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
+        let mut data = vec![0; 21 << 20];
+        fastrand::Rng::with_seed(0).fill(&mut data);
+        data.into()
+    });
+    NOISE
+        .slice(fastrand::Rng::with_seed(seed).usize(..1 << 20)..)
+        .slice(..len)
 }
 
 impl QueuePair {
@@ -87,6 +97,34 @@ impl QueuePair {
             .unwrap()
     }
 
+    /// A number for atomics, which starts as `value`.
+    fn number(&mut self, value: u64) -> Segment {
+        self.expose(Memory::Atomic(
+            Pool::default().copy_from(&value.to_ne_bytes()),
+        ))
+        .unwrap()
+    }
+
+    fn write(&mut self, to: Segment) {
+        let data = pattern(0, to.len as usize);
+        self.post(Work::Write { data, to });
+    }
+
+    /// Revokes a region. Nothing else may have completed.
+    fn take_back(&mut self, region: Segment) -> Vec<u8> {
+        self.post(Work::Revoke {
+            id: 0,
+            key: region.key,
+        });
+        match self.poll_completion() {
+            Some(Ok(Completion::Revoked {
+                buffer: Some(buffer),
+                ..
+            })) => buffer.to_vec(),
+            other => panic!("{other:?}"),
+        }
+    }
+
     /// Takes all completions, in words.
     fn outcomes(&mut self) -> Vec<String> {
         let describe = |outcome| match outcome {
@@ -100,7 +138,7 @@ impl QueuePair {
             Ok(Completion::Atomic { id, original }) => format!("atomic {id} found {original}"),
             Ok(Completion::Sent { id }) => format!("sent {id}"),
             Ok(Completion::Read { id, buffer }) => {
-                assert_eq!(*buffer, pattern(0, buffer.len()));
+                assert!(*buffer == pattern(0, buffer.len()));
                 format!("read {id}")
             }
             Ok(Completion::Revoked { id, .. }) => format!("revoked {id}"),

@@ -4,6 +4,8 @@
 //! if it is a Read or an atomic, answered again. A later one draws one NAK and is discarded.
 //! Acknowledgements are cumulative, so only the latest is kept until the link asks for it.
 
+mod tid;
+
 use std::collections::VecDeque;
 
 use bytes::Bytes;
@@ -14,7 +16,9 @@ use crate::counters::Counters;
 use crate::error::Status;
 use crate::ib::Psn;
 use crate::ib::message::Inbound;
-use crate::ib::packet::{Aeth, Credits, Operation, Packet, RnrTimer, Syndrome};
+use crate::ib::packet::{Aeth, Credits, Operation, Packet, RnrTimer, Syndrome, Tid, TidKind};
+use crate::ib::tid::opfn::{self, Terms};
+use crate::ib::tid::{Receiver, Stream};
 use crate::memory::MemoryTable;
 use crate::pool::Pool;
 use crate::work::{Atomic, Completion};
@@ -29,7 +33,13 @@ pub(super) struct Responder {
     /// A NAK has named the expected PSN, so later packets are discarded in silence.
     nak_sent: bool,
     credits: Credits,
-    pub(super) counters: Counters,
+    counters: Counters,
+
+    pub(super) offers_opfn: bool,
+    /// What the peer's OPFN request settled.
+    terms: Option<Terms>,
+    /// There if we would agree to TID RDMA.
+    writes: Option<Box<Receiver>>,
 }
 
 impl Responder {
@@ -50,6 +60,9 @@ impl Responder {
             nak_sent: false,
             credits: Credits::NONE,
             counters: Counters::default(),
+            offers_opfn: false,
+            terms: None,
+            writes: None,
         }
     }
 
@@ -65,10 +78,19 @@ impl Responder {
         memory: &mut MemoryTable,
         done: &mut VecDeque<Completion>,
     ) -> Result<(), Status> {
+        if let Operation::Tid(tid) = packet.operation
+            && matches!(tid.kind, TidKind::WriteData { .. } | TidKind::Resync)
+        {
+            return self.handle_flow(tid, packet, memory, done);
+        }
         match packet.psn.ahead_of(self.expected) {
             ..0 => self.handle_duplicate(packet),
             1.. if self.nak_sent => {}
             1.. => self.nak(self.expected, Syndrome::SequenceError),
+            0 if self.awaits_data() => match self.run_ahead(packet, memory, done) {
+                true => return Ok(()),
+                false => self.nak(self.expected, Syndrome::SequenceError),
+            },
             0 if self.inbound.lacks_receive_for(packet.operation) => {
                 self.nak(self.expected, Syndrome::ReceiverNotReady(RNR_TIMER));
             }
@@ -91,53 +113,76 @@ impl Responder {
         // A NAK that has not left yet is out of date, but the peer may be waiting to hear.
         let must_acknowledge = self.acknowledgement.take().is_some() || packet.ack_request;
         self.nak_sent = false;
-        if !matches!(packet.operation, Operation::Send(..) | Operation::Write(..)) {
-            return self.answer(packet.operation, memory);
-        }
-        done.extend(
-            self.inbound
-                .accept(packet.operation, packet.payload, memory)?,
-        );
-        self.expected = self.expected + 1;
-        self.msn = self.msn.wrapping_add(self.inbound.is_idle().into());
-        if must_acknowledge {
-            self.ack();
-        }
+        let (packets, is_finished) = match packet.operation {
+            Operation::Send(..) | Operation::Write(..) => {
+                let completion = self
+                    .inbound
+                    .accept(packet.operation, packet.payload, memory)?;
+                match (completion, &mut self.writes) {
+                    (Some(completion), Some(writes)) => writes.complete(completion, done),
+                    (completion, _) => done.extend(completion),
+                }
+                if must_acknowledge {
+                    self.acknowledgement = Some((self.expected, Syndrome::Ack(self.credits)));
+                }
+                (1, self.inbound.is_idle())
+            }
+            Operation::Tid(Tid {
+                kind: TidKind::WriteRequest(target),
+                ..
+            }) => (self.accept_write(target, memory)?, true),
+            _ => (self.answer(packet, memory)?, true),
+        };
+        self.expected = self.expected + packets;
+        self.msn = self.msn.wrapping_add(is_finished.into());
         Ok(())
     }
 
-    /// Carries out a request that has a response of its own.
-    fn answer(&mut self, request: Operation, memory: &mut MemoryTable) -> Result<(), Status> {
+    /// Carries out a Read or an atomic. Returns how many PSNs it takes.
+    fn answer(&mut self, request: &Packet<&[u8]>, memory: &mut MemoryTable) -> Result<u64, Status> {
         self.answers.make_room()?;
-        let source = match request {
-            _ if !self.inbound.is_idle() => return Err(Status::InvalidRequest),
-            Operation::ReadRequest(source) => {
-                memory.readable(source).map(|_| Source::read(source))?
+        let source = match request.operation {
+            _ if !self.inbound.is_idle() => None,
+            Operation::Atomic(_, opfn::ADDR, Atomic::CompareSwap { compare, .. })
+                if self.offers_opfn =>
+            {
+                Some(Source::Atomic(self.negotiate(compare)))
             }
             Operation::Atomic(key, addr, atomic) if addr.is_multiple_of(Atomic::BYTES.into()) => {
-                Source::Atomic(memory.apply(key, addr, atomic)?)
+                Some(Source::Atomic(memory.apply(key, addr, atomic)?))
             }
-            _ => return Err(Status::InvalidRequest),
+            _ => self.read_source(request),
         };
-        self.expected = self.expected + self.answers.push(self.expected, source);
-        self.msn = self.msn.wrapping_add(1);
-        Ok(())
+        let source = source.ok_or(Status::InvalidRequest)?;
+        memory.readable(source.memory())?;
+        self.counters.tid_read_segments += u64::from(matches!(source, Source::Tid(_)));
+        Ok(self.answers.push(self.expected, source))
+    }
+
+    /// Nothing for any but a valid Read.
+    fn read_source(&self, request: &Packet<&[u8]>) -> Option<Source> {
+        match request.operation {
+            Operation::ReadRequest(source) => Some(Source::read(source)),
+            Operation::Tid(tid) => {
+                Stream::new(self.terms?, tid, request.payload, self.attributes.mtu).map(Source::Tid)
+            }
+            _ => None,
+        }
     }
 
     fn handle_duplicate(&mut self, packet: &Packet<&[u8]>) {
-        match packet.operation {
-            Operation::ReadRequest(rest) => {
-                self.answers.repeat_read(packet.psn, Source::read(rest))
-            }
-            Operation::Atomic(..) => self.answers.repeat_atomic(packet.psn),
+        if let Some(writes) = &mut self.writes {
+            writes.repeat(packet.psn);
+        }
+        match (self.read_source(packet), packet.operation) {
+            (Some(source), _) => self.answers.repeat_read(packet.psn, source),
+            (None, Operation::Atomic(..)) => self.answers.repeat_atomic(packet.psn),
             // An acknowledgement that is already waiting covers this packet too.
             _ if self.acknowledgement.is_some() => {}
-            _ => self.ack(),
+            _ => {
+                self.acknowledgement = Some((self.expected.previous(), Syndrome::Ack(self.credits)))
+            }
         }
-    }
-
-    fn ack(&mut self) {
-        self.acknowledgement = Some((self.expected.previous(), Syndrome::Ack(self.credits)));
     }
 
     fn nak(&mut self, psn: Psn, syndrome: Syndrome) {
@@ -145,10 +190,7 @@ impl Responder {
     }
 
     fn refuse(&mut self, psn: Psn, status: Status) -> Status {
-        match status {
-            Status::LocalAccess => self.nak(psn, Syndrome::AccessError),
-            _ => self.nak(psn, Syndrome::InvalidRequest),
-        }
+        self.nak(psn, Syndrome::refusing(status));
         status
     }
 
@@ -168,10 +210,13 @@ impl Responder {
     }
 
     pub(super) fn has_acknowledgement(&self) -> bool {
-        self.acknowledgement.is_some()
+        self.acknowledgement.is_some() && !self.awaits_data()
     }
 
     pub(super) fn poll_acknowledgement(&mut self) -> Option<Packet<Bytes>> {
+        if self.awaits_data() {
+            return None;
+        }
         let (psn, mut syndrome) = self.acknowledgement.take()?;
         if let Syndrome::Ack(credits) = &mut syndrome {
             *credits = self.credits;
@@ -195,10 +240,27 @@ impl Responder {
         Packet::new(self.attributes.peer_qp, psn, operation, payload)
     }
 
+    pub(super) fn counters(&self) -> Counters {
+        self.counters.plus(
+            self.writes
+                .as_ref()
+                .map(|writes| writes.counters)
+                .unwrap_or_default(),
+        )
+    }
+
     /// Abandons all but the last acknowledgement, which may say why.
     pub(super) fn stop(&mut self) {
         self.inbound.abandon();
         self.answers.clear();
+        if self.awaits_data() {
+            // It would vouch for data that will never come.
+            self.acknowledgement
+                .take_if(|(_, syndrome)| syndrome.fatal().is_none());
+        }
+        if let Some(writes) = &mut self.writes {
+            writes.stop();
+        }
     }
 }
 

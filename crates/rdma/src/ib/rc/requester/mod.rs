@@ -8,19 +8,24 @@
 //! Only a NAK or a gap, which prove a loss, shrink the window for good.
 //! Patience is measured in time and not in the seven retries of hardware.
 
+mod tid;
+
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
+use self::tid::TidRdma;
 use super::Attributes;
-use super::recovery::{RoundTrip, WINDOW_MAX, Window};
-use super::send_queue::SendQueue;
+use super::send_queue::{Request, SendQueue};
 use crate::counters::Counters;
 use crate::error::Status;
+use crate::ib::Psn;
 use crate::ib::message::Outbound;
 use crate::ib::packet::{Notice, Operation, Packet, RnrTimer, Syndrome};
-use crate::work::{Completion, Work};
+use crate::ib::recovery::{ACK_REQUESTS_PER_WINDOW, RoundTrip, WINDOW_MAX, Window};
+use crate::ib::tid::{Claim, opfn};
+use crate::work::{Atomic, Completion, Work};
 
 pub(super) struct Requester {
     attributes: Attributes,
@@ -53,7 +58,13 @@ pub(super) struct Requester {
     /// not count against the peer.
     waited: Duration,
     rnr_retries: u8,
-    pub(super) counters: Counters,
+    counters: Counters,
+
+    /// We would use TID RDMA, and have not asked the peer yet.
+    may_negotiate: bool,
+    /// For TID RDMA READ, until the peer has answered.
+    claim: Option<Claim>,
+    tid: Option<Box<TidRdma>>,
 }
 
 #[derive(Clone, Copy)]
@@ -87,6 +98,9 @@ impl Requester {
             waited: Duration::ZERO,
             rnr_retries: 0,
             counters: Counters::default(),
+            may_negotiate: false,
+            claim: None,
+            tid: None,
         }
     }
 
@@ -96,6 +110,7 @@ impl Requester {
 
     pub(super) fn post(&mut self, work: Work) -> Result<(), Status> {
         let id = work.id();
+        let segment_bytes = self.tid.as_ref().map(|tid| tid.terms.segment_bytes);
         let message = match work {
             Work::Send {
                 data, invalidate, ..
@@ -109,7 +124,7 @@ impl Requester {
                 immediate,
                 ..
             } => Outbound::write(data, to, Some(immediate)),
-            Work::Write { data, to } => return self.queue.push_write(data, to),
+            Work::Write { data, to } => return self.queue.push_write(data, to, segment_bytes),
             Work::Read { .. } | Work::Atomic { .. } if self.attributes.initiator_depth == 0 => {
                 Err(Status::ReadsNotOffered)
             }
@@ -117,10 +132,16 @@ impl Requester {
                 // A response comes in one burst, which nothing can slow down. Two should fit at a
                 // time.
                 let burst = (self.receive_window / 2).clamp(1, READ_PACKETS_MAX);
-                return self.queue.push_read(id, into, &parts, burst);
+                return self.queue.push_read(id, into, &parts, burst, segment_bytes);
             }
-            Work::Atomic { id, target, atomic } => {
-                return self.queue.push_atomic(id, target, atomic);
+            Work::Atomic { target, .. }
+                if target.len < Atomic::BYTES || target.addr == opfn::ADDR =>
+            {
+                Err(Status::LocalLength)
+            }
+            Work::Atomic { target, atomic, .. } => {
+                self.queue.push_atomic(id, target, atomic);
+                return Ok(());
             }
             Work::Revoke { .. } => unreachable!("revoking sends nothing"),
         };
@@ -128,14 +149,30 @@ impl Requester {
     }
 
     pub(super) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
+        self.poll_request(now).or_else(|| {
+            self.tid
+                .as_mut()?
+                .writes
+                .poll_transmit(self.peer_window, now)
+        })
+    }
+
+    fn poll_request(&mut self, now: Instant) -> Option<Packet<Bytes>> {
         if self.is_peer_not_ready() {
             return None;
         }
         let (number, is_new) = (self.next, self.next == self.frontier);
         let request = self.queue.find(number)?;
-        let (after, room) = match request.has_response() {
-            true => (request.numbers.end, self.receive_window),
-            false => (number + 1, self.peer_window),
+        let is_read = request.has_response() && !request.is_tid_write();
+        let after = if request.has_response() {
+            request.numbers.end
+        } else {
+            number + 1
+        };
+        let room = if is_read {
+            self.receive_window
+        } else {
+            self.peer_window
         };
         let window = self.window.packets().min(room);
         let window_end = self.unacknowledged + window;
@@ -144,14 +181,15 @@ impl Requester {
         if after > window_end && awaits_ack {
             return None;
         }
-        if request.has_response() && is_new {
-            if self.reads_outstanding == self.attributes.initiator_depth {
-                return None;
-            }
-            self.reads_outstanding += 1;
+        if is_read && is_new && self.reads_outstanding == self.attributes.initiator_depth {
+            return None;
         }
+        let (operation, payload) = match &mut self.tid {
+            Some(tid) => tid.packet(request, number, is_new, self.attributes.mtu)?,
+            None => request.packet(number, self.attributes.mtu)?,
+        };
 
-        let (operation, payload) = request.packet(number, self.attributes.mtu);
+        self.reads_outstanding += u8::from(is_read && is_new);
         let ack_request = request.has_response()
             || request.completes_with(number)
             || after == self.queue.end()
@@ -159,7 +197,8 @@ impl Requester {
             || after - self.asked >= window / ACK_REQUESTS_PER_WINDOW;
         if ack_request {
             self.asked = after;
-            if is_new {
+            // An answer that waits for TID RDMA data times the data.
+            if is_new && self.has_no_tid_writes() {
                 self.timed.get_or_insert((after - 1, now));
             }
         }
@@ -182,40 +221,58 @@ impl Requester {
         now: Instant,
         done: &mut VecDeque<Completion>,
     ) -> Result<(), Status> {
-        let ahead = packet
-            .psn
-            .ahead_of(self.attributes.send_psn + self.unacknowledged);
-        let number = match u64::try_from(ahead) {
-            Ok(ahead) if self.unacknowledged + ahead < self.frontier => self.unacknowledged + ahead,
-            _ => {
-                self.counters.drops += u64::from(!packet.payload.is_empty());
-                return Ok(());
-            }
-        };
-        let Operation::Acknowledge(aeth) = packet.operation else {
-            return self.handle_answer(number, packet, now, done);
-        };
-        if let Syndrome::Ack(credits) = aeth.syndrome {
-            if let Some(count) = credits
-                .count()
-                .filter(|_| self.attributes.credits_are_window)
-            {
-                self.peer_window = count;
-            }
-            self.acknowledge(number + 1, now, done);
-            return Ok(());
+        if let Operation::Tid(header) = packet.operation {
+            return self.handle_tid(header, packet, now, done);
         }
-        // A NAK acknowledges everything before the packet that it names.
-        self.acknowledge(number, now, done);
-        match aeth.syndrome {
-            Syndrome::ReceiverNotReady(timer) => self.handle_not_ready(timer, now),
-            Syndrome::InvalidRequest => Err(Status::RemoteInvalidRequest),
-            Syndrome::AccessError => Err(Status::RemoteAccess),
-            Syndrome::OperationalError => Err(Status::RemoteOperation),
-            Syndrome::SequenceError | Syndrome::Ack(_) => {
-                self.handle_loss();
-                Ok(())
+        match (self.outstanding(packet.psn), packet.operation) {
+            (Some(number), Operation::Acknowledge(aeth)) => {
+                return self.handle_acknowledgement(number, aeth.syndrome, now, done);
             }
+            (Some(number), _) => return self.handle_answer(number, packet, now, done),
+            (None, Operation::Acknowledge(_)) => {}
+            (None, _) => self.counters.drops += 1,
+        }
+        Ok(())
+    }
+
+    /// The number of a packet that has been sent, and neither acknowledged nor answered.
+    fn outstanding(&self, psn: Psn) -> Option<u64> {
+        let ahead = psn.ahead_of(self.attributes.send_psn + self.unacknowledged);
+        let number = self.unacknowledged + u64::try_from(ahead).ok()?;
+        (number < self.frontier).then_some(number)
+    }
+
+    fn handle_acknowledgement(
+        &mut self,
+        number: u64,
+        syndrome: Syndrome,
+        now: Instant,
+        done: &mut VecDeque<Completion>,
+    ) -> Result<(), Status> {
+        self.note_credits(syndrome);
+        // A NAK acknowledges everything before the packet that it names.
+        let end = number + u64::from(matches!(syndrome, Syndrome::Ack(_)));
+        let lacks_tids = matches!(syndrome, Syndrome::ReceiverNotReady(_))
+            && self.queue.find(number).is_some_and(Request::is_tid_write);
+        // Any other has waited until the TID RDMA data before it was in place.
+        if let Some(tid) = self.tid.as_mut().filter(|_| !lacks_tids) {
+            tid.writes.acknowledge(end, now, done);
+        }
+        self.acknowledge(end, now, done);
+        match syndrome {
+            Syndrome::ReceiverNotReady(timer) => self.handle_not_ready(lacks_tids, timer, now)?,
+            Syndrome::SequenceError => self.handle_loss(),
+            _ => {}
+        }
+        syndrome.fatal().map_or(Ok(()), Err)
+    }
+
+    fn note_credits(&mut self, syndrome: Syndrome) {
+        if let Syndrome::Ack(credits) = syndrome
+            && let Some(count) = credits.count()
+            && self.attributes.credits_are_window
+        {
+            self.peer_window = count;
         }
     }
 
@@ -228,26 +285,40 @@ impl Requester {
         done: &mut VecDeque<Completion>,
     ) -> Result<(), Status> {
         self.acknowledge(number, now, done);
-        if self.unacknowledged != number {
+        let is_expected = self.unacknowledged == number
+            && match (packet.operation, &self.tid) {
+                (Operation::Tid(header), Some(tid)) => tid.reads.expects(number, header, packet)?,
+                _ => true,
+            };
+        if !is_expected {
             self.counters.drops += 1;
             return Ok(());
         }
-        let is_finished = match packet.operation {
-            Operation::AtomicAcknowledge(_, original) => {
-                let id = self.queue.finish_atomic()?;
-                done.push_back(Completion::Atomic { id, original });
-                true
+        if let Operation::AtomicAcknowledge(_, original) = packet.operation {
+            match self.queue.finish_atomic()? {
+                Some(id) => done.push_back(Completion::Atomic { id, original }),
+                None => self.handle_opfn_reply(original),
             }
-            _ => self.queue.place(number, packet.payload, done)?,
-        };
-        self.reads_outstanding -= u8::from(is_finished);
+            self.reads_outstanding -= 1;
+        } else if self.queue.place(number, packet.payload, done)? {
+            let was_tid = self
+                .tid
+                .as_mut()
+                .is_some_and(|tid| tid.reads.finish(number));
+            self.counters.tid_read_segments += u64::from(was_tid);
+            self.reads_outstanding -= 1;
+        }
         self.advance(number + 1, now);
         Ok(())
     }
 
     /// The peer has carried out every request before `number`.
     fn acknowledge(&mut self, number: u64, now: Instant, done: &mut VecDeque<Completion>) {
-        match self.queue.retire(number, done) {
+        let retired = self.queue.retire(number, |completion| match &mut self.tid {
+            Some(tid) => tid.writes.complete(completion, done),
+            None => done.push_back(completion),
+        });
+        match retired {
             None => self.advance(number, now),
             Some(read) => {
                 self.advance(read, now);
@@ -294,12 +365,18 @@ impl Requester {
         }
     }
 
-    fn handle_not_ready(&mut self, timer: RnrTimer, now: Instant) -> Result<(), Status> {
+    /// A TID RDMA WRITE spends no retry: the plain Write that was posted could not fail this way.
+    fn handle_not_ready(
+        &mut self,
+        is_tid_write: bool,
+        timer: RnrTimer,
+        now: Instant,
+    ) -> Result<(), Status> {
         self.counters.rnr_naks_received += 1;
         if self.is_peer_not_ready() {
             return Ok(());
         }
-        if self.attributes.rnr_retry != RNR_RETRY_FOR_EVER {
+        if !is_tid_write && self.attributes.rnr_retry != RNR_RETRY_FOR_EVER {
             if self.rnr_retries == self.attributes.rnr_retry {
                 return Err(Status::RnrRetryExceeded);
             }
@@ -309,11 +386,18 @@ impl Requester {
         self.window.restart();
         self.go_back();
         (self.before_timeout, self.waited) = (None, Duration::ZERO);
+        if !is_tid_write {
+            self.release_reads();
+        }
         self.timer = Timer::ReceiverNotReady(now + timer.duration());
         Ok(())
     }
 
     pub(super) fn handle_timeout(&mut self, now: Instant) -> Result<(), Status> {
+        if let Some(tid) = &mut self.tid {
+            tid.writes
+                .handle_timeout(self.attributes.peer_timeout, now)?;
+        }
         match self.timer {
             Timer::ReceiverNotReady(deadline) if deadline <= now => {}
             Timer::Retransmit(deadline) if deadline <= now => {
@@ -325,6 +409,9 @@ impl Requester {
                 self.window.restart();
                 self.round_trip.back_off();
                 self.go_back();
+                if self.waited >= TID_READ_PATIENCE && self.has_no_tid_writes() {
+                    self.release_reads();
+                }
             }
             _ => return Ok(()),
         }
@@ -339,10 +426,12 @@ impl Requester {
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
-        match self.timer {
+        let ordinary = match self.timer {
             Timer::Off => None,
             Timer::Retransmit(deadline) | Timer::ReceiverNotReady(deadline) => Some(deadline),
-        }
+        };
+        let data = self.tid.as_ref().and_then(|tid| tid.writes.poll_timeout());
+        ordinary.into_iter().chain(data).min()
     }
 
     /// Whether every packet before `number` has left since we last went back.
@@ -359,15 +448,36 @@ impl Requester {
         matches!(self.timer, Timer::ReceiverNotReady(_))
     }
 
+    /// Whether everything posted has been acknowledged.
+    pub(super) fn is_drained(&self) -> bool {
+        self.queue.is_empty() && self.has_no_tid_writes()
+    }
+
+    fn has_no_tid_writes(&self) -> bool {
+        self.tid.as_ref().is_none_or(|tid| tid.writes.is_idle())
+    }
+
+    pub(super) fn counters(&self) -> Counters {
+        self.counters.plus(
+            self.tid
+                .as_ref()
+                .map(|tid| tid.writes.counters)
+                .unwrap_or_default(),
+        )
+    }
+
     /// Gives up all work, and yields its IDs in order.
     pub(super) fn stop(&mut self) -> impl Iterator<Item = Option<u64>> {
         self.timer = Timer::Off;
-        self.queue.drain()
+        self.release_reads();
+        let granted = self.tid.as_mut().map(|tid| tid.writes.stop());
+        granted.into_iter().flatten().chain(self.queue.drain())
     }
 }
 
 const RNR_RETRY_FOR_EVER: u8 = 7;
-const ACK_REQUESTS_PER_WINDOW: u64 = 4;
+/// How long a silent peer may keep TID resources from others.
+const TID_READ_PATIENCE: Duration = Duration::from_secs(1);
 const READ_PACKETS_MAX: u64 = 64;
 /// Until the first ACK tells: what the smallest usual socket buffer holds, with room to spare.
 pub(crate) const PEER_WINDOW_INITIAL: u64 = 16;

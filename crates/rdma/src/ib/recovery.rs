@@ -8,7 +8,7 @@ use std::time::Duration;
 
 /// A congestion window, in packets.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Window {
+pub(crate) struct Window {
     packets: u64,
     /// Below this the window doubles every round trip; from here on it grows by one.
     threshold: u64,
@@ -16,7 +16,7 @@ pub(super) struct Window {
 }
 
 impl Window {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             packets: WINDOW_INITIAL,
             threshold: WINDOW_MAX,
@@ -24,11 +24,11 @@ impl Window {
         }
     }
 
-    pub(super) fn packets(self) -> u64 {
+    pub(crate) fn packets(self) -> u64 {
         self.packets
     }
 
-    pub(super) fn grow(&mut self, acknowledged: u64) {
+    pub(crate) fn grow(&mut self, acknowledged: u64) {
         if self.packets < self.threshold {
             self.packets = (self.packets + acknowledged).min(self.threshold);
             return;
@@ -41,13 +41,13 @@ impl Window {
     }
 
     /// Halves the window after a loss. `limit` is whatever else held the sender back.
-    pub(super) fn shrink(&mut self, limit: u64) {
+    pub(crate) fn shrink(&mut self, limit: u64) {
         self.threshold = (self.packets.min(limit) / 2).max(WINDOW_MIN);
         self.packets = self.threshold;
     }
 
     /// Allows one packet until the peer answers, then climbs back quickly.
-    pub(super) fn restart(&mut self) {
+    pub(crate) fn restart(&mut self) {
         self.threshold = self.threshold.max(self.packets);
         self.packets = 1;
     }
@@ -55,25 +55,25 @@ impl Window {
 
 /// The round-trip estimate, and the timeout that follows from it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct RoundTrip {
+pub(crate) struct RoundTrip {
     /// The smoothed time and its mean deviation.
     estimate: Option<(Duration, Duration)>,
     timeout: Duration,
 }
 
 impl RoundTrip {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             estimate: None,
             timeout: TIMEOUT_INITIAL,
         }
     }
 
-    pub(super) fn timeout(self) -> Duration {
+    pub(crate) fn timeout(self) -> Duration {
         self.timeout
     }
 
-    pub(super) fn sample(&mut self, time: Duration) {
+    pub(crate) fn sample(&mut self, time: Duration) {
         let (mean, deviation) = self.estimate.map_or((time, time / 2), |(mean, deviation)| {
             (
                 (mean * 7 + time) / 8,
@@ -84,19 +84,20 @@ impl RoundTrip {
         self.reset();
     }
 
-    pub(super) fn back_off(&mut self) {
+    pub(crate) fn back_off(&mut self) {
         self.timeout = (self.timeout * 2).min(TIMEOUT_MAX);
     }
 
     /// Undoes backing off.
-    pub(super) fn reset(&mut self) {
+    pub(crate) fn reset(&mut self) {
         if let Some((mean, deviation)) = self.estimate {
             self.timeout = (mean + (deviation * 4).max(TIMEOUT_MARGIN)).min(TIMEOUT_MAX);
         }
     }
 }
 
-pub(super) const WINDOW_MAX: u64 = 512;
+pub(crate) const WINDOW_MAX: u64 = 512;
+pub(crate) const ACK_REQUESTS_PER_WINDOW: u64 = 4;
 const WINDOW_INITIAL: u64 = 64;
 const WINDOW_MIN: u64 = 4;
 

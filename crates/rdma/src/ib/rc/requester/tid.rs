@@ -1,0 +1,164 @@
+//! What OPFN and TID RDMA add to the requester.
+//!
+//! To the ordinary sequence a TID RDMA WRITE is like a Read: one request, and a response for each
+//! of its PSNs. The data follows on its own. Further TID RDMA WRITEs and one-packet Sends go ahead
+//! of it, so that the next segments are granted before the link runs dry; both ends hold such a
+//! Send's completion back. Any other request waits until the data has been acknowledged.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::{Requester, Timer};
+use crate::error::Status;
+use crate::ib::Mtu;
+use crate::ib::packet::{FlowStart, Operation, Packet, Position, Tid, TidKind};
+use crate::ib::rc::send_queue::{Kind, Request};
+use crate::ib::tid::opfn::{self, Terms};
+use crate::ib::tid::{Claim, Reads, Sender};
+use crate::work::{Atomic, Completion, Key, Segment};
+
+/// There once the peer has agreed.
+pub(super) struct TidRdma {
+    pub(super) terms: Terms,
+    pub(super) writes: Sender,
+    pub(super) reads: Reads,
+}
+
+impl TidRdma {
+    /// As [`Request::packet`], but nothing while the request has to wait.
+    pub(super) fn packet(
+        &mut self,
+        request: &Request,
+        number: u64,
+        is_new: bool,
+        mtu: Mtu,
+    ) -> Option<(Operation, Bytes)> {
+        let first = request.numbers.start;
+        let must_not_pass = is_new && !self.writes.is_idle();
+        match request.kind {
+            Kind::TidWrite { to, .. } => {
+                let rest = to.skip((number - first) as u32 * self.terms.segment_bytes);
+                let operation = self.terms.control(TidKind::WriteRequest(rest));
+                (!is_new || self.writes.begin()).then_some((operation, Bytes::new()))
+            }
+            Kind::Read {
+                from, is_tid: true, ..
+            } if !must_not_pass => self.reads.request(from, first, number),
+            _ => request.packet(number, mtu).filter(|(operation, _)| {
+                !must_not_pass || matches!(operation, Operation::Send(Position::Only, _))
+            }),
+        }
+    }
+}
+
+impl Requester {
+    /// Lets it ask for TID RDMA, once the peer shows that it would understand.
+    pub(crate) fn enable_tid(&mut self, claim: Claim) {
+        if self.attributes.initiator_depth > 0 {
+            (self.claim, self.may_negotiate) = (Some(claim), true);
+        }
+    }
+
+    pub(crate) fn handle_opfn_offer(&mut self) {
+        if std::mem::take(&mut self.may_negotiate) {
+            let (key, len, addr) = (Key(0), Atomic::BYTES, opfn::ADDR);
+            let (compare, swap) = (opfn::PARAMETERS, 0);
+            let atomic = Atomic::CompareSwap { compare, swap };
+            self.queue
+                .push_atomic(None, Segment { key, len, addr }, atomic);
+        }
+    }
+
+    pub(super) fn handle_opfn_reply(&mut self, parameters: u64) {
+        let (peer_qp, mtu) = (self.attributes.peer_qp, self.attributes.mtu);
+        if let (Some(claim), Some(terms)) = (self.claim.take(), Terms::agree(parameters, mtu)) {
+            self.tid = Some(Box::new(TidRdma {
+                terms,
+                writes: Sender::new(terms, peer_qp, mtu, self.round_trip),
+                reads: Reads::new(terms, claim, mtu),
+            }));
+        }
+    }
+
+    pub(super) fn handle_tid(
+        &mut self,
+        header: Tid,
+        packet: &Packet<&[u8]>,
+        now: Instant,
+        done: &mut VecDeque<Completion>,
+    ) -> Result<(), Status> {
+        match (header.kind, &self.tid) {
+            (TidKind::WriteResponse(aeth, start), Some(tid)) if tid.writes.is_current(start) => {
+                self.note_credits(aeth.syndrome);
+                return self.handle_grant(start, packet, now, done);
+            }
+            (TidKind::ReadResponse(_, psn), Some(_))
+                if let Some(number) = self.outstanding(psn) =>
+            {
+                return self.handle_answer(number, packet, now, done);
+            }
+            (
+                TidKind::Ack {
+                    aeth, last_good, ..
+                },
+                Some(_),
+            ) => {
+                self.note_credits(aeth.syndrome);
+                let ack = (packet.psn, aeth.syndrome, last_good);
+                if let Some(tid) = &mut self.tid
+                    && tid.writes.handle_ack(ack, self.peer_window, now, done)?
+                {
+                    self.note_data_progress(now);
+                }
+            }
+            _ => self.counters.drops += 1,
+        }
+        Ok(())
+    }
+
+    fn handle_grant(
+        &mut self,
+        start: FlowStart,
+        packet: &Packet<&[u8]>,
+        now: Instant,
+        done: &mut VecDeque<Completion>,
+    ) -> Result<(), Status> {
+        let number = self.outstanding(packet.psn);
+        number.inspect(|&number| self.acknowledge(number, now, done));
+        let (Some(number), Some(tid)) =
+            (number.filter(|&n| n == self.unacknowledged), &mut self.tid)
+        else {
+            self.counters.drops += 1;
+            return Ok(());
+        };
+        let (data, ends_write) = self.queue.tid_segment(number, tid.terms.segment_bytes)?;
+        tid.writes
+            .grant((number, data, ends_write), start, packet.payload, now, done)?;
+        if ends_write {
+            self.queue.pop();
+        }
+        self.advance(number + 1, now);
+        Ok(())
+    }
+
+    /// While data moves, ordinary responses are rightly slow: they wait for it.
+    fn note_data_progress(&mut self, now: Instant) {
+        self.waited = Duration::ZERO;
+        if let Timer::Retransmit(deadline) = &mut self.timer {
+            *deadline = now + self.round_trip.timeout();
+        }
+    }
+
+    /// Lets other connections have what our Reads hold, because they will not be answered soon.
+    ///
+    /// Not while the peer holds segments for a later Write of ours: those would wait for the Reads,
+    /// and so for our pool, and two pools could wait for each other.
+    pub(super) fn release_reads(&mut self) {
+        if let Some(tid) = &mut self.tid {
+            tid.reads.release();
+            self.before_timeout = None;
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What OPFN and TID RDMA add to the responder.
+//!
+//! While a TID RDMA WRITE lacks data, only another one or a one-packet Send is carried out, and
+//! only if nothing is wrong with it. Anything else is asked for again, by a NAK that waits like
+//! every ordinary acknowledgement until the data is in place. So the peer sees what it would have
+//! seen of a plain Write: an ACK vouches for all data before it, and no error overtakes any.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::Responder;
+use crate::error::Status;
+use crate::ib::packet::{Operation, Packet, Position, Syndrome, Tid, TidKind};
+use crate::ib::tid::opfn::{self, Terms};
+use crate::ib::tid::{Claim, Receiver};
+use crate::memory::MemoryTable;
+use crate::work::{Completion, Segment};
+
+impl Responder {
+    /// Lets it answer OPFN requests, and with a `claim` agree to TID RDMA.
+    pub(crate) fn enable_opfn(&mut self, claim: Option<Claim>) {
+        self.offers_opfn = true;
+        self.writes = claim.map(|claim| Box::new(Receiver::new(claim, self.attributes.mtu)));
+    }
+
+    /// Returns the answer to an OPFN request, which replaces what an earlier one settled.
+    pub(super) fn negotiate(&mut self, request: u64) -> u64 {
+        self.terms = Terms::agree(request, self.attributes.mtu).filter(|_| self.writes.is_some());
+        self.terms
+            .map_or(opfn::refusal(request), |_| opfn::PARAMETERS)
+    }
+
+    pub(super) fn awaits_data(&self) -> bool {
+        self.writes.as_ref().is_some_and(|writes| !writes.is_idle())
+    }
+
+    /// Carries out the expected request ahead of the data before it, if it may and can.
+    pub(super) fn run_ahead(
+        &mut self,
+        packet: &Packet<&[u8]>,
+        memory: &mut MemoryTable,
+        done: &mut VecDeque<Completion>,
+    ) -> bool {
+        let may = match packet.operation {
+            Operation::Send(Position::Only, _) => !self.inbound.lacks_receive_for(packet.operation),
+            Operation::Tid(tid) => matches!(tid.kind, TidKind::WriteRequest(_)),
+            _ => false,
+        };
+        may && self.execute(packet, memory, done).is_ok()
+    }
+
+    /// Returns how many PSNs the request takes.
+    pub(super) fn accept_write(
+        &mut self,
+        target: Segment,
+        memory: &MemoryTable,
+    ) -> Result<u64, Status> {
+        match (&mut self.writes, self.terms) {
+            (Some(writes), Some(terms)) if self.inbound.is_idle() => {
+                writes.accept(self.expected, target, terms, memory)
+            }
+            _ => Err(Status::InvalidRequest),
+        }
+    }
+
+    /// Takes data or a RESYNC, which are not in the ordinary sequence.
+    pub(super) fn handle_flow(
+        &mut self,
+        tid: Tid,
+        packet: &Packet<&[u8]>,
+        memory: &mut MemoryTable,
+        done: &mut VecDeque<Completion>,
+    ) -> Result<(), Status> {
+        match &mut self.writes {
+            None => self.counters.drops += 1,
+            Some(writes) if tid.kind == TidKind::Resync => writes.handle_resync(packet.psn),
+            Some(writes) => return writes.handle_data(tid, packet, memory, done),
+        }
+        Ok(())
+    }
+
+    /// What there is to say about TID RDMA WRITEs. It must not pass the response to a Read.
+    pub(crate) fn poll_tid(&mut self, now: Instant) -> Option<Packet<Bytes>> {
+        let aeth = self.aeth(Syndrome::Ack(self.credits));
+        let (psn, operation, payload) = self.writes.as_mut()?.poll_transmit(aeth, now)?;
+        Some(self.packet(psn, operation, payload))
+    }
+
+    pub(crate) fn handle_timeout(&mut self, now: Instant) -> Result<(), Status> {
+        let patience = self.attributes.peer_timeout;
+        self.writes
+            .as_mut()
+            .map_or(Ok(()), |writes| writes.handle_timeout(patience, now))
+    }
+
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
+        self.writes.as_ref()?.poll_timeout()
+    }
+}

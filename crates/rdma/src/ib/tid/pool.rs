@@ -1,0 +1,133 @@
+//! The flows and TID entries that an endpoint's connections share.
+//!
+//! Each of the two has a queue, and while anyone waits only the head may take. A connection takes
+//! what one segment needs and then queues again, so busy ones are served in turn. One queue for
+//! both could deadlock, with a head that waits for the flow of a connection behind it.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use crate::ib::Qpn;
+use crate::lock;
+
+/// Clones are the same pool.
+#[derive(Clone)]
+pub(crate) struct TidPool(Arc<Mutex<[Shelf; 2]>>);
+
+struct Shelf {
+    free: Vec<u16>,
+    waiting: VecDeque<(Qpn, Role)>,
+    /// The head of the queue has yet to be told that it may have better luck now.
+    has_news: bool,
+}
+
+/// The two halves of a queue pair queue separately.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Role {
+    Requester,
+    Responder,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Resource {
+    Flows,
+    Entries,
+}
+
+/// One user's access to a pool.
+pub(crate) struct Claim {
+    pool: TidPool,
+    user: (Qpn, Role),
+    awaited: Option<Resource>,
+}
+
+impl TidPool {
+    pub(crate) fn new(flows: u16, entries: u16) -> Self {
+        let shelf = |count| Shelf {
+            free: (0..count).rev().collect(),
+            waiting: VecDeque::new(),
+            has_news: false,
+        };
+        Self(Arc::new(Mutex::new([flows, entries].map(shelf))))
+    }
+
+    pub(crate) fn claim(&self, qpn: Qpn, role: Role) -> Claim {
+        Claim {
+            pool: self.clone(),
+            user: (qpn, role),
+            awaited: None,
+        }
+    }
+
+    /// A queue pair whose turn has come. It takes it when it is next asked for a packet.
+    pub(crate) fn poll_woken(&self) -> Option<Qpn> {
+        let mut shelves = lock(&self.0);
+        let shelf = shelves.iter_mut().find(|shelf| shelf.has_news)?;
+        shelf.has_news = false;
+        shelf.waiting.front().map(|&(qpn, _)| qpn)
+    }
+
+    pub(crate) fn has_woken(&self) -> bool {
+        lock(&self.0).iter().any(|shelf| shelf.has_news)
+    }
+
+    /// How many flows and entries are free.
+    #[cfg(test)]
+    pub(crate) fn free(&self) -> [usize; 2] {
+        lock(&self.0).each_ref().map(|shelf| shelf.free.len())
+    }
+}
+
+impl Default for TidPool {
+    fn default() -> Self {
+        Self::new(FLOWS, ENTRIES)
+    }
+}
+
+impl Claim {
+    /// Takes `count` of a resource, or else queues for it and says how many are in that queue.
+    pub(super) fn take(&mut self, resource: Resource, count: usize) -> Result<Vec<u16>, usize> {
+        let shelf = &mut lock(&self.pool.0)[resource as usize];
+        let is_our_turn = shelf.waiting.front().is_none_or(|&head| head == self.user);
+        let Some(kept) = shelf.free.len().checked_sub(count).filter(|_| is_our_turn) else {
+            if self.awaited.replace(resource).is_none() {
+                shelf.waiting.push_back(self.user);
+            }
+            return Err(shelf.waiting.len());
+        };
+        self.awaited = None;
+        shelf.waiting.pop_front();
+        let taken = shelf.free.split_off(kept);
+        shelf.notify();
+        Ok(taken)
+    }
+
+    pub(super) fn give_back(&self, resource: Resource, numbers: impl IntoIterator<Item = u16>) {
+        let shelf = &mut lock(&self.pool.0)[resource as usize];
+        shelf.free.extend(numbers);
+        shelf.notify();
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        self.awaited.is_some()
+    }
+
+    pub(super) fn stop_waiting(&mut self) {
+        if let Some(resource) = self.awaited.take() {
+            let shelf = &mut lock(&self.pool.0)[resource as usize];
+            shelf.waiting.retain(|&user| user != self.user);
+            shelf.notify();
+        }
+    }
+}
+
+impl Shelf {
+    fn notify(&mut self) {
+        self.has_news = !self.waiting.is_empty() && !self.free.is_empty();
+    }
+}
+
+/// All that a flow QP has room to number.
+const FLOWS: u16 = 32;
+/// Four segments of four entries for each flow.
+const ENTRIES: u16 = 512;

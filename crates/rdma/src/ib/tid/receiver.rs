@@ -1,0 +1,337 @@
+//! The responder's side of TID RDMA WRITE: it grants segments as it gets resources, and places
+//! their data strictly in order.
+//!
+//! A request is accepted whole, so that RC can go on to the next. When the pool has nothing for a
+//! segment, an RNR NAK tells the requester that we are alive, and we keep our place in the queue.
+//! The RESP leaves when our turn comes, whether or not the request has been repeated by then.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::flow::{Flow, Wait};
+use super::gate::Gate;
+use super::opfn::Terms;
+use super::pool::Claim;
+use super::{PAGE_BYTES, WRITES_MAX};
+use crate::counters::Counters;
+use crate::error::Status;
+use crate::ib::packet::{Aeth, Operation, Packet, RnrTimer, Syndrome, Tid, TidKind};
+use crate::ib::{Mtu, Psn, Qpn};
+use crate::memory::MemoryTable;
+use crate::work::{Completion, Segment};
+
+pub(crate) struct Receiver {
+    /// Those of the latest request. Each Write keeps the segment size that it began with.
+    terms: Option<Terms>,
+    /// The Writes that still have segments to grant.
+    requests: VecDeque<Request>,
+    flow: Flow<Grant>,
+    gate: Gate,
+
+    /// The next data packet.
+    expected: u64,
+    /// Segments that start before this packet have had their RESP.
+    responded: u64,
+    /// The flow PSN before the expected one, as the last generation ended.
+    last_good: Psn,
+    acknowledgement: Option<Acknowledgement>,
+    /// A NAK has named the expected packet, so later ones are discarded in silence.
+    nak_sent: bool,
+    /// Something has arrived since the last RNR NAK, so a shortage is worth another.
+    may_report_shortage: bool,
+
+    /// When we next look whether data has come, and how often in a row none had.
+    check: Option<Instant>,
+    silences: u32,
+    pub(crate) counters: Counters,
+}
+
+struct Request {
+    /// Of the first segment of the rest.
+    psn: Psn,
+    rest: Segment,
+    segment_bytes: u32,
+}
+
+struct Grant {
+    psn: Psn,
+    target: Segment,
+    ends_write: bool,
+}
+
+struct Acknowledgement {
+    psn: Psn,
+    /// None for an ACK.
+    nak: Option<Syndrome>,
+    is_resync: bool,
+    segment: Psn,
+    flow_qp: Qpn,
+}
+
+impl Receiver {
+    pub(crate) fn new(claim: Claim, mtu: Mtu) -> Self {
+        Self {
+            terms: None,
+            requests: VecDeque::new(),
+            flow: Flow::new(claim, mtu),
+            gate: Gate::default(),
+            expected: 0,
+            responded: 0,
+            last_good: Psn::wide(0),
+            acknowledgement: None,
+            nak_sent: false,
+            may_report_shortage: false,
+            check: None,
+            silences: 0,
+            counters: Counters::default(),
+        }
+    }
+
+    /// Whether every Write that was accepted is in place.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.gate.writes() == 0
+    }
+
+    /// Accepts a WRITE REQ. Returns how many ordinary PSNs it takes.
+    pub(crate) fn accept(
+        &mut self,
+        psn: Psn,
+        target: Segment,
+        terms: Terms,
+        memory: &MemoryTable,
+    ) -> Result<u64, Status> {
+        if target.len == 0
+            || !target.len.is_multiple_of(PAGE_BYTES)
+            || self.gate.writes() == WRITES_MAX
+        {
+            return Err(Status::InvalidRequest);
+        }
+        memory.admit_write(target)?;
+        let (rest, segment_bytes) = (target, terms.segment_bytes);
+        self.requests.push_back(Request {
+            psn,
+            rest,
+            segment_bytes,
+        });
+        self.gate.add_write();
+        (self.terms, self.may_report_shortage) = (Some(terms), true);
+        Ok(target.len.div_ceil(segment_bytes).into())
+    }
+
+    /// Passes on a message, once the Writes before it are in place.
+    pub(crate) fn complete(&mut self, completion: Completion, done: &mut VecDeque<Completion>) {
+        self.gate.complete(completion, done);
+    }
+
+    /// The requester went back to ordinary PSN `psn`, so it may lack all that we said from there.
+    pub(crate) fn repeat(&mut self, psn: Psn) {
+        let mut segments = self.flow.segments.iter();
+        if let Some(segment) = segments.find(|segment| segment.item.psn.ahead_of(psn) >= 0) {
+            self.responded = self.responded.min(segment.numbers.start);
+        }
+        self.may_report_shortage = true;
+    }
+
+    pub(crate) fn handle_data(
+        &mut self,
+        tid: Tid,
+        packet: &Packet<&[u8]>,
+        memory: &mut MemoryTable,
+        done: &mut VecDeque<Completion>,
+    ) -> Result<(), Status> {
+        let number = self
+            .flow
+            .generation
+            .number(packet.psn)
+            .filter(|_| tid.qp == self.flow.qp());
+        let is_expected = number == Some(self.expected);
+        let Some(segment) = self.flow.segments.front().filter(|_| is_expected) else {
+            self.counters.drops += 1;
+            if number > Some(self.expected) && !self.nak_sent {
+                self.nak_sent = true;
+                self.acknowledge(
+                    self.flow.generation.psn(self.expected),
+                    Some(Syndrome::SequenceError),
+                );
+            }
+            return Ok(());
+        };
+        let (ends_segment, ends_write) = (
+            self.expected + 1 == segment.numbers.end,
+            segment.item.ends_write,
+        );
+        let placed = match segment.list.locate(self.expected - segment.numbers.start) {
+            Some(place) if place.fits(tid.kdeth, packet.payload) => {
+                let rest = segment.item.target.skip(place.range.start as u32);
+                memory
+                    .write_admitted(rest, packet.payload)
+                    .map_err(Status::from)
+            }
+            _ => Err(Status::InvalidRequest),
+        };
+        placed.inspect_err(|&status| {
+            self.acknowledge(packet.psn, Some(Syndrome::refusing(status)))
+        })?;
+
+        // A NAK that has not left yet is out of date, but the peer may be waiting to hear.
+        if packet.ack_request || ends_segment || self.acknowledgement.is_some() {
+            self.acknowledge(packet.psn, None);
+        }
+        (self.expected, self.nak_sent, self.silences) = (self.expected + 1, false, 0);
+        if ends_segment {
+            self.finish_segment(packet.psn);
+            if ends_write {
+                done.extend(self.gate.finish_write());
+            }
+        }
+        Ok(())
+    }
+
+    fn finish_segment(&mut self, last: Psn) {
+        self.flow.unmap_oldest();
+        if self.flow.segments.is_empty() {
+            (self.last_good, self.check) = (last, None);
+        }
+        self.counters.tid_write_segments += 1;
+        self.may_report_shortage = true;
+    }
+
+    /// A RESYNC for the generation that we are in already is answered, and changes nothing: it is a
+    /// duplicate, or all the data had arrived.
+    pub(crate) fn handle_resync(&mut self, psn: Psn) {
+        let (current, next) = (
+            self.flow.generation,
+            self.flow.generation.next(self.expected),
+        );
+        if psn == next.resync_psn() {
+            self.last_good = current.psn(self.expected).previous();
+            (self.flow.generation, self.nak_sent) = (next, false);
+        } else if psn != current.resync_psn() {
+            self.counters.drops += 1;
+            return;
+        }
+        self.responded = self.expected;
+        self.acknowledge(psn, None);
+    }
+
+    fn acknowledge(&mut self, psn: Psn, nak: Option<Syndrome>) {
+        let oldest = self.flow.segments.front();
+        self.acknowledgement = Some(Acknowledgement {
+            psn,
+            nak,
+            is_resync: psn == self.flow.generation.resync_psn(),
+            segment: oldest.map_or(Psn::wide(0), |segment| segment.item.psn),
+            flow_qp: self.flow.qp(),
+        });
+    }
+
+    /// The next RESP, TID ACK or RNR NAK. `aeth` is that of an ACK.
+    pub(crate) fn poll_transmit(
+        &mut self,
+        aeth: Aeth,
+        now: Instant,
+    ) -> Option<(Psn, Operation, Bytes)> {
+        let terms = self.terms?;
+        let shortage = self.grant_segments(terms.writes_max);
+        if !self.flow.segments.is_empty() {
+            self.check.get_or_insert_with(|| now + CHECK_INTERVAL);
+        }
+        // An ACK is shorter than a RESP, so after one it leaves in the same train. But no RESP is
+        // heeded before the ACK of a RESYNC.
+        let is_resync = self
+            .acknowledgement
+            .as_ref()
+            .is_some_and(|ack| ack.is_resync);
+        let unanswered = self.responded.max(self.expected);
+        if let Some(segment) = (self.flow.segments.iter())
+            .find(|segment| !is_resync && segment.numbers.start >= unanswered)
+        {
+            self.responded = segment.numbers.end;
+            let kind = TidKind::WriteResponse(aeth, self.flow.start(segment.numbers.start));
+            return Some((
+                segment.item.psn,
+                terms.control(kind),
+                segment.list.payload(),
+            ));
+        }
+        let with = |syndrome| Aeth { syndrome, ..aeth };
+        if let Some(ack) = self.acknowledgement.take() {
+            let kind = TidKind::Ack {
+                aeth: ack.nak.map_or(aeth, with),
+                last_good: if is_resync {
+                    self.last_good
+                } else {
+                    Psn::wide(0)
+                },
+                segment: ack.segment,
+                flow_qp: ack.flow_qp,
+            };
+            return Some((ack.psn, terms.control(kind), Bytes::new()));
+        }
+        let (psn, queue_len) = shortage.filter(|_| self.may_report_shortage)?;
+        self.may_report_shortage = false;
+        self.counters.rnr_naks_sent += 1;
+        let timer = RnrTimer::at_least(TURN_TIME * queue_len as u32);
+        Some((
+            psn,
+            Operation::Acknowledge(with(Syndrome::ReceiverNotReady(timer))),
+            Bytes::new(),
+        ))
+    }
+
+    /// If the pool runs short: the PSN of the segment that waits, and the length of its queue.
+    fn grant_segments(&mut self, limit: usize) -> Option<(Psn, usize)> {
+        loop {
+            let request = self.requests.front_mut()?;
+            let (psn, target) = (request.psn, request.rest.take(request.segment_bytes));
+            let ends_write = target.len == request.rest.len;
+            match self.flow.map(
+                target.len,
+                limit,
+                Grant {
+                    psn,
+                    target,
+                    ends_write,
+                },
+            ) {
+                Ok(()) if ends_write => drop(self.requests.pop_front()),
+                Ok(()) => (request.psn, request.rest) = (psn + 1, request.rest.skip(target.len)),
+                Err(Wait::Own) => return None,
+                Err(Wait::Pool(queue_len)) => return Some((psn, queue_len)),
+            }
+        }
+    }
+
+    /// Fails if the peer sits on its segments. Counting checks leaves out time that this process
+    /// spent stopped.
+    pub(crate) fn handle_timeout(
+        &mut self,
+        patience: Duration,
+        now: Instant,
+    ) -> Result<(), Status> {
+        if self.check.take_if(|check| *check <= now).is_some() {
+            if CHECK_INTERVAL * self.silences >= patience {
+                return Err(Status::RetryExceeded);
+            }
+            (self.silences, self.check) = (self.silences + 1, Some(now + CHECK_INTERVAL));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
+        self.check
+    }
+
+    /// Abandons all but the last acknowledgement, which may say why.
+    pub(crate) fn stop(&mut self) {
+        self.requests.clear();
+        self.flow.clear();
+        (self.gate, self.check) = (Gate::default(), None);
+    }
+}
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// A guess at how long each connection in a queue keeps the others waiting.
+const TURN_TIME: Duration = Duration::from_millis(1);
