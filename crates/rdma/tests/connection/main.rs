@@ -1,6 +1,7 @@
 //! The conformance suite: what the connection API promises, checked on every provider.
 
 mod listeners;
+mod tid;
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, UdpSocket};

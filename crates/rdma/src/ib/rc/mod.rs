@@ -3,6 +3,8 @@
 //! Each direction has its own sequence of PSNs. The [requester](requester) cuts posted work into
 //! packets and repeats them until they are acknowledged; the [responder](responder) carries out
 //! the peer's packets strictly in order. An error in either half ends both.
+//!
+//! On Omni-Path each half also has its side of [TID RDMA](super::tid).
 
 mod answers;
 mod pace;

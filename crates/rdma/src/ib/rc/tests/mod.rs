@@ -4,6 +4,7 @@ mod operations;
 mod recovery;
 mod tid;
 mod tid_checks;
+mod tid_shortage;
 
 use std::sync::LazyLock;
 
