@@ -33,6 +33,11 @@ impl Provider {
         }
     }
 
+    /// Whether it can make [unreliable connections](Config::unreliable).
+    pub fn supports_unreliable(self) -> bool {
+        !matches!(self, Self::Verbs | Self::Iwarp)
+    }
+
     /// Whether a peer can invalidate our keys on every connection that this provider might make.
     ///
     /// An application has to tell the peer so before it knows which device it connects through.
@@ -77,11 +82,9 @@ pub struct Config {
 impl Config {
     /// Fails if `provider` cannot do as this says.
     pub(crate) fn check(&self, provider: Provider) -> Result<(), Error> {
-        match provider {
-            Provider::Verbs | Provider::Iwarp if self.unreliable => {
-                Err(Error::NoUnreliable { provider })
-            }
-            _ => Ok(()),
+        match self.unreliable && !provider.supports_unreliable() {
+            true => Err(Error::NoUnreliable { provider }),
+            false => Ok(()),
         }
     }
 

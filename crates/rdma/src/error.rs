@@ -41,6 +41,9 @@ pub enum Error {
         /// The provider.
         provider: Provider,
     },
+    /// A [`QueuePair`](crate::QueuePair) was given a value that is out of range.
+    #[error("a queue pair cannot use that {0}")]
+    BadParameter(&'static str),
     /// A listener's UDP port belongs to another socket.
     #[error("UDP port {} is taken, by another server or by the kernel's own RoCE driver", .addr.port())]
     UdpPortTaken {

@@ -193,7 +193,7 @@ fn drive_on_own_thread(socket: Socket) -> Result<Shared, Error> {
     Ok(receiver.recv().map_err(|_| Error::LoopStopped)??)
 }
 
-fn lone_driver(endpoint: &Shared, spin: Spin) -> Driver {
+pub(super) fn lone_driver(endpoint: &Shared, spin: Spin) -> Driver {
     Driver {
         endpoint: endpoint.clone(),
         group: vec![endpoint.clone()],

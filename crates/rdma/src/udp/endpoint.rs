@@ -28,7 +28,6 @@ use crate::ib::packet::{Aeth, Operation, Packet, Syndrome};
 use crate::ib::tid::TidPool;
 use crate::ib::{Mtu, Qpn};
 use crate::pool::Pool;
-use crate::random;
 use crate::roce::wire::WireError;
 use crate::work::Work;
 
@@ -85,17 +84,23 @@ impl Endpoint {
         config: &Config,
     ) -> Option<(Qpn, &mut Entry)> {
         let socket = self.port.as_ref()?.socket();
-        let is_free =
-            |qpn: &Qpn| qpn.is_ordinary() && socket.serves(*qpn) && !self.entries.contains_key(qpn);
-        let qpn = std::iter::repeat_with(|| Qpn::new(random::u32())).find(is_free)?;
+        let qpn = socket.new_qpn(|qpn| !self.entries.contains_key(&qpn));
+        Some((qpn, self.insert_as(qpn, path, link, mtu, config)))
+    }
+
+    /// Like `insert`, under a number that is free.
+    pub(super) fn insert_as(
+        &mut self,
+        qpn: Qpn,
+        path: Path,
+        link: Link,
+        mtu: Mtu,
+        config: &Config,
+    ) -> &mut Entry {
         let mut managed = Managed::new(qpn, mtu, config, self.pool.clone(), Instant::now());
         managed.set_tid_pool(self.tids.clone());
-        Some((
-            qpn,
-            self.entries
-                .entry(qpn)
-                .or_insert(Box::new(Entry::new(managed, path, link))),
-        ))
+        let entry = Box::new(Entry::new(managed, path, link));
+        self.entries.entry(qpn).or_insert(entry)
     }
 
     /// Forgets a connection, after one try at sending what it has left and telling its peer.

@@ -16,6 +16,7 @@ use super::{Framing, steering};
 use crate::addr::{Path, canonical};
 use crate::ib::{Mtu, Qpn};
 use crate::pool::{Buffer, Pool};
+use crate::random;
 
 /// One socket of a group that shares a port. The group closes as a whole, because the kernel
 /// renumbers its sockets when one leaves.
@@ -78,9 +79,15 @@ impl Socket {
         self.local
     }
 
-    /// Whether the kernel hands this socket the packets for `qpn`.
-    pub(super) fn serves(&self, qpn: Qpn) -> bool {
-        qpn.value() as usize % self.group.len() == self.index
+    /// An unpredictable queue pair number whose packets the kernel hands to this socket.
+    pub(super) fn new_qpn(&self, is_free: impl Fn(Qpn) -> bool) -> Qpn {
+        loop {
+            let qpn = Qpn::new(random::u32());
+            let is_ours = qpn.value() as usize % self.group.len() == self.index;
+            if qpn.is_ordinary() && is_ours && is_free(qpn) {
+                return qpn;
+            }
+        }
     }
 
     /// What the kernel granted, in its own measure of a packet's memory.

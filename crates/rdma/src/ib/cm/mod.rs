@@ -12,6 +12,7 @@
 //! buffer but must be acknowledged; if it is not, the queue pair's own timeout ends the connection.
 
 pub(crate) mod message;
+mod out_of_band;
 #[cfg(test)]
 mod tests;
 
@@ -53,6 +54,7 @@ pub(crate) struct Managed {
     /// When the peer was last heard from, or probed.
     quiet_since: Instant,
     end: Option<End>,
+    is_out_of_band: bool,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -118,6 +120,7 @@ impl Managed {
             retry: None,
             quiet_since: now,
             end: None,
+            is_out_of_band: false,
         }
     }
 
@@ -215,6 +218,7 @@ impl Managed {
     /// Whether `message` belongs to this connection.
     pub(crate) fn owns(&self, message: &Message) -> bool {
         match (message.receiver, &self.peer_offer) {
+            _ if self.is_out_of_band => false,
             (receiver, None) => receiver == self.id,
             (receiver, Some(_)) => {
                 (receiver == 0 || receiver == self.id) && message.sender == self.peer_id
@@ -281,7 +285,7 @@ impl Managed {
     /// the last acknowledgement.
     pub(crate) fn poll_message(&mut self, now: Instant) -> Option<Message> {
         self.review(now);
-        self.outgoing.take()
+        self.outgoing.take().filter(|_| !self.is_out_of_band)
     }
 
     pub(crate) fn poll_transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
@@ -380,13 +384,16 @@ impl Managed {
             _ => return,
         };
         self.finish(end);
-        (self.state, self.transaction) = (State::AwaitDisconnected, new_transaction());
-        self.insist(self.disconnect_request(), DISCONNECT_TIME, now);
+        if !self.is_out_of_band {
+            (self.state, self.transaction) = (State::AwaitDisconnected, new_transaction());
+            self.insist(self.disconnect_request(), DISCONNECT_TIME, now);
+        }
     }
 
     fn probe_time(&self) -> Option<Instant> {
         let is_idle = self.state == State::Established && self.qp.is_drained();
-        is_idle.then(|| self.quiet_since + (self.config.peer_timeout / 4).min(PROBE_INTERVAL))
+        (is_idle && !self.is_out_of_band)
+            .then(|| self.quiet_since + (self.config.peer_timeout / 4).min(PROBE_INTERVAL))
     }
 
     fn disconnect_request(&self) -> Body {
@@ -438,7 +445,7 @@ fn new_transaction() -> u64 {
 }
 
 /// Powers of two, because Soft-RoCE rounds up to one.
-const READ_DEPTH: u8 = 16;
+pub(crate) const READ_DEPTH: u8 = 16;
 const RESPONDER_RESOURCES_MAX: u8 = 128;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);

@@ -1,0 +1,25 @@
+//! A queue pair whose owner has agreed on the terms with the peer in some other way.
+//!
+//! It sends nothing but the owner's work and its answers to the peer's. There is no management,
+//! and no empty Write as a probe or a marker: the peer may have turned remote Writes off.
+
+use std::time::Instant;
+
+use super::message::Offer;
+use super::{Attributes, Managed, QueuePair, attributes};
+use crate::ib::Psn;
+
+impl Managed {
+    /// Goes straight to the established state. We send from `send_psn`, and the peer from its own.
+    pub(crate) fn establish_out_of_band(&mut self, send_psn: Psn, peer: Offer, now: Instant) {
+        let attributes = Attributes {
+            send_psn,
+            receive_psn: peer.psn,
+            paces_responses: false,
+            ..attributes(&self.offer, &peer, self.mtu, &self.config)
+        };
+        self.qp = QueuePair::new(self.config.service(), attributes, self.pool.clone());
+        (self.peer_offer, self.is_out_of_band) = (Some(peer), true);
+        self.establish(now);
+    }
+}
