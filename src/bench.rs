@@ -155,12 +155,7 @@ impl Args {
             ("p99_us", format!("{:.1}", micros(0.99))),
             ("client_cpu_s", format!("{:.2}", figures.cpu.as_secs_f64())),
         ];
-        if self.json {
-            let members = fields.map(|(key, value)| format!("\"{key}\": {value}"));
-            return format!("{{{}}}\n", members.join(", "));
-        }
-        let pairs = fields.map(|(key, value)| format!("{key}={}", value.trim_matches('"')));
-        pairs.join(" ") + "\n"
+        output::record(&fields, self.json)
     }
 }
 
@@ -244,7 +239,7 @@ fn cpu_time() -> Duration {
     used.try_into().unwrap_or_default()
 }
 
-fn size(text: &str) -> anyhow::Result<u64> {
+pub(crate) fn size(text: &str) -> anyhow::Result<u64> {
     let units = [(['K', 'k'], 10), (['M', 'm'], 20), (['G', 'g'], 30)];
     let scaled = units.map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)));
     let (digits, shift) = scaled.into_iter().flatten().next().unwrap_or((text, 0));

@@ -10,6 +10,7 @@ mod mkdir;
 mod mv;
 mod output;
 mod probe;
+mod rdma;
 mod rm;
 mod serve;
 mod session;
@@ -59,6 +60,8 @@ enum Command {
     Probe(WithServer<probe::Args>),
     /// Measure a server's throughput and latency
     Bench(WithServer<bench::Args>),
+    /// Measure the latency and bandwidth of a bare RDMA connection
+    Rdma(rdma::Args),
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
@@ -74,6 +77,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Rm(command) => command.run(),
         Command::Probe(command) => command.run(),
         Command::Bench(command) => command.run(),
+        Command::Rdma(args) => rdma::run(args),
     }
 }
 

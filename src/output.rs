@@ -26,6 +26,19 @@ pub(crate) async fn write(data: impl AsRef<[u8]> + Send + 'static) -> anyhow::Re
     }
 }
 
+/// One line of `key=value` pairs, or a JSON object. The values are JSON already.
+pub(crate) fn record(fields: &[(&str, String)], json: bool) -> String {
+    let show = |(key, value): &(&str, String)| match json {
+        true => format!("\"{key}\": {value}"),
+        false => format!("{key}={}", value.trim_matches('"')),
+    };
+    let fields = Vec::from_iter(fields.iter().map(show));
+    match json {
+        true => format!("{{{}}}\n", fields.join(", ")),
+        false => fields.join(" ") + "\n",
+    }
+}
+
 /// A name as it is for a program, and escaped for a terminal.
 pub(crate) fn name(name: impl AsRef<OsStr>) -> Vec<u8> {
     static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());

@@ -124,7 +124,7 @@ enum TransportName {
     Tcp,
 }
 
-fn parse_network(text: &str) -> Result<IpNet, &'static str> {
+pub(crate) fn parse_network(text: &str) -> Result<IpNet, &'static str> {
     let host = text.parse().map(|ip: IpAddr| ip.to_canonical().into());
     host.or_else(|_| text.parse().map(|network: IpNet| network.trunc()))
         .map_err(|_| "expected an IP address or a network, such as 192.0.2.7 or 192.0.2.0/24")

@@ -13,7 +13,7 @@ use flitfs_server::{Builder, Provider, StartError};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-pub(crate) use self::args::Args;
+pub(crate) use self::args::{Args, parse_network};
 use self::banner::Banner;
 use self::ready_file::ReadyFile;
 

@@ -5,6 +5,7 @@ mod cp;
 mod fixture;
 mod opa;
 mod probe;
+mod rdma;
 
 use std::ffi::OsStr;
 use std::fs;
