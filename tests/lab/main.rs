@@ -45,6 +45,7 @@ mod conformance;
 mod handles;
 mod harness;
 mod install;
+mod interop;
 mod kernel_client;
 mod kernel_server;
 mod libnfs;

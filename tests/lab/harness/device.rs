@@ -35,6 +35,11 @@ impl Lab {
         self.link.transport
     }
 
+    /// The host's end of the link.
+    pub(crate) fn host_address(&self) -> &'static str {
+        self.link.host()
+    }
+
     /// The guest's end of the link.
     pub(crate) fn guest_address(&self) -> &'static str {
         self.link.guest()

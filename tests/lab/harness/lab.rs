@@ -6,6 +6,7 @@
 //! sees its standard input close.
 
 use std::io::{BufRead, BufReader};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::{self, Child, Command, Stdio};
 use std::sync::Mutex;
@@ -123,6 +124,12 @@ impl Lab {
             .lab()
             .args(["host", "sh", "-c", &script])
             .succeeds();
+    }
+
+    /// Moves this thread to the host's end of the link.
+    pub(crate) fn enter_host(&self) {
+        let namespace = std::fs::File::open(Path::new("/run/netns").join(&self.guest().name));
+        rustix::thread::move_into_link_name_space(namespace.unwrap().as_fd(), None).unwrap();
     }
 
     /// `flitfs` at the host's end of the link, after the words of `prefix`.
