@@ -43,6 +43,24 @@ fn every_operation_is_measured_on_every_kind_of_connection() {
 }
 
 #[test]
+fn large_transfers_over_9b_go_as_tid_rdma() {
+    for (options, has_segments) in [
+        ("write", true),
+        ("read", true),
+        ("write --lid 0xC000", false),
+    ] {
+        let figures = measure(&format!(
+            "loopback --transport opa --depth 2 --operation {options}"
+        ));
+        assert_eq!(
+            count(&figures, "tid_segments") > 0,
+            has_segments,
+            "{figures}"
+        );
+    }
+}
+
+#[test]
 fn uc_does_not_overrun_the_socket() {
     let figures = measure("loopback --service uc --operation send --size 8M --depth 2");
     assert_eq!((count(&figures, "lost"), count(&figures, "drops")), (0, 0));
