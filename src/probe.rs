@@ -197,7 +197,9 @@ fn mount_command(working: &Working) -> String {
         export: &working.export,
         netid: "rdma",
         port: working.addr.port(),
-        mount_port: working.mount_port,
+        version: shell::Version::V3 {
+            mount_port: working.mount_port,
+        },
     };
     mount.command()
 }

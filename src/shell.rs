@@ -11,26 +11,33 @@ pub(crate) struct Mount<'a> {
     /// `rdma` or `tcp`.
     pub(crate) netid: &'a str,
     pub(crate) port: u16,
-    pub(crate) mount_port: u16,
+    pub(crate) version: Version,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Version {
+    V3 { mount_port: u16 },
+    V4 { minor: u32 },
 }
 
 impl Mount<'_> {
     pub(crate) fn command(&self) -> String {
-        let Self {
-            netid,
-            port,
-            mount_port,
-            ..
-        } = self;
+        let Self { netid, port, .. } = self;
         let six = if self.host.starts_with('[') { "6" } else { "" };
         let source = [
             self.host.as_bytes(),
             b":",
             self.export.as_os_str().as_bytes(),
         ];
+        let path = format!("proto={netid}{six},port={port}");
+        let options = match self.version {
+            Version::V3 { mount_port } => {
+                format!("vers=3,{path},mountproto=tcp{six},mountport={mount_port},nolock")
+            }
+            Version::V4 { minor } => format!("vers=4.{minor},{path}"),
+        };
         format!(
-            "sudo mount -t nfs -o vers=3,proto={netid}{six},port={port},\
-             mountproto=tcp{six},mountport={mount_port},nolock {} /mnt",
+            "sudo mount -t nfs -o {options} {} /mnt",
             quote(source.concat())
         )
     }

@@ -47,7 +47,7 @@ pub(crate) struct Args {
     /// The squash user [default: nobody under a root server, otherwise the serving user]
     #[arg(long, value_name = "UID:GID", value_parser = parse_user)]
     squash_to: Option<User>,
-    /// Demand a source port below 1024 of TCP clients
+    /// Demand a source port below 1024 of TCP clients, and serve only NFSv3 over RDMA
     #[arg(long)]
     pub(super) secure: bool,
     /// How long a silent NFSv4 client keeps its opens and locks [default: 90]

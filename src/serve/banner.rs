@@ -7,7 +7,7 @@ use std::path::Path;
 use flitfs_server::{IpNet, Lid, OpaConfig, Provider, Server, Squash, User};
 
 use super::args::{Args, RDMA_PORT, ROCE_UDP_PORT, TCP_PORT};
-use crate::shell;
+use crate::shell::{self, Version};
 
 pub(super) struct Banner<'a> {
     pub(super) dir: &'a Path,
@@ -23,7 +23,11 @@ impl Display for Banner<'_> {
         } else {
             "read-only"
         };
-        writeln!(f, "Serving {:?} as /, {mode}, over NFSv3", self.dir)?;
+        writeln!(
+            f,
+            "Serving {:?} as /, {mode}, over NFSv4.2, 4.1 and 3",
+            self.dir
+        )?;
         writeln!(
             f,
             "  on:       {}: {}",
@@ -53,26 +57,44 @@ impl Display for Banner<'_> {
             let port = unless(OpaConfig::default().udp_port, " --opa-port ", ports.opa);
             writeln!(f, "  {command} --transport opa{port}")?;
         }
+        self.write_mount_commands(f, &host)
+    }
+}
+
+impl Banner<'_> {
+    fn write_mount_commands(&self, f: &mut Formatter, host: &Host) -> fmt::Result {
+        let ports = self.server.ports();
         // Linux refuses RDMA on loopback, and sends RoCE only to the standard UDP port.
         let is_standard = |provider: &Provider| match provider {
             Provider::Roce => ports.udp == Some(ROCE_UDP_PORT),
             Provider::Opa => false,
             _ => true,
         };
-        if let Some(port) = ports.rdma
-            && self.server.providers().iter().any(is_standard)
-            && !host.is_loopback
-        {
-            writeln!(f, "  {}", host.mount_command("rdma", port, ports.tcp))?;
+        let is_mountable = self.server.providers().iter().any(is_standard) && !host.is_loopback;
+        let rdma = ports
+            .rdma
+            .filter(|_| is_mountable)
+            .map(|port| ("rdma", port));
+        let tcp = self.args.serves_tcp().then_some(("tcp", ports.tcp));
+
+        // With `--secure`, RDMA carries only NFSv3.
+        for (netid, port) in rdma.filter(|_| !self.args.secure).into_iter().chain(tcp) {
+            let version = Version::V4 { minor: 2 };
+            writeln!(f, "  {}", host.mount_command(netid, port, version))?;
         }
-        if self.args.serves_tcp() {
-            writeln!(f, "  {}", host.mount_command("tcp", ports.tcp, ports.tcp))?;
+        if let Some((netid, port)) = rdma.or(tcp) {
+            let version = Version::V3 {
+                mount_port: ports.tcp,
+            };
+            writeln!(
+                f,
+                "Or with NFSv3, whose locks protect nothing between machines:"
+            )?;
+            writeln!(f, "  {}", host.mount_command(netid, port, version))?;
         }
         Ok(())
     }
-}
 
-impl Banner<'_> {
     fn ports(&self) -> String {
         let ports = self.server.ports();
         let only = if self.args.serves_tcp() {
@@ -105,7 +127,7 @@ impl Banner<'_> {
             clients += &format!(", and everyone on {}", list(&self.args.allow));
         }
         if self.args.secure {
-            clients += "; over TCP, from privileged ports only";
+            clients += "; over TCP, from privileged ports only; over RDMA, NFSv3 only";
         }
         clients
     }
@@ -183,13 +205,13 @@ impl Host {
         }
     }
 
-    fn mount_command(&self, netid: &str, port: u16, mount_port: u16) -> String {
+    fn mount_command(&self, netid: &str, port: u16, version: Version) -> String {
         let mount = shell::Mount {
             host: &self.name,
             export: Path::new("/"),
             netid,
             port,
-            mount_port,
+            version,
         };
         mount.command()
     }
@@ -230,7 +252,11 @@ mod tests {
     fn an_ipv6_mount_names_its_family_and_is_quoted() {
         let host = Host::new(&["2001:db8::1".parse().unwrap()], &[]);
         assert_eq!(
-            host.mount_command("rdma", 20049, 2049),
+            host.mount_command("rdma", 20049, Version::V4 { minor: 2 }),
+            "sudo mount -t nfs -o vers=4.2,proto=rdma6,port=20049 '[2001:db8::1]:/' /mnt"
+        );
+        assert_eq!(
+            host.mount_command("rdma", 20049, Version::V3 { mount_port: 2049 }),
             "sudo mount -t nfs -o vers=3,proto=rdma6,port=20049,mountproto=tcp6,mountport=2049,\
              nolock '[2001:db8::1]:/' /mnt"
         );
