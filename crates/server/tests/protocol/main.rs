@@ -12,3 +12,4 @@ mod mounting;
 mod permissions;
 mod retransmission;
 mod squashing;
+mod v4;

@@ -13,16 +13,6 @@ fn create(kind: CreateKind, name: &str) -> Create<'_> {
     }
 }
 
-fn list(cookie: u64, maxcount: u32, attributes: Bitmap) -> ReadDir {
-    ReadDir {
-        cookie,
-        verifier: [0; 8],
-        dircount: 0,
-        maxcount,
-        attributes,
-    }
-}
-
 #[test]
 fn the_name_space_is_the_export_with_the_handles_of_version_3() {
     let (_server, v3, session) = start();

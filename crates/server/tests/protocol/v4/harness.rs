@@ -82,6 +82,16 @@ pub(crate) fn write(offset: u64, data: &[u8]) -> Write {
     }
 }
 
+pub(crate) fn list(cookie: u64, maxcount: u32, attributes: Bitmap) -> ReadDir {
+    ReadDir {
+        cookie,
+        verifier: [0; 8],
+        dircount: 0,
+        maxcount,
+        attributes,
+    }
+}
+
 /// The operations of one COMPOUND.
 #[derive(Clone)]
 pub(crate) struct Ops {

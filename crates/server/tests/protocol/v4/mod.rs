@@ -1,8 +1,10 @@
 //! NFSv4.1 and 4.2. Files are mostly made through NFSv3, whose handles are the same.
 
 mod attributes;
+mod back_end;
 mod chunks;
 mod compound;
+mod damage;
 mod directories;
 mod files;
 mod harness;
