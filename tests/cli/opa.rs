@@ -1,10 +1,11 @@
 //! `--transport opa`, beyond what is tried on every transport.
 
+use std::fs;
 use std::net::UdpSocket;
 
 use flitfs_server::Lid;
 
-use crate::fixture::Fixture;
+use crate::fixture::{Fixture, pattern};
 
 fn server_with_lid(lid: u32) -> Fixture {
     Fixture::with("opa", |builder| builder.lid(Lid::new(lid).unwrap()))
@@ -53,4 +54,25 @@ fn mistakes_are_named() {
         &format!("ls @/ --transport opa --opa-port {port}"),
         "start flitfs serve with --transport opa",
     );
+}
+
+#[test]
+fn transfers_of_a_mebibyte_go_as_tid_rdma_on_9b_alone() {
+    let fixture = Fixture::new("opa");
+    let data = pattern(3 << 20);
+    fixture.put("file", &data);
+    // The server reads what is written to it, and writes what is read, in segments of 256 KiB.
+    for (line, writes, reads) in [
+        ("cp file @/9b", 0, 12),
+        ("cp @/9b 9b", 12, 0),
+        ("cp file @/16b --lid 0xc000", 0, 0),
+        ("cp @/16b 16b --lid 0xc000", 0, 0),
+    ] {
+        let said = summary(&fixture, line);
+        let expected = format!(" {writes} TID RDMA WRITE segments, {reads} TID RDMA READ");
+        assert!(said.contains(&expected), "{line}: {said}");
+    }
+    for name in ["9b", "16b"] {
+        assert!(fs::read(fixture.path(name)).unwrap() == data);
+    }
 }

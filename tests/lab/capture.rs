@@ -9,6 +9,7 @@ lab_tests! {
     fn tshark_decodes_iwarp() { decodes("iwarp", "127.0.0.1", "iwarp_ddp_rdmap") }
     fn tshark_decodes_iwarp_over_ipv6() { decodes("iwarp", "[::1]", "iwarp_ddp_rdmap") }
     fn tshark_decodes_tcp() { decodes("tcp", "127.0.0.1", "tcp") }
+    fn tshark_decodes_omni_path() { alone(Path::new(FLITFS), script!("capture_opa")) }
 }
 
 /// Captures a copy at both ends, and looks for its NFS calls on top of `layer`.

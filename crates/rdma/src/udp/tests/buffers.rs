@@ -22,7 +22,16 @@ enum Way {
 }
 
 #[tokio::test]
-async fn connections_that_all_send_to_one_small_buffer_seldom_overflow_it() {
+async fn roce_connections_that_all_send_to_one_small_buffer_seldom_overflow_it() {
+    crowd_one_buffer(Provider::Roce).await;
+}
+
+#[tokio::test]
+async fn nor_does_tid_rdma() {
+    crowd_one_buffer(Provider::Opa).await;
+}
+
+async fn crowd_one_buffer(provider: Provider) {
     BUFFER_BYTES_WANTED.set(SMALL_BUFFER_BYTES);
     let mut data = vec![0; TRANSFER_BYTES];
     fastrand::Rng::with_seed(1).fill(&mut data);
@@ -38,11 +47,13 @@ async fn connections_that_all_send_to_one_small_buffer_seldom_overflow_it() {
             udp_port: 0,
             ..Config::default()
         };
-        let mut listener = Listener::bind(Provider::Roce, addr, &config, &[]).unwrap();
+        config.opa.udp_port = 0;
+        let mut listener = Listener::bind(provider, addr, &config, &[]).unwrap();
         config.udp_port = listener.udp_port().unwrap();
+        config.opa.udp_port = config.udp_port;
         let mut ends = Vec::new();
         for _ in 0..count {
-            let connect = Connection::connect(Provider::Roce, addr, &config, b"");
+            let connect = Connection::connect(provider, addr, &config, b"");
             let accept = async { listener.accept().await?.accept(b"") };
             ends.push(tokio::try_join!(connect, accept).unwrap());
         }
