@@ -8,4 +8,5 @@ mod damage;
 mod directories;
 mod files;
 mod harness;
+mod state;
 mod xattrs;

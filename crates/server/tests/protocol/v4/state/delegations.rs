@@ -1,0 +1,160 @@
+//! Read delegations: who gets one, what recalls it, and what becomes of one that is kept.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use flitfs_nfs::{v3, v4::*};
+use flitfs_rpc::Refusal;
+
+use super::peer::*;
+use crate::harness::{self, at, builder};
+
+#[test]
+fn a_delegation_needs_a_wish_for_it_and_a_file_without_writers() {
+    let server = serve(builder());
+    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (file, writing) = a.create("file", 0o666);
+    assert_eq!(b.delegation(file), None);
+    a.close(file, writing).unwrap();
+    let unwanted = a.on(file, open(Open::READ, 0)).unwrap().delegation;
+    assert_eq!(unwanted, Delegation::Refused(WhyNoDelegation::NotWanted));
+
+    let stateid = b.delegation(file).unwrap();
+    assert!(a.delegation(file).is_some());
+    assert_eq!(b.read(file, stateid), Ok(vec![]));
+    assert_eq!(b.write(file, stateid, b"x"), Err(Status::OPENMODE));
+}
+
+#[test]
+fn every_change_from_either_version_waits_for_the_delegation() {
+    let (server, old) = harness::start(builder());
+    let (holder, new) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let root = old.root();
+    let v3 = |status: Option<v3::Status>| status.inspect(|&it| assert_eq!(it, v3::Status::JUKEBOX));
+    let v4 = |status: Option<Status>| status.inspect(|&it| assert_eq!(it, Status::DELAY));
+    let replace = |name: &str| {
+        let _ = old.create(root, "source", 0o666);
+        old.rename(at(root, "source"), at(root, name))
+    };
+    let changes: [&dyn Fn(v3::Handle, &str) -> bool; 10] = [
+        &|file, _| v3(old.write(file, 0, b"x").err()).is_none(),
+        &|file, _| v3(old.set(file, harness::mode(0o600)).err()).is_none(),
+        &|_, name| v3(old.remove(root, name).err()).is_none(),
+        &|_, name| v3(old.rename(at(root, name), at(root, "moved")).err()).is_none(),
+        &|_, name| v3(replace(name).err()).is_none(),
+        &|file, _| v4(new.open(fh(file), Open::WRITE, 0).err()).is_none(),
+        &|file, _| v4(new.open(fh(file), Open::READ, Open::READ).err()).is_none(),
+        &|file, _| v4(new.write(fh(file), Stateid::ANONYMOUS, b"x").err()).is_none(),
+        &|file, _| v4(new.between(fh(file), fh(root), Link(b"link")).err()).is_none(),
+        &|_, name| v4(new.on(fh(root), Remove(name.as_bytes())).err()).is_none(),
+    ];
+    // All are delegated first, since a recall can keep an unrelated file from that.
+    let files = (0..changes.len()).map(|index| {
+        let file = old.create(root, &index.to_string(), 0o666).unwrap();
+        (
+            index.to_string(),
+            file,
+            holder.delegation(fh(file)).unwrap(),
+        )
+    });
+    for (is_made, (name, file, stateid)) in changes.iter().zip(files.collect::<Vec<_>>()) {
+        assert!(!is_made(file, &name), "{name}");
+        assert_eq!(holder.callback(), Callback::Recall(stateid));
+        assert!(!is_made(file, &name), "{name}");
+        holder.on(fh(file), DelegReturn(stateid)).unwrap();
+        assert!(is_made(file, &name), "{name}");
+    }
+}
+
+#[test]
+fn a_recalled_file_is_opened_for_real_and_not_delegated_again() {
+    let server = serve(builder());
+    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let file = a.file("file");
+    let stateid = a.delegation(file).unwrap();
+    assert_eq!(b.chmod(file, 0o644), Err(Status::DELAY));
+    assert_eq!(b.delegation(file), None);
+    let call = Open {
+        claim: Claim::DelegateCurrentFh(stateid),
+        ..open(Open::READ, 0)
+    };
+    let opened = a.on(file, call.clone()).unwrap().stateid;
+    a.on(file, DelegReturn(stateid)).unwrap();
+    assert_eq!(a.on(file, call), Err(Status::BAD_STATEID));
+    assert_eq!(a.read(file, opened), Ok(vec![]));
+    assert_eq!(a.delegation(file), None);
+}
+
+#[test]
+fn a_recall_is_repeated_after_a_refusal_and_after_a_broken_backchannel() {
+    let server = serve(builder());
+    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let file = a.file("file");
+    let stateid = a.delegation(file).unwrap();
+    *a.answerer.refusals.lock().unwrap() = vec![Err(Refusal::SystemError), Ok(Status::BAD_STATEID)];
+    assert_eq!(b.chmod(file, 0o644), Err(Status::DELAY));
+    eventually(|| (a.flags().unwrap() & SequenceOk::CB_PATH_DOWN != 0).then_some(()));
+    let bind = BindConnToSession {
+        session: a.id,
+        direction: Direction::Both,
+        rdma_mode: false,
+    };
+    a.connection.alone(bind).unwrap();
+    assert_eq!(a.callback(), Callback::Recall(stateid));
+}
+
+#[test]
+fn a_delegation_that_is_not_returned_is_revoked() {
+    let server = serve(with_short_lease());
+    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let file = a.file("file");
+    let stateid = a.delegation(file).unwrap();
+    eventually(|| a.flags().and(b.open(file, Open::WRITE, 0)).ok());
+
+    assert_eq!(a.flags(), Ok(SequenceOk::RECALLABLE_STATE_REVOKED));
+    assert_eq!(a.read(file, stateid), Err(Status::DELEG_REVOKED));
+    assert_eq!(a.test(stateid), Err(Status::DELEG_REVOKED));
+    a.just(FreeStateid(stateid)).unwrap();
+    assert_eq!(a.flags(), Ok(0));
+}
+
+#[test]
+fn a_local_process_recalls_a_delegation() {
+    let dir = scratch();
+    let (server, _state) = serve_dir(&dir);
+    let peer = Peer::new(&server, "a");
+    let changes: [fn(&Path) -> std::io::Result<()>; 3] = [
+        |path| fs::write(path, "new"),
+        |path| fs::set_permissions(path, fs::Permissions::from_mode(0o400)),
+        |path| fs::remove_file(path),
+    ];
+    let files = ["0", "1", "2"].map(|name| {
+        let path = dir.path().join(name);
+        fs::write(&path, "old").unwrap();
+        let file = peer.lookup(peer.root(), name).unwrap();
+        (path, file, peer.delegation(file).unwrap())
+    });
+    for (change, (path, file, stateid)) in changes.into_iter().zip(files) {
+        let process = std::thread::spawn(move || change(&path));
+        assert_eq!(peer.callback(), Callback::Recall(stateid));
+        assert_eq!(peer.read(file, stateid).unwrap(), b"old");
+        peer.on(file, DelegReturn(stateid)).unwrap();
+        process.join().unwrap().unwrap();
+    }
+}
+
+#[test]
+fn the_holder_may_open_for_writing_at_once_and_others_may_not() {
+    let dir = scratch();
+    let (server, _state) = serve_dir(&dir);
+    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (own, other) = (a.file("own"), a.file("other"));
+    let delegations = [own, other].map(|file| a.delegation(file).unwrap());
+    assert!(a.open(own, Open::WRITE, 0).is_ok());
+    assert_eq!(a.callback(), Callback::Recall(delegations[0]));
+    assert_eq!(b.open(other, Open::WRITE, 0), Err(Status::DELAY));
+    assert_eq!(a.callback(), Callback::Recall(delegations[1]));
+    a.on(other, DelegReturn(delegations[1])).unwrap();
+    assert!(b.open(other, Open::WRITE, 0).is_ok());
+}

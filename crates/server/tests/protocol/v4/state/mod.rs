@@ -1,0 +1,8 @@
+//! Sessions, opens, locks, delegations and restarts.
+
+mod delegations;
+mod locks;
+mod opens;
+mod peer;
+mod restart;
+mod sessions;
