@@ -222,3 +222,22 @@ const OPERATIONS_MAX: u32 = 64;
 const CONNECTIONS_MAX: usize = 64;
 /// RFC 5531, appendix A.
 const GROUPS_MAX: usize = 16;
+
+#[cfg(test)]
+impl Session {
+    /// Starts a call in slot 0, without a connection.
+    pub(super) fn occupy(&self) {
+        let request = Sequence {
+            session: self.id,
+            sequence: 1,
+            slot: 0,
+            highest_slot: 0,
+            cache_this: false,
+        };
+        let outline = Outline {
+            principal: None,
+            operations: 1,
+        };
+        lock(&self.inner).slots.begin(&request, outline).unwrap();
+    }
+}

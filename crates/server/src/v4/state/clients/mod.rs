@@ -233,6 +233,17 @@ impl Clients {
         Ok((results, replaced))
     }
 
+    /// Whether `id` would replace a client that has a call running, other than in `own` session.
+    /// That call might write under a lock that had passed to somebody else by then.
+    pub(super) fn would_interrupt(&self, id: ClientId, own: Option<SessionId>) -> bool {
+        let owner = self.records.get(&id).map(|it| &it.client.name.owner);
+        let earlier = owner.and_then(|owner| self.confirmed.get(owner));
+        earlier.is_some_and(|&earlier| {
+            let mut sessions = self.sessions_of(earlier).iter();
+            earlier != id && sessions.any(|it| Some(it.id) != own && it.is_busy())
+        })
+    }
+
     fn confirm(&mut self, client: &Client) -> Option<Arc<Client>> {
         let owner = &client.name.owner;
         let earlier = self.confirmed.get(owner).copied();

@@ -144,6 +144,22 @@ fn a_lease_ends_only_after_a_whole_lease_of_silence() {
 }
 
 #[test]
+fn a_client_with_a_running_call_neither_expires_nor_is_replaced() {
+    let mut it = Fixture::new();
+    let old = it.join("a");
+    old.occupy();
+    for _ in 0..3 {
+        assert_eq!(it.sweep_after(LEASE * 2), []);
+    }
+    let new = it.exchange("a", 0, 2).unwrap();
+    assert!(it.clients.would_interrupt(new, None));
+    assert!(!it.clients.would_interrupt(new, Some(old.id)));
+    assert!(!it.clients.would_interrupt(old.client.id, None));
+    old.abandon(0);
+    assert!(!it.clients.would_interrupt(new, None));
+}
+
+#[test]
 fn the_tables_are_bounded() {
     let mut it = Fixture::new();
     let oldest = it.exchange("oldest", 0, 1).unwrap();

@@ -198,6 +198,7 @@ impl<F: FileSystem> Holdings<F> {
         }
         self.check_room(&client)?;
         let locks = self.files[&at.file].locks.clone();
+        // The number that `add` is about to give it.
         let locker = Arc::new(Locker::new(locking, locks, self.last + 1, at.client, key.1));
         let number = self.add(&client, at.file, Kind::Locks { open, locker });
         if let Some(Kind::Open(open)) = self.entries.get_mut(&open).map(|it| &mut it.kind) {

@@ -17,7 +17,7 @@ use crate::v4::state::clients::Client;
 use crate::v4::state::holdings::{Grant, Opening, Share};
 use crate::v4::state::ledger::Stake;
 use crate::v4::state::{State, read, write};
-use crate::v4::{Compound, Reply, convert, filehandle};
+use crate::v4::{Compound, Failure, Reply, convert, filehandle};
 
 /// The file that an OPEN means, and what became of its directory.
 struct Found {
@@ -227,13 +227,14 @@ impl<F: FileSystem> Compound<'_, F> {
     fn reserve<'r>(&'r self, claim: &Claim, opening: &'r Opening) -> Reply<Reservation<'r, F>> {
         let state = self.state();
         let reserved = write(&state.holdings).reserve(opening);
-        match reserved {
-            Ok(()) => return Ok(Reservation(state, opening)),
-            Err(Status::DELAY) => _ = state.recall(&opening.file),
-            Err(_) if matches!(claim, Claim::Previous(_)) => Err(Status::RECLAIM_CONFLICT)?,
-            Err(status) => Err(status)?,
+        if reserved == Err(Status::DELAY) {
+            state.recall(&opening.file);
         }
-        Err(Status::DELAY.into())
+        match (reserved, claim) {
+            (Ok(()), _) => Ok(Reservation(state, opening)),
+            (Err(Status::SHARE_DENIED), Claim::Previous(_)) => Err(Status::RECLAIM_CONFLICT.into()),
+            (Err(status), _) => Err(status.into()),
+        }
     }
 
     fn truncate(&self, grant: &Grant<F>, opening: &Opening) -> Reply {
@@ -273,10 +274,7 @@ impl Found {
 }
 
 /// Recovers from one kind of failure.
-fn on<T>(
-    status: Status,
-    recover: impl FnOnce() -> Reply<T>,
-) -> impl FnOnce(crate::v4::Failure) -> Reply<T> {
+fn on<T>(status: Status, recover: impl FnOnce() -> Reply<T>) -> impl FnOnce(Failure) -> Reply<T> {
     move |failure| match failure.status() == status {
         true => recover(),
         false => Err(failure),

@@ -63,6 +63,10 @@ impl<'a, F: FileSystem> Compound<'a, F> {
             return Err(Status::INVAL.into());
         }
         let (state, principal) = (self.state(), principal(self.call.credential));
+        let own = self.slot().ok().map(|slot| slot.session.id);
+        if read(&state.clients).would_interrupt(call.client, own) {
+            return Err(Status::DELAY.into());
+        }
         let (results, replaced) =
             write(&state.clients).create_session(&call, principal, self.minor_version)?;
         replaced.inspect(|client| state.retire(client));

@@ -10,6 +10,9 @@ use flitfs_rpc::Refusal;
 use super::peer::*;
 use crate::harness::{self, at, builder};
 
+/// Tries to change the file of this name, and tells whether that was done.
+type Change<'a> = &'a dyn Fn(v3::Handle, &str) -> bool;
+
 #[test]
 fn a_delegation_needs_a_wish_for_it_and_a_file_without_writers() {
     let server = serve(builder());
@@ -37,7 +40,7 @@ fn every_change_from_either_version_waits_for_the_delegation() {
         let _ = old.create(root, "source", 0o666);
         old.rename(at(root, "source"), at(root, name))
     };
-    let changes: [&dyn Fn(v3::Handle, &str) -> bool; 10] = [
+    let changes: [Change; 10] = [
         &|file, _| v3(old.write(file, 0, b"x").err()).is_none(),
         &|file, _| v3(old.set(file, harness::mode(0o600)).err()).is_none(),
         &|_, name| v3(old.remove(root, name).err()).is_none(),

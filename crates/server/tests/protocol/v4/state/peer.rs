@@ -202,8 +202,10 @@ impl Peer {
             heard: sender,
             refusals: Mutex::default(),
         });
-        let mut config = Config::default();
-        config.callbacks = Some(answerer.clone());
+        let config = Config {
+            callbacks: Some(answerer.clone()),
+            ..Config::default()
+        };
         let connection = Connection::new(server, config);
         let client = connection.alone(exchange_id(name, run)).unwrap();
         let id = connection.alone(create_session(&client)).unwrap().session;
