@@ -11,7 +11,7 @@
 //!
 //! A READ takes only the first three, and the two that are global only for reading. Whatever owns
 //! a descriptor is handed out of its table and dropped afterwards, as a close can take long.
-//! `holdings` may be locked under `clients` or `ledger`; nothing else nests.
+//! A `session` is locked under `clients`, and `holdings` under `clients` or `ledger`; no others nest.
 //!
 //! No call ever waits for a client. Whatever must is a job for the `steward`, which also ends leases.
 
