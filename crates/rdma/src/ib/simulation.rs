@@ -1,12 +1,15 @@
 //! Two ends, a seeded faulty link and a virtual clock. A seed replays a run exactly.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
 use super::packet::{Format, Operation, Packet};
+use crate::addr::Path;
 use crate::opa::{self, Address, Lid};
+use crate::roce::{self, icrc};
 
 /// A state machine at one end of the link.
 pub(super) trait Node {
@@ -15,6 +18,30 @@ pub(super) trait Node {
     fn expire(&mut self, now: Instant);
     fn deadline(&self) -> Option<Instant>;
 }
+
+macro_rules! queue_pairs_are_nodes {
+    ($($service:ident),+) => {$(
+        impl Node for super::$service::QueuePair {
+            fn transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
+                self.poll_transmit(now)
+            }
+
+            fn receive(&mut self, packet: &Packet<&[u8]>, now: Instant) {
+                self.handle_packet(packet, now);
+            }
+
+            fn expire(&mut self, now: Instant) {
+                self.handle_timeout(now);
+            }
+
+            fn deadline(&self) -> Option<Instant> {
+                self.poll_timeout()
+            }
+        }
+    )+};
+}
+
+queue_pairs_are_nodes!(rc, uc);
 
 pub(super) struct Simulation<N> {
     pub(super) nodes: [N; 2],
@@ -103,11 +130,12 @@ impl<N: Node> Simulation<N> {
     }
 }
 
-/// What end `from` puts on the link: a whole Omni-Path datagram, or RoCE's without its ICRC.
+/// What end `from` puts on the link: a whole datagram.
 fn frame(format: Format, from: usize, packet: &Packet<Bytes>) -> Vec<u8> {
     let Some(lids) = lids(format) else {
         let mut bytes = Vec::new();
         packet.emit(format, &mut bytes);
+        bytes.extend(icrc::compute(&PATH, 0, &[&bytes]).to_le_bytes());
         return bytes;
     };
     Address::new(lids[from], lids[1 - from], false).frame(packet)
@@ -115,7 +143,7 @@ fn frame(format: Format, from: usize, packet: &Packet<Bytes>) -> Vec<u8> {
 
 fn parse(format: Format, to: usize, bytes: &[u8]) -> Packet<&[u8]> {
     match lids(format) {
-        None => Packet::parse(bytes, format).unwrap(),
+        None => roce::parse(&PATH, 0, bytes).unwrap(),
         Some(lids) => opa::parse(lids[to], bytes).unwrap().1,
     }
 }
@@ -129,4 +157,10 @@ fn lids(format: Format) -> Option<[Lid; 2]> {
     Some(numbers.map(|number| Lid::new(number).unwrap()))
 }
 
+/// Only RoCE's ICRC looks at it.
+const PATH: Path = Path {
+    source: HOST,
+    destination: HOST,
+};
+const HOST: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 4791);
 pub(super) const DELAY: Duration = Duration::from_micros(50);

@@ -5,26 +5,8 @@ use crate::ib::Qpn;
 use crate::ib::packet::Format;
 use crate::ib::packet::Position::{self, First, Last, Middle, Only};
 use crate::ib::rc::tests::{MTU, SECOND, attributes, pattern};
-use crate::ib::simulation::{Node, Simulation};
+use crate::ib::simulation::Simulation;
 use crate::work::Key;
-
-impl Node for QueuePair {
-    fn transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
-        self.poll_transmit(now)
-    }
-
-    fn receive(&mut self, packet: &Packet<&[u8]>, now: Instant) {
-        self.handle_packet(packet, now);
-    }
-
-    fn expire(&mut self, now: Instant) {
-        self.handle_timeout(now);
-    }
-
-    fn deadline(&self) -> Option<Instant> {
-        self.poll_timeout()
-    }
-}
 
 #[test]
 fn on_a_perfect_link_everything_arrives() {

@@ -10,26 +10,8 @@ use std::sync::LazyLock;
 
 use super::*;
 use crate::ib::packet::{Aeth, Credits, Format, Notice, Operation, Position, Syndrome};
-use crate::ib::simulation::{Node, Simulation};
+use crate::ib::simulation::Simulation;
 use crate::work::{Atomic, Key};
-
-impl Node for QueuePair {
-    fn transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
-        self.poll_transmit(now)
-    }
-
-    fn receive(&mut self, packet: &Packet<&[u8]>, now: Instant) {
-        self.handle_packet(packet, now);
-    }
-
-    fn expire(&mut self, now: Instant) {
-        self.handle_timeout(now);
-    }
-
-    fn deadline(&self) -> Option<Instant> {
-        self.poll_timeout()
-    }
-}
 
 pub(in crate::ib) const MTU: usize = 256;
 pub(in crate::ib) const SECOND: Duration = Duration::from_secs(1);
