@@ -1,9 +1,9 @@
-//! Linux mounts an unprivileged `flitfs serve`.
+//! Linux mounts an unprivileged `flitfs serve` over NFSv3.
 
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use crate::harness::{Lab, Link, Server, User, host_script, write_noise};
+use crate::harness::{Lab, Link, Mount, Server, User, host_script, write_noise};
 
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
@@ -119,17 +119,23 @@ lab_tests! {
     fn local_changes_show() {
         let lab = Lab::take(Link::ROCE);
         let server = Server::start(&lab, User::Ordinary);
-        let export = server.export();
-        let mount = server.mount("actimeo=0");
-        let describe = script!("describe-tree");
-        for change in [
-            "mkdir directory; echo one | tee rewritten grown replaced removed >directory/moved",
-            "echo two 1<>rewritten; echo more >>grown; chmod 604 grown",
-            "echo new >new; mv new replaced; rm removed; ln -s grown removed",
-            "mv directory/moved .; mv directory renamed; : >grown",
-        ] {
-            host_script(&export, change);
-            assert_eq!(mount.run(User::Ordinary, describe), host_script(&export, describe));
-        }
+        sees_local_changes(&server, &server.mount("actimeo=0"));
+    }
+}
+
+pub(crate) fn sees_local_changes(server: &Server<'_>, mount: &Mount<'_>) {
+    let export = server.export();
+    let describe = script!("describe-tree");
+    for change in [
+        "mkdir directory; echo one | tee rewritten grown replaced removed >directory/moved",
+        "echo two 1<>rewritten; echo more >>grown; chmod 604 grown",
+        "echo new >new; mv new replaced; rm removed; ln -s grown removed",
+        "mv directory/moved .; mv directory renamed; : >grown",
+    ] {
+        host_script(&export, change);
+        assert_eq!(
+            mount.run(User::Ordinary, describe),
+            host_script(&export, describe)
+        );
     }
 }

@@ -42,13 +42,17 @@ macro_rules! script {
 
 mod capture;
 mod conformance;
+mod delegations;
 mod handles;
 mod harness;
 mod install;
 mod interop;
 mod kernel_client;
+mod kernel_client_v4;
 mod kernel_server;
 mod libnfs;
+mod locks;
 mod padding;
 mod probe;
 mod verbs;
+mod workloads;

@@ -4,10 +4,9 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::harness::{
-    Checked, GuestServer, Lab, Server, USUAL_LIMIT_KIB, User, host_script, write_noise,
-};
-use crate::{kernel_client, kernel_server};
+use crate::delegations::LEASES;
+use crate::harness::{Checked, GuestServer, Lab, Server, USUAL_LIMIT_KIB, User, host_script};
+use crate::{kernel_server, workloads};
 
 /// Makes one test for each of the guest's drivers out of each function that takes a `Lab`.
 macro_rules! on_both_devices {
@@ -46,29 +45,25 @@ fn linux_mounts_the_server(lab: &Lab) {
     lab.prepare_for_verbs();
     let server = GuestServer::start(lab, USUAL_LIMIT_KIB);
     let original = lab.scratch().join("original");
-    // Every 21st of those around the inline threshold still has each remainder.
-    let is_skipped = |size: &usize| (3000..4000).contains(size) && !size.is_multiple_of(21);
-    for size in kernel_client::file_sizes().filter(|size| !is_skipped(size)) {
-        write_noise(&original.join(size.to_string()), size);
-    }
+    workloads::write_originals(&original);
     bring(lab, &original, "export");
-    let mount = server.mount("");
-    mount.run(User::Ordinary, script!("copy-sizes"));
-    let compare = "diff -r original buffered; diff -r original direct";
-    server.locally(compare);
-
-    mount.run(User::Ordinary, script!("git"));
-    let target: String = ('a'..='y').chain(['/']).cycle().take(4093).collect();
-    mount.run(User::Ordinary, &format!("ln -s {target} link"));
     server.locally("mkdir large; cd large; seq -f %0100g 5000 | xargs touch");
-
-    mount.remount();
-    mount.run(User::Ordinary, compare);
-    mount.run(User::Ordinary, "git -C repository fsck --strict");
-    assert_eq!(mount.run(User::Ordinary, "readlink -n link"), target);
-    let list = "ls -f large | sort | md5sum";
-    assert_eq!(mount.run(User::Ordinary, list), server.locally(list));
+    workloads::run(&server.mount(""), |script| server.locally(script));
     server.assert_connections(2);
+
+    // Each driver takes one of the two minor versions.
+    let mount = server.mount_with(if lab.transport() == "roce" {
+        ""
+    } else {
+        "vers=4.1"
+    });
+    workloads::run(&mount, |script| server.locally(script));
+    mount.run(User::Ordinary, "cat original/4 >/dev/null");
+    server.locally(&format!(
+        "{LEASES} is_delegated original/4; echo new >original/4"
+    ));
+    assert_eq!(mount.run(User::Ordinary, "cat original/4"), "new\n");
+    server.assert_connections(4);
 
     // The device has taken a port that one of the software transports needs.
     let log = server.log();

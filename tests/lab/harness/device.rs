@@ -69,11 +69,17 @@ impl<'a> GuestServer<'a> {
         Self { lab }
     }
 
-    /// Has the guest's kernel mount the export through the device.
+    /// Has the guest's kernel mount the export through the device, over NFSv3.
     pub(crate) fn mount(&self, options: &str) -> Mount<'a> {
-        let (link, tcp_port, rdma_port) = (self.lab.link, Self::TCP_PORT, Self::RDMA_PORT);
+        let v3 = self.lab.link.v3_options();
+        self.mount_with(&format!("{v3},mountport={},{options}", Self::TCP_PORT))
+    }
+
+    /// Without a `vers` in `options`, this is NFSv4.2.
+    pub(crate) fn mount_with(&self, options: &str) -> Mount<'a> {
+        let link = self.lab.link;
         let source = format!("{}:/", link.bracket(link.guest()));
-        let options = format!("port={rdma_port},mountport={tcp_port},{options}");
+        let options = format!("port={},{options}", Self::RDMA_PORT);
         Mount::new(self.lab, &source, &options)
     }
 

@@ -63,7 +63,15 @@ impl Link {
             "tcp" => ("tcp", 2049),
             _ => ("rdma", 20049),
         };
-        let six = if self.ipv6 { "6" } else { "" };
-        format!("vers=3,nolock,proto={protocol}{six},port={port},mountproto=tcp{six}")
+        format!("proto={protocol}{},port={port}", self.family())
+    }
+
+    /// The further options that NFSv3 needs.
+    pub(super) fn v3_options(self) -> String {
+        format!("vers=3,nolock,mountproto=tcp{}", self.family())
+    }
+
+    fn family(self) -> &'static str {
+        if self.ipv6 { "6" } else { "" }
     }
 }

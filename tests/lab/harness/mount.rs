@@ -1,3 +1,4 @@
+use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -10,10 +11,15 @@ pub(crate) struct Mount<'a> {
 }
 
 impl<'a> Mount<'a> {
-    /// Mounts the guest's own nfsd, to compare flitfs with.
+    /// Mounts the guest's own nfsd over NFSv3, to compare flitfs with.
     pub(crate) fn nfsd(lab: &'a Lab) -> Self {
+        Self::nfsd_with(lab, &lab.link.v3_options())
+    }
+
+    /// Without a `vers` in `options`, this is NFSv4.2.
+    pub(crate) fn nfsd_with(lab: &'a Lab, options: &str) -> Self {
         let source = format!("{}:/export", lab.link.bracket(lab.link.guest()));
-        Self::new(lab, &source, "")
+        Self::new(lab, &source, options)
     }
 
     pub(super) fn new(lab: &'a Lab, source: &str, options: &str) -> Self {
@@ -43,8 +49,10 @@ impl<'a> Mount<'a> {
                 assert!(!guest.is_finished(), "the script ended before its pause");
                 thread::sleep(Duration::from_millis(50));
             }
-            on_host();
+            // The scope waits for the script, even if `on_host` fails.
+            let outcome = panic::catch_unwind(AssertUnwindSafe(on_host));
             fs::remove_file(&paused).unwrap();
+            outcome.unwrap_or_else(|failure| panic::resume_unwind(failure));
         });
     }
 }

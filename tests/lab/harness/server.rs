@@ -12,19 +12,26 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 pub(crate) struct Server<'a> {
     lab: &'a Lab,
     user: User,
+    arguments: &'static str,
     process: Child,
 }
 
 impl<'a> Server<'a> {
     /// Serves an empty directory. A root server does not squash root.
     pub(crate) fn start(lab: &'a Lab, user: User) -> Self {
+        Self::start_with(lab, user, "")
+    }
+
+    /// Paths in `arguments` start from the scratch directory.
+    pub(crate) fn start_with(lab: &'a Lab, user: User, arguments: &'static str) -> Self {
         let export = lab.scratch().join("export");
         fs::create_dir(&export).unwrap();
         give_to_user(&export);
         let mut server = Self {
             lab,
             user,
-            process: spawn(lab, user),
+            arguments,
+            process: spawn(lab, user, arguments),
         };
         server.await_ready();
         server
@@ -34,15 +41,35 @@ impl<'a> Server<'a> {
     pub(crate) fn restart(&mut self, meanwhile: impl FnOnce()) {
         self.kill();
         meanwhile();
-        self.process = spawn(self.lab, self.user);
+        self.process = spawn(self.lab, self.user, self.arguments);
         self.await_ready();
     }
 
-    /// Has the guest mount the export, with `options` beyond those that the link needs.
+    /// Has the guest mount the export over NFSv3, with `options` beyond those that the link needs.
     pub(crate) fn mount(&self, options: &str) -> Mount<'a> {
-        let link = self.lab.link;
-        let source = format!("{}:/", link.bracket(link.host()));
-        Mount::new(self.lab, &source, &format!("mountport=2049,{options}"))
+        let options = format!("{},mountport=2049,{options}", self.lab.link.v3_options());
+        self.mount_with(&options)
+    }
+
+    /// Without a `vers` in `options`, this is NFSv4.2.
+    pub(crate) fn mount_with(&self, options: &str) -> Mount<'a> {
+        Mount::new(self.lab, &self.source(), options)
+    }
+
+    /// Runs `script` as the ordinary user in a second mount, over NFSv3 and TCP.
+    #[track_caller]
+    pub(crate) fn through_v3(&self, script: &str) {
+        let options = format!("{},port=2049,mountport=2049", self.lab.link.v3_options());
+        let source = self.source();
+        self.lab
+            .run(&format!("mount --mkdir -t nfs -o {options} '{source}' /v3"));
+        self.lab
+            .run_as(User::Ordinary, &format!("cd /v3\n{script}"));
+        self.lab.run("umount /v3");
+    }
+
+    fn source(&self) -> String {
+        format!("{}:/", self.lab.link.bracket(self.lab.link.host()))
     }
 
     /// The URL of `path` in the export, for a client in the guest.
@@ -91,7 +118,7 @@ impl Drop for Server<'_> {
     }
 }
 
-fn spawn(lab: &Lab, user: User) -> Child {
+fn spawn(lab: &Lab, user: User, arguments: &str) -> Child {
     let log = File::options()
         .create(true)
         .append(true)
@@ -101,6 +128,7 @@ fn spawn(lab: &Lab, user: User) -> Child {
     command
         .args("serve export --rw --state-dir state --ready-file ready".split(' '))
         .args(["--listen", lab.link.host(), "--allow", lab.link.guest()])
+        .args(arguments.split_whitespace())
         .stdout(log.try_clone().unwrap())
         .stderr(log);
     if let User::Root = user {

@@ -1,0 +1,35 @@
+//! The file workloads in one piece, for each version and transport that need not vary them.
+
+use std::path::Path;
+
+use crate::harness::{Mount, User, write_noise};
+use crate::kernel_client;
+
+/// Writes the files that [`run`] copies into `original`.
+pub(crate) fn write_originals(original: &Path) {
+    // Every 21st of those around the inline threshold still has each remainder.
+    let is_skipped = |size: &usize| (3000..4000).contains(size) && !size.is_multiple_of(21);
+    for size in kernel_client::file_sizes().filter(|size| !is_skipped(size)) {
+        write_noise(&original.join(size.to_string()), size);
+    }
+}
+
+/// Needs `original/` and `large/` in the export, and leaves it as it was. `locally` runs a script in
+/// the exported directory itself.
+pub(crate) fn run(mount: &Mount<'_>, locally: impl Fn(&str) -> String) {
+    let target: String = ('a'..='y').chain(['/']).cycle().take(4093).collect();
+    let (copy, git) = (script!("copy-sizes"), script!("git"));
+    mount.run(
+        User::Ordinary,
+        &format!("ln -s {target} link\n{copy}\n{git}"),
+    );
+
+    mount.remount();
+    let describe = "diff -r original buffered; diff -r original direct; readlink link
+        ls -f large | sort | md5sum";
+    let seen = mount.run(User::Ordinary, describe);
+    assert!(seen.starts_with(&target), "{seen}");
+    assert_eq!(seen, locally(describe));
+    mount.run(User::Ordinary, "git -C repository fsck --strict");
+    locally("rm -rf buffered direct link repository");
+}
