@@ -94,15 +94,24 @@ fn the_printed_mount_command_works(link: Link) {
     fs::write(server.export().join("file"), "hello\n").unwrap();
     let wants_rdma = link.transport != "tcp";
     let log = server.log();
-    let command = log
-        .lines()
-        .find(|line| line.contains("mount -t nfs") && line.contains("rdma") == wants_rdma)
-        .expect("no mount command was printed");
-    let printed = lab.run(&format!(
-        "{command}\ncat /mnt/file; grep /mnt /proc/mounts; umount /mnt"
-    ));
-    assert!(printed.starts_with("hello\n"), "{printed}");
-    assert_eq!(printed.contains(",proto=rdma"), wants_rdma, "{printed}");
+    let commands = log.lines().filter(|line| line.contains("mount -t nfs"));
+    let find = |version, rdma| {
+        let mut commands = commands.clone();
+        let command = commands.find(|it| it.contains(version) && it.contains("rdma") == rdma);
+        command.expect("no mount command was printed")
+    };
+    // For NFSv3 only the best transport is printed.
+    for (version, rdma) in [("vers=4.2,", wants_rdma), ("vers=3,", true)] {
+        let command = find(version, rdma);
+        let printed = lab.run(&format!(
+            "{command}\ncat /mnt/file; grep /mnt /proc/mounts; umount /mnt"
+        ));
+        assert!(
+            printed.starts_with("hello\n") && printed.contains(version),
+            "{printed}"
+        );
+        assert_eq!(printed.contains(",proto=rdma"), rdma, "{printed}");
+    }
 }
 
 lab_tests! {

@@ -59,7 +59,10 @@ impl<'a> Server<'a> {
     /// Runs `script` as the ordinary user in a second mount, over NFSv3 and TCP.
     #[track_caller]
     pub(crate) fn through_v3(&self, script: &str) {
-        let options = format!("{},port=2049,mountport=2049", self.lab.link.v3_options());
+        let options = format!(
+            "{},proto=tcp,port=2049,mountport=2049",
+            self.lab.link.v3_options()
+        );
         let source = self.source();
         self.lab
             .run(&format!("mount --mkdir -t nfs -o {options} '{source}' /v3"));

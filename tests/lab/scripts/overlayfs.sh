@@ -1,5 +1,5 @@
 # Serves an overlayfs as $server_user inside the guest, as a container would, and mounts it with
-# the printed command. Handles must outlive copy-up and a remount, but not their file.
+# the printed NFSv3 command. Handles must outlive copy-up and a remount, but not their file.
 cd "$(mktemp -d)"
 mkdir -p lower/directory upper work merged
 echo lower | tee lower/directory/file >lower/doomed
@@ -26,7 +26,7 @@ is_stale() { [[ $(reread "$1" 2>&1 || true) == *'Stale file handle'* ]]; }
 
 start
 grep -q 4791 log
-eval "$(grep -m 1 'mount -t nfs' log)"
+eval "$(grep 'mount -t nfs -o vers=3' log)"
 exec 3</mnt/directory/file 4</mnt/doomed
 same "$(reread 3)" lower
 

@@ -4,8 +4,6 @@
 //! the call against the export's rules and the mode bits, and then act on the very node that they
 //! checked.
 
-#![allow(dead_code, unused_imports)]
-
 mod attributes;
 mod change;
 mod directory;
