@@ -83,6 +83,18 @@ pub trait FileSystem: Send + Sync + 'static {
         Ok(Access::ALL)
     }
 
+    /// What the caller may do to `node` by an ACL that takes the place of its bits for the group
+    /// and for others, if it has one. The bits for the group are the most that an ACL can add.
+    fn acl(&self, _: &Context, _node: &Self::Node) -> Result<Option<Access>> {
+        Ok(None)
+    }
+
+    /// Tells apart the mounts in the tree: 0 for that of the top directory. A file that is on
+    /// another mount than its directory has another [`Attributes::fsid`] too.
+    fn mount(&self, _node: &Self::Node) -> u64 {
+        0
+    }
+
     /// How full the file system that holds `node` is.
     fn usage(&self, _: &Context, _node: &Self::Node) -> Result<Usage> {
         Ok(Usage::default())

@@ -99,4 +99,4 @@ pub use memory::{MemoryFs, MemoryNode};
 pub use name::{Name, NameError};
 pub use new_file::NewFile;
 pub use open::{ByteRange, Lock, LockHolder, LockKind, OnBreak, OpenFile, Watch};
-pub use state::{ClientRecords, StateDir, StateError};
+pub use state::{ClientRecords, SharedState, StateDir, StateError};

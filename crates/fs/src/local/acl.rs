@@ -49,6 +49,10 @@ pub(super) fn access(inode: &Inode, file: &Attributes, caller: Caller) -> Result
     })
 }
 
+pub(super) fn exists(inode: &Inode, file: &Attributes) -> Result<bool> {
+    Ok(!load(inode, file.ctime)?.is_empty())
+}
+
 /// Whether new files in `dir` take their modes from an ACL rather than from the umask.
 pub(super) fn has_default(dir: &Inode) -> bool {
     let size_only: &mut [u8] = &mut [];

@@ -239,6 +239,15 @@ impl FileSystem for LocalFs {
         acl::access(&node.inode, &node.attributes, cx.caller)
     }
 
+    fn acl(&self, cx: &Context, node: &LocalNode) -> Result<Option<Access>> {
+        let has_acl = acl::exists(&node.inode, &node.attributes)?;
+        has_acl.then(|| self.access(cx, node)).transpose()
+    }
+
+    fn mount(&self, node: &LocalNode) -> u64 {
+        node.inode.volume.mount_place()
+    }
+
     fn usage(&self, _: &Context, node: &LocalNode) -> Result<Usage> {
         let usage = rustix::fs::fstatvfs(&*node.inode)?;
         Ok(Usage {

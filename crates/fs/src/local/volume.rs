@@ -141,6 +141,11 @@ impl Volume {
         }))
     }
 
+    /// A digest of the mount point; 0 for the mount of the export's root.
+    pub(super) fn mount_place(&self) -> u64 {
+        self.mount.place
+    }
+
     /// Names a file on this volume.
     pub(super) fn identify(&self, fd: BorrowedFd, stat: &Statx) -> Result<Identity> {
         let handle = self.kernel_handle(fd)?;

@@ -3,6 +3,7 @@
 mod clients;
 mod files;
 mod location;
+mod shared;
 
 use std::fs::File;
 use std::io;
@@ -15,14 +16,15 @@ use rustix::fs::CWD;
 pub use self::clients::ClientRecords;
 use self::files::Directory;
 pub(crate) use self::location::EXPORT_STATE_NAME;
+pub use self::shared::SharedState;
 use crate::local::fd;
 
 /// The state directory of one export. Servers may share it, as long as only one of them writes.
 pub struct StateDir {
     /// `None` if there was nowhere to write.
     directory: Option<Directory>,
-    /// Where this user's servers keep their states by default, if any has.
-    home: Option<PathBuf>,
+    /// The directories that hold the states of other exports.
+    homes: Vec<PathBuf>,
     export: PathBuf,
     writable: bool,
     key: [u8; 16],
@@ -62,7 +64,7 @@ impl StateDir {
         };
         Ok(Self {
             directory,
-            home: home.filter(|home| home.exists()),
+            homes: Vec::from_iter(home.filter(|home| home.exists())),
             export: export.to_owned(),
             writable,
             key,
@@ -123,14 +125,14 @@ impl StateDir {
             secrets.push(directory.pin(".")?);
             secrets.push(directory.pin(files::KEY)?);
         }
-        secrets.extend(self.home.iter().filter_map(|home| pin(&home.join("."))));
+        secrets.extend(self.homes.iter().filter_map(|home| pin(&home.join("."))));
         Ok(secrets)
     }
 
     /// Pins the directories and symlinks by which the next start will find the secrets.
     pub(crate) fn approaches(&self) -> Vec<OwnedFd> {
-        let given = self.path().into_iter().chain(self.home.as_deref());
-        let mut paths: Vec<_> = given.map(Path::to_owned).collect();
+        let mut paths = self.homes.clone();
+        paths.extend(self.path().map(Path::to_owned));
         let mut pinned = Vec::new();
         let mut links_left = SYMLINKS_MAX;
         while let Some(path) = paths.pop() {
@@ -191,6 +193,14 @@ pub enum StateError {
         "another flitfs server with --rw is using the state directory {path:?}; stop it, or give this one its own with --state-dir"
     )]
     Locked {
+        /// The state directory.
+        path: PathBuf,
+    },
+    /// Another server is using a [`SharedState`].
+    #[error(
+        "another flitfs server is using the state directory {path:?}; stop it, or give this one its own with --state-dir"
+    )]
+    InUse {
         /// The state directory.
         path: PathBuf,
     },
