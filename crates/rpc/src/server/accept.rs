@@ -13,6 +13,7 @@ use tracing::{debug, warn};
 use super::connection::Connection;
 use super::loops::Spread;
 use super::service::{Peer, Service};
+use super::threads::spawn_worker;
 use crate::link::Responder;
 use crate::rpcrdma::{RdmaResponder, private_data};
 use crate::tcp::TcpLink;
@@ -134,9 +135,7 @@ impl<S: Service> Acceptor<S> {
 
     async fn admit(&self, peer: Peer) -> Option<S::Session> {
         let service = self.service.clone();
-        tokio::task::spawn_blocking(move || service.admit(&peer))
-            .await
-            .ok()?
+        spawn_worker(move || service.admit(&peer)).await.ok()?
     }
 
     async fn serve(&self, peer: Peer, session: S::Session, link: impl Responder) {

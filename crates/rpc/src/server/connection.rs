@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use super::backchannel::{Backchannel, ReverseCalls};
 use super::pace::Pace;
 use super::service::{Call, Fault, Service};
+use super::threads::spawn_worker_in;
 use crate::link::{Incoming, Responder};
 use crate::{CallHeader, Error, Refusal, ReplyHeader};
 
@@ -131,7 +132,7 @@ impl<S: Service, L: Responder> Connection<S, L> {
         }
 
         let (runner, arguments) = (self.runner.clone(), call.slice_ref(decoder.rest()));
-        self.workers.spawn_blocking(move || {
+        spawn_worker_in(&mut self.workers, move || {
             let start = Instant::now();
             let reply = (runner.run(
                 &header,

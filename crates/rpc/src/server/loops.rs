@@ -7,6 +7,8 @@ use std::thread::{self, JoinHandle};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
+use super::threads;
+
 /// Running event loops. Dropping them ends their tasks and waits for their workers.
 pub(super) struct Loops {
     spread: Spread,
@@ -16,7 +18,13 @@ pub(super) struct Loops {
 impl Loops {
     pub(super) fn start() -> io::Result<Self> {
         let (mut loops, mut threads) = (Vec::new(), Vec::new());
-        for index in 0..thread::available_parallelism()?.get() {
+        let count = if threads::is_confined() {
+            loops.push(Arc::new(Handle::current()));
+            0
+        } else {
+            thread::available_parallelism()?.get()
+        };
+        for index in 0..count {
             let runtime = Builder::new_current_thread()
                 .enable_all()
                 .max_blocking_threads(WORKERS_PER_LOOP)

@@ -8,6 +8,7 @@ mod connection;
 mod loops;
 mod pace;
 mod service;
+mod threads;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ pub use backchannel::Backchannel;
 pub use flitfs_rdma::Origin;
 use loops::Loops;
 pub use service::{Call, Fault, Peer, Service};
+pub use threads::{confine_to_this_thread, spawn_worker};
 
 /// Serves a [`Service`] on threads of its own, until it is dropped.
 pub struct Server<S> {

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use flitfs_fs::{FileId, FileSystem};
 use flitfs_nfs::v4::{StateOwner, callback};
-use tokio::task::{JoinSet, spawn_blocking};
+use flitfs_rpc::server::spawn_worker;
+use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::holdings::Recall;
@@ -95,7 +96,7 @@ impl<F: FileSystem> State<F> {
             let state = self.clone();
             let reviews = sweeps.is_multiple_of(SWEEPS_PER_REVIEW);
             // A panic has been reported, and the next sweep may fare better.
-            let _ = spawn_blocking(move || state.sweep(Instant::now(), reviews)).await;
+            let _ = spawn_worker(move || state.sweep(Instant::now(), reviews)).await;
         }
     }
 
