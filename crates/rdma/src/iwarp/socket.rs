@@ -6,7 +6,6 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use rustix::net::{SendAncillaryBuffer, SendFlags};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, Interest, ReadBuf};
 use tokio::net::TcpStream;
@@ -71,11 +70,8 @@ impl Socket {
 
     /// Sends what there is room for. Whatever follows all of it starts a new TCP segment.
     pub(super) fn send(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        let (control, flags) = (
-            &mut SendAncillaryBuffer::default(),
-            SendFlags::NOSIGNAL | SendFlags::EOR,
-        );
-        Ok(rustix::net::sendmsg(&self.tcp, slices, control, flags)?)
+        let flags = libc::MSG_NOSIGNAL | libc::MSG_EOR;
+        SockRef::from(&self.tcp).send_vectored_with_flags(slices, flags)
     }
 
     pub(super) fn poll_send(

@@ -6,7 +6,6 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
-use rustix::net::sockopt;
 use socket2::{Domain, Type};
 
 use super::outbox::Bounce;
@@ -180,9 +179,9 @@ pub(super) fn route(framing: Framing, peer: SocketAddr) -> io::Result<(Path, Opt
     )?);
     probe.connect(peer)?;
     let link_mtu = if peer.is_ipv4() {
-        sockopt::ip_mtu(&probe)
+        sys::option(probe.as_fd(), SOL_IP, libc::IP_MTU)
     } else {
-        sockopt::ipv6_mtu(&probe)
+        sys::option(probe.as_fd(), SOL_IPV6, libc::IPV6_MTU)
     }?;
     let mut path = Path {
         source: probe.local_addr()?,

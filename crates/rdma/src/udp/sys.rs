@@ -43,6 +43,14 @@ pub(super) fn enable(
     check(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), len) }).map(drop)
 }
 
+pub(super) fn option(fd: BorrowedFd<'_>, level: c_int, name: c_int) -> io::Result<c_int> {
+    let (mut value, mut len): (c_int, _) = (0, size_of::<c_int>() as libc::socklen_t);
+    let (fd, pointer) = (fd.as_raw_fd(), (&raw mut value).cast());
+    // SAFETY: the kernel writes at most `len` bytes to `value`.
+    check(unsafe { libc::getsockopt(fd, level, name, pointer, &raw mut len) })?;
+    Ok(value)
+}
+
 /// Registers `socket` with the current runtime. Tokio's own UDP socket would also watch for room.
 pub(super) fn watch(socket: Socket, interest: Interest) -> io::Result<AsyncFd<Socket>> {
     // SAFETY: a `Socket` names one descriptor all its life, and keeps it open.

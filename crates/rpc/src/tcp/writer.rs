@@ -9,8 +9,9 @@ use std::task::Context;
 
 use bytes::{Buf, BufMut, BytesMut};
 use flitfs_xdr::{Bulk, FileRange, Message, Part, padding};
-use rustix::net::{SendAncillaryBuffer, SendFlags};
+use rustix::net::SendFlags;
 use smallvec::SmallVec;
+use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
@@ -92,12 +93,7 @@ impl RecordWriter {
             .collect();
         let mut flags = SendFlags::NOSIGNAL;
         flags.set(SendFlags::MORE, slices.len() < self.queue.len());
-        Ok(rustix::net::sendmsg(
-            stream,
-            &slices,
-            &mut SendAncillaryBuffer::default(),
-            flags,
-        )?)
+        SockRef::from(stream).send_vectored_with_flags(&slices, flags.bits().cast_signed())
     }
 
     fn advance(&mut self, mut len: usize) {
