@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use flitfs_client::probe::{Check, Fact, Probe, Problem, Report, Status, Step, Verdict, Working};
-use flitfs_client::{Transport, Url};
+use flitfs_client::{Transport, Url, Version};
 use serde_json::{Map, Value, json};
 
 use crate::session::{self, Command, Session};
@@ -88,7 +88,7 @@ impl Text<'_> {
         let untried = self.0.checks.iter().filter(|check| {
             check.transport == Some(working.transports[0])
                 && is_skipped(check)
-                && check.step != Step::ScratchFile
+                && !matches!(check.step, Step::ScratchFile | Step::Session)
         });
         for check in untried {
             writeln!(f, "  Not checked: {}.", check.step)?;
@@ -197,8 +197,12 @@ fn mount_command(working: &Working) -> String {
         export: &working.export,
         netid: "rdma",
         port: working.addr.port(),
-        version: shell::Version::V3 {
-            mount_port: working.mount_port,
+        version: match working.nfs_version {
+            Version::V3 => shell::Version::V3 {
+                mount_port: working.mount_port,
+            },
+            Version::V4_1 => shell::Version::V4 { minor: 1 },
+            _ => shell::Version::V4 { minor: 2 },
         },
     };
     mount.command()

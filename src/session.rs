@@ -3,15 +3,17 @@
 use std::cell::RefCell;
 use std::ffi::c_int;
 use std::path::PathBuf;
+use std::pin::Pin;
 use std::time::Duration;
-use std::{future, io};
+use std::{future, io, panic};
 
-use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
-use flitfs_client::{Client, Lid, Options, Transport, Url};
+use flitfs_client::{Client, Lid, Options, Transport, Url, Version};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
 use tracing::warn;
 
 /// A command that works on servers.
@@ -47,6 +49,7 @@ impl<C: Command> WithServer<C> {
         let session = Session {
             options: options.into(),
             task: RefCell::default(),
+            connecting: RefCell::default(),
             clients: RefCell::default(),
             scratch: RefCell::default(),
         };
@@ -67,7 +70,10 @@ impl<C: Command> WithServer<C> {
             };
             tokio::select! {
                 () = session.close() => {}
-                () = patience => warn!("gave up cleaning up: temporary files may be left"),
+                () = patience => {
+                    warn!("gave up cleaning up: temporary files may be left");
+                    let _ = timeout(LAST_WORD_TIMEOUT, session.close_now()).await;
+                }
                 number = signals.next() => caught = Some(number),
             }
             drop(capture);
@@ -86,6 +92,7 @@ impl<C: Command> WithServer<C> {
 pub(crate) struct Session {
     options: Options,
     task: RefCell<Option<JoinHandle<()>>>,
+    connecting: RefCell<Option<JoinHandle<flitfs_client::Result<Client>>>>,
     clients: RefCell<Vec<Client>>,
     scratch: RefCell<Option<(Client, PathBuf)>>,
 }
@@ -96,10 +103,24 @@ impl Session {
         let first = self.clients.borrow().first().cloned();
         let client = match first {
             Some(first) => first.connect_also(url).await?,
-            None => Client::connect(url, &self.options).await?,
+            None => self.connect_first(url).await?,
         };
         self.clients.borrow_mut().push(client.clone());
         Ok(client)
+    }
+
+    /// It goes on if the command is interrupted, since the server may know of us already.
+    async fn connect_first(&self, url: &Url) -> flitfs_client::Result<Client> {
+        let (url, options) = (url.clone(), self.options.clone());
+        let task = tokio::spawn(async move { Client::connect(&url, &options).await });
+        self.connecting.replace(Some(task));
+        let joined = future::poll_fn(|cx| {
+            let mut task = self.connecting.borrow_mut();
+            Pin::new(task.as_mut().expect("it was just put there")).poll(cx)
+        });
+        let joined = joined.await;
+        self.connecting.take();
+        joined.unwrap_or_else(|error| panic::resume_unwind(error.into_panic()))
     }
 
     pub(crate) fn options(&self) -> &Options {
@@ -133,8 +154,20 @@ impl Session {
         {
             warn!("a scratch file may be left: {error}");
         }
-        for client in self.clients.take() {
+        if let Some(task) = self.connecting.take()
+            && let Ok(Ok(Ok(client))) = timeout(LAST_WORD_TIMEOUT, task).await
+        {
+            self.clients.borrow_mut().push(client);
+        }
+        let clients = self.clients.borrow().clone();
+        for client in clients {
             client.close().await;
+        }
+    }
+
+    async fn close_now(&self) {
+        for client in self.clients.take() {
+            client.close_now().await;
         }
     }
 }
@@ -153,9 +186,9 @@ struct ServerOptions {
     /// How long `auto` waits for RDMA before it takes TCP [default: 0.4]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     rdma_wait: Option<Duration>,
-    /// The version of NFS
-    #[arg(long, value_name = "VERSION", value_parser = ["3"])]
-    nfs_version: Option<String>,
+    /// The version of NFS to use or fail [default: the highest that reaches the path]
+    #[arg(long, value_name = "VERSION", value_parser = version())]
+    nfs_version: Option<Version>,
     /// The server's RDMA port
     #[arg(long, value_name = "N", default_value_t = Options::default().rdma_port, value_parser = port())]
     rdma_port: u16,
@@ -213,6 +246,7 @@ impl From<ServerOptions> for Options {
             TransportChoice::Tcp => Some(Transport::Tcp),
         };
         options.rdma_wait = given.rdma_wait.unwrap_or(options.rdma_wait);
+        options.nfs_version = given.nfs_version;
         options.rdma_port = given.rdma_port;
         options.udp_port = given.udp_port;
         options.opa.udp_port = given.opa_port.unwrap_or(options.opa.udp_port);
@@ -224,6 +258,14 @@ impl From<ServerOptions> for Options {
         options.always_pad = given.xdr_padding == Padding::Always;
         options
     }
+}
+
+fn version() -> impl TypedValueParser<Value = Version> {
+    let versions = [Version::V3, Version::V4_1, Version::V4_2];
+    PossibleValuesParser::new(versions.map(Version::name)).try_map(move |name| {
+        let named = versions.into_iter().find(|version| version.name() == name);
+        named.ok_or("no such version")
+    })
 }
 
 fn port() -> impl TypedValueParser<Value = u16> {
@@ -258,3 +300,5 @@ impl Signals {
 }
 
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(10);
+/// Time for a few calls to a server that answers.
+const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(1);

@@ -49,7 +49,8 @@ impl Report {
         for transport in ["roce", "iwarp"] {
             let checks = self.0["checks"].as_array().unwrap().iter();
             let others = checks
-                .filter(|check| check["transport"] == transport && check["status"] != "passed");
+                .filter(|check| check["transport"] == transport && check["status"] != "passed")
+                .filter(|check| check["step"] != "session");
             let others: Vec<_> = others
                 .map(|check| json!([check["step"], check["status"]]))
                 .collect();
@@ -114,7 +115,7 @@ fn every_kind_of_chunk_is_tried_and_nothing_changes() {
     let (rdma, tcp) = (ports.rdma.unwrap(), ports.tcp);
     let mount =
         format!("proto=rdma,port={rdma},mountproto=tcp,mountport={tcp},nolock 127.0.0.1:/ /mnt\n");
-    let text = fixture.ok("probe @/a/b/file --timeout 30");
+    let text = fixture.ok("probe @/a/b/file --timeout 30 --nfs-version 3");
     assert!(
         text.contains("Verdict: NFS over RDMA works") && text.ends_with(&mount),
         "{text}"

@@ -14,11 +14,11 @@ fn a_tree_goes_up_and_comes_back_identical(link: Link) {
 
     let url = lab.url("/export/tree");
     lab.client(User::Ordinary, "cp")
-        .args(["-r", "tree", &url])
+        .args(["--nfs-version", "3", "-r", "tree", &url])
         .succeeds();
     assert_same(&original, &lab.run(&format!("cd /export/tree\n{describe}")));
     lab.client(User::Ordinary, "cp")
-        .args(["-r", &url, "back"])
+        .args(["--nfs-version", "3", "-r", &url, "back"])
         .succeeds();
     assert_same(
         &original,

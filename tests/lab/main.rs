@@ -41,6 +41,7 @@ macro_rules! script {
 }
 
 mod capture;
+mod client_v4;
 mod conformance;
 mod delegations;
 mod handles;

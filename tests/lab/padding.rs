@@ -75,6 +75,7 @@ struct Offered {
 fn copy(lab: &Lab, padding: &str, source: &str, destination: &str) -> Offered {
     lab.run(script!("trace-chunks"));
     lab.client(User::Ordinary, "cp")
+        .args(["--nfs-version", "3"])
         .args(["-r", "--xdr-padding", padding, source, destination])
         .succeeds();
     let trace = lab.run("cd /sys/kernel/tracing; echo 0 >events/rpcrdma/enable; cat trace");

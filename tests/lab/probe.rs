@@ -186,7 +186,7 @@ fn passes_every_check(link: Link) {
         .strip_prefix("sudo ")
         .unwrap();
     lab.run(&format!(
-        "{mount}; cmp /mnt/file /export/file; grep -q proto=rdma /proc/mounts; umount /mnt"
+        "{mount}; cmp /mnt/file /export/file; grep -q vers=4.2.*proto=rdma /proc/mounts; umount /mnt"
     ));
     let output = lab
         .flitfs_as(User::Ordinary)
@@ -194,7 +194,10 @@ fn passes_every_check(link: Link) {
         .output()
         .unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
-    assert!(log.contains(&format!("3 over {}", link.transport)), "{log}");
+    assert!(
+        log.contains(&format!("4.2 over {}", link.transport)),
+        "{log}"
+    );
 }
 
 /// A probe of the guest's nfsd over every transport. An emulated guest can be slow.

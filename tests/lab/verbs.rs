@@ -200,7 +200,7 @@ fn bring(lab: &Lab, directory: &Path, into: &str) {
 fn copy(lab: &Lab, limit_kib: u32, arguments: &str) {
     let log = lab.run_limited(
         limit_kib,
-        &format!("flitfs -v cp --transport verbs {arguments}"),
+        &format!("flitfs -v cp --transport verbs --nfs-version 3 {arguments}"),
     );
     assert!(
         log.contains(" over verbs") && !log.contains("connection ended"),

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use crate::connect::Server;
+use crate::model::{Handle, Node};
+use crate::mount::{Mount, Opened};
 use crate::path::{self, Follow};
-use crate::v3::{self, Handle, Node, Session};
 use crate::{Cause, Error, File, Metadata, Options, ReadDir, Result, Transport, Url, Usage};
 
 /// A connection to one export. Clones share it.
@@ -23,7 +24,7 @@ pub struct Client(Arc<Shared>);
 struct Shared {
     url: Url,
     server: Server,
-    session: Session,
+    mount: Mount,
     /// Read-locked by each copy until it has cleaned up after itself.
     copies: Arc<RwLock<()>>,
 }
@@ -32,11 +33,11 @@ impl Client {
     /// Connects to the export that holds the URL's path. The path itself need not exist.
     pub async fn connect(url: &Url, options: &Options) -> Result<Self> {
         let connected = Server::connect(url, options).await;
-        let (server, session) = connected.map_err(|cause| Error::new(url, cause))?;
+        let (server, mount) = connected.map_err(|cause| Error::new(url, cause))?;
         Ok(Self(Arc::new(Shared {
             url: url.clone(),
             server,
-            session,
+            mount,
             copies: Arc::default(),
         })))
     }
@@ -48,19 +49,24 @@ impl Client {
         if !server.is_named_by(url).await {
             return Self::connect(url, server.options()).await;
         }
-        let session = server.attach(url.path()).await;
+        let mount = server.attach(url.path()).await;
         Ok(Self(Arc::new(Shared {
             url: url.clone(),
             server: server.clone(),
-            session: session.map_err(|cause| Error::new(url, cause))?,
+            mount: mount.map_err(|cause| Error::new(url, cause))?,
             copies: self.0.copies.clone(),
         })))
     }
 
     /// Waits for copies to end or, if they were dropped, to remove their temporary files. Then it
-    /// disconnects, for all clones.
+    /// gives up all opens and locks and disconnects, for all clones.
     pub async fn close(&self) {
         let _idle = self.0.copies.write().await;
+        self.0.server.close().await;
+    }
+
+    /// Like [`Self::close`], but waits for no copy. Their temporary files may be left.
+    pub async fn close_now(&self) {
         self.0.server.close().await;
     }
 
@@ -69,14 +75,19 @@ impl Client {
         self.0.server.transport()
     }
 
-    /// The version of NFS in use.
-    pub fn nfs_version(&self) -> &'static str {
-        v3::VERSION
+    /// How many calls the transport lets us have outstanding: over RDMA, the server's credit grant.
+    pub fn credits(&self) -> usize {
+        self.mount().link().rpc.credits()
     }
 
-    /// The export's path.
+    /// The version of NFS in use: `3`, `4.1` or `4.2`.
+    pub fn nfs_version(&self) -> &'static str {
+        self.mount().version().name()
+    }
+
+    /// The export's path. It is `/` where version 4 is used without the MOUNT service.
     pub fn export(&self) -> &Path {
-        self.session().export()
+        self.mount().export()
     }
 
     /// Whether `other` is connected to the same export of the same server.
@@ -86,12 +97,12 @@ impl Client {
 
     /// The most bytes that one call reads. Longer reads take several.
     pub fn read_bytes_max(&self) -> usize {
-        self.session().limits().read_bytes
+        self.mount().limits().read_bytes
     }
 
     /// The most bytes that one call writes. Longer writes take several.
     pub fn write_bytes_max(&self) -> usize {
-        self.session().limits().write_bytes
+        self.mount().limits().write_bytes
     }
 
     /// The attributes of a file, or of what a symlink leads to.
@@ -108,7 +119,7 @@ impl Client {
     pub async fn read_link(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
         let path = path.as_ref();
         let link = self.resolve(path, Follow::No).await?;
-        let target = self.session().read_link(link.handle).await;
+        let target = self.mount().read_link(link.handle).await;
         target.map_err(self.at(path))
     }
 
@@ -116,7 +127,7 @@ impl Client {
     pub async fn usage(&self, path: impl AsRef<Path>) -> Result<Usage> {
         let path = path.as_ref();
         let node = self.resolve(path, Follow::Yes).await?;
-        let usage = self.session().usage(node.handle).await;
+        let usage = self.mount().usage(node.handle).await;
         usage.map_err(self.at(path))
     }
 
@@ -133,15 +144,15 @@ impl Client {
         if !node.metadata.is_file() {
             return Err(self.at(path)(Cause::NotRegular(node.metadata.file_type)));
         }
-        Ok(File::new(self, node.handle, path))
+        Ok(File::new(self, Opened::new(node.handle), path))
     }
 
     /// Makes an empty file with exactly this mode. It fails if the name is taken.
     pub async fn create_new(&self, path: impl AsRef<Path>, mode: u32) -> Result<File> {
         let path = path.as_ref();
         let (dir, name) = self.place(path).await?;
-        let node = self.session().create(dir, name, mode).await;
-        Ok(File::new(self, node.map_err(self.at(path))?.handle, path))
+        let created = self.mount().create(dir, name, mode, None).await;
+        Ok(File::new(self, created.map_err(self.at(path))?.file, path))
     }
 
     /// Makes a directory with exactly this mode.
@@ -153,14 +164,14 @@ impl Client {
             }
             place => place?,
         };
-        let made = self.session().make_dir(dir, name, mode).await;
+        let made = self.mount().make_dir(dir, name, mode).await;
         made.map(drop).map_err(self.at(path))
     }
 
     /// Makes a directory and those above it, as far as they are missing.
     pub async fn create_dir_all(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
         let path = path.as_ref();
-        let made = path::make_dirs(self.session(), path, mode).await;
+        let made = path::make_dirs(self.mount(), path, mode).await;
         made.map_err(self.at(path))
     }
 
@@ -168,7 +179,7 @@ impl Client {
     pub async fn symlink(&self, target: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let (dir, name) = self.place(path).await?;
-        let made = self.session().symlink(dir, name, target.as_ref()).await;
+        let made = self.mount().symlink(dir, name, target.as_ref()).await;
         made.map(drop).map_err(self.at(path))
     }
 
@@ -180,9 +191,9 @@ impl Client {
         if path::ends_in_slash(to) && !node.metadata.is_dir() {
             return Err(self.at(to)(ErrorKind::NotADirectory.into()));
         }
-        let renamed = self
-            .session()
-            .rename(node.handle, (from_dir, from_name), (to_dir, to_name));
+        let renamed =
+            self.mount()
+                .rename(node.handle, None, (from_dir, from_name), (to_dir, to_name));
         let subject = || format!("{} to {}", self.url(from), self.url(to));
         renamed.await.map_err(|cause| match cause.kind() {
             ErrorKind::InvalidInput if node.metadata.is_dir() => {
@@ -199,7 +210,7 @@ impl Client {
         if node.metadata.is_dir() {
             return Err(self.at(path)(ErrorKind::IsADirectory.into()));
         }
-        let removed = self.session().remove_file(dir, name).await;
+        let removed = self.mount().remove_file(dir, name).await;
         removed.map_err(self.at(path))
     }
 
@@ -209,14 +220,14 @@ impl Client {
         let path = path.as_ref();
         let (dir, name, node) = self.entry(path).await?;
         if node.metadata.is_dir() {
-            return crate::remove::tree(self, dir, name, node.handle, path).await;
+            return crate::remove::tree(self, dir, name, node, path).await;
         }
-        let removed = self.session().remove_file(dir, name).await;
+        let removed = self.mount().remove_file(dir, name).await;
         removed.map_err(self.at(path))
     }
 
-    pub(crate) fn session(&self) -> &Session {
-        &self.0.session
+    pub(crate) fn mount(&self) -> &Mount {
+        &self.0.mount
     }
 
     pub(crate) fn has_same_server(&self, other: &Self) -> bool {
@@ -238,7 +249,7 @@ impl Client {
     }
 
     pub(crate) async fn resolve(&self, path: &Path, follow: Follow) -> Result<Node> {
-        let node = path::resolve(self.session(), path, follow).await;
+        let node = path::resolve(self.mount(), path, follow).await;
         node.map_err(self.at(path))
     }
 
@@ -259,7 +270,7 @@ impl Client {
             },
             None => self.at(path)(Cause::NoName),
         };
-        match path::descend(self.session(), path, Follow::No).await {
+        match path::descend(self.mount(), path, Follow::No).await {
             Ok(nodes) if nodes.is_empty() => Err(self.at(path)(Cause::ExportRoot)),
             _ => Err(error),
         }
@@ -268,7 +279,7 @@ impl Client {
     /// Like [`Self::place`], for a name that exists, and with its file.
     async fn entry<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr, Node)> {
         let (dir, name) = self.place(path).await?;
-        let node = self.session().lookup(dir, name).await;
+        let node = self.mount().lookup(dir, name).await;
         let node = node.map_err(self.at(path))?;
         if path::ends_in_slash(path) && !node.metadata.is_dir() {
             return Err(self.at(path)(ErrorKind::NotADirectory.into()));

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use flitfs_rpc::client::{Client, Config, Padding};
@@ -10,7 +11,7 @@ use flitfs_rpc::{self as rpc, SysCredential};
 use rustix::process;
 use tracing::debug;
 
-use crate::v3::Link;
+use crate::link::{Link, Reverse};
 use crate::{Cause, Options, Transport, Url};
 
 /// One address of a server, and how to connect to it.
@@ -34,8 +35,9 @@ impl Dialer {
     ) -> Result<Link, Cause> {
         let mut addr = self.addr;
         addr.set_port(port);
+        let reverse = Arc::new(Reverse::default());
         let config = Config {
-            callbacks: None,
+            callbacks: Some(reverse.clone()),
             transport: transport.to_rpc(),
             udp_port: self.options.udp_port,
             opa: self.options.opa,
@@ -48,7 +50,7 @@ impl Dialer {
         };
         let user = self.user()?;
         match (Client::connect(addr, config).await, transport) {
-            (Ok(rpc), _) => Ok(Link::new(rpc, user, self.options.timeout)),
+            (Ok(rpc), _) => Ok(Link::new(rpc, reverse, user, self.options.timeout)),
             (Err(rpc::Error::Io(error)), Transport::Tcp) => Err(Cause::Unreachable(addr, error)),
             (Err(error), Transport::Tcp) => Err(Cause::Unreachable(addr, io::Error::other(error))),
             (Err(error), _) => Err(Cause::NoRdma(transport, error)),

@@ -6,8 +6,8 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::model::{Cursor, Handle, Node};
 use crate::task::Tasks;
-use crate::v3::{Cursor, Handle, Node};
 use crate::{Cause, Client, Metadata, Result, path};
 
 /// The entries of a directory, in the server's order and without `.` and `..`.
@@ -51,7 +51,7 @@ impl ReadDir {
                 None => {}
             }
             let mut cursor = self.cursor?;
-            let page = self.client.session().read_dir(self.dir, &mut cursor).await;
+            let page = self.client.mount().read_dir(self.dir, &mut cursor).await;
             self.cursor = (page.is_ok() && !cursor.is_at_end()).then_some(cursor);
             match page {
                 Ok(page) => page.into_iter().for_each(|listed| self.accept(listed)),
@@ -92,7 +92,7 @@ impl ReadDir {
             }
             let (client, dir, path) = (self.client.clone(), self.dir, self.bare.pop()?);
             self.lookups.spawn(async move {
-                let node = client.session().lookup(dir, name_of(&path)).await;
+                let node = client.mount().lookup(dir, name_of(&path)).await;
                 let node = node.map_err(client.at(&path))?;
                 Ok(DirEntry { client, path, node })
             });
@@ -127,7 +127,7 @@ impl DirEntry {
 
     /// The target, if it is a symlink.
     pub async fn read_link(&self) -> Result<PathBuf> {
-        let target = self.client.session().read_link(self.node.handle).await;
+        let target = self.client.mount().read_link(self.node.handle).await;
         target.map_err(self.client.at(&self.path))
     }
 }

@@ -7,7 +7,7 @@ use std::{fmt, result};
 
 use flitfs_rpc::{self as rpc, rdma};
 
-use crate::{FileType, Transport, escape};
+use crate::{FileType, Transport, Version, escape};
 
 /// The result of anything that can fail with an [`Error`].
 pub type Result<T, E = Error> = result::Result<T, E>;
@@ -90,10 +90,16 @@ pub enum Cause {
     OtherServer,
     /// The server does not speak a version that we do.
     #[error(
-        "the server does not offer NFS version 3 on this port; enable it there, or, if it serves \
-         only RDMA, use an RDMA transport"
+        "the server offers none of NFS versions 3, 4.1 and 4.2 on this port; enable one there, or, \
+         if it serves only RDMA, use an RDMA transport"
     )]
     NoVersion,
+    /// The server does not speak the version that was asked for.
+    #[error(
+        "the server does not offer NFS version {0} on this port; enable it there, leave out \
+         --nfs-version, or, if it serves only RDMA, use an RDMA transport"
+    )]
+    VersionRefused(Version),
     /// The MOUNT service was not found.
     #[error(
         "found no MOUNT service on the NFS port or through rpcbind; enable NFS version 3 on the \
@@ -161,6 +167,18 @@ pub enum Cause {
     /// The server lost data that it had not yet committed.
     #[error("the server restarted and lost data that was not yet committed; write it again")]
     WritesLost,
+    /// The server restarted, and still takes no new opens or changes.
+    #[error("the server restarted, and its grace period does not end; see its log")]
+    GracePeriod,
+    /// The server no longer holds a lock for us, so another may have had it.
+    #[error(
+        "a lock on the file was lost, when the server restarted or did not hear from us for too \
+         long; unlock the file, and expect others to have changed it"
+    )]
+    LockLost,
+    /// Locks were asked for over NFS version 3.
+    #[error("locks need NFS version 4.1 or 4.2, and version 3 is in use")]
+    NoLocks,
 
     /// The source is a directory, and the copy is not recursive.
     #[error("is a directory; use -r to copy it")]
@@ -196,6 +214,8 @@ impl Cause {
         match self {
             Self::Io(error) | Self::Unreachable(_, error) => error.kind(),
             Self::Rpc(rpc::Error::TimedOut { .. }) => ErrorKind::TimedOut,
+            Self::GracePeriod => ErrorKind::TimedOut,
+            Self::NoLocks => ErrorKind::Unsupported,
             Self::NotExported(_) => ErrorKind::NotFound,
             Self::NotAdmitted { .. }
             | Self::ExportRefused { .. }
@@ -224,6 +244,12 @@ impl Cause {
 impl From<ErrorKind> for Cause {
     fn from(kind: ErrorKind) -> Self {
         Self::Io(kind.into())
+    }
+}
+
+impl From<flitfs_xdr::Error> for Cause {
+    fn from(error: flitfs_xdr::Error) -> Self {
+        Self::Rpc(error.into())
     }
 }
 

@@ -1,23 +1,28 @@
-//! Reading and writing a file.
+//! Reading, writing and locking a file.
 
 use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::ops::{Bound, Range, RangeBounds};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use bytes::{Bytes, BytesMut};
 use tokio::task::JoinHandle;
 
-use crate::v3::{Handle, Stability, Verifier};
+use crate::model::{Stability, Verifier, Wanted, Written};
+use crate::mount::Opened;
 use crate::{Cause, Client, Error, Metadata, Result, task};
 
 /// A regular file on a server. Clones share it, and any number of calls may run at once.
+///
+/// When the last clone is dropped, the file is closed and its locks are released, in the background.
 #[derive(Clone, Debug)]
 pub struct File(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
     client: Client,
-    handle: Handle,
+    opened: Opened,
     path: PathBuf,
     uncommitted: Mutex<Uncommitted>,
 }
@@ -34,10 +39,10 @@ struct Uncommitted {
 }
 
 impl File {
-    pub(crate) fn new(client: &Client, handle: Handle, path: &Path) -> Self {
+    pub(crate) fn new(client: &Client, opened: Opened, path: &Path) -> Self {
         Self(Arc::new(Shared {
             client: client.clone(),
-            handle,
+            opened,
             path: path.into(),
             uncommitted: Mutex::default(),
         }))
@@ -45,13 +50,13 @@ impl File {
 
     /// The file's present attributes.
     pub async fn metadata(&self) -> Result<Metadata> {
-        let node = self.0.client.session().node(self.0.handle).await;
+        let node = self.0.client.mount().node(self.0.opened.handle).await;
         Ok(node.map_err(|cause| self.error(cause))?.metadata)
     }
 
     /// Reads `len` bytes from `offset`. It returns fewer only at the end of the file.
     pub async fn read_at(&self, offset: u64, len: usize) -> Result<Bytes> {
-        Ok(self.read(offset, len).await?.0)
+        Ok(self.read(offset, len, Wanted::Data).await?.0)
     }
 
     /// Reads the whole file in order, with several calls in flight.
@@ -74,11 +79,76 @@ impl File {
     /// After [`Cause::WritesLost`], all that was written since the last success must be written
     /// again. A [`Transfer`](crate::Transfer) does that by itself.
     pub async fn sync(&self) -> Result<()> {
+        let committed = self.commit().await;
+        let locks = self.0.opened.check_locks();
+        committed.and(locks.map_err(|cause| self.error(cause)))
+    }
+
+    /// Locks a range of bytes, and waits for as long as another's lock is in the way.
+    ///
+    /// Locks are advisory, and need NFS version 4.1 or 4.2. They belong to this `File` and its
+    /// clones, as Linux's open file description locks do: they hold against every other `File`, and
+    /// a new one replaces what this one had in its range. `..` is the whole file, however it grows.
+    /// If the future is dropped, the lock may be taken all the same.
+    ///
+    /// Locks are reclaimed when the server restarts. If one is lost, reads, writes, [`Self::sync`]
+    /// and further locks fail with [`Cause::LockLost`] until [`Self::unlock`] is called.
+    pub async fn lock(&self, range: impl RangeBounds<u64>, kind: LockKind) -> Result<()> {
+        self.take_lock(self.span(range)?, kind, true)
+            .await
+            .map(drop)
+    }
+
+    /// Like [`Self::lock`], but returns false at once if another's lock is in the way.
+    pub async fn try_lock(&self, range: impl RangeBounds<u64>, kind: LockKind) -> Result<bool> {
+        self.take_lock(self.span(range)?, kind, false).await
+    }
+
+    /// Puts finished writes on stable storage, and then releases the locks in a range of bytes.
+    ///
+    /// After [`Cause::WritesLost`] the locks are still held, for the data to be written again. After
+    /// [`Cause::LockLost`] this `File` holds none at all, and can be used again.
+    pub async fn unlock(&self, range: impl RangeBounds<u64>) -> Result<()> {
+        let range = self.span(range)?;
+        let committed = self.commit().await;
+        if self.0.opened.check_locks().is_ok() {
+            committed?;
+        }
+        let unlocked = self.0.client.mount().unlock(&self.0.opened, range).await;
+        unlocked.map_err(|cause| self.error(cause))
+    }
+
+    async fn take_lock(&self, range: Range<u64>, kind: LockKind, waits: bool) -> Result<bool> {
+        let mount = self.0.client.mount();
+        let locked = mount.lock(&self.0.opened, range, kind, waits).await;
+        locked.map_err(|cause| self.error(cause))
+    }
+
+    /// The bytes of `range`. An end of `u64::MAX` stands for no end.
+    fn span(&self, range: impl RangeBounds<u64>) -> Result<Range<u64>> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => u64::MAX,
+        };
+        if start >= end {
+            let error = io::Error::new(ErrorKind::InvalidInput, "the lock's range is empty");
+            return Err(self.error(error.into()));
+        }
+        Ok(start..end)
+    }
+
+    async fn commit(&self) -> Result<()> {
         let before = *self.uncommitted();
         let Some(written) = before.verifier else {
             return Ok(());
         };
-        let committed = self.0.client.session().commit(self.0.handle).await;
+        let committed = self.0.client.mount().commit(&self.0.opened).await;
         let committed = committed.map_err(|cause| self.error(cause))?;
         let mut now = self.uncommitted();
         if now.count == before.count {
@@ -91,15 +161,20 @@ impl File {
     }
 
     /// Like [`Self::read_at`], and with the attributes after the read if the server sent them.
-    pub(crate) async fn read(&self, offset: u64, len: usize) -> Result<(Bytes, Option<Metadata>)> {
-        let session = self.0.client.session();
+    pub(crate) async fn read(
+        &self,
+        offset: u64,
+        len: usize,
+        wanted: Wanted,
+    ) -> Result<(Bytes, Option<Metadata>)> {
+        let mount = self.0.client.mount();
         let mut joined = BytesMut::new();
         loop {
             let (at, rest) = (
                 offset.saturating_add(joined.len() as u64),
                 len - joined.len(),
             );
-            let read = session.read(self.0.handle, at, rest).await;
+            let read = mount.read(&self.0.opened, at, rest, wanted).await;
             let read = read.map_err(|cause| self.error(cause))?;
             let is_last = read.eof || read.data.len() == rest;
             if is_last && joined.is_empty() {
@@ -118,29 +193,63 @@ impl File {
         mut data: Bytes,
         stability: Stability,
     ) -> Result<()> {
-        let session = self.0.client.session();
+        let mount = self.0.client.mount();
         while !data.is_empty() {
-            let written = session.write(self.0.handle, offset, &data, stability).await;
+            let written = mount.write(&self.0.opened, offset, &data, stability).await;
             let written = written.map_err(|cause| self.error(cause))?;
-            if let Some(verifier) = written.uncommitted {
-                let mut state = self.uncommitted();
-                state.mixed |= *state.verifier.get_or_insert(verifier) != verifier;
-                state.count += 1;
-            }
+            self.note(written);
             offset = offset.saturating_add(written.count as u64);
             data = data.slice(written.count..);
         }
         Ok(())
     }
 
+    /// Whether [`Self::next_data`] may find any holes.
+    pub(crate) fn finds_holes(&self) -> bool {
+        self.0.client.mount().finds_holes()
+    }
+
+    /// The first run of data at or after `offset`, if there is any.
+    pub(crate) async fn next_data(&self, offset: u64) -> Result<Option<Range<u64>>> {
+        let data = self.0.client.mount().next_data(&self.0.opened, offset);
+        data.await.map_err(|cause| self.error(cause))
+    }
+
+    /// Has the server copy the start of `range` from `source`, as by an unstable write. Returns how
+    /// many bytes it did: none if it will not.
+    pub(crate) async fn copy_from(&self, source: &Self, range: Range<u64>) -> Result<u64> {
+        let source = (source.0.client.mount(), &source.0.opened);
+        let copied = self.0.client.mount().copy(&self.0.opened, source, range);
+        let copied = copied.await.map_err(|cause| self.error(cause))?;
+        Ok(copied.map_or(0, |written| self.note(written) as u64))
+    }
+
+    /// Takes note of what needs a commit. Returns the count.
+    pub(crate) fn note(&self, written: Written) -> usize {
+        if let Some(verifier) = written.uncommitted {
+            let mut state = self.uncommitted();
+            state.mixed |= *state.verifier.get_or_insert(verifier) != verifier;
+            state.count += 1;
+        }
+        written.count
+    }
+
     fn uncommitted(&self) -> MutexGuard<'_, Uncommitted> {
-        let locked = self.0.uncommitted.lock();
-        locked.unwrap_or_else(PoisonError::into_inner)
+        task::lock(&self.0.uncommitted)
     }
 
     fn error(&self, cause: Cause) -> Error {
         self.0.client.at(&self.0.path)(cause)
     }
+}
+
+/// Whom a lock keeps out.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum LockKind {
+    /// Those who want an exclusive lock. It needs the right to read the file.
+    Shared,
+    /// Those who want any lock. It needs the right to write the file.
+    Exclusive,
 }
 
 /// The contents of a file, piece by piece.

@@ -13,9 +13,9 @@ pub struct Metadata {
     pub mode: u32,
     /// The number of hard links.
     pub links: u64,
-    /// The owner.
+    /// The owner. One that the server gives by a name unknown here is 4294967294.
     pub uid: u32,
-    /// The group.
+    /// The group, likewise.
     pub gid: u32,
     /// The length in bytes.
     pub size: u64,
@@ -112,6 +112,9 @@ pub struct Capacity {
     /// What of that this user may take.
     pub available: u64,
 }
+
+/// A user or group whose name means nothing here. Linux shows the same number.
+pub(crate) const UNKNOWN_ID: u32 = u32::MAX - 1;
 
 /// The bits of a mode that are not the file's type.
 pub(crate) const MODE_BITS: u32 = 0o7777;

@@ -11,6 +11,8 @@ use flitfs_rpc::{self as rpc, rdma};
 pub struct Options {
     /// The transport to use or fail. With `None`, the best that the server offers is taken.
     pub transport: Option<Transport>,
+    /// The version of NFS to use or fail. With `None`, the highest that reaches the path is taken.
+    pub nfs_version: Option<Version>,
     /// With no transport named, how long RDMA may stay silent before TCP is taken. A server that
     /// was slow to mount gets up to a second more.
     pub rdma_wait: Duration,
@@ -37,6 +39,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             transport: None,
+            nfs_version: None,
             rdma_wait: Duration::from_millis(400),
             rdma_port: NFS_RDMA_PORT,
             udp_port: rdma::Config::default().udp_port,
@@ -84,6 +87,35 @@ impl Transport {
 impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.to_rpc().fmt(f)
+    }
+}
+
+/// A version of NFS.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+#[non_exhaustive]
+pub enum Version {
+    /// RFC 1813.
+    V3,
+    /// RFC 8881, which has locks.
+    V4_1,
+    /// RFC 7862, which also finds holes and copies within the server.
+    V4_2,
+}
+
+impl Version {
+    /// As `mount -o vers=` spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::V3 => "3",
+            Self::V4_1 => "4.1",
+            Self::V4_2 => "4.2",
+        }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
     }
 }
 

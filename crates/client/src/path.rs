@@ -1,17 +1,19 @@
-//! Turning a path into a file, one name at a time.
+//! Turning a path into a file, name by name.
 //!
 //! Paths are the server's, so they begin with the export's own path. The server lets us see
 //! nothing above the export; there a walk just keeps count of the export's names that it has
 //! matched. So an absolute symlink, or one that goes up and comes back, works if it ends in the
 //! export, and is an error otherwise: it never lands on some other file.
 
+use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::Cause;
-use crate::v3::{Handle, Node, Session};
+use crate::model::{Handle, Node, Place};
+use crate::mount::Mount;
 
 /// Whether a symlink at the very end of a path is followed.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -21,41 +23,43 @@ pub(crate) enum Follow {
 }
 
 /// The file at `path`.
-pub(crate) async fn resolve(session: &Session, path: &Path, follow: Follow) -> Result<Node, Cause> {
-    match descend(session, path, follow).await?.pop() {
+pub(crate) async fn resolve(mount: &Mount, path: &Path, follow: Follow) -> Result<Node, Cause> {
+    match descend(mount, path, follow).await?.pop() {
         Some(node) => Ok(node),
-        None => session.node(session.root()).await,
+        None => mount.node(mount.root()).await,
     }
 }
 
 /// The files from below the export's top down to `path`; none for the top itself.
 pub(crate) async fn descend(
-    session: &Session,
+    mount: &Mount,
     path: &Path,
     follow: Follow,
 ) -> Result<Vec<Node>, Cause> {
-    walk(session, path, follow, None).await
+    walk(mount, path, follow, None).await
 }
 
 /// Makes those directories of `path` that are missing, though none that a symlink leads to.
-pub(crate) async fn make_dirs(session: &Session, path: &Path, mode: u32) -> Result<(), Cause> {
-    let made = walk(session, &path.join("."), Follow::Yes, Some(mode)).await;
+pub(crate) async fn make_dirs(mount: &Mount, path: &Path, mode: u32) -> Result<(), Cause> {
+    let made = walk(mount, &path.join("."), Follow::Yes, Some(mode)).await;
     made.map(drop)
 }
 
 async fn walk(
-    session: &Session,
+    mount: &Mount,
     path: &Path,
     follow: Follow,
     mode_of_missing: Option<u32>,
 ) -> Result<Vec<Node>, Cause> {
-    let export: Vec<_> = names(session.export()).collect();
-    let outside = || Cause::OutsideExport(session.export().into());
+    let export: Vec<_> = names(mount.export()).collect();
+    let outside = || Cause::OutsideExport(mount.export().into());
     let mut pending = Vec::new();
     push_steps(&mut pending, path);
     let (mut matched, mut nodes, mut links) = (0, Vec::<Node>::new(), 0);
     // The steps at the bottom of the stack are the path's own, and the rest come from symlinks.
     let mut own_steps = pending.len();
+    // The files of the next steps, where one call has led through several.
+    let mut ahead = VecDeque::new();
 
     while let Some(step) = pending.pop() {
         let mode = mode_of_missing.filter(|_| pending.len() < own_steps);
@@ -70,17 +74,21 @@ async fn walk(
             name if matched < export.len() && name == export[matched] => matched += 1,
             _ if matched < export.len() => return Err(outside()),
             name => {
-                let dir = nodes.last().map_or(session.root(), |dir| dir.handle);
-                let node = find_or_make(session, dir, OsStr::from_bytes(name), mode).await?;
+                let dir = nodes.last().map_or(mount.root(), |dir| dir.handle);
+                if ahead.is_empty() {
+                    ahead = find_or_make(mount, dir, name, &pending, mode).await?.into();
+                }
+                let node = ahead.pop_front().expect("a lookup finds a file or fails");
                 if !node.metadata.is_symlink() || (pending.is_empty() && follow == Follow::No) {
                     nodes.push(node);
                     continue;
                 }
+                ahead.clear();
                 links += 1;
                 if links > SYMLINKS_MAX {
                     return Err(Cause::SymlinkLoop);
                 }
-                let target = session.read_link(node.handle).await?;
+                let target = mount.read_link(node.handle).await?;
                 if target.is_absolute() {
                     (matched, nodes) = (0, Vec::new());
                 }
@@ -94,21 +102,28 @@ async fn walk(
     Ok(nodes)
 }
 
-/// Looks `name` up. Given a mode, it makes a directory if there is nothing.
+/// Looks `name` up, and with it perhaps some of the `pending` steps. Given a mode, it makes a
+/// directory if there is nothing.
 async fn find_or_make(
-    session: &Session,
+    mount: &Mount,
     dir: Handle,
-    name: &OsStr,
+    name: &[u8],
+    pending: &[Vec<u8>],
     mode: Option<u32>,
-) -> Result<Node, Cause> {
-    match (session.lookup(dir, name).await, mode) {
+) -> Result<Vec<Node>, Cause> {
+    let name = OsStr::from_bytes(name);
+    let below = pending.iter().rev().map(Vec::as_slice);
+    let below = below.take_while(|name| !is_dot(name) && Place::can_send(name));
+    let below: Vec<_> = below.take(STEPS_AHEAD_MAX).collect();
+    let place = Place::new(dir, name)?;
+    match (mount.descend(place, &below).await, mode) {
         (Err(cause), Some(mode)) if cause.kind() == ErrorKind::NotFound => {
-            match session.make_dir(dir, name, mode).await {
+            match mount.make_dir(dir, name, mode).await {
                 // Someone else was quicker.
                 Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
-                    session.lookup(dir, name).await
+                    mount.descend(place, &below).await
                 }
-                made => made,
+                made => Ok(vec![made?]),
             }
         }
         (found, _) => found,
@@ -144,6 +159,8 @@ pub(crate) fn is_dot(name: &[u8]) -> bool {
 pub(crate) fn ends_in_slash(path: &Path) -> bool {
     path.as_os_str().as_bytes().ends_with(b"/")
 }
+
+const STEPS_AHEAD_MAX: usize = 15;
 
 /// As in Linux.
 const SYMLINKS_MAX: u32 = 40;

@@ -4,15 +4,16 @@ use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::path::Path;
 
+use crate::model::{Handle, Node};
 use crate::path::DEPTH_MAX;
 use crate::task::Tasks;
-use crate::v3::Handle;
 use crate::{Cause, Client, ReadDir, Result};
 
 /// A directory that is being emptied.
 struct Level {
     parent: Handle,
     name: OsString,
+    device: u64,
     entries: ReadDir,
     /// Whether this pass over the directory has met anything.
     progressed: bool,
@@ -23,13 +24,17 @@ pub(crate) async fn tree(
     client: &Client,
     parent: Handle,
     name: &OsStr,
-    dir: Handle,
+    dir: Node,
     path: &Path,
 ) -> Result<()> {
-    let level = |parent, name: &OsStr, dir, path: &Path| Level {
+    if try_whole(client, parent, name, &dir, path).await? {
+        return Ok(());
+    }
+    let level = |parent, name: &OsStr, dir: Node, path: &Path| Level {
         parent,
         name: name.into(),
-        entries: ReadDir::new(client, dir, path),
+        device: dir.metadata.device,
+        entries: ReadDir::new(client, dir.handle, path),
         progressed: false,
     };
     let mut levels = vec![level(parent, name, dir, path)];
@@ -40,16 +45,21 @@ pub(crate) async fn tree(
         match top.entries.next().await {
             Some(Ok(entry)) if entry.metadata().is_dir() => {
                 top.progressed = true;
+                if entry.metadata().device != top.device
+                    && try_whole(client, dir, entry.name(), &entry.node, entry.path()).await?
+                {
+                    continue;
+                }
                 if levels.len() == DEPTH_MAX {
                     return Err(client.at(entry.path())(Cause::TooDeep));
                 }
-                levels.push(level(dir, entry.name(), entry.node.handle, entry.path()));
+                levels.push(level(dir, entry.name(), entry.node, entry.path()));
             }
             Some(Ok(entry)) => {
                 top.progressed = true;
                 removals.reap(REMOVALS_MAX).await.transpose()?;
                 removals.spawn(async move {
-                    let removed = entry.client.session().remove_file(dir, entry.name()).await;
+                    let removed = entry.client.mount().remove_file(dir, entry.name()).await;
                     removed.map_err(entry.client.at(entry.path()))
                 });
             }
@@ -67,12 +77,38 @@ pub(crate) async fn tree(
     Ok(())
 }
 
+/// Keeps the top of an export from being emptied. Version 4 leads into one without a word, so `dir`
+/// is first removed as it is, which must fail for no other reason than its contents. Returns whether
+/// it had none.
+async fn try_whole(
+    client: &Client,
+    parent: Handle,
+    name: &OsStr,
+    dir: &Node,
+    path: &Path,
+) -> Result<bool> {
+    let mount = client.mount();
+    if !mount.crosses_exports() {
+        return Ok(false);
+    }
+    let cause = match mount.remove_dir(parent, name).await {
+        Ok(()) => return Ok(true),
+        Err(cause) if cause.kind() == ErrorKind::DirectoryNotEmpty => return Ok(false),
+        Err(cause) if mount.check_alive().is_err() => cause,
+        Err(cause) => match mount.node(parent).await {
+            Ok(parent) if parent.metadata.device != dir.metadata.device => Cause::ExportRoot,
+            _ => cause,
+        },
+    };
+    Err(client.at(path)(cause))
+}
+
 impl Level {
     /// Removes the directory, or starts another pass: some servers skip entries when those before
     /// them go away during a listing.
     async fn finish(&mut self, client: &Client) -> Result<bool> {
         let (dir, path) = (self.entries.handle(), self.entries.path());
-        match client.session().remove_dir(self.parent, &self.name).await {
+        match client.mount().remove_dir(self.parent, &self.name).await {
             Err(cause) if self.progressed && cause.kind() == ErrorKind::DirectoryNotEmpty => {
                 self.entries = ReadDir::new(client, dir, path);
                 self.progressed = false;

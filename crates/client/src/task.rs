@@ -1,6 +1,9 @@
-//! Waiting for tasks that are only ever cancelled together with their waiter.
+//! Running work beside its waiter, and what becomes of it when the waiter goes away.
 
 use std::panic;
+use std::pin::Pin;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::task::JoinError;
@@ -31,6 +34,46 @@ pub(crate) async fn within<T>(
     tokio::time::timeout(after, calls)
         .await
         .unwrap_or(Err(Cause::Rpc(silence)))
+}
+
+/// Runs `work` in the background. With no runtime left, there is no connection to use either.
+pub(crate) fn detach(work: impl Future<Output = ()> + Send + 'static) {
+    if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+        runtime.spawn(work);
+    }
+}
+
+/// Work that must not be left half-done. It costs a task only if it is dropped before its end.
+pub(crate) struct Unstoppable<T: 'static>(Option<Pin<Box<dyn Future<Output = T> + Send>>>);
+
+impl<T> Unstoppable<T> {
+    pub(crate) fn new(work: impl Future<Output = T> + Send + 'static) -> Self {
+        Self(Some(Box::pin(work)))
+    }
+}
+
+impl<T> Future for Unstoppable<T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
+        let work = self.0.as_mut().expect("it is not polled after its end");
+        let output = ready!(work.as_mut().poll(cx));
+        self.0 = None;
+        Poll::Ready(output)
+    }
+}
+
+impl<T> Drop for Unstoppable<T> {
+    fn drop(&mut self) {
+        if let Some(work) = self.0.take().filter(|_| !std::thread::panicking()) {
+            detach(async { drop(work.await) });
+        }
+    }
+}
+
+/// Locks a mutex whose contents are sound at every step.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A set of running tasks, which are cancelled when it is dropped.

@@ -4,8 +4,8 @@ mkdir data
 head -c 300000 /dev/urandom >file
 flitfs serve data --rw --ready-file ready --capture server.pcap &
 await test -e ready
-flitfs cp --transport "$transport" --capture up.pcap file "nfs://$host/file"
-flitfs cp --transport "$transport" --capture down.pcap "nfs://$host/file" back
+flitfs cp --nfs-version 3 --transport "$transport" --capture up.pcap file "nfs://$host/file"
+flitfs cp --nfs-version 3 --transport "$transport" --capture down.pcap "nfs://$host/file" back
 cmp file back
 kill $!; wait $!
 

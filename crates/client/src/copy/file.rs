@@ -5,18 +5,22 @@
 //! If the server lost any, the segment is read again and written stably, which no further restart
 //! can undo. So nothing is kept for resending, and memory does not grow with the file.
 //!
+//! Of a file that takes much less storage than its size, only the runs of data are sent. If both
+//! files are on one server, that is asked to copy them itself, until it first declines.
+//!
 //! Each read brings the source's attributes, and all must show the same version of the file.
 
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 
 use super::job::{Job, Stopped};
 use super::side::{Destination, Draft, Reader, Source};
+use crate::model::Stability;
 use crate::task::Tasks;
-use crate::v3::Stability;
 use crate::{Cause, Metadata, Result};
 
 /// Copies `source` to `name` in `dir`. If the job stops first, it leaves nothing and is no failure.
@@ -31,9 +35,13 @@ pub(super) async fn copy<S: Source, D: Destination>(
     };
     let (reading, whole) = reading?;
     // This is never dropped half-way: a file might come to be that nobody then removes.
-    let draft = dir.draft(name).await?;
+    let contents = whole.as_ref().map(|whole| &whole.data);
+    let (draft, written) = dir.draft(name, contents).await?;
     let filled = match whole {
-        Some(data) => job.unless_stopped(reading.put(data, &draft)).await,
+        Some(whole) => {
+            job.unless_stopped(reading.put(whole, written, &draft))
+                .await
+        }
         None => job.unless_stopped(reading.stream(&draft)).await,
     };
     let published = match filled {
@@ -69,6 +77,8 @@ struct Reading<S: Source> {
     source: S,
     reader: S::Reader,
     metadata: Metadata,
+    /// Whether the server may yet copy it by itself.
+    offloads: AtomicBool,
 }
 
 impl<S: Source> Reading<S> {
@@ -77,7 +87,7 @@ impl<S: Source> Reading<S> {
         let reader = source.open().await?;
         let mut metadata = *source.found();
         let mut whole = None;
-        if metadata.size < job.piece_bytes as u64 {
+        if metadata.size < job.piece_bytes as u64 && !may_have_holes(&reader, &metadata) {
             let len = metadata.size as usize;
             let room = job.reserve_bytes(len).await;
             let (data, after) = reader.read_piece(0, len + 1, &job.pool).await?;
@@ -96,13 +106,16 @@ impl<S: Source> Reading<S> {
             source,
             reader,
             metadata,
+            offloads: AtomicBool::new(true),
         };
         Ok((Arc::new(reading), whole))
     }
 
-    async fn put(self: &Arc<Self>, whole: Whole, draft: &impl Draft) -> Result<()> {
+    /// Completes a draft that has the first `written` bytes.
+    async fn put(self: &Arc<Self>, whole: Whole, written: usize, draft: &impl Draft) -> Result<()> {
         let size = self.metadata.size;
-        draft.write(0, whole.data, Stability::Stable).await?;
+        let rest = whole.data.slice(written..);
+        draft.write(written as u64, rest, Stability::Stable).await?;
         drop(whole.room);
         self.job.advance(|progress| progress.bytes += size);
         self.commit(0..size, draft).await
@@ -110,10 +123,17 @@ impl<S: Source> Reading<S> {
 
     async fn stream(self: &Arc<Self>, draft: &impl Draft) -> Result<()> {
         let size = self.metadata.size;
-        for segment in split(0..size, SEGMENT_BYTES) {
-            self.send(segment.clone(), draft, Stability::Unstable)
+        let mut done = 0;
+        while let Some(data) = self.next_data(done..size).await? {
+            self.skip(done..data.start);
+            done = size.min(data.start.saturating_add(SEGMENT_BYTES));
+            self.send(data.start..done, draft, Stability::Unstable)
                 .await?;
-            self.commit(segment, draft).await?;
+            self.commit(data.start..done, draft).await?;
+        }
+        self.skip(done..size);
+        if may_have_holes(&self.reader, &self.metadata) {
+            draft.extend(size).await?;
         }
         // It must end where its size says, and not have changed up to the last moment.
         self.read(size..size + 1).await.map(drop)
@@ -138,22 +158,74 @@ impl<S: Source> Reading<S> {
         draft: &impl Draft,
         stability: Stability,
     ) -> Result<()> {
-        let mut pieces = Tasks::<Result<()>>::new();
-        for piece in split(range, self.job.piece_bytes) {
-            let len = piece.end - piece.start;
-            let room = self.job.reserve_bytes(len as usize).await;
-            while pieces.reap(usize::MAX).await.transpose()?.is_some() {}
-            let (this, draft) = (self.clone(), draft.clone());
-            pieces.spawn(async move {
-                let data = this.read(piece.clone()).await?;
-                draft.write(piece.start, data, stability).await?;
-                this.job.advance(|progress| progress.bytes += len);
-                drop(room);
-                Ok(())
-            });
+        let (mut pieces, mut done) = (Tasks::new(), range.start);
+        while let Some(mut data) = self.next_data(done..range.end).await? {
+            self.skip(done..data.start);
+            done = data.end;
+            if stability == Stability::Unstable {
+                data.start = self.offload(data.clone(), draft).await?;
+            }
+            for piece in split(data, self.job.piece_bytes) {
+                self.start_piece(piece, draft, stability, &mut pieces)
+                    .await?;
+            }
         }
+        self.skip(done..range.end);
         while pieces.next().await.transpose()?.is_some() {}
         Ok(())
+    }
+
+    async fn start_piece(
+        self: &Arc<Self>,
+        piece: Range<u64>,
+        draft: &impl Draft,
+        stability: Stability,
+        pieces: &mut Tasks<Result<()>>,
+    ) -> Result<()> {
+        let len = piece.end - piece.start;
+        let room = self.job.reserve_bytes(len as usize).await;
+        while pieces.reap(usize::MAX).await.transpose()?.is_some() {}
+        let (this, draft) = (self.clone(), draft.clone());
+        pieces.spawn(async move {
+            let data = this.read(piece.clone()).await?;
+            draft.write(piece.start, data, stability).await?;
+            this.job.advance(|progress| progress.bytes += len);
+            drop(room);
+            Ok(())
+        });
+        Ok(())
+    }
+
+    /// Has the server copy as much of `range` as it will. Returns where that ends.
+    async fn offload(&self, mut range: Range<u64>, draft: &impl Draft) -> Result<u64> {
+        while let Some(source) = self.reader.remote()
+            && !range.is_empty()
+            && self.offloads.load(Ordering::Relaxed)
+        {
+            let count = draft.copy_from(source, range.clone()).await?;
+            self.offloads.store(count > 0, Ordering::Relaxed);
+            self.job.advance(|progress| progress.bytes += count);
+            range.start += count;
+        }
+        Ok(range.start)
+    }
+
+    /// The first run of data in `range`.
+    async fn next_data(&self, range: Range<u64>) -> Result<Option<Range<u64>>> {
+        let data = match !range.is_empty() && may_have_holes(&self.reader, &self.metadata) {
+            true => self.reader.next_data(range.start).await?,
+            false => Some(range.clone()),
+        };
+        let data = data.map(|data| data.start..data.end.min(range.end));
+        Ok(data.filter(|data| data.start < range.end))
+    }
+
+    /// Counts a hole as copied.
+    fn skip(&self, hole: Range<u64>) {
+        if !hole.is_empty() {
+            self.job
+                .advance(|progress| progress.bytes += hole.end - hole.start);
+        }
     }
 
     /// Reads what this version of the file has in `range`.
@@ -174,6 +246,11 @@ struct Whole {
     room: tokio::sync::OwnedSemaphorePermit,
 }
 
+/// Whether it is worth the calls to look for holes.
+fn may_have_holes(reader: &impl Reader, file: &Metadata) -> bool {
+    reader.finds_holes() && file.size.saturating_sub(file.used) >= HOLES_BYTES_MIN
+}
+
 fn split(range: Range<u64>, step: usize) -> impl Iterator<Item = Range<u64>> {
     let end = range.end;
     let part = move |start: u64| start..end.min(start.saturating_add(step as u64));
@@ -181,4 +258,5 @@ fn split(range: Range<u64>, step: usize) -> impl Iterator<Item = Range<u64>> {
 }
 
 /// The most that is sent again after a server's restart.
-const SEGMENT_BYTES: usize = 256 << 20;
+const SEGMENT_BYTES: u64 = 256 << 20;
+const HOLES_BYTES_MIN: u64 = 64 << 10;

@@ -1,11 +1,11 @@
 //! What all the tasks of one copy share: its bounds, its counts, and the word to stop.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use flitfs_rpc::rdma::Pool;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use crate::{Error, Result};
+use crate::{Error, Result, task};
 
 /// How far a copy has come.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -136,7 +136,7 @@ impl Job {
     }
 
     fn tally(&self) -> MutexGuard<'_, Tally> {
-        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
+        task::lock(&self.tally)
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -12,14 +13,14 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use flitfs_rpc::rdma::Pool;
-use rustix::fs::{self, AtFlags, Mode, OFlags, Timespec, Timestamps};
+use rustix::fs::{self, AtFlags, Mode, OFlags, SeekFrom, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::side::{self, Destination, Draft, OPEN_DIRECTORY_MODE, Reader, Source};
 use crate::metadata::MODE_BITS;
+use crate::model::Stability;
 use crate::path::{self, Follow};
 use crate::task::blocking;
-use crate::v3::Stability;
 use crate::{Cause, Error, FileType, Metadata, Result, escape};
 
 /// An open file or directory, and what the user calls it.
@@ -194,6 +195,28 @@ impl Reader for Open {
         })
         .await
     }
+
+    fn finds_holes(&self) -> bool {
+        true
+    }
+
+    async fn next_data(&self, offset: u64) -> Result<Option<Range<u64>>> {
+        self.with(move |file| {
+            let start = fs::seek(file, SeekFrom::Data(offset));
+            match start.and_then(|start| Ok(start..fs::seek(file, SeekFrom::Hole(start))?)) {
+                Ok(data) => Ok(Some(data)),
+                Err(Errno::NXIO) => Ok(None),
+                // Some of the kernel's own files cannot tell.
+                Err(Errno::INVAL) => Ok(Some(offset..u64::MAX)),
+                Err(errno) => Err(errno.into()),
+            }
+        })
+        .await
+    }
+
+    fn remote(&self) -> Option<&crate::File> {
+        None
+    }
 }
 
 #[derive(Clone)]
@@ -276,7 +299,7 @@ impl Destination for LocalDir {
         made.await
     }
 
-    async fn draft(&self, name: &OsStr) -> Result<LocalDraft> {
+    async fn draft(&self, name: &OsStr, _: Option<&Bytes>) -> Result<(LocalDraft, usize)> {
         let created = self.dir.with_name(name, |dir, _| {
             let temporary = side::temporary_name();
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
@@ -284,13 +307,14 @@ impl Destination for LocalDir {
             Ok((file, temporary))
         });
         let (file, temporary) = created.await?;
-        Ok(LocalDraft(Arc::new(Temporary {
+        let draft = LocalDraft(Arc::new(Temporary {
             dir: self.dir.clone(),
             file: Open::new(file.into(), self.dir.path().join(name)),
             temporary,
             name: name.into(),
             turn: Mutex::new(()),
-        })))
+        }));
+        Ok((draft, 0))
     }
 }
 
@@ -314,6 +338,14 @@ impl Draft for LocalDraft {
             file.write_all_at(&data, offset)
         });
         written.await
+    }
+
+    async fn copy_from(&self, _: &crate::File, _: Range<u64>) -> Result<u64> {
+        Ok(0)
+    }
+
+    async fn extend(&self, size: u64) -> Result<()> {
+        self.0.file.with(move |file| file.set_len(size)).await
     }
 
     /// This machine cannot lose its cache and go on with the copy, so one flush at the end will do.

@@ -103,7 +103,7 @@ impl Transfer {
             from.map_or(PAYLOAD_BYTES_MAX, Client::read_bytes_max),
             to.map_or(PAYLOAD_BYTES_MAX, Client::write_bytes_max),
         );
-        let pool = to.map(|client| client.session().pool()).unwrap_or_default();
+        let pool = to.map(|client| client.mount().pool()).unwrap_or_default();
         let job = Job::new(self.follow_symlinks, piece_bytes, pool, self.observers);
         let running = StopOnDrop(Arc::new(job));
 

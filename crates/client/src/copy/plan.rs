@@ -87,7 +87,7 @@ impl Location {
     async fn ancestry(&self) -> Result<Vec<(u64, u64)>> {
         if let Some(client) = &self.client {
             let top = client.metadata(client.export()).await?;
-            let below = path::descend(client.session(), &self.path, Follow::Yes).await;
+            let below = path::descend(client.mount(), &self.path, Follow::Yes).await;
             let below = below.map_err(client.at(&self.path))?;
             return Ok(below
                 .iter()

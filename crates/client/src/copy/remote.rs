@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io::ErrorKind;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,8 +10,9 @@ use bytes::Bytes;
 use flitfs_rpc::rdma::Pool;
 
 use super::side::{self, Destination, Draft, OPEN_DIRECTORY_MODE, Reader, Source};
+use crate::model::{Node, Settings, Stability, Wanted};
+use crate::mount::Opened;
 use crate::path::Follow;
-use crate::v3::{self, Node, Stability};
 use crate::{Cause, Client, DirEntry, Error, File, Metadata, ReadDir, Result};
 
 impl DirEntry {
@@ -22,17 +24,25 @@ impl DirEntry {
         })
     }
 
-    /// Gives the file this mode, if any, and the times of `source`.
-    async fn settle(&self, mode: Option<u32>, source: &Metadata) -> Result<(), Cause> {
-        let session = self.client.session();
-        session.check_alive()?;
-        if !v3::can_carry(source.modified) {
+    /// What gives the file this mode, if any, and the times of `source`.
+    fn settings(&self, mode: Option<u32>, source: &Metadata) -> Settings {
+        if !self.client.mount().can_carry(source.modified) {
             let url = self.client.url(&self.path);
             tracing::warn!("{url}: NFS cannot carry its time, so it gets the nearest that can be");
         }
-        session
-            .set_attributes(self.node.handle, mode, Some(source))
-            .await
+        Settings {
+            mode,
+            size: None,
+            accessed: Some(source.accessed),
+            modified: Some(source.modified),
+        }
+    }
+
+    async fn set(&self, settings: Settings) -> Result<()> {
+        let mount = self.client.mount();
+        mount.check_alive().map_err(|cause| self.error(cause))?;
+        let set = mount.set_attributes(self.node.handle, settings).await;
+        set.map_err(|cause| self.error(cause))
     }
 }
 
@@ -73,16 +83,29 @@ impl Source for DirEntry {
     }
 
     async fn open(&self) -> Result<File> {
-        Ok(File::new(&self.client, self.node.handle, &self.path))
+        let opened = Opened::new(self.node.handle);
+        Ok(File::new(&self.client, opened, &self.path))
     }
 }
 
 impl Reader for File {
     async fn read_piece(&self, offset: u64, len: usize, _: &Pool) -> Result<(Bytes, Metadata)> {
-        match self.read(offset, len).await? {
+        match self.read(offset, len, Wanted::DataAndMetadata).await? {
             (data, Some(metadata)) => Ok((data, metadata)),
             (data, None) => Ok((data, self.metadata().await?)),
         }
+    }
+
+    fn finds_holes(&self) -> bool {
+        self.finds_holes()
+    }
+
+    async fn next_data(&self, offset: u64) -> Result<Option<Range<u64>>> {
+        self.next_data(offset).await
+    }
+
+    fn remote(&self) -> Option<&File> {
+        Some(self)
     }
 }
 
@@ -108,10 +131,10 @@ impl RemoteDir {
     }
 
     async fn make_or_find(&self, name: &OsStr) -> Result<Node, Cause> {
-        let (session, dir) = (self.0.client.session(), self.0.node.handle);
-        let node = match session.make_dir(dir, name, OPEN_DIRECTORY_MODE).await {
+        let (mount, dir) = (self.0.client.mount(), self.0.node.handle);
+        let node = match mount.make_dir(dir, name, OPEN_DIRECTORY_MODE).await {
             // Which error wins for a name that exists in a directory closed to us is up to the server.
-            Err(cause) if !cause.is_lasting() => session.lookup(dir, name).await.or(Err(cause))?,
+            Err(cause) if !cause.is_lasting() => mount.lookup(dir, name).await.or(Err(cause))?,
             made => return made,
         };
         if !node.metadata.is_dir() {
@@ -119,19 +142,19 @@ impl RemoteDir {
         }
         let mode = node.metadata.mode | OPEN_DIRECTORY_MODE;
         if mode != node.metadata.mode {
-            session
-                .set_attributes(node.handle, Some(mode), None)
+            mount
+                .set_attributes(node.handle, Settings::mode(mode))
                 .await?;
         }
         Ok(node)
     }
 
-    fn temporary(&self, temporary: PathBuf, name: &OsStr, node: Node) -> RemoteDraft {
+    fn temporary(&self, temporary: PathBuf, name: &OsStr, node: Node, file: Opened) -> RemoteDraft {
         let (client, path) = (self.0.client.clone(), self.0.path.join(name));
         RemoteDraft(Arc::new(Temporary {
             dir: self.clone(),
             temporary,
-            file: File::new(&client, node.handle, &path),
+            file: File::new(&client, file, &path),
             entry: DirEntry { client, path, node },
         }))
     }
@@ -149,12 +172,7 @@ impl Destination for RemoteDir {
     }
 
     async fn look_up(&self, name: &OsStr) -> Result<Metadata> {
-        let found = self
-            .0
-            .client
-            .session()
-            .lookup(self.0.node.handle, name)
-            .await;
+        let found = self.0.client.mount().lookup(self.0.node.handle, name).await;
         Ok(found.map_err(|cause| self.error(name, cause))?.metadata)
     }
 
@@ -167,23 +185,25 @@ impl Destination for RemoteDir {
     /// A server has put each change to a directory on stable storage before it replies.
     async fn finish(&self, source: Option<&Metadata>) -> Result<()> {
         let Some(source) = source else { return Ok(()) };
-        let set = self.0.settle(Some(source.mode), source).await;
-        set.map_err(|cause| self.0.error(cause))
+        self.0.set(self.0.settings(Some(source.mode), source)).await
     }
 
     async fn symlink(&self, name: &OsStr, target: &Path, source: &Metadata) -> Result<()> {
-        let (session, temporary) = (self.0.client.session(), side::temporary_name());
-        let made = session.symlink(self.0.node.handle, temporary.as_os_str(), target);
+        let (mount, temporary) = (self.0.client.mount(), side::temporary_name());
+        let made = mount.symlink(self.0.node.handle, temporary.as_os_str(), target);
         let node = made.await.map_err(|cause| self.error(name, cause))?;
-        let draft = self.temporary(temporary, name, node);
+        let draft = self.temporary(temporary, name, node, Opened::new(node.handle));
         super::file::or_discard(&draft, draft.publish(source).await).await
     }
 
-    async fn draft(&self, name: &OsStr) -> Result<RemoteDraft> {
-        let (session, temporary) = (self.0.client.session(), side::temporary_name());
-        let made = session.create(self.0.node.handle, temporary.as_os_str(), side::DRAFT_MODE);
-        let node = made.await.map_err(|cause| self.error(name, cause))?;
-        Ok(self.temporary(temporary, name, node))
+    async fn draft(&self, name: &OsStr, contents: Option<&Bytes>) -> Result<(RemoteDraft, usize)> {
+        let (mount, temporary) = (self.0.client.mount(), side::temporary_name());
+        let dir = self.0.node.handle;
+        let made = mount.create(dir, temporary.as_os_str(), side::DRAFT_MODE, contents);
+        let made = made.await.map_err(|cause| self.error(name, cause))?;
+        let draft = self.temporary(temporary, name, made.node, made.file);
+        let written = made.written.map_or(0, |written| draft.0.file.note(written));
+        Ok((draft, written))
     }
 }
 
@@ -204,28 +224,38 @@ impl Temporary {
             entry, temporary, ..
         } = self;
         let mode = side::mode_for(source, entry.metadata());
-        entry
-            .settle(source.is_file().then_some(mode), source)
-            .await?;
+        let settings = entry.settings(source.is_file().then_some(mode), source);
         let dir = self.dir.0.node.handle;
         let (from, to) = ((dir, temporary.as_os_str()), (dir, entry.name()));
-        entry
-            .client
-            .session()
-            .rename(entry.node.handle, from, to)
+        let mount = entry.client.mount();
+        mount.check_alive()?;
+        mount
+            .rename(entry.node.handle, Some(settings), from, to)
             .await
     }
 
     async fn discard(&self) -> Result<(), Cause> {
-        let (session, dir) = (self.entry.client.session(), self.dir.0.node.handle);
-        session.check_alive()?;
-        session.remove_file(dir, self.temporary.as_os_str()).await
+        let (mount, dir) = (self.entry.client.mount(), self.dir.0.node.handle);
+        mount.check_alive()?;
+        mount.remove_file(dir, self.temporary.as_os_str()).await
     }
 }
 
 impl Draft for RemoteDraft {
     async fn write(&self, offset: u64, data: Bytes, stability: Stability) -> Result<()> {
         self.0.file.write(offset, data, stability).await
+    }
+
+    async fn copy_from(&self, source: &File, range: Range<u64>) -> Result<u64> {
+        self.0.file.copy_from(source, range).await
+    }
+
+    async fn extend(&self, size: u64) -> Result<()> {
+        let settings = Settings {
+            size: Some(size),
+            ..Settings::default()
+        };
+        self.0.entry.set(settings).await
     }
 
     async fn commit(&self) -> Result<()> {

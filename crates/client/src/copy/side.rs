@@ -4,13 +4,15 @@
 //! follows no symlink unless it says so. That is what keeps a copy inside its destination.
 
 use std::ffi::OsStr;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use flitfs_rpc::rdma::Pool;
 
-use crate::v3::Stability;
-use crate::{Cause, Error, Metadata, Result};
+use crate::metadata::UNKNOWN_ID;
+use crate::model::Stability;
+use crate::{Cause, Error, File, Metadata, Result};
 
 /// A file of any type that is to be copied.
 pub(super) trait Source: Sized + Send + Sync + 'static {
@@ -39,6 +41,12 @@ pub(super) trait Reader: Clone + Send + Sync + 'static {
         len: usize,
         pool: &Pool,
     ) -> impl Future<Output = Result<(Bytes, Metadata)>> + Send;
+    /// Whether [`Self::next_data`] may find any holes.
+    fn finds_holes(&self) -> bool;
+    /// The first run of data at or after `offset`, if there is any. It may reach past the end.
+    fn next_data(&self, offset: u64) -> impl Future<Output = Result<Option<Range<u64>>>> + Send;
+    /// The file, if it is on a server.
+    fn remote(&self) -> Option<&File>;
 }
 
 /// A directory that is being filled.
@@ -62,8 +70,13 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
         target: &Path,
         source: &Metadata,
     ) -> impl Future<Output = Result<()>> + Send;
-    /// Starts a file that is to become `name`.
-    fn draft(&self, name: &OsStr) -> impl Future<Output = Result<Self::Draft>> + Send;
+    /// Starts a file that is to become `name`. If all of its `contents` are known, it may get the
+    /// start of them at once, as by a stable write; that count of bytes is returned too.
+    fn draft(
+        &self,
+        name: &OsStr,
+        contents: Option<&Bytes>,
+    ) -> impl Future<Output = Result<(Self::Draft, usize)>> + Send;
 }
 
 /// A file under a temporary name.
@@ -74,6 +87,15 @@ pub(super) trait Draft: Clone + Send + Sync + 'static {
         data: Bytes,
         stability: Stability,
     ) -> impl Future<Output = Result<()>> + Send;
+    /// Has its server copy the start of `range` from `source`, as by an unstable write. Returns how
+    /// many bytes it did: none if that is not to be had.
+    fn copy_from(
+        &self,
+        source: &File,
+        range: Range<u64>,
+    ) -> impl Future<Output = Result<u64>> + Send;
+    /// Adds a hole at the end, up to `size`.
+    fn extend(&self, size: u64) -> impl Future<Output = Result<()>> + Send;
     /// Makes sure that what was written will not be lost unnoticed, or says [`Cause::WritesLost`].
     fn commit(&self) -> impl Future<Output = Result<()>> + Send;
     /// Gives it the mode and times of `source`, puts it on stable storage, and then renames it.
@@ -88,11 +110,12 @@ pub(super) fn temporary_name() -> PathBuf {
 
 /// The mode for a copy. Owners are not copied, and a program must not come to run as another.
 pub(super) fn mode_for(source: &Metadata, copy: &Metadata) -> u32 {
+    let differ = |source, copy| source != copy || source == UNKNOWN_ID;
     let mut mode = source.mode;
-    if source.is_file() && source.uid != copy.uid {
+    if source.is_file() && differ(source.uid, copy.uid) {
         mode &= !SET_UID;
     }
-    if source.is_file() && source.gid != copy.gid {
+    if source.is_file() && differ(source.gid, copy.gid) {
         mode &= !SET_GID;
     }
     mode

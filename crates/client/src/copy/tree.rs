@@ -146,7 +146,8 @@ async fn check_distinct(source: &impl Source, copy: &impl Destination, cause: Ca
     if source.found().inode != copy.opened().inode {
         return Ok(());
     }
-    copy.draft(OsStr::new("")).await?.discard().await?;
+    let (draft, _) = copy.draft(OsStr::new(""), None).await?;
+    draft.discard().await?;
     let before = copy.stat().await?.changed;
     let changed = source.stat().await?.changed;
     match (before..=copy.stat().await?.changed).contains(&changed) {

@@ -18,9 +18,11 @@ use super::diagnose;
 use super::report::{Check, Fact, Fault, Log, Step, Stop};
 use super::server::Target;
 use crate::Cause;
+use crate::link::Link;
+use crate::model::{Cursor, Export, Handle, Node, Read, Stability, Wanted};
+use crate::mount::{Mount, Opened};
 use crate::path::is_dot;
 use crate::task::within;
-use crate::v3::{Cursor, Export, Handle, Link, Node, Session, Stability};
 
 pub(super) async fn examine(
     target: &Target,
@@ -28,13 +30,13 @@ pub(super) async fn examine(
     export: &Export,
     log: &mut Log,
 ) -> Result<(), Stop> {
-    let session = within(
+    let mount = within(
         target.probe.disk_patience(),
-        Session::new(link.clone(), export.clone()),
+        Mount::v3(link.clone(), export.clone()),
     )
     .await;
-    let rdma = session.map_err(|cause| log.stop(diagnose::call(Step::PositionZero, &cause)))?;
-    let reference = target.session.as_ref().unwrap_or(&rdma);
+    let rdma = mount.map_err(|cause| log.stop(diagnose::call(Step::PositionZero, &cause)))?;
+    let reference = target.mount.as_ref().unwrap_or(&rdma);
     let node = target.resolve(reference).await;
     let node = node.map_err(|cause| log.stop(target.bad_path(Step::PositionZero, &cause)))?;
     let chunks = Chunks {
@@ -59,9 +61,9 @@ pub(super) async fn examine(
 
 struct Chunks<'a> {
     target: &'a Target,
-    rdma: &'a Session,
+    rdma: &'a Mount,
     /// The same export over TCP, if the server has that.
-    reference: &'a Session,
+    reference: &'a Mount,
     /// What the URL names.
     node: Node,
 }
@@ -89,7 +91,11 @@ impl Chunks<'_> {
 
     async fn position_zero(&self) -> Result<Check, Cause> {
         let step = Step::PositionZero;
-        let inode = self.rdma.inode_by_position_zero(self.node.handle).await?;
+        let inode = self
+            .rdma
+            .link()
+            .inode_by_position_zero(self.node.handle)
+            .await?;
         Ok(match inode == self.node.metadata.inode {
             true => step.passed("the server fetched a whole GETATTR, and answered it"),
             false => step.failed(
@@ -101,9 +107,10 @@ impl Chunks<'_> {
 
     async fn reply_chunk(&self) -> Result<Check, Cause> {
         let step = Step::ReplyChunk;
+        let (link, len) = (self.rdma.link(), self.rdma.limits().list_bytes);
         // A server may put a short listing inline, until it is left no room there.
         for layout in [Layout::Plain, Layout::FullHeader] {
-            match self.rdma.list_by_reply_chunk(self.dir(), layout).await {
+            match link.list_by_reply_chunk(self.dir(), len, layout).await {
                 Ok(0) => {}
                 Ok(bytes) => {
                     let check =
@@ -142,7 +149,7 @@ impl Chunks<'_> {
         let len = data.len();
         match self
             .rdma
-            .write(self.dir(), 0, &data, Stability::Unstable)
+            .write(&Opened::new(self.dir()), 0, &data, Stability::Unstable)
             .await
         {
             Err(cause) if !is_refusal(&cause) => Err(cause),
@@ -156,9 +163,9 @@ impl Chunks<'_> {
         let (step, patience) = (Step::ScratchFile, self.target.probe.disk_patience());
         let name = format!(".flitfs-probe-{:016x}", fastrand::u64(..));
         let (dir, file) = (self.dir(), OsStr::new(&name));
-        let made = within(patience, self.reference.create(dir, file, 0o600)).await;
+        let made = within(patience, self.reference.create(dir, file, 0o600, None)).await;
         let outcome = match &made {
-            Ok(node) => self.write_and_read(node.handle, log).await,
+            Ok(made) => self.write_and_read(made.node.handle, log).await,
             Err(_) => self.without_writing(log).await,
         };
         let removed = match &made {
@@ -190,13 +197,17 @@ impl Chunks<'_> {
         let Some(data) = self.payload() else {
             return Ok(step.skipped(ALL_INLINE));
         };
-        let len = match self.rdma.write(file, 0, &data, Stability::Unstable).await {
+        let len = match self
+            .rdma
+            .write(&Opened::new(file), 0, &data, Stability::Unstable)
+            .await
+        {
             Err(cause) if is_refusal(&cause) => {
                 return Ok(step.skipped(format_args!("cannot write: {cause}")));
             }
             written => written?.count,
         };
-        let found = self.reference.read(file, 0, len).await?.data;
+        let found = self.read_start(file, len).await?.data;
         Ok(match !found.is_empty() && data.starts_with(&found) {
             true => step
                 .passed(format_args!("a WRITE of {len} bytes arrived intact"))
@@ -210,14 +221,15 @@ impl Chunks<'_> {
 
     async fn read(&self, file: Handle) -> Result<Check, Cause> {
         let step = Step::WriteChunk;
-        let before = self.reference.read(file, 0, DATA_BYTES).await?;
-        let (data, placed) = self.rdma.read_by_write_chunk(file, DATA_BYTES).await?;
+        let before = self.read_start(file, DATA_BYTES).await?;
+        let len = DATA_BYTES.min(self.rdma.limits().read_bytes);
+        let (data, placed) = self.rdma.link().read_by_write_chunk(file, len).await?;
         let len = data.len().min(before.data.len());
         if len == 0 {
             return Ok(step.skipped("the file is empty"));
         }
         if data[..len] != before.data[..len] {
-            let after = self.reference.read(file, 0, DATA_BYTES).await?;
+            let after = self.read_start(file, DATA_BYTES).await?;
             return Ok(match after.data == before.data {
                 true => step.failed(
                     "a READ returned other bytes than the file holds",
@@ -236,6 +248,12 @@ impl Chunks<'_> {
         })
     }
 
+    /// The start of a file, as TCP shows it.
+    async fn read_start(&self, file: Handle, len: usize) -> Result<Read, Cause> {
+        let file = Opened::new(file);
+        self.reference.read(&file, 0, len, Wanted::Data).await
+    }
+
     /// Random bytes for one WRITE, unless it would be too short to need a Read chunk.
     fn payload(&self) -> Option<Bytes> {
         let len = DATA_BYTES.min(self.rdma.limits().write_bytes);
@@ -251,7 +269,7 @@ impl Chunks<'_> {
             nodes.retain(|node| node.metadata.is_file() && node.metadata.size > 0);
             nodes.sort_by_key(|node| Reverse(node.metadata.size));
             for node in nodes.drain(..).take(SEARCH_MAX) {
-                if self.reference.read(node.handle, 0, 1).await.is_ok() {
+                if self.read_start(node.handle, 1).await.is_ok() {
                     return Ok(Some(node.handle));
                 }
             }

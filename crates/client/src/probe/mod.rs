@@ -28,7 +28,7 @@ use std::time::Duration;
 pub use report::{Check, Fact, Fault, Problem, Report, Status, Step, Verdict, Working};
 
 use crate::task::Tasks;
-use crate::{Options, Transport, Url};
+use crate::{Options, Transport, Url, Version};
 use report::Log;
 use server::Target;
 
@@ -138,7 +138,9 @@ fn judge(checks: &[Check], mut transports: Vec<Transport>, target: Option<&Targe
         let mut addr = target.dialer.addr;
         addr.set_port(target.probe.options.rdma_port);
         let mount_note = mount_note(&transports, checks, target);
+        let versions = transports.iter().map(|&over| rdma::version(checks, over));
         return Verdict::Works(Working {
+            nfs_version: versions.min().unwrap_or(Version::V3),
             transports,
             addr,
             mount_port,

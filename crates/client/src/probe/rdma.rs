@@ -9,10 +9,13 @@ use super::local::Route;
 use super::report::{Check, Fact, Fault, Log, Step, Stop};
 use super::server::Target;
 use super::{EARLIER_FAILURE, chunks, diagnose};
+use crate::link::Link;
+use crate::model::Export;
 use crate::options::NFS_RDMA_PORT;
 use crate::task::{Tasks, within};
-use crate::v3::{self, Link, PACKET_BYTES_MAX};
-use crate::{Cause, Transport};
+use crate::v3::{self, PACKET_BYTES_MAX};
+use crate::v4::Keeper;
+use crate::{Cause, Transport, Version, negotiate};
 
 const STEPS: &[Step] = &[
     Step::Connection,
@@ -27,10 +30,23 @@ const STEPS: &[Step] = &[
     Step::ReadChunk,
     Step::WriteChunk,
     Step::ScratchFile,
+    Step::Session,
 ];
 
 pub(super) fn skip(transport: Transport, reason: &str) -> Vec<Check> {
     Log::default().complete(STEPS, Some(transport), reason)
+}
+
+/// The highest version that `checks` show to reach the export over `transport`.
+pub(super) fn version(checks: &[Check], transport: Transport) -> Version {
+    let shows = |version: &Version| {
+        let own =
+            |check: &&Check| (check.step, check.transport) == (Step::Session, Some(transport));
+        let mut facts = checks.iter().filter(own).flat_map(|check| &check.facts);
+        facts.any(|(_, fact)| matches!(fact, Fact::Names(names) if *names == [version.name()]))
+    };
+    let shown = [Version::V4_2, Version::V4_1].into_iter().find(shows);
+    shown.unwrap_or(Version::V3)
 }
 
 pub(super) async fn examine(target: &Target, transport: Transport) -> Vec<Check> {
@@ -131,9 +147,35 @@ impl Trial<'_> {
         log.require(self.mtu_out(terms).await)?;
         log.require(self.mtu_back(terms).await)?;
         log.push(inline(terms));
-        match &self.target.export {
-            Some(export) => chunks::examine(self.target, self.link, export, log).await,
-            None => Err(Stop),
+        let export = self.target.export.as_ref().ok_or(Stop)?;
+        chunks::examine(self.target, self.link, export, log).await?;
+        log.require(self.session(export).await)
+    }
+
+    /// Whether version 4 reaches the export too. Only if it was named must it.
+    async fn session(&self, export: &Export) -> Check {
+        let (step, named) = (Step::Session, self.target.probe.options.nfs_version);
+        if named == Some(Version::V3) {
+            return step.skipped("--nfs-version names version 3");
+        }
+        let reached = within(self.target.probe.disk_patience(), async {
+            let lease = Keeper::establish(self.link.clone(), named).await?;
+            let found = negotiate::find_in_v4(self.link, &lease, export).await;
+            lease.end().await;
+            Ok(found?.version())
+        });
+        let why = match reached.await {
+            Ok(version) => {
+                let check = step.passed(format_args!("version {version} reaches the export"));
+                return check.with("versions", Fact::Names(vec![version.to_string()]));
+            }
+            Err(Cause::NoVersion) => "the server does not offer it here".into(),
+            Err(cause) => cause.to_string(),
+        };
+        let summary = format!("version 4 does not reach the export by this path: {why}");
+        match named {
+            Some(_) => step.failed(summary, Fault::Other.cure("leave out --nfs-version")),
+            None => step.skipped(summary),
         }
     }
 
@@ -168,7 +210,7 @@ impl Trial<'_> {
         };
         let checked = v3::check_same_server(&self.target.tcp, self.link, export);
         match within(self.target.probe.disk_patience(), checked).await {
-            Ok(()) if self.target.session.is_some() => {
+            Ok(()) if self.target.mount.is_some() => {
                 step.passed("it answers for the export as the TCP port does")
             }
             Ok(()) => step.passed("it knows the export's handle"),

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use crate::Transport;
+use crate::{Transport, Version};
 
 /// The checks of one probe. All text in it is safe to show on a terminal.
 #[derive(Clone, Debug)]
@@ -32,6 +32,8 @@ pub struct Working {
     pub transports: Vec<Transport>,
     /// The server's address, with its RDMA port.
     pub addr: SocketAddr,
+    /// The highest version that reaches the export over all of `transports`.
+    pub nfs_version: Version,
     /// The TCP port of its MOUNT service.
     pub mount_port: u16,
     /// The export.
@@ -153,6 +155,7 @@ named! {
         ReadChunk "read_chunk" "Read chunk",
         WriteChunk "write_chunk" "Write chunk",
         ScratchFile "scratch_file" "scratch file",
+        Session "session" "NFSv4 session",
     }
 }
 

@@ -9,10 +9,13 @@ use super::local::Route;
 use super::report::{Check, Fact, Fault, Log, Step, Stop};
 use super::{Probe, diagnose};
 use crate::dial::Dialer;
+use crate::link::Link;
+use crate::model::{Export, Node};
+use crate::mount::Mount;
 use crate::path::{self, Follow};
 use crate::task::within;
-use crate::v3::{self, Export, Link, Listed, Mountd, Node, Session};
-use crate::{Cause, escape};
+use crate::v3::{self, Listed, Mountd};
+use crate::{Cause, Version, escape, v4};
 
 pub(super) const STEPS: &[Step] = &[
     Step::Tcp,
@@ -34,7 +37,7 @@ pub(super) struct Target {
     pub(super) mount_port: Option<u16>,
     pub(super) export: Option<Export>,
     /// The export over TCP, unless it is served over RDMA alone.
-    pub(super) session: Option<Session>,
+    pub(super) mount: Option<Mount>,
     /// Whether the server sees us at our own address.
     pub(super) source: Translation,
     /// Whether the server knows itself by the address that we call.
@@ -68,7 +71,7 @@ impl Target {
             route: Route::to(addr).ok(),
             mount_port: None,
             export: None,
-            session: None,
+            mount: None,
             source: Translation::Unknown,
             destination: Translation::Unknown,
         };
@@ -83,8 +86,8 @@ impl Target {
     }
 
     /// The file that the URL names.
-    pub(super) async fn resolve(&self, session: &Session) -> Result<Node, Cause> {
-        let resolved = path::resolve(session, self.probe.url.path(), Follow::Yes);
+    pub(super) async fn resolve(&self, mount: &Mount) -> Result<Node, Cause> {
+        let resolved = path::resolve(mount, self.probe.url.path(), Follow::Yes);
         within(self.probe.disk_patience(), resolved).await
     }
 
@@ -100,24 +103,24 @@ impl Target {
             return Ok(());
         }
         let found = async {
-            let session = Session::new(self.tcp.clone(), export);
-            let session = within(self.probe.disk_patience(), session).await?;
-            Ok((self.resolve(&session).await?, session))
+            let mount = Mount::v3(self.tcp.clone(), export);
+            let mount = within(self.probe.disk_patience(), mount).await?;
+            Ok((self.resolve(&mount).await?, mount))
         };
-        let (node, session) = found.await.map_err(|cause| {
+        let (node, mount) = found.await.map_err(|cause| {
             self.export = None;
             log.stop(self.bad_path(Step::Path, &cause))
         })?;
         let path = escape(self.probe.url.path());
         log.push(Step::Path.passed(format_args!("{path} is a {}", node.metadata.file_type)));
-        self.session = Some(session);
+        self.mount = Some(mount);
         Ok(())
     }
 
     /// Returns whether the TCP port serves NFS at all.
     async fn versions(&self, log: &mut Log) -> Result<bool, Stop> {
         let step = Step::Versions;
-        let versions = within(self.probe.disk_patience(), self.tcp.versions()).await;
+        let versions = within(self.probe.disk_patience(), versions(&self.tcp)).await;
         let versions = versions.map_err(|cause| {
             let cure = Fault::NoServer.cure("check that the URL's port is the NFS server's");
             log.stop(step.failed(
@@ -129,13 +132,13 @@ impl Target {
             versions.join(", "),
             versions.iter().map(|&name| name.into()),
         );
-        let check = match versions.contains(&v3::VERSION) {
+        let check = match versions.contains(&Version::V3.name()) {
             true => step.passed(list),
             false if versions.is_empty() => {
                 step.skipped("the TCP port serves no NFS; it may be on RDMA alone")
             }
             false => {
-                let cure = "the probe and the client need it: enable it on the server (Linux: vers3=y under [nfsd] in /etc/nfs.conf)";
+                let cure = "the probe needs it, though other commands do not: enable it on the server (Linux: vers3=y under [nfsd] in /etc/nfs.conf)";
                 step.failed(format_args!("only {list}"), Fault::NoNfs3.cure(cure))
             }
         };
@@ -303,6 +306,20 @@ impl Target {
         }
         diagnose::call(step, cause)
     }
+}
+
+/// The versions of NFS that a port serves.
+async fn versions(link: &Link) -> Result<Vec<&'static str>, Cause> {
+    let mut versions = Vec::new();
+    if link.serves(flitfs_nfs::v3::VERSION).await? {
+        versions.push(Version::V3.name());
+    }
+    for (minor, name) in (0..).zip(["4.0", Version::V4_1.name(), Version::V4_2.name()]) {
+        if v4::serves(link, minor).await? {
+            versions.push(name);
+        }
+    }
+    Ok(versions)
 }
 
 fn unreached(cause: &Cause) -> Check {

@@ -9,8 +9,10 @@ use std::time::SystemTime;
 use flitfs_nfs::v3;
 use flitfs_rpc as rpc;
 
-use super::{Export, Link};
+use super::narrow;
 use crate::Cause;
+use crate::link::Link;
+use crate::model::Export;
 
 /// Fails unless `other` answers for `export` as `tcp` does, through which it was mounted.
 pub(crate) async fn check_same_server(
@@ -59,7 +61,7 @@ struct Fingerprint {
 
 impl Fingerprint {
     async fn take(link: &Link, export: &Export) -> Result<Self, Cause> {
-        let object = export.root.0;
+        let object = narrow(export.root);
         let access = v3::Access::READ | v3::Access::LOOKUP | v3::Access::EXTEND;
         let (access, stat) = (v3::Access { object, access }, v3::FsStat { object });
         let (access, stat) = tokio::join!(link.first_call(&access), link.call(&stat));

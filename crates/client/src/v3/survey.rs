@@ -6,71 +6,18 @@ use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use flitfs_nfs::{mount, rpcbind, v3};
+use flitfs_nfs::{mount, rpcbind};
+use flitfs_rpc::PAYLOAD_BYTES_MAX;
 use flitfs_rpc::client::ReplySize;
-use flitfs_rpc::{self as rpc, Credential, PAYLOAD_BYTES_MAX, Procedure};
-use flitfs_xdr::{List, Message};
+use flitfs_xdr::List;
 
-use super::call::{decode, small_reply};
-use super::mount::try_mount;
-use super::{Export, Link, Mountd, VERSION, path_from};
+use super::Mountd;
+use super::call::small_reply;
+use super::mountd::{path_from, try_mount};
 use crate::Cause;
 use crate::dial::Dialer;
-
-impl Link {
-    pub(crate) async fn serves_v3(&self) -> Result<bool, Cause> {
-        Ok(self
-            .ask(v3::VERSION, NULL, &Message::new())
-            .await?
-            .is_some())
-    }
-
-    /// The versions of NFS that this port serves.
-    pub(crate) async fn versions(&self) -> Result<Vec<&'static str>, Cause> {
-        let mut versions = Vec::new();
-        if self.serves_v3().await? {
-            versions.push(VERSION);
-        }
-        for (minor, name) in (0u32..).zip(["4.0", "4.1", "4.2"]) {
-            // No tag, and no operations.
-            let mut compound = Message::new();
-            compound.put(&0u32).put(&minor).put(&0u32);
-            match self.ask(4, COMPOUND, &compound).await? {
-                Some(reply) if decode::<u32>(&reply)? != MINOR_VERS_MISMATCH => versions.push(name),
-                Some(_) => {}
-                None => break,
-            }
-        }
-        Ok(versions)
-    }
-
-    /// The reply to an NFS call, unless the server refuses to run it.
-    async fn ask(
-        &self,
-        version: u32,
-        number: u32,
-        arguments: &Message,
-    ) -> Result<Option<rpc::client::Reply>, Cause> {
-        let procedure = Procedure {
-            program: v3::PROGRAM,
-            version,
-            number,
-        };
-        let credential = if number == NULL {
-            &Credential::None
-        } else {
-            &self.credential
-        };
-        match self
-            .rpc
-            .call(procedure, credential, arguments, small_reply())
-            .await
-        {
-            Err(rpc::Error::Refused(_)) => Ok(None),
-            reply => reply.map(Some).map_err(Cause::Rpc),
-        }
-    }
-}
+use crate::link::decode;
+use crate::model::Export;
 
 /// The mounts that a server remembers, as pairs of host and path.
 #[derive(Default)]
@@ -134,8 +81,3 @@ pub(crate) async fn own_address(dialer: &Dialer) -> Result<Option<IpAddr>, Cause
     let ip = decode::<rpcbind::UniversalAddress>(&reply)?.ip();
     Ok(ip.filter(|ip| !ip.is_unspecified()))
 }
-
-const NULL: u32 = 0;
-/// RFC 7530 §15.2.
-const COMPOUND: u32 = 1;
-const MINOR_VERS_MISMATCH: u32 = 10021;

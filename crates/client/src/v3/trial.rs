@@ -8,8 +8,10 @@ use flitfs_rpc::{self as rpc, Credential, Procedure};
 use flitfs_xdr::Message;
 
 use super::call::small_reply;
-use super::{Handle, Link, Session};
+use super::narrow;
 use crate::Cause;
+use crate::link::Link;
+use crate::model::{Handle, LIST_BYTES_MAX};
 
 impl Link {
     /// Makes a short call.
@@ -54,15 +56,17 @@ impl Link {
             Err(error) => Err(Cause::Rpc(error)),
         }
     }
-}
 
-impl Session {
     /// A file's inode number, by a GETATTR in a position-zero Read chunk.
     pub(crate) async fn inode_by_position_zero(&self, file: Handle) -> Result<u64, Cause> {
         let size = small_reply().with_layout(Layout::PositionZero);
         let answer = self
-            .link
-            .exchange(&v3::GetAttr { object: file.0 }, size)
+            .exchange(
+                &v3::GetAttr {
+                    object: narrow(file),
+                },
+                size,
+            )
             .await?;
         Ok(answer.results::<v3::GetAttr>()?.fileid)
     }
@@ -73,14 +77,13 @@ impl Session {
         file: Handle,
         len: usize,
     ) -> Result<(Bytes, usize), Cause> {
-        let count = len.min(self.limits.read_bytes) as u32;
+        let count = len as u32;
         let arguments = v3::Read {
-            file: file.0,
+            file: narrow(file),
             offset: 0,
             count,
         };
         let answer = self
-            .link
             .exchange(&arguments, small_reply().with_bulk(len))
             .await?;
         let data = answer.results::<v3::Read>()?.data.into_bytes()?;
@@ -98,21 +101,19 @@ impl Session {
     pub(crate) async fn list_by_reply_chunk(
         &self,
         dir: Handle,
+        len: usize,
         layout: Layout,
     ) -> Result<usize, Cause> {
-        let count = self.limits.list_bytes as u32;
+        let count = len as u32;
         let arguments = v3::ReadDirPlus {
-            dir: dir.0,
+            dir: narrow(dir),
             cookie: 0,
             verifier: [0; 8],
             dir_count: count,
             max_count: count,
         };
-        let size = ReplySize::new(v3::RESULTS_BYTES_MAX + super::LIST_BYTES_MAX);
-        let answer = self
-            .link
-            .exchange(&arguments, size.with_layout(layout))
-            .await?;
+        let size = ReplySize::new(v3::RESULTS_BYTES_MAX + LIST_BYTES_MAX);
+        let answer = self.exchange(&arguments, size.with_layout(layout)).await?;
         answer.results::<v3::ReadDirPlus>()?;
         Ok(answer
             .reply

@@ -174,6 +174,9 @@ impl Service for State {
         if call.procedure.program == mount::PROGRAM {
             return answer_mount(number, &mut call.arguments, results);
         }
+        if call.procedure.version != v3::VERSION {
+            return Err(Refusal::ProgramUnavailable.into());
+        }
         let mut files = self.files.lock().unwrap();
         let mut faults = self.faults.lock().unwrap();
         files.log.push(number);

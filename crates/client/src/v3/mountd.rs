@@ -15,17 +15,12 @@ use flitfs_xdr::List;
 use tokio::time::timeout;
 use tracing::debug;
 
-use super::call::{decode, from_status, small_reply};
-use super::{Handle, Link, path_from};
+use super::call::{from_status, small_reply};
+use super::widen;
 use crate::Cause;
 use crate::dial::Dialer;
-
-/// A mounted export.
-#[derive(Clone)]
-pub(crate) struct Export {
-    pub(crate) path: PathBuf,
-    pub(super) root: Handle,
-}
+use crate::link::{Link, decode};
+use crate::model::Export;
 
 /// A connection to the MOUNT service.
 pub(crate) struct Mountd {
@@ -163,20 +158,21 @@ pub(super) async fn try_mount(mountd: &Link, path: &Path) -> Result<Result<Expor
     }
     Ok(Ok(Export {
         path: path.components().collect(),
-        root: Handle(mounted.handle),
+        root: widen(mounted.handle),
     }))
 }
 
 fn explain(link: &Link, error: rpc::Error) -> Cause {
     match error {
-        rpc::Error::Dropped(_) | rpc::Error::Refused(Refusal::Auth(_)) => Cause::NotAdmitted {
-            privileged: link.rpc.has_privileged_port(),
-        },
         rpc::Error::Refused(Refusal::ProgramUnavailable | Refusal::ProgramMismatch { .. }) => {
             Cause::NoMountService
         }
-        error => Cause::Rpc(error),
+        error => link.explain_first(Cause::Rpc(error)),
     }
+}
+
+pub(super) fn path_from(bytes: &[u8]) -> PathBuf {
+    OsStr::from_bytes(bytes).into()
 }
 
 const RPCBIND_TIMEOUT: Duration = Duration::from_secs(3);

@@ -1,0 +1,179 @@
+//! A connection, whichever version of NFS it carries.
+
+use std::io::ErrorKind;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use flitfs_nfs::{Request, v3};
+use flitfs_rpc::client::{Callbacks, Reply, ReplySize};
+use flitfs_rpc::{self as rpc, AuthStatus, Credential, Procedure, Refusal, SysCredential};
+use flitfs_xdr::{Decode, Decoder, Encode, Message};
+use tokio::time::{Instant, sleep};
+
+use crate::Cause;
+
+/// A connection, and who calls on it.
+#[derive(Clone)]
+pub(crate) struct Link {
+    pub(crate) rpc: rpc::client::Client,
+    credential: Credential,
+    pub(crate) uid: u32,
+    /// How long a server may put a call off.
+    pub(crate) timeout: Duration,
+    /// Whether the call that ended last did so for want of a reply.
+    is_silent: Arc<AtomicBool>,
+    pub(crate) reverse: Arc<Reverse>,
+}
+
+impl Link {
+    pub(crate) fn new(
+        rpc: rpc::client::Client,
+        reverse: Arc<Reverse>,
+        user: SysCredential,
+        timeout: Duration,
+    ) -> Self {
+        Self {
+            rpc,
+            uid: user.uid,
+            credential: Credential::Sys(user),
+            timeout,
+            is_silent: Arc::default(),
+            reverse,
+        }
+    }
+
+    /// Fails if the server has just stayed silent for a whole timeout. Tidying up after that would
+    /// only wait as long again, at every step.
+    pub(crate) fn check_alive(&self) -> Result<(), Cause> {
+        let (after, cause) = (self.timeout, None);
+        match self.is_silent.load(Ordering::Relaxed) {
+            true => Err(Cause::Rpc(rpc::Error::TimedOut { after, cause })),
+            false => Ok(()),
+        }
+    }
+
+    /// Calls a procedure of any program, once.
+    pub(crate) async fn send<R: Request + Sync>(
+        &self,
+        arguments: &R,
+        size: ReplySize,
+    ) -> Result<Reply, rpc::Error> {
+        let procedure = Procedure {
+            program: R::PROGRAM,
+            version: R::VERSION,
+            number: R::NUMBER,
+        };
+        self.send_to(procedure, arguments, size).await
+    }
+
+    pub(crate) async fn send_to(
+        &self,
+        procedure: Procedure,
+        arguments: &(impl Encode + Sync),
+        size: ReplySize,
+    ) -> Result<Reply, rpc::Error> {
+        let reply = self.rpc.call(procedure, &self.credential, arguments, size);
+        let reply = reply.await;
+        let timed_out = matches!(reply, Err(rpc::Error::TimedOut { .. }));
+        self.is_silent.store(timed_out, Ordering::Relaxed);
+        reply
+    }
+
+    /// Whether this port serves a major version of NFS.
+    pub(crate) async fn serves(&self, version: u32) -> Result<bool, Cause> {
+        let null = Procedure {
+            program: v3::PROGRAM,
+            version,
+            number: v3::Null::NUMBER,
+        };
+        let size = ReplySize::new(0);
+        match self.rpc.call(null, &Credential::None, &(), size).await {
+            Ok(_) => Ok(true),
+            Err(rpc::Error::Refused(_)) => Ok(false),
+            Err(error) => Err(Cause::Rpc(error)),
+        }
+    }
+
+    /// What it means that a call to the NFS program failed so.
+    pub(crate) fn explain(&self, error: rpc::Error) -> Cause {
+        match error {
+            rpc::Error::Refused(Refusal::ProgramUnavailable | Refusal::ProgramMismatch { .. }) => {
+                Cause::NoVersion
+            }
+            rpc::Error::Refused(Refusal::ProcedureUnavailable) => ErrorKind::Unsupported.into(),
+            rpc::Error::Refused(Refusal::Auth(AuthStatus::TOO_WEAK))
+                if self.lacks_privileged_port() =>
+            {
+                Cause::NeedsPrivilegedPort
+            }
+            error => Cause::Rpc(error),
+        }
+    }
+
+    /// What it means that the first calls on a connection failed so.
+    pub(crate) fn explain_first(&self, cause: Cause) -> Cause {
+        match cause {
+            Cause::Rpc(rpc::Error::Dropped(_) | rpc::Error::Refused(Refusal::Auth(_))) => {
+                Cause::NotAdmitted {
+                    privileged: self.rpc.has_privileged_port(),
+                }
+            }
+            cause => cause,
+        }
+    }
+
+    pub(crate) fn lacks_privileged_port(&self) -> bool {
+        self.rpc.transport() == rpc::Transport::Tcp && !self.rpc.has_privileged_port()
+    }
+}
+
+/// Who answers the server's calls. A connection is made before it is known whether anyone will.
+#[derive(Debug, Default)]
+pub(crate) struct Reverse(OnceLock<Arc<dyn Callbacks>>);
+
+impl Reverse {
+    /// Has `callbacks` answer from now on. A connection serves one client ID in its life.
+    pub(crate) fn answer_with(&self, callbacks: Arc<dyn Callbacks>) {
+        let is_first = self.0.set(callbacks).is_ok();
+        debug_assert!(is_first);
+    }
+}
+
+impl Callbacks for Reverse {
+    fn call(
+        &self,
+        procedure: Procedure,
+        arguments: Decoder<'_>,
+        results: &mut Message,
+    ) -> Result<(), Refusal> {
+        let callbacks = self.0.get().ok_or(Refusal::ProgramUnavailable)?;
+        callbacks.call(procedure, arguments, results)
+    }
+}
+
+/// The growing pauses between tries of a call that the server puts off.
+#[derive(Default)]
+pub(crate) struct Backoff {
+    since: Option<Instant>,
+    pause: Duration,
+}
+
+impl Backoff {
+    /// Pauses, unless the first pause began `patience` ago. Returns whether it did.
+    pub(crate) async fn pause(&mut self, patience: Duration) -> bool {
+        if self.since.get_or_insert_with(Instant::now).elapsed() >= patience {
+            return false;
+        }
+        self.pause = (self.pause * 2).clamp(PAUSE_MIN, PAUSE_MAX);
+        sleep(self.pause).await;
+        true
+    }
+}
+
+pub(crate) fn decode<'r, T: Decode<'r>>(reply: &'r Reply) -> Result<T, Cause> {
+    Ok(reply.decode()?)
+}
+
+const PAUSE_MIN: Duration = Duration::from_millis(20);
+const PAUSE_MAX: Duration = Duration::from_secs(1);

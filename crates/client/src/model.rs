@@ -1,0 +1,227 @@
+//! What the versions of NFS have in common: the terms in which the rest of the crate asks for
+//! things, and in which `v3` and `v4` answer.
+
+use std::ffi::{OsStr, OsString};
+use std::io::ErrorKind;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use flitfs_nfs::v4;
+use flitfs_rpc::PAYLOAD_BYTES_MAX;
+
+use crate::{Cause, Metadata};
+
+/// The server's name for a file. That of version 4 has room for both.
+pub(crate) type Handle = v4::Handle;
+
+/// A file, and its attributes when it was found.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Node {
+    pub(crate) handle: Handle,
+    pub(crate) metadata: Metadata,
+}
+
+/// An export's path, and its top directory.
+#[derive(Clone, Debug)]
+pub(crate) struct Export {
+    pub(crate) path: PathBuf,
+    pub(crate) root: Handle,
+}
+
+/// A name in a directory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place<'a> {
+    pub(crate) dir: Handle,
+    pub(crate) name: &'a [u8],
+}
+
+impl<'a> Place<'a> {
+    pub(crate) fn new(dir: Handle, name: &'a OsStr) -> Result<Self, Cause> {
+        let name = name.as_bytes();
+        match Self::can_send(name) {
+            true => Ok(Self { dir, name }),
+            false => Err(ErrorKind::InvalidFilename.into()),
+        }
+    }
+
+    /// A server may cut a name at a NUL, and refuses the whole call for a name far too long.
+    pub(crate) fn can_send(name: &[u8]) -> bool {
+        !name.contains(&0) && name.len() <= NAME_BYTES_MAX
+    }
+}
+
+/// The most that one call moves.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub(crate) read_bytes: usize,
+    pub(crate) write_bytes: usize,
+    pub(crate) list_bytes: usize,
+}
+
+impl Limits {
+    /// Ours, given the server's.
+    pub(crate) fn new(read_bytes: usize, write_bytes: usize) -> Result<Self, Cause> {
+        if read_bytes == 0 || write_bytes == 0 {
+            return Err(Cause::Protocol("it allows transfers of no bytes at all"));
+        }
+        Ok(Self {
+            read_bytes: read_bytes.min(PAYLOAD_BYTES_MAX),
+            write_bytes: write_bytes.min(PAYLOAD_BYTES_MAX),
+            list_bytes: read_bytes.clamp(LIST_BYTES_MIN, LIST_BYTES_MAX),
+        })
+    }
+}
+
+/// The attributes that are to be set.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Settings {
+    pub(crate) mode: Option<u32>,
+    pub(crate) size: Option<u64>,
+    pub(crate) accessed: Option<SystemTime>,
+    pub(crate) modified: Option<SystemTime>,
+}
+
+impl Settings {
+    pub(crate) fn mode(mode: u32) -> Self {
+        Self {
+            mode: Some(mode),
+            ..Self::default()
+        }
+    }
+}
+
+/// How a change went.
+pub(crate) struct Attempt<T> {
+    pub(crate) result: Result<T, Cause>,
+    /// Whether the server may have run it before, and forgotten.
+    pub(crate) may_be_second_run: bool,
+}
+
+impl<T> Attempt<T> {
+    /// Whether it failed as it would if it had run twice.
+    pub(crate) fn tripped_over_itself(&self, symptom: ErrorKind) -> bool {
+        self.may_be_second_run && self.result.as_ref().is_err_and(|c| c.kind() == symptom)
+    }
+}
+
+/// A new file.
+pub(crate) struct Made {
+    /// If the server told.
+    pub(crate) node: Option<Node>,
+    /// What was written to it in the same call.
+    pub(crate) written: Option<Written>,
+}
+
+/// Whether a write is to reach stable storage before its reply.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Stability {
+    Unstable,
+    Stable,
+}
+
+impl From<Stability> for v4::Stability {
+    fn from(stability: Stability) -> Self {
+        match stability {
+            Stability::Unstable => Self::Unstable,
+            Stability::Stable => Self::FileSync,
+        }
+    }
+}
+
+/// Changes whenever the server may have lost unstable writes.
+pub(crate) type Verifier = [u8; 8];
+
+/// What a read is to bring.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Wanted {
+    Data,
+    /// The attributes after the read too, if that takes no further call.
+    DataAndMetadata,
+}
+
+/// At least one byte and at most those asked for, unless the file ends.
+pub(crate) struct Read {
+    pub(crate) data: Bytes,
+    pub(crate) eof: bool,
+    pub(crate) metadata: Option<Metadata>,
+}
+
+/// At least one byte and at most those given.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Written {
+    pub(crate) count: usize,
+    /// Present if they still need a commit.
+    pub(crate) uncommitted: Option<Verifier>,
+}
+
+impl Written {
+    pub(crate) fn new(count: u32, committed: v4::Stability, verifier: Verifier) -> Self {
+        Self {
+            count: count as usize,
+            uncommitted: (committed != v4::Stability::FileSync).then_some(verifier),
+        }
+    }
+
+    /// Checks the count against the `len` bytes that were given.
+    pub(crate) fn checked(self, len: usize) -> Result<Self, Cause> {
+        match (1..=len).contains(&self.count) {
+            true => Ok(self),
+            false => Err(Cause::Protocol("a WRITE has the wrong count")),
+        }
+    }
+}
+
+/// A position in a listing.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Cursor {
+    pub(crate) cookie: u64,
+    pub(crate) verifier: Verifier,
+    eof: bool,
+    pages: u64,
+    /// The cookie after the last page whose number was a power of two. A server that goes round in
+    /// a circle comes back to it sooner or later (Brent's method).
+    landmark: u64,
+}
+
+/// Names, each with its file if the server sent that along.
+pub(crate) type Page = Vec<(OsString, Option<Node>)>;
+
+impl Cursor {
+    pub(crate) fn is_at_end(&self) -> bool {
+        self.eof
+    }
+
+    /// Moves past one reply's entries, each of which is a cookie, a name and perhaps a file.
+    pub(crate) fn advance<'a>(
+        &mut self,
+        entries: impl Iterator<Item = (u64, &'a [u8], Option<Node>)>,
+        verifier: Verifier,
+        eof: bool,
+    ) -> Result<Page, Cause> {
+        let start = self.cookie;
+        let mut page = Page::new();
+        for (cookie, name, node) in entries {
+            self.cookie = cookie;
+            page.push((OsStr::from_bytes(name).into(), node));
+        }
+        (self.verifier, self.eof) = (verifier, eof);
+        if !eof && [0, start, self.landmark].contains(&self.cookie) {
+            return Err(Cause::Protocol("the listing goes round in a circle"));
+        }
+        self.pages += 1;
+        if self.pages.is_power_of_two() {
+            self.landmark = self.cookie;
+        }
+        Ok(page)
+    }
+}
+
+/// Linux's `NAME_MAX`.
+const NAME_BYTES_MAX: usize = 255;
+/// Linux's `PATH_MAX`.
+pub(crate) const TARGET_BYTES_MAX: usize = 4096;
+/// Room for an entry with the longest name, and for some hundreds of usual ones.
+const LIST_BYTES_MIN: usize = 4096;
+pub(crate) const LIST_BYTES_MAX: usize = 64 * 1024;

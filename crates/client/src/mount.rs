@@ -1,0 +1,379 @@
+//! The calls on one export, over whichever version of NFS. Nothing above this asks which.
+//!
+//! What holds for every version is done here: checking the server's answers, and seeing through a
+//! change that ran twice. A call that is sent again after a lost connection may do so if the server
+//! restarted in between, and so forgot its reply. The second run then trips over the work of the
+//! first. Each change knows what that looks like, and takes it for success only in that case.
+
+use std::ffi::OsStr;
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use flitfs_rpc::rdma::Pool;
+
+use crate::link::Link;
+use crate::model::{
+    Attempt, Cursor, Export, Handle, Limits, Made, Node, Page, Place, Read, Settings, Stability,
+    TARGET_BYTES_MAX, Verifier, Wanted, Written,
+};
+use crate::{Cause, FileType, LockKind, Usage, Version, v3, v4};
+
+/// An export that is in use.
+pub(crate) enum Mount {
+    V3(v3::Mount),
+    V4(v4::Mount),
+}
+
+/// Evaluates an expression that reads the same for each version.
+macro_rules! either {
+    ($this:expr, $mount:ident => $body:expr) => {
+        match $this {
+            Mount::V3($mount) => $body,
+            Mount::V4($mount) => $body,
+        }
+    };
+}
+
+/// A regular file, with what the server holds for us on it. That is given back when this is dropped.
+#[derive(Debug)]
+pub(crate) struct Opened {
+    pub(crate) handle: Handle,
+    state: v4::Open,
+}
+
+impl Opened {
+    /// It takes no call: the file is opened on the server once there is need.
+    pub(crate) fn new(handle: Handle) -> Self {
+        let state = v4::Open::default();
+        Self { handle, state }
+    }
+
+    /// Fails if the server has let go of a lock that was taken through this.
+    pub(crate) fn check_locks(&self) -> Result<(), Cause> {
+        self.state.check_locks()
+    }
+
+    fn v4(&self) -> v4::Target<'_> {
+        v4::Target {
+            handle: &self.handle,
+            open: &self.state,
+        }
+    }
+}
+
+/// A regular file that was just made.
+pub(crate) struct Created {
+    pub(crate) node: Node,
+    pub(crate) file: Opened,
+    /// How much of its contents it got in the same call.
+    pub(crate) written: Option<Written>,
+}
+
+impl Mount {
+    pub(crate) async fn v3(link: Link, export: Export) -> Result<Self, Cause> {
+        v3::Mount::new(link, export).await.map(Self::V3)
+    }
+
+    pub(crate) fn version(&self) -> Version {
+        match self {
+            Self::V3(_) => Version::V3,
+            Self::V4(mount) => mount.lease.version(),
+        }
+    }
+
+    pub(crate) fn export(&self) -> &Path {
+        either!(self, mount => &mount.export.path)
+    }
+
+    pub(crate) fn root(&self) -> Handle {
+        either!(self, mount => mount.export.root)
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        either!(self, mount => mount.limits)
+    }
+
+    /// Whether a lookup can lead into another export.
+    pub(crate) fn crosses_exports(&self) -> bool {
+        matches!(self, Self::V4(_))
+    }
+
+    /// Whether a time lies in the protocol's range. Any other becomes the nearest that does.
+    pub(crate) fn can_carry(&self, time: SystemTime) -> bool {
+        matches!(self, Self::V4(_)) || v3::can_carry(time)
+    }
+
+    /// Fails if the server has just stayed silent for a whole timeout.
+    pub(crate) fn check_alive(&self) -> Result<(), Cause> {
+        self.link().check_alive()
+    }
+
+    /// Where to take buffers for data that is to be written.
+    pub(crate) fn pool(&self) -> Pool {
+        self.link().rpc.pool()
+    }
+
+    pub(crate) fn link(&self) -> &Link {
+        either!(self, mount => mount.link())
+    }
+
+    pub(crate) async fn node(&self, file: Handle) -> Result<Node, Cause> {
+        either!(self, mount => mount.node(file).await)
+    }
+
+    pub(crate) async fn set_attributes(&self, file: Handle, to: Settings) -> Result<(), Cause> {
+        either!(self, mount => mount.set_attributes(file, to).await)
+    }
+
+    pub(crate) async fn usage(&self, file: Handle) -> Result<Usage, Cause> {
+        either!(self, mount => mount.usage(file).await)
+    }
+
+    pub(crate) async fn read_link(&self, link: Handle) -> Result<PathBuf, Cause> {
+        let target = either!(self, mount => mount.read_link(link).await?);
+        if !(1..=TARGET_BYTES_MAX).contains(&target.len()) || target.contains(&0) {
+            return Err(Cause::Protocol("a symbolic link has an impossible target"));
+        }
+        Ok(OsStr::from_bytes(&target).into())
+    }
+}
+
+/// The calls on a directory's entries.
+impl Mount {
+    pub(crate) async fn read_dir(&self, dir: Handle, cursor: &mut Cursor) -> Result<Page, Cause> {
+        either!(self, mount => mount.read_dir(dir, cursor).await)
+    }
+
+    pub(crate) async fn lookup(&self, dir: Handle, name: &OsStr) -> Result<Node, Cause> {
+        Ok(self.descend(Place::new(dir, name)?, &[]).await?[0])
+    }
+
+    /// The file at `first`, and as many of the names `below` it as the same call leads through.
+    pub(crate) async fn descend(
+        &self,
+        first: Place<'_>,
+        below: &[&[u8]],
+    ) -> Result<Vec<Node>, Cause> {
+        match self {
+            Self::V3(mount) => Ok(vec![mount.lookup(first).await?]),
+            Self::V4(mount) => mount.descend(first, below).await,
+        }
+    }
+
+    /// Makes a regular file, unless the name is taken. If all of its `contents` are known, it may
+    /// get them at once, as by a stable write.
+    pub(crate) async fn create(
+        &self,
+        dir: Handle,
+        name: &OsStr,
+        mode: u32,
+        contents: Option<&Bytes>,
+    ) -> Result<Created, Cause> {
+        let (place, state) = (Place::new(dir, name)?, v4::Open::default());
+        let attempt = match self {
+            Self::V3(mount) => mount.create(place, mode).await?,
+            Self::V4(mount) => {
+                let contents = contents.filter(|data| data.len() <= mount.limits.write_bytes);
+                mount.create(place, mode, contents, &state).await?
+            }
+        };
+        let size_max = contents.map_or(0, Bytes::len) as u64;
+        let is_ours = |node: &Node| node.metadata.is_file() && node.metadata.size <= size_max;
+        let (node, written) = self.made(attempt, place, is_ours).await?;
+        let handle = node.handle;
+        Ok(Created {
+            node,
+            file: Opened { handle, state },
+            written,
+        })
+    }
+
+    pub(crate) async fn make_dir(
+        &self,
+        dir: Handle,
+        name: &OsStr,
+        mode: u32,
+    ) -> Result<Node, Cause> {
+        let place = Place::new(dir, name)?;
+        let attempt = either!(self, mount => mount.make_dir(place, mode).await?);
+        let is_ours = |node: &Node| node.metadata.is_dir();
+        Ok(self.made(attempt, place, is_ours).await?.0)
+    }
+
+    pub(crate) async fn symlink(
+        &self,
+        dir: Handle,
+        name: &OsStr,
+        target: &Path,
+    ) -> Result<Node, Cause> {
+        let place = Place::new(dir, name)?;
+        let target = Bytes::copy_from_slice(target.as_os_str().as_bytes());
+        let attempt = either!(self, mount => mount.symlink(place, target).await?);
+        let is_ours = |node: &Node| node.metadata.is_symlink();
+        Ok(self.made(attempt, place, is_ours).await?.0)
+    }
+
+    pub(crate) async fn remove_file(&self, dir: Handle, name: &OsStr) -> Result<(), Cause> {
+        self.remove(Place::new(dir, name)?, FileType::Regular).await
+    }
+
+    pub(crate) async fn remove_dir(&self, dir: Handle, name: &OsStr) -> Result<(), Cause> {
+        let place = Place::new(dir, name)?;
+        self.remove(place, FileType::Directory).await
+    }
+
+    /// Moves `file` from one directory and name to another, having `first` set its attributes.
+    pub(crate) async fn rename(
+        &self,
+        file: Handle,
+        first: Option<Settings>,
+        from: (Handle, &OsStr),
+        to: (Handle, &OsStr),
+    ) -> Result<(), Cause> {
+        let (old, new) = (Place::new(from.0, from.1)?, Place::new(to.0, to.1)?);
+        let first = first.map(|settings| (file, settings));
+        let attempt = either!(self, mount => mount.rename(first, old, new).await?);
+        if attempt.tripped_over_itself(ErrorKind::NotFound)
+            && self.lookup(to.0, to.1).await?.handle == file
+        {
+            return Ok(());
+        }
+        attempt.result
+    }
+
+    async fn made(
+        &self,
+        attempt: Attempt<Made>,
+        place: Place<'_>,
+        is_ours: impl Fn(&Node) -> bool,
+    ) -> Result<(Node, Option<Written>), Cause> {
+        if attempt.tripped_over_itself(ErrorKind::AlreadyExists) {
+            let found = self.descend(place, &[]).await?[0];
+            if is_ours(&found) {
+                return Ok((found, None));
+            }
+        }
+        let Made { node, written } = attempt.result?;
+        match node {
+            Some(node) => Ok((node, written)),
+            None => Ok((self.descend(place, &[]).await?[0], written)),
+        }
+    }
+
+    async fn remove(&self, place: Place<'_>, file_type: FileType) -> Result<(), Cause> {
+        let attempt = match self {
+            Self::V3(mount) => mount.remove(place, file_type).await?,
+            Self::V4(mount) => mount.remove(place).await?,
+        };
+        match attempt.tripped_over_itself(ErrorKind::NotFound) {
+            true => Ok(()),
+            false => attempt.result,
+        }
+    }
+}
+
+/// The calls on a file's contents.
+impl Mount {
+    pub(crate) async fn read(
+        &self,
+        file: &Opened,
+        offset: u64,
+        len: usize,
+        wanted: Wanted,
+    ) -> Result<Read, Cause> {
+        let len = len.min(self.limits().read_bytes);
+        let read = match self {
+            Self::V3(mount) => mount.read(file.handle, offset, len).await?,
+            Self::V4(mount) => mount.read(file.v4(), offset, len, wanted).await?,
+        };
+        if read.data.len() > len {
+            return Err(Cause::Protocol("a READ has the wrong length"));
+        }
+        if read.data.is_empty() && len > 0 && !read.eof {
+            return Err(Cause::Protocol("a READ has neither data nor end of file"));
+        }
+        Ok(read)
+    }
+
+    /// Writes the start of `data`.
+    pub(crate) async fn write(
+        &self,
+        file: &Opened,
+        offset: u64,
+        data: &Bytes,
+        stability: Stability,
+    ) -> Result<Written, Cause> {
+        let len = data.len().min(self.limits().write_bytes);
+        let data = data.slice(..len);
+        let written = match self {
+            Self::V3(mount) => mount.write(file.handle, offset, data, stability).await?,
+            Self::V4(mount) => mount.write(file.v4(), offset, data, stability).await?,
+        };
+        written.checked(len)
+    }
+
+    pub(crate) async fn commit(&self, file: &Opened) -> Result<Verifier, Cause> {
+        either!(self, mount => mount.commit(file.handle).await)
+    }
+
+    /// Whether [`Self::next_data`] may find any holes.
+    pub(crate) fn finds_holes(&self) -> bool {
+        self.version() >= Version::V4_2
+    }
+
+    /// The first run of data at or after `offset`, if there is any. It may reach past the file's end.
+    pub(crate) async fn next_data(
+        &self,
+        file: &Opened,
+        offset: u64,
+    ) -> Result<Option<Range<u64>>, Cause> {
+        match self {
+            Self::V4(mount) if self.finds_holes() => mount.next_data(file.v4(), offset).await,
+            _ => Ok(Some(offset..u64::MAX)),
+        }
+    }
+
+    /// Has the server copy the start of `range` from a file of the export `from` to the same place
+    /// in `file`. It returns `None` if that is not to be had.
+    pub(crate) async fn copy(
+        &self,
+        file: &Opened,
+        (from, source): (&Self, &Opened),
+        range: Range<u64>,
+    ) -> Result<Option<Written>, Cause> {
+        match (self, from) {
+            (Self::V4(mount), Self::V4(from))
+                if self.version() >= Version::V4_2 && mount.lease.is(&from.lease) =>
+            {
+                mount.copy(file.v4(), source.v4(), range).await
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Locks `range`. Unless it `waits`, it returns false if another lock is in the way.
+    pub(crate) async fn lock(
+        &self,
+        file: &Opened,
+        range: Range<u64>,
+        kind: LockKind,
+        waits: bool,
+    ) -> Result<bool, Cause> {
+        self.with_locks()?.lock(file.v4(), range, kind, waits).await
+    }
+
+    pub(crate) async fn unlock(&self, file: &Opened, range: Range<u64>) -> Result<(), Cause> {
+        self.with_locks()?.unlock(file.v4(), range).await
+    }
+
+    fn with_locks(&self) -> Result<&v4::Mount, Cause> {
+        match self {
+            Self::V3(_) => Err(Cause::NoLocks),
+            Self::V4(mount) => Ok(mount),
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! From a path to an export, and to the version of NFS that reaches it.
+//!
+//! Version 3 knows a file by the server's own path, and MOUNT tells where its export begins.
+//! Version 4 has one tree for all exports, in which a file usually has that same path, but need
+//! not: Linux makes an `fsid=0` export the root. A URL must mean one file whichever version is
+//! taken for it. So unless a version is named, MOUNT is asked first, and version 4 is taken only if
+//! it has the very same directory at that path. Only where MOUNT offers nothing, or version 4 is
+//! named, is the path read in version 4's tree, all of which then counts as one export.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use flitfs_nfs::{v3::VERSION as V3, v4::VERSION as V4};
+use tracing::debug;
+
+use crate::dial::Dialer;
+use crate::link::Link;
+use crate::model::Export;
+use crate::mount::Mount;
+use crate::path::{self, Follow};
+use crate::v4::Keeper;
+use crate::{Cause, Version, escape, v3, v4};
+
+/// What the server's TCP port says of a path.
+pub(crate) struct Inquiry {
+    path: PathBuf,
+    named: Option<Version>,
+    /// What MOUNT said, if it was asked.
+    mounted: Option<Result<Export, Cause>>,
+}
+
+impl Inquiry {
+    pub(crate) async fn make(dialer: &Dialer, tcp: &Link, path: &Path) -> Result<Self, Cause> {
+        let named = dialer.options.nfs_version;
+        let served = match named {
+            Some(Version::V3) => Ok((true, false)),
+            _ => tokio::try_join!(tcp.serves(V3), tcp.serves(V4)),
+        };
+        let (has_v3, has_v4) = served.map_err(|cause| tcp.explain_first(cause))?;
+        // On a port without NFS, MOUNT is all that ties the RDMA port to the URL.
+        let mounted = match !has_v4 || (has_v3 && named.is_none()) {
+            true => Some(v3::mount(dialer, tcp, path).await),
+            false => None,
+        };
+        match mounted {
+            Some(Err(cause)) if !has_v4 || is_final(&cause) => Err(cause),
+            mounted => Ok(Self {
+                path: path.into(),
+                named,
+                mounted,
+            }),
+        }
+    }
+
+    pub(crate) fn export(&self) -> Option<&Export> {
+        self.mounted.as_ref()?.as_ref().ok()
+    }
+
+    /// A lease on `link`, unless version 3 is to be used there.
+    pub(crate) async fn lease(&self, link: &Link) -> Result<Option<Keeper>, Cause> {
+        if self.named == Some(Version::V3) {
+            return Ok(None);
+        }
+        let lease = Keeper::establish(link.clone(), self.named).await;
+        self.or_v3(lease.map_err(|cause| link.explain_first(cause)))
+    }
+
+    /// Takes the export into use on `link`: in version 4 if there is a lease and that reaches it.
+    pub(crate) async fn mount(&self, link: &Link, lease: Option<&Keeper>) -> Result<Mount, Cause> {
+        if let Some(lease) = lease
+            && let Some(mount) = self.or_v3(self.mount_v4(link, lease).await)?
+        {
+            return Ok(mount);
+        }
+        let export = self.export().ok_or(Cause::NoVersion)?;
+        Mount::v3(link.clone(), export.clone()).await
+    }
+
+    /// What to report if all ends in `failure`. MOUNT's refusal says the more.
+    pub(crate) fn blame(self, failure: Cause) -> Cause {
+        match (self.mounted, failure, self.named) {
+            (_, Cause::NoVersion, Some(named)) => Cause::VersionRefused(named),
+            (Some(Err(cause)), Cause::NoVersion, _) => cause,
+            (Some(Err(cause)), ..) if is_refusal(&cause) => cause,
+            (_, failure, _) => failure,
+        }
+    }
+
+    fn or_v3<T>(&self, result: Result<T, Cause>) -> Result<Option<T>, Cause> {
+        match result {
+            Err(cause) if self.named.is_none() && self.export().is_some() && !is_final(&cause) => {
+                match cause {
+                    Cause::NoVersion => debug!("not using NFS version 4: the server has no 4.1"),
+                    cause => debug!("not using NFS version 4: {cause}"),
+                }
+                Ok(None)
+            }
+            result => result.map(Some),
+        }
+    }
+
+    async fn mount_v4(&self, link: &Link, lease: &Keeper) -> Result<Mount, Cause> {
+        let at = async |path: &Path| v4::Mount::new(lease.clone(), path).await.map(Mount::V4);
+        match self.mounted.as_ref().filter(|_| self.named.is_none()) {
+            Some(Ok(export)) => find_in_v4(link, lease, export).await,
+            // Linux's mountd wants a privileged port where its RDMA listener does not.
+            Some(Err(Cause::ExportRefused { export, .. })) => at(export).await,
+            Some(Err(Cause::NotExported(listed))) => {
+                let whole = at(Path::new("/")).await?;
+                let found = path::resolve(&whole, &self.path, Follow::No).await;
+                // A path that is yet to be made is in no export if the tree is the one listed.
+                match (found, listed.first()) {
+                    (Err(cause), Some(export)) if at(export).await.is_ok() => Err(cause),
+                    _ => Ok(whole),
+                }
+            }
+            Some(Err(_)) | None => at(Path::new("/")).await,
+        }
+    }
+}
+
+/// The export that MOUNT gave, if version 4 has that directory at the same path.
+pub(crate) async fn find_in_v4(
+    link: &Link,
+    lease: &Keeper,
+    export: &Export,
+) -> Result<Mount, Cause> {
+    let mount = v4::Mount::new(lease.clone(), &export.path).await?;
+    if mount.export.root != export.root {
+        let before = mount.node(mount.export.root).await?.metadata;
+        let in_v3 = v3::stat(link, export.root).await?.metadata;
+        let after = mount.node(mount.export.root).await?.metadata;
+        if in_v3.inode != before.inode || !(before.changed..=after.changed).contains(&in_v3.changed)
+        {
+            let why = format!("it has another directory at {}", escape(&export.path));
+            return Err(std::io::Error::other(why).into());
+        }
+    }
+    Ok(Mount::V4(mount))
+}
+
+fn is_refusal(cause: &Cause) -> bool {
+    matches!(cause, Cause::NotExported(_) | Cause::ExportRefused { .. })
+}
+
+/// Whether the other version would fare no better.
+fn is_final(cause: &Cause) -> bool {
+    match cause {
+        Cause::NotAdmitted { .. } => true,
+        Cause::Rpc(_) => cause.kind() == ErrorKind::TimedOut,
+        _ => false,
+    }
+}

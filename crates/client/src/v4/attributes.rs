@@ -1,0 +1,137 @@
+//! Attributes, between their form on the wire and ours.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Mutex;
+use std::time::SystemTime;
+
+use flitfs_nfs::v4::{self, Attributes, Bitmap, Owner, Stateid};
+
+use crate::metadata::{MODE_BITS, UNKNOWN_ID};
+use crate::model::Settings;
+use crate::task::lock;
+use crate::{FileType, Metadata};
+
+/// What [`metadata`] reads.
+pub(super) const METADATA: Bitmap = Bitmap::of(&[
+    Bitmap::TYPE,
+    Bitmap::SIZE,
+    Bitmap::FSID,
+    Bitmap::FILEID,
+    Bitmap::MODE,
+    Bitmap::NUMLINKS,
+    Bitmap::OWNER,
+    Bitmap::OWNER_GROUP,
+    Bitmap::SPACE_USED,
+    Bitmap::TIME_ACCESS,
+    Bitmap::TIME_METADATA,
+    Bitmap::TIME_MODIFY,
+]);
+
+/// A file's attributes, unless those that we cannot do without are missing or impossible.
+pub(super) fn metadata(found: &Attributes) -> Option<Metadata> {
+    let time = |time: Option<v4::Time>| time.unwrap_or_default().to_system();
+    let (size, fsid) = (found.size?, found.fsid?);
+    Some(Metadata {
+        file_type: match found.kind? {
+            v4::FileType::Regular | v4::FileType::NamedAttribute => FileType::Regular,
+            v4::FileType::Directory | v4::FileType::AttributeDirectory => FileType::Directory,
+            v4::FileType::Symlink => FileType::Symlink,
+            v4::FileType::BlockDevice => FileType::BlockDevice,
+            v4::FileType::CharacterDevice => FileType::CharacterDevice,
+            v4::FileType::Socket => FileType::Socket,
+            v4::FileType::Fifo => FileType::Fifo,
+        },
+        mode: found.mode.unwrap_or_default() & MODE_BITS,
+        links: found.numlinks.unwrap_or(1).into(),
+        uid: USERS.id(found.owner),
+        gid: GROUPS.id(found.owner_group),
+        size,
+        used: found.space_used.unwrap_or(size),
+        // The halves may be the two small numbers of a device, which must not cancel out.
+        device: fsid.major ^ fsid.minor.rotate_left(32),
+        inode: found.fileid?,
+        accessed: time(found.time_access)?,
+        modified: time(found.time_modify)?,
+        changed: time(found.time_metadata)?,
+    })
+}
+
+pub(super) fn to_wire(settings: Settings) -> Attributes<'static> {
+    let time = |time: Option<SystemTime>| time.map(|time| v4::SetTime::Client(time.into()));
+    Attributes {
+        mode: settings.mode,
+        size: settings.size,
+        time_access_set: time(settings.accessed),
+        time_modify_set: time(settings.modified),
+        ..Attributes::default()
+    }
+}
+
+pub(super) fn set(settings: Settings) -> v4::SetAttr<'static> {
+    v4::SetAttr {
+        stateid: Stateid::ANONYMOUS,
+        attributes: to_wire(settings),
+    }
+}
+
+/// The numbers that names have on this machine. A server that maps IDs sends `name@domain`.
+struct Names {
+    look_up: fn(&OsStr) -> Option<u32>,
+    /// A lookup may ask a directory service, and a listing has the same few names over and over.
+    known: Mutex<BTreeMap<Vec<u8>, u32>>,
+}
+
+static USERS: Names = Names::new(|name| Some(uzers::get_user_by_name(name)?.uid()));
+static GROUPS: Names = Names::new(|name| Some(uzers::get_group_by_name(name)?.gid()));
+
+impl Names {
+    const fn new(look_up: fn(&OsStr) -> Option<u32>) -> Self {
+        let known = Mutex::new(BTreeMap::new());
+        Self { look_up, known }
+    }
+
+    fn id(&self, owner: Option<Owner>) -> u32 {
+        let name = match owner {
+            Some(Owner::Id(id)) => return id,
+            Some(Owner::Name(name)) if name.len() <= OWNER_BYTES_MAX => name,
+            _ => return UNKNOWN_ID,
+        };
+        if let Some(&id) = lock(&self.known).get(name) {
+            return id;
+        }
+        let domain = name.iter().rposition(|&byte| byte == b'@');
+        let local = OsStr::from_bytes(&name[..domain.unwrap_or(name.len())]);
+        let id = (self.look_up)(local).unwrap_or(UNKNOWN_ID);
+        let mut known = lock(&self.known);
+        if known.len() == NAMES_KNOWN_MAX {
+            known.clear();
+        }
+        known.insert(name.into(), id);
+        id
+    }
+}
+
+/// Twice what Linux allows.
+const OWNER_BYTES_MAX: usize = 256;
+/// Room for any attributes that we ask for.
+pub(super) const BYTES_MAX: usize = 160 + 2 * OWNER_BYTES_MAX;
+const NAMES_KNOWN_MAX: usize = 1024;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_owner_is_a_number_or_a_name_of_this_machine() {
+        for names in [&USERS, &GROUPS] {
+            assert_eq!(names.id(Some(Owner::Id(7))), 7);
+            assert_eq!(names.id(Some(Owner::Name(b"root@example.org"))), 0);
+            assert_eq!(names.id(Some(Owner::Name(b"root"))), 0);
+            for unknown in [&b"no such name@example.org"[..], b"root\0@x", b"", b"@"] {
+                assert_eq!(names.id(Some(Owner::Name(unknown))), UNKNOWN_ID);
+            }
+        }
+    }
+}

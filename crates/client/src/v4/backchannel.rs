@@ -1,0 +1,251 @@
+//! Answering the server's calls (RFC 5661 §20).
+//!
+//! This runs on the connection's task and must not wait. So a callback is answered at once, and
+//! what it asks for is left as a chore for the keeper.
+
+use std::sync::{Arc, Mutex};
+
+use flitfs_nfs::v4::callback::{self, Operation};
+use flitfs_nfs::v4::{self, SequenceOk, Status, Verdict};
+use flitfs_rpc::client::Callbacks;
+use flitfs_rpc::{Procedure, Refusal};
+use flitfs_xdr::{self as xdr, Decode, Decoder, Message};
+use tokio::sync::Notify;
+use tracing::debug;
+
+use super::session::Session;
+use crate::task::lock;
+
+#[derive(Debug, Default)]
+pub(super) struct Backchannel {
+    slot: Mutex<Option<Slot>>,
+    chores: Mutex<Chores>,
+    has_chores: Notify,
+    /// Wakes all who wait for any lock.
+    pub(super) lock_may_be_free: Notify,
+}
+
+/// The one slot of a session's backchannel.
+#[derive(Debug)]
+struct Slot {
+    session: Arc<Session>,
+    sequence: u32,
+    /// The reply to the callback of that number.
+    reply: Option<Message>,
+}
+
+/// What the server has asked for.
+#[derive(Debug, Default)]
+pub(super) struct Chores {
+    pub(super) recalls: Vec<callback::Recall>,
+    pub(super) recalls_any: bool,
+    /// Those of SEQUENCE.
+    pub(super) flags: u32,
+}
+
+/// The limits of callbacks that we ask for.
+pub(super) fn channel(message_bytes_max: usize) -> v4::Channel {
+    let bytes = message_bytes_max.min(MESSAGE_BYTES_MAX) as u32;
+    v4::Channel {
+        header_pad_bytes: 0,
+        request_bytes_max: bytes,
+        response_bytes_max: bytes,
+        cached_bytes_max: bytes,
+        operations_max: OPERATIONS_MAX,
+        slots: 1,
+        rdma_ird: None,
+    }
+}
+
+impl Backchannel {
+    /// Answers for this session from now on, and for no other.
+    pub(super) fn serve(&self, session: &Arc<Session>) {
+        *lock(&self.slot) = Some(Slot {
+            session: session.clone(),
+            sequence: 0,
+            reply: None,
+        });
+    }
+
+    /// Takes note of the flags of a SEQUENCE.
+    pub(super) fn raise(&self, flags: u32) {
+        if flags & (PATH_FLAGS | REVOCATION_FLAGS) != 0 {
+            lock(&self.chores).flags |= flags;
+            self.wake_keeper();
+        }
+    }
+
+    pub(super) fn wake_keeper(&self) {
+        self.has_chores.notify_one();
+    }
+
+    pub(super) async fn next_chores(&self) -> Chores {
+        self.has_chores.notified().await;
+        std::mem::take(&mut lock(&self.chores))
+    }
+
+    fn compound(&self, mut arguments: Decoder<'_>) -> Result<Message, xdr::Error> {
+        let header: callback::Compound = arguments.decode()?;
+        let mut answer = Answer::default();
+        if !(1..=2).contains(&header.minor_version) {
+            answer.status = Some(Status::MINOR_VERS_MISMATCH);
+        }
+        let mut slot = lock(&self.slot);
+        let mut taken = None;
+        while answer.status.is_none() && answer.count < header.count {
+            let opcode: u32 = arguments.decode()?;
+            if !callback::is_defined(opcode, header.minor_version) {
+                answer.push(callback::ILLEGAL, Err(Status::OP_ILLEGAL));
+            } else if let Some(Slot { session, .. }) = slot.as_ref().filter(|_| taken.is_some()) {
+                answer.push(opcode, self.run(opcode, &mut arguments, session));
+            } else if opcode != callback::Sequence::OPCODE {
+                answer.push(opcode, Err(Status::OP_NOT_IN_SESSION));
+            } else {
+                match admit(slot.as_ref(), &mut arguments, header.count) {
+                    Ok(Admitted::Retry(reply)) => return Ok(reply),
+                    Ok(Admitted::New(results)) => {
+                        answer.push(opcode, Ok(()));
+                        answer.results.put(&results);
+                        taken = Some(results.sequence);
+                    }
+                    Err(status) => answer.push(opcode, Err(status)),
+                }
+            }
+        }
+        let reply = answer.finish(header.tag);
+        if let Some((slot, sequence)) = slot.as_mut().zip(taken) {
+            (slot.sequence, slot.reply) = (sequence, Some(reply.clone()));
+        }
+        Ok(reply)
+    }
+
+    /// Runs an operation after CB_SEQUENCE. None of those that we have returns anything.
+    fn run(&self, opcode: u32, arguments: &mut Decoder, session: &Session) -> Result<(), Status> {
+        match opcode {
+            callback::Recall::OPCODE => {
+                let (recall, mut chores) = (take(arguments)?, lock(&self.chores));
+                if chores.recalls.len() == RECALLS_MAX {
+                    return Err(Status::DELAY);
+                }
+                debug!("the server recalls a delegation");
+                chores.recalls.push(recall);
+                self.wake_keeper();
+            }
+            callback::RecallAny::OPCODE => {
+                take::<callback::RecallAny>(arguments)?;
+                lock(&self.chores).recalls_any = true;
+                self.wake_keeper();
+            }
+            callback::RecallSlot::OPCODE => {
+                let recall: callback::RecallSlot = take(arguments)?;
+                session.slots.aim_at(recall.target_highest_slot);
+            }
+            callback::NotifyLock::OPCODE => {
+                take::<callback::NotifyLock>(arguments)?;
+                debug!("the server says that a lock may be free");
+                self.lock_may_be_free.notify_waiters();
+            }
+            callback::Sequence::OPCODE => return Err(Status::SEQUENCE_POS),
+            // We hold no write delegation of that file, nor of any (§20.1.3).
+            GETATTR => return Err(Status::BADHANDLE),
+            _ => return Err(Status::NOTSUPP),
+        }
+        Ok(())
+    }
+}
+
+impl Callbacks for Backchannel {
+    fn call(
+        &self,
+        procedure: Procedure,
+        arguments: Decoder<'_>,
+        results: &mut Message,
+    ) -> Result<(), Refusal> {
+        match procedure.number {
+            _ if procedure.program != callback::PROGRAM => Err(Refusal::ProgramUnavailable),
+            // Servers differ on the version, since the RFC and its erratum do.
+            v4::NULL => Ok(()),
+            v4::COMPOUND => {
+                let reply = self.compound(arguments);
+                results.put(&reply.map_err(|_| Refusal::GarbageArguments)?);
+                Ok(())
+            }
+            _ => Err(Refusal::ProcedureUnavailable),
+        }
+    }
+}
+
+enum Admitted {
+    New(callback::SequenceOk),
+    Retry(Message),
+}
+
+/// Judges the CB_SEQUENCE of a call with `count` operations (§20.9.3).
+fn admit(slot: Option<&Slot>, arguments: &mut Decoder, count: u32) -> Result<Admitted, Status> {
+    let call = take::<callback::Sequence>(arguments)?.slot;
+    let slot = slot.filter(|slot| slot.session.id == call.session);
+    let slot = slot.ok_or(Status::BADSESSION)?;
+    match &slot.reply {
+        _ if call.slot != 0 => Err(Status::BADSLOT),
+        _ if count > OPERATIONS_MAX => Err(Status::TOO_MANY_OPS),
+        Some(reply) if call.sequence == slot.sequence => Ok(Admitted::Retry(reply.clone())),
+        _ if call.sequence != slot.sequence.wrapping_add(1) => Err(Status::SEQ_MISORDERED),
+        _ => Ok(Admitted::New(callback::SequenceOk {
+            session: call.session,
+            sequence: call.sequence,
+            slot: 0,
+            highest_slot: 0,
+            target_highest_slot: 0,
+        })),
+    }
+}
+
+fn take<'a, T: Decode<'a>>(arguments: &mut Decoder<'a>) -> Result<T, Status> {
+    arguments.decode().map_err(|_| Status::BADXDR)
+}
+
+/// The reply to a CB_COMPOUND, so far.
+#[derive(Default)]
+struct Answer {
+    results: Message,
+    count: u32,
+    status: Option<Status>,
+}
+
+impl Answer {
+    fn push(&mut self, opcode: u32, verdict: Result<(), Status>) {
+        self.results.put(&opcode).put(&Verdict(verdict));
+        self.count += 1;
+        self.status = verdict.err();
+    }
+
+    fn finish(self, tag: &[u8]) -> Message {
+        let mut reply = Message::new();
+        reply.put(&v4::CompoundResults {
+            verdict: Verdict(self.status.map_or(Ok(()), Err)),
+            tag,
+            count: self.count,
+        });
+        reply.put(&self.results);
+        reply
+    }
+}
+
+/// The server cannot call us back.
+pub(super) const PATH_FLAGS: u32 =
+    SequenceOk::CB_PATH_DOWN | SequenceOk::CB_PATH_DOWN_SESSION | SequenceOk::BACKCHANNEL_FAULT;
+/// The server has taken some state away.
+pub(super) const REVOCATION_FLAGS: u32 = SequenceOk::EXPIRED_ALL_STATE_REVOKED
+    | SequenceOk::EXPIRED_SOME_STATE_REVOKED
+    | SequenceOk::ADMIN_STATE_REVOKED
+    | SequenceOk::RECALLABLE_STATE_REVOKED;
+
+/// CB_GETATTR.
+const GETATTR: u32 = 3;
+const MESSAGE_BYTES_MAX: usize = 4096;
+const OPERATIONS_MAX: u32 = 8;
+const RECALLS_MAX: usize = 1024;
+
+#[cfg(test)]
+#[path = "backchannel_tests.rs"]
+mod tests;

@@ -1,0 +1,252 @@
+//! Putting a COMPOUND together, and taking its reply apart.
+
+use std::io;
+
+use flitfs_nfs::v4::{self, Bitmap, OpResult, Opcode, Operation, Status};
+use flitfs_rpc::Procedure;
+use flitfs_rpc::client::{Reply, ReplySize};
+use flitfs_xdr::{Decoder, Message};
+
+use super::attributes;
+use crate::link::{Link, decode};
+use crate::model::{Attempt, Handle, Node};
+use crate::{Cause, Metadata};
+
+pub(super) const PROCEDURE: Procedure = Procedure {
+    program: v4::PROGRAM,
+    version: v4::VERSION,
+    number: v4::COMPOUND,
+};
+
+/// The operations of a call, without its SEQUENCE.
+pub(super) struct Compound {
+    operations: Message,
+    count: u32,
+    reply_bytes: usize,
+    data_bytes: Option<usize>,
+    /// The position of the operation that must not run twice.
+    change: Option<u32>,
+    /// Whether it may have run in a session that is gone.
+    pub(super) may_have_run: bool,
+}
+
+impl Compound {
+    pub(super) fn new() -> Self {
+        Self {
+            operations: Message::new(),
+            count: 0,
+            reply_bytes: RESULT_BYTES_MAX,
+            data_bytes: None,
+            change: None,
+            may_have_run: false,
+        }
+    }
+
+    pub(super) fn at(file: Handle) -> Self {
+        Self::new().then(&v4::PutFh(file))
+    }
+
+    /// Adds an operation that does no harm if it runs again.
+    pub(super) fn then<O: Operation>(mut self, operation: &O) -> Self {
+        self.operations.put(&O::OPCODE).put(operation);
+        self.count += 1;
+        self.expecting(RESULT_BYTES_MAX)
+    }
+
+    /// Adds the operation that is to run exactly once. The server keeps the reply for a
+    /// retransmission, and once this has succeeded the call is not made again, whatever fails later.
+    pub(super) fn change(mut self, operation: &impl Operation) -> Self {
+        self.change = Some(self.count);
+        self.then(operation)
+    }
+
+    /// Asks for the current file's attributes.
+    pub(super) fn describe(self, wanted: Bitmap) -> Self {
+        self.then(&v4::GetAttr(wanted))
+            .expecting(attributes::BYTES_MAX)
+    }
+
+    /// Asks for the current file's handle and attributes.
+    pub(super) fn identify(self, wanted: Bitmap) -> Self {
+        let with_handle = self.then(&v4::GetFh).expecting(Handle::BYTES_MAX);
+        with_handle.describe(wanted)
+    }
+
+    /// Makes room for more results than most operations have.
+    pub(super) fn expecting(mut self, bytes: usize) -> Self {
+        self.reply_bytes += bytes;
+        self
+    }
+
+    /// Makes room for the data of a READ.
+    pub(super) fn expecting_data(mut self, bytes: usize) -> Self {
+        self.data_bytes = Some(bytes);
+        self
+    }
+
+    pub(super) fn has_change(&self) -> bool {
+        self.change.is_some()
+    }
+
+    /// Whether the change ran, given how many operations, with SEQUENCE, succeeded.
+    pub(super) fn has_changed(&self, successes: u32) -> bool {
+        self.change.is_some_and(|position| successes > position + 1)
+    }
+
+    pub(super) fn reply_size(&self) -> ReplySize {
+        let size = ReplySize::new(self.reply_bytes);
+        match self.data_bytes {
+            Some(bytes) => size.with_bulk(bytes),
+            None => size,
+        }
+    }
+
+    /// The arguments of the procedure.
+    pub(super) fn encode(&self, minor_version: u32, sequence: Option<&v4::Sequence>) -> Message {
+        let mut message = Message::new();
+        message.put(&v4::Compound {
+            tag: b"",
+            minor_version,
+            count: self.count + u32::from(sequence.is_some()),
+        });
+        if let Some(sequence) = sequence {
+            message.put(&Opcode::SEQUENCE).put(sequence);
+        }
+        message.put(&self.operations);
+        message
+    }
+}
+
+/// The reply to a COMPOUND.
+pub(super) struct Answer<'l> {
+    reply: Reply,
+    link: &'l Link,
+    /// Why the last operation that ran failed, if it did.
+    pub(super) status: Option<Status>,
+    /// How many operations succeeded.
+    pub(super) successes: u32,
+    /// Which of our client IDs it was given under.
+    pub(super) epoch: u64,
+    pub(super) may_be_second_run: bool,
+}
+
+impl<'l> Answer<'l> {
+    pub(super) fn new(reply: Reply, link: &'l Link, epoch: u64) -> Result<Self, Cause> {
+        let header: v4::CompoundResults = decode(&reply)?;
+        let status = header.verdict.0.err();
+        Ok(Self {
+            successes: header.count.saturating_sub(status.is_some().into()),
+            reply,
+            link,
+            status,
+            epoch,
+            may_be_second_run: false,
+        })
+    }
+
+    pub(super) fn results(&self) -> Result<Results<'_>, Cause> {
+        let mut decoder = self.reply.decoder();
+        let header: v4::CompoundResults = decoder.decode()?;
+        Ok(Results {
+            decoder,
+            left: header.count,
+            answer: self,
+        })
+    }
+
+    /// Fails unless every operation succeeded.
+    pub(super) fn check(&self) -> Result<(), Cause> {
+        self.status.map_or(Ok(()), |status| Err(self.cause(status)))
+    }
+
+    /// Whether the server does not honour a stateid of the call.
+    pub(super) fn disowns_state(&self) -> bool {
+        self.status.is_some_and(disowns_state)
+    }
+
+    pub(super) fn attempt<T>(&self, result: Result<T, Cause>) -> Attempt<T> {
+        Attempt {
+            result,
+            may_be_second_run: self.may_be_second_run,
+        }
+    }
+
+    fn cause(&self, status: Status) -> Cause {
+        match status {
+            Status::ROFS => Cause::ReadOnly,
+            Status::ACCESS | Status::PERM => Cause::Denied(self.link.uid),
+            Status::WRONGSEC => Cause::NeedsKerberos,
+            Status::GRACE => Cause::GracePeriod,
+            Status::MINOR_VERS_MISMATCH => Cause::NoVersion,
+            status => Cause::Io(io::Error::new(status.kind(), status)),
+        }
+    }
+}
+
+pub(super) fn disowns_state(status: Status) -> bool {
+    use Status as S;
+    matches!(
+        status,
+        S::BAD_STATEID | S::STALE_STATEID | S::EXPIRED | S::ADMIN_REVOKED | S::DELEG_REVOKED
+    )
+}
+
+/// The results of a COMPOUND that have not been read yet.
+pub(super) struct Results<'r> {
+    decoder: Decoder<'r>,
+    left: u32,
+    answer: &'r Answer<'r>,
+}
+
+impl<'r> Results<'r> {
+    /// The results of the next `O`, or why it or an earlier operation failed. Only SEQUENCE and
+    /// operations that just move the current file may be passed over.
+    pub(super) fn take<O: Operation>(&mut self) -> Result<O::Ok<'r>, Cause> {
+        while self.left > 0 {
+            self.left -= 1;
+            let OpResult { opcode, verdict } = self.decoder.decode()?;
+            let just_moves = MOVES.contains(&opcode);
+            match verdict.0 {
+                // This is how Linux enforces `secure`.
+                Err(Status::PERM)
+                    if (just_moves || opcode == Opcode::GETATTR)
+                        && self.answer.link.lacks_privileged_port() =>
+                {
+                    return Err(Cause::NeedsPrivilegedPort);
+                }
+                Err(status) => return Err(self.answer.cause(status)),
+                Ok(()) if opcode == O::OPCODE => return Ok(self.decoder.decode()?),
+                Ok(()) if opcode == Opcode::SEQUENCE => {
+                    self.decoder.decode::<v4::SequenceOk>()?;
+                }
+                Ok(()) if just_moves => {}
+                Ok(()) => break,
+            }
+        }
+        self.answer.check()?;
+        Err(Cause::Protocol("a COMPOUND has the wrong results"))
+    }
+
+    /// What [`Compound::describe`] asked for.
+    pub(super) fn take_metadata(&mut self) -> Result<Metadata, Cause> {
+        let metadata = attributes::metadata(&self.take::<v4::GetAttr>()?);
+        metadata.ok_or(Cause::Protocol("attributes are missing or impossible"))
+    }
+
+    /// What [`Compound::identify`] asked for.
+    pub(super) fn take_node(&mut self) -> Result<Node, Cause> {
+        Ok(Node {
+            handle: self.take::<v4::GetFh>()?,
+            metadata: self.take_metadata()?,
+        })
+    }
+}
+
+const MOVES: [Opcode; 4] = [
+    Opcode::PUTFH,
+    Opcode::PUTROOTFH,
+    Opcode::SAVEFH,
+    Opcode::LOOKUP,
+];
+/// Room for the reply's header and SEQUENCE, or for any results of a fixed size.
+const RESULT_BYTES_MAX: usize = 64;

@@ -1,0 +1,172 @@
+//! The calls on a directory's entries.
+
+use std::iter;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use flitfs_nfs::v4::{self, Bitmap, Claim, CreateKind, Stateid};
+
+use super::attributes::{self, METADATA};
+use super::compound::Compound;
+use super::open::{OPEN_BYTES_MAX, Open, Owner};
+use super::{Mount, file};
+use crate::Cause;
+use crate::model::{Attempt, Cursor, Handle, Made, Node, Page, Place, Settings, Stability};
+use crate::task::Unstoppable;
+
+impl Mount {
+    pub(crate) async fn read_dir(&self, dir: Handle, cursor: &mut Cursor) -> Result<Page, Cause> {
+        let len = self.limits.list_bytes;
+        let call = Compound::at(dir).then(&v4::ReadDir {
+            cookie: cursor.cookie,
+            verifier: cursor.verifier,
+            dircount: len as u32,
+            maxcount: len as u32,
+            attributes: METADATA | Bitmap::FILEHANDLE | Bitmap::RDATTR_ERROR,
+        });
+        let answer = self.lease.call(call.expecting(len)).await?;
+        let listing = answer.results()?.take::<v4::ReadDir>()?;
+        let entries = listing.entries.0.iter().map(|entry| {
+            let found = &entry.attributes;
+            let file = found.filehandle.zip(attributes::metadata(found));
+            let node = file.map(|(handle, metadata)| Node { handle, metadata });
+            (entry.cookie, entry.name, node)
+        });
+        cursor.advance(entries, listing.verifier, listing.eof)
+    }
+
+    /// The server stops at a symlink, as at any other failure.
+    pub(crate) async fn descend(
+        &self,
+        first: Place<'_>,
+        below: &[&[u8]],
+    ) -> Result<Vec<Node>, Cause> {
+        // Each name takes three operations, after SEQUENCE and PUTFH.
+        let room = (self.lease.session().await?.channel.operations_max as usize - 2) / 3;
+        let mut call = Compound::at(first.dir);
+        for name in iter::once(&first.name).chain(below).take(room) {
+            call = call.then(&v4::Lookup(name)).identify(METADATA);
+        }
+        let answer = self.lease.call(call).await?;
+        let mut results = answer.results()?;
+        let mut nodes = vec![results.take_node()?];
+        nodes.extend(iter::from_fn(|| results.take_node().ok()).take(below.len()));
+        Ok(nodes)
+    }
+
+    /// Given its `contents`, it also writes and closes the file. Otherwise that stays `open`.
+    pub(crate) async fn create(
+        &self,
+        at: Place<'_>,
+        mode: u32,
+        contents: Option<&Bytes>,
+        open: &Open,
+    ) -> Result<Attempt<Made>, Cause> {
+        let owner = open.owner(&self.lease).clone();
+        let (dir, name, contents) = (at.dir, at.name.to_vec(), contents.cloned());
+        Unstoppable::new(async move {
+            let name = &name;
+            owner.create(Place { dir, name }, mode, contents).await
+        })
+        .await
+    }
+
+    pub(crate) async fn make_dir(&self, at: Place<'_>, mode: u32) -> Result<Attempt<Made>, Cause> {
+        self.make(at, CreateKind::Directory, mode).await
+    }
+
+    pub(crate) async fn symlink(&self, at: Place<'_>, to: Bytes) -> Result<Attempt<Made>, Cause> {
+        self.make(at, CreateKind::Symlink(to.into()), 0o777).await
+    }
+
+    pub(crate) async fn remove(&self, at: Place<'_>) -> Result<Attempt<()>, Cause> {
+        let call = Compound::at(at.dir).change(&v4::Remove(at.name));
+        let answer = self.lease.call(call).await?;
+        Ok(answer.attempt(answer.check()))
+    }
+
+    pub(crate) async fn rename(
+        &self,
+        first: Option<(Handle, Settings)>,
+        from: Place<'_>,
+        to: Place<'_>,
+    ) -> Result<Attempt<()>, Cause> {
+        let call = match first {
+            Some((file, settings)) => Compound::at(file).then(&attributes::set(settings)),
+            None => Compound::new(),
+        };
+        let call = call.then(&v4::PutFh(from.dir)).then(&v4::SaveFh);
+        let call = call.then(&v4::PutFh(to.dir)).change(&v4::Rename {
+            from: from.name,
+            to: to.name,
+        });
+        let answer = self.lease.call(call).await?;
+        Ok(answer.attempt(answer.check()))
+    }
+
+    async fn make(
+        &self,
+        at: Place<'_>,
+        kind: CreateKind,
+        mode: u32,
+    ) -> Result<Attempt<Made>, Cause> {
+        let call = Compound::at(at.dir).change(&v4::Create {
+            kind,
+            name: at.name,
+            attributes: attributes::to_wire(Settings::mode(mode)),
+        });
+        let answer = self.lease.call(call.identify(METADATA)).await?;
+        let mut results = answer.results()?;
+        let made = results.take::<v4::Create>().map(|_| Made {
+            node: results.take_node().ok(),
+            written: None,
+        });
+        Ok(answer.attempt(made))
+    }
+}
+
+impl Owner {
+    /// Once the file is there, whatever else fails is left for the caller to try by itself.
+    async fn create(
+        self: &Arc<Self>,
+        at: Place<'_>,
+        mode: u32,
+        contents: Option<Bytes>,
+    ) -> Result<Attempt<Made>, Cause> {
+        let _turn = self.turn.lock().await;
+        let (access, stateid) = (v4::Open::BOTH, Stateid::CURRENT);
+        let attributes = attributes::to_wire(Settings::mode(mode));
+        let open = v4::Open {
+            create: Some(v4::CreateHow::Guarded(attributes)),
+            ..self.open_arguments(access, Claim::Null(at.name))
+        };
+        let call = Compound::at(at.dir).change(&open);
+        let mut call = call.expecting(OPEN_BYTES_MAX).identify(METADATA);
+        let data = contents.as_ref().filter(|data| !data.is_empty());
+        if let Some(data) = data {
+            call = call.then(&file::write(stateid, 0, data, Stability::Stable));
+        }
+        if contents.is_some() {
+            call = call.then(&v4::Close { seqid: 0, stateid });
+        }
+
+        let answer = self.lease.call(call).await?;
+        let mut results = answer.results()?;
+        let made = results.take::<v4::Open>().and_then(|opened| {
+            let handle = results.take::<v4::GetFh>()?;
+            if contents.is_none() || answer.status.is_some() {
+                self.note_open(answer.epoch, handle, access, &opened);
+            }
+            let metadata = results.take_metadata().ok();
+            let written = data.and_then(|data| {
+                let written = file::written(results.take::<v4::Write>().ok()?);
+                written.checked(data.len()).ok()
+            });
+            Ok(Made {
+                node: metadata.map(|metadata| Node { handle, metadata }),
+                written,
+            })
+        });
+        Ok(answer.attempt(made))
+    }
+}

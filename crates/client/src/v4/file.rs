@@ -1,0 +1,201 @@
+//! The calls on a file's contents.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use flitfs_nfs::v4::{self, Content, Stateid, Status};
+use tracing::debug;
+
+use super::compound::{Answer, Compound};
+use super::lease::FORGETFUL;
+use super::open::{TRIES_MAX, Target};
+use super::{Mount, attributes};
+use crate::Cause;
+use crate::model::{Handle, Read, Stability, TARGET_BYTES_MAX, Verifier, Wanted, Written};
+
+impl Mount {
+    pub(crate) async fn read(
+        &self,
+        file: Target<'_>,
+        offset: u64,
+        len: usize,
+        wanted: Wanted,
+    ) -> Result<Read, Cause> {
+        let call = |stateid| {
+            let read = v4::Read {
+                stateid,
+                offset,
+                count: len as u32,
+            };
+            let call = Compound::at(*file.handle).then(&read).expecting_data(len);
+            match wanted {
+                Wanted::Data => call,
+                Wanted::DataAndMetadata => call.describe(attributes::METADATA),
+            }
+        };
+        let answer = match file.open.is_first_read() {
+            true => self.lease.call(call(Stateid::ANONYMOUS)).await?,
+            false => self.call_open(file, v4::Open::READ, call).await?,
+        };
+        let mut results = answer.results()?;
+        let read = results.take::<v4::Read>()?;
+        Ok(Read {
+            data: read.data.into_bytes()?,
+            eof: read.eof,
+            metadata: match wanted {
+                Wanted::Data => None,
+                Wanted::DataAndMetadata => Some(results.take_metadata()?),
+            },
+        })
+    }
+
+    pub(crate) async fn write(
+        &self,
+        file: Target<'_>,
+        offset: u64,
+        data: Bytes,
+        stability: Stability,
+    ) -> Result<Written, Cause> {
+        let call =
+            |stateid| Compound::at(*file.handle).then(&write(stateid, offset, &data, stability));
+        let answer = self.call_open(file, v4::Open::WRITE, call).await?;
+        Ok(written(answer.results()?.take::<v4::Write>()?))
+    }
+
+    pub(crate) async fn commit(&self, file: Handle) -> Result<Verifier, Cause> {
+        let whole_file = v4::Commit {
+            offset: 0,
+            count: 0,
+        };
+        let answer = self.lease.call(Compound::at(file).then(&whole_file));
+        answer.await?.results()?.take::<v4::Commit>()
+    }
+
+    pub(crate) async fn read_link(&self, link: Handle) -> Result<Bytes, Cause> {
+        // Like Linux, offer a Reply chunk and no Write chunk, which servers are less used to.
+        let call = Compound::at(link).then(&v4::ReadLink);
+        let answer = self.lease.call(call.expecting(TARGET_BYTES_MAX)).await?;
+        Ok(answer.results()?.take::<v4::ReadLink>()?.into_bytes()?)
+    }
+
+    pub(crate) async fn next_data(
+        &self,
+        file: Target<'_>,
+        offset: u64,
+    ) -> Result<Option<Range<u64>>, Cause> {
+        let start = match self.seek(file, offset, Content::Data).await? {
+            Sought::At(start) if start >= offset => start,
+            Sought::End => return Ok(None),
+            _ => return Ok(Some(offset..u64::MAX)),
+        };
+        Ok(Some(match self.seek(file, start, Content::Hole).await? {
+            Sought::At(end) if end > start => start..end,
+            _ => start..u64::MAX,
+        }))
+    }
+
+    /// Whatever keeps the server from copying either does not keep us from it, or will show again.
+    pub(crate) async fn copy(
+        &self,
+        file: Target<'_>,
+        source: Target<'_>,
+        range: Range<u64>,
+    ) -> Result<Option<Written>, Cause> {
+        let count = COPY_BYTES_MAX.min(range.end - range.start);
+        let copy = v4::CopyRange {
+            transfer: v4::Transfer {
+                source_stateid: self.stateid(source, v4::Open::READ).await?,
+                destination_stateid: self.stateid(file, v4::Open::WRITE).await?,
+                source_offset: range.start,
+                destination_offset: range.start,
+                count,
+            },
+            manner: v4::CopyManner {
+                consecutive: true,
+                synchronous: true,
+            },
+            source_servers: Vec::new(),
+        };
+        let call = Compound::at(*source.handle).then(&v4::SaveFh);
+        let call = call.then(&v4::PutFh(*file.handle)).then(&copy);
+        let answer = self.lease.call(call).await?;
+        if let Some(status) = answer.status {
+            debug!("the server does not copy the file itself: {status}");
+            return Ok(None);
+        }
+        let copied = answer.results()?.take::<v4::CopyRange>()?;
+        if copied.callback_id.is_some() || copied.count > count {
+            return Err(Cause::Protocol("a COPY is not as it was asked for"));
+        }
+        debug!("the server copied {} bytes itself", copied.count);
+        Ok(Some(written(v4::WriteOk {
+            count: copied.count as u32,
+            committed: copied.committed,
+            verifier: copied.verifier,
+        })))
+    }
+
+    async fn seek(&self, file: Target<'_>, offset: u64, what: Content) -> Result<Sought, Cause> {
+        let call = |stateid| {
+            Compound::at(*file.handle).then(&v4::Seek {
+                stateid,
+                offset,
+                what,
+            })
+        };
+        let answer = self.call_open(file, v4::Open::READ, call).await?;
+        Ok(match answer.status {
+            Some(Status::NXIO) => Sought::End,
+            Some(Status::NOTSUPP | Status::UNION_NOTSUPP | Status::OP_ILLEGAL) => Sought::Unknown,
+            // Servers differ on what `eof` says of the data, and the offset is enough.
+            _ => Sought::At(answer.results()?.take::<v4::Seek>()?.offset),
+        })
+    }
+
+    async fn stateid(&self, file: Target<'_>, access: u32) -> Result<Stateid, Cause> {
+        let owner = file.open.owner(&self.lease);
+        owner.stateid(file.handle, access).await
+    }
+
+    /// Makes a call with the file's stateid, and again with another if the server has lost that.
+    async fn call_open(
+        &self,
+        file: Target<'_>,
+        access: u32,
+        call: impl Fn(Stateid) -> Compound,
+    ) -> Result<Answer<'_>, Cause> {
+        for _ in 0..TRIES_MAX {
+            let stateid = self.stateid(file, access).await?;
+            let answer = self.lease.call(call(stateid)).await?;
+            if !answer.disowns_state() {
+                return file.open.check_locks().map(|()| answer);
+            }
+            let owner = file.open.owner(&self.lease);
+            owner.forget(stateid, &answer).await?;
+        }
+        Err(FORGETFUL)
+    }
+}
+
+/// What a SEEK found.
+enum Sought {
+    At(u64),
+    End,
+    Unknown,
+}
+
+pub(super) fn write(stateid: Stateid, offset: u64, data: &Bytes, how: Stability) -> v4::Write {
+    v4::Write {
+        stateid,
+        offset,
+        stable: how.into(),
+        data: data.clone().into(),
+    }
+}
+
+pub(super) fn written(results: v4::WriteOk) -> Written {
+    Written::new(results.count, results.committed, results.verifier)
+}
+
+/// So much that a slow disk still answers long before the call is sent again.
+const COPY_BYTES_MAX: u64 = 16 << 20;

@@ -1,0 +1,195 @@
+//! The task that looks after a lease: it renews it while nobody calls, binds the backchannel to
+//! each new connection, does what callbacks ask for, and in the end gives everything back.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use flitfs_nfs::v4::{self, SequenceOk, Status};
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep_until};
+use tracing::debug;
+
+use super::backchannel::{Backchannel, Chores, PATH_FLAGS, REVOCATION_FLAGS};
+use super::compound::Compound;
+use super::lease::Lease;
+use crate::link::Link;
+use crate::task::{Tasks, Unstoppable, within};
+use crate::{Cause, Version};
+
+/// A lease that is being looked after. It is ended when the last clone is dropped, if not before.
+#[derive(Clone)]
+pub(crate) struct Keeper {
+    lease: Arc<Lease>,
+    /// The task ends the lease on a message, or when this is dropped.
+    stop: mpsc::Sender<()>,
+}
+
+impl Keeper {
+    /// Gets a lease in the `named` minor version, or else in the highest that the server has.
+    pub(crate) async fn establish(link: Link, named: Option<Version>) -> Result<Self, Cause> {
+        let backchannel = Arc::new(Backchannel::default());
+        link.reverse.answer_with(backchannel.clone());
+        let versions = [Version::V4_2, Version::V4_1].into_iter();
+        let versions = versions.filter(move |&version| named.is_none_or(|named| named == version));
+        Unstoppable::new(async move {
+            for version in versions {
+                let lease = Arc::new(Lease::new(link.clone(), version, backchannel.clone()));
+                match lease.session().await {
+                    Ok(_) => return Ok(Self::start(lease)),
+                    Err(Cause::NoVersion) => {}
+                    Err(cause) => {
+                        end(&lease).await;
+                        return Err(cause);
+                    }
+                }
+            }
+            Err(Cause::NoVersion)
+        })
+        .await
+    }
+
+    /// Closes every file and has the server forget us, for all clones.
+    pub(crate) async fn end(&self) {
+        // If the channel is full or closed, the task is at it already.
+        let _ = self.stop.try_send(());
+        self.stop.closed().await;
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.lease, &other.lease)
+    }
+
+    fn start(lease: Arc<Lease>) -> Self {
+        let (stop, mut stopped) = mpsc::channel(1);
+        let kept = lease.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = stopped.recv() => {}
+                () = keep(&kept) => {}
+            }
+            end(&kept).await;
+        });
+        Self { lease, stop }
+    }
+}
+
+impl Deref for Keeper {
+    type Target = Arc<Lease>;
+
+    fn deref(&self) -> &Arc<Lease> {
+        &self.lease
+    }
+}
+
+/// Works until the connection is closed for good.
+async fn keep(lease: &Arc<Lease>) {
+    let mut connections = lease.link.rpc.connections();
+    let (mut last_look, mut next_flags) = (Instant::now(), Instant::now());
+    loop {
+        // A call may have come just after the last look, so two of these can pass without one.
+        let next_look = last_look + LOOK_INTERVAL_MAX.min(lease.period() / 4);
+        let done = tokio::select! {
+            () = sleep_until(next_look) => {
+                last_look = Instant::now();
+                renew(lease).await
+            }
+            changed = connections.changed() => match changed {
+                Ok(()) => bind(lease, false).await,
+                Err(_) => return,
+            },
+            mut chores = lease.backchannel.next_chores() => {
+                // Flags stay up until their cause is gone, which we may be unable to bring about.
+                match Instant::now() >= next_flags {
+                    true if chores.flags != 0 => next_flags = Instant::now() + FLAGS_INTERVAL,
+                    _ => chores.flags = 0,
+                }
+                work_off(lease, chores).await
+            }
+        };
+        if let Err(cause) = done {
+            debug!("while looking after the lease: {cause}");
+        }
+    }
+}
+
+async fn renew(lease: &Arc<Lease>) -> Result<(), Cause> {
+    if !lease.was_renewed.swap(false, Ordering::Relaxed) {
+        lease.call(Compound::new()).await?.check()?;
+        lease.was_renewed.store(false, Ordering::Relaxed);
+    }
+    Ok(())
+}
+
+/// Binds the backchannel to the connection, if that is new or the server `demands` it.
+async fn bind(lease: &Arc<Lease>, demands: bool) -> Result<(), Cause> {
+    let session = lease.session().await?;
+    let connection = *lease.link.rpc.connections().borrow();
+    let is_new = session.bound_to.swap(connection, Ordering::Relaxed) != connection;
+    if !session.has_backchannel || !(is_new || demands) {
+        return Ok(());
+    }
+    debug!("binding the backchannel again");
+    let answer = lease.bind(&lease.link, session.id, v4::Direction::Both);
+    let answer = answer.await?;
+    if answer.status == Some(Status::BADSESSION) {
+        session.give_up();
+        return lease.session().await.map(drop);
+    }
+    answer.check()
+}
+
+async fn work_off(lease: &Arc<Lease>, chores: Chores) -> Result<(), Cause> {
+    for recall in chores.recalls {
+        lease.return_delegation(recall.file, recall.stateid).await?;
+    }
+    if chores.recalls_any {
+        // Nothing is cached, so none is worth keeping.
+        for (file, stateid) in lease.owners().iter().filter_map(|owner| owner.delegation()) {
+            lease.return_delegation(file, stateid).await?;
+        }
+    }
+    if chores.flags & REVOCATION_FLAGS != 0 {
+        for owner in lease.owners() {
+            owner.test_state().await?;
+        }
+    }
+    if chores.flags & SequenceOk::BACKCHANNEL_FAULT != 0 {
+        // Its slot is out of step, which only a new session mends (RFC 5661 §18.46.3).
+        lease.session().await?.give_up();
+        lease.session().await?;
+    } else if chores.flags & PATH_FLAGS != 0 {
+        bind(lease, true).await?;
+    }
+    Ok(())
+}
+
+async fn end(lease: &Arc<Lease>) {
+    lease.is_ending.store(true, Ordering::Relaxed);
+    if let Err(cause) = give_back(lease).await {
+        debug!("the server may remember us until our lease runs out: {cause}");
+    }
+    lease.has_ended.store(true, Ordering::Relaxed);
+    if let Some(session) = lease.sound_session() {
+        session.give_up();
+    }
+}
+
+async fn give_back(lease: &Arc<Lease>) -> Result<(), Cause> {
+    lease.link.check_alive()?;
+    let patience = END_STEP_TIMEOUT.min(lease.link.timeout);
+    let mut closes = Tasks::new();
+    for owner in lease.owners() {
+        closes.spawn(owner.close());
+    }
+    let mut next_close = async || Ok(closes.next().await);
+    while within(patience, next_close()).await?.is_some() {}
+    within(patience, lease.deregister()).await
+}
+
+/// However long the lease, a restart is noticed this soon, and holds up no grace period.
+const LOOK_INTERVAL_MAX: Duration = Duration::from_secs(3);
+const FLAGS_INTERVAL: Duration = Duration::from_secs(1);
+/// What a server that has gone can cost at the end.
+const END_STEP_TIMEOUT: Duration = Duration::from_secs(10);

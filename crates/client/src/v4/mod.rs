@@ -1,0 +1,135 @@
+//! NFS versions 4.1 (RFC 5661) and 4.2 (RFC 7862).
+//!
+//! From the bottom up: a `compound` goes through one of the `slots` of a `session`. A `lease` is
+//! our client ID and its present session, and `recovery` replaces them when the server has lost
+//! them. Each `open` file is state under the lease, with its `locks`. The `keeper` does what no
+//! caller waits for, some of it at the bidding of the `backchannel`. A [`Mount`] has the operations.
+
+mod attributes;
+mod backchannel;
+mod compound;
+mod directory;
+mod file;
+mod keeper;
+mod lease;
+mod locks;
+mod open;
+mod ranges;
+mod recovery;
+mod session;
+mod slots;
+
+use std::path::Path;
+use std::time::Duration;
+
+use flitfs_nfs::v4::{self, Bitmap, Status};
+
+pub(crate) use keeper::Keeper;
+pub(crate) use open::{Open, Target};
+
+use crate::link::Link;
+use crate::model::{Export, Handle, Limits, Node, Settings};
+use crate::{Capacity, Cause, Usage, path};
+use compound::{Answer, Compound, PROCEDURE};
+
+/// Whether `link` leads to a server of this minor version.
+pub(crate) async fn serves(link: &Link, minor_version: u32) -> Result<bool, Cause> {
+    let nothing = Compound::new();
+    let call = nothing.encode(minor_version, None);
+    match link.send_to(PROCEDURE, &call, nothing.reply_size()).await {
+        Ok(reply) => Ok(Answer::new(reply, link, 0)?.status != Some(Status::MINOR_VERS_MISMATCH)),
+        Err(flitfs_rpc::Error::Refused(_)) => Ok(false),
+        Err(error) => Err(Cause::Rpc(error)),
+    }
+}
+
+/// The calls on one export.
+pub(crate) struct Mount {
+    pub(crate) lease: Keeper,
+    pub(crate) export: Export,
+    pub(crate) limits: Limits,
+}
+
+impl Mount {
+    /// Takes the directory at `path` in the server's name space as the export.
+    pub(crate) async fn new(lease: Keeper, path: &Path) -> Result<Self, Cause> {
+        let names: Vec<_> = path::names(path).collect();
+        let channel = lease.session().await?.channel;
+        let mut runs = names.chunks(channel.operations_max as usize - 4);
+        let mut walk = Compound::new().then(&v4::PutRootFh);
+        let answer = loop {
+            for name in runs.next().unwrap_or_default() {
+                walk = walk.then(&v4::Lookup(name));
+            }
+            let answer = lease.call(walk.identify(LIMITS)).await?;
+            if runs.len() == 0 {
+                break answer;
+            }
+            walk = Compound::at(answer.results()?.take::<v4::GetFh>()?);
+        };
+        let mut results = answer.results()?;
+        let root = results.take::<v4::GetFh>()?;
+        let found = results.take::<v4::GetAttr>()?;
+        if let Some(seconds) = found.lease_time {
+            lease.set_period(Duration::from_secs(seconds.into()));
+        }
+        let limit = |data_bytes: Option<u64>, message_bytes: u32| {
+            let room = (message_bytes as usize).saturating_sub(session::HEADERS_BYTES_MAX);
+            data_bytes.map_or(room, |bytes| room.min(bytes as usize))
+        };
+        let limits = Limits::new(
+            limit(found.maxread, channel.response_bytes_max),
+            limit(found.maxwrite, channel.request_bytes_max),
+        )?;
+        let path = path.into();
+        Ok(Self {
+            lease,
+            export: Export { path, root },
+            limits,
+        })
+    }
+
+    pub(crate) fn link(&self) -> &Link {
+        &self.lease.link
+    }
+
+    pub(crate) async fn node(&self, handle: Handle) -> Result<Node, Cause> {
+        let call = Compound::at(handle).describe(attributes::METADATA);
+        let answer = self.lease.call(call).await?;
+        let metadata = answer.results()?.take_metadata()?;
+        Ok(Node { handle, metadata })
+    }
+
+    pub(crate) async fn set_attributes(&self, file: Handle, to: Settings) -> Result<(), Cause> {
+        let call = Compound::at(file).change(&attributes::set(to));
+        self.lease.call(call).await?.check()
+    }
+
+    pub(crate) async fn usage(&self, file: Handle) -> Result<Usage, Cause> {
+        let answer = self.lease.call(Compound::at(file).describe(USAGE)).await?;
+        let found = answer.results()?.take::<v4::GetAttr>()?;
+        let [bytes, files] = [
+            [found.space_total, found.space_free, found.space_avail],
+            [found.files_total, found.files_free, found.files_avail],
+        ]
+        .map(|counts| {
+            let [total, free, available] = counts.map(Option::unwrap_or_default);
+            Capacity {
+                total,
+                free,
+                available,
+            }
+        });
+        Ok(Usage { bytes, files })
+    }
+}
+
+const LIMITS: Bitmap = Bitmap::of(&[Bitmap::LEASE_TIME, Bitmap::MAXREAD, Bitmap::MAXWRITE]);
+const USAGE: Bitmap = Bitmap::of(&[
+    Bitmap::FILES_AVAIL,
+    Bitmap::FILES_FREE,
+    Bitmap::FILES_TOTAL,
+    Bitmap::SPACE_AVAIL,
+    Bitmap::SPACE_FREE,
+    Bitmap::SPACE_TOTAL,
+]);

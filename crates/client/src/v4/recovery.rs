@@ -1,0 +1,214 @@
+//! Getting a session, the first time and whenever the last is broken, and ending it all.
+//!
+//! EXCHANGE_ID tells the two kinds of loss apart. If the server still knows our client ID, only the
+//! session needs replacing. If not, it has restarted or let our lease run out, and a new epoch
+//! begins: every open and lock is reclaimed, or marked as lost, before any other call is let
+//! through (RFC 5661 §8.4.2.1). Each step may be cut short by a further restart, so how far it has
+//! come is kept in the [`Registration`].
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use flitfs_nfs::v4::{self, ClientId, SessionId, Status, callback};
+use tracing::debug;
+
+use super::compound::Compound;
+use super::lease::{FORGETFUL, Lease};
+use super::session::{OPERATIONS_MIN, Session};
+use crate::Cause;
+use crate::link::Backoff;
+use crate::task::lock;
+
+/// What the server knows of us.
+pub(super) struct Registration {
+    /// Our name, which no other run shares: a client that starts again has no state to come back to.
+    owner: String,
+    verifier: v4::Verifier,
+    client: Option<ClientId>,
+    /// That of the next CREATE_SESSION.
+    sequence: u32,
+    scope: Vec<u8>,
+    epoch: u64,
+    has_reclaimed: bool,
+    /// The last one made, until it is destroyed.
+    session: Option<SessionId>,
+}
+
+impl Registration {
+    pub(super) fn new() -> Self {
+        let mut random = [0; 16];
+        getrandom::fill(&mut random).expect("the kernel has random numbers");
+        let random = u128::from_ne_bytes(random);
+        Self {
+            owner: format!("flitfs {random:032x}"),
+            verifier: (random as u64).to_ne_bytes(),
+            client: None,
+            sequence: 0,
+            scope: Vec::new(),
+            epoch: 0,
+            has_reclaimed: false,
+            session: None,
+        }
+    }
+}
+
+impl Lease {
+    /// Replaces the session, unless another caller has done so meanwhile.
+    pub(super) async fn recover(self: Arc<Self>) -> Result<Arc<Session>, Cause> {
+        let failures = self.failed_recoveries.load(Ordering::Relaxed);
+        let mut registration = self.registration.lock().await;
+        self.check_not_ended()?;
+        if self.failed_recoveries.load(Ordering::Relaxed) != failures {
+            self.link.check_alive()?;
+        }
+        let session = self.ensure_session(&mut registration).await;
+        session.inspect_err(|_| _ = self.failed_recoveries.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Has the server forget us, so that it need not wait for us after a restart.
+    pub(super) async fn deregister(self: &Arc<Self>) -> Result<(), Cause> {
+        let registration = &mut *self.registration.lock().await;
+        self.has_ended.store(true, Ordering::Relaxed);
+        if self.destroy_session(registration).await? == Some(Status::BADSESSION) {
+            // It may have restarted, and be holding its grace period open for us.
+            self.ensure_session(registration).await?;
+            self.destroy_session(registration).await?;
+        }
+        let Some(client) = registration.client.take() else {
+            return Ok(());
+        };
+        let destroy = v4::DestroyClientId(client);
+        self.call_alone(&self.link, &destroy).await?.check()
+    }
+
+    async fn ensure_session(
+        self: &Arc<Self>,
+        registration: &mut Registration,
+    ) -> Result<Arc<Session>, Cause> {
+        let mut backoff = Backoff::default();
+        loop {
+            if let Some(session) = self.sound_session() {
+                return Ok(session);
+            }
+            self.destroy_session(registration).await?;
+            self.exchange_id(registration).await?;
+            if let Some(session) = self.create_session(registration).await?
+                && self.reclaim(&session, registration).await?
+            {
+                *lock(&self.session) = Some(session.clone());
+                return Ok(session);
+            }
+            if !backoff.pause(self.link.timeout).await {
+                return Err(FORGETFUL);
+            }
+        }
+    }
+
+    /// Returns why the server did not destroy it.
+    async fn destroy_session(
+        &self,
+        registration: &mut Registration,
+    ) -> Result<Option<Status>, Cause> {
+        if let Some(session) = lock(&self.session).take() {
+            session.give_up();
+        }
+        let Some(session) = registration.session else {
+            return Ok(None);
+        };
+        let (link, destroy) = (&self.link, v4::DestroySession(session));
+        let mut status = self.call_alone(link, &destroy).await?.status;
+        if status == Some(Status::CONN_NOT_BOUND_TO_SESSION) {
+            self.bind(link, session, v4::Direction::Fore).await?;
+            status = self.call_alone(link, &destroy).await?.status;
+        }
+        registration.session = None;
+        Ok(status)
+    }
+
+    async fn exchange_id(&self, registration: &mut Registration) -> Result<(), Cause> {
+        let introduction = v4::ExchangeId {
+            verifier: registration.verifier,
+            owner: registration.owner.as_bytes(),
+            flags: v4::ExchangeId::USE_NON_PNFS,
+            protection: v4::Protection::None,
+            implementation: None,
+        };
+        let answer = self.call_alone(&self.link, &introduction).await?;
+        let said = answer.results()?.take::<v4::ExchangeId>()?;
+        let is_confirmed = said.flags & v4::ExchangeId::CONFIRMED_R != 0;
+        if is_confirmed && registration.client == Some(said.client) {
+            return Ok(());
+        }
+        if registration.client.is_some() {
+            debug!("the server has restarted, or our lease has run out");
+        }
+        registration.epoch += 1;
+        let is_same_server = registration.scope == said.scope;
+        for owner in self.owners() {
+            owner.begin_epoch(registration.epoch, is_same_server);
+        }
+        (registration.client, registration.sequence) = (Some(said.client), said.sequence);
+        (registration.scope, registration.has_reclaimed) = (said.scope.into(), false);
+        self.has_told_of_grace.store(false, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Returns `None` if the server has lost the client ID again.
+    async fn create_session(
+        &self,
+        registration: &mut Registration,
+    ) -> Result<Option<Arc<Session>>, Cause> {
+        let request = v4::CreateSession {
+            client: registration.client.unwrap_or_default(),
+            sequence: registration.sequence,
+            flags: v4::CreateSession::CONN_BACK_CHAN,
+            fore: Session::CHANNEL,
+            back: super::backchannel::channel(self.link.rpc.callback_bytes_max()),
+            callbacks: v4::BackchannelCtl {
+                program: callback::PROGRAM,
+                security: vec![v4::CallbackSecurity::None],
+            },
+        };
+        let connection = *self.link.rpc.connections().borrow();
+        let answer = self.call_alone(&self.link, &request).await?;
+        if answer.status == Some(Status::STALE_CLIENTID) {
+            return Ok(None);
+        }
+        // Whatever else it said, it would say again for this number (§18.36.4).
+        if answer.status != Some(Status::SEQ_MISORDERED) {
+            registration.sequence = registration.sequence.wrapping_add(1);
+        }
+        let granted = answer.results()?.take::<v4::CreateSession>()?;
+        registration.session = Some(granted.session);
+        if granted.fore.operations_max < OPERATIONS_MIN {
+            return Err(Cause::Protocol("it allows too few operations in a call"));
+        }
+        let session = Arc::new(Session::new(&granted, registration.epoch, connection));
+        self.backchannel.serve(&session);
+        Ok(Some(session))
+    }
+
+    /// Returns false if the session breaks first.
+    async fn reclaim(
+        self: &Arc<Self>,
+        session: &Arc<Session>,
+        registration: &mut Registration,
+    ) -> Result<bool, Cause> {
+        if registration.has_reclaimed {
+            return Ok(true);
+        }
+        for owner in self.owners() {
+            if owner.reclaim(session).await?.is_none() {
+                return Ok(false);
+            }
+        }
+        let mut complete = Compound::new().change(&v4::ReclaimComplete { one_fs: false });
+        match self.call_in(session, &mut complete).await? {
+            None => return Ok(false),
+            Some(answer) if answer.status == Some(Status::COMPLETE_ALREADY) => {}
+            Some(answer) => answer.check()?,
+        }
+        registration.has_reclaimed = true;
+        Ok(true)
+    }
+}

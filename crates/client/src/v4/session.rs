@@ -1,0 +1,183 @@
+//! One session, and one call through it.
+//!
+//! The server and we must agree on each slot's sequence number, which is certain only once a call
+//! has been answered. So a call that has its slot goes on to its end even if its caller does not
+//! wait, and a call that ends without an answer breaks the session. Another then takes its place.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use flitfs_nfs::v4::{self, Channel, SessionId, Status};
+use flitfs_rpc::PAYLOAD_BYTES_MAX;
+use flitfs_rpc::client::{Reply, ReplySize};
+use flitfs_xdr::{self as xdr, Decode, Decoder, Message};
+
+use super::compound::PROCEDURE;
+use super::slots::{SLOTS_MAX, Slot, Slots};
+use crate::Cause;
+use crate::link::{Backoff, Link, decode};
+
+#[derive(Debug)]
+pub(crate) struct Session {
+    pub(super) id: SessionId,
+    /// Counts our client IDs.
+    pub(super) epoch: u64,
+    /// The limits of calls.
+    pub(super) channel: Channel,
+    pub(super) has_backchannel: bool,
+    /// The number of the connection to which that was last bound.
+    pub(super) bound_to: AtomicU64,
+    pub(super) slots: Arc<Slots>,
+    is_broken: AtomicBool,
+}
+
+/// What became of a call.
+pub(super) enum Exchanged {
+    /// The server ran it, and raised these flags.
+    Answered(Reply, u32),
+    /// It must be made again: in another session, if this one is now broken.
+    Again { may_have_run: bool },
+}
+
+impl Session {
+    /// The limits that we ask for.
+    pub(super) const CHANNEL: Channel = Channel {
+        header_pad_bytes: 0,
+        request_bytes_max: (PAYLOAD_BYTES_MAX + HEADERS_BYTES_MAX) as u32,
+        response_bytes_max: (PAYLOAD_BYTES_MAX + HEADERS_BYTES_MAX) as u32,
+        cached_bytes_max: HEADERS_BYTES_MAX as u32,
+        // Linux's limit, and enough to look up 16 names.
+        operations_max: 50,
+        slots: SLOTS_MAX,
+        rdma_ird: None,
+    };
+
+    pub(super) fn new(granted: &v4::CreateSessionOk, epoch: u64, connection: u64) -> Self {
+        Self {
+            id: granted.session,
+            epoch,
+            channel: granted.fore,
+            has_backchannel: granted.flags & v4::CreateSession::CONN_BACK_CHAN != 0,
+            bound_to: AtomicU64::new(connection),
+            slots: Slots::new(granted.fore.slots),
+            is_broken: AtomicBool::new(false),
+        }
+    }
+
+    pub(super) fn is_broken(&self) -> bool {
+        self.is_broken.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn give_up(&self) {
+        self.is_broken.store(true, Ordering::SeqCst);
+    }
+
+    /// The SEQUENCE for a call in `slot`.
+    pub(super) fn sequence(&self, slot: &Slot, cache_this: bool) -> v4::Sequence {
+        v4::Sequence {
+            session: self.id,
+            sequence: slot.sequence,
+            slot: slot.id,
+            highest_slot: slot.highest_busy,
+            cache_this,
+        }
+    }
+
+    /// Sends `call`, whose SEQUENCE names `slot`. The future must not be dropped.
+    pub(super) async fn exchange(
+        &self,
+        link: &Link,
+        slot: Slot,
+        call: Message,
+        size: ReplySize,
+    ) -> Result<Exchanged, Cause> {
+        let exchanged = self.try_exchange(link, &slot, &call, size).await;
+        exchanged.inspect_err(|_| self.give_up())
+    }
+
+    async fn try_exchange(
+        &self,
+        link: &Link,
+        slot: &Slot,
+        call: &Message,
+        size: ReplySize,
+    ) -> Result<Exchanged, Cause> {
+        let (mut backoff, mut may_have_run) = (Backoff::default(), false);
+        loop {
+            let reply = link.send_to(PROCEDURE, call, size.clone()).await;
+            let reply = reply.map_err(|error| link.explain(error))?;
+            may_have_run |= reply.was_retransmitted();
+            let Opening { sequence, status } = decode(&reply)?;
+            match (sequence, status) {
+                (Some(said), _)
+                    if (said.session, said.slot, said.sequence)
+                        != (self.id, slot.id, slot.sequence) =>
+                {
+                    return Err(Cause::Protocol("a SEQUENCE is answered for another"));
+                }
+                (said, Some(Status::RETRY_UNCACHED_REP)) => {
+                    slot.advance(said.as_ref());
+                    return Ok(Exchanged::Again { may_have_run: true });
+                }
+                (Some(said), _) => {
+                    slot.advance(Some(&said));
+                    return Ok(Exchanged::Answered(reply, said.flags));
+                }
+                // The first transmission may still be running, so only the very same call will do.
+                (None, Some(Status::DELAY)) if backoff.pause(link.timeout).await => {}
+                (None, Some(Status::DELAY)) => {
+                    self.give_up();
+                    return Ok(Exchanged::Answered(reply, 0));
+                }
+                (None, Some(status)) if ENDS_SESSION.contains(&status) => {
+                    tracing::debug!("giving up the session: {status}");
+                    self.give_up();
+                    return Ok(Exchanged::Again { may_have_run });
+                }
+                // A SEQUENCE that fails leaves the slot as it was (§2.10.6.1.2).
+                (None, Some(_)) => return Ok(Exchanged::Answered(reply, 0)),
+                (None, None) => return Err(Cause::Protocol("a reply lacks its SEQUENCE")),
+            }
+        }
+    }
+}
+
+/// The start of a reply.
+struct Opening {
+    status: Option<Status>,
+    /// Unless SEQUENCE failed.
+    sequence: Option<v4::SequenceOk>,
+}
+
+impl Decode<'_> for Opening {
+    fn decode(decoder: &mut Decoder<'_>) -> Result<Self, xdr::Error> {
+        let header: v4::CompoundResults = decoder.decode()?;
+        let success = v4::OpResult {
+            opcode: v4::Opcode::SEQUENCE,
+            verdict: v4::Verdict(Ok(())),
+        };
+        let has_succeeded = header.count > 0 && decoder.decode::<v4::OpResult>()? == success;
+        Ok(Self {
+            status: header.verdict.0.err(),
+            sequence: has_succeeded.then(|| decoder.decode()).transpose()?,
+        })
+    }
+}
+
+/// The server has lost the session, or no longer agrees with us on its slots.
+const ENDS_SESSION: [Status; 9] = [
+    Status::BADSESSION,
+    Status::DEADSESSION,
+    Status::STALE_CLIENTID,
+    Status::EXPIRED,
+    Status::CONN_NOT_BOUND_TO_SESSION,
+    Status::BADSLOT,
+    Status::BAD_HIGH_SLOT,
+    Status::SEQ_MISORDERED,
+    Status::SEQ_FALSE_RETRY,
+];
+
+/// Room for all of a call or reply but its data.
+pub(super) const HEADERS_BYTES_MAX: usize = 2048;
+/// Our longest call that cannot be split has seven operations. Linux demands this many too.
+pub(super) const OPERATIONS_MIN: u32 = 8;

@@ -1,0 +1,170 @@
+//! The slots of a session (RFC 5661 §2.10.6).
+//!
+//! A call holds a slot from before it is sent until it is answered. Callers take turns at a
+//! semaphore with one permit for each slot that the server wants used, and then take the lowest
+//! free one. When the server lowers its target, the permits that are out are a debt, which is paid
+//! as they come back.
+
+use std::sync::{Arc, Mutex};
+
+use flitfs_nfs::v4;
+use tokio::sync::Semaphore;
+
+use crate::task::lock;
+
+#[derive(Debug)]
+pub(super) struct Slots {
+    turns: Semaphore,
+    table: Mutex<Table>,
+}
+
+#[derive(Debug)]
+struct Table {
+    /// A bit for each slot.
+    busy: u64,
+    /// Each slot's last sequence number that the server took.
+    sequences: [u32; SLOTS_MAX as usize],
+    /// How many the server has, and how many of them it wants used.
+    granted: u32,
+    target: u32,
+    debt: usize,
+}
+
+/// One call's use of a slot.
+pub(super) struct Slot {
+    slots: Arc<Slots>,
+    pub(super) id: u32,
+    pub(super) sequence: u32,
+    pub(super) highest_busy: u32,
+}
+
+impl Slots {
+    pub(super) fn new(granted: u32) -> Arc<Self> {
+        let granted = granted.clamp(1, SLOTS_MAX);
+        Arc::new(Self {
+            turns: Semaphore::new(granted as usize),
+            table: Mutex::new(Table {
+                busy: 0,
+                sequences: [0; _],
+                granted,
+                target: granted,
+                debt: 0,
+            }),
+        })
+    }
+
+    pub(super) async fn take(self: &Arc<Self>) -> Slot {
+        let turn = self.turns.acquire().await;
+        turn.expect("the semaphore is never closed").forget();
+        let mut table = lock(&self.table);
+        let id = table.busy.trailing_ones();
+        table.busy |= 1 << id;
+        Slot {
+            slots: self.clone(),
+            id,
+            sequence: table.sequences[id as usize].wrapping_add(1),
+            highest_busy: table.busy.ilog2(),
+        }
+    }
+
+    /// Uses no slot above `highest` from now on.
+    pub(super) fn aim_at(&self, highest: u32) {
+        self.retarget(&mut lock(&self.table), highest);
+    }
+
+    fn retarget(&self, table: &mut Table, highest: u32) {
+        let target = highest.saturating_add(1).min(table.granted);
+        if target < table.target {
+            let excess = (table.target - target) as usize;
+            table.debt += excess - self.turns.forget_permits(excess);
+        } else {
+            self.give_back(table, (target - table.target) as usize);
+        }
+        table.target = target;
+    }
+
+    fn give_back(&self, table: &mut Table, turns: usize) {
+        let paid = turns.min(table.debt);
+        table.debt -= paid;
+        self.turns.add_permits(turns - paid);
+    }
+}
+
+impl Slot {
+    /// Takes note that the server has used up the sequence number, and of what else it said.
+    pub(super) fn advance(&self, said: Option<&v4::SequenceOk>) {
+        let table = &mut *lock(&self.slots.table);
+        table.sequences[self.id as usize] = self.sequence;
+        if let Some(said) = said {
+            let granted = said.highest_slot.saturating_add(1).min(SLOTS_MAX);
+            // Slots that the server has taken away start afresh if it gives them back.
+            for id in (granted..table.granted).filter(|id| table.busy & (1 << id) == 0) {
+                table.sequences[id as usize] = 0;
+            }
+            table.granted = granted;
+            self.slots.retarget(table, said.target_highest_slot);
+        }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let table = &mut *lock(&self.slots.table);
+        table.busy &= !(1 << self.id);
+        self.slots.give_back(table, 1);
+    }
+}
+
+/// As many calls as Linux and flitfs give credits for.
+pub(super) const SLOTS_MAX: u32 = u64::BITS;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn said(highest_slot: u32, target_highest_slot: u32) -> v4::SequenceOk {
+        v4::SequenceOk {
+            session: [0; 16],
+            sequence: 0,
+            slot: 0,
+            highest_slot,
+            target_highest_slot,
+            flags: 0,
+        }
+    }
+
+    async fn take_all(slots: &Arc<Slots>) -> Vec<Slot> {
+        let mut taken = Vec::new();
+        while slots.turns.available_permits() > 0 {
+            taken.push(slots.take().await);
+        }
+        taken
+    }
+
+    #[tokio::test]
+    async fn the_target_is_followed_down_and_up() {
+        let slots = Slots::new(8);
+        let mut taken = take_all(&slots).await;
+        assert_eq!(taken.len(), 8);
+        taken[0].advance(Some(&said(7, 1)));
+        taken.truncate(2);
+        assert!(take_all(&slots).await.is_empty());
+        drop(taken);
+
+        let taken = take_all(&slots).await;
+        let numbers: Vec<_> = taken.iter().map(|slot| (slot.id, slot.sequence)).collect();
+        assert_eq!(numbers, [(0, 2), (1, 1)]);
+        taken[0].advance(Some(&said(u32::MAX, u32::MAX)));
+        assert_eq!(take_all(&slots).await.len(), SLOTS_MAX as usize - 2);
+    }
+
+    #[tokio::test]
+    async fn a_slot_that_was_taken_away_starts_afresh() {
+        let slots = Slots::new(2);
+        take_all(&slots).await[1].advance(None);
+        slots.take().await.advance(Some(&said(0, 5)));
+        assert_eq!(take_all(&slots).await.len(), 1);
+        slots.take().await.advance(Some(&said(1, 1)));
+        assert_eq!(take_all(&slots).await[1].sequence, 1);
+    }
+}
