@@ -11,6 +11,12 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::fixture::{Fixture, TRANSPORTS, pattern};
 
+again_with_version!(v3, "3": a_tree_goes_up_across_and_down_unchanged,
+    destinations_follow_the_rules_of_cp, nothing_is_copied_onto_or_into_itself,
+    a_symlink_in_a_tree_never_replaces_the_file_that_it_leads_to, symlinks_are_followed_when_asked,
+    a_signal_leaves_nothing_behind);
+again_with_version!(v4_1, "4.1": a_tree_goes_up_across_and_down_unchanged);
+
 #[test]
 fn a_tree_goes_up_across_and_down_unchanged() {
     for transport in TRANSPORTS {

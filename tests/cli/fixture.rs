@@ -1,5 +1,6 @@
 //! A server, a working directory, and the command run between them.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, Permissions};
@@ -15,6 +16,11 @@ use flitfs_server::{Builder, Provider, Server, Squash, Transport};
 use tempfile::TempDir;
 
 pub(crate) const TRANSPORTS: [&str; 4] = ["tcp", "roce", "iwarp", "opa"];
+
+thread_local! {
+    /// The `--nfs-version` of this test's commands.
+    pub(crate) static NAMED_VERSION: Cell<Option<&'static str>> = const { Cell::new(None) };
+}
 
 /// The server exports `export` in the working directory.
 pub(crate) struct Fixture {
@@ -89,6 +95,12 @@ impl Fixture {
         {
             command.args(["--opa-port", &port.to_string()]);
         }
+        command.args(
+            NAMED_VERSION
+                .get()
+                .iter()
+                .flat_map(|name| ["--nfs-version", name]),
+        );
         command.current_dir(&self.dir).env("TZ", "UTC");
         command.stdout(Stdio::piped()).stderr(Stdio::piped());
         command

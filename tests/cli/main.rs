@@ -1,5 +1,18 @@
 //! The client's commands, as a user runs them.
 
+/// Runs these tests again in a module of this name, with this `--nfs-version`.
+macro_rules! again_with_version {
+    ($module:ident, $version:literal: $($test:ident),+) => {
+        mod $module {$(
+            #[test]
+            fn $test() {
+                crate::fixture::NAMED_VERSION.set(Some($version));
+                super::$test();
+            }
+        )+}
+    };
+}
+
 mod capture;
 mod cp;
 mod fixture;
@@ -18,6 +31,12 @@ use flitfs_server::Squash;
 use rustix::pty::{self, OpenptFlags};
 
 use fixture::{Fixture, TRANSPORTS, pattern, succeed};
+
+again_with_version!(v3, "3": files_are_listed_and_described, a_url_means_exactly_the_name_in_it,
+    cat_streams_and_stops_quietly_at_a_closed_pipe, directories_are_made_moved_and_removed,
+    failures_name_the_cause_and_the_cure);
+again_with_version!(v4_1, "4.1": files_are_listed_and_described,
+    directories_are_made_moved_and_removed, failures_name_the_cause_and_the_cure);
 
 #[test]
 fn files_are_listed_and_described() {
@@ -200,7 +219,7 @@ fn bench_runs_every_workload_and_destroys_nothing_unasked() {
         let line = format!("bench @/ --workload {workload} --seconds 0.05 --size 2M --depth 2");
         let json = fixture.ok(&format!("{line} --json"));
         assert!(
-            json.contains(r#""transport": "roce", "nfs_version": "3""#),
+            json.contains(r#""transport": "roce", "nfs_version": "4.2""#),
             "{json}"
         );
         for key in ["ops_per_s", "mib_per_s", "p50_us", "p99_us"] {

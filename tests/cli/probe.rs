@@ -49,8 +49,7 @@ impl Report {
         for transport in ["roce", "iwarp"] {
             let checks = self.0["checks"].as_array().unwrap().iter();
             let others = checks
-                .filter(|check| check["transport"] == transport && check["status"] != "passed")
-                .filter(|check| check["step"] != "session");
+                .filter(|check| check["transport"] == transport && check["status"] != "passed");
             let others: Vec<_> = others
                 .map(|check| json!([check["step"], check["status"]]))
                 .collect();
@@ -120,6 +119,8 @@ fn every_kind_of_chunk_is_tried_and_nothing_changes() {
         text.contains("Verdict: NFS over RDMA works") && text.ends_with(&mount),
         "{text}"
     );
+    let mount = format!("sudo mount -t nfs -o vers=4.2,proto=rdma,port={rdma} 127.0.0.1:/ /mnt");
+    assert_eq!(report.0["mount_command"], mount);
 }
 
 #[test]

@@ -6,7 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flitfs_client::{Cause, Client, FileType, Location, Options, Result, Transfer, Transport, Url};
+use flitfs_client::{
+    Cause, Client, FileType, Location, LockKind, Options, Result, Transfer, Transport, Url, Version,
+};
 use flitfs_server::fs::MemoryFs;
 use flitfs_server::{Builder, Ports, Provider, Server, Squash};
 
@@ -21,7 +23,17 @@ fn start(builder: Builder) -> Server {
 
 /// Connects to the TCP port of `tcp`, with the RDMA ports of `rdma`.
 async fn connect(tcp: Ports, rdma: Ports, transport: Option<Transport>) -> Result<Client> {
+    connect_with(tcp, rdma, transport, None).await
+}
+
+async fn connect_with(
+    tcp: Ports,
+    rdma: Ports,
+    transport: Option<Transport>,
+    version: Option<Version>,
+) -> Result<Client> {
     let mut options = Options::default();
+    options.nfs_version = version;
     options.transport = transport;
     options.rdma_wait = Duration::from_secs(3);
     options.rdma_port = rdma.rdma.unwrap();
@@ -30,12 +42,28 @@ async fn connect(tcp: Ports, rdma: Ports, transport: Option<Transport>) -> Resul
     Client::connect(&url, &options).await
 }
 
+/// Runs `test` on each transport, in version 3 and in a version 4.
 async fn on_each_transport(test: impl AsyncFn(&Client)) {
-    for transport in [Transport::Tcp, Transport::Roce, Transport::Iwarp] {
+    use Transport::{Iwarp, Roce, Tcp};
+    let v3 = [Tcp, Roce, Iwarp].map(|transport| (transport, Version::V3));
+    let v4 = [
+        (Tcp, Version::V4_2),
+        (Roce, Version::V4_2),
+        (Iwarp, Version::V4_1),
+    ];
+    for (transport, version) in v3.into_iter().chain(v4) {
         let server = start(builder());
-        let client = connect(server.ports(), server.ports(), Some(transport));
+        let client = connect_with(
+            server.ports(),
+            server.ports(),
+            Some(transport),
+            Some(version),
+        );
         let client = client.await.unwrap();
-        assert_eq!(client.transport(), transport);
+        assert_eq!(
+            (client.transport(), client.nfs_version()),
+            (transport, version.name())
+        );
         test(&client).await;
         client.close().await;
     }
@@ -144,11 +172,15 @@ async fn a_tree_deeper_than_the_walkers_is_copied() {
 
 #[tokio::test]
 async fn a_file_outlives_a_restart_of_its_server() {
-    for transport in [Transport::Tcp, Transport::Roce, Transport::Iwarp] {
+    let transports = [Transport::Tcp, Transport::Roce, Transport::Iwarp];
+    let ways = transports.map(|transport| [(transport, None), (transport, Some(Version::V3))]);
+    for (transport, version) in ways.concat() {
         let (builder, fs) = (builder().key([7; 16]), Arc::new(MemoryFs::new()));
         let server = builder.clone().start(fs.clone()).unwrap();
         let ports = server.ports();
-        let client = connect(ports, ports, Some(transport)).await.unwrap();
+        let client = connect_with(ports, ports, Some(transport), version)
+            .await
+            .unwrap();
         let file = client.create_new("/f", 0o644).await.unwrap();
         file.write_at(0, "data").await.unwrap();
         drop(server);
@@ -186,7 +218,11 @@ async fn auto_takes_rdma_even_from_a_server_that_has_nothing_else() {
     for builder in [builder(), builder().transports(rdma_only)] {
         let server = start(builder);
         let client = connect(server.ports(), server.ports(), None).await;
-        assert_eq!(client.unwrap().transport(), Transport::Roce);
+        let client = client.unwrap();
+        assert_eq!(
+            (client.transport(), client.nfs_version()),
+            (Transport::Roce, "4.2")
+        );
     }
 }
 
@@ -215,10 +251,31 @@ async fn another_servers_rdma_port_is_never_used() {
         serve(builder().key([1; 16])),
         twin,
     ] {
-        let client = connect(named.ports(), other.ports(), None).await.unwrap();
-        assert_eq!(client.transport(), Transport::Tcp);
-        let roce = connect(named.ports(), other.ports(), Some(Transport::Roce));
-        let error = roce.await.unwrap_err();
-        assert!(matches!(error.cause(), Cause::OtherServer), "{error}");
+        for version in [None, Some(Version::V4_2)] {
+            let connect =
+                |transport| connect_with(named.ports(), other.ports(), transport, version);
+            assert_eq!(connect(None).await.unwrap().transport(), Transport::Tcp);
+            let error = connect(Some(Transport::Roce)).await.unwrap_err();
+            assert!(matches!(error.cause(), Cause::OtherServer), "{error}");
+        }
     }
+}
+
+#[tokio::test]
+async fn only_version_4_has_locks() {
+    on_each_transport(async |client| {
+        let file = client.create_new("/f", 0o644).await.unwrap();
+        match (
+            file.lock(.., LockKind::Exclusive).await,
+            client.nfs_version(),
+        ) {
+            (locked, "3") => assert!(matches!(locked.unwrap_err().cause(), Cause::NoLocks)),
+            (locked, _) => {
+                locked.unwrap();
+                let other = client.open("/f").await.unwrap();
+                assert!(!other.try_lock(.., LockKind::Shared).await.unwrap());
+            }
+        }
+    })
+    .await;
 }

@@ -450,3 +450,17 @@ async fn a_failed_mount_names_the_exports_or_the_one_that_refused() {
         assert!(error.to_string().contains(text), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_named_version_is_never_given_up_for_another() {
+    let server = Scripted::start(Faults::default());
+    assert_eq!(server.connect().await.nfs_version(), "3");
+    let url = format!("nfs://127.0.0.1:{}/export", server.port)
+        .parse()
+        .unwrap();
+    let mut options = flitfs_client::Options::default();
+    options.transport = Some(flitfs_client::Transport::Tcp);
+    options.nfs_version = Some(flitfs_client::Version::V4_1);
+    let error = Client::connect(&url, &options).await.unwrap_err();
+    assert!(matches!(error.cause(), Cause::VersionRefused(_)), "{error}");
+}

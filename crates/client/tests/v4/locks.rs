@@ -1,0 +1,152 @@
+//! Locks, and what becomes of them when the server loses them.
+
+use std::io::ErrorKind;
+use std::ops::Range;
+
+use flitfs_client::LockKind::{Exclusive, Shared};
+use flitfs_client::{Cause, Client, File, LockKind, Result};
+use flitfs_nfs::v4::{Opcode, Status};
+
+use crate::relay::Fate;
+use crate::{Site, until};
+
+/// Whether another owner could take this lock on `/file`.
+async fn is_free(client: &Client, range: Range<u64>, kind: LockKind) -> bool {
+    let file = client.open("/file").await.unwrap();
+    let is_free = file.try_lock(range, kind).await.unwrap();
+    file.unlock(..).await.unwrap();
+    is_free
+}
+
+/// A file with 0..10 locked, but for 4..6, and 20.. shared.
+async fn locked_file(client: &Client) -> File {
+    let file = client.create_new("/file", 0o644).await.unwrap();
+    file.lock(..10, Exclusive).await.unwrap();
+    file.lock(20.., Shared).await.unwrap();
+    file.unlock(4..=5).await.unwrap();
+    file
+}
+
+async fn assert_locked(client: &Client) {
+    for (range, kind, expected) in [
+        (3..4, Shared, false),
+        (4..6, Exclusive, true),
+        (9..10, Shared, false),
+        (10..20, Exclusive, true),
+        (20..30, Shared, true),
+        (1 << 40..1 << 41, Exclusive, false),
+    ] {
+        assert_eq!(
+            is_free(client, range.clone(), kind).await,
+            expected,
+            "{range:?}"
+        );
+    }
+}
+
+/// Everything fails until the file is unlocked, and then it works and holds nothing.
+async fn assert_lost(client: &Client, file: &File) {
+    let is_lost = |result: Result<()>| matches!(result.unwrap_err().cause(), Cause::LockLost);
+    assert!(is_lost(file.write_at(0, "unprotected").await));
+    assert!(is_lost(file.read_at(0, 1).await.map(drop)));
+    assert!(is_lost(file.sync().await));
+    assert!(is_lost(file.lock(..1, Shared).await));
+    assert!(is_lost(file.unlock(..1).await));
+    assert_eq!(file.read_at(0, 99).await.unwrap(), "");
+    assert!(is_free(client, 0..u64::MAX, Exclusive).await);
+    file.lock(.., Exclusive).await.unwrap();
+}
+
+#[tokio::test]
+async fn locks_hold_against_every_other_file_until_theirs_is_dropped() {
+    let site = Site::new();
+    let (client, other) = (site.connect().await, site.connect_directly().await);
+    let file = locked_file(&client).await;
+    assert_locked(&client).await;
+    assert_locked(&other).await;
+    let empty = file.lock(5..5, Shared).await.unwrap_err();
+    assert_eq!(empty.kind(), ErrorKind::InvalidInput);
+
+    let waiter = client.open("/file").await.unwrap();
+    site.relay.take_log();
+    let release = async {
+        until(|| site.relay.count(Opcode::LOCK) >= 2).await;
+        drop(file);
+    };
+    tokio::join!(waiter.lock(.., Exclusive), release).0.unwrap();
+    assert!(!is_free(&other, 4..6, Shared).await);
+}
+
+#[tokio::test]
+async fn an_idle_client_keeps_its_locks_past_its_lease() {
+    let site = Site::with_lease(3);
+    let client = site.connect().await;
+    let _file = locked_file(&client).await;
+    site.relay.take_log();
+    let mut renewals = 0;
+    until(|| {
+        let log = site.relay.take_log();
+        renewals += log.iter().filter(|call| call.operations.is_empty()).count();
+        renewals >= 6
+    })
+    .await;
+    assert_locked(&site.connect_directly().await).await;
+}
+
+#[tokio::test]
+async fn an_idle_client_reclaims_its_locks_after_a_restart() {
+    let mut site = Site::new();
+    let client = site.connect().await;
+    let file = locked_file(&client).await;
+    file.write_at(0, "unstable").await.unwrap();
+    site.restart(true);
+    // This waits for the grace period, which ends when the first client has reclaimed.
+    assert_locked(&site.connect_directly().await).await;
+
+    let error = file.unlock(..).await.unwrap_err();
+    assert!(matches!(error.cause(), Cause::WritesLost), "{error}");
+    assert_locked(&client).await;
+    file.write_at(0, "again").await.unwrap();
+    file.unlock(..).await.unwrap();
+    assert!(is_free(&client, 0..u64::MAX, Exclusive).await);
+}
+
+#[tokio::test]
+async fn a_reclaim_goes_on_after_its_connection_is_lost() {
+    let mut site = Site::new();
+    let client = site.connect().await;
+    let _file = locked_file(&client).await;
+    site.relay.on_next(2, Opcode::LOCK, Fate::LoseReply);
+    site.restart(true);
+    assert_locked(&client).await;
+}
+
+#[tokio::test]
+async fn a_restart_that_forgets_us_loses_locks_loudly_and_opens_quietly() {
+    let mut site = Site::new();
+    let client = site.connect().await;
+    let (file, plain) = (
+        locked_file(&client).await,
+        client.create_new("/plain", 0o444).await,
+    );
+    site.restart(false);
+    assert_lost(&client, &file).await;
+    plain.unwrap().write_at(0, "data").await.unwrap();
+}
+
+#[tokio::test]
+async fn one_lock_that_is_not_reclaimed_loses_them_all() {
+    let mut site = Site::new();
+    let client = site.connect().await;
+    let file = locked_file(&client).await;
+    let mut count = 0;
+    site.relay.script(move |call| {
+        count += usize::from(call.has(Opcode::LOCK));
+        match call.has(Opcode::LOCK) && count == 2 {
+            true => Fate::Fail(Status::RECLAIM_CONFLICT),
+            false => Fate::Pass,
+        }
+    });
+    site.restart(true);
+    assert_lost(&client, &file).await;
+}

@@ -1,0 +1,215 @@
+//! Stands between the client and a real server, sees each COMPOUND, and does to it what a test says.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use bytes::Bytes;
+use flitfs_nfs::v4::{self, Opcode, Operation, Status};
+use flitfs_xdr::Decoder;
+
+/// What becomes of a call.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Fate {
+    Pass,
+    /// It runs, and the connection ends in place of its reply.
+    LoseReply,
+    /// Only its SEQUENCE runs, and the next operation fails so.
+    Fail(Status),
+    /// Its reply names this as the highest slot to use.
+    Target(u32),
+}
+
+/// A COMPOUND, as far as tests care.
+#[derive(Clone, Debug)]
+pub(crate) struct Call {
+    /// Without SEQUENCE.
+    pub(crate) operations: Vec<Opcode>,
+    pub(crate) sequence: Option<v4::Sequence>,
+}
+
+impl Call {
+    pub(crate) fn has(&self, opcode: Opcode) -> bool {
+        self.operations.contains(&opcode)
+    }
+}
+
+type Script = Box<dyn FnMut(&Call) -> Fate + Send>;
+
+#[derive(Clone)]
+pub(crate) struct Relay {
+    pub(crate) port: u16,
+    state: Arc<Mutex<State>>,
+}
+
+struct State {
+    server_port: u16,
+    script: Script,
+    log: Vec<Call>,
+    /// By XID, with the first operation after SEQUENCE.
+    fates: HashMap<[u8; 4], (Fate, Option<Opcode>)>,
+}
+
+impl Relay {
+    pub(crate) fn start(server_port: u16) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let relay = Self {
+            port: listener.local_addr().unwrap().port(),
+            state: Arc::new(Mutex::new(State {
+                server_port,
+                script: Box::new(|_| Fate::Pass),
+                log: Vec::new(),
+                fates: HashMap::new(),
+            })),
+        };
+        let this = relay.clone();
+        thread::spawn(move || {
+            listener
+                .incoming()
+                .for_each(|client| this.join(client.unwrap()))
+        });
+        relay
+    }
+
+    /// Where later connections go.
+    pub(crate) fn lead_to(&self, server_port: u16) {
+        self.state.lock().unwrap().server_port = server_port;
+    }
+
+    pub(crate) fn script(&self, script: impl FnMut(&Call) -> Fate + Send + 'static) {
+        self.state.lock().unwrap().script = Box::new(script);
+    }
+
+    /// Gives this fate to the next `count` calls that have `opcode`.
+    pub(crate) fn on_next(&self, count: usize, opcode: Opcode, fate: Fate) {
+        let mut fates = std::iter::repeat_n(fate, count);
+        self.script(move |call| match call.has(opcode) {
+            true => fates.next().unwrap_or(Fate::Pass),
+            false => Fate::Pass,
+        });
+    }
+
+    /// The calls since this was last asked.
+    pub(crate) fn take_log(&self) -> Vec<Call> {
+        std::mem::take(&mut self.state.lock().unwrap().log)
+    }
+
+    /// How many of those have `opcode`.
+    pub(crate) fn count(&self, opcode: Opcode) -> usize {
+        let state = self.state.lock().unwrap();
+        state.log.iter().filter(|call| call.has(opcode)).count()
+    }
+
+    fn join(&self, client: TcpStream) {
+        let port = self.state.lock().unwrap().server_port;
+        if let Ok(server) = TcpStream::connect(("127.0.0.1", port)) {
+            self.pump(&client, &server, State::call);
+            self.pump(&server, &client, State::reply);
+        }
+    }
+
+    /// Passes records on until `edit` returns false or either side ends.
+    fn pump(&self, from: &TcpStream, to: &TcpStream, edit: fn(&mut State, &mut Vec<u8>) -> bool) {
+        let [mut from, mut to] = [from, to].map(|stream| stream.try_clone().unwrap());
+        to.set_nodelay(true).unwrap();
+        let state = self.state.clone();
+        thread::spawn(move || {
+            while let Ok(mut record) = read_record(&mut from)
+                && edit(&mut state.lock().unwrap(), &mut record)
+                && let mark = (LAST_FRAGMENT | record.len() as u32).to_be_bytes()
+                && to.write_all(&[&mark[..], &record].concat()).is_ok()
+            {}
+            for stream in [from, to] {
+                let _ = stream.shutdown(Shutdown::Both);
+            }
+        });
+    }
+}
+
+impl State {
+    fn call(&mut self, record: &mut Vec<u8>) -> bool {
+        let bytes = Bytes::from(record.clone());
+        let mut decoder = Decoder::new(&bytes);
+        let [xid, kind, _, _, version, procedure] = [(); 6].map(|()| decoder.decode().unwrap());
+        if (kind, version, procedure) != (0, v4::VERSION, v4::COMPOUND) {
+            return true;
+        }
+        for _credential_and_verifier in 0..2 {
+            decoder.decode::<u32>().unwrap();
+            decoder.decode::<&[u8]>().unwrap();
+        }
+        let count = decoder.decode::<v4::Compound>().unwrap().count;
+        let start = bytes.len() - decoder.rest().len();
+        let call = parse(decoder, count);
+        let fate = (self.script)(&call);
+        if let Fate::Fail(_) = fate {
+            record.truncate(start + SEQUENCE_BYTES);
+            put(record, start - 4, 1);
+        }
+        let first = call.operations.first().copied();
+        self.fates.insert(u32::to_be_bytes(xid), (fate, first));
+        self.log.push(call);
+        true
+    }
+
+    fn reply(&mut self, record: &mut Vec<u8>) -> bool {
+        let is_reply = record[4..8] == 1u32.to_be_bytes();
+        match is_reply.then(|| self.fates.remove(&record[..4])).flatten() {
+            Some((Fate::LoseReply, _)) => return false,
+            Some((Fate::Fail(status), Some(opcode))) if record[STATUS_AT..][..4] == [0; 4] => {
+                put(record, STATUS_AT, status.code());
+                put(record, COUNT_AT, 2);
+                record.extend([opcode.0, status.code()].map(u32::to_be_bytes).concat());
+            }
+            Some((Fate::Target(slot), _)) => put(record, TARGET_AT, slot),
+            _ => {}
+        }
+        true
+    }
+}
+
+fn parse(mut decoder: Decoder, count: u32) -> Call {
+    let (mut operations, mut sequence) = (Vec::new(), None);
+    for _ in 0..count {
+        let opcode: Opcode = decoder.decode().unwrap();
+        if opcode == Opcode::SEQUENCE {
+            sequence = Some(decoder.decode().unwrap());
+            continue;
+        }
+        operations.push(opcode);
+        macro_rules! skip {
+            ($($operation:ident)*) => {$(
+                if opcode == v4::$operation::OPCODE {
+                    decoder.decode::<v4::$operation>().unwrap();
+                }
+            )*};
+        }
+        // Those that have arguments, and are not always the last of their call.
+        skip!(PutFh Lookup GetAttr SetAttr Open Create Read Write);
+    }
+    Call {
+        operations,
+        sequence,
+    }
+}
+
+fn read_record(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+    let mut mark = [0; 4];
+    stream.read_exact(&mut mark)?;
+    let mut record = vec![0; (u32::from_be_bytes(mark) - LAST_FRAGMENT) as usize];
+    stream.read_exact(&mut record).map(|()| record)
+}
+
+fn put(record: &mut [u8], at: usize, word: u32) {
+    record[at..][..4].copy_from_slice(&word.to_be_bytes());
+}
+
+const LAST_FRAGMENT: u32 = 1 << 31;
+/// With its opcode.
+const SEQUENCE_BYTES: usize = 36;
+/// Offsets in a reply with an empty verifier and tag.
+const STATUS_AT: usize = 24;
+const COUNT_AT: usize = 32;
+const TARGET_AT: usize = 72;
