@@ -15,6 +15,7 @@ mod rm;
 mod serve;
 mod session;
 mod shell;
+mod signals;
 mod stat;
 
 use std::fmt;

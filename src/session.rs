@@ -1,7 +1,6 @@
 //! What every client command shares: its options, its runtime, and an orderly end.
 
 use std::cell::RefCell;
-use std::ffi::c_int;
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::time::Duration;
@@ -10,11 +9,12 @@ use std::{future, io, panic};
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
 use flitfs_client::{Client, Lid, Options, Transport, Url, Version};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::warn;
+
+use crate::signals::Signals;
 
 /// A command that works on servers.
 pub(crate) trait Command: clap::Args {
@@ -276,27 +276,6 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|n| (0.001..=1e8).contains(n));
     let seconds = seconds.ok_or("expected a number of seconds from 0.001 to 100000000")?;
     Ok(Duration::from_secs_f64(seconds))
-}
-
-pub(crate) struct Signals {
-    interrupt: Signal,
-    terminate: Signal,
-}
-
-impl Signals {
-    pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self {
-            interrupt: signal(SignalKind::interrupt())?,
-            terminate: signal(SignalKind::terminate())?,
-        })
-    }
-
-    pub(crate) async fn next(&mut self) -> c_int {
-        tokio::select! {
-            _ = self.interrupt.recv() => SignalKind::interrupt().as_raw_value(),
-            _ = self.terminate.recv() => SignalKind::terminate().as_raw_value(),
-        }
-    }
 }
 
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(10);

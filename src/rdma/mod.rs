@@ -18,7 +18,7 @@ use self::args::{Connect, End, Listen, Load, Loopback, name};
 use self::meter::Meter;
 use self::protocol::Tally;
 use crate::output;
-use crate::session::Signals;
+use crate::signals::Signals;
 
 pub(crate) fn run(args: Args) -> Result<()> {
     runtime()?.block_on(async {

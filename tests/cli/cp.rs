@@ -4,12 +4,13 @@ use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
 use std::thread;
-use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::fixture::{Fixture, TRANSPORTS, pattern};
+use crate::tap::Tap;
 
 again_with_version!(v3, "3": a_tree_goes_up_across_and_down_unchanged,
     destinations_follow_the_rules_of_cp, nothing_is_copied_onto_or_into_itself,
@@ -206,22 +207,37 @@ fn special_files_are_neither_skipped_in_silence_nor_replaced() {
 
 #[test]
 fn a_signal_leaves_nothing_behind() {
-    for (line, source, dest, signal) in [
-        ("cp src/big @/dest", "src/big", "export/dest", Signal::INT),
-        ("cp @/big dest", "export/big", "dest", Signal::TERM),
+    let fixture = Fixture::new("tcp");
+    let tap = Tap::new(&fixture);
+    fixture.put("export/big", vec![1; 48 << 20]);
+    for (line, dest, signal) in [
+        ("cp export/big @/up", "export/up", Signal::INT),
+        ("cp @/big down", "down", Signal::TERM),
+        ("cp @/big hung-up", "hung-up", Signal::HUP),
     ] {
-        let fixture = Fixture::new("tcp");
-        fixture.put(source, "");
-        let file = fs::File::create(fixture.path(source)).unwrap();
-        file.set_len(4 << 30).unwrap();
         fs::create_dir(fixture.path(dest)).unwrap();
-        let mut child = fixture.command(line).spawn().unwrap();
-        while fixture.count(dest) == 0 {
-            assert_eq!(child.try_wait().unwrap(), None);
-            thread::sleep(Duration::from_millis(2));
-        }
+        let mut child = tap.hold(&mut tap.command(line), 2 << 20);
+        assert_eq!(fixture.count(dest), 1);
+        assert!(!fixture.path(dest).join("big").exists());
         kill_process(Pid::from_child(&child), signal).unwrap();
+        tap.open();
         assert_eq!(child.wait().unwrap().signal(), Some(signal.as_raw()));
         assert_eq!(fixture.count(dest), 0);
     }
+}
+
+#[test]
+fn a_hangup_is_ignored_under_nohup() {
+    let fixture = Fixture::new("tcp");
+    let tap = Tap::new(&fixture);
+    fixture.put("export/big", vec![1; 8 << 20]);
+    let cp = tap.command("cp @/big down");
+    let mut nohup = Command::new("nohup");
+    nohup.arg(cp.get_program()).args(cp.get_args());
+    nohup.current_dir(fixture.path("")).stdout(Stdio::null());
+    let mut child = tap.hold(&mut nohup, 2 << 20);
+    kill_process(Pid::from_child(&child), Signal::HUP).unwrap();
+    tap.open();
+    assert!(child.wait().unwrap().success());
+    assert_eq!(fixture.get("down").len(), 8 << 20);
 }

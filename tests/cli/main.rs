@@ -19,6 +19,7 @@ mod fixture;
 mod opa;
 mod probe;
 mod rdma;
+mod tap;
 
 use std::ffi::OsStr;
 use std::fs;

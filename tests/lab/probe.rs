@@ -121,7 +121,7 @@ lab_tests! {
         ] {
             let output = network.client(&format!("cat -v --rdma-wait 10 {url} {options}")).output().unwrap();
             let log = String::from_utf8(output.stderr).unwrap();
-            assert!(log.contains(&format!("3 over {chosen}")) && log.contains(reason), "{log}");
+            assert!(log.contains(&format!("4.2 over {chosen}")) && log.contains(reason), "{log}");
             assert!(output.stdout == contents, "{options}");
         }
 
@@ -232,7 +232,7 @@ fn assert_auto_takes_tcp(lab: &Lab) {
     let output = ls.args(["ls", "-v", &lab.url("/export")]).output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
     assert!(
-        output.status.success() && log.contains("3 over tcp") && log.contains("not using roce"),
+        output.status.success() && log.contains("4.2 over tcp") && log.contains("not using roce"),
         "{log}"
     );
 }

@@ -1,0 +1,40 @@
+//! The signals that ask a command to end.
+
+use std::ffi::c_int;
+use std::task::Poll;
+use std::{fs, future, io};
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+/// SIGINT, SIGTERM and SIGHUP, which no longer end the process by themselves.
+pub(crate) struct Signals(Vec<(c_int, Signal)>);
+
+impl Signals {
+    pub(crate) fn new() -> io::Result<Self> {
+        // A handler would undo what nohup(1) has arranged.
+        let hangup = Some(SignalKind::hangup()).filter(|&kind| !may_be_ignored(kind));
+        let kinds = [SignalKind::interrupt(), SignalKind::terminate()];
+        let catch = |kind: SignalKind| Ok((kind.as_raw_value(), signal(kind)?));
+        let caught = kinds.into_iter().chain(hangup).map(catch);
+        caught.collect::<io::Result<_>>().map(Self)
+    }
+
+    /// The number of the next one to arrive.
+    pub(crate) async fn next(&mut self) -> c_int {
+        future::poll_fn(|cx| {
+            let mut signals = self.0.iter_mut();
+            let arrived = signals
+                .find_map(|(number, signal)| signal.poll_recv(cx).is_ready().then_some(*number));
+            arrived.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
+
+/// It asks `/proc`, since sigaction(2) is not to be had without `unsafe`.
+fn may_be_ignored(kind: SignalKind) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok());
+    mask.is_none_or(|mask| mask & (1 << (kind.as_raw_value() - 1)) != 0)
+}

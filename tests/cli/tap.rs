@@ -1,0 +1,88 @@
+//! A relay to a server's TCP port, which counts the bytes and can hold them up.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::process::{Child, Command};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use crate::fixture::Fixture;
+
+pub(crate) struct Tap<'a> {
+    fixture: &'a Fixture,
+    port: u16,
+    flow: Arc<(Mutex<Flow>, Condvar)>,
+}
+
+struct Flow {
+    /// In both directions together.
+    passed: usize,
+    limit: usize,
+}
+
+impl<'a> Tap<'a> {
+    pub(crate) fn new(fixture: &'a Fixture) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (passed, limit) = (0, usize::MAX);
+        let tap = Self {
+            fixture,
+            port: listener.local_addr().unwrap().port(),
+            flow: Arc::new((Mutex::new(Flow { passed, limit }), Condvar::new())),
+        };
+        let (flow, server_port) = (tap.flow.clone(), fixture.server.ports().tcp);
+        thread::spawn(move || {
+            for client in listener.incoming().map(Result::unwrap) {
+                let server = TcpStream::connect(("127.0.0.1", server_port)).unwrap();
+                pump(&client, &server, flow.clone());
+                pump(&server, &client, flow.clone());
+            }
+        });
+        tap
+    }
+
+    /// Like [`Fixture::command`], with URLs that lead through the tap.
+    pub(crate) fn command(&self, line: &str) -> Command {
+        let url = format!("nfs://127.0.0.1:{}", self.port);
+        self.fixture.command(&line.replace('@', &url))
+    }
+
+    /// Starts `command`, and returns once it has moved `bytes`. It can move no more until [`Self::open`].
+    pub(crate) fn hold(&self, command: &mut Command, bytes: usize) -> Child {
+        let (flow, changed) = &*self.flow;
+        let mut flow = flow.lock().unwrap();
+        flow.limit = flow.passed + bytes;
+        let mut child = command.spawn().unwrap();
+        while flow.passed < flow.limit {
+            assert_eq!(child.try_wait().unwrap(), None);
+            flow = changed.wait_timeout(flow, LOOK_INTERVAL).unwrap().0;
+        }
+        child
+    }
+
+    pub(crate) fn open(&self) {
+        self.flow.0.lock().unwrap().limit = usize::MAX;
+        self.flow.1.notify_all();
+    }
+}
+
+fn pump(from: &TcpStream, to: &TcpStream, flow: Arc<(Mutex<Flow>, Condvar)>) {
+    let [mut from, mut to] = [from, to].map(|stream| stream.try_clone().unwrap());
+    to.set_nodelay(true).unwrap();
+    thread::spawn(move || {
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok(len @ 1..) = from.read(&mut buffer) {
+            let is_held = |flow: &mut Flow| flow.passed >= flow.limit;
+            let held = flow.1.wait_while(flow.0.lock().unwrap(), is_held);
+            held.unwrap().passed += len;
+            if to.write_all(&buffer[..len]).is_err() {
+                break;
+            }
+        }
+        for stream in [from, to] {
+            let _ = stream.shutdown(Shutdown::Both);
+        }
+    });
+}
+
+const LOOK_INTERVAL: Duration = Duration::from_millis(10);
