@@ -18,6 +18,8 @@
 //! ```
 
 pub mod capture;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 
 mod addr;
 mod config;

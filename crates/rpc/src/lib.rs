@@ -5,6 +5,8 @@
 //! iovec or a `sendfile` call, as the connection allows.
 
 pub mod client;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod rpcrdma;
 pub mod server;
 

@@ -54,19 +54,22 @@ impl Server {
 impl Builder {
     /// Starts to serve `fs` as `/`. Clients can connect as soon as this returns.
     pub fn start<F: FileSystem>(&self, fs: Arc<F>) -> Result<Server, StartError> {
+        Server::start(&Arc::new(self.service(fs)?), &self.listen)
+    }
+
+    pub(crate) fn service<F: FileSystem>(&self, fs: Arc<F>) -> Result<Nfs<F>, StartError> {
         self.check()?;
         let identities = Identities::new(self.squash, self.squash_to, self.acts_as_caller)?;
         let key = self.key.map_or_else(random, Ok)?;
         let state = Arc::new(State::new(self.lease, self.client_records.clone())?);
         let export = Export::new(fs, key, random()?, self.writable, identities, state.clone());
         let admission = Admission::new(self.allowed.clone(), self.secure);
-        let service = Nfs::new(
+        Ok(Nfs::new(
             export,
             state,
             admission,
             self.listen.includes(Transport::Tcp),
-        );
-        Server::start(&Arc::new(service), &self.listen)
+        ))
     }
 
     /// Finds the settings that contradict each other, as [`Self::start`] would.

@@ -16,6 +16,9 @@
 //! `mount` only translate: handles, squashing and every permission check belong to `export`, which
 //! knows no version of the protocol.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+
 mod admission;
 mod builder;
 mod error;

@@ -11,6 +11,8 @@ mod connect;
 mod ddp;
 mod driver;
 mod fpdu;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod inbox;
 mod link;
 mod listen;

@@ -13,6 +13,8 @@ mod driver;
 mod endpoint;
 mod entry;
 mod framing;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod handle;
 mod listen;
 mod out_of_band;

@@ -25,6 +25,14 @@ struct Shared {
 }
 
 impl Backchannel {
+    /// One whose connection has ended, for calling a [`Service`](super::Service) without a server.
+    pub fn disconnected() -> Self {
+        Self(Arc::new(Shared {
+            requests: mpsc::channel(1).0,
+            message_bytes_max: 0,
+        }))
+    }
+
     /// Calls a procedure of the client's, from any thread or runtime.
     ///
     /// It waits until the client answers or the connection ends, and is never sent twice.

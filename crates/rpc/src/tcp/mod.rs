@@ -17,7 +17,7 @@ use tokio::net::TcpStream;
 use crate::link::{Answer, Incoming, RawReply, ReplySize, Requester, Responder};
 use crate::message::{call_xid, reply_xid};
 use crate::{Error, MESSAGE_BYTES_MAX};
-use reader::RecordReader;
+pub(crate) use reader::RecordReader;
 use writer::RecordWriter;
 
 /// Either end of a TCP connection.

@@ -16,7 +16,7 @@ use super::{LAST_FRAGMENT, MARK_BYTES};
 use crate::{Error, MESSAGE_BYTES_MAX};
 
 #[derive(Default)]
-pub(super) struct RecordReader {
+pub(crate) struct RecordReader {
     /// Received and not yet handed out. Empty while `filling` is set.
     unparsed: Bytes,
     filling: Option<Filling>,
@@ -31,7 +31,7 @@ struct Filling {
 }
 
 impl RecordReader {
-    pub(super) fn poll_record(
+    pub(crate) fn poll_record(
         &mut self,
         cx: &mut Context<'_>,
         stream: &mut (impl AsyncRead + Unpin),

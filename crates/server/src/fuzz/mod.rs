@@ -1,0 +1,177 @@
+//! The bodies of the `nfs3` and `nfs4` targets in `fuzz/`: calls to the real service, over a small
+//! tree in memory. Each returns how many of its calls succeeded.
+
+mod shorthand;
+mod v4;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use flitfs_fs::MemoryFs;
+use flitfs_nfs::v3::{self, CreateHow, Place, SetAttributes};
+use flitfs_nfs::{Outcome, Request, mount};
+use flitfs_rpc::rdma::Pool;
+use flitfs_rpc::server::{Backchannel, Call, Fault, Origin, Peer, Service};
+use flitfs_rpc::{Credential, PAYLOAD_BYTES_MAX, Procedure, SysCredential, Transport};
+use flitfs_xdr::{Decode, Decoder, Message};
+
+use self::shorthand::Shorthand;
+pub use self::v4::nfs4;
+use crate::service::{Nfs, Session};
+use crate::{Server, Squash};
+
+/// Each call is a byte that picks its procedure and user, then its arguments in shorthand.
+pub fn nfs3(mut input: &[u8]) -> usize {
+    let mut caller = Caller::new();
+    let mut successes = 0;
+    while let Ok(choice) = input.try_get_u8() {
+        let procedure = match u32::from(choice % 32) {
+            number @ 0..24 => procedure(v3::PROGRAM, v3::VERSION, number),
+            number => procedure(mount::PROGRAM, mount::VERSION, number - 24),
+        };
+        caller.uid = [0, OWNER, OWNER + 1, u32::MAX][usize::from(choice / 32 % 4)];
+        // Under its predecessor's XID, a call may be taken for a retransmission.
+        caller.xid -= u32::from(choice / 128);
+        let mut arguments = Message::new();
+        caller.shorthand.expand(&mut input, &mut arguments);
+        successes += usize::from(caller.call(procedure, arguments).starts_with(&[0; 4]));
+    }
+    successes
+}
+
+/// Does for one connection what an event loop does.
+struct Caller {
+    service: Nfs<MemoryFs>,
+    session: Session,
+    shorthand: Shorthand,
+    /// The top, a file, a directory and a symlink.
+    handles: Vec<v3::Handle>,
+    xid: u32,
+    uid: u32,
+}
+
+impl Caller {
+    fn new() -> Self {
+        let host = IpAddr::from(Ipv4Addr::LOCALHOST);
+        let builder = Server::builder().allow(host).key([0; 16]).writable(true);
+        let builder = builder.squash(Squash::None).acts_as_caller(true);
+        let fs = Arc::new(MemoryFs::with_capacity(256 << 10));
+        let service = builder.service(fs).expect("the settings agree");
+        let peer = Peer {
+            transport: Transport::Tcp,
+            addr: (host, 700).into(),
+            origin: Origin::Device,
+        };
+        let mut caller = Self {
+            session: service.admit(&peer).expect("its host is allowed"),
+            service,
+            shorthand: Shorthand::default(),
+            handles: Vec::new(),
+            xid: 0,
+            uid: 0,
+        };
+        caller.plant_tree();
+        caller
+    }
+
+    fn plant_tree(&mut self) {
+        let mounted: mount::Mounted = self.succeed::<_, ()>(&mount::Mount { path: b"/" });
+        let (dir, attributes) = (mounted.handle, SetAttributes::default());
+        let attributes = SetAttributes {
+            uid: Some(OWNER),
+            mode: Some(0o755),
+            ..attributes
+        };
+        let made: [v3::Created; 3] = [
+            self.succeed::<_, v3::Wcc>(&v3::Create {
+                place: Place { dir, name: b"a" },
+                how: CreateHow::Guarded(attributes),
+            }),
+            self.succeed::<_, v3::Wcc>(&v3::MkDir {
+                place: Place { dir, name: b"b" },
+                attributes,
+            }),
+            self.succeed::<_, v3::Wcc>(&v3::Symlink {
+                place: Place { dir, name: b"c" },
+                attributes,
+                target: Bytes::from_static(b"a").into(),
+            }),
+        ];
+        self.handles.push(dir);
+        (self.handles).extend(made.iter().filter_map(|made| made.object));
+        (self.handles.iter()).for_each(|handle| self.shorthand.learn(handle));
+    }
+
+    fn succeed<T: for<'a> Decode<'a>, F: for<'a> Decode<'a>>(
+        &mut self,
+        request: &impl Request,
+    ) -> T {
+        let results = self.call(procedure_of(request), request.to_message());
+        match Decoder::new(&results).decode() {
+            Ok(Outcome::<T, F>::Ok(results)) => results,
+            _ => panic!("the tree cannot be made"),
+        }
+    }
+
+    /// The encoded results; none if the call is refused.
+    fn call(&mut self, procedure: Procedure, arguments: Message) -> Bytes {
+        thread_local!(static POOL: Pool = Pool::default());
+        let (pool, backchannel) = (POOL.with(Pool::clone), Backchannel::disconnected());
+        let arguments = arguments.into_bytes().expect("no file");
+        let credential = Credential::Sys(SysCredential {
+            uid: self.uid,
+            gid: self.uid,
+            groups: Default::default(),
+        });
+        self.xid += 1;
+        self.service.kind(procedure, Decoder::new(&arguments));
+        for may_block in [false, true] {
+            let call = Call {
+                xid: self.xid,
+                procedure,
+                credential: &credential,
+                arguments: Decoder::new(&arguments),
+                message_bytes: arguments.len(),
+                may_block,
+                takes_files: false,
+                pool: &pool,
+                backchannel: &backchannel,
+            };
+            let mut results = Message::new();
+            match self.service.call(&self.session, call, &mut results) {
+                Ok(()) => {
+                    assert!(results.len() <= PAYLOAD_BYTES_MAX + 12 * 1024);
+                    self.shorthand.last_results = results.into_bytes().expect("no file");
+                    return self.shorthand.last_results.clone();
+                }
+                Err(Fault::Refused(_)) => return Bytes::new(),
+                Err(Fault::WouldBlock) => {}
+            }
+        }
+        panic!("a call that may block asked for a worker");
+    }
+}
+
+fn procedure_of<R: Request>(_: &R) -> Procedure {
+    procedure(R::PROGRAM, R::VERSION, R::NUMBER)
+}
+
+fn procedure(program: u32, version: u32, number: u32) -> Procedure {
+    Procedure {
+        program,
+        version,
+        number,
+    }
+}
+
+/// Of everything but the top directory.
+const OWNER: u32 = 1000;
+
+#[test]
+fn calls_in_shorthand_reach_the_files() {
+    // REMOVE of "a" from the top succeeds once.
+    assert_eq!(nfs3(&[12, 0x80, 0xA0, 0xFF, 12, 0x80, 0xA0]), 1);
+    // So does CLOSE of the open that every session starts with.
+    assert_eq!(nfs4(&[1, 1, 4, 0, 0x85, 0xFF, 1, 1, 4, 0, 0x85]), 1);
+}

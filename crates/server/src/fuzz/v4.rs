@@ -1,0 +1,184 @@
+//! COMPOUNDs in a live session, whose client has one file open and locked.
+
+use bytes::{Buf, Bytes};
+use flitfs_nfs::v4::{self, *};
+use flitfs_xdr::{Decoder, Encode, Message};
+
+use super::{Caller, procedure};
+
+/// Each call is a byte that picks its current file and how it uses the session, a count, and then
+/// for each operation a byte and its arguments in shorthand.
+pub fn nfs4(mut input: &[u8]) -> usize {
+    let mut session = Session::new();
+    let mut successes = 0;
+    while let (Ok(choice), Ok(count)) = (input.try_get_u8(), input.try_get_u8()) {
+        let (mut operations, own) = (Message::new(), u32::from(count % 8));
+        for _ in 0..own {
+            operations.put(&u32::from(input.try_get_u8().unwrap_or(0) % 80));
+            (session.caller.shorthand).expand(&mut input, &mut operations);
+        }
+        session.caller.uid = [0, super::OWNER, super::OWNER + 1, 0][usize::from(count / 64)];
+        session.minor_version = 2 - u32::from(count / 32 % 2);
+        session.cache_this = choice & 4 != 0;
+        let results = match choice / 32 {
+            7 => session.compound(own, &operations),
+            kind => {
+                // The same sequence number again asks for a replay.
+                session.sequence -= u32::from(kind == 6 && session.sequence > 0);
+                session.run(usize::from(choice % 4), own, &operations)
+            }
+        };
+        successes += usize::from(results.starts_with(&[0; 4]));
+    }
+    successes
+}
+
+struct Session {
+    caller: Caller,
+    id: SessionId,
+    sequence: u32,
+    minor_version: u32,
+    cache_this: bool,
+}
+
+impl Session {
+    fn new() -> Self {
+        let mut session = Self {
+            caller: Caller::new(),
+            id: Decoder::new(&Bytes::from_static(&[0; 16]))
+                .decode()
+                .expect("any 16 bytes"),
+            sequence: 0,
+            minor_version: 2,
+            cache_this: false,
+        };
+        let results = session.alone(&ExchangeId {
+            verifier: [0; 8],
+            owner: b"a",
+            flags: 0,
+            protection: Protection::None,
+            implementation: None,
+        });
+        let (client, sequence) = {
+            let mut results = Decoder::new(&results);
+            (
+                results.decode().expect(SET_UP),
+                results.decode().expect(SET_UP),
+            )
+        };
+        let results = session.alone(&CreateSession {
+            client,
+            sequence,
+            flags: 0,
+            fore: CHANNEL,
+            back: CHANNEL,
+            callbacks: BackchannelCtl {
+                program: callback::PROGRAM,
+                security: vec![CallbackSecurity::None],
+            },
+        });
+        session.id = Decoder::new(&results).decode().expect(SET_UP);
+        session.caller.shorthand.learn(&client);
+
+        session.on_file(&ReclaimComplete { one_fs: false });
+        let owner = StateOwner {
+            client,
+            owner: b"a",
+        };
+        let opened = session.on_file(&Open {
+            seqid: 0,
+            access: Open::BOTH,
+            deny: 0,
+            owner,
+            create: None,
+            claim: Claim::Fh,
+        });
+        let open_stateid: Stateid = Decoder::new(&opened).decode().expect(SET_UP);
+        let locked = session.on_file(&Lock {
+            kind: LockKind::Write,
+            reclaim: false,
+            range: LockRange {
+                offset: 4,
+                length: 8,
+            },
+            locker: Locker::New {
+                open_seqid: 0,
+                open_stateid,
+                lock_seqid: 0,
+                owner,
+            },
+        });
+        let lock_stateid = Decoder::new(&locked).decode().expect(SET_UP);
+        let shorthand = &mut session.caller.shorthand;
+        for stateid in [open_stateid, lock_stateid] {
+            shorthand.learn(&Stateid {
+                seqid: 0,
+                ..stateid
+            });
+        }
+        shorthand.learn(&Stateid::CURRENT);
+        shorthand.learn(&Stateid::ANONYMOUS);
+        shorthand.learn(&session.id);
+        shorthand.learn(&CHANNEL);
+        session
+    }
+
+    /// The results of an operation that succeeds by itself.
+    fn alone<O: Operation>(&mut self, operation: &O) -> Bytes {
+        let results = self.compound(1, O::OPCODE.to_message().put(operation));
+        assert!(results.starts_with(&[0; 4]), "{SET_UP}");
+        results.slice(HEADER_BYTES + RESULT_BYTES..)
+    }
+
+    /// The results of one that succeeds on the file.
+    fn on_file<O: Operation>(&mut self, operation: &O) -> Bytes {
+        let results = self.run(1, 1, O::OPCODE.to_message().put(operation));
+        assert!(results.starts_with(&[0; 4]), "{SET_UP}");
+        results.slice(HEADER_BYTES + SEQUENCE_BYTES + 3 * RESULT_BYTES..)
+    }
+
+    /// Runs `operations` behind a SEQUENCE and a PUTFH.
+    fn run(&mut self, file: usize, count: u32, operations: &Message) -> Bytes {
+        self.sequence += 1;
+        let mut all = Opcode::SEQUENCE.to_message();
+        all.put(&Sequence {
+            session: self.id,
+            sequence: self.sequence,
+            slot: 0,
+            highest_slot: 0,
+            cache_this: self.cache_this,
+        });
+        all.put(&Opcode::PUTFH).put(&self.caller.handles[file]);
+        self.compound(count + 2, all.put(operations))
+    }
+
+    fn compound(&mut self, count: u32, operations: &Message) -> Bytes {
+        let mut arguments = Compound {
+            tag: b"",
+            minor_version: self.minor_version,
+            count,
+        }
+        .to_message();
+        arguments.put(operations);
+        let compound = procedure(v4::PROGRAM, v4::VERSION, v4::COMPOUND);
+        let results = self.caller.call(compound, arguments);
+        let header = Decoder::new(&results).decode::<CompoundResults<'_>>();
+        header.expect("a COMPOUND with a whole header is answered");
+        results
+    }
+}
+
+const SET_UP: &str = "the session can be set up";
+/// The lengths of a header without a tag, of an opcode and its status, and of SEQUENCE's results.
+const HEADER_BYTES: usize = 12;
+const RESULT_BYTES: usize = 8;
+const SEQUENCE_BYTES: usize = 36;
+const CHANNEL: Channel = Channel {
+    header_pad_bytes: 0,
+    request_bytes_max: 1 << 20,
+    response_bytes_max: 1 << 16,
+    cached_bytes_max: 2048,
+    operations_max: 16,
+    slots: 2,
+    rdma_ird: None,
+};
