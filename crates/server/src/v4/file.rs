@@ -3,10 +3,12 @@
 use bytes::Bytes;
 use flitfs_fs::{Error, FileSystem, FileType};
 use flitfs_nfs::v4::{Commit, Read, ReadOk, Stability, Status, Verifier, Write, WriteOk};
+use flitfs_rpc::server::Call;
 use flitfs_xdr::Bulk;
 
 use super::state::Io;
 use super::{Compound, Reply};
+use crate::export::Object;
 use crate::v3::stability;
 
 impl<F: FileSystem> Compound<'_, F> {
@@ -20,8 +22,24 @@ impl<F: FileSystem> Compound<'_, F> {
 
     pub(super) fn read(&mut self, call: Read) -> Reply<ReadOk> {
         let file = self.regular_file(self.current()?, call.stateid, Io::Read)?;
-        let (data, eof) = self.actor.read(&file, call.offset, call.count, self.call)?;
+        let (data, eof) = self.read_data(&file, call.offset, call.count)?;
         Ok(ReadOk { eof, data })
+    }
+
+    /// Data that is sent from the file is read only with the reply, so nothing may come after it
+    /// that could change the file, or free a lock on it.
+    pub(super) fn read_data(
+        &self,
+        file: &Object<F>,
+        offset: u64,
+        count: u32,
+    ) -> Reply<(Bulk, bool)> {
+        let call = Call {
+            takes_files: self.call.takes_files && self.ends_at_once(),
+            arguments: self.call.arguments.clone(),
+            ..*self.call
+        };
+        Ok(self.actor.read(file, offset, count, &call)?)
     }
 
     pub(super) fn write(&mut self, call: Write) -> Reply<WriteOk> {

@@ -25,7 +25,7 @@ impl<F: FileSystem> Compound<'_, F> {
             length = (data.unwrap_or(size).min(size) - call.offset).min(call.count.into());
         }
         let (offset, count) = (call.offset + length, call.count - length as u32);
-        let (data, eof) = self.actor.read(&file, offset, count, self.call)?;
+        let (data, eof) = self.read_data(&file, offset, count)?;
         let hole = (length > 0).then_some(Segment::Hole {
             offset: call.offset,
             length,

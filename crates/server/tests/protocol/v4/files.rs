@@ -9,7 +9,7 @@ use super::harness::*;
 
 const MIB: u64 = 1 << 20;
 
-fn extent(offset: u64, length: u64) -> Extent {
+pub(super) fn extent(offset: u64, length: u64) -> Extent {
     Extent {
         stateid: Stateid::ANONYMOUS,
         offset,
@@ -17,7 +17,7 @@ fn extent(offset: u64, length: u64) -> Extent {
     }
 }
 
-fn transfer(source_offset: u64, destination_offset: u64, count: u64) -> Transfer {
+pub(super) fn transfer(source_offset: u64, destination_offset: u64, count: u64) -> Transfer {
     Transfer {
         source_stateid: Stateid::ANONYMOUS,
         destination_stateid: Stateid::ANONYMOUS,
@@ -27,7 +27,7 @@ fn transfer(source_offset: u64, destination_offset: u64, count: u64) -> Transfer
     }
 }
 
-fn copy(transfer: Transfer) -> CopyRange<'static> {
+pub(super) fn copy(transfer: Transfer) -> CopyRange<'static> {
     CopyRange {
         transfer,
         manner: CopyManner {
@@ -36,6 +36,20 @@ fn copy(transfer: Transfer) -> CopyRange<'static> {
         },
         source_servers: Vec::new(),
     }
+}
+
+#[test]
+fn a_long_read_does_not_show_what_a_later_operation_of_its_call_wrote() {
+    let disk = Disk::new();
+    let (old, new) = ([1; 64 << 10], [2; 64 << 10]);
+    let (file, reading) = (disk.file("file", &old), read(0, old.len() as u32));
+    let ops = Ops::on(file).op(reading).op(ReadPlus(reading));
+    let mut results = disk.session.run(ops.op(write(0, &new)));
+    assert_eq!(results.status(), Ok(()));
+    let plain = results.skip::<PutFh>().next::<Read>().unwrap();
+    assert!(plain.data == Bytes::copy_from_slice(&old).into());
+    let segments = results.next::<ReadPlus>().unwrap().segments;
+    assert!(matches!(&segments[..], [Segment::Data { data, .. }] if data[..] == old));
 }
 
 #[test]
