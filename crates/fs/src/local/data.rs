@@ -144,7 +144,12 @@ impl LocalFs {
     }
 
     /// The node's shared descriptor, opened anew if it does not allow `access`.
-    fn open_file(&self, cx: &Context, node: &LocalNode, access: OFlags) -> Result<Arc<File>> {
+    pub(super) fn open_file(
+        &self,
+        cx: &Context,
+        node: &LocalNode,
+        access: OFlags,
+    ) -> Result<Arc<File>> {
         let inode = &*node.inode;
         let access = match &*lock(&inode.opened) {
             Some(opened) if opened.allows(access) => {

@@ -30,7 +30,7 @@ impl LocalFs {
     ) -> Result<Description> {
         cx.ensure_may_block()?;
         node.inode.file_type.ensure_regular()?;
-        let _permit = self.opens.take()?;
+        let _permit = self.lock_holders.take().map_err(|_| Error::NoSpace)?;
         let (file, access) = match kind {
             LockKind::Shared => self.open_anew(cx, node, OFlags::RDONLY)?,
             LockKind::Exclusive => match self.open_anew(cx, node, OFlags::RDWR) {

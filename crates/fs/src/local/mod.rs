@@ -68,6 +68,7 @@ pub struct LocalFs {
     listings: Arc<Listings>,
     widening: Arc<Widening>,
     opens: Budget,
+    lock_holders: Budget,
     watches: Watches,
     credentials: Credentials,
     threads: Vec<JoinHandle<()>>,
@@ -104,10 +105,12 @@ impl LocalFs {
             listings: Arc::new(Listings::new(&state.key())),
             widening: Arc::new(Widening::new(state.undo()?)),
             opens: Budget::new(
-                descriptors / 8,
-                "open files and lock owners; raise `ulimit -n`",
+                descriptors / 16,
+                "files that stay open if they are removed; raise `ulimit -n`",
             ),
-            watches: Watches::new((descriptors / 16).min(WATCHES_MAX)),
+            lock_holders: Budget::new(descriptors / 8, "lock owners; raise `ulimit -n`"),
+            // A delegation holds an open too, and must leave some for programs.
+            watches: Watches::new((descriptors / 32).min(WATCHES_MAX)),
             credentials: Credentials::current()?,
             threads: Vec::new(),
             _state: state,
@@ -336,7 +339,7 @@ impl FileSystem for LocalFs {
         file: &LocalNode,
         access: Access,
     ) -> Result<Option<Box<dyn OpenFile<LocalNode>>>> {
-        Ok(Some(Box::new(self.hold(cx, file, access)?)))
+        Ok(self.hold(cx, file, access)?.map(|open| Box::new(open) as _))
     }
 
     fn lock_holder(

@@ -3,6 +3,8 @@
 //! Each open has an [`Inode`] of its own, outside the cache, whose descriptor lasts as long as the
 //! open. So the ordinary code for reads and writes serves it, and closing it leaves no descriptor
 //! behind that would keep a program from running or a lease from being taken.
+//!
+//! Past the budget for those, an open holds nothing, and its file is found anew as for NFSv3.
 
 use std::sync::Arc;
 
@@ -19,7 +21,12 @@ pub(super) struct LocalOpen {
 }
 
 impl LocalFs {
-    pub(super) fn hold(&self, cx: &Context, node: &LocalNode, access: Access) -> Result<LocalOpen> {
+    pub(super) fn hold(
+        &self,
+        cx: &Context,
+        node: &LocalNode,
+        access: Access,
+    ) -> Result<Option<LocalOpen>> {
         cx.ensure_may_block()?;
         if access.write {
             node.ensure_may_write(cx)?;
@@ -32,17 +39,20 @@ impl LocalFs {
             (false, true) => OFlags::WRONLY,
             (true, true) => OFlags::RDWR,
         };
-        let permit = self.opens.take()?;
+        let Ok(permit) = self.opens.take() else {
+            // It must still fail if the file cannot be opened.
+            return self.open_file(cx, node, flags).map(|_| None);
+        };
         // The descriptor that made a file can write whatever the mode is.
         let suits = |opened: &mut Opened| access.write && opened.allows(flags);
         let opened = match node.inode.close_if(suits) {
             Some(opened) => opened,
             None => Opened::from(self.open_anew(cx, node, flags)?),
         };
-        Ok(LocalOpen {
+        Ok(Some(LocalOpen {
             inode: Arc::new(node.inode.duplicate(opened, permit)?),
             widening: self.widening.clone(),
-        })
+        }))
     }
 }
 

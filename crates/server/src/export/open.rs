@@ -117,6 +117,13 @@ impl<F: FileSystem> Actor<'_, F> {
     }
 }
 
+impl<F: FileSystem> OpenFile<F> {
+    /// Whether the file stays usable without a name.
+    pub(crate) fn is_held(&self) -> bool {
+        self.held.is_some()
+    }
+}
+
 impl LockHolder {
     pub(crate) fn unlock(&self, range: ByteRange) -> Result<()> {
         self.0.as_ref().map_or(Ok(()), |it| it.unlock(range))

@@ -143,6 +143,9 @@ impl<'a, F: FileSystem> Compound<'a, F> {
     fn put_failure(&mut self, opcode: Opcode, failure: &Failure) -> Verdict {
         let status = failure.status();
         tracing::debug!("{opcode:?} from {}: {status:?}", self.actor.client());
+        if let Failure::Full(limit) = failure {
+            self.actor.log_refusal(limit);
+        }
         let verdict = Verdict(Err(status));
         self.out.put(&OpResult { opcode, verdict });
         match (opcode, failure) {

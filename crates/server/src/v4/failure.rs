@@ -4,6 +4,7 @@ use flitfs_fs::Error;
 use flitfs_nfs::v4::Status;
 use flitfs_xdr::{self as xdr, Encode, Message};
 
+use super::state::Limit;
 use crate::export::HandleError;
 
 /// An operation's results.
@@ -14,6 +15,7 @@ pub(super) enum Failure {
     /// The operation has had no effect, and needs a worker.
     WouldBlock,
     Status(Status),
+    Full(Limit),
     /// A status that results follow.
     WithBody(Status, Box<Message>),
 }
@@ -26,6 +28,7 @@ impl Failure {
     pub(super) fn status(&self) -> Status {
         match *self {
             Self::WouldBlock => Status::DELAY,
+            Self::Full(_) => Status::NOSPC,
             Self::Status(status) | Self::WithBody(status, _) => status,
         }
     }
@@ -34,6 +37,12 @@ impl Failure {
 impl From<Status> for Failure {
     fn from(status: Status) -> Self {
         Self::Status(status)
+    }
+}
+
+impl From<Limit> for Failure {
+    fn from(limit: Limit) -> Self {
+        Self::Full(limit)
     }
 }
 

@@ -17,8 +17,10 @@
 
 mod callback;
 mod clients;
+mod clock;
 mod holdings;
 mod ledger;
+mod limits;
 mod locks;
 mod ops;
 mod sequence;
@@ -35,8 +37,10 @@ use flitfs_nfs::v4::Status;
 use tokio::sync::mpsc;
 
 use self::clients::{Client, Clients};
+use self::clock::Clock;
 use self::holdings::Holdings;
 use self::ledger::{Ledger, Stake, Store};
+pub(super) use self::limits::Limit;
 use self::locks::Locking;
 pub(super) use self::ops::Io;
 pub(super) use self::sequence::{Sequenced, Slot};
@@ -49,6 +53,7 @@ pub(crate) struct State<F: FileSystem> {
     /// The server's owner and scope (§2.10.4).
     server_id: [u8; 16],
     lease: Duration,
+    clock: Clock,
     clients: RwLock<Clients>,
     holdings: RwLock<Holdings<F>>,
     locking: Arc<Locking>,
@@ -68,14 +73,15 @@ impl<F: FileSystem> State<F> {
         let (jobs, inbox) = mpsc::unbounded_channel();
         let server_id = (records.as_ref()).map_or_else(random, |it| Ok(it.server_id()))?;
         let store = records.map(|records| Box::new(records) as Box<dyn Store>);
+        let now = Instant::now();
         Ok(Self {
             server_id,
             lease,
+            clock: Clock::new(2 * steward::tick(lease), now),
             clients: RwLock::new(Clients::new(random()?)),
             holdings: RwLock::new(Holdings::new(random()?)),
             locking: Arc::new(Locking::new(jobs.clone())),
-            ledger: Ledger::open(store, lease, Instant::now())
-                .map_err(StartError::ClientRecords)?,
+            ledger: Ledger::open(store, lease, now).map_err(StartError::ClientRecords)?,
             jobs,
             inbox: inbox.into(),
             is_stopping: false.into(),
@@ -96,9 +102,14 @@ impl<F: FileSystem> State<F> {
         if !read(&self.holdings).is_delegated(file) {
             return false;
         }
-        let recalls = write(&self.holdings).recall(file, Instant::now());
+        let now = self.now();
+        let recalls = write(&self.holdings).recall(file, now);
         (recalls.into_iter()).for_each(|recall| self.post(Job::Recall(recall)));
         true
+    }
+
+    fn now(&self) -> Instant {
+        self.clock.at(Instant::now())
     }
 
     fn post(&self, job: Job) {

@@ -38,7 +38,9 @@ impl<F: FileSystem> State<F> {
         call: &Call,
         operations: u32,
     ) -> Result<(Sequenced, SequenceOk), Status> {
-        let session = read(&self.clients).session(&request.session)?;
+        // Held until the slot is taken, so that whoever ends the session sees that a call is running.
+        let clients = read(&self.clients);
+        let session = clients.session(&request.session)?;
         let limits = session.terms.fore;
         if call.message_bytes > limits.request_bytes_max as usize {
             return Err(Status::REQ_TOO_BIG);
@@ -54,6 +56,7 @@ impl<F: FileSystem> State<F> {
             operations,
         };
         let (seen, is_cut_off) = session.begin(request, outline, call.backchannel)?;
+        drop(clients);
         session.client.renew();
         let results = SequenceOk {
             session: request.session,

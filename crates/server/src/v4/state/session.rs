@@ -95,8 +95,9 @@ impl Session {
         lock(&self.inner).slots.abandon(slot);
     }
 
-    pub(super) fn is_busy(&self) -> bool {
-        lock(&self.inner).slots.any_is_running()
+    /// Whether a call is running in it, other than the caller's, which is in the session `own`.
+    pub(super) fn is_busy(&self, own: Option<SessionId>) -> bool {
+        lock(&self.inner).slots.running() > usize::from(own == Some(self.id))
     }
 
     pub(super) fn bind(&self, link: &Backchannel, carries_callbacks: bool) {

@@ -70,8 +70,8 @@ impl Slots {
         self.0[slot as usize].is_running = false;
     }
 
-    pub(super) fn any_is_running(&self) -> bool {
-        self.0.iter().any(|slot| slot.is_running)
+    pub(super) fn running(&self) -> usize {
+        self.0.iter().filter(|slot| slot.is_running).count()
     }
 }
 
@@ -111,7 +111,7 @@ mod tests {
         let mut slots = Slots::new(1);
         slots.begin(&request(0, 1), OUTLINE).unwrap();
         slots.abandon(0);
-        assert!(!slots.any_is_running());
+        assert_eq!(slots.running(), 0);
         assert_eq!(slots.begin(&request(0, 1), OUTLINE), Ok(Seen::Never));
     }
 

@@ -72,7 +72,7 @@ impl<F: FileSystem> State<F> {
         let mut pause = RETRY_FIRST;
         while is_held() && !self.call_back(recall.client, &call).await {
             sleep(pause).await;
-            pause = (pause * 2).min(self.tick());
+            pause = (pause * 2).min(tick(self.lease));
         }
     }
 
@@ -92,19 +92,16 @@ impl<F: FileSystem> State<F> {
 
     async fn keep_sweeping(self: &Arc<Self>) {
         for sweeps in 1u64.. {
-            sleep(self.tick()).await;
+            sleep(tick(self.lease)).await;
             let state = self.clone();
             let reviews = sweeps.is_multiple_of(SWEEPS_PER_REVIEW);
             // A panic has been reported, and the next sweep may fare better.
-            let _ = spawn_worker(move || state.sweep(Instant::now(), reviews)).await;
+            let _ = spawn_worker(move || state.sweep(reviews)).await;
         }
     }
 
-    fn tick(&self) -> Duration {
-        TICK_MAX.min(self.lease / 8)
-    }
-
-    fn sweep(&self, now: Instant, reviews: bool) {
+    fn sweep(&self, reviews: bool) {
+        let now = self.clock.tick(Instant::now());
         let expired = write(&self.clients).expire(now, self.lease);
         for client in expired {
             if read(&self.holdings).holds_any(client.id) {
@@ -137,6 +134,11 @@ impl<F: FileSystem> State<F> {
             drop(revoked);
         }
     }
+}
+
+/// The time from one sweep to the next.
+pub(super) fn tick(lease: Duration) -> Duration {
+    TICK_MAX.min(lease / 8)
 }
 
 const TICK_MAX: Duration = Duration::from_secs(1);

@@ -19,7 +19,11 @@ struct Chain {
     writes_on_loops: AtomicU32,
     writes_on_workers: AtomicU32,
     calls_on_workers: AtomicU32,
+    /// How many of the next lookups find a file that is gone by the time it is resolved.
+    replacements: AtomicU32,
 }
+
+const GONE: u64 = 100;
 
 impl Chain {
     fn entry(&self, cx: &Context, depth: u64) -> Entry {
@@ -45,7 +49,7 @@ impl FileSystem for Chain {
     }
 
     fn resolve(&self, cx: &Context, id: &FileId) -> Result<(u64, Attributes)> {
-        let depth = id.to_u64().unwrap();
+        let depth = id.to_u64().filter(|&it| it < GONE).ok_or(Error::Stale)?;
         Ok((depth, self.entry(cx, depth).attributes))
     }
 
@@ -54,7 +58,8 @@ impl FileSystem for Chain {
     }
 
     fn lookup(&self, cx: &Context, depth: &u64, _: Name) -> Result<Entry> {
-        Ok(self.entry(cx, depth + 1))
+        let left = (self.replacements).fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1));
+        Ok(self.entry(cx, left.map_or(depth + 1, |left| GONE + u64::from(left))))
     }
 
     fn parent(&self, cx: &Context, depth: &u64) -> Result<Entry> {
@@ -130,6 +135,26 @@ fn a_write_runs_once_although_the_getattr_after_it_waits() {
     assert_eq!(session.run(ops).status(), Ok(()));
     let writes = [&chain.writes_on_loops, &chain.writes_on_workers];
     assert_eq!(writes.map(|count| count.load(SeqCst)), [0, 1]);
+}
+
+#[test]
+fn an_open_whose_name_is_replaced_meanwhile_gets_the_new_file() {
+    let (chain, _server, session, [.., dir, file]) = serve_chain();
+    let open = v4::Open {
+        seqid: 0,
+        access: v4::Open::READ,
+        deny: 0,
+        owner: v4::StateOwner {
+            client: 0,
+            owner: b"",
+        },
+        create: None,
+        claim: v4::Claim::Null(b"any"),
+    };
+    for (replacements, opened) in [(1, Ok(file)), (2, Err(Status::DELAY))] {
+        chain.replacements.store(replacements, SeqCst);
+        assert_eq!(session.follow(dir, open.clone()), opened);
+    }
 }
 
 #[test]

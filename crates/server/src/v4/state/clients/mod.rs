@@ -7,6 +7,7 @@
 //! and the caller frees what that client held.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -16,7 +17,10 @@ use flitfs_rpc::Credential;
 use siphasher::sip128::SipHasher24;
 
 use super::ledger::Standing;
+use super::limits;
+use super::locks::LockCounts;
 use super::session::{Session, Terms};
+use crate::v4::Reply;
 
 /// One run of a client.
 pub(super) struct Client {
@@ -24,6 +28,7 @@ pub(super) struct Client {
     pub(super) name: Name,
     verifier: Verifier,
     pub(super) standing: Standing,
+    pub(super) locks: LockCounts,
     /// Set by each SEQUENCE, which so needs no clock, and cleared by each sweep.
     was_heard: AtomicBool,
     is_gone: AtomicBool,
@@ -52,6 +57,7 @@ impl Client {
             name,
             verifier,
             standing: Standing::default(),
+            locks: LockCounts::default(),
             was_heard: false.into(),
             is_gone: false.into(),
             has_revoked: false.into(),
@@ -85,12 +91,16 @@ pub(super) struct Clients {
     confirmed: HashMap<Arc<[u8]>, ClientId>,
     unconfirmed: HashMap<Arc<[u8]>, ClientId>,
     sessions: foldhash::HashMap<SessionId, Arc<Session>>,
+    /// The [`Record::seats`] of each address.
+    hosts: HashMap<IpAddr, usize>,
     secret: SipHasher24,
     ids_made: u64,
 }
 
 struct Record {
     client: Arc<Client>,
+    /// Where its EXCHANGE_ID came from.
+    host: IpAddr,
     /// The results of its last CREATE_SESSION. It is confirmed once there are some.
     created: Option<CreateSessionOk>,
     sessions: Vec<Arc<Session>>,
@@ -98,6 +108,11 @@ struct Record {
 }
 
 impl Record {
+    /// How many sessions it counts as.
+    fn seats(&self) -> usize {
+        self.created.map_or(0, |_| self.sessions.len().max(1))
+    }
+
     fn next_sequence(&self) -> u32 {
         self.created.map_or(1, |last| last.sequence.wrapping_add(1))
     }
@@ -127,6 +142,7 @@ impl Clients {
             confirmed: HashMap::new(),
             unconfirmed: HashMap::new(),
             sessions: Default::default(),
+            hosts: HashMap::new(),
             secret: SipHasher24::new_with_key(&secret),
             ids_made: 0,
         }
@@ -137,6 +153,7 @@ impl Clients {
         &mut self,
         name: Name,
         verifier: Verifier,
+        host: IpAddr,
         holds_state: impl FnOnce(ClientId) -> bool,
         now: Instant,
     ) -> Result<Exchanged, Status> {
@@ -162,6 +179,7 @@ impl Clients {
         self.unconfirmed.insert(name.owner.clone(), id);
         let record = Record {
             client: Arc::new(Client::new(id, name, verifier)),
+            host,
             created: None,
             sessions: Vec::new(),
             renewed: now,
@@ -192,29 +210,28 @@ impl Clients {
         ids.min_by_key(|id| self.records[id].renewed)
     }
 
-    /// Also returns the earlier run of the client that this one replaces.
+    /// Also returns the earlier run of the client that this one replaces. The call itself runs in
+    /// the session `own`, here and below.
     pub(super) fn create_session(
         &mut self,
         request: &CreateSession,
         principal: Option<u32>,
         minor_version: u32,
-    ) -> Result<(CreateSessionOk, Option<Arc<Client>>), Status> {
+        own: Option<SessionId>,
+    ) -> Reply<(CreateSessionOk, Option<Arc<Client>>)> {
         let record = (self.records.get(&request.client)).ok_or(Status::STALE_CLIENTID)?;
         let client = record.client.clone();
         match record.created {
             Some(last) if last.sequence == request.sequence => return Ok((last, None)),
-            _ if request.sequence != record.next_sequence() => return Err(Status::SEQ_MISORDERED),
-            None if client.name.principal != principal => return Err(Status::CLID_INUSE),
+            _ if request.sequence != record.next_sequence() => {
+                return Err(Status::SEQ_MISORDERED.into());
+            }
+            None if client.name.principal != principal => return Err(Status::CLID_INUSE.into()),
             _ => {}
         }
         let terms = Terms::agree(minor_version, request.fore, request.back, self.slots_max())?;
         let is_first = record.created.is_none();
-        if record.sessions.len() >= CLIENT_SESSIONS_MAX
-            || self.sessions.len() >= SESSIONS_MAX
-            || (is_first && self.confirmed.len() >= CONFIRMED_MAX)
-        {
-            return Err(Status::NOSPC);
-        }
+        self.check_joining(record, own)?;
         let replaced = is_first.then(|| self.confirm(&client)).flatten();
         client.renew();
         let session = Arc::new(Session::new(self.new_id(), client, terms));
@@ -225,7 +242,7 @@ impl Clients {
             fore: terms.fore,
             back: terms.back,
         };
-        self.records.entry(request.client).and_modify(|record| {
+        self.change(request.client, |record| {
             record.created = Some(results);
             record.sessions.push(session.clone());
         });
@@ -233,15 +250,34 @@ impl Clients {
         Ok((results, replaced))
     }
 
-    /// Whether `id` would replace a client that has a call running, other than in `own` session.
-    /// That call might write under a lock that had passed to somebody else by then.
-    pub(super) fn would_interrupt(&self, id: ClientId, own: Option<SessionId>) -> bool {
-        let owner = self.records.get(&id).map(|it| &it.client.name.owner);
-        let earlier = owner.and_then(|owner| self.confirmed.get(owner));
-        earlier.is_some_and(|&earlier| {
-            let mut sessions = self.sessions_of(earlier).iter();
-            earlier != id && sessions.any(|it| Some(it.id) != own && it.is_busy())
-        })
+    /// Checks that `record` may have another session. A client that restarts takes its own place.
+    fn check_joining(&self, record: &Record, own: Option<SessionId>) -> Reply {
+        let namesake = self.confirmed.get(&record.client.name.owner);
+        let earlier = (namesake.filter(|&&id| id != record.client.id)).map(|id| &self.records[id]);
+        let ending = earlier.map_or(&[][..], |it| &it.sessions);
+        // Such a call might write under a lock that had passed to somebody else by then.
+        if ending.iter().any(|session| session.is_busy(own)) {
+            return Err(Status::DELAY.into());
+        }
+        limits::CLIENT_SESSIONS.check(record.sessions.len())?;
+        let neighbour = earlier.filter(|it| it.host == record.host);
+        let seats = self.hosts.get(&record.host).copied().unwrap_or(0);
+        let spare = neighbour.map_or(record.seats() - record.sessions.len(), Record::seats);
+        limits::HOST_SESSIONS.check(seats - spare)?;
+        limits::SESSIONS.check(self.sessions.len() - ending.len())?;
+        Ok(limits::CLIENTS.check(self.confirmed.len() - usize::from(namesake.is_some()))?)
+    }
+
+    /// Changes a record, and the count of its host to match.
+    fn change(&mut self, id: ClientId, change: impl FnOnce(&mut Record)) {
+        let Some(record) = self.records.get_mut(&id) else {
+            return;
+        };
+        let others = self.hosts.remove(&record.host).unwrap_or(0) - record.seats();
+        change(record);
+        if others + record.seats() > 0 {
+            self.hosts.insert(record.host, others + record.seats());
+        }
     }
 
     fn confirm(&mut self, client: &Client) -> Option<Arc<Client>> {
@@ -273,11 +309,21 @@ impl Clients {
         records.map(|record| record.client.clone()).collect()
     }
 
-    pub(super) fn destroy_session(&mut self, session: &Session) {
-        self.sessions.remove(&session.id);
-        if let Some(record) = self.records.get_mut(&session.client.id) {
-            record.sessions.retain(|other| other.id != session.id);
+    /// Waits for its calls. The client would send them again in a new session, and an old WRITE
+    /// could then land on top of later ones.
+    pub(super) fn destroy_session(
+        &mut self,
+        session: &Session,
+        own: Option<SessionId>,
+    ) -> Result<(), Status> {
+        if session.is_busy(own) {
+            return Err(Status::DELAY);
         }
+        self.sessions.remove(&session.id);
+        self.change(session.client.id, |record| {
+            record.sessions.retain(|other| other.id != session.id);
+        });
+        Ok(())
     }
 
     pub(super) fn destroy(
@@ -298,7 +344,7 @@ impl Clients {
         for (&id, record) in &mut self.records {
             let is_due = now.duration_since(record.renewed) > lease;
             if record.client.was_heard.swap(false, SeqCst)
-                || (is_due && record.sessions.iter().any(|session| session.is_busy()))
+                || (is_due && record.sessions.iter().any(|session| session.is_busy(None)))
             {
                 record.renewed = now;
             } else if is_due {
@@ -311,6 +357,10 @@ impl Clients {
     /// Returns the client if it was confirmed.
     fn remove(&mut self, id: ClientId) -> Option<Arc<Client>> {
         let record = self.records.remove(&id)?;
+        let others = self.hosts.remove(&record.host).unwrap_or(0) - record.seats();
+        if others > 0 {
+            self.hosts.insert(record.host, others);
+        }
         record.client.is_gone.store(true, SeqCst);
         for session in &record.sessions {
             self.sessions.remove(&session.id);
@@ -329,10 +379,7 @@ impl Clients {
     }
 }
 
-const CONFIRMED_MAX: usize = 4096;
 const UNCONFIRMED_MAX: usize = 1024;
-const SESSIONS_MAX: usize = 4096;
-const CLIENT_SESSIONS_MAX: usize = 16;
 /// Later sessions get fewer slots, so that all the replies in all slots fit 240 MiB.
 const WIDE_SESSIONS_MAX: usize = 512;
 const WIDE_SLOTS: u32 = 64;

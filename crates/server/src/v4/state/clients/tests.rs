@@ -7,6 +7,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 struct Fixture {
     clients: Clients,
+    host: u8,
     now: Instant,
 }
 
@@ -44,18 +45,23 @@ impl Fixture {
     fn new() -> Self {
         Self {
             clients: Clients::new([7; 16]),
+            host: 0,
             now: Instant::now(),
         }
     }
 
     fn exchange(&mut self, owner: &str, uid: u32, run: u8) -> Result<ClientId, Status> {
-        let name = name(owner, uid);
-        Ok((self.clients.exchange(name, [run; 8], |_| false, self.now)?).id)
+        let (name, host) = (name(owner, uid), [192, 0, 2, self.host].into());
+        Ok((self
+            .clients
+            .exchange(name, [run; 8], host, |_| false, self.now)?)
+        .id)
     }
 
     fn create(&mut self, id: ClientId, sequence: u32) -> Result<CreateSessionOk, Status> {
         let request = request(id, sequence);
-        Ok(self.clients.create_session(&request, Some(0), 1)?.0)
+        let created = self.clients.create_session(&request, Some(0), 1, None);
+        Ok(created.map_err(|failure| failure.status())?.0)
     }
 
     fn join(&mut self, owner: &str) -> Arc<Session> {
@@ -86,7 +92,9 @@ fn a_restarted_client_replaces_itself_only_once_it_has_a_session() {
     let old = it.join("a");
     let new = it.exchange("a", 0, 2).unwrap();
     assert!(it.clients.session(&old.id).is_ok());
-    let created = it.clients.create_session(&request(new, 1), Some(0), 1);
+    let created = it
+        .clients
+        .create_session(&request(new, 1), Some(0), 1, None);
     assert_eq!(created.unwrap().1.unwrap().id, old.client.id);
     assert!(old.client.is_gone() && it.clients.session(&old.id).is_err());
     assert_eq!(it.exchange("a", 0, 2), Ok(new));
@@ -97,8 +105,11 @@ fn another_user_gets_a_name_only_when_it_is_idle() {
     let mut it = Fixture::new();
     let session = it.join("a");
     assert_eq!(it.exchange("a", 1, 1), Err(Status::CLID_INUSE));
-    it.clients.destroy_session(&session);
-    let holding = it.clients.exchange(name("a", 1), [1; 8], |_| true, it.now);
+    it.clients.destroy_session(&session, None).unwrap();
+    let host = [192, 0, 2, 0].into();
+    let holding = it
+        .clients
+        .exchange(name("a", 1), [1; 8], host, |_| true, it.now);
     assert_eq!(holding.err(), Some(Status::CLID_INUSE));
     let id = it.exchange("a", 1, 1).unwrap();
     assert!(session.client.is_gone());
@@ -141,10 +152,11 @@ fn a_lease_ends_only_after_a_whole_lease_of_silence() {
     assert_eq!(it.create(unconfirmed, 1), Err(Status::STALE_CLIENTID));
     assert_eq!(it.sweep_after(LEASE), [talking.client.id]);
     assert!(it.clients.records.is_empty() && it.clients.sessions.is_empty());
+    assert!(it.clients.hosts.is_empty());
 }
 
 #[test]
-fn a_client_with_a_running_call_neither_expires_nor_is_replaced() {
+fn a_session_does_not_end_in_any_way_while_a_call_runs_in_it() {
     let mut it = Fixture::new();
     let old = it.join("a");
     old.occupy();
@@ -152,11 +164,12 @@ fn a_client_with_a_running_call_neither_expires_nor_is_replaced() {
         assert_eq!(it.sweep_after(LEASE * 2), []);
     }
     let new = it.exchange("a", 0, 2).unwrap();
-    assert!(it.clients.would_interrupt(new, None));
-    assert!(!it.clients.would_interrupt(new, Some(old.id)));
-    assert!(!it.clients.would_interrupt(old.client.id, None));
+    assert_eq!(it.create(new, 1), Err(Status::DELAY));
+    assert_eq!(it.clients.destroy_session(&old, None), Err(Status::DELAY));
+    assert!(!old.is_busy(Some(old.id)));
+    assert!(it.create(old.client.id, 2).is_ok());
     old.abandon(0);
-    assert!(!it.clients.would_interrupt(new, None));
+    assert!(it.create(new, 1).is_ok());
 }
 
 #[test]
@@ -169,9 +182,40 @@ fn the_tables_are_bounded() {
     }
     assert_eq!(it.create(oldest, 1), Err(Status::STALE_CLIENTID));
 
-    let sessions = (0..SESSIONS_MAX).map(|index| it.join(&index.to_string()));
+    let sessions = (0..limits::SESSIONS.max).map(|index| {
+        it.host = index as u8;
+        it.join(&index.to_string())
+    });
     let slots: u32 = sessions.map(|session| session.terms.fore.slots).sum();
     assert_eq!(slots, 60 * 1024);
     let late = it.exchange("late", 0, 1).unwrap();
     assert_eq!(it.create(late, 1), Err(Status::NOSPC));
+    let restarted = it.exchange("0", 0, 2).unwrap();
+    let session = it.create(restarted, 1).unwrap().session;
+
+    // A client without a session still takes a place.
+    let session = it.clients.session(&session).unwrap();
+    it.clients.destroy_session(&session, None).unwrap();
+    assert_eq!(it.create(late, 1), Err(Status::NOSPC));
+    assert!(it.create(restarted, 2).is_ok());
+}
+
+#[test]
+fn neither_one_client_nor_one_host_takes_all_the_sessions() {
+    let mut it = Fixture::new();
+    let greedy = it.exchange("greedy", 0, 1).unwrap();
+    let own = (1..).take_while(|&n| it.create(greedy, n).is_ok()).count();
+    assert_eq!(own, 16);
+    let others: Vec<_> = (own..1024).map(|n| it.join(&n.to_string())).collect();
+    it.clients.destroy_session(&others[0], None).unwrap();
+    let late = it.exchange("late", 0, 1).unwrap();
+    assert_eq!(it.create(late, 1), Err(Status::NOSPC));
+    assert!(it.create(others[0].client.id, 2).is_ok());
+
+    it.host = 1;
+    it.join("elsewhere");
+    it.host = 0;
+    let restarted = it.exchange("greedy", 0, 2).unwrap();
+    assert!(it.create(restarted, 1).is_ok());
+    assert!(it.create(late, 1).is_ok());
 }

@@ -63,7 +63,10 @@ impl<F: FileSystem> Holdings<F> {
         if is_contended || self.contention.is_recent(id, now) || self.is_being_recalled(id) {
             return Err(WhyNoDelegation::Contention(false));
         }
-        let is_full = self.delegations.len() >= DELEGATIONS_MAX || self.check_room(client).is_err();
+        let own = self.holders.get(&client.id).map_or(0, |it| it.delegations);
+        let is_full = self.delegations.len() >= DELEGATIONS_MAX
+            || own >= CLIENT_DELEGATIONS_MAX
+            || self.check_room(client).is_err();
         if is_full || client.has_revoked() {
             return Err(WhyNoDelegation::Resource(false));
         }
@@ -172,6 +175,7 @@ impl<F: FileSystem> Holdings<F> {
 }
 
 const DELEGATIONS_MAX: usize = 4096;
+const CLIENT_DELEGATIONS_MAX: usize = 2048;
 const CONTENTION_BUCKETS: usize = 4096;
 /// How long a file is not delegated again after a recall, so that its writer gets a turn.
 const COOLING: Duration = Duration::from_secs(30);

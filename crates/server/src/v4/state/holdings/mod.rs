@@ -23,7 +23,10 @@ pub(super) use self::shares::Share;
 use self::shares::Shares;
 use super::clients::Client;
 use super::ledger::Stake;
+use super::limits;
 use super::locks::{FileLocks, Locker};
+use crate::export::OpenFile;
+use crate::v4::Reply;
 
 pub(super) struct Holdings<F: FileSystem> {
     /// Starts each stateid, and differs for each run of the server.
@@ -59,6 +62,19 @@ enum Kind<F: FileSystem> {
     Revoked,
 }
 
+impl<F: FileSystem> Entry<F> {
+    /// What keeps its file alive without a name, if anything does.
+    fn pin(&self) -> Option<&Arc<OpenFile<F>>> {
+        let grants = match &self.kind {
+            Kind::Open(open) => [open.reader.as_ref(), open.writer.as_ref()],
+            Kind::Delegation(delegation) => [Some(&delegation.grant), None],
+            Kind::Locks { .. } | Kind::Revoked => return None,
+        };
+        let mut files = grants.into_iter().flatten().map(|grant| &grant.file);
+        files.find(|file| file.is_held())
+    }
+}
+
 /// One client's entries.
 #[derive(Default)]
 struct Holder {
@@ -77,6 +93,8 @@ struct File {
     users: usize,
     shares: Shares,
     opens: BTreeSet<(ClientId, Number)>,
+    /// The entries that have an [`Entry::pin`].
+    pins: BTreeSet<Number>,
     delegations: foldhash::HashMap<ClientId, Number>,
     locks: Arc<FileLocks>,
 }
@@ -189,13 +207,13 @@ impl<F: FileSystem> Holdings<F> {
         Ok(self.stateid(number, seqid))
     }
 
-    pub(super) fn check_room(&self, client: &Client) -> Result<(), Status> {
+    pub(super) fn check_room(&self, client: &Client) -> Reply {
         if client.is_gone() {
-            return Err(Status::EXPIRED);
+            return Err(Status::EXPIRED.into());
         }
-        (self.entries.len() < STATEIDS_MAX)
-            .then_some(())
-            .ok_or(Status::NOSPC)
+        let holder = self.holders.get(&client.id);
+        limits::CLIENT_STATEIDS.check(holder.map_or(0, |it| it.numbers.len()))?;
+        Ok(limits::STATEIDS.check(self.entries.len())?)
     }
 
     fn add(&mut self, client: &Arc<Client>, file: FileId, kind: Kind<F>) -> Number {
@@ -227,6 +245,7 @@ impl<F: FileSystem> Holdings<F> {
         let file = self.files.entry(id).or_default();
         holder.numbers.insert(number);
         file.users += 1;
+        file.pins.extend(entry.pin().map(|_| number));
         match &entry.kind {
             Kind::Open(open) => {
                 holder.opens.insert((id, open.owner.clone()), number);
@@ -255,6 +274,7 @@ impl<F: FileSystem> Holdings<F> {
         let holder = self.holders.get_mut(&client).expect("it was attached");
         let file = self.files.get_mut(&id).expect("it was attached");
         holder.numbers.remove(&number);
+        file.pins.remove(&number);
         match &entry.kind {
             Kind::Open(open) => {
                 holder.opens.remove(&(id, open.owner.clone()));
@@ -302,6 +322,3 @@ fn number(stateid: Stateid) -> Number {
     let [_, _, _, _, number @ ..] = stateid.other;
     Number::from_be_bytes(number)
 }
-
-/// A back end that needs a descriptor for each may have a lower limit.
-const STATEIDS_MAX: usize = 256 * 1024;

@@ -7,6 +7,7 @@ use flitfs_nfs::v4::{ClientId, Stateid, Status};
 
 use super::{Cited, Entry, Holdings, Kind, Number, Share};
 use crate::export::OpenFile;
+use crate::v4::Reply;
 use crate::v4::state::Io;
 use crate::v4::state::clients::Client;
 use crate::v4::state::locks::{FileLocks, Locker, Locking};
@@ -15,8 +16,8 @@ use crate::v4::state::locks::{FileLocks, Locker, Locking};
 pub(super) struct Open<F: FileSystem> {
     pub(super) owner: Arc<[u8]>,
     pub(super) share: Share,
-    reader: Option<Grant<F>>,
-    writer: Option<Grant<F>>,
+    pub(super) reader: Option<Grant<F>>,
+    pub(super) writer: Option<Grant<F>>,
     pub(super) lockers: foldhash::HashSet<Number>,
 }
 
@@ -75,7 +76,7 @@ impl<F: FileSystem> Holdings<F> {
         &mut self,
         opening: &Opening,
         grant: &Grant<F>,
-    ) -> Result<(Stateid, Displaced<F>), Status> {
+    ) -> Reply<(Stateid, Displaced<F>)> {
         self.check_room(opening.client)?;
         let key = (opening.file, opening.owner.into());
         let holder = self.holders.get(&opening.client.id);
@@ -91,13 +92,13 @@ impl<F: FileSystem> Holdings<F> {
             self.add(opening.client, opening.file, Kind::Open(open))
         });
         let access = opening.share.access();
-        self.change_open(number, |open| {
+        Ok(self.change_open(number, |open| {
             open.share = open.share.union(opening.share);
             [
                 (access.read.then(|| open.reader.replace(grant.clone()))).flatten(),
                 (access.write.then(|| open.writer.replace(grant.clone()))).flatten(),
             ]
-        })
+        })?)
     }
 
     /// Narrows an open to `share`, and gives it a file for `reading` if that is a narrower one.
@@ -161,14 +162,23 @@ impl<F: FileSystem> Holdings<F> {
 
     /// Any descriptor that keeps `file` alive.
     pub(in crate::v4::state) fn any_open(&self, file: &FileId) -> Option<Arc<OpenFile<F>>> {
-        let file = self.files.get(file)?;
-        let open = file.opens.first().map(|(_, number)| number);
-        let grant = match &self.entries[open.or(file.delegations.values().next())?].kind {
-            Kind::Open(open) => open.reader.as_ref().or(open.writer.as_ref()),
-            Kind::Delegation(delegation) => Some(&delegation.grant),
-            _ => None,
+        let number = self.files.get(file)?.pins.first()?;
+        self.entries[number].pin().cloned()
+    }
+
+    /// Ends `client`'s opens of a file that is gone, but for those that keep others out of it.
+    #[must_use]
+    pub(in crate::v4::state) fn close_lost(
+        &mut self,
+        client: ClientId,
+        file: &FileId,
+    ) -> Vec<Entry<F>> {
+        let is_lost = |number: &Number| {
+            let is_plain = |open: &Open<F>| open.lockers.is_empty() && !open.share.denies();
+            self.entries[number].pin().is_none() && self.open_at(*number).is_ok_and(is_plain)
         };
-        grant.map(|grant| grant.file.clone())
+        let numbers: Vec<_> = self.opens_of(client, file).filter(is_lost).collect();
+        numbers.into_iter().map(|it| self.remove(it)).collect()
     }
 
     /// What `user` of `client` has open for writing.
@@ -178,8 +188,8 @@ impl<F: FileSystem> Holdings<F> {
         file: &FileId,
         user: u32,
     ) -> Option<Grant<F>> {
-        let opens = (self.files.get(file)?.opens).range((client, 0)..=(client, Number::MAX));
-        let mut writers = opens.filter_map(|&(_, it)| self.open_at(it).ok()?.writer.as_ref());
+        let opens = self.opens_of(client, file);
+        let mut writers = opens.filter_map(|it| self.open_at(it).ok()?.writer.as_ref());
         writers.find(|grant| grant.opener == Some(user)).cloned()
     }
 
@@ -189,22 +199,22 @@ impl<F: FileSystem> Holdings<F> {
         at: Cited,
         name: &[u8],
         locking: &Arc<Locking>,
-    ) -> Result<Arc<Locker>, Status> {
+    ) -> Reply<Arc<Locker>> {
         let open = self.find_open(at)?.0;
         let client = self.entries[&open].client.clone();
         let key = (at.file, name.into());
         if let Some(number) = self.holders[&at.client].lockers.get(&key) {
-            return self.locker_at(*number);
+            return Ok(self.locker_at(*number)?);
         }
         self.check_room(&client)?;
         let locks = self.files[&at.file].locks.clone();
         // The number that `add` is about to give it.
-        let locker = Arc::new(Locker::new(locking, locks, self.last + 1, at.client, key.1));
+        let locker = Arc::new(Locker::new(locking, locks, self.last + 1, &client, key.1));
         let number = self.add(&client, at.file, Kind::Locks { open, locker });
         if let Some(Kind::Open(open)) = self.entries.get_mut(&open).map(|it| &mut it.kind) {
             open.lockers.insert(number);
         }
-        self.locker_at(number)
+        Ok(self.locker_at(number)?)
     }
 
     pub(in crate::v4::state) fn locker(&self, at: Cited) -> Result<Arc<Locker>, Status> {
@@ -225,6 +235,12 @@ impl<F: FileSystem> Holdings<F> {
     pub(in crate::v4::state) fn locks(&self, file: &FileId) -> Arc<FileLocks> {
         let file = self.files.get(file);
         file.map(|file| file.locks.clone()).unwrap_or_default()
+    }
+
+    fn opens_of(&self, client: ClientId, file: &FileId) -> impl Iterator<Item = Number> {
+        let file = self.files.get(file).into_iter();
+        let opens = file.flat_map(move |it| it.opens.range((client, 0)..=(client, Number::MAX)));
+        opens.map(|&(_, number)| number)
     }
 
     fn change_open<T>(

@@ -14,20 +14,32 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use flitfs_fs::{ByteRange, Error, Lock, Result};
+use flitfs_fs::{ByteRange, Lock, Result};
 use flitfs_nfs::v4::{ClientId, Handle};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use self::ranges::Ranges;
+use super::clients::Client;
+use super::limits::{self, Limit};
 use super::lock;
 use super::steward::Job;
 use crate::export::LockHolder;
+use crate::v4::Reply;
 
 /// What the locks of all files share.
 pub(super) struct Locking {
     ranges: AtomicUsize,
+    client_holders: Limit,
     waiters: Arc<Semaphore>,
     jobs: mpsc::UnboundedSender<Job>,
+}
+
+/// What one client has locked.
+#[derive(Default)]
+pub(super) struct LockCounts {
+    ranges: AtomicUsize,
+    /// Owners that have a range, each counted for each file.
+    holders: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -35,7 +47,7 @@ pub(super) struct FileLocks(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    /// By the number of their stateid.
+    /// By the number of their stateid. An owner without a range is left out, to free its holder.
     held: BTreeMap<u64, Held>,
     waiters: VecDeque<Waiter>,
 }
@@ -68,6 +80,7 @@ pub(super) struct Locker {
     locking: Arc<Locking>,
     file: Arc<FileLocks>,
     number: u64,
+    client: Arc<Client>,
     owner: Owner,
 }
 
@@ -75,20 +88,10 @@ impl Locking {
     pub(super) fn new(jobs: mpsc::UnboundedSender<Job>) -> Self {
         Self {
             ranges: 0.into(),
+            client_holders: Limit::client_lock_holders(),
             waiters: Arc::new(Semaphore::new(WAITERS_MAX)),
             jobs,
         }
-    }
-
-    fn check_room(&self) -> Result<()> {
-        let has_room = self.ranges.load(Relaxed) < RANGES_MAX;
-        has_room.then_some(()).ok_or(Error::NoSpace)
-    }
-
-    fn change(&self, ranges: &mut Ranges, change: impl FnOnce(&mut Ranges)) {
-        let before = ranges.len();
-        change(ranges);
-        (self.ranges).fetch_add(ranges.len().wrapping_sub(before), Relaxed);
     }
 
     fn notify(&self, waiter: Waiter, after: Duration) {
@@ -140,14 +143,18 @@ impl Locker {
         locking: &Arc<Locking>,
         file: Arc<FileLocks>,
         number: u64,
-        client: ClientId,
+        client: &Arc<Client>,
         name: Arc<[u8]>,
     ) -> Self {
         Self {
             locking: locking.clone(),
             file,
             number,
-            owner: Owner { client, name },
+            client: client.clone(),
+            owner: Owner {
+                client: client.id,
+                name,
+            },
         }
     }
 
@@ -160,8 +167,7 @@ impl Locker {
     }
 
     pub(super) fn holds_any(&self) -> bool {
-        let table = lock(&self.file.0);
-        (table.held.get(&self.number)).is_some_and(|held| held.ranges.len() > 0)
+        lock(&self.file.0).held.contains_key(&self.number)
     }
 
     /// Takes `wanted`, through `take` in the back end, or returns what is in the way.
@@ -171,20 +177,25 @@ impl Locker {
         wanted: Lock,
         waiting: Option<Handle>,
         take: impl FnOnce(&mut LockHolder, &mut dyn Iterator<Item = Lock>) -> Result<Option<Lock>>,
-    ) -> Result<Option<Conflict>> {
+    ) -> Reply<Option<Conflict>> {
         let mut table = lock(&self.file.0);
         (table.waiters).retain(|it| it.owner != self.owner || it.wanted != wanted);
         let conflict = match table.conflict(&self.owner, wanted) {
             Some(conflict) => conflict,
             None => {
-                self.locking.check_room()?;
-                let held = table.held.entry(self.number).or_insert_with(|| Held {
-                    owner: self.owner.clone(),
-                    ranges: Ranges::default(),
-                    holder: LockHolder::default(),
+                self.check_room()?;
+                if !table.held.contains_key(&self.number) {
+                    let holders = self.client.locks.holders.load(Relaxed);
+                    self.locking.client_holders.check(holders)?;
+                }
+                let local = self.change(&mut table, |held| {
+                    let local = take(&mut held.holder, &mut held.ranges.iter());
+                    if let Ok(None) = local {
+                        held.ranges.set(wanted);
+                    }
+                    local
                 });
-                let Some(local) = take(&mut held.holder, &mut held.ranges.iter())? else {
-                    self.locking.change(&mut held.ranges, |it| it.set(wanted));
+                let Some(local) = local? else {
                     // It may have replaced an exclusive lock.
                     table.wake(&self.locking);
                     return Ok(None);
@@ -218,32 +229,55 @@ impl Locker {
         }
     }
 
-    pub(super) fn unlock(&self, range: ByteRange) -> Result<()> {
+    pub(super) fn unlock(&self, range: ByteRange) -> Reply {
         let mut table = lock(&self.file.0);
-        if let Some(held) = table.held.get_mut(&self.number) {
+        if let Some(held) = table.held.get(&self.number) {
             if held.ranges.would_split(range) {
-                self.locking.check_room()?;
+                self.check_room()?;
             }
             held.holder.unlock(range)?;
-            self.locking.change(&mut held.ranges, |it| it.clear(range));
+            self.change(&mut table, |held| held.ranges.clear(range));
             table.wake(&self.locking);
         }
         Ok(())
+    }
+
+    fn check_room(&self) -> Result<(), Limit> {
+        limits::CLIENT_RANGES.check(self.client.locks.ranges.load(Relaxed))?;
+        limits::RANGES.check(self.locking.ranges.load(Relaxed))
+    }
+
+    /// Changes what the owner has, and the counts to match.
+    fn change<T>(&self, table: &mut Table, change: impl FnOnce(&mut Held) -> T) -> T {
+        let mut held = table.held.remove(&self.number).unwrap_or_else(|| Held {
+            owner: self.owner.clone(),
+            ranges: Ranges::default(),
+            holder: LockHolder::default(),
+        });
+        let before = held.ranges.len();
+        let results = change(&mut held);
+        let (after, counts) = (held.ranges.len(), &self.client.locks);
+        for ranges in [&self.locking.ranges, &counts.ranges] {
+            ranges.fetch_add(after.wrapping_sub(before), Relaxed);
+        }
+        (counts.holders).fetch_add(after.min(1).wrapping_sub(before.min(1)), Relaxed);
+        if after > 0 {
+            table.held.insert(self.number, held);
+        }
+        results
     }
 }
 
 impl Drop for Locker {
     fn drop(&mut self) {
         let mut table = lock(&self.file.0);
-        if let Some(Held { ranges, holder, .. }) = table.held.remove(&self.number) {
-            drop(holder);
-            self.locking.ranges.fetch_sub(ranges.len(), Relaxed);
+        if table.held.contains_key(&self.number) {
+            self.change(&mut table, |held| held.ranges = Ranges::default());
             table.wake(&self.locking);
         }
     }
 }
 
-const RANGES_MAX: usize = 256 * 1024;
 const WAITERS_MAX: usize = 4096;
 const FILE_WAITERS_MAX: usize = 512;
 const LOCAL_RETRY: Duration = Duration::from_millis(100);

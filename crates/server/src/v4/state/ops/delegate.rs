@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Instant;
 
 use flitfs_fs::FileSystem;
 use flitfs_nfs::v4::{self, Ace, Claim, DelegReturn, Open, Stateid, WhyNoDelegation};
@@ -64,7 +63,11 @@ impl<F: FileSystem> Compound<'_, F> {
         if state.ledger.make_way_for(Stake::Opens).is_err() || state.route(client.id).is_none() {
             return Err(UNAVAILABLE);
         }
-        let now = Instant::now();
+        // Linux asks for the attributes ahead of DELEGRETURN, so a removed file must still have them.
+        if !grant.file.is_held() {
+            return Err(UNAVAILABLE);
+        }
+        let now = state.now();
         read(&state.holdings).check_delegable(client, &id, now)?;
 
         let is_broken = Arc::new(AtomicBool::new(false));

@@ -30,11 +30,11 @@ impl<F: FileSystem> Compound<'_, F> {
             state.ledger.make_way_for(Stake::Delegations)?;
         }
         let locker = match call.locker {
-            Locker::Existing { .. } => read(&state.holdings).locker(at),
+            Locker::Existing { .. } => read(&state.holdings).locker(at)?,
             Locker::New { owner, .. } => {
-                write(&state.holdings).new_locker(at, owner_name(owner.owner)?, &state.locking)
+                write(&state.holdings).new_locker(at, owner_name(owner.owner)?, &state.locking)?
             }
-        }?;
+        };
         let waits = matches!(call.kind, LockKind::ReadBlocking | LockKind::WriteBlocking);
         let waiting = (waits && !call.reclaim).then(|| self.handle(&at.file));
         let failure = match locker.lock(wanted, waiting, |holder, held| {
@@ -47,7 +47,7 @@ impl<F: FileSystem> Compound<'_, F> {
             }
             Ok(Some(_)) if call.reclaim => Status::RECLAIM_CONFLICT.into(),
             Ok(Some(conflict)) => self.denied(conflict),
-            Err(error) => error.into(),
+            Err(failure) => failure,
         };
         let unused = write(&state.holdings).forget_unused(&locker);
         drop(unused);

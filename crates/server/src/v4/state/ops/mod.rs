@@ -7,7 +7,7 @@ mod session;
 
 use std::sync::Arc;
 
-use flitfs_fs::{FileId, FileSystem};
+use flitfs_fs::{Error, FileId, FileSystem};
 use flitfs_nfs::v4::{FreeStateid, OPAQUE_BYTES_MAX, Stateid, Status, TestStateid, Verdict};
 
 use super::clients::Client;
@@ -29,10 +29,16 @@ impl<'a, F: FileSystem> Compound<'a, F> {
     /// A file that is open outlives its names.
     pub(in crate::v4) fn resolve(&self, id: FileId) -> Reply<Object<F>> {
         let open = read(&self.state().holdings).any_open(&id);
-        Ok(match open {
-            Some(open) => self.actor.resolve_through(&open)?,
-            None => self.actor.resolve(id)?,
-        })
+        if let Some(open) = open {
+            return Ok(self.actor.resolve_through(&open)?);
+        }
+        let file = self.actor.resolve(id);
+        // Linux asks for the attributes ahead of CLOSE, which it would now never reach.
+        if let (Err(Error::Stale), Ok(client)) = (&file, self.client()) {
+            let freed = write(&self.state().holdings).close_lost(client.id, &id);
+            drop(freed);
+        }
+        Ok(file?)
     }
 
     /// Resolves the file at `place` for I/O under `stateid`.

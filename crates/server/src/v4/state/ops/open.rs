@@ -44,8 +44,7 @@ impl<F: FileSystem> Compound<'_, F> {
         let owner = owner_name(call.owner.owner)?;
         let place = self.current()?.id;
         self.admit(&client, &call, share)?;
-        let found = self.find(place, &call)?;
-        let file = self.regular(found.id)?;
+        let (found, file) = self.find_regular(place, &call)?;
         let opening = Opening {
             client: &client,
             owner,
@@ -80,10 +79,11 @@ impl<F: FileSystem> Compound<'_, F> {
             let file = self
                 .is_opener(&old)
                 .then(|| self.resolve_grant(&old).ok())??;
-            self.new_grant(&file, share.access(), true).ok()
+            let new = self.new_grant(&file, share.access(), true).ok()?;
+            new.file.is_held().then_some(new)
         };
-        let reader = read(&self.state().holdings).grant(at, Io::Read)?;
-        let reading = (!share.access().write).then(|| reopen(reader)).flatten();
+        let reader = read(&self.state().holdings).grant(at, Io::Read).ok();
+        let reading = (reader.filter(|_| !share.access().write)).and_then(reopen);
         let (stateid, displaced) =
             write(&self.state().holdings).downgrade(at, share, reading.as_ref())?;
         drop(displaced);
@@ -98,13 +98,15 @@ impl<F: FileSystem> Compound<'_, F> {
     }
 
     /// Checks all that can be checked before the file is made.
-    fn admit(&self, client: &Client, call: &Open, share: Share) -> Result<(), Status> {
+    fn admit(&self, client: &Client, call: &Open, share: Share) -> Reply {
         let state = self.state();
         match call.claim {
             Claim::Null(_) => {}
-            _ if call.create.is_some() => return Err(Status::INVAL),
+            _ if call.create.is_some() => return Err(Status::INVAL.into()),
             // Delegations do not outlive a restart of their client (§10.2.1).
-            Claim::DelegatePrevious(_) | Claim::DelegatePreviousFh => return Err(Status::NOTSUPP),
+            Claim::DelegatePrevious(_) | Claim::DelegatePreviousFh => {
+                return Err(Status::NOTSUPP.into());
+            }
             _ => {}
         }
         if let Claim::Previous(_) = call.claim {
@@ -117,6 +119,25 @@ impl<F: FileSystem> Compound<'_, F> {
             })?;
         }
         read(&state.holdings).check_room(client)
+    }
+
+    /// A name that is replaced just after its lookup leads to a file that is gone. The client has
+    /// no handle of that one, and would take `STALE` to mean the directory.
+    fn find_regular(&self, place: FileId, call: &Open) -> Reply<(Found, Object<F>)> {
+        let found = self.find(place, call)?;
+        let may_retry = found.id != place && !found.is_new;
+        match self.regular(found.id) {
+            Err(failure) if may_retry && failure.status() == Status::STALE => {
+                let again = self.find(place, call)?;
+                if again.id == found.id {
+                    return Err(failure);
+                }
+                let busy = || Err(Status::DELAY.into());
+                let file = self.regular(again.id).or_else(on(Status::STALE, busy))?;
+                Ok((again, file))
+            }
+            file => Ok((found, file?)),
+        }
     }
 
     fn find(&self, place: FileId, call: &Open) -> Reply<Found> {

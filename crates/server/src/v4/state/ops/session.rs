@@ -1,12 +1,10 @@
 //! The operations on client IDs and sessions.
 
-use std::time::Instant;
-
 use flitfs_fs::FileSystem;
 use flitfs_nfs::v4::{
     BackchannelCtl, BindConnToSession, CallbackSecurity, CreateSession, CreateSessionOk,
     DestroyClientId, DestroySession, Direction, ExchangeId, ExchangeIdOk, GrantedProtection,
-    Protection, ReclaimComplete, Sequence, SequenceOk, Status,
+    Protection, ReclaimComplete, Sequence, SequenceOk, SessionId, Status,
 };
 
 use super::owner_name;
@@ -39,8 +37,9 @@ impl<'a, F: FileSystem> Compound<'a, F> {
             Protection::Ssv { .. } => return Err(Status::ENCR_ALG_UNSUPP.into()),
         }
         let holds_state = |id| read(&state.holdings).holds_any(id);
+        let (host, now) = (self.actor.client(), state.now());
         let exchanged = match call.flags & ExchangeId::UPD_CONFIRMED_REC_A {
-            0 => write(&state.clients).exchange(name, call.verifier, holds_state, Instant::now()),
+            0 => write(&state.clients).exchange(name, call.verifier, host, holds_state, now),
             _ => read(&state.clients).update(&name, call.verifier),
         }?;
         exchanged.displaced.inspect(|client| state.retire(client));
@@ -63,13 +62,18 @@ impl<'a, F: FileSystem> Compound<'a, F> {
             return Err(Status::INVAL.into());
         }
         let (state, principal) = (self.state(), principal(self.call.credential));
-        let own = self.slot().ok().map(|slot| slot.session.id);
-        if read(&state.clients).would_interrupt(call.client, own) {
-            return Err(Status::DELAY.into());
-        }
+        let own = self.session_id();
         let (results, replaced) =
-            write(&state.clients).create_session(&call, principal, self.minor_version)?;
-        replaced.inspect(|client| state.retire(client));
+            write(&state.clients).create_session(&call, principal, self.minor_version, own)?;
+        if let Some(client) = replaced {
+            if read(&state.holdings).holds_any(client.id) {
+                let (name, host) = (client.name.owner.escape_ascii(), self.actor.client());
+                tracing::warn!(
+                    "client \"{name}\" restarted, or {host} took its name; its files are closed"
+                );
+            }
+            state.retire(&client);
+        }
         // A retry may come on a new connection, which the client then takes for bound.
         if let Ok(session) = read(&state.clients).session(&results.session) {
             session.set_callbacks(&call.callbacks);
@@ -109,15 +113,14 @@ impl<'a, F: FileSystem> Compound<'a, F> {
 
     /// §18.37.
     pub(in crate::v4) fn destroy_session(&mut self, DestroySession(id): DestroySession) -> Reply {
-        if self.slot().is_ok_and(|slot| slot.session.id == id) && !self.is_last() {
+        if self.session_id() == Some(id) && !self.is_last() {
             return Err(Status::NOT_ONLY_OP.into());
         }
         let session = read(&self.state().clients).session(&id)?;
         if !session.is_bound_to(self.call.backchannel) {
             return Err(Status::CONN_NOT_BOUND_TO_SESSION.into());
         }
-        write(&self.state().clients).destroy_session(&session);
-        Ok(())
+        Ok(write(&self.state().clients).destroy_session(&session, self.session_id())?)
     }
 
     /// §18.50.
@@ -140,6 +143,11 @@ impl<'a, F: FileSystem> Compound<'a, F> {
         }
         let (state, client) = (self.state(), self.client()?);
         Ok(state.ledger.complete(&client, || state.stake(&client))?)
+    }
+
+    /// That of the session in which the call runs.
+    fn session_id(&self) -> Option<SessionId> {
+        self.slot().ok().map(|slot| slot.session.id)
     }
 }
 

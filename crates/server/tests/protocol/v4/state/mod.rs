@@ -1,6 +1,7 @@
 //! Sessions, opens, locks, delegations and restarts.
 
 mod delegations;
+mod limits;
 mod locks;
 mod opens;
 mod peer;

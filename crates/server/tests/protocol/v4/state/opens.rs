@@ -5,6 +5,7 @@ use flitfs_server::User;
 
 use super::peer::*;
 use crate::harness::builder;
+use crate::v4::files::{copy, extent, transfer};
 
 fn emptied() -> CreateHow<'static> {
     CreateHow::Unchecked(Attributes {
@@ -93,6 +94,21 @@ fn a_share_reservation_keeps_out_opens_and_bare_io_and_a_refusal_loses_nothing()
 }
 
 #[test]
+fn an_open_that_denies_reading_and_only_writes_can_be_downgraded() {
+    let server = serve(builder());
+    let peer = Peer::new(&server, "a");
+    let file = peer.file("file");
+    let call = OpenDowngrade {
+        stateid: peer.open(file, Open::WRITE, Open::READ).unwrap(),
+        seqid: 0,
+        access: Open::WRITE,
+        deny: 0,
+    };
+    peer.on(file, call).unwrap();
+    assert_eq!(peer.read(file, Stateid::ANONYMOUS), Ok(vec![]));
+}
+
+#[test]
 fn a_stateid_is_good_for_one_client_one_file_and_its_latest_number() {
     let server = serve(builder());
     let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
@@ -160,6 +176,56 @@ fn an_open_serves_its_opener_after_chmod_and_nobody_else() {
 }
 
 #[test]
+fn a_stateid_opens_no_other_way_to_a_file_for_another_user_or_client() {
+    let server = serve(builder());
+    let (mut own, other) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (public, (secret, stateid)) = (own.file("public"), own.create("secret", 0o600));
+    own.write(secret, stateid, b"data").unwrap();
+    own.write(public, Stateid::ANONYMOUS, b"none").unwrap();
+    let extent = Extent {
+        stateid,
+        ..extent(0, 4)
+    };
+    let mut attempts = vec![
+        Ops::on(secret).op(Allocate(extent)),
+        Ops::on(secret).op(Deallocate(extent)),
+        Ops::on(secret).op(SetAttr {
+            stateid,
+            attributes: Attributes {
+                size: Some(0),
+                ..Default::default()
+            },
+        }),
+        Ops::on(secret).op(ReadPlus(Read {
+            stateid,
+            offset: 0,
+            count: 4,
+        })),
+        Ops::on(secret).op(Seek {
+            stateid,
+            offset: 0,
+            what: Content::Data,
+        }),
+    ];
+    let ends = [(secret, stateid), (public, Stateid::ANONYMOUS)];
+    for [(from, source_stateid), (to, destination_stateid)] in [ends, [ends[1], ends[0]]] {
+        let transfer = Transfer {
+            source_stateid,
+            destination_stateid,
+            ..transfer(0, 0, 4)
+        };
+        let both = || Ops::on(from).op(SaveFh).op(PutFh(to));
+        attempts.push(both().op(CloneRange(transfer)));
+        attempts.push(both().op(copy(transfer)));
+    }
+    own.claim(BOB);
+    for ops in attempts {
+        assert_eq!(own.run(ops.clone()).status(), Err(Status::ACCESS));
+        assert_eq!(other.run(ops).status(), Err(Status::BAD_STATEID));
+    }
+}
+
+#[test]
 fn an_open_for_writing_does_not_allow_what_the_mode_forbids_reading() {
     let server = serve(builder());
     let mut peer = Peer::new(&server, "a");
@@ -194,7 +260,7 @@ fn an_open_file_outlives_its_mode_and_its_name_on_disk() {
 }
 
 #[test]
-fn a_read_only_export_opens_only_for_reading() {
+fn a_read_only_export_opens_only_for_reading_and_changes_nothing() {
     let fs = std::sync::Arc::new(flitfs_server::fs::MemoryFs::new());
     Peer::new(&builder().start(fs.clone()).unwrap(), "a").file("file");
     let server = builder().writable(false).start(fs).unwrap();
@@ -204,4 +270,21 @@ fn a_read_only_export_opens_only_for_reading() {
     let stateid = peer.open(file, Open::READ, 0).unwrap();
     let shared = lock(stateid, "o", LockKind::Read, WHOLE);
     assert!(peer.on(file, shared).is_ok());
+
+    let set = SetXattr {
+        how: SetXattrHow::Either,
+        name: b"name",
+        value: b"",
+    };
+    let on = || Ops::on(file).op(SaveFh);
+    for ops in [
+        on().op(Allocate(extent(0, 1))),
+        on().op(Deallocate(extent(0, 1))),
+        on().op(copy(transfer(0, 1, 0))),
+        on().op(CloneRange(transfer(0, 1, 0))),
+        on().op(set),
+        on().op(RemoveXattr(b"name")),
+    ] {
+        assert_eq!(peer.run(ops).status(), Err(Status::ROFS));
+    }
 }

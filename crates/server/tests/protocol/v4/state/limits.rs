@@ -1,0 +1,227 @@
+//! A client that takes all it can is refused, and others are still served.
+
+use std::ops::Range;
+use std::process::Command;
+
+use flitfs_nfs::v4::*;
+use flitfs_server::{Server, User};
+use rustix::process::{Resource, getrlimit};
+
+use super::peer::*;
+use crate::harness::{self, builder};
+use crate::v4::harness::{CHANNEL, Connection, Session};
+
+const CLIENT_STATEIDS: u64 = 65_536;
+const CLIENT_RANGES: u64 = 16_384;
+
+/// A client that asks for more of everything than the server has.
+fn greedy(server: &Server) -> Session {
+    let fore = Channel {
+        operations_max: u32::MAX,
+        slots: u32::MAX,
+        cached_bytes_max: u32::MAX,
+        ..CHANNEL
+    };
+    Session::with_limits(Connection::tcp(server), fore)
+}
+
+/// Adds an operation on `file` for each of `numbers`, as many to a call as fit.
+fn repeat(
+    session: &Session,
+    file: Handle,
+    numbers: Range<u64>,
+    add: impl Fn(Ops, u64) -> Ops,
+) -> Result<(), Status> {
+    (numbers.collect::<Vec<_>>().chunks(62)).try_for_each(|numbers| {
+        let ops = numbers.iter().fold(Ops::on(file), |ops, &n| add(ops, n));
+        session.run(ops).status()
+    })
+}
+
+fn open_often(session: &Session, file: Handle, owners: Range<u64>) -> Result<(), Status> {
+    repeat(session, file, owners, |ops, number| {
+        ops.op(Open {
+            owner: owner(&number.to_string()),
+            ..open(Open::READ, 0)
+        })
+    })
+}
+
+/// Locks three bytes of every four.
+fn lock_often(session: &Session, file: Handle, ranges: Range<u64>) -> Result<(), Status> {
+    let open = session.on(file, open(Open::READ, 0))?.stateid;
+    repeat(session, file, ranges, |ops, number| {
+        ops.op(lock(open, "o", LockKind::Read, (number * 4, 3)))
+    })
+}
+
+#[test]
+fn a_session_gets_no_more_operations_slots_or_kept_bytes_than_stated() {
+    let server = serve(builder());
+    let (file, session) = (Peer::new(&server, "a").file("file"), greedy(&server));
+    let run = |ops: u32, sequence| {
+        let ops = (1..ops).fold(Ops::new(), |ops, _| ops.op(PutFh(file)));
+        session.connection.run(ops.after(sequence)).status()
+    };
+    let next = session.next_sequence();
+    let in_slot = |slot| Sequence {
+        slot,
+        sequence: 1,
+        ..next
+    };
+    assert_eq!(run(65, next), Err(Status::TOO_MANY_OPS));
+    assert_eq!(run(64, next), Ok(()));
+    assert_eq!(run(1, in_slot(64)), Err(Status::BADSLOT));
+    assert_eq!(run(1, in_slot(63)), Ok(()));
+
+    let write = crate::v4::harness::write(0, &[7; 4096]);
+    session.on(file, write).unwrap();
+    for (count, status) in [(3900, Ok(())), (4096, Err(Status::REP_TOO_BIG_TO_CACHE))] {
+        let kept = Sequence {
+            cache_this: true,
+            ..session.next_sequence()
+        };
+        let ops = Ops::on(file).op(crate::v4::harness::read(0, count));
+        assert_eq!(session.connection.run(ops.after(kept)).status(), status);
+    }
+}
+
+#[test]
+fn one_client_does_not_take_all_the_opens() {
+    let server = serve(builder());
+    let (greedy, other) = (greedy(&server), Peer::new(&server, "b"));
+    let file = other.file("file");
+    let stateid = greedy.on(file, open(Open::READ, 0)).unwrap().stateid;
+    open_often(&greedy, file, 1..CLIENT_STATEIDS).unwrap();
+    let creating = create("new", CreateHow::Guarded(mode(0o644)));
+    assert_eq!(greedy.on(other.root(), creating), Err(Status::NOSPC));
+    let locking = lock(stateid, "o", LockKind::Read, WHOLE);
+    assert_eq!(greedy.on(file, locking), Err(Status::NOSPC));
+
+    other.create("new", 0o644);
+    greedy.on(file, Close { seqid: 0, stateid }).unwrap();
+    assert_eq!(open_often(&greedy, file, 0..1), Ok(()));
+}
+
+#[test]
+fn one_client_does_not_take_all_the_locks() {
+    let server = serve(builder());
+    let (greedy, other) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let file = other.file("file");
+    let open = greedy.open(file, Open::READ, 0).unwrap();
+    let take = |number: u64| lock(open, "o", LockKind::Read, (number * 4, 3));
+    let first = greedy.on(file, take(0)).unwrap();
+    for batch in (1..CLIENT_RANGES).collect::<Vec<_>>().chunks(14) {
+        let ops = batch.iter().fold(Ops::on(file), |ops, &n| ops.op(take(n)));
+        greedy.run(ops).status().unwrap();
+    }
+    assert_eq!(greedy.on(file, take(CLIENT_RANGES)), Err(Status::NOSPC));
+    let unlock = |bytes| greedy.unlock(file, Stateid { seqid: 0, ..first }, bytes);
+    assert_eq!(unlock((1, 1)), Err(Status::NOSPC), "it would split a range");
+
+    assert_eq!(lock_often(&other, file, 0..1), Ok(()));
+    unlock((0, 3)).unwrap();
+    assert!(greedy.on(file, take(CLIENT_RANGES)).is_ok());
+}
+
+#[test]
+fn one_client_does_not_take_all_the_delegations() {
+    let (server, v3) = harness::start(builder());
+    let peers = ["a", "b", "c"].map(|name| Peer::new(&server, name));
+    let root = v3.root();
+    let files = (0..2049).map(|n| fh(v3.create(root, &n.to_string(), 0o644).unwrap()));
+    let files: Vec<_> = files.collect();
+    let asking = Open {
+        access: Open::READ,
+        ..open(0, 0)
+    };
+    let granted = |peer: &Peer, files: &[Handle]| {
+        let opened = files.iter().map(|&file| peer.on(file, asking.clone()));
+        let delegations = opened.map(|opened| opened.unwrap().delegation);
+        delegations.filter(|it| *it != Delegation::None).count()
+    };
+    assert_eq!(granted(&peers[0], &files), 2048);
+    assert_eq!(granted(&peers[1], &files), 2048);
+    assert_eq!(granted(&peers[2], &files[..1]), 0);
+}
+
+#[test]
+#[ignore = "takes half a minute"]
+fn all_clients_together_are_limited_too() {
+    type Take = fn(&Session, Handle, Range<u64>) -> Result<(), Status>;
+    let kinds: [(Take, u64); 2] = [(open_often, CLIENT_STATEIDS), (lock_often, CLIENT_RANGES)];
+    for (take, share) in kinds {
+        let server = serve(builder());
+        let late = Peer::new(&server, "late");
+        let file = late.file("file");
+        for _ in 0..262_144 / share {
+            take(&greedy(&server), file, 0..share).unwrap();
+        }
+        assert_eq!(take(&late, file, 0..1), Err(Status::NOSPC));
+        assert_eq!(late.read(file, Stateid::ANONYMOUS), Ok(vec![]));
+    }
+}
+
+/// Whether this process has 1,024 descriptors. If not, the running test is run in one that does.
+fn has_few_descriptors() -> bool {
+    if getrlimit(Resource::Nofile).maximum == Some(1024) {
+        return true;
+    }
+    let output = Command::new("sh")
+        .args(["-c", r#"ulimit -n 1024 && exec "$0" --exact "$1""#])
+        .arg(std::env::current_exe().unwrap())
+        .arg(std::thread::current().name().unwrap())
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(report.contains("ok. 1 passed"), "{report}");
+    false
+}
+
+#[test]
+fn few_descriptors_limit_no_opens_and_lock_owners_get_a_clear_refusal() {
+    if !has_few_descriptors() {
+        return;
+    }
+    let dir = scratch();
+    let (server, _state) = serve_dir(&dir);
+    let [a, b] = ["a", "b"].map(|name| {
+        let mut peer = Peer::new(&server, name);
+        peer.claim(User::current().uid);
+        peer
+    });
+    let root = a.root();
+    let path = |number: usize| dir.path().join(number.to_string());
+    let make = |number: usize| {
+        std::fs::write(path(number), "old").unwrap();
+        a.lookup(root, &number.to_string()).unwrap()
+    };
+    let delegations = (2000..2040).filter_map(|number| a.delegation(make(number)));
+    assert_eq!(delegations.count(), 32);
+    let opens = (0..1100).map(make);
+    let opens = opens.map(|file| (file, a.open(file, Open::BOTH, 0).unwrap()));
+    let opens: Vec<_> = opens.collect();
+    let ((first, held), (last, unheld)) = (opens[0], opens[1099]);
+    a.write(last, unheld, b"new").unwrap();
+    assert_eq!(std::fs::read(path(1099)).unwrap(), b"new");
+
+    let take = |peer: &Peer, &(file, _): &(Handle, Stateid)| {
+        let open = peer.open(file, Open::BOTH, 0)?;
+        peer.on(file, lock(open, "o", LockKind::Write, WHOLE))
+    };
+    let locks = opens[100..202].iter().map(|it| take(&a, it).unwrap());
+    let locks: Vec<_> = locks.collect();
+    assert_eq!(take(&a, &opens[202]), Err(Status::NOSPC));
+    assert!(opens[300..326].iter().all(|it| take(&b, it).is_ok()));
+    assert_eq!(take(&b, &opens[326]), Err(Status::NOSPC));
+    a.unlock(opens[100].0, locks[0], WHOLE).unwrap();
+    assert!(take(&b, &opens[326]).is_ok());
+
+    // Only the first opens keep a removed file. The others end with it, as Linux cannot close them.
+    std::fs::remove_file(path(0)).unwrap();
+    std::fs::remove_file(path(1099)).unwrap();
+    eventually(|| (a.on(last, GetAttr(Bitmap::SIZE)) == Err(Status::STALE)).then_some(()));
+    assert_eq!(a.read(last, unheld), Err(Status::STALE));
+    assert_eq!(a.test(unheld), Err(Status::BAD_STATEID));
+    assert_eq!(a.read(first, held).unwrap(), b"old");
+}
