@@ -118,6 +118,7 @@ impl Export {
 
     /// Finds `name` in `dir`, and makes sure that its id will resolve.
     pub(super) fn lookup(&self, dir: &Inode, name: Name, may_block: bool) -> Result<Found> {
+        self.index.make_room(may_block)?;
         let (child, stat) = self.open_child(dir, name, may_block)?;
         self.saw(&child, dir, name);
         Ok((self.cache.insert(child), stat))
@@ -295,6 +296,7 @@ impl Export {
     /// Most renames stay in their directory, and a look there saves a walk. It records all that it
     /// sees, or renaming every file of a directory would cost a look for each.
     fn renamed_in(&self, dir: &Inode, key: Key) -> Option<Found> {
+        self.index.make_room(true).ok()?;
         let (mut budget, mut found) = (SIBLINGS_MAX, None);
         _ = fd::scan(dir, 0, |name, _| {
             if let Ok((child, stat)) = self.open_child(dir, name, true) {

@@ -10,13 +10,14 @@
 //! a page drops the records of its twin when it is next written. At the size limit the page's
 //! oldest records go instead.
 //!
-//! Calls only queue their changes; a background thread writes them.
+//! Calls queue their changes, and a background thread writes them. A change that is lost costs a
+//! search of the whole export, so calls that outrun that thread are made to help it.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::os::unix::fs::FileExt;
-use std::sync::{Mutex, Once, RwLock};
+use std::sync::{Mutex, MutexGuard, Once, RwLock};
 
 use rustix::fs::MemfdFlags;
 use rustix::io::{Errno, ReadWriteFlags};
@@ -110,16 +111,33 @@ impl Index {
         Ok(places)
     }
 
-    /// Lets a thread that can wait make room in the queue, rather than have its changes dropped.
-    pub(super) fn flush_if_behind(&self) {
-        if lock(&self.pending).len() > PENDING_MAX / 2 {
-            self.flush();
+    /// Makes room in the queue, so that the caller's changes are not dropped.
+    pub(super) fn make_room(&self, may_block: bool) -> Result<()> {
+        match lock(&self.pending).len() {
+            ..=BACKLOG_MAX => return Ok(()),
+            _ if !may_block => return Err(Error::WouldBlock),
+            _ => {}
+        }
+        self.flush();
+        Ok(())
+    }
+
+    /// Writes the queue if that costs little beside an `fsync`. The handle of a file that a client
+    /// has just made or moved then needs no search, even if the server is killed at once.
+    pub(super) fn flush_if_short(&self) {
+        if lock(&self.pending).len() <= BATCH_LEN
+            && let Ok(flushing) = self.flushing.try_lock()
+        {
+            self.write_queue(&flushing);
         }
     }
 
     /// Writes the changes that are queued.
     pub(super) fn flush(&self) {
-        let _flushing = lock(&self.flushing);
+        self.write_queue(&lock(&self.flushing));
+    }
+
+    fn write_queue(&self, _flushing: &MutexGuard<'_, ()>) {
         let batches = lock(&self.pending).len().div_ceil(BATCH_LEN);
         for _ in 0..batches {
             let batch: Vec<_> = lock(&self.pending)
@@ -250,8 +268,9 @@ const MEMORY_BYTES_MAX: u64 = 32 << 20;
 /// How many hard links of one file are remembered.
 const PLACES_MAX: usize = 4;
 
-/// How many changes may wait. More are dropped.
-const PENDING_MAX: usize = 1 << 16;
+/// How many changes may wait before lookups have to, and before more are dropped.
+const BACKLOG_MAX: usize = 1 << 15;
+const PENDING_MAX: usize = 2 * BACKLOG_MAX;
 
 /// How many changes are copied out of the queue under one hold of its lock.
 const BATCH_LEN: usize = 256;

@@ -64,3 +64,17 @@ fn full_index_drops_the_oldest() {
     assert!(names(&index, 0).is_empty());
     assert!((900..1000).all(|number| names(&index, number) == ["name"]));
 }
+
+#[test]
+fn a_long_queue_sends_lookups_to_a_worker_which_empties_it() {
+    let index = Index::new(None).unwrap();
+    // These change no page, and so are quick to write.
+    (0..BACKLOG_MAX as u64).for_each(|number| note(&index, number, "name", false));
+    assert_eq!(index.make_room(false), Ok(()));
+    note(&index, u64::MAX, "last", true);
+    index.flush_if_short();
+    assert_eq!(index.make_room(false), Err(Error::WouldBlock));
+    assert_eq!(index.make_room(true), Ok(()));
+    assert!(lock(&index.pending).is_empty());
+    assert_eq!(names(&index, u64::MAX), ["last"]);
+}

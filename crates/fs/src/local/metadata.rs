@@ -44,6 +44,7 @@ impl LocalFs {
             Err(Errno::EXIST) => return self.repeated_create(&dir.inode, name, new),
             Err(errno) => return Err(errno.into()),
         };
+        self.export.index.flush_if_short();
 
         // A local process may have swapped another file in, which is not the caller's to change.
         let is_ours = node.attributes.file_type == new.file_type()

@@ -26,6 +26,7 @@ impl LocalFs {
             fd::link(&*file.inode, &*dir.inode, name)?;
         }
         self.export.saw(&file.inode, &dir.inode, name);
+        self.export.index.flush_if_short();
         self.durability.flush(&dir.inode)
     }
 
@@ -79,6 +80,7 @@ impl LocalFs {
                 self.lost_name(replaced, to_dir, to);
             }
         }
+        self.export.index.flush_if_short();
         self.durability.flush(to_dir)?;
         if from_dir.id != to_dir.id {
             self.durability.flush(from_dir)?;

@@ -199,8 +199,8 @@ impl State {
     }
 }
 
-/// A Bloom filter that sets six bits of one word for a key. It never forgets one, and with a
-/// million in it wrongly claims about one in 20,000.
+/// A Bloom filter. It never forgets a key. Each that it wrongly claims costs a walk: with a million
+/// in it that is one in ten million, and with ten million one in twenty.
 struct Filter(Vec<u64>);
 
 impl Filter {
@@ -209,23 +209,26 @@ impl Filter {
     }
 
     fn insert(&mut self, key: Key) {
-        let (word, bits) = Self::position(key);
-        self.0[word] |= bits;
+        Self::bits(key).for_each(|(word, bit)| self.0[word] |= bit);
     }
 
     fn may_contain(&self, key: Key) -> bool {
-        let (word, bits) = Self::position(key);
-        self.0[word] & bits == bits
+        Self::bits(key).all(|(word, bit)| self.0[word] & bit != 0)
     }
 
-    fn position(Key(key): Key) -> (usize, u64) {
-        let bits = (0..6).fold(0, |bits, field| bits | 1 << (key >> (6 * field) & 63));
-        ((key >> (64 - FILTER_WORDS_LOG2)) as usize, bits)
+    /// A key is a hash already, so its two halves serve for double hashing.
+    fn bits(Key(key): Key) -> impl Iterator<Item = (usize, u64)> {
+        (0..FILTER_PROBES).map(move |probe| {
+            let hash = key.wrapping_add(key.rotate_left(32).wrapping_mul(probe));
+            let number = hash >> (64 - 6 - FILTER_WORDS_LOG2);
+            ((number / 64) as usize, 1 << (number % 64))
+        })
     }
 }
 
-/// 8 MiB, of which a small export touches little.
+/// 8 MiB.
 const FILTER_WORDS_LOG2: u32 = 20;
+const FILTER_PROBES: u64 = 7;
 
 /// How long a call holds its worker thread for a walk, and how many may at once.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -245,6 +248,15 @@ const CENSUS_LIFE_MIN: Duration = Duration::from_secs(1);
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_census_of_a_million_files_claims_none_of_many_deleted_ones() {
+        let (mut filter, mut rng) = (Filter::new(), fastrand::Rng::with_seed(1));
+        let mut again = rng.clone();
+        (0..1_000_000).for_each(|_| filter.insert(Key(rng.u64(..))));
+        assert!((0..1000).all(|_| filter.may_contain(Key(again.u64(..)))));
+        assert!(!(0..200_000).any(|_| filter.may_contain(Key(rng.u64(..)))));
+    }
 
     #[test]
     fn a_file_that_is_asked_for_again_during_the_walk_that_saw_it_is_not_stale() {

@@ -175,7 +175,7 @@ impl Walk<'_> {
             return Err(Error::TryLater);
         }
         self.visits += 1;
-        self.export.index.flush_if_behind();
+        self.export.index.make_room(true)?;
         match self.export.open_child(dir, name, true) {
             Ok((child, _)) => {
                 self.export.saw(&child, dir, name);
