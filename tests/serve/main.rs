@@ -1,5 +1,9 @@
 //! How `flitfs serve` starts, what it says, and how it stops.
 
+mod handles;
+mod scale;
+mod state;
+
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
@@ -212,10 +216,15 @@ impl Home {
 
     /// Returns the server once it is ready, or what it said before it failed.
     fn serve(&self, options: &[&str]) -> Result<Server, String> {
+        self.serve_by(Command::new(env!("CARGO_BIN_EXE_flitfs")), options)
+    }
+
+    /// `flitfs` is the command line up to the subcommand.
+    fn serve_by(&self, mut flitfs: Command, options: &[&str]) -> Result<Server, String> {
         let ready = self.0.path().join("ready");
         let _ = fs::remove_file(&ready);
         let ports = ["--port", "--rdma-port", "--udp-port"].into_iter();
-        let child = Command::new(env!("CARGO_BIN_EXE_flitfs"))
+        let child = flitfs
             .current_dir(&self.0)
             .args([
                 "serve",
