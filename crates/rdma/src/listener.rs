@@ -147,6 +147,8 @@ pub enum Origin {
         local: SocketAddr,
         /// Where it came from.
         peer: SocketAddr,
+        /// Where the answers go, which for a standard RoCE peer is another socket.
+        answered: SocketAddr,
     },
 }
 

@@ -120,6 +120,7 @@ struct Waiting {
     index: usize,
     qpn: Qpn,
     path: Path,
+    answered: SocketAddr,
 }
 
 impl Endpoint {
@@ -181,6 +182,7 @@ impl Endpoint {
             index,
             qpn,
             path: *path,
+            answered: back.destination,
         });
         Ok(())
     }
@@ -194,8 +196,12 @@ struct Backlog {
 
 impl Acceptor for Backlog {
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {
-        let Waiting { index, qpn, path } =
-            ready!(self.requests.poll_recv(cx)).ok_or(Error::LoopStopped)?;
+        let Waiting {
+            index,
+            qpn,
+            path,
+            answered,
+        } = ready!(self.requests.poll_recv(cx)).ok_or(Error::LoopStopped)?;
         let handle = Handle {
             endpoint: self.endpoints[index].clone(),
             qpn,
@@ -206,6 +212,7 @@ impl Acceptor for Backlog {
             origin: Origin::Udp {
                 local: path.destination,
                 peer: path.source,
+                answered,
             },
             private_data: handle.peer_private_data(),
             runtime: self.loops[index].clone(),

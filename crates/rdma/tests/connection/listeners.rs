@@ -20,7 +20,7 @@ pub(super) async fn a_wildcard_listener_answers_from_the_address_that_was_asked(
         let accept = async {
             let request = listener.accept().await?;
             let (port, local, peer) = match request.origin() {
-                Origin::Udp { local, peer } => (client.config.udp_port, local, peer),
+                Origin::Udp { local, peer, .. } => (client.config.udp_port, local, peer),
                 Origin::Tcp { local, peer } => (client.addr.port(), local, peer),
                 Origin::Device => {
                     assert_eq!(request.peer_addr().ip(), client.addr.ip());

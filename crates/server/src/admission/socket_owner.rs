@@ -6,6 +6,8 @@
 //! - A socket that was closed lingers with user 0 and inode 0, and proves nothing.
 //! - A UDP socket need be neither connected nor bound to one address, and several can share a port,
 //!   so the answer is everyone who could have sent the datagram.
+//! - A sender can give any local address as its own, and close before it is looked for. Only the
+//!   socket that gets the answers is sure to be the peer's, so that one is judged too.
 //! - An IPv6 wildcard socket may or may not carry IPv4. It is a suspect, but no proof.
 //! - In a user namespace, everyone from outside it appears as the overflow user.
 
@@ -32,11 +34,24 @@ pub(super) fn is_local(mut peer: SocketAddr) -> bool {
 
 /// The users who could be the local peer of `origin`, or `None` if that cannot be known.
 pub(super) fn find(origin: Origin) -> Option<Vec<u32>> {
-    let (protocol, local, peer) = match origin {
-        Origin::Tcp { local, peer } => (Protocol::Tcp, local, peer),
-        Origin::Udp { local, peer } => (Protocol::Udp, local, peer),
-        _ => return None,
-    };
+    match origin {
+        Origin::Tcp { local, peer } => find_one(Protocol::Tcp, local, peer),
+        Origin::Udp {
+            local,
+            peer,
+            answered,
+        } => {
+            let mut owners = find_one(Protocol::Udp, local, peer)?;
+            if answered != peer {
+                owners.extend(find_one(Protocol::Udp, local, answered)?);
+            }
+            Some(owners)
+        }
+        _ => None,
+    }
+}
+
+fn find_one(protocol: Protocol, local: SocketAddr, peer: SocketAddr) -> Option<Vec<u32>> {
     let read = || {
         let tables = protocol
             .tables()

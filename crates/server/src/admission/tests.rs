@@ -14,9 +14,14 @@ fn tcp(local: SocketAddr, peer: SocketAddr) -> Peer {
 }
 
 fn roce(peer: SocketAddr) -> Peer {
+    roce_answered_at(peer, peer)
+}
+
+fn roce_answered_at(peer: SocketAddr, answered: SocketAddr) -> Peer {
     let origin = Origin::Udp {
         local: addr("127.0.0.1:4791"),
         peer,
+        answered,
     };
     Peer {
         transport: Transport::Rdma(Provider::Roce),
@@ -63,6 +68,19 @@ fn our_own_tcp_socket_gets_in_until_it_is_closed() {
     assert_eq!(admission.check(&peer), Ok(()));
     drop(client);
     assert_eq!(admission.check(&peer), Err(Denial::UnknownUser(from.ip())));
+}
+
+#[test]
+fn a_udp_peer_must_own_both_the_socket_that_asks_and_the_one_that_is_answered() {
+    let admission = Admission::new(Vec::new(), false);
+    let sockets = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+    let [asks, hears] = sockets.each_ref().map(|it| it.local_addr().unwrap());
+    let check = |peer, answered| admission.check(&roce_answered_at(peer, answered));
+    assert_eq!(check(asks, hears), Ok(()));
+    // While we have the port at one address, no other test's socket has it at all of them.
+    let closed = SocketAddr::from(([127, 0, 0, 78], hears.port()));
+    assert_eq!(check(asks, closed), Err(Denial::UnknownUser(asks.ip())));
+    assert_eq!(check(closed, hears), Err(Denial::UnknownUser(closed.ip())));
 }
 
 #[test]

@@ -20,8 +20,16 @@ const STANDARD: Guid = Guid(0x5054_00FF_FE12_3456);
 async fn a_standard_client_is_answered_on_the_standard_port_and_may_send_from_any() {
     let (peer, _) = Peer::facing().await;
     let (mut listener, server) = peer.listen();
-    Peer::new().await.request(server, 1, STANDARD).await;
-    let mut connection = listener.accept().await.unwrap().accept(b"").unwrap();
+    let sender = Peer::new().await;
+    sender.request(server, 1, STANDARD).await;
+    let request = listener.accept().await.unwrap();
+    let origin = crate::Origin::Udp {
+        local: server,
+        peer: (THERE, sender.port()).into(),
+        answered: (THERE, peer.port()).into(),
+    };
+    assert_eq!(request.origin(), origin);
+    let mut connection = request.accept(b"").unwrap();
     Peer::new()
         .await
         .send_first_message(server, &peer.hear_reply().await, b"hello")
