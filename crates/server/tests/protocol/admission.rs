@@ -16,7 +16,7 @@ const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const ROCE: Transport = Transport::Rdma(Provider::Roce);
 
 /// Runs `work` on a thread whose sockets belong to another user.
-fn as_stranger<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn as_stranger<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| {
         let thread = scope.spawn(|| {
             rustix::thread::set_thread_uid(Uid::from_raw(BOB)).unwrap();
@@ -31,7 +31,7 @@ fn connects_over_rdma(server: &Server, ip: IpAddr) -> [bool; 2] {
     [ROCE, Transport::Rdma(Provider::Iwarp)].map(|transport| connects(server, ip, transport))
 }
 
-fn connects(server: &Server, ip: IpAddr, transport: Transport) -> bool {
+pub(crate) fn connects(server: &Server, ip: IpAddr, transport: Transport) -> bool {
     let ports = server.ports();
     let mut config = Config {
         transport,

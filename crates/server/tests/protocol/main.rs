@@ -3,6 +3,7 @@
 mod admission;
 mod attributes;
 mod back_end;
+mod confinement;
 mod directories;
 mod files;
 mod handles;

@@ -7,6 +7,6 @@ mod compound;
 mod damage;
 mod directories;
 mod files;
-mod harness;
+pub(crate) mod harness;
 mod state;
 mod xattrs;

@@ -1,0 +1,320 @@
+//! Every call that takes a handle or a name, ready to be aimed at any.
+
+use bytes::Bytes;
+use flitfs_nfs::v3::{self, Handle, Special};
+use flitfs_nfs::v4::{self, Bitmap, Claim, Opcode, Open, Stateid, Status};
+
+use self::Effect::*;
+use super::client::{Client, Outcome};
+use super::site::{Site, targets};
+use super::{Route, transports};
+use crate::harness::{at, mode, size, write_call};
+use crate::v4::harness::{Ops, fh, list, read, write};
+
+pub(super) struct Call {
+    /// The procedure or operation, and after a space which variant of it.
+    pub(super) label: &'static str,
+    pub(super) effect: Effect,
+    pub(super) takes_name: bool,
+    pub(super) run: Run,
+}
+
+type Run = fn(&Client, Target) -> Outcome;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Effect {
+    /// Needs nothing but the handle.
+    Describes,
+    Reads,
+    Changes,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Target<'a> {
+    pub(super) handle: Handle,
+    /// For calls that take the handle for a directory.
+    pub(super) name: &'a str,
+    /// A furnished directory and its file, for the other end of a rename, link or copy.
+    pub(super) own_dir: Handle,
+    pub(super) own_file: Handle,
+}
+
+#[rustfmt::skip]
+pub(super) const V3: &[Call] = &[
+    on_file("GETATTR", Describes, |c, t| c.v3(v3::GetAttr { object: t.handle })),
+    on_file("ACCESS", Describes, |c, t| c.v3(v3::Access { object: t.handle, access: !0 })),
+    on_file("FSSTAT", Describes, |c, t| c.v3(v3::FsStat { object: t.handle })),
+    on_file("FSINFO", Describes, |c, t| c.v3(v3::FsInfo { object: t.handle })),
+    on_file("PATHCONF", Describes, |c, t| c.v3(v3::PathConf { object: t.handle })),
+    on_file("READLINK", Describes, |c, t| c.v3(v3::ReadLink { symlink: t.handle })),
+    on_file("READ", Reads, |c, t| c.v3(v3::Read { file: t.handle, offset: 0, count: 99 })),
+    on_file("READDIR", Reads, |c, t| {
+        c.v3(v3::ReadDir { dir: t.handle, cookie: 0, verifier: [0; 8], count: 4000 })
+    }),
+    on_file("READDIRPLUS", Reads, |c, Target { handle: dir, .. }| {
+        c.v3(v3::ReadDirPlus { dir, cookie: 0, verifier: [0; 8], dir_count: 0, max_count: 4000 })
+    }),
+    on_file("SETATTR mode", Changes, |c, t| set3(c, t, mode(0o777))),
+    on_file("SETATTR size", Changes, |c, t| set3(c, t, size(4))),
+    on_file("SETATTR time", Changes, |c, t| {
+        set3(c, t, v3::SetAttributes { mtime: v3::SetTime::Server, ..Default::default() })
+    }),
+    on_file("WRITE", Changes, |c, t| c.v3(write_call(t.handle, 0, b"new"))),
+    on_file("COMMIT", Changes, |c, t| c.v3(v3::Commit { file: t.handle, offset: 0, count: 0 })),
+    on_file("LINK from", Changes, |c, t| c.v3(v3::Link { file: t.handle, place: at(t.own_dir, "linked") })),
+    on_name("LOOKUP", Reads, |c, t| c.v3(v3::Lookup { place: t.place() })),
+    on_name("CREATE unchecked", Changes, |c, t| create3(c, t, v3::CreateHow::Unchecked(size(0)))),
+    on_name("CREATE guarded", Changes, |c, t| create3(c, t, v3::CreateHow::Guarded(mode(0o666)))),
+    on_name("CREATE exclusive", Changes, |c, t| create3(c, t, v3::CreateHow::Exclusive([1; 8]))),
+    on_name("MKDIR", Changes, |c, t| c.v3(v3::MkDir { place: t.place(), attributes: mode(0o2777) })),
+    on_name("SYMLINK", Changes, |c, t| {
+        c.v3(v3::Symlink { place: t.place(), attributes: mode(0o777), target: Bytes::from(ESCAPE).into() })
+    }),
+    on_name("MKNOD", Changes, |c, t| c.v3(v3::MkNod { place: t.place(), what: Special::Fifo(mode(0o666)) })),
+    on_name("LINK to", Changes, |c, t| c.v3(v3::Link { file: t.own_file, place: t.place() })),
+    on_name("RENAME from", Changes, |c, t| c.v3(v3::Rename { from: t.place(), to: at(t.own_dir, "taken") })),
+    on_name("RENAME to", Changes, |c, t| c.v3(v3::Rename { from: at(t.own_dir, "spare"), to: t.place() })),
+    on_name("REMOVE", Changes, |c, t| c.v3(v3::Remove { place: t.place() })),
+    on_name("RMDIR", Changes, |c, t| c.v3(v3::RmDir { place: t.place() })),
+];
+
+#[rustfmt::skip]
+pub(super) const V4: &[Call] = &[
+    on_file("GETATTR", Describes, |c, t| c.v4(t.handle, v4::GetAttr(ATTRIBUTES))),
+    on_file("ACCESS", Describes, |c, t| c.v4(t.handle, v4::Access(0x3f))),
+    on_file("VERIFY", Describes, |c, t| {
+        c.v4(t.handle, v4::Verify(v4::Attributes { size: Some(8), ..Default::default() }))
+    }),
+    on_file("NVERIFY", Describes, |c, t| c.v4(t.handle, v4::NVerify(truncation()))),
+    on_file("SECINFO_NO_NAME", Describes, |c, t| c.v4(t.handle, v4::SecInfoNoName::Parent)),
+    on_file("READLINK", Describes, |c, t| c.v4(t.handle, v4::ReadLink)),
+    on_file("LOOKUPP", Reads, |c, t| c.compound(Ops::on(fh(t.handle)).op(v4::LookupParent).op(v4::GetAttr(ATTRIBUTES)))),
+    on_file("READDIR", Reads, |c, t| c.v4(t.handle, list(0, 4000, ATTRIBUTES))),
+    on_file("READ", Reads, |c, t| c.v4(t.handle, read(0, 99))),
+    on_file("READ bypass", Reads, |c, t| c.v4(t.handle, v4::Read { stateid: Stateid::READ_BYPASS, ..read(0, 99) })),
+    on_file("READ_PLUS", Reads, |c, t| c.v4(t.handle, v4::ReadPlus(read(0, 99)))),
+    on_file("SEEK", Reads, |c, t| c.v4(t.handle, v4::Seek { stateid: ANYONE, offset: 0, what: v4::Content::Hole })),
+    on_file("GETXATTR", Reads, |c, t| c.v4(t.handle, v4::GetXattr(b"x"))),
+    on_file("LISTXATTRS", Reads, |c, t| c.v4(t.handle, v4::ListXattrs { cookie: 0, maxcount: 999 })),
+    on_file("LOCKT", Reads, |c, t| c.v4(t.handle, v4::LockTest { kind: v4::LockKind::Read, range: RANGE, owner: OWNER })),
+    on_file("OPEN to read", Reads, |c, t| open(c, t, Open::READ, None, Claim::Fh)),
+    on_file("OPEN to write", Changes, |c, t| open(c, t, Open::WRITE, None, Claim::Fh)),
+    on_file("SETATTR mode", Changes, |c, t| set4(c, t, v4::Attributes { mode: Some(0o777), ..Default::default() })),
+    on_file("SETATTR size", Changes, |c, t| set4(c, t, v4::Attributes { size: Some(4), ..Default::default() })),
+    on_file("SETATTR time", Changes, |c, t| {
+        set4(c, t, v4::Attributes { time_modify_set: Some(v4::SetTime::Server), ..Default::default() })
+    }),
+    on_file("WRITE", Changes, |c, t| c.v4(t.handle, write(0, b"new"))),
+    on_file("COMMIT", Changes, |c, t| c.v4(t.handle, v4::Commit { offset: 0, count: 0 })),
+    on_file("ALLOCATE", Changes, |c, t| c.v4(t.handle, v4::Allocate(EXTENT))),
+    on_file("DEALLOCATE", Changes, |c, t| c.v4(t.handle, v4::Deallocate(EXTENT))),
+    on_file("COPY from", Changes, |c, t| c.v4_between(t.handle, t.own_file, copy())),
+    on_file("COPY to", Changes, |c, t| c.v4_between(t.own_file, t.handle, copy())),
+    on_file("CLONE from", Changes, |c, t| c.v4_between(t.handle, t.own_file, v4::CloneRange(WHOLE))),
+    on_file("CLONE to", Changes, |c, t| c.v4_between(t.own_file, t.handle, v4::CloneRange(WHOLE))),
+    on_file("SETXATTR", Changes, |c, t| {
+        c.v4(t.handle, v4::SetXattr { how: v4::SetXattrHow::Either, name: b"x", value: b"new" })
+    }),
+    on_file("REMOVEXATTR", Changes, |c, t| c.v4(t.handle, v4::RemoveXattr(b"x"))),
+    on_file("LINK from", Changes, |c, t| c.v4_between(t.handle, t.own_dir, v4::Link(b"linked"))),
+    on_name("LOOKUP", Reads, |c, t| c.compound(Ops::on(fh(t.handle)).op(v4::Lookup(t.name())).op(v4::GetAttr(ATTRIBUTES)))),
+    on_name("SECINFO", Reads, |c, t| c.v4(t.handle, v4::SecInfo(t.name()))),
+    on_name("OPEN by name", Reads, |c, t| open(c, t, Open::READ, None, Claim::Null(t.name()))),
+    on_name("OPEN unchecked", Changes, |c, t| create4(c, t, Open::BOTH, v4::CreateHow::Unchecked(truncation()))),
+    on_name("OPEN unchecked, to read", Changes, |c, t| create4(c, t, Open::READ, v4::CreateHow::Unchecked(truncation()))),
+    on_name("OPEN guarded", Changes, |c, t| create4(c, t, Open::READ, v4::CreateHow::Guarded(Default::default()))),
+    on_name("OPEN exclusive", Changes, |c, t| create4(c, t, Open::READ, v4::CreateHow::Exclusive41([1; 8], Default::default()))),
+    on_name("CREATE directory", Changes, |c, t| make(c, t, v4::CreateKind::Directory)),
+    on_name("CREATE symlink", Changes, |c, t| make(c, t, v4::CreateKind::Symlink(Bytes::from(ESCAPE).into()))),
+    on_name("CREATE FIFO", Changes, |c, t| make(c, t, v4::CreateKind::Fifo)),
+    on_name("LINK to", Changes, |c, t| c.v4_between(t.own_file, t.handle, v4::Link(t.name()))),
+    on_name("RENAME from", Changes, |c, t| c.v4_between(t.handle, t.own_dir, v4::Rename { from: t.name(), to: b"taken" })),
+    on_name("RENAME to", Changes, |c, t| c.v4_between(t.own_dir, t.handle, v4::Rename { from: b"spare", to: t.name() })),
+    on_name("REMOVE", Changes, |c, t| c.v4(t.handle, v4::Remove(t.name()))),
+];
+
+impl Call {
+    fn operation(&self) -> &'static str {
+        self.label.split(' ').next().unwrap()
+    }
+}
+
+impl<'a> Target<'a> {
+    fn name(self) -> &'a [u8] {
+        self.name.as_bytes()
+    }
+
+    fn place(self) -> v3::Place<'a> {
+        at(self.handle, self.name)
+    }
+}
+
+const fn on_file(label: &'static str, effect: Effect, run: Run) -> Call {
+    Call {
+        label,
+        effect,
+        takes_name: false,
+        run,
+    }
+}
+
+const fn on_name(label: &'static str, effect: Effect, run: Run) -> Call {
+    Call {
+        takes_name: true,
+        ..on_file(label, effect, run)
+    }
+}
+
+fn set3(client: &Client, target: Target, attributes: v3::SetAttributes) -> Outcome {
+    client.v3(v3::SetAttr {
+        object: target.handle,
+        attributes,
+        guard: None,
+    })
+}
+
+fn create3(client: &Client, target: Target, how: v3::CreateHow) -> Outcome {
+    let place = target.place();
+    client.v3(v3::Create { place, how })
+}
+
+fn set4(client: &Client, target: Target, attributes: v4::Attributes) -> Outcome {
+    let stateid = ANYONE;
+    client.v4(
+        target.handle,
+        v4::SetAttr {
+            stateid,
+            attributes,
+        },
+    )
+}
+
+/// Opens, looks at what was opened, and closes it.
+fn open(
+    client: &Client,
+    target: Target,
+    access: u32,
+    create: Option<v4::CreateHow>,
+    claim: Claim,
+) -> Outcome {
+    let (seqid, stateid) = (0, Stateid::CURRENT);
+    let ops = Ops::on(fh(target.handle)).op(Open {
+        seqid,
+        access: access | Open::WANT_NO_DELEG,
+        deny: 0,
+        owner: OWNER,
+        create,
+        claim,
+    });
+    let ops = ops.op(v4::GetAttr(ATTRIBUTES));
+    client.compound(ops.op(v4::Close { seqid, stateid }))
+}
+
+fn create4(client: &Client, target: Target, access: u32, how: v4::CreateHow) -> Outcome {
+    let claim = Claim::Null(target.name());
+    open(client, target, access, Some(how), claim)
+}
+
+fn make(client: &Client, target: Target, kind: v4::CreateKind) -> Outcome {
+    let create = v4::Create {
+        kind,
+        name: target.name(),
+        attributes: Default::default(),
+    };
+    client.v4(target.handle, create)
+}
+
+fn truncation() -> v4::Attributes<'static> {
+    v4::Attributes {
+        size: Some(0),
+        ..Default::default()
+    }
+}
+
+fn copy() -> v4::CopyRange<'static> {
+    v4::CopyRange {
+        transfer: WHOLE,
+        manner: v4::CopyManner {
+            consecutive: true,
+            synchronous: true,
+        },
+        source_servers: Vec::new(),
+    }
+}
+
+/// Where new symlinks lead, from a directory at the top of the export.
+pub(super) const ESCAPE: &str = "../../outside/file";
+
+const ATTRIBUTES: Bitmap = Bitmap::of(&[Bitmap::FILEHANDLE, Bitmap::TIME_MODIFY]);
+const ANYONE: Stateid = Stateid::ANONYMOUS;
+const OWNER: v4::StateOwner = v4::StateOwner {
+    client: 0,
+    owner: b"owner",
+};
+const RANGE: v4::LockRange = v4::LockRange {
+    offset: 0,
+    length: 1,
+};
+const EXTENT: v4::Extent = v4::Extent {
+    stateid: ANYONE,
+    offset: 0,
+    length: 99,
+};
+const WHOLE: v4::Transfer = v4::Transfer {
+    source_stateid: ANYONE,
+    destination_stateid: ANYONE,
+    source_offset: 0,
+    destination_offset: 0,
+    count: 0,
+};
+
+/// Otherwise the refusals that the other tests see would prove nothing.
+#[test]
+fn each_call_succeeds_where_it_is_allowed() {
+    for version in [3, 4] {
+        let (site, transport) = (Site::new(), transports()[0]);
+        let (_server, client) = site.start(Route { transport, version });
+        for (number, call) in client.calls().iter().enumerate() {
+            let (dir, own) = (number.to_string(), format!("own/{number}"));
+            site.furnish(&format!("export/{dir}"));
+            site.furnish(&format!("export/{own}"));
+            let (own_dir, own_file) = (client.find(&own), client.find(&format!("{own}/file")));
+            let is_optional = call.operation() == "CLONE" || call.label.contains("XATTR");
+            let works = |target| {
+                let target = Target {
+                    own_dir,
+                    own_file,
+                    ..target
+                };
+                let outcome = (call.run)(&client, target);
+                outcome.is_ok() || is_optional && outcome == Err(Status::NOTSUPP)
+            };
+            let mut targets = targets(&client, &dir).into_iter();
+            assert!(targets.any(works), "v{version} {}", call.label);
+        }
+    }
+}
+
+#[test]
+fn no_call_that_the_server_has_is_left_out() {
+    let mut procedures: Vec<_> = V3.iter().map(Call::operation).collect();
+    procedures.sort_unstable();
+    procedures.dedup();
+    assert_eq!(procedures.len(), 21);
+
+    let without_effect_on_files = "PUTFH PUTROOTFH PUTPUBFH GETFH SAVEFH RESTOREFH SEQUENCE \
+        EXCHANGE_ID CREATE_SESSION BIND_CONN_TO_SESSION BACKCHANNEL_CTL DESTROY_SESSION \
+        DESTROY_CLIENTID RECLAIM_COMPLETE SET_SSV TEST_STATEID FREE_STATEID";
+    let only_after_an_open = "CLOSE OPEN_DOWNGRADE DELEGRETURN LOCK LOCKU";
+    let exempt = [without_effect_on_files, only_after_an_open].join(" ");
+    let known: Vec<_> = (exempt.split(' ').chain(V4.iter().map(|it| it.operation()))).collect();
+    let (_server, _, session) = crate::v4::harness::start();
+    for opcode in (0..200).map(Opcode) {
+        if opcode.name().is_some_and(|name| !known.contains(&name)) {
+            let status = session
+                .run(Ops::on(session.root()).raw(opcode, &()))
+                .status();
+            assert_eq!(status, Err(Status::NOTSUPP), "add {opcode:?} to `V4`");
+        }
+    }
+}

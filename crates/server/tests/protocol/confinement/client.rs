@@ -1,0 +1,149 @@
+//! A client of either version, which searches every reply for secrets.
+
+use std::cell::OnceCell;
+use std::time::Duration;
+
+use flitfs_nfs::Request;
+use flitfs_nfs::v3::{self, Handle};
+use flitfs_nfs::v4::{self, Operation, Status};
+use flitfs_rpc::client::{Config, ReplySize};
+use flitfs_rpc::{Credential, Procedure, SysCredential};
+use flitfs_server::{Server, User};
+
+use super::Route;
+use super::calls::{self, Call, Target};
+use super::site::MARK;
+use crate::harness::at;
+use crate::v4::harness::{Connection, Ops, Results, Session, block_on, fh};
+
+/// The versions agree on the numbers of their statuses.
+pub(super) type Outcome = Result<(), Status>;
+
+pub(super) struct Client {
+    pub(super) route: Route,
+    /// An NFSv3 client takes only its first handle from this, as MOUNT is not on RDMA.
+    pub(super) session: Session,
+    pub(super) root: Handle,
+    own: OnceCell<(Handle, Handle)>,
+}
+
+impl Client {
+    /// Connects as this process's user.
+    pub(super) fn connect(server: &Server, route: Route) -> Self {
+        let mut config = Config {
+            transport: route.transport,
+            ..Config::default()
+        };
+        config.opa.udp_port = server.ports().opa.unwrap_or(0);
+        let session = Session::new(Connection::new(server, config));
+        let mut client = Self {
+            route,
+            root: Handle::new(session.root().as_bytes()).unwrap(),
+            session,
+            own: OnceCell::new(),
+        };
+        client.claim(User::current(), &[]);
+        client
+    }
+
+    pub(super) fn claim(&mut self, User { uid, gid }: User, groups: &[u32]) {
+        let groups = groups.into();
+        self.session.connection.credential = Credential::Sys(SysCredential { uid, gid, groups });
+    }
+
+    /// Every call of this client's version.
+    pub(super) fn calls(&self) -> &'static [Call] {
+        match self.route.version {
+            3 => calls::V3,
+            _ => calls::V4,
+        }
+    }
+
+    /// Calls that take a second file take it from the directory `own`.
+    pub(super) fn target<'a>(&self, handle: Handle, name: &'a str) -> Target<'a> {
+        let own = || (self.find("own"), self.find("own/file"));
+        let &(own_dir, own_file) = self.own.get_or_init(own);
+        Target {
+            handle,
+            name,
+            own_dir,
+            own_file,
+        }
+    }
+
+    #[track_caller]
+    pub(super) fn find(&self, path: &str) -> Handle {
+        let step = |dir, name| self.lookup(dir, name);
+        path.split('/').try_fold(self.root, step).expect(path)
+    }
+
+    /// `..` stands for LOOKUPP too.
+    pub(super) fn lookup(&self, dir: Handle, name: &str) -> Result<Handle, Status> {
+        let found = match (self.route.version, name) {
+            (3, _) => {
+                let place = at(dir, name);
+                return Ok(self.call(v3::Lookup { place })?.object);
+            }
+            (_, "..") => self.session.follow(fh(dir), v4::LookupParent)?,
+            _ => self.session.lookup(fh(dir), name)?,
+        };
+        Ok(Handle::new(found.as_bytes()).unwrap())
+    }
+
+    pub(super) fn v3(&self, call: impl v3::Procedure) -> Outcome {
+        self.call(call).map(drop)
+    }
+
+    pub(super) fn v4(&self, file: Handle, op: impl Operation) -> Outcome {
+        self.compound(Ops::on(fh(file)).op(op))
+    }
+
+    pub(super) fn v4_between(&self, saved: Handle, file: Handle, op: impl Operation) -> Outcome {
+        let ops = Ops::on(fh(saved)).op(v4::SaveFh);
+        self.compound(ops.op(v4::PutFh(fh(file))).op(op))
+    }
+
+    pub(super) fn compound(&self, ops: Ops) -> Outcome {
+        patiently(|| {
+            let results: Results = self.session.run(ops.clone());
+            assert_discreet(results.rest.rest());
+            results.status()
+        })
+    }
+
+    fn call<P: v3::Procedure>(&self, call: P) -> Result<P::Ok<'static>, Status> {
+        let Connection {
+            rpc, credential, ..
+        } = &self.session.connection;
+        patiently(|| {
+            let reply = rpc.call(procedure::<P>(), credential, &call, ReplySize::new(4096));
+            let reply = &*Box::leak(Box::new(block_on(reply).unwrap()));
+            assert_discreet(reply.decoder().rest());
+            let outcome = reply.decode::<v3::Results<P>>().unwrap().into_result();
+            outcome.map_err(|status| Status::new(status.code()).unwrap())
+        })
+    }
+}
+
+pub(super) fn procedure<R: Request>() -> Procedure {
+    Procedure {
+        program: R::PROGRAM,
+        version: R::VERSION,
+        number: R::NUMBER,
+    }
+}
+
+fn patiently<T>(call: impl Fn() -> Result<T, Status>) -> Result<T, Status> {
+    for _ in 0..3000 {
+        match call() {
+            Err(Status::DELAY) => std::thread::sleep(Duration::from_millis(20)),
+            outcome => return outcome,
+        }
+    }
+    panic!("the server keeps saying \"later\"");
+}
+
+fn assert_discreet(reply: &[u8]) {
+    let leaks = reply.windows(MARK.len()).any(|bytes| bytes == MARK);
+    assert!(!leaks, "a secret is in {}", reply.escape_ascii());
+}
