@@ -1,5 +1,7 @@
 //! Reclaims, and who waits for them.
 
+mod fixtures;
+
 use std::sync::Arc;
 
 use flitfs_nfs::v4::*;
