@@ -19,12 +19,23 @@ impl<F: FileSystem> State<F> {
         sessions.find_map(|session| Some((session.clone(), session.route()?)))
     }
 
-    /// Tells whether the client is known to have carried `operation` out.
-    pub(super) async fn call_back<O: Operation>(&self, client: ClientId, operation: &O) -> bool {
+    /// Tells whether the client is known to have carried `operation` out. It is sent only if it
+    /// `is_wanted` when its turn comes.
+    pub(super) async fn call_back<O: Operation>(
+        &self,
+        client: ClientId,
+        operation: &O,
+        is_wanted: impl Fn() -> bool,
+    ) -> bool {
         let Some((session, _)) = self.route(client) else {
             return false;
         };
         let mut slot = session.back_slot.lock().await;
+        // A client that unmounts returns all its delegations. Recalls must end there: Linux 6.12
+        // deadlocks if it is serving one when it lets go of the server.
+        if !is_wanted() {
+            return false;
+        }
         // The callback before this one may have found the connection dead.
         let Some(route) = session.route() else {
             return false;

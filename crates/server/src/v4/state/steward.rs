@@ -70,7 +70,7 @@ impl<F: FileSystem> State<F> {
         };
         let is_held = || (read(&self.holdings).test(recall.client, call.stateid)).is_ok();
         let mut pause = RETRY_FIRST;
-        while is_held() && !self.call_back(recall.client, &call).await {
+        while is_held() && !self.call_back(recall.client, &call, &is_held).await {
             sleep(pause).await;
             pause = (pause * 2).min(tick(self.lease));
         }
@@ -87,7 +87,8 @@ impl<F: FileSystem> State<F> {
             },
         };
         // The second try is for a slot that was in doubt. If that fails too, the client polls.
-        let _ = self.call_back(client, &call).await || self.call_back(client, &call).await;
+        let attempt = || self.call_back(client, &call, || true);
+        let _ = attempt().await || attempt().await;
     }
 
     async fn keep_sweeping(self: &Arc<Self>) {
