@@ -4,16 +4,18 @@ use std::num::NonZeroU16;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flitfs_fs::{ClientRecords, FileSystem};
+use flitfs_fs::{ClientRecords, FileSystem, SharedState};
 use flitfs_rpc::Transport;
 use ipnet::IpNet;
 
-use crate::StartError;
-use crate::admission::Admission;
-use crate::export::{Export, Identities, Squash, User};
+use crate::admission::Gate;
+use crate::export::{Export, Store, Table};
+use crate::loader::Loader;
+use crate::policy::{Clients, Identities, ManagedGroups, Options, Rule, Source, Squash, User};
 use crate::server::{Listen, Ports, Server};
 use crate::service::Nfs;
 use crate::v4::State;
+use crate::{Exports, StartError};
 
 /// The settings of a [`Server`] that is yet to start.
 ///
@@ -24,6 +26,8 @@ pub struct Builder {
     listen: Listen,
     allowed: Vec<IpNet>,
     secure: bool,
+    trusts_rdma: bool,
+    manages_gids: bool,
     writable: bool,
     squash: Squash,
     squash_to: Option<User>,
@@ -40,6 +44,8 @@ impl Server {
             listen: Listen::default(),
             allowed: Vec::new(),
             secure: false,
+            trusts_rdma: false,
+            manages_gids: false,
             writable: false,
             squash: Squash::Root,
             squash_to: None,
@@ -54,22 +60,87 @@ impl Server {
 impl Builder {
     /// Starts to serve `fs` as `/`. Clients can connect as soon as this returns.
     pub fn start<F: FileSystem>(&self, fs: Arc<F>) -> Result<Server, StartError> {
-        Server::start(&Arc::new(self.service(fs)?), &self.listen)
+        let squash_user = self.identities()?.squash_user();
+        Server::start(&Arc::new(self.service(fs)?), &self.listen, squash_user)
+    }
+
+    /// Starts to serve the directories of an exports file, each under its full path. See also
+    /// [`Server::reload`].
+    ///
+    /// The file says who may do what, so [`Self::allow`], [`Self::writable`], [`Self::secure`] and
+    /// squashing must be left alone. Keys and client records come from `state`.
+    pub fn start_exports(
+        &self,
+        exports: &Exports,
+        state: SharedState,
+    ) -> Result<Server, StartError> {
+        let is_squash_set = self.squash != Squash::Root || self.squash_to.is_some();
+        if self.writable || self.secure || is_squash_set || !self.allowed.is_empty() {
+            return Err(StartError::TwoPolicies);
+        }
+        let records = state.client_records();
+        let records =
+            records.map_err(|error| StartError::ClientRecords(io::Error::other(error)))?;
+        let mut listen = self.listen.clone();
+        listen.allows_addresses = listen.addresses.iter().any(|ip| !ip.is_loopback());
+        let mut loader = Loader::new(state, !listen.allows_addresses);
+        let service = Arc::new(self.serve(loader.load(exports)?, Some(Arc::new(records)))?);
+        Ok(Server::start(&service, &listen, User::NOBODY)?.with_loader(loader, service))
     }
 
     pub(crate) fn service<F: FileSystem>(&self, fs: Arc<F>) -> Result<Nfs<F>, StartError> {
         self.check()?;
-        let identities = Identities::new(self.squash, self.squash_to, self.acts_as_caller)?;
-        let key = self.key.map_or_else(random, Ok)?;
-        let state = Arc::new(State::new(self.lease, self.client_records.clone())?);
-        let export = Export::new(fs, key, random()?, self.writable, identities, state.clone());
-        let admission = Admission::new(self.allowed.clone(), self.secure);
+        self.serve(self.table(fs)?, self.client_records.clone())
+    }
+
+    fn serve<F: FileSystem>(
+        &self,
+        table: Table<F>,
+        records: Option<Arc<ClientRecords>>,
+    ) -> Result<Nfs<F>, StartError> {
         Ok(Nfs::new(
-            export,
-            state,
-            admission,
+            Gate::new(table, self.trusts_rdma),
+            Arc::new(State::new(self.lease, records)?),
+            self.manages_gids.then(ManagedGroups::default),
             self.listen.includes(Transport::Tcp),
         ))
+    }
+
+    /// These settings as one export, `/`, with the same options for every client.
+    pub(crate) fn table<F: FileSystem>(&self, fs: Arc<F>) -> Result<Table<F>, StartError> {
+        let options = Options {
+            writable: self.writable,
+            is_async: false,
+            secure: self.secure,
+            crosses_mounts: true,
+            nohide: false,
+            fsid: None,
+            identities: self.identities()?,
+        };
+        let networks = (self.allowed.iter()).map(|&it| (it.to_string(), Clients::Network(it)));
+        // To `showmount -e`, no name at all would mean everyone.
+        let own_name = if self.allowed.is_empty() {
+            "localhost"
+        } else {
+            ""
+        };
+        let clients = networks.chain([(own_name.to_owned(), Clients::OwnUsers)]);
+        let rule = |(name, clients)| Rule {
+            name,
+            clients,
+            options: options.clone(),
+        };
+        let key = self.key.map_or_else(random, Ok)?;
+        let export = Export {
+            paths: vec!["/".into()],
+            rules: clients.map(rule).collect(),
+            store: Arc::new(Store::new(fs, key, self.acts_as_caller)?),
+        };
+        Table::new(vec![export], key, Source::Builder)
+    }
+
+    fn identities(&self) -> io::Result<Identities> {
+        Identities::new(self.squash, self.squash_to, self.acts_as_caller)
     }
 
     /// Finds the settings that contradict each other, as [`Self::start`] would.
@@ -117,6 +188,19 @@ impl Builder {
     /// RDMA then carries only NFSv3, as NFSv4 would get around that check.
     pub fn secure(mut self, secure: bool) -> Self {
         self.secure = secure;
+        self
+    }
+
+    /// Counts every RDMA connection as coming from a privileged port, as Linux nfsd does. Any user
+    /// of an allowed host can then get around `secure`, by connecting with software RDMA.
+    pub fn trust_rdma(mut self, trusts: bool) -> Self {
+        self.trusts_rdma = trusts;
+        self
+    }
+
+    /// Looks each caller's groups up on this machine, in place of the 16 at most that a call carries.
+    pub fn manage_gids(mut self, manages: bool) -> Self {
+        self.manages_gids = manages;
         self
     }
 

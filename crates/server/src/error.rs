@@ -1,9 +1,10 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 
 use flitfs_rpc::rdma;
 
-/// Why a server did not start.
+/// Why a server did not start, or did not take new exports.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StartError {
@@ -21,6 +22,18 @@ pub enum StartError {
         /// The user that callers were to become.
         squash: u32,
     },
+    /// A directory of an exports file could not be opened, or its state could not.
+    #[error("cannot export {path:?}")]
+    Export {
+        /// The directory.
+        path: PathBuf,
+        /// The cause.
+        source: Box<dyn std::error::Error + Send + Sync>,
+    },
+    /// An exports file was given along with settings that say who may do what, or to a server that
+    /// was started with those.
+    #[error("who may do what is set either by an exports file or by the server's settings")]
+    TwoPolicies,
     /// This process can use no RDMA device.
     #[error("cannot serve verbs")]
     NoVerbs(#[source] rdma::Error),

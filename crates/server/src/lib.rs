@@ -12,9 +12,11 @@
 //! # Ok::<(), flitfs_server::StartError>(())
 //! ```
 //!
-//! Inside, `admission` decides who may connect and `service` routes their calls. `v3`, `v4` and
-//! `mount` only translate: handles, squashing and every permission check belong to `export`, which
-//! knows no version of the protocol.
+//! [`Builder::start_exports`] serves the directories of an exports file instead.
+//!
+//! Inside, `policy` holds the rules for clients, `admission` applies them to each connection, and
+//! `service` routes its calls. `v3`, `v4` and `mount` only translate: handles, squashing and every
+//! permission check belong to `export`.
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -23,7 +25,10 @@ mod admission;
 mod builder;
 mod error;
 mod export;
+mod exports_file;
+mod loader;
 mod mount;
+mod policy;
 mod refusals;
 mod reply_cache;
 mod server;
@@ -33,9 +38,10 @@ mod v4;
 
 pub use builder::Builder;
 pub use error::StartError;
-pub use export::{Squash, User};
+pub use exports_file::{Exports, ExportsError, Remark};
 pub use flitfs_fs as fs;
 pub use flitfs_rpc::Transport;
 pub use flitfs_rpc::rdma::{Lid, OpaConfig, Provider};
 pub use ipnet::IpNet;
+pub use policy::{Squash, User};
 pub use server::{Ports, Server};

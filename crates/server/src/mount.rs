@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use flitfs_fs::{self as fs, Error, FileSystem};
@@ -11,9 +12,9 @@ use flitfs_nfs::{Outcome, Request};
 use flitfs_rpc::Refusal;
 use flitfs_rpc::server::{Call, Fault};
 use flitfs_xdr::{List, Message};
-use ipnet::IpNet;
 
-use crate::export::Actor;
+use crate::export::{Actor, Export, FileId, Table};
+use crate::policy::Source;
 
 /// Who has mounted what. Only DUMP reads it, so it need be neither complete nor lasting.
 #[derive(Default)]
@@ -23,7 +24,6 @@ impl Mounts {
     pub(crate) fn call<F: FileSystem>(
         &self,
         actor: &Actor<F>,
-        allowed: &[IpNet],
         mut call: Call,
         results: &mut Message,
     ) -> Result<(), Fault> {
@@ -39,7 +39,7 @@ impl Mounts {
                 self.lock().remove(&(client, path.to_vec()));
             }
             UnmountAll::NUMBER => self.lock().retain(|(host, _)| *host != client),
-            Exports::NUMBER => exports(allowed, results),
+            Exports::NUMBER => exports(&actor.view.table, results),
             _ => return Err(Refusal::ProcedureUnavailable.into()),
         }
         Ok(())
@@ -50,9 +50,11 @@ impl Mounts {
             Ok(id) => id,
             Err(error) => {
                 let path = path[..path.len().min(mount::PATH_BYTES_MAX)].escape_ascii();
-                actor.log_refusal(format_args!(
-                    "cannot mount \"{path}\": {error}; the served directory itself is \"/\""
-                ));
+                let hint = match actor.view.table.source {
+                    Source::Builder => "the served directory itself is \"/\"",
+                    Source::File => "the exports file says what that host may mount",
+                };
+                actor.log_refusal(format_args!("cannot mount \"{path}\": {error}; {hint}"));
                 return Outcome::Failed(status(error), ());
             }
         };
@@ -84,33 +86,24 @@ impl Mounts {
     }
 }
 
-/// Finds a directory as the caller's own LOOKUPs would, so it follows no symlink.
-fn walk<F: FileSystem>(actor: &Actor<F>, path: &[u8]) -> fs::Result<fs::FileId> {
-    if path.len() > mount::PATH_BYTES_MAX {
-        return Err(Error::NameTooLong);
+fn walk<F: FileSystem>(actor: &Actor<F>, path: &[u8]) -> fs::Result<FileId> {
+    match path.len() <= mount::PATH_BYTES_MAX {
+        true => actor.mount(path),
+        false => Err(Error::NameTooLong),
     }
-    let mut dir = actor.root()?;
-    for name in path
-        .split(|&byte| byte == b'/')
-        .filter(|name| !name.is_empty())
-    {
-        dir = actor.resolve(actor.lookup(&dir, name)?.id)?;
-    }
-    dir.ensure_directory()?;
-    Ok(dir.id)
 }
 
-fn exports(allowed: &[IpNet], results: &mut Message) {
-    let networks: Vec<_> = allowed.iter().map(IpNet::to_string).collect();
-    let mut groups: Vec<_> = networks.iter().map(String::as_bytes).collect();
-    // An empty list would mean everyone.
-    if groups.is_empty() {
-        groups.push(b"localhost");
-    }
-    results.put(&List(vec![mount::Export {
-        path: b"/",
-        groups: List(groups),
-    }]));
+fn exports<F>(table: &Table<F>, results: &mut Message) {
+    let mut exports: Vec<&Export<F>> = table.exports.iter().collect();
+    exports.sort_by_key(|export| &export.paths[0]);
+    let listed = exports.into_iter().map(|export| {
+        let names = export.rules.iter().map(|rule| rule.name.as_bytes());
+        mount::Export {
+            path: export.paths[0].as_os_str().as_bytes(),
+            groups: List(names.filter(|name| !name.is_empty()).collect()),
+        }
+    });
+    results.put(&List(listed.collect()));
 }
 
 /// MOUNT has fewer statuses than NFS.

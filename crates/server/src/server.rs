@@ -2,23 +2,25 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use flitfs_fs::FileSystem;
+use flitfs_fs::{FileSystem, LocalFs};
 use flitfs_rpc::Transport;
 use flitfs_rpc::rdma::{self, Fabric, Provider};
 use flitfs_rpc::server as rpc;
 
-use crate::StartError;
-use crate::export::User;
+use crate::loader::Loader;
 use crate::service::Nfs;
 use crate::v4::State;
+use crate::{Exports, StartError, User};
 
 /// A running server. Dropping it ends its connections and its threads, after waiting up to a second
 /// for clients to return their delegations.
 #[must_use = "the server stops when it is dropped"]
 pub struct Server {
     _running: Box<dyn Send + Sync>,
+    /// Set if it serves an exports file.
+    reloads: Option<(Mutex<Loader>, Arc<Nfs<LocalFs>>)>,
     addresses: Vec<IpAddr>,
     ports: Ports,
     providers: Vec<Provider>,
@@ -61,27 +63,48 @@ impl Server {
         &self.skipped
     }
 
-    /// The user that squashed callers become.
+    /// The user that squashed callers become, unless an exports file names another.
     pub fn squash_user(&self) -> User {
         self.squash_user
+    }
+
+    /// Serves `exports` in place of those that it was [started](crate::Builder::start_exports) with.
+    ///
+    /// Every call that begins after this returns is judged by them, on the connections that are
+    /// open too. After an error the old ones stay in force.
+    pub fn reload(&self, exports: &Exports) -> Result<(), StartError> {
+        let (loader, service) = self.reloads.as_ref().ok_or(StartError::TwoPolicies)?;
+        let mut loader = loader.lock().unwrap_or_else(PoisonError::into_inner);
+        service.replace(loader.load(exports)?);
+        Ok(())
+    }
+
+    pub(crate) fn with_loader(mut self, loader: Loader, service: Arc<Nfs<LocalFs>>) -> Self {
+        self.reloads = Some((Mutex::new(loader), service));
+        self
     }
 
     pub(crate) fn start<F: FileSystem>(
         service: &Arc<Nfs<F>>,
         listen: &Listen,
+        squash_user: User,
     ) -> Result<Self, StartError> {
         // The port that the kernel chose on the first address may be taken on the next.
         for _ in 1..BIND_ATTEMPTS_MAX {
-            match Self::bind(service, listen) {
+            match Self::bind(service, listen, squash_user) {
                 Err(error) if listen.is_bad_luck(&error) => {}
                 Ok(server) if server.skipped.iter().any(|error| listen.is_bad_luck(error)) => {}
                 result => return result,
             }
         }
-        Self::bind(service, listen)
+        Self::bind(service, listen, squash_user)
     }
 
-    fn bind<F: FileSystem>(service: &Arc<Nfs<F>>, listen: &Listen) -> Result<Self, StartError> {
+    fn bind<F: FileSystem>(
+        service: &Arc<Nfs<F>>,
+        listen: &Listen,
+        squash_user: User,
+    ) -> Result<Self, StartError> {
         let mut rpc = rpc::Server::new(service.clone())?;
         let addresses = listen.addresses();
         let mut ports = Ports {
@@ -119,7 +142,8 @@ impl Server {
             ports,
             providers,
             skipped,
-            squash_user: service.squash_user(),
+            reloads: None,
+            squash_user,
         })
     }
 }

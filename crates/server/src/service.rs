@@ -1,6 +1,5 @@
 //! Routes each call to its program.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -10,56 +9,55 @@ use flitfs_nfs::{
     v3::{self, Status},
     v4,
 };
-use flitfs_rpc::server::{Call, Fault, Origin, Peer, Service};
-use flitfs_rpc::{AuthStatus, Procedure, Refusal, Transport};
+use flitfs_rpc::server::{Call, Fault, Peer, Service};
+use flitfs_rpc::{AuthStatus, Credential, Procedure, Refusal, Transport};
 use flitfs_xdr::{Decoder, Message};
 
-use crate::admission::{Admission, Denial, Rejection};
-use crate::export::{Export, User};
+use crate::admission::{Gate, Pass, Rejection, Rejections};
+use crate::export::{Actor, Protocol, Shared, Table, View};
 use crate::mount::Mounts;
-use crate::refusals::Refusals;
+use crate::policy::{ManagedGroups, Source};
 use crate::reply_cache::ConnectionId;
 use crate::v3::V3;
 use crate::v4::{State, V4, main_operation};
 
-/// NFS and MOUNT for one export.
+/// NFS and MOUNT.
 pub(crate) struct Nfs<F: FileSystem> {
-    export: Export<F>,
-    admission: Admission,
+    gate: Gate<F>,
+    shared: Shared,
+    groups: Option<ManagedGroups>,
     nfs_on_tcp: bool,
     v3: V3,
     v4: V4<F>,
     mounts: Mounts,
-    refusals: Refusals,
+    rejections: Rejections,
     next_connection: AtomicU64,
 }
 
 /// What is known of one connection.
-pub(crate) struct Session {
+pub(crate) struct Session<F> {
     connection: ConnectionId,
-    client: IpAddr,
-    transport: Transport,
+    pass: Arc<Pass<F>>,
     /// Set if the connection is kept only to tell the client that it is refused.
     rejection: Option<Rejection>,
-    /// Why, if that is worth logging only once the client shows that it is still there.
-    unlogged: Option<Denial>,
 }
 
 impl<F: FileSystem> Nfs<F> {
     pub(crate) fn new(
-        export: Export<F>,
+        gate: Gate<F>,
         state: Arc<State<F>>,
-        admission: Admission,
+        groups: Option<ManagedGroups>,
         nfs_on_tcp: bool,
     ) -> Self {
         Self {
-            export,
-            admission,
+            gate,
+            shared: Shared::new(state.clone()),
+            groups,
             nfs_on_tcp,
             v3: V3::new(),
             v4: V4::new(state),
             mounts: Mounts::default(),
-            refusals: Refusals::default(),
+            rejections: Rejections::default(),
             next_connection: AtomicU64::new(0),
         }
     }
@@ -68,23 +66,49 @@ impl<F: FileSystem> Nfs<F> {
         self.v4.state.clone()
     }
 
-    pub(crate) fn squash_user(&self) -> User {
-        self.export.squash_user()
+    /// Puts other exports in force, on the connections that are open too.
+    pub(crate) fn replace(&self, table: Table<F>) {
+        self.groups.iter().for_each(ManagedGroups::forget);
+        self.gate.replace(table);
+    }
+
+    /// The caller's groups, if the server looks them up itself.
+    fn groups(&self, call: &Call) -> Result<Option<Arc<[u32]>>, Fault> {
+        let (Some(groups), Credential::Sys(claim)) = (&self.groups, call.credential) else {
+            return Ok(None);
+        };
+        groups
+            .of(claim.uid, call.may_block)
+            .map(Some)
+            .ok_or(Fault::WouldBlock)
     }
 
     /// Checks that the program and its version are served on this connection.
-    fn check_program(&self, session: &Session, procedure: Procedure) -> Result<(), Refusal> {
-        let on_tcp = session.transport == Transport::Tcp;
+    fn check_program(
+        &self,
+        peer: &Peer,
+        view: &View<F>,
+        procedure: Procedure,
+    ) -> Result<(), Refusal> {
+        let on_tcp = peer.transport == Transport::Tcp;
         let mut cure = "only NFSv4.2, 4.1 and 3 are served; mount as printed at start";
         let (low, high) = match procedure.program {
             v3::PROGRAM if on_tcp && !self.nfs_on_tcp => {
                 let cure = "NFS over TCP is off; use RDMA, or add tcp to --transport";
-                self.refusals.log(session.client, cure);
+                self.shared.refusals.log(peer.addr.ip(), cure);
                 return Err(Refusal::ProgramUnavailable);
             }
             // NFSv4's PUTROOTFH would hand out a first handle without the check of the source port.
-            v3::PROGRAM if !on_tcp && self.admission.is_secure() => {
-                cure = "with --secure, RDMA carries only NFSv3; mount with vers=3, or over TCP";
+            v3::PROGRAM if !on_tcp && view.lacks_privilege() => {
+                cure = match view.table.source {
+                    Source::Builder => {
+                        "with --secure, RDMA carries only NFSv3; mount with vers=3, or over TCP"
+                    }
+                    Source::File => {
+                        "RDMA carries only NFSv3 to a secure export; \
+                         mount with vers=3, export as insecure, or add --trust-rdma"
+                    }
+                };
                 (v3::VERSION, v3::VERSION)
             }
             v3::PROGRAM => (v3::VERSION, v4::VERSION),
@@ -94,7 +118,7 @@ impl<F: FileSystem> Nfs<F> {
             _ => return Err(Refusal::ProgramUnavailable),
         };
         if !(low..=high).contains(&procedure.version) {
-            self.refusals.log(session.client, cure);
+            self.shared.refusals.log(peer.addr.ip(), cure);
             return Err(Refusal::ProgramMismatch { low, high });
         }
         Ok(())
@@ -102,32 +126,29 @@ impl<F: FileSystem> Nfs<F> {
 }
 
 impl<F: FileSystem> Service for Nfs<F> {
-    type Session = Session;
+    type Session = Session<F>;
 
-    fn admit(&self, peer: &Peer) -> Option<Session> {
-        let client = peer.addr.ip();
-        let mut unlogged = None;
-        let rejection = match self.admission.check(peer) {
-            Ok(()) => None,
-            Err(denial) => {
-                match (&denial, peer.origin) {
-                    // Mostly a socket that is closed already, like an attempt that `auto` dropped.
-                    (Denial::UnknownUser(_), Origin::Tcp { .. }) => unlogged = Some(denial),
-                    _ => self.refusals.log(client, denial),
-                }
-                Some(self.admission.keep_to_reject(peer)?)
+    fn admit(&self, peer: &Peer) -> Option<Session<F>> {
+        let pass = self.gate.issue(*peer);
+        let rejection = match (self.gate.judge(&pass).denial, peer.transport) {
+            (None, _) => None,
+            // A TCP client that is cut off tries again for ever. It is logged once it asks for
+            // something, as it may have hung up already or want no more than the list of exports.
+            (Some(_), Transport::Tcp) => Some(self.rejections.add()),
+            // RDMA has a rejection of its own.
+            (Some(denial), Transport::Rdma(_)) => {
+                self.shared.refusals.log(peer.addr.ip(), denial);
+                return None;
             }
         };
         Some(Session {
             connection: ConnectionId(self.next_connection.fetch_add(1, Relaxed)),
-            client,
-            transport: peer.transport,
+            pass,
             rejection,
-            unlogged,
         })
     }
 
-    async fn dismissal(&self, session: &Session) {
+    async fn dismissal(&self, session: &Session<F>) {
         match &session.rejection {
             Some(rejection) => rejection.end().await,
             None => std::future::pending().await,
@@ -141,28 +162,48 @@ impl<F: FileSystem> Service for Nfs<F> {
         }
     }
 
-    fn call(&self, session: &Session, call: Call<'_>, results: &mut Message) -> Result<(), Fault> {
-        self.check_program(session, call.procedure)?;
-        if call.procedure.number == v3::Null::NUMBER {
+    fn call(
+        &self,
+        session: &Session<F>,
+        call: Call<'_>,
+        results: &mut Message,
+    ) -> Result<(), Fault> {
+        let (peer, procedure) = (&session.pass.peer, call.procedure);
+        let verdict = match session.pass.verdict() {
+            Some(verdict) => verdict,
+            None if call.may_block => self.gate.judge(&session.pass),
+            None => return Err(Fault::WouldBlock),
+        };
+        let view = &verdict.view;
+        self.check_program(peer, view, procedure)?;
+        if procedure.number == v3::Null::NUMBER {
             return Ok(());
         }
-        if session.rejection.is_some() {
-            if let Some(denial) = &session.unlogged {
-                self.refusals.log(session.client, denial);
-            }
-            return reject(call.procedure, results);
+        let protocol = match (procedure.program, procedure.version) {
+            (mount::PROGRAM, _) => Protocol::Mount,
+            (_, v4::VERSION) => Protocol::V4,
+            _ => Protocol::V3,
+        };
+        // As with mountd, anybody may run `showmount -e`.
+        let is_public = (protocol, procedure.number) == (Protocol::Mount, mount::Exports::NUMBER)
+            && view.table.source == Source::File;
+        if let Some(denial) = verdict.denial.filter(|_| !is_public) {
+            self.shared.refusals.log(peer.addr.ip(), denial);
+            return reject(procedure, results);
         }
-        let identity = self.export.identify(call.credential);
-        let actor = self
-            .export
-            .actor(&identity, session.client, call.may_block, &self.refusals);
-        match (call.procedure.program, call.procedure.version) {
-            (mount::PROGRAM, _) => {
-                self.mounts
-                    .call(&actor, self.admission.allowed(), call, results)
-            }
-            (_, v4::VERSION) => self.v4.call(&actor, call, results),
-            _ => self.v3.call(&actor, session.connection, call, results),
+        let groups = self.groups(&call)?;
+        let actor = Actor {
+            shared: &self.shared,
+            view,
+            credential: call.credential,
+            groups: groups.as_deref(),
+            protocol,
+            may_block: call.may_block,
+        };
+        match protocol {
+            Protocol::Mount => self.mounts.call(&actor, call, results),
+            Protocol::V4 => self.v4.call(&actor, call, results),
+            Protocol::V3 => self.v3.call(&actor, session.connection, call, results),
         }
     }
 }

@@ -1,30 +1,38 @@
-//! Who may connect.
+//! Who may connect, and to which exports.
 //!
 //! AUTH_SYS lets a caller claim any user, so all trust is placed here, once for each connection: in
-//! the allowed networks, and on this machine in the users who could read the files anyway.
+//! the hosts that the rules name, and on this machine in the users who could read the files anyway.
 
+mod gate;
 mod rejection;
 mod socket_owner;
 
+use std::cell::OnceCell;
 use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use flitfs_rpc::Transport;
 use flitfs_rpc::server::Peer;
-use ipnet::IpNet;
 
-pub(crate) use self::rejection::Rejection;
-use self::rejection::Rejections;
-use crate::export::User;
+pub(crate) use self::gate::{Gate, Pass};
+pub(crate) use self::rejection::{Rejection, Rejections};
+use crate::export::{Port, Table, View};
+use crate::policy::{Host, Resolver, Source, User};
 
-pub(crate) struct Admission {
-    allowed: Vec<IpNet>,
-    secure: bool,
-    serving_uid: u32,
-    rejections: Rejections,
+/// What a peer is given.
+pub(crate) struct Verdict<F> {
+    pub(crate) view: View<F>,
+    /// Set if it can use no export at all.
+    pub(crate) denial: Option<Denial>,
+    /// When to ask the name services again, if they had a say.
+    expires: Option<Instant>,
+    /// Whether one of them gave no answer.
+    is_unsure: bool,
 }
 
 /// Why a peer is refused, and the cure.
-#[derive(Debug, Eq, PartialEq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 pub(crate) enum Denial {
     #[error("that host is not allowed; to let it in, add --allow {0}")]
     Host(IpAddr),
@@ -40,66 +48,79 @@ pub(crate) enum Denial {
     UnknownUser(IpAddr),
     #[error("source port {0} is not privileged; run the client as root, or drop --secure")]
     UnprivilegedPort(u16),
+    #[error("no export names that host; to let it in, add it to the exports file and send SIGHUP")]
+    Unlisted,
+    #[error(
+        "the name or a netgroup of that host cannot be looked up, and its exports depend on it"
+    )]
+    Unresolved,
+    #[error(
+        "a server that listens on loopback alone takes * to mean root and the serving user; \
+         to let in every user of this machine, export to {0}"
+    )]
+    Unnamed(IpAddr),
+    #[error("source port {0} is not privileged; run the client as root, or export as insecure")]
+    Insecure(u16),
 }
 
-impl Admission {
-    pub(crate) fn new(allowed: Vec<IpNet>, secure: bool) -> Self {
+impl<F> Verdict<F> {
+    /// This may wait for the name services.
+    fn new(table: Arc<Table<F>>, peer: &Peer, port: Port, resolver: &dyn Resolver) -> Self {
+        let (address, source) = (peer.addr.ip(), table.source);
+        let local = OnceCell::new();
+        let is_own_user = || local.get_or_init(|| check_local_user(peer)).is_ok();
+        let mut host = Host::new(address, resolver, &is_own_user);
+        let rules = table.exports.iter().map(|it| host.choose(&it.rules));
+        let rules = rules.collect();
+        let view = View::new(table, address, port, rules);
+        let denial = match (view.is_empty(), source, port) {
+            (true, Source::Builder, _) => local.get().and_then(|local| local.err()),
+            (true, Source::File, _) if host.is_unsure() => Some(Denial::Unresolved),
+            (true, Source::File, _) if local.get().is_some() => Some(Denial::Unnamed(address)),
+            (true, Source::File, _) => Some(Denial::Unlisted),
+            (false, _, Port::Unprivileged(port)) if view.lacks_privilege() => Some(match source {
+                Source::Builder => Denial::UnprivilegedPort(port),
+                Source::File => Denial::Insecure(port),
+            }),
+            (false, ..) => None,
+        };
+        let lifetime = match host.is_unsure() {
+            true => RETRY_INTERVAL,
+            false => NAME_LIFETIME,
+        };
         Self {
-            allowed,
-            secure,
-            serving_uid: User::current().uid,
-            rejections: Rejections::default(),
+            view,
+            denial,
+            expires: host.was_looked_up().then(|| Instant::now() + lifetime),
+            is_unsure: host.is_unsure(),
         }
     }
+}
 
-    pub(crate) fn is_secure(&self) -> bool {
-        self.secure
+fn port_of(peer: &Peer, trusts_rdma: bool) -> Port {
+    match (peer.transport, peer.addr.port()) {
+        (Transport::Tcp, port @ UNPRIVILEGED_PORT_MIN..) => Port::Unprivileged(port),
+        (Transport::Rdma(_), _) if !trusts_rdma => Port::Rdma,
+        _ => Port::Privileged,
     }
+}
 
-    pub(crate) fn allowed(&self) -> &[IpNet] {
-        &self.allowed
+fn check_local_user(peer: &Peer) -> Result<(), Denial> {
+    let (address, serving) = (peer.addr.ip(), User::current().uid);
+    if !socket_owner::is_local(peer.addr) {
+        return Err(Denial::Host(address));
     }
-
-    pub(crate) fn check(&self, peer: &Peer) -> Result<(), Denial> {
-        let (address, port) = (peer.addr.ip(), peer.addr.port());
-        if !self
-            .allowed
-            .iter()
-            .any(|network| network.contains(&address))
-        {
-            self.check_local_user(peer)?;
-        }
-        // Linux uses no privileged port on RDMA.
-        if self.secure && peer.transport == Transport::Tcp && port >= UNPRIVILEGED_PORT_MIN {
-            return Err(Denial::UnprivilegedPort(port));
-        }
-        Ok(())
-    }
-
-    /// Decides whether a refused peer keeps its connection.
-    ///
-    /// A TCP client that is cut off tries again for ever, whereas RDMA has a rejection of its own.
-    pub(crate) fn keep_to_reject(&self, peer: &Peer) -> Option<Rejection> {
-        (peer.transport == Transport::Tcp).then(|| self.rejections.add())
-    }
-
-    fn check_local_user(&self, peer: &Peer) -> Result<(), Denial> {
-        let address = peer.addr.ip();
-        if !socket_owner::is_local(peer.addr) {
-            return Err(Denial::Host(address));
-        }
-        let owners = socket_owner::find(peer.origin).ok_or(Denial::UnknownUser(address))?;
-        match owners
-            .into_iter()
-            .find(|&uid| uid != 0 && uid != self.serving_uid)
-        {
-            Some(uid) => Err(Denial::LocalUser { uid, address }),
-            None => Ok(()),
-        }
+    let owners = socket_owner::find(peer.origin).ok_or(Denial::UnknownUser(address))?;
+    match owners.into_iter().find(|&uid| uid != 0 && uid != serving) {
+        Some(uid) => Err(Denial::LocalUser { uid, address }),
+        None => Ok(()),
     }
 }
 
 const UNPRIVILEGED_PORT_MIN: u16 = 1024;
+/// The same as mountd's.
+const NAME_LIFETIME: Duration = Duration::from_secs(30 * 60);
+const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 
 #[cfg(test)]
 mod tests;

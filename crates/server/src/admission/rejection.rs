@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 
 /// The places for such connections, oldest first.
 #[derive(Default)]
-pub(super) struct Rejections(Mutex<VecDeque<Weak<Notify>>>);
+pub(crate) struct Rejections(Mutex<VecDeque<Weak<Notify>>>);
 
 /// One of those places.
 pub(crate) struct Rejection {
@@ -19,7 +19,7 @@ pub(crate) struct Rejection {
 }
 
 impl Rejections {
-    pub(super) fn add(&self) -> Rejection {
+    pub(crate) fn add(&self) -> Rejection {
         let mut places = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         places.retain(|place| place.strong_count() > 0);
         if places.len() == REJECTIONS_MAX

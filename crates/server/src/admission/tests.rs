@@ -4,6 +4,9 @@ use flitfs_rpc::rdma::Provider;
 use flitfs_rpc::server::Origin;
 
 use super::*;
+use crate::fs::MemoryFs;
+use crate::policy::System;
+use crate::{Builder, IpNet, Server};
 
 fn tcp(local: SocketAddr, peer: SocketAddr) -> Peer {
     Peer {
@@ -34,8 +37,22 @@ fn addr(text: &str) -> SocketAddr {
     text.parse().unwrap()
 }
 
+struct Admission(Arc<Table<MemoryFs>>);
+
+impl Admission {
+    fn new(builder: Builder) -> Self {
+        Self(Arc::new(builder.table(Arc::new(MemoryFs::new())).unwrap()))
+    }
+
+    fn check(&self, peer: &Peer) -> Result<(), Denial> {
+        let verdict = Verdict::new(self.0.clone(), peer, port_of(peer, false), &System);
+        verdict.denial.map_or(Ok(()), Err)
+    }
+}
+
 fn allowing(network: &str, secure: bool) -> Admission {
-    Admission::new(vec![network.parse().unwrap()], secure)
+    let network: IpNet = network.parse().unwrap();
+    Admission::new(Server::builder().allow(network).secure(secure))
 }
 
 #[test]
@@ -60,7 +77,7 @@ fn secure_demands_a_privileged_port_on_tcp_only() {
 
 #[test]
 fn our_own_tcp_socket_gets_in_until_it_is_closed() {
-    let admission = Admission::new(Vec::new(), false);
+    let admission = Admission::new(Server::builder());
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let (accepted, from) = listener.accept().unwrap();
@@ -72,7 +89,7 @@ fn our_own_tcp_socket_gets_in_until_it_is_closed() {
 
 #[test]
 fn a_udp_peer_must_own_both_the_socket_that_asks_and_the_one_that_is_answered() {
-    let admission = Admission::new(Vec::new(), false);
+    let admission = Admission::new(Server::builder());
     let sockets = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
     let [asks, hears] = sockets.each_ref().map(|it| it.local_addr().unwrap());
     let check = |peer, answered| admission.check(&roce_answered_at(peer, answered));
@@ -85,7 +102,7 @@ fn a_udp_peer_must_own_both_the_socket_that_asks_and_the_one_that_is_answered() 
 
 #[test]
 fn a_wildcard_udp_socket_vouches_for_local_addresses_only() {
-    let admission = Admission::new(Vec::new(), false);
+    let admission = Admission::new(Server::builder());
     let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
     let port = socket.local_addr().unwrap().port();
     assert_eq!(

@@ -1,30 +1,36 @@
 //! Reading and changing what is known of a file.
 
 use flitfs_fs::{
-    Access, Attributes, Error, FileId, FileSystem, FileType, Limits, Result, SetAttributes,
-    SetTime, Timestamp, Usage,
+    Access, Attributes, Error, FileSystem, FileType, Limits, Result, SetAttributes, SetTime,
+    Timestamp, Usage,
 };
 
-use super::identity::NO_ID;
-use super::{Actor, OFFSET_MAX, Object, permission};
+use super::{Actor, FileId, OFFSET_MAX, Object, permission, pseudo};
+use crate::policy::NO_ID;
 
 impl<F: FileSystem> Actor<'_, F> {
     /// The attributes as they are now.
     pub(crate) fn attributes(&self, object: &Object<F>) -> Result<Attributes> {
-        self.fs.attributes(&self.cx, &object.node)
+        if !object.is_real() {
+            return Ok(object.attributes);
+        }
+        let at = self.at(object)?;
+        at.shown(at.fs.attributes(&at.cx(), at.node)?)
     }
 
     /// A number that the file with these attributes will not have again once it has changed.
     pub(crate) fn change_attribute(&self, id: &FileId, attributes: &Attributes) -> u64 {
-        self.export
-            .generations
-            .of(id, attributes.ctime, Timestamp::now())
+        (self.shared.generations).of(&id.file, attributes.ctime, Timestamp::now())
     }
 
     /// What a client should let the caller open `object` for.
     pub(crate) fn access(&self, object: &Object<F>) -> Result<Access> {
-        let by_mode = permission::granted(&self.cx.caller, &object.attributes);
-        let by_fs = self.fs.access(&self.cx, &object.node)?;
+        if !object.is_real() {
+            return Ok(pseudo::ACCESS);
+        }
+        let at = self.at(object)?;
+        let by_mode = at.judge(permission::granted)?;
+        let by_fs = at.fs.access(&at.cx(), at.node)?;
         // Writing to a device, FIFO or socket happens on the client, and changes nothing here.
         let is_stored = matches!(
             object.attributes.file_type,
@@ -32,21 +38,28 @@ impl<F: FileSystem> Actor<'_, F> {
         );
         Ok(Access {
             read: by_mode.read && by_fs.read,
-            write: by_mode.write && by_fs.write && (self.export.writable || !is_stored),
+            write: by_mode.write && by_fs.write && (at.options.writable || !is_stored),
             execute: by_mode.execute && by_fs.execute,
         })
     }
 
     pub(crate) fn usage(&self, object: &Object<F>) -> Result<Usage> {
-        self.fs.usage(&self.cx, &object.node)
+        match object.is_real() {
+            true => (self.at(object)).and_then(|at| at.fs.usage(&at.cx(), at.node)),
+            false => Ok(Usage::default()),
+        }
     }
 
     pub(crate) fn limits(&self, object: &Object<F>) -> Result<Limits> {
-        self.fs.limits(&self.cx, &object.node)
+        match object.is_real() {
+            true => (self.at(object)).and_then(|at| at.fs.limits(&at.cx(), at.node)),
+            false => Ok(Limits::default()),
+        }
     }
 
     pub(crate) fn set_attributes(&self, object: &Object<F>, changes: SetAttributes) -> Result<()> {
-        self.ensure_writable()?;
+        let at = self.at(object)?;
+        at.ensure_writable()?;
         let mut changes = validate(changes)?;
         if changes.size.is_some() {
             object.ensure_regular()?;
@@ -57,15 +70,11 @@ impl<F: FileSystem> Actor<'_, F> {
         if changes == SetAttributes::default() {
             return Ok(());
         }
-        let (caller, file) = (&self.cx.caller, &object.attributes);
-        let changes = self.enforce(permission::set_attributes(
-            caller,
-            file,
-            object.opened,
-            changes,
-        ))?;
+        let changes = at.check(|caller, file| {
+            permission::set_attributes(caller, file, object.opened, changes)
+        })?;
         self.changing(&[object.id], || {
-            self.fs.set_attributes(&self.cx, &object.node, &changes)
+            at.fs.set_attributes(&at.cx(), at.node, &changes)
         })
     }
 }

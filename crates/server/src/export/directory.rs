@@ -3,40 +3,40 @@
 use std::ops::ControlFlow;
 
 use flitfs_fs::{
-    Cookie, Entry, Error, FileSystem, Name, NameError, NewFile, Result, SetAttributes, Visitor,
+    Cookie, Error, FileSystem, FileType, Name, NameError, NewFile, Result, SetAttributes, Visitor,
 };
 
-use super::{Actor, Object, attributes, permission};
+use super::visit::At;
+use super::{Actor, Entry, Object, attributes, permission};
 
 impl<F: FileSystem> Actor<'_, F> {
     /// Finds `name`, which may be `.` or `..`.
     pub(crate) fn lookup(&self, dir: &Object<F>, name: &[u8]) -> Result<Entry> {
         dir.ensure_directory()?;
-        self.enforce(permission::search(&self.cx.caller, &dir.attributes))?;
-        match Name::new(name) {
-            Err(NameError::Dot) => Ok(Entry {
-                id: dir.id,
-                attributes: dir.attributes,
-            }),
-            Err(NameError::DotDot) => self.fs.parent(&self.cx, &dir.node),
-            name => self.fs.lookup(&self.cx, &dir.node, name.map_err(bad_name)?),
+        let at = dir.is_real().then(|| self.at(dir)).transpose()?;
+        (at.iter()).try_for_each(|at| at.check(permission::search))?;
+        match (Name::new(name), at) {
+            (Ok(name), Some(at)) => at.step(name, at.fs.lookup(&at.cx(), at.node, name)?),
+            (Ok(name), None) => self.made_up_child(dir, name),
+            (Err(NameError::Dot), _) => Ok(dir.entry()),
+            (Err(NameError::DotDot), Some(at)) if dir.id.file == at.fs.root() => {
+                Ok(self.above(&at.export.paths[0])?.unwrap_or(dir.entry()))
+            }
+            (Err(NameError::DotDot), Some(at)) => at.entry(at.fs.parent(&at.cx(), at.node)?),
+            (Err(NameError::DotDot), None) => self.made_up_parent(dir),
+            (Err(error), _) => Err(bad_name(error)),
         }
-    }
-
-    /// Whether `object` is the top of another file system than the directory above it.
-    pub(crate) fn is_mount_point(&self, object: &Object<F>) -> Result<bool> {
-        if object.ensure_directory().is_err() {
-            return Ok(false);
-        }
-        let parent = self.fs.parent(&self.cx, &object.node)?;
-        Ok(parent.attributes.fsid != object.attributes.fsid)
     }
 
     /// Checks that the caller may list `dir`, and tells whether they may also look its names up.
     pub(crate) fn open_directory(&self, dir: &Object<F>) -> Result<bool> {
         dir.ensure_directory()?;
-        self.enforce(permission::list(&self.cx.caller, &dir.attributes))?;
-        Ok(permission::search(&self.cx.caller, &dir.attributes).is_ok())
+        if !dir.is_real() {
+            return Ok(true);
+        }
+        let at = self.at(dir)?;
+        at.check(permission::list)?;
+        Ok(at.judge(permission::search)?.is_ok())
     }
 
     pub(crate) fn read_dir(
@@ -46,7 +46,10 @@ impl<F: FileSystem> Actor<'_, F> {
         visit: &mut Visitor,
     ) -> Result<ControlFlow<()>> {
         self.open_directory(dir)?;
-        self.fs.read_dir(&self.cx, &dir.node, after, visit)
+        match dir.is_real() {
+            true => (self.at(dir)).and_then(|at| at.fs.read_dir(&at.cx(), at.node, after, visit)),
+            false => Ok(self.list_made_up(dir, after, visit)),
+        }
     }
 
     pub(crate) fn create(
@@ -56,44 +59,47 @@ impl<F: FileSystem> Actor<'_, F> {
         new: NewFile,
         attributes: SetAttributes,
     ) -> Result<Entry> {
-        self.ensure_writable()?;
+        let at = self.at(dir)?;
+        at.ensure_writable()?;
         // As on a local disk, a name that is taken is reported ahead of a missing permission.
-        let allowed = permission::change_entries(&self.cx.caller, &dir.attributes).is_ok()
-            && self.export.identities.may_create(self.cx.caller.uid);
+        let allowed = at.judge(permission::change_entries)?.is_ok()
+            && at.export.store.may_create(at.caller().uid);
         if !allowed && self.lookup(dir, name).is_ok() {
             return Err(Error::Exists);
         }
-        self.ensure_may_change(dir)?;
-        self.ensure_may_make(new)?;
-        let attributes = self.first_attributes(new, attributes)?;
+        at.ensure_may_change()?;
+        at.ensure_may_make(new)?;
+        let attributes = at.first_attributes(new, attributes)?;
         let name = new_name(name)?;
-        self.changing(&[dir.id], || {
-            self.fs.create(&self.cx, &dir.node, name, new, &attributes)
-        })
+        at.entry(self.changing(&[dir.id], || {
+            at.fs.create(&at.cx(), at.node, name, new, &attributes)
+        })?)
     }
 
     pub(crate) fn link(&self, file: &Object<F>, dir: &Object<F>, name: &[u8]) -> Result<()> {
-        self.ensure_may_change(dir)?;
+        self.at(dir)?.ensure_may_change()?;
         if file.ensure_directory().is_ok() {
             return Err(Error::IsDirectory);
         }
-        let name = new_name(name)?;
+        let ([from, to], name) = (self.at_both([file, dir])?, new_name(name)?);
         self.changing(&[dir.id, file.id], || {
-            self.fs.link(&self.cx, &file.node, &dir.node, name)
+            to.fs.link(&to.cx(), from.node, to.node, name)
         })
     }
 
     pub(crate) fn remove_file(&self, dir: &Object<F>, name: &[u8]) -> Result<()> {
-        let (name, file) = self.removable(dir, name)?;
+        let at = self.at(dir)?;
+        let (name, file) = at.removable(name)?;
         let file = file.ok_or(Error::NotFound)?;
         self.changing(&[dir.id, file.id], || {
-            self.fs.remove_file(&self.cx, &dir.node, name)
+            at.fs.remove_file(&at.cx(), at.node, name)
         })
     }
 
     pub(crate) fn remove_dir(&self, dir: &Object<F>, name: &[u8]) -> Result<()> {
-        let (name, _) = self.removable(dir, name)?;
-        self.changing(&[dir.id], || self.fs.remove_dir(&self.cx, &dir.node, name))
+        let at = self.at(dir)?;
+        let (name, _) = at.removable(name)?;
+        self.changing(&[dir.id], || at.fs.remove_dir(&at.cx(), at.node, name))
     }
 
     pub(crate) fn rename(
@@ -103,11 +109,13 @@ impl<F: FileSystem> Actor<'_, F> {
         to_dir: &Object<F>,
         to: &[u8],
     ) -> Result<()> {
-        let (from, moved) = self.removable(from_dir, from)?;
-        let (to, replaced) = self.removable(to_dir, to)?;
+        let [source, target] = self.at_both([from_dir, to_dir])?;
+        let (from, moved) = source.removable(from)?;
+        let (to, replaced) = target.removable(to)?;
         let moved = moved.ok_or(Error::NotFound)?;
-        if from_dir.id != to_dir.id {
-            self.enforce(permission::reparent(&self.cx.caller, &moved.attributes))?;
+        if from_dir.id != to_dir.id && moved.attributes.file_type == FileType::Directory {
+            self.at(&self.resolve(moved.id)?)?
+                .check(permission::reparent)?;
         }
         let files: &[_] = match replaced {
             // Renaming one hard link to another does nothing.
@@ -116,45 +124,46 @@ impl<F: FileSystem> Actor<'_, F> {
             None => &[from_dir.id, to_dir.id, moved.id],
         };
         self.changing(files, || {
-            self.fs
-                .rename(&self.cx, &from_dir.node, from, &to_dir.node, to)
+            (source.fs).rename(&source.cx(), source.node, from, target.node, to)
         })
     }
+}
 
-    /// Finds what is called `name`, if anything is, and checks that the caller may take it out of `dir`.
-    fn removable<'n>(&self, dir: &Object<F>, name: &'n [u8]) -> Result<(Name<'n>, Option<Entry>)> {
-        self.ensure_may_change(dir)?;
-        let (caller, name) = (&self.cx.caller, Name::new(name).map_err(bad_name)?);
-        let file = match self.fs.lookup(&self.cx, &dir.node, name) {
+/// The checks on a directory that is to change.
+impl<F: FileSystem> At<'_, F> {
+    /// Finds what is called `name`, if anything is, and checks that the caller may take it out.
+    fn removable<'n>(&self, name: &'n [u8]) -> Result<(Name<'n>, Option<Entry>)> {
+        self.ensure_may_change()?;
+        let name = Name::new(name).map_err(bad_name)?;
+        let file = match self.fs.lookup(&self.cx(), self.node, name) {
             Err(Error::NotFound) => return Ok((name, None)),
-            file => file?,
+            file => self.entry(file?)?,
         };
-        self.enforce(permission::unlink(
-            caller,
-            &dir.attributes,
-            &file.attributes,
-        ))?;
+        self.check(|caller, dir| permission::unlink(caller, dir, &file.attributes))?;
         Ok((name, Some(file)))
     }
 
-    fn ensure_may_change(&self, dir: &Object<F>) -> Result<()> {
+    fn ensure_may_change(&self) -> Result<()> {
         self.ensure_writable()?;
-        dir.ensure_directory()?;
-        self.enforce(permission::change_entries(&self.cx.caller, &dir.attributes))
+        self.file.ensure_directory()?;
+        self.check(permission::change_entries)
     }
 
     fn ensure_may_make(&self, new: NewFile) -> Result<()> {
-        let uid = self.cx.caller.uid;
-        if !self.export.identities.may_create(uid) {
-            self.log_refusal(format_args!(
-                "only a root server can create files for user {uid}; \
-                 to make every caller the serving user, add --all-squash"
-            ));
+        let uid = self.caller().uid;
+        if !self.export.store.may_create(uid) {
+            self.log_refusal(
+                format_args!("only a root server can create files for user {uid}"),
+                [
+                    "to make every caller the serving user, add --all-squash",
+                    "to make every caller the serving user, say all_squash, anonuid and anongid",
+                ],
+            );
             return Err(Error::AccessDenied);
         }
         match new {
             NewFile::BlockDevice(_) | NewFile::CharDevice(_) => {
-                self.enforce(permission::make_device(&self.cx.caller))
+                self.enforce(permission::make_device(&self.caller()))
             }
             NewFile::Symlink(target) if target.len() > TARGET_BYTES_MAX => Err(Error::NameTooLong),
             NewFile::Symlink(target) if target.is_empty() || target.contains(&0) => {
@@ -167,7 +176,7 @@ impl<F: FileSystem> Actor<'_, F> {
     /// Drops what the caller may not choose for a new file, or what makes no sense for its type.
     fn first_attributes(&self, new: NewFile, asked: SetAttributes) -> Result<SetAttributes> {
         let mut first = attributes::validate(asked)?;
-        if self.cx.caller.uid != 0 {
+        if self.caller().uid != 0 {
             (first.uid, first.gid) = (None, None);
         }
         first.size = first

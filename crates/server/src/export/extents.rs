@@ -7,23 +7,23 @@ use super::{Actor, OFFSET_MAX, Object};
 impl<F: FileSystem> Actor<'_, F> {
     /// Where the next data or hole starts; `None` if there is none, as from the end of the file on.
     pub(crate) fn seek(&self, file: &Object<F>, offset: u64, what: Seek) -> Result<Option<u64>> {
-        self.ensure_may_read(file)?;
-        self.fs.seek(&self.cx, &file.node, offset, what)
+        let at = self.readable(file)?;
+        at.fs.seek(&at.cx(), at.node, offset, what)
     }
 
     pub(crate) fn allocate(&self, file: &Object<F>, offset: u64, len: u64) -> Result<()> {
-        self.ensure_may_write(file)?;
+        let at = self.writable(file)?;
         ensure_extent(offset, len)?;
         self.changing(&[file.id], || {
-            self.fs.allocate(&self.cx, &file.node, offset, len)
+            at.fs.allocate(&at.cx(), at.node, offset, len)
         })
     }
 
     pub(crate) fn deallocate(&self, file: &Object<F>, offset: u64, len: u64) -> Result<()> {
-        self.ensure_may_write(file)?;
+        let at = self.writable(file)?;
         ensure_extent(offset, len)?;
         self.changing(&[file.id], || {
-            self.fs.deallocate(&self.cx, &file.node, offset, len)
+            at.fs.deallocate(&at.cx(), at.node, offset, len)
         })
     }
 
@@ -38,11 +38,12 @@ impl<F: FileSystem> Actor<'_, F> {
         len: u64,
     ) -> Result<(u64, [u8; 8])> {
         let len = self.copyable(from, from_offset, to, to_offset, len)?;
-        let (source, target) = ((&from.node, from_offset), (&to.node, to_offset));
-        let verifier = self.write_verifier();
+        let [origin, at] = self.at_both([from, to])?;
+        let (source, target) = ((origin.node, from_offset), (at.node, to_offset));
+        let verifier = at.write_verifier();
         let count = match len.min(COPY_BYTES_MAX) {
             0 => 0,
-            len => self.changing(&[to.id], || self.fs.copy(&self.cx, source, target, len))?,
+            len => self.changing(&[to.id], || at.fs.copy(&at.cx(), source, target, len))?,
         };
         Ok((count, verifier))
     }
@@ -57,9 +58,10 @@ impl<F: FileSystem> Actor<'_, F> {
         len: u64,
     ) -> Result<()> {
         let len = self.copyable(from, from_offset, to, to_offset, len)?;
-        let (source, target) = ((&from.node, from_offset), (&to.node, to_offset));
+        let [origin, at] = self.at_both([from, to])?;
+        let (source, target) = ((origin.node, from_offset), (at.node, to_offset));
         self.changing(&[to.id], || {
-            self.fs.clone_range(&self.cx, source, target, len)
+            at.fs.clone_range(&at.cx(), source, target, len)
         })
     }
 
@@ -72,8 +74,8 @@ impl<F: FileSystem> Actor<'_, F> {
         to_offset: u64,
         len: u64,
     ) -> Result<u64> {
-        self.ensure_may_write(to)?;
-        self.ensure_may_read(from)?;
+        self.writable(to)?;
+        self.readable(from)?;
         let left = from.attributes.size.checked_sub(from_offset);
         let left = left.filter(|&left| len <= left).ok_or(Error::Invalid)?;
         let len = if len == 0 { left } else { len };

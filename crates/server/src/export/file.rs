@@ -5,6 +5,7 @@ use flitfs_rpc::PAYLOAD_BYTES_MAX;
 use flitfs_rpc::server::Call;
 use flitfs_xdr::{Bulk, FileRange};
 
+use super::visit::At;
 use super::{Actor, OFFSET_MAX, Object, permission};
 
 impl<F: FileSystem> Actor<'_, F> {
@@ -16,25 +17,25 @@ impl<F: FileSystem> Actor<'_, F> {
         count: u32,
         call: &Call,
     ) -> Result<(Bulk, bool)> {
-        self.ensure_may_read(file)?;
+        let at = self.readable(file)?;
         let left = file.attributes.size.saturating_sub(offset);
         let len = (left.min(count.into()) as usize).min(PAYLOAD_BYTES_MAX);
         let reaches_end = len as u64 == left;
         if call.takes_files
             && len >= SENDFILE_BYTES_MIN
-            && let Some(file) = self.fs.lend(&self.cx, &file.node, offset, len)
+            && let Some(file) = at.fs.lend(&at.cx(), at.node, offset, len)
         {
             return Ok((Bulk::File(FileRange { file, offset, len }), reaches_end));
         }
         let mut buffer = call.pool.take(len);
-        let filled = self.fs.read(&self.cx, &file.node, offset, &mut buffer)?;
+        let filled = at.fs.read(&at.cx(), at.node, offset, &mut buffer)?;
         buffer.truncate(filled);
         Ok((buffer.freeze().into(), reaches_end || filled < len))
     }
 
     pub(crate) fn read_link(&self, link: &Object<F>) -> Result<Vec<u8>> {
         match link.attributes.file_type {
-            FileType::Symlink => self.fs.read_link(&self.cx, &link.node),
+            FileType::Symlink => (self.at(link)).and_then(|at| at.fs.read_link(&at.cx(), at.node)),
             _ => Err(Error::Invalid),
         }
     }
@@ -47,45 +48,55 @@ impl<F: FileSystem> Actor<'_, F> {
         data: &[u8],
         stability: Stability,
     ) -> Result<(usize, [u8; 8])> {
-        self.ensure_may_write(file)?;
+        let at = self.writable(file)?;
         if offset.saturating_add(data.len() as u64) > OFFSET_MAX {
             return Err(Error::TooLarge);
         }
         // Taken first: a loss during the write must not pass for one before it.
-        let verifier = self.write_verifier();
-        let write = || self.fs.write(&self.cx, &file.node, offset, data, stability);
+        let verifier = at.write_verifier();
+        let stability = match at.options.is_async {
+            true => Stability::Unstable,
+            false => stability,
+        };
+        let write = || at.fs.write(&at.cx(), at.node, offset, data, stability);
         Ok((self.changing(&[file.id], write)?, verifier))
     }
 
     /// Returns the verifier of the writes that are now safe.
     pub(crate) fn commit(&self, file: &Object<F>) -> Result<[u8; 8]> {
-        self.ensure_may_write(file)?;
-        self.fs.commit(&self.cx, &file.node)?;
-        Ok(self.write_verifier())
-    }
-
-    pub(super) fn ensure_may_read(&self, file: &Object<F>) -> Result<()> {
-        file.ensure_regular()?;
-        match file.opened.read {
-            true => Ok(()),
-            false => self.enforce(permission::read(&self.cx.caller, &file.attributes)),
+        let at = self.writable(file)?;
+        if !at.options.is_async {
+            at.fs.commit(&at.cx(), at.node)?;
         }
+        Ok(at.write_verifier())
     }
 
-    pub(super) fn ensure_may_write(&self, file: &Object<F>) -> Result<()> {
-        self.ensure_writable()?;
+    /// Visits a file whose contents the caller may read.
+    pub(super) fn readable<'a>(&'a self, file: &'a Object<F>) -> Result<At<'a, F>> {
         file.ensure_regular()?;
-        match file.opened.write {
-            true => Ok(()),
-            false => self.enforce(permission::write(&self.cx.caller, &file.attributes)),
+        let at = self.at(file)?;
+        if !file.opened.read {
+            at.check(permission::read)?;
         }
+        Ok(at)
     }
 
+    /// Visits a file whose contents the caller may change.
+    pub(super) fn writable<'a>(&'a self, file: &'a Object<F>) -> Result<At<'a, F>> {
+        let at = self.at(file)?;
+        at.ensure_writable()?;
+        file.ensure_regular()?;
+        if !file.opened.write {
+            at.check(permission::write)?;
+        }
+        Ok(at)
+    }
+}
+
+impl<F: FileSystem> At<'_, F> {
     pub(super) fn write_verifier(&self) -> [u8; 8] {
-        self.export
-            .boot
-            .wrapping_add(self.fs.write_epoch())
-            .to_be_bytes()
+        let boot = self.export.store.boot;
+        boot.wrapping_add(self.fs.write_epoch()).to_be_bytes()
     }
 }
 

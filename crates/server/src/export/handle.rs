@@ -13,7 +13,7 @@
 
 use std::hash::Hasher;
 
-use flitfs_fs::FileId;
+use flitfs_fs::{Error, FileId};
 use flitfs_nfs::v3::Handle;
 use siphasher::sip128::{Hasher128, SipHasher24};
 
@@ -24,16 +24,30 @@ pub(super) struct Handles {
     header: [u8; HEADER_BYTES],
 }
 
-/// Why some bytes are not a handle of this export.
+/// The field that tells the handles of a server's exports apart.
+pub(super) type Tag = u32;
+
+/// Which export `handle` claims to be of.
+pub(super) fn tag_of(handle: &[u8]) -> Tag {
+    match *handle {
+        [_, a, b, c, d, ..] => Tag::from_be_bytes([a, b, c, d]),
+        _ => 0,
+    }
+}
+
+/// Why some bytes are not a handle that the caller may use.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 pub(crate) enum HandleError {
     #[error("a file handle is malformed")]
     Malformed,
     #[error(
-        "a file handle was not made for this directory with this key; \
+        "a file handle is of a directory that is not exported, or was made with another key; \
          mount again, or serve with the earlier --state-dir"
     )]
     Foreign,
+    /// Its export is not open to the caller.
+    #[error(transparent)]
+    Refused(Error),
 }
 
 impl Handles {
@@ -46,6 +60,10 @@ impl Handles {
             hasher,
             header: [VERSION, a, b, c, d],
         }
+    }
+
+    pub(super) fn tag(&self) -> Tag {
+        tag_of(&self.header)
     }
 
     pub(super) fn seal(&self, id: &FileId) -> Handle {

@@ -1,12 +1,12 @@
 //! What a client holds on a file between calls: opens, byte-range locks and watches.
 
-use flitfs_fs::{Access, ByteRange, Error, FileId, FileSystem, Lock, Result, Watch};
+use flitfs_fs::{Access, ByteRange, Error, FileSystem, Lock, Result, Watch};
 
-use super::{Actor, Object, permission};
+use super::{Actor, FileId, Object, permission};
 
 /// A file that was opened, and stays usable for that access until this is dropped.
 pub(crate) struct OpenFile<F: FileSystem> {
-    id: FileId,
+    pub(crate) id: FileId,
     access: Access,
     /// `None` if the back end holds nothing.
     held: Option<Box<dyn flitfs_fs::OpenFile<F::Node>>>,
@@ -26,20 +26,15 @@ impl<F: FileSystem> Actor<'_, F> {
         owner_override: bool,
     ) -> Result<OpenFile<F>> {
         file.ensure_regular()?;
+        let at = self.at(file)?;
         if access.write {
-            self.ensure_writable()?;
+            at.ensure_writable()?;
         }
-        let caller = &self.cx.caller;
-        self.enforce(permission::open(
-            caller,
-            &file.attributes,
-            access,
-            owner_override,
-        ))?;
+        at.check(|caller, file| permission::open(caller, file, access, owner_override))?;
         Ok(OpenFile {
             id: file.id,
             access,
-            held: self.fs.open(&self.cx, &file.node, access)?,
+            held: at.fs.open(&at.cx(), at.node, access)?,
         })
     }
 
@@ -54,16 +49,12 @@ impl<F: FileSystem> Actor<'_, F> {
     }
 
     fn resolve_granting(&self, open: &OpenFile<F>, opened: Access) -> Result<Object<F>> {
-        let (node, attributes) = match &open.held {
-            Some(held) => held.resolve(&self.cx, opened)?,
-            None => self.fs.resolve(&self.cx, &open.id)?,
+        let visit = self.visit_for(&open.id)?;
+        let found = match &open.held {
+            Some(held) => held.resolve(&visit.cx(), opened)?,
+            None => visit.fs.resolve(&visit.cx(), &open.id.file)?,
         };
-        Ok(Object {
-            id: open.id,
-            attributes,
-            node,
-            opened,
-        })
+        visit.admit(open.id, found, opened)
     }
 
     /// Takes `lock`, or returns one that is in the way. `held` is what `holder` has so far.
@@ -76,7 +67,8 @@ impl<F: FileSystem> Actor<'_, F> {
     ) -> Result<Option<Lock>> {
         if !holder.0.as_ref().is_some_and(|it| it.can_hold(lock.kind)) {
             let file = self.resolve_open(open)?;
-            let Some(new) = self.fs.lock_holder(&self.cx, &file.node, lock.kind)? else {
+            let at = self.at(&file)?;
+            let Some(new) = at.fs.lock_holder(&at.cx(), at.node, lock.kind)? else {
                 return Ok(None);
             };
             // The old holder lets go only afterwards, so nobody can slip in between.
@@ -100,10 +92,11 @@ impl<F: FileSystem> Actor<'_, F> {
         if let Some(LockHolder(Some(holder))) = holder {
             return holder.test(lock);
         }
-        self.ensure_may_read(file).or_else(|error| {
-            permission::write(&self.cx.caller, &file.attributes).map_err(|_| error)
-        })?;
-        self.fs.test_lock(&self.cx, &file.node, lock)
+        let at = self.at(file)?;
+        if at.judge(permission::write)?.is_err() {
+            self.readable(file)?;
+        }
+        at.fs.test_lock(&at.cx(), at.node, lock)
     }
 
     /// Promises to call `on_break` when `file` next changes, if every change can be seen.
@@ -113,7 +106,8 @@ impl<F: FileSystem> Actor<'_, F> {
         on_break: impl FnOnce() + Send + 'static,
     ) -> Option<Watch> {
         file.ensure_regular().ok()?;
-        self.fs.watch(&self.cx, &file.node, Box::new(on_break))
+        let at = self.at(file).ok()?;
+        at.fs.watch(&at.cx(), at.node, Box::new(on_break))
     }
 }
 

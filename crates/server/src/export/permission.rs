@@ -29,6 +29,21 @@ pub(super) fn granted(caller: &Caller, file: &Attributes) -> Access {
     }
 }
 
+/// Whether an ACL could grant more than the mode bits. Those for the group are then its mask.
+pub(super) fn acl_could_add(caller: &Caller, file: &Attributes) -> bool {
+    let [group, other] = [file.mode >> 3 & 7, file.mode & 7];
+    !owns(caller, file) && group & !other != 0 && !caller.is_in_group(file.gid)
+}
+
+/// The file as it is to be judged for a caller to whom its ACL gives `access`.
+pub(super) fn under_acl(file: &Attributes, access: Access) -> Attributes {
+    let bits =
+        u32::from(access.read) << 2 | u32::from(access.write) << 1 | u32::from(access.execute);
+    let mut judged = *file;
+    judged.mode = file.mode & !0o77 | bits << 3 | bits;
+    judged
+}
+
 pub(super) fn read(caller: &Caller, file: &Attributes) -> Result<()> {
     let access = granted(caller, file);
     accessible(owns(caller, file) || access.read || access.execute)
@@ -84,9 +99,9 @@ pub(super) fn unlink(caller: &Caller, dir: &Attributes, file: &Attributes) -> Re
     permitted(!is_restricted(caller, dir) || owns(caller, file))
 }
 
-/// Moving `file` to another directory, which rewrites its `..` if it is a directory itself.
-pub(super) fn reparent(caller: &Caller, file: &Attributes) -> Result<()> {
-    accessible(file.file_type != FileType::Directory || granted(caller, file).write)
+/// Moving `dir` to another directory, which rewrites its `..`.
+pub(super) fn reparent(caller: &Caller, dir: &Attributes) -> Result<()> {
+    accessible(granted(caller, dir).write)
 }
 
 pub(super) fn make_device(caller: &Caller) -> Result<()> {

@@ -1,11 +1,13 @@
 use std::collections::HashSet;
 
 use flitfs_fs::{
-    ByteRange, Caller, LocalFs, Lock, LockKind, MemoryFs, NewFile, SetAttributes, Stability,
-    StateDir, XattrMode,
+    ByteRange, LocalFs, Lock, LockKind, MemoryFs, NewFile, SetAttributes, Stability, StateDir,
+    XattrMode,
 };
+use flitfs_rpc::SysCredential;
 
 use super::*;
+use crate::{Server, Squash, User};
 
 struct NoDelegations;
 
@@ -16,35 +18,37 @@ impl Recalls for NoDelegations {
 }
 
 struct Bench<F> {
-    export: Export<F>,
-    refusals: Refusals,
+    fs: Arc<F>,
+    shared: Shared,
+    view: View<F>,
 }
 
 impl<F: FileSystem> Bench<F> {
     fn new(fs: F) -> Self {
-        let identities = Identities::new(Squash::None, None, true).unwrap();
+        Self::with(Arc::new(fs), true)
+    }
+
+    fn with(fs: Arc<F>, writable: bool) -> Self {
+        let builder = Server::builder().squash(Squash::None).acts_as_caller(true);
+        let table = builder.key([0; 16]).writable(writable).table(fs.clone());
+        let (table, client) = (Arc::new(table.unwrap()), [127, 0, 0, 1].into());
         Self {
-            export: Export::new(
-                Arc::new(fs),
-                [0; 16],
-                [0; 8],
-                true,
-                identities,
-                Arc::new(NoDelegations),
-            ),
-            refusals: Refusals::default(),
+            fs,
+            shared: Shared::new(Arc::new(NoDelegations)),
+            view: View::new(table, client, Port::Privileged, [Some(0)].into()),
         }
     }
 
     fn actor(&self, uid: u32) -> Actor<'_, F> {
-        let (gid, groups) = (User::current().gid, &[]);
+        let (gid, groups) = (User::current().gid, Default::default());
+        let credential = Credential::Sys(SysCredential { uid, gid, groups });
         Actor {
-            export: &self.export,
-            fs: &self.export.fs,
-            cx: Context::new(Caller { uid, gid, groups }, true),
-            is_demoted_root: false,
-            client: [127, 0, 0, 1].into(),
-            refusals: &self.refusals,
+            shared: &self.shared,
+            view: &self.view,
+            credential: Box::leak(Box::new(credential)),
+            groups: None,
+            protocol: Protocol::V4,
+            may_block: true,
         }
     }
 }
@@ -169,7 +173,7 @@ fn an_open_is_judged_once_and_serves_its_opener_alone() {
 
 #[test]
 fn new_kinds_of_change_need_permission_and_a_writable_export() {
-    let mut bench = Bench::new(MemoryFs::new());
+    let bench = Bench::new(MemoryFs::new());
     let file = bench.actor(7).make("file", 0o644);
     let attempts = |actor: Actor<_>| {
         [
@@ -184,7 +188,7 @@ fn new_kinds_of_change_need_permission_and_a_writable_export() {
     };
     assert_eq!(attempts(bench.actor(7)), [None; 7]);
     assert_eq!(attempts(bench.actor(8)), [Some(Error::AccessDenied); 7]);
-    bench.export.writable = false;
+    let bench = Bench::with(bench.fs, false);
     assert_eq!(attempts(bench.actor(7)), [Some(Error::ReadOnly); 7]);
 }
 

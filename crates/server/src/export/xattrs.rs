@@ -2,33 +2,31 @@
 
 use flitfs_fs::{Access, Error, FileSystem, FileType, Result, XattrMode};
 
+use super::visit::At;
 use super::{Actor, Object, permission};
 
 impl<F: FileSystem> Actor<'_, F> {
     /// Whether the caller may read and list them, and whether set and remove them.
     pub(crate) fn xattr_access(&self, object: &Object<F>) -> Result<Access> {
         let access = self.access(object)?;
-        let may_change = permission::change_xattrs(&self.cx.caller, &object.attributes).is_ok();
         Ok(Access {
             read: access.read,
-            write: access.write && may_change,
+            write: access.write && self.at(object)?.judge(permission::change_xattrs)?.is_ok(),
             execute: false,
         })
     }
 
     pub(crate) fn xattr(&self, object: &Object<F>, name: &[u8]) -> Result<Vec<u8>> {
         ensure_name(name)?;
-        match self.has_readable_xattrs(object)? {
-            true => self.fs.xattr(&self.cx, &object.node, name),
-            false => Err(Error::NoXattr),
-        }
+        let at = self.with_readable_xattrs(object)?.ok_or(Error::NoXattr)?;
+        at.fs.xattr(&at.cx(), at.node, name)
     }
 
     /// In order, so that a place in the list means the same from one call to the next.
     pub(crate) fn xattr_names(&self, object: &Object<F>) -> Result<Vec<Vec<u8>>> {
-        let mut names = match self.has_readable_xattrs(object)? {
-            true => self.fs.xattr_names(&self.cx, &object.node)?,
-            false => Vec::new(),
+        let mut names = match self.with_readable_xattrs(object)? {
+            Some(at) => at.fs.xattr_names(&at.cx(), at.node)?,
+            None => Vec::new(),
         };
         names.sort_unstable();
         Ok(names)
@@ -41,36 +39,40 @@ impl<F: FileSystem> Actor<'_, F> {
         value: &[u8],
         mode: XattrMode,
     ) -> Result<()> {
-        self.ensure_may_change_xattr(object, name)?;
+        let at = self.with_changeable_xattr(object, name)?;
         if value.len() > VALUE_BYTES_MAX {
             return Err(Error::XattrTooLarge);
         }
         self.changing(&[object.id], || {
-            self.fs.set_xattr(&self.cx, &object.node, name, value, mode)
+            at.fs.set_xattr(&at.cx(), at.node, name, value, mode)
         })
     }
 
     pub(crate) fn remove_xattr(&self, object: &Object<F>, name: &[u8]) -> Result<()> {
-        self.ensure_may_change_xattr(object, name)?;
-        self.changing(&[object.id], || {
-            self.fs.remove_xattr(&self.cx, &object.node, name)
-        })
+        let at = self.with_changeable_xattr(object, name)?;
+        self.changing(&[object.id], || at.fs.remove_xattr(&at.cx(), at.node, name))
     }
 
-    /// False for the types of file that have none.
-    fn has_readable_xattrs(&self, object: &Object<F>) -> Result<bool> {
-        self.enforce(permission::list(&self.cx.caller, &object.attributes))?;
-        let file_type = object.attributes.file_type;
-        Ok(matches!(file_type, FileType::Regular | FileType::Directory))
+    /// `None` for the kinds of file that have none.
+    fn with_readable_xattrs<'a>(&'a self, object: &'a Object<F>) -> Result<Option<At<'a, F>>> {
+        if !object.is_real() {
+            return Ok(None);
+        }
+        let (at, file_type) = (self.at(object)?, object.attributes.file_type);
+        at.check(permission::list)?;
+        Ok(matches!(file_type, FileType::Regular | FileType::Directory).then_some(at))
     }
 
-    fn ensure_may_change_xattr(&self, object: &Object<F>, name: &[u8]) -> Result<()> {
-        self.ensure_writable()?;
+    fn with_changeable_xattr<'a>(
+        &'a self,
+        object: &'a Object<F>,
+        name: &[u8],
+    ) -> Result<At<'a, F>> {
+        let at = self.at(object)?;
+        at.ensure_writable()?;
         ensure_name(name)?;
-        self.enforce(permission::change_xattrs(
-            &self.cx.caller,
-            &object.attributes,
-        ))
+        at.check(permission::change_xattrs)?;
+        Ok(at)
     }
 }
 

@@ -43,7 +43,7 @@ pub fn nfs3(mut input: &[u8]) -> usize {
 /// Does for one connection what an event loop does.
 struct Caller {
     service: Nfs<MemoryFs>,
-    session: Session,
+    session: Session<MemoryFs>,
     shorthand: Shorthand,
     /// The top, a file, a directory and a symlink.
     handles: Vec<v3::Handle>,

@@ -1,6 +1,6 @@
 //! The procedures on single entries of a directory.
 
-use flitfs_fs::{self as fs, Entry, Error, FileSystem, FileType, NewFile};
+use flitfs_fs::{self as fs, Error, FileSystem, FileType, NewFile};
 use flitfs_nfs::v3::{
     Attributes, Create, CreateHow, Created, Link, Linked, Lookup, LookupOk, MkDir, MkNod, Place,
     Remove, Rename, Renamed, RmDir, SetAttributes, Special, Status, Symlink, Wcc,
@@ -8,7 +8,7 @@ use flitfs_nfs::v3::{
 
 use super::reply::{self, Reply};
 use super::{Handler, convert};
-use crate::export::Object;
+use crate::export::{Entry, Object};
 
 impl<F: FileSystem> Handler<'_, '_, F> {
     pub(super) fn lookup(&self, Lookup { place }: Lookup) -> Reply<LookupOk, Option<Attributes>> {

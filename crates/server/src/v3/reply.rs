@@ -87,6 +87,7 @@ impl From<HandleError> for Cause {
         Self::Protocol(match error {
             HandleError::Malformed => Status::BADHANDLE,
             HandleError::Foreign => Status::STALE,
+            HandleError::Refused(error) => return Self::Fs(error),
         })
     }
 }

@@ -1,10 +1,11 @@
 //! The values of attributes (RFC 5661 §5).
 
-use flitfs_fs::{self as fs, FileId, FileSystem, FileType};
+use flitfs_fs::{self as fs, FileSystem};
 use flitfs_nfs::v4::{Attributes, Bitmap, ChangeKind, Device, Fsid, Owner, Status, Time, Verdict};
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
 
 use super::{Compound, Reply, convert};
+use crate::export::FileId;
 
 impl<F: FileSystem> Compound<'_, F> {
     pub(super) fn supported_attributes(&self) -> Bitmap {
@@ -28,7 +29,7 @@ impl<F: FileSystem> Compound<'_, F> {
             values.filehandle = Some(self.handle(id));
         }
         if mask.contains(Bitmap::MOUNTED_ON_FILEID) {
-            values.mounted_on_fileid = Some(self.mounted_on_fileid(id, file)?);
+            values.mounted_on_fileid = Some(self.actor.mounted_on_fileid(id, file)?);
         }
         if mask.intersects(USAGE) {
             put_usage(&mut values, self.actor.usage(&self.resolve(*id)?)?);
@@ -95,29 +96,6 @@ impl<F: FileSystem> Compound<'_, F> {
             change_attr_type: Some(ChangeKind::Undefined),
             ..Attributes::default()
         }
-    }
-
-    /// The tops of file systems often share one fileid, which `find` would take for a loop.
-    ///
-    /// Only a search of the parent could tell the number of the directory that a mount covers.
-    /// Clients need no more than one that is steady and its own, so it is made from the fsid.
-    fn mounted_on_fileid(&self, id: &FileId, file: &fs::Attributes) -> Reply<u64> {
-        let is_mount_point = file.file_type == FileType::Directory
-            && file.fsid != self.top_fsid()?
-            && self.actor.is_mount_point(&self.resolve(*id)?)?;
-        Ok(match is_mount_point {
-            // Within 32 bits, for programs that hold no more, and above most real numbers.
-            true => u64::from(file.fsid as u32 | 1 << 31),
-            false => file.fileid,
-        })
-    }
-
-    fn top_fsid(&self) -> Reply<u64> {
-        if let Some(&fsid) = self.v4.top_fsid.get() {
-            return Ok(fsid);
-        }
-        let fsid = self.actor.root()?.attributes.fsid;
-        Ok(*self.v4.top_fsid.get_or_init(|| fsid))
     }
 }
 

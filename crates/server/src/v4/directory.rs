@@ -1,12 +1,12 @@
 //! The operations that change a directory.
 
-use flitfs_fs::{Error, FileId, FileSystem, NewFile};
+use flitfs_fs::{Error, FileSystem, NewFile};
 use flitfs_nfs::v4::{
     ChangeInfo, Create, CreateKind, CreateOk, Link, Remove, Rename, RenameOk, Status,
 };
 
 use super::{Compound, Reply, convert};
-use crate::export::Object;
+use crate::export::{FileId, Object};
 use crate::v3::device;
 
 impl<F: FileSystem> Compound<'_, F> {

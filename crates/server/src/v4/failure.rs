@@ -57,6 +57,7 @@ impl From<HandleError> for Failure {
         Self::Status(match error {
             HandleError::Malformed => Status::BADHANDLE,
             HandleError::Foreign => Status::STALE,
+            HandleError::Refused(error) => return error.into(),
         })
     }
 }

@@ -1,12 +1,10 @@
 //! The current and the saved filehandle (RFC 5661 §16.2.3.1), and the operations that move them.
-//!
-//! The top of the export is the top of the name space, so no pseudo file system lies above it.
 
-use flitfs_fs::{Attributes, Entry, FileId, FileSystem, FileType};
+use flitfs_fs::{Attributes, FileSystem, FileType};
 use flitfs_nfs::v4::{Flavor, Handle, Lookup, PutFh, SecInfo, SecInfoNoName, Stateid, Status};
 
 use super::{Compound, Reply, convert};
-use crate::export::Object;
+use crate::export::{Entry, FileId, Object};
 
 /// The current or the saved file. It is resolved only by the operations that need that.
 #[derive(Clone, Copy)]
@@ -61,8 +59,7 @@ impl<F: FileSystem> Compound<'_, F> {
     }
 
     pub(super) fn put_root_fh(&mut self, (): ()) -> Reply {
-        let Object { id, attributes, .. } = self.actor.root()?;
-        self.current = Some(Entry { id, attributes }.into());
+        self.current = Some(self.actor.root()?.entry().into());
         Ok(())
     }
 
@@ -102,7 +99,7 @@ impl<F: FileSystem> Compound<'_, F> {
     pub(super) fn sec_info(&mut self, SecInfo(name): SecInfo) -> Reply<&'static [Flavor<'static>]> {
         self.actor.lookup(&self.object()?, convert::name(name)?)?;
         self.current = None;
-        Ok(FLAVORS)
+        Ok(self.flavors())
     }
 
     pub(super) fn sec_info_no_name(
@@ -114,7 +111,15 @@ impl<F: FileSystem> Compound<'_, F> {
             self.parent(&object)?;
         }
         self.current = None;
-        Ok(FLAVORS)
+        Ok(self.flavors())
+    }
+
+    /// In the order of preference. A call under AUTH_NONE counts as `nobody`'s.
+    fn flavors(&self) -> &'static [Flavor<'static>] {
+        match self.actor.needs_credentials() {
+            true => &[Flavor::Sys],
+            false => &[Flavor::Sys, Flavor::None],
+        }
     }
 
     fn parent(&self, dir: &Object<F>) -> Reply<Entry> {
@@ -132,6 +137,3 @@ pub(super) fn ensure_no_symlink(file: &Attributes) -> Result<(), Status> {
         _ => Ok(()),
     }
 }
-
-/// In the order of preference. A call under AUTH_NONE counts as the squash user's.
-const FLAVORS: &[Flavor] = &[Flavor::Sys, Flavor::None];

@@ -17,7 +17,7 @@ mod sparse;
 mod state;
 mod xattr;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use flitfs_fs::FileSystem;
 use flitfs_nfs::v4::{self, Opcode};
@@ -33,16 +33,11 @@ use crate::export::Actor;
 /// What NFSv4 remembers between calls.
 pub(crate) struct V4<F: FileSystem> {
     pub(crate) state: Arc<State<F>>,
-    /// The file system that holds the top of the export.
-    top_fsid: OnceLock<u64>,
 }
 
 impl<F: FileSystem> V4<F> {
     pub(crate) fn new(state: Arc<State<F>>) -> Self {
-        Self {
-            state,
-            top_fsid: OnceLock::new(),
-        }
+        Self { state }
     }
 
     pub(crate) fn call(

@@ -32,7 +32,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
-use flitfs_fs::{ClientRecords, Error, FileId, FileSystem};
+use flitfs_fs::{ClientRecords, Error, FileSystem};
 use flitfs_nfs::v4::Status;
 use tokio::sync::mpsc;
 
@@ -47,7 +47,7 @@ pub(super) use self::sequence::{Sequenced, Slot};
 use self::steward::Job;
 use crate::StartError;
 use crate::builder::random;
-use crate::export::Recalls;
+use crate::export::{FileId, Recalls};
 
 pub(crate) struct State<F: FileSystem> {
     /// The server's owner and scope (§2.10.4).

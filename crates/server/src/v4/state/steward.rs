@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use flitfs_fs::{FileId, FileSystem};
+use flitfs_fs::FileSystem;
 use flitfs_nfs::v4::{StateOwner, callback};
 use flitfs_rpc::server::spawn_worker;
 use tokio::task::JoinSet;
@@ -14,6 +14,7 @@ use super::holdings::Recall;
 use super::ledger::Stake;
 use super::locks::Waiter;
 use super::{State, read, write};
+use crate::export::FileId;
 
 pub(super) enum Job {
     /// A delegated file has changed, or somebody is waiting to change it.

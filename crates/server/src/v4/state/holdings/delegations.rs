@@ -4,11 +4,12 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flitfs_fs::{FileId, FileSystem, Watch};
+use flitfs_fs::{FileSystem, Watch};
 use flitfs_nfs::v4::{ClientId, Handle, Stateid, Status, WhyNoDelegation};
 use foldhash::fast::RandomState;
 
 use super::{Cited, Entry, Holdings, Kind, Number, Share};
+use crate::export::FileId;
 use crate::v4::state::clients::Client;
 use crate::v4::state::holdings::Grant;
 

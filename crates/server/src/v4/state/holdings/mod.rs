@@ -12,7 +12,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
-use flitfs_fs::{FileId, FileSystem};
+use flitfs_fs::FileSystem;
 use flitfs_nfs::v4::{ClientId, Stateid, Status};
 
 use self::delegations::Contention;
@@ -25,7 +25,7 @@ use super::clients::Client;
 use super::ledger::Stake;
 use super::limits;
 use super::locks::{FileLocks, Locker};
-use crate::export::OpenFile;
+use crate::export::{FileId, OpenFile};
 use crate::v4::Reply;
 
 pub(super) struct Holdings<F: FileSystem> {

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use flitfs_fs::{FileId, FileSystem};
+use flitfs_fs::FileSystem;
 use flitfs_nfs::v4::{ClientId, Stateid, Status};
 
 use super::{Cited, Entry, Holdings, Kind, Number, Share};
-use crate::export::OpenFile;
+use crate::export::{FileId, OpenFile};
 use crate::v4::Reply;
 use crate::v4::state::Io;
 use crate::v4::state::clients::Client;

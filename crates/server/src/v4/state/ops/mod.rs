@@ -7,14 +7,14 @@ mod session;
 
 use std::sync::Arc;
 
-use flitfs_fs::{Error, FileId, FileSystem};
+use flitfs_fs::{Error, FileSystem};
 use flitfs_nfs::v4::{FreeStateid, OPAQUE_BYTES_MAX, Stateid, Status, TestStateid, Verdict};
 
 use super::clients::Client;
 use super::holdings::{Cited, Grant};
 use super::ledger::Stake;
 use super::{State, read, write};
-use crate::export::Object;
+use crate::export::{FileId, Object};
 use crate::v4::filehandle::Place;
 use crate::v4::{Compound, Reply, convert};
 
@@ -68,7 +68,7 @@ impl<'a, F: FileSystem> Compound<'a, F> {
     /// Resolves the current file for COMMIT, which has no stateid to show that it is open.
     pub(in crate::v4) fn written_file(&self) -> Reply<Object<F>> {
         let (client, id) = (self.client()?.id, self.current()?.id);
-        let grant = read(&self.state().holdings).writer(client, &id, self.actor.uid());
+        let grant = read(&self.state().holdings).writer(client, &id, self.actor.uid(&id));
         grant.map_or_else(|| self.regular(id), |grant| self.resolve_grant(&grant))
     }
 
@@ -118,7 +118,7 @@ impl<'a, F: FileSystem> Compound<'a, F> {
     }
 
     fn is_opener(&self, grant: &Grant<F>) -> bool {
-        grant.opener == Some(self.actor.uid())
+        grant.opener == Some(self.actor.uid(&grant.file.id))
     }
 
     /// `stateid`, for the current file.

@@ -5,14 +5,14 @@
 
 use std::sync::Arc;
 
-use flitfs_fs::{Access, Error, FileId, FileSystem, NewFile, SetAttributes};
+use flitfs_fs::{Access, Error, FileSystem, NewFile, SetAttributes};
 use flitfs_nfs::v4::{
     Attributes, Bitmap, ChangeInfo, Claim, Close, CreateHow, Open, OpenDowngrade, OpenOk, Stateid,
     Status,
 };
 
 use super::{Io, owner_name};
-use crate::export::Object;
+use crate::export::{FileId, Object};
 use crate::v4::state::clients::Client;
 use crate::v4::state::holdings::{Grant, Opening, Share};
 use crate::v4::state::ledger::Stake;
@@ -241,7 +241,7 @@ impl<F: FileSystem> Compound<'_, F> {
     ) -> Result<Grant<F>, Error> {
         Ok(Grant {
             file: Arc::new(self.actor.open(file, access, owner_override)?),
-            opener: Some(self.actor.uid()),
+            opener: Some(self.actor.uid(&file.id)),
         })
     }
 

@@ -1,0 +1,72 @@
+//! Files, as the front ends know them.
+
+use flitfs_fs::{self as fs, Access, Attributes, Error, FileSystem, FileType, Result};
+
+use super::handle::Tag;
+
+/// A file as it is reached through one export. Through another it has another id.
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
+pub(crate) struct FileId {
+    pub(super) export: Tag,
+    pub(super) file: fs::FileId,
+}
+
+/// A file that was looked up or made.
+#[derive(Clone, Copy)]
+pub(crate) struct Entry {
+    pub(crate) id: FileId,
+    pub(crate) attributes: Attributes,
+}
+
+/// A resolved file.
+pub(crate) struct Object<F: FileSystem> {
+    pub(crate) id: FileId,
+    /// As they were when it was resolved.
+    pub(crate) attributes: Attributes,
+    pub(super) body: Body<F>,
+    /// What an open allows, whatever the mode has become.
+    pub(super) opened: Access,
+}
+
+pub(super) enum Body<F: FileSystem> {
+    Real {
+        node: F::Node,
+        /// The position in the table of the export that has the node.
+        export: usize,
+        /// That of the export whose rules it is under: the same, or one that is mounted inside.
+        ruler: usize,
+    },
+    /// A directory on the way to an export, by its number in the tree.
+    Pseudo(u64),
+    /// An empty directory in place of a mount that is not exported.
+    Covered { parent: FileId },
+}
+
+impl<F: FileSystem> Object<F> {
+    pub(crate) fn entry(&self) -> Entry {
+        Entry {
+            id: self.id,
+            attributes: self.attributes,
+        }
+    }
+
+    pub(crate) fn ensure_directory(&self) -> Result<()> {
+        match self.attributes.file_type {
+            FileType::Directory => Ok(()),
+            _ => Err(Error::NotDirectory),
+        }
+    }
+
+    pub(super) fn ensure_regular(&self) -> Result<()> {
+        match self.attributes.file_type {
+            FileType::Regular => Ok(()),
+            FileType::Directory => Err(Error::IsDirectory),
+            _ => Err(Error::Invalid),
+        }
+    }
+
+    /// Whether a back end has it, as opposed to a directory that the server makes up.
+    pub(crate) fn is_real(&self) -> bool {
+        matches!(self.body, Body::Real { .. })
+    }
+}

@@ -1,0 +1,106 @@
+//! The directories that the server makes up: NFSv4's pseudo file system (RFC 8881 §7), which shows
+//! a client the ways to its own exports and nothing else, and those that cover a mount.
+
+use std::ops::ControlFlow;
+use std::os::unix::ffi::OsStrExt;
+
+use flitfs_fs::{
+    Access, Attributes, Cookie, DirEntry, Error, FileSystem, FileType, Name, Result, Visitor,
+};
+
+use super::object::Body;
+use super::tree::Branch;
+use super::{Actor, Entry, FileId, Object};
+
+impl<F: FileSystem> Actor<'_, F> {
+    /// The top of the export at `branch` if the client has it, or else the pseudo directory.
+    pub(super) fn enter(&self, branch: &Branch) -> Result<Object<F>> {
+        match branch.export.filter(|&it| self.view.options(it).is_some()) {
+            Some(position) => self.top_of(position),
+            None if self.view.leads_anywhere(branch.number) => self.pseudo(branch.number),
+            None => {
+                let path = &branch.path;
+                self.log_refusal(format_args!("{path:?} is not exported to that host"));
+                Err(Error::NotFound)
+            }
+        }
+    }
+
+    pub(super) fn pseudo(&self, number: u64) -> Result<Object<F>> {
+        // A client whose root this is goes on using the handle when its exports change.
+        if !self.view.leads_anywhere(number) {
+            return Err(Error::Stale);
+        }
+        let id = FileId {
+            export: self.view.table.pseudo.tag(),
+            file: number.into(),
+        };
+        Ok(self.made_up(id, Body::Pseudo(number), FSID, number))
+    }
+
+    pub(super) fn made_up(&self, id: FileId, body: Body<F>, fsid: u64, fileid: u64) -> Object<F> {
+        let mut attributes = Attributes::new(FileType::Directory, fileid, 0o555);
+        let made = self.view.table.made;
+        (attributes.fsid, attributes.links) = (fsid, 2);
+        (attributes.atime, attributes.mtime, attributes.ctime) = (made, made, made);
+        Object {
+            id,
+            attributes,
+            body,
+            opened: Access::default(),
+        }
+    }
+
+    pub(super) fn made_up_child(&self, dir: &Object<F>, name: Name) -> Result<Entry> {
+        let Body::Pseudo(number) = dir.body else {
+            return Err(Error::NotFound);
+        };
+        let branch = self.view.table.tree.child(number, name.as_bytes());
+        Ok(self.enter(branch.ok_or(Error::NotFound)?)?.entry())
+    }
+
+    pub(super) fn made_up_parent(&self, dir: &Object<F>) -> Result<Entry> {
+        match dir.body {
+            Body::Covered { parent } => Ok(self.resolve(parent)?.entry()),
+            Body::Pseudo(number) => {
+                let branch = self.view.table.tree.get(number).ok_or(Error::Stale)?;
+                Ok(self.above(&branch.path)?.unwrap_or(dir.entry()))
+            }
+            Body::Real { .. } => Err(Error::Invalid),
+        }
+    }
+
+    pub(super) fn list_made_up(
+        &self,
+        dir: &Object<F>,
+        after: Cookie,
+        visit: &mut Visitor,
+    ) -> ControlFlow<()> {
+        let Body::Pseudo(number) = dir.body else {
+            return ControlFlow::Continue(());
+        };
+        let is_open = |branch: &&Branch| match branch.export.and_then(|it| self.view.options(it)) {
+            Some(options) => self.meets(options),
+            None => self.view.leads_anywhere(branch.number),
+        };
+        let children = self.view.table.tree.children(number);
+        for branch in children.filter(|it| it.number > after.0).filter(is_open) {
+            if let Ok(name) = Name::new(branch.name().as_bytes()) {
+                visit(DirEntry {
+                    name,
+                    fileid: branch.number,
+                    cookie: Cookie(branch.number),
+                })?;
+            }
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+/// What anybody may do to a directory that is made up.
+pub(super) const ACCESS: Access = Access {
+    write: false,
+    ..Access::ALL
+};
+/// Beyond any number that `fsid=` takes.
+const FSID: u64 = u64::MAX;

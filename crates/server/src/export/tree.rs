@@ -1,0 +1,77 @@
+//! The paths of all exports, as one tree.
+
+use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use flitfs_fs::Cookie;
+use siphasher::sip::SipHasher24;
+
+pub(super) struct Tree(HashMap<u64, Branch>);
+
+/// An export, or a directory above one.
+pub(super) struct Branch {
+    /// Made from the path alone, so that no reload changes it. It is the id, the fileid and the
+    /// cookie of a pseudo directory.
+    pub(super) number: u64,
+    pub(super) path: PathBuf,
+    /// Its position in the table.
+    pub(super) export: Option<usize>,
+    children: BTreeSet<u64>,
+}
+
+impl Tree {
+    /// Takes the paths of each export, which are absolute and without `.`, `..` or spare slashes.
+    pub(super) fn new<'a>(exports: impl Iterator<Item = &'a [PathBuf]>) -> Self {
+        let mut tree = Self(HashMap::new());
+        for (position, paths) in exports.enumerate() {
+            for path in paths {
+                tree.grow(path).export = Some(position);
+                for (child, parent) in path.ancestors().zip(path.ancestors().skip(1)) {
+                    tree.grow(parent).children.insert(Self::number(child));
+                }
+            }
+        }
+        tree
+    }
+
+    pub(super) fn number(path: &Path) -> u64 {
+        let hash = SipHasher24::new().hash(path.as_os_str().as_bytes());
+        (hash >> 1).max(Cookie::MIN.0)
+    }
+
+    pub(super) fn get(&self, number: u64) -> Option<&Branch> {
+        self.0.get(&number)
+    }
+
+    pub(super) fn at(&self, path: &Path) -> Option<&Branch> {
+        self.get(Self::number(path)).filter(|it| it.path == path)
+    }
+
+    pub(super) fn child(&self, number: u64, name: &[u8]) -> Option<&Branch> {
+        self.at(&self.get(number)?.path.join(OsStr::from_bytes(name)))
+    }
+
+    /// In the order of their numbers.
+    pub(super) fn children(&self, number: u64) -> impl Iterator<Item = &Branch> {
+        let numbers = self.get(number).into_iter().flat_map(|it| &it.children);
+        numbers.map(|number| &self.0[number])
+    }
+
+    fn grow(&mut self, path: &Path) -> &mut Branch {
+        let number = Self::number(path);
+        self.0.entry(number).or_insert_with(|| Branch {
+            number,
+            path: path.to_owned(),
+            export: None,
+            children: BTreeSet::new(),
+        })
+    }
+}
+
+impl Branch {
+    pub(super) fn name(&self) -> &OsStr {
+        self.path.file_name().unwrap_or_default()
+    }
+}

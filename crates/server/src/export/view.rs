@@ -1,0 +1,73 @@
+//! What one connection has of the exports.
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use super::Table;
+use super::tree::Tree;
+use crate::policy::Options;
+
+pub(crate) struct View<F> {
+    pub(crate) table: Arc<Table<F>>,
+    pub(super) client: IpAddr,
+    pub(super) port: Port,
+    /// For each export, the position of the rule that names the client.
+    rules: Box<[Option<usize>]>,
+    /// The branches of the tree that lie above those exports.
+    ways: HashSet<u64>,
+    /// Whether any of them is without `secure`.
+    has_insecure: bool,
+}
+
+/// What a connection's source port says about the user behind it.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Port {
+    Privileged,
+    Unprivileged(u16),
+    /// Nothing: Linux uses no privileged port on RDMA.
+    Rdma,
+}
+
+impl<F> View<F> {
+    pub(crate) fn new(
+        table: Arc<Table<F>>,
+        client: IpAddr,
+        port: Port,
+        rules: Box<[Option<usize>]>,
+    ) -> Self {
+        let (mut ways, mut has_insecure) = (HashSet::new(), false);
+        for (export, rule) in table.exports.iter().zip(&rules) {
+            let Some(rule) = *rule else { continue };
+            let above = export.paths.iter().flat_map(|it| it.ancestors().skip(1));
+            ways.extend(above.map(Tree::number));
+            has_insecure |= !export.rules[rule].options.secure;
+        }
+        Self {
+            table,
+            client,
+            port,
+            rules,
+            ways,
+            has_insecure,
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.rules.iter().all(Option::is_none)
+    }
+
+    /// Whether `secure` keeps this connection from getting a first handle of any export.
+    pub(crate) fn lacks_privilege(&self) -> bool {
+        self.port != Port::Privileged && !self.has_insecure
+    }
+
+    /// The client's terms for the export at `position`, if it has any.
+    pub(super) fn options(&self, position: usize) -> Option<&Options> {
+        Some(&self.table.exports[position].rules[self.rules[position]?].options)
+    }
+
+    pub(super) fn leads_anywhere(&self, branch: u64) -> bool {
+        self.ways.contains(&branch)
+    }
+}

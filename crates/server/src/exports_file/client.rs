@@ -1,0 +1,50 @@
+//! The ways to name a client.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use crate::policy::{Clients, Resolver};
+
+/// A host whose name does not resolve has no addresses.
+pub(super) fn parse(name: &str, resolver: &dyn Resolver) -> Result<Clients, String> {
+    let is_name = |also: &str| {
+        let is_allowed = |it: char| it.is_ascii_alphanumeric() || "-._".contains(it);
+        name.chars().all(|it| is_allowed(it) || also.contains(it))
+    };
+    let has_letters = name.contains(|it: char| it.is_ascii_alphabetic());
+    if name == "*" {
+        Ok(Clients::Anyone)
+    } else if name.starts_with("gss/") {
+        Err(format!("{name:?} demands Kerberos, which is not served"))
+    } else if let Ok(address) = name.parse::<IpAddr>() {
+        Ok(Clients::Host(vec![address.to_canonical()]))
+    } else if let Some((address, mask)) = name.split_once('/') {
+        network(address, mask).map(Clients::Network).ok_or(format!(
+            "{name:?} is no network; write 192.0.2.0/24, 192.0.2.0/255.255.255.0 or 2001:db8::/32"
+        ))
+    } else if let Some(group) = name.strip_prefix('@').filter(|_| is_name("@+")) {
+        Ok(Clients::Netgroup(group.to_owned()))
+    } else if !has_letters && is_name("*?[]") && name.contains(|it: char| it.is_ascii_digit()) {
+        Err(format!(
+            "{name:?} is no address, and wildcards match only names; write a network as 192.0.2.0/24"
+        ))
+    } else if is_name("") {
+        Ok(Clients::Host(resolver.addresses(name).unwrap_or_default()))
+    } else if is_name("*?[]^") && name.matches('[').count() == name.matches(']').count() {
+        Ok(Clients::Wildcard(name.to_owned()))
+    } else {
+        Err(format!(
+            "{name:?} is no address, network, host name, wildcard or netgroup"
+        ))
+    }
+}
+
+fn network(address: &str, mask: &str) -> Option<IpNet> {
+    let address = address.parse().ok()?;
+    let network = match (address, mask.parse()) {
+        (IpAddr::V4(_), Ok(mask @ IpAddr::V4(_))) => IpNet::with_netmask(address, mask),
+        _ => IpNet::new(address, mask.parse().ok()?),
+    };
+    Some(network.ok()?.trunc())
+}

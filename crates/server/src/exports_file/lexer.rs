@@ -1,0 +1,71 @@
+//! Splits an exports file into entries, and those into words.
+
+/// A word, without its quotes and escapes.
+pub(super) struct Word {
+    pub(super) bytes: Vec<u8>,
+    pub(super) line: usize,
+}
+
+/// Returns the words of each entry, or the line that cannot be split and why.
+pub(super) fn split(text: &[u8]) -> Result<Vec<Vec<Word>>, (usize, &'static str)> {
+    if text.contains(&0) {
+        return Err((
+            1,
+            "the file has NUL bytes; if it is UTF-16, save it as UTF-8",
+        ));
+    }
+    let (mut entries, mut entry) = (Vec::new(), Vec::new());
+    for (line, mut rest) in (1..).zip(lines(text)) {
+        // Files that were joined have one at the start of each part.
+        rest = rest.strip_prefix(BYTE_ORDER_MARK).unwrap_or(rest);
+        let is_continued = loop {
+            rest = rest.trim_ascii();
+            match rest {
+                [] | [b'#', ..] => break false,
+                [b'\\'] => break true,
+                _ => entry.push(Word {
+                    bytes: take_word(&mut rest).ok_or((line, "a quote is not closed"))?,
+                    line,
+                }),
+            }
+        };
+        if !is_continued {
+            entries.push(std::mem::take(&mut entry));
+        }
+    }
+    entries.push(entry);
+    entries.retain(|entry| !entry.is_empty());
+    Ok(entries)
+}
+
+/// A line ends with LF, CRLF or CR.
+fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    text.split(|&byte| byte == b'\n').flat_map(|line| {
+        let line = line.trim_ascii_end();
+        line.split(|&byte| byte == b'\r')
+    })
+}
+
+fn take_word(rest: &mut &[u8]) -> Option<Vec<u8>> {
+    let (mut word, mut is_quoted) = (Vec::new(), false);
+    loop {
+        *rest = match **rest {
+            [] | [b'\\'] => return (!is_quoted).then_some(word),
+            [byte, ..] if byte.is_ascii_whitespace() && !is_quoted => return Some(word),
+            [b'"', ..] => {
+                is_quoted = !is_quoted;
+                &rest[1..]
+            }
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', ..] => {
+                word.push((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'));
+                &rest[4..]
+            }
+            [byte, ..] => {
+                word.push(byte);
+                &rest[1..]
+            }
+        };
+    }
+}
+
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";

@@ -1,0 +1,192 @@
+//! The options of one client.
+
+use std::path::PathBuf;
+
+use siphasher::sip::SipHasher24;
+
+use crate::policy::{Identities, NO_ID, Options, Squash, User};
+
+/// The options so far, starting from nfsd's defaults.
+#[derive(Clone)]
+pub(super) struct Draft {
+    latest: PerFlavor,
+    /// Those of AUTH_SYS, once a `sec=` has named it.
+    sys: Option<PerFlavor>,
+    has_flavors: bool,
+    is_async: bool,
+    secure: bool,
+    crosses_mounts: bool,
+    nohide: bool,
+    fsid_number: Option<u64>,
+    fsid_uuid: Option<u64>,
+    anonymous: User,
+    /// What must be a mount point; empty for the export itself.
+    pub(super) mount_point: Option<PathBuf>,
+}
+
+/// The options that apply only to the flavors of the `sec=` before them.
+#[derive(Clone, Copy)]
+struct PerFlavor {
+    writable: bool,
+    root_squash: bool,
+    all_squash: bool,
+}
+
+impl Draft {
+    pub(super) const DEFAULT: Self = Self {
+        latest: PerFlavor {
+            writable: false,
+            root_squash: true,
+            all_squash: false,
+        },
+        sys: None,
+        has_flavors: false,
+        is_async: false,
+        secure: true,
+        crosses_mounts: false,
+        nohide: false,
+        fsid_number: None,
+        fsid_uuid: None,
+        anonymous: User::NOBODY,
+        mount_point: None,
+    };
+
+    /// Adds a list of options, and returns the warnings.
+    pub(super) fn apply(&mut self, list: &str) -> Result<Vec<String>, String> {
+        let (mut warnings, mut is_for_sys) = (Vec::new(), false);
+        for option in list.split_terminator(',').map(str::trim_ascii) {
+            if self.latest.apply(option) {
+                (self.sys.iter_mut().filter(|_| is_for_sys)).for_each(|it| _ = it.apply(option));
+            } else if let Some(flavors) = option.strip_prefix("sec=") {
+                is_for_sys = self.add_flavors(flavors, &mut warnings)?;
+            } else {
+                let warning = self
+                    .set(option)
+                    .map_err(|why| format!("{option:?} {why}"))?;
+                warnings.extend(warning.map(|why| format!("{option:?} has no effect: {why}")));
+            }
+        }
+        Ok(warnings)
+    }
+
+    pub(super) fn finish(&self) -> Result<Options, &'static str> {
+        let sys = (self.sys.or((!self.has_flavors).then_some(self.latest)))
+            .ok_or("\"sec=\" leaves out sys, and no other flavor is served")?;
+        let squash = match (sys.all_squash, sys.root_squash) {
+            (true, _) => Squash::All,
+            (false, true) => Squash::Root,
+            (false, false) => Squash::None,
+        };
+        Ok(Options {
+            writable: sys.writable,
+            is_async: self.is_async,
+            secure: self.secure,
+            crosses_mounts: self.crosses_mounts,
+            nohide: self.nohide,
+            fsid: self.fsid_number.or(self.fsid_uuid),
+            identities: Identities::like_nfsd(squash, self.anonymous),
+        })
+    }
+
+    /// Returns whether AUTH_SYS is among them.
+    fn add_flavors(&mut self, flavors: &str, warnings: &mut Vec<String>) -> Result<bool, String> {
+        let mut has_sys = false;
+        for flavor in flavors.split(':') {
+            match flavor {
+                "sys" | "unix" => has_sys = true,
+                "krb5" | "krb5i" | "krb5p" | "none" | "null" => {
+                    warnings.push(format!("sec={flavor} is not served; clients must use sys"));
+                }
+                _ => return Err(format!("{flavor:?} is no security flavor")),
+            }
+        }
+        self.has_flavors = true;
+        self.sys = self.sys.or(has_sys.then_some(self.latest));
+        Ok(has_sys)
+    }
+
+    /// Returns why the option has no effect, if that could surprise.
+    fn set(&mut self, option: &str) -> Result<Option<&'static str>, &'static str> {
+        let (name, value) = match option.split_once('=') {
+            Some((name, value)) => (name, Some(value)),
+            None => (option, None),
+        };
+        match (name, value) {
+            ("sync" | "async", None) => self.is_async = name == "async",
+            ("secure" | "insecure", None) => self.secure = name == "secure",
+            ("crossmnt" | "nocrossmnt", None) => self.crosses_mounts = name == "crossmnt",
+            ("nohide" | "hide", None) => self.nohide = name == "nohide",
+            ("anonuid", Some(value)) => self.anonymous.uid = id(value)?,
+            ("anongid", Some(value)) => self.anonymous.gid = id(value)?,
+            ("fsid", Some(value)) => match fsid_number(value) {
+                Some(number) => self.fsid_number = Some(number.into()),
+                None => self.fsid_uuid = Some(fsid_uuid(value)?),
+            },
+            ("mountpoint" | "mp", path) => self.mount_point = Some(path.unwrap_or("").into()),
+
+            // These describe what is done anyway, or tune what does not exist here.
+            ("no_subtree_check" | "wdelay" | "no_wdelay" | "sign_fh" | "no_pnfs", None) => {}
+            ("auth_nlm" | "no_auth_nlm" | "secure_locks" | "insecure_locks" | "acl", None) => {}
+            ("xprtsec", Some(modes)) if modes.split(':').any(|mode| mode == "none") => {}
+
+            ("no_acl", None) => return Ok(Some("ACLs are always enforced")),
+            ("nordirplus", None) => return Ok(Some("READDIRPLUS is always served")),
+            ("pnfs", None) => return Ok(Some("pNFS is not served")),
+            ("security_label", None) => return Ok(Some("labels are not served")),
+            ("replicas", Some(_)) => return Ok(Some("clients are told of no other location")),
+            ("reexport", Some(_)) => return Ok(Some("handles need no fsid")),
+
+            ("subtree_check", None) => {
+                return Err(
+                    "cannot be honoured: a handle never leads out of its export, but the \
+                     modes of the directories above a file are not checked again; \
+                     say no_subtree_check",
+                );
+            }
+            ("xprtsec", Some(_)) => return Err("cannot be honoured: TLS is not served"),
+            ("refer", Some(_)) => return Err("cannot be honoured: referrals are not served"),
+            ("squash_uids" | "squash_gids", Some(_)) => {
+                return Err("cannot be honoured: only root or everybody can be squashed");
+            }
+            _ => return Err("is no export option"),
+        }
+        Ok(None)
+    }
+}
+
+impl PerFlavor {
+    /// Returns whether `option` is one of these.
+    fn apply(&mut self, option: &str) -> bool {
+        match option {
+            "rw" | "ro" => self.writable = option == "rw",
+            "root_squash" | "no_root_squash" => self.root_squash = option == "root_squash",
+            "all_squash" | "no_all_squash" => self.all_squash = option == "all_squash",
+            _ => return false,
+        }
+        true
+    }
+}
+
+/// A negative number wraps around, as in the customary `anonuid=-2`.
+fn id(value: &str) -> Result<u32, &'static str> {
+    let id = value.parse().or(value.parse().map(i32::cast_unsigned));
+    (id.ok().filter(|&id| id != NO_ID)).ok_or("needs a numeric ID other than -1")
+}
+
+/// Written as in C: decimal, octal or hexadecimal.
+fn fsid_number(value: &str) -> Option<u32> {
+    match value.as_bytes() {
+        b"root" => Some(0),
+        [b'0', b'x' | b'X', ..] => u32::from_str_radix(&value[2..], 16).ok(),
+        [b'0', ..] => u32::from_str_radix(value, 8).ok(),
+        _ => value.parse().ok(),
+    }
+}
+
+/// 32 hexadecimal digits among any punctuation. The result lies above every plain number.
+fn fsid_uuid(value: &str) -> Result<u64, &'static str> {
+    let digits = value.to_ascii_lowercase().into_bytes().into_iter();
+    let digits: Vec<u8> = digits.filter(u8::is_ascii_hexdigit).collect();
+    let hash = SipHasher24::new().hash(&digits);
+    ((digits.len() == 32).then_some(hash >> 2 | 1 << 62)).ok_or("needs a number, a UUID or root")
+}

@@ -1,0 +1,236 @@
+use std::fs;
+
+use tempfile::TempDir;
+
+use super::*;
+use crate::policy::tests::Lab;
+
+/// Holds the directories `a`, `a/in` and `b c`. In texts, `~` stands for its path.
+struct Home(TempDir);
+
+impl Home {
+    fn new() -> Self {
+        let home = Self(TempDir::new().unwrap());
+        for dir in ["a/in", "b c", "exports.d"] {
+            fs::create_dir_all(home.0.path().join(dir)).unwrap();
+        }
+        home
+    }
+
+    fn prefix(&self) -> String {
+        self.0.path().canonicalize().unwrap().display().to_string()
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.0.path().join(name), text.replace('~', &self.prefix())).unwrap();
+    }
+
+    /// The warnings and then the exports, or else the errors.
+    fn read(&self, text: &str) -> Result<String, String> {
+        self.write("exports", text);
+        let short = |text: String| text.replace(&self.prefix(), "~").replace("~/exports:", "");
+        match Exports::read_with(&Path::new(&self.prefix()).join("exports"), &Lab::default()) {
+            Ok(exports) => {
+                let warnings = exports.warnings().iter().map(|it| format!("{it}\n"));
+                Ok(short(format!("{}{exports}", String::from_iter(warnings))))
+            }
+            Err(error) => Err(short(error.to_string())),
+        }
+    }
+}
+
+const FILE: &str = r#"# The cluster. \
+~/a  -rw,async  *(ro,sync) @team node?.lab.example(insecure) \
+     192.0.2.9/255.255.255.0(no_root_squash) \
+     2001:db8::/32 -all_squash node7(anonuid=-2,anongid=100) ::1(crossmnt,fsid=root)  # done
+
+"~/b c" 192.0.2.1(no_subtree_check,sec=sys,fsid=0x10,)
+~/b\040c/ 192.0.2.2
+"#;
+
+#[test]
+fn clients_come_in_nfsds_order_with_nfsds_defaults() {
+    let expected = r#""~/a" node7(rw,async,secure,all_squash,anonuid=4294967294,anongid=100)
+"~/a" ::1(rw,async,secure,all_squash,crossmnt,fsid=0)
+"~/a" 192.0.2.9/255.255.255.0(rw,async,secure,no_root_squash)
+"~/a" 2001:db8::/32(rw,async,secure,root_squash)
+"~/a" node?.lab.example(rw,async,insecure,root_squash)
+"~/a" @team(rw,async,secure,root_squash)
+"~/a" *(ro,sync,secure,root_squash)
+"~/b c" 192.0.2.1(ro,sync,secure,root_squash,fsid=16)
+"~/b c" 192.0.2.2(ro,sync,secure,root_squash)
+"#;
+    assert_eq!(Home::new().read(FILE).unwrap(), expected);
+}
+
+#[test]
+fn it_does_not_matter_how_the_file_was_saved() {
+    let home = Home::new();
+    let tabs = FILE.replace("  ", "\t").replace(") ", ")\t");
+    for saved in [
+        FILE.replace('\n', "\r\n"),
+        FILE.replace('\n', "\r"),
+        FILE.replace('\n', " \t\n"),
+        format!("\u{feff}{FILE}"),
+        FILE.trim_end().into(),
+        format!("\u{feff}{}", tabs.replace('\n', "\r\n").trim_end()),
+        tabs,
+    ] {
+        assert_eq!(home.read(&saved), home.read(FILE), "{saved:?}");
+    }
+}
+
+#[test]
+fn what_cannot_be_honoured_is_an_error_at_its_line() {
+    let home = Home::new();
+    for (entry, expected) in [
+        ("*(sec=krb5p)", "leaves out sys"),
+        ("*(sec=none)", "leaves out sys"),
+        ("*(sec=sys:des)", "no security flavor"),
+        ("gss/krb5(rw)", "Kerberos"),
+        ("*(xprtsec=tls:mtls)", "TLS is not served"),
+        ("*(subtree_check)", "say no_subtree_check"),
+        ("*(squash_uids=0-15)", "cannot be honoured"),
+        ("*(refer=/a@b)", "cannot be honoured"),
+        ("*(readonly)", "\"readonly\" is no export option"),
+        ("*(rw,,sync)", "is no export option"),
+        ("*(rw,\u{1b}[2J)", r#""\u{1b}[2J" is no"#),
+        ("-bogus *", "is no export option"),
+        ("*(rw, sync)", "has no spaces"),
+        ("*(anonuid=www)", "numeric ID"),
+        ("*(anongid=-1)", "numeric ID"),
+        ("*(fsid=12ab)", "needs a number"),
+        ("192.0.2.*(rw)", "192.0.2.0/24"),
+        ("192.0.2.256", "is no address"),
+        ("192.0.2.0/33", "is no network"),
+        ("192.0.2.0/255.0.255.0", "is no network"),
+        ("[::1]", "is no address"),
+        ("node[1", "is no address"),
+        ("node1,node2", "is no address"),
+        ("node1\u{a0}(rw)", "is no address"),
+        ("\"node1", "quote is not closed"),
+        ("node1(rw) node1(ro)", "other options at 3"),
+        ("gone(ro) *(rw)", "could get more"),
+    ] {
+        let error = home
+            .read(&format!("# \r\n~/a \\\r\n {entry}\r\n"))
+            .unwrap_err();
+        assert!(
+            error.starts_with("3: ") && error.contains(expected),
+            "{entry}: {error}"
+        );
+    }
+}
+
+#[test]
+fn every_bad_path_is_reported() {
+    let error = Home::new()
+        .read("~/lost *\n~/a *\n  node1(rw)\n~/exports *\n")
+        .unwrap_err();
+    let expected = [
+        "1: cannot export \"~/lost\": No such file",
+        "3: \"node1(rw)\" is no absolute path",
+        "4: cannot export \"~/exports\": not a directory",
+    ];
+    assert_eq!(error.lines().count(), expected.len(), "{error}");
+    assert!(
+        error
+            .lines()
+            .zip(expected)
+            .all(|(line, start)| line.starts_with(start)),
+        "{error}"
+    );
+}
+
+#[test]
+fn what_is_no_exports_file_is_refused_at_once() {
+    assert!(Home::new().read("/\0a\0").unwrap_err().contains("UTF-16"));
+    let error = |path| Exports::read(path).unwrap_err().to_string();
+    assert!(error("/dev/zero").contains("longer than 16 MiB"));
+    assert!(error("/no/such").starts_with("/no/such: cannot read it"));
+}
+
+#[test]
+fn the_traps_of_the_format_work_as_in_nfsd_with_a_warning() {
+    let home = Home::new();
+    for (text, warning, last) in [
+        (
+            "~/a node1 (rw)",
+            "for every host",
+            "*(rw,sync,secure,root_squash)",
+        ),
+        ("~/a", "to every host", "*(ro,sync,secure,root_squash)"),
+        (
+            "~/a gone(rw) *",
+            "is left out",
+            "*(ro,sync,secure,root_squash)",
+        ),
+        (
+            "~/a/in *(rw)\n~/a *",
+            "no mount point",
+            "*(ro,sync,secure,root_squash)",
+        ),
+        ("~/a *(mp)", "nothing is mounted", "\"~/a\""),
+        (
+            "~/a *(pnfs)",
+            "has no effect",
+            "*(ro,sync,secure,root_squash)",
+        ),
+        (
+            "~/a *(sec=sys,ro,sec=krb5,rw)",
+            "krb5 is not",
+            "*(ro,sync,secure,root_squash)",
+        ),
+        (
+            "~/a *(sec=krb5:sys,rw)",
+            "krb5 is not",
+            "*(rw,sync,secure,root_squash)",
+        ),
+    ] {
+        let read = home.read(text).unwrap();
+        let first = read.lines().next().unwrap();
+        assert!(
+            first.starts_with("1: ") && first.contains(warning),
+            "{read}"
+        );
+        assert!(read.trim_end().ends_with(last), "{read}");
+    }
+}
+
+#[test]
+fn extra_files_follow_in_the_order_of_their_numbers() {
+    let home = Home::new();
+    for (name, host) in [
+        ("10.exports", 3),
+        ("9.exports", 2),
+        (".1.exports", 4),
+        ("1.old", 5),
+    ] {
+        home.write(&format!("exports.d/{name}"), &format!("~/a node{host}"));
+    }
+    let read = home.read("~/a node1").unwrap();
+    let hosts: Vec<_> = read.lines().map(|line| &line[6..11]).collect();
+    assert_eq!(hosts, ["node1", "node2", "node3"]);
+    home.write("exports.d/9.exports", "\n~/a *(x)");
+    assert!(
+        home.read("")
+            .unwrap_err()
+            .starts_with("~/exports.d/9.exports:2: ")
+    );
+}
+
+#[test]
+fn no_text_causes_a_panic() {
+    let (home, mut rng) = (Home::new(), fastrand::Rng::with_seed(1));
+    for _ in 0..300 {
+        let mut text: Vec<char> = FILE.chars().collect();
+        for _ in 0..4 {
+            let at = rng.usize(..text.len());
+            text[at] = rng
+                .choice("\\\"()#-,=/@*[]\n\r 0é".chars().collect::<Vec<_>>())
+                .unwrap();
+        }
+        let (Ok(said) | Err(said)) = home.read(&String::from_iter(text));
+        assert!(!said.is_empty());
+    }
+}

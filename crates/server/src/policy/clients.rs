@@ -1,0 +1,153 @@
+//! Which hosts a rule names.
+//!
+//! Whoever owns an address chooses what it resolves to, so a name counts only once it has been
+//! found to lead back to the address.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::resolver::{Resolver, Unsure};
+use super::{Rule, wildcard};
+
+/// In the order in which exports(5) tries them.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub(crate) enum Clients {
+    /// One host, by the addresses that it had when the rule was read.
+    Host(Vec<IpAddr>),
+    Network(IpNet),
+    Wildcard(String),
+    Netgroup(String),
+    Anyone,
+    /// Root and the serving user, on this machine.
+    OwnUsers,
+}
+
+impl Clients {
+    pub(crate) fn rank(&self) -> u8 {
+        match self {
+            Self::Host(_) => 0,
+            Self::Network(_) => 1,
+            Self::Wildcard(_) => 2,
+            Self::Netgroup(_) => 3,
+            Self::Anyone | Self::OwnUsers => 4,
+        }
+    }
+}
+
+/// A peer being matched. Nothing is looked up before a rule needs it, nor twice. That may wait.
+pub(crate) struct Host<'a> {
+    address: IpAddr,
+    resolver: &'a dyn Resolver,
+    is_own_user: &'a dyn Fn() -> bool,
+    names: Option<Result<Vec<String>, Unsure>>,
+    confirmed: HashMap<String, Verdict>,
+    memberships: HashMap<String, Verdict>,
+    is_unsure: bool,
+}
+
+type Verdict = Result<bool, Unsure>;
+
+impl<'a> Host<'a> {
+    pub(crate) fn new(
+        address: IpAddr,
+        resolver: &'a dyn Resolver,
+        is_own_user: &'a dyn Fn() -> bool,
+    ) -> Self {
+        Self {
+            address,
+            resolver,
+            is_own_user,
+            names: None,
+            confirmed: HashMap::new(),
+            memberships: HashMap::new(),
+            is_unsure: false,
+        }
+    }
+
+    /// The position of the first of `rules` that names this host.
+    ///
+    /// A lookup that fails must not win a host more than it would have had. So a rule that comes
+    /// after one that could not be decided counts only if it allows no more.
+    pub(crate) fn choose(&mut self, rules: &[Rule]) -> Option<usize> {
+        let mut undecided: Vec<&Rule> = Vec::new();
+        for (position, rule) in rules.iter().enumerate() {
+            match self.is_among(&rule.clients) {
+                Ok(false) => {}
+                Ok(true) => {
+                    let is_safe = |earlier: &&Rule| rule.options.is_within(&earlier.options);
+                    return undecided.iter().all(is_safe).then_some(position);
+                }
+                Err(Unsure) => {
+                    self.is_unsure = true;
+                    undecided.push(rule);
+                }
+            }
+        }
+        None
+    }
+
+    /// Whether any choice so far rests on a name service, whose answers may change.
+    pub(crate) fn was_looked_up(&self) -> bool {
+        self.names.is_some() || !self.memberships.is_empty()
+    }
+
+    /// Whether a lookup has failed.
+    pub(crate) fn is_unsure(&self) -> bool {
+        self.is_unsure
+    }
+
+    fn is_among(&mut self, clients: &Clients) -> Verdict {
+        match clients {
+            Clients::Host(addresses) => Ok(addresses.contains(&self.address)),
+            Clients::Network(network) => Ok(network.contains(&self.address)),
+            Clients::Wildcard(pattern) => {
+                let names = self.names()?.into_iter();
+                self.has_any(names.filter(|name| wildcard::matches(pattern, name)))
+            }
+            Clients::Netgroup(group) => {
+                if !self.memberships.contains_key(group) {
+                    let verdict = self.is_member(group);
+                    self.memberships.insert(group.clone(), verdict);
+                }
+                self.memberships[group]
+            }
+            Clients::Anyone => Ok(true),
+            Clients::OwnUsers => Ok((self.is_own_user)()),
+        }
+    }
+
+    /// A member is an address, a name, or a name without its domain.
+    fn is_member(&mut self, group: &str) -> Verdict {
+        let members = self.resolver.netgroup(group)?;
+        if members.iter().any(|it| it.parse() == Ok(self.address)) {
+            return Ok(true);
+        }
+        let names = self.names()?;
+        let short = names.iter().filter_map(|name| name.split('.').next());
+        let spellings: Vec<&str> = names.iter().map(String::as_str).chain(short).collect();
+        let is_ours = |it: &String| spellings.iter().any(|name| name.eq_ignore_ascii_case(it));
+        self.has_any(members.into_iter().filter(is_ours))
+    }
+
+    fn names(&mut self) -> Result<Vec<String>, Unsure> {
+        let look_up = || self.resolver.names(self.address);
+        self.names.get_or_insert_with(look_up).clone()
+    }
+
+    /// Whether one of `names` leads to this host's address.
+    fn has_any(&mut self, names: impl Iterator<Item = String>) -> Verdict {
+        let mut verdict = Ok(false);
+        for name in names {
+            let confirm =
+                |name: &String| Ok(self.resolver.addresses(name)?.contains(&self.address));
+            match *self.confirmed.entry(name).or_insert_with_key(confirm) {
+                Ok(true) => return Ok(true),
+                Ok(false) => {}
+                Err(Unsure) => verdict = Err(Unsure),
+            }
+        }
+        verdict
+    }
+}

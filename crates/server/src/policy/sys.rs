@@ -1,0 +1,126 @@
+//! The C library's name services. Each function returns `None` if its lookup failed.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::net::IpAddr;
+use std::ptr::null_mut;
+
+/// The name and the aliases of `address`; none if it is known to have none.
+pub(super) fn host_names(address: IpAddr) -> Option<Vec<String>> {
+    let (family, octets) = match address {
+        IpAddr::V4(ip) => (libc::AF_INET, ip.octets().to_vec()),
+        IpAddr::V6(ip) => (libc::AF_INET6, ip.octets().to_vec()),
+    };
+    let mut buffer: Vec<c_char> = vec![0; BUFFER_BYTES];
+    let mut entry = MaybeUninit::<libc::hostent>::uninit();
+    let (mut found, mut failure) = (null_mut(), 0);
+    // SAFETY: each pointer is valid for its type, or for the length that follows it.
+    unsafe {
+        gethostbyaddr_r(
+            octets.as_ptr().cast(),
+            octets.len() as libc::socklen_t,
+            family,
+            entry.as_mut_ptr(),
+            buffer.as_mut_ptr(),
+            buffer.len(),
+            &mut found,
+            &mut failure,
+        );
+    }
+    // SAFETY: `found` is null, or points to `entry`, which the call has then filled.
+    let Some(entry) = (unsafe { found.as_ref() }) else {
+        return matches!(failure, HOST_NOT_FOUND | NO_DATA).then(Vec::new);
+    };
+    // SAFETY: the strings lie in `buffer`, and so does the list of aliases, which ends with a null.
+    let names = unsafe {
+        let aliases = (0..).map_while(|position| text(*entry.h_aliases.add(position)));
+        text(entry.h_name).into_iter().chain(aliases).collect()
+    };
+    Some(names)
+}
+
+/// The hosts that a netgroup names. An empty host part names none (exports(5)).
+#[cfg(target_env = "gnu")]
+pub(super) fn netgroup_hosts(group: &str) -> Option<Vec<String>> {
+    use std::sync::{Mutex, PoisonError};
+
+    unsafe extern "C" {
+        fn setnetgrent(group: *const c_char) -> c_int;
+        fn getnetgrent(
+            host: *mut *mut c_char,
+            user: *mut *mut c_char,
+            domain: *mut *mut c_char,
+        ) -> c_int;
+        fn endnetgrent();
+    }
+    /// The C library has one cursor for the whole process.
+    static CURSOR: Mutex<()> = Mutex::new(());
+
+    let group = std::ffi::CString::new(group).ok()?;
+    let _cursor = CURSOR.lock().unwrap_or_else(PoisonError::into_inner);
+    let (mut hosts, [mut host, mut user, mut domain]) = (Vec::new(), [null_mut(); 3]);
+    // SAFETY: the cursor is ours, and each string is copied before the next call replaces it.
+    unsafe {
+        let exists = setnetgrent(group.as_ptr()) == 1;
+        while exists && getnetgrent(&mut host, &mut user, &mut domain) == 1 {
+            hosts.extend(text(host));
+        }
+        endnetgrent();
+        exists.then_some(hosts)
+    }
+}
+
+/// Only glibc has netgroups.
+#[cfg(not(target_env = "gnu"))]
+pub(super) fn netgroup_hosts(_: &str) -> Option<Vec<String>> {
+    None
+}
+
+/// Every group of a user; none if there is no such user.
+pub(super) fn groups_of(uid: u32) -> Option<Vec<u32>> {
+    let mut buffer: Vec<c_char> = vec![0; BUFFER_BYTES];
+    let (mut entry, mut found) = (MaybeUninit::<libc::passwd>::uninit(), null_mut());
+    let (start, len) = (buffer.as_mut_ptr(), buffer.len());
+    // SAFETY: each pointer is valid for its type, or for the length that follows it.
+    let failure = unsafe { libc::getpwuid_r(uid, entry.as_mut_ptr(), start, len, &mut found) };
+    // SAFETY: `found` is null, or points to `entry`, which the call has then filled.
+    let Some(user) = (unsafe { found.as_ref() }) else {
+        return matches!(failure, 0 | libc::ENOENT | libc::ESRCH).then(Vec::new);
+    };
+    let (mut groups, mut count) = (vec![0; GROUPS_MAX], GROUPS_MAX as c_int);
+    // SAFETY: the name lies in `buffer`, and `groups` has room for `count`.
+    let listed =
+        unsafe { libc::getgrouplist(user.pw_name, user.pw_gid, groups.as_mut_ptr(), &mut count) };
+    groups.truncate(usize::try_from(listed).and(count.try_into()).ok()?);
+    Some(groups)
+}
+
+/// # Safety
+///
+/// `string` is null or ends with a NUL.
+unsafe fn text(string: *const c_char) -> Option<String> {
+    // SAFETY: the caller's promise.
+    (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) }.to_string_lossy().into())
+}
+
+unsafe extern "C" {
+    fn gethostbyaddr_r(
+        address: *const c_void,
+        len: libc::socklen_t,
+        family: c_int,
+        entry: *mut libc::hostent,
+        buffer: *mut c_char,
+        buffer_len: usize,
+        found: *mut *mut libc::hostent,
+        failure: *mut c_int,
+    ) -> c_int;
+}
+
+const HOST_NOT_FOUND: c_int = 1;
+const NO_DATA: c_int = 4;
+/// Room for the strings of one host or user.
+const BUFFER_BYTES: usize = 64 * 1024;
+/// Linux's `NGROUPS_MAX`.
+const GROUPS_MAX: usize = 65_536;
