@@ -43,6 +43,7 @@ impl Dialer {
             opa: self.options.opa,
             connect_timeout: patience.min(self.options.timeout),
             timeout: self.options.timeout,
+            calls_max: None,
             padding: match self.options.always_pad {
                 true => Padding::Always,
                 false => Padding::Auto,

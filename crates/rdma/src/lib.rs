@@ -52,6 +52,7 @@ pub use listener::{Listener, Origin, Request};
 pub use opa::{Lid, LidError};
 pub use pool::{Buffer, Pool};
 pub use roce::wire;
+pub use spin::Spin;
 pub use udp::{Parameters, QueuePair};
 pub use verbs::{Device, Fabric, PortState, Unavailable, devices, locked_memory_limit};
 pub use work::{Completion, Key, Segment};

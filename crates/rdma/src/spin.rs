@@ -6,7 +6,9 @@
 
 use std::time::{Duration, Instant};
 
-pub(crate) struct Spin {
+/// Decides when a loop that polls for traffic goes to sleep.
+#[derive(Debug)]
+pub struct Spin {
     duration: Duration,
     /// When the spin under way ends.
     until: Option<Instant>,
@@ -16,16 +18,31 @@ pub(crate) struct Spin {
 }
 
 impl Spin {
-    pub(crate) const NEVER: Self = Self {
+    /// Sleeps at the first pause.
+    pub const NEVER: Self = Self {
         duration: Duration::ZERO,
         until: None,
         penalty: 0,
         skips: 0,
     };
-    pub(crate) const ADAPTIVE: Self = Self {
+    /// Polls through short pauses, for as long as that pays.
+    pub const ADAPTIVE: Self = Self {
         duration: Duration::from_micros(50),
         ..Self::NEVER
     };
+
+    /// Whether to poll again rather than sleep, for a caller that has just run out of work.
+    pub fn bridges(&mut self, had_traffic: bool) -> bool {
+        // Waking for anything but traffic starts no spin.
+        if self.duration.is_zero() || !(had_traffic || self.until.is_some()) {
+            return false;
+        }
+        let now = Instant::now();
+        if had_traffic {
+            self.goes_on(true, now);
+        }
+        self.goes_on(false, now)
+    }
 
     /// Whether another turn should follow the one that began at `now`.
     pub(crate) fn goes_on(&mut self, had_traffic: bool, now: Instant) -> bool {

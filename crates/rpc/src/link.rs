@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use flitfs_rdma::Pool;
+use flitfs_rdma::{Pool, Spin};
 use flitfs_xdr::Message;
 use smallvec::SmallVec;
 
@@ -12,6 +12,9 @@ use crate::{Error, ReplyHeader};
 
 /// The calling end of a connection.
 pub(crate) trait Requester: Send {
+    /// How to wait for a reply. An RDMA provider does its own polling.
+    const SPIN: Spin = Spin::NEVER;
+
     fn pool(&self) -> &Pool;
 
     fn negotiated(&self) -> Option<Negotiated> {
@@ -118,6 +121,9 @@ pub(crate) trait Responder: Send {
 
     /// Whether bulk items are best left in their files.
     const TAKES_FILES: bool;
+
+    /// How to wait for the next call. An RDMA provider does its own polling.
+    const SPIN: Spin = Spin::NEVER;
 
     fn pool(&self) -> &Pool;
 

@@ -8,6 +8,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::future::poll_fn;
+use std::mem;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
@@ -85,7 +87,7 @@ impl<C: Connector> Driver<C> {
     async fn work(&mut self) {
         loop {
             if let Some(link) = &mut self.link {
-                let Err(error) = poll_fn(|cx| self.calls.poll_exchange(cx, link)).await;
+                let Err(error) = self.calls.exchange(link).await;
                 debug!("connection ended: {error}");
                 self.link = None;
                 self.calls.requeue(error);
@@ -123,6 +125,7 @@ struct Calls {
     /// Taken from `requests`, and not sent on this connection.
     unsent: VecDeque<Pending>,
     sent: HashMap<u32, Pending>,
+    calls_max: usize,
     turns: u64,
     timeout: Duration,
     checks: Interval,
@@ -155,6 +158,7 @@ impl Calls {
             requests,
             unsent: VecDeque::new(),
             sent: HashMap::new(),
+            calls_max: config.calls_max.map_or(usize::MAX, NonZeroUsize::get),
             turns: 0,
             timeout,
             checks,
@@ -168,6 +172,22 @@ impl Calls {
     }
 
     /// Sends calls and delivers replies until the connection has to end.
+    async fn exchange<L: Requester>(&mut self, link: &mut L) -> Result<Infallible, Error> {
+        let (mut spin, mut turns) = (L::SPIN, self.turns);
+        loop {
+            poll_fn(|cx| {
+                let _ = self.poll_exchange(cx, link)?;
+                let has_called = mem::replace(&mut turns, self.turns) != self.turns;
+                match !self.sent.is_empty() && spin.bridges(has_called) {
+                    true => Poll::Ready(Ok::<_, Error>(())),
+                    false => Poll::Pending,
+                }
+            })
+            .await?;
+            tokio::task::yield_now().await;
+        }
+    }
+
     fn poll_exchange(
         &mut self,
         cx: &mut Context<'_>,
@@ -208,7 +228,7 @@ impl Calls {
         cx: &mut Context<'_>,
         link: &mut impl Requester,
     ) -> Result<(), Error> {
-        while self.sent.len() < link.window() {
+        while self.sent.len() < link.window().min(self.calls_max) {
             if self.unsent.is_empty()
                 && let Poll::Ready(Some(request)) = self.requests.poll_recv(cx)
             {

@@ -7,6 +7,7 @@ mod driver;
 mod tests;
 
 use std::net::SocketAddr;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
@@ -188,6 +189,8 @@ pub struct Config {
     pub timeout: Duration,
     /// When RDMA chunks include XDR padding.
     pub padding: Padding,
+    /// The most calls to have in flight, if fewer than the server allows.
+    pub calls_max: Option<NonZeroUsize>,
     /// What answers the server's calls. Without it they are refused.
     pub callbacks: Option<Arc<dyn Callbacks>>,
 }
@@ -201,6 +204,7 @@ impl Default for Config {
             connect_timeout: Duration::from_secs(10),
             timeout: Duration::from_secs(60),
             padding: Padding::default(),
+            calls_max: None,
             callbacks: None,
         }
     }

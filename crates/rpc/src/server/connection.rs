@@ -1,6 +1,7 @@
 //! Serves one connection: read a batch, serve a batch, write a batch.
 
 use std::future::poll_fn;
+use std::mem;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -22,6 +23,8 @@ pub(super) struct Connection<S: Service, L: Responder> {
     runner: Arc<Runner<S>>,
     workers: JoinSet<Finished<L::Ticket>>,
     pace: Pace,
+    /// Since the last pause.
+    had_calls: bool,
     reverse_calls: ReverseCalls,
     /// Until then, results are read into memory even if the link takes files.
     files_from: Instant,
@@ -49,6 +52,7 @@ impl<S: Service, L: Responder> Connection<S, L> {
             }),
             workers: JoinSet::new(),
             pace: Pace::default(),
+            had_calls: false,
             reverse_calls,
             files_from,
         }
@@ -65,8 +69,15 @@ impl<S: Service, L: Responder> Connection<S, L> {
     }
 
     async fn serve_batches(&mut self) -> Error {
+        let mut spin = L::SPIN;
         loop {
-            if let Err(error) = poll_fn(|cx| self.poll_batch(cx)).await {
+            let turn = poll_fn(|cx| match self.poll_batch(cx) {
+                Poll::Pending if spin.bridges(mem::take(&mut self.had_calls)) => {
+                    Poll::Ready(Ok(()))
+                }
+                batch => batch,
+            });
+            if let Err(error) = turn.await {
                 return error;
             }
             tokio::task::yield_now().await;
@@ -109,6 +120,7 @@ impl<S: Service, L: Responder> Connection<S, L> {
     }
 
     fn dispatch(&mut self, call: &Bytes, ticket: L::Ticket) -> Result<(), Error> {
+        self.had_calls = true;
         let mut decoder = Decoder::new(call);
         let header = match CallHeader::decode(&mut decoder)? {
             Ok(header) => header,

@@ -8,8 +8,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use flitfs_rdma::Pool;
 use flitfs_rdma::capture::Flow;
+use flitfs_rdma::{Pool, Spin};
 use flitfs_xdr::Message;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
@@ -65,6 +65,8 @@ impl TcpLink {
 }
 
 impl Requester for TcpLink {
+    const SPIN: Spin = Spin::ADAPTIVE;
+
     fn pool(&self) -> &Pool {
         &self.pool
     }
@@ -109,6 +111,7 @@ impl Responder for TcpLink {
     type Ticket = ();
 
     const TAKES_FILES: bool = true;
+    const SPIN: Spin = Spin::ADAPTIVE;
 
     fn pool(&self) -> &Pool {
         &self.pool
