@@ -59,6 +59,8 @@ pub(crate) struct RoundTrip {
     /// The smoothed time and its mean deviation.
     estimate: Option<(Duration, Duration)>,
     timeout: Duration,
+    /// For so many more steps of progress, silence more likely means a loss than a late peer.
+    lossy_steps: u32,
 }
 
 impl RoundTrip {
@@ -66,6 +68,7 @@ impl RoundTrip {
         Self {
             estimate: None,
             timeout: TIMEOUT_INITIAL,
+            lossy_steps: 0,
         }
     }
 
@@ -84,6 +87,21 @@ impl RoundTrip {
         self.reset();
     }
 
+    /// A packet was surely lost. The peer is answering, so slowness caused no earlier timeout.
+    pub(crate) fn note_loss(&mut self) {
+        self.lossy_steps = LOSSY_STEPS;
+        self.reset();
+    }
+
+    /// The peer has acknowledged more. On a lossy link, that often gives no sample which would
+    /// undo backing off.
+    pub(crate) fn note_progress(&mut self) {
+        if self.lossy_steps > 0 {
+            self.lossy_steps -= 1;
+            self.reset();
+        }
+    }
+
     pub(crate) fn back_off(&mut self) {
         self.timeout = (self.timeout * 2).min(TIMEOUT_MAX);
     }
@@ -91,7 +109,11 @@ impl RoundTrip {
     /// Undoes backing off.
     pub(crate) fn reset(&mut self) {
         if let Some((mean, deviation)) = self.estimate {
-            self.timeout = (mean + (deviation * 4).max(TIMEOUT_MARGIN)).min(TIMEOUT_MAX);
+            let margin = match self.lossy_steps {
+                0 => TIMEOUT_MARGIN,
+                _ => TIMEOUT_MARGIN_LOSSY,
+            };
+            self.timeout = (mean + (deviation * 4).max(margin)).min(TIMEOUT_MAX);
         }
     }
 }
@@ -99,9 +121,13 @@ impl RoundTrip {
 pub(crate) const WINDOW_MAX: u64 = 512;
 pub(crate) const ACK_REQUESTS_PER_WINDOW: u64 = 4;
 const WINDOW_INITIAL: u64 = 64;
-const WINDOW_MIN: u64 = 4;
+/// One train of packets, which costs the kernel little more than one packet.
+const WINDOW_MIN: u64 = 16;
 
 const TIMEOUT_INITIAL: Duration = Duration::from_millis(100);
 /// A peer in software is often a scheduler's time slice late.
 const TIMEOUT_MARGIN: Duration = Duration::from_millis(10);
+/// A needless timeout costs one packet, and one that comes late stalls the link.
+const TIMEOUT_MARGIN_LOSSY: Duration = Duration::from_micros(500);
+const LOSSY_STEPS: u32 = 256;
 const TIMEOUT_MAX: Duration = Duration::from_secs(1);

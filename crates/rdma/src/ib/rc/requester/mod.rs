@@ -197,8 +197,9 @@ impl Requester {
             || after - self.asked >= window / ACK_REQUESTS_PER_WINDOW;
         if ack_request {
             self.asked = after;
-            // An answer that waits for TID RDMA data times the data.
-            if is_new && self.has_no_tid_writes() {
+            // After a timeout, an answer may be to either copy of a packet; after a NAK, the first
+            // was discarded. An answer that waits for TID RDMA data times the data.
+            if (is_new || self.before_timeout.is_none()) && self.has_no_tid_writes() {
                 self.timed.get_or_insert((after - 1, now));
             }
         }
@@ -248,6 +249,7 @@ impl Requester {
         if let Some((_, sent)) = self.timed.take_if(|(timed, _)| *timed < number) {
             self.round_trip.sample(now - sent);
         }
+        self.round_trip.note_progress();
         self.window.grow(number - self.unacknowledged);
         self.unacknowledged = number;
         (self.went_back, self.waited, self.rnr_retries) = (false, Duration::ZERO, 0);
@@ -259,8 +261,7 @@ impl Requester {
 
     fn handle_loss(&mut self) {
         if !self.went_back {
-            // The peer is answering, so slowness is not the reason for any earlier timeout.
-            self.round_trip.reset();
+            self.round_trip.note_loss();
             self.window
                 .shrink(self.peer_window.max(self.receive_window));
             self.before_timeout = None;
@@ -324,7 +325,6 @@ impl Requester {
 
     fn go_back(&mut self) {
         self.asked = self.unacknowledged;
-        // An answer to a repeated packet may be to either copy, so it times nothing.
         (self.next, self.timed, self.went_back) = (self.unacknowledged, None, true);
     }
 

@@ -318,6 +318,17 @@ fn a_far_worse_link_only_takes_longer() {
 }
 
 #[test]
+fn a_link_that_loses_from_the_start_is_timed_and_then_soon_repaired() {
+    let mut link = link(attributes(), 0);
+    let mut rng = fastrand::Rng::with_seed(1);
+    link.lose = Box::new(move |_, _| rng.u8(..10) == 0);
+    let (data, to) = (pattern(0, 1000 * MTU), link.nodes[1].writable(1000 * MTU));
+    link.nodes[0].post(Work::Write { data, to });
+    link.run(SECOND / 5);
+    assert!(link.nodes[0].is_drained());
+}
+
+#[test]
 fn so_it_is_with_tid_rdma_from_small_pools() {
     let counters =
         seeds(0..12).flat_map(|seed| exchange(Setup::tid(seed)).nodes.map(|qp| qp.counters()));
