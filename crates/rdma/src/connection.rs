@@ -192,6 +192,12 @@ impl Connection {
         self.channel.expose(Memory::Writable(buffer))
     }
 
+    /// Like [`Self::expose_writable`], for `len` bytes of [`Self::pool`]. A provider in software
+    /// takes them only when the peer starts to write, so that waiting regions cost no memory.
+    pub fn expose_room(&mut self, len: usize) -> Result<Segment, Error> {
+        self.channel.expose(Memory::Room(self.pool().clone(), len))
+    }
+
     /// Lets the peer use atomics on the numbers in `buffer`, which are in this host's byte order,
     /// until that is revoked. The peer learns what they are, so fill all of it first.
     pub fn expose_atomic(&mut self, buffer: Buffer) -> Result<Segment, Error> {

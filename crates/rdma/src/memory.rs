@@ -26,7 +26,7 @@ struct Region {
 
 impl MemoryTable {
     pub(crate) fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
-        let len = memory.len();
+        let len = memory.size();
         let len = u32::try_from(len).map_err(|_| Error::RegionTooLong { len })?;
         if self.regions.len() >= REGIONS_MAX {
             return Err(Error::TooManyRegions { max: REGIONS_MAX });
@@ -58,6 +58,7 @@ impl MemoryTable {
                 buffer.truncate(region.written);
                 Some(buffer)
             }
+            Memory::Room(pool, _) => Some(pool.take(0)),
             Memory::Atomic(buffer) => Some(buffer),
         }
     }
@@ -77,7 +78,7 @@ impl MemoryTable {
         let region = self.regions.get(&segment.key).filter(|r| !r.invalidated);
         match &region.ok_or(Denied::Key)?.memory {
             Memory::Readable(data) => Ok(data.slice(range(segment, data.len())?)),
-            Memory::Writable(_) | Memory::Atomic(_) => Err(Denied::Rights),
+            Memory::Writable(_) | Memory::Room(..) | Memory::Atomic(_) => Err(Denied::Rights),
         }
     }
 
@@ -94,7 +95,9 @@ impl MemoryTable {
     pub(crate) fn admit_write(&self, segment: Segment) -> Result<(), Denied> {
         let region = self.regions.get(&segment.key).filter(|r| !r.invalidated);
         match &region.ok_or(Denied::Key)?.memory {
-            Memory::Writable(buffer) => range(segment, buffer.len()).map(drop),
+            room @ (Memory::Writable(_) | Memory::Room(..)) => {
+                range(segment, room.size()).map(drop)
+            }
             Memory::Readable(_) | Memory::Atomic(_) => Err(Denied::Rights),
         }
     }
@@ -113,6 +116,7 @@ impl MemoryTable {
     ) -> Result<(), Denied> {
         let region = self.regions.get_mut(&segment.key);
         let region = region.filter(|r| is_open(r)).ok_or(Denied::Key)?;
+        region.memory.furnish();
         let Memory::Writable(buffer) = &mut region.memory else {
             return Err(Denied::Rights);
         };
@@ -180,6 +184,26 @@ mod tests {
             table.write(region.skip(offset), data).unwrap();
         }
         table.revoke(region.key).unwrap().to_vec()
+    }
+
+    #[test]
+    fn a_room_takes_the_buffer_that_was_freed_last_before_its_first_write() {
+        let (mut table, pool) = (MemoryTable::default(), Pool::default());
+        let rooms = [(); 3].map(|()| table.expose(Memory::Room(pool.clone(), 9000)).unwrap());
+        let [first, second] = [rooms[0], rooms[1]].map(|room| {
+            table.write(room, b"data").unwrap();
+            let buffer = table.revoke(room.key).unwrap();
+            assert_eq!(&*buffer, b"data");
+            buffer.as_ptr()
+        });
+        assert_eq!(first, second);
+        let beyond = Segment {
+            len: 9001,
+            ..rooms[2]
+        };
+        assert_eq!(table.admit_write(rooms[2]), Ok(()));
+        assert_eq!(table.admit_write(beyond), Err(Denied::Bounds));
+        assert!(table.revoke(rooms[2].key).unwrap().is_empty());
     }
 
     #[test]

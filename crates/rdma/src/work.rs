@@ -5,7 +5,7 @@ use std::ops::Deref;
 use bytes::Bytes;
 
 use crate::error::Status;
-use crate::pool::Buffer;
+use crate::pool::{Buffer, Pool};
 
 /// The capability to reach one exposed region over one connection: an R_Key, or STag.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
@@ -217,8 +217,27 @@ pub(crate) fn check_parts(into: &[u8], parts: &[(usize, Segment)]) -> Result<(),
 pub(crate) enum Memory {
     Readable(Bytes),
     Writable(Buffer),
+    /// So many writable bytes, which are taken from the pool only when they are needed.
+    Room(Pool, usize),
     /// For atomics, which see what it holds.
     Atomic(Buffer),
+}
+
+impl Memory {
+    /// Its length, also if it has no bytes yet.
+    pub(crate) fn size(&self) -> usize {
+        match self {
+            Self::Room(_, len) => *len,
+            bytes => bytes.len(),
+        }
+    }
+
+    /// Gives a room its bytes.
+    pub(crate) fn furnish(&mut self) {
+        if let Self::Room(pool, len) = self {
+            *self = Self::Writable(pool.take(*len));
+        }
+    }
 }
 
 impl Deref for Memory {
@@ -228,6 +247,7 @@ impl Deref for Memory {
         match self {
             Self::Readable(bytes) => bytes,
             Self::Writable(buffer) | Self::Atomic(buffer) => buffer,
+            Self::Room(..) => &[],
         }
     }
 }

@@ -98,7 +98,8 @@ impl Engine {
         self.reads.push_back((id, loan));
     }
 
-    pub(super) fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
+    pub(super) fn expose(&mut self, mut memory: Memory) -> Result<Segment, Error> {
+        memory.furnish();
         if let Memory::Atomic(_) = memory {
             return Err(Error::Failed(Status::Unsupported));
         }

@@ -117,8 +117,7 @@ impl RdmaRequester {
     }
 
     fn offer(&mut self, len: usize) -> Result<Chunk, Error> {
-        let buffer = self.connection.pool().take(len);
-        Ok(Chunk(smallvec![self.connection.expose_writable(buffer)?]))
+        Ok(Chunk(smallvec![self.connection.expose_room(len)?]))
     }
 
     /// Moves as much of `call` to Read chunks as the threshold demands, and returns what stays inline.

@@ -25,6 +25,7 @@ impl Loan {
             Memory::Writable(buffer) | Memory::Atomic(buffer) => {
                 buffer.as_mut_ptr().expose_provenance()
             }
+            Memory::Room(..) => unreachable!("a device gets only furnished memory"),
         };
         let addresses = start..start + memory.len();
         Arc::new(Self { memory, addresses })
@@ -41,7 +42,7 @@ impl Loan {
     pub(in crate::verbs) fn into_buffer(self) -> Option<Buffer> {
         match self.memory {
             Memory::Writable(buffer) | Memory::Atomic(buffer) => Some(buffer),
-            Memory::Readable(_) => None,
+            Memory::Readable(_) | Memory::Room(..) => None,
         }
     }
 
