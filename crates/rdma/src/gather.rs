@@ -4,13 +4,18 @@ use std::io::IoSlice;
 use std::ops::Range;
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 pub(crate) enum Part {
     Copied(Range<usize>),
     Shared(Bytes),
 }
 
-pub(crate) fn slices<'a>(parts: &'a [Part], copied: &'a [u8]) -> Vec<IoSlice<'a>> {
+/// Room for any batch, so that sending one allocates nothing.
+pub(crate) type Slices<'a> = SmallVec<[IoSlice<'a>; SLICES_MAX]>;
+pub(crate) const SLICES_MAX: usize = 512;
+
+pub(crate) fn slices<'a>(parts: &'a [Part], copied: &'a [u8]) -> Slices<'a> {
     let slice = |part: &'a Part| match part {
         Part::Copied(range) => IoSlice::new(&copied[range.clone()]),
         Part::Shared(bytes) => IoSlice::new(bytes),

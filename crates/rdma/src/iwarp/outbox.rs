@@ -7,7 +7,6 @@
 //! FPDUs are multiples of four. With any other MSS they still fit, but drift out of step with the
 //! cuts, so the sender ends the batch before one whose padding and CRC would be split.
 
-use std::io::IoSlice;
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -89,7 +88,7 @@ impl Outbox {
         self.fpdu_ends.push(self.len);
     }
 
-    pub(super) fn slices(&self) -> Vec<IoSlice<'_>> {
+    pub(super) fn slices(&self) -> gather::Slices<'_> {
         gather::slices(&self.parts, &self.copied)
     }
 
@@ -107,5 +106,5 @@ const MSS_MIN: usize = 140;
 const SHARED_BYTES_MIN: usize = 1024;
 /// Small enough to be still in the second-level cache when the kernel copies it.
 const BATCH_BYTES: usize = 240 * 1024;
-/// Well below the 1024 that `sendmsg` takes.
-const PARTS_MAX: usize = 512;
+/// Leaves room for the parts of one more FPDU.
+const PARTS_MAX: usize = gather::SLICES_MAX - 3;

@@ -27,38 +27,41 @@ use crate::spin::Spin;
 pub(super) fn register(socket: Socket, runtime: &Handle) -> io::Result<Shared> {
     let _context = runtime.enter();
     let fd = Arc::new(sys::watch(socket, INTEREST)?);
-    Ok(Arc::new(Mutex::new(Endpoint::new(Port {
-        fd,
-        wait: None,
-    })?)))
+    Ok(Arc::new(Mutex::new(Endpoint::new(Port::new(fd))?)))
 }
 
 /// A registered socket. It holds the wait for readiness too, so that dropping it closes the socket.
 pub(super) struct Port {
     fd: Arc<AsyncFd<Socket>>,
-    wait: Option<Pin<Box<dyn Future<Output = io::Result<Ready>> + Send>>>,
-}
-
-impl Port {
-    pub(super) fn socket(&self) -> &Socket {
-        self.fd.get_ref()
-    }
-
     /// Readiness is cleared as it is reported: the caller reads the socket dry before it asks
     /// again.
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Ready>> {
-        let wait = self.wait.get_or_insert_with(|| {
-            let fd = self.fd.clone();
-            Box::pin(async move {
-                let mut guard = fd.ready(INTEREST).await?;
-                let ready = guard.ready();
-                guard.clear_ready();
-                Ok(ready)
-            })
-        });
-        let ready = std::task::ready!(wait.as_mut().poll(cx));
-        self.wait = None;
-        Poll::Ready(ready)
+    poll_ready: Box<PollReady>,
+}
+
+type PollReady = dyn FnMut(&mut Context<'_>) -> Poll<io::Result<Ready>> + Send;
+
+impl Port {
+    fn new(fd: Arc<AsyncFd<Socket>>) -> Self {
+        async fn next(fd: Arc<AsyncFd<Socket>>) -> io::Result<Ready> {
+            let mut guard = fd.ready(INTEREST).await?;
+            let ready = guard.ready();
+            guard.clear_ready();
+            Ok(ready)
+        }
+        // One allocation serves every wait.
+        let mut wait = Box::pin(next(fd.clone()));
+        Self {
+            fd: fd.clone(),
+            poll_ready: Box::new(move |cx| {
+                let ready = std::task::ready!(wait.as_mut().poll(cx));
+                wait.set(next(fd.clone()));
+                Poll::Ready(ready)
+            }),
+        }
+    }
+
+    pub(super) fn socket(&self) -> &Socket {
+        self.fd.get_ref()
     }
 }
 
@@ -119,7 +122,7 @@ impl Driver {
             let Some(port) = endpoint.port.as_mut().filter(|_| !has_work) else {
                 return Poll::Ready(Ok(()));
             };
-            if let Poll::Ready(ready) = port.poll_ready(cx) {
+            if let Poll::Ready(ready) = (port.poll_ready)(cx) {
                 return Poll::Ready(ready.map(|ready| endpoint.has_errors = ready.is_error()));
             }
             endpoint.driver = Some(cx.waker().clone());

@@ -161,6 +161,7 @@ impl Outbox {
                 }
             }
         }
+        drop(slices);
         self.copied.clear();
         self.parts.clear();
         self.trains.clear();

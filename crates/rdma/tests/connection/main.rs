@@ -1,5 +1,6 @@
 //! The conformance suite: what the connection API promises, checked on every provider.
 
+mod allocation;
 mod listeners;
 mod tid;
 
