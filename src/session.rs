@@ -109,6 +109,13 @@ impl Session {
         Ok(client)
     }
 
+    /// Like `connect`, but shares no connection.
+    pub(crate) async fn connect_apart(&self, url: &Url) -> flitfs_client::Result<Client> {
+        let client = self.connect_first(url).await?;
+        self.clients.borrow_mut().push(client.clone());
+        Ok(client)
+    }
+
     /// It goes on if the command is interrupted, since the server may know of us already.
     async fn connect_first(&self, url: &Url) -> flitfs_client::Result<Client> {
         let (url, options) = (url.clone(), self.options.clone());
