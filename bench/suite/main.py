@@ -1,0 +1,135 @@
+"""Builds what is needed, enters namespaces of its own, and prints the tables asked for."""
+
+import argparse
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from . import copies, crowd, guest, limits, memory, network, peers, plot, privilege, versions
+from .load import Settings
+from .system import PROJECT, WORK, BenchError, run, user_directory
+
+WORKLOADS = ["read-1m", "write-1m", "read-4k", "write-4k", "getattr"]
+TABLES = {
+    "limits": limits.measure,
+    "versions": versions.measure,
+    "copies": copies.measure,
+    "privilege": privilege.measure,
+    "network": network.measure,
+    "crowd": crowd.measure,
+    "guest": guest.measure,
+}
+PACKAGES = [
+    *("nfs-ganesha", "nfs-ganesha-vfs", "rpcbind", "libnfs-utils", "iproute2", "ethtool"),
+    *("nftables", "gcc", "libc6-dev", "libfuse3-dev", "time"),
+]
+PROGRAMS = {
+    "nfs3-load": [],
+    "limits": [],
+    "slow-disk": ["-lfuse3"],
+    "small-buffers": ["-shared", "-fPIC"],
+}
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    try:
+        if "BENCH_WORK" in os.environ:
+            inside(arguments)
+        else:
+            outside(arguments)
+    except BenchError as error:
+        sys.exit(f"bench: {error}")
+
+
+def parse_arguments() -> argparse.Namespace:
+    def positive(text: str) -> int:
+        if int(text) < 1:
+            raise ValueError
+        return int(text)
+
+    names = ["peers", *TABLES, *WORKLOADS]
+    parser = argparse.ArgumentParser(prog="bench/run")
+    parser.add_argument("only", nargs="*", help=f"tables or workloads: {', '.join(names)}")
+    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--seconds", type=positive, default=1, help="of one run")
+    parser.add_argument("--depth", type=positive, default=16, help="calls in flight")
+    parser.add_argument("--memory", action="store_true", help="copy 1 GiB and 10 GiB")
+    parser.add_argument("--plot", type=os.path.abspath, metavar="FILE", help="draw `peers`")
+    parser.add_argument("--flitfs", metavar="FILE", help="measure this binary; build none")
+    arguments = parser.parse_args()
+    for name in set(arguments.only) - set(names):
+        parser.error(f"{name!r} is no table or workload")
+    return arguments
+
+
+def outside(arguments: argparse.Namespace) -> None:
+    """Builds, then runs this again in namespaces whose processes and mounts end with it."""
+    if os.geteuid():
+        raise BenchError("NFS-Ganesha needs root")
+    os.umask(0o022)
+    run(PROJECT / "lab/need", *PACKAGES, *(["python3-matplotlib"] if arguments.plot else []))
+    parent = os.environ.get("BENCH_DIR", "/var/tmp")
+    with tempfile.TemporaryDirectory(prefix="flitfs-bench.", dir=parent) as work:
+        if arguments.flitfs:
+            run("install", "-D", arguments.flitfs, f"{work}/bin/flitfs")
+        else:
+            run("cargo", "install", "--locked", "--path", PROJECT, "--root", work, "--no-track")
+        for name, flags in PROGRAMS.items():
+            run("cc", "-O2", "-o", f"{work}/bin/{name}", PROJECT / f"bench/{name}.c", *flags)
+        unshare = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
+        environment = os.environ | {"BENCH_WORK": work, "LC_ALL": "C.UTF-8"}
+        sys.exit(subprocess.call([*unshare, *sys.argv], env=environment))
+
+
+def inside(arguments: argparse.Namespace) -> None:
+    prepare_namespaces()
+    workloads = [name for name in arguments.only if name in WORKLOADS]
+    tables = [name for name in arguments.only if name not in WORKLOADS]
+    if not tables and not (arguments.memory and not workloads):
+        tables = ["peers"] if workloads else ["peers", *TABLES]
+    settings = Settings(
+        arguments.rounds, arguments.seconds, arguments.depth, workloads or WORKLOADS
+    )
+
+    print(f"{describe_machine()}\n")
+    print(
+        f"Medians of {settings.rounds} alternating runs, ± half their range; targets in brackets."
+    )
+    for name in tables:
+        if name in TABLES:
+            TABLES[name](settings)
+            continue
+        bars = peers.measure(settings)
+        if arguments.plot:
+            plot.draw(bars, Path(arguments.plot))
+    if arguments.memory:
+        memory.measure()
+
+
+def prepare_namespaces() -> None:
+    run("ip", "link", "set", "lo", "up")
+    # This carries no traffic. Without it, Ganesha rejects Bind_Addr or listens on every address.
+    run("ip", "address", "add", "fd00::1/128", "dev", "lo")
+    run("mount", "-t", "tmpfs", "run", "/run")
+    run("mount", "--mkdir", "--bind", os.environ["BENCH_WORK"], WORK)
+    os.chdir(user_directory(WORK))
+    os.environ["PATH"] = f"{WORK}/bin:{os.environ['PATH']}"
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    Path("/run/rpcbind").mkdir()
+    subprocess.run(["rpcbind"], check=True)
+
+
+def describe_machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.split(": ")[1] for line in lines if line.startswith("model name")), "CPU")
+    file_system = run("findmnt", "--noheadings", "--output=FSTYPE", "--target", WORK).strip()
+    rmem_max = int(Path("/proc/sys/net/core/rmem_max").read_text()) // 1024
+    return (
+        f"{run('nproc').strip()} cores of {model}, Linux {os.uname().release}, {file_system}, "
+        f"rmem_max {rmem_max} KiB."
+    )
