@@ -190,7 +190,7 @@ struct ServerOptions {
     /// What carries the calls; a named transport is used or the command fails
     #[arg(long, value_enum, default_value_t = TransportChoice::Auto)]
     transport: TransportChoice,
-    /// How long `auto` waits for RDMA before it takes TCP [default: 0.4]
+    /// How long `auto` waits for an RDMA transport before it takes the next [default: 0.4]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     rdma_wait: Option<Duration>,
     /// The version of NFS to use or fail [default: the highest that reaches the path]

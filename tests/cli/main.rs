@@ -29,6 +29,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 
 use flitfs_server::Squash;
+use flitfs_server::{Provider, Transport};
 use rustix::pty::{self, OpenptFlags};
 
 use fixture::{Fixture, TRANSPORTS, pattern, succeed};
@@ -169,19 +170,20 @@ fn mv_stays_within_one_export() {
 
 #[test]
 fn verbose_says_which_transport_was_chosen() {
-    let fixture = Fixture::new("auto");
-    let other = Fixture::new("auto");
-    let elsewhere = format!(
-        "ls -v @/ --rdma-port {}",
-        other.server.ports().rdma.unwrap()
-    );
-    for (line, chosen) in [
-        ("ls -v @/ --rdma-wait 30", "over roce"),
-        (&elsewhere, "over tcp"),
+    let roce = [Transport::Rdma(Provider::Roce)];
+    for (fixture, chosen, why) in [
+        (Fixture::new("auto"), "over tcp", "TCP is faster"),
+        (
+            Fixture::with("auto", |builder| builder.transports(roce)),
+            "over roce",
+            "not using tcp",
+        ),
     ] {
+        let line = "ls -v @/ --rdma-wait 30";
         let output = fixture.command(line).output().unwrap();
         let said = String::from_utf8(output.stderr).unwrap();
         assert!(output.status.success() && said.contains(chosen), "{said}");
+        assert!(said.contains(why), "{said}");
     }
 }
 

@@ -1,4 +1,4 @@
-//! `flitfs probe`, and `auto` on the same faulty paths. The lab has the faults that need root.
+//! `flitfs probe`, and commands on the same faulty paths. The lab has the faults that need root.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
@@ -219,27 +219,18 @@ fn a_flitfs_server_tells_of_nat() {
 }
 
 #[test]
-fn long_messages_that_vanish_either_way_are_found_and_avoided() {
+fn long_messages_that_vanish_either_way_are_found() {
     for (step, limits) in [
         ("mtu_to_server", [1500, usize::MAX]),
         ("mtu_from_server", [usize::MAX, 1500]),
     ] {
         let fixture = Fixture::new("auto");
         fixture.put("export/file", "x".repeat(100_000));
-        // RoCE is turned away at once, since the relay's port is not its own.
         let port = black_hole(fixture.server.ports().rdma.unwrap(), limits);
         let line = format!("@/ --transport iwarp --rdma-port {port} --timeout 2");
         Report::of(&fixture, &line).fails(step, &["mtu_mismatch"]);
 
-        let output = fixture
-            .command(&format!("cat -v @/file --rdma-port {port}"))
-            .output()
-            .unwrap();
-        let said = String::from_utf8(output.stderr).unwrap();
-        assert!(
-            output.stdout.len() == 100_000 && said.contains("over tcp"),
-            "{said}"
-        );
+        fixture.fails(&format!("cat {line}"), "check every link's MTU");
     }
 }
 

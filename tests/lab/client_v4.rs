@@ -207,13 +207,14 @@ fn trees_are_copied(link: Link) {
 
 /// nfsd asks for 2 credits in its callbacks, and grants 64 in its replies.
 async fn a_callback_in_a_transfer(client: &Client) {
-    let states = "cat /proc/fs/nfsd/clients/*/states";
-    guest("truncate -s 1G /export/file").await;
+    guest(&format!(
+        "truncate -s 1T /export/file; {}\nhold_byte /export/file w 0
+        cd /sys/kernel; mountpoint -q tracing || mount -t tracefs tracefs tracing
+        : >tracing/trace; echo 1 >tracing/events/nfsd/nfsd_cb_notify_lock_done/enable",
+        script!("lock-byte")
+    ))
+    .await;
     let file = client.open("/export/file").await.unwrap();
-    for _ in 0..2 {
-        file.read_at(0, 1).await.unwrap();
-    }
-    assert!(guest(states).await.contains("type: deleg"));
     assert_eq!(client.credits(), 64);
 
     let transfer = async {
@@ -228,13 +229,18 @@ async fn a_callback_in_a_transfer(client: &Client) {
             tokio::task::yield_now().await;
         }
     };
-    // The open returns once we have given the delegation back, or after 45 s without.
+    // Once we are in line for the lock, it is freed. nfsd tells us, and traces our answer.
+    let notify = guest(
+        "await grep -q -- '->' /proc/locks; rm /run/held
+        cd /sys/kernel/tracing; await grep -q 'notify_lock_done.*status=0' trace
+        echo 0 >events/nfsd/nfsd_cb_notify_lock_done/enable",
+    );
+    let locked = async { tokio::join!(file.lock(..1, LockKind::Shared), notify).0 };
     tokio::select! {
-        _ = guest("timeout 30 sh -c ': >>/export/file'") => {}
+        locked = locked => locked.unwrap(),
         () = transfer => panic!("the transfer ended before the callback"),
         () = watch => {}
     }
-    assert!(!guest(states).await.contains("type: deleg"));
 }
 
 /// Runs `test` on the library. That must be at the host's end of the link, so the present test is

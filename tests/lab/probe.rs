@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 
 use crate::harness::{Checked, Lab, Link, Network, USUAL_LIMIT_KIB, User};
 
+const MOUNTS: &str = "cat /var/lib/nfs/rmtab";
+
 lab_tests! {
     fn nfsd_passes_every_check_over_roce() {
         passes_every_check(Link::ROCE);
@@ -17,7 +19,7 @@ lab_tests! {
         passes_every_check(Link::IWARP_IPV6);
     }
 
-    fn the_guests_device_is_probed_and_preferred() {
+    fn the_guests_device_is_probed_and_preferred_if_it_is_an_adapter() {
         let lab = Lab::take(Link::ROCE);
         lab.prepare_for_verbs();
         let url = lab.url("/export");
@@ -27,6 +29,15 @@ lab_tests! {
         assert_eq!(report["checks"][0]["facts"]["devices"], json!(["rxe0"]));
         assert_eq!(report["mount_note"], Value::Null);
         let log = run("ls -v --rdma-wait 10");
+        assert!(log.contains("over tcp") && log.contains("no RDMA adapter"), "{log}");
+
+        // sysfs is made to show hardware behind it.
+        lab.run(
+            "cd /sys/class/infiniband; real=$(realpath rxe0); mount -t tmpfs adapter $PWD; cd $PWD
+            mkdir -p rxe0/device; ln -s $real/* rxe0",
+        );
+        let log = run("ls -v --rdma-wait 10");
+        lab.run("umount /sys/class/infiniband");
         assert!(log.contains("over verbs"), "{log}");
     }
 
@@ -51,7 +62,6 @@ lab_tests! {
             remember_only_this_host(&lab);
             with_rule(&lab, &format!("type filter {rule}"), || {
                 assert_causes(&mut probe(&lab, "/export"), &["udp_filtered"]);
-                assert_auto_takes_tcp(&lab);
             });
         }
     }
@@ -60,14 +70,14 @@ lab_tests! {
         let lab = Lab::take(Link::ROCE);
         lab.run("ip link set eth0 mtu 1500");
         assert_causes(&mut probe(&lab, "/export"), &["mtu_mismatch"]);
-        assert_auto_takes_tcp(&lab);
+        assert_roce_blames_the_mtu(&lab);
         lab.run("ip link set eth0 mtu 9000");
 
         let rule = "type filter hook input priority 0; udp dport 4791 meta length gt 1500 drop";
         with_rule(&lab, rule, || {
             let failure = assert_causes(&mut probe(&lab, "/export"), &["mtu_mismatch"]);
             assert_eq!(failure["step"], "mtu_from_server");
-            assert_auto_takes_tcp(&lab);
+            assert_roce_blames_the_mtu(&lab);
         });
     }
 
@@ -77,7 +87,6 @@ lab_tests! {
         lab.on_host("ip address add 10.77.0.9/24 dev tap0");
         with_rule(&lab, "type nat hook postrouting priority 100; snat ip to 10.77.0.9", || {
             assert_causes(&mut probe(&lab, "/export"), &["nat"]);
-            assert_auto_takes_tcp(&lab);
         });
         lab.on_host("ip address del 10.77.0.9/24 dev tap0");
     }
@@ -111,18 +120,18 @@ lab_tests! {
         let url = format!("nfs://{server}:32049/container");
         let contents = fs::read(network.dir().join("container/container")).unwrap();
 
-        for (options, chosen, reason) in [
-            // The usual RDMA ports are the other server's.
-            ("--transport auto", "tcp", "not using iwarp: the RDMA port belongs to another server"),
-            ("--rdma-port 32050 --udp-port 32051", "iwarp", "not using roce: packets are rewritten"),
-            ("--rdma-port 32050", "iwarp", "not using roce: connection rejected"),
-            ("--rdma-port 32050 --transport iwarp", "iwarp", ""),
-            ("--transport tcp", "tcp", ""),
-        ] {
-            let output = network.client(&format!("cat -v --rdma-wait 10 {url} {options}")).output().unwrap();
-            let log = String::from_utf8(output.stderr).unwrap();
-            assert!(log.contains(&format!("4.2 over {chosen}")) && log.contains(reason), "{log}");
+        for options in ["--transport auto", "--rdma-port 32050 --transport iwarp"] {
+            let output = network.client(&format!("cat {url} {options}")).output().unwrap();
             assert!(output.stdout == contents, "{options}");
+        }
+        for (options, reason) in [
+            // The usual RDMA ports are the other server's.
+            ("--transport iwarp", "the RDMA port belongs to another server"),
+            ("--transport roce --rdma-port 32050 --udp-port 32051", "packets are rewritten"),
+            ("--transport roce --rdma-port 32050", "connection rejected"),
+        ] {
+            let error = network.client(&format!("cat {url} {options}")).fails();
+            assert!(error.contains(reason), "{error}");
         }
 
         let probe = format!("probe --json {url} --rdma-port 32050 --udp-port 32051");
@@ -133,6 +142,22 @@ lab_tests! {
         let wrong = format!("probe --json nfs://{server}/ --transport iwarp --rdma-port 7");
         assert_causes(&mut network.client(&wrong), &["wrong_port"]);
         network.on_server("grep -q 'refused RoCE.*NAT' container.log");
+    }
+
+    fn a_secure_flitfs_server_is_used_in_version_3_over_rdma() {
+        let mut network = Network::new();
+        let (client, server) = (Network::CLIENT, Network::SERVER);
+        network.serve("secure", &format!("--listen {server} --allow {client} --secure"));
+        let run = |line: &str| network.client(&format!("{line} nfs://{server}/"));
+        for (transport, chosen) in [("roce", "3 over roce"), ("auto", "4.2 over tcp")] {
+            let output = run(&format!("ls -v --transport {transport}")).output().unwrap();
+            let log = String::from_utf8(output.stderr).unwrap();
+            assert!(output.stdout == b"secure\n" && log.contains(chosen), "{log}");
+        }
+        let error = run("ls --transport roce --nfs-version 4.2").fails();
+        assert!(error.contains("does not offer NFS version 4.2"), "{error}");
+        let report = run("probe --timeout 10").succeeds();
+        assert!(report.contains("vers=3,"), "{report}");
     }
 
     fn faults_of_a_flitfs_server_are_named() {
@@ -164,7 +189,7 @@ fn passes_every_check(link: Link) {
         ""
     );
 
-    let state = "find /export -printf '%p %s %T@ %C@\n'; cat /var/lib/nfs/rmtab";
+    let state = &format!("find /export -printf '%p %s %T@ %C@\n'; {MOUNTS}");
     let before = lab.run(state);
     let report = run(&mut probe(&lab, "/export"));
     assert_eq!(
@@ -188,16 +213,11 @@ fn passes_every_check(link: Link) {
     lab.run(&format!(
         "{mount}; cmp /mnt/file /export/file; grep -q vers=4.2.*proto=rdma /proc/mounts; umount /mnt"
     ));
-    let output = lab
-        .flitfs_as(User::Ordinary)
-        .args(["ls", "-v", "--rdma-wait", "10", &lab.url("/export")])
-        .output()
-        .unwrap();
-    let log = String::from_utf8(output.stderr).unwrap();
-    assert!(
-        log.contains(&format!("4.2 over {}", link.transport)),
-        "{log}"
-    );
+    let before = lab.run(MOUNTS);
+    lab.client(User::Ordinary, "ls")
+        .arg(lab.url("/export"))
+        .succeeds();
+    assert_eq!(lab.run(MOUNTS), before);
 }
 
 /// A probe of the guest's nfsd over every transport. An emulated guest can be slow.
@@ -227,14 +247,10 @@ fn not_passed(report: &Value, transport: &str) -> Value {
 }
 
 #[track_caller]
-fn assert_auto_takes_tcp(lab: &Lab) {
-    let mut ls = lab.flitfs_as(User::Ordinary);
-    let output = ls.args(["ls", "-v", &lab.url("/export")]).output().unwrap();
-    let log = String::from_utf8(output.stderr).unwrap();
-    assert!(
-        output.status.success() && log.contains("4.2 over tcp") && log.contains("not using roce"),
-        "{log}"
-    );
+fn assert_roce_blames_the_mtu(lab: &Lab) {
+    let mut ls = lab.client(User::Ordinary, "ls");
+    let error = ls.args(["--timeout", "9999", &lab.url("/export")]).fails();
+    assert!(error.contains("check every link's MTU"), "{error}");
 }
 
 /// Has mountd list one old mount, of ours. It sees a change to the list only in a new second.

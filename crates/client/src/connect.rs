@@ -5,14 +5,17 @@
 //! therefore kept only if it answers for the export's handle just as the TCP one does or, where
 //! there is no MOUNT, if the TCP port knows the session that was made on it.
 //!
-//! With no transport named, all kinds of RDMA are tried at once, so that those whose packets vanish
-//! cost one short wait between them. The best that works is taken, and TCP if none does.
+//! With no transport named, the fastest is taken: an adapter, then TCP, and RDMA in software only
+//! from a server that has nothing else. Its kinds are then tried at once, so that those whose
+//! packets vanish cost one short wait between them.
 
+use std::fs;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use flitfs_rpc as rpc;
+use tokio::time::sleep;
 use tracing::debug;
 
 use crate::dial::{CONNECT_TIMEOUT, Dialer, addresses};
@@ -93,22 +96,27 @@ impl Server {
     async fn choose(&self, inquiry: &Inquiry, took: Duration) -> Result<(Self, Mount), Cause> {
         match self.options().transport {
             Some(Transport::Tcp) => return self.settle_on(self.clone(), inquiry).await,
-            Some(named) => {
-                let rdma = self.dial(named, CONNECT_TIMEOUT).await?;
-                return self.settle_on(rdma, inquiry).await;
-            }
+            Some(named) => return self.settle_on(self.insist_on(named).await?, inquiry).await,
             None => {}
         }
         let patience = (self.options().rdma_wait).saturating_add(took.min(GUESS_EXTRA_MAX));
-        if let Some(rdma) = self.best_rdma(inquiry, patience).await {
-            return Ok(rdma);
+        if !has_adapter() {
+            debug!("not preferring verbs: this host has no RDMA adapter");
+        } else if let Some(verbs) = self.first_of(&[Transport::Verbs], inquiry, patience).await {
+            return Ok(verbs);
         }
-        if inquiry.export().is_none() || self.link.serves(flitfs_nfs::v3::VERSION).await? {
+        if inquiry.has_nfs {
+            debug!("not using RDMA in software: TCP is faster");
             return self.settle_on(self.clone(), inquiry).await;
         }
-        // There is nothing to fall back on, and so no hurry.
-        let rdma = self.best_rdma(inquiry, CONNECT_TIMEOUT).await;
-        rdma.ok_or(Cause::NoVersion)
+        debug!("not using tcp: the server serves no NFS over it");
+        // There is nothing to fall back on, and so the second time no hurry.
+        for patience in [patience, CONNECT_TIMEOUT] {
+            if let Some(rdma) = self.first_of(&LAST_RESORTS, inquiry, patience).await {
+                return Ok(rdma);
+            }
+        }
+        Err(Cause::NoVersion)
     }
 
     /// Mounts the export on `chosen`, or else disconnects that: nothing else would tell the server.
@@ -126,14 +134,14 @@ impl Server {
         let (transport, link) = (chosen.transport, &chosen.link);
         let is_rdma = transport != Transport::Tcp;
         if let Some(export) = inquiry.export().filter(|_| is_rdma) {
-            check_same(transport, v3::check_same_server(&self.link, link, export)).await?;
+            first_calls(transport, v3::check_same_server(&self.link, link, export)).await?;
         }
         chosen.lease = inquiry.lease(link).await?;
         if let Some(lease) = &chosen.lease
             && is_rdma
             && inquiry.export().is_none()
         {
-            check_same(transport, lease.check_same_server(&self.link)).await?;
+            first_calls(transport, lease.check_same_server(&self.link)).await?;
         }
         let mount = inquiry.mount(link, chosen.lease.as_ref()).await?;
         if let Some(lease) = chosen.lease.take_if(|_| mount.version() == Version::V3) {
@@ -142,14 +150,20 @@ impl Server {
         Ok(mount)
     }
 
-    async fn best_rdma(&self, inquiry: &Inquiry, patience: Duration) -> Option<(Self, Mount)> {
-        let mut guesses = Transport::RDMA
-            .map(|transport| {
-                let (mut task, tcp) = (Tasks::new(), self.clone());
-                task.spawn(async move { tcp.guess(transport, patience).await });
-                (transport, task)
-            })
-            .into_iter();
+    /// Tries `transports` side by side, and takes the first of them that works.
+    async fn first_of(
+        &self,
+        transports: &[Transport],
+        inquiry: &Inquiry,
+        patience: Duration,
+    ) -> Option<(Self, Mount)> {
+        let mut guesses = Vec::new();
+        for &transport in transports {
+            let (mut task, tcp) = (Tasks::new(), self.clone());
+            task.spawn(async move { tcp.guess(transport, patience).await });
+            guesses.push((transport, task));
+        }
+        let mut guesses = guesses.into_iter();
         while let Some((transport, mut task)) = guesses.next() {
             let guess = task.next().await.expect("one task was spawned");
             let checked = match guess {
@@ -177,15 +191,38 @@ impl Server {
         within(ANSWER_TIMEOUT, rdma.link.ping()).await?;
         // Two long calls take a few round trips, each about as slow as that one.
         let patience = patience.saturating_add(4 * start.elapsed());
-        let long_messages = async {
-            rdma.link.send_long().await?;
-            rdma.link.receive_long().await
-        };
-        match within(patience, long_messages).await {
-            Ok(_) => Ok(rdma),
+        match within(patience, rdma.link.exchange_long()).await {
+            Ok(()) => Ok(rdma),
             Err(Cause::Rpc(rpc::Error::TimedOut { .. })) => Err(Cause::LongCallUnanswered),
             Err(cause) => Err(cause),
         }
+    }
+
+    /// A connection over a transport that was named. Failing it is final, so full-size packets
+    /// count as lost only after the server has long been answering over TCP.
+    async fn insist_on(&self, transport: Transport) -> Result<Self, Cause> {
+        let rdma = self.dial(transport, CONNECT_TIMEOUT).await?;
+        first_calls(transport, rdma.link.ping()).await?;
+        let answers_over_tcp = async {
+            for _ in 0..LONG_CALL_PAUSES {
+                sleep(LONG_CALL_PAUSE).await;
+                let _ = self.link.ping().await;
+            }
+        };
+        let exchanged = tokio::select! {
+            biased;
+            exchanged = rdma.link.exchange_long() => Some(exchanged),
+            () = answers_over_tcp => None,
+        };
+        match exchanged {
+            Some(Ok(())) => {}
+            None | Some(Err(Cause::Rpc(rpc::Error::TimedOut { .. }))) => {
+                return Err(Cause::LongCallUnanswered);
+            }
+            // The server may dislike the trial, and yet take real calls.
+            Some(Err(cause)) => debug!("cannot try full-size packets: {cause}"),
+        }
+        Ok(rdma)
     }
 
     async fn dial(&self, transport: Transport, patience: Duration) -> Result<Self, Cause> {
@@ -200,16 +237,28 @@ impl Server {
     }
 }
 
-async fn check_same(
+/// What `calls` on a new RDMA connection return. If they get no answer, it does not work.
+async fn first_calls<T>(
     transport: Transport,
-    check: impl Future<Output = Result<(), Cause>>,
-) -> Result<(), Cause> {
-    match within(CONNECT_TIMEOUT, check).await {
+    calls: impl Future<Output = Result<T, Cause>>,
+) -> Result<T, Cause> {
+    match within(CONNECT_TIMEOUT, calls).await {
         Err(Cause::Rpc(error)) => Err(Cause::NoRdma(transport, error)),
-        checked => checked,
+        answered => answered,
     }
 }
 
+/// Whether an RDMA device has hardware behind it, as `rxe` and `siw` do not.
+fn has_adapter() -> bool {
+    let mut devices = fs::read_dir("/sys/class/infiniband").into_iter().flatten();
+    devices.any(|entry| entry.is_ok_and(|entry| entry.path().join("device").exists()))
+}
+
+/// For a server without TCP, fastest first.
+const LAST_RESORTS: [Transport; 3] = [Transport::Iwarp, Transport::Roce, Transport::Verbs];
+/// Together, they leave time for a few retransmissions.
+const LONG_CALL_PAUSE: Duration = Duration::from_millis(100);
+const LONG_CALL_PAUSES: usize = 50;
 /// The most that a slow server adds to [`Options::rdma_wait`].
 const GUESS_EXTRA_MAX: Duration = Duration::from_secs(1);
 /// What a transport can cost if it connects, and then answers no call.

@@ -79,7 +79,8 @@ pub enum Cause {
     NoRdma(Transport, rpc::Error),
     /// An RDMA connection was made, but a call of full-size packets got no answer on it.
     #[error(
-        "it connects, but a call with full-size packets gets no answer; check every link's MTU"
+        "RDMA connects, but a call with full-size packets gets no answer; check every link's MTU, \
+         or use --transport tcp (`flitfs probe` tells more)"
     )]
     LongCallUnanswered,
     /// The RDMA port and the URL's TCP port are not the same server's.

@@ -9,9 +9,11 @@ use flitfs_nfs::{Request, v3};
 use flitfs_rpc::client::{Callbacks, Reply, ReplySize};
 use flitfs_rpc::{self as rpc, AuthStatus, Credential, Procedure, Refusal, SysCredential};
 use flitfs_xdr::{Decode, Decoder, Encode, Message};
+use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
 
 use crate::Cause;
+use crate::task::Unstoppable;
 
 /// A connection, and who calls on it.
 #[derive(Clone)]
@@ -24,6 +26,8 @@ pub(crate) struct Link {
     /// Whether the call that ended last did so for want of a reply.
     is_silent: Arc<AtomicBool>,
     pub(crate) reverse: Arc<Reverse>,
+    /// The one that drives the connection.
+    pub(crate) runtime: Handle,
 }
 
 impl Link {
@@ -40,7 +44,16 @@ impl Link {
             timeout,
             is_silent: Arc::default(),
             reverse,
+            runtime: Handle::current(),
         }
+    }
+
+    /// Does `work` to its end, even if the future is dropped.
+    pub(crate) fn see_through<T>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Unstoppable<T> {
+        Unstoppable::new(self.runtime.clone(), work)
     }
 
     /// Fails if the server has just stayed silent for a whole timeout. Tidying up after that would

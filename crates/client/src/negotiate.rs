@@ -25,6 +25,8 @@ use crate::{Cause, Version, escape, v3, v4};
 pub(crate) struct Inquiry {
     path: PathBuf,
     named: Option<Version>,
+    /// Whether it serves NFS, and not just MOUNT.
+    pub(crate) has_nfs: bool,
     /// What MOUNT said, if it was asked.
     mounted: Option<Result<Export, Cause>>,
 }
@@ -33,7 +35,7 @@ impl Inquiry {
     pub(crate) async fn make(dialer: &Dialer, tcp: &Link, path: &Path) -> Result<Self, Cause> {
         let named = dialer.options.nfs_version;
         let served = match named {
-            Some(Version::V3) => Ok((true, false)),
+            Some(Version::V3) => tcp.serves(V3).await.map(|has_v3| (has_v3, false)),
             _ => tokio::try_join!(tcp.serves(V3), tcp.serves(V4)),
         };
         let (has_v3, has_v4) = served.map_err(|cause| tcp.explain_first(cause))?;
@@ -47,6 +49,7 @@ impl Inquiry {
             mounted => Ok(Self {
                 path: path.into(),
                 named,
+                has_nfs: has_v3 || has_v4,
                 mounted,
             }),
         }

@@ -9,11 +9,11 @@ use flitfs_rpc::{self as rpc, rdma};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The transport to use or fail. With `None`, the best that the server offers is taken.
+    /// The transport to use or fail. With `None`, the fastest that the server offers is taken.
     pub transport: Option<Transport>,
     /// The version of NFS to use or fail. With `None`, the highest that reaches the path is taken.
     pub nfs_version: Option<Version>,
-    /// With no transport named, how long RDMA may stay silent before TCP is taken. A server that
+    /// With no transport named, how long one may stay silent before the next is taken. A server that
     /// was slow to mount gets up to a second more.
     pub rdma_wait: Duration,
     /// The server's RDMA port.
@@ -70,7 +70,7 @@ pub enum Transport {
 }
 
 impl Transport {
-    /// The RDMA transports that are tried when none is named, best first.
+    /// The RDMA transports that are probed when none is named.
     pub(crate) const RDMA: [Self; 3] = [Self::Verbs, Self::Roce, Self::Iwarp];
 
     pub(crate) fn to_rpc(self) -> rpc::Transport {

@@ -6,6 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use tokio::runtime::Handle;
 use tokio::task::JoinError;
 
 use crate::Cause;
@@ -36,19 +37,19 @@ pub(crate) async fn within<T>(
         .unwrap_or(Err(Cause::Rpc(silence)))
 }
 
-/// Runs `work` in the background. With no runtime left, there is no connection to use either.
-pub(crate) fn detach(work: impl Future<Output = ()> + Send + 'static) {
-    if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-        runtime.spawn(work);
-    }
+/// Work that must not be left half-done. It costs a task only if it is dropped before its end.
+pub(crate) struct Unstoppable<T: 'static> {
+    work: Option<Pin<Box<dyn Future<Output = T> + Send>>>,
+    /// Where it then goes on. Whoever drops it may be in no runtime, or in one that is ending.
+    runtime: Handle,
 }
 
-/// Work that must not be left half-done. It costs a task only if it is dropped before its end.
-pub(crate) struct Unstoppable<T: 'static>(Option<Pin<Box<dyn Future<Output = T> + Send>>>);
-
 impl<T> Unstoppable<T> {
-    pub(crate) fn new(work: impl Future<Output = T> + Send + 'static) -> Self {
-        Self(Some(Box::pin(work)))
+    pub(crate) fn new(runtime: Handle, work: impl Future<Output = T> + Send + 'static) -> Self {
+        Self {
+            work: Some(Box::pin(work)),
+            runtime,
+        }
     }
 }
 
@@ -56,17 +57,17 @@ impl<T> Future for Unstoppable<T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
-        let work = self.0.as_mut().expect("it is not polled after its end");
+        let work = self.work.as_mut().expect("it is not polled after its end");
         let output = ready!(work.as_mut().poll(cx));
-        self.0 = None;
+        self.work = None;
         Poll::Ready(output)
     }
 }
 
 impl<T> Drop for Unstoppable<T> {
     fn drop(&mut self) {
-        if let Some(work) = self.0.take().filter(|_| !std::thread::panicking()) {
-            detach(async { drop(work.await) });
+        if let Some(work) = self.work.take().filter(|_| !std::thread::panicking()) {
+            self.runtime.spawn(async { drop(work.await) });
         }
     }
 }

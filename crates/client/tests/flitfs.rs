@@ -1,7 +1,7 @@
 //! The client against the flitfs server.
 
 use std::io::ErrorKind;
-use std::net::{TcpListener, UdpSocket};
+use std::net::TcpListener;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -213,30 +213,31 @@ async fn a_download_whose_server_dies_times_out_and_leaves_nothing() {
 }
 
 #[tokio::test]
-async fn auto_takes_rdma_even_from_a_server_that_has_nothing_else() {
-    let rdma_only = [flitfs_server::Transport::Rdma(Provider::Roce)];
-    for builder in [builder(), builder().transports(rdma_only)] {
+async fn auto_takes_rdma_in_software_only_for_want_of_tcp() {
+    let [roce, iwarp] = [Provider::Roce, Provider::Iwarp].map(flitfs_server::Transport::Rdma);
+    for (builder, transport) in [
+        (builder(), Transport::Tcp),
+        (builder().transports([roce, iwarp]), Transport::Iwarp),
+        (builder().transports([roce]), Transport::Roce),
+    ] {
         let server = start(builder);
         let client = connect(server.ports(), server.ports(), None).await;
         let client = client.unwrap();
         assert_eq!(
             (client.transport(), client.nfs_version()),
-            (Transport::Roce, "4.2")
+            (transport, "4.2")
         );
     }
 }
 
 #[tokio::test]
-async fn auto_goes_on_from_each_transport_that_is_silent() {
-    let (server, silent) = (start(builder()), UdpSocket::bind("127.0.0.1:0").unwrap());
-    let mut rdma = server.ports();
+async fn auto_goes_on_from_a_transport_that_is_silent() {
     let mute = TcpListener::bind("127.0.0.1:0").unwrap();
-    rdma.udp = Some(silent.local_addr().unwrap().port());
-    let client = connect(server.ports(), rdma, None).await.unwrap();
-    assert_eq!(client.transport(), Transport::Iwarp);
-    rdma.rdma = Some(mute.local_addr().unwrap().port());
-    let client = connect(server.ports(), rdma, None).await.unwrap();
-    assert_eq!(client.transport(), Transport::Tcp);
+    // Without iWARP, the RDMA port is only a number within the server's UDP port.
+    let builder = builder().transports([flitfs_server::Transport::Rdma(Provider::Roce)]);
+    let server = start(builder.rdma_port(mute.local_addr().unwrap().port()));
+    let client = connect(server.ports(), server.ports(), None).await.unwrap();
+    assert_eq!(client.transport(), Transport::Roce);
 }
 
 #[tokio::test]
@@ -252,10 +253,8 @@ async fn another_servers_rdma_port_is_never_used() {
         twin,
     ] {
         for version in [None, Some(Version::V4_2)] {
-            let connect =
-                |transport| connect_with(named.ports(), other.ports(), transport, version);
-            assert_eq!(connect(None).await.unwrap().transport(), Transport::Tcp);
-            let error = connect(Some(Transport::Roce)).await.unwrap_err();
+            let roce = connect_with(named.ports(), other.ports(), Some(Transport::Roce), version);
+            let error = roce.await.unwrap_err();
             assert!(matches!(error.cause(), Cause::OtherServer), "{error}");
         }
     }

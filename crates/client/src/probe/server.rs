@@ -214,7 +214,7 @@ impl Target {
             .await
             .unwrap_or_default();
         log.push(self.address(&before.hosts(&export), &after.hosts(&export)));
-        if let Err(cause) = within(patience, mountd.unmount(&export, &before)).await {
+        if let Err(cause) = within(patience, mountd.restore(&export, &before)).await {
             tracing::debug!("the server may still list our mount: {cause}");
         }
         Ok(export)

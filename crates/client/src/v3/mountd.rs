@@ -21,6 +21,7 @@ use crate::Cause;
 use crate::dial::Dialer;
 use crate::link::{Link, decode};
 use crate::model::Export;
+use crate::task::within;
 
 /// A connection to the MOUNT service.
 pub(crate) struct Mountd {
@@ -35,10 +36,16 @@ pub(crate) struct Listed {
     pub(crate) clients: Vec<OsString>,
 }
 
-/// Mounts the export that holds `path`. `nfs` is a TCP connection to the dialer's server.
+/// Gets the export that holds `path`. `nfs` is a TCP connection to the dialer's server.
+///
+/// It is unmounted at once. Its handle stays good, and however we end, the server lists no mount.
 pub(crate) async fn mount(dialer: &Dialer, nfs: &Link, path: &Path) -> Result<Export, Cause> {
     let mountd = Mountd::find(dialer, nfs).await?;
-    mountd.mount(&mountd.exports().await?, path).await
+    let export = mountd.mount(&mountd.exports().await?, path).await?;
+    if let Err(cause) = within(UNMOUNT_TIMEOUT, mountd.unmount(&export)).await {
+        debug!("the server may still list our mount: {cause}");
+    }
+    Ok(export)
 }
 
 impl Mountd {
@@ -112,6 +119,13 @@ impl Mountd {
         }
         Err(Cause::NotExported(listed))
     }
+
+    pub(super) async fn unmount(&self, export: &Export) -> Result<(), Cause> {
+        let path = export.path.as_os_str().as_bytes();
+        let request = mount::Unmount { path };
+        let unmounted = self.link.send(&request, small_reply()).await;
+        unmounted.map(drop).map_err(Cause::Rpc)
+    }
 }
 
 async fn registered_port(dialer: &Dialer) -> Result<u16, Cause> {
@@ -175,4 +189,5 @@ pub(super) fn path_from(bytes: &[u8]) -> PathBuf {
     OsStr::from_bytes(bytes).into()
 }
 
+const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(3);
 const RPCBIND_TIMEOUT: Duration = Duration::from_secs(3);

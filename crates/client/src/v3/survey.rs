@@ -50,13 +50,8 @@ impl Mountd {
     }
 
     /// Puts the list of mounts back as it was `before` we mounted `export`. Its handle stays good.
-    pub(crate) async fn unmount(&self, export: &Export, before: &Mounts) -> Result<(), Cause> {
-        let path = export.path.as_os_str().as_bytes();
-        let unmounted = self
-            .link
-            .send(&mount::Unmount { path }, small_reply())
-            .await;
-        unmounted.map_err(Cause::Rpc)?;
+    pub(crate) async fn restore(&self, export: &Export, before: &Mounts) -> Result<(), Cause> {
+        self.unmount(export).await?;
         // Linux counts a host's mounts. Other servers have now forgotten this host's real one.
         if !before
             .hosts(export)

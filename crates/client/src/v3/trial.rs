@@ -35,6 +35,12 @@ impl Link {
         }
     }
 
+    /// Has full-size packets pass both ways.
+    pub(crate) async fn exchange_long(&self) -> Result<(), Cause> {
+        self.send_long().await?;
+        self.receive_long().await.map(drop)
+    }
+
     /// Calls NULL with `extra_bytes` behind it. A refusal, which has no delivery, is as good an
     /// answer as any: the call got there and back.
     async fn null(&self, extra_bytes: usize, layout: Layout) -> Result<Option<Delivery>, Cause> {

@@ -38,7 +38,6 @@ struct Slot {
 #[derive(Debug, Default)]
 pub(super) struct Chores {
     pub(super) recalls: Vec<callback::Recall>,
-    pub(super) recalls_any: bool,
     /// Those of SEQUENCE.
     pub(super) flags: u32,
 }
@@ -131,11 +130,8 @@ impl Backchannel {
                 chores.recalls.push(recall);
                 self.wake_keeper();
             }
-            callback::RecallAny::OPCODE => {
-                take::<callback::RecallAny>(arguments)?;
-                lock(&self.chores).recalls_any = true;
-                self.wake_keeper();
-            }
+            // We keep none.
+            callback::RecallAny::OPCODE => _ = take::<callback::RecallAny>(arguments)?,
             callback::RecallSlot::OPCODE => {
                 let recall: callback::RecallSlot = take(arguments)?;
                 session.slots.aim_at(recall.target_highest_slot);

@@ -131,8 +131,9 @@ async fn the_keeper_and_those_who_wait_for_locks_are_woken() {
         sequence(SESSION, 0, 1),
         op(callback::RecallAny { keep, kinds }),
         op(callback::NotifyLock { file, owner }),
+        op(recall()),
     ];
-    assert_eq!(call(&backchannel, 2, &operations), (None, 3));
+    assert_eq!(call(&backchannel, 2, &operations), (None, 4));
     may_be_free.await;
-    assert!(backchannel.next_chores().await.recalls_any);
+    assert_eq!(backchannel.next_chores().await.recalls, [recall()]);
 }

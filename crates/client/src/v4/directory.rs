@@ -12,7 +12,6 @@ use super::open::{OPEN_BYTES_MAX, Open, Owner};
 use super::{Mount, file};
 use crate::Cause;
 use crate::model::{Attempt, Cursor, Handle, Made, Node, Page, Place, Settings, Stability};
-use crate::task::Unstoppable;
 
 impl Mount {
     pub(crate) async fn read_dir(&self, dir: Handle, cursor: &mut Cursor) -> Result<Page, Cause> {
@@ -64,11 +63,12 @@ impl Mount {
     ) -> Result<Attempt<Made>, Cause> {
         let owner = open.owner(&self.lease).clone();
         let (dir, name, contents) = (at.dir, at.name.to_vec(), contents.cloned());
-        Unstoppable::new(async move {
-            let name = &name;
-            owner.create(Place { dir, name }, mode, contents).await
-        })
-        .await
+        self.link()
+            .see_through(async move {
+                let name = &name;
+                owner.create(Place { dir, name }, mode, contents).await
+            })
+            .await
     }
 
     pub(crate) async fn make_dir(&self, at: Place<'_>, mode: u32) -> Result<Attempt<Made>, Cause> {

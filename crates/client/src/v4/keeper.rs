@@ -15,7 +15,7 @@ use super::backchannel::{Backchannel, Chores, PATH_FLAGS, REVOCATION_FLAGS};
 use super::compound::Compound;
 use super::lease::Lease;
 use crate::link::Link;
-use crate::task::{Tasks, Unstoppable, within};
+use crate::task::{Tasks, within};
 use crate::{Cause, Version};
 
 /// A lease that is being looked after. It is ended when the last clone is dropped, if not before.
@@ -33,21 +33,22 @@ impl Keeper {
         link.reverse.answer_with(backchannel.clone());
         let versions = [Version::V4_2, Version::V4_1].into_iter();
         let versions = versions.filter(move |&version| named.is_none_or(|named| named == version));
-        Unstoppable::new(async move {
-            for version in versions {
-                let lease = Arc::new(Lease::new(link.clone(), version, backchannel.clone()));
-                match lease.session().await {
-                    Ok(_) => return Ok(Self::start(lease)),
-                    Err(Cause::NoVersion) => {}
-                    Err(cause) => {
-                        end(&lease).await;
-                        return Err(cause);
+        link.clone()
+            .see_through(async move {
+                for version in versions {
+                    let lease = Arc::new(Lease::new(link.clone(), version, backchannel.clone()));
+                    match lease.session().await {
+                        Ok(_) => return Ok(Self::start(lease)),
+                        Err(Cause::NoVersion) => {}
+                        Err(cause) => {
+                            end(&lease).await;
+                            return Err(cause);
+                        }
                     }
                 }
-            }
-            Err(Cause::NoVersion)
-        })
-        .await
+                Err(Cause::NoVersion)
+            })
+            .await
     }
 
     /// Closes every file and has the server forget us, for all clones.
@@ -143,12 +144,6 @@ async fn bind(lease: &Arc<Lease>, demands: bool) -> Result<(), Cause> {
 async fn work_off(lease: &Arc<Lease>, chores: Chores) -> Result<(), Cause> {
     for recall in chores.recalls {
         lease.return_delegation(recall.file, recall.stateid).await?;
-    }
-    if chores.recalls_any {
-        // Nothing is cached, so none is worth keeping.
-        for (file, stateid) in lease.owners().iter().filter_map(|owner| owner.delegation()) {
-            lease.return_delegation(file, stateid).await?;
-        }
     }
     if chores.flags & REVOCATION_FLAGS != 0 {
         for owner in lease.owners() {

@@ -15,7 +15,7 @@ use super::open::Owner;
 use super::recovery::Registration;
 use super::session::{Exchanged, Session};
 use crate::link::{Backoff, Link};
-use crate::task::{Unstoppable, lock};
+use crate::task::lock;
 use crate::{Cause, Version};
 
 /// A client ID with all that the server holds under it. It outlasts restarts of the server.
@@ -95,7 +95,7 @@ impl Lease {
     pub(super) async fn session(self: &Arc<Self>) -> Result<Arc<Session>, Cause> {
         match self.sound_session() {
             Some(session) => Ok(session),
-            None => Unstoppable::new(self.clone().recover()).await,
+            None => self.link.see_through(self.clone().recover()).await,
         }
     }
 
@@ -216,8 +216,8 @@ impl Lease {
         let sequence = session.sequence(&slot, call.has_change());
         let message = call.encode(self.minor_version(), Some(&sequence));
         let (lease, session, size) = (self.clone(), session.clone(), call.reply_size());
-        Unstoppable::new(async move { session.exchange(&lease.link, slot, message, size).await })
-            .await
+        let exchange = async move { session.exchange(&lease.link, slot, message, size).await };
+        self.link.see_through(exchange).await
     }
 
     /// A grace period usually lasts one lease, and Linux draws it out to two at most.

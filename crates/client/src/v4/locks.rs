@@ -17,7 +17,6 @@ use super::open::{Held, Owner, TRIES_MAX, Target, latest};
 use super::session::Session;
 use crate::link::Backoff;
 use crate::model::Handle;
-use crate::task::Unstoppable;
 use crate::{Cause, LockKind};
 
 impl Mount {
@@ -38,7 +37,8 @@ impl Mount {
         loop {
             let may_be_free = self.lease.backchannel.lock_may_be_free.notified();
             let owner = file.open.owner(&self.lease).clone();
-            let is_held = Unstoppable::new(owner.lock(*file.handle, request.clone())).await?;
+            let attempt = owner.lock(*file.handle, request.clone());
+            let is_held = self.link().see_through(attempt).await?;
             if is_held || !waits {
                 return Ok(is_held);
             }
@@ -51,18 +51,19 @@ impl Mount {
 
     pub(crate) async fn unlock(&self, file: Target<'_>, range: Range<u64>) -> Result<(), Cause> {
         let owner = file.open.owner(&self.lease).clone();
-        Unstoppable::new(async move {
-            let _turn = owner.turn.lock().await;
-            owner.release(range).await?;
-            if owner.record().check_locks().is_ok() {
-                return Ok(());
-            }
-            // Some may have survived, and the caller cannot know which.
-            owner.release(0..u64::MAX).await?;
-            owner.record().has_lost_locks = false;
-            Err(Cause::LockLost)
-        })
-        .await
+        self.link()
+            .see_through(async move {
+                let _turn = owner.turn.lock().await;
+                owner.release(range).await?;
+                if owner.record().check_locks().is_ok() {
+                    return Ok(());
+                }
+                // Some may have survived, and the caller cannot know which.
+                owner.release(0..u64::MAX).await?;
+                owner.record().has_lost_locks = false;
+                Err(Cause::LockLost)
+            })
+            .await
     }
 }
 

@@ -1,8 +1,11 @@
-//! What the server holds for one of our files: an open, locks, and perhaps a delegation.
+//! What the server holds for one of our files: an open, and perhaps locks.
 //!
 //! Each file has an open owner and a lock owner of its own, so none shares a stateid with another.
 //! It is opened when a call first needs that. Whatever changes the server's state is done in the
 //! owner's `turn`, and to its end, so that our record misses nothing.
+//!
+//! No delegation is wanted. Nothing is cached, so it would gain us nothing, and a client that was
+//! stopped or killed while it held one would keep every writer waiting.
 //!
 //! Recovery cannot wait for a turn, since whoever has it may be waiting for recovery. It moves the
 //! record to the new epoch instead, and an answer that was given in an older one is then not
@@ -21,7 +24,7 @@ use super::ranges::Ranges;
 use super::session::Session;
 use crate::Cause;
 use crate::model::Handle;
-use crate::task::{self, Unstoppable, lock};
+use crate::task::lock;
 
 /// A file's state on the server, which is given back when this is dropped.
 #[derive(Default)]
@@ -66,7 +69,8 @@ impl Open {
 impl Drop for Open {
     fn drop(&mut self) {
         if let Some(owner) = self.owner.take() {
-            task::detach(owner.close());
+            let runtime = owner.lease.link.runtime.clone();
+            runtime.spawn(owner.close());
         }
     }
 }
@@ -94,7 +98,6 @@ pub(super) struct Record {
     /// The access for which OPEN was denied. Each READ or WRITE is then judged by itself, which
     /// lets a file's owner through as version 3 does.
     refused: u32,
-    delegation: Option<Stateid>,
     pub(super) locks: Option<Stateid>,
     pub(super) ranges: Ranges,
     pub(super) has_lost_locks: bool,
@@ -150,14 +153,9 @@ impl Owner {
     }
 
     pub(super) fn open_arguments<'a>(&'a self, access: u32, claim: Claim<'a>) -> v4::Open<'a> {
-        // A write delegation would have us answer for the file's attributes.
-        let wish = match (access, claim) {
-            (v4::Open::READ, Claim::Fh) => v4::Open::WANT_READ_DELEG,
-            _ => v4::Open::WANT_NO_DELEG,
-        };
         v4::Open {
             seqid: 0,
-            access: access | wish,
+            access: access | v4::Open::WANT_NO_DELEG,
             deny: 0,
             owner: self.name(),
             create: None,
@@ -184,7 +182,7 @@ impl Owner {
                     false => this.open(file, access).await,
                 }
             };
-            match Unstoppable::new(open).await {
+            match self.lease.link.see_through(open).await {
                 Ok(()) | Err(Cause::Denied(_)) => {}
                 Err(cause) => return Err(cause),
             }
@@ -220,21 +218,12 @@ impl Owner {
             stateid,
             access: access | record.open.map_or(0, |open| open.access),
         });
-        match opened.delegation {
-            Delegation::Read {
-                stateid,
-                recall: false,
-                ..
-            } => {
-                debug!("the server delegates a file to us");
-                record.delegation = Some(stateid);
-            }
-            Delegation::Read { stateid, .. } | Delegation::Write { stateid, .. } => {
-                record.delegation = Some(stateid);
-                let lease = self.lease.clone();
-                task::detach(async move { drop(lease.return_delegation(file, stateid).await) });
-            }
-            Delegation::None | Delegation::Refused(_) => {}
+        if let Delegation::Read { stateid, .. } | Delegation::Write { stateid, .. } =
+            opened.delegation
+        {
+            let lease = self.lease.clone();
+            let give_back = async move { drop(lease.return_delegation(file, stateid).await) };
+            self.lease.link.runtime.spawn(give_back);
         }
     }
 
@@ -248,7 +237,7 @@ impl Owner {
                 record.lose_open();
             } else if record.locks.take_if(|locks| *locks == stateid).is_some() {
                 record.lose_locks();
-            } else if record.delegation.take_if(|held| *held == stateid).is_none() {
+            } else {
                 return Ok(());
             }
         }
@@ -260,8 +249,7 @@ impl Owner {
         let held: Vec<_> = {
             let record = self.record();
             let open = record.open.map(|open| open.stateid);
-            let all = [record.locks, open, record.delegation];
-            all.into_iter().flatten().collect()
+            record.locks.into_iter().chain(open).collect()
         };
         if held.is_empty() {
             return Ok(());
@@ -277,15 +265,10 @@ impl Owner {
         Ok(())
     }
 
-    pub(super) fn delegation(&self) -> Option<(Handle, Stateid)> {
-        let record = self.record();
-        Some((record.open?.file, record.delegation?))
-    }
-
     /// Takes note that the server has forgotten all. Only the same server can be asked for it back.
     pub(super) fn begin_epoch(&self, epoch: u64, is_same_server: bool) {
         let mut record = self.record();
-        (record.epoch, record.needs_reclaim, record.delegation) = (epoch, true, None);
+        (record.epoch, record.needs_reclaim) = (epoch, true);
         if !is_same_server {
             record.lose_open();
         }
@@ -328,9 +311,6 @@ impl Owner {
     async fn give_back(&self) -> Result<(), Cause> {
         for _ in 0..TRIES_MAX {
             self.lease.link.check_alive()?;
-            if let Some((file, stateid)) = self.delegation() {
-                self.lease.return_delegation(file, stateid).await?;
-            }
             // A server may refuse to close a file that is locked.
             self.release(0..u64::MAX).await?;
             let Some(Held { file, stateid, .. }) = self.record().open else {
@@ -359,19 +339,14 @@ impl Drop for Owner {
 }
 
 impl Lease {
-    /// Gives a delegation back, even one that the reply to its OPEN has yet to tell us of.
+    /// Gives back a delegation that the server granted unasked.
     pub(super) async fn return_delegation(
         self: &Arc<Self>,
         file: Handle,
         stateid: Stateid,
     ) -> Result<(), Cause> {
         let call = Compound::at(file).change(&v4::DelegReturn(stateid));
-        let status = self.call(call).await?.status;
-        for owner in self.owners() {
-            let delegation = &mut owner.record().delegation;
-            delegation.take_if(|held| held.other == stateid.other);
-        }
-        match status {
+        match self.call(call).await?.status {
             None => debug!("returned a delegation"),
             Some(Status::BAD_STATEID) => {}
             // It is revoked, or its file is gone.

@@ -175,7 +175,7 @@ impl Lease {
             return Ok(None);
         }
         // Whatever else it said, it would say again for this number (§18.36.4).
-        if answer.status != Some(Status::SEQ_MISORDERED) {
+        if !matches!(answer.status, Some(Status::SEQ_MISORDERED | Status::DELAY)) {
             registration.sequence = registration.sequence.wrapping_add(1);
         }
         let granted = answer.results()?.take::<v4::CreateSession>()?;

@@ -464,3 +464,12 @@ async fn a_named_version_is_never_given_up_for_another() {
     let error = Client::connect(&url, &options).await.unwrap_err();
     assert!(matches!(error.cause(), Cause::VersionRefused(_)), "{error}");
 }
+
+#[tokio::test]
+async fn each_mount_is_taken_off_the_servers_list() {
+    let server = Scripted::start(Faults::default());
+    let client = server.connect().await;
+    server.try_connect("/export/closed").await.unwrap_err();
+    assert_eq!(server.files().mounts, (1, 1));
+    client.metadata("/export").await.unwrap();
+}

@@ -45,6 +45,8 @@ pub(crate) struct Node {
 pub(crate) struct Files {
     pub(crate) nodes: Vec<Node>,
     boots: u64,
+    /// How many MNT calls were granted, and how many UMNT calls came.
+    pub(crate) mounts: (usize, usize),
     /// The procedures that were called.
     pub(crate) log: Vec<u32>,
 }
@@ -172,7 +174,8 @@ impl Service for State {
     fn call(&self, (): &(), mut call: Call<'_>, results: &mut Message) -> Result<(), Fault> {
         let number = call.procedure.number;
         if call.procedure.program == mount::PROGRAM {
-            return answer_mount(number, &mut call.arguments, results);
+            let mounts = &mut self.files.lock().unwrap().mounts;
+            return answer_mount(number, &mut call.arguments, results, mounts);
         }
         if call.procedure.version != v3::VERSION {
             return Err(Refusal::ProgramUnavailable.into());
@@ -191,7 +194,12 @@ impl Service for State {
     }
 }
 
-fn answer_mount(number: u32, arguments: &mut Decoder, results: &mut Message) -> Result<(), Fault> {
+fn answer_mount(
+    number: u32,
+    arguments: &mut Decoder,
+    results: &mut Message,
+    (mounted, unmounted): &mut (usize, usize),
+) -> Result<(), Fault> {
     let export = |path| mount::Export {
         path,
         groups: List::default(),
@@ -200,12 +208,18 @@ fn answer_mount(number: u32, arguments: &mut Decoder, results: &mut Message) -> 
         results.put(&List(vec![export(b"/export"), export(b"/export/closed")]));
     } else if number == mount::Mount::NUMBER {
         results.put(&match arguments.decode::<mount::Mount>()?.path {
-            b"/export" => Outcome::Ok(mount::Mounted {
-                handle: handle(TOP),
-                flavors: vec![mount::AUTH_SYS],
-            }),
+            b"/export" => {
+                *mounted += 1;
+                Outcome::Ok(mount::Mounted {
+                    handle: handle(TOP),
+                    flavors: vec![mount::AUTH_SYS],
+                })
+            }
             _ => Outcome::Failed(Status::ACCES, ()),
         });
+    } else if number == mount::Unmount::NUMBER {
+        assert_eq!(arguments.decode::<mount::Unmount>()?.path, b"/export");
+        *unmounted += 1;
     }
     Ok(())
 }

@@ -20,6 +20,8 @@ pub(crate) enum Fate {
     Fail(Status),
     /// Its reply names this as the highest slot to use.
     Target(u32),
+    /// Its OPEN for reading asks for a delegation.
+    Delegate,
 }
 
 /// A COMPOUND, as far as tests care.
@@ -147,6 +149,11 @@ impl State {
         if let Fate::Fail(_) = fate {
             record.truncate(start + SEQUENCE_BYTES);
             put(record, start - 4, 1);
+        }
+        if fate == Fate::Delegate {
+            let declines = (v4::Open::READ | v4::Open::WANT_NO_DELEG).to_be_bytes();
+            let at = record.chunks(4).rposition(|word| word == declines).unwrap();
+            put(record, 4 * at, v4::Open::READ | v4::Open::WANT_READ_DELEG);
         }
         let first = call.operations.first().copied();
         self.fates.insert(u32::to_be_bytes(xid), (fate, first));

@@ -1,8 +1,9 @@
 //! Slots, retries, reconnects, callbacks and the end.
 
-use std::fs;
 use std::io::ErrorKind;
+use std::task::{Context, Waker};
 use std::time::Duration;
+use std::{fs, thread};
 
 use flitfs_client::{Cause, Client, LockKind};
 use flitfs_nfs::v4::{Opcode, Status};
@@ -99,19 +100,50 @@ async fn delay_lasts_until_the_timeout_and_grace_beyond_it() {
 }
 
 #[tokio::test]
-async fn a_delegation_is_returned_over_the_connection_after_a_lost_one() {
+async fn the_backchannel_is_bound_to_the_connection_after_a_lost_one() {
     let site = Site::new();
-    fs::write(site.path("file"), "data").unwrap();
     let client = site.connect().await;
-    site.relay.on_next(1, Opcode::LOOKUP, Fate::LoseReply);
-    let file = client.open("/file").await.unwrap();
+    site.relay.on_next(1, Opcode::GETATTR, Fate::LoseReply);
+    client.metadata("/").await.unwrap();
     until(|| site.relay.count(Opcode::BIND_CONN_TO_SESSION) == 1).await;
-    for _ in 0..2 {
-        file.read_at(0, 4).await.unwrap();
+}
+
+#[tokio::test]
+async fn no_delegation_is_wanted_or_kept() {
+    let site = Site::new();
+    let client = site.connect().await;
+    for (fate, returns) in [(Fate::Pass, 0), (Fate::Delegate, 1)] {
+        let name = returns.to_string();
+        fs::write(site.path(&name), "data").unwrap();
+        site.relay.on_next(1, Opcode::OPEN, fate);
+        let file = client.open(format!("/{name}")).await.unwrap();
+        for _ in 0..2 {
+            file.read_at(0, 4).await.unwrap();
+        }
+        until(|| site.relay.count(Opcode::DELEGRETURN) == returns).await;
+        let other = site.connect_directly().await;
+        other.remove_file(format!("/{name}")).await.unwrap();
+        assert_eq!(site.relay.count(Opcode::DELEGRETURN), returns);
     }
-    let other = site.connect_directly().await;
-    other.remove_file("/file").await.unwrap();
-    assert_eq!(site.relay.count(Opcode::DELEGRETURN), 1);
+}
+
+/// As a blocking wrapper does, on a thread of its caller.
+#[tokio::test]
+async fn what_is_dropped_outside_the_runtime_is_seen_through() {
+    let site = Site::new();
+    let client = site.connect().await;
+    let file = client.create_new("/file", 0o644).await.unwrap();
+    file.lock(.., LockKind::Exclusive).await.unwrap();
+    let mut call = Box::pin(client.metadata("/"));
+    let polled = call.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+    assert!(polled.is_pending());
+    thread::scope(|scope| _ = scope.spawn(move || drop(call)));
+    // In a slot that was out of step, this would be taken for a retry of that.
+    client.create_dir("/dir", 0o755).await.unwrap();
+    assert!(site.path("dir").is_dir());
+
+    thread::spawn(move || drop(file)).join().unwrap();
+    until(|| site.relay.count(Opcode::CLOSE) == 1).await;
 }
 
 #[tokio::test]
