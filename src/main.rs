@@ -17,6 +17,8 @@ mod session;
 mod shell;
 mod signals;
 mod stat;
+mod sync;
+mod transfer;
 
 use std::fmt;
 use std::io::{self, Write};
@@ -51,6 +53,8 @@ enum Command {
     Cat(WithServer<cat::Args>),
     /// Copy a file or tree to, from or between servers
     Cp(WithServer<cp::Args>),
+    /// Copy what is missing or different, and resume what was interrupted
+    Sync(WithServer<sync::Args>),
     /// Make a directory
     Mkdir(WithServer<mkdir::Args>),
     /// Rename a file within an export
@@ -73,6 +77,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Df(command) => command.run(),
         Command::Cat(command) => command.run(),
         Command::Cp(command) => command.run(),
+        Command::Sync(command) => command.run(),
         Command::Mkdir(command) => command.run(),
         Command::Mv(command) => command.run(),
         Command::Rm(command) => command.run(),

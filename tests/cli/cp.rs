@@ -1,7 +1,7 @@
 //! `flitfs cp`.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
@@ -201,6 +201,22 @@ fn special_files_are_neither_skipped_in_silence_nor_replaced() {
     );
     assert_eq!(fixture.get("export/src/f"), "data");
     fixture.fails("cp @/src/f src/socket", "is a socket, not a regular file");
+    fixture.put("export/src/socket", "data");
+    let _other = UnixListener::bind(fixture.path("export/src/link")).unwrap();
+    symlink("f", fixture.path("src/link")).unwrap();
+    for command in ["cp -r", "sync"] {
+        for (operands, in_the_way) in [
+            ("@/src/. src", "src/socket"),
+            ("src/. @/src", "export/src/link"),
+        ] {
+            fixture.fails(
+                &format!("{command} {operands}"),
+                "is a socket, not a regular file",
+            );
+            let left = fixture.path(in_the_way).symlink_metadata().unwrap();
+            assert!(left.file_type().is_socket());
+        }
+    }
     symlink("/proc/self/exe", fixture.path("magic")).unwrap();
     fixture.fails("cp @/src/f magic", "not a regular file");
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use crate::fixture::Fixture;
+use crate::fixture::{Fixture, succeed};
 
 pub(crate) struct Tap<'a> {
     fixture: &'a Fixture,
@@ -58,6 +58,15 @@ impl<'a> Tap<'a> {
             flow = changed.wait_timeout(flow, LOOK_INTERVAL).unwrap().0;
         }
         child
+    }
+
+    /// Runs a command that must succeed. Returns how many bytes it moved.
+    #[track_caller]
+    pub(crate) fn measure(&self, line: &str) -> usize {
+        let passed = || self.flow.0.lock().unwrap().passed;
+        let before = passed();
+        succeed(&mut self.command(line));
+        passed() - before
     }
 
     pub(crate) fn open(&self) {

@@ -8,9 +8,13 @@
 //! Of a file that takes much less storage than its size, only the runs of data are sent. If both
 //! files are on one server, that is asked to copy them itself, until it first declines.
 //!
+//! A sync sets a [`Checkpoint`] after each segment of a long file, and from the first one on leaves
+//! the file for the next sync if it cannot finish it.
+//!
 //! Each read brings the source's attributes, and all must show the same version of the file.
 
 use std::ffi::OsStr;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,43 +22,65 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 
 use super::job::{Job, Stopped};
+use super::partial::{self, Checkpoint, Leftovers};
 use super::side::{Destination, Draft, Reader, Source};
 use crate::model::Stability;
 use crate::task::Tasks;
-use crate::{Cause, Metadata, Result};
+use crate::{Cause, Error, Metadata, Result};
 
-/// Copies `source` to `name` in `dir`. If the job stops first, it leaves nothing and is no failure.
+/// Copies `source` to `name` in `dir`. If the job stops first, that is no failure.
 pub(super) async fn copy<S: Source, D: Destination>(
     job: &Arc<Job>,
     source: S,
     dir: &D,
     name: &OsStr,
+    leftovers: Leftovers<D::Entry>,
 ) -> Result<()> {
     let Ok(reading) = job.unless_stopped(Reading::start(job, source)).await else {
         return Ok(());
     };
     let (reading, whole) = reading?;
-    // This is never dropped half-way: a file might come to be that nobody then removes.
-    let contents = whole.as_ref().map(|whole| &whole.data);
-    let (draft, written) = dir.draft(name, contents).await?;
-    let filled = match whole {
+    // These are never dropped half-way: a file might come to be that nobody then removes.
+    let (draft, written, kept) = match leftovers.resume(dir, name, &reading.metadata).await? {
+        Some((draft, kept)) => (draft, 0, kept),
+        None => {
+            let contents = whole.as_ref().map(|whole| &whole.data);
+            let (draft, written) = dir.draft(name, job.temporary_name(name), contents).await?;
+            (draft, written, 0)
+        }
+    };
+    reading.can_resume.store(kept > 0, Ordering::Relaxed);
+    job.advance(|progress| {
+        let rest = reading.metadata.size - kept;
+        progress.bytes_found = progress.bytes_found.saturating_add(rest);
+        progress.bytes_kept = progress.bytes_kept.saturating_add(kept);
+    });
+    let filled = match whole.filter(|_| kept == 0) {
         Some(whole) => {
             job.unless_stopped(reading.put(whole, written, &draft))
                 .await
         }
-        None => job.unless_stopped(reading.stream(&draft)).await,
+        None => job.unless_stopped(reading.stream(kept, &draft, name)).await,
     };
-    let published = match filled {
-        Err(Stopped) => {
-            discard(&draft).await;
-            return Ok(());
-        }
-        Ok(Err(error)) => Err(error),
-        Ok(Ok(())) => draft.publish(&reading.metadata).await,
+    let failure = match filled {
+        Err(Stopped) => None,
+        Ok(Err(error)) => Some(error),
+        Ok(Ok(())) => match draft.publish(&reading.metadata).await {
+            Err(error) => Some(error),
+            Ok(()) => {
+                job.advance(|progress| progress.files += 1);
+                return Ok(());
+            }
+        },
     };
-    or_discard(&draft, published).await?;
-    job.advance(|progress| progress.files += 1);
-    Ok(())
+    let has_changed = matches!(
+        failure.as_ref().map(Error::cause),
+        Some(Cause::SourceChanged)
+    );
+    if has_changed || !reading.can_resume.load(Ordering::Relaxed) {
+        discard(&draft).await;
+    }
+    failure.map_or(Ok(()), Err)
 }
 
 /// Removes `draft` if `result` is a failure.
@@ -66,7 +92,9 @@ pub(super) async fn or_discard(draft: &impl Draft, result: Result<()>) -> Result
 }
 
 async fn discard(draft: &impl Draft) {
-    if let Err(error) = draft.discard().await {
+    if let Err(error) = draft.discard().await
+        && error.kind() != ErrorKind::NotFound
+    {
         tracing::warn!("a temporary file may be left: {error}");
     }
 }
@@ -79,6 +107,8 @@ struct Reading<S: Source> {
     metadata: Metadata,
     /// Whether the server may yet copy it by itself.
     offloads: AtomicBool,
+    /// Whether the draft may have a checkpoint.
+    can_resume: AtomicBool,
 }
 
 impl<S: Source> Reading<S> {
@@ -99,14 +129,13 @@ impl<S: Source> Reading<S> {
             // It may have waited long since it was listed, and a change until now does no harm.
             metadata = source.stat().await?;
         }
-        let size = metadata.size;
-        job.advance(|progress| progress.bytes_found = progress.bytes_found.saturating_add(size));
         let reading = Self {
             job: job.clone(),
             source,
             reader,
             metadata,
             offloads: AtomicBool::new(true),
+            can_resume: AtomicBool::new(false),
         };
         Ok((Arc::new(reading), whole))
     }
@@ -121,20 +150,37 @@ impl<S: Source> Reading<S> {
         self.commit(0..size, draft).await
     }
 
-    async fn stream(self: &Arc<Self>, draft: &impl Draft) -> Result<()> {
+    /// Completes a draft of `name` that has the first `done` bytes.
+    async fn stream(
+        self: &Arc<Self>,
+        mut done: u64,
+        draft: &impl Draft,
+        name: &OsStr,
+    ) -> Result<()> {
         let size = self.metadata.size;
-        let mut done = 0;
+        let segment_bytes = match self.job.is_sync {
+            true => (size / CHECKPOINTS).next_multiple_of(1 << 20),
+            false => u64::MAX,
+        };
+        let segment_bytes = segment_bytes.clamp(SEGMENT_BYTES_MIN, SEGMENT_BYTES_MAX);
+        if may_have_holes(&self.reader, &self.metadata) {
+            draft.set_len(size).await?;
+        }
         while let Some(data) = self.next_data(done..size).await? {
             self.skip(done..data.start);
-            done = size.min(data.start.saturating_add(SEGMENT_BYTES));
+            done = size.min(data.start.saturating_add(segment_bytes));
             self.send(data.start..done, draft, Stability::Unstable)
                 .await?;
             self.commit(data.start..done, draft).await?;
+            if self.job.is_sync && size > segment_bytes {
+                self.can_resume.store(true, Ordering::Relaxed);
+                let checkpoint = Some(Checkpoint::new(&self.metadata, done));
+                draft
+                    .checkpoint(partial::temporary_name(name, checkpoint))
+                    .await?;
+            }
         }
         self.skip(done..size);
-        if may_have_holes(&self.reader, &self.metadata) {
-            draft.extend(size).await?;
-        }
         // It must end where its size says, and not have changed up to the last moment.
         self.read(size..size + 1).await.map(drop)
     }
@@ -258,5 +304,8 @@ fn split(range: Range<u64>, step: usize) -> impl Iterator<Item = Range<u64>> {
 }
 
 /// The most that is sent again after a server's restart.
-const SEGMENT_BYTES: u64 = 256 << 20;
+const SEGMENT_BYTES_MAX: u64 = 256 << 20;
+/// A sync aims at this many checkpoints in a file. Each waits for the disk.
+const CHECKPOINTS: u64 = 32;
+const SEGMENT_BYTES_MIN: u64 = 8 << 20;
 const HOLES_BYTES_MIN: u64 = 64 << 10;

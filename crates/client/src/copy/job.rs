@@ -1,10 +1,12 @@
 //! What all the tasks of one copy share: its bounds, its counts, and the word to stop.
 
+use std::ffi::{OsStr, OsString};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use flitfs_rpc::rdma::Pool;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
+use super::{partial, side};
 use crate::{Error, Result, task};
 
 /// How far a copy has come.
@@ -13,10 +15,14 @@ use crate::{Error, Result, task};
 pub struct Progress {
     /// The bytes written so far.
     pub bytes: u64,
-    /// The bytes of all files met so far. It grows as a tree is walked.
+    /// The bytes to be written of all files met so far. It grows as a tree is walked.
     pub bytes_found: u64,
     /// The files and symlinks that are complete.
     pub files: u64,
+    /// The bytes that a sync found in place, in whole and in partial files. No other count has them.
+    pub bytes_kept: u64,
+    /// The files and symlinks that a sync found in place. [`Self::files`] does not have them.
+    pub files_kept: u64,
 }
 
 /// The caller's callbacks.
@@ -28,6 +34,7 @@ pub(super) struct Observers {
 
 pub(super) struct Job {
     pub(super) follow_symlinks: bool,
+    pub(super) is_sync: bool,
     /// The most that both sides move in one call.
     pub(super) piece_bytes: usize,
     pub(super) pool: Pool,
@@ -53,12 +60,14 @@ pub(super) struct Stopped;
 impl Job {
     pub(super) fn new(
         follow_symlinks: bool,
+        is_sync: bool,
         piece_bytes: usize,
         pool: Pool,
         observers: Observers,
     ) -> Self {
         Self {
             follow_symlinks,
+            is_sync,
             piece_bytes,
             pool,
             bytes: Arc::new(Semaphore::new(BYTES_IN_FLIGHT_MAX)),
@@ -69,6 +78,14 @@ impl Job {
                 observers,
                 ..Tally::default()
             }),
+        }
+    }
+
+    /// A new name for a file that is to become `name`.
+    pub(super) fn temporary_name(&self, name: &OsStr) -> OsString {
+        match self.is_sync {
+            true => partial::temporary_name(name, None),
+            false => side::temporary_name(),
         }
     }
 

@@ -20,7 +20,7 @@ use super::side::{self, Destination, Draft, OPEN_DIRECTORY_MODE, Reader, Source}
 use crate::metadata::MODE_BITS;
 use crate::model::Stability;
 use crate::path::{self, Follow};
-use crate::task::blocking;
+use crate::task::{blocking, lock};
 use crate::{Cause, Error, FileType, Metadata, Result, escape};
 
 /// An open file or directory, and what the user calls it.
@@ -97,6 +97,15 @@ impl LocalEntry {
         }
     }
 
+    /// Opens the very file that was found.
+    async fn reopen(&self, flags: OFlags) -> Result<Open> {
+        let file = self.open_with(flags | HARMLESS).await?;
+        match file.with(metadata).await?.id() == self.metadata.id() {
+            true => Ok(file),
+            false => Err(self.error(Errno::NOENT.into())),
+        }
+    }
+
     async fn open_with(&self, flags: OFlags) -> Result<Open> {
         let (dir, name, follow) = (self.dir.clone(), self.name.clone(), self.follow);
         let file = blocking(move || open_at(dir.as_ref().map(Open::file), &name, follow, flags));
@@ -154,8 +163,7 @@ impl Source for LocalEntry {
     }
 
     async fn open(&self) -> Result<Open> {
-        // Should a pipe or terminal have taken the file's place, opening it must do nothing.
-        self.open_with(OFlags::NONBLOCK | OFlags::NOCTTY).await
+        self.open_with(HARMLESS).await
     }
 }
 
@@ -223,6 +231,7 @@ impl Reader for Open {
 pub(super) struct LocalDir {
     dir: Open,
     metadata: Metadata,
+    is_new: bool,
 }
 
 impl LocalDir {
@@ -230,64 +239,108 @@ impl LocalDir {
         let entry = LocalEntry::find(path, Follow::Yes).await?;
         // Only searching it is needed: it may be a drop box that we cannot read.
         let dir = entry.open_with(OFlags::PATH | OFlags::DIRECTORY).await?;
-        let metadata = entry.metadata;
-        Ok(Self { dir, metadata })
+        Ok(Self {
+            dir,
+            metadata: entry.metadata,
+            is_new: false,
+        })
+    }
+
+    fn temporary(&self, file: File, name: &OsStr, temporary: OsString) -> LocalDraft {
+        LocalDraft(Arc::new(Temporary {
+            dir: self.dir.clone(),
+            file: Open::new(file, self.dir.path().join(name)),
+            temporary: Mutex::new(temporary),
+            name: name.into(),
+            turn: Mutex::new(()),
+        }))
     }
 }
 
 impl Destination for LocalDir {
     type Draft = LocalDraft;
+    type Entry = LocalEntry;
 
     fn opened(&self) -> &Metadata {
         &self.metadata
     }
 
-    async fn stat(&self) -> Result<Metadata> {
-        self.dir.with(metadata).await
+    fn is_new(&self) -> bool {
+        self.is_new
     }
 
-    async fn look_up(&self, name: &OsStr) -> Result<Metadata> {
-        let found = self.dir.with_name(name, |dir, name| {
-            metadata(&open_at(Some(dir), name, Follow::No, OFlags::PATH)?)
-        });
-        found.await
+    fn itself(&self) -> LocalEntry {
+        LocalEntry {
+            dir: Some(self.dir.clone()),
+            name: ".".into(),
+            follow: Follow::No,
+            metadata: self.metadata,
+        }
+    }
+
+    async fn look_up(&self, name: &OsStr) -> Result<LocalEntry> {
+        let (dir, name) = (Some(self.dir.clone()), name.into());
+        blocking(move || LocalEntry::look_up(dir, name, Follow::No)).await
+    }
+
+    async fn set_mode(&self, file: &LocalEntry, mode: u32) -> Result<()> {
+        let set = move |file: &File| {
+            fs::fchmod(file, Mode::from(mode))?;
+            file.sync_all()
+        };
+        file.reopen(OFlags::RDONLY).await?.with(set).await
+    }
+
+    async fn remove(&self, entry: &LocalEntry) -> Result<()> {
+        self.dir.with_name(&entry.name, unlink).await
     }
 
     async fn enter(&self, name: &OsStr) -> Result<Self> {
         let entered = self.dir.with_name(name, |parent, name| {
-            match fs::mkdirat(parent, name, Mode::from(OPEN_DIRECTORY_MODE)) {
-                Ok(()) | Err(Errno::EXIST) => {}
+            let is_new = match fs::mkdirat(parent, name, Mode::from(OPEN_DIRECTORY_MODE)) {
+                Ok(()) => true,
+                Err(Errno::EXIST) => false,
                 Err(errno) => return Err(errno.into()),
-            }
+            };
             let dir = open_at(Some(parent), name, Follow::No, OFlags::DIRECTORY)?;
             let metadata = metadata(&dir)?;
             if metadata.mode | OPEN_DIRECTORY_MODE != metadata.mode {
                 fs::fchmod(&dir, Mode::from(metadata.mode | OPEN_DIRECTORY_MODE))?;
             }
-            Ok((dir, metadata))
+            Ok((dir, metadata, is_new))
         });
-        let (dir, metadata) = entered.await?;
+        let (dir, metadata, is_new) = entered.await?;
         let dir = Open::new(dir, self.dir.path().join(name));
-        Ok(Self { dir, metadata })
+        Ok(Self {
+            dir,
+            metadata,
+            is_new,
+        })
     }
 
     async fn finish(&self, source: Option<&Metadata>) -> Result<()> {
-        let finish = |source: Option<Metadata>, dir: &File| match source {
-            Some(source) => settle(dir, &source),
-            None => match open_at(Some(dir), ".".as_ref(), Follow::No, OFlags::DIRECTORY) {
-                Ok(dir) => dir.sync_all(),
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
-                Err(error) => Err(error),
-            },
+        let finish = |source: Option<Metadata>, dir: &File| {
+            let dir = open_at(Some(dir), ".".as_ref(), Follow::No, OFlags::DIRECTORY);
+            match (dir, source) {
+                (Ok(dir), Some(source)) => settle(&dir, &source),
+                (Ok(dir), None) => dir.sync_all(),
+                (Err(error), None) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
+                (Err(error), _) => Err(error),
+            }
         };
         let source = source.copied();
         self.dir.with(move |dir| finish(source, dir)).await
     }
 
-    async fn symlink(&self, name: &OsStr, target: &Path, source: &Metadata) -> Result<()> {
+    async fn symlink(
+        &self,
+        name: &OsStr,
+        temporary: OsString,
+        target: &Path,
+        source: &Metadata,
+    ) -> Result<()> {
         let (target, times) = (target.to_owned(), timestamps(source));
         let made = self.dir.with_name(name, move |dir, name| {
-            let temporary = side::temporary_name();
             fs::symlinkat(target, dir, &temporary)?;
             let published = fs::utimensat(dir, &temporary, &times, AtFlags::SYMLINK_NOFOLLOW)
                 .and_then(|()| fs::renameat(dir, &temporary, dir, name));
@@ -299,22 +352,32 @@ impl Destination for LocalDir {
         made.await
     }
 
-    async fn draft(&self, name: &OsStr, _: Option<&Bytes>) -> Result<(LocalDraft, usize)> {
+    async fn draft(
+        &self,
+        name: &OsStr,
+        temporary: OsString,
+        _: Option<&Bytes>,
+    ) -> Result<(LocalDraft, usize)> {
         let created = self.dir.with_name(name, |dir, _| {
-            let temporary = side::temporary_name();
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
             let file = fs::openat(dir, &temporary, flags, Mode::from(side::DRAFT_MODE))?;
             Ok((file, temporary))
         });
         let (file, temporary) = created.await?;
-        let draft = LocalDraft(Arc::new(Temporary {
-            dir: self.dir.clone(),
-            file: Open::new(file.into(), self.dir.path().join(name)),
-            temporary,
-            name: name.into(),
-            turn: Mutex::new(()),
-        }));
-        Ok((draft, 0))
+        Ok((self.temporary(file.into(), name, temporary), 0))
+    }
+
+    async fn adopt(
+        &self,
+        file: &LocalEntry,
+        name: &OsStr,
+        temporary: OsString,
+    ) -> Result<LocalDraft> {
+        let opened = file.reopen(OFlags::WRONLY).await?;
+        let opened = opened.with(File::try_clone).await?;
+        let draft = self.temporary(opened, name, file.name.clone());
+        draft.checkpoint(temporary).await?;
+        Ok(draft)
     }
 }
 
@@ -324,7 +387,7 @@ pub(super) struct LocalDraft(Arc<Temporary>);
 struct Temporary {
     dir: Open,
     file: Open,
-    temporary: PathBuf,
+    temporary: Mutex<OsString>,
     name: OsString,
     /// The kernel takes one write to a file at a time, and the others would spin while they wait.
     turn: Mutex<()>,
@@ -344,7 +407,11 @@ impl Draft for LocalDraft {
         Ok(0)
     }
 
-    async fn extend(&self, size: u64) -> Result<()> {
+    async fn owner(&self) -> Result<u32> {
+        Ok(self.0.file.with(metadata).await?.uid)
+    }
+
+    async fn set_len(&self, size: u64) -> Result<()> {
         self.0.file.with(move |file| file.set_len(size)).await
     }
 
@@ -353,21 +420,36 @@ impl Draft for LocalDraft {
         Ok(())
     }
 
+    async fn checkpoint(&self, temporary: OsString) -> Result<()> {
+        let this = self.0.clone();
+        let renamed = self.0.file.with(move |file| {
+            file.sync_data()?;
+            let (dir, mut present) = (this.dir.file(), lock(&this.temporary));
+            fs::renameat(dir, &*present, dir, &temporary)?;
+            *present = temporary;
+            Ok(())
+        });
+        renamed.await
+    }
+
     async fn publish(&self, source: &Metadata) -> Result<()> {
         let (this, source) = (self.0.clone(), *source);
         let published = self.0.file.with(move |file| {
             settle(file, &source)?;
             let dir = this.dir.file();
-            Ok(fs::renameat(dir, &this.temporary, dir, &this.name)?)
+            Ok(fs::renameat(dir, &*lock(&this.temporary), dir, &this.name)?)
         });
         published.await
     }
 
     async fn discard(&self) -> Result<()> {
-        let unlink = |dir: &File, name: &OsStr| Ok(fs::unlinkat(dir, name, AtFlags::empty())?);
-        let Temporary { dir, temporary, .. } = &*self.0;
-        dir.with_name(temporary.as_os_str(), unlink).await
+        let temporary = lock(&self.0.temporary).clone();
+        self.0.dir.with_name(&temporary, unlink).await
     }
+}
+
+fn unlink(dir: &File, name: &OsStr) -> io::Result<()> {
+    Ok(fs::unlinkat(dir, name, AtFlags::empty())?)
 }
 
 fn open_at(dir: Option<&File>, name: &OsStr, follow: Follow, flags: OFlags) -> io::Result<File> {
@@ -430,5 +512,7 @@ fn metadata(file: &File) -> io::Result<Metadata> {
     })
 }
 
+/// Should a pipe or terminal have taken a file's place, opening it must do nothing.
+const HARMLESS: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY);
 const BATCH_ENTRIES: usize = 128;
 const STAT_BLOCK_BYTES: u64 = 512;

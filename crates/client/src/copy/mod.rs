@@ -2,7 +2,9 @@
 
 mod file;
 mod job;
+mod leaf;
 mod local;
+mod partial;
 mod plan;
 mod remote;
 mod side;
@@ -34,6 +36,7 @@ pub struct Transfer {
     dest: Location,
     recursive: bool,
     follow_symlinks: bool,
+    is_sync: bool,
     observers: Observers,
 }
 
@@ -45,7 +48,21 @@ impl Transfer {
             dest,
             recursive: false,
             follow_symlinks: false,
+            is_sync: false,
             observers: Observers::default(),
+        }
+    }
+
+    /// Prepares to make `dest` hold what `source` holds, deleting nothing.
+    ///
+    /// A directory's contents go into `dest`, which is made if need be. Files that match in size and
+    /// modification time are skipped. A long file that a sync does not finish, however it ends, stays
+    /// under its temporary name, and the next sync goes on with it unless its source has changed.
+    pub fn sync(source: Location, dest: Location) -> Self {
+        Self {
+            recursive: true,
+            is_sync: true,
+            ..Self::new(source, dest)
         }
     }
 
@@ -76,10 +93,10 @@ impl Transfer {
 
     /// Makes the copy. On success, all of it is on stable storage.
     ///
-    /// Dropping the future stops the copy. Its temporary files are then removed in the background,
-    /// which [`Client::close`] waits for.
+    /// Dropping the future stops the copy. Its temporary files, but for those that a sync can
+    /// resume, are then removed in the background, which [`Client::close`] waits for.
     pub async fn run(self) -> Result<Progress> {
-        let follow = match self.recursive && !self.follow_symlinks {
+        let follow = match self.recursive && !self.follow_symlinks && !self.is_sync {
             true => Follow::No,
             false => Follow::Yes,
         };
@@ -97,14 +114,21 @@ impl Transfer {
         if source.found().is_dir() && !self.recursive {
             return Err(source.error(Cause::NotRecursive));
         }
-        let Plan { dir, name } = Plan::new(&self.source, source.found(), &self.dest).await?;
+        let Plan { dir, name } =
+            Plan::new(&self.source, source.found(), &self.dest, self.is_sync).await?;
         let (from, to) = (self.source.client.as_ref(), self.dest.client.as_ref());
         let piece_bytes = usize::min(
             from.map_or(PAYLOAD_BYTES_MAX, Client::read_bytes_max),
             to.map_or(PAYLOAD_BYTES_MAX, Client::write_bytes_max),
         );
         let pool = to.map(|client| client.mount().pool()).unwrap_or_default();
-        let job = Job::new(self.follow_symlinks, piece_bytes, pool, self.observers);
+        let job = Job::new(
+            self.follow_symlinks,
+            self.is_sync,
+            piece_bytes,
+            pool,
+            self.observers,
+        );
         let running = StopOnDrop(Arc::new(job));
 
         let mut open = Vec::new();

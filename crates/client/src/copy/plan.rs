@@ -120,12 +120,20 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// Plans to copy `source`, which has these attributes.
-    pub(super) async fn new(source: &Location, what: &Metadata, dest: &Location) -> Result<Self> {
+    /// Plans to copy `source`, which has these attributes. A sync must land in the same place
+    /// every time, so it never puts a directory below the destination.
+    pub(super) async fn new(
+        source: &Location,
+        what: &Metadata,
+        dest: &Location,
+        is_sync: bool,
+    ) -> Result<Self> {
         let plan = match dest.find(Follow::Yes).await? {
             Some(existing) if existing.is_dir() => Self {
                 dir: dest.clone(),
-                name: path::split(&source.path).map(|(_, name)| name.into()),
+                name: path::split(&source.path)
+                    .filter(|_| !(is_sync && what.is_dir()))
+                    .map(|(_, name)| name.into()),
             },
             // It may be meant to lead to a directory, say on a disk that is not mounted.
             None if !what.is_symlink() && dest.is_symlink().await? => {

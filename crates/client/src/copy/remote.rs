@@ -1,18 +1,19 @@
 //! A server as a side of a copy.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use flitfs_rpc::rdma::Pool;
 
 use super::side::{self, Destination, Draft, OPEN_DIRECTORY_MODE, Reader, Source};
-use crate::model::{Node, Settings, Stability, Wanted};
-use crate::mount::Opened;
+use crate::model::{Handle, Node, Settings, Stability, Wanted};
+use crate::mount::{Mount, Opened};
 use crate::path::Follow;
+use crate::task::lock;
 use crate::{Cause, Client, DirEntry, Error, File, Metadata, ReadDir, Result};
 
 impl DirEntry {
@@ -110,32 +111,45 @@ impl Reader for File {
 }
 
 #[derive(Clone)]
-pub(super) struct RemoteDir(Arc<DirEntry>);
+pub(super) struct RemoteDir {
+    dir: Arc<DirEntry>,
+    is_new: bool,
+}
 
 impl RemoteDir {
     pub(super) async fn open(client: &Client, path: &Path) -> Result<Self> {
-        Ok(Self::new(
-            client,
-            path.into(),
-            client.directory(path).await?,
-        ))
+        let node = client.directory(path).await?;
+        let (client, path) = (client.clone(), path.into());
+        Ok(Self {
+            dir: Arc::new(DirEntry { client, path, node }),
+            is_new: false,
+        })
     }
 
-    fn new(client: &Client, path: PathBuf, node: Node) -> Self {
-        let client = client.clone();
-        Self(Arc::new(DirEntry { client, path, node }))
+    fn mount(&self) -> &Mount {
+        self.dir.client.mount()
+    }
+
+    fn handle(&self) -> Handle {
+        self.dir.node.handle
+    }
+
+    fn entry(&self, name: &OsStr, node: Node) -> DirEntry {
+        let (client, path) = (self.dir.client.clone(), self.dir.path.join(name));
+        DirEntry { client, path, node }
     }
 
     fn error(&self, name: &OsStr, cause: Cause) -> Error {
-        self.0.client.at(&self.0.path.join(name))(cause)
+        self.dir.client.at(&self.dir.path.join(name))(cause)
     }
 
-    async fn make_or_find(&self, name: &OsStr) -> Result<Node, Cause> {
-        let (mount, dir) = (self.0.client.mount(), self.0.node.handle);
+    /// Also returns whether it was made.
+    async fn make_or_find(&self, name: &OsStr) -> Result<(Node, bool), Cause> {
+        let (mount, dir) = (self.mount(), self.handle());
         let node = match mount.make_dir(dir, name, OPEN_DIRECTORY_MODE).await {
             // Which error wins for a name that exists in a directory closed to us is up to the server.
             Err(cause) if !cause.is_lasting() => mount.lookup(dir, name).await.or(Err(cause))?,
-            made => return made,
+            made => return Ok((made?, true)),
         };
         if !node.metadata.is_dir() {
             return Err(ErrorKind::NotADirectory.into());
@@ -146,64 +160,118 @@ impl RemoteDir {
                 .set_attributes(node.handle, Settings::mode(mode))
                 .await?;
         }
-        Ok(node)
+        Ok((node, false))
     }
 
-    fn temporary(&self, temporary: PathBuf, name: &OsStr, node: Node, file: Opened) -> RemoteDraft {
-        let (client, path) = (self.0.client.clone(), self.0.path.join(name));
+    async fn unlink(&self, name: &OsStr) -> Result<()> {
+        let error = |cause| self.error(name, cause);
+        self.mount().check_alive().map_err(error)?;
+        let removed = self.mount().remove_file(self.handle(), name).await;
+        removed.map_err(error)
+    }
+
+    fn temporary(
+        &self,
+        temporary: OsString,
+        name: &OsStr,
+        node: Node,
+        file: Opened,
+    ) -> RemoteDraft {
+        let entry = self.entry(name, node);
         RemoteDraft(Arc::new(Temporary {
             dir: self.clone(),
-            temporary,
-            file: File::new(&client, file, &path),
-            entry: DirEntry { client, path, node },
+            temporary: Mutex::new(temporary),
+            file: File::new(&entry.client, file, &entry.path),
+            entry,
         }))
     }
 }
 
 impl Destination for RemoteDir {
     type Draft = RemoteDraft;
+    type Entry = DirEntry;
 
     fn opened(&self) -> &Metadata {
-        self.0.metadata()
+        self.dir.metadata()
     }
 
-    async fn stat(&self) -> Result<Metadata> {
-        self.0.stat().await
+    fn is_new(&self) -> bool {
+        self.is_new
     }
 
-    async fn look_up(&self, name: &OsStr) -> Result<Metadata> {
-        let found = self.0.client.mount().lookup(self.0.node.handle, name).await;
-        Ok(found.map_err(|cause| self.error(name, cause))?.metadata)
+    fn itself(&self) -> DirEntry {
+        DirEntry::clone(&self.dir)
+    }
+
+    async fn look_up(&self, name: &OsStr) -> Result<DirEntry> {
+        let found = self.mount().lookup(self.handle(), name).await;
+        Ok(self.entry(name, found.map_err(|cause| self.error(name, cause))?))
+    }
+
+    async fn set_mode(&self, file: &DirEntry, mode: u32) -> Result<()> {
+        file.set(Settings::mode(mode)).await
+    }
+
+    async fn remove(&self, entry: &DirEntry) -> Result<()> {
+        match entry.metadata().is_dir() {
+            true => Err(entry.error(ErrorKind::IsADirectory.into())),
+            false => self.unlink(entry.name()).await,
+        }
     }
 
     async fn enter(&self, name: &OsStr) -> Result<Self> {
-        let node = self.make_or_find(name).await;
-        let node = node.map_err(|cause| self.error(name, cause))?;
-        Ok(Self::new(&self.0.client, self.0.path.join(name), node))
+        let found = self.make_or_find(name).await;
+        let (node, is_new) = found.map_err(|cause| self.error(name, cause))?;
+        let dir = Arc::new(self.entry(name, node));
+        Ok(Self { dir, is_new })
     }
 
     /// A server has put each change to a directory on stable storage before it replies.
     async fn finish(&self, source: Option<&Metadata>) -> Result<()> {
         let Some(source) = source else { return Ok(()) };
-        self.0.set(self.0.settings(Some(source.mode), source)).await
+        self.dir
+            .set(self.dir.settings(Some(source.mode), source))
+            .await
     }
 
-    async fn symlink(&self, name: &OsStr, target: &Path, source: &Metadata) -> Result<()> {
-        let (mount, temporary) = (self.0.client.mount(), side::temporary_name());
-        let made = mount.symlink(self.0.node.handle, temporary.as_os_str(), target);
+    async fn symlink(
+        &self,
+        name: &OsStr,
+        temporary: OsString,
+        target: &Path,
+        source: &Metadata,
+    ) -> Result<()> {
+        let made = self.mount().symlink(self.handle(), &temporary, target);
         let node = made.await.map_err(|cause| self.error(name, cause))?;
         let draft = self.temporary(temporary, name, node, Opened::new(node.handle));
         super::file::or_discard(&draft, draft.publish(source).await).await
     }
 
-    async fn draft(&self, name: &OsStr, contents: Option<&Bytes>) -> Result<(RemoteDraft, usize)> {
-        let (mount, temporary) = (self.0.client.mount(), side::temporary_name());
-        let dir = self.0.node.handle;
-        let made = mount.create(dir, temporary.as_os_str(), side::DRAFT_MODE, contents);
+    async fn draft(
+        &self,
+        name: &OsStr,
+        temporary: OsString,
+        contents: Option<&Bytes>,
+    ) -> Result<(RemoteDraft, usize)> {
+        let made = self
+            .mount()
+            .create(self.handle(), &temporary, side::DRAFT_MODE, contents);
         let made = made.await.map_err(|cause| self.error(name, cause))?;
         let draft = self.temporary(temporary, name, made.node, made.file);
         let written = made.written.map_or(0, |written| draft.0.file.note(written));
         Ok((draft, written))
+    }
+
+    async fn adopt(
+        &self,
+        file: &DirEntry,
+        name: &OsStr,
+        temporary: OsString,
+    ) -> Result<RemoteDraft> {
+        let opened = Opened::new(file.node.handle);
+        let draft = self.temporary(file.name().into(), name, file.node, opened);
+        draft.checkpoint(temporary).await?;
+        Ok(draft)
     }
 }
 
@@ -212,32 +280,21 @@ pub(super) struct RemoteDraft(Arc<Temporary>);
 
 struct Temporary {
     dir: RemoteDir,
-    temporary: PathBuf,
+    temporary: Mutex<OsString>,
     /// Under its final name.
     entry: DirEntry,
     file: File,
 }
 
 impl Temporary {
-    async fn publish(&self, source: &Metadata) -> Result<(), Cause> {
-        let Self {
-            entry, temporary, ..
-        } = self;
-        let mode = side::mode_for(source, entry.metadata());
-        let settings = entry.settings(source.is_file().then_some(mode), source);
-        let dir = self.dir.0.node.handle;
-        let (from, to) = ((dir, temporary.as_os_str()), (dir, entry.name()));
-        let mount = entry.client.mount();
-        mount.check_alive()?;
-        mount
-            .rename(entry.node.handle, Some(settings), from, to)
-            .await
-    }
-
-    async fn discard(&self) -> Result<(), Cause> {
-        let (mount, dir) = (self.entry.client.mount(), self.dir.0.node.handle);
-        mount.check_alive()?;
-        mount.remove_file(dir, self.temporary.as_os_str()).await
+    /// Gives it the name `to`, having `first` set its attributes.
+    async fn rename(&self, first: Option<Settings>, to: &OsStr) -> Result<()> {
+        let (mount, dir) = (self.dir.mount(), self.dir.handle());
+        let (file, from) = (self.entry.node.handle, lock(&self.temporary).clone());
+        let error = |cause| self.entry.error(cause);
+        mount.check_alive().map_err(error)?;
+        let renamed = mount.rename(file, first, (dir, &from), (dir, to));
+        renamed.await.map_err(error)
     }
 }
 
@@ -250,7 +307,11 @@ impl Draft for RemoteDraft {
         self.0.file.copy_from(source, range).await
     }
 
-    async fn extend(&self, size: u64) -> Result<()> {
+    async fn owner(&self) -> Result<u32> {
+        Ok(self.0.entry.metadata().uid)
+    }
+
+    async fn set_len(&self, size: u64) -> Result<()> {
         let settings = Settings {
             size: Some(size),
             ..Settings::default()
@@ -262,13 +323,21 @@ impl Draft for RemoteDraft {
         self.0.file.sync().await
     }
 
+    async fn checkpoint(&self, temporary: OsString) -> Result<()> {
+        self.0.rename(None, &temporary).await?;
+        *lock(&self.0.temporary) = temporary;
+        Ok(())
+    }
+
     async fn publish(&self, source: &Metadata) -> Result<()> {
-        let published = self.0.publish(source).await;
-        published.map_err(|cause| self.0.entry.error(cause))
+        let entry = &self.0.entry;
+        let mode = side::mode_for(source, entry.metadata());
+        let settings = entry.settings(source.is_file().then_some(mode), source);
+        self.0.rename(Some(settings), entry.name()).await
     }
 
     async fn discard(&self) -> Result<()> {
-        let removed = self.0.discard().await;
-        removed.map_err(|cause| self.0.dir.error(self.0.temporary.as_os_str(), cause))
+        let temporary = lock(&self.0.temporary).clone();
+        self.0.dir.unlink(&temporary).await
     }
 }

@@ -3,7 +3,7 @@
 //! Every operation is relative to a directory that is already open, takes a single name, and
 //! follows no symlink unless it says so. That is what keeps a copy inside its destination.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -52,13 +52,19 @@ pub(super) trait Reader: Clone + Send + Sync + 'static {
 /// A directory that is being filled.
 pub(super) trait Destination: Clone + Send + Sync + 'static {
     type Draft: Draft;
+    /// A file that is there.
+    type Entry: Source;
 
     /// The attributes when it was opened.
     fn opened(&self) -> &Metadata;
-    /// The attributes now.
-    fn stat(&self) -> impl Future<Output = Result<Metadata>> + Send;
-    /// The attributes of `name`.
-    fn look_up(&self, name: &OsStr) -> impl Future<Output = Result<Metadata>> + Send;
+    /// Whether this copy has made it, so that nothing in it can be in the way.
+    fn is_new(&self) -> bool;
+    fn itself(&self) -> Self::Entry;
+    fn look_up(&self, name: &OsStr) -> impl Future<Output = Result<Self::Entry>> + Send;
+    /// Sets the mode of a regular file in it.
+    fn set_mode(&self, file: &Self::Entry, mode: u32) -> impl Future<Output = Result<()>> + Send;
+    /// Removes anything in it but a directory.
+    fn remove(&self, entry: &Self::Entry) -> impl Future<Output = Result<()>> + Send;
     /// Opens the directory `name`, making it if need be, so that its owner can write in it.
     fn enter(&self, name: &OsStr) -> impl Future<Output = Result<Self>> + Send;
     /// Gives it the mode and times of `source`, if any, and puts it on stable storage.
@@ -67,6 +73,7 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
     fn symlink(
         &self,
         name: &OsStr,
+        temporary: OsString,
         target: &Path,
         source: &Metadata,
     ) -> impl Future<Output = Result<()>> + Send;
@@ -75,8 +82,16 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
     fn draft(
         &self,
         name: &OsStr,
+        temporary: OsString,
         contents: Option<&Bytes>,
     ) -> impl Future<Output = Result<(Self::Draft, usize)>> + Send;
+    /// Renames a regular file in it to `temporary`, and goes on with it as the draft of `name`.
+    fn adopt(
+        &self,
+        file: &Self::Entry,
+        name: &OsStr,
+        temporary: OsString,
+    ) -> impl Future<Output = Result<Self::Draft>> + Send;
 }
 
 /// A file under a temporary name.
@@ -94,17 +109,20 @@ pub(super) trait Draft: Clone + Send + Sync + 'static {
         source: &File,
         range: Range<u64>,
     ) -> impl Future<Output = Result<u64>> + Send;
-    /// Adds a hole at the end, up to `size`.
-    fn extend(&self, size: u64) -> impl Future<Output = Result<()>> + Send;
+    fn owner(&self) -> impl Future<Output = Result<u32>> + Send;
+    /// Cuts it off at `size`, or adds a hole up to there.
+    fn set_len(&self, size: u64) -> impl Future<Output = Result<()>> + Send;
     /// Makes sure that what was written will not be lost unnoticed, or says [`Cause::WritesLost`].
     fn commit(&self) -> impl Future<Output = Result<()>> + Send;
+    /// Puts what was committed on stable storage, and then gives it another temporary name.
+    fn checkpoint(&self, temporary: OsString) -> impl Future<Output = Result<()>> + Send;
     /// Gives it the mode and times of `source`, puts it on stable storage, and then renames it.
     fn publish(&self, source: &Metadata) -> impl Future<Output = Result<()>> + Send;
     fn discard(&self) -> impl Future<Output = Result<()>> + Send;
 }
 
 /// A name that is nobody else's. It is not made from the final name, which may be as long as any.
-pub(super) fn temporary_name() -> PathBuf {
+pub(super) fn temporary_name() -> OsString {
     format!(".flitfs-{:016x}.part", fastrand::u64(..)).into()
 }
 

@@ -14,12 +14,13 @@ use std::iter;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use super::file;
 use super::job::Job;
-use super::side::{Destination, Draft, Source};
+use super::leaf;
+use super::partial::Survey;
+use super::side::{self, Destination, Draft, OPEN_DIRECTORY_MODE, Source};
 use crate::path::DEPTH_MAX;
 use crate::task::{self, Tasks};
-use crate::{Cause, FileType, Result};
+use crate::{Cause, Metadata, Result};
 
 /// Copies `source`, whatever it is, to `name` in `dir`. With no name, its contents go into `dir`.
 pub(super) async fn copy<S: Source, D: Destination>(
@@ -32,14 +33,48 @@ pub(super) async fn copy<S: Source, D: Destination>(
         Some(name) if source.found().is_dir() => {
             directory(job.clone(), source, dir.clone(), name, None).await?;
         }
-        Some(name) => leaf(job, source, &dir, &name).await?,
+        Some(name) => {
+            let leftovers = survey(job, &dir).await?.take(&name);
+            leaf::copy(job, source, &dir, &name, leftovers).await?;
+        }
         None => {
             let listing = source.list().await?;
             let level = Level::new(&source, dir.clone(), None);
+            // With the source's mode, it is as an earlier sync would have left it.
+            let is_twin =
+                job.is_sync && opened_up(dir.opened()).mode == opened_up(source.found()).mode;
+            if is_twin && opened_up(dir.opened()) != *dir.opened() {
+                finish_if_ours(&dir, &opened_up(dir.opened())).await?;
+            }
             level.fill(job, &source, listing).await;
+            if is_twin {
+                finish_if_ours(&dir, source.found()).await?;
+            }
         }
     }
     dir.finish(None).await
+}
+
+/// The attributes of a directory once its owner can write in it.
+fn opened_up(dir: &Metadata) -> Metadata {
+    let mode = dir.mode | OPEN_DIRECTORY_MODE;
+    Metadata { mode, ..*dir }
+}
+
+async fn finish_if_ours(dir: &impl Destination, source: &Metadata) -> Result<()> {
+    match dir.finish(Some(source)).await {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
+        finished => finished,
+    }
+}
+
+/// What earlier syncs have left in `dir`, if that matters.
+async fn survey<D: Destination>(job: &Job, dir: &D) -> Result<Survey<D::Entry>> {
+    if !job.is_sync || dir.is_new() {
+        return Ok(Survey::default());
+    }
+    let survey = job.unless_stopped(Survey::of(dir.itself())).await;
+    survey.unwrap_or_else(|_| Ok(Survey::default()))
 }
 
 /// A directory that is being copied.
@@ -63,6 +98,10 @@ fn directory<S: Source, D: Destination>(
         }
         let listing = source.list().await?;
         let level = Level::new(&source, into.enter(&name).await?, parent);
+        if job.is_sync && level.parent.is_none() {
+            // Should we be killed, the next sync will not give an existing destination another mode.
+            level.copy.finish(Some(&opened_up(source.found()))).await?;
+        }
         level.fill(&job, &source, listing).await;
         // Also when the job has stopped, for a directory that existed may have been opened up.
         level.copy.finish(Some(source.found())).await
@@ -88,10 +127,14 @@ impl<D: Destination> Level<D> {
         if let Err(error) = check_distinct(source, &self.copy, Cause::OntoItself).await {
             return job.record(Err(error));
         }
+        let mut survey = match survey(job, &self.copy).await {
+            Ok(survey) => survey,
+            Err(error) => return job.record(Err(error)),
+        };
         let mut children = Tasks::new();
         while let Ok(Some(child)) = job.unless_stopped(next::<S>(job, &mut listing)).await {
             match child {
-                Ok(child) => self.start(job, child, &mut children).await,
+                Ok(child) => self.start(job, child, &mut survey, &mut children).await,
                 Err(error) => job.record(Err(error)),
             }
             while children.reap(usize::MAX).await.is_some() {}
@@ -100,12 +143,18 @@ impl<D: Destination> Level<D> {
         while children.next().await.is_some() {}
     }
 
-    async fn start(self: &Arc<Self>, job: &Arc<Job>, child: impl Source, children: &mut Tasks<()>) {
+    async fn start(
+        self: &Arc<Self>,
+        job: &Arc<Job>,
+        child: impl Source,
+        survey: &mut Survey<D::Entry>,
+        children: &mut Tasks<()>,
+    ) {
         let (job, dir, name) = (job.clone(), self.copy.clone(), child.name().to_owned());
         if !child.found().is_dir() {
-            let room = job.reserve_file().await;
+            let (room, leftovers) = (job.reserve_file().await, survey.take(&name));
             return children.spawn(async move {
-                job.record(leaf(&job, child, &dir, &name).await);
+                job.record(leaf::copy(&job, child, &dir, &name, leftovers).await);
                 drop(room);
             });
         }
@@ -146,8 +195,11 @@ async fn check_distinct(source: &impl Source, copy: &impl Destination, cause: Ca
     if source.found().inode != copy.opened().inode {
         return Ok(());
     }
-    let (draft, _) = copy.draft(OsStr::new(""), None).await?;
+    let (draft, _) = copy
+        .draft(OsStr::new(""), side::temporary_name(), None)
+        .await?;
     draft.discard().await?;
+    let copy = copy.itself();
     let before = copy.stat().await?.changed;
     let changed = source.stat().await?.changed;
     match (before..=copy.stat().await?.changed).contains(&changed) {
@@ -161,45 +213,4 @@ async fn next<S: Source>(job: &Job, listing: &mut S::Listing) -> Option<Result<S
         Ok(link) if link.found().is_symlink() && job.follow_symlinks => link.follow().await,
         entry => entry,
     })
-}
-
-/// Copies anything but a directory.
-async fn leaf(
-    job: &Arc<Job>,
-    source: impl Source,
-    dir: &impl Destination,
-    name: &OsStr,
-) -> Result<()> {
-    match source.found().file_type {
-        FileType::Regular => file::copy(job, source, dir, name).await,
-        FileType::Symlink => {
-            let (target, link) = (source.target().await?, *source.found());
-            check_spares_target(source, dir, name).await?;
-            dir.symlink(name, &target, &link).await?;
-            job.advance(|progress| progress.files += 1);
-            Ok(())
-        }
-        special => Err(source.error(Cause::Special(special))),
-    }
-}
-
-/// Refuses to put `link` in the place of the file that it leads to, which would leave neither.
-/// The inode number alone decides, since the two sides may be two routes to that file.
-async fn check_spares_target(
-    link: impl Source,
-    dir: &impl Destination,
-    name: &OsStr,
-) -> Result<()> {
-    let replaced = match dir.look_up(name).await {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        Ok(replaced) if replaced.is_symlink() => return Ok(()),
-        replaced => replaced?,
-    };
-    match link.follow().await {
-        Ok(target) if target.found().inode == replaced.inode => {
-            Err(target.error(Cause::OntoItself))
-        }
-        Err(error) if error.cause().is_lasting() => Err(error),
-        _ => Ok(()),
-    }
 }

@@ -1,0 +1,190 @@
+//! The temporary files of a sync, and what the next one makes of those that were left.
+//!
+//! Each is named `.flitfs-NAME-RUN.sync`, where NAME is a hash of its final name and RUN is random.
+//! Once its first DONE bytes are on stable storage, and no sooner, it is renamed to
+//! `.flitfs-NAME-RUN-VERSION-DONE.sync`, where VERSION is a hash of what identifies the source's
+//! contents. So whatever is killed or loses power, a name promises no more than its file holds. A
+//! file's size promises nothing, since its pieces arrive in any order.
+//!
+//! A sync takes a file over by giving it a new RUN. Another that is still at work on it can then no
+//! longer rename it, and fails. The two never write different versions to one file.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::hash::Hasher;
+use std::os::unix::ffi::OsStrExt;
+use std::time::SystemTime;
+
+use siphasher::sip::SipHasher13;
+use tracing::debug;
+
+use super::side::{DRAFT_MODE, Destination, Draft, Source};
+use crate::{Metadata, Result};
+
+/// How much of which source a temporary file is sure to hold.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) struct Checkpoint {
+    version: u64,
+    pub(super) done: u64,
+}
+
+impl Checkpoint {
+    pub(super) fn new(source: &Metadata, done: u64) -> Self {
+        // The device number is left out, because it changes with a remount.
+        let mut hasher = SipHasher13::new();
+        hasher.write(&source.inode.to_be_bytes());
+        hasher.write(&source.size.to_be_bytes());
+        for time in [source.modified, source.changed] {
+            let nanoseconds = match time.duration_since(SystemTime::UNIX_EPOCH) {
+                Ok(after) => after.as_nanos(),
+                Err(before) => before.duration().as_nanos().wrapping_neg(),
+            };
+            hasher.write(&nanoseconds.to_be_bytes());
+        }
+        let version = hasher.finish();
+        Self { version, done }
+    }
+}
+
+/// A new name for a temporary file that is to become `name`.
+pub(super) fn temporary_name(name: &OsStr, checkpoint: Option<Checkpoint>) -> OsString {
+    let (name, run) = (hash(name), fastrand::u64(..));
+    let promise = checkpoint.map(|Checkpoint { version, done }| format!("-{version:016x}-{done}"));
+    let promise = promise.unwrap_or_default();
+    format!("{PREFIX}{name:016x}-{run:016x}{promise}{SUFFIX}").into()
+}
+
+/// The hash of the final name, and the checkpoint, if this is the name of a temporary file.
+fn parse(temporary: &OsStr) -> Option<(u64, Option<Checkpoint>)> {
+    let fields = temporary.to_str()?.strip_prefix(PREFIX)?;
+    let fields: Vec<_> = fields.strip_suffix(SUFFIX)?.split('-').collect();
+    let hex = |field: &str| u64::from_str_radix(field, 16).ok();
+    match fields[..] {
+        [name, _] => Some((hex(name)?, None)),
+        [name, _, version, done] => {
+            let (version, done) = (hex(version)?, done.parse().ok()?);
+            Some((hex(name)?, Some(Checkpoint { version, done })))
+        }
+        _ => None,
+    }
+}
+
+fn hash(name: &OsStr) -> u64 {
+    SipHasher13::new().hash(name.as_bytes())
+}
+
+/// The temporary files in a directory, by the hash of their final names.
+pub(super) struct Survey<E>(HashMap<u64, Vec<E>>);
+
+impl<E> Default for Survey<E> {
+    fn default() -> Self {
+        Self(HashMap::new())
+    }
+}
+
+impl<E: Source> Survey<E> {
+    /// What cannot be listed, as in a drop box, counts as not there.
+    pub(super) async fn of(dir: E) -> Result<Self> {
+        let (mut survey, mut count) = (Self::default(), 0);
+        let Some(mut listing) = or_nothing(dir.list().await)? else {
+            return Ok(survey);
+        };
+        while count < LEFTOVERS_MAX
+            && let Some(entry) = E::next(&mut listing).await
+        {
+            if let Some(entry) = or_nothing(entry)?
+                && let Some((name, _)) = parse(entry.name())
+            {
+                survey.0.entry(name).or_default().push(entry);
+                count += 1;
+            }
+        }
+        Ok(survey)
+    }
+
+    pub(super) fn take(&mut self, name: &OsStr) -> Leftovers<E> {
+        Leftovers(self.0.remove(&hash(name)).unwrap_or_default())
+    }
+}
+
+/// The temporary files that were to become one name.
+pub(super) struct Leftovers<E>(Vec<E>);
+
+impl<E: Source> Leftovers<E> {
+    pub(super) async fn remove(self, dir: &impl Destination<Entry = E>) -> Result<()> {
+        for entry in self.0 {
+            or_nothing(dir.remove(&entry).await)?;
+        }
+        Ok(())
+    }
+
+    /// Takes over the one that holds the most of `source`, if any does, and removes the others.
+    /// Returns it with the count of its bytes.
+    pub(super) async fn resume<D: Destination<Entry = E>>(
+        mut self,
+        dir: &D,
+        name: &OsStr,
+        source: &Metadata,
+    ) -> Result<Option<(D::Draft, u64)>> {
+        self.0.sort_by_key(|entry| promised(entry, source));
+        let mut resumed = None;
+        if let Some(best) = self.0.last()
+            && let Some(checkpoint) = promised(best, source).map(|n| Checkpoint::new(source, n))
+            && let Some(draft) = or_nothing(take_over(dir, best, name, checkpoint).await)?.flatten()
+        {
+            self.0.pop();
+            resumed = Some((draft, checkpoint.done));
+        }
+        self.remove(dir).await?;
+        Ok(resumed)
+    }
+}
+
+/// How many bytes of `source` this leftover can be trusted for.
+fn promised(entry: &impl Source, source: &Metadata) -> Option<u64> {
+    let (checkpoint, file) = (parse(entry.name())?.1?, entry.found());
+    let is_sound = checkpoint == Checkpoint::new(source, checkpoint.done)
+        && (checkpoint.done..=source.size).contains(&file.size)
+        && file.is_file()
+        && file.links == 1;
+    is_sound.then_some(checkpoint.done)
+}
+
+/// Returns `None` if the file is another user's, who could have put anything in it.
+async fn take_over<D: Destination>(
+    dir: &D,
+    leftover: &D::Entry,
+    name: &OsStr,
+    checkpoint: Checkpoint,
+) -> Result<Option<D::Draft>> {
+    // Only a new file tells who we are there: a server may squash us.
+    let (sample, _) = dir.draft(name, temporary_name(name, None), None).await?;
+    let us = sample.owner().await;
+    sample.discard().await?;
+    if leftover.found().uid != us? {
+        return Ok(None);
+    }
+    if leftover.found().mode != DRAFT_MODE {
+        dir.set_mode(leftover, DRAFT_MODE).await?;
+    }
+    let temporary = temporary_name(name, Some(checkpoint));
+    let draft = dir.adopt(leftover, name, temporary).await?;
+    draft.set_len(checkpoint.done).await?;
+    Ok(Some(draft))
+}
+
+/// A sync can do without its leftovers, so only a failure that would end it anyway counts.
+fn or_nothing<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if !error.cause().is_lasting() => {
+            debug!("while seeing to what an earlier sync left: {error}");
+            Ok(None)
+        }
+        result => result.map(Some),
+    }
+}
+
+const PREFIX: &str = ".flitfs-";
+const SUFFIX: &str = ".sync";
+/// In one directory. A run that is killed leaves at most 64.
+const LEFTOVERS_MAX: usize = 4096;
