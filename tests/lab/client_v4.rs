@@ -108,9 +108,10 @@ lab_tests! {
 
     fn a_copy_survives_a_restart_of_nfsd() {
         let lab = take(Link::ROCE);
-        write_noise(&lab.scratch().join("file"), 48 << 20);
+        write_noise(&lab.scratch().join("file"), 64 << 20);
+        // Past the 16 MiB that are in flight, so some write has been answered.
         let restart = format!("await test_size; {}", script!("restart-nfsd"));
-        let restart = format!("test_size() {{ [[ $(find /export -size +1M) ]]; }}; {restart}");
+        let restart = format!("test_size() {{ [[ $(find /export -size +17M) ]]; }}; {restart}");
         let log = thread::scope(|scope| {
             scope.spawn(|| lab.run(&restart));
             run(&lab, "cp", &["file", &lab.url("/export/file")])
@@ -119,6 +120,24 @@ lab_tests! {
         let sum = "md5sum <file";
         assert_eq!(lab.run(&format!("cd /export; {sum}")), host_script(lab.scratch(), sum));
         lab.run(NO_CLIENTS);
+    }
+
+    fn a_sync_that_filled_the_disk_is_resumed() {
+        let lab = take(Link::TCP);
+        write_noise(&lab.scratch().join("file"), 14 << 20);
+        lab.run("mkdir -p /small; mount -t tmpfs -o size=10M small /small; exportfs -o rw,insecure,fsid=21 '*:/small'");
+        let arguments = ["file", &lab.url("/small")];
+        let error = lab.client(User::Ordinary, "sync").args(arguments).fails();
+        assert!(error.contains("space"), "{error}");
+        lab.run("mount -o remount,size=20M /small");
+        let log = run(&lab, "sync", &arguments);
+        assert!(log.contains("with 6291456 bytes; 0 files and 8388608 bytes were in place"), "{log}");
+        let log = run(&lab, "sync", &arguments);
+        assert!(log.contains("copied 0 files"), "{log}");
+        let sum = "md5sum <file";
+        let copy = lab.run(&format!("cd /small; same \"$(ls -A)\" file; {sum}"));
+        assert_eq!(copy, host_script(lab.scratch(), sum));
+        lab.run("exportfs -u '*:/small'; exportfs -f; umount -l /small");
     }
 
     fn locks_hold_against_a_process_in_the_guest() {

@@ -85,7 +85,8 @@ fn copy(lab: &Lab, padding: &str, source: &str, destination: &str) -> Offered {
     }
 }
 
-/// A segment ends its line, as `LENGTH@OFFSET:HANDLE`.
+/// A segment ends its line, as `LENGTH@OFFSET:HANDLE`. Those of one byte belong to the trial of
+/// full-size packets with which a connection begins.
 fn segment_bytes(trace: &str, event: &str) -> usize {
     trace
         .lines()
@@ -97,5 +98,6 @@ fn segment_bytes(trace: &str, event: &str) -> usize {
                 .parse::<usize>()
                 .unwrap()
         })
+        .filter(|&bytes| bytes > 1)
         .sum()
 }
