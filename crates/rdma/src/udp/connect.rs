@@ -10,7 +10,7 @@
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
@@ -122,8 +122,7 @@ impl Attempt {
 
     /// An entry on the process's socket at `addr`; none if something else has that address.
     fn join(&self, addr: SocketAddr) -> Result<Option<Handle>, Error> {
-        static SHARED: Mutex<Vec<(SocketAddr, Weak<Mutex<Endpoint>>)>> = Mutex::new(Vec::new());
-        let mut shared = lock(&SHARED);
+        let mut shared = lock(&SharedSockets::of_process().bound);
         shared.retain(|(_, endpoint)| endpoint.strong_count() > 0);
         let mut known = shared.iter().filter(|(bound, _)| *bound == addr);
         if let Some(handle) = known.find_map(|(_, endpoint)| self.enter(endpoint.upgrade()?)) {
@@ -164,6 +163,34 @@ impl Attempt {
             qpn,
             peer_addr: self.server,
         })
+    }
+}
+
+/// The sockets that the connections of one process share.
+struct SharedSockets {
+    pid: u32,
+    bound: Mutex<Vec<(SocketAddr, Weak<Mutex<Endpoint>>)>>,
+    /// A forked child has none of the threads that drive these, or that hold the lock.
+    of_child: OnceLock<Box<Self>>,
+}
+
+impl SharedSockets {
+    fn of_process() -> &'static Self {
+        static FIRST: OnceLock<Box<SharedSockets>> = OnceLock::new();
+        let (mut next, pid) = (&FIRST, std::process::id());
+        loop {
+            let sockets = next.get_or_init(|| {
+                Box::new(Self {
+                    pid,
+                    bound: Mutex::default(),
+                    of_child: OnceLock::new(),
+                })
+            });
+            if sockets.pid == pid {
+                return sockets;
+            }
+            next = &sockets.of_child;
+        }
     }
 }
 

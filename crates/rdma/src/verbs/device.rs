@@ -109,4 +109,7 @@ pub enum Unavailable {
          and write that file"
     )]
     NoConnectionManager,
+    /// This process was forked from one that had used a device.
+    #[error("a process cannot use RDMA devices after its parent did and forked; spawn it instead")]
+    Forked,
 }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{io, mem, slice};
 
@@ -102,7 +102,13 @@ pub(in crate::verbs) enum CmEventKind {
 impl CmId {
     pub(in crate::verbs) fn new() -> Result<Self, Error> {
         let library = Library::load()?;
+        // librdmacm keeps the devices open, and a child would share their queues with its parent.
+        static USER: OnceLock<u32> = OnceLock::new();
+        if USER.get().is_some_and(|&pid| pid != std::process::id()) {
+            return Err(Unavailable::Forked.into());
+        }
         let channel = EventChannel::new(library).map_err(explain)?;
+        USER.get_or_init(std::process::id);
         let (create, mut raw) = (library.cm.rdma_create_id, ptr::null_mut());
         // SAFETY: the channel outlives the identifier, which holds it.
         check(unsafe { create(channel.raw.as_ptr(), &mut raw, ptr::null_mut(), RDMA_PS_TCP) })?;
