@@ -90,6 +90,12 @@ impl Client {
         self.mount().export()
     }
 
+    /// Whether `path` lies in this export, and in none below it that the server listed when we
+    /// connected. For any other path, connect again.
+    pub fn covers(&self, path: impl AsRef<Path>) -> bool {
+        self.mount().covers(path.as_ref())
+    }
+
     /// Whether `other` is connected to the same export of the same server.
     pub fn has_same_export(&self, other: &Self) -> bool {
         self.has_same_server(other) && self.export() == other.export()
@@ -139,12 +145,18 @@ impl Client {
 
     /// Opens a regular file, for reading and writing as far as its mode allows.
     pub async fn open(&self, path: impl AsRef<Path>) -> Result<File> {
+        Ok(self.open_with_metadata(path).await?.0)
+    }
+
+    /// Like [`Self::open`], and with the attributes, which cost no further call.
+    pub async fn open_with_metadata(&self, path: impl AsRef<Path>) -> Result<(File, Metadata)> {
         let path = path.as_ref();
         let node = self.resolve(path, Follow::Yes).await?;
         if !node.metadata.is_file() {
             return Err(self.at(path)(Cause::NotRegular(node.metadata.file_type)));
         }
-        Ok(File::new(self, Opened::new(node.handle), path))
+        let file = File::new(self, Opened::new(node.handle), path);
+        Ok((file, node.metadata))
     }
 
     /// Makes an empty file with exactly this mode. It fails if the name is taken.
@@ -211,6 +223,17 @@ impl Client {
             return Err(self.at(path)(ErrorKind::IsADirectory.into()));
         }
         let removed = self.mount().remove_file(dir, name).await;
+        removed.map_err(self.at(path))
+    }
+
+    /// Removes an empty directory.
+    pub async fn remove_dir(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let (dir, name, node) = self.entry(path).await?;
+        if !node.metadata.is_dir() {
+            return Err(self.at(path)(ErrorKind::NotADirectory.into()));
+        }
+        let removed = self.mount().remove_dir(dir, name).await;
         removed.map_err(self.at(path))
     }
 

@@ -5,11 +5,12 @@ use std::io::{self, ErrorKind};
 use std::ops::{Bound, Range, RangeBounds};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::SystemTime;
 
 use bytes::{Bytes, BytesMut};
 use tokio::task::JoinHandle;
 
-use crate::model::{Stability, Verifier, Wanted, Written};
+use crate::model::{Settings, Stability, Verifier, Wanted, Written};
 use crate::mount::Opened;
 use crate::{Cause, Client, Error, Metadata, Result, task};
 
@@ -72,6 +73,30 @@ impl File {
     /// Writes all of `data` at `offset`. It is safe from a crash only after [`Self::sync`].
     pub async fn write_at(&self, offset: u64, data: impl Into<Bytes>) -> Result<()> {
         self.write(offset, data.into(), Stability::Unstable).await
+    }
+
+    /// Cuts the file off at `size` bytes, or fills it up to there with zeros.
+    pub async fn set_len(&self, size: u64) -> Result<()> {
+        let settings = Settings {
+            size: Some(size),
+            ..Settings::default()
+        };
+        self.set(settings).await
+    }
+
+    /// Sets the time when the contents last changed. Only the file's owner may.
+    pub async fn set_modified(&self, time: SystemTime) -> Result<()> {
+        let settings = Settings {
+            modified: Some(time),
+            ..Settings::default()
+        };
+        self.set(settings).await
+    }
+
+    async fn set(&self, settings: Settings) -> Result<()> {
+        let mount = self.0.client.mount();
+        let set = mount.set_attributes(self.0.opened.handle, settings).await;
+        set.map_err(|cause| self.error(cause))
     }
 
     /// Puts every finished write on stable storage.

@@ -28,6 +28,8 @@ pub(crate) struct Node {
 pub(crate) struct Export {
     pub(crate) path: PathBuf,
     pub(crate) root: Handle,
+    /// The exports that MOUNT lists below it.
+    pub(crate) inner: Vec<PathBuf>,
 }
 
 /// A name in a directory.

@@ -89,6 +89,17 @@ impl Mount {
         either!(self, mount => &mount.export.path)
     }
 
+    pub(crate) fn covers(&self, path: &Path) -> bool {
+        let export = either!(self, mount => &mount.export);
+        path.starts_with(&export.path) && !export.inner.iter().any(|it| path.starts_with(it))
+    }
+
+    /// Takes note of the exports that MOUNT lists below this one.
+    pub(crate) fn with_inner(mut self, inner: &[PathBuf]) -> Self {
+        either!(&mut self, mount => mount.export.inner = inner.into());
+        self
+    }
+
     pub(crate) fn root(&self) -> Handle {
         either!(self, mount => mount.export.root)
     }

@@ -114,7 +114,7 @@ impl Inquiry {
                 // A path that is yet to be made is in no export if the tree is the one listed.
                 match (found, listed.first()) {
                     (Err(cause), Some(export)) if at(export).await.is_ok() => Err(cause),
-                    _ => Ok(whole),
+                    _ => Ok(whole.with_inner(listed)),
                 }
             }
             Some(Err(_)) | None => at(Path::new("/")).await,
@@ -139,7 +139,7 @@ pub(crate) async fn find_in_v4(
             return Err(std::io::Error::other(why).into());
         }
     }
-    Ok(Mount::V4(mount))
+    Ok(Mount::V4(mount).with_inner(&export.inner))
 }
 
 fn is_refusal(cause: &Cause) -> bool {

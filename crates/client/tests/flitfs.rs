@@ -87,6 +87,27 @@ async fn contents(client: &Client, path: &str) -> Vec<u8> {
 const MIB: usize = 1 << 20;
 
 #[tokio::test]
+async fn length_and_time_are_set_and_only_empty_directories_removed() {
+    on_each_transport(async |client| {
+        client.create_dir("/dir", 0o755).await.unwrap();
+        let file = client.create_new("/dir/file", 0o644).await.unwrap();
+        let time = std::time::UNIX_EPOCH + Duration::from_secs(7);
+        file.set_len(3).await.unwrap();
+        file.set_modified(time).await.unwrap();
+        let (_, found) = client.open_with_metadata("/dir/file").await.unwrap();
+        assert_eq!((found.size, found.modified), (3, time));
+
+        let refusal = async |path| client.remove_dir(path).await.unwrap_err().kind();
+        assert_eq!(refusal("/dir").await, ErrorKind::DirectoryNotEmpty);
+        assert_eq!(refusal("/dir/file").await, ErrorKind::NotADirectory);
+        client.remove_file("/dir/file").await.unwrap();
+        client.remove_dir("/dir").await.unwrap();
+        assert_eq!(refusal("/dir").await, ErrorKind::NotFound);
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn files_of_every_awkward_length_come_back() {
     on_each_transport(async |client| {
         for len in [0, 1, 2, 3, 4, 3900, 4097, MIB - 1, MIB, 2 * MIB + 3] {

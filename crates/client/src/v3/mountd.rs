@@ -41,7 +41,11 @@ pub(crate) struct Listed {
 /// It is unmounted at once. Its handle stays good, and however we end, the server lists no mount.
 pub(crate) async fn mount(dialer: &Dialer, nfs: &Link, path: &Path) -> Result<Export, Cause> {
     let mountd = Mountd::find(dialer, nfs).await?;
-    let export = mountd.mount(&mountd.exports().await?, path).await?;
+    let listed = mountd.exports().await?;
+    let mut export = mountd.mount(&listed, path).await?;
+    let below = |other: &PathBuf| other.starts_with(&export.path) && *other != export.path;
+    let paths = listed.into_iter().map(|other| other.path);
+    export.inner = paths.filter(below).collect();
     if let Err(cause) = within(UNMOUNT_TIMEOUT, mountd.unmount(&export)).await {
         debug!("the server may still list our mount: {cause}");
     }
@@ -173,6 +177,7 @@ pub(super) async fn try_mount(mountd: &Link, path: &Path) -> Result<Result<Expor
     Ok(Ok(Export {
         path: path.components().collect(),
         root: widen(mounted.handle),
+        inner: Vec::new(),
     }))
 }
 

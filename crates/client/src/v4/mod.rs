@@ -84,7 +84,11 @@ impl Mount {
         let path = path.into();
         Ok(Self {
             lease,
-            export: Export { path, root },
+            export: Export {
+                path,
+                root,
+                inner: Vec::new(),
+            },
             limits,
         })
     }
