@@ -1,0 +1,14 @@
+"""Keeps pandas from giving ``nfs://`` to urllib, which knows the scheme and cannot open it.
+
+On import, pandas copies urllib's lists of schemes, and only what is in none of them goes to fsspec.
+"""
+
+import sys
+import urllib.parse
+
+
+def claim_scheme() -> None:
+    # To urllib itself, this entry matters only in a URL without a host, which is none of ours.
+    if "nfs" in urllib.parse.uses_netloc:
+        urllib.parse.uses_netloc.remove("nfs")
+    getattr(sys.modules.get("pandas.io.common"), "_VALID_URLS", set()).discard("nfs")

@@ -1,0 +1,41 @@
+//! `flitfs._core`: the client library for Python. `flitfs/_core.pyi` describes it.
+//!
+//! One thread in each process runs all connections. Python's threads hand it jobs and wait for them
+//! without the GIL. They copy to and from Python's buffers themselves, so no job ever holds Python's
+//! memory, and an interrupted call can return at once.
+
+mod call;
+mod client;
+mod connection;
+mod error;
+mod file;
+mod memory;
+mod options;
+mod reader;
+mod runtime;
+mod stat;
+mod writer;
+
+#[pyo3::pymodule(gil_used = true)]
+mod _core {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::call::Call;
+    #[pymodule_export]
+    use crate::client::{Client, copy};
+    #[pymodule_export]
+    use crate::connection::disconnect_unused;
+    #[pymodule_export]
+    use crate::file::{File, read_ranges};
+    #[pymodule_export]
+    use crate::options::Options;
+    #[pymodule_export]
+    use crate::stat::Stat;
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::connection::disconnect_at_exit(module.py());
+        module.add("__version__", env!("CARGO_PKG_VERSION"))
+    }
+}

@@ -1,0 +1,166 @@
+//! The thread that runs the connections, waiting for it, and what a `fork` does to it.
+//!
+//! A child has its parent's memory and sockets, but not this thread. Whatever it inherits may be
+//! locked or half-changed, and dropping it would tell the server or the shared epoll instance that
+//! the parent has gone. So a child starts a thread of its own, and leaks the rest.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+use std::{future, mem, process, thread};
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use tokio::runtime::{Builder, Handle};
+use tokio::task::AbortHandle;
+
+/// The runtime of one process. It is never shut down.
+pub(crate) struct Runtime {
+    pid: u32,
+    handle: Handle,
+}
+
+impl Runtime {
+    /// This process's runtime, which the first call starts.
+    pub(crate) fn current(_: Python<'_>) -> PyResult<&'static Self> {
+        // It is locked only under the GIL, and so never during a fork.
+        static CURRENT: Mutex<Option<&Runtime>> = Mutex::new(None);
+        let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(runtime) = current.filter(|runtime| runtime.is_ours()) {
+            return Ok(runtime);
+        }
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let (pid, handle) = (process::id(), runtime.handle().clone());
+        thread::Builder::new()
+            .name("flitfs".into())
+            .spawn(move || runtime.block_on(future::pending::<()>()))?;
+        Ok(current.insert(Box::leak(Box::new(Self { pid, handle }))))
+    }
+
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Job<T> {
+        let (sender, outcome) = mpsc::sync_channel(1);
+        let task = (self.handle).spawn(async move { drop(sender.send(work.await)) });
+        Job {
+            outcome: Mutex::new(outcome),
+            task: task.abort_handle(),
+        }
+    }
+
+    /// Does `work` without the GIL.
+    pub(crate) fn block<T: Send>(
+        &'static self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut Waiter) -> PyResult<T> + Send,
+    ) -> PyResult<T> {
+        py.detach(|| {
+            let _inside = self.handle.enter();
+            work(&mut Waiter {
+                runtime: self,
+                next_check: Instant::now() + SIGNAL_INTERVAL,
+            })
+        })
+    }
+
+    fn is_ours(&self) -> bool {
+        self.pid == process::id()
+    }
+}
+
+/// Work under way on the runtime. Dropping it cancels the work.
+pub(crate) struct Job<T> {
+    /// The mutex only makes it `Sync`, and is never locked.
+    outcome: Mutex<mpsc::Receiver<T>>,
+    task: AbortHandle,
+}
+
+impl<T> Job<T> {
+    /// What the work returned, if it ends by `deadline`.
+    pub(crate) fn outcome_by(&mut self, deadline: Instant) -> Result<T, RecvTimeoutError> {
+        let outcome = self.outcome.get_mut().expect("it is never locked");
+        outcome.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+    }
+}
+
+impl<T> Drop for Job<T> {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+/// A Python thread that has let go of the GIL.
+pub(crate) struct Waiter {
+    pub(crate) runtime: &'static Runtime,
+    next_check: Instant,
+}
+
+impl Waiter {
+    /// Waits for `job`, unless a signal handler raises an exception. The job then goes on.
+    pub(crate) fn wait<T>(&mut self, job: &mut Job<T>) -> PyResult<T> {
+        loop {
+            if Instant::now() >= self.next_check {
+                Python::try_attach(|py| py.check_signals()).transpose()?;
+                self.next_check = Instant::now() + SIGNAL_INTERVAL;
+            }
+            match job.outcome_by(self.next_check) {
+                Ok(outcome) => return Ok(outcome),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(PyRuntimeError::new_err("the NFS client panicked"));
+                }
+            }
+        }
+    }
+
+    /// Does `work` on the runtime, and cancels it if a signal handler raises an exception.
+    pub(crate) fn run<T: Send + 'static>(
+        &mut self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> PyResult<T> {
+        self.wait(&mut self.runtime.spawn(work))
+    }
+}
+
+/// A value that only the process that made it can use or drop.
+pub(crate) struct Local<T> {
+    pub(crate) runtime: &'static Runtime,
+    /// `None` once it is dropped.
+    value: Option<T>,
+}
+
+impl<T> Local<T> {
+    pub(crate) fn new(runtime: &'static Runtime, value: T) -> Self {
+        let value = Some(value);
+        Self { runtime, value }
+    }
+
+    pub(crate) fn get(&self) -> PyResult<&T> {
+        let value = self.value.as_ref().filter(|_| self.runtime.is_ours());
+        value.ok_or_else(inherited)
+    }
+
+    pub(crate) fn get_mut(&mut self) -> PyResult<&mut T> {
+        let value = self.value.as_mut().filter(|_| self.runtime.is_ours());
+        value.ok_or_else(inherited)
+    }
+}
+
+impl<T> Drop for Local<T> {
+    fn drop(&mut self) {
+        if self.runtime.is_ours() {
+            // A file closes itself in a task.
+            let _inside = self.runtime.handle.enter();
+            self.value = None;
+        } else {
+            mem::forget(self.value.take());
+        }
+    }
+}
+
+fn inherited() -> PyErr {
+    PyRuntimeError::new_err("the connection belongs to the parent of this process")
+}
+
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
