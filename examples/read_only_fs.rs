@@ -1,0 +1,77 @@
+//! Serves a read-only file system of its own over RDMA and TCP, on whichever ports are free.
+
+use flitfs_server::{Server, fs::*};
+use std::{io::Read, ops::ControlFlow, sync::Arc};
+
+const FILES: [(&str, &[u8]); 2] = [("hello", b"Hello, world!\n"), ("empty", b"")];
+const ROOT: u64 = 1;
+/// The number of the first file. A file's number is also its cookie in the listing.
+const FIRST: u64 = Cookie::MIN.0;
+
+struct Table;
+type Listed = Result<ControlFlow<()>>;
+
+impl FileSystem for Table {
+    type Node = u64;
+
+    fn root(&self) -> FileId {
+        ROOT.into()
+    }
+
+    fn resolve(&self, cx: &Context, id: &FileId) -> Result<(u64, Attributes)> {
+        let node = id.to_u64().ok_or(Error::Stale)?;
+        Ok((node, self.attributes(cx, &node)?))
+    }
+
+    fn attributes(&self, _: &Context, &node: &u64) -> Result<Attributes> {
+        if node == ROOT {
+            return Ok(Attributes::new(FileType::Directory, ROOT, 0o555));
+        }
+        let mut attributes = Attributes::new(FileType::Regular, node, 0o444);
+        attributes.size = contents(node)?.len() as u64;
+        Ok(attributes)
+    }
+
+    fn lookup(&self, cx: &Context, _: &u64, name: Name) -> Result<Entry> {
+        let index = FILES.iter().position(|file| Name::new(file.0) == Ok(name));
+        let node = FIRST + index.ok_or(Error::NotFound)? as u64;
+        let (id, attributes) = (node.into(), self.attributes(cx, &node)?);
+        Ok(Entry { id, attributes })
+    }
+
+    fn parent(&self, cx: &Context, _: &u64) -> Result<Entry> {
+        let (id, attributes) = (ROOT.into(), self.attributes(cx, &ROOT)?);
+        Ok(Entry { id, attributes })
+    }
+
+    fn read_dir(&self, _: &Context, _: &u64, after: Cookie, visit: &mut Visitor) -> Listed {
+        let mut rest = (FIRST..).zip(FILES).filter(|&(node, _)| node > after.0);
+        Ok(rest.try_for_each(|(node, (name, _))| {
+            visit(DirEntry {
+                name: Name::new(name).expect("the names are valid"),
+                fileid: node,
+                cookie: Cookie(node),
+            })
+        }))
+    }
+
+    fn read(&self, _: &Context, &node: &u64, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        let mut rest = contents(node)?.get(offset as usize..).unwrap_or_default();
+        Ok(rest.read(buffer)?)
+    }
+}
+
+fn contents(node: u64) -> Result<&'static [u8]> {
+    let file = FILES.get(node.wrapping_sub(FIRST) as usize);
+    Ok(file.ok_or(Error::Stale)?.1)
+}
+
+fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
+    let server = Server::builder().any_ports().start(Arc::new(Table))?;
+    let ports = server.ports();
+    let (rdma, udp) = ports.rdma.zip(ports.udp).ok_or("RoCE is not served")?;
+    println!("nfs://127.0.0.1:{}/ {rdma} {udp}", ports.tcp);
+    eprintln!("Those are the URL, the RDMA port and the UDP port. Press Enter to stop.");
+    std::io::stdin().read_line(&mut String::new())?;
+    Ok(())
+}
