@@ -37,8 +37,10 @@ mod pool;
 mod random;
 mod roce;
 mod spin;
+mod tcp_listener;
 mod udp;
 mod verbs;
+mod watchdog;
 mod work;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -53,8 +55,10 @@ pub use opa::{Lid, LidError};
 pub use pool::{Buffer, Pool};
 pub use roce::wire;
 pub use spin::Spin;
+pub use tcp_listener::TcpListener;
 pub use udp::{Parameters, QueuePair};
 pub use verbs::{Device, Fabric, PortState, Unavailable, devices, locked_memory_limit};
+pub use watchdog::Watchdog;
 pub use work::{Completion, Key, Segment};
 
 /// A panic in one task must not become another in every `drop` that follows it.

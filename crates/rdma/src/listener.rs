@@ -118,6 +118,11 @@ impl Request {
 
     /// Tells the peer that it is refused.
     pub fn reject(self) {}
+
+    /// Like [`Self::reject`], but over RoCE and Omni-Path the peer learns that there is no room.
+    pub fn reject_for_lack_of_room(mut self) {
+        self.pending.plead_no_room();
+    }
 }
 
 impl fmt::Debug for Request {
@@ -160,4 +165,5 @@ pub(crate) trait Acceptor: Send + Sync {
 /// A provider's side of a [`Request`]. Dropping it rejects the request.
 pub(crate) trait Pending: Send + Sync {
     fn accept(self: Box<Self>, private_data: &[u8]) -> Result<Connection, Error>;
+    fn plead_no_room(&mut self) {}
 }

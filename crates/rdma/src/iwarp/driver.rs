@@ -18,6 +18,7 @@ use crate::connection::{Channel, Connection};
 use crate::error::Error;
 use crate::lock;
 use crate::pool::Pool;
+use crate::watchdog::Watchdog;
 use crate::work::{Completion, Memory, Segment, Work};
 
 /// A loop, and what the connections on it share. Its load is the number of references to it.
@@ -48,6 +49,7 @@ pub(super) fn start(
     let (peer_addr, pool) = (socket.peer, place.pool.clone());
     let shared = Arc::new(Mutex::new(Shared {
         link: Link::new(stream, socket, pool.clone()),
+        watchdog: Watchdog::new(place.config.peer_timeout),
         owner: None,
         driver: None,
     }));
@@ -64,6 +66,7 @@ pub(super) fn start(
 
 struct Shared {
     link: Link,
+    watchdog: Watchdog,
     /// Each while it sleeps.
     owner: Option<Waker>,
     driver: Option<Waker>,
@@ -94,11 +97,15 @@ impl Driver {
     fn poll_turn(&self, cx: &mut Context<'_>, is_done: fn(&Link) -> bool) -> Poll<bool> {
         let Shared {
             link,
+            watchdog,
             owner,
             driver,
         } = &mut *lock(&self.0);
         *driver = None;
         let turn = link.poll_turn(cx);
+        if turn.is_pending() && watchdog.has_stalled(cx, link.progress_in_mid_message()) {
+            link.give_up();
+        }
         if link.stream.has_completions() || link.stream.error().is_some() {
             wake(owner);
         }
@@ -136,6 +143,7 @@ impl Channel for Handle {
             link,
             owner,
             driver,
+            ..
         } = &mut *lock(&self.0);
         link.stream.post(work);
         if link.stream.has_completions() {
@@ -155,6 +163,7 @@ impl Channel for Handle {
             link,
             owner,
             driver,
+            ..
         } = &mut *lock(&self.0);
         if !link.stream.can_receive() {
             wake(driver);
@@ -172,6 +181,7 @@ impl Channel for Handle {
             link,
             owner,
             driver,
+            ..
         } = &mut *lock(&self.0);
         if link.is_over() {
             return Poll::Ready(());

@@ -27,6 +27,10 @@ impl Inbox {
         self.end += len;
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.start == self.end
+    }
+
     /// The next FPDU, if it is whole.
     pub(super) fn peek(&self) -> Option<&[u8]> {
         let bytes = &self.buffer.as_ref()?[self.start..self.end];

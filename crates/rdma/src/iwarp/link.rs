@@ -19,6 +19,7 @@ pub(super) struct Link {
     /// None once the connection is over.
     socket: Option<Socket>,
     inbox: Inbox,
+    received_bytes: u64,
     /// The batch under way, and how many of its bytes TCP has taken.
     batch: Option<(Outbox, usize)>,
     /// As of the last long batch. It grows with the peer's window and follows the path's MTU.
@@ -50,6 +51,7 @@ impl Link {
             stream,
             socket: Some(socket),
             inbox: Inbox::default(),
+            received_bytes: 0,
             batch: None,
             mss: None,
             is_closing: false,
@@ -94,7 +96,10 @@ impl Link {
             }
             match socket.poll_receive(cx, self.inbox.room(&self.pool))? {
                 Poll::Ready(0) => return Poll::Ready(Err(ErrorKind::UnexpectedEof.into())),
-                Poll::Ready(len) => self.inbox.fill(len),
+                Poll::Ready(len) => {
+                    self.inbox.fill(len);
+                    self.received_bytes += len as u64;
+                }
                 Poll::Pending => self.inbox.consume(0),
             }
         }
@@ -102,6 +107,12 @@ impl Link {
             true => Poll::Ready(Ok(())),
             false => Poll::Pending,
         }
+    }
+
+    /// How much has arrived in all, if a buffer is waiting for the rest of an FPDU or a Send.
+    pub(super) fn progress_in_mid_message(&self) -> Option<u64> {
+        let is_partial = !self.inbox.is_empty() || self.stream.is_in_mid_send();
+        (is_partial && self.stream.can_receive() && !self.is_over()).then_some(self.received_bytes)
     }
 
     /// Ready if a batch has left and there is more.
@@ -191,6 +202,11 @@ impl Link {
     pub(super) fn stop(&mut self) {
         self.failure.get_or_insert(Failure::LoopStopped);
         self.abandon();
+    }
+
+    /// Ends the connection because the peer has stopped in mid-message.
+    pub(super) fn give_up(&mut self) {
+        self.end(Failure::Vanished);
     }
 
     fn end(&mut self, failure: Failure) {

@@ -10,8 +10,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use socket2::{Domain, Type};
-use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinHandle, JoinSet};
 use tracing::debug;
@@ -26,21 +24,15 @@ use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::Error;
 use crate::listener::{Acceptor, Listener, Origin, Pending, Request};
+use crate::tcp_listener::TcpListener;
 
 pub(crate) fn listen(
     addr: SocketAddr,
     config: &Config,
     loops: &[Handle],
 ) -> Result<Listener, Error> {
-    let socket = socket2::Socket::new(Domain::for_address(addr), Type::STREAM.nonblocking(), None)?;
-    if addr.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.set_reuse_address(true)?;
-    socket.bind(&addr.into())?;
-    socket.listen(BACKLOG)?;
     let _context = loops[0].enter();
-    let socket = TcpListener::from_std(socket.into())?;
+    let socket = TcpListener::bind(addr)?;
     let local_addr = socket.local_addr()?;
     let backlog = Backlog {
         socket,
@@ -60,7 +52,7 @@ struct Backlog {
     places: Vec<Arc<Place>>,
     handshakes: JoinSet<Option<Request>>,
     by_age: VecDeque<AbortHandle>,
-    /// A failed `accept` is mostly out of descriptors, and would fail again at once.
+    /// After a failed `accept`.
     pause: Option<JoinHandle<()>>,
 }
 
@@ -77,7 +69,7 @@ impl Acceptor for Backlog {
                 self.pause = None;
                 ended.map_err(|_| Error::LoopStopped)?;
             }
-            match ready!(self.socket.poll_accept(cx)).and_then(|(tcp, _)| tcp.into_std()) {
+            match ready!(self.socket.poll_accept(cx)) {
                 Ok(tcp) => self.start_handshake(tcp),
                 Err(error) => {
                     debug!("cannot accept an iWARP connection: {error}");
@@ -159,6 +151,5 @@ impl Drop for Undecided {
     }
 }
 
-const BACKLOG: i32 = 1024;
 pub(super) const HANDSHAKES_MAX: usize = 256;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);

@@ -8,7 +8,7 @@ use super::endpoint::{Endpoint, Shared};
 use super::entry::Entry;
 use crate::connection::{Channel, Connection};
 use crate::counters::Counters;
-use crate::error::Error;
+use crate::error::{Error, RejectReason};
 use crate::ib::Qpn;
 use crate::ib::cm::State;
 use crate::listener::Pending;
@@ -124,6 +124,10 @@ impl Pending for Handle {
     fn accept(self: Box<Self>, private_data: &[u8]) -> Result<Connection, Error> {
         self.change(|entry| entry.managed.accept(private_data, Instant::now()))?;
         Ok(self.into_connection())
+    }
+
+    fn plead_no_room(&mut self) {
+        self.change(|entry| entry.managed.reject(RejectReason::NO_RESOURCES));
     }
 }
 

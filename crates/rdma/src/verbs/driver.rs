@@ -58,6 +58,7 @@ pub(super) fn start(
         ticks,
         spin: Spin::ADAPTIVE,
         is_armed: false,
+        is_resting: false,
     };
     tokio::spawn(async move {
         let _held = seat;
@@ -77,6 +78,8 @@ struct Driver {
     ticks: Interval,
     spin: Spin,
     is_armed: bool,
+    /// The next tick has been put off.
+    is_resting: bool,
 }
 
 impl Driver {
@@ -93,6 +96,7 @@ impl Driver {
         }
         while self.ticks.poll_tick(cx).is_ready() {
             engine.tick();
+            self.is_resting = false;
         }
         engine.turn();
         if engine.has_ended() {
@@ -107,6 +111,11 @@ impl Driver {
             engine.arm()?;
             self.is_armed = true;
             engine.turn();
+        }
+        if self.is_resting != engine.may_rest() {
+            self.is_resting = !self.is_resting;
+            let ticks = if self.is_resting { REST_TICKS } else { 1 };
+            self.ticks.reset_after(ticks * self.ticks.period());
         }
         Ok(Poll::Pending)
     }
@@ -166,5 +175,6 @@ impl Drop for Handle {
     }
 }
 
+const REST_TICKS: u32 = 60;
 const TICK_MIN: Duration = Duration::from_millis(1);
 const TICK_MAX: Duration = Duration::from_secs(3600);

@@ -37,6 +37,8 @@ pub(super) struct Engine {
     had_traffic: bool,
     /// Since the last completion, or since closing began.
     silent_ticks: u32,
+    /// Nothing has been posted since the last keep-alive.
+    has_only_probed: bool,
     owner: Option<Waker>,
     driver: Option<Waker>,
 }
@@ -55,12 +57,14 @@ impl Engine {
             receives_owed: 0,
             had_traffic: false,
             silent_ticks: 0,
+            has_only_probed: false,
             owner: None,
             driver: None,
         }
     }
 
     pub(super) fn post(&mut self, work: Work) {
+        self.has_only_probed = false;
         match work {
             Work::Revoke { id, key } => {
                 (self.exposure).revoke(id, key, self.link.as_mut(), &mut self.waiting)
@@ -286,7 +290,12 @@ impl Engine {
         Ok(())
     }
 
-    /// Called [`TICKS_PER_TIMEOUT`] times in a peer timeout.
+    /// Whether the peer has answered a keep-alive, and nothing has happened since.
+    pub(super) fn may_rest(&self) -> bool {
+        self.has_only_probed && self.is_idle() && !self.is_closing
+    }
+
+    /// Called [`TICKS_PER_TIMEOUT`] times in a peer timeout, and far less often while it may rest.
     ///
     /// An idle connection says nothing, so a peer that is gone has to be found by asking. Nor
     /// does every device give up by itself: iWARP leaves that to TCP, and Soft-RoCE retries for ever
@@ -301,7 +310,10 @@ impl Engine {
             self.end(Error::Disconnected);
         } else if self.silent_ticks > TICKS_PER_TIMEOUT {
             self.end(Error::PeerVanished);
-        } else if self.silent_ticks >= TICKS_PER_TIMEOUT / 3 && self.is_idle() {
+        } else if self.is_idle()
+            && (self.has_only_probed || self.silent_ticks >= TICKS_PER_TIMEOUT / 3)
+        {
+            self.has_only_probed = true;
             self.waiting.push_back(Transfer::KeepAlive);
         }
     }

@@ -10,6 +10,7 @@
 //! A state that awaits the peer repeats its message until a deadline. Once established, a peer
 //! that has been silent for a while is sent an empty RDMA Write, which needs no key and no receive
 //! buffer but must be acknowledged; if it is not, the queue pair's own timeout ends the connection.
+//! The longer a connection has carried no data, the rarer these probes get.
 
 pub(crate) mod message;
 mod out_of_band;
@@ -53,6 +54,8 @@ pub(crate) struct Managed {
     retry: Option<Retry>,
     /// When the peer was last heard from, or probed.
     quiet_since: Instant,
+    /// When a packet with a payload last went either way.
+    idle_since: Instant,
     end: Option<End>,
     is_out_of_band: bool,
 }
@@ -119,6 +122,7 @@ impl Managed {
             outgoing: None,
             retry: None,
             quiet_since: now,
+            idle_since: now,
             end: None,
             is_out_of_band: false,
         }
@@ -208,6 +212,14 @@ impl Managed {
         self.finish(end);
     }
 
+    /// Refuses a request that has not been accepted.
+    pub(crate) fn reject(&mut self, reason: RejectReason) {
+        if self.state == State::AwaitAccept {
+            self.say(Body::Reject(Rejected::Request, reason));
+            self.finish(End::Disconnected);
+        }
+    }
+
     /// Ends at once, in silence.
     pub(crate) fn finish(&mut self, end: End) {
         self.end.get_or_insert(end);
@@ -253,6 +265,9 @@ impl Managed {
             State::Established | State::AwaitDrain { .. } => self.quiet_since = now,
             _ => return,
         }
+        if !packet.payload.is_empty() {
+            self.idle_since = now;
+        }
         self.qp.handle_packet(packet, now);
         self.review(now);
     }
@@ -268,6 +283,9 @@ impl Managed {
                 self.outgoing = Some(retry.message.clone());
             }
             _ => {}
+        }
+        if self.stall_time().is_some_and(|time| time <= now) {
+            self.abandon(End::Failed(Status::RetryExceeded));
         }
         if self.probe_time().is_some_and(|time| time <= now) {
             let to = Segment::EMPTY;
@@ -298,10 +316,13 @@ impl Managed {
                 })
             );
         if awaits_peer {
-            None
-        } else {
-            self.qp.poll_transmit(now)
+            return None;
         }
+        let packet = self.qp.poll_transmit(now)?;
+        if !packet.payload.is_empty() {
+            self.idle_since = now;
+        }
+        Some(packet)
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
@@ -310,7 +331,10 @@ impl Managed {
             (_, Some(retry)) => Some(retry.next.min(retry.until)),
             _ => self.probe_time(),
         };
-        own.into_iter().chain(self.qp.poll_timeout()).min()
+        [own, self.stall_time(), self.qp.poll_timeout()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// The next success; after the last, why the connection ended.
@@ -370,7 +394,8 @@ impl Managed {
     }
 
     fn establish(&mut self, now: Instant) {
-        (self.state, self.retry, self.quiet_since) = (State::Established, None, now);
+        (self.state, self.retry) = (State::Established, None);
+        (self.quiet_since, self.idle_since) = (now, now);
     }
 
     /// Disconnects if the queue pair has failed, or has finished its last work.
@@ -392,8 +417,18 @@ impl Managed {
 
     fn probe_time(&self) -> Option<Instant> {
         let is_idle = self.state == State::Established && self.qp.is_drained();
-        (is_idle && !self.is_out_of_band)
-            .then(|| self.quiet_since + (self.config.peer_timeout / 4).min(PROBE_INTERVAL))
+        (is_idle && !self.is_out_of_band).then(|| {
+            let first = (self.config.peer_timeout / 4).min(PROBE_INTERVAL);
+            let idle = self.quiet_since.saturating_duration_since(self.idle_since);
+            self.quiet_since + (3 * idle).clamp(first, PROBE_INTERVAL_GROWTH * first)
+        })
+    }
+
+    /// When to give up on a peer that has stopped in mid-message, even if it answers probes. One
+    /// that only lost the rest has had its own timeout to send it again.
+    fn stall_time(&self) -> Option<Instant> {
+        let is_owed = matches!(&self.qp, QueuePair::Reliable(qp) if qp.is_in_mid_message());
+        is_owed.then(|| self.idle_since + 2 * self.config.peer_timeout.min(PATIENCE_MAX))
     }
 
     fn disconnect_request(&self) -> Body {
@@ -455,3 +490,5 @@ const PATIENCE_MAX: Duration = Duration::from_secs(1 << 30);
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 const DISCONNECT_TIME: Duration = Duration::from_millis(250);
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+/// To a minute, which is within the two that a Linux firewall remembers a UDP flow for.
+const PROBE_INTERVAL_GROWTH: u32 = 30;

@@ -1,6 +1,5 @@
 use super::*;
-use crate::ib::packet::Operation;
-use crate::ib::packet::Service;
+use crate::ib::packet::{Operation, Position, Service};
 use crate::ib::simulation::{Node, Simulation};
 
 /// Does for one connection what an endpoint does, and accepts at once.
@@ -177,7 +176,7 @@ fn an_idle_connection_is_nearly_silent_yet_notices_that_the_peer_is_gone() {
     let mut link = connecting(0);
     link.run(600 * SECOND);
     assert_eq!(states(&link), [State::Established; 2]);
-    assert!(link.sent[0].len() < 700, "{} packets", link.sent[0].len());
+    assert!(link.sent[0].len() < 30, "{} packets", link.sent[0].len());
     assert!(
         link.nodes
             .iter_mut()
@@ -185,13 +184,44 @@ fn an_idle_connection_is_nearly_silent_yet_notices_that_the_peer_is_gone() {
     );
 
     link.lose = Box::new(|_, _| true);
-    link.run(19 * SECOND);
+    link.run(77 * SECOND);
     for end in &link.nodes {
         assert_eq!(
             (end.state(), end.end()),
             (State::Closed, Some(End::Failed(Status::RetryExceeded)))
         );
     }
+}
+
+#[test]
+fn a_peer_that_goes_just_after_a_call_is_missed_soon_however_idle_it_was_before() {
+    let mut link = connecting(0);
+    link.run(600 * SECOND);
+    send(&mut link.nodes[0]);
+    link.run(SECOND);
+    link.lose = Box::new(|_, _| true);
+    link.run(18 * SECOND);
+    assert_eq!(states(&link), [State::Closed; 2]);
+}
+
+#[test]
+fn a_peer_that_stops_in_mid_message_is_dropped_although_it_answers_probes() {
+    let mut link = connecting(0);
+    link.run(SECOND);
+    // End 0 knows nothing of this packet, so it never follows it up.
+    let (server, payload) = (&mut link.nodes[1], vec![0; Mtu::MAX.bytes()]);
+    let (qpn, psn) = (server.offer.qpn, server.offer.psn);
+    let first = Packet::new(
+        qpn,
+        psn,
+        Operation::Send(Position::First, None),
+        &payload[..],
+    );
+    server.handle_packet(&first, link.now);
+    link.run(29 * SECOND);
+    assert_eq!(states(&link), [State::Established; 2]);
+    link.run(2 * SECOND);
+    assert_eq!(states(&link), [State::Closed; 2]);
 }
 
 #[test]

@@ -242,6 +242,11 @@ impl QueuePair {
         !self.completions.is_empty()
     }
 
+    /// Whether the peer has begun a Send or a Write, and owes the rest.
+    pub(crate) fn is_in_mid_message(&self) -> bool {
+        self.error.is_none() && self.responder.inbound.is_in_mid_message()
+    }
+
     /// Whether everything posted has been acknowledged.
     pub(crate) fn is_drained(&self) -> bool {
         self.requester.is_drained()

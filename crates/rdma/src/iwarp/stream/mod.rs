@@ -111,6 +111,10 @@ impl Stream {
         self.receiver.has_receive_posted() || self.error.is_some()
     }
 
+    pub(super) fn is_in_mid_send(&self) -> bool {
+        self.receiver.is_in_mid_send()
+    }
+
     pub(super) fn handle_fpdu(&mut self, fpdu: &[u8]) {
         if self.error.is_some() {
             return;

@@ -37,6 +37,10 @@ impl Receiver {
         self.receives_posted > 0
     }
 
+    pub(super) fn is_in_mid_send(&self) -> bool {
+        self.partial.is_some()
+    }
+
     pub(super) fn post_receive(&mut self) {
         self.receives_posted += 1;
     }

@@ -266,3 +266,22 @@ async fn a_peer_that_takes_no_data_counts_as_gone() {
     let end = tokio::time::timeout(Duration::from_secs(60), connection.completion()).await;
     assert!(matches!(end, Ok(Err(Error::PeerVanished))), "{end:?}");
 }
+
+#[tokio::test]
+async fn a_peer_that_stops_in_mid_message_counts_as_gone() {
+    let config = Config {
+        peer_timeout: Duration::from_millis(300),
+        ..Config::default()
+    };
+    let addr = "127.0.0.1:0".parse().unwrap();
+    let mut listener = Listener::bind(Provider::Iwarp, addr, &config, &[]).unwrap();
+    let first_segment = frame(&hex("0143 00000000 00000000 00000001 00000000 abcd"));
+    for start in [&first_segment[..5], &first_segment] {
+        let mut tcp = TcpStream::connect(listener.local_addr()).await.unwrap();
+        tcp.write_all(&request("40 01 0000")).await.unwrap();
+        let mut connection = listener.accept().await.unwrap().accept(b"").unwrap();
+        tcp.write_all(start).await.unwrap();
+        let end = tokio::time::timeout(Duration::from_secs(60), connection.completion()).await;
+        assert!(matches!(end, Ok(Err(Error::PeerVanished))), "{end:?}");
+    }
+}
