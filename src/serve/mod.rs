@@ -3,6 +3,7 @@
 mod args;
 mod banner;
 mod ready_file;
+mod stop;
 
 use std::io::{self, ErrorKind, Write};
 use std::sync::Arc;
@@ -16,15 +17,15 @@ use tokio::signal::unix::{SignalKind, signal};
 pub(crate) use self::args::{Args, parse_network};
 use self::banner::Banner;
 use self::ready_file::ReadyFile;
+use self::stop::Stop;
 
 /// Serves until SIGTERM or Ctrl-C.
 pub(crate) fn run(args: Args) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_io()
+        .enable_all()
         .build()?;
     let _entered = runtime.enter();
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut stop = Stop::catch()?;
     // Under `ulimit -f`, a client's long write must fail rather than kill the server.
     let _caught = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
     raise_descriptor_limit();
@@ -64,17 +65,12 @@ pub(crate) fn run(args: Args) -> Result<()> {
         acts_as_caller,
     }
     .to_string());
-    let _ready = ready_file
+    let ready = ready_file
         .map(|file| file.publish(server.ports()))
         .transpose()?;
-    runtime.block_on(async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    });
-    // Dropping the server waits for running calls, then closes the back end and with it the index.
-    Ok(())
+    runtime.block_on(stop.signalled());
+    drop(ready);
+    runtime.block_on(stop.finish(server))
 }
 
 /// Each connection and each cached file takes a descriptor, and the usual soft limit is 1024.

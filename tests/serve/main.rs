@@ -1,6 +1,7 @@
 //! How `flitfs serve` starts, what it says, and how it stops.
 
 mod handles;
+mod limits;
 mod scale;
 mod state;
 

@@ -29,6 +29,12 @@ pub enum Error {
         /// What last broke a connection or kept one from being made.
         cause: Option<Arc<Error>>,
     },
+    /// The server answers other calls, but has left this one unanswered for very long.
+    #[error("the server is alive, but has not finished this call in {after:?}")]
+    Unfinished {
+        /// How long we waited.
+        after: Duration,
+    },
     /// The server takes connections, but ends them instead of answering this call.
     #[error("the server drops the connection instead of answering ({0})")]
     Dropped(Arc<Error>),
@@ -59,6 +65,12 @@ pub enum Error {
     /// A file could not supply the bytes that a reply had already announced.
     #[error("a file shrank or could not be read while it was being sent: {0}")]
     FileFailed(io::Error),
+    /// The peer stopped in the middle of a call, or takes no replies.
+    #[error("the peer stopped in the middle of a call, or takes no replies")]
+    Stalled,
+    /// The server is stopping.
+    #[error("the server is stopping")]
+    Stopped,
     /// The service chose to end the connection.
     #[error("the service ended the connection")]
     Dismissed,

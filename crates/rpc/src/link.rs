@@ -114,13 +114,23 @@ impl ReplySize {
     }
 }
 
+/// For each direction in which a responder waits for its peer, a count that grows with progress.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Awaited {
+    pub(crate) calls: Option<u64>,
+    pub(crate) replies: Option<u64>,
+}
+
 /// The answering end of a connection.
-pub(crate) trait Responder: Send {
+pub(crate) trait Responder: Send + Sized {
     /// What the transport needs in order to answer a call.
     type Ticket: Send + 'static;
 
     /// Whether bulk items are best left in their files.
     const TAKES_FILES: bool;
+
+    /// Whether replies can still be sent after `poll_incoming` has found the peer disconnected.
+    const HALF_CLOSES: bool;
 
     /// How to wait for the next call. An RDMA provider does its own polling.
     const SPIN: Spin = Spin::NEVER;
@@ -141,6 +151,15 @@ pub(crate) trait Responder: Send {
 
     /// Whether so much is queued that no further call should be served yet.
     fn is_congested(&self) -> bool;
+
+    /// What the peer has yet to do its part for.
+    fn awaited(&self) -> Awaited;
+
+    /// Disconnects once the peer has the replies that were sent, waiting only briefly for it.
+    fn close(self) -> impl Future<Output = ()> + Send;
+
+    /// Disconnects, and frees what the peer has not taken.
+    fn abort(self) {}
 
     /// How many callbacks may be outstanding.
     fn reverse_window(&self) -> usize;

@@ -15,10 +15,10 @@ use crate::v4::State;
 use crate::{Exports, StartError, User};
 
 /// A running server. Dropping it ends its connections and its threads, after waiting up to a second
-/// for clients to return their delegations.
+/// for clients to return their delegations. [`Server::shutdown`] answers the calls in flight first.
 #[must_use = "the server stops when it is dropped"]
 pub struct Server {
-    _running: Box<dyn Send + Sync>,
+    running: Box<dyn Shutdown>,
     /// Set if it serves an exports file.
     reloads: Option<(Mutex<Loader>, Arc<Nfs<LocalFs>>)>,
     addresses: Vec<IpAddr>,
@@ -84,6 +84,13 @@ impl Server {
         self
     }
 
+    /// Stops listening, finishes the calls in flight, delivers their replies and disconnects.
+    ///
+    /// This blocks: for up to 20 seconds for the replies, and until every running call has returned.
+    pub fn shutdown(self) {
+        self.running.shutdown();
+    }
+
     pub(crate) fn start<F: FileSystem>(
         service: &Arc<Nfs<F>>,
         listen: &Listen,
@@ -137,7 +144,7 @@ impl Server {
             return Err(skipped.swap_remove(0));
         }
         Ok(Self {
-            _running: Box::new(Running::new(rpc, service.state())),
+            running: Box::new(Running::new(rpc, service.state())),
             addresses,
             ports,
             providers,
@@ -162,9 +169,23 @@ impl<F: FileSystem> Running<F> {
     }
 }
 
+trait Shutdown: Send + Sync {
+    fn shutdown(self: Box<Self>);
+}
+
+impl<F: FileSystem> Shutdown for Running<F> {
+    fn shutdown(mut self: Box<Self>) {
+        if let Some(rpc) = self.rpc.take() {
+            self.state.stop(|| rpc.shutdown());
+        }
+    }
+}
+
 impl<F: FileSystem> Drop for Running<F> {
     fn drop(&mut self) {
-        self.state.stop(|| self.rpc = None);
+        if let Some(rpc) = self.rpc.take() {
+            self.state.stop(|| drop(rpc));
+        }
     }
 }
 

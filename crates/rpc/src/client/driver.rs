@@ -3,7 +3,8 @@
 //! A call is never sent twice on one connection (RFC 8267 §6.7.2). When the connection breaks, or
 //! the server stays silent, every unanswered call goes back in line in its first order, and a new
 //! connection is made as soon as there is a call for it. Patience is measured from the last reply
-//! to any call, so a long queue on a slow link is not mistaken for a dead server.
+//! to any call, so a long queue on a slow link is not mistaken for a dead server. Nor is one slow
+//! call: when nothing else is heard, a NULL call asks whether the server is alive.
 
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
@@ -11,11 +12,11 @@ use std::future::poll_fn;
 use std::mem;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use flitfs_xdr::Message;
+use flitfs_xdr::{Encode, Message};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{self, Instant, Interval, MissedTickBehavior};
 use tracing::debug;
@@ -23,12 +24,13 @@ use tracing::debug;
 use super::callbacks::{self, Callbacks};
 use super::connect::Connector;
 use super::{Config, Reply};
-use crate::Error;
 use crate::link::{Answer, Incoming, RawReply, ReplySize, Requester};
+use crate::{CallHeader, Credential, Error, Procedure};
 
 /// A call, as its caller hands it over.
 pub(super) struct Request {
     pub(super) xid: u32,
+    pub(super) procedure: Procedure,
     pub(super) message: Message,
     pub(super) reply_size: ReplySize,
     pub(super) caller: oneshot::Sender<Result<Reply, Error>>,
@@ -39,14 +41,20 @@ pub(super) struct Request {
 pub(super) struct Status {
     pub(super) connections: watch::Sender<u64>,
     pub(super) credits: AtomicUsize,
+    next_xid: AtomicU32,
 }
 
 impl Status {
-    pub(super) fn new(link: &impl Requester) -> Self {
+    pub(super) fn new(link: &impl Requester, first_xid: u32) -> Self {
         Self {
             connections: watch::Sender::new(1),
             credits: link.credits().into(),
+            next_xid: first_xid.into(),
         }
+    }
+
+    pub(super) fn new_xid(&self) -> u32 {
+        self.next_xid.fetch_add(1, Ordering::Relaxed)
     }
 }
 
@@ -125,6 +133,9 @@ struct Calls {
     /// Taken from `requests`, and not sent on this connection.
     unsent: VecDeque<Pending>,
     sent: HashMap<u32, Pending>,
+    ping: Option<Ping>,
+    /// The last connection was given up while it still stood.
+    lost_patience: bool,
     calls_max: usize,
     turns: u64,
     timeout: Duration,
@@ -147,6 +158,16 @@ struct Pending {
     transmissions: u32,
     /// Connections that answered other calls, and broke while this one was out.
     breakages: u32,
+    /// How often it has outlasted its patience while the server answered others.
+    delays: u32,
+}
+
+/// A NULL call of our own that is outstanding.
+struct Ping {
+    xid: u32,
+    sent_at: Instant,
+    /// Only an answer to one that followed the calls shows that they got through.
+    follows_calls: bool,
 }
 
 impl Calls {
@@ -158,6 +179,8 @@ impl Calls {
             requests,
             unsent: VecDeque::new(),
             sent: HashMap::new(),
+            ping: None,
+            lost_patience: false,
             calls_max: config.calls_max.map_or(usize::MAX, NonZeroUsize::get),
             turns: 0,
             timeout,
@@ -174,6 +197,10 @@ impl Calls {
     /// Sends calls and delivers replies until the connection has to end.
     async fn exchange<L: Requester>(&mut self, link: &mut L) -> Result<Infallible, Error> {
         let (mut spin, mut turns) = (L::SPIN, self.turns);
+        // A slow call would take a new connection's only credit, and leave none for a ping.
+        if mem::take(&mut self.lost_patience) && link.credits() == 1 {
+            self.send_ping(link)?;
+        }
         loop {
             poll_fn(|cx| {
                 let _ = self.poll_exchange(cx, link)?;
@@ -215,11 +242,11 @@ impl Calls {
                 }
                 continue;
             }
-            if self.sent.is_empty() {
+            if self.sent.is_empty() && self.ping.is_none() {
                 return Poll::Pending;
             }
             ready!(self.checks.poll_tick(cx));
-            self.check_patience()?;
+            self.check_patience(link)?;
         }
     }
 
@@ -228,7 +255,8 @@ impl Calls {
         cx: &mut Context<'_>,
         link: &mut impl Requester,
     ) -> Result<(), Error> {
-        while self.sent.len() < link.window().min(self.calls_max) {
+        let pings = usize::from(self.ping.is_some());
+        while self.sent.len() + pings < link.window() && self.sent.len() < self.calls_max {
             if self.unsent.is_empty()
                 && let Poll::Ready(Some(request)) = self.requests.poll_recv(cx)
             {
@@ -267,34 +295,75 @@ impl Calls {
             sent_at: now,
             transmissions: 0,
             breakages: 0,
+            delays: 0,
         });
     }
 
     fn deliver(&mut self, Answer { xid, reply }: Answer) {
         if let Some(call) = self.sent.remove(&xid) {
-            self.silent_since = Instant::now();
-            (self.failures, self.last_failure, self.was_ever_answered) = (0, None, true);
+            self.note_answer();
             let reply = reply.and_then(|raw| Reply::new(raw, call.transmissions > 1));
             call.request.end(reply);
+        } else if let Some(ping) = self.ping.take_if(|ping| ping.xid == xid)
+            && ping.follows_calls
+        {
+            self.note_answer();
         }
     }
 
-    /// Gives the connection up if the server is silent, or has passed one call over for too long.
-    fn check_patience(&self) -> Result<(), Error> {
-        let oldest = self
-            .sent
-            .values()
-            .map(|call| call.sent_at.elapsed())
-            .max()
-            .unwrap_or_default();
+    fn note_answer(&mut self) {
+        self.silent_since = Instant::now();
+        (self.failures, self.last_failure, self.was_ever_answered) = (0, None, true);
+    }
+
+    /// Asks a quiet server for a sign of life. Gives the connection up if it is silent, or has
+    /// passed one call over for too long.
+    fn check_patience(&mut self, link: &mut impl Requester) -> Result<(), Error> {
+        let mut oldest = (self.ping.as_ref()).map_or(Duration::ZERO, |ping| ping.sent_at.elapsed());
+        let mut is_delayed = false;
+        for call in self.sent.values_mut() {
+            let waited = call.sent_at.elapsed();
+            oldest = oldest.max(waited);
+            if waited >= patience(self.timeout, call.delays) {
+                (call.delays, is_delayed) = (call.delays + 1, true);
+            }
+        }
         let silence = self.silent_since.elapsed();
-        if silence.min(oldest) >= self.timeout / 3 || silence.max(oldest) >= self.timeout {
+        let quiet = silence.min(oldest);
+        if is_delayed || quiet >= self.timeout / 3 || silence >= self.timeout {
             return Err(Error::TimedOut {
                 after: self.timeout,
                 cause: None,
             });
         }
+        if quiet >= self.timeout / CHECKS_PER_TIMEOUT
+            && self.ping.is_none()
+            && self.sent.len() < link.credits()
+        {
+            self.send_ping(link)?;
+        }
         Ok(())
+    }
+
+    /// Calls procedure 0 of a program that we are waiting for. Even a refusal is an answer.
+    fn send_ping(&mut self, link: &mut impl Requester) -> Result<(), Error> {
+        let Some(call) = self.sent.values().next().or(self.unsent.front()) else {
+            return Ok(());
+        };
+        let header = CallHeader {
+            xid: self.status.new_xid(),
+            procedure: Procedure {
+                number: 0,
+                ..call.request.procedure
+            },
+            credential: Credential::None,
+        };
+        self.ping = Some(Ping {
+            xid: header.xid,
+            sent_at: Instant::now(),
+            follows_calls: !self.sent.is_empty(),
+        });
+        link.send(header.xid, &header.to_message(), &ReplySize::new(0))
     }
 
     /// Puts the unanswered calls back in line, except those that no new connection would help.
@@ -302,6 +371,7 @@ impl Calls {
         let is_silence = matches!(error, Error::TimedOut { .. });
         let answered_others = self.failures == 0 && self.was_ever_answered;
         let error = Arc::new(error);
+        (self.ping, self.lost_patience) = (None, is_silence);
         self.failures += 1;
         self.last_failure = (!is_silence).then(|| error.clone());
         let is_shut_out =
@@ -313,6 +383,9 @@ impl Calls {
             call.breakages += u32::from(answered_others);
             if is_shut_out || call.breakages >= BREAKAGES_MAX {
                 call.request.end(Err(Error::Dropped(error.clone())));
+            } else if call.delays >= DELAYS_MAX {
+                let after = patience(self.timeout, call.delays) - patience(self.timeout, 0);
+                call.request.end(Err(Error::Unfinished { after }));
             } else {
                 self.unsent.push_front(call);
             }
@@ -371,11 +444,20 @@ impl Request {
     }
 }
 
+/// How long a call may be out on one connection while the server answers others. A server may drop
+/// a call, but sending it again may also start slow work anew, so each wait is twice the last.
+fn patience(timeout: Duration, delays: u32) -> Duration {
+    timeout.max(PATIENCE_MIN) * (1 << delays)
+}
+
 /// Replies after which their callers get a turn, so that they keep the server supplied with calls.
 const TURN_BYTES: usize = 256 * 1024;
 const CHECKS_PER_TIMEOUT: u32 = 12;
 const TIMEOUT_MIN: Duration = Duration::from_millis(12);
 const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
+/// As long as the Linux client waits before it sends a call again.
+const PATIENCE_MIN: Duration = Duration::from_secs(60);
+const DELAYS_MAX: u32 = 4;
 const PAUSE_MIN: Duration = Duration::from_millis(10);
 const PAUSE_MAX: Duration = Duration::from_secs(1);
 /// A call that is out on this many broken connections is taken to be what breaks them.

@@ -9,7 +9,7 @@ mod tests;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use flitfs_rdma::{self as rdma, Pool};
@@ -38,7 +38,6 @@ struct Shared {
     requests: mpsc::Sender<Request>,
     /// The driver stops on a message, or when this is dropped.
     stop: mpsc::Sender<()>,
-    next_xid: AtomicU32,
     pool: Pool,
     transport: Transport,
     has_privileged_port: bool,
@@ -64,17 +63,17 @@ impl Client {
         let link = connector.connect().await?;
         let (requests, request_receiver) = mpsc::channel(REQUESTS_QUEUED_MAX);
         let (stop, stop_receiver) = mpsc::channel(1);
+        // Servers remember replies by XID, so a new client must not repeat an old one's.
+        let first_xid = getrandom::u32().map_err(std::io::Error::from)?;
         let shared = Shared {
             requests,
             stop,
-            // Servers remember replies by XID, so a new client must not repeat an old one's.
-            next_xid: AtomicU32::new(getrandom::u32().map_err(std::io::Error::from)?),
             pool: link.pool().clone(),
             negotiated: link.negotiated(),
             transport: config.transport,
             has_privileged_port: connector.has_privileged_port(),
             callback_bytes_max: link.reverse_bytes_max(),
-            status: Arc::new(Status::new(&link)),
+            status: Arc::new(Status::new(&link, first_xid)),
         };
         let driver = Driver::new(
             connector,
@@ -97,7 +96,7 @@ impl Client {
         arguments: &A,
         reply_size: ReplySize,
     ) -> impl Future<Output = Result<Reply, Error>> + Send + use<'a, A> {
-        let xid = self.0.next_xid.fetch_add(1, Ordering::Relaxed);
+        let xid = self.0.status.new_xid();
         let mut message = CallHeader {
             xid,
             procedure,
@@ -115,6 +114,7 @@ impl Client {
             let (caller, reply) = oneshot::channel();
             let request = Request {
                 xid,
+                procedure,
                 message,
                 reply_size,
                 caller,
@@ -184,8 +184,9 @@ pub struct Config {
     pub opa: rdma::OpaConfig,
     /// How long one attempt to connect may take.
     pub connect_timeout: Duration,
-    /// How long calls may go without any reply before they fail. The client reconnects and
-    /// retransmits after each third of this.
+    /// How long the server may be silent before calls fail. The client reconnects and retransmits
+    /// after each third of this. A slow call is no silence while the server answers NULL calls: it
+    /// is waited for 15 times as long, and at least 15 minutes.
     pub timeout: Duration,
     /// When RDMA chunks include XDR padding.
     pub padding: Padding,

@@ -3,7 +3,7 @@
 use flitfs_rdma::{Completion, Connection};
 use flitfs_xdr::Message;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::*;
 use crate::ReplyHeader;
@@ -42,7 +42,7 @@ fn call(client: &Client) -> JoinHandle<Result<Reply, Error>> {
         Procedure {
             program: 1,
             version: 1,
-            number: 0,
+            number: 1,
         },
     );
     tokio::spawn(async move {
@@ -109,7 +109,7 @@ async fn credits_start_at_one_on_every_connection_and_calls_keep_their_xids_and_
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_silent_server_gets_the_call_once_per_connection_until_the_timeout() {
+async fn a_silent_server_gets_one_call_per_connection_until_the_timeout() {
     let (client, mut connections) = start().await;
     let (began, calls) = (Instant::now(), [call(&client), call(&client)]);
     for call in calls {
@@ -136,6 +136,61 @@ async fn a_slow_server_that_keeps_answering_is_waited_for() {
         answer(&mut server, xids[0], 1);
         assert!(!call.await.unwrap().unwrap().was_retransmitted());
     }
+}
+
+/// Answers NULL calls at once, and any other after `delay`. Returns how that call ended, when, and
+/// how often it was sent.
+async fn lone_call(timeout: u64, delay: u64) -> (Result<Reply, Error>, u64, usize) {
+    let (sender, mut connections) = mpsc::unbounded_channel();
+    let config = Config {
+        timeout: Duration::from_secs(timeout),
+        ..Config::default()
+    };
+    let client = Client::start(PairConnector(sender), &config).await.unwrap();
+    let mut transmissions = 0;
+    let serve = async {
+        while let Some(mut server) = connections.recv().await {
+            let (mut slow, mut due) = (0, Instant::now() + Duration::from_secs(1 << 20));
+            loop {
+                match timeout_at(due, server.completion()).await {
+                    Err(_) => {
+                        answer(&mut server, slow, 2);
+                        due += Duration::from_secs(1 << 20);
+                    }
+                    Ok(Ok(Completion::Received { data, .. })) => {
+                        let (Header { xid, .. }, call) = Header::parse(&data).unwrap();
+                        if call[20..24] == [0; 4] {
+                            answer(&mut server, xid, 2);
+                        } else {
+                            (slow, due) = (xid, Instant::now() + Duration::from_secs(delay));
+                            transmissions += 1;
+                        }
+                    }
+                    Ok(Ok(_)) => {}
+                    Ok(Err(_)) => break,
+                }
+            }
+        }
+    };
+    let began = Instant::now();
+    let outcome = tokio::select! {
+        outcome = call(&client) => outcome.unwrap(),
+        () = serve => unreachable!(),
+    };
+    (outcome, began.elapsed().as_secs(), transmissions)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lone_slow_call_is_waited_for_while_the_server_shows_that_it_is_alive() {
+    // The first transmission has the only credit, and is given up after a third of the timeout.
+    assert!(matches!(lone_call(3, 50).await, (Ok(_), 51, 2)));
+    assert!(matches!(lone_call(60, 100).await, (Ok(_), 180, 3)));
+    let (outcome, seconds, transmissions) = lone_call(60, 1000).await;
+    assert_eq!((seconds, transmissions), (920, 5));
+    assert_eq!(
+        outcome.unwrap_err().to_string(),
+        "the server is alive, but has not finished this call in 900s"
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -21,15 +21,15 @@ use super::placement::Placement;
 use super::reverse::ReverseRequester;
 use super::terms::{INLINE_BYTES_MAX, Terms};
 use crate::Error;
-use crate::link::{Answer, Incoming, Responder};
+use crate::link::{Answer, Awaited, Incoming, Responder};
 use crate::message::reply_xid;
 
 pub(crate) struct RdmaResponder {
     connection: Connection,
     terms: Terms,
     arrived: VecDeque<Bytes>,
-    /// Calls whose RDMA Reads are posted, in that order.
-    pulling: VecDeque<Ticket>,
+    /// Calls whose RDMA Reads are posted, in that order, each with `sends_posted` as it was then.
+    pulling: VecDeque<(Ticket, u64)>,
     /// Inline and pulled Calls in one line, so that a stream of one kind cannot starve the other.
     whole: VecDeque<(Bytes, Ticket)>,
     /// Of the Calls in `pulling` and `whole`.
@@ -37,6 +37,9 @@ pub(crate) struct RdmaResponder {
     /// Calls taken from `arrived` and not yet answered.
     unanswered: usize,
     unacknowledged_bytes: usize,
+    calls_pulled: u64,
+    sends_posted: u64,
+    sends_acknowledged: u64,
     reverse: ReverseRequester,
     /// Callbacks that have ended.
     answers: VecDeque<Answer>,
@@ -71,6 +74,9 @@ impl RdmaResponder {
             opened_bytes: 0,
             unanswered: 0,
             unacknowledged_bytes: 0,
+            calls_pulled: 0,
+            sends_posted: 0,
+            sends_acknowledged: 0,
             reverse: ReverseRequester::new(),
             answers: VecDeque::new(),
         }
@@ -84,10 +90,14 @@ impl RdmaResponder {
             match completion {
                 Completion::Received { data, .. } => self.take_send(data)?,
                 Completion::Read { buffer, .. } => {
-                    let ticket = self.pulling.pop_front().expect("a Read was posted");
+                    let (ticket, _) = self.pulling.pop_front().expect("a Read was posted");
                     self.whole.push_back((buffer.freeze(), ticket));
+                    self.calls_pulled += 1;
                 }
-                Completion::Sent { id: bytes } => self.unacknowledged_bytes -= bytes as usize,
+                Completion::Sent { id: bytes } => {
+                    self.unacknowledged_bytes -= bytes as usize;
+                    self.sends_acknowledged += 1;
+                }
                 Completion::Revoked { .. } => unreachable!("a responder exposes nothing"),
                 // RPC-over-RDMA has no use for immediate data.
                 _ => {
@@ -158,7 +168,7 @@ impl RdmaResponder {
             }
             Ok(Assembly { buffer, reads }) => {
                 self.opened_bytes += buffer.len();
-                self.pulling.push_back(ticket);
+                self.pulling.push_back((ticket, self.sends_posted));
                 self.connection.read(0, buffer, reads);
             }
             Err(complaint) => self.refuse_call(xid, complaint)?,
@@ -203,6 +213,7 @@ impl RdmaResponder {
         // The ID is the memory that the completion frees. A short Send still costs a queue entry.
         let bytes = written_bytes + send.len().max(INLINE_BYTES_MAX);
         self.unacknowledged_bytes += bytes;
+        self.sends_posted += 1;
         self.connection
             .send(bytes as u64, send.into_bytes()?, invalidate);
         Ok(())
@@ -213,6 +224,7 @@ impl Responder for RdmaResponder {
     type Ticket = Ticket;
 
     const TAKES_FILES: bool = false;
+    const HALF_CLOSES: bool = false;
 
     fn pool(&self) -> &Pool {
         self.connection.pool()
@@ -260,6 +272,19 @@ impl Responder for RdmaResponder {
 
     fn is_congested(&self) -> bool {
         self.unacknowledged_bytes >= self.connection.pipeline_bytes()
+    }
+
+    fn awaited(&self) -> Awaited {
+        // Reads and Sends share a queue, so each may be waiting behind those of the other kind.
+        let (pulled, acknowledged) = (self.calls_pulled, self.sends_acknowledged);
+        Awaited {
+            calls: (self.pulling.front()).map(|&(_, earlier)| pulled + acknowledged.min(earlier)),
+            replies: (self.unacknowledged_bytes > 0).then_some(pulled + acknowledged),
+        }
+    }
+
+    async fn close(self) {
+        self.connection.close().await;
     }
 
     fn reverse_window(&self) -> usize {

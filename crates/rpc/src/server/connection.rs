@@ -7,12 +7,13 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use flitfs_rdma::Pool;
+use flitfs_rdma::{Pool, Watchdog};
 use flitfs_xdr::{Decoder, Encode, Message};
 use tokio::task::JoinSet;
 
 use super::backchannel::{Backchannel, ReverseCalls};
 use super::pace::Pace;
+use super::seats::Seat;
 use super::service::{Call, Fault, Service};
 use super::threads::spawn_worker_in;
 use crate::link::{Incoming, Responder};
@@ -28,6 +29,18 @@ pub(super) struct Connection<S: Service, L: Responder> {
     reverse_calls: ReverseCalls,
     /// Until then, results are read into memory even if the link takes files.
     files_from: Instant,
+    intake: Intake,
+    /// For the rest of a call, and for the peer to take replies.
+    watchdogs: [Watchdog; 2],
+}
+
+/// Whether further calls are taken. Unless it is `Open`, the connection ends when all are answered.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Intake {
+    Open,
+    /// Only until the peer pauses.
+    Closing,
+    Closed,
 }
 
 /// What a worker hands back.
@@ -39,7 +52,13 @@ struct Finished<T> {
 }
 
 impl<S: Service, L: Responder> Connection<S, L> {
-    pub(super) fn new(link: L, service: Arc<S>, session: S::Session, files_from: Instant) -> Self {
+    pub(super) fn new(
+        link: L,
+        service: Arc<S>,
+        session: S::Session,
+        files_from: Instant,
+        stall: Duration,
+    ) -> Self {
         let pool = link.pool().clone();
         let (reverse_calls, backchannel) = ReverseCalls::new(&link);
         Self {
@@ -55,16 +74,46 @@ impl<S: Service, L: Responder> Connection<S, L> {
             had_calls: false,
             reverse_calls,
             files_from,
+            intake: Intake::Open,
+            watchdogs: [stall; 2].map(Watchdog::new),
         }
     }
 
     /// Serves until the connection ends, and says why it did.
-    pub(super) async fn serve(&mut self) -> Error {
+    pub(super) async fn serve(mut self, seat: &mut Seat) -> Error {
         let runner = self.runner.clone();
-        tokio::select! {
+        let end = tokio::select! {
             biased;
             () = runner.service.dismissal(&runner.session) => Error::Dismissed,
+            () = seat.notice() => self.drain().await,
             error = self.serve_batches() => error,
+        };
+        match end {
+            Error::Stopped => self.link.close().await,
+            Error::Stalled => self.link.abort(),
+            _ => {}
+        }
+        end
+    }
+
+    /// Answers the calls that the peer has sent.
+    async fn drain(&mut self) -> Error {
+        // The loop learns of what has arrived only when it next turns.
+        tokio::task::yield_now().await;
+        self.watchdogs = [STOPPING_STALL; 2].map(Watchdog::new);
+        if self.intake == Intake::Open {
+            self.intake = Intake::Closing;
+        }
+        let end = match tokio::time::timeout(CLOSING_TIME, self.serve_batches()).await {
+            Ok(end) => end,
+            Err(_) => {
+                self.intake = Intake::Closed;
+                self.serve_batches().await
+            }
+        };
+        match end {
+            Error::Disconnected => Error::Stopped,
+            end => end,
         }
     }
 
@@ -97,13 +146,11 @@ impl<S: Service, L: Responder> Connection<S, L> {
             } else if self.link.is_congested() {
                 self.link.flush(cx)?;
                 return if self.link.is_congested() {
-                    Poll::Pending
+                    self.rest(cx, false)
                 } else {
                     Poll::Ready(Ok(()))
                 };
-            } else if self.workers.len() < WORKERS_MAX
-                && let Poll::Ready(incoming) = self.link.poll_incoming(cx)?
-            {
+            } else if let Poll::Ready(incoming) = self.poll_incoming(cx)? {
                 match incoming {
                     Incoming::Call(call, ticket) => self.dispatch(&call, ticket)?,
                     Incoming::Answer(answer) => {
@@ -113,10 +160,42 @@ impl<S: Service, L: Responder> Connection<S, L> {
                 }
             } else if !self.link.is_congested() {
                 self.link.flush(cx)?;
-                return Poll::Pending;
+                return self.rest(cx, self.is_listening());
             }
         }
         Poll::Ready(self.link.flush(cx))
+    }
+
+    fn is_listening(&self) -> bool {
+        self.workers.len() < WORKERS_MAX && self.intake != Intake::Closed
+    }
+
+    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming<L::Ticket>, Error>> {
+        if !self.is_listening() {
+            return Poll::Pending;
+        }
+        match self.link.poll_incoming(cx) {
+            Poll::Ready(Err(Error::Disconnected)) if L::HALF_CLOSES => {
+                self.intake = Intake::Closed;
+                Poll::Pending
+            }
+            incoming => incoming,
+        }
+    }
+
+    /// Sleeps, unless the connection has to end. A peer cannot finish a call while nobody listens.
+    fn rest(&mut self, cx: &mut Context<'_>, is_listening: bool) -> Poll<Result<(), Error>> {
+        let awaited = self.link.awaited();
+        let progress = [awaited.calls.filter(|_| is_listening), awaited.replies];
+        if self.intake != Intake::Open && self.workers.is_empty() && progress == [None; 2] {
+            return Poll::Ready(Err(Error::Disconnected));
+        }
+        for (watchdog, progress) in self.watchdogs.iter_mut().zip(progress) {
+            if watchdog.has_stalled(cx, progress) {
+                return Poll::Ready(Err(Error::Stalled));
+            }
+        }
+        Poll::Pending
     }
 
     fn dispatch(&mut self, call: &Bytes, ticket: L::Ticket) -> Result<(), Error> {
@@ -222,6 +301,10 @@ fn refuse(call: &CallHeader, refusal: Refusal) -> Message {
     .to_message()
 }
 
+/// How long a stopping server takes calls from a peer that never pauses.
+const CLOSING_TIME: Duration = Duration::from_secs(1);
+/// Stalled peers must not hold a stopping server up for long.
+const STOPPING_STALL: Duration = Duration::from_secs(3);
 const BATCH_CALLS: usize = 32;
 /// Calls of one connection that may wait for a disk at once. Each can hold a full payload.
 const WORKERS_MAX: usize = 32;

@@ -5,8 +5,10 @@
 mod accept;
 mod backchannel;
 mod connection;
+mod limits;
 mod loops;
 mod pace;
+mod seats;
 mod service;
 mod threads;
 
@@ -14,20 +16,22 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use flitfs_rdma::{self as rdma, Provider};
-use socket2::{Domain, Socket, Type};
-use tokio::net::TcpListener;
+use flitfs_rdma::{self as rdma, Provider, TcpListener};
+use tokio::task::JoinSet;
 
 use crate::rpcrdma::RdmaResponder;
 use accept::Acceptor;
 pub use backchannel::Backchannel;
 pub use flitfs_rdma::Origin;
+pub use limits::Limits;
 use loops::Loops;
 pub use service::{Call, Fault, Peer, Service};
 pub use threads::{confine_to_this_thread, spawn_worker};
 
-/// Serves a [`Service`] on threads of its own, until it is dropped.
+/// Serves a [`Service`] on threads of its own. Dropping it cuts its connections off, and waits
+/// for the calls that are running.
 pub struct Server<S> {
+    listeners: JoinSet<()>,
     loops: Loops,
     acceptor: Arc<Acceptor<S>>,
 }
@@ -35,28 +39,27 @@ pub struct Server<S> {
 impl<S: Service> Server<S> {
     /// Starts the event loops. Nothing is served until there is a listener.
     pub fn new(service: Arc<S>) -> io::Result<Self> {
+        Self::with_limits(service, Limits::default())
+    }
+
+    /// Like [`Self::new`], with other limits than the defaults.
+    pub fn with_limits(service: Arc<S>, limits: Limits) -> io::Result<Self> {
         Ok(Self {
+            listeners: JoinSet::new(),
             loops: Loops::start()?,
-            acceptor: Arc::new(Acceptor::new(service)),
+            acceptor: Arc::new(Acceptor::new(service, limits)),
         })
     }
 
     /// Listens on TCP and returns the bound address. `[::]` takes IPv4 as well.
     pub fn listen_tcp(&mut self, addr: SocketAddr) -> io::Result<SocketAddr> {
-        let socket = Socket::new(Domain::for_address(addr), Type::STREAM.nonblocking(), None)?;
-        if addr.is_ipv6() {
-            socket.set_only_v6(false)?;
-        }
-        socket.set_reuse_address(true)?;
-        socket.bind(&addr.into())?;
-        socket.listen(BACKLOG)?;
-
         let spread = self.loops.spread();
         let event_loop = spread.idlest();
         let _entered = event_loop.enter();
-        let listener = TcpListener::from_std(socket.into())?;
+        let listener = TcpListener::bind(addr)?;
         let bound = listener.local_addr()?;
-        event_loop.spawn(self.acceptor.clone().accept_tcp(listener, spread.clone()));
+        let accepting = self.acceptor.clone().accept_tcp(listener, spread.clone());
+        self.listeners.spawn_on(accepting, &event_loop);
         Ok(bound)
     }
 
@@ -80,9 +83,8 @@ impl<S: Service> Server<S> {
             addr: listener.local_addr(),
             udp_port: listener.udp_port(),
         };
-        spread
-            .idlest()
-            .spawn(self.acceptor.clone().accept_rdma(provider, listener));
+        let accepting = self.acceptor.clone().accept_rdma(provider, listener);
+        self.listeners.spawn_on(accepting, &spread.idlest());
         Ok(bound)
     }
 
@@ -91,8 +93,12 @@ impl<S: Service> Server<S> {
         self.loops.spread().idlest().spawn(task);
     }
 
-    /// Ends all connections, and waits for the calls that are running. Dropping does the same.
-    pub fn shutdown(self) {}
+    /// Stops listening, answers the calls that have arrived, and disconnects in order. That blocks
+    /// for up to [`Limits::drain`], and then for as long as dropping does.
+    pub fn shutdown(mut self) {
+        self.listeners.abort_all();
+        self.acceptor.seats.clear();
+    }
 }
 
 impl<S> fmt::Debug for Server<S> {
@@ -109,5 +115,3 @@ pub struct RdmaAddr {
     /// The UDP port, for a provider that has one.
     pub udp_port: Option<u16>,
 }
-
-const BACKLOG: i32 = 1024;

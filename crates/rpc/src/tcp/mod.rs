@@ -12,9 +12,10 @@ use flitfs_rdma::capture::Flow;
 use flitfs_rdma::{Pool, Spin};
 use flitfs_xdr::Message;
 use socket2::{SockRef, TcpKeepalive};
+use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
-use crate::link::{Answer, Incoming, RawReply, ReplySize, Requester, Responder};
+use crate::link::{Answer, Awaited, Incoming, RawReply, ReplySize, Requester, Responder};
 use crate::message::{call_xid, reply_xid};
 use crate::{Error, MESSAGE_BYTES_MAX};
 pub(crate) use reader::RecordReader;
@@ -36,6 +37,8 @@ impl TcpLink {
             .with_time(KEEPALIVE)
             .with_interval(KEEPALIVE / 4);
         SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
+        // What a peer never reads may all fit in the kernel's buffer, where we cannot see it.
+        SockRef::from(&stream).set_tcp_user_timeout(Some(2 * KEEPALIVE))?;
         Ok(Self {
             stream,
             pool,
@@ -111,6 +114,7 @@ impl Responder for TcpLink {
     type Ticket = ();
 
     const TAKES_FILES: bool = true;
+    const HALF_CLOSES: bool = true;
     const SPIN: Spin = Spin::ADAPTIVE;
 
     fn pool(&self) -> &Pool {
@@ -136,6 +140,27 @@ impl Responder for TcpLink {
 
     fn is_congested(&self) -> bool {
         self.writer.queued_bytes() >= QUEUED_BYTES_MAX
+    }
+
+    fn awaited(&self) -> Awaited {
+        Awaited {
+            calls: self.reader.progress(),
+            replies: self.writer.progress(),
+        }
+    }
+
+    /// A socket that is closed with calls unread is reset, and loses the replies that it still holds.
+    async fn close(mut self) {
+        let wind_up = async {
+            self.stream.shutdown().await?;
+            tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await
+        };
+        let _ = tokio::time::timeout(WIND_UP_TIMEOUT, wind_up).await;
+    }
+
+    fn abort(self) {
+        // This fails only if the connection is gone already.
+        let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
     }
 
     fn reverse_window(&self) -> usize {
@@ -173,5 +198,7 @@ const REVERSE_CALLS_MAX: usize = 8;
 const REVERSE_BYTES_MAX: usize = 8 * 1024;
 /// The kernel's send buffer keeps the link full, so ours only needs to gather a batch.
 const QUEUED_BYTES_MAX: usize = 256 * 1024;
+/// How long the peer gets to take what is left and to end its own direction.
+const WIND_UP_TIMEOUT: Duration = Duration::from_secs(2);
 /// Silence after which the kernel asks whether the peer is still there.
 const KEEPALIVE: Duration = Duration::from_secs(60);

@@ -22,6 +22,7 @@ pub(crate) struct RecordReader {
     filling: Option<Filling>,
     /// The fragments so far of a record that has several.
     fragments: Vec<u8>,
+    received_bytes: u64,
 }
 
 struct Filling {
@@ -67,6 +68,11 @@ impl RecordReader {
         }
     }
 
+    /// How much has arrived in all, if the last poll stopped in the middle of a record.
+    pub(super) fn progress(&self) -> Option<u64> {
+        (self.filling.is_some() || !self.fragments.is_empty()).then_some(self.received_bytes)
+    }
+
     fn start_filling(&mut self, needed: usize, pool: &Pool) {
         let tail = std::mem::take(&mut self.unparsed);
         // Taking the next mark along lets a run of large records go without any copy.
@@ -98,7 +104,10 @@ impl RecordReader {
             }
             match room.filled().len() {
                 0 => return Poll::Ready(Err(Error::Disconnected)),
-                len => filling.filled += len,
+                len => {
+                    filling.filled += len;
+                    self.received_bytes += len as u64;
+                }
             }
         }
         filling.buffer.truncate(filling.filled);

@@ -25,6 +25,7 @@ pub(super) struct RecordWriter {
     gathered: BytesMut,
     /// Of `queue` alone.
     queue_bytes: usize,
+    sent_bytes: u64,
 }
 
 impl RecordWriter {
@@ -44,6 +45,11 @@ impl RecordWriter {
 
     pub(super) fn queued_bytes(&self) -> usize {
         self.queue_bytes + self.gathered.len()
+    }
+
+    /// How much has left in all, if more is queued.
+    pub(super) fn progress(&self) -> Option<u64> {
+        (self.queued_bytes() > 0).then_some(self.sent_bytes)
     }
 
     /// Sends until the queue is empty or the socket is full; in that case `cx` is woken later.
@@ -71,7 +77,10 @@ impl RecordWriter {
 
     fn enqueue_gathered(&mut self) {
         if !self.gathered.is_empty() {
-            let bytes = self.gathered.split().freeze();
+            let bytes = match self.gathered.len() {
+                ..KEPT_BYTES_MAX => self.gathered.split().freeze(),
+                _ => std::mem::take(&mut self.gathered).freeze(),
+            };
             self.enqueue(bytes.into());
         }
     }
@@ -98,6 +107,7 @@ impl RecordWriter {
 
     fn advance(&mut self, mut len: usize) {
         self.queue_bytes -= len;
+        self.sent_bytes += len as u64;
         while let Some(run) = self.queue.pop_front_if(|run| run.len() <= len) {
             len -= run.len();
         }
@@ -127,4 +137,6 @@ fn is_disconnection(error: &io::Error) -> bool {
     )
 }
 
+/// The buffer of a longer run goes with it, or a connection would keep it while it is idle.
+const KEPT_BYTES_MAX: usize = 16 * 1024;
 const SLICES_MAX: usize = 64;

@@ -1,5 +1,7 @@
 //! A server and its clients on loopback.
 
+mod limits;
+
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
@@ -84,6 +86,17 @@ fn serve(
         file: Arc::new(file),
     };
     let mut server = Server::new(Arc::new(fixture)).unwrap();
+    let (addr, config) = listen(&mut server, transport, addr, udp_port);
+    (server, addr, config)
+}
+
+/// Returns where the server listens, and how to reach it.
+fn listen(
+    server: &mut Server<impl Service>,
+    transport: Transport,
+    addr: SocketAddr,
+    udp_port: u16,
+) -> (SocketAddr, Config) {
     let mut config = Config {
         transport,
         ..Config::default()
@@ -91,14 +104,16 @@ fn serve(
     let addr = match transport {
         Transport::Tcp => server.listen_tcp(addr).unwrap(),
         Transport::Rdma(provider) => {
+            config.opa.udp_port = udp_port;
             let bound = server
                 .listen_rdma(provider, addr, udp_port, config.opa)
                 .unwrap();
             config.udp_port = bound.udp_port.unwrap_or(0);
+            config.opa.udp_port = config.udp_port;
             bound.addr
         }
     };
-    (server, addr, config)
+    (addr, config)
 }
 
 async fn connect(transport: Transport) -> (Server<Fixture>, Client) {
@@ -229,7 +244,7 @@ async fn calls_go_on_after_a_restart() {
         let (server, addr, config) = serve(transport, (Ipv4Addr::LOCALHOST, 0).into(), 0);
         let client = Client::connect(addr, config.clone()).await.unwrap();
         echo(&client, 1).await.unwrap();
-        server.shutdown();
+        drop(server);
         let (echoed, _server) = tokio::join!(echo(&client, 100_001), async {
             tokio::task::yield_now().await;
             serve(transport, addr, config.udp_port)

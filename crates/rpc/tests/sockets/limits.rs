@@ -1,0 +1,326 @@
+//! Peers that are too many, that stall or that half-close, and a server that stops.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, RwLock};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use flitfs_rpc::client::{Client, Config};
+use flitfs_rpc::rdma::{self, Completion, Connection, Provider, RejectReason};
+use flitfs_rpc::rpcrdma::{Body, Chunk, ChunkLists, Header, ReadSegment};
+use flitfs_rpc::server::{Call, Fault, Limits, Peer, Server, Service};
+use flitfs_rpc::{CallHeader, Credential, Error, PAYLOAD_BYTES_MAX, Transport};
+use flitfs_xdr::{Bulk, Encode, Message};
+use tokio::runtime::{Builder, Runtime};
+
+use super::{fetch, listen, procedure};
+
+const LARGE: u32 = 1;
+/// The same, once the gate is open.
+const GATED: u32 = 2;
+
+const PROVIDERS: [Provider; 3] = [Provider::Roce, Provider::Iwarp, Provider::Opa];
+
+fn transports() -> impl Iterator<Item = Transport> {
+    (PROVIDERS.map(Transport::Rdma).into_iter()).chain([Transport::Tcp])
+}
+
+#[derive(Default)]
+struct Counter {
+    admissions: AtomicUsize,
+    gated_calls: AtomicUsize,
+    /// Each connection and each reply's data holds a reference.
+    held: Arc<()>,
+    gate: RwLock<()>,
+}
+
+struct Payload(#[expect(dead_code)] Arc<()>);
+
+impl AsRef<[u8]> for Payload {
+    fn as_ref(&self) -> &[u8] {
+        static ZEROS: [u8; PAYLOAD_BYTES_MAX] = [0; _];
+        &ZEROS
+    }
+}
+
+impl Service for Counter {
+    type Session = Arc<()>;
+
+    fn admit(&self, _: &Peer) -> Option<Arc<()>> {
+        let session = self.held.clone();
+        self.admissions.fetch_add(1, SeqCst);
+        Some(session)
+    }
+
+    fn call(&self, _: &Arc<()>, call: Call<'_>, results: &mut Message) -> Result<(), Fault> {
+        if call.procedure.number == GATED {
+            call.may_block.then_some(()).ok_or(Fault::WouldBlock)?;
+            self.gated_calls.fetch_add(1, SeqCst);
+            drop(self.gate.read());
+        }
+        results.put(&Bulk::from(Bytes::from_owner(Payload(self.held.clone()))));
+        Ok(())
+    }
+}
+
+struct Rig {
+    server: Server<Counter>,
+    counter: Arc<Counter>,
+    addr: SocketAddr,
+    config: Config,
+}
+
+impl Rig {
+    fn new(transport: Transport, adjust: impl FnOnce(&mut Limits)) -> Self {
+        let (counter, mut limits) = (Arc::<Counter>::default(), Limits::default());
+        adjust(&mut limits);
+        let mut server = Server::with_limits(counter.clone(), limits).unwrap();
+        let (addr, config) = listen(&mut server, transport, (Ipv4Addr::LOCALHOST, 0).into(), 0);
+        Self {
+            server,
+            counter,
+            addr,
+            config,
+        }
+    }
+
+    fn impatient(transport: Transport) -> Self {
+        Self::new(transport, |limits| {
+            limits.stall = Duration::from_millis(600)
+        })
+    }
+
+    async fn client(&self) -> Result<Client, Error> {
+        Client::connect(self.addr, self.config.clone()).await
+    }
+
+    async fn served_client(&self) -> Result<Client, Error> {
+        let client = self.client().await?;
+        large(&client, LARGE).await.map(|()| client)
+    }
+
+    /// A peer that takes one message and no more, on a runtime that stands still between uses.
+    fn rdma_peer(&self, provider: Provider) -> (Connection, Runtime) {
+        let runtime = Builder::new_current_thread().enable_all().build().unwrap();
+        let config = rdma::Config {
+            udp_port: self.config.udp_port,
+            opa: self.config.opa,
+            receive_depth: 1,
+            ..Default::default()
+        };
+        let connecting = Connection::connect(provider, self.addr, &config, &[]);
+        (runtime.block_on(connecting).unwrap(), runtime)
+    }
+
+    /// Whether `count` peers have come, and `staying` are all that the server still holds.
+    fn has_seen(&self, count: usize, staying: usize) -> bool {
+        self.counter.admissions.load(SeqCst) == count
+            && Arc::strong_count(&self.counter.held) == 1 + staying
+    }
+}
+
+async fn large(client: &Client, number: u32) -> Result<(), Error> {
+    let data = fetch(client, number, &(), PAYLOAD_BYTES_MAX).await?;
+    assert_eq!(data.len(), PAYLOAD_BYTES_MAX);
+    Ok(())
+}
+
+async fn until(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never happened");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+fn call(xid: u32, number: u32) -> Message {
+    let (procedure, credential) = (procedure(number), Credential::None);
+    let header = CallHeader {
+        xid,
+        procedure,
+        credential,
+    };
+    header.to_message()
+}
+
+fn record(xid: u32, number: u32) -> Vec<u8> {
+    let call = call(xid, number).into_bytes().unwrap();
+    [&(1 << 31 | call.len() as u32).to_be_bytes()[..], &call].concat()
+}
+
+/// Sends as many calls as a peer has credits for, each with the chunk that `offer` adds.
+fn flood(peer: &mut Connection, mut offer: impl FnMut(&mut Connection, &mut ChunkLists)) {
+    for xid in 0..64 {
+        let mut lists = ChunkLists::default();
+        offer(peer, &mut lists);
+        let (credits, body) = (64, Body::Message(lists));
+        let mut send = Header { xid, credits, body }.to_message();
+        send.put(&call(xid, LARGE));
+        peer.send(0, send.into_bytes().unwrap(), None);
+    }
+}
+
+/// Runs `test` for each provider at once, as each has to wait.
+fn for_each_provider(test: fn(Provider)) {
+    std::thread::scope(|scope| {
+        for provider in PROVIDERS {
+            scope.spawn(move || test(provider));
+        }
+    });
+}
+
+#[tokio::test]
+async fn one_connection_too_many_is_refused_until_another_ends() {
+    for transport in transports() {
+        let rig = Rig::new(transport, |limits| limits.connections = 2);
+        let [first, second] = [rig.served_client().await, rig.served_client().await];
+        match (transport, rig.served_client().await.unwrap_err()) {
+            (Transport::Tcp, Error::Dropped(_)) => {}
+            (Transport::Rdma(provider), Error::Rdma(rdma::Error::Rejected(reason))) => {
+                assert!(reason == RejectReason::NO_RESOURCES || provider == Provider::Iwarp);
+            }
+            other => panic!("{other:?}"),
+        }
+        large(&first.unwrap(), LARGE).await.unwrap();
+        second.unwrap().close().await;
+        until(|| rig.has_seen(2, 0)).await;
+        rig.served_client().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn only_connections_with_a_socket_of_their_own_need_descriptors() {
+    for transport in transports() {
+        let rig = Rig::new(transport, |limits| limits.descriptors = 1);
+        let _first = rig.served_client().await.unwrap();
+        let shares_socket = matches!(transport, Transport::Rdma(Provider::Roce | Provider::Opa));
+        assert_eq!(rig.served_client().await.is_ok(), shares_socket);
+    }
+}
+
+#[tokio::test]
+async fn tcp_peers_that_stall_are_dropped_and_an_idle_one_stays() {
+    let rig = Rig::impatient(Transport::Tcp);
+    let idle = rig.client().await.unwrap();
+    let stalls = [
+        record(0, LARGE)[..2].to_vec(),
+        record(0, LARGE)[..20].to_vec(),
+        // A whole fragment that is not the last.
+        vec![0, 0, 0, 1, 7],
+        (0..200).flat_map(|xid| record(xid, LARGE)).collect(),
+    ];
+    let peers = stalls.map(|bytes| {
+        let mut peer = TcpStream::connect(rig.addr).unwrap();
+        peer.write_all(&bytes).unwrap();
+        peer
+    });
+    until(|| rig.has_seen(5, 1)).await;
+    for mut peer in peers {
+        let end = peer.read_to_end(&mut Vec::new()).unwrap_err();
+        assert_eq!(end.kind(), ErrorKind::ConnectionReset);
+    }
+    large(&idle, LARGE).await.unwrap();
+    assert_eq!(*idle.connections().borrow(), 1);
+}
+
+#[tokio::test]
+async fn a_peer_is_not_blamed_for_a_slow_call_nor_the_server_taken_for_dead() {
+    let mut rig = Rig::impatient(Transport::Tcp);
+    rig.config.timeout = Duration::from_secs(3);
+    let (client, gate) = (rig.client().await.unwrap(), rig.counter.gate.write());
+    let (slow, ()) = tokio::join!(large(&client, GATED), async {
+        tokio::time::sleep(rig.config.timeout * 7 / 6).await;
+        drop(gate);
+    });
+    slow.unwrap();
+}
+
+#[test]
+fn an_rdma_peer_that_takes_no_replies_is_dropped_and_an_idle_one_stays() {
+    for_each_provider(|provider| {
+        let rig = Rig::impatient(Transport::Rdma(provider));
+        let (mut peer, runtime) = rig.rdma_peer(provider);
+        let room = peer.expose_writable(peer.pool().take(PAYLOAD_BYTES_MAX));
+        let chunk = Chunk([room.unwrap()].into());
+        flood(&mut peer, |_, lists| lists.writes.0.push(chunk.clone()));
+        runtime.block_on(async {
+            let idle = rig.client().await.unwrap();
+            until(|| rig.has_seen(2, 1)).await;
+            large(&idle, LARGE).await.unwrap();
+            assert_eq!(*idle.connections().borrow(), 1);
+        });
+    });
+}
+
+#[test]
+fn an_rdma_peer_that_answers_no_reads_is_dropped() {
+    for_each_provider(|provider| {
+        let rig = Rig::impatient(Transport::Rdma(provider));
+        let (mut peer, runtime) = rig.rdma_peer(provider);
+        let data = Bytes::from(vec![0; PAYLOAD_BYTES_MAX]);
+        flood(&mut peer, |peer, lists| {
+            let (position, segment) = (40, peer.expose_readable(data.clone()).unwrap());
+            lists.reads.0.push(ReadSegment { position, segment });
+        });
+        let first = runtime.block_on(peer.completion());
+        assert!(matches!(first, Ok(Completion::Sent { .. })), "{first:?}");
+        let elsewhere = Builder::new_current_thread().enable_all().build().unwrap();
+        elsewhere.block_on(until(|| rig.has_seen(1, 0)));
+    });
+}
+
+#[tokio::test]
+async fn a_client_that_half_closes_gets_all_its_replies() {
+    let rig = Rig::new(Transport::Tcp, |_| {});
+    let (mut peer, gate) = (
+        TcpStream::connect(rig.addr).unwrap(),
+        rig.counter.gate.write(),
+    );
+    let calls = (0..20).flat_map(|xid| record(xid, if xid < 2 { GATED } else { LARGE }));
+    // The last call is cut short, and never will be whole.
+    let calls: Vec<_> = calls.chain([128, 0, 0, 40, 0]).collect();
+    peer.write_all(&calls).unwrap();
+    peer.shutdown(Shutdown::Write).unwrap();
+    let reply_bytes = 32 + PAYLOAD_BYTES_MAX;
+    peer.read_exact(&mut vec![0; 18 * reply_bytes]).unwrap();
+    until(|| rig.counter.gated_calls.load(SeqCst) == 2).await;
+    drop(gate);
+    assert_eq!(peer.read_to_end(&mut Vec::new()).unwrap(), 2 * reply_bytes);
+}
+
+#[tokio::test]
+async fn a_server_that_stops_delivers_the_replies_to_calls_in_flight() {
+    for transport in transports() {
+        let rig = Rig::new(transport, |_| {});
+        let (counter, addr, config) = (rig.counter.clone(), rig.addr, rig.config.clone());
+        let (client, gate) = (rig.served_client().await.unwrap(), counter.gate.write());
+        let calls = [(); 8].map(|()| {
+            let client = client.clone();
+            tokio::spawn(async move { large(&client, GATED).await })
+        });
+        until(|| counter.gated_calls.load(SeqCst) == calls.len()).await;
+        let stopped = tokio::task::spawn_blocking(|| rig.server.shutdown());
+        while Client::connect(addr, config.clone()).await.is_ok() {}
+        drop(gate);
+        for call in calls {
+            call.await.unwrap().unwrap();
+        }
+        stopped.await.unwrap();
+        assert_eq!(Arc::strong_count(&counter.held), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_peer_that_never_reads_does_not_keep_a_server_from_stopping() {
+    let rig = Rig::new(Transport::Tcp, |limits| {
+        limits.drain = Duration::from_millis(50)
+    });
+    let mut peer = TcpStream::connect(rig.addr).unwrap();
+    let calls: Vec<_> = (0..200).flat_map(|xid| record(xid, LARGE)).collect();
+    peer.write_all(&calls).unwrap();
+    peer.read_exact(&mut [0]).unwrap();
+    rig.server.shutdown();
+    assert_eq!(Arc::strong_count(&rig.counter.held), 1);
+}
