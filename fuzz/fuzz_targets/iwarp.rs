@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = flitfs_rdma::fuzz::iwarp(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    flitfs_rdma::fuzz::iwarp(input);
+});

@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = flitfs_server::fuzz::nfs4(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    flitfs_server::fuzz::nfs4(input);
+});

@@ -28,6 +28,8 @@
 //! # Ok(()) }
 //! ```
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod probe;
 
 mod client;

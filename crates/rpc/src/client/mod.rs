@@ -3,6 +3,8 @@
 mod callbacks;
 mod connect;
 mod driver;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 #[cfg(test)]
 mod tests;
 
@@ -51,6 +53,10 @@ impl Client {
     ///
     /// Over TCP the source port is a privileged one if this process may bind one.
     pub async fn connect(addr: SocketAddr, config: Config) -> Result<Self, Error> {
+        #[cfg(any(test, fuzzing))]
+        if cfg!(fuzzing) {
+            return fuzz::connect(&config).await;
+        }
         match config.transport {
             Transport::Tcp => Self::start(TcpConnector::new(addr, &config), &config).await,
             Transport::Rdma(provider) => {

@@ -1,6 +1,7 @@
 //! The bodies of the `nfs3` and `nfs4` targets in `fuzz/`: calls to the real service, over a small
 //! tree in memory. Each returns how many of its calls succeeded.
 
+mod liar;
 mod shorthand;
 mod v4;
 
@@ -16,6 +17,7 @@ use flitfs_rpc::server::{Backchannel, Call, Fault, Origin, Peer, Service};
 use flitfs_rpc::{Credential, PAYLOAD_BYTES_MAX, Procedure, SysCredential, Transport};
 use flitfs_xdr::{Decode, Decoder, Message};
 
+pub use self::liar::liar;
 use self::shorthand::Shorthand;
 pub use self::v4::nfs4;
 use crate::service::{Nfs, Session};
@@ -124,7 +126,7 @@ impl Caller {
             gid: self.uid,
             groups: Default::default(),
         });
-        self.xid += 1;
+        self.xid = self.xid.wrapping_add(1);
         self.service.kind(procedure, Decoder::new(&arguments));
         for may_block in [false, true] {
             let call = Call {
