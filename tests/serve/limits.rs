@@ -70,7 +70,7 @@ fn without_descriptors_newcomers_are_turned_away_and_others_served() {
 }
 
 #[tokio::test]
-#[ignore = "a measurement, which takes five minutes"]
+#[ignore = "a measurement, which takes five minutes or more"]
 async fn a_thousand_idle_connections_cost_next_to_nothing() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     let current = maximum;
