@@ -1,6 +1,7 @@
 //! What every client command shares: its options, its runtime, and an orderly end.
 
 use std::cell::RefCell;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::time::Duration;
@@ -220,6 +221,9 @@ struct ServerOptions {
     /// How long to go on trying while the server does not answer [default: 60; probe: 2 for each step]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     timeout: Option<Duration>,
+    /// The most calls in flight at once [default: as many as the server allows]
+    #[arg(long, value_name = "N")]
+    max_calls: Option<NonZeroUsize>,
     /// When RDMA chunks include XDR padding
     #[arg(long, value_name = "WHEN", value_enum, default_value_t = Padding::Auto)]
     xdr_padding: Padding,
@@ -262,6 +266,7 @@ impl From<ServerOptions> for Options {
         options.uid = given.uid;
         options.gid = given.gid;
         options.timeout = given.timeout.unwrap_or(options.timeout);
+        options.calls_max = given.max_calls;
         options.always_pad = given.xdr_padding == Padding::Always;
         options
     }

@@ -32,7 +32,7 @@ fn a_tree_goes_up_across_and_down_unchanged() {
             here.ok("cp -r @/tree back");
             assert!(here.snapshot("back/tree") == original);
         }
-        here.ok("cp -r @/tree @/twin");
+        here.ok("cp -r @/tree @/twin --max-calls 1");
         assert!(here.snapshot("export/twin") == original);
         let far = there.url("/far").into_string().unwrap();
         here.ok(&format!("cp -r @/tree {far} --transport auto"));

@@ -129,14 +129,20 @@ lab_tests! {
         let arguments = ["file", &lab.url("/small")];
         let error = lab.client(User::Ordinary, "sync").args(arguments).fails();
         assert!(error.contains("space"), "{error}");
-        lab.run("mount -o remount,size=20M /small");
+        let partial = lab.run("mount -o remount,size=20M /small; echo -n /small/.flitfs-*");
         let log = run(&lab, "sync", &arguments);
         assert!(log.contains("with 6291456 bytes; 0 files and 8388608 bytes were in place"), "{log}");
+        let sum = "md5sum <file";
+        let original = host_script(lab.scratch(), sum);
+        let copy = || lab.run(&format!("cd /small; same \"$(ls -A)\" file; {sum}"));
+        assert_eq!(copy(), original);
         let log = run(&lab, "sync", &arguments);
         assert!(log.contains("copied 0 files"), "{log}");
-        let sum = "md5sum <file";
-        let copy = lab.run(&format!("cd /small; same \"$(ls -A)\" file; {sum}"));
-        assert_eq!(copy, host_script(lab.scratch(), sum));
+
+        // Not even root trusts a partial file that another user has made.
+        lab.run(&format!("rm /small/file; truncate -s 8M {partial}; chown daemon {partial}; mount -o remount,size=40M /small"));
+        lab.client(User::Root, "sync").args(arguments).succeeds();
+        assert_eq!(copy(), original);
         lab.run("exportfs -u '*:/small'; exportfs -f; umount -l /small");
     }
 

@@ -80,17 +80,19 @@ fn copy(lab: &Lab, padding: &str, source: &str, destination: &str) -> Offered {
         .succeeds();
     let trace = lab.run("cd /sys/kernel/tracing; echo 0 >events/rpcrdma/enable; cat trace");
     Offered {
-        read_chunk_bytes: segment_bytes(&trace, "svcrdma_decode_rseg"),
-        write_chunk_bytes: segment_bytes(&trace, "svcrdma_decode_wseg"),
+        read_chunk_bytes: segment_bytes(&trace, "svcrdma_decode_rseg").sum(),
+        // Those of one byte are the trial of full-size packets with which a connection begins.
+        write_chunk_bytes: segment_bytes(&trace, "svcrdma_decode_wseg")
+            .filter(|&bytes| bytes > 1)
+            .sum(),
     }
 }
 
-/// A segment ends its line, as `LENGTH@OFFSET:HANDLE`. Those of one byte belong to the trial of
-/// full-size packets with which a connection begins.
-fn segment_bytes(trace: &str, event: &str) -> usize {
+/// A segment ends its line, as `LENGTH@OFFSET:HANDLE`.
+fn segment_bytes(trace: &str, event: &str) -> impl Iterator<Item = usize> {
     trace
         .lines()
-        .filter(|line| line.contains(event))
+        .filter(move |line| line.contains(event))
         .map(|line| {
             line.rsplit([' ', '@'])
                 .nth(1)
@@ -98,6 +100,4 @@ fn segment_bytes(trace: &str, event: &str) -> usize {
                 .parse::<usize>()
                 .unwrap()
         })
-        .filter(|&bytes| bytes > 1)
-        .sum()
 }

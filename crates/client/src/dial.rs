@@ -43,7 +43,7 @@ impl Dialer {
             opa: self.options.opa,
             connect_timeout: patience.min(self.options.timeout),
             timeout: self.options.timeout,
-            calls_max: None,
+            calls_max: self.options.calls_max,
             padding: match self.options.always_pad {
                 true => Padding::Always,
                 false => Padding::Auto,

@@ -64,8 +64,8 @@ pub enum Cause {
     Unreachable(SocketAddr, io::Error),
     /// The server will not deal with this client at all.
     #[error(
-        "the server refuses this client; check that it admits this host and user (flitfs serve \
-         --allow){}",
+        "the server refuses this client, or has too many connections; check that it admits this host \
+         and user (flitfs serve --allow){}",
         port_cure(*.privileged)
     )]
     NotAdmitted {
@@ -214,7 +214,9 @@ impl Cause {
     pub(crate) fn kind(&self) -> ErrorKind {
         match self {
             Self::Io(error) | Self::Unreachable(_, error) => error.kind(),
-            Self::Rpc(rpc::Error::TimedOut { .. }) => ErrorKind::TimedOut,
+            Self::Rpc(rpc::Error::TimedOut { .. } | rpc::Error::Unfinished { .. }) => {
+                ErrorKind::TimedOut
+            }
             Self::GracePeriod => ErrorKind::TimedOut,
             Self::NoLocks => ErrorKind::Unsupported,
             Self::NotExported(_) => ErrorKind::NotFound,

@@ -1,6 +1,7 @@
 //! How to connect.
 
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use flitfs_rpc::{self as rpc, rdma};
@@ -31,6 +32,8 @@ pub struct Options {
     pub gid: Option<u32>,
     /// How long to go on reconnecting and retrying without an answer.
     pub timeout: Duration,
+    /// The most calls to have in flight, if fewer than the server allows.
+    pub calls_max: Option<NonZeroUsize>,
     /// Whether to put XDR padding in RDMA chunks even for a server that says it needs none.
     pub always_pad: bool,
 }
@@ -48,6 +51,7 @@ impl Default for Options {
             uid: None,
             gid: None,
             timeout: Duration::from_secs(60),
+            calls_max: None,
             always_pad: false,
         }
     }

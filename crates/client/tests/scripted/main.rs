@@ -466,6 +466,42 @@ async fn a_named_version_is_never_given_up_for_another() {
 }
 
 #[tokio::test]
+async fn a_sync_resumes_only_from_what_has_outlasted_restarts() {
+    const SEGMENT_BYTES: usize = 8 << 20;
+    // The first segment is sent twice. The second is cut short, and lost too.
+    let (per_segment, mut writes) = (SEGMENT_BYTES / TRANSFER_BYTES, 0);
+    let hook = move |files: &mut Files, number| {
+        writes += usize::from(number == v3::Write::NUMBER);
+        let is_nth = |nth| number == v3::Write::NUMBER && writes == nth;
+        if is_nth(per_segment / 2) {
+            files.restart();
+        }
+        is_nth(2 * per_segment + 20).then_some(Status::IO)
+    };
+    let server = Scripted::start(Faults {
+        before: Some(Box::new(hook)),
+        ..Faults::default()
+    });
+    let data = pattern(TRANSFER_BYTES + 1).repeat(per_segment + 30);
+    let source = local_file(&data);
+    let sync = async || {
+        let client = server.connect().await;
+        let dest = Location::remote(&client, "/export/file");
+        let done = Transfer::sync(Location::local(source.path()), dest)
+            .run()
+            .await;
+        client.close().await;
+        done
+    };
+    sync().await.unwrap_err();
+    server.files().restart();
+    assert_eq!(sync().await.unwrap().bytes_kept, SEGMENT_BYTES as u64);
+    let files = server.files();
+    assert_eq!(files.nodes[TOP].entries.len(), 1);
+    assert!(files.nodes[files.find(TOP, b"file").unwrap()].stable == data);
+}
+
+#[tokio::test]
 async fn each_mount_is_taken_off_the_servers_list() {
     let server = Scripted::start(Faults::default());
     let client = server.connect().await;
