@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use flitfs_nfs::{v3, v4::*};
-use flitfs_rpc::Refusal;
+use flitfs_rpc::{Procedure, Refusal};
+use flitfs_xdr::Encode;
 
 use super::peer::*;
 use crate::harness::{self, at, builder};
@@ -105,6 +106,40 @@ fn a_recall_is_repeated_after_a_refusal_and_after_a_broken_backchannel() {
     };
     a.connection.alone(bind).unwrap();
     assert_eq!(a.callback(), Callback::Recall(stateid));
+}
+
+#[test]
+fn a_recall_that_waited_its_turn_is_dropped_if_the_delegation_came_back() {
+    let (server, mute) = harness::start(builder());
+    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let [kept, returned] = ["kept", "returned"].map(|name| a.file(name));
+    let stateids = [kept, returned].map(|file| a.delegation(file).unwrap());
+    // The newest connection takes the callbacks, and this one answers none.
+    let header = Compound {
+        tag: b"",
+        minor_version: 2,
+        count: 1,
+    };
+    let mut call = header.to_message();
+    call.put(&BindConnToSession::OPCODE)
+        .put(&BindConnToSession {
+            session: a.id,
+            direction: Direction::Both,
+            rdma_mode: false,
+        });
+    let procedure = Procedure {
+        program: PROGRAM,
+        version: VERSION,
+        number: COMPOUND,
+    };
+    mute.raw(procedure, &call).unwrap();
+
+    assert_eq!(b.chmod(kept, 0o644), Err(Status::DELAY));
+    assert!(!mute.is_hung_up_on(), "the first recall arrives");
+    assert_eq!(b.chmod(returned, 0o644), Err(Status::DELAY));
+    a.on(returned, DelegReturn(stateids[1])).unwrap();
+    drop(mute);
+    assert_eq!(a.callback(), Callback::Recall(stateids[0]));
 }
 
 #[test]
