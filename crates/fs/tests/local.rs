@@ -254,6 +254,22 @@ fn event_loop_calls_change_nothing_that_waits() {
 }
 
 #[test]
+fn an_event_loop_never_takes_on_a_callers_identity() {
+    on_disk(|site| {
+        site.put("file", "data");
+        let fs = site.start();
+        let cx = Context::new(common::caller(7, 7, &[]).caller, false);
+        let (file, _) = fs.fs.resolve(&fs.cx, &fs.id("file")).unwrap();
+        let expected = match fs.fs.acts_as_caller() {
+            true => Err(Error::WouldBlock),
+            false => Ok(1),
+        };
+        let appended = fs.fs.write(&cx, &file, 4, b"x", Stability::Unstable);
+        assert_eq!(appended, expected);
+    });
+}
+
+#[test]
 fn descriptors_are_bounded_and_let_go() {
     on_disk(|site| {
         let open = || {

@@ -2,8 +2,13 @@
 //!
 //! The effective ids are switched, not just the file-system ids, because that also drops
 //! `CAP_SYS_RESOURCE`, which would let the caller past quotas and into reserved blocks.
+//!
+//! A thread that has switched never gets its first credentials back, only equal ones, and Linux
+//! refuses it every `write` to an RDMA device that was opened before (`ib_safe_file_access`). So
+//! only worker threads switch: never an event loop, nor the thread that opens the file system.
 
 use std::marker::PhantomData;
+use std::thread;
 
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
@@ -11,7 +16,7 @@ use rustix::thread::{
     CapabilitySet, capabilities, set_thread_groups, set_thread_res_gid, set_thread_res_uid,
 };
 
-use crate::{Caller, Error, Result};
+use crate::{Caller, Context, Error, Result};
 
 /// Who the server itself is.
 pub(super) struct Credentials {
@@ -33,9 +38,10 @@ impl Credentials {
         let (uid, groups) = (geteuid(), getgroups()?);
         let needed = CapabilitySet::SETUID | CapabilitySet::SETGID;
         // The root of a user namespace with a single user has the capabilities, but no setgroups.
+        let try_groups = || set_thread_groups(&groups).is_ok();
         let can_switch = uid.is_root()
             && capabilities(None)?.effective.contains(needed)
-            && set_thread_groups(&groups).is_ok();
+            && thread::scope(|scope| scope.spawn(try_groups).join().is_ok_and(|works| works));
         Ok(Self {
             uid,
             gid: getegid(),
@@ -65,11 +71,13 @@ impl Credentials {
         }
     }
 
-    /// Takes on the identity of `caller`, if the server can.
-    pub(super) fn act_as(&self, caller: Caller) -> Result<Option<Impersonation<'_>>> {
+    /// Takes on the identity of the caller, if the server can.
+    pub(super) fn act_as(&self, cx: &Context) -> Result<Option<Impersonation<'_>>> {
+        let caller = cx.caller;
         if !self.can_switch || (caller.uid == 0 && caller.gid == self.gid.as_raw()) {
             return Ok(None);
         }
+        cx.ensure_may_block()?;
         // To the kernel, -1 means "no change", which would leave the caller as root.
         if caller.uid == u32::MAX || caller.is_in_group(u32::MAX) {
             return Err(Error::AccessDenied);

@@ -82,7 +82,7 @@ impl LocalFs {
         let epoch = self.durability.epoch();
         let count = {
             let _caller = match writer_matters(node, end) {
-                true => self.credentials.act_as(cx.caller)?,
+                true => self.credentials.act_as(cx)?,
                 false => None,
             };
             write_most(&file, offset, data)?

@@ -97,7 +97,7 @@ impl LocalFs {
         let file = self.writer(cx, node)?;
         let epoch = self.durability.epoch();
         let outcome = {
-            let _caller = self.credentials.act_as(cx.caller)?;
+            let _caller = self.credentials.act_as(cx)?;
             change(&file)?
         };
         self.flush_change(node, &file, File::sync_all, epoch)?;

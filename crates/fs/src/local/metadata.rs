@@ -30,7 +30,7 @@ impl LocalFs {
             return Err(Error::AccessDenied);
         }
         let made = {
-            let _caller = self.credentials.act_as(cx.caller)?;
+            let _caller = self.credentials.act_as(cx)?;
             match new {
                 // The plain way works on every file system, and has the right error for the caller.
                 NewFile::Exclusive(_) => make_with_times(&dir.inode, name, mode, &rest)
@@ -136,7 +136,7 @@ impl LocalFs {
             .mtime
             .filter(|&mtime| mtime != SetTime::Now || resize.is_none());
 
-        let _caller = self.credentials.act_as(cx.caller)?;
+        let _caller = self.credentials.act_as(cx)?;
         if set.uid.or(set.gid).is_some() {
             let (uid, gid) = (set.uid.map(Uid::from_raw), set.gid.map(Gid::from_raw));
             rustix::fs::chownat(inode, c"", uid, gid, AtFlags::EMPTY_PATH)?;

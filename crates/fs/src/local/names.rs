@@ -22,7 +22,7 @@ impl LocalFs {
             return Err(Error::AccessDenied);
         }
         {
-            let _caller = self.credentials.act_as(cx.caller)?;
+            let _caller = self.credentials.act_as(cx)?;
             fd::link(&*file.inode, &*dir.inode, name)?;
         }
         self.export.saw(&file.inode, &dir.inode, name);
@@ -42,7 +42,7 @@ impl LocalFs {
         let dir = &*dir.inode;
         let file = self.movable(dir, name)?;
         {
-            let _caller = self.credentials.act_as(cx.caller)?;
+            let _caller = self.credentials.act_as(cx)?;
             rustix::fs::unlinkat(dir, name.as_bytes(), flags)?;
         }
         self.lost_name(file, dir, name);
@@ -64,7 +64,7 @@ impl LocalFs {
             replaced => Some(replaced?),
         };
         {
-            let _caller = self.credentials.act_as(cx.caller)?;
+            let _caller = self.credentials.act_as(cx)?;
             match rustix::fs::renameat(from_dir, from.as_bytes(), to_dir, to.as_bytes()) {
                 // POSIX allows either error for a full directory, and XFS picks this one.
                 Err(Errno::EXIST) => return Err(Error::NotEmpty),

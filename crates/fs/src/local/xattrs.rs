@@ -66,7 +66,7 @@ impl LocalFs {
         cx.ensure_may_block()?;
         node.ensure_acl(cx, acl::WRITE)?;
         {
-            let _caller = self.credentials.act_as(cx.caller)?;
+            let _caller = self.credentials.act_as(cx)?;
             match change(fd::proc_path(&*node.inode)) {
                 Err(Errno::RANGE) => return Err(Error::XattrTooLarge),
                 changed => changed?,
