@@ -48,6 +48,8 @@ pub(super) type Found = (Arc<Inode>, Statx);
 #[derive(Default)]
 struct Trail {
     may_block: bool,
+    /// Whether to do without a look at the other names in a file's last directory.
+    skips_siblings: bool,
     /// Outdated places may form a loop.
     tried: HashSet<Key>,
     /// The first directory that lay beyond [`TRAIL_LEN_MAX`].
@@ -86,6 +88,7 @@ impl Export {
         }
         let mut trail = Trail {
             may_block,
+            skips_siblings: may_block && self.search.takes_over(id),
             ..Trail::default()
         };
         if let Some(found) = self.by_index_in_legs(key, &mut trail)?
@@ -287,7 +290,7 @@ impl Export {
                 _ => former_dirs.push(dir),
             }
         }
-        if !trail.may_block || self.search.is_known_gone(key) {
+        if !trail.may_block || trail.skips_siblings || self.search.is_known_gone(key) {
             return Ok(None);
         }
         Ok(former_dirs.iter().find_map(|dir| self.renamed_in(dir, key)))

@@ -82,6 +82,13 @@ impl Search {
         lock(&self.state).is_known_gone(key)
     }
 
+    /// Whether `id` is best left to the walk: it waits for one already, or so many others do that
+    /// a look around each would cost more than the walk.
+    pub(super) fn takes_over(&self, id: &FileId) -> bool {
+        let wanted = &lock(&self.state).wanted;
+        wanted.len() >= WAITERS_MAX || wanted.contains_key(id)
+    }
+
     /// Finds a file, or proves it stale, by a walk if need be.
     pub(super) fn find(&self, id: &FileId, may_block: bool) -> Result<Arc<Inode>> {
         let mut state = lock(&self.state);
@@ -267,7 +274,9 @@ mod tests {
         lock(&search.state).waiters = WAITERS_MAX;
         let ask = || search.find(&inode.id, true).err();
 
+        assert!(!search.takes_over(&inode.id));
         assert_eq!(ask(), Some(Error::TryLater));
+        assert!(search.takes_over(&inode.id));
         assert!(search.begin());
         search.saw(&inode);
         assert_eq!(ask(), Some(Error::TryLater));
