@@ -24,6 +24,7 @@ macro_rules! on_both_devices {
 
 on_both_devices!(
     the_connection_api_conforms,
+    a_root_server_confines_its_clients,
     linux_mounts_the_server,
     the_client_copies_to_nfsd_and_to_a_software_server,
     the_least_locked_memory_is_enough_and_less_is_explained,
@@ -38,6 +39,19 @@ fn the_connection_api_conforms(lab: &Lab) {
     ));
     assert!(!report.contains(" 0 passed"), "{report}");
     // The suite breaks connections on purpose.
+    lab.run("dmesg --clear");
+}
+
+/// The tests in which the transport has a part. All of `confinement::` takes minutes here.
+fn a_root_server_confines_its_clients(lab: &Lab) {
+    lab.install_test("protocol");
+    let address = lab.guest_address();
+    let tests = "a_memory_key_is_useless a_host_outside_allow a_squashed_root_can_append";
+    let report = lab.run(&format!(
+        "FLITFS_DEVICE_ADDRESS={address} protocol --include-ignored {tests} dots_and_slashes"
+    ));
+    assert!(report.contains(" 4 passed"), "{report}");
+    // Wrong keys break connections.
     lab.run("dmesg --clear");
 }
 

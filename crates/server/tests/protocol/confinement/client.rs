@@ -7,7 +7,7 @@ use flitfs_nfs::Request;
 use flitfs_nfs::v3::{self, Handle};
 use flitfs_nfs::v4::{self, Operation, Status};
 use flitfs_rpc::client::{Config, ReplySize};
-use flitfs_rpc::{Credential, Procedure, SysCredential};
+use flitfs_rpc::{Credential, Procedure, Refusal, SysCredential};
 use flitfs_server::{Server, User};
 
 use super::Route;
@@ -117,7 +117,10 @@ impl Client {
         } = &self.session.connection;
         patiently(|| {
             let reply = rpc.call(procedure::<P>(), credential, &call, ReplySize::new(4096));
-            let reply = &*Box::leak(Box::new(block_on(reply).unwrap()));
+            let reply = match block_on(reply) {
+                Err(flitfs_rpc::Error::Refused(Refusal::Auth(_))) => return Err(Status::ACCESS),
+                reply => &*Box::leak(Box::new(reply.unwrap())),
+            };
             assert_discreet(reply.decoder().rest());
             let outcome = reply.decode::<v3::Results<P>>().unwrap().into_result();
             outcome.map_err(|status| Status::new(status.code()).unwrap())

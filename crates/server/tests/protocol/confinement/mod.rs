@@ -5,6 +5,7 @@
 mod calls;
 mod client;
 mod memory;
+mod neighbours;
 mod outside;
 mod rights;
 mod site;

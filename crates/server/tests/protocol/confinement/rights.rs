@@ -10,7 +10,8 @@ use super::calls::Effect;
 use super::client::Client;
 use super::on_every_route;
 use super::site::{Site, targets};
-use crate::harness::{ALICE, BOB, STAFF};
+use crate::harness::{ALICE, BOB, STAFF, write_call};
+use crate::v4::harness::write;
 
 #[test]
 fn a_read_only_export_changes_in_no_way() {
@@ -96,6 +97,29 @@ fn root_is_squashed_and_only_a_member_has_the_rights_of_a_group() {
             creator_of("export/new"),
             if is_root { SQUASHED } else { owner }
         );
+    });
+}
+
+/// A root server takes on the caller's identity for that, which an RDMA device must not notice.
+#[test]
+fn a_squashed_root_can_append_and_its_connection_lives_on() {
+    on_every_route(|route| {
+        let site = Site::new();
+        site.chmod("export/own/file", 0o666);
+        let server = site.serve(route.builder().squash(Squash::Root), "export", "state");
+        let mut client = Client::connect(&server, route);
+        let file = client.find("own/file");
+        client.claim(user(0), &[]);
+        for offset in [8, 9] {
+            let written = match route.version {
+                3 => client.v3(write_call(file, offset, b"!")),
+                _ => client.v4(file, write(offset, b"!")),
+            };
+            assert_eq!(written, Ok(()));
+        }
+        assert_eq!(*client.session.connection.rpc.connections().borrow(), 1);
+        let contents = fs::read(site.path("export/own/file"));
+        assert_eq!(contents.unwrap(), b"ordinary!!");
     });
 }
 
