@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::harness::{Lab, Link, Mount, PROJECT, Server, User};
+use crate::harness::{Lab, Link, Mount, Mounter, PROJECT, Server, User};
 
 lab_tests! {
     // Linux nfsd passes 380 and 367. Far fewer would mean that the suite skipped its cases.
@@ -18,8 +18,6 @@ lab_tests! {
     fn fsx_passes_over_v3() { fsx_passes(|server| server.mount(""), "") }
     fn fsx_passes_over_v4() { fsx_passes(|server| server.mount_with("vers=4.2"), "-f /share/fsx.toml") }
 }
-
-type Mounter = for<'a> fn(&Server<'a>) -> Mount<'a>;
 
 fn pjdfstest_fails_nothing_that_nfsd_passes(
     ours: Mounter,

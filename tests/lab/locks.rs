@@ -48,10 +48,7 @@ fn a_lock_is_reclaimed(link: Link) {
     let mut server = Server::start(&lab, User::Ordinary);
     let (export, mount) = (server.export(), server.mount_with(""));
     let is_locked = r#"grep -q "OFDLCK.* WRITE .*:$(stat -c %i file) 0 EOF" /proc/locks"#;
-    let writes_under_lock = format!(
-        "goal=$(($(stat -c %s file) + 500000)); has_grown() {{ (($(stat -c %s file) > goal)); }}
-        await has_grown; {is_locked}"
-    );
+    let writes_under_lock = format!("await_growth file; {is_locked}");
     mount.run_with_pause(User::Ordinary, script!("write-locked"), || {
         host_script(&export, &writes_under_lock);
         server.restart(|| _ = host_script(&export, &format!("if {is_locked}; then false; fi")));

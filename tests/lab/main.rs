@@ -44,6 +44,7 @@ mod capture;
 mod client_v4;
 mod conformance;
 mod delegations;
+mod durability;
 mod handles;
 mod harness;
 mod install;

@@ -14,9 +14,12 @@ pub(crate) fn write_originals(original: &Path) {
     }
 }
 
-/// Needs `original/` and `large/` in the export, and leaves it as it was. `locally` runs a script in
-/// the exported directory itself.
+/// Needs a new mount, and `original/` and `large/` in the export. `locally` runs a script in the
+/// exported directory itself.
 pub(crate) fn run(mount: &Mount<'_>, locally: impl Fn(&str) -> String) {
+    // Not at the end, where the recalls would race with the unmount. Linux 6.12 deadlocks if its
+    // callback thread is the last to let go of a server.
+    locally("rm -rf buffered direct link repository");
     let target: String = ('a'..='y').chain(['/']).cycle().take(4093).collect();
     let (copy, git) = (script!("copy-sizes"), script!("git"));
     mount.run(
@@ -31,5 +34,4 @@ pub(crate) fn run(mount: &Mount<'_>, locally: impl Fn(&str) -> String) {
     assert!(seen.starts_with(&target), "{seen}");
     assert_eq!(seen, locally(describe));
     mount.run(User::Ordinary, "git -C repository fsck --strict");
-    locally("rm -rf buffered direct link repository");
 }

@@ -15,7 +15,7 @@ pub(crate) use lab::Lab;
 pub(crate) use link::Link;
 pub(crate) use mount::Mount;
 pub(crate) use network::Network;
-pub(crate) use server::Server;
+pub(crate) use server::{Mounter, Server};
 
 /// The root of the repository.
 pub(crate) const PROJECT: &str = env!("CARGO_MANIFEST_DIR");

@@ -8,6 +8,9 @@ use super::{Lab, Mount, User, give_to_user};
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// One way to mount a server.
+pub(crate) type Mounter = for<'a> fn(&Server<'a>) -> Mount<'a>;
+
 /// `flitfs serve --rw` on the host, for the guest alone.
 pub(crate) struct Server<'a> {
     lab: &'a Lab,
@@ -25,7 +28,7 @@ impl<'a> Server<'a> {
     /// Paths in `arguments` start from the scratch directory.
     pub(crate) fn start_with(lab: &'a Lab, user: User, arguments: &'static str) -> Self {
         let export = lab.scratch().join("export");
-        fs::create_dir(&export).unwrap();
+        fs::create_dir_all(&export).unwrap();
         give_to_user(&export);
         let mut server = Self {
             lab,

@@ -11,11 +11,26 @@ pause() {
   while [[ -e /share/paused ]]; do sleep 0.1; done
 }
 
+# A pause that keeps calling the server. Nothing tells Linux that a software RoCE server was killed,
+# so if its last packets were acknowledged, it would wait a minute before it sent the next.
+pause_calling() {
+  touch /share/paused
+  while [[ -e /share/paused ]]; do stat --file-system . >/dev/null; sleep 0.5; done
+}
+
 # Waits up to a minute for a command to succeed.
 await() {
   local deadline=$((SECONDS + 60))
   while ((SECONDS < deadline)); do "$@" && return; sleep 0.1; done
   return 1
+}
+
+# Waits until a file is half a megabyte longer than it is now.
+await_growth() {
+  await test -e "$1"
+  local file=$1 goal=$(($(stat -c %s "$1") + 500000))
+  has_grown() { (($(stat -c %s "$file") > goal)); }
+  await has_grown
 }
 
 same() {

@@ -11,7 +11,7 @@ perl -MIO::Handle -e '
   }
   STDOUT->sync or die $!;
   print STDERR $block' >&3 2>/share/blocks &
-pause
+pause_calling
 kill $!
 wait $! || { cat /share/blocks; false; }
 # The grace period must end with the last reclaim, well before the lease of 90 s.
