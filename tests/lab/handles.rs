@@ -55,13 +55,16 @@ lab_tests! {
     fn the_back_end_keeps_handles_on_every_file_system() {
         let lab = Lab::take(Link::TCP);
         lab.install_test("mounts");
+        // On the guest's disk, each flush of an image would commit a second journal.
+        lab.run("mount --mkdir -t tmpfs images /images");
         // Together they could outlast the time limit of one script.
         let list = lab.run("mounts --ignored --list --format terse");
         assert!(!list.is_empty());
         for case in list.lines().map(|line| line.trim_end_matches(": test")) {
-            let report = lab.run(&format!("mounts --ignored --exact {case}"));
+            let report = lab.run(&format!("TMPDIR=/images mounts --ignored --exact {case}"));
             assert!(report.contains(" 1 passed"), "{report}");
         }
+        lab.run("umount --lazy /images");
     }
 
     fn an_unprivileged_server_on_overlayfs_keeps_handles() {

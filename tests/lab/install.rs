@@ -2,21 +2,22 @@
 
 use std::path::Path;
 
-use crate::harness::{Checked, PROJECT, alone, cargo};
+use crate::harness::{Checked, PROJECT, alone, cargo, host_script};
 
 lab_tests! {
     fn an_installed_flitfs_runs_the_first_example() {
-        // This is the only release build of a test run. Its dependencies are kept for the next, but
-        // not our own crates: cargo would take another commit's for fresh.
-        let root = Path::new(env!("CARGO_TARGET_TMPDIR")).join("install");
-        let target = root.join("target");
-        cargo().args(["clean", "--release", "--workspace", "--target-dir"]).arg(&target).succeeds();
+        let temporary = Path::new(env!("CARGO_TARGET_TMPDIR"));
+        let root = temporary.join("install");
+        // Unless the commit is named, cargo takes what it built from another for fresh.
+        let commit = host_script(Path::new(PROJECT), "git rev-parse HEAD");
         cargo()
-            .args(["install", "--locked", "--force", "--git", &format!("file://{PROJECT}"), "flitfs"])
+            .args(["install", "--debug", "--locked", "--force", "--jobs", "1", "flitfs"])
+            .args(["--git", &format!("file://{PROJECT}"), "--rev", commit.trim()])
             .arg("--root")
             .arg(&root)
-            .arg("--target-dir")
-            .arg(&target)
+            // It shares the tests' dependencies, but must not replace the command that they run.
+            .env("CARGO_BUILD_BUILD_DIR", temporary.parent().unwrap())
+            .env("CARGO_TARGET_DIR", root.join("target"))
             .succeeds();
         let mut blocks = include_str!("../../README.md").split("```sh\n");
         let example = blocks.find(|block| block.contains("flitfs serve")).unwrap();
