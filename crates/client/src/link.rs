@@ -170,6 +170,7 @@ impl Callbacks for Reverse {
 pub(crate) struct Backoff {
     since: Option<Instant>,
     pause: Duration,
+    pub(crate) pauses: usize,
 }
 
 impl Backoff {
@@ -179,6 +180,7 @@ impl Backoff {
             return false;
         }
         self.pause = (self.pause * 2).clamp(PAUSE_MIN, PAUSE_MAX);
+        self.pauses += 1;
         sleep(self.pause).await;
         true
     }

@@ -11,7 +11,7 @@ use tracing::{debug, warn};
 
 use super::backchannel::Backchannel;
 use super::compound::{Answer, Compound, PROCEDURE};
-use super::open::Owner;
+use super::open::{Owner, TRIES_MAX};
 use super::recovery::Registration;
 use super::session::{Exchanged, Session};
 use crate::link::{Backoff, Link};
@@ -107,10 +107,18 @@ impl Lease {
             if let Some(answer) = self.call_in(&session, &mut call).await? {
                 return Ok(answer);
             }
-            if !backoff.pause(self.link.timeout).await {
-                return Err(FORGETFUL);
-            }
+            self.pause_after_loss(&mut backoff).await?;
         }
+    }
+
+    /// Waits before the next session. Time alone does not show that the server keeps forgetting
+    /// them: a call may sit out a grace period between two restarts.
+    pub(super) async fn pause_after_loss(&self, backoff: &mut Backoff) -> Result<(), Cause> {
+        let patience = match backoff.pauses {
+            ..TRIES_MAX => Duration::MAX,
+            _ => self.link.timeout,
+        };
+        backoff.pause(patience).await.then_some(()).ok_or(FORGETFUL)
     }
 
     /// Makes a call, and again while the server puts it off. Returns `None` if the session breaks.
@@ -129,8 +137,13 @@ impl Lease {
                 }
                 Exchanged::Again { may_have_run } => {
                     call.may_have_run |= may_have_run;
-                    if session.is_broken() || !delays.pause(self.link.timeout).await {
+                    if session.is_broken() {
                         return Ok(None);
+                    }
+                    let after = self.link.timeout;
+                    if !delays.pause(after).await {
+                        // Each time it ran, and its reply was lost.
+                        return Err(Cause::Rpc(rpc::Error::TimedOut { after, cause: None }));
                     }
                     continue;
                 }

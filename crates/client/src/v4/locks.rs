@@ -68,7 +68,7 @@ impl Mount {
 }
 
 #[derive(Clone)]
-struct Request {
+pub(super) struct Request {
     range: Range<u64>,
     kind: LockKind,
     waits: bool,
@@ -78,6 +78,27 @@ struct Request {
 impl Owner {
     async fn lock(self: Arc<Self>, file: Handle, request: Request) -> Result<bool, Cause> {
         let _turn = self.turn.lock().await;
+        self.repeat_unanswered().await?;
+        self.take(file, request).await
+    }
+
+    /// A LOCK that got no answer may have been granted, under a stateid that only the same request
+    /// will tell us. The caller has the turn.
+    async fn repeat_unanswered(&self) -> Result<(), Cause> {
+        let (Some(request), Some(open)) = ({
+            let mut record = self.record();
+            (record.unanswered.take(), record.open)
+        }) else {
+            return Ok(());
+        };
+        let waits = false;
+        match self.take(open.file, Request { waits, ..request }).await {
+            Err(cause) if self.record().unanswered.is_some() => Err(cause),
+            _ => Ok(()),
+        }
+    }
+
+    async fn take(&self, file: Handle, request: Request) -> Result<bool, Cause> {
         let access = match request.kind {
             LockKind::Shared => v4::Open::READ,
             LockKind::Exclusive => v4::Open::WRITE,
@@ -92,7 +113,9 @@ impl Owner {
                 self.open(file, access).await?;
                 continue;
             };
-            let answer = self.lease.call(self.ask(&open, locks, &request)).await?;
+            let answer = self.lease.call(self.ask(&open, locks, &request)).await;
+            let note = |_: &Cause| self.record().unanswered = Some(request.clone());
+            let answer = answer.inspect_err(note)?;
             if answer.status == Some(Status::DENIED) {
                 return self.record().check_locks().map(|()| false);
             }
@@ -113,6 +136,7 @@ impl Owner {
 
     /// Releases what is locked in `range`. The caller has the turn.
     pub(super) async fn release(&self, range: Range<u64>) -> Result<(), Cause> {
+        self.repeat_unanswered().await?;
         for _ in 0..TRIES_MAX {
             let held = {
                 let record = self.record();

@@ -12,17 +12,21 @@
 //! recorded: its call is made again.
 
 use std::fmt;
+use std::io::ErrorKind;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
 
 use flitfs_nfs::v4::{self, Claim, Delegation, Stateid, Status};
 use tracing::{debug, warn};
 
 use super::compound::{self, Answer, Compound};
 use super::lease::{FORGETFUL, Lease};
+use super::locks::Request;
 use super::ranges::Ranges;
 use super::session::Session;
 use crate::Cause;
+use crate::link::Backoff;
 use crate::model::Handle;
 use crate::task::lock;
 
@@ -101,6 +105,8 @@ pub(super) struct Record {
     pub(super) locks: Option<Stateid>,
     pub(super) ranges: Ranges,
     pub(super) has_lost_locks: bool,
+    /// A LOCK that the server may or may not have granted.
+    pub(super) unanswered: Option<Request>,
 }
 
 #[derive(Clone, Copy)]
@@ -301,14 +307,19 @@ impl Owner {
         Ok(Some(()))
     }
 
+    /// Outlasts an outage, or the lease would keep the file's locks for as long as we run.
     pub(super) async fn close(self: Arc<Self>) {
-        let _turn = self.turn.lock().await;
-        if let Err(cause) = self.give_back().await {
-            debug!("the server may still have a file open for us: {cause}");
+        let mut backoff = Backoff::default();
+        while let Err(cause) = self.give_back().await {
+            if cause.kind() != ErrorKind::TimedOut || self.lease.is_ending.load(Ordering::Relaxed) {
+                return debug!("the server may still have a file open for us: {cause}");
+            }
+            backoff.pause(Duration::MAX).await;
         }
     }
 
     async fn give_back(&self) -> Result<(), Cause> {
+        let _turn = self.turn.lock().await;
         for _ in 0..TRIES_MAX {
             self.lease.link.check_alive()?;
             // A server may refuse to close a file that is locked.

@@ -13,7 +13,7 @@ use flitfs_nfs::v4::{self, ClientId, SessionId, Status, callback};
 use tracing::debug;
 
 use super::compound::Compound;
-use super::lease::{FORGETFUL, Lease};
+use super::lease::Lease;
 use super::session::{OPERATIONS_MIN, Session};
 use crate::Cause;
 use crate::link::Backoff;
@@ -98,9 +98,7 @@ impl Lease {
                 *lock(&self.session) = Some(session.clone());
                 return Ok(session);
             }
-            if !backoff.pause(self.link.timeout).await {
-                return Err(FORGETFUL);
-            }
+            self.pause_after_loss(&mut backoff).await?;
         }
     }
 

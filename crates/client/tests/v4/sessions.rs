@@ -100,6 +100,16 @@ async fn delay_lasts_until_the_timeout_and_grace_beyond_it() {
 }
 
 #[tokio::test]
+async fn a_call_whose_reply_is_always_lost_times_out() {
+    let site = Site::new();
+    let client = connect(site.relay.port, Duration::from_secs(2)).await;
+    let ran_already = Fate::Fail(Status::RETRY_UNCACHED_REP);
+    site.relay.on_next(99, Opcode::GETATTR, ran_already);
+    let error = client.usage("/").await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
+}
+
+#[tokio::test]
 async fn the_backchannel_is_bound_to_the_connection_after_a_lost_one() {
     let site = Site::new();
     let client = site.connect().await;
