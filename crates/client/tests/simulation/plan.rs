@@ -1,0 +1,136 @@
+//! What a seed stands for.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use flitfs_client::{Transport, Version};
+
+use crate::disk::Wear;
+use crate::kernel::Weather;
+
+/// A seed has only some kinds of fault, so that no kind always hides another.
+#[derive(Clone, Debug)]
+pub(crate) struct Plan {
+    /// Decides all that is not said here.
+    pub(crate) detail_seed: u64,
+    pub(crate) sabotage: Option<Sabotage>,
+    pub(crate) transport: Transport,
+    pub(crate) version: Version,
+    pub(crate) clients: usize,
+    pub(crate) users_per_client: usize,
+    pub(crate) deeds_per_user: usize,
+    pub(crate) timeout: Duration,
+    pub(crate) lease: Duration,
+    /// Whether the server remembers who may reclaim locks.
+    pub(crate) keeps_records: bool,
+    pub(crate) connects_in_storm: bool,
+    pub(crate) weather: Weather,
+    pub(crate) wear: Wear,
+    pub(crate) incidents: Vec<(Cue, Incident)>,
+}
+
+/// What must happen after one incident for the next to strike, which is thus while calls are out.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Cue {
+    Sends(u64),
+    /// The last of them has been made, and its reply has not arrived.
+    Changes(u64),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Incident {
+    Partition,
+    /// Calls arrive, and replies do not.
+    RepliesLost,
+    Disconnect,
+    /// A host stands still, as under a debugger or in a swap storm.
+    Freeze,
+    /// The server's process dies, and its machine keeps the page cache.
+    Kill,
+    PowerCut,
+    PowerCutInCall,
+}
+
+/// A fault that the simulation must catch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Sabotage {
+    /// The back end's commit flushes nothing.
+    Fsync,
+    /// The reply cache, which knows a client by its address, never recognises one.
+    ReplyCache,
+}
+
+impl Plan {
+    /// Any eight seeds in a row have version 3 and version 4 on each transport.
+    pub(crate) fn new(seed: u64) -> Self {
+        use {Incident::*, Transport::*};
+        let mut rng = Rng::with_seed(seed);
+        let mut chance = |max: f64| if rng.bool() { max * rng.f64() } else { 0.0 };
+        let weather = Weather {
+            loss: chance(0.15),
+            duplication: chance(0.1),
+            reordering: chance(0.1),
+            corruption: chance(0.03),
+            backlog: chance(0.1),
+            stall: chance(0.1),
+        };
+        let wear = Wear {
+            io_error: chance(0.05),
+            no_space: chance(0.1),
+            failed_flush: chance(0.2),
+            cold: chance(1.0),
+            slow: chance(0.1),
+        };
+        let all = [
+            Partition,
+            RepliesLost,
+            Disconnect,
+            Freeze,
+            Kill,
+            PowerCut,
+            PowerCutInCall,
+        ];
+        let count = rng.usize(1..5);
+        let kinds = rng.choose_multiple(all, count);
+        let gap_max = rng.choice([15, 60, 200]).unwrap();
+        let incidents = (0..rng.usize(..10))
+            .map(|_| {
+                let cues = [Cue::Sends(rng.u64(1..gap_max)), Cue::Changes(rng.u64(1..6))];
+                (rng.choice(cues).unwrap(), *rng.choice(&kinds).unwrap())
+            })
+            .collect();
+        Self {
+            detail_seed: rng.u64(..),
+            sabotage: None,
+            transport: [Roce, Opa, Iwarp, Tcp][seed as usize % 4],
+            version: match seed / 4 % 2 {
+                0 => Version::V3,
+                _ => rng.choice([Version::V4_1, Version::V4_2]).unwrap(),
+            },
+            clients: rng.usize(1..=2),
+            users_per_client: rng.usize(1..=3),
+            deeds_per_user: rng.usize(4..16),
+            timeout: Duration::from_secs(rng.choice([3, 9, PATIENT, PATIENT]).unwrap()),
+            lease: Duration::from_secs(rng.choice([2, 8, 90, 90]).unwrap()),
+            keeps_records: rng.u8(..4) > 0,
+            connects_in_storm: rng.u8(..4) == 0,
+            weather,
+            wear,
+            incidents,
+        }
+    }
+
+    /// Whether the storm can outlast a client's timeout.
+    pub(crate) fn may_time_out(&self) -> bool {
+        self.timeout < STORM_MAX
+    }
+
+    pub(crate) fn may_lose_locks(&self) -> bool {
+        self.lease < STORM_MAX || !self.keeps_records
+    }
+}
+
+/// After this long, the faults stop.
+pub(crate) const STORM_MAX: Duration = Duration::from_secs(30);
+/// A timeout, in seconds, that the storm cannot outlast.
+const PATIENT: u64 = 120;

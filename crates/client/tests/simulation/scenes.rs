@@ -1,0 +1,99 @@
+//! Faults that seeds have found, each staged by hand, since a change to the code moves every seed.
+
+use std::io::ErrorKind;
+use std::thread;
+use std::time::Duration;
+
+use flitfs_client::{Client, File, LockKind, Transport, Version};
+
+use crate::kernel::{self, SERVER};
+use crate::plan::Plan;
+use crate::world::World;
+
+#[test]
+fn a_file_that_is_dropped_in_an_outage_loses_its_lock_afterwards() {
+    stage(|world, [client, other]| {
+        let file = open(world, 1, &client);
+        assert!(try_lock(world, 1, &file).unwrap());
+        cut(1, SERVER);
+        world.run(1, async move { drop(file) });
+        world.wait(3 * OUTAGE);
+        let file = open(world, 2, &other);
+        assert!(try_lock(world, 2, &file).unwrap());
+    });
+}
+
+#[test]
+fn unlock_releases_a_lock_whose_reply_never_came() {
+    stage(|world, [client, other]| {
+        let (file, others) = (open(world, 1, &client), open(world, 2, &other));
+        cut(SERVER, 1);
+        assert_eq!(try_lock(world, 1, &file), Err(ErrorKind::TimedOut));
+        world.wait(2 * OUTAGE);
+        assert!(!try_lock(world, 2, &others).unwrap());
+        let same = file.clone();
+        world.run(1, async move { same.unlock(..).await.unwrap() });
+        assert!(try_lock(world, 2, &others).unwrap());
+    });
+}
+
+#[test]
+fn a_call_outlasts_restarts_in_a_grace_period() {
+    stage(|world, [client, other]| {
+        let held = open(world, 2, &other);
+        assert!(try_lock(world, 2, &held).unwrap());
+        world.hosts[2].frozen_until = Duration::MAX;
+        let create = world.start(1, async move { client.create_new("/new", 0o644).await });
+        for _ in 0..3 {
+            world.crash(true);
+            world.start_server();
+            world.wait(OUTAGE);
+            assert!(!create.is_finished());
+        }
+        world.finish(create).unwrap();
+    });
+}
+
+/// Plays `scene` with a client of NFSv4.2 on each of hosts 1 and 2, and no faults but its own.
+fn stage(scene: impl FnOnce(&mut World, [Client; 2]) + Send) {
+    let plan = Plan {
+        transport: Transport::Tcp,
+        version: Version::V4_2,
+        clients: 2,
+        timeout: OUTAGE / 3,
+        lease: OUTAGE * 9,
+        keeps_records: true,
+        ..Plan::new(0)
+    };
+    let scratch = tempfile::tempdir().unwrap();
+    let play = || {
+        let world = &mut World::new(plan, scratch.path());
+        let clients = [1, 2].map(|host| world.connect(host));
+        scene(world, clients);
+    };
+    thread::scope(|scope| scope.spawn(play).join()).unwrap();
+}
+
+/// Has the server open `/shared`.
+fn open(world: &mut World, host: usize, client: &Client) -> File {
+    let client = client.clone();
+    world.run(host, async move {
+        let file = client.open("/shared").await.unwrap();
+        file.write_at(0, "open").await.unwrap();
+        file.sync().await.unwrap();
+        file
+    })
+}
+
+fn try_lock(world: &mut World, host: usize, file: &File) -> Result<bool, ErrorKind> {
+    let file = file.clone();
+    let lock = async move { file.try_lock(.., LockKind::Exclusive).await };
+    world.run(host, lock).map_err(|error| error.kind())
+}
+
+fn cut(from: usize, to: usize) {
+    kernel::with(|kernel| kernel.link.cut(from, to, OUTAGE));
+}
+
+/// Longer than a client's timeout, and shorter than its lease.
+const OUTAGE: Duration = Duration::from_secs(10);

@@ -1,0 +1,60 @@
+//! What every seed goes through: work in a storm, work in the calm after it, and a last power cut.
+
+use std::path::Path;
+
+use crate::kernel;
+use crate::plan::Plan;
+use crate::user::User;
+use crate::world::World;
+
+/// Runs `plan` on this thread, which must be new, and returns the digest of its traffic.
+pub(crate) fn run(plan: Plan, scratch: &Path) -> u64 {
+    let world = &mut World::new(plan.clone(), scratch);
+    if plan.connects_in_storm {
+        world.begin_storm();
+    }
+    let clients: Vec<_> = (1..=plan.clients)
+        .map(|host| (host, world.connect(host)))
+        .collect();
+    if !plan.connects_in_storm {
+        world.begin_storm();
+    }
+    let seats = clients
+        .iter()
+        .cycle()
+        .take(plan.clients * plan.users_per_client);
+    let users = seats.enumerate().map(|(n, (host, client))| {
+        let (stage, dir) = (world.stage.clone(), format!("/home{n}"));
+        (
+            *host,
+            User::new(stage, client.clone(), dir, world.rng.fork()),
+        )
+    });
+    let users = users.collect();
+    let users = all(world, users, User::work);
+
+    world.end_storm();
+    if plan.may_time_out() {
+        // A call that joins others whose time is nearly up fails with them.
+        world.wait(plan.timeout);
+    }
+    let users = all(world, users, User::settle);
+    world.crash(false);
+    world.start_server();
+    let users = all(world, users, User::read_back);
+    all(world, users, async |user| drop(user));
+    all(world, clients, async |client| client.close().await);
+    kernel::with(|kernel| kernel.link.digest())
+}
+
+/// Takes all `actors` through one `act`, at once and each on its host.
+fn all<A, F: Future<Output: Send> + Send + 'static>(
+    world: &mut World,
+    actors: Vec<(usize, A)>,
+    act: impl Fn(A) -> F,
+) -> Vec<(usize, F::Output)> {
+    let start = |(host, actor)| (host, world.start(host, act(actor)));
+    let jobs: Vec<_> = actors.into_iter().map(start).collect();
+    let finish = |(host, job)| (host, world.finish(job));
+    jobs.into_iter().map(finish).collect()
+}
