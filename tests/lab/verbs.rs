@@ -61,7 +61,8 @@ fn linux_mounts_the_server(lab: &Lab) {
     let original = lab.scratch().join("original");
     workloads::write_originals(&original);
     bring(lab, &original, "export");
-    server.locally("mkdir large; cd large; seq -f %0100g 5000 | xargs touch");
+    // Each entry costs an emulated debug build milliseconds. These still fill many replies.
+    server.locally("mkdir large; cd large; seq -f %0200g 1000 | xargs touch");
     workloads::run(&server.mount(""), |script| server.locally(script));
     server.assert_connections(2);
 

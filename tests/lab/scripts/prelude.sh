@@ -14,8 +14,14 @@ pause() {
 # A pause that keeps calling the server. Nothing tells Linux that a software RoCE server was killed,
 # so if its last packets were acknowledged, it would wait a minute before it sent the next.
 pause_calling() {
+  local call calls=()
   touch /share/paused
-  while [[ -e /share/paused ]]; do stat --file-system . >/dev/null; sleep 0.5; done
+  while [[ -e /share/paused ]]; do
+    stat --file-system . >/dev/null & # This call, too, may be one that the server took with it.
+    calls+=($!)
+    sleep 1
+  done
+  for call in "${calls[@]}"; do wait "$call"; done
 }
 
 # Waits up to a minute for a command to succeed.
@@ -25,12 +31,13 @@ await() {
   return 1
 }
 
-# Waits until a file is half a megabyte longer than it is now.
+# Waits until a file is half a megabyte longer than it is now. Linux may first back off from
+# connecting, for half a minute at a time.
 await_growth() {
   await test -e "$1"
   local file=$1 goal=$(($(stat -c %s "$1") + 500000))
   has_grown() { (($(stat -c %s "$file") > goal)); }
-  await has_grown
+  await has_grown || await has_grown || await has_grown
 }
 
 same() {
