@@ -125,7 +125,7 @@ lab_tests! {
     fn a_sync_that_filled_the_disk_is_resumed() {
         let lab = take(Link::TCP);
         write_noise(&lab.scratch().join("file"), 14 << 20);
-        lab.run("mkdir -p /small; mount -t tmpfs -o size=10M small /small; exportfs -o rw,insecure,fsid=21 '*:/small'");
+        lab.run("mkdir -p /small; mount -t tmpfs -o size=10M small /small; exportfs -o rw,insecure,no_root_squash,fsid=21 '*:/small'");
         let arguments = ["file", &lab.url("/small")];
         let error = lab.client(User::Ordinary, "sync").args(arguments).fails();
         assert!(error.contains("space"), "{error}");
