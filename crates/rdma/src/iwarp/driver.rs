@@ -18,6 +18,7 @@ use crate::connection::{Channel, Connection};
 use crate::error::Error;
 use crate::lock;
 use crate::pool::Pool;
+use crate::spin::Spin;
 use crate::watchdog::Watchdog;
 use crate::work::{Completion, Memory, Segment, Work};
 
@@ -89,12 +90,18 @@ impl Driver {
     }
 
     async fn run_until(&self, is_done: fn(&Link) -> bool) {
-        while !poll_fn(|cx| self.poll_turn(cx, is_done)).await {
+        let mut spin = Spin::ADAPTIVE;
+        while !poll_fn(|cx| self.poll_turn(cx, &mut spin, is_done)).await {
             tokio::task::yield_now().await;
         }
     }
 
-    fn poll_turn(&self, cx: &mut Context<'_>, is_done: fn(&Link) -> bool) -> Poll<bool> {
+    fn poll_turn(
+        &self,
+        cx: &mut Context<'_>,
+        spin: &mut Spin,
+        is_done: fn(&Link) -> bool,
+    ) -> Poll<bool> {
         let Shared {
             link,
             watchdog,
@@ -102,6 +109,7 @@ impl Driver {
             driver,
         } = &mut *lock(&self.0);
         *driver = None;
+        let received_bytes = link.received_bytes;
         let turn = link.poll_turn(cx);
         if turn.is_pending() && watchdog.has_stalled(cx, link.progress_in_mid_message()) {
             link.give_up();
@@ -109,7 +117,7 @@ impl Driver {
         if link.stream.has_completions() || link.stream.error().is_some() {
             wake(owner);
         }
-        if turn.is_ready() || is_done(link) {
+        if spin.bridges(link.received_bytes != received_bytes) || turn.is_ready() || is_done(link) {
             return Poll::Ready(is_done(link));
         }
         *driver = Some(cx.waker().clone());

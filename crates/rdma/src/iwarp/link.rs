@@ -19,7 +19,7 @@ pub(super) struct Link {
     /// None once the connection is over.
     socket: Option<Socket>,
     inbox: Inbox,
-    received_bytes: u64,
+    pub(super) received_bytes: u64,
     /// The batch under way, and how many of its bytes TCP has taken.
     batch: Option<(Outbox, usize)>,
     /// As of the last long batch. It grows with the peer's window and follows the path's MTU.
