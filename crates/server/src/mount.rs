@@ -1,6 +1,6 @@
 //! The MOUNT protocol (RFC 1813, appendix I).
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -18,7 +18,10 @@ use crate::policy::Source;
 
 /// Who has mounted what. Only DUMP reads it, so it need be neither complete nor lasting.
 #[derive(Default)]
-pub(crate) struct Mounts(Mutex<BTreeSet<(IpAddr, Vec<u8>)>>);
+pub(crate) struct Mounts(Mutex<Counts>);
+
+/// How often each host has each path mounted.
+type Counts = BTreeMap<(IpAddr, Vec<u8>), u32>;
 
 impl Mounts {
     pub(crate) fn call<F: FileSystem>(
@@ -36,9 +39,12 @@ impl Mounts {
             Dump::NUMBER => self.dump(results),
             Unmount::NUMBER => {
                 let Unmount { path } = call.arguments.decode()?;
-                self.lock().remove(&(client, path.to_vec()));
+                let (mut mounts, key) = (self.lock(), (client, path.to_vec()));
+                if let Some(count @ 2..) = mounts.remove(&key) {
+                    mounts.insert(key, count - 1);
+                }
             }
-            UnmountAll::NUMBER => self.lock().retain(|(host, _)| *host != client),
+            UnmountAll::NUMBER => self.lock().retain(|(host, _), _| *host != client),
             Exports::NUMBER => exports(&actor.view.table, results),
             _ => return Err(Refusal::ProcedureUnavailable.into()),
         }
@@ -60,7 +66,8 @@ impl Mounts {
         };
         let mut mounts = self.lock();
         if mounts.len() < MOUNTS_MAX {
-            mounts.insert((actor.client(), path.to_vec()));
+            let count = mounts.entry((actor.client(), path.to_vec())).or_default();
+            *count = count.saturating_add(1);
         }
         Outcome::Ok(Mounted {
             handle: actor.handle(&id),
@@ -71,7 +78,7 @@ impl Mounts {
     fn dump(&self, results: &mut Message) {
         let mounts = self.lock();
         let named: Vec<_> = mounts
-            .iter()
+            .keys()
             .map(|(host, path)| (host.to_string(), path))
             .collect();
         let entries = named.iter().map(|(host, path)| MountEntry {
@@ -81,7 +88,7 @@ impl Mounts {
         results.put(&List(entries.collect()));
     }
 
-    fn lock(&self) -> MutexGuard<'_, BTreeSet<(IpAddr, Vec<u8>)>> {
+    fn lock(&self) -> MutexGuard<'_, Counts> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -47,6 +47,8 @@ fn mounts_are_listed_until_they_are_unmounted() {
     let (_server, root) = start(builder());
     root.mkdir(root.root(), "a", 0o755).unwrap();
     root.mount("/a").unwrap();
+    root.mount("/a").unwrap();
+    root.request(mount::Unmount { path: b"/a" });
     root.request(mount::Unmount { path: b"/" });
     assert_eq!(
         root.request(mount::Dump).0,
