@@ -1,8 +1,8 @@
-//! The queries of the port mapper and rpcbind (RFC 1833) that find a program's port.
+//! The calls of the port mapper and rpcbind (RFC 1833) that find and register a program's port.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
-use flitfs_xdr::{Decode, Encode};
+use flitfs_xdr::{Decode, Encode, List};
 
 use crate::request::requests;
 
@@ -14,7 +14,12 @@ pub const PORT: u16 = 111;
 pub const IPPROTO_TCP: u32 = 6;
 
 requests! { 2; 3: GetPort => u32; }
-requests! { 3; 3: GetAddr<'_, 3> => UniversalAddress<'r>; }
+requests! { 3;
+    1: Set<'_> => bool;
+    2: Unset<'_> => bool;
+    3: GetAddr<'_, 3> => UniversalAddress<'r>;
+    4: Dump => List<Mapping<'r>>;
+}
 requests! { 4; 3: GetAddr<'_, 4> => UniversalAddress<'r>; }
 
 /// GETPORT (version 2, IPv4 only) returns a program's port, or 0 if it has none.
@@ -70,11 +75,44 @@ impl<'a, const V: u32> GetAddr<'a, V> {
     }
 }
 
+/// Where a version of a program is served on one transport.
+#[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
+pub struct Mapping<'a> {
+    /// The program.
+    pub program: u32,
+    /// Its version.
+    pub version: u32,
+    /// The transport, such as `tcp` or `tcp6`.
+    pub netid: &'a [u8],
+    /// The address and port.
+    pub address: UniversalAddress<'a>,
+    /// Who registered it.
+    pub owner: &'a [u8],
+}
+
+/// SET registers a program. It fails if that version has an address on that transport already.
+#[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
+pub struct Set<'a>(pub Mapping<'a>);
+
+/// UNSET withdraws a program from a transport, whatever its address there.
+#[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
+pub struct Unset<'a>(pub Mapping<'a>);
+
+/// DUMP lists all that is registered.
+#[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
+pub struct Dump;
+
 /// An IP address followed by the two bytes of a port, as in `::1.8.1` (RFC 5665 §5.2.3).
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct UniversalAddress<'a>(pub &'a [u8]);
 
 impl UniversalAddress<'_> {
+    /// The text that stands for `addr`.
+    pub fn spell(addr: SocketAddr) -> String {
+        let [high, low] = addr.port().to_be_bytes();
+        format!("{}.{high}.{low}", addr.ip())
+    }
+
     /// The IP address.
     pub fn ip(self) -> Option<IpAddr> {
         str::from_utf8(self.0)

@@ -23,6 +23,7 @@ pub struct Server {
     reloads: Option<(Mutex<Loader>, Arc<Nfs<LocalFs>>)>,
     addresses: Vec<IpAddr>,
     ports: Ports,
+    pub(crate) serves_tcp: bool,
     providers: Vec<Provider>,
     skipped: Vec<StartError>,
     squash_user: User,
@@ -150,6 +151,7 @@ impl Server {
             providers,
             skipped,
             reloads: None,
+            serves_tcp: listen.includes(Transport::Tcp),
             squash_user,
         })
     }

@@ -1,0 +1,141 @@
+//! Tells clients the server's port through rpcbind (RFC 1833): the machine's own, or a stand-in.
+
+mod registration;
+mod responder;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use flitfs_nfs::rpcbind::{Mapping, UniversalAddress};
+use flitfs_nfs::{mount, v3, v4};
+
+use self::registration::Registration;
+use self::responder::Responder;
+use crate::Server;
+
+/// Lets `showmount` and NFSv3 mounts find a server without being told its port, until it is dropped.
+#[must_use = "the server is withdrawn when this is dropped"]
+pub struct Announcement(Means);
+
+enum Means {
+    Registration { _held: Registration },
+    Responder { _held: Responder },
+}
+
+/// Why a server cannot be found through port 111.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum AnnounceError {
+    /// Another NFS server is registered, and was left alone.
+    #[error("rpcbind has another server's program {program}, version {version}, on port {port}")]
+    Taken {
+        /// NFS or MOUNT.
+        program: u32,
+        /// Its version.
+        version: u32,
+        /// Where that server is.
+        port: u16,
+    },
+    /// rpcbind is running, and did not do as asked.
+    #[error("cannot register with rpcbind")]
+    Rpcbind(#[source] io::Error),
+    /// There is no rpcbind, and its port cannot be had.
+    #[error("no rpcbind is running, and {addr} cannot be bound")]
+    Port {
+        /// The address.
+        addr: SocketAddr,
+        /// The cause.
+        source: io::Error,
+    },
+    /// The system had no thread or descriptor to give.
+    #[error("cannot answer in place of rpcbind")]
+    System(#[from] io::Error),
+}
+
+impl Server {
+    /// Registers with the rpcbind of this machine. If none is running, answers on port 111 of the
+    /// server's addresses, which takes privilege. Another server's registration is never replaced.
+    pub fn announce(&self) -> Result<Announcement, AnnounceError> {
+        let services = Service::all(self.addresses(), self.ports().tcp, self.serves_tcp);
+        Ok(Announcement(match registration::connect() {
+            Some(rpcbind) => {
+                let has_port_alone = self.addresses().iter().any(IpAddr::is_unspecified);
+                let _held = Registration::new(&rpcbind, services, has_port_alone)?;
+                Means::Registration { _held }
+            }
+            None => {
+                let _held = Responder::start(self.addresses(), services)?;
+                Means::Responder { _held }
+            }
+        }))
+    }
+}
+
+impl Announcement {
+    /// Whether the server is registered with rpcbind, rather than answering in its place.
+    pub fn is_registration(&self) -> bool {
+        matches!(self.0, Means::Registration { .. })
+    }
+}
+
+/// A version of a program, on TCP over one version of IP.
+struct Service {
+    program: u32,
+    version: u32,
+    netid: &'static str,
+    port: u16,
+    /// The wildcard address and the port, in universal form.
+    address: String,
+}
+
+impl Service {
+    fn all(addresses: &[IpAddr], port: u16, has_nfs: bool) -> Vec<Self> {
+        let nfs = [(v3::PROGRAM, v3::VERSION), (v4::PROGRAM, v4::VERSION)];
+        let nfs = nfs.into_iter().filter(|_| has_nfs);
+        let has_ipv4 = addresses
+            .iter()
+            .any(|it| it.is_ipv4() || it.is_unspecified());
+        let has_ipv6 = addresses.iter().any(IpAddr::is_ipv6);
+        let wildcards = [
+            has_ipv4.then_some(IpAddr::from([0u8; 4])),
+            has_ipv6.then_some(IpAddr::from([0u8; 16])),
+        ];
+        let on_each = |(program, version)| {
+            wildcards.into_iter().flatten().map(move |ip| Self {
+                program,
+                version,
+                netid: netid(ip),
+                port,
+                address: UniversalAddress::spell((ip, port).into()),
+            })
+        };
+        let programs = nfs.chain([(mount::PROGRAM, mount::VERSION)]);
+        programs.flat_map(on_each).collect()
+    }
+
+    fn mapping(&self) -> Mapping<'_> {
+        Mapping {
+            program: self.program,
+            version: self.version,
+            netid: self.netid.as_bytes(),
+            address: UniversalAddress(self.address.as_bytes()),
+            owner: b"flitfs",
+        }
+    }
+}
+
+fn netid(ip: IpAddr) -> &'static str {
+    if ip.is_ipv4() { "tcp" } else { "tcp6" }
+}
+
+/// Marks the last fragment of a record (RFC 5531 §11).
+const LAST_FRAGMENT: u32 = 1 << 31;
+
+/// `message` as one record.
+fn record(message: &[u8]) -> Vec<u8> {
+    [
+        &(message.len() as u32 | LAST_FRAGMENT).to_be_bytes(),
+        message,
+    ]
+    .concat()
+}
