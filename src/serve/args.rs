@@ -7,11 +7,18 @@ use flitfs_server::{Builder, IpNet, Lid, Provider, Server, Squash, Transport, Us
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The directory to export as /
-    pub(super) dir: PathBuf,
+    #[arg(required_unless_present = "exports")]
+    pub(super) dir: Option<PathBuf>,
+    /// Serve the directories of this exports(5) file and of FILE.d/*.exports; SIGHUP reloads them
+    #[arg(long, value_name = "FILE", conflicts_with_all = SET_BY_EXPORTS)]
+    pub(super) exports: Option<PathBuf>,
+    /// Only check the exports file, and print what it comes to
+    #[arg(long, requires = "exports", conflicts_with = "dir")]
+    pub(super) check: bool,
     /// Let clients change files
     #[arg(long)]
     pub(super) rw: bool,
-    /// Listen on this address; any but loopback needs --allow [default: 127.0.0.1 and ::1]
+    /// Listen on this address; any but loopback needs --allow or --exports [default: 127.0.0.1 and ::1]
     #[arg(long, value_name = "ADDR")]
     listen: Vec<IpAddr>,
     /// Let in this host or network, and trust every user there; may be repeated
@@ -50,6 +57,18 @@ pub(crate) struct Args {
     /// Demand a source port below 1024 of TCP clients, and serve only NFSv3 over RDMA
     #[arg(long)]
     pub(super) secure: bool,
+    /// Count RDMA as a privileged port, as nfsd does, although any user of a client can use it
+    #[arg(long)]
+    pub(super) trust_rdma: bool,
+    /// Look each caller's groups up here, in place of the 16 at most that a call carries
+    #[arg(long)]
+    manage_gids: bool,
+    /// Register with rpcbind or answer on port 111, or fail [default: tried with --exports on port 2049]
+    #[arg(long)]
+    pub(super) rpcbind: bool,
+    /// Leave rpcbind and port 111 alone
+    #[arg(long, conflicts_with = "rpcbind")]
+    no_rpcbind: bool,
     /// How long a silent NFSv4 client keeps its opens and locks [default: 90]
     #[arg(long, value_name = "N")]
     lease_seconds: Option<NonZeroU16>,
@@ -65,6 +84,8 @@ impl Args {
         let mut builder = Server::builder()
             .writable(self.rw)
             .secure(self.secure)
+            .trust_rdma(self.trust_rdma)
+            .manage_gids(self.manage_gids)
             .squash(self.squash())
             .tcp_port(self.port)
             .rdma_port(self.rdma_port)
@@ -106,6 +127,11 @@ impl Args {
         Ok(())
     }
 
+    /// A server on a port of its own is not taken to be the machine's NFS server.
+    pub(super) fn announces(&self) -> bool {
+        self.rpcbind || self.exports.is_some() && self.port == TCP_PORT && !self.no_rpcbind
+    }
+
     pub(super) fn serves_opa(&self) -> bool {
         self.transport.contains(&TransportName::Opa)
     }
@@ -142,6 +168,17 @@ fn parse_user(text: &str) -> Result<User, &'static str> {
         })
         .ok_or("expected two numeric IDs, such as 1000:1000")
 }
+
+/// The arguments whose job an exports file does.
+const SET_BY_EXPORTS: [&str; 7] = [
+    "dir",
+    "rw",
+    "allow",
+    "secure",
+    "no_root_squash",
+    "all_squash",
+    "squash_to",
+];
 
 pub(super) const TCP_PORT: u16 = 2049;
 pub(super) const RDMA_PORT: u16 = 20049;

@@ -2,46 +2,34 @@
 
 use std::fmt::{self, Display, Formatter};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
-use flitfs_server::{IpNet, Lid, OpaConfig, Provider, Server, Squash, User};
+use flitfs_server::{Announcement, Exports, IpNet, Lid, OpaConfig, Provider, Server, Squash, User};
 
 use super::args::{Args, RDMA_PORT, ROCE_UDP_PORT, TCP_PORT};
 use crate::shell::{self, Version};
 
 pub(super) struct Banner<'a> {
-    pub(super) dir: &'a Path,
+    pub(super) served: &'a Served,
     pub(super) args: &'a Args,
     pub(super) server: &'a Server,
-    pub(super) acts_as_caller: bool,
+    pub(super) announcement: Option<&'a Announcement>,
+}
+
+pub(super) enum Served {
+    Directory { dir: PathBuf, acts_as_caller: bool },
+    Exports { file: PathBuf, exports: Exports },
 }
 
 impl Display for Banner<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
-        let mode = if self.args.rw {
-            "read-write"
-        } else {
-            "read-only"
-        };
-        writeln!(
-            f,
-            "Serving {:?} as /, {mode}, over NFSv4.2, 4.1 and 3",
-            self.dir
-        )?;
-        writeln!(
-            f,
-            "  on:       {}: {}",
-            list(self.server.addresses()),
-            self.ports()
-        )?;
-        writeln!(f, "  clients:  {}", self.clients())?;
-        writeln!(f, "  users:    {}", self.users())?;
-        writeln!(f, "  writers:  {}", self.writers())?;
-        if !self.args.allow.is_empty() {
-            writeln!(
-                f,
-                "Any user of an allowed host can claim any user ID: AUTH_SYS takes a caller's word."
-            )?;
+        match self.served {
+            Served::Directory {
+                dir,
+                acts_as_caller,
+            } => self.write_directory(f, dir, *acts_as_caller)?,
+            Served::Exports { file, exports } => self.write_exports(f, file, exports)?,
         }
         for error in self.server.skipped() {
             writeln!(f, "Serving the rest, but {}.", super::describe(error))?;
@@ -62,6 +50,80 @@ impl Display for Banner<'_> {
 }
 
 impl Banner<'_> {
+    fn write_directory(&self, f: &mut Formatter, dir: &Path, acts_as_caller: bool) -> fmt::Result {
+        let mode = if self.args.rw {
+            "read-write"
+        } else {
+            "read-only"
+        };
+        writeln!(f, "Serving {dir:?} as /, {mode}, over NFSv4.2, 4.1 and 3")?;
+        self.write_listeners(f)?;
+        writeln!(f, "  clients:  {}", self.clients())?;
+        writeln!(f, "  users:    {}", self.users())?;
+        writeln!(f, "  writers:  {}", self.writers(acts_as_caller))?;
+        match self.args.allow.is_empty() {
+            true => Ok(()),
+            false => writeln!(f, "{ANY_USER}"),
+        }
+    }
+
+    fn write_exports(&self, f: &mut Formatter, file: &Path, exports: &Exports) -> fmt::Result {
+        let count = super::exports::count(exports);
+        writeln!(f, "Serving {count} from {file:?}, over NFSv4.2, 4.1 and 3")?;
+        self.write_listeners(f)?;
+        for line in exports.to_string().lines() {
+            writeln!(f, "  export:   {line}")?;
+        }
+        if self.server.addresses().iter().all(IpAddr::is_loopback) {
+            writeln!(
+                f,
+                "Only this machine can connect; to serve others, add --listen ADDR or --listen ::"
+            )?;
+        } else {
+            writeln!(f, "{ANY_USER}")?;
+        }
+        if self.keeps_v4_off_rdma() && self.server.ports().rdma.is_some() {
+            writeln!(
+                f,
+                "RDMA carries only NFSv3 to a secure export; see --trust-rdma."
+            )?;
+        }
+        Ok(())
+    }
+
+    fn write_listeners(&self, f: &mut Formatter) -> fmt::Result {
+        let addresses = list(self.server.addresses());
+        writeln!(f, "  on:       {addresses}: {}", self.ports())?;
+        match self.announcement.map(Announcement::is_registration) {
+            Some(true) => writeln!(f, "  rpcbind:  registered"),
+            Some(false) => writeln!(
+                f,
+                "  rpcbind:  none is running, so flitfs answers on port 111"
+            ),
+            None => Ok(()),
+        }
+    }
+
+    fn is_secure(&self) -> bool {
+        match self.served {
+            Served::Directory { .. } => self.args.secure,
+            Served::Exports { exports, .. } => exports.has_secure(),
+        }
+    }
+
+    fn keeps_v4_off_rdma(&self) -> bool {
+        self.is_secure() && !self.args.trust_rdma
+    }
+
+    /// A path that MOUNT takes. For NFSv4, `/` always does.
+    fn first_export(&self) -> &Path {
+        match self.served {
+            Served::Directory { .. } => None,
+            Served::Exports { exports, .. } => exports.paths().next(),
+        }
+        .unwrap_or(Path::new("/"))
+    }
+
     fn write_mount_commands(&self, f: &mut Formatter, host: &Host) -> fmt::Result {
         let ports = self.server.ports();
         // Linux refuses RDMA on loopback, and sends RoCE only to the standard UDP port.
@@ -77,10 +139,13 @@ impl Banner<'_> {
             .map(|port| ("rdma", port));
         let tcp = self.args.serves_tcp().then_some(("tcp", ports.tcp));
 
-        // With `--secure`, RDMA carries only NFSv3.
-        for (netid, port) in rdma.filter(|_| !self.args.secure).into_iter().chain(tcp) {
-            let version = Version::V4 { minor: 2 };
-            writeln!(f, "  {}", host.mount_command(netid, port, version))?;
+        for (netid, port) in rdma
+            .filter(|_| !self.keeps_v4_off_rdma())
+            .into_iter()
+            .chain(tcp)
+        {
+            let (top, version) = (Path::new("/"), Version::V4 { minor: 2 });
+            writeln!(f, "  {}", host.mount_command(top, netid, port, version))?;
         }
         if let Some((netid, port)) = rdma.or(tcp) {
             let version = Version::V3 {
@@ -90,7 +155,8 @@ impl Banner<'_> {
                 f,
                 "Or with NFSv3, whose locks protect nothing between machines:"
             )?;
-            writeln!(f, "  {}", host.mount_command(netid, port, version))?;
+            let export = self.first_export();
+            writeln!(f, "  {}", host.mount_command(export, netid, port, version))?;
         }
         Ok(())
     }
@@ -127,7 +193,10 @@ impl Banner<'_> {
             clients += &format!(", and everyone on {}", list(&self.args.allow));
         }
         if self.args.secure {
-            clients += "; over TCP, from privileged ports only; over RDMA, NFSv3 only";
+            clients += "; over TCP, from privileged ports only";
+        }
+        if self.keeps_v4_off_rdma() {
+            clients += "; over RDMA, NFSv3 only";
         }
         clients
     }
@@ -141,13 +210,13 @@ impl Banner<'_> {
         }
     }
 
-    fn writers(&self) -> String {
+    fn writers(&self, acts_as_caller: bool) -> String {
         let squash = self.server.squash_user().uid;
         if !self.args.rw {
             "nobody (add --rw to allow changes)".to_owned()
         } else if self.args.squash() == Squash::All {
             format!("every client, wherever user {squash} may write")
-        } else if self.acts_as_caller {
+        } else if acts_as_caller {
             "every user, as the files' modes allow".to_owned()
         } else {
             let serving = User::current().uid;
@@ -160,14 +229,14 @@ impl Banner<'_> {
     fn list_command(&self, host: &Host) -> String {
         let ports = self.server.ports();
         let url = format!(
-            "nfs://{}{}/",
+            "nfs://{}{}",
             host.name,
             unless(TCP_PORT, ":", Some(ports.tcp))
         );
         format!(
             "{}flitfs ls {}{}{}",
-            if self.args.secure { "sudo " } else { "" },
-            shell::quote(&url),
+            if self.is_secure() { "sudo " } else { "" },
+            shell::quote([url.as_bytes(), self.first_export().as_os_str().as_bytes()].concat()),
             unless(RDMA_PORT, " --rdma-port ", ports.rdma),
             unless(ROCE_UDP_PORT, " --udp-port ", ports.udp),
         )
@@ -205,10 +274,10 @@ impl Host {
         }
     }
 
-    fn mount_command(&self, netid: &str, port: u16, version: Version) -> String {
+    fn mount_command(&self, export: &Path, netid: &str, port: u16, version: Version) -> String {
         let mount = shell::Mount {
             host: &self.name,
-            export: Path::new("/"),
+            export,
             netid,
             port,
             version,
@@ -244,6 +313,9 @@ fn list(items: &[impl Display]) -> String {
         .join(", ")
 }
 
+const ANY_USER: &str =
+    "Any user of an allowed host can claim any user ID: AUTH_SYS takes a caller's word.";
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -252,11 +324,16 @@ mod tests {
     fn an_ipv6_mount_names_its_family_and_is_quoted() {
         let host = Host::new(&["2001:db8::1".parse().unwrap()], &[]);
         assert_eq!(
-            host.mount_command("rdma", 20049, Version::V4 { minor: 2 }),
+            host.mount_command(Path::new("/"), "rdma", 20049, Version::V4 { minor: 2 }),
             "sudo mount -t nfs -o vers=4.2,proto=rdma6,port=20049 '[2001:db8::1]:/' /mnt"
         );
         assert_eq!(
-            host.mount_command("rdma", 20049, Version::V3 { mount_port: 2049 }),
+            host.mount_command(
+                Path::new("/"),
+                "rdma",
+                20049,
+                Version::V3 { mount_port: 2049 }
+            ),
             "sudo mount -t nfs -o vers=3,proto=rdma6,port=20049,mountproto=tcp6,mountport=2049,\
              nolock '[2001:db8::1]:/' /mnt"
         );

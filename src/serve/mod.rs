@@ -2,75 +2,129 @@
 
 mod args;
 mod banner;
+mod exports;
 mod ready_file;
 mod stop;
 
 use std::io::{self, ErrorKind, Write};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
-use flitfs_server::fs::{LocalFs, StateDir};
-use flitfs_server::{Builder, Provider, StartError};
+use flitfs_client::Capture;
+use flitfs_server::fs::{LocalFs, SharedState, StateDir};
+use flitfs_server::{AnnounceError, Announcement, Builder, Provider, Server, StartError};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 pub(crate) use self::args::{Args, parse_network};
-use self::banner::Banner;
+use self::banner::{Banner, Served};
 use self::ready_file::ReadyFile;
 use self::stop::Stop;
 
 /// Serves until SIGTERM or Ctrl-C.
 pub(crate) fn run(args: Args) -> Result<()> {
+    if let Some(file) = args.exports.as_deref().filter(|_| args.check) {
+        return exports::check(file);
+    }
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
     let _entered = runtime.enter();
     let mut stop = Stop::catch()?;
+    let reloads = args.exports.as_deref();
+    let mut hangup = (reloads.map(|_| signal(SignalKind::hangup()))).transpose()?;
     // Under `ulimit -f`, a client's long write must fail rather than kill the server.
     let _caught = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
     raise_descriptor_limit();
 
     args.check()?;
     let builder = args.builder();
-    builder
-        .clone()
-        .acts_as_caller(true)
-        .check()
-        .map_err(explain)?;
+    if args.exports.is_none() {
+        let lenient = builder.clone().acts_as_caller(true);
+        lenient.check().map_err(explain)?;
+    }
     let ready_file = args
         .ready_file
         .as_deref()
         .map(ReadyFile::reserve)
         .transpose()?;
 
-    let cannot_serve = || format!("cannot serve {:?}", args.dir);
-    let dir = args.dir.canonicalize().with_context(cannot_serve)?;
-    let state =
-        StateDir::open(&dir, args.state_dir.as_deref(), args.rw).with_context(cannot_serve)?;
-    announce_key(&state);
-    let records = state.client_records().with_context(cannot_serve)?;
-    let builder = (records.into_iter()).fold(builder.key(state.key()), Builder::client_records);
-    let fs = Arc::new(LocalFs::open(&dir, state).with_context(cannot_serve)?);
-    let acts_as_caller = fs.acts_as_caller();
-    let _capture = args.capture.start(args.serves_opa())?;
-    let server = builder
-        .acts_as_caller(acts_as_caller)
-        .start(fs)
-        .map_err(explain)?;
-
+    let (_capture, server, served) = match (&args.exports, &args.dir) {
+        (Some(file), _) => start_exports(file, &args, &builder)?,
+        (None, Some(dir)) => start_directory(dir, &args, builder)?,
+        (None, None) => unreachable!("clap demands one of them"),
+    };
+    let announcement = announce(&server, &args)?;
     say(&Banner {
-        dir: &dir,
+        served: &served,
         args: &args,
         server: &server,
-        acts_as_caller,
+        announcement: announcement.as_ref(),
     }
     .to_string());
     let ready = ready_file
         .map(|file| file.publish(server.ports()))
         .transpose()?;
-    runtime.block_on(stop.signalled());
-    drop(ready);
+    runtime.block_on(async {
+        loop {
+            let reload = async { hangup.as_mut()?.recv().await.and(reloads) };
+            tokio::select! {
+                () = stop.signalled() => break,
+                Some(file) = reload => exports::reload(file, &server),
+            }
+        }
+    });
+    drop((ready, announcement));
     runtime.block_on(stop.finish(server))
+}
+
+/// The capture starts only once the state is ours, or it could empty that of a running server.
+type Started = (Option<Capture>, Server, Served);
+
+fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started> {
+    let cannot_serve = || format!("cannot serve {dir:?}");
+    let dir = dir.canonicalize().with_context(cannot_serve)?;
+    let state =
+        StateDir::open(&dir, args.state_dir.as_deref(), args.rw).with_context(cannot_serve)?;
+    announce_key(state.path(), state.key_is_new());
+    let records = state.client_records().with_context(cannot_serve)?;
+    let builder = (records.into_iter()).fold(builder.key(state.key()), Builder::client_records);
+    let fs = Arc::new(LocalFs::open(&dir, state).with_context(cannot_serve)?);
+    let acts_as_caller = fs.acts_as_caller();
+    let capture = args.capture.start(args.serves_opa())?;
+    let server = builder.acts_as_caller(acts_as_caller).start(fs);
+    let served = Served::Directory {
+        dir,
+        acts_as_caller,
+    };
+    Ok((capture, server.map_err(explain)?, served))
+}
+
+fn start_exports(file: &Path, args: &Args, builder: &Builder) -> Result<Started> {
+    let exports = exports::read(file)?;
+    let state = SharedState::open(args.state_dir.as_deref())?;
+    announce_key(Some(state.path()), state.key_is_new());
+    let capture = args.capture.start(args.serves_opa())?;
+    let server = builder.start_exports(&exports, state).map_err(explain)?;
+    let file = file.to_owned();
+    Ok((capture, server, Served::Exports { file, exports }))
+}
+
+fn announce(server: &Server, args: &Args) -> Result<Option<Announcement>> {
+    let error = match args.announces().then(|| server.announce()).transpose() {
+        Ok(announcement) => return Ok(announcement),
+        Err(error) => error,
+    };
+    let cure = match error {
+        AnnounceError::Taken { .. } => "; stop that server, or if it is gone, restart rpcbind",
+        AnnounceError::Port { .. } => "; start rpcbind, or serve as root",
+        _ => "",
+    };
+    let error = format!("{:#}{cure}", anyhow!(error));
+    anyhow::ensure!(!args.rpcbind, error);
+    say(&format!("NFSv3 clients must name the ports, as {error}.\n"));
+    Ok(None)
 }
 
 /// Each connection and each cached file takes a descriptor, and the usual soft limit is 1024.
@@ -82,13 +136,13 @@ fn raise_descriptor_limit() {
     }
 }
 
-fn announce_key(state: &StateDir) {
-    match state.path() {
+fn announce_key(path: Option<&Path>, is_new: bool) {
+    match path {
         None => say(
             "No state directory can be written, so clients must mount again after a restart. \
              To avoid that, add --state-dir.\n",
         ),
-        Some(path) if state.key_is_new() => say(&format!(
+        Some(path) if is_new => say(&format!(
             "Made a new key for file handles in {path:?}. Mounts outlive a restart as long as it is kept.\n"
         )),
         Some(_) => {}

@@ -45,6 +45,7 @@ mod client_v4;
 mod conformance;
 mod delegations;
 mod durability;
+mod exports;
 mod handles;
 mod harness;
 mod install;

@@ -1,5 +1,6 @@
 //! How `flitfs serve` starts, what it says, and how it stops.
 
+mod exports;
 mod handles;
 mod limits;
 mod scale;
@@ -227,14 +228,8 @@ impl Home {
         let ports = ["--port", "--rdma-port", "--udp-port"].into_iter();
         let child = flitfs
             .current_dir(&self.0)
-            .args([
-                "serve",
-                EXPORT,
-                "--state-dir",
-                "state",
-                "--ready-file",
-                "ready",
-            ])
+            .args(["serve", "--state-dir", "state", "--ready-file", "ready"])
+            .args((!options.contains(&"--exports")).then_some(EXPORT))
             .args(options)
             .args(
                 ports

@@ -176,19 +176,19 @@ impl<F: FileSystem> Service for Nfs<F> {
         };
         let view = &verdict.view;
         self.check_program(peer, view, procedure)?;
-        if procedure.number == v3::Null::NUMBER {
-            return Ok(());
-        }
         let protocol = match (procedure.program, procedure.version) {
             (mount::PROGRAM, _) => Protocol::Mount,
             (_, v4::VERSION) => Protocol::V4,
             _ => Protocol::V3,
         };
         // As with mountd, anybody may run `showmount -e`.
-        let is_public = (protocol, procedure.number) == (Protocol::Mount, mount::Exports::NUMBER)
-            && view.table.source == Source::File;
-        if let Some(denial) = verdict.denial.filter(|_| !is_public) {
-            self.shared.refusals.log(peer.addr.ip(), denial);
+        let is_public = (view.table.source, protocol) == (Source::File, Protocol::Mount)
+            && [mount::Null::NUMBER, mount::Exports::NUMBER].contains(&procedure.number);
+        let denial = verdict.denial.filter(|_| !is_public);
+        (denial.iter()).for_each(|why| self.shared.refusals.log(peer.addr.ip(), why));
+        if procedure.number == v3::Null::NUMBER {
+            return Ok(());
+        } else if denial.is_some() {
             return reject(procedure, results);
         }
         let groups = self.groups(&call)?;

@@ -133,7 +133,7 @@ impl Lab {
     }
 
     /// `flitfs` at the host's end of the link, after the words of `prefix`.
-    pub(super) fn flitfs(&self, prefix: &str) -> Command {
+    pub(crate) fn flitfs(&self, prefix: &str) -> Command {
         let mut command = self.guest().lab();
         command
             .arg("host")

@@ -46,6 +46,12 @@ impl Exports {
     pub fn paths(&self) -> impl ExactSizeIterator<Item = &Path> {
         self.directories.iter().map(|it| &*it.paths[0])
     }
+
+    /// Whether any client must use a privileged port.
+    pub fn has_secure(&self) -> bool {
+        let mut rules = self.directories.iter().flat_map(|it| &it.rules);
+        rules.any(|rule| rule.options.secure)
+    }
 }
 
 /// A line for each client of each export, in the order of matching, with the options that count.

@@ -70,6 +70,7 @@ impl<'a> Reader<'a> {
         for position in 0..self.directories.len() {
             self.check_unresolved(position);
             self.check_nesting(position);
+            self.check_symlinks(position);
         }
         self.errors.dedup();
         self.warnings.dedup();
@@ -217,6 +218,26 @@ impl<'a> Reader<'a> {
                 ))),
                 None => (self.warnings).push(place.remark(format_args!("{lost}, and is left out"))),
             }
+        }
+    }
+
+    /// A client that can put a symlink in the path of an export could have anything exported.
+    fn check_symlinks(&mut self, position: usize) {
+        let (directory, places) = &self.directories[position];
+        let is_writable = |path: &Path| {
+            let export = self.positions.get(path).map(|&it| &self.directories[it].0);
+            export.is_some_and(|it| it.rules.iter().any(|rule| rule.options.writable))
+        };
+        let is_in_reach = |link: &&Path| {
+            let dir = link.parent().and_then(|dir| dir.canonicalize().ok());
+            dir.is_some_and(|dir| dir.ancestors().any(is_writable))
+        };
+        let steps = directory.paths[1..].iter().flat_map(|it| it.ancestors());
+        if let Some(link) = steps.filter(|it| it.is_symlink()).find(is_in_reach) {
+            self.errors.push(places[0].remark(format_args!(
+                "clients could have made the symlink {link:?}; if it is yours, export {:?}",
+                directory.paths[0]
+            )));
         }
     }
 

@@ -143,6 +143,15 @@ fn every_bad_path_is_reported() {
 }
 
 #[test]
+fn a_symlink_that_clients_could_have_made_is_not_followed() {
+    let home = Home::new();
+    std::os::unix::fs::symlink("../../b c", home.0.path().join("a/in/link")).unwrap();
+    assert!(home.read("~/a *(ro)\n~/a/in/link *").is_ok());
+    let error = home.read("~/a *(rw)\n~/a/in/link *").unwrap_err();
+    assert!(error.starts_with("2: clients could have made"), "{error}");
+}
+
+#[test]
 fn what_is_no_exports_file_is_refused_at_once() {
     assert!(Home::new().read("/\0a\0").unwrap_err().contains("UTF-16"));
     let error = |path| Exports::read(path).unwrap_err().to_string();

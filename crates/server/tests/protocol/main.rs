@@ -5,6 +5,7 @@ mod attributes;
 mod back_end;
 mod confinement;
 mod directories;
+mod exports;
 mod files;
 mod handles;
 mod harness;

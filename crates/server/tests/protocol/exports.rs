@@ -1,0 +1,340 @@
+//! Several exports from a file. What needs mounts or root is compared with nfsd in the lab.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use flitfs_nfs::v3::{self, Status};
+use flitfs_nfs::{mount, v4};
+use flitfs_rpc::client::Config;
+use flitfs_rpc::{AuthStatus, Credential, Refusal};
+use flitfs_server::fs::SharedState;
+use flitfs_server::{Builder, Exports, Provider, Server, StartError, Transport, User};
+use tempfile::TempDir;
+
+use crate::harness::*;
+use crate::v4::harness::{Connection, Ops, Session, fh, list};
+
+/// The directories `a`, `a/in`, `b` and `deep/c`, each with a `file`, all open to everybody.
+struct Site(TempDir);
+
+impl Site {
+    fn new() -> Self {
+        let site = Self(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        for dir in ["a", "a/in", "b", "deep/c"] {
+            fs::create_dir_all(site.path(dir)).unwrap();
+            fs::write(site.path(dir).join("file"), dir).unwrap();
+            site.chmod(dir, 0o777);
+            site.chmod(&format!("{dir}/file"), 0o666);
+        }
+        site
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().canonicalize().unwrap().join(name)
+    }
+
+    fn chmod(&self, name: &str, bits: u32) {
+        fs::set_permissions(self.path(name), Permissions::from_mode(bits)).unwrap();
+    }
+
+    /// In `text`, `~/` stands for the site, and `US` for the test's own address with `insecure`.
+    fn exports(&self, text: &str) -> Exports {
+        let text = text.replace("~/", self.path("").to_str().unwrap());
+        let text = text.replace("US(", "127.0.0.1(insecure,");
+        fs::write(self.path("exports"), text).unwrap();
+        Exports::read(self.path("exports")).unwrap()
+    }
+
+    fn try_serve(&self, builder: Builder, text: &str) -> Result<Server, StartError> {
+        let state = SharedState::open(Some(&self.path("b/state"))).unwrap();
+        builder
+            .any_ports()
+            .start_exports(&self.exports(text), state)
+    }
+
+    fn serve(&self, text: &str) -> (Server, Client) {
+        let server = self
+            .try_serve(Server::builder().transports([Transport::Tcp]), text)
+            .unwrap();
+        let client = Client::connect(&server).user(User::current().uid, &[]);
+        (server, client)
+    }
+
+    fn mount(&self, client: &Client, name: &str) -> Result<v3::Handle, Status> {
+        client.mount(self.path(name).to_str().unwrap())
+    }
+
+    fn file(&self, client: &Client, dir: &str) -> v3::Handle {
+        client
+            .lookup(self.mount(client, dir).unwrap(), "file")
+            .unwrap()
+    }
+
+    /// Looks `name` up from the root of NFSv4.
+    fn walk(&self, session: &Session, name: &str) -> Result<v4::Handle, v4::Status> {
+        let path = self.path(name);
+        let mut names = path.iter().skip(1).map(|it| it.to_str().unwrap());
+        names.try_fold(session.root(), |dir, name| session.lookup(dir, name))
+    }
+}
+
+fn names(session: &Session, dir: v4::Handle) -> Vec<String> {
+    let (mut names, mut cookie) = (Vec::new(), 0);
+    loop {
+        // There is room for one entry at a time.
+        let page = session
+            .on(dir, list(cookie, 72, v4::Bitmap::FILEID))
+            .unwrap();
+        for entry in &page.entries.0 {
+            names.push(String::from_utf8(entry.name.to_vec()).unwrap());
+            cookie = entry.cookie;
+        }
+        if page.eof {
+            names.sort();
+            return names;
+        }
+    }
+}
+
+#[test]
+fn mount_takes_full_paths_at_or_below_the_clients_exports() {
+    let site = Site::new();
+    std::os::unix::fs::symlink("deep/c", site.path("link")).unwrap();
+    let (_server, client) = site.serve("~/a US()\n~/b 192.0.2.0/24 ::2\n~/link US()");
+    let (top, mount) = (site.mount(&client, "a").unwrap(), |name| {
+        site.mount(&client, name)
+    });
+    assert_eq!(mount("./a//in/"), client.lookup(top, "in"));
+    assert_eq!([mount("a/.."), client.lookup(top, "..")], [Ok(top); 2]);
+    assert_eq!(mount("link").unwrap(), mount("deep/c").unwrap());
+    assert_eq!(["b", "", "lost", "ab"].map(mount), [Err(Status::ACCES); 4]);
+    assert_eq!(["a/lost", "a/../b"].map(mount), [Err(Status::NOENT); 2]);
+
+    let listed = client.request(mount::Exports).0;
+    assert_eq!(listed.len(), 3);
+    assert_eq!(
+        listed[1].path,
+        site.path("b").as_os_str().as_encoded_bytes()
+    );
+    assert_eq!(listed[1].groups.0, [&b"::2"[..], b"192.0.2.0/24"]);
+}
+
+#[test]
+fn the_pseudo_file_system_shows_only_what_the_connection_can_use() {
+    let site = Site::new();
+    let (server, v3) = site.serve("~/a US()\n~/b 192.0.2.1\n~/deep/c US(rw)");
+    let session = Session::new(Connection::tcp(&server));
+    let walk = |name| site.walk(&session, name);
+    let (top, deep) = (walk("").unwrap(), walk("deep").unwrap());
+    assert_eq!(names(&session, top), ["a", "deep"]);
+    assert_eq!(["b", "exports"].map(walk), [Err(v4::Status::NOENT); 2]);
+    assert_eq!(walk("deep/c/file"), Ok(fh(site.file(&v3, "deep/c"))));
+    let up = |dir| session.follow(dir, v4::LookupParent);
+    assert_eq!([up(walk("deep/c").unwrap()), up(deep)], [Ok(deep), Ok(top)]);
+    assert_eq!(up(session.root()), Err(v4::Status::NOENT));
+    assert_eq!(
+        session.on(deep, v4::Remove(b"c")).err(),
+        Some(v4::Status::ROFS)
+    );
+    let fsid = |file| {
+        session
+            .on(file, v4::GetAttr(v4::Bitmap::FSID))
+            .unwrap()
+            .fsid
+    };
+    assert!(fsid(top) == fsid(deep) && fsid(top) != fsid(walk("a").unwrap()));
+
+    server
+        .reload(&site.exports("~/a US()\n~/b 127.0.0.1(secure)"))
+        .unwrap();
+    // Run by root, this client takes a privileged port.
+    let (shown, found): (&[_], _) = match session.connection.rpc.has_privileged_port() {
+        true => (&["a", "b"], Ok(())),
+        false => (&["a"], Err(v4::Status::PERM)),
+    };
+    assert_eq!(names(&session, top), shown);
+    assert_eq!(walk("b").map(drop), found);
+    assert_eq!(session.lookup(deep, "c"), Err(v4::Status::STALE));
+    assert_eq!(site.mount(&v3, "b"), Err(Status::ACCES));
+}
+
+#[test]
+fn fsid_names_a_file_system_and_zero_makes_it_the_root() {
+    let site = Site::new();
+    let (server, v3) = site.serve("~/a US(fsid=0)\n~/b US(fsid=7)");
+    let session = Session::new(Connection::tcp(&server));
+    assert_eq!(session.root(), fh(site.mount(&v3, "a").unwrap()));
+    assert_eq!(
+        session.follow(session.root(), v4::LookupParent),
+        Err(v4::Status::NOENT)
+    );
+    assert_eq!(
+        ["a", "b"].map(|dir| v3.stat(site.file(&v3, dir)).fsid),
+        [0, 7]
+    );
+    server
+        .reload(&site.exports("~/a 192.0.2.1(fsid=0)\n~/b US()"))
+        .unwrap();
+    assert_eq!(
+        session.run(Ops::new().op(v4::PutRootFh)).status(),
+        Err(v4::Status::NOENT)
+    );
+}
+
+#[test]
+fn each_handle_is_judged_by_its_own_export() {
+    let site = Site::new();
+    let (_server, client) = site.serve("~/a US(ro)\n~/a/in US(rw)\n~/b US(rw,all_squash)");
+    let [outer, inner, other] = ["a", "a/in", "b"].map(|it| site.mount(&client, it).unwrap());
+    let by_outer = client
+        .lookup(client.lookup(outer, "in").unwrap(), "file")
+        .unwrap();
+    let by_inner = site.file(&client, "a/in");
+    assert_eq!(client.write(by_outer, 0, b"no").err(), Some(Status::ROFS));
+    client.write(by_inner, 0, b"done").unwrap();
+    assert_eq!(client.read(by_outer, 0, 9).unwrap().0, b"done");
+    assert_eq!(
+        client.rename(at(inner, "file"), at(other, "moved")),
+        Err(Status::XDEV)
+    );
+    let link = v3::Link {
+        file: by_outer,
+        place: at(inner, "link"),
+    };
+    assert_eq!(client.call(link).err(), Some(Status::XDEV));
+    assert_eq!(client.lookup(other, "state"), Err(Status::ACCES));
+
+    let mut anonymous = client.user(0, &[]);
+    anonymous.credential = Credential::None;
+    assert_eq!(anonymous.read(by_outer, 0, 9), Err(Status::ACCES));
+}
+
+#[test]
+fn a_reload_holds_from_the_next_call_of_an_open_connection() {
+    let site = Site::new();
+    let (server, client) = site.serve("~/a US(rw)\n~/b US(rw)");
+    let [a, b] = ["a", "b"].map(|dir| site.file(&client, dir));
+    let reload = |text| server.reload(&site.exports(text));
+    let write = |file| client.write(file, 0, b"x").map(|it| it.verifier);
+    let verifier = write(a).unwrap();
+
+    reload("~/a US(ro)\n~/b 192.0.2.1(rw)").unwrap();
+    assert_eq!([a, b].map(write), [Err(Status::ROFS), Err(Status::STALE)]);
+    assert!(reload("~/a US(rw)\n~/b/state US()").is_err());
+    assert_eq!(write(a), Err(Status::ROFS));
+    reload("~/a 192.0.2.1").unwrap();
+    let refusal = client.encoded(&v3::GetAttr { object: a });
+    assert_eq!(refusal, Err(Refusal::Auth(AuthStatus::TOO_WEAK)));
+    assert_eq!(client.request(mount::Exports).0.len(), 1);
+    reload("~/b US(rw)\n~/a US(rw)").unwrap();
+    assert_eq!(write(a), Ok(verifier));
+    assert!(write(b).is_ok());
+}
+
+#[test]
+fn handles_outlive_a_restart_with_another_file() {
+    let site = Site::new();
+    let (server, client) = site.serve("~/a/in US(ro)\n~/deep/c US(ro)");
+    let file = site.file(&client, "a/in");
+    let pseudo = site.walk(&Session::new(Connection::tcp(&server)), "deep");
+    drop(server);
+    let (server, client) = site.serve("~/deep/c US()\n~/a US()\n~/a/in/ ::2 US(rw,fsid=3)");
+    assert_eq!(client.read(file, 0, 9).unwrap().0, b"a/in");
+    assert_eq!(
+        site.walk(&Session::new(Connection::tcp(&server)), "deep"),
+        pseudo
+    );
+}
+
+#[test]
+fn a_secure_export_takes_nfsv4_over_rdma_only_if_that_is_trusted() {
+    let (site, transport) = (Site::new(), Transport::Rdma(Provider::Iwarp));
+    for (trusts, expected) in [(false, Err(v4::Status::PERM)), (true, Ok(()))] {
+        let builder = Server::builder().transports([transport]).trust_rdma(trusts);
+        let server = site
+            .try_serve(builder, "~/a 127.0.0.1\n~/deep/c US()")
+            .unwrap();
+        let config = Config {
+            transport,
+            ..Config::default()
+        };
+        let session = Session::new(Connection::new(&server, config));
+        assert_eq!(site.walk(&session, "a").map(drop), expected);
+    }
+}
+
+#[test]
+fn an_acl_grants_as_well_as_denies() {
+    let site = Site::new();
+    let entries = [
+        (1, 6, 0),
+        (2, 6, ALICE),
+        (4, 0, 0),
+        (8, 4, STAFF),
+        (0x10, 6, 0),
+        (0x20, 0, 0),
+    ];
+    let encode = |(tag, bits, id): (u32, u32, u32)| [tag | bits << 16, id];
+    let words = [2].into_iter().chain(entries.into_iter().flat_map(encode));
+    let acl: Vec<u8> = words.flat_map(u32::to_le_bytes).collect();
+    let (name, flags) = ("system.posix_acl_access", rustix::fs::XattrFlags::empty());
+    rustix::fs::setxattr(site.path("a/file"), name, &acl, flags).unwrap();
+    let (_server, client) = site.serve("~/a US(rw)");
+    let file = site.file(&client, "a");
+    let may = |uid, groups| {
+        let user = client.user(uid, groups);
+        let access = user.access(file);
+        let done = [
+            user.read(file, 0, 1).is_ok(),
+            user.write(file, 0, b"a").is_ok(),
+        ];
+        assert_eq!(
+            [v3::Access::READ, v3::Access::MODIFY].map(|it| access & it != 0),
+            done
+        );
+        done
+    };
+    assert_eq!(may(ALICE, &[]), [true, true]);
+    assert_eq!(may(BOB, &[STAFF]), [true, false]);
+    assert_eq!(may(BOB, &[]), [false, false]);
+}
+
+#[test]
+fn managed_groups_take_the_place_of_those_that_are_claimed() {
+    for (manages, expected) in [(false, Ok(())), (true, Err(Status::ACCES))] {
+        let (_server, root) = start(builder().manage_gids(manages));
+        let file = root.create(root.root(), "file", 0o040).unwrap();
+        root.set(
+            file,
+            v3::SetAttributes {
+                gid: Some(STAFF),
+                ..Default::default()
+            },
+        )
+        .unwrap();
+        assert_eq!(
+            root.user(BOB, &[STAFF]).read(file, 0, 1).map(drop),
+            expected
+        );
+    }
+}
+
+#[test]
+fn settings_and_a_file_do_not_mix() {
+    let site = Site::new();
+    let mixed = site.try_serve(Server::builder().secure(true), "~/a *");
+    assert!(matches!(mixed, Err(StartError::TwoPolicies)));
+    let reloaded = start(builder()).0.reload(&site.exports("~/a *"));
+    assert!(matches!(reloaded, Err(StartError::TwoPolicies)));
+}
+
+#[test]
+#[ignore = "needs root, to become a second user"]
+fn on_loopback_a_star_lets_in_no_other_local_user() {
+    let site = Site::new();
+    let (server, own) = site.serve("~/a *(insecure)\n~/deep/c US()");
+    let stranger = crate::admission::as_stranger(|| Client::connect(&server));
+    assert!(site.mount(&own, "a").is_ok() && site.mount(&stranger, "deep/c").is_ok());
+    assert_eq!(site.mount(&stranger, "a"), Err(Status::ACCES));
+}
