@@ -42,7 +42,7 @@ fn responder([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
     let (readable, writable) = (readable.expect("a region"), writable.expect("a region"));
     let mut count = 0;
     while let Some((sizes, send)) = next_step(&mut input) {
-        if sizes[0] == 1 && link.reverse_window() > 0 {
+        if sizes[0] % 4 == 2 && link.reverse_window() > 0 {
             link.call_back(1, &message(1, [0; 3])).expect("it is short");
         }
         let send = aim(send, |lists| {
