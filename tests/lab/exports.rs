@@ -54,6 +54,7 @@ lab_tests! {
         let lab = Lab::take(Link::ROCE);
         let server = ExportsServer::start(&lab);
         let (host, guest) = (lab.host_address(), lab.guest_address());
+        fs::remove_dir_all(server.exports() + ".d").unwrap();
         server.reload(&format!("/srv/rw {guest}(rw,insecure)\n/srv/all {guest}(rw)\n"));
         lab.run(&format!(
             "mkdir -p /v3 /v4
