@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use flitfs_rdma::{Pool, Spin};
+use flitfs_rdma::{Counters, Pool, Spin};
 use flitfs_xdr::Message;
 use smallvec::SmallVec;
 
@@ -132,6 +132,9 @@ pub(crate) trait Responder: Send + Sized {
     /// Whether replies can still be sent after `poll_incoming` has found the peer disconnected.
     const HALF_CLOSES: bool;
 
+    /// How many calls the peer is granted, if the transport has credits.
+    const CREDITS: Option<usize> = None;
+
     /// How to wait for the next call. An RDMA provider does its own polling.
     const SPIN: Spin = Spin::NEVER;
 
@@ -154,6 +157,16 @@ pub(crate) trait Responder: Send + Sized {
 
     /// What the peer has yet to do its part for.
     fn awaited(&self) -> Awaited;
+
+    /// How many credits the calls hold that have arrived and are not answered.
+    fn credits_used(&self) -> usize {
+        0
+    }
+
+    /// What the RDMA provider has counted, if it does. This may take a lock.
+    fn counters(&self) -> Option<Counters> {
+        None
+    }
 
     /// Disconnects once the peer has the replies that were sent, waiting only briefly for it.
     fn close(self) -> impl Future<Output = ()> + Send;

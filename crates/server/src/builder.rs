@@ -28,6 +28,7 @@ pub struct Builder {
     secure: bool,
     trusts_rdma: bool,
     manages_gids: bool,
+    has_metrics: bool,
     writable: bool,
     squash: Squash,
     squash_to: Option<User>,
@@ -46,6 +47,7 @@ impl Server {
             secure: false,
             trusts_rdma: false,
             manages_gids: false,
+            has_metrics: false,
             writable: false,
             squash: Squash::Root,
             squash_to: None,
@@ -103,7 +105,8 @@ impl Builder {
             Arc::new(State::new(self.lease, records)?),
             self.manages_gids.then(ManagedGroups::default),
             self.listen.includes(Transport::Tcp),
-        ))
+        )
+        .with_metrics(self.has_metrics.then(Arc::default)))
     }
 
     /// These settings as one export, `/`, with the same options for every client.
@@ -201,6 +204,12 @@ impl Builder {
     /// Looks each caller's groups up on this machine, in place of the 16 at most that a call carries.
     pub fn manage_gids(mut self, manages: bool) -> Self {
         self.manages_gids = manages;
+        self
+    }
+
+    /// Counts and times what is served, for [`Server::metrics`].
+    pub fn metrics(mut self, has_metrics: bool) -> Self {
+        self.has_metrics = has_metrics;
         self
     }
 

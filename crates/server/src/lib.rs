@@ -20,6 +20,7 @@
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+pub mod metrics;
 
 mod admission;
 mod builder;
@@ -43,6 +44,7 @@ pub use exports_file::{Exports, ExportsError, Remark};
 pub use flitfs_fs as fs;
 pub use flitfs_rpc::Transport;
 pub use flitfs_rpc::rdma::{Lid, OpaConfig, Provider};
+pub use flitfs_rpc::server::Pulse;
 pub use ipnet::IpNet;
 pub use policy::{Squash, User};
 pub use rpcbind::{AnnounceError, Announcement};

@@ -10,15 +10,18 @@ use flitfs_rpc::rdma::{self, Fabric, Provider};
 use flitfs_rpc::server as rpc;
 
 use crate::loader::Loader;
+use crate::metrics::Metrics;
 use crate::service::Nfs;
 use crate::v4::State;
-use crate::{Exports, StartError, User};
+use crate::{Exports, Pulse, StartError, User};
 
 /// A running server. Dropping it ends its connections and its threads, after waiting up to a second
 /// for clients to return their delegations. [`Server::shutdown`] answers the calls in flight first.
 #[must_use = "the server stops when it is dropped"]
 pub struct Server {
     running: Box<dyn Shutdown>,
+    pulse: Arc<Pulse>,
+    metrics: Option<Arc<Metrics>>,
     /// Set if it serves an exports file.
     reloads: Option<(Mutex<Loader>, Arc<Nfs<LocalFs>>)>,
     addresses: Vec<IpAddr>,
@@ -67,6 +70,16 @@ impl Server {
     /// The user that squashed callers become, unless an exports file names another.
     pub fn squash_user(&self) -> User {
         self.squash_user
+    }
+
+    /// Its counters, if it was [built](crate::Builder::metrics) to have any.
+    pub fn metrics(&self) -> Option<Arc<Metrics>> {
+        self.metrics.clone()
+    }
+
+    /// A way to check that its event loops turn.
+    pub fn pulse(&self) -> Arc<Pulse> {
+        self.pulse.clone()
     }
 
     /// Serves `exports` in place of those that it was [started](crate::Builder::start_exports) with.
@@ -145,6 +158,8 @@ impl Server {
             return Err(skipped.swap_remove(0));
         }
         Ok(Self {
+            pulse: Arc::new(rpc.pulse()),
+            metrics: service.metrics(),
             running: Box::new(Running::new(rpc, service.state())),
             addresses,
             ports,

@@ -9,12 +9,13 @@ use flitfs_nfs::{
     v3::{self, Status},
     v4,
 };
-use flitfs_rpc::server::{Call, Fault, Peer, Service};
+use flitfs_rpc::server::{Call, Fault, Peer, Service, Traffic};
 use flitfs_rpc::{AuthStatus, Credential, Procedure, Refusal, Transport};
 use flitfs_xdr::{Decoder, Message};
 
 use crate::admission::{Gate, Pass, Rejection, Rejections};
 use crate::export::{Actor, Protocol, Shared, Table, View};
+use crate::metrics::Metrics;
 use crate::mount::Mounts;
 use crate::policy::{ManagedGroups, Source};
 use crate::reply_cache::ConnectionId;
@@ -60,6 +61,15 @@ impl<F: FileSystem> Nfs<F> {
             rejections: Rejections::default(),
             next_connection: AtomicU64::new(0),
         }
+    }
+
+    pub(crate) fn with_metrics(mut self, metrics: Option<Arc<Metrics>>) -> Self {
+        self.shared.metrics = metrics;
+        self
+    }
+
+    pub(crate) fn metrics(&self) -> Option<Arc<Metrics>> {
+        self.shared.metrics.clone()
     }
 
     pub(crate) fn state(&self) -> Arc<State<F>> {
@@ -162,7 +172,27 @@ impl<F: FileSystem> Service for Nfs<F> {
         }
     }
 
+    fn traffic(&self) -> Option<Arc<Traffic>> {
+        Some(self.shared.metrics.as_ref()?.traffic.clone())
+    }
+
     fn call(
+        &self,
+        session: &Session<F>,
+        call: Call<'_>,
+        results: &mut Message,
+    ) -> Result<(), Fault> {
+        match &self.shared.metrics {
+            None => self.route(session, call, results),
+            Some(metrics) => metrics.time_call(call.procedure, results, |results| {
+                self.route(session, call, results)
+            }),
+        }
+    }
+}
+
+impl<F: FileSystem> Nfs<F> {
+    fn route(
         &self,
         session: &Session<F>,
         call: Call<'_>,

@@ -113,7 +113,7 @@ impl RdmaResponder {
     fn take_send(&mut self, send: Bytes) -> Result<(), Error> {
         if let Some(answer) = self.reverse.take(&send) {
             self.answers.push_back(answer);
-        } else if self.arrived.len() + self.unanswered >= OUTSTANDING_MAX {
+        } else if self.credits_used() >= OUTSTANDING_MAX {
             return Err(Error::CreditsExceeded);
         } else if send.len() >= Header::BYTES_MIN {
             // Nothing in a shorter message can be trusted, not even its XID (RFC 8166 §4.5).
@@ -225,6 +225,7 @@ impl Responder for RdmaResponder {
 
     const TAKES_FILES: bool = false;
     const HALF_CLOSES: bool = false;
+    const CREDITS: Option<usize> = Some(Credits::GRANTED as usize);
 
     fn pool(&self) -> &Pool {
         self.connection.pool()
@@ -281,6 +282,14 @@ impl Responder for RdmaResponder {
             calls: (self.pulling.front()).map(|&(_, earlier)| pulled + acknowledged.min(earlier)),
             replies: (self.unacknowledged_bytes > 0).then_some(pulled + acknowledged),
         }
+    }
+
+    fn credits_used(&self) -> usize {
+        self.arrived.len() + self.unanswered
+    }
+
+    fn counters(&self) -> Option<rdma::Counters> {
+        self.connection.counters()
     }
 
     async fn close(self) {

@@ -145,8 +145,14 @@ impl<S: Service> Acceptor<S> {
     async fn serve(&self, peer: Peer, session: S::Session, link: impl Responder, mut seat: Seat) {
         debug!("{} connected over {}", peer.addr, peer.transport);
         let files_from = *self.files_from.lock().expect("no panic under this lock");
-        let connection =
-            Connection::new(link, self.service.clone(), session, files_from, self.stall);
+        let connection = Connection::new(
+            link,
+            peer.transport,
+            self.service.clone(),
+            session,
+            files_from,
+            self.stall,
+        );
         let end = connection.serve(&mut seat).await;
         match end {
             Error::FileFailed(_) => {

@@ -16,8 +16,9 @@ use super::pace::Pace;
 use super::seats::Seat;
 use super::service::{Call, Fault, Service};
 use super::threads::spawn_worker_in;
+use super::traffic::Meter;
 use crate::link::{Incoming, Responder};
-use crate::{CallHeader, Error, Refusal, ReplyHeader};
+use crate::{CallHeader, Error, Refusal, ReplyHeader, Transport};
 
 pub(super) struct Connection<S: Service, L: Responder> {
     link: L,
@@ -32,6 +33,7 @@ pub(super) struct Connection<S: Service, L: Responder> {
     intake: Intake,
     /// For the rest of a call, and for the peer to take replies.
     watchdogs: [Watchdog; 2],
+    meter: Option<Box<Meter>>,
 }
 
 /// Whether further calls are taken. Unless it is `Open`, the connection ends when all are answered.
@@ -54,6 +56,7 @@ struct Finished<T> {
 impl<S: Service, L: Responder> Connection<S, L> {
     pub(super) fn new(
         link: L,
+        transport: Transport,
         service: Arc<S>,
         session: S::Session,
         files_from: Instant,
@@ -63,6 +66,7 @@ impl<S: Service, L: Responder> Connection<S, L> {
         let (reverse_calls, backchannel) = ReverseCalls::new(&link);
         Self {
             link,
+            meter: (service.traffic()).map(|traffic| Meter::new::<L>(traffic, transport)),
             runner: Arc::new(Runner {
                 service,
                 session,
@@ -88,6 +92,9 @@ impl<S: Service, L: Responder> Connection<S, L> {
             () = seat.notice() => self.drain().await,
             error = self.serve_batches() => error,
         };
+        if let Some(meter) = &mut self.meter {
+            meter.sample(&self.link);
+        }
         match end {
             Error::Stopped => self.link.close().await,
             Error::Stalled => self.link.abort(),
@@ -120,11 +127,17 @@ impl<S: Service, L: Responder> Connection<S, L> {
     async fn serve_batches(&mut self) -> Error {
         let mut spin = L::SPIN;
         loop {
-            let turn = poll_fn(|cx| match self.poll_batch(cx) {
-                Poll::Pending if spin.bridges(mem::take(&mut self.had_calls)) => {
-                    Poll::Ready(Ok(()))
+            let turn = poll_fn(|cx| {
+                let batch = self.poll_batch(cx);
+                if let Some(meter) = &mut self.meter {
+                    meter.poll(cx, &self.link);
                 }
-                batch => batch,
+                match batch {
+                    Poll::Pending if spin.bridges(mem::take(&mut self.had_calls)) => {
+                        Poll::Ready(Ok(()))
+                    }
+                    batch => batch,
+                }
             });
             if let Err(error) = turn.await {
                 return error;
@@ -142,7 +155,7 @@ impl<S: Service, L: Responder> Connection<S, L> {
             {
                 let finished = finished.map_err(|_| Error::Panicked)?;
                 self.pace.record(finished.kind, finished.took);
-                self.link.reply(finished.ticket, &finished.reply)?;
+                self.reply(finished.ticket, &finished.reply)?;
             } else if self.link.is_congested() {
                 self.link.flush(cx)?;
                 return if self.link.is_congested() {
@@ -198,12 +211,22 @@ impl<S: Service, L: Responder> Connection<S, L> {
         Poll::Pending
     }
 
+    fn reply(&mut self, ticket: L::Ticket, reply: &Message) -> Result<(), Error> {
+        if let Some(meter) = &self.meter {
+            meter.count_reply(reply.len());
+        }
+        self.link.reply(ticket, reply)
+    }
+
     fn dispatch(&mut self, call: &Bytes, ticket: L::Ticket) -> Result<(), Error> {
         self.had_calls = true;
+        if let Some(meter) = &mut self.meter {
+            meter.count_call(call.len(), &self.link);
+        }
         let mut decoder = Decoder::new(call);
         let header = match CallHeader::decode(&mut decoder)? {
             Ok(header) => header,
-            Err(refusal) => return self.link.reply(ticket, &refusal.to_message()),
+            Err(refusal) => return self.reply(ticket, &refusal.to_message()),
         };
         let kind = self.runner.service.kind(header.procedure, decoder.clone());
         let message_bytes = call.len();
@@ -218,7 +241,7 @@ impl<S: Service, L: Responder> Connection<S, L> {
                 .run(&header, decoder.clone(), message_bytes, place)
             {
                 self.pace.record(kind, start.elapsed());
-                return self.link.reply(ticket, &reply);
+                return self.reply(ticket, &reply);
             }
         }
 

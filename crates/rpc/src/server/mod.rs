@@ -8,9 +8,12 @@ mod connection;
 mod limits;
 mod loops;
 mod pace;
+mod pulse;
 mod seats;
 mod service;
+mod striped;
 mod threads;
+mod traffic;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -25,8 +28,11 @@ pub use backchannel::Backchannel;
 pub use flitfs_rdma::Origin;
 pub use limits::Limits;
 use loops::Loops;
+pub use pulse::Pulse;
 pub use service::{Call, Fault, Peer, Service};
+pub use striped::Striped;
 pub use threads::{confine_to_this_thread, spawn_worker};
+pub use traffic::{Totals, Traffic};
 
 /// Serves a [`Service`] on threads of its own. Dropping it cuts its connections off, and waits
 /// for the calls that are running.
@@ -91,6 +97,11 @@ impl<S: Service> Server<S> {
     /// Runs a task of the service's own on one of the event loops, until the server ends.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.loops.spread().idlest().spawn(task);
+    }
+
+    /// A way to check that the event loops turn.
+    pub fn pulse(&self) -> Pulse {
+        Pulse::new(self.loops.spread().handles())
     }
 
     /// Stops listening, answers the calls that have arrived, and disconnects in order. That blocks

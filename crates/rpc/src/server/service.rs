@@ -1,11 +1,12 @@
 //! What a server runs.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use flitfs_rdma::{Origin, Pool};
 use flitfs_xdr::{self as xdr, Decoder, Message};
 
-use super::Backchannel;
+use super::{Backchannel, Traffic};
 use crate::{Credential, Procedure, Refusal, Transport};
 
 /// A set of RPC programs.
@@ -28,6 +29,11 @@ pub trait Service: Send + Sync + 'static {
     /// Sorts calls into kinds that are likely to be slow together. By default, by procedure.
     fn kind(&self, procedure: Procedure, _arguments: Decoder<'_>) -> u32 {
         procedure.number
+    }
+
+    /// Where to count connections and their bytes. By default they are not counted.
+    fn traffic(&self) -> Option<Arc<Traffic>> {
+        None
     }
 
     /// Runs a procedure and appends its results. After a fault they are discarded.

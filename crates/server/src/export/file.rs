@@ -7,6 +7,7 @@ use flitfs_xdr::{Bulk, FileRange};
 
 use super::visit::At;
 use super::{Actor, OFFSET_MAX, Object, permission};
+use crate::metrics::Event;
 
 impl<F: FileSystem> Actor<'_, F> {
     /// Returns up to `count` bytes in the form that suits `call`, and whether they are the last.
@@ -25,10 +26,17 @@ impl<F: FileSystem> Actor<'_, F> {
             && len >= SENDFILE_BYTES_MIN
             && let Some(file) = at.fs.lend(&at.cx(), at.node, offset, len)
         {
+            self.shared.count(Event::ReadCacheHit);
             return Ok((Bulk::File(FileRange { file, offset, len }), reaches_end));
         }
         let mut buffer = call.pool.take(len);
-        let filled = at.fs.read(&at.cx(), at.node, offset, &mut buffer)?;
+        let filled = at.fs.read(&at.cx(), at.node, offset, &mut buffer);
+        match filled {
+            Ok(_) if !self.may_block => self.shared.count(Event::ReadCacheHit),
+            Err(Error::WouldBlock) => self.shared.count(Event::ReadCacheMiss),
+            _ => {}
+        }
+        let filled = filled?;
         buffer.truncate(filled);
         Ok((buffer.freeze().into(), reaches_end || filled < len))
     }

@@ -42,6 +42,7 @@ pub(crate) use self::object::{Entry, FileId, Object};
 pub(crate) use self::open::{LockHolder, OpenFile};
 pub(crate) use self::table::{Export, Store, Table};
 pub(crate) use self::view::{Port, View};
+use crate::metrics::{Event, Metrics};
 use crate::policy::{NO_ID, Source};
 use crate::refusals::Refusals;
 
@@ -50,6 +51,7 @@ use crate::refusals::Refusals;
 /// Changes are counted by the back end's id alone, so that exports which overlap see each other's.
 pub(crate) struct Shared {
     pub(crate) refusals: Refusals,
+    pub(crate) metrics: Option<Arc<Metrics>>,
     changes: Changes,
     generations: Generations,
     recalls: Arc<dyn Recalls>,
@@ -65,9 +67,16 @@ impl Shared {
     pub(crate) fn new(recalls: Arc<dyn Recalls>) -> Self {
         Self {
             refusals: Refusals::default(),
+            metrics: None,
             changes: Changes::new(),
             generations: Generations::new(),
             recalls,
+        }
+    }
+
+    pub(crate) fn count(&self, event: Event) {
+        if let Some(metrics) = &self.metrics {
+            metrics.count(event);
         }
     }
 }

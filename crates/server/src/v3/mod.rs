@@ -29,6 +29,7 @@ pub(crate) use self::convert::{device, rights, stability};
 pub(crate) use self::listing::BYTES_MAX as LISTING_BYTES_MAX;
 use self::reply::{Cause, Failure, Reply};
 use crate::export::{Actor, Change, Object};
+use crate::metrics::Event;
 use crate::reply_cache::{ConnectionId, ReplyCache, Seen};
 
 /// What NFSv3 remembers between calls.
@@ -177,7 +178,10 @@ impl<'c, F: FileSystem> Handler<'_, 'c, F> {
         );
         match cache.begin(key, Instant::now(), self.call.may_block) {
             Seen::Running => return Err(Fault::WouldBlock),
-            Seen::Answered(results) => _ = out.put_fixed(&results),
+            Seen::Answered(results) => {
+                self.actor.shared.count(Event::ReplyCacheHit);
+                out.put_fixed(&results);
+            }
             Seen::Never(ticket) => {
                 let outcome = self.outcome::<P, T>(procedure())?;
                 let start = out.reduced().len();

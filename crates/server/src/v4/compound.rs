@@ -14,6 +14,7 @@ use super::filehandle::Place;
 use super::state::{Sequenced, Slot};
 use super::{Failure, Reply, V4, attributes};
 use crate::export::Actor;
+use crate::metrics::{Event, Tally};
 
 /// One call being served.
 pub(super) struct Compound<'a, F: FileSystem> {
@@ -75,14 +76,23 @@ impl<'a, F: FileSystem> Compound<'a, F> {
         let count_at = self.out.put(&0u32).put(tag).mark();
         self.out.put(&0u32);
         let mut verdict = Verdict(Ok(()));
+        let mut tally = self.actor.shared.metrics.as_deref().map(Tally::new);
         while verdict.0.is_ok() && self.begun < self.count {
             self.begun += 1;
-            verdict = self.run_next()?;
+            let opcode;
+            (opcode, verdict) = self.run_next()?;
             if let Some(Sequenced::Replay(results)) = &self.sequenced {
                 self.out.truncate(start);
                 self.out.put(&**results);
+                self.actor.shared.count(Event::ReplyCacheHit);
                 return Ok(());
             }
+            if let Some(tally) = &mut tally {
+                tally.add(opcode, verdict.0.is_err());
+            }
+        }
+        if let Some(tally) = tally {
+            tally.finish();
         }
         self.out.patch(start, verdict.code());
         self.out.patch(count_at, self.begun);
@@ -96,7 +106,7 @@ impl<'a, F: FileSystem> Compound<'a, F> {
     }
 
     /// Runs one operation and appends its results.
-    fn run_next(&mut self) -> Result<Verdict, Fault> {
+    fn run_next(&mut self) -> Result<(Opcode, Verdict), Fault> {
         let start = self.out.mark();
         let (opcode, result) = match self.arguments.decode::<Opcode>() {
             Ok(opcode) if opcode.is_defined_in(self.minor_version) => {
@@ -108,11 +118,11 @@ impl<'a, F: FileSystem> Compound<'a, F> {
             Err(error) => (Opcode::ILLEGAL, Err(error.into())),
         };
         match result {
-            Ok(()) => Ok(Verdict(Ok(()))),
+            Ok(()) => Ok((opcode, Verdict(Ok(())))),
             Err(Failure::WouldBlock) if !self.call.may_block => Err(Fault::WouldBlock),
             Err(failure) => {
                 self.out.truncate(start);
-                Ok(self.put_failure(opcode, &failure))
+                Ok((opcode, self.put_failure(opcode, &failure)))
             }
         }
     }

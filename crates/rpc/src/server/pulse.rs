@@ -1,0 +1,63 @@
+//! Whether a server's event loops still turn.
+
+use tokio::runtime::Handle;
+use tokio::sync::Mutex;
+use tokio::task::JoinSet;
+
+/// A way to check on a server's event loops from outside them.
+#[derive(Debug)]
+pub struct Pulse {
+    loops: Vec<Handle>,
+    /// Kept from a check that was given up, so that probes do not pile up on a loop that hangs.
+    probes: Mutex<JoinSet<()>>,
+}
+
+impl Pulse {
+    pub(super) fn new(loops: Vec<Handle>) -> Self {
+        let probes = Mutex::default();
+        Self { loops, probes }
+    }
+
+    /// Has every loop run a task. It is false if one has ended, and waits as long as one hangs.
+    pub async fn beats(&self) -> bool {
+        let mut probes = self.probes.lock().await;
+        while probes.join_next().await.is_some() {}
+        for event_loop in &self.loops {
+            probes.spawn_on(async {}, event_loop);
+        }
+        while let Some(probe) = probes.join_next().await {
+            if probe.is_err() {
+                return false;
+            }
+        }
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::time::Duration;
+
+    use super::super::Loops;
+    use super::*;
+
+    #[tokio::test]
+    async fn it_beats_only_while_every_loop_turns() {
+        let loops = Loops::start().unwrap();
+        let pulse = Pulse::new(loops.spread().handles());
+        for event_loop in &pulse.loops {
+            assert!(pulse.beats().await);
+            let (release, released) = mpsc::channel::<()>();
+            event_loop.spawn(async move { released.recv() });
+            for _ in 0..3 {
+                let check = tokio::time::timeout(Duration::from_millis(5), pulse.beats());
+                assert!(check.await.is_err());
+            }
+            assert!(pulse.probes.lock().await.len() <= pulse.loops.len());
+            drop(release);
+        }
+        drop(loops);
+        assert!(!pulse.beats().await);
+    }
+}

@@ -1,0 +1,98 @@
+//! Counts, failures and histograms of durations.
+
+use std::array;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use flitfs_rpc::server::Striped;
+
+/// The runs of one procedure or operation.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Timing {
+    /// How many took up to each of [`Self::BOUNDS`] and more than the one before. The last has the rest.
+    pub buckets: [u64; BUCKETS],
+    /// How many were refused, or ended with a status other than success.
+    pub errors: u64,
+    /// How long all took together.
+    pub total: Duration,
+}
+
+impl Timing {
+    /// From 4 µs to 4 s, each four times the last.
+    pub const BOUNDS: [Duration; BUCKETS - 1] = {
+        let (mut bounds, mut at) = ([Duration::ZERO; BUCKETS - 1], 0);
+        while at < bounds.len() {
+            bounds[at] = Duration::from_micros(4 << (2 * at));
+            at += 1;
+        }
+        bounds
+    };
+
+    /// How many runs there were.
+    pub fn count(&self) -> u64 {
+        self.buckets.iter().sum()
+    }
+}
+
+/// The runs of `N` procedures or operations.
+#[derive(Debug, Default)]
+pub(super) struct Timings<const N: usize>(Striped<Rows<N>>);
+
+impl<const N: usize> Timings<N> {
+    pub(super) fn record(&self, index: usize, took: Duration, has_failed: bool) {
+        let row = &self.0.local().0[index];
+        let bucket = Timing::BOUNDS.partition_point(|&bound| bound < took);
+        row.buckets[bucket].fetch_add(1, Relaxed);
+        row.nanoseconds.fetch_add(took.as_nanos() as u64, Relaxed);
+        if has_failed {
+            row.errors.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub(super) fn read(&self) -> impl Iterator<Item = Timing> {
+        (0..N).map(|at| Timing {
+            errors: self.0.sum(|rows| &rows.0[at].errors),
+            buckets: array::from_fn(|bucket| self.0.sum(|rows| &rows.0[at].buckets[bucket])),
+            total: Duration::from_nanos(self.0.sum(|rows| &rows.0[at].nanoseconds)),
+        })
+    }
+}
+
+#[derive(Debug)]
+struct Rows<const N: usize>([Row; N]);
+
+impl<const N: usize> Default for Rows<N> {
+    fn default() -> Self {
+        Self(array::from_fn(|_| Row::default()))
+    }
+}
+
+#[derive(Debug, Default)]
+struct Row {
+    nanoseconds: AtomicU64,
+    errors: AtomicU64,
+    buckets: [AtomicU64; BUCKETS],
+}
+
+const BUCKETS: usize = 12;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bound_is_in_its_bucket_and_every_thread_counts() {
+        let timings = Timings::<2>::default();
+        std::thread::scope(|scope| {
+            for nanoseconds in [0, 4_000, 4_001, 4_194_304_000, 4_194_304_001] {
+                let (timings, took) = (&timings, Duration::from_nanos(nanoseconds));
+                scope.spawn(move || timings.record(1, took, nanoseconds == 0));
+            }
+        });
+        let [unused, used] = Vec::from_iter(timings.read()).try_into().unwrap();
+        assert_eq!(used.buckets, [2, 1, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1]);
+        assert_eq!((used.errors, used.total.as_nanos()), (1, 8_388_616_002));
+        assert_eq!(unused.count(), 0);
+    }
+}
