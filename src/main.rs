@@ -6,6 +6,7 @@ mod cat;
 mod cp;
 mod df;
 mod ls;
+mod manual;
 mod mkdir;
 mod mv;
 mod output;
@@ -24,7 +25,7 @@ use std::fmt;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{ArgAction, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use tracing::Level;
 
 use session::WithServer;
@@ -67,6 +68,10 @@ enum Command {
     Bench(WithServer<bench::Args>),
     /// Measure the latency and bandwidth of a bare RDMA connection
     Rdma(rdma::Args),
+    /// Print a completion script for a shell
+    Completions(manual::Completions),
+    /// Write the man pages to a directory
+    Man(manual::Man),
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
@@ -84,6 +89,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Probe(command) => command.run(),
         Command::Bench(command) => command.run(),
         Command::Rdma(args) => rdma::run(args),
+        Command::Completions(args) => args.run(Cli::command()),
+        Command::Man(args) => args.run(Cli::command()),
     }
 }
 

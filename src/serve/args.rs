@@ -1,4 +1,4 @@
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 
@@ -72,6 +72,9 @@ pub(crate) struct Args {
     /// How long a silent NFSv4 client keeps its opens and locks [default: 90]
     #[arg(long, value_name = "N")]
     lease_seconds: Option<NonZeroU16>,
+    /// Answer HTTP here, to anybody: /metrics for Prometheus, and /health; port 0 takes any free one
+    #[arg(long, value_name = "ADDR:PORT")]
+    pub(super) metrics: Option<SocketAddr>,
     /// Write the bound ports to this file, as JSON, once clients can connect
     #[arg(long, value_name = "FILE")]
     pub(super) ready_file: Option<PathBuf>,
@@ -86,6 +89,7 @@ impl Args {
             .secure(self.secure)
             .trust_rdma(self.trust_rdma)
             .manage_gids(self.manage_gids)
+            .metrics(self.metrics.is_some())
             .squash(self.squash())
             .tcp_port(self.port)
             .rdma_port(self.rdma_port)

@@ -15,6 +15,7 @@ pub(super) struct Banner<'a> {
     pub(super) args: &'a Args,
     pub(super) server: &'a Server,
     pub(super) announcement: Option<&'a Announcement>,
+    pub(super) metrics: Option<SocketAddr>,
 }
 
 pub(super) enum Served {
@@ -94,6 +95,9 @@ impl Banner<'_> {
     fn write_listeners(&self, f: &mut Formatter) -> fmt::Result {
         let addresses = list(self.server.addresses());
         writeln!(f, "  on:       {addresses}: {}", self.ports())?;
+        if let Some(addr) = self.metrics {
+            writeln!(f, "  metrics:  http://{addr}/metrics and /health")?;
+        }
         match self.announcement.map(Announcement::is_registration) {
             Some(true) => writeln!(f, "  rpcbind:  registered"),
             Some(false) => writeln!(

@@ -3,6 +3,7 @@
 mod args;
 mod banner;
 mod exports;
+mod monitor;
 mod ready_file;
 mod stop;
 
@@ -15,10 +16,12 @@ use flitfs_client::Capture;
 use flitfs_server::fs::{LocalFs, SharedState, StateDir};
 use flitfs_server::{AnnounceError, Announcement, Builder, Provider, Server, StartError};
 use rustix::process::{Resource, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub(crate) use self::args::{Args, parse_network};
 use self::banner::{Banner, Served};
+use self::monitor::Monitor;
 use self::ready_file::ReadyFile;
 use self::stop::Stop;
 
@@ -49,33 +52,43 @@ pub(crate) fn run(args: Args) -> Result<()> {
         .as_deref()
         .map(ReadyFile::reserve)
         .transpose()?;
+    let monitor = args.metrics.map(Monitor::bind).transpose()?;
+    let metrics = monitor.as_ref().map(|monitor| monitor.addr);
 
     let (_capture, server, served) = match (&args.exports, &args.dir) {
         (Some(file), _) => start_exports(file, &args, &builder)?,
         (None, Some(dir)) => start_directory(dir, &args, builder)?,
         (None, None) => unreachable!("clap demands one of them"),
     };
+    let monitor = monitor.map(|it| it.answer_for(&server)).transpose()?;
     let announcement = announce(&server, &args)?;
     say(&Banner {
         served: &served,
         args: &args,
         server: &server,
         announcement: announcement.as_ref(),
+        metrics,
     }
     .to_string());
     let ready = ready_file
-        .map(|file| file.publish(server.ports()))
+        .map(|file| file.publish(server.ports(), metrics.map(|addr| addr.port())))
         .transpose()?;
+    notify(NotifyState::Ready);
     runtime.block_on(async {
         loop {
             let reload = async { hangup.as_mut()?.recv().await.and(reloads) };
             tokio::select! {
                 () = stop.signalled() => break,
-                Some(file) = reload => exports::reload(file, &server),
+                Some(file) = reload => {
+                    notify(NotifyState::Reloading);
+                    exports::reload(file, &server);
+                    notify(NotifyState::Ready);
+                }
             }
         }
     });
-    drop((ready, announcement));
+    notify(NotifyState::Stopping);
+    drop((ready, announcement, monitor));
     runtime.block_on(stop.finish(server))
 }
 
@@ -125,6 +138,13 @@ fn announce(server: &Server, args: &Args) -> Result<Option<Announcement>> {
     anyhow::ensure!(!args.rpcbind, error);
     say(&format!("NFSv3 clients must name the ports, as {error}.\n"));
     Ok(None)
+}
+
+/// Tells systemd, if that started the server.
+fn notify(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot write to NOTIFY_SOCKET: {error}");
+    }
 }
 
 /// Each connection and each cached file takes a descriptor, and the usual soft limit is 1024.

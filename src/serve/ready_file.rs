@@ -31,11 +31,14 @@ impl ReadyFile {
         })
     }
 
-    pub(super) fn publish(mut self, ports: Ports) -> Result<Self> {
+    pub(super) fn publish(mut self, ports: Ports, metrics: Option<u16>) -> Result<Self> {
         let json = |port: Option<u16>| port.map_or("null".to_owned(), |port| port.to_string());
         let (tcp, rdma, udp) = (ports.tcp, json(ports.rdma), json(ports.udp));
         let opa = (ports.opa).map_or(String::new(), |port| format!(",\"opa_port\":{port}"));
-        let text = format!("{{\"tcp_port\":{tcp},\"rdma_port\":{rdma},\"udp_port\":{udp}{opa}}}\n");
+        let metrics = metrics.map_or(String::new(), |port| format!(",\"metrics_port\":{port}"));
+        let text = format!(
+            "{{\"tcp_port\":{tcp},\"rdma_port\":{rdma},\"udp_port\":{udp}{opa}{metrics}}}\n"
+        );
         write_atomically(&self.path, &text)
             .with_context(|| format!("cannot write the ready file {:?}", self.path))?;
         self.is_published = true;

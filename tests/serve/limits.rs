@@ -138,22 +138,22 @@ fn busy() -> (Home, Server, TcpStream) {
     (home, server, peer)
 }
 
-fn owner() -> String {
+pub(super) fn owner() -> String {
     let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
     format!("{}:{}", uid.as_raw(), gid.as_raw())
 }
 
-fn connect(port: u16) -> TcpStream {
+pub(super) fn connect(port: u16) -> TcpStream {
     let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
     (stream.set_read_timeout(Some(Duration::from_secs(60)))).unwrap();
     stream
 }
 
-fn mount_root(peer: &mut TcpStream) -> v3::Handle {
+pub(super) fn mount_root(peer: &mut TcpStream) -> v3::Handle {
     ask::<mount::Mounted>(peer, &mount::Mount { path: b"/" }).handle
 }
 
-fn ask<T: for<'a> Decode<'a>>(peer: &mut TcpStream, request: &impl Request) -> T {
+pub(super) fn ask<T: for<'a> Decode<'a>>(peer: &mut TcpStream, request: &impl Request) -> T {
     peer.write_all(&record(request)).unwrap();
     let reply = receive(peer);
     let mut reply = Decoder::new(&reply);
@@ -169,7 +169,7 @@ fn procedure<R: Request>() -> Procedure {
     }
 }
 
-fn record<R: Request>(request: &R) -> Vec<u8> {
+pub(super) fn record<R: Request>(request: &R) -> Vec<u8> {
     let mut call = CallHeader {
         xid: 1,
         procedure: procedure::<R>(),
@@ -181,7 +181,7 @@ fn record<R: Request>(request: &R) -> Vec<u8> {
     [&mark[..], &call.into_bytes().unwrap()].concat()
 }
 
-fn receive(wire: &mut impl Read) -> Bytes {
+pub(super) fn receive(wire: &mut impl Read) -> Bytes {
     let mut mark = [0; 4];
     wire.read_exact(&mut mark).unwrap();
     let mut reply = vec![0; (u32::from_be_bytes(mark) & !(1 << 31)) as usize];

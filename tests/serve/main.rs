@@ -3,6 +3,8 @@
 mod exports;
 mod handles;
 mod limits;
+mod metrics;
+mod notify;
 mod scale;
 mod state;
 

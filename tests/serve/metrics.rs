@@ -1,0 +1,222 @@
+//! `--metrics`: what is counted, and what the endpoint puts up with.
+
+use std::collections::BTreeMap;
+
+use flitfs_nfs::{mount, v3};
+
+use super::limits::{ask, connect, mount_root, receive, record};
+use super::*;
+
+#[test]
+fn the_counters_match_a_known_transfer() {
+    for (transport, version) in [
+        ("tcp", "3"),
+        ("roce", "3"),
+        ("iwarp", "4.2"),
+        ("tcp", "4.1"),
+    ] {
+        let it = Monitored::start();
+        fs::write(it.home.0.path().join("up"), vec![7; 3 << 20]).unwrap();
+        let options = format!("--transport {transport} --nfs-version {version}");
+        assert!(it.run(&format!("cp up @/file {options}")));
+        assert!(it.run(&format!("cp @/file down {options}")));
+        let before = it.quiet(transport);
+        assert!(!it.run(&format!("stat @/missing {options}")));
+        let all = it.quiet(transport);
+
+        let of = |family: &str, name: &str| match version {
+            "3" => format!(r#"call{family}{{protocol="nfs3",procedure="{name}"}}"#),
+            _ => format!(r#"nfs4_operation{family}{{operation="{name}"}}"#),
+        };
+        // The last READ looks for more past the end.
+        for (name, count) in [("READ", 4.0), ("WRITE", 3.0)] {
+            assert_eq!(all[&of("s_total", name)], count, "{name} {options}");
+            assert_eq!(all[&of("_errors_total", name)], 0.0);
+            assert_eq!(all[&of("_duration_seconds_count", name)], count);
+            assert!(all[&of("_duration_seconds_sum", name)] > 0.0);
+        }
+        let lookups = of("_errors_total", "LOOKUP");
+        assert_eq!(all[&lookups] - before[&lookups], 1.0, "{options}");
+
+        let on = |name: &str| all[&format!(r#"{name}{{transport="{transport}"}}"#)];
+        for name in ["received_bytes_total", "sent_bytes_total"] {
+            let headers = on(name) - f64::from(3 << 20);
+            assert!((0.0..32768.0).contains(&headers), "{name} {headers}");
+        }
+        if transport != "tcp" {
+            assert_eq!(on("connections_total"), 3.0);
+            assert_eq!(
+                [on("rdma_credits_granted"), on("rdma_credits_used")],
+                [0.0; 2]
+            );
+        }
+    }
+}
+
+#[test]
+fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
+    let it = Monitored::start();
+    fs::write(it.home.0.path().join(EXPORT).join("file"), "data").unwrap();
+    let mut peer = connect(it.port("tcp_port"));
+    let dir = mount_root(&mut peer);
+    let place = |name| v3::Place { dir, name };
+    let file = ask::<v3::LookupOk>(
+        &mut peer,
+        &v3::Lookup {
+            place: place(b"file"),
+        },
+    )
+    .object;
+    let read = record(&v3::Read {
+        file,
+        offset: 0,
+        count: 4,
+    });
+    let remove = record(&v3::Remove {
+        place: place(b"lost"),
+    });
+    let mut calls = vec![read, remove.clone(), remove, record(&mount::Exports)];
+    // Another RPC version, program, version and procedure.
+    for word in 3..7 {
+        let mut call = record(&v3::Null);
+        call[4 * word] = 0x7f;
+        calls.push(call);
+    }
+
+    let before = it.scrape();
+    let (mut sent, mut received) = (0, 0);
+    for call in calls {
+        peer.write_all(&call).unwrap();
+        sent += call.len() - 4;
+        received += receive(&mut peer).len();
+    }
+    let mut after = it.scrape();
+    assert_eq!(after[r#"open_connections{transport="tcp"}"#], 1.0);
+    after.retain(|name, _| !name.contains("duration"));
+    let mut changes = BTreeMap::from_iter(
+        (after
+            .iter()
+            .map(|(name, value)| (&**name, (value - before[name]) as usize)))
+        .filter(|it| it.1 > 0),
+    );
+    // A busy machine can make the read a miss, or have it start on a worker.
+    let reads = ["read_cache_hits_total", "read_cache_misses_total"].map(|it| changes.remove(it));
+    assert!(matches!(reads, [Some(1) | None, None] | [None, Some(1)]));
+    let expected = [
+        (r#"calls_total{protocol="nfs3",procedure="READ"}"#, 1),
+        (r#"calls_total{protocol="nfs3",procedure="REMOVE"}"#, 2),
+        (
+            r#"call_errors_total{protocol="nfs3",procedure="REMOVE"}"#,
+            2,
+        ),
+        ("reply_cache_hits_total", 1),
+        (r#"calls_total{protocol="mount",procedure="EXPORT"}"#, 1),
+        (r#"calls_total{protocol="other",procedure="OTHER"}"#, 3),
+        (
+            r#"call_errors_total{protocol="other",procedure="OTHER"}"#,
+            3,
+        ),
+        (r#"received_bytes_total{transport="tcp"}"#, sent),
+        (r#"sent_bytes_total{transport="tcp"}"#, received),
+    ];
+    assert_eq!(changes, expected.into());
+}
+
+#[test]
+fn the_endpoint_refuses_bad_requests_and_outlasts_idle_peers() {
+    let it = Monitored::start();
+    let mut idle = Vec::from_iter((0..40).map(|_| connect(it.port("metrics_port"))));
+    for (request, status, end) in [
+        ("GET /health?from=test HTTP/1.0\n\n", 200, "\r\n\r\nok\n"),
+        ("HEAD /metrics HTTP/1.1\r\n\r\n", 200, "\r\n\r\n"),
+        ("GET / HTTP/1.1\r\n\r\n", 404, "/health\n"),
+        ("POST /metrics HTTP/1.1\r\n\r\nbody", 405, "Allowed\n"),
+        ("\x16\x03\x01", 400, "Request\n"),
+        (&format!("GET /{}", "a".repeat(9000)), 431, "Large\n"),
+        (
+            &format!("GET / HTTP/1.1\n{}\n", "a: b\n".repeat(65)),
+            431,
+            "Large\n",
+        ),
+    ] {
+        let response = it.request(request);
+        assert!(
+            response.starts_with(&format!("HTTP/1.1 {status} ")),
+            "{response}"
+        );
+        assert!(response.ends_with(end), "{response}");
+    }
+    idle[0].set_nonblocking(true).unwrap();
+    assert_eq!(idle[0].read(&mut [0]).unwrap(), 0);
+
+    let taken = format!("127.0.0.1:{}", it.port("metrics_port"));
+    let error = Home::new().serve(&["--metrics", &taken]).unwrap_err();
+    assert!(
+        error.contains("--metrics") && error.contains("in use"),
+        "{error}"
+    );
+}
+
+struct Monitored {
+    _server: Server,
+    home: Home,
+}
+
+impl Monitored {
+    fn start() -> Self {
+        let home = Home::new();
+        let owner = super::limits::owner();
+        let options = [
+            "--metrics",
+            "127.0.0.1:0",
+            "--rw",
+            "--all-squash",
+            "--squash-to",
+            &owner,
+        ];
+        let _server = home.serve(&options).unwrap();
+        Self { _server, home }
+    }
+
+    fn port(&self, name: &str) -> u16 {
+        let ready: serde_json::Value = serde_json::from_str(&self.home.read("ready")).unwrap();
+        ready[name].as_u64().unwrap() as u16
+    }
+
+    /// Runs a client command, in which `@` is the server.
+    fn run(&self, line: &str) -> bool {
+        let [tcp, rdma, udp] = ["tcp_port", "rdma_port", "udp_port"].map(|it| self.port(it));
+        let line = line.replace('@', &format!("nfs://127.0.0.1:{tcp}"));
+        let mut flitfs = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+        flitfs.current_dir(&self.home.0).args(line.split(' '));
+        flitfs.args([format!("--rdma-port={rdma}"), format!("--udp-port={udp}")]);
+        flitfs.output().unwrap().status.success()
+    }
+
+    fn request(&self, request: &str) -> String {
+        let mut stream = connect(self.port("metrics_port"));
+        stream.write_all(request.as_bytes()).unwrap();
+        std::io::read_to_string(stream).unwrap()
+    }
+
+    fn scrape(&self) -> BTreeMap<String, f64> {
+        let response = self.request("GET /metrics HTTP/1.1\r\n\r\n");
+        let samples = response
+            .lines()
+            .filter_map(|line| line.strip_prefix("flitfs_")?.split_once(' '));
+        samples
+            .map(|(name, value)| (name.to_owned(), value.parse().unwrap()))
+            .collect()
+    }
+
+    /// A scrape from after the last connection of `transport` has ended.
+    fn quiet(&self, transport: &str) -> BTreeMap<String, f64> {
+        let open = format!(r#"open_connections{{transport="{transport}"}}"#);
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while self.scrape()[&open] > 0.0 {
+            assert!(Instant::now() < deadline, "{open}");
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        self.scrape()
+    }
+}

@@ -1,0 +1,31 @@
+//! What a service manager is told.
+
+use std::os::unix::net::UnixDatagram;
+
+use super::*;
+
+#[test]
+fn systemd_hears_of_the_start_a_reload_and_the_stop() {
+    let home = Home::new();
+    fs::write(home.0.path().join("exports"), "").unwrap();
+    let socket = UnixDatagram::bind(home.0.path().join("notify")).unwrap();
+    socket
+        .set_read_timeout(Some(Duration::from_secs(60)))
+        .unwrap();
+    let hear = || {
+        let mut text = [0; 64];
+        let len = socket.recv(&mut text).unwrap();
+        text[..len].escape_ascii().to_string()
+    };
+    let mut flitfs = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+    flitfs.env("NOTIFY_SOCKET", home.0.path().join("notify"));
+    let server = home.serve_by(flitfs, &["--exports", "exports"]).unwrap();
+    assert_eq!(hear(), r"READY=1\n");
+
+    // The old exports stay in force, so the server is ready again.
+    fs::write(home.0.path().join("exports"), "bad").unwrap();
+    kill_process(Pid::from_child(&server.0), Signal::HUP).unwrap();
+    assert_eq!([hear(), hear()], [r"RELOADING=1\n", r"READY=1\n"]);
+    kill_process(Pid::from_child(&server.0), Signal::TERM).unwrap();
+    assert_eq!(hear(), r"STOPPING=1\n");
+}
