@@ -55,6 +55,7 @@ mod kernel_client_v4;
 mod kernel_server;
 mod libnfs;
 mod locks;
+mod package;
 mod padding;
 mod probe;
 mod verbs;
