@@ -59,12 +59,13 @@ lab_tests! {
         lab.run(&format!(
             "mkdir -p /v3 /v4
             mount -t nfs -o vers=3,nolock,rdma,retry=0 {host}:/srv/all /v3
-            mount -t nfs -o vers=4.2,rdma,retry=0 {host}:/srv /v4
+            mount -t nfs -o vers=4.2,rdma,lookupcache=pos,retry=0 {host}:/srv /v4
             same \"$(ls /v4)\" rw; touch /v3/first /v4/rw/first"
         ));
         let writes = "for dir in /v3 /v4/rw; do { : >$dir/file; } 2>&1 | sed 's/.*: //' || true; done";
         server.reload(&format!("/srv/all {guest}(ro)\n/srv/ro *(insecure)\n/srv/rw 10.99.0.1"));
-        assert_eq!(lab.run(writes), "Read-only file system\nStale file handle\n");
+        // Told that a handle is stale, Linux looks the path up again, which is no longer there.
+        assert_eq!(lab.run(writes), "Read-only file system\nNo such file or directory\n");
         server.reload("/srv/all *(rw)\n/srv/rw *(rw,insecure)\n");
         assert_eq!(lab.run(&format!("{writes}; umount --lazy /v3 /v4")), "");
     }
