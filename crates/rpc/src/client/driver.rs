@@ -138,6 +138,8 @@ struct Calls {
     lost_patience: bool,
     calls_max: usize,
     turns: u64,
+    /// The turn of the oldest call that this connection has answered.
+    oldest_answered: u64,
     timeout: Duration,
     checks: Interval,
     /// The last reply, or when waiting began if that was later.
@@ -156,7 +158,7 @@ struct Pending {
     turn: u64,
     sent_at: Instant,
     transmissions: u32,
-    /// Connections that answered other calls, and broke while this one was out.
+    /// Connections that answered other calls, but no older one, and broke while this one was out.
     breakages: u32,
     /// How often it has outlasted its patience while the server answered others.
     delays: u32,
@@ -183,6 +185,7 @@ impl Calls {
             lost_patience: false,
             calls_max: config.calls_max.map_or(usize::MAX, NonZeroUsize::get),
             turns: 0,
+            oldest_answered: u64::MAX,
             timeout,
             checks,
             silent_since: Instant::now(),
@@ -301,6 +304,7 @@ impl Calls {
 
     fn deliver(&mut self, Answer { xid, reply }: Answer) {
         if let Some(call) = self.sent.remove(&xid) {
+            self.oldest_answered = self.oldest_answered.min(call.turn);
             self.note_answer();
             let reply = reply.and_then(|raw| Reply::new(raw, call.transmissions > 1));
             call.request.end(reply);
@@ -377,10 +381,12 @@ impl Calls {
         let is_shut_out =
             !is_silence && !self.was_ever_answered && self.failures >= SHUT_OUT_FAILURES;
 
+        let oldest_answered = mem::replace(&mut self.oldest_answered, u64::MAX);
         let mut calls: Vec<_> = self.sent.drain().map(|(_, call)| call).collect();
         calls.sort_by_key(|call| call.turn);
         for mut call in calls.into_iter().rev() {
-            call.breakages += u32::from(answered_others);
+            // A call is not to blame while the line before it gets shorter.
+            call.breakages += u32::from(answered_others && call.turn < oldest_answered);
             if is_shut_out || call.breakages >= BREAKAGES_MAX {
                 call.request.end(Err(Error::Dropped(error.clone())));
             } else if call.delays >= DELAYS_MAX {

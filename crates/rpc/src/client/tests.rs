@@ -216,6 +216,20 @@ async fn a_server_that_only_ever_hangs_up_is_reported_at_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn calls_far_back_in_line_outlast_connections_that_each_answer_one() {
+    let (client, mut connections) = start().await;
+    let calls: Vec<_> = (0..40).map(|_| call(&client)).collect();
+    for call in calls {
+        assert!(!call.is_finished());
+        let mut server = connections.recv().await.unwrap();
+        let oldest = arrivals(&mut server).await[0];
+        answer(&mut server, oldest, 64);
+        arrivals(&mut server).await;
+        call.await.unwrap().unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_idle_client_reconnects_only_for_a_call_and_closing_fails_calls() {
     let (client, mut connections) = start().await;
     drop(connections.recv().await);
