@@ -102,6 +102,13 @@ impl RoundTrip {
         }
     }
 
+    /// The estimate alone, for a sender that notes neither loss nor progress.
+    pub(crate) fn without_losses(mut self) -> Self {
+        self.lossy_steps = 0;
+        self.reset();
+        self
+    }
+
     pub(crate) fn back_off(&mut self) {
         self.timeout = (self.timeout * 2).min(TIMEOUT_MAX);
     }

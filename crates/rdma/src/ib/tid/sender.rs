@@ -91,7 +91,8 @@ impl Sender {
             went_back: false,
             resync: None,
             deadline: None,
-            round_trip,
+            // A needless timeout halts all data, so the margin stays wide even on a lossy link.
+            round_trip: round_trip.without_losses(),
             timed: None,
             waited: Duration::ZERO,
             counters: Counters::default(),

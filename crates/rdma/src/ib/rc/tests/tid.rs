@@ -271,3 +271,29 @@ fn a_lost_read_response_is_asked_for_again_from_within_its_entry() {
     assert_eq!(psns(&link.sent[0]), [2, 2 + 11]);
     assert_eq!(psns(&link.sent[1]), Vec::from_iter((0..32).chain(11..32)));
 }
+
+#[test]
+fn a_loss_before_negotiation_does_not_make_a_late_peer_cost_a_resync() {
+    let mut link = link(omni_path(), 0);
+    link.format = Format::Opa9B;
+    link.lose = Box::new(|from, count| (from, count) == (0, 0));
+    for qp in &mut link.nodes {
+        qp.set_receive_window(512);
+        qp.enable_opfn(&TidPool::default(), Qpn::new(2), true);
+    }
+    link.nodes[0].write(Segment::EMPTY);
+    link.nodes[0].write(Segment::EMPTY);
+    link.run(SECOND);
+    let to = link.nodes[1].writable(SEGMENT);
+    link.nodes[0].write(to);
+    link.run(SECOND);
+
+    // The data has been timed. From here on, nothing comes back but the RESP.
+    link.sent = Default::default();
+    link.lose = Box::new(|from, count| from == 1 && count > 0);
+    link.nodes[0].write(to);
+    for (millis, resyncs) in [(9, 0), (2, 1)] {
+        link.run(Duration::from_millis(millis));
+        assert_eq!(link.nodes[0].counters().tid_resyncs, resyncs);
+    }
+}

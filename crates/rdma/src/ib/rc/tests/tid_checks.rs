@@ -21,6 +21,18 @@ fn a_revoked_key_takes_no_more_data_and_the_send_behind_it_never_arrives() {
 }
 
 #[test]
+fn a_write_into_the_middle_of_a_room_shows_nothing_of_its_buffers_last_use() {
+    let (mut link, pool) = (ample(), Pool::default());
+    let room = link.nodes[1].expose(Memory::Room(pool.clone(), MIB));
+    let room = room.unwrap();
+    drop(pool.copy_from(&pattern(1, MIB)));
+    link.nodes[0].write(room.skip(4096).take(SEGMENT as u32));
+    link.run(SECOND);
+    assert_eq!(link.nodes[1].counters().tid_write_segments, 1);
+    assert!(link.nodes[1].take_back(room) == [&[0; 4096][..], &pattern(0, SEGMENT)].concat());
+}
+
+#[test]
 fn a_revoked_key_gives_no_more_data() {
     let mut link = ample();
     let from = link.nodes[1].readable(2 * MIB);
