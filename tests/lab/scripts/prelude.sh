@@ -13,8 +13,8 @@ pause() {
 
 # A pause that keeps calling the server. Nothing tells Linux that a software RoCE server was killed,
 # so if its last packets were acknowledged, it would wait a minute before it sent the next.
-pause_calling() {
-  local call calls=()
+pause_calling() (
+  calls=()
   touch /share/paused
   while [[ -e /share/paused ]]; do
     stat --file-system . >/dev/null & # This call, too, may be one that the server took with it.
@@ -22,7 +22,7 @@ pause_calling() {
     sleep 1
   done
   for call in "${calls[@]}"; do wait "$call"; done
-}
+)
 
 # Waits up to a minute for a command to succeed.
 await() {
