@@ -154,6 +154,21 @@ def test_each_url_means_its_own_server(server, fs, tmp_path):
         assert fs.exists(url)
 
 
+def test_each_path_goes_to_the_export_that_holds_it(server):
+    server.file("inner/file", 1)
+    server.root.chmod(0o755)
+    exports, common = server.home / "exports", "insecure,no_root_squash"
+    lines = f"{server.root} 127.0.0.1(ro,{common})", f"{server.root}/inner 127.0.0.1(rw,{common})"
+    exports.write_text("\n".join(lines))
+    server.restart("--exports", exports)
+    fs, outer = server.fs(transport="tcp", nfs_version=3), f"{server.url}{server.root}"
+    with pytest.raises(OSError, match="read-only"):
+        fs.touch(f"{outer}/new")
+    fs.pipe(f"{outer}/inner/file", b"new")
+    assert (server.root / "inner/file").read_bytes() == b"new"
+    assert not fs.exists(f"{server.url}/in/no/export")
+
+
 def test_copies_report_progress(server, fs, tmp_path):
     url, _ = [server.file(f"dir/{size}", size) for size in [3, 4]][1]
     files, size = Callback(), Callback()

@@ -81,6 +81,24 @@ lab_tests! {
         lab.run(&format!("exportfs -u '*:/top'; exportfs -f; {NO_CLIENTS}"));
     }
 
+    fn an_open_file_is_cut_and_an_inner_export_is_told_apart() {
+        with_library(Link::ROCE, async |client| {
+            guest("mkdir /export/{inner,empty}; exportfs -o rw,insecure,fsid=22 '*:/export/inner'").await;
+            let url = Url::parse(env::var("LAB_URL").unwrap()).unwrap();
+            let outer = client.connect_also(&url).await.unwrap();
+            guest("exportfs -u '*:/export/inner'").await;
+            let paths = ["/export/file", "/export/innermost", "/export/inner/file", "/other"];
+            assert_eq!(paths.map(|path| outer.covers(path)), [true, true, false, false]);
+
+            let file = client.create_new("/export/file", 0o644).await.unwrap();
+            file.write_at(0, "contents").await.unwrap();
+            file.set_len(3).await.unwrap();
+            file.set_modified(std::time::UNIX_EPOCH + Duration::from_secs(7)).await.unwrap();
+            client.remove_dir("/export/empty").await.unwrap();
+            guest("same \"$(stat -c '%s %Y' /export/file)\" '3 7'; [[ ! -e /export/empty ]]").await;
+        });
+    }
+
     fn owners_that_come_as_names_are_understood() {
         let lab = take(Link::TCP);
         let switch = "/sys/module/nfsd/parameters/nfs4_disable_idmapping";
