@@ -356,15 +356,19 @@ impl Destination for LocalDir {
         &self,
         name: &OsStr,
         temporary: OsString,
-        _: Option<&Bytes>,
+        contents: Option<&Bytes>,
     ) -> Result<(LocalDraft, usize)> {
-        let created = self.dir.with_name(name, |dir, _| {
+        let contents = contents.cloned().unwrap_or_default();
+        let created = self.dir.with_name(name, move |dir, _| {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
             let file = fs::openat(dir, &temporary, flags, Mode::from(side::DRAFT_MODE))?;
-            Ok((file, temporary))
+            let file = File::from(file);
+            // The write of the rest meets a failure again, and then has a draft to discard.
+            let written = file.write_at(&contents, 0).unwrap_or(0);
+            Ok((file, temporary, written))
         });
-        let (file, temporary) = created.await?;
-        Ok((self.temporary(file.into(), name, temporary), 0))
+        let (file, temporary, written) = created.await?;
+        Ok((self.temporary(file, name, temporary), written))
     }
 
     async fn adopt(
@@ -395,6 +399,9 @@ struct Temporary {
 
 impl Draft for LocalDraft {
     async fn write(&self, offset: u64, data: Bytes, _: Stability) -> Result<()> {
+        if data.is_empty() {
+            return Ok(());
+        }
         let this = self.0.clone();
         let written = self.0.file.with(move |file| {
             let _turn = this.turn.lock();
