@@ -27,6 +27,7 @@ pub(crate) struct RdmaRequester {
     connection: Connection,
     terms: Terms,
     pads: bool,
+    path_mtu: Option<usize>,
     credits: Credits,
     calls: HashMap<u32, Call>,
     /// Answers to callbacks whose Sends have not completed.
@@ -63,6 +64,7 @@ impl RdmaRequester {
     pub(crate) fn new(connection: Connection, padding: Padding) -> Self {
         let terms = Terms::of(&connection);
         Self {
+            path_mtu: connection.path_mtu(),
             connection,
             terms,
             pads: padding == Padding::Always || !terms.stated,
@@ -81,7 +83,10 @@ impl RdmaRequester {
         let mut lists = ChunkLists::default();
         let threshold = self.terms.receive_bytes;
         let bulk_bytes: usize = size.bulk_bytes.iter().map(|&len| padded(len)).sum();
-        if lists.header_bytes() + size.reduced_bytes + bulk_bytes > threshold {
+        let inline_bytes = lists.header_bytes() + size.reduced_bytes + bulk_bytes;
+        // Inline, each reply would be a full packet and a short one, which cannot leave in a run.
+        let spills = |mtu| bulk_bytes <= mtu && mtu < inline_bytes;
+        if inline_bytes > threshold || self.path_mtu.is_some_and(spills) {
             for &len in &size.bulk_bytes {
                 let chunk = self.offer(if self.pads { padded(len) } else { len })?;
                 lists.writes.0.push(chunk);
@@ -243,7 +248,7 @@ impl Requester for RdmaRequester {
             call_inline_bytes: self.terms.send_bytes,
             reply_inline_bytes: self.terms.receive_bytes,
             remote_invalidation: self.terms.may_invalidate,
-            path_mtu: self.connection.path_mtu(),
+            path_mtu: self.path_mtu,
         })
     }
 

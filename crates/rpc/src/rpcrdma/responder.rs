@@ -37,6 +37,10 @@ pub(crate) struct RdmaResponder {
     /// Calls taken from `arrived` and not yet answered.
     unanswered: usize,
     unacknowledged_bytes: usize,
+    /// Sends that follow a Write of one packet wait here for the end of the batch. A provider in
+    /// software sends a run of equally long packets for the price of one.
+    held: Vec<Posting>,
+    path_mtu: Option<usize>,
     calls_pulled: u64,
     sends_posted: u64,
     sends_acknowledged: u64,
@@ -44,6 +48,9 @@ pub(crate) struct RdmaResponder {
     /// Callbacks that have ended.
     answers: VecDeque<Answer>,
 }
+
+/// The ID, the bytes and the key to invalidate of a Send.
+type Posting = (u64, Bytes, Option<Key>);
 
 /// What a Call's header says about its Reply.
 #[derive(Debug)]
@@ -67,6 +74,8 @@ impl RdmaResponder {
     pub(crate) fn new(connection: Connection) -> Self {
         Self {
             terms: Terms::of(&connection),
+            held: Vec::new(),
+            path_mtu: connection.path_mtu(),
             connection,
             arrived: VecDeque::new(),
             pulling: VecDeque::new(),
@@ -214,8 +223,11 @@ impl RdmaResponder {
         let bytes = written_bytes + send.len().max(INLINE_BYTES_MAX);
         self.unacknowledged_bytes += bytes;
         self.sends_posted += 1;
-        self.connection
-            .send(bytes as u64, send.into_bytes()?, invalidate);
+        let (id, send) = (bytes as u64, send.into_bytes()?);
+        match (1..=self.path_mtu.unwrap_or(0)).contains(&written_bytes) {
+            true => self.held.push((id, send, invalidate)),
+            false => self.connection.send(id, send, invalidate),
+        }
         Ok(())
     }
 }
@@ -265,6 +277,9 @@ impl Responder for RdmaResponder {
     }
 
     fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
+        for (id, send, invalidate) in self.held.drain(..) {
+            self.connection.send(id, send, invalidate);
+        }
         if self.drive(cx)? {
             cx.waker().wake_by_ref();
         }
