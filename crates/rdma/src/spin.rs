@@ -27,7 +27,7 @@ impl Spin {
     };
     /// Polls through short pauses, for as long as that pays.
     pub const ADAPTIVE: Self = Self {
-        duration: Duration::from_micros(50),
+        duration: Duration::from_micros(100),
         ..Self::NEVER
     };
 

@@ -328,6 +328,8 @@ fn refuse(call: &CallHeader, refusal: Refusal) -> Message {
 const CLOSING_TIME: Duration = Duration::from_secs(1);
 /// Stalled peers must not hold a stopping server up for long.
 const STOPPING_STALL: Duration = Duration::from_secs(3);
-const BATCH_CALLS: usize = 32;
+/// Few enough that a client has the first replies to work on while we serve the rest. If all its
+/// calls were one batch, each end would sleep while the other works.
+const BATCH_CALLS: usize = 8;
 /// Calls of one connection that may wait for a disk at once. Each can hold a full payload.
 const WORKERS_MAX: usize = 32;
