@@ -69,8 +69,7 @@ impl SharedState {
             return Err(StateError::IsExport);
         }
         let root = location::pin_export(export)?.id;
-        let name = digest(&[root.as_bytes(), export.as_os_str().as_encoded_bytes()]);
-        let path = self.path().join(format!("export-{name:032x}"));
+        let path = self.path().join(name_of(&root, export));
         // A reload may make any export writable.
         let mut state = StateDir::open_with_home(export, Some(&path), true, None)?;
         state.homes = homes.into_iter().filter(|home| home.exists()).collect();
@@ -78,4 +77,24 @@ impl SharedState {
     }
 }
 
+fn name_of(root: &FileId, export: &Path) -> String {
+    let name = digest(&[root.as_bytes(), export.as_os_str().as_encoded_bytes()]);
+    format!("export-{name:032x}")
+}
+
 const NAME_AT_HOME: &str = "exports";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Under another name, an export would get a new key, and all its handles would go stale.
+    #[test]
+    fn an_exports_state_keeps_the_name_that_users_have_on_disk() {
+        let name = name_of(&FileId::from(2), Path::new("/srv/data"));
+        assert_eq!(
+            Path::new(NAME_AT_HOME).join(name),
+            Path::new("exports/export-928d435165a548b57bdd342574324c03")
+        );
+    }
+}
