@@ -98,5 +98,8 @@ def median_of(samples: Sequence[Sample], figure: str) -> float:
     return statistics.median(sample.figures[figure] for sample in samples)
 
 
-def cpu(samples: Sequence[Sample]) -> str:
-    return f"{statistics.median(sample.server_cpu_us for sample in samples):.1f}"
+def cpu(samples: Sequence[Sample]) -> tuple[str, str]:
+    """The server's CPU time for a call, and the share of a core that the client took."""
+    server = statistics.median(sample.server_cpu_us for sample in samples)
+    client = median_of(samples, "client_cpu_s") / median_of(samples, "seconds")
+    return f"{server:.1f}", f"{client:.0%}"

@@ -27,7 +27,7 @@ def loads(settings: Settings) -> list[Load]:
 
 def measure(settings: Settings) -> Bars:
     file = exports.large_file()
-    columns = ("Workload", "Server", "Rate", "Times Ganesha", "Server CPU, µs a call")
+    columns = ("Workload", "Server", "Rate", "Times Ganesha", "Server, µs a call", "Client busy")
     report.table("Beside NFS-Ganesha", *columns)
     bars: Bars = {}
 
@@ -43,12 +43,12 @@ def measure(settings: Settings) -> Bars:
             baseline = samples.pop("ganesha")
             title = f"{load.workload}, depth {load.depth}"
             rate = f"{report.spread(rates(baseline))} {load.unit}"
-            report.row(title, "Ganesha, TCP", rate, "", cpu(baseline))
+            report.row(title, "Ganesha, TCP", rate, "", *cpu(baseline))
             for transport, runs in samples.items():
                 name, times = TRANSPORT_NAMES[transport], report.ratio(rates(runs), rates(baseline))
                 target = TARGETS.get((load.workload, load.depth), {}).get(transport)
                 rate = report.spread(rates(runs))
-                report.row("", f"flitfs, {name}", rate, report.at_least(times, target), cpu(runs))
+                report.row("", f"flitfs, {name}", rate, report.at_least(times, target), *cpu(runs))
                 bars.setdefault(title, {})[name] = times
         ours, theirs = (server.process.memory_mib("VmHWM") for server in (flitfs, ganesha))
         print(f"\nPeak RSS: flitfs {ours:.0f} MiB, Ganesha {theirs:.0f} MiB.")
