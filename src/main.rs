@@ -26,6 +26,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use tracing::Level;
 
 use session::WithServer;
@@ -97,6 +98,7 @@ fn run(command: Command) -> anyhow::Result<()> {
 fn main() -> ExitCode {
     let cli = Cli::parse();
     start_logging(cli.verbose);
+    raise_descriptor_limit();
     match run(cli.command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
@@ -116,6 +118,16 @@ struct Reported;
 fn report(error: &impl fmt::Display) {
     // There is nowhere left to say that this failed.
     let _ = writeln!(io::stderr(), "flitfs: {error:#}");
+}
+
+/// Each connection, cached file and level of a tree takes a descriptor, and the usual soft limit
+/// is 1024.
+fn raise_descriptor_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
 }
 
 fn start_logging(verbose: u8) {

@@ -7,7 +7,6 @@ use anyhow::bail;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use flitfs_client::{Location, Progress, Transfer, Url, UrlError};
 use indicatif::{ProgressBar, ProgressStyle};
-use rustix::process::{Resource, getrlimit, setrlimit};
 
 use crate::session::Session;
 
@@ -21,11 +20,6 @@ pub(crate) async fn run(
     if let [Operand::Local(_), Operand::Local(_)] = operands {
         bail!("neither SOURCE nor DEST is a URL of the form nfs://HOST[:PORT]/PATH");
     }
-    // Each level of a local tree holds descriptors while it is walked.
-    let mut descriptors = getrlimit(Resource::Nofile);
-    descriptors.current = descriptors.maximum;
-    let _ = setrlimit(Resource::Nofile, descriptors);
-
     let [source, dest] = operands;
     let transfer = prepare(source.locate(session).await?, dest.locate(session).await?);
     let bar = Bar::new(quiet)?;

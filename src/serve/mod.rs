@@ -15,7 +15,6 @@ use anyhow::{Context, Result, anyhow};
 use flitfs_client::Capture;
 use flitfs_server::fs::{LocalFs, SharedState, StateDir};
 use flitfs_server::{AnnounceError, Announcement, Builder, Provider, Server, StartError};
-use rustix::process::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -39,7 +38,6 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let mut hangup = (reloads.map(|_| signal(SignalKind::hangup()))).transpose()?;
     // Under `ulimit -f`, a client's long write must fail rather than kill the server.
     let _caught = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
-    raise_descriptor_limit();
 
     args.check()?;
     let builder = args.builder();
@@ -144,15 +142,6 @@ fn announce(server: &Server, args: &Args) -> Result<Option<Announcement>> {
 fn notify(state: NotifyState) {
     if let Err(error) = sd_notify::notify(&[state]) {
         tracing::warn!("cannot write to NOTIFY_SOCKET: {error}");
-    }
-}
-
-/// Each connection and each cached file takes a descriptor, and the usual soft limit is 1024.
-fn raise_descriptor_limit() {
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, limit) {
-        tracing::warn!("cannot raise the limit on open files: {error}");
     }
 }
 

@@ -85,10 +85,6 @@ impl Inbound {
         self.receives_posted += 1;
     }
 
-    pub(crate) fn is_in_mid_message(&self) -> bool {
-        self.partial.is_some()
-    }
-
     /// Whether the packet is the one at which its message needs a receive, and there is none.
     pub(crate) fn lacks_receive_for(&self, operation: Operation) -> bool {
         self.receives_posted == 0

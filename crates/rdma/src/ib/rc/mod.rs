@@ -244,7 +244,7 @@ impl QueuePair {
 
     /// Whether the peer has begun a Send or a Write, and owes the rest.
     pub(crate) fn is_in_mid_message(&self) -> bool {
-        self.error.is_none() && self.responder.inbound.is_in_mid_message()
+        self.error.is_none() && !self.responder.inbound.is_idle()
     }
 
     /// Whether everything posted has been acknowledged.
