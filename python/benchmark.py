@@ -2,7 +2,7 @@
 
 Run it where a release build of the package is installed:
 
-    python python/benchmark.py target/release/flitfs
+    python -P python/benchmark.py target/release/flitfs
 """
 
 import argparse
