@@ -134,7 +134,7 @@ const WINDOW_MIN: u64 = 16;
 const TIMEOUT_INITIAL: Duration = Duration::from_millis(100);
 /// A peer in software is often a scheduler's time slice late.
 const TIMEOUT_MARGIN: Duration = Duration::from_millis(10);
-/// A needless timeout costs one packet, and one that comes late stalls the link.
+/// A needless timeout repeats one packet or Read request, and one that comes late stalls the link.
 const TIMEOUT_MARGIN_LOSSY: Duration = Duration::from_micros(500);
 const LOSSY_STEPS: u32 = 256;
 const TIMEOUT_MAX: Duration = Duration::from_secs(1);
