@@ -110,7 +110,10 @@ impl Mount {
     }
 
     pub(crate) async fn usage(&self, file: Handle) -> Result<Usage, Cause> {
-        let answer = self.lease.call(Compound::at(file).describe(USAGE)).await?;
+        let answer = self
+            .lease
+            .call(Compound::at(file).describe(Bitmap::USAGE))
+            .await?;
         let found = answer.results()?.take::<v4::GetAttr>()?;
         let [bytes, files] = [
             [found.space_total, found.space_free, found.space_avail],
@@ -129,11 +132,3 @@ impl Mount {
 }
 
 const LIMITS: Bitmap = Bitmap::of(&[Bitmap::LEASE_TIME, Bitmap::MAXREAD, Bitmap::MAXWRITE]);
-const USAGE: Bitmap = Bitmap::of(&[
-    Bitmap::FILES_AVAIL,
-    Bitmap::FILES_FREE,
-    Bitmap::FILES_TOTAL,
-    Bitmap::SPACE_AVAIL,
-    Bitmap::SPACE_FREE,
-    Bitmap::SPACE_TOTAL,
-]);

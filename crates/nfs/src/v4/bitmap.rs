@@ -10,6 +10,16 @@ use flitfs_xdr::{Decode, Decoder, Encode, Error, Message};
 pub struct Bitmap(u128);
 
 impl Bitmap {
+    /// The attributes that say how full a file system is.
+    pub const USAGE: Self = Self::of(&[
+        Self::FILES_AVAIL,
+        Self::FILES_FREE,
+        Self::FILES_TOTAL,
+        Self::SPACE_AVAIL,
+        Self::SPACE_FREE,
+        Self::SPACE_TOTAL,
+    ]);
+
     /// The empty set.
     pub const EMPTY: Self = Self(0);
 

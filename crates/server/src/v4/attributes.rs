@@ -31,7 +31,7 @@ impl<F: FileSystem> Compound<'_, F> {
         if mask.contains(Bitmap::MOUNTED_ON_FILEID) {
             values.mounted_on_fileid = Some(self.actor.mounted_on_fileid(id, file)?);
         }
-        if mask.intersects(USAGE) {
+        if mask.intersects(Bitmap::USAGE) {
             put_usage(&mut values, self.actor.usage(&self.resolve(*id)?)?);
         }
         if mask.intersects(LIMITS) {
@@ -108,7 +108,7 @@ pub(super) fn ensure_readable(mask: Bitmap) -> Result<(), Status> {
 
 /// Whether a regular file can be described by `mask` without asking its file system again.
 pub(super) fn is_own(mask: Bitmap) -> bool {
-    !mask.intersects(USAGE | LIMITS)
+    !mask.intersects(Bitmap::USAGE | LIMITS)
 }
 
 fn put_usage(values: &mut Attributes, usage: fs::Usage) {
@@ -127,14 +127,6 @@ fn put_limits(values: &mut Attributes, limits: fs::Limits) {
     values.xattr_support = Some(limits.has_xattrs);
 }
 
-const USAGE: Bitmap = Bitmap::of(&[
-    Bitmap::FILES_AVAIL,
-    Bitmap::FILES_FREE,
-    Bitmap::FILES_TOTAL,
-    Bitmap::SPACE_AVAIL,
-    Bitmap::SPACE_FREE,
-    Bitmap::SPACE_TOTAL,
-]);
 const LIMITS: Bitmap = Bitmap::of(&[
     Bitmap::MAXFILESIZE,
     Bitmap::MAXLINK,
