@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use flitfs_nfs::v4::{Attributes, Bitmap, FileType, Owner, Time};
+use flitfs_nfs::v4::{Attributes, Bitmap, FileType, ModeUmask, Owner, Time};
 use flitfs_xdr::{Decoder, Encode};
 
 fn words(words: &[u32]) -> Bytes {
@@ -22,6 +22,20 @@ fn attributes_follow_their_bitmap_in_its_order_behind_their_length() {
     };
     let owner = u32::from_be_bytes(*b"1000");
     let wire = words(&[3, 0x12, 0x12, 0x4_0000, 28, 2, 0, 7, 0o755, 4, owner, 1]);
+    assert_eq!(attributes.to_message().reduced(), wire);
+    assert_eq!(Decoder::new(&wire).decode(), Ok(attributes));
+}
+
+#[test]
+fn mode_umask_is_attribute_81_with_the_mode_first() {
+    let attributes = Attributes {
+        mode_umask: Some(ModeUmask {
+            mode: 0o666,
+            umask: 0o022,
+        }),
+        ..Default::default()
+    };
+    let wire = words(&[3, 0, 0, 0x2_0000, 8, 0o666, 0o022]);
     assert_eq!(attributes.to_message().reduced(), wire);
     assert_eq!(Decoder::new(&wire).decode(), Ok(attributes));
 }

@@ -3,7 +3,8 @@
 use flitfs_xdr::{Decode, Decoder, Encode, Error, Message};
 
 use super::{
-    Bitmap, ChangeKind, Device, FileType, Fsid, Handle, Owner, SetTime, Stateid, Time, Verdict,
+    Bitmap, ChangeKind, Device, FileType, Fsid, Handle, ModeUmask, Owner, SetTime, Stateid, Time,
+    Verdict,
 };
 
 super::operations! {
@@ -158,6 +159,8 @@ attributes! {
     77 CLONE_BLKSIZE clone_blksize: u32,
     /// How `change` moves.
     79 CHANGE_ATTR_TYPE change_attr_type: ChangeKind,
+    /// In place of `mode` for a new file. It cannot be read, or set later.
+    81 MODE_UMASK mode_umask: ModeUmask,
     /// Whether the file system has extended attributes.
     82 XATTR_SUPPORT xattr_support: bool,
 }

@@ -86,6 +86,17 @@ pub enum SetTime {
     Client(Time) = 1,
 }
 
+/// The mode of a new file and its maker's umask (`mode_umask4`, RFC 8275).
+///
+/// They travel apart so that the server can ignore the umask where the file inherits an ACL.
+#[derive(Clone, Copy, Debug, Decode, Encode, Eq, PartialEq)]
+pub struct ModeUmask {
+    /// Permission, set-ID and sticky bits, with the umask not applied.
+    pub mode: u32,
+    /// The permission bits to clear: at most `0o777`.
+    pub umask: u32,
+}
+
 /// A file's owner or group, which is a string on the wire.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Owner<'a> {

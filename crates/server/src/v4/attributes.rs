@@ -10,8 +10,8 @@ use crate::export::FileId;
 impl<F: FileSystem> Compound<'_, F> {
     pub(super) fn supported_attributes(&self) -> Bitmap {
         match self.minor_version {
-            1 => Bitmap::KNOWN - SINCE_4_2,
-            _ => Bitmap::KNOWN,
+            1 => Bitmap::KNOWN - SINCE_4_2 - Bitmap::MODE_UMASK,
+            _ => Bitmap::KNOWN - Bitmap::MODE_UMASK,
         }
     }
 
