@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use crate::connect::Server;
-use crate::model::{Handle, Node};
+use crate::model::{Handle, Node, Settings};
 use crate::mount::{Mount, Opened};
 use crate::path::{self, Follow};
 use crate::{Cause, Error, File, Metadata, Options, ReadDir, Result, Transport, Url, Usage};
@@ -195,6 +195,34 @@ impl Client {
         made.map(drop).map_err(self.at(path))
     }
 
+    /// Makes `path` a further name of `original`. Of a symlink, it is the link that gets the name.
+    pub async fn hard_link(
+        &self,
+        original: impl AsRef<Path>,
+        path: impl AsRef<Path>,
+    ) -> Result<()> {
+        let path = path.as_ref();
+        let file = self.resolve(original.as_ref(), Follow::No).await?;
+        let (dir, name) = self.place(path).await?;
+        let made = self.mount().hard_link(file.handle, dir, name).await;
+        made.map_err(self.at(path))
+    }
+
+    /// Sets the mode of a file, or of what a symlink leads to.
+    pub async fn set_mode(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
+        self.set(path.as_ref(), Settings::mode(mode)).await
+    }
+
+    /// Sets a file's access and modification times from the server's clock. Anybody who may write
+    /// the file may do this.
+    pub async fn touch(&self, path: impl AsRef<Path>) -> Result<()> {
+        let settings = Settings {
+            uses_server_time: true,
+            ..Settings::default()
+        };
+        self.set(path.as_ref(), settings).await
+    }
+
     /// Gives a file another name within the export, replacing whatever has that name.
     pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
         let (from, to) = (from.as_ref(), to.as_ref());
@@ -282,6 +310,12 @@ impl Client {
             return Err(self.at(path)(ErrorKind::NotADirectory.into()));
         }
         Ok(node)
+    }
+
+    async fn set(&self, path: &Path, settings: Settings) -> Result<()> {
+        let node = self.resolve(path, Follow::Yes).await?;
+        let set = self.mount().set_attributes(node.handle, settings).await;
+        set.map_err(self.at(path))
     }
 
     /// The directory in which the last name of `path` belongs, and that name.

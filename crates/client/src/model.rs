@@ -83,6 +83,8 @@ pub(crate) struct Settings {
     pub(crate) size: Option<u64>,
     pub(crate) accessed: Option<SystemTime>,
     pub(crate) modified: Option<SystemTime>,
+    /// Whether a time that is not given is set from the server's clock, rather than left alone.
+    pub(crate) uses_server_time: bool,
 }
 
 impl Settings {

@@ -228,6 +228,22 @@ impl Mount {
         Ok(self.made(attempt, place, is_ours).await?.0)
     }
 
+    pub(crate) async fn hard_link(
+        &self,
+        file: Handle,
+        dir: Handle,
+        name: &OsStr,
+    ) -> Result<(), Cause> {
+        let place = Place::new(dir, name)?;
+        let attempt = either!(self, mount => mount.hard_link(file, place).await?);
+        if attempt.tripped_over_itself(ErrorKind::AlreadyExists)
+            && self.lookup(dir, name).await?.handle == file
+        {
+            return Ok(());
+        }
+        attempt.result
+    }
+
     pub(crate) async fn remove_file(&self, dir: Handle, name: &OsStr) -> Result<(), Cause> {
         self.remove(Place::new(dir, name)?, FileType::Regular).await
     }

@@ -33,9 +33,9 @@ impl DirEntry {
         }
         Settings {
             mode,
-            size: None,
             accessed: Some(source.accessed),
             modified: Some(source.modified),
+            ..Settings::default()
         }
     }
 

@@ -80,6 +80,15 @@ impl Mount {
         self.link.change(&arguments, made).await
     }
 
+    pub(crate) async fn hard_link(
+        &self,
+        file: Handle,
+        at: Place<'_>,
+    ) -> Result<Attempt<()>, Cause> {
+        let (file, place) = (narrow(file), place(at));
+        self.link.change(&v3::Link { file, place }, drop).await
+    }
+
     pub(crate) async fn remove(&self, at: Place<'_>, what: FileType) -> Result<Attempt<()>, Cause> {
         let place = place(at);
         match what {

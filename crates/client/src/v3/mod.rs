@@ -92,12 +92,16 @@ fn narrow(handle: Handle) -> v3::Handle {
 }
 
 fn settings(settings: Settings) -> v3::SetAttributes {
-    let time = |time: Option<SystemTime>| time.map(|time| v3::SetTime::Client(time.into()));
+    let time = |time: Option<SystemTime>| match time {
+        Some(time) => v3::SetTime::Client(time.into()),
+        None if settings.uses_server_time => v3::SetTime::Server,
+        None => v3::SetTime::Keep,
+    };
     v3::SetAttributes {
         mode: settings.mode,
         size: settings.size,
-        atime: time(settings.accessed).unwrap_or_default(),
-        mtime: time(settings.modified).unwrap_or_default(),
+        atime: time(settings.accessed),
+        mtime: time(settings.modified),
         ..Default::default()
     }
 }

@@ -59,7 +59,10 @@ pub(super) fn metadata(found: &Attributes) -> Option<Metadata> {
 }
 
 pub(super) fn to_wire(settings: Settings) -> Attributes<'static> {
-    let time = |time: Option<SystemTime>| time.map(|time| v4::SetTime::Client(time.into()));
+    let time = |time: Option<SystemTime>| match time {
+        Some(time) => Some(v4::SetTime::Client(time.into())),
+        None => settings.uses_server_time.then_some(v4::SetTime::Server),
+    };
     Attributes {
         mode: settings.mode,
         size: settings.size,

@@ -79,6 +79,18 @@ impl Mount {
         self.make(at, CreateKind::Symlink(to.into()), 0o777).await
     }
 
+    pub(crate) async fn hard_link(
+        &self,
+        file: Handle,
+        at: Place<'_>,
+    ) -> Result<Attempt<()>, Cause> {
+        let call = Compound::at(file)
+            .then(&v4::SaveFh)
+            .then(&v4::PutFh(at.dir));
+        let answer = self.lease.call(call.change(&v4::Link(at.name))).await?;
+        Ok(answer.attempt(answer.check()))
+    }
+
     pub(crate) async fn remove(&self, at: Place<'_>) -> Result<Attempt<()>, Cause> {
         let call = Compound::at(at.dir).change(&v4::Remove(at.name));
         let answer = self.lease.call(call).await?;
