@@ -40,6 +40,7 @@ macro_rules! script {
     };
 }
 
+mod beside_nfsd;
 mod capture;
 mod client_v4;
 mod conformance;

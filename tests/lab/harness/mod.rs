@@ -1,6 +1,7 @@
 //! A test takes a [`Lab`], starts a [`Server`] in it and has the guest [`Mount`] that. Each of
 //! them cleans up when dropped, and prints its log if the test is failing.
 
+mod case;
 mod device;
 mod host;
 mod lab;
@@ -9,6 +10,7 @@ mod mount;
 mod network;
 mod server;
 
+pub(crate) use case::{Case, Step};
 pub(crate) use device::{GuestServer, USUAL_LIMIT_KIB};
 pub(crate) use host::{Checked, alone, cargo, give_to_user, host_script, write_noise};
 pub(crate) use lab::Lab;

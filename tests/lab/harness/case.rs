@@ -1,0 +1,106 @@
+//! Runs the same case on the guest's nfsd and on flitfs. Whatever nfsd prints is the right answer.
+
+use std::fs::{self, File};
+use std::process::{Child, Command};
+use std::thread;
+
+use super::{Checked, Lab, Link, host_script};
+
+/// An exports file, and what is done with it. Its paths lie under `/srv`, which starts empty.
+#[derive(Default)]
+pub(crate) struct Case<'a> {
+    pub(crate) exports: &'a str,
+    /// A script that runs on the server before it starts.
+    pub(crate) prepare: &'a str,
+    /// Further options of `flitfs serve`.
+    pub(crate) options: &'a str,
+    pub(crate) steps: &'a [Step<'a>],
+}
+
+/// A script that runs as root.
+pub(crate) enum Step<'a> {
+    Server(&'a str),
+    /// `$server` is the server's address, and `within OPTIONS PATH COMMAND` runs a command in a
+    /// fresh kernel mount.
+    Client(&'a str),
+}
+
+impl Case<'_> {
+    /// Asserts that the steps print the same with both servers, and returns what they print.
+    #[track_caller]
+    pub(crate) fn matches_nfsd(&self) -> String {
+        let lab = Lab::take(Link::ROCE);
+        let (theirs, ours) = (self.with_nfsd(&lab), self.with_flitfs(&lab));
+        let log = fs::read_to_string(lab.scratch().join("log")).unwrap();
+        assert!(
+            ours == theirs && !log.contains("panicked"),
+            "---- nfsd\n{theirs}---- flitfs\n{ours}---- its log\n{log}"
+        );
+        ours
+    }
+
+    fn with_nfsd(&self, lab: &Lab) -> String {
+        fs::write(lab.share().join("exports"), format!("{}\n", self.exports)).unwrap();
+        // Under crossmnt, mountd crashes without /etc/mtab. exportfs fails if one entry does.
+        lab.run(&format!(
+            "{EMPTY_SRV}\n{}
+            ln -sf /proc/mounts /etc/mtab
+            mount --bind /share/exports /etc/exports
+            exportfs -r 2>/dev/null || true",
+            self.prepare
+        ));
+        let printed = self.run_steps(lab, lab.guest_address(), |script| lab.run(script));
+        lab.run("exportfs -ua; exportfs -f; umount -l /etc/exports /srv; exportfs -r");
+        printed
+    }
+
+    fn with_flitfs(&self, lab: &Lab) -> String {
+        // An empty /run hides the host's rpcbind, so that the server answers on port 111 itself.
+        let site = format!(
+            "{}\n{EMPTY_SRV}\nmount -t tmpfs run /run\n(\n{}\n)\nexec \"$@\"",
+            script!("prelude"),
+            self.prepare
+        );
+        fs::write(lab.scratch().join("site"), site).unwrap();
+        fs::write(lab.scratch().join("exports"), self.exports).unwrap();
+        let mut command = lab.flitfs("unshare --mount bash site");
+        command
+            .args("serve --exports exports --state-dir state --ready-file ready".split(' '))
+            .args(["--listen", lab.host_address()])
+            .args(self.options.split_whitespace())
+            .stderr(File::create(lab.scratch().join("log")).unwrap());
+        let server = Process(command.spawn().unwrap());
+        host_script(lab.scratch(), "await test -e ready || { cat log; false; }");
+        self.run_steps(lab, lab.host_address(), |script| {
+            Command::new("nsenter")
+                .args(["--mount", "--net", "--target", &server.0.id().to_string()])
+                .args(["bash", "-c", &format!("{}\n{script}", script!("prelude"))])
+                .succeeds()
+        })
+    }
+
+    fn run_steps(&self, lab: &Lab, address: &str, on_server: impl Fn(&str) -> String) -> String {
+        let run = |step: &Step| match step {
+            Step::Server(script) => on_server(script),
+            Step::Client(script) => lab.run(&format!(
+                "server={address}\n{}\n{script}",
+                script!("within")
+            )),
+        };
+        self.steps.iter().map(run).collect()
+    }
+}
+
+/// Killed when dropped.
+struct Process(Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let has_ended = !matches!(self.0.try_wait(), Ok(None));
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+        assert!(!has_ended || thread::panicking(), "the server ended");
+    }
+}
+
+const EMPTY_SRV: &str = "mount -t tmpfs -o mode=755 site /srv";
