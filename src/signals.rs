@@ -12,7 +12,15 @@ pub(crate) struct Signals(Vec<(c_int, Signal)>);
 impl Signals {
     pub(crate) fn new() -> io::Result<Self> {
         // A handler would undo what nohup(1) has arranged.
-        let hangup = Some(SignalKind::hangup()).filter(|&kind| !may_be_ignored(kind));
+        Self::catch(Some(SignalKind::hangup()).filter(|&kind| !may_be_ignored(kind)))
+    }
+
+    /// For a command to which SIGHUP means something else.
+    pub(crate) fn without_hangup() -> io::Result<Self> {
+        Self::catch(None)
+    }
+
+    fn catch(hangup: Option<SignalKind>) -> io::Result<Self> {
         let kinds = [SignalKind::interrupt(), SignalKind::terminate()];
         let catch = |kind: SignalKind| Ok((kind.as_raw_value(), signal(kind)?));
         let caught = kinds.into_iter().chain(hangup).map(catch);

@@ -24,7 +24,7 @@ use self::monitor::Monitor;
 use self::ready_file::ReadyFile;
 use self::stop::Stop;
 
-/// Serves until SIGTERM or Ctrl-C.
+/// Serves until a signal stops it.
 pub(crate) fn run(args: Args) -> Result<()> {
     if let Some(file) = args.exports.as_deref().filter(|_| args.check) {
         return exports::check(file);
@@ -33,8 +33,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
         .enable_all()
         .build()?;
     let _entered = runtime.enter();
-    let mut stop = Stop::catch()?;
     let reloads = args.exports.as_deref();
+    let mut stop = Stop::catch(reloads.is_some())?;
     let mut hangup = (reloads.map(|_| signal(SignalKind::hangup()))).transpose()?;
     // Under `ulimit -f`, a client's long write must fail rather than kill the server.
     let _caught = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;

@@ -4,25 +4,26 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use flitfs_server::Server;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
-/// SIGTERM and Ctrl-C, caught from when this is made.
-pub(super) struct Stop([Signal; 2]);
+use crate::signals::Signals;
+
+/// The signals that stop the server, caught from when this is made.
+pub(super) struct Stop(Signals);
 
 impl Stop {
-    pub(super) fn catch() -> Result<Self> {
-        let kinds = [SignalKind::terminate(), SignalKind::interrupt()];
-        Ok(Self([signal(kinds[0])?, signal(kinds[1])?]))
+    /// SIGHUP is one of them, unless there is an exports file for it to reload.
+    pub(super) fn catch(can_reload: bool) -> Result<Self> {
+        if can_reload {
+            Ok(Self(Signals::without_hangup()?))
+        } else {
+            Ok(Self(Signals::new()?))
+        }
     }
 
     pub(super) async fn signalled(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
+        self.0.next().await;
     }
 
     /// Has `server` finish its calls and close its back end, unless a further signal comes or a
