@@ -62,10 +62,18 @@ impl Banner<'_> {
         writeln!(f, "  clients:  {}", self.clients())?;
         writeln!(f, "  users:    {}", self.users())?;
         writeln!(f, "  writers:  {}", self.writers(acts_as_caller))?;
-        match self.args.allow.is_empty() {
-            true => Ok(()),
-            false => writeln!(f, "{ANY_USER}"),
+        if !self.reachable_networks().is_empty() {
+            writeln!(f, "{ANY_USER}")?;
         }
+        let allowed = self.args.allow.iter();
+        let shut_out = allowed.filter(|it| !self.server.is_reachable_from(it));
+        write_shut_out(f, &Vec::from_iter(shut_out))
+    }
+
+    /// Those of `--allow` whose hosts can connect.
+    fn reachable_networks(&self) -> Vec<&IpNet> {
+        let allowed = self.args.allow.iter();
+        Vec::from_iter(allowed.filter(|it| self.server.is_reachable_from(it)))
     }
 
     fn write_exports(&self, f: &mut Formatter, file: &Path, exports: &Exports) -> fmt::Result {
@@ -83,6 +91,7 @@ impl Banner<'_> {
         } else {
             writeln!(f, "{ANY_USER}")?;
         }
+        write_shut_out(f, &self.server.unreachable_clients(exports))?;
         if self.keeps_v4_off_rdma() && self.server.ports().rdma.is_some() {
             writeln!(
                 f,
@@ -193,8 +202,9 @@ impl Banner<'_> {
             0 => "root on this machine".to_owned(),
             uid => format!("root and user {uid} on this machine"),
         };
-        if !self.args.allow.is_empty() {
-            clients += &format!(", and everyone on {}", list(&self.args.allow));
+        let networks = self.reachable_networks();
+        if !networks.is_empty() {
+            clients += &format!(", and everyone on {}", list(&networks));
         }
         if self.args.secure {
             clients += "; over TCP, from privileged ports only";
@@ -288,6 +298,18 @@ impl Host {
         };
         mount.command()
     }
+}
+
+fn write_shut_out(f: &mut Formatter, clients: &[impl Display]) -> fmt::Result {
+    if clients.is_empty() {
+        return Ok(());
+    }
+    writeln!(
+        f,
+        "{} cannot connect to any address that the server listens on; \
+         add --listen ADDR or --listen ::",
+        list(clients)
+    )
 }
 
 /// This machine's address on the route to `network`. Connecting a UDP socket sends nothing.

@@ -19,9 +19,12 @@ use tempfile::TempDir;
 
 #[test]
 fn the_ready_file_holds_the_bound_ports_and_goes_with_the_server() {
-    for signal in [Signal::TERM, Signal::INT] {
+    for signal in [Signal::TERM, Signal::INT, Signal::HUP] {
         let home = Home::new();
-        let mut server = home.serve(&[]).unwrap();
+        // The tests themselves may be running under nohup.
+        let mut flitfs = Command::new("env");
+        flitfs.args(["--default-signal", env!("CARGO_BIN_EXE_flitfs")]);
+        let mut server = home.serve_by(flitfs, &[]).unwrap();
         let [tcp, rdma, udp] = home.ports().map(Option::unwrap);
         let expected = format!("{{\"tcp_port\":{tcp},\"rdma_port\":{rdma},\"udp_port\":{udp}}}\n");
         assert_eq!(home.read("ready"), expected);
@@ -78,10 +81,27 @@ fn omni_path_is_served_when_named_and_the_printed_command_reaches_it() {
 #[test]
 fn allowing_hosts_comes_with_a_warning() {
     let home = Home::new();
-    let _server = home.serve(&["--rw", "--allow", "198.51.100.9/24"]).unwrap();
+    let _server = home.serve(&["--rw", "--allow", "127.0.0.9/24"]).unwrap();
     let banner = home.read("log");
-    assert!(banner.contains("everyone on 198.51.100.0/24"), "{banner}");
+    assert!(banner.contains("everyone on 127.0.0.0/24"), "{banner}");
     assert!(banner.contains("can claim any user ID"), "{banner}");
+    assert!(!banner.contains("cannot connect"), "{banner}");
+}
+
+#[test]
+fn a_client_that_no_listening_address_serves_is_said_to_be_shut_out() {
+    let home = Home::new();
+    let exports = format!("{:?} 198.51.100.0/24 127.0.0.1", home.0.path().join("data"));
+    fs::create_dir(home.0.path().join("data")).unwrap();
+    fs::write(home.0.path().join("exports"), exports).unwrap();
+    for options in [["--allow", "198.51.100.9/24"], ["--exports", "exports"]] {
+        let _server = home.serve(&options).unwrap();
+        let banner = home.read("log");
+        let warning = "\n198.51.100.0/24 cannot connect to any address that the server listens on; \
+                       add --listen";
+        assert!(banner.contains(warning), "{banner}");
+        assert!(!banner.contains("everyone on"), "{banner}");
+    }
 }
 
 #[test]

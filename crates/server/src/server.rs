@@ -1,5 +1,6 @@
 //! A running server and the sockets that it listens on.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -8,9 +9,11 @@ use flitfs_fs::{FileSystem, LocalFs};
 use flitfs_rpc::Transport;
 use flitfs_rpc::rdma::{self, Fabric, Provider};
 use flitfs_rpc::server as rpc;
+use ipnet::IpNet;
 
 use crate::loader::Loader;
 use crate::metrics::Metrics;
+use crate::policy::Clients;
 use crate::service::Nfs;
 use crate::v4::State;
 use crate::{Exports, Pulse, StartError, User};
@@ -55,6 +58,27 @@ impl Server {
     /// The addresses that it listens on; at least one.
     pub fn addresses(&self) -> &[IpAddr] {
         &self.addresses
+    }
+
+    /// Whether a host of `network` could connect to one of its [addresses](Self::addresses).
+    pub fn is_reachable_from(&self, network: &IpNet) -> bool {
+        (self.addresses.iter()).any(|&address| can_connect(network, address))
+    }
+
+    /// The hosts and networks in `exports` that it is not [reachable from](Self::is_reachable_from).
+    pub fn unreachable_clients<'a>(&self, exports: &'a Exports) -> Vec<&'a str> {
+        let is_unreachable = |clients: &Clients| match clients {
+            Clients::Host(addresses) => {
+                !addresses.is_empty()
+                    && !addresses
+                        .iter()
+                        .any(|&it| self.is_reachable_from(&it.into()))
+            }
+            Clients::Network(network) => !self.is_reachable_from(network),
+            _ => false,
+        };
+        let rules = exports.rules().filter(|rule| is_unreachable(&rule.clients));
+        Vec::from_iter(BTreeSet::from_iter(rules.map(|rule| &*rule.name)))
     }
 
     /// The kinds of RDMA that it serves.
@@ -203,6 +227,16 @@ impl<F: FileSystem> Drop for Running<F> {
         if let Some(rpc) = self.rpc.take() {
             self.state.stop(|| drop(rpc));
         }
+    }
+}
+
+fn can_connect(from: &IpNet, to: IpAddr) -> bool {
+    let is_same_family = from.addr().is_ipv4() == to.is_ipv4();
+    if to.is_loopback() {
+        from.contains(&to) || is_same_family && from.addr().is_loopback()
+    } else {
+        // `::` takes IPv4 as well.
+        is_same_family || to == Ipv6Addr::UNSPECIFIED
     }
 }
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 pub(crate) use self::directory::{Directory, Numbers};
 use self::reader::Reader;
-use crate::policy::{Resolver, Squash, System};
+use crate::policy::{Resolver, Rule, Squash, System};
 
 /// The contents of an exports file, for [`Builder::start_exports`](crate::Builder::start_exports).
 #[derive(Debug)]
@@ -49,8 +49,11 @@ impl Exports {
 
     /// Whether any client must use a privileged port.
     pub fn has_secure(&self) -> bool {
-        let mut rules = self.directories.iter().flat_map(|it| &it.rules);
-        rules.any(|rule| rule.options.secure)
+        self.rules().any(|rule| rule.options.secure)
+    }
+
+    pub(crate) fn rules(&self) -> impl Iterator<Item = &Rule> {
+        self.directories.iter().flat_map(|it| &it.rules)
     }
 }
 
