@@ -5,8 +5,8 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use crate::{
-    Access, Attributes, Context, Error, FileId, Limits, Lock, LockHolder, LockKind, Name, NewFile,
-    OnBreak, OpenFile, Result, SetAttributes, Usage, Watch, copy,
+    Access, AclKind, Attributes, Context, Error, FileId, Limits, Lock, LockHolder, LockKind, Name,
+    NewFile, OnBreak, OpenFile, PosixAcl, Result, SetAttributes, Usage, Watch, copy,
 };
 
 /// A tree of files.
@@ -87,6 +87,12 @@ pub trait FileSystem: Send + Sync + 'static {
     /// and for others, if it has one. The bits for the group are the most that an ACL can add.
     fn acl(&self, _: &Context, _node: &Self::Node) -> Result<Option<Access>> {
         Ok(None)
+    }
+
+    /// One of the POSIX ACLs of `node`, for clients to read. In a directory with a default ACL,
+    /// [`create`](Self::create) gets modes without the client's umask, and must apply that ACL.
+    fn posix_acl(&self, _: &Context, _node: &Self::Node, _: AclKind) -> Result<PosixAcl> {
+        Ok(PosixAcl::default())
     }
 
     /// Tells apart the mounts in the tree: 0 for that of the top directory. A file that is on

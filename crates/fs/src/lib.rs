@@ -85,6 +85,7 @@ mod memory;
 mod name;
 mod new_file;
 mod open;
+mod posix_acl;
 mod state;
 
 pub use attributes::{
@@ -99,4 +100,5 @@ pub use memory::{MemoryFs, MemoryNode};
 pub use name::{Name, NameError};
 pub use new_file::NewFile;
 pub use open::{ByteRange, Lock, LockHolder, LockKind, OnBreak, OpenFile, Watch};
+pub use posix_acl::{AclEntry, AclKind, AclTag, PosixAcl};
 pub use state::{ClientRecords, SharedState, StateDir, StateError};

@@ -1,4 +1,4 @@
-//! Wire types of NFSv3, NFSv4, MOUNT and rpcbind. Nothing here does I/O.
+//! Wire types of NFSv3, NFSv4, MOUNT, NFSACL and rpcbind. Nothing here does I/O.
 //!
 //! A procedure is the type of its arguments, and [`Request`] gives that type its number and its
 //! results. Names borrow from the message that they were decoded from.
@@ -17,6 +17,7 @@
 
 mod handle;
 pub mod mount;
+pub mod nfsacl;
 mod request;
 pub mod rpcbind;
 mod status;

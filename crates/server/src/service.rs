@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use flitfs_fs::FileSystem;
 use flitfs_nfs::{
-    Outcome, Request, mount,
+    Outcome, Request, mount, nfsacl,
     v3::{self, Status},
     v4,
 };
@@ -103,7 +103,7 @@ impl<F: FileSystem> Nfs<F> {
         let on_tcp = peer.transport == Transport::Tcp;
         let mut cure = "only NFSv4.2, 4.1 and 3 are served; mount as printed at start";
         let (low, high) = match procedure.program {
-            v3::PROGRAM if on_tcp && !self.nfs_on_tcp => {
+            v3::PROGRAM | nfsacl::PROGRAM if on_tcp && !self.nfs_on_tcp => {
                 let cure = "NFS over TCP is off; use RDMA, or add tcp to --transport";
                 self.shared.refusals.log(peer.addr.ip(), cure);
                 return Err(Refusal::ProgramUnavailable);
@@ -124,7 +124,7 @@ impl<F: FileSystem> Nfs<F> {
             v3::PROGRAM => (v3::VERSION, v4::VERSION),
             // Over RDMA, MOUNT would do the same.
             mount::PROGRAM if on_tcp => (mount::VERSION, mount::VERSION),
-            // Linux asks for NFSACL at every mount, and does without.
+            nfsacl::PROGRAM => (nfsacl::VERSION, nfsacl::VERSION),
             _ => return Err(Refusal::ProgramUnavailable),
         };
         if !(low..=high).contains(&procedure.version) {

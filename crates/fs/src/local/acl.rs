@@ -1,9 +1,10 @@
-//! POSIX access ACLs, judged as acl(5) describes.
+//! POSIX ACLs, read from their extended attributes and judged as acl(5) describes.
 //!
 //! With an ACL, a file's group bits are only a mask, so the server's check of the mode bits may
 //! grant too much. Reads and writes go through descriptors that all callers share, where the kernel
 //! checks nothing, so the ACL is checked here.
 
+use std::ffi::CStr;
 use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
@@ -11,22 +12,22 @@ use rustix::io::Errno;
 use super::inode::Inode;
 use super::{fd, xattrs};
 use crate::lock::lock;
-use crate::{Access, Attributes, Caller, Error, Result, Timestamp};
+use crate::{Access, AclEntry, AclTag, Attributes, Caller, Error, PosixAcl, Result, Timestamp};
 
-/// A file's ACL (empty if it has none), and the ctime at which it was read.
+/// A file's access ACL, and the ctime at which it was read.
 #[derive(Default)]
-pub(super) struct CachedAcl(Mutex<Option<(Timestamp, Arc<[u8]>)>>);
+pub(super) struct CachedAcl(Mutex<Option<(Timestamp, Arc<PosixAcl>)>>);
 
-pub(super) const READ: u16 = 4;
-pub(super) const WRITE: u16 = 2;
-pub(super) const EXECUTE: u16 = 1;
+pub(super) const READ: u32 = 4;
+pub(super) const WRITE: u32 = 2;
+pub(super) const EXECUTE: u32 = 1;
 
 /// Whether the file's ACL, if any, lets `caller` do all of `wanted`.
 pub(super) fn allows(
     inode: &Inode,
     file: &Attributes,
     caller: Caller,
-    wanted: u16,
+    wanted: u32,
 ) -> Result<bool> {
     // The owner's entry is the owner's mode bits.
     if caller.uid == 0 || caller.uid == file.uid {
@@ -36,7 +37,7 @@ pub(super) fn allows(
     Ok(acl.is_empty() || judge(&acl, file.gid, caller, wanted))
 }
 
-pub(super) fn ensure(inode: &Inode, file: &Attributes, caller: Caller, wanted: u16) -> Result<()> {
+pub(super) fn ensure(inode: &Inode, file: &Attributes, caller: Caller, wanted: u32) -> Result<()> {
     let allowed = allows(inode, file, caller, wanted)?;
     allowed.then_some(()).ok_or(Error::AccessDenied)
 }
@@ -49,60 +50,74 @@ pub(super) fn access(inode: &Inode, file: &Attributes, caller: Caller) -> Result
     })
 }
 
-pub(super) fn exists(inode: &Inode, file: &Attributes) -> Result<bool> {
-    Ok(!load(inode, file.ctime)?.is_empty())
+/// The default ACL of `dir`. One that cannot be read counts as none, so that the umask applies.
+pub(super) fn load_default(dir: &Inode) -> PosixAcl {
+    fetch(dir, c"system.posix_acl_default").unwrap_or_default()
 }
 
-/// Whether new files in `dir` take their modes from an ACL rather than from the umask.
-pub(super) fn has_default(dir: &Inode) -> bool {
-    let size_only: &mut [u8] = &mut [];
-    rustix::fs::getxattr(fd::proc_path(dir), c"system.posix_acl_default", size_only).is_ok()
-}
-
-fn load(inode: &Inode, ctime: Timestamp) -> Result<Arc<[u8]>> {
+/// The access ACL of a file that has `ctime`.
+pub(super) fn load(inode: &Inode, ctime: Timestamp) -> Result<Arc<PosixAcl>> {
     if let Some((read_at, acl)) = &*lock(&inode.acl.0)
         && *read_at == ctime
     {
         return Ok(acl.clone());
     }
     let may_keep = ctime.is_settled();
-    let acl = match fetch(inode, &mut [0; USUAL_BYTES_MAX]) {
-        Err(Errno::RANGE) => fetch(inode, &mut vec![0; xattrs::BYTES_MAX])?,
-        acl => acl?,
-    };
+    let acl = Arc::new(fetch(inode, c"system.posix_acl_access")?);
     if may_keep {
         *lock(&inode.acl.0) = Some((ctime, acl.clone()));
     }
     Ok(acl)
 }
 
-fn fetch(inode: &Inode, buffer: &mut [u8]) -> Result<Arc<[u8]>, Errno> {
-    let name = c"system.posix_acl_access";
-    let len = match inode.file() {
-        Some(file) => rustix::fs::fgetxattr(&*file, name, &mut *buffer),
-        None => rustix::fs::getxattr(fd::proc_path(inode), name, &mut *buffer),
+fn fetch(inode: &Inode, name: &CStr) -> Result<PosixAcl, Errno> {
+    let fetch_into = |buffer: &mut [u8]| {
+        let len = match inode.file() {
+            Some(file) => rustix::fs::fgetxattr(&*file, name, &mut *buffer),
+            None => rustix::fs::getxattr(fd::proc_path(inode), name, &mut *buffer),
+        };
+        match len {
+            Err(Errno::NODATA | Errno::OPNOTSUPP) => Ok(PosixAcl::default()),
+            len => Ok(parse(&buffer[..len?])),
+        }
     };
-    match len {
-        Err(Errno::NODATA | Errno::OPNOTSUPP) => Ok(Arc::default()),
-        len => Ok(buffer[..len?].into()),
+    match fetch_into(&mut [0; USUAL_BYTES_MAX]) {
+        Err(Errno::RANGE) => fetch_into(&mut vec![0; xattrs::BYTES_MAX]),
+        acl => acl,
     }
 }
 
-/// `acl` is a four-byte version, then a little-endian tag, permission set and id for each entry.
-fn judge(acl: &[u8], file_gid: u32, caller: Caller, wanted: u16) -> bool {
-    let (entries, _) = acl.get(4..).unwrap_or_default().as_chunks::<8>();
-    let entries = entries.iter().map(|&[t0, t1, p0, p1, id @ ..]| {
-        let grants = u16::from_le_bytes([p0, p1]) & wanted == wanted;
-        (u16::from_le_bytes([t0, t1]), u32::from_le_bytes(id), grants)
+/// `value` is a four-byte version, then a little-endian tag, permission set and id for each entry.
+fn parse(value: &[u8]) -> PosixAcl {
+    let (entries, _) = value.get(4..).unwrap_or_default().as_chunks::<8>();
+    let entries = entries.iter().filter_map(|&[t0, t1, p0, p1, id @ ..]| {
+        // An ID that the server's user namespace does not map reads as -1, and is no caller's.
+        let id = Some(u32::from_le_bytes(id)).filter(|&id| id != u32::MAX);
+        let tag = match u16::from_le_bytes([t0, t1]) {
+            0x01 => AclTag::Owner,
+            0x02 => AclTag::User(id?),
+            0x04 => AclTag::OwningGroup,
+            0x08 => AclTag::Group(id?),
+            0x10 => AclTag::Mask,
+            0x20 => AclTag::Other,
+            _ => return None,
+        };
+        let permissions = u16::from_le_bytes([p0, p1]).into();
+        Some(AclEntry { tag, permissions })
     });
+    PosixAcl(entries.collect())
+}
+
+fn judge(acl: &PosixAcl, file_gid: u32, caller: Caller, wanted: u32) -> bool {
     let (mut user, mut group, mut mask, mut other) = (None, None, true, false);
-    for (tag, id, grants) in entries {
-        match tag {
-            TAG_USER if id == caller.uid => user = Some(grants),
-            TAG_OWNING_GROUP if caller.is_in_group(file_gid) => group = group.max(Some(grants)),
-            TAG_GROUP if caller.is_in_group(id) => group = group.max(Some(grants)),
-            TAG_MASK => mask = grants,
-            TAG_OTHER => other = grants,
+    for entry in &acl.0 {
+        let grants = entry.permissions & wanted == wanted;
+        match entry.tag {
+            AclTag::User(uid) if uid == caller.uid => user = Some(grants),
+            AclTag::OwningGroup if caller.is_in_group(file_gid) => group = group.max(Some(grants)),
+            AclTag::Group(gid) if caller.is_in_group(gid) => group = group.max(Some(grants)),
+            AclTag::Mask => mask = grants,
+            AclTag::Other => other = grants,
             _ => {}
         }
     }
@@ -110,9 +125,3 @@ fn judge(acl: &[u8], file_gid: u32, caller: Caller, wanted: u16) -> bool {
 }
 
 const USUAL_BYTES_MAX: usize = 256;
-
-const TAG_USER: u16 = 0x02;
-const TAG_OWNING_GROUP: u16 = 0x04;
-const TAG_GROUP: u16 = 0x08;
-const TAG_MASK: u16 = 0x10;
-const TAG_OTHER: u16 = 0x20;

@@ -204,7 +204,7 @@ fn make_with_times(
 /// Those that a default ACL took stay off, as they do for a local process.
 fn unmask(dir: &Inode, node: &mut LocalNode, mode: u32) -> Result<bool> {
     let missing = mode & 0o777 & !node.attributes.mode;
-    if missing == 0 || acl::has_default(dir) {
+    if missing == 0 || !acl::load_default(dir).is_empty() {
         return Ok(false);
     }
     node.attributes.mode |= missing;

@@ -51,9 +51,9 @@ pub(crate) use self::volume::Kind;
 use self::watch::Watches;
 use self::widening::Widening;
 use crate::{
-    Access, Attributes, Context, Cookie, Entry, Error, FileId, FileSystem, FileType, Limits, Lock,
-    LockHolder, LockKind, Name, NewFile, OnBreak, OpenFile, Result, Seek, SetAttributes, Stability,
-    StateDir, Usage, Visitor, Watch, XattrMode,
+    Access, AclKind, Attributes, Context, Cookie, Entry, Error, FileId, FileSystem, FileType,
+    Limits, Lock, LockHolder, LockKind, Name, NewFile, OnBreak, OpenFile, PosixAcl, Result, Seek,
+    SetAttributes, Stability, StateDir, Usage, Visitor, Watch, XattrMode,
 };
 
 /// A local directory and everything beneath it, mounts included.
@@ -243,8 +243,15 @@ impl FileSystem for LocalFs {
     }
 
     fn acl(&self, cx: &Context, node: &LocalNode) -> Result<Option<Access>> {
-        let has_acl = acl::exists(&node.inode, &node.attributes)?;
+        let has_acl = !acl::load(&node.inode, node.attributes.ctime)?.is_empty();
         has_acl.then(|| self.access(cx, node)).transpose()
+    }
+
+    fn posix_acl(&self, _: &Context, node: &LocalNode, kind: AclKind) -> Result<PosixAcl> {
+        Ok(match kind {
+            AclKind::Access => Arc::unwrap_or_clone(acl::load(&node.inode, node.attributes.ctime)?),
+            AclKind::Default => acl::load_default(&node.inode),
+        })
     }
 
     fn mount(&self, node: &LocalNode) -> u64 {
@@ -418,11 +425,11 @@ impl FileSystem for LocalFs {
 }
 
 impl LocalNode {
-    fn ensure_acl(&self, cx: &Context, wanted: u16) -> Result<()> {
+    fn ensure_acl(&self, cx: &Context, wanted: u32) -> Result<()> {
         acl::ensure(&self.inode, &self.attributes, cx.caller, wanted)
     }
 
-    fn ensure_directory(&self, cx: &Context, wanted: u16) -> Result<()> {
+    fn ensure_directory(&self, cx: &Context, wanted: u32) -> Result<()> {
         match self.inode.is_directory() {
             true => self.ensure_acl(cx, wanted),
             false => Err(Error::NotDirectory),

@@ -51,22 +51,25 @@ pub struct Null;
 
 crate::request::requests! { VERSION; 0: Null => (); }
 
+/// Implements [`Procedure`] for the `PROGRAM` and `VERSION` of the module that uses it.
 macro_rules! procedures {
     ($($number:literal $name:ident: $arguments:ty => $ok:ty, $failed:ty;)*) => {$(
-        impl Procedure for $arguments {
+        impl $crate::v3::Procedure for $arguments {
             const NAME: &'static str = stringify!($name);
             type Ok<'r> = $ok;
             type Failed = $failed;
         }
 
-        impl Request for $arguments {
+        impl $crate::Request for $arguments {
             const PROGRAM: u32 = PROGRAM;
             const VERSION: u32 = VERSION;
             const NUMBER: u32 = $number;
-            type Results<'r> = Outcome<$ok, $failed>;
+            type Results<'r> = $crate::Outcome<$ok, $failed>;
         }
     )*};
 }
+
+pub(crate) use procedures;
 
 procedures! {
     1 GETATTR: GetAttr => Attributes, ();

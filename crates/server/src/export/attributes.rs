@@ -1,8 +1,8 @@
 //! Reading and changing what is known of a file.
 
 use flitfs_fs::{
-    Access, Attributes, Error, FileSystem, FileType, Limits, Result, SetAttributes, SetTime,
-    Timestamp, Usage,
+    Access, AclKind, Attributes, Error, FileSystem, FileType, Limits, PosixAcl, Result,
+    SetAttributes, SetTime, Timestamp, Usage,
 };
 
 use super::{Actor, FileId, OFFSET_MAX, Object, permission, pseudo};
@@ -41,6 +41,15 @@ impl<F: FileSystem> Actor<'_, F> {
             write: by_mode.write && by_fs.write && (at.options.writable || !is_stored),
             execute: by_mode.execute && by_fs.execute,
         })
+    }
+
+    /// Like the mode, an ACL is shown to anybody who has the file's handle.
+    pub(crate) fn posix_acl(&self, object: &Object<F>, kind: AclKind) -> Result<PosixAcl> {
+        if !object.is_real() || kind == AclKind::Default && object.ensure_directory().is_err() {
+            return Ok(PosixAcl::default());
+        }
+        let at = self.at(object)?;
+        at.fs.posix_acl(&at.cx(), at.node, kind)
     }
 
     pub(crate) fn usage(&self, object: &Object<F>) -> Result<Usage> {

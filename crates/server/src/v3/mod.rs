@@ -1,4 +1,5 @@
-//! The NFSv3 front end (RFC 1813): it decodes a call, asks the export, and encodes the answer.
+//! The NFSv3 front end (RFC 1813), with NFSACL: it decodes a call, asks the export, and encodes
+//! the answer.
 //!
 //! Calls that are usually served from memory run where they arrive, on an event loop. Those that
 //! wait for the disk by design, and listings, which can be long, are handed to a worker first.
@@ -13,12 +14,14 @@ mod convert;
 mod directory;
 mod file;
 mod listing;
+mod nfsacl;
 mod reply;
 
 use std::hash::Hash;
 use std::time::Instant;
 
 use flitfs_fs::{self as fs, FileSystem};
+use flitfs_nfs::nfsacl::{GetAcl, SetAcl};
 use flitfs_nfs::v3::{self, Handle, Stability, Status, Wcc};
 use flitfs_nfs::{Outcome, Request};
 use flitfs_rpc::server::{Call, Fault};
@@ -60,6 +63,13 @@ impl V3 {
             call,
             v3: self,
         };
+        if it.call.procedure.program == flitfs_nfs::nfsacl::PROGRAM {
+            return match it.call.procedure.number {
+                GetAcl::NUMBER => it.run(Handler::get_acl, out),
+                SetAcl::NUMBER => it.run_once(Handler::set_acl, out),
+                _ => Err(Refusal::ProcedureUnavailable.into()),
+            };
+        }
         match it.call.procedure.number {
             v3::GetAttr::NUMBER => it.run(Handler::get_attr, out),
             v3::SetAttr::NUMBER => it.run_once(Handler::set_attr, out),
@@ -174,7 +184,7 @@ impl<'c, F: FileSystem> Handler<'_, 'c, F> {
         let key = cache.key(
             self.actor.client(),
             self.call.xid,
-            (P::NUMBER, user, contents),
+            (P::PROGRAM, P::NUMBER, user, contents),
         );
         match cache.begin(key, Instant::now(), self.call.may_block) {
             Seen::Running => return Err(Fault::WouldBlock),

@@ -10,8 +10,8 @@ use crate::export::FileId;
 impl<F: FileSystem> Compound<'_, F> {
     pub(super) fn supported_attributes(&self) -> Bitmap {
         match self.minor_version {
-            1 => Bitmap::KNOWN - SINCE_4_2 - Bitmap::MODE_UMASK,
-            _ => Bitmap::KNOWN - Bitmap::MODE_UMASK,
+            1 => Bitmap::KNOWN - SINCE_4_2,
+            _ => Bitmap::KNOWN,
         }
     }
 
@@ -22,8 +22,8 @@ impl<F: FileSystem> Compound<'_, F> {
         file: &fs::Attributes,
         asked: Bitmap,
     ) -> Reply<Attributes<'static>> {
-        ensure_readable(asked)?;
         let mask = asked & self.supported_attributes();
+        ensure_readable(mask)?;
         let mut values = self.own_attributes(id, file);
         if mask.contains(Bitmap::FILEHANDLE) {
             values.filehandle = Some(self.handle(id));
@@ -71,7 +71,7 @@ impl<F: FileSystem> Compound<'_, F> {
     fn fixed_attributes(&self) -> Attributes<'static> {
         Attributes {
             supported_attrs: Some(self.supported_attributes()),
-            suppattr_exclcreat: Some(convert::EXCLUSIVE),
+            suppattr_exclcreat: Some(convert::EXCLUSIVE & self.supported_attributes()),
             lease_time: Some(self.v4.state.lease().as_secs() as u32),
             rdattr_error: Some(Verdict(Ok(()))),
             fh_expire_type: Some(0),
@@ -136,6 +136,7 @@ const LIMITS: Bitmap = Bitmap::of(&[
 const SINCE_4_2: Bitmap = Bitmap::of(&[
     Bitmap::CLONE_BLKSIZE,
     Bitmap::CHANGE_ATTR_TYPE,
+    Bitmap::MODE_UMASK,
     Bitmap::XATTR_SUPPORT,
 ]);
 /// The usual block of XFS and btrfs. One with larger blocks refuses what does not fit them.

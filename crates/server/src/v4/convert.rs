@@ -42,12 +42,18 @@ pub(super) fn time(time: fs::Timestamp) -> v4::Time {
     }
 }
 
-/// The changes in `asked`, which must lie within [`WRITABLE`].
+/// The changes in `asked`, which must lie within [`WRITABLE`]. A umask is left to the caller.
 pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes, Status> {
     if !asked.unread.is_empty() {
         return Err(Status::ATTRNOTSUPP);
     }
     if !WRITABLE.contains(asked.mask()) {
+        return Err(Status::INVAL);
+    }
+    // RFC 8275 forbids both.
+    if let Some(given) = asked.mode_umask
+        && (asked.mode.is_some() || given.umask & !0o777 != 0)
+    {
         return Err(Status::INVAL);
     }
     // There is no mapping of names, which RFC 5661 §5.9 allows under AUTH_SYS.
@@ -63,7 +69,7 @@ pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes
         }),
     };
     Ok(fs::SetAttributes {
-        mode: asked.mode,
+        mode: asked.mode.or(asked.mode_umask.map(|given| given.mode)),
         uid: asked.owner.map(id).transpose()?,
         gid: asked.owner_group.map(id).transpose()?,
         size: asked.size,
@@ -76,7 +82,10 @@ pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes
 pub(super) fn applied(asked: &v4::Attributes, file: &fs::Attributes) -> Bitmap {
     let unless = |is_applied: bool, bit| if is_applied { Bitmap::EMPTY } else { bit };
     asked.mask()
-        - unless(file.file_type != fs::FileType::Symlink, Bitmap::MODE)
+        - unless(
+            file.file_type != fs::FileType::Symlink,
+            Bitmap::MODE | Bitmap::MODE_UMASK,
+        )
         - unless(asked.size == Some(file.size), Bitmap::SIZE)
         - unless(asked.owner == Some(Owner::Id(file.uid)), Bitmap::OWNER)
         - unless(
@@ -89,9 +98,13 @@ pub(super) fn applied(asked: &v4::Attributes, file: &fs::Attributes) -> Bitmap {
 pub(super) const EXCLUSIVE: Bitmap = Bitmap::of(&[
     Bitmap::SIZE,
     Bitmap::MODE,
+    Bitmap::MODE_UMASK,
     Bitmap::OWNER,
     Bitmap::OWNER_GROUP,
 ]);
-pub(super) const WRITE_ONLY: Bitmap =
-    Bitmap::of(&[Bitmap::TIME_ACCESS_SET, Bitmap::TIME_MODIFY_SET]);
+pub(super) const WRITE_ONLY: Bitmap = Bitmap::of(&[
+    Bitmap::TIME_ACCESS_SET,
+    Bitmap::TIME_MODIFY_SET,
+    Bitmap::MODE_UMASK,
+]);
 const WRITABLE: Bitmap = Bitmap::of(&[EXCLUSIVE, WRITE_ONLY]);

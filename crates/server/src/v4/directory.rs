@@ -1,12 +1,12 @@
 //! The operations that change a directory.
 
-use flitfs_fs::{Error, FileSystem, NewFile};
+use flitfs_fs::{AclKind, Error, FileSystem, NewFile};
 use flitfs_nfs::v4::{
-    ChangeInfo, Create, CreateKind, CreateOk, Link, Remove, Rename, RenameOk, Status,
+    Attributes, ChangeInfo, Create, CreateKind, CreateOk, Link, Remove, Rename, RenameOk, Status,
 };
 
 use super::{Compound, Reply, convert};
-use crate::export::{FileId, Object};
+use crate::export::{Entry, FileId, Object};
 use crate::v3::device;
 
 impl<F: FileSystem> Compound<'_, F> {
@@ -28,12 +28,30 @@ impl<F: FileSystem> Compound<'_, F> {
             }
         };
         let name = convert::name(call.name)?;
-        let first = convert::set_attributes(&call.attributes)?;
         let (entry, change) =
-            self.change(dir, |dir| Ok(self.actor.create(dir, name, new, first)?))?;
+            self.change(dir, |dir| self.make(dir, name, new, &call.attributes))?;
         self.current = Some(entry.into());
         let set = convert::applied(&call.attributes, &entry.attributes);
         Ok(CreateOk { change, set })
+    }
+
+    /// Makes a file for CREATE or OPEN. Below a default ACL the umask does not count (RFC 8275).
+    pub(super) fn make(
+        &self,
+        dir: &Object<F>,
+        name: &[u8],
+        new: NewFile,
+        asked: &Attributes,
+    ) -> Reply<Entry> {
+        self.ensure_supported(asked)?;
+        let mut first = convert::set_attributes(asked)?;
+        if let Some(given) = asked.mode_umask
+            && given.mode & given.umask != 0
+            && self.actor.posix_acl(dir, AclKind::Default)?.is_empty()
+        {
+            first.mode = Some(given.mode & !given.umask);
+        }
+        Ok(self.actor.create(dir, name, new, first)?)
     }
 
     pub(super) fn link(&mut self, Link(name): Link) -> Reply<ChangeInfo> {

@@ -18,7 +18,7 @@ impl<F: FileSystem> Compound<'_, F> {
     pub(super) fn read_dir(&mut self, call: ReadDir) -> Reply<Message> {
         self.ensure_worker()?;
         let dir = self.object()?;
-        attributes::ensure_readable(call.attributes)?;
+        attributes::ensure_readable(call.attributes & self.supported_attributes())?;
         let after = Cookie(call.cookie);
         if after != Cookie::START && after.0 < Cookie::MIN.0 {
             return Err(Status::BAD_COOKIE.into());

@@ -21,6 +21,10 @@ impl<F: FileSystem> Compound<'_, F> {
     pub(super) fn set_attr(&mut self, call: SetAttr) -> Reply<Bitmap> {
         let place = self.current()?;
         self.ensure_supported(&call.attributes)?;
+        // It has a meaning only for a new file (RFC 8275).
+        if call.attributes.mode_umask.is_some() {
+            return Err(Status::INVAL.into());
+        }
         let changes = convert::set_attributes(&call.attributes)?;
         let _change = self.actor.begin_change(&place.id);
         let file = match changes.size {
@@ -54,7 +58,7 @@ impl<F: FileSystem> Compound<'_, F> {
         Ok(self.get_attr(GetAttr(expected.mask()))? == *expected)
     }
 
-    fn ensure_supported(&self, given: &Attributes) -> Result<(), Status> {
+    pub(super) fn ensure_supported(&self, given: &Attributes) -> Result<(), Status> {
         let is_supported = (self.supported_attributes()).contains(given.mask() | given.unread);
         is_supported.then_some(()).ok_or(Status::ATTRNOTSUPP)
     }

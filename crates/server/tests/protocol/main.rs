@@ -4,6 +4,7 @@ mod admission;
 mod attributes;
 mod back_end;
 mod confinement;
+mod default_acl;
 mod directories;
 mod exports;
 mod files;

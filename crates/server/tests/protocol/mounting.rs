@@ -76,14 +76,16 @@ fn what_is_not_served_gets_the_refusal_that_lets_linux_go_on() {
         .err()
     };
     let only_three = Some(Refusal::ProgramMismatch { low: 3, high: 3 });
-    let nfsacl = 100_227;
+    let (nfsacl, nlm) = (100_227, 100_021);
     assert_eq!(call(v3::PROGRAM, 3, 0), None);
     assert_eq!(call(v3::PROGRAM, 4, 0), None);
     assert_eq!(call(v3::PROGRAM, 4, 2), Some(Refusal::ProcedureUnavailable));
     let three_or_four = Some(Refusal::ProgramMismatch { low: 3, high: 4 });
     assert_eq!(call(v3::PROGRAM, 2, 0), three_or_four);
     assert_eq!(call(mount::PROGRAM, 1, 0), only_three);
-    assert_eq!(call(nfsacl, 3, 0), Some(Refusal::ProgramUnavailable));
+    assert_eq!(call(nfsacl, 3, 0), None);
+    assert_eq!(call(nfsacl, 2, 0), only_three);
+    assert_eq!(call(nlm, 4, 0), Some(Refusal::ProgramUnavailable));
     assert_eq!(
         call(v3::PROGRAM, 3, 22),
         Some(Refusal::ProcedureUnavailable)

@@ -1,6 +1,7 @@
 //! Every call that takes a handle or a name, ready to be aimed at any.
 
 use bytes::Bytes;
+use flitfs_nfs::nfsacl::{self, Acls, Entry};
 use flitfs_nfs::v3::{self, Handle, Special};
 use flitfs_nfs::v4::{self, Bitmap, Claim, Opcode, Open, Stateid, Status};
 
@@ -46,6 +47,8 @@ pub(super) const V3: &[Call] = &[
     on_file("FSSTAT", Describes, |c, t| c.v3(v3::FsStat { object: t.handle })),
     on_file("FSINFO", Describes, |c, t| c.v3(v3::FsInfo { object: t.handle })),
     on_file("PATHCONF", Describes, |c, t| c.v3(v3::PathConf { object: t.handle })),
+    on_file("GETACL", Describes, |c, t| c.v3(nfsacl::GetAcl { object: t.handle, mask: 0xf })),
+    on_file("SETACL", Changes, |c, t| c.v3(nfsacl::SetAcl { object: t.handle, acls: open_to_all() })),
     on_file("READLINK", Describes, |c, t| c.v3(v3::ReadLink { symlink: t.handle })),
     on_file("READ", Reads, |c, t| c.v3(v3::Read { file: t.handle, offset: 0, count: 99 })),
     on_file("READDIR", Reads, |c, t| {
@@ -224,6 +227,23 @@ fn make(client: &Client, target: Target, kind: v4::CreateKind) -> Outcome {
     client.v4(target.handle, create)
 }
 
+fn open_to_all() -> Acls {
+    let tags = [Entry::USER_OBJ, Entry::GROUP_OBJ, Entry::MASK, Entry::OTHER];
+    let (id, permissions) = (0, 7);
+    let entries = tags
+        .map(|tag| Entry {
+            tag,
+            id,
+            permissions,
+        })
+        .into();
+    Acls {
+        mask: Acls::ACCESS,
+        access: nfsacl::Acl { count: 4, entries },
+        default: nfsacl::Acl::default(),
+    }
+}
+
 fn truncation() -> v4::Attributes<'static> {
     v4::Attributes {
         size: Some(0),
@@ -300,7 +320,7 @@ fn no_call_that_the_server_has_is_left_out() {
     let mut procedures: Vec<_> = V3.iter().map(Call::operation).collect();
     procedures.sort_unstable();
     procedures.dedup();
-    assert_eq!(procedures.len(), 21);
+    assert_eq!(procedures.len(), 23);
 
     let without_effect_on_files = "PUTFH PUTROOTFH PUTPUBFH GETFH SAVEFH RESTOREFH SEQUENCE \
         EXCHANGE_ID CREATE_SESSION BIND_CONN_TO_SESSION BACKCHANNEL_CTL DESTROY_SESSION \

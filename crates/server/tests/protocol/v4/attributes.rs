@@ -5,7 +5,11 @@ use flitfs_xdr::Encode;
 use super::harness::*;
 use crate::harness::{ALICE, BOB};
 
-const WRITE_ONLY: Bitmap = Bitmap::of(&[Bitmap::TIME_ACCESS_SET, Bitmap::TIME_MODIFY_SET]);
+const WRITE_ONLY: Bitmap = Bitmap::of(&[
+    Bitmap::TIME_ACCESS_SET,
+    Bitmap::TIME_MODIFY_SET,
+    Bitmap::MODE_UMASK,
+]);
 const ACL: Bitmap = Bitmap::bit(12);
 
 fn set(attributes: Attributes) -> SetAttr {

@@ -32,7 +32,7 @@ pub(crate) fn start_with(builder: Builder) -> (Server, Client, Session) {
 /// A real directory, served to this process's user.
 pub(crate) struct Disk {
     pub(crate) session: Session,
-    _server: Server,
+    pub(crate) server: Server,
     pub(crate) dir: TempDir,
     _state: TempDir,
 }
@@ -47,7 +47,7 @@ impl Disk {
         session.connection.claim(User::current().uid);
         Self {
             session,
-            _server: server,
+            server,
             dir,
             _state: state,
         }

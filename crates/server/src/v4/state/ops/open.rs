@@ -180,7 +180,7 @@ impl<F: FileSystem> Compound<'_, F> {
         new: NewFile,
         asked: &Attributes,
     ) -> Reply<Found> {
-        let first = convert::set_attributes(asked)?;
+        convert::set_attributes(asked)?;
         let verifier_is_in = match new {
             NewFile::Regular => Bitmap::EMPTY,
             _ if !convert::EXCLUSIVE.contains(asked.mask()) => return Err(Status::INVAL.into()),
@@ -188,7 +188,7 @@ impl<F: FileSystem> Compound<'_, F> {
         };
         let (entry, change) = self.change(dir, |dir| {
             filehandle::ensure_no_symlink(&dir.attributes)?;
-            Ok(self.actor.create(dir, name, new, first)?)
+            self.make(dir, name, new, asked)
         })?;
         Ok(Found {
             id: entry.id,
