@@ -37,6 +37,12 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         self.cause.kind()
     }
+
+    /// The `errno` that a program would see for this failure on a Linux mount, or on a local file.
+    /// It is `EIO` where no other fits.
+    pub fn errno(&self) -> i32 {
+        self.cause.errno().raw_os_error()
+    }
 }
 
 impl From<Error> for io::Error {
@@ -147,6 +153,9 @@ pub enum Cause {
         cure = if *.0 == 0 { ", which usually squashes root to nobody" } else { ", or --uid and --gid" }
     )]
     Denied(u32),
+    /// The server reserves the operation to the file's owner or to root, or allows it to nobody.
+    #[error("operation not permitted to uid {0}; check who owns the file on the server")]
+    NotPermitted(u32),
     /// The path leads out of this export, by itself or through a symlink.
     #[error("the path, or a symbolic link in it, leads out of the export {}", escape(.0))]
     OutsideExport(PathBuf),
@@ -224,7 +233,8 @@ impl Cause {
             | Self::ExportRefused { .. }
             | Self::NeedsPrivilegedPort
             | Self::NeedsKerberos
-            | Self::Denied(_) => ErrorKind::PermissionDenied,
+            | Self::Denied(_)
+            | Self::NotPermitted(_) => ErrorKind::PermissionDenied,
             Self::ReadOnly => ErrorKind::ReadOnlyFilesystem,
             Self::NotRecursive | Self::NotRegular(FileType::Directory) => ErrorKind::IsADirectory,
             Self::Protocol(_) | Self::BadName(_) => ErrorKind::InvalidData,

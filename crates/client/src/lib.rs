@@ -37,6 +37,7 @@ mod connect;
 mod copy;
 mod dial;
 mod dir;
+mod errno;
 mod error;
 mod escape;
 mod file;

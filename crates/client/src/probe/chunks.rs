@@ -295,7 +295,10 @@ impl Chunks<'_> {
 
 /// Whether the server ran the procedure and answered with an NFS error.
 fn is_refusal(cause: &Cause) -> bool {
-    matches!(cause, Cause::Io(_) | Cause::ReadOnly | Cause::Denied(_))
+    matches!(
+        cause,
+        Cause::Io(_) | Cause::ReadOnly | Cause::Denied(_) | Cause::NotPermitted(_)
+    )
 }
 
 /// Several full packets, and a length that needs XDR padding.

@@ -31,7 +31,7 @@ pub(super) fn call(step: Step, cause: &Cause) -> Check {
             "the export does not take AUTH_SYS".into(),
             Fault::NeedsKerberos.cure("add sec=sys to the export for this client"),
         ),
-        Cause::Denied(uid) => (
+        Cause::Denied(uid) | Cause::NotPermitted(uid) => (
             format!("permission denied to uid {uid}"),
             Fault::PermissionDenied
                 .cure("check the owner and mode on the server, or give --uid and --gid"),

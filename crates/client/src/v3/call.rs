@@ -91,7 +91,8 @@ impl Answer {
         let results: v3::Results<'_, P> = decode(&self.reply)?;
         results.into_result().map_err(|status| match status {
             Status::ROFS => Cause::ReadOnly,
-            Status::ACCES | Status::PERM => Cause::Denied(self.uid),
+            Status::ACCES => Cause::Denied(self.uid),
+            Status::PERM => Cause::NotPermitted(self.uid),
             status => from_status(status),
         })
     }

@@ -174,7 +174,8 @@ impl<'l> Answer<'l> {
     fn cause(&self, status: Status) -> Cause {
         match status {
             Status::ROFS => Cause::ReadOnly,
-            Status::ACCESS | Status::PERM => Cause::Denied(self.link.uid),
+            Status::ACCESS => Cause::Denied(self.link.uid),
+            Status::PERM => Cause::NotPermitted(self.link.uid),
             Status::WRONGSEC => Cause::NeedsKerberos,
             Status::GRACE => Cause::GracePeriod,
             Status::MINOR_VERS_MISMATCH => Cause::NoVersion,
