@@ -1,7 +1,6 @@
 //! `flitfs mkdir`.
 
-use flitfs_client::Url;
-use rustix::fs::Mode;
+use flitfs_client::{Mode, Url};
 use rustix::process::umask;
 
 use crate::session::{self, Command, Session};
@@ -19,9 +18,9 @@ pub(crate) struct Args {
 impl Command for Args {
     async fn run(self, session: &Session) -> anyhow::Result<()> {
         // The only way to read the mask is to set it.
-        let mask = umask(Mode::empty());
+        let mask = umask(rustix::fs::Mode::empty());
         umask(mask);
-        let mode = 0o777 & !mask.bits();
+        let mode = Mode::new(0o777, mask.bits());
         let client = session.connect(&self.url).await?;
         match self.parents {
             true => client.create_dir_all(self.url.path(), mode).await?,

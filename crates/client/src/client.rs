@@ -10,9 +10,9 @@ use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use crate::connect::Server;
 use crate::model::{Handle, Node, Settings};
-use crate::mount::{Mount, Opened};
+use crate::mount::Mount;
 use crate::path::{self, Follow};
-use crate::{Cause, Error, File, Metadata, Options, ReadDir, Result, Transport, Url, Usage};
+use crate::{Cause, Error, Metadata, Mode, Options, ReadDir, Result, Transport, Url, Usage};
 
 /// A connection to one export. Clones share it.
 ///
@@ -143,33 +143,10 @@ impl Client {
         Ok(ReadDir::new(self, self.directory(path).await?.handle, path))
     }
 
-    /// Opens a regular file, for reading and writing as far as its mode allows.
-    pub async fn open(&self, path: impl AsRef<Path>) -> Result<File> {
-        Ok(self.open_with_metadata(path).await?.0)
-    }
-
-    /// Like [`Self::open`], and with the attributes, which cost no further call.
-    pub async fn open_with_metadata(&self, path: impl AsRef<Path>) -> Result<(File, Metadata)> {
-        let path = path.as_ref();
-        let node = self.resolve(path, Follow::Yes).await?;
-        if !node.metadata.is_file() {
-            return Err(self.at(path)(Cause::NotRegular(node.metadata.file_type)));
-        }
-        let file = File::new(self, Opened::new(node.handle), path);
-        Ok((file, node.metadata))
-    }
-
-    /// Makes an empty file with exactly this mode. It fails if the name is taken.
-    pub async fn create_new(&self, path: impl AsRef<Path>, mode: u32) -> Result<File> {
-        let path = path.as_ref();
-        let (dir, name) = self.place(path).await?;
-        let created = self.mount().create(dir, name, mode, None).await;
-        Ok(File::new(self, created.map_err(self.at(path))?.file, path))
-    }
-
-    /// Makes a directory with exactly this mode.
-    pub async fn create_dir(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
-        let path = path.as_ref();
+    /// Makes a directory. It fails if the name is taken. Of several clients that make one name,
+    /// at most one succeeds.
+    pub async fn create_dir(&self, path: impl AsRef<Path>, mode: impl Into<Mode>) -> Result<()> {
+        let (path, mode) = (path.as_ref(), mode.into());
         let (dir, name) = match self.place(path).await {
             Err(error) if matches!(error.cause(), Cause::ExportRoot | Cause::NoName) => {
                 return Err(self.at(path)(rustix::io::Errno::EXIST.into()));
@@ -181,8 +158,12 @@ impl Client {
     }
 
     /// Makes a directory and those above it, as far as they are missing.
-    pub async fn create_dir_all(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
-        let path = path.as_ref();
+    pub async fn create_dir_all(
+        &self,
+        path: impl AsRef<Path>,
+        mode: impl Into<Mode>,
+    ) -> Result<()> {
+        let (path, mode) = (path.as_ref(), mode.into());
         let made = path::make_dirs(self.mount(), path, mode).await;
         made.map_err(self.at(path))
     }
@@ -191,7 +172,10 @@ impl Client {
     pub async fn symlink(&self, target: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let (dir, name) = self.place(path).await?;
-        let made = self.mount().symlink(dir, name, target.as_ref()).await;
+        let made = self
+            .mount()
+            .symlink_exclusive(dir, name, target.as_ref())
+            .await;
         made.map(drop).map_err(self.at(path))
     }
 
@@ -216,11 +200,7 @@ impl Client {
     /// Sets a file's access and modification times from the server's clock. Anybody who may write
     /// the file may do this.
     pub async fn touch(&self, path: impl AsRef<Path>) -> Result<()> {
-        let settings = Settings {
-            uses_server_time: true,
-            ..Settings::default()
-        };
-        self.set(path.as_ref(), settings).await
+        self.set(path.as_ref(), Settings::server_time()).await
     }
 
     /// Gives a file another name within the export, replacing whatever has that name.
@@ -319,7 +299,7 @@ impl Client {
     }
 
     /// The directory in which the last name of `path` belongs, and that name.
-    async fn place<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr)> {
+    pub(crate) async fn place<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr)> {
         let error = match path::split(path) {
             Some((parent, name)) => match self.directory(&parent).await {
                 Ok(dir) => return Ok((dir.handle, name)),

@@ -10,7 +10,8 @@ use std::time::SystemTime;
 use bytes::{Bytes, BytesMut};
 use tokio::task::JoinHandle;
 
-use crate::model::{Settings, Stability, Verifier, Wanted, Written};
+use crate::access::Rights;
+use crate::model::{Node, Settings, Stability, Verifier, Wanted, Written};
 use crate::mount::Opened;
 use crate::{Cause, Client, Error, Metadata, Result, task};
 
@@ -25,6 +26,7 @@ struct Shared {
     client: Client,
     opened: Opened,
     path: PathBuf,
+    rights: Rights,
     uncommitted: Mutex<Uncommitted>,
 }
 
@@ -40,13 +42,41 @@ struct Uncommitted {
 }
 
 impl File {
+    /// A file that we have made ourselves.
     pub(crate) fn new(client: &Client, opened: Opened, path: &Path) -> Self {
+        Self::with_rights(client, opened, path, Rights::ALL)
+    }
+
+    /// A file that was there already.
+    pub(crate) async fn open(client: &Client, node: &Node, path: &Path) -> Result<Self> {
+        let rights = Rights::of(client.mount(), node).await;
+        let rights = rights.map_err(client.at(path))?;
+        Ok(Self::with_rights(
+            client,
+            Opened::new(node.handle),
+            path,
+            rights,
+        ))
+    }
+
+    pub(crate) fn with_rights(
+        client: &Client,
+        opened: Opened,
+        path: &Path,
+        rights: Rights,
+    ) -> Self {
         Self(Arc::new(Shared {
             client: client.clone(),
             opened,
             path: path.into(),
+            rights,
             uncommitted: Mutex::default(),
         }))
+    }
+
+    /// Whether opening the file made it.
+    pub fn is_new(&self) -> bool {
+        self.0.opened.is_new
     }
 
     /// The file's present attributes.
@@ -77,6 +107,7 @@ impl File {
 
     /// Cuts the file off at `size` bytes, or fills it up to there with zeros.
     pub async fn set_len(&self, size: u64) -> Result<()> {
+        self.require(self.0.rights.write)?;
         let settings = Settings {
             size: Some(size),
             ..Settings::default()
@@ -192,6 +223,7 @@ impl File {
         len: usize,
         wanted: Wanted,
     ) -> Result<(Bytes, Option<Metadata>)> {
+        self.require(self.0.rights.read)?;
         let mount = self.0.client.mount();
         let mut joined = BytesMut::new();
         loop {
@@ -218,6 +250,7 @@ impl File {
         mut data: Bytes,
         stability: Stability,
     ) -> Result<()> {
+        self.require(self.0.rights.write)?;
         let mount = self.0.client.mount();
         while !data.is_empty() {
             let written = mount.write(&self.0.opened, offset, &data, stability).await;
@@ -243,6 +276,7 @@ impl File {
     /// Has the server copy the start of `range` from `source`, as by an unstable write. Returns how
     /// many bytes it did: none if it will not.
     pub(crate) async fn copy_from(&self, source: &Self, range: Range<u64>) -> Result<u64> {
+        source.require(source.0.rights.read)?;
         let source = (source.0.client.mount(), &source.0.opened);
         let copied = self.0.client.mount().copy(&self.0.opened, source, range);
         let copied = copied.await.map_err(|cause| self.error(cause))?;
@@ -257,6 +291,13 @@ impl File {
             state.count += 1;
         }
         written.count
+    }
+
+    fn require(&self, has_right: bool) -> Result<()> {
+        if has_right {
+            return Ok(());
+        }
+        Err(self.error(Cause::Denied(self.0.client.mount().link().uid)))
     }
 
     fn uncommitted(&self) -> MutexGuard<'_, Uncommitted> {

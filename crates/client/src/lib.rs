@@ -32,6 +32,7 @@
 pub mod fuzz;
 pub mod probe;
 
+mod access;
 mod client;
 mod connect;
 mod copy;
@@ -43,9 +44,11 @@ mod escape;
 mod file;
 mod link;
 mod metadata;
+mod mode;
 mod model;
 mod mount;
 mod negotiate;
+mod open;
 mod options;
 mod path;
 mod remove;
@@ -54,6 +57,7 @@ mod url;
 mod v3;
 mod v4;
 
+pub use access::Access;
 pub use client::Client;
 pub use copy::{Location, Progress, Transfer};
 pub use dir::{DirEntry, ReadDir};
@@ -63,5 +67,6 @@ pub use file::{Chunks, File, LockKind};
 pub use flitfs_rpc::rdma::capture::{Capture, CaptureError};
 pub use flitfs_rpc::rdma::{Lid, OpaConfig};
 pub use metadata::{Capacity, FileType, Metadata, Usage};
+pub use mode::Mode;
 pub use options::{Options, Transport, Version};
 pub use url::{Url, UrlError};

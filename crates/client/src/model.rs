@@ -88,6 +88,13 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
+    pub(crate) fn server_time() -> Self {
+        Self {
+            uses_server_time: true,
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn mode(mode: u32) -> Self {
         Self {
             mode: Some(mode),
@@ -110,7 +117,24 @@ impl<T> Attempt<T> {
     }
 }
 
+impl Attempt<Made> {
+    /// Nobody else would choose a random name, so if it is taken, that is by our first run.
+    pub(crate) fn under_random_name(mut self) -> Self {
+        if self.tripped_over_itself(ErrorKind::AlreadyExists) {
+            self.result = Ok(Made::default());
+        }
+        self
+    }
+}
+
+/// A verifier for an exclusive create. A seeded generator would repeat itself in a forked process.
+pub(crate) fn create_verifier() -> Verifier {
+    let random = getrandom::u64().expect("the kernel has random numbers");
+    random.to_ne_bytes()
+}
+
 /// A new file.
+#[derive(Default)]
 pub(crate) struct Made {
     /// If the server told.
     pub(crate) node: Option<Node>,

@@ -1,12 +1,16 @@
 //! The calls on one export, over whichever version of NFS. Nothing above this asks which.
 //!
-//! What holds for every version is done here: checking the server's answers, and seeing through a
+//! What holds for every version is done here: checking the server's answers, and dealing with a
 //! change that ran twice. A call that is sent again after a lost connection may do so if the server
-//! restarted in between, and so forgot its reply. The second run then trips over the work of the
-//! first. Each change knows what that looks like, and takes it for success only in that case.
+//! has forgotten its reply. The second run then fails because of the first.
+//!
+//! Programs use new names as locks, so "file exists" counts as success only if the file is provably
+//! ours: it has our verifier, or a random name. A rename that ran twice is proved by the file's
+//! handle at the new name. A removal gives the caller nothing to own, so there it is enough that the
+//! name is gone.
 
 use std::ffi::OsStr;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -20,7 +24,7 @@ use crate::model::{
     Attempt, Cursor, Export, Handle, Limits, Made, Node, Page, Place, Read, Settings, Stability,
     TARGET_BYTES_MAX, Verifier, Wanted, Written,
 };
-use crate::{Cause, FileType, LockKind, Usage, Version, v3, v4};
+use crate::{Cause, FileType, LockKind, Mode, Usage, Version, v3, v4};
 
 /// An export that is in use.
 pub(crate) enum Mount {
@@ -42,14 +46,18 @@ macro_rules! either {
 #[derive(Debug)]
 pub(crate) struct Opened {
     pub(crate) handle: Handle,
+    pub(crate) is_new: bool,
     state: v4::Open,
 }
 
 impl Opened {
     /// It takes no call: the file is opened on the server once there is need.
     pub(crate) fn new(handle: Handle) -> Self {
-        let state = v4::Open::default();
-        Self { handle, state }
+        Self {
+            handle,
+            is_new: false,
+            state: v4::Open::default(),
+        }
     }
 
     /// Fails if the server has let go of a lock that was taken through this.
@@ -140,6 +148,11 @@ impl Mount {
         either!(self, mount => mount.set_attributes(file, to).await)
     }
 
+    /// Which of the `wanted` ACCESS bits the server grants.
+    pub(crate) async fn access(&self, file: Handle, wanted: u32) -> Result<u32, Cause> {
+        either!(self, mount => mount.access(file, wanted).await)
+    }
+
     pub(crate) async fn usage(&self, file: Handle) -> Result<Usage, Cause> {
         either!(self, mount => mount.usage(file).await)
     }
@@ -175,8 +188,8 @@ impl Mount {
         }
     }
 
-    /// Makes a regular file, unless the name is taken. If all of its `contents` are known, it may
-    /// get them at once, as by a stable write.
+    /// Makes a regular file under a random `name`. If all of its `contents` are known, it may get
+    /// them at once, as by a stable write.
     pub(crate) async fn create(
         &self,
         dir: Handle,
@@ -186,35 +199,59 @@ impl Mount {
     ) -> Result<Created, Cause> {
         let (place, state) = (Place::new(dir, name)?, v4::Open::default());
         let attempt = match self {
-            Self::V3(mount) => mount.create(place, mode).await?,
+            Self::V3(mount) => mount.create(place, mode.into()).await?,
             Self::V4(mount) => {
                 let contents = contents.filter(|data| data.len() <= mount.limits.write_bytes);
-                mount.create(place, mode, contents, &state).await?
+                mount.create(place, mode.into(), contents, &state).await?
             }
         };
-        let size_max = contents.map_or(0, Bytes::len) as u64;
-        let is_ours = |node: &Node| node.metadata.is_file() && node.metadata.size <= size_max;
-        let (node, written) = self.made(attempt, place, is_ours).await?;
-        let handle = node.handle;
-        Ok(Created {
-            node,
-            file: Opened { handle, state },
-            written,
-        })
+        self.created(attempt.under_random_name(), place, state)
+            .await
+    }
+
+    /// Makes a regular file, unless the name is taken. If the call runs twice, it finds it taken.
+    pub(crate) async fn create_guarded(
+        &self,
+        dir: Handle,
+        name: &OsStr,
+        mode: Mode,
+    ) -> Result<Created, Cause> {
+        let (place, state) = (Place::new(dir, name)?, v4::Open::default());
+        let attempt = match self {
+            Self::V3(mount) => mount.create(place, mode).await?,
+            Self::V4(mount) => mount.create(place, mode, None, &state).await?,
+        };
+        self.created(attempt, place, state).await
+    }
+
+    /// Like [`Self::create_guarded`], but knows its own file if the call runs twice. That takes
+    /// one more call.
+    pub(crate) async fn create_exclusive(
+        &self,
+        dir: Handle,
+        name: &OsStr,
+        mode: Mode,
+    ) -> Result<Created, Cause> {
+        let (place, state) = (Place::new(dir, name)?, v4::Open::default());
+        let attempt = match self {
+            Self::V3(mount) => mount.create_exclusive(place, mode).await?,
+            Self::V4(mount) => mount.create_exclusive(place, mode, &state).await?,
+        };
+        self.created(attempt, place, state).await
     }
 
     pub(crate) async fn make_dir(
         &self,
         dir: Handle,
         name: &OsStr,
-        mode: u32,
+        mode: impl Into<Mode>,
     ) -> Result<Node, Cause> {
-        let place = Place::new(dir, name)?;
+        let (place, mode) = (Place::new(dir, name)?, mode.into());
         let attempt = either!(self, mount => mount.make_dir(place, mode).await?);
-        let is_ours = |node: &Node| node.metadata.is_dir();
-        Ok(self.made(attempt, place, is_ours).await?.0)
+        Ok(self.made(attempt, place).await?.0)
     }
 
+    /// Makes a symlink under a random `name`.
     pub(crate) async fn symlink(
         &self,
         dir: Handle,
@@ -222,10 +259,20 @@ impl Mount {
         target: &Path,
     ) -> Result<Node, Cause> {
         let place = Place::new(dir, name)?;
-        let target = Bytes::copy_from_slice(target.as_os_str().as_bytes());
-        let attempt = either!(self, mount => mount.symlink(place, target).await?);
-        let is_ours = |node: &Node| node.metadata.is_symlink();
-        Ok(self.made(attempt, place, is_ours).await?.0)
+        let attempt = self.attempt_symlink(place, target).await?;
+        Ok(self.made(attempt.under_random_name(), place).await?.0)
+    }
+
+    /// Makes a symlink under a name that others may want too.
+    pub(crate) async fn symlink_exclusive(
+        &self,
+        dir: Handle,
+        name: &OsStr,
+        target: &Path,
+    ) -> Result<Node, Cause> {
+        let place = Place::new(dir, name)?;
+        let attempt = self.attempt_symlink(place, target).await?;
+        Ok(self.made(attempt, place).await?.0)
     }
 
     pub(crate) async fn hard_link(
@@ -272,17 +319,38 @@ impl Mount {
         attempt.result
     }
 
+    async fn attempt_symlink(&self, at: Place<'_>, target: &Path) -> Result<Attempt<Made>, Cause> {
+        let target = Bytes::copy_from_slice(target.as_os_str().as_bytes());
+        either!(self, mount => mount.symlink(at, target).await)
+    }
+
+    async fn created(
+        &self,
+        attempt: Attempt<Made>,
+        place: Place<'_>,
+        state: v4::Open,
+    ) -> Result<Created, Cause> {
+        let (node, written) = self.made(attempt, place).await?;
+        let file = Opened {
+            handle: node.handle,
+            is_new: true,
+            state,
+        };
+        Ok(Created {
+            node,
+            file,
+            written,
+        })
+    }
+
     async fn made(
         &self,
         attempt: Attempt<Made>,
         place: Place<'_>,
-        is_ours: impl Fn(&Node) -> bool,
     ) -> Result<(Node, Option<Written>), Cause> {
         if attempt.tripped_over_itself(ErrorKind::AlreadyExists) {
-            let found = self.descend(place, &[]).await?[0];
-            if is_ours(&found) {
-                return Ok((found, None));
-            }
+            let doubt = "file exists, and may have been made by this call, whose reply was lost";
+            return Err(io::Error::new(ErrorKind::AlreadyExists, doubt).into());
         }
         let Made { node, written } = attempt.result?;
         match node {

@@ -11,9 +11,9 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::Cause;
 use crate::model::{Handle, Node, Place};
 use crate::mount::Mount;
+use crate::{Cause, Mode};
 
 /// Whether a symlink at the very end of a path is followed.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -40,7 +40,7 @@ pub(crate) async fn descend(
 }
 
 /// Makes those directories of `path` that are missing, though none that a symlink leads to.
-pub(crate) async fn make_dirs(mount: &Mount, path: &Path, mode: u32) -> Result<(), Cause> {
+pub(crate) async fn make_dirs(mount: &Mount, path: &Path, mode: Mode) -> Result<(), Cause> {
     let made = walk(mount, &path.join("."), Follow::Yes, Some(mode)).await;
     made.map(drop)
 }
@@ -49,7 +49,7 @@ async fn walk(
     mount: &Mount,
     path: &Path,
     follow: Follow,
-    mode_of_missing: Option<u32>,
+    mode_of_missing: Option<Mode>,
 ) -> Result<Vec<Node>, Cause> {
     let export: Vec<_> = names(mount.export()).collect();
     let outside = || Cause::OutsideExport(mount.export().into());
@@ -109,7 +109,7 @@ async fn find_or_make(
     dir: Handle,
     name: &[u8],
     pending: &[Vec<u8>],
-    mode: Option<u32>,
+    mode: Option<Mode>,
 ) -> Result<Vec<Node>, Cause> {
     let name = OsStr::from_bytes(name);
     let below = pending.iter().rev().map(Vec::as_slice);
@@ -163,7 +163,7 @@ pub(crate) fn ends_in_slash(path: &Path) -> bool {
 const STEPS_AHEAD_MAX: usize = 15;
 
 /// As in Linux.
-const SYMLINKS_MAX: u32 = 40;
+pub(crate) const SYMLINKS_MAX: u32 = 40;
 
 /// The deepest tree that is walked. `PATH_MAX` has no room for more levels.
 pub(crate) const DEPTH_MAX: usize = 2048;

@@ -64,7 +64,8 @@ impl Source for DirEntry {
     }
 
     async fn stat(&self) -> Result<Metadata> {
-        self.open().await?.metadata().await
+        let node = self.client.mount().node(self.node.handle).await;
+        Ok(node.map_err(|cause| self.error(cause))?.metadata)
     }
 
     async fn follow(self) -> Result<Self> {
@@ -84,8 +85,7 @@ impl Source for DirEntry {
     }
 
     async fn open(&self) -> Result<File> {
-        let opened = Opened::new(self.node.handle);
-        Ok(File::new(&self.client, opened, &self.path))
+        File::open(&self.client, &self.node, &self.path).await
     }
 }
 

@@ -8,8 +8,8 @@ use flitfs_nfs::v3;
 use flitfs_rpc::client::ReplySize;
 
 use super::{Mount, narrow, node, settings, widen};
-use crate::model::{Attempt, Cursor, Handle, Made, Node, Page, Place, Settings};
-use crate::{Cause, FileType};
+use crate::model::{Attempt, Cursor, Handle, Made, Node, Page, Place, Settings, create_verifier};
+use crate::{Cause, FileType, Mode};
 
 impl Mount {
     pub(crate) async fn read_dir(&self, dir: Handle, cursor: &mut Cursor) -> Result<Page, Cause> {
@@ -55,18 +55,50 @@ impl Mount {
         }
     }
 
-    pub(crate) async fn create(&self, at: Place<'_>, mode: u32) -> Result<Attempt<Made>, Cause> {
+    pub(crate) async fn create(&self, at: Place<'_>, mode: Mode) -> Result<Attempt<Made>, Cause> {
         let arguments = v3::Create {
             place: place(at),
-            how: v3::CreateHow::Guarded(settings(Settings::mode(mode))),
+            how: v3::CreateHow::Guarded(settings(Settings::mode(mode.masked()))),
         };
         self.link.change(&arguments, made).await
     }
 
-    pub(crate) async fn make_dir(&self, at: Place<'_>, mode: u32) -> Result<Attempt<Made>, Cause> {
+    /// The server keeps the verifier in the file's times, and makes the file for its owner alone,
+    /// until SETATTR gives it the real ones (RFC 1813 §3.3.8).
+    pub(crate) async fn create_exclusive(
+        &self,
+        at: Place<'_>,
+        mode: Mode,
+    ) -> Result<Attempt<Made>, Cause> {
+        let arguments = v3::Create {
+            place: place(at),
+            how: v3::CreateHow::Exclusive(create_verifier()),
+        };
+        let attempt = self.link.change(&arguments, made).await?;
+        let file = match &attempt.result {
+            Ok(Made {
+                node: Some(node), ..
+            }) => node.handle,
+            Ok(_) => self.lookup(at).await?.handle,
+            Err(cause) if cause.kind() == ErrorKind::Unsupported => {
+                return self.create(at, mode).await;
+            }
+            Err(_) => return Ok(attempt),
+        };
+        let times = Settings::server_time();
+        let mode = Some(mode.masked());
+        match self.set_attributes(file, Settings { mode, ..times }).await {
+            // Some file systems refuse chmod, and have given the file the permissions that they want.
+            Err(cause) if !cause.is_lasting() => self.set_attributes(file, times).await?,
+            set => set?,
+        }
+        Ok(attempt)
+    }
+
+    pub(crate) async fn make_dir(&self, at: Place<'_>, mode: Mode) -> Result<Attempt<Made>, Cause> {
         let arguments = v3::MkDir {
             place: place(at),
-            attributes: settings(Settings::mode(mode)),
+            attributes: settings(Settings::mode(mode.masked())),
         };
         self.link.change(&arguments, made).await
     }

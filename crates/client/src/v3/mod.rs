@@ -61,6 +61,11 @@ impl Mount {
         self.link.call(&arguments).await.map(drop)
     }
 
+    pub(crate) async fn access(&self, file: Handle, access: u32) -> Result<u32, Cause> {
+        let object = narrow(file);
+        Ok(self.link.call(&v3::Access { object, access }).await?.access)
+    }
+
     pub(crate) async fn usage(&self, file: Handle) -> Result<Usage, Cause> {
         let object = narrow(file);
         let stat = self.link.call(&v3::FsStat { object }).await?;

@@ -1,17 +1,20 @@
 //! The calls on a directory's entries.
 
+use std::io::ErrorKind;
 use std::iter;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use flitfs_nfs::v4::{self, Bitmap, Claim, CreateKind, Stateid};
+use flitfs_nfs::v4::{self, Attributes, Bitmap, Claim, CreateHow, CreateKind, Stateid};
 
 use super::attributes::{self, METADATA};
 use super::compound::Compound;
 use super::open::{OPEN_BYTES_MAX, Open, Owner};
 use super::{Mount, file};
-use crate::Cause;
-use crate::model::{Attempt, Cursor, Handle, Made, Node, Page, Place, Settings, Stability};
+use crate::model::{
+    Attempt, Cursor, Handle, Made, Node, Page, Place, Settings, Stability, create_verifier,
+};
+use crate::{Cause, Mode};
 
 impl Mount {
     pub(crate) async fn read_dir(&self, dir: Handle, cursor: &mut Cursor) -> Result<Page, Cause> {
@@ -57,26 +60,49 @@ impl Mount {
     pub(crate) async fn create(
         &self,
         at: Place<'_>,
-        mode: u32,
+        mode: Mode,
         contents: Option<&Bytes>,
         open: &Open,
     ) -> Result<Attempt<Made>, Cause> {
-        let owner = open.owner(&self.lease).clone();
-        let (dir, name, contents) = (at.dir, at.name.to_vec(), contents.cloned());
-        self.link()
-            .see_through(async move {
-                let name = &name;
-                owner.create(Place { dir, name }, mode, contents).await
-            })
-            .await
+        let how = CreateHow::Guarded(self.first_attributes(mode));
+        self.open_new(at, how, contents, open).await
     }
 
-    pub(crate) async fn make_dir(&self, at: Place<'_>, mode: u32) -> Result<Attempt<Made>, Cause> {
+    /// A session's reply cache does not outlast a restart of the server, but a verifier does. It is
+    /// kept in the file's times until SETATTR replaces them (RFC 8881 §18.16.3).
+    pub(crate) async fn create_exclusive(
+        &self,
+        at: Place<'_>,
+        mode: Mode,
+        open: &Open,
+    ) -> Result<Attempt<Made>, Cause> {
+        let attributes = self.first_attributes(mode);
+        if !self.exclusive_settable.contains(attributes.mask()) {
+            return self.create(at, mode, None, open).await;
+        }
+        let how = CreateHow::Exclusive41(create_verifier(), attributes);
+        let attempt = self.open_new(at, how, None, open).await?;
+        let file = match &attempt.result {
+            Ok(Made {
+                node: Some(node), ..
+            }) => node.handle,
+            Ok(_) => self.descend(at, &[]).await?[0].handle,
+            Err(cause) if cause.kind() == ErrorKind::Unsupported => {
+                return self.create(at, mode, None, open).await;
+            }
+            Err(_) => return Ok(attempt),
+        };
+        self.set_attributes(file, Settings::server_time()).await?;
+        Ok(attempt)
+    }
+
+    pub(crate) async fn make_dir(&self, at: Place<'_>, mode: Mode) -> Result<Attempt<Made>, Cause> {
         self.make(at, CreateKind::Directory, mode).await
     }
 
     pub(crate) async fn symlink(&self, at: Place<'_>, to: Bytes) -> Result<Attempt<Made>, Cause> {
-        self.make(at, CreateKind::Symlink(to.into()), 0o777).await
+        self.make(at, CreateKind::Symlink(to.into()), 0o777.into())
+            .await
     }
 
     pub(crate) async fn hard_link(
@@ -116,16 +142,47 @@ impl Mount {
         Ok(answer.attempt(answer.check()))
     }
 
+    /// Given the umask apart, the server can ignore it below a default ACL (RFC 8275).
+    fn first_attributes(&self, mode: Mode) -> Attributes<'static> {
+        if mode.umask == 0 || !self.supported.contains(Bitmap::MODE_UMASK) {
+            return attributes::to_wire(Settings::mode(mode.masked()));
+        }
+        Attributes {
+            mode_umask: Some(v4::ModeUmask {
+                mode: mode.bits,
+                umask: mode.umask,
+            }),
+            ..Attributes::default()
+        }
+    }
+
+    async fn open_new(
+        &self,
+        at: Place<'_>,
+        how: CreateHow<'static>,
+        contents: Option<&Bytes>,
+        open: &Open,
+    ) -> Result<Attempt<Made>, Cause> {
+        let owner = open.owner(&self.lease).clone();
+        let (dir, name, contents) = (at.dir, at.name.to_vec(), contents.cloned());
+        self.link()
+            .see_through(async move {
+                let name = &name;
+                owner.create(Place { dir, name }, how, contents).await
+            })
+            .await
+    }
+
     async fn make(
         &self,
         at: Place<'_>,
         kind: CreateKind,
-        mode: u32,
+        mode: Mode,
     ) -> Result<Attempt<Made>, Cause> {
         let call = Compound::at(at.dir).change(&v4::Create {
             kind,
             name: at.name,
-            attributes: attributes::to_wire(Settings::mode(mode)),
+            attributes: self.first_attributes(mode),
         });
         let answer = self.lease.call(call.identify(METADATA)).await?;
         let mut results = answer.results()?;
@@ -142,14 +199,13 @@ impl Owner {
     async fn create(
         self: &Arc<Self>,
         at: Place<'_>,
-        mode: u32,
+        how: CreateHow<'_>,
         contents: Option<Bytes>,
     ) -> Result<Attempt<Made>, Cause> {
         let _turn = self.turn.lock().await;
         let (access, stateid) = (v4::Open::BOTH, Stateid::CURRENT);
-        let attributes = attributes::to_wire(Settings::mode(mode));
         let open = v4::Open {
-            create: Some(v4::CreateHow::Guarded(attributes)),
+            create: Some(how),
             ..self.open_arguments(access, Claim::Null(at.name))
         };
         let call = Compound::at(at.dir).change(&open);

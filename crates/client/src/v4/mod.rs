@@ -48,6 +48,9 @@ pub(crate) struct Mount {
     pub(crate) lease: Keeper,
     pub(crate) export: Export,
     pub(crate) limits: Limits,
+    /// The attributes that the server knows, and those that an exclusive create can set.
+    supported: Bitmap,
+    exclusive_settable: Bitmap,
 }
 
 impl Mount {
@@ -61,7 +64,7 @@ impl Mount {
             for name in runs.next().unwrap_or_default() {
                 walk = walk.then(&v4::Lookup(name));
             }
-            let answer = lease.call(walk.identify(LIMITS)).await?;
+            let answer = lease.call(walk.identify(CAPABILITIES)).await?;
             if runs.len() == 0 {
                 break answer;
             }
@@ -81,6 +84,8 @@ impl Mount {
             limit(found.maxread, channel.response_bytes_max),
             limit(found.maxwrite, channel.request_bytes_max),
         )?;
+        let supported = found.supported_attrs.unwrap_or(Bitmap::EMPTY);
+        let exclusive_settable = found.suppattr_exclcreat.unwrap_or(Bitmap::EMPTY);
         let path = path.into();
         Ok(Self {
             lease,
@@ -90,6 +95,8 @@ impl Mount {
                 inner: Vec::new(),
             },
             limits,
+            supported,
+            exclusive_settable,
         })
     }
 
@@ -107,6 +114,12 @@ impl Mount {
     pub(crate) async fn set_attributes(&self, file: Handle, to: Settings) -> Result<(), Cause> {
         let call = Compound::at(file).change(&attributes::set(to));
         self.lease.call(call).await?.check()
+    }
+
+    pub(crate) async fn access(&self, file: Handle, wanted: u32) -> Result<u32, Cause> {
+        let call = Compound::at(file).then(&v4::Access(wanted));
+        let answer = self.lease.call(call).await?;
+        Ok(answer.results()?.take::<v4::Access>()?.access)
     }
 
     pub(crate) async fn usage(&self, file: Handle) -> Result<Usage, Cause> {
@@ -131,4 +144,10 @@ impl Mount {
     }
 }
 
-const LIMITS: Bitmap = Bitmap::of(&[Bitmap::LEASE_TIME, Bitmap::MAXREAD, Bitmap::MAXWRITE]);
+const CAPABILITIES: Bitmap = Bitmap::of(&[
+    Bitmap::SUPPORTED_ATTRS,
+    Bitmap::LEASE_TIME,
+    Bitmap::MAXREAD,
+    Bitmap::MAXWRITE,
+    Bitmap::SUPPATTR_EXCLCREAT,
+]);

@@ -1,15 +1,16 @@
 //! Calls that run twice, because the first reply is lost with its connection.
 
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
+use flitfs_client::{Location, Transfer};
 use flitfs_nfs::Request;
-use flitfs_nfs::v3;
+use flitfs_nfs::v3::{self, FileType};
 
-use crate::server::{Scripted, TOP};
+use crate::server::{Faults, Scripted, TOP};
 use crate::{local_file, on_call, upload};
 
 #[tokio::test]
@@ -19,16 +20,77 @@ async fn a_change_that_runs_twice_succeeds() {
     upload_and_remove::<v3::Remove>().await;
 }
 
-/// The first reply to `P` is lost.
-async fn upload_and_remove<P: Request>() {
+#[tokio::test]
+async fn an_exclusive_create_that_runs_twice_knows_its_own_file() {
+    let server = losing_first_reply::<v3::Create>(Faults::default());
+    let client = server.connect().await;
+    client.create_new("/export/lock", 0o644).await.unwrap();
+    let (create, set) = (v3::Create::NUMBER, v3::SetAttr::NUMBER);
+    assert!(server.files().log.ends_with(&[create, create, set]));
+}
+
+#[tokio::test]
+async fn a_retransmission_claims_no_file_of_another_client() {
+    for no_exclusive_create in [false, true] {
+        let faults = Faults {
+            no_exclusive_create,
+            ..Faults::default()
+        };
+        let server = losing_first_reply::<v3::Create>(faults);
+        server.files().add(TOP, b"lock", FileType::Regular, b"");
+        let client = server.connect().await;
+        let error = client.create_new("/export/lock", 0o644).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::AlreadyExists);
+        client.create_new("/export/free", 0o644).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_retransmission_claims_no_directory_or_symlink_of_another_client() {
+    let server = losing_first_reply::<v3::MkDir>(Faults::default());
+    server.files().add(TOP, b"lock", FileType::Directory, b"");
+    let made = server
+        .connect()
+        .await
+        .create_dir("/export/lock", 0o755)
+        .await;
+    assert_eq!(made.unwrap_err().kind(), ErrorKind::AlreadyExists);
+
+    let server = losing_first_reply::<v3::Symlink>(Faults::default());
+    server.files().add(TOP, b"lock", FileType::Symlink, b"same");
+    let made = server.connect().await.symlink("same", "/export/lock").await;
+    assert_eq!(made.unwrap_err().kind(), ErrorKind::AlreadyExists);
+}
+
+#[tokio::test]
+async fn making_parents_and_copying_outlast_a_mkdir_that_runs_twice() {
+    let server = losing_first_reply::<v3::MkDir>(Faults::default());
+    let client = server.connect().await;
+    client.create_dir_all("/export/a/b", 0o755).await.unwrap();
+
+    let server = losing_first_reply::<v3::MkDir>(Faults::default());
+    let source = tempfile::tempdir().unwrap();
+    let dest = Location::remote(&server.connect().await, "/export/copy");
+    let transfer = Transfer::new(Location::local(source.path()), dest);
+    transfer.recursive(true).run().await.unwrap();
+    assert!(server.files().find(TOP, b"copy").is_some());
+}
+
+/// A server whose first reply to `P` is lost.
+fn losing_first_reply<P: Request>(faults: Faults) -> Scripted {
     let cut = Arc::new(AtomicBool::new(false));
     let asked = cut.clone();
-    let mut server = Scripted::start(on_call::<P>(1, move |_| {
+    let Faults { before, .. } = on_call::<P>(1, move |_| {
         asked.store(true, Ordering::SeqCst);
         None
-    }));
+    });
+    let mut server = Scripted::start(Faults { before, ..faults });
     server.port = relay(server.port, cut);
+    server
+}
 
+async fn upload_and_remove<P: Request>() {
+    let server = losing_first_reply::<P>(Faults::default());
     let (client, source) = (server.connect().await, local_file(b"data"));
     upload(&client, &source).run().await.unwrap();
     assert_eq!(server.files().nodes[TOP].entries, [(b"file".into(), 1)]);

@@ -23,6 +23,7 @@ pub(crate) struct Faults {
     /// Every write is unstable, whatever was asked for.
     pub(crate) unstable_only: bool,
     pub(crate) no_readdirplus: bool,
+    pub(crate) no_exclusive_create: bool,
     /// Cookies are taken modulo this.
     pub(crate) cookie_cycle: Option<u64>,
     /// Runs before each NFS procedure, with its number. A status fails the call.
@@ -39,6 +40,8 @@ pub(crate) struct Node {
     pub(crate) entries: Vec<(Vec<u8>, usize)>,
     pub(crate) mtime: u32,
     pub(crate) mode: u32,
+    /// That of the exclusive CREATE that made it.
+    verifier: Option<[u8; 8]>,
 }
 
 #[derive(Default)]
@@ -62,6 +65,7 @@ impl Files {
             entries: Vec::new(),
             mtime: 1,
             mode: 0o755,
+            verifier: None,
         });
         if id != TOP {
             self.nodes[dir].entries.push((name.into(), id));
@@ -272,7 +276,13 @@ impl Nfs<'_> {
                 let verifier = self.files.boots.to_be_bytes();
                 Ok(v3::CommitOk { wcc, verifier })
             }),
-            v3::Create::NUMBER => call.run(|a: v3::Create| self.create(a.place)),
+            v3::Create::NUMBER => call.run(|a: v3::Create| self.create(a)),
+            v3::MkDir::NUMBER => {
+                call.run(|a: v3::MkDir| self.make(a.place, FileType::Directory, None))
+            }
+            v3::Symlink::NUMBER => {
+                call.run(|a: v3::Symlink| self.make(a.place, FileType::Symlink, None))
+            }
             v3::Remove::NUMBER => call.run(|a: v3::Remove| self.files.unlink(a.place).and(Ok(wcc))),
             v3::RmDir::NUMBER => call.run(|a: v3::RmDir| self.files.unlink(a.place).and(Ok(wcc))),
             v3::Rename::NUMBER => call.run(|a: v3::Rename| {
@@ -316,11 +326,31 @@ impl Nfs<'_> {
         })
     }
 
-    fn create(&mut self, place: v3::Place) -> Result<v3::Created, Status> {
-        if self.files.find(id(place.dir), place.name).is_some() {
-            return Err(Status::EXIST);
-        }
-        let made = (self.files).add(id(place.dir), place.name, FileType::Regular, b"");
+    fn create(&mut self, call: v3::Create) -> Result<v3::Created, Status> {
+        let verifier = match call.how {
+            v3::CreateHow::Exclusive(_) if self.faults.no_exclusive_create => {
+                return Err(Status::NOTSUPP);
+            }
+            v3::CreateHow::Exclusive(verifier) => Some(verifier),
+            _ => None,
+        };
+        self.make(call.place, FileType::Regular, verifier)
+    }
+
+    fn make(
+        &mut self,
+        place: v3::Place,
+        kind: FileType,
+        verifier: Option<[u8; 8]>,
+    ) -> Result<v3::Created, Status> {
+        let made = match self.files.find(id(place.dir), place.name) {
+            Some(found) if verifier.is_some() && self.files.nodes[found].verifier == verifier => {
+                found
+            }
+            Some(_) => return Err(Status::EXIST),
+            None => self.files.add(id(place.dir), place.name, kind, b""),
+        };
+        self.files.nodes[made].verifier = verifier;
         Ok(v3::Created {
             object: self.optional(handle(made)),
             attributes: self.optional(self.files.attributes(made)),

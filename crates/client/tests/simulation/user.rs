@@ -386,6 +386,12 @@ impl User {
                 plan.may_time_out() && !self.is_calm,
                 Fate::Unanswered,
             ),
+            // Nothing proves that a directory or symlink was made by our first transmission.
+            (_, ErrorKind::AlreadyExists) => (
+                "names of doubtful origin",
+                error.to_string().contains("reply was lost") && !self.is_calm,
+                Fate::Doubtful,
+            ),
             (Cause::LockLost, _) => ("locks lost", plan.may_lose_locks(), Fate::Doubtful),
             (Cause::Io(_), ErrorKind::StorageFull | ErrorKind::Other) => (
                 "disk errors reported",

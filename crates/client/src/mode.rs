@@ -1,0 +1,31 @@
+//! The mode of a new file.
+
+/// The mode of a new file or directory, with the umask kept apart.
+///
+/// The umask counts only where the parent directory has no default ACL, as on a local file system.
+/// Version 4.1 has no way to tell, so there it always counts. A plain `u32` converts to a mode with
+/// no umask.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Mode {
+    pub(crate) bits: u32,
+    pub(crate) umask: u32,
+}
+
+impl Mode {
+    /// The `bits` that a program would give to open(2) or mkdir(2), and its `umask`.
+    pub fn new(bits: u32, umask: u32) -> Self {
+        let umask = umask & 0o777;
+        Self { bits, umask }
+    }
+
+    /// The mode where there is no default ACL.
+    pub(crate) fn masked(self) -> u32 {
+        self.bits & !self.umask
+    }
+}
+
+impl From<u32> for Mode {
+    fn from(bits: u32) -> Self {
+        Self::new(bits, 0)
+    }
+}

@@ -1,0 +1,102 @@
+//! Opening and creating regular files.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use crate::access::Rights;
+use crate::model::Node;
+use crate::mount::Opened;
+use crate::path::{self, Follow, SYMLINKS_MAX};
+use crate::{Access, Cause, Client, File, Metadata, Mode, Result};
+
+impl Client {
+    /// Opens a regular file, for reading and writing as far as its mode allows. Any other read or
+    /// write fails when it is made.
+    pub async fn open(&self, path: impl AsRef<Path>) -> Result<File> {
+        Ok(self.open_with_metadata(path).await?.0)
+    }
+
+    /// Like [`Self::open`], and with the attributes, which cost no further call.
+    pub async fn open_with_metadata(&self, path: impl AsRef<Path>) -> Result<(File, Metadata)> {
+        let path = path.as_ref();
+        let node = self.regular_file(path).await?;
+        Ok((File::open(self, &node, path).await?, node.metadata))
+    }
+
+    /// Like [`Self::open_with_metadata`], but fails at once if `access` is not allowed.
+    pub async fn open_for(
+        &self,
+        path: impl AsRef<Path>,
+        access: Access,
+    ) -> Result<(File, Metadata)> {
+        let path = path.as_ref();
+        let node = self.regular_file(path).await?;
+        let rights = Rights::require(self.mount(), &node, access).await;
+        let rights = rights.map_err(self.at(path))?;
+        let file = File::with_rights(self, Opened::new(node.handle), path, rights);
+        Ok((file, node.metadata))
+    }
+
+    /// Like [`Self::open_for`], but makes the file if it is missing, as `O_CREAT` does. It can then
+    /// be read and written whatever its mode.
+    pub async fn open_or_create(
+        &self,
+        path: impl AsRef<Path>,
+        access: Access,
+        mode: impl Into<Mode>,
+    ) -> Result<(File, Metadata)> {
+        let (mut path, mode) = (path.as_ref().to_owned(), mode.into());
+        for _ in 0..SYMLINKS_MAX {
+            let not_created = match self.create_guarded(&path, mode).await {
+                Err(error) if error.kind() != ErrorKind::TimedOut => error,
+                created => return created,
+            };
+            // Which error wins for a name that exists in a closed or full directory is up to the
+            // server, so any may hide a file that can be opened.
+            match self.open_for(&path, access).await {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                opened => return opened,
+            }
+            if not_created.kind() != ErrorKind::AlreadyExists {
+                return Err(not_created);
+            }
+            // It was removed meanwhile, or is a symlink to the file that is to be made.
+            if let Ok(target) = self.read_link(&path).await {
+                path.pop();
+                path.push(target);
+            }
+        }
+        Err(self.at(&path)(Cause::SymlinkLoop))
+    }
+
+    /// Makes an empty file, which can be read and written whatever its mode.
+    ///
+    /// It fails if the name is taken. Of several clients that make one name, only one succeeds.
+    pub async fn create_new(&self, path: impl AsRef<Path>, mode: impl Into<Mode>) -> Result<File> {
+        let (path, mode) = (path.as_ref(), mode.into());
+        let (dir, name) = self.place(path).await?;
+        let (client, name) = (self.clone(), name.to_owned());
+        // Cut short, it would leave a file with the wrong mode and times.
+        let create = async move { client.mount().create_exclusive(dir, &name, mode).await };
+        let created = self.mount().link().see_through(create).await;
+        Ok(File::new(self, created.map_err(self.at(path))?.file, path))
+    }
+
+    async fn create_guarded(&self, path: &Path, mode: Mode) -> Result<(File, Metadata)> {
+        let (dir, name) = self.place(path).await?;
+        if path::ends_in_slash(path) {
+            return Err(self.at(path)(ErrorKind::IsADirectory.into()));
+        }
+        let created = self.mount().create_guarded(dir, name, mode).await;
+        let created = created.map_err(self.at(path))?;
+        Ok((File::new(self, created.file, path), created.node.metadata))
+    }
+
+    async fn regular_file(&self, path: &Path) -> Result<Node> {
+        let node = self.resolve(path, Follow::Yes).await?;
+        if !node.metadata.is_file() {
+            return Err(self.at(path)(Cause::NotRegular(node.metadata.file_type)));
+        }
+        Ok(node)
+    }
+}

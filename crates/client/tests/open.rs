@@ -1,0 +1,116 @@
+//! Opening and creating files, against the flitfs server in every version.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use flitfs_client::{Access, Client, Mode, Options, Result, Transport, Url, Version};
+use flitfs_server::fs::MemoryFs;
+use flitfs_server::{Server, Squash};
+
+#[tokio::test]
+async fn the_owner_cannot_open_a_file_against_its_mode() {
+    in_each_version(async |client| {
+        for (mode, may_read, may_write) in [
+            (0o644, true, true),
+            (0o444, true, false),
+            (0o200, false, true),
+            (0o100, false, false),
+            (0o066, false, false),
+        ] {
+            let path = format!("/{mode:o}");
+            let created = client.create_new(&path, mode).await.unwrap();
+            created.write_at(0, "data").await.unwrap();
+            let expected = |is_allowed: bool| (!is_allowed).then_some(libc::EACCES);
+
+            for (access, is_allowed) in [
+                (Access::Read, may_read),
+                (Access::Write, may_write),
+                (Access::ReadWrite, may_read && may_write),
+            ] {
+                let opened = client.open_for(&path, access).await;
+                assert_eq!(errno(opened), expected(is_allowed), "{path}, {access:?}");
+                let opened = client.open_or_create(&path, access, 0o666).await;
+                assert_eq!(errno(opened), expected(is_allowed), "{path}, {access:?}");
+            }
+            let file = client.open(&path).await.unwrap();
+            assert_eq!(errno(file.read_at(0, 4).await), expected(may_read));
+            assert_eq!(errno(file.write_at(0, "D").await), expected(may_write));
+            assert_eq!(errno(file.set_len(2).await), expected(may_write));
+            let contents = if may_write { "Da" } else { "data" };
+            assert_eq!(created.read_at(0, 9).await.unwrap(), contents);
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_file_that_the_open_creates_is_usable_whatever_its_mode() {
+    in_each_version(async |client| {
+        let exclusive = client.create_new("/a", 0).await.unwrap();
+        let (other, _) = client.open_or_create("/b", Access::Write, 0).await.unwrap();
+        for file in [exclusive, other] {
+            assert!(file.is_new());
+            file.write_at(0, "data").await.unwrap();
+            file.set_len(3).await.unwrap();
+            assert_eq!(file.read_at(0, 9).await.unwrap(), "dat");
+            assert_eq!(file.metadata().await.unwrap().mode, 0);
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_exclusive_create_leaves_the_mode_and_no_verifier_in_the_times() {
+    in_each_version(async |client| {
+        let before = SystemTime::now() - Duration::from_secs(1);
+        let file = client.create_new("/file", Mode::new(0o666, 0o027)).await;
+        let found = file.unwrap().metadata().await.unwrap();
+        assert_eq!(found.mode, 0o640);
+        for time in [found.accessed, found.modified] {
+            assert!((before..=SystemTime::now()).contains(&time), "{time:?}");
+        }
+        assert_eq!(
+            errno(client.create_new("/file", 0).await),
+            Some(libc::EEXIST)
+        );
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn creating_through_a_dangling_symlink_makes_its_target() {
+    in_each_version(async |client| {
+        let open = async |path| client.open_or_create(path, Access::Write, 0o644).await;
+        client.create_dir("/dir", 0o755).await.unwrap();
+        client.symlink("target", "/dir/link").await.unwrap();
+        assert!(open("/dir/link").await.unwrap().0.is_new());
+        assert!(!open("/dir/target").await.unwrap().0.is_new());
+
+        client.symlink("loop", "/loop").await.unwrap();
+        assert_eq!(errno(open("/loop").await), Some(libc::ELOOP));
+        assert_eq!(errno(open("/dir").await), Some(libc::EISDIR));
+        assert_eq!(errno(open("/missing/file").await), Some(libc::ENOENT));
+    })
+    .await;
+}
+
+fn errno<T>(result: Result<T>) -> Option<i32> {
+    result.err().map(|error| error.errno())
+}
+
+/// Runs `test` as an ordinary user, on an empty export.
+async fn in_each_version(test: impl AsyncFn(&Client)) {
+    for version in [Version::V3, Version::V4_1, Version::V4_2] {
+        let builder = Server::builder().any_ports().writable(true);
+        let builder = builder.squash(Squash::None);
+        let server = builder.start(Arc::new(MemoryFs::new())).unwrap();
+        let url = Url::parse(format!("nfs://127.0.0.1:{}/", server.ports().tcp)).unwrap();
+        let mut options = Options::default();
+        options.transport = Some(Transport::Tcp);
+        options.nfs_version = Some(version);
+        (options.uid, options.gid) = (Some(1234), Some(1234));
+        let client = Client::connect(&url, &options).await.unwrap();
+        test(&client).await;
+        client.close().await;
+    }
+}
