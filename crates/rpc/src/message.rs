@@ -86,9 +86,7 @@ impl Encode for ReplyHeader {
         let body = match self.status {
             Ok(()) => accepted(Accepted::Success),
             Err(Refusal::ProgramUnavailable) => accepted(Accepted::ProgramUnavailable),
-            Err(Refusal::ProgramMismatch { low, high }) => {
-                accepted(Accepted::ProgramMismatch { low, high })
-            }
+            Err(Refusal::ProgramMismatch { .. }) => accepted(Accepted::ProgramMismatch),
             Err(Refusal::ProcedureUnavailable) => accepted(Accepted::ProcedureUnavailable),
             Err(Refusal::GarbageArguments) => accepted(Accepted::GarbageArguments),
             Err(Refusal::SystemError) => accepted(Accepted::SystemError),
@@ -98,6 +96,9 @@ impl Encode for ReplyHeader {
             Err(Refusal::Auth(status)) => Body::Denied(Denied::Auth(status)),
         };
         message.put(&self.xid).put(&ReplyMark::Reply).put(&body);
+        if let Err(Refusal::ProgramMismatch { low, high }) = self.status {
+            message.put(&low).put(&high);
+        }
     }
 }
 
@@ -109,9 +110,14 @@ impl Decode<'_> for ReplyHeader {
             Body::Accepted(_, accepted) => match accepted {
                 Accepted::Success => Ok(()),
                 Accepted::ProgramUnavailable => Err(Refusal::ProgramUnavailable),
-                Accepted::ProgramMismatch { low, high } => {
-                    Err(Refusal::ProgramMismatch { low, high })
+                // rclone's NFS server sends this code, with no versions, for a procedure that it lacks.
+                Accepted::ProgramMismatch if decoder.rest().is_empty() => {
+                    Err(Refusal::ProcedureUnavailable)
                 }
+                Accepted::ProgramMismatch => Err(Refusal::ProgramMismatch {
+                    low: decoder.decode()?,
+                    high: decoder.decode()?,
+                }),
                 Accepted::ProcedureUnavailable => Err(Refusal::ProcedureUnavailable),
                 Accepted::GarbageArguments => Err(Refusal::GarbageArguments),
                 Accepted::SystemError => Err(Refusal::SystemError),
@@ -197,7 +203,8 @@ enum Body {
 enum Accepted {
     Success = 0,
     ProgramUnavailable = 1,
-    ProgramMismatch { low: u32, high: u32 } = 2,
+    /// The lowest and the highest version follow.
+    ProgramMismatch = 2,
     ProcedureUnavailable = 3,
     GarbageArguments = 4,
     SystemError = 5,
