@@ -56,9 +56,10 @@ impl Mount {
     }
 
     pub(crate) async fn create(&self, at: Place<'_>, mode: Mode) -> Result<Attempt<Made>, Cause> {
+        let mode = self.mode_to_create(at.dir, mode).await?;
         let arguments = v3::Create {
             place: place(at),
-            how: v3::CreateHow::Guarded(settings(Settings::mode(mode.masked()))),
+            how: v3::CreateHow::Guarded(settings(Settings::mode(mode))),
         };
         self.link.change(&arguments, made).await
     }
@@ -70,6 +71,7 @@ impl Mount {
         at: Place<'_>,
         mode: Mode,
     ) -> Result<Attempt<Made>, Cause> {
+        let final_mode = self.final_mode(at.dir, mode).await?;
         let arguments = v3::Create {
             place: place(at),
             how: v3::CreateHow::Exclusive(create_verifier()),
@@ -86,7 +88,7 @@ impl Mount {
             Err(_) => return Ok(attempt),
         };
         let times = Settings::server_time();
-        let mode = Some(mode.masked());
+        let mode = Some(final_mode);
         match self.set_attributes(file, Settings { mode, ..times }).await {
             // Some file systems refuse chmod, and have given the file the permissions that they want.
             Err(cause) if !cause.is_lasting() => self.set_attributes(file, times).await?,
@@ -96,9 +98,10 @@ impl Mount {
     }
 
     pub(crate) async fn make_dir(&self, at: Place<'_>, mode: Mode) -> Result<Attempt<Made>, Cause> {
+        let mode = self.mode_to_create(at.dir, mode).await?;
         let arguments = v3::MkDir {
             place: place(at),
-            attributes: settings(Settings::mode(mode.masked())),
+            attributes: settings(Settings::mode(mode)),
         };
         self.link.change(&arguments, made).await
     }

@@ -1,6 +1,7 @@
 //! NFS version 3 (RFC 1813).
 
 mod call;
+mod default_acl;
 mod directory;
 mod file;
 mod identity;
@@ -30,6 +31,8 @@ pub(crate) struct Mount {
     pub(crate) limits: Limits,
     /// Whether the server has refused READDIRPLUS.
     lists_names_only: AtomicBool,
+    /// Whether it has refused the NFSACL program.
+    lacks_nfsacl: AtomicBool,
 }
 
 impl Mount {
@@ -41,6 +44,7 @@ impl Mount {
             export,
             limits: Limits::new(info.read.max as usize, info.write.max as usize)?,
             lists_names_only: AtomicBool::new(false),
+            lacks_nfsacl: AtomicBool::new(false),
         })
     }
 
