@@ -1,24 +1,28 @@
 //! Listing a directory.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::ffi::{OsStr, OsString};
+use std::hash::{BuildHasher, RandomState};
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::model::{Cursor, Handle, Node};
+use crate::model::{Cursor, Handle, Node, Page};
 use crate::task::Tasks;
 use crate::{Cause, Client, Metadata, Result, path};
 
 /// The entries of a directory, in the server's order and without `.` and `..`.
 ///
-/// It holds one reply's worth of them at a time.
+/// It holds one reply's worth of them at a time. If the directory changes meanwhile, each name that
+/// was there throughout still comes once. For a server whose positions do not outlast a change,
+/// that takes a few bytes for each name.
 pub struct ReadDir {
     client: Client,
     dir: Handle,
     path: PathBuf,
     /// Where the next page starts; `None` after the last.
     cursor: Option<Cursor>,
+    history: History,
     ready: VecDeque<Result<DirEntry>>,
     /// Names that came without handle or attributes, and the lookups under way for such names.
     bare: Vec<PathBuf>,
@@ -32,6 +36,7 @@ impl ReadDir {
             dir,
             path: path.into(),
             cursor: Some(Cursor::default()),
+            history: History::default(),
             ready: VecDeque::new(),
             bare: Vec::new(),
             lookups: Tasks::new(),
@@ -54,7 +59,13 @@ impl ReadDir {
             let page = self.client.mount().read_dir(self.dir, &mut cursor).await;
             self.cursor = (page.is_ok() && !cursor.is_at_end()).then_some(cursor);
             match page {
-                Ok(page) => page.into_iter().for_each(|listed| self.accept(listed)),
+                Ok(mut page) => {
+                    self.history.keep_new(&mut page, &cursor);
+                    page.into_iter().for_each(|listed| self.accept(listed));
+                }
+                Err(cause) if cause.is_bad_cookie() && self.history.allows_restart() => {
+                    self.cursor = Some(Cursor::default());
+                }
                 Err(cause) => return Some(Err(self.client.at(&self.path)(cause))),
             }
         }
@@ -101,6 +112,39 @@ impl ReadDir {
     }
 }
 
+/// What a listing has returned, so that it can start again when the server disowns its cookie.
+///
+/// A server that may do so sends a cookie verifier (RFC 1813 §3.3.16). For any other, nothing is kept.
+#[derive(Default)]
+struct History {
+    hasher: RandomState,
+    /// The hashes of the names.
+    seen: HashSet<u64>,
+    /// Whether a page is missing from `seen`.
+    is_incomplete: bool,
+    /// The restarts since the last new name.
+    restarts: u32,
+}
+
+impl History {
+    /// Takes the names that were returned before out of `page`, which has led to `cursor`.
+    fn keep_new(&mut self, page: &mut Page, cursor: &Cursor) {
+        if self.seen.is_empty() && (cursor.verifier == [0; 8] || cursor.is_at_end()) {
+            self.is_incomplete = true;
+            return;
+        }
+        page.retain(|(name, _)| self.seen.insert(self.hasher.hash_one(name)));
+        if !page.is_empty() {
+            self.restarts = 0;
+        }
+    }
+
+    fn allows_restart(&mut self) -> bool {
+        self.restarts += 1;
+        !self.is_incomplete && self.restarts <= RESTARTS_MAX
+    }
+}
+
 /// A name in a directory, and its file.
 #[derive(Clone, Debug)]
 pub struct DirEntry {
@@ -137,3 +181,5 @@ fn name_of(path: &Path) -> &OsStr {
 }
 
 const LOOKUPS_MAX: usize = 32;
+/// A directory may change too often for a listing to get back to where it was.
+const RESTARTS_MAX: u32 = 16;

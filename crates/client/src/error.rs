@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::{fmt, result};
 
+use flitfs_nfs::{v3, v4};
 use flitfs_rpc::{self as rpc, rdma};
 
 use crate::{FileType, Transport, Version, escape};
@@ -240,6 +241,18 @@ impl Cause {
             Self::Protocol(_) | Self::BadName(_) => ErrorKind::InvalidData,
             _ => ErrorKind::Other,
         }
+    }
+
+    /// Whether a listing cannot go on from its cookie, because the directory has changed.
+    pub(crate) fn is_bad_cookie(&self) -> bool {
+        let Self::Io(error) = self else { return false };
+        error.get_ref().is_some_and(|status| {
+            matches!(status.downcast_ref(), Some(&v3::Status::BAD_COOKIE))
+                || matches!(
+                    status.downcast_ref(),
+                    Some(&(v4::Status::BAD_COOKIE | v4::Status::NOT_SAME))
+                )
+        })
     }
 
     /// Whether the files after this one would only fail in the same way.

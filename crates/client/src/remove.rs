@@ -109,7 +109,8 @@ impl Level {
     async fn finish(&mut self, client: &Client) -> Result<bool> {
         let (dir, path) = (self.entries.handle(), self.entries.path());
         match client.mount().remove_dir(self.parent, &self.name).await {
-            Err(cause) if self.progressed && cause.kind() == ErrorKind::DirectoryNotEmpty => {
+            // Not every server has the right error for it: rclone says NFS3ERR_IO.
+            Err(cause) if self.progressed && !cause.is_lasting() => {
                 self.entries = ReadDir::new(client, dir, path);
                 self.progressed = false;
                 Ok(false)

@@ -1,5 +1,6 @@
 //! The client against servers that are odd, failing or hostile.
 
+mod cookies;
 mod errno;
 mod second_run;
 mod server;

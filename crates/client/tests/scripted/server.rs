@@ -24,6 +24,8 @@ pub(crate) struct Faults {
     pub(crate) unstable_only: bool,
     pub(crate) no_readdirplus: bool,
     pub(crate) no_exclusive_create: bool,
+    /// A cookie is refused once its directory has more or fewer entries.
+    pub(crate) checks_cookies: bool,
     /// Cookies are taken modulo this.
     pub(crate) cookie_cycle: Option<u64>,
     /// Runs before each NFS procedure, with its number. A status fails the call.
@@ -295,6 +297,9 @@ impl Nfs<'_> {
             }
             v3::ReadDirPlus::NUMBER => call.run(|a: v3::ReadDirPlus| {
                 let listing = self.list(a.dir, a.cookie, |plus| plus);
+                if a.cookie != 0 && a.verifier != listing.verifier {
+                    return Err(Status::BAD_COOKIE);
+                }
                 Some(listing)
                     .filter(|_| !self.faults.no_readdirplus)
                     .ok_or(Status::NOTSUPP)
@@ -414,7 +419,11 @@ impl Nfs<'_> {
         });
         v3::Listing {
             dir_attributes: None,
-            verifier: [0; 8],
+            verifier: if self.faults.checks_cookies {
+                (all.len() as u64).to_be_bytes()
+            } else {
+                [0; 8]
+            },
             entries: List(entries.map(shape).collect()),
             eof: cookie as usize + PAGE_ENTRIES >= all.len(),
         }
