@@ -11,7 +11,7 @@ use bytes::{Bytes, BytesMut};
 use tokio::task::JoinHandle;
 
 use crate::access::Rights;
-use crate::model::{Node, Settings, Stability, Verifier, Wanted, Written};
+use crate::model::{Handle, Node, Settings, Stability, Verifier, Wanted, Written};
 use crate::mount::Opened;
 use crate::{Cause, Client, Error, Metadata, Result, task};
 
@@ -260,6 +260,10 @@ impl File {
             data = data.slice(written.count..);
         }
         Ok(())
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        self.0.opened.handle
     }
 
     /// Whether [`Self::next_data`] may find any holes.

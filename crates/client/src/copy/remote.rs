@@ -181,7 +181,7 @@ impl RemoteDir {
         RemoteDraft(Arc::new(Temporary {
             dir: self.clone(),
             temporary: Mutex::new(temporary),
-            file: File::new(&entry.client, file, &entry.path),
+            file: Mutex::new(File::new(&entry.client, file, &entry.path)),
             entry,
         }))
     }
@@ -258,7 +258,9 @@ impl Destination for RemoteDir {
             .create(self.handle(), &temporary, side::DRAFT_MODE, contents);
         let made = made.await.map_err(|cause| self.error(name, cause))?;
         let draft = self.temporary(temporary, name, made.node, made.file);
-        let written = made.written.map_or(0, |written| draft.0.file.note(written));
+        let written = made
+            .written
+            .map_or(0, |written| draft.0.file().note(written));
         Ok((draft, written))
     }
 
@@ -283,14 +285,31 @@ struct Temporary {
     temporary: Mutex<OsString>,
     /// Under its final name.
     entry: DirEntry,
-    file: File,
+    /// Its handle may be newer than that of `entry`.
+    file: Mutex<File>,
 }
 
 impl Temporary {
+    fn file(&self) -> File {
+        lock(&self.file).clone()
+    }
+
+    /// Follows the file to its new name `to`. A server whose handles stand for paths, as rclone's
+    /// do, has made the old handle stale.
+    async fn refresh_handle(&self, to: &OsStr) -> Result<()> {
+        let entry = &self.entry;
+        let found = self.dir.mount().lookup(self.dir.handle(), to).await;
+        let found = found.map_err(|cause| entry.error(cause))?;
+        if found.handle != self.file().handle() && found.metadata.id() == entry.metadata().id() {
+            *lock(&self.file) = File::new(&entry.client, Opened::new(found.handle), &entry.path);
+        }
+        Ok(())
+    }
+
     /// Gives it the name `to`, having `first` set its attributes.
     async fn rename(&self, first: Option<Settings>, to: &OsStr) -> Result<()> {
         let (mount, dir) = (self.dir.mount(), self.dir.handle());
-        let (file, from) = (self.entry.node.handle, lock(&self.temporary).clone());
+        let (file, from) = (self.file().handle(), lock(&self.temporary).clone());
         let error = |cause| self.entry.error(cause);
         mount.check_alive().map_err(error)?;
         let renamed = mount.rename(file, first, (dir, &from), (dir, to));
@@ -300,11 +319,11 @@ impl Temporary {
 
 impl Draft for RemoteDraft {
     async fn write(&self, offset: u64, data: Bytes, stability: Stability) -> Result<()> {
-        self.0.file.write(offset, data, stability).await
+        self.0.file().write(offset, data, stability).await
     }
 
     async fn copy_from(&self, source: &File, range: Range<u64>) -> Result<u64> {
-        self.0.file.copy_from(source, range).await
+        self.0.file().copy_from(source, range).await
     }
 
     async fn owner(&self) -> Result<u32> {
@@ -312,21 +331,17 @@ impl Draft for RemoteDraft {
     }
 
     async fn set_len(&self, size: u64) -> Result<()> {
-        let settings = Settings {
-            size: Some(size),
-            ..Settings::default()
-        };
-        self.0.entry.set(settings).await
+        self.0.file().set_len(size).await
     }
 
     async fn commit(&self) -> Result<()> {
-        self.0.file.sync().await
+        self.0.file().sync().await
     }
 
     async fn checkpoint(&self, temporary: OsString) -> Result<()> {
         self.0.rename(None, &temporary).await?;
-        *lock(&self.0.temporary) = temporary;
-        Ok(())
+        lock(&self.0.temporary).clone_from(&temporary);
+        self.0.refresh_handle(&temporary).await
     }
 
     async fn publish(&self, source: &Metadata) -> Result<()> {

@@ -40,6 +40,8 @@ impl Keeper {
                     match lease.session().await {
                         Ok(_) => return Ok(Self::start(lease)),
                         Err(Cause::NoVersion) => {}
+                        // A server that ignores the version of a call answers as version 3 would.
+                        Err(Cause::Rpc(flitfs_rpc::Error::Malformed(_))) => end(&lease).await,
                         Err(cause) => {
                             end(&lease).await;
                             return Err(cause);

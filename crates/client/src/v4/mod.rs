@@ -37,7 +37,9 @@ pub(crate) async fn serves(link: &Link, minor_version: u32) -> Result<bool, Caus
     let nothing = Compound::new();
     let call = nothing.encode(minor_version, None);
     match link.send_to(PROCEDURE, &call, nothing.reply_size()).await {
-        Ok(reply) => Ok(Answer::new(reply, link, 0)?.status != Some(Status::MINOR_VERS_MISMATCH)),
+        // rclone ignores the version of a call, and so answers a COMPOUND as a GETATTR of version 3.
+        Ok(reply) => Ok(Answer::new(reply, link, 0)
+            .is_ok_and(|answer| answer.status != Some(Status::MINOR_VERS_MISMATCH))),
         Err(flitfs_rpc::Error::Refused(_)) => Ok(false),
         Err(error) => Err(Cause::Rpc(error)),
     }
