@@ -14,7 +14,6 @@ pub(super) struct Draft {
     sys: Option<PerFlavor>,
     has_flavors: bool,
     is_async: bool,
-    secure: bool,
     crosses_mounts: bool,
     nohide: bool,
     fsid_number: Option<u64>,
@@ -24,12 +23,14 @@ pub(super) struct Draft {
     pub(super) mount_point: Option<PathBuf>,
 }
 
-/// The options that apply only to the flavors of the `sec=` before them.
+/// The options that apply only to the flavors of the `sec=` before them (Linux's
+/// `NFSEXP_SECINFO_FLAGS`).
 #[derive(Clone, Copy)]
 struct PerFlavor {
     writable: bool,
     root_squash: bool,
     all_squash: bool,
+    secure: bool,
 }
 
 impl Draft {
@@ -38,11 +39,11 @@ impl Draft {
             writable: false,
             root_squash: true,
             all_squash: false,
+            secure: true,
         },
         sys: None,
         has_flavors: false,
         is_async: false,
-        secure: true,
         crosses_mounts: false,
         nohide: false,
         fsid_number: None,
@@ -80,7 +81,7 @@ impl Draft {
         Ok(Options {
             writable: sys.writable,
             is_async: self.is_async,
-            secure: self.secure,
+            secure: sys.secure,
             crosses_mounts: self.crosses_mounts,
             nohide: self.nohide,
             fsid: self.fsid_number.or(self.fsid_uuid),
@@ -113,7 +114,6 @@ impl Draft {
         };
         match (name, value) {
             ("sync" | "async", None) => self.is_async = name == "async",
-            ("secure" | "insecure", None) => self.secure = name == "secure",
             ("crossmnt" | "nocrossmnt", None) => self.crosses_mounts = name == "crossmnt",
             ("nohide" | "hide", None) => self.nohide = name == "nohide",
             ("anonuid", Some(value)) => self.anonymous.uid = id(value)?,
@@ -161,6 +161,7 @@ impl PerFlavor {
             "rw" | "ro" => self.writable = option == "rw",
             "root_squash" | "no_root_squash" => self.root_squash = option == "root_squash",
             "all_squash" | "no_all_squash" => self.all_squash = option == "all_squash",
+            "secure" | "insecure" => self.secure = option == "secure",
             _ => return false,
         }
         true

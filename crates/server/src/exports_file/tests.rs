@@ -191,6 +191,16 @@ fn the_traps_of_the_format_work_as_in_nfsd_with_a_warning() {
             "*(ro,sync,secure,root_squash)",
         ),
         (
+            "~/a *(sec=sys,sec=krb5,insecure)",
+            "krb5 is not",
+            "*(ro,sync,secure,root_squash)",
+        ),
+        (
+            "~/a *(sec=sys,insecure,sec=krb5,secure)",
+            "krb5 is not",
+            "*(ro,sync,insecure,root_squash)",
+        ),
+        (
             "~/a *(sec=krb5:sys,rw)",
             "krb5 is not",
             "*(rw,sync,secure,root_squash)",
