@@ -54,7 +54,7 @@ pub(crate) struct Args {
     /// The squash user [default: nobody under a root server, otherwise the serving user]
     #[arg(long, value_name = "UID:GID", value_parser = parse_user)]
     squash_to: Option<User>,
-    /// Demand a source port below 1024 of TCP clients, and serve only NFSv3 over RDMA
+    /// Demand a source port below 1024, which shuts RDMA out unless --trust-rdma is given
     #[arg(long)]
     pub(super) secure: bool,
     /// Count RDMA as a privileged port, as nfsd does, although any user of a client can use it
@@ -69,7 +69,7 @@ pub(crate) struct Args {
     /// Leave rpcbind and port 111 alone
     #[arg(long, conflicts_with = "rpcbind")]
     no_rpcbind: bool,
-    /// How long a silent NFSv4 client keeps its opens and locks [default: 90]
+    /// How long a silent NFSv4 client keeps its opens and locks although others want them [default: 90]
     #[arg(long, value_name = "N")]
     lease_seconds: Option<NonZeroU16>,
     /// Answer HTTP here, to anybody: /metrics for Prometheus, and /health; port 0 takes any free one

@@ -23,6 +23,20 @@ pub(super) enum Served {
     Exports { file: PathBuf, exports: Exports },
 }
 
+impl Served {
+    fn why_rdma_is_refused(&self) -> &'static str {
+        match self {
+            Self::Directory { .. } => {
+                "RDMA has no privileged ports, so --secure refuses it; see --trust-rdma."
+            }
+            Self::Exports { .. } => {
+                "RDMA has no privileged ports, so secure exports refuse it; \
+                 export as insecure, or see --trust-rdma."
+            }
+        }
+    }
+}
+
 impl Display for Banner<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         match self.served {
@@ -31,6 +45,9 @@ impl Display for Banner<'_> {
                 acts_as_caller,
             } => self.write_directory(f, dir, *acts_as_caller)?,
             Served::Exports { file, exports } => self.write_exports(f, file, exports)?,
+        }
+        if self.refuses_rdma() && self.server.ports().rdma.is_some() {
+            writeln!(f, "{}", self.served.why_rdma_is_refused())?;
         }
         for error in self.server.skipped() {
             writeln!(f, "Serving the rest, but {}.", super::describe(error))?;
@@ -42,7 +59,7 @@ impl Display for Banner<'_> {
         if self.args.serves_tcp() || self.server.providers() != [Provider::Opa] {
             writeln!(f, "  {command}")?;
         }
-        if ports.opa.is_some() {
+        if ports.opa.is_some() && !self.refuses_rdma() {
             let port = unless(OpaConfig::default().udp_port, " --opa-port ", ports.opa);
             writeln!(f, "  {command} --transport opa{port}")?;
         }
@@ -92,12 +109,6 @@ impl Banner<'_> {
             writeln!(f, "{ANY_USER}")?;
         }
         write_shut_out(f, &self.server.unreachable_clients(exports))?;
-        if self.keeps_v4_off_rdma() && self.server.ports().rdma.is_some() {
-            writeln!(
-                f,
-                "RDMA carries only NFSv3 to a secure export; see --trust-rdma."
-            )?;
-        }
         Ok(())
     }
 
@@ -124,7 +135,8 @@ impl Banner<'_> {
         }
     }
 
-    fn keeps_v4_off_rdma(&self) -> bool {
+    /// Whether any export is out of RDMA's reach.
+    fn refuses_rdma(&self) -> bool {
         self.is_secure() && !self.args.trust_rdma
     }
 
@@ -148,15 +160,11 @@ impl Banner<'_> {
         let is_mountable = self.server.providers().iter().any(is_standard) && !host.is_loopback;
         let rdma = ports
             .rdma
-            .filter(|_| is_mountable)
+            .filter(|_| is_mountable && !self.refuses_rdma())
             .map(|port| ("rdma", port));
         let tcp = self.args.serves_tcp().then_some(("tcp", ports.tcp));
 
-        for (netid, port) in rdma
-            .filter(|_| !self.keeps_v4_off_rdma())
-            .into_iter()
-            .chain(tcp)
-        {
+        for (netid, port) in rdma.into_iter().chain(tcp) {
             let (top, version) = (Path::new("/"), Version::V4 { minor: 2 });
             writeln!(f, "  {}", host.mount_command(top, netid, port, version))?;
         }
@@ -208,9 +216,6 @@ impl Banner<'_> {
         }
         if self.args.secure {
             clients += "; over TCP, from privileged ports only";
-        }
-        if self.keeps_v4_off_rdma() {
-            clients += "; over RDMA, NFSv3 only";
         }
         clients
     }

@@ -55,7 +55,7 @@ lab_tests! {
         let server = ExportsServer::start(&lab);
         let (host, guest) = (lab.host_address(), lab.guest_address());
         fs::remove_dir_all(server.exports() + ".d").unwrap();
-        server.reload(&format!("/srv/rw {guest}(rw,insecure)\n/srv/all {guest}(rw)\n"));
+        server.reload(&format!("/srv/rw {guest}(rw,insecure)\n/srv/all {guest}(rw,insecure)\n"));
         lab.run(&format!(
             "mkdir -p /v3 /v4
             mount -t nfs -o vers=3,nolock,rdma,retry=0 {host}:/srv/all /v3
@@ -63,10 +63,10 @@ lab_tests! {
             same \"$(ls /v4)\" rw; touch /v3/first /v4/rw/first"
         ));
         let writes = "for dir in /v3 /v4/rw; do { : >$dir/file; } 2>&1 | sed 's/.*: //' || true; done";
-        server.reload(&format!("/srv/all {guest}(ro)\n/srv/ro *(insecure)\n/srv/rw 10.99.0.1"));
+        server.reload(&format!("/srv/all {guest}(ro,insecure)\n/srv/ro *(insecure)\n/srv/rw 10.99.0.1"));
         // Told that a handle is stale, Linux looks the path up again, which is no longer there.
         assert_eq!(lab.run(writes), "Read-only file system\nNo such file or directory\n");
-        server.reload("/srv/all *(rw)\n/srv/rw *(rw,insecure)\n");
+        server.reload("/srv/all *(rw,insecure)\n/srv/rw *(rw,insecure)\n");
         assert_eq!(lab.run(&format!("{writes}; umount --lazy /v3 /v4")), "");
     }
 

@@ -144,20 +144,15 @@ lab_tests! {
         network.on_server("grep -q 'refused RoCE.*NAT' container.log");
     }
 
-    fn a_secure_flitfs_server_is_used_in_version_3_over_rdma() {
+    fn a_secure_flitfs_server_is_used_over_tcp_and_refuses_rdma() {
         let mut network = Network::new();
         let (client, server) = (Network::CLIENT, Network::SERVER);
         network.serve("secure", &format!("--listen {server} --allow {client} --secure"));
         let run = |line: &str| network.client(&format!("{line} nfs://{server}/"));
-        for (transport, chosen) in [("roce", "3 over roce"), ("auto", "4.2 over tcp")] {
-            let output = run(&format!("ls -v --transport {transport}")).output().unwrap();
-            let log = String::from_utf8(output.stderr).unwrap();
-            assert!(output.stdout == b"secure\n" && log.contains(chosen), "{log}");
-        }
-        let error = run("ls --transport roce --nfs-version 4.2").fails();
-        assert!(error.contains("does not offer NFS version 4.2"), "{error}");
-        let report = run("probe --timeout 10").succeeds();
-        assert!(report.contains("vers=3,"), "{report}");
+        assert_eq!(run("ls").succeeds(), "secure\n");
+        let error = run("ls --transport roce").fails();
+        assert!(error.contains("refuses RDMA to a `secure` export"), "{error}");
+        assert_causes(&mut run("probe --json --timeout 10"), &["secure_export"]);
     }
 
     fn faults_of_a_flitfs_server_are_named() {

@@ -6,6 +6,7 @@ mod limits;
 mod metrics;
 mod notify;
 mod scale;
+mod secure;
 mod state;
 
 use std::fs::{self, File};
@@ -201,24 +202,6 @@ fn what_cannot_start_says_why_and_names_the_cure() {
             .unwrap_err()
             .to_lowercase()
             .contains("not a directory")
-    );
-}
-
-#[test]
-fn a_refusal_is_logged_with_the_caller_and_the_cure() {
-    let home = Home::new();
-    let _server = home.serve(&["--secure"]).unwrap();
-    let mut stream = TcpStream::connect(("127.0.0.1", home.ports()[0].unwrap())).unwrap();
-    // The reply to a NULL call shows that the connection has been judged.
-    let null: [u32; 11] = [1 << 31 | 40, 1, 0, 2, 100_003, 3, 0, 0, 0, 0, 0];
-    stream
-        .write_all(null.map(u32::to_be_bytes).as_flattened())
-        .unwrap();
-    stream.read_exact(&mut [0; 28]).unwrap();
-    let log = home.read("log");
-    assert!(
-        log.contains("refused 127.0.0.1") && log.contains("drop --secure"),
-        "{log}"
     );
 }
 

@@ -144,6 +144,9 @@ impl Server {
             first_calls(transport, lease.check_same_server(&self.link)).await?;
         }
         let mount = inquiry.mount(link, chosen.lease.as_ref()).await?;
+        if is_rdma && inquiry.export().is_none() {
+            inquiry.check_rdma_reaches(&mount).await?;
+        }
         if let Some(lease) = chosen.lease.take_if(|_| mount.version() == Version::V3) {
             lease.end().await;
         }

@@ -135,6 +135,12 @@ pub enum Cause {
          `insecure` (flitfs serve: leave out --secure)"
     )]
     NeedsPrivilegedPort,
+    /// The export demands a privileged source port, and the server does not count RDMA as one.
+    #[error(
+        "the server refuses RDMA to a `secure` export; use TCP, or have the export marked \
+         `insecure` or RDMA trusted (flitfs serve --trust-rdma)"
+    )]
+    SecureExport,
     /// The export wants stronger authentication than we have.
     #[error("the export demands Kerberos; it needs `sec=sys` for this client")]
     NeedsKerberos,
@@ -233,6 +239,7 @@ impl Cause {
             Self::NotAdmitted { .. }
             | Self::ExportRefused { .. }
             | Self::NeedsPrivilegedPort
+            | Self::SecureExport
             | Self::NeedsKerberos
             | Self::Denied(_)
             | Self::NotPermitted(_) => ErrorKind::PermissionDenied,

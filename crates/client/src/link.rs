@@ -115,10 +115,8 @@ impl Link {
                 Cause::NoVersion
             }
             rpc::Error::Refused(Refusal::ProcedureUnavailable) => ErrorKind::Unsupported.into(),
-            rpc::Error::Refused(Refusal::Auth(AuthStatus::TOO_WEAK))
-                if self.lacks_privileged_port() =>
-            {
-                Cause::NeedsPrivilegedPort
+            rpc::Error::Refused(Refusal::Auth(AuthStatus::TOO_WEAK)) => {
+                self.port_refusal().unwrap_or(Cause::Rpc(error))
             }
             error => Cause::Rpc(error),
         }
@@ -133,6 +131,16 @@ impl Link {
                 }
             }
             cause => cause,
+        }
+    }
+
+    /// Why a `secure` export would refuse this connection, if it would.
+    pub(crate) fn port_refusal(&self) -> Option<Cause> {
+        match self.rpc.transport() {
+            rpc::Transport::Tcp => self
+                .lacks_privileged_port()
+                .then_some(Cause::NeedsPrivilegedPort),
+            rpc::Transport::Rdma(_) => Some(Cause::SecureExport),
         }
     }
 

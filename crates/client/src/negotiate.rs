@@ -79,6 +79,14 @@ impl Inquiry {
         Mount::v3(link.clone(), export.clone()).await
     }
 
+    /// Fails if the path leads from the top of `mount` into an export that refuses RDMA.
+    pub(crate) async fn check_rdma_reaches(&self, mount: &Mount) -> Result<(), Cause> {
+        match path::resolve(mount, &self.path, Follow::No).await {
+            Err(Cause::SecureExport) => Err(Cause::SecureExport),
+            _ => Ok(()),
+        }
+    }
+
     /// What to report if all ends in `failure`. MOUNT's refusal says the more.
     pub(crate) fn blame(self, failure: Cause) -> Cause {
         match (self.mounted, failure, self.named) {

@@ -188,7 +188,7 @@ impl Builder {
 
     /// Demands a source port below 1024 of TCP clients, which includes everyone's MOUNT calls.
     ///
-    /// RDMA then carries only NFSv3, as NFSv4 would get around that check.
+    /// RDMA has no such ports, so its clients are refused unless [`Self::trust_rdma`] is set.
     pub fn secure(mut self, secure: bool) -> Self {
         self.secure = secure;
         self

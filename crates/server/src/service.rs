@@ -1,5 +1,6 @@
 //! Routes each call to its program.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -14,7 +15,7 @@ use flitfs_rpc::{AuthStatus, Credential, Procedure, Refusal, Transport};
 use flitfs_xdr::{Decoder, Message};
 
 use crate::admission::{Gate, Pass, Rejection, Rejections};
-use crate::export::{Actor, Protocol, Shared, Table, View};
+use crate::export::{Actor, Protocol, Shared, Table};
 use crate::metrics::Metrics;
 use crate::mount::Mounts;
 use crate::policy::{ManagedGroups, Source};
@@ -94,44 +95,33 @@ impl<F: FileSystem> Nfs<F> {
     }
 
     /// Checks that the program and its version are served on this connection.
-    fn check_program(
-        &self,
-        peer: &Peer,
-        view: &View<F>,
-        procedure: Procedure,
-    ) -> Result<(), Refusal> {
+    fn check_program(&self, peer: &Peer, procedure: Procedure) -> Result<(), Refusal> {
         let on_tcp = peer.transport == Transport::Tcp;
-        let mut cure = "only NFSv4.2, 4.1 and 3 are served; mount as printed at start";
         let (low, high) = match procedure.program {
             v3::PROGRAM | nfsacl::PROGRAM if on_tcp && !self.nfs_on_tcp => {
                 let cure = "NFS over TCP is off; use RDMA, or add tcp to --transport";
-                self.shared.refusals.log(peer.addr.ip(), cure);
+                self.log_refusal(peer, procedure, cure);
                 return Err(Refusal::ProgramUnavailable);
             }
-            // NFSv4's PUTROOTFH would hand out a first handle without the check of the source port.
-            v3::PROGRAM if !on_tcp && view.lacks_privilege() => {
-                cure = match view.table.source {
-                    Source::Builder => {
-                        "with --secure, RDMA carries only NFSv3; mount with vers=3, or over TCP"
-                    }
-                    Source::File => {
-                        "RDMA carries only NFSv3 to a secure export; \
-                         mount with vers=3, export as insecure, or add --trust-rdma"
-                    }
-                };
-                (v3::VERSION, v3::VERSION)
-            }
             v3::PROGRAM => (v3::VERSION, v4::VERSION),
-            // Over RDMA, MOUNT would do the same.
             mount::PROGRAM if on_tcp => (mount::VERSION, mount::VERSION),
             nfsacl::PROGRAM => (nfsacl::VERSION, nfsacl::VERSION),
             _ => return Err(Refusal::ProgramUnavailable),
         };
         if !(low..=high).contains(&procedure.version) {
-            self.shared.refusals.log(peer.addr.ip(), cure);
+            let cure = "only NFSv4.2, 4.1 and 3 are served; mount as printed at start";
+            self.log_refusal(peer, procedure, cure);
             return Err(Refusal::ProgramMismatch { low, high });
         }
         Ok(())
+    }
+
+    /// A NULL call is not logged: health checks send it, and so do clients that only want to know
+    /// what a port serves.
+    fn log_refusal(&self, peer: &Peer, procedure: Procedure, why: impl Display) {
+        if procedure.number != v3::Null::NUMBER {
+            self.shared.refusals.log(peer.addr.ip(), why);
+        }
     }
 }
 
@@ -145,6 +135,10 @@ impl<F: FileSystem> Service for Nfs<F> {
             // A TCP client that is cut off tries again for ever. It is logged once it asks for
             // something, as it may have hung up already or want no more than the list of exports.
             (Some(_), Transport::Tcp) => Some(self.rejections.add()),
+            // A rejected connection could not be told from that of a host that is not allowed.
+            (Some(denial), Transport::Rdma(_)) if denial.is_for_rdma() => {
+                Some(self.rejections.add())
+            }
             // RDMA has a rejection of its own.
             (Some(denial), Transport::Rdma(_)) => {
                 self.shared.refusals.log(peer.addr.ip(), denial);
@@ -205,7 +199,7 @@ impl<F: FileSystem> Nfs<F> {
             None => return Err(Fault::WouldBlock),
         };
         let view = &verdict.view;
-        self.check_program(peer, view, procedure)?;
+        self.check_program(peer, procedure)?;
         let protocol = match (procedure.program, procedure.version) {
             (mount::PROGRAM, _) => Protocol::Mount,
             (_, v4::VERSION) => Protocol::V4,
@@ -213,12 +207,12 @@ impl<F: FileSystem> Nfs<F> {
         };
         // As with mountd, anybody may run `showmount -e`.
         let is_public = (view.table.source, protocol) == (Source::File, Protocol::Mount)
-            && [mount::Null::NUMBER, mount::Exports::NUMBER].contains(&procedure.number);
-        let denial = verdict.denial.filter(|_| !is_public);
-        (denial.iter()).for_each(|why| self.shared.refusals.log(peer.addr.ip(), why));
+            && procedure.number == mount::Exports::NUMBER;
         if procedure.number == v3::Null::NUMBER {
             return Ok(());
-        } else if denial.is_some() {
+        }
+        if let Some(denial) = verdict.denial.filter(|_| !is_public) {
+            self.log_refusal(peer, procedure, denial);
             return reject(procedure, results);
         }
         let groups = self.groups(&call)?;

@@ -27,6 +27,13 @@ pub(super) fn call(step: Step, cause: &Cause) -> Check {
             "the server refuses our source port".into(),
             Fault::UnprivilegedPort.cure(PORT_CURE),
         ),
+        Cause::SecureExport => (
+            "the server refuses the export over RDMA, which has no privileged ports".into(),
+            Fault::SecureExport.cure(
+                "use TCP, or have the export marked `insecure` (flitfs serve: leave out --secure), \
+                 or start flitfs serve with --trust-rdma",
+            ),
+        ),
         Cause::NeedsKerberos => (
             "the export does not take AUTH_SYS".into(),
             Fault::NeedsKerberos.cure("add sec=sys to the export for this client"),

@@ -169,6 +169,7 @@ named! {
         NoSuchExport "no_such_export" "there is no such export",
         ClientNotAllowed "client_not_allowed" "the server does not allow this client",
         UnprivilegedPort "unprivileged_port" "the server wants a privileged source port",
+        SecureExport "secure_export" "the export is `secure`, and the server does not trust RDMA",
         NeedsKerberos "needs_kerberos" "the export demands Kerberos",
         PermissionDenied "permission_denied" "this user may not reach the path",
         NoDevice "no_device" "this host has no usable RDMA device",

@@ -25,6 +25,7 @@ pub(crate) async fn check_same_server(
             .await
             .map_err(|cause| match cause {
                 Cause::Rpc(ref error) if !matches!(error, rpc::Error::Refused(_)) => cause,
+                Cause::SecureExport => cause,
                 _ => Cause::OtherServer,
             })
     };

@@ -208,12 +208,10 @@ impl<'r> Results<'r> {
             let OpResult { opcode, verdict } = self.decoder.decode()?;
             let just_moves = MOVES.contains(&opcode);
             match verdict.0 {
-                // This is how Linux enforces `secure`.
-                Err(Status::PERM)
-                    if (just_moves || opcode == Opcode::GETATTR)
-                        && self.answer.link.lacks_privileged_port() =>
-                {
-                    return Err(Cause::NeedsPrivilegedPort);
+                // This is how Linux and flitfs enforce `secure`.
+                Err(Status::PERM) if just_moves || opcode == Opcode::GETATTR => {
+                    let refusal = self.answer.link.port_refusal();
+                    return Err(refusal.unwrap_or_else(|| self.answer.cause(Status::PERM)));
                 }
                 Err(status) => return Err(self.answer.cause(status)),
                 Ok(()) if opcode == O::OPCODE => return Ok(self.decoder.decode()?),

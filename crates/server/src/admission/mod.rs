@@ -61,6 +61,26 @@ pub(crate) enum Denial {
     Unnamed(IpAddr),
     #[error("source port {0} is not privileged; run the client as root, or export as insecure")]
     Insecure(u16),
+    #[error(
+        "--secure demands a privileged port, and RDMA has none; \
+         mount over TCP, drop --secure, or add --trust-rdma"
+    )]
+    RdmaToSecureDirectory,
+    #[error(
+        "every export of that host is secure, and RDMA has no privileged ports; \
+         mount over TCP, export as insecure, or add --trust-rdma"
+    )]
+    RdmaToSecureExports,
+}
+
+impl Denial {
+    /// Whether the host is allowed, and only its use of RDMA is not.
+    pub(crate) fn is_for_rdma(self) -> bool {
+        matches!(
+            self,
+            Self::RdmaToSecureDirectory | Self::RdmaToSecureExports
+        )
+    }
 }
 
 impl<F> Verdict<F> {
@@ -81,6 +101,10 @@ impl<F> Verdict<F> {
             (false, _, Port::Unprivileged(port)) if view.lacks_privilege() => Some(match source {
                 Source::Builder => Denial::UnprivilegedPort(port),
                 Source::File => Denial::Insecure(port),
+            }),
+            (false, _, Port::Rdma) if view.lacks_privilege() => Some(match source {
+                Source::Builder => Denial::RdmaToSecureDirectory,
+                Source::File => Denial::RdmaToSecureExports,
             }),
             (false, ..) => None,
         };

@@ -67,12 +67,13 @@ fn only_allowed_networks_get_in() {
 }
 
 #[test]
-fn secure_demands_a_privileged_port_on_tcp_only() {
+fn secure_demands_a_privileged_port_which_rdma_never_has() {
     let admission = allowing("127.0.0.1/32", true);
     let from = |peer| admission.check(&tcp(addr("127.0.0.1:2049"), addr(peer)));
     assert_eq!(from("127.0.0.1:1023"), Ok(()));
     assert_eq!(from("127.0.0.1:1024"), Err(Denial::UnprivilegedPort(1024)));
-    assert_eq!(admission.check(&roce(addr("127.0.0.1:50000"))), Ok(()));
+    let over_rdma = admission.check(&roce(addr("127.0.0.1:1023")));
+    assert_eq!(over_rdma, Err(Denial::RdmaToSecureDirectory));
 }
 
 #[test]

@@ -80,7 +80,7 @@ impl<F: FileSystem> Actor<'_, F> {
             return ControlFlow::Continue(());
         };
         let is_open = |branch: &&Branch| match branch.export.and_then(|it| self.view.options(it)) {
-            Some(options) => self.meets(options),
+            Some(options) => self.view.meets(options),
             None => self.view.leads_anywhere(branch.number),
         };
         let children = self.view.table.tree.children(number);

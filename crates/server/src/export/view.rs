@@ -25,7 +25,7 @@ pub(crate) struct View<F> {
 pub(crate) enum Port {
     Privileged,
     Unprivileged(u16),
-    /// Nothing: Linux uses no privileged port on RDMA.
+    /// Nothing: any user can make an RDMA connection, in software if need be.
     Rdma,
 }
 
@@ -57,9 +57,14 @@ impl<F> View<F> {
         self.rules.iter().all(Option::is_none)
     }
 
-    /// Whether `secure` keeps this connection from getting a first handle of any export.
+    /// Whether `secure` keeps this connection out of every export.
     pub(crate) fn lacks_privilege(&self) -> bool {
         self.port != Port::Privileged && !self.has_insecure
+    }
+
+    /// Whether the connection is as secure as `options` demand.
+    pub(super) fn meets(&self, options: &Options) -> bool {
+        self.port == Port::Privileged || !options.secure
     }
 
     /// The client's terms for the export at `position`, if it has any.

@@ -80,11 +80,11 @@ impl<F: FileSystem> Actor<'_, F> {
         let Some(options) = self.view.options(position) else {
             return refuse("is not exported to that host", Error::Stale);
         };
-        if !self.meets(options) {
+        if !self.view.meets(options) {
             let why = match self.view.port {
                 Port::Rdma => {
-                    "is secure, so RDMA carries only NFSv3 to it; \
-                     mount with vers=3, export it as insecure, or add --trust-rdma"
+                    "is secure, and RDMA has no privileged ports; \
+                     mount over TCP, export it as insecure, or add --trust-rdma"
                 }
                 _ => {
                     "is secure, and the source port is not privileged; \
@@ -100,16 +100,6 @@ impl<F: FileSystem> Actor<'_, F> {
             return refuse("needs AUTH_SYS; mount with sec=sys", Error::AccessDenied);
         }
         Ok(options)
-    }
-
-    /// Whether the connection is as secure as `options` demand. NFSv3 may use RDMA all the same,
-    /// as its first handle comes from MOUNT over TCP.
-    pub(super) fn meets(&self, options: &Options) -> bool {
-        match self.view.port {
-            Port::Privileged => true,
-            Port::Unprivileged(_) => !options.secure,
-            Port::Rdma => !options.secure || self.protocol == Protocol::V3,
-        }
     }
 }
 

@@ -5,15 +5,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use flitfs_nfs::v3::{self, Status};
-use flitfs_nfs::{mount, v4};
-use flitfs_rpc::client::Config;
-use flitfs_rpc::{AuthStatus, Credential, Refusal};
+use flitfs_nfs::{Request, mount, v4};
+use flitfs_rpc::client::{Config, ReplySize};
+use flitfs_rpc::{AuthStatus, Credential, Procedure, Refusal};
 use flitfs_server::fs::SharedState;
 use flitfs_server::{Builder, Exports, Provider, Server, StartError, Transport, User};
 use tempfile::TempDir;
 
 use crate::harness::*;
-use crate::v4::harness::{Connection, Ops, Session, fh, list};
+use crate::v4::harness::{Connection, Ops, Session, block_on, fh, list};
 
 /// The directories `a`, `a/in`, `b` and `deep/c`, each with a `file`, all open to everybody.
 struct Site(TempDir);
@@ -262,6 +262,35 @@ fn a_secure_export_takes_nfsv4_over_rdma_only_if_that_is_trusted() {
         let session = Session::new(Connection::new(&server, config));
         assert_eq!(site.walk(&session, "a").map(drop), expected);
     }
+}
+
+#[test]
+fn an_nfsv3_handle_of_a_secure_export_is_refused_over_rdma() {
+    let (site, transport) = (Site::new(), Transport::Rdma(Provider::Iwarp));
+    let builder = Server::builder().transports([Transport::Tcp, transport]);
+    let server = site.try_serve(builder, "~/a US()\n~/deep/c US()").unwrap();
+    let object = site.mount(&Client::connect(&server), "a").unwrap();
+    let config = Config {
+        transport,
+        ..Config::default()
+    };
+    let rdma = Connection::new(&server, config);
+    let get_attr = || {
+        let procedure = Procedure {
+            program: v3::PROGRAM,
+            version: v3::VERSION,
+            number: v3::GetAttr::NUMBER,
+        };
+        let (call, size) = (v3::GetAttr { object }, ReplySize::new(512));
+        let reply = block_on(rdma.rpc.call(procedure, &rdma.credential, &call, size));
+        reply.map(|reply| Status::new(reply.decode().unwrap()))
+    };
+    assert_eq!(get_attr().unwrap(), None);
+    let mixed = site.exports("~/a 127.0.0.1\n~/deep/c US()");
+    server.reload(&mixed).unwrap();
+    assert_eq!(get_attr().unwrap(), Some(Status::PERM));
+    server.reload(&site.exports("~/a 127.0.0.1")).unwrap();
+    assert!(matches!(get_attr(), Err(flitfs_rpc::Error::Refused(_))));
 }
 
 #[test]

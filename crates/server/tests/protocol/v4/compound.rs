@@ -171,6 +171,6 @@ fn a_secure_server_gives_no_first_handle_over_rdma() {
         ..Config::default()
     };
     let refusal = Connection::new(&server, config).try_run(Ops::new()).err();
-    let only_three = Refusal::ProgramMismatch { low: 3, high: 3 };
-    assert!(matches!(refusal, Some(Error::Refused(refusal)) if refusal == only_three));
+    let denied = Refusal::Auth(flitfs_rpc::AuthStatus::TOO_WEAK);
+    assert!(matches!(refusal, Some(Error::Refused(refusal)) if refusal == denied));
 }
