@@ -60,7 +60,7 @@ fn the_banner_says_that_secure_refuses_rdma_unless_that_is_trusted() {
 #[test]
 #[ignore = "needs root, to use a privileged port"]
 fn no_version_reaches_a_secure_export_over_rdma() {
-    for has_insecure in [false] {
+    for has_insecure in [false, true] {
         let home = Home::new();
         let (_server, path) = serve_secure_export(&home, has_insecure, &[]);
         for version in ["3", "4.1", "4.2"] {

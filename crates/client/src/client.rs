@@ -43,13 +43,17 @@ impl Client {
     }
 
     /// Connects to a further URL with the same options. If it is on the same server, the two
-    /// clients share one connection, and closing either closes both.
+    /// clients share one connection, and closing either closes both. A `secure` export that
+    /// refuses that connection's RDMA gets one of its own, unless the transport was named.
     pub async fn connect_also(&self, url: &Url) -> Result<Self> {
         let server = &self.0.server;
         if !server.is_named_by(url).await {
             return Self::connect(url, server.options()).await;
         }
         let mount = server.attach(url.path()).await;
+        if matches!(mount, Err(Cause::SecureExport)) && server.options().transport.is_none() {
+            return Self::connect(url, server.options()).await;
+        }
         Ok(Self(Arc::new(Shared {
             url: url.clone(),
             server: server.clone(),

@@ -137,15 +137,10 @@ impl Link {
     /// Why a `secure` export would refuse this connection, if it would.
     pub(crate) fn port_refusal(&self) -> Option<Cause> {
         match self.rpc.transport() {
-            rpc::Transport::Tcp => self
-                .lacks_privileged_port()
-                .then_some(Cause::NeedsPrivilegedPort),
+            rpc::Transport::Tcp if self.rpc.has_privileged_port() => None,
+            rpc::Transport::Tcp => Some(Cause::NeedsPrivilegedPort),
             rpc::Transport::Rdma(_) => Some(Cause::SecureExport),
         }
-    }
-
-    pub(crate) fn lacks_privileged_port(&self) -> bool {
-        self.rpc.transport() == rpc::Transport::Tcp && !self.rpc.has_privileged_port()
     }
 }
 

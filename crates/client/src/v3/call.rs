@@ -68,12 +68,11 @@ impl Link {
     where
         P: for<'r> v3::Procedure<Ok<'r> = T> + Sync,
     {
-        match self.exchange(arguments, small_reply()).await? {
-            // This is how Linux enforces `secure`.
-            answer if answer.status == Some(Status::PERM) && self.lacks_privileged_port() => {
-                Err(Cause::NeedsPrivilegedPort)
-            }
-            answer => answer.results::<P>(),
+        let answer = self.exchange(arguments, small_reply()).await?;
+        match (answer.status, self.port_refusal()) {
+            // This is how Linux and flitfs enforce `secure`.
+            (Some(Status::PERM), Some(cause)) => Err(cause),
+            _ => answer.results::<P>(),
         }
     }
 }
