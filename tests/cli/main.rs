@@ -19,6 +19,7 @@ mod fixture;
 mod opa;
 mod probe;
 mod rdma;
+mod suspension;
 mod sync;
 mod tap;
 

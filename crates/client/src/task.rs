@@ -1,7 +1,7 @@
 //! Running work beside its waiter, and what becomes of it when the waiter goes away.
 
 use std::panic;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -27,15 +27,26 @@ pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send 
 }
 
 /// What `calls` return, unless they take longer than `after`.
+///
+/// The wait goes in steps, so that a suspension of this process uses up only one of them.
 pub(crate) async fn within<T>(
     after: Duration,
     calls: impl Future<Output = Result<T, Cause>>,
 ) -> Result<T, Cause> {
-    let silence = flitfs_rpc::Error::TimedOut { after, cause: None };
-    tokio::time::timeout(after, calls)
-        .await
-        .unwrap_or(Err(Cause::Rpc(silence)))
+    let mut calls = pin!(calls);
+    for _ in 0..WAIT_STEPS {
+        if let Ok(result) = tokio::time::timeout(after / WAIT_STEPS, &mut calls).await {
+            return result;
+        }
+    }
+    Err(Cause::Rpc(flitfs_rpc::Error::TimedOut {
+        after,
+        cause: None,
+    }))
 }
+
+/// A suspension of this process costs a wait at most one of this many equal parts.
+pub(crate) const WAIT_STEPS: u32 = 8;
 
 /// Work that must not be left half-done. It costs a task only if it is dropped before its end.
 pub(crate) struct Unstoppable<T: 'static> {

@@ -12,7 +12,6 @@ use flitfs_nfs::{Outcome, mount, rpcbind};
 use flitfs_rpc::client::ReplySize;
 use flitfs_rpc::{self as rpc, PAYLOAD_BYTES_MAX, Refusal};
 use flitfs_xdr::List;
-use tokio::time::timeout;
 use tracing::debug;
 
 use super::call::{from_status, small_reply};
@@ -133,14 +132,13 @@ impl Mountd {
 }
 
 async fn registered_port(dialer: &Dialer) -> Result<u16, Cause> {
-    match timeout(RPCBIND_TIMEOUT, ask_rpcbind(dialer)).await {
-        Ok(Ok(Some(port))) => {
+    match within(RPCBIND_TIMEOUT, ask_rpcbind(dialer)).await {
+        Ok(Some(port)) => {
             debug!("rpcbind says that MOUNT is on port {port}");
             return Ok(port);
         }
-        Ok(Ok(None)) => debug!("rpcbind knows of no MOUNT service"),
-        Ok(Err(cause)) => debug!("rpcbind: {cause}"),
-        Err(_) => debug!("rpcbind does not answer"),
+        Ok(None) => debug!("rpcbind knows of no MOUNT service"),
+        Err(cause) => debug!("rpcbind: {cause}"),
     }
     Err(Cause::NoMountService)
 }

@@ -11,6 +11,7 @@ use std::convert::Infallible;
 use std::future::poll_fn;
 use std::mem;
 use std::num::NonZeroUsize;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
@@ -23,6 +24,7 @@ use tracing::debug;
 
 use super::callbacks::{self, Callbacks};
 use super::connect::Connector;
+use super::suspension::SuspensionDetector;
 use super::{Config, Reply};
 use crate::link::{Answer, Incoming, RawReply, ReplySize, Requester};
 use crate::{CallHeader, Credential, Error, Procedure};
@@ -108,21 +110,29 @@ impl<C: Connector> Driver<C> {
     }
 
     async fn reconnect(&mut self) {
-        let (pause, deadline) = (self.calls.pause(), self.calls.deadline());
-        let attempt = async {
+        let pause = self.calls.pause();
+        let mut attempt = pin!(async {
             time::sleep(pause).await;
             self.connector.connect().await
-        };
-        match time::timeout_at(deadline, attempt).await {
-            Ok(Ok(link)) => {
-                self.link = Some(link);
-                self.calls
-                    .status
-                    .connections
-                    .send_modify(|count| *count += 1);
+        });
+        let result = loop {
+            let next_check = self.calls.suspensions.next_check();
+            let wake_at = self.calls.deadline().min(next_check);
+            let finished = time::timeout_at(wake_at, &mut attempt).await;
+            self.calls.discount_suspension();
+            match finished {
+                Ok(result) => break result,
+                Err(_) if Instant::now() >= self.calls.deadline() => return self.calls.time_out(),
+                Err(_) => {}
             }
-            Ok(Err(error)) => self.calls.note_failure(error),
-            Err(_) => self.calls.time_out(),
+        };
+        match result {
+            Ok(link) => {
+                self.link = Some(link);
+                let connections = &self.calls.status.connections;
+                connections.send_modify(|count| *count += 1);
+            }
+            Err(error) => self.calls.note_failure(error),
         }
     }
 }
@@ -142,6 +152,7 @@ struct Calls {
     oldest_answered: u64,
     timeout: Duration,
     checks: Interval,
+    suspensions: SuspensionDetector,
     /// The last reply, or when waiting began if that was later.
     silent_since: Instant,
     /// Connections and attempts that failed since the last reply.
@@ -187,6 +198,7 @@ impl Calls {
             turns: 0,
             oldest_answered: u64::MAX,
             timeout,
+            suspensions: SuspensionDetector::new(checks.period()),
             checks,
             silent_since: Instant::now(),
             failures: 0,
@@ -323,6 +335,7 @@ impl Calls {
     /// Asks a quiet server for a sign of life. Gives the connection up if it is silent, or has
     /// passed one call over for too long.
     fn check_patience(&mut self, link: &mut impl Requester) -> Result<(), Error> {
+        self.discount_suspension();
         let mut oldest = (self.ping.as_ref()).map_or(Duration::ZERO, |ping| ping.sent_at.elapsed());
         let mut is_delayed = false;
         for call in self.sent.values_mut() {
@@ -349,6 +362,20 @@ impl Calls {
         Ok(())
     }
 
+    /// Moves the start of each wait forward by the time in which this process did not run. An idle
+    /// time looks the same, but no wait is older than its end.
+    fn discount_suspension(&mut self) {
+        let Some(suspended) = self.suspensions.check() else {
+            return;
+        };
+        let now = Instant::now();
+        let calls = self.sent.values_mut().map(|call| &mut call.sent_at);
+        let ping = self.ping.as_mut().map(|ping| &mut ping.sent_at);
+        for start in calls.chain(ping).chain([&mut self.silent_since]) {
+            *start = now.min(*start + suspended);
+        }
+    }
+
     /// Calls procedure 0 of a program that we are waiting for. Even a refusal is an answer.
     fn send_ping(&mut self, link: &mut impl Requester) -> Result<(), Error> {
         let Some(call) = self.sent.values().next().or(self.unsent.front()) else {
@@ -372,6 +399,7 @@ impl Calls {
 
     /// Puts the unanswered calls back in line, except those that no new connection would help.
     fn requeue(&mut self, error: Error) {
+        self.discount_suspension();
         let is_silence = matches!(error, Error::TimedOut { .. });
         let answered_others = self.failures == 0 && self.was_ever_answered;
         let error = Arc::new(error);

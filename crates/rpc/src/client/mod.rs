@@ -5,6 +5,7 @@ mod connect;
 mod driver;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod suspension;
 #[cfg(test)]
 mod tests;
 
@@ -66,7 +67,7 @@ impl Client {
     }
 
     async fn start(mut connector: impl Connector, config: &Config) -> Result<Self, Error> {
-        let link = connector.connect().await?;
+        let link = suspension::connect(&mut connector).await?;
         let (requests, request_receiver) = mpsc::channel(REQUESTS_QUEUED_MAX);
         let (stop, stop_receiver) = mpsc::channel(1);
         // Servers remember replies by XID, so a new client must not repeat an old one's.
@@ -192,7 +193,8 @@ pub struct Config {
     pub connect_timeout: Duration,
     /// How long the server may be silent before calls fail. The client reconnects and retransmits
     /// after each third of this. A slow call is no silence while the server answers NULL calls: it
-    /// is waited for 15 times as long, and at least 15 minutes.
+    /// is waited for 15 times as long, and at least 15 minutes. Time in which this process is
+    /// suspended does not count.
     pub timeout: Duration,
     /// When RDMA chunks include XDR padding.
     pub padding: Padding,

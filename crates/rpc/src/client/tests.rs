@@ -243,3 +243,85 @@ async fn an_idle_client_reconnects_only_for_a_call_and_closing_fails_calls() {
     assert!(matches!(pending.await.unwrap(), Err(Error::Closed)));
     assert!(server.completion().await.is_err());
 }
+
+/// Moves the clock on with no task running, as when the process is stopped.
+async fn suspend() {
+    tokio::time::advance(Duration::from_secs(3600)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_suspension_does_not_count_as_the_servers_silence() {
+    let (client, mut connections) = start().await;
+    let call = call(&client);
+    let mut server = connections.recv().await.unwrap();
+    let xid = arrivals(&mut server).await[0];
+    suspend().await;
+    arrivals(&mut server).await;
+    answer(&mut server, xid, 1);
+    assert!(!call.await.unwrap().unwrap().was_retransmitted());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_that_ended_during_a_suspension_is_made_again() {
+    let (client, mut connections) = start().await;
+    let call = call(&client);
+    let mut server = connections.recv().await.unwrap();
+    let xid = arrivals(&mut server).await[0];
+    drop(server);
+    suspend().await;
+    let server = timeout(Duration::from_secs(1), connections.recv()).await;
+    let mut server = server.unwrap().unwrap();
+    assert_eq!(arrivals(&mut server).await, [xid]);
+    answer(&mut server, xid, 1);
+    call.await.unwrap().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_silent_server_still_times_out_after_a_suspension() {
+    let (client, _connections) = start().await;
+    let call = call(&client);
+    tokio::time::sleep(Duration::from_secs(30)).await;
+    suspend().await;
+    let resumed = Instant::now();
+    assert!(matches!(call.await.unwrap(), Err(Error::TimedOut { .. })));
+    assert!((20..=35).contains(&resumed.elapsed().as_secs()));
+}
+
+/// Takes a second to connect, and fails if that has become ten.
+struct SlowConnector(PairConnector);
+
+impl Connector for SlowConnector {
+    type Link = RdmaRequester;
+
+    async fn connect(&mut self) -> Result<RdmaRequester, Error> {
+        let began = Instant::now();
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        if began.elapsed() > Duration::from_secs(10) {
+            return Err(Error::Disconnected);
+        }
+        self.0.connect().await
+    }
+
+    async fn close(_: RdmaRequester) {}
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_suspension_while_connecting_or_reconnecting_is_no_failure() {
+    let (sender, mut connections) = mpsc::unbounded_channel();
+    let suspend_soon = async || {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        suspend().await;
+    };
+    let (connector, config) = (SlowConnector(PairConnector(sender)), Config::default());
+    let (client, ()) = tokio::join!(Client::start(connector, &config), suspend_soon());
+    let client = client.unwrap();
+
+    drop(connections.recv().await);
+    let call = call(&client);
+    suspend_soon().await;
+    let server = timeout(Duration::from_secs(10), connections.recv()).await;
+    let mut server = server.unwrap().unwrap();
+    let xid = arrivals(&mut server).await[0];
+    answer(&mut server, xid, 1);
+    call.await.unwrap().unwrap();
+}
