@@ -1,11 +1,14 @@
 //! Opening and creating files, against the flitfs server in every version.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use flitfs_client::{Access, Client, Mode, Options, Result, Transport, Url, Version};
-use flitfs_server::fs::MemoryFs;
-use flitfs_server::{Server, Squash};
+use flitfs_server::fs::{LocalFs, MemoryFs, StateDir};
+use flitfs_server::{Builder, Server, Squash};
 
 #[tokio::test]
 async fn the_owner_cannot_open_a_file_against_its_mode() {
@@ -94,6 +97,78 @@ async fn creating_through_a_dangling_symlink_makes_its_target() {
     .await;
 }
 
+#[tokio::test]
+async fn new_files_get_the_mode_and_acl_that_local_ones_get() {
+    let dir = tempfile::tempdir().unwrap();
+    let export = dir.path().join("export");
+    std::fs::create_dir(&export).unwrap();
+    let state = StateDir::open(&export, Some(&dir.path().join("state")), true).unwrap();
+    let files = Arc::new(LocalFs::open(&export, state).unwrap());
+    let server = builder().acts_as_caller(files.acts_as_caller());
+    let server = server.start(files).unwrap();
+
+    for (version, has_acl) in [Version::V3, Version::V4_2]
+        .into_iter()
+        .flat_map(|v| [(v, false), (v, true)])
+    {
+        let name = format!("{version}-{has_acl}");
+        let parent = export.join(&name);
+        std::fs::create_dir(&parent).unwrap();
+        if has_acl {
+            set_default_acl(&parent);
+        }
+        let mut shell = Command::new("sh");
+        shell.args(["-ec", "umask 022; touch local-file; mkdir local-dir"]);
+        assert!(shell.current_dir(&parent).status().unwrap().success());
+
+        let client = connect(&server, version, None).await;
+        let [file, dir] = [0o666, 0o777].map(|bits| Mode::new(bits, 0o022));
+        let path = |last| format!("/{name}/{last}");
+        client.create_new(path("exclusive"), file).await.unwrap();
+        client
+            .open_or_create(path("file"), Access::Write, file)
+            .await
+            .unwrap();
+        client.create_dir(path("dir"), dir).await.unwrap();
+        client.create_dir_all(path("a/b"), dir).await.unwrap();
+        client.close().await;
+        for (ours, local) in [
+            ("exclusive", "local-file"),
+            ("file", "local-file"),
+            ("dir", "local-dir"),
+            ("a/b", "local-dir"),
+        ] {
+            let [found, expected] = [ours, local].map(|it| permissions(&parent.join(it)));
+            assert_eq!(found, expected, "{name}/{ours}");
+        }
+    }
+}
+
+/// Sets `user::rwx,user:7:rwx,group::r-x,mask::rwx,other::---`, in the form that Linux stores.
+fn set_default_acl(dir: &Path) {
+    let entries: [(u32, u32); 5] = [(0x01, 7), (0x02, 7), (0x04, 5), (0x10, 7), (0x20, 0)];
+    let words = entries
+        .into_iter()
+        .flat_map(|(tag, bits)| [tag | bits << 16, 7]);
+    let value: Vec<_> = [2]
+        .into_iter()
+        .chain(words)
+        .flat_map(u32::to_le_bytes)
+        .collect();
+    let flags = rustix::fs::XattrFlags::empty();
+    rustix::fs::setxattr(dir, "system.posix_acl_default", &value, flags).unwrap();
+}
+
+/// The mode and the stored access ACL.
+fn permissions(path: &Path) -> (u32, Option<Vec<u8>>) {
+    let mut acl = [0; 256];
+    let len = rustix::fs::getxattr(path, "system.posix_acl_access", &mut acl).ok();
+    (
+        path.metadata().unwrap().mode(),
+        len.map(|len| acl[..len].to_vec()),
+    )
+}
+
 fn errno<T>(result: Result<T>) -> Option<i32> {
     result.err().map(|error| error.errno())
 }
@@ -101,16 +176,23 @@ fn errno<T>(result: Result<T>) -> Option<i32> {
 /// Runs `test` as an ordinary user, on an empty export.
 async fn in_each_version(test: impl AsyncFn(&Client)) {
     for version in [Version::V3, Version::V4_1, Version::V4_2] {
-        let builder = Server::builder().any_ports().writable(true);
-        let builder = builder.squash(Squash::None);
-        let server = builder.start(Arc::new(MemoryFs::new())).unwrap();
-        let url = Url::parse(format!("nfs://127.0.0.1:{}/", server.ports().tcp)).unwrap();
-        let mut options = Options::default();
-        options.transport = Some(Transport::Tcp);
-        options.nfs_version = Some(version);
-        (options.uid, options.gid) = (Some(1234), Some(1234));
-        let client = Client::connect(&url, &options).await.unwrap();
+        let server = builder().start(Arc::new(MemoryFs::new())).unwrap();
+        let client = connect(&server, version, Some(1234)).await;
         test(&client).await;
         client.close().await;
     }
+}
+
+fn builder() -> Builder {
+    let builder = Server::builder().any_ports().writable(true);
+    builder.squash(Squash::None)
+}
+
+async fn connect(server: &Server, version: Version, id: Option<u32>) -> Client {
+    let url = Url::parse(format!("nfs://127.0.0.1:{}/", server.ports().tcp)).unwrap();
+    let mut options = Options::default();
+    options.transport = Some(Transport::Tcp);
+    options.nfs_version = Some(version);
+    (options.uid, options.gid) = (id, id);
+    Client::connect(&url, &options).await.unwrap()
 }
