@@ -4,17 +4,42 @@ use crate::harness::Case;
 use crate::harness::Step::{Client, Server};
 
 lab_tests! {
-    fn an_exported_file_is_read_and_written_in_both_versions() {
+    fn subtree_check_judges_the_directories_above_a_file() {
+        // The user works in a directory while the one above it is closed.
         let printed = Case {
-            exports: "/srv/a *(rw,no_subtree_check)",
-            prepare: "mkdir -m 777 /srv/a",
-            steps: &[
-                Client("for v in 3,nolock 4.2; do within vers=$v /srv/a 'echo x >>f'; done"),
-                Server("cat /srv/a/f"),
-            ],
+            exports: "/srv/a *(rw,subtree_check,no_root_squash)\n\
+                      /srv/b *(rw,no_subtree_check,no_root_squash)",
+            prepare: "mkdir -p /srv/{a,b}/top/in; touch /srv/{a,b}/top/in/f",
+            steps: &[Client(
+                r#"as_user='setpriv --reuid=1000 --regid=1000 --clear-groups'
+                for v in 3,nolock 4.2; do for dir in a b; do
+                  within vers=$v,noac /srv/$dir "ls; cd top/in; $as_user cat f; chmod 700 /mnt/top
+                    $as_user cat f &>/dev/null && echo read || echo refused; chmod 755 /mnt/top"
+                done; done"#,
+            )],
             ..Case::default()
         }
         .matches_nfsd();
-        assert!(printed.ends_with("x\nx\n"), "{printed}");
+        for expected in ["/srv/a: top refused (exit 0)", "/srv/b: top read (exit 0)"] {
+            assert_eq!(printed.matches(expected).count(), 2, "{printed}");
+        }
+    }
+
+    fn nfsv3_mounts_below_a_private_directory_and_through_a_symlink() {
+        let printed = Case {
+            exports: "/srv/a *(rw,no_subtree_check)\n/srv/b *(rw,subtree_check)",
+            prepare: "cd /srv; mkdir -p {a,b}/{private/shared,v1} out
+                touch {a,b}/{private/shared/f,v1/g}
+                chown -R 1000:1000 {a,b}/private; chmod 750 {a,b}/private
+                ln -s v1 a/latest; ln -s /srv/a/v1 a/absolute; ln -s ../out a/out",
+            steps: &[Client(
+                "for path in a/{private/shared,latest,absolute,out} b/private/shared; do
+                  within vers=3,nolock /srv/$path ls
+                done",
+            )],
+            ..Case::default()
+        }
+        .matches_nfsd();
+        assert_eq!(printed.matches("(exit 0)").count(), 3, "{printed}");
     }
 }

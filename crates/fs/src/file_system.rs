@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::{
@@ -99,6 +100,12 @@ pub trait FileSystem: Send + Sync + 'static {
     /// another mount than its directory has another [`Attributes::fsid`] too.
     fn mount(&self, _node: &Self::Node) -> u64 {
         0
+    }
+
+    /// The paths from the top directory that are known to lead to `node`. Only the rules of an
+    /// exports file need them.
+    fn paths(&self, _: &Context, _node: &Self::Node) -> Result<Vec<PathBuf>> {
+        Err(Error::Unsupported)
     }
 
     /// How full the file system that holds `node` is.

@@ -117,6 +117,7 @@ impl Builder {
             secure: self.secure,
             crosses_mounts: true,
             nohide: false,
+            checks_subtree: false,
             fsid: None,
             identities: self.identities()?,
         };

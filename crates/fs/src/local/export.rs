@@ -119,6 +119,32 @@ impl Export {
         (inode.id == *id).then_some(inode)
     }
 
+    /// The directories and names that the index has for `file`, as far as they still hold.
+    pub(super) fn known_names(
+        &self,
+        file: &Inode,
+        may_block: bool,
+    ) -> Result<Vec<(Arc<Inode>, Vec<u8>)>> {
+        let mut names = Vec::new();
+        for place in self.index.places(file.key, may_block)? {
+            let mut trail = Trail {
+                may_block,
+                ..Trail::default()
+            };
+            let (Ok(name), Some((dir, _))) =
+                (Name::new(&place.name), self.locate(place.dir, &mut trail)?)
+            else {
+                continue;
+            };
+            match self.open_child(&dir, name, may_block) {
+                Ok((child, _)) if child.id == file.id => names.push((dir, place.name)),
+                Err(error @ (Error::WouldBlock | Error::TryLater)) => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(names)
+    }
+
     /// Finds `name` in `dir`, and makes sure that its id will resolve.
     pub(super) fn lookup(&self, dir: &Inode, name: Name, may_block: bool) -> Result<Found> {
         self.index.make_room(may_block)?;

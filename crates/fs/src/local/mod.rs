@@ -22,6 +22,7 @@ mod locks;
 mod metadata;
 mod names;
 mod open;
+mod paths;
 mod search;
 mod sys;
 mod volume;
@@ -33,7 +34,7 @@ mod xattrs;
 use std::fs::File;
 use std::io;
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -258,6 +259,10 @@ impl FileSystem for LocalFs {
         node.inode.volume.mount_place()
     }
 
+    fn paths(&self, cx: &Context, node: &LocalNode) -> Result<Vec<PathBuf>> {
+        self.known_paths(cx, node)
+    }
+
     fn usage(&self, _: &Context, node: &LocalNode) -> Result<Usage> {
         let usage = rustix::fs::fstatvfs(&*node.inode)?;
         Ok(Usage {
@@ -438,6 +443,10 @@ impl LocalNode {
 
     fn ensure_changeable(&self, cx: &Context) -> Result<()> {
         cx.ensure_may_block()?;
+        // The client then looks the directory up again, and finds the mount.
+        if paths::is_covered(&self.inode) {
+            return Err(Error::Stale);
+        }
         self.ensure_directory(cx, acl::WRITE | acl::EXECUTE)
     }
 }

@@ -4,11 +4,10 @@
 //! steps into it, and NFSv3 does under `crossmnt` or `nohide`. Any other mount belongs to the outer
 //! export under `crossmnt`, and otherwise looks like an empty directory.
 
-use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use flitfs_fs::{self as fs, Access, Attributes, Error, FileSystem, FileType, Name, Result};
+use flitfs_fs::{Access, Attributes, Context, Error, FileSystem, FileType, Name, Result};
 
 use super::object::Body;
 use super::tree::Tree;
@@ -22,26 +21,6 @@ impl<F: FileSystem> Actor<'_, F> {
             self.log_refusal("NFSv4 starts at the export with fsid=0, and that host has none");
         })?;
         self.enter(self.view.table.tree.at(top).ok_or(Error::NotFound)?)
-    }
-
-    /// The directory at `path`, for MOUNT. From the innermost export that the client has on, it is
-    /// found as the caller's own LOOKUPs would, so no symlink is followed.
-    pub(crate) fn mount(&self, path: &[u8]) -> Result<FileId> {
-        let names = path.split(|&byte| byte == b'/');
-        let names: Vec<_> = names.filter(|it| !matches!(*it, b"" | b".")).collect();
-        let (mut prefix, mut innermost) = (PathBuf::from("/"), None);
-        for depth in 0..=names.len() {
-            let branch = self.view.table.tree.at(&prefix);
-            let position = branch.and_then(|branch| branch.export);
-            if let Some(position) = position.filter(|&it| self.view.options(it).is_some()) {
-                innermost = Some((position, &names[depth..]));
-            }
-            prefix.extend(names.get(depth).map(|name| OsStr::from_bytes(name)));
-        }
-        let (position, rest) = innermost.ok_or(Error::AccessDenied)?;
-        let dir = self.walk(self.top_of(position)?, rest.iter().copied())?;
-        dir.ensure_directory()?;
-        dir.is_real().then_some(dir.id).ok_or(Error::AccessDenied)
     }
 
     /// The fileid of the directory that a mount covers, or else the file's own.
@@ -111,8 +90,9 @@ impl<F: FileSystem> Actor<'_, F> {
 }
 
 impl<F: FileSystem> At<'_, F> {
-    /// What the client gets for `found`, which is called `name` in this directory.
-    pub(super) fn step(&self, name: Name, found: fs::Entry) -> Result<Entry> {
+    /// What the client gets for `name` in this directory, which is looked up with `cx`.
+    pub(super) fn child(&self, cx: &Context, name: Name) -> Result<Entry> {
+        let found = self.fs.lookup(cx, self.node, name)?;
         let (actor, table) = (self.actor, &self.actor.view.table);
         let (entry, crosses) = (self.entry(found)?, self.layout.crosses_mounts);
         let way = || table.nests[self.position].ways.get(&self.file.id.file);
@@ -157,7 +137,7 @@ impl<F: FileSystem> Visit<'_, F> {
                 .filter(|&inner| view.options(inner).is_some())
                 .unwrap_or(export),
         };
-        Ok(Object {
+        let object = Object {
             id,
             attributes: self.shown(attributes)?,
             body: Body::Real {
@@ -166,7 +146,11 @@ impl<F: FileSystem> Visit<'_, F> {
                 ruler,
             },
             opened,
-        })
+        };
+        if view.options(ruler).is_some_and(|it| it.checks_subtree) {
+            self.actor.at(&object)?.check_subtree()?;
+        }
+        Ok(object)
     }
 
     /// Stands in for the top of a mount that is not exported. Nothing further inside exists.

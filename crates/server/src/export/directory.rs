@@ -16,7 +16,7 @@ impl<F: FileSystem> Actor<'_, F> {
         let at = dir.is_real().then(|| self.at(dir)).transpose()?;
         (at.iter()).try_for_each(|at| at.check(permission::search))?;
         match (Name::new(name), at) {
-            (Ok(name), Some(at)) => at.step(name, at.fs.lookup(&at.cx(), at.node, name)?),
+            (Ok(name), Some(at)) => at.child(&at.cx(), name),
             (Ok(name), None) => self.made_up_child(dir, name),
             (Err(NameError::Dot), _) => Ok(dir.entry()),
             (Err(NameError::DotDot), Some(at)) if dir.id.file == at.fs.root() => {

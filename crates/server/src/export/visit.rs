@@ -112,6 +112,12 @@ impl<F: FileSystem> Visit<'_, F> {
         Context::new(self.caller(), self.actor.may_block)
     }
 
+    /// For what the server looks up on its own behalf, whatever the caller may do.
+    pub(super) fn server_cx(&self) -> Context<'static> {
+        let (uid, gid, groups) = (0, 0, &[]);
+        Context::new(Caller { uid, gid, groups }, self.actor.may_block)
+    }
+
     pub(super) fn id(&self, file: fs::FileId) -> FileId {
         let export = self.export.tag();
         FileId { export, file }
@@ -143,6 +149,22 @@ impl<F: FileSystem> Visit<'_, F> {
             return Err(Error::ReadOnly);
         }
         Ok(())
+    }
+
+    /// Runs one of the checks of [`permission`] on `node`, with what its ACL adds to its mode.
+    pub(super) fn judge_node<T>(
+        &self,
+        node: &F::Node,
+        file: &Attributes,
+        judge: impl FnOnce(&Caller, &Attributes) -> T,
+    ) -> Result<T> {
+        let caller = self.caller();
+        if permission::acl_could_add(&caller, file)
+            && let Some(access) = self.fs.acl(&self.cx(), node)?
+        {
+            return Ok(judge(&caller, &permission::under_acl(file, access)));
+        }
+        Ok(judge(&caller, file))
     }
 
     /// Passes a verdict on, and explains the one that surprises people: root being denied.
@@ -181,13 +203,7 @@ impl<F: FileSystem> At<'_, F> {
 
     /// The same for a question, to which no is no refusal.
     pub(super) fn judge<T>(&self, judge: impl FnOnce(&Caller, &Attributes) -> T) -> Result<T> {
-        let (caller, file) = (self.caller(), &self.file.attributes);
-        if permission::acl_could_add(&caller, file)
-            && let Some(access) = self.fs.acl(&self.cx(), self.node)?
-        {
-            return Ok(judge(&caller, &permission::under_acl(file, access)));
-        }
-        Ok(judge(&caller, file))
+        self.judge_node(self.node, &self.file.attributes, judge)
     }
 }
 

@@ -83,6 +83,7 @@ impl Display for Exports {
                 }
                 f.write_str(pick(options.crosses_mounts, ",crossmnt", ""))?;
                 f.write_str(pick(options.nohide, ",nohide", ""))?;
+                f.write_str(pick(options.checks_subtree, ",subtree_check", ""))?;
                 (options.fsid.iter()).try_for_each(|fsid| write!(f, ",fsid={fsid}"))?;
                 writeln!(f, ")")?;
             }

@@ -16,11 +16,14 @@ pub(super) struct Draft {
     is_async: bool,
     crosses_mounts: bool,
     nohide: bool,
+    checks_subtree: bool,
     fsid_number: Option<u64>,
     fsid_uuid: Option<u64>,
     anonymous: User,
     /// What must be a mount point; empty for the export itself.
     pub(super) mount_point: Option<PathBuf>,
+    /// Why an option that would restrict access cannot be honoured.
+    unsupported: Option<String>,
 }
 
 /// The options that apply only to the flavors of the `sec=` before them (Linux's
@@ -46,10 +49,12 @@ impl Draft {
         is_async: false,
         crosses_mounts: false,
         nohide: false,
+        checks_subtree: false,
         fsid_number: None,
         fsid_uuid: None,
         anonymous: User::NOBODY,
         mount_point: None,
+        unsupported: None,
     };
 
     /// Adds a list of options, and returns the warnings.
@@ -70,7 +75,9 @@ impl Draft {
         Ok(warnings)
     }
 
-    pub(super) fn finish(&self) -> Result<Options, &'static str> {
+    /// Fails if the options are well formed, but ask for what is not served.
+    pub(super) fn finish(&self) -> Result<Options, String> {
+        self.unsupported.clone().map_or(Ok(()), Err)?;
         let sys = (self.sys.or((!self.has_flavors).then_some(self.latest)))
             .ok_or("\"sec=\" leaves out sys, and no other flavor is served")?;
         let squash = match (sys.all_squash, sys.root_squash) {
@@ -84,6 +91,7 @@ impl Draft {
             secure: sys.secure,
             crosses_mounts: self.crosses_mounts,
             nohide: self.nohide,
+            checks_subtree: self.checks_subtree,
             fsid: self.fsid_number.or(self.fsid_uuid),
             identities: Identities::like_nfsd(squash, self.anonymous),
         })
@@ -116,6 +124,9 @@ impl Draft {
             ("sync" | "async", None) => self.is_async = name == "async",
             ("crossmnt" | "nocrossmnt", None) => self.crosses_mounts = name == "crossmnt",
             ("nohide" | "hide", None) => self.nohide = name == "nohide",
+            ("subtree_check" | "no_subtree_check", None) => {
+                self.checks_subtree = name == "subtree_check";
+            }
             ("anonuid", Some(value)) => self.anonymous.uid = id(value)?,
             ("anongid", Some(value)) => self.anonymous.gid = id(value)?,
             ("fsid", Some(value)) => match fsid_number(value) {
@@ -125,7 +136,7 @@ impl Draft {
             ("mountpoint" | "mp", path) => self.mount_point = Some(path.unwrap_or("").into()),
 
             // These describe what is done anyway, or tune what does not exist here.
-            ("no_subtree_check" | "wdelay" | "no_wdelay" | "sign_fh" | "no_pnfs", None) => {}
+            ("wdelay" | "no_wdelay" | "sign_fh" | "no_pnfs", None) => {}
             ("auth_nlm" | "no_auth_nlm" | "secure_locks" | "insecure_locks" | "acl", None) => {}
             ("xprtsec", Some(modes)) if modes.split(':').any(|mode| mode == "none") => {}
 
@@ -136,21 +147,18 @@ impl Draft {
             ("replicas", Some(_)) => return Ok(Some("clients are told of no other location")),
             ("reexport", Some(_)) => return Ok(Some("handles need no fsid")),
 
-            ("subtree_check", None) => {
-                return Err(
-                    "cannot be honoured: a handle never leads out of its export, but the \
-                     modes of the directories above a file are not checked again; \
-                     say no_subtree_check",
-                );
-            }
-            ("xprtsec", Some(_)) => return Err("cannot be honoured: TLS is not served"),
-            ("refer", Some(_)) => return Err("cannot be honoured: referrals are not served"),
+            ("xprtsec", Some(_)) => self.refuse(option, "TLS is not served"),
+            ("refer", Some(_)) => self.refuse(option, "referrals are not served"),
             ("squash_uids" | "squash_gids", Some(_)) => {
-                return Err("cannot be honoured: only root or everybody can be squashed");
+                self.refuse(option, "only root or everybody can be squashed");
             }
             _ => return Err("is no export option"),
         }
         Ok(None)
+    }
+
+    fn refuse(&mut self, option: &str, why: &str) {
+        self.unsupported = Some(format!("{option:?} cannot be honoured: {why}"));
     }
 }
 

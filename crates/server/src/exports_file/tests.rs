@@ -89,7 +89,6 @@ fn what_cannot_be_honoured_is_an_error_at_its_line() {
         ("*(sec=sys:des)", "no security flavor"),
         ("gss/krb5(rw)", "Kerberos"),
         ("*(xprtsec=tls:mtls)", "TLS is not served"),
-        ("*(subtree_check)", "say no_subtree_check"),
         ("*(squash_uids=0-15)", "cannot be honoured"),
         ("*(refer=/a@b)", "cannot be honoured"),
         ("*(readonly)", "\"readonly\" is no export option"),

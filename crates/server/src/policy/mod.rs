@@ -36,6 +36,8 @@ pub(crate) struct Options {
     pub(crate) crosses_mounts: bool,
     /// Whether NFSv3 may step into this export from the one that it is mounted in.
     pub(crate) nohide: bool,
+    /// Whether a caller must be able to search the directories above each file that they use.
+    pub(crate) checks_subtree: bool,
     /// What clients are told that the top file system is. 0 makes it the root of NFSv4.
     pub(crate) fsid: Option<u64>,
     pub(crate) identities: Identities,
@@ -54,6 +56,7 @@ impl Options {
         self.writable <= other.writable
             && self.secure >= other.secure
             && self.crosses_mounts <= other.crosses_mounts
+            && self.checks_subtree >= other.checks_subtree
             && self.identities.is_within(&other.identities)
     }
 }

@@ -52,6 +52,7 @@ fn rule(clients: Clients, writable: bool) -> Rule {
         secure: true,
         crosses_mounts: false,
         nohide: false,
+        checks_subtree: false,
         fsid: None,
         identities: Identities::like_nfsd(Squash::Root, User::NOBODY),
     };

@@ -1,5 +1,7 @@
 //! Several exports from a file. What needs mounts or root is compared with nfsd in the lab.
 
+mod subtree;
+
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;

@@ -95,7 +95,7 @@ impl Client {
         Self::over(self.stream.try_clone().unwrap(), Credential::Sys(claim))
     }
 
-    fn over(stream: TcpStream, credential: Credential) -> Self {
+    pub(crate) fn over(stream: TcpStream, credential: Credential) -> Self {
         static XIDS: AtomicU32 = AtomicU32::new(0);
         stream
             .set_read_timeout(Some(Duration::from_secs(60)))

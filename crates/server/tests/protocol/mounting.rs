@@ -15,8 +15,17 @@ fn any_directory_that_the_caller_can_reach_can_be_mounted() {
     assert_eq!([root.mount(""), root.mount("/../..")], [Ok(top); 2]);
     assert_eq!(root.mount("/c"), Err(Status::NOENT));
     assert_eq!(
-        [root.mount("/link"), root.mount("/link/b")],
-        [Err(Status::NOTDIR); 2]
+        ["/link", "/link/b"].map(|it| root.mount(it)),
+        [Ok(private), Ok(inner)]
+    );
+    root.create(top, "file", 0o644).unwrap();
+    assert_eq!(root.mount("/file"), Err(Status::NOTDIR));
+    // Neither leads to the served directory's `a`.
+    root.symlink(top, "absolute", b"/a").unwrap();
+    root.symlink(top, "above", b"../a").unwrap();
+    assert_eq!(
+        ["/absolute", "/above"].map(|it| root.mount(it)),
+        [Err(Status::ACCES); 2]
     );
     assert_eq!(root.mount(&"/".repeat(1025)), Err(Status::NAMETOOLONG));
     assert_eq!(root.user(BOB, &[]).mount("/a/b"), Err(Status::ACCES));

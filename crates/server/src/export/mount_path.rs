@@ -1,0 +1,165 @@
+//! From the path in a MOUNT call to a directory.
+//!
+//! The walk starts at the innermost export that the client has on the path. It follows symlinks as
+//! mountd does, but only to places inside that export. Outside it nothing is looked up, so the
+//! answer tells nothing of what is there.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use flitfs_fs::{Error, FileSystem, FileType, Name, Result};
+use flitfs_rpc::Credential;
+
+use super::{Actor, Entry, FileId, Object, Port};
+use crate::policy::Source;
+
+impl<F: FileSystem> Actor<'_, F> {
+    /// The directory at `path`, for MOUNT.
+    pub(crate) fn mount(&self, path: &[u8]) -> Result<FileId> {
+        let names = Vec::from_iter(names_of(path));
+        let (mut prefix, mut innermost) = (PathBuf::from("/"), None);
+        for depth in 0..=names.len() {
+            if let Some(position) = self.export_at(&prefix) {
+                innermost = Some((position, &names[depth..]));
+            }
+            prefix.extend(names.get(depth).map(|name| OsStr::from_bytes(name)));
+        }
+        let (position, rest) = innermost.ok_or(Error::AccessDenied)?;
+        let mut walk = Walk {
+            actor: self,
+            top: &self.view.table.exports[position].paths[0],
+            path: PathBuf::new(),
+            dirs: Vec::new(),
+            symlinks: 0,
+        };
+        walk.enter(position)?;
+        rest.iter().try_for_each(|name| walk.step(name))?;
+        let dir = self.resolve(*walk.dirs.last().ok_or(Error::AccessDenied)?)?;
+        dir.is_real().then_some(dir.id).ok_or(Error::AccessDenied)
+    }
+
+    /// The position of the client's export at `path`.
+    fn export_at(&self, path: &Path) -> Option<usize> {
+        let position = self.view.table.tree.at(path)?.export?;
+        self.view.options(position).map(|_| position)
+    }
+
+    /// mountd looks a path up as root, so a client can mount what lies below a private directory.
+    /// That gets around the directory's mode, and tells which names it holds. So it is done only
+    /// for the client's root, and everybody else gets what their own LOOKUP would.
+    fn lookup_for_mount(&self, dir: &Object<F>, name: &[u8]) -> Result<Entry> {
+        let is_clients_root = self.view.port == Port::Privileged
+            && !matches!(self.credential, Credential::Sys(claim) if claim.uid != 0);
+        if is_clients_root
+            && self.view.table.source == Source::File
+            && let (Ok(at), Ok(name)) = (self.at(dir), Name::new(name))
+            && !at.options.checks_subtree
+        {
+            return at.child(&at.server_cx(), name);
+        }
+        self.lookup(dir, name)
+    }
+}
+
+struct Walk<'a, F> {
+    actor: &'a Actor<'a, F>,
+    /// The path of the export that the walk must end in.
+    top: &'a Path,
+    /// Where the walk is, without symlinks.
+    path: PathBuf,
+    /// The directories from `top` down to `path`; none while a symlink has led outside.
+    dirs: Vec<FileId>,
+    /// How many have been followed.
+    symlinks: usize,
+}
+
+impl<F: FileSystem> Walk<'_, F> {
+    fn step(&mut self, name: &[u8]) -> Result<()> {
+        if name == b".." {
+            return self.step_up();
+        }
+        self.path.push(OsStr::from_bytes(name));
+        if let Some(position) = self.export_here() {
+            return self.enter(position);
+        }
+        let Some(&dir) = self.dirs.last() else {
+            return Ok(());
+        };
+        let found = self
+            .actor
+            .lookup_for_mount(&self.actor.resolve(dir)?, name)?;
+        match found.attributes.file_type {
+            FileType::Directory => self.dirs.push(found.id),
+            FileType::Symlink => self.follow(found.id)?,
+            _ => return Err(Error::NotDirectory),
+        }
+        Ok(())
+    }
+
+    fn step_up(&mut self) -> Result<()> {
+        match self.dirs.len() {
+            // As in a LOOKUP, the top is its own parent. A symlink means the real parent.
+            1 if self.symlinks == 0 => return Ok(()),
+            1 if self.path.parent().is_some() || self.is_path_made_up() => self.leave()?,
+            1 => return Ok(()),
+            _ => _ = self.dirs.pop(),
+        }
+        self.path.pop();
+        Ok(())
+    }
+
+    fn follow(&mut self, link: FileId) -> Result<()> {
+        self.symlinks += 1;
+        if self.symlinks > SYMLINKS_MAX {
+            return Err(Error::NotFound);
+        }
+        let target = self.actor.read_link(&self.actor.resolve(link)?)?;
+        self.path.pop();
+        if target.starts_with(b"/") {
+            self.leave()?;
+            self.path = "/".into();
+            self.export_here().map_or(Ok(()), |it| self.enter(it))?;
+        }
+        names_of(&target).try_for_each(|name| self.step(name))
+    }
+
+    /// The client's export at the present path, if that is `top` or lies inside it.
+    fn export_here(&self) -> Option<usize> {
+        let exports = &self.actor.view.table.exports;
+        let position = self.actor.export_at(&self.path)?;
+        let path = &exports[position].paths[0];
+        (path == self.top || !self.dirs.is_empty() && *path == self.path).then_some(position)
+    }
+
+    fn enter(&mut self, position: usize) -> Result<()> {
+        self.path = self.actor.view.table.exports[position].paths[0].clone();
+        if self.path == self.top {
+            self.dirs.clear();
+        }
+        self.dirs.push(self.actor.top_of(position)?.id);
+        Ok(())
+    }
+
+    /// Lets the walk go outside, from where the export's own path leads back in.
+    fn leave(&mut self) -> Result<()> {
+        if self.is_path_made_up() {
+            return Err(Error::AccessDenied);
+        }
+        self.dirs.clear();
+        Ok(())
+    }
+
+    /// A single directory is served as `/`, which is not the path that symlinks know it by.
+    fn is_path_made_up(&self) -> bool {
+        self.actor.view.table.source == Source::Builder
+    }
+}
+
+fn names_of(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let names = path.split(|&byte| byte == b'/');
+    names.filter(|name| !matches!(*name, b"" | b"."))
+}
+
+/// As many as Linux follows in one path.
+const SYMLINKS_MAX: usize = 40;

@@ -1,0 +1,113 @@
+//! What the directories above a file count for: in MOUNT, and under `subtree_check`.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::symlink;
+
+use super::*;
+
+#[test]
+fn mount_follows_symlinks_only_inside_the_export() {
+    let site = Site::new();
+    let link = |name: &str, target: PathBuf| symlink(target, site.path("a").join(name)).unwrap();
+    fs::create_dir(site.path("a/v1")).unwrap();
+    link("relative", "v1".into());
+    link("absolute", site.path("a/v1"));
+    link("around", "../a/in/../relative".into());
+    link("nested", "in".into());
+    link("out", site.path("deep/c"));
+    link("up", "..".into());
+    link("nowhere", site.path("lost"));
+    link("loop", "loop".into());
+    let (_server, client) = site.serve("~/a US(rw)\n~/a/in US(ro)\n~/deep/c US()");
+    let mount = |name| site.mount(&client, &format!("a/{name}"));
+    let v1 = mount("v1").unwrap();
+    assert_eq!(["relative", "absolute", "around"].map(mount), [Ok(v1); 3]);
+    assert_eq!(mount("nested").unwrap(), mount("in").unwrap());
+    assert_eq!(["out", "up", "nowhere"].map(mount), [Err(Status::ACCES); 3]);
+    assert_eq!(mount("loop"), Err(Status::NOENT));
+}
+
+#[test]
+fn a_private_directory_tells_an_unprivileged_mounter_nothing() {
+    let site = Site::new();
+    site.chmod("deep", 0o700);
+    let (_server, client) = site.serve(&format!("~/deep US(anonuid={ALICE})"));
+    for caller in [client.user(0, &[]), client.user(BOB, &[])] {
+        let mounted = ["deep/c", "deep/lost"].map(|it| site.mount(&caller, it));
+        assert_eq!(mounted, [Err(Status::ACCES); 2]);
+    }
+}
+
+#[test]
+#[ignore = "needs root, for a privileged port"]
+fn the_clients_root_mounts_below_a_private_directory_unless_subtrees_are_checked() {
+    let site = Site::new();
+    site.chmod("deep", 0o700);
+    let (server, _) = site.serve("~/deep US()");
+    let root = from_privileged_port(&server);
+    let file = site.file(&root, "deep/c");
+    assert_eq!(root.read(file, 0, 9).unwrap().0, b"deep/c");
+    assert_eq!(
+        site.mount(&root.user(BOB, &[]), "deep/c"),
+        Err(Status::ACCES)
+    );
+    server
+        .reload(&site.exports("~/deep US(subtree_check)"))
+        .unwrap();
+    assert_eq!(site.mount(&root, "deep/c"), Err(Status::ACCES));
+}
+
+fn from_privileged_port(server: &Server) -> Client {
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    let at = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into();
+    assert!((700..1024).any(|port| socket.bind(&at(port)).is_ok()));
+    socket.connect(&at(server.ports().tcp)).unwrap();
+    Client::over(socket.into(), Credential::None).user(0, &[])
+}
+
+#[test]
+fn subtree_check_makes_handles_stale_below_a_directory_that_the_caller_cannot_search() {
+    for (option, closed) in [
+        ("subtree_check", Err(Status::STALE)),
+        ("no_subtree_check", Ok(())),
+    ] {
+        let site = Site::new();
+        let (server, owner) = site.serve(&format!("~/deep US(rw,no_root_squash,{option})"));
+        let (dir, file) = (
+            site.mount(&owner, "deep/c").unwrap(),
+            site.file(&owner, "deep/c"),
+        );
+        let bob = owner.user(BOB, &[]);
+        let read = |client: &Client| client.read(file, 0, 9).map(drop);
+        site.chmod("deep", 0o711);
+        assert_eq!(read(&bob), Ok(()));
+
+        site.chmod("deep", 0o700);
+        assert_eq!([read(&bob), bob.lookup(dir, "file").map(drop)], [closed; 2]);
+        assert_eq!(read(&owner), Ok(()));
+        let mut session = Session::new(Connection::tcp(&server));
+        session.connection.credential = bob.credential.clone();
+        let asked = session.on(fh(file), v4::GetAttr(v4::Bitmap::SIZE));
+        assert_eq!(asked.err(), closed.err().map(|_| v4::Status::STALE));
+
+        site.chmod("deep", 0o711);
+        assert_eq!(read(&bob), Ok(()));
+    }
+}
+
+#[test]
+fn subtree_check_follows_a_file_through_renames_and_hard_links() {
+    let site = Site::new();
+    let (_server, owner) = site.serve("~/a US(rw,no_root_squash,subtree_check)");
+    let (top, file) = (site.mount(&owner, "a").unwrap(), site.file(&owner, "a"));
+    let bob = owner.user(BOB, &[]);
+    let read = || bob.read(file, 0, 9).map(drop);
+    site.chmod("a/in", 0o700);
+    fs::rename(site.path("a/file"), site.path("a/in/moved")).unwrap();
+    assert_eq!(read(), Err(Status::STALE));
+    fs::hard_link(site.path("a/in/moved"), site.path("a/link")).unwrap();
+    assert_eq!(bob.lookup(top, "link"), Ok(file));
+    assert_eq!(read(), Ok(()));
+    fs::remove_file(site.path("a/in/moved")).unwrap();
+    assert_eq!(read(), Ok(()));
+}
