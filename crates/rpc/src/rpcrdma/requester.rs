@@ -202,6 +202,11 @@ impl RdmaRequester {
             .calls
             .get_mut(&xid)
             .filter(|call| is_reply && call.closing.is_none())?;
+        // The grant counts on arrival, because calls end in another order: one with no keys to
+        // revoke ends first. An RDMA_ERROR does not say its direction, so it grants nothing.
+        if !matches!(header.body, Body::Error(_)) {
+            self.credits = Credits::granted(header.credits);
+        }
         for segment in call.offered.segments() {
             self.connection.revoke(xid.into(), segment.key);
         }
@@ -227,12 +232,7 @@ impl RdmaRequester {
     fn finish(&mut self, xid: u32) -> Option<Incoming<u32>> {
         let call = self.calls.get_mut(&xid)?;
         let closing = call.closing.take_if(|closing| closing.keys_left == 0)?;
-        let grant = closing.header.credits;
         let reply = closing.into_reply(&self.calls.remove(&xid)?.offered);
-        // An RDMA_ERROR does not say which direction it belongs to, so it grants nothing.
-        if reply.is_ok() {
-            self.credits = Credits::granted(grant);
-        }
         Some(Incoming::Answer(Answer { xid, reply }))
     }
 }

@@ -110,3 +110,18 @@ fn an_error_ends_its_call_and_grants_nothing() {
         assert_eq!(requester.window(), 1);
     }
 }
+
+#[test]
+fn the_last_grant_to_arrive_holds_even_if_an_earlier_call_ends_later() {
+    let (mut requester, mut server) = waiting();
+    // Only call 8 has a key to revoke, so it ends after call 7, whose Reply comes second.
+    requester
+        .send(8, &call(8, &[]), &ReplySize::new(0).with_bulk(8000))
+        .unwrap();
+    server.send(inline_header(8, 50), &flat(&reply(8, &[])));
+    server.send(inline_header(7, 2), &flat(&reply(7, &[])));
+    for xid in [7, 8] {
+        assert_eq!(answer(&mut requester).unwrap().xid, xid);
+        assert_eq!(requester.window(), 2);
+    }
+}
