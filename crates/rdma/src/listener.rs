@@ -3,13 +3,16 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::net::SocketAddr;
+use std::sync::Mutex;
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 
 use crate::config::{Config, Provider};
 use crate::connection::Connection;
 use crate::error::Error;
+use crate::lock;
 use crate::opa::Lid;
 use crate::udp::Framing;
 
@@ -69,7 +72,9 @@ impl Listener {
         self.udp_port
     }
 
-    /// Waits for the next request. An error means that the listener's loops or device are gone.
+    /// Waits for the next request. An error means that the listener's loops are gone.
+    ///
+    /// If its device is removed, a verbs listener binds again in here once there is one.
     pub async fn accept(&mut self) -> Result<Request, Error> {
         poll_fn(|cx| self.acceptor.poll_accept(cx)).await
     }
@@ -155,6 +160,16 @@ pub enum Origin {
         /// Where the answers go, which for a standard RoCE peer is another socket.
         answered: SocketAddr,
     },
+}
+
+/// Warns of a request that was lost before the listener's owner saw it, at most once in 10 seconds.
+pub(crate) fn log_failed_accept(cause: impl fmt::Display) {
+    static LAST: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut last = lock(&LAST);
+    if last.is_none_or(|last| last.elapsed() >= Duration::from_secs(10)) {
+        *last = Some(Instant::now());
+        tracing::warn!("cannot accept an RDMA connection: {cause}");
+    }
 }
 
 /// A provider's side of a [`Listener`].

@@ -23,19 +23,42 @@ struct Blocks {
     idle: [Mutex<Vec<Vec<u8>>>; CLASSES.len()],
     /// Every block of a size class, idle or in use, by the address where its buffers start.
     extents: Mutex<BTreeMap<usize, Extent>>,
+    has_own_pages: bool,
 }
 
 impl Pool {
+    /// A pool for a process whose forked children lack the pages that a device has registered.
+    ///
+    /// A child would crash on anything else that lay in such a page. So each buffer has its pages to
+    /// itself, and a block, which may stay registered while idle, is freed only with the pool.
+    pub(crate) fn with_own_pages() -> Self {
+        Self(Arc::new(Blocks {
+            has_own_pages: true,
+            ..Blocks::default()
+        }))
+    }
+
+    pub(crate) fn has_own_pages(&self) -> bool {
+        self.0.has_own_pages
+    }
+
     /// A buffer of `len` bytes, page-aligned if it is a page or longer.
     ///
     /// It is not cleared: it holds zeros, or what an earlier user of this pool left in it.
     pub fn take(&self, len: usize) -> Buffer {
         let class = CLASSES.iter().position(|class| len <= class.bytes);
         let capacity = class.map_or(len, |class| CLASSES[class].bytes);
-        let align = if capacity < PAGE_BYTES { 1 } else { PAGE_BYTES };
+        let (align, spare) = if self.0.has_own_pages {
+            let page = rustix::param::page_size();
+            (page, page - 1 + capacity.wrapping_neg() % page)
+        } else if capacity >= PAGE_BYTES {
+            (PAGE_BYTES, PAGE_BYTES - 1)
+        } else {
+            (1, 0)
+        };
         let idle = class.and_then(|class| self.idle(class).pop());
         let is_new = idle.is_none();
-        let block = idle.unwrap_or_else(|| vec![0; capacity.saturating_add(align - 1)]);
+        let block = idle.unwrap_or_else(|| vec![0; capacity.saturating_add(spare)]);
         let start = block.as_ptr().addr().wrapping_neg() % align;
         if is_new && class.is_some() {
             let extent = Extent::new(block.as_ptr().addr() + start, capacity);
@@ -174,7 +197,7 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         if let Some((pool, class)) = &self.home {
             let mut idle = pool.idle(*class);
-            if idle.len() < CLASSES[*class].idle_max {
+            if idle.len() < CLASSES[*class].idle_max || pool.0.has_own_pages {
                 idle.push(mem::take(&mut self.block));
             } else {
                 lock(&pool.0.extents).remove(&(self.block.as_ptr().addr() + self.start));
@@ -267,6 +290,19 @@ mod tests {
 
     fn addresses(bytes: &[u8]) -> Range<usize> {
         bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len()
+    }
+
+    #[test]
+    fn a_pool_with_its_own_pages_shares_none_with_the_allocator() {
+        let (pool, page) = (Pool::with_own_pages(), rustix::param::page_size());
+        for len in [1, 513, 4097, 70_001, 1040 * KIB + 1] {
+            let buffer = pool.take(len);
+            let (used, owned) = (addresses(&buffer), addresses(&buffer.block));
+            assert!(used.start.is_multiple_of(page));
+            assert!(used.end.next_multiple_of(page) <= owned.end);
+        }
+        drop((0..1000).map(|_| pool.take(1)).collect::<Vec<_>>());
+        assert_eq!(pool.idle(0).len(), 1000);
     }
 
     #[test]

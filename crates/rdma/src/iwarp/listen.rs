@@ -23,7 +23,7 @@ use crate::capture::Opener;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::Error;
-use crate::listener::{Acceptor, Listener, Origin, Pending, Request};
+use crate::listener::{Acceptor, Listener, Origin, Pending, Request, log_failed_accept};
 use crate::tcp_listener::TcpListener;
 
 pub(crate) fn listen(
@@ -72,7 +72,7 @@ impl Acceptor for Backlog {
             match ready!(self.socket.poll_accept(cx)) {
                 Ok(tcp) => self.start_handshake(tcp),
                 Err(error) => {
-                    debug!("cannot accept an iWARP connection: {error}");
+                    log_failed_accept(error);
                     let pause = async { tokio::time::sleep(ACCEPT_PAUSE).await };
                     self.pause = Some(self.places[0].runtime.spawn(pause));
                 }

@@ -7,8 +7,10 @@ use std::thread;
 
 use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout};
 
 use super::Fabric;
+use super::domain::new_pool;
 use super::driver::{self, Peer};
 use super::ffi::{CmEvent, CmEventKind, CmId, EventChannel, Offer};
 use super::link::Link;
@@ -24,23 +26,32 @@ pub(crate) async fn connect(
     private_data: &[u8],
 ) -> Result<Connection, Error> {
     check_private_data(private_data, REQUEST_DATA_BYTES_MAX)?;
-    let after = config.connect_timeout;
-    let established = tokio::time::timeout(after, establish(addr, config, private_data)).await;
-    let (link, peer) = established.map_err(|_| Error::ConnectTimeout { after })??;
+    let mut id = CmId::new()?;
+    check_not_loopback(addr.ip())?;
+    let events = id.watch()?;
+    // Only the waits for the network count towards the timeout. Opening an adapter and setting up
+    // its queues can take longer than a short timeout allows, and says nothing about the server.
+    id.open_devices()
+        .map_err(|error| no_device_for(addr.ip(), error))?;
+    let (start, after) = (Instant::now(), config.connect_timeout);
+    let timed_out = |_| Error::ConnectTimeout { after };
+    let resolved = timeout(after, resolve(&mut id, &events, addr, config)).await;
+    resolved.map_err(timed_out)??;
+    let left = after.saturating_sub(start.elapsed());
+
+    let link = Link::new(id, config, &pool_for(addr), random::u32() as usize)?;
+    let established = timeout(left, establish(link, &events, addr, config, private_data)).await;
+    let (link, peer) = established.map_err(timed_out)??;
     driver::start(link, peer, config, ())
 }
 
 async fn establish(
+    link: Link,
+    events: &AsyncFd<Arc<EventChannel>>,
     addr: SocketAddr,
     config: &Config,
     private_data: &[u8],
 ) -> Result<(Link, Peer), Error> {
-    let mut id = CmId::new()?;
-    check_not_loopback(addr.ip())?;
-    let events = id.watch()?;
-    resolve(&mut id, &events, addr, config).await?;
-
-    let link = Link::new(id, config, &pool_for(addr), random::u32() as usize)?;
     let limits = *link.pair.limits();
     let offer = Offer {
         private_data: private_data.to_vec(),
@@ -53,7 +64,7 @@ async fn establish(
         kind,
         status,
         offer,
-    } = next_event(link.pair.id(), &events).await?;
+    } = next_event(link.pair.id(), events).await?;
     if !matches!(kind, CmEventKind::Established) {
         return Err(failure(&kind, status, config));
     }
@@ -141,7 +152,7 @@ fn pool_for(server: SocketAddr) -> Pool {
     known
         .and_then(|(_, pool)| pool.upgrade())
         .unwrap_or_else(|| {
-            let pool = Pool::default();
+            let pool = new_pool();
             pools.push((server, pool.downgrade()));
             pool
         })

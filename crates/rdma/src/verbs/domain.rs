@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::budget::{Budget, Charge, pinned_bytes};
-use super::ffi::{Access, CmId, Limits, ProtectionDomain, Registration};
+use super::ffi::{self, Access, CmId, Limits, ProtectionDomain, Registration};
 use crate::error::Error;
 use crate::lock;
 use crate::pool::{Extent, Pool};
@@ -101,6 +101,15 @@ impl Domain {
 
     fn all() -> Vec<Arc<Self>> {
         lock(&DOMAINS).iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+/// A pool whose buffers can be registered with a device.
+pub(super) fn new_pool() -> Pool {
+    if ffi::hides_pages_from_children() {
+        Pool::with_own_pages()
+    } else {
+        Pool::default()
     }
 }
 

@@ -43,7 +43,8 @@ impl Exposure {
             return Err(Error::TooManyRegions { max: REGIONS_MAX });
         }
         let has_windows = link.pair.limits().has_windows;
-        let loan = Loan::new(exposable(memory, &link.domain.pool, has_windows));
+        let pool = &link.domain.pool;
+        let loan = Loan::new(exposable(memory, pool, has_windows || pool.has_own_pages()));
         let addresses = loan.addresses();
         let pin = |access| {
             link.pin(
@@ -135,7 +136,7 @@ fn exposable(memory: Memory, pool: &Pool, needs_pool: bool) -> Memory {
         Memory::Readable(data) if data.is_empty() => {
             Memory::Readable(pool.copy_from(&[0]).freeze())
         }
-        // A copy costs less than a registration, and is in memory that can take a window.
+        // The pool's memory can take a window, and shares no page with what a forked child needs.
         Memory::Readable(data) if needs_pool && !is_pooled() => {
             Memory::Readable(pool.copy_from(&data).freeze())
         }

@@ -1,21 +1,30 @@
 //! The accepting side.
+//!
+//! A listener on a single address is tied to the device and the hardware address that it had when
+//! it was bound. The kernel tells it when either is gone, and it gets no requests from then on. So
+//! it is destroyed and bound again, for as long as that takes. A wildcard listener needs none of this.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
+use tokio::time::{Sleep, sleep};
+use tracing::{debug, info, warn};
 
 use super::Fabric;
 use super::connect::{check_not_loopback, check_private_data, no_device_for};
+use super::domain::new_pool;
 use super::driver::{self, Peer};
 use super::ffi::{CmEventKind, CmId, EventChannel, Offer};
 use super::link::Link;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::Error;
-use crate::listener::{Acceptor, Listener, Origin, Pending, Request};
+use crate::listener::{Acceptor, Listener, Origin, Pending, Request, log_failed_accept};
 use crate::pool::Pool;
 
 pub(crate) fn listen(
@@ -25,10 +34,7 @@ pub(crate) fn listen(
 ) -> Result<Listener, Error> {
     let _entered = loops[0].enter();
     let first = Port::open(addr, config)?;
-    let port = first
-        .id
-        .local_addr()
-        .map_or(addr.port(), |bound| bound.port());
+    let port = first.addr.port();
     let mut ports = vec![first];
     // Soft-iWARP rejects an IPv4 client of an IPv6 listener.
     if addr.ip() == Ipv6Addr::UNSPECIFIED {
@@ -38,7 +44,7 @@ pub(crate) fn listen(
         Arc::new(Loop {
             runtime: runtime.clone(),
             index,
-            pool: Pool::default(),
+            pool: new_pool(),
             config: config.clone(),
         })
     };
@@ -60,8 +66,20 @@ struct Requests {
 
 /// A listener on one address.
 struct Port {
-    events: AsyncFd<Arc<EventChannel>>,
-    id: CmId,
+    addr: SocketAddr,
+    state: State,
+}
+
+enum State {
+    Listening {
+        events: AsyncFd<Arc<EventChannel>>,
+        id: CmId,
+    },
+    /// It holds nothing of the device, and tries to bind again when the timer fires.
+    Unbound {
+        timer: Pin<Box<Sleep>>,
+        pause: Duration,
+    },
 }
 
 /// What the connections on one event loop share. Its load is the number of references to it.
@@ -74,32 +92,79 @@ struct Loop {
 }
 
 impl Port {
-    fn open(addr: SocketAddr, config: &Config) -> Result<Self, Error> {
-        let mut id = CmId::new()?;
+    fn open(mut addr: SocketAddr, config: &Config) -> Result<Self, Error> {
+        let id = CmId::new()?;
         check_not_loopback(addr.ip())?;
         Link::check_limit(config)?;
-        (id.listen(addr, BACKLOG)).map_err(|error| no_device_for(addr.ip(), error))?;
-        let events = id.watch()?;
-        Ok(Self { events, id })
+        let state = State::listen(id, &mut addr)?;
+        Ok(Self { addr, state })
     }
 
     fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<(CmId, Offer), Error>> {
         loop {
-            let mut ready =
-                ready!(self.events.poll_read_ready(cx)).map_err(|_| Error::LoopStopped)?;
-            let event = self.id.event().unwrap_or_else(|error| {
-                tracing::debug!("cannot take a connection request: {error}");
+            let (events, id) = match &mut self.state {
+                State::Listening { events, id } => (events, id),
+                State::Unbound { timer, pause } => {
+                    ready!(timer.as_mut().poll(cx));
+                    let next_pause = REBIND_PAUSE_MAX.min(*pause * 2);
+                    self.rebind(next_pause);
+                    continue;
+                }
+            };
+            let mut ready = ready!(events.poll_read_ready(cx)).map_err(|_| Error::LoopStopped)?;
+            let event = id.event().unwrap_or_else(|error| {
+                log_failed_accept(error);
                 None
             });
-            match event.map(|event| (event.kind, event.offer)) {
-                None => ready.clear_ready(),
-                Some((CmEventKind::Request(id), offer)) => return Poll::Ready(Ok((id, offer))),
-                Some((CmEventKind::DeviceRemoved, _)) => {
-                    return Poll::Ready(Err(Error::DeviceRemoved));
-                }
-                Some(_) => {}
+            let Some(event) = event else {
+                ready.clear_ready();
+                continue;
+            };
+            match event.kind {
+                CmEventKind::Request(Ok(id)) => return Poll::Ready(Ok((id, event.offer))),
+                CmEventKind::Request(Err(error)) => log_failed_accept(error),
+                CmEventKind::DeviceRemoved => self.unbind("its RDMA device was removed"),
+                CmEventKind::AddressChanged => self.unbind("its hardware address has changed"),
+                _ => {}
             }
         }
+    }
+
+    fn unbind(&mut self, cause: &str) {
+        let addr = self.addr;
+        warn!("not listening for verbs on {addr}: {cause}; trying to bind it again");
+        self.state = State::unbound(REBIND_PAUSE_MIN);
+    }
+
+    fn rebind(&mut self, next_pause: Duration) {
+        match CmId::new().and_then(|id| State::listen(id, &mut self.addr)) {
+            Ok(state) => {
+                info!("listening for verbs on {} again", self.addr);
+                self.state = state;
+            }
+            Err(error) => {
+                debug!("cannot listen for verbs on {} yet: {error}", self.addr);
+                self.state = State::unbound(next_pause);
+            }
+        }
+    }
+}
+
+impl State {
+    /// Listens on `addr`, and fills in its port if that is 0.
+    fn listen(mut id: CmId, addr: &mut SocketAddr) -> Result<Self, Error> {
+        id.listen(*addr, BACKLOG)
+            .map_err(|error| no_device_for(addr.ip(), error))?;
+        if let Some(bound) = id.local_addr() {
+            addr.set_port(bound.port());
+        }
+        let events = id.watch()?;
+        Ok(Self::Listening { events, id })
+    }
+
+    fn unbound(pause: Duration) -> Self {
+        let timer = Box::pin(sleep(pause));
+        Self::Unbound { timer, pause }
     }
 }
 
@@ -107,8 +172,9 @@ impl Acceptor for Requests {
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {
         for index in 0..self.ports.len() {
             while let Poll::Ready((id, offer)) = self.ports[index].poll_request(cx)? {
-                if let Some(request) = self.request(id, offer) {
-                    return Poll::Ready(Ok(request));
+                match self.request(id, offer) {
+                    Some(request) => return Poll::Ready(Ok(request)),
+                    None => log_failed_accept("the device does not tell the peer's address"),
                 }
             }
         }
@@ -179,5 +245,7 @@ impl Pending for Unanswered {
 }
 
 const BACKLOG: i32 = 1024;
+const REBIND_PAUSE_MIN: Duration = Duration::from_millis(50);
+const REBIND_PAUSE_MAX: Duration = Duration::from_secs(2);
 /// InfiniBand's room, which is the least of any fabric.
 const REPLY_DATA_BYTES_MAX: usize = 196;

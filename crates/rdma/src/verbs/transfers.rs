@@ -93,7 +93,13 @@ impl Link {
             None if data.len() <= self.pair.shape().outbound_bytes => Payload::Copy(data),
             // A Send cannot go in pieces.
             None => {
-                let loan = Loan::new(Memory::Readable(data.clone()));
+                let pool = &self.domain.pool;
+                let source = if pool.has_own_pages() {
+                    pool.copy_from(data).freeze()
+                } else {
+                    data.clone()
+                };
+                let loan = Loan::new(Memory::Readable(source));
                 match self.pin(&loan, loan.addresses(), Access::Source, None)? {
                     Some(span) => Payload::InPlace(span),
                     None if self.pair.outstanding() > 0 => return Ok(Progress::Blocked),

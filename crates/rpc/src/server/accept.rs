@@ -97,14 +97,19 @@ impl<S: Service> Acceptor<S> {
                 request.reject_for_lack_of_room();
                 continue;
             };
-            let acceptor = self.clone();
+            let (acceptor, peer) = (self.clone(), request.peer_addr());
             request.runtime().clone().spawn(async move {
                 match acceptor.serve_rdma(provider, request, seat).await {
                     Ok(()) => {}
                     Err(error @ rdma::Error::LockedMemory { .. }) => {
                         acceptor.warn(format_args!("refused a connection: {error}"));
                     }
-                    Err(error) => debug!("an RDMA connection ended before it was served: {error}"),
+                    Err(rdma::Error::Disconnected) => debug!("{peer} left before it was accepted"),
+                    Err(error) => {
+                        acceptor.warn(format_args!(
+                            "cannot accept {peer} over {provider}: {error}"
+                        ));
+                    }
                 }
             });
         }

@@ -317,5 +317,6 @@ constants! {
         RDMA_CM_EVENT_ESTABLISHED = 9,
         RDMA_CM_EVENT_DISCONNECTED = 10,
         RDMA_CM_EVENT_DEVICE_REMOVAL = 11,
+        RDMA_CM_EVENT_ADDR_CHANGE = 14,
     }
 }

@@ -15,6 +15,7 @@ use tokio::io::unix::AsyncFd;
 use super::abi::*;
 use super::device::Context;
 use super::library::Library;
+use super::removal::DeviceUse;
 use super::{Limits, check, created, devices, took_event};
 use crate::error::Error;
 use crate::verbs::{Fabric, Unavailable};
@@ -89,12 +90,15 @@ pub(in crate::verbs) enum CmEventKind {
     /// The address, or the route to it.
     Resolved,
     Unresolved,
-    Request(CmId),
+    /// It fails if the request could not be given a channel of its own, and was rejected.
+    Request(io::Result<CmId>),
     Established,
     Rejected,
     Unreachable,
     Disconnected,
     DeviceRemoved,
+    /// The interface has another hardware address, as after a bond fails over.
+    AddressChanged,
     /// Of no consequence.
     Other,
 }
@@ -117,6 +121,17 @@ impl CmId {
             channel,
             owes_answer: false,
         })
+    }
+
+    /// Has librdmacm open every device now, which it would otherwise do while connecting.
+    pub(in crate::verbs) fn open_devices(&self) -> io::Result<()> {
+        let cm = &self.library().cm;
+        // SAFETY: the count is optional, and the list is freed once. The devices stay open.
+        unsafe {
+            let devices = created((cm.rdma_get_devices)(ptr::null_mut()))?;
+            (cm.rdma_free_devices)(devices.as_ptr());
+        }
+        Ok(())
     }
 
     /// Registers its channel with the current runtime.
@@ -211,18 +226,18 @@ impl CmId {
         let kind = match code {
             RDMA_CM_EVENT_ADDR_RESOLVED | RDMA_CM_EVENT_ROUTE_RESOLVED => CmEventKind::Resolved,
             RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR => CmEventKind::Unresolved,
-            RDMA_CM_EVENT_CONNECT_REQUEST => match self.adopt(id) {
-                Ok(id) => CmEventKind::Request(id),
-                Err(error) => {
-                    tracing::debug!("rejected a connection for want of a channel: {error}");
-                    CmEventKind::Other
-                }
-            },
+            RDMA_CM_EVENT_CONNECT_REQUEST => CmEventKind::Request(self.adopt(id)),
             RDMA_CM_EVENT_ESTABLISHED => CmEventKind::Established,
             RDMA_CM_EVENT_REJECTED => CmEventKind::Rejected,
             RDMA_CM_EVENT_UNREACHABLE | RDMA_CM_EVENT_CONNECT_ERROR => CmEventKind::Unreachable,
             RDMA_CM_EVENT_DISCONNECTED => CmEventKind::Disconnected,
-            RDMA_CM_EVENT_DEVICE_REMOVAL => CmEventKind::DeviceRemoved,
+            RDMA_CM_EVENT_DEVICE_REMOVAL => {
+                if let Ok(context) = self.context() {
+                    DeviceUse::of(context).mark_removed();
+                }
+                CmEventKind::DeviceRemoved
+            }
+            RDMA_CM_EVENT_ADDR_CHANGE => CmEventKind::AddressChanged,
             _ => CmEventKind::Other,
         };
         Ok(Some(CmEvent {

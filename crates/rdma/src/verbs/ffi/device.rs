@@ -2,10 +2,12 @@
 
 use std::ffi::CStr;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::{fs, io, slice};
 
 use super::abi::*;
 use super::library::Library;
+use super::removal::DeviceUse;
 use super::{CmId, check, created, windows};
 use crate::error::Error;
 use crate::verbs::{Device, Fabric, PortState, Unavailable};
@@ -220,6 +222,8 @@ pub(in crate::verbs) struct ProtectionDomain {
     pub(super) raw: NonNull<ibv_pd>,
     /// librdmacm closes a removed device with its last reference, and this list is one.
     devices: NonNull<*mut ibv_context>,
+    /// It is dropped before that list is freed.
+    device_use: Option<Arc<DeviceUse>>,
 }
 
 // SAFETY: both libraries are thread-safe.
@@ -231,7 +235,7 @@ impl ProtectionDomain {
     /// A new domain on the device that `id` is bound to.
     pub(in crate::verbs) fn new(id: &CmId) -> Result<Self, Error> {
         let context = id.context()?;
-        let Library { verbs, cm } = context.library;
+        let Library { verbs, cm, .. } = context.library;
         // SAFETY: the count is optional, and `id` keeps the device open meanwhile.
         unsafe {
             let devices = created((cm.rdma_get_devices)(ptr::null_mut()))?;
@@ -241,6 +245,7 @@ impl ProtectionDomain {
                 context,
                 raw,
                 devices,
+                device_use: Some(DeviceUse::of(context)),
             })
         }
     }
@@ -253,10 +258,11 @@ impl ProtectionDomain {
 
 impl Drop for ProtectionDomain {
     fn drop(&mut self) {
-        let Library { verbs, cm } = self.context.library;
+        let Library { verbs, cm, .. } = self.context.library;
         // SAFETY: all that was made in the domain held a reference to it, and so is gone.
         unsafe {
             (verbs.ibv_dealloc_pd)(self.raw.as_ptr());
+            self.device_use = None;
             (cm.rdma_free_devices)(self.devices.as_ptr());
         }
     }

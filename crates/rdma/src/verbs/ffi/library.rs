@@ -1,6 +1,7 @@
 //! Loads the two libraries, on first use and for good.
 
 use std::ffi::{c_int, c_uint, c_void};
+use std::io;
 use std::sync::OnceLock;
 
 use libc::sockaddr;
@@ -12,18 +13,54 @@ use crate::verbs::Unavailable;
 pub(super) struct Library {
     pub(super) verbs: Verbs,
     pub(super) cm: Cm,
+    hides_pages_from_children: bool,
 }
 
 impl Library {
     pub(super) fn load() -> Result<&'static Self, Unavailable> {
         static LIBRARY: OnceLock<Result<Library, Unavailable>> = OnceLock::new();
         let library = LIBRARY.get_or_init(|| {
+            let verbs = Verbs::load()?;
             Ok(Self {
-                verbs: Verbs::load()?,
+                hides_pages_from_children: verbs.prepare_for_fork(),
+                verbs,
                 cm: Cm::load()?,
             })
         });
         library.as_ref().map_err(Unavailable::clone)
+    }
+}
+
+/// Whether a forked child lacks every page that is registered with a device. Such a page must then
+/// hold nothing but the registered bytes.
+pub(in crate::verbs) fn hides_pages_from_children() -> bool {
+    Library::load().is_ok_and(|library| library.hides_pages_from_children)
+}
+
+impl Verbs {
+    /// Calls `ibv_fork_init`, unless the kernel copies pinned pages at a fork. Returns whether it
+    /// took effect.
+    ///
+    /// On an older kernel, the parent's first write after a fork moves it to a copy of the page,
+    /// while the device goes on using the original. `ibv_fork_init` prevents that, by having every
+    /// registration mark its pages `MADV_DONTFORK`.
+    fn prepare_for_fork(&self) -> bool {
+        type Status = unsafe extern "C" fn() -> c_uint;
+        const IBV_FORK_UNNEEDED: c_uint = 2;
+        // SAFETY: the types are those of the headers, and neither function has preconditions.
+        let error = unsafe {
+            // rdma-core before 35 cannot tell.
+            let status = self.library.get::<Status>(b"ibv_is_fork_initialized");
+            if status.is_ok_and(|status| status() == IBV_FORK_UNNEEDED) {
+                return false;
+            }
+            (self.ibv_fork_init)()
+        };
+        if error != 0 {
+            let error = io::Error::from_raw_os_error(error);
+            tracing::warn!("a fork may corrupt RDMA transfers, as ibv_fork_init failed: {error}");
+        }
+        error == 0
     }
 }
 
@@ -32,7 +69,8 @@ macro_rules! functions {
     ($table:ident in $file:literal { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)+ }) => {
         pub(super) struct $table {
             $(pub(super) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)+
-            _library: libloading::Library,
+            #[allow(dead_code, reason = "it keeps the functions loaded")]
+            library: libloading::Library,
         }
 
         impl $table {
@@ -47,7 +85,7 @@ macro_rules! functions {
                     let library = libloading::Library::new($file).map_err(missing)?;
                     Ok(Self {
                         $($name: *library.get(stringify!($name).as_bytes()).map_err(missing)?,)+
-                        _library: library,
+                        library,
                     })
                 }
             }
@@ -56,6 +94,7 @@ macro_rules! functions {
 }
 
 functions!(Verbs in "libibverbs.so.1" {
+    fn ibv_fork_init() -> c_int;
     fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
     fn ibv_free_device_list(*mut *mut ibv_device);
     fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;

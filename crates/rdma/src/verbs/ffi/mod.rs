@@ -16,6 +16,7 @@ mod layout_tests;
 mod library;
 mod memory;
 mod queue_pair;
+mod removal;
 mod rings;
 mod send_queue;
 mod windows;
@@ -27,6 +28,7 @@ use std::ptr::NonNull;
 pub(super) use cm::{CmEvent, CmEventKind, CmId, EventChannel, Offer};
 pub(super) use completion_queue::CompletionChannel;
 pub(super) use device::{Limits, ProtectionDomain, devices};
+pub(super) use library::hides_pages_from_children;
 pub(super) use memory::{Access, Loan, Registration, Span};
 pub(super) use queue_pair::{Event, Payload, QueuePair, Shape};
 

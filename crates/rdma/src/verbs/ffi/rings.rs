@@ -30,9 +30,11 @@ impl Rings {
         shape: &Shape,
         charge: Charge,
     ) -> io::Result<Self> {
-        let mut memory = vec![0; shape.ring_bytes() + CACHE_LINE_BYTES];
+        // A forked child may lack the registered pages, so they are shared with nothing else.
+        let page = rustix::param::page_size();
+        let mut memory = vec![0; shape.ring_bytes().next_multiple_of(page) + page];
         let start = memory.as_mut_ptr().expose_provenance();
-        let start = start.next_multiple_of(CACHE_LINE_BYTES);
+        let start = start.next_multiple_of(page);
         let addresses = start..start + shape.ring_bytes();
         Ok(Self {
             registration: Registration::new(domain, addresses, Access::Local, charge)?,
