@@ -1,7 +1,8 @@
 //! `flitfs probe`, and commands on the same faulty paths. The lab has the faults that need root.
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+mod relayed;
+
+use std::net::{SocketAddr, UdpSocket};
 use std::os::unix::fs::MetadataExt;
 use std::thread;
 
@@ -83,16 +84,19 @@ fn omni_path_is_probed_when_named_and_draws_no_mount_command() {
 }
 
 #[test]
-fn every_kind_of_chunk_is_tried_and_nothing_changes() {
+fn all_chunks_that_need_no_write_are_tried_and_nothing_changes() {
     let fixture = Fixture::new("auto");
     fixture.put("export/a/b/file", pattern(100_000));
+    for n in 0..30 {
+        fixture.put(format!("export/{n:0200}"), "");
+    }
     let state = || {
         let top = fixture.path("export").metadata().unwrap();
         (fixture.snapshot("export"), top.ctime(), top.ctime_nsec())
     };
     let before = state();
     let report = Report::of(&fixture, "@/");
-    report.works_except(&[("scratch_file", "skipped")]);
+    report.works_except(&[("read_chunk", "skipped"), ("scratch_file", "skipped")]);
     assert!(state() == before);
     assert_eq!(
         report.check("roce", "credits")["facts"],
@@ -124,23 +128,28 @@ fn every_kind_of_chunk_is_tried_and_nothing_changes() {
 }
 
 #[test]
-fn an_empty_export_needs_write_for_a_write_chunk() {
+fn an_empty_export_needs_write_for_long_transfers() {
+    let untried = [
+        "mtu_from_server",
+        "reply_chunk",
+        "read_chunk",
+        "write_chunk",
+    ];
+    let with = |last| [untried.map(|step| (step, "skipped")).as_slice(), &[last]].concat();
     let fixture = Fixture::new("auto");
-    Report::of(&fixture, "@/")
-        .works_except(&[("write_chunk", "skipped"), ("scratch_file", "skipped")]);
-    Report::of(&fixture, "@/ --write").works_except(&[]);
+    Report::of(&fixture, "@/").works_except(&with(("scratch_file", "skipped")));
+    Report::of(&fixture, "@/ --write").works_except(&[("reply_chunk", "skipped")]);
     assert_eq!(fixture.count("export"), 0);
 
     let read_only = Fixture::with("auto", |builder| builder.writable(false));
-    Report::of(&read_only, "@/ --write")
-        .works_except(&[("write_chunk", "skipped"), ("scratch_file", "warning")]);
+    Report::of(&read_only, "@/ --write").works_except(&with(("scratch_file", "warning")));
 }
 
 #[test]
 fn a_server_with_rdma_alone_is_probed_over_that() {
     let rdma = [Provider::Roce, Provider::Iwarp].map(Transport::Rdma);
     let fixture = Fixture::with("auto", |builder| builder.transports(rdma));
-    Report::of(&fixture, "@/ --write").works_except(&[]);
+    Report::of(&fixture, "@/ --write").works_except(&[("reply_chunk", "skipped")]);
     Report::of(&fixture, "@/missing").fails("position_zero_chunk", &["no_such_export"]);
 }
 
@@ -149,7 +158,7 @@ fn a_missing_path_is_named_as_text() {
     let fixture = Fixture::new("auto");
     let report = Report::of(&fixture, "@/\x1b[2J");
     report.fails("path", &["no_such_export"]);
-    assert_eq!(report.check("roce", "mtu_from_server")["status"], "passed");
+    assert_eq!(report.check("roce", "mtu_to_server")["status"], "passed");
     assert_eq!(report.check("roce", "read_chunk")["status"], "skipped");
     let text = fixture
         .command("probe @/\x1b[2J --timeout 30")
@@ -216,65 +225,6 @@ fn a_flitfs_server_tells_of_nat() {
         }
     });
     Report::of(&fixture, &format!("@/ --udp-port {port}")).fails("connection", &["nat"]);
-}
-
-#[test]
-fn long_messages_that_vanish_either_way_are_found() {
-    for (step, limits) in [
-        ("mtu_to_server", [1500, usize::MAX]),
-        ("mtu_from_server", [usize::MAX, 1500]),
-    ] {
-        let fixture = Fixture::new("auto");
-        fixture.put("export/file", "x".repeat(100_000));
-        let port = black_hole(fixture.server.ports().rdma.unwrap(), limits);
-        let line = format!("@/ --transport iwarp --rdma-port {port} --timeout 2");
-        Report::of(&fixture, &line).fails(step, &["mtu_mismatch"]);
-
-        fixture.fails(&format!("cat {line}"), "check every link's MTU");
-    }
-}
-
-/// An iWARP relay to `port` that, in each direction, swallows all from the first frame over its limit.
-fn black_hole(port: u16, limits: [usize; 2]) -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let own_port = listener.local_addr().unwrap().port();
-    thread::spawn(move || {
-        for client in listener.incoming().flatten() {
-            let server = TcpStream::connect(("127.0.0.1", port)).unwrap();
-            for ((from, to), limit) in [(&client, &server), (&server, &client)]
-                .into_iter()
-                .zip(limits)
-            {
-                let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
-                thread::spawn(move || relay(from, to, limit));
-            }
-        }
-    });
-    own_port
-}
-
-fn relay(mut from: TcpStream, mut to: TcpStream, limit: usize) -> io::Result<u64> {
-    // The start-up frame has its length after 18 bytes, and every FPDU at its start (RFC 5044).
-    let mut head = vec![0; 20];
-    loop {
-        from.read_exact(&mut head)?;
-        let len = usize::from(u16::from_be_bytes(*head.last_chunk().unwrap()));
-        if len > limit {
-            return io::copy(&mut from, &mut io::sink());
-        }
-        let with_padding_and_crc = (2 + len).next_multiple_of(4) + 2;
-        let mut rest = vec![
-            0;
-            if head.len() == 2 {
-                with_padding_and_crc
-            } else {
-                len
-            }
-        ];
-        from.read_exact(&mut rest)?;
-        to.write_all(&[head, rest].concat())?;
-        head = vec![0; 2];
-    }
 }
 
 #[test]

@@ -45,6 +45,7 @@ mod capture;
 mod client_v4;
 mod conformance;
 mod delegations;
+mod devices;
 mod durability;
 mod exports;
 mod handles;

@@ -31,14 +31,10 @@ lab_tests! {
         let log = run("ls -v --rdma-wait 10");
         assert!(log.contains("over tcp") && log.contains("no RDMA adapter"), "{log}");
 
-        // sysfs is made to show hardware behind it.
-        lab.run(
-            "cd /sys/class/infiniband; real=$(realpath rxe0); mount -t tmpfs adapter $PWD; cd $PWD
-            mkdir -p rxe0/device; ln -s $real/* rxe0",
-        );
-        let log = run("ls -v --rdma-wait 10");
-        lab.run("umount /sys/class/infiniband");
-        assert!(log.contains("over verbs"), "{log}");
+        lab.with_rxe_as_an_adapter(|| {
+            let log = run("ls -v --rdma-wait 10");
+            assert!(log.contains("over verbs"), "{log}");
+        });
     }
 
     fn no_rdma_listener() {
@@ -68,7 +64,7 @@ lab_tests! {
 
     fn mtu_mismatch() {
         let lab = Lab::take(Link::ROCE);
-        lab.run("ip link set eth0 mtu 1500");
+        lab.run("ip link set eth0 mtu 1500; head -c 100000 /dev/urandom >/export/file");
         assert_causes(&mut probe(&lab, "/export"), &["mtu_mismatch"]);
         assert_roce_blames_the_mtu(&lab);
         lab.run("ip link set eth0 mtu 9000");
@@ -169,7 +165,7 @@ lab_tests! {
         network.serve("roce", &format!("--listen {server} --allow {client} --transport roce"));
         network.on_client("ip link set eth0 mtu 9000");
         let report: Value = serde_json::from_str(&probe(&network, 2049).succeeds()).unwrap();
-        assert_eq!(not_passed(&report, "roce"), json!(["mtu_to_server", "scratch_file"]));
+        assert_eq!(not_passed(&report, "roce"), json!(["mtu_to_server", "reply_chunk", "read_chunk", "scratch_file"]));
         assert!(report["mount_note"].as_str().unwrap().contains("MTU"));
     }
 }
@@ -189,7 +185,7 @@ fn passes_every_check(link: Link) {
     let report = run(&mut probe(&lab, "/export"));
     assert_eq!(
         not_passed(&report, link.transport),
-        json!(["scratch_file"]),
+        json!(["read_chunk", "scratch_file"]),
         "{report:#}"
     );
     assert_eq!(lab.run(state), before);
@@ -243,8 +239,10 @@ fn not_passed(report: &Value, transport: &str) -> Value {
 
 #[track_caller]
 fn assert_roce_blames_the_mtu(lab: &Lab) {
-    let mut ls = lab.client(User::Ordinary, "ls");
-    let error = ls.args(["--timeout", "9999", &lab.url("/export")]).fails();
+    let mut cat = lab.client(User::Ordinary, "cat");
+    let error = cat
+        .args(["--timeout", "9999", &lab.url("/export/file")])
+        .fails();
     assert!(error.contains("check every link's MTU"), "{error}");
 }
 

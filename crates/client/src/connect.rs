@@ -14,11 +14,10 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use flitfs_rpc as rpc;
-use tokio::time::sleep;
-use tracing::debug;
+use flitfs_rpc::{self as rpc, rdma};
+use tracing::{debug, warn};
 
-use crate::dial::{CONNECT_TIMEOUT, Dialer, addresses};
+use crate::dial::{CONNECT_TIMEOUT, Dialer, addresses, connect_timeout};
 use crate::link::Link;
 use crate::mount::Mount;
 use crate::negotiate::Inquiry;
@@ -100,9 +99,7 @@ impl Server {
             None => {}
         }
         let patience = (self.options().rdma_wait).saturating_add(took.min(GUESS_EXTRA_MAX));
-        if !has_adapter() {
-            debug!("not preferring verbs: this host has no RDMA adapter");
-        } else if let Some(verbs) = self.first_of(&[Transport::Verbs], inquiry, patience).await {
+        if let Some(verbs) = self.try_adapter(inquiry, patience).await {
             return Ok(verbs);
         }
         if inquiry.has_nfs {
@@ -111,12 +108,40 @@ impl Server {
         }
         debug!("not using tcp: the server serves no NFS over it");
         // There is nothing to fall back on, and so the second time no hurry.
-        for patience in [patience, CONNECT_TIMEOUT] {
-            if let Some(rdma) = self.first_of(&LAST_RESORTS, inquiry, patience).await {
+        for patience in [Some(patience), None] {
+            if let Some(rdma) = self.last_resort(inquiry, patience).await {
                 return Ok(rdma);
             }
         }
         Err(Cause::NoVersion)
+    }
+
+    /// Mounts the export over this host's adapter, or says why not.
+    async fn try_adapter(&self, inquiry: &Inquiry, patience: Duration) -> Option<(Self, Mount)> {
+        if !has_adapter() {
+            debug!("not preferring verbs: this host has no RDMA adapter");
+            return None;
+        }
+        let tried = async {
+            let verbs = self.guess(Transport::Verbs, patience).await?;
+            self.settle_on(verbs, inquiry).await
+        };
+        let (leads_there, why) = match tried.await {
+            Ok(verbs) => return Some(verbs),
+            Err(Cause::NoRdma(_, error)) => {
+                let is_elsewhere =
+                    matches!(error, rpc::Error::Rdma(rdma::Error::NoDeviceFor { .. }));
+                (!is_elsewhere, error.to_string())
+            }
+            Err(cause) => (true, cause.to_string()),
+        };
+        let addr = self.addr();
+        if leads_there && inquiry.has_nfs && !addr.ip().is_loopback() {
+            warn!("using TCP for {addr}, not the RDMA adapter: {why}");
+        } else {
+            debug!("not using verbs: {why}");
+        }
+        None
     }
 
     /// Mounts the export on `chosen`, or else disconnects that: nothing else would tell the server.
@@ -153,15 +178,16 @@ impl Server {
         Ok(mount)
     }
 
-    /// Tries `transports` side by side, and takes the first of them that works.
-    async fn first_of(
+    /// Tries the [`LAST_RESORTS`] side by side, and takes the first of them that works. Without
+    /// `patience`, each gets as long as if it were named.
+    async fn last_resort(
         &self,
-        transports: &[Transport],
         inquiry: &Inquiry,
-        patience: Duration,
+        patience: Option<Duration>,
     ) -> Option<(Self, Mount)> {
         let mut guesses = Vec::new();
-        for &transport in transports {
+        for transport in LAST_RESORTS {
+            let patience = patience.unwrap_or(connect_timeout(transport));
             let (mut task, tcp) = (Tasks::new(), self.clone());
             task.spawn(async move { tcp.guess(transport, patience).await });
             guesses.push((transport, task));
@@ -187,50 +213,39 @@ impl Server {
         None
     }
 
-    /// A connection that has carried full-size packets both ways.
+    /// A connection that answers within `patience`, to a long call too.
     async fn guess(&self, transport: Transport, patience: Duration) -> Result<Self, Cause> {
         let rdma = self.dial(transport, patience).await?;
         let start = Instant::now();
         within(ANSWER_TIMEOUT, rdma.link.ping()).await?;
-        // Two long calls take a few round trips, each about as slow as that one.
+        // A long call takes a few round trips, each about as slow as that one.
         let patience = patience.saturating_add(4 * start.elapsed());
-        match within(patience, rdma.link.exchange_long()).await {
-            Ok(()) => Ok(rdma),
+        match within(patience, rdma.link.send_long()).await {
+            Ok(_) => Ok(rdma),
             Err(Cause::Rpc(rpc::Error::TimedOut { .. })) => Err(Cause::LongCallUnanswered),
             Err(cause) => Err(cause),
         }
     }
 
-    /// A connection over a transport that was named. Failing it is final, so full-size packets
-    /// count as lost only after the server has long been answering over TCP.
+    /// A connection over a transport that was named. Failing it is final, so it is left to the
+    /// link's MTU watch to decide when the long call counts as lost.
     async fn insist_on(&self, transport: Transport) -> Result<Self, Cause> {
-        let rdma = self.dial(transport, CONNECT_TIMEOUT).await?;
+        let rdma = self.dial(transport, connect_timeout(transport)).await?;
         first_calls(transport, rdma.link.ping()).await?;
-        let answers_over_tcp = async {
-            for _ in 0..LONG_CALL_PAUSES {
-                sleep(LONG_CALL_PAUSE).await;
-                let _ = self.link.ping().await;
-            }
-        };
-        let exchanged = tokio::select! {
-            biased;
-            exchanged = rdma.link.exchange_long() => Some(exchanged),
-            () = answers_over_tcp => None,
-        };
-        match exchanged {
-            Some(Ok(())) => {}
-            None | Some(Err(Cause::Rpc(rpc::Error::TimedOut { .. }))) => {
+        match rdma.link.send_long().await {
+            Ok(_) => {}
+            Err(Cause::LongCallUnanswered | Cause::Rpc(rpc::Error::TimedOut { .. })) => {
                 return Err(Cause::LongCallUnanswered);
             }
             // The server may dislike the trial, and yet take real calls.
-            Some(Err(cause)) => debug!("cannot try full-size packets: {cause}"),
+            Err(cause) => debug!("cannot try full-size packets: {cause}"),
         }
         Ok(rdma)
     }
 
     async fn dial(&self, transport: Transport, patience: Duration) -> Result<Self, Cause> {
-        let (dialer, port) = (self.dialer.clone(), self.options().rdma_port);
-        let link = dialer.dial(transport, port, patience).await?;
+        let dialer = self.dialer.clone();
+        let link = dialer.rdma(transport, patience).await?;
         Ok(Self {
             dialer,
             transport,
@@ -259,9 +274,6 @@ fn has_adapter() -> bool {
 
 /// For a server without TCP, fastest first.
 const LAST_RESORTS: [Transport; 3] = [Transport::Iwarp, Transport::Roce, Transport::Verbs];
-/// Together, they leave time for a few retransmissions.
-const LONG_CALL_PAUSE: Duration = Duration::from_millis(100);
-const LONG_CALL_PAUSES: usize = 50;
 /// The most that a slow server adds to [`Options::rdma_wait`].
 const GUESS_EXTRA_MAX: Duration = Duration::from_secs(1);
 /// What a transport can cost if it connects, and then answers no call.

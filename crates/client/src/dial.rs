@@ -12,6 +12,7 @@ use rustix::process;
 use tracing::debug;
 
 use crate::link::{Link, Reverse};
+use crate::mtu::MtuWatch;
 use crate::{Cause, Options, Transport, Url};
 
 /// One address of a server, and how to connect to it.
@@ -38,16 +39,7 @@ impl Dialer {
         let reverse = Arc::new(Reverse::default());
         let config = Config {
             callbacks: Some(reverse.clone()),
-            transport: transport.to_rpc(),
-            udp_port: self.options.udp_port,
-            opa: self.options.opa,
-            connect_timeout: patience.min(self.options.timeout),
-            timeout: self.options.timeout,
-            calls_max: self.options.calls_max,
-            padding: match self.options.always_pad {
-                true => Padding::Always,
-                false => Padding::Auto,
-            },
+            ..self.config(transport, patience)
         };
         let user = self.user()?;
         match (Client::connect(addr, config).await, transport) {
@@ -56,6 +48,20 @@ impl Dialer {
             (Err(error), Transport::Tcp) => Err(Cause::Unreachable(addr, io::Error::other(error))),
             (Err(error), _) => Err(Cause::NoRdma(transport, error)),
         }
+    }
+
+    /// Connects to the RDMA port, with a watch for a path that drops full-size packets.
+    pub(crate) async fn rdma(
+        &self,
+        transport: Transport,
+        patience: Duration,
+    ) -> Result<Link, Cause> {
+        let mut addr = self.addr;
+        addr.set_port(self.options.rdma_port);
+        let mut link = self.dial(transport, addr.port(), patience).await?;
+        let config = self.config(transport, connect_timeout(transport));
+        link.mtu_watch = Some(Arc::new(MtuWatch::new(addr, config)));
+        Ok(link)
     }
 
     /// Connects over TCP, to the first of the host's addresses that lets us.
@@ -82,6 +88,23 @@ impl Dialer {
         Err(failure)
     }
 
+    fn config(&self, transport: Transport, patience: Duration) -> Config {
+        Config {
+            callbacks: None,
+            transport: transport.to_rpc(),
+            udp_port: self.options.udp_port,
+            opa: self.options.opa,
+            connect_timeout: patience.min(self.options.timeout),
+            timeout: self.options.timeout,
+            calls_max: self.options.calls_max,
+            padding: if self.options.always_pad {
+                Padding::Always
+            } else {
+                Padding::Auto
+            },
+        }
+    }
+
     fn user(&self) -> io::Result<SysCredential> {
         let Options { uid, gid, .. } = self.options;
         let groups = match (uid, gid) {
@@ -101,6 +124,17 @@ pub(crate) async fn addresses(url: &Url) -> Result<Vec<SocketAddr>, Cause> {
     Ok(found.map_err(Cause::UnknownHost)?.map(canonical).collect())
 }
 
+/// How long to wait for a connection when there is nothing to fall back on.
+pub(crate) fn connect_timeout(transport: Transport) -> Duration {
+    match transport {
+        Transport::Verbs => CONNECT_TIMEOUT + IWPMD_DELAY,
+        _ => CONNECT_TIMEOUT,
+    }
+}
+
+/// Where `iwpmd` runs, an iWARP device asks the server's port mapper first. Linux waits this long
+/// for an answer before it connects without one (`IWPM_NL_TIMEOUT`).
+pub(crate) const IWPMD_DELAY: Duration = Duration::from_secs(10);
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// What an address can cost while there are others to try.
 const NEXT_ADDRESS_TIMEOUT: Duration = Duration::from_secs(2);

@@ -47,6 +47,7 @@ mod metadata;
 mod mode;
 mod model;
 mod mount;
+mod mtu;
 mod negotiate;
 mod open;
 mod options;

@@ -5,14 +5,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use flitfs_nfs::{Request, v3};
-use flitfs_rpc::client::{Callbacks, Reply, ReplySize};
-use flitfs_rpc::{self as rpc, AuthStatus, Credential, Procedure, Refusal, SysCredential};
+use flitfs_nfs::{Request, v3, v4};
+use flitfs_rpc::client::{Callbacks, Delivery, Reply, ReplySize};
+use flitfs_rpc::rpcrdma::Header;
+use flitfs_rpc::{
+    self as rpc, AuthStatus, CallHeader, Credential, Procedure, Refusal, SysCredential,
+};
 use flitfs_xdr::{Decode, Decoder, Encode, Message};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
 
 use crate::Cause;
+use crate::mtu::{self, MtuWatch};
 use crate::task::Unstoppable;
 
 /// A connection, and who calls on it.
@@ -26,6 +30,7 @@ pub(crate) struct Link {
     /// Whether the call that ended last did so for want of a reply.
     is_silent: Arc<AtomicBool>,
     pub(crate) reverse: Arc<Reverse>,
+    pub(crate) mtu_watch: Option<Arc<MtuWatch>>,
     /// The one that drives the connection.
     pub(crate) runtime: Handle,
 }
@@ -44,6 +49,7 @@ impl Link {
             timeout,
             is_silent: Arc::default(),
             reverse,
+            mtu_watch: None,
             runtime: Handle::current(),
         }
     }
@@ -86,11 +92,47 @@ impl Link {
         arguments: &(impl Encode + Sync),
         size: ReplySize,
     ) -> Result<Reply, rpc::Error> {
-        let reply = self.rpc.call(procedure, &self.credential, arguments, size);
-        let reply = reply.await;
+        let (rpc, credential) = (&self.rpc, &self.credential);
+        let reply = match &self.mtu_watch {
+            Some(watch) if watch.is_needed() => {
+                let arguments = arguments.to_message();
+                Box::pin(watch.call(rpc, procedure, credential, arguments, size)).await
+            }
+            _ => rpc.call(procedure, credential, arguments, size).await,
+        };
         let timed_out = matches!(reply, Err(rpc::Error::TimedOut { .. }));
         self.is_silent.store(timed_out, Ordering::Relaxed);
         reply
+    }
+
+    /// Makes a short call.
+    pub(crate) async fn ping(&self) -> Result<Option<Delivery>, Cause> {
+        mtu::ping(&self.rpc).await.map_err(Cause::Rpc)
+    }
+
+    /// Makes a call that fills the inline threshold and changes nothing. Returns its length, or
+    /// `None` if the threshold is too low for that to test the path.
+    pub(crate) async fn send_long(&self) -> Result<Option<usize>, Cause> {
+        let threshold = self.rpc.negotiated().map(|terms| terms.call_inline_bytes);
+        let Some(len) = threshold.filter(|&len| len > mtu::SAFE_BYTES) else {
+            return Ok(None);
+        };
+        let procedure = Procedure {
+            program: v4::PROGRAM,
+            version: v4::VERSION,
+            number: v4::COMPOUND,
+        };
+        let header = CallHeader {
+            xid: 0,
+            procedure,
+            credential: self.credential.clone(),
+        };
+        let write = mtu::stale_write(len - Header::BYTES_MIN - header.to_message().len());
+        let size = ReplySize::new(v3::RESULTS_BYTES_MAX);
+        match self.send_to(procedure, &write, size).await {
+            Ok(_) | Err(rpc::Error::Refused(_)) => Ok(Some(len)),
+            Err(error) => Err(self.explain(error)),
+        }
     }
 
     /// Whether this port serves a major version of NFS.
@@ -118,8 +160,14 @@ impl Link {
             rpc::Error::Refused(Refusal::Auth(AuthStatus::TOO_WEAK)) => {
                 self.port_refusal().unwrap_or(Cause::Rpc(error))
             }
+            rpc::Error::Closed if self.has_mtu_mismatch() => Cause::LongCallUnanswered,
             error => Cause::Rpc(error),
         }
+    }
+
+    fn has_mtu_mismatch(&self) -> bool {
+        let watch = self.mtu_watch.as_deref();
+        watch.is_some_and(MtuWatch::has_found_mismatch)
     }
 
     /// What it means that the first calls on a connection failed so.

@@ -75,8 +75,8 @@ fn requester([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
     let mut is_calling = false;
     while let Some(([call, reduced, bulk], send)) = next_step(&mut input) {
         if !std::mem::replace(&mut is_calling, true) {
-            let layouts = [Layout::Plain, Layout::PositionZero, Layout::FullHeader];
-            let size = (ReplySize::new(reduced).with_bulk(bulk)).with_layout(layouts[call % 3]);
+            let layouts = [Layout::Plain, Layout::PositionZero];
+            let size = (ReplySize::new(reduced).with_bulk(bulk)).with_layout(layouts[call % 2]);
             xid += 1;
             if link.send(xid, &message(xid, [0, call, 0]), &size).is_err() {
                 break;

@@ -106,6 +106,16 @@ impl ReplySize {
         self
     }
 
+    /// The most that the reply can take without its bulk items.
+    pub fn reduced_bytes(&self) -> usize {
+        self.reduced_bytes
+    }
+
+    /// The most that its bulk items can take.
+    pub fn bulk_bytes(&self) -> usize {
+        self.bulk_bytes.iter().sum()
+    }
+
     /// Has the call use chunks that its sizes do not demand, in order to try them.
     #[must_use]
     pub fn with_layout(mut self, layout: Layout) -> Self {

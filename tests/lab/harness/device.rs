@@ -25,6 +25,16 @@ impl Lab {
         self.run_as(User::Ordinary, &script)
     }
 
+    /// Runs `test` while sysfs shows hardware behind the guest's Soft-RoCE device.
+    pub(crate) fn with_rxe_as_an_adapter(&self, test: impl FnOnce()) {
+        self.run(
+            "cd /sys/class/infiniband; real=$(realpath rxe0); mount -t tmpfs adapter $PWD; cd $PWD
+            mkdir -p rxe0/device; ln -s $real/* rxe0",
+        );
+        test();
+        self.run("umount /sys/class/infiniband");
+    }
+
     /// `flitfs` itself at the host's end of the link, so that signals reach it.
     pub(crate) fn flitfs_as(&self, user: User) -> Command {
         self.flitfs(&user.prefix())

@@ -1,9 +1,8 @@
 //! A real call through each kind of chunk.
 //!
-//! Only WRITE and SYMLINK may carry a Read chunk. To change nothing, the WRITE is aimed at a
-//! directory, which a server must refuse and can refuse only once it has decoded the call. A Write
-//! chunk needs a file to read, so one is looked for. With leave to write, both use a scratch file,
-//! and the bytes that went by RDMA are compared with those that TCP sees.
+//! The long ones also show whether full-size packets pass. A Write chunk needs a file to read, so
+//! one is looked for. A Read chunk needs a WRITE, and so leave to make a scratch file: a server may
+//! carry out even a WRITE to a directory. Bytes that went by RDMA are compared with what TCP sees.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -12,7 +11,7 @@ use std::io::ErrorKind;
 
 use bytes::Bytes;
 use flitfs_rpc as rpc;
-use flitfs_rpc::client::Layout;
+use tokio::time::sleep;
 
 use super::diagnose;
 use super::report::{Check, Fact, Fault, Log, Step, Stop};
@@ -21,6 +20,7 @@ use crate::Cause;
 use crate::link::Link;
 use crate::model::{Cursor, Export, Handle, Node, Read, Stability, Wanted};
 use crate::mount::{Mount, Opened};
+use crate::mtu::FULL_BYTES;
 use crate::path::is_dot;
 use crate::task::within;
 
@@ -46,17 +46,23 @@ pub(super) async fn examine(
         node,
     };
 
-    log.require(
-        chunks
-            .step(Step::PositionZero, chunks.position_zero())
-            .await,
-    )?;
-    log.require(chunks.step(Step::ReplyChunk, chunks.reply_chunk()).await)?;
+    chunks
+        .step(Step::ReplyChunk, chunks.reply_chunk(), log)
+        .await?;
     if target.probe.writes {
-        return chunks.with_scratch_file(log).await;
+        chunks.with_scratch_file(log).await?;
+    } else {
+        log.push(
+            Step::ScratchFile.skipped("--write would also check the bytes that the server gets"),
+        );
+        chunks.without_writing(log).await?;
     }
-    log.push(Step::ScratchFile.skipped("--write would also check the bytes that the server gets"));
-    chunks.without_writing(log).await
+    log.supply(
+        Step::MtuBack
+            .skipped("found nothing long to read; name a file in the URL, or give --write"),
+    );
+    // It comes last, because a server that drops the call never returns its credit.
+    log.require(chunks.position_zero().await)
 }
 
 struct Chunks<'a> {
@@ -69,15 +75,41 @@ struct Chunks<'a> {
 }
 
 impl Chunks<'_> {
-    async fn step(&self, step: Step, calls: impl Future<Output = Result<Check, Cause>>) -> Check {
-        match within(self.target.probe.disk_patience(), calls).await {
-            Ok(check) => check,
-            Err(cause @ Cause::Rpc(rpc::Error::TimedOut { .. })) => {
-                let problem = Fault::NoAnswer
-                    .cure("see the server's log; if it is merely slow, give a longer --timeout");
-                step.failed(cause, problem.or(Fault::MtuMismatch))
+    /// Makes the calls of a step, and records what they show of the MTU too.
+    async fn step(
+        &self,
+        step: Step,
+        calls: impl Future<Output = Result<Check, Cause>>,
+        log: &mut Log,
+    ) -> Result<(), Stop> {
+        let mtu_step = match step {
+            Step::ReadChunk => Step::MtuOut,
+            _ => Step::MtuBack,
+        };
+        let outcome = tokio::select! {
+            biased;
+            outcome = within(self.target.probe.disk_patience(), calls) => outcome,
+            () = self.await_blockage() => {
+                log.supply(diagnose::vanished(self.target, mtu_step));
+                return Err(Stop);
             }
-            Err(cause) => diagnose::call(step, &cause),
+        };
+        let check = outcome.unwrap_or_else(|cause| diagnose::call(step, &cause));
+        if let [(_, Fact::Number(bytes @ FULL_BYTES..))] = check.facts[..] {
+            log.supply(mtu_step.passed(format_args!("a chunk of {bytes} bytes arrives")));
+        }
+        log.require(check)
+    }
+
+    /// Returns once a NULL call gets no answer. A lost packet holds that up, and a slow disk does not.
+    async fn await_blockage(&self) {
+        let patience = self.target.probe.patience;
+        loop {
+            sleep(patience / 2).await;
+            let answer = within(patience, self.rdma.link().ping()).await;
+            if matches!(answer, Err(Cause::Rpc(rpc::Error::TimedOut { .. }))) {
+                return;
+            }
         }
     }
 
@@ -89,74 +121,51 @@ impl Chunks<'_> {
         }
     }
 
-    async fn position_zero(&self) -> Result<Check, Cause> {
-        let step = Step::PositionZero;
-        let inode = self
-            .rdma
-            .link()
-            .inode_by_position_zero(self.node.handle)
-            .await?;
-        Ok(match inode == self.node.metadata.inode {
-            true => step.passed("the server fetched a whole GETATTR, and answered it"),
-            false => step.failed(
-                "a GETATTR was answered for another file",
-                diagnose::bad_transfer(),
-            ),
-        })
+    async fn position_zero(&self) -> Check {
+        let (step, link) = (Step::PositionZero, self.rdma.link());
+        let patience = self.target.probe.patience;
+        match within(patience, link.inode_by_position_zero(self.node.handle)).await {
+            Ok(inode) if inode == self.node.metadata.inode => {
+                step.passed("the server fetched a whole GETATTR, and answered it")
+            }
+            Ok(_) => step.failed("a GETATTR was answered for another file", diagnose::bad_transfer()),
+            Err(Cause::Rpc(rpc::Error::TimedOut { .. })) if within(patience, link.ping()).await.is_ok() => {
+                step.warning(
+                    "the server ignores a call that it has to fetch whole",
+                    Fault::NoAnswer.cure("only a few calls need that, such as one that sets a large ACL: use TCP for those"),
+                )
+            }
+            Err(cause) => diagnose::call(step, &cause),
+        }
     }
 
     async fn reply_chunk(&self) -> Result<Check, Cause> {
         let step = Step::ReplyChunk;
         let (link, len) = (self.rdma.link(), self.rdma.limits().list_bytes);
-        // A server may put a short listing inline, until it is left no room there.
-        for layout in [Layout::Plain, Layout::FullHeader] {
-            match link.list_by_reply_chunk(self.dir(), len, layout).await {
-                Ok(0) => {}
-                Ok(bytes) => {
-                    let check =
-                        step.passed(format_args!("READDIRPLUS returned {bytes} bytes in it"));
-                    return Ok(check.with("bytes", Fact::Number(bytes)));
-                }
-                Err(Cause::Rpc(rpc::Error::Complaint(_))) if layout == Layout::FullHeader => {}
-                Err(cause) if is_refusal(&cause) => {
-                    return Ok(step.skipped(format_args!("cannot list the directory: {cause}")));
-                }
-                Err(cause) => return Err(cause),
+        Ok(match link.list_by_reply_chunk(self.dir(), len).await {
+            Ok(0) => {
+                step.skipped("the listing is so short that it came inline; name a larger directory")
             }
-        }
-        Ok(step.skipped("the listing is so short that it came inline; name a larger directory"))
+            Ok(bytes) => step
+                .passed(format_args!("READDIRPLUS returned {bytes} bytes in it"))
+                .with("bytes", Fact::Number(bytes)),
+            Err(cause) if is_refusal(&cause) => {
+                step.skipped(format_args!("cannot list the directory: {cause}"))
+            }
+            Err(cause) => return Err(cause),
+        })
     }
 
     async fn without_writing(&self, log: &mut Log) -> Result<(), Stop> {
-        log.require(self.step(Step::ReadChunk, self.refused_write()).await)?;
-        let check = match within(self.target.probe.disk_patience(), self.find_file()).await {
-            Ok(Some(file)) => self.step(Step::WriteChunk, self.read(file)).await,
-            _ => Step::WriteChunk
-                .skipped("found no file with data to read; name one in the URL, or give --write"),
-        };
-        log.require(check)
-    }
-
-    async fn refused_write(&self) -> Result<Check, Cause> {
-        let step = Step::ReadChunk;
-        // Linux can export a single file, and a WRITE to that would not be refused.
-        if !self.rdma.node(self.dir()).await?.metadata.is_dir() {
-            return Ok(step.skipped("the export has no directory at which to aim a harmless WRITE"));
+        log.push(
+            Step::ReadChunk.skipped("it takes a WRITE, and so --write and a directory to write in"),
+        );
+        if let Ok(Some(file)) = within(self.target.probe.disk_patience(), self.find_file()).await {
+            return self.step(Step::WriteChunk, self.read(file), log).await;
         }
-        let Some(data) = self.payload() else {
-            return Ok(step.skipped(ALL_INLINE));
-        };
-        let len = data.len();
-        match self
-            .rdma
-            .write(&Opened::new(self.dir()), 0, &data, Stability::Unstable)
-            .await
-        {
-            Err(cause) if !is_refusal(&cause) => Err(cause),
-            _ => Ok(step.passed(format_args!(
-                "a WRITE of {len} bytes was answered (aimed at a directory, to change nothing)"
-            ))),
-        }
+        let reason = "found no file with data to read; name one in the URL, or give --write";
+        log.push(Step::WriteChunk.skipped(reason));
+        Ok(())
     }
 
     async fn with_scratch_file(&self, log: &mut Log) -> Result<(), Stop> {
@@ -188,8 +197,8 @@ impl Chunks<'_> {
     }
 
     async fn write_and_read(&self, file: Handle, log: &mut Log) -> Result<(), Stop> {
-        log.require(self.step(Step::ReadChunk, self.write(file)).await)?;
-        log.require(self.step(Step::WriteChunk, self.read(file)).await)
+        self.step(Step::ReadChunk, self.write(file), log).await?;
+        self.step(Step::WriteChunk, self.read(file), log).await
     }
 
     async fn write(&self, file: Handle) -> Result<Check, Cause> {

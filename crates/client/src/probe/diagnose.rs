@@ -95,8 +95,12 @@ pub(super) fn connection(target: &Target, transport: Transport, cause: &Cause) -
         }
         rdma::Error::LockedMemory { .. } => Fault::LockedMemory.cure(LOCKED_MEMORY_CURE),
         rdma::Error::Rewritten => Fault::Nat.cure(NAT_CURE),
-        rdma::Error::Rejected(RejectReason::NO_LISTENER) | rdma::Error::TcpRefused { .. } => {
-            no_listener().or(Fault::WrongPort)
+        rdma::Error::Rejected(RejectReason::NO_LISTENER) => no_listener().or(Fault::WrongPort),
+        rdma::Error::TcpRefused { .. } => {
+            let mut problem = no_listener().or(Fault::WrongPort);
+            problem.cure += ". If the server runs iwpmd, its iWARP adapter listens on a port that \
+                             only iwpmd names: stop that, or use --transport verbs";
+            problem
         }
         rdma::Error::NotIwarp { .. } => Fault::WrongPort
             .cure("give the server's own with --rdma-port")
@@ -148,6 +152,9 @@ fn blocked(target: &Target, transport: Transport) -> Problem {
     if transport == Transport::Opa {
         return Fault::UdpFiltered.cure(filter("UDP", options.opa.udp_port));
     }
+    if transport == Transport::Roce && local::roce_adapter(target).is_some() {
+        return Fault::UdpPortTaken.cure(ADAPTER_CURE);
+    }
     let filtered = match local::fabric(transport) {
         Some(Fabric::Iwarp) => return Fault::TcpFiltered.cure(filter("TCP", options.rdma_port)).or(Fault::WrongPort),
         Some(Fabric::Roce) => Fault::UdpFiltered.cure(filter("UDP", options.udp_port)),
@@ -179,6 +186,15 @@ pub(super) fn mtu_mismatch(target: &Target) -> Problem {
     ))
 }
 
+/// The check for a call with full-size packets that got no answer, where short ones did.
+pub(super) fn vanished(target: &Target, step: Step) -> Check {
+    let summary = match step {
+        Step::MtuOut => "short calls are answered, but one with full-size packets is not",
+        _ => "short replies arrive, but one with full-size packets does not",
+    };
+    step.failed(summary, mtu_mismatch(target))
+}
+
 /// How much a transport's failure tells. Few servers have every transport, so the absence of one
 /// tells least, and a failure on a connection that was made tells most.
 pub(super) fn weight(check: &Check) -> u8 {
@@ -204,6 +220,8 @@ pub(super) fn weight(check: &Check) -> u8 {
     }
 }
 
+pub(super) const ADAPTER_CURE: &str = "this host's RoCE adapter takes UDP port 4791 before software RoCE \
+     can see it: use --transport verbs";
 pub(super) const LOCKED_MEMORY_CURE: &str =
     "raise it with `ulimit -l`, or memlock in /etc/security/limits.conf";
 pub(super) const NAT_CURE: &str = "RoCE cannot cross NAT, since its checksum covers addresses and ports: use iWARP or TCP, \

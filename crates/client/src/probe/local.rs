@@ -1,7 +1,10 @@
 //! This host: its devices and its limits.
 
+use std::ffi::OsString;
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::path::Path;
 
 use flitfs_rpc::rdma::{self, Device, Fabric, PortState, Unavailable};
 use rustix::net::{AddressFamily, SocketType, sockopt};
@@ -9,7 +12,7 @@ use rustix::net::{AddressFamily, SocketType, sockopt};
 use super::diagnose;
 use super::report::{Check, Fact, Fault, Step};
 use super::server::Target;
-use crate::v3::PACKET_BYTES_MAX;
+use crate::mtu::PACKET_BYTES_MAX;
 use crate::{Transport, escape};
 
 /// None of these can fail the probe, since each concerns only one transport.
@@ -143,6 +146,15 @@ fn udp_port(target: Option<&Target>) -> Check {
     }
     let mut addr = route.source;
     addr.set_port(target.probe.options.udp_port);
+    if let Some(adapter) = roce_adapter(target) {
+        return step.warning(
+            format_args!(
+                "the RoCE adapter {} takes what is sent to {addr}",
+                escape(&adapter)
+            ),
+            Fault::UdpPortTaken.cure(diagnose::ADAPTER_CURE),
+        );
+    }
     match UdpSocket::bind(addr) {
         Ok(_) => step.passed(format_args!("{addr} is free")),
         Err(error) if error.kind() == ErrorKind::AddrInUse => {
@@ -155,6 +167,46 @@ fn udp_port(target: Option<&Target>) -> Check {
         }
         Err(error) => step.skipped(format_args!("cannot bind {addr}: {error}")),
     }
+}
+
+/// The RoCE adapter that would get a server's answers to software RoCE, if there is one.
+///
+/// An adapter takes packets to UDP 4791 before the kernel sees them, though a socket can still bind it.
+pub(super) fn roce_adapter(target: &Target) -> Option<OsString> {
+    if target.is_local() || target.probe.options.udp_port != rdma::Config::default().udp_port {
+        return None;
+    }
+    adapter_with_address(
+        Path::new("/sys/class/infiniband"),
+        target.route?.source.ip(),
+    )
+}
+
+/// A RoCE port has each of its IP addresses as a GID. A software device has no `device` behind it.
+fn adapter_with_address(class: &Path, ip: IpAddr) -> Option<OsString> {
+    let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
+    let is_ip = |gid: fs::DirEntry| {
+        let gid = fs::read_to_string(gid.path()).unwrap_or_default();
+        gid.trim()
+            .parse::<IpAddr>()
+            .is_ok_and(|gid| gid.to_canonical() == ip)
+    };
+    let has_ip = |port: fs::DirEntry| entries(&port.path().join("gids")).any(is_ip);
+    let mut adapters = entries(class).filter(|device| device.path().join("device").exists());
+    let adapter = adapters.find(|device| entries(&device.path().join("ports")).any(has_ip))?;
+    Some(adapter.file_name())
+}
+
+/// Whether `transport` is an iWARP device on a host where a port mapper has its UDP port, 3935.
+pub(super) fn asks_iwpmd(transport: Transport) -> bool {
+    let has_port = |socket: &str| {
+        let local = socket.split_whitespace().nth(1);
+        local.is_some_and(|addr| addr.ends_with(":0F5F"))
+    };
+    let is_iwarp = |device: &Device| device.fabric == Fabric::Iwarp;
+    transport == Transport::Verbs
+        && fs::read_to_string("/proc/net/udp").is_ok_and(|sockets| sockets.lines().any(has_port))
+        && rdma::devices().is_ok_and(|devices| devices.iter().any(is_iwarp))
 }
 
 /// What the routing table says of the way to a server.
@@ -194,3 +246,25 @@ impl Route {
 const LOCKED_BYTES_USUAL: usize = 8 << 20;
 const BUFFER_BYTES: usize = 4 << 20;
 const ROCE_HEADER_BYTES_MAX: usize = 96;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_hardware_with_our_address_takes_the_roce_port() {
+        let class = tempfile::tempdir().unwrap();
+        for (device, gid) in [("mlx5_0", "0a00:0001"), ("rxe0", "0a00:0002")] {
+            let gids = class.path().join(device).join("ports/1/gids");
+            fs::create_dir_all(&gids).unwrap();
+            fs::write(
+                gids.join("3"),
+                format!("0000:0000:0000:0000:0000:ffff:{gid}\n"),
+            )
+            .unwrap();
+        }
+        fs::create_dir(class.path().join("mlx5_0/device")).unwrap();
+        let adapter = |host| adapter_with_address(class.path(), [10, 0, 0, host].into());
+        assert_eq!([1, 2, 3].map(adapter), [Some("mlx5_0".into()), None, None]);
+    }
+}

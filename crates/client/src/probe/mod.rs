@@ -126,7 +126,7 @@ fn judge(checks: &[Check], mut transports: Vec<Transport>, target: Option<&Targe
             .iter()
             .filter(|check| check.transport == Some(*transport));
         let is_proof = |check: &Check| {
-            check.step == Step::PositionZero && matches!(check.status, Status::Passed)
+            check.step == Step::PositionZero && !matches!(check.status, Status::Skipped)
         };
         own.clone().any(is_proof) && !own.any(Check::has_failed)
     };

@@ -5,17 +5,17 @@ use std::time::Instant;
 use flitfs_rpc as rpc;
 use flitfs_rpc::client::Negotiated;
 
-use super::local::Route;
+use super::local::{self, Route};
 use super::report::{Check, Fact, Fault, Log, Step, Stop};
 use super::server::Target;
 use super::{EARLIER_FAILURE, chunks, diagnose};
+use crate::dial::IWPMD_DELAY;
 use crate::link::Link;
 use crate::model::Export;
 use crate::options::NFS_RDMA_PORT;
 use crate::task::{Tasks, within};
-use crate::v3::{self, PACKET_BYTES_MAX};
 use crate::v4::Keeper;
-use crate::{Cause, Transport, Version, negotiate};
+use crate::{Cause, Transport, Version, negotiate, v3};
 
 const STEPS: &[Step] = &[
     Step::Connection,
@@ -67,18 +67,22 @@ pub(super) async fn examine(target: &Target, transport: Transport) -> Vec<Check>
 
 async fn connect(target: &Target, transport: Transport, log: &mut Log) -> Result<Link, Stop> {
     let (port, start) = (target.probe.options.rdma_port, Instant::now());
-    let cause = match target
-        .dialer
-        .dial(transport, port, target.probe.patience)
-        .await
-    {
+    let asks_iwpmd = local::asks_iwpmd(transport);
+    let (mut dialer, mut patience) = (target.dialer.clone(), target.probe.patience);
+    if asks_iwpmd {
+        patience = patience.saturating_add(IWPMD_DELAY);
+        dialer.options.timeout = dialer.options.timeout.max(patience);
+    }
+    let cause = match dialer.dial(transport, port, patience).await {
         Ok(link) => {
-            let summary = format!("to port {port} in {:.1?}", start.elapsed());
-            log.push(
-                Step::Connection
-                    .passed(summary)
-                    .with("port", Fact::Number(port.into())),
-            );
+            let took = start.elapsed();
+            let summary = format!("to port {port} in {took:.1?}");
+            let check = if asks_iwpmd && took >= IWPMD_DELAY {
+                Step::Connection.warning(summary, Fault::Iwpmd.cure(IWPMD_CURE))
+            } else {
+                Step::Connection.passed(summary)
+            };
+            log.push(check.with("port", Fact::Number(port.into())));
             return Ok(link);
         }
         Err(cause) => cause,
@@ -145,7 +149,6 @@ impl Trial<'_> {
         )?;
         log.require(self.same_server().await)?;
         log.require(self.mtu_out(terms).await)?;
-        log.require(self.mtu_back(terms).await)?;
         log.push(inline(terms));
         let export = self.target.export.as_ref().ok_or(Stop)?;
         chunks::examine(self.target, self.link, export, log).await?;
@@ -220,18 +223,16 @@ impl Trial<'_> {
 
     async fn mtu_out(&self, terms: Negotiated) -> Check {
         let step = Step::MtuOut;
-        let bytes = match within(self.target.probe.patience, self.link.send_long()).await {
-            Ok(bytes) => bytes,
-            Err(cause) => {
-                return self.vanished(
-                    step,
-                    "short calls are answered, but one with full-size packets is not",
-                    &cause,
-                );
+        let sent = match within(self.target.probe.patience, self.link.send_long()).await {
+            Ok(Some(bytes)) => step.passed(format_args!("a call of {bytes} bytes arrives")),
+            Ok(None) => step.skipped("this server takes no full-size packet inline; give --write"),
+            Err(Cause::Rpc(rpc::Error::TimedOut { .. })) => {
+                return diagnose::vanished(self.target, step);
             }
+            Err(cause) => return diagnose::call(step, &cause),
         };
         let Some((mtu, route)) = terms.path_mtu.zip(self.target.route) else {
-            return step.passed(format_args!("a call of {bytes} bytes arrives"));
+            return sent;
         };
         // The server may have asked for less, or a router, which flitfs obeys and Linux does not.
         let now = Route::to(self.target.dialer.addr).unwrap_or(route);
@@ -240,39 +241,16 @@ impl Trial<'_> {
             Transport::Opa => (mtu, mtu),
             _ => (mtu.min(now.roce_mtu()), route.roce_mtu()),
         };
-        let check = match mtu < wanted {
-            true => step.warning(
+        let check = if mtu < wanted {
+            step.warning(
                 format_args!("packets of {wanted} bytes do not fit; flitfs went down to {mtu}, which Linux would not"),
                 diagnose::mtu_mismatch(self.target),
-            ),
-            false => step.passed(format_args!("a call of {bytes} bytes arrives, in packets of {mtu}")),
+            )
+        } else {
+            let summary = format!("{} (the path MTU is {mtu})", sent.summary);
+            Check { summary, ..sent }
         };
         check.with("path_mtu", Fact::Number(mtu))
-    }
-
-    async fn mtu_back(&self, terms: Negotiated) -> Check {
-        let step = Step::MtuBack;
-        let full = terms.path_mtu.unwrap_or(PACKET_BYTES_MAX) - NEARLY_FULL_BYTES;
-        match within(self.target.probe.patience, self.link.receive_long()).await {
-            Ok(Some(bytes)) if bytes >= full => {
-                step.passed(format_args!("a reply of {bytes} bytes arrives"))
-            }
-            Ok(_) => step.skipped("this server cannot be made to send a full packet inline"),
-            Err(cause) => self.vanished(
-                step,
-                "long calls arrive, but a reply with full-size packets does not",
-                &cause,
-            ),
-        }
-    }
-
-    fn vanished(&self, step: Step, summary: &str, cause: &Cause) -> Check {
-        match cause {
-            Cause::Rpc(rpc::Error::TimedOut { .. }) => {
-                step.failed(summary, diagnose::mtu_mismatch(self.target))
-            }
-            cause => diagnose::call(step, cause),
-        }
     }
 }
 
@@ -298,5 +276,5 @@ fn inline(terms: Negotiated) -> Check {
 const CALLS_MAX: usize = 128;
 /// Fewer calls than this in flight leave a fast link idle.
 const CREDITS_MIN: usize = 8;
-/// A reply is a little shorter than the call that draws it, which can be no longer than a packet.
-const NEARLY_FULL_BYTES: usize = 64;
+const IWPMD_CURE: &str = "this host's iwpmd gets no answer from the server's, and `auto` takes TCP \
+     rather than wait: stop iwpmd here, or run it on the server and let UDP port 3935 through";

@@ -176,6 +176,7 @@ named! {
         LockedMemory "locked_memory" "the locked-memory limit is too low",
         SmallSocketBuffers "small_socket_buffers" "socket buffers are small",
         UdpPortTaken "udp_port_taken" "RoCE's UDP port is taken on this host",
+        Iwpmd "iwpmd" "the iWARP port mapper (iwpmd) delays each connection",
         NoRdmaListener "no_rdma_listener" "the server has no RDMA listener",
         WrongPort "wrong_port" "the RDMA port is wrong",
         UdpFiltered "udp_filtered" "RoCE's UDP port is filtered",
@@ -293,6 +294,17 @@ pub(super) struct Stop;
 impl Log {
     pub(super) fn push(&mut self, check: Check) {
         self.0.push(check);
+    }
+
+    /// Records later evidence for a step. It replaces a skip, and a failure replaces anything.
+    pub(super) fn supply(&mut self, check: Check) {
+        match self.0.iter_mut().find(|known| known.step == check.step) {
+            Some(known) if matches!(known.status, Status::Skipped) || check.has_failed() => {
+                (known.status, known.summary) = (check.status, check.summary);
+            }
+            Some(_) => {}
+            None => self.push(check),
+        }
     }
 
     /// Records a check that the following ones depend on.

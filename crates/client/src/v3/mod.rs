@@ -17,7 +17,6 @@ use flitfs_nfs::v3;
 pub(crate) use identity::check_same_server;
 pub(crate) use mountd::{Listed, Mountd, mount};
 pub(crate) use survey::own_address;
-pub(crate) use trial::PACKET_BYTES_MAX;
 
 use crate::link::Link;
 use crate::metadata::MODE_BITS;

@@ -219,4 +219,4 @@ pub enum HeaderError {
 
 pub(super) const VERSION: u32 = 1;
 const RDMA_DONE: u32 = 3;
-pub(super) const SEGMENT_BYTES: usize = 16;
+const SEGMENT_BYTES: usize = 16;

@@ -8,12 +8,6 @@ pub enum Layout {
     Plain,
     /// In a position-zero Read chunk, however short it is.
     PositionZero,
-    /// With a spare Write chunk of as many segments as fit inline, for a call with no bulk results.
-    ///
-    /// A Reply must return every segment (RFC 8166 §3.4.6), so this draws a long Send from a server
-    /// that has nothing long to say, and leaves results little room outside the Reply chunk. A
-    /// server that takes fewer segments answers ERR_CHUNK.
-    FullHeader,
 }
 
 /// What the two ends of an RDMA connection agreed on.

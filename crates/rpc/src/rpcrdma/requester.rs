@@ -15,7 +15,7 @@ use smallvec::{SmallVec, smallvec};
 use tracing::debug;
 
 use super::credits::Credits;
-use super::header::{Body, Chunk, ChunkLists, Complaint, Header, ReadSegment, SEGMENT_BYTES};
+use super::header::{Body, Chunk, ChunkLists, Complaint, Header, ReadSegment};
 use super::inspect::{Delivery, Layout, Negotiated};
 use super::reverse;
 use super::terms::{INLINE_BYTES_MAX, Padding, Terms};
@@ -96,29 +96,6 @@ impl RdmaRequester {
             lists.reply = Some(self.offer(size.reduced_bytes)?);
         }
         Ok(lists)
-    }
-
-    /// Adds a spare Write chunk to `offered`. Returns the lists to send, in which that chunk is cut
-    /// into as many segments as fit beside `call_bytes`, both ways.
-    fn fill_header(
-        &mut self,
-        offered: &mut ChunkLists,
-        call_bytes: usize,
-    ) -> Result<ChunkLists, Error> {
-        let mut sent = offered.clone();
-        sent.writes.0.push(Chunk(SmallVec::new()));
-        let threshold = self.terms.send_bytes.min(self.terms.receive_bytes);
-        let count = threshold.saturating_sub(sent.header_bytes() + call_bytes) / SEGMENT_BYTES;
-        let spare = self.offer(count.max(1))?;
-        let whole = spare.0[0];
-        let bytes = (0..count as u64).map(|offset| Segment {
-            addr: whole.addr.wrapping_add(offset),
-            len: 1,
-            ..whole
-        });
-        sent.writes.0[offered.writes.0.len()].0.extend(bytes);
-        offered.writes.0.push(spare);
-        Ok(sent)
     }
 
     fn offer(&mut self, len: usize) -> Result<Chunk, Error> {
@@ -273,9 +250,6 @@ impl Requester for RdmaRequester {
             self.reduce(call, &mut offered)?
         };
         let body = match &inline {
-            Some(inline) if reply.layout == Layout::FullHeader => {
-                Body::Message(self.fill_header(&mut offered, inline.len())?)
-            }
             Some(_) => Body::Message(offered.clone()),
             None => Body::NoMessage(offered.clone()),
         };
@@ -374,7 +348,7 @@ impl Closing {
     }
 }
 
-/// What the server says that it wrote to a chunk of ours, which has one segment unless it is a spare.
+/// What the server says that it wrote to a chunk of ours, which has one segment.
 fn written(offered: &Chunk, returned: &Chunk, mut buffer: Buffer) -> Result<Bytes, Error> {
     // The buffer ends where the server stopped writing. It may count padding beyond that.
     let fits = |ours: &Segment, theirs: &Segment| {

@@ -241,21 +241,6 @@ fn a_short_call_can_be_made_to_go_by_position_zero() {
 }
 
 #[test]
-fn a_full_header_fills_the_threshold_and_may_come_back_unused() {
-    let size = ReplySize::new(0).with_layout(Layout::FullHeader);
-    let mut sent = send(LINUX, Padding::Auto, &call(7, &[]), &size);
-    let mut returned = lists(&sent.header).clone();
-    assert!((4081..=4096).contains(&(returned.header_bytes() + sent.inline.len())));
-    returned.writes.0[0]
-        .0
-        .iter_mut()
-        .for_each(|segment| segment.len = 0);
-    let reply = sent.answer_with(Body::Message(returned), &flat(&reply(7, &[])));
-    let delivery = reply.unwrap().delivery.unwrap();
-    assert!(delivery.send_bytes > 4000 && delivery.write_chunk_bytes == 0);
-}
-
-#[test]
 fn a_key_is_dead_once_its_call_has_ended() {
     for invalidates in [false, true] {
         let mut sent = send(
