@@ -42,6 +42,8 @@ pub(crate) async fn connect(
     let link = Link::new(id, config, &pool_for(addr), random::u32() as usize)?;
     let established = timeout(left, establish(link, &events, addr, config, private_data)).await;
     let (link, peer) = established.map_err(timed_out)??;
+    // The driver registers the channel again, for itself.
+    drop(events);
     driver::start(link, peer, config, ())
 }
 
