@@ -6,6 +6,10 @@
 //! - A file whose ctime is old has an even number, made from that ctime alone.
 //! - A file that we changed, or whose ctime is recent, draws an odd number that was never used
 //!   before, and keeps it until we change it again or its ctime moves.
+//! - A local process that has just written may write again within the tick, and leave no trace. So
+//!   a number that was drawn during the tick of a local change is provisional: it is replaced once,
+//!   when the tick is over. That is not done for our own changes, or each client would lose its
+//!   cache of all that it wrote.
 //!
 //! Odd numbers are remembered in a table of fixed size. Forgetting one, through eviction or a
 //! restart, costs clients their cache of that file, but never brings back a number that stood for
@@ -38,10 +42,11 @@ struct Shard {
 #[derive(Clone, Copy)]
 enum Generation {
     /// We changed the file, and nobody has asked since.
-    Changed,
+    Changed { at: u64 },
     Drawn {
         ctime: u64,
         number: u64,
+        is_provisional: bool,
     },
 }
 
@@ -54,26 +59,47 @@ impl Generations {
         }
     }
 
-    /// Records that the file has changed.
-    pub(super) fn advance(&self, id: &FileId) {
+    /// Records that we have changed the file, when the time is `now`.
+    pub(super) fn advance(&self, id: &FileId, now: Timestamp) {
+        let at = nanoseconds(now) as u64;
         let (key, mut shard) = self.shard(id);
-        shard.insert(key, Generation::Changed);
+        shard.insert(key, Generation::Changed { at });
     }
 
     /// The change attribute of a file that has `ctime`, when the time is `now`.
     pub(super) fn of(&self, id: &FileId, ctime: Timestamp, now: Timestamp) -> u64 {
+        let tick = match ctime.nanoseconds {
+            0 => SETTLING_NANOSECONDS,
+            _ => TICK_NANOSECONDS,
+        };
         let (ctime, now) = (nanoseconds(ctime), nanoseconds(now));
         // A back end that keeps no times leaves them at zero.
         let is_old = ctime != 0 && ctime + SETTLING_NANOSECONDS < now;
-        let ctime = ctime as u64;
+        let is_in_tick = now <= ctime + tick;
+        let (ctime, now) = (ctime as u64, now as u64);
         let (key, mut shard) = self.shard(id);
         let known = shard.recent.get(&key).or_else(|| shard.older.get(&key));
-        let number = match known {
-            Some(&Generation::Drawn { ctime: at, number }) if at == ctime => number,
-            Some(Generation::Drawn { .. }) | None if is_old => return ctime << 1,
-            _ => self.draw(now as u64),
+        let (number, is_provisional) = match known.copied() {
+            Some(Generation::Drawn {
+                ctime: at,
+                number,
+                is_provisional,
+            }) if at == ctime && (is_in_tick || !is_provisional) => (number, is_provisional),
+            Some(Generation::Changed { at }) => {
+                let is_ours = ctime <= at && now <= at + TICK_NANOSECONDS as u64;
+                (self.draw(now), is_in_tick && !is_ours)
+            }
+            _ if is_old => return ctime << 1,
+            _ => (self.draw(now), is_in_tick),
         };
-        shard.insert(key, Generation::Drawn { ctime, number });
+        shard.insert(
+            key,
+            Generation::Drawn {
+                ctime,
+                number,
+                is_provisional,
+            },
+        );
         number
     }
 
@@ -103,6 +129,9 @@ const SHARDS: usize = 16;
 const SHARD_FILES: usize = 3500;
 /// More than the coarsest ctime, which is FAT's two seconds.
 const SETTLING_NANOSECONDS: i128 = 3_000_000_000;
+/// How long a ctime with a fraction of a second may stand still: ten of Linux's longest ticks, as
+/// the kernel's clock can fall behind on a busy host.
+const TICK_NANOSECONDS: i128 = 100_000_000;
 
 #[cfg(test)]
 mod tests {
@@ -122,14 +151,41 @@ mod tests {
         let (generations, id) = (Generations::new(), FileId::from(1));
         let mut seen = HashSet::new();
         for _ in 0..100 {
+            generations.advance(&id, at(0));
             let number = generations.of(&id, at(0), at(0));
             assert!(seen.insert(number));
-            generations.advance(&2.into());
+            generations.advance(&2.into(), at(0));
             assert_eq!(generations.of(&id, at(0), at(60)), number);
-            generations.advance(&id);
         }
         for local_change in 1..4 {
             assert!(seen.insert(generations.of(&id, at(local_change), at(6))));
+        }
+    }
+
+    #[test]
+    fn a_number_given_out_in_the_tick_of_a_local_write_is_replaced_once() {
+        let millis = |millis: u32| Timestamp {
+            nanoseconds: millis * 1_000_000,
+            ..at(0)
+        };
+        // The second file system keeps whole seconds.
+        for (ctime, in_tick, after_tick) in
+            [(millis(4), millis(7), millis(500)), (at(0), at(1), at(4))]
+        {
+            for earlier_change in [None, Some(at(-1))] {
+                let (generations, id) = (Generations::new(), FileId::from(1));
+                if let Some(time) = earlier_change {
+                    generations.advance(&id, time);
+                }
+                let first = generations.of(&id, ctime, ctime);
+                assert_eq!(generations.of(&id, ctime, in_tick), first);
+                let second = generations.of(&id, ctime, after_tick);
+                assert_ne!(second, first);
+                assert_eq!(generations.of(&id, ctime, at(60)), second);
+
+                let seen_late = generations.of(&2.into(), ctime, after_tick);
+                assert_eq!(generations.of(&2.into(), ctime, at(60)), seen_late);
+            }
         }
     }
 
@@ -138,7 +194,7 @@ mod tests {
         let (before, id) = (Generations::new(), FileId::from(1));
         let quiet = before.of(&2.into(), at(-60), at(0));
         let mut seen = HashSet::from([before.of(&id, at(0), at(0))]);
-        before.advance(&id);
+        before.advance(&id, at(0));
         assert!(seen.insert(before.of(&id, at(0), at(0))));
         for restart in [1, 60] {
             let after = Generations::new();
@@ -151,9 +207,9 @@ mod tests {
     fn memory_is_bounded_and_forgetting_brings_no_number_back() {
         let (generations, id) = (Generations::new(), FileId::from(0));
         let first = generations.of(&id, at(0), at(0));
-        generations.advance(&id);
+        generations.advance(&id, at(0));
         let capacity = 2 * SHARDS * SHARD_FILES;
-        (1..capacity as u64 * 3 / 2).for_each(|other| generations.advance(&other.into()));
+        (1..capacity as u64 * 3 / 2).for_each(|other| generations.advance(&other.into(), at(0)));
         let len = |shard: MutexGuard<Shard>| shard.recent.len() + shard.older.len();
         let shards = generations.shards.iter();
         assert!(shards.map(|it| len(it.lock().unwrap())).sum::<usize>() <= capacity);

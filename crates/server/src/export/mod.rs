@@ -32,7 +32,7 @@ use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use flitfs_fs::{Access, Error, FileSystem, Result};
+use flitfs_fs::{Access, Error, FileSystem, Result, Timestamp};
 use flitfs_nfs::v3::Handle;
 use flitfs_rpc::Credential;
 
@@ -164,7 +164,10 @@ impl<'a, F: FileSystem> Actor<'a, F> {
                 | Error::Unsupported)
         );
         if !did_nothing {
-            (files.iter()).for_each(|id| self.shared.generations.advance(&id.file));
+            let now = Timestamp::now();
+            for id in files {
+                self.shared.generations.advance(&id.file, now);
+            }
         }
         outcome
     }
