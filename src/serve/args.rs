@@ -18,6 +18,9 @@ pub(crate) struct Args {
     /// Let clients change files
     #[arg(long)]
     pub(super) rw: bool,
+    /// Also serve the FUSE mounts below DIR that are private to their owner, such as sshfs
+    #[arg(long)]
+    pub(super) crossmnt: bool,
     /// Listen on this address; any but loopback needs --allow or --exports [default: 127.0.0.1 and ::1]
     #[arg(long, value_name = "ADDR")]
     listen: Vec<IpAddr>,
@@ -174,9 +177,10 @@ fn parse_user(text: &str) -> Result<User, &'static str> {
 }
 
 /// The arguments whose job an exports file does.
-const SET_BY_EXPORTS: [&str; 7] = [
+const SET_BY_EXPORTS: [&str; 8] = [
     "dir",
     "rw",
+    "crossmnt",
     "allow",
     "secure",
     "no_root_squash",

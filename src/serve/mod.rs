@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use flitfs_client::Capture;
-use flitfs_server::fs::{LocalFs, SharedState, StateDir};
+use flitfs_server::fs::{LocalFs, PrivateMounts, SharedState, StateDir};
 use flitfs_server::{AnnounceError, Announcement, Builder, Provider, Server, StartError};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
@@ -101,7 +101,7 @@ fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started>
     announce_key(state.path(), state.key_is_new());
     let records = state.client_records().with_context(cannot_serve)?;
     let builder = (records.into_iter()).fold(builder.key(state.key()), Builder::client_records);
-    let fs = Arc::new(LocalFs::open(&dir, state).with_context(cannot_serve)?);
+    let fs = Arc::new(open_directory(&dir, state, args).with_context(cannot_serve)?);
     let acts_as_caller = fs.acts_as_caller();
     let capture = args.capture.start(args.serves_opa())?;
     let server = builder.acts_as_caller(acts_as_caller).start(fs);
@@ -110,6 +110,20 @@ fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started>
         acts_as_caller,
     };
     Ok((capture, server.map_err(explain)?, served))
+}
+
+fn open_directory(dir: &Path, state: StateDir, args: &Args) -> Result<LocalFs> {
+    if args.crossmnt {
+        return Ok(LocalFs::open_with(dir, state, PrivateMounts::Serve)?);
+    }
+    let fs = LocalFs::open(dir, state)?;
+    for path in fs.private_mounts()? {
+        tracing::warn!(
+            "{path:?} is left out, as a FUSE mount that is private to its owner; \
+             to serve it, add --crossmnt"
+        );
+    }
+    Ok(fs)
 }
 
 fn start_exports(file: &Path, args: &Args, builder: &Builder) -> Result<Started> {

@@ -1,6 +1,6 @@
 //! What is known of a file, and of the file system that holds it.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::{Error, Name, Result};
 
@@ -183,8 +183,7 @@ pub struct Usage {
     pub files_available: u64,
 }
 
-/// What a file system can hold. Names are case-sensitive and never truncated, and only root
-/// gives files away.
+/// What a file system can hold. Names are never truncated, and only root gives files away.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Limits {
@@ -196,6 +195,16 @@ pub struct Limits {
     pub file_bytes_max: u64,
     /// Whether files can have extended attributes.
     pub has_xattrs: bool,
+    /// Whether hard links can be made.
+    pub has_links: bool,
+    /// Whether symlinks can be made.
+    pub has_symlinks: bool,
+    /// Whether names that differ only in case are the same.
+    pub is_case_insensitive: bool,
+    /// Whether a name keeps the case that it was made with.
+    pub is_case_preserving: bool,
+    /// How finely a modification time is kept.
+    pub time_granularity: Duration,
 }
 
 impl Default for Limits {
@@ -205,6 +214,11 @@ impl Default for Limits {
             links_max: 65_000,
             file_bytes_max: i64::MAX as u64,
             has_xattrs: false,
+            has_links: true,
+            has_symlinks: true,
+            is_case_insensitive: false,
+            is_case_preserving: true,
+            time_granularity: Duration::from_nanos(1),
         }
     }
 }

@@ -95,7 +95,7 @@ pub use context::{Access, Caller, Context};
 pub use error::{Error, Result};
 pub use file_system::{Cookie, DirEntry, Entry, FileSystem, Seek, Stability, Visitor, XattrMode};
 pub use id::FileId;
-pub use local::{LocalFs, LocalNode};
+pub use local::{LocalFs, LocalNode, PrivateMounts};
 pub use memory::{MemoryFs, MemoryNode};
 pub use name::{Name, NameError};
 pub use new_file::NewFile;

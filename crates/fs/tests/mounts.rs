@@ -3,9 +3,10 @@
 mod common;
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, UNIX_EPOCH};
 
 use common::{Driver, NOBODY, Site, caller, chmod, mode, unprivileged, with_each_user};
 use flitfs_fs::{
@@ -46,13 +47,13 @@ const TMPFS: Recipe = Recipe {
 const OVERLAY: Recipe = Recipe {
     make: "truncate -s 64M image; mkfs.ext4 -q -I 256 image; mkdir disk; mount -o loop image disk
            mkdir disk/lower disk/upper disk/work; ln -s disk/lower lower",
-    mount: "mount -t overlay -o lowerdir=lower,upperdir=disk/upper,workdir=disk/work none mnt",
+    mount: "mount -t overlay -o lowerdir=lower,upperdir=$PWD/disk/upper,workdir=disk/work none mnt",
 };
 /// Its handles are too long for an id, and its layers' inode numbers are unrelated.
 const MIXED_OVERLAY: Recipe = Recipe {
     make: "truncate -s 256M image; mkfs.btrfs -q image; mkdir disk lower; mount -o loop image disk
            mount -t tmpfs tmpfs lower; mkdir disk/upper disk/work",
-    mount: "mount -t overlay -o xino=off,lowerdir=lower,upperdir=disk/upper,workdir=disk/work none mnt",
+    mount: "mount -t overlay -o xino=off,lowerdir=lower,upperdir=$PWD/disk/upper,workdir=disk/work none mnt",
 };
 
 struct Mounted {
@@ -136,6 +137,7 @@ macro_rules! on_every_file_system {
                 fn behaves() { every_behaviour(&Mounted::new($recipe).path("mnt")) }
                 fn keeps_handles() { every_handle_case(&Mounted::new($recipe).path("mnt")) }
                 fn survives_a_remount() { ids_survive_a_remount($recipe) }
+                fn reports_its_limits() { limits_are_those_that_programs_meet($recipe) }
             }
         }
     )*};
@@ -163,6 +165,34 @@ fn ids_survive_a_remount(recipe: Recipe) {
     let site = mounted.site("mnt");
     site.put("dir/file", "data");
     assert_stable(&site, &["dir", "dir/file"], || mounted.remount());
+}
+
+/// The limits are asked for without privileges, on a read-only mount of an empty directory.
+fn limits_are_those_that_programs_meet(recipe: Recipe) {
+    let mounted = Mounted::new(recipe);
+    mounted.sh("mkdir view mnt/empty; mount -o bind,ro mnt/empty view");
+    let site = mounted.site("view");
+    let limits = unprivileged(|| {
+        let fs = site.start();
+        fs.call(fs.id(""), |cx, dir| fs.fs.limits(cx, dir)).unwrap()
+    });
+
+    let file = fs::File::create(mounted.path("mnt/empty/file")).unwrap();
+    // This moves the data out of the inode, if it is stored there.
+    file.write_all_at(&[1; 4096], 0).unwrap();
+    file.set_len(limits.file_bytes_max).unwrap();
+    assert!(file.set_len(limits.file_bytes_max + 1).is_err());
+
+    let time = UNIX_EPOCH + Duration::new(1, 1);
+    file.set_modified(time).unwrap();
+    let keeps_nanoseconds = file.metadata().unwrap().modified().unwrap() == time;
+    assert_eq!(limits.time_granularity.as_nanos() == 1, keeps_nanoseconds);
+
+    let ignores_case = mounted.path("mnt/empty/FILE").exists();
+    assert_eq!(limits.is_case_insensitive, ignores_case);
+    let name = "n".repeat(limits.name_bytes_max as usize);
+    fs::write(mounted.path("mnt").join(&name), "").unwrap();
+    assert!(fs::write(mounted.path("mnt").join(name + "n"), "").is_err());
 }
 
 /// Checks that `change` alters no id, fsid or fileid, for root or for anyone else.
@@ -276,6 +306,25 @@ fn owner(uid: Option<u32>, gid: Option<u32>) -> SetAttributes {
 }
 
 root_tests! {
+    fn every_layout_of_ext4_reports_its_limits() {
+        for make in [
+            "mkfs.ext4 -q -b 4096 image 16M",
+            "mkfs.ext4 -q -b 4096 -O ^huge_file image 16M",
+            "mkfs.ext4 -q -I 256 -O inline_data image 16M",
+            "mkfs.ext3 -q -I 128 image 16M",
+        ] {
+            println!("{make}");
+            limits_are_those_that_programs_meet(Recipe { make, mount: IMAGE });
+        }
+    }
+
+    fn a_directory_that_ignores_case_says_so() {
+        limits_are_those_that_programs_meet(Recipe {
+            make: "mkfs.ext4 -q -O casefold image 16M",
+            mount: "mount -o loop image mnt; rmdir mnt/lost+found; chattr +F mnt",
+        });
+    }
+
     fn overlay_ids_survive_copy_up() {
         ids_survive_copy_up(OVERLAY);
         ids_survive_copy_up(MIXED_OVERLAY);

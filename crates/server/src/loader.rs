@@ -5,7 +5,7 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use flitfs_fs::{LocalFs, SharedState};
+use flitfs_fs::{LocalFs, PrivateMounts, SharedState};
 
 use crate::export::{Export, Store, Table};
 use crate::exports_file::{Directory, Numbers};
@@ -66,7 +66,8 @@ impl Loader {
     fn open(&self, path: &Path) -> Result<Store<LocalFs>, Box<dyn Error + Send + Sync>> {
         let state = self.state.of_export(path)?;
         let key = state.key();
-        let fs = LocalFs::open(path, state)?;
+        // A client gets into a mount only if the file exports it, or says `crossmnt`.
+        let fs = LocalFs::open_with(path, state, PrivateMounts::Serve)?;
         let acts_as_caller = fs.acts_as_caller();
         Ok(Store::new(Arc::new(fs), key, acts_as_caller)?)
     }

@@ -121,13 +121,20 @@ impl LocalFs {
         Ok(())
     }
 
+    /// Without an open, a file's owner may always read and write it (RFC 1813 §4.4).
     pub(super) fn writer(&self, cx: &Context, node: &LocalNode) -> Result<Arc<File>> {
         node.ensure_may_write(cx)?;
+        if !node.granted.write && !node.is_owned_by(cx.caller) {
+            self.ensure_kernel_allows_write(cx, node)?;
+        }
         self.open_file(cx, node, OFlags::WRONLY)
     }
 
     pub(super) fn reader(&self, cx: &Context, node: &LocalNode) -> Result<Arc<File>> {
         node.ensure_may_read(cx)?;
+        if !node.granted.read && !node.is_owned_by(cx.caller) {
+            self.ensure_kernel_allows_read(cx, node)?;
+        }
         self.open_file(cx, node, OFlags::RDONLY)
     }
 

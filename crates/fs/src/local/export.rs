@@ -15,8 +15,7 @@ use std::collections::HashSet;
 use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::fs::{Statx, StatxAttributes};
@@ -28,7 +27,8 @@ use super::fd;
 use super::index::Index;
 use super::inode::{Inode, Key};
 use super::search::Search;
-use super::volume::Kind;
+use super::volume::{Kind, Volume};
+use crate::lock::lock;
 use crate::{Error, FileId, Name, Result, StateDir};
 
 pub(super) struct Export {
@@ -38,7 +38,19 @@ pub(super) struct Export {
     pub(super) index: Index,
     pub(super) search: Search,
     opens_by_handle: bool,
-    mount_warnings: AtomicU32,
+    private_mounts: PrivateMounts,
+    /// The places of the mounts that a warning has named.
+    refused_mounts: Mutex<HashSet<u64>>,
+}
+
+/// What becomes of the FUSE mounts inside an export that the kernel lets only their owner into:
+/// those without `allow_other`, as sshfs and gocryptfs make by default.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum PrivateMounts {
+    /// Clients are denied access, as this machine's other users are.
+    Refuse,
+    /// They are served like any other mount, if the server is their owner.
+    Serve,
 }
 
 /// A file, and its attributes when it was found.
@@ -58,7 +70,12 @@ struct Trail {
 }
 
 impl Export {
-    pub(super) fn new(root: Inode, state: &StateDir, cached_files: usize) -> io::Result<Self> {
+    pub(super) fn new(
+        root: Inode,
+        state: &StateDir,
+        cached_files: usize,
+        private_mounts: PrivateMounts,
+    ) -> io::Result<Self> {
         let boundary = Boundary::new(&root, state)?;
         if boundary.is_hidden(&fd::stat(&root)?) {
             return Err(io::Error::other("it holds the server's own state"));
@@ -71,7 +88,8 @@ impl Export {
             index: Index::new(state.index())?,
             search: Search::default(),
             opens_by_handle: root.volume.open(&root.id).is_ok(),
-            mount_warnings: AtomicU32::new(0),
+            private_mounts,
+            refused_mounts: Mutex::default(),
             root: Arc::new(root),
         })
     }
@@ -193,12 +211,28 @@ impl Export {
         let volume = volume.below(pinned.as_fd(), &stat, &dir.id, name.as_bytes())?;
         let is_trigger = stat.stx_attributes.contains(StatxAttributes::AUTOMOUNT);
         if is_trigger || volume.kind == Kind::Unservable {
-            if self.mount_warnings.fetch_add(1, Relaxed) < MOUNT_WARNINGS_MAX {
-                tracing::warn!("{name:?} is procfs or an automount point, and is not served");
-            }
-            return Err(Error::AccessDenied);
+            return Err(self.refuse(&volume, name, "is procfs or an automount point"));
+        }
+        if volume.is_private
+            && self.private_mounts == PrivateMounts::Refuse
+            && !volume.is_same_device(&self.root.volume)
+        {
+            return Err(self.refuse(
+                &volume,
+                name,
+                "is a FUSE mount that is private to its owner",
+            ));
         }
         Ok((Arc::new(Inode::new(pinned, &stat, volume)?), stat))
+    }
+
+    /// Says why a mount is not served, the first time that it is met.
+    fn refuse(&self, volume: &Volume, name: Name, why: &str) -> Error {
+        let mut refused = lock(&self.refused_mounts);
+        if refused.len() < MOUNT_WARNINGS_MAX && refused.insert(volume.mount_place()) {
+            tracing::warn!("{name:?} {why}, and is not served");
+        }
+        Error::AccessDenied
     }
 
     /// Pins the parent of `dir`, which may be outside the export.
@@ -353,4 +387,4 @@ const TRAIL_LEN_MAX: usize = 96;
 const LEGS_MAX: usize = 48;
 
 const SIBLINGS_MAX: usize = 1024;
-const MOUNT_WARNINGS_MAX: u32 = 16;
+const MOUNT_WARNINGS_MAX: usize = 256;

@@ -70,7 +70,7 @@ pub(crate) fn stat(fd: impl AsFd) -> Result<Statx> {
     rustix::fs::statx(fd, c"", AtFlags::EMPTY_PATH, wanted)
 }
 
-pub(super) fn device(stat: &Statx) -> (u32, u32) {
+pub(crate) fn device(stat: &Statx) -> (u32, u32) {
     (stat.stx_dev_major, stat.stx_dev_minor)
 }
 

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::{Mode, OFlags, Statx};
@@ -12,6 +12,7 @@ use rustix::io::Result;
 use super::acl::CachedAcl;
 use super::budget::Permit;
 use super::fd;
+use super::kernel_check::AccessCache;
 use super::volume::Volume;
 use crate::digest::digest64;
 use crate::lock::lock;
@@ -29,6 +30,7 @@ pub(crate) struct Inode {
     /// A regular file is opened at its first I/O.
     pub(super) opened: Mutex<Option<Opened>>,
     pub(super) acl: CachedAcl,
+    pub(super) access: AccessCache,
     /// Marks the inode of a client's open, which stays open for as long as it lives.
     held: Option<Permit>,
 }
@@ -47,13 +49,18 @@ pub(super) struct Key(pub(super) u64);
 impl Inode {
     /// Pins the top directory of an export.
     pub(crate) fn root(path: &Path) -> io::Result<Self> {
+        Self::root_with(path, false)
+    }
+
+    /// `is_clone` says that another export has the UUID of this one's file system.
+    pub(super) fn root_with(path: &Path, is_clone: bool) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let fd = rustix::fs::open(path, flags, Mode::empty())?;
         if let Err(errno) = fd::current_path(&fd) {
             return Err(io::Error::other(format!("/proc must be mounted: {errno}")));
         }
         let stat = fd::stat(&fd)?;
-        let volume = Volume::top(fd.as_fd(), &stat)?;
+        let volume = Volume::top(fd.as_fd(), &stat, is_clone)?;
         Ok(Self::new(fd, &stat, volume)?)
     }
 
@@ -69,6 +76,7 @@ impl Inode {
             counts_links: identity.counts_links,
             opened: Mutex::default(),
             acl: CachedAcl::default(),
+            access: AccessCache::default(),
             held: None,
         })
     }
@@ -80,6 +88,7 @@ impl Inode {
             volume: self.volume.clone(),
             opened: Mutex::new(Some(opened)),
             acl: CachedAcl::default(),
+            access: AccessCache::default(),
             held: Some(held),
             ..*self
         })
@@ -88,6 +97,14 @@ impl Inode {
     /// Takes the open file away if `condition` holds, unless it is that of a client's open.
     pub(super) fn close_if(&self, condition: impl FnOnce(&mut Opened) -> bool) -> Option<Opened> {
         lock(&self.opened).take_if(|opened| self.held.is_none() && condition(opened))
+    }
+
+    pub(crate) fn fsid(&self) -> u64 {
+        self.volume.fsid()
+    }
+
+    pub(crate) fn mount_point(&self) -> Result<PathBuf> {
+        self.volume.mount_point()
     }
 
     pub(super) fn is_directory(&self) -> bool {
@@ -112,7 +129,7 @@ impl Inode {
                 major: stat.stx_rdev_major,
                 minor: stat.stx_rdev_minor,
             },
-            fsid: self.volume.id,
+            fsid: self.fsid(),
             fileid: self.fileid,
             atime: fd::timestamp(stat.stx_atime),
             mtime: fd::timestamp(stat.stx_mtime),

@@ -17,9 +17,13 @@ pub(crate) mod fd;
 mod index;
 mod inode;
 mod journal;
+mod kernel_check;
+mod limits;
 mod listing;
 mod locks;
+mod magic;
 mod metadata;
+mod mountinfo;
 mod names;
 mod open;
 mod paths;
@@ -31,9 +35,11 @@ mod watch;
 mod widening;
 mod xattrs;
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::ops::ControlFlow;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -45,16 +51,18 @@ use rustix::process::{Resource, getrlimit};
 use self::budget::Budget;
 use self::credentials::Credentials;
 use self::durability::Durability;
+pub use self::export::PrivateMounts;
 use self::export::{Export, Found};
 pub(crate) use self::inode::Inode;
 use self::listing::Listings;
+use self::mountinfo::MountInfo;
 pub(crate) use self::volume::Kind;
 use self::watch::Watches;
 use self::widening::Widening;
 use crate::{
-    Access, AclKind, Attributes, Context, Cookie, Entry, Error, FileId, FileSystem, FileType,
-    Limits, Lock, LockHolder, LockKind, Name, NewFile, OnBreak, OpenFile, PosixAcl, Result, Seek,
-    SetAttributes, Stability, StateDir, Usage, Visitor, Watch, XattrMode,
+    Access, AclKind, Attributes, Caller, Context, Cookie, Entry, Error, FileId, FileSystem,
+    FileType, Limits, Lock, LockHolder, LockKind, Name, NewFile, OnBreak, OpenFile, PosixAcl,
+    Result, Seek, SetAttributes, Stability, StateDir, Usage, Visitor, Watch, XattrMode,
 };
 
 /// A local directory and everything beneath it, mounts included.
@@ -88,8 +96,19 @@ pub struct LocalNode {
 
 impl LocalFs {
     /// Serves the directory `export`. `state` must have been opened for it, and stays locked.
+    ///
+    /// [Private mounts](PrivateMounts) inside it are refused.
     pub fn open(export: &Path, state: StateDir) -> io::Result<Self> {
-        let root = Inode::root(export)?;
+        Self::open_with(export, state, PrivateMounts::Refuse)
+    }
+
+    /// Like [`Self::open`], with a choice for private mounts.
+    pub fn open_with(
+        export: &Path,
+        state: StateDir,
+        private_mounts: PrivateMounts,
+    ) -> io::Result<Self> {
+        let root = Inode::root_with(export, state.is_clone())?;
         if !volume::has_generation(&root.id) {
             tracing::warn!(
                 "the kernel gives no file handles for this export: a client's handle of a deleted \
@@ -101,7 +120,7 @@ impl LocalFs {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let cached_files = (descriptors / 8).clamp(8, CACHED_FILES_MAX) as usize;
         let mut fs = Self {
-            export: Arc::new(Export::new(root, &state, cached_files)?),
+            export: Arc::new(Export::new(root, &state, cached_files, private_mounts)?),
             durability: Arc::new(Durability::new(cached_files)),
             listings: Arc::new(Listings::new(&state.key())),
             widening: Arc::new(Widening::new(state.undo()?)),
@@ -127,6 +146,15 @@ impl LocalFs {
     /// it makes belongs to its own user.
     pub fn acts_as_caller(&self) -> bool {
         self.credentials.can_switch()
+    }
+
+    /// Where [private mounts](PrivateMounts) lie inside the export at this moment.
+    pub fn private_mounts(&self) -> io::Result<Vec<PathBuf>> {
+        let root = fd::current_path(&*self.export.root)?;
+        let root = Path::new(OsStr::from_bytes(&root));
+        let private = MountInfo::all()?.into_iter().filter(MountInfo::is_private);
+        let is_inside = |point: &PathBuf| point.starts_with(root) && point != root;
+        Ok(private.map(|mount| mount.point).filter(is_inside).collect())
     }
 
     /// How many searches of the whole export have begun, for ids that could not be placed.
@@ -194,6 +222,7 @@ impl FileSystem for LocalFs {
 
     fn lookup(&self, cx: &Context, dir: &LocalNode, name: Name) -> Result<Entry> {
         dir.ensure_directory(cx, acl::EXECUTE)?;
+        self.ensure_kernel_allows_lookup(cx, dir, name)?;
         let lookup = || self.export.lookup(&dir.inode, name, cx.may_block);
         let (inode, stat) = self.widening.unseen(lookup)?;
         Ok(inode.entry(&stat))
@@ -215,6 +244,7 @@ impl FileSystem for LocalFs {
         dir.ensure_directory(cx, acl::READ)?;
         // Nothing tells whether a directory's blocks are cached.
         cx.ensure_may_block()?;
+        self.ensure_kernel_allows_read(cx, dir)?;
         self.listings.list(&self.export, &dir.inode, after, visit)
     }
 
@@ -240,12 +270,19 @@ impl FileSystem for LocalFs {
     }
 
     fn access(&self, cx: &Context, node: &LocalNode) -> Result<Access> {
-        acl::access(&node.inode, &node.attributes, cx.caller)
+        let by_acl = acl::access(&node.inode, &node.attributes, cx.caller)?;
+        let by_kernel = self.kernel_access(cx, node)?;
+        Ok(Access {
+            read: by_acl.read && by_kernel.read,
+            write: by_acl.write && by_kernel.write,
+            execute: by_acl.execute && by_kernel.execute,
+        })
     }
 
     fn acl(&self, cx: &Context, node: &LocalNode) -> Result<Option<Access>> {
         let has_acl = !acl::load(&node.inode, node.attributes.ctime)?.is_empty();
-        has_acl.then(|| self.access(cx, node)).transpose()
+        let access = || acl::access(&node.inode, &node.attributes, cx.caller);
+        has_acl.then(access).transpose()
     }
 
     fn posix_acl(&self, _: &Context, node: &LocalNode, kind: AclKind) -> Result<PosixAcl> {
@@ -276,16 +313,7 @@ impl FileSystem for LocalFs {
     }
 
     fn limits(&self, _: &Context, node: &LocalNode) -> Result<Limits> {
-        let mut limits = Limits::default();
-        let name_bytes_max = rustix::fs::fstatvfs(&*node.inode)?.f_namemax;
-        limits.name_bytes_max = name_bytes_max.min(limits.name_bytes_max.into()) as u32;
-        limits.links_max = match node.inode.volume.kind {
-            Kind::Xfs | Kind::Tmpfs => i32::MAX as u32,
-            Kind::Btrfs => 65_535,
-            _ => limits.links_max,
-        };
-        limits.has_xattrs = xattrs::are_supported(&node.inode);
-        Ok(limits)
+        limits::of(&node.inode)
     }
 
     fn set_attributes(&self, cx: &Context, node: &LocalNode, set: &SetAttributes) -> Result<()> {
@@ -351,6 +379,7 @@ impl FileSystem for LocalFs {
         file: &LocalNode,
         access: Access,
     ) -> Result<Option<Box<dyn OpenFile<LocalNode>>>> {
+        self.ensure_kernel_allows_open(cx, file, access)?;
         Ok(self.hold(cx, file, access)?.map(|open| Box::new(open) as _))
     }
 
@@ -406,10 +435,12 @@ impl FileSystem for LocalFs {
     }
 
     fn xattr(&self, cx: &Context, node: &LocalNode, name: &[u8]) -> Result<Vec<u8>> {
+        self.ensure_kernel_allows_read(cx, node)?;
         xattrs::get(cx, node, name)
     }
 
     fn xattr_names(&self, cx: &Context, node: &LocalNode) -> Result<Vec<Vec<u8>>> {
+        self.ensure_kernel_allows_read(cx, node)?;
         xattrs::names(cx, node)
     }
 
@@ -430,6 +461,10 @@ impl FileSystem for LocalFs {
 }
 
 impl LocalNode {
+    fn is_owned_by(&self, caller: Caller) -> bool {
+        self.attributes.uid == caller.uid
+    }
+
     fn ensure_acl(&self, cx: &Context, wanted: u32) -> Result<()> {
         acl::ensure(&self.inode, &self.attributes, cx.caller, wanted)
     }

@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::io::{Errno, Result};
-use rustix::ioctl::{Getter, Setter, ioctl, opcode};
+use rustix::ioctl::{Getter, Setter, Updater, ioctl, opcode};
 use rustix::thread::Pid;
 
 /// The kernel's `struct file_handle`, with room for the largest one.
@@ -69,15 +69,36 @@ impl KernelHandle {
     }
 }
 
-/// The UUID of the XFS file system that holds `fd`, by `XFS_IOC_FSGEOMETRY_V4`.
+/// The UUID of the XFS file system that holds `fd`.
 pub(super) fn xfs_uuid(fd: impl AsFd) -> Result<Vec<u8>> {
+    Ok(xfs_geometry(fd)?[64..80].to_vec())
+}
+
+/// Whether the flags of the XFS file system that holds `file` have `XFS_FSOP_GEOM_FLAGS_DIRV2CI`.
+pub(super) fn xfs_ignores_case(file: &File) -> bool {
+    xfs_geometry(file).is_ok_and(|geometry| {
+        let (words, _) = geometry.as_chunks();
+        u32::from_ne_bytes(words[23]) & 1 << 12 != 0
+    })
+}
+
+/// `XFS_IOC_FSGEOMETRY_V4`.
+fn xfs_geometry(fd: impl AsFd) -> Result<[u8; 112]> {
     type Geometry = [u8; 112];
     // SAFETY: the opcode carries the size of the buffer, and any bytes make a byte array.
-    let geometry = unsafe {
+    unsafe {
         let getter = Getter::<{ opcode::read::<Geometry>(b'X', 124) }, Geometry>::new();
-        ioctl(fd, getter)?
-    };
-    Ok(geometry[64..80].to_vec())
+        ioctl(fd, getter)
+    }
+}
+
+/// Counts the extents that hold the byte at `offset`, by `FS_IOC_FIEMAP`, for the error's sake.
+pub(super) fn fiemap(file: &File, offset: u64) -> Result<()> {
+    type Fiemap<'a> = Updater<'a, { opcode::read_write::<[u64; 4]>(b'f', 11) }, [u64; 4]>;
+    let mut request = [offset, 1, 0, 0];
+    // SAFETY: `struct fiemap` is a start, a length and four 32-bit numbers. Its `fm_extent_count`
+    // is zero, so the kernel writes nothing after it.
+    unsafe { ioctl(file, Fiemap::new(&mut request)) }
 }
 
 /// The UUID of the file system that holds `fd`, after its length, by `FS_IOC_GETFSUUID`.

@@ -5,25 +5,35 @@
 //! mount point, since two mounts may hold clones with equal UUIDs and inode numbers, or differ in
 //! being read-only.
 //!
+//! Two exports may have the same volume id: if they have no UUID, or are clones. Handles tell
+//! exports apart all the same, but clients go by the fsid. So the fsid is the id mixed with a salt,
+//! which is 0 for an export with a UUID of its own, and which the mounts inside it inherit.
+//!
 //! There is no table of volumes. A file shares the volume of the directory it was found in unless
 //! its mount or device differs; that directory's descriptor keeps those numbers from being reused.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
 use rustix::fs::{OFlags, Statx};
 use rustix::io::{Errno, Result};
 
-use super::fd;
+use super::mountinfo::MountInfo;
 use super::sys::{self, KernelHandle};
+use super::{fd, magic};
 use crate::digest::{digest, digest64};
-use crate::{FileId, Timestamp};
+use crate::{FileId, Limits, Timestamp};
 
 pub(super) struct Volume {
-    pub(super) id: u64,
+    id: u64,
+    has_uuid: bool,
     pub(super) kind: Kind,
+    /// Whether it is a FUSE mount that the kernel lets only its owner into.
+    pub(super) is_private: bool,
+    pub(super) limits: OnceLock<Limits>,
     /// An open file, for the calls that name a file system by one. `None` if it was unreadable.
     pub(super) anchor: Option<File>,
     /// Set once a read has shown that the file system does not take `RWF_NOWAIT`.
@@ -37,6 +47,7 @@ struct Mount {
     number: u64,
     /// A digest of the mount point; 0 for the mount of the export's root.
     place: u64,
+    fsid_salt: u64,
     /// The volume that holds the mount point.
     outer: Option<Arc<Volume>>,
 }
@@ -66,14 +77,23 @@ pub(super) struct Identity {
 }
 
 impl Volume {
-    /// The volume of the export's root.
-    pub(super) fn top(fd: BorrowedFd, stat: &Statx) -> Result<Arc<Self>> {
+    /// The volume of the export's root. `is_clone` says that another export has its UUID.
+    pub(super) fn top(fd: BorrowedFd, stat: &Statx, is_clone: bool) -> Result<Arc<Self>> {
         let mount = Mount {
             number: stat.stx_mnt_id,
             place: 0,
+            fsid_salt: 0,
             outer: None,
         };
-        Self::probe(fd, stat, mount)
+        let mut volume = Self::probe(fd, stat, mount)?;
+        if rustix::fs::fstatfs(fd)?.f_type as u32 == magic::ZFS {
+            // This is the dataset's GUID. Most other file systems give a device number.
+            volume.mount.fsid_salt = rustix::fs::fstatvfs(fd)?.f_fsid;
+        } else if is_clone || !volume.has_uuid {
+            let mount_point = volume.mount_point()?;
+            volume.mount.fsid_salt = digest64(&[mount_point.as_os_str().as_encoded_bytes()]);
+        }
+        Ok(Arc::new(volume))
     }
 
     /// The volume of a file that was found as `name` in `dir`, which is on this volume.
@@ -90,9 +110,10 @@ impl Volume {
         let mount = Mount {
             number: stat.stx_mnt_id,
             place: mount_place(dir, name),
+            fsid_salt: self.mount.fsid_salt,
             outer: Some(self.clone()),
         };
-        Self::probe(fd, stat, mount)
+        Self::probe(fd, stat, mount).map(Arc::new)
     }
 
     /// The volume of the parent of a directory on this volume.
@@ -108,10 +129,10 @@ impl Volume {
         if fd::device(stat) == self.device || self.kind == Kind::Overlay {
             return Ok(self.clone());
         }
-        Self::probe(fd, stat, self.mount.clone())
+        Self::probe(fd, stat, self.mount.clone()).map(Arc::new)
     }
 
-    fn probe(fd: BorrowedFd, stat: &Statx, mount: Mount) -> Result<Arc<Self>> {
+    fn probe(fd: BorrowedFd, stat: &Statx, mount: Mount) -> Result<Self> {
         let magic = rustix::fs::fstatfs(fd)?.f_type as u32;
         let kind = Kind::from_magic(magic);
         let anchor = match u32::from(stat.stx_mode) & libc::S_IFMT {
@@ -131,14 +152,38 @@ impl Volume {
             // An overlay has no UUID that lasts, but its handles hold those of its layers.
             _ => Vec::new(),
         };
-        Ok(Arc::new(Self {
+        // A mount inside the export that cannot be found in the table is taken to be private.
+        let is_private = kind == Kind::Fuse
+            && MountInfo::find(mount.number)?.map_or(mount.outer.is_some(), |it| it.is_private());
+        Ok(Self {
             id: volume_id(magic, mount.place, &uuid),
+            has_uuid: uuid.iter().any(|&byte| byte != 0),
             kind,
+            is_private,
+            limits: OnceLock::new(),
             anchor,
             lacks_nowait: AtomicBool::new(false),
             mount,
             device: fd::device(stat),
-        }))
+        })
+    }
+
+    pub(super) fn fsid(&self) -> u64 {
+        self.id ^ self.mount.fsid_salt
+    }
+
+    pub(super) fn mount_info(&self) -> Result<Option<MountInfo>> {
+        MountInfo::find(self.mount.number)
+    }
+
+    /// Empty if the mount is not in the kernel's table, as for the root of a `chroot`.
+    pub(super) fn mount_point(&self) -> Result<PathBuf> {
+        Ok(self.mount_info()?.map(|it| it.point).unwrap_or_default())
+    }
+
+    /// Whether both are one file system, perhaps through different mounts.
+    pub(super) fn is_same_device(&self, other: &Self) -> bool {
+        self.device == other.device
     }
 
     /// A digest of the mount point; 0 for the mount of the export's root.
@@ -227,15 +272,14 @@ impl Volume {
 impl Kind {
     pub(crate) fn from_magic(magic: u32) -> Self {
         match magic {
-            0xef53 => Self::Ext4,
-            0x5846_5342 => Self::Xfs,
-            0x9123_683e => Self::Btrfs,
-            0x0102_1994 => Self::Tmpfs,
-            0x794c_7630 => Self::Overlay,
-            0x6573_5546 => Self::Fuse,
-            // NFS, CIFS, SMB2, Ceph and 9P.
-            0x6969 | 0xff53_4d42 | 0xfe53_4d42 | 0x00c3_6400 | 0x0102_1997 => Self::Network,
-            0x9fa0 | 0x0187 => Self::Unservable,
+            magic::EXT4 => Self::Ext4,
+            magic::XFS => Self::Xfs,
+            magic::BTRFS => Self::Btrfs,
+            magic::TMPFS => Self::Tmpfs,
+            magic::OVERLAY => Self::Overlay,
+            magic::FUSE => Self::Fuse,
+            magic::NFS | magic::CIFS | magic::SMB2 | magic::CEPH | magic::V9FS => Self::Network,
+            magic::PROC | magic::AUTOFS => Self::Unservable,
             _ => Self::Other,
         }
     }
@@ -243,6 +287,11 @@ impl Kind {
     /// Whether even a `stat` may wait for another process or machine.
     pub(super) fn is_remote(self) -> bool {
         matches!(self, Self::Fuse | Self::Network)
+    }
+
+    /// Whether more than the mode bits and a POSIX ACL may decide who can use a file.
+    pub(super) fn may_have_own_rules(self) -> bool {
+        !self.is_plain() && self != Self::Overlay
     }
 
     /// Whether leases and inotify are known to work, and no other machine can change a file.

@@ -5,12 +5,16 @@ use super::*;
 fn volume(magic: u32, place: u64, uuid: &[u8]) -> Volume {
     Volume {
         id: volume_id(magic, place, uuid),
+        has_uuid: !uuid.is_empty(),
         kind: Kind::from_magic(magic),
+        is_private: false,
+        limits: OnceLock::new(),
         anchor: None,
         lacks_nowait: AtomicBool::new(false),
         mount: Mount {
             number: 0,
             place,
+            fsid_salt: 0,
             outer: None,
         },
         device: (0, 0),

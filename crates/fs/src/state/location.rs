@@ -9,6 +9,7 @@ use rustix::process::geteuid;
 
 use super::StateError;
 use super::files::{Directory, KEY, Opened};
+use super::origin::Origin;
 use crate::FileId;
 use crate::digest::digest;
 use crate::local::{Inode, Kind, fd};
@@ -35,7 +36,32 @@ pub(super) fn choose(
     writable: bool,
 ) -> Result<Option<Opened>, StateError> {
     let root = pin_export(export)?;
-    let at_home = home.map(|home| home.join(name_at_home(&root.id)));
+    let Some(home) = home else {
+        return open_first(export, &root, None, writable);
+    };
+    // Exports with equal ids must not share a key, or the handles of one would work on the other.
+    let origin = origin_of(&root, export)?;
+    let usual = home.join(name_at_home(&root.id));
+    let link = usual.join(ORIGIN);
+    let apart = digest(&[root.id.as_bytes(), &origin.to_bytes()]);
+    let apart = home.join(format!("{apart:032x}"));
+    if !apart.join(KEY).exists() && !origin.is_taken(&link) {
+        let opened = open_first(export, &root, Some(usual.clone()), writable)?;
+        let is_usual = opened.as_ref().is_some_and(|(it, ..)| it.path == usual);
+        if !is_usual || origin.claim(&link) {
+            return Ok(opened);
+        }
+    }
+    open_first(export, &root, Some(apart), writable)
+}
+
+/// Opens the better of `at_home` and the place in the export that can be used.
+fn open_first(
+    export: &Path,
+    root: &Inode,
+    at_home: Option<PathBuf>,
+    writable: bool,
+) -> Result<Option<Opened>, StateError> {
     let in_export = Some(export.join(EXPORT_STATE_NAME)).filter(|path| !is_foreign(path));
 
     // A key that exists is never passed over: clients may hold handles signed with it.
@@ -43,9 +69,11 @@ pub(super) fn choose(
     if let Some(path) = in_export.iter().chain(&at_home).find(has_key) {
         return Directory::open(path).map(Some);
     }
-    let mut candidates = [at_home, in_export.filter(|_| writable)];
     let in_container = CONTAINER_MARKS.iter().any(|mark| Path::new(mark).exists());
-    if home.is_some_and(|home| vanishes_before(home, &root, in_container)) {
+    let home = at_home.as_deref().and_then(Path::parent);
+    let prefers_export = home.is_some_and(|home| vanishes_before(home, root, in_container));
+    let mut candidates = [at_home, in_export.filter(|_| writable)];
+    if prefers_export {
         candidates.reverse();
     }
     let mut failure = StateError::Unusable {
@@ -65,6 +93,13 @@ pub(super) fn pin_export(export: &Path) -> Result<Inode, StateError> {
     Inode::root(export).map_err(|error| StateError::Export {
         path: export.to_owned(),
         error,
+    })
+}
+
+pub(super) fn origin_of(root: &Inode, export: &Path) -> Result<Origin, StateError> {
+    Origin::of(root).map_err(|errno| StateError::Export {
+        path: export.to_owned(),
+        error: errno.into(),
     })
 }
 
@@ -91,6 +126,9 @@ pub(super) fn vanishes_before(home: &Path, export: &Inode, in_container: bool) -
     let kind = rustix::fs::fstatfs(&existing).map(|fs| Kind::from_magic(fs.f_type as u32));
     (is_layer || matches!(kind, Ok(Kind::Overlay | Kind::Tmpfs))) && !is_beside_home(export.as_fd())
 }
+
+/// The symlink that says which file system a state directory at home belongs to.
+const ORIGIN: &str = "origin";
 
 /// The files that Docker and Podman put in each container.
 const CONTAINER_MARKS: [&str; 2] = ["/.dockerenv", "/run/.containerenv"];

@@ -3,6 +3,7 @@
 mod clients;
 mod files;
 mod location;
+mod origin;
 mod shared;
 
 use std::fs::File;
@@ -29,6 +30,7 @@ pub struct StateDir {
     writable: bool,
     key: [u8; 16],
     key_is_new: bool,
+    is_clone: bool,
 }
 
 impl StateDir {
@@ -69,6 +71,7 @@ impl StateDir {
             writable,
             key,
             key_is_new,
+            is_clone: false,
         })
     }
 
@@ -104,6 +107,11 @@ impl StateDir {
             }
             records => records.map(Some),
         }
+    }
+
+    /// Whether another export of the server has the UUID of this one's file system.
+    pub(crate) fn is_clone(&self) -> bool {
+        self.is_clone
     }
 
     /// The index's file, unless an earlier server is using it.

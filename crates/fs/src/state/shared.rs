@@ -68,11 +68,13 @@ impl SharedState {
         if export.ancestors().any(is_home) {
             return Err(StateError::IsExport);
         }
-        let root = location::pin_export(export)?.id;
-        let path = self.path().join(name_of(&root, export));
+        let root = location::pin_export(export)?;
+        let path = self.path().join(name_of(&root.id, export));
         // A reload may make any export writable.
         let mut state = StateDir::open_with_home(export, Some(&path), true, None)?;
         state.homes = homes.into_iter().filter(|home| home.exists()).collect();
+        let link = self.path().join(format!("fsid-{:016x}", root.fsid()));
+        state.is_clone = !location::origin_of(&root, export)?.claim(&link);
         Ok(state)
     }
 }

@@ -65,20 +65,24 @@ impl<F: FileSystem> Handler<'_, '_, F> {
 
     pub(super) fn fs_info(&self, call: FsInfo) -> Reply<FsInfoOk, Option<Attributes>> {
         self.inspect(&call.object, |object, attributes| {
+            let limits = self.actor.limits(object)?;
+            let links = if limits.has_links { FsInfoOk::LINK } else { 0 };
+            let symlinks = if limits.has_symlinks {
+                FsInfoOk::SYMLINK
+            } else {
+                0
+            };
             Ok(FsInfoOk {
                 attributes,
                 read: TRANSFER_SIZES,
                 write: TRANSFER_SIZES,
                 readdir_preferred: listing::BYTES_MAX,
-                file_bytes_max: self.actor.limits(object)?.file_bytes_max,
+                file_bytes_max: limits.file_bytes_max,
                 time_delta: Time {
-                    seconds: 0,
-                    nanoseconds: 1,
+                    seconds: limits.time_granularity.as_secs() as u32,
+                    nanoseconds: limits.time_granularity.subsec_nanos(),
                 },
-                properties: FsInfoOk::LINK
-                    | FsInfoOk::SYMLINK
-                    | FsInfoOk::HOMOGENEOUS
-                    | FsInfoOk::CAN_SET_TIME,
+                properties: links | symlinks | FsInfoOk::HOMOGENEOUS | FsInfoOk::CAN_SET_TIME,
             })
         })
     }
@@ -92,8 +96,8 @@ impl<F: FileSystem> Handler<'_, '_, F> {
                 name_bytes_max: limits.name_bytes_max,
                 no_trunc: true,
                 chown_restricted: true,
-                case_insensitive: false,
-                case_preserving: true,
+                case_insensitive: limits.is_case_insensitive,
+                case_preserving: limits.is_case_preserving,
             })
         })
     }

@@ -76,22 +76,14 @@ impl<F: FileSystem> Compound<'_, F> {
             rdattr_error: Some(Verdict(Ok(()))),
             fh_expire_type: Some(0),
             unique_handles: Some(true),
-            link_support: Some(true),
-            symlink_support: Some(true),
             named_attr: Some(false),
             aclsupport: Some(0),
             cansettime: Some(true),
-            case_insensitive: Some(false),
-            case_preserving: Some(true),
             chown_restricted: Some(true),
             homogeneous: Some(true),
             no_trunc: Some(true),
             maxread: Some(PAYLOAD_BYTES_MAX as u64),
             maxwrite: Some(PAYLOAD_BYTES_MAX as u64),
-            time_delta: Some(Time {
-                seconds: 0,
-                nanoseconds: 1,
-            }),
             clone_blksize: Some(CLONE_BLOCK_BYTES),
             change_attr_type: Some(ChangeKind::Undefined),
             ..Attributes::default()
@@ -125,12 +117,25 @@ fn put_limits(values: &mut Attributes, limits: fs::Limits) {
     values.maxlink = Some(limits.links_max);
     values.maxname = Some(limits.name_bytes_max);
     values.xattr_support = Some(limits.has_xattrs);
+    values.link_support = Some(limits.has_links);
+    values.symlink_support = Some(limits.has_symlinks);
+    values.case_insensitive = Some(limits.is_case_insensitive);
+    values.case_preserving = Some(limits.is_case_preserving);
+    values.time_delta = Some(Time {
+        seconds: limits.time_granularity.as_secs().cast_signed(),
+        nanoseconds: limits.time_granularity.subsec_nanos(),
+    });
 }
 
 const LIMITS: Bitmap = Bitmap::of(&[
     Bitmap::MAXFILESIZE,
     Bitmap::MAXLINK,
     Bitmap::MAXNAME,
+    Bitmap::LINK_SUPPORT,
+    Bitmap::SYMLINK_SUPPORT,
+    Bitmap::CASE_INSENSITIVE,
+    Bitmap::CASE_PRESERVING,
+    Bitmap::TIME_DELTA,
     Bitmap::XATTR_SUPPORT,
 ]);
 const SINCE_4_2: Bitmap = Bitmap::of(&[

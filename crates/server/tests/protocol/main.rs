@@ -12,6 +12,7 @@ mod handles;
 mod harness;
 mod listings;
 mod mounting;
+mod mounts;
 mod permissions;
 mod retransmission;
 mod squashing;

@@ -1,0 +1,197 @@
+//! Asking the kernel whether the caller may use a file, where the file system has rules of its own.
+//!
+//! NFSv4 and Windows ACLs, a remote server or a FUSE daemon may deny what the mode bits allow. The
+//! kernel applies such rules to changes of names and attributes, which are made as the caller. But
+//! files are found, opened and listed as root, and their descriptors are shared. So before each
+//! use, the server takes on the caller's identity and tries `access(2)`. A FUSE daemon or a remote
+//! server may decide only when a file is opened, so there it tries `open(2)` too.
+//!
+//! Only a worker may switch identity. The answers are kept for a moment, so that most calls need none.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Access as Mode, AtFlags, CWD, OFlags, StatVfsMountFlags};
+use rustix::io::Errno;
+
+use super::volume::Kind;
+use super::{LocalFs, LocalNode, fd};
+use crate::lock::lock;
+use crate::{Access, Caller, Context, Error, FileType, Name, Result, Timestamp};
+
+/// The kernel's latest answers about one file, the oldest first.
+#[derive(Default)]
+pub(super) struct AccessCache(Mutex<Vec<Answer>>);
+
+struct Answer {
+    uid: u32,
+    gid: u32,
+    groups: Box<[u32]>,
+    question: Question,
+    is_allowed: bool,
+    /// A new ACL moves the file's ctime.
+    ctime: Timestamp,
+    asked: Instant,
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Question {
+    Access(Mode),
+    Open(OFlags),
+}
+
+impl LocalFs {
+    /// What the kernel would let the caller do, for telling clients. It opens nothing for writing,
+    /// which a FUSE daemon might take for a change.
+    pub(super) fn kernel_access(&self, cx: &Context, node: &LocalNode) -> Result<Access> {
+        if !self.must_ask(cx, node) {
+            return Ok(Access::ALL);
+        }
+        // `noexec` is about this machine's processes, not the client's.
+        let is_noexec = || {
+            let flags = rustix::fs::fstatvfs(&*node.inode).map(|fs| fs.f_flag);
+            !node.inode.is_directory()
+                && flags.is_ok_and(|flags| flags.contains(StatVfsMountFlags::NOEXEC))
+        };
+        Ok(Access {
+            read: self.may_open(cx, node, Mode::READ_OK, OFlags::RDONLY)?,
+            write: self.ask(cx, node, Question::Access(Mode::WRITE_OK))?,
+            execute: self.ask(cx, node, Question::Access(Mode::EXEC_OK))? || is_noexec(),
+        })
+    }
+
+    /// For reading a file, a directory or extended attributes.
+    pub(super) fn ensure_kernel_allows_read(&self, cx: &Context, node: &LocalNode) -> Result<()> {
+        if !self.must_ask(cx, node) {
+            return Ok(());
+        }
+        // To run a program, a client must read it, even if its mode allows only running it.
+        let mode = node.attributes.mode;
+        let is_run_only = !node.inode.is_directory() && mode & 0o111 & !(mode >> 2) != 0;
+        ensure(
+            self.may_open(cx, node, Mode::READ_OK, OFlags::RDONLY)?
+                || is_run_only && self.ask(cx, node, Question::Access(Mode::EXEC_OK))?,
+        )
+    }
+
+    pub(super) fn ensure_kernel_allows_write(&self, cx: &Context, node: &LocalNode) -> Result<()> {
+        ensure(!self.must_ask(cx, node) || self.may_open(cx, node, Mode::WRITE_OK, OFlags::WRONLY)?)
+    }
+
+    /// The owner gets in where the mode itself is what stands in the way: the server lets that
+    /// pass only for a file that the caller has just made, or had open before.
+    pub(super) fn ensure_kernel_allows_open(
+        &self,
+        cx: &Context,
+        node: &LocalNode,
+        access: Access,
+    ) -> Result<()> {
+        node.inode.file_type.ensure_regular()?;
+        let is_overridden =
+            |bit: u32| node.is_owned_by(cx.caller) && node.attributes.mode & bit == 0;
+        if access.read && !is_overridden(0o400) {
+            self.ensure_kernel_allows_read(cx, node)?;
+        }
+        if access.write && !is_overridden(0o200) {
+            self.ensure_kernel_allows_write(cx, node)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn ensure_kernel_allows_lookup(
+        &self,
+        cx: &Context,
+        dir: &LocalNode,
+        name: Name,
+    ) -> Result<()> {
+        if !self.must_ask(cx, dir) {
+            return Ok(());
+        }
+        ensure(self.ask(cx, dir, Question::Access(Mode::EXEC_OK))?)?;
+        // A FUSE daemon may decide name by name.
+        if dir.inode.volume.kind == Kind::Fuse {
+            let _caller = self.credentials.act_as(cx)?;
+            fd::pin(&*dir.inode, name.as_bytes(), true)?;
+        }
+        Ok(())
+    }
+
+    /// A private FUSE mount that the server was told to serve would refuse every other user.
+    fn must_ask(&self, cx: &Context, node: &LocalNode) -> bool {
+        let volume = &node.inode.volume;
+        volume.kind.may_have_own_rules()
+            && !volume.is_private
+            && self.credentials.can_switch()
+            && cx.caller.uid != 0
+            && node.inode.file_type != FileType::Symlink
+    }
+
+    fn may_open(&self, cx: &Context, node: &LocalNode, mode: Mode, flags: OFlags) -> Result<bool> {
+        let inode = &node.inode;
+        let tries_open = inode.volume.kind.is_remote()
+            && matches!(inode.file_type, FileType::Regular | FileType::Directory);
+        Ok(self.ask(cx, node, Question::Access(mode))?
+            && (!tries_open || self.ask(cx, node, Question::Open(flags))?))
+    }
+
+    fn ask(&self, cx: &Context, node: &LocalNode, question: Question) -> Result<bool> {
+        let (inode, ctime) = (&*node.inode, node.attributes.ctime);
+        if let Some(is_allowed) = inode.access.get(cx.caller, question, ctime) {
+            return Ok(is_allowed);
+        }
+        let (asked, may_keep) = (Instant::now(), ctime.is_settled());
+        let outcome = {
+            let _caller = self.credentials.act_as(cx)?;
+            match question {
+                Question::Access(mode) => {
+                    rustix::fs::accessat(CWD, fd::proc_path(inode), mode, AtFlags::EACCESS)
+                }
+                Question::Open(flags) => fd::reopen(inode, flags).map(drop),
+            }
+        };
+        let is_allowed = match outcome {
+            // These say nothing of the caller, and the operation itself will meet them.
+            Ok(()) | Err(Errno::ROFS | Errno::TXTBSY | Errno::OPNOTSUPP) => true,
+            Err(Errno::ACCESS | Errno::PERM) => false,
+            Err(errno) => return Err(errno.into()),
+        };
+        if may_keep {
+            inode.access.insert(Answer {
+                uid: cx.caller.uid,
+                gid: cx.caller.gid,
+                groups: cx.caller.groups.into(),
+                question,
+                is_allowed,
+                ctime,
+                asked,
+            });
+        }
+        Ok(is_allowed)
+    }
+}
+
+impl AccessCache {
+    fn get(&self, caller: Caller, question: Question, ctime: Timestamp) -> Option<bool> {
+        let mut answers = lock(&self.0);
+        answers.retain(|it| it.ctime == ctime && it.asked.elapsed() < ANSWER_LIFETIME);
+        let asked = (caller.uid, caller.gid, caller.groups, question);
+        let is_match = |it: &&Answer| (it.uid, it.gid, &*it.groups, it.question) == asked;
+        Some(answers.iter().find(is_match)?.is_allowed)
+    }
+
+    fn insert(&self, answer: Answer) {
+        let mut answers = lock(&self.0);
+        if answers.len() == ANSWERS_MAX {
+            answers.remove(0);
+        }
+        answers.push(answer);
+    }
+}
+
+fn ensure(is_allowed: bool) -> Result<()> {
+    is_allowed.then_some(()).ok_or(Error::AccessDenied)
+}
+
+/// How long a change of rules that leaves ctime alone may go unnoticed.
+const ANSWER_LIFETIME: Duration = Duration::from_secs(1);
+const ANSWERS_MAX: usize = 32;

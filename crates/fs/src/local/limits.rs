@@ -1,0 +1,163 @@
+//! What a file system can hold. Linux has no call that tells, so some of it is probed and some is
+//! known by type. No probe writes, or needs a privilege.
+//!
+//! Clients refuse whatever lies beyond a limit, even reads, so in doubt the limit is the wider one.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::fs::{IFlags, OFlags, SeekFrom, StatxFlags};
+use rustix::io::Errno;
+
+use super::data::OFFSET_MAX;
+use super::inode::Inode;
+use super::mountinfo::MountInfo;
+use super::volume::Kind;
+use super::{fd, magic, sys, xattrs};
+use crate::{Limits, Result};
+
+/// The limits at `inode`.
+pub(super) fn of(inode: &Inode) -> Result<Limits> {
+    let mut limits = of_volume(inode)?;
+    limits.has_xattrs = xattrs::are_supported(inode);
+    limits.is_case_insensitive |= folds_case(inode);
+    Ok(limits)
+}
+
+/// Those that are the same for every file of the volume, and so are found only once.
+fn of_volume(inode: &Inode) -> Result<Limits> {
+    if let Some(limits) = inode.volume.limits.get() {
+        return Ok(*limits);
+    }
+    let limits = probe(inode)?;
+    Ok(*inode.volume.limits.get_or_init(|| limits))
+}
+
+fn probe(inode: &Inode) -> Result<Limits> {
+    let (volume, fs) = (&inode.volume, rustix::fs::fstatfs(inode)?);
+    let (anchor, mount) = (volume.anchor.as_ref(), volume.mount_info()?);
+    let has_option = |name| mount.as_ref().is_some_and(|it| it.option(name).is_some());
+    let is_type = |name: &str| {
+        mount
+            .as_ref()
+            .is_some_and(|it| it.fs_type == name.as_bytes())
+    };
+
+    let mut limits = Limits {
+        // The options of ZFS, and of CIFS and NTFS.
+        is_case_insensitive: has_option("caseinsensitive") || has_option("nocase"),
+        is_case_preserving: !is_type("msdos"),
+        ..Limits::default()
+    };
+    // A FUSE file system may leave it at zero.
+    if fs.f_namelen > 0 {
+        limits.name_bytes_max = limits.name_bytes_max.min(fs.f_namelen as u32);
+    }
+    match volume.kind {
+        Kind::Ext4 => {
+            limits.file_bytes_max = ext4_bytes_max(anchor, fs.f_bsize as u64, is_type("ext4"));
+            // An inode of 128 bytes has no room for a birth time, nor for nanoseconds.
+            if fd::stat(inode)?.stx_mask & StatxFlags::BTIME.bits() == 0 {
+                limits.time_granularity = Duration::from_secs(1);
+            }
+        }
+        Kind::Xfs => {
+            limits.links_max = LINKS_UNLIMITED;
+            limits.is_case_insensitive = anchor.is_some_and(sys::xfs_ignores_case);
+        }
+        Kind::Btrfs => limits.links_max = 65_535,
+        Kind::Tmpfs => limits.links_max = LINKS_UNLIMITED,
+        Kind::Overlay => {
+            if let Some(upper) = mount.and_then(|mount| upper_layer(&mount, &fs)) {
+                limits = of_volume(&upper)?;
+            }
+        }
+        Kind::Other => limits.file_bytes_max = anchor.and_then(seek_max).unwrap_or(OFFSET_MAX),
+        Kind::Fuse | Kind::Network | Kind::Unservable => {}
+    }
+    Ok(with_known_limits(limits, fs.f_type as u32))
+}
+
+/// Adds what is known of the rarer file systems, by the magic number of `statfs`.
+fn with_known_limits(limits: Limits, magic: u32) -> Limits {
+    let with_granularity = |time_granularity| Limits {
+        time_granularity,
+        ..limits
+    };
+    let like_fat = |time_granularity| Limits {
+        links_max: 1,
+        has_links: false,
+        has_symlinks: false,
+        is_case_insensitive: true,
+        ..with_granularity(time_granularity)
+    };
+    match magic {
+        magic::FAT => Limits {
+            file_bytes_max: u32::MAX.into(),
+            ..like_fat(Duration::from_secs(2))
+        },
+        magic::EXFAT => like_fat(Duration::from_millis(10)),
+        magic::CIFS | magic::SMB2 | magic::NTFS3 => with_granularity(Duration::from_nanos(100)),
+        magic::ISO9660 | magic::SQUASHFS => with_granularity(Duration::from_secs(1)),
+        magic::F2FS | magic::ZFS => Limits {
+            links_max: LINKS_UNLIMITED,
+            ..limits
+        },
+        _ => limits,
+    }
+}
+
+/// ext4 refuses to map an offset beyond the limit for files of the anchor's own layout. A directory
+/// may lack extents though new files get them, if it is stored in its inode or dates from ext3.
+fn ext4_bytes_max(anchor: Option<&File>, block_bytes: u64, may_have_extents: bool) -> u64 {
+    match anchor.filter(|anchor| !may_have_extents || has_flag(anchor, FS_EXTENT_FL)) {
+        Some(anchor) => last_offset(|offset| sys::fiemap(anchor, offset) != Err(Errno::FBIG)),
+        // An extent starts at a 32-bit block number.
+        None => u64::from(u32::MAX) * block_bytes,
+    }
+}
+
+/// Most file systems let a directory seek as far as a file. A limit of 32 bits or less is more
+/// likely that of a directory's cookies.
+fn seek_max(anchor: &File) -> Option<u64> {
+    let max = last_offset(|offset| rustix::fs::seek(anchor, SeekFrom::Start(offset)).is_ok());
+    (max > u32::MAX.into()).then_some(max)
+}
+
+/// The greatest offset that `is_valid`, by bisection.
+fn last_offset(is_valid: impl Fn(u64) -> bool) -> u64 {
+    let bits = (0..=OFFSET_MAX.ilog2()).rev().map(|bit| 1 << bit);
+    bits.fold(
+        0,
+        |max, bit| if is_valid(max | bit) { max | bit } else { max },
+    )
+}
+
+/// The directory in which an overlay stores what is written, unless it is out of reach, as from a
+/// container. An overlay reports that layer's size, which shows that the path leads to it.
+fn upper_layer(mount: &MountInfo, overlay: &rustix::fs::StatFs) -> Option<Inode> {
+    let path = Path::new(OsStr::from_bytes(mount.option("upperdir")?));
+    let upper = Inode::root(path).ok()?;
+    let is_same_size = rustix::fs::fstatfs(&upper).ok()?.f_blocks == overlay.f_blocks;
+    (is_same_size && upper.volume.kind != Kind::Overlay).then_some(upper)
+}
+
+/// ext4, f2fs and tmpfs can ignore case in single directories.
+fn folds_case(inode: &Inode) -> bool {
+    inode.is_directory()
+        && !inode.volume.kind.is_remote()
+        && fd::reopen(inode, OFlags::RDONLY).is_ok_and(|dir| has_flag(&dir, FS_CASEFOLD_FL))
+}
+
+fn has_flag(file: &File, flag: IFlags) -> bool {
+    rustix::fs::ioctl_getflags(file).is_ok_and(|flags| flags.contains(flag))
+}
+
+/// As many as a signed 32-bit count can hold.
+const LINKS_UNLIMITED: u32 = i32::MAX as u32;
+
+const FS_EXTENT_FL: IFlags = IFlags::from_bits_retain(0x0008_0000);
+const FS_CASEFOLD_FL: IFlags = IFlags::from_bits_retain(0x4000_0000);

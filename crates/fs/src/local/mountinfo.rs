@@ -1,0 +1,110 @@
+//! The kernel's table of mounts, as proc_pid_mountinfo(5) describes it.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use rustix::io::{Errno, Result};
+
+/// One mount.
+#[derive(Debug)]
+pub(super) struct MountInfo {
+    /// The same as `stx_mnt_id`.
+    pub(super) id: u64,
+    pub(super) point: PathBuf,
+    pub(super) fs_type: Vec<u8>,
+    /// Those of the file system, not of this mount of it.
+    options: Vec<Vec<u8>>,
+}
+
+impl MountInfo {
+    pub(super) fn all() -> Result<Vec<Self>> {
+        let table = std::fs::read("/proc/thread-self/mountinfo")
+            .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+        let lines = table.split(|&byte| byte == b'\n');
+        Ok(lines.filter_map(Self::parse).collect())
+    }
+
+    /// `None` for a mount that is detached, or whose top lies outside this process's root.
+    pub(super) fn find(id: u64) -> Result<Option<Self>> {
+        Ok(Self::all()?.into_iter().find(|mount| mount.id == id))
+    }
+
+    /// What follows `name=` in the options, or nothing if the option has no value.
+    pub(super) fn option(&self, name: &str) -> Option<&[u8]> {
+        self.options
+            .iter()
+            .find_map(|option| match option.strip_prefix(name.as_bytes())? {
+                [b'=', value @ ..] | value @ [] => Some(value),
+                _ => None,
+            })
+    }
+
+    /// Whether this is a FUSE mount that the kernel lets only its owner into.
+    pub(super) fn is_private(&self) -> bool {
+        self.fs_type.starts_with(b"fuse")
+            && self.option("user_id").is_some()
+            && self.option("allow_other").is_none()
+    }
+
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.split(|&byte| byte == b' ');
+        let id = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+        let point = OsString::from_vec(unescape(fields.nth(3)?)).into();
+        fields.find(|&field| field == b"-")?;
+        let fs_type = unescape(fields.next()?);
+        let options = fields.nth(1)?.split(|&byte| byte == b',');
+        Some(Self {
+            id,
+            point,
+            fs_type,
+            options: options.map(unescape).collect(),
+        })
+    }
+}
+
+/// The kernel writes a byte that would end a field as a backslash and three octal digits.
+fn unescape(mut field: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    loop {
+        let (byte, rest) = match field {
+            [] => return bytes,
+            [
+                b'\\',
+                a @ b'0'..=b'3',
+                b @ b'0'..=b'7',
+                c @ b'0'..=b'7',
+                rest @ ..,
+            ] => ((a & 7) << 6 | (b & 7) << 3 | c & 7, rest),
+            [byte, rest @ ..] => (*byte, rest),
+        };
+        bytes.push(byte);
+        field = rest;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[test]
+    fn a_mount_is_private_by_its_options_whatever_its_names_say() {
+        let parse = |line: &str| MountInfo::parse(line.as_bytes()).unwrap();
+        let sshfs = parse(
+            r"61 29 0:52 / /home/a\040b rw shared:7 - fuse.sshfs x,allow_other rw,user_id=7,group_id=7",
+        );
+        assert_eq!((sshfs.id, &*sshfs.point), (61, Path::new("/home/a b")));
+        assert_eq!(sshfs.option("user_id"), Some(&b"7"[..]));
+        assert!(sshfs.is_private());
+        assert!(parse("1 0 8:1 / /a rw - fuseblk  rw,user_id=0,group_id=0").is_private());
+        for shared in [
+            "1 0 0:9 / /a rw - fuse a rw,user_id=0,group_id=0,allow_other",
+            "1 0 0:9 / /a rw - virtiofs a rw",
+            "1 0 0:9 / /a rw - fusectl fusectl rw",
+        ] {
+            assert!(!parse(shared).is_private());
+        }
+    }
+}
