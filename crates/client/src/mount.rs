@@ -18,6 +18,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use flitfs_rpc::rdma::Pool;
+use rustix::io::Errno;
 
 use crate::link::Link;
 use crate::model::{
@@ -259,7 +260,14 @@ impl Mount {
         target: &Path,
     ) -> Result<Node, Cause> {
         let place = Place::new(dir, name)?;
-        let attempt = self.attempt_symlink(place, target).await?;
+        let mut attempt = self.attempt_symlink(place, target).await?;
+        // rclone makes the link, applies its mode to the target, and fails if there is none yet.
+        if let (Self::V3(mount), Err(cause)) = (self, &attempt.result)
+            && cause.errno() == Errno::IO
+            && self.remove(place, FileType::Symlink).await.is_ok()
+        {
+            attempt = mount.symlink(place, to_bytes(target), None).await?;
+        }
         Ok(self.made(attempt.under_random_name(), place).await?.0)
     }
 
@@ -320,8 +328,10 @@ impl Mount {
     }
 
     async fn attempt_symlink(&self, at: Place<'_>, target: &Path) -> Result<Attempt<Made>, Cause> {
-        let target = Bytes::copy_from_slice(target.as_os_str().as_bytes());
-        either!(self, mount => mount.symlink(at, target).await)
+        match self {
+            Self::V3(mount) => mount.symlink(at, to_bytes(target), Some(0o777)).await,
+            Self::V4(mount) => mount.symlink(at, to_bytes(target)).await,
+        }
     }
 
     async fn created(
@@ -471,4 +481,8 @@ impl Mount {
             Self::V4(mount) => Ok(mount),
         }
     }
+}
+
+fn to_bytes(path: &Path) -> Bytes {
+    Bytes::copy_from_slice(path.as_os_str().as_bytes())
 }

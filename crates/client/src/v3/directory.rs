@@ -106,10 +106,18 @@ impl Mount {
         self.link.change(&arguments, made).await
     }
 
-    pub(crate) async fn symlink(&self, at: Place<'_>, to: Bytes) -> Result<Attempt<Made>, Cause> {
+    pub(crate) async fn symlink(
+        &self,
+        at: Place<'_>,
+        to: Bytes,
+        mode: Option<u32>,
+    ) -> Result<Attempt<Made>, Cause> {
         let arguments = v3::Symlink {
             place: place(at),
-            attributes: settings(Settings::mode(0o777)),
+            attributes: v3::SetAttributes {
+                mode,
+                ..Default::default()
+            },
             target: to.into(),
         };
         self.link.change(&arguments, made).await
