@@ -47,6 +47,21 @@ async fn the_owner_cannot_open_a_file_against_its_mode() {
 }
 
 #[tokio::test]
+async fn opening_for_writing_names_a_read_only_export_as_the_cause() {
+    let files = Arc::new(MemoryFs::new());
+    let writable = builder().start(files.clone()).unwrap();
+    let client = connect(&writable, Version::V3, None).await;
+    client.create_new("/file", 0o644).await.unwrap();
+    let read_only = builder().writable(false).start(files).unwrap();
+    for version in [Version::V3, Version::V4_2] {
+        let client = connect(&read_only, version, None).await;
+        let opened = client.open_for("/file", Access::Write).await;
+        assert_eq!(errno(opened), Some(libc::EROFS));
+        client.close().await;
+    }
+}
+
+#[tokio::test]
 async fn a_file_that_the_open_creates_is_usable_whatever_its_mode() {
     in_each_version(async |client| {
         let exclusive = client.create_new("/a", 0).await.unwrap();
