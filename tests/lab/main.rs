@@ -42,6 +42,7 @@ macro_rules! script {
 
 mod beside_nfsd;
 mod capture;
+mod client_open;
 mod client_v4;
 mod conformance;
 mod delegations;
@@ -59,6 +60,7 @@ mod libnfs;
 mod locks;
 mod package;
 mod padding;
+mod peers;
 mod probe;
 mod verbs;
 mod workloads;

@@ -1,0 +1,74 @@
+//! Every client command against the servers of other projects, beside a local directory.
+
+use std::path::Path;
+use std::{env, fs};
+
+use tempfile::TempDir;
+
+use crate::harness::{FLITFS, Lab, Link, PROJECT, host_script};
+
+lab_tests! {
+    fn every_command_works_against_rclone() {
+        let lab_dir = env::var("LAB_DIR").unwrap_or("/var/tmp/flitfs-lab".into());
+        let rclone = format!("{lab_dir}/tools/rclone/bin/rclone");
+        assert!(
+            Path::new(&rclone).exists(),
+            "{rclone} is missing: install micromamba, and run lab/prepare"
+        );
+        in_namespaces(&format!(
+            "{rclone} serve nfs export --addr 127.0.0.1:12049 --config /dev/null --links \\
+              --vfs-cache-mode full --cache-dir cache &
+            await is_listening 12049
+            # Data reaches the directory some seconds after its WRITE.
+            url=nfs://127.0.0.1:12049 version=3 settle=await
+            every_command"
+        ));
+    }
+
+    fn every_command_works_against_ganesha() {
+        in_namespaces(&format!(
+            "mkdir -p /run/rpcbind /run/bench/export
+            mount --bind export /run/bench/export
+            # Without an IPv6 address, Ganesha rejects Bind_Addr.
+            ip address add fd00::1/128 dev lo
+            rpcbind
+            ganesha.nfsd -F -f {PROJECT}/bench/ganesha.conf -L STDERR -p /run/ganesha.pid &
+            await is_listening 12049; await is_listening 12048
+            url=nfs://127.0.0.1:12049/run/bench/export version=3 every_command
+            url=nfs://127.0.0.1:12049/bench version=4.1 every_command
+            url=nfs://127.0.0.1:12049/bench version=4.2 every_command"
+        ));
+    }
+
+    fn every_command_works_against_nfsd() {
+        let lab = Lab::take(Link::TCP);
+        lab.on_host(&format!(
+            "cd {scratch:?}; FLITFS={FLITFS}\n{}
+            on_server() {{ {PROJECT}/lab/lab guest \"cd /export; $1\"; }}
+            url={url} version=3 every_command",
+            script!("every-command"),
+            scratch = lab.scratch(),
+            url = lab.url("/export"),
+        ));
+    }
+}
+
+/// Runs `script` as root where only loopback exists, `/run` is empty, and no process outlives it.
+/// The server that it starts is to serve the directory `export`.
+#[track_caller]
+fn in_namespaces(script: &str) {
+    // Ganesha needs a file system with handles, which /tmp may not be.
+    let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let (prelude, functions) = (script!("prelude"), script!("every-command"));
+    let script = format!(
+        "{prelude}\n{functions}\nFLITFS={FLITFS}
+        ip link set lo up; mount -t tmpfs run /run; mkdir export
+        on_server() {{ (cd export; eval \"$1\"); }}
+        {script}"
+    );
+    fs::write(dir.path().join("script"), script).unwrap();
+    host_script(
+        dir.path(),
+        "timeout -s KILL 300 unshare --net --pid --mount-proc --kill-child bash script",
+    );
+}
