@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::Cause;
 use crate::mtu::{self, MtuWatch};
-use crate::task::Unstoppable;
+use crate::task::{Unstoppable, WAIT_STEPS};
 
 /// A connection, and who calls on it.
 #[derive(Clone)]
@@ -219,15 +219,21 @@ impl Callbacks for Reverse {
 /// The growing pauses between tries of a call that the server puts off.
 #[derive(Default)]
 pub(crate) struct Backoff {
-    since: Option<Instant>,
+    last_pause_began: Option<Instant>,
+    waited: Duration,
     pause: Duration,
     pub(crate) pauses: usize,
 }
 
 impl Backoff {
     /// Pauses, unless the first pause began `patience` ago. Returns whether it did.
+    ///
+    /// One try counts for only a part of that, since this process may have been suspended in it.
     pub(crate) async fn pause(&mut self, patience: Duration) -> bool {
-        if self.since.get_or_insert_with(Instant::now).elapsed() >= patience {
+        if let Some(began) = self.last_pause_began.replace(Instant::now()) {
+            self.waited += began.elapsed().min(self.pause.max(patience / WAIT_STEPS));
+        }
+        if self.waited >= patience {
             return false;
         }
         self.pause = (self.pause * 2).clamp(PAUSE_MIN, PAUSE_MAX);
@@ -243,3 +249,31 @@ pub(crate) fn decode<'r, T: Decode<'r>>(reply: &'r Reply) -> Result<T, Cause> {
 
 const PAUSE_MIN: Duration = Duration::from_millis(20);
 const PAUSE_MAX: Duration = Duration::from_secs(1);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::task::within;
+
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    #[tokio::test(start_paused = true)]
+    async fn a_suspension_leaves_most_of_the_patience_for_a_busy_server() {
+        let mut backoff = Backoff::default();
+        assert!(backoff.pause(PATIENCE).await);
+        tokio::time::advance(10 * PATIENCE).await;
+        let resumed = Instant::now();
+        while backoff.pause(PATIENCE).await {}
+        assert!((50..60).contains(&resumed.elapsed().as_secs()));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_suspension_leaves_most_of_the_time_limit_for_a_call() {
+        let calls = async {
+            tokio::time::advance(10 * PATIENCE).await;
+            sleep(PATIENCE / 2).await;
+            Ok(())
+        };
+        within(PATIENCE, calls).await.unwrap();
+    }
+}
