@@ -35,11 +35,9 @@ mod watch;
 mod widening;
 mod xattrs;
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::ops::ControlFlow;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -150,10 +148,9 @@ impl LocalFs {
 
     /// Where [private mounts](PrivateMounts) lie inside the export at this moment.
     pub fn private_mounts(&self) -> io::Result<Vec<PathBuf>> {
-        let root = fd::current_path(&*self.export.root)?;
-        let root = Path::new(OsStr::from_bytes(&root));
+        let root = self.path()?;
         let private = MountInfo::all()?.into_iter().filter(MountInfo::is_private);
-        let is_inside = |point: &PathBuf| point.starts_with(root) && point != root;
+        let is_inside = |point: &PathBuf| point.starts_with(&root) && *point != root;
         Ok(private.map(|mount| mount.point).filter(is_inside).collect())
     }
 
