@@ -88,6 +88,27 @@ lab_tests! {
         });
     }
 
+    fn auto_moves_to_tcp_when_the_first_long_reply_is_lost() {
+        let lab = Lab::take(Link::ROCE);
+        lab.prepare_for_verbs();
+        let server = Server::start(&lab, User::Ordinary);
+        fs::write(server.export().join("file"), vec![b'x'; 3_000_000]).unwrap();
+        lab.on_host(
+            "nft -f - <<<'table netdev fault { chain fault {
+                type filter hook egress device tap0 priority 0; udp dport 4791 meta length gt 1500 drop
+            }; }'",
+        );
+        lab.with_rxe_as_an_adapter(|| {
+            for version in ["3", "4.2"] {
+                let url = server.url("/file");
+                let cat = format!("flitfs cat --rdma-wait 10 --nfs-version {version} {url} | wc -c");
+                let said = lab.run_limited(USUAL_LIMIT_KIB, &cat);
+                assert!(said.ends_with("check every link's MTU\n3000000\n"), "{said}");
+            }
+        });
+        lab.on_host("nft delete table netdev fault");
+    }
+
     fn a_named_transport_outlasts_iwpmd_and_the_probe_names_it() {
         let lab = Lab::take(Link::IWARP);
         lab.prepare_for_verbs();

@@ -51,7 +51,7 @@ impl Server {
         debug!(
             "using NFS version {} over {}, for export {} of {}",
             mount.version(),
-            server.transport,
+            server.transport(),
             escape(mount.export()),
             server.addr(),
         );
@@ -80,7 +80,11 @@ impl Server {
     }
 
     pub(crate) fn transport(&self) -> Transport {
-        self.transport
+        // The link may have given up RDMA since it was chosen.
+        match self.link.rpc.transport() {
+            rpc::Transport::Tcp => Transport::Tcp,
+            _ => self.transport,
+        }
     }
 
     pub(crate) async fn close(&self) {
@@ -123,7 +127,9 @@ impl Server {
             return None;
         }
         let tried = async {
-            let verbs = self.guess(Transport::Verbs, patience).await?;
+            let verbs = self
+                .guess(Transport::Verbs, patience, inquiry.has_nfs)
+                .await?;
             self.settle_on(verbs, inquiry).await
         };
         let (leads_there, why) = match tried.await {
@@ -189,7 +195,7 @@ impl Server {
         for transport in LAST_RESORTS {
             let patience = patience.unwrap_or(connect_timeout(transport));
             let (mut task, tcp) = (Tasks::new(), self.clone());
-            task.spawn(async move { tcp.guess(transport, patience).await });
+            task.spawn(async move { tcp.guess(transport, patience, false).await });
             guesses.push((transport, task));
         }
         let mut guesses = guesses.into_iter();
@@ -214,8 +220,16 @@ impl Server {
     }
 
     /// A connection that answers within `patience`, to a long call too.
-    async fn guess(&self, transport: Transport, patience: Duration) -> Result<Self, Cause> {
-        let rdma = self.dial(transport, patience).await?;
+    async fn guess(
+        &self,
+        transport: Transport,
+        patience: Duration,
+        has_tcp: bool,
+    ) -> Result<Self, Cause> {
+        let rdma = self.over(
+            transport,
+            self.dialer.rdma(transport, patience, has_tcp).await?,
+        );
         let start = Instant::now();
         within(ANSWER_TIMEOUT, rdma.link.ping()).await?;
         // A long call takes a few round trips, each about as slow as that one.
@@ -230,7 +244,11 @@ impl Server {
     /// A connection over a transport that was named. Failing it is final, so it is left to the
     /// link's MTU watch to decide when the long call counts as lost.
     async fn insist_on(&self, transport: Transport) -> Result<Self, Cause> {
-        let rdma = self.dial(transport, connect_timeout(transport)).await?;
+        let patience = connect_timeout(transport);
+        let rdma = self.over(
+            transport,
+            self.dialer.rdma(transport, patience, false).await?,
+        );
         first_calls(transport, rdma.link.ping()).await?;
         match rdma.link.send_long().await {
             Ok(_) => {}
@@ -243,15 +261,14 @@ impl Server {
         Ok(rdma)
     }
 
-    async fn dial(&self, transport: Transport, patience: Duration) -> Result<Self, Cause> {
-        let dialer = self.dialer.clone();
-        let link = dialer.rdma(transport, patience).await?;
-        Ok(Self {
-            dialer,
+    /// The same server, on another link.
+    fn over(&self, transport: Transport, link: Link) -> Self {
+        Self {
+            dialer: self.dialer.clone(),
             transport,
             link,
             lease: None,
-        })
+        }
     }
 }
 

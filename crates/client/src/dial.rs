@@ -55,12 +55,14 @@ impl Dialer {
         &self,
         transport: Transport,
         patience: Duration,
+        may_use_tcp: bool,
     ) -> Result<Link, Cause> {
         let mut addr = self.addr;
         addr.set_port(self.options.rdma_port);
         let mut link = self.dial(transport, addr.port(), patience).await?;
         let config = self.config(transport, connect_timeout(transport));
-        link.mtu_watch = Some(Arc::new(MtuWatch::new(addr, config)));
+        let tcp_fallback = may_use_tcp.then_some(self.addr);
+        link.mtu_watch = Some(Arc::new(MtuWatch::new(addr, config, tcp_fallback)));
         Ok(link)
     }
 

@@ -9,6 +9,7 @@
 //! is left to the [`MtuWatch`], which makes a test of the first long calls that the user asks for.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -28,11 +29,12 @@ use crate::task::lock;
 ///
 /// When a call is longer than any before it and gets no answer, a NULL call is sent behind it. A
 /// slow server answers that. If it too is lost, while a second connection keeps working, the path
-/// is to blame, and the connection is closed.
+/// is to blame. The calls then move to TCP if that is allowed, and otherwise fail.
 pub(crate) struct MtuWatch {
     addr: SocketAddr,
     /// Of the second connection.
     config: Config,
+    tcp_fallback: Option<SocketAddr>,
     longest_call: AtomicUsize,
     longest_reply: AtomicUsize,
     /// Limits the watched calls, to leave a credit for the NULL call.
@@ -44,10 +46,11 @@ pub(crate) struct MtuWatch {
 }
 
 impl MtuWatch {
-    pub(crate) fn new(addr: SocketAddr, config: Config) -> Self {
+    pub(crate) fn new(addr: SocketAddr, config: Config, tcp_fallback: Option<SocketAddr>) -> Self {
         Self {
             addr,
             config,
+            tcp_fallback,
             longest_call: SAFE_BYTES.into(),
             longest_reply: SAFE_BYTES.into(),
             permits: Semaphore::new(WATCHED_CALLS_MAX),
@@ -58,11 +61,13 @@ impl MtuWatch {
     }
 
     pub(crate) fn is_needed(&self) -> bool {
-        self.longest_call.load(Relaxed) < FULL_BYTES
-            || self.longest_reply.load(Relaxed) < FULL_BYTES
+        let shorter = self
+            .longest_call
+            .load(Relaxed)
+            .min(self.longest_reply.load(Relaxed));
+        shorter < FULL_BYTES && !self.has_found_mismatch()
     }
 
-    /// Whether it has closed the connection.
     pub(crate) fn has_found_mismatch(&self) -> bool {
         self.has_found_mismatch.load(Relaxed)
     }
@@ -114,13 +119,25 @@ impl MtuWatch {
         if lock(&self.last_answer).elapsed() > SUSPICION {
             ping(rpc).await?;
         }
+        let mut call = pin!(call);
         tokio::select! {
             biased;
-            reply = call => return reply,
-            () = self.await_mismatch(rpc) => self.has_found_mismatch.store(true, Relaxed),
+            reply = &mut call => return reply,
+            () = self.await_mismatch(rpc) => {}
         }
-        rpc.close().await;
-        Err(rpc::Error::Closed)
+        let is_first = !self.has_found_mismatch.swap(true, Relaxed);
+        match self.tcp_fallback {
+            Some(addr) if is_first => {
+                tracing::warn!(
+                    "using TCP for {addr}, not the RDMA adapter: full-size packets are lost; \
+                     check every link's MTU"
+                );
+                rpc.switch_to_tcp(addr, &self.config);
+            }
+            Some(_) => {}
+            None => rpc.close().await,
+        }
+        call.await
     }
 
     async fn await_mismatch(&self, rpc: &Client) {

@@ -23,7 +23,7 @@ use tokio::time::{self, Instant, Interval, MissedTickBehavior};
 use tracing::debug;
 
 use super::callbacks::{self, Callbacks};
-use super::connect::Connector;
+use super::connect::{Connector, TcpConnector};
 use super::suspension::SuspensionDetector;
 use super::{Config, Reply};
 use crate::link::{Answer, Incoming, RawReply, ReplySize, Requester};
@@ -36,6 +36,13 @@ pub(super) struct Request {
     pub(super) message: Message,
     pub(super) reply_size: ReplySize,
     pub(super) caller: oneshot::Sender<Result<Reply, Error>>,
+}
+
+/// What a client tells its driver.
+pub(super) enum Order {
+    Stop,
+    /// It is given at most once.
+    UseTcp(TcpConnector),
 }
 
 /// What the driver lets callers see of the connection.
@@ -81,13 +88,32 @@ impl<C: Connector> Driver<C> {
         }
     }
 
-    /// Works until `stop` has a message or no sender, and drops it when the connection is closed.
-    pub(super) async fn run(mut self, mut stop: mpsc::Receiver<()>) {
+    /// Works until `orders` has a stop or no sender, and drops it when the connection is closed.
+    pub(super) async fn run(mut self, mut orders: mpsc::Receiver<Order>) {
+        let Some(Order::UseTcp(connector)) = self.work_until_order(&mut orders).await else {
+            return self.close().await;
+        };
+        let mut calls = self.calls;
+        drop(self.link);
+        calls.requeue(Error::Disconnected);
+        let mut tcp = Driver {
+            connector,
+            link: None,
+            calls,
+        };
+        tcp.work_until_order(&mut orders).await;
+        tcp.close().await;
+    }
+
+    async fn work_until_order(&mut self, orders: &mut mpsc::Receiver<Order>) -> Option<Order> {
         tokio::select! {
             biased;
-            _ = stop.recv() => {}
-            () = self.work() => {}
+            order = orders.recv() => order,
+            () = self.work() => None,
         }
+    }
+
+    async fn close(self) {
         drop(self.calls);
         if let Some(link) = self.link {
             C::close(link).await;

@@ -12,7 +12,7 @@ mod tests;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use flitfs_rdma::{self as rdma, Pool};
@@ -27,7 +27,7 @@ pub use crate::rpcrdma::{Delivery, Layout, Negotiated, Padding};
 use crate::{CallHeader, Credential, MESSAGE_BYTES_MAX, Procedure, Transport};
 pub use callbacks::Callbacks;
 use connect::{Connector, RdmaConnector, TcpConnector};
-use driver::{Driver, Request, Status};
+use driver::{Driver, Order, Request, Status};
 
 /// A connection to one server that mends itself.
 ///
@@ -39,8 +39,9 @@ pub struct Client(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     requests: mpsc::Sender<Request>,
-    /// The driver stops on a message, or when this is dropped.
-    stop: mpsc::Sender<()>,
+    /// The driver stops when this is dropped, too.
+    orders: mpsc::Sender<Order>,
+    has_switched_to_tcp: AtomicBool,
     pool: Pool,
     transport: Transport,
     has_privileged_port: bool,
@@ -69,12 +70,13 @@ impl Client {
     async fn start(mut connector: impl Connector, config: &Config) -> Result<Self, Error> {
         let link = suspension::connect(&mut connector).await?;
         let (requests, request_receiver) = mpsc::channel(REQUESTS_QUEUED_MAX);
-        let (stop, stop_receiver) = mpsc::channel(1);
+        let (orders, order_receiver) = mpsc::channel(2);
         // Servers remember replies by XID, so a new client must not repeat an old one's.
         let first_xid = getrandom::u32().map_err(std::io::Error::from)?;
         let shared = Shared {
             requests,
-            stop,
+            orders,
+            has_switched_to_tcp: AtomicBool::new(false),
             pool: link.pool().clone(),
             negotiated: link.negotiated(),
             transport: config.transport,
@@ -89,7 +91,7 @@ impl Client {
             config,
             shared.status.clone(),
         );
-        tokio::spawn(driver.run(stop_receiver));
+        tokio::spawn(driver.run(order_receiver));
         Ok(Self(Arc::new(shared)))
     }
 
@@ -142,10 +144,24 @@ impl Client {
 
     /// What carries the calls.
     pub fn transport(&self) -> Transport {
-        self.0.transport
+        if self.0.has_switched_to_tcp.load(Ordering::Relaxed) {
+            Transport::Tcp
+        } else {
+            self.0.transport
+        }
     }
 
-    /// Whether calls come from a TCP port below 1024.
+    /// Gives up RDMA for good, and goes on at the same server's TCP address. Unanswered calls are
+    /// sent again there, as after any broken connection. Only `config`'s `connect_timeout` is used.
+    pub fn switch_to_tcp(&self, addr: SocketAddr, config: &Config) {
+        if !self.0.has_switched_to_tcp.swap(true, Ordering::Relaxed) {
+            let connector = TcpConnector::new(addr, config);
+            // If the channel is full or closed, the driver is stopping.
+            let _ = self.0.orders.try_send(Order::UseTcp(connector));
+        }
+    }
+
+    /// Whether the first connection came from a TCP port below 1024.
     pub fn has_privileged_port(&self) -> bool {
         self.0.has_privileged_port
     }
@@ -175,8 +191,8 @@ impl Client {
     /// Call this before the process exits: nothing else tells an RDMA server that we are gone.
     pub async fn close(&self) {
         // If the channel is full or closed, the driver is stopping already.
-        let _ = self.0.stop.try_send(());
-        self.0.stop.closed().await;
+        let _ = self.0.orders.try_send(Order::Stop);
+        self.0.orders.closed().await;
     }
 }
 

@@ -324,3 +324,21 @@ fn refusals_have_the_wire_form_of_the_rfc() {
     stream.write_all(&record(&[7, 2])).unwrap();
     assert_eq!(stream.read(&mut [0]).unwrap(), 0);
 }
+
+#[tokio::test]
+async fn an_unanswered_call_follows_a_switch_from_rdma_to_tcp() {
+    let (mut server, client) = connect(Transport::Rdma(Provider::Iwarp)).await;
+    let any_port = (Ipv4Addr::LOCALHOST, 0).into();
+    let (addr, config) = listen(&mut server, Transport::Tcp, any_port, 0);
+    // The call is answered only once it has arrived twice.
+    let meeting = client.call(procedure(MEET), &Credential::None, &(), ReplySize::new(4));
+    let (met, ()) = tokio::join!(biased; meeting, async {
+        echo(&client, 1).await.unwrap();
+        echo(&client, 1).await.unwrap();
+        client.switch_to_tcp(addr, &config);
+    });
+    assert!(met.unwrap().was_retransmitted());
+    assert_eq!(client.transport(), Transport::Tcp);
+    echo(&client, PAYLOAD_BYTES_MAX).await.unwrap();
+    client.close().await;
+}
