@@ -200,11 +200,19 @@ impl Lease {
 
     /// Fails unless `other` leads to the same server, which alone knows our session.
     pub(crate) async fn check_same_server(self: &Arc<Self>, other: &Link) -> Result<(), Cause> {
-        let session = self.session().await?.id;
-        match self.bind(other, session, v4::Direction::Fore).await?.status {
-            None => Ok(()),
-            Some(_) => Err(Cause::OtherServer),
+        for _ in 0..TRIES_MAX {
+            let session = self.session().await?;
+            let answer = self.bind(other, session.id, v4::Direction::Fore).await?;
+            if answer.status.is_none() {
+                return Ok(());
+            }
+            // The session may have ended meanwhile, by a restart or while we were suspended.
+            self.call(Compound::new()).await?.check()?;
+            if !session.is_broken() {
+                return Err(Cause::OtherServer);
+            }
         }
+        Err(FORGETFUL)
     }
 
     pub(super) fn check_not_ended(&self) -> Result<(), Cause> {

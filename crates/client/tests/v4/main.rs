@@ -3,6 +3,7 @@
 mod copies;
 mod locks;
 mod relay;
+mod second_run;
 mod sessions;
 
 use std::fs;

@@ -50,6 +50,7 @@ struct State {
     server_port: u16,
     script: Script,
     log: Vec<Call>,
+    has_lost_reply: bool,
     /// By XID, with the first operation after SEQUENCE.
     fates: HashMap<[u8; 4], (Fate, Option<Opcode>)>,
 }
@@ -63,6 +64,7 @@ impl Relay {
                 server_port,
                 script: Box::new(|_| Fate::Pass),
                 log: Vec::new(),
+                has_lost_reply: false,
                 fates: HashMap::new(),
             })),
         };
@@ -102,6 +104,10 @@ impl Relay {
     pub(crate) fn count(&self, opcode: Opcode) -> usize {
         let state = self.state.lock().unwrap();
         state.log.iter().filter(|call| call.has(opcode)).count()
+    }
+
+    pub(crate) fn has_lost_reply(&self) -> bool {
+        self.state.lock().unwrap().has_lost_reply
     }
 
     fn join(&self, client: TcpStream) {
@@ -164,7 +170,10 @@ impl State {
     fn reply(&mut self, record: &mut Vec<u8>) -> bool {
         let is_reply = record[4..8] == 1u32.to_be_bytes();
         match is_reply.then(|| self.fates.remove(&record[..4])).flatten() {
-            Some((Fate::LoseReply, _)) => return false,
+            Some((Fate::LoseReply, _)) => {
+                self.has_lost_reply = true;
+                return false;
+            }
             Some((Fate::Fail(status), Some(opcode))) if record[STATUS_AT..][..4] == [0; 4] => {
                 put(record, STATUS_AT, status.code());
                 put(record, COUNT_AT, 2);

@@ -41,27 +41,6 @@ async fn a_change_whose_reply_is_lost_runs_once() {
 }
 
 #[tokio::test]
-async fn a_create_that_runs_again_after_a_restart_claims_only_its_own_file() {
-    for is_anothers in [false, true] {
-        let mut site = Site::new();
-        let client = site.connect().await;
-        if is_anothers {
-            fs::write(site.path("lock"), "").unwrap();
-        }
-        site.relay.on_next(1, Opcode::OPEN, Fate::LoseReply);
-        // No new connection reaches the server until it has restarted.
-        site.relay.lead_to(0);
-        let restart = async {
-            until(|| site.relay.count(Opcode::OPEN) == 1 && site.path("lock").exists()).await;
-            site.restart(true);
-        };
-        let (created, ()) = tokio::join!(client.create_new("/lock", 0o644), restart);
-        let failure = created.err().map(|error| error.kind());
-        assert_eq!(failure, is_anothers.then_some(ErrorKind::AlreadyExists));
-    }
-}
-
-#[tokio::test]
 async fn a_read_whose_reply_is_lost_is_made_again() {
     let site = Site::new();
     fs::write(site.path("file"), vec![7; 100_000]).unwrap();
