@@ -3,12 +3,14 @@
 //! Each server has a directory of its own, with a file for each record. A record's name is its
 //! hash, so one that a crash cut short is recognised, and none is ever rewritten.
 
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use super::StateError;
 use super::files::{self, Directory};
 use super::location::name_at_home;
+use super::running::Running;
 use crate::FileId;
 use crate::digest::digest;
 
@@ -18,6 +20,7 @@ use crate::digest::digest;
 pub struct ClientRecords {
     directory: Directory,
     server_id: [u8; 16],
+    _running: Option<Running>,
 }
 
 impl ClientRecords {
@@ -26,13 +29,27 @@ impl ClientRecords {
 
     /// Takes the first set of the export `root` that is free. Set 0 is for the one writing server,
     /// so that it finds its clients in whatever order the servers start.
+    ///
+    /// A server that ran alone is succeeded by the next one to start, whether that writes or not.
     pub(super) fn open(state: &Path, root: &FileId, writable: bool) -> Result<Self, StateError> {
-        for number in u32::from(!writable)..SETS_MAX {
-            let path = state.join(format!("clients-{}-{number}", name_at_home(root)));
-            if let Some(directory) = Directory::open_alone(&path)? {
+        let prefix = format!("clients-{}", name_at_home(root));
+        let set = |number: u32| state.join(format!("{prefix}-{number}"));
+        let (first, other) = (u32::from(!writable), u32::from(writable));
+        let inherit = |predecessor| {
+            if predecessor == other {
+                move_set(&set(other), &set(first))?;
+            }
+            Ok(())
+        };
+        let path = state.join(format!("{prefix}-last"));
+        let warn = |error: &_| tracing::warn!("cannot update {path:?}: {error}");
+        let running = Running::join(&path, first, inherit).inspect_err(warn).ok();
+        for number in first..SETS_MAX {
+            if let Some(directory) = Directory::open_alone(&set(number))? {
                 return Ok(Self {
                     server_id: identify(&directory)?,
                     directory,
+                    _running: running,
                 });
             }
         }
@@ -74,6 +91,21 @@ impl ClientRecords {
     pub fn remove(&self, record: &[u8]) -> io::Result<()> {
         self.directory.remove(&name_of(record))
     }
+}
+
+/// Puts the set `from` in the place of `to`, whose clients another server has served since.
+fn move_set(from: &Path, to: &Path) -> io::Result<()> {
+    if !from.exists() {
+        return Ok(());
+    }
+    // Servers of earlier versions lock their set and nothing else.
+    let lock = |path| Directory::open_alone(path).map_err(io::Error::other);
+    if let (Some(_from), Some(_to)) = (lock(from)?, lock(to)?) {
+        fs::remove_dir_all(to)?;
+        fs::rename(from, to)?;
+        File::open(to.join(".."))?.sync_all()?;
+    }
+    Ok(())
 }
 
 /// A server that has lost its identity takes a new one, and clients then know not to reclaim.

@@ -4,6 +4,7 @@ mod clients;
 mod files;
 mod location;
 mod origin;
+mod running;
 mod shared;
 
 use std::fs::File;

@@ -240,6 +240,30 @@ fn client_records_outlive_a_restart_unless_they_are_damaged() {
 }
 
 #[test]
+fn client_records_outlive_restarts_that_begin_or_stop_writing() {
+    let machine = Machine::new();
+    let start = |writable| {
+        let state = StateDir::open(&machine.path("a"), Some(&machine.path("b")), writable);
+        state.unwrap().client_records().unwrap().unwrap()
+    };
+    // Each kind of server has left a set behind.
+    drop([true, false].map(start));
+    let first = start(false);
+    first.insert(b"client").unwrap();
+    let id = first.server_id();
+    drop(first);
+    for writable in [true, true, false, true] {
+        let records = start(writable);
+        assert_eq!(records.server_id(), id);
+        assert_eq!(records.load().unwrap(), [b"client"]);
+    }
+
+    // Once a read-only server has run beside the writing one, each keeps to its own set.
+    drop([true, false].map(start));
+    assert_ne!(start(false).server_id(), id);
+}
+
+#[test]
 fn servers_that_share_a_directory_keep_their_clients_apart() {
     let machine = Machine::new();
     let start = |(export, writable)| {
