@@ -198,7 +198,7 @@ pub trait FileSystem: Send + Sync + 'static {
         Ok(None)
     }
 
-    /// A new owner of locks on an open file, which can hold at least those of the given kind.
+    /// A new holder for all clients' locks on an open file, which can hold at least those of the given kind.
     ///
     /// The server keeps its clients' locks apart itself. `None` says that nobody else takes any.
     fn lock_holder(

@@ -9,7 +9,7 @@ pub trait OpenFile<Node>: Send + Sync {
     fn resolve(&self, cx: &Context, granted: Access) -> Result<(Node, Attributes)>;
 }
 
-/// The byte-range locks of one owner on one file. Dropping it releases them all.
+/// The byte-range locks that clients have on one file, merged. Dropping it releases them all.
 pub trait LockHolder: Send + Sync {
     /// Whether it can take locks of this kind. If not, the server moves its locks to a new holder.
     fn can_hold(&self, kind: LockKind) -> bool;
@@ -22,6 +22,14 @@ pub trait LockHolder: Send + Sync {
 
     /// Somebody else's lock that is in the way of `lock`.
     fn test(&self, lock: Lock) -> Result<Option<Lock>>;
+
+    /// Promises to call `on_open` when anybody but the server opens the file, and to hold that open
+    /// back until the watch is dropped. `None` if somebody has it open, or if that cannot be told.
+    ///
+    /// Without a watch, a client loses its locks on the file as soon as its lease runs out.
+    fn watch_opens(&self, _on_open: OnBreak) -> Option<Watch> {
+        None
+    }
 }
 
 /// An advisory lock, as `fcntl(2)` has them.

@@ -165,8 +165,23 @@ impl LocalFs {
             Some(_) => OFlags::RDWR,
             None => access,
         };
-        let (file, access) = self.open_anew(cx, node, access)?;
-        Ok(keep_open(inode, file, access))
+        let opened = self.open_or_share(cx, node, access)?;
+        let file = opened.file.clone();
+        *lock(&inode.opened) = Some(opened);
+        Ok(file)
+    }
+
+    /// Like [`Self::open_anew`], but shares a description whose write lease that would break.
+    pub(super) fn open_or_share(
+        &self,
+        cx: &Context,
+        node: &LocalNode,
+        access: OFlags,
+    ) -> Result<Opened> {
+        match self.leased.allowing(&node.inode.id, access) {
+            Some(opened) => Ok(opened),
+            None => Ok(self.open_anew(cx, node, access)?.into()),
+        }
     }
 
     /// A new open file description that allows `access`, and what it is open for.
@@ -218,11 +233,8 @@ impl LocalNode {
     }
 }
 
-pub(super) fn keep_open(inode: &Inode, file: File, access: OFlags) -> Arc<File> {
-    let opened = Opened::from((file, access));
-    let file = opened.file.clone();
-    *lock(&inode.opened) = Some(opened);
-    file
+pub(super) fn keep_open(inode: &Inode, file: File, access: OFlags) {
+    *lock(&inode.opened) = Some((file, access).into());
 }
 
 /// No local process can run a program while it is open for writing.

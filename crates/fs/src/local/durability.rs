@@ -20,6 +20,7 @@ use rustix::fs::OFlags;
 use super::cache::IDLE_TIME_MAX;
 use super::inode::{Inode, Key};
 use super::volume::Kind;
+use super::write_lease::LeasedFiles;
 use super::{fd, journal};
 use crate::lock::{lock, read, write};
 use crate::{FileId, FileType, Result};
@@ -29,6 +30,7 @@ pub(super) struct Durability {
     dirty: Mutex<HashMap<FileId, Dirty>>,
     capacity: usize,
     gates: [RwLock<()>; GATES],
+    leased: Arc<LeasedFiles>,
 }
 
 struct Dirty {
@@ -40,12 +42,13 @@ struct Dirty {
 pub(super) type Flush = fn(&File) -> io::Result<()>;
 
 impl Durability {
-    pub(super) fn new(capacity: usize) -> Self {
+    pub(super) fn new(capacity: usize, leased: Arc<LeasedFiles>) -> Self {
         Self {
             epoch: AtomicU64::new(0),
             dirty: Mutex::default(),
             capacity,
             gates: std::array::from_fn(|_| RwLock::default()),
+            leased,
         }
     }
 
@@ -88,7 +91,8 @@ impl Durability {
     /// Flushes a file of any type, with its attributes.
     pub(super) fn flush(&self, inode: &Inode) -> Result<()> {
         let can_open = matches!(inode.file_type, FileType::Regular | FileType::Directory);
-        if let Some(file) = inode.file() {
+        let leased = || Some(self.leased.get(&inode.id)?.file);
+        if let Some(file) = inode.file().or_else(leased) {
             self.flush_file(&inode.id, &file, File::sync_all)
         } else if inode.volume.kind == Kind::Tmpfs {
             Ok(())
@@ -102,6 +106,14 @@ impl Durability {
         } else {
             rustix::fs::sync();
             Ok(())
+        }
+    }
+
+    /// Flushes and lets go of a file, if it has unstable writes. A failure moves the epoch on.
+    pub(super) fn flush_if_dirty(&self, id: &FileId) {
+        let file = lock(&self.dirty).get(id).map(|dirty| dirty.file.clone());
+        if let Some(file) = file {
+            _ = self.flush_file(id, &file, File::sync_data);
         }
     }
 

@@ -1,27 +1,35 @@
 //! Byte-range locks, as open file description locks.
 //!
 //! Those conflict with each other and with every process's `fcntl` locks, and belong to the
-//! description that took them, so each owner gets one of its own.
+//! description that took them, so each holder gets one of its own.
 
 use std::fs::File;
+use std::sync::Arc;
 
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::budget::Permit;
 use super::data::OFFSET_MAX;
+use super::inode::Opened;
 use super::sys::{self, LockCommand};
+use super::write_lease::WriteLeases;
 use super::{LocalFs, LocalNode};
-use crate::{ByteRange, Context, Error, Lock, LockHolder, LockKind, Result};
+use crate::{
+    ByteRange, Context, Error, FileId, Lock, LockHolder, LockKind, OnBreak, Result, Watch,
+};
 
 pub(super) struct Description {
-    file: File,
-    access: OFlags,
+    id: FileId,
+    opened: Opened,
+    /// `None` on a file system where a lease does not see every open.
+    write_leases: Option<Arc<WriteLeases>>,
     _permit: Permit,
 }
 
 impl LocalFs {
     /// A reader's description is not open for writing, which would break other readers' leases.
+    /// That of a writer is, even for a shared lock, so that it can serve I/O under a write lease.
     pub(super) fn describe(
         &self,
         cx: &Context,
@@ -31,16 +39,22 @@ impl LocalFs {
         cx.ensure_may_block()?;
         node.inode.file_type.ensure_regular()?;
         let _permit = self.lock_holders.take().map_err(|_| Error::NoSpace)?;
-        let (file, access) = match kind {
-            LockKind::Shared => self.open_anew(cx, node, OFlags::RDONLY)?,
-            LockKind::Exclusive => match self.open_anew(cx, node, OFlags::RDWR) {
-                Err(Error::AccessDenied) => self.open_anew(cx, node, OFlags::WRONLY)?,
+        let open = |access| self.open_anew(cx, node, access);
+        let opened = match kind {
+            LockKind::Shared if node.granted.write => {
+                open(OFlags::RDWR).or_else(|_| open(OFlags::RDONLY))?
+            }
+            LockKind::Shared => open(OFlags::RDONLY)?,
+            LockKind::Exclusive => match open(OFlags::RDWR) {
+                Err(Error::AccessDenied) => open(OFlags::WRONLY)?,
                 opened => opened?,
             },
         };
+        let can_lease = node.inode.volume.kind.sees_every_change();
         Ok(Description {
-            file,
-            access,
+            id: node.inode.id,
+            opened: opened.into(),
+            write_leases: can_lease.then(|| self.write_leases.clone()),
             _permit,
         })
     }
@@ -49,8 +63,8 @@ impl LocalFs {
 impl LockHolder for Description {
     fn can_hold(&self, kind: LockKind) -> bool {
         match kind {
-            LockKind::Shared => self.access != OFlags::WRONLY,
-            LockKind::Exclusive => self.access != OFlags::RDONLY,
+            LockKind::Shared => self.opened.access != OFlags::WRONLY,
+            LockKind::Exclusive => self.opened.access != OFlags::RDONLY,
         }
     }
 
@@ -60,7 +74,12 @@ impl LockHolder for Description {
         }
         // What was in the way may be gone before it can be named.
         for _ in 0..ATTEMPTS_MAX {
-            match control(&self.file, LockCommand::Set, Some(lock.kind), lock.range) {
+            match control(
+                &self.opened.file,
+                LockCommand::Set,
+                Some(lock.kind),
+                lock.range,
+            ) {
                 Err(Errno::AGAIN | Errno::ACCESS) => {}
                 taken => return Ok(taken.map(|_| None)?),
             }
@@ -72,12 +91,17 @@ impl LockHolder for Description {
     }
 
     fn unlock(&self, range: ByteRange) -> Result<()> {
-        control(&self.file, LockCommand::Set, None, range)?;
+        control(&self.opened.file, LockCommand::Set, None, range)?;
         Ok(())
     }
 
     fn test(&self, lock: Lock) -> Result<Option<Lock>> {
-        test(&self.file, lock)
+        test(&self.opened.file, lock)
+    }
+
+    fn watch_opens(&self, on_open: OnBreak) -> Option<Watch> {
+        let leases = self.write_leases.as_ref()?;
+        leases.take(self.id, &self.opened, on_open)
     }
 }
 

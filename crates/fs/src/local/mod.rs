@@ -33,6 +33,7 @@ mod volume;
 mod walk;
 mod watch;
 mod widening;
+mod write_lease;
 mod xattrs;
 
 use std::fs::File;
@@ -57,6 +58,7 @@ use self::mountinfo::MountInfo;
 pub(crate) use self::volume::Kind;
 use self::watch::Watches;
 use self::widening::Widening;
+use self::write_lease::{LeasedFiles, WriteLeases};
 use crate::{
     Access, AclKind, Attributes, Caller, Context, Cookie, Entry, Error, FileId, FileSystem,
     FileType, Limits, Lock, LockHolder, LockKind, Name, NewFile, OnBreak, OpenFile, PosixAcl,
@@ -76,7 +78,9 @@ pub struct LocalFs {
     widening: Arc<Widening>,
     opens: Budget,
     lock_holders: Budget,
-    watches: Watches,
+    watches: Arc<Watches>,
+    leased: Arc<LeasedFiles>,
+    write_leases: Arc<WriteLeases>,
     credentials: Credentials,
     threads: Vec<JoinHandle<()>>,
     _state: StateDir,
@@ -114,21 +118,28 @@ impl LocalFs {
             );
         }
         // A cached file takes two descriptors (three at the top of a mount), as does an open one.
-        // A dirty file, a lock owner and a watch take one.
+        // A dirty file, a locked file and a watch take one.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let cached_files = (descriptors / 8).clamp(8, CACHED_FILES_MAX) as usize;
+        let export = Arc::new(Export::new(root, &state, cached_files, private_mounts)?);
+        let leased = Arc::<LeasedFiles>::default();
+        let durability = Arc::new(Durability::new(cached_files, leased.clone()));
+        // A delegation holds an open too, and must leave some for programs.
+        let watches = Arc::new(Watches::new((descriptors / 32).min(WATCHES_MAX)));
+        let write_leases = WriteLeases::new(leased.clone(), watches.clone(), &durability, &export);
         let mut fs = Self {
-            export: Arc::new(Export::new(root, &state, cached_files, private_mounts)?),
-            durability: Arc::new(Durability::new(cached_files)),
+            export,
+            durability,
             listings: Arc::new(Listings::new(&state.key())),
             widening: Arc::new(Widening::new(state.undo()?)),
             opens: Budget::new(
                 descriptors / 16,
                 "files that stay open if they are removed; raise `ulimit -n`",
             ),
-            lock_holders: Budget::new(descriptors / 8, "lock owners; raise `ulimit -n`"),
-            // A delegation holds an open too, and must leave some for programs.
-            watches: Watches::new((descriptors / 32).min(WATCHES_MAX)),
+            lock_holders: Budget::new(descriptors / 8, "locked files; raise `ulimit -n`"),
+            watches,
+            leased,
+            write_leases: Arc::new(write_leases),
             credentials: Credentials::current()?,
             threads: Vec::new(),
             _state: state,

@@ -12,12 +12,14 @@ use rustix::fs::OFlags;
 
 use super::inode::{Inode, Opened};
 use super::widening::Widening;
+use super::write_lease::WriteLeases;
 use super::{LocalFs, LocalNode, fd};
 use crate::{Access, Attributes, Context, OpenFile, Result};
 
 pub(super) struct LocalOpen {
     inode: Arc<Inode>,
     widening: Arc<Widening>,
+    write_leases: Arc<WriteLeases>,
 }
 
 impl LocalFs {
@@ -47,12 +49,21 @@ impl LocalFs {
         let suits = |opened: &mut Opened| access.write && opened.allows(flags);
         let opened = match node.inode.close_if(suits) {
             Some(opened) => opened,
-            None => Opened::from(self.open_anew(cx, node, flags)?),
+            None => self.open_or_share(cx, node, flags)?,
         };
+        let inode = Arc::new(node.inode.duplicate(opened, permit)?);
+        self.write_leases.add_open(&inode);
         Ok(Some(LocalOpen {
-            inode: Arc::new(node.inode.duplicate(opened, permit)?),
+            inode,
             widening: self.widening.clone(),
+            write_leases: self.write_leases.clone(),
         }))
+    }
+}
+
+impl Drop for LocalOpen {
+    fn drop(&mut self) {
+        self.write_leases.remove_open(&self.inode);
     }
 }
 

@@ -154,8 +154,15 @@ pub(super) fn lock(
     Ok((lock.l_type.into(), lock.l_start as u64, lock.l_len as u64))
 }
 
-/// Takes a read lease whose break sends `signal` to `thread` alone.
-pub(super) fn take_lease(file: &File, thread: Pid, signal: i32) -> Result<()> {
+#[derive(Clone, Copy, Eq, PartialEq)]
+#[repr(i32)]
+pub(super) enum LeaseKind {
+    Read = libc::F_RDLCK,
+    Write = libc::F_WRLCK,
+}
+
+/// Takes a lease whose break sends `signal` to `thread` alone.
+pub(super) fn take_lease(file: &File, kind: LeaseKind, thread: Pid, signal: i32) -> Result<()> {
     let (fd, owner) = (file.as_raw_fd(), [F_OWNER_TID, thread.as_raw_pid()]);
     // SAFETY: the first command reads a `struct f_owner_ex`, which is two `int`s, and the others
     // take an `int`.
@@ -163,14 +170,14 @@ pub(super) fn take_lease(file: &File, thread: Pid, signal: i32) -> Result<()> {
         // A lease makes the process the owner only of a description that has none.
         checked(libc::fcntl(fd, F_SETOWN_EX, &raw const owner))?;
         checked(libc::fcntl(fd, F_SETSIG, signal))?;
-        checked(libc::fcntl(fd, libc::F_SETLEASE, libc::F_RDLCK)).map(drop)
+        checked(libc::fcntl(fd, libc::F_SETLEASE, kind as i32)).map(drop)
     }
 }
 
 /// False from the moment that somebody asks for the lease to be broken.
-pub(super) fn has_lease(file: &File) -> bool {
+pub(super) fn has_lease(file: &File, kind: LeaseKind) -> bool {
     // SAFETY: the command takes no argument.
-    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETLEASE) == libc::F_RDLCK }
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETLEASE) == kind as i32 }
 }
 
 pub(super) fn end_lease(file: &File) {

@@ -1,7 +1,8 @@
 //! Noticing that a local process changes a file, or is about to.
 //!
 //! A read lease makes whoever opens the file for writing, or truncates it, wait until we let go. An
-//! inotify watch tells afterwards of what a lease misses: unlink, rename, link and chmod.
+//! inotify watch tells afterwards of what a lease misses: unlink, rename, link and chmod. A write
+//! lease holds back every open, and needs no inotify watch.
 //!
 //! The kernel tells of a broken lease only by a signal, by default a SIGIO to the whole process,
 //! which would kill it. So each lease aims its signal at one thread of ours, which blocks it and
@@ -23,7 +24,8 @@ use rustix::io::Errno;
 use rustix::thread::{Pid, gettid};
 
 use super::budget::{Budget, Permit};
-use super::{LocalFs, LocalNode, fd, sys};
+use super::sys::{self, LeaseKind};
+use super::{LocalFs, LocalNode, fd};
 use crate::lock::lock;
 use crate::{Attributes, FileType, OnBreak, Result, Watch};
 
@@ -42,6 +44,7 @@ struct Watcher {
 
 struct Lease {
     file: Arc<File>,
+    kind: LeaseKind,
     on_break: Option<OnBreak>,
 }
 
@@ -50,13 +53,18 @@ struct Guard {
     watcher: Arc<Watcher>,
     descriptor: i32,
     file: Arc<File>,
-    _permit: Permit,
+    /// A write lease takes no descriptor of its own.
+    _permit: Option<Permit>,
 }
 
 impl LocalFs {
     pub(super) fn watch_file(&self, node: &LocalNode, on_break: OnBreak) -> Option<Watch> {
         let inode = &*node.inode;
         if inode.file_type != FileType::Regular || !inode.volume.kind.sees_every_change() {
+            return None;
+        }
+        // Opening the file would break its write lease.
+        if self.leased.get(&inode.id).is_some() {
             return None;
         }
         // Any descriptor that can write forbids a lease, and reads would keep ours cached for ever.
@@ -82,18 +90,53 @@ impl Watches {
         }
     }
 
-    fn add(&self, file: File, on_break: OnBreak) -> Option<Watch> {
-        let warn = |error: &_| tracing::warn!("cannot watch files for delegations: {error}");
+    fn watcher(&self) -> Option<&(Arc<Watcher>, Pid)> {
+        let warn = |error: &_| tracing::warn!("cannot watch files for local changes: {error}");
         let start = || Watcher::start().inspect_err(warn).ok();
-        let (watcher, thread) = self.running.get_or_init(start).as_ref()?;
-        let _permit = self.budget.take().ok()?;
+        self.running.get_or_init(start).as_ref()
+    }
+
+    /// Takes a write lease, after calling `close_others` if other descriptions are in the way.
+    pub(super) fn add_write_lease(
+        &self,
+        file: Arc<File>,
+        close_others: impl FnOnce(),
+        on_break: OnBreak,
+    ) -> Option<Watch> {
+        let (watcher, thread) = self.watcher()?;
+        let take = || sys::take_lease(&file, LeaseKind::Write, *thread, SIGNAL);
+        // Linux checks the right to a lease first, so this error also says that the server owns
+        // the file or is privileged, and so can open again what it closes.
+        match take() {
+            Err(Errno::AGAIN) => close_others(),
+            _ => sys::end_lease(&file),
+        }
+        let mut leases = lock(&watcher.leases);
+        take().ok()?;
+        leases.entry(WRITE_LEASES).or_default().push(Lease {
+            file: file.clone(),
+            kind: LeaseKind::Write,
+            on_break: Some(on_break),
+        });
+        Some(Watch::new(Guard {
+            watcher: watcher.clone(),
+            descriptor: WRITE_LEASES,
+            file,
+            _permit: None,
+        }))
+    }
+
+    fn add(&self, file: File, on_break: OnBreak) -> Option<Watch> {
+        let (watcher, thread) = self.watcher()?;
+        let _permit = Some(self.budget.take().ok()?);
         let file = Arc::new(file);
         // Held throughout, so that the thread cannot look for a lease before it is listed.
         let mut leases = lock(&watcher.leases);
-        sys::take_lease(&file, *thread, SIGNAL).ok()?;
+        sys::take_lease(&file, LeaseKind::Read, *thread, SIGNAL).ok()?;
         let descriptor = inotify::add_watch(&watcher.inotify, fd::proc_path(&file), EVENTS).ok()?;
         leases.entry(descriptor).or_default().push(Lease {
             file: file.clone(),
+            kind: LeaseKind::Read,
             on_break: Some(on_break),
         });
         Some(Watch::new(Guard {
@@ -147,7 +190,7 @@ impl Watcher {
             }
             if signal {
                 _ = rustix::io::read(signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
-                self.break_where(&mut broken, |file| !sys::has_lease(file));
+                self.break_where(&mut broken, |it| !sys::has_lease(&it.file, it.kind));
             }
             if events {
                 _ = self.read_events(&mut broken);
@@ -164,7 +207,7 @@ impl Watcher {
         loop {
             let event = events.next()?;
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
-                self.break_where(broken, |_| true);
+                self.break_where(broken, |it| it.kind == LeaseKind::Read);
             } else if let Some(leases) = lock(&self.leases).get_mut(&event.wd()) {
                 broken.extend(leases.iter_mut().filter_map(|lease| lease.on_break.take()));
             }
@@ -174,9 +217,11 @@ impl Watcher {
         }
     }
 
-    fn break_where(&self, broken: &mut Vec<OnBreak>, is_broken: impl Fn(&File) -> bool) {
+    fn break_where(&self, broken: &mut Vec<OnBreak>, is_broken: impl Fn(&Lease) -> bool) {
         for lease in lock(&self.leases).values_mut().flatten() {
-            broken.extend(lease.on_break.take_if(|_| is_broken(&lease.file)));
+            if lease.on_break.is_some() && is_broken(lease) {
+                broken.extend(lease.on_break.take());
+            }
         }
     }
 }
@@ -197,6 +242,8 @@ impl Drop for Guard {
     }
 }
 
+/// Stands for the watch descriptor of the write leases. Those of inotify start at 1.
+const WRITE_LEASES: i32 = 0;
 const SIGNAL: i32 = libc::SIGSTKFLT;
 /// A change in the number of links counts as one of attributes.
 const EVENTS: WatchFlags = WatchFlags::ATTRIB
