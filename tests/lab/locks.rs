@@ -1,8 +1,8 @@
-//! The locks of a Linux NFSv4 client hold against local processes, and across a restart.
+//! The locks of a Linux NFSv4 client hold against local processes, and across an outage or a restart.
 
 use std::{fs, thread};
 
-use crate::harness::{Lab, Link, Server, User, host_script};
+use crate::harness::{Case, Lab, Link, Server, Step, User, host_script};
 
 const GUEST_ROWS_EACH: usize = 20;
 
@@ -37,6 +37,30 @@ lab_tests! {
         let expected = format!("ok\n{rows}|{rows}\n1\n");
         assert_eq!(host_script(&export, check), expected);
         assert_eq!(mount.run(User::Ordinary, check), expected);
+    }
+
+    fn a_transaction_outlasts_an_outage_longer_than_the_lease_as_with_nfsd() {
+        let steps = format!(
+            "{}
+            restart_nfsd 10
+            within vers=4.2 /srv/a '{{
+              echo \"CREATE TABLE t (n); BEGIN EXCLUSIVE; INSERT INTO t VALUES (1);\"
+              echo .shell touch begun
+              until [[ -e /mnt/begun ]]; do sleep 0.1; done
+              outage
+              echo \"INSERT INTO t VALUES (2); COMMIT; SELECT sum(n) FROM t;\"
+            }} | sqlite3 -bail db'
+            restart_nfsd 90",
+            script!("outage")
+        );
+        let printed = Case {
+            exports: "/srv/a *(rw,no_subtree_check,fsid=7)",
+            prepare: "mkdir -m 777 /srv/a",
+            options: "--lease-seconds 10",
+            steps: &[Step::Client(&steps)],
+        }
+        .matches_nfsd();
+        assert!(printed.ends_with(": 3 (exit 0)\n"), "{printed}");
     }
 
     fn a_lock_is_reclaimed_over_roce() { a_lock_is_reclaimed(Link::ROCE) }

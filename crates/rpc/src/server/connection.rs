@@ -70,6 +70,7 @@ impl<S: Service, L: Responder> Connection<S, L> {
             runner: Arc::new(Runner {
                 service,
                 session,
+                transport,
                 pool,
                 backchannel,
             }),
@@ -270,6 +271,7 @@ impl<S: Service, L: Responder> Connection<S, L> {
 struct Runner<S: Service> {
     service: Arc<S>,
     session: S::Session,
+    transport: Transport,
     pool: Pool,
     backchannel: Backchannel,
 }
@@ -295,6 +297,7 @@ impl<S: Service> Runner<S> {
         let call = Call {
             xid: header.xid,
             procedure: header.procedure,
+            transport: self.transport,
             credential: &header.credential,
             arguments,
             message_bytes,

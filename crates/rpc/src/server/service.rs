@@ -63,6 +63,8 @@ pub struct Call<'a> {
     pub xid: u32,
     /// What is called.
     pub procedure: Procedure,
+    /// What carried the call.
+    pub transport: Transport,
     /// Who claims to call.
     pub credential: &'a Credential,
     /// The arguments, in one piece however they travelled.

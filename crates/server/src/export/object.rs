@@ -11,6 +11,12 @@ pub(crate) struct FileId {
     pub(super) file: fs::FileId,
 }
 
+impl FileId {
+    pub(crate) fn shares_export_with(&self, other: &Self) -> bool {
+        self.export == other.export
+    }
+}
+
 /// A file that was looked up or made.
 #[derive(Clone, Copy)]
 pub(crate) struct Entry {

@@ -12,7 +12,7 @@ pub(crate) struct OpenFile<F: FileSystem> {
     held: Option<Box<dyn flitfs_fs::OpenFile<F::Node>>>,
 }
 
-/// Makes one owner's locks on one file hold against local processes, until it is dropped.
+/// Makes the locks on one file hold against local processes, until it is dropped.
 #[derive(Default)]
 pub(crate) struct LockHolder(Option<Box<dyn flitfs_fs::LockHolder>>);
 
@@ -119,6 +119,15 @@ impl<F: FileSystem> OpenFile<F> {
 }
 
 impl LockHolder {
+    /// Promises to call `on_open` when a local process opens the file, if none has it open.
+    pub(crate) fn watch_opens(&self, on_open: impl FnOnce() + Send + 'static) -> Option<Watch> {
+        match &self.0 {
+            Some(holder) => holder.watch_opens(Box::new(on_open)),
+            // The back end says that nobody else takes locks.
+            None => Some(Watch::new(())),
+        }
+    }
+
     pub(crate) fn unlock(&self, range: ByteRange) -> Result<()> {
         self.0.as_ref().map_or(Ok(()), |it| it.unlock(range))
     }

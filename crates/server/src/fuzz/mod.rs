@@ -132,6 +132,7 @@ impl Caller {
             let call = Call {
                 xid: self.xid,
                 procedure,
+                transport: Transport::Tcp,
                 credential: &credential,
                 arguments: Decoder::new(&arguments),
                 message_bytes: arguments.len(),

@@ -8,16 +8,19 @@
 //! | `holdings` | stateids: opens, lock owners, delegations | the same |
 //! | `locks` | one file's byte-range locks | `fcntl` runs |
 //! | `ledger` | who may reclaim | the disk is written |
+//! | `eviction` | nothing; see `courtesy` | any of the others is taken |
 //!
 //! A READ takes only the first three, and the two that are global only for reading. Whatever owns
 //! a descriptor is handed out of its table and dropped afterwards, as a close can take long.
-//! A `session` is locked under `clients`, and `holdings` under `clients` or `ledger`; no others nest.
+//! A `session` is locked under `clients`, and `holdings` under `clients` or `ledger`; no others nest
+//! but under `eviction`.
 //!
 //! No call ever waits for a client. Whatever must is a job for the `steward`, which also ends leases.
 
 mod callback;
 mod clients;
 mod clock;
+mod courtesy;
 mod holdings;
 mod ledger;
 mod limits;
@@ -28,7 +31,7 @@ mod session;
 mod slots;
 mod steward;
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
@@ -50,15 +53,18 @@ use crate::builder::random;
 use crate::export::{FileId, Recalls};
 
 pub(crate) struct State<F: FileSystem> {
-    /// The server's owner and scope (§2.10.4).
+    /// The server's scope (§2.10.4), and its main [owner](clients::ServerOwner).
     server_id: [u8; 16],
+    rdma_owner: Vec<u8>,
     lease: Duration,
     clock: Clock,
     clients: RwLock<Clients>,
     holdings: RwLock<Holdings<F>>,
     locking: Arc<Locking>,
     ledger: Ledger,
-    /// Each job stands for a delegation or a waiter, and those are bounded.
+    /// Held while a courtesy client is taken in or evicted.
+    eviction: Mutex<()>,
+    /// Each job stands for a delegation, a waiter or a watch, and those are bounded.
     jobs: mpsc::UnboundedSender<Job>,
     inbox: tokio::sync::Mutex<mpsc::UnboundedReceiver<Job>>,
     is_stopping: AtomicBool,
@@ -76,12 +82,14 @@ impl<F: FileSystem> State<F> {
         let now = Instant::now();
         Ok(Self {
             server_id,
+            rdma_owner: [&server_id[..], b"rdma"].concat(),
             lease,
             clock: Clock::new(2 * steward::tick(lease), now),
             clients: RwLock::new(Clients::new(random()?)),
             holdings: RwLock::new(Holdings::new(random()?)),
             locking: Arc::new(Locking::new(jobs.clone())),
             ledger: Ledger::open(store, lease, now).map_err(StartError::ClientRecords)?,
+            eviction: Mutex::default(),
             jobs,
             inbox: inbox.into(),
             is_stopping: false.into(),
@@ -104,6 +112,13 @@ impl<F: FileSystem> State<F> {
         }
         let now = self.now();
         let recalls = write(&self.holdings).recall(file, now);
+        // A server that stops wants nothing, so courtesy clients keep their records.
+        if !recalls.is_empty() && !self.is_stopping.load(SeqCst) {
+            let expired = read(&self.holdings).courtesy_delegates(file);
+            if !expired.is_empty() {
+                self.post(Job::Evict(expired));
+            }
+        }
         (recalls.into_iter()).for_each(|recall| self.post(Job::Recall(recall)));
         true
     }

@@ -1,7 +1,7 @@
 //! What happens without a call: callbacks, and the ends of leases, grace and delegations.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use flitfs_fs::FileSystem;
@@ -10,9 +10,11 @@ use flitfs_rpc::server::spawn_worker;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use super::clients::Client;
+use super::courtesy::Eviction;
 use super::holdings::Recall;
 use super::ledger::Stake;
-use super::locks::Waiter;
+use super::locks::{FileLocks, Waiter};
 use super::{State, read, write};
 use crate::export::FileId;
 
@@ -20,6 +22,10 @@ pub(super) enum Job {
     /// A delegated file has changed, or somebody is waiting to change it.
     Broken(FileId),
     Recall(Recall),
+    /// The courtesy clients whose delegation of a file is recalled.
+    Evict(Vec<Arc<Client>>),
+    /// A local process is waiting to open a file that courtesy clients have locked.
+    Opened(Weak<FileLocks>),
     /// After this long.
     Notify(Waiter, Duration),
 }
@@ -57,6 +63,16 @@ impl<F: FileSystem> State<F> {
             match job {
                 Job::Broken(file) => _ = self.recall(&file),
                 Job::Recall(recall) => _ = tasks.spawn(self.clone().deliver(recall)),
+                Job::Evict(clients) => {
+                    let state = self.clone();
+                    let evict = move || state.evict(&clients, Eviction::Delegation);
+                    tasks.spawn(async { _ = spawn_worker(evict).await });
+                }
+                Job::Opened(file) => {
+                    let state = self.clone();
+                    let release = move || file.upgrade().inspect(|it| state.yield_to_opener(it));
+                    tasks.spawn(async { _ = spawn_worker(release).await });
+                }
                 Job::Notify(waiter, after) => _ = tasks.spawn(self.clone().notify(waiter, after)),
             }
         }
@@ -104,14 +120,22 @@ impl<F: FileSystem> State<F> {
 
     fn sweep(&self, reviews: bool) {
         let now = self.clock.tick(Instant::now());
-        let expired = write(&self.clients).expire(now, self.lease);
-        for client in expired {
-            if read(&self.holdings).holds_any(client.id) {
+        let holds_state = |id| read(&self.holdings).holds_any(id);
+        let swept = write(&self.clients).sweep(now, self.lease, holds_state);
+        for client in swept.dropped {
+            if holds_state(client.id) {
                 let name = client.name.owner.escape_ascii();
-                tracing::warn!("the lease of client \"{name}\" ran out; its files are closed");
+                tracing::warn!("client \"{name}\" has been silent for a day; its files are closed");
             }
             self.retire(&client);
         }
+        for client in swept.returned {
+            self.end_courtesy(&client);
+        }
+        for client in swept.expired {
+            self.begin_courtesy(&client);
+        }
+        self.make_room_for_delegations();
         self.revoke_overdue(now);
         self.ledger.sweep(now);
         if reviews {

@@ -6,90 +6,27 @@
 //! This table does no I/O and reads no clock. Whenever it drops a confirmed client it returns it,
 //! and the caller frees what that client held.
 
+mod client;
+
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use flitfs_nfs::v4::{ClientId, CreateSession, CreateSessionOk, SessionId, Status, Verifier};
-use flitfs_rpc::Credential;
 use siphasher::sip128::SipHasher24;
 
-use super::ledger::Standing;
+use self::client::NameKey;
+pub(super) use self::client::{Client, Name, ServerOwner, principal};
 use super::limits;
-use super::locks::LockCounts;
 use super::session::{Session, Terms};
 use crate::v4::Reply;
 
-/// One run of a client.
-pub(super) struct Client {
-    pub(super) id: ClientId,
-    pub(super) name: Name,
-    verifier: Verifier,
-    pub(super) standing: Standing,
-    pub(super) locks: LockCounts,
-    /// Set by each SEQUENCE, which so needs no clock, and cleared by each sweep.
-    was_heard: AtomicBool,
-    is_gone: AtomicBool,
-    has_revoked: AtomicBool,
-}
-
-/// What a client is known by across restarts, its own and ours.
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub(super) struct Name {
-    pub(super) owner: Arc<[u8]>,
-    pub(super) principal: Option<u32>,
-}
-
-/// The user that a call claims to be from, before any squashing.
-pub(super) fn principal(credential: &Credential) -> Option<u32> {
-    match credential {
-        Credential::Sys(claim) => Some(claim.uid),
-        _ => None,
-    }
-}
-
-impl Client {
-    pub(super) fn new(id: ClientId, name: Name, verifier: Verifier) -> Self {
-        Self {
-            id,
-            name,
-            verifier,
-            standing: Standing::default(),
-            locks: LockCounts::default(),
-            was_heard: false.into(),
-            is_gone: false.into(),
-            has_revoked: false.into(),
-        }
-    }
-
-    pub(super) fn renew(&self) {
-        // Most calls only read, so that the cores share the cache line.
-        if !self.was_heard.load(SeqCst) {
-            self.was_heard.store(true, SeqCst);
-        }
-    }
-
-    /// Whether it has left the table. A call of its may still run, but must be granted nothing.
-    pub(super) fn is_gone(&self) -> bool {
-        self.is_gone.load(SeqCst)
-    }
-
-    /// Whether it has lost a delegation and not yet acknowledged that.
-    pub(super) fn has_revoked(&self) -> bool {
-        self.has_revoked.load(SeqCst)
-    }
-
-    pub(super) fn set_has_revoked(&self, has_revoked: bool) {
-        self.has_revoked.store(has_revoked, SeqCst);
-    }
-}
-
 pub(super) struct Clients {
     records: foldhash::HashMap<ClientId, Record>,
-    confirmed: HashMap<Arc<[u8]>, ClientId>,
-    unconfirmed: HashMap<Arc<[u8]>, ClientId>,
+    confirmed: HashMap<NameKey, ClientId>,
+    unconfirmed: HashMap<NameKey, ClientId>,
     sessions: foldhash::HashMap<SessionId, Arc<Session>>,
     /// The [`Record::seats`] of each address.
     hosts: HashMap<IpAddr, usize>,
@@ -113,6 +50,15 @@ impl Record {
         self.created.map_or(0, |_| self.sessions.len().max(1))
     }
 
+    fn is_busy(&self) -> bool {
+        self.sessions.iter().any(|session| session.is_busy(None))
+    }
+
+    /// Whether its lease has run out, and it has not called since.
+    fn is_expired(&self) -> bool {
+        self.client.is_courtesy() && !self.client.was_heard.load(SeqCst) && !self.is_busy()
+    }
+
     fn next_sequence(&self) -> u32 {
         self.created.map_or(1, |last| last.sequence.wrapping_add(1))
     }
@@ -133,6 +79,17 @@ pub(super) struct Exchanged {
     pub(super) sequence: u32,
     pub(super) is_confirmed: bool,
     pub(super) displaced: Option<Arc<Client>>,
+}
+
+/// What a sweep found.
+#[derive(Default)]
+pub(super) struct Swept {
+    /// The clients that have left the table.
+    pub(super) dropped: Vec<Arc<Client>>,
+    /// Those that have become courtesy clients.
+    pub(super) expired: Vec<Arc<Client>>,
+    /// Courtesy clients that have called again.
+    pub(super) returned: Vec<Arc<Client>>,
 }
 
 impl Clients {
@@ -158,10 +115,10 @@ impl Clients {
         now: Instant,
     ) -> Result<Exchanged, Status> {
         let mut displaced = None;
-        if let Some(&id) = self.confirmed.get(&name.owner) {
+        if let Some(&id) = self.confirmed.get(&name.key()) {
             let record = &self.records[&id];
             if record.client.name.principal != name.principal {
-                if !record.sessions.is_empty() || holds_state(id) {
+                if (!record.sessions.is_empty() || holds_state(id)) && !record.is_expired() {
                     return Err(Status::CLID_INUSE);
                 }
                 displaced = self.remove(id);
@@ -170,13 +127,13 @@ impl Clients {
                 return Ok(record.exchanged(None));
             }
         }
-        let earlier = self.unconfirmed.get(&name.owner).copied();
+        let earlier = self.unconfirmed.get(&name.key()).copied();
         if let Some(id) = earlier.or_else(|| self.crowded_out()) {
             self.remove(id);
         }
         let [id @ .., _, _, _, _, _, _, _, _] = self.new_id();
         let id = ClientId::from_be_bytes(id);
-        self.unconfirmed.insert(name.owner.clone(), id);
+        self.unconfirmed.insert(name.key(), id);
         let record = Record {
             client: Arc::new(Client::new(id, name, verifier)),
             host,
@@ -191,7 +148,7 @@ impl Clients {
 
     /// Cases 6 to 9. Nothing that a client could update is kept.
     pub(super) fn update(&self, name: &Name, verifier: Verifier) -> Result<Exchanged, Status> {
-        let record = &self.records[self.confirmed.get(&name.owner).ok_or(Status::NOENT)?];
+        let record = &self.records[self.confirmed.get(&name.key()).ok_or(Status::NOENT)?];
         if record.client.name.principal != name.principal {
             return Err(Status::PERM);
         }
@@ -252,7 +209,7 @@ impl Clients {
 
     /// Checks that `record` may have another session. A client that restarts takes its own place.
     fn check_joining(&self, record: &Record, own: Option<SessionId>) -> Reply {
-        let namesake = self.confirmed.get(&record.client.name.owner);
+        let namesake = self.confirmed.get(&record.client.name.key());
         let earlier = (namesake.filter(|&&id| id != record.client.id)).map(|id| &self.records[id]);
         let ending = earlier.map_or(&[][..], |it| &it.sessions);
         // Such a call might write under a lock that had passed to somebody else by then.
@@ -281,11 +238,11 @@ impl Clients {
     }
 
     fn confirm(&mut self, client: &Client) -> Option<Arc<Client>> {
-        let owner = &client.name.owner;
-        let earlier = self.confirmed.get(owner).copied();
+        let key = client.name.key();
+        let earlier = self.confirmed.get(&key).copied();
         let replaced = earlier.and_then(|id| self.remove(id));
-        self.unconfirmed.remove(owner);
-        self.confirmed.insert(owner.clone(), client.id);
+        self.unconfirmed.remove(&key);
+        self.confirmed.insert(key, client.id);
         replaced
     }
 
@@ -338,20 +295,49 @@ impl Clients {
         Ok(self.remove(id))
     }
 
-    /// Drops the clients that have been silent for a whole lease, as far as sweeps can tell.
-    pub(super) fn expire(&mut self, now: Instant, lease: Duration) -> Vec<Arc<Client>> {
-        let mut silent = Vec::new();
+    /// Finds the clients that have been silent for a whole lease, as far as sweeps can tell. Those
+    /// that hold state become courtesy clients, and the others are dropped.
+    pub(super) fn sweep(
+        &mut self,
+        now: Instant,
+        lease: Duration,
+        holds_state: impl Fn(ClientId) -> bool,
+    ) -> Swept {
+        let (mut swept, mut ended) = (Swept::default(), Vec::new());
         for (&id, record) in &mut self.records {
-            let is_due = now.duration_since(record.renewed) > lease;
-            if record.client.was_heard.swap(false, SeqCst)
-                || (is_due && record.sessions.iter().any(|session| session.is_busy(None)))
-            {
+            let (client, silence) = (&record.client, now.duration_since(record.renewed));
+            if client.was_heard.swap(false, SeqCst) || (silence > lease && record.is_busy()) {
+                if client.is_courtesy.swap(false, SeqCst) {
+                    swept.returned.push(client.clone());
+                }
                 record.renewed = now;
-            } else if is_due {
-                silent.push(id);
+            } else if silence > lease + COURTESY_MAX || (silence > lease && !holds_state(id)) {
+                ended.push(id);
+            } else if silence > lease && !client.is_courtesy.swap(true, SeqCst) {
+                swept.expired.push(client.clone());
             }
         }
-        (silent.into_iter().filter_map(|id| self.remove(id))).collect()
+        swept.dropped = ended.into_iter().filter_map(|id| self.remove(id)).collect();
+        swept
+    }
+
+    /// Drops a courtesy client, unless it has just come back.
+    pub(super) fn remove_expired(&mut self, id: ClientId) -> Option<Arc<Client>> {
+        self.records.get(&id).filter(|it| it.is_expired())?;
+        self.remove(id)
+    }
+
+    /// The courtesy client that has least to lose, among those that `matches` takes, given each
+    /// with its address: one without locks if there is any, and the longest silent first.
+    pub(super) fn first_to_evict(
+        &self,
+        matches: impl Fn(&Client, IpAddr) -> bool,
+    ) -> Option<Arc<Client>> {
+        let records = self.records.values();
+        let record = records
+            .filter(|it| it.is_expired() && matches(&it.client, it.host))
+            .min_by_key(|it| (it.client.locks.any(), it.renewed))?;
+        Some(record.client.clone())
     }
 
     /// Returns the client if it was confirmed.
@@ -369,7 +355,7 @@ impl Clients {
             Some(_) => &mut self.confirmed,
             None => &mut self.unconfirmed,
         };
-        names.remove(&record.client.name.owner);
+        names.remove(&record.client.name.key());
         record.created.map(|_| record.client)
     }
 
@@ -379,6 +365,8 @@ impl Clients {
     }
 }
 
+/// How long after its lease a silent client keeps its state, as with Linux nfsd.
+const COURTESY_MAX: Duration = Duration::from_secs(24 * 60 * 60);
 const UNCONFIRMED_MAX: usize = 1024;
 /// Later sessions get fewer slots, so that all the replies in all slots fit 240 MiB.
 const WIDE_SESSIONS_MAX: usize = 512;

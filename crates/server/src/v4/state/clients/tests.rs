@@ -13,6 +13,7 @@ struct Fixture {
 
 fn name(owner: &str, uid: u32) -> Name {
     Name {
+        server: ServerOwner::Main,
         owner: owner.as_bytes().into(),
         principal: Some(uid),
     }
@@ -72,8 +73,15 @@ impl Fixture {
 
     fn sweep_after(&mut self, time: Duration) -> Vec<ClientId> {
         self.now += time;
-        let expired = self.clients.expire(self.now, LEASE);
-        expired.iter().map(|client| client.id).collect()
+        let swept = self.clients.sweep(self.now, LEASE, |_| false);
+        swept.dropped.iter().map(|client| client.id).collect()
+    }
+
+    /// How many clients that hold state expire, return and are dropped.
+    fn sweep_holders_after(&mut self, time: Duration) -> [usize; 3] {
+        self.now += time;
+        let swept = self.clients.sweep(self.now, LEASE, |_| true);
+        [swept.expired, swept.returned, swept.dropped].map(|clients| clients.len())
     }
 }
 
@@ -153,6 +161,35 @@ fn a_lease_ends_only_after_a_whole_lease_of_silence() {
     assert_eq!(it.sweep_after(LEASE), [talking.client.id]);
     assert!(it.clients.records.is_empty() && it.clients.sessions.is_empty());
     assert!(it.clients.hosts.is_empty());
+}
+
+#[test]
+fn a_silent_client_that_holds_state_is_kept_for_a_day() {
+    let mut it = Fixture::new();
+    let (_silent, returning) = (it.join("a"), it.join("b"));
+    assert_eq!(it.sweep_holders_after(SECOND), [0, 0, 0]);
+    assert!(it.clients.remove_expired(returning.client.id).is_none());
+    assert_eq!(it.sweep_holders_after(LEASE + SECOND), [2, 0, 0]);
+    assert_eq!(it.sweep_holders_after(COURTESY_MAX - SECOND), [0, 0, 0]);
+    returning.client.renew();
+    assert!(it.clients.remove_expired(returning.client.id).is_none());
+    assert_eq!(it.sweep_holders_after(SECOND), [0, 1, 1]);
+    assert!(it.clients.session(&returning.id).is_ok());
+}
+
+#[test]
+fn the_longest_silent_courtesy_client_is_evicted_first_and_a_name_can_be_taken_from_one() {
+    let mut it = Fixture::new();
+    let older = it.join("older");
+    it.sweep_holders_after(SECOND);
+    let newer = it.join("newer");
+    it.sweep_holders_after(SECOND);
+    assert!(it.clients.first_to_evict(|_, _| true).is_none());
+    it.sweep_holders_after(LEASE * 2);
+    let first = it.clients.first_to_evict(|_, _| true).unwrap();
+    assert_eq!(first.id, older.client.id);
+    it.exchange("newer", 1, 1).unwrap();
+    assert!(newer.client.is_gone());
 }
 
 #[test]

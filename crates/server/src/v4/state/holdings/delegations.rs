@@ -65,7 +65,7 @@ impl<F: FileSystem> Holdings<F> {
             return Err(WhyNoDelegation::Contention(false));
         }
         let own = self.holders.get(&client.id).map_or(0, |it| it.delegations);
-        let is_full = self.delegations.len() >= DELEGATIONS_MAX
+        let is_full = self.is_full_of_delegations()
             || own >= CLIENT_DELEGATIONS_MAX
             || self.check_room(client).is_err();
         if is_full || client.has_revoked() {
@@ -88,6 +88,26 @@ impl<F: FileSystem> Holdings<F> {
 
     pub(in crate::v4::state) fn is_delegated(&self, file: &FileId) -> bool {
         (self.files.get(file)).is_some_and(|file| !file.delegations.is_empty())
+    }
+
+    /// The courtesy clients that have a delegation of `file`.
+    pub(in crate::v4::state) fn courtesy_delegates(&self, file: &FileId) -> Vec<Arc<Client>> {
+        let numbers = self
+            .files
+            .get(file)
+            .into_iter()
+            .flat_map(|it| it.delegations.values());
+        let clients = numbers.map(|number| &self.entries[number].client);
+        clients.filter(|it| it.is_courtesy()).cloned().collect()
+    }
+
+    pub(in crate::v4::state) fn has_recalled(&self, client: ClientId) -> bool {
+        let mut recalled = self.delegations.iter().filter(|(_, since)| since.is_some());
+        recalled.any(|(number, _)| self.entries[number].client.id == client)
+    }
+
+    pub(in crate::v4::state) fn is_full_of_delegations(&self) -> bool {
+        self.delegations.len() >= DELEGATIONS_MAX
     }
 
     /// All of a file's delegations are recalled together, so any one tells.

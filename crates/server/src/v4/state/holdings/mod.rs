@@ -84,6 +84,8 @@ struct Holder {
     denying_opens: usize,
     delegations: usize,
     revoked: usize,
+    /// How many of them have an [`Entry::pin`].
+    pins: usize,
 }
 
 /// One file's entries.
@@ -114,6 +116,17 @@ impl<F: FileSystem> Holdings<F> {
 
     pub(super) fn holds_any(&self, client: ClientId) -> bool {
         self.holders.contains_key(&client)
+    }
+
+    /// Whether the back end keeps any file open for `client`.
+    pub(super) fn has_pins(&self, client: ClientId) -> bool {
+        self.holders.get(&client).is_some_and(|it| it.pins > 0)
+    }
+
+    /// The file of each of `client`'s lock owners.
+    pub(super) fn locked_files(&self, client: ClientId) -> impl Iterator<Item = &FileId> {
+        let holder = self.holders.get(&client).into_iter();
+        holder.flat_map(|it| it.lockers.keys().map(|(file, _)| file))
     }
 
     /// What `client` would be allowed to reclaim after a restart.
@@ -246,6 +259,7 @@ impl<F: FileSystem> Holdings<F> {
         holder.numbers.insert(number);
         file.users += 1;
         file.pins.extend(entry.pin().map(|_| number));
+        holder.pins += usize::from(entry.pin().is_some());
         match &entry.kind {
             Kind::Open(open) => {
                 holder.opens.insert((id, open.owner.clone()), number);
@@ -274,7 +288,7 @@ impl<F: FileSystem> Holdings<F> {
         let holder = self.holders.get_mut(&client).expect("it was attached");
         let file = self.files.get_mut(&id).expect("it was attached");
         holder.numbers.remove(&number);
-        file.pins.remove(&number);
+        holder.pins -= usize::from(file.pins.remove(&number));
         match &entry.kind {
             Kind::Open(open) => {
                 holder.opens.remove(&(id, open.owner.clone()));

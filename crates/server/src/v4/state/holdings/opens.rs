@@ -152,12 +152,25 @@ impl<F: FileSystem> Holdings<F> {
 
     /// Checks I/O that no open covers against the opens that there are.
     pub(in crate::v4::state) fn check_unopened(&self, file: &FileId, io: Io) -> Result<(), Status> {
-        let share = match io {
-            Io::Read => Share::READ,
-            Io::Write => Share::WRITE,
-        };
+        let share = io.share();
         let is_allowed = self.files.get(file).is_none_or(|it| it.shares.allow(share));
         is_allowed.then_some(()).ok_or(Status::LOCKED)
+    }
+
+    /// The clients whose opens of `file` collide with `share`.
+    pub(in crate::v4::state) fn share_blockers(
+        &self,
+        file: &FileId,
+        share: Share,
+    ) -> Vec<Arc<Client>> {
+        let opens = self.files.get(file).into_iter().flat_map(|it| &it.opens);
+        opens
+            .filter(|(_, number)| {
+                self.open_at(*number)
+                    .is_ok_and(|it| it.share.collides_with(share))
+            })
+            .map(|(_, number)| self.entries[number].client.clone())
+            .collect()
     }
 
     /// Any descriptor that keeps `file` alive.

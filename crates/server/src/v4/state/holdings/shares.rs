@@ -50,7 +50,7 @@ impl Share {
         self.collides_with(Self::DELEGATED)
     }
 
-    fn collides_with(self, other: Self) -> bool {
+    pub(super) fn collides_with(self, other: Self) -> bool {
         (self.access & other.deny) | (self.deny & other.access) != 0
     }
 

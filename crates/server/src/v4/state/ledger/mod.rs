@@ -10,6 +10,9 @@
 //! - A record is removed before its client's state is taken away, and before a grace period that
 //!   its client missed is over.
 //!
+//! A courtesy client may reclaim too, but nobody waits for it: the first request that could collide
+//! with its reclaim removes its record.
+//!
 //! Giving state up lowers a record too, but lazily, as that only spares the next server a wait.
 
 mod record;
@@ -77,8 +80,10 @@ pub(super) struct Ledger {
     lease: Duration,
     /// Held while the store is written.
     book: Mutex<Book>,
-    /// The highest stake among the awaited clients.
+    /// The highest stake among the awaited clients whose leases had not run out.
     awaited: AtomicU8,
+    /// The highest stake among the other awaited clients.
+    awaited_courtesy: AtomicU8,
     /// Whether there was a reclaim since the last sweep.
     was_reclaimed: AtomicBool,
 }
@@ -108,7 +113,8 @@ impl Ledger {
         Ok(Self {
             store,
             lease,
-            awaited: highest(&awaited).into(),
+            awaited: highest(&awaited, false).into(),
+            awaited_courtesy: highest(&awaited, true).into(),
             was_reclaimed: false.into(),
             book: Mutex::new(Book {
                 awaited,
@@ -119,12 +125,27 @@ impl Ledger {
         })
     }
 
+    pub(super) fn is_in_grace(&self) -> bool {
+        // Records move only from the first of these to the second, so this order misses none.
+        self.awaited_courtesy.load(SeqCst) != 0 || self.awaited.load(SeqCst) != 0
+    }
+
     /// Holds a request back while a client with at least this much at stake may still reclaim.
+    /// During the grace period this may wait for the disk.
     pub(super) fn make_way_for(&self, stake: Stake) -> Result<(), Status> {
-        match self.awaited.load(SeqCst) >= stake as u8 {
-            true => Err(Status::GRACE),
-            false => Ok(()),
+        let is_awaited = |highest: &AtomicU8| highest.load(SeqCst) >= stake as u8;
+        if is_awaited(&self.awaited_courtesy) && !is_awaited(&self.awaited) {
+            let mut book = lock(&self.book);
+            let collides = |_: &Name, it: &mut Record| it.is_courtesy && it.stake >= stake;
+            for (name, record) in book.awaited.extract_if(collides) {
+                self.erase(&name, Some(record));
+            }
+            self.publish(&book);
         }
+        if is_awaited(&self.awaited) {
+            return Err(Status::GRACE);
+        }
+        Ok(())
     }
 
     /// A client may take new state only once it has finished reclaiming (§18.51.3).
@@ -133,16 +154,33 @@ impl Ledger {
         is_complete.then_some(()).ok_or(Status::GRACE)
     }
 
-    /// Checks that `client` may reclaim something that takes this much of a stake.
+    /// Checks that `client` may reclaim something that takes this much of a stake. This may wait
+    /// for the disk.
     pub(super) fn check_reclaim(&self, client: &Client, stake: Stake) -> Result<(), Status> {
-        match lock(&self.book).awaited.get(&client.name) {
-            None => Err(Status::NO_GRACE),
-            Some(record) if record.stake < stake => Err(Status::RECLAIM_BAD),
-            Some(_) => {
-                self.was_reclaimed.store(true, SeqCst);
-                Ok(())
-            }
+        let mut book = lock(&self.book);
+        // A record of format 1 goes to the first client of its name that reclaims.
+        let format_1 = client.name.without_server();
+        let (name, old) = [&client.name, &format_1]
+            .into_iter()
+            .find_map(|name| Some((name, *book.awaited.get(name)?)))
+            .filter(|_| !client.standing.is_complete.load(SeqCst))
+            .ok_or(Status::NO_GRACE)?;
+        if old.stake < stake {
+            return Err(Status::RECLAIM_BAD);
         }
+        // From here on others must wait for it, also after a further restart.
+        let new = Record {
+            is_courtesy: false,
+            ..old
+        };
+        if (&client.name, new) != (name, old) {
+            self.insert(&client.name, Some(new));
+            self.erase(name, book.awaited.remove(name));
+            book.awaited.insert(client.name.clone(), new);
+            self.publish(&book);
+        }
+        self.was_reclaimed.store(true, SeqCst);
+        Ok(())
     }
 
     /// RECLAIM_COMPLETE. `held` says what the client holds, here and below.
@@ -159,6 +197,11 @@ impl Ledger {
             book.present.insert(name, (client.id, record));
         }
         self.rewrite(&mut book, client, held);
+        // A record of format 1 is left only for a namesake on the other transport to reclaim.
+        if !client.name.may_have_namesake() {
+            let format_1 = client.name.without_server();
+            self.erase(&format_1, book.awaited.remove(&format_1));
+        }
         self.publish(&book);
         Ok(())
     }
@@ -206,7 +249,7 @@ impl Ledger {
 
     /// Ends the grace period if it is over. Steady reclaims can make it up to twice as long.
     pub(super) fn sweep(&self, now: Instant) {
-        if self.make_way_for(Stake::Opens).is_ok() {
+        if !self.is_in_grace() {
             return;
         }
         let mut book = lock(&self.book);
@@ -228,21 +271,29 @@ impl Ledger {
         if client.is_gone() {
             return;
         }
-        let (name, stake, lease) = (&client.name, held(), self.lease);
-        let new = (stake != Stake::Nothing).then_some(Record { stake, lease });
+        let (name, stake) = (&client.name, held());
+        let new = (stake != Stake::Nothing).then_some(Record {
+            stake,
+            lease: self.lease,
+            is_courtesy: client.is_courtesy(),
+        });
         let old = book.present.remove(name).map(|(_, record)| record);
         if let Some(record) = new {
             book.present.insert(name.clone(), (client.id, record));
         }
         if new != old {
-            if let (Some(store), Some(record)) = (&self.store, new)
-                && let Err(error) = store.insert(&record.encode(name))
-            {
-                tracing::warn!("a client will lose its locks if the server restarts: {error}");
-            }
+            self.insert(name, new);
             self.erase(name, old);
         }
         client.standing.recorded.store(stake as u8, SeqCst);
+    }
+
+    fn insert(&self, name: &Name, record: Option<Record>) {
+        if let (Some(store), Some(record)) = (&self.store, record)
+            && let Err(error) = store.insert(&record.encode(name))
+        {
+            tracing::warn!("a client will lose its locks if the server restarts: {error}");
+        }
     }
 
     fn erase(&self, name: &Name, record: Option<Record>) {
@@ -254,8 +305,11 @@ impl Ledger {
     }
 
     fn publish(&self, book: &Book) {
-        let stake = highest(&book.awaited);
-        if self.awaited.swap(stake, SeqCst) != 0 && stake == 0 {
+        let was_in_grace = self.is_in_grace();
+        self.awaited.store(highest(&book.awaited, false), SeqCst);
+        let courtesy = highest(&book.awaited, true);
+        self.awaited_courtesy.store(courtesy, SeqCst);
+        if was_in_grace && !self.is_in_grace() {
             tracing::info!("the grace period is over");
         }
     }
@@ -279,9 +333,9 @@ fn load(store: &dyn Store) -> io::Result<HashMap<Name, Record>> {
     Ok(records)
 }
 
-fn highest(records: &HashMap<Name, Record>) -> u8 {
-    let stakes = records.values().map(|record| record.stake as u8);
-    stakes.max().unwrap_or(0)
+fn highest(records: &HashMap<Name, Record>, is_courtesy: bool) -> u8 {
+    let records = records.values().filter(|it| it.is_courtesy == is_courtesy);
+    records.map(|it| it.stake as u8).max().unwrap_or(0)
 }
 
 #[cfg(test)]

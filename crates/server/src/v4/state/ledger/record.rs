@@ -1,19 +1,22 @@
 //! A client's record, as it is stored. Later versions of flitfs must be able to read it.
 //!
-//! In XDR: the format version (1), the stake, the lease in seconds, the client's optional user ID,
-//! and its name for itself.
+//! In XDR: the format version, the stake, the lease in seconds, the client's optional user ID, and
+//! its name for itself. Format 1 ends there. Format 2 adds two booleans: whether the client knows
+//! the server by its RDMA owner, and whether it is a courtesy client.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 use flitfs_xdr::{Decode, Decoder, Encode};
 
-use super::{Name, Stake};
+use super::Stake;
+use crate::v4::state::clients::{Name, ServerOwner};
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) struct Record {
     pub(super) stake: Stake,
     pub(super) lease: Duration,
+    pub(super) is_courtesy: bool,
 }
 
 #[derive(Decode, Encode)]
@@ -27,25 +30,41 @@ struct Stored<'a> {
 
 impl Record {
     pub(super) fn encode(self, name: &Name) -> Vec<u8> {
+        let is_format_1 = name.server == ServerOwner::Unknown;
         let stored = Stored {
-            version: VERSION,
+            version: if is_format_1 { 1 } else { 2 },
             stake: self.stake as u32,
             lease_seconds: self.lease.as_secs() as u32,
             principal: name.principal,
             owner: &name.owner,
         };
-        stored.to_message().reduced().to_vec()
+        let mut message = stored.to_message();
+        if !is_format_1 {
+            message.put(&(name.server == ServerOwner::Rdma));
+            message.put(&self.is_courtesy);
+        }
+        message.reduced().to_vec()
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Option<(Name, Self)> {
         let bytes = Bytes::copy_from_slice(bytes);
-        let stored: Stored = Decoder::new(&bytes).decode().ok()?;
+        let mut decoder = Decoder::new(&bytes);
+        let stored: Stored = decoder.decode().ok()?;
+        let (server, is_courtesy) = if stored.version == 1 {
+            (ServerOwner::Unknown, false)
+        } else if decoder.decode().ok()? {
+            (ServerOwner::Rdma, decoder.decode().ok()?)
+        } else {
+            (ServerOwner::Main, decoder.decode().ok()?)
+        };
         let stakes = [Stake::Opens, Stake::Delegations, Stake::Locks];
         let record = Self {
-            stake: (stakes.into_iter()).find(|&stake| stake as u32 == stored.stake)?,
+            stake: stakes.into_iter().find(|&it| it as u32 == stored.stake)?,
             lease: Duration::from_secs(stored.lease_seconds.into()),
+            is_courtesy,
         };
         let name = Name {
+            server,
             owner: stored.owner.into(),
             principal: stored.principal,
         };
@@ -53,5 +72,3 @@ impl Record {
         (record.encode(&name) == bytes).then_some((name, record))
     }
 }
-
-const VERSION: u32 = 1;

@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::*;
+use crate::v4::state::clients::ServerOwner;
 
 const LEASE: Duration = Duration::from_secs(90);
 const SECOND: Duration = Duration::from_secs(1);
@@ -42,7 +43,12 @@ impl Disk {
 }
 
 fn client(owner: &str) -> Client {
+    client_of(ServerOwner::Main, owner)
+}
+
+fn client_of(server: ServerOwner, owner: &str) -> Client {
     let name = Name {
+        server,
         owner: owner.as_bytes().into(),
         principal: Some(0),
     };
@@ -59,27 +65,59 @@ fn sweep_at(ledger: &Ledger, since_start: Duration) {
     ledger.sweep(started + since_start);
 }
 
-fn is_in_grace(ledger: &Ledger) -> bool {
-    ledger.make_way_for(Stake::Opens).is_err()
-}
-
 fn reclaim(ledger: &Ledger, owner: &str) -> Result<(), Status> {
     ledger.check_reclaim(&client(owner), Stake::Locks)
 }
 
+/// The client "a" of user 0, with locks and a lease of 90 s.
+const FORMAT_1: &[u8] = b"\0\0\0\x01\0\0\0\x03\0\0\0\x5a\0\0\0\x01\0\0\0\0\0\0\0\x01a\0\0\0";
+
 #[test]
 fn the_format_is_the_one_already_on_disk() {
-    let stored = b"\0\0\0\x01\0\0\0\x03\0\0\0\x5a\0\0\0\x01\0\0\0\0\0\0\0\x01a\0\0\0";
-    assert_eq!(
-        Disk::after(&[("a", Stake::Locks)]).load().unwrap(),
-        [stored]
+    let disk = Disk::default();
+    take(
+        &disk.start(),
+        &client_of(ServerOwner::Rdma, "a"),
+        Stake::Locks,
     );
+    let stored = [b"\0\0\0\x02", &FORMAT_1[4..], b"\0\0\0\x01\0\0\0\0"].concat();
+    assert_eq!(disk.load().unwrap(), [stored]);
+}
+
+#[test]
+fn a_linux_clients_record_of_format_1_goes_to_the_transport_that_reclaims() {
+    let (main, rdma) = (ServerOwner::Main, ServerOwner::Rdma);
+    for servers in [[main, rdma], [rdma, main]] {
+        let disk = Disk::default();
+        let stored = [&FORMAT_1[..20], b"\0\0\0\x0fLinux NFSv4.2 a\0"].concat();
+        disk.insert(&stored).unwrap();
+        let ledger = disk.start();
+        let [holder, newcomer] = servers.map(|it| client_of(it, "Linux NFSv4.2 a"));
+        ledger.complete(&newcomer, || Stake::Nothing).unwrap();
+        let too_late = ledger.check_reclaim(&newcomer, Stake::Locks);
+        assert_eq!(too_late, Err(Status::NO_GRACE));
+        assert_eq!(ledger.check_reclaim(&holder, Stake::Locks), Ok(()));
+        assert_eq!(disk.start().check_reclaim(&holder, Stake::Locks), Ok(()));
+        ledger.complete(&holder, || Stake::Locks).unwrap();
+        assert!(!ledger.is_in_grace());
+        assert_eq!(disk.load().unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn another_clients_record_of_format_1_is_awaited_only_until_it_completes() {
+    let disk = Disk::default();
+    disk.insert(FORMAT_1).unwrap();
+    let ledger = disk.start();
+    assert!(ledger.is_in_grace());
+    ledger.complete(&client("a"), || Stake::Nothing).unwrap();
+    assert!(!ledger.is_in_grace() && disk.load().unwrap().is_empty());
 }
 
 #[test]
 fn there_is_no_grace_period_for_clients_that_held_nothing() {
     let ledger = Disk::after(&[("a", Stake::Nothing)]).start();
-    assert!(!is_in_grace(&ledger));
+    assert!(!ledger.is_in_grace());
     assert_eq!(reclaim(&ledger, "a"), Err(Status::NO_GRACE));
 }
 
@@ -95,9 +133,9 @@ fn grace_narrows_and_ends_as_the_known_clients_finish() {
     ledger.complete(&client("a"), || Stake::Locks).unwrap();
     assert_eq!(reclaim(&ledger, "a"), Err(Status::NO_GRACE));
     assert_eq!(ledger.make_way_for(Stake::Delegations), Ok(()));
-    assert!(is_in_grace(&ledger));
+    assert!(ledger.is_in_grace());
     take(&ledger, &client("b"), Stake::Nothing);
-    assert!(!is_in_grace(&ledger));
+    assert!(!ledger.is_in_grace());
 }
 
 #[test]
@@ -117,7 +155,7 @@ fn a_client_that_missed_one_grace_period_cannot_reclaim_in_the_next() {
     sweep_at(&ledger, LEASE - SECOND);
     assert_eq!(reclaim(&disk.start(), "a"), Ok(()));
     sweep_at(&ledger, LEASE);
-    assert!(!is_in_grace(&ledger));
+    assert!(!ledger.is_in_grace());
     let next = disk.start();
     assert_eq!(reclaim(&next, "a"), Err(Status::NO_GRACE));
     assert_eq!(reclaim(&next, "b"), Ok(()));
@@ -133,7 +171,7 @@ fn steady_reclaims_prolong_grace_but_not_for_ever() {
     ] {
         reclaim(&ledger, "a").unwrap();
         sweep_at(&ledger, time);
-        assert_eq!(is_in_grace(&ledger), goes_on);
+        assert_eq!(ledger.is_in_grace(), goes_on);
     }
 }
 
@@ -142,7 +180,7 @@ fn grace_lasts_for_the_lease_that_clients_were_given() {
     let disk = Disk::after(&[("a", Stake::Locks)]);
     let ledger = Ledger::open(Some(Box::new(disk)), SECOND, Instant::now()).unwrap();
     sweep_at(&ledger, LEASE - SECOND);
-    assert!(is_in_grace(&ledger));
+    assert!(ledger.is_in_grace());
 }
 
 #[test]

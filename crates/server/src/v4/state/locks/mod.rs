@@ -1,7 +1,9 @@
 //! Byte-range locks (RFC 5661 §9.1 to §9.6).
 //!
 //! Each lock is kept twice: here, to name its owner to whoever it denies, and by the back end, so
-//! that it holds against local processes. One mutex per file keeps the two in step.
+//! that it holds against local processes. One mutex per file keeps the two in step. The back end
+//! has one holder for each file, with the locks of all owners merged: a local file can be watched
+//! for opens only while the server has it open just once.
 //!
 //! A denied client polls, Linux as seldom as every 30 s once it expects CB_NOTIFY_LOCK. So one that
 //! waits for another client is told when that lets go. Nothing tells us when a local process does,
@@ -14,7 +16,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use flitfs_fs::{ByteRange, Lock, Result};
+use flitfs_fs::{ByteRange, Lock, Result, Watch};
 use flitfs_nfs::v4::{ClientId, Handle};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
@@ -42,20 +44,29 @@ pub(super) struct LockCounts {
     holders: AtomicUsize,
 }
 
+impl LockCounts {
+    pub(super) fn any(&self) -> bool {
+        self.ranges.load(Relaxed) > 0
+    }
+}
+
 #[derive(Default)]
 pub(super) struct FileLocks(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    /// By the number of their stateid. An owner without a range is left out, to free its holder.
+    /// By the number of their stateid. An owner without a range is left out.
     held: BTreeMap<u64, Held>,
+    holder: LockHolder,
+    /// Tells when a local process opens the file. It lasts while a courtesy client has a lock.
+    watch: Option<Watch>,
     waiters: VecDeque<Waiter>,
 }
 
 struct Held {
+    client: Arc<Client>,
     owner: Owner,
     ranges: Ranges,
-    holder: LockHolder,
 }
 
 #[derive(Clone, Eq, PartialEq)]
@@ -101,7 +112,7 @@ impl Locking {
 }
 
 impl FileLocks {
-    /// LOCKT. `test` asks the back end, on behalf of the owner's holder if there is one.
+    /// LOCKT. `test` asks the back end, through the file's holder if the owner has a lock.
     pub(super) fn test(
         &self,
         owner: &Owner,
@@ -112,8 +123,56 @@ impl FileLocks {
         if let Some(conflict) = table.conflict(owner, wanted) {
             return Ok(Some(conflict));
         }
-        let own = table.held.values().find(|held| held.owner == *owner);
-        Ok(test(own.map(|held| &held.holder))?.map(|lock| Conflict(lock, None)))
+        let has_lock = table.held.values().any(|held| held.owner == *owner);
+        Ok(test(has_lock.then_some(&table.holder))?.map(|lock| Conflict(lock, None)))
+    }
+
+    /// The clients whose locks keep `owner` from having `wanted`.
+    pub(super) fn blockers(&self, owner: &Owner, wanted: Lock) -> Vec<Arc<Client>> {
+        self.clients(|held| held.blocks(owner, wanted))
+    }
+
+    pub(super) fn courtesy_clients(&self) -> Vec<Arc<Client>> {
+        self.clients(|held| held.client.is_courtesy())
+    }
+
+    fn clients(&self, matches: impl Fn(&Held) -> bool) -> Vec<Arc<Client>> {
+        let table = lock(&self.0);
+        let held = table.held.values().filter(|held| matches(held));
+        held.map(|held| held.client.clone()).collect()
+    }
+
+    /// Has [`Job::Opened`] posted when a local process opens the file, if a courtesy client has a
+    /// lock on it. Returns false if one may have it open already.
+    ///
+    /// Those who wait for such a lock are told to ask again.
+    pub(super) fn watch_opens(self: &Arc<Self>, locking: &Locking) -> bool {
+        let mut table = lock(&self.0);
+        if !table.has_courtesy_client() {
+            return true;
+        }
+        table.wake(locking);
+        if table.watch.is_none() {
+            let (file, jobs) = (Arc::downgrade(self), locking.jobs.clone());
+            let on_open = move || _ = jobs.send(Job::Opened(file));
+            table.watch = table.holder.watch_opens(on_open);
+        }
+        table.watch.is_some()
+    }
+
+    /// Lets a local process that is opening the file go on.
+    pub(super) fn unwatch(&self) {
+        lock(&self.0).watch = None;
+    }
+
+    pub(super) fn unwatch_if_needless(&self) {
+        lock(&self.0).unwatch_if_needless();
+    }
+}
+
+impl Held {
+    fn blocks(&self, owner: &Owner, wanted: Lock) -> bool {
+        self.owner != *owner && self.ranges.conflict(wanted).is_some()
     }
 }
 
@@ -128,11 +187,43 @@ impl Table {
         })
     }
 
+    fn has_courtesy_client(&self) -> bool {
+        self.held.values().any(|held| held.client.is_courtesy())
+    }
+
+    fn unwatch_if_needless(&mut self) {
+        if self.watch.is_some() && !self.has_courtesy_client() {
+            self.watch = None;
+        }
+    }
+
+    /// Unlocks in the back end what the owner `number` has of `range` and no other owner shares.
+    fn release(&self, number: u64, range: ByteRange) -> Result<()> {
+        if self.held.len() == 1 {
+            return self.holder.unlock(range);
+        }
+        for own in self.held[&number].ranges.within(range) {
+            let mut unshared = Ranges::default();
+            unshared.set(own);
+            let others = self.held.iter().filter(|&(&other, _)| other != number);
+            for shared in others.flat_map(|(_, held)| held.ranges.within(own.range)) {
+                unshared.clear(shared.range);
+            }
+            for lock in unshared.iter() {
+                self.holder.unlock(lock.range)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells the waiters that have nobody in their way but courtesy clients to ask again.
     fn wake(&mut self, locking: &Locking) {
         for waiter in std::mem::take(&mut self.waiters) {
-            match self.conflict(&waiter.owner, waiter.wanted) {
-                Some(_) => self.waiters.push_back(waiter),
-                None => locking.notify(waiter, Duration::ZERO),
+            let mut live = self.held.values().filter(|it| !it.client.is_courtesy());
+            if live.any(|held| held.blocks(&waiter.owner, waiter.wanted)) {
+                self.waiters.push_back(waiter);
+            } else {
+                locking.notify(waiter, Duration::ZERO);
             }
         }
     }
@@ -166,6 +257,10 @@ impl Locker {
         &self.owner.name
     }
 
+    pub(super) fn blockers(&self, wanted: Lock) -> Vec<Arc<Client>> {
+        self.file.blockers(&self.owner, wanted)
+    }
+
     pub(super) fn holds_any(&self) -> bool {
         lock(&self.file.0).held.contains_key(&self.number)
     }
@@ -188,12 +283,12 @@ impl Locker {
                     let holders = self.client.locks.holders.load(Relaxed);
                     self.locking.client_holders.check(holders)?;
                 }
-                let local = self.change(&mut table, |held| {
-                    let local = take(&mut held.holder, &mut held.ranges.iter());
+                let Table { held, holder, .. } = &mut *table;
+                let local = take(holder, &mut held.values().flat_map(|it| it.ranges.iter()));
+                self.change(&mut table, |ranges| {
                     if let Ok(None) = local {
-                        held.ranges.set(wanted);
+                        ranges.set(wanted);
                     }
-                    local
                 });
                 let Some(local) = local? else {
                     // It may have replaced an exclusive lock.
@@ -235,8 +330,8 @@ impl Locker {
             if held.ranges.would_split(range) {
                 self.check_room()?;
             }
-            held.holder.unlock(range)?;
-            self.change(&mut table, |held| held.ranges.clear(range));
+            table.release(self.number, range)?;
+            self.change(&mut table, |ranges| ranges.clear(range));
             table.wake(&self.locking);
         }
         Ok(())
@@ -248,14 +343,14 @@ impl Locker {
     }
 
     /// Changes what the owner has, and the counts to match.
-    fn change<T>(&self, table: &mut Table, change: impl FnOnce(&mut Held) -> T) -> T {
+    fn change(&self, table: &mut Table, change: impl FnOnce(&mut Ranges)) {
         let mut held = table.held.remove(&self.number).unwrap_or_else(|| Held {
+            client: self.client.clone(),
             owner: self.owner.clone(),
             ranges: Ranges::default(),
-            holder: LockHolder::default(),
         });
         let before = held.ranges.len();
-        let results = change(&mut held);
+        change(&mut held.ranges);
         let (after, counts) = (held.ranges.len(), &self.client.locks);
         for ranges in [&self.locking.ranges, &counts.ranges] {
             ranges.fetch_add(after.wrapping_sub(before), Relaxed);
@@ -264,7 +359,10 @@ impl Locker {
         if after > 0 {
             table.held.insert(self.number, held);
         }
-        results
+        if table.held.is_empty() {
+            table.holder = LockHolder::default();
+        }
+        table.unwatch_if_needless();
     }
 }
 
@@ -272,12 +370,19 @@ impl Drop for Locker {
     fn drop(&mut self) {
         let mut table = lock(&self.file.0);
         if table.held.contains_key(&self.number) {
-            self.change(&mut table, |held| held.ranges = Ranges::default());
+            if let Err(error) = table.release(self.number, WHOLE_FILE) {
+                tracing::warn!("cannot release a lock, which keeps local processes out: {error}");
+            }
+            self.change(&mut table, |ranges| *ranges = Ranges::default());
             table.wake(&self.locking);
         }
     }
 }
 
+const WHOLE_FILE: ByteRange = ByteRange {
+    first: 0,
+    last: u64::MAX,
+};
 const WAITERS_MAX: usize = 4096;
 const FILE_WAITERS_MAX: usize = 512;
 const LOCAL_RETRY: Duration = Duration::from_millis(100);

@@ -17,6 +17,15 @@ impl Ranges {
         self.0.values().copied()
     }
 
+    /// The parts of our locks that lie in `bounds`.
+    pub(super) fn within(&self, bounds: ByteRange) -> impl Iterator<Item = Lock> {
+        self.overlapping(bounds).map(move |mut held| {
+            held.range.first = held.range.first.max(bounds.first);
+            held.range.last = held.range.last.min(bounds.last);
+            held
+        })
+    }
+
     /// A lock of ours that keeps another owner from having `wanted`.
     pub(super) fn conflict(&self, wanted: Lock) -> Option<Lock> {
         let mut held = self.overlapping(wanted.range);

@@ -60,7 +60,7 @@ impl<F: FileSystem> Compound<'_, F> {
         grant: Grant<F>,
     ) -> Result<Stateid, WhyNoDelegation> {
         let (state, client, id) = (self.state(), opening.client, opening.file);
-        if state.ledger.make_way_for(Stake::Opens).is_err() || state.route(client.id).is_none() {
+        if state.ledger.is_in_grace() || state.route(client.id).is_none() {
             return Err(UNAVAILABLE);
         }
         // Linux asks for the attributes ahead of DELEGRETURN, so a removed file must still have them.

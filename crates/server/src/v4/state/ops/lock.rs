@@ -6,6 +6,8 @@ use flitfs_nfs::v4::{
 };
 
 use super::{Io, owner_name};
+use crate::export::FileId;
+use crate::v4::state::courtesy::Eviction;
 use crate::v4::state::holdings::{Cited, Grant};
 use crate::v4::state::ledger::Stake;
 use crate::v4::state::locks::{Conflict, Owner};
@@ -32,14 +34,25 @@ impl<F: FileSystem> Compound<'_, F> {
         let locker = match call.locker {
             Locker::Existing { .. } => read(&state.holdings).locker(at)?,
             Locker::New { owner, .. } => {
-                write(&state.holdings).new_locker(at, owner_name(owner.owner)?, &state.locking)?
+                let name = owner_name(owner.owner)?;
+                self.with_room(|| write(&state.holdings).new_locker(at, name, &state.locking))?
             }
         };
+        state.evict(&locker.blockers(wanted), Eviction::Lock);
         let waits = matches!(call.kind, LockKind::ReadBlocking | LockKind::WriteBlocking);
         let waiting = (waits && !call.reclaim).then(|| self.handle(&at.file));
-        let failure = match locker.lock(wanted, waiting, |holder, held| {
-            self.actor.lock(&grant.file, holder, wanted, held)
-        }) {
+        let attempt = || {
+            locker.lock(wanted, waiting, |holder, held| {
+                self.actor.lock(&grant.file, holder, wanted, held)
+            })
+        };
+        let mut outcome = self.with_room(attempt);
+        while matches!(outcome, Err(Failure::Status(Status::NOSPC)))
+            && self.evict_for_lock_holder(&at.file)
+        {
+            outcome = self.with_room(attempt);
+        }
+        let failure = match outcome {
             Ok(None) => {
                 let stateid = write(&state.holdings).relocked(&locker)?;
                 state.record(&client, Stake::Locks);
@@ -64,6 +77,7 @@ impl<F: FileSystem> Compound<'_, F> {
             name: owner_name(call.owner.owner)?.into(),
         };
         let locks = read(&state.holdings).locks(&file.id);
+        state.evict(&locks.blockers(&owner, wanted), Eviction::Lock);
         match locks.test(&owner, wanted, |own| {
             self.actor.test_lock(&file, own, wanted)
         })? {
@@ -76,9 +90,18 @@ impl<F: FileSystem> Compound<'_, F> {
         let (state, at) = (self.state(), self.cite(call.stateid)?);
         let range = range(call.range)?;
         let locker = read(&state.holdings).locker(at)?;
-        locker.unlock(range)?;
+        self.with_room(|| locker.unlock(range))?;
         let stateid = write(&state.holdings).relocked(&locker)?;
         self.announce(stateid)
+    }
+
+    /// Evicts a courtesy client that has locks in the back end of `file`, which can hold no more.
+    fn evict_for_lock_holder(&self, file: &FileId) -> bool {
+        self.state().evict_for_room(|client, _| {
+            let holdings = read(&self.state().holdings);
+            let mut locked = holdings.locked_files(client.id);
+            locked.any(|other| other.shares_export_with(file))
+        })
     }
 
     /// The open file through which the caller may take a lock of this kind.

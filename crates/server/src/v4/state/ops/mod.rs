@@ -11,12 +11,14 @@ use flitfs_fs::{Error, FileSystem};
 use flitfs_nfs::v4::{FreeStateid, OPAQUE_BYTES_MAX, Stateid, Status, TestStateid, Verdict};
 
 use super::clients::Client;
-use super::holdings::{Cited, Grant};
+use super::courtesy::Eviction;
+use super::holdings::{Cited, Grant, Share};
 use super::ledger::Stake;
+use super::limits::SharedBy;
 use super::{State, read, write};
 use crate::export::{FileId, Object};
 use crate::v4::filehandle::Place;
-use crate::v4::{Compound, Reply, convert};
+use crate::v4::{Compound, Failure, Reply, convert};
 
 /// What a stateid is to allow.
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -50,8 +52,8 @@ impl<'a, F: FileSystem> Compound<'a, F> {
     ) -> Reply<Object<F>> {
         if !matches!(stateid, Stateid::ANONYMOUS | Stateid::READ_BYPASS) {
             let at = self.cite_at(place, stateid)?;
-            let grant = read(&self.state().holdings).grant(at, io);
-            return match grant {
+            let grant = || read(&self.state().holdings).grant(at, io);
+            return match self.despite_expired_shares(&place.id, io.share(), grant)? {
                 Ok(grant) => self.resolve_grant(&grant),
                 // The type of the file is the more useful complaint.
                 Err(status) => self.regular(place.id).and(Err(status.into())),
@@ -59,10 +61,53 @@ impl<'a, F: FileSystem> Compound<'a, F> {
         }
         let file = self.regular(place.id)?;
         if (stateid, io) != (Stateid::READ_BYPASS, Io::Read) {
-            self.state().ledger.make_way_for(io.yields_to())?;
-            read(&self.state().holdings).check_unopened(&place.id, io)?;
+            let state = self.state();
+            if state.ledger.is_in_grace() {
+                self.ensure_worker()?;
+                state.ledger.make_way_for(io.yields_to())?;
+            }
+            let check = || read(&state.holdings).check_unopened(&place.id, io);
+            self.despite_expired_shares(&place.id, io.share(), check)??;
         }
         Ok(file)
+    }
+
+    /// Runs `attempt`, and again without the courtesy clients whose opens of `file` made it fail
+    /// by colliding with `share`. The outer error asks for a worker.
+    fn despite_expired_shares<T>(
+        &self,
+        file: &FileId,
+        share: Share,
+        attempt: impl Fn() -> Result<T, Status>,
+    ) -> Reply<Result<T, Status>> {
+        match attempt() {
+            Err(Status::LOCKED | Status::SHARE_DENIED) => {
+                self.ensure_worker()?;
+                let blockers = read(&self.state().holdings).share_blockers(file, share);
+                self.state().evict(&blockers, Eviction::Share);
+                Ok(attempt())
+            }
+            outcome => Ok(outcome),
+        }
+    }
+
+    /// Repeats `attempt` while it fails on a limit that evicting a courtesy client can relieve.
+    fn with_room<T>(&self, attempt: impl Fn() -> Reply<T>) -> Reply<T> {
+        loop {
+            let outcome = attempt();
+            let Err(Failure::Full(limit)) = outcome else {
+                return outcome;
+            };
+            let counts = |client: &Client, host| match limit.shared_by {
+                SharedBy::AllClients => true,
+                SharedBy::ClientsOfOneHost => host == self.actor.client(),
+                SharedBy::ClientsWithLocks => client.locks.any(),
+                SharedBy::OneClient => false,
+            };
+            if !self.state().evict_for_room(counts) {
+                return outcome;
+            }
+        }
     }
 
     /// Resolves the current file for COMMIT, which has no stateid to show that it is open.
@@ -148,6 +193,13 @@ impl<'a, F: FileSystem> Compound<'a, F> {
 }
 
 impl Io {
+    pub(super) fn share(self) -> Share {
+        match self {
+            Self::Read => Share::READ,
+            Self::Write => Share::WRITE,
+        }
+    }
+
     /// The least stake of an awaited client that it could collide with.
     fn yields_to(self) -> Stake {
         match self {

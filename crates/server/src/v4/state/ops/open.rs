@@ -56,7 +56,8 @@ impl<F: FileSystem> Compound<'_, F> {
         if found.must_truncate {
             self.truncate(&grant, &opening)?;
         }
-        let (stateid, displaced) = write(&state.holdings).open(&opening, &grant)?;
+        let (stateid, displaced) =
+            self.with_room(|| write(&state.holdings).open(&opening, &grant))?;
         drop((displaced, reservation));
         let (delegation, stake) = self.offer_delegation(&call, &opening, &file, grant);
         state.record(&client, stake.max(stake_of(share)));
@@ -118,7 +119,7 @@ impl<F: FileSystem> Compound<'_, F> {
                 false => Stake::Locks,
             })?;
         }
-        read(&state.holdings).check_room(client)
+        self.with_room(|| read(&state.holdings).check_room(client))
     }
 
     /// A name that is replaced just after its lookup leads to a file that is gone. The client has
@@ -230,7 +231,14 @@ impl<F: FileSystem> Compound<'_, F> {
                 state.recall(&file.id);
             }
         }
-        Ok(self.new_grant(file, access, is_new || was_open)?)
+        let grant = self.new_grant(file, access, is_new || was_open)?;
+        // The open works without a descriptor too, so no lock is given up to get one.
+        let has_only_descriptors =
+            |client: &Client, _| !client.locks.any() && read(&state.holdings).has_pins(client.id);
+        if !grant.file.is_held() && state.evict_for_room(has_only_descriptors) {
+            return Ok(self.new_grant(file, access, is_new || was_open)?);
+        }
+        Ok(grant)
     }
 
     pub(super) fn new_grant(
@@ -247,7 +255,8 @@ impl<F: FileSystem> Compound<'_, F> {
 
     fn reserve<'r>(&'r self, claim: &Claim, opening: &'r Opening) -> Reply<Reservation<'r, F>> {
         let state = self.state();
-        let reserved = write(&state.holdings).reserve(opening);
+        let reserve = || write(&state.holdings).reserve(opening);
+        let reserved = self.despite_expired_shares(&opening.file, opening.share, reserve)?;
         if reserved == Err(Status::DELAY) {
             state.recall(&opening.file);
         }

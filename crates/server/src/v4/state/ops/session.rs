@@ -8,7 +8,7 @@ use flitfs_nfs::v4::{
 };
 
 use super::owner_name;
-use crate::v4::state::clients::{Name, principal};
+use crate::v4::state::clients::{Name, ServerOwner, principal};
 use crate::v4::state::{read, write};
 use crate::v4::{Compound, Reply};
 
@@ -22,7 +22,9 @@ impl<'a, F: FileSystem> Compound<'a, F> {
     /// RFC 5661 §18.35.
     pub(in crate::v4) fn exchange_id(&mut self, call: ExchangeId) -> Reply<ExchangeIdOk<'a>> {
         let state = self.state();
+        let server = ServerOwner::shown_to(call.owner, self.call.transport);
         let name = Name {
+            server,
             owner: owner_name(call.owner)?.into(),
             principal: principal(self.call.credential),
         };
@@ -50,7 +52,10 @@ impl<'a, F: FileSystem> Compound<'a, F> {
                 | (ExchangeId::CONFIRMED_R * u32::from(exchanged.is_confirmed)),
             protection: GrantedProtection::None,
             owner_minor: 0,
-            owner_major: &state.server_id,
+            owner_major: match server {
+                ServerOwner::Rdma => &state.rdma_owner,
+                _ => &state.server_id,
+            },
             scope: &state.server_id,
             implementation: None,
         })
@@ -63,8 +68,9 @@ impl<'a, F: FileSystem> Compound<'a, F> {
         }
         let (state, principal) = (self.state(), principal(self.call.credential));
         let own = self.session_id();
-        let (results, replaced) =
-            write(&state.clients).create_session(&call, principal, self.minor_version, own)?;
+        let (results, replaced) = self.with_room(|| {
+            write(&state.clients).create_session(&call, principal, self.minor_version, own)
+        })?;
         if let Some(client) = replaced {
             if read(&state.holdings).holds_any(client.id) {
                 let (name, host) = (client.name.owner.escape_ascii(), self.actor.client());

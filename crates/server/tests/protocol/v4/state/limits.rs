@@ -225,3 +225,31 @@ fn few_descriptors_limit_no_opens_and_lock_owners_get_a_clear_refusal() {
     assert_eq!(a.test(unheld), Err(Status::BAD_STATEID));
     assert_eq!(a.read(first, held).unwrap(), b"old");
 }
+
+#[test]
+fn an_expired_client_gives_way_when_no_more_files_can_be_locked() {
+    if !has_few_descriptors() {
+        return;
+    }
+    let dir = scratch();
+    let (server, _state) = serve_dir_with(with_short_lease(), &dir);
+    let lock_files = |name: &str, count| {
+        let peer = Peer::new(&server, name);
+        for number in 0..count {
+            let name = format!("{name}{number}");
+            std::fs::write(dir.path().join(&name), "").unwrap();
+            let file = peer.lookup(peer.root(), &name).unwrap();
+            let open = peer.open(file, Open::BOTH, 0).unwrap();
+            let exclusive = lock(open, "o", LockKind::Write, WHOLE);
+            peer.on(file, exclusive).unwrap();
+        }
+        peer
+    };
+    let older = lock_files("older", 100);
+    outlast_leases(&server);
+    let newer = lock_files("newer", 20);
+    outlast_leases(&server);
+    lock_files("late", 20);
+    assert_eq!(older.flags(), Err(Status::BADSESSION));
+    assert_eq!(newer.flags(), Ok(0));
+}

@@ -109,6 +109,27 @@ fn a_lock_holds_against_a_local_process_also_after_an_upgrade() {
 }
 
 #[test]
+fn a_range_that_two_owners_share_holds_against_a_local_process_until_both_let_go() {
+    let dir = scratch();
+    let [(server, _state), (local, _local_state)] = [(); 2].map(|()| serve_dir(&dir));
+    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (file, open) = a.create("file", 0o666);
+    a.on(file, lock(open, "o", LockKind::Read, (0, 30)))
+        .unwrap();
+    let theirs = b.open(file, Open::READ, 0).unwrap();
+    let held = b.on(file, lock(theirs, "o", LockKind::Read, (10, 30)));
+
+    // A second server stands for the local process.
+    let process = Peer::new(&local, "process");
+    let same_file = process.lookup(process.root(), "file").unwrap();
+    let locked = || [5, 15, 25, 35].map(|at| conflict(&process, same_file, "o", (at, 1)).is_some());
+    b.unlock(file, held.unwrap(), (20, 20)).unwrap();
+    assert_eq!(locked(), [true, true, true, false]);
+    a.close(file, open).unwrap();
+    assert_eq!(locked(), [false, true, false, false]);
+}
+
+#[test]
 fn a_waiter_for_a_local_lock_is_told_to_ask_again() {
     // A second server stands for the local process, whose own locks any close here would drop.
     let dir = scratch();

@@ -1,5 +1,6 @@
 //! Sessions, opens, locks, delegations and restarts.
 
+mod courtesy;
 mod crowd;
 mod delegations;
 mod limits;

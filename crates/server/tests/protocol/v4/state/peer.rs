@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::num::NonZeroU16;
 use std::ops::Deref;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use flitfs_nfs::v4::*;
 use flitfs_rpc::client::{Callbacks, Config};
 use flitfs_rpc::{Procedure, Refusal};
 use flitfs_server::fs::{LocalFs, MemoryFs, StateDir};
-use flitfs_server::{Builder, Server};
+use flitfs_server::{Builder, Server, Transport};
 use flitfs_xdr::{Decoder, Message};
 use tempfile::TempDir;
 
@@ -34,10 +35,30 @@ pub(super) fn scratch() -> TempDir {
 
 /// Serves a real directory, and returns the state directory too.
 pub(super) fn serve_dir(dir: &TempDir) -> (Server, TempDir) {
+    serve_dir_with(builder(), dir)
+}
+
+pub(super) fn serve_dir_with(builder: Builder, dir: &TempDir) -> (Server, TempDir) {
     let state = scratch();
     let handles = StateDir::open(dir.path(), Some(state.path()), true).unwrap();
     let fs = LocalFs::open(dir.path(), handles).unwrap();
-    (builder().start(Arc::new(fs)).unwrap(), state)
+    (builder.start(Arc::new(fs)).unwrap(), state)
+}
+
+/// Returns once the leases of all clients that stay silent from now on have run out.
+pub(super) fn outlast_leases(server: &Server) {
+    static CLIENTS: AtomicU32 = AtomicU32::new(0);
+    let [silent, waiting] =
+        [(); 2].map(|()| Peer::new(server, &format!("timer {}", CLIENTS.fetch_add(1, Relaxed))));
+    let call = Open {
+        deny: Open::BOTH,
+        ..create("timer", CreateHow::Unchecked(mode(0o666)))
+    };
+    let root = silent.root();
+    silent.on(root, call.clone()).unwrap();
+    let stateid = eventually(|| waiting.on(root, call.clone()).ok()).stateid;
+    let timer = waiting.lookup(root, "timer").unwrap();
+    waiting.close(timer, stateid).unwrap();
 }
 
 /// Repeats `attempt` until it gives something.
@@ -197,12 +218,22 @@ impl Peer {
 
     /// One that has not yet sent RECLAIM_COMPLETE.
     pub(super) fn reclaiming(server: &Server, name: &str, run: u8) -> Self {
+        Self::reclaiming_over(Transport::Tcp, server, name, run)
+    }
+
+    pub(super) fn reclaiming_over(
+        transport: Transport,
+        server: &Server,
+        name: &str,
+        run: u8,
+    ) -> Self {
         let (sender, heard) = mpsc::channel();
         let answerer = Arc::new(Answerer {
             heard: sender,
             refusals: Mutex::default(),
         });
         let config = Config {
+            transport,
             callbacks: Some(answerer.clone()),
             ..Config::default()
         };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use flitfs_nfs::v4::*;
 use flitfs_server::fs::{MemoryFs, StateDir};
-use flitfs_server::{Builder, Server};
+use flitfs_server::{Builder, Provider, Server, Transport};
 use tempfile::TempDir;
 
 use super::peer::*;
@@ -175,6 +175,87 @@ fn a_client_that_lost_its_lease_never_reclaims() {
     let server = machine.start(builder());
     let reclaim = reclaim_lock(&Peer::reclaiming(&server, "a", 0), file);
     assert_eq!(reclaim, Err(Status::NO_GRACE));
+}
+
+/// Runs a server until the lease of its client "a", which has a lock, has run out.
+fn leave_an_expired_client(machine: &Machine) -> Handle {
+    let server = machine.start(with_short_lease());
+    let a = Peer::new(&server, "a");
+    let file = a.file("file");
+    take_lock(&a, file).unwrap();
+    outlast_leases(&server);
+    file
+}
+
+#[test]
+fn an_expired_client_reclaims_a_lock_that_nobody_wanted() {
+    let machine = Machine::new();
+    let file = leave_an_expired_client(&machine);
+    let server = machine.start(builder());
+    let (a, b) = (Peer::reclaiming(&server, "a", 0), Peer::new(&server, "b"));
+    reclaim_open(&a, file).unwrap();
+    assert_eq!(take_lock(&b, file), Err(Status::GRACE));
+    reclaim_lock(&a, file).unwrap();
+    a.complete().unwrap();
+    assert_eq!(take_lock(&b, file), Err(Status::DENIED));
+}
+
+#[test]
+fn nobody_waits_for_an_expired_client_after_a_restart_and_it_then_never_reclaims() {
+    let machine = Machine::new();
+    let file = leave_an_expired_client(&machine);
+    let server = machine.start(builder());
+    take_lock(&Peer::new(&server, "b"), file).unwrap();
+    drop(server);
+    let server = machine.start(builder());
+    let reclaim = reclaim_lock(&Peer::reclaiming(&server, "a", 0), file);
+    assert_eq!(reclaim, Err(Status::NO_GRACE));
+}
+
+#[test]
+fn linux_is_two_clients_over_tcp_and_rdma_and_each_reclaims() {
+    let name = "Linux NFSv4.2 a";
+    let machine = Machine::new();
+    let transports = [Transport::Rdma(Provider::Iwarp), Transport::Tcp];
+    let builder = || builder().transports(transports);
+    let server = machine.start(builder());
+    let peers = transports.map(|it| Peer::reclaiming_over(it, &server, name, 0));
+    let [rdma, tcp] = peers.each_ref().map(|peer| &peer.client);
+    assert!(rdma.client != tcp.client && rdma.owner_major != tcp.owner_major);
+    assert_eq!(rdma.scope, tcp.scope);
+    let files = [(&peers[0], "rdma"), (&peers[1], "tcp")].map(|(peer, name)| {
+        peer.complete().unwrap();
+        let file = peer.file(name);
+        take_lock(peer, file).unwrap();
+        file
+    });
+    drop(server);
+
+    // Trusting RDMA changes nothing about who the clients are.
+    let server = machine.start(builder().trust_rdma(true));
+    for (transport, file) in transports.into_iter().zip(files) {
+        let peer = Peer::reclaiming_over(transport, &server, name, 0);
+        reclaim_lock(&peer, file).unwrap();
+        peer.complete().unwrap();
+    }
+    assert_eq!(
+        take_lock(&Peer::new(&server, "b"), files[0]),
+        Err(Status::DENIED)
+    );
+}
+
+#[test]
+fn another_client_reclaims_over_tcp_what_it_took_over_rdma() {
+    let machine = Machine::new();
+    let rdma = Transport::Rdma(Provider::Iwarp);
+    let server = machine.start(builder().transports([rdma]));
+    let peer = Peer::reclaiming_over(rdma, &server, "a", 0);
+    peer.complete().unwrap();
+    let file = peer.file("file");
+    take_lock(&peer, file).unwrap();
+    drop(server);
+    let server = machine.start(builder());
+    reclaim_lock(&Peer::reclaiming(&server, "a", 0), file).unwrap();
 }
 
 #[test]

@@ -35,6 +35,12 @@ fn state_1_with_client_records_1_opens_whole() {
 
 #[test]
 #[ignore = "needs root, to mount an image"]
+fn state_1_with_client_records_2_opens_whole() {
+    Image::unpack("state-1-clients-2.img.gz").check(true);
+}
+
+#[test]
+#[ignore = "needs root, to mount an image"]
 fn what_this_version_writes_opens_whole() {
     let image = Image(TempDir::new().unwrap());
     let mut mkfs = Command::new("mkfs.ext4");
