@@ -10,8 +10,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use common::{Driver, NOBODY, Site, caller, chmod, mode, unprivileged, with_each_user};
 use flitfs_fs::{
-    Cookie, Device, Error, FileSystem, LocalFs, NewFile, SetAttributes, SetTime, Stability,
-    Timestamp, XattrMode,
+    Context, Cookie, Device, Error, FileSystem, LocalFs, Name, NewFile, SetAttributes, SetTime,
+    Stability, Timestamp, XattrMode,
 };
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use tempfile::TempDir;
@@ -316,6 +316,32 @@ root_tests! {
             println!("{make}");
             limits_are_those_that_programs_meet(Recipe { make, mount: IMAGE });
         }
+    }
+
+    // The kernel's table of mounts lacks a detached mount, as it does the root of a `chroot`.
+    fn an_unlisted_mount_of_ext4_has_the_limit_of_files_with_extents() {
+        let make = "mkfs.ext4 -q -b 4096 -I 256 -O inline_data image 16M";
+        let mounted = Mounted::new(Recipe { make, mount: IMAGE });
+        mounted.sh("mkdir mnt/inline");
+        let fs = mounted.site("mnt/inline").start();
+        mounted.sh("umount -l mnt");
+        let limits = fs.call(fs.id(""), |cx, dir| fs.fs.limits(cx, dir)).unwrap();
+        assert_eq!(limits.file_bytes_max, (16 << 40) - 4096);
+    }
+
+    // ramfs stands in for ZFS, as a local file system that may have access rules of its own.
+    fn a_lookup_of_a_directory_keeps_what_the_kernel_said_of_it() {
+        let mounted = Mounted::new(Recipe { make: "", mount: "mount -t ramfs ramfs mnt" });
+        mounted.sh("mkdir -m 755 mnt/dir; touch mnt/dir/file; sleep 0.1");
+        let mut fs = mounted.site("mnt").start();
+        fs.cx = caller(NOBODY, NOBODY, &[]);
+        let on_event_loop = Context::new(fs.cx.caller, false);
+        // The answer may expire in a try that is held up for a second.
+        assert!((0..5).any(|_| {
+            fs.id("dir/file");
+            let (dir, _) = fs.fs.resolve(&on_event_loop, &fs.id("dir")).unwrap();
+            fs.fs.lookup(&on_event_loop, &dir, Name::new(b"file").unwrap()).is_ok()
+        }));
     }
 
     fn a_directory_that_ignores_case_says_so() {

@@ -42,9 +42,14 @@ impl Cache {
         // overlay, a write changes only the one that was pinned, so the latest must win.
         if let Some(slot) = slots.get(&inode.key)
             && slot.inode.id == inode.id
-            && slot.inode.counts_links
         {
-            return slot.inode.clone();
+            if slot.inode.counts_links {
+                return slot.inode.clone();
+            }
+            // A local file system cannot give the id to another file while the old copy pins it.
+            if !inode.volume.kind.is_remote() && inode.volume.is_same_device(&slot.inode.volume) {
+                inode.access.take_over(&slot.inode.access);
+            }
         }
         let mut evicted = Vec::new();
         if slots.len() >= self.capacity {

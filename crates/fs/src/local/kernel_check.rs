@@ -7,6 +7,10 @@
 //! server may decide only when a file is opened, so there it tries `open(2)` too.
 //!
 //! Only a worker may switch identity. The answers are kept for a moment, so that most calls need none.
+//!
+//! An answer lapses when the file's ctime moves, which every write does. But closing a file that was
+//! open for writing can make a FUSE daemon or a network client upload it, and some allow only one
+//! such open. So a run of writes is judged once, at its start, as if the writer had the file open.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -19,7 +23,7 @@ use super::{LocalFs, LocalNode, fd};
 use crate::lock::lock;
 use crate::{Access, Caller, Context, Error, FileType, Name, Result, Timestamp};
 
-/// The kernel's latest answers about one file, the oldest first.
+/// What the kernel has lately said of one file, the oldest first.
 #[derive(Default)]
 pub(super) struct AccessCache(Mutex<Vec<Answer>>);
 
@@ -27,11 +31,22 @@ struct Answer {
     uid: u32,
     gid: u32,
     groups: Box<[u32]>,
-    question: Question,
-    is_allowed: bool,
-    /// A new ACL moves the file's ctime.
-    ctime: Timestamp,
-    asked: Instant,
+    fact: Fact,
+    since: Instant,
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Fact {
+    /// It holds while the file has `ctime`, which a new ACL moves.
+    Judged {
+        question: Question,
+        ctime: Timestamp,
+        is_allowed: bool,
+    },
+    /// The caller made the file, and so had it open for reading and writing.
+    Created,
+    /// The caller is in a run of writes.
+    Writing,
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -65,17 +80,32 @@ impl LocalFs {
         if !self.must_ask(cx, node) {
             return Ok(());
         }
+        if self.ask(cx, node, Question::Access(Mode::READ_OK))? {
+            return ensure(self.opens(cx, node, OFlags::RDONLY)?);
+        }
         // To run a program, a client must read it, even if its mode allows only running it.
         let mode = node.attributes.mode;
         let is_run_only = !node.inode.is_directory() && mode & 0o111 & !(mode >> 2) != 0;
-        ensure(
-            self.may_open(cx, node, Mode::READ_OK, OFlags::RDONLY)?
-                || is_run_only && self.ask(cx, node, Question::Access(Mode::EXEC_OK))?,
-        )
+        ensure(is_run_only && self.ask(cx, node, Question::Access(Mode::EXEC_OK))?)
     }
 
+    /// For a write without an open.
     pub(super) fn ensure_kernel_allows_write(&self, cx: &Context, node: &LocalNode) -> Result<()> {
-        ensure(!self.must_ask(cx, node) || self.may_open(cx, node, Mode::WRITE_OK, OFlags::WRONLY)?)
+        if !self.must_ask(cx, node) {
+            return Ok(());
+        }
+        let cache = &node.inode.access;
+        let is_in_run = cache.has(cx.caller, Fact::Writing) || cache.has(cx.caller, Fact::Created);
+        ensure(is_in_run || self.may_open(cx, node, Mode::WRITE_OK, OFlags::WRONLY)?)?;
+        cache.insert(cx.caller, Fact::Writing);
+        Ok(())
+    }
+
+    /// Lets the caller open and write a regular file that the kernel has just let them make.
+    pub(super) fn note_creator(&self, cx: &Context, node: &LocalNode) {
+        if self.must_ask(cx, node) {
+            node.inode.access.insert(cx.caller, Fact::Created);
+        }
     }
 
     /// The owner gets in where the mode itself is what stands in the way: the server lets that
@@ -87,13 +117,16 @@ impl LocalFs {
         access: Access,
     ) -> Result<()> {
         node.inode.file_type.ensure_regular()?;
+        if !self.must_ask(cx, node) || node.inode.access.has(cx.caller, Fact::Created) {
+            return Ok(());
+        }
         let is_overridden =
             |bit: u32| node.is_owned_by(cx.caller) && node.attributes.mode & bit == 0;
         if access.read && !is_overridden(0o400) {
             self.ensure_kernel_allows_read(cx, node)?;
         }
         if access.write && !is_overridden(0o200) {
-            self.ensure_kernel_allows_write(cx, node)?;
+            ensure(self.may_open(cx, node, Mode::WRITE_OK, OFlags::WRONLY)?)?;
         }
         Ok(())
     }
@@ -127,19 +160,29 @@ impl LocalFs {
     }
 
     fn may_open(&self, cx: &Context, node: &LocalNode, mode: Mode, flags: OFlags) -> Result<bool> {
+        Ok(self.ask(cx, node, Question::Access(mode))? && self.opens(cx, node, flags)?)
+    }
+
+    /// Whether `open(2)` succeeds, given that `access(2)` does.
+    fn opens(&self, cx: &Context, node: &LocalNode, flags: OFlags) -> Result<bool> {
         let inode = &node.inode;
-        let tries_open = inode.volume.kind.is_remote()
+        let may_differ = inode.volume.kind.is_remote()
             && matches!(inode.file_type, FileType::Regular | FileType::Directory);
-        Ok(self.ask(cx, node, Question::Access(mode))?
-            && (!tries_open || self.ask(cx, node, Question::Open(flags))?))
+        Ok(!may_differ || self.ask(cx, node, Question::Open(flags))?)
     }
 
     fn ask(&self, cx: &Context, node: &LocalNode, question: Question) -> Result<bool> {
         let (inode, ctime) = (&*node.inode, node.attributes.ctime);
-        if let Some(is_allowed) = inode.access.get(cx.caller, question, ctime) {
+        let judged = |is_allowed| Fact::Judged {
+            question,
+            ctime,
+            is_allowed,
+        };
+        let is_known = |&is_allowed: &bool| inode.access.has(cx.caller, judged(is_allowed));
+        if let Some(is_allowed) = [true, false].into_iter().find(is_known) {
             return Ok(is_allowed);
         }
-        let (asked, may_keep) = (Instant::now(), ctime.is_settled());
+        let may_keep = ctime.is_settled();
         let outcome = {
             let _caller = self.credentials.act_as(cx)?;
             match question {
@@ -156,35 +199,44 @@ impl LocalFs {
             Err(errno) => return Err(errno.into()),
         };
         if may_keep {
-            inode.access.insert(Answer {
-                uid: cx.caller.uid,
-                gid: cx.caller.gid,
-                groups: cx.caller.groups.into(),
-                question,
-                is_allowed,
-                ctime,
-                asked,
-            });
+            inode.access.insert(cx.caller, judged(is_allowed));
         }
         Ok(is_allowed)
     }
 }
 
 impl AccessCache {
-    fn get(&self, caller: Caller, question: Question, ctime: Timestamp) -> Option<bool> {
-        let mut answers = lock(&self.0);
-        answers.retain(|it| it.ctime == ctime && it.asked.elapsed() < ANSWER_LIFETIME);
-        let asked = (caller.uid, caller.gid, caller.groups, question);
-        let is_match = |it: &&Answer| (it.uid, it.gid, &*it.groups, it.question) == asked;
-        Some(answers.iter().find(is_match)?.is_allowed)
+    /// Takes over what is known from an earlier descriptor of the same file.
+    pub(super) fn take_over(&self, earlier: &Self) {
+        let answers = std::mem::take(&mut *lock(&earlier.0));
+        *lock(&self.0) = answers;
     }
 
-    fn insert(&self, answer: Answer) {
+    fn has(&self, caller: Caller, fact: Fact) -> bool {
+        let is_it = |it: &Answer| it.is(caller, fact) && it.since.elapsed() < ANSWER_LIFETIME;
+        lock(&self.0).iter().any(is_it)
+    }
+
+    fn insert(&self, caller: Caller, fact: Fact) {
         let mut answers = lock(&self.0);
+        answers.retain(|it| !it.is(caller, fact));
         if answers.len() == ANSWERS_MAX {
             answers.remove(0);
         }
-        answers.push(answer);
+        answers.push(Answer {
+            uid: caller.uid,
+            gid: caller.gid,
+            groups: caller.groups.into(),
+            fact,
+            since: Instant::now(),
+        });
+    }
+}
+
+impl Answer {
+    fn is(&self, caller: Caller, fact: Fact) -> bool {
+        (self.fact, self.uid, self.gid, &*self.groups)
+            == (fact, caller.uid, caller.gid, caller.groups)
     }
 }
 
@@ -192,6 +244,7 @@ fn ensure(is_allowed: bool) -> Result<()> {
     is_allowed.then_some(()).ok_or(Error::AccessDenied)
 }
 
-/// How long a change of rules that leaves ctime alone may go unnoticed.
+/// How long a change of rules that leaves ctime alone may go unnoticed, and how long a pause ends
+/// a run of writes.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(1);
 const ANSWERS_MAX: usize = 32;

@@ -39,6 +39,7 @@ impl LocalFs {
                 _ => make(&dir.inode, name, new, mode),
             }
         };
+        let is_open = matches!(made, Ok(Some(_)));
         let mut node = match made {
             Ok(file) => self.adopt(&dir.inode, name, file)?,
             Err(Errno::EXIST) => return self.repeated_create(&dir.inode, name, new),
@@ -68,6 +69,9 @@ impl LocalFs {
             self.durability.flush(&node.inode)?;
         }
         self.durability.flush(&dir.inode)?;
+        if is_open {
+            self.note_creator(cx, &node);
+        }
         Ok(node.inode.entry(&fd::stat(&*node.inode)?))
     }
 

@@ -135,6 +135,47 @@ tests_with_mounts! {
         sh("touch a.src/file.getattr");
         assert_eq!((find(&alice, "file"), find(&bob, "file")), (Ok(file), Err(Status::ACCES)));
     }
+
+    fn a_program_that_a_file_system_will_not_open_is_not_read() {
+        let _mount = Fuse::mount("a", "allow_other");
+        sh("chmod 751 a.src/file; touch a.src/file.open");
+        let (_server, root) = serve("a", PrivateMounts::Refuse);
+        let file = find(&root, "file").unwrap();
+        assert_eq!(text(&root.user(ALICE, &[]), file), Ok("a\n".into()));
+        assert_eq!(text(&root.user(BOB, &[]), file), Err(Status::ACCES));
+    }
+
+    // The front end of an object store uploads the whole file at each close, and may refuse a
+    // second writer.
+    fn a_run_of_writes_does_not_open_a_fuse_file_again_and_again() {
+        let _mount = Fuse::mount("a", "allow_other");
+        sh("chmod 777 a.src a.src/file; touch a.src/opens");
+        let opens = || fs::metadata("a.src/opens").unwrap().len();
+        let (server, root) = serve("a", PrivateMounts::Refuse);
+
+        let mut session = Session::new(Connection::tcp(&server));
+        session.connection.claim(BOB);
+        let open = v4::Open {
+            seqid: 0,
+            access: v4::Open::READ | v4::Open::WRITE,
+            deny: 0,
+            owner: v4::StateOwner { client: 0, owner: b"owner" },
+            create: Some(v4::CreateHow::Guarded(v4::Attributes::default())),
+            claim: v4::Claim::Null(b"new"),
+        };
+        session.on(session.root(), open).unwrap();
+        assert_eq!(opens(), 0);
+
+        let (bob, file) = (root.user(BOB, &[]), find(&root, "file").unwrap());
+        for offset in 0..50 {
+            bob.write(file, offset, b"y").unwrap();
+        }
+        // Two are needed. A stall of the test may add a few.
+        assert!(opens() < 10, "{}", opens());
+
+        sh("touch a.src/file.open; sleep 1.1");
+        assert_eq!(bob.write(file, 0, b"y").err(), Some(Status::ACCES));
+    }
 }
 
 /// Serves `a` and `b` with their default states. Returns the handle of `a/file`.
