@@ -58,7 +58,8 @@ fn probe(inode: &Inode) -> Result<Limits> {
     }
     match volume.kind {
         Kind::Ext4 => {
-            limits.file_bytes_max = ext4_bytes_max(anchor, fs.f_bsize as u64, is_type("ext4"));
+            let may_have_extents = !is_type("ext2") && !is_type("ext3");
+            limits.file_bytes_max = ext4_bytes_max(anchor, fs.f_bsize as u64, may_have_extents);
             // An inode of 128 bytes has no room for a birth time, nor for nanoseconds.
             if fd::stat(inode)?.stx_mask & StatxFlags::BTIME.bits() == 0 {
                 limits.time_granularity = Duration::from_secs(1);

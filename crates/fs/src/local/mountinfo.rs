@@ -9,8 +9,6 @@ use rustix::io::{Errno, Result};
 /// One mount.
 #[derive(Debug)]
 pub(super) struct MountInfo {
-    /// The same as `stx_mnt_id`.
-    pub(super) id: u64,
     pub(super) point: PathBuf,
     pub(super) fs_type: Vec<u8>,
     /// Those of the file system, not of this mount of it.
@@ -19,15 +17,18 @@ pub(super) struct MountInfo {
 
 impl MountInfo {
     pub(super) fn all() -> Result<Vec<Self>> {
-        let table = std::fs::read("/proc/thread-self/mountinfo")
-            .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+        let table = read_table()?;
         let lines = table.split(|&byte| byte == b'\n');
         Ok(lines.filter_map(Self::parse).collect())
     }
 
-    /// `None` for a mount that is detached, or whose top lies outside this process's root.
+    /// The mount whose `stx_mnt_id` is `id`. `None` if it is detached, or if its top lies outside
+    /// this process's root.
     pub(super) fn find(id: u64) -> Result<Option<Self>> {
-        Ok(Self::all()?.into_iter().find(|mount| mount.id == id))
+        let (table, start) = (read_table()?, format!("{id} "));
+        let mut lines = table.split(|&byte| byte == b'\n');
+        let line = lines.find(|line| line.starts_with(start.as_bytes()));
+        Ok(line.and_then(Self::parse))
     }
 
     /// What follows `name=` in the options, or nothing if the option has no value.
@@ -49,18 +50,21 @@ impl MountInfo {
 
     fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.split(|&byte| byte == b' ');
-        let id = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
-        let point = OsString::from_vec(unescape(fields.nth(3)?)).into();
+        let point = OsString::from_vec(unescape(fields.nth(4)?)).into();
         fields.find(|&field| field == b"-")?;
         let fs_type = unescape(fields.next()?);
         let options = fields.nth(1)?.split(|&byte| byte == b',');
         Some(Self {
-            id,
             point,
             fs_type,
             options: options.map(unescape).collect(),
         })
     }
+}
+
+fn read_table() -> Result<Vec<u8>> {
+    std::fs::read("/proc/thread-self/mountinfo")
+        .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
 }
 
 /// The kernel writes a byte that would end a field as a backslash and three octal digits.
@@ -95,7 +99,7 @@ mod tests {
         let sshfs = parse(
             r"61 29 0:52 / /home/a\040b rw shared:7 - fuse.sshfs x,allow_other rw,user_id=7,group_id=7",
         );
-        assert_eq!((sshfs.id, &*sshfs.point), (61, Path::new("/home/a b")));
+        assert_eq!(sshfs.point, Path::new("/home/a b"));
         assert_eq!(sshfs.option("user_id"), Some(&b"7"[..]));
         assert!(sshfs.is_private());
         assert!(parse("1 0 8:1 / /a rw - fuseblk  rw,user_id=0,group_id=0").is_private());
