@@ -49,6 +49,7 @@ mod delegations;
 mod devices;
 mod durability;
 mod exports;
+mod file_systems;
 mod handles;
 mod harness;
 mod install;
