@@ -19,7 +19,7 @@ lab_tests! {
             "flitfs bench --workload getattr --size 4K --seconds 600 --transport verbs \
                 --rdma-port {port} {url} &>/dev/null & client=$!
             has_scratch_file() {{ [[ $(ls -A ~user/work/export) != file ]]; }}; await has_scratch_file
-            rdma link delete rxe0 &
+            rdma link delete rxe0 &>/dev/null &
             await test ! -e /proc/$!
             kill -9 $client
             grep -q 'WARN not listening for verbs.*device was removed' ~user/work/log
@@ -27,6 +27,29 @@ lab_tests! {
             await grep -q 'listening for verbs on .* again$' ~user/work/log"
         ));
         assert_eq!(server.mount("").run(User::Ordinary, "cat file"), "kept\n");
+    }
+
+    fn an_idle_server_on_a_wildcard_address_lets_its_device_go_and_serves_the_next() {
+        for (link, driver) in [(Link::ROCE, "rxe"), (Link::IWARP, "siw")] {
+            let lab = Lab::take(link);
+            lab.prepare_for_verbs();
+            let (address, url) = (lab.guest_address(), lab.url(":12049/"));
+            lab.run(&format!(
+                "cd ~user/work; mkdir export
+                flitfs -v serve export --state-dir state --ready-file ready --listen 0.0.0.0 --allow {address} \
+                    --transport verbs,tcp --port 12049 --rdma-port 12050 &>log & server=$!
+                await test -e ready
+                for _ in 1 2; do
+                    flitfs ls --transport verbs --rdma-port 12050 {url}
+                    rdma link delete {driver}0 &>/dev/null &
+                    await test ! -e /proc/$! || {{ cat log; false; }}
+                    rdma link add {driver}0 type {driver} netdev eth0
+                done
+                flitfs ls --transport verbs --rdma-port 12050 {url}
+                kill $server; wait $server
+                grep -q 'WARN .*{driver}0 was removed' log"
+            ));
+        }
     }
 
     fn the_listener_is_bound_again_after_a_bond_fails_over() {

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{io, mem, slice};
 
+use rustix::event::{PollFd, PollFlags};
 use socket2::{SockAddr, SockAddrStorage};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -143,24 +144,22 @@ impl CmId {
     /// An IPv6 address takes no IPv4.
     pub(in crate::verbs) fn listen(&mut self, addr: SocketAddr, backlog: c_int) -> io::Result<()> {
         let (cm, id, mut yes) = (&self.library().cm, self.raw.as_ptr(), 1 as c_int);
-        // SAFETY: the option and the address are valid for their lengths, and are not kept.
-        unsafe {
-            if addr.is_ipv6() {
-                let (value, len) = ((&raw mut yes).cast(), size_of_val(&yes));
-                check((cm.rdma_set_option)(
-                    id,
-                    RDMA_OPTION_ID,
-                    RDMA_OPTION_ID_AFONLY,
-                    value,
-                    len,
-                ))?;
-            }
-            check((cm.rdma_bind_addr)(
-                id,
-                SockAddr::from(addr).as_ptr().cast(),
-            ))?;
-            check((cm.rdma_listen)(id, backlog))
+        if addr.is_ipv6() {
+            let (value, len) = ((&raw mut yes).cast(), size_of_val(&yes));
+            // SAFETY: the option is valid for its length, and is not kept.
+            check(unsafe {
+                (cm.rdma_set_option)(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, value, len)
+            })?;
         }
+        self.bind(addr)?;
+        // SAFETY: we own the identifier.
+        check(unsafe { (cm.rdma_listen)(id, backlog) })
+    }
+
+    pub(super) fn bind(&mut self, addr: SocketAddr) -> io::Result<()> {
+        let (bind, addr) = (self.library().cm.rdma_bind_addr, SockAddr::from(addr));
+        // SAFETY: the address is not kept.
+        check(unsafe { bind(self.raw.as_ptr(), addr.as_ptr().cast()) })
     }
 
     /// Starts to find the device that leads to `addr`.
@@ -245,6 +244,19 @@ impl CmId {
             status,
             offer,
         }))
+    }
+
+    /// Blocks until there is an event.
+    pub(super) fn wait_for_event(&mut self) -> io::Result<CmEvent> {
+        loop {
+            if let Some(event) = self.event()? {
+                return Ok(event);
+            }
+            // SAFETY: the descriptor is open while the channel lives.
+            let channel = unsafe { BorrowedFd::borrow_raw(self.channel.as_raw_fd()) };
+            let mut polled = [PollFd::new(&channel, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))?;
+        }
     }
 
     /// Takes over the identifier that came with a request, and moves it off our channel.

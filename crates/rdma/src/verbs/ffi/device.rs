@@ -1,7 +1,7 @@
 //! Devices, what they can do, and protection domains on them.
 
 use std::ffi::CStr;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fs, io, slice};
 
@@ -95,6 +95,12 @@ impl Context {
     pub(super) fn ops(&self) -> &ibv_context_ops {
         // SAFETY: the device is open, and the table does not change after opening.
         unsafe { &(*self.raw.as_ptr()).ops }
+    }
+
+    pub(super) fn name(self) -> String {
+        // SAFETY: the device is open, and its name ends in a NUL.
+        let name = unsafe { CStr::from_ptr((*(*self.raw.as_ptr()).device).name.as_ptr()) };
+        name.to_string_lossy().into()
     }
 
     pub(super) fn completion_vectors(self) -> usize {
@@ -236,16 +242,24 @@ impl ProtectionDomain {
     pub(in crate::verbs) fn new(id: &CmId) -> Result<Self, Error> {
         let context = id.context()?;
         let Library { verbs, cm, .. } = context.library;
-        // SAFETY: the count is optional, and `id` keeps the device open meanwhile.
+        let (device_use, mut count) = (DeviceUse::of(context), 0);
+        device_use.watch(id);
+        // SAFETY: the list holds `count` devices, and `id` keeps ours open meanwhile.
         unsafe {
-            let devices = created((cm.rdma_get_devices)(ptr::null_mut()))?;
-            let raw = created((verbs.ibv_alloc_pd)(context.raw.as_ptr()))
-                .inspect_err(|_| (cm.rdma_free_devices)(devices.as_ptr()))?;
+            let devices = created((cm.rdma_get_devices)(&mut count))?;
+            let listed = slice::from_raw_parts(devices.as_ptr(), count as usize);
+            // The list leaves out a device that is being removed, and so would not keep it open.
+            let raw = if listed.contains(&context.raw.as_ptr()) {
+                created((verbs.ibv_alloc_pd)(context.raw.as_ptr())).map_err(Error::from)
+            } else {
+                Err(Error::DeviceRemoved)
+            };
+            let raw = raw.inspect_err(|_| (cm.rdma_free_devices)(devices.as_ptr()))?;
             Ok(Self {
                 context,
                 raw,
                 devices,
-                device_use: Some(DeviceUse::of(context)),
+                device_use: Some(device_use),
             })
         }
     }
