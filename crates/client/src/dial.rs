@@ -62,7 +62,8 @@ impl Dialer {
         let mut link = self.dial(transport, addr.port(), patience).await?;
         let config = self.config(transport, connect_timeout(transport));
         let tcp_fallback = may_use_tcp.then_some(self.addr);
-        link.mtu_watch = Some(Arc::new(MtuWatch::new(addr, config, tcp_fallback)));
+        let watch = MtuWatch::new(&link.rpc, addr, config, tcp_fallback);
+        link.mtu_watch = Some(Arc::new(watch));
         Ok(link)
     }
 

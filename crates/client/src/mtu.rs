@@ -11,7 +11,7 @@
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -19,7 +19,7 @@ use flitfs_nfs::{Request, v3, v4};
 use flitfs_rpc::client::{Client, Config, Delivery, Reply, ReplySize};
 use flitfs_rpc::{self as rpc, Credential, Procedure};
 use flitfs_xdr::{Encode, Message};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep};
 
 use crate::model::Stability;
@@ -35,37 +35,78 @@ pub(crate) struct MtuWatch {
     /// Of the second connection.
     config: Config,
     tcp_fallback: Option<SocketAddr>,
+    /// The payload of a full-size packet.
+    packet_bytes: usize,
+    /// How long a call may go unanswered before the path is suspected.
+    patience: Duration,
     longest_call: AtomicUsize,
     longest_reply: AtomicUsize,
-    /// Limits the watched calls, to leave a credit for the NULL call.
-    permits: Semaphore,
+    /// Limits all calls while one is watched, to leave a credit for the NULL call. It is made when
+    /// first needed, by which time the server has granted its credits.
+    permits: OnceLock<Semaphore>,
     /// Each call that is under way holds a reference.
     calls: Arc<()>,
+    /// The same for the watched calls, including those that wait for a permit.
+    watched_calls: Arc<()>,
+    /// Held by the watched call that tests the path, so that there is only one second connection.
+    tester: tokio::sync::Mutex<()>,
     last_answer: Mutex<Instant>,
     has_found_mismatch: AtomicBool,
 }
 
+/// How long a call is, and how long its reply may be.
+#[derive(Clone, Copy)]
+struct Lengths {
+    call_bytes: usize,
+    reply_bytes: usize,
+}
+
+impl Lengths {
+    fn new(call_bytes: usize, size: &ReplySize) -> Self {
+        // Most replies are far shorter than their bound, which tells only for data and listings.
+        let reply_bytes = match size.reduced_bytes() {
+            bytes @ PACKET_BYTES_MAX.. => bytes,
+            _ => size.bulk_bytes(),
+        };
+        Self {
+            call_bytes,
+            reply_bytes,
+        }
+    }
+}
+
 impl MtuWatch {
-    pub(crate) fn new(addr: SocketAddr, config: Config, tcp_fallback: Option<SocketAddr>) -> Self {
+    pub(crate) fn new(
+        rpc: &Client,
+        addr: SocketAddr,
+        config: Config,
+        tcp_fallback: Option<SocketAddr>,
+    ) -> Self {
+        let path_mtu = rpc.negotiated().and_then(|terms| terms.path_mtu);
         Self {
             addr,
-            config,
             tcp_fallback,
+            // Omni-Path has larger packets than InfiniBand.
+            packet_bytes: PACKET_BYTES_MAX.max(path_mtu.unwrap_or(0)),
+            // The test takes five times this, and must end before the call times out.
+            patience: PATIENCE_MAX.min(config.timeout / 8),
+            config,
             longest_call: SAFE_BYTES.into(),
             longest_reply: SAFE_BYTES.into(),
-            permits: Semaphore::new(WATCHED_CALLS_MAX),
+            permits: OnceLock::new(),
             calls: Arc::default(),
+            watched_calls: Arc::default(),
+            tester: tokio::sync::Mutex::default(),
             last_answer: Mutex::new(Instant::now()),
             has_found_mismatch: AtomicBool::new(false),
         }
     }
 
     pub(crate) fn is_needed(&self) -> bool {
-        let shorter = self
-            .longest_call
-            .load(Relaxed)
-            .min(self.longest_reply.load(Relaxed));
-        shorter < FULL_BYTES && !self.has_found_mismatch()
+        self.is_untested(Lengths {
+            call_bytes: usize::MAX,
+            reply_bytes: usize::MAX,
+        })
     }
 
     pub(crate) fn has_found_mismatch(&self) -> bool {
@@ -81,19 +122,17 @@ impl MtuWatch {
         arguments: Message,
         size: ReplySize,
     ) -> Result<Reply, rpc::Error> {
-        // Most replies are far shorter than their bound, which tells only for data and listings.
-        let reply_bytes = match size.reduced_bytes() {
-            bytes @ PACKET_BYTES_MAX.. => bytes,
-            _ => size.bulk_bytes(),
-        };
-        let is_longest = arguments.len().min(FULL_BYTES) > self.longest_call.load(Relaxed)
-            || reply_bytes.min(FULL_BYTES) > self.longest_reply.load(Relaxed);
+        let lengths = Lengths::new(arguments.len(), &size);
+        let watched = self
+            .is_untested(lengths)
+            .then(|| self.watched_calls.clone());
+        let _permit = self.permit(rpc).await;
         let call = async {
             let _counted = self.calls.clone();
             rpc.call(procedure, credential, &arguments, size).await
         };
-        let reply = if is_longest {
-            self.watch(rpc, call).await
+        let reply = if watched.is_some() {
+            self.watch(rpc, lengths, call).await
         } else {
             call.await
         };
@@ -109,89 +148,149 @@ impl MtuWatch {
         reply
     }
 
+    /// Takes note that a call has run `count` times, and each time lost its reply with the connection.
+    ///
+    /// The loss of a packet can break the connection before our test is over. An NFSv4 server then
+    /// answers the retransmission with a short error, so the call is never silent for long enough.
+    pub(crate) async fn note_lost_replies(&self, rpc: &Client, size: &ReplySize, count: u32) {
+        if count >= LOST_REPLIES_MAX && self.is_untested(Lengths::new(0, size)) {
+            self.give_up(rpc).await;
+        }
+    }
+
+    /// Whether a call may take longer packets than have passed so far.
+    fn is_untested(&self, lengths: Lengths) -> bool {
+        let exceeds = |bytes: usize, longest: &AtomicUsize| {
+            bytes.min(self.packet_bytes) > longest.load(Relaxed)
+        };
+        !self.has_found_mismatch()
+            && (exceeds(lengths.call_bytes, &self.longest_call)
+                || exceeds(lengths.reply_bytes, &self.longest_reply))
+    }
+
+    /// Waits for a permit if any call is being watched.
+    async fn permit(&self, rpc: &Client) -> Option<SemaphorePermit<'_>> {
+        if Arc::strong_count(&self.watched_calls) == 1 {
+            return None;
+        }
+        let permits = || Semaphore::new(rpc.credits().saturating_sub(1).clamp(1, PERMITS_MAX));
+        self.permits.get_or_init(permits).acquire().await.ok()
+    }
+
     async fn watch(
         &self,
         rpc: &Client,
+        lengths: Lengths,
         call: impl Future<Output = Result<Reply, rpc::Error>>,
     ) -> Result<Reply, rpc::Error> {
-        let _permit = self.permits.acquire().await;
         // Silence says nothing about this call unless the connection worked just before it.
-        if lock(&self.last_answer).elapsed() > SUSPICION {
+        if lock(&self.last_answer).elapsed() > self.patience {
             ping(rpc).await?;
         }
         let mut call = pin!(call);
         tokio::select! {
             biased;
-            reply = &mut call => return reply,
-            () = self.await_mismatch(rpc) => {}
+            reply = &mut call => reply,
+            () = self.test_path(rpc, lengths) => call.await,
         }
-        let is_first = !self.has_found_mismatch.swap(true, Relaxed);
-        match self.tcp_fallback {
-            Some(addr) if is_first => {
-                tracing::warn!(
-                    "using TCP for {addr}, not the RDMA adapter: full-size packets are lost; \
-                     check every link's MTU"
-                );
-                rpc.switch_to_tcp(addr, &self.config);
-            }
-            Some(_) => {}
-            None => rpc.close().await,
-        }
-        call.await
     }
 
-    async fn await_mismatch(&self, rpc: &Client) {
+    /// Returns when other calls have shown that packets of these lengths pass, or RDMA is given up.
+    async fn test_path(&self, rpc: &Client, lengths: Lengths) {
+        let _tester = self.tester.lock().await;
+        while self.is_untested(lengths) {
+            if self.is_blocked(rpc).await && self.is_untested(lengths) {
+                self.give_up(rpc).await;
+            }
+        }
+    }
+
+    /// Whether the connection answers nothing, not even a NULL call, while a second one works.
+    async fn is_blocked(&self, rpc: &Client) -> bool {
         let start = Instant::now();
-        loop {
-            sleep(SUSPICION).await;
-            // Behind too many slow calls, the NULL call would wait for a credit or for the server.
-            let calls = Arc::strong_count(&self.calls) - 1;
-            if calls >= rpc.credits().min(SERVER_CALLS_MAX) {
-                continue;
-            }
-            tokio::select! {
-                biased;
-                _ = ping(rpc) => {}
-                Ok(()) = self.ping_on_second_connection(start) => return,
-            }
+        sleep(self.patience).await;
+        // Behind too many slow calls, the NULL call would wait for a credit or for the server.
+        let calls = Arc::strong_count(&self.calls) - 1;
+        if calls >= rpc.credits().min(SERVER_CALLS_MAX) {
+            return false;
+        }
+        let last_answer = *lock(&self.last_answer);
+        tokio::select! {
+            biased;
+            () = self.ping_behind_calls(rpc) => false,
+            Ok(()) = self.ping_on_second_connection(start) => *lock(&self.last_answer) == last_answer,
+        }
+    }
+
+    /// Returns when a NULL call has ended that was sent well after the calls before it.
+    async fn ping_behind_calls(&self, rpc: &Client) {
+        // After a reconnect all calls are sent at once, and a short reply may overtake a long one.
+        while null(rpc).await.is_ok_and(|reply| reply.was_retransmitted()) {
+            sleep(self.patience / 2).await;
         }
     }
 
     /// Returns once a second connection has worked for so long that the first, which has been
-    /// waiting since `start`, would have recovered from an outage.
+    /// waiting since `start`, would have had an answer in spite of an outage or a slow link.
     async fn ping_on_second_connection(&self, start: Instant) -> Result<(), rpc::Error> {
-        sleep(SUSPICION).await;
+        sleep(self.patience).await;
         let second = Client::connect(self.addr, self.config.clone()).await?;
-        let mut works_since = Instant::now();
-        // Retransmissions back off by doubling, so recovery can take as long as the outage did.
-        while works_since.elapsed() < works_since - start + SUSPICION {
+        let (mut works_since, mut round_trips) = (Instant::now(), Vec::new());
+        loop {
             let before = Instant::now();
-            sleep(PING_PAUSE).await;
+            sleep(self.patience / 10).await;
+            let sent = Instant::now();
             ping(&second).await?;
-            if before.elapsed() > SUSPICION {
-                works_since = Instant::now();
+            if before.elapsed() > self.patience {
+                (works_since, round_trips) = (Instant::now(), Vec::new());
+                continue;
+            }
+            round_trips.push(sent.elapsed());
+            round_trips.sort();
+            // Retransmissions back off by doubling, so recovery can take as long as the outage did.
+            let recovery = works_since - start + self.patience;
+            // However slow the link is, it carries a packet in each round trip.
+            let round_trip = round_trips[round_trips.len() / 2];
+            let transfer = round_trip * (rpc::PAYLOAD_BYTES_MAX / PACKET_BYTES_MAX) as u32;
+            if works_since.elapsed() >= recovery.max(transfer) {
+                second.close().await;
+                return Ok(());
             }
         }
-        second.close().await;
-        Ok(())
+    }
+
+    async fn give_up(&self, rpc: &Client) {
+        if self.has_found_mismatch.swap(true, Relaxed) {
+            return;
+        }
+        let Some(addr) = self.tcp_fallback else {
+            return rpc.close().await;
+        };
+        tracing::warn!(
+            "using TCP for {addr}, not the RDMA adapter: full-size packets are lost; \
+             check every link's MTU"
+        );
+        rpc.switch_to_tcp(addr, &self.config);
     }
 }
 
 /// Calls NULL. A refusal, which has no delivery, is as good an answer as any.
 pub(crate) async fn ping(rpc: &Client) -> Result<Option<Delivery>, rpc::Error> {
+    match null(rpc).await {
+        Ok(reply) => Ok(reply.delivery()),
+        Err(rpc::Error::Refused(_)) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+async fn null(rpc: &Client) -> Result<Reply, rpc::Error> {
     let null = Procedure {
         program: v3::PROGRAM,
         version: v3::VERSION,
         number: v3::Null::NUMBER,
     };
-    match rpc
-        .call(null, &Credential::None, &(), ReplySize::new(0))
+    rpc.call(null, &Credential::None, &(), ReplySize::new(0))
         .await
-    {
-        Ok(reply) => Ok(reply.delivery()),
-        Err(rpc::Error::Refused(_)) => Ok(None),
-        Err(error) => Err(error),
-    }
 }
 
 /// The arguments, `len` bytes long, of an NFSv4.1 WRITE in a session that does not exist.
@@ -232,10 +331,9 @@ pub(crate) fn stale_write(len: usize) -> Message {
 pub(crate) const PACKET_BYTES_MAX: usize = 4096;
 /// The payload of a packet that fits any Ethernet.
 pub(crate) const SAFE_BYTES: usize = 1024;
-/// More than fits any usual link that is too small for full-size packets.
-pub(crate) const FULL_BYTES: usize = 3072;
-const WATCHED_CALLS_MAX: usize = 16;
+/// Half of [`SERVER_CALLS_MAX`], as calls that began before a watched one have no permit.
+const PERMITS_MAX: usize = 16;
 /// Our server reads no further call of a connection while this many wait for a disk.
 const SERVER_CALLS_MAX: usize = 32;
-const SUSPICION: Duration = Duration::from_secs(1);
-const PING_PAUSE: Duration = Duration::from_millis(100);
+const LOST_REPLIES_MAX: u32 = 3;
+const PATIENCE_MAX: Duration = Duration::from_secs(1);

@@ -2,8 +2,10 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::Duration;
 
 use flitfs_rpc::rpcrdma::{Body, Header};
 
@@ -48,6 +50,78 @@ fn long_replies_that_vanish_are_found_by_the_first_listing() {
         fixture.put(format!("export/{n:0200}"), "");
     }
     fixture.fails(&format!("ls @/ {options} --timeout 9999"), MISMATCH);
+}
+
+#[test]
+fn long_calls_that_vanish_are_found_among_many_short_ones() {
+    let (fixture, options) = black_hole(Direction::Call, PrivateData::Hidden);
+    for n in 0..200 {
+        fixture.put(
+            format!("tree/{n}"),
+            pattern(if n % 50 == 0 { 9000 } else { 1 }),
+        );
+    }
+    let upload = format!("cp -r tree @/ {options} --timeout 20 --nfs-version 3");
+    fixture.fails(&upload, MISMATCH);
+}
+
+#[test]
+fn long_replies_that_vanish_are_found_within_a_short_timeout() {
+    let (fixture, options) = black_hole(Direction::Reply, PrivateData::Kept);
+    // The connection is given up and made again while the path is being tested.
+    for version in ["3", "4.2"] {
+        let cat = format!("cat @/file {options} --timeout 5 --nfs-version {version}");
+        fixture.fails(&cat, MISMATCH);
+    }
+}
+
+/// A link MTU of 4096 has no room for a full-size packet's headers.
+#[test]
+fn a_reply_that_is_nearly_full_size_does_not_vouch_for_the_path() {
+    let fixture = Fixture::new("iwarp");
+    fixture.put("export/file", pattern(100_000));
+    for n in 0..8 {
+        fixture.put(format!("export/{n:0200}"), "");
+    }
+    let longest = Arc::new(AtomicUsize::new(0));
+    let seen = longest.clone();
+    let options = relay(&fixture, PrivateData::Kept, move |direction, segment| {
+        let passes = direction == Direction::Call || segment.len() <= 4000;
+        if passes && direction == Direction::Reply {
+            seen.fetch_max(segment.len(), Ordering::Relaxed);
+        }
+        passes
+    });
+    let download = format!("cp -r @/ copy {options} --timeout 20 --nfs-version 3");
+    fixture.fails(&download, MISMATCH);
+    let listing_bytes = longest.load(Ordering::Relaxed);
+    assert!(listing_bytes > 3200, "{listing_bytes}");
+}
+
+#[test]
+fn a_long_queue_of_replies_is_not_taken_for_a_mismatch() {
+    copy_over_slow_link(12, 1_500_000, Duration::ZERO);
+}
+
+#[test]
+fn one_slow_reply_is_not_taken_for_a_mismatch() {
+    copy_over_slow_link(1, 150_000, Duration::from_millis(50));
+}
+
+fn copy_over_slow_link(files: usize, bytes_per_second: u32, latency: Duration) {
+    let fixture = Fixture::new("iwarp");
+    for n in 0..files {
+        fixture.put(format!("export/tree/{n}"), pattern(1 << 20));
+    }
+    let options = relay(&fixture, PrivateData::Kept, move |direction, segment| {
+        thread::sleep(match direction {
+            Direction::Call => latency,
+            Direction::Reply => Duration::from_secs(segment.len() as u64) / bytes_per_second,
+        });
+        true
+    });
+    fixture.ok(&format!("cp -r @/tree copy {options} --nfs-version 3"));
+    assert!(fixture.snapshot("copy") == fixture.snapshot("export/tree"));
 }
 
 /// Chimera sends no private data, ignores a call that is all in a chunk, aborts on a chunk of more

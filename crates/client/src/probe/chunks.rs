@@ -20,7 +20,7 @@ use crate::Cause;
 use crate::link::Link;
 use crate::model::{Cursor, Export, Handle, Node, Read, Stability, Wanted};
 use crate::mount::{Mount, Opened};
-use crate::mtu::FULL_BYTES;
+use crate::mtu::PACKET_BYTES_MAX;
 use crate::path::is_dot;
 use crate::task::within;
 
@@ -95,7 +95,7 @@ impl Chunks<'_> {
             }
         };
         let check = outcome.unwrap_or_else(|cause| diagnose::call(step, &cause));
-        if let [(_, Fact::Number(bytes @ FULL_BYTES..))] = check.facts[..] {
+        if let [(_, Fact::Number(bytes @ PACKET_BYTES_MAX..))] = check.facts[..] {
             log.supply(mtu_step.passed(format_args!("a chunk of {bytes} bytes arrives")));
         }
         log.require(check)

@@ -128,6 +128,7 @@ impl Lease {
         call: &mut Compound,
     ) -> Result<Option<Answer<'_>>, Cause> {
         let (mut delays, mut grace) = (Backoff::default(), Backoff::default());
+        let mut lost_replies = 0;
         loop {
             let reply = match self.exchange(session, call).await? {
                 Exchanged::Answered(reply, flags) => {
@@ -139,6 +140,11 @@ impl Lease {
                     call.may_have_run |= may_have_run;
                     if session.is_broken() {
                         return Ok(None);
+                    }
+                    lost_replies += 1;
+                    if let Some(watch) = &self.link.mtu_watch {
+                        let (rpc, size) = (&self.link.rpc, call.reply_size());
+                        watch.note_lost_replies(rpc, &size, lost_replies).await;
                     }
                     let after = self.link.timeout;
                     if !delays.pause(after).await {
