@@ -4,8 +4,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use flitfs_client::Capture;
-use rustix::process::Signal;
-use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -16,13 +14,11 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    /// Starts the capture, if one is wanted. Needs a runtime.
+    /// Starts the capture, if one is wanted.
     pub(crate) fn start(&self, has_opa: bool) -> Result<Option<Capture>> {
         let Some(path) = &self.capture else {
             return Ok(None);
         };
-        // Under `ulimit -f`, a capture that grows too long must end without ending the command.
-        let _caught = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
         let capture = match has_opa {
             true => Capture::start_for_opa(path),
             false => Capture::start(path),

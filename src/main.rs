@@ -76,6 +76,7 @@ enum Command {
 }
 
 fn run(command: Command) -> anyhow::Result<()> {
+    signals::survive_file_size_limit()?;
     match command {
         Command::Serve(args) => serve::run(args),
         Command::Ls(command) => command.run(),

@@ -1,10 +1,17 @@
-//! The signals that ask a command to end.
+//! The signals that would end a command.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 use std::task::Poll;
 use std::{fs, future, io};
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
+
+/// Makes a write past `ulimit -f` fail with EFBIG, which is reported and cleaned up after like any
+/// other failure, rather than end the process with SIGXFSZ.
+pub(crate) fn survive_file_size_limit() -> io::Result<()> {
+    signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default()).map(drop)
+}
 
 /// SIGINT, SIGTERM and SIGHUP, which no longer end the process by themselves.
 pub(crate) struct Signals(Vec<(c_int, Signal)>);

@@ -15,6 +15,7 @@ macro_rules! again_with_version {
 
 mod capture;
 mod cp;
+mod file_size_limit;
 mod fixture;
 mod opa;
 mod probe;
