@@ -42,12 +42,12 @@ fn mode_umask_is_attribute_81_with_the_mode_first() {
 
 #[test]
 fn an_unknown_attribute_hides_the_later_ones_but_not_what_follows_them() {
-    // Size, an empty ACL and mode.
-    let wire = words(&[2, 0x1010, 0x2, 16, 0, 7, 0, 0o644, 99]);
+    // Size, `archive` and mode.
+    let wire = words(&[2, 0x4010, 0x2, 16, 0, 7, 0, 0o644, 99]);
     let mut decoder = Decoder::new(&wire);
     let expected = Attributes {
         size: Some(7),
-        unread: Bitmap::bit(12) | Bitmap::MODE,
+        unread: Bitmap::bit(14) | Bitmap::MODE,
         ..Default::default()
     };
     assert_eq!(decoder.decode(), Ok(expected));

@@ -3,8 +3,8 @@
 use flitfs_xdr::{Decode, Decoder, Encode, Error, Message};
 
 use super::{
-    Bitmap, ChangeKind, Device, FileType, Fsid, Handle, ModeUmask, Owner, SetTime, Stateid, Time,
-    Verdict,
+    Ace, Bitmap, ChangeKind, Device, FileType, Fsid, Handle, ModeUmask, Owner, SetTime, Stateid,
+    Time, Verdict,
 };
 
 super::operations! {
@@ -87,6 +87,8 @@ attributes! {
     10 LEASE_TIME lease_time: u32,
     /// Why READDIR has no other attributes for this entry.
     11 RDATTR_ERROR rdattr_error: Verdict,
+    /// The access control list.
+    12 ACL acl: Vec<Ace<'a>>,
     /// The kinds of ACL entry that the file system has.
     13 ACLSUPPORT aclsupport: u32,
     /// Whether SETATTR can set times.

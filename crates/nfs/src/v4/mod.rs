@@ -8,6 +8,7 @@
 //! Of all items, only WRITE and READ data and the two symlink targets are
 //! [`Bulk`](flitfs_xdr::Bulk) (RFC 8267 §6.1).
 
+mod acl;
 mod attributes;
 mod bitmap;
 pub mod callback;
@@ -25,6 +26,7 @@ mod xattr;
 use flitfs_xdr::{Decode, Decoder, Encode, Error, Message};
 
 pub use crate::v3::{Device, PROGRAM, Stability, Verifier};
+pub use acl::Ace;
 pub use attributes::*;
 pub use bitmap::Bitmap;
 pub use directory::*;

@@ -2,7 +2,7 @@
 
 use flitfs_xdr::{Decode, Encode};
 
-use super::{Attributes, Bitmap, ChangeInfo, ClientId, Verdict, Verifier};
+use super::{Ace, Attributes, Bitmap, ChangeInfo, ClientId, Verdict, Verifier};
 
 super::operations! {
     CLOSE: Close => Stateid;
@@ -194,19 +194,6 @@ pub enum Delegation<'a> {
     } = 2,
     /// Nothing, in answer to a wish.
     Refused(WhyNoDelegation) = 3,
-}
-
-/// An entry of an access control list (`nfsace4`). The default allows nothing.
-#[derive(Clone, Copy, Debug, Decode, Default, Encode, PartialEq)]
-pub struct Ace<'a> {
-    /// Allow, deny, audit or alarm.
-    pub kind: u32,
-    /// Inheritance and the like.
-    pub flags: u32,
-    /// The rights.
-    pub mask: u32,
-    /// Whose they are.
-    pub who: &'a [u8],
 }
 
 /// The space that a write delegation guarantees (`nfs_space_limit4`).

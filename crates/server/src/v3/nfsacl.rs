@@ -87,7 +87,7 @@ impl<F: FileSystem> Handler<'_, '_, F> {
     }
 }
 
-fn to_wire(acl: &PosixAcl, kind: AclKind, file: &fs::Attributes) -> Vec<Entry> {
+pub(crate) fn to_wire(acl: &PosixAcl, kind: AclKind, file: &fs::Attributes) -> Vec<Entry> {
     let flag = match kind {
         AclKind::Access => 0,
         AclKind::Default => Entry::DEFAULT,

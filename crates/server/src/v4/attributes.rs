@@ -10,8 +10,8 @@ use crate::export::FileId;
 impl<F: FileSystem> Compound<'_, F> {
     pub(super) fn supported_attributes(&self) -> Bitmap {
         match self.minor_version {
-            1 => Bitmap::KNOWN - SINCE_4_2,
-            _ => Bitmap::KNOWN,
+            1 => Bitmap::KNOWN - Bitmap::ACL - SINCE_4_2,
+            _ => Bitmap::KNOWN - Bitmap::ACL,
         }
     }
 
@@ -38,6 +38,9 @@ impl<F: FileSystem> Compound<'_, F> {
             put_limits(&mut values, self.actor.limits(&self.resolve(*id)?)?);
         }
         values.retain(mask);
+        if asked.contains(Bitmap::ACL) {
+            values.acl = self.acl(id)?;
+        }
         Ok(values)
     }
 
@@ -100,7 +103,7 @@ pub(super) fn ensure_readable(mask: Bitmap) -> Result<(), Status> {
 
 /// Whether a regular file can be described by `mask` without asking its file system again.
 pub(super) fn is_own(mask: Bitmap) -> bool {
-    !mask.intersects(Bitmap::USAGE | LIMITS)
+    !mask.intersects(Bitmap::ACL | Bitmap::USAGE | LIMITS)
 }
 
 fn put_usage(values: &mut Attributes, usage: fs::Usage) {

@@ -44,7 +44,7 @@ pub(super) fn time(time: fs::Timestamp) -> v4::Time {
 
 /// The changes in `asked`, which must lie within [`WRITABLE`]. A umask is left to the caller.
 pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes, Status> {
-    if !asked.unread.is_empty() {
+    if !asked.unread.is_empty() || asked.acl.is_some() {
         return Err(Status::ATTRNOTSUPP);
     }
     if !WRITABLE.contains(asked.mask()) {

@@ -3,6 +3,7 @@
 //! `compound` runs the operations of a call, and `dispatch` finds each one's handler. A handler is
 //! a method of [`Compound`] that asks the export, as in NFSv3, and returns its results.
 
+mod acl;
 mod attributes;
 mod compound;
 mod convert;

@@ -1,0 +1,29 @@
+//! The `acl` attribute.
+//!
+//! A client that copies a file needs it to tell whom the file shuts out, since the group bits of a
+//! file with a POSIX ACL are only a mask. It cannot be set, and Linux's client would try to as soon
+//! as it was listed as supported. So it is not listed, and only a file that has an ACL returns it.
+
+use flitfs_fs::{AclKind, FileSystem, PosixAcl};
+use flitfs_nfs::v4::Ace;
+
+use super::{Compound, Reply};
+use crate::export::FileId;
+use crate::v3::acl_to_wire;
+
+impl<F: FileSystem> Compound<'_, F> {
+    pub(super) fn acl(&self, id: &FileId) -> Reply<Option<Vec<Ace<'static>>>> {
+        let object = self.resolve(*id)?;
+        let mut access = self.actor.posix_acl(&object, AclKind::Access)?;
+        let default = self.actor.posix_acl(&object, AclKind::Default)?;
+        if access.is_empty() {
+            if default.is_empty() {
+                return Ok(None);
+            }
+            access = PosixAcl::from_mode(object.attributes.mode);
+        }
+        let access = acl_to_wire(&access, AclKind::Access, &object.attributes);
+        let default = acl_to_wire(&default, AclKind::Default, &object.attributes);
+        Ok(Some(Ace::from_posix(&access, &default)))
+    }
+}
