@@ -19,6 +19,9 @@ pub(crate) struct Args {
     /// With -r, copy what symlinks lead to
     #[arg(short = 'L', long)]
     dereference: bool,
+    /// Replace files that are write-protected
+    #[arg(short, long)]
+    force: bool,
     /// Show no progress bar
     #[arg(short, long)]
     quiet: bool,
@@ -30,6 +33,7 @@ impl Command for Args {
             Transfer::new(from, to)
                 .recursive(self.recursive)
                 .follow_symlinks(self.dereference)
+                .force(self.force)
         });
         let Progress { files, bytes, .. } = copy.await?;
         tracing::debug!("copied {files} files with {bytes} bytes");

@@ -3,9 +3,9 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::bail;
+use anyhow::{anyhow, bail};
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use flitfs_client::{Location, Progress, Transfer, Url, UrlError};
+use flitfs_client::{Cause, Error, Location, Progress, Transfer, Url, UrlError};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::session::Session;
@@ -26,8 +26,15 @@ pub(crate) async fn run(
     let (for_progress, for_failures) = (bar.0.clone(), bar.0.clone());
     let transfer = transfer
         .on_progress(move |progress| show(&for_progress, progress))
-        .keep_going(move |error| for_failures.suspend(|| crate::report(&error)));
-    Ok(transfer.run().await?)
+        .keep_going(move |error| for_failures.suspend(|| crate::report(&advise(error))));
+    transfer.run().await.map_err(advise)
+}
+
+fn advise(error: Error) -> anyhow::Error {
+    match error.cause() {
+        Cause::WriteProtected => anyhow!("{error}; use -f to replace it"),
+        _ => error.into(),
+    }
 }
 
 /// A SOURCE or DEST.

@@ -26,10 +26,10 @@ fn a_tree_goes_up_across_and_down_unchanged() {
         let original = here.snapshot("tree");
         // The second round finds all in place, read-only directories included.
         for _ in 0..2 {
-            here.ok("cp -r tree @/");
+            here.ok("cp -rf tree @/");
             assert!(here.snapshot("export/tree") == original);
             fs::create_dir_all(here.path("back")).unwrap();
-            here.ok("cp -r @/tree back");
+            here.ok("cp -rf @/tree back");
             assert!(here.snapshot("back/tree") == original);
         }
         here.ok("cp -r @/tree @/twin --max-calls 1");

@@ -35,18 +35,28 @@ impl Fixture {
     }
 
     pub(crate) fn with(transport: &'static str, adjust: impl Fn(Builder) -> Builder) -> Self {
+        Self::start(transport, |builder, dir| {
+            let files = Arc::new(open_export(dir));
+            let builder = builder
+                .writable(true)
+                .acts_as_caller(files.acts_as_caller());
+            adjust(builder.squash(Squash::None)).start(files).unwrap()
+        })
+    }
+
+    /// `serve` starts the server, given the working directory.
+    pub(crate) fn start(
+        transport: &'static str,
+        serve: impl FnOnce(Builder, &Path) -> Server,
+    ) -> Self {
         let dir = TempDir::new().unwrap();
-        let export = dir.path().join("export");
-        fs::create_dir(&export).unwrap();
-        let state = StateDir::open(&export, Some(&dir.path().join("state")), true).unwrap();
-        let files = Arc::new(LocalFs::open(&export, state).unwrap());
-        let mut builder = Server::builder().any_ports().writable(true);
+        fs::create_dir(dir.path().join("export")).unwrap();
+        let mut builder = Server::builder().any_ports();
         if transport == "opa" {
             let rdma = [Provider::Roce, Provider::Opa].map(Transport::Rdma);
             builder = builder.transports(rdma.into_iter().chain([Transport::Tcp]));
         }
-        let builder = builder.acts_as_caller(files.acts_as_caller());
-        let server = adjust(builder.squash(Squash::None)).start(files).unwrap();
+        let server = serve(builder, dir.path());
         Self {
             server,
             transport,
@@ -166,9 +176,24 @@ impl Fixture {
         found
     }
 
+    pub(crate) fn mode(&self, name: &str) -> u32 {
+        self.path(name).metadata().unwrap().mode() & 0o7777
+    }
+
+    pub(crate) fn set_mode(&self, name: &str, mode: u32) {
+        fs::set_permissions(self.path(name), Permissions::from_mode(mode)).unwrap();
+    }
+
     pub(crate) fn count(&self, dir: &str) -> usize {
         fs::read_dir(self.path(dir)).unwrap().count()
     }
+}
+
+/// The directory `export` in `dir`, as a server's back end.
+pub(crate) fn open_export(dir: &Path) -> LocalFs {
+    let export = dir.join("export");
+    let state = StateDir::open(&export, Some(&dir.join("state")), true).unwrap();
+    LocalFs::open(&export, state).unwrap()
 }
 
 /// Only root could remove read-only directories.

@@ -13,11 +13,15 @@ macro_rules! again_with_version {
     };
 }
 
+mod call_counts;
 mod capture;
 mod cp;
 mod file_size_limit;
 mod fixture;
+mod nested_exports;
+mod odd_destinations;
 mod opa;
+mod permissions;
 mod probe;
 mod rdma;
 mod suspension;

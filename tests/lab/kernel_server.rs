@@ -66,6 +66,51 @@ lab_tests! {
         assert_eq!(lab.run("ls /export/made"), "");
     }
 
+    fn the_acls_that_nfsd_shows_narrow_the_modes_of_copies() {
+        let lab = Lab::take(Link::ROCE);
+        lab.run(script!("acl-tree"));
+        for version in ["3", "4.2"] {
+            let cp = |operands: [&str; 2]| {
+                lab.client(User::Root, "cp").args(["-r", "--nfs-version", version]).args(operands).succeeds()
+            };
+            cp([&lab.url("/export/tree"), version]);
+            // This finds every file in place, and must judge its ACL alike.
+            let operands = ["--nfs-version", version, &lab.url("/export/tree"), version];
+            lab.client(User::Root, "sync").args(operands).succeeds();
+            let modes = host_script(&lab.scratch().join(version), "stat -c '%n %a' *");
+            // In version 3, nfsd cannot send so long an ACL.
+            let crowded = if version == "3" { 600 } else { 640 };
+            assert_eq!(modes, format!("crowded {crowded}\ndenies 600\ndir 700\ngrants 600\nplain 640\n"));
+
+            cp([&format!("{version}/plain"), &lab.url(&format!("/export/shared/{version}"))]);
+            cp([&format!("{version}/plain"), &lab.url(&format!("/export/{version}"))]);
+            let modes = lab.run(&format!("stat -c '%a %g' /export/{{shared/,}}{version}"));
+            assert_eq!(modes, "600 5001\n640 5001\n");
+        }
+    }
+
+    fn a_nested_export_is_copied_and_not_removed() {
+        let lab = Lab::take(Link::TCP);
+        lab.run(
+            "mkdir -p /export/tree/inner; mount -t tmpfs inner /export/tree/inner
+            echo inner >/export/tree/inner/file
+            exportfs -o rw,insecure,no_root_squash,fsid=4 '*:/export/tree/inner'",
+        );
+        let url = lab.url("/export/tree");
+        for version in ["3", "4.2"] {
+            let client = |subcommand| {
+                let mut command = lab.client(User::Root, subcommand);
+                command.args(["-r", "--nfs-version", version, &url]);
+                command
+            };
+            client("cp").arg(version).succeeds();
+            assert_eq!(host_script(&lab.scratch().join(version), "cat inner/file"), "inner\n");
+            let error = client("rm").fails();
+            assert!(error.contains("/inner: this is the top of the export"), "{error}");
+        }
+        lab.run("test -s /export/tree/inner/file; exportfs -u '*:/export/tree/inner'; exportfs -f; umount -l /export/tree/inner");
+    }
+
     /// Each connection races with siw, which starts to watch its socket only after its MPA reply.
     fn many_short_iwarp_connections_all_work() {
         let lab = Lab::take(Link::IWARP);

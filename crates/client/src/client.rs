@@ -265,6 +265,10 @@ impl Client {
         &self.0.mount
     }
 
+    pub(crate) fn options(&self) -> &Options {
+        self.0.server.options()
+    }
+
     pub(crate) fn has_same_server(&self, other: &Self) -> bool {
         self.0.server.addr() == other.0.server.addr()
     }

@@ -66,8 +66,20 @@ impl ReadDir {
                 Err(cause) if cause.is_bad_cookie() && self.history.allows_restart() => {
                     self.cursor = Some(Cursor::default());
                 }
+                // An ACL may be too long for a page, or not ours to read.
+                Err(cause) if cursor.wants_acls && !cause.is_lasting() => {
+                    cursor.wants_acls = false;
+                    self.cursor = Some(cursor);
+                }
                 Err(cause) => return Some(Err(self.client.at(&self.path)(cause))),
             }
+        }
+    }
+
+    /// Has the listing bring ACLs, where that takes no further call.
+    pub(crate) fn ask_for_acls(&mut self) {
+        if let Some(cursor) = &mut self.cursor {
+            cursor.wants_acls = self.client.mount().lists_acls();
         }
     }
 

@@ -209,6 +209,14 @@ pub enum Cause {
     /// The destination lies within the source.
     #[error("cannot put a directory into itself")]
     IntoItself,
+    /// The file that a copy would replace may not be written.
+    #[error("is write-protected, and was not replaced")]
+    WriteProtected,
+    /// The destination has a file whose name it cannot tell from this one, such as `A` for `a`.
+    #[error(
+        "the destination takes this for another file's name, as when it ignores case; not copied"
+    )]
+    NameCollision,
     /// A directory turned up within itself.
     #[error("the directory contains itself")]
     DirectoryLoop,
@@ -241,8 +249,10 @@ impl Cause {
             | Self::NeedsPrivilegedPort
             | Self::SecureExport
             | Self::NeedsKerberos
+            | Self::WriteProtected
             | Self::Denied(_)
             | Self::NotPermitted(_) => ErrorKind::PermissionDenied,
+            Self::NameCollision => ErrorKind::AlreadyExists,
             Self::ReadOnly => ErrorKind::ReadOnlyFilesystem,
             Self::NotRecursive | Self::NotRegular(FileType::Directory) => ErrorKind::IsADirectory,
             Self::Protocol(_) | Self::BadName(_) => ErrorKind::InvalidData,

@@ -297,6 +297,10 @@ impl File {
         written.count
     }
 
+    pub(crate) fn may_read(&self) -> bool {
+        self.0.rights.read
+    }
+
     fn require(&self, has_right: bool) -> Result<()> {
         if has_right {
             return Ok(());

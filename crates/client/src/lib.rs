@@ -33,6 +33,7 @@ pub mod fuzz;
 pub mod probe;
 
 mod access;
+mod acl;
 mod client;
 mod connect;
 mod copy;
@@ -49,6 +50,7 @@ mod model;
 mod mount;
 mod mtu;
 mod negotiate;
+mod nested;
 mod open;
 mod options;
 mod path;

@@ -21,6 +21,18 @@ pub(crate) type Handle = v4::Handle;
 pub(crate) struct Node {
     pub(crate) handle: Handle,
     pub(crate) metadata: Metadata,
+    /// Whether a listing showed that its ACL, if any, shuts out nobody whom its mode lets in.
+    pub(crate) has_plain_acl: bool,
+}
+
+impl Node {
+    pub(crate) fn new(handle: Handle, metadata: Metadata) -> Self {
+        Self {
+            handle,
+            metadata,
+            has_plain_acl: false,
+        }
+    }
 }
 
 /// An export's path, and its top directory.
@@ -80,6 +92,8 @@ impl Limits {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Settings {
     pub(crate) mode: Option<u32>,
+    pub(crate) uid: Option<u32>,
+    pub(crate) gid: Option<u32>,
     pub(crate) size: Option<u64>,
     pub(crate) accessed: Option<SystemTime>,
     pub(crate) modified: Option<SystemTime>,
@@ -206,6 +220,8 @@ impl Written {
 pub(crate) struct Cursor {
     pub(crate) cookie: u64,
     pub(crate) verifier: Verifier,
+    /// Whether to ask for ACLs too, where the protocol lists them. See [`Node::has_plain_acl`].
+    pub(crate) wants_acls: bool,
     eof: bool,
     pages: u64,
     /// The cookie after the last page whose number was a power of two. A server that goes round in

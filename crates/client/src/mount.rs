@@ -20,12 +20,13 @@ use bytes::Bytes;
 use flitfs_rpc::rdma::Pool;
 use rustix::io::Errno;
 
+use crate::acl::Acl;
 use crate::link::Link;
 use crate::model::{
     Attempt, Cursor, Export, Handle, Limits, Made, Node, Page, Place, Read, Settings, Stability,
     TARGET_BYTES_MAX, Verifier, Wanted, Written,
 };
-use crate::{Cause, FileType, LockKind, Mode, Usage, Version, v3, v4};
+use crate::{Cause, FileType, LockKind, Metadata, Mode, Usage, Version, v3, v4};
 
 /// An export that is in use.
 pub(crate) enum Mount {
@@ -103,6 +104,11 @@ impl Mount {
         path.starts_with(&export.path) && !export.inner.iter().any(|it| path.starts_with(it))
     }
 
+    /// The exports that MOUNT listed below this one, if it was asked.
+    pub(crate) fn inner(&self) -> &[PathBuf] {
+        either!(self, mount => &mount.export.inner)
+    }
+
     /// Takes note of the exports that MOUNT lists below this one.
     pub(crate) fn with_inner(mut self, inner: &[PathBuf]) -> Self {
         either!(&mut self, mount => mount.export.inner = inner.into());
@@ -119,6 +125,11 @@ impl Mount {
 
     /// Whether a lookup can lead into another export.
     pub(crate) fn crosses_exports(&self) -> bool {
+        matches!(self, Self::V4(_))
+    }
+
+    /// Whether a listing can bring the ACLs of its files.
+    pub(crate) fn lists_acls(&self) -> bool {
         matches!(self, Self::V4(_))
     }
 
@@ -147,6 +158,40 @@ impl Mount {
 
     pub(crate) async fn set_attributes(&self, file: Handle, to: Settings) -> Result<(), Cause> {
         either!(self, mount => mount.set_attributes(file, to).await)
+    }
+
+    /// Like [`Self::set_attributes`], but returns the attributes after that if the reply has them.
+    pub(crate) async fn set_and_describe(
+        &self,
+        file: Handle,
+        to: Settings,
+    ) -> Result<Option<Metadata>, Cause> {
+        either!(self, mount => mount.set_and_describe(file, to).await)
+    }
+
+    /// A file's ACL, as far as the server shows it.
+    pub(crate) async fn acl(&self, file: &Node) -> Result<Acl, Cause> {
+        match either!(self, mount => mount.acl(file).await) {
+            Err(cause) if cause.kind() == ErrorKind::Unsupported => Ok(Acl::default()),
+            Err(cause) if cause.kind() == ErrorKind::PermissionDenied => Ok(Acl::unreadable()),
+            acl => acl,
+        }
+    }
+
+    /// All of a file that is shorter than `len`, its attributes and its ACL, if one call brings them.
+    pub(crate) async fn read_with_acl(
+        &self,
+        file: &Node,
+        len: usize,
+    ) -> Result<Option<(Bytes, Metadata, Acl)>, Cause> {
+        let Self::V4(mount) = self else {
+            return Ok(None);
+        };
+        match mount.read_with_acl(file, len).await {
+            // The ACL may not be ours to read. Any other failure will show again.
+            Err(cause) if cause.kind() != ErrorKind::TimedOut => Ok(None),
+            read => read,
+        }
     }
 
     /// Which of the `wanted` ACCESS bits the server grants.

@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use crate::model::{Handle, Node};
+use crate::nested::NestedExports;
 use crate::path::DEPTH_MAX;
 use crate::task::Tasks;
 use crate::{Cause, Client, ReadDir, Result};
@@ -27,6 +28,8 @@ pub(crate) async fn tree(
     dir: Node,
     path: &Path,
 ) -> Result<()> {
+    let nested = NestedExports::default();
+    check_not_export(&nested, client, &dir, path).await?;
     if try_whole(client, parent, name, &dir, path).await? {
         return Ok(());
     }
@@ -45,6 +48,7 @@ pub(crate) async fn tree(
         match top.entries.next().await {
             Some(Ok(entry)) if entry.metadata().is_dir() => {
                 top.progressed = true;
+                check_not_export(&nested, client, &entry.node, entry.path()).await?;
                 if entry.metadata().device != top.device
                     && try_whole(client, dir, entry.name(), &entry.node, entry.path()).await?
                 {
@@ -77,9 +81,21 @@ pub(crate) async fn tree(
     Ok(())
 }
 
-/// Keeps the top of an export from being emptied. Version 4 leads into one without a word, so `dir`
-/// is first removed as it is, which must fail for no other reason than its contents. Returns whether
-/// it had none.
+async fn check_not_export(
+    nested: &NestedExports,
+    client: &Client,
+    dir: &Node,
+    path: &Path,
+) -> Result<()> {
+    match nested.at(client, &dir.metadata).await? {
+        Some(_) => Err(client.at(path)(Cause::ExportRoot)),
+        None => Ok(()),
+    }
+}
+
+/// Keeps the top of an export that MOUNT does not list from being emptied. Version 4 leads into one
+/// without a word, as does version 3 with `crossmnt`. So `dir` is first removed as it is, which must
+/// fail for no other reason than its contents. Returns whether it had none.
 async fn try_whole(
     client: &Client,
     parent: Handle,
@@ -89,7 +105,10 @@ async fn try_whole(
 ) -> Result<bool> {
     let mount = client.mount();
     if !mount.crosses_exports() {
-        return Ok(false);
+        let parent = mount.node(parent).await.map_err(client.at(path))?;
+        if parent.metadata.device == dir.metadata.device {
+            return Ok(false);
+        }
     }
     let cause = match mount.remove_dir(parent, name).await {
         Ok(()) => return Ok(true),

@@ -21,25 +21,30 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 
+use super::directory::Directory;
 use super::job::{Job, Stopped};
 use super::partial::{self, Checkpoint, Leftovers};
-use super::side::{Destination, Draft, Reader, Source};
-use crate::model::Stability;
+use super::permissions::{self, Permissions, Template};
+use super::side::{self, DRAFT_MODE, Destination, Draft, Inode, Reader, Source};
+use crate::acl::Acl;
+use crate::model::{Settings, Stability};
 use crate::task::Tasks;
 use crate::{Cause, Error, Metadata, Result};
 
-/// Copies `source` to `name` in `dir`. If the job stops first, that is no failure.
+/// Copies `source` to `name` in a directory, where it may keep the permissions of a `replaced`
+/// file. If the job stops first, that is no failure.
 pub(super) async fn copy<S: Source, D: Destination>(
     job: &Arc<Job>,
     source: S,
-    dir: &D,
+    into: &Directory<D>,
     name: &OsStr,
+    replaced: Option<Permissions>,
     leftovers: Leftovers<D::Entry>,
 ) -> Result<()> {
     let Ok(reading) = job.unless_stopped(Reading::start(job, source)).await else {
         return Ok(());
     };
-    let (reading, whole) = reading?;
+    let ((reading, whole), dir) = (reading?, &into.dir);
     // These are never dropped half-way: a file might come to be that nobody then removes.
     let (draft, written, kept) = match leftovers.resume(dir, name, &reading.metadata).await? {
         Some((draft, kept)) => (draft, 0, kept),
@@ -65,7 +70,7 @@ pub(super) async fn copy<S: Source, D: Destination>(
     let failure = match filled {
         Err(Stopped) => None,
         Ok(Err(error)) => Some(error),
-        Ok(Ok(())) => match draft.publish(&reading.metadata).await {
+        Ok(Ok(())) => match reading.publish(&draft, into, replaced).await {
             Err(error) => Some(error),
             Ok(()) => {
                 job.advance(|progress| progress.files += 1);
@@ -83,15 +88,7 @@ pub(super) async fn copy<S: Source, D: Destination>(
     failure.map_or(Ok(()), Err)
 }
 
-/// Removes `draft` if `result` is a failure.
-pub(super) async fn or_discard(draft: &impl Draft, result: Result<()>) -> Result<()> {
-    if result.is_err() {
-        discard(draft).await;
-    }
-    result
-}
-
-async fn discard(draft: &impl Draft) {
+pub(super) async fn discard(draft: &impl Draft) {
     if let Err(error) = draft.discard().await
         && error.kind() != ErrorKind::NotFound
     {
@@ -105,6 +102,7 @@ struct Reading<S: Source> {
     source: S,
     reader: S::Reader,
     metadata: Metadata,
+    acl: Acl,
     /// Whether the server may yet copy it by itself.
     offloads: AtomicBool,
     /// Whether the draft may have a checkpoint.
@@ -116,11 +114,16 @@ impl<S: Source> Reading<S> {
     async fn start(job: &Arc<Job>, source: S) -> Result<(Arc<Self>, Option<Whole>)> {
         let reader = source.open().await?;
         let mut metadata = *source.found();
-        let mut whole = None;
+        let (mut whole, mut acl) = (None, Acl::default());
         if metadata.size < job.piece_bytes as u64 && !may_have_holes(&reader, &metadata) {
             let len = metadata.size as usize;
             let room = job.reserve_bytes(len).await;
-            let (data, after) = reader.read_piece(0, len + 1, &job.pool).await?;
+            let (data, after);
+            if permissions::is_private(&metadata) {
+                (data, after) = reader.read_piece(0, len + 1, &job.pool).await?;
+            } else {
+                (data, after, acl) = source.read_with_acl(&reader, len + 1, &job.pool).await?;
+            }
             if data.len() == len && after.version() == metadata.version() {
                 whole = Some(Whole { data, room });
             }
@@ -128,16 +131,51 @@ impl<S: Source> Reading<S> {
         if whole.is_none() {
             // It may have waited long since it was listed, and a change until now does no harm.
             metadata = source.stat().await?;
+            acl = Permissions::with_metadata(&source, metadata).await?.acl;
         }
         let reading = Self {
             job: job.clone(),
             source,
             reader,
             metadata,
+            acl,
             offloads: AtomicBool::new(true),
             can_resume: AtomicBool::new(false),
         };
         Ok((Arc::new(reading), whole))
+    }
+
+    /// Gives a complete draft its permissions and times, and then its name.
+    async fn publish<D: Destination>(
+        &self,
+        draft: &D::Draft,
+        into: &Directory<D>,
+        replaced: Option<Permissions>,
+    ) -> Result<()> {
+        let template = Template {
+            source: &Permissions {
+                metadata: self.metadata,
+                acl: self.acl.clone(),
+            },
+            replaced: replaced.as_ref(),
+        };
+        let (job, inode, found) = (&self.job, draft.inode(), draft.opened());
+        let mode = template
+            .prepare(job, &inode, found, into.inherited())
+            .await?;
+        // A file system that ignored the draft's first mode may ignore this one too.
+        let ignored = permissions::ignored_mode(found);
+        if ignored.is_none() {
+            match draft
+                .publish(Some(side::settings(Some(mode), &self.metadata)))
+                .await
+            {
+                Err(error) if permissions::is_refusal(&error) => {}
+                published => return published,
+            }
+        }
+        permissions::apply(job, &inode, mode, &self.metadata, ignored).await?;
+        draft.publish(None).await
     }
 
     /// Completes a draft that has the first `written` bytes.
@@ -157,6 +195,9 @@ impl<S: Source> Reading<S> {
         draft: &impl Draft,
         name: &OsStr,
     ) -> Result<()> {
+        if permissions::ignored_mode(draft.opened()).is_some() {
+            permissions::or_refused(draft.inode().set(Settings::mode(DRAFT_MODE)).await)?;
+        }
         let size = self.metadata.size;
         let segment_bytes = match self.job.is_sync {
             true => (size / CHECKPOINTS).next_multiple_of(1 << 20),

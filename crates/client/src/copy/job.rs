@@ -1,12 +1,14 @@
 //! What all the tasks of one copy share: its bounds, its counts, and the word to stop.
 
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
 
 use flitfs_rpc::rdma::Pool;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{partial, side};
+use crate::nested::NestedExports;
 use crate::{Error, Result, task};
 
 /// How far a copy has come.
@@ -35,15 +37,24 @@ pub(super) struct Observers {
 pub(super) struct Job {
     pub(super) follow_symlinks: bool,
     pub(super) is_sync: bool,
+    pub(super) force: bool,
     /// The most that both sides move in one call.
     pub(super) piece_bytes: usize,
     pub(super) pool: Pool,
+    pub(super) nested_exports: NestedExports,
+    /// A destination that does not take modes, or times, is warned of once.
+    pub(super) mode_warning: Once,
+    pub(super) times_warning: Once,
+    refused_chowns: Mutex<HashSet<Chown>>,
     bytes: Arc<Semaphore>,
     files: Arc<Semaphore>,
     walkers: Arc<Semaphore>,
     stop: watch::Sender<bool>,
     tally: Mutex<Tally>,
 }
+
+/// A file's owner, and the owner and group that it was to get.
+type Chown = (u32, Option<u32>, Option<u32>);
 
 #[derive(Default)]
 struct Tally {
@@ -61,6 +72,7 @@ impl Job {
     pub(super) fn new(
         follow_symlinks: bool,
         is_sync: bool,
+        force: bool,
         piece_bytes: usize,
         pool: Pool,
         observers: Observers,
@@ -68,8 +80,13 @@ impl Job {
         Self {
             follow_symlinks,
             is_sync,
+            force,
             piece_bytes,
             pool,
+            nested_exports: NestedExports::default(),
+            mode_warning: Once::new(),
+            times_warning: Once::new(),
+            refused_chowns: Mutex::default(),
             bytes: Arc::new(Semaphore::new(BYTES_IN_FLIGHT_MAX)),
             files: Arc::new(Semaphore::new(FILES_IN_FLIGHT_MAX)),
             walkers: Arc::new(Semaphore::new(WALKERS_MAX)),
@@ -87,6 +104,11 @@ impl Job {
             true => partial::temporary_name(name, None),
             false => side::temporary_name(),
         }
+    }
+
+    /// The changes of owner that the destination has refused, and which are not tried again.
+    pub(super) fn refused_chowns(&self) -> MutexGuard<'_, HashSet<Chown>> {
+        task::lock(&self.refused_chowns)
     }
 
     /// Waits for room to hold `len` bytes.

@@ -1,30 +1,39 @@
 //! Copying anything but a directory, with regard to what is in its place.
 
-use std::ffi::OsStr;
-use std::io::ErrorKind;
 use std::sync::Arc;
 
+use super::directory::Directory;
 use super::file;
 use super::job::Job;
+use super::names::Name;
 use super::partial::Leftovers;
-use super::side::{self, Destination, Source};
+use super::permissions::{self, OWNER_BITS, Permissions, Template};
+use super::side::{Destination, Inode, Source};
+use crate::model::Settings;
 use crate::{Cause, Metadata, Result};
 
 pub(super) async fn copy<D: Destination>(
     job: &Arc<Job>,
     source: impl Source,
-    dir: &D,
-    name: &OsStr,
+    into: &Directory<D>,
+    name: &Name,
     leftovers: Leftovers<D::Entry>,
 ) -> Result<()> {
-    let what = *source.found();
+    let (what, dir) = (*source.found(), &into.dir);
     if !what.is_file() && !what.is_symlink() {
         return Err(source.error(Cause::Special(what.file_type)));
     }
-    let existing = find_replaceable(dir, name).await?;
+    let (existing, name) = (into.find(name).await?, &name.text);
+    // A rename would replace a device or pipe too, which some program relies on.
+    if let Some(other) = &existing
+        && !other.found().is_file()
+        && !other.found().is_symlink()
+    {
+        return Err(other.error(Cause::NotRegular(other.found().file_type)));
+    }
     if job.is_sync
         && let Some(existing) = &existing
-        && keep(&source, dir, existing).await?
+        && keep(job, &source, dir, existing).await?
     {
         job.advance(|progress| {
             let bytes = if what.is_file() { what.size } else { 0 };
@@ -33,11 +42,16 @@ pub(super) async fn copy<D: Destination>(
         });
         return leftovers.remove(dir).await;
     }
+    let replaced = existing.filter(|existing| existing.found().is_file());
     if what.is_file() {
-        return file::copy(job, source, dir, name, leftovers).await;
+        let replaced = match replaced {
+            Some(replaced) if !job.is_sync => Some(to_keep(job, &what, dir, &replaced).await?),
+            _ => None,
+        };
+        return file::copy(job, source, into, name, replaced, leftovers).await;
     }
     let target = source.target().await?;
-    if let Some(replaced) = existing.filter(|existing| existing.found().is_file()) {
+    if let Some(replaced) = replaced {
         check_spares_target(source, replaced.found()).await?;
     }
     let temporary = job.temporary_name(name);
@@ -46,21 +60,33 @@ pub(super) async fn copy<D: Destination>(
     leftovers.remove(dir).await
 }
 
-/// What has the name. A rename would replace a device or pipe too, which some program relies on.
-async fn find_replaceable<D: Destination>(dir: &D, name: &OsStr) -> Result<Option<D::Entry>> {
-    if dir.is_new() {
-        return Ok(None);
+/// The permissions that a copy of `source` takes over from the file that it replaces. A rename
+/// would replace a write-protected file too, so that is refused here, as cp(1) does.
+async fn to_keep<D: Destination>(
+    job: &Job,
+    source: &Metadata,
+    dir: &D,
+    replaced: &D::Entry,
+) -> Result<Permissions> {
+    let (permissions, may_write) = tokio::join!(Permissions::of(replaced), dir.may_write(replaced));
+    let mut permissions = permissions?;
+    if !may_write? {
+        if !job.force {
+            return Err(replaced.error(Cause::WriteProtected));
+        }
+        let mode = &mut permissions.metadata.mode;
+        *mode = *mode & !OWNER_BITS | source.mode & OWNER_BITS;
     }
-    match dir.look_up(name).await {
-        Ok(entry) if entry.found().is_file() || entry.found().is_symlink() => Ok(Some(entry)),
-        Ok(entry) => Err(entry.error(Cause::NotRegular(entry.found().file_type))),
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(error),
-    }
+    Ok(permissions)
 }
 
 /// Whether `existing` can stand as the copy of `source`. If so, it is given the right mode.
-async fn keep<D: Destination>(source: &impl Source, dir: &D, existing: &D::Entry) -> Result<bool> {
+async fn keep<D: Destination>(
+    job: &Job,
+    source: &impl Source,
+    dir: &D,
+    existing: &D::Entry,
+) -> Result<bool> {
     let (ours, theirs) = (source.found(), existing.found());
     let facts = |file: &Metadata| (file.file_type, file.size, file.modified);
     if facts(ours) != facts(theirs) {
@@ -69,15 +95,52 @@ async fn keep<D: Destination>(source: &impl Source, dir: &D, existing: &D::Entry
     if ours.is_symlink() {
         return Ok(source.target().await?.as_os_str() == existing.target().await?.as_os_str());
     }
-    let mode = side::mode_for(ours, theirs);
-    // It may be the source itself, by another route.
-    if theirs.mode == mode || theirs.mode == ours.mode {
+    // It is the source itself, by another route.
+    if (ours.inode, ours.changed) == (theirs.inode, theirs.changed) {
         return Ok(true);
     }
-    match dir.set_mode(existing, mode).await {
-        Err(error) if error.cause().is_lasting() => Err(error),
-        set => Ok(set.is_ok()),
+    let is_right = |source: &Permissions| {
+        theirs.mode == ours.mode && theirs.mode == Template::new(source).mode(theirs.gid, &[])
+    };
+    // This saves a call for each file. A mode is never widened on the word of a listing.
+    if source.has_plain_acl() && is_right(&Permissions::by_mode(*ours)) {
+        return Ok(true);
     }
+    let source = Permissions::of(source).await?;
+    if is_right(&source) {
+        return Ok(true);
+    }
+    match correct_mode(job, Template::new(&source), dir, existing).await {
+        Err(error) if !error.cause().is_lasting() => Ok(false),
+        corrected => corrected,
+    }
+}
+
+/// Returns false if `file` cannot be given its mode and has too many readers without. A new copy
+/// may then fare better, if this one is another user's.
+async fn correct_mode<D: Destination>(
+    job: &Job,
+    template: Template<'_>,
+    dir: &D,
+    file: &D::Entry,
+) -> Result<bool> {
+    let (found, inode) = (file.found(), dir.inode(file).await?);
+    let named = async { Ok(file.acl().await?.named()) };
+    let mode = template.prepare(job, &inode, found, named).await?;
+    if mode == found.mode {
+        return Ok(true);
+    }
+    let actual = match inode.set(Settings::mode(mode)).await {
+        Err(error) if permissions::is_refusal(&error) => {
+            if permissions::has_more_readers(found.mode, mode) {
+                return Ok(false);
+            }
+            found.mode
+        }
+        set => set?.map_or(mode, |after| after.mode),
+    };
+    permissions::warn_of_mode(job, &inode, actual, mode);
+    Ok(true)
 }
 
 /// Refuses to put `link` in the place of the file that it leads to, which would leave neither.

@@ -1,10 +1,13 @@
 //! Copying files and trees to, from and between servers.
 
+mod directory;
 mod file;
 mod job;
 mod leaf;
 mod local;
+mod names;
 mod partial;
+mod permissions;
 mod plan;
 mod remote;
 mod side;
@@ -30,6 +33,9 @@ use side::Source;
 /// If the destination is a directory, the source goes into it under its own name, or, if the source
 /// ends in `/.`, its contents do. Each file is written under a temporary name, put on stable
 /// storage, and only then renamed. No symlink below the destination is followed.
+///
+/// The copy is open to nobody whom its source shuts out, so its mode may have fewer bits. A file or
+/// directory that is already there keeps its permissions within that limit, except in a sync.
 #[must_use = "a transfer does nothing until it is run"]
 pub struct Transfer {
     source: Location,
@@ -37,6 +43,7 @@ pub struct Transfer {
     recursive: bool,
     follow_symlinks: bool,
     is_sync: bool,
+    force: bool,
     observers: Observers,
 }
 
@@ -49,6 +56,7 @@ impl Transfer {
             recursive: false,
             follow_symlinks: false,
             is_sync: false,
+            force: false,
             observers: Observers::default(),
         }
     }
@@ -75,6 +83,13 @@ impl Transfer {
     /// Whether a recursive copy takes what the source's symlinks lead to, in their place.
     pub fn follow_symlinks(mut self, follow: bool) -> Self {
         self.follow_symlinks = follow;
+        self
+    }
+
+    /// Whether a file that we may not write is replaced, rather than failing with
+    /// [`Cause::WriteProtected`]. A sync always replaces it.
+    pub fn force(mut self, force: bool) -> Self {
+        self.force = force;
         self
     }
 
@@ -125,6 +140,7 @@ impl Transfer {
         let job = Job::new(
             self.follow_symlinks,
             self.is_sync,
+            self.force,
             piece_bytes,
             pool,
             self.observers,

@@ -18,7 +18,8 @@ use std::time::SystemTime;
 use siphasher::sip::SipHasher13;
 use tracing::debug;
 
-use super::side::{DRAFT_MODE, Destination, Draft, Source};
+use super::side::{DRAFT_MODE, Destination, Draft, Inode, Source};
+use crate::model::Settings;
 use crate::{Metadata, Result};
 
 /// How much of which source a temporary file is sure to hold.
@@ -83,8 +84,8 @@ impl<E> Default for Survey<E> {
 }
 
 impl<E: Source> Survey<E> {
-    /// What cannot be listed, as in a drop box, counts as not there.
-    pub(super) async fn of(dir: E) -> Result<Self> {
+    /// What cannot be listed, as in a drop box, counts as not there. `visit` gets every name.
+    pub(super) async fn of(dir: E, mut visit: impl FnMut(&OsStr)) -> Result<Self> {
         let (mut survey, mut count) = (Self::default(), 0);
         let Some(mut listing) = or_nothing(dir.list().await)? else {
             return Ok(survey);
@@ -92,9 +93,11 @@ impl<E: Source> Survey<E> {
         while count < LEFTOVERS_MAX
             && let Some(entry) = E::next(&mut listing).await
         {
-            if let Some(entry) = or_nothing(entry)?
-                && let Some((name, _)) = parse(entry.name())
-            {
+            let Some(entry) = or_nothing(entry)? else {
+                continue;
+            };
+            visit(entry.name());
+            if let Some((name, _)) = parse(entry.name()) {
                 survey.0.entry(name).or_default().push(entry);
                 count += 1;
             }
@@ -159,13 +162,13 @@ async fn take_over<D: Destination>(
 ) -> Result<Option<D::Draft>> {
     // Only a new file tells who we are there: a server may squash us.
     let (sample, _) = dir.draft(name, temporary_name(name, None), None).await?;
-    let us = sample.owner().await;
     sample.discard().await?;
-    if leftover.found().uid != us? {
+    if leftover.found().uid != sample.opened().uid {
         return Ok(None);
     }
-    if leftover.found().mode != DRAFT_MODE {
-        dir.set_mode(leftover, DRAFT_MODE).await?;
+    if leftover.found().mode != sample.opened().mode {
+        let inode = dir.inode(leftover).await?;
+        inode.set(Settings::mode(DRAFT_MODE)).await?;
     }
     let temporary = temporary_name(name, Some(checkpoint));
     let draft = dir.adopt(leftover, name, temporary).await?;

@@ -1,17 +1,22 @@
 //! A server as a side of a copy.
 
 use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use flitfs_nfs::v3::Access;
 use flitfs_rpc::rdma::Pool;
 
-use super::side::{self, Destination, Draft, OPEN_DIRECTORY_MODE, Reader, Source};
+use super::permissions::is_refusal;
+use super::side::{self, Destination, Draft, Inode, OPEN_DIRECTORY_MODE, Reader, Source};
+use crate::acl::Acl;
 use crate::model::{Handle, Node, Settings, Stability, Wanted};
 use crate::mount::{Mount, Opened};
+use crate::nested::NestedExports;
 use crate::path::Follow;
 use crate::task::lock;
 use crate::{Cause, Client, DirEntry, Error, File, Metadata, ReadDir, Result};
@@ -25,25 +30,12 @@ impl DirEntry {
         })
     }
 
-    /// What gives the file this mode, if any, and the times of `source`.
-    fn settings(&self, mode: Option<u32>, source: &Metadata) -> Settings {
-        if !self.client.mount().can_carry(source.modified) {
+    fn warn_of_time(&self, settings: &Settings) {
+        let mount = self.client.mount();
+        if settings.modified.is_some_and(|time| !mount.can_carry(time)) {
             let url = self.client.url(&self.path);
             tracing::warn!("{url}: NFS cannot carry its time, so it gets the nearest that can be");
         }
-        Settings {
-            mode,
-            accessed: Some(source.accessed),
-            modified: Some(source.modified),
-            ..Settings::default()
-        }
-    }
-
-    async fn set(&self, settings: Settings) -> Result<()> {
-        let mount = self.client.mount();
-        mount.check_alive().map_err(|cause| self.error(cause))?;
-        let set = mount.set_attributes(self.node.handle, settings).await;
-        set.map_err(|cause| self.error(cause))
     }
 }
 
@@ -68,6 +60,19 @@ impl Source for DirEntry {
         Ok(node.map_err(|cause| self.error(cause))?.metadata)
     }
 
+    async fn acl(&self) -> Result<Acl> {
+        let acl = self.client.mount().acl(&self.node).await;
+        acl.map_err(|cause| self.error(cause))
+    }
+
+    fn has_plain_acl(&self) -> bool {
+        self.node.has_plain_acl
+    }
+
+    async fn cross(self, exports: &NestedExports) -> Result<Self> {
+        Ok(exports.cross(&self).await?.unwrap_or(self))
+    }
+
     async fn follow(self) -> Result<Self> {
         Self::find(&self.client, &self.path, Follow::Yes).await
     }
@@ -80,12 +85,32 @@ impl Source for DirEntry {
         Ok(ReadDir::new(&self.client, self.node.handle, &self.path))
     }
 
+    fn ask_for_acls(listing: &mut ReadDir) {
+        listing.ask_for_acls();
+    }
+
     async fn next(listing: &mut ReadDir) -> Option<Result<Self>> {
         listing.next().await
     }
 
     async fn open(&self) -> Result<File> {
         File::open(&self.client, &self.node, &self.path).await
+    }
+
+    async fn read_with_acl(
+        &self,
+        file: &File,
+        len: usize,
+        pool: &Pool,
+    ) -> Result<(Bytes, Metadata, Acl)> {
+        if file.may_read() {
+            let read = self.client.mount().read_with_acl(&self.node, len).await;
+            if let Some(read) = read.map_err(|cause| self.error(cause))? {
+                return Ok(read);
+            }
+        }
+        let ((data, metadata), acl) = tokio::try_join!(file.read_piece(0, len, pool), self.acl())?;
+        Ok((data, metadata, acl))
     }
 }
 
@@ -107,6 +132,26 @@ impl Reader for File {
 
     fn remote(&self) -> Option<&File> {
         Some(self)
+    }
+}
+
+pub(super) struct RemoteInode(DirEntry);
+
+impl Inode for RemoteInode {
+    fn subject(&self) -> impl Display {
+        self.0.client.url(&self.0.path)
+    }
+
+    async fn stat(&self) -> Result<Metadata> {
+        self.0.stat().await
+    }
+
+    async fn set(&self, settings: Settings) -> Result<Option<Metadata>> {
+        let (file, mount) = (&self.0, self.0.client.mount());
+        file.warn_of_time(&settings);
+        mount.check_alive().map_err(|cause| file.error(cause))?;
+        let set = mount.set_and_describe(file.node.handle, settings).await;
+        set.map_err(|cause| file.error(cause))
     }
 }
 
@@ -154,12 +199,6 @@ impl RemoteDir {
         if !node.metadata.is_dir() {
             return Err(ErrorKind::NotADirectory.into());
         }
-        let mode = node.metadata.mode | OPEN_DIRECTORY_MODE;
-        if mode != node.metadata.mode {
-            mount
-                .set_attributes(node.handle, Settings::mode(mode))
-                .await?;
-        }
         Ok((node, false))
     }
 
@@ -189,6 +228,7 @@ impl RemoteDir {
 
 impl Destination for RemoteDir {
     type Draft = RemoteDraft;
+    type Inode = RemoteInode;
     type Entry = DirEntry;
 
     fn opened(&self) -> &Metadata {
@@ -208,8 +248,28 @@ impl Destination for RemoteDir {
         Ok(self.entry(name, found.map_err(|cause| self.error(name, cause))?))
     }
 
-    async fn set_mode(&self, file: &DirEntry, mode: u32) -> Result<()> {
-        file.set(Settings::mode(mode)).await
+    async fn inode(&self, file: &DirEntry) -> Result<RemoteInode> {
+        Ok(RemoteInode(file.clone()))
+    }
+
+    /// ACCESS gives no reason for a refusal. If the directory cannot be changed either, as in a
+    /// read-only export, the error of making a file there says more.
+    async fn may_write(&self, file: &DirEntry) -> Result<bool> {
+        let may_modify = async |handle| match self.mount().access(handle, Access::MODIFY).await {
+            Ok(granted) => Ok(granted & Access::MODIFY != 0),
+            Err(cause) if cause.kind() == ErrorKind::Unsupported => Ok(true),
+            Err(cause) => Err(file.error(cause)),
+        };
+        if may_modify(file.node.handle).await? {
+            return Ok(true);
+        }
+        if !may_modify(self.handle()).await? {
+            let (draft, _) = self
+                .draft(file.name(), side::temporary_name(), None)
+                .await?;
+            draft.discard().await?;
+        }
+        Ok(false)
     }
 
     async fn remove(&self, entry: &DirEntry) -> Result<()> {
@@ -226,12 +286,14 @@ impl Destination for RemoteDir {
         Ok(Self { dir, is_new })
     }
 
+    async fn cross(self, exports: &NestedExports) -> Result<Self> {
+        let dir = exports.cross(&self.dir).await?.map_or(self.dir, Arc::new);
+        Ok(Self { dir, ..self })
+    }
+
     /// A server has put each change to a directory on stable storage before it replies.
-    async fn finish(&self, source: Option<&Metadata>) -> Result<()> {
-        let Some(source) = source else { return Ok(()) };
-        self.dir
-            .set(self.dir.settings(Some(source.mode), source))
-            .await
+    async fn flush(&self) -> Result<()> {
+        Ok(())
     }
 
     async fn symlink(
@@ -244,7 +306,15 @@ impl Destination for RemoteDir {
         let made = self.mount().symlink(self.handle(), &temporary, target);
         let node = made.await.map_err(|cause| self.error(name, cause))?;
         let draft = self.temporary(temporary, name, node, Opened::new(node.handle));
-        super::file::or_discard(&draft, draft.publish(source).await).await
+        let published = match draft.publish(Some(side::settings(None, source))).await {
+            // Not every server sets the times of a symlink.
+            Err(error) if is_refusal(&error) => draft.publish(None).await,
+            published => published,
+        };
+        if published.is_err() {
+            super::file::discard(&draft).await;
+        }
+        published
     }
 
     async fn draft(
@@ -318,16 +388,24 @@ impl Temporary {
 }
 
 impl Draft for RemoteDraft {
+    type Inode = RemoteInode;
+
+    fn opened(&self) -> &Metadata {
+        self.0.entry.metadata()
+    }
+
+    fn inode(&self) -> RemoteInode {
+        let mut entry = self.0.entry.clone();
+        entry.node.handle = self.0.file().handle();
+        RemoteInode(entry)
+    }
+
     async fn write(&self, offset: u64, data: Bytes, stability: Stability) -> Result<()> {
         self.0.file().write(offset, data, stability).await
     }
 
     async fn copy_from(&self, source: &File, range: Range<u64>) -> Result<u64> {
         self.0.file().copy_from(source, range).await
-    }
-
-    async fn owner(&self) -> Result<u32> {
-        Ok(self.0.entry.metadata().uid)
     }
 
     async fn set_len(&self, size: u64) -> Result<()> {
@@ -344,11 +422,10 @@ impl Draft for RemoteDraft {
         self.0.refresh_handle(&temporary).await
     }
 
-    async fn publish(&self, source: &Metadata) -> Result<()> {
+    async fn publish(&self, settings: Option<Settings>) -> Result<()> {
         let entry = &self.0.entry;
-        let mode = side::mode_for(source, entry.metadata());
-        let settings = entry.settings(source.is_file().then_some(mode), source);
-        self.0.rename(Some(settings), entry.name()).await
+        entry.warn_of_time(&settings.unwrap_or_default());
+        self.0.rename(settings, entry.name()).await
     }
 
     async fn discard(&self) -> Result<()> {

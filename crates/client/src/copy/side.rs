@@ -4,14 +4,16 @@
 //! follows no symlink unless it says so. That is what keeps a copy inside its destination.
 
 use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use flitfs_rpc::rdma::Pool;
 
-use crate::metadata::UNKNOWN_ID;
-use crate::model::Stability;
+use crate::acl::Acl;
+use crate::model::{Settings, Stability};
+use crate::nested::NestedExports;
 use crate::{Cause, Error, File, Metadata, Result};
 
 /// A file of any type that is to be copied.
@@ -25,12 +27,29 @@ pub(super) trait Source: Sized + Send + Sync + 'static {
     fn error(&self, cause: Cause) -> Error;
     /// The attributes now.
     fn stat(&self) -> impl Future<Output = Result<Metadata>> + Send;
+    /// The ACL of a regular file or directory, as far as its file system shows one.
+    fn acl(&self) -> impl Future<Output = Result<Acl>> + Send;
+    /// Whether its listing showed that its ACL shuts out nobody whom its mode lets in.
+    fn has_plain_acl(&self) -> bool {
+        false
+    }
+    /// The top of the export that covers this directory, if there is one, or else itself.
+    fn cross(self, exports: &NestedExports) -> impl Future<Output = Result<Self>> + Send;
     /// What this symlink leads to, under the symlink's name.
     fn follow(self) -> impl Future<Output = Result<Self>> + Send;
     fn target(&self) -> impl Future<Output = Result<PathBuf>> + Send;
     fn list(&self) -> impl Future<Output = Result<Self::Listing>> + Send;
+    /// Has a listing bring what [`Self::has_plain_acl`] needs, if it can.
+    fn ask_for_acls(_listing: &mut Self::Listing) {}
     fn next(listing: &mut Self::Listing) -> impl Future<Output = Option<Result<Self>>> + Send;
     fn open(&self) -> impl Future<Output = Result<Self::Reader>> + Send;
+    /// Like [`Reader::read_piece`] from the start of a short file, but brings its ACL too.
+    fn read_with_acl(
+        &self,
+        reader: &Self::Reader,
+        len: usize,
+        pool: &Pool,
+    ) -> impl Future<Output = Result<(Bytes, Metadata, Acl)>> + Send;
 }
 
 pub(super) trait Reader: Clone + Send + Sync + 'static {
@@ -51,7 +70,8 @@ pub(super) trait Reader: Clone + Send + Sync + 'static {
 
 /// A directory that is being filled.
 pub(super) trait Destination: Clone + Send + Sync + 'static {
-    type Draft: Draft;
+    type Draft: Draft<Inode = Self::Inode>;
+    type Inode: Inode;
     /// A file that is there.
     type Entry: Source;
 
@@ -61,14 +81,18 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
     fn is_new(&self) -> bool;
     fn itself(&self) -> Self::Entry;
     fn look_up(&self, name: &OsStr) -> impl Future<Output = Result<Self::Entry>> + Send;
-    /// Sets the mode of a regular file in it.
-    fn set_mode(&self, file: &Self::Entry, mode: u32) -> impl Future<Output = Result<()>> + Send;
+    /// Opens a regular file in it, or [`Self::itself`], to change its attributes.
+    fn inode(&self, file: &Self::Entry) -> impl Future<Output = Result<Self::Inode>> + Send;
+    /// Whether a regular file in it could be opened for writing.
+    fn may_write(&self, file: &Self::Entry) -> impl Future<Output = Result<bool>> + Send;
     /// Removes anything in it but a directory.
     fn remove(&self, entry: &Self::Entry) -> impl Future<Output = Result<()>> + Send;
-    /// Opens the directory `name`, making it if need be, so that its owner can write in it.
+    /// Opens the directory `name`, making it for its owner alone if need be.
     fn enter(&self, name: &OsStr) -> impl Future<Output = Result<Self>> + Send;
-    /// Gives it the mode and times of `source`, if any, and puts it on stable storage.
-    fn finish(&self, source: Option<&Metadata>) -> impl Future<Output = Result<()>> + Send;
+    /// The top of the export that covers it, if there is one, or else itself.
+    fn cross(self, exports: &NestedExports) -> impl Future<Output = Result<Self>> + Send;
+    /// Puts its entries on stable storage.
+    fn flush(&self) -> impl Future<Output = Result<()>> + Send;
     /// Makes or replaces the symlink `name`, with the times of `source`.
     fn symlink(
         &self,
@@ -94,8 +118,23 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
     ) -> impl Future<Output = Result<Self::Draft>> + Send;
 }
 
+/// A file or directory of the destination, for changing its attributes.
+pub(super) trait Inode: Send + Sync {
+    /// Its URL or path.
+    fn subject(&self) -> impl Display;
+    fn stat(&self) -> impl Future<Output = Result<Metadata>> + Send;
+    /// Returns the attributes after that, if the reply has them. A mode and times are put on stable
+    /// storage.
+    fn set(&self, settings: Settings) -> impl Future<Output = Result<Option<Metadata>>> + Send;
+}
+
 /// A file under a temporary name.
 pub(super) trait Draft: Clone + Send + Sync + 'static {
+    type Inode: Inode;
+
+    /// The attributes when it was made or adopted.
+    fn opened(&self) -> &Metadata;
+    fn inode(&self) -> Self::Inode;
     fn write(
         &self,
         offset: u64,
@@ -109,15 +148,14 @@ pub(super) trait Draft: Clone + Send + Sync + 'static {
         source: &File,
         range: Range<u64>,
     ) -> impl Future<Output = Result<u64>> + Send;
-    fn owner(&self) -> impl Future<Output = Result<u32>> + Send;
     /// Cuts it off at `size`, or adds a hole up to there.
     fn set_len(&self, size: u64) -> impl Future<Output = Result<()>> + Send;
     /// Makes sure that what was written will not be lost unnoticed, or says [`Cause::WritesLost`].
     fn commit(&self) -> impl Future<Output = Result<()>> + Send;
     /// Puts what was committed on stable storage, and then gives it another temporary name.
     fn checkpoint(&self, temporary: OsString) -> impl Future<Output = Result<()>> + Send;
-    /// Gives it the mode and times of `source`, puts it on stable storage, and then renames it.
-    fn publish(&self, source: &Metadata) -> impl Future<Output = Result<()>> + Send;
+    /// Gives it a mode and times, if any, puts it on stable storage, and then renames it.
+    fn publish(&self, settings: Option<Settings>) -> impl Future<Output = Result<()>> + Send;
     fn discard(&self) -> impl Future<Output = Result<()>> + Send;
 }
 
@@ -126,21 +164,15 @@ pub(super) fn temporary_name() -> OsString {
     format!(".flitfs-{:016x}.part", fastrand::u64(..)).into()
 }
 
-/// The mode for a copy. Owners are not copied, and a program must not come to run as another.
-pub(super) fn mode_for(source: &Metadata, copy: &Metadata) -> u32 {
-    let differ = |source, copy| source != copy || source == UNKNOWN_ID;
-    let mut mode = source.mode;
-    if source.is_file() && differ(source.uid, copy.uid) {
-        mode &= !SET_UID;
+/// What gives a file this mode, if any, and the times of `source`.
+pub(super) fn settings(mode: Option<u32>, source: &Metadata) -> Settings {
+    Settings {
+        mode,
+        accessed: Some(source.accessed),
+        modified: Some(source.modified),
+        ..Settings::default()
     }
-    if source.is_file() && differ(source.gid, copy.gid) {
-        mode &= !SET_GID;
-    }
-    mode
 }
-
-const SET_UID: u32 = 0o4000;
-const SET_GID: u32 = 0o2000;
 
 /// Until they are complete, files and directories are for their owner alone.
 pub(super) const DRAFT_MODE: u32 = 0o600;

@@ -9,78 +9,73 @@
 //! No task is ever cancelled. When the job stops, each winds up by itself.
 
 use std::ffi::{OsStr, OsString};
-use std::io::ErrorKind;
 use std::iter;
 use std::pin::Pin;
 use std::sync::Arc;
 
+use super::directory::Directory;
 use super::job::Job;
 use super::leaf;
+use super::names::{Name, SourceNames};
 use super::partial::Survey;
-use super::side::{self, Destination, Draft, OPEN_DIRECTORY_MODE, Source};
+use super::permissions::{OWNER_BITS, Permissions};
+use super::side::{self, Destination, Draft, Source};
+use crate::model::Settings;
 use crate::path::DEPTH_MAX;
 use crate::task::{self, Tasks};
-use crate::{Cause, Metadata, Result};
+use crate::{Cause, Result};
 
 /// Copies `source`, whatever it is, to `name` in `dir`. With no name, its contents go into `dir`.
 pub(super) async fn copy<S: Source, D: Destination>(
     job: &Arc<Job>,
     source: S,
-    dir: D,
+    mut dir: D,
     name: Option<OsString>,
 ) -> Result<()> {
-    match name {
+    if source.found().is_dir() {
+        dir = dir.cross(&job.nested_exports).await?;
+    }
+    let into = Arc::new(Directory::new(dir));
+    match name.map(Name::from) {
         Some(name) if source.found().is_dir() => {
-            directory(job.clone(), source, dir.clone(), name, None).await?;
+            directory(job.clone(), source, into.clone(), name, None).await?;
         }
         Some(name) => {
-            let leftovers = survey(job, &dir).await?.take(&name);
-            leaf::copy(job, source, &dir, &name, leftovers).await?;
+            let leftovers = into.survey(job).await?.take(&name.text);
+            leaf::copy(job, source, &into, &name, leftovers).await?;
         }
-        None => {
-            let listing = source.list().await?;
-            let level = Level::new(&source, dir.clone(), None);
-            // With the source's mode, it is as an earlier sync would have left it.
-            let is_twin =
-                job.is_sync && opened_up(dir.opened()).mode == opened_up(source.found()).mode;
-            if is_twin && opened_up(dir.opened()) != *dir.opened() {
-                finish_if_ours(&dir, &opened_up(dir.opened())).await?;
-            }
-            level.fill(job, &source, listing).await;
-            if is_twin {
-                finish_if_ours(&dir, source.found()).await?;
-            }
-        }
+        None => contents(job, source.cross(&job.nested_exports).await?, &into).await?,
     }
-    dir.finish(None).await
+    into.dir.flush().await
 }
 
-/// The attributes of a directory once its owner can write in it.
-fn opened_up(dir: &Metadata) -> Metadata {
-    let mode = dir.mode | OPEN_DIRECTORY_MODE;
-    Metadata { mode, ..*dir }
-}
-
-async fn finish_if_ours(dir: &impl Destination, source: &Metadata) -> Result<()> {
-    match dir.finish(Some(source)).await {
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
-        finished => finished,
+/// Copies what `source` holds into a directory that has a mode of its own.
+async fn contents<S: Source, D: Destination>(
+    job: &Arc<Job>,
+    source: S,
+    into: &Arc<Directory<D>>,
+) -> Result<()> {
+    let (listing, found) = (source.list().await?, into.dir.opened().mode);
+    check_distinct(&source, &into.dir, Cause::OntoItself).await?;
+    // With the source's mode, it is as an earlier sync would have left it.
+    let is_twin = job.is_sync && into.has_mode_of(&source).await?;
+    if is_twin && found | OWNER_BITS != found {
+        into.set_if_ours(Settings::mode(found | OWNER_BITS)).await?;
     }
-}
-
-/// What earlier syncs have left in `dir`, if that matters.
-async fn survey<D: Destination>(job: &Job, dir: &D) -> Result<Survey<D::Entry>> {
-    if !job.is_sync || dir.is_new() {
-        return Ok(Survey::default());
+    let level = Level::new(&source, into.clone(), None);
+    level.fill::<S>(job, listing).await;
+    if is_twin {
+        let mode = found & !OWNER_BITS | source.found().mode & OWNER_BITS;
+        let settings = side::settings(Some(mode), source.found());
+        into.set_if_ours(settings).await?;
     }
-    let survey = job.unless_stopped(Survey::of(dir.itself())).await;
-    survey.unwrap_or_else(|_| Ok(Survey::default()))
+    Ok(())
 }
 
 /// A directory that is being copied.
 struct Level<D> {
     source_id: (u64, u64),
-    copy: D,
+    copy: Arc<Directory<D>>,
     parent: Option<Arc<Self>>,
 }
 
@@ -88,28 +83,40 @@ struct Level<D> {
 fn directory<S: Source, D: Destination>(
     job: Arc<Job>,
     source: S,
-    into: D,
-    name: OsString,
+    into: Arc<Directory<D>>,
+    name: Name,
     parent: Option<Arc<Level<D>>>,
 ) -> Pin<Box<dyn Future<Output = Result<()>> + Send>> {
     Box::pin(async move {
+        let source = source.cross(&job.nested_exports).await?;
         if let Some(parent) = &parent {
             parent.check_descent(&source).await?;
         }
         let listing = source.list().await?;
-        let level = Level::new(&source, into.enter(&name).await?, parent);
-        if job.is_sync && level.parent.is_none() {
-            // Should we be killed, the next sync will not give an existing destination another mode.
-            level.copy.finish(Some(&opened_up(source.found()))).await?;
+        let permissions = Permissions::of(&source).await?;
+        let copy = Arc::new(into.enter(&job, &name).await?);
+        // Before its mode is touched. The listing would also meet our own temporary files, and a
+        // copy of one could take its place.
+        if let Err(error) = check_distinct(&source, &copy.dir, Cause::OntoItself).await {
+            // The check has changed its times.
+            copy.set_if_ours(side::settings(None, source.found()))
+                .await?;
+            return Err(error);
         }
-        level.fill(&job, &source, listing).await;
+        let mode = copy.prepare(&job, &permissions).await?;
+        if job.is_sync && parent.is_none() {
+            // Should we be killed, the next sync will not give an existing destination another mode.
+            copy.set_if_ours(Settings::mode(mode | OWNER_BITS)).await?;
+        }
+        let level = Level::new(&source, copy, parent);
+        level.fill::<S>(&job, listing).await;
         // Also when the job has stopped, for a directory that existed may have been opened up.
-        level.copy.finish(Some(source.found())).await
+        level.copy.finish(&job, mode, source.found()).await
     })
 }
 
 impl<D: Destination> Level<D> {
-    fn new(source: &impl Source, copy: D, parent: Option<Arc<Self>>) -> Arc<Self> {
+    fn new(source: &impl Source, copy: Arc<Directory<D>>, parent: Option<Arc<Self>>) -> Arc<Self> {
         Arc::new(Self {
             source_id: source.found().id(),
             copy,
@@ -117,24 +124,24 @@ impl<D: Destination> Level<D> {
         })
     }
 
-    async fn fill<S: Source>(
-        self: &Arc<Self>,
-        job: &Arc<Job>,
-        source: &S,
-        mut listing: S::Listing,
-    ) {
-        // The listing would meet our own temporary files, and a copy of one could take its place.
-        if let Err(error) = check_distinct(source, &self.copy, Cause::OntoItself).await {
-            return job.record(Err(error));
-        }
-        let mut survey = match survey(job, &self.copy).await {
+    async fn fill<S: Source>(self: &Arc<Self>, job: &Arc<Job>, mut listing: S::Listing) {
+        let mut survey = match self.copy.survey(job).await {
             Ok(survey) => survey,
             Err(error) => return job.record(Err(error)),
         };
-        let mut children = Tasks::new();
+        if job.is_sync && !self.copy.dir.is_new() {
+            S::ask_for_acls(&mut listing);
+        }
+        let (mut children, mut names) = (Tasks::new(), SourceNames::default());
         while let Ok(Some(child)) = job.unless_stopped(next::<S>(job, &mut listing)).await {
             match child {
-                Ok(child) => self.start(job, child, &mut survey, &mut children).await,
+                Ok(child) => {
+                    let name = names.add(child.name());
+                    // Only once its variant is in place does it show whether the two collide.
+                    while name.follows_variant && children.next().await.is_some() {}
+                    self.start(job, child, name, &mut survey, &mut children)
+                        .await;
+                }
                 Err(error) => job.record(Err(error)),
             }
             while children.reap(usize::MAX).await.is_some() {}
@@ -147,12 +154,13 @@ impl<D: Destination> Level<D> {
         self: &Arc<Self>,
         job: &Arc<Job>,
         child: impl Source,
+        name: Name,
         survey: &mut Survey<D::Entry>,
         children: &mut Tasks<()>,
     ) {
-        let (job, dir, name) = (job.clone(), self.copy.clone(), child.name().to_owned());
+        let (job, dir) = (job.clone(), self.copy.clone());
         if !child.found().is_dir() {
-            let (room, leftovers) = (job.reserve_file().await, survey.take(&name));
+            let (room, leftovers) = (job.reserve_file().await, survey.take(&name.text));
             return children.spawn(async move {
                 job.record(leaf::copy(&job, child, &dir, &name, leftovers).await);
                 drop(room);
@@ -182,7 +190,7 @@ impl<D: Destination> Level<D> {
             }
             top = level;
         }
-        check_distinct(child, &top.copy, Cause::IntoItself).await
+        check_distinct(child, &top.copy.dir, Cause::IntoItself).await
     }
 }
 

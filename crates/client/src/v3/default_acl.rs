@@ -4,13 +4,10 @@
 //! directory's default ACL through the NFSACL program, and apply either that or the umask.
 
 use std::io::ErrorKind;
-use std::sync::atomic::Ordering;
 
-use flitfs_nfs::nfsacl::{self, Acls, Entry, GetAcl};
-use flitfs_nfs::v3;
-use flitfs_rpc::client::ReplySize;
+use flitfs_nfs::nfsacl::{Acls, Entry};
 
-use super::{Mount, narrow};
+use super::Mount;
 use crate::model::Handle;
 use crate::{Cause, Mode};
 
@@ -41,24 +38,13 @@ impl Mount {
 
     /// It is empty if there is none, or if the server does not tell.
     async fn default_acl(&self, dir: Handle) -> Result<Vec<Entry>, Cause> {
-        if self.lacks_nfsacl.load(Ordering::Relaxed) {
-            return Ok(Vec::new());
-        }
-        let call = GetAcl {
-            object: narrow(dir),
-            mask: Acls::DEFAULT | Acls::DEFAULT_COUNT,
-        };
-        let size = v3::RESULTS_BYTES_MAX + nfsacl::ENTRIES_MAX * size_of::<Entry>();
-        match self.link.exchange(&call, ReplySize::new(size)).await {
-            Ok(answer) => {
-                let found = answer.results::<GetAcl>();
-                Ok(found.map_or(Vec::new(), |found| found.acls.default.entries))
-            }
+        match self
+            .posix_acls(dir, Acls::DEFAULT | Acls::DEFAULT_COUNT)
+            .await
+        {
+            Ok(Some(acls)) => Ok(acls.default.entries),
             Err(cause) if cause.kind() == ErrorKind::TimedOut => Err(cause),
-            Err(_) => {
-                self.lacks_nfsacl.store(true, Ordering::Relaxed);
-                Ok(Vec::new())
-            }
+            _ => Ok(Vec::new()),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! NFS version 3 (RFC 1813).
 
+mod acl;
 mod call;
 mod default_acl;
 mod directory;
@@ -56,12 +57,20 @@ impl Mount {
     }
 
     pub(crate) async fn set_attributes(&self, file: Handle, to: Settings) -> Result<(), Cause> {
+        self.set_and_describe(file, to).await.map(drop)
+    }
+
+    pub(crate) async fn set_and_describe(
+        &self,
+        file: Handle,
+        to: Settings,
+    ) -> Result<Option<Metadata>, Cause> {
         let arguments = v3::SetAttr {
             object: narrow(file),
             attributes: settings(to),
             guard: None,
         };
-        self.link.call(&arguments).await.map(drop)
+        Ok(self.link.call(&arguments).await?.after.map(metadata))
     }
 
     pub(crate) async fn access(&self, file: Handle, access: u32) -> Result<u32, Cause> {
@@ -107,18 +116,16 @@ fn settings(settings: Settings) -> v3::SetAttributes {
     };
     v3::SetAttributes {
         mode: settings.mode,
+        uid: settings.uid,
+        gid: settings.gid,
         size: settings.size,
         atime: time(settings.accessed),
         mtime: time(settings.modified),
-        ..Default::default()
     }
 }
 
 fn node(handle: v3::Handle, attributes: v3::Attributes) -> Node {
-    Node {
-        handle: widen(handle),
-        metadata: metadata(attributes),
-    }
+    Node::new(widen(handle), metadata(attributes))
 }
 
 fn metadata(attributes: v3::Attributes) -> Metadata {

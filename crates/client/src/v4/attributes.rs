@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use flitfs_nfs::v4::{self, Attributes, Bitmap, Owner, Stateid};
 
+use crate::acl::Acl;
 use crate::metadata::{MODE_BITS, UNKNOWN_ID};
 use crate::model::Settings;
 use crate::task::lock;
@@ -58,6 +59,10 @@ pub(super) fn metadata(found: &Attributes) -> Option<Metadata> {
     })
 }
 
+pub(super) fn acl(found: &Attributes) -> Acl {
+    Acl::new(found.acl.as_deref().unwrap_or_default())
+}
+
 pub(super) fn to_wire(settings: Settings) -> Attributes<'static> {
     let time = |time: Option<SystemTime>| match time {
         Some(time) => Some(v4::SetTime::Client(time.into())),
@@ -65,6 +70,8 @@ pub(super) fn to_wire(settings: Settings) -> Attributes<'static> {
     };
     Attributes {
         mode: settings.mode,
+        owner: settings.uid.map(Owner::Id),
+        owner_group: settings.gid.map(Owner::Id),
         size: settings.size,
         time_access_set: time(settings.accessed),
         time_modify_set: time(settings.modified),

@@ -234,10 +234,8 @@ impl<'r> Results<'r> {
 
     /// What [`Compound::identify`] asked for.
     pub(super) fn take_node(&mut self) -> Result<Node, Cause> {
-        Ok(Node {
-            handle: self.take::<v4::GetFh>()?,
-            metadata: self.take_metadata()?,
-        })
+        let handle = self.take::<v4::GetFh>()?;
+        Ok(Node::new(handle, self.take_metadata()?))
     }
 }
 

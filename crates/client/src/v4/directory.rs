@@ -19,19 +19,28 @@ use crate::{Cause, Mode};
 impl Mount {
     pub(crate) async fn read_dir(&self, dir: Handle, cursor: &mut Cursor) -> Result<Page, Cause> {
         let len = self.limits.list_bytes;
+        let mut wanted = METADATA | Bitmap::FILEHANDLE | Bitmap::RDATTR_ERROR;
+        let wants_acls = cursor.wants_acls;
+        if wants_acls {
+            wanted = wanted | Bitmap::ACL;
+        }
         let call = Compound::at(dir).then(&v4::ReadDir {
             cookie: cursor.cookie,
             verifier: cursor.verifier,
             dircount: len as u32,
             maxcount: len as u32,
-            attributes: METADATA | Bitmap::FILEHANDLE | Bitmap::RDATTR_ERROR,
+            attributes: wanted,
         });
         let answer = self.lease.call(call.expecting(len)).await?;
         let listing = answer.results()?.take::<v4::ReadDir>()?;
         let entries = listing.entries.0.iter().map(|entry| {
             let found = &entry.attributes;
             let file = found.filehandle.zip(attributes::metadata(found));
-            let node = file.map(|(handle, metadata)| Node { handle, metadata });
+            let node = file.map(|(handle, metadata)| Node {
+                handle,
+                metadata,
+                has_plain_acl: wants_acls && attributes::acl(found).is_plain(&metadata),
+            });
             (entry.cookie, entry.name, node)
         });
         cursor.advance(entries, listing.verifier, listing.eof)
@@ -231,7 +240,7 @@ impl Owner {
                 written.checked(data.len()).ok()
             });
             Ok(Made {
-                node: metadata.map(|metadata| Node { handle, metadata }),
+                node: metadata.map(|metadata| Node::new(handle, metadata)),
                 written,
             })
         });

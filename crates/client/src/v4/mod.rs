@@ -5,6 +5,7 @@
 //! them. Each `open` file is state under the lease, with its `locks`. The `keeper` does what no
 //! caller waits for, some of it at the bidding of the `backchannel`. A [`Mount`] has the operations.
 
+mod acl;
 mod attributes;
 mod backchannel;
 mod compound;
@@ -29,7 +30,7 @@ pub(crate) use open::{Open, Target};
 
 use crate::link::Link;
 use crate::model::{Export, Handle, Limits, Node, Settings};
-use crate::{Capacity, Cause, Usage, path};
+use crate::{Capacity, Cause, Metadata, Usage, path};
 use compound::{Answer, Compound, PROCEDURE};
 
 /// Whether `link` leads to a server of this minor version.
@@ -110,12 +111,26 @@ impl Mount {
         let call = Compound::at(handle).describe(attributes::METADATA);
         let answer = self.lease.call(call).await?;
         let metadata = answer.results()?.take_metadata()?;
-        Ok(Node { handle, metadata })
+        Ok(Node::new(handle, metadata))
     }
 
     pub(crate) async fn set_attributes(&self, file: Handle, to: Settings) -> Result<(), Cause> {
         let call = Compound::at(file).change(&attributes::set(to));
         self.lease.call(call).await?.check()
+    }
+
+    pub(crate) async fn set_and_describe(
+        &self,
+        file: Handle,
+        to: Settings,
+    ) -> Result<Option<Metadata>, Cause> {
+        let call = Compound::at(file).change(&attributes::set(to));
+        let answer = self.lease.call(call.describe(attributes::METADATA)).await?;
+        let mut results = answer.results()?;
+        results.take::<v4::SetAttr>()?;
+        let after = results.take::<v4::GetAttr>().ok();
+        let after = after.filter(|after| after.mode.is_some());
+        Ok(after.and_then(|after| attributes::metadata(&after)))
     }
 
     pub(crate) async fn access(&self, file: Handle, wanted: u32) -> Result<u32, Cause> {

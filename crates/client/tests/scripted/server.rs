@@ -183,7 +183,7 @@ impl Service for State {
             let mounts = &mut self.files.lock().unwrap().mounts;
             return answer_mount(number, &mut call.arguments, results, mounts);
         }
-        if call.procedure.version != v3::VERSION {
+        if (call.procedure.program, call.procedure.version) != (v3::PROGRAM, v3::VERSION) {
             return Err(Refusal::ProgramUnavailable.into());
         }
         let mut files = self.files.lock().unwrap();

@@ -1,0 +1,181 @@
+//! Whom a file lets in, by its mode and its access control list.
+//!
+//! ACLs of every kind are held in the form of NFSv4's (RFC 8881 §6.2.1). We do not know who is in
+//! which group, so the question is always what *all* of some set of users are sure to be allowed.
+
+use flitfs_nfs::v4::{Ace, Owner};
+
+use crate::Metadata;
+use crate::metadata::UNKNOWN_ID;
+
+/// A set of users. None but `User` is taken to include the file's owner, who can chmod it anyway.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(crate) enum Users {
+    User(u32),
+    Group(u32),
+    OutsideGroup(u32),
+    /// Any at all, such as those behind a name that we cannot resolve.
+    Unknown,
+}
+
+/// A file's ACL. The default is that of a file which has only its mode.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Acl {
+    entries: Vec<Entry>,
+    /// Whom a directory's ACL names in that of each new file.
+    inherited: Vec<Users>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Entry {
+    allows: bool,
+    who: Who,
+    /// Read, write and execute, as in a mode.
+    rights: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Who {
+    Owner,
+    OwningGroup,
+    Everyone,
+    Named(Users),
+}
+
+impl Acl {
+    pub(crate) fn new(aces: &[Ace]) -> Self {
+        let mut acl = Self::default();
+        for ace in aces {
+            let (who, allows) = (Who::of(ace), ace.kind == Ace::ALLOW);
+            if let Who::Named(users) = who
+                && allows
+                && ace.flags & Ace::FILE_INHERIT != 0
+            {
+                acl.inherited.push(users);
+            }
+            if (allows || ace.kind == Ace::DENY) && ace.flags & Ace::INHERIT_ONLY == 0 {
+                let rights = ace.mode_bits();
+                acl.entries.push(Entry {
+                    allows,
+                    who,
+                    rights,
+                });
+            }
+        }
+        acl
+    }
+
+    /// Stands for an ACL that we may not read, and which could name or shut out anybody.
+    pub(crate) fn unreadable() -> Self {
+        let entry = |allows| Entry {
+            allows,
+            who: Who::Named(Users::Unknown),
+            rights: ALL,
+        };
+        Self {
+            entries: vec![entry(false), entry(true)],
+            inherited: vec![Users::Unknown],
+        }
+    }
+
+    /// The users and groups to whom it may give rights, up to the group bits of the mode.
+    pub(crate) fn named(&self) -> Vec<Users> {
+        let named = |entry: &Entry| match entry.who {
+            Who::Named(users) if entry.allows => Some(users),
+            _ => None,
+        };
+        self.entries.iter().filter_map(named).collect()
+    }
+
+    /// What [`Self::named`] would be for a new file in this directory.
+    pub(crate) fn inherited(&self) -> Vec<Users> {
+        self.inherited.clone()
+    }
+
+    /// Whether `file` lets in everybody whom its mode alone would.
+    pub(crate) fn is_plain(&self, file: &Metadata) -> bool {
+        let classes = [
+            Users::Group(file.gid),
+            Users::OutsideGroup(file.gid),
+            Users::Unknown,
+        ];
+        let denied = |users| Self::default().rights(file, users) & !self.rights(file, users);
+        classes.into_iter().all(|users| denied(users) == 0)
+    }
+
+    /// What every one of `users` may do to `file`, whose ACL this is, as three bits of a mode.
+    pub(crate) fn rights(&self, file: &Metadata, users: Users) -> u32 {
+        if users == Users::User(file.uid) && file.uid != UNKNOWN_ID {
+            return file.mode >> 6 & ALL;
+        }
+        let by_mode = [
+            (true, Who::OwningGroup, file.mode >> 3 & ALL),
+            (false, Who::OwningGroup, !file.mode >> 3 & ALL),
+            (true, Who::Everyone, file.mode & ALL),
+        ];
+        let by_mode = by_mode.map(|(allows, who, rights)| Entry {
+            allows,
+            who,
+            rights,
+        });
+        let entries = if self.entries.is_empty() {
+            &by_mode[..]
+        } else {
+            &self.entries
+        };
+        // The first entry that mentions a right decides it.
+        let (mut allowed, mut denied) = (0, 0);
+        for entry in entries {
+            match (entry.allows, entry.who.covers(file, users)) {
+                (true, Coverage::All) => allowed |= entry.rights & !denied,
+                (false, Coverage::All | Coverage::Some) => denied |= entry.rights,
+                _ => {}
+            }
+        }
+        allowed
+    }
+}
+
+/// How many of a set of users an entry may apply to.
+enum Coverage {
+    None,
+    Some,
+    All,
+}
+
+impl Who {
+    fn of(ace: &Ace) -> Self {
+        match ace.who {
+            Ace::OWNER => Self::Owner,
+            Ace::GROUP => Self::OwningGroup,
+            Ace::EVERYONE => Self::Everyone,
+            Owner::Id(id) if ace.flags & Ace::IDENTIFIER_GROUP != 0 => {
+                Self::Named(Users::Group(id))
+            }
+            Owner::Id(id) => Self::Named(Users::User(id)),
+            Owner::Name(_) => Self::Named(Users::Unknown),
+        }
+    }
+
+    fn covers(self, file: &Metadata, users: Users) -> Coverage {
+        let named = match self {
+            Self::Owner => return Coverage::None,
+            Self::Everyone => return Coverage::All,
+            Self::OwningGroup => Users::Group(file.gid),
+            Self::Named(named) => named,
+        };
+        match (named, users) {
+            (Users::Unknown | Users::User(UNKNOWN_ID) | Users::Group(UNKNOWN_ID), _)
+            | (_, Users::User(UNKNOWN_ID)) => Coverage::Some,
+            _ if named == users => Coverage::All,
+            (Users::Group(named), Users::OutsideGroup(gid)) if named == gid => Coverage::None,
+            (Users::User(named), _) if named == file.uid => Coverage::None,
+            (Users::User(_), Users::User(_)) => Coverage::None,
+            _ => Coverage::Some,
+        }
+    }
+}
+
+pub(crate) const READ: u32 = 4;
+pub(crate) const EXECUTE: u32 = 1;
+pub(crate) const ALL: u32 = 7;

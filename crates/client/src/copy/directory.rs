@@ -1,0 +1,128 @@
+//! A directory of the destination, while a copy fills it.
+
+use std::io::ErrorKind;
+
+use tokio::sync::OnceCell;
+
+use super::job::Job;
+use super::names::{DestinationNames, Name};
+use super::partial::Survey;
+use super::permissions::{self, OWNER_BITS, Permissions, SHARED_BITS, Template, or_refused};
+use super::side::{Destination, Inode, Source};
+use crate::acl::{Acl, Users};
+use crate::model::Settings;
+use crate::{Metadata, Result};
+
+/// A [`Destination`], with what has been learned of it on behalf of all the files that go in.
+pub(super) struct Directory<D> {
+    pub(super) dir: D,
+    acl: OnceCell<Acl>,
+    names: DestinationNames,
+}
+
+impl<D: Destination> Directory<D> {
+    pub(super) fn new(dir: D) -> Self {
+        Self {
+            dir,
+            acl: OnceCell::new(),
+            names: DestinationNames::default(),
+        }
+    }
+
+    /// What earlier syncs have left in it, if that matters. The listing serves to check names too.
+    pub(super) async fn survey(&self, job: &Job) -> Result<Survey<D::Entry>> {
+        if !job.is_sync || self.dir.is_new() {
+            return Ok(Survey::default());
+        }
+        let mut listed = self.names.listed.lock().await;
+        let survey = Survey::of(self.dir.itself(), |name| listed.insert(name));
+        let survey = job.unless_stopped(survey).await;
+        survey.unwrap_or_else(|_| Ok(Survey::default()))
+    }
+
+    /// The file that has this name, if there is one.
+    pub(super) async fn find(&self, name: &Name) -> Result<Option<D::Entry>> {
+        if self.dir.is_new() && !name.follows_variant {
+            return Ok(None);
+        }
+        let found = match self.dir.look_up(&name.text).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            found => found?,
+        };
+        self.names.check(&self.dir, name, &found).await?;
+        Ok(Some(found))
+    }
+
+    /// Opens a subdirectory, making it if need be.
+    pub(super) async fn enter(&self, job: &Job, name: &Name) -> Result<Self> {
+        let mut child = self.dir.enter(&name.text).await?;
+        if !child.is_new() {
+            self.names.check(&self.dir, name, &child.itself()).await?;
+            child = child.cross(&job.nested_exports).await?;
+        }
+        Ok(Self::new(child))
+    }
+
+    /// The users and groups that a new file in it gets ACL entries for.
+    pub(super) async fn inherited(&self) -> Result<Vec<Users>> {
+        Ok(self.acl().await?.inherited())
+    }
+
+    /// Readies it to become the copy of `source`, and returns the mode that it is to end up with.
+    /// Until then its owner can write in it, and nobody else can do more than they will afterwards.
+    pub(super) async fn prepare(&self, job: &Job, source: &Permissions) -> Result<u32> {
+        let (found, inode) = (self.dir.opened(), self.inode().await?);
+        let mode = if self.dir.is_new() || job.is_sync {
+            let template = Template::new(source);
+            template.prepare(job, &inode, found, self.named()).await?
+        } else {
+            let mode = |named: &[Users]| permissions::existing_directory_mode(source, found, named);
+            if mode(&[Users::Unknown]) == found.mode {
+                found.mode
+            } else {
+                mode(&self.named().await?)
+            }
+        };
+        let meanwhile = found.mode & (mode | !SHARED_BITS) | OWNER_BITS;
+        if meanwhile != found.mode {
+            // If this is refused, so is the final mode, which is then warned of.
+            or_refused(inode.set(Settings::mode(meanwhile)).await)?;
+        }
+        Ok(mode)
+    }
+
+    /// Gives it `mode` and the times of `source`, on stable storage.
+    pub(super) async fn finish(&self, job: &Job, mode: u32, source: &Metadata) -> Result<()> {
+        let ignored = permissions::ignored_mode(self.dir.opened()).filter(|_| self.dir.is_new());
+        permissions::apply(job, &self.inode().await?, mode, source, ignored).await
+    }
+
+    /// Whether, but for the owner's bits, it has the mode that a sync of `source` would give it.
+    pub(super) async fn has_mode_of(&self, source: &impl Source) -> Result<bool> {
+        let found = self.dir.opened();
+        let matches = |mode: u32| mode | OWNER_BITS == found.mode | OWNER_BITS;
+        if matches(source.found().mode) {
+            return Ok(true);
+        }
+        let (source, named) = (Permissions::of(source).await?, self.named().await?);
+        Ok(matches(Template::new(&source).mode(found.gid, &named)))
+    }
+
+    /// Sets its attributes, unless it is another user's.
+    pub(super) async fn set_if_ours(&self, settings: Settings) -> Result<()> {
+        or_refused(async { self.inode().await?.set(settings).await }.await)
+    }
+
+    async fn inode(&self) -> Result<D::Inode> {
+        self.dir.inode(&self.dir.itself()).await
+    }
+
+    async fn named(&self) -> Result<Vec<Users>> {
+        Ok(self.acl().await?.named())
+    }
+
+    async fn acl(&self) -> Result<&Acl> {
+        let read = || async { self.dir.itself().acl().await };
+        self.acl.get_or_try_init(read).await
+    }
+}

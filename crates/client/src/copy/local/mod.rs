@@ -1,0 +1,313 @@
+//! This machine as a side of a copy. Every system call is made off the event loop.
+
+mod acl;
+mod destination;
+
+use std::collections::VecDeque;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use flitfs_rpc::rdma::Pool;
+use rustix::fs::{self, Mode, OFlags, SeekFrom};
+use rustix::io::Errno;
+
+pub(super) use self::destination::LocalDir;
+use super::side::{Reader, Source};
+use crate::acl::Acl;
+use crate::metadata::MODE_BITS;
+use crate::nested::NestedExports;
+use crate::path::{self, Follow};
+use crate::task::blocking;
+use crate::{Cause, Error, FileType, Metadata, Result, escape};
+
+/// An open file or directory, and what the user calls it.
+#[derive(Clone)]
+pub(super) struct Open(Arc<(File, PathBuf)>);
+
+impl Open {
+    fn new(file: File, path: PathBuf) -> Self {
+        Self(Arc::new((file, path)))
+    }
+
+    fn file(&self) -> &File {
+        &self.0.0
+    }
+
+    fn path(&self) -> &Path {
+        &self.0.1
+    }
+
+    /// Does `work` on the file; a failure is the file's.
+    async fn with<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&File) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let this = self.clone();
+        let done = blocking(move || work(this.file())).await;
+        done.map_err(|error| Error::new(escape(self.path()), error))
+    }
+
+    /// Does `work` on a name in this directory; a failure is that name's.
+    async fn with_name<T: Send + 'static>(
+        &self,
+        name: &OsStr,
+        work: impl FnOnce(&File, &OsStr) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (this, owned) = (self.clone(), name.to_owned());
+        let done = blocking(move || work(this.file(), &owned)).await;
+        done.map_err(|error| Error::new(escape(&self.path().join(name)), error))
+    }
+}
+
+/// A name in an open directory.
+pub(super) struct LocalEntry {
+    /// `None` for the working directory, where the name is a path from the user.
+    dir: Option<Open>,
+    name: OsString,
+    follow: Follow,
+    metadata: Metadata,
+}
+
+pub(super) struct Listing {
+    dir: Open,
+    /// `None` after the last entry.
+    stream: Option<fs::Dir>,
+    ready: VecDeque<Result<LocalEntry>>,
+}
+
+impl LocalEntry {
+    pub(super) async fn find(path: &Path, follow: Follow) -> Result<Self> {
+        let name = path.into();
+        blocking(move || Self::look_up(None, name, follow)).await
+    }
+
+    fn look_up(dir: Option<Open>, name: OsString, follow: Follow) -> Result<Self> {
+        let found = open_at(dir.as_ref().map(Open::file), &name, follow, OFlags::PATH);
+        match found.and_then(|file| metadata(&file)) {
+            Ok(metadata) => Ok(Self {
+                dir,
+                name,
+                follow,
+                metadata,
+            }),
+            Err(error) => Err(Error::new(escape(&full_path(&dir, &name)), error)),
+        }
+    }
+
+    /// Opens the very file that was found.
+    async fn reopen(&self, flags: OFlags) -> Result<Open> {
+        let file = self.open_with(flags | HARMLESS).await?;
+        match file.with(metadata).await?.id() == self.metadata.id() {
+            true => Ok(file),
+            false => Err(self.error(Errno::NOENT.into())),
+        }
+    }
+
+    async fn open_with(&self, flags: OFlags) -> Result<Open> {
+        let (dir, name, follow) = (self.dir.clone(), self.name.clone(), self.follow);
+        let file = blocking(move || open_at(dir.as_ref().map(Open::file), &name, follow, flags));
+        let file = file.await.map_err(|error| self.error(error.into()))?;
+        Ok(Open::new(file, full_path(&self.dir, &self.name)))
+    }
+}
+
+impl Source for LocalEntry {
+    type Listing = Listing;
+    type Reader = Open;
+
+    fn name(&self) -> &OsStr {
+        &self.name
+    }
+
+    fn found(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    fn error(&self, cause: Cause) -> Error {
+        Error::new(escape(&full_path(&self.dir, &self.name)), cause)
+    }
+
+    async fn stat(&self) -> Result<Metadata> {
+        self.open_with(OFlags::PATH).await?.with(metadata).await
+    }
+
+    async fn acl(&self) -> Result<Acl> {
+        let (dir, name, follow) = (self.dir.clone(), self.name.clone(), self.follow);
+        let metadata = self.metadata;
+        let acl = blocking(move || {
+            // A path saves opening the file, but may be too long.
+            acl::of_path(&full_path(&dir, &name), &metadata).or_else(|_| {
+                let file = open_at(dir.as_ref().map(Open::file), &name, follow, HARMLESS)?;
+                acl::of_file(&file, &metadata)
+            })
+        });
+        acl.await.map_err(|error| self.error(error.into()))
+    }
+
+    async fn cross(self, _: &NestedExports) -> Result<Self> {
+        Ok(self)
+    }
+
+    async fn follow(self) -> Result<Self> {
+        blocking(move || Self::look_up(self.dir, self.name, Follow::Yes)).await
+    }
+
+    async fn target(&self) -> Result<PathBuf> {
+        let link = self.open_with(OFlags::PATH).await?;
+        let target = link.with(|link| Ok(fs::readlinkat(link, "", [])?)).await?;
+        Ok(OsString::from_vec(target.into_bytes()).into())
+    }
+
+    async fn list(&self) -> Result<Listing> {
+        let dir = self.open_with(OFlags::DIRECTORY).await?;
+        let stream = dir.with(|dir| Ok(fs::Dir::new(dir.try_clone()?)?)).await?;
+        Ok(Listing {
+            dir,
+            stream: Some(stream),
+            ready: VecDeque::new(),
+        })
+    }
+
+    async fn next(listing: &mut Listing) -> Option<Result<Self>> {
+        while listing.ready.is_empty() {
+            let (dir, stream) = (listing.dir.clone(), listing.stream.take()?);
+            *listing = blocking(move || Listing::read_batch(dir, stream)).await;
+        }
+        listing.ready.pop_front()
+    }
+
+    async fn open(&self) -> Result<Open> {
+        self.open_with(HARMLESS).await
+    }
+
+    async fn read_with_acl(
+        &self,
+        file: &Open,
+        len: usize,
+        pool: &Pool,
+    ) -> Result<(Bytes, Metadata, Acl)> {
+        let (pool, found) = (pool.clone(), self.metadata);
+        file.with(move |file| {
+            let acl = acl::of_file(file, &found)?;
+            Ok((read(file, 0, len, &pool)?, metadata(file)?, acl))
+        })
+        .await
+    }
+}
+
+impl Listing {
+    fn read_batch(dir: Open, mut stream: fs::Dir) -> Self {
+        let batch: Vec<_> = stream.by_ref().take(BATCH_ENTRIES).collect();
+        let goes_on = batch.len() == BATCH_ENTRIES && batch.iter().all(Result::is_ok);
+        let ready = batch.into_iter().filter_map(|entry| match entry {
+            Ok(entry) if path::is_dot(entry.file_name().to_bytes()) => None,
+            Ok(entry) => {
+                let name = OsStr::from_bytes(entry.file_name().to_bytes()).into();
+                Some(LocalEntry::look_up(Some(dir.clone()), name, Follow::No))
+            }
+            Err(errno) => Some(Err(Error::new(escape(dir.path()), errno))),
+        });
+        Self {
+            ready: ready.collect(),
+            stream: goes_on.then_some(stream),
+            dir,
+        }
+    }
+}
+
+impl Reader for Open {
+    async fn read_piece(&self, offset: u64, len: usize, pool: &Pool) -> Result<(Bytes, Metadata)> {
+        let pool = pool.clone();
+        self.with(move |file| Ok((read(file, offset, len, &pool)?, metadata(file)?)))
+            .await
+    }
+
+    fn finds_holes(&self) -> bool {
+        true
+    }
+
+    async fn next_data(&self, offset: u64) -> Result<Option<Range<u64>>> {
+        self.with(move |file| {
+            let start = fs::seek(file, SeekFrom::Data(offset));
+            match start.and_then(|start| Ok(start..fs::seek(file, SeekFrom::Hole(start))?)) {
+                Ok(data) => Ok(Some(data)),
+                Err(Errno::NXIO) => Ok(None),
+                // Some of the kernel's own files cannot tell.
+                Err(Errno::INVAL) => Ok(Some(offset..u64::MAX)),
+                Err(errno) => Err(errno.into()),
+            }
+        })
+        .await
+    }
+
+    fn remote(&self) -> Option<&crate::File> {
+        None
+    }
+}
+
+fn open_at(dir: Option<&File>, name: &OsStr, follow: Follow, flags: OFlags) -> io::Result<File> {
+    let dir = dir.map_or(fs::CWD, std::os::fd::AsFd::as_fd);
+    let flags = match follow {
+        Follow::Yes => flags | OFlags::CLOEXEC,
+        Follow::No => flags | OFlags::CLOEXEC | OFlags::NOFOLLOW,
+    };
+    Ok(fs::openat(dir, name, flags, Mode::empty())?.into())
+}
+
+fn full_path(dir: &Option<Open>, name: &OsStr) -> PathBuf {
+    dir.as_ref().map_or(Path::new(""), Open::path).join(name)
+}
+
+/// Reads `len` bytes, or to the end of the file.
+fn read(file: &File, offset: u64, len: usize, pool: &Pool) -> io::Result<Bytes> {
+    let (mut buffer, mut filled) = (pool.take(len), 0);
+    while filled < len {
+        match file.read_at(&mut buffer[filled..], offset + filled as u64)? {
+            0 => break,
+            count => filled += count,
+        }
+    }
+    buffer.truncate(filled);
+    Ok(buffer.freeze())
+}
+
+fn metadata(file: &File) -> io::Result<Metadata> {
+    let stat = file.metadata()?;
+    let changed = Duration::new(stat.ctime().max(0) as u64, stat.ctime_nsec() as u32);
+    Ok(Metadata {
+        file_type: match fs::FileType::from_raw_mode(stat.mode()) {
+            fs::FileType::RegularFile => FileType::Regular,
+            fs::FileType::Directory => FileType::Directory,
+            fs::FileType::Symlink => FileType::Symlink,
+            fs::FileType::BlockDevice => FileType::BlockDevice,
+            fs::FileType::CharacterDevice => FileType::CharacterDevice,
+            fs::FileType::Socket => FileType::Socket,
+            fs::FileType::Fifo => FileType::Fifo,
+            fs::FileType::Unknown => return Err(io::ErrorKind::Unsupported.into()),
+        },
+        mode: stat.mode() & MODE_BITS,
+        links: stat.nlink(),
+        uid: stat.uid(),
+        gid: stat.gid(),
+        size: stat.size(),
+        used: stat.blocks().saturating_mul(STAT_BLOCK_BYTES),
+        device: stat.dev(),
+        inode: stat.ino(),
+        accessed: stat.accessed()?,
+        modified: stat.modified()?,
+        changed: SystemTime::UNIX_EPOCH + changed,
+    })
+}
+
+/// Should a pipe or terminal have taken a file's place, opening it must do nothing.
+const HARMLESS: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY);
+const BATCH_ENTRIES: usize = 128;
+const STAT_BLOCK_BYTES: u64 = 512;

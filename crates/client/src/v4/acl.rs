@@ -1,0 +1,46 @@
+//! Reading a file's ACL.
+
+use bytes::Bytes;
+use flitfs_nfs::v4::{self, Bitmap, Stateid};
+
+use super::compound::Compound;
+use super::{Mount, attributes};
+use crate::acl::Acl;
+use crate::model::Node;
+use crate::{Cause, Metadata};
+
+impl Mount {
+    pub(crate) async fn acl(&self, file: &Node) -> Result<Acl, Cause> {
+        let call = Compound::at(file.handle).describe(Bitmap::ACL);
+        let answer = self.lease.call(call.expecting(ACL_BYTES_MAX)).await?;
+        Ok(attributes::acl(&answer.results()?.take::<v4::GetAttr>()?))
+    }
+
+    /// Reads a file that is shorter than `len`, its attributes and its ACL, all in one call.
+    /// Returns `None` if the server sends less than that.
+    pub(crate) async fn read_with_acl(
+        &self,
+        file: &Node,
+        len: usize,
+    ) -> Result<Option<(Bytes, Metadata, Acl)>, Cause> {
+        // Our server sends data without copying it only if no more than plain attributes follow.
+        let call = Compound::at(file.handle).then(&v4::GetAttr(Bitmap::ACL));
+        let call = call.expecting(ACL_BYTES_MAX).then(&v4::Read {
+            stateid: Stateid::ANONYMOUS,
+            offset: 0,
+            count: len as u32,
+        });
+        let call = call.expecting_data(len).describe(attributes::METADATA);
+        let answer = self.lease.call(call).await?;
+        let mut results = answer.results()?;
+        let acl = attributes::acl(&results.take::<v4::GetAttr>()?);
+        let read = results.take::<v4::Read>()?;
+        let (data, metadata) = (read.data.into_bytes()?, results.take_metadata()?);
+        Ok(read.eof.then_some((data, metadata, acl)))
+    }
+}
+
+/// The longest extended attribute of Linux, which is where its servers keep an ACL. Every call that
+/// asks for one makes this much room: nfsd sends a reply that lacks a Reply chunk inline however long
+/// it is, which breaks the connection each time.
+const ACL_BYTES_MAX: usize = 64 << 10;

@@ -1,0 +1,310 @@
+//! Copies to file systems that ignore case, or have no use for modes.
+
+use std::fs::{self, File};
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use flitfs_server::Squash;
+use flitfs_server::fs::{
+    Attributes, Context, Cookie, Entry, Error, FileId, FileSystem, LocalFs, LocalNode, Name,
+    NewFile, Result, SetAttributes, Stability, Visitor,
+};
+
+use crate::fixture::{Fixture, open_export, pattern};
+
+again_with_version!(v3, "3": a_name_never_replaces_its_variant,
+    a_server_that_refuses_chmod_takes_uploads_with_one_warning,
+    each_file_that_is_left_more_readable_than_its_source_is_named);
+
+#[test]
+fn a_name_never_replaces_its_variant() {
+    for (first, second) in [
+        ("a", "A"),
+        ("\u{e9}", "e\u{301}"),
+        ("\u{434}", "\u{414}"),
+        ("dot.", "dot"),
+    ] {
+        for command in ["cp -r", "sync"] {
+            let fixture = serve(Quirk::FoldsNames);
+            for name in [first, second] {
+                fixture.put(format!("both/files/{name}"), name);
+                fixture.put(format!("both/dirs/{name}/file"), name);
+            }
+            // The second run finds one of each pair in place.
+            for _ in 0..2 {
+                let output = fixture
+                    .command(&format!("{command} both/. @/both"))
+                    .output()
+                    .unwrap();
+                let said = String::from_utf8(output.stderr).unwrap();
+                assert_eq!(output.status.code(), Some(1), "{first}: {said}");
+                for kind in ["files", "dirs"] {
+                    let reports = |line: &str| {
+                        line.contains(kind) && line.contains("for another file's name")
+                    };
+                    assert!(said.lines().any(reports), "{first}: {said}");
+                }
+                assert_eq!(fixture.count("export/both/files"), 1);
+            }
+        }
+    }
+}
+
+#[test]
+fn an_existing_file_is_replaced_only_under_its_own_name() {
+    let fixture = serve(Quirk::FoldsNames);
+    fixture.put("new", "newer");
+    for (name, variant) in [
+        ("README", "readme"),
+        ("\u{e9}", "e\u{301}"),
+        ("\u{414}", "\u{434}"),
+        ("1", "1."),
+    ] {
+        let file = format!("export/{name}");
+        fixture.put(&file, "old");
+        for command in ["cp", "sync"] {
+            fixture.fails(
+                &format!("{command} new @/{variant}"),
+                "for another file's name",
+            );
+            assert_eq!(fixture.get(&file), "old");
+        }
+        fixture.ok(&format!("cp new @/{name}"));
+        assert_eq!(fixture.get(&file), "newer");
+    }
+}
+
+#[test]
+fn variants_of_a_name_are_all_copied_where_they_can_be_told_apart() {
+    let fixture = Fixture::new("tcp");
+    for name in ["a", "A", "a.", "\u{e9}", "e\u{301}", "dir/f", "DIR/f"] {
+        fixture.put(format!("source/{name}"), name);
+    }
+    fixture.put("export/dest/A", "old");
+    for line in ["cp -r source/. @/dest", "sync source @/dest"].repeat(2) {
+        fixture.ok(line);
+    }
+    fixture.ok("sync @/dest back");
+    fixture.ok("cp -r @/dest/. back");
+    assert!(
+        fixture
+            .snapshot("back")
+            .into_iter()
+            .skip(1)
+            .eq(fixture.snapshot("source").into_iter().skip(1))
+    );
+}
+
+#[test]
+fn a_server_that_refuses_chmod_takes_uploads_with_one_warning() {
+    let fixture = serve(Quirk::RefusesChmod);
+    fixture.put("source/dir/short", "short");
+    fixture.put("source/long", pattern(9 << 20));
+    let short = File::open(fixture.path("source/dir/short")).unwrap();
+    short.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    fs::create_dir(fixture.path("export/dest")).unwrap();
+    let inode = || fixture.ok("stat @/dest/long");
+    let mut before = None;
+    for line in ["cp -r source/. @/dest", "sync source @/dest"] {
+        let said = warnings(&fixture, line);
+        assert!(
+            said.lines().count() == 1 && said.contains("instead of"),
+            "{said}"
+        );
+        assert!(fs::read(fixture.path("export/dest/long")).unwrap() == pattern(9 << 20));
+        let short = fixture.path("export/dest/dir/short").metadata().unwrap();
+        assert_eq!(short.modified().unwrap(), SystemTime::UNIX_EPOCH);
+        // The sync copies nothing again.
+        let number = inode()
+            .lines()
+            .find(|line| line.starts_with("inode"))
+            .unwrap()
+            .to_owned();
+        assert_eq!(*before.get_or_insert(number.clone()), number);
+    }
+}
+
+#[test]
+fn each_file_that_is_left_more_readable_than_its_source_is_named() {
+    let fixture = serve(Quirk::IgnoresModes);
+    for (name, mode) in [
+        ("key", 0o600),
+        ("diary", 0o640),
+        ("one", 0o644),
+        ("two", 0o644),
+    ] {
+        fixture.put(format!("source/{name}"), name);
+        fixture.set_mode(&format!("source/{name}"), mode);
+    }
+    fixture.set_mode("source", 0o700);
+    let said = warnings(&fixture, "cp -r source @/dest");
+    for problem in [
+        "/dest: the destination gives it mode 777 instead of 700, so more users",
+        "/key: the destination gives it mode 777 instead of 600, so more users",
+        "/diary: the destination gives it mode 777 instead of 640, so more users",
+        "mode 777 instead of 644, and other files may differ too",
+    ] {
+        assert_eq!(said.matches(problem).count(), 1, "{said}");
+    }
+    assert_eq!(fixture.count("export/dest"), 4);
+}
+
+/// The standard error of a command that must succeed.
+#[track_caller]
+fn warnings(fixture: &Fixture, line: &str) -> String {
+    let output = fixture.command(line).output().unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{line}: {said}");
+    said
+}
+
+fn serve(quirk: Quirk) -> Fixture {
+    Fixture::start("tcp", |builder, dir| {
+        let files = open_export(dir);
+        let builder = builder.writable(true).squash(Squash::None);
+        let builder = builder.acts_as_caller(files.acts_as_caller());
+        builder.start(Arc::new(Odd { files, quirk })).unwrap()
+    })
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Quirk {
+    /// It ignores case, the composition of `é`, and dots at the end of a name, which it drops.
+    FoldsNames,
+    /// Like ZFS with `aclmode=restricted`.
+    RefusesChmod,
+    /// Like ntfs-3g by default: every mode is 0777, and chmod succeeds.
+    IgnoresModes,
+}
+
+struct Odd {
+    files: LocalFs,
+    quirk: Quirk,
+}
+
+impl Odd {
+    /// The name under which `name` is, or would be, in `dir`.
+    fn stored(&self, cx: &Context, dir: &LocalNode, name: Name) -> Result<Vec<u8>> {
+        if self.quirk != Quirk::FoldsNames {
+            return Ok(name.as_bytes().into());
+        }
+        let trim = |name: Name| {
+            String::from_utf8_lossy(name.as_bytes())
+                .trim_end_matches('.')
+                .to_owned()
+        };
+        let fold = |name: Name| trim(name).to_lowercase().replace("e\u{301}", "\u{e9}");
+        let mut stored = trim(name);
+        let _ = self.files.read_dir(cx, dir, Cookie::START, &mut |entry| {
+            if fold(entry.name) == fold(name) {
+                stored = trim(entry.name);
+            }
+            ControlFlow::Continue(())
+        })?;
+        Ok(stored.into())
+    }
+}
+
+impl FileSystem for Odd {
+    type Node = LocalNode;
+
+    fn root(&self) -> FileId {
+        self.files.root()
+    }
+
+    fn resolve(&self, cx: &Context, id: &FileId) -> Result<(LocalNode, Attributes)> {
+        self.files.resolve(cx, id)
+    }
+
+    fn attributes(&self, cx: &Context, node: &LocalNode) -> Result<Attributes> {
+        self.files.attributes(cx, node)
+    }
+
+    fn lookup(&self, cx: &Context, dir: &LocalNode, name: Name) -> Result<Entry> {
+        let name = self.stored(cx, dir, name)?;
+        self.files.lookup(cx, dir, Name::new(&name).unwrap())
+    }
+
+    fn parent(&self, cx: &Context, dir: &LocalNode) -> Result<Entry> {
+        self.files.parent(cx, dir)
+    }
+
+    fn read_dir(
+        &self,
+        cx: &Context,
+        dir: &LocalNode,
+        after: Cookie,
+        visit: &mut Visitor,
+    ) -> Result<ControlFlow<()>> {
+        self.files.read_dir(cx, dir, after, visit)
+    }
+
+    fn read(
+        &self,
+        cx: &Context,
+        file: &LocalNode,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Result<usize> {
+        self.files.read(cx, file, offset, buffer)
+    }
+
+    fn set_attributes(&self, cx: &Context, node: &LocalNode, set: &SetAttributes) -> Result<()> {
+        let mut set = *set;
+        match self.quirk {
+            Quirk::RefusesChmod if set.mode.is_some() => return Err(Error::NotPermitted),
+            Quirk::IgnoresModes => set.mode = None,
+            _ => {}
+        }
+        self.files.set_attributes(cx, node, &set)
+    }
+
+    fn write(
+        &self,
+        cx: &Context,
+        file: &LocalNode,
+        offset: u64,
+        data: &[u8],
+        stability: Stability,
+    ) -> Result<usize> {
+        self.files.write(cx, file, offset, data, stability)
+    }
+
+    fn commit(&self, cx: &Context, file: &LocalNode) -> Result<()> {
+        self.files.commit(cx, file)
+    }
+
+    fn create(
+        &self,
+        cx: &Context,
+        dir: &LocalNode,
+        name: Name,
+        new: NewFile,
+        set: &SetAttributes,
+    ) -> Result<Entry> {
+        let (name, mut set) = (self.stored(cx, dir, name)?, *set);
+        if self.quirk == Quirk::IgnoresModes {
+            set.mode = Some(0o777);
+        }
+        self.files
+            .create(cx, dir, Name::new(&name).unwrap(), new, &set)
+    }
+
+    fn remove_file(&self, cx: &Context, dir: &LocalNode, name: Name) -> Result<()> {
+        self.files.remove_file(cx, dir, name)
+    }
+
+    fn rename(
+        &self,
+        cx: &Context,
+        from_dir: &LocalNode,
+        from: Name,
+        to_dir: &LocalNode,
+        to: Name,
+    ) -> Result<()> {
+        let to = self.stored(cx, to_dir, to)?;
+        self.files
+            .rename(cx, from_dir, from, to_dir, Name::new(&to).unwrap())
+    }
+}
