@@ -189,7 +189,7 @@ impl Owner {
                 }
             };
             match self.lease.link.see_through(open).await {
-                Ok(()) | Err(Cause::Denied(_)) => {}
+                Ok(()) | Err(Cause::Denied(_) | Cause::NotPermitted(_)) => {}
                 Err(cause) => return Err(cause),
             }
         }
@@ -202,7 +202,7 @@ impl Owner {
         let call = Compound::at(file).change(&open).expecting(OPEN_BYTES_MAX);
         let answer = self.lease.call(call).await?;
         let opened = answer.results()?.take::<v4::Open>();
-        if let Err(Cause::Denied(_)) = opened {
+        if let Err(Cause::Denied(_) | Cause::NotPermitted(_)) = opened {
             self.record().refused |= access;
         }
         self.note_open(answer.epoch, file, access, &opened?);

@@ -41,6 +41,19 @@ async fn a_change_whose_reply_is_lost_runs_once() {
 }
 
 #[tokio::test]
+async fn a_file_whose_open_is_refused_is_written_without_one() {
+    let site = Site::new();
+    let client = site.connect().await;
+    for status in [Status::ACCESS, Status::PERM] {
+        fs::write(site.path("file"), "").unwrap();
+        site.relay.on_next(1, Opcode::OPEN, Fate::Fail(status));
+        let file = client.open("/file").await.unwrap();
+        file.write_at(0, "data").await.unwrap();
+        assert_eq!(fs::read(site.path("file")).unwrap(), b"data");
+    }
+}
+
+#[tokio::test]
 async fn a_read_whose_reply_is_lost_is_made_again() {
     let site = Site::new();
     fs::write(site.path("file"), vec![7; 100_000]).unwrap();
