@@ -9,19 +9,27 @@ use crate::harness::{FLITFS, Lab, Link, PROJECT, host_script};
 
 lab_tests! {
     fn every_command_works_against_rclone() {
-        let lab_dir = env::var("LAB_DIR").unwrap_or("/var/tmp/flitfs-lab".into());
-        let rclone = format!("{lab_dir}/tools/rclone/bin/rclone");
-        assert!(
-            Path::new(&rclone).exists(),
-            "{rclone} is missing: install micromamba, and run lab/prepare"
-        );
         in_namespaces(&format!(
-            "{rclone} serve nfs export --addr 127.0.0.1:12049 --config /dev/null --links \\
-              --vfs-cache-mode full --cache-dir cache &
+            "{} --links --vfs-cache-mode full --cache-dir cache &
             await is_listening 12049
             # Data reaches the directory some seconds after its WRITE.
             url=nfs://127.0.0.1:12049 version=3 settle=await
-            every_command"
+            every_command",
+            serve_with_rclone()
+        ));
+    }
+
+    fn rclone_without_its_cache_is_a_read_only_export() {
+        in_namespaces(&format!(
+            "(cd export; seq 300 | xargs touch; head -c 3M /dev/urandom >long)
+            {} &
+            await is_listening 12049
+            url=nfs://127.0.0.1:12049 version=
+            flitfs sync $url/ back
+            fails_with read-only cp back/1 $url/new
+            fails_with read-only rm $url/long
+            diff -r export back",
+            serve_with_rclone()
         ));
     }
 
@@ -34,6 +42,8 @@ lab_tests! {
             rpcbind
             ganesha.nfsd -F -f {PROJECT}/bench/ganesha.conf -L STDERR -p /run/ganesha.pid &
             await is_listening 12049; await is_listening 12048
+            # Ganesha ignores the times that it is given for a symlink.
+            types_with_times=f
             url=nfs://127.0.0.1:12049/run/bench/export version=3 every_command
             url=nfs://127.0.0.1:12049/bench version=4.1 every_command
             url=nfs://127.0.0.1:12049/bench version=4.2 every_command"
@@ -51,6 +61,17 @@ lab_tests! {
             url = lab.url("/export"),
         ));
     }
+}
+
+/// The command that serves `export` on port 12049.
+fn serve_with_rclone() -> String {
+    let lab_dir = env::var("LAB_DIR").unwrap_or("/var/tmp/flitfs-lab".into());
+    let rclone = format!("{lab_dir}/tools/rclone/bin/rclone");
+    assert!(
+        Path::new(&rclone).exists(),
+        "{rclone} is missing: install micromamba, and run lab/prepare"
+    );
+    format!("{rclone} serve nfs export --addr 127.0.0.1:12049 --config /dev/null")
 }
 
 /// Runs `script` as root where only loopback exists, `/run` is empty, and no process outlives it.

@@ -12,7 +12,7 @@ server_matches_local() { diff <(cd local; eval "$DESCRIBE") <(on_server "$DESCRI
 
 check() { ${settle:-} server_matches_local || { cat difference >&2; false; }; }
 
-file_times() { (cd "$1"; find . -type f -printf '%p %T@\n' | sort); }
+file_times() { (cd "$1"; find . -type "${types_with_times:-f,l}" -printf '%p %T@\n' | sort); }
 
 fails_with() {
   local message=$1
@@ -33,6 +33,7 @@ every_command() {
   (cd tree/many; seq 300 | xargs touch)
   echo short >'tree/a b/deep/short'
   ln -s deep/short 'tree/a b/link'
+  touch -h -d 2005-01-01 'tree/a b/link'
   ln -s nowhere tree/dangling
   # A sync renames its partial file after each 8 MiB.
   head -c 17M /dev/urandom >tree/long
