@@ -111,10 +111,8 @@ async fn find_or_make(
     pending: &[Vec<u8>],
     mode: Option<Mode>,
 ) -> Result<Vec<Node>, Cause> {
+    let below = steps_ahead(mount, name, pending);
     let name = OsStr::from_bytes(name);
-    let below = pending.iter().rev().map(Vec::as_slice);
-    let below = below.take_while(|name| !is_dot(name) && Place::can_send(name));
-    let below: Vec<_> = below.take(STEPS_AHEAD_MAX).collect();
     let place = Place::new(dir, name)?;
     match (mount.descend(place, &below).await, mode) {
         (Err(cause), Some(mode)) if cause.kind() == ErrorKind::NotFound => {
@@ -128,6 +126,21 @@ async fn find_or_make(
         }
         (found, _) => found,
     }
+}
+
+/// Those of the `pending` steps that can be looked up in the same call as `first`.
+///
+/// Over RDMA that call must fit inline, as Chimera ignores one that is all in a Read chunk.
+fn steps_ahead<'p>(mount: &Mount, first: &[u8], pending: &'p [Vec<u8>]) -> Vec<&'p [u8]> {
+    let terms = mount.link().rpc.negotiated();
+    let call_bytes_max = terms.map_or(usize::MAX, |terms| terms.call_inline_bytes);
+    let mut call_bytes = HEADERS_BYTES_MAX + STEP_BYTES_MAX + first.len();
+    let steps = pending.iter().rev().map(Vec::as_slice);
+    let steps = steps.take_while(|name| {
+        call_bytes += STEP_BYTES_MAX + name.len();
+        call_bytes <= call_bytes_max && !is_dot(name) && Place::can_send(name)
+    });
+    steps.take(STEPS_AHEAD_MAX).collect()
 }
 
 /// Puts the steps of `path` on a stack. A final slash demands a directory, as `/.` does.
@@ -161,6 +174,10 @@ pub(crate) fn ends_in_slash(path: &Path) -> bool {
 }
 
 const STEPS_AHEAD_MAX: usize = 15;
+/// The transport and RPC headers of a call, with its SEQUENCE and PUTFH.
+const HEADERS_BYTES_MAX: usize = 512;
+/// LOOKUP, GETFH and GETATTR, without the name.
+const STEP_BYTES_MAX: usize = 36;
 
 /// As in Linux.
 pub(crate) const SYMLINKS_MAX: u32 = 40;

@@ -169,6 +169,18 @@ fn a_server_as_strict_as_chimera_is_used_and_probed_unharmed() {
         assert!(copy.unwrap() == pattern(100_000));
     }
 
+    // Long paths and symlinks must not make a call too long to go inline.
+    let deep = vec!["d".repeat(100); 16].join("/");
+    fixture.put(format!("export/{deep}/file"), "deep");
+    fixture.put("links/file", "");
+    std::os::unix::fs::symlink(&deep, fixture.path("links/long")).unwrap();
+    for version in ["3", "4.2"] {
+        let options = format!("{options} --nfs-version {version}");
+        assert_eq!(fixture.ok(&format!("cat @/{deep}/file {options}")), "deep");
+        fixture.ok(&format!("cp -r links @/links{version} {options}"));
+        assert_eq!(count(), (0, 1));
+    }
+
     let report = Report::of(&fixture, &format!("@/ {options} --timeout 4"));
     assert_eq!(report.0["works"], true, "{:#}", report.0);
     assert_eq!(
