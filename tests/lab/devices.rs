@@ -77,8 +77,7 @@ lab_tests! {
         for link in [Link::ROCE, Link::IWARP] {
             let lab = Lab::take(link);
             lab.prepare_for_verbs();
-            // libibverbs asks over netlink whether the kernel copies pinned pages at a fork.
-            let old_kernel = preload(&lab, "void *nl_socket_alloc(void) { return 0; }");
+            let old_kernel = preload(&lab, NO_COPY_ON_FORK);
             let url = lab.url("/export/file");
             let hides_pages = |environment: &str| {
                 // `cat` waits for its reader, with its buffers registered.
@@ -132,6 +131,17 @@ lab_tests! {
         lab.on_host("nft delete table netdev fault");
     }
 
+    fn the_probe_names_an_adapter_that_takes_the_udp_port_of_software_roce() {
+        let lab = Lab::take(Link::ROCE);
+        lab.prepare_for_verbs();
+        let server = Server::start(&lab, User::Ordinary);
+        lab.with_rxe_as_an_adapter(|| {
+            let probe = format!("flitfs probe --transport roce --timeout 10 {} || true", server.url("/"));
+            let said = lab.run_limited(USUAL_LIMIT_KIB, &probe);
+            assert!(said.contains("the RoCE adapter rxe0 takes"), "{said}");
+        });
+    }
+
     fn a_named_transport_outlasts_iwpmd_and_the_probe_names_it() {
         let lab = Lab::take(Link::IWARP);
         lab.prepare_for_verbs();
@@ -161,6 +171,17 @@ fn preload(lab: &Lab, source: &str) -> String {
     lab.install(&library);
     "LD_PRELOAD=/usr/bin/shim.so".into()
 }
+
+/// It fails RDMA_NLDEV_CMD_SYS_GET, by which libibverbs asks whether a fork copies pinned pages.
+const NO_COPY_ON_FORK: &str = r#"
+#include <dlfcn.h>
+#include <stddef.h>
+
+int nl_send_simple(void *socket, int type, int flags, void *data, size_t len) {
+    typeof(nl_send_simple) *send = dlsym(dlopen("libnl-3.so.200", RTLD_NOW), "nl_send_simple");
+    return type == (5 << 10) + 6 ? -1 : send(socket, type, flags, data, len);
+}
+"#;
 
 const SLOW_OPEN: &str = r#"
 #include <dlfcn.h>
