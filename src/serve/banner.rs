@@ -100,6 +100,12 @@ impl Banner<'_> {
         for line in exports.to_string().lines() {
             writeln!(f, "  export:   {line}")?;
         }
+        for path in exports.left_out() {
+            writeln!(
+                f,
+                "  left out: {path:?}, for some or all clients; see above"
+            )?;
+        }
         if self.server.addresses().iter().all(IpAddr::is_loopback) {
             writeln!(
                 f,

@@ -8,34 +8,42 @@ use tracing::{error, info, warn};
 
 use crate::{Reported, output, report};
 
-/// Prints what the file comes to.
+/// Prints what can be served of the file, and fails if that is not all of it.
 pub(super) fn check(file: &Path) -> Result<()> {
-    let table = output::write(read(file)?.to_string());
-    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
-    runtime.block_on(table)
-}
-
-pub(super) fn read(file: &Path) -> Result<Exports> {
-    let exports = Exports::read(file).map_err(|error| {
-        error.remarks().iter().for_each(report);
-        Reported
-    })?;
-    (exports.warnings().iter()).for_each(|it| report(&format_args!("warning: {it}")));
-    Ok(exports)
-}
-
-pub(super) fn reload(file: &Path, server: &Server) {
-    match Exports::read(file) {
-        Err(error) => error.remarks().iter().for_each(|it| error!("{it}")),
-        Ok(exports) => {
-            exports.warnings().iter().for_each(|it| warn!("{it}"));
-            match server.reload(&exports) {
-                Ok(()) => return info!("reloaded {file:?}: {}", count(&exports)),
-                Err(error) => error!("{}", super::describe(&error)),
-            }
-        }
+    let exports = Exports::read(file)?;
+    for warning in exports.warnings() {
+        report(&format_args!("warning: {warning}"));
     }
-    error!("cannot reload {file:?}; the old exports stay in force");
+    exports.errors().iter().for_each(report);
+    print(exports.to_string())?;
+    if !exports.errors().is_empty() {
+        return Err(Reported.into());
+    }
+    Ok(())
+}
+
+fn print(text: String) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+    runtime.block_on(output::write(text))
+}
+
+/// The server itself logs what it leaves out.
+pub(super) fn reload(file: &Path, server: &Server) {
+    server.reload(&Exports::read_again(file)).expect(HAS_FILE);
+    let exports = served(server);
+    for client in server.unreachable_clients(&exports) {
+        warn!("{client} cannot connect to any address that the server listens on; see --listen");
+    }
+    let count = count(&exports);
+    if exports.errors().is_empty() {
+        info!("reloaded {file:?}: {count}");
+    } else {
+        error!("reloaded {file:?}, but for the errors above: {count}");
+    }
+}
+
+pub(super) fn served(server: &Server) -> Exports {
+    server.exports().expect(HAS_FILE)
 }
 
 pub(super) fn count(exports: &Exports) -> String {
@@ -44,3 +52,5 @@ pub(super) fn count(exports: &Exports) -> String {
         count => format!("{count} exports"),
     }
 }
+
+const HAS_FILE: &str = "the server was started with an exports file";

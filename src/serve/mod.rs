@@ -14,7 +14,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use flitfs_client::Capture;
 use flitfs_server::fs::{LocalFs, PrivateMounts, SharedState, StateDir};
-use flitfs_server::{AnnounceError, Announcement, Builder, Provider, Server, StartError};
+use flitfs_server::{AnnounceError, Announcement, Builder, Exports, Provider, Server, StartError};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -127,12 +127,12 @@ fn open_directory(dir: &Path, state: StateDir, args: &Args) -> Result<LocalFs> {
 }
 
 fn start_exports(file: &Path, args: &Args, builder: &Builder) -> Result<Started> {
-    let exports = exports::read(file)?;
+    let exports = Exports::read(file)?;
     let state = SharedState::open(args.state_dir.as_deref())?;
     announce_key(Some(state.path()), state.key_is_new());
     let capture = args.capture.start(args.serves_opa())?;
     let server = builder.start_exports(&exports, state).map_err(explain)?;
-    let file = file.to_owned();
+    let (file, exports) = (file.to_owned(), exports::served(&server));
     Ok((capture, server, Served::Exports { file, exports }))
 }
 

@@ -42,4 +42,42 @@ lab_tests! {
         .matches_nfsd();
         assert_eq!(printed.matches("(exit 0)").count(), 3, "{printed}");
     }
+
+    fn an_absent_directory_does_not_stop_the_other_exports() {
+        let printed = Case {
+            exports: "/srv/a *(rw,no_subtree_check)\n/srv/gone *(rw,no_subtree_check)",
+            prepare: "mkdir /srv/a; touch /srv/a/f",
+            steps: &[Client("within vers=4.2 /srv/a ls; within vers=3,nolock /srv/gone ls")],
+            ..Case::default()
+        }
+        .matches_nfsd();
+        assert!(printed.contains("/srv/a: f (exit 0)"), "{printed}");
+    }
+
+    fn an_absent_disk_inside_an_export_does_not_spoil_its_listing() {
+        let printed = Case {
+            exports: "/srv/a *(rw,no_subtree_check)\n/srv/a/disk *(rw,no_subtree_check,mountpoint)",
+            prepare: "mkdir -p /srv/a/disk; echo text >/srv/a/f",
+            steps: &[Client("for v in 3,nolock 4.2; do within vers=$v /srv/a 'echo *; cat f'; done")],
+            ..Case::default()
+        }
+        .matches_nfsd();
+        assert_eq!(printed.matches("disk f text (exit 0)").count(), 2, "{printed}");
+    }
+
+    fn a_disk_that_is_mounted_after_the_start_gets_the_writes() {
+        let printed = Case {
+            exports: "/srv/a *(rw,no_subtree_check,no_root_squash,fsid=7)\n\
+                      /srv/b *(rw,no_subtree_check,no_root_squash,fsid=8,mountpoint)",
+            prepare: "mkdir /srv/a /srv/b",
+            steps: &[
+                Server("mount -t tmpfs none /srv/a; mount -t tmpfs none /srv/b; sleep 2"),
+                Client("within vers=4.2 /srv/a 'touch new'; within vers=3,nolock /srv/b 'touch new'"),
+                Server("echo /srv/*/*"),
+            ],
+            ..Case::default()
+        }
+        .matches_nfsd();
+        assert!(printed.ends_with("/srv/a/new /srv/b/new\n"), "{printed}");
+    }
 }

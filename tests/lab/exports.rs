@@ -6,7 +6,7 @@ use std::thread;
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::harness::{Lab, Link, host_script};
+use crate::harness::{Lab, Link, host_script, in_namespaces};
 
 lab_tests! {
     fn one_file_gives_the_same_results_as_with_nfsd() {
@@ -68,6 +68,10 @@ lab_tests! {
         assert_eq!(lab.run(writes), "Read-only file system\nNo such file or directory\n");
         server.reload("/srv/all *(rw,insecure)\n/srv/rw *(rw,insecure)\n");
         assert_eq!(lab.run(&format!("{writes}; umount --lazy /v3 /v4")), "");
+    }
+
+    fn the_server_follows_mounts_as_they_come_and_go() {
+        in_namespaces(script!("follow-mounts"));
     }
 
     fn a_running_rpcbind_is_told_unless_another_server_is_registered() {

@@ -35,11 +35,35 @@ impl Home {
     fn reload(&self, server: &Server, text: &str, awaited: &str) {
         self.write_exports(text);
         kill_process(Pid::from_child(&server.0), Signal::HUP).unwrap();
+        self.await_log(awaited);
+    }
+
+    fn await_log(&self, awaited: &str) {
         let deadline = Instant::now() + Duration::from_secs(60);
         while !self.read("log").contains(awaited) {
             assert!(Instant::now() < deadline, "{}", self.read("log"));
             std::thread::sleep(Duration::from_millis(5));
         }
+    }
+
+    fn list(&self, dir: &str) -> Option<String> {
+        let (port, path) = (self.ports()[0].unwrap(), self.path());
+        let (is_good, names, _) = self.run(&format!(
+            "ls --transport tcp nfs://127.0.0.1:{port}{path}/{dir}"
+        ));
+        is_good.then_some(names)
+    }
+
+    fn export_gauges(&self) -> Vec<String> {
+        let ready: serde_json::Value = serde_json::from_str(&self.read("ready")).unwrap();
+        let mut stream =
+            TcpStream::connect(format!("127.0.0.1:{}", ready["metrics_port"])).unwrap();
+        stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
+        let page = std::io::read_to_string(stream).unwrap();
+        let gauges = page
+            .lines()
+            .filter_map(|it| it.strip_prefix("flitfs_exports_"));
+        gauges.map(str::to_owned).collect()
     }
 }
 
@@ -58,17 +82,43 @@ fn check_prints_the_exports_or_every_error_and_makes_nothing() {
         "{table}"
     );
 
-    home.write_exports("~/data *(sec=krb5)\n\n~/lost *\n");
+    home.write_exports("~/data *(sec=krb5) ::1\n\n~/lost *\n");
     let (is_good, table, errors) = check();
-    let places: Vec<_> = errors.lines().map(|line| &line[..17]).collect();
+    let errors = errors.lines().filter(|line| !line.contains("warning"));
+    let places: Vec<_> = errors.map(|line| &line[..17]).collect();
     assert_eq!(places, ["flitfs: exports:1", "flitfs: exports:3"]);
-    assert_eq!((is_good, &*table), (false, ""));
-    assert!(
-        home.serve(&["--exports", "exports"])
-            .unwrap_err()
-            .contains("exports:3")
+    assert_eq!(
+        (is_good, &*table),
+        (false, "\"~/data\" ::1(ro,sync,secure,root_squash)\n")
     );
     assert!(!home.0.path().join("state").exists());
+}
+
+#[test]
+fn a_bad_entry_is_logged_and_counted_until_its_directory_appears() {
+    let home = Home::new();
+    home.write_exports("~/late localhost(insecure)\n~/data localhost(insecure)");
+    let _server = home
+        .serve(&["--exports", "exports", "--metrics", "127.0.0.1:0"])
+        .unwrap();
+    let log = home.read("log");
+    assert!(
+        log.contains("exports:1: cannot export") && log.contains("left out: "),
+        "{log}"
+    );
+    assert_eq!(home.list("data").unwrap(), "file\n");
+    assert_eq!(home.list("late"), None);
+    assert_eq!(home.export_gauges(), ["served 1", "left_out 1", "errors 1"]);
+
+    // Whoever can make the directory must not be able to choose what is exported.
+    std::os::unix::fs::symlink("data", home.0.path().join("late")).unwrap();
+    std::thread::sleep(Duration::from_millis(1200));
+    assert_eq!(home.list("late"), None);
+    fs::remove_file(home.0.path().join("late")).unwrap();
+    fs::create_dir(home.0.path().join("late")).unwrap();
+    home.await_log("is no longer left out");
+    assert_eq!(home.list("late").unwrap(), "");
+    assert_eq!(home.export_gauges(), ["served 2", "left_out 0", "errors 0"]);
 }
 
 #[test]
@@ -88,7 +138,7 @@ fn options_that_the_file_would_overrule_are_refused() {
 }
 
 #[test]
-fn sighup_reloads_a_good_file_and_only_a_good_one() {
+fn sighup_reloads_the_good_entries_and_keeps_the_rules_of_the_others() {
     let home = Home::new();
     home.write_exports("~/data localhost(insecure)");
     let server = home.serve(&["--exports", "exports"]).unwrap();
@@ -103,11 +153,19 @@ fn sighup_reloads_a_good_file_and_only_a_good_one() {
     let (_, _, second) = home.run("serve --exports exports --state-dir state --port 0");
     assert!(second.contains("another flitfs server"), "{second}");
 
-    home.reload(&server, "\n~/data 192.0.2.1(bogus)", "old exports stay");
-    assert!(home.read("log").contains("exports:2: \"bogus\""));
-    home.reload(&server, "~/state *", "cannot be the export");
+    let text = "~/data/.. localhost(insecure)\n~/data 192.0.2.1(bogus)\n~/state *";
+    home.reload(&server, text, "but for the errors above: 2 exports");
+    let log = home.read("log");
+    for expected in [
+        "exports:2: \"bogus\"",
+        "exports:2: its previous rules",
+        "cannot be the export",
+    ] {
+        assert!(log.contains(expected), "no {expected:?} in {log}");
+    }
     assert_eq!(list().1, "file\n");
-    home.reload(&server, "~/data 192.0.2.1", "reloaded");
+    assert!(home.list("").unwrap().contains("ready\n"));
+    home.reload(&server, "~/data 192.0.2.1", ": 1 export");
     assert!(!list().0);
     assert!(
         home.read("log")

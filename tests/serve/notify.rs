@@ -22,7 +22,7 @@ fn systemd_hears_of_the_start_a_reload_and_the_stop() {
     let server = home.serve_by(flitfs, &["--exports", "exports"]).unwrap();
     assert_eq!(hear(), r"READY=1\n");
 
-    // The old exports stay in force, so the server is ready again.
+    // The server is ready again whatever the file holds.
     fs::write(home.0.path().join("exports"), "bad").unwrap();
     kill_process(Pid::from_child(&server.0), Signal::HUP).unwrap();
     assert_eq!([hear(), hear()], [r"RELOADING=1\n", r"READY=1\n"]);

@@ -10,7 +10,7 @@ use ipnet::IpNet;
 
 use crate::admission::Gate;
 use crate::export::{Export, Store, Table};
-use crate::loader::Loader;
+use crate::loader::ExportsLoader;
 use crate::policy::{Clients, Identities, ManagedGroups, Options, Rule, Source, Squash, User};
 use crate::server::{Listen, Ports, Server};
 use crate::service::Nfs;
@@ -69,6 +69,9 @@ impl Builder {
     /// Starts to serve the directories of an exports file, each under its full path. See also
     /// [`Server::reload`].
     ///
+    /// What cannot be served is logged and left out; see [`Server::exports`]. The server follows
+    /// mounts and directories as they come and go.
+    ///
     /// The file says who may do what, so [`Self::allow`], [`Self::writable`], [`Self::secure`] and
     /// squashing must be left alone. Keys and client records come from `state`.
     pub fn start_exports(
@@ -85,9 +88,9 @@ impl Builder {
             records.map_err(|error| StartError::ClientRecords(io::Error::other(error)))?;
         let mut listen = self.listen.clone();
         listen.allows_addresses = listen.addresses.iter().any(|ip| !ip.is_loopback());
-        let mut loader = Loader::new(state, !listen.allows_addresses);
-        let service = Arc::new(self.serve(loader.load(exports)?, Some(Arc::new(records)))?);
-        Ok(Server::start(&service, &listen, User::NOBODY)?.with_loader(loader, service))
+        let service = Arc::new(self.serve(Table::empty(Source::File), Some(Arc::new(records)))?);
+        let loader = ExportsLoader::new(service.clone(), exports, state, !listen.allows_addresses);
+        Server::start(&service, &listen, User::NOBODY)?.following_exports(loader)
     }
 
     pub(crate) fn service<F: FileSystem>(&self, fs: Arc<F>) -> Result<Nfs<F>, StartError> {
@@ -140,7 +143,7 @@ impl Builder {
             rules: clients.map(rule).collect(),
             store: Arc::new(Store::new(fs, key, self.acts_as_caller)?),
         };
-        Table::new(vec![export], key, Source::Builder)
+        Ok(Table::new(vec![export], key, Source::Builder)?)
     }
 
     fn identities(&self) -> io::Result<Identities> {

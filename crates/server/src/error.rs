@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use flitfs_rpc::rdma;
 
+use crate::export::TableError;
+
 /// Why a server did not start, or did not take new exports.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -22,7 +24,7 @@ pub enum StartError {
         /// The user that callers were to become.
         squash: u32,
     },
-    /// A directory of an exports file could not be opened, or its state could not.
+    /// A directory could not be made an export.
     #[error("cannot export {path:?}")]
     Export {
         /// The directory.
@@ -95,5 +97,12 @@ impl StartError {
             | Self::System(source) => Some(source.kind()),
             _ => None,
         }
+    }
+}
+
+impl From<TableError> for StartError {
+    fn from(TableError { path, error }: TableError) -> Self {
+        let source = error.into();
+        Self::Export { path, source }
     }
 }

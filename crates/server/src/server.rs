@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use flitfs_fs::{FileSystem, LocalFs};
+use flitfs_fs::FileSystem;
 use flitfs_rpc::Transport;
 use flitfs_rpc::rdma::{self, Fabric, Provider};
 use flitfs_rpc::server as rpc;
 use ipnet::IpNet;
 
-use crate::loader::Loader;
+use crate::loader::{ExportsLoader, Monitor};
 use crate::metrics::Metrics;
 use crate::policy::Clients;
 use crate::service::Nfs;
@@ -22,11 +22,13 @@ use crate::{Exports, Pulse, StartError, User};
 /// for clients to return their delegations. [`Server::shutdown`] answers the calls in flight first.
 #[must_use = "the server stops when it is dropped"]
 pub struct Server {
+    /// Set if it follows mounts.
+    monitor: Option<Monitor>,
     running: Box<dyn Shutdown>,
     pulse: Arc<Pulse>,
     metrics: Option<Arc<Metrics>>,
     /// Set if it serves an exports file.
-    reloads: Option<(Mutex<Loader>, Arc<Nfs<LocalFs>>)>,
+    loader: Option<Arc<Mutex<ExportsLoader>>>,
     addresses: Vec<IpAddr>,
     ports: Ports,
     pub(crate) serves_tcp: bool,
@@ -68,12 +70,9 @@ impl Server {
     /// The hosts and networks in `exports` that it is not [reachable from](Self::is_reachable_from).
     pub fn unreachable_clients<'a>(&self, exports: &'a Exports) -> Vec<&'a str> {
         let is_unreachable = |clients: &Clients| match clients {
-            Clients::Host(addresses) => {
-                !addresses.is_empty()
-                    && !addresses
-                        .iter()
-                        .any(|&it| self.is_reachable_from(&it.into()))
-            }
+            Clients::Host(addresses) => !addresses
+                .iter()
+                .any(|&it| self.is_reachable_from(&it.into())),
             Clients::Network(network) => !self.is_reachable_from(network),
             _ => false,
         };
@@ -109,16 +108,27 @@ impl Server {
     /// Serves `exports` in place of those that it was [started](crate::Builder::start_exports) with.
     ///
     /// Every call that begins after this returns is judged by them, on the connections that are
-    /// open too. After an error the old ones stay in force.
+    /// open too. An entry that does not parse, or a file that could not be read, keeps its previous
+    /// rules. Whatever else cannot be served is logged and left out.
     pub fn reload(&self, exports: &Exports) -> Result<(), StartError> {
-        let (loader, service) = self.reloads.as_ref().ok_or(StartError::TwoPolicies)?;
-        let mut loader = loader.lock().unwrap_or_else(PoisonError::into_inner);
-        service.replace(loader.load(exports)?);
+        lock(self.loader.as_ref().ok_or(StartError::TwoPolicies)?).reload(exports);
         Ok(())
     }
 
-    pub(crate) fn with_loader(mut self, loader: Loader, service: Arc<Nfs<LocalFs>>) -> Self {
-        self.reloads = Some((Mutex::new(loader), service));
+    /// What it serves now of its exports file, and what it leaves out. `None` if it has no such file.
+    pub fn exports(&self) -> Option<Exports> {
+        Some(lock(self.loader.as_ref()?).exports().clone())
+    }
+
+    pub(crate) fn following_exports(mut self, loader: ExportsLoader) -> Result<Self, StartError> {
+        let loader = Arc::new(Mutex::new(loader));
+        self.loader = Some(loader.clone());
+        let refresh = move |have_mounts_changed| lock(&loader).refresh(have_mounts_changed);
+        Ok(self.with_monitor(Monitor::start(refresh)?))
+    }
+
+    pub(crate) fn with_monitor(mut self, monitor: Monitor) -> Self {
+        self.monitor = Some(monitor);
         self
     }
 
@@ -189,7 +199,8 @@ impl Server {
             ports,
             providers,
             skipped,
-            reloads: None,
+            loader: None,
+            monitor: None,
             serves_tcp: listen.includes(Transport::Tcp),
             squash_user,
         })
@@ -228,6 +239,10 @@ impl<F: FileSystem> Drop for Running<F> {
             self.state.stop(|| drop(rpc));
         }
     }
+}
+
+fn lock(loader: &Mutex<ExportsLoader>) -> MutexGuard<'_, ExportsLoader> {
+    loader.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn can_connect(from: &IpNet, to: IpAddr) -> bool {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flitfs_server::metrics::{Event, Metrics, Timing, Totals};
+use flitfs_server::metrics::{Event, ExportCounts, Metrics, Timing, Totals};
 use flitfs_server::{Provider, Transport};
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, NoLabelSet};
@@ -48,8 +48,21 @@ impl Collector for Exposition {
             let rows = [(Vec::new(), self.0.events(event))];
             encode_numbers(&mut out, name, help, COUNTER, rows)?;
         }
+
+        for (name, value, help) in self.0.exports().into_iter().flat_map(export_gauges) {
+            encode_numbers(&mut out, name, help, GAUGE, [(Vec::new(), value as u64)])?;
+        }
         Ok(())
     }
+}
+
+#[rustfmt::skip]
+fn export_gauges(counts: ExportCounts) -> [(&'static str, usize, &'static str); 3] {
+    [
+        ("exports_served", counts.served, "Directories of the exports file that are served."),
+        ("exports_left_out", counts.left_out, "Directories that are left out for some client."),
+        ("exports_errors", counts.errors, "Errors that stand against the exports file."),
+    ]
 }
 
 fn encode_timings(

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{PROJECT, User, shell};
+use super::{FLITFS, PROJECT, User, shell};
 
 /// Runs a command to its end, and fails the test with all that it printed if it ends otherwise
 /// than expected.
@@ -50,6 +50,18 @@ pub(crate) fn host_script(directory: &Path, script: &str) -> String {
         .current_dir(directory)
         .env("PROJECT", PROJECT)
         .succeeds()
+}
+
+/// Runs `script` as root in an empty directory, with a network, mounts and processes of its own.
+#[track_caller]
+pub(crate) fn in_namespaces(script: &str) {
+    let scratch = TempDir::new().unwrap();
+    Command::new("timeout")
+        .args("-s KILL 300 unshare --net --pid --mount-proc --kill-child bash -c".split(' '))
+        .arg([script!("prelude"), script].concat())
+        .envs([("FLITFS", FLITFS), ("PROJECT", PROJECT)])
+        .current_dir(&scratch)
+        .succeeds();
 }
 
 /// Runs `script` as an ordinary user in an empty home with `flitfs` on the path, on what looks

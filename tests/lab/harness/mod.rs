@@ -12,7 +12,9 @@ mod server;
 
 pub(crate) use case::{Case, Step};
 pub(crate) use device::{GuestServer, USUAL_LIMIT_KIB};
-pub(crate) use host::{Checked, alone, cargo, give_to_user, host_script, write_noise};
+pub(crate) use host::{
+    Checked, alone, cargo, give_to_user, host_script, in_namespaces, write_noise,
+};
 pub(crate) use lab::Lab;
 pub(crate) use link::Link;
 pub(crate) use mount::Mount;

@@ -45,6 +45,13 @@ cmp file copy
 same "$(stat -c %u data/file)" 65534
 has_metric() { curl -fsS --noproxy '*' -o metrics 127.0.0.1:9049/metrics && grep -q "$1" metrics; }
 await has_metric '^flitfs_rdma_retransmits_total{transport="roce"} [1-9]'
+
+# A reload with a bad entry fails, and the good one takes effect. systemd stops at a failed command.
+mkdir more
+printf '%s\n' "$PWD/data localhost(bogus)" "$PWD/more localhost" >exports
+same "$(MAINPID=$! sh -ec "$(setting ExecReload)" >/dev/null || echo failed)" failed
+await has_metric '^flitfs_exports_served 2'
+has_metric '^flitfs_exports_errors 1'
 "$promtool" check metrics <metrics
 kill $!
 wait $!

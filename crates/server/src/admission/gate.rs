@@ -3,7 +3,7 @@
 //! A call takes only its own connection's lock. A reload empties every pass, so the next call of
 //! each connection is judged afresh, and no idle connection keeps an old export's directory busy.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Instant;
 
 use flitfs_rpc::server::Peer;
@@ -14,6 +14,7 @@ use crate::policy::System;
 
 pub(crate) struct Gate<F> {
     current: Mutex<Current<F>>,
+    replaced: Condvar,
     /// Whether RDMA counts as a privileged port.
     trusts_rdma: bool,
 }
@@ -39,6 +40,7 @@ impl<F> Gate<F> {
         let (table, passes) = (Arc::new(table), Vec::new());
         Self {
             current: Mutex::new(Current { table, passes }),
+            replaced: Condvar::new(),
             trusts_rdma,
         }
     }
@@ -65,7 +67,7 @@ impl<F> Gate<F> {
             if let Some(verdict) = pass.verdict() {
                 return verdict;
             }
-            let table = lock(&self.current).table.clone();
+            let table = self.await_table();
             let port = port_of(&pass.peer, self.trusts_rdma);
             let fresh = Arc::new(Verdict::new(table, &pass.peer, port, &System));
             let current = lock(&self.current);
@@ -82,6 +84,12 @@ impl<F> Gate<F> {
         }
     }
 
+    fn await_table(&self) -> Arc<Table<F>> {
+        let is_interim = |current: &mut Current<F>| current.table.is_interim;
+        let waited = self.replaced.wait_while(lock(&self.current), is_interim);
+        waited.unwrap_or_else(PoisonError::into_inner).table.clone()
+    }
+
     /// Puts `table` in force for every call that has not yet begun.
     pub(crate) fn replace(&self, table: Table<F>) {
         let mut current = lock(&self.current);
@@ -89,6 +97,7 @@ impl<F> Gate<F> {
         for pass in current.passes.iter().filter_map(Weak::upgrade) {
             *lock(&pass.held) = None;
         }
+        self.replaced.notify_all();
         // Closing a back end takes time.
         drop(current);
         drop(old);

@@ -50,6 +50,8 @@ pub(crate) enum Denial {
     UnprivilegedPort(u16),
     #[error("no export names that host; to let it in, add it to the exports file and send SIGHUP")]
     Unlisted,
+    #[error("all that is meant for that host is left out; the log says why")]
+    LeftOut,
     #[error(
         "the name or a netgroup of that host cannot be looked up, and its exports depend on it"
     )]
@@ -92,10 +94,16 @@ impl<F> Verdict<F> {
         let mut host = Host::new(address, resolver, &is_own_user);
         let rules = table.exports.iter().map(|it| host.choose(&it.rules));
         let rules = rules.collect();
-        let view = View::new(table, address, port, rules);
+        let mut excluded = Vec::from_iter(0..table.exclusions.len());
+        excluded.retain(|&position| host.is_excluded(&table.exclusions[position]));
+        let view = View::new(table, address, port, rules, excluded);
         let denial = match (view.is_empty(), source, port) {
-            (true, Source::Builder, _) => local.get().and_then(|local| local.err()),
+            (true, Source::Builder, _) => {
+                let refused = local.get().and_then(|local| local.err());
+                Some(refused.unwrap_or(Denial::LeftOut))
+            }
             (true, Source::File, _) if host.is_unsure() => Some(Denial::Unresolved),
+            (true, Source::File, _) if view.has_exclusions() => Some(Denial::LeftOut),
             (true, Source::File, _) if local.get().is_some() => Some(Denial::Unnamed(address)),
             (true, Source::File, _) => Some(Denial::Unlisted),
             (false, _, Port::Unprivileged(port)) if view.lacks_privilege() => Some(match source {

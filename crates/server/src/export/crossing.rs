@@ -73,8 +73,12 @@ impl<F: FileSystem> Actor<'_, F> {
     fn root_path(&self) -> Result<&Path> {
         let table = &self.view.table;
         let is_own = |&it: &usize| self.view.options(it).is_some_and(|it| it.fsid == Some(0));
-        match table.roots.iter().copied().find(is_own) {
-            Some(position) => Ok(&table.exports[position].paths[0]),
+        let served = table.roots.iter().copied().find(is_own);
+        let served = served.map(|position| &table.exports[position].paths[0]);
+        // The exports inside a root that is left out keep their paths.
+        let left_out = || Some(&self.view.exclusions().find(|it| it.is_root)?.path);
+        match served.or_else(left_out) {
+            Some(path) => Ok(path),
             None if table.roots.is_empty() => Ok(Path::new("/")),
             None => Err(Error::NotFound),
         }
@@ -92,6 +96,9 @@ impl<F: FileSystem> Actor<'_, F> {
 impl<F: FileSystem> At<'_, F> {
     /// What the client gets for `name` in this directory, which is looked up with `cx`.
     pub(super) fn child(&self, cx: &Context, name: Name) -> Result<Entry> {
+        if let Some(entry) = self.excluded_child(name)? {
+            return Ok(entry);
+        }
         let found = self.fs.lookup(cx, self.node, name)?;
         let (actor, table) = (self.actor, &self.actor.view.table);
         let (entry, crosses) = (self.entry(found)?, self.layout.crosses_mounts);
@@ -147,6 +154,9 @@ impl<F: FileSystem> Visit<'_, F> {
             },
             opened,
         };
+        if view.has_exclusions() {
+            self.actor.at(&object)?.check_not_excluded()?;
+        }
         if view.options(ruler).is_some_and(|it| it.checks_subtree) {
             self.actor.at(&object)?.check_subtree()?;
         }

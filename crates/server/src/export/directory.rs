@@ -71,6 +71,7 @@ impl<F: FileSystem> Actor<'_, F> {
         at.ensure_may_make(new)?;
         let attributes = at.first_attributes(new, attributes)?;
         let name = new_name(name)?;
+        at.ensure_may_add(name)?;
         at.entry(self.changing(&[dir.id], || {
             at.fs.create(&at.cx(), at.node, name, new, &attributes)
         })?)
@@ -82,6 +83,7 @@ impl<F: FileSystem> Actor<'_, F> {
             return Err(Error::IsDirectory);
         }
         let ([from, to], name) = (self.at_both([file, dir])?, new_name(name)?);
+        to.ensure_may_add(name)?;
         self.changing(&[dir.id, file.id], || {
             to.fs.link(&to.cx(), from.node, to.node, name)
         })
@@ -135,6 +137,7 @@ impl<F: FileSystem> At<'_, F> {
     fn removable<'n>(&self, name: &'n [u8]) -> Result<(Name<'n>, Option<Entry>)> {
         self.ensure_may_change()?;
         let name = Name::new(name).map_err(bad_name)?;
+        self.ensure_may_move(name)?;
         let file = match self.fs.lookup(&self.cx(), self.node, name) {
             Err(Error::NotFound) => return Ok((name, None)),
             file => self.entry(file?)?,

@@ -10,14 +10,16 @@ use flitfs_fs::{self as fs, Caller, Context, Error, FileSystem, Name, Result, Ti
 
 use super::handle::{Handles, Tag};
 use super::tree::Tree;
-use crate::StartError;
 use crate::builder::random;
-use crate::policy::{Rule, Source, User};
+use crate::policy::{Exclusion, Rule, Source, User};
 
 pub(crate) struct Table<F> {
     /// In the order of their tags.
     pub(crate) exports: Vec<Export<F>>,
+    pub(crate) exclusions: Vec<Exclusion>,
     pub(crate) source: Source,
+    /// See [`Self::interim`].
+    pub(crate) is_interim: bool,
     pub(super) tree: Tree,
     /// The positions of the exports that have `fsid=0` for some client, in the order of their paths.
     pub(super) roots: Vec<usize>,
@@ -48,6 +50,13 @@ pub(crate) struct Store<F> {
     top_fsid: OnceLock<u64>,
 }
 
+/// Why one export cannot be put in a table.
+#[derive(Debug)]
+pub(crate) struct TableError {
+    pub(crate) path: PathBuf,
+    pub(crate) error: io::Error,
+}
+
 /// Where other exports lie inside one.
 #[derive(Default)]
 pub(super) struct Nest {
@@ -63,7 +72,7 @@ impl<F: FileSystem> Table<F> {
         mut exports: Vec<Export<F>>,
         key: [u8; 16],
         source: Source,
-    ) -> Result<Self, StartError> {
+    ) -> Result<Self, TableError> {
         exports.sort_by_key(Export::tag);
         let pseudo = Handles::new(key, &fs::FileId::new(PSEUDO_ROOT).expect("it is short"));
         let mut tags = vec![pseudo.tag()];
@@ -91,13 +100,29 @@ impl<F: FileSystem> Table<F> {
             nests: exports
                 .iter()
                 .map(nest)
-                .collect::<Result<_, StartError>>()?,
+                .collect::<Result<_, TableError>>()?,
             exports,
+            exclusions: Vec::new(),
             source,
+            is_interim: false,
             tree,
             pseudo,
             made: Timestamp::now(),
         })
+    }
+
+    /// A table without exports, for which no handle is valid.
+    pub(crate) fn empty(source: Source) -> Self {
+        Self::new(Vec::new(), [0; 16], source).expect("only an export can fail")
+    }
+
+    /// A table that makes calls wait for the next one, so that back ends can be closed and opened
+    /// again without any handle going stale.
+    pub(crate) fn interim() -> Self {
+        Self {
+            is_interim: true,
+            ..Self::empty(Source::File)
+        }
     }
 
     pub(super) fn position(&self, tag: Tag) -> Option<usize> {
@@ -115,11 +140,9 @@ impl<F> Export<F> {
         self.store.handles.tag()
     }
 
-    fn failed(&self, error: io::Error) -> StartError {
-        StartError::Export {
-            path: self.paths[0].clone(),
-            source: error.into(),
-        }
+    fn failed(&self, error: io::Error) -> TableError {
+        let path = self.paths[0].clone();
+        TableError { path, error }
     }
 }
 
@@ -132,6 +155,10 @@ impl<F: FileSystem> Store<F> {
             sole_creator: (!acts_as_caller).then(|| User::current().uid),
             top_fsid: OnceLock::new(),
         })
+    }
+
+    pub(crate) fn fs(&self) -> &F {
+        &self.fs
     }
 
     /// Whether a file that `uid` creates would be theirs to use.

@@ -35,7 +35,13 @@ impl<F: FileSystem> Bench<F> {
         Self {
             fs,
             shared: Shared::new(Arc::new(NoDelegations)),
-            view: View::new(table, client, Port::Privileged, [Some(0)].into()),
+            view: View::new(
+                table,
+                client,
+                Port::Privileged,
+                [Some(0)].into(),
+                Vec::new(),
+            ),
         }
     }
 

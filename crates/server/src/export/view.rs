@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Table;
 use super::tree::Tree;
-use crate::policy::Options;
+use crate::policy::{Exclusion, Options};
 
 pub(crate) struct View<F> {
     pub(crate) table: Arc<Table<F>>,
@@ -14,6 +14,8 @@ pub(crate) struct View<F> {
     pub(super) port: Port,
     /// For each export, the position of the rule that names the client.
     rules: Box<[Option<usize>]>,
+    /// The positions of the table's exclusions that apply to the client.
+    excluded: Vec<usize>,
     /// The branches of the tree that lie above those exports.
     ways: HashSet<u64>,
     /// Whether any of them is without `secure`.
@@ -34,8 +36,15 @@ impl<F> View<F> {
         table: Arc<Table<F>>,
         client: IpAddr,
         port: Port,
-        rules: Box<[Option<usize>]>,
+        mut rules: Box<[Option<usize>]>,
+        excluded: Vec<usize>,
     ) -> Self {
+        for &position in &excluded {
+            let branch = table.tree.at(&table.exclusions[position].path);
+            if let Some(export) = branch.and_then(|branch| branch.export) {
+                rules[export] = None;
+            }
+        }
         let (mut ways, mut has_insecure) = (HashSet::new(), false);
         for (export, rule) in table.exports.iter().zip(&rules) {
             let Some(rule) = *rule else { continue };
@@ -48,6 +57,7 @@ impl<F> View<F> {
             client,
             port,
             rules,
+            excluded,
             ways,
             has_insecure,
         }
@@ -55,6 +65,15 @@ impl<F> View<F> {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.rules.iter().all(Option::is_none)
+    }
+
+    /// Whether any directory is left out for the client.
+    pub(crate) fn has_exclusions(&self) -> bool {
+        !self.excluded.is_empty()
+    }
+
+    pub(super) fn exclusions(&self) -> impl Iterator<Item = &Exclusion> {
+        self.excluded.iter().map(|&it| &self.table.exclusions[it])
     }
 
     /// Whether `secure` keeps this connection out of every export.

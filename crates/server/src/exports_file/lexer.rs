@@ -4,16 +4,12 @@
 pub(super) struct Word {
     pub(super) bytes: Vec<u8>,
     pub(super) line: usize,
+    /// Whether it opens a quote that its line does not close.
+    pub(super) is_unclosed: bool,
 }
 
-/// Returns the words of each entry, or the line that cannot be split and why.
-pub(super) fn split(text: &[u8]) -> Result<Vec<Vec<Word>>, (usize, &'static str)> {
-    if text.contains(&0) {
-        return Err((
-            1,
-            "the file has NUL bytes; if it is UTF-16, save it as UTF-8",
-        ));
-    }
+/// Returns the words of each entry.
+pub(super) fn split(text: &[u8]) -> Vec<Vec<Word>> {
     let (mut entries, mut entry) = (Vec::new(), Vec::new());
     for (line, mut rest) in (1..).zip(lines(text)) {
         // Files that were joined have one at the start of each part.
@@ -23,10 +19,7 @@ pub(super) fn split(text: &[u8]) -> Result<Vec<Vec<Word>>, (usize, &'static str)
             match rest {
                 [] | [b'#', ..] => break false,
                 [b'\\'] => break true,
-                _ => entry.push(Word {
-                    bytes: take_word(&mut rest).ok_or((line, "a quote is not closed"))?,
-                    line,
-                }),
+                _ => entry.push(take_word(&mut rest, line)),
             }
         };
         if !is_continued {
@@ -35,7 +28,7 @@ pub(super) fn split(text: &[u8]) -> Result<Vec<Vec<Word>>, (usize, &'static str)
     }
     entries.push(entry);
     entries.retain(|entry| !entry.is_empty());
-    Ok(entries)
+    entries
 }
 
 /// A line ends with LF, CRLF or CR.
@@ -46,12 +39,12 @@ fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-fn take_word(rest: &mut &[u8]) -> Option<Vec<u8>> {
+fn take_word(rest: &mut &[u8], line: usize) -> Word {
     let (mut word, mut is_quoted) = (Vec::new(), false);
     loop {
         *rest = match **rest {
-            [] | [b'\\'] => return (!is_quoted).then_some(word),
-            [byte, ..] if byte.is_ascii_whitespace() && !is_quoted => return Some(word),
+            [] | [b'\\'] => break,
+            [byte, ..] if byte.is_ascii_whitespace() && !is_quoted => break,
             [b'"', ..] => {
                 is_quoted = !is_quoted;
                 &rest[1..]
@@ -65,6 +58,11 @@ fn take_word(rest: &mut &[u8]) -> Option<Vec<u8>> {
                 &rest[1..]
             }
         };
+    }
+    Word {
+        bytes: word,
+        line,
+        is_unclosed: is_quoted,
     }
 }
 

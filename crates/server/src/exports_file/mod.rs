@@ -1,40 +1,79 @@
 //! Reads exports(5). `docs/exports.md` says what each form and option comes to.
+//!
+//! `reader` turns the files into entries, once. `plan` works out what can be served of those, and
+//! runs again whenever mounts or directories come and go.
 
 mod client;
 mod directory;
+mod entry;
 mod lexer;
 mod options;
+mod plan;
 mod reader;
 
 use std::fmt::{self, Display, Formatter};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub(crate) use self::directory::{Directory, Numbers};
-use self::reader::Reader;
-use crate::policy::{Resolver, Rule, Squash, System};
+pub(crate) use self::directory::find_directory;
+pub(crate) use self::reader::Files;
+use crate::policy::{Exclusion, Resolver, Rule, Squash, System};
 
-/// The contents of an exports file, for [`Builder::start_exports`](crate::Builder::start_exports).
-#[derive(Debug)]
+/// The contents of an exports file, for [`Builder::start_exports`](crate::Builder::start_exports),
+/// and what can be served of them at one moment.
+#[derive(Clone, Debug)]
 pub struct Exports {
+    pub(crate) files: Arc<Files>,
     /// In the order in which they first appear.
     pub(crate) directories: Vec<Directory>,
+    pub(crate) exclusions: Vec<Exclusion>,
     warnings: Vec<Remark>,
+    errors: Vec<Remark>,
+}
+
+/// A directory that is served.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub(crate) struct Directory {
+    /// The canonical path, then those that it was written as, where they differ.
+    pub(crate) paths: Vec<PathBuf>,
+    /// In the order of matching.
+    pub(crate) rules: Vec<Rule>,
 }
 
 impl Exports {
     /// Reads `file`, and then every `*.exports` in the directory `file.d`, if there is one.
     ///
-    /// It also finds each directory and looks up each host, so it may wait for the name services.
+    /// This fails only if `file` cannot be read. Whatever else is wrong is left out, and is among
+    /// the [errors](Self::errors). It also finds each directory and looks up each host, so it may
+    /// wait for the name services.
     pub fn read(file: impl AsRef<Path>) -> Result<Self, ExportsError> {
+        let exports = Self::read_again(&file);
+        let mut unreadable = exports.files.unreadable.iter();
+        if unreadable.any(|(path, _)| path == file.as_ref()) {
+            return Err(ExportsError(exports.errors));
+        }
+        Ok(exports)
+    }
+
+    /// Like [`Self::read`], but for a [reload](crate::Server::reload), at which a `file` that cannot
+    /// be read is one more error.
+    pub fn read_again(file: impl AsRef<Path>) -> Self {
         Self::read_with(file.as_ref(), &System)
     }
 
-    fn read_with(file: &Path, resolver: &dyn Resolver) -> Result<Self, ExportsError> {
-        let mut reader = Reader::new(resolver);
-        reader.read_file(file);
-        reader.read_directory(&file.with_added_extension("d"));
-        reader.finish()
+    fn read_with(file: &Path, resolver: &dyn Resolver) -> Self {
+        let mut find = |path: &Path| find_directory(path).map_err(|error| error.to_string());
+        Self::plan(Arc::new(Files::read(file, resolver)), &mut find)
+    }
+
+    /// What cannot be served, and why. Tell the user.
+    pub fn errors(&self) -> &[Remark] {
+        &self.errors
+    }
+
+    /// The directories that are left out, for some or all of their clients.
+    pub fn left_out(&self) -> impl ExactSizeIterator<Item = &Path> {
+        self.exclusions.iter().map(|it| &*it.path)
     }
 
     /// What may not be as the author meant it, or has no effect. Tell the user.
@@ -92,7 +131,7 @@ impl Display for Exports {
     }
 }
 
-/// All that is wrong with an exports file, a line each.
+/// An exports file cannot be read.
 #[derive(Debug, thiserror::Error)]
 pub struct ExportsError(Vec<Remark>);
 
@@ -110,7 +149,7 @@ impl Display for ExportsError {
 }
 
 /// An error or a warning, which is shown as `FILE:LINE: TEXT`.
-#[derive(Clone, Debug, Eq, PartialEq)]
+#[derive(Clone, Debug, Eq, Hash, PartialEq)]
 pub struct Remark {
     place: Place,
     text: String,
@@ -122,7 +161,7 @@ impl Display for Remark {
     }
 }
 
-#[derive(Clone, Debug, Eq, PartialEq)]
+#[derive(Clone, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 struct Place {
     file: Arc<PathBuf>,
     /// From 1; 0 for the whole file.
@@ -130,6 +169,17 @@ struct Place {
 }
 
 impl Place {
+    fn of(file: &Path) -> Self {
+        let (file, line) = (Arc::new(file.to_owned()), 0);
+        Self { file, line }
+    }
+
+    /// Another line of the same file.
+    fn at(&self, line: usize) -> Self {
+        let file = self.file.clone();
+        Self { file, line }
+    }
+
     fn remark(&self, text: impl Display) -> Remark {
         Remark {
             place: self.clone(),

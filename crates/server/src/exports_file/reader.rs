@@ -1,269 +1,173 @@
-//! Gathers the entries of exports files into directories and their rules.
+//! Reads exports files into entries, and carries entries over from an earlier reading.
 
-use std::collections::HashMap;
-use std::ffi::OsStr;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use super::directory::{self, Directory};
-use super::lexer::{self, Word};
-use super::options::Draft;
-use super::{Exports, ExportsError, Place, Remark, client};
-use crate::policy::{Clients, Resolver, Rule};
+use super::entry::{Entry, Parser};
+use super::{Place, Remark, client, lexer};
+use crate::policy::Resolver;
 
-pub(super) struct Reader<'a> {
-    resolver: &'a dyn Resolver,
-    /// Each with the places of its rules, which are still in the order of the file.
-    directories: Vec<(Directory, Vec<Place>)>,
-    positions: HashMap<PathBuf, usize>,
-    /// For each directory's position and each client's name, the position of the rule.
-    named: HashMap<(usize, String), usize>,
-    clients: HashMap<String, Result<Clients, String>>,
-    warnings: Vec<Remark>,
-    errors: Vec<Remark>,
+/// What the files say, whatever can be served of it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Files {
+    pub(super) entries: Vec<Entry>,
+    /// The files, or the directory of them, that could not be read. Each has the number of entries
+    /// that come before it.
+    pub(super) unreadable: Vec<(PathBuf, usize)>,
+    pub(super) warnings: Vec<Remark>,
+    pub(super) errors: Vec<Remark>,
 }
 
-impl<'a> Reader<'a> {
-    pub(super) fn new(resolver: &'a dyn Resolver) -> Self {
-        Self {
-            resolver,
-            directories: Vec::new(),
-            positions: HashMap::new(),
-            named: HashMap::new(),
-            clients: HashMap::new(),
-            warnings: Vec::new(),
-            errors: Vec::new(),
-        }
-    }
-
-    pub(super) fn read_file(&mut self, path: &Path) {
-        let file = Arc::new(path.to_owned());
-        let at = |line| Place {
-            file: file.clone(),
-            line,
-        };
-        let entries = load(path)
-            .map_err(|error| at(0).remark(format_args!("cannot read it: {error}")))
-            .and_then(|text| lexer::split(&text).map_err(|(line, why)| at(line).remark(why)));
-        match entries {
-            Ok(entries) => entries.iter().for_each(|words| self.read_entry(words, at)),
-            Err(error) => self.errors.push(error),
-        }
-    }
-
-    pub(super) fn read_directory(&mut self, path: &Path) {
-        match extra_files(path) {
-            Ok(files) => files.iter().for_each(|file| self.read_file(file)),
+impl Files {
+    /// Reads `file`, and then every `*.exports` in the directory `file.d`, if there is one.
+    pub(super) fn read(file: &Path, resolver: &dyn Resolver) -> Self {
+        let (mut files, mut parser) = (Self::default(), Parser::new(resolver));
+        files.read_file(file, &mut parser);
+        let directory = file.with_added_extension("d");
+        match extra_files(&directory) {
+            Ok(extra) => extra.iter().for_each(|it| files.read_file(it, &mut parser)),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
-            Err(error) => {
-                let (file, line) = (Arc::new(path.to_owned()), 0);
-                let error = Place { file, line }.remark(format_args!("cannot read it: {error}"));
-                self.errors.push(error);
+            Err(error) => files.skip(&directory, &error, &mut parser),
+        }
+        (files.warnings, files.errors) = (parser.warnings, parser.errors);
+        files
+    }
+
+    fn read_file(&mut self, path: &Path, parser: &mut Parser) {
+        match load(path) {
+            Ok(text) => {
+                let entries = parser.parse(&Place::of(path), lexer::split(&text));
+                self.entries.extend(entries);
             }
+            Err(error) => self.skip(path, &error, parser),
         }
     }
 
-    pub(super) fn finish(mut self) -> Result<Exports, ExportsError> {
-        for position in 0..self.directories.len() {
-            self.check_unresolved(position);
-            self.check_nesting(position);
-            self.check_symlinks(position);
-        }
-        self.errors.dedup();
-        self.warnings.dedup();
-        if !self.errors.is_empty() {
-            return Err(ExportsError(self.errors));
-        }
-        let sort = |(mut directory, _): (Directory, _)| {
-            directory.rules.sort_by_key(|rule| rule.clients.rank());
-            directory
+    fn skip(&mut self, path: &Path, error: &io::Error, parser: &mut Parser) {
+        self.unreadable.push((path.to_owned(), self.entries.len()));
+        let why = format!("cannot read it: {error}");
+        parser.errors.push(Place::of(path).remark(why));
+    }
+
+    /// For a reload: what cannot be read or parsed is replaced by what it said in `previous`.
+    pub(crate) fn or_previous(&self, previous: &Self) -> Self {
+        let mut files = Self {
+            entries: Vec::new(),
+            ..self.clone()
         };
-        Ok(Exports {
-            directories: self.directories.into_iter().map(sort).collect(),
-            warnings: self.warnings,
-        })
-    }
-
-    /// A path, then default options and clients in any order.
-    fn read_entry(&mut self, words: &[Word], at: impl Fn(usize) -> Place) {
-        let (path, start) = (
-            Path::new(OsStr::from_bytes(&words[0].bytes)),
-            at(words[0].line),
-        );
-        if !path.is_absolute() {
-            let why = "is no absolute path; to continue an entry, end the line before with \\";
-            return self
-                .errors
-                .push(start.remark(format_args!("{path:?} {why}")));
+        let mut earlier: HashMap<&Path, Vec<&Entry>> = HashMap::new();
+        for entry in previous.entries.iter().filter(|it| it.has_rules()) {
+            let same_path = earlier.entry(&entry.location.written).or_default();
+            same_path.push(entry);
         }
-        let mut defaults = Draft::DEFAULT;
-        for word in &words[1..] {
-            let (text, place) = (String::from_utf8_lossy(&word.bytes), at(word.line));
-            let read = match text.strip_prefix('-') {
-                Some(list) => self.apply(&mut defaults, list, &place),
-                None => self.read_client(path, &text, defaults.clone(), &place),
+        // An entry that has a well-formed successor is not the predecessor of a malformed one.
+        let well_formed = self.entries.iter().filter(|entry| !entry.is_malformed);
+        let named: HashSet<_> = well_formed.flat_map(Entry::keys).collect();
+        let mut carried = HashSet::new();
+        let mut unreadable = self.unreadable.iter().peekable();
+        for (position, entry) in self.entries.iter().enumerate() {
+            // Among clients of one kind the first counts, so a file's entries keep their place.
+            while let Some((path, _)) = unreadable.next_if(|(_, before)| *before == position) {
+                files.keep_file(path, previous);
+            }
+            let same_path = earlier.get(&*entry.location.written);
+            let mut kept = match same_path.filter(|_| entry.is_malformed) {
+                Some(same_path) => predecessors(entry, same_path, &named),
+                None => Vec::new(),
             };
-            if let Err(why) = read {
-                return self.errors.push(place.remark(why));
+            if kept.is_empty() {
+                files.entries.push(entry.clone());
             }
+            // Several entries may have one predecessor.
+            kept.retain(|&it| carried.insert(std::ptr::from_ref(it)));
+            files.keep(&kept, &entry.place);
         }
-        if words[1..]
-            .last()
-            .is_none_or(|it| it.bytes.starts_with(b"-"))
-            && let Err(why) = self.read_client(path, "", defaults, &start)
-        {
-            self.errors.push(start.remark(why));
+        unreadable.for_each(|(path, _)| files.keep_file(path, previous));
+        files
+    }
+
+    fn keep_file(&mut self, path: &Path, previous: &Self) {
+        let entries = previous.entries.iter();
+        let kept = Vec::from_iter(entries.filter(|it| it.place.file.starts_with(path)));
+        self.keep(&kept, &Place::of(path));
+    }
+
+    fn keep(&mut self, entries: &[&Entry], instead_of: &Place) {
+        self.entries.extend(entries.iter().copied().cloned());
+        if entries.iter().any(|entry| entry.has_rules()) {
+            let warning = instead_of.remark("its previous rules stay in force");
+            self.warnings.push(warning);
         }
     }
 
-    /// `NAME` or `NAME(OPTIONS)`.
-    fn read_client(
-        &mut self,
-        path: &Path,
-        text: &str,
-        mut draft: Draft,
-        place: &Place,
-    ) -> Result<(), String> {
-        let (mut name, list) = text.split_once('(').unwrap_or((text, ")"));
-        let list = list.strip_suffix(')').ok_or_else(|| {
-            format!("{text:?} does not end with \")\"; a list of options has no spaces")
-        })?;
-        self.apply(&mut draft, list, place)?;
-        if name.is_empty() {
-            name = "*";
-            self.warnings.push(place.remark(match text {
-                "" => format!("no client is named, so {path:?} is exported to every host"),
-                _ => format!("no client comes right before {text:?}, so it is for every host"),
-            }));
-        }
-        let rule = Rule {
-            options: draft.finish()?,
-            clients: self.parse_client(name, place)?,
-            name: name.to_owned(),
-        };
-        let needed = (draft.mount_point.as_deref()).map(|it| match it.as_os_str().is_empty() {
-            true => path,
-            false => it,
-        });
-        if let Some(needed) = needed.filter(|it| !directory::is_mount_point(it)) {
-            let why = format!("{path:?} is left out, as nothing is mounted on {needed:?}");
-            self.warnings.push(place.remark(why));
-            return Ok(());
-        }
-        self.add(path, rule, place)
+    /// Whether any host could not be looked up.
+    pub(crate) fn has_unresolved(&self) -> bool {
+        let mut clients = self.entries.iter().flat_map(|it| &it.clients);
+        clients.any(|client| client.is_unresolved())
     }
 
-    fn apply(&mut self, draft: &mut Draft, list: &str, place: &Place) -> Result<(), String> {
-        let warnings = draft.apply(list)?.into_iter();
-        self.warnings.extend(warnings.map(|why| place.remark(why)));
-        Ok(())
+    /// Tries the hosts again that could not be looked up. `None` if that finds none of them.
+    pub(crate) fn look_up_again(&self, resolver: &dyn Resolver) -> Option<Self> {
+        let (mut files, mut found, mut is_news) = (self.clone(), HashMap::new(), false);
+        let clients = files.entries.iter_mut().flat_map(|it| &mut it.clients);
+        for client in clients.filter(|client| client.is_unresolved()) {
+            let look_up = |name: &String| client::parse(name, resolver).ok();
+            client.hosts = found
+                .entry(client.name.clone())
+                .or_insert_with_key(look_up)
+                .clone();
+            is_news |= !client.is_unresolved();
+        }
+        is_news.then_some(files)
+    }
+}
+
+impl Entry {
+    fn has_rules(&self) -> bool {
+        self.clients.iter().any(|client| client.options.is_some())
     }
 
-    /// Looks each name up once.
-    fn parse_client(&mut self, name: &str, place: &Place) -> Result<Clients, String> {
-        let parse = || {
-            let clients = client::parse(name, self.resolver)?;
-            if matches!(&clients, Clients::Netgroup(it) if self.resolver.netgroup(it).is_err()) {
-                let why = format!("the netgroup {name:?} cannot be found");
-                self.warnings.push(place.remark(why));
-            }
-            Ok(clients)
-        };
-        let known = self.clients.entry(name.to_owned());
-        known.or_insert_with(parse).clone()
+    /// The path with the name of each client.
+    fn keys(&self) -> impl Iterator<Item = (&Path, &str)> {
+        let path = &*self.location.written;
+        self.clients.iter().map(move |it| (path, &*it.name))
     }
+}
 
-    fn add(&mut self, path: &Path, rule: Rule, place: &Place) -> Result<(), String> {
-        let found =
-            Directory::find(path).map_err(|why| format!("cannot export {path:?}: {why}"))?;
-        let next = self.directories.len();
-        let position = *self.positions.entry(found.paths[0].clone()).or_insert(next);
-        if position == next {
-            self.directories.push((found, Vec::new()));
-        }
-        let (directory, places) = &mut self.directories[position];
-        directory.add_path(path);
-        let (name, next) = (&rule.name, places.len());
-        let first = *self.named.entry((position, name.clone())).or_insert(next);
-        if first == next {
-            directory.rules.push(rule);
-            places.push(place.clone());
-        } else if directory.rules[first] != rule {
-            let first = &places[first];
-            return Err(format!(
-                "{path:?} is exported to {name} with other options at {first}"
-            ));
-        }
-        Ok(())
+/// Which of the earlier entries for its path `entry` was: those that have a client in common with
+/// it, or else those that have none with any well-formed entry.
+fn predecessors<'a>(
+    entry: &Entry,
+    earlier: &[&'a Entry],
+    named: &HashSet<(&Path, &str)>,
+) -> Vec<&'a Entry> {
+    let own: HashSet<_> = entry.keys().collect();
+    let has_any =
+        |entry: &Entry, keys: &HashSet<(&Path, &str)>| entry.keys().any(|key| keys.contains(&key));
+    let mut found = earlier.to_vec();
+    if earlier.iter().any(|it| has_any(it, &own)) {
+        found.retain(|it| has_any(it, &own));
+    } else {
+        found.retain(|it| !has_any(it, named));
     }
-
-    /// A host without an address is left out, unless it could then get more under another rule.
-    fn check_unresolved(&mut self, position: usize) {
-        let (directory, places) = &self.directories[position];
-        for (rule, place) in directory.rules.iter().zip(places) {
-            if rule.clients != Clients::Host(Vec::new()) {
-                continue;
-            }
-            let is_wider = |other: &&Rule| {
-                !matches!(other.clients, Clients::Host(_))
-                    && !other.options.is_within(&rule.options)
-            };
-            let lost = format!("the host {:?} cannot be looked up", rule.name);
-            match directory.rules.iter().find(is_wider) {
-                Some(Rule { name, .. }) => self.errors.push(place.remark(format_args!(
-                    "{lost}, and could get more than it should as one of {name}"
-                ))),
-                None => (self.warnings).push(place.remark(format_args!("{lost}, and is left out"))),
-            }
-        }
-    }
-
-    /// A client that can put a symlink in the path of an export could have anything exported.
-    fn check_symlinks(&mut self, position: usize) {
-        let (directory, places) = &self.directories[position];
-        let is_writable = |path: &Path| {
-            let export = self.positions.get(path).map(|&it| &self.directories[it].0);
-            export.is_some_and(|it| it.rules.iter().any(|rule| rule.options.writable))
-        };
-        let is_in_reach = |link: &&Path| {
-            let dir = link.parent().and_then(|dir| dir.canonicalize().ok());
-            dir.is_some_and(|dir| dir.ancestors().any(is_writable))
-        };
-        let steps = directory.paths[1..].iter().flat_map(|it| it.ancestors());
-        if let Some(link) = steps.filter(|it| it.is_symlink()).find(is_in_reach) {
-            self.errors.push(places[0].remark(format_args!(
-                "clients could have made the symlink {link:?}; if it is yours, export {:?}",
-                directory.paths[0]
-            )));
-        }
-    }
-
-    /// A lookup enters another export only at a mount point.
-    fn check_nesting(&mut self, position: usize) {
-        let (inner, places) = &self.directories[position];
-        let outer = inner.paths[0].ancestors().skip(1);
-        let outer = outer.filter_map(|path| Some(&self.directories[*self.positions.get(path)?].0));
-        let hides = |outer: &&Directory| outer.mount == inner.mount && outer.rules != inner.rules;
-        if let Some(outer) = outer.into_iter().find(hides) {
-            let (inner, outer) = (&inner.paths[0], &outer.paths[0]);
-            self.warnings.push(places[0].remark(format_args!(
-                "{inner:?} is no mount point, so as with nfsd, clients of {outer:?} reach it with \
-                 that export's options, unless they mount it with NFSv3"
-            )));
-        }
-    }
+    found
 }
 
 fn load(path: &Path) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
-    (File::open(path)?.take(FILE_BYTES_MAX + 1)).read_to_end(&mut text)?;
-    match text.len() as u64 <= FILE_BYTES_MAX {
-        true => Ok(text),
-        false => Err(io::Error::other("it is longer than 16 MiB")),
+    let mut file = File::open(path)?.take(FILE_BYTES_MAX + 1);
+    file.read_to_end(&mut text)?;
+    if text.len() as u64 > FILE_BYTES_MAX {
+        return Err(io::Error::other("it is longer than 16 MiB"));
+    } else if text.contains(&0) {
+        return Err(io::Error::other(
+            "it has NUL bytes; if it is UTF-16, save it as UTF-8",
+        ));
     }
+    Ok(text)
 }
 
 /// In the order of their names, with numbers by value: `9.exports` comes before `10.exports`.

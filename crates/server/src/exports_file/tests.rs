@@ -4,6 +4,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::policy::tests::Lab;
+use crate::policy::{Host, Offline};
 
 /// Holds the directories `a`, `a/in` and `b c`. In texts, `~` stands for its path.
 struct Home(TempDir);
@@ -25,17 +26,52 @@ impl Home {
         fs::write(self.0.path().join(name), text.replace('~', &self.prefix())).unwrap();
     }
 
+    fn exports(&self, text: &str) -> Exports {
+        self.write("exports", text);
+        Exports::read_with(&Path::new(&self.prefix()).join("exports"), &Lab::default())
+    }
+
+    fn short(&self, text: &str) -> String {
+        text.replace(&self.prefix(), "~").replace("~/exports:", "")
+    }
+
     /// The warnings and then the exports, or else the errors.
     fn read(&self, text: &str) -> Result<String, String> {
-        self.write("exports", text);
-        let short = |text: String| text.replace(&self.prefix(), "~").replace("~/exports:", "");
-        match Exports::read_with(&Path::new(&self.prefix()).join("exports"), &Lab::default()) {
-            Ok(exports) => {
-                let warnings = exports.warnings().iter().map(|it| format!("{it}\n"));
-                Ok(short(format!("{}{exports}", String::from_iter(warnings))))
-            }
-            Err(error) => Err(short(error.to_string())),
+        let exports = self.exports(text);
+        let lines =
+            |remarks: &[Remark]| String::from_iter(remarks.iter().map(|it| format!("{it}\n")));
+        match exports.errors() {
+            [] => Ok(self.short(&format!("{}{exports}", lines(exports.warnings())))),
+            errors => Err(self.short(&lines(errors))),
         }
+    }
+
+    /// What is served after a start with the first text and a reload with each other one, in the
+    /// form `~/a node1(rw)`. Then `!~/a:23` says that, of the first three nodes, two are kept out.
+    fn served(&self, texts: &[&str]) -> String {
+        let files = texts.iter().map(|text| (*self.exports(text).files).clone());
+        let files = files.reduce(|previous, next| next.or_previous(&previous));
+        let mut find = |path: &Path| find_directory(path).map_err(|error| error.to_string());
+        let exports = Exports::plan(Arc::new(files.unwrap()), &mut find);
+        let mut words = Vec::new();
+        for Directory { paths, rules } in &exports.directories {
+            words.push(paths[0].display().to_string());
+            let mode = |rule: &Rule| if rule.options.writable { "rw" } else { "ro" };
+            words.extend(
+                rules
+                    .iter()
+                    .map(|rule| format!("{}({})", rule.name, mode(rule))),
+            );
+        }
+        for exclusion in &exports.exclusions {
+            let node = |number: u8| [192, 0, 2, number].into();
+            let is_out = |&number: &u8| {
+                Host::new(node(number), &Lab::default(), &|| false).is_excluded(exclusion)
+            };
+            let numbers = String::from_iter((1..=3).filter(is_out).map(|it| it.to_string()));
+            words.push(format!("!{}:{numbers}", exclusion.path.display()));
+        }
+        self.short(&words.join(" "))
     }
 }
 
@@ -122,9 +158,86 @@ fn what_cannot_be_honoured_is_an_error_at_its_line() {
 }
 
 #[test]
+fn only_what_cannot_be_served_is_left_out_and_its_hosts_get_nothing_wider() {
+    let home = Home::new();
+    for (text, expected) in [
+        ("~/lost *\n~/a *", "~/a *(ro) !~/lost:123"),
+        ("~/a node1(bogus) node2 *(rw)", "~/a node2(ro) *(rw) !~/a:1"),
+        ("~/a node1(sec=krb5) *(rw)", "~/a *(rw) !~/a:1"),
+        ("~/a node1(ro, sync) *(rw)", "~/a *(rw) !~/a:1"),
+        ("~/a node1(mp) *(rw)", "~/a *(rw) !~/a:1"),
+        ("~/a *(bogus) node2", "~/a node2(ro) !~/a:13"),
+        ("~/a node1 -bogus node2 -ro node3", "~/a node1(ro) !~/a:23"),
+        ("~/a node1(rw) node1(ro) *(rw)", "~/a *(rw) !~/a:1"),
+        ("~/a gss/krb5 *(rw)", "~/a *(rw) !~/a:"),
+        // Any host could be the one that is meant.
+        ("~/a gone(ro) node2(rw) *(rw)", "~/a node2(rw) !~/a:13"),
+        ("~/a 192.0.2.*(ro) @team(rw) *", "~/a *(ro) !~/a:12"),
+        (
+            "~/a *(rw)\n~/a/in gone node2",
+            "~/a *(rw) ~/a/in node2(ro) !~/a/in:13",
+        ),
+        ("~/a gone(rw) *", "~/a *(ro) !~/a:"),
+        // A backslash, a slash or a quote is missing.
+        ("~/a *(rw)\n  node1(ro)", "~/a *(rw) !~/a:1"),
+        ("~/a\n  node1(rw)", "!~/a:123"),
+        ("~/a *\nflitfs/lost *(rw)", "~/a *(ro) !/flitfs/lost:123"),
+        ("\"~/b c node1\n~/a *", "~/a *(ro) !~/b c:123"),
+    ] {
+        assert_eq!(home.served(&[text]), expected, "{text}");
+    }
+}
+
+#[test]
+fn at_a_reload_an_entry_that_does_not_parse_keeps_its_rules() {
+    let home = Home::new();
+    let first = "~/a node1(rw)\n~/a node2(rw)\n\"~/b c\" node3(rw)";
+    for (next, expected) in [
+        ("~/a node1(r0)\n~/a node2", "~/a node1(rw) node2(ro)"),
+        ("~/a node1(r0)", "~/a node1(rw)"),
+        ("~/a node[1\n~/a node2", "~/a node1(rw) node2(ro)"),
+        ("~/a node1(r0)\n~/a node1(r0)", "~/a node1(rw)"),
+        ("\"~/b c node3", "~/b c node3(rw)"),
+        (
+            "~/a node1\n~/a node2\n~/a node3(r0)",
+            "~/a node1(ro) node2(ro) !~/a:3",
+        ),
+        // This parses, and asks for more than the old rules did.
+        ("~/a node1(rw,sec=krb5p)", "!~/a:1"),
+        ("\0", "~/a node1(rw) node2(rw) ~/b c node3(rw)"),
+    ] {
+        assert_eq!(home.served(&[first, next]), expected, "{next}");
+        assert_eq!(home.served(&[first, next, next]), expected, "{next}");
+    }
+}
+
+#[test]
+fn the_kept_entries_of_an_unreadable_file_do_not_overtake_those_before_them() {
+    let home = Home::new();
+    home.write("exports.d/wide.exports", "~/a 192.0.0.0/16(rw)");
+    let previous = home.exports("~/a 192.0.2.0/24").files;
+    home.write("exports.d/wide.exports", "\0");
+    let files = home.exports("~/a 192.0.2.0/24").files;
+    let exports = Exports::plan(Arc::new(files.or_previous(&previous)), &mut |_| Ok(()));
+    let names = Vec::from_iter(exports.rules().map(|rule| &*rule.name));
+    assert_eq!(names, ["192.0.2.0/24", "192.0.0.0/16"]);
+}
+
+#[test]
+fn a_host_that_can_be_looked_up_later_is_found() {
+    let home = Home::new();
+    home.write("exports", "~/a node1 *(rw)");
+    let exports = Exports::read_with(&home.0.path().join("exports"), &Offline);
+    assert!(exports.files.has_unresolved() && exports.files.look_up_again(&Offline).is_none());
+    let files = exports.files.look_up_again(&Lab::default()).unwrap();
+    let exports = Exports::plan(Arc::new(files), &mut |_| Ok(()));
+    assert_eq!((exports.rules().count(), exports.errors()), (2, &[][..]));
+}
+
+#[test]
 fn every_bad_path_is_reported() {
     let error = Home::new()
-        .read("~/lost *\n~/a *\n  node1(rw)\n~/exports *\n")
+        .read("~/lost *\n~/a 192.0.2.0/24\n  node1(rw)\n~/exports *\n")
         .unwrap_err();
     let expected = [
         "1: cannot export \"~/lost\": No such file",
@@ -148,6 +261,12 @@ fn a_symlink_that_clients_could_have_made_is_not_followed() {
     assert!(home.read("~/a *(ro)\n~/a/in/link *").is_ok());
     let error = home.read("~/a *(rw)\n~/a/in/link *").unwrap_err();
     assert!(error.starts_with("2: clients could have made"), "{error}");
+    // Nor does it cost the directory that it points to its own export.
+    std::os::unix::fs::symlink("a/in/link", home.0.path().join("own")).unwrap();
+    assert_eq!(
+        home.served(&["~/a *(rw)\n~/own *(rw)\n\"~/b c\" node1"]),
+        "~/a *(rw) ~/b c node1(ro) !~/a/in/link:123"
+    );
 }
 
 #[test]

@@ -3,8 +3,8 @@
 mod names;
 mod timing;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use flitfs_nfs::v4::Opcode;
@@ -25,6 +25,19 @@ pub struct Metrics {
     calls: Timings<{ names::CALLS }>,
     operations: Timings<{ names::OPERATIONS }>,
     events: Striped<[AtomicU64; 3]>,
+    exports: Mutex<Option<ExportCounts>>,
+}
+
+/// How much of an exports file is served.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct ExportCounts {
+    /// The directories that are served, to some or all of their clients.
+    pub served: usize,
+    /// Those that are left out, for some or all of their clients.
+    pub left_out: usize,
+    /// The [errors](crate::Exports::errors) that stand.
+    pub errors: usize,
 }
 
 /// Something that is counted and not timed.
@@ -59,6 +72,15 @@ impl Metrics {
     /// How often `event` has happened.
     pub fn events(&self, event: Event) -> u64 {
         self.events.sum(|events| &events[event as usize])
+    }
+
+    /// `None` unless an exports file is served.
+    pub fn exports(&self) -> Option<ExportCounts> {
+        *self.exports.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn set_exports(&self, counts: ExportCounts) {
+        *self.exports.lock().unwrap_or_else(PoisonError::into_inner) = Some(counts);
     }
 
     pub(crate) fn count(&self, event: Event) {

@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::resolver::{Resolver, Unsure};
-use super::{Rule, wildcard};
+use super::{Exclusion, Rule, wildcard};
 
 /// In the order in which exports(5) tries them.
 #[derive(Clone, Debug, Eq, PartialEq)]
@@ -86,6 +86,23 @@ impl<'a> Host<'a> {
             }
         }
         None
+    }
+
+    /// Whether the first client that names this host is left out, or could be.
+    pub(crate) fn is_excluded(&mut self, exclusion: &Exclusion) -> bool {
+        for (clients, is_served) in &exclusion.clients {
+            match self.is_among(clients) {
+                Ok(false) => {}
+                Ok(true) => return !is_served,
+                Err(Unsure) => {
+                    self.is_unsure = true;
+                    if !is_served {
+                        return true;
+                    }
+                }
+            }
+        }
+        false
     }
 
     /// Whether any choice so far rests on a name service, whose answers may change.

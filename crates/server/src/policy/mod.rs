@@ -10,10 +10,14 @@ mod resolver;
 mod sys;
 mod wildcard;
 
+use std::path::PathBuf;
+
 pub(crate) use self::clients::{Clients, Host};
 pub(crate) use self::groups::ManagedGroups;
 pub(crate) use self::identity::{Identities, Identity, NO_ID};
 pub use self::identity::{Squash, User};
+#[cfg(test)]
+pub(crate) use self::resolver::Offline;
 pub(crate) use self::resolver::{Resolver, System};
 
 /// One client of an export.
@@ -41,6 +45,17 @@ pub(crate) struct Options {
     /// What clients are told that the top file system is. 0 makes it the root of NFSv4.
     pub(crate) fsid: Option<u64>,
     pub(crate) identities: Identities,
+}
+
+/// A directory of an exports file that is left out, for some or all of its clients.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub(crate) struct Exclusion {
+    /// Without symlinks. It need not exist.
+    pub(crate) path: PathBuf,
+    /// In the order of matching, each with whether it is served.
+    pub(crate) clients: Vec<(Clients, bool)>,
+    /// Whether it was to be the root of NFSv4.
+    pub(crate) is_root: bool,
 }
 
 /// Where rules come from, which decides what a refusal's cure is called.

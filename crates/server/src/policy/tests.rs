@@ -24,7 +24,8 @@ impl Resolver for Lab {
     fn addresses(&self, name: &str) -> Result<Vec<IpAddr>, Unsure> {
         self.lookups.set(self.lookups.get() + 1);
         let number = name.trim_end_matches(".lab.example").strip_prefix("node");
-        Ok(vec![node(number.ok_or(Unsure)?.parse().unwrap())])
+        let number = number.and_then(|it| it.parse().ok());
+        Ok(vec![node(number.ok_or(Unsure)?)])
     }
 
     fn names(&self, address: IpAddr) -> Result<Vec<String>, Unsure> {

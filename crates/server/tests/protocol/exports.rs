@@ -1,5 +1,6 @@
 //! Several exports from a file. What needs mounts or root is compared with nfsd in the lab.
 
+mod left_out;
 mod subtree;
 
 use std::fs::{self, Permissions};
@@ -223,7 +224,8 @@ fn a_reload_holds_from_the_next_call_of_an_open_connection() {
 
     reload("~/a US(ro)\n~/b 192.0.2.1(rw)").unwrap();
     assert_eq!([a, b].map(write), [Err(Status::ROFS), Err(Status::STALE)]);
-    assert!(reload("~/a US(rw)\n~/b/state US()").is_err());
+    reload("~/a US(ro)\n~/b/state US()").unwrap();
+    assert_eq!(site.mount(&client, "b/state"), Err(Status::ACCES));
     assert_eq!(write(a), Err(Status::ROFS));
     reload("~/a 192.0.2.1").unwrap();
     let refusal = client.encoded(&v3::GetAttr { object: a });

@@ -1,0 +1,87 @@
+//! Keeps a client from reaching, through an outer export, a directory that is left out for it.
+//!
+//! The directory's name is still listed, so that a copy of the outer export fails there and does
+//! not take it for deleted. It goes by paths, so it holds for a directory that is yet to be made.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use flitfs_fs::{Error, FileSystem, Name, Result};
+
+use super::visit::{At, Visit};
+use super::{Entry, Protocol};
+
+impl<F: FileSystem> At<'_, F> {
+    /// Refuses a file that lies in such a directory.
+    pub(super) fn check_not_excluded(&self) -> Result<()> {
+        let Some(first) = self.excluded().next() else {
+            return Ok(());
+        };
+        let is_outside = |path: &Path| Ok(!self.excluded().any(|it| path.starts_with(it)));
+        if self.any_path(is_outside)? {
+            return Ok(());
+        }
+        let paths = self.fs.paths(&self.cx(), self.node)?;
+        let holds = |dir: &&Path| paths.iter().any(|path| path.starts_with(dir));
+        Err(self.refuse(self.excluded().find(holds).unwrap_or(first)))
+    }
+
+    /// What a lookup of `name` gives if that is such a directory: only a way on to other exports.
+    pub(super) fn excluded_child(&self, name: Name) -> Result<Option<Entry>> {
+        let Some(path) = self.excluded_at(name, |excluded, child| excluded == child)? else {
+            return Ok(None);
+        };
+        let (actor, view) = (self.actor, self.actor.view);
+        match view.table.tree.at(&self.export.paths[0].join(path)) {
+            Some(branch)
+                if actor.protocol == Protocol::V4 && view.leads_anywhere(branch.number) =>
+            {
+                Ok(Some(actor.enter(branch)?.entry()))
+            }
+            _ => Err(self.refuse(path)),
+        }
+    }
+
+    /// Refuses to make a file where such a directory belongs.
+    pub(super) fn ensure_may_add(&self, name: Name) -> Result<()> {
+        let excluded = self.excluded_at(name, |excluded, child| excluded == child)?;
+        excluded.map_or(Ok(()), |path| Err(self.refuse(path)))
+    }
+
+    /// Refuses to move or replace such a directory, or one above it.
+    pub(super) fn ensure_may_move(&self, name: Name) -> Result<()> {
+        let excluded = self.excluded_at(name, |excluded, child| excluded.starts_with(child))?;
+        excluded.map_or(Ok(()), |path| Err(self.refuse(path)))
+    }
+
+    /// The first excluded path that `matches` the path of `name` in this directory.
+    fn excluded_at(&self, name: Name, matches: fn(&Path, &Path) -> bool) -> Result<Option<&Path>> {
+        let name = OsStr::from_bytes(name.as_bytes());
+        if !self.excluded().flatten().any(|step| step == name) {
+            return Ok(None);
+        }
+        let dirs = self.fs.paths(&self.cx(), self.node)?;
+        let children: Vec<PathBuf> = dirs.iter().map(|dir| dir.join(name)).collect();
+        Ok(self
+            .excluded()
+            .find(|it| children.iter().any(|child| matches(it, child))))
+    }
+}
+
+impl<F: FileSystem> Visit<'_, F> {
+    /// The directories inside this export that are left out for the client, from its top.
+    fn excluded(&self) -> impl Iterator<Item = &Path> {
+        let paths = self.actor.view.exclusions().map(|it| &it.path);
+        let inside = paths.filter_map(|path| path.strip_prefix(&self.export.paths[0]).ok());
+        inside.filter(|path| !path.as_os_str().is_empty())
+    }
+
+    fn refuse(&self, excluded: &Path) -> Error {
+        let path = self.export.paths[0].join(excluded);
+        self.actor.log_refusal(format_args!(
+            "{path:?} is left out for that host; the log says why"
+        ));
+        Error::AccessDenied
+    }
+}

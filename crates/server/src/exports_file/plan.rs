@@ -1,0 +1,275 @@
+//! Works out what can be served of the entries, as the machine is now.
+//!
+//! A client that cannot be served is left out, and its hosts must then get neither a wider client's
+//! options nor the directory by way of an outer export. An [`Exclusion`] sees to that. Where the
+//! hosts are not known, every client that could be them is left out too, unless it allows no more.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use super::directory::{are_on_one_mount, is_mount_point};
+use super::entry::{Client, Entry};
+use super::{Directory, Exports, Files, Remark};
+use crate::policy::{Clients, Exclusion, Options, Rule};
+
+/// Makes the directory at a path ready to be served, or says why it cannot be.
+pub(crate) type Open<'a> = dyn FnMut(&Path) -> Result<(), String> + 'a;
+
+struct Planner<'a> {
+    groups: Vec<Group<'a>>,
+    positions: HashMap<&'a Path, usize>,
+    warnings: Vec<Remark>,
+    errors: Vec<Remark>,
+}
+
+/// The entries of one directory.
+struct Group<'a> {
+    /// The canonical path, then those that it was written as, where they differ.
+    paths: Vec<PathBuf>,
+    /// In the order of the file, each with whether it is served.
+    clients: Vec<(&'a Client, bool)>,
+    /// Clients of outer exports that must be kept out, as they could be a client that is left out.
+    outer: Vec<Clients>,
+}
+
+impl Exports {
+    pub(crate) fn plan(files: Arc<Files>, open: &mut Open) -> Self {
+        let mut planner = Planner {
+            groups: Vec::new(),
+            positions: HashMap::new(),
+            warnings: files.warnings.clone(),
+            errors: files.errors.clone(),
+        };
+        planner.add_entries(&files.entries);
+        for position in 0..planner.groups.len() {
+            planner.check_duplicates(position);
+            planner.check_unknown_hosts(position);
+            planner.check_directory(position, open);
+        }
+        (0..planner.groups.len()).for_each(|position| planner.check_nesting(position));
+        for remarks in [&mut planner.errors, &mut planner.warnings] {
+            remarks.sort_by(|a, b| a.place.cmp(&b.place));
+            remarks.dedup();
+        }
+        for group in &mut planner.groups {
+            let rank = |hosts: &Option<Clients>| hosts.as_ref().map(Clients::rank);
+            group.clients.sort_by_key(|(client, _)| rank(&client.hosts));
+        }
+        Self {
+            directories: planner.groups.iter().filter_map(Group::served).collect(),
+            exclusions: planner.groups.iter().filter_map(Group::exclusion).collect(),
+            warnings: planner.warnings,
+            errors: planner.errors,
+            files,
+        }
+    }
+}
+
+impl<'a> Planner<'a> {
+    fn add_entries(&mut self, entries: &'a [Entry]) {
+        let may_write = |client: &Client| client.options.as_ref().is_none_or(|it| it.writable);
+        let writable = entries.iter().filter(|it| it.clients.iter().any(may_write));
+        let writable: HashSet<&Path> = writable.map(|it| &*it.location.path).collect();
+        let is_in_reach =
+            |link: &&PathBuf| link.ancestors().skip(1).any(|it| writable.contains(it));
+        for entry in entries {
+            // A client that can put a symlink in the path of an export could have anything exported.
+            match entry.location.symlinks.iter().find(is_in_reach) {
+                None => self.add(entry, &entry.location.path, true),
+                Some(link) => {
+                    self.errors.push(entry.place.remark(format_args!(
+                        "clients could have made the symlink {link:?}; if it is yours, export {:?}",
+                        entry.location.path
+                    )));
+                    self.add(entry, link, false);
+                }
+            }
+        }
+    }
+
+    fn add(&mut self, entry: &'a Entry, path: &'a Path, is_trusted: bool) {
+        let position = *self.positions.entry(path).or_insert(self.groups.len());
+        if position == self.groups.len() {
+            self.groups.push(Group {
+                paths: vec![path.to_owned()],
+                clients: Vec::new(),
+                outer: Vec::new(),
+            });
+        }
+        let (group, written) = (&mut self.groups[position], &entry.location.written);
+        let is_plain = !written.components().any(|it| it == Component::ParentDir);
+        if is_trusted && is_plain && !group.paths.contains(written) {
+            group.paths.push(written.clone());
+        }
+        for client in &entry.clients {
+            let unmounted = client.mount_point.as_ref().filter(|it| !is_mount_point(it));
+            if let Some(needed) = unmounted {
+                let why = format!("{written:?} is left out, as nothing is mounted on {needed:?}");
+                self.warnings.push(client.place.remark(why));
+            }
+            let is_whole = client.has_known_hosts() && client.options.is_some();
+            let is_served = is_trusted && is_whole && unmounted.is_none();
+            group.clients.push((client, is_served));
+        }
+    }
+
+    /// Of two rules for one client, the first is served only if it allows no more than the second.
+    fn check_duplicates(&mut self, position: usize) {
+        let group = &mut self.groups[position];
+        let mut firsts = HashMap::new();
+        let mut kept: Vec<(&Client, bool)> = Vec::new();
+        for &(client, is_served) in &group.clients {
+            let first = *firsts.entry(&client.name).or_insert(kept.len());
+            let Some((first, is_first_served)) = kept.get_mut(first) else {
+                kept.push((client, is_served));
+                continue;
+            };
+            *is_first_served &= is_served && is_within(&first.options, client);
+            if first.options.is_some()
+                && client.options.is_some()
+                && first.options != client.options
+            {
+                self.errors.push(client.place.remark(format_args!(
+                    "{:?} is exported to {} with other options at {}",
+                    group.paths[0],
+                    client.name.escape_debug(),
+                    first.place
+                )));
+            }
+        }
+        group.clients = kept;
+    }
+
+    /// Any host could be the one that such a client means, so none may get more than it would.
+    fn check_unknown_hosts(&mut self, position: usize) {
+        let mut unknown = self.groups[position].clients.clone();
+        unknown.retain(|(client, _)| !client.has_known_hosts());
+        for (client, _) in unknown {
+            let mut wider = self.leave_out_wider(position, client);
+            wider.extend(self.keep_out_outer(position, client));
+            let (name, path) = (&client.name, &self.groups[position].paths[0]);
+            let lost = match client.hosts {
+                Some(_) => format!("the host {name:?} cannot be looked up"),
+                None => format!("it is not known which hosts {name:?} means"),
+            };
+            if !wider.is_empty() {
+                self.errors.push(client.place.remark(format_args!(
+                    "{lost}, and could get more than it should as one of {}; \
+                     so {path:?} is left out for those too",
+                    wider.join(", ")
+                )));
+            } else if client.is_unresolved() && client.options.is_some() {
+                let why = format!("{lost}, and is left out");
+                self.warnings.push(client.place.remark(why));
+            }
+        }
+    }
+
+    /// Leaves out the directory's sets of hosts that allow more than `unknown`, and names them.
+    fn leave_out_wider(&mut self, position: usize, unknown: &Client) -> Vec<&'a str> {
+        let mut names = Vec::new();
+        if unknown.is_kerberos() {
+            return names;
+        }
+        for &mut (other, ref mut is_served) in &mut self.groups[position].clients {
+            let is_many = !matches!(other.hosts, Some(Clients::Host(_)));
+            if *is_served && is_many && !is_within(&other.options, unknown) {
+                *is_served = false;
+                names.push(other.name.as_str());
+            }
+        }
+        names
+    }
+
+    /// Keeps out the clients of outer exports that allow more than `unknown`, and names them.
+    fn keep_out_outer(&mut self, position: usize, unknown: &Client) -> Vec<&'a str> {
+        let outer = self.outer_groups(position).flat_map(|group| &group.clients);
+        let outer = Vec::from_iter(outer.map(|&(client, _)| client));
+        let (kept_out, mut names) = (&mut self.groups[position].outer, Vec::new());
+        for other in outer.into_iter().filter(|it| it.has_known_hosts()) {
+            if let Some(hosts) = &other.hosts
+                && other.options.is_some()
+                && !is_within(&other.options, unknown)
+                && !kept_out.contains(hosts)
+            {
+                kept_out.push(hosts.clone());
+                names.push(other.name.as_str());
+            }
+        }
+        names
+    }
+
+    fn check_directory(&mut self, position: usize, open: &mut Open) {
+        let Group { paths, clients, .. } = &mut self.groups[position];
+        if let Some((first, _)) = clients.iter().find(|(_, is_served)| *is_served)
+            && let Err(why) = open(&paths[0])
+        {
+            let why = format!("cannot export {:?}: {why}", paths[0]);
+            self.errors.push(first.place.remark(why));
+            for (_, is_served) in clients {
+                *is_served = false;
+            }
+        }
+    }
+
+    /// A lookup enters another export only at a mount point.
+    fn check_nesting(&mut self, position: usize) {
+        let group = &self.groups[position];
+        let Some(inner) = group.served() else { return };
+        let hides = |outer: &Directory| {
+            outer.rules != inner.rules && are_on_one_mount([&outer.paths[0], &inner.paths[0]])
+        };
+        let around = self.outer_groups(position).filter_map(Group::served);
+        let Some(outer) = around.into_iter().find(hides) else {
+            return;
+        };
+        let (inner, outer) = (&inner.paths[0], &outer.paths[0]);
+        let why = format!(
+            "{inner:?} is no mount point, so as with nfsd, clients of {outer:?} reach it with \
+             that export's options, unless they mount it with NFSv3"
+        );
+        self.warnings.push(group.clients[0].0.place.remark(why));
+    }
+
+    fn outer_groups(&self, position: usize) -> impl Iterator<Item = &Group<'a>> {
+        let above = self.groups[position].paths[0].ancestors().skip(1);
+        above.filter_map(|path| Some(&self.groups[*self.positions.get(path)?]))
+    }
+}
+
+impl Group<'_> {
+    fn served(&self) -> Option<Directory> {
+        let rule = |&(client, is_served): &(&Client, bool)| {
+            Some(Rule {
+                name: client.name.clone(),
+                clients: client.hosts.clone().filter(|_| is_served)?,
+                options: client.options.clone()?,
+            })
+        };
+        let rules = Vec::from_iter(self.clients.iter().filter_map(rule));
+        let paths = self.paths.clone();
+        (!rules.is_empty()).then_some(Directory { paths, rules })
+    }
+
+    fn exclusion(&self) -> Option<Exclusion> {
+        let mut left_out = self.clients.iter().filter(|(_, is_served)| !is_served);
+        if left_out.clone().next().is_none() && self.outer.is_empty() {
+            return None;
+        }
+        let own = self.clients.iter();
+        let own = own.filter_map(|(client, is_served)| Some((client.hosts.clone()?, *is_served)));
+        let outer = self.outer.iter().map(|hosts| (hosts.clone(), false));
+        Some(Exclusion {
+            path: self.paths[0].clone(),
+            clients: own.chain(outer).collect(),
+            is_root: left_out.any(|(client, _)| client.is_root),
+        })
+    }
+}
+
+/// Whether `options` are known to allow no more than those of `client`.
+fn is_within(options: &Option<Options>, client: &Client) -> bool {
+    let both = options.as_ref().zip(client.options.as_ref());
+    both.is_some_and(|(options, limit)| options.is_within(limit))
+}
