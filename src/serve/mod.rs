@@ -9,7 +9,6 @@ mod stop;
 
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use flitfs_client::Capture;
@@ -101,10 +100,23 @@ fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started>
     announce_key(state.path(), state.key_is_new());
     let records = state.client_records().with_context(cannot_serve)?;
     let builder = (records.into_iter()).fold(builder.key(state.key()), Builder::client_records);
-    let fs = Arc::new(open_directory(&dir, state, args).with_context(cannot_serve)?);
+    let fs = open_directory(&dir, state, args.crossmnt).with_context(cannot_serve)?;
     let acts_as_caller = fs.acts_as_caller();
     let capture = args.capture.start(args.serves_opa())?;
-    let server = builder.acts_as_caller(acts_as_caller).start(fs);
+    let (state_dir, writable, crossmnt) = (args.state_dir.clone(), args.rw, args.crossmnt);
+    let may_be_private = crossmnt || LocalFs::is_in_private_mount(&dir)?;
+    let reopen = move |dir: &Path| {
+        if !may_be_private && LocalFs::is_in_private_mount(dir)? {
+            let why = "it has become a FUSE mount that is private to its owner; see --crossmnt";
+            return Err(why.into());
+        }
+        let state = StateDir::open(dir, state_dir.as_deref(), writable)?;
+        let key = state.key();
+        Ok((open_directory(dir, state, crossmnt)?, key))
+    };
+    let server = builder
+        .acts_as_caller(acts_as_caller)
+        .start_directory(&dir, fs, reopen);
     let served = Served::Directory {
         dir,
         acts_as_caller,
@@ -112,8 +124,8 @@ fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started>
     Ok((capture, server.map_err(explain)?, served))
 }
 
-fn open_directory(dir: &Path, state: StateDir, args: &Args) -> Result<LocalFs> {
-    if args.crossmnt {
+fn open_directory(dir: &Path, state: StateDir, crossmnt: bool) -> Result<LocalFs> {
+    if crossmnt {
         return Ok(LocalFs::open_with(dir, state, PrivateMounts::Serve)?);
     }
     let fs = LocalFs::open(dir, state)?;

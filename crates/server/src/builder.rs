@@ -1,16 +1,18 @@
+use std::error::Error;
 use std::io;
 use std::net::IpAddr;
 use std::num::NonZeroU16;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use flitfs_fs::{ClientRecords, FileSystem, SharedState};
+use flitfs_fs::{ClientRecords, FileSystem, LocalFs, SharedState};
 use flitfs_rpc::Transport;
 use ipnet::IpNet;
 
 use crate::admission::Gate;
 use crate::export::{Export, Store, Table};
-use crate::loader::ExportsLoader;
+use crate::loader::{DirectoryLoader, ExportsLoader, Monitor};
 use crate::policy::{Clients, Identities, ManagedGroups, Options, Rule, Source, Squash, User};
 use crate::server::{Listen, Ports, Server};
 use crate::service::Nfs;
@@ -64,6 +66,28 @@ impl Builder {
     pub fn start<F: FileSystem>(&self, fs: Arc<F>) -> Result<Server, StartError> {
         let squash_user = self.identities()?.squash_user();
         Server::start(&Arc::new(self.service(fs)?), &self.listen, squash_user)
+    }
+
+    /// Like [`Self::start`], and goes on to serve whatever directory takes the place of `fs` at the
+    /// canonical `path`: a disk that is mounted there, or what an unmount uncovers.
+    ///
+    /// `reopen` opens the directory at `path`, and gives the [key](Self::key) for its handles.
+    /// It is called after `fs` has been closed, and every second for as long as it fails.
+    pub fn start_directory(
+        &self,
+        path: &Path,
+        fs: LocalFs,
+        reopen: impl FnMut(&Path) -> Result<(LocalFs, [u8; 16]), Box<dyn Error + Send + Sync>>
+        + Send
+        + 'static,
+    ) -> Result<Server, StartError> {
+        self.check()?;
+        let table = self.table(Arc::new(fs))?;
+        let store = table.exports[0].store.clone();
+        let service = Arc::new(self.serve(table, self.client_records.clone())?);
+        let server = Server::start(&service, &self.listen, self.identities()?.squash_user())?;
+        let mut loader = DirectoryLoader::new(self.clone(), service, path, store, reopen);
+        Ok(server.with_monitor(Monitor::start(move |_| loader.refresh())?))
     }
 
     /// Starts to serve the directories of an exports file, each under its full path. See also

@@ -45,3 +45,17 @@ await put /srv/plain/last
 same "$(cd /srv && find . -type f | sort | xargs)" "./plain/before ./plain/last"
 if grep -F 'another flitfs server' log; then false; fi
 stop
+
+serve /srv/dir --rw --no-root-squash
+put /before
+mount -t tmpfs disk /srv/dir
+await put /after
+same "$(ls /srv/dir)" after
+umount --lazy /srv/dir
+await put /last
+# A directory that is renamed stays in service.
+mv /srv/dir /srv/renamed && mkdir /srv/dir
+sleep 1.2
+put /renamed
+same "$(cd /srv/renamed && echo *)" "before last renamed"
+stop

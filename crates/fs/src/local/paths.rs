@@ -10,6 +10,7 @@ use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::io::Errno;
 
 use super::inode::Inode;
+use super::mountinfo::MountInfo;
 use super::{LocalFs, LocalNode, fd};
 use crate::{Context, Result};
 
@@ -24,6 +25,12 @@ impl LocalFs {
     pub fn is_in_place(&self) -> bool {
         let root = &self.export.root;
         !is_covered(root) && self.path().is_ok_and(|path| !is_deleted(&path, root))
+    }
+
+    /// Whether `path` is in a FUSE mount that the kernel keeps private to its owner.
+    pub fn is_in_private_mount(path: &Path) -> io::Result<bool> {
+        let mount = MountInfo::find(mount_id(CWD, path)?)?;
+        Ok(mount.is_some_and(|mount| mount.is_private()))
     }
 
     pub(super) fn known_paths(&self, cx: &Context, node: &LocalNode) -> Result<Vec<PathBuf>> {
@@ -58,13 +65,14 @@ pub(super) fn is_covered(dir: &Inode) -> bool {
     matches!(reached, Some(Ok(other)) if other != own) && kernel_path(dir) == Ok(path)
 }
 
-/// This asks no disk or server for attributes.
+/// Linux gives the mount's id unasked. Asking for nothing spares a disk or server, and works on
+/// another user's FUSE mount too.
 fn mount_id(dir: impl AsFd, path: &Path) -> Result<u64, Errno> {
     let flags = AtFlags::EMPTY_PATH
         | AtFlags::SYMLINK_NOFOLLOW
         | AtFlags::NO_AUTOMOUNT
         | AtFlags::STATX_DONT_SYNC;
-    Ok(rustix::fs::statx(dir, path, flags, StatxFlags::MNT_ID)?.stx_mnt_id)
+    Ok(rustix::fs::statx(dir, path, flags, StatxFlags::empty())?.stx_mnt_id)
 }
 
 fn kernel_path(inode: &Inode) -> Result<PathBuf, Errno> {

@@ -5,6 +5,7 @@
 //! notices changes, and the export is then opened anew. It is another export from then on, with
 //! other handles. In the moment between, the back end refuses to change a covered directory.
 
+mod directory;
 mod exports;
 mod monitor;
 
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use flitfs_fs::LocalFs;
 
+pub(crate) use self::directory::DirectoryLoader;
 pub(crate) use self::exports::ExportsLoader;
 pub(crate) use self::monitor::Monitor;
 use crate::export::Store;
