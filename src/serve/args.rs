@@ -15,6 +15,9 @@ pub(crate) struct Args {
     /// Only check the exports file, and print what it comes to
     #[arg(long, requires = "exports", conflicts_with = "dir")]
     pub(super) check: bool,
+    /// Only print the drop-in that orders flitfs.service after the mounts of the exports
+    #[arg(long, hide = true, requires = "exports", conflicts_with_all = ["dir", "check"])]
+    pub(super) systemd_order: bool,
     /// Let clients change files
     #[arg(long)]
     pub(super) rw: bool,

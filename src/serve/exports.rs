@@ -22,6 +22,11 @@ pub(super) fn check(file: &Path) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn print_systemd_order(file: &Path) -> Result<()> {
+    let paths = Exports::read_paths(file);
+    print(super::systemd::order_after_mounts(&paths))
+}
+
 fn print(text: String) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().build()?;
     runtime.block_on(output::write(text))

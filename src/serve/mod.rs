@@ -6,6 +6,7 @@ mod exports;
 mod monitor;
 mod ready_file;
 mod stop;
+mod systemd;
 
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
@@ -27,6 +28,8 @@ use self::stop::Stop;
 pub(crate) fn run(args: Args) -> Result<()> {
     if let Some(file) = args.exports.as_deref().filter(|_| args.check) {
         return exports::check(file);
+    } else if let Some(file) = args.exports.as_deref().filter(|_| args.systemd_order) {
+        return exports::print_systemd_order(file);
     }
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()

@@ -25,6 +25,15 @@ mount -t tmpfs run /run
 same "$(systemd-analyze verify --man=no "$unit" 2>&1)" ""
 systemd-analyze security --offline=yes --threshold=50 "$unit"
 
+# The generator names the mount units as systemd does, also for an entry that cannot be served.
+mount -t overlay -o "lowerdir=$root/etc/default:/etc/default" package /etc/default
+echo "FLITFS_EXPORTS=\"$PWD/ordered\"" >default && mount --bind default /etc/default/flitfs
+printf '%s\n' '"/.my disk/a-b" *(bogus)' >ordered
+root/lib/systemd/system-generators/flitfs-generator "$PWD/generated" early late
+same "$(sed -n 's/^After=//p' generated/flitfs.service.d/mounts.conf | sort)" \
+  "$(systemd-escape --path --suffix=mount '/.my disk' '/.my disk/a-b' | tr ' ' '\n' | sort)"
+umount /etc/default/flitfs /etc/default
+
 ip link set lo up
 mkdir -m 777 data
 echo "$PWD/data localhost(rw,insecure)" >exports

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 pub(crate) use self::directory::find_directory;
 pub(crate) use self::reader::Files;
-use crate::policy::{Exclusion, Resolver, Rule, Squash, System};
+use crate::policy::{Exclusion, Offline, Resolver, Rule, Squash, System};
 
 /// The contents of an exports file, for [`Builder::start_exports`](crate::Builder::start_exports),
 /// and what can be served of them at one moment.
@@ -74,6 +74,14 @@ impl Exports {
     /// The directories that are left out, for some or all of their clients.
     pub fn left_out(&self) -> impl ExactSizeIterator<Item = &Path> {
         self.exclusions.iter().map(|it| &*it.path)
+    }
+
+    /// The paths of all entries in `file` and `file.d`, as they are written and with symlinks
+    /// resolved. This asks no name service, so it can run early in a boot.
+    pub fn read_paths(file: impl AsRef<Path>) -> Vec<PathBuf> {
+        let entries = Files::read(file.as_ref(), &Offline).entries.into_iter();
+        let locations = entries.map(|entry| entry.location);
+        locations.flat_map(|it| [it.written, it.path]).collect()
     }
 
     /// What may not be as the author meant it, or has no effect. Tell the user.

@@ -3,8 +3,8 @@ use std::fs;
 use tempfile::TempDir;
 
 use super::*;
+use crate::policy::Host;
 use crate::policy::tests::Lab;
-use crate::policy::{Host, Offline};
 
 /// Holds the directories `a`, `a/in` and `b c`. In texts, `~` stands for its path.
 struct Home(TempDir);

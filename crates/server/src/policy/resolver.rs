@@ -38,10 +38,8 @@ impl Resolver for System {
 }
 
 /// Asks nobody, and so knows nothing.
-#[cfg(test)]
 pub(crate) struct Offline;
 
-#[cfg(test)]
 impl Resolver for Offline {
     fn addresses(&self, _: &str) -> Result<Vec<IpAddr>, Unsure> {
         Err(Unsure)
