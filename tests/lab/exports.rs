@@ -60,7 +60,7 @@ lab_tests! {
             "mkdir -p /v3 /v4
             mount -t nfs -o vers=3,nolock,rdma,retry=0 {host}:/srv/all /v3
             mount -t nfs -o vers=4.2,rdma,lookupcache=pos,retry=0 {host}:/srv /v4
-            same \"$(ls /v4)\" rw; touch /v3/first /v4/rw/first"
+            same \"$(ls /v4 | xargs)\" 'all rw'; touch /v3/first /v4/rw/first"
         ));
         let writes = "for dir in /v3 /v4/rw; do { : >$dir/file; } 2>&1 | sed 's/.*: //' || true; done";
         server.reload(&format!("/srv/all {guest}(ro,insecure)\n/srv/ro *(insecure)\n/srv/rw 10.99.0.1"));
