@@ -15,7 +15,7 @@ use crate::{Cause, Client, Metadata, Result, path};
 ///
 /// It holds one reply's worth of them at a time. If the directory changes meanwhile, each name that
 /// was there throughout still comes once. For a server whose positions do not outlast a change,
-/// that takes a few bytes for each name.
+/// that takes up to 9 MiB, and a change after the first 900,000 names is an error.
 pub struct ReadDir {
     client: Client,
     dir: Handle,
@@ -64,7 +64,7 @@ impl ReadDir {
                     page.into_iter().for_each(|listed| self.accept(listed));
                 }
                 Err(cause) if cause.is_bad_cookie() && self.history.allows_restart() => {
-                    self.cursor = Some(Cursor::default());
+                    self.cursor = Some(cursor.rewound());
                 }
                 // An ACL may be too long for a page, or not ours to read.
                 Err(cause) if cursor.wants_acls && !cause.is_lasting() => {
@@ -124,7 +124,7 @@ impl ReadDir {
     }
 }
 
-/// What a listing has returned, so that it can start again when the server disowns its cookie.
+/// What a listing has returned, so that it can start again when the server refuses its cookie.
 ///
 /// A server that may do so sends a cookie verifier (RFC 1813 §3.3.16). For any other, nothing is kept.
 #[derive(Default)]
@@ -134,6 +134,7 @@ struct History {
     seen: HashSet<u64>,
     /// Whether a page is missing from `seen`.
     is_incomplete: bool,
+    has_restarted: bool,
     /// The restarts since the last new name.
     restarts: u32,
 }
@@ -141,17 +142,22 @@ struct History {
 impl History {
     /// Takes the names that were returned before out of `page`, which has led to `cursor`.
     fn keep_new(&mut self, page: &mut Page, cursor: &Cursor) {
-        if self.seen.is_empty() && (cursor.verifier == [0; 8] || cursor.is_at_end()) {
-            self.is_incomplete = true;
-            return;
+        if self.has_restarted {
+            page.retain(|(name, _)| !self.seen.contains(&self.hasher.hash_one(name)));
         }
-        page.retain(|(name, _)| self.seen.insert(self.hasher.hash_one(name)));
         if !page.is_empty() {
             self.restarts = 0;
+        }
+        let may_be_refused = cursor.verifier != [0; 8] && !cursor.is_at_end();
+        self.is_incomplete |= !may_be_refused || self.seen.len() + page.len() > NAMES_KEPT_MAX;
+        if !self.is_incomplete {
+            let hashes = page.iter().map(|(name, _)| self.hasher.hash_one(name));
+            self.seen.extend(hashes);
         }
     }
 
     fn allows_restart(&mut self) -> bool {
+        self.has_restarted = true;
         self.restarts += 1;
         !self.is_incomplete && self.restarts <= RESTARTS_MAX
     }
@@ -195,3 +201,30 @@ fn name_of(path: &Path) -> &OsStr {
 const LOOKUPS_MAX: usize = 32;
 /// A directory may change too often for a listing to get back to where it was.
 const RESTARTS_MAX: u32 = 16;
+/// Some servers send a verifier with every listing. This many hashes fit a table of 9 MiB.
+const NAMES_KEPT_MAX: usize = 900_000;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_history_of_a_huge_directory_is_bounded_and_repeats_no_name() {
+        let (mut history, mut cursor) = (History::default(), Cursor::default());
+        cursor.verifier = [1; 8];
+        let list = |history: &mut History, first: usize| {
+            let names = (first..first + 10_000).map(|n| (n.to_string().into(), None));
+            let mut page = names.collect();
+            history.keep_new(&mut page, &cursor);
+            page.len()
+        };
+        list(&mut history, 0);
+        assert!(history.allows_restart());
+        for first in (10_000..=NAMES_KEPT_MAX).step_by(10_000) {
+            assert_eq!(list(&mut history, first), 10_000);
+        }
+        assert_eq!(list(&mut history, 0), 0);
+        assert!(history.seen.capacity() < 1 << 20);
+        assert!(!history.allows_restart());
+    }
+}

@@ -237,6 +237,14 @@ impl Cursor {
         self.eof
     }
 
+    /// The start of the same listing.
+    pub(crate) fn rewound(self) -> Self {
+        Self {
+            wants_acls: self.wants_acls,
+            ..Self::default()
+        }
+    }
+
     /// Moves past one reply's entries, each of which is a cookie, a name and perhaps a file.
     pub(crate) fn advance<'a>(
         &mut self,
