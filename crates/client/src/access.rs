@@ -6,9 +6,10 @@
 
 use bytes::Bytes;
 use flitfs_nfs::v3;
+use tokio::sync::OnceCell;
 
 use crate::Cause;
-use crate::model::{Node, Stability};
+use crate::model::{Handle, Node, Stability};
 use crate::mount::{Mount, Opened};
 
 /// What a file is opened for.
@@ -23,61 +24,94 @@ pub enum Access {
 }
 
 /// What the client lets through to the server, which may still refuse it.
-#[derive(Clone, Copy, Debug)]
+///
+/// That takes a call only if the server might allow more than the mode does, and only one.
+#[derive(Debug)]
 pub(crate) struct Rights {
-    pub(crate) read: bool,
-    pub(crate) write: bool,
+    /// The file's mode when it was opened.
+    mode: u32,
+    granted: OnceCell<Granted>,
 }
 
 impl Rights {
     /// Whoever creates a file may use it, whatever its mode.
-    pub(crate) const ALL: Self = Self {
-        read: true,
-        write: true,
-    };
-
-    /// The rights to `file`. It takes a call only if the server might allow more than the mode does.
-    pub(crate) async fn of(mount: &Mount, file: &Node) -> Result<Self, Cause> {
-        let mode = file.metadata.mode;
-        let may_only_execute = ((mode & EXECUTE_BITS) << 2) & !mode != 0;
-        let server_checks_reads = mode & OWNER_READ != 0 && !may_only_execute;
-        let server_checks_writes = mode & OWNER_WRITE != 0;
-        if server_checks_reads && server_checks_writes {
-            return Ok(Self::ALL);
+    pub(crate) fn all() -> Self {
+        let (read, write) = (true, true);
+        Self {
+            mode: 0,
+            granted: Granted { read, write }.into(),
         }
-        let granted = Self::ask(mount, file).await?;
-        Ok(Self {
-            read: granted.read || server_checks_reads,
-            write: granted.write || server_checks_writes,
-        })
     }
 
-    /// Like [`Self::of`], but fails unless they include `access`.
+    /// The rights to a file that was there already.
+    pub(crate) fn of(file: &Node) -> Self {
+        Self {
+            mode: file.metadata.mode,
+            granted: OnceCell::new(),
+        }
+    }
+
+    /// Like [`Self::of`], but fails unless the server grants `access`.
     pub(crate) async fn require(mount: &Mount, file: &Node, access: Access) -> Result<Self, Cause> {
         let mode = file.metadata.mode;
         if access == Access::Read && mode & READ_BITS == READ_BITS {
-            return Self::of(mount, file).await;
+            return Ok(Self::of(file));
         }
-        let granted = Self::ask(mount, file).await?;
-        let denied = Cause::Denied(mount.link().uid);
-        if access != Access::Write && !granted.read {
-            return Err(denied);
+        let granted = Granted::ask(mount, file.handle).await?;
+        if granted.includes(access) {
+            let granted = granted.into();
+            return Ok(Self { mode, granted });
         }
-        if access != Access::Read && !granted.write {
-            let is_read_only = mode & OWNER_WRITE != 0 && is_read_only(mount, file).await;
-            return Err(if is_read_only {
-                Cause::ReadOnly
-            } else {
-                denied
-            });
+        let lacks_only_write = access == Access::Write || granted.read;
+        if lacks_only_write && mode & OWNER_WRITE != 0 && is_read_only(mount, file).await {
+            return Err(Cause::ReadOnly);
         }
-        Ok(granted)
+        Err(Cause::Denied(mount.link().uid))
     }
 
-    async fn ask(mount: &Mount, file: &Node) -> Result<Self, Cause> {
+    /// Fails if the server would allow `access` only because it leaves the check to us.
+    pub(crate) async fn check(
+        &self,
+        mount: &Mount,
+        file: Handle,
+        access: Access,
+    ) -> Result<(), Cause> {
+        let may_only_execute = ((self.mode & EXECUTE_BITS) << 2) & !self.mode != 0;
+        let left_to_server = Granted {
+            read: self.mode & OWNER_READ != 0 && !may_only_execute,
+            write: self.mode & OWNER_WRITE != 0,
+        };
+        if left_to_server.includes(access) {
+            return Ok(());
+        }
+        // Boxed, since it is rare and would enlarge the future of every read and write.
+        let ask = || Box::pin(Granted::ask(mount, file));
+        if self.granted.get_or_try_init(ask).await?.includes(access) {
+            return Ok(());
+        }
+        Err(Cause::Denied(mount.link().uid))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Granted {
+    read: bool,
+    write: bool,
+}
+
+impl Granted {
+    fn includes(self, access: Access) -> bool {
+        match access {
+            Access::Read => self.read,
+            Access::Write => self.write,
+            Access::ReadWrite => self.read && self.write,
+        }
+    }
+
+    async fn ask(mount: &Mount, file: Handle) -> Result<Self, Cause> {
         // Version 4 has the same bits. An append-only file has EXTEND without MODIFY.
         let (read, write) = (v3::Access::READ, v3::Access::MODIFY | v3::Access::EXTEND);
-        let granted = mount.access(file.handle, read | write).await?;
+        let granted = mount.access(file, read | write).await?;
         Ok(Self {
             read: granted & read != 0,
             write: granted & write != 0,

@@ -11,9 +11,9 @@ use bytes::{Bytes, BytesMut};
 use tokio::task::JoinHandle;
 
 use crate::access::Rights;
-use crate::model::{Handle, Node, Settings, Stability, Verifier, Wanted, Written};
+use crate::model::{Handle, Settings, Stability, Verifier, Wanted, Written};
 use crate::mount::Opened;
-use crate::{Cause, Client, Error, Metadata, Result, task};
+use crate::{Access, Cause, Client, Error, Metadata, Result, task};
 
 /// A regular file on a server. Clones share it, and any number of calls may run at once.
 ///
@@ -42,29 +42,7 @@ struct Uncommitted {
 }
 
 impl File {
-    /// A file that we have made ourselves.
-    pub(crate) fn new(client: &Client, opened: Opened, path: &Path) -> Self {
-        Self::with_rights(client, opened, path, Rights::ALL)
-    }
-
-    /// A file that was there already.
-    pub(crate) async fn open(client: &Client, node: &Node, path: &Path) -> Result<Self> {
-        let rights = Rights::of(client.mount(), node).await;
-        let rights = rights.map_err(client.at(path))?;
-        Ok(Self::with_rights(
-            client,
-            Opened::new(node.handle),
-            path,
-            rights,
-        ))
-    }
-
-    pub(crate) fn with_rights(
-        client: &Client,
-        opened: Opened,
-        path: &Path,
-        rights: Rights,
-    ) -> Self {
+    pub(crate) fn new(client: &Client, opened: Opened, path: &Path, rights: Rights) -> Self {
         Self(Arc::new(Shared {
             client: client.clone(),
             opened,
@@ -107,7 +85,7 @@ impl File {
 
     /// Cuts the file off at `size` bytes, or fills it up to there with zeros.
     pub async fn set_len(&self, size: u64) -> Result<()> {
-        self.require(self.0.rights.write)?;
+        self.check(Access::Write).await?;
         let settings = Settings {
             size: Some(size),
             ..Settings::default()
@@ -223,7 +201,7 @@ impl File {
         len: usize,
         wanted: Wanted,
     ) -> Result<(Bytes, Option<Metadata>)> {
-        self.require(self.0.rights.read)?;
+        self.check(Access::Read).await?;
         let mount = self.0.client.mount();
         let mut joined = BytesMut::new();
         loop {
@@ -250,7 +228,7 @@ impl File {
         mut data: Bytes,
         stability: Stability,
     ) -> Result<()> {
-        self.require(self.0.rights.write)?;
+        self.check(Access::Write).await?;
         let mount = self.0.client.mount();
         while !data.is_empty() {
             let written = mount.write(&self.0.opened, offset, &data, stability).await;
@@ -280,7 +258,7 @@ impl File {
     /// Has the server copy the start of `range` from `source`, as by an unstable write. Returns how
     /// many bytes it did: none if it will not.
     pub(crate) async fn copy_from(&self, source: &Self, range: Range<u64>) -> Result<u64> {
-        source.require(source.0.rights.read)?;
+        source.check(Access::Read).await?;
         let source = (source.0.client.mount(), &source.0.opened);
         let copied = self.0.client.mount().copy(&self.0.opened, source, range);
         let copied = copied.await.map_err(|cause| self.error(cause))?;
@@ -297,15 +275,11 @@ impl File {
         written.count
     }
 
-    pub(crate) fn may_read(&self) -> bool {
-        self.0.rights.read
-    }
-
-    fn require(&self, has_right: bool) -> Result<()> {
-        if has_right {
-            return Ok(());
-        }
-        Err(self.error(Cause::Denied(self.0.client.mount().link().uid)))
+    /// Does the part of the permission check that a server leaves to its clients.
+    pub(crate) async fn check(&self, access: Access) -> Result<()> {
+        let mount = self.0.client.mount();
+        let checked = self.0.rights.check(mount, self.handle(), access).await;
+        checked.map_err(|cause| self.error(cause))
     }
 
     fn uncommitted(&self) -> MutexGuard<'_, Uncommitted> {

@@ -20,7 +20,8 @@ impl Client {
     pub async fn open_with_metadata(&self, path: impl AsRef<Path>) -> Result<(File, Metadata)> {
         let path = path.as_ref();
         let node = self.regular_file(path).await?;
-        Ok((File::open(self, &node, path).await?, node.metadata))
+        let file = File::new(self, Opened::new(node.handle), path, Rights::of(&node));
+        Ok((file, node.metadata))
     }
 
     /// Like [`Self::open_with_metadata`], but fails at once if `access` is not allowed.
@@ -33,7 +34,7 @@ impl Client {
         let node = self.regular_file(path).await?;
         let rights = Rights::require(self.mount(), &node, access).await;
         let rights = rights.map_err(self.at(path))?;
-        let file = File::with_rights(self, Opened::new(node.handle), path, rights);
+        let file = File::new(self, Opened::new(node.handle), path, rights);
         Ok((file, node.metadata))
     }
 
@@ -79,7 +80,12 @@ impl Client {
         // Cut short, it would leave a file with the wrong mode and times.
         let create = async move { client.mount().create_exclusive(dir, &name, mode).await };
         let created = self.mount().link().see_through(create).await;
-        Ok(File::new(self, created.map_err(self.at(path))?.file, path))
+        Ok(File::new(
+            self,
+            created.map_err(self.at(path))?.file,
+            path,
+            Rights::all(),
+        ))
     }
 
     async fn create_guarded(&self, path: &Path, mode: Mode) -> Result<(File, Metadata)> {
@@ -89,7 +95,10 @@ impl Client {
         }
         let created = self.mount().create_guarded(dir, name, mode).await;
         let created = created.map_err(self.at(path))?;
-        Ok((File::new(self, created.file, path), created.node.metadata))
+        Ok((
+            File::new(self, created.file, path, Rights::all()),
+            created.node.metadata,
+        ))
     }
 
     async fn regular_file(&self, path: &Path) -> Result<Node> {

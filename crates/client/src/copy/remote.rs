@@ -8,18 +8,19 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use flitfs_nfs::v3::Access;
+use flitfs_nfs::v3;
 use flitfs_rpc::rdma::Pool;
 
 use super::permissions::is_refusal;
 use super::side::{self, Destination, Draft, Inode, OPEN_DIRECTORY_MODE, Reader, Source};
+use crate::access::Rights;
 use crate::acl::Acl;
 use crate::model::{Handle, Node, Settings, Stability, Wanted};
 use crate::mount::{Mount, Opened};
 use crate::nested::NestedExports;
 use crate::path::Follow;
 use crate::task::lock;
-use crate::{Cause, Client, DirEntry, Error, File, Metadata, ReadDir, Result};
+use crate::{Access, Cause, Client, DirEntry, Error, File, Metadata, ReadDir, Result};
 
 impl DirEntry {
     pub(super) async fn find(client: &Client, path: &Path, follow: Follow) -> Result<Self> {
@@ -94,7 +95,8 @@ impl Source for DirEntry {
     }
 
     async fn open(&self) -> Result<File> {
-        File::open(&self.client, &self.node, &self.path).await
+        let (opened, rights) = (Opened::new(self.node.handle), Rights::of(&self.node));
+        Ok(File::new(&self.client, opened, &self.path, rights))
     }
 
     async fn read_with_acl(
@@ -103,11 +105,10 @@ impl Source for DirEntry {
         len: usize,
         pool: &Pool,
     ) -> Result<(Bytes, Metadata, Acl)> {
-        if file.may_read() {
-            let read = self.client.mount().read_with_acl(&self.node, len).await;
-            if let Some(read) = read.map_err(|cause| self.error(cause))? {
-                return Ok(read);
-            }
+        file.check(Access::Read).await?;
+        let read = self.client.mount().read_with_acl(&self.node, len).await;
+        if let Some(read) = read.map_err(|cause| self.error(cause))? {
+            return Ok(read);
         }
         let ((data, metadata), acl) = tokio::try_join!(file.read_piece(0, len, pool), self.acl())?;
         Ok((data, metadata, acl))
@@ -220,7 +221,7 @@ impl RemoteDir {
         RemoteDraft(Arc::new(Temporary {
             dir: self.clone(),
             temporary: Mutex::new(temporary),
-            file: Mutex::new(File::new(&entry.client, file, &entry.path)),
+            file: Mutex::new(File::new(&entry.client, file, &entry.path, Rights::all())),
             entry,
         }))
     }
@@ -255,8 +256,9 @@ impl Destination for RemoteDir {
     /// ACCESS gives no reason for a refusal. If the directory cannot be changed either, as in a
     /// read-only export, the error of making a file there says more.
     async fn may_write(&self, file: &DirEntry) -> Result<bool> {
-        let may_modify = async |handle| match self.mount().access(handle, Access::MODIFY).await {
-            Ok(granted) => Ok(granted & Access::MODIFY != 0),
+        let may_modify = async |handle| match self.mount().access(handle, v3::Access::MODIFY).await
+        {
+            Ok(granted) => Ok(granted & v3::Access::MODIFY != 0),
             Err(cause) if cause.kind() == ErrorKind::Unsupported => Ok(true),
             Err(cause) => Err(file.error(cause)),
         };
@@ -371,7 +373,8 @@ impl Temporary {
         let found = self.dir.mount().lookup(self.dir.handle(), to).await;
         let found = found.map_err(|cause| entry.error(cause))?;
         if found.handle != self.file().handle() && found.metadata.id() == entry.metadata().id() {
-            *lock(&self.file) = File::new(&entry.client, Opened::new(found.handle), &entry.path);
+            let opened = Opened::new(found.handle);
+            *lock(&self.file) = File::new(&entry.client, opened, &entry.path, Rights::all());
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use flitfs_client::{Client, Location, Progress, Transfer};
+use flitfs_client::{Access, Client, Location, Progress, Transfer};
 use flitfs_nfs::v4::{Opcode, Status};
 
 use crate::Site;
@@ -31,6 +31,24 @@ fn write_noise(path: &Path, len: usize) -> Vec<u8> {
 }
 
 const MIB: usize = 1 << 20;
+
+#[tokio::test]
+async fn reading_a_write_protected_file_takes_no_access_call() {
+    let site = Site::new();
+    let client = site.connect().await;
+    client.create_new("/file", 0o444).await.unwrap();
+    copy(&site, &client, "@/file", "local").await;
+    let (file, _) = client.open_for("/file", Access::Read).await.unwrap();
+    file.read_at(0, 1).await.unwrap();
+    client
+        .open("/file")
+        .await
+        .unwrap()
+        .read_at(0, 1)
+        .await
+        .unwrap();
+    assert_eq!(site.relay.count(Opcode::ACCESS), 0);
+}
 
 #[tokio::test]
 async fn a_short_file_takes_two_calls_up_and_one_down() {
