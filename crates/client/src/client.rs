@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use crate::connect::Server;
-use crate::model::{Handle, Node, Settings};
+use crate::model::{Handle, Naming, Node, Settings};
 use crate::mount::Mount;
 use crate::path::{self, Follow};
 use crate::{Cause, Error, Metadata, Mode, Options, ReadDir, Result, Transport, Url, Usage};
@@ -151,12 +151,7 @@ impl Client {
     /// at most one succeeds.
     pub async fn create_dir(&self, path: impl AsRef<Path>, mode: impl Into<Mode>) -> Result<()> {
         let (path, mode) = (path.as_ref(), mode.into());
-        let (dir, name) = match self.place(path).await {
-            Err(error) if matches!(error.cause(), Cause::ExportRoot | Cause::NoName) => {
-                return Err(self.at(path)(rustix::io::Errno::EXIST.into()));
-            }
-            place => place?,
-        };
+        let (dir, name) = self.new_place(path).await?;
         let made = self.mount().make_dir(dir, name, mode).await;
         made.map(drop).map_err(self.at(path))
     }
@@ -175,10 +170,11 @@ impl Client {
     /// Makes a symlink at `path` that leads to `target`.
     pub async fn symlink(&self, target: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let (dir, name) = self.place(path).await?;
+        let (dir, name) = self.new_place(path).await?;
+        let target = target.as_ref();
         let made = self
             .mount()
-            .symlink_exclusive(dir, name, target.as_ref())
+            .symlink(dir, name, target, Naming::Shared)
             .await;
         made.map(drop).map_err(self.at(path))
     }
@@ -191,7 +187,7 @@ impl Client {
     ) -> Result<()> {
         let path = path.as_ref();
         let file = self.resolve(original.as_ref(), Follow::No).await?;
-        let (dir, name) = self.place(path).await?;
+        let (dir, name) = self.new_place(path).await?;
         let made = self.mount().hard_link(file.handle, dir, name).await;
         made.map_err(self.at(path))
     }
@@ -307,7 +303,7 @@ impl Client {
     }
 
     /// The directory in which the last name of `path` belongs, and that name.
-    pub(crate) async fn place<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr)> {
+    async fn place<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr)> {
         let error = match path::split(path) {
             Some((parent, name)) => match self.directory(&parent).await {
                 Ok(dir) => return Ok((dir.handle, name)),
@@ -318,6 +314,16 @@ impl Client {
         match path::descend(self.mount(), path, Follow::No).await {
             Ok(nodes) if nodes.is_empty() => Err(self.at(path)(Cause::ExportRoot)),
             _ => Err(error),
+        }
+    }
+
+    /// Like [`Self::place`], for a name that is to be made.
+    pub(crate) async fn new_place<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr)> {
+        match self.place(path).await {
+            Err(error) if matches!(error.cause(), Cause::ExportRoot | Cause::NoName) => {
+                Err(self.at(path)(rustix::io::Errno::EXIST.into()))
+            }
+            place => place,
         }
     }
 

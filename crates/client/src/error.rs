@@ -272,6 +272,12 @@ impl Cause {
         })
     }
 
+    /// Whether this is how a file system says that it does not set some attribute.
+    pub(crate) fn is_refusal(&self) -> bool {
+        use ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
+        matches!(self.kind(), PermissionDenied | Unsupported | InvalidInput)
+    }
+
     /// Whether the files after this one would only fail in the same way.
     pub(crate) fn is_lasting(&self) -> bool {
         use ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};

@@ -2,7 +2,7 @@
 //! things, and in which `v3` and `v4` answer.
 
 use std::ffi::{OsStr, OsString};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -131,14 +131,27 @@ impl<T> Attempt<T> {
     }
 }
 
-impl Attempt<Made> {
-    /// Nobody else would choose a random name, so if it is taken, that is by our first run.
-    pub(crate) fn under_random_name(mut self) -> Self {
-        if self.tripped_over_itself(ErrorKind::AlreadyExists) {
-            self.result = Ok(Made::default());
+impl<T: Default> Attempt<T> {
+    /// The result of making a new name.
+    pub(crate) fn claim(self, naming: Naming) -> Result<T, Cause> {
+        if !self.tripped_over_itself(ErrorKind::AlreadyExists) {
+            return self.result;
         }
-        self
+        let doubt = "file exists, and may have been made by this call, whose reply was lost";
+        match naming {
+            Naming::Random => Ok(T::default()),
+            Naming::Shared => Err(io::Error::new(ErrorKind::AlreadyExists, doubt).into()),
+        }
     }
+}
+
+/// Who may want a new name.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Naming {
+    /// Nobody else, so if a second run finds it taken, that is by the first.
+    Random,
+    /// Others too, perhaps as a lock.
+    Shared,
 }
 
 /// A verifier for an exclusive create. A seeded generator would repeat itself in a forked process.

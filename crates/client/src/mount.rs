@@ -4,13 +4,13 @@
 //! change that ran twice. A call that is sent again after a lost connection may do so if the server
 //! has forgotten its reply. The second run then fails because of the first.
 //!
-//! Programs use new names as locks, so "file exists" counts as success only if the file is provably
-//! ours: it has our verifier, or a random name. A rename that ran twice is proved by the file's
-//! handle at the new name. A removal gives the caller nothing to own, so there it is enough that the
-//! name is gone.
+//! Programs use new names as locks, and a name stays taken for as long as another holds the lock.
+//! So "file exists" counts as success only if the file is provably ours: it has our verifier, or a
+//! random name. A rename counts as done if the file that we had just found is at the new name, and
+//! a removal if the name is gone.
 
 use std::ffi::OsStr;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -18,13 +18,12 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 use flitfs_rpc::rdma::Pool;
-use rustix::io::Errno;
 
 use crate::acl::Acl;
 use crate::link::Link;
 use crate::model::{
-    Attempt, Cursor, Export, Handle, Limits, Made, Node, Page, Place, Read, Settings, Stability,
-    TARGET_BYTES_MAX, Verifier, Wanted, Written,
+    Attempt, Cursor, Export, Handle, Limits, Made, Naming, Node, Page, Place, Read, Settings,
+    Stability, TARGET_BYTES_MAX, Verifier, Wanted, Written,
 };
 use crate::{Cause, FileType, LockKind, Metadata, Mode, Usage, Version, v3, v4};
 
@@ -83,6 +82,19 @@ pub(crate) struct Created {
     pub(crate) written: Option<Written>,
 }
 
+/// How a regular file is made. Each way fails if the name is taken, and they differ in what
+/// happens when the call runs twice.
+#[derive(Clone, Copy)]
+pub(crate) enum Creation<'a> {
+    /// The second run finds the name taken.
+    Guarded,
+    /// The second run knows the file by its verifier. Clearing that takes one more call.
+    Exclusive,
+    /// The name is random, so the file is ours. If all of its contents are given, it may get them
+    /// at once, as by a stable write.
+    Temporary(Option<&'a Bytes>),
+}
+
 impl Mount {
     pub(crate) async fn v3(link: Link, export: Export) -> Result<Self, Cause> {
         v3::Mount::new(link, export).await.map(Self::V3)
@@ -136,6 +148,11 @@ impl Mount {
     /// Whether a time lies in the protocol's range. Any other becomes the nearest that does.
     pub(crate) fn can_carry(&self, time: SystemTime) -> bool {
         matches!(self, Self::V4(_)) || v3::can_carry(time)
+    }
+
+    /// Whether the attributes that are set on `link` would land on what it leads to.
+    pub(crate) fn sets_through(&self, link: &Node) -> bool {
+        matches!(self, Self::V3(mount) if mount.sets_through(link))
     }
 
     /// Fails if the server has just stayed silent for a whole timeout.
@@ -234,116 +251,6 @@ impl Mount {
         }
     }
 
-    /// Makes a regular file under a random `name`. If all of its `contents` are known, it may get
-    /// them at once, as by a stable write.
-    pub(crate) async fn create(
-        &self,
-        dir: Handle,
-        name: &OsStr,
-        mode: u32,
-        contents: Option<&Bytes>,
-    ) -> Result<Created, Cause> {
-        let (place, state) = (Place::new(dir, name)?, v4::Open::default());
-        let attempt = match self {
-            Self::V3(mount) => mount.create(place, mode.into()).await?,
-            Self::V4(mount) => {
-                let contents = contents.filter(|data| data.len() <= mount.limits.write_bytes);
-                mount.create(place, mode.into(), contents, &state).await?
-            }
-        };
-        self.created(attempt.under_random_name(), place, state)
-            .await
-    }
-
-    /// Makes a regular file, unless the name is taken. If the call runs twice, it finds it taken.
-    pub(crate) async fn create_guarded(
-        &self,
-        dir: Handle,
-        name: &OsStr,
-        mode: Mode,
-    ) -> Result<Created, Cause> {
-        let (place, state) = (Place::new(dir, name)?, v4::Open::default());
-        let attempt = match self {
-            Self::V3(mount) => mount.create(place, mode).await?,
-            Self::V4(mount) => mount.create(place, mode, None, &state).await?,
-        };
-        self.created(attempt, place, state).await
-    }
-
-    /// Like [`Self::create_guarded`], but knows its own file if the call runs twice. That takes
-    /// one more call.
-    pub(crate) async fn create_exclusive(
-        &self,
-        dir: Handle,
-        name: &OsStr,
-        mode: Mode,
-    ) -> Result<Created, Cause> {
-        let (place, state) = (Place::new(dir, name)?, v4::Open::default());
-        let attempt = match self {
-            Self::V3(mount) => mount.create_exclusive(place, mode).await?,
-            Self::V4(mount) => mount.create_exclusive(place, mode, &state).await?,
-        };
-        self.created(attempt, place, state).await
-    }
-
-    pub(crate) async fn make_dir(
-        &self,
-        dir: Handle,
-        name: &OsStr,
-        mode: impl Into<Mode>,
-    ) -> Result<Node, Cause> {
-        let (place, mode) = (Place::new(dir, name)?, mode.into());
-        let attempt = either!(self, mount => mount.make_dir(place, mode).await?);
-        Ok(self.made(attempt, place).await?.0)
-    }
-
-    /// Makes a symlink under a random `name`.
-    pub(crate) async fn symlink(
-        &self,
-        dir: Handle,
-        name: &OsStr,
-        target: &Path,
-    ) -> Result<Node, Cause> {
-        let place = Place::new(dir, name)?;
-        let mut attempt = self.attempt_symlink(place, target).await?;
-        // rclone makes the link, applies its mode to the target, and fails if there is none yet.
-        if let (Self::V3(mount), Err(cause)) = (self, &attempt.result)
-            && cause.errno() == Errno::IO
-            && self.remove(place, FileType::Symlink).await.is_ok()
-        {
-            attempt = mount.symlink(place, to_bytes(target), None).await?;
-        }
-        Ok(self.made(attempt.under_random_name(), place).await?.0)
-    }
-
-    /// Makes a symlink under a name that others may want too.
-    pub(crate) async fn symlink_exclusive(
-        &self,
-        dir: Handle,
-        name: &OsStr,
-        target: &Path,
-    ) -> Result<Node, Cause> {
-        let place = Place::new(dir, name)?;
-        let attempt = self.attempt_symlink(place, target).await?;
-        Ok(self.made(attempt, place).await?.0)
-    }
-
-    pub(crate) async fn hard_link(
-        &self,
-        file: Handle,
-        dir: Handle,
-        name: &OsStr,
-    ) -> Result<(), Cause> {
-        let place = Place::new(dir, name)?;
-        let attempt = either!(self, mount => mount.hard_link(file, place).await?);
-        if attempt.tripped_over_itself(ErrorKind::AlreadyExists)
-            && self.lookup(dir, name).await?.handle == file
-        {
-            return Ok(());
-        }
-        attempt.result
-    }
-
     pub(crate) async fn remove_file(&self, dir: Handle, name: &OsStr) -> Result<(), Cause> {
         self.remove(Place::new(dir, name)?, FileType::Regular).await
     }
@@ -372,20 +279,40 @@ impl Mount {
         attempt.result
     }
 
-    async fn attempt_symlink(&self, at: Place<'_>, target: &Path) -> Result<Attempt<Made>, Cause> {
-        match self {
-            Self::V3(mount) => mount.symlink(at, to_bytes(target), Some(0o777)).await,
-            Self::V4(mount) => mount.symlink(at, to_bytes(target)).await,
+    async fn remove(&self, place: Place<'_>, file_type: FileType) -> Result<(), Cause> {
+        let attempt = match self {
+            Self::V3(mount) => mount.remove(place, file_type).await?,
+            Self::V4(mount) => mount.remove(place).await?,
+        };
+        match attempt.tripped_over_itself(ErrorKind::NotFound) {
+            true => Ok(()),
+            false => attempt.result,
         }
     }
+}
 
-    async fn created(
+/// The calls that make a new name.
+impl Mount {
+    /// Makes a regular file.
+    pub(crate) async fn create(
         &self,
-        attempt: Attempt<Made>,
-        place: Place<'_>,
-        state: v4::Open,
+        dir: Handle,
+        name: &OsStr,
+        mode: impl Into<Mode>,
+        how: Creation<'_>,
     ) -> Result<Created, Cause> {
-        let (node, written) = self.made(attempt, place).await?;
+        let (place, mode, state) = (Place::new(dir, name)?, mode.into(), v4::Open::default());
+        let (node, written) = match how {
+            Creation::Exclusive => (self.create_exclusive(place, mode, &state).await?, None),
+            Creation::Guarded => {
+                let attempt = self.create_guarded(place, mode, None, &state).await?;
+                self.made(attempt, place, Naming::Shared).await?
+            }
+            Creation::Temporary(contents) => {
+                let attempt = self.create_guarded(place, mode, contents, &state).await?;
+                self.made(attempt, place, Naming::Random).await?
+            }
+        };
         let file = Opened {
             handle: node.handle,
             is_new: true,
@@ -398,30 +325,108 @@ impl Mount {
         })
     }
 
+    pub(crate) async fn make_dir(
+        &self,
+        dir: Handle,
+        name: &OsStr,
+        mode: impl Into<Mode>,
+    ) -> Result<Node, Cause> {
+        let (place, mode) = (Place::new(dir, name)?, mode.into());
+        let attempt = either!(self, mount => mount.make_dir(place, mode).await?);
+        Ok(self.made(attempt, place, Naming::Shared).await?.0)
+    }
+
+    pub(crate) async fn symlink(
+        &self,
+        dir: Handle,
+        name: &OsStr,
+        target: &Path,
+        naming: Naming,
+    ) -> Result<Node, Cause> {
+        let place = Place::new(dir, name)?;
+        let target = Bytes::copy_from_slice(target.as_os_str().as_bytes());
+        let attempt = either!(self, mount => mount.symlink(place, target).await?);
+        Ok(self.made(attempt, place, naming).await?.0)
+    }
+
+    pub(crate) async fn hard_link(
+        &self,
+        file: Handle,
+        dir: Handle,
+        name: &OsStr,
+    ) -> Result<(), Cause> {
+        let place = Place::new(dir, name)?;
+        let attempt = either!(self, mount => mount.hard_link(file, place).await?);
+        attempt.claim(Naming::Shared)
+    }
+
+    async fn create_guarded(
+        &self,
+        place: Place<'_>,
+        mode: Mode,
+        contents: Option<&Bytes>,
+        state: &v4::Open,
+    ) -> Result<Attempt<Made>, Cause> {
+        match self {
+            Self::V3(mount) => mount.create(place, mode).await,
+            Self::V4(mount) => {
+                let contents = contents.filter(|data| data.len() <= mount.limits.write_bytes);
+                mount.create(place, mode, contents, state).await
+            }
+        }
+    }
+
+    /// The server keeps the verifier in the file's times until SETATTR replaces them. In version 3
+    /// the file has no mode until then either (RFC 1813 §3.3.8, RFC 8881 §18.16.3).
+    async fn create_exclusive(
+        &self,
+        place: Place<'_>,
+        mode: Mode,
+        state: &v4::Open,
+    ) -> Result<Node, Cause> {
+        let (mode_to_set, attempt) = match self {
+            Self::V3(mount) => (
+                Some(mount.final_mode(place.dir, mode).await?),
+                mount.create_exclusive(place).await?,
+            ),
+            Self::V4(mount) => (None, mount.create_exclusive(place, mode, state).await?),
+        };
+        let node = match self.made(attempt, place, Naming::Shared).await {
+            Err(cause) if cause.kind() == ErrorKind::Unsupported => {
+                let attempt = self.create_guarded(place, mode, None, state).await?;
+                return Ok(self.made(attempt, place, Naming::Shared).await?.0);
+            }
+            made => made?.0,
+        };
+        let set = self.replace_verifier(node.handle, mode_to_set).await;
+        if set.is_err() && self.check_alive().is_ok() {
+            // The caller is told that it has no lock, and so would never remove this one.
+            let _ = self.remove(place, FileType::Regular).await;
+        }
+        set.map(|()| node)
+    }
+
+    async fn replace_verifier(&self, file: Handle, mode: Option<u32>) -> Result<(), Cause> {
+        let times = Settings::server_time();
+        match self.set_attributes(file, Settings { mode, ..times }).await {
+            // Some file systems refuse chmod, and have given the file the permissions that they want.
+            Err(cause) if cause.is_refusal() && mode.is_some() => {
+                self.set_attributes(file, times).await
+            }
+            set => set,
+        }
+    }
+
     async fn made(
         &self,
         attempt: Attempt<Made>,
         place: Place<'_>,
+        naming: Naming,
     ) -> Result<(Node, Option<Written>), Cause> {
-        if attempt.tripped_over_itself(ErrorKind::AlreadyExists) {
-            let doubt = "file exists, and may have been made by this call, whose reply was lost";
-            return Err(io::Error::new(ErrorKind::AlreadyExists, doubt).into());
-        }
-        let Made { node, written } = attempt.result?;
+        let Made { node, written } = attempt.claim(naming)?;
         match node {
             Some(node) => Ok((node, written)),
             None => Ok((self.descend(place, &[]).await?[0], written)),
-        }
-    }
-
-    async fn remove(&self, place: Place<'_>, file_type: FileType) -> Result<(), Cause> {
-        let attempt = match self {
-            Self::V3(mount) => mount.remove(place, file_type).await?,
-            Self::V4(mount) => mount.remove(place).await?,
-        };
-        match attempt.tripped_over_itself(ErrorKind::NotFound) {
-            true => Ok(()),
-            false => attempt.result,
         }
     }
 }
@@ -526,8 +531,4 @@ impl Mount {
             Self::V4(mount) => Ok(mount),
         }
     }
-}
-
-fn to_bytes(path: &Path) -> Bytes {
-    Bytes::copy_from_slice(path.as_os_str().as_bytes())
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::access::Rights;
 use crate::model::Node;
-use crate::mount::Opened;
+use crate::mount::{Creation, Opened};
 use crate::path::{self, Follow, SYMLINKS_MAX};
 use crate::{Access, Cause, Client, File, Metadata, Mode, Result};
 
@@ -48,7 +48,7 @@ impl Client {
     ) -> Result<(File, Metadata)> {
         let (mut path, mode) = (path.as_ref().to_owned(), mode.into());
         for _ in 0..SYMLINKS_MAX {
-            let not_created = match self.create_guarded(&path, mode).await {
+            let not_created = match self.create(&path, mode, Creation::Guarded).await {
                 Err(error) if error.kind() != ErrorKind::TimedOut => error,
                 created => return created,
             };
@@ -74,31 +74,27 @@ impl Client {
     ///
     /// It fails if the name is taken. Of several clients that make one name, only one succeeds.
     pub async fn create_new(&self, path: impl AsRef<Path>, mode: impl Into<Mode>) -> Result<File> {
-        let (path, mode) = (path.as_ref(), mode.into());
-        let (dir, name) = self.place(path).await?;
-        let (client, name) = (self.clone(), name.to_owned());
-        // Cut short, it would leave a file with the wrong mode and times.
-        let create = async move { client.mount().create_exclusive(dir, &name, mode).await };
-        let created = self.mount().link().see_through(create).await;
-        Ok(File::new(
-            self,
-            created.map_err(self.at(path))?.file,
-            path,
-            Rights::all(),
-        ))
+        let created = self.create(path.as_ref(), mode.into(), Creation::Exclusive);
+        Ok(created.await?.0)
     }
 
-    async fn create_guarded(&self, path: &Path, mode: Mode) -> Result<(File, Metadata)> {
-        let (dir, name) = self.place(path).await?;
+    async fn create(
+        &self,
+        path: &Path,
+        mode: Mode,
+        how: Creation<'static>,
+    ) -> Result<(File, Metadata)> {
+        let (dir, name) = self.new_place(path).await?;
         if path::ends_in_slash(path) {
             return Err(self.at(path)(ErrorKind::IsADirectory.into()));
         }
-        let created = self.mount().create_guarded(dir, name, mode).await;
+        let (client, name) = (self.clone(), name.to_owned());
+        // Cut short, an exclusive create would leave a file with the wrong mode and times.
+        let create = async move { client.mount().create(dir, &name, mode, how).await };
+        let created = self.mount().link().see_through(create).await;
         let created = created.map_err(self.at(path))?;
-        Ok((
-            File::new(self, created.file, path, Rights::all()),
-            created.node.metadata,
-        ))
+        let file = File::new(self, created.file, path, Rights::all());
+        Ok((file, created.node.metadata))
     }
 
     async fn regular_file(&self, path: &Path) -> Result<Node> {

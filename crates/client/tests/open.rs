@@ -96,6 +96,33 @@ async fn an_exclusive_create_leaves_the_mode_and_no_verifier_in_the_times() {
 }
 
 #[tokio::test]
+async fn a_path_that_cannot_be_a_new_file_fails_as_it_does_locally() {
+    in_each_version(async |client| {
+        client.create_dir("/dir", 0o755).await.unwrap();
+        client.create_new("/file", 0o644).await.unwrap();
+        assert_eq!(
+            errno(client.create_new("/new/", 0o644).await),
+            Some(libc::EISDIR)
+        );
+        for taken in ["/", "/dir/.", "/dir/.."] {
+            assert_eq!(
+                errno(client.create_new(taken, 0o644).await),
+                Some(libc::EEXIST)
+            );
+            assert_eq!(
+                errno(client.symlink("file", taken).await),
+                Some(libc::EEXIST)
+            );
+            assert_eq!(
+                errno(client.hard_link("/file", taken).await),
+                Some(libc::EEXIST)
+            );
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn creating_through_a_dangling_symlink_makes_its_target() {
     in_each_version(async |client| {
         let open = async |path| client.open_or_create(path, Access::Write, 0o644).await;

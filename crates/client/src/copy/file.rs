@@ -170,7 +170,7 @@ impl<S: Source> Reading<S> {
                 .publish(Some(side::settings(Some(mode), &self.metadata)))
                 .await
             {
-                Err(error) if permissions::is_refusal(&error) => {}
+                Err(error) if error.cause().is_refusal() => {}
                 published => return published,
             }
         }

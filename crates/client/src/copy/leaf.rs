@@ -131,7 +131,7 @@ async fn correct_mode<D: Destination>(
         return Ok(true);
     }
     let actual = match inode.set(Settings::mode(mode)).await {
-        Err(error) if permissions::is_refusal(&error) => {
+        Err(error) if error.cause().is_refusal() => {
             if permissions::has_more_readers(found.mode, mode) {
                 return Ok(false);
             }

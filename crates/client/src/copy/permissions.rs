@@ -9,8 +9,6 @@
 //! Unless the job is a sync, what is already at the destination keeps its permissions, as with
 //! cp(1), but for those who may not read the source.
 
-use std::io::ErrorKind;
-
 use tracing::{debug, warn};
 
 use super::job::Job;
@@ -18,7 +16,7 @@ use super::side::{self, Inode, Source};
 use crate::acl::{ALL, Acl, EXECUTE, READ, Users};
 use crate::metadata::UNKNOWN_ID;
 use crate::model::Settings;
-use crate::{Error, Metadata, Result};
+use crate::{Metadata, Result};
 
 /// All that decides who may use a file.
 #[derive(Clone)]
@@ -204,7 +202,7 @@ pub(super) async fn apply(
     ignored: Option<u32>,
 ) -> Result<()> {
     let actual = match file.set(side::settings(Some(mode), source)).await {
-        Err(error) if is_refusal(&error) => {
+        Err(error) if error.cause().is_refusal() => {
             or_refused(file.set(Settings::mode(mode)).await)?;
             apply_times(job, file, source).await?;
             file.stat().await?.mode
@@ -217,7 +215,7 @@ pub(super) async fn apply(
 
 async fn apply_times(job: &Job, file: &impl Inode, source: &Metadata) -> Result<()> {
     match file.set(side::settings(None, source)).await {
-        Err(error) if is_refusal(&error) => {
+        Err(error) if error.cause().is_refusal() => {
             job.times_warning.call_once(|| {
                 let subject = file.subject();
                 warn!("{subject}: the destination refuses to set its times, and other files' may differ too");
@@ -251,16 +249,10 @@ pub(super) fn has_more_readers(actual: u32, wanted: u32) -> bool {
     actual & !wanted & (READ << 3 | READ) != 0
 }
 
-/// Whether this is how a file system says that it does not set some attribute.
-pub(super) fn is_refusal(error: &Error) -> bool {
-    use ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
-    matches!(error.kind(), PermissionDenied | Unsupported | InvalidInput)
-}
-
 /// Takes a refusal for success.
 pub(super) fn or_refused<T>(result: Result<T>) -> Result<()> {
     match result {
-        Err(error) if is_refusal(&error) => Ok(()),
+        Err(error) if error.cause().is_refusal() => Ok(()),
         result => result.map(drop),
     }
 }

@@ -11,12 +11,11 @@ use bytes::Bytes;
 use flitfs_nfs::v3;
 use flitfs_rpc::rdma::Pool;
 
-use super::permissions::is_refusal;
 use super::side::{self, Destination, Draft, Inode, OPEN_DIRECTORY_MODE, Reader, Source};
 use crate::access::Rights;
 use crate::acl::Acl;
-use crate::model::{Handle, Node, Settings, Stability, Wanted};
-use crate::mount::{Mount, Opened};
+use crate::model::{Handle, Naming, Node, Settings, Stability, Wanted};
+use crate::mount::{Creation, Mount, Opened};
 use crate::nested::NestedExports;
 use crate::path::Follow;
 use crate::task::lock;
@@ -305,12 +304,14 @@ impl Destination for RemoteDir {
         target: &Path,
         source: &Metadata,
     ) -> Result<()> {
-        let made = self.mount().symlink(self.handle(), &temporary, target);
+        let mount = self.mount();
+        let made = mount.symlink(self.handle(), &temporary, target, Naming::Random);
         let node = made.await.map_err(|cause| self.error(name, cause))?;
         let draft = self.temporary(temporary, name, node, Opened::new(node.handle));
-        let published = match draft.publish(Some(side::settings(None, source))).await {
+        let times = (!mount.sets_through(&node)).then(|| side::settings(None, source));
+        let published = match draft.publish(times).await {
             // Not every server sets the times of a symlink.
-            Err(error) if is_refusal(&error) => draft.publish(None).await,
+            Err(error) if error.cause().is_refusal() => draft.publish(None).await,
             published => published,
         };
         if published.is_err() {
@@ -325,9 +326,8 @@ impl Destination for RemoteDir {
         temporary: OsString,
         contents: Option<&Bytes>,
     ) -> Result<(RemoteDraft, usize)> {
-        let made = self
-            .mount()
-            .create(self.handle(), &temporary, side::DRAFT_MODE, contents);
+        let (mount, how) = (self.mount(), Creation::Temporary(contents));
+        let made = mount.create(self.handle(), &temporary, side::DRAFT_MODE, how);
         let made = made.await.map_err(|cause| self.error(name, cause))?;
         let draft = self.temporary(temporary, name, made.node, made.file);
         let written = made

@@ -19,7 +19,7 @@ use super::server::Target;
 use crate::Cause;
 use crate::link::Link;
 use crate::model::{Cursor, Export, Handle, Node, Read, Stability, Wanted};
-use crate::mount::{Mount, Opened};
+use crate::mount::{Creation, Mount, Opened};
 use crate::mtu::PACKET_BYTES_MAX;
 use crate::path::is_dot;
 use crate::task::within;
@@ -172,7 +172,8 @@ impl Chunks<'_> {
         let (step, patience) = (Step::ScratchFile, self.target.probe.disk_patience());
         let name = format!(".flitfs-probe-{:016x}", fastrand::u64(..));
         let (dir, file) = (self.dir(), OsStr::new(&name));
-        let made = within(patience, self.reference.create(dir, file, 0o600, None)).await;
+        let how = Creation::Temporary(None);
+        let made = within(patience, self.reference.create(dir, file, 0o600, how)).await;
         let outcome = match &made {
             Ok(made) => self.write_and_read(made.node.handle, log).await,
             Err(_) => self.without_writing(log).await,

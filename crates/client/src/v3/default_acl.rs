@@ -21,7 +21,7 @@ impl Mount {
     }
 
     /// The mode that a file made locally in `dir` would get.
-    pub(super) async fn final_mode(&self, dir: Handle, mode: Mode) -> Result<u32, Cause> {
+    pub(crate) async fn final_mode(&self, dir: Handle, mode: Mode) -> Result<u32, Cause> {
         let acl = self.default_acl(dir).await?;
         if acl.is_empty() {
             return Ok(mode.masked());

@@ -64,37 +64,12 @@ impl Mount {
         self.link.change(&arguments, made).await
     }
 
-    /// The server keeps the verifier in the file's times, and makes the file for its owner alone,
-    /// until SETATTR gives it the real ones (RFC 1813 §3.3.8).
-    pub(crate) async fn create_exclusive(
-        &self,
-        at: Place<'_>,
-        mode: Mode,
-    ) -> Result<Attempt<Made>, Cause> {
-        let final_mode = self.final_mode(at.dir, mode).await?;
+    pub(crate) async fn create_exclusive(&self, at: Place<'_>) -> Result<Attempt<Made>, Cause> {
         let arguments = v3::Create {
             place: place(at),
             how: v3::CreateHow::Exclusive(create_verifier()),
         };
-        let attempt = self.link.change(&arguments, made).await?;
-        let file = match &attempt.result {
-            Ok(Made {
-                node: Some(node), ..
-            }) => node.handle,
-            Ok(_) => self.lookup(at).await?.handle,
-            Err(cause) if cause.kind() == ErrorKind::Unsupported => {
-                return self.create(at, mode).await;
-            }
-            Err(_) => return Ok(attempt),
-        };
-        let times = Settings::server_time();
-        let mode = Some(final_mode);
-        match self.set_attributes(file, Settings { mode, ..times }).await {
-            // Some file systems refuse chmod, and have given the file the permissions that they want.
-            Err(cause) if !cause.is_lasting() => self.set_attributes(file, times).await?,
-            set => set?,
-        }
-        Ok(attempt)
+        self.link.change(&arguments, made).await
     }
 
     pub(crate) async fn make_dir(&self, at: Place<'_>, mode: Mode) -> Result<Attempt<Made>, Cause> {
@@ -106,12 +81,9 @@ impl Mount {
         self.link.change(&arguments, made).await
     }
 
-    pub(crate) async fn symlink(
-        &self,
-        at: Place<'_>,
-        to: Bytes,
-        mode: Option<u32>,
-    ) -> Result<Attempt<Made>, Cause> {
+    pub(crate) async fn symlink(&self, at: Place<'_>, to: Bytes) -> Result<Attempt<Made>, Cause> {
+        // illumos demands a mode. go-nfs would give it to the target, and fail if there is none.
+        let mode = (!self.is_go_nfs).then_some(0o777);
         let arguments = v3::Symlink {
             place: place(at),
             attributes: v3::SetAttributes {

@@ -33,6 +33,8 @@ pub(crate) struct Mount {
     lists_names_only: AtomicBool,
     /// Whether it has refused the NFSACL program.
     lacks_nfsacl: AtomicBool,
+    /// Whether it is built on go-nfs, as rclone is, and so sets attributes by path.
+    is_go_nfs: bool,
 }
 
 impl Mount {
@@ -45,11 +47,18 @@ impl Mount {
             limits: Limits::new(info.read.max as usize, info.write.max as usize)?,
             lists_names_only: AtomicBool::new(false),
             lacks_nfsacl: AtomicBool::new(false),
+            is_go_nfs: (info.read.max, info.file_bytes_max) == GO_NFS_LIMITS,
         })
     }
 
     pub(crate) fn link(&self) -> &Link {
         &self.link
+    }
+
+    /// go-nfs follows a symlink of the operating system. Those that rclone emulates, which have no
+    /// execute bits, take their own times.
+    pub(crate) fn sets_through(&self, link: &Node) -> bool {
+        self.is_go_nfs && link.metadata.mode & 0o111 != 0
     }
 
     pub(crate) async fn node(&self, handle: Handle) -> Result<Node, Cause> {
@@ -152,3 +161,6 @@ fn metadata(attributes: v3::Attributes) -> Metadata {
         changed: attributes.ctime.into(),
     }
 }
+
+/// The longest READ and the longest file, as go-nfs reports them whatever it serves.
+const GO_NFS_LIMITS: (u32, u64) = (1 << 30, 1 << 62);

@@ -77,8 +77,7 @@ impl Mount {
         self.open_new(at, how, contents, open).await
     }
 
-    /// A session's reply cache does not outlast a restart of the server, but a verifier does. It is
-    /// kept in the file's times until SETATTR replaces them (RFC 8881 §18.16.3).
+    /// A session's reply cache does not outlast a restart of the server, but a verifier does.
     pub(crate) async fn create_exclusive(
         &self,
         at: Place<'_>,
@@ -87,22 +86,13 @@ impl Mount {
     ) -> Result<Attempt<Made>, Cause> {
         let attributes = self.first_attributes(mode);
         if !self.exclusive_settable.contains(attributes.mask()) {
-            return self.create(at, mode, None, open).await;
+            return Ok(Attempt {
+                result: Err(ErrorKind::Unsupported.into()),
+                may_be_second_run: false,
+            });
         }
         let how = CreateHow::Exclusive41(create_verifier(), attributes);
-        let attempt = self.open_new(at, how, None, open).await?;
-        let file = match &attempt.result {
-            Ok(Made {
-                node: Some(node), ..
-            }) => node.handle,
-            Ok(_) => self.descend(at, &[]).await?[0].handle,
-            Err(cause) if cause.kind() == ErrorKind::Unsupported => {
-                return self.create(at, mode, None, open).await;
-            }
-            Err(_) => return Ok(attempt),
-        };
-        self.set_attributes(file, Settings::server_time()).await?;
-        Ok(attempt)
+        self.open_new(at, how, None, open).await
     }
 
     pub(crate) async fn make_dir(&self, at: Place<'_>, mode: Mode) -> Result<Attempt<Made>, Cause> {

@@ -2,6 +2,7 @@
 
 mod cookies;
 mod errno;
+mod new_names;
 mod second_run;
 mod server;
 

@@ -26,6 +26,8 @@ pub(crate) struct Faults {
     pub(crate) no_exclusive_create: bool,
     /// A cookie is refused once its directory has more or fewer entries.
     pub(crate) checks_cookies: bool,
+    /// FSINFO has the limits of go-nfs, and what is set on a symlink lands on its target.
+    pub(crate) is_go_nfs: bool,
     /// Cookies are taken modulo this.
     pub(crate) cookie_cycle: Option<u64>,
     /// Runs before each NFS procedure, with its number. A status fails the call.
@@ -263,7 +265,9 @@ impl Nfs<'_> {
             v3::GetAttr::NUMBER => {
                 call.run(|a: v3::GetAttr| Ok(self.files.attributes(id(a.object))))
             }
-            v3::SetAttr::NUMBER => call.run(|_: v3::SetAttr| Ok(wcc)),
+            v3::SetAttr::NUMBER => {
+                call.run(|a: v3::SetAttr| self.set_through(id(a.object), a.attributes).and(Ok(wcc)))
+            }
             v3::Lookup::NUMBER => call.run(|a: v3::Lookup| self.lookup(a.place)),
             v3::ReadLink::NUMBER => call.run(|a: v3::ReadLink| {
                 let target = Bytes::from(self.files.nodes[id(a.symlink)].data.clone()).into();
@@ -282,9 +286,12 @@ impl Nfs<'_> {
             v3::MkDir::NUMBER => {
                 call.run(|a: v3::MkDir| self.make(a.place, FileType::Directory, None))
             }
-            v3::Symlink::NUMBER => {
-                call.run(|a: v3::Symlink| self.make(a.place, FileType::Symlink, None))
-            }
+            v3::Symlink::NUMBER => call.run(|a: v3::Symlink| {
+                let made = self.make(a.place, FileType::Symlink, None)?;
+                let link = self.files.nodes.len() - 1;
+                self.files.nodes[link].data = a.target.into_bytes().unwrap().into();
+                self.set_through(link, a.attributes).and(Ok(made))
+            }),
             v3::Remove::NUMBER => call.run(|a: v3::Remove| self.files.unlink(a.place).and(Ok(wcc))),
             v3::RmDir::NUMBER => call.run(|a: v3::RmDir| self.files.unlink(a.place).and(Ok(wcc))),
             v3::Rename::NUMBER => call.run(|a: v3::Rename| {
@@ -304,6 +311,11 @@ impl Nfs<'_> {
                     .filter(|_| !self.faults.no_readdirplus)
                     .ok_or(Status::NOTSUPP)
             }),
+            v3::FsInfo::NUMBER if self.faults.is_go_nfs => call.run(|_: v3::FsInfo| {
+                let mut info = info();
+                (info.read.max, info.file_bytes_max) = (1 << 30, 1 << 62);
+                Ok(info)
+            }),
             v3::FsInfo::NUMBER => call.run(|_: v3::FsInfo| Ok(info())),
             _ => Err(Refusal::ProcedureUnavailable.into()),
         }
@@ -319,6 +331,22 @@ impl Nfs<'_> {
             "FSINFO's limit is ignored"
         );
         self.faults.short.unwrap_or(usize::MAX).min(count as usize)
+    }
+
+    /// Sets the mode and time of a symlink's target in [`TOP`], if the server does so.
+    fn set_through(&mut self, link: usize, to: v3::SetAttributes) -> Result<(), Status> {
+        let link = &self.files.nodes[link];
+        let sets_nothing = to.mode.is_none() && matches!(to.mtime, v3::SetTime::Keep);
+        if !self.faults.is_go_nfs || link.kind != FileType::Symlink || sets_nothing {
+            return Ok(());
+        }
+        let target = self.files.find(TOP, &link.data).ok_or(Status::IO)?;
+        let target = &mut self.files.nodes[target];
+        target.mode = to.mode.unwrap_or(target.mode);
+        if let v3::SetTime::Client(time) = to.mtime {
+            target.mtime = time.seconds;
+        }
+        Ok(())
     }
 
     fn lookup(&self, place: v3::Place) -> Result<v3::LookupOk, Status> {
