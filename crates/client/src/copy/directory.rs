@@ -72,7 +72,7 @@ impl<D: Destination> Directory<D> {
     /// Until then its owner can write in it, and nobody else can do more than they will afterwards.
     pub(super) async fn prepare(&self, job: &Job, source: &Permissions) -> Result<u32> {
         let (found, inode) = (self.dir.opened(), self.inode().await?);
-        let mode = if self.dir.is_new() || job.is_sync {
+        let mode = if !self.dir.has_own_mode() || job.is_sync {
             let template = Template::new(source);
             template.prepare(job, &inode, found, self.named()).await?
         } else {

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use flitfs_nfs::v3;
 use flitfs_rpc::rdma::Pool;
 
+use super::permissions::SHARED_BITS;
 use super::side::{self, Destination, Draft, Inode, OPEN_DIRECTORY_MODE, Reader, Source};
 use crate::access::Rights;
 use crate::acl::Acl;
@@ -158,7 +159,17 @@ impl Inode for RemoteInode {
 #[derive(Clone)]
 pub(super) struct RemoteDir {
     dir: Arc<DirEntry>,
-    is_new: bool,
+    origin: Origin,
+}
+
+/// How a directory of the destination came to be.
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Origin {
+    /// It was there before the copy.
+    Found,
+    Made,
+    /// It was not there, and yet MKDIR found its name taken, as when that call runs twice.
+    Appeared,
 }
 
 impl RemoteDir {
@@ -167,7 +178,7 @@ impl RemoteDir {
         let (client, path) = (client.clone(), path.into());
         Ok(Self {
             dir: Arc::new(DirEntry { client, path, node }),
-            is_new: false,
+            origin: Origin::Found,
         })
     }
 
@@ -188,18 +199,21 @@ impl RemoteDir {
         self.dir.client.at(&self.dir.path.join(name))(cause)
     }
 
-    /// Also returns whether it was made.
-    async fn make_or_find(&self, name: &OsStr) -> Result<(Node, bool), Cause> {
+    /// Opens the directory `name`, making it if need be.
+    async fn make_or_find(&self, name: &OsStr) -> Result<(Node, Origin), Cause> {
         let (mount, dir) = (self.mount(), self.handle());
-        let node = match mount.make_dir(dir, name, OPEN_DIRECTORY_MODE).await {
-            // Which error wins for a name that exists in a directory closed to us is up to the server.
-            Err(cause) if !cause.is_lasting() => mount.lookup(dir, name).await.or(Err(cause))?,
-            made => return Ok((made?, true)),
-        };
-        if !node.metadata.is_dir() {
-            return Err(ErrorKind::NotADirectory.into());
+        if self.origin != Origin::Made {
+            match mount.lookup(dir, name).await {
+                Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+                found => return Ok((found?, Origin::Found)),
+            }
         }
-        Ok((node, false))
+        match mount.make_dir(dir, name, OPEN_DIRECTORY_MODE).await {
+            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
+                Ok((mount.lookup(dir, name).await?, Origin::Appeared))
+            }
+            made => Ok((made?, Origin::Made)),
+        }
     }
 
     async fn unlink(&self, name: &OsStr) -> Result<()> {
@@ -236,7 +250,15 @@ impl Destination for RemoteDir {
     }
 
     fn is_new(&self) -> bool {
-        self.is_new
+        self.origin == Origin::Made
+    }
+
+    fn has_own_mode(&self) -> bool {
+        match self.origin {
+            Origin::Found => true,
+            Origin::Made => false,
+            Origin::Appeared => self.opened().mode & SHARED_BITS != 0,
+        }
     }
 
     fn itself(&self) -> DirEntry {
@@ -282,9 +304,12 @@ impl Destination for RemoteDir {
 
     async fn enter(&self, name: &OsStr) -> Result<Self> {
         let found = self.make_or_find(name).await;
-        let (node, is_new) = found.map_err(|cause| self.error(name, cause))?;
+        let (node, origin) = found.map_err(|cause| self.error(name, cause))?;
+        if !node.metadata.is_dir() {
+            return Err(self.error(name, ErrorKind::NotADirectory.into()));
+        }
         let dir = Arc::new(self.entry(name, node));
-        Ok(Self { dir, is_new })
+        Ok(Self { dir, origin })
     }
 
     async fn cross(self, exports: &NestedExports) -> Result<Self> {

@@ -79,6 +79,10 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
     fn opened(&self) -> &Metadata;
     /// Whether this copy has made it, so that nothing in it can be in the way.
     fn is_new(&self) -> bool;
+    /// Whether its mode is somebody's choice, rather than the one that a copy makes it with.
+    fn has_own_mode(&self) -> bool {
+        !self.is_new()
+    }
     fn itself(&self) -> Self::Entry;
     fn look_up(&self, name: &OsStr) -> impl Future<Output = Result<Self::Entry>> + Send;
     /// Opens a regular file in it, or [`Self::itself`], to change its attributes.

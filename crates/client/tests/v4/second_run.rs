@@ -30,6 +30,17 @@ async fn a_create_claims_only_its_own_file() {
 }
 
 #[tokio::test]
+async fn a_hard_link_does_not_claim_one_that_another_client_made() {
+    let mut site = Site::new();
+    let client = site.connect().await;
+    fs::write(site.path("shared"), "").unwrap();
+    fs::hard_link(site.path("shared"), site.path("lock")).unwrap();
+    let link = client.hard_link("/shared", "/lock");
+    let linked = running_twice(&mut site, Opcode::LINK, 1, link).await;
+    assert_eq!(linked.unwrap_err().kind(), ErrorKind::AlreadyExists);
+}
+
+#[tokio::test]
 async fn a_copy_ends_the_same_whichever_directory_or_symlink_is_made_twice() {
     for (is_sync, nth) in [(false, 1), (false, 2), (false, 3), (true, 1), (true, 2)] {
         let mut site = Site::new();
@@ -54,6 +65,20 @@ async fn a_copy_ends_the_same_whichever_directory_or_symlink_is_made_twice() {
         assert_eq!(fs::read_dir(site.path("copy/inner")).unwrap().count(), 1);
         assert!(site.path("copy/inner/link").is_symlink());
     }
+}
+
+#[tokio::test]
+async fn a_retransmission_does_not_open_up_a_directory_that_was_there() {
+    let mut site = Site::new();
+    let (client, source) = (site.connect().await, site.path("../top"));
+    fs::create_dir_all(source.join("inner")).unwrap();
+    fs::create_dir(site.path("top")).unwrap();
+    set_mode(&source, 0o755);
+    set_mode(&site.path("top"), 0o700);
+    let copy = Transfer::new(Location::local(source), Location::remote(&client, "/"));
+    let copy = running_twice(&mut site, Opcode::CREATE, 1, copy.recursive(true).run());
+    copy.await.unwrap();
+    assert_eq!(mode(&site.path("top")), 0o700);
 }
 
 #[tokio::test]
