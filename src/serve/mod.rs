@@ -38,8 +38,6 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let reloads = args.exports.as_deref();
     let mut stop = Stop::catch(reloads.is_some())?;
     let mut hangup = (reloads.map(|_| signal(SignalKind::hangup()))).transpose()?;
-    // Under `ulimit -f`, a client's long write must fail rather than kill the server.
-    let _caught = signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
 
     args.check()?;
     let builder = args.builder();
