@@ -52,6 +52,13 @@ mount -t tmpfs disk /srv/dir
 await put /after
 same "$(ls /srv/dir)" after
 umount --lazy /srv/dir
+# Nobody chose to serve a FUSE mount that is private to its owner.
+mkdir secrets
+cc -o mirror "$PROJECT/crates/server/tests/fixtures/mirror.c" -lfuse3
+MIRRORED=secrets ./mirror /srv/dir
+await grep -q 'private to its owner' log
+refused /
+umount /srv/dir
 await put /last
 # A directory that is renamed stays in service.
 mv /srv/dir /srv/renamed && mkdir /srv/dir
