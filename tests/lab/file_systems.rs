@@ -43,6 +43,27 @@ lab_tests! {
         assert_eq!(server.mount("").run(User::Ordinary, copies), "660\n");
     }
 
+    fn programs_that_keep_acls_work_on_version_3() {
+        let script = format!(
+            "umask 027; cd none; echo a >plain; echo a >shared; mkdir dir
+            setfattr -n system.posix_acl_access -v {NAMED} shared
+            setfattr -n system.posix_acl_default -v {NAMED} dir
+            cp -p shared copy; sed -i s/a/b/ shared; cp -a dir dir-copy; cp -p plain ../named
+            setfattr -x system.posix_acl_default dir"
+        );
+        let printed = Case {
+            exports: "/srv/a *(rw,no_subtree_check,no_root_squash)",
+            prepare: &format!("mkdir /srv/a; cd /srv/a; {MAKE_DIRECTORIES}"),
+            steps: &[
+                Client(&format!("within vers=3,nolock /srv/a 'set -e; {script}'")),
+                OnServer(&format!("cd /srv/a; shopt -s nullglob; {DESCRIBE}")),
+            ],
+            ..Case::default()
+        }
+        .matches_nfsd();
+        assert!(printed.contains(":  (exit 0)") && printed.contains("none/copy 770"), "{printed}");
+    }
+
     fn a_write_beyond_the_largest_file_fails_at_once() {
         let printed = Case {
             exports: "/srv/a *(rw,no_subtree_check,no_root_squash)",
@@ -74,6 +95,10 @@ const MAKE_DIRECTORIES: &str = "mkdir -m 2777 none minimal named
     setfattr -n system.posix_acl_default minimal -v 0x0200000001000700ffffffff04000700ffffffff20000500ffffffff
     setfattr -n system.posix_acl_default named \
       -v 0x0200000001000700ffffffff020007000700000004000500ffffffff10000700ffffffff20000000ffffffff";
+
+/// The same as the default ACL of `named`.
+const NAMED: &str =
+    "0x0200000001000700ffffffff020007000700000004000500ffffffff10000700ffffffff20000000ffffffff";
 
 /// Makes one of each kind in a directory called `$v`, in each of those.
 const MAKE_FILES: &str = "umask 022; for dir in {none,minimal,named}/$v; do

@@ -96,6 +96,18 @@ pub trait FileSystem: Send + Sync + 'static {
         Ok(PosixAcl::default())
     }
 
+    /// Replaces one of the POSIX ACLs of `node`, or removes it if `acl` is empty. An access ACL
+    /// sets the permission bits too. The change is on stable storage when this returns.
+    fn set_posix_acl(
+        &self,
+        _: &Context,
+        _node: &Self::Node,
+        _: AclKind,
+        _acl: &PosixAcl,
+    ) -> Result<()> {
+        Err(Error::Unsupported)
+    }
+
     /// Tells apart the mounts in the tree: 0 for that of the top directory. A file that is on
     /// another mount than its directory has another [`Attributes::fsid`] too.
     fn mount(&self, _node: &Self::Node) -> u64 {

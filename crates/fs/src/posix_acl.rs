@@ -7,25 +7,18 @@ pub struct PosixAcl(pub Vec<AclEntry>);
 impl PosixAcl {
     /// The three entries that permission bits amount to.
     pub fn from_mode(mode: u32) -> Self {
-        let tags = [AclTag::Owner, AclTag::OwningGroup, AclTag::Other];
-        let permissions = 0;
-        Self(tags.map(|tag| AclEntry { tag, permissions }).into()).with_mode(mode)
+        let entries = MODE_SHIFTS.map(|(tag, shift)| AclEntry {
+            tag,
+            permissions: mode >> shift & 7,
+        });
+        Self(entries.into())
     }
 
-    /// The ACL as `chmod` would leave it. The bits for the group go to the mask, if there is one.
-    #[must_use]
-    pub fn with_mode(mut self, mode: u32) -> Self {
-        let has_mask = self.permissions(AclTag::Mask).is_some();
-        for entry in &mut self.0 {
-            entry.permissions = match entry.tag {
-                AclTag::Owner => mode >> 6 & 7,
-                AclTag::Mask => mode >> 3 & 7,
-                AclTag::OwningGroup if !has_mask => mode >> 3 & 7,
-                AclTag::Other => mode & 7,
-                _ => entry.permissions,
-            };
-        }
-        self
+    /// The permission bits that it amounts to, if it has only their three entries.
+    pub fn to_mode(&self) -> Option<u32> {
+        let bits = MODE_SHIFTS.map(|(tag, shift)| Some(self.permissions(tag)? << shift));
+        let mode: Option<u32> = bits.into_iter().sum();
+        mode.filter(|_| self.0.len() == MODE_SHIFTS.len())
     }
 
     /// Those of the entry for `tag`, if there is one.
@@ -74,3 +67,10 @@ pub enum AclKind {
     /// What new files inherit from a directory, in place of their maker's umask.
     Default,
 }
+
+/// Where the permissions of each entry lie in a mode.
+const MODE_SHIFTS: [(AclTag, u32); 3] = [
+    (AclTag::Owner, 6),
+    (AclTag::OwningGroup, 3),
+    (AclTag::Other, 0),
+];

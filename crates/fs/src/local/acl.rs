@@ -1,4 +1,4 @@
-//! POSIX ACLs, read from their extended attributes and judged as acl(5) describes.
+//! POSIX ACLs, kept in their extended attributes and judged as acl(5) describes.
 //!
 //! With an ACL, a file's group bits are only a mask, so the server's check of the mode bits may
 //! grant too much. Reads and writes go through descriptors that all callers share, where the kernel
@@ -7,12 +7,17 @@
 use std::ffi::CStr;
 use std::sync::{Arc, Mutex};
 
+use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
+use super::data::close_if_executable;
 use super::inode::Inode;
-use super::{fd, xattrs};
+use super::{LocalFs, LocalNode, fd, xattrs};
 use crate::lock::lock;
-use crate::{Access, AclEntry, AclTag, Attributes, Caller, Error, PosixAcl, Result, Timestamp};
+use crate::{
+    Access, AclEntry, AclKind, AclTag, Attributes, Caller, Context, Error, PosixAcl, Result,
+    Timestamp,
+};
 
 /// A file's access ACL, and the ctime at which it was read.
 #[derive(Default)]
@@ -52,7 +57,7 @@ pub(super) fn access(inode: &Inode, file: &Attributes, caller: Caller) -> Result
 
 /// The default ACL of `dir`. One that cannot be read counts as none, so that the umask applies.
 pub(super) fn load_default(dir: &Inode) -> PosixAcl {
-    fetch(dir, c"system.posix_acl_default").unwrap_or_default()
+    fetch(dir, AclKind::Default).unwrap_or_default()
 }
 
 /// The access ACL of a file that has `ctime`.
@@ -63,14 +68,47 @@ pub(super) fn load(inode: &Inode, ctime: Timestamp) -> Result<Arc<PosixAcl>> {
         return Ok(acl.clone());
     }
     let may_keep = ctime.is_settled();
-    let acl = Arc::new(fetch(inode, c"system.posix_acl_access")?);
+    let acl = Arc::new(fetch(inode, AclKind::Access)?);
     if may_keep {
         *lock(&inode.acl.0) = Some((ctime, acl.clone()));
     }
     Ok(acl)
 }
 
-fn fetch(inode: &Inode, name: &CStr) -> Result<PosixAcl, Errno> {
+impl LocalFs {
+    /// The kernel checks the entries, and sets the mode from them.
+    pub(super) fn store_acl(
+        &self,
+        cx: &Context,
+        node: &LocalNode,
+        kind: AclKind,
+        acl: &PosixAcl,
+    ) -> Result<()> {
+        cx.ensure_may_block()?;
+        {
+            let _caller = self.credentials.act_as(cx)?;
+            let _widening = self.widening.exclude();
+            let (path, name) = (fd::proc_path(&*node.inode), xattr_name(kind));
+            match rustix::fs::setxattr(path, name, &encode(acl), XattrFlags::empty()) {
+                Err(Errno::TOOBIG) => return Err(Error::NoSpace),
+                stored => stored?,
+            }
+        }
+        self.durability.flush(&node.inode)?;
+        close_if_executable(&(node.inode.clone(), fd::stat(&*node.inode)?).into());
+        Ok(())
+    }
+}
+
+fn xattr_name(kind: AclKind) -> &'static CStr {
+    match kind {
+        AclKind::Access => c"system.posix_acl_access",
+        AclKind::Default => c"system.posix_acl_default",
+    }
+}
+
+fn fetch(inode: &Inode, kind: AclKind) -> Result<PosixAcl, Errno> {
+    let name = xattr_name(kind);
     let fetch_into = |buffer: &mut [u8]| {
         let len = match inode.file() {
             Some(file) => rustix::fs::fgetxattr(&*file, name, &mut *buffer),
@@ -108,6 +146,23 @@ fn parse(value: &[u8]) -> PosixAcl {
     PosixAcl(entries.collect())
 }
 
+/// The inverse of [`parse`]. A value without entries removes the ACL.
+fn encode(acl: &PosixAcl) -> Vec<u8> {
+    let entries = acl.0.iter().flat_map(|entry| {
+        let (tag, id) = match entry.tag {
+            AclTag::Owner => (0x01, u32::MAX),
+            AclTag::User(uid) => (0x02, uid),
+            AclTag::OwningGroup => (0x04, u32::MAX),
+            AclTag::Group(gid) => (0x08, gid),
+            AclTag::Mask => (0x10, u32::MAX),
+            AclTag::Other => (0x20, u32::MAX),
+        };
+        [entry.permissions << 16 | tag, id]
+    });
+    let words = [XATTR_VERSION].into_iter().chain(entries);
+    words.flat_map(u32::to_le_bytes).collect()
+}
+
 fn judge(acl: &PosixAcl, file_gid: u32, caller: Caller, wanted: u32) -> bool {
     let (mut user, mut group, mut mask, mut other) = (None, None, true, false);
     for entry in &acl.0 {
@@ -124,4 +179,5 @@ fn judge(acl: &PosixAcl, file_gid: u32, caller: Caller, wanted: u32) -> bool {
     user.or(group).map_or(other, |grants| grants && mask)
 }
 
+const XATTR_VERSION: u32 = 2;
 const USUAL_BYTES_MAX: usize = 256;

@@ -300,6 +300,16 @@ impl FileSystem for LocalFs {
         })
     }
 
+    fn set_posix_acl(
+        &self,
+        cx: &Context,
+        node: &LocalNode,
+        kind: AclKind,
+        acl: &PosixAcl,
+    ) -> Result<()> {
+        self.store_acl(cx, node, kind, acl)
+    }
+
     fn mount(&self, node: &LocalNode) -> u64 {
         node.inode.volume.mount_place()
     }

@@ -52,6 +52,42 @@ impl<F: FileSystem> Actor<'_, F> {
         at.fs.posix_acl(&at.cx(), at.node, kind)
     }
 
+    /// An empty `acl` removes the file's. An access ACL that says no more than a mode is set as a
+    /// mode where it replaces none, which works on every file system.
+    pub(crate) fn set_posix_acl(
+        &self,
+        object: &Object<F>,
+        kind: AclKind,
+        acl: &PosixAcl,
+    ) -> Result<()> {
+        let at = self.at(object)?;
+        at.ensure_writable()?;
+        let (file, present) = (&object.attributes, self.posix_acl(object, kind)?);
+        // Linux's client sets the inherited ACL on each new file. Doing that would cost a flush,
+        // and clear the set-group-ID bit if the caller is not in the file's group.
+        if *acl == present {
+            return Ok(());
+        }
+        match (kind, acl.to_mode()) {
+            (AclKind::Access, Some(bits)) if present.is_empty() => {
+                let mode = file.mode & !0o777 | bits;
+                let changes = SetAttributes {
+                    mode: (mode != file.mode).then_some(mode),
+                    ..SetAttributes::default()
+                };
+                return self.set_attributes(object, changes);
+            }
+            (AclKind::Default, _) if file.file_type != FileType::Directory => {
+                return Err(Error::Invalid);
+            }
+            _ => {}
+        }
+        at.check(permission::change_acl)?;
+        self.changing(&[object.id], || {
+            at.fs.set_posix_acl(&at.cx(), at.node, kind, acl)
+        })
+    }
+
     pub(crate) fn usage(&self, object: &Object<F>) -> Result<Usage> {
         match object.is_real() {
             true => (self.at(object)).and_then(|at| at.fs.usage(&at.cx(), at.node)),

@@ -75,6 +75,10 @@ pub(super) fn change_xattrs(caller: &Caller, file: &Attributes) -> Result<()> {
     accessible(granted(caller, file).write)
 }
 
+pub(super) fn change_acl(caller: &Caller, file: &Attributes) -> Result<()> {
+    permitted(owns(caller, file))
+}
+
 /// Listing a directory, or reading any file's extended attributes.
 pub(super) fn list(caller: &Caller, dir: &Attributes) -> Result<()> {
     accessible(granted(caller, dir).read)

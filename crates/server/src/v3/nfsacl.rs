@@ -1,11 +1,11 @@
 //! GETACL and SETACL.
 //!
 //! Linux's client reads a directory's default ACL before it makes a file there, and applies its
-//! umask only if there is none. ACLs cannot be edited. But Linux sets the inherited ACL on each new
-//! file, and `cp -p` sets a mode by way of an ACL, so a SETACL succeeds if `chmod` can carry it out.
+//! umask only if there is none. Programs that see a file's ACL, such as `cp -p` and `sed -i`, then
+//! expect to set it on the files that they make.
 
-use flitfs_fs::{self as fs, AclKind, AclTag, Error, FileSystem, PosixAcl, SetAttributes};
-use flitfs_nfs::nfsacl::{Acl, Acls, Entry, GetAcl, GetAclOk, SetAcl};
+use flitfs_fs::{self as fs, AclEntry, AclKind, AclTag, Error, FileSystem, PosixAcl};
+use flitfs_nfs::nfsacl::{Acl, Acls, ENTRIES_MAX, Entry, GetAcl, GetAclOk, SetAcl};
 use flitfs_nfs::v3::Attributes;
 
 use super::Handler;
@@ -40,41 +40,28 @@ impl<F: FileSystem> Handler<'_, '_, F> {
 
     pub(super) fn set_acl(&self, call: SetAcl) -> Reply<Option<Attributes>, Option<Attributes>> {
         let outcome = self.change(&call.object, |object| {
-            let mode = self.mode_for(object, &call.acls)?;
-            let changes = SetAttributes {
-                mode: (mode != object.attributes.mode).then_some(mode),
-                ..SetAttributes::default()
-            };
-            Ok(self.actor.set_attributes(object, changes)?)
+            let Acls {
+                mask,
+                access,
+                default,
+            } = &call.acls;
+            if mask & !WHOLE_MASK != 0 {
+                return Err(Error::Invalid.into());
+            }
+            for (bit, kind, acl) in [
+                (Acls::ACCESS, AclKind::Access, from_wire(access)?),
+                (Acls::DEFAULT, AclKind::Default, from_wire(default)?),
+            ] {
+                if mask & bit != 0 {
+                    self.actor.set_posix_acl(object, kind, &acl)?;
+                }
+            }
+            Ok(())
         });
         match outcome {
             Ok(((), wcc)) => Ok(wcc.after),
             Err(failure) => Err(failure.cause.with(failure.body.after)),
         }
-    }
-
-    /// The mode with which `object` has the ACLs `asked`, if there is such a mode.
-    fn mode_for(&self, object: &Object<F>, asked: &Acls) -> fs::Result<u32> {
-        let file = &object.attributes;
-        let ensure_same = |acl: &PosixAcl, kind, asked: &Acl| {
-            let is_same = comparable(&to_wire(acl, kind, file)) == comparable(&asked.entries);
-            is_same.then_some(()).ok_or(Error::Unsupported)
-        };
-        if asked.mask & Acls::DEFAULT != 0 {
-            let default = self.acl(object, AclKind::Default)?;
-            ensure_same(&default, AclKind::Default, &asked.default)?;
-        }
-        if asked.mask & Acls::ACCESS == 0 {
-            return Ok(file.mode);
-        }
-        let bits = |tag| {
-            let entry = asked.access.entries.iter().find(|entry| entry.tag == tag);
-            entry.map_or(0, |entry| entry.permissions & 7)
-        };
-        let mode = bits(Entry::USER_OBJ) << 6 | bits(Entry::MASK) << 3 | bits(Entry::OTHER);
-        let access = self.acl(object, AclKind::Access)?.with_mode(mode);
-        ensure_same(&access, AclKind::Access, &asked.access)?;
-        Ok(file.mode & !0o777 | mode)
     }
 
     /// In this protocol every file has an access ACL, if only that of its mode.
@@ -117,17 +104,32 @@ pub(crate) fn to_wire(acl: &PosixAcl, kind: AclKind, file: &fs::Attributes) -> V
     entries
 }
 
-/// Drops what does not bear on the meaning of an ACL: the order, flags, and IDs that name nobody.
-fn comparable(entries: &[Entry]) -> Vec<Entry> {
-    let mut entries = entries.to_vec();
-    for entry in &mut entries {
-        entry.tag &= !Entry::DEFAULT;
-        if ![Entry::USER, Entry::GROUP].contains(&entry.tag) {
-            entry.id = 0;
-        }
+/// Puts the entries in Linux's order, and drops the mask that the protocol adds to a minimal ACL.
+fn from_wire(acl: &Acl) -> fs::Result<PosixAcl> {
+    if acl.entries.len() > ENTRIES_MAX {
+        return Err(Error::Invalid);
     }
-    entries.sort_unstable();
-    entries
+    let mut entries = acl.entries.clone();
+    entries.sort_unstable_by_key(|entry| (entry.tag & !Entry::DEFAULT, entry.id));
+    let convert = |entry: &Entry| {
+        let tag = match entry.tag & !Entry::DEFAULT {
+            Entry::USER_OBJ => AclTag::Owner,
+            Entry::USER => AclTag::User(entry.id),
+            Entry::GROUP_OBJ => AclTag::OwningGroup,
+            Entry::GROUP => AclTag::Group(entry.id),
+            Entry::MASK => AclTag::Mask,
+            Entry::OTHER => AclTag::Other,
+            _ => return Err(Error::Invalid),
+        };
+        // Solaris may set further bits in a mask.
+        let permissions = entry.permissions & 7;
+        Ok(AclEntry { tag, permissions })
+    };
+    let mut acl = PosixAcl(entries.iter().map(convert).collect::<fs::Result<_>>()?);
+    if acl.0.len() == 4 && acl.permissions(AclTag::Mask) == acl.permissions(AclTag::OwningGroup) {
+        acl.0.retain(|entry| entry.tag != AclTag::Mask);
+    }
+    Ok(acl)
 }
 
 const WHOLE_MASK: u32 = Acls::ACCESS | Acls::ACCESS_COUNT | Acls::DEFAULT | Acls::DEFAULT_COUNT;

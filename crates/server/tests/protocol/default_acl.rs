@@ -85,7 +85,7 @@ fn mode_umask_is_only_for_new_files_on_4_2() {
 }
 
 #[test]
-fn setacl_succeeds_only_where_chmod_can_carry_it_out() {
+fn setacl_replaces_an_acl_for_the_owner_alone() {
     let disk = Disk::new();
     let path = make_directory(&disk, "dir", &NAMED).join("file");
     let client = Client::connect(&disk.server).user(User::current().uid, &[]);
@@ -115,11 +115,32 @@ fn setacl_succeeds_only_where_chmod_can_carry_it_out() {
     assert_eq!(set(&client, &acls), Ok(0o660));
     assert_eq!(get(object), acls);
 
-    let before = rights(&path);
-    acls.access.entries[0].permissions = 7;
     acls.access.entries[1].permissions = 0;
-    assert_eq!(set(&client, &acls), Err(v3::Status::NOTSUPP));
-    assert_eq!(rights(&path), before);
+    let mut reversed = acls.clone();
+    reversed.access.entries.reverse();
+    assert_eq!(set(&client, &reversed), Ok(0o660));
+    assert_eq!(get(object), acls);
+
+    let before = rights(&path);
+    let (mut unknown_tag, mut no_owner, mut with_default) = (acls.clone(), acls.clone(), get(dir));
+    unknown_tag.access.entries[1].tag = 0x40;
+    no_owner.access.entries.remove(0);
+    with_default.access = acls.access.clone();
+    for bad in [unknown_tag, no_owner, with_default] {
+        assert_eq!(set(&client, &bad), Err(v3::Status::INVAL));
+        assert_eq!(rights(&path), before);
+    }
+
+    // As by `cp -p` of a file that has no ACL: the inherited entry must not stay.
+    acls.access.entries.remove(1);
+    acls.access.entries[2].permissions = 5;
+    assert_eq!(set(&client, &acls), Ok(0o650));
+    assert_eq!(rights(&path).1, [None, None]);
+
+    let (object, mut acls) = (dir, get(dir));
+    acls.default = Default::default();
+    client.call(SetAcl { object, acls }).unwrap();
+    assert_eq!(rights(path.parent().unwrap()).1, [None, None]);
 }
 
 /// Makes a directory with `acl` as its default ACL. A named user is Alice.
