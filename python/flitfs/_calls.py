@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import TypeVar
 
 from . import _core
@@ -49,17 +50,24 @@ def results(
     at_once: int = 64,
     each: Callable[[_Item, _T], None] = lambda item, result: None,
 ) -> list[_T]:
-    """Like `outcomes`, but the first failure cancels the other calls and is raised."""
+    """Like `outcomes`, but after a failure no more calls are started.
+
+    It is raised once those under way have ended, so that nothing changes behind the caller's back.
+    """
     done = []
-    running = outcomes(start, items, at_once)
+    failures: list[OSError] = []
+    running = outcomes(start, takewhile(lambda _: not failures, items), at_once)
     try:
-        for item, outcome in zip(items, running, strict=True):
+        for item, outcome in zip(items, running, strict=False):
             if isinstance(outcome, OSError):
-                raise outcome
-            each(item, outcome)
-            done.append(outcome)
+                failures.append(outcome)
+            else:
+                each(item, outcome)
+                done.append(outcome)
     finally:
         running.close()
+    if failures:
+        raise failures[0]
     return done
 
 
@@ -71,12 +79,12 @@ def fetch(servers: Servers, ranges: Sequence[Range]) -> Iterator[bytes | OSError
 
 def _fetch_batch(servers: Servers, ranges: Sequence[Range]) -> list[bytes | OSError]:
     paths = list(dict.fromkeys(path for path, _, _ in ranges))
-    opened = outcomes(lambda path: servers.start(path, _core.Client.open), paths)
+    opened = outcomes(lambda path: servers.start(path, _core.Client.open, "r"), paths)
     files = dict(zip(paths, opened, strict=True))
     wanted = []
     for path, start, end in ranges:
         if isinstance(file := files[path], _core.File):
-            start, end, _ = slice(start, end).indices(file.stat.size)
+            start, end, _ = slice(start, end).indices(file.stat.st_size)
             wanted.append((file, start, max(0, end - start)))
     data = iter(_core.read_ranges(wanted))
     found = (files[path] for path, _, _ in ranges)

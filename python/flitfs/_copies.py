@@ -1,72 +1,220 @@
-"""Copying many files at once. fsspec decides what goes where; this does the rest."""
+"""Copying many files at once, to the places that fsspec's `copy`, `get` and `put` would choose.
+
+Symlinks are followed in the paths that the caller names. Below those, one to a directory is copied
+as a symlink, and one that is in the way is replaced, so that nothing is written through it.
+"""
 
 from __future__ import annotations
 
-import os
+import errno
 import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from fsspec.callbacks import Callback
+from fsspec.utils import other_paths
+
 from . import _core
 from ._calls import results
+from ._search import Pattern, Search, as_directory, skip_absent, skip_unreadable
+from ._trees import ABSENT, Entry, Tree, may_be_same_file
+
+#: One path or several. A final slash is kept, as it marks a directory or its contents.
+Paths = str | list[str]
 
 
 @dataclass(frozen=True)
-class Side:
-    """This machine, or the servers."""
+class Job:
+    """One file, directory or symlink to copy."""
 
-    locate: Callable[[str], tuple[_core.Client | None, str]]
-    #: For each path: "file", "directory", "link" if it is a symlink to anything but a file, or
-    #: another word. A failure comes in its place.
-    kinds: Callable[[list[str]], list[str | OSError]]
-    makedirs: Callable[[str], None]
+    entry: Entry
+    to: str
+    #: The destination that the caller named: `to` itself, or a directory above it.
+    named: str
+
+    @property
+    def is_symlink(self) -> bool:
+        return self.entry.is_link and not self.entry.leads_to_file
 
 
-def copy_all(
-    source: Side,
-    dest: Side,
-    pairs: list[tuple[str, str]],
-    finished: Callable[[str, str, int], None],
-    skip_missing: bool = False,
-) -> None:
-    """Copy files and make directories. `finished` is told of each pair, and its size."""
-    entered = {posixpath.dirname(path) for path, _ in pairs}
-    directories, files = {}, {}
-    for (path, to), kind in zip(pairs, source.kinds([path for path, _ in pairs]), strict=True):
-        if isinstance(kind, FileNotFoundError) and skip_missing:
-            continue
-        if isinstance(kind, OSError):
-            raise kind
-        if kind == "directory" or (kind == "link" and path in entered):
-            directories[to] = path
+@dataclass(frozen=True)
+class Copier:
+    """Copies from one tree to another, or within one."""
+
+    source: Tree
+    dest: Tree
+    #: Whether a source that does not exist is left out, rather than an error.
+    skip_missing: bool = False
+    #: It copies each regular file, in place of the client's own copy.
+    copy_file: Callable[[Job], None] | None = None
+
+    def plan(self, paths: Paths, to: Paths, recursive: bool, maxdepth: int | None) -> list[Job]:
+        if isinstance(paths, list) and isinstance(to, list):
+            return self.plan_pairs(paths, to)
+        if isinstance(paths, list):
+            entries, keeps_name = self._select_all(paths, recursive, maxdepth), False
         else:
-            # Of several copies to one name the last counts, as if they ran in turn.
-            files[to] = (path, to, kind == "link")
-    parents = {posixpath.dirname(to) for to in files}
-    for directory in sorted(parents.union(directories)):
-        dest.makedirs(directory)
-    for to, path in directories.items():
-        finished(path, to, 0)
-    results(
-        lambda job: _core.copy(source.locate(job[0]), dest.locate(job[1]), job[2]),
-        list(files.values()),
-        at_once=16,
-        each=lambda job, size: finished(job[0], job[1], size),
-    )
+            pattern = Pattern.parse(self.source, paths.rstrip("/"))
+            entries = self._select(pattern, recursive, maxdepth)
+            if not entries:
+                raise self.source.error(errno.ENOENT, paths)
+            if not recursive or maxdepth is not None:
+                entries = [entry for entry in entries if not entry.leads_to_dir]
+            if pattern.names:
+                keeps_name = len(entries) == 1
+            else:
+                means_contents = posixpath.basename(paths) in {"", ".", ".."}
+                keeps_name = not means_contents and isinstance(to, str) and self._is_dir(to)
+        if not entries:
+            return []
+        sources = [entry.path for entry in entries]
+        if isinstance(to, list):
+            return self.plan_pairs(sources, to)
+        dests = other_paths(sources, to, exists=keeps_name, flatten=isinstance(paths, list))
+        return [Job(*pair, to.rstrip("/")) for pair in zip(entries, dests, strict=True)]
+
+    def plan_pairs(self, paths: list[str], dests: list[str]) -> list[Job]:
+        """Each path is taken literally, and a directory is copied without its contents."""
+        entries = self.source.entries([path.rstrip("/") for path in paths])
+        jobs = []
+        for entry, to in zip(entries, dests, strict=True):
+            if named := self._named(entry):
+                jobs.append(Job(named, to.rstrip("/"), to.rstrip("/")))
+        return jobs
+
+    def _is_dir(self, to: str) -> bool:
+        return to.endswith("/") or self.dest.isdir(to)
+
+    def _select_all(self, paths: list[str], recursive: bool, maxdepth: int | None) -> list[Entry]:
+        patterns = [Pattern.parse(self.source, path.rstrip("/")) for path in paths]
+        literal = self.source.entries([it.root for it in patterns if not it.names])
+        entries = [named for entry in literal if (named := self._named(entry))]
+        directories = [Pattern(entry.path) for entry in entries if recursive and entry.is_dir]
+        for pattern in directories + [it for it in patterns if it.names]:
+            entries += self._select(pattern, recursive, maxdepth)
+        if paths and not entries and not self.skip_missing:
+            raise self.source.error(errno.ENOENT, paths[0])
+        return [entry for _, entry in sorted({entry.path: entry for entry in entries}.items())]
+
+    def _select(self, pattern: Pattern, recursive: bool, maxdepth: int | None) -> list[Entry]:
+        if not pattern.names and not self._named(*self.source.entries([pattern.root])):
+            return []
+        # The copy of a tree must not leave a directory out in silence.
+        on_error = skip_absent if recursive or "**" in pattern.names else skip_unreadable
+        return Search(self.source, True, on_error).expand(pattern, recursive, maxdepth)
+
+    def _named(self, entry: Entry | OSError) -> Entry | None:
+        """Check a source that the caller named. If it is a symlink, it must lead somewhere."""
+        try:
+            if isinstance(entry, OSError):
+                raise entry
+            if entry.stat is None:
+                self.source.stat(entry.path)  # This raises the reason.
+            return as_directory(entry)
+        except OSError as error:
+            if self.skip_missing and error.errno in ABSENT:
+                return None
+            raise
+
+    def copy_one(self, path: str, to: str, callback: Callback) -> None:
+        """Copy a file or make a directory. `callback` counts bytes."""
+        self.run(self.plan_pairs([path], [to]), lambda job, size: _count_bytes(callback, size))
+
+    def run(self, jobs: list[Job], finished: Callable[[Job, int], None]) -> None:
+        """Do the jobs, as if in turn. `finished` is told of each, and of its size."""
+        # Of several copies to one name, the last counts.
+        files = {job.to: job for job in jobs if not job.entry.is_dir}
+        new_directories = self._make_directories(jobs)
+        self._check_destinations(list(files.values()), new_directories)
+        left = []
+        for job in jobs:
+            if files.get(job.to) is not job:
+                finished(job, 0)
+            elif self.copy_file and job.entry.leads_to_file:
+                self.copy_file(job)
+                finished(job, job.entry.size)
+            else:
+                left.append(job)
+
+        def start(job: Job) -> _core.Call[int]:
+            source, dest = self.source.locate(job.entry.path), self.dest.locate(job.to)
+            return _core.copy(source, dest, job.is_symlink)
+
+        overwrites_a_source = any(job.entry.path in files for job in left)
+        results(start, left, at_once=1 if overwrites_a_source else 16, each=finished)
+
+    def _check_destinations(self, files: list[Job], new: set[str]) -> None:
+        """Refuse a directory in a file's place, and remove symlinks that a copy would follow."""
+        at_risk = [job for job in files if posixpath.dirname(job.to) not in new or job.to in new]
+        existing = self.dest.entries([job.to for job in at_risk])
+        in_the_way = []
+        for job, old in zip(at_risk, existing, strict=True):
+            if isinstance(old, OSError):
+                continue
+            if old.is_dir or (old.leads_to_dir and job.to == job.named):
+                raise self.dest.error(errno.EISDIR, job.to)
+            if old.is_link and not old.leads_to_file and job.to != job.named:
+                if may_be_same_file(old.lstat, job.entry.lstat):
+                    raise self.dest.error(errno.EINVAL, job.to, _ONTO_ITSELF)
+                in_the_way.append(job.to)
+        for link in in_the_way:
+            self.dest.unlink(link)
+
+    def _make_directories(self, jobs: list[Job]) -> set[str]:
+        """Returns those below a named destination that are new, and so hold nothing."""
+        sources = {job.to: job.entry for job in jobs if job.entry.is_dir}
+        modes: dict[str, int] = {}
+        named, below = set(), set()
+        for job in jobs:
+            if job.entry.is_dir:  # A list of sources may give several directories one name.
+                modes[job.to] = modes.get(job.to, 0o777) & job.entry.lstat.st_mode
+            path = job.to if job.entry.is_dir else posixpath.dirname(job.to)
+            while len(path) > len(job.named) and path != "/":
+                below.add(path)
+                path = posixpath.dirname(path)
+            named.add(path)
+
+        def mode(path: str) -> int:
+            # A private directory's copy is private too. Its owner must be able to fill it.
+            return modes.get(path, 0o777) | 0o700
+
+        for path in sorted(named):
+            self.dest.makedirs(path, mode(path))
+        new = set()
+        for path in sorted(below):
+            if posixpath.dirname(path) in new or self._make_way(path, sources.get(path)):
+                self.dest.makedirs(path, mode(path))
+                new.add(path)
+        return new
+
+    def _make_way(self, path: str, source: Entry | None) -> bool:
+        """Remove any symlink where a directory is wanted. Returns whether that must be made."""
+        try:
+            old = self.dest.entry(path)
+        except FileNotFoundError:
+            return True
+        if old.is_link:
+            if source and may_be_same_file(old.stat, source.lstat):
+                raise self.dest.error(errno.EINVAL, path, _ONTO_ITSELF)
+            self.dest.unlink(path)
+        return not old.is_dir
 
 
-def _local_kind(path: str) -> str | OSError:
-    try:
-        os.lstat(path)
-    except OSError as error:
-        return error
-    if os.path.isfile(path):
-        return "file"
-    return "link" if os.path.islink(path) else "directory" if os.path.isdir(path) else "other"
+def count_files(callback: Callback, total: int) -> Callable[[Job, int], None]:
+    """Report to fsspec's `callback` for many files, which has a branch for the bytes of each."""
+
+    def count(job: Job, size: int) -> None:
+        with callback.branched(job.entry.path, job.to) as branch:
+            _count_bytes(branch, size)
+        callback.relative_update(1)
+
+    callback.set_size(total)
+    return count
 
 
-LOCAL = Side(
-    locate=lambda path: (None, path),
-    kinds=lambda paths: [_local_kind(path) for path in paths],
-    makedirs=lambda path: os.makedirs(path or ".", exist_ok=True),
-)
+def _count_bytes(callback: Callback, size: int) -> None:
+    callback.set_size(size)
+    callback.relative_update(size)
+
+
+_ONTO_ITSELF = "cannot copy a file onto itself"

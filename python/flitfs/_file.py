@@ -6,13 +6,14 @@ import errno
 import io
 import operator
 import os
-import posixpath
-import secrets
-from pathlib import Path
+import threading
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from . import _core
 from ._core import Client
+from ._trees import temporary_beside, umask
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, WriteableBuffer
@@ -25,58 +26,87 @@ else:
 
 _INHERITED = "the file was opened for writing before a fork, and stays the parent's"
 
+#: By device and inode, a lock that makes this process's appends to a file take turns.
+_append_locks: WeakValueDictionary[tuple[int, int], threading.RLock] = WeakValueDictionary()
+os.register_at_fork(after_in_child=_append_locks.clear)
+
 
 def open_file(
-    fs: NFSFileSystem, path: str, mode: str, buffer_size: int, autocommit: bool
+    fs: NFSFileSystem,
+    path: str,
+    mode: str,
+    buffer_size: int,
+    autocommit: bool,
+    permissions: int = 0o666,
 ) -> NFSFile:
-    """Open `path` in a binary mode of the built-in `open`."""
-    access = mode.replace("b", "", 1)
+    """Open `path` in a binary mode of the built-in `open`. `permissions` are for a new file."""
+    access = "".join(sorted(mode.replace("b", "", 1), reverse=True))
     if access not in {"r", "w", "x", "a", "r+", "w+", "x+", "a+"}:
         raise ValueError(f"invalid mode: {mode!r}")
     if buffer_size < 1:
         raise ValueError(f"block_size is {buffer_size}; give a positive number")
     kind = _Reader if access == "r" else _ReaderWriter if "+" in access else _Writer
-    raw = _RawFile(fs, path, access, is_draft=not autocommit and access != "r")
+    raw = _RawFile(fs, path, access, permissions, is_draft=not autocommit and access != "r")
     return kind(raw, buffer_size)
-
-
-def without_umask(mode: int) -> int:
-    # `os.umask` can only be read by changing it, for all threads.
-    status = Path("/proc/self/status").read_bytes()
-    return mode & ~int(status.partition(b"\nUmask:")[2].split()[0], 8)
-
-
-def os_error(number: int, path: str) -> OSError:
-    return OSError(number, os.strerror(number), f"nfs://{path}")
 
 
 class _RawFile(io.RawIOBase):
     _opened: _core.File | None = None
 
-    def __init__(self, fs: NFSFileSystem, path: str, access: str, is_draft: bool) -> None:
+    def __init__(
+        self, fs: NFSFileSystem, path: str, access: str, permissions: int, is_draft: bool
+    ) -> None:
         self.fs, self.path, self.access = fs, path, access
         self.name, self.mode = f"nfs://{path}", access[0] + "b" + access[1:]
         self.pid = os.getpid()
         #: Where the contents are until a transaction ends.
-        self.draft = self._draft_path() if is_draft else None
-        if access[0] == "r":
-            file = fs._servers.start(path, Client.open).result()
+        self.draft = temporary_beside(path) if is_draft else None
+        if self.draft:
+            file = self._create_draft(self.draft, permissions)
+        elif access[0] == "r":
+            file = self._open()
+        elif access[0] == "x":
+            file = fs._servers.start(path, Client.create_new, permissions, umask()).result()
         else:
-            exclusive = is_draft or access[0] == "x"
-            mode = without_umask(0o666)
-            file = fs._servers.start(self.draft or path, Client.create, mode, exclusive).result()
-        if access[0] == "w" and not file.is_new:
-            file.truncate(0)
-        self._opened, self.inode = file, file.stat.ino
-        self.size = 0 if access[0] == "w" else file.stat.size
+            opening = Client.open_or_create
+            file = fs._servers.start(path, opening, self._rights, permissions, umask()).result()
+            if access[0] == "w" and not file.is_new:
+                file.truncate(0)
+        self._opened, self.inode = file, file.stat.st_ino
+        self.size = 0 if access[0] == "w" else file.stat.st_size
         self._position = self.size if access[0] == "a" else 0
+        if access[0] == "a":
+            key = file.stat.st_dev, self.inode
+            self._append_lock = _append_locks.setdefault(key, threading.RLock())
 
-    def _draft_path(self) -> str:
+    @property
+    def _rights(self) -> _core.Access:
+        return "rw" if "+" in self.access else "r" if self.access == "r" else "w"
+
+    def _open(self) -> _core.File:
+        return self.fs._servers.start(self.path, Client.open, self._rights).result()
+
+    def _create_draft(self, draft: str, permissions: int) -> _core.File:
+        """A file that is to be replaced must be writable, and hands its mode on."""
         if self.access[0] not in "wx":
             raise ValueError("a transaction can only write whole files, in mode 'w' or 'x'")
         if self.access[0] == "x" and self.fs.lexists(self.path):
-            raise os_error(errno.EEXIST, self.path)
-        return f"{posixpath.dirname(self.path)}/.flitfs-{secrets.token_hex(8)}.part"
+            raise self._error(errno.EEXIST)
+        try:
+            old = self._open().stat
+        except FileNotFoundError:
+            return self.fs._servers.start(draft, Client.create_new, permissions, umask()).result()
+        mode = old.st_mode & 0o777
+        # Another group must get no more than others had.
+        narrow = mode & (0o707 | mode << 3 & 0o070)
+        file = self.fs._servers.start(draft, Client.create_new, narrow, 0).result()
+        if narrow != mode and file.stat.st_gid == old.st_gid:
+            with suppress(PermissionError):  # Some servers refuse every chmod.
+                self.fs.chmod(draft, mode)
+        return file
+
+    def _error(self, number: int) -> OSError:
+        return self.fs._tree.error(number, self.path)
 
     @property
     def is_inherited(self) -> bool:
@@ -85,24 +115,31 @@ class _RawFile(io.RawIOBase):
     @property
     def file(self) -> _core.File:
         """The file on this process's own connection."""
-        if self._opened is None:
-            raise ValueError("I/O operation on closed file")
+        file = self._check_open()
         if self.is_inherited:
             if self.writable():
                 raise io.UnsupportedOperation(_INHERITED)
-            file = self.fs._servers.start(self.path, Client.open).result()
-            if file.stat.ino != self.inode:
-                raise os_error(errno.ESTALE, self.path)
+            file = self._open()
+            if file.stat.st_ino != self.inode:
+                raise self._error(errno.ESTALE)
             self._opened, self.pid = file, os.getpid()
+        return file
+
+    def _check_open(self) -> _core.File:
+        if self._opened is None:
+            raise ValueError("I/O operation on closed file")
         return self._opened
 
     def readable(self) -> bool:
+        self._check_open()
         return self.access == "r" or "+" in self.access
 
     def writable(self) -> bool:
+        self._check_open()
         return self.access != "r"
 
     def seekable(self) -> bool:
+        self._check_open()
         return True
 
     def readinto(self, buffer: WriteableBuffer, /) -> int:
@@ -117,16 +154,26 @@ class _RawFile(io.RawIOBase):
         return data
 
     def write(self, data: ReadableBuffer, /) -> int:
-        offset = self.size if self.access[0] == "a" else self._position
-        count = self.file.write(offset, data)
+        if self.access[0] == "a":
+            # NFS cannot append. As Linux does, ask where the file ends, and have the data there
+            # before the next writer asks.
+            with self._append_lock:
+                offset = self.size = self.file.size()
+                count = self.file.write(offset, data)
+                self.file.drain()
+        else:
+            offset = self._position
+            count = self.file.write(offset, data)
         self._position = offset + count
         self.size = max(self.size, self._position)
         return count
 
     def tell(self) -> int:
+        self._check_open()
         return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._check_open()
         offset = operator.index(offset)
         if whence == os.SEEK_CUR:
             offset += self._position
@@ -136,14 +183,14 @@ class _RawFile(io.RawIOBase):
         elif whence != os.SEEK_SET:
             raise ValueError(f"whence value {whence} unsupported")
         if offset < 0:
-            raise os_error(errno.EINVAL, self.path)
+            raise self._error(errno.EINVAL)
         self._position = offset
         return offset
 
     def truncate(self, size: int | None = None, /) -> int:
         size = self._position if size is None else size
         if size < 0:
-            raise os_error(errno.EINVAL, self.path)
+            raise self._error(errno.EINVAL)
         self.file.truncate(size)
         self.size = size
         return size
@@ -230,9 +277,8 @@ class _Writing(NFSFile):
         self.close()
         if self._raw.draft:
             if not self._is_whole:
-                raise os_error(errno.EIO, self.path)
-            client, draft = self.fs._servers.locate(self._raw.draft)
-            client.rename(draft, self.fs._servers.locate(self.path)[1]).result()
+                raise self._raw._error(errno.EIO)
+            self.fs._tree.rename(self._raw.draft, self.path)
             self._raw.draft = None
 
     def discard(self) -> None:

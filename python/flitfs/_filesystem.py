@@ -4,29 +4,34 @@ from __future__ import annotations
 
 import errno
 import os
-import posixpath
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
-from glob import has_magic
+from stat import S_ISLNK, S_ISREG
 from typing import TYPE_CHECKING, Any, Literal
 
 from fsspec import AbstractFileSystem
 from fsspec.callbacks import DEFAULT_CALLBACK, Callback
+from fsspec.implementations.local import LocalFileSystem, make_path_posix
 from fsspec.utils import isfilelike, stringify_path
 
-from ._calls import fetch, outcomes, results
-from ._copies import LOCAL, Side, copy_all
-from ._core import Client, Stat
-from ._file import NFSFile, open_file, os_error, without_umask
+from ._cached_file import CachedFile
+from ._calls import fetch, results
+from ._copies import Copier, Job, count_files
+from ._core import Client
+from ._file import NFSFile, open_file
+from ._info import Info, describe
+from ._moves import move, move_pairs, remove
+from ._search import OnError, Pattern, Search, check_depth, ignoring, skip_absent, skip_unreadable
 from ._servers import Servers
+from ._trees import LOCAL, Entry, RemoteTree, mode_without_acl
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, StrPath
+    from typing_extensions import TypeIs
 
-Info = dict[str, Any]
-Paths = str | list[str]
-Pairs = list[tuple[str, str]]
+    Paths = StrPath | Sequence[StrPath]
 
 
 class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
@@ -54,6 +59,11 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         auto_mkdir: bool = False,
         **fsspec_options: object,
     ) -> None:
+        if "fo" in fsspec_options:  # This is what followed the `::`.
+            raise ValueError(
+                "fsspec splits a URL at '::', so write an IPv6 address without it, "
+                "as in nfs://[fd00:0:0:0:0:0:0:1]/PATH"
+            )
         if unknown := fsspec_options.keys() - _FSSPEC_OPTIONS:
             raise TypeError(f"nfs:// has no option {min(unknown)!r}")
         super().__init__(**fsspec_options)
@@ -71,11 +81,7 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 "timeout": timeout,
             }
         )
-        self._remote = Side(
-            locate=self._servers.locate,
-            kinds=self._kinds,
-            makedirs=lambda path: self.makedirs(path, exist_ok=True),
-        )
+        self._tree = RemoteTree(self._servers)
 
     def connection(self, path: StrPath) -> dict[str, str]:
         """The ``transport`` and ``nfs_version`` over which this process reaches `path`."""
@@ -85,85 +91,62 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
     # Looking. fsspec's defaults take any failure, Ctrl-C included, to mean that nothing is there.
 
     def info(self, path: StrPath, **kwargs: object) -> Info:
-        name = self._strip_protocol(path)
-        stat = self._servers.start(name, Client.stat, False).result()
-        if stat.kind != "link":
-            return _info(name, stat)
-        return _info(name, self._servers.start(name, Client.stat, True).result(), is_link=True)
+        entry = self._tree.entry(self._strip_protocol(path))
+        if entry.stat is None:
+            entry = replace(entry, stat=self._tree.stat(entry.path))  # This raises the reason.
+        return describe(self._servers, [entry], follow=True)[entry.path]
 
     def ls(self, path: StrPath, detail: bool = True, **kwargs: object) -> list[Info] | list[str]:
         name = self._strip_protocol(path)
         try:
-            listed = self._servers.start(name, Client.list).result()
+            if not detail:
+                return sorted(f"{name}/{child}" for child, _ in self._tree.scan(name))
+            children = self._tree.children(name)
         except NotADirectoryError:
             return [self.info(name)] if detail else [self.info(name)["name"]]
-        stats = {f"{name}/{child}": stat for child, stat in listed}
-        if not detail:
-            return sorted(stats)
-        links = self._follow_to_files(stats)
-        return [_info(child, stats[child], child in links) for child in sorted(stats)]
-
-    def _follow_to_files(self, stats: dict[str, Stat]) -> set[str]:
-        """Put files in place of the symlinks to them, and return the paths of all symlinks.
-
-        One to a directory stays a link, so that no walk goes round in circles or leaves its tree.
-        """
-        links = [path for path, stat in stats.items() if stat.kind == "link"]
-        targets = outcomes(lambda path: self._servers.start(path, Client.stat, True), links)
-        for link, target in zip(links, targets, strict=True):
-            if isinstance(target, TimeoutError):
-                raise target
-            if isinstance(target, Stat) and target.kind == "file":
-                stats[link] = target
-        return set(links)
-
-    def _kinds(self, paths: list[str]) -> list[str | OSError]:
-        found = outcomes(lambda path: self._servers.start(path, Client.stat, False), paths)
-        pairs = list(zip(paths, found, strict=True))
-        stats = {path: stat for path, stat in pairs if isinstance(stat, Stat)}
-        self._follow_to_files(stats)
-        return [stats[path].kind if isinstance(it, Stat) else it for path, it in pairs]
-
-    def _kind(self, path: StrPath, follow: bool = True) -> str | None:
-        try:
-            stat = self._servers.start(self._strip_protocol(path), Client.stat, follow).result()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        return stat.kind
+        return list(describe(self._servers, children, follow=False).values())
 
     def exists(self, path: StrPath, **kwargs: object) -> bool:
-        return self._kind(path) is not None
+        return self._tree.stat_or_none(self._strip_protocol(path)) is not None
 
     def lexists(self, path: StrPath, **kwargs: object) -> bool:
-        return self._kind(path, follow=False) is not None
+        return self._tree.lexists(self._strip_protocol(path))
 
     def isdir(self, path: StrPath) -> bool:
-        return self._kind(path) == "directory"
+        return self._tree.isdir(self._strip_protocol(path))
 
     def isfile(self, path: StrPath) -> bool:
-        return self._kind(path) == "file"
+        stat = self._tree.stat_or_none(self._strip_protocol(path))
+        return stat is not None and S_ISREG(stat.st_mode)
+
+    def islink(self, path: StrPath) -> bool:
+        lstat = self._tree.stat_or_none(self._strip_protocol(path), follow=False)
+        return lstat is not None and S_ISLNK(lstat.st_mode)
 
     def sizes(self, paths: Sequence[StrPath]) -> list[int]:
         names = self._strip_protocol(list(paths))
         stats = results(lambda name: self._servers.start(name, Client.stat, True), names)
-        return [stat.size for stat in stats]
+        return [stat.st_size for stat in stats]
 
     def modified(self, path: StrPath) -> datetime:
         return datetime.fromtimestamp(self.info(path)["mtime"], UTC)
+
+    def created(self, path: StrPath) -> datetime:
+        """The ctime, as `LocalFileSystem` gives it on Linux."""
+        return datetime.fromtimestamp(self.info(path)["created"], UTC)
 
     def walk(
         self,
         path: StrPath,
         maxdepth: int | None = None,
         topdown: bool = True,
-        on_error: str | Callable[[OSError], object] | None = None,
+        on_error: str | OnError | None = None,
         **kwargs: object,
     ) -> Iterator[tuple[str, Any, Any]]:
         """By default, a directory that exists and cannot be listed is an error."""
-        on_error = on_error or _ignoring(FileNotFoundError, NotADirectoryError)
+        check_depth(maxdepth)
+        on_error = _handler(on_error, skip_absent)
         # fsspec hands `on_error` down to no subdirectory, so each is walked from here.
-        if maxdepth is not None and maxdepth < 1:
-            raise ValueError("maxdepth must be at least 1")
         for top, dirs, files in super().walk(path, 1, True, on_error, **kwargs):
             if topdown:
                 yield top, dirs, files
@@ -173,10 +156,86 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
             if not topdown:
                 yield top, dirs, files
 
-    def glob(self, path: str, maxdepth: int | None = None, **kwargs: object) -> Any:
+    def find(
+        self,
+        path: StrPath,
+        maxdepth: int | None = None,
+        withdirs: bool = False,
+        detail: bool = False,
+        on_error: str | OnError | None = None,
+        **kwargs: object,
+    ) -> list[str] | dict[str, Info]:
+        """Symlinks to directories are entered, since pyarrow and Dask list data sets with this."""
+        search = Search(self._tree, follow=True, on_error=_handler(on_error, skip_absent))
+        entries = search.find(self._strip_protocol(path), maxdepth)
+        return self._listing([it for it in entries if withdirs or not it.leads_to_dir], detail)
+
+    def du(
+        self,
+        path: StrPath,
+        total: bool = True,
+        maxdepth: int | None = None,
+        withdirs: bool = False,
+        on_error: str | OnError | None = None,
+        **kwargs: object,
+    ) -> int | dict[str, int]:
+        name = self._strip_protocol(path)
+        search = Search(self._tree, follow=False, on_error=_handler(on_error, skip_absent))
+        sizes = {
+            entry.path: entry.size
+            for entry in search.find(name, maxdepth)
+            if withdirs or not (entry.leads_to_dir if entry.path == name else entry.is_dir)
+        }
+        return sum(sizes.values()) if total else dict(sorted(sizes.items()))
+
+    def glob(
+        self,
+        path: StrPath,
+        maxdepth: int | None = None,
+        detail: bool = False,
+        withdirs: bool = True,
+        on_error: str | OnError | None = None,
+        **kwargs: object,
+    ) -> list[str] | dict[str, Info]:
         """As in a shell, nothing matches in a directory that may not be listed."""
-        absent = _ignoring(FileNotFoundError, NotADirectoryError, PermissionError)
-        return super().glob(path, maxdepth, **{"on_error": absent, **kwargs})
+        pattern = Pattern.parse(self._tree, self._strip_protocol(path), star_is_wild=True)
+        search = Search(self._tree, follow=True, on_error=_handler(on_error, skip_unreadable))
+        entries = search.glob(pattern, maxdepth)
+        if pattern.names and stringify_path(path).endswith("/"):
+            entries = [entry for entry in entries if entry.leads_to_dir]
+        if pattern.names and not withdirs:
+            entries = [entry for entry in entries if not entry.leads_to_dir]
+        return self._listing(entries, detail)
+
+    def expand_path(
+        self,
+        path: Paths,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        assume_literal: bool = False,
+        **kwargs: object,
+    ) -> list[str]:
+        check_depth(maxdepth)
+        names: set[str] = set()
+        for name in self._names(path):
+            pattern = Pattern(name) if assume_literal else Pattern.parse(self._tree, name)
+            if not pattern.names and not recursive:
+                names.add(name)
+            elif pattern.names or self.exists(name):
+                search = Search(self._tree, True, skip_absent if recursive else skip_unreadable)
+                names.update(entry.path for entry in search.expand(pattern, recursive, maxdepth))
+        if not names:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        return sorted(names)
+
+    def _listing(self, entries: list[Entry], detail: bool) -> list[str] | dict[str, Info]:
+        entries = sorted(entries, key=lambda entry: entry.path)
+        if detail:
+            return describe(self._servers, entries, follow=True)
+        return [entry.path for entry in entries]
+
+    def _names(self, paths: Paths) -> list[str]:
+        return [self._strip_protocol(path) for path in ([paths] if _is_one(paths) else paths)]
 
     # Reading and writing.
 
@@ -186,13 +245,23 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         mode: str = "rb",
         block_size: int | Literal["default"] | None = None,
         autocommit: bool = True,
+        cache_type: str | None = None,
+        cache_options: dict[str, object] | None = None,
         **kwargs: object,
-    ) -> NFSFile:
-        if block_size is None or block_size == "default" or block_size == 0:
+    ) -> NFSFile | CachedFile:
+        if block_size == "default" or block_size == 0:
+            block_size = None
+        if mode == "rb" and cache_type is not None:
+            return CachedFile(self, path, block_size, cache_type, cache_options)
+        if block_size is None:
             block_size = 128 << 10 if mode == "rb" else 1 << 20
-        if self.auto_mkdir and "r" not in mode:
-            self.makedirs(self._parent(path), exist_ok=True)
+        if "r" not in mode:
+            self._auto_mkdir(path)
         return open_file(self, path, mode, block_size, autocommit)
+
+    def _auto_mkdir(self, path: StrPath) -> None:
+        if self.auto_mkdir and (parent := self._parent(path)):
+            self._tree.makedirs(parent)
 
     def cat_file(
         self, path: StrPath, start: int | None = None, end: int | None = None, **kwargs: object
@@ -231,9 +300,10 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         on_error: str = "raise",
         start: int | None = None,
         end: int | None = None,
+        maxdepth: int | None = None,
         **kwargs: object,
     ) -> bytes | dict[str, bytes | OSError]:
-        paths = self.expand_path(path, recursive=recursive, **kwargs)
+        paths = self.expand_path(path, recursive, maxdepth)
         if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
             return self.cat_file(paths[0], start, end)
         fetched = zip(paths, self.cat_ranges(paths, start, end, on_error=on_error), strict=True)
@@ -252,58 +322,52 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         else:
             self._servers.start(self._strip_protocol(path), Client.touch).result()
 
+    def chmod(self, path: StrPath, mode: int) -> None:
+        self._servers.start(self._strip_protocol(path), Client.set_mode, mode & 0o7777).result()
+
     # Names.
 
-    def mkdir(self, path: StrPath, create_parents: bool = True, **kwargs: object) -> None:
-        name = self._strip_protocol(path)
-        if create_parents and not self.exists(name):
-            self.makedirs(posixpath.dirname(name), exist_ok=True)
-        self._servers.start(name, Client.make_dir, without_umask(0o777), False).result()
+    def mkdir(
+        self, path: StrPath, create_parents: bool = True, mode: int = 0o777, **kwargs: object
+    ) -> None:
+        if create_parents:
+            self._tree.makedirs(self._strip_protocol(path), mode, exist_ok=False)
+        else:
+            self._tree.mkdir(self._strip_protocol(path), mode)
 
     def makedirs(self, path: StrPath, exist_ok: bool = False) -> None:
-        if not exist_ok:
-            return self.mkdir(path)
-        name = self._strip_protocol(path)
-        self._servers.start(name, Client.make_dir, without_umask(0o777), True).result()
+        self._tree.makedirs(self._strip_protocol(path), exist_ok=exist_ok)
+
+    def symlink(self, src: StrPath, dst: StrPath, **kwargs: object) -> None:
+        """Make `dst` a symlink that holds the server's own path of `src`."""
+        client, target, link = self._tree.locate_both(*self._names([src, dst]))
+        client.symlink(link, target).result()
+
+    def link(self, src: StrPath, dst: StrPath, **kwargs: object) -> None:
+        """Make `dst` a hard link to `src`."""
+        self._tree.link(self._strip_protocol(src), self._strip_protocol(dst))
 
     def rmdir(self, path: StrPath) -> None:
         self._servers.start(self._strip_protocol(path), Client.remove_dir).result()
 
     def rm_file(self, path: StrPath) -> None:
-        self._servers.start(self._strip_protocol(path), Client.remove, False).result()
+        self._tree.unlink(self._strip_protocol(path))
 
     def rm(self, path: Paths, recursive: bool = False, maxdepth: int | None = None) -> None:
         """Remove files or trees. Of a symlink, this removes the link."""
-        if recursive and maxdepth is not None:
-            raise NotImplementedError("a tree is removed whole; leave out maxdepth")
-        paths = self.expand_path(path, maxdepth=maxdepth)
-        if recursive:
-            paths = _outermost(paths)
-        results(lambda name: self._servers.start(name, Client.remove, recursive), paths)
+        remove(self._tree, self._names(path), recursive, maxdepth)
 
     def mv(self, path1: Paths, path2: Paths, *args: object, **kwargs: object) -> None:
-        """Rename within one export, or move into a directory, as mv(1) does."""
-        if isinstance(path2, list):
-            pairs = list(zip(self._strip_protocol(path1), self._strip_protocol(path2), strict=True))
-        else:
-            sources, dest = _outermost(self.expand_path(path1)), self._strip_protocol(path2)
-            if sources == [dest]:
-                return
-            is_many = isinstance(path1, list) or has_magic(stringify_path(path1))
-            if is_many or stringify_path(path2).endswith("/"):
-                self.makedirs(dest, exist_ok=True)
-            pairs = [(sources[0], dest)]
-            if self.isdir(dest):
-                pairs = [(source, f"{dest}/{posixpath.basename(source)}") for source in sources]
-        if len({dest for _, dest in pairs}) < len(pairs):
-            raise ValueError("several files would get the same name")
-        for source, dest in pairs:
-            (client, old), (other, new) = self._servers.locate(source), self._servers.locate(dest)
-            if client is not other:
-                raise os_error(errno.EXDEV, dest)
-            client.rename(old, new).result()
+        """Rename, or move into a directory, as `shutil.move` does."""
+        sources = self._names(path1)
+        if not _is_one(path2):
+            return move_pairs(self._tree, sources, self._names(path2))
+        self._auto_mkdir(path2)
+        is_dir = stringify_path(path2).endswith("/")
+        paths = sources[0] if _is_one(path1) else sources
+        move(self._tree, paths, self._strip_protocol(path2), is_dir)
 
-    # Copies. fsspec's methods work out the pairs, which `_pairs` collects instead of copying them.
+    # Copies.
 
     def get(
         self,
@@ -314,9 +378,9 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         maxdepth: int | None = None,
         **kwargs: object,
     ) -> None:
-        pairs: Pairs = []
-        super().get(rpath, lpath, recursive, maxdepth=maxdepth, _pairs=pairs, **kwargs)
-        copy_all(self._remote, LOCAL, pairs, _count_files(callback, pairs))
+        copier = Copier(self._tree, LOCAL)
+        jobs = copier.plan(_each(_remote, rpath), _each(_local, lpath), recursive, maxdepth)
+        copier.run(jobs, count_files(callback, len(jobs)))
 
     def put(
         self,
@@ -325,11 +389,12 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         recursive: bool = False,
         callback: Callback = DEFAULT_CALLBACK,
         maxdepth: int | None = None,
+        mode: str = "overwrite",
         **kwargs: object,
     ) -> None:
-        pairs: Pairs = []
-        super().put(lpath, rpath, recursive, maxdepth=maxdepth, _pairs=pairs, **kwargs)
-        copy_all(LOCAL, self._remote, pairs, _count_files(callback, pairs))
+        copier = self._uploader(mode)
+        jobs = copier.plan(_each(_local, lpath), _each(_remote, rpath), recursive, maxdepth)
+        copier.run(jobs, count_files(callback, len(jobs)))
 
     def copy(
         self,
@@ -340,104 +405,79 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         on_error: str | None = None,
         **kwargs: object,
     ) -> None:
-        pairs: Pairs = []
-        super().copy(path1, path2, recursive, maxdepth, _pairs=pairs, **kwargs)
-        count = _count_files(DEFAULT_CALLBACK, pairs)
-        copy_all(self._remote, self._remote, pairs, count, skip_missing=on_error == "ignore")
+        copier = Copier(self._tree, self._tree, skip_missing=on_error == "ignore")
+        jobs = copier.plan(_each(_remote, path1), _each(_remote, path2), recursive, maxdepth)
+        copier.run(jobs, count_files(DEFAULT_CALLBACK, len(jobs)))
 
     def get_file(
         self,
-        rpath: str,
+        rpath: StrPath,
         lpath: Any = None,
         callback: Callback = DEFAULT_CALLBACK,
         outfile: Any = None,
-        _pairs: Pairs | None = None,
         **kwargs: object,
     ) -> None:
         if outfile is not None or isfilelike(lpath):
             super().get_file(rpath, lpath, callback, outfile)
         else:
-            pair = self._strip_protocol(rpath), os.fspath(lpath)
-            _copy(self._remote, LOCAL, pair, callback, _pairs)
+            Copier(self._tree, LOCAL).copy_one(_remote(rpath), _local(lpath), callback)
 
     def put_file(
         self,
         lpath: StrPath,
-        rpath: str,
+        rpath: StrPath,
         callback: Callback = DEFAULT_CALLBACK,
         mode: str = "overwrite",
-        _pairs: Pairs | None = None,
         **kwargs: object,
     ) -> None:
-        pair = os.fspath(lpath), self._strip_protocol(rpath)
-        if (mode != "create" and not self._intrans) or os.path.isdir(lpath):
-            return _copy(LOCAL, self._remote, pair, callback, _pairs)
-        with open(lpath, "rb") as source:
-            self.makedirs(self._parent(rpath), exist_ok=True)
-            with self.open(rpath, "xb" if mode == "create" else "wb") as dest:
-                shutil.copyfileobj(source, dest, 1 << 20)
+        self._uploader(mode).copy_one(_local(lpath), _remote(rpath), callback)
 
-    def cp_file(
-        self, path1: str, path2: str, _pairs: Pairs | None = None, **kwargs: object
-    ) -> None:
-        pair = self._strip_protocol(path1), self._strip_protocol(path2)
-        _copy(self._remote, self._remote, pair, DEFAULT_CALLBACK, _pairs)
+    def cp_file(self, path1: StrPath, path2: StrPath, **kwargs: object) -> None:
+        Copier(self._tree, self._tree).copy_one(_remote(path1), _remote(path2), DEFAULT_CALLBACK)
 
+    def _uploader(self, mode: str) -> Copier:
+        """Only an open file can be created exclusively, or be part of a transaction."""
 
-def _copy(
-    source: Side, dest: Side, pair: tuple[str, str], callback: Callback, later: Pairs | None
-) -> None:
-    if later is not None:
-        return later.append(pair)
-    copy_all(source, dest, [pair], lambda path, to, size: _count_bytes(callback, size))
+        def upload(job: Job) -> None:
+            access = "xb" if mode == "create" else "wb"
+            with open(job.entry.path, "rb") as source:
+                permissions = mode_without_acl(source.fileno())
+                with open_file(self, job.to, access, 1 << 20, not self._intrans, permissions) as to:
+                    if self._intrans:
+                        self.transaction.files.append(to)
+                    shutil.copyfileobj(source, to, 1 << 20)
+
+        needs_open_file = mode == "create" or self._intrans
+        return Copier(LOCAL, self._tree, copy_file=upload if needs_open_file else None)
 
 
-def _count_files(callback: Callback, pairs: Pairs) -> Callable[[str, str, int], None]:
-    def count(path: str, to: str, size: int) -> None:
-        with callback.branched(path, to) as child:
-            _count_bytes(child, size)
-        callback.relative_update(1)
-
-    callback.set_size(len(pairs))
-    return count
+def _is_one(paths: Paths) -> TypeIs[StrPath]:
+    return isinstance(paths, str | os.PathLike)
 
 
-def _count_bytes(callback: Callback, size: int) -> None:
-    callback.set_size(size)
-    callback.relative_update(size)
+def _each(convert: Callable[[StrPath], str], paths: Paths) -> str | list[str]:
+    return convert(paths) if _is_one(paths) else [convert(path) for path in paths]
 
 
-def _info(name: str, stat: Stat, is_link: bool = False) -> Info:
-    return {
-        "name": name,
-        "size": stat.size,
-        "type": stat.kind,
-        "islink": is_link,
-        "mode": stat.mode,
-        "uid": stat.uid,
-        "gid": stat.gid,
-        "ino": stat.ino,
-        "nlink": stat.nlink,
-        "mtime": stat.mtime,
-        "ctime": stat.ctime,
-    }
+def _remote(path: StrPath) -> str:
+    """Strip the scheme, but keep a final slash."""
+    name: str = NFSFileSystem._strip_protocol(path)
+    return f"{name}/" if stringify_path(path).endswith("/") else name
 
 
-def _outermost(paths: list[str]) -> list[str]:
-    """Those of `paths` that lie below no other."""
-    kept: list[str] = []
-    for path in sorted(paths, key=lambda path: path.split("/")):
-        if not kept or not path.startswith(kept[-1] + "/"):
-            kept.append(path)
-    return kept
+def _local(path: StrPath) -> str:
+    """Make a path absolute, but keep a final slash."""
+    name: str = LocalFileSystem._strip_protocol(path)
+    return f"{name}/" if make_path_posix(path).endswith("/") else name
 
 
-def _ignoring(*kinds: type[OSError]) -> Callable[[OSError], None]:
-    def on_error(error: OSError) -> None:
-        if not isinstance(error, kinds):
-            raise error
-
-    return on_error
+def _handler(on_error: str | OnError | None, default: OnError) -> OnError:
+    """The function that one of fsspec's `on_error` values stands for."""
+    if on_error == "raise":
+        return ignoring(())
+    if isinstance(on_error, str):
+        return lambda error: None
+    return on_error or default
 
 
 #: What fsspec and its users pass to any file system. Nothing is cached here.

@@ -1,11 +1,9 @@
 //! A connection to one export, and the operations on its paths.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
 use std::path::PathBuf;
-use std::time::SystemTime;
 
-use flitfs_client::{self as nfs, Location, Transfer, Url};
+use flitfs_client::{self as nfs, Access, Location, Metadata, Mode, Transfer, Url};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -56,9 +54,10 @@ impl Client {
 
     fn stat(&self, path: PathBuf, follow: bool) -> PyResult<Call> {
         self.start(path, |client, path| async move {
-            match follow {
-                true => client.metadata(path).await.map(Stat::from),
-                false => client.symlink_metadata(path).await.map(Stat::from),
+            if follow {
+                client.metadata(path).await.map(Stat)
+            } else {
+                client.symlink_metadata(path).await.map(Stat)
             }
         })
     }
@@ -67,57 +66,65 @@ impl Client {
         self.start(path, |client, path| async move {
             let (mut entries, mut listed) = (client.read_dir(path).await?, Vec::new());
             while let Some(entry) = entries.next().await.transpose()? {
-                listed.push((entry.name().to_owned(), Stat::from(*entry.metadata())));
+                listed.push((entry.name().to_owned(), Stat(*entry.metadata())));
             }
             Ok(listed)
         })
     }
 
-    fn open(&self, path: PathBuf) -> PyResult<Call> {
-        let (connection, name) = (self.connection.clone(), self.name(&path));
+    fn read_link(&self, path: PathBuf) -> PyResult<Call> {
         self.start(path, |client, path| async move {
-            let (file, metadata) = client.open_with_metadata(path).await?;
-            Ok(File::new(connection, &client, file, name, &metadata))
+            client.read_link(path).await.map(OsString::from)
         })
     }
 
-    fn create(&self, path: PathBuf, mode: u32, exclusive: bool) -> PyResult<Call> {
-        let (connection, name) = (self.connection.clone(), self.name(&path));
-        self.start(path, |client, path| async move {
-            let created = client.create_new(&path, mode).await;
-            let is_new = created.is_ok();
-            let opened = match created {
-                Ok(file) => file.metadata().await.map(|metadata| (file, metadata)),
-                Err(error) if exclusive => Err(error),
-                Err(error) => match error.kind() {
-                    ErrorKind::AlreadyExists => client.open_with_metadata(&path).await,
-                    // A directory that is closed to us may hold a file that is not.
-                    ErrorKind::PermissionDenied => {
-                        client.open_with_metadata(&path).await.or(Err(error))
-                    }
-                    _ => Err(error),
-                },
-            };
-            let (file, metadata) = opened?;
-            let mut file = File::new(connection, &client, file, name, &metadata);
-            file.is_new = is_new;
-            Ok(file)
+    fn open(&self, path: PathBuf, access: &str) -> PyResult<Call> {
+        let access = parse_access(access)?;
+        self.start_opening(path, |client, path| async move {
+            client.open_for(path, access).await
+        })
+    }
+
+    fn open_or_create(&self, path: PathBuf, access: &str, mode: u32, umask: u32) -> PyResult<Call> {
+        let (access, mode) = (parse_access(access)?, Mode::new(mode, umask));
+        self.start_opening(path, |client, path| async move {
+            client.open_or_create(path, access, mode).await
+        })
+    }
+
+    fn create_new(&self, path: PathBuf, mode: u32, umask: u32) -> PyResult<Call> {
+        self.start_opening(path, |client, path| async move {
+            let file = client.create_new(path, Mode::new(mode, umask)).await?;
+            let metadata = file.metadata().await?;
+            Ok((file, metadata))
         })
     }
 
     fn touch(&self, path: PathBuf) -> PyResult<Call> {
+        self.start(path, |client, path| async move { client.touch(path).await })
+    }
+
+    fn set_mode(&self, path: PathBuf, mode: u32) -> PyResult<Call> {
         self.start(path, |client, path| async move {
-            let file = client.open(path).await?;
-            file.set_modified(SystemTime::now()).await
+            client.set_mode(path, mode).await
         })
     }
 
-    fn make_dir(&self, path: PathBuf, mode: u32, parents: bool) -> PyResult<Call> {
+    fn make_dir(&self, path: PathBuf, mode: u32, umask: u32) -> PyResult<Call> {
         self.start(path, |client, path| async move {
-            match parents {
-                true => client.create_dir_all(path, mode).await,
-                false => client.create_dir(path, mode).await,
-            }
+            client.create_dir(path, Mode::new(mode, umask)).await
+        })
+    }
+
+    fn symlink(&self, path: PathBuf, target: PathBuf) -> PyResult<Call> {
+        self.start(path, |client, path| async move {
+            client.symlink(target, path).await
+        })
+    }
+
+    fn hard_link(&self, path: PathBuf, to: PathBuf) -> PyResult<Call> {
+        self.start(path, |client, path| async move {
+            client.hard_link(path, to).await
         })
     }
 
@@ -130,9 +137,10 @@ impl Client {
 
     fn remove(&self, path: PathBuf, recursive: bool) -> PyResult<Call> {
         self.start(path, |client, path| async move {
-            match recursive {
-                true => client.remove_all(path).await,
-                false => client.remove_file(path).await,
+            if recursive {
+                client.remove_all(path).await
+            } else {
+                client.remove_file(path).await
             }
         })
     }
@@ -163,17 +171,44 @@ impl Client {
         }))
     }
 
+    fn start_opening<F>(
+        &self,
+        path: PathBuf,
+        open: impl FnOnce(nfs::Client, PathBuf) -> F,
+    ) -> PyResult<Call>
+    where
+        F: Future<Output = nfs::Result<(nfs::File, Metadata)>> + Send + 'static,
+    {
+        let (connection, name) = (self.connection.clone(), self.name(&path));
+        self.start(path, |client, path| {
+            let opening = open(client.clone(), path);
+            async move {
+                let (file, metadata) = opening.await?;
+                Ok(File::new(connection, &client, file, name, &metadata))
+            }
+        })
+    }
+
     fn name(&self, path: impl Into<OsString>) -> OsString {
         OsString::from_iter([self.origin.clone(), path.into()])
+    }
+}
+
+fn parse_access(access: &str) -> PyResult<Access> {
+    match access {
+        "r" => Ok(Access::Read),
+        "w" => Ok(Access::Write),
+        "rw" => Ok(Access::ReadWrite),
+        _ => Err(PyValueError::new_err("access must be r, w or rw")),
     }
 }
 
 /// A client, or none for this machine, and a path there.
 type Place<'py> = (Option<Bound<'py, Client>>, PathBuf);
 
-/// Copies a file or, if `as_link`, a symlink itself.
+/// Copies a file or, if `recursive`, also a tree or a symlink itself.
 #[pyfunction]
-pub(crate) fn copy(py: Python<'_>, source: Place, dest: Place, as_link: bool) -> PyResult<Call> {
+pub(crate) fn copy(py: Python<'_>, source: Place, dest: Place, recursive: bool) -> PyResult<Call> {
     let mut in_use = Vec::new();
     let mut locate = |(client, path): Place| match client {
         Some(client) => {
@@ -183,7 +218,7 @@ pub(crate) fn copy(py: Python<'_>, source: Place, dest: Place, as_link: bool) ->
         }
         None => Ok(Location::local(path)),
     };
-    let transfer = Transfer::new(locate(source)?, locate(dest)?).recursive(as_link);
+    let transfer = Transfer::new(locate(source)?, locate(dest)?).recursive(recursive);
     Ok(Call::start(Runtime::current(py)?, async move {
         let _in_use = in_use;
         let copied = transfer.run().await.map(|progress| progress.bytes);

@@ -24,7 +24,7 @@ pub(crate) struct File {
     stat: Stat,
     /// Whether opening it made it.
     #[pyo3(get)]
-    pub(crate) is_new: bool,
+    is_new: bool,
 }
 
 struct State {
@@ -45,6 +45,7 @@ impl File {
         metadata: &Metadata,
     ) -> Self {
         let (runtime, piece_bytes) = (connection.runtime, client.read_bytes_max());
+        let is_new = file.is_new();
         let state = State {
             writer: Writer::new(file.clone(), client.write_bytes_max()),
             source: Source { file, piece_bytes },
@@ -52,12 +53,12 @@ impl File {
             reader: Reader::default(),
             _in_use: connection,
         };
-        let (state, stat) = (Local::new(runtime, state), Stat::from(*metadata));
+        let (state, stat) = (Local::new(runtime, state), Stat(*metadata));
         Self {
             state,
             name,
             stat,
-            is_new: false,
+            is_new,
         }
     }
 

@@ -30,8 +30,6 @@ mod _core {
     use crate::file::{File, read_ranges};
     #[pymodule_export]
     use crate::options::Options;
-    #[pymodule_export]
-    use crate::stat::Stat;
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -4,47 +4,54 @@ use std::time::SystemTime;
 
 use flitfs_client::{FileType, Metadata};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
 
-/// A file's attributes.
-#[pyclass(frozen, get_all, module = "flitfs._core")]
+/// It becomes an `os.stat_result`, so that the same Python code serves local files.
 #[derive(Clone, Copy)]
-pub(crate) struct Stat {
-    kind: &'static str,
-    size: u64,
-    mode: u32,
-    uid: u32,
-    gid: u32,
-    ino: u64,
-    nlink: u64,
-    mtime: f64,
-    ctime: f64,
+pub(crate) struct Stat(pub(crate) Metadata);
+
+impl<'py> IntoPyObject<'py> for Stat {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        static STAT_RESULT: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+        let Self(file) = self;
+        let fields = (
+            format_bits(file.file_type) | file.mode,
+            file.inode,
+            file.device,
+            file.links,
+            file.uid,
+            file.gid,
+            file.size,
+            seconds(file.accessed),
+            seconds(file.modified),
+            seconds(file.changed),
+        );
+        STAT_RESULT
+            .import(py, "os", "stat_result")?
+            .call1((fields,))
+    }
 }
 
-impl From<Metadata> for Stat {
-    fn from(metadata: Metadata) -> Self {
-        let seconds = |time: SystemTime| match time.duration_since(SystemTime::UNIX_EPOCH) {
-            Ok(after) => after.as_secs_f64(),
-            Err(before) => -before.duration().as_secs_f64(),
-        };
-        let (kind, format) = match metadata.file_type {
-            FileType::Regular => ("file", libc::S_IFREG),
-            FileType::Directory => ("directory", libc::S_IFDIR),
-            FileType::Symlink => ("link", libc::S_IFLNK),
-            FileType::BlockDevice => ("other", libc::S_IFBLK),
-            FileType::CharacterDevice => ("other", libc::S_IFCHR),
-            FileType::Socket => ("other", libc::S_IFSOCK),
-            FileType::Fifo => ("other", libc::S_IFIFO),
-        };
-        Self {
-            kind,
-            size: metadata.size,
-            mode: format | metadata.mode,
-            uid: metadata.uid,
-            gid: metadata.gid,
-            ino: metadata.inode,
-            nlink: metadata.links,
-            mtime: seconds(metadata.modified),
-            ctime: seconds(metadata.changed),
-        }
+fn format_bits(file_type: FileType) -> u32 {
+    match file_type {
+        FileType::Regular => libc::S_IFREG,
+        FileType::Directory => libc::S_IFDIR,
+        FileType::Symlink => libc::S_IFLNK,
+        FileType::BlockDevice => libc::S_IFBLK,
+        FileType::CharacterDevice => libc::S_IFCHR,
+        FileType::Socket => libc::S_IFSOCK,
+        FileType::Fifo => libc::S_IFIFO,
+    }
+}
+
+fn seconds(time: SystemTime) -> f64 {
+    match time.duration_since(SystemTime::UNIX_EPOCH) {
+        Ok(after) => after.as_secs_f64(),
+        Err(before) => -before.duration().as_secs_f64(),
     }
 }

@@ -13,6 +13,10 @@ import flitfs
 import fsspec
 import pytest
 
+NOBODY = 65534
+#: The options that make a file system act as the user of `unprivileged`.
+UNPRIVILEGED = {"uid": NOBODY, "gid": NOBODY} if os.geteuid() == 0 else {}
+
 
 def wait_until(condition):
     deadline = time.monotonic() + 120
@@ -21,12 +25,34 @@ def wait_until(condition):
         time.sleep(0.005)
 
 
+@contextmanager
+def unprivileged():
+    """Modes mean nothing to root, so root acts as nobody. Connect before this."""
+    if os.geteuid() != 0:
+        yield
+        return
+    groups = os.getgroups()
+    os.setgroups([])
+    os.setegid(NOBODY)
+    os.seteuid(NOBODY)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(0)
+        os.setgroups(groups)
+
+
 def noise(size):
     return random.Random(size).randbytes(size)
 
 
 class Server:
     transports = "tcp,roce,iwarp"
+    address = "127.0.0.1"
+    #: A command that runs the server's.
+    wrapper = ()
+    small_disk_bytes = 64 << 10
 
     def __init__(self, home):
         self.home, self.root = home, home / "export"
@@ -49,11 +75,12 @@ class Server:
         ready = self.home / "ready"
         ready.unlink(missing_ok=True)
         command = [
+            *self.wrapper,
             os.environ["FLITFS"],
             "serve",
             *(what or [self.root, "--rw", "--no-root-squash"]),
         ]
-        command += ["--listen", "127.0.0.1", "--transport", self.transports]
+        command += ["--listen", self.address, "--transport", self.transports]
         command += ["--state-dir", self.home / "state", "--ready-file", ready]
         for option, port in zip(
             ["port", "rdma-port", "udp-port"], self.ports.values(), strict=True
@@ -70,6 +97,12 @@ class Server:
     def restart(self, *what):
         self.kill()
         self.start(*what)
+
+    def restart_on_small_disk(self):
+        """Only the server sees that disk, in place of `root`."""
+        mount = f'mount -t tmpfs -o size={self.small_disk_bytes} tmpfs "$0" && exec "$@"'
+        self.wrapper = ["unshare", "--mount", "sh", "-c", mount, self.root]
+        self.restart()
 
     @contextmanager
     def frozen(self):

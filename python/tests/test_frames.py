@@ -42,6 +42,19 @@ frame.to_csv(url + ".csv", index=False, storage_options=options)
     assert_frame_equal(pandas.read_csv(server.root / "frame.csv"), frame)
 
 
+def test_a_partition_that_is_a_symlink_is_read(server, frame):
+    frame.to_parquet(server.root / "set", partition_cols=["part"])
+    (server.root / "set/part=1").rename(server.root / "elsewhere")
+    (server.root / "set/part=1").symlink_to("../elsewhere")
+    url, options = f"{server.url}/set", server.options()
+    expected = pandas.read_parquet(server.root / "set")
+    assert len(expected) == len(frame)
+    assert_frame_equal(pandas.read_parquet(url, storage_options=options), expected)
+    for path in [url, f"{url}/*/*.parquet", f"{url}/**/*.parquet"]:
+        data = dask.dataframe.read_parquet(path, storage_options=options)
+        assert data.n.sum().compute(scheduler="sync") == frame.n.sum()
+
+
 def test_dask_workers_read_and_write_a_partitioned_data_set_over_rdma(server, frame):
     # RDMA is all that this server offers for NFS.
     server.transports = "roce"

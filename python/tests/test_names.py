@@ -7,7 +7,7 @@ import stat
 
 import fsspec
 import pytest
-from conftest import Server
+from conftest import Server, noise
 from fsspec.callbacks import Callback
 
 
@@ -112,7 +112,7 @@ def test_info_agrees_with_stat_and_the_umask_applies(server, fs):
     assert fs.modified(file["name"]).year > 2000 and fs.sizes([file["name"]]) == [3]
 
 
-def test_symlinks_to_files_are_files_and_no_other_is_entered(server, fs, tmp_path):
+def test_ls_get_and_rm_take_symlinks_to_files_as_files_and_enter_no_other(server, fs, tmp_path):
     _, data = server.file("outside/file", 5)
     (server.root / "tree").mkdir()
     for name, target in dict(file="../outside/file", dir="../outside", none="none").items():
@@ -149,9 +149,10 @@ def test_each_url_means_its_own_server(server, fs, tmp_path):
         url, data = server.file("dir/file", 3 << 20)
         fs.copy(f"{server.url}/dir", other.url, recursive=True)
         assert (other.root / "dir/file").read_bytes() == data
-        with pytest.raises(OSError, match="cross-device"):
-            fs.mv(url, f"{other.url}/moved")
-        assert fs.exists(url)
+        with pytest.raises(OSError) as caught:
+            fs.link(url, f"{other.url}/file")
+        assert caught.value.errno == errno.EXDEV
+        assert fs.exists(url) and not fs.exists(f"{other.url}/file")
 
 
 def test_each_path_goes_to_the_export_that_holds_it(server):
@@ -167,6 +168,47 @@ def test_each_path_goes_to_the_export_that_holds_it(server):
     fs.pipe(f"{outer}/inner/file", b"new")
     assert (server.root / "inner/file").read_bytes() == b"new"
     assert not fs.exists(f"{server.url}/in/no/export")
+
+
+@pytest.mark.parametrize("version", ["3", "4.2"])
+def test_a_file_that_is_too_large_or_gone_has_its_own_errno(server, version):
+    fs = server.fs(transport="tcp", nfs_version=version)
+    with pytest.raises(OSError) as caught, fs.open(f"{server.url}/large", "wb") as file:
+        file.seek((1 << 63) - 1)
+        file.write(b"past the end")
+    assert caught.value.errno == errno.EFBIG
+    with fs.open(server.file("gone", 5)[0]) as file, pytest.raises(OSError) as caught:
+        (server.root / "gone").unlink()
+        file.read()
+    assert caught.value.errno == errno.ESTALE
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small file system")
+@pytest.mark.parametrize("version", ["3", "4.2"])
+def test_a_full_disk_is_enospc(server, version):
+    server.restart_on_small_disk()
+    fs, url = server.fs(transport="tcp", nfs_version=version), f"{server.url}/file"
+    (server.home / "file").write_bytes(noise(1 << 20))
+    for write in [lambda: fs.put(server.home / "file", url), lambda: fs.pipe(url, noise(1 << 20))]:
+        with pytest.raises(OSError) as caught:
+            write()
+        assert caught.value.errno == errno.ENOSPC
+
+
+def test_an_ipv6_address_is_no_pattern(server, tmp_path):
+    server.address, server.transports = "::1", "tcp"
+    _, data = server.file("dir/file", 5)
+    server.restart()
+    port, fs = server.ports["tcp_port"], fsspec.filesystem("nfs")
+    host = f"[::1]:{port}"
+    assert fs.cat(f"nfs://{host}/dir/file") == data
+    fs.copy(f"nfs://{host}/dir", f"nfs://{host}/copy", recursive=True)
+    fs.rm(f"nfs://{host}/dir", recursive=True)
+    assert fs.glob(f"nfs://{host}/*/*") == [f"{host}/copy/file"]
+    with fsspec.open_files(f"nfs://[0:0:0:0:0:0:0:1]:{port}/copy/*") as (file,):
+        assert file.read() == data
+    with pytest.raises(ValueError, match="IPv6 address without it"):
+        fsspec.open(f"nfs://{host}/copy/file")
 
 
 def test_copies_report_progress(server, fs, tmp_path):
