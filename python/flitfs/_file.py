@@ -6,12 +6,11 @@ import errno
 import io
 import operator
 import os
-import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
 
 from . import _core
+from ._appends import Appender
 from ._core import Client
 from ._trees import temporary_beside, umask
 
@@ -25,10 +24,6 @@ else:
     _Buffered = object  # The real base is mixed in by each subclass.
 
 _INHERITED = "the file was opened for writing before a fork, and stays the parent's"
-
-#: By device and inode, a lock that makes this process's appends to a file take turns.
-_append_locks: WeakValueDictionary[tuple[int, int], threading.RLock] = WeakValueDictionary()
-os.register_at_fork(after_in_child=_append_locks.clear)
 
 
 def open_file(
@@ -75,9 +70,7 @@ class _RawFile(io.RawIOBase):
         self._opened, self.inode = file, file.stat.st_ino
         self.size = 0 if access[0] == "w" else file.stat.st_size
         self._position = self.size if access[0] == "a" else 0
-        if access[0] == "a":
-            key = file.stat.st_dev, self.inode
-            self._append_lock = _append_locks.setdefault(key, threading.RLock())
+        self._appender = Appender(file) if access[0] == "a" else None
 
     @property
     def _rights(self) -> _core.Access:
@@ -154,16 +147,11 @@ class _RawFile(io.RawIOBase):
         return data
 
     def write(self, data: ReadableBuffer, /) -> int:
-        if self.access[0] == "a":
-            # NFS cannot append. As Linux does, ask where the file ends, and have the data there
-            # before the next writer asks.
-            with self._append_lock:
-                offset = self.size = self.file.size()
-                count = self.file.write(offset, data)
-                self.file.drain()
+        file = self.file
+        if self._appender:
+            offset, count = self._appender.append(memoryview(data))
         else:
-            offset = self._position
-            count = self.file.write(offset, data)
+            offset, count = self._position, file.write(self._position, data)
         self._position = offset + count
         self.size = max(self.size, self._position)
         return count
@@ -204,7 +192,7 @@ class _RawFile(io.RawIOBase):
 
     def abandon(self) -> None:
         """Close without waiting for the server."""
-        self._opened = None
+        self._opened = self._appender = None
         super().close()
 
 

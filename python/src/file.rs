@@ -114,6 +114,11 @@ impl File {
         self.block(py, |state, waiter| state.writer.commit(waiter))
     }
 
+    fn forget_writes(&mut self) -> PyResult<()> {
+        self.state.get_mut()?.writer.forget();
+        Ok(())
+    }
+
     fn size(&mut self, py: Python<'_>) -> PyResult<u64> {
         self.drain(py)?;
         self.block(py, |state, waiter| {

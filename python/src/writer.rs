@@ -87,6 +87,11 @@ impl Writer {
         Ok(Ok(()))
     }
 
+    /// Gives up the uncommitted writes, so that none is sent again.
+    pub(crate) fn forget(&mut self) {
+        *self = Self::new(self.file.clone(), self.piece_bytes);
+    }
+
     fn send(&mut self, waiter: &mut Waiter) -> Outcome {
         while let Some((offset, data)) = self.log.get(self.sent).cloned() {
             // Calls may overtake each other, so one that goes back waits for all before it.

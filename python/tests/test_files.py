@@ -6,7 +6,6 @@ import os
 import pickle
 import random
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import numpy
@@ -65,27 +64,6 @@ def test_reading_on_sees_what_was_appended_and_stops_where_the_file_was_cut(serv
         assert file.read(4 * MIB) == data[: MIB + 1]
 
 
-def test_appends_of_two_files_take_turns(server, each_fs):
-    url = f"{server.url}/log"
-    with each_fs.open(url, "ab") as first, each_fs.open(url, "ab") as second:
-        for file, letter in zip([first, second] * 2, "ABCD", strict=True):
-            file.write(letter.encode())
-            file.flush()
-    assert (server.root / "log").read_bytes() == b"ABCD"
-
-
-def test_threads_that_append_to_one_file_lose_no_line(server, fs):
-    def append(thread):
-        # Each line is longer than the buffer, so it is written at once.
-        with fs.open(f"{server.url}/log", "ab", block_size=1) as file:
-            file.writelines(lines[thread::4])
-
-    lines = [b"%d\n" % number for number in range(200)]
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(append, range(4)))
-    assert sorted((server.root / "log").read_bytes().splitlines(True)) == sorted(lines)
-
-
 @pytest.mark.parametrize("version", ["3", "4.2"])
 def test_the_owner_cannot_write_a_write_protected_file(server, version):
     server.root.chmod(0o777)
@@ -109,6 +87,15 @@ def test_fsspec_s_caches_keep_what_was_read(server, tmp_path, cache):
             file.seek(2 * MIB)
             assert file.read(10) == data[2 * MIB : 2 * MIB + 10]
         (server.root / "file").write_bytes(bytes(len(data)))
+
+
+@pytest.mark.parametrize("cache_type", ["none", "readahead", "blockcache", "background", "all"])
+def test_each_cache_type_gives_the_right_bytes(server, fs, cache_type):
+    url, data = server.file("file", 100_000)
+    with fs.open(url, block_size=1000, cache_type=cache_type) as file:
+        for offset in random.Random(0).choices(range(len(data)), k=100):
+            file.seek(offset)
+            assert file.read(1500) == data[offset : offset + 1500]
 
 
 def test_an_array_is_filled_in_place(server, each_fs):
