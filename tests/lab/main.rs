@@ -63,5 +63,6 @@ mod package;
 mod padding;
 mod peers;
 mod probe;
+mod secure;
 mod verbs;
 mod workloads;
