@@ -22,8 +22,21 @@ pub(crate) enum Users {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Acl {
     entries: Vec<Entry>,
-    /// Whom a directory's ACL names in that of each new file.
-    inherited: Vec<Users>,
+    /// The entries of a directory's ACL that allow something on each new file.
+    inherited: Vec<Entry>,
+}
+
+/// Rights that some users have, as far as the group bits of the file's mode allow.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grant {
+    pub(crate) users: Users,
+    pub(crate) rights: u32,
+}
+
+impl Grant {
+    pub(crate) fn all(users: Users) -> Self {
+        Self { users, rights: ALL }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -46,20 +59,16 @@ impl Acl {
     pub(crate) fn new(aces: &[Ace]) -> Self {
         let mut acl = Self::default();
         for ace in aces {
-            let (who, allows) = (Who::of(ace), ace.kind == Ace::ALLOW);
-            if let Who::Named(users) = who
-                && allows
-                && ace.flags & Ace::FILE_INHERIT != 0
-            {
-                acl.inherited.push(users);
+            let entry = Entry {
+                allows: ace.kind == Ace::ALLOW,
+                who: Who::of(ace),
+                rights: ace.mode_bits(),
+            };
+            if entry.allows && ace.flags & Ace::FILE_INHERIT != 0 {
+                acl.inherited.push(entry);
             }
-            if (allows || ace.kind == Ace::DENY) && ace.flags & Ace::INHERIT_ONLY == 0 {
-                let rights = ace.mode_bits();
-                acl.entries.push(Entry {
-                    allows,
-                    who,
-                    rights,
-                });
+            if (entry.allows || ace.kind == Ace::DENY) && ace.flags & Ace::INHERIT_ONLY == 0 {
+                acl.entries.push(entry);
             }
         }
         acl
@@ -74,31 +83,35 @@ impl Acl {
         };
         Self {
             entries: vec![entry(false), entry(true)],
-            inherited: vec![Users::Unknown],
+            inherited: vec![entry(true)],
         }
     }
 
-    /// The users and groups to whom it may give rights, up to the group bits of the mode.
-    pub(crate) fn named(&self) -> Vec<Users> {
-        let named = |entry: &Entry| match entry.who {
-            Who::Named(users) if entry.allows => Some(users),
-            _ => None,
-        };
-        self.entries.iter().filter_map(named).collect()
-    }
-
-    /// What [`Self::named`] would be for a new file in this directory.
-    pub(crate) fn inherited(&self) -> Vec<Users> {
-        self.inherited.clone()
+    /// Whom the group bits reach on a new file of the group `gid` in this directory.
+    pub(crate) fn inherited(&self, gid: u32) -> Vec<Grant> {
+        let (mut grants, mut group) = (Vec::new(), None);
+        for &Entry { who, rights, .. } in &self.inherited {
+            match who {
+                Who::Named(users) => grants.push(Grant { users, rights }),
+                Who::OwningGroup => *group.get_or_insert(0) |= rights,
+                Who::Owner | Who::Everyone => {}
+            }
+        }
+        // Without named entries a POSIX ACL has no mask, and the group gets the bits themselves.
+        let rights = group.filter(|_| !grants.is_empty()).unwrap_or(ALL);
+        let users = Users::Group(gid);
+        grants.push(Grant { users, rights });
+        // A right that nobody seems to get may only be hidden by the mask of the default ACL.
+        let hidden = grants.iter().fold(ALL, |hidden, it| hidden & !it.rights);
+        for grant in &mut grants {
+            grant.rights |= hidden;
+        }
+        grants
     }
 
     /// Whether `file` lets in everybody whom its mode alone would.
     pub(crate) fn is_plain(&self, file: &Metadata) -> bool {
-        let classes = [
-            Users::Group(file.gid),
-            Users::OutsideGroup(file.gid),
-            Users::Unknown,
-        ];
+        let classes = [Users::Group(file.gid), Users::OutsideGroup(file.gid)];
         let denied = |users| Self::default().rights(file, users) & !self.rights(file, users);
         classes.into_iter().all(|users| denied(users) == 0)
     }

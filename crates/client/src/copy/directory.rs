@@ -7,9 +7,9 @@ use tokio::sync::OnceCell;
 use super::job::Job;
 use super::names::{DestinationNames, Name};
 use super::partial::Survey;
-use super::permissions::{self, OWNER_BITS, Permissions, SHARED_BITS, Template, or_refused};
+use super::permissions::{self, OWNER_BITS, Permissions, SHARED_BITS, or_refused};
 use super::side::{Destination, Inode, Source};
-use crate::acl::{Acl, Users};
+use crate::acl::Acl;
 use crate::model::Settings;
 use crate::{Metadata, Result};
 
@@ -63,9 +63,9 @@ impl<D: Destination> Directory<D> {
         Ok(Self::new(child))
     }
 
-    /// The users and groups that a new file in it gets ACL entries for.
-    pub(super) async fn inherited(&self) -> Result<Vec<Users>> {
-        Ok(self.acl().await?.inherited())
+    pub(super) async fn acl(&self) -> Result<&Acl> {
+        let read = || async { self.dir.itself().acl().await };
+        self.acl.get_or_try_init(read).await
     }
 
     /// Readies it to become the copy of `source`, and returns the mode that it is to end up with.
@@ -73,15 +73,9 @@ impl<D: Destination> Directory<D> {
     pub(super) async fn prepare(&self, job: &Job, source: &Permissions) -> Result<u32> {
         let (found, inode) = (self.dir.opened(), self.inode().await?);
         let mode = if !self.dir.has_own_mode() || job.is_sync {
-            let template = Template::new(source);
-            template.prepare(job, &inode, found, self.named()).await?
+            source.mode_for(found)
         } else {
-            let mode = |named: &[Users]| permissions::existing_directory_mode(source, found, named);
-            if mode(&[Users::Unknown]) == found.mode {
-                found.mode
-            } else {
-                mode(&self.named().await?)
-            }
+            source.mode_for_existing(found)
         };
         let meanwhile = found.mode & (mode | !SHARED_BITS) | OWNER_BITS;
         if meanwhile != found.mode {
@@ -104,8 +98,7 @@ impl<D: Destination> Directory<D> {
         if matches(source.found().mode) {
             return Ok(true);
         }
-        let (source, named) = (Permissions::of(source).await?, self.named().await?);
-        Ok(matches(Template::new(&source).mode(found.gid, &named)))
+        Ok(matches(Permissions::of(source).await?.plain_mode()))
     }
 
     /// Sets its attributes, unless it is another user's.
@@ -115,14 +108,5 @@ impl<D: Destination> Directory<D> {
 
     async fn inode(&self) -> Result<D::Inode> {
         self.dir.inode(&self.dir.itself()).await
-    }
-
-    async fn named(&self) -> Result<Vec<Users>> {
-        Ok(self.acl().await?.named())
-    }
-
-    async fn acl(&self) -> Result<&Acl> {
-        let read = || async { self.dir.itself().acl().await };
-        self.acl.get_or_try_init(read).await
     }
 }

@@ -24,7 +24,7 @@ use bytes::Bytes;
 use super::directory::Directory;
 use super::job::{Job, Stopped};
 use super::partial::{self, Checkpoint, Leftovers};
-use super::permissions::{self, Permissions, Template};
+use super::permissions::{self, Permissions};
 use super::side::{self, DRAFT_MODE, Destination, Draft, Inode, Reader, Source};
 use crate::acl::Acl;
 use crate::model::{Settings, Stability};
@@ -152,17 +152,17 @@ impl<S: Source> Reading<S> {
         into: &Directory<D>,
         replaced: Option<Permissions>,
     ) -> Result<()> {
-        let template = Template {
-            source: &Permissions {
-                metadata: self.metadata,
-                acl: self.acl.clone(),
-            },
-            replaced: replaced.as_ref(),
+        let source = Permissions {
+            metadata: self.metadata,
+            acl: self.acl.clone(),
         };
         let (job, inode, found) = (&self.job, draft.inode(), draft.opened());
-        let mode = template
-            .prepare(job, &inode, found, into.inherited())
-            .await?;
+        let mode = match &replaced {
+            Some(replaced) => {
+                permissions::take_over(job, &inode, found, &source, replaced, into.acl()).await?
+            }
+            None => source.mode_for(found),
+        };
         // A file system that ignored the draft's first mode may ignore this one too.
         let ignored = permissions::ignored_mode(found);
         if ignored.is_none() {

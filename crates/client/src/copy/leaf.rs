@@ -7,7 +7,7 @@ use super::file;
 use super::job::Job;
 use super::names::Name;
 use super::partial::Leftovers;
-use super::permissions::{self, OWNER_BITS, Permissions, Template};
+use super::permissions::{self, OWNER_BITS, Permissions};
 use super::side::{Destination, Inode, Source};
 use crate::model::Settings;
 use crate::{Cause, Metadata, Result};
@@ -99,18 +99,15 @@ async fn keep<D: Destination>(
     if (ours.inode, ours.changed) == (theirs.inode, theirs.changed) {
         return Ok(true);
     }
-    let is_right = |source: &Permissions| {
-        theirs.mode == ours.mode && theirs.mode == Template::new(source).mode(theirs.gid, &[])
-    };
     // This saves a call for each file. A mode is never widened on the word of a listing.
-    if source.has_plain_acl() && is_right(&Permissions::by_mode(*ours)) {
+    if source.has_plain_acl() && theirs.mode == Permissions::by_mode(*ours).mode_for(theirs) {
         return Ok(true);
     }
-    let source = Permissions::of(source).await?;
-    if is_right(&source) {
+    let mode = Permissions::of(source).await?.mode_for(theirs);
+    if theirs.mode == mode {
         return Ok(true);
     }
-    match correct_mode(job, Template::new(&source), dir, existing).await {
+    match correct_mode(job, dir, existing, mode).await {
         Err(error) if !error.cause().is_lasting() => Ok(false),
         corrected => corrected,
     }
@@ -120,16 +117,11 @@ async fn keep<D: Destination>(
 /// may then fare better, if this one is another user's.
 async fn correct_mode<D: Destination>(
     job: &Job,
-    template: Template<'_>,
     dir: &D,
     file: &D::Entry,
+    mode: u32,
 ) -> Result<bool> {
     let (found, inode) = (file.found(), dir.inode(file).await?);
-    let named = async { Ok(file.acl().await?.named()) };
-    let mode = template.prepare(job, &inode, found, named).await?;
-    if mode == found.mode {
-        return Ok(true);
-    }
     let actual = match inode.set(Settings::mode(mode)).await {
         Err(error) if error.cause().is_refusal() => {
             if permissions::has_more_readers(found.mode, mode) {

@@ -1,19 +1,17 @@
 //! The mode, owner and group of a copy.
 //!
-//! A copy opens its contents to nobody whom the source shuts out. It does not get the source's ACL
-//! and may not get its group, so the source's mode can mean something else on the copy. It
-//! therefore keeps only those bits for the group and for others that the source gives to everybody
-//! whom they reach. The group bits also reach each user and group in the copy's own ACL, which it
-//! may have inherited from its directory.
+//! A new copy gets its source's mode. As with cp(1) and rsync, its group and any inherited ACL are
+//! those of the directory that it is put in. It does not get the source's ACL, so the mode loses
+//! the bits that would let in somebody whom that ACL shuts out.
 //!
 //! Unless the job is a sync, what is already at the destination keeps its permissions, as with
-//! cp(1), but for those who may not read the source.
+//! cp(1), except that a class of users who may not read the source gets no more than it has there.
 
 use tracing::{debug, warn};
 
 use super::job::Job;
 use super::side::{self, Inode, Source};
-use crate::acl::{ALL, Acl, EXECUTE, READ, Users};
+use crate::acl::{ALL, Acl, EXECUTE, Grant, READ, Users};
 use crate::metadata::UNKNOWN_ID;
 use crate::model::Settings;
 use crate::{Metadata, Result};
@@ -44,120 +42,77 @@ impl Permissions {
         Self { metadata, acl }
     }
 
-    /// The group and other bits that give nobody more than this file does, on a file of the group
-    /// `gid` whose ACL has entries for `named`.
-    fn limit(&self, gid: u32, named: &[Users]) -> u32 {
-        let rights = |users| self.acl.rights(&self.metadata, users);
-        let group = rights(Users::Group(gid));
-        let group = named.iter().fold(group, |all, &it| all & rights(it));
-        group << 3 | rights(Users::OutsideGroup(gid))
+    /// The widest mode that gives nobody more than this file does, without its ACL.
+    pub(super) fn plain_mode(&self) -> u32 {
+        let gid = self.metadata.gid;
+        self.mode_on(gid, &[Grant::all(Users::Group(gid))])
     }
 
-    /// Like [`Self::limit`], but with no limit on those who can already see all that it holds.
-    fn limit_for_existing(&self, gid: u32, named: &[Users]) -> u32 {
+    /// The mode of a new copy of this file that has the owner and group of `copy`.
+    pub(super) fn mode_for(&self, copy: &Metadata) -> u32 {
+        self.plain_mode() & !unsafe_set_ids(&self.metadata, copy)
+    }
+
+    /// The mode that an existing directory keeps when it receives the contents of this one.
+    pub(super) fn mode_for_existing(&self, dir: &Metadata) -> u32 {
+        let mode = dir.mode & (!SHARED_BITS | self.limit_for_existing());
+        // Linux ignores an ACL whose mask is empty, and would let in as others those whom it denies.
+        if mode != dir.mode && mode & GROUP_BITS == 0 {
+            return mode & !SHARED_BITS;
+        }
+        mode
+    }
+
+    /// The widest mode that gives nobody more than this file does, on a file of the group `gid`
+    /// whose group bits are the mask of `grants`.
+    fn mode_on(&self, gid: u32, grants: &[Grant]) -> u32 {
+        let rights = |users| self.acl.rights(&self.metadata, users);
+        let harmless = |grant: &Grant| rights(grant.users) | !grant.rights;
+        let mask = grants.iter().fold(ALL, |mask, it| mask & harmless(it));
+        self.metadata.mode & (!SHARED_BITS | mask << 3 | rights(Users::OutsideGroup(gid)))
+    }
+
+    /// The bits for the group and for others that an existing file may keep when it gets these
+    /// contents. A class that can already see them has no limit.
+    fn limit_for_existing(&self) -> u32 {
         let needed = if self.metadata.is_dir() {
             READ | EXECUTE
         } else {
             READ
         };
-        let lift = |rights: u32| {
-            if rights & needed == needed {
-                ALL
-            } else {
-                rights
-            }
-        };
-        let limit = self.limit(gid, named);
-        lift(limit >> 3) << 3 | lift(limit & ALL)
+        let mode = self.plain_mode();
+        let shifts = [3, 0]
+            .into_iter()
+            .filter(|it| mode >> it & needed == needed);
+        shifts.fold(mode & SHARED_BITS, |limit, shift| limit | ALL << shift)
     }
 }
 
-/// Where the permissions of a copy come from.
-#[derive(Clone, Copy)]
-pub(super) struct Template<'a> {
-    pub(super) source: &'a Permissions,
-    /// The file that it replaces, if that one's permissions are to be kept.
-    pub(super) replaced: Option<&'a Permissions>,
-}
-
-impl<'a> Template<'a> {
-    /// For a copy that keeps nothing of what was in its place.
-    pub(super) fn new(source: &'a Permissions) -> Self {
-        Self {
-            source,
-            replaced: None,
-        }
-    }
-
-    /// Gives `copy`, whose attributes are `found`, the right owner and group as far as it may, and
-    /// returns the mode for it. `named` yields those in its ACL, and is awaited only if they matter.
-    pub(super) async fn prepare(
-        self,
-        job: &Job,
-        copy: &impl Inode,
-        found: &Metadata,
-        named: impl Future<Output = Result<Vec<Users>>>,
-    ) -> Result<u32> {
-        let (uid, gid) = self.owners(found);
-        let mut now = change_owner(job, copy, *found, uid, gid).await?;
-        if uid != now.uid && gid != now.gid {
-            now = change_owner(job, copy, now, now.uid, gid).await?;
-        }
-        let mut mode = self.mode(now.gid, &[]);
-        if mode != self.mode(now.gid, &[Users::Unknown]) {
-            mode = self.mode(now.gid, &named.await?);
-        }
-        if self.replaced.is_none() && mode != self.source.metadata.mode {
-            debug!(
-                "{}: mode {mode:o} keeps out those whom its source does",
-                copy.subject()
-            );
-        }
-        let source = &self.source.metadata;
-        Ok(mode & !unsafe_set_ids(source, found) & !unsafe_set_ids(source, &now))
-    }
-
-    /// The mode of a copy that has the group `gid`, and ACL entries for `named`.
-    pub(super) fn mode(self, gid: u32, named: &[Users]) -> u32 {
-        let source = self.source.metadata.mode;
-        let Some(replaced) = self.replaced else {
-            return source & (!SHARED_BITS | self.source.limit(gid, named));
-        };
-        let limit = replaced.limit(gid, named) & self.source.limit_for_existing(gid, named);
-        replaced.metadata.mode & (source & SPECIAL_BITS | OWNER_BITS | limit)
-    }
-
-    /// The owner and group that a copy should have, given those that it was `found` with.
-    fn owners(self, found: &Metadata) -> (u32, u32) {
-        let Permissions { metadata, acl } = self.source;
-        if let Some(replaced) = self.replaced {
-            let Metadata { uid, gid, .. } = replaced.metadata;
-            let may_read = acl.rights(metadata, Users::User(uid)) & READ != 0;
-            return (if may_read { uid } else { found.uid }, gid);
-        }
-        // A server must not get to choose the group that a program runs as.
-        let runs_as_group = metadata.is_file() && metadata.mode & SET_GID != 0;
-        let group_matters = self.mode(metadata.gid, &[]) != self.mode(found.gid, &[]);
-        if group_matters && !runs_as_group {
-            (found.uid, metadata.gid)
-        } else {
-            (found.uid, found.gid)
-        }
-    }
-}
-
-/// The mode that an existing directory keeps when it receives the contents of `source`.
-pub(super) fn existing_directory_mode(
+/// Gives `copy`, whose attributes are `found`, the owner and group of the file that it replaces as
+/// far as it may, and returns the mode that lets in nobody whom that file shut out.
+///
+/// `dir_acl` yields the ACL of its directory, and is awaited only if it matters.
+pub(super) async fn take_over<'a>(
+    job: &Job,
+    copy: &impl Inode,
+    found: &Metadata,
     source: &Permissions,
-    dir: &Metadata,
-    named: &[Users],
-) -> u32 {
-    let mode = dir.mode & (!SHARED_BITS | source.limit_for_existing(dir.gid, named));
-    // Linux ignores an ACL whose mask is empty, and would let in as others those whom it denies.
-    if mode != dir.mode && mode & GROUP_BITS == 0 && !named.is_empty() {
-        return mode & !SHARED_BITS;
+    replaced: &Permissions,
+    dir_acl: impl Future<Output = Result<&'a Acl>>,
+) -> Result<u32> {
+    let Metadata { uid, gid, .. } = replaced.metadata;
+    let may_read = source.acl.rights(&source.metadata, Users::User(uid)) & READ != 0;
+    let uid = if may_read { uid } else { found.uid };
+    let mut now = change_owner(job, copy, *found, uid, gid).await?;
+    if uid != now.uid && gid != now.gid {
+        now = change_owner(job, copy, now, now.uid, gid).await?;
     }
-    mode
+    let mut mode = replaced.mode_on(now.gid, &[Grant::all(Users::Unknown)]);
+    if mode != replaced.metadata.mode {
+        mode = replaced.mode_on(now.gid, &dir_acl.await?.inherited(now.gid));
+    }
+    let special = source.mode_for(found) & source.mode_for(&now) & SPECIAL_BITS;
+    Ok(mode & (special | OWNER_BITS | source.limit_for_existing()))
 }
 
 /// Tries to change the owner and group of a file, and returns its attributes after that.
