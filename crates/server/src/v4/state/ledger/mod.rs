@@ -134,16 +134,22 @@ impl Ledger {
     /// During the grace period this may wait for the disk.
     pub(super) fn make_way_for(&self, stake: Stake) -> Result<(), Status> {
         let is_awaited = |highest: &AtomicU8| highest.load(SeqCst) >= stake as u8;
-        if is_awaited(&self.awaited_courtesy) && !is_awaited(&self.awaited) {
+        // Records move only from the first of these to the second, so this order misses none.
+        let has_courtesy_records = is_awaited(&self.awaited_courtesy);
+        if is_awaited(&self.awaited) {
+            return Err(Status::GRACE);
+        }
+        if has_courtesy_records {
             let mut book = lock(&self.book);
+            // One of those clients may have begun to reclaim since.
+            if is_awaited(&self.awaited) {
+                return Err(Status::GRACE);
+            }
             let collides = |_: &Name, it: &mut Record| it.is_courtesy && it.stake >= stake;
             for (name, record) in book.awaited.extract_if(collides) {
                 self.erase(&name, Some(record));
             }
             self.publish(&book);
-        }
-        if is_awaited(&self.awaited) {
-            return Err(Status::GRACE);
         }
         Ok(())
     }
