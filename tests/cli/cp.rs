@@ -5,11 +5,14 @@ use std::os::unix::fs::{FileTypeExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
+use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
+use flitfs_server::fs::{Caller, Context, FileSystem, LockKind, Name};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::fixture::{Fixture, TRANSPORTS, pattern};
+use crate::fixture::{Fixture, TRANSPORTS, open_export, pattern};
 use crate::tap::Tap;
 
 again_with_version!(v3, "3": a_tree_goes_up_across_and_down_unchanged,
@@ -38,6 +41,35 @@ fn a_tree_goes_up_across_and_down_unchanged() {
         here.ok(&format!("cp -r @/tree {far} --transport auto"));
         assert!(there.snapshot("export/far") == original);
     }
+}
+
+#[test]
+fn a_local_source_with_a_lease_on_it_is_waited_for() {
+    let fixture = Fixture::new("tcp");
+    fixture.put("other/export/file", "data");
+    let other_server = open_export(&fixture.path("other"));
+    let root = Caller {
+        uid: 0,
+        gid: 0,
+        groups: &[],
+    };
+    let cx = Context::new(root, true);
+    let resolve = |id| other_server.resolve(&cx, &id).unwrap().0;
+    let (dir, name) = (resolve(other_server.root()), Name::new("file").unwrap());
+    let file = resolve(other_server.lookup(&cx, &dir, name).unwrap().id);
+    let holder = other_server.lock_holder(&cx, &file, LockKind::Exclusive);
+    let holder = holder.unwrap().unwrap();
+    let (opened, opens) = mpsc::channel();
+    // Another test's child may have the file open for a moment, between `fork` and `exec`.
+    let lease = (0..1000).find_map(|_| {
+        let opened = opened.clone();
+        thread::sleep(Duration::from_millis(10));
+        holder.watch_opens(Box::new(move || _ = opened.send(())))
+    });
+    assert!(lease.is_some());
+    thread::spawn(move || opens.recv().map(|()| drop(lease)));
+    fixture.ok("cp other/export/file @/copy");
+    assert_eq!(fixture.get("export/copy"), "data");
 }
 
 #[test]

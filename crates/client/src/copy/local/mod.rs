@@ -12,7 +12,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use flitfs_rpc::rdma::Pool;
@@ -259,7 +260,14 @@ fn open_at(dir: Option<&File>, name: &OsStr, follow: Follow, flags: OFlags) -> i
         Follow::Yes => flags | OFlags::CLOEXEC,
         Follow::No => flags | OFlags::CLOEXEC | OFlags::NOFOLLOW,
     };
-    Ok(fs::openat(dir, name, flags, Mode::empty())?.into())
+    // With `O_NONBLOCK`, an open asks the holder of a lease to let go, but does not wait for that.
+    let started = Instant::now();
+    loop {
+        match fs::openat(dir, name, flags, Mode::empty()) {
+            Err(Errno::AGAIN) if started.elapsed() < LEASE_WAIT_MAX => thread::sleep(LEASE_POLL),
+            opened => return Ok(opened?.into()),
+        }
+    }
 }
 
 fn full_path(dir: &Option<Open>, name: &OsStr) -> PathBuf {
@@ -309,5 +317,8 @@ fn metadata(file: &File) -> io::Result<Metadata> {
 
 /// Should a pipe or terminal have taken a file's place, opening it must do nothing.
 const HARMLESS: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY);
+/// Linux itself ends a lease after `fs.lease-break-time`, which is 45 s by default.
+const LEASE_WAIT_MAX: Duration = Duration::from_secs(60);
+const LEASE_POLL: Duration = Duration::from_millis(10);
 const BATCH_ENTRIES: usize = 128;
 const STAT_BLOCK_BYTES: u64 = 512;
