@@ -25,6 +25,7 @@ pub trait LockHolder: Send + Sync {
 
     /// Promises to call `on_open` when anybody but the server opens the file, and to hold that open
     /// back until the watch is dropped. `None` if somebody has it open, or if that cannot be told.
+    /// A holder that can take only shared locks need not count opens for reading.
     ///
     /// Without a watch, a client loses its locks on the file as soon as its lease runs out.
     fn watch_opens(&self, _on_open: OnBreak) -> Option<Watch> {

@@ -171,7 +171,7 @@ impl LocalFs {
         Ok(file)
     }
 
-    /// Like [`Self::open_anew`], but shares a description whose write lease that would break.
+    /// Like [`Self::open_anew`], but shares a description whose lease that would break.
     pub(super) fn open_or_share(
         &self,
         cx: &Context,

@@ -19,8 +19,8 @@ use rustix::fs::OFlags;
 
 use super::cache::IDLE_TIME_MAX;
 use super::inode::{Inode, Key};
+use super::lock_leases::LeasedFiles;
 use super::volume::Kind;
-use super::write_lease::LeasedFiles;
 use super::{fd, journal};
 use crate::lock::{lock, read, write};
 use crate::{FileId, FileType, Result};

@@ -12,8 +12,8 @@ use rustix::io::Errno;
 use super::budget::Permit;
 use super::data::OFFSET_MAX;
 use super::inode::Opened;
+use super::lock_leases::LockLeases;
 use super::sys::{self, LockCommand};
-use super::write_lease::WriteLeases;
 use super::{LocalFs, LocalNode};
 use crate::{
     ByteRange, Context, Error, FileId, Lock, LockHolder, LockKind, OnBreak, Result, Watch,
@@ -23,7 +23,7 @@ pub(super) struct Description {
     id: FileId,
     opened: Opened,
     /// `None` on a file system where a lease does not see every open.
-    write_leases: Option<Arc<WriteLeases>>,
+    lock_leases: Option<Arc<LockLeases>>,
     _permit: Permit,
 }
 
@@ -50,11 +50,11 @@ impl LocalFs {
                 opened => opened?,
             },
         };
-        let can_lease = node.inode.volume.kind.sees_every_change();
+        let is_local = node.inode.volume.is_local;
         Ok(Description {
             id: node.inode.id,
             opened: opened.into(),
-            write_leases: can_lease.then(|| self.write_leases.clone()),
+            lock_leases: is_local.then(|| self.lock_leases.clone()),
             _permit,
         })
     }
@@ -100,7 +100,7 @@ impl LockHolder for Description {
     }
 
     fn watch_opens(&self, on_open: OnBreak) -> Option<Watch> {
-        let leases = self.write_leases.as_ref()?;
+        let leases = self.lock_leases.as_ref()?;
         leases.take(self.id, &self.opened, on_open)
     }
 }

@@ -1,6 +1,7 @@
 //! The numbers by which `statfs` tells file systems apart.
 
 pub(super) const AUTOFS: u32 = 0x0187;
+pub(super) const BCACHEFS: u32 = 0xca45_1a4e;
 pub(super) const BTRFS: u32 = 0x9123_683e;
 pub(super) const CEPH: u32 = 0x00c3_6400;
 pub(super) const CIFS: u32 = 0xff53_4d42;

@@ -20,6 +20,7 @@ mod journal;
 mod kernel_check;
 mod limits;
 mod listing;
+mod lock_leases;
 mod locks;
 mod magic;
 mod metadata;
@@ -33,7 +34,6 @@ mod volume;
 mod walk;
 mod watch;
 mod widening;
-mod write_lease;
 mod xattrs;
 
 use std::fs::File;
@@ -54,11 +54,11 @@ pub use self::export::PrivateMounts;
 use self::export::{Export, Found};
 pub(crate) use self::inode::Inode;
 use self::listing::Listings;
+use self::lock_leases::{LeasedFiles, LockLeases};
 use self::mountinfo::MountInfo;
 pub(crate) use self::volume::Kind;
 use self::watch::Watches;
 use self::widening::Widening;
-use self::write_lease::{LeasedFiles, WriteLeases};
 use crate::{
     Access, AclKind, Attributes, Caller, Context, Cookie, Entry, Error, FileId, FileSystem,
     FileType, Limits, Lock, LockHolder, LockKind, Name, NewFile, OnBreak, OpenFile, PosixAcl,
@@ -80,7 +80,7 @@ pub struct LocalFs {
     lock_holders: Budget,
     watches: Arc<Watches>,
     leased: Arc<LeasedFiles>,
-    write_leases: Arc<WriteLeases>,
+    lock_leases: Arc<LockLeases>,
     credentials: Credentials,
     threads: Vec<JoinHandle<()>>,
     _state: StateDir,
@@ -126,7 +126,7 @@ impl LocalFs {
         let durability = Arc::new(Durability::new(cached_files, leased.clone()));
         // A delegation holds an open too, and must leave some for programs.
         let watches = Arc::new(Watches::new((descriptors / 32).min(WATCHES_MAX)));
-        let write_leases = WriteLeases::new(leased.clone(), watches.clone(), &durability, &export);
+        let lock_leases = LockLeases::new(leased.clone(), watches.clone(), &durability, &export);
         let mut fs = Self {
             export,
             durability,
@@ -139,7 +139,7 @@ impl LocalFs {
             lock_holders: Budget::new(descriptors / 8, "locked files; raise `ulimit -n`"),
             watches,
             leased,
-            write_leases: Arc::new(write_leases),
+            lock_leases: Arc::new(lock_leases),
             credentials: Credentials::current()?,
             threads: Vec::new(),
             _state: state,

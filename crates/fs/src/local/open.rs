@@ -11,15 +11,15 @@ use std::sync::Arc;
 use rustix::fs::OFlags;
 
 use super::inode::{Inode, Opened};
+use super::lock_leases::LockLeases;
 use super::widening::Widening;
-use super::write_lease::WriteLeases;
 use super::{LocalFs, LocalNode, fd};
 use crate::{Access, Attributes, Context, OpenFile, Result};
 
 pub(super) struct LocalOpen {
     inode: Arc<Inode>,
     widening: Arc<Widening>,
-    write_leases: Arc<WriteLeases>,
+    lock_leases: Arc<LockLeases>,
 }
 
 impl LocalFs {
@@ -52,18 +52,18 @@ impl LocalFs {
             None => self.open_or_share(cx, node, flags)?,
         };
         let inode = Arc::new(node.inode.duplicate(opened, permit)?);
-        self.write_leases.add_open(&inode);
+        self.lock_leases.add_open(&inode);
         Ok(Some(LocalOpen {
             inode,
             widening: self.widening.clone(),
-            write_leases: self.write_leases.clone(),
+            lock_leases: self.lock_leases.clone(),
         }))
     }
 }
 
 impl Drop for LocalOpen {
     fn drop(&mut self) {
-        self.write_leases.remove_open(&self.inode);
+        self.lock_leases.remove_open(&self.inode);
     }
 }
 

@@ -31,6 +31,8 @@ pub(super) struct Volume {
     id: u64,
     has_uuid: bool,
     pub(super) kind: Kind,
+    /// Whether every open of its files is known to be made on this machine, where a lease sees it.
+    pub(super) is_local: bool,
     /// Whether it is a FUSE mount that the kernel lets only its owner into.
     pub(super) is_private: bool,
     pub(super) limits: OnceLock<Limits>,
@@ -159,6 +161,7 @@ impl Volume {
             id: volume_id(magic, mount.place, &uuid),
             has_uuid: uuid.iter().any(|&byte| byte != 0),
             kind,
+            is_local: is_local(magic),
             is_private,
             limits: OnceLock::new(),
             anchor,
@@ -308,6 +311,13 @@ impl Kind {
     fn is_plain(self) -> bool {
         matches!(self, Self::Ext4 | Self::Xfs | Self::Btrfs | Self::Tmpfs)
     }
+}
+
+/// Lustre and OCFS2 are of [`Kind::Other`] too, so those that count are named.
+fn is_local(magic: u32) -> bool {
+    use magic::{BCACHEFS, EXFAT, F2FS, FAT, NTFS3, ZFS};
+    Kind::from_magic(magic).sees_every_change()
+        || matches!(magic, BCACHEFS | EXFAT | F2FS | FAT | NTFS3 | ZFS)
 }
 
 fn volume_id(magic: u32, place: u64, uuid: &[u8]) -> u64 {

@@ -7,6 +7,7 @@ fn volume(magic: u32, place: u64, uuid: &[u8]) -> Volume {
         id: volume_id(magic, place, uuid),
         has_uuid: !uuid.is_empty(),
         kind: Kind::from_magic(magic),
+        is_local: is_local(magic),
         is_private: false,
         limits: OnceLock::new(),
         anchor: None,
@@ -46,4 +47,15 @@ fn every_form_of_id_stays_the_same() {
             "0392b5fce5b5a9704e0000000000000009000000001122334400005566"
         ]
     );
+}
+
+#[test]
+fn zfs_counts_as_local_and_cluster_file_systems_do_not() {
+    const LUSTRE: u32 = 0x0bd0_0bd0;
+    assert!(
+        [magic::EXT4, magic::OVERLAY, magic::ZFS]
+            .into_iter()
+            .all(is_local)
+    );
+    assert!(![magic::CEPH, magic::FUSE, LUSTRE].into_iter().any(is_local));
 }

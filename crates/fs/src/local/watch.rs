@@ -1,8 +1,8 @@
 //! Noticing that a local process changes a file, or is about to.
 //!
 //! A read lease makes whoever opens the file for writing, or truncates it, wait until we let go. An
-//! inotify watch tells afterwards of what a lease misses: unlink, rename, link and chmod. A write
-//! lease holds back every open, and needs no inotify watch.
+//! inotify watch tells afterwards of what a lease misses: unlink, rename, link and chmod. The
+//! [lease on a locked file](super::lock_leases) is only about opens, and needs no inotify watch.
 //!
 //! The kernel tells of a broken lease only by a signal, by default a SIGIO to the whole process,
 //! which would kill it. So each lease aims its signal at one thread of ours, which blocks it and
@@ -14,7 +14,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
@@ -38,8 +38,14 @@ pub(super) struct Watches {
 struct Watcher {
     inotify: OwnedFd,
     stop: OwnedFd,
-    /// By watch descriptor, of which a file has one however often it is watched.
-    leases: Mutex<HashMap<i32, Vec<Lease>>>,
+    leases: Mutex<HashMap<Key, Vec<Lease>>>,
+}
+
+#[derive(Clone, Copy, Eq, Hash, PartialEq)]
+enum Key {
+    /// A watch descriptor, of which a file has one however often it is watched.
+    Inotify(i32),
+    LeaseOnly(RawFd),
 }
 
 struct Lease {
@@ -51,9 +57,9 @@ struct Lease {
 /// Ends a watch when dropped.
 struct Guard {
     watcher: Arc<Watcher>,
-    descriptor: i32,
+    key: Key,
     file: Arc<File>,
-    /// A write lease takes no descriptor of its own.
+    /// The lease on a locked file takes no descriptor of its own.
     _permit: Option<Permit>,
 }
 
@@ -63,7 +69,7 @@ impl LocalFs {
         if inode.file_type != FileType::Regular || !inode.volume.kind.sees_every_change() {
             return None;
         }
-        // Opening the file would break its write lease.
+        // Opening the file could break the lease on its locks.
         if self.leased.get(&inode.id).is_some() {
             return None;
         }
@@ -96,31 +102,38 @@ impl Watches {
         self.running.get_or_init(start).as_ref()
     }
 
-    /// Takes a write lease, after calling `close_others` if other descriptions are in the way.
-    pub(super) fn add_write_lease(
+    /// Takes a lease with no inotify watch, after calling `close_others` if other descriptions are
+    /// in the way.
+    pub(super) fn add_lease(
         &self,
         file: Arc<File>,
+        kind: LeaseKind,
         close_others: impl FnOnce(),
         on_break: OnBreak,
     ) -> Option<Watch> {
         let (watcher, thread) = self.watcher()?;
-        let take = || sys::take_lease(&file, LeaseKind::Write, *thread, SIGNAL);
-        // Linux checks the right to a lease first, so this error also says that the server owns
-        // the file or is privileged, and so can open again what it closes.
-        match take() {
-            Err(Errno::AGAIN) => close_others(),
-            _ => sys::end_lease(&file),
-        }
-        let mut leases = lock(&watcher.leases);
-        take().ok()?;
-        leases.entry(WRITE_LEASES).or_default().push(Lease {
+        let take = || {
+            let leases = lock(&watcher.leases);
+            sys::take_lease(&file, kind, *thread, SIGNAL).map(|()| leases)
+        };
+        let mut leases = match take() {
+            // Linux checks the right to a lease first, so this error also says that the server owns
+            // the file or is privileged, and so can open again what it closes.
+            Err(Errno::AGAIN) => {
+                close_others();
+                take().ok()?
+            }
+            taken => taken.ok()?,
+        };
+        let key = Key::LeaseOnly(file.as_raw_fd());
+        leases.entry(key).or_default().push(Lease {
             file: file.clone(),
-            kind: LeaseKind::Write,
+            kind,
             on_break: Some(on_break),
         });
         Some(Watch::new(Guard {
             watcher: watcher.clone(),
-            descriptor: WRITE_LEASES,
+            key,
             file,
             _permit: None,
         }))
@@ -134,14 +147,15 @@ impl Watches {
         let mut leases = lock(&watcher.leases);
         sys::take_lease(&file, LeaseKind::Read, *thread, SIGNAL).ok()?;
         let descriptor = inotify::add_watch(&watcher.inotify, fd::proc_path(&file), EVENTS).ok()?;
-        leases.entry(descriptor).or_default().push(Lease {
+        let key = Key::Inotify(descriptor);
+        leases.entry(key).or_default().push(Lease {
             file: file.clone(),
             kind: LeaseKind::Read,
             on_break: Some(on_break),
         });
         Some(Watch::new(Guard {
             watcher: watcher.clone(),
-            descriptor,
+            key,
             file,
             _permit,
         }))
@@ -190,7 +204,7 @@ impl Watcher {
             }
             if signal {
                 _ = rustix::io::read(signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
-                self.break_where(&mut broken, |it| !sys::has_lease(&it.file, it.kind));
+                self.break_where(&mut broken, |_, it| !sys::has_lease(&it.file, it.kind));
             }
             if events {
                 _ = self.read_events(&mut broken);
@@ -207,8 +221,8 @@ impl Watcher {
         loop {
             let event = events.next()?;
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
-                self.break_where(broken, |it| it.kind == LeaseKind::Read);
-            } else if let Some(leases) = lock(&self.leases).get_mut(&event.wd()) {
+                self.break_where(broken, |key, _| matches!(key, Key::Inotify(_)));
+            } else if let Some(leases) = lock(&self.leases).get_mut(&Key::Inotify(event.wd())) {
                 broken.extend(leases.iter_mut().filter_map(|lease| lease.on_break.take()));
             }
             if events.is_buffer_empty() {
@@ -217,10 +231,12 @@ impl Watcher {
         }
     }
 
-    fn break_where(&self, broken: &mut Vec<OnBreak>, is_broken: impl Fn(&Lease) -> bool) {
-        for lease in lock(&self.leases).values_mut().flatten() {
-            if lease.on_break.is_some() && is_broken(lease) {
-                broken.extend(lease.on_break.take());
+    fn break_where(&self, broken: &mut Vec<OnBreak>, is_broken: impl Fn(Key, &Lease) -> bool) {
+        for (&key, leases) in &mut *lock(&self.leases) {
+            for lease in leases {
+                if lease.on_break.is_some() && is_broken(key, lease) {
+                    broken.extend(lease.on_break.take());
+                }
             }
         }
     }
@@ -229,12 +245,14 @@ impl Watcher {
 impl Drop for Guard {
     fn drop(&mut self) {
         let mut leases = lock(&self.watcher.leases);
-        let of_file = leases.entry(self.descriptor).or_default();
+        let of_file = leases.entry(self.key).or_default();
         let is_ours = |lease: &mut Lease| Arc::ptr_eq(&lease.file, &self.file);
         let _dropped_unlocked: Vec<_> = of_file.extract_if(.., is_ours).collect();
         if of_file.is_empty() {
-            leases.remove(&self.descriptor);
-            _ = inotify::remove_watch(&self.watcher.inotify, self.descriptor);
+            leases.remove(&self.key);
+            if let Key::Inotify(descriptor) = self.key {
+                _ = inotify::remove_watch(&self.watcher.inotify, descriptor);
+            }
         }
         drop(leases);
         // Closing is not enough while a child between `fork` and `exec` shares the descriptor.
@@ -242,8 +260,6 @@ impl Drop for Guard {
     }
 }
 
-/// Stands for the watch descriptor of the write leases. Those of inotify start at 1.
-const WRITE_LEASES: i32 = 0;
 const SIGNAL: i32 = libc::SIGSTKFLT;
 /// A change in the number of links counts as one of attributes.
 const EVENTS: WatchFlags = WatchFlags::ATTRIB

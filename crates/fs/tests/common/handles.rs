@@ -29,6 +29,7 @@ macro_rules! handle_cases {
             exclusive_file_is_born_with_its_verifier,
             owners_and_processes_lock_each_other_out,
             a_local_writer_waits_for_the_watch,
+            a_lock_holders_watch_minds_local_opens_but_not_our_own,
             a_watch_tells_what_a_lease_misses,
             our_own_writers_never_wait_for_a_lease,
             a_closed_file_can_be_run_and_watched

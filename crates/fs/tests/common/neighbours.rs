@@ -2,12 +2,15 @@
 
 use std::fs::{self, File};
 use std::process::Command;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use flitfs_fs::{ByteRange, Context, Error, FileSystem, Lock, LockKind, NewFile, Stability};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 
-use super::features::{READ, WRITE};
+use super::features::{READ, WRITE, Watched};
 use super::{Site, chmod, eventually, mode};
 
 fn lock(kind: LockKind, first: u64, last: u64) -> Lock {
@@ -65,7 +68,7 @@ pub fn a_local_writer_waits_for_the_watch(site: &Site) {
     let watched = fs.await_watch("file");
     assert_eq!(fs::read(&path).unwrap(), b"old");
     assert!(watched.1.try_recv().is_err());
-    let writer = std::thread::spawn(move || {
+    let writer = thread::spawn(move || {
         let file = File::create(path).unwrap();
         file.set_len(1).map(|()| file)
     });
@@ -77,6 +80,42 @@ pub fn a_local_writer_waits_for_the_watch(site: &Site) {
     assert_eq!(fs.text(id).unwrap(), "\0");
     assert!(fs.watch(id).is_none());
     assert!(bystander.1.try_recv().is_err());
+}
+
+pub fn a_lock_holders_watch_minds_local_opens_but_not_our_own(site: &Site) {
+    let fs = site.start();
+    let (id, path) = (fs.put("file", b"uncommitted"), site.path("file"));
+    let (file, _) = fs.fs.resolve(&fs.cx, &id).unwrap();
+    let holder = fs.fs.lock_holder(&fs.cx, &file, LockKind::Exclusive);
+    let holder = holder.unwrap().unwrap();
+    let watch = || {
+        let (sender, receiver) = mpsc::channel();
+        let on_open = Box::new(move || _ = sender.send(()));
+        Some(Watched(holder.watch_opens(on_open)?, receiver))
+    };
+    let local = File::open(&path).unwrap();
+    assert!(watch().is_none());
+    drop(local);
+
+    let _open = fs.open(id, WRITE).unwrap();
+    let watched = eventually(|| {
+        // This stands for a READ whose reply is still being sent.
+        let sending = fs.fs.lend(&fs.cx, &file, 0, 1)?;
+        thread::spawn(move || {
+            thread::sleep(Duration::from_millis(50));
+            drop(sending);
+        });
+        watch()
+    });
+    assert_eq!(fs.write(id, 0, b"UN"), Ok(2));
+    fs.commit(id).unwrap();
+    assert!(watched.1.try_recv().is_err());
+
+    let reader = thread::spawn(move || fs::read(path).unwrap());
+    watched.await_break();
+    assert_eq!(fs.write(id, 2, b"C"), Ok(1));
+    drop(watched);
+    assert_eq!(reader.join().unwrap(), b"UNCommitted");
 }
 
 pub fn a_watch_tells_what_a_lease_misses(site: &Site) {

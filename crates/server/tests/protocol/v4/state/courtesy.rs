@@ -28,13 +28,17 @@ fn test_lock(peer: &Peer, file: Handle) -> Result<(), Status> {
     peer.on(file, call)
 }
 
-fn has_write_lease(path: &Path) -> bool {
+/// Counts the leases of a file that are of `kind`, which is `READ` or `WRITE`.
+fn leases(path: &Path, kind: &str) -> usize {
     let inode = format!(":{} ", path.metadata().unwrap().ino());
     let locks = fs::read_to_string("/proc/locks").unwrap();
-    let words = ["LEASE", "WRITE", &inode];
-    locks
-        .lines()
-        .any(|line| words.iter().all(|it| line.contains(it)))
+    let words = ["LEASE", "ACTIVE", kind, &inode];
+    let matches = |line: &&str| words.iter().all(|it| line.contains(it));
+    locks.lines().filter(matches).count()
+}
+
+fn has_write_lease(path: &Path) -> bool {
+    leases(path, "WRITE") > 0
 }
 
 fn open_locally(path: &Path) -> File {
@@ -96,6 +100,28 @@ fn a_local_process_gets_the_lock_of_an_expired_client_at_its_first_try() {
     assert_eq!(before.flags(), Err(Status::BADSESSION));
     assert_eq!(after.flags(), Err(Status::BADSESSION));
     assert_eq!(untouched.flags(), Ok(0));
+}
+
+#[test]
+fn an_expired_client_keeps_a_shared_lock_beside_readers_and_delegations() {
+    let dir = scratch();
+    let (server, _state) = serve_dir_with(with_short_lease(), &dir);
+    let path = dir.path().join("file");
+    fs::write(&path, "data").unwrap();
+    let away = Peer::new(&server, "away");
+    let file = away.lookup(away.root(), "file").unwrap();
+    let open = away.open(file, Open::READ, 0).unwrap();
+    let shared = lock(open, "o", LockKind::Read, WHOLE);
+    away.on(file, shared).unwrap();
+    Peer::new(&server, "other").delegation(file).unwrap();
+    let _reader = File::open(&path).unwrap();
+    outlast_leases(&server);
+    eventually(|| (leases(&path, "READ") == 2).then_some(()));
+
+    assert_eq!(fs::read(&path).unwrap(), b"data");
+    assert_eq!(leases(&path, "READ"), 2);
+    assert!(can_lock(&open_locally(&path)));
+    assert_eq!(away.flags(), Err(Status::BADSESSION));
 }
 
 #[test]

@@ -1,24 +1,29 @@
-//! Noticing that a local process opens a file, by a write lease.
+//! Noticing, by a lease, that a local process opens a file and so might want its locks.
 //!
-//! Linux grants one only to a file's sole open file description, and any further open breaks it,
-//! even by the same process. So the lease goes on the description that holds the file's locks, the
-//! server's other descriptions of the file are closed, and until the lease ends all the server's
-//! I/O shares that one. Files stay pinned by their `O_PATH` descriptors, which do not count.
+//! Linux grants a write lease only to a file's sole open file description, and any further open
+//! breaks it, even by the same process. So the lease goes on the description that holds the file's
+//! locks, the server's other descriptions of the file are closed, and until the lease ends all the
+//! server's I/O shares that one. Files stay pinned by their `O_PATH` descriptors, which do not count.
+//!
+//! A description that can only read holds only shared locks, which no other reader can conflict
+//! with. It takes a read lease, which leaves room for readers and for delegations.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 
 use super::durability::Durability;
 use super::export::Export;
 use super::inode::{Inode, Key, Opened};
+use super::sys::LeaseKind;
 use super::watch::Watches;
 use crate::lock::lock;
 use crate::{FileId, OnBreak, Watch};
 
-/// The write leases of one export, and every place where it may have a file open.
-pub(super) struct WriteLeases {
+/// The leases on the locked files of one export, and every place where it may have a file open.
+pub(super) struct LockLeases {
     leased: Arc<LeasedFiles>,
     watches: Arc<Watches>,
     durability: Weak<Durability>,
@@ -27,13 +32,13 @@ pub(super) struct WriteLeases {
     opens: Mutex<BTreeMap<(Key, usize), Weak<Inode>>>,
 }
 
-/// The descriptions that have a write lease.
+/// The descriptions that have such a lease.
 #[derive(Default)]
 pub(super) struct LeasedFiles(Mutex<HashMap<FileId, Opened>>);
 
 /// Ends the sharing of a description when dropped.
 struct Sharing {
-    leases: Arc<WriteLeases>,
+    leases: Arc<LockLeases>,
     id: FileId,
     opened: Opened,
 }
@@ -49,7 +54,7 @@ impl LeasedFiles {
     }
 }
 
-impl WriteLeases {
+impl LockLeases {
     pub(super) fn new(
         leased: Arc<LeasedFiles>,
         watches: Arc<Watches>,
@@ -73,7 +78,7 @@ impl WriteLeases {
         lock(&self.opens).remove(&open_key(inode));
     }
 
-    /// Takes a write lease on `opened`, which is a description of the file `id`.
+    /// Takes a lease on `opened`, which is a description of the file `id`.
     pub(super) fn take(
         self: &Arc<Self>,
         id: FileId,
@@ -86,20 +91,35 @@ impl WriteLeases {
             id,
             opened: opened.clone(),
         };
-        let close_others = || {
-            self.close_where(&id, |_| true);
-            if let Some(durability) = self.durability.upgrade() {
-                durability.flush_if_dirty(&id);
-            }
+        let kind = match opened.access {
+            OFlags::RDONLY => LeaseKind::Read,
+            _ => LeaseKind::Write,
         };
-        let file = opened.file.clone();
-        let lease = self.watches.add_write_lease(file, close_others, on_break)?;
+        let (file, close_others) = (opened.file.clone(), || self.close_others(&id, opened));
+        let lease = self.watches.add_lease(file, kind, close_others, on_break)?;
         // The lease must end first, or an open of our own could break it.
         Some(Watch::new((lease, sharing)))
     }
 
-    /// Closes descriptions of a file. Each is opened again at its next use.
-    fn close_where(&self, id: &FileId, condition: impl Fn(&Opened) -> bool) {
+    /// Closes the descriptions of a file other than `kept`, once the calls that use them have ended.
+    fn close_others(&self, id: &FileId, kept: &Opened) {
+        let mut others = self.detach(id, |opened| !Arc::ptr_eq(&opened.file, &kept.file));
+        let deadline = Instant::now() + CALLS_WAIT_MAX;
+        loop {
+            // An unstable write keeps its description open until it is flushed.
+            if let Some(durability) = self.durability.upgrade() {
+                durability.flush_if_dirty(id);
+            }
+            others.retain(|opened| Arc::strong_count(&opened.file) > 1);
+            if others.is_empty() || Instant::now() > deadline {
+                return;
+            }
+            std::thread::sleep(CALLS_POLL);
+        }
+    }
+
+    /// Takes descriptions of a file from their inodes. Each opens the file again at its next use.
+    fn detach(&self, id: &FileId, condition: impl Fn(&Opened) -> bool) -> Vec<Opened> {
         let key = Key::of(id);
         let mut inodes: Vec<_> = lock(&self.opens)
             .range((key, 0)..=(key, usize::MAX))
@@ -107,9 +127,11 @@ impl WriteLeases {
             .collect();
         let cached = self.export.upgrade().and_then(|it| it.cache.get(key));
         inodes.extend(cached.map(|slot| slot.inode));
-        for inode in inodes.iter().filter(|inode| inode.id == *id) {
-            let _closed_unlocked = lock(&inode.opened).take_if(|opened| condition(opened));
-        }
+        inodes
+            .iter()
+            .filter(|inode| inode.id == *id)
+            .filter_map(|inode| lock(&inode.opened).take_if(|opened| condition(opened)))
+            .collect()
     }
 }
 
@@ -118,10 +140,13 @@ impl Drop for Sharing {
         lock(&self.leases.leased.0).remove(&self.id);
         // A reader would otherwise keep the file open for writing.
         let is_shared = |opened: &Opened| Arc::ptr_eq(&opened.file, &self.opened.file);
-        self.leases.close_where(&self.id, is_shared);
+        drop(self.leases.detach(&self.id, is_shared));
     }
 }
 
 fn open_key(inode: &Arc<Inode>) -> (Key, usize) {
     (inode.key, Arc::as_ptr(inode).addr())
 }
+
+const CALLS_WAIT_MAX: Duration = Duration::from_secs(2);
+const CALLS_POLL: Duration = Duration::from_millis(1);
