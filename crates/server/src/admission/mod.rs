@@ -92,11 +92,10 @@ impl<F> Verdict<F> {
         let local = OnceCell::new();
         let is_own_user = || local.get_or_init(|| check_local_user(peer)).is_ok();
         let mut host = Host::new(address, resolver, &is_own_user);
-        let rules = table.exports.iter().map(|it| host.choose(&it.rules));
-        let rules = rules.collect();
+        let choices = Vec::from_iter(table.exports.iter().map(|it| host.choose(&it.rules)));
         let mut excluded = Vec::from_iter(0..table.exclusions.len());
         excluded.retain(|&position| host.is_excluded(&table.exclusions[position]));
-        let view = View::new(table, address, port, rules, excluded);
+        let view = View::new(table, address, port, &choices, excluded);
         let denial = match (view.is_empty(), source, port) {
             (true, Source::Builder, _) => {
                 let refused = local.get().and_then(|local| local.err());

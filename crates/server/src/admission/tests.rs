@@ -4,8 +4,10 @@ use flitfs_rpc::rdma::Provider;
 use flitfs_rpc::server::Origin;
 
 use super::*;
+use crate::export::{Export, Store};
 use crate::fs::MemoryFs;
-use crate::policy::System;
+use crate::policy::tests::{Lab, TIMES_OUT, lab_hosts, rule};
+use crate::policy::{Clients, System};
 use crate::{Builder, IpNet, Server};
 
 fn tcp(local: SocketAddr, peer: SocketAddr) -> Peer {
@@ -64,6 +66,28 @@ fn only_allowed_networks_get_in() {
         admission.check(&roce(outsider)),
         Err(Denial::Host(outsider.ip()))
     );
+}
+
+#[test]
+fn a_lookup_that_fails_does_not_open_a_directory_by_way_of_an_outer_export() {
+    let is_kept_out = |host: u8, outer_writable, inner_writable| {
+        let export = |path: &str, key, rule| Export {
+            paths: vec![path.into()],
+            rules: vec![rule],
+            store: Arc::new(Store::new(Arc::new(MemoryFs::new()), [key; 16], true).unwrap()),
+        };
+        let exports = vec![
+            export("/a", 1, rule(Clients::Anyone, outer_writable)),
+            export("/a/in", 2, lab_hosts(inner_writable)),
+        ];
+        let table = Arc::new(Table::new(exports, [0; 16], Source::File).unwrap());
+        let peer = roce(SocketAddr::from(([192, 0, 2, host], 5000)));
+        let verdict = Verdict::new(table, &peer, Port::Privileged, &Lab::default());
+        verdict.view.has_exclusions()
+    };
+    assert!(is_kept_out(TIMES_OUT, true, false));
+    assert!(!is_kept_out(TIMES_OUT, false, true));
+    assert!(!is_kept_out(1, true, false));
 }
 
 #[test]

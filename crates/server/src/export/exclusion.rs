@@ -72,16 +72,21 @@ impl<F: FileSystem> At<'_, F> {
 impl<F: FileSystem> Visit<'_, F> {
     /// The directories inside this export that are left out for the client, from its top.
     fn excluded(&self) -> impl Iterator<Item = &Path> {
-        let paths = self.actor.view.exclusions().map(|it| &it.path);
+        let view = self.actor.view;
+        let paths = view.exclusions().map(|it| &*it.path);
+        let paths = paths.chain(view.undecided_paths());
         let inside = paths.filter_map(|path| path.strip_prefix(&self.export.paths[0]).ok());
         inside.filter(|path| !path.as_os_str().is_empty())
     }
 
     fn refuse(&self, excluded: &Path) -> Error {
         let path = self.export.paths[0].join(excluded);
-        self.actor.log_refusal(format_args!(
-            "{path:?} is left out for that host; the log says why"
-        ));
+        let why = if self.actor.view.undecided_paths().any(|it| it == path) {
+            "depends on the name or a netgroup of that host, which cannot be looked up"
+        } else {
+            "is left out for that host; the log says why"
+        };
+        self.actor.log_refusal(format_args!("{path:?} {why}"));
         Error::AccessDenied
     }
 }

@@ -35,13 +35,7 @@ impl<F: FileSystem> Bench<F> {
         Self {
             fs,
             shared: Shared::new(Arc::new(NoDelegations)),
-            view: View::new(
-                table,
-                client,
-                Port::Privileged,
-                [Some(0)].into(),
-                Vec::new(),
-            ),
+            view: View::new(table, client, Port::Privileged, &[Ok(Some(0))], Vec::new()),
         }
     }
 

@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 use std::net::IpAddr;
+use std::path::Path;
 use std::sync::Arc;
 
 use super::Table;
 use super::tree::Tree;
-use crate::policy::{Exclusion, Options};
+use crate::policy::{Choice, Exclusion, Options};
 
 pub(crate) struct View<F> {
     pub(crate) table: Arc<Table<F>>,
@@ -16,6 +17,9 @@ pub(crate) struct View<F> {
     rules: Box<[Option<usize>]>,
     /// The positions of the table's exclusions that apply to the client.
     excluded: Vec<usize>,
+    /// The positions of the exports that a failed lookup keeps from the client, and that an outer
+    /// export would give it on better terms.
+    undecided: Vec<usize>,
     /// The branches of the tree that lie above those exports.
     ways: HashSet<u64>,
     /// Whether any of them is without `secure`.
@@ -36,9 +40,10 @@ impl<F> View<F> {
         table: Arc<Table<F>>,
         client: IpAddr,
         port: Port,
-        mut rules: Box<[Option<usize>]>,
+        choices: &[Choice],
         excluded: Vec<usize>,
     ) -> Self {
+        let mut rules = Box::from_iter(choices.iter().map(|it| *it.as_ref().ok()?));
         for &position in &excluded {
             let branch = table.tree.at(&table.exclusions[position].path);
             if let Some(export) = branch.and_then(|branch| branch.export) {
@@ -52,15 +57,32 @@ impl<F> View<F> {
             ways.extend(above.map(Tree::number));
             has_insecure |= !export.rules[rule].options.secure;
         }
-        Self {
+        let mut view = Self {
             table,
             client,
             port,
             rules,
             excluded,
+            undecided: Vec::new(),
             ways,
             has_insecure,
+        };
+        for (position, choice) in choices.iter().enumerate() {
+            if let Err(undecided) = choice
+                && view.outer_allows_more(position, undecided)
+            {
+                view.undecided.push(position);
+            }
         }
+        view
+    }
+
+    /// Whether an export around the one at `position` allows the client more than any of its `rules`.
+    fn outer_allows_more(&self, position: usize, rules: &[usize]) -> bool {
+        let export = &self.table.exports[position];
+        let above = export.paths[0].ancestors().skip(1);
+        let mut outer = above.filter_map(|path| self.options(self.table.tree.at(path)?.export?));
+        outer.any(|outer| (rules.iter()).any(|&it| !outer.is_within(&export.rules[it].options)))
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -69,11 +91,16 @@ impl<F> View<F> {
 
     /// Whether any directory is left out for the client.
     pub(crate) fn has_exclusions(&self) -> bool {
-        !self.excluded.is_empty()
+        !self.excluded.is_empty() || !self.undecided.is_empty()
     }
 
     pub(super) fn exclusions(&self) -> impl Iterator<Item = &Exclusion> {
         self.excluded.iter().map(|&it| &self.table.exclusions[it])
+    }
+
+    pub(super) fn undecided_paths(&self) -> impl Iterator<Item = &Path> {
+        let exports = self.undecided.iter().map(|&it| &self.table.exports[it]);
+        exports.map(|export| &*export.paths[0])
     }
 
     /// Whether `secure` keeps this connection out of every export.

@@ -6,8 +6,29 @@ use ipnet::IpNet;
 
 use crate::policy::{Clients, Resolver};
 
+/// Whom a client's name stands for.
+#[derive(Clone, Debug)]
+pub(super) struct Hosts {
+    pub(super) clients: Clients,
+    /// Whether it is a host or a netgroup that cannot be looked up.
+    pub(super) is_unresolved: bool,
+}
+
+pub(super) fn look_up(name: &str, resolver: &dyn Resolver) -> Result<Hosts, String> {
+    let clients = parse(name, resolver)?;
+    let is_unresolved = match &clients {
+        Clients::Host(addresses) => addresses.is_empty(),
+        Clients::Netgroup(group) => resolver.netgroup(group).is_err(),
+        _ => false,
+    };
+    Ok(Hosts {
+        clients,
+        is_unresolved,
+    })
+}
+
 /// A host whose name does not resolve has no addresses.
-pub(super) fn parse(name: &str, resolver: &dyn Resolver) -> Result<Clients, String> {
+fn parse(name: &str, resolver: &dyn Resolver) -> Result<Clients, String> {
     let is_name = |also: &str| {
         let is_allowed = |it: char| it.is_ascii_alphanumeric() || "-._".contains(it);
         name.chars().all(|it| is_allowed(it) || also.contains(it))

@@ -6,6 +6,8 @@ pub(super) struct Word {
     pub(super) line: usize,
     /// Whether it opens a quote that its line does not close.
     pub(super) is_unclosed: bool,
+    /// Whether its line starts with a space or a tab.
+    pub(super) is_indented: bool,
 }
 
 /// Returns the words of each entry.
@@ -14,12 +16,13 @@ pub(super) fn split(text: &[u8]) -> Vec<Vec<Word>> {
     for (line, mut rest) in (1..).zip(lines(text)) {
         // Files that were joined have one at the start of each part.
         rest = rest.strip_prefix(BYTE_ORDER_MARK).unwrap_or(rest);
+        let is_indented = rest.first().is_some_and(u8::is_ascii_whitespace);
         let is_continued = loop {
             rest = rest.trim_ascii();
             match rest {
                 [] | [b'#', ..] => break false,
                 [b'\\'] => break true,
-                _ => entry.push(take_word(&mut rest, line)),
+                _ => entry.push(take_word(&mut rest, line, is_indented)),
             }
         };
         if !is_continued {
@@ -39,7 +42,7 @@ fn lines(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-fn take_word(rest: &mut &[u8], line: usize) -> Word {
+fn take_word(rest: &mut &[u8], line: usize, is_indented: bool) -> Word {
     let (mut word, mut is_quoted) = (Vec::new(), false);
     loop {
         *rest = match **rest {
@@ -63,6 +66,7 @@ fn take_word(rest: &mut &[u8], line: usize) -> Word {
         bytes: word,
         line,
         is_unclosed: is_quoted,
+        is_indented,
     }
 }
 

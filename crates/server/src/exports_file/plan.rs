@@ -53,8 +53,7 @@ impl Exports {
             remarks.dedup();
         }
         for group in &mut planner.groups {
-            let rank = |hosts: &Option<Clients>| hosts.as_ref().map(Clients::rank);
-            group.clients.sort_by_key(|(client, _)| rank(&client.hosts));
+            group.clients.sort_by_key(|(client, _)| client.rank());
         }
         Self {
             directories: planner.groups.iter().filter_map(Group::served).collect(),
@@ -108,7 +107,7 @@ impl<'a> Planner<'a> {
                 let why = format!("{written:?} is left out, as nothing is mounted on {needed:?}");
                 self.warnings.push(client.place.remark(why));
             }
-            let is_whole = client.has_known_hosts() && client.options.is_some();
+            let is_whole = client.known_hosts().is_some() && client.options.is_some();
             let is_served = is_trusted && is_whole && unmounted.is_none();
             group.clients.push((client, is_served));
         }
@@ -144,12 +143,15 @@ impl<'a> Planner<'a> {
     /// Any host could be the one that such a client means, so none may get more than it would.
     fn check_unknown_hosts(&mut self, position: usize) {
         let mut unknown = self.groups[position].clients.clone();
-        unknown.retain(|(client, _)| !client.has_known_hosts());
+        unknown.retain(|(client, _)| client.known_hosts().is_none());
         for (client, _) in unknown {
             let mut wider = self.leave_out_wider(position, client);
             wider.extend(self.keep_out_outer(position, client));
             let (name, path) = (&client.name, &self.groups[position].paths[0]);
             let lost = match client.hosts {
+                Some(_) if name.starts_with('@') => {
+                    format!("the netgroup {name:?} cannot be found")
+                }
                 Some(_) => format!("the host {name:?} cannot be looked up"),
                 None => format!("it is not known which hosts {name:?} means"),
             };
@@ -166,15 +168,16 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// Leaves out the directory's sets of hosts that allow more than `unknown`, and names them.
+    /// Leaves out the directory's sets of hosts that could come after `unknown` and allow more,
+    /// and names them.
     fn leave_out_wider(&mut self, position: usize, unknown: &Client) -> Vec<&'a str> {
         let mut names = Vec::new();
         if unknown.is_kerberos() {
             return names;
         }
         for &mut (other, ref mut is_served) in &mut self.groups[position].clients {
-            let is_many = !matches!(other.hosts, Some(Clients::Host(_)));
-            if *is_served && is_many && !is_within(&other.options, unknown) {
+            let could_follow = other.rank() >= unknown.rank().max(1);
+            if *is_served && could_follow && !is_within(&other.options, unknown) {
                 *is_served = false;
                 names.push(other.name.as_str());
             }
@@ -187,8 +190,8 @@ impl<'a> Planner<'a> {
         let outer = self.outer_groups(position).flat_map(|group| &group.clients);
         let outer = Vec::from_iter(outer.map(|&(client, _)| client));
         let (kept_out, mut names) = (&mut self.groups[position].outer, Vec::new());
-        for other in outer.into_iter().filter(|it| it.has_known_hosts()) {
-            if let Some(hosts) = &other.hosts
+        for other in outer {
+            if let Some(hosts) = other.known_hosts()
                 && other.options.is_some()
                 && !is_within(&other.options, unknown)
                 && !kept_out.contains(hosts)
@@ -243,7 +246,7 @@ impl Group<'_> {
         let rule = |&(client, is_served): &(&Client, bool)| {
             Some(Rule {
                 name: client.name.clone(),
-                clients: client.hosts.clone().filter(|_| is_served)?,
+                clients: client.known_hosts().filter(|_| is_served)?.clone(),
                 options: client.options.clone()?,
             })
         };
@@ -258,7 +261,8 @@ impl Group<'_> {
             return None;
         }
         let own = self.clients.iter();
-        let own = own.filter_map(|(client, is_served)| Some((client.hosts.clone()?, *is_served)));
+        let own =
+            own.filter_map(|(client, is_served)| Some((client.known_hosts()?.clone(), *is_served)));
         let outer = self.outer.iter().map(|hosts| (hosts.clone(), false));
         Some(Exclusion {
             path: self.paths[0].clone(),

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::entry::{Entry, Parser};
+use super::entry::{Client, Entry, Parser};
 use super::{Place, Remark, client, lexer};
 use crate::policy::Resolver;
 
@@ -39,7 +39,7 @@ impl Files {
     fn read_file(&mut self, path: &Path, parser: &mut Parser) {
         match load(path) {
             Ok(text) => {
-                let entries = parser.parse(&Place::of(path), lexer::split(&text));
+                let entries = parser.parse(&Place::of(path), &lexer::split(&text));
                 self.entries.extend(entries);
             }
             Err(error) => self.skip(path, &error, parser),
@@ -78,12 +78,15 @@ impl Files {
                 Some(same_path) => predecessors(entry, same_path, &named),
                 None => Vec::new(),
             };
-            if kept.is_empty() {
-                files.entries.push(entry.clone());
-            }
+            let rest = if kept.is_empty() {
+                entry.clone()
+            } else {
+                entry.beyond(&kept, &named)
+            };
             // Several entries may have one predecessor.
             kept.retain(|&it| carried.insert(std::ptr::from_ref(it)));
             files.keep(&kept, &entry.place);
+            files.entries.push(rest);
         }
         unreadable.for_each(|(path, _)| files.keep_file(path, previous));
         files
@@ -103,18 +106,18 @@ impl Files {
         }
     }
 
-    /// Whether any host could not be looked up.
+    /// Whether any host or netgroup could not be looked up.
     pub(crate) fn has_unresolved(&self) -> bool {
         let mut clients = self.entries.iter().flat_map(|it| &it.clients);
         clients.any(|client| client.is_unresolved())
     }
 
-    /// Tries the hosts again that could not be looked up. `None` if that finds none of them.
+    /// Tries the names again that could not be looked up. `None` if that finds none of them.
     pub(crate) fn look_up_again(&self, resolver: &dyn Resolver) -> Option<Self> {
         let (mut files, mut found, mut is_news) = (self.clone(), HashMap::new(), false);
         let clients = files.entries.iter_mut().flat_map(|it| &mut it.clients);
         for client in clients.filter(|client| client.is_unresolved()) {
-            let look_up = |name: &String| client::parse(name, resolver).ok();
+            let look_up = |name: &String| client::look_up(name, resolver).ok();
             client.hosts = found
                 .entry(client.name.clone())
                 .or_insert_with_key(look_up)
@@ -128,6 +131,24 @@ impl Files {
 impl Entry {
     fn has_rules(&self) -> bool {
         self.clients.iter().any(|client| client.options.is_some())
+    }
+
+    /// The entry with only the hosts that its `predecessors` do not provide for. They are left
+    /// out, or they would get what another entry gives to a wider client.
+    fn beyond(&self, predecessors: &[&Self], named: &HashSet<(&Path, &str)>) -> Self {
+        let earlier = predecessors.iter().flat_map(|it| &it.clients);
+        let names = HashSet::<&str>::from_iter(earlier.clone().map(|it| &*it.name));
+        let sets = earlier.filter(|it| it.rank() > 0);
+        let sets = Vec::from_iter(sets.filter_map(Client::known_hosts));
+        let is_new = |client: &Client| {
+            !names.contains(&*client.name)
+                && !named.contains(&(&*self.location.written, &*client.name))
+                && (client.known_hosts()).is_some_and(|own| !sets.iter().any(|it| it.covers(own)))
+        };
+        let mut entry = self.clone();
+        entry.clients.retain(is_new);
+        entry.clients.iter_mut().for_each(|it| it.options = None);
+        entry
     }
 
     /// The path with the name of each client.

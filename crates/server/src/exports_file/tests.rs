@@ -146,6 +146,7 @@ fn what_cannot_be_honoured_is_an_error_at_its_line() {
         ("\"node1", "quote is not closed"),
         ("node1(rw) node1(ro)", "other options at 3"),
         ("gone(ro) *(rw)", "could get more"),
+        ("@lost(ro) *(rw)", "could get more"),
     ] {
         let error = home
             .read(&format!("# \r\n~/a \\\r\n {entry}\r\n"))
@@ -180,11 +181,90 @@ fn only_what_cannot_be_served_is_left_out_and_its_hosts_get_nothing_wider() {
         ("~/a gone(rw) *", "~/a *(ro) !~/a:"),
         // A backslash, a slash or a quote is missing.
         ("~/a *(rw)\n  node1(ro)", "~/a *(rw) !~/a:1"),
-        ("~/a\n  node1(rw)", "!~/a:123"),
+        ("~/a\n  node1(rw)", "!~/a:1"),
         ("~/a *\nflitfs/lost *(rw)", "~/a *(ro) !/flitfs/lost:123"),
-        ("\"~/b c node1\n~/a *", "~/a *(ro) !~/b c:123"),
+        ("\"~/b c node1\n~/a *", "~/a *(ro) !~/b c:"),
+        ("~/a *(rw)\n  gone node1(ro)", "!~/a:123"),
+        ("~/a *(rw)\ni~/a node1(ro)", "~/a *(rw) !~/a:1"),
+        // A line that was meant as a comment costs the entry above it nothing.
+        ("~/a *(rw)\nScratch space", "~/a *(rw) !/Scratch:"),
+        // A backslash too many.
+        ("~/a node1 \\\n~/a/in node2(rw)", "~/a node1(ro) !~/a/in:2"),
+        ("~/a node1 \\\n/tmp node2(rw)", "~/a node1(ro) !~/a:2"),
+        ("~/a ~/a/in node2(rw)", "!~/a:123 !~/a/in:2"),
+        // A space or a parenthesis is missing.
+        ("~/a node1(ro),node2(ro) *(rw)", "~/a *(rw) !~/a:12"),
+        ("~/a node1(ro),node2 *(rw)", "~/a *(rw) !~/a:12"),
+        ("~/a node1 * sec=krb5p", "~/a node1(ro) !~/a:23"),
+        ("~/a -rw node1ro) *", "!~/a:123"),
+        // A netgroup counts only after hosts and networks.
+        (
+            "~/a @lost 192.0.2.2/32(rw) *(rw)",
+            "~/a 192.0.2.2/32(rw) !~/a:13",
+        ),
+        ("~/a *(rw)\n~/a/in @lost", "~/a *(rw) !~/a/in:123"),
+        ("~/a @lost(rw) *", "~/a *(ro) !~/a:"),
     ] {
         assert_eq!(home.served(&[text]), expected, "{text}");
+    }
+}
+
+#[test]
+fn no_slip_of_one_key_that_breaks_an_entry_lets_its_hosts_write() {
+    const WIDER: &str = "~/a *(rw)\n~/a/in 192.0.2.0/24(rw)\n~/a/in ";
+    const CLIENTS: &str = "node1(ro,sync) \\\n  -rw node2(ro) node3(ro)\n";
+    let (home, lab) = (Home::new(), Lab::default());
+    let inner = Path::new(&home.prefix()).join("a/in");
+    for position in 0..CLIENTS.len() {
+        let (before, after) = CLIENTS.split_at(position);
+        let inserted = " \n\"\\(),-/=;".chars().map(|key| format!("{key}{after}"));
+        for after in inserted.chain([after[1..].to_owned()]) {
+            let text = format!("{WIDER}{before}{after}");
+            let exports = home.exports(&text);
+            if !exports.files.entries.iter().any(|it| it.is_malformed) {
+                continue;
+            }
+            for number in 1..=3 {
+                let mut host = Host::new([192, 0, 2, number].into(), &lab, &|| false);
+                let mut exclusions = exports.exclusions.iter();
+                let is_out = exclusions.any(|it| it.path == inner && host.is_excluded(it));
+                let mut own = exports.directories.iter().filter(|it| it.paths[0] == inner);
+                let rule = own.find_map(|it| Some(&it.rules[host.choose(&it.rules).ok()??]));
+                let only_reads = rule.is_some_and(|rule| !rule.options.writable);
+                assert!(is_out || only_reads, "node{number} can write with\n{text}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_root_of_nfsv4_stays_the_root_however_its_entry_is_broken() {
+    let home = Home::new();
+    for text in ["~/a *(ro, fsid=0)", "~/a -fsid=0\n *", "~/a *(ro) fsid=0"] {
+        assert!(home.exports(text).exclusions[0].is_root, "{text}");
+    }
+}
+
+#[test]
+fn at_a_reload_a_host_that_a_malformed_entry_adds_gets_no_other_entrys_options() {
+    let home = Home::new();
+    for (first, next, expected) in [
+        (
+            "~/a node1",
+            "~/a node1 node2(r0)\n~/a *(rw)",
+            "~/a node1(ro) *(rw) !~/a:2",
+        ),
+        (
+            "~/a/in node1",
+            "~/a/in node2(r0)\n~/a *(rw)",
+            "~/a/in node1(ro) ~/a *(rw) !~/a/in:2",
+        ),
+        // The previous rules already provide for it.
+        ("~/a *(rw)", "~/a *(rw) node2(r0)", "~/a *(rw)"),
+        ("~/a 192.0.2.0/24", "~/a node2(r0)", "~/a 192.0.2.0/24(ro)"),
+    ] {
+        assert_eq!(home.served(&[first, next]), expected, "{next}");
+        assert_eq!(home.served(&[first, next, next]), expected, "{next}");
     }
 }
 
@@ -198,6 +278,7 @@ fn at_a_reload_an_entry_that_does_not_parse_keeps_its_rules() {
         ("~/a node[1\n~/a node2", "~/a node1(rw) node2(ro)"),
         ("~/a node1(r0)\n~/a node1(r0)", "~/a node1(rw)"),
         ("\"~/b c node3", "~/b c node3(rw)"),
+        ("i~/a node1\n~/a node2", "~/a node1(rw) node2(ro)"),
         (
             "~/a node1\n~/a node2\n~/a node3(r0)",
             "~/a node1(ro) node2(ro) !~/a:3",
@@ -226,12 +307,12 @@ fn the_kept_entries_of_an_unreadable_file_do_not_overtake_those_before_them() {
 #[test]
 fn a_host_that_can_be_looked_up_later_is_found() {
     let home = Home::new();
-    home.write("exports", "~/a node1 *(rw)");
+    home.write("exports", "~/a node1 @team *(rw)");
     let exports = Exports::read_with(&home.0.path().join("exports"), &Offline);
     assert!(exports.files.has_unresolved() && exports.files.look_up_again(&Offline).is_none());
     let files = exports.files.look_up_again(&Lab::default()).unwrap();
     let exports = Exports::plan(Arc::new(files), &mut |_| Ok(()));
-    assert_eq!((exports.rules().count(), exports.errors()), (2, &[][..]));
+    assert_eq!((exports.rules().count(), exports.errors()), (3, &[][..]));
 }
 
 #[test]

@@ -34,6 +34,18 @@ impl Clients {
             Self::Anyone | Self::OwnUsers => 4,
         }
     }
+
+    /// Whether all of `other` are among these, as far as that shows without a lookup.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Anyone, _) => true,
+            (Self::Network(own), Self::Network(other)) => own.contains(other),
+            (Self::Network(own), Self::Host(addresses)) => {
+                addresses.iter().all(|it| own.contains(it))
+            }
+            _ => self == other,
+        }
+    }
 }
 
 /// A peer being matched. Nothing is looked up before a rule needs it, nor twice. That may wait.
@@ -48,6 +60,10 @@ pub(crate) struct Host<'a> {
 }
 
 type Verdict = Result<bool, Unsure>;
+
+/// The position of the rule that names a host. If a failed lookup leaves it without one, the
+/// positions of the rules that could not be decided.
+pub(crate) type Choice = Result<Option<usize>, Vec<usize>>;
 
 impl<'a> Host<'a> {
     pub(crate) fn new(
@@ -66,26 +82,25 @@ impl<'a> Host<'a> {
         }
     }
 
-    /// The position of the first of `rules` that names this host.
+    /// Finds the first of `rules` that names this host.
     ///
     /// A lookup that fails must not win a host more than it would have had. So a rule that comes
     /// after one that could not be decided counts only if it allows no more.
-    pub(crate) fn choose(&mut self, rules: &[Rule]) -> Option<usize> {
-        let mut undecided: Vec<&Rule> = Vec::new();
+    pub(crate) fn choose(&mut self, rules: &[Rule]) -> Choice {
+        let mut undecided: Vec<usize> = Vec::new();
         for (position, rule) in rules.iter().enumerate() {
+            let is_safe = |&earlier: &usize| rule.options.is_within(&rules[earlier].options);
             match self.is_among(&rule.clients) {
                 Ok(false) => {}
-                Ok(true) => {
-                    let is_safe = |earlier: &&Rule| rule.options.is_within(&earlier.options);
-                    return undecided.iter().all(is_safe).then_some(position);
-                }
+                Ok(true) if undecided.iter().all(is_safe) => return Ok(Some(position)),
+                Ok(true) => break,
                 Err(Unsure) => {
                     self.is_unsure = true;
-                    undecided.push(rule);
+                    undecided.push(position);
                 }
             }
         }
-        None
+        undecided.is_empty().then_some(None).ok_or(undecided)
     }
 
     /// Whether the first client that names this host is left out, or could be.

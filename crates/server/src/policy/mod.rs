@@ -12,7 +12,7 @@ mod wildcard;
 
 use std::path::PathBuf;
 
-pub(crate) use self::clients::{Clients, Host};
+pub(crate) use self::clients::{Choice, Clients, Host};
 pub(crate) use self::groups::ManagedGroups;
 pub(crate) use self::identity::{Identities, Identity, NO_ID};
 pub use self::identity::{Squash, User};

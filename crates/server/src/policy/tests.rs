@@ -13,7 +13,7 @@ pub(crate) struct Lab {
 /// Claims to be `node1.lab.example`.
 const LIAR: u8 = 66;
 /// Its name cannot be looked up just now.
-const TIMES_OUT: u8 = 77;
+pub(crate) const TIMES_OUT: u8 = 77;
 const NAMELESS: u8 = 88;
 
 fn node(number: u8) -> IpAddr {
@@ -46,7 +46,7 @@ impl Resolver for Lab {
     }
 }
 
-fn rule(clients: Clients, writable: bool) -> Rule {
+pub(crate) fn rule(clients: Clients, writable: bool) -> Rule {
     let options = Options {
         writable,
         is_async: false,
@@ -65,12 +65,14 @@ fn rule(clients: Clients, writable: bool) -> Rule {
     }
 }
 
-fn lab_hosts(writable: bool) -> Rule {
+pub(crate) fn lab_hosts(writable: bool) -> Rule {
     rule(Clients::Wildcard("*.lab.example".into()), writable)
 }
 
 fn choose(number: u8, rules: &[Rule]) -> Option<usize> {
-    Host::new(node(number), &Lab::default(), &|| false).choose(rules)
+    Host::new(node(number), &Lab::default(), &|| false)
+        .choose(rules)
+        .ok()?
 }
 
 #[test]
@@ -103,7 +105,7 @@ fn a_lookup_that_fails_never_wins_more_access() {
 fn names_are_looked_up_once_and_only_for_a_rule_that_needs_them() {
     let lab = Lab::default();
     let mut host = Host::new(node(1), &lab, &|| false);
-    host.choose(&[rule(Clients::Host(vec![node(1)]), true), lab_hosts(true)]);
+    _ = host.choose(&[rule(Clients::Host(vec![node(1)]), true), lab_hosts(true)]);
     assert_eq!((lab.lookups.get(), host.was_looked_up()), (0, false));
     (0..3).for_each(|_| _ = host.choose(&[lab_hosts(true)]));
     assert_eq!((lab.lookups.get(), host.was_looked_up()), (2, true));
