@@ -100,6 +100,7 @@ impl<F: FileSystem> At<'_, F> {
             return Ok(entry);
         }
         let found = self.fs.lookup(cx, self.node, name)?;
+        self.ensure_still_mounted(name, &found.id)?;
         let (actor, table) = (self.actor, &self.actor.view.table);
         let (entry, crosses) = (self.entry(found)?, self.layout.crosses_mounts);
         let way = || table.nests[self.position].ways.get(&self.file.id.file);

@@ -7,7 +7,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use flitfs_fs::{Error, FileSystem, Name, Result};
+use flitfs_fs::{Error, FileId, FileSystem, Name, Result};
 
 use super::visit::{At, Visit};
 use super::{Entry, Protocol};
@@ -41,6 +41,20 @@ impl<F: FileSystem> At<'_, F> {
             }
             _ => Err(self.refuse(path)),
         }
+    }
+
+    /// Refuses the directory beneath a `mountpoint` whose disk has just gone. The next table will
+    /// leave it out, but clients look it up again as soon as their handles on the disk go stale.
+    pub(super) fn ensure_still_mounted(&self, name: Name, child: &FileId) -> Result<()> {
+        let table = &self.actor.view.table;
+        if let Some(&way) = table.nests[self.position].ways.get(&self.file.id.file)
+            && let Some(branch) = table.tree.child(way, name.as_bytes())
+            && table.mount_points.contains(&branch.path)
+            && self.fs.mount(&self.fs.resolve(&self.cx(), child)?.0) == self.fs.mount(self.node)
+        {
+            return Err(Error::TryLater);
+        }
+        Ok(())
     }
 
     /// Refuses to make a file where such a directory belongs.

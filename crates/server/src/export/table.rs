@@ -1,6 +1,6 @@
 //! The exports that are in force. A reload makes a new table.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -17,6 +17,8 @@ pub(crate) struct Table<F> {
     /// In the order of their tags.
     pub(crate) exports: Vec<Export<F>>,
     pub(crate) exclusions: Vec<Exclusion>,
+    /// The paths that `mountpoint` options name. Each had a mount when the table was planned.
+    pub(crate) mount_points: HashSet<PathBuf>,
     pub(crate) source: Source,
     /// See [`Self::interim`].
     pub(crate) is_interim: bool,
@@ -103,6 +105,7 @@ impl<F: FileSystem> Table<F> {
                 .collect::<Result<_, TableError>>()?,
             exports,
             exclusions: Vec::new(),
+            mount_points: HashSet::new(),
             source,
             is_interim: false,
             tree,

@@ -32,7 +32,7 @@ pub(super) struct Client {
     pub(super) hosts: Option<Hosts>,
     /// `None` if they do not parse, or cannot be honoured.
     pub(super) options: Option<Options>,
-    /// What must be a mount point for the client to be served.
+    /// What must be a mount point for the client to be served, without symlinks.
     pub(super) mount_point: Option<PathBuf>,
     /// Whether it has `fsid=0`, even among options that are wrong.
     pub(super) is_root: bool,
@@ -286,8 +286,10 @@ impl<'a> Parser<'a> {
                     }
                 }
             }
-            let or_own = |it: PathBuf| if it.as_os_str().is_empty() { path } else { it };
-            client.mount_point = draft.mount_point.map(or_own);
+            client.mount_point = draft.mount_point.map(|it| {
+                let written = if it.as_os_str().is_empty() { path } else { it };
+                Location::resolve(&written).path
+            });
         }
         entry.clients.push(client);
     }

@@ -38,6 +38,8 @@ pub(crate) struct Directory {
     pub(crate) paths: Vec<PathBuf>,
     /// In the order of matching.
     pub(crate) rules: Vec<Rule>,
+    /// What those rules need to be mount points.
+    pub(crate) mount_points: Vec<PathBuf>,
 }
 
 impl Exports {

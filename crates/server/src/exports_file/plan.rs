@@ -43,14 +43,18 @@ impl Exports {
         };
         planner.add_entries(&files.entries);
         for position in 0..planner.groups.len() {
+            planner.check_mount_points(position);
             planner.check_duplicates(position);
             planner.check_unknown_hosts(position);
             planner.check_directory(position, open);
+            // If the disk went meanwhile, it is the directory beneath that has been opened.
+            planner.check_mount_points(position);
         }
         (0..planner.groups.len()).for_each(|position| planner.check_nesting(position));
         for remarks in [&mut planner.errors, &mut planner.warnings] {
+            let mut seen = HashSet::new();
+            remarks.retain(|remark| seen.insert(remark.clone()));
             remarks.sort_by(|a, b| a.place.cmp(&b.place));
-            remarks.dedup();
         }
         for group in &mut planner.groups {
             group.clients.sort_by_key(|(client, _)| client.rank());
@@ -102,14 +106,20 @@ impl<'a> Planner<'a> {
             group.paths.push(written.clone());
         }
         for client in &entry.clients {
-            let unmounted = client.mount_point.as_ref().filter(|it| !is_mount_point(it));
-            if let Some(needed) = unmounted {
-                let why = format!("{written:?} is left out, as nothing is mounted on {needed:?}");
-                self.warnings.push(client.place.remark(why));
-            }
             let is_whole = client.known_hosts().is_some() && client.options.is_some();
-            let is_served = is_trusted && is_whole && unmounted.is_none();
-            group.clients.push((client, is_served));
+            group.clients.push((client, is_trusted && is_whole));
+        }
+    }
+
+    fn check_mount_points(&mut self, position: usize) {
+        let Group { paths, clients, .. } = &mut self.groups[position];
+        for (client, is_served) in clients {
+            if let Some(needed) = client.mount_point.as_ref().filter(|it| !is_mount_point(it)) {
+                let path = &paths[0];
+                let why = format!("{path:?} is left out, as nothing is mounted on {needed:?}");
+                self.warnings.push(client.place.remark(why));
+                *is_served = false;
+            }
         }
     }
 
@@ -251,8 +261,13 @@ impl Group<'_> {
             })
         };
         let rules = Vec::from_iter(self.clients.iter().filter_map(rule));
-        let paths = self.paths.clone();
-        (!rules.is_empty()).then_some(Directory { paths, rules })
+        let served = self.clients.iter().filter(|(_, is_served)| *is_served);
+        let mount_points = served.filter_map(|(client, _)| client.mount_point.clone());
+        (!rules.is_empty()).then(|| Directory {
+            paths: self.paths.clone(),
+            rules,
+            mount_points: mount_points.collect(),
+        })
     }
 
     fn exclusion(&self) -> Option<Exclusion> {

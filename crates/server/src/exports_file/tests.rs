@@ -54,7 +54,7 @@ impl Home {
         let mut find = |path: &Path| find_directory(path).map_err(|error| error.to_string());
         let exports = Exports::plan(Arc::new(files.unwrap()), &mut find);
         let mut words = Vec::new();
-        for Directory { paths, rules } in &exports.directories {
+        for Directory { paths, rules, .. } in &exports.directories {
             words.push(paths[0].display().to_string());
             let mode = |rule: &Rule| if rule.options.writable { "rw" } else { "ro" };
             words.extend(

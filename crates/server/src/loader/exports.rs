@@ -146,6 +146,8 @@ impl ExportsLoader {
         let served = exports.directories.iter().map(export).collect();
         let mut table = Table::new(served, self.stores.state.key(), Source::File)?;
         table.exclusions = exports.exclusions.clone();
+        let mount_points = exports.directories.iter().flat_map(|it| &it.mount_points);
+        table.mount_points = mount_points.cloned().collect();
         Ok(table)
     }
 

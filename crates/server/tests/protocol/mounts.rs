@@ -67,6 +67,32 @@ tests_with_mounts! {
         assert_eq!(text(&serve("b", PrivateMounts::Refuse).1, file), Err(Status::STALE));
     }
 
+    fn nothing_is_written_beneath_a_mountpoint_export_as_its_disk_goes() {
+        sh("mkdir -p outer/inner disk");
+        let (server, client) = serve_text(
+            "/mnt/outer 127.0.0.1(insecure,rw,no_root_squash,crossmnt)
+             /mnt/outer/inner 127.0.0.1(insecure,rw,no_root_squash,mountpoint)",
+        );
+        let outer = client.mount("/mnt/outer").unwrap();
+        thread::scope(|scope| {
+            let mounter = scope.spawn(|| {
+                for _ in 0..60 {
+                    for (command, count) in [("mount --bind disk", 2), ("umount --lazy", 1)] {
+                        sh(&format!("{command} outer/inner"));
+                        while server.exports().unwrap().paths().len() != count {
+                            thread::sleep(Duration::from_millis(1));
+                        }
+                    }
+                }
+            });
+            let writer = client.user(0, &[]);
+            while !mounter.is_finished() {
+                _ = writer.lookup(outer, "inner").and_then(|dir| writer.mkdir(dir, "new", 0o755));
+            }
+        });
+        assert!(!Path::new("outer/inner/new").exists());
+    }
+
     fn state_1_of_a_fuse_export_opens_whole() {
         sh(&format!("tar -C /var/lib -xzf '{FIXTURES}/state-1-fuse.tar.gz'"));
         let _mount = Fuse::mount("a", "allow_other");
@@ -198,7 +224,11 @@ fn exported_fsids(exports: &[&str], paths: &[&str]) -> Vec<u64> {
 
 fn serve_exports(names: &[&str]) -> (Server, Client) {
     let line = |name| format!("/mnt/{name} 127.0.0.1(insecure,crossmnt)\n");
-    fs::write("exports", String::from_iter(names.iter().map(line))).unwrap();
+    serve_text(&String::from_iter(names.iter().map(line)))
+}
+
+fn serve_text(text: &str) -> (Server, Client) {
+    fs::write("exports", text).unwrap();
     let exports = Exports::read("exports").unwrap();
     let builder = Server::builder().any_ports().transports([Transport::Tcp]);
     connect(
