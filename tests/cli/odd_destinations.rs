@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::ops::ControlFlow;
+use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -97,6 +98,48 @@ fn variants_of_a_name_are_all_copied_where_they_can_be_told_apart() {
 }
 
 #[test]
+fn a_file_is_updated_although_its_variant_cannot_be_copied() {
+    // The two orders, so that in one the socket is listed first.
+    for (socket, file) in [("a", "A"), ("A", "a")] {
+        let fixture = Fixture::new("tcp");
+        for name in ["a", "A"] {
+            fixture.put(format!("source/{name}"), "newer");
+        }
+        fs::remove_file(fixture.path("source").join(socket)).unwrap();
+        UnixListener::bind(fixture.path("source").join(socket)).unwrap();
+        for line in ["cp -r source/. @/dest", "sync source @/dest"] {
+            fixture.put(format!("export/dest/{file}"), "old");
+            fixture.fails(line, "incomplete: 1 failed");
+            assert_eq!(fixture.get(&format!("export/dest/{file}")), "newer");
+        }
+    }
+}
+
+#[test]
+fn a_directory_is_not_listed_again_for_each_name_that_is_taken() {
+    const PAIRS: u64 = 30;
+    let fixture = serve(Quirk::FoldsNames);
+    for n in 0..PAIRS {
+        fixture.put(format!("source/a{n}"), "");
+        fixture.put(format!("source/A{n}"), "");
+    }
+    for line in [
+        "cp -r source @/dest",
+        "cp -r source/. @/dest",
+        "sync source @/dest",
+    ] {
+        let line = format!("{line} --nfs-version 3");
+        fixture.fails(&line, &format!("incomplete: {PAIRS} failed"));
+    }
+    let metrics = fixture.server.metrics().unwrap();
+    let calls = metrics.calls();
+    let listings =
+        calls.filter(|(_, procedure, _)| procedure.to_uppercase().starts_with("READDIR"));
+    let listings: u64 = listings.map(|(_, _, timing)| timing.count()).sum();
+    assert!((1..=3).contains(&listings), "{listings}");
+}
+
+#[test]
 fn a_server_that_refuses_chmod_takes_uploads_with_one_warning() {
     let fixture = serve(Quirk::RefusesChmod);
     fixture.put("source/dir/short", "short");
@@ -162,7 +205,7 @@ fn warnings(fixture: &Fixture, line: &str) -> String {
 fn serve(quirk: Quirk) -> Fixture {
     Fixture::start("tcp", |builder, dir| {
         let files = open_export(dir);
-        let builder = builder.writable(true).squash(Squash::None);
+        let builder = builder.writable(true).squash(Squash::None).metrics(true);
         let builder = builder.acts_as_caller(files.acts_as_caller());
         builder.start(Arc::new(Odd { files, quirk })).unwrap()
     })

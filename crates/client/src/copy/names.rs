@@ -69,41 +69,66 @@ impl DestinationNames {
         if !name.follows_variant && !self.finds_variant(dir, &name.text).await? {
             return Ok(());
         }
-        let mut listed = self.listed.lock().await;
-        if !listed.contains(name) {
-            *listed = ListedNames::of(dir.itself()).await?;
-        }
-        if !listed.contains(name) {
+        // Nothing but an earlier variant can have put a file in a directory that we made.
+        let is_own = dir.is_new() && !found.found().is_dir();
+        if is_own || !self.is_listed(dir, name).await? {
             return Err(found.error(Cause::NameCollision));
         }
         Ok(())
     }
 
+    /// Whether `dir` has a file of its own for `name`. It is listed again only if that is in doubt.
+    async fn is_listed(&self, dir: &impl Destination, name: &Name) -> Result<bool> {
+        let mut listed = self.listed.lock().await;
+        let is_taken = listed.count_variants(&name.text) > 0 && !listed.has(&name.text);
+        if !is_taken && !listed.contains(name) {
+            *listed = ListedNames::of(dir.itself()).await?;
+        }
+        if listed.contains(name) || !listed.has(&name.text) {
+            return Ok(listed.contains(name));
+        }
+        drop(listed);
+        // The earlier variant is missing. Either it was stored under this name, or its copy failed.
+        let longer = IGNORED_AT_END.map(|end| {
+            let mut longer = name.text.clone();
+            longer.push(end.to_string());
+            longer
+        });
+        let variants = other_case(&name.text).into_iter().chain(longer);
+        Ok(!any_exists(dir, variants.chain(other_spellings(&name.text)).collect()).await?)
+    }
+
     async fn finds_variant(&self, dir: &impl Destination, name: &OsStr) -> Result<bool> {
-        let cases = [name.to_ascii_lowercase(), name.to_ascii_uppercase()];
-        if let Some(other_case) = cases.iter().find(|&other| other != name) {
+        if let Some(other_case) = other_case(name) {
             let may_ignore_case = self
                 .may_ignore_case
-                .get_or_try_init(|| exists(dir, other_case));
+                .get_or_try_init(|| any_exists(dir, vec![other_case]));
             if *may_ignore_case.await? {
                 return Ok(true);
             }
         }
-        let Some(name) = name.to_str() else {
-            return Ok(false);
-        };
-        let mut variants = vec![name.trim_end_matches(IGNORED_AT_END).to_owned()];
-        if !name.is_ascii() {
-            variants.extend([name.nfc().collect(), name.nfd().collect()]);
-            variants.extend([name.to_lowercase(), name.to_uppercase()]);
-        }
-        for variant in variants {
-            if variant != name && !variant.is_empty() && exists(dir, variant.as_ref()).await? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+        any_exists(dir, other_spellings(name)).await
     }
+}
+
+/// The name with its ASCII letters in another case, if it has any.
+fn other_case(name: &OsStr) -> Option<OsString> {
+    let cases = [name.to_ascii_lowercase(), name.to_ascii_uppercase()];
+    cases.into_iter().find(|other| other != name)
+}
+
+/// The name without what may be ignored at its end, and in the other forms and cases of Unicode.
+fn other_spellings(name: &OsStr) -> Vec<OsString> {
+    let Some(name) = name.to_str() else {
+        return Vec::new();
+    };
+    let mut spellings = BTreeSet::from([name.trim_end_matches(IGNORED_AT_END).to_owned()]);
+    if !name.is_ascii() {
+        spellings.extend([name.nfc().collect(), name.nfd().collect()]);
+        spellings.extend([name.to_lowercase(), name.to_uppercase()]);
+    }
+    spellings.retain(|spelling| spelling != name && !spelling.is_empty());
+    spellings.into_iter().map(OsString::from).collect()
 }
 
 /// The hashes of each listed name's folded form and of the name itself.
@@ -130,18 +155,30 @@ impl ListedNames {
 
     /// An earlier variant must be there beside it, or else that may have been stored under this name.
     fn contains(&self, name: &Name) -> bool {
-        let folded = folded_hash(&name.text);
-        let mut variants = self.0.range((folded, 0)..=(folded, u64::MAX));
-        self.0.contains(&(folded, hash(&name.text)))
-            && (!name.follows_variant || variants.nth(1).is_some())
+        self.has(&name.text) && (!name.follows_variant || self.count_variants(&name.text) > 1)
+    }
+
+    fn has(&self, name: &OsStr) -> bool {
+        self.0.contains(&(folded_hash(name), hash(name)))
+    }
+
+    /// It counts the name itself too, and stops at two.
+    fn count_variants(&self, name: &OsStr) -> usize {
+        let folded = folded_hash(name);
+        let variants = self.0.range((folded, 0)..=(folded, u64::MAX));
+        variants.take(2).count()
     }
 }
 
-async fn exists(dir: &impl Destination, name: &OsStr) -> Result<bool> {
-    match dir.look_up(name).await {
-        Err(error) if error.cause().is_lasting() => Err(error),
-        found => Ok(found.is_ok()),
+async fn any_exists(dir: &impl Destination, names: Vec<OsString>) -> Result<bool> {
+    for name in names {
+        match dir.look_up(&name).await {
+            Ok(_) => return Ok(true),
+            Err(error) if error.cause().is_lasting() => return Err(error),
+            Err(_) => {}
+        }
     }
+    Ok(false)
 }
 
 /// The same for any two names that a file system may confuse.
