@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use flitfs_server::Exports;
@@ -11,23 +11,39 @@ use flitfs_server::fs::SharedState;
 use crate::fixture::{Fixture, succeed};
 
 const VERSIONS: [&str; 3] = [" --nfs-version 3", " --nfs-version 4.2", ""];
+const ADMITTED: &str = "127.0.0.1(rw,insecure,no_root_squash)";
 
 /// Exports `export`, and `export/tree/inner` to `inner_client`. Also returns the URL of the first.
 fn serve(inner_client: &str, prepare_inner: impl FnOnce(PathBuf)) -> (Fixture, String) {
+    serve_all(&["tree/inner".into()], inner_client, |outer| {
+        let inner = outer.join("tree/inner");
+        fs::create_dir_all(&inner).unwrap();
+        prepare_inner(inner);
+    })
+}
+
+/// Like [`serve`], for any directories in `export`, each of which gets a `file`. `prepare` is given
+/// `export` before they are made.
+fn serve_all(
+    inner: &[String],
+    inner_client: &str,
+    prepare: impl FnOnce(&Path),
+) -> (Fixture, String) {
     let mut url = String::new();
     let fixture = Fixture::start("tcp", |builder, dir| {
         let outer = dir.canonicalize().unwrap().join("export");
-        let inner = outer.join("tree/inner");
-        fs::create_dir_all(&inner).unwrap();
-        prepare_inner(inner.clone());
-        fs::write(inner.join("file"), "inner").unwrap();
-        let (outer, inner) = (outer.display(), inner.display());
-        let options = "rw,insecure,no_root_squash";
-        let text = format!("{outer} 127.0.0.1({options})\n{inner} {inner_client}({options})\n");
+        prepare(&outer);
+        let mut text = format!("{} {ADMITTED}\n", outer.display());
+        for inner in inner.iter().map(|inner| outer.join(inner)) {
+            fs::create_dir_all(&inner).unwrap();
+            fs::write(inner.join("file"), "inner").unwrap();
+            text += &format!("{} {inner_client}\n", inner.display());
+        }
         fs::write(dir.join("exports"), text).unwrap();
-        url = format!("@{outer}");
+        url = format!("@{}", outer.display());
         let exports = Exports::read(dir.join("exports")).unwrap();
         let state = SharedState::open(Some(&dir.join("state"))).unwrap();
+        let builder = builder.metrics(true);
         builder.start_exports(&exports, state).unwrap()
     });
     (fixture, url)
@@ -55,13 +71,18 @@ impl Drop for Mounted {
 
 #[test]
 fn rm_stops_at_an_exported_subdirectory() {
-    let (fixture, url) = serve("127.0.0.1", drop);
+    let (fixture, url) = serve(ADMITTED, drop);
+    fixture.put("export/tree/outer", "outer");
+    symlink(".", fixture.path("export/link")).unwrap();
     for version in VERSIONS {
-        fixture.fails(
-            &format!("rm -r {url}/tree{version}"),
-            "/inner: this is the top of the export",
-        );
+        for tree in ["tree", "link/tree", "tree/../tree"] {
+            fixture.fails(
+                &format!("rm -r {url}/{tree}{version}"),
+                "/inner: this is the top of the export",
+            );
+        }
         assert_eq!(fixture.get("export/tree/inner/file"), "inner");
+        assert_eq!(fixture.get("export/tree/outer"), "outer");
     }
 }
 
@@ -69,7 +90,7 @@ fn rm_stops_at_an_exported_subdirectory() {
 #[ignore = "needs root"]
 fn a_nested_export_is_copied_from_and_to_but_not_removed() {
     let mut mounted = None;
-    let (fixture, url) = serve("127.0.0.1", |inner| mounted = Some(Mounted::at(inner)));
+    let (fixture, url) = serve(ADMITTED, |inner| mounted = Some(Mounted::at(inner)));
     let _mounted = mounted;
     symlink("tree", fixture.path("export/link")).unwrap();
     for (n, version) in VERSIONS.into_iter().enumerate() {
@@ -93,7 +114,9 @@ fn a_nested_export_is_copied_from_and_to_but_not_removed() {
 #[ignore = "needs root"]
 fn a_nested_export_that_is_closed_to_us_is_reported() {
     let mut mounted = None;
-    let (fixture, url) = serve("192.0.2.1", |inner| mounted = Some(Mounted::at(inner)));
+    let (fixture, url) = serve("192.0.2.1(rw,insecure)", |inner| {
+        mounted = Some(Mounted::at(inner))
+    });
     let _mounted = mounted;
     fixture.put("export/tree/outer", "outer");
     for (n, version) in [" --nfs-version 3", ""].into_iter().enumerate() {
@@ -102,5 +125,75 @@ fn a_nested_export_that_is_closed_to_us_is_reported() {
             "/tree/inner: the server refuses",
         );
         assert_eq!(fixture.get(&format!("{n}/outer")), "outer");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_export_on_a_disk_that_is_not_exported_is_copied_or_reported() {
+    let mut mounted = None;
+    let (fixture, url) = serve_all(&["tree/disk/share".into()], ADMITTED, |outer| {
+        fs::create_dir_all(outer.join("tree/disk")).unwrap();
+        mounted = Some(Mounted::at(outer.join("tree/disk")));
+    });
+    let _mounted = mounted;
+    fixture.put("export/tree/outer", "outer");
+    fixture.ok(&format!("cp -r {url}/tree 4"));
+    assert_eq!(fixture.get("4/disk/share/file"), "inner");
+    for (command, source) in [("cp -r", "tree"), ("sync", "tree"), ("sync", "tree/disk")] {
+        fixture.fails(
+            &format!("{command} {url}/{source} 3 --nfs-version 3"),
+            "/tree/disk/share: is an export that version 3 does not show",
+        );
+        assert_eq!(fixture.get("3/outer"), "outer");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_symlink_that_is_followed_leads_into_a_nested_export() {
+    let mut mounted = None;
+    let (fixture, url) = serve(ADMITTED, |inner| mounted = Some(Mounted::at(inner)));
+    let _mounted = mounted;
+    fs::create_dir(fixture.path("export/links")).unwrap();
+    symlink("../tree", fixture.path("export/links/above")).unwrap();
+    symlink("above/inner", fixture.path("export/links/top")).unwrap();
+    fixture.ok(&format!("cp -rL {url}/links copy --nfs-version 3"));
+    assert_eq!(fixture.get("copy/above/inner/file"), "inner");
+    assert_eq!(fixture.get("copy/top/file"), "inner");
+
+    fixture.put("up/inner/new", "up");
+    fixture.ok(&format!("sync up {url}/links/above --nfs-version 3"));
+    assert_eq!(fixture.get("export/tree/inner/new"), "up");
+}
+
+#[test]
+fn an_exported_subdirectory_is_used_under_the_rules_of_the_outer_export() {
+    let (fixture, url) = serve("127.0.0.1(ro,insecure)", drop);
+    for (n, version) in VERSIONS.into_iter().enumerate() {
+        fixture.put(format!("up/inner/{n}"), "up");
+        fixture.ok(&format!("sync up {url}/tree{version}"));
+        assert_eq!(fixture.get(&format!("export/tree/inner/{n}")), "up");
+    }
+}
+
+#[test]
+fn exports_outside_a_tree_cost_no_calls() {
+    const EXPORTS: u64 = 50;
+    let homes = Vec::from_iter((0..EXPORTS).map(|n| format!("home{n}")));
+    let (fixture, url) = serve_all(&homes, ADMITTED, |_| {});
+    fixture.put("tree/file", "data");
+    let metrics = fixture.server.metrics().unwrap();
+    let calls = || -> u64 { metrics.calls().map(|(_, _, timing)| timing.count()).sum() };
+    for version in VERSIONS {
+        for line in [
+            format!("cp -r tree {url}{version}"),
+            format!("sync {url}/tree back{version}"),
+            format!("rm -r {url}/tree{version}"),
+        ] {
+            let before = calls();
+            fixture.ok(&line);
+            assert!(calls() - before < EXPORTS, "{line}: {}", calls() - before);
+        }
     }
 }

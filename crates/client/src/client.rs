@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tokio::sync::{OwnedRwLockReadGuard, RwLock};
+use tokio::sync::{OnceCell, OwnedRwLockReadGuard, RwLock};
 
 use crate::connect::Server;
 use crate::model::{Handle, Naming, Node, Settings};
@@ -27,6 +27,7 @@ struct Shared {
     mount: Mount,
     /// Read-locked by each copy until it has cleaned up after itself.
     copies: Arc<RwLock<()>>,
+    late_exports: OnceCell<Vec<PathBuf>>,
 }
 
 impl Client {
@@ -39,6 +40,7 @@ impl Client {
             server,
             mount,
             copies: Arc::default(),
+            late_exports: OnceCell::new(),
         })))
     }
 
@@ -59,6 +61,7 @@ impl Client {
             server: server.clone(),
             mount: mount.map_err(|cause| Error::new(url, cause))?,
             copies: self.0.copies.clone(),
+            late_exports: OnceCell::new(),
         })))
     }
 
@@ -259,6 +262,11 @@ impl Client {
 
     pub(crate) fn mount(&self) -> &Mount {
         &self.0.mount
+    }
+
+    /// MOUNT's list of exports, where connecting did not ask for it.
+    pub(crate) fn late_exports(&self) -> &OnceCell<Vec<PathBuf>> {
+        &self.0.late_exports
     }
 
     pub(crate) fn options(&self) -> &Options {

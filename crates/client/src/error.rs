@@ -226,6 +226,9 @@ pub enum Cause {
     /// A device, socket or pipe was left out of a copy.
     #[error("is a {0}, and was not copied")]
     Special(FileType),
+    /// An export within the source was left out of a copy, because no directory leads to it.
+    #[error("is an export that version 3 does not show in the outer one; copy it separately")]
+    HiddenExport,
     /// The source did not stay the same while it was read.
     #[error("changed while it was being copied; copy it again once it is at rest")]
     SourceChanged,

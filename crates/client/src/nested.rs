@@ -3,49 +3,50 @@
 //! Version 3 does not lead into them. It shows the directory that each is mounted on, which is
 //! usually empty, so only MOUNT's list tells that there is more.
 
-use std::collections::HashMap;
+use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use tokio::sync::Mutex;
+use tokio::sync::OnceCell;
 
 use crate::dial::Dialer;
 use crate::link::Link;
-use crate::path::Follow;
-use crate::task::{Tasks, within};
+use crate::path::{self, Follow};
+use crate::task::within;
 use crate::v3::{self, Mountd};
-use crate::{Cause, Client, DirEntry, Metadata, ReadDir, Result};
+use crate::{Cause, Client, DirEntry, Error, Metadata, ReadDir, Result};
 
-/// Recognizes nested exports during one walk. It goes by inode numbers, since a path may have
-/// symlinks in it.
-#[derive(Default)]
+/// Recognizes nested exports during the walk of one tree, which must ask about its top first.
+///
+/// MOUNT lists paths without symlinks, so the top's is resolved, and the others follow from it.
 pub(crate) struct NestedExports {
-    /// By the URL of the outer export.
-    found: Mutex<HashMap<String, PathsById>>,
+    /// Whether the walk follows symlinks below its top too.
+    follows_symlinks: bool,
+    /// The top's path as it was given, and resolved.
+    top: OnceCell<(PathBuf, PathBuf)>,
+    exports: OnceCell<BTreeSet<PathBuf>>,
 }
 
-type PathsById = HashMap<(u64, u64), PathBuf>;
-
 impl NestedExports {
-    /// The path of the export that begins at `dir`, if it is one below that of `client`.
-    pub(crate) async fn at(&self, client: &Client, dir: &Metadata) -> Result<Option<PathBuf>> {
-        let outer = client.url(client.export()).to_string();
-        let mut found = self.found.lock().await;
-        if !found.contains_key(&outer) {
-            found.insert(outer.clone(), locate(client).await?);
+    pub(crate) fn new(follows_symlinks: bool) -> Self {
+        Self {
+            follows_symlinks,
+            top: OnceCell::new(),
+            exports: OnceCell::new(),
         }
-        Ok(found[&outer].get(&dir.id()).cloned())
     }
 
     /// The top of the export that covers `dir`, if there is one that lookups do not lead into.
     /// It fails if that export is closed to us.
     pub(crate) async fn cross(&self, dir: &DirEntry) -> Result<Option<DirEntry>> {
-        if skipped_mountd(&dir.client) {
-            return Ok(None);
-        }
-        let Some(path) = self.at(&dir.client, dir.metadata()).await? else {
+        let Some((path, exports)) = self.locate(dir).await? else {
             return Ok(None);
         };
+        if !exports.contains(&path) || path == dir.client.export() {
+            return Ok(None);
+        }
         if dir.client.mount().crosses_exports() {
             return check_admitted(dir, &path).await.map(|()| None);
         }
@@ -59,22 +60,94 @@ impl NestedExports {
             Err(error) => return Err(error),
         };
         let node = client.directory(&path).await?;
+        // A subdirectory is used under the outer export's rules, as in version 4 or a mount.
+        if is_same_directory(dir, &node.metadata).await? {
+            return Ok(None);
+        }
         Ok(Some(DirEntry { client, path, node }))
     }
+
+    /// An error for each export of ours that lies below `dir`, but in none of its entries. Version 3
+    /// shows that where a disk is mounted on `dir`, and only a directory on the disk is exported.
+    pub(crate) async fn hidden_below(&self, dir: &DirEntry) -> Result<Vec<Error>> {
+        let (client, mut hidden) = (&dir.client, Vec::new());
+        if client.mount().crosses_exports() {
+            return Ok(hidden);
+        }
+        let Some((path, exports)) = self.locate(dir).await? else {
+            return Ok(hidden);
+        };
+        let after = exports.range::<Path, _>((Bound::Excluded(&*path), Bound::Unbounded));
+        let below = after.map_while(|it| Some((it.strip_prefix(&path).ok()?.iter().next()?, it)));
+        for alike in Vec::from_iter(below).chunk_by(|(a, _), (b, _)| a == b) {
+            let entry = client.mount().lookup(dir.node.handle, alike[0].0).await;
+            if !entry.is_err_and(|cause| cause.kind() == ErrorKind::NotFound) {
+                continue;
+            }
+            for (_, export) in alike {
+                // A server may list an export whose directory is gone.
+                if try_mount(client, export).await.is_ok() {
+                    hidden.push(client.at(export)(Cause::HiddenExport));
+                }
+            }
+        }
+        Ok(hidden)
+    }
+
+    /// The resolved path of `dir` and those of the nested exports, unless there are none.
+    async fn locate(&self, dir: &DirEntry) -> Result<Option<(PathBuf, &BTreeSet<PathBuf>)>> {
+        let (client, path) = (&dir.client, &dir.path);
+        let inner = || async { client.mount().inner().iter().cloned().collect() };
+        let exports = self.exports.get_or_init(inner).await;
+        if exports.is_empty() {
+            return Ok(None);
+        }
+        if self.follows_symlinks {
+            return Ok(Some((canonical(client, path).await?, exports)));
+        }
+        let top = || async { Result::Ok((path.clone(), canonical(client, path).await?)) };
+        let (given, resolved) = self.top.get_or_try_init(top).await?;
+        // Past the top of another export, the walk has gone on with that one's own path.
+        let below_top = path.strip_prefix(given);
+        let path =
+            below_top.map_or_else(|_| path.clone(), |it| resolved.iter().chain(it).collect());
+        Ok(Some((path, exports)))
+    }
+}
+
+/// The path of an export that is, or lies in, the directory at `path`, if MOUNT tells of one.
+pub(crate) async fn find_within(client: &Client, path: &Path) -> Result<Option<PathBuf>> {
+    let exports = listed(client).await;
+    if exports.iter().all(|export| export == client.export()) {
+        return Ok(None);
+    }
+    let top = canonical(client, path).await?;
+    for export in exports.iter().filter(|it| it.starts_with(&top)) {
+        match client.resolve(export, Follow::No).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            Err(error) if error.cause().is_lasting() => return Err(error),
+            _ => return Ok(Some(export.clone())),
+        }
+    }
+    Ok(None)
+}
+
+async fn canonical(client: &Client, path: &Path) -> Result<PathBuf> {
+    let resolved = path::canonical(client.mount(), path).await;
+    resolved.map_err(client.at(path))
 }
 
 /// The paths of the exports below that of `client`, as far as MOUNT tells.
-async fn listed(client: &Client) -> Vec<PathBuf> {
-    if !skipped_mountd(client) {
-        return client.mount().inner().into();
+async fn listed(client: &Client) -> &[PathBuf] {
+    if !client.mount().crosses_exports() || client.options().nfs_version.is_none() {
+        return client.mount().inner();
     }
-    let listed = within(MOUNT_TIMEOUT, ask_mountd(client)).await;
-    listed.unwrap_or_default()
-}
-
-/// With version 4 named, MOUNT has not been asked yet, and need not be there.
-fn skipped_mountd(client: &Client) -> bool {
-    client.mount().crosses_exports() && client.options().nfs_version.is_some()
+    // With version 4 named, MOUNT has not been asked yet, and need not be there.
+    let ask = || async {
+        let listed = within(MOUNT_TIMEOUT, ask_mountd(client)).await;
+        listed.unwrap_or_default()
+    };
+    client.late_exports().get_or_init(ask).await
 }
 
 async fn ask_mountd(client: &Client) -> Result<Vec<PathBuf>, Cause> {
@@ -83,40 +156,23 @@ async fn ask_mountd(client: &Client) -> Result<Vec<PathBuf>, Cause> {
     Ok(listed.into_iter().map(|export| export.path).collect())
 }
 
-/// Looks the nested exports up. One that cannot be reached so will not be met in a walk either.
-async fn locate(client: &Client) -> Result<PathsById> {
-    let (mut found, mut lookups) = (HashMap::new(), Tasks::new());
-    for paths in listed(client).await.chunks(LOOKUPS_MAX) {
-        for path in paths {
-            let (client, path) = (client.clone(), path.clone());
-            lookups.spawn(async move { (client.resolve(&path, Follow::Yes).await, path) });
-        }
-        while let Some((dir, path)) = lookups.next().await {
-            match dir {
-                Ok(dir) => {
-                    found.insert(dir.metadata.id(), path);
-                }
-                Err(error) if error.cause().is_lasting() => return Err(error),
-                Err(_) => {}
-            }
-        }
-    }
-    Ok(found)
-}
-
 /// Version 4 may show an export that is closed to us as an empty directory.
 async fn check_admitted(dir: &DirEntry, export: &Path) -> Result<()> {
     if has_entries(dir).await {
         return Ok(());
     }
-    let mount = async {
-        let (dialer, link) = reach(&dir.client).await?;
-        v3::mount(&dialer, &link, export).await
-    };
-    match within(MOUNT_TIMEOUT, mount).await {
+    match try_mount(&dir.client, export).await {
         Err(cause @ Cause::ExportRefused { .. }) => Err(dir.client.at(export)(cause)),
         _ => Ok(()),
     }
+}
+
+async fn try_mount(client: &Client, export: &Path) -> Result<(), Cause> {
+    let mount = async {
+        let (dialer, link) = reach(client).await?;
+        v3::mount(&dialer, &link, export).await
+    };
+    within(MOUNT_TIMEOUT, mount).await.map(drop)
 }
 
 /// A TCP connection to the server, whatever carries the client's own calls.
@@ -129,10 +185,21 @@ async fn reach(client: &Client) -> Result<(Dialer, Link), Cause> {
     .await
 }
 
+/// Whether `other`, which was read after `dir` was found, describes it too. Two exports may give
+/// one file system different device numbers, so the ctime decides.
+async fn is_same_directory(dir: &DirEntry, other: &Metadata) -> Result<bool> {
+    let before = dir.metadata();
+    if other.inode != before.inode {
+        return Ok(false);
+    }
+    let after = dir.client.mount().node(dir.node.handle).await;
+    let after = after.map_err(dir.client.at(&dir.path))?.metadata;
+    Ok((before.changed..=after.changed).contains(&other.changed))
+}
+
 async fn has_entries(dir: &DirEntry) -> bool {
     let mut entries = ReadDir::new(&dir.client, dir.node.handle, &dir.path);
     matches!(entries.next().await, Some(Ok(_)))
 }
 
-const LOOKUPS_MAX: usize = 32;
 const MOUNT_TIMEOUT: Duration = Duration::from_secs(3);

@@ -36,7 +36,12 @@ pub(crate) async fn descend(
     path: &Path,
     follow: Follow,
 ) -> Result<Vec<Node>, Cause> {
-    walk(mount, path, follow, None).await
+    Ok(walk(mount, path, follow, None).await?.0)
+}
+
+/// The path of the same file without symlinks, `.` or `..`.
+pub(crate) async fn canonical(mount: &Mount, path: &Path) -> Result<PathBuf, Cause> {
+    Ok(walk(mount, path, Follow::Yes, None).await?.1)
 }
 
 /// Makes those directories of `path` that are missing, though none that a symlink leads to.
@@ -45,17 +50,19 @@ pub(crate) async fn make_dirs(mount: &Mount, path: &Path, mode: Mode) -> Result<
     made.map(drop)
 }
 
+/// Returns the files from below the export's top down to `path`, and the path that their names make.
 async fn walk(
     mount: &Mount,
     path: &Path,
     follow: Follow,
     mode_of_missing: Option<Mode>,
-) -> Result<Vec<Node>, Cause> {
+) -> Result<(Vec<Node>, PathBuf), Cause> {
     let export: Vec<_> = names(mount.export()).collect();
     let outside = || Cause::OutsideExport(mount.export().into());
     let mut pending = Vec::new();
     push_steps(&mut pending, path);
     let (mut matched, mut nodes, mut links) = (0, Vec::<Node>::new(), 0);
+    let mut reached = mount.export().to_owned();
     // The steps at the bottom of the stack are the path's own, and the rest come from symlinks.
     let mut own_steps = pending.len();
     // The files of the next steps, where one call has led through several.
@@ -69,7 +76,7 @@ async fn walk(
         }
         match step.as_slice() {
             b"." => {}
-            b".." if nodes.pop().is_some() => {}
+            b".." if nodes.pop().is_some() => _ = reached.pop(),
             b".." => matched = usize::checked_sub(matched, 1).ok_or_else(outside)?,
             name if matched < export.len() && name == export[matched] => matched += 1,
             _ if matched < export.len() => return Err(outside()),
@@ -81,6 +88,7 @@ async fn walk(
                 let node = ahead.pop_front().expect("a lookup finds a file or fails");
                 if !node.metadata.is_symlink() || (pending.is_empty() && follow == Follow::No) {
                     nodes.push(node);
+                    reached.push(OsStr::from_bytes(name));
                     continue;
                 }
                 ahead.clear();
@@ -90,7 +98,7 @@ async fn walk(
                 }
                 let target = mount.read_link(node.handle).await?;
                 if target.is_absolute() {
-                    (matched, nodes) = (0, Vec::new());
+                    (matched, nodes, reached) = (0, Vec::new(), mount.export().into());
                 }
                 push_steps(&mut pending, &target);
             }
@@ -99,7 +107,7 @@ async fn walk(
     if matched < export.len() {
         return Err(outside());
     }
-    Ok(nodes)
+    Ok((nodes, reached))
 }
 
 /// Looks `name` up, and with it perhaps some of the `pending` steps. Given a mode, it makes a

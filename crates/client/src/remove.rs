@@ -5,10 +5,9 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use crate::model::{Handle, Node};
-use crate::nested::NestedExports;
 use crate::path::DEPTH_MAX;
 use crate::task::Tasks;
-use crate::{Cause, Client, ReadDir, Result};
+use crate::{Cause, Client, ReadDir, Result, nested};
 
 /// A directory that is being emptied.
 struct Level {
@@ -28,8 +27,9 @@ pub(crate) async fn tree(
     dir: Node,
     path: &Path,
 ) -> Result<()> {
-    let nested = NestedExports::default();
-    check_not_export(&nested, client, &dir, path).await?;
+    if let Some(export) = nested::find_within(client, path).await? {
+        return Err(client.at(&export)(Cause::ExportRoot));
+    }
     if try_whole(client, parent, name, &dir, path).await? {
         return Ok(());
     }
@@ -48,7 +48,6 @@ pub(crate) async fn tree(
         match top.entries.next().await {
             Some(Ok(entry)) if entry.metadata().is_dir() => {
                 top.progressed = true;
-                check_not_export(&nested, client, &entry.node, entry.path()).await?;
                 if entry.metadata().device != top.device
                     && try_whole(client, dir, entry.name(), &entry.node, entry.path()).await?
                 {
@@ -79,18 +78,6 @@ pub(crate) async fn tree(
         }
     }
     Ok(())
-}
-
-async fn check_not_export(
-    nested: &NestedExports,
-    client: &Client,
-    dir: &Node,
-    path: &Path,
-) -> Result<()> {
-    match nested.at(client, &dir.metadata).await? {
-        Some(_) => Err(client.at(path)(Cause::ExportRoot)),
-        None => Ok(()),
-    }
 }
 
 /// Keeps the top of an export that MOUNT does not list from being emptied. Version 4 leads into one

@@ -55,12 +55,11 @@ impl<D: Destination> Directory<D> {
 
     /// Opens a subdirectory, making it if need be.
     pub(super) async fn enter(&self, job: &Job, name: &Name) -> Result<Self> {
-        let mut child = self.dir.enter(&name.text).await?;
+        let child = self.dir.enter(&name.text).await?;
         if !child.is_new() {
             self.names.check(&self.dir, name, &child.itself()).await?;
-            child = child.cross(&job.nested_exports).await?;
         }
-        Ok(Self::new(child))
+        Ok(Self::new(child.cross(&job.dest_exports).await?))
     }
 
     pub(super) async fn acl(&self) -> Result<&Acl> {

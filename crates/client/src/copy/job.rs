@@ -41,7 +41,8 @@ pub(super) struct Job {
     /// The most that both sides move in one call.
     pub(super) piece_bytes: usize,
     pub(super) pool: Pool,
-    pub(super) nested_exports: NestedExports,
+    pub(super) source_exports: NestedExports,
+    pub(super) dest_exports: NestedExports,
     /// A destination that does not take modes, or times, is warned of once.
     pub(super) mode_warning: Once,
     pub(super) times_warning: Once,
@@ -83,7 +84,8 @@ impl Job {
             force,
             piece_bytes,
             pool,
-            nested_exports: NestedExports::default(),
+            source_exports: NestedExports::new(follow_symlinks),
+            dest_exports: NestedExports::new(false),
             mode_warning: Once::new(),
             times_warning: Once::new(),
             refused_chowns: Mutex::default(),

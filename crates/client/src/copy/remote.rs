@@ -74,6 +74,10 @@ impl Source for DirEntry {
         Ok(exports.cross(&self).await?.unwrap_or(self))
     }
 
+    async fn hidden_exports(&self, exports: &NestedExports) -> Result<Vec<Error>> {
+        exports.hidden_below(self).await
+    }
+
     async fn follow(self) -> Result<Self> {
         Self::find(&self.client, &self.path, Follow::Yes).await
     }
@@ -313,8 +317,14 @@ impl Destination for RemoteDir {
     }
 
     async fn cross(self, exports: &NestedExports) -> Result<Self> {
-        let dir = exports.cross(&self.dir).await?.map_or(self.dir, Arc::new);
-        Ok(Self { dir, ..self })
+        // Only version 3 lets us make a directory where there is an export.
+        if self.is_new() && self.mount().crosses_exports() {
+            return Ok(self);
+        }
+        Ok(exports.cross(&self.dir).await?.map_or(self, |top| Self {
+            dir: Arc::new(top),
+            origin: Origin::Found,
+        }))
     }
 
     /// A server has put each change to a directory on stable storage before it replies.

@@ -35,6 +35,10 @@ pub(super) trait Source: Sized + Send + Sync + 'static {
     }
     /// The top of the export that covers this directory, if there is one, or else itself.
     fn cross(self, exports: &NestedExports) -> impl Future<Output = Result<Self>> + Send;
+    /// An error for each export below this directory that its entries do not lead to.
+    fn hidden_exports(&self, _: &NestedExports) -> impl Future<Output = Result<Vec<Error>>> + Send {
+        async { Ok(Vec::new()) }
+    }
     /// What this symlink leads to, under the symlink's name.
     fn follow(self) -> impl Future<Output = Result<Self>> + Send;
     fn target(&self) -> impl Future<Output = Result<PathBuf>> + Send;

@@ -33,7 +33,7 @@ pub(super) async fn copy<S: Source, D: Destination>(
     name: Option<OsString>,
 ) -> Result<()> {
     if source.found().is_dir() {
-        dir = dir.cross(&job.nested_exports).await?;
+        dir = dir.cross(&job.dest_exports).await?;
     }
     let into = Arc::new(Directory::new(dir));
     match name.map(Name::from) {
@@ -44,7 +44,7 @@ pub(super) async fn copy<S: Source, D: Destination>(
             let leftovers = into.survey(job).await?.take(&name.text);
             leaf::copy(job, source, &into, &name, leftovers).await?;
         }
-        None => contents(job, source.cross(&job.nested_exports).await?, &into).await?,
+        None => contents(job, cross(job, source).await?, &into).await?,
     }
     into.dir.flush().await
 }
@@ -72,6 +72,15 @@ async fn contents<S: Source, D: Destination>(
     Ok(())
 }
 
+/// Goes on to the export that covers a directory, if any, and reports those that the walk will miss.
+async fn cross<S: Source>(job: &Job, dir: S) -> Result<S> {
+    let dir = dir.cross(&job.source_exports).await?;
+    for hidden in dir.hidden_exports(&job.source_exports).await? {
+        job.record(Err(hidden));
+    }
+    Ok(dir)
+}
+
 /// A directory that is being copied.
 struct Level<D> {
     source_id: (u64, u64),
@@ -88,7 +97,7 @@ fn directory<S: Source, D: Destination>(
     parent: Option<Arc<Level<D>>>,
 ) -> Pin<Box<dyn Future<Output = Result<()>> + Send>> {
     Box::pin(async move {
-        let source = source.cross(&job.nested_exports).await?;
+        let source = cross(&job, source).await?;
         if let Some(parent) = &parent {
             parent.check_descent(&source).await?;
         }
