@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::io::Errno;
@@ -35,21 +36,41 @@ impl LocalFs {
 
     pub(super) fn known_paths(&self, cx: &Context, node: &LocalNode) -> Result<Vec<PathBuf>> {
         let top = kernel_path(&self.export.root)?;
-        let relative = |inode: &Inode| {
-            let path = kernel_path(inode).ok()?;
-            let inside = path.strip_prefix(&top).ok()?;
-            (!is_deleted(&path, inode)).then(|| inside.to_owned())
-        };
+        let relative = |inode| self.path_below(&top, inode, cx.may_block);
         // The kernel knows only the name by which the file was pinned.
-        let mut paths = Vec::from_iter(relative(&node.inode));
+        let mut paths = Vec::from_iter(relative(node.inode.clone())?);
         if paths.is_empty() || !node.inode.is_directory() && node.attributes.links > 1 {
             for (dir, name) in self.export.known_names(&node.inode, cx.may_block)? {
-                paths.extend(relative(&dir).map(|dir| dir.join(OsStr::from_bytes(&name))));
+                paths.extend(relative(dir)?.map(|dir| dir.join(OsStr::from_bytes(&name))));
             }
         }
         paths.sort();
         paths.dedup();
         Ok(paths)
+    }
+
+    /// The kernel's path of `inode`, from `top` on. Past `PATH_MAX`, the index has the rest.
+    fn path_below(
+        &self,
+        top: &Path,
+        mut inode: Arc<Inode>,
+        may_block: bool,
+    ) -> Result<Option<PathBuf>> {
+        let mut names = Vec::new();
+        let mut path = loop {
+            match kernel_path(&inode) {
+                Ok(path) if !is_deleted(&path, &inode) => break path,
+                Err(Errno::NAMETOOLONG) => {}
+                _ => return Ok(None),
+            }
+            let Some((dir, name)) = self.export.known_names(&inode, may_block)?.pop() else {
+                return Ok(None);
+            };
+            names.push(OsString::from_vec(name));
+            inode = dir;
+        };
+        path.extend(names.iter().rev());
+        Ok(path.strip_prefix(top).ok().map(Path::to_owned))
     }
 }
 

@@ -111,3 +111,15 @@ fn subtree_check_follows_a_file_through_renames_and_hard_links() {
     fs::remove_file(site.path("a/in/moved")).unwrap();
     assert_eq!(read(), Ok(()));
 }
+
+#[test]
+fn a_path_longer_than_path_max_is_judged_like_any_other() {
+    for text in ["~/a US(rw,subtree_check)", "~/a US(rw)\n~/a/absent US()"] {
+        let site = Site::new();
+        let (_server, client) = site.serve(text);
+        let (top, name) = (site.mount(&client, "a").unwrap(), "n".repeat(255));
+        let deepest = (0..20).try_fold(top, |dir, _| client.mkdir(dir, &name, 0o777));
+        let file = client.create(deepest.unwrap(), "file", 0o666).unwrap();
+        assert_eq!(client.read(file, 0, 9).map(drop), Ok(()), "{text}");
+    }
+}
