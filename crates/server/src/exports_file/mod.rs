@@ -15,9 +15,10 @@ use std::fmt::{self, Display, Formatter};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use self::directory::Location;
 pub(crate) use self::directory::find_directory;
 pub(crate) use self::reader::Files;
-use crate::policy::{Exclusion, Offline, Resolver, Rule, Squash, System};
+use crate::policy::{Exclusion, Resolver, Rule, Squash, System};
 
 /// The contents of an exports file, for [`Builder::start_exports`](crate::Builder::start_exports),
 /// and what can be served of them at one moment.
@@ -78,11 +79,14 @@ impl Exports {
         self.exclusions.iter().map(|it| &*it.path)
     }
 
-    /// The paths of all entries in `file` and `file.d`, as they are written and with symlinks
-    /// resolved. This asks no name service, so it can run early in a boot.
+    /// The paths of all entries in `file` and `file.d`, as they are written and with the symlinks
+    /// of the root file system resolved.
+    ///
+    /// This asks no name service and enters no other mount, so it can run early in a boot, or while
+    /// systemd waits for its generators and cannot answer an automount.
     pub fn read_paths(file: impl AsRef<Path>) -> Vec<PathBuf> {
-        let entries = Files::read(file.as_ref(), &Offline).entries.into_iter();
-        let locations = entries.map(|entry| entry.location);
+        let written = reader::written_paths(file.as_ref());
+        let locations = written.iter().map(|it| Location::resolve_on_root(it));
         locations.flat_map(|it| [it.written, it.path]).collect()
     }
 

@@ -1,6 +1,7 @@
 //! Reads exports files into entries, and carries entries over from an earlier reading.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -175,6 +176,15 @@ fn predecessors<'a>(
         found.retain(|it| !has_any(it, named));
     }
     found
+}
+
+/// The path of each entry in `file` and `file.d`, as far as they can be read.
+pub(super) fn written_paths(file: &Path) -> Vec<PathBuf> {
+    let extra = extra_files(&file.with_added_extension("d")).unwrap_or_default();
+    let files = std::iter::once(file).chain(extra.iter().map(PathBuf::as_path));
+    let entries = files.flat_map(load).flat_map(|text| lexer::split(&text));
+    let paths = entries.map(|words| PathBuf::from(OsStr::from_bytes(&words[0].bytes)));
+    paths.filter(|path| path.is_absolute()).collect()
 }
 
 fn load(path: &Path) -> io::Result<Vec<u8>> {

@@ -4,7 +4,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::policy::Host;
-use crate::policy::tests::Lab;
+use crate::policy::tests::{Lab, Offline};
 
 /// Holds the directories `a`, `a/in` and `b c`. In texts, `~` stands for its path.
 struct Home(TempDir);
@@ -313,6 +313,17 @@ fn a_host_that_can_be_looked_up_later_is_found() {
     let files = exports.files.look_up_again(&Lab::default()).unwrap();
     let exports = Exports::plan(Arc::new(files), &mut |_| Ok(()));
     assert_eq!((exports.rules().count(), exports.errors()), (3, &[][..]));
+}
+
+#[test]
+fn reading_only_the_paths_enters_no_other_mount() {
+    let home = Home::new();
+    // `/proc/self` is a symlink, on a mount of its own.
+    home.write("exports", "/proc/self/a *(bogus)\n  node1");
+    home.write("exports.d/b.exports", "\"/flitfs/b c\" \\\r\n node1");
+    let mut paths = Exports::read_paths(home.0.path().join("exports"));
+    paths.dedup();
+    assert_eq!(paths, ["/proc/self/a", "/flitfs/b c"].map(Path::new));
 }
 
 #[test]

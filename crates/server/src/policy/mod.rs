@@ -16,7 +16,7 @@ pub(crate) use self::clients::{Choice, Clients, Host};
 pub(crate) use self::groups::ManagedGroups;
 pub(crate) use self::identity::{Identities, Identity, NO_ID};
 pub use self::identity::{Squash, User};
-pub(crate) use self::resolver::{Offline, Resolver, System};
+pub(crate) use self::resolver::{Resolver, System};
 
 /// One client of an export.
 #[derive(Clone, Debug, Eq, PartialEq)]

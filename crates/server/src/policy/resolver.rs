@@ -36,20 +36,3 @@ impl Resolver for System {
         sys::netgroup_hosts(name).ok_or(Unsure)
     }
 }
-
-/// Asks nobody, and so knows nothing.
-pub(crate) struct Offline;
-
-impl Resolver for Offline {
-    fn addresses(&self, _: &str) -> Result<Vec<IpAddr>, Unsure> {
-        Err(Unsure)
-    }
-
-    fn names(&self, _: IpAddr) -> Result<Vec<String>, Unsure> {
-        Err(Unsure)
-    }
-
-    fn netgroup(&self, _: &str) -> Result<Vec<String>, Unsure> {
-        Err(Unsure)
-    }
-}

@@ -46,6 +46,23 @@ impl Resolver for Lab {
     }
 }
 
+/// A name service that is down.
+pub(crate) struct Offline;
+
+impl Resolver for Offline {
+    fn addresses(&self, _: &str) -> Result<Vec<IpAddr>, Unsure> {
+        Err(Unsure)
+    }
+
+    fn names(&self, _: IpAddr) -> Result<Vec<String>, Unsure> {
+        Err(Unsure)
+    }
+
+    fn netgroup(&self, _: &str) -> Result<Vec<String>, Unsure> {
+        Err(Unsure)
+    }
+}
+
 pub(crate) fn rule(clients: Clients, writable: bool) -> Rule {
     let options = Options {
         writable,
