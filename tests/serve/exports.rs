@@ -122,6 +122,16 @@ fn a_bad_entry_is_logged_and_counted_until_its_directory_appears() {
 }
 
 #[test]
+fn a_directory_that_can_never_be_served_is_logged_with_its_cause_alone() {
+    let home = Home::new();
+    home.write_exports("/proc localhost");
+    let _server = home.serve(&["--exports", "exports"]).unwrap();
+    let log = home.read("log");
+    // The server tries again every second, so any other line would fill the log.
+    assert!(log.contains("procfs") && !log.contains("WARN"), "{log}");
+}
+
+#[test]
 fn options_that_the_file_would_overrule_are_refused() {
     let home = Home::new();
     home.write_exports("~/data *");

@@ -111,17 +111,17 @@ impl LocalFs {
         private_mounts: PrivateMounts,
     ) -> io::Result<Self> {
         let root = Inode::root_with(export, state.is_clone())?;
-        if !volume::has_generation(&root.id) {
-            tracing::warn!(
-                "the kernel gives no file handles for this export: a client's handle of a deleted \
-                 file may come to name a new one"
-            );
-        }
         // A cached file takes two descriptors (three at the top of a mount), as does an open one.
         // A dirty file, a locked file and a watch take one.
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let cached_files = (descriptors / 8).clamp(8, CACHED_FILES_MAX) as usize;
         let export = Arc::new(Export::new(root, &state, cached_files, private_mounts)?);
+        if !volume::has_generation(&export.root.id) {
+            tracing::warn!(
+                "the kernel gives no file handles for this export: a client's handle of a deleted \
+                 file may come to name a new one"
+            );
+        }
         let leased = Arc::<LeasedFiles>::default();
         let durability = Arc::new(Durability::new(cached_files, leased.clone()));
         // A delegation holds an open too, and must leave some for programs.
