@@ -226,7 +226,15 @@ fn an_acl_of_any_length_is_read_over_every_transport() {
 
 #[test]
 fn a_default_acl_applies_as_to_a_copy_by_cp() {
-    for [from, to, here, there] in DIRECTIONS {
+    let defaults = [
+        "u::7,u:4001:7,g::5,m::7,o::5",
+        // Those who get less than a group or others must not cost these their rights.
+        "u::7,u:4001:5,u:4002:0,g::7,g:5001:7,g:5002:0,m::7,o::5",
+    ];
+    for ([from, to, here, there], default) in DIRECTIONS
+        .into_iter()
+        .flat_map(|it| defaults.map(|acl| (it, acl)))
+    {
         let fixture = Fixture::new("tcp");
         let (source, dest) = (format!("{here}source"), format!("{there}dest"));
         let files = [("private", 0o600), ("shared", 0o660), ("public", 0o664)];
@@ -235,7 +243,7 @@ fn a_default_acl_applies_as_to_a_copy_by_cp() {
         }
         for top in [&dest, "by-cp"] {
             fs::create_dir(fixture.path(top)).unwrap();
-            set_acl(&fixture, top, "default", "u::7,u:4001:7,g::5,m::7,o::5");
+            set_acl(&fixture, top, "default", default);
         }
         assert!(run(&fixture, &format!("cp -r {source}/. by-cp")));
         // The second copy replaces the files of the first.
@@ -246,6 +254,25 @@ fn a_default_acl_applies_as_to_a_copy_by_cp() {
                 assert_eq!(acl(dest.as_str()), acl("by-cp"), "{command}: {name}");
             }
         }
+    }
+}
+
+#[test]
+fn a_new_directory_keeps_the_set_group_id_bit_that_it_inherits_as_with_cp() {
+    for [from, to, here, there] in DIRECTIONS {
+        let fixture = Fixture::new("tcp");
+        fixture.put(format!("{here}source/dir/file"), "data");
+        fixture.set_mode(&format!("{here}source/dir"), 0o750);
+        let shared = format!("{there}shared");
+        fs::create_dir(fixture.path(&shared)).unwrap();
+        fixture.set_mode(&shared, 0o2775);
+        fixture.ok(&format!("cp -r {from}source {to}shared/copy"));
+        assert!(run(
+            &fixture,
+            &format!("cp -r --preserve=mode {here}source {shared}/by-cp")
+        ));
+        let modes = ["copy", "by-cp"].map(|top| fixture.mode(&format!("{shared}/{top}/dir")));
+        assert_eq!(modes, [0o2750; 2]);
     }
 }
 

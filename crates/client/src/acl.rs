@@ -3,13 +3,15 @@
 //! ACLs of every kind are held in the form of NFSv4's (RFC 8881 §6.2.1). We do not know who is in
 //! which group, so the question is always what *all* of some set of users are sure to be allowed.
 
+use std::collections::HashSet;
+
 use flitfs_nfs::v4::{Ace, Owner};
 
 use crate::Metadata;
 use crate::metadata::UNKNOWN_ID;
 
 /// A set of users. None but `User` is taken to include the file's owner, who can chmod it anyway.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(crate) enum Users {
     User(u32),
     Group(u32),
@@ -118,6 +120,24 @@ impl Acl {
 
     /// What every one of `users` may do to `file`, whose ACL this is, as three bits of a mode.
     pub(crate) fn rights(&self, file: &Metadata, users: Users) -> u32 {
+        self.rights_of_rest(file, users, &HashSet::new())
+    }
+
+    /// Like [`Self::rights`], but leaves out those of `users` whom a POSIX ACL with entries for
+    /// `named` would judge by an earlier entry: a user's comes before a group's, and others' last.
+    pub(crate) fn rights_of_rest(
+        &self,
+        file: &Metadata,
+        users: Users,
+        named: &HashSet<Users>,
+    ) -> u32 {
+        let is_left_out = |entry: &Entry| match (entry.who, users) {
+            (Who::Named(Users::User(UNKNOWN_ID) | Users::Group(UNKNOWN_ID)), _)
+            | (_, Users::User(_)) => false,
+            (Who::Named(it @ Users::User(_)), _)
+            | (Who::Named(it @ Users::Group(_)), Users::OutsideGroup(_)) => named.contains(&it),
+            _ => false,
+        };
         if users == Users::User(file.uid) && file.uid != UNKNOWN_ID {
             return file.mode >> 6 & ALL;
         }
@@ -138,7 +158,7 @@ impl Acl {
         };
         // The first entry that mentions a right decides it.
         let (mut allowed, mut denied) = (0, 0);
-        for entry in entries {
+        for entry in entries.iter().filter(|entry| !is_left_out(entry)) {
             match (entry.allows, entry.who.covers(file, users)) {
                 (true, Coverage::All) => allowed |= entry.rights & !denied,
                 (false, Coverage::All | Coverage::Some) => denied |= entry.rights,

@@ -7,7 +7,7 @@ use tokio::sync::OnceCell;
 use super::job::Job;
 use super::names::{DestinationNames, Name};
 use super::partial::Survey;
-use super::permissions::{self, OWNER_BITS, Permissions, SHARED_BITS, or_refused};
+use super::permissions::{self, OWNER_BITS, Permissions, SET_GID, SHARED_BITS, or_refused};
 use super::side::{Destination, Inode, Source};
 use crate::acl::Acl;
 use crate::model::Settings;
@@ -71,10 +71,13 @@ impl<D: Destination> Directory<D> {
     /// Until then its owner can write in it, and nobody else can do more than they will afterwards.
     pub(super) async fn prepare(&self, job: &Job, source: &Permissions) -> Result<u32> {
         let (found, inode) = (self.dir.opened(), self.inode().await?);
-        let mode = if !self.dir.has_own_mode() || job.is_sync {
+        let mode = if job.is_sync {
             source.mode_for(found)
-        } else {
+        } else if self.dir.has_own_mode() {
             source.mode_for_existing(found)
+        } else {
+            // As with cp(1), it goes on handing down the group that it has inherited.
+            source.mode_for(found) | found.mode & SET_GID
         };
         let meanwhile = found.mode & (mode | !SHARED_BITS) | OWNER_BITS;
         if meanwhile != found.mode {

@@ -66,7 +66,8 @@ impl Permissions {
     /// The widest mode that gives nobody more than this file does, on a file of the group `gid`
     /// whose group bits are the mask of `grants`.
     fn mode_on(&self, gid: u32, grants: &[Grant]) -> u32 {
-        let rights = |users| self.acl.rights(&self.metadata, users);
+        let named = grants.iter().map(|grant| grant.users).collect();
+        let rights = |users| self.acl.rights_of_rest(&self.metadata, users, &named);
         let harmless = |grant: &Grant| rights(grant.users) | !grant.rights;
         let mask = grants.iter().fold(ALL, |mask, it| mask & harmless(it));
         self.metadata.mode & (!SHARED_BITS | mask << 3 | rights(Users::OutsideGroup(gid)))
@@ -107,12 +108,19 @@ pub(super) async fn take_over<'a>(
     if uid != now.uid && gid != now.gid {
         now = change_owner(job, copy, now, now.uid, gid).await?;
     }
-    let mut mode = replaced.mode_on(now.gid, &[Grant::all(Users::Unknown)]);
-    if mode != replaced.metadata.mode {
-        mode = replaced.mode_on(now.gid, &dir_acl.await?.inherited(now.gid));
-    }
     let special = source.mode_for(found) & source.mode_for(&now) & SPECIAL_BITS;
-    Ok(mode & (special | OWNER_BITS | source.limit_for_existing()))
+    let limit = special | OWNER_BITS | source.limit_for_existing();
+    let under_any_acl = replaced.mode_on(now.gid, &[Grant::all(Users::Unknown)]) & limit;
+    if under_any_acl == replaced.metadata.mode & limit {
+        return Ok(under_any_acl);
+    }
+    let mode = replaced.mode_on(now.gid, &dir_acl.await?.inherited(now.gid)) & limit;
+    // Linux ignores an ACL whose mask is empty, so the inherited entries would keep nobody out.
+    Ok(if mode & GROUP_BITS == 0 {
+        under_any_acl
+    } else {
+        mode
+    })
 }
 
 /// Tries to change the owner and group of a file, and returns its attributes after that.
@@ -227,7 +235,7 @@ fn unsafe_set_ids(source: &Metadata, copy: &Metadata) -> u32 {
 }
 
 const SET_UID: u32 = 0o4000;
-const SET_GID: u32 = 0o2000;
+pub(super) const SET_GID: u32 = 0o2000;
 const SPECIAL_BITS: u32 = 0o7000;
 pub(super) const OWNER_BITS: u32 = 0o700;
 const GROUP_BITS: u32 = 0o070;
