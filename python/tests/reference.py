@@ -26,6 +26,7 @@ It differs without doing worse in these:
     test_names.py and test_trees.py.)
 16. If a call lacks a permission and is also wrong in itself, such as reading a directory, it may
     report the other of the two faults; see `is_other_fault`.
+17. `rm` fails at an empty directory that it may not list. Ours may remove it, as rm(1) does.
 """
 
 import errno
@@ -175,6 +176,9 @@ class Reference(LocalFileSystem):
             return super().expand_path(path, recursive, maxdepth, **kwargs)
 
     def rm(self, path, recursive=False):
+        for top in path if isinstance(path, list) else [path]:
+            if recursive and not os.path.islink(top):
+                list(os.walk(top, onerror=_no_verdict_if_empty))  # Exception 17.
         # To remove a symlink, there is no need to look at its target.
         with self.set(skips_unreadable=True):
             super().rm(path, recursive)
@@ -281,6 +285,16 @@ class Reference(LocalFileSystem):
         self.pipe_file(temporary, data)
         os.chmod(temporary, mode)
         os.rename(temporary, path)
+
+
+def _no_verdict_if_empty(error):
+    if isinstance(error, PermissionError) and os.path.isdir(error.filename):
+        mode = os.stat(error.filename).st_mode
+        os.chmod(error.filename, 0o700)
+        names = os.listdir(error.filename)
+        os.chmod(error.filename, mode)
+        if not names:
+            raise NoVerdict
 
 
 def _is_same(a, b):
