@@ -163,11 +163,9 @@ class Copier:
     def _make_directories(self, jobs: list[Job]) -> set[str]:
         """Returns those below a named destination that are new, and so hold nothing."""
         sources = {job.to: job.entry for job in jobs if job.entry.is_dir}
-        modes: dict[str, int] = {}
+        modes = self._modes([job for job in jobs if job.entry.is_dir])
         named, below = set(), set()
         for job in jobs:
-            if job.entry.is_dir:  # A list of sources may give several directories one name.
-                modes[job.to] = modes.get(job.to, 0o777) & job.entry.lstat.st_mode
             path = job.to if job.entry.is_dir else posixpath.dirname(job.to)
             while len(path) > len(job.named) and path != "/":
                 below.add(path)
@@ -186,6 +184,14 @@ class Copier:
                 self.dest.makedirs(path, mode(path))
                 new.add(path)
         return new
+
+    def _modes(self, jobs: list[Job]) -> dict[str, int]:
+        """A list of sources may give several directories one name, which gets what all allow."""
+        found = results(lambda job: _core.mode_of_copy(self.source.locate(job.entry.path)), jobs)
+        modes: dict[str, int] = {}
+        for job, mode in zip(jobs, found, strict=True):
+            modes[job.to] = modes.get(job.to, 0o777) & mode
+        return modes
 
     def _make_way(self, path: str, source: Entry | None) -> bool:
         """Remove any symlink where a directory is wanted. Returns whether that must be made."""

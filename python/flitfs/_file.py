@@ -70,7 +70,7 @@ class _RawFile(io.RawIOBase):
         self._opened, self.inode = file, file.stat.st_ino
         self.size = 0 if access[0] == "w" else file.stat.st_size
         self._position = self.size if access[0] == "a" else 0
-        self._appender = Appender(file) if access[0] == "a" else None
+        self._appender = Appender(file, fs._servers.timeout) if access[0] == "a" else None
 
     @property
     def _rights(self) -> _core.Access:
@@ -80,7 +80,10 @@ class _RawFile(io.RawIOBase):
         return self.fs._servers.start(self.path, Client.open, self._rights).result()
 
     def _create_draft(self, draft: str, permissions: int) -> _core.File:
-        """A file that is to be replaced must be writable, and hands its mode on."""
+        """A file that is to be replaced must be writable, and hands its mode on.
+
+        Those whom `permissions` would not let read get no rights.
+        """
         if self.access[0] not in "wx":
             raise ValueError("a transaction can only write whole files, in mode 'w' or 'x'")
         if self.access[0] == "x" and self.fs.lexists(self.path):
@@ -89,7 +92,10 @@ class _RawFile(io.RawIOBase):
             old = self._open().stat
         except FileNotFoundError:
             return self.fs._servers.start(draft, Client.create_new, permissions, umask()).result()
-        mode = old.st_mode & 0o777
+        mode = _core.mode_of_copy(self.fs._tree.locate(self.path)).result() & 0o777
+        for users in 0o070, 0o007:
+            if not permissions & users & 0o044:
+                mode &= ~users
         # Another group must get no more than others had.
         narrow = mode & (0o707 | mode << 3 & 0o070)
         file = self.fs._servers.start(draft, Client.create_new, narrow, 0).result()

@@ -19,13 +19,13 @@ from fsspec.utils import isfilelike, stringify_path
 from ._cached_file import CachedFile
 from ._calls import fetch, results
 from ._copies import Copier, Job, count_files
-from ._core import Client
+from ._core import Client, mode_of_copy
 from ._file import NFSFile, open_file
 from ._info import Info, describe
 from ._moves import move, move_pairs, remove
 from ._search import OnError, Pattern, Search, check_depth, ignoring, skip_absent, skip_unreadable
 from ._servers import Servers
-from ._trees import LOCAL, Entry, RemoteTree, mode_without_acl
+from ._trees import LOCAL, Entry, RemoteTree
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, StrPath
@@ -441,7 +441,7 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         def upload(job: Job) -> None:
             access = "xb" if mode == "create" else "wb"
             with open(job.entry.path, "rb") as source:
-                permissions = mode_without_acl(source.fileno())
+                permissions = mode_of_copy(LOCAL.locate(job.entry.path)).result() & 0o777
                 with open_file(self, job.to, access, 1 << 20, not self._intrans, permissions) as to:
                     if self._intrans:
                         self.transaction.files.append(to)

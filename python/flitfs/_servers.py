@@ -20,6 +20,7 @@ class Servers:
 
     def __init__(self, options: dict[str, object]) -> None:
         self._options = _core.Options(options)
+        self.timeout = self._options.timeout
         self._key = frozenset(item for item in options.items() if item[1] is not None)
 
     def start(

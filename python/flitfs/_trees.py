@@ -234,17 +234,6 @@ def may_be_same_file(a: Stat | None, b: Stat | None) -> bool:
     return a.st_dev == b.st_dev or math.isclose(a.st_ctime, b.st_ctime, rel_tol=1e-14)
 
 
-def mode_without_acl(fd: int) -> int:
-    """The permission bits of a local file that let nobody new in, once its ACL is gone."""
-    try:
-        os.getxattr(fd, "system.posix_acl_access")
-    except OSError as error:
-        if error.errno not in {errno.ENODATA, errno.ENOTSUP}:
-            raise
-        return os.fstat(fd).st_mode & 0o777
-    return os.fstat(fd).st_mode & 0o700
-
-
 def temporary_beside(path: str) -> str:
     return f"{posixpath.dirname(path)}/.flitfs-{secrets.token_hex(8)}.part"
 

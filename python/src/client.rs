@@ -206,22 +206,37 @@ fn parse_access(access: &str) -> PyResult<Access> {
 /// A client, or none for this machine, and a path there.
 type Place<'py> = (Option<Bound<'py, Client>>, PathBuf);
 
+/// Adds the connection of `place` to those that must stay `in_use`.
+fn locate((client, path): Place, in_use: &mut Vec<Connection>) -> PyResult<Location> {
+    let Some(client) = client else {
+        return Ok(Location::local(path));
+    };
+    let connection = &client.get().connection;
+    in_use.push(connection.clone());
+    Ok(Location::remote(connection.get()?, path))
+}
+
 /// Copies a file or, if `recursive`, also a tree or a symlink itself.
 #[pyfunction]
 pub(crate) fn copy(py: Python<'_>, source: Place, dest: Place, recursive: bool) -> PyResult<Call> {
     let mut in_use = Vec::new();
-    let mut locate = |(client, path): Place| match client {
-        Some(client) => {
-            let connection = &client.get().connection;
-            in_use.push(connection.clone());
-            PyResult::Ok(Location::remote(connection.get()?, path))
-        }
-        None => Ok(Location::local(path)),
-    };
-    let transfer = Transfer::new(locate(source)?, locate(dest)?).recursive(recursive);
+    let transfer = Transfer::new(locate(source, &mut in_use)?, locate(dest, &mut in_use)?);
+    let transfer = transfer.recursive(recursive);
     Ok(Call::start(Runtime::current(py)?, async move {
         let _in_use = in_use;
         let copied = transfer.run().await.map(|progress| progress.bytes);
         copied.map_err(|error| error::anywhere(&error))
+    }))
+}
+
+/// The mode of a file or directory, less what its ACL withholds.
+#[pyfunction]
+pub(crate) fn mode_of_copy(py: Python<'_>, source: Place) -> PyResult<Call> {
+    let mut in_use = Vec::new();
+    let source = locate(source, &mut in_use)?;
+    Ok(Call::start(Runtime::current(py)?, async move {
+        let _in_use = in_use;
+        let mode = source.mode_of_copy().await;
+        mode.map_err(|error| error::anywhere(&error))
     }))
 }

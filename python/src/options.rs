@@ -53,6 +53,11 @@ impl Options {
         }
         Ok(Self(options))
     }
+
+    #[getter]
+    fn timeout(&self) -> f64 {
+        self.0.timeout.as_secs_f64()
+    }
 }
 
 fn spells(value: &Bound<'_, PyAny>, choice: impl ToString) -> bool {

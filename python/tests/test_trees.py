@@ -194,14 +194,38 @@ def test_directories_that_are_copied_to_one_name_keep_the_narrower_mode(server, 
     assert mode(server.root / "to/same") == 0o700
 
 
+def share_with_one_user(path):
+    # user::rwx, user:1234:rwx, group::---, mask::rwx, other::---
+    entries = [(1, 7, -1), (2, 7, 1234), (4, 0, -1), (16, 7, -1), (32, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    os.setxattr(path, "system.posix_acl_access", acl)
+
+
 @pytest.mark.parametrize("access", ["overwrite", "create"])
 def test_put_gives_the_mask_of_an_acl_to_no_group(server, fs, tmp_path, access):
-    # user::rw-, user:1234:rw-, group::---, mask::rw-, other::---
-    entries = [(1, 6, -1), (2, 6, 1234), (4, 0, -1), (16, 6, -1), (32, 0, -1)]
-    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
-    make(tmp_path, {"file": b"secret"})
-    os.setxattr(tmp_path / "file", "system.posix_acl_access", acl)
-    fs.put(str(tmp_path / "file"), server.url, mode=access)
+    make(tmp_path, {"dir/file": b"secret"})
+    for name in ["dir", "dir/file"]:
+        share_with_one_user(tmp_path / name)
+    fs.put(str(tmp_path / "dir"), server.url, recursive=True, mode=access)
+    assert mode(server.root / "dir") == mode(server.root / "dir/file") == 0o700
+
+
+def test_get_and_transactions_give_the_mask_of_an_acl_to_no_group(server, each_fs, tmp_path):
+    make(server.root, {"dir/file": b"secret"})
+    for name in ["dir", "dir/file"]:
+        share_with_one_user(server.root / name)
+    each_fs.get(f"{server.url}/dir", str(tmp_path), recursive=True)
+    with each_fs.transaction:
+        each_fs.pipe(f"{server.url}/dir/file", b"new secret")
+    assert mode(tmp_path / "dir") == mode(server.root / "dir/file") == 0o700
+
+
+def test_a_private_file_that_is_put_in_a_transaction_stays_private(server, fs, tmp_path):
+    url, _ = server.file("file", 5)
+    (server.root / "file").chmod(0o664)
+    (tmp_path / "file").touch(0o600)
+    with fs.transaction:
+        fs.put(str(tmp_path / "file"), url)
     assert mode(server.root / "file") == 0o600
 
 

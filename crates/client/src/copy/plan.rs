@@ -6,10 +6,11 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::local::LocalEntry;
+use super::permissions::Permissions;
 use super::side::Source;
 use crate::path::{self, Follow};
 use crate::task::blocking;
-use crate::{Cause, Client, Error, FileType, Metadata, Result, escape};
+use crate::{Cause, Client, DirEntry, Error, FileType, Metadata, Result, escape};
 
 /// A path on this machine or on a server.
 #[derive(Clone, Debug)]
@@ -33,6 +34,17 @@ impl Location {
             client: Some(client.clone()),
             path: path.into(),
         }
+    }
+
+    /// The mode for a copy that is made without a [`Transfer`](crate::Transfer): this file's or
+    /// directory's own, less the bits that would let in somebody whom its ACL shuts out.
+    pub async fn mode_of_copy(&self) -> Result<u32> {
+        let (path, follow) = (&self.path, Follow::Yes);
+        let permissions = match &self.client {
+            Some(client) => Permissions::of(&DirEntry::find(client, path, follow).await?).await?,
+            None => Permissions::of(&LocalEntry::find(path, follow).await?).await?,
+        };
+        Ok(permissions.plain_mode())
     }
 
     pub(super) fn error(&self, cause: impl Into<Cause>) -> Error {
