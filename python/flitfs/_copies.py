@@ -51,6 +51,7 @@ class Copier:
     def plan(self, paths: Paths, to: Paths, recursive: bool, maxdepth: int | None) -> list[Job]:
         if isinstance(paths, list) and isinstance(to, list):
             return self.plan_pairs(paths, to)
+        directories: dict[str, Entry] = {}
         if isinstance(paths, list):
             entries, keeps_name = self._select_all(paths, recursive, maxdepth), False
         else:
@@ -59,6 +60,7 @@ class Copier:
             if not entries:
                 raise self.source.error(errno.ENOENT, paths)
             if not recursive or maxdepth is not None:
+                directories = {entry.path: entry for entry in entries if entry.is_dir}
                 entries = [entry for entry in entries if not entry.leads_to_dir]
             if pattern.names:
                 keeps_name = len(entries) == 1
@@ -71,7 +73,8 @@ class Copier:
         if isinstance(to, list):
             return self.plan_pairs(sources, to)
         dests = other_paths(sources, to, exists=keeps_name, flatten=isinstance(paths, list))
-        return [Job(*pair, to.rstrip("/")) for pair in zip(entries, dests, strict=True)]
+        jobs = [Job(*pair, to.rstrip("/")) for pair in zip(entries, dests, strict=True)]
+        return [*_parents(jobs, directories), *jobs]
 
     def plan_pairs(self, paths: list[str], dests: list[str]) -> list[Job]:
         """Each path is taken literally, and a directory is copied without its contents."""
@@ -86,7 +89,7 @@ class Copier:
         return to.endswith("/") or self.dest.isdir(to)
 
     def _select_all(self, paths: list[str], recursive: bool, maxdepth: int | None) -> list[Entry]:
-        patterns = [Pattern.parse(self.source, path.rstrip("/")) for path in paths]
+        patterns = Pattern.parse_all(self.source, [path.rstrip("/") for path in paths])
         literal = self.source.entries([it.root for it in patterns if not it.names])
         entries = [named for entry in literal if (named := self._named(entry))]
         directories = [Pattern(entry.path) for entry in entries if recursive and entry.is_dir]
@@ -124,8 +127,8 @@ class Copier:
         """Do the jobs, as if in turn. `finished` is told of each, and of its size."""
         # Of several copies to one name, the last counts.
         files = {job.to: job for job in jobs if not job.entry.is_dir}
-        new_directories = self._make_directories(jobs)
-        self._check_destinations(list(files.values()), new_directories)
+        self._make_directories(jobs)
+        self._check_named_destinations(list(files.values()))
         left = []
         for job in jobs:
             if files.get(job.to) is not job:
@@ -138,30 +141,19 @@ class Copier:
 
         def start(job: Job) -> _core.Call[int]:
             source, dest = self.source.locate(job.entry.path), self.dest.locate(job.to)
-            return _core.copy(source, dest, job.is_symlink)
+            return _core.copy(source, dest, job.is_symlink, exact=job.to != job.named)
 
         overwrites_a_source = any(job.entry.path in files for job in left)
         results(start, left, at_once=1 if overwrites_a_source else 16, each=finished)
 
-    def _check_destinations(self, files: list[Job], new: set[str]) -> None:
-        """Refuse a directory in a file's place, and remove symlinks that a copy would follow."""
-        at_risk = [job for job in files if posixpath.dirname(job.to) not in new or job.to in new]
-        existing = self.dest.entries([job.to for job in at_risk])
-        in_the_way = []
-        for job, old in zip(at_risk, existing, strict=True):
-            if isinstance(old, OSError):
-                continue
-            if old.is_dir or (old.leads_to_dir and job.to == job.named):
-                raise self.dest.error(errno.EISDIR, job.to)
-            if old.is_link and not old.leads_to_file and job.to != job.named:
-                if may_be_same_file(old.lstat, job.entry.lstat):
-                    raise self.dest.error(errno.EINVAL, job.to, _ONTO_ITSELF)
-                in_the_way.append(job.to)
-        for link in in_the_way:
-            self.dest.unlink(link)
+    def _check_named_destinations(self, files: list[Job]) -> None:
+        """Refuse a directory in a file's place, which the client would put the file into."""
+        dests = [job.to for job in files if job.to == job.named]
+        for old in self.dest.entries(dests):
+            if isinstance(old, Entry) and old.leads_to_dir:
+                raise self.dest.error(errno.EISDIR, old.path)
 
-    def _make_directories(self, jobs: list[Job]) -> set[str]:
-        """Returns those below a named destination that are new, and so hold nothing."""
+    def _make_directories(self, jobs: list[Job]) -> None:
         sources = {job.to: job.entry for job in jobs if job.entry.is_dir}
         modes = self._modes([job for job in jobs if job.entry.is_dir])
         named, below = set(), set()
@@ -183,7 +175,6 @@ class Copier:
             if posixpath.dirname(path) in new or self._make_way(path, sources.get(path)):
                 self.dest.makedirs(path, mode(path))
                 new.add(path)
-        return new
 
     def _modes(self, jobs: list[Job]) -> dict[str, int]:
         """A list of sources may give several directories one name, which gets what all allow."""
@@ -204,6 +195,18 @@ class Copier:
                 raise self.dest.error(errno.EINVAL, path, _ONTO_ITSELF)
             self.dest.unlink(path)
         return not old.is_dir
+
+
+def _parents(jobs: list[Job], directories: dict[str, Entry]) -> list[Job]:
+    """Jobs for those of `directories` that `jobs` make anyway, so that they get their modes."""
+    parents = {}
+    for job in jobs:
+        path, to = posixpath.dirname(job.entry.path), posixpath.dirname(job.to)
+        while len(to) >= len(job.named) and to != "/":
+            if path in directories:
+                parents[to] = Job(directories[path], to, job.named)
+            path, to = posixpath.dirname(path), posixpath.dirname(to)
+    return list(parents.values())
 
 
 def count_files(callback: Callback, total: int) -> Callable[[Job, int], None]:

@@ -217,11 +217,12 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
     ) -> list[str]:
         check_depth(maxdepth)
         names: set[str] = set()
-        for name in self._names(path):
-            pattern = Pattern(name) if assume_literal else Pattern.parse(self._tree, name)
+        paths = self._names(path)
+        patterns = map(Pattern, paths) if assume_literal else Pattern.parse_all(self._tree, paths)
+        for pattern in patterns:
             if not pattern.names and not recursive:
-                names.add(name)
-            elif pattern.names or self.exists(name):
+                names.add(pattern.root)
+            elif pattern.names or self.exists(pattern.root):
                 search = Search(self._tree, True, skip_absent if recursive else skip_unreadable)
                 names.update(entry.path for entry in search.expand(pattern, recursive, maxdepth))
         if not names:
@@ -304,7 +305,7 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         **kwargs: object,
     ) -> bytes | dict[str, bytes | OSError]:
         paths = self.expand_path(path, recursive, maxdepth)
-        if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
+        if _is_one(path) and paths == [self._strip_protocol(path)]:
             return self.cat_file(paths[0], start, end)
         fetched = zip(paths, self.cat_ranges(paths, start, end, on_error=on_error), strict=True)
         return {name: it for name, it in fetched if isinstance(it, bytes) or on_error == "return"}

@@ -32,10 +32,12 @@ def describe(servers: Servers, entries: Sequence[Entry], follow: bool) -> dict[s
 
 def _info(entry: Entry, follow: bool) -> Info:
     stat = entry.stat if entry.stat and (follow or entry.leads_to_file) else entry.lstat
+    # pyarrow leaves a "link" out of a data set in silence. Opening a "file" gives the reason.
+    kind = S_IFREG if follow and entry.is_unreachable else S_IFMT(stat.st_mode)
     return {
         "name": entry.path,
         "size": entry.size,
-        "type": _TYPES.get(S_IFMT(stat.st_mode), "other"),
+        "type": _TYPES.get(kind, "other"),
         "islink": entry.is_link,
         "mode": stat.st_mode,
         "uid": stat.st_uid,

@@ -7,7 +7,6 @@ import posixpath
 import re
 from contextlib import suppress
 from pathlib import PurePosixPath
-from stat import S_ISDIR
 
 from . import _core
 from ._calls import results
@@ -17,22 +16,15 @@ from ._trees import Entry, RemoteTree, may_be_same_file, temporary_beside
 
 
 def remove(tree: RemoteTree, paths: list[str], recursive: bool, maxdepth: int | None) -> None:
-    """Remove files or trees, up to the first that is missing."""
+    """Remove files or trees, many at once. After a failure, no more are started."""
     check_depth(maxdepth)
-    patterns = [_parse(tree, path) for path in paths]
+    patterns = _parse(tree, paths)
     if recursive and maxdepth is not None:
         return _remove_levels(tree, patterns, maxdepth)
     names = _select(tree, patterns, maxdepth)
     if recursive:
         names = _outermost(names)
-    # The removals run at once, so those after one that must fail are held back.
-    count = len(names)
-    for index, lstat in enumerate(tree.stats(names[:-1], follow=False)):
-        if isinstance(lstat, OSError) or (S_ISDIR(lstat.st_mode) and not recursive):
-            count = index
-            break
-    for batch in names[:count], names[count : count + 1], names[count + 1 :]:
-        results(lambda name: tree.servers.start(name, Client.remove, recursive), batch)
+    results(lambda name: tree.servers.start(name, Client.remove, recursive), names)
 
 
 def _remove_levels(tree: RemoteTree, patterns: list[Pattern], maxdepth: int) -> None:
@@ -42,30 +34,40 @@ def _remove_levels(tree: RemoteTree, patterns: list[Pattern], maxdepth: int) -> 
     if patterns and not entries:
         raise _no_match(tree, patterns[0])
     files = [path for path, entry in entries.items() if not entry.is_dir]
+    # Trying each directory first refuses the top of an export before it is emptied.
+    directories = [
+        path for path in sorted(entries.keys() - files) if not _remove_if_empty(tree, path)
+    ]
     results(lambda path: tree.servers.start(path, Client.remove, False), files)
-    for path in sorted(entries.keys() - files, reverse=True):
-        try:
-            tree.servers.start(path, Client.remove_dir).result()
-        except OSError as error:
-            if error.errno != errno.ENOTEMPTY:
-                raise
+    for path in reversed(directories):
+        _remove_if_empty(tree, path)
+
+
+def _remove_if_empty(tree: RemoteTree, directory: str) -> bool:
+    try:
+        tree.servers.start(directory, Client.remove_dir).result()
+    except OSError as error:
+        if error.errno != errno.ENOTEMPTY:
+            raise
+        return False
+    return True
 
 
 def move(tree: RemoteTree, paths: str | list[str], dest: str, is_dir: bool) -> None:
     """Move `paths` to `dest`, or into it. With `is_dir`, it is made as a directory if need be."""
-    patterns = [_parse(tree, path) for path in ([paths] if isinstance(paths, str) else paths)]
+    patterns = _parse(tree, [paths] if isinstance(paths, str) else paths)
     sources = _outermost(_select(tree, patterns, None))
     is_one = isinstance(paths, str) and not patterns[0].names
     if is_one:
-        moved = tree.stat(sources[0], follow=False)
+        moved = tree.entry(sources[0])
         if sources == [dest]:
             return
     if is_dir or not is_one:
         tree.makedirs(dest)
     elif not tree.isdir(dest):
-        if S_ISDIR(moved.st_mode) and not dest.startswith(f"{sources[0]}/"):
+        if moved.is_dir and not dest.startswith(f"{sources[0]}/"):
             tree.makedirs(posixpath.dirname(dest))  # `shutil.move` does so too.
-        return move_pairs(tree, sources, [dest])
+        return _move(tree, moved, dest)
     dests = [f"{dest}/{posixpath.basename(source)}" for source in sources]
     if is_one and tree.stat_or_none(dests[0]):
         raise tree.error(errno.EEXIST, dests[0])
@@ -78,22 +80,25 @@ def move_pairs(tree: RemoteTree, paths: list[str], dests: list[str]) -> None:
     if len(set(dests)) < len(dests):
         raise ValueError("several files would get the same name")
     for path, dest in pairs:
-        moved = tree.entry(path)
-        if moved.is_link and may_be_same_file(moved.stat, tree.stat_or_none(dest, follow=False)):
-            raise tree.error(errno.EINVAL, path, "is a symlink to the file that it would replace")
-        try:
-            tree.rename(path, dest)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            _move_by_copying(tree, moved, dest)
+        _move(tree, tree.entry(path), dest)
+
+
+def _move(tree: RemoteTree, moved: Entry, dest: str) -> None:
+    if moved.is_link and may_be_same_file(moved.stat, tree.stat_or_none(dest, follow=False)):
+        raise tree.error(errno.EINVAL, moved.path, "is a symlink to the file that it would replace")
+    try:
+        tree.rename(moved.path, dest)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        _move_by_copying(tree, moved, dest)
 
 
 def _move_by_copying(tree: RemoteTree, moved: Entry, dest: str) -> None:
     """The source is removed only once all of its copy is on stable storage, under its name."""
     copy = temporary_beside(dest)
     try:
-        _core.copy(tree.locate(moved.path), tree.locate(copy), True).result()
+        _core.copy(tree.locate(moved.path), tree.locate(copy), recursive=True, exact=False).result()
         tree.rename(copy, dest)
     except TimeoutError:
         raise  # Cleaning up would wait for as long again.
@@ -106,10 +111,12 @@ def _move_by_copying(tree: RemoteTree, moved: Entry, dest: str) -> None:
         tree.servers.start(moved.path, Client.remove, True).result()
 
 
-def _parse(tree: RemoteTree, path: str) -> Pattern:
+def _parse(tree: RemoteTree, paths: list[str]) -> list[Pattern]:
     """Brackets alone make no pattern here, or removing ``run[1]`` twice would remove ``run1``."""
-    pattern = Pattern.parse(tree, path)
-    return pattern if any(map(_WILDCARD.search, pattern.names)) else Pattern(path)
+    wild = [path for path in paths if _WILDCARD.search(path)]
+    parsed = zip(wild, Pattern.parse_all(tree, wild), strict=True)
+    patterns = {path: it for path, it in parsed if any(map(_WILDCARD.search, it.names))}
+    return [patterns.get(path, Pattern(path)) for path in paths]
 
 
 #: The last choice is what `glob.escape` makes of a bracket.

@@ -11,6 +11,7 @@ import posixpath
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from glob import has_magic
 from itertools import takewhile
 
@@ -50,11 +51,21 @@ class Pattern:
     @classmethod
     def parse(cls, tree: Tree, path: str, star_is_wild: bool = False) -> Pattern:
         """With `star_is_wild`, a file that is called ``*.csv`` does not hide the other ones."""
+        return cls._split(path, partial(_exists, tree), star_is_wild)
+
+    @classmethod
+    def parse_all(cls, tree: Tree, paths: list[str]) -> list[Pattern]:
+        """Like `parse`, but a directory that the paths share is looked up only once."""
+        exists = cache(partial(_exists, tree))
+        return [cls._split(path, exists, star_is_wild=False) for path in paths]
+
+    @classmethod
+    def _split(cls, path: str, exists: Callable[[str], bool], star_is_wild: bool) -> Pattern:
         names = path.split("/")
         for index, name in enumerate(names[1:], 1):
             if not has_magic(name):
                 continue
-            if (star_is_wild and "*" in name) or not _exists(tree, "/".join(names[: index + 1])):
+            if (star_is_wild and "*" in name) or not exists("/".join(names[: index + 1])):
                 return cls("/".join(names[:index]), tuple(names[index:]))
         return cls(path)
 
@@ -91,13 +102,13 @@ class Search:
         while pending:
             directory, ancestors = pending.pop()
             for child in self._children(directory):
-                if child.is_link and self._enters(child):
+                if self.follow and child.is_link and child.leads_to_dir:
                     if above_top is None:
                         above_top = self._ancestors(top.path)
                     if _id(child.stat) in ancestors or _id(child.stat) in above_top:
                         child = replace(child, stat=None)
                 yield child
-                if self._enters(child) and len(ancestors) != maxdepth:
+                if len(ancestors) != maxdepth and self._enters(child):
                     pending.append((child, [*ancestors, _id(child.stat)]))
 
     def glob(self, pattern: Pattern, maxdepth: int | None) -> list[Entry]:
@@ -156,6 +167,9 @@ class Search:
         return [found[path] for path in sorted(found)]
 
     def _enters(self, entry: Entry) -> bool:
+        if self.follow and entry.is_unreachable and "=" in posixpath.basename(entry.path):
+            # By its name it is a partition of a data set, which Dask would do without in silence.
+            self._top(entry.path)  # This reports the reason.
         return entry.leads_to_dir if self.follow else entry.is_dir
 
     def _top(self, path: str) -> Entry | None:

@@ -9,6 +9,7 @@ import posixpath
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
@@ -21,8 +22,8 @@ Stat = os.stat_result
 
 #: The errors that mean that there is no file at a path.
 ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG}
-#: The errors that mean that a symlink leads to nothing that we can reach.
-_UNREACHABLE = ABSENT | {errno.EACCES, errno.EXDEV}
+#: The errors that mean that a symlink may lead to something, but we cannot get there.
+_UNREACHABLE = {errno.EACCES, errno.EXDEV}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,8 @@ class Entry:
     lstat: Stat
     #: With symlinks followed. It is `None` for one that leads nowhere.
     stat: Stat | None
+    #: Whether it is a symlink that leads out of the export, or through a closed directory.
+    is_unreachable: bool = False
 
     @property
     def is_link(self) -> bool:
@@ -121,25 +124,36 @@ class Tree(ABC):
 
     def _follow_links(self, lstats: dict[str, Stat]) -> dict[str, Entry]:
         links = [path for path, lstat in lstats.items() if S_ISLNK(lstat.st_mode)]
-        targets: dict[str, Stat | None] = {}
+        entries = {path: Entry(path, lstat, lstat) for path, lstat in lstats.items()}
         for link, target in zip(links, self.stats(links, follow=True), strict=True):
-            if isinstance(target, OSError) and target.errno not in _UNREACHABLE:
+            if not isinstance(target, OSError):
+                entries[link] = Entry(link, lstats[link], target)
+            elif target.errno in ABSENT | _UNREACHABLE:
+                entries[link] = Entry(link, lstats[link], None, target.errno in _UNREACHABLE)
+            else:
                 raise target
-            targets[link] = None if isinstance(target, OSError) else target
-        return {path: Entry(path, it, targets.get(path, it)) for path, it in lstats.items()}
+        return entries
 
     def makedirs(self, path: str, mode: int = 0o777, exist_ok: bool = True) -> None:
         """Like `os.makedirs`."""
         if exist_ok and self.isdir(path):
             return
-        parent = posixpath.dirname(path)
-        if "/" in parent and not self.lexists(parent):
-            self.makedirs(parent)
         try:
-            self.mkdir(path, mode)
+            self._mkdir_with_parents(path, mode)
         except FileExistsError:
             if not (exist_ok and self.isdir(path)):
                 raise
+
+    def _mkdir_with_parents(self, path: str, mode: int) -> None:
+        parent = posixpath.dirname(path)
+        try:
+            return self.mkdir(path, mode)
+        except FileNotFoundError:
+            if "/" not in parent:
+                raise
+        with suppress(FileExistsError):
+            self._mkdir_with_parents(parent, 0o777)
+        self.mkdir(path, mode)
 
 
 class RemoteTree(Tree):

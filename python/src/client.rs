@@ -216,12 +216,19 @@ fn locate((client, path): Place, in_use: &mut Vec<Connection>) -> PyResult<Locat
     Ok(Location::remote(connection.get()?, path))
 }
 
-/// Copies a file or, if `recursive`, also a tree or a symlink itself.
+/// Copies a file or, if `recursive`, also a tree or a symlink itself. For `exact`, see
+/// [`Transfer::exact_dest`].
 #[pyfunction]
-pub(crate) fn copy(py: Python<'_>, source: Place, dest: Place, recursive: bool) -> PyResult<Call> {
+pub(crate) fn copy(
+    py: Python<'_>,
+    source: Place,
+    dest: Place,
+    recursive: bool,
+    exact: bool,
+) -> PyResult<Call> {
     let mut in_use = Vec::new();
     let transfer = Transfer::new(locate(source, &mut in_use)?, locate(dest, &mut in_use)?);
-    let transfer = transfer.recursive(recursive);
+    let transfer = transfer.recursive(recursive).exact_dest(exact);
     Ok(Call::start(Runtime::current(py)?, async move {
         let _in_use = in_use;
         let copied = transfer.run().await.map(|progress| progress.bytes);

@@ -6,6 +6,7 @@
    have other characters in their place; see `plain`.
 2. `find` and `glob` leave out what lies behind a symlink to a directory.
 3. Listings give every symlink the type "other". One to a file must be a "file", and others "link".
+   To `find` and `glob`, one that may not be followed is a "file" too, so that it is not skipped.
 4. What it may not look at does not exist for it, and a directory that it may not list is empty.
 5. `du` fails at a symlink that leads nowhere.
 6. A copy makes an empty directory of a symlink to one, fails at one that leads nowhere or skips it,
@@ -35,6 +36,7 @@ import shutil
 import stat
 from contextlib import contextmanager, suppress
 from glob import has_magic
+from pathlib import Path
 from unittest import mock
 
 from fsspec import AbstractFileSystem
@@ -121,6 +123,8 @@ class Reference(LocalFileSystem):
             return info
         if os.path.isfile(path):
             return self.info(path)
+        if self.follows and _is_closed(path):
+            return info | {"type": "file"}
         if not (self.follows and os.path.isdir(path)):
             return info | {"type": "link"}
         names = path.split("/")
@@ -199,6 +203,9 @@ class Reference(LocalFileSystem):
                 if isinstance(path2, str) and not path2.endswith("/"):
                     self._look(path2)
                 super().copy(path1, path2, recursive, maxdepth)
+            if pairs and isinstance(path1, str) and (maxdepth or not recursive):
+                selected = self.expand_path(path1, recursive, maxdepth)
+                pairs = sorted(_parents(pairs, selected, path2.rstrip("/"))) + pairs
         if len(pairs) > 1 and any(_overlap(source, to) for source in named for _, to in pairs):
             raise NoVerdict  # The result would depend on the order of the copies.
         if any(self._leads_back(to) for _, to in pairs if to not in dests):
@@ -287,6 +294,16 @@ class Reference(LocalFileSystem):
         os.rename(temporary, path)
 
 
+def _parents(pairs, selected, root):
+    """The selected directories that the copies make on their way. Their modes matter too."""
+    return {
+        (str(source), str(to))
+        for pair in pairs
+        for source, to in zip(Path(pair[0]).parents, Path(pair[1]).parents, strict=False)
+        if str(source) in selected and to.is_relative_to(root)
+    }
+
+
 def _no_verdict_if_empty(error):
     if isinstance(error, PermissionError) and os.path.isdir(error.filename):
         mode = os.stat(error.filename).st_mode
@@ -295,6 +312,14 @@ def _no_verdict_if_empty(error):
         os.chmod(error.filename, mode)
         if not names:
             raise NoVerdict
+
+
+def _is_closed(path):
+    try:
+        os.stat(path)
+    except OSError as cause:
+        return cause.errno == errno.EACCES
+    return False
 
 
 def _is_same(a, b):

@@ -55,6 +55,22 @@ def test_a_partition_that_is_a_symlink_is_read(server, frame):
         assert data.n.sum().compute(scheduler="sync") == frame.n.sum()
 
 
+def test_a_partition_outside_the_export_is_an_error(server, frame):
+    frame.to_parquet(server.root / "set", partition_cols=["part"])
+    (server.root / "set/part=1").rename(server.home / "elsewhere")
+    (server.root / "set/part=1").symlink_to("../../elsewhere")
+
+    def check_fails(library, path):
+        with pytest.raises(OSError, match="leads out of the export"):
+            len(library.read_parquet(f"{server.url}/{path}", storage_options=server.options()))
+
+    check_fails(dask.dataframe, "set")
+    check_fails(dask.dataframe, "set/*/*.parquet")
+    check_fails(pandas, "set")
+    (server.root / "set/part=1").rename(server.root / "set/rest")
+    check_fails(pandas, "set")
+
+
 def test_dask_workers_read_and_write_a_partitioned_data_set_over_rdma(server, frame):
     # RDMA is all that this server offers for NFS.
     server.transports = "roce"

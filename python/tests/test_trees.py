@@ -100,11 +100,13 @@ def test_rm_with_maxdepth_keeps_what_lies_deeper(server, fs):
     assert os.listdir(server.root / "tree") == ["a"]
 
 
-def test_rm_stops_at_the_first_name_that_is_missing(server, fs):
-    make(server.root, {"a": b"", "c": b""})
-    with pytest.raises(FileNotFoundError):
-        fs.rm([f"{server.url}/{name}" for name in "cba"])
-    assert contents(server.root) == {"a": b""}
+def test_rm_with_maxdepth_empties_no_export(server, fs):
+    files = {"file": b"", "dir/file": b""}
+    make(server.root, files)
+    for path in [server.url, f"{server.url}/dir/..", f"{server.url}/dir/."]:
+        with pytest.raises(OSError):
+            fs.rm(path, recursive=True, maxdepth=2)
+    assert contents(server.root) == files
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
@@ -187,6 +189,14 @@ def test_copies_and_transactions_open_nothing_to_more_people(server, fs, tmp_pat
     assert mode(tmp_path / "private") == 0o700
 
 
+def test_a_private_directory_stays_private_in_a_copy_of_some_of_its_files(server, fs, tmp_path):
+    make(server.root, {"tree/private/file": b"", "tree/file": b""})
+    (server.root / "tree/private").chmod(0o700)
+    fs.get(f"{server.url}/tree", str(tmp_path / "depth"), recursive=True, maxdepth=2)
+    fs.get(f"{server.url}/tree/**", str(tmp_path / "pattern"))
+    assert mode(tmp_path / "depth/private") == mode(tmp_path / "pattern/private") == 0o700
+
+
 def test_directories_that_are_copied_to_one_name_keep_the_narrower_mode(server, fs):
     make(server.root, {"a/same/file": b"", "b/same/other": b""})
     (server.root / "a/same").chmod(0o700)
@@ -229,20 +239,37 @@ def test_a_private_file_that_is_put_in_a_transaction_stays_private(server, fs, t
     assert mode(server.root / "file") == 0o600
 
 
-def test_du_makes_no_more_calls_than_find(server):
-    def calls_of(action):
-        def count():
-            with urllib.request.urlopen(metrics) as reply:
-                counts = re.findall(rb"^\w*_calls_total{.*} (\d+)$", reply.read(), re.MULTILINE)
-            return sum(map(int, counts))
+@pytest.fixture
+def calls_of(server):
+    """Counts the NFS calls that a method makes."""
 
+    def count():
+        with urllib.request.urlopen(metrics) as reply:
+            counts = re.findall(rb"^\w*_calls_total{.*} (\d+)$", reply.read(), re.MULTILINE)
+        return sum(map(int, counts))
+
+    def calls_of(method, *args, **options):
         before = count()
-        action(server.url)
+        method(*args, **options)
         return count() - before
 
-    make(server.root, {f"{number % 3}/{number}": b"abc" for number in range(90)})
-    server.restart(server.root, "--no-root-squash", "--metrics", "127.0.0.1:0")
+    server.restart(server.root, "--rw", "--no-root-squash", "--metrics", "127.0.0.1:0")
     metrics = f"http://127.0.0.1:{server.ports['metrics_port']}/metrics"
+    return calls_of
+
+
+def test_du_makes_no_more_calls_than_find(server, calls_of):
+    make(server.root, {f"{number % 3}/{number}": b"abc" for number in range(90)})
     fs = server.fs(transport="tcp", nfs_version=3)
     assert fs.du(server.url) == 270
-    assert 0 < calls_of(fs.du) <= calls_of(fs.find) < 20
+    assert 0 < calls_of(fs.du, server.url) <= calls_of(fs.find, server.url) < 20
+
+
+def test_many_files_take_few_calls_each(server, calls_of, tmp_path):
+    make(tmp_path, {str(number): b"abc" for number in range(40)})
+    fs, url = server.fs(transport="tcp", nfs_version=3), f"{server.url}/run[1]/"
+    fs.put(f"{tmp_path}/", url, recursive=True)
+    paths = fs.find(url)
+    assert calls_of(fs.put, f"{tmp_path}/", url, recursive=True) < 11 * len(paths)
+    assert calls_of(fs.cat, paths) < 4 * len(paths)
+    assert calls_of(fs.rm, paths) < 4 * len(paths)

@@ -44,6 +44,7 @@ pub struct Transfer {
     follow_symlinks: bool,
     is_sync: bool,
     force: bool,
+    is_dest_exact: bool,
     observers: Observers,
 }
 
@@ -57,6 +58,7 @@ impl Transfer {
             follow_symlinks: false,
             is_sync: false,
             force: false,
+            is_dest_exact: false,
             observers: Observers::default(),
         }
     }
@@ -90,6 +92,13 @@ impl Transfer {
     /// [`Cause::WriteProtected`]. A sync always replaces it.
     pub fn force(mut self, force: bool) -> Self {
         self.force = force;
+        self
+    }
+
+    /// Whether the destination is the copy's own name, as with `cp -T`, and never a directory to
+    /// put it in. A symlink there is then treated as one that lies below a destination.
+    pub fn exact_dest(mut self, exact: bool) -> Self {
+        self.is_dest_exact = exact;
         self
     }
 
@@ -129,8 +138,11 @@ impl Transfer {
         if source.found().is_dir() && !self.recursive {
             return Err(source.error(Cause::NotRecursive));
         }
-        let Plan { dir, name } =
-            Plan::new(&self.source, source.found(), &self.dest, self.is_sync).await?;
+        let Plan { dir, name } = if self.is_dest_exact {
+            Plan::exact(&self.source, source.found(), &self.dest).await?
+        } else {
+            Plan::new(&self.source, source.found(), &self.dest, self.is_sync).await?
+        };
         let (from, to) = (self.source.client.as_ref(), self.dest.client.as_ref());
         let piece_bytes = usize::min(
             from.map_or(PAYLOAD_BYTES_MAX, Client::read_bytes_max),

@@ -81,10 +81,11 @@ impl Location {
         }
     }
 
-    /// Like [`Self::find`], with a symlink followed if it leads anywhere.
-    async fn find_target(&self) -> Result<Option<Metadata>> {
+    /// What a copy of `source` would land on. A symlink is followed if it leads anywhere, unless
+    /// `source` is one too.
+    async fn existing_for(&self, source: &Metadata) -> Result<Option<Metadata>> {
         match self.find(Follow::No).await? {
-            Some(link) if link.is_symlink() => {
+            Some(link) if link.is_symlink() && !source.is_symlink() => {
                 Ok(self.find(Follow::Yes).await.ok().flatten().or(Some(link)))
             }
             found => Ok(found),
@@ -154,33 +155,52 @@ impl Plan {
             _ if path::ends_in_slash(&dest.path) && !what.is_dir() => {
                 return Err(dest.error(ErrorKind::NotADirectory));
             }
-            _ => {
-                let missing = || dest.error(rustix::io::Errno::NOENT);
-                let (parent, name) = path::split(&dest.path).ok_or_else(missing)?;
-                Self {
-                    dir: dest.with_path(parent),
-                    name: Some(name.into()),
-                }
-            }
+            _ => Self::named(dest)?,
         };
         plan.check(source, what).await?;
         Ok(plan)
     }
 
+    /// Plans to give the copy the name `dest`. What is there is dealt with as in a tree.
+    pub(super) async fn exact(source: &Location, what: &Metadata, dest: &Location) -> Result<Self> {
+        let plan = Self::named(dest)?;
+        if source.is_on_machine_of(dest) {
+            plan.check_distinct(source, what, dest.existing_for(what).await?)
+                .await?;
+        }
+        Ok(plan)
+    }
+
+    fn named(dest: &Location) -> Result<Self> {
+        let missing = || dest.error(rustix::io::Errno::NOENT);
+        let (parent, name) = path::split(&dest.path).ok_or_else(missing)?;
+        Ok(Self {
+            dir: dest.with_path(parent),
+            name: Some(name.into()),
+        })
+    }
+
+    async fn check_distinct(
+        &self,
+        source: &Location,
+        what: &Metadata,
+        existing: Option<Metadata>,
+    ) -> Result<()> {
+        if existing.is_some_and(|existing| existing.id() == what.id()) {
+            return Err(source.error(Cause::OntoItself));
+        }
+        if what.is_dir() && self.dir.ancestry().await?.contains(&what.id()) {
+            return Err(source.error(Cause::IntoItself));
+        }
+        Ok(())
+    }
+
     async fn check(&self, source: &Location, what: &Metadata) -> Result<()> {
         let name = self.name.as_deref().map_or(Path::new("."), Path::new);
         let target = self.dir.with_path(self.dir.path.join(name));
-        let existing = match what.is_symlink() {
-            true => target.find(Follow::No).await?,
-            false => target.find_target().await?,
-        };
+        let existing = target.existing_for(what).await?;
         if source.is_on_machine_of(&target) {
-            if existing.is_some_and(|existing| existing.id() == what.id()) {
-                return Err(source.error(Cause::OntoItself));
-            }
-            if what.is_dir() && self.dir.ancestry().await?.contains(&what.id()) {
-                return Err(source.error(Cause::IntoItself));
-            }
+            self.check_distinct(source, what, existing).await?;
         }
         // A rename would replace `/dev/null` itself, where the user means to write to it.
         match existing {
