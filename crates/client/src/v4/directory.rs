@@ -22,7 +22,7 @@ impl Mount {
         let mut wanted = METADATA | Bitmap::FILEHANDLE | Bitmap::RDATTR_ERROR;
         let wants_acls = cursor.wants_acls;
         if wants_acls {
-            wanted = wanted | Bitmap::ACL;
+            wanted |= Bitmap::ACL;
         }
         let call = Compound::at(dir).then(&v4::ReadDir {
             cookie: cursor.cookie,
