@@ -14,6 +14,7 @@ again_with_version!(v3, "3": an_existing_file_keeps_its_mode_as_with_cp,
     a_write_protected_file_is_replaced_only_by_force_or_by_sync,
     an_acl_of_the_source_narrows_the_mode_of_its_copy,
     a_default_acl_applies_as_to_a_copy_by_cp,
+    a_default_acl_lets_in_nobody_whom_the_source_shuts_out,
     an_acl_of_any_length_is_read_over_every_transport);
 
 /// What a source and a destination start with on the command line, and in the working directory.
@@ -237,7 +238,7 @@ fn a_default_acl_applies_as_to_a_copy_by_cp() {
     {
         let fixture = Fixture::new("tcp");
         let (source, dest) = (format!("{here}source"), format!("{there}dest"));
-        let files = [("private", 0o600), ("shared", 0o660), ("public", 0o664)];
+        let files = [("private", 0o600), ("public", 0o644), ("shared", 0o664)];
         for (name, mode) in files {
             put(&fixture, &format!("{source}/{name}"), "", mode);
         }
@@ -253,6 +254,32 @@ fn a_default_acl_applies_as_to_a_copy_by_cp() {
                 let acl = |top| get_acl(&fixture, &format!("{top}/{name}"));
                 assert_eq!(acl(dest.as_str()), acl("by-cp"), "{command}: {name}");
             }
+        }
+    }
+}
+
+#[test]
+fn a_default_acl_lets_in_nobody_whom_the_source_shuts_out() {
+    for [from, to, here, there] in DIRECTIONS {
+        let fixture = Fixture::new("tcp");
+        put(&fixture, &format!("{here}source/dir/group"), "", 0o640);
+        put(&fixture, &format!("{here}source/dir/public"), "", 0o664);
+        fixture.put(format!("{here}source/dir/bob"), "");
+        set_acl(
+            &fixture,
+            &format!("{here}source/dir/bob"),
+            "access",
+            "u::6,u:4001:6,g::6,m::6,o::0",
+        );
+        fixture.set_mode(&format!("{here}source/dir"), 0o750);
+        let dest = format!("{there}dest");
+        fs::create_dir(fixture.path(&dest)).unwrap();
+        set_acl(&fixture, &dest, "default", "u::7,u:4001:7,g::7,m::7,o::5");
+        for command in ["cp -r", "sync"] {
+            fixture.ok(&format!("{command} {from}source/. {to}dest"));
+            let modes = ["", "/group", "/public", "/bob"]
+                .map(|name| fixture.mode(&format!("{dest}/dir{name}")));
+            assert_eq!(modes, [0o700, 0o600, 0o664, 0o660], "{command}");
         }
     }
 }
@@ -303,12 +330,12 @@ fn an_existing_file_keeps_its_owner_and_group_as_with_cp() {
 
 #[test]
 #[ignore = "needs root and rsync"]
-fn a_new_copy_gets_the_group_of_its_directory_and_the_mode_of_its_source_as_with_rsync() {
+fn a_copy_of_a_public_file_gets_its_mode_and_the_directorys_group_as_with_rsync() {
     for squash in [Squash::None, Squash::Root] {
         let fixture = Fixture::with("tcp", |builder| builder.squash(squash));
         chown(fixture.path("export"), None, Some(STAFF)).unwrap();
         fixture.set_mode("export", 0o2777);
-        put(&fixture, "source", "data", 0o660);
+        put(&fixture, "source", "data", 0o664);
         assert!(run(&fixture, "rsync -pt source export/by-rsync"));
         let result = |name: &str| {
             let file = fixture.path("export").join(name).metadata().unwrap();
@@ -317,6 +344,23 @@ fn a_new_copy_gets_the_group_of_its_directory_and_the_mode_of_its_source_as_with
         for command in ["cp", "sync"] {
             fixture.ok(&format!("{command} source @/{command}"));
             assert_eq!(result(command), result("by-rsync"), "{command}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_copy_of_a_file_for_one_group_gets_that_group_or_else_loses_the_groups_rights() {
+    for (squash, gid, mode) in [(Squash::None, STAFF, 0o660), (Squash::Root, 65534, 0o600)] {
+        let fixture = Fixture::with("tcp", |builder| builder.squash(squash));
+        fixture.set_mode("export", 0o777);
+        fixture.put("source", "data");
+        chown(fixture.path("source"), None, Some(STAFF)).unwrap();
+        fixture.set_mode("source", 0o660);
+        for line in ["cp source @/copy", "sync source @/copy"] {
+            fixture.ok(line);
+            let group = fixture.path("export/copy").metadata().unwrap().gid();
+            assert_eq!((group, fixture.mode("export/copy")), (gid, mode), "{line}");
         }
     }
 }
@@ -353,7 +397,7 @@ fn sync_leaves_the_modes_and_contents_that_rsync_does() {
 /// Linux judges, for users in every combination of the groups, who may read each file.
 #[test]
 #[ignore = "needs root"]
-fn a_lost_acl_lets_nobody_new_read_a_copy_or_the_file_that_it_replaces() {
+fn no_user_can_read_a_copy_who_could_not_read_its_source_and_the_file_that_it_replaced() {
     let mut random = fastrand::Rng::with_seed(1);
     let mut acl = || {
         let mut rights = || random.choice([0, 4, 6, 6]).unwrap();
@@ -373,7 +417,10 @@ fn a_lost_acl_lets_nobody_new_read_a_copy_or_the_file_that_it_replaces() {
         let fixture = Fixture::new("tcp");
         let names = Vec::from_iter((0..FILES).map(|n| format!("{}/{n}", n % 8)));
         for (n, name) in names.iter().enumerate() {
-            for (top, gid) in [(format!("{here}source"), 0), (format!("{there}old"), n % 3)] {
+            for (top, gid) in [
+                (format!("{here}source"), n % 3),
+                (format!("{there}old"), n % 2),
+            ] {
                 let file = format!("{top}/{name}");
                 fixture.put(&file, name);
                 chown(fixture.path(&file), None, Some(STAFF + gid as u32)).unwrap();
@@ -381,14 +428,13 @@ fn a_lost_acl_lets_nobody_new_read_a_copy_or_the_file_that_it_replaces() {
             }
         }
         for n in 0..8 {
-            if n % 2 == 0 {
-                set_acl(&fixture, &format!("{there}old/{n}"), "default", &acl());
+            for top in ["old", "new"] {
+                let dir = format!("{there}{top}/{n}");
+                fs::create_dir_all(fixture.path(&dir)).unwrap();
+                if n % 2 == 0 {
+                    set_acl(&fixture, &dir, "default", &acl());
+                }
             }
-            // New copies get the group of their sources from it.
-            let new = format!("{there}new/{n}");
-            fs::create_dir_all(fixture.path(&new)).unwrap();
-            chown(fixture.path(&new), None, Some(STAFF)).unwrap();
-            fixture.set_mode(&new, 0o2755);
         }
         let [source, old] =
             [format!("{here}source"), format!("{there}old")].map(|top| readers(&fixture, &top));
@@ -404,7 +450,7 @@ fn a_lost_acl_lets_nobody_new_read_a_copy_or_the_file_that_it_replaces() {
             assert!(source.contains(pair), "{pair}");
         }
         for pair in &replaced {
-            assert!(old.contains(pair), "{pair}");
+            assert!(source.contains(pair) && old.contains(pair), "{pair}");
         }
     }
 }

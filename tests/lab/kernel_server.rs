@@ -83,12 +83,9 @@ lab_tests! {
             assert_eq!(modes, format!("crowded {crowded}\ndenies 600\ndir 700\ngrants 600\nplain 640\n"));
 
             cp([&format!("{version}/plain"), &lab.url(&format!("/export/shared/{version}"))]);
-            let stat = format!("stat -c %a /export/shared/{version}");
-            assert_eq!(lab.run(&stat), "640\n");
-            // A file that its directory's default ACL does not cover must not come under it.
-            lab.run(&format!("setfattr -x system.posix_acl_access /export/shared/{version}"));
-            cp([&format!("{version}/plain"), &lab.url(&format!("/export/shared/{version}"))]);
-            assert_eq!(lab.run(&stat), "600\n");
+            cp([&format!("{version}/plain"), &lab.url(&format!("/export/{version}"))]);
+            let modes = lab.run(&format!("stat -c '%a %g' /export/{{shared/,}}{version}"));
+            assert_eq!(modes, "600 5001\n640 5001\n");
         }
     }
 

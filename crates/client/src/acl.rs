@@ -36,8 +36,25 @@ pub(crate) struct Grant {
 }
 
 impl Grant {
-    pub(crate) fn all(users: Users) -> Self {
+    /// It gives at least as much as any ACL does.
+    pub(crate) const ANYBODY: Self = Self::all(Users::Unknown);
+
+    pub(crate) const fn all(users: Users) -> Self {
         Self { users, rights: ALL }
+    }
+}
+
+/// All that the group bits of a file's mode limit, whichever group it comes to have.
+pub(crate) struct Grants {
+    named: Vec<Grant>,
+    group_rights: u32,
+}
+
+impl Grants {
+    pub(crate) fn in_group(mut self, gid: u32) -> Vec<Grant> {
+        let (users, rights) = (Users::Group(gid), self.group_rights);
+        self.named.push(Grant { users, rights });
+        self.named
     }
 }
 
@@ -89,31 +106,48 @@ impl Acl {
         }
     }
 
-    /// Whom the group bits reach on a new file of the group `gid` in this directory.
-    pub(crate) fn inherited(&self, gid: u32) -> Vec<Grant> {
-        let (mut grants, mut group) = (Vec::new(), None);
+    /// Whom the group bits of its own file may reach. The present mask hides how far.
+    pub(crate) fn grants(&self) -> Grants {
+        let named = |entry: &Entry| match entry.who {
+            Who::Named(users) if entry.allows => Some(Grant::all(users)),
+            _ => None,
+        };
+        Grants {
+            named: self.entries.iter().filter_map(named).collect(),
+            group_rights: ALL,
+        }
+    }
+
+    /// Whom the group bits reach on a new file in this directory.
+    pub(crate) fn inherited(&self) -> Grants {
+        let (mut named, mut group) = (Vec::new(), None);
         for &Entry { who, rights, .. } in &self.inherited {
             match who {
-                Who::Named(users) => grants.push(Grant { users, rights }),
+                Who::Named(users) => named.push(Grant { users, rights }),
                 Who::OwningGroup => *group.get_or_insert(0) |= rights,
                 Who::Owner | Who::Everyone => {}
             }
         }
         // Without named entries a POSIX ACL has no mask, and the group gets the bits themselves.
-        let rights = group.filter(|_| !grants.is_empty()).unwrap_or(ALL);
-        let users = Users::Group(gid);
-        grants.push(Grant { users, rights });
+        let group = group.filter(|_| !named.is_empty()).unwrap_or(ALL);
         // A right that nobody seems to get may only be hidden by the mask of the default ACL.
-        let hidden = grants.iter().fold(ALL, |hidden, it| hidden & !it.rights);
-        for grant in &mut grants {
+        let hidden = ALL & !named.iter().fold(group, |seen, it| seen | it.rights);
+        for grant in &mut named {
             grant.rights |= hidden;
         }
-        grants
+        Grants {
+            named,
+            group_rights: group | hidden,
+        }
     }
 
     /// Whether `file` lets in everybody whom its mode alone would.
     pub(crate) fn is_plain(&self, file: &Metadata) -> bool {
-        let classes = [Users::Group(file.gid), Users::OutsideGroup(file.gid)];
+        let classes = [
+            Users::Group(file.gid),
+            Users::OutsideGroup(file.gid),
+            Users::Unknown,
+        ];
         let denied = |users| Self::default().rights(file, users) & !self.rights(file, users);
         classes.into_iter().all(|users| denied(users) == 0)
     }

@@ -2,6 +2,7 @@
 cd /export
 mkdir -p tree/dir shared
 for file in crowded denies grants plain; do echo data >tree/$file; done
+chgrp 5001 tree/plain
 chmod 640 tree/plain
 
 # One entry as Linux stores it, from its tag, its rights and perhaps an ID.

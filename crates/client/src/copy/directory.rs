@@ -9,7 +9,7 @@ use super::names::{DestinationNames, Name};
 use super::partial::Survey;
 use super::permissions::{self, OWNER_BITS, Permissions, SET_GID, SHARED_BITS, or_refused};
 use super::side::{Destination, Inode, Source};
-use crate::acl::Acl;
+use crate::acl::{Acl, Grants};
 use crate::model::Settings;
 use crate::{Metadata, Result};
 
@@ -62,22 +62,21 @@ impl<D: Destination> Directory<D> {
         Ok(Self::new(child.cross(&job.dest_exports).await?))
     }
 
-    pub(super) async fn acl(&self) -> Result<&Acl> {
-        let read = || async { self.dir.itself().acl().await };
-        self.acl.get_or_try_init(read).await
+    /// What the ACL of a new file in it would grant.
+    pub(super) async fn inherited(&self) -> Result<Grants> {
+        Ok(self.acl().await?.inherited())
     }
 
     /// Readies it to become the copy of `source`, and returns the mode that it is to end up with.
     /// Until then its owner can write in it, and nobody else can do more than they will afterwards.
     pub(super) async fn prepare(&self, job: &Job, source: &Permissions) -> Result<u32> {
         let (found, inode) = (self.dir.opened(), self.inode().await?);
-        let mode = if job.is_sync {
-            source.mode_for(found)
-        } else if self.dir.has_own_mode() {
-            source.mode_for_existing(found)
+        let mode = if self.dir.has_own_mode() && !job.is_sync {
+            permissions::narrow_directory(found, source, self.grants()).await?
         } else {
             // As with cp(1), it goes on handing down the group that it has inherited.
-            source.mode_for(found) | found.mode & SET_GID
+            let set_gid = if job.is_sync { 0 } else { found.mode & SET_GID };
+            permissions::mirror(job, &inode, found, source, self.grants()).await? | set_gid
         };
         let meanwhile = found.mode & (mode | !SHARED_BITS) | OWNER_BITS;
         if meanwhile != found.mode {
@@ -100,7 +99,12 @@ impl<D: Destination> Directory<D> {
         if matches(source.found().mode) {
             return Ok(true);
         }
-        Ok(matches(Permissions::of(source).await?.plain_mode()))
+        let grants = self.grants().await?.in_group(found.gid);
+        Ok(matches(
+            Permissions::of(source)
+                .await?
+                .mode_under(found.gid, &grants),
+        ))
     }
 
     /// Sets its attributes, unless it is another user's.
@@ -110,5 +114,14 @@ impl<D: Destination> Directory<D> {
 
     async fn inode(&self) -> Result<D::Inode> {
         self.dir.inode(&self.dir.itself()).await
+    }
+
+    async fn grants(&self) -> Result<Grants> {
+        Ok(self.acl().await?.grants())
+    }
+
+    async fn acl(&self) -> Result<&Acl> {
+        let read = || async { self.dir.itself().acl().await };
+        self.acl.get_or_try_init(read).await
     }
 }

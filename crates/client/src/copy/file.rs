@@ -157,11 +157,10 @@ impl<S: Source> Reading<S> {
             acl: self.acl.clone(),
         };
         let (job, inode, found) = (&self.job, draft.inode(), draft.opened());
+        let grants = into.inherited();
         let mode = match &replaced {
-            Some(replaced) => {
-                permissions::take_over(job, &inode, found, &source, replaced, into.acl()).await?
-            }
-            None => source.mode_for(found),
+            Some(old) => permissions::take_over(job, &inode, found, &source, old, grants).await?,
+            None => permissions::mirror(job, &inode, found, &source, grants).await?,
         };
         // A file system that ignored the draft's first mode may ignore this one too.
         let ignored = permissions::ignored_mode(found);

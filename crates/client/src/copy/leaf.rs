@@ -99,15 +99,18 @@ async fn keep<D: Destination>(
     if (ours.inode, ours.changed) == (theirs.inode, theirs.changed) {
         return Ok(true);
     }
+    let is_right = |source: &Permissions| {
+        theirs.mode == ours.mode && theirs.mode == source.mode_in_group(theirs.gid)
+    };
     // This saves a call for each file. A mode is never widened on the word of a listing.
-    if source.has_plain_acl() && theirs.mode == Permissions::by_mode(*ours).mode_for(theirs) {
+    if source.has_plain_acl() && is_right(&Permissions::by_mode(*ours)) {
         return Ok(true);
     }
-    let mode = Permissions::of(source).await?.mode_for(theirs);
-    if theirs.mode == mode {
+    let source = Permissions::of(source).await?;
+    if is_right(&source) {
         return Ok(true);
     }
-    match correct_mode(job, dir, existing, mode).await {
+    match correct_mode(job, &source, dir, existing).await {
         Err(error) if !error.cause().is_lasting() => Ok(false),
         corrected => corrected,
     }
@@ -117,11 +120,16 @@ async fn keep<D: Destination>(
 /// may then fare better, if this one is another user's.
 async fn correct_mode<D: Destination>(
     job: &Job,
+    source: &Permissions,
     dir: &D,
     file: &D::Entry,
-    mode: u32,
 ) -> Result<bool> {
     let (found, inode) = (file.found(), dir.inode(file).await?);
+    let grants = async { Ok(file.acl().await?.grants()) };
+    let mode = permissions::mirror(job, &inode, found, source, grants).await?;
+    if mode == found.mode {
+        return Ok(true);
+    }
     let actual = match inode.set(Settings::mode(mode)).await {
         Err(error) if error.cause().is_refusal() => {
             if permissions::has_more_readers(found.mode, mode) {

@@ -1,17 +1,19 @@
 //! The mode, owner and group of a copy.
 //!
-//! A new copy gets its source's mode. As with cp(1) and rsync, its group and any inherited ACL are
-//! those of the directory that it is put in. It does not get the source's ACL, so the mode loses
-//! the bits that would let in somebody whom that ACL shuts out.
+//! A copy opens its contents to nobody whom the source shuts out. It gets neither the source's ACL
+//! nor, always, its group, and it may inherit an ACL from its directory. So the source's mode can
+//! mean something else on the copy, and is narrowed twice: to what it gives without the source's
+//! ACL, and then so that whoever cannot read the source gains nothing. A file that everybody can
+//! read thus keeps its mode, and the group and ACL that its directory gives it.
 //!
 //! Unless the job is a sync, what is already at the destination keeps its permissions, as with
-//! cp(1), except that a class of users who may not read the source gets no more than it has there.
+//! cp(1), but for those who cannot read the source.
 
 use tracing::{debug, warn};
 
 use super::job::Job;
 use super::side::{self, Inode, Source};
-use crate::acl::{ALL, Acl, EXECUTE, Grant, READ, Users};
+use crate::acl::{ALL, Acl, EXECUTE, Grant, Grants, READ, Users};
 use crate::metadata::UNKNOWN_ID;
 use crate::model::Settings;
 use crate::{Metadata, Result};
@@ -48,19 +50,14 @@ impl Permissions {
         self.mode_on(gid, &[Grant::all(Users::Group(gid))])
     }
 
-    /// The mode of a new copy of this file that has the owner and group of `copy`.
-    pub(super) fn mode_for(&self, copy: &Metadata) -> u32 {
-        self.plain_mode() & !unsafe_set_ids(&self.metadata, copy)
+    /// The mode of a new copy that has the group `gid` and no ACL.
+    pub(super) fn mode_in_group(&self, gid: u32) -> u32 {
+        self.mode_under(gid, &[Grant::all(Users::Group(gid))])
     }
 
-    /// The mode that an existing directory keeps when it receives the contents of this one.
-    pub(super) fn mode_for_existing(&self, dir: &Metadata) -> u32 {
-        let mode = dir.mode & (!SHARED_BITS | self.limit_for_existing());
-        // Linux ignores an ACL whose mask is empty, and would let in as others those whom it denies.
-        if mode != dir.mode && mode & GROUP_BITS == 0 {
-            return mode & !SHARED_BITS;
-        }
-        mode
+    /// The mode of a new copy of the group `gid`, whose group bits are the mask of `grants`.
+    pub(super) fn mode_under(&self, gid: u32, grants: &[Grant]) -> u32 {
+        self.plain_mode() & self.limit(gid, grants)
     }
 
     /// The widest mode that gives nobody more than this file does, on a file of the group `gid`
@@ -73,54 +70,100 @@ impl Permissions {
         self.metadata.mode & (!SHARED_BITS | mask << 3 | rights(Users::OutsideGroup(gid)))
     }
 
-    /// The bits for the group and for others that an existing file may keep when it gets these
-    /// contents. A class that can already see them has no limit.
-    fn limit_for_existing(&self) -> u32 {
+    /// The mode bits that such a file may have if it holds this one's contents. They give those who
+    /// cannot read this file no more than it does, and put no limit on those who can.
+    fn limit(&self, gid: u32, grants: &[Grant]) -> u32 {
         let needed = if self.metadata.is_dir() {
             READ | EXECUTE
         } else {
             READ
         };
-        let mode = self.plain_mode();
-        let shifts = [3, 0]
-            .into_iter()
-            .filter(|it| mode >> it & needed == needed);
-        shifts.fold(mode & SHARED_BITS, |limit, shift| limit | ALL << shift)
+        let allowed = |users| match self.acl.rights(&self.metadata, users) {
+            rights if rights & needed == needed => ALL,
+            rights => rights,
+        };
+        let harmless = |grant: &Grant| allowed(grant.users) | !grant.rights;
+        let mask = grants.iter().fold(ALL, |mask, it| mask & harmless(it));
+        !SHARED_BITS | mask << 3 | allowed(Users::OutsideGroup(gid))
     }
 }
 
-/// Gives `copy`, whose attributes are `found`, the owner and group of the file that it replaces as
-/// far as it may, and returns the mode that lets in nobody whom that file shut out.
+/// Returns the mode for a `copy` that keeps nothing of what was in its place, and whose attributes
+/// are `found`. It first gets its source's group, if the mode would otherwise be narrower.
 ///
-/// `dir_acl` yields the ACL of its directory, and is awaited only if it matters.
-pub(super) async fn take_over<'a>(
+/// `grants` yields those of the copy's ACL. Here and below, it is awaited only if they matter.
+pub(super) async fn mirror(
+    job: &Job,
+    copy: &impl Inode,
+    found: &Metadata,
+    source: &Permissions,
+    grants: impl Future<Output = Result<Grants>>,
+) -> Result<u32> {
+    let (own, mut now) = (&source.metadata, *found);
+    // A server must not get to choose the group that a program runs as.
+    let runs_as_group = own.is_file() && own.mode & SET_GID != 0;
+    if !runs_as_group && source.mode_in_group(own.gid) != source.mode_in_group(found.gid) {
+        now = change_owner(job, copy, now, now.uid, own.gid).await?;
+    }
+    let mut mode = source.mode_under(now.gid, &[Grant::ANYBODY]);
+    if mode != source.mode_in_group(now.gid) {
+        mode = source.mode_under(now.gid, &grants.await?.in_group(now.gid));
+    }
+    if mode != own.mode {
+        let subject = copy.subject();
+        debug!("{subject}: mode {mode:o} keeps out those whom its source does");
+    }
+    Ok(mode & !unsafe_set_ids(own, found) & !unsafe_set_ids(own, &now))
+}
+
+/// Gives `copy`, whose attributes are `found`, the owner and group of the file that it replaces as
+/// far as it may, and returns the mode that lets in nobody whom that file or the source shuts out.
+pub(super) async fn take_over(
     job: &Job,
     copy: &impl Inode,
     found: &Metadata,
     source: &Permissions,
     replaced: &Permissions,
-    dir_acl: impl Future<Output = Result<&'a Acl>>,
+    grants: impl Future<Output = Result<Grants>>,
 ) -> Result<u32> {
-    let Metadata { uid, gid, .. } = replaced.metadata;
-    let may_read = source.acl.rights(&source.metadata, Users::User(uid)) & READ != 0;
+    let (own, Metadata { uid, gid, .. }) = (&source.metadata, replaced.metadata);
+    let may_read = source.acl.rights(own, Users::User(uid)) & READ != 0;
     let uid = if may_read { uid } else { found.uid };
     let mut now = change_owner(job, copy, *found, uid, gid).await?;
     if uid != now.uid && gid != now.gid {
         now = change_owner(job, copy, now, now.uid, gid).await?;
     }
-    let special = source.mode_for(found) & source.mode_for(&now) & SPECIAL_BITS;
-    let limit = special | OWNER_BITS | source.limit_for_existing();
-    let under_any_acl = replaced.mode_on(now.gid, &[Grant::all(Users::Unknown)]) & limit;
-    if under_any_acl == replaced.metadata.mode & limit {
+    let special = own.mode & !unsafe_set_ids(own, found) & !unsafe_set_ids(own, &now);
+    let kept = replaced.metadata.mode & (special | !SPECIAL_BITS);
+    let mode_under =
+        |grants: &[Grant]| kept & replaced.mode_on(now.gid, grants) & source.limit(now.gid, grants);
+    let under_any_acl = mode_under(&[Grant::ANYBODY]);
+    if under_any_acl == kept {
+        return Ok(kept);
+    }
+    let mode = mode_under(&grants.await?.in_group(now.gid));
+    // Linux ignores an ACL whose mask is empty, so the inherited entries would keep nobody out.
+    if mode & GROUP_BITS == 0 {
         return Ok(under_any_acl);
     }
-    let mode = replaced.mode_on(now.gid, &dir_acl.await?.inherited(now.gid)) & limit;
-    // Linux ignores an ACL whose mask is empty, so the inherited entries would keep nobody out.
-    Ok(if mode & GROUP_BITS == 0 {
-        under_any_acl
-    } else {
-        mode
-    })
+    Ok(mode)
+}
+
+/// The mode that an existing directory keeps when it receives the contents of `source`.
+pub(super) async fn narrow_directory(
+    dir: &Metadata,
+    source: &Permissions,
+    grants: impl Future<Output = Result<Grants>>,
+) -> Result<u32> {
+    if dir.mode & !source.limit(dir.gid, &[Grant::ANYBODY]) == 0 {
+        return Ok(dir.mode);
+    }
+    let mode = dir.mode & source.limit(dir.gid, &grants.await?.in_group(dir.gid));
+    // Linux ignores an ACL whose mask is empty, and would let in as others those whom it denies.
+    if mode != dir.mode && mode & GROUP_BITS == 0 {
+        return Ok(mode & !SHARED_BITS);
+    }
+    Ok(mode)
 }
 
 /// Tries to change the owner and group of a file, and returns its attributes after that.
