@@ -36,7 +36,10 @@ fn the_counters_match_a_known_transfer() {
             assert!(all[&of("_duration_seconds_sum", name)] > 0.0);
         }
         let lookups = of("_errors_total", "LOOKUP");
-        assert_eq!(all[&lookups] - before[&lookups], 1.0, "{options}");
+        // Without MOUNT, the client first looks whether the path leads into a `secure` export.
+        let looks_first = transport != "tcp" && version != "3";
+        let count = if looks_first { 2.0 } else { 1.0 };
+        assert_eq!(all[&lookups] - before[&lookups], count, "{options}");
 
         let on = |name: &str| all[&format!(r#"{name}{{transport="{transport}"}}"#)];
         for name in ["received_bytes_total", "sent_bytes_total"] {
