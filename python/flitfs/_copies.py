@@ -66,7 +66,8 @@ class Copier:
                 keeps_name = len(entries) == 1
             else:
                 means_contents = posixpath.basename(paths) in {"", ".", ".."}
-                keeps_name = not means_contents and isinstance(to, str) and self._is_dir(to)
+                may_keep_name = bool(entries) and not means_contents
+                keeps_name = may_keep_name and isinstance(to, str) and self._is_dir(to)
         if not entries:
             return []
         sources = [entry.path for entry in entries]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -99,13 +100,16 @@ class Search:
             return
         pending = [(top, [_id(top.stat)])]
         above_top: set[_FileId] | None = None
+        routes: Counter[_FileId] = Counter()
         while pending:
             directory, ancestors = pending.pop()
             for child in self._children(directory):
                 if self.follow and child.is_link and child.leads_to_dir:
                     if above_top is None:
                         above_top = self._ancestors(top.path)
-                    if _id(child.stat) in ancestors or _id(child.stat) in above_top:
+                    routes[_id(child.lstat)] += 1
+                    is_circle = _id(child.stat) in ancestors or _id(child.stat) in above_top
+                    if is_circle or routes[_id(child.lstat)] > _ROUTES_MAX:
                         child = replace(child, stat=None)
                 yield child
                 if len(ancestors) != maxdepth and self._enters(child):
@@ -202,6 +206,10 @@ def as_directory(entry: Entry) -> Entry:
     """Put a directory in place of a symlink to it. Any other entry stays as it is."""
     return replace(entry, lstat=entry.stat) if entry.stat and entry.leads_to_dir else entry
 
+
+#: How often one symlink is entered. Directories that link to each other, as packages do, have
+#: exponentially many paths.
+_ROUTES_MAX = 16
 
 _FileId = tuple[int, int] | None
 

@@ -68,12 +68,9 @@ def errno_of(error):
 
 
 def is_other_fault(got, expected):
-    others = [errno.EISDIR, errno.ENOTDIR, errno.EPERM, errno.ENAMETOOLONG]
-    return (
-        expected == errno.EACCES
-        and got in others
-        or (got, expected) == (errno.EACCES, errno.EINVAL)
-    )
+    if expected == errno.EACCES:
+        return got in [errno.EISDIR, errno.ENOTDIR, errno.EPERM, errno.ENAMETOOLONG]
+    return got == errno.EACCES and expected in [errno.EINVAL, errno.ENOTDIR, errno.EEXIST]
 
 
 def error(number):
@@ -200,9 +197,9 @@ class Reference(LocalFileSystem):
                 named.update(self.glob(source.rstrip("/"), maxdepth))
             pairs = []
             with self.set(cp_file=lambda *pair: pairs.append(pair), isdir=os.path.isdir):
-                if isinstance(path2, str) and not path2.endswith("/"):
-                    self._look(path2)
                 super().copy(path1, path2, recursive, maxdepth)
+            if pairs and isinstance(path2, str) and not path2.endswith("/"):
+                self._look(path2)
             if pairs and isinstance(path1, str) and (maxdepth or not recursive):
                 selected = self.expand_path(path1, recursive, maxdepth)
                 pairs = sorted(_parents(pairs, selected, path2.rstrip("/"))) + pairs

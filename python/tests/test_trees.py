@@ -85,6 +85,13 @@ def test_find_enters_symlinks_but_goes_round_no_circle(server, fs):
     assert len(fs.glob(f"{server.url}/set/**/file")) == 2
 
 
+def test_find_does_not_take_every_route_through_a_web_of_symlinks(server, fs):
+    links = {f"{level}/{name}": f"../{level + 1}" for level in range(7) for name in "ab"}
+    make(server.root, links | {"7/file": b""})
+    found = fs.find(f"{server.url}/0")
+    assert 0 < sum(path.endswith("/file") for path in found) <= 32
+
+
 def test_patterns_of_rm_and_mv_go_through_no_symlink(server, fs):
     make(server.root, {"tree/real/file": b"", "tree/link": "../outside", "outside/file": b"kept"})
     fs.mv(f"{server.url}/tree/*/file", f"{server.url}/tree/moved/")
