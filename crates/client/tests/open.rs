@@ -218,7 +218,8 @@ fn errno<T>(result: Result<T>) -> Option<i32> {
 /// Runs `test` as an ordinary user, on an empty export.
 async fn in_each_version(test: impl AsyncFn(&Client)) {
     for version in [Version::V3, Version::V4_1, Version::V4_2] {
-        let server = builder().start(Arc::new(MemoryFs::new())).unwrap();
+        let builder = builder().acts_as_caller(true);
+        let server = builder.start(Arc::new(MemoryFs::new())).unwrap();
         let client = connect(&server, version, Some(1234)).await;
         test(&client).await;
         client.close().await;

@@ -18,6 +18,8 @@ pub(crate) enum Fate {
     LoseReply,
     /// Only its SEQUENCE runs, and the next operation fails so.
     Fail(Status),
+    /// Like `Fail`, but for the OPEN after a PUTFH.
+    FailOpen(Status),
     /// Its reply names this as the highest slot to use.
     Target(u32),
     /// Its OPEN for reading asks for a delegation.
@@ -152,7 +154,7 @@ impl State {
         let start = bytes.len() - decoder.rest().len();
         let call = parse(decoder, count);
         let fate = (self.script)(&call);
-        if let Fate::Fail(_) = fate {
+        if let Fate::Fail(_) | Fate::FailOpen(_) = fate {
             record.truncate(start + SEQUENCE_BYTES);
             put(record, start - 4, 1);
         }
@@ -178,6 +180,12 @@ impl State {
                 put(record, STATUS_AT, status.code());
                 put(record, COUNT_AT, 2);
                 record.extend([opcode.0, status.code()].map(u32::to_be_bytes).concat());
+            }
+            Some((Fate::FailOpen(status), _)) => {
+                put(record, STATUS_AT, status.code());
+                put(record, COUNT_AT, 3);
+                let results = [Opcode::PUTFH.0, 0, Opcode::OPEN.0, status.code()];
+                record.extend(results.map(u32::to_be_bytes).concat());
             }
             Some((Fate::Target(slot), _)) => put(record, TARGET_AT, slot),
             _ => {}

@@ -46,7 +46,7 @@ async fn a_file_whose_open_is_refused_is_written_without_one() {
     let client = site.connect().await;
     for status in [Status::ACCESS, Status::PERM] {
         fs::write(site.path("file"), "").unwrap();
-        site.relay.on_next(1, Opcode::OPEN, Fate::Fail(status));
+        site.relay.on_next(1, Opcode::OPEN, Fate::FailOpen(status));
         let file = client.open("/file").await.unwrap();
         file.write_at(0, "data").await.unwrap();
         assert_eq!(fs::read(site.path("file")).unwrap(), b"data");

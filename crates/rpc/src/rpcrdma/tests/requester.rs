@@ -169,7 +169,7 @@ fn a_reply_chunk_is_offered_for_a_long_reply_and_may_go_unused() {
 }
 
 #[test]
-fn a_reply_outside_the_offered_chunks_fails_its_call_and_grants_nothing() {
+fn a_reply_outside_the_offered_chunks_fails_its_call() {
     let spoilers: [fn(&mut ChunkLists); 4] = [
         |lists| lists.writes.0[0].0[0].len += 4,
         |lists| lists.writes.0[0].0[0].key.0 ^= 1,
@@ -195,7 +195,8 @@ fn a_reply_outside_the_offered_chunks_fails_its_call_and_grants_nothing() {
         spoil(&mut returned);
         let result = sent.answer_with(Body::Message(returned), &flat(&reply(7, &[])));
         assert!(matches!(result, Err(Error::ChunkMismatch)));
-        assert_eq!(sent.requester.window(), 1);
+        // Its grant has counted on arrival.
+        assert_eq!(sent.requester.window(), 5);
     }
 }
 
