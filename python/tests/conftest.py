@@ -17,6 +17,9 @@ NOBODY = 65534
 #: The options that make a file system act as the user of `unprivileged`.
 UNPRIVILEGED = {"uid": NOBODY, "gid": NOBODY} if os.geteuid() == 0 else {}
 
+# A shell starts a background job with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 def wait_until(condition):
     deadline = time.monotonic() + 120
