@@ -223,7 +223,7 @@ fn run(lab: &Lab, subcommand: &str, arguments: &[&str]) -> String {
 fn trees_are_copied(link: Link) {
     let lab = take(link);
     let tree = lab.scratch().join("tree");
-    for size in [0, 1, 4095, 8194, 131_073, (2 << 20) + 3] {
+    for size in [0, 1, 4095, 8194, 131_073, 500_001, (2 << 20) + 3] {
         write_noise(&tree.join(format!("a/b/c/{size}")), size);
     }
     host_script(

@@ -17,12 +17,15 @@ impl Mount {
     }
 
     /// Reads a file that is shorter than `len`, its attributes and its ACL, all in one call.
-    /// Returns `None` if the server sends less than that.
+    /// Returns `None` if the server sends less than that, or if a second call would cost little.
     pub(crate) async fn read_with_acl(
         &self,
         file: &Node,
         len: usize,
     ) -> Result<Option<(Bytes, Metadata, Acl)>, Cause> {
+        if len > DATA_BYTES_MAX {
+            return Ok(None);
+        }
         // Our server sends data without copying it only if no more than plain attributes follow.
         let call = Compound::at(file.handle).then(&v4::GetAttr(Bitmap::ACL));
         let call = call.expecting(ACL_BYTES_MAX).then(&v4::Read {
@@ -44,3 +47,5 @@ impl Mount {
 /// asks for one makes this much room: nfsd sends a reply that lacks a Reply chunk inline however long
 /// it is, which breaks the connection each time.
 const ACL_BYTES_MAX: usize = 64 << 10;
+/// Over RDMA, a call that asks for both takes room for its data twice.
+const DATA_BYTES_MAX: usize = 256 << 10;

@@ -93,7 +93,9 @@ impl RdmaRequester {
             }
         }
         if lists.header_bytes() + size.reduced_bytes > threshold {
-            lists.reply = Some(self.offer(size.reduced_bytes)?);
+            // Linux nfsd drops the connection unless the whole Reply would fit, including what it
+            // puts in Write chunks.
+            lists.reply = Some(self.offer(size.reduced_bytes + bulk_bytes)?);
         }
         Ok(lists)
     }
