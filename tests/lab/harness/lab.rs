@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Child, Command, Stdio};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use tempfile::TempDir;
 
@@ -153,6 +153,7 @@ impl Drop for Lab {
         let guest = self.guest.take().unwrap();
         if thread::panicking() {
             eprintln!("---- guest's dmesg ----\n{}", guest.dmesg());
+            eprintln!("---- guest's console ----\n{}", guest.console());
         } else {
             // Both ends reconnect and retry, which would hide a bad CRC or a Terminate.
             if guest.driver == "siw" {
@@ -208,6 +209,12 @@ impl Guest {
 
     fn dmesg(&self) -> String {
         self.try_run("dmesg | tail -n 60")
+    }
+
+    /// All that is left of a kernel that has crashed.
+    fn console(&self) -> String {
+        let log = fs::read(self.share.with_file_name("console.log")).unwrap_or_default();
+        String::from_utf8_lossy(&log).into()
     }
 
     fn try_run(&self, script: &str) -> String {
