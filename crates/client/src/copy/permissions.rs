@@ -65,9 +65,7 @@ impl Permissions {
     fn mode_on(&self, gid: u32, grants: &[Grant]) -> u32 {
         let named = grants.iter().map(|grant| grant.users).collect();
         let rights = |users| self.acl.rights_of_rest(&self.metadata, users, &named);
-        let harmless = |grant: &Grant| rights(grant.users) | !grant.rights;
-        let mask = grants.iter().fold(ALL, |mask, it| mask & harmless(it));
-        self.metadata.mode & (!SHARED_BITS | mask << 3 | rights(Users::OutsideGroup(gid)))
+        self.metadata.mode & widest_mode(gid, grants, rights)
     }
 
     /// The mode bits that such a file may have if it holds this one's contents. They give those who
@@ -82,10 +80,16 @@ impl Permissions {
             rights if rights & needed == needed => ALL,
             rights => rights,
         };
-        let harmless = |grant: &Grant| allowed(grant.users) | !grant.rights;
-        let mask = grants.iter().fold(ALL, |mask, it| mask & harmless(it));
-        !SHARED_BITS | mask << 3 | allowed(Users::OutsideGroup(gid))
+        widest_mode(gid, grants, allowed)
     }
+}
+
+/// All the mode bits that give no users more than they are `allowed`, on a file of the group `gid`
+/// whose group bits are the mask of `grants`.
+fn widest_mode(gid: u32, grants: &[Grant], allowed: impl Fn(Users) -> u32) -> u32 {
+    let harmless = |grant: &Grant| allowed(grant.users) | !grant.rights;
+    let mask = grants.iter().fold(ALL, |mask, it| mask & harmless(it));
+    !SHARED_BITS | mask << 3 | allowed(Users::OutsideGroup(gid))
 }
 
 /// Returns the mode for a `copy` that keeps nothing of what was in its place, and whose attributes
