@@ -6,12 +6,12 @@ use std::net::SocketAddr;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use flitfs_runtime::{Buffer, Pool};
 
 use crate::config::{Config, Provider};
 use crate::counters::Counters;
 use crate::error::Error;
 use crate::opa::Lid;
-use crate::pool::{Buffer, Pool};
 use crate::udp::Framing;
 use crate::work::{Atomic, Completion, Key, Memory, Segment, Work};
 

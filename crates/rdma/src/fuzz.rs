@@ -4,9 +4,9 @@
 //! valid conversation, so a few bytes of damage reach states that no blind input would.
 
 use bytes::{Buf, Bytes};
+use flitfs_runtime::Pool;
 
 pub use crate::iwarp::fuzz::iwarp;
-use crate::pool::Pool;
 pub use crate::udp::fuzz::packets;
 use crate::work::{Atomic, Memory, Segment, Work};
 

@@ -5,9 +5,9 @@ use std::collections::btree_map::Entry;
 use std::ops::Range;
 
 use bytes::Bytes;
+use flitfs_runtime::Buffer;
 
 use crate::error::{Error, Status};
-use crate::pool::Buffer;
 use crate::random;
 use crate::work::{Atomic, Key, Memory, Segment};
 
@@ -173,7 +173,7 @@ const REGIONS_MAX: usize = 1 << 16;
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::pool::Pool;
+    use flitfs_runtime::Pool;
 
     /// What is left of a used buffer after `writes`, each the first packet of a longer Write.
     fn revoked_after(writes: &[(u32, &[u8])]) -> Vec<u8> {

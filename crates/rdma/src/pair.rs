@@ -5,6 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
+use flitfs_runtime::Pool;
+
 use crate::config::Config;
 use crate::connection::{Channel, Connection};
 use crate::counters::Counters;
@@ -13,7 +15,6 @@ use crate::ib::qp::QueuePair;
 use crate::ib::rc::Attributes;
 use crate::ib::{Mtu, Psn, Qpn};
 use crate::lock;
-use crate::pool::Pool;
 use crate::work::{Completion, Memory, Segment, Work};
 
 pub(crate) fn new(config: &Config, data_a: &[u8], data_b: &[u8]) -> (Connection, Connection) {

@@ -3,9 +3,9 @@
 use std::ops::Deref;
 
 use bytes::Bytes;
+use flitfs_runtime::{Buffer, Pool};
 
 use crate::error::Status;
-use crate::pool::{Buffer, Pool};
 
 /// The capability to reach one exposed region over one connection: an R_Key, or STag.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]

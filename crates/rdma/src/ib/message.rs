@@ -2,12 +2,12 @@
 //! differ in what they do about a loss.
 
 use bytes::Bytes;
+use flitfs_runtime::{Buffer, Pool};
 
 use super::Mtu;
 use super::packet::{Notice, Operation, Position};
 use crate::error::Status;
 use crate::memory::MemoryTable;
-use crate::pool::{Buffer, Pool};
 use crate::work::{Completion, Segment, message_len};
 
 /// A message to send.

@@ -3,13 +3,13 @@
 use std::time::Instant;
 
 use bytes::Bytes;
+use flitfs_runtime::Pool;
 
 use super::packet::{Packet, Service};
 use super::rc::Attributes;
 use super::{rc, uc};
 use crate::counters::Counters;
 use crate::error::{Error, Status};
-use crate::pool::Pool;
 use crate::work::{Completion, Memory, Segment, Work};
 
 pub(crate) enum QueuePair {

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use flitfs_runtime::Pool;
 use tokio::runtime;
 
 use super::link::Link;
@@ -17,7 +18,6 @@ use crate::config::Config;
 use crate::connection::{Channel, Connection};
 use crate::error::Error;
 use crate::lock;
-use crate::pool::Pool;
 use crate::spin::Spin;
 use crate::watchdog::Watchdog;
 use crate::work::{Completion, Memory, Segment, Work};

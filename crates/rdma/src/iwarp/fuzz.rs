@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use flitfs_runtime::Pool;
 
 use super::fpdu::{self, Framer};
 use super::inbox::Inbox;
@@ -13,7 +14,6 @@ use super::terms::{self, Terms};
 use crate::config::Config;
 use crate::fuzz::Script;
 use crate::gather::flatten;
-use crate::pool::Pool;
 use crate::work::{Key, Memory, Work};
 
 /// Runs one input, and returns how many completions it led to.

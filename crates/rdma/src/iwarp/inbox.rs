@@ -4,8 +4,9 @@
 //! FPDU under way reaches. When nothing is left over the buffer returns to its pool, so an idle
 //! connection holds none.
 
+use flitfs_runtime::{Buffer, Pool};
+
 use super::fpdu;
-use crate::pool::{Buffer, Pool};
 
 #[derive(Default)]
 pub(super) struct Inbox {

@@ -7,12 +7,13 @@ use std::cell::Cell;
 use std::io::{self, ErrorKind, IoSlice};
 use std::task::{Context, Poll, ready};
 
+use flitfs_runtime::Pool;
+
 use super::inbox::Inbox;
 use super::outbox::Outbox;
 use super::socket::{Socket, is_hang_up};
 use super::stream::Stream;
 use crate::error::{Error, Status};
-use crate::pool::Pool;
 
 pub(super) struct Link {
     pub(super) stream: Stream,

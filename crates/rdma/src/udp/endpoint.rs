@@ -11,6 +11,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use bytes::Bytes;
+use flitfs_runtime::Pool;
 
 use super::driver::Port;
 use super::entry::Entry;
@@ -27,7 +28,6 @@ use crate::ib::cm::{End, Managed, State};
 use crate::ib::packet::{Aeth, Operation, Packet, Syndrome};
 use crate::ib::tid::TidPool;
 use crate::ib::{Mtu, Qpn};
-use crate::pool::Pool;
 use crate::roce::wire::WireError;
 use crate::work::Work;
 

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use flitfs_runtime::Pool;
 
 use super::entry::Entry;
 use super::framing::{Framing, Link};
@@ -17,7 +18,6 @@ use crate::ib::packet::{BTH_BYTES, Format, Operation, Packet};
 use crate::ib::tid::TidPool;
 use crate::ib::{Mtu, Qpn};
 use crate::opa::Lid;
-use crate::pool::Pool;
 use crate::roce::icrc;
 use crate::work::{Key, Work};
 

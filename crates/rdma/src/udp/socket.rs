@@ -5,6 +5,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
+use flitfs_runtime::{Buffer, Pool};
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use socket2::{Domain, Type};
 
@@ -14,7 +15,6 @@ use super::sys::{self, Arrival, Departure};
 use super::{Framing, steering};
 use crate::addr::{Path, canonical};
 use crate::ib::{Mtu, Qpn};
-use crate::pool::{Buffer, Pool};
 use crate::random;
 
 /// One socket of a group that shares a port. The group closes as a whole, because the kernel

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use flitfs_runtime::{Pool, WeakPool};
 use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
@@ -17,7 +18,6 @@ use super::link::Link;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::{Error, RejectReason};
-use crate::pool::{Pool, WeakPool};
 use crate::{lock, random};
 
 pub(crate) async fn connect(

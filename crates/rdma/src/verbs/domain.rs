@@ -9,11 +9,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
+use flitfs_runtime::{Extent, Pool};
+
 use super::budget::{Budget, Charge, pinned_bytes};
 use super::ffi::{self, Access, CmId, Limits, ProtectionDomain, Registration};
 use crate::error::Error;
 use crate::lock;
-use crate::pool::{Extent, Pool};
 
 pub(super) struct Domain {
     blocks: Mutex<BTreeMap<Extent, Arc<Registration>>>,

@@ -9,12 +9,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::{io, mem};
 
+use flitfs_runtime::Buffer;
+
 use super::exposure::Exposure;
 use super::ffi::{CmEventKind, Event, Loan};
 use super::link::Link;
 use super::transfers::Transfer;
 use crate::error::{Error, Status};
-use crate::pool::Buffer;
 use crate::work::{Completion, Memory, Segment, Work, check_parts};
 
 pub(super) struct Engine {

@@ -7,12 +7,13 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use flitfs_runtime::Pool;
+
 use super::budget::Budget;
 use super::ffi::{Access, Loan, Span};
 use super::link::Link;
 use super::transfers::Transfer;
 use crate::error::Error;
-use crate::pool::Pool;
 use crate::work::{Completion, Key, Memory, Segment};
 
 #[derive(Default)]

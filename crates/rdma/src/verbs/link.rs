@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use flitfs_runtime::Pool;
+
 use super::budget::{Budget, pinned_bytes_max};
 use super::domain::{Domain, make_room};
 use super::ffi::{CmId, QueuePair, Shape};
 use crate::config::Config;
 use crate::error::Error;
-use crate::pool::Pool;
 
 /// Dropping it disconnects, and kills the keys of its windows.
 pub(super) struct Link {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use flitfs_runtime::Pool;
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
 use tokio::time::{Sleep, sleep};
@@ -25,7 +26,6 @@ use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::Error;
 use crate::listener::{Acceptor, Listener, Origin, Pending, Request, log_failed_accept};
-use crate::pool::Pool;
 
 pub(crate) fn listen(
     addr: SocketAddr,

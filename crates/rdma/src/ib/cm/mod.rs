@@ -20,6 +20,7 @@ mod tests;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use flitfs_runtime::Pool;
 
 use self::message::{Body, Guid, Message, Offer, Rejected, Route};
 use super::packet::{Format, Packet};
@@ -29,7 +30,6 @@ use super::tid::TidPool;
 use super::{Mtu, Psn, Qpn};
 use crate::config::Config;
 use crate::error::{Error, RejectReason, Status};
-use crate::pool::Pool;
 use crate::random;
 use crate::work::{Completion, Segment, Work};
 

@@ -18,6 +18,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use flitfs_runtime::Pool;
 
 use self::pace::Pace;
 use self::requester::Requester;
@@ -29,7 +30,6 @@ use super::{Mtu, Psn, Qpn};
 use crate::counters::Counters;
 use crate::error::{Error, Status};
 use crate::memory::MemoryTable;
-use crate::pool::Pool;
 use crate::work::{Completion, Memory, Segment, Work};
 
 /// What the two ends agreed on, and this end's own limits.

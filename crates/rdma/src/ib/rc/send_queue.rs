@@ -8,13 +8,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
+use flitfs_runtime::Buffer;
 
 use crate::error::Status;
 use crate::ib::Mtu;
 use crate::ib::message::Outbound;
 use crate::ib::packet::Operation;
 use crate::ib::tid;
-use crate::pool::Buffer;
 use crate::work::{Atomic, Completion, Segment, check_parts, message_len};
 
 pub(super) struct SendQueue {

@@ -16,6 +16,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use bytes::Bytes;
+use flitfs_runtime::Pool;
 
 use self::flow::Flow;
 use super::Psn;
@@ -25,7 +26,6 @@ use super::rc::Attributes;
 use crate::counters::Counters;
 use crate::error::{Error, Status};
 use crate::memory::MemoryTable;
-use crate::pool::Pool;
 use crate::work::{Completion, Memory, Segment, Work};
 
 pub(crate) struct QueuePair {

@@ -12,6 +12,7 @@ mod sender;
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use flitfs_runtime::Pool;
 
 use self::reads::Reads;
 use self::receiver::Receiver;
@@ -23,7 +24,6 @@ use super::terms::{Rtr, Terms};
 use crate::config::Config;
 use crate::error::{Error, Status};
 use crate::memory::MemoryTable;
-use crate::pool::Pool;
 use crate::work::{Completion, Memory, Segment, Work};
 
 pub(super) struct Stream {

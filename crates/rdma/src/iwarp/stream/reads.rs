@@ -5,12 +5,13 @@
 
 use std::collections::VecDeque;
 
+use flitfs_runtime::Buffer;
+
 use crate::error::Status;
 use crate::iwarp::rdmap::ReadRequest;
 use crate::iwarp::terminate::Cause;
 use crate::iwarp::terms::IRD;
 use crate::memory::Denied;
-use crate::pool::Buffer;
 use crate::random;
 use crate::work::{Completion, Key, Segment, check_parts};
 

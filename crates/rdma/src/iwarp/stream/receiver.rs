@@ -1,18 +1,19 @@
 //! Checks and carries out the peer's segments, which TCP delivers in order.
 
+use flitfs_runtime::Pool;
+
 use super::Shared;
 use crate::config::Config;
 use crate::iwarp::ddp::{Buffer, Header};
 use crate::iwarp::rdmap::{Msns, Opcode, ReadRequest};
 use crate::iwarp::terminate::Cause;
 use crate::iwarp::terms::{Rtr, Terms};
-use crate::pool::{self, Pool};
 use crate::work::{Completion, Key, Segment};
 
 pub(super) struct Receiver {
     msns: Msns,
     /// The buffer of a Send that has several segments, and how much of it is filled.
-    partial: Option<(pool::Buffer, usize)>,
+    partial: Option<(flitfs_runtime::Buffer, usize)>,
     receives_posted: usize,
     receive_bytes: usize,
     /// An empty Send as the first segment is the ready-to-receive message, and not the caller's.

@@ -4,6 +4,7 @@ mod framing;
 mod setup;
 
 use bytes::Bytes;
+use flitfs_runtime::Pool;
 
 use super::fpdu::{self, Framer};
 use super::inbox::Inbox;
@@ -12,7 +13,6 @@ use super::stream::Stream;
 use super::terms::Terms;
 use crate::config::Config;
 use crate::gather::flatten;
-use crate::pool::Pool;
 use crate::work::{Completion, Work};
 
 const INITIATOR: Terms = Terms {

@@ -6,9 +6,10 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::{io, mem};
 
+use flitfs_runtime::Buffer;
+
 use super::abi::*;
 use super::{ProtectionDomain, created};
-use crate::pool::Buffer;
 use crate::verbs::budget::Charge;
 use crate::work::{Key, Memory};
 

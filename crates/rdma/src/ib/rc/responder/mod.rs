@@ -9,6 +9,7 @@ mod tid;
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use flitfs_runtime::Pool;
 
 use super::Attributes;
 use super::answers::{Answers, Source};
@@ -20,7 +21,6 @@ use crate::ib::packet::{Aeth, Credits, Operation, Packet, RnrTimer, Syndrome, Ti
 use crate::ib::tid::opfn::{self, Terms};
 use crate::ib::tid::{Receiver, Stream};
 use crate::memory::MemoryTable;
-use crate::pool::Pool;
 use crate::work::{Atomic, Completion};
 
 pub(super) struct Responder {

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::{fmt, mem};
 
 use bytes::Bytes;
-
-use crate::lock;
+use parking_lot::{Mutex, MutexGuard};
 
 /// A source of [`Buffer`]s. Clones share their idle memory, which is bounded.
 ///
@@ -31,14 +30,15 @@ impl Pool {
     ///
     /// A child would crash on anything else that lay in such a page. So each buffer has its pages to
     /// itself, and a block, which may stay registered while idle, is freed only with the pool.
-    pub(crate) fn with_own_pages() -> Self {
+    pub fn with_own_pages() -> Self {
         Self(Arc::new(Blocks {
             has_own_pages: true,
             ..Blocks::default()
         }))
     }
 
-    pub(crate) fn has_own_pages(&self) -> bool {
+    /// Whether it was made by [`Self::with_own_pages`].
+    pub fn has_own_pages(&self) -> bool {
         self.0.has_own_pages
     }
 
@@ -47,7 +47,7 @@ impl Pool {
     /// It is not cleared: it holds zeros, or what an earlier user of this pool left in it.
     pub fn take(&self, len: usize) -> Buffer {
         let class = CLASSES.iter().position(|class| len <= class.bytes);
-        let capacity = class.map_or(len, |class| CLASSES[class].bytes);
+        let capacity = Self::capacity_for(len);
         let (align, spare) = if self.0.has_own_pages {
             let page = rustix::param::page_size();
             (page, page - 1 + capacity.wrapping_neg() % page)
@@ -62,7 +62,7 @@ impl Pool {
         let start = block.as_ptr().addr().wrapping_neg() % align;
         if is_new && class.is_some() {
             let extent = Extent::new(block.as_ptr().addr() + start, capacity);
-            lock(&self.0.extents).insert(extent.start, extent);
+            self.0.extents.lock().insert(extent.start, extent);
         }
         Buffer {
             start,
@@ -71,6 +71,12 @@ impl Pool {
             block,
             home: class.map(|class| (self.clone(), class)),
         }
+    }
+
+    /// How much memory a buffer of `len` bytes takes.
+    pub fn capacity_for(len: usize) -> usize {
+        let class = CLASSES.iter().find(|class| len <= class.bytes);
+        class.map_or(len, |class| class.bytes)
     }
 
     /// Like [`take`](Self::take), but in a long buffer it is the byte at `offset` that starts a
@@ -93,30 +99,33 @@ impl Pool {
     }
 
     /// The block that `addresses` lie in, if they lie in one of this pool's.
-    pub(crate) fn extent_of(&self, addresses: &Range<usize>) -> Option<Extent> {
-        let extents = lock(&self.0.extents);
+    pub fn extent_of(&self, addresses: &Range<usize>) -> Option<Extent> {
+        let extents = self.0.extents.lock();
         let (_, extent) = extents.range(..=addresses.start).next_back()?;
         (addresses.end <= extent.addresses().end).then_some(*extent)
     }
 
-    pub(crate) fn is(&self, other: &Self) -> bool {
+    /// Whether both are clones of one pool.
+    pub fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    pub(crate) fn downgrade(&self) -> WeakPool {
+    /// A reference that does not keep it alive.
+    pub fn downgrade(&self) -> WeakPool {
         WeakPool(Arc::downgrade(&self.0))
     }
 
     fn idle(&self, class: usize) -> MutexGuard<'_, Vec<Vec<u8>>> {
-        lock(&self.0.idle[class])
+        self.0.idle[class].lock()
     }
 }
 
 /// A reference that does not keep a [`Pool`] alive.
-pub(crate) struct WeakPool(Weak<Blocks>);
+pub struct WeakPool(Weak<Blocks>);
 
 impl WeakPool {
-    pub(crate) fn upgrade(&self) -> Option<Pool> {
+    /// The pool, if it is still in use.
+    pub fn upgrade(&self) -> Option<Pool> {
         self.0.upgrade().map(Pool)
     }
 }
@@ -126,7 +135,7 @@ impl WeakPool {
 /// A later block at the same address is unequal: it may be on other pages, so a registration of
 /// this one is no good for it.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) struct Extent {
+pub struct Extent {
     serial: u64,
     start: usize,
     len: usize,
@@ -139,7 +148,8 @@ impl Extent {
         Self { serial, start, len }
     }
 
-    pub(crate) fn addresses(&self) -> Range<usize> {
+    /// Where the block's buffers lie.
+    pub fn addresses(&self) -> Range<usize> {
         self.start..self.start + self.len
     }
 }
@@ -200,7 +210,10 @@ impl Drop for Buffer {
             if idle.len() < CLASSES[*class].idle_max || pool.0.has_own_pages {
                 idle.push(mem::take(&mut self.block));
             } else {
-                lock(&pool.0.extents).remove(&(self.block.as_ptr().addr() + self.start));
+                pool.0
+                    .extents
+                    .lock()
+                    .remove(&(self.block.as_ptr().addr() + self.start));
             }
         }
     }
@@ -257,7 +270,7 @@ mod tests {
             assert_eq!(buffer[offset..].len(), 1024 * KIB);
             assert!(buffer[offset..].as_ptr().addr().is_multiple_of(PAGE_BYTES));
         }
-        assert_eq!(lock(&pool.0.extents).len(), 1);
+        assert_eq!(pool.0.extents.lock().len(), 1);
     }
 
     #[test]
@@ -285,7 +298,7 @@ mod tests {
         let pool = Pool::default();
         drop((0..1000).map(|_| pool.take(1)).collect::<Vec<_>>());
         assert_eq!(pool.idle(0).len(), CLASSES[0].idle_max);
-        assert_eq!(lock(&pool.0.extents).len(), CLASSES[0].idle_max);
+        assert_eq!(pool.0.extents.lock().len(), CLASSES[0].idle_max);
     }
 
     fn addresses(bytes: &[u8]) -> Range<usize> {

@@ -1,0 +1,27 @@
+//! What a flitfs server runs on: event loops, worker threads, buffers and budgets.
+//!
+//! A call is a future on one of the [`EventLoops`]. It makes no system call there that can wait for
+//! a disk. It gives such work to [`Workers`] as a [`Job`], and is suspended until that has ended.
+//! What it holds meanwhile comes out of a [`Budget`].
+
+mod budget;
+mod descriptors;
+mod event_loop;
+mod job;
+mod pool;
+mod simulation;
+mod sys;
+mod workers;
+
+use std::pin::Pin;
+
+pub use budget::{Account, Budget, Reservation, Reserving, Share};
+pub use descriptors::{descriptor_limit, descriptors};
+pub use event_loop::{EventLoops, is_event_loop, is_in_brief_job, run_between_turns};
+pub use job::Job;
+pub use pool::{Buffer, Extent, Pool, WeakPool};
+pub use simulation::confine_to_this_thread;
+pub use workers::Workers;
+
+/// A future that a method of a trait object can return.
+pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
