@@ -1,7 +1,6 @@
 //! Serves a read-only file system of its own over RDMA and TCP, on whichever ports are free.
 
 use flitfs_server::{Server, fs::*};
-use std::{io::Read, ops::ControlFlow, sync::Arc};
 
 const FILES: [(&str, &[u8]); 2] = [("hello", b"Hello, world!\n"), ("empty", b"")];
 const ROOT: u64 = 1;
@@ -9,7 +8,7 @@ const ROOT: u64 = 1;
 const FIRST: u64 = Cookie::MIN.0;
 
 struct Table;
-type Listed = Result<ControlFlow<()>>;
+type Cx<'a> = Context<'a>;
 
 impl FileSystem for Table {
     type Node = u64;
@@ -18,12 +17,12 @@ impl FileSystem for Table {
         ROOT.into()
     }
 
-    fn resolve(&self, cx: &Context, id: &FileId) -> Result<(u64, Attributes)> {
+    async fn resolve(&self, cx: &Cx<'_>, id: &FileId) -> Result<(u64, Attributes)> {
         let node = id.to_u64().ok_or(Error::Stale)?;
-        Ok((node, self.attributes(cx, &node)?))
+        Ok((node, self.attributes(cx, &node).await?))
     }
 
-    fn attributes(&self, _: &Context, &node: &u64) -> Result<Attributes> {
+    async fn attributes(&self, _: &Cx<'_>, &node: &u64) -> Result<Attributes> {
         if node == ROOT {
             return Ok(Attributes::new(FileType::Directory, ROOT, 0o555));
         }
@@ -32,32 +31,29 @@ impl FileSystem for Table {
         Ok(attributes)
     }
 
-    fn lookup(&self, cx: &Context, _: &u64, name: Name) -> Result<Entry> {
+    async fn lookup(&self, cx: &Cx<'_>, _: &u64, name: Name<'_>) -> Result<Entry> {
         let index = FILES.iter().position(|file| Name::new(file.0) == Ok(name));
         let node = FIRST + index.ok_or(Error::NotFound)? as u64;
-        let (id, attributes) = (node.into(), self.attributes(cx, &node)?);
+        let (id, attributes) = (node.into(), self.attributes(cx, &node).await?);
         Ok(Entry { id, attributes })
     }
 
-    fn parent(&self, cx: &Context, _: &u64) -> Result<Entry> {
-        let (id, attributes) = (ROOT.into(), self.attributes(cx, &ROOT)?);
+    async fn parent(&self, cx: &Cx<'_>, _: &u64) -> Result<Entry> {
+        let (id, attributes) = (ROOT.into(), self.attributes(cx, &ROOT).await?);
         Ok(Entry { id, attributes })
     }
 
-    fn read_dir(&self, _: &Context, _: &u64, after: Cookie, visit: &mut Visitor) -> Listed {
-        let mut rest = (FIRST..).zip(FILES).filter(|&(node, _)| node > after.0);
-        Ok(rest.try_for_each(|(node, (name, _))| {
-            visit(DirEntry {
-                name: Name::new(name).expect("the names are valid"),
-                fileid: node,
-                cookie: Cookie(node),
-            })
-        }))
+    async fn read_dir(&self, _: &Cx<'_>, _: &u64, after: Cookie, out: &mut Listing) -> Result<()> {
+        for (node, (name, _)) in (FIRST..).zip(FILES).filter(|&(node, _)| node > after.0) {
+            let name = Name::new(name).expect("the names are valid");
+            out.extend([DirEntry::new(name, node, Cookie(node))]);
+        }
+        Ok(())
     }
 
-    fn read(&self, _: &Context, &node: &u64, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-        let mut rest = contents(node)?.get(offset as usize..).unwrap_or_default();
-        Ok(rest.read(buffer)?)
+    async fn read(&self, _: &Cx<'_>, &node: &u64, offset: u64, len: usize) -> Result<Bytes> {
+        let rest = contents(node)?.get(offset as usize..).unwrap_or_default();
+        Ok(rest[..len.min(rest.len())].into())
     }
 }
 
@@ -66,8 +62,8 @@ fn contents(node: u64) -> Result<&'static [u8]> {
     Ok(file.ok_or(Error::Stale)?.1)
 }
 
-fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
-    let server = Server::builder().any_ports().start(Arc::new(Table))?;
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let server = Server::builder().any_ports().start(Table.into())?;
     let ports = server.ports();
     let (rdma, udp) = ports.rdma.zip(ports.udp).ok_or("RoCE is not served")?;
     println!("nfs://127.0.0.1:{}/ {rdma} {udp}", ports.tcp);

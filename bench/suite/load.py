@@ -21,6 +21,8 @@ class Settings:
     seconds: int
     depth: int
     workloads: Sequence[str]
+    # A second flitfs binary for `peers` to measure.
+    beside: str | None
 
     def alternate(self, contenders: Mapping[Key, Callable[[], Result]]) -> dict[Key, list[Result]]:
         """Runs each in turn, there and back, so that drift in the machine hits all alike."""
@@ -80,7 +82,8 @@ class Load:
 
     def command(self, server: Server, transport: str, version: str = "3") -> Command:
         return [
-            *(*AS_USER, "flitfs", "bench", server.url(self.file), *server.options),
+            *(*AS_USER, server.client, "bench", server.url(self.file), *server.options),
+            *(("--opa-port", server.opa_port) if transport == "opa" else ()),
             *("--transport", transport, "--nfs-version", version, "--workload", self.workload),
             *("--depth", self.depth, "--seconds", self.seconds, "--overwrite", "--json"),
         ]

@@ -8,7 +8,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import copies, crowd, guest, limits, memory, network, peers, plot, privilege, versions
+from . import (
+    copies,
+    crowd,
+    guest,
+    isolation,
+    limits,
+    memory,
+    network,
+    peers,
+    plot,
+    privilege,
+    versions,
+)
 from .load import Settings
 from .system import PROJECT, WORK, BenchError, run, user_directory
 
@@ -20,11 +32,12 @@ TABLES = {
     "privilege": privilege.measure,
     "network": network.measure,
     "crowd": crowd.measure,
+    "isolation": isolation.measure,
     "guest": guest.measure,
 }
 PACKAGES = [
     *("nfs-ganesha", "nfs-ganesha-vfs", "rpcbind", "libnfs-utils", "iproute2", "ethtool"),
-    *("nftables", "gcc", "libc6-dev", "libfuse3-dev", "time"),
+    *("nftables", "gcc", "libc6-dev", "libfuse3-dev", "time", "e2fsprogs"),
 ]
 PROGRAMS = {
     "nfs3-load": [],
@@ -32,6 +45,8 @@ PROGRAMS = {
     "slow-disk": ["-lfuse3"],
     "small-buffers": ["-shared", "-fPIC"],
 }
+# The name under which the binary of `--beside` is installed.
+BESIDE = "flitfs-beside"
 
 
 def main() -> None:
@@ -60,6 +75,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--memory", action="store_true", help="copy 1 GiB and 10 GiB")
     parser.add_argument("--plot", type=os.path.abspath, metavar="FILE", help="draw `peers`")
     parser.add_argument("--flitfs", metavar="FILE", help="measure this binary; build none")
+    parser.add_argument("--beside", metavar="FILE", help="compare `peers` with this binary too")
     arguments = parser.parse_args()
     for name in set(arguments.only) - set(names):
         parser.error(f"{name!r} is no table or workload")
@@ -74,10 +90,15 @@ def outside(arguments: argparse.Namespace) -> None:
     run(PROJECT / "lab/need", *PACKAGES, *(["python3-matplotlib"] if arguments.plot else []))
     parent = os.environ.get("BENCH_DIR", "/var/tmp")
     with tempfile.TemporaryDirectory(prefix="flitfs-bench.", dir=parent) as work:
+        install = ["cargo", "install", "--locked", "--path", PROJECT, "--root", work, "--no-track"]
         if arguments.flitfs:
             run("install", "-D", arguments.flitfs, f"{work}/bin/flitfs")
         else:
-            run("cargo", "install", "--locked", "--path", PROJECT, "--root", work, "--no-track")
+            run(*install)
+        if arguments.beside:
+            run("install", arguments.beside, f"{work}/bin/{BESIDE}")
+        if "isolation" in chosen_tables(arguments):
+            run(*install, "--example", "bucket")
         for name, flags in PROGRAMS.items():
             run("cc", "-O2", "-o", f"{work}/bin/{name}", PROJECT / f"bench/{name}.c", *flags)
         unshare = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
@@ -88,18 +109,16 @@ def outside(arguments: argparse.Namespace) -> None:
 def inside(arguments: argparse.Namespace) -> None:
     prepare_namespaces()
     workloads = [name for name in arguments.only if name in WORKLOADS]
-    tables = [name for name in arguments.only if name not in WORKLOADS]
-    if not tables and not (arguments.memory and not workloads):
-        tables = ["peers"] if workloads else ["peers", *TABLES]
+    beside = BESIDE if arguments.beside else None
     settings = Settings(
-        arguments.rounds, arguments.seconds, arguments.depth, workloads or WORKLOADS
+        arguments.rounds, arguments.seconds, arguments.depth, workloads or WORKLOADS, beside
     )
 
     print(f"{describe_machine()}\n")
     print(
         f"Medians of {settings.rounds} alternating runs, ± half their range; targets in brackets."
     )
-    for name in tables:
+    for name in chosen_tables(arguments):
         if name in TABLES:
             TABLES[name](settings)
             continue
@@ -108,6 +127,12 @@ def inside(arguments: argparse.Namespace) -> None:
             plot.draw(bars, Path(arguments.plot))
     if arguments.memory:
         memory.measure()
+
+
+def chosen_tables(arguments: argparse.Namespace) -> list[str]:
+    if arguments.only:
+        return [name for name in arguments.only if name not in WORKLOADS] or ["peers"]
+    return [] if arguments.memory else ["peers", *TABLES]
 
 
 def prepare_namespaces() -> None:

@@ -1,5 +1,6 @@
 """flitfs beside NFS-Ganesha, on each transport."""
 
+import contextlib
 from functools import partial
 
 from . import exports, report, servers
@@ -16,6 +17,8 @@ TARGETS = {
     ("getattr", 16): {"tcp": 4.2},
     ("read-4k", 1): {"tcp": 1.7},
 }
+# Times the binary of `--beside`.
+TIMES_OTHER_MIN = 0.95
 
 
 def loads(settings: Settings) -> list[Load]:
@@ -28,27 +31,41 @@ def loads(settings: Settings) -> list[Load]:
 def measure(settings: Settings) -> Bars:
     file = exports.large_file()
     columns = ("Workload", "Server", "Rate", "Times Ganesha", "Server, µs a call", "Client busy")
-    report.table("Beside NFS-Ganesha", *columns)
+    more = ("The other flitfs", "Times the other") if settings.beside else ()
+    report.table("Beside NFS-Ganesha", *columns, *more)
     bars: Bars = {}
 
     def run(load: Load, server: Server, transport: str) -> Sample:
         exports.settle(file)
         return load.on(server, transport)
 
-    with servers.ganesha() as ganesha, servers.flitfs() as flitfs:
+    second = servers.flitfs(program=settings.beside, port_offset=1) if settings.beside else None
+    with (
+        servers.ganesha() as ganesha,
+        servers.flitfs() as flitfs,
+        second or contextlib.nullcontext() as other,
+    ):
         for load in loads(settings):
             contenders = {"ganesha": partial(run, load, ganesha, "tcp")}
-            contenders |= {name: partial(run, load, flitfs, name) for name in TRANSPORT_NAMES}
+            for transport in TRANSPORT_NAMES:
+                contenders[transport] = partial(run, load, flitfs, transport)
+                if other:
+                    contenders[f"other {transport}"] = partial(run, load, other, transport)
             samples = settings.alternate(contenders)
             baseline = samples.pop("ganesha")
             title = f"{load.workload}, depth {load.depth}"
             rate = f"{report.spread(rates(baseline))} {load.unit}"
-            report.row(title, "Ganesha, TCP", rate, "", *cpu(baseline))
-            for transport, runs in samples.items():
-                name, times = TRANSPORT_NAMES[transport], report.ratio(rates(runs), rates(baseline))
+            report.row(title, "Ganesha, TCP", rate, "", *cpu(baseline), *("" for _ in more))
+            for transport, name in TRANSPORT_NAMES.items():
+                runs = samples[transport]
+                times = report.ratio(rates(runs), rates(baseline))
                 target = TARGETS.get((load.workload, load.depth), {}).get(transport)
-                rate = report.spread(rates(runs))
-                report.row("", f"flitfs, {name}", rate, report.at_least(times, target), *cpu(runs))
+                cells = [report.spread(rates(runs)), report.at_least(times, target), *cpu(runs)]
+                if other:
+                    others = rates(samples[f"other {transport}"])
+                    ratio = report.ratio(rates(runs), others)
+                    cells += [report.spread(others), report.at_least(ratio, TIMES_OTHER_MIN)]
+                report.row("", f"flitfs, {name}", *cells)
                 bars.setdefault(title, {})[name] = times
         ours, theirs = (server.process.memory_mib("VmHWM") for server in (flitfs, ganesha))
         print(f"\nPeak RSS: flitfs {ours:.0f} MiB, Ganesha {theirs:.0f} MiB.")

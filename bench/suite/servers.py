@@ -21,6 +21,9 @@ class Server:
     export: str
     # What a flitfs client needs besides the URL.
     options: Command = ()
+    # The flitfs binary whose client is used against it.
+    client: str = "flitfs"
+    opa_port: int = 4793
 
     def url(self, name: str) -> str:
         return f"nfs://{self.address}:{self.port}{self.export.rstrip('/')}/{name}"
@@ -28,15 +31,20 @@ class Server:
 
 @contextlib.contextmanager
 def flitfs(
-    export: Path = EXPORT, *, prefix: Command = AS_USER, address: str = "", port_offset: int = 0
+    export: Path = EXPORT,
+    *,
+    prefix: Command = AS_USER,
+    address: str = "",
+    port_offset: int = 0,
+    program: str = "flitfs",
 ) -> Iterator[Server]:
     """A server with default settings, apart from `--rw` and Omni-Path."""
     name = f"{export.name}-{port_offset}"
     ready = WORK / f"{name}.ready"
-    port = 2049 + port_offset
+    port, opa_port = 2049 + port_offset, 4793 + port_offset
     ports = ["--rdma-port", 20049 + port_offset, "--udp-port", 4791 + port_offset]
-    command = [*prefix, "flitfs", "serve", user_directory(export), "--rw", "--port", port, *ports]
-    command += ["--transport", "tcp,roce,iwarp,opa", "--opa-port", 4793 + port_offset]
+    command = [*prefix, program, "serve", user_directory(export), "--rw", "--port", port, *ports]
+    command += ["--transport", "tcp,roce,iwarp,opa", "--opa-port", opa_port]
     command += ["--ready-file", ready, "--state-dir", WORK / f"{name}.state"]
     if address:
         command += ["--listen", address, "--allow", f"{address}/32,{address[:-1]}0/24"]
@@ -45,7 +53,30 @@ def flitfs(
         command += ["--allow", "127.0.0.1"]
     with Process(command, WORK / f"{name}.log") as process:
         process.wait_until(ready.exists)
-        yield Server(process, address or "127.0.0.1", port, port, "/", ports)
+        yield Server(process, address or "127.0.0.1", port, port, "/", ports, program, opa_port)
+
+
+@contextlib.contextmanager
+def flitfs_with_exports(*exports: Path) -> Iterator[Server]:
+    """A root server of an exports file. The names in its URLs start at `WORK`."""
+    file, ready = WORK / "exports", WORK / "exports.ready"
+    file.write_text("".join(f"{path} 127.0.0.1(rw,insecure)\n" for path in exports))
+    command = ["flitfs", "serve", "--exports", file, "--no-rpcbind", "--ready-file", ready]
+    with Process(
+        [*command, "--state-dir", WORK / "exports.state"], WORK / "exports.log"
+    ) as process:
+        process.wait_until(ready.exists)
+        yield Server(process, "127.0.0.1", 2049, 2049, str(WORK))
+
+
+@contextlib.contextmanager
+def bucket(latency_ms: int) -> Iterator[Server]:
+    """The example that serves a bucket."""
+    with Process([*AS_USER, "bucket", latency_ms], WORK / "bucket.log") as process:
+        process.wait_until(lambda: "Press Enter" in process.log.read_text())
+        port, rdma_port, udp_port = re.findall(r"\d+", process.log.read_text())[-3:]
+        ports = ["--rdma-port", rdma_port, "--udp-port", udp_port]
+        yield Server(process, "127.0.0.1", int(port), int(port), "/", ports)
 
 
 @contextlib.contextmanager

@@ -42,7 +42,9 @@ class Process:
         self.log = log
         with log.open("w") as output:
             words = [str(word) for word in command]
-            self.child = subprocess.Popen(words, stdout=output, stderr=output)
+            self.child = subprocess.Popen(
+                words, stdin=subprocess.PIPE, stdout=output, stderr=output
+            )
 
     def __enter__(self) -> "Process":
         return self

@@ -78,6 +78,9 @@ pub(crate) struct Args {
     /// How long a silent NFSv4 client keeps its opens and locks although others want them [default: 90]
     #[arg(long, value_name = "N")]
     lease_seconds: Option<NonZeroU16>,
+    /// The memory for the buffers of all calls and replies, such as 64M or 1G [default: 256M]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<usize>,
     /// Answer HTTP here, to anybody: /metrics for Prometheus, and /health; port 0 takes any free one
     #[arg(long, value_name = "ADDR:PORT")]
     pub(super) metrics: Option<SocketAddr>,
@@ -105,6 +108,7 @@ impl Args {
         builder = self.opa_port.into_iter().fold(builder, Builder::opa_port);
         builder = self.lid.into_iter().fold(builder, Builder::lid);
         builder = (self.lease_seconds.into_iter()).fold(builder, Builder::lease_seconds);
+        builder = self.memory.into_iter().fold(builder, Builder::memory);
         if let Some(user) = self.squash_to {
             builder = builder.squash_to(user);
         }
@@ -164,6 +168,10 @@ pub(crate) fn parse_network(text: &str) -> Result<IpNet, &'static str> {
     let host = text.parse().map(|ip: IpAddr| ip.to_canonical().into());
     host.or_else(|_| text.parse().map(|network: IpNet| network.trunc()))
         .map_err(|_| "expected an IP address or a network, such as 192.0.2.7 or 192.0.2.0/24")
+}
+
+fn parse_size(text: &str) -> anyhow::Result<usize> {
+    Ok(crate::bench::size(text)?.try_into()?)
 }
 
 fn parse_user(text: &str) -> Result<User, &'static str> {

@@ -6,6 +6,7 @@ use anyhow::Result;
 use flitfs_server::{Exports, Server};
 use tracing::{error, info, warn};
 
+use super::stop::SharedServer;
 use crate::{Reported, output, report};
 
 /// Prints what can be served of the file, and fails if that is not all of it.
@@ -33,8 +34,12 @@ fn print(text: String) -> Result<()> {
 }
 
 /// The server itself logs what it leaves out.
-pub(super) fn reload(file: &Path, server: &Server) {
-    server.reload(&Exports::read_again(file)).expect(HAS_FILE);
+pub(super) fn reload(file: &Path, server: &SharedServer) {
+    // The name services may take any time, so the server is left free to stop meanwhile.
+    let exports = Exports::read_again(file);
+    let server = server.lock();
+    let Some(server) = &*server else { return };
+    server.reload(&exports).expect(HAS_FILE);
     let exports = served(server);
     for client in server.unreachable_clients(&exports) {
         warn!("{client} cannot connect to any address that the server listens on; see --listen");

@@ -10,19 +10,21 @@ mod systemd;
 
 use std::io::{self, ErrorKind, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use flitfs_client::Capture;
 use flitfs_server::fs::{LocalFs, PrivateMounts, SharedState, StateDir};
 use flitfs_server::{AnnounceError, Announcement, Builder, Exports, Provider, Server, StartError};
+use parking_lot::Mutex;
 use sd_notify::NotifyState;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 pub(crate) use self::args::{Args, parse_network};
 use self::banner::{Banner, Served};
 use self::monitor::Monitor;
 use self::ready_file::ReadyFile;
-use self::stop::Stop;
+use self::stop::{SharedServer, Stop, on_a_thread};
 
 /// Serves until a signal stops it.
 pub(crate) fn run(args: Args) -> Result<()> {
@@ -35,9 +37,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
         .enable_all()
         .build()?;
     let _entered = runtime.enter();
+    let args = Arc::new(args);
     let reloads = args.exports.as_deref();
     let mut stop = Stop::catch(reloads.is_some())?;
-    let mut hangup = (reloads.map(|_| signal(SignalKind::hangup()))).transpose()?;
+    let hangup = (reloads.map(|_| signal(SignalKind::hangup()))).transpose()?;
 
     args.check()?;
     let builder = args.builder();
@@ -53,11 +56,9 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let monitor = args.metrics.map(Monitor::bind).transpose()?;
     let metrics = monitor.as_ref().map(|monitor| monitor.addr);
 
-    let (_capture, server, served) = match (&args.exports, &args.dir) {
-        (Some(file), _) => start_exports(file, &args, &builder)?,
-        (None, Some(dir)) => start_directory(dir, &args, builder)?,
-        (None, None) => unreachable!("clap demands one of them"),
-    };
+    let own_args = args.clone();
+    let started = stop.start(move || start(&own_args, builder));
+    let (_capture, server, served) = runtime.block_on(started)?;
     let monitor = monitor.map(|it| it.answer_for(&server)).transpose()?;
     let announcement = announce(&server, &args)?;
     say(&Banner {
@@ -72,26 +73,42 @@ pub(crate) fn run(args: Args) -> Result<()> {
         .map(|file| file.publish(server.ports(), metrics.map(|addr| addr.port())))
         .transpose()?;
     notify(NotifyState::Ready);
+    let stalls = server.stalls();
+    let server = Arc::new(Mutex::new(Some(server)));
     runtime.block_on(async {
-        loop {
-            let reload = async { hangup.as_mut()?.recv().await.and(reloads) };
-            tokio::select! {
-                () = stop.signalled() => break,
-                Some(file) = reload => {
-                    notify(NotifyState::Reloading);
-                    exports::reload(file, &server);
-                    notify(NotifyState::Ready);
-                }
-            }
+        tokio::select! {
+            () = stop.signalled() => {}
+            Some(()) = async { reload_at_each(hangup?, reloads?, &server).await } => {}
         }
     });
     notify(NotifyState::Stopping);
     drop((ready, announcement, monitor));
-    runtime.block_on(stop.finish(server))
+    runtime.block_on(stop.finish(server, &stalls))
+}
+
+/// Signals that come during a reload lead to one more.
+async fn reload_at_each(mut hangup: Signal, file: &Path, server: &SharedServer) -> Option<()> {
+    loop {
+        hangup.recv().await?;
+        notify(NotifyState::Reloading);
+        let (file, server) = (file.to_owned(), server.clone());
+        if let Err(error) = on_a_thread(move || exports::reload(&file, &server)).await {
+            tracing::error!("cannot reload: {error}");
+        }
+        notify(NotifyState::Ready);
+    }
 }
 
 /// The capture starts only once the state is ours, or it could empty that of a running server.
 type Started = (Option<Capture>, Server, Served);
+
+fn start(args: &Args, builder: Builder) -> Result<Started> {
+    match (&args.exports, &args.dir) {
+        (Some(file), _) => start_exports(file, args, &builder),
+        (None, Some(dir)) => start_directory(dir, args, builder),
+        (None, None) => unreachable!("clap demands one of them"),
+    }
+}
 
 fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started> {
     let cannot_serve = || format!("cannot serve {dir:?}");
@@ -209,6 +226,7 @@ fn cure(error: &StartError) -> Option<&'static str> {
         (StartError::VerbsAllowsNobody, _) => {
             "give --listen the device's address, and name the clients with --allow"
         }
+        (StartError::TooLittleMemory { .. }, _) => "raise --memory",
         (StartError::CannotActAs { .. }, _) => "drop --squash-to, or serve as that user or as root",
         (_, Some(ErrorKind::AddrNotAvailable)) => "give --listen an address of this machine",
         (StartError::Tcp { .. }, Some(ErrorKind::AddrInUse)) => {

@@ -1,53 +1,99 @@
 //! How the server stops: in order if it can, and soon in any case.
 
+use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use flitfs_server::Server;
+use flitfs_server::{Server, Stalls};
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use crate::signals::Signals;
 
 /// The signals that stop the server, caught from when this is made.
-pub(super) struct Stop(Signals);
+pub(super) struct Stop {
+    signals: Signals,
+    is_signalled: bool,
+}
+
+/// The server, for the threads that reload and stop it. Stopping takes it out.
+pub(super) type SharedServer = Arc<Mutex<Option<Server>>>;
 
 impl Stop {
     /// SIGHUP is one of them, unless there is an exports file for it to reload.
     pub(super) fn catch(can_reload: bool) -> Result<Self> {
-        if can_reload {
-            Ok(Self(Signals::without_hangup()?))
+        let signals = if can_reload {
+            Signals::without_hangup()?
         } else {
-            Ok(Self(Signals::new()?))
+            Signals::new()?
+        };
+        Ok(Self {
+            signals,
+            is_signalled: false,
+        })
+    }
+
+    /// Completes once the first has come.
+    pub(super) async fn signalled(&mut self) {
+        if !self.is_signalled {
+            self.signals.next().await;
+            self.is_signalled = true;
         }
     }
 
-    pub(super) async fn signalled(&mut self) {
-        self.0.next().await;
-    }
-
-    /// Has `server` finish its calls and close its back end, unless a further signal comes or a
-    /// call hangs. The process is to exit after this.
-    pub(super) async fn finish(mut self, server: Server) -> Result<()> {
-        let (done, is_done) = oneshot::channel();
-        std::thread::Builder::new().spawn(move || {
-            server.shutdown();
-            let _ = done.send(());
-        })?;
-        let insisted = async {
+    /// Runs `start`, and gives it up if it does not end soon after a signal.
+    pub(super) async fn start<T: Send + 'static>(
+        &mut self,
+        start: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let given_up = async {
             self.signalled().await;
-            sleep(ECHO_WAIT).await;
+            sleep(START_PATIENCE).await;
         };
         tokio::select! {
-            done = is_done => Ok(done?),
-            () = insisted => bail!("stopped at the second signal; {CONSEQUENCE}"),
-            () = sleep(PATIENCE) => bail!("calls were still running after {PATIENCE:?}; {CONSEQUENCE}"),
+            started = on_a_thread(start) => started?,
+            () = given_up => bail!("stopped while waiting for a file system or a name service"),
         }
+    }
+
+    /// Has `server` finish its calls and close its back ends, unless a further signal comes or a
+    /// call hangs. The process is to exit after this.
+    pub(super) async fn finish(mut self, server: SharedServer, stalls: &Stalls) -> Result<()> {
+        let shutdown = on_a_thread(move || server.lock().take().map(Server::shutdown));
+        let insisted = async {
+            self.signals.next().await;
+            sleep(ECHO_WAIT).await;
+        };
+        let cause = tokio::select! {
+            done = shutdown => {
+                done?;
+                if stalls.paths().is_empty() {
+                    return Ok(());
+                }
+                "stopped with calls unanswered".to_owned()
+            }
+            () = insisted => "stopped at the second signal".to_owned(),
+            () = sleep(PATIENCE) => format!("calls were still running after {PATIENCE:?}"),
+        };
+        let stalled = stalls.paths().into_iter();
+        let stalled = String::from_iter(stalled.map(|path| format!("; {path:?} is stalled")));
+        bail!("{cause}{stalled}; clients will send their unanswered calls again")
     }
 }
 
-const CONSEQUENCE: &str = "clients will send their unanswered calls again";
+/// Runs `work` on a thread that nobody joins, so that signals are handled even if it never ends.
+pub(super) async fn on_a_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    let (done, is_done) = oneshot::channel();
+    thread::Builder::new().spawn(move || _ = done.send(work()))?;
+    Ok(is_done.await?)
+}
+
 /// `timeout` and its like signal both the process and its group, which is no reason to fail.
 const ECHO_WAIT: Duration = Duration::from_millis(200);
+const START_PATIENCE: Duration = Duration::from_secs(5);
 /// More than the server waits for replies, and less than Kubernetes waits for the server.
 const PATIENCE: Duration = Duration::from_secs(25);

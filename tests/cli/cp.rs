@@ -48,23 +48,27 @@ fn a_local_source_with_a_lease_on_it_is_waited_for() {
     let fixture = Fixture::new("tcp");
     fixture.put("other/export/file", "data");
     let other_server = open_export(&fixture.path("other"));
-    let root = Caller {
-        uid: 0,
-        gid: 0,
-        groups: &[],
-    };
-    let cx = Context::new(root, true);
-    let resolve = |id| other_server.resolve(&cx, &id).unwrap().0;
-    let (dir, name) = (resolve(other_server.root()), Name::new("file").unwrap());
-    let file = resolve(other_server.lookup(&cx, &dir, name).unwrap().id);
-    let holder = other_server.lock_holder(&cx, &file, LockKind::Exclusive);
-    let holder = holder.unwrap().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
+    let runtime = runtime.unwrap();
+    let holder = runtime.block_on(async {
+        let cx = Context::new(Caller::ROOT);
+        let resolve = async |id| other_server.resolve(&cx, &id).await.unwrap().0;
+        let (dir, name) = (
+            resolve(other_server.root()).await,
+            Name::new("file").unwrap(),
+        );
+        let file = resolve(other_server.lookup(&cx, &dir, name).await.unwrap().id).await;
+        let holder = other_server.lock_holder(&cx, &file, LockKind::Exclusive);
+        holder.await.unwrap().unwrap()
+    });
     let (opened, opens) = mpsc::channel();
     // Another test's child may have the file open for a moment, between `fork` and `exec`.
     let lease = (0..1000).find_map(|_| {
         let opened = opened.clone();
         thread::sleep(Duration::from_millis(10));
-        holder.watch_opens(Box::new(move || _ = opened.send(())))
+        runtime.block_on(holder.watch_opens(Box::new(move || _ = opened.send(()))))
     });
     assert!(lease.is_some());
     thread::spawn(move || opens.recv().map(|()| drop(lease)));

@@ -1,15 +1,14 @@
 //! Copies to file systems that ignore case, or have no use for modes.
 
 use std::fs::{self, File};
-use std::ops::ControlFlow;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use flitfs_server::Squash;
 use flitfs_server::fs::{
-    Attributes, Context, Cookie, Entry, Error, FileId, FileSystem, LocalFs, LocalNode, Name,
-    NewFile, Result, SetAttributes, Stability, Visitor,
+    Attributes, Bytes, Context, Cookie, Entry, Error, FileId, FileSystem, Listing, LocalFs,
+    LocalNode, Name, NewFile, Result, SetAttributes, Stability,
 };
 
 use crate::fixture::{Fixture, open_export, pattern};
@@ -228,7 +227,7 @@ struct Odd {
 
 impl Odd {
     /// The name under which `name` is, or would be, in `dir`.
-    fn stored(&self, cx: &Context, dir: &LocalNode, name: Name) -> Result<Vec<u8>> {
+    async fn stored(&self, cx: &Context<'_>, dir: &LocalNode, name: Name<'_>) -> Result<Vec<u8>> {
         if self.quirk != Quirk::FoldsNames {
             return Ok(name.as_bytes().into());
         }
@@ -238,13 +237,12 @@ impl Odd {
                 .to_owned()
         };
         let fold = |name: Name| trim(name).to_lowercase().replace("e\u{301}", "\u{e9}");
-        let mut stored = trim(name);
-        let _ = self.files.read_dir(cx, dir, Cookie::START, &mut |entry| {
-            if fold(entry.name) == fold(name) {
-                stored = trim(entry.name);
-            }
-            ControlFlow::Continue(())
-        })?;
+        let mut listing = Listing::new(usize::MAX, 0, false);
+        self.files
+            .read_dir(cx, dir, Cookie::START, &mut listing)
+            .await?;
+        let found = listing.iter().find(|entry| fold(entry.name) == fold(name));
+        let stored = trim(found.map_or(name, |entry| entry.name));
         Ok(stored.into())
     }
 }
@@ -256,98 +254,105 @@ impl FileSystem for Odd {
         self.files.root()
     }
 
-    fn resolve(&self, cx: &Context, id: &FileId) -> Result<(LocalNode, Attributes)> {
-        self.files.resolve(cx, id)
+    async fn resolve(&self, cx: &Context<'_>, id: &FileId) -> Result<(LocalNode, Attributes)> {
+        self.files.resolve(cx, id).await
     }
 
-    fn attributes(&self, cx: &Context, node: &LocalNode) -> Result<Attributes> {
-        self.files.attributes(cx, node)
+    async fn attributes(&self, cx: &Context<'_>, node: &LocalNode) -> Result<Attributes> {
+        self.files.attributes(cx, node).await
     }
 
-    fn lookup(&self, cx: &Context, dir: &LocalNode, name: Name) -> Result<Entry> {
-        let name = self.stored(cx, dir, name)?;
-        self.files.lookup(cx, dir, Name::new(&name).unwrap())
+    async fn lookup(&self, cx: &Context<'_>, dir: &LocalNode, name: Name<'_>) -> Result<Entry> {
+        let name = self.stored(cx, dir, name).await?;
+        self.files.lookup(cx, dir, Name::new(&name).unwrap()).await
     }
 
-    fn parent(&self, cx: &Context, dir: &LocalNode) -> Result<Entry> {
-        self.files.parent(cx, dir)
+    async fn parent(&self, cx: &Context<'_>, dir: &LocalNode) -> Result<Entry> {
+        self.files.parent(cx, dir).await
     }
 
-    fn read_dir(
+    async fn read_dir(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         dir: &LocalNode,
         after: Cookie,
-        visit: &mut Visitor,
-    ) -> Result<ControlFlow<()>> {
-        self.files.read_dir(cx, dir, after, visit)
+        listing: &mut Listing,
+    ) -> Result<()> {
+        self.files.read_dir(cx, dir, after, listing).await
     }
 
-    fn read(
+    async fn read(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         file: &LocalNode,
         offset: u64,
-        buffer: &mut [u8],
-    ) -> Result<usize> {
-        self.files.read(cx, file, offset, buffer)
+        len: usize,
+    ) -> Result<Bytes> {
+        self.files.read(cx, file, offset, len).await
     }
 
-    fn set_attributes(&self, cx: &Context, node: &LocalNode, set: &SetAttributes) -> Result<()> {
+    async fn set_attributes(
+        &self,
+        cx: &Context<'_>,
+        node: &LocalNode,
+        set: &SetAttributes,
+    ) -> Result<()> {
         let mut set = *set;
         match self.quirk {
             Quirk::RefusesChmod if set.mode.is_some() => return Err(Error::NotPermitted),
             Quirk::IgnoresModes => set.mode = None,
             _ => {}
         }
-        self.files.set_attributes(cx, node, &set)
+        self.files.set_attributes(cx, node, &set).await
     }
 
-    fn write(
+    async fn write(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         file: &LocalNode,
         offset: u64,
-        data: &[u8],
+        data: Bytes,
         stability: Stability,
     ) -> Result<usize> {
-        self.files.write(cx, file, offset, data, stability)
+        self.files.write(cx, file, offset, data, stability).await
     }
 
-    fn commit(&self, cx: &Context, file: &LocalNode) -> Result<()> {
-        self.files.commit(cx, file)
+    async fn commit(&self, cx: &Context<'_>, file: &LocalNode) -> Result<()> {
+        self.files.commit(cx, file).await
     }
 
-    fn create(
+    async fn create(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         dir: &LocalNode,
-        name: Name,
-        new: NewFile,
+        name: Name<'_>,
+        new: NewFile<'_>,
         set: &SetAttributes,
     ) -> Result<Entry> {
-        let (name, mut set) = (self.stored(cx, dir, name)?, *set);
+        let (name, mut set) = (self.stored(cx, dir, name).await?, *set);
         if self.quirk == Quirk::IgnoresModes {
             set.mode = Some(0o777);
         }
         self.files
             .create(cx, dir, Name::new(&name).unwrap(), new, &set)
+            .await
     }
 
-    fn remove_file(&self, cx: &Context, dir: &LocalNode, name: Name) -> Result<()> {
-        self.files.remove_file(cx, dir, name)
+    async fn remove_file(&self, cx: &Context<'_>, dir: &LocalNode, name: Name<'_>) -> Result<()> {
+        self.files.remove_file(cx, dir, name).await
     }
 
-    fn rename(
+    async fn rename(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         from_dir: &LocalNode,
-        from: Name,
+        from: Name<'_>,
         to_dir: &LocalNode,
-        to: Name,
+        to: Name<'_>,
     ) -> Result<()> {
-        let to = self.stored(cx, to_dir, to)?;
+        let to = self.stored(cx, to_dir, to).await?;
         self.files
             .rename(cx, from_dir, from, to_dir, Name::new(&to).unwrap())
+            .await
     }
 }

@@ -161,7 +161,7 @@ pub(super) fn ask<T: for<'a> Decode<'a>>(peer: &mut TcpStream, request: &impl Re
     reply.decode::<Outcome<T>>().unwrap().into_result().unwrap()
 }
 
-fn procedure<R: Request>() -> Procedure {
+pub(super) fn procedure<R: Request>() -> Procedure {
     Procedure {
         program: R::PROGRAM,
         version: R::VERSION,

@@ -1,7 +1,9 @@
 //! How `flitfs serve` starts, what it says, and how it stops.
 
+mod budgets;
 mod exports;
 mod handles;
+mod isolation;
 mod limits;
 mod metrics;
 mod notify;
@@ -77,6 +79,14 @@ fn omni_path_is_served_when_named_and_the_printed_command_reaches_it() {
 
     let second = Home::new().serve(&["--transport", "opa", "--opa-port", &port]);
     assert!(second.unwrap_err().contains("another with --opa-port"));
+}
+
+#[test]
+fn too_little_memory_is_refused_with_the_least_that_works() {
+    let home = Home::new();
+    let error = home.serve(&["--memory", "256K"]).unwrap_err();
+    assert!(error.contains("at least 16 MiB; raise --memory"), "{error}");
+    let _server = home.serve(&["--memory", "16M"]).unwrap();
 }
 
 #[test]
@@ -260,11 +270,26 @@ impl Home {
         fs::read_to_string(self.0.path().join(name)).unwrap()
     }
 
+    /// The port that the ready file has under `name`.
+    fn port(&self, name: &str) -> u16 {
+        let ready: serde_json::Value = serde_json::from_str(&self.read("ready")).unwrap();
+        ready[name].as_u64().unwrap() as u16
+    }
+
     /// The TCP, RDMA and UDP ports in the ready file.
     fn ports(&self) -> [Option<u16>; 3] {
         let ready = self.read("ready");
         let mut values = ready.split([':', ',', '}']).skip(1).step_by(2);
         [(); 3].map(|()| values.next().unwrap().parse().ok())
+    }
+}
+
+impl Server {
+    /// The number after `name` in one of the process's files in `/proc`.
+    fn figure(&self, file: &str, name: &str) -> u64 {
+        let text = fs::read_to_string(format!("/proc/{}/{file}", self.0.id())).unwrap();
+        let (_, rest) = text.split_once(name).unwrap();
+        rest.split_whitespace().next().unwrap().parse().unwrap()
     }
 }
 

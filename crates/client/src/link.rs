@@ -186,7 +186,7 @@ impl Link {
     pub(crate) fn port_refusal(&self) -> Option<Cause> {
         match self.rpc.transport() {
             rpc::Transport::Tcp if self.rpc.has_privileged_port() => None,
-            rpc::Transport::Tcp => Some(Cause::NeedsPrivilegedPort),
+            rpc::Transport::Tcp | rpc::Transport::Udp => Some(Cause::NeedsPrivilegedPort),
             rpc::Transport::Rdma(_) => Some(Cause::SecureExport),
         }
     }

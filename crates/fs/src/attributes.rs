@@ -34,6 +34,9 @@ pub struct Attributes {
     pub mtime: Timestamp,
     /// When its contents or attributes last changed.
     pub ctime: Timestamp,
+    /// A number that differs after each change to its contents or attributes, such as a hash of an
+    /// ETag. NFSv4 clients keep their caches by it. With `None`, the server makes one from `ctime`.
+    pub change: Option<u64>,
 }
 
 impl Attributes {
@@ -53,6 +56,7 @@ impl Attributes {
             atime: Timestamp::default(),
             mtime: Timestamp::default(),
             ctime: Timestamp::default(),
+            change: None,
         }
     }
 }

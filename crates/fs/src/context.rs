@@ -1,27 +1,68 @@
-//! Who is calling, and from what kind of thread.
+//! Who is calling, and what the call may draw on.
 
-use crate::{Error, Result};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use flitfs_runtime::{Pool, Reservation};
+use parking_lot::Mutex;
 
 /// The circumstances of one call.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Context<'a> {
     /// On whose behalf the call is made, after any squashing.
     pub caller: Caller<'a>,
-    /// False on an event loop. Whatever is known to wait then returns [`Error::WouldBlock`] before
-    /// any side effect, and the server repeats the call on a worker thread.
-    pub may_block: bool,
+    pub(crate) resources: Option<&'a CallResources<'a>>,
 }
 
 impl<'a> Context<'a> {
     /// A call by `caller`.
-    pub fn new(caller: Caller<'a>, may_block: bool) -> Self {
-        Self { caller, may_block }
+    pub const fn new(caller: Caller<'a>) -> Self {
+        let resources = None;
+        Self { caller, resources }
     }
 
-    /// Returns [`Error::WouldBlock`] unless the call may wait.
-    pub fn ensure_may_block(&self) -> Result<()> {
-        self.may_block.then_some(()).ok_or(Error::WouldBlock)
+    /// Makes it one step of a longer call, which has `resources`.
+    pub fn with_resources(mut self, resources: &'a CallResources<'a>) -> Self {
+        self.resources = Some(resources);
+        self
+    }
+
+    /// Where to take a buffer for data that is read. An RDMA adapter sends it without a copy.
+    pub fn pool(&self) -> &'a Pool {
+        static SHARED: LazyLock<Pool> = LazyLock::new(Pool::default);
+        self.resources.map_or(&SHARED, |resources| resources.pool)
+    }
+
+    pub(crate) fn note_change(&self) {
+        if let Some(resources) = self.resources {
+            resources.has_changed.store(true, Relaxed);
+        }
+    }
+
+    pub(crate) fn has_changed(&self) -> bool {
+        self.resources
+            .is_some_and(|it| it.has_changed.load(Relaxed))
+    }
+}
+
+/// What the steps of one client's call share, until the call ends.
+#[derive(Debug)]
+pub struct CallResources<'a> {
+    pool: &'a Pool,
+    /// Whether it may have changed a local file system.
+    has_changed: AtomicBool,
+    /// The descriptors for the file that it is about to open.
+    pub(crate) open: Mutex<Option<Reservation>>,
+}
+
+impl<'a> CallResources<'a> {
+    /// For a call whose buffers come from `pool`.
+    pub fn new(pool: &'a Pool) -> Self {
+        Self {
+            pool,
+            has_changed: AtomicBool::new(false),
+            open: Mutex::default(),
+        }
     }
 }
 
@@ -37,6 +78,13 @@ pub struct Caller<'a> {
 }
 
 impl Caller<'_> {
+    /// The superuser, with no supplementary groups.
+    pub const ROOT: Self = Self {
+        uid: 0,
+        gid: 0,
+        groups: &[],
+    };
+
     /// Whether `gid` is the primary group or a supplementary one.
     pub fn is_in_group(&self, gid: u32) -> bool {
         self.gid == gid || self.groups.contains(&gid)

@@ -3,29 +3,50 @@
 use crate::{Context, Error, FileSystem, Result, Stability};
 
 /// [`FileSystem::copy`] by reads, writes and a commit.
-pub(crate) fn through_memory<F: FileSystem + ?Sized>(
+pub(crate) async fn through_memory<F: FileSystem + ?Sized>(
     fs: &F,
-    cx: &Context,
+    cx: &Context<'_>,
+    from: (&F::Node, u64),
+    to: (&F::Node, u64),
+    len: u64,
+) -> Result<u64> {
+    let mut epoch = fs.write_epoch();
+    let mut done = write_unstable(fs, cx, from, to, len).await?;
+    // Something has been written, so from here on no failure is one to try again later.
+    let too_late = |error| match error {
+        Error::TryLater => Error::Io,
+        error => error,
+    };
+    for _ in 0..ATTEMPTS_MAX {
+        fs.commit(cx, to.0).await.map_err(too_late)?;
+        if fs.write_epoch() == epoch {
+            return Ok(done);
+        }
+        epoch = fs.write_epoch();
+        done = write_unstable(fs, cx, from, to, done)
+            .await
+            .map_err(too_late)?;
+    }
+    Err(Error::Io)
+}
+
+async fn write_unstable<F: FileSystem + ?Sized>(
+    fs: &F,
+    cx: &Context<'_>,
     (from, from_offset): (&F::Node, u64),
     (to, to_offset): (&F::Node, u64),
     len: u64,
 ) -> Result<u64> {
-    cx.ensure_may_block()?;
-    let epoch = fs.write_epoch();
-    let mut buffer = vec![0; len.min(PIECE_BYTES) as usize];
     let mut done = 0;
     while done < len {
-        let piece = &mut buffer[..(len - done).min(PIECE_BYTES) as usize];
-        let copied = match fs.read(cx, from, from_offset + done, piece) {
-            Ok(0) => break,
-            Ok(count) => fs.write(
-                cx,
-                to,
-                to_offset + done,
-                &piece[..count],
-                Stability::Unstable,
-            ),
-            failed => failed,
+        let piece_bytes = (len - done).min(PIECE_BYTES) as usize;
+        let copied = match fs.read(cx, from, from_offset + done, piece_bytes).await {
+            Ok(piece) if piece.is_empty() => break,
+            Ok(piece) => {
+                fs.write(cx, to, to_offset + done, piece, Stability::Unstable)
+                    .await
+            }
+            Err(error) => Err(error),
         };
         match copied {
             Ok(count @ 1..) => done += count as u64,
@@ -33,9 +54,8 @@ pub(crate) fn through_memory<F: FileSystem + ?Sized>(
             failed => return Err(failed.err().unwrap_or(Error::Io)),
         }
     }
-    fs.commit(cx, to)?;
-    let is_safe = fs.write_epoch() == epoch;
-    is_safe.then_some(done).ok_or(Error::TryLater)
+    Ok(done)
 }
 
+const ATTEMPTS_MAX: usize = 3;
 const PIECE_BYTES: u64 = 1 << 20;

@@ -11,9 +11,6 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// Nothing was done; repeat the call with [`may_block`](crate::Context::may_block) set.
-    #[error("the call would block")]
-    WouldBlock,
     /// Nothing was done, as a limit was reached for now; the client should repeat the call.
     #[error("busy; try again later")]
     TryLater,
@@ -56,6 +53,9 @@ pub enum Error {
     /// `EROFS`.
     #[error("read-only file system")]
     ReadOnly,
+    /// No further file can be held open or locked until another is closed.
+    #[error("too many open files")]
+    TooManyOpenFiles,
     /// `EMLINK`.
     #[error("too many links")]
     TooManyLinks,

@@ -1,13 +1,15 @@
 //! The interface between a server and the files that it serves.
 
 use std::fs::File;
-use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use crate::{
-    Access, AclKind, Attributes, Context, Error, FileId, Limits, Lock, LockHolder, LockKind, Name,
-    NewFile, OnBreak, OpenFile, PosixAcl, Result, SetAttributes, Usage, Watch, copy,
+    Access, AclKind, Attributes, Context, Cookie, Error, FileId, Limits, Listing, Lock, LockHolder,
+    LockKind, Name, NewFile, OnBreak, OpenFile, PosixAcl, Result, SetAttributes, Usage, Watch,
+    copy,
 };
 
 /// A tree of files.
@@ -15,6 +17,11 @@ use crate::{
 /// A call [resolves](Self::resolve) its id once, the server checks the caller against the mode bits
 /// that come back, and the operation acts on that same node. An implementation therefore need not
 /// check permissions, though it may refuse more than the mode bits do.
+///
+/// Write the methods as `async fn`. They run on the server's event loops, which are tokio runtimes,
+/// so they must not block: await a reply, or give blocking work to [`Workers`](crate::Workers). A
+/// method that waits holds up only its own call, and is polled to its end unless the server stops.
+/// Nodes, open files and watches are dropped on those loops too.
 ///
 /// Apart from an unstable write, a method that changes something returns only once the change is on
 /// stable storage. Unless overridden, those up to [`rename`](Self::rename) return
@@ -27,39 +34,54 @@ pub trait FileSystem: Send + Sync + 'static {
     fn root(&self) -> FileId;
 
     /// Finds the file that `id` names, and its present attributes; [`Error::Stale`] if it is gone.
-    fn resolve(&self, cx: &Context, id: &FileId) -> Result<(Self::Node, Attributes)>;
+    fn resolve(
+        &self,
+        cx: &Context,
+        id: &FileId,
+    ) -> impl Future<Output = Result<(Self::Node, Attributes)>> + Send;
 
     /// The present attributes of `node`.
-    fn attributes(&self, cx: &Context, node: &Self::Node) -> Result<Attributes>;
+    fn attributes(
+        &self,
+        cx: &Context,
+        node: &Self::Node,
+    ) -> impl Future<Output = Result<Attributes>> + Send;
 
     /// Finds `name` in `dir`, without following a symlink.
-    fn lookup(&self, cx: &Context, dir: &Self::Node, name: Name) -> Result<Entry>;
+    fn lookup(
+        &self,
+        cx: &Context,
+        dir: &Self::Node,
+        name: Name,
+    ) -> impl Future<Output = Result<Entry>> + Send;
 
     /// The directory that holds `dir`. The root is its own parent.
-    fn parent(&self, cx: &Context, dir: &Self::Node) -> Result<Entry>;
+    fn parent(&self, cx: &Context, dir: &Self::Node) -> impl Future<Output = Result<Entry>> + Send;
 
-    /// Shows `visit` the entries of `dir` that follow `after`, without `.` and `..`.
+    /// Adds to `listing` the entries of `dir` that follow `after`, without `.` and `..`, until it is
+    /// full or there are no more.
     ///
-    /// Returns `Continue` at the end of the directory, or `Break` as soon as `visit` does. `visit`
-    /// may call back into the file system. An entry that exists throughout a listing is seen exactly
-    /// once, however the directory changes between calls.
+    /// An entry that exists throughout is listed exactly once, however the directory changes between
+    /// calls.
     fn read_dir(
         &self,
         cx: &Context,
         dir: &Self::Node,
         after: Cookie,
-        visit: &mut Visitor,
-    ) -> Result<ControlFlow<()>>;
+        listing: &mut Listing,
+    ) -> impl Future<Output = Result<()>> + Send;
 
-    /// Fills `buffer` from `offset` and returns the count, which is short only at the end of the
-    /// file. Any offset past the end, however large, reads nothing.
+    /// Reads `len` bytes from `offset`, or fewer only at the end of the file. Any offset past the
+    /// end, however large, reads nothing.
+    ///
+    /// The bytes are sent as they are. If they need a buffer, take it from [`Context::pool`].
     fn read(
         &self,
         cx: &Context,
         file: &Self::Node,
         offset: u64,
-        buffer: &mut [u8],
-    ) -> Result<usize>;
+        len: usize,
+    ) -> impl Future<Output = Result<Bytes>> + Send;
 
     /// Lends a descriptor for `sendfile`, if the caller may read the range and it looks cached.
     /// After `None`, use [`Self::read`].
@@ -74,26 +96,43 @@ pub trait FileSystem: Send + Sync + 'static {
     }
 
     /// The target of a symlink.
-    fn read_link(&self, _: &Context, _link: &Self::Node) -> Result<Vec<u8>> {
-        Err(Error::Invalid)
+    fn read_link(
+        &self,
+        _: &Context,
+        _link: &Self::Node,
+    ) -> impl Future<Output = Result<Vec<u8>>> + Send {
+        async { Err(Error::Invalid) }
     }
 
     /// The most that the caller may do to `node` by rules other than its mode bits, such as an ACL.
     /// This is for telling clients; the operations enforce those rules themselves.
-    fn access(&self, _: &Context, _node: &Self::Node) -> Result<Access> {
-        Ok(Access::ALL)
+    fn access(
+        &self,
+        _: &Context,
+        _node: &Self::Node,
+    ) -> impl Future<Output = Result<Access>> + Send {
+        async { Ok(Access::ALL) }
     }
 
     /// What the caller may do to `node` by an ACL that takes the place of its bits for the group
     /// and for others, if it has one. The bits for the group are the most that an ACL can add.
-    fn acl(&self, _: &Context, _node: &Self::Node) -> Result<Option<Access>> {
-        Ok(None)
+    fn acl(
+        &self,
+        _: &Context,
+        _node: &Self::Node,
+    ) -> impl Future<Output = Result<Option<Access>>> + Send {
+        async { Ok(None) }
     }
 
     /// One of the POSIX ACLs of `node`, for clients to read. In a directory with a default ACL,
     /// [`create`](Self::create) gets modes without the client's umask, and must apply that ACL.
-    fn posix_acl(&self, _: &Context, _node: &Self::Node, _: AclKind) -> Result<PosixAcl> {
-        Ok(PosixAcl::default())
+    fn posix_acl(
+        &self,
+        _: &Context,
+        _node: &Self::Node,
+        _: AclKind,
+    ) -> impl Future<Output = Result<PosixAcl>> + Send {
+        async { Ok(PosixAcl::default()) }
     }
 
     /// Replaces one of the POSIX ACLs of `node`, or removes it if `acl` is empty. An access ACL
@@ -104,8 +143,8 @@ pub trait FileSystem: Send + Sync + 'static {
         _node: &Self::Node,
         _: AclKind,
         _acl: &PosixAcl,
-    ) -> Result<()> {
-        Err(Error::Unsupported)
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Err(Error::Unsupported) }
     }
 
     /// Tells apart the mounts in the tree: 0 for that of the top directory. A file that is on
@@ -116,23 +155,36 @@ pub trait FileSystem: Send + Sync + 'static {
 
     /// The paths from the top directory that are known to lead to `node`. Only the rules of an
     /// exports file need them.
-    fn paths(&self, _: &Context, _node: &Self::Node) -> Result<Vec<PathBuf>> {
-        Err(Error::Unsupported)
+    fn paths(
+        &self,
+        _: &Context,
+        _node: &Self::Node,
+    ) -> impl Future<Output = Result<Vec<PathBuf>>> + Send {
+        async { Err(Error::Unsupported) }
     }
 
     /// How full the file system that holds `node` is.
-    fn usage(&self, _: &Context, _node: &Self::Node) -> Result<Usage> {
-        Ok(Usage::default())
+    fn usage(&self, _: &Context, _node: &Self::Node) -> impl Future<Output = Result<Usage>> + Send {
+        async { Ok(Usage::default()) }
     }
 
     /// The limits of the file system that holds `node`.
-    fn limits(&self, _: &Context, _node: &Self::Node) -> Result<Limits> {
-        Ok(Limits::default())
+    fn limits(
+        &self,
+        _: &Context,
+        _node: &Self::Node,
+    ) -> impl Future<Output = Result<Limits>> + Send {
+        async { Ok(Limits::default()) }
     }
 
     /// Changes the attributes of `node`.
-    fn set_attributes(&self, _: &Context, _node: &Self::Node, _: &SetAttributes) -> Result<()> {
-        Err(Error::ReadOnly)
+    fn set_attributes(
+        &self,
+        _: &Context,
+        _node: &Self::Node,
+        _: &SetAttributes,
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Err(Error::ReadOnly) }
     }
 
     /// Writes `data` at `offset` and returns the count, which is short only if the rest failed.
@@ -141,15 +193,15 @@ pub trait FileSystem: Send + Sync + 'static {
         _: &Context,
         _file: &Self::Node,
         _offset: u64,
-        _data: &[u8],
+        _data: Bytes,
         _: Stability,
-    ) -> Result<usize> {
-        Err(Error::ReadOnly)
+    ) -> impl Future<Output = Result<usize>> + Send {
+        async { Err(Error::ReadOnly) }
     }
 
     /// Puts every earlier write to `file` on stable storage.
-    fn commit(&self, _: &Context, _file: &Self::Node) -> Result<()> {
-        Err(Error::ReadOnly)
+    fn commit(&self, _: &Context, _file: &Self::Node) -> impl Future<Output = Result<()>> + Send {
+        async { Err(Error::ReadOnly) }
     }
 
     /// A number that changes whenever unstable writes may have been lost since the start.
@@ -168,23 +220,39 @@ pub trait FileSystem: Send + Sync + 'static {
         _: Name,
         _: NewFile,
         _: &SetAttributes,
-    ) -> Result<Entry> {
-        Err(Error::ReadOnly)
+    ) -> impl Future<Output = Result<Entry>> + Send {
+        async { Err(Error::ReadOnly) }
     }
 
     /// Gives `file` one more name, in `dir`.
-    fn link(&self, _: &Context, _file: &Self::Node, _dir: &Self::Node, _: Name) -> Result<()> {
-        Err(Error::ReadOnly)
+    fn link(
+        &self,
+        _: &Context,
+        _file: &Self::Node,
+        _dir: &Self::Node,
+        _: Name,
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Err(Error::ReadOnly) }
     }
 
     /// Removes a name of anything but a directory.
-    fn remove_file(&self, _: &Context, _dir: &Self::Node, _: Name) -> Result<()> {
-        Err(Error::ReadOnly)
+    fn remove_file(
+        &self,
+        _: &Context,
+        _dir: &Self::Node,
+        _: Name,
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Err(Error::ReadOnly) }
     }
 
     /// Removes an empty directory.
-    fn remove_dir(&self, _: &Context, _dir: &Self::Node, _: Name) -> Result<()> {
-        Err(Error::ReadOnly)
+    fn remove_dir(
+        &self,
+        _: &Context,
+        _dir: &Self::Node,
+        _: Name,
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Err(Error::ReadOnly) }
     }
 
     /// Moves a file in one step, replacing what had the new name, as `rename(2)` does.
@@ -195,19 +263,29 @@ pub trait FileSystem: Send + Sync + 'static {
         _from: Name,
         _to_dir: &Self::Node,
         _to: Name,
-    ) -> Result<()> {
-        Err(Error::ReadOnly)
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Err(Error::ReadOnly) }
     }
 
-    /// Holds a regular file open. With `None`, it is resolved by its id each time, and so is lost
-    /// with its last name.
+    /// Takes whatever [`open`](Self::open) will need for a file that this call is about to create in
+    /// `dir`, so that the file is not made only to be refused.
+    fn prepare_open(
+        &self,
+        _: &Context,
+        _dir: &Self::Node,
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Holds a regular file open, or fails with [`Error::TooManyOpenFiles`]. `None` says that this
+    /// file system holds nothing: the file is resolved by its id each time.
     fn open(
         &self,
         _: &Context,
         _file: &Self::Node,
         _: Access,
-    ) -> Result<Option<Box<dyn OpenFile<Self::Node>>>> {
-        Ok(None)
+    ) -> impl Future<Output = Result<Option<Box<dyn OpenFile<Self::Node>>>>> + Send {
+        async { Ok(None) }
     }
 
     /// A new holder for all clients' locks on an open file, which can hold at least those of the given kind.
@@ -218,20 +296,30 @@ pub trait FileSystem: Send + Sync + 'static {
         _: &Context,
         _file: &Self::Node,
         _: LockKind,
-    ) -> Result<Option<Box<dyn LockHolder>>> {
-        Ok(None)
+    ) -> impl Future<Output = Result<Option<Box<dyn LockHolder>>>> + Send {
+        async { Ok(None) }
     }
 
     /// A lock on `file` that would be in the way of this one.
-    fn test_lock(&self, _: &Context, _file: &Self::Node, _: Lock) -> Result<Option<Lock>> {
-        Ok(None)
+    fn test_lock(
+        &self,
+        _: &Context,
+        _file: &Self::Node,
+        _: Lock,
+    ) -> impl Future<Output = Result<Option<Lock>>> + Send {
+        async { Ok(None) }
     }
 
     /// Promises to tell of the next change to a regular file's contents, attributes or names,
     /// whoever makes it. A change may have to wait until the watch is dropped. After `None`, no
     /// client is given a delegation of the file.
-    fn watch(&self, _: &Context, _file: &Self::Node, _: OnBreak) -> Option<Watch> {
-        None
+    fn watch(
+        &self,
+        _: &Context,
+        _file: &Self::Node,
+        _: OnBreak,
+    ) -> impl Future<Output = Option<Watch>> + Send {
+        async { None }
     }
 
     /// Where the first data or hole at or after `offset` starts. The end of the file counts as a
@@ -242,22 +330,36 @@ pub trait FileSystem: Send + Sync + 'static {
         file: &Self::Node,
         offset: u64,
         what: Seek,
-    ) -> Result<Option<u64>> {
-        let size = self.attributes(cx, file)?.size;
-        Ok((offset < size).then_some(match what {
-            Seek::Data => offset,
-            Seek::Hole => size,
-        }))
+    ) -> impl Future<Output = Result<Option<u64>>> + Send {
+        async move {
+            let size = self.attributes(cx, file).await?.size;
+            Ok((offset < size).then_some(match what {
+                Seek::Data => offset,
+                Seek::Hole => size,
+            }))
+        }
     }
 
     /// Reserves storage for a range, making the file longer if it ends before.
-    fn allocate(&self, _: &Context, _file: &Self::Node, _offset: u64, _len: u64) -> Result<()> {
-        Err(Error::Unsupported)
+    fn allocate(
+        &self,
+        _: &Context,
+        _file: &Self::Node,
+        _offset: u64,
+        _len: u64,
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Err(Error::Unsupported) }
     }
 
     /// Makes a range a hole. The size stays as it is.
-    fn deallocate(&self, _: &Context, _file: &Self::Node, _offset: u64, _len: u64) -> Result<()> {
-        Err(Error::Unsupported)
+    fn deallocate(
+        &self,
+        _: &Context,
+        _file: &Self::Node,
+        _offset: u64,
+        _len: u64,
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Err(Error::Unsupported) }
     }
 
     /// Copies up to `len` bytes from one file and offset to another, and returns the count. The
@@ -268,7 +370,7 @@ pub trait FileSystem: Send + Sync + 'static {
         from: (&Self::Node, u64),
         to: (&Self::Node, u64),
         len: u64,
-    ) -> Result<u64> {
+    ) -> impl Future<Output = Result<u64>> + Send {
         copy::through_memory(self, cx, from, to, len)
     }
 
@@ -279,19 +381,28 @@ pub trait FileSystem: Send + Sync + 'static {
         _from: (&Self::Node, u64),
         _to: (&Self::Node, u64),
         _len: u64,
-    ) -> Result<()> {
-        Err(Error::Unsupported)
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Err(Error::Unsupported) }
     }
 
     /// The value of a user's extended attribute. Names have no `user.` in front. A file system
     /// that has them says so in its [`Limits`].
-    fn xattr(&self, _: &Context, _node: &Self::Node, _name: &[u8]) -> Result<Vec<u8>> {
-        Err(Error::Unsupported)
+    fn xattr(
+        &self,
+        _: &Context,
+        _node: &Self::Node,
+        _name: &[u8],
+    ) -> impl Future<Output = Result<Vec<u8>>> + Send {
+        async { Err(Error::Unsupported) }
     }
 
     /// The names of the extended attributes of `node`, in any order.
-    fn xattr_names(&self, _: &Context, _node: &Self::Node) -> Result<Vec<Vec<u8>>> {
-        Err(Error::Unsupported)
+    fn xattr_names(
+        &self,
+        _: &Context,
+        _node: &Self::Node,
+    ) -> impl Future<Output = Result<Vec<Vec<u8>>>> + Send {
+        async { Err(Error::Unsupported) }
     }
 
     /// Sets an extended attribute of a regular file or a directory.
@@ -302,13 +413,18 @@ pub trait FileSystem: Send + Sync + 'static {
         _name: &[u8],
         _value: &[u8],
         _: XattrMode,
-    ) -> Result<()> {
-        Err(Error::Unsupported)
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Err(Error::Unsupported) }
     }
 
     /// Removes an extended attribute.
-    fn remove_xattr(&self, _: &Context, _node: &Self::Node, _name: &[u8]) -> Result<()> {
-        Err(Error::Unsupported)
+    fn remove_xattr(
+        &self,
+        _: &Context,
+        _node: &Self::Node,
+        _name: &[u8],
+    ) -> impl Future<Output = Result<()>> + Send {
+        async { Err(Error::Unsupported) }
     }
 }
 
@@ -319,33 +435,6 @@ pub struct Entry {
     pub id: FileId,
     /// Its attributes at that moment.
     pub attributes: Attributes,
-}
-
-/// Receives the entries of a directory, and says whether it wants more.
-pub type Visitor<'a> = dyn FnMut(DirEntry<'_>) -> ControlFlow<()> + 'a;
-
-/// One entry of a listing.
-#[derive(Clone, Copy, Debug)]
-pub struct DirEntry<'a> {
-    /// Its name.
-    pub name: Name<'a>,
-    /// Its [`Attributes::fileid`]; for a mount point, possibly that of the covered directory.
-    pub fileid: u64,
-    /// Where to go on after it. At least [`Cookie::MIN`].
-    pub cookie: Cookie,
-}
-
-/// A place in a directory that stays valid while the directory changes.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub struct Cookie(pub u64);
-
-impl Cookie {
-    /// Before the first entry.
-    pub const START: Self = Self(0);
-
-    /// The least cookie of an entry. 1 and 2 are left to the server, for `.` and `..`
-    /// (RFC 8881 §18.23.3), and are never passed to [`FileSystem::read_dir`].
-    pub const MIN: Self = Self(3);
 }
 
 /// How much of a write is on stable storage when it returns.

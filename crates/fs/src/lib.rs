@@ -2,74 +2,21 @@
 //!
 //! [`FileSystem`] is what a server needs of a store of files, whatever protocol it speaks.
 //! [`LocalFs`] serves a directory, keeping what must outlive a restart in a [`StateDir`], and
-//! [`MemoryFs`] needs no disk. A read-only file system of your own takes seven methods:
+//! [`MemoryFs`] needs no disk. A read-only file system of your own takes seven methods, as in
+//! `examples/read_only_fs.rs`.
 //!
 //! ```
-//! use std::ops::ControlFlow;
 //! use flitfs_fs::*;
 //!
-//! /// One directory that holds one file.
-//! struct Greeting;
-//!
-//! const ROOT: u64 = 1;
-//! const FILE: u64 = 2;
-//! const TEXT: &[u8] = b"hello\n";
-//!
-//! impl FileSystem for Greeting {
-//!     type Node = u64;
-//!
-//!     fn root(&self) -> FileId {
-//!         ROOT.into()
-//!     }
-//!
-//!     fn resolve(&self, cx: &Context, id: &FileId) -> Result<(u64, Attributes)> {
-//!         let node = id.to_u64().ok_or(Error::Stale)?;
-//!         Ok((node, self.attributes(cx, &node)?))
-//!     }
-//!
-//!     fn attributes(&self, _: &Context, &node: &u64) -> Result<Attributes> {
-//!         let mut attributes = match node {
-//!             ROOT => Attributes::new(FileType::Directory, node, 0o555),
-//!             FILE => Attributes::new(FileType::Regular, node, 0o444),
-//!             _ => return Err(Error::Stale),
-//!         };
-//!         attributes.size = TEXT.len() as u64;
-//!         Ok(attributes)
-//!     }
-//!
-//!     fn lookup(&self, cx: &Context, _: &u64, name: Name) -> Result<Entry> {
-//!         match name.as_bytes() {
-//!             b"greeting" => Ok(Entry { id: FILE.into(), attributes: self.attributes(cx, &FILE)? }),
-//!             _ => Err(Error::NotFound),
-//!         }
-//!     }
-//!
-//!     fn parent(&self, cx: &Context, _: &u64) -> Result<Entry> {
-//!         Ok(Entry { id: ROOT.into(), attributes: self.attributes(cx, &ROOT)? })
-//!     }
-//!
-//!     fn read_dir(
-//!         &self, _: &Context, _: &u64, after: Cookie, visit: &mut Visitor,
-//!     ) -> Result<ControlFlow<()>> {
-//!         let name = Name::new("greeting").unwrap();
-//!         Ok(match after {
-//!             Cookie::START => visit(DirEntry { name, fileid: FILE, cookie: Cookie::MIN }),
-//!             _ => ControlFlow::Continue(()),
-//!         })
-//!     }
-//!
-//!     fn read(&self, _: &Context, _: &u64, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-//!         let mut rest = &TEXT[offset.min(TEXT.len() as u64) as usize..];
-//!         Ok(std::io::Read::read(&mut rest, buffer)?)
-//!     }
-//! }
-//!
-//! let cx = Context::new(Caller { uid: 0, gid: 0, groups: &[] }, true);
-//! let entry = Greeting.lookup(&cx, &ROOT, Name::new("greeting").unwrap())?;
-//! let (file, _) = Greeting.resolve(&cx, &entry.id)?;
-//! assert_eq!(Greeting.read(&cx, &file, 1, &mut [0; 100]), Ok(5));
-//! assert_eq!(Greeting.commit(&cx, &file), Err(Error::ReadOnly));
-//! # Ok::<(), Error>(())
+//! # tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+//! let (fs, cx) = (MemoryFs::new(), Context::new(Caller::ROOT));
+//! let (root, _) = fs.resolve(&cx, &fs.root()).await?;
+//! let (name, first) = (Name::new("greeting").unwrap(), SetAttributes::default());
+//! let entry = fs.create(&cx, &root, name, NewFile::Regular, &first).await?;
+//! let (file, _) = fs.resolve(&cx, &entry.id).await?;
+//! fs.write(&cx, &file, 0, "hello\n".into(), Stability::File).await?;
+//! assert_eq!(fs.read(&cx, &file, 1, 100).await?, "ello\n");
+//! # Ok::<(), Error>(()) }).unwrap();
 //! ```
 
 mod attributes;
@@ -79,6 +26,7 @@ mod digest;
 mod error;
 mod file_system;
 mod id;
+mod listing;
 mod local;
 mod lock;
 mod memory;
@@ -91,10 +39,13 @@ mod state;
 pub use attributes::{
     Attributes, Device, FileType, Limits, SetAttributes, SetTime, Timestamp, Usage,
 };
-pub use context::{Access, Caller, Context};
+pub use bytes::Bytes;
+pub use context::{Access, CallResources, Caller, Context};
 pub use error::{Error, Result};
-pub use file_system::{Cookie, DirEntry, Entry, FileSystem, Seek, Stability, Visitor, XattrMode};
+pub use file_system::{Entry, FileSystem, Seek, Stability, XattrMode};
+pub use flitfs_runtime::{BoxFuture, Buffer, Job, Pool, Workers};
 pub use id::FileId;
+pub use listing::{Cookie, DirEntry, Listing};
 pub use local::{LocalFs, LocalNode, PrivateMounts};
 pub use memory::{MemoryFs, MemoryNode};
 pub use name::{Name, NameError};

@@ -34,6 +34,21 @@ impl fmt::Debug for Name<'_> {
     }
 }
 
+/// A [`Name`] that a job can own.
+pub(crate) struct NameBuf(Box<[u8]>);
+
+impl NameBuf {
+    pub(crate) fn as_name(&self) -> Name<'_> {
+        Name(&self.0)
+    }
+}
+
+impl From<Name<'_>> for NameBuf {
+    fn from(name: Name) -> Self {
+        Self(name.0.into())
+    }
+}
+
 /// Why some bytes are not a [`Name`].
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 pub enum NameError {

@@ -89,6 +89,36 @@ impl NewFile<'_> {
     }
 }
 
+/// A [`NewFile`] that a job can own.
+pub(crate) enum NewFileBuf {
+    Symlink(Box<[u8]>),
+    Other(NewFile<'static>),
+}
+
+impl NewFileBuf {
+    pub(crate) fn as_new_file(&self) -> NewFile<'_> {
+        match self {
+            Self::Symlink(target) => NewFile::Symlink(target),
+            Self::Other(new) => *new,
+        }
+    }
+}
+
+impl From<NewFile<'_>> for NewFileBuf {
+    fn from(new: NewFile) -> Self {
+        Self::Other(match new {
+            NewFile::Symlink(target) => return Self::Symlink(target.into()),
+            NewFile::Regular => NewFile::Regular,
+            NewFile::Exclusive(verifier) => NewFile::Exclusive(verifier),
+            NewFile::Directory => NewFile::Directory,
+            NewFile::BlockDevice(device) => NewFile::BlockDevice(device),
+            NewFile::CharDevice(device) => NewFile::CharDevice(device),
+            NewFile::Socket => NewFile::Socket,
+            NewFile::Fifo => NewFile::Fifo,
+        })
+    }
+}
+
 /// An atime and an mtime. The top bits are dropped, as some file systems end in 2038.
 fn verifier_times(verifier: [u8; 8]) -> [Timestamp; 2] {
     let verifier = i64::from_be_bytes(verifier);

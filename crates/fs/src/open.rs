@@ -1,12 +1,23 @@
 //! What a server holds on a file between calls: opens, byte-range locks and watches.
 
+use flitfs_runtime::BoxFuture;
+
 use crate::{Access, Attributes, Context, Result};
 
 /// A regular file that stays usable, whatever becomes of its mode and names, until this is dropped.
 pub trait OpenFile<Node>: Send + Sync {
     /// The file and its present attributes, as from [`resolve`](crate::FileSystem::resolve).
     /// `granted` was checked for this caller when the file was opened, and is not checked again.
-    fn resolve(&self, cx: &Context, granted: Access) -> Result<(Node, Attributes)>;
+    fn resolve<'a>(
+        &'a self,
+        cx: &'a Context<'a>,
+        granted: Access,
+    ) -> BoxFuture<'a, Result<(Node, Attributes)>>;
+
+    /// Like dropping it, but completes only once that has taken effect.
+    fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async {})
+    }
 }
 
 /// The byte-range locks that clients have on one file, merged. Dropping it releases them all.
@@ -15,21 +26,26 @@ pub trait LockHolder: Send + Sync {
     fn can_hold(&self, kind: LockKind) -> bool;
 
     /// Takes `lock` in place of whatever it held in that range, or returns a lock that is in the way.
-    fn lock(&self, lock: Lock) -> Result<Option<Lock>>;
+    fn lock(&self, lock: Lock) -> BoxFuture<'_, Result<Option<Lock>>>;
 
     /// Releases whatever it holds in `range`.
-    fn unlock(&self, range: ByteRange) -> Result<()>;
+    fn unlock(&self, range: ByteRange) -> BoxFuture<'_, Result<()>>;
 
     /// Somebody else's lock that is in the way of `lock`.
-    fn test(&self, lock: Lock) -> Result<Option<Lock>>;
+    fn test(&self, lock: Lock) -> BoxFuture<'_, Result<Option<Lock>>>;
 
     /// Promises to call `on_open` when anybody but the server opens the file, and to hold that open
     /// back until the watch is dropped. `None` if somebody has it open, or if that cannot be told.
     /// A holder that can take only shared locks need not count opens for reading.
     ///
     /// Without a watch, a client loses its locks on the file as soon as its lease runs out.
-    fn watch_opens(&self, _on_open: OnBreak) -> Option<Watch> {
-        None
+    fn watch_opens(&self, _on_open: OnBreak) -> BoxFuture<'_, Option<Watch>> {
+        Box::pin(async { None })
+    }
+
+    /// Like dropping it, but completes only once that has taken effect.
+    fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
+        Box::pin(async {})
     }
 }
 

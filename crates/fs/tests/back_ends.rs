@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{Driver, mode, on_disk};
+use common::{Driver, Wait, mode, on_disk};
 use flitfs_fs::{Error, FileSystem, MemoryFs, Name, NameError, NewFile};
 
 macro_rules! tests {
@@ -27,7 +27,11 @@ behaviours!(tests);
 #[test]
 fn memory_is_bounded_and_given_back() {
     let fs = Driver::new(MemoryFs::with_capacity(512 + 8192));
-    let free = || fs.call(fs.id(""), |cx, root| Ok(fs.fs.usage(cx, root)?.bytes_free));
+    let free = || {
+        fs.call(fs.id(""), |cx, root| {
+            Ok(fs.fs.usage(cx, root).wait()?.bytes_free)
+        })
+    };
     let file = fs.put("file", &[1; 4096]);
     assert_eq!(fs.write(file, 1 << 40, b"sparse"), Ok(6));
     assert_eq!(fs.write(file, 4096, b"x"), Err(Error::NoSpace));

@@ -3,16 +3,17 @@
 mod common;
 
 use std::fs;
-use std::ops::ControlFlow;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
-use common::{Driver, Site, chmod, mode, on_disk, size};
+use common::{Driver, Site, Wait, chmod, mode, on_disk, size};
 use flitfs_fs::{
-    Context, Cookie, Error, FileId, FileSystem, FileType, LocalFs, Name, NewFile, SetAttributes,
-    SetTime, Stability, StateDir, Timestamp,
+    Context, Error, FileId, FileSystem, FileType, LocalFs, Name, NewFile, SetAttributes, SetTime,
+    StateDir, Timestamp,
 };
 
 macro_rules! tests {
@@ -29,24 +30,6 @@ handle_cases!(tests);
 fn listing_by_snapshot_outlives_changes() {
     common::with_each_user(Path::new("/dev/shm"), |site| {
         common::behaviour::cookies_outlive_changes(&site.start());
-    });
-}
-
-#[test]
-fn slow_listing_hides_nothing_from_a_later_one() {
-    common::with_each_user(Path::new("/dev/shm"), |site| {
-        (0..1000).for_each(|n| site.put(&n.to_string(), ""));
-        let fs = site.start();
-        let root = fs.id("");
-        let (dir, _) = fs.fs.resolve(&fs.cx, &root).unwrap();
-        let mut later = Vec::new();
-        let slow = fs.fs.read_dir(&fs.cx, &dir, Cookie::START, &mut |_| {
-            site.put("new", "");
-            later = fs.page(root, Cookie::START, 1).unwrap();
-            ControlFlow::Break(())
-        });
-        assert!(slow.unwrap().is_break());
-        assert_eq!(fs.page(root, later[0].2, usize::MAX).unwrap().len(), 1000);
     });
 }
 
@@ -92,6 +75,7 @@ fn the_index_leads_to_any_depth() {
         let make = |cx: &Context, dir: &_| {
             fs.fs
                 .create(cx, dir, name, NewFile::Directory, &mode(0o700))
+                .wait()
         };
         let deepest = (0..220).fold(fs.id(""), |dir, _| fs.call(dir, make).unwrap().id);
         drop(fs);
@@ -113,6 +97,7 @@ fn paths_may_be_longer_than_the_kernel_reports() {
             let make = |cx: &Context, dir: &_| {
                 fs.fs
                     .create(cx, dir, name, NewFile::Directory, &mode(0o700))
+                    .wait()
             };
             fs.call(dir, make).unwrap().id
         });
@@ -226,46 +211,50 @@ fn state_in_the_export_is_out_of_reach() {
 }
 
 #[test]
-fn event_loop_calls_change_nothing_that_waits() {
-    on_disk(|site| {
-        let fs = site.start();
-        let cx = Context::new(fs.cx.caller, false);
-        let node = |id| fs.fs.resolve(&fs.cx, &id).unwrap().0;
-        let (root, file) = (node(fs.id("")), node(fs.put("file", b"data")));
-        let (old, new) = (Name::new("file").unwrap(), Name::new("new").unwrap());
-        let refusals = [
-            fs.fs.write(&cx, &file, 0, b"x", Stability::File).err(),
-            fs.fs.commit(&cx, &file).err(),
-            fs.fs.set_attributes(&cx, &file, &size(0)).err(),
-            fs.fs.create(&cx, &root, new, NewFile::Fifo, &mode(0)).err(),
-            fs.fs.link(&cx, &file, &root, new).err(),
-            fs.fs.rename(&cx, &root, old, &root, new).err(),
-            fs.fs.remove_file(&cx, &root, old).err(),
-            fs.fs.resolve(&cx, &FileId::from(7)).err(),
-        ];
-        assert_eq!(refusals, [Some(Error::WouldBlock); 8]);
-        assert_eq!((fs.names(""), fs.fs.searches()), (vec!["file".into()], 0));
-        assert_eq!(fs.text(fs.id("file")).unwrap(), "data");
-
-        let lent = fs.fs.lend(&cx, &file, 0, 4).unwrap();
-        assert_eq!(lent.metadata().unwrap().len(), 4);
-        assert!(fs.fs.lend(&cx, &root, 0, 4).is_none());
-    });
+fn a_cached_read_needs_no_job() {
+    for parent in [std::env::temp_dir(), "/dev/shm".into()] {
+        // Jobs do all the work on overlayfs, as in a container.
+        if rustix::fs::statfs(&parent).unwrap().f_type == libc::OVERLAYFS_SUPER_MAGIC {
+            continue;
+        }
+        common::with_each_user(&parent, |site| {
+            site.put("file", "data");
+            let fs = site.start();
+            let (id, cx) = (fs.id("file"), &fs.cx);
+            // Only a job opens a file, or sets its atime.
+            common::eventually(|| {
+                fs.text(id).unwrap();
+                fs.fs.lend(cx, &fs.node(id), 0, 4)
+            });
+            let Poll::Ready(Ok((file, attributes))) = fs.fs.resolve(cx, &id).now() else {
+                panic!("the file is cached");
+            };
+            assert_eq!(
+                fs.fs.attributes(cx, &file).now(),
+                Poll::Ready(Ok(attributes))
+            );
+            assert_eq!(
+                fs.fs.read(cx, &file, 1, 9).now(),
+                Poll::Ready(Ok("ata".into()))
+            );
+            assert!(fs.fs.lend(cx, &fs.node(fs.id("")), 0, 4).is_none());
+        });
+    }
 }
 
 #[test]
-fn an_event_loop_never_takes_on_a_callers_identity() {
-    on_disk(|site| {
-        site.put("file", "data");
+fn the_borrower_of_a_deleted_file_is_not_left_to_close_it() {
+    common::with_each_user(Path::new("/dev/shm"), |site| {
         let fs = site.start();
-        let cx = Context::new(common::caller(7, 7, &[]).caller, false);
-        let (file, _) = fs.fs.resolve(&fs.cx, &fs.id("file")).unwrap();
-        let expected = match fs.fs.acts_as_caller() {
-            true => Err(Error::WouldBlock),
-            false => Ok(1),
-        };
-        let appended = fs.fs.write(&cx, &file, 4, b"x", Stability::Unstable);
-        assert_eq!(appended, expected);
+        let lent = fs
+            .fs
+            .lend(&fs.cx, &fs.node(fs.put("file", b"data")), 0, 4)
+            .unwrap();
+        fs.remove("file").unwrap();
+        assert_eq!(Arc::strong_count(&lent), 2);
+        let file = Arc::downgrade(&lent);
+        drop(lent);
+        common::eventually(|| (file.strong_count() == 0).then_some(()));
     });
 }
 
@@ -384,7 +373,9 @@ fn acl_limits_what_the_mode_bits_grant() {
             (9, 9, true, false),
         ] {
             fs.cx = common::caller(uid, gid, &[]);
-            let access = fs.call(file.id, |cx, node| fs.fs.access(cx, node)).unwrap();
+            let access = fs
+                .call(file.id, |cx, node| fs.fs.access(cx, node).wait())
+                .unwrap();
             let done = (fs.text(file.id).is_ok(), fs.write(file.id, 0, b"d").is_ok());
             assert_eq!(done, (may_read, may_write), "{uid}:{gid}");
             assert_eq!(((access.read, access.write), access.execute), (done, false));

@@ -4,120 +4,18 @@ mod common;
 
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
-use common::{Driver, NOBODY, Site, caller, chmod, mode, unprivileged, with_each_user};
+use common::mounted::{
+    BTRFS, EXT4, EXT4_FAST_COMMIT, IMAGE, MIXED_OVERLAY, Mounted, OVERLAY, Recipe, TMPFS, XFS,
+};
+use common::{Driver, NOBODY, Site, Wait, caller, chmod, mode, unprivileged, with_each_user};
 use flitfs_fs::{
-    Context, Cookie, Device, Error, FileSystem, LocalFs, Name, NewFile, SetAttributes, SetTime,
-    Stability, Timestamp, XattrMode,
+    Cookie, Device, Error, FileSystem, LocalFs, NewFile, SetAttributes, SetTime, Stability,
+    Timestamp, XattrMode,
 };
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use tempfile::TempDir;
-
-/// A file system, made and mounted by shell commands that run in a directory of its own.
-#[derive(Clone, Copy)]
-struct Recipe {
-    make: &'static str,
-    mount: &'static str,
-}
-
-const IMAGE: &str = "mount -o loop image mnt";
-const EXT4: Recipe = Recipe {
-    make: "truncate -s 64M image; mkfs.ext4 -q -I 256 image",
-    mount: IMAGE,
-};
-const EXT4_FAST_COMMIT: Recipe = Recipe {
-    make: "truncate -s 64M image; mkfs.ext4 -q -I 256 -O fast_commit image",
-    mount: IMAGE,
-};
-const XFS: Recipe = Recipe {
-    make: "truncate -s 320M image; mkfs.xfs -q image",
-    mount: IMAGE,
-};
-const BTRFS: Recipe = Recipe {
-    make: "truncate -s 256M image; mkfs.btrfs -q image",
-    mount: IMAGE,
-};
-const TMPFS: Recipe = Recipe {
-    make: "mkdir memory; mount -t tmpfs tmpfs memory",
-    mount: "mount --bind memory mnt",
-};
-const OVERLAY: Recipe = Recipe {
-    make: "truncate -s 64M image; mkfs.ext4 -q -I 256 image; mkdir disk; mount -o loop image disk
-           mkdir disk/lower disk/upper disk/work; ln -s disk/lower lower",
-    mount: "mount -t overlay -o lowerdir=lower,upperdir=$PWD/disk/upper,workdir=disk/work none mnt",
-};
-/// Its handles are too long for an id, and its layers' inode numbers are unrelated.
-const MIXED_OVERLAY: Recipe = Recipe {
-    make: "truncate -s 256M image; mkfs.btrfs -q image; mkdir disk lower; mount -o loop image disk
-           mount -t tmpfs tmpfs lower; mkdir disk/upper disk/work",
-    mount: "mount -t overlay -o xino=off,lowerdir=lower,upperdir=$PWD/disk/upper,workdir=disk/work none mnt",
-};
-
-struct Mounted {
-    dir: TempDir,
-    recipe: Recipe,
-}
-
-impl Mounted {
-    fn new(recipe: Recipe) -> Self {
-        Self::prepared(recipe, "")
-    }
-
-    /// Runs `prepare` between making the file system and mounting it.
-    fn prepared(recipe: Recipe, prepare: &str) -> Self {
-        let dir = common::open_tempdir(&std::env::temp_dir());
-        let mounted = Self { dir, recipe };
-        for script in [
-            "mkdir mnt",
-            recipe.make,
-            prepare,
-            recipe.mount,
-            "chmod 777 mnt",
-        ] {
-            mounted.sh(script);
-        }
-        mounted
-    }
-
-    fn sh(&self, script: &str) {
-        let mut shell = Command::new("sh");
-        let output = shell.args(["-ec", script]).current_dir(&self.dir).output();
-        let output = output.unwrap();
-        let errors = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success(), "{script}: {errors}");
-    }
-
-    fn path(&self, path: &str) -> PathBuf {
-        self.dir.path().join(path)
-    }
-
-    /// Exports `export`, with the state kept on another file system and open to `NOBODY`.
-    fn site(&self, export: &str) -> Site {
-        let site = Site {
-            export: self.path(export),
-            ..Site::new(self.dir.path())
-        };
-        unprivileged(|| drop(site.start()));
-        site
-    }
-
-    /// Empties the kernel's caches of the file system, and gives it another device number.
-    fn remount(&self) {
-        self.sh(r#"device=$(findmnt -no SOURCE mnt); umount mnt; spare=$(mktemp -dp .)
-            mount -t tmpfs tmpfs "$spare"; truncate -s 16M "$spare/image"
-            case $device in /dev/loop*) mkfs.ext4 -q "$spare/image"; mount -o loop "$spare/image" "$spare"; esac"#);
-        self.sh(self.recipe.mount);
-    }
-}
-
-impl Drop for Mounted {
-    fn drop(&mut self) {
-        self.sh(r#"findmnt -rno TARGET | grep "^$(pwd -P)/" | tac | xargs -r -n1 umount -l"#);
-    }
-}
 
 /// Defines tests that only root can run.
 macro_rules! root_tests {
@@ -174,7 +72,8 @@ fn limits_are_those_that_programs_meet(recipe: Recipe) {
     let site = mounted.site("view");
     let limits = unprivileged(|| {
         let fs = site.start();
-        fs.call(fs.id(""), |cx, dir| fs.fs.limits(cx, dir)).unwrap()
+        fs.call(fs.id(""), |cx, dir| fs.fs.limits(cx, dir).wait())
+            .unwrap()
     });
 
     let file = fs::File::create(mounted.path("mnt/empty/file")).unwrap();
@@ -325,23 +224,8 @@ root_tests! {
         mounted.sh("mkdir mnt/inline");
         let fs = mounted.site("mnt/inline").start();
         mounted.sh("umount -l mnt");
-        let limits = fs.call(fs.id(""), |cx, dir| fs.fs.limits(cx, dir)).unwrap();
+        let limits = fs.call(fs.id(""), |cx, dir| fs.fs.limits(cx, dir).wait()).unwrap();
         assert_eq!(limits.file_bytes_max, (16 << 40) - 4096);
-    }
-
-    // ramfs stands in for ZFS, as a local file system that may have access rules of its own.
-    fn a_lookup_of_a_directory_keeps_what_the_kernel_said_of_it() {
-        let mounted = Mounted::new(Recipe { make: "", mount: "mount -t ramfs ramfs mnt" });
-        mounted.sh("mkdir -m 755 mnt/dir; touch mnt/dir/file; sleep 0.1");
-        let mut fs = mounted.site("mnt").start();
-        fs.cx = caller(NOBODY, NOBODY, &[]);
-        let on_event_loop = Context::new(fs.cx.caller, false);
-        // The answer may expire in a try that is held up for a second.
-        assert!((0..5).any(|_| {
-            fs.id("dir/file");
-            let (dir, _) = fs.fs.resolve(&on_event_loop, &fs.id("dir")).unwrap();
-            fs.fs.lookup(&on_event_loop, &dir, Name::new(b"file").unwrap()).is_ok()
-        }));
     }
 
     fn a_directory_that_ignores_case_says_so() {
@@ -458,7 +342,7 @@ root_tests! {
         assert_after_crash("test -f file");
         fs.commit(file).unwrap();
         assert_after_crash("grep -x one file");
-        fs.call(file, |cx, file| fs.fs.write(cx, file, 3, b"two", Stability::Data)).unwrap();
+        fs.call(file, |cx, file| fs.fs.write(cx, file, 3, "two".into(), Stability::Data).wait()).unwrap();
         assert_after_crash("grep -x onetwo file");
         fs.mkdir("dir");
         assert_after_crash("test -d dir");
@@ -552,7 +436,7 @@ root_tests! {
         assert_eq!(fs.copy((from, 1), (to, 0), 9), Ok(4));
         assert_eq!(fs.text(to).unwrap(), "ata\n");
         assert!(fs.watch(from).is_none());
-        assert!(!fs.call(from, |cx, file| fs.fs.limits(cx, file)).unwrap().has_xattrs);
+        assert!(!fs.call(from, |cx, file| fs.fs.limits(cx, file).wait()).unwrap().has_xattrs);
     }
 
     fn callers_stay_out_of_reserved_blocks() {

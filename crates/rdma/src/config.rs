@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use flitfs_runtime::Pool;
+
 use crate::error::Error;
 use crate::ib::packet::Service;
 use crate::opa::Lid;
@@ -62,6 +64,8 @@ pub struct Config {
     pub unreliable: bool,
     /// What only [`Provider::Opa`] reads.
     pub opa: OpaConfig,
+    /// Where a listener in software takes its long buffers. By default each of its loops keeps its own.
+    pub pool: Option<Pool>,
     /// The longest Send that this end can receive.
     pub receive_bytes: usize,
     /// How many received messages may wait to be taken before the peer has to wait. An iWARP
@@ -102,6 +106,7 @@ impl Default for Config {
             udp_port: ROCE_UDP_PORT,
             unreliable: false,
             opa: OpaConfig::default(),
+            pool: None,
             receive_bytes: 4096,
             receive_depth: 128,
             expose_bytes: 0,

@@ -7,10 +7,12 @@ use flitfs_rdma::{Completion, Connection, Pool, Segment};
 use flitfs_xdr::{Bulk, Decoder, Encode, Message};
 
 use crate::CallHeader;
-use crate::link::{Incoming, RawReply, ReplySize, Requester, Responder};
+use crate::grant::Grant;
+use crate::link::{Arrival, Fetched, Incoming, Offer, RawReply, ReplySize, Requester, Responder};
 use crate::reply::Reply;
 use crate::rpcrdma::{
-    Body, ChunkLists, Header, HeaderError, Layout, Padding, RdmaRequester, RdmaResponder,
+    Body, ChunkLists, CreditPool, Header, HeaderError, Layout, Padding, RdmaRequester,
+    RdmaResponder,
 };
 use crate::tcp::RecordReader;
 
@@ -27,7 +29,7 @@ pub fn rpc(input: &[u8]) -> usize {
 fn records(mut wire: &[u8]) -> usize {
     thread_local!(static POOL: Pool = Pool::default());
     let (mut reader, pool, mut count) = (RecordReader::default(), POOL.with(Pool::clone), 0);
-    while let Poll::Ready(Ok(record)) = reader.poll_record(&mut context(), &mut wire, &pool) {
+    while let Poll::Ready(Ok(record)) = reader.poll_whole(&mut context(), &mut wire, &pool) {
         let _ = CallHeader::decode(&mut Decoder::new(&record));
         let _ = Reply::new(RawReply::whole(record), false);
         count += 1;
@@ -36,7 +38,7 @@ fn records(mut wire: &[u8]) -> usize {
 }
 
 fn responder([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
-    let mut link = RdmaResponder::new(ours);
+    let mut link = RdmaResponder::new(ours, &CreditPool::new(usize::MAX));
     let readable = peer.expose_readable(Bytes::from_static(&ZEROS));
     let writable = peer.expose_writable(peer.pool().take(ZEROS.len()));
     let (readable, writable) = (readable.expect("a region"), writable.expect("a region"));
@@ -50,10 +52,18 @@ fn responder([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
             write_segments(lists).for_each(|segment| within(writable, segment));
         });
         peer.send(0, send, None);
-        while let Poll::Ready(incoming) = link.poll_incoming(&mut context()) {
-            match incoming {
-                Ok(Incoming::Call(_, ticket)) => _ = link.reply(ticket, &message(0, sizes)),
-                Ok(Incoming::Answer(_)) => {}
+        while let Poll::Ready(arrival) = link.poll_arrival(&mut context()) {
+            match arrival {
+                Ok(Arrival::Offer(offer)) if offer.buffer_bytes.is_some() => {
+                    link.fetch(offer, Grant::None);
+                    continue;
+                }
+                Ok(
+                    Arrival::Offer(Offer { ticket, .. }) | Arrival::Fetched(Fetched { ticket, .. }),
+                ) => {
+                    _ = link.reply(ticket, &message(0, sizes), Grant::None);
+                }
+                Ok(Arrival::Answer(_)) => {}
                 Err(_) => return count,
             }
             count += 1;

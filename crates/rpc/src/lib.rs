@@ -1,4 +1,4 @@
-//! ONC RPC (RFC 5531) over TCP and over RDMA (RFC 8166).
+//! ONC RPC (RFC 5531) over TCP, UDP and RDMA (RFC 8166).
 //!
 //! [`client`] makes calls and [`server`] answers them. Neither the caller nor the service needs to
 //! know the transport: what they encode as [`Bulk`](flitfs_xdr::Bulk) travels in an RDMA chunk, an
@@ -12,6 +12,7 @@ pub mod server;
 
 mod auth;
 mod error;
+mod grant;
 mod link;
 mod message;
 mod reply;
@@ -29,6 +30,8 @@ pub use message::{CallHeader, Procedure, Refusal, ReplyHeader};
 pub enum Transport {
     /// Records on a TCP stream.
     Tcp,
+    /// Datagrams. Only a server has this, and not for NFS.
+    Udp,
     /// RPC-over-RDMA version 1.
     Rdma(rdma::Provider),
 }
@@ -37,6 +40,7 @@ impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tcp => f.pad("tcp"),
+            Self::Udp => f.pad("udp"),
             Self::Rdma(provider) => provider.fmt(f),
         }
     }

@@ -3,10 +3,12 @@
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use flitfs_rdma::{Counters, Pool, Spin};
-use flitfs_xdr::Message;
+use flitfs_rdma::{Counters, Spin};
+use flitfs_runtime::{Pool, run_between_turns};
+use flitfs_xdr::{Bulk, Message};
 use smallvec::SmallVec;
 
+use crate::grant::Grant;
 use crate::rpcrdma::{Delivery, Layout, Negotiated};
 use crate::{Error, ReplyHeader};
 
@@ -32,8 +34,8 @@ pub(crate) trait Requester: Send {
     /// Queues a call, which leaves no later than when `poll_incoming` next finds nothing to return.
     fn send(&mut self, xid: u32, call: &Message, reply: &ReplySize) -> Result<(), Error>;
 
-    /// Polls for the end of a call, or for a callback and its XID. An error ends the connection.
-    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming<u32>, Error>>;
+    /// Polls for the end of a call, or for a callback. An error ends the connection.
+    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming, Error>>;
 
     /// The longest callback, and the longest reply to one.
     fn reverse_bytes_max(&self) -> usize;
@@ -42,12 +44,40 @@ pub(crate) trait Requester: Send {
     fn answer_callback(&mut self, xid: u32, reply: &Message) -> Result<(), Error>;
 }
 
-/// What either end can receive, since both can call.
+/// What a requester receives.
 #[derive(Debug)]
-pub(crate) enum Incoming<T> {
-    /// A whole call, and what the transport needs in order to answer it.
-    Call(Bytes, T),
+pub(crate) enum Incoming {
+    /// A callback, and its XID.
+    Call(Bytes, u32),
     Answer(Answer),
+}
+
+/// What a responder receives.
+#[derive(Debug)]
+pub(crate) enum Arrival<T> {
+    Offer(Offer<T>),
+    Fetched(Fetched<T>),
+    /// The end of a callback.
+    Answer(Answer),
+}
+
+/// A call for which no memory has been set aside yet.
+#[derive(Debug)]
+pub(crate) struct Offer<T> {
+    /// All of a short call, or the start of a long one.
+    pub(crate) head: Bytes,
+    /// Set if the call is not whole: the buffer that [`Responder::fetch`] will take for it.
+    pub(crate) buffer_bytes: Option<usize>,
+    pub(crate) ticket: T,
+}
+
+/// A long call that has become whole.
+#[derive(Debug)]
+pub(crate) struct Fetched<T> {
+    pub(crate) message: Bytes,
+    pub(crate) buffer_bytes: usize,
+    pub(crate) ticket: T,
+    pub(crate) grant: Grant,
 }
 
 /// How one call ended.
@@ -136,28 +166,32 @@ pub(crate) trait Responder: Send + Sized {
     /// What the transport needs in order to answer a call.
     type Ticket: Send + 'static;
 
-    /// Whether bulk items are best left in their files.
-    const TAKES_FILES: bool;
-
     /// Whether replies can still be sent after `poll_incoming` has found the peer disconnected.
     const HALF_CLOSES: bool;
-
-    /// How many calls the peer is granted, if the transport has credits.
-    const CREDITS: Option<usize> = None;
 
     /// How to wait for the next call. An RDMA provider does its own polling.
     const SPIN: Spin = Spin::NEVER;
 
     fn pool(&self) -> &Pool;
 
-    /// Polls for a whole call, or for the end of a callback. An error ends the connection.
-    fn poll_incoming(
-        &mut self,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<Incoming<Self::Ticket>, Error>>;
+    /// Whether bulk items are best left in their files.
+    fn takes_files(&self) -> bool {
+        false
+    }
 
-    /// Queues a reply.
-    fn reply(&mut self, ticket: Self::Ticket, reply: &Message) -> Result<(), Error>;
+    /// Polls for what arrives next. An error ends the connection.
+    fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Result<Arrival<Self::Ticket>, Error>>;
+
+    /// Takes the place of `poll_arrival` while no calls are wanted. It fails once the peer is gone.
+    fn stand_by(&mut self, _: &mut Context<'_>) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Starts to receive the rest of a call that is not whole.
+    fn fetch(&mut self, offer: Offer<Self::Ticket>, grant: Grant);
+
+    /// Queues a reply, and keeps `grant` until it has left.
+    fn reply(&mut self, ticket: Self::Ticket, reply: &Message, grant: Grant) -> Result<(), Error>;
 
     /// Sends what it can of the queued replies, and arranges a wake-up for the rest.
     fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Error>;
@@ -165,8 +199,18 @@ pub(crate) trait Responder: Send + Sized {
     /// Whether so much is queued that no further call should be served yet.
     fn is_congested(&self) -> bool;
 
+    /// Whether replies wait for a file to be read, and not for the peer.
+    fn is_reading_file(&self) -> bool {
+        false
+    }
+
     /// What the peer has yet to do its part for.
     fn awaited(&self) -> Awaited;
+
+    /// How many calls the peer is granted, if the transport has credits.
+    fn credits(&self) -> Option<usize> {
+        None
+    }
 
     /// How many credits the calls hold that have arrived and are not answered.
     fn credits_used(&self) -> usize {
@@ -193,3 +237,15 @@ pub(crate) trait Responder: Send + Sized {
     /// Queues a callback.
     fn call_back(&mut self, xid: u32, call: &Message) -> Result<(), Error>;
 }
+
+/// Keeps the files among `bulks` open until the loop's turn has ended. The last reference to one may
+/// be a reply's, and closing a file can wait for its disk.
+pub(crate) fn close_files<'a>(bulks: impl Iterator<Item = &'a Bulk>) {
+    let files = Vec::from_iter(bulks.filter(|it| matches!(it, Bulk::File(_))).cloned());
+    if !files.is_empty() {
+        run_between_turns(move || drop(files));
+    }
+}
+
+/// How much of a long call a service sees before memory is set aside for it.
+pub(crate) const HEAD_BYTES: usize = 1024;

@@ -167,6 +167,12 @@ pub enum Refusal {
     SystemError,
 }
 
+impl From<xdr::Error> for Refusal {
+    fn from(_: xdr::Error) -> Self {
+        Self::GarbageArguments
+    }
+}
+
 /// The XID of `message` if it is a reply; `None` if it is a call, or too short to tell.
 pub(crate) fn reply_xid(message: &bytes::Bytes) -> Option<u32> {
     let mut decoder = Decoder::new(message);

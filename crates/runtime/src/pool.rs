@@ -23,6 +23,8 @@ struct Blocks {
     /// Every block of a size class, idle or in use, by the address where its buffers start.
     extents: Mutex<BTreeMap<usize, Extent>>,
     has_own_pages: bool,
+    /// Where long buffers come from, if not from here.
+    parent: Option<Pool>,
 }
 
 impl Pool {
@@ -37,6 +39,15 @@ impl Pool {
         }))
     }
 
+    /// A pool for one of several event loops. Short buffers are its own, so that the loops seldom
+    /// meet at a lock. Long ones are this pool's, so that idle memory does not grow with the loops.
+    pub fn child(&self) -> Self {
+        Self(Arc::new(Blocks {
+            parent: Some(self.clone()),
+            ..Blocks::default()
+        }))
+    }
+
     /// Whether it was made by [`Self::with_own_pages`].
     pub fn has_own_pages(&self) -> bool {
         self.0.has_own_pages
@@ -46,6 +57,11 @@ impl Pool {
     ///
     /// It is not cleared: it holds zeros, or what an earlier user of this pool left in it.
     pub fn take(&self, len: usize) -> Buffer {
+        if let Some(parent) = &self.0.parent
+            && len > SHORT_BYTES_MAX
+        {
+            return parent.take(len);
+        }
         let class = CLASSES.iter().position(|class| len <= class.bytes);
         let capacity = Self::capacity_for(len);
         let (align, spare) = if self.0.has_own_pages {
@@ -232,6 +248,8 @@ struct Class {
 
 const KIB: usize = 1024;
 const PAGE_BYTES: usize = 4 * KIB;
+/// The size classes up to here keep at most 3 MiB idle.
+const SHORT_BYTES_MAX: usize = 8 * KIB;
 /// From here up, a size class has room for the part of a page that is skipped.
 const ALIGNED_BYTES_MIN: usize = 16 * KIB;
 
@@ -283,6 +301,16 @@ mod tests {
         assert_ne!(other.as_ptr(), address);
         drop(clone);
         assert_eq!(pool.take(5).as_ptr(), address);
+    }
+
+    #[test]
+    fn children_share_only_their_long_buffers() {
+        let parent = Pool::default();
+        let (one, other) = (parent.child(), parent.child());
+        for (len, is_shared) in [(SHORT_BYTES_MAX, false), (SHORT_BYTES_MAX + 1, true)] {
+            let address = one.take(len).as_ptr();
+            assert_eq!(other.take(len).as_ptr() == address, is_shared);
+        }
     }
 
     #[test]

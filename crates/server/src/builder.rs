@@ -9,15 +9,18 @@ use std::time::Duration;
 use flitfs_fs::{ClientRecords, FileSystem, LocalFs, SharedState};
 use flitfs_rpc::Transport;
 use ipnet::IpNet;
+use rustix::process;
 
 use crate::admission::Gate;
-use crate::export::{Export, Store, Table};
-use crate::loader::{DirectoryLoader, ExportsLoader, Monitor};
-use crate::policy::{Clients, Identities, ManagedGroups, Options, Rule, Source, Squash, User};
-use crate::server::{Listen, Ports, Server};
+use crate::export::Table;
+use crate::listen::{Listen, Ports};
+use crate::loader::{DirectoryLoader, ExportsLoader, Publisher, SetLoader};
+use crate::policy::{Advice, Clients, ManagedGroups, Options, Squash, User};
+use crate::random::random;
+use crate::server::{Loader, Server};
 use crate::service::Nfs;
-use crate::v4::State;
-use crate::{Exports, StartError};
+use crate::state::State;
+use crate::{Export, Exports, StartError};
 
 /// The settings of a [`Server`] that is yet to start.
 ///
@@ -31,6 +34,7 @@ pub struct Builder {
     trusts_rdma: bool,
     manages_gids: bool,
     has_metrics: bool,
+    lists_exports_to_all: Option<bool>,
     writable: bool,
     squash: Squash,
     squash_to: Option<User>,
@@ -50,6 +54,7 @@ impl Server {
             trusts_rdma: false,
             manages_gids: false,
             has_metrics: false,
+            lists_exports_to_all: None,
             writable: false,
             squash: Squash::Root,
             squash_to: None,
@@ -64,8 +69,30 @@ impl Server {
 impl Builder {
     /// Starts to serve `fs` as `/`. Clients can connect as soon as this returns.
     pub fn start<F: FileSystem>(&self, fs: Arc<F>) -> Result<Server, StartError> {
-        let squash_user = self.identities()?.squash_user();
-        Server::start(&Arc::new(self.service(fs)?), &self.listen, squash_user)
+        self.check()?;
+        let (options, key) = (self.options()?, self.key_or_random()?);
+        let mut loader = SetLoader::new(self.publisher(key)?);
+        let export = self.export(fs, &options).key(key);
+        loader.load(vec![export], Advice::COMMAND_LINE)?;
+        let squash_user = options.identities.squash_user();
+        Server::start(Loader::Set(loader), &self.listen, squash_user)
+    }
+
+    /// Starts to serve `exports`, which [`Server::set_exports`] can replace.
+    ///
+    /// They say who may do what, so [`Self::allow`], [`Self::writable`], [`Self::secure`] and
+    /// squashing must be left alone. [`Self::key`] signs the handles of the directories that lead
+    /// NFSv4 clients to them.
+    pub fn start_with(
+        &self,
+        exports: impl IntoIterator<Item = Export>,
+    ) -> Result<Server, StartError> {
+        let (exports, mut listen) = (Vec::from_iter(exports), self.listen_for_exports()?);
+        let mut rules = exports.iter().flat_map(|export| &export.rules);
+        listen.allows_addresses |= rules.any(|rule| rule.clients != Clients::OwnUsers);
+        let mut loader = SetLoader::new(self.publisher(self.key_or_random()?)?);
+        loader.load(exports, Advice::LIBRARY)?;
+        Server::start(Loader::Set(loader), &listen, User::NOBODY)
     }
 
     /// Like [`Self::start`], and goes on to serve whatever directory takes the place of `fs` at the
@@ -82,12 +109,15 @@ impl Builder {
         + 'static,
     ) -> Result<Server, StartError> {
         self.check()?;
-        let table = self.table(Arc::new(fs))?;
-        let store = table.exports[0].store.clone();
-        let service = Arc::new(self.serve(table, self.client_records.clone())?);
-        let server = Server::start(&service, &self.listen, self.identities()?.squash_user())?;
-        let mut loader = DirectoryLoader::new(self.clone(), service, path, store, reopen);
-        Ok(server.with_monitor(Monitor::start(move |_| loader.refresh())?))
+        let (options, key) = (self.options()?, self.key_or_random()?);
+        let (squash_user, settings) = (options.identities.squash_user(), self.clone());
+        let export = move |fs| settings.export(fs, &options);
+        let mut loader = DirectoryLoader::new(self.publisher(key)?, path, export, Box::new(reopen));
+        loader.load(fs, key).map_err(|source| StartError::Export {
+            path: path.to_owned(),
+            source,
+        })?;
+        Server::start(Loader::Directory(loader), &self.listen, squash_user)
     }
 
     /// Starts to serve the directories of an exports file, each under its full path. See also
@@ -103,79 +133,99 @@ impl Builder {
         exports: &Exports,
         state: SharedState,
     ) -> Result<Server, StartError> {
-        let is_squash_set = self.squash != Squash::Root || self.squash_to.is_some();
-        if self.writable || self.secure || is_squash_set || !self.allowed.is_empty() {
-            return Err(StartError::TwoPolicies);
-        }
+        let listen = self.listen_for_exports()?;
         let records = state.client_records();
         let records =
             records.map_err(|error| StartError::ClientRecords(io::Error::other(error)))?;
-        let mut listen = self.listen.clone();
-        listen.allows_addresses = listen.addresses.iter().any(|ip| !ip.is_loopback());
-        let service = Arc::new(self.serve(Table::empty(Source::File), Some(Arc::new(records)))?);
-        let loader = ExportsLoader::new(service.clone(), exports, state, !listen.allows_addresses);
-        Server::start(&service, &listen, User::NOBODY)?.following_exports(loader)
+        let mut settings = self.clone().client_records(records);
+        settings.lists_exports_to_all.get_or_insert(true);
+        let publisher = settings.publisher(state.key())?;
+        let loader = ExportsLoader::new(publisher, exports, state, !listen.allows_addresses);
+        Server::start(Loader::File(Box::new(loader)), &listen, User::NOBODY)
     }
 
-    pub(crate) fn service<F: FileSystem>(&self, fs: Arc<F>) -> Result<Nfs<F>, StartError> {
+    /// What [`Self::start`] would serve, without any thread.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn service<F: FileSystem>(&self, fs: Arc<F>) -> Result<Nfs, StartError> {
         self.check()?;
-        self.serve(self.table(fs)?, self.client_records.clone())
+        self.serve(self.table(fs)?)
     }
 
-    fn serve<F: FileSystem>(
-        &self,
-        table: Table<F>,
-        records: Option<Arc<ClientRecords>>,
-    ) -> Result<Nfs<F>, StartError> {
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn table<F: FileSystem>(&self, fs: Arc<F>) -> Result<Table, StartError> {
+        let key = self.key_or_random()?;
+        let export = self.export(fs, &self.options()?).key(key);
+        let served = export.served_from(Arc::new(export.open(None, None)?));
+        Ok(Table::new(vec![served], key, Advice::COMMAND_LINE)?)
+    }
+
+    fn publisher(&self, key: [u8; 16]) -> Result<Publisher, StartError> {
+        let service = self.serve(Table::empty(Advice::LIBRARY))?;
+        let lists_exports_to_all = self.lists_exports_to_all == Some(true);
+        Ok(Publisher::new(service, key, lists_exports_to_all))
+    }
+
+    fn serve(&self, table: Table) -> Result<Nfs, StartError> {
+        let state = State::new(self.lease, self.client_records.clone())?;
         Ok(Nfs::new(
             Gate::new(table, self.trusts_rdma),
-            Arc::new(State::new(self.lease, records)?),
+            Arc::new(state),
             self.manages_gids.then(ManagedGroups::default),
             self.listen.includes(Transport::Tcp),
         )
         .with_metrics(self.has_metrics.then(Arc::default)))
     }
 
-    /// These settings as one export, `/`, with the same options for every client.
-    pub(crate) fn table<F: FileSystem>(&self, fs: Arc<F>) -> Result<Table<F>, StartError> {
-        let options = Options {
-            writable: self.writable,
-            is_async: false,
-            secure: self.secure,
-            crosses_mounts: true,
-            nohide: false,
-            checks_subtree: false,
-            fsid: None,
-            identities: self.identities()?,
-        };
-        let networks = (self.allowed.iter()).map(|&it| (it.to_string(), Clients::Network(it)));
-        // To `showmount -e`, no name at all would mean everyone.
-        let own_name = if self.allowed.is_empty() {
-            "localhost"
-        } else {
-            ""
-        };
-        let clients = networks.chain([(own_name.to_owned(), Clients::OwnUsers)]);
-        let rule = |(name, clients)| Rule {
-            name,
-            clients,
-            options: options.clone(),
-        };
-        let key = self.key.map_or_else(random, Ok)?;
-        let export = Export {
-            paths: vec!["/".into()],
-            rules: clients.map(rule).collect(),
-            store: Arc::new(Store::new(fs, key, self.acts_as_caller)?),
-        };
-        Ok(Table::new(vec![export], key, Source::Builder)?)
+    /// These settings as one export, `/`, with the same `options` for every client.
+    fn export<F: FileSystem>(&self, fs: Arc<F>, options: &Options) -> Export {
+        let export = Export::new("/", fs).acts_as_caller(self.acts_as_caller);
+        let allow = |export: Export, &network: &IpNet| export.client(network, options.clone());
+        let export = self.allowed.iter().fold(export.keep_fsids(true), allow);
+        let mut export = export.client(Clients::OwnUsers, options.clone());
+        // `showmount -e` names this machine only where an empty list would mean everyone.
+        if let [_, .., own_users] = &mut export.rules[..] {
+            own_users.name.clear();
+        }
+        export
     }
 
-    fn identities(&self) -> io::Result<Identities> {
-        Identities::new(self.squash, self.squash_to, self.acts_as_caller)
+    fn options(&self) -> io::Result<Options> {
+        let options = Options::new()
+            .writable(self.writable)
+            .secure(self.secure)
+            .crossmnt(true)
+            .needs_credentials(false)
+            .squash(self.squash)
+            .advice(Advice::COMMAND_LINE);
+        Ok(match self.squash_to {
+            Some(user) => options.squash_to(user),
+            None if self.acts_as_caller => options,
+            None => {
+                let groups = process::getgroups()?.into_iter().map(|gid| gid.as_raw());
+                options.squash_to(User::current()).squash_groups(groups)
+            }
+        })
+    }
+
+    fn key_or_random(&self) -> io::Result<[u8; 16]> {
+        self.key.map_or_else(random, Ok)
+    }
+
+    /// Where to listen, for exports that bring their own clients.
+    fn listen_for_exports(&self) -> Result<Listen, StartError> {
+        let is_squash_set = self.squash != Squash::Root || self.squash_to.is_some();
+        if self.writable || self.secure || is_squash_set || !self.allowed.is_empty() {
+            return Err(StartError::TwoPolicies);
+        }
+        self.listen.check()?;
+        let mut listen = self.listen.clone();
+        listen.allows_addresses = listen.addresses.iter().any(|ip| !ip.is_loopback());
+        Ok(listen)
     }
 
     /// Finds the settings that contradict each other, as [`Self::start`] would.
     pub fn check(&self) -> Result<(), StartError> {
+        self.listen.check()?;
         let exposed = self.listen.addresses.iter().find(|ip| !ip.is_loopback());
         if let Some(&listen) = exposed
             && self.allowed.is_empty()
@@ -238,6 +288,20 @@ impl Builder {
     /// Counts and times what is served, for [`Server::metrics`].
     pub fn metrics(mut self, has_metrics: bool) -> Self {
         self.has_metrics = has_metrics;
+        self
+    }
+
+    /// Says whether a host without any export may list them all, as `showmount -e` does. By default
+    /// it may do so only with an exports file, as with mountd.
+    pub fn list_exports_to_all(mut self, lists: bool) -> Self {
+        self.lists_exports_to_all = Some(lists);
+        self
+    }
+
+    /// Sets the memory for the buffers of all calls and replies, by default 256 MiB. Calls wait
+    /// while it is in use.
+    pub fn memory(mut self, bytes: usize) -> Self {
+        self.listen.memory = bytes;
         self
     }
 
@@ -331,12 +395,6 @@ impl Builder {
         self.client_records = Some(Arc::new(records));
         self
     }
-}
-
-pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(bytes)
 }
 
 /// The same as Linux nfsd's.

@@ -24,18 +24,31 @@ pub enum StartError {
         /// The user that callers were to become.
         squash: u32,
     },
-    /// A directory could not be made an export.
+    /// An export cannot be served as it is described.
     #[error("cannot export {path:?}")]
     Export {
-        /// The directory.
+        /// Its path.
         path: PathBuf,
         /// The cause.
         source: Box<dyn std::error::Error + Send + Sync>,
     },
-    /// An exports file was given along with settings that say who may do what, or to a server that
-    /// was started with those.
-    #[error("who may do what is set either by an exports file or by the server's settings")]
+    /// Exports or an exports file were given along with settings that say who may do what, or to a
+    /// server that takes its exports from elsewhere.
+    #[error(
+        "who may do what is set by only one of a set of exports, an exports file and the server's settings"
+    )]
     TwoPolicies,
+    /// The memory for buffers would not hold the largest call.
+    #[error("{bytes} bytes of memory for buffers are too few; it takes at least {} MiB", .bytes_min.div_ceil(1 << 20))]
+    TooLittleMemory {
+        /// What was asked for.
+        bytes: usize,
+        /// The least that works.
+        bytes_min: usize,
+    },
+    /// NFS was to be served over UDP.
+    #[error("NFS is not served over UDP")]
+    Udp,
     /// This process can use no RDMA device.
     #[error("cannot serve verbs")]
     NoVerbs(#[source] rdma::Error),
@@ -101,8 +114,8 @@ impl StartError {
 }
 
 impl From<TableError> for StartError {
-    fn from(TableError { path, error }: TableError) -> Self {
-        let source = error.into();
+    fn from(error: TableError) -> Self {
+        let (path, source) = (error.path.clone(), error.into());
         Self::Export { path, source }
     }
 }

@@ -12,7 +12,8 @@
 //! # Ok::<(), flitfs_server::StartError>(())
 //! ```
 //!
-//! [`Builder::start_exports`] serves the directories of an exports file instead.
+//! [`Builder::start_with`] serves any number of [`Export`]s instead, each with clients and options of
+//! its own, and [`Builder::start_exports`] serves the directories of an exports file.
 //!
 //! Inside, `policy` holds the rules for clients, `admission` applies them to each connection, and
 //! `service` routes its calls. `v3`, `v4` and `mount` only translate: handles, squashing and every
@@ -24,21 +25,28 @@ pub mod metrics;
 
 mod admission;
 mod builder;
+mod definition;
 mod error;
 mod export;
 mod exports_file;
+mod listen;
 mod loader;
 mod mount;
 mod policy;
+mod probes;
+mod random;
 mod refusals;
 mod reply_cache;
 mod rpcbind;
 mod server;
 mod service;
+mod stalls;
+mod state;
 mod v3;
 mod v4;
 
 pub use builder::Builder;
+pub use definition::Export;
 pub use error::StartError;
 pub use exports_file::{Exports, ExportsError, Remark};
 pub use flitfs_fs as fs;
@@ -46,6 +54,8 @@ pub use flitfs_rpc::Transport;
 pub use flitfs_rpc::rdma::{Lid, OpaConfig, Provider};
 pub use flitfs_rpc::server::Pulse;
 pub use ipnet::IpNet;
-pub use policy::{Squash, User};
+pub use listen::Ports;
+pub use policy::{Clients, Options, Squash, User};
 pub use rpcbind::{AnnounceError, Announcement};
-pub use server::{Ports, Server};
+pub use server::Server;
+pub use stalls::Stalls;

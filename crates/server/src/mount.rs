@@ -5,16 +5,15 @@ use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use flitfs_fs::{self as fs, Error, FileSystem};
+use flitfs_fs::{self as fs, Error};
 use flitfs_nfs::mount::{self, Dump, Exports, Mount, MountEntry, Mounted, Unmount, UnmountAll};
 use flitfs_nfs::v3::Status;
 use flitfs_nfs::{Outcome, Request};
 use flitfs_rpc::Refusal;
-use flitfs_rpc::server::{Call, Fault};
+use flitfs_rpc::server::Call;
 use flitfs_xdr::{List, Message};
 
 use crate::export::{Actor, Export, FileId, Table};
-use crate::policy::Source;
 
 /// Who has mounted what. Only DUMP reads it, so it need be neither complete nor lasting.
 #[derive(Default)]
@@ -24,18 +23,18 @@ pub(crate) struct Mounts(Mutex<Counts>);
 type Counts = BTreeMap<(IpAddr, Vec<u8>), u32>;
 
 impl Mounts {
-    pub(crate) fn call<F: FileSystem>(
+    pub(crate) async fn call(
         &self,
-        actor: &Actor<F>,
-        mut call: Call,
+        actor: &Actor<'_>,
+        mut call: Call<'_>,
         results: &mut Message,
-    ) -> Result<(), Fault> {
-        if !call.may_block {
-            return Err(Fault::WouldBlock);
-        }
+    ) -> Result<(), Refusal> {
         let client = actor.client();
         match call.procedure.number {
-            Mount::NUMBER => _ = results.put(&self.mount(actor, call.arguments.decode()?)),
+            Mount::NUMBER => {
+                let outcome = self.mount(actor, call.arguments.decode()?).await;
+                results.put(&outcome);
+            }
             Dump::NUMBER => self.dump(results),
             Unmount::NUMBER => {
                 let Unmount { path } = call.arguments.decode()?;
@@ -46,20 +45,17 @@ impl Mounts {
             }
             UnmountAll::NUMBER => self.lock().retain(|(host, _), _| *host != client),
             Exports::NUMBER => exports(&actor.view.table, results),
-            _ => return Err(Refusal::ProcedureUnavailable.into()),
+            _ => return Err(Refusal::ProcedureUnavailable),
         }
         Ok(())
     }
 
-    fn mount<F: FileSystem>(&self, actor: &Actor<F>, Mount { path }: Mount) -> Outcome<Mounted> {
-        let id = match walk(actor, path) {
+    async fn mount(&self, actor: &Actor<'_>, Mount { path }: Mount<'_>) -> Outcome<Mounted> {
+        let id = match walk(actor, path).await {
             Ok(id) => id,
             Err(error) => {
                 let path = path[..path.len().min(mount::PATH_BYTES_MAX)].escape_ascii();
-                let hint = match actor.view.table.source {
-                    Source::Builder => "the served directory itself is \"/\"",
-                    Source::File => "the exports file says what that host may mount",
-                };
+                let hint = actor.view.table.advice.cannot_mount;
                 actor.log_refusal(format_args!("cannot mount \"{path}\": {error}; {hint}"));
                 return Outcome::Failed(status(error), ());
             }
@@ -93,15 +89,15 @@ impl Mounts {
     }
 }
 
-fn walk<F: FileSystem>(actor: &Actor<F>, path: &[u8]) -> fs::Result<FileId> {
+async fn walk(actor: &Actor<'_>, path: &[u8]) -> fs::Result<FileId> {
     match path.len() <= mount::PATH_BYTES_MAX {
-        true => actor.mount(path),
+        true => actor.mount(path).await,
         false => Err(Error::NameTooLong),
     }
 }
 
-fn exports<F>(table: &Table<F>, results: &mut Message) {
-    let mut exports: Vec<&Export<F>> = table.exports.iter().collect();
+fn exports(table: &Table, results: &mut Message) {
+    let mut exports: Vec<&Export> = table.exports.iter().collect();
     exports.sort_by_key(|export| &export.paths[0]);
     let listed = exports.into_iter().map(|export| {
         let names = export.rules.iter().map(|rule| rule.name.as_bytes());

@@ -1,34 +1,36 @@
-//! A running server and the sockets that it listens on.
+//! A running server.
 
 use std::collections::BTreeSet;
-use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
+use std::time::Duration;
 
-use flitfs_fs::FileSystem;
 use flitfs_rpc::Transport;
-use flitfs_rpc::rdma::{self, Fabric, Provider};
+use flitfs_rpc::rdma::Provider;
 use flitfs_rpc::server as rpc;
 use ipnet::IpNet;
+use parking_lot::Mutex;
+use tracing::warn;
 
-use crate::loader::{ExportsLoader, Monitor};
+use crate::listen::{Listen, Ports};
+use crate::loader::{DirectoryLoader, ExportsLoader, Monitor, Publisher, SetLoader, Stores};
 use crate::metrics::Metrics;
-use crate::policy::Clients;
-use crate::service::Nfs;
-use crate::v4::State;
-use crate::{Exports, Pulse, StartError, User};
+use crate::policy::{Advice, Clients};
+use crate::state::State;
+use crate::{Export, Exports, Pulse, Stalls, StartError, User};
 
 /// A running server. Dropping it ends its connections and its threads, after waiting up to a second
 /// for clients to return their delegations. [`Server::shutdown`] answers the calls in flight first.
 #[must_use = "the server stops when it is dropped"]
 pub struct Server {
-    /// Set if it follows mounts.
-    monitor: Option<Monitor>,
-    running: Box<dyn Shutdown>,
+    // These four are dropped in this order, after which nothing holds a back end.
+    _monitor: Option<Monitor>,
+    running: Running,
+    loader: Arc<Mutex<Loader>>,
+    closing: Closing,
+
     pulse: Arc<Pulse>,
     metrics: Option<Arc<Metrics>>,
-    /// Set if it serves an exports file.
-    loader: Option<Arc<Mutex<ExportsLoader>>>,
     addresses: Vec<IpAddr>,
     ports: Ports,
     pub(crate) serves_tcp: bool,
@@ -37,18 +39,11 @@ pub struct Server {
     squash_user: User,
 }
 
-/// The ports that a server is bound to. They are the same on each of its addresses.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-#[non_exhaustive]
-pub struct Ports {
-    /// The TCP port of NFS and MOUNT.
-    pub tcp: u16,
-    /// The RDMA service port, if RDMA is served.
-    pub rdma: Option<u16>,
-    /// The UDP port, if RoCE is served.
-    pub udp: Option<u16>,
-    /// The UDP port of Omni-Path, if that is served.
-    pub opa: Option<u16>,
+/// Where a server's exports come from.
+pub(crate) enum Loader {
+    Set(SetLoader),
+    Directory(DirectoryLoader),
+    File(Box<ExportsLoader>),
 }
 
 impl Server {
@@ -90,7 +85,7 @@ impl Server {
         &self.skipped
     }
 
-    /// The user that squashed callers become, unless an exports file names another.
+    /// The user that squashed callers become, unless its exports name another.
     pub fn squash_user(&self) -> User {
         self.squash_user
     }
@@ -105,144 +100,160 @@ impl Server {
         self.pulse.clone()
     }
 
+    /// A way to tell which exports are stalled, which outlives the server.
+    pub fn stalls(&self) -> Arc<Stalls> {
+        self.closing.0.stalls.clone()
+    }
+
+    /// Serves `exports` in place of those that it was [started with](crate::Builder::start_with), or
+    /// else changes nothing.
+    ///
+    /// Every call that begins after this returns is judged by them, on the connections that are open
+    /// too. An export that has the path, the very file system and the key of an earlier one keeps its
+    /// handles, and its clients keep their opens and locks. The file system of one that is withdrawn
+    /// is dropped when its last call has ended.
+    pub fn set_exports(&self, exports: impl IntoIterator<Item = Export>) -> Result<(), StartError> {
+        let exports = exports.into_iter().collect();
+        match &mut *self.loader.lock() {
+            Loader::Set(loader) => loader.load(exports, Advice::LIBRARY),
+            _ => Err(StartError::TwoPolicies),
+        }
+    }
+
     /// Serves `exports` in place of those that it was [started](crate::Builder::start_exports) with.
     ///
     /// Every call that begins after this returns is judged by them, on the connections that are
     /// open too. An entry that does not parse, or a file that could not be read, keeps its previous
-    /// rules. Whatever else cannot be served is logged and left out.
+    /// rules. Whatever else cannot be served is logged and left out. An export whose file system
+    /// does not answer holds this up for a few seconds at most, and stays if it was being served.
     pub fn reload(&self, exports: &Exports) -> Result<(), StartError> {
-        lock(self.loader.as_ref().ok_or(StartError::TwoPolicies)?).reload(exports);
+        let Loader::File(loader) = &mut *self.loader.lock() else {
+            return Err(StartError::TwoPolicies);
+        };
+        loader.reload(exports);
         Ok(())
     }
 
     /// What it serves now of its exports file, and what it leaves out. `None` if it has no such file.
     pub fn exports(&self) -> Option<Exports> {
-        Some(lock(self.loader.as_ref()?).exports().clone())
-    }
-
-    pub(crate) fn following_exports(mut self, loader: ExportsLoader) -> Result<Self, StartError> {
-        let loader = Arc::new(Mutex::new(loader));
-        self.loader = Some(loader.clone());
-        let refresh = move |have_mounts_changed| lock(&loader).refresh(have_mounts_changed);
-        Ok(self.with_monitor(Monitor::start(refresh)?))
-    }
-
-    pub(crate) fn with_monitor(mut self, monitor: Monitor) -> Self {
-        self.monitor = Some(monitor);
-        self
+        match &*self.loader.lock() {
+            Loader::File(loader) => Some(loader.exports().clone()),
+            _ => None,
+        }
     }
 
     /// Stops listening, finishes the calls in flight, delivers their replies and disconnects.
     ///
-    /// This blocks: for up to 20 seconds for the replies, and until every running call has returned.
-    pub fn shutdown(self) {
-        self.running.shutdown();
+    /// This blocks, for up to 20 seconds for the calls and their replies. It logs the exports on
+    /// which calls are left unanswered.
+    pub fn shutdown(mut self) {
+        let stalls = self.stalls();
+        self.running.stop(|rpc| {
+            rpc.drain();
+            stalls.note_unanswered();
+        });
+        for path in stalls.paths() {
+            warn!("stopping with calls unanswered on {path:?}, which is stalled");
+        }
     }
 
-    pub(crate) fn start<F: FileSystem>(
-        service: &Arc<Nfs<F>>,
+    pub(crate) fn rpc(&self) -> &rpc::Server {
+        let rpc = self.running.rpc.as_ref();
+        rpc.expect("it runs until it is dropped")
+    }
+
+    pub(crate) fn start(
+        loader: Loader,
         listen: &Listen,
         squash_user: User,
     ) -> Result<Self, StartError> {
-        // The port that the kernel chose on the first address may be taken on the next.
-        for _ in 1..BIND_ATTEMPTS_MAX {
-            match Self::bind(service, listen, squash_user) {
-                Err(error) if listen.is_bad_luck(&error) => {}
-                Ok(server) if server.skipped.iter().any(|error| listen.is_bad_luck(error)) => {}
-                result => return result,
-            }
-        }
-        Self::bind(service, listen, squash_user)
-    }
-
-    fn bind<F: FileSystem>(
-        service: &Arc<Nfs<F>>,
-        listen: &Listen,
-        squash_user: User,
-    ) -> Result<Self, StartError> {
-        let mut rpc = rpc::Server::new(service.clone())?;
-        let addresses = listen.addresses();
-        let mut ports = Ports {
-            tcp: listen.tcp_port,
-            rdma: None,
-            udp: None,
-            opa: None,
-        };
-        for &ip in &addresses {
-            let addr = SocketAddr::new(ip, ports.tcp);
-            let bound = rpc
-                .listen_tcp(addr)
-                .map_err(|source| StartError::Tcp { addr, source })?;
-            ports.tcp = bound.port();
-        }
-
-        let (mut providers, mut skipped) = (Vec::new(), Vec::new());
-        let wanted = |&provider: &Provider| listen.includes(Transport::Rdma(provider));
-        for provider in PROVIDERS.into_iter().filter(wanted) {
-            let (is_served, errors) =
-                listen.bind_provider(&mut rpc, provider, &addresses, &mut ports);
-            skipped.extend(
-                errors
-                    .into_iter()
-                    .map(|error| blame_device(error, &providers, ports)),
-            );
-            providers.extend(is_served.then_some(provider));
-        }
-        if listen.transports.is_some() && !skipped.is_empty() {
-            return Err(skipped.swap_remove(0));
-        }
+        // Declared first, so that a start that fails also waits for the back ends to close.
+        let closing = Closing(loader.publisher().stores.clone());
+        let (service, loader) = (loader.publisher().service.clone(), loader);
+        let (bound, metrics) = (listen.bind(&service)?, service.metrics());
+        bound.rpc.spawn(service.state().run());
+        bound
+            .rpc
+            .spawn(closing.0.stalls.clone().run(metrics.clone()));
+        let follows_mounts = !matches!(loader, Loader::Set(_));
+        let loader = Arc::new(Mutex::new(loader));
+        let followed = loader.clone();
+        let refresh = move |have_mounts_changed| followed.lock().refresh(have_mounts_changed);
         Ok(Self {
-            pulse: Arc::new(rpc.pulse()),
-            metrics: service.metrics(),
-            running: Box::new(Running::new(rpc, service.state())),
-            addresses,
-            ports,
-            providers,
-            skipped,
-            loader: None,
-            monitor: None,
+            _monitor: follows_mounts
+                .then(|| Monitor::start(refresh))
+                .transpose()?,
+            pulse: Arc::new(bound.rpc.pulse()),
+            running: Running {
+                rpc: Some(bound.rpc),
+                state: service.state(),
+            },
+            loader,
+            closing,
+            metrics,
+            addresses: bound.addresses,
+            ports: bound.ports,
             serves_tcp: listen.includes(Transport::Tcp),
+            providers: bound.providers,
+            skipped: bound.skipped,
             squash_user,
         })
     }
 }
 
+impl Loader {
+    fn publisher(&self) -> &Publisher {
+        match self {
+            Self::Set(loader) => &loader.publisher,
+            Self::Directory(loader) => &loader.publisher,
+            Self::File(loader) => &loader.publisher,
+        }
+    }
+
+    fn refresh(&mut self, have_mounts_changed: bool) {
+        match self {
+            Self::Set(_) => {}
+            Self::Directory(loader) => loader.refresh(),
+            Self::File(loader) => loader.refresh(have_mounts_changed),
+        }
+    }
+}
+
 /// The event loops, and the state that is to be put in order as they stop.
-struct Running<F: FileSystem> {
-    rpc: Option<rpc::Server<Nfs<F>>>,
-    state: Arc<State<F>>,
+struct Running {
+    rpc: Option<rpc::Server>,
+    state: Arc<State>,
 }
 
-impl<F: FileSystem> Running<F> {
-    fn new(rpc: rpc::Server<Nfs<F>>, state: Arc<State<F>>) -> Self {
-        rpc.spawn(state.clone().run());
-        let rpc = Some(rpc);
-        Self { rpc, state }
-    }
-}
-
-trait Shutdown: Send + Sync {
-    fn shutdown(self: Box<Self>);
-}
-
-impl<F: FileSystem> Shutdown for Running<F> {
-    fn shutdown(mut self: Box<Self>) {
+impl Running {
+    fn stop(&mut self, stop_serving: impl FnOnce(rpc::Server)) {
         if let Some(rpc) = self.rpc.take() {
-            self.state.stop(|| rpc.shutdown());
+            self.state.stop(|| stop_serving(rpc));
         }
     }
 }
 
-impl<F: FileSystem> Drop for Running<F> {
+impl Drop for Running {
     fn drop(&mut self) {
-        if let Some(rpc) = self.rpc.take() {
-            self.state.stop(|| drop(rpc));
-        }
+        self.stop(drop);
     }
 }
 
-fn lock(loader: &Mutex<ExportsLoader>) -> MutexGuard<'_, ExportsLoader> {
-    loader.lock().unwrap_or_else(PoisonError::into_inner)
+/// Waits for the back ends to close when it is dropped, so that another server can have their state.
+struct Closing(Stores);
+
+impl Drop for Closing {
+    fn drop(&mut self) {
+        let has_stalls = !self.0.stalls.paths().is_empty();
+        let wait = if has_stalls {
+            CLOSE_WAIT_STALLED
+        } else {
+            CLOSE_WAIT
+        };
+        if !self.0.await_closing(wait) {
+            warn!("an export has not closed after {wait:?}, and is left to do so");
+        }
+    }
 }
 
 fn can_connect(from: &IpNet, to: IpAddr) -> bool {
@@ -255,159 +266,5 @@ fn can_connect(from: &IpNet, to: IpAddr) -> bool {
     }
 }
 
-/// Names the cause if software iWARP lost its port to our own verbs listener.
-fn blame_device(error: StartError, served: &[Provider], ports: Ports) -> StartError {
-    if let StartError::Rdma {
-        provider: Provider::Iwarp,
-        ..
-    } = error
-        && error.kind() == Some(ErrorKind::AddrInUse)
-        && served.contains(&Provider::Verbs)
-        && let Some(port) = ports.rdma
-        && let Some(device) =
-            (rdma::devices().into_iter().flatten()).find(|device| device.fabric == Fabric::Iwarp)
-    {
-        let device = device.name;
-        return StartError::IwarpOnDevice { device, port };
-    }
-    error
-}
-
-/// Where a server is to listen.
-#[derive(Clone)]
-pub(crate) struct Listen {
-    /// Loopback if empty.
-    pub(crate) addresses: Vec<IpAddr>,
-    /// `None` for whichever can be had, but for Omni-Path.
-    pub(crate) transports: Option<Vec<Transport>>,
-    pub(crate) tcp_port: u16,
-    pub(crate) rdma_port: u16,
-    pub(crate) udp_port: u16,
-    pub(crate) opa: rdma::OpaConfig,
-    /// Whether any peer is let in for its address alone.
-    pub(crate) allows_addresses: bool,
-}
-
-impl Listen {
-    pub(crate) fn includes(&self, transport: Transport) -> bool {
-        match &self.transports {
-            Some(named) => named.contains(&transport),
-            None => transport != Transport::Rdma(Provider::Opa),
-        }
-    }
-
-    fn addresses(&self) -> Vec<IpAddr> {
-        if !self.addresses.is_empty() {
-            return self.addresses.clone();
-        }
-        let mut loopback = vec![Ipv4Addr::LOCALHOST.into()];
-        // Containers often have no IPv6 at all.
-        if TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_ok() {
-            loopback.push(Ipv6Addr::LOCALHOST.into());
-        }
-        loopback
-    }
-
-    /// Returns whether `provider` is served at all, and why not wherever it is not.
-    fn bind_provider<F: FileSystem>(
-        &self,
-        rpc: &mut rpc::Server<Nfs<F>>,
-        provider: Provider,
-        addresses: &[IpAddr],
-        ports: &mut Ports,
-    ) -> (bool, Vec<StartError>) {
-        if provider == Provider::Verbs
-            && let Err(error) = self.check_verbs()
-        {
-            return (false, vec![error]);
-        }
-        let (mut is_served, mut errors) = (false, Vec::new());
-        for &ip in addresses {
-            match self.bind_rdma(rpc, provider, ip, ports) {
-                Ok(()) => is_served = true,
-                Err(error) => errors.push(error),
-            }
-            // Clients are told of the first address, so the rest are no use without it. A device
-            // is another matter, as it can have only some of the addresses.
-            if !errors.is_empty() && provider != Provider::Verbs {
-                break;
-            }
-        }
-        (is_served, errors)
-    }
-
-    fn check_verbs(&self) -> Result<(), StartError> {
-        rdma::devices().map_err(StartError::NoVerbs)?;
-        (self.allows_addresses.then_some(())).ok_or(StartError::VerbsAllowsNobody)
-    }
-
-    /// Listens for one kind of RDMA, on those of `ports` that are settled, and settles the rest.
-    fn bind_rdma<F: FileSystem>(
-        &self,
-        rpc: &mut rpc::Server<Nfs<F>>,
-        provider: Provider,
-        ip: IpAddr,
-        ports: &mut Ports,
-    ) -> Result<(), StartError> {
-        let addr = SocketAddr::new(ip, ports.rdma.unwrap_or(self.rdma_port));
-        let mut opa = self.opa;
-        opa.udp_port = ports.opa.unwrap_or(opa.udp_port);
-        let bound = rpc.listen_rdma(provider, addr, ports.udp.unwrap_or(self.udp_port), opa);
-        let bound = bound.map_err(|source| StartError::Rdma {
-            provider,
-            ip,
-            source,
-        })?;
-        ports.rdma = Some(bound.addr.port());
-        match provider {
-            Provider::Roce => ports.udp = bound.udp_port,
-            Provider::Opa => ports.opa = bound.udp_port,
-            _ => {}
-        }
-        Ok(())
-    }
-
-    /// Whether `error` is about a port that the caller left to chance.
-    fn is_bad_luck(&self, error: &StartError) -> bool {
-        let port = match error {
-            StartError::Tcp { .. } => self.tcp_port,
-            StartError::Rdma {
-                provider: Provider::Roce,
-                ..
-            } => self.udp_port,
-            StartError::Rdma {
-                provider: Provider::Opa,
-                ..
-            } => self.opa.udp_port,
-            _ => self.rdma_port,
-        };
-        port == 0 && error.kind() == Some(ErrorKind::AddrInUse)
-    }
-}
-
-impl Default for Listen {
-    fn default() -> Self {
-        Self {
-            addresses: Vec::new(),
-            transports: None,
-            tcp_port: NFS_TCP_PORT,
-            rdma_port: NFS_RDMA_PORT,
-            udp_port: rdma::Config::default().udp_port,
-            opa: rdma::OpaConfig::default(),
-            allows_addresses: false,
-        }
-    }
-}
-
-/// In the order of binding, hardware first. They share one service port, and those over UDP, for
-/// which any is free, come last.
-const PROVIDERS: [Provider; 4] = [
-    Provider::Verbs,
-    Provider::Iwarp,
-    Provider::Roce,
-    Provider::Opa,
-];
-const NFS_TCP_PORT: u16 = 2049;
-/// RFC 8267 §9.
-const NFS_RDMA_PORT: u16 = 20049;
-const BIND_ATTEMPTS_MAX: usize = 8;
+const CLOSE_WAIT: Duration = Duration::from_secs(5);
+const CLOSE_WAIT_STALLED: Duration = Duration::from_secs(1);

@@ -1,63 +1,64 @@
-//! Routes each call to its program.
+//! The programs of the NFS port, and the way from a call to its front end.
 
 use std::fmt::Display;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use flitfs_fs::FileSystem;
-use flitfs_nfs::{
-    Outcome, Request, mount, nfsacl,
-    v3::{self, Status},
-    v4,
-};
-use flitfs_rpc::server::{Call, Fault, Peer, Service, Traffic};
+use flitfs_nfs::v3::Status;
+use flitfs_nfs::{Outcome, Request, mount, nfsacl};
+use flitfs_rpc::server::{Call, Demand, Peer, Program, Service, Traffic};
 use flitfs_rpc::{AuthStatus, Credential, Procedure, Refusal, Transport};
 use flitfs_xdr::{Decoder, Message};
 
-use crate::admission::{Gate, Pass, Rejection, Rejections};
+use crate::admission::{Gate, Pass, Rejection, Rejections, Verdict};
 use crate::export::{Actor, Protocol, Shared, Table};
 use crate::metrics::Metrics;
 use crate::mount::Mounts;
-use crate::policy::{ManagedGroups, Source};
+use crate::policy::ManagedGroups;
 use crate::reply_cache::ConnectionId;
-use crate::v3::V3;
-use crate::v4::{State, V4, main_operation};
+use crate::state::State;
+use crate::v3::{self, V3};
+use crate::v4::{self, V4};
 
 /// NFS and MOUNT.
-pub(crate) struct Nfs<F: FileSystem> {
-    gate: Gate<F>,
+pub(crate) struct Nfs {
+    programs: Vec<Program<Protocol>>,
+    gate: Gate,
     shared: Shared,
+    state: Arc<State>,
     groups: Option<ManagedGroups>,
-    nfs_on_tcp: bool,
     v3: V3,
-    v4: V4<F>,
+    v4: V4,
     mounts: Mounts,
     rejections: Rejections,
     next_connection: AtomicU64,
 }
 
 /// What is known of one connection.
-pub(crate) struct Session<F> {
+pub(crate) struct Session {
     connection: ConnectionId,
-    pass: Arc<Pass<F>>,
+    pass: Arc<Pass>,
     /// Set if the connection is kept only to tell the client that it is refused.
     rejection: Option<Rejection>,
 }
 
-impl<F: FileSystem> Nfs<F> {
+impl Nfs {
     pub(crate) fn new(
-        gate: Gate<F>,
-        state: Arc<State<F>>,
+        gate: Gate,
+        state: Arc<State>,
         groups: Option<ManagedGroups>,
         nfs_on_tcp: bool,
     ) -> Self {
         Self {
+            programs: programs(nfs_on_tcp),
             gate,
             shared: Shared::new(state.clone()),
             groups,
-            nfs_on_tcp,
             v3: V3::new(),
-            v4: V4::new(state),
+            v4: V4::new(state.clone()),
+            state,
             mounts: Mounts::default(),
             rejections: Rejections::default(),
             next_connection: AtomicU64::new(0),
@@ -73,68 +74,127 @@ impl<F: FileSystem> Nfs<F> {
         self.shared.metrics.clone()
     }
 
-    pub(crate) fn state(&self) -> Arc<State<F>> {
-        self.v4.state.clone()
+    pub(crate) fn state(&self) -> Arc<State> {
+        self.state.clone()
+    }
+
+    /// The exports that are in force.
+    pub(crate) fn table(&self) -> Arc<Table> {
+        self.gate.table()
     }
 
     /// Puts other exports in force, on the connections that are open too.
-    pub(crate) fn replace(&self, table: Table<F>) {
+    pub(crate) fn replace(&self, table: Table) {
         self.groups.iter().for_each(ManagedGroups::forget);
         self.gate.replace(table);
     }
 
-    /// The caller's groups, if the server looks them up itself.
-    fn groups(&self, call: &Call) -> Result<Option<Arc<[u32]>>, Fault> {
-        let (Some(groups), Credential::Sys(claim)) = (&self.groups, call.credential) else {
-            return Ok(None);
+    async fn serve(
+        &self,
+        session: &Session,
+        protocol: Protocol,
+        call: Call<'_>,
+        results: &mut Message,
+    ) -> Result<(), Refusal> {
+        let (peer, procedure) = (&session.pass.peer, call.procedure);
+        if procedure.number == NULL {
+            return Ok(());
+        }
+        let verdict = match session.pass.verdict() {
+            Some(verdict) if !verdict.view.table.is_reopening(None) => verdict,
+            _ => Box::pin(self.await_verdict(&session.pass, protocol, &call)).await,
         };
-        groups
-            .of(claim.uid, call.may_block)
-            .map(Some)
-            .ok_or(Fault::WouldBlock)
+        // As with mountd, anybody may run `showmount -e`.
+        let is_public = (protocol, procedure.number) == (Protocol::Mount, mount::Exports::NUMBER)
+            && verdict.view.table.lists_exports_to_all;
+        if let Some(denial) = verdict.denial.filter(|_| !is_public) {
+            self.log_refusal(peer, procedure, denial);
+            return reject(procedure, results);
+        }
+        let groups = match (&self.groups, call.credential) {
+            (Some(groups), Credential::Sys(claim)) => {
+                Some(Box::pin(self.paused(peer, groups.of(claim.uid))).await)
+            }
+            _ => None,
+        };
+        let actor = Actor::new(
+            &self.shared,
+            &verdict.view,
+            call.credential,
+            groups.as_deref(),
+            protocol,
+            call.pool,
+        );
+        match protocol {
+            Protocol::Mount => Box::pin(self.mounts.call(&actor, call, results)).await,
+            Protocol::V4 => self.v4.call(&actor, call, results).await,
+            Protocol::V3 => {
+                self.v3
+                    .call(&actor, session.connection, call, results)
+                    .await
+            }
+        }
     }
 
-    /// Checks that the program and its version are served on this connection.
-    fn check_program(&self, peer: &Peer, procedure: Procedure) -> Result<(), Refusal> {
-        let on_tcp = peer.transport == Transport::Tcp;
-        let (low, high) = match procedure.program {
-            v3::PROGRAM | nfsacl::PROGRAM if on_tcp && !self.nfs_on_tcp => {
-                let cure = "NFS over TCP is off; use RDMA, or add tcp to --transport";
-                self.log_refusal(peer, procedure, cure);
-                return Err(Refusal::ProgramUnavailable);
+    /// Judges the peer, and waits while a reload is opening the call's export again.
+    async fn await_verdict(
+        &self,
+        pass: &Arc<Pass>,
+        protocol: Protocol,
+        call: &Call<'_>,
+    ) -> Arc<Verdict> {
+        let tag = self
+            .demand(protocol, call.procedure, call.arguments.clone())
+            .account;
+        let judging = async {
+            let verdict = self.gate.judge(pass).await;
+            // An NFS call that names no export, such as a lease renewal, waits for none.
+            if tag.is_none() && protocol != Protocol::Mount {
+                return verdict;
             }
-            v3::PROGRAM => (v3::VERSION, v4::VERSION),
-            mount::PROGRAM if on_tcp => (mount::VERSION, mount::VERSION),
-            nfsacl::PROGRAM => (nfsacl::VERSION, nfsacl::VERSION),
-            _ => return Err(Refusal::ProgramUnavailable),
+            self.gate.await_reopening(pass, verdict, tag).await
         };
-        if !(low..=high).contains(&procedure.version) {
-            let cure = "only NFSv4.2, 4.1 and 3 are served; mount as printed at start";
-            self.log_refusal(peer, procedure, cure);
-            return Err(Refusal::ProgramMismatch { low, high });
-        }
-        Ok(())
+        self.paused(&pass.peer, judging).await
+    }
+
+    /// Runs `work`, which comes before a call can renew its lease. If it waits, so does the lease.
+    async fn paused<T>(&self, peer: &Peer, work: impl Future<Output = T>) -> T {
+        let (mut work, mut pause) = (pin!(work), None);
+        poll_fn(|cx| {
+            let outcome = work.as_mut().poll(cx);
+            if outcome.is_pending() {
+                pause.get_or_insert_with(|| self.state.pause(peer.addr.ip()));
+            }
+            outcome
+        })
+        .await
     }
 
     /// A NULL call is not logged: health checks send it, and so do clients that only want to know
     /// what a port serves.
     fn log_refusal(&self, peer: &Peer, procedure: Procedure, why: impl Display) {
-        if procedure.number != v3::Null::NUMBER {
+        if procedure.number != NULL {
             self.shared.refusals.log(peer.addr.ip(), why);
         }
     }
 }
 
-impl<F: FileSystem> Service for Nfs<F> {
-    type Session = Session<F>;
+impl Service for Nfs {
+    type Session = Session;
+    type Handler = Protocol;
 
-    fn admit(&self, peer: &Peer) -> Option<Session<F>> {
+    fn programs(&self) -> &[Program<Protocol>] {
+        &self.programs
+    }
+
+    async fn admit(&self, peer: &Peer) -> Option<Session> {
         let pass = self.gate.issue(*peer);
-        let rejection = match (self.gate.judge(&pass).denial, peer.transport) {
+        let verdict = self.paused(peer, self.gate.judge(&pass)).await;
+        let rejection = match (verdict.denial, peer.transport) {
             (None, _) => None,
             // A TCP client that is cut off tries again for ever. It is logged once it asks for
             // something, as it may have hung up already or want no more than the list of exports.
-            (Some(_), Transport::Tcp) => Some(self.rejections.add()),
+            (Some(_), Transport::Tcp | Transport::Udp) => Some(self.rejections.add()),
             // A rejected connection could not be told from that of a host that is not allowed.
             (Some(denial), Transport::Rdma(_)) if denial.is_for_rdma() => {
                 Some(self.rejections.add())
@@ -152,91 +212,103 @@ impl<F: FileSystem> Service for Nfs<F> {
         })
     }
 
-    async fn dismissal(&self, session: &Session<F>) {
+    async fn dismissal(&self, session: &Session) {
         match &session.rejection {
             Some(rejection) => rejection.end().await,
             None => std::future::pending().await,
         }
     }
 
-    fn kind(&self, procedure: Procedure, arguments: Decoder<'_>) -> u32 {
-        match procedure.version {
-            v4::VERSION => main_operation(arguments).map_or(0, |opcode| opcode.0),
-            _ => procedure.number,
+    async fn call(
+        &self,
+        session: &Session,
+        protocol: Protocol,
+        call: Call<'_>,
+        results: &mut Message,
+    ) -> Result<(), Refusal> {
+        let metrics = self.shared.metrics.as_ref();
+        let timer = metrics.map(|metrics| metrics.start_call(call.procedure, results));
+        let outcome = self.serve(session, protocol, call, results).await;
+        if let Some(timer) = timer {
+            timer.finish(results, &outcome);
         }
+        outcome
+    }
+
+    fn unserved(&self, session: &Session, procedure: Procedure, refusal: Refusal) {
+        if let Some(metrics) = &self.shared.metrics {
+            let none = Message::default();
+            metrics
+                .start_call(procedure, &none)
+                .finish(&none, &Err(refusal));
+        }
+        let cure = match (refusal, procedure.program) {
+            (Refusal::ProgramMismatch { .. }, _) => {
+                "only NFSv4.2, 4.1 and 3 are served; mount as printed at start"
+            }
+            (_, flitfs_nfs::v3::PROGRAM | nfsacl::PROGRAM) => {
+                "NFS over TCP is off; use RDMA, or add tcp to --transport"
+            }
+            _ => return,
+        };
+        self.log_refusal(&session.pass.peer, procedure, cure);
+    }
+
+    fn demand(&self, protocol: Protocol, procedure: Procedure, arguments: Decoder<'_>) -> Demand {
+        match (protocol, procedure.number) {
+            (_, NULL) => Demand::SMALL,
+            (Protocol::V3, _) => v3::demand(procedure, arguments),
+            (Protocol::V4, _) => v4::demand(arguments),
+            (Protocol::Mount, mount::Dump::NUMBER | mount::Exports::NUMBER) => Demand::UNKNOWN,
+            (Protocol::Mount, _) => Demand::SMALL,
+        }
+    }
+
+    /// Each export is an account, under the tag in its handles.
+    fn has_account(&self, tag: u32) -> bool {
+        self.table().position(tag).is_some()
+    }
+
+    fn pause(&self, session: &Session) -> Option<Box<dyn Send>> {
+        Some(Box::new(self.state.pause(session.pass.peer.addr.ip())))
     }
 
     fn traffic(&self) -> Option<Arc<Traffic>> {
         Some(self.shared.metrics.as_ref()?.traffic.clone())
     }
-
-    fn call(
-        &self,
-        session: &Session<F>,
-        call: Call<'_>,
-        results: &mut Message,
-    ) -> Result<(), Fault> {
-        match &self.shared.metrics {
-            None => self.route(session, call, results),
-            Some(metrics) => metrics.time_call(call.procedure, results, |results| {
-                self.route(session, call, results)
-            }),
-        }
-    }
 }
 
-impl<F: FileSystem> Nfs<F> {
-    fn route(
-        &self,
-        session: &Session<F>,
-        call: Call<'_>,
-        results: &mut Message,
-    ) -> Result<(), Fault> {
-        let (peer, procedure) = (&session.pass.peer, call.procedure);
-        let verdict = match session.pass.verdict() {
-            Some(verdict) => verdict,
-            None if call.may_block => self.gate.judge(&session.pass),
-            None => return Err(Fault::WouldBlock),
-        };
-        let view = &verdict.view;
-        self.check_program(peer, procedure)?;
-        let protocol = match (procedure.program, procedure.version) {
-            (mount::PROGRAM, _) => Protocol::Mount,
-            (_, v4::VERSION) => Protocol::V4,
-            _ => Protocol::V3,
-        };
-        // As with mountd, anybody may run `showmount -e`.
-        let is_public = (view.table.source, protocol) == (Source::File, Protocol::Mount)
-            && procedure.number == mount::Exports::NUMBER;
-        if procedure.number == v3::Null::NUMBER {
-            return Ok(());
-        }
-        if let Some(denial) = verdict.denial.filter(|_| !is_public) {
-            self.log_refusal(peer, procedure, denial);
-            return reject(procedure, results);
-        }
-        let groups = self.groups(&call)?;
-        let actor = Actor {
-            shared: &self.shared,
-            view,
-            credential: call.credential,
-            groups: groups.as_deref(),
-            protocol,
-            may_block: call.may_block,
-        };
-        match protocol {
-            Protocol::Mount => self.mounts.call(&actor, call, results),
-            Protocol::V4 => self.v4.call(&actor, call, results),
-            Protocol::V3 => self.v3.call(&actor, session.connection, call, results),
-        }
-    }
+fn programs(nfs_on_tcp: bool) -> Vec<Program<Protocol>> {
+    use flitfs_nfs::{v3, v4};
+
+    let tcp = |transport| transport == Transport::Tcp;
+    let nfs: fn(Transport) -> bool = if nfs_on_tcp {
+        |transport| transport != Transport::Udp
+    } else {
+        |transport| matches!(transport, Transport::Rdma(_))
+    };
+    let row = |number, version, transports, handler| Program {
+        number,
+        versions: version..=version,
+        transports,
+        handler,
+    };
+    vec![
+        row(v3::PROGRAM, v3::VERSION, nfs, Protocol::V3),
+        row(v4::PROGRAM, v4::VERSION, nfs, Protocol::V4),
+        row(nfsacl::PROGRAM, nfsacl::VERSION, nfs, Protocol::V3),
+        row(mount::PROGRAM, mount::VERSION, tcp, Protocol::Mount),
+    ]
 }
 
 /// Gives the answers that Linux reports as "access denied" and does not retry.
-fn reject(procedure: Procedure, results: &mut Message) -> Result<(), Fault> {
+fn reject(procedure: Procedure, results: &mut Message) -> Result<(), Refusal> {
     if (procedure.program, procedure.number) != (mount::PROGRAM, mount::Mount::NUMBER) {
-        return Err(Refusal::Auth(AuthStatus::TOO_WEAK).into());
+        return Err(Refusal::Auth(AuthStatus::TOO_WEAK));
     }
     results.put(&Outcome::<mount::Mounted>::Failed(Status::ACCES, ()));
     Ok(())
 }
+
+/// The procedure of every program that does nothing.
+const NULL: u32 = 0;

@@ -37,6 +37,7 @@ impl Collector for Exposition {
             let rows = rows.map(|(transport, totals)| {
                 let name = match transport {
                     Transport::Tcp => "tcp",
+                    Transport::Udp => "udp",
                     Transport::Rdma(provider) => provider.name(),
                 };
                 (vec![("transport", name)], value(totals))
@@ -48,6 +49,10 @@ impl Collector for Exposition {
             let rows = [(Vec::new(), self.0.events(event))];
             encode_numbers(&mut out, name, help, COUNTER, rows)?;
         }
+
+        let rows = [(Vec::new(), self.0.stalled_exports() as u64)];
+        let help = "Exports on which a call has waited 5 seconds for the file system.";
+        encode_numbers(&mut out, "stalled_exports", help, GAUGE, rows)?;
 
         for (name, value, help) in self.0.exports().into_iter().flat_map(export_gauges) {
             encode_numbers(&mut out, name, help, GAUGE, [(Vec::new(), value as u64)])?;
@@ -163,5 +168,5 @@ const BY_TRANSPORT: [Family; 10] = [
 const EVENTS: [(&str, Event, &str); 3] = [
     ("reply_cache_hits", Event::ReplyCacheHit, "Repeated calls that got their first reply."),
     ("read_cache_hits", Event::ReadCacheHit, "Reads that an event loop served without waiting."),
-    ("read_cache_misses", Event::ReadCacheMiss, "Reads that an event loop left to a worker."),
+    ("read_cache_misses", Event::ReadCacheMiss, "Reads that had to wait for their file system."),
 ];

@@ -108,6 +108,11 @@ impl Session {
             let reply = reply.map_err(|error| link.explain(error))?;
             may_have_run |= reply.was_retransmitted();
             let Opening { sequence, status } = decode(&reply)?;
+            let patience = if may_have_run {
+                flitfs_rpc::client::slow_call_timeout(link.timeout)
+            } else {
+                link.timeout
+            };
             match (sequence, status) {
                 (Some(said), _)
                     if (said.session, said.slot, said.sequence)
@@ -124,7 +129,7 @@ impl Session {
                     return Ok(Exchanged::Answered(reply, said.flags));
                 }
                 // The first transmission may still be running, so only the very same call will do.
-                (None, Some(Status::DELAY)) if backoff.pause(link.timeout).await => {}
+                (None, Some(Status::DELAY)) if backoff.pause(patience).await => {}
                 (None, Some(Status::DELAY)) => {
                     self.give_up();
                     return Ok(Exchanged::Answered(reply, 0));

@@ -7,7 +7,7 @@ use flitfs_client::{Client, Options, Transport, Url};
 use flitfs_nfs::v3::{self, FileType, Handle, Status};
 use flitfs_nfs::{Outcome, Request, mount};
 use flitfs_rpc::Refusal;
-use flitfs_rpc::server::{Call, Fault, Peer, Server, Service};
+use flitfs_rpc::server::{Call, Peer, Program, Server, Service};
 use flitfs_xdr::{Decode, Decoder, List, Message};
 
 pub(crate) const TOP: usize = 0;
@@ -131,7 +131,7 @@ pub(crate) struct Scripted {
     state: Arc<State>,
     /// Where [`Self::connect`] goes.
     pub(crate) port: u16,
-    _server: Server<State>,
+    _server: Server,
 }
 
 impl Scripted {
@@ -142,11 +142,13 @@ impl Scripted {
             files: Mutex::new(files),
             faults: Mutex::new(faults),
         });
-        let mut server = Server::new(state.clone()).unwrap();
-        let bound = server.listen_tcp(([127, 0, 0, 1], 0).into()).unwrap();
+        let server = Server::new().unwrap();
+        let bound = server
+            .listen_tcp(state.clone(), ([127, 0, 0, 1], 0).into())
+            .unwrap();
         Self {
             state,
-            port: bound.port(),
+            port: bound.local_addr().port(),
             _server: server,
         }
     }
@@ -174,19 +176,40 @@ struct State {
 
 impl Service for State {
     type Session = ();
+    type Handler = ();
 
-    fn admit(&self, _: &Peer) -> Option<()> {
+    fn programs(&self) -> &[Program<()>] {
+        &[
+            Program {
+                number: v3::PROGRAM,
+                versions: 3..=3,
+                transports: |_| true,
+                handler: (),
+            },
+            Program {
+                number: mount::PROGRAM,
+                versions: 3..=3,
+                transports: |_| true,
+                handler: (),
+            },
+        ]
+    }
+
+    async fn admit(&self, _: &Peer) -> Option<()> {
         Some(())
     }
 
-    fn call(&self, (): &(), mut call: Call<'_>, results: &mut Message) -> Result<(), Fault> {
+    async fn call(
+        &self,
+        (): &(),
+        (): (),
+        mut call: Call<'_>,
+        results: &mut Message,
+    ) -> Result<(), Refusal> {
         let number = call.procedure.number;
         if call.procedure.program == mount::PROGRAM {
             let mounts = &mut self.files.lock().unwrap().mounts;
             return answer_mount(number, &mut call.arguments, results, mounts);
-        }
-        if (call.procedure.program, call.procedure.version) != (v3::PROGRAM, v3::VERSION) {
-            return Err(Refusal::ProgramUnavailable.into());
         }
         let mut files = self.files.lock().unwrap();
         let mut faults = self.faults.lock().unwrap();
@@ -207,7 +230,7 @@ fn answer_mount(
     arguments: &mut Decoder,
     results: &mut Message,
     (mounted, unmounted): &mut (usize, usize),
-) -> Result<(), Fault> {
+) -> Result<(), Refusal> {
     let export = |path| mount::Export {
         path,
         groups: List::default(),
@@ -242,7 +265,7 @@ impl<'a> Exchange<'a> {
     fn run<'r, P: v3::Procedure + Decode<'a>>(
         mut self,
         procedure: impl FnOnce(P) -> Result<P::Ok<'r>, Status>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Refusal> {
         let arguments = self.arguments.decode()?;
         let result = self.failure.map_or_else(|| procedure(arguments), Err);
         self.results.put(&match result {
@@ -259,7 +282,7 @@ struct Nfs<'a> {
 }
 
 impl Nfs<'_> {
-    fn answer(mut self, number: u32, call: Exchange) -> Result<(), Fault> {
+    fn answer(mut self, number: u32, call: Exchange) -> Result<(), Refusal> {
         let wcc = v3::Wcc::default();
         match number {
             v3::GetAttr::NUMBER => {

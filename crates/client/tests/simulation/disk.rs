@@ -1,21 +1,25 @@
-//! A back end that fails, forgets what was not flushed, and notices a change that is made twice.
+//! A back end that waits, fails, forgets what was not flushed, and notices a change that is made
+//! twice.
 //!
 //! A [`MemoryFs`] is what the server sees: the page cache. Beside it lies each file's image on the
 //! platter. Names and attributes are durable at once, as the `FileSystem` trait demands.
 
 use std::collections::BTreeMap;
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use fastrand::Rng;
 use flitfs_server::fs::{
-    Access, Attributes, Caller, Context, Cookie, Entry, Error, FileId, FileSystem, MemoryFs,
-    MemoryNode, Name, NewFile, OnBreak, OpenFile, Result, SetAttributes, Stability, Visitor, Watch,
+    Access, Attributes, Bytes, Caller, Context, Cookie, Entry, Error, FileId, FileSystem, Listing,
+    MemoryFs, MemoryNode, Name, NewFile, OnBreak, OpenFile, Result, SetAttributes, Stability,
+    Watch,
 };
+use futures_util::FutureExt;
+use tokio::time::sleep;
 
 use crate::kernel::{self, SERVER, clock};
-use crate::tally::happens;
+use crate::tally::{count, happens};
 
 pub(crate) struct Disk {
     cache: MemoryFs,
@@ -28,14 +32,25 @@ pub(crate) struct Wear {
     pub(crate) io_error: f64,
     pub(crate) no_space: f64,
     pub(crate) failed_flush: f64,
-    /// It has to go to a worker.
+    /// It waits although it need not flush.
     pub(crate) cold: f64,
-    /// It holds the event loop up.
+    /// A wait is long.
     pub(crate) slow: f64,
+}
+
+/// Which calls wait for as long as it lasts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Stall {
+    /// Changes and flushes, as under `fsfreeze`.
+    Frozen,
+    /// All of them, as on FUSE with no daemon to answer.
+    Hung,
 }
 
 #[derive(Default)]
 pub(crate) struct State {
+    /// A stall, and when it ends.
+    pub(crate) stall: Option<(Stall, Duration)>,
     pub(crate) wear: Wear,
     pub(crate) skips_flushes: bool,
     /// Whether the power fails during the next change, and whether it has.
@@ -89,11 +104,12 @@ impl Disk {
         }
     }
 
+    /// `path` is the server's, so its first name is the export's.
     pub(crate) fn find(&self, path: &str) -> Option<(MemoryNode, Attributes)> {
-        let mut found = self.cache.resolve(&ROOT, &self.root()).ok()?;
-        for name in path.split('/').filter(|name| !name.is_empty()) {
-            let entry = self.cache.lookup(&ROOT, &found.0, Name::new(name).ok()?);
-            found = self.cache.resolve(&ROOT, &entry.ok()?.id).ok()?;
+        let mut found = at_once(self.cache.resolve(&ROOT, &self.root())).ok()?;
+        for name in path.split('/').filter(|name| !name.is_empty()).skip(1) {
+            let entry = at_once(self.cache.lookup(&ROOT, &found.0, Name::new(name).ok()?));
+            found = at_once(self.cache.resolve(&ROOT, &entry.ok()?.id)).ok()?;
         }
         Some(found)
     }
@@ -113,10 +129,13 @@ impl Disk {
             mode: Some(0o777),
             ..SetAttributes::default()
         };
-        self.create(&ROOT, &dir, name, new, &set).unwrap();
+        at_once(self.cache.create(&ROOT, &dir, name, new, &set)).unwrap();
         if let Some(data) = contents {
             let file = self.find(path).unwrap().0;
-            self.write(&ROOT, &file, 0, data, Stability::File).unwrap();
+            let state = &mut *self.state();
+            let image = self.image(state, &file);
+            image.bytes = data.to_vec();
+            self.evict(image);
         }
     }
 }
@@ -131,7 +150,7 @@ impl Disk {
     }
 
     fn number(&self, node: &MemoryNode) -> u64 {
-        self.cache.attributes(&ROOT, node).map_or(0, |it| it.fileid)
+        at_once(self.cache.attributes(&ROOT, node)).map_or(0, |it| it.fileid)
     }
 
     fn write_back(&self, image: &mut Image) {
@@ -141,26 +160,32 @@ impl Disk {
     }
 
     fn write_range(&self, image: &mut Image, range: Range<usize>) {
-        let mut cached = vec![0; range.len()];
-        let read = (self.cache).read(&ROOT, &image.node, range.start as u64, &mut cached);
-        if let Ok(len @ 1..) = read {
-            resize(&mut image.bytes, |old| old.max(range.start + len));
-            image.bytes[range.start..][..len].copy_from_slice(&cached[..len]);
+        let read = self
+            .cache
+            .read(&ROOT, &image.node, range.start as u64, range.len());
+        if let Some(cached) = at_once(read).ok().filter(|it| !it.is_empty()) {
+            resize(&mut image.bytes, |old| old.max(range.start + cached.len()));
+            image.bytes[range.start..][..cached.len()].copy_from_slice(&cached);
         }
     }
 
     /// Makes the cache show what the platter has.
     fn evict(&self, image: &Image) {
-        let mut cached = vec![0; image.bytes.len() + 1];
-        let read = self.cache.read(&ROOT, &image.node, 0, &mut cached);
-        if read.is_ok_and(|len| cached[..len] != image.bytes) {
+        let read = self
+            .cache
+            .read(&ROOT, &image.node, 0, image.bytes.len() + 1);
+        if at_once(read).is_ok_and(|cached| cached != image.bytes) {
             let empty = SetAttributes {
                 size: Some(0),
                 ..SetAttributes::default()
             };
-            (self.cache.set_attributes(&ROOT, &image.node, &empty)).unwrap();
-            let refill = (self.cache).write(&ROOT, &image.node, 0, &image.bytes, Stability::File);
-            refill.unwrap();
+            at_once(self.cache.set_attributes(&ROOT, &image.node, &empty)).unwrap();
+            let data = image.bytes.clone().into();
+            at_once(
+                self.cache
+                    .write(&ROOT, &image.node, 0, data, Stability::File),
+            )
+            .unwrap();
         }
     }
 
@@ -186,16 +211,48 @@ impl Disk {
         Ok(())
     }
 
-    /// What may befall a call that the event loop could serve.
-    fn begin(&self, cx: &Context) -> Result<()> {
-        let state = &mut *self.state();
-        if state.rng.f64() < state.wear.cold {
-            cx.ensure_may_block()?;
+    /// What comes before a call that the page cache could serve.
+    async fn begin(&self) {
+        self.outlast(Stall::Hung).await;
+        let is_cold = {
+            let state = &mut *self.state();
+            state.rng.f64() < state.wear.cold
+        };
+        if is_cold {
+            self.seek().await;
         }
-        if happens(&mut state.rng, state.wear.slow, "slow calls") {
-            clock::advance_to(clock::now() + Duration::from_millis(state.rng.u64(1..50)));
+    }
+
+    /// Runs `work`, which needs the platter. Other calls may overtake it before and after.
+    async fn with_platter<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.seek().await;
+        self.outlast(Stall::Frozen).await;
+        let outcome = work();
+        self.seek().await;
+        outcome
+    }
+
+    async fn seek(&self) {
+        let millis = {
+            let state = &mut *self.state();
+            if happens(&mut state.rng, state.wear.slow, "slow calls") {
+                1 << state.rng.u32(..14)
+            } else {
+                state.rng.u64(..2)
+            }
+        };
+        sleep(Duration::from_millis(millis)).await;
+    }
+
+    /// Waits while the disk is hung, or stalled in the `mildest` way that holds this call up.
+    async fn outlast(&self, mildest: Stall) {
+        let holds = |(stall, end)| [mildest, Stall::Hung].contains(&stall) && clock::now() < end;
+        if self.state().stall.is_some_and(holds) {
+            count("stalled calls");
         }
-        Ok(())
+        while self.state().stall.is_some_and(holds) {
+            sleep(Duration::from_millis(250)).await;
+        }
     }
 
     /// Makes a change, which the workload never asks for twice under one `description`.
@@ -221,21 +278,23 @@ impl Disk {
         made
     }
 
-    fn change_name<T>(
+    /// `make` does nothing until it is polled.
+    async fn change_name<T>(
         &self,
-        cx: &Context,
-        (verb, dir, name): (&str, &MemoryNode, Name),
-        make: impl FnOnce() -> Result<T>,
+        (verb, dir, name): (&str, &MemoryNode, Name<'_>),
+        make: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        cx.ensure_may_block()?;
-        let (name, dir) = (name.as_bytes().escape_ascii(), self.number(dir));
-        self.change(format!("{verb} {name} in {dir}"), || {
+        let description = format!("{verb} {name:?} in {}", self.number(dir));
+        let make = || {
             let wear = self.state().wear;
-            (self.state()).fail(wear.no_space, "full disks", Error::NoSpace)?;
-            let made = make()?;
-            (self.state()).fail(wear.failed_flush / 4.0, "failed flushes", Error::Io)?;
+            self.state()
+                .fail(wear.no_space, "full disks", Error::NoSpace)?;
+            let made = at_once(make)?;
+            self.state()
+                .fail(wear.failed_flush / 4.0, "failed flushes", Error::Io)?;
             Ok(made)
-        })
+        };
+        self.with_platter(|| self.change(description, make)).await
     }
 }
 
@@ -254,86 +313,96 @@ impl FileSystem for Disk {
         self.cache.root()
     }
 
-    fn resolve(&self, cx: &Context, id: &FileId) -> Result<(MemoryNode, Attributes)> {
-        self.cache.resolve(cx, id)
+    async fn resolve(&self, cx: &Context<'_>, id: &FileId) -> Result<(MemoryNode, Attributes)> {
+        self.outlast(Stall::Hung).await;
+        self.cache.resolve(cx, id).await
     }
 
-    fn attributes(&self, cx: &Context, node: &MemoryNode) -> Result<Attributes> {
-        self.cache.attributes(cx, node)
+    async fn attributes(&self, cx: &Context<'_>, node: &MemoryNode) -> Result<Attributes> {
+        self.cache.attributes(cx, node).await
     }
 
-    fn lookup(&self, cx: &Context, dir: &MemoryNode, name: Name) -> Result<Entry> {
-        self.begin(cx)?;
-        self.cache.lookup(cx, dir, name)
+    async fn lookup(&self, cx: &Context<'_>, dir: &MemoryNode, name: Name<'_>) -> Result<Entry> {
+        self.begin().await;
+        self.cache.lookup(cx, dir, name).await
     }
 
-    fn parent(&self, cx: &Context, dir: &MemoryNode) -> Result<Entry> {
-        self.cache.parent(cx, dir)
+    async fn parent(&self, cx: &Context<'_>, dir: &MemoryNode) -> Result<Entry> {
+        self.cache.parent(cx, dir).await
     }
 
-    fn read_dir(
+    async fn read_dir(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         dir: &MemoryNode,
         after: Cookie,
-        visit: &mut Visitor,
-    ) -> Result<ControlFlow<()>> {
-        self.begin(cx)?;
-        self.cache.read_dir(cx, dir, after, visit)
+        listing: &mut Listing,
+    ) -> Result<()> {
+        self.begin().await;
+        self.cache.read_dir(cx, dir, after, listing).await
     }
 
-    fn read(&self, cx: &Context, file: &MemoryNode, offset: u64, room: &mut [u8]) -> Result<usize> {
-        self.begin(cx)?;
-        let chance = self.state().wear.io_error;
-        self.state().fail(chance, "I/O errors", Error::Io)?;
-        self.cache.read(cx, file, offset, room)
-    }
-
-    fn read_link(&self, cx: &Context, link: &MemoryNode) -> Result<Vec<u8>> {
-        self.cache.read_link(cx, link)
-    }
-
-    fn set_attributes(&self, cx: &Context, node: &MemoryNode, set: &SetAttributes) -> Result<()> {
-        cx.ensure_may_block()?;
-        if self.state().is_dead {
-            return Err(Error::Io);
-        }
-        self.cache.set_attributes(cx, node, set)?;
-        if let Some(size) = set.size {
-            resize(&mut self.image(&mut self.state(), node).bytes, |_| {
-                size as usize
-            });
-        }
-        Ok(())
-    }
-
-    fn write(
+    async fn read(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         file: &MemoryNode,
         offset: u64,
-        mut data: &[u8],
+        len: usize,
+    ) -> Result<Bytes> {
+        self.begin().await;
+        let chance = self.state().wear.io_error;
+        self.state().fail(chance, "I/O errors", Error::Io)?;
+        self.cache.read(cx, file, offset, len).await
+    }
+
+    async fn read_link(&self, cx: &Context<'_>, link: &MemoryNode) -> Result<Vec<u8>> {
+        self.cache.read_link(cx, link).await
+    }
+
+    async fn set_attributes(
+        &self,
+        cx: &Context<'_>,
+        node: &MemoryNode,
+        set: &SetAttributes,
+    ) -> Result<()> {
+        let change = || {
+            if self.state().is_dead {
+                return Err(Error::Io);
+            }
+            at_once(self.cache.set_attributes(cx, node, set))?;
+            if let Some(size) = set.size {
+                resize(&mut self.image(&mut self.state(), node).bytes, |_| {
+                    size as usize
+                });
+            }
+            Ok(())
+        };
+        self.with_platter(change).await
+    }
+
+    async fn write(
+        &self,
+        cx: &Context<'_>,
+        file: &MemoryNode,
+        offset: u64,
+        mut data: Bytes,
         stability: Stability,
     ) -> Result<usize> {
-        match stability {
-            Stability::Unstable => self.begin(cx)?,
-            _ => cx.ensure_may_block()?,
-        }
         let (len, start) = (data.len(), &data[..data.len().min(8)]);
         let (number, epoch) = (self.number(file), self.write_epoch());
         let description = format!(
             "write {len} bytes {start:02x?} at {offset} of {number}, {stability:?} in epoch {epoch}"
         );
-        self.change(description, || {
+        let write = || {
             let mut state = self.state();
             let chance = state.wear.no_space;
             if let Err(error) = state.fail(chance, "full disks", Error::NoSpace) {
-                data = &data[..state.rng.choice([0, len / 2]).unwrap()];
+                data.truncate(state.rng.choice([0, len / 2]).unwrap());
                 if data.is_empty() {
                     return Err(error);
                 }
             }
-            let count = self.cache.write(cx, file, offset, data, stability)?;
+            let count = at_once(self.cache.write(cx, file, offset, data, stability))?;
             let range = offset as usize..offset as usize + count;
             self.image(&mut state, file).dirty.push(range.clone());
             drop(state);
@@ -341,67 +410,76 @@ impl FileSystem for Disk {
                 self.flush(file, Some(range))?;
             }
             Ok(count)
-        })
+        };
+        if stability != Stability::Unstable {
+            return self.with_platter(|| self.change(description, write)).await;
+        }
+        self.begin().await;
+        self.outlast(Stall::Frozen).await;
+        self.change(description, write)
     }
 
-    fn commit(&self, cx: &Context, file: &MemoryNode) -> Result<()> {
-        cx.ensure_may_block()?;
-        if self.state().is_dead {
-            return Err(Error::Io);
-        }
-        tracing::debug!("commit {}", self.number(file));
-        self.flush(file, None)
+    async fn commit(&self, _: &Context<'_>, file: &MemoryNode) -> Result<()> {
+        let flush = || {
+            if self.state().is_dead {
+                return Err(Error::Io);
+            }
+            tracing::debug!("commit {}", self.number(file));
+            self.flush(file, None)
+        };
+        self.with_platter(flush).await
     }
 
     fn write_epoch(&self) -> u64 {
         self.state().epoch
     }
 
-    fn create(
+    async fn create(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         dir: &MemoryNode,
-        name: Name,
-        new: NewFile,
+        name: Name<'_>,
+        new: NewFile<'_>,
         set: &SetAttributes,
     ) -> Result<Entry> {
-        let create = || self.cache.create(cx, dir, name, new, set);
-        self.change_name(cx, ("create", dir, name), create)
+        let create = self.cache.create(cx, dir, name, new, set);
+        self.change_name(("create", dir, name), create).await
     }
 
-    fn remove_file(&self, cx: &Context, dir: &MemoryNode, name: Name) -> Result<()> {
-        let remove = || self.cache.remove_file(cx, dir, name);
-        self.change_name(cx, ("remove", dir, name), remove)
+    async fn remove_file(&self, cx: &Context<'_>, dir: &MemoryNode, name: Name<'_>) -> Result<()> {
+        let remove = self.cache.remove_file(cx, dir, name);
+        self.change_name(("remove", dir, name), remove).await
     }
 
-    fn remove_dir(&self, cx: &Context, dir: &MemoryNode, name: Name) -> Result<()> {
-        let remove = || self.cache.remove_dir(cx, dir, name);
-        self.change_name(cx, ("remove directory", dir, name), remove)
+    async fn remove_dir(&self, cx: &Context<'_>, dir: &MemoryNode, name: Name<'_>) -> Result<()> {
+        let remove = self.cache.remove_dir(cx, dir, name);
+        self.change_name(("remove directory", dir, name), remove)
+            .await
     }
 
-    fn rename(
+    async fn rename(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         from_dir: &MemoryNode,
-        from: Name,
+        from: Name<'_>,
         to_dir: &MemoryNode,
-        to: Name,
+        to: Name<'_>,
     ) -> Result<()> {
-        let rename = || self.cache.rename(cx, from_dir, from, to_dir, to);
-        self.change_name(cx, ("rename to", to_dir, to), rename)
+        let rename = self.cache.rename(cx, from_dir, from, to_dir, to);
+        self.change_name(("rename to", to_dir, to), rename).await
     }
 
-    fn open(
+    async fn open(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         file: &MemoryNode,
         access: Access,
     ) -> Result<Option<Box<dyn OpenFile<MemoryNode>>>> {
-        self.cache.open(cx, file, access)
+        self.cache.open(cx, file, access).await
     }
 
-    fn watch(&self, cx: &Context, file: &MemoryNode, on_break: OnBreak) -> Option<Watch> {
-        self.cache.watch(cx, file, on_break)
+    async fn watch(&self, cx: &Context<'_>, file: &MemoryNode, on_break: OnBreak) -> Option<Watch> {
+        self.cache.watch(cx, file, on_break).await
     }
 }
 
@@ -412,13 +490,9 @@ fn resize(bytes: &mut Vec<u8>, len: impl FnOnce(usize) -> usize) {
     bytes.extend_from_slice(&vec![0; len - bytes.len()]);
 }
 
-static ROOT: std::sync::LazyLock<Context> = std::sync::LazyLock::new(|| {
-    Context::new(
-        Caller {
-            uid: 0,
-            gid: 0,
-            groups: &[],
-        },
-        true,
-    )
-});
+/// The outcome of a call on the cache, which never waits.
+fn at_once<T>(call: impl Future<Output = T>) -> T {
+    call.now_or_never().expect("memory does not wait")
+}
+
+const ROOT: Context = Context::new(Caller::ROOT);

@@ -21,7 +21,7 @@ impl Host {
     pub(crate) fn new(number: usize) -> Self {
         let runtime = Builder::new_current_thread()
             .enable_all()
-            .thread_name_fn(|| panic!("a thread cannot be simulated; use `spawn_worker`"))
+            .thread_name_fn(|| panic!("a thread cannot be simulated; use `Workers`"))
             .build();
         Self {
             number,

@@ -10,6 +10,7 @@ mod kernel;
 mod model;
 mod plan;
 mod scenes;
+mod stall;
 mod story;
 mod tally;
 mod user;
@@ -155,7 +156,7 @@ const QUICK_SEEDS: &str = "0..64";
 const CPU_SECONDS_MAX: u64 = 60;
 const REPLAY: &str = "SIM_SEED=N SIM_LOG=debug \
     cargo test -p flitfs-client --test simulation -- --ignored --nocapture";
-const MUST_HAPPEN: [&str; 17] = [
+const MUST_HAPPEN: [&str; 21] = [
     "losses",
     "duplicates",
     "reorderings",
@@ -173,4 +174,8 @@ const MUST_HAPPEN: [&str; 17] = [
     "syncs",
     "copies",
     "locks",
+    "stalls in a storm",
+    "stalled calls",
+    "calls that outlasted a stall",
+    "locks that outlasted a stall",
 ];

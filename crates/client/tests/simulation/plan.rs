@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use flitfs_client::{Transport, Version};
 
-use crate::disk::Wear;
+use crate::disk::{self, Wear};
 use crate::kernel::Weather;
 
 /// A seed has only some kinds of fault, so that no kind always hides another.
@@ -27,6 +27,8 @@ pub(crate) struct Plan {
     pub(crate) weather: Weather,
     pub(crate) wear: Wear,
     pub(crate) incidents: Vec<(Cue, Incident)>,
+    /// What befalls the other export after the storm.
+    pub(crate) other_stall: Option<disk::Stall>,
 }
 
 /// What must happen after one incident for the next to strike, which is thus while calls are out.
@@ -45,6 +47,8 @@ pub(crate) enum Incident {
     Disconnect,
     /// A host stands still, as under a debugger or in a swap storm.
     Freeze,
+    /// The disk that the clients use stands still.
+    Stall,
     /// The server's process dies, and its machine keeps the page cache.
     Kill,
     PowerCut,
@@ -86,6 +90,7 @@ impl Plan {
             RepliesLost,
             Disconnect,
             Freeze,
+            Stall,
             Kill,
             PowerCut,
             PowerCutInCall,
@@ -117,6 +122,9 @@ impl Plan {
             weather,
             wear,
             incidents,
+            other_stall: rng
+                .choice([None, Some(disk::Stall::Frozen), Some(disk::Stall::Hung)])
+                .unwrap(),
         }
     }
 

@@ -43,7 +43,10 @@ fn a_call_outlasts_restarts_in_a_grace_period() {
         let held = open(world, 2, &other);
         assert!(try_lock(world, 2, &held).unwrap());
         world.hosts[2].frozen_until = Duration::MAX;
-        let create = world.start(1, async move { client.create_new("/new", 0o644).await });
+        let create = world.start(
+            1,
+            async move { client.create_new("/main/new", 0o644).await },
+        );
         for _ in 0..3 {
             world.crash(true);
             world.start_server();
@@ -74,11 +77,11 @@ fn stage(scene: impl FnOnce(&mut World, [Client; 2]) + Send) {
     thread::scope(|scope| scope.spawn(play).join()).unwrap();
 }
 
-/// Has the server open `/shared`.
+/// Has the server open `/main/shared`.
 fn open(world: &mut World, host: usize, client: &Client) -> File {
     let client = client.clone();
     world.run(host, async move {
-        let file = client.open("/shared").await.unwrap();
+        let file = client.open("/main/shared").await.unwrap();
         file.write_at(0, "open").await.unwrap();
         file.sync().await.unwrap();
         file

@@ -1,9 +1,11 @@
-//! What every seed goes through: work in a storm, work in the calm after it, and a last power cut.
+//! What every seed goes through: work in a storm, work in the calm after it, perhaps more beside a
+//! stalled export, and a last power cut.
 
 use std::path::Path;
 
 use crate::kernel;
 use crate::plan::Plan;
+use crate::stall::Stalled;
 use crate::user::User;
 use crate::world::World;
 
@@ -24,7 +26,7 @@ pub(crate) fn run(plan: Plan, scratch: &Path) -> u64 {
         .cycle()
         .take(plan.clients * plan.users_per_client);
     let users = seats.enumerate().map(|(n, (host, client))| {
-        let (stage, dir) = (world.stage.clone(), format!("/home{n}"));
+        let (stage, dir) = (world.stage.clone(), format!("/main/home{n}"));
         (
             *host,
             User::new(stage, client.clone(), dir, world.rng.fork()),
@@ -38,7 +40,13 @@ pub(crate) fn run(plan: Plan, scratch: &Path) -> u64 {
         // A call that joins others whose time is nearly up fails with them.
         world.wait(plan.timeout);
     }
-    let users = all(world, users, User::settle);
+    let mut users = all(world, users, User::settle);
+    if let Some(stall) = plan.other_stall {
+        let stalled = Stalled::begin(world, &clients, stall);
+        users = all(world, users, User::work);
+        users = all(world, users, User::settle);
+        stalled.end(world);
+    }
     world.crash(false);
     world.start_server();
     let users = all(world, users, User::read_back);

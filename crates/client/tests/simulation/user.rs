@@ -20,10 +20,13 @@ use crate::tally::count;
 /// What all users share.
 pub(crate) struct Stage {
     pub(crate) plan: Plan,
+    /// The export `/main`.
     pub(crate) disk: Arc<Disk>,
+    /// The export `/other`, which only ever stalls.
+    pub(crate) other_disk: Arc<Disk>,
     /// All data is cut from this.
     pub(crate) noise: Bytes,
-    /// The files in `/source`, which nobody changes.
+    /// The files in `/main/source`, which nobody changes.
     pub(crate) sources: Vec<Bytes>,
 }
 
@@ -213,13 +216,13 @@ impl User {
         }
     }
 
-    /// Copies `/source`, or one file of it.
+    /// Copies `/main/source`, or one file of it.
     async fn copy(&mut self) {
         let (path, sources) = (self.new_path(), &self.stage.sources);
         let (from, copies) = match self.rng.usize(..=sources.len()) {
-            n if n < sources.len() => (format!("/source/{n}"), vec![(path.clone(), n)]),
+            n if n < sources.len() => (format!("/main/source/{n}"), vec![(path.clone(), n)]),
             all => (
-                "/source".into(),
+                "/main/source".into(),
                 (0..all).map(|n| (format!("{path}/{n}"), n)).collect(),
             ),
         };
@@ -238,7 +241,7 @@ impl User {
 
     /// Whoever holds the lock, and is not told that it was lost, finds what it wrote.
     async fn take_turn_at_shared_file(&mut self) {
-        let Some(file) = self.expect(self.client.open("/shared")).await else {
+        let Some(file) = self.expect(self.client.open("/main/shared")).await else {
             return;
         };
         let mark = Bytes::from(self.rng.u128(..).to_ne_bytes().to_vec());

@@ -10,13 +10,14 @@ use std::sync::{Arc, Mutex};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
+use super::blocking::Blocking;
 use super::data::close_if_executable;
 use super::inode::Inode;
-use super::{LocalFs, LocalNode, fd, xattrs};
+use super::node::LocalNode;
+use super::{fd, xattrs};
 use crate::lock::lock;
 use crate::{
-    Access, AclEntry, AclKind, AclTag, Attributes, Caller, Context, Error, PosixAcl, Result,
-    Timestamp,
+    Access, AclEntry, AclKind, AclTag, Attributes, Caller, Error, PosixAcl, Result, Timestamp,
 };
 
 /// A file's access ACL, and the ctime at which it was read.
@@ -27,32 +28,30 @@ pub(super) const READ: u32 = 4;
 pub(super) const WRITE: u32 = 2;
 pub(super) const EXECUTE: u32 = 1;
 
-/// Whether the file's ACL, if any, lets `caller` do all of `wanted`.
-pub(super) fn allows(
-    inode: &Inode,
-    file: &Attributes,
-    caller: Caller,
-    wanted: u32,
-) -> Result<bool> {
-    // The owner's entry is the owner's mode bits.
-    if caller.uid == 0 || caller.uid == file.uid {
-        return Ok(true);
+/// Whether the file's ACL has no say over `caller`. The owner's entry is the owner's mode bits.
+pub(super) fn is_needless(file: &Attributes, caller: Caller) -> bool {
+    caller.uid == 0 || caller.uid == file.uid
+}
+
+/// Whether `acl`, which may be empty, lets `caller` do all of `wanted`.
+pub(super) fn allows(acl: &PosixAcl, file: &Attributes, caller: Caller, wanted: u32) -> bool {
+    is_needless(file, caller) || acl.is_empty() || judge(acl, file.gid, caller, wanted)
+}
+
+pub(super) fn access(acl: &PosixAcl, file: &Attributes, caller: Caller) -> Access {
+    Access {
+        read: allows(acl, file, caller, READ),
+        write: allows(acl, file, caller, WRITE),
+        execute: allows(acl, file, caller, EXECUTE),
     }
-    let acl = load(inode, file.ctime)?;
-    Ok(acl.is_empty() || judge(&acl, file.gid, caller, wanted))
 }
 
-pub(super) fn ensure(inode: &Inode, file: &Attributes, caller: Caller, wanted: u32) -> Result<()> {
-    let allowed = allows(inode, file, caller, wanted)?;
-    allowed.then_some(()).ok_or(Error::AccessDenied)
-}
-
-pub(super) fn access(inode: &Inode, file: &Attributes, caller: Caller) -> Result<Access> {
-    Ok(Access {
-        read: allows(inode, file, caller, READ)?,
-        write: allows(inode, file, caller, WRITE)?,
-        execute: allows(inode, file, caller, EXECUTE)?,
-    })
+impl CachedAcl {
+    /// The access ACL, if it was read while the file had `ctime`.
+    pub(super) fn get(&self, ctime: Timestamp) -> Option<Arc<PosixAcl>> {
+        let (read_at, acl) = lock(&self.0).clone()?;
+        (read_at == ctime).then_some(acl)
+    }
 }
 
 /// The default ACL of `dir`. One that cannot be read counts as none, so that the umask applies.
@@ -62,10 +61,8 @@ pub(super) fn load_default(dir: &Inode) -> PosixAcl {
 
 /// The access ACL of a file that has `ctime`.
 pub(super) fn load(inode: &Inode, ctime: Timestamp) -> Result<Arc<PosixAcl>> {
-    if let Some((read_at, acl)) = &*lock(&inode.acl.0)
-        && *read_at == ctime
-    {
-        return Ok(acl.clone());
+    if let Some(acl) = inode.acl.get(ctime) {
+        return Ok(acl);
     }
     let may_keep = ctime.is_settled();
     let acl = Arc::new(fetch(inode, AclKind::Access)?);
@@ -75,19 +72,35 @@ pub(super) fn load(inode: &Inode, ctime: Timestamp) -> Result<Arc<PosixAcl>> {
     Ok(acl)
 }
 
-impl LocalFs {
+impl Blocking<'_> {
+    pub(super) fn ensure_acl(&self, node: &LocalNode, wanted: u32) -> Result<()> {
+        let (file, caller) = (&node.attributes, self.caller);
+        let is_allowed = is_needless(file, caller)
+            || allows(&*load(&node.inode, file.ctime)?, file, caller, wanted);
+        is_allowed.then_some(()).ok_or(Error::AccessDenied)
+    }
+
+    /// What the caller may do by the ACL and by the file system's own rules.
+    pub(super) fn access(&self, node: &LocalNode) -> Result<Access> {
+        let file = &node.attributes;
+        let by_acl = if is_needless(file, self.caller) {
+            Access::ALL
+        } else {
+            access(&*load(&node.inode, file.ctime)?, file, self.caller)
+        };
+        let by_kernel = self.kernel_access(node)?;
+        Ok(Access {
+            read: by_acl.read && by_kernel.read,
+            write: by_acl.write && by_kernel.write,
+            execute: by_acl.execute && by_kernel.execute,
+        })
+    }
+
     /// The kernel checks the entries, and sets the mode from them.
-    pub(super) fn store_acl(
-        &self,
-        cx: &Context,
-        node: &LocalNode,
-        kind: AclKind,
-        acl: &PosixAcl,
-    ) -> Result<()> {
-        cx.ensure_may_block()?;
+    pub(super) fn store_acl(&self, node: &LocalNode, kind: AclKind, acl: &PosixAcl) -> Result<()> {
         {
-            let _caller = self.credentials.act_as(cx)?;
-            let _widening = self.widening.exclude();
+            let _caller = self.act_as_caller()?;
+            let _widening = self.widening.exclude(&node.inode);
             let (path, name) = (fd::proc_path(&*node.inode), xattr_name(kind));
             match rustix::fs::setxattr(path, name, &encode(acl), XattrFlags::empty()) {
                 Err(Errno::TOOBIG) => return Err(Error::NoSpace),
@@ -95,7 +108,9 @@ impl LocalFs {
             }
         }
         self.durability.flush(&node.inode)?;
-        close_if_executable(&(node.inode.clone(), fd::stat(&*node.inode)?).into());
+        if let Ok(stat) = fd::stat(&*node.inode) {
+            close_if_executable(&(node.inode.clone(), stat).into());
+        }
         Ok(())
     }
 }

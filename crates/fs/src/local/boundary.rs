@@ -42,6 +42,11 @@ impl Boundary {
         })
     }
 
+    /// How many descriptors it holds.
+    pub(super) fn descriptors(&self) -> usize {
+        self.hidden.len() + self.fixed.len()
+    }
+
     /// Whether `file` is reachable from `root` right now, by the kernel's path of it.
     ///
     /// `None` if the path is too long to tell, or may be that of a hard link that is gone.
@@ -77,7 +82,8 @@ impl Boundary {
 
     /// Whether a listing of `dir` must leave `name` out.
     pub(super) fn hides_entry(&self, dir: &Inode, name: Name, may_be_directory: bool) -> bool {
-        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+        // The entry may be the top of a mount that hangs.
+        let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
         Self::is_reserved(name)
             || may_be_directory
                 && self.hidden_in_export().next().is_some()

@@ -1,17 +1,24 @@
 //! The files in recent use, kept pinned so that finding one again costs no system call.
 
-use std::collections::HashMap;
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 use std::time::{Duration, Instant};
 
+use flitfs_runtime::Share;
+use foldhash::HashMap;
+
+use super::disk::Disk;
 use super::inode::{Inode, Key};
-use crate::lock::{read, write};
+use super::quota;
+use crate::lock::{lock, read, write};
 
 /// Dropping a slot may close the last descriptor of a deleted file, which is slow, so slots are
 /// dropped only after the lock is let go.
 pub(super) struct Cache {
     slots: RwLock<HashMap<Key, Slot>>,
-    capacity: usize,
+    /// Files that were removed while lent. The borrower is an event loop, which must not be the
+    /// one to close a file.
+    lent: Mutex<Vec<Arc<Inode>>>,
+    descriptors: Share,
 }
 
 #[derive(Clone)]
@@ -23,10 +30,11 @@ pub(super) struct Slot {
 }
 
 impl Cache {
-    pub(super) fn new(capacity: usize) -> Self {
+    pub(super) fn new() -> Self {
         Self {
             slots: RwLock::default(),
-            capacity,
+            lent: Mutex::default(),
+            descriptors: quota::cache_share(),
         }
     }
 
@@ -34,34 +42,36 @@ impl Cache {
         read(&self.slots).get(&key).cloned()
     }
 
-    /// Adds a file that was just found in the export, and returns the copy of it that is kept.
+    /// Adds a file that was just found in the export, if there is room, and returns the copy of it
+    /// that is to be used.
     pub(super) fn insert(&self, inode: Arc<Inode>) -> Arc<Inode> {
-        let verified = Instant::now();
-        let mut slots = write(&self.slots);
         // The old copy may have the file open. But if it has hard links in the lower layer of an
         // overlay, a write changes only the one that was pinned, so the latest must win.
-        if let Some(slot) = slots.get(&inode.key)
-            && slot.inode.id == inode.id
-        {
-            if slot.inode.counts_links {
-                return slot.inode.clone();
+        let is_kept = |old: &Inode| old.id == inode.id && old.counts_links;
+        if let Some(Slot { inode: old, .. }) = self.get(inode.key) {
+            if is_kept(&old) {
+                return old;
             }
             // A local file system cannot give the id to another file while the old copy pins it.
-            if !inode.volume.kind.is_remote() && inode.volume.is_same_device(&slot.inode.volume) {
-                inode.access.take_over(&slot.inode.access);
+            if old.id == inode.id
+                && !inode.volume.kind.is_remote()
+                && inode.volume.is_same_device(&old.volume)
+            {
+                inode.access.take_over(&old.access);
             }
         }
-        let mut evicted = Vec::new();
-        if slots.len() >= self.capacity {
-            // Evicting an eighth at once spreads the cost of finding the oldest.
-            let mut times: Vec<_> = slots.values().map(|slot| slot.verified).collect();
-            let (_, &mut limit, _) = times.select_nth_unstable(self.capacity / 8);
-            evicted.extend(slots.extract_if(|_, slot| slot.verified <= limit));
+        if !self.make_room(&inode) {
+            self.remove(inode.key);
+            return inode;
         }
         let slot = Slot {
             inode: inode.clone(),
-            verified,
+            verified: Instant::now(),
         };
+        let mut slots = write(&self.slots);
+        if let Some(rival) = slots.get(&inode.key).filter(|it| is_kept(&it.inode)) {
+            return rival.inode.clone();
+        }
         let _replaced = slots.insert(inode.key, slot);
         drop(slots);
         inode
@@ -75,17 +85,92 @@ impl Cache {
     }
 
     pub(super) fn remove(&self, key: Key) {
-        let _removed = write(&self.slots).remove(&key);
+        let removed = write(&self.slots).remove(&key);
+        if let Some(slot) = removed.filter(|slot| slot.inode.may_be_lent()) {
+            lock(&self.lent).push(slot.inode);
+        }
     }
 
     /// Lets go of idle files, so that a deleted one gives its space back and a mount can go.
     pub(super) fn sweep(&self) {
         let now = Instant::now();
-        let _idle: Vec<_> = write(&self.slots)
-            .extract_if(|_, slot| now.duration_since(slot.verified) > IDLE_TIME_MAX)
+        let is_idle = |slot: &Slot| now.duration_since(slot.verified) > IDLE_TIME_MAX;
+        self.evict(None, |slot| is_idle(slot) && !slot.inode.may_be_lent());
+        let returned: Vec<_> = lock(&self.lent)
+            .extract_if(.., |inode| !inode.may_be_lent())
             .collect();
+        close(None, returned);
+    }
+
+    /// Lets go of every file that is not in use. The caller is a job on `disk`.
+    pub(super) fn empty(&self, disk: &Disk) {
+        self.evict(Some(disk), Slot::is_unused);
+    }
+
+    /// Reserves the descriptors of `inode`, and returns whether it can be cached.
+    fn make_room(&self, inode: &Inode) -> bool {
+        let try_reserve = || {
+            let reserve = || {
+                let reserved = self.descriptors.try_reserve(inode.descriptors());
+                reserved.map(|reserved| inode.reservation().get_or_init(|| reserved))
+            };
+            let has_slot = read(&self.slots).len() < FILES_MAX;
+            has_slot && inode.reservation().get().or_else(reserve).is_some()
+        };
+        try_reserve() || {
+            self.evict_oldest(&inode.volume.disk);
+            try_reserve()
+        }
+    }
+
+    /// Evicting an eighth at once spreads the cost of finding the oldest.
+    fn evict_oldest(&self, disk: &Disk) {
+        let mut times: Vec<_> = read(&self.slots)
+            .values()
+            .filter_map(|slot| slot.is_unused().then_some(slot.verified))
+            .collect();
+        if !times.is_empty() {
+            let eighth = times.len() / 8;
+            let (_, &mut limit, _) = times.select_nth_unstable(eighth);
+            self.evict(Some(disk), |slot| {
+                slot.is_unused() && slot.verified <= limit
+            });
+        }
+    }
+
+    fn evict(&self, own_disk: Option<&Disk>, condition: impl Fn(&Slot) -> bool) {
+        let evicted = write(&self.slots)
+            .extract_if(|_, slot| condition(slot))
+            .map(|(_, slot)| slot.inode)
+            .collect();
+        close(own_disk, evicted);
     }
 }
 
+impl Slot {
+    /// Evicting a file that a call is using would free no descriptor.
+    fn is_unused(&self) -> bool {
+        Arc::strong_count(&self.inode) == 1 && !self.inode.may_be_lent()
+    }
+}
+
+/// This thread closes the files that are on `own_disk`. Any other disk may hang, so its files go to
+/// its own threads.
+fn close(own_disk: Option<&Disk>, inodes: Vec<Arc<Inode>>) {
+    let mut by_disk = HashMap::<_, Vec<_>>::default();
+    for inode in inodes {
+        let disk = Arc::as_ptr(&inode.volume.disk);
+        by_disk.entry(disk).or_default().push(inode);
+    }
+    for inodes in by_disk.into_values() {
+        let disk = inodes[0].volume.disk.clone();
+        if own_disk.is_none_or(|own| !std::ptr::eq(own, &*disk)) {
+            drop(disk.closer.close(inodes));
+        }
+    }
+}
+
+/// The most files that are cached, and the most that have unstable writes.
+pub(super) const FILES_MAX: usize = 4096;
 /// How long a descriptor is kept after its last use.
 pub(super) const IDLE_TIME_MAX: Duration = Duration::from_secs(2);

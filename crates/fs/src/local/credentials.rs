@@ -10,13 +10,14 @@
 use std::marker::PhantomData;
 use std::thread;
 
+use flitfs_runtime::is_in_brief_job;
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
 use rustix::thread::{
     CapabilitySet, capabilities, set_thread_groups, set_thread_res_gid, set_thread_res_uid,
 };
 
-use crate::{Caller, Context, Error, Result};
+use crate::{Caller, Error, Result};
 
 /// Who the server itself is.
 pub(super) struct Credentials {
@@ -71,13 +72,17 @@ impl Credentials {
         }
     }
 
+    /// Whether acting for `caller` changes the thread's credentials.
+    pub(super) fn switches_for(&self, caller: Caller) -> bool {
+        self.can_switch && (caller.uid != 0 || caller.gid != self.gid.as_raw())
+    }
+
     /// Takes on the identity of the caller, if the server can.
-    pub(super) fn act_as(&self, cx: &Context) -> Result<Option<Impersonation<'_>>> {
-        let caller = cx.caller;
-        if !self.can_switch || (caller.uid == 0 && caller.gid == self.gid.as_raw()) {
+    pub(super) fn act_as(&self, caller: Caller) -> Result<Option<Impersonation<'_>>> {
+        if !self.switches_for(caller) {
             return Ok(None);
         }
-        cx.ensure_may_block()?;
+        assert!(!is_in_brief_job(), "a loop's thread must keep its identity");
         // To the kernel, -1 means "no change", which would leave the caller as root.
         if caller.uid == u32::MAX || caller.is_in_group(u32::MAX) {
             return Err(Error::AccessDenied);

@@ -7,47 +7,54 @@
 //! Of two flushes that run at once on one descriptor, only one gets the error. The other must not
 //! return before the epoch has moved, so it waits at a gate for those that overlapped it.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use flitfs_runtime::{Reservation, Share, descriptors};
+use foldhash::HashMap;
 use rustix::fs::OFlags;
 
-use super::cache::IDLE_TIME_MAX;
+use super::cache::{FILES_MAX, IDLE_TIME_MAX};
+use super::disk::{Disk, FLUSH_GATES};
 use super::inode::{Inode, Key};
 use super::lock_leases::LeasedFiles;
 use super::volume::Kind;
-use super::{fd, journal};
+use super::{fd, journal, quota, retry};
 use crate::lock::{lock, read, write};
 use crate::{FileId, FileType, Result};
 
 pub(super) struct Durability {
     epoch: AtomicU64,
     dirty: Mutex<HashMap<FileId, Dirty>>,
-    capacity: usize,
-    gates: [RwLock<()>; GATES],
+    descriptors: Share,
     leased: Arc<LeasedFiles>,
 }
 
 struct Dirty {
     file: Arc<File>,
+    disk: Arc<Disk>,
     written: Instant,
+    /// Whether a job has been given the file as idle.
+    is_queued: bool,
+    _descriptor: Reservation,
 }
+
+/// The right to leave a write unflushed. It holds a descriptor unless the file was dirty already.
+pub(super) struct Room(Option<Reservation>);
 
 /// [`File::sync_all`] or [`File::sync_data`].
 pub(super) type Flush = fn(&File) -> io::Result<()>;
 
 impl Durability {
-    pub(super) fn new(capacity: usize, leased: Arc<LeasedFiles>) -> Self {
+    pub(super) fn new(leased: Arc<LeasedFiles>) -> Self {
         Self {
             epoch: AtomicU64::new(0),
             dirty: Mutex::default(),
-            capacity,
-            gates: std::array::from_fn(|_| RwLock::default()),
+            descriptors: quota::cache_share(),
             leased,
         }
     }
@@ -56,18 +63,31 @@ impl Durability {
         self.epoch.load(SeqCst)
     }
 
-    /// Whether a write to the file may be left unflushed.
-    pub(super) fn has_room(&self, id: &FileId) -> bool {
+    /// `None` if a write to the file must be flushed at once.
+    pub(super) fn room_for(&self, id: &FileId) -> Option<Room> {
         let dirty = lock(&self.dirty);
-        dirty.len() < self.capacity || dirty.contains_key(id)
+        if dirty.contains_key(id) {
+            return Some(Room(None));
+        }
+        let reserved = (dirty.len() < FILES_MAX).then(|| self.descriptors.try_reserve(1))??;
+        Some(Room(Some(reserved)))
     }
 
     /// Records an unstable write, after it was made.
-    pub(super) fn wrote(&self, id: FileId, file: Arc<File>) {
+    pub(super) fn wrote(&self, inode: &Inode, file: &Arc<File>, room: Room) {
         let written = Instant::now();
         // Of two descriptors, the older has seen more.
-        let mut dirty = lock(&self.dirty);
-        dirty.entry(id).or_insert(Dirty { file, written }).written = written;
+        let new = || Dirty {
+            file: file.clone(),
+            disk: inode.volume.disk.clone(),
+            written,
+            is_queued: false,
+            _descriptor: room.0.unwrap_or_else(|| descriptors().charge(1)),
+        };
+        lock(&self.dirty)
+            .entry(inode.id)
+            .or_insert_with(new)
+            .written = written;
     }
 
     /// Lets go of a file that was deleted.
@@ -76,8 +96,12 @@ impl Durability {
     }
 
     /// Flushes the file that is open as `file`.
-    pub(super) fn flush_file(&self, id: &FileId, file: &File, flush: Flush) -> Result<()> {
-        let gate = &self.gates[Key::of(id).0 as usize % GATES];
+    pub(super) fn flush_file(&self, inode: &Inode, file: &File, flush: Flush) -> Result<()> {
+        self.flush_on(&inode.volume.disk, &inode.id, file, flush)
+    }
+
+    fn flush_on(&self, disk: &Disk, id: &FileId, file: &File, flush: Flush) -> Result<()> {
+        let gate = &disk.flush_gates[Key::of(id).0 as usize % FLUSH_GATES];
         let flushing = read(gate);
         let dirty = lock(&self.dirty).remove(id);
         let older = dirty.filter(|dirty| !std::ptr::eq(&*dirty.file, file));
@@ -93,15 +117,16 @@ impl Durability {
         let can_open = matches!(inode.file_type, FileType::Regular | FileType::Directory);
         let leased = || Some(self.leased.get(&inode.id)?.file);
         if let Some(file) = inode.file().or_else(leased) {
-            self.flush_file(&inode.id, &file, File::sync_all)
+            self.flush_file(inode, &file, File::sync_all)
         } else if inode.volume.kind == Kind::Tmpfs {
             Ok(())
         } else if can_open && let Ok(file) = fd::reopen(inode, OFlags::RDONLY) {
-            match inode.is_directory() {
-                true => Ok(file.sync_all()?),
-                false => self.flush_file(&inode.id, &file, File::sync_all),
+            if inode.is_directory() {
+                file.sync_all().map_err(retry::too_late)
+            } else {
+                self.flush_file(inode, &file, File::sync_all)
             }
-        } else if let Some(anchor) = &inode.volume.anchor {
+        } else if let Some(anchor) = inode.volume.anchor() {
             self.check(journal::commit(inode.volume.kind, anchor))
         } else {
             rustix::fs::sync();
@@ -111,25 +136,38 @@ impl Durability {
 
     /// Flushes and lets go of a file, if it has unstable writes. A failure moves the epoch on.
     pub(super) fn flush_if_dirty(&self, id: &FileId) {
-        let file = lock(&self.dirty).get(id).map(|dirty| dirty.file.clone());
-        if let Some(file) = file {
-            _ = self.flush_file(id, &file, File::sync_data);
+        let dirty = lock(&self.dirty)
+            .get(id)
+            .map(|it| (it.file.clone(), it.disk.clone()));
+        if let Some((file, disk)) = dirty {
+            _ = self.flush_on(&disk, id, &file, File::sync_data);
         }
     }
 
-    /// Flushes and lets go of the files that clients wrote and then left without a commit.
-    pub(super) fn flush_idle(&self) {
-        let idle: Vec<_> = lock(&self.dirty)
-            .iter()
-            .filter(|(_, dirty)| dirty.written.elapsed() > IDLE_TIME_MAX)
-            .map(|(id, dirty)| (*id, dirty.file.clone()))
-            .collect();
-        for (id, file) in idle {
-            match file.metadata() {
-                Ok(metadata) if metadata.nlink() == 0 => self.forget(&id),
-                // A failure has moved the epoch on, and there is nobody else to tell.
-                _ => _ = self.flush_file(&id, &file, File::sync_data),
+    /// Has each disk flush the files that clients wrote and then left without a commit.
+    pub(super) fn flush_idle(self: &Arc<Self>) {
+        let mut idle = Vec::new();
+        for (id, dirty) in &mut *lock(&self.dirty) {
+            if !dirty.is_queued && dirty.is_idle() {
+                dirty.is_queued = true;
+                idle.push((*id, dirty.disk.clone()));
             }
+        }
+        for (id, disk) in idle {
+            let this = self.clone();
+            drop(disk.write_back.run(move || this.flush_if_idle(&id)));
+        }
+    }
+
+    fn flush_if_idle(&self, id: &FileId) {
+        let idle = lock(&self.dirty).get_mut(id).and_then(|dirty| {
+            dirty.is_queued = false;
+            dirty.is_idle().then(|| dirty.file.clone())
+        });
+        match idle.map(|file| file.metadata()) {
+            None => {}
+            Some(Ok(metadata)) if metadata.nlink() == 0 => self.forget(id),
+            Some(_) => self.flush_if_dirty(id),
         }
     }
 
@@ -138,8 +176,12 @@ impl Durability {
             self.epoch.fetch_add(1, SeqCst);
             tracing::error!("written data did not reach the disk: {error}");
         }
-        Ok(flushed?)
+        flushed.map_err(retry::too_late)
     }
 }
 
-const GATES: usize = 256;
+impl Dirty {
+    fn is_idle(&self) -> bool {
+        self.written.elapsed() > IDLE_TIME_MAX
+    }
+}

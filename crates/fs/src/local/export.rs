@@ -4,9 +4,9 @@
 //!
 //! 1. The cache. The kernel's path of the file must show it to be inside: a directory's every time,
 //!    another file's at short intervals.
-//! 2. `open_by_handle_at`, given the capability. It proves a deleted file stale at once. But it also
+//! 2. The index. Opening each name in turn from a directory that is inside needs no other proof.
+//! 3. `open_by_handle_at`, given the capability. It proves a deleted file stale at once. But it also
 //!    reaches files outside the export, so it too counts only if the path is inside.
-//! 3. The index. Opening each name in turn from a directory that is inside needs no other proof.
 //! 4. A [search](super::search).
 //!
 //! So an id means the same with and without privileges.
@@ -16,8 +16,9 @@ use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use flitfs_runtime::descriptors;
 use rustix::fs::{Statx, StatxAttributes};
 use rustix::io::Errno;
 
@@ -26,8 +27,9 @@ use super::cache::{Cache, Slot};
 use super::fd;
 use super::index::Index;
 use super::inode::{Inode, Key};
-use super::search::Search;
-use super::volume::{Kind, Volume};
+use super::queues::Queues;
+use super::search::{Scope, Search, Searches};
+use super::volume::{self, Kind, Volume};
 use crate::lock::lock;
 use crate::{Error, FileId, Name, Result, StateDir};
 
@@ -35,8 +37,9 @@ pub(super) struct Export {
     pub(super) root: Arc<Inode>,
     pub(super) boundary: Boundary,
     pub(super) cache: Cache,
-    pub(super) index: Index,
-    pub(super) search: Search,
+    pub(super) index: Arc<Index>,
+    pub(super) searches: Searches,
+    pub(super) queues: Queues,
     opens_by_handle: bool,
     private_mounts: PrivateMounts,
     /// The places of the mounts that a warning has named.
@@ -57,9 +60,8 @@ pub enum PrivateMounts {
 pub(super) type Found = (Arc<Inode>, Statx);
 
 /// The progress of one attempt to follow the index.
-#[derive(Default)]
 struct Trail {
-    may_block: bool,
+    scope: Scope,
     /// Whether to do without a look at the other names in a file's last directory.
     skips_siblings: bool,
     /// Outdated places may form a loop.
@@ -73,7 +75,6 @@ impl Export {
     pub(super) fn new(
         root: Inode,
         state: &StateDir,
-        cached_files: usize,
         private_mounts: PrivateMounts,
     ) -> io::Result<Self> {
         let boundary = Boundary::new(&root, state)?;
@@ -82,11 +83,15 @@ impl Export {
         } else if root.volume.kind == Kind::Unservable {
             return Err(io::Error::other("procfs and autofs cannot be served"));
         }
+        // Those of the state directory are counted here too.
+        let held = root.descriptors() + boundary.descriptors() + STATE_DESCRIPTORS;
+        _ = root.reservation().set(descriptors().charge(held));
         Ok(Self {
             boundary,
-            cache: Cache::new(cached_files),
-            index: Index::new(state.index())?,
-            search: Search::default(),
+            cache: Cache::new(),
+            index: Arc::new(Index::new(state.index())?),
+            searches: Searches::default(),
+            queues: Queues::default(),
             opens_by_handle: root.volume.open(&root.id).is_ok(),
             private_mounts,
             refused_mounts: Mutex::default(),
@@ -94,27 +99,35 @@ impl Export {
         })
     }
 
-    pub(super) fn resolve(&self, id: &FileId, may_block: bool) -> Result<Found> {
-        let key = Key::of(id);
-        if let Some(found) = self.cached(key, may_block)?
+    pub(super) fn resolve(&self, id: &FileId) -> Result<Found> {
+        self.resolve_known(id)?.map_or_else(|| self.search(id), Ok)
+    }
+
+    /// Tries the ways that take only a few system calls.
+    pub(super) fn resolve_known(&self, id: &FileId) -> Result<Option<Found>> {
+        let (key, is_it) = (Key::of(id), |found: &Found| found.0.id == *id);
+        if let Some(found) = self.cached(key)?.filter(is_it) {
+            return Ok(Some(found));
+        }
+        let mut trail = Trail::new(self.scope_of(id));
+        trail.skips_siblings = true;
+        match self.by_index(key, &mut trail)?.filter(is_it) {
+            None => self.by_handle(id),
+            found => Ok(found),
+        }
+    }
+
+    /// Tries the other ways.
+    pub(super) fn search(&self, id: &FileId) -> Result<Found> {
+        let mut trail = Trail::new(self.scope_of(id));
+        let search = self.searches.of(trail.scope);
+        trail.skips_siblings = search.takes_over(id);
+        if let Some(found) = self.by_index_in_legs(Key::of(id), &mut trail)?
             && found.0.id == *id
         {
             return Ok(found);
         }
-        if let Some(found) = self.by_handle(id)? {
-            return Ok(found);
-        }
-        let mut trail = Trail {
-            may_block,
-            skips_siblings: may_block && self.search.takes_over(id),
-            ..Trail::default()
-        };
-        if let Some(found) = self.by_index_in_legs(key, &mut trail)?
-            && found.0.id == *id
-        {
-            return Ok(found);
-        }
-        let inode = match self.search.find(id, may_block) {
+        let inode = match search.find(id) {
             // The file may well be there still.
             Err(Error::Stale) if trail.met_locked_directory => return Err(Error::AccessDenied),
             inode => inode?,
@@ -129,34 +142,24 @@ impl Export {
 
     /// Finds a file by the index alone.
     pub(super) fn find_known(&self, id: &FileId) -> Option<Arc<Inode>> {
-        let mut trail = Trail {
-            may_block: true,
-            ..Trail::default()
-        };
+        let mut trail = Trail::new(self.scope_of(id));
         let (inode, _) = self.locate(Key::of(id), &mut trail).ok()??;
         (inode.id == *id).then_some(inode)
     }
 
     /// The directories and names that the index has for `file`, as far as they still hold.
-    pub(super) fn known_names(
-        &self,
-        file: &Inode,
-        may_block: bool,
-    ) -> Result<Vec<(Arc<Inode>, Vec<u8>)>> {
-        let mut names = Vec::new();
-        for place in self.index.places(file.key, may_block)? {
-            let mut trail = Trail {
-                may_block,
-                ..Trail::default()
-            };
+    pub(super) fn known_names(&self, file: &Inode) -> Result<Vec<(Arc<Inode>, Vec<u8>)>> {
+        let (mut names, scope) = (Vec::new(), self.scope_of(&file.id));
+        for place in self.index.places(file.key) {
+            let mut trail = Trail::new(scope);
             let (Ok(name), Some((dir, _))) =
                 (Name::new(&place.name), self.locate(place.dir, &mut trail)?)
             else {
                 continue;
             };
-            match self.open_child(&dir, name, may_block) {
+            match self.open_child(&dir, name, scope) {
                 Ok((child, _)) if child.id == file.id => names.push((dir, place.name)),
-                Err(error @ (Error::WouldBlock | Error::TryLater)) => return Err(error),
+                Err(Error::TryLater) => return Err(Error::TryLater),
                 _ => {}
             }
         }
@@ -164,41 +167,57 @@ impl Export {
     }
 
     /// Finds `name` in `dir`, and makes sure that its id will resolve.
-    pub(super) fn lookup(&self, dir: &Inode, name: Name, may_block: bool) -> Result<Found> {
-        self.index.make_room(may_block)?;
-        let (child, stat) = self.open_child(dir, name, may_block)?;
+    pub(super) fn lookup(&self, dir: &Inode, name: Name, scope: Scope) -> Result<Found> {
+        self.index.make_room();
+        let (child, stat) = self.open_child(dir, name, scope)?;
         self.saw(&child, dir, name);
         Ok((self.cache.insert(child), stat))
     }
 
-    pub(super) fn parent(&self, dir: &Inode, may_block: bool) -> Result<Found> {
+    pub(super) fn parent(&self, dir: &Inode) -> Result<Found> {
         if dir.id == self.root.id {
-            return self.resolve(&dir.id, may_block);
+            return self.resolve(&dir.id);
         }
         // `dir` may have left the export since it was resolved.
         let (parent, stat) = self.open_parent(dir)?;
         if !self.surely_contains(&*parent) {
-            return self.resolve(&parent.id, may_block);
+            return self.resolve(&parent.id);
         }
-        self.search.saw(&parent);
+        self.search_for(&parent.id).saw(&parent);
         Ok((self.cache.insert(parent), stat))
     }
 
     /// Records that `file` is called `name` in `dir`.
     pub(super) fn saw(&self, file: &Arc<Inode>, dir: &Inode, name: Name) {
         self.index.update(file.key, dir.key, name, true);
-        self.search.saw(file);
+        self.search_for(&file.id).saw(file);
+    }
+
+    /// The search that would look for `id`.
+    pub(super) fn search_for(&self, id: &FileId) -> &Search {
+        self.searches.of(self.scope_of(id))
+    }
+
+    /// No mount lies between the root and a file of its own volume.
+    pub(super) fn scope_of(&self, id: &FileId) -> Scope {
+        if volume::id_in(id) == Some(self.root.volume.id) {
+            Scope::SameMount
+        } else {
+            Scope::AllMounts
+        }
     }
 
     /// Pins `name` in `dir`, unless it is one of the things that clients may not reach.
-    pub(super) fn open_child(&self, dir: &Inode, name: Name, may_block: bool) -> Result<Found> {
+    /// A mount that is out of `scope` gives [`Error::CrossDevice`].
+    pub(super) fn open_child(&self, dir: &Inode, name: Name, scope: Scope) -> Result<Found> {
         if Boundary::is_reserved(name) {
             return Err(Error::AccessDenied);
         }
-        match fd::pin(dir, name.as_bytes(), may_block) {
-            Err(Errno::AGAIN | Errno::XDEV) if !may_block => Err(Error::WouldBlock),
-            pinned => self.admit(pinned?, dir, name),
-        }
+        let pinned = match scope {
+            Scope::SameMount => fd::pin_in_mount(dir, name.as_bytes())?,
+            Scope::AllMounts => fd::pin(dir, name.as_bytes())?,
+        };
+        self.admit(pinned, dir, name)
     }
 
     /// Identifies a file that was pinned as `name` in `dir`.
@@ -223,6 +242,9 @@ impl Export {
                 "is a FUSE mount that is private to its owner",
             ));
         }
+        if volume.id != dir.volume.id {
+            self.queues.add(&volume);
+        }
         Ok((Arc::new(Inode::new(pinned, &stat, volume)?), stat))
     }
 
@@ -237,7 +259,7 @@ impl Export {
 
     /// Pins the parent of `dir`, which may be outside the export.
     pub(super) fn open_parent(&self, dir: &Inode) -> Result<Found> {
-        let pinned = fd::pin(dir, b"..", true)?;
+        let pinned = fd::pin(dir, b"..")?;
         let stat = fd::stat(&pinned)?;
         let volume = dir.volume.above(pinned.as_fd(), &stat)?;
         Ok((Arc::new(Inode::new(pinned, &stat, volume)?), stat))
@@ -247,21 +269,31 @@ impl Export {
         self.boundary.contains(&self.root, file) == Some(true)
     }
 
-    fn cached(&self, key: Key, may_block: bool) -> Result<Option<Found>> {
-        let (inode, verified) = match key == self.root.key {
-            true => (self.root.clone(), None),
-            false => match self.cache.get(key) {
-                Some(Slot { inode, verified }) => (inode, Some(verified)),
-                None => return Ok(None),
-            },
-        };
-        if inode.volume.kind.is_remote() && !may_block {
-            return Err(Error::WouldBlock);
+    /// The file that has `key`, if it is pinned, and when it was last seen to be in the export.
+    pub(super) fn pinned(&self, key: Key) -> Option<(Arc<Inode>, Option<Instant>)> {
+        if key == self.root.key {
+            return Some((self.root.clone(), None));
         }
+        let Slot { inode, verified } = self.cache.get(key)?;
+        Some((inode, Some(verified)))
+    }
+
+    fn cached(&self, key: Key) -> Result<Option<Found>> {
+        let pinned = self.pinned(key);
+        pinned.map_or(Ok(None), |(inode, verified)| self.verify(inode, verified))
+    }
+
+    /// Checks that a [pinned](Self::pinned) file still exists, and is still in the export.
+    pub(super) fn verify(
+        &self,
+        inode: Arc<Inode>,
+        verified: Option<Instant>,
+    ) -> Result<Option<Found>> {
+        let key = inode.key;
         let stat = fd::stat(&*inode)?;
         if inode.counts_links && stat.stx_nlink == 0 {
             self.cache.remove(key);
-            self.search.deleted(key);
+            self.search_for(&inode.id).deleted(key);
             return Err(Error::Stale);
         }
         if let Some(verified) = verified {
@@ -281,12 +313,6 @@ impl Export {
         if !self.opens_by_handle {
             return Ok(None);
         }
-        // While all is cached, following the index costs less than asking for the kernel's path.
-        if let Ok(Some(found)) = self.by_index(Key::of(id), &mut Trail::default())
-            && found.0.id == *id
-        {
-            return Ok(Some(found));
-        }
         let pinned = match self.root.volume.open(id) {
             Ok(pinned) => pinned,
             Err(Errno::STALE) => return Err(Error::Stale),
@@ -303,7 +329,7 @@ impl Export {
     }
 
     fn locate(&self, key: Key, trail: &mut Trail) -> Result<Option<Found>> {
-        match self.cached(key, trail.may_block) {
+        match self.cached(key) {
             Ok(None) => self.by_index(key, trail),
             // A directory that is gone says nothing of the files that were once in it.
             Err(Error::Stale) => Ok(None),
@@ -320,7 +346,7 @@ impl Export {
             let found = self.by_index(waypoints.last().copied().unwrap_or(key), trail)?;
             match (found, trail.beyond.take()) {
                 (Some(_), _) if !waypoints.is_empty() => _ = waypoints.pop(),
-                (None, Some(beyond)) if trail.may_block => waypoints.push(beyond),
+                (None, Some(beyond)) => waypoints.push(beyond),
                 (found, _) => return Ok(found),
             }
         }
@@ -335,22 +361,22 @@ impl Export {
             return Ok(None);
         }
         let mut former_dirs = Vec::new();
-        for place in self.index.places(key, trail.may_block)? {
+        for place in self.index.places(key) {
             let (Ok(name), Some((dir, _))) =
                 (Name::new(&place.name), self.locate(place.dir, trail)?)
             else {
                 continue;
             };
-            match self.open_child(&dir, name, trail.may_block) {
+            match self.open_child(&dir, name, trail.scope) {
                 Ok((child, stat)) if child.key == key => {
                     return Ok(Some((self.cache.insert(child), stat)));
                 }
-                Err(error @ (Error::WouldBlock | Error::TryLater)) => return Err(error),
+                Err(Error::TryLater) => return Err(Error::TryLater),
                 Err(Error::AccessDenied) => trail.met_locked_directory = true,
                 _ => former_dirs.push(dir),
             }
         }
-        if !trail.may_block || trail.skips_siblings || self.search.is_known_gone(key) {
+        if trail.skips_siblings || self.searches.of(trail.scope).is_known_gone(key) {
             return Ok(None);
         }
         Ok(former_dirs.iter().find_map(|dir| self.renamed_in(dir, key)))
@@ -359,10 +385,10 @@ impl Export {
     /// Most renames stay in their directory, and a look there saves a walk. It records all that it
     /// sees, or renaming every file of a directory would cost a look for each.
     fn renamed_in(&self, dir: &Inode, key: Key) -> Option<Found> {
-        self.index.make_room(true).ok()?;
+        self.index.make_room();
         let (mut budget, mut found) = (SIBLINGS_MAX, None);
         _ = fd::scan(dir, 0, |name, _| {
-            if let Ok((child, stat)) = self.open_child(dir, name, true) {
+            if let Ok((child, stat)) = self.open_child(dir, name, Scope::SameMount) {
                 self.saw(&child, dir, name);
                 if child.key == key {
                     found = Some((self.cache.insert(child), stat));
@@ -378,6 +404,18 @@ impl Export {
     }
 }
 
+impl Trail {
+    fn new(scope: Scope) -> Self {
+        Self {
+            scope,
+            skips_siblings: false,
+            tried: HashSet::new(),
+            beyond: None,
+            met_locked_directory: false,
+        }
+    }
+}
+
 /// How long a file in use may be served after it was moved out of the export.
 const VERIFY_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -386,5 +424,7 @@ const TRAIL_LEN_MAX: usize = 96;
 /// Out and back over the 2048 levels that a path of `PATH_MAX` can have.
 const LEGS_MAX: usize = 48;
 
+/// The directory, the index, and two of the undo file.
+const STATE_DESCRIPTORS: usize = 4;
 const SIBLINGS_MAX: usize = 1024;
 const MOUNT_WARNINGS_MAX: usize = 256;

@@ -16,19 +16,18 @@ use rustix::io::{Errno, Result};
 
 use crate::{Name, Timestamp};
 
-/// Pins the entry `name` of `dir`. Unless it may block, `EAGAIN` says that the name is not cached,
-/// and `EXDEV` that it is a mount point, which may lead to another machine.
-pub(crate) fn pin(dir: impl AsFd, name: &[u8], may_block: bool) -> Result<OwnedFd> {
-    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    if !may_block {
-        let resolve = ResolveFlags::CACHED | ResolveFlags::NO_XDEV;
-        match rustix::fs::openat2(&dir, name, flags, Mode::empty(), resolve) {
-            // The kernel is older than 5.12, or a sandbox hides the call.
-            Err(Errno::NOSYS | Errno::INVAL | Errno::PERM) => {}
-            result => return result,
-        }
+/// Pins the entry `name` of `dir`, or the top of what is mounted there.
+pub(crate) fn pin(dir: impl AsFd, name: &[u8]) -> Result<OwnedFd> {
+    rustix::fs::openat(dir, name, PIN_FLAGS, Mode::empty())
+}
+
+/// Like [`pin`], but a mount point gives `EXDEV`, without a call to what is mounted there.
+pub(super) fn pin_in_mount(dir: impl AsFd, name: &[u8]) -> Result<OwnedFd> {
+    match rustix::fs::openat2(&dir, name, PIN_FLAGS, Mode::empty(), ResolveFlags::NO_XDEV) {
+        // A sandbox hides the call.
+        Err(Errno::NOSYS | Errno::PERM) => pin(dir, name),
+        pinned => pinned,
     }
-    rustix::fs::openat(dir, name, flags, Mode::empty())
 }
 
 pub(crate) fn proc_path(fd: impl AsFd) -> String {
@@ -103,4 +102,5 @@ pub(super) fn scan<B>(
     Ok(ControlFlow::Continue(()))
 }
 
+pub(super) const PIN_FLAGS: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 const SCAN_BUFFER_BYTES: usize = 16 << 10;

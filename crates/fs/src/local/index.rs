@@ -11,30 +11,42 @@
 //! oldest records go instead.
 //!
 //! Calls queue their changes, and a background thread writes them. A change that is lost costs a
-//! search of the whole export, so calls that outrun that thread are made to help it.
+//! search of the whole export, so jobs that outrun that thread wait for it. But the file may be on
+//! another disk than the export, and frozen, so nobody waits for a writer that is stuck.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, IoSliceMut};
+use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::{Mutex, MutexGuard, Once, RwLock};
+use std::sync::{Arc, Mutex, Once, RwLock};
+use std::time::{Duration, Instant};
 
+use flitfs_runtime::{Workers, run_between_turns};
 use rustix::fs::MemfdFlags;
-use rustix::io::{Errno, ReadWriteFlags};
 
 use super::inode::Key;
+use crate::Name;
 use crate::lock::{lock, read, write};
-use crate::{Error, Name, Result};
 
 pub(super) struct Index {
     file: File,
-    /// The number of pages. Held for writing while one is written, so that none is read torn.
-    pages: RwLock<u64>,
+    /// Held for reading while a page is read, so that none is read torn.
+    layout: RwLock<Layout>,
     pages_max: u64,
     /// Changes not yet written: whether the file is at the place or has left it.
     pending: Mutex<BTreeMap<(Key, Place), bool>>,
     flushing: Mutex<()>,
+    writer: Workers,
+    /// While the writer has a job: when that was given, or last wrote a page.
+    progress: Mutex<Option<Instant>>,
     warned: Once,
+}
+
+struct Layout {
+    pages: u64,
+    /// The offset and bytes of the page that is being written. Readers take it from here, and so
+    /// never wait for a write to a frozen disk.
+    writing: Option<(u64, Vec<u8>)>,
 }
 
 /// A name in a directory.
@@ -67,10 +79,15 @@ impl Index {
         let pages = (file.metadata()?.len() / PAGE_BYTES as u64).clamp(1, pages_max);
         Ok(Self {
             file,
-            pages: RwLock::new(1 << pages.ilog2()),
+            layout: RwLock::new(Layout {
+                pages: 1 << pages.ilog2(),
+                writing: None,
+            }),
             pages_max,
             pending: Mutex::default(),
             flushing: Mutex::default(),
+            writer: Workers::new("flitfs-index", 1),
+            progress: Mutex::default(),
             warned: Once::new(),
         })
     }
@@ -85,7 +102,7 @@ impl Index {
     }
 
     /// The places that a file may be in, the likeliest first.
-    pub(super) fn places(&self, key: Key, may_block: bool) -> Result<Vec<Place>> {
+    pub(super) fn places(&self, key: Key) -> Vec<Place> {
         let first = Place {
             dir: Key(0),
             name: Vec::new(),
@@ -96,7 +113,7 @@ impl Index {
             .take_while(|((other, _), _)| *other == key)
             .map(|((_, place), &is_there)| (place.clone(), is_there))
             .collect();
-        let page = self.read_page(key, may_block)?;
+        let page = self.read_page(key);
         let mut places: Vec<_> = records(&page)
             .filter(|record| record.key == key)
             .map(|record| Place {
@@ -108,37 +125,65 @@ impl Index {
         let arrivals = pending.into_iter().filter(|(_, is_there)| *is_there);
         places.extend(arrivals.map(|(place, _)| place));
         places.reverse();
-        Ok(places)
+        places
     }
 
     /// Makes room in the queue, so that the caller's changes are not dropped.
-    pub(super) fn make_room(&self, may_block: bool) -> Result<()> {
-        match lock(&self.pending).len() {
-            ..=BACKLOG_MAX => return Ok(()),
-            _ if !may_block => return Err(Error::WouldBlock),
-            _ => {}
+    pub(super) fn make_room(self: &Arc<Self>) {
+        let is_stuck = || lock(&self.progress).is_some_and(|at| at.elapsed() > STUCK_TIME);
+        while self.backlog() > BACKLOG_MAX && !is_stuck() {
+            self.start_flush();
+            self.writer.wait_until_idle(ROOM_POLL_INTERVAL);
         }
-        self.flush();
-        Ok(())
     }
 
-    /// Writes the queue if that costs little beside an `fsync`. The handle of a file that a client
-    /// has just made or moved then needs no search, even if the server is killed at once.
-    pub(super) fn flush_if_short(&self) {
-        if lock(&self.pending).len() <= BATCH_LEN
-            && let Ok(flushing) = self.flushing.try_lock()
+    /// Has the writer write the changes that are queued.
+    pub(super) fn start_flush(self: &Arc<Self>) {
+        if let Some(flush) = self.flush_job() {
+            drop(self.writer.run(flush));
+        }
+    }
+
+    /// Writes a short queue before a reply is sent. The handle of a file that a client has just
+    /// made or moved then needs no search, even if the server is killed at once.
+    pub(super) async fn flush_briefly(self: &Arc<Self>) {
+        if self.backlog() <= BATCH_LEN
+            && let Some(flush) = self.flush_job()
         {
-            self.write_queue(&flushing);
+            self.writer.defer(flush);
+            // A loop runs these in order, and moves on from one that is stuck.
+            run_between_turns(|| ()).await;
+        }
+    }
+
+    /// `None` if there is nothing to write, or if the writer has a job already.
+    fn flush_job(self: &Arc<Self>) -> Option<impl FnOnce() + Send + use<>> {
+        let mut progress = lock(&self.progress);
+        if progress.is_some() || self.backlog() == 0 {
+            return None;
+        }
+        *progress = Some(Instant::now());
+        let this = self.clone();
+        Some(move || {
+            this.flush();
+            *lock(&this.progress) = None;
+        })
+    }
+
+    fn backlog(&self) -> usize {
+        lock(&self.pending).len()
+    }
+
+    fn note_progress(&self) {
+        if let Some(at) = &mut *lock(&self.progress) {
+            *at = Instant::now();
         }
     }
 
     /// Writes the changes that are queued.
     pub(super) fn flush(&self) {
-        self.write_queue(&lock(&self.flushing));
-    }
-
-    fn write_queue(&self, _flushing: &MutexGuard<'_, ()>) {
-        let batches = lock(&self.pending).len().div_ceil(BATCH_LEN);
+        let _flushing = lock(&self.flushing);
+        let batches = self.backlog().div_ceil(BATCH_LEN);
         for _ in 0..batches {
             let batch: Vec<_> = lock(&self.pending)
                 .iter()
@@ -152,6 +197,7 @@ impl Index {
                         tracing::warn!("cannot write the index; handles may be slow: {error}");
                     });
                 }
+                self.note_progress();
                 let mut pending = lock(&self.pending);
                 if pending.get(&change) == Some(&is_there) {
                     pending.remove(&change);
@@ -161,7 +207,7 @@ impl Index {
     }
 
     fn apply(&self, change: Record, is_there: bool) -> io::Result<()> {
-        let pages = *read(&self.pages);
+        let pages = read(&self.layout).pages;
         let offset = page_offset(change.key, pages);
         let mut page = [0; PAGE_BYTES];
         self.file.read_at(&mut page, offset)?;
@@ -187,8 +233,10 @@ impl Index {
             kept.remove(0);
         }
         let bytes = encode(&kept);
-        let _writing = write(&self.pages);
-        self.file.write_all_at(&bytes, offset)
+        write(&self.layout).writing = Some((offset, bytes.clone()));
+        let written = self.file.write_all_at(&bytes, offset);
+        write(&self.layout).writing = None;
+        written
     }
 
     fn double(&self, pages: u64) -> io::Result<()> {
@@ -197,29 +245,22 @@ impl Index {
             self.file.read_at(&mut page, number * PAGE_BYTES as u64)?;
             let twin = (pages + number) * PAGE_BYTES as u64;
             self.file.write_all_at(&page, twin)?;
+            self.note_progress();
         }
-        *write(&self.pages) = pages * 2;
+        write(&self.layout).pages = pages * 2;
         Ok(())
     }
 
     /// What cannot be read is empty.
-    fn read_page(&self, key: Key, may_block: bool) -> Result<Page> {
-        let pages = match may_block {
-            true => read(&self.pages),
-            false => self.pages.try_read().map_err(|_| Error::WouldBlock)?,
-        };
-        let offset = page_offset(key, *pages);
+    fn read_page(&self, key: Key) -> Page {
+        let layout = read(&self.layout);
+        let offset = page_offset(key, layout.pages);
         let mut page = [0; PAGE_BYTES];
-        if !may_block {
-            let buffers = &mut [IoSliceMut::new(&mut page)];
-            match rustix::io::preadv2(&self.file, buffers, offset, ReadWriteFlags::NOWAIT) {
-                Ok(_) => return Ok(page),
-                Err(Errno::AGAIN) => return Err(Error::WouldBlock),
-                Err(_) => {}
-            }
+        match &layout.writing {
+            Some((at, bytes)) if *at == offset => page.copy_from_slice(bytes),
+            _ => _ = self.file.read_at(&mut page, offset),
         }
-        _ = self.file.read_at(&mut page, offset);
-        Ok(page)
+        page
     }
 }
 
@@ -271,6 +312,9 @@ const PLACES_MAX: usize = 4;
 /// How many changes may wait before lookups have to, and before more are dropped.
 const BACKLOG_MAX: usize = 1 << 15;
 const PENDING_MAX: usize = 2 * BACKLOG_MAX;
+
+const STUCK_TIME: Duration = Duration::from_secs(1);
+const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// How many changes are copied out of the queue under one hold of its lock.
 const BATCH_LEN: usize = 256;

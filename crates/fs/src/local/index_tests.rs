@@ -10,7 +10,7 @@ fn note(index: &Index, number: u64, name: &str, is_there: bool) {
 }
 
 fn names(index: &Index, number: u64) -> Vec<String> {
-    let places = index.places(key(number), true).unwrap().into_iter();
+    let places = index.places(key(number)).into_iter();
     places
         .map(|it| String::from_utf8(it.name).unwrap())
         .collect()
@@ -66,15 +66,17 @@ fn full_index_drops_the_oldest() {
 }
 
 #[test]
-fn a_long_queue_sends_lookups_to_a_worker_which_empties_it() {
-    let index = Index::new(None).unwrap();
+fn lookups_wait_for_a_long_queue_unless_its_writer_is_stuck() {
+    let index = Arc::new(Index::new(None).unwrap());
     // These change no page, and so are quick to write.
     (0..BACKLOG_MAX as u64).for_each(|number| note(&index, number, "name", false));
-    assert_eq!(index.make_room(false), Ok(()));
     note(&index, u64::MAX, "last", true);
-    index.flush_if_short();
-    assert_eq!(index.make_room(false), Err(Error::WouldBlock));
-    assert_eq!(index.make_room(true), Ok(()));
-    assert!(lock(&index.pending).is_empty());
+
+    let stuck = lock(&index.flushing);
+    index.make_room();
+    assert_eq!(index.backlog(), BACKLOG_MAX + 1);
+    drop(stuck);
+    assert!(index.writer.wait_until_idle(Duration::from_secs(60)));
+    assert_eq!(index.backlog(), 0);
     assert_eq!(names(&index, u64::MAX), ["last"]);
 }

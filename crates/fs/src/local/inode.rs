@@ -4,13 +4,15 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
+use flitfs_runtime::Reservation;
 use rustix::fs::{Mode, OFlags, Statx};
 use rustix::io::Result;
 
 use super::acl::CachedAcl;
-use super::budget::Permit;
+use super::disk::Deferred;
 use super::fd;
 use super::kernel_check::AccessCache;
 use super::volume::Volume;
@@ -19,7 +21,7 @@ use crate::lock::lock;
 use crate::{Attributes, Device, Entry, FileId, FileType};
 
 pub(crate) struct Inode {
-    fd: OwnedFd,
+    descriptors: Deferred<Descriptors>,
     pub(crate) id: FileId,
     pub(super) key: Key,
     pub(super) volume: Arc<Volume>,
@@ -27,12 +29,19 @@ pub(crate) struct Inode {
     pub(super) fileid: u64,
     /// Whether the link count drops to zero with the last name.
     pub(super) counts_links: bool,
-    /// A regular file is opened at its first I/O.
-    pub(super) opened: Mutex<Option<Opened>>,
     pub(super) acl: CachedAcl,
     pub(super) access: AccessCache,
     /// Marks the inode of a client's open, which stays open for as long as it lives.
-    held: Option<Permit>,
+    is_held: bool,
+    was_lent: AtomicBool,
+}
+
+struct Descriptors {
+    pin: OwnedFd,
+    /// A regular file is opened at its first I/O.
+    opened: Mutex<Option<Opened>>,
+    /// Set for an inode that outlives a call. It is given back once the others are closed.
+    reservation: OnceLock<Reservation>,
 }
 
 /// A regular file that is open for reading, writing or both.
@@ -67,36 +76,74 @@ impl Inode {
     pub(super) fn new(fd: OwnedFd, stat: &Statx, volume: Arc<Volume>) -> Result<Self> {
         let identity = volume.identify(fd.as_fd(), stat)?;
         Ok(Self {
-            fd,
+            descriptors: volume.disk.deferred(Descriptors {
+                pin: fd,
+                opened: Mutex::default(),
+                reservation: OnceLock::new(),
+            }),
             id: identity.id,
             key: Key::of(&identity.id),
             volume,
             file_type: file_type(stat),
             fileid: identity.fileid,
             counts_links: identity.counts_links,
-            opened: Mutex::default(),
             acl: CachedAcl::default(),
             access: AccessCache::default(),
-            held: None,
+            is_held: false,
+            was_lent: AtomicBool::new(false),
         })
     }
 
     /// Pins the same file once more, for a client's open.
-    pub(super) fn duplicate(&self, opened: Opened, held: Permit) -> io::Result<Self> {
+    pub(super) fn duplicate(&self, opened: Opened, reservation: Reservation) -> io::Result<Self> {
         Ok(Self {
-            fd: self.fd.try_clone()?,
+            descriptors: self.volume.disk.deferred(Descriptors {
+                pin: self.descriptors.pin.try_clone()?,
+                opened: Mutex::new(Some(opened)),
+                reservation: reservation.into(),
+            }),
             volume: self.volume.clone(),
-            opened: Mutex::new(Some(opened)),
             acl: CachedAcl::default(),
             access: AccessCache::default(),
-            held: Some(held),
+            is_held: true,
+            was_lent: AtomicBool::new(false),
             ..*self
         })
     }
 
+    /// The most descriptors that it holds.
+    pub(super) fn descriptors(&self) -> usize {
+        1 + usize::from(self.file_type == FileType::Regular)
+    }
+
+    /// What counts its descriptors, if anything does.
+    pub(super) fn reservation(&self) -> &OnceLock<Reservation> {
+        &self.descriptors.reservation
+    }
+
+    /// Event loops take this lock, so no file may be closed under it.
+    pub(super) fn opened(&self) -> MutexGuard<'_, Option<Opened>> {
+        lock(&self.descriptors.opened)
+    }
+
+    pub(super) fn note_lent(&self) {
+        self.was_lent.store(true, Relaxed);
+    }
+
+    /// Whether a connection may still be sending from its descriptor.
+    pub(super) fn may_be_lent(&self) -> bool {
+        let is_shared = |opened: &Opened| Arc::strong_count(&opened.file) > 1;
+        self.was_lent.load(Relaxed) && self.opened().as_ref().is_some_and(is_shared)
+    }
+
+    pub(super) fn keep_open(&self, opened: Opened) {
+        let _replaced = self.opened().replace(opened);
+    }
+
     /// Takes the open file away if `condition` holds, unless it is that of a client's open.
     pub(super) fn close_if(&self, condition: impl FnOnce(&mut Opened) -> bool) -> Option<Opened> {
-        lock(&self.opened).take_if(|opened| self.held.is_none() && condition(opened))
+        self.opened()
+            .take_if(|opened| !self.is_held && condition(opened))
     }
 
     pub(crate) fn fsid(&self) -> u64 {
@@ -113,7 +160,7 @@ impl Inode {
 
     /// The open file, if there is one, whatever it is open for.
     pub(super) fn file(&self) -> Option<Arc<File>> {
-        Some(lock(&self.opened).as_ref()?.file.clone())
+        Some(self.opened().as_ref()?.file.clone())
     }
 
     pub(super) fn attributes(&self, stat: &Statx) -> Attributes {
@@ -134,6 +181,7 @@ impl Inode {
             atime: fd::timestamp(stat.stx_atime),
             mtime: fd::timestamp(stat.stx_mtime),
             ctime: fd::timestamp(stat.stx_ctime),
+            change: None,
         }
     }
 
@@ -147,7 +195,7 @@ impl Inode {
 
 impl AsFd for Inode {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+        self.descriptors.pin.as_fd()
     }
 }
 

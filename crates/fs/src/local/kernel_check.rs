@@ -18,10 +18,13 @@ use std::time::{Duration, Instant};
 use rustix::fs::{Access as Mode, AtFlags, CWD, OFlags, StatVfsMountFlags};
 use rustix::io::Errno;
 
+use super::blocking::Blocking;
+use super::credentials::Credentials;
+use super::fd;
+use super::node::LocalNode;
 use super::volume::Kind;
-use super::{LocalFs, LocalNode, fd};
 use crate::lock::lock;
-use crate::{Access, Caller, Context, Error, FileType, Name, Result, Timestamp};
+use crate::{Access, Caller, Error, FileType, Name, Result, Timestamp};
 
 /// What the kernel has lately said of one file, the oldest first.
 #[derive(Default)]
@@ -55,11 +58,54 @@ enum Question {
     Open(OFlags),
 }
 
-impl LocalFs {
+/// Whether a check of `caller` on `node` may switch identity. A private FUSE mount that the server
+/// was told to serve would refuse every other user.
+pub(super) fn must_ask(credentials: &Credentials, caller: Caller, node: &LocalNode) -> bool {
+    let volume = &node.inode.volume;
+    volume.kind.may_have_own_rules()
+        && !volume.is_private
+        && credentials.can_switch()
+        && caller.uid != 0
+        && node.inode.file_type != FileType::Symlink
+}
+
+/// A copy of `node` that knows what the caller is [allowed](LocalNode::allowed) without asking.
+pub(super) fn with_answers(
+    credentials: &Credentials,
+    caller: Caller,
+    node: &LocalNode,
+) -> LocalNode {
+    let cache = &node.inode.access;
+    let is_allowed = |mode| {
+        let fact = Fact::Judged {
+            question: Question::Access(mode),
+            ctime: node.attributes.ctime,
+            is_allowed: true,
+        };
+        cache.has(caller, fact)
+    };
+    let allowed = if !must_ask(credentials, caller, node) {
+        Access::ALL
+    } else if node.inode.volume.kind.is_remote() {
+        Access::default()
+    } else {
+        Access {
+            read: is_allowed(Mode::READ_OK),
+            write: cache.has(caller, Fact::Writing),
+            execute: is_allowed(Mode::EXEC_OK),
+        }
+    };
+    LocalNode {
+        allowed,
+        ..node.clone()
+    }
+}
+
+impl Blocking<'_> {
     /// What the kernel would let the caller do, for telling clients. It opens nothing for writing,
     /// which a FUSE daemon might take for a change.
-    pub(super) fn kernel_access(&self, cx: &Context, node: &LocalNode) -> Result<Access> {
-        if !self.must_ask(cx, node) {
+    pub(super) fn kernel_access(&self, node: &LocalNode) -> Result<Access> {
+        if !self.must_ask(node) {
             return Ok(Access::ALL);
         }
         // `noexec` is about this machine's processes, not the client's.
@@ -69,122 +115,111 @@ impl LocalFs {
                 && flags.is_ok_and(|flags| flags.contains(StatVfsMountFlags::NOEXEC))
         };
         Ok(Access {
-            read: self.may_open(cx, node, Mode::READ_OK, OFlags::RDONLY)?,
-            write: self.ask(cx, node, Question::Access(Mode::WRITE_OK))?,
-            execute: self.ask(cx, node, Question::Access(Mode::EXEC_OK))? || is_noexec(),
+            read: self.may_open(node, Mode::READ_OK, OFlags::RDONLY)?,
+            write: self.ask(node, Question::Access(Mode::WRITE_OK))?,
+            execute: self.ask(node, Question::Access(Mode::EXEC_OK))? || is_noexec(),
         })
     }
 
     /// For reading a file, a directory or extended attributes.
-    pub(super) fn ensure_kernel_allows_read(&self, cx: &Context, node: &LocalNode) -> Result<()> {
-        if !self.must_ask(cx, node) {
+    pub(super) fn ensure_kernel_allows_read(&self, node: &LocalNode) -> Result<()> {
+        if !self.must_ask(node) || node.allowed.read {
             return Ok(());
         }
-        if self.ask(cx, node, Question::Access(Mode::READ_OK))? {
-            return ensure(self.opens(cx, node, OFlags::RDONLY)?);
+        if self.ask(node, Question::Access(Mode::READ_OK))? {
+            return ensure(self.opens(node, OFlags::RDONLY)?);
         }
         // To run a program, a client must read it, even if its mode allows only running it.
         let mode = node.attributes.mode;
         let is_run_only = !node.inode.is_directory() && mode & 0o111 & !(mode >> 2) != 0;
-        ensure(is_run_only && self.ask(cx, node, Question::Access(Mode::EXEC_OK))?)
+        ensure(is_run_only && self.ask(node, Question::Access(Mode::EXEC_OK))?)
     }
 
     /// For a write without an open.
-    pub(super) fn ensure_kernel_allows_write(&self, cx: &Context, node: &LocalNode) -> Result<()> {
-        if !self.must_ask(cx, node) {
+    pub(super) fn ensure_kernel_allows_write(&self, node: &LocalNode) -> Result<()> {
+        if !self.must_ask(node) {
             return Ok(());
         }
         let cache = &node.inode.access;
-        let is_in_run = cache.has(cx.caller, Fact::Writing) || cache.has(cx.caller, Fact::Created);
-        ensure(is_in_run || self.may_open(cx, node, Mode::WRITE_OK, OFlags::WRONLY)?)?;
-        cache.insert(cx.caller, Fact::Writing);
+        let is_in_run = node.allowed.write
+            || cache.has(self.caller, Fact::Writing)
+            || cache.has(self.caller, Fact::Created);
+        ensure(is_in_run || self.may_open(node, Mode::WRITE_OK, OFlags::WRONLY)?)?;
+        cache.insert(self.caller, Fact::Writing);
         Ok(())
     }
 
     /// Lets the caller open and write a regular file that the kernel has just let them make.
-    pub(super) fn note_creator(&self, cx: &Context, node: &LocalNode) {
-        if self.must_ask(cx, node) {
-            node.inode.access.insert(cx.caller, Fact::Created);
+    pub(super) fn note_creator(&self, node: &LocalNode) {
+        if self.must_ask(node) {
+            node.inode.access.insert(self.caller, Fact::Created);
         }
     }
 
     /// The owner gets in where the mode itself is what stands in the way: the server lets that
     /// pass only for a file that the caller has just made, or had open before.
-    pub(super) fn ensure_kernel_allows_open(
-        &self,
-        cx: &Context,
-        node: &LocalNode,
-        access: Access,
-    ) -> Result<()> {
+    pub(super) fn ensure_kernel_allows_open(&self, node: &LocalNode, access: Access) -> Result<()> {
         node.inode.file_type.ensure_regular()?;
-        if !self.must_ask(cx, node) || node.inode.access.has(cx.caller, Fact::Created) {
+        if !self.must_ask(node) || node.inode.access.has(self.caller, Fact::Created) {
             return Ok(());
         }
         let is_overridden =
-            |bit: u32| node.is_owned_by(cx.caller) && node.attributes.mode & bit == 0;
+            |bit: u32| node.is_owned_by(self.caller) && node.attributes.mode & bit == 0;
         if access.read && !is_overridden(0o400) {
-            self.ensure_kernel_allows_read(cx, node)?;
+            self.ensure_kernel_allows_read(node)?;
         }
         if access.write && !is_overridden(0o200) {
-            ensure(self.may_open(cx, node, Mode::WRITE_OK, OFlags::WRONLY)?)?;
+            ensure(self.may_open(node, Mode::WRITE_OK, OFlags::WRONLY)?)?;
         }
         Ok(())
     }
 
-    pub(super) fn ensure_kernel_allows_lookup(
-        &self,
-        cx: &Context,
-        dir: &LocalNode,
-        name: Name,
-    ) -> Result<()> {
-        if !self.must_ask(cx, dir) {
+    pub(super) fn ensure_kernel_allows_lookup(&self, dir: &LocalNode, name: Name) -> Result<()> {
+        if !self.must_ask(dir) || dir.allowed.execute {
             return Ok(());
         }
-        ensure(self.ask(cx, dir, Question::Access(Mode::EXEC_OK))?)?;
+        ensure(self.ask(dir, Question::Access(Mode::EXEC_OK))?)?;
         // A FUSE daemon may decide name by name.
         if dir.inode.volume.kind == Kind::Fuse {
-            let _caller = self.credentials.act_as(cx)?;
-            fd::pin(&*dir.inode, name.as_bytes(), true)?;
+            let _caller = self.act_as_caller()?;
+            match fd::pin_in_mount(&*dir.inode, name.as_bytes()) {
+                Ok(_) | Err(Errno::XDEV) => {}
+                Err(errno) => return Err(errno.into()),
+            }
         }
         Ok(())
     }
 
-    /// A private FUSE mount that the server was told to serve would refuse every other user.
-    fn must_ask(&self, cx: &Context, node: &LocalNode) -> bool {
-        let volume = &node.inode.volume;
-        volume.kind.may_have_own_rules()
-            && !volume.is_private
-            && self.credentials.can_switch()
-            && cx.caller.uid != 0
-            && node.inode.file_type != FileType::Symlink
+    fn must_ask(&self, node: &LocalNode) -> bool {
+        must_ask(&self.credentials, self.caller, node)
     }
 
-    fn may_open(&self, cx: &Context, node: &LocalNode, mode: Mode, flags: OFlags) -> Result<bool> {
-        Ok(self.ask(cx, node, Question::Access(mode))? && self.opens(cx, node, flags)?)
+    fn may_open(&self, node: &LocalNode, mode: Mode, flags: OFlags) -> Result<bool> {
+        Ok(self.ask(node, Question::Access(mode))? && self.opens(node, flags)?)
     }
 
     /// Whether `open(2)` succeeds, given that `access(2)` does.
-    fn opens(&self, cx: &Context, node: &LocalNode, flags: OFlags) -> Result<bool> {
+    fn opens(&self, node: &LocalNode, flags: OFlags) -> Result<bool> {
         let inode = &node.inode;
         let may_differ = inode.volume.kind.is_remote()
             && matches!(inode.file_type, FileType::Regular | FileType::Directory);
-        Ok(!may_differ || self.ask(cx, node, Question::Open(flags))?)
+        Ok(!may_differ || self.ask(node, Question::Open(flags))?)
     }
 
-    fn ask(&self, cx: &Context, node: &LocalNode, question: Question) -> Result<bool> {
+    fn ask(&self, node: &LocalNode, question: Question) -> Result<bool> {
         let (inode, ctime) = (&*node.inode, node.attributes.ctime);
         let judged = |is_allowed| Fact::Judged {
             question,
             ctime,
             is_allowed,
         };
-        let is_known = |&is_allowed: &bool| inode.access.has(cx.caller, judged(is_allowed));
+        let is_known = |&is_allowed: &bool| inode.access.has(self.caller, judged(is_allowed));
         if let Some(is_allowed) = [true, false].into_iter().find(is_known) {
             return Ok(is_allowed);
         }
         let may_keep = ctime.is_settled();
         let outcome = {
-            let _caller = self.credentials.act_as(cx)?;
+            let _caller = self.act_as_caller()?;
             match question {
                 Question::Access(mode) => {
                     rustix::fs::accessat(CWD, fd::proc_path(inode), mode, AtFlags::EACCESS)
@@ -199,7 +234,7 @@ impl LocalFs {
             Err(errno) => return Err(errno.into()),
         };
         if may_keep {
-            inode.access.insert(cx.caller, judged(is_allowed));
+            inode.access.insert(self.caller, judged(is_allowed));
         }
         Ok(is_allowed)
     }

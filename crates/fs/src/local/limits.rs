@@ -17,7 +17,20 @@ use super::inode::Inode;
 use super::mountinfo::MountInfo;
 use super::volume::Kind;
 use super::{fd, magic, sys, xattrs};
-use crate::{Limits, Result};
+use crate::{Limits, Result, Usage};
+
+/// How full the file system that holds `inode` is.
+pub(super) fn usage(inode: &Inode) -> Result<Usage> {
+    let usage = rustix::fs::fstatvfs(inode)?;
+    Ok(Usage {
+        bytes_total: usage.f_blocks.saturating_mul(usage.f_frsize),
+        bytes_free: usage.f_bfree.saturating_mul(usage.f_frsize),
+        bytes_available: usage.f_bavail.saturating_mul(usage.f_frsize),
+        files_total: usage.f_files,
+        files_free: usage.f_ffree,
+        files_available: usage.f_favail,
+    })
+}
 
 /// The limits at `inode`.
 pub(super) fn of(inode: &Inode) -> Result<Limits> {
@@ -38,7 +51,7 @@ fn of_volume(inode: &Inode) -> Result<Limits> {
 
 fn probe(inode: &Inode) -> Result<Limits> {
     let (volume, fs) = (&inode.volume, rustix::fs::fstatfs(inode)?);
-    let (anchor, mount) = (volume.anchor.as_ref(), volume.mount_info()?);
+    let (anchor, mount) = (volume.anchor(), volume.mount_info()?);
     let has_option = |name| mount.as_ref().is_some_and(|it| it.option(name).is_some());
     let is_type = |name: &str| {
         mount

@@ -13,13 +13,16 @@ use std::time::{Duration, Instant};
 use rustix::fs::RawDirEntry;
 use rustix::io::Errno;
 
+use super::blocking::Blocking;
 use super::export::Export;
-use super::fd;
 use super::inode::Inode;
+use super::node::LocalNode;
+use super::search::Scope;
 use super::volume::Kind;
+use super::{acl, fd};
 use crate::digest::{digest, digest64};
 use crate::lock::lock;
-use crate::{Cookie, DirEntry, Error, FileId, Name, Result, Timestamp, Visitor};
+use crate::{Cookie, DirEntry, Error, FileId, Listing, Name, Result, Timestamp};
 
 pub(super) struct Listings {
     /// Keeps clients from making two names with one cookie.
@@ -47,6 +50,35 @@ struct Listed {
     name: Range<usize>,
 }
 
+/// Takes an entry, and says whether it wants more.
+type Visitor<'a> = dyn FnMut(DirEntry) -> ControlFlow<()> + 'a;
+
+impl Blocking<'_> {
+    /// Fills `listing`. An entry that cannot be looked up here, such as a mount point, gets no
+    /// attributes.
+    pub(super) fn list(
+        &self,
+        dir: &LocalNode,
+        after: Cookie,
+        mut listing: Listing,
+    ) -> Result<Listing> {
+        self.ensure_directory(dir, acl::READ)?;
+        self.ensure_kernel_allows_read(dir)?;
+        let mut visit = |mut entry: DirEntry| {
+            if listing.wants_attributes() {
+                let found = self.lookup(dir, entry.name);
+                entry.is_mount_point = found == Err(Error::CrossDevice);
+                entry.file = found.ok();
+            }
+            listing.push(entry)
+        };
+        _ = self
+            .listings
+            .list(&self.export, &dir.inode, after, &mut visit)?;
+        Ok(listing)
+    }
+}
+
 impl Listings {
     pub(super) fn new(key: &[u8; 16]) -> Self {
         Self {
@@ -55,7 +87,7 @@ impl Listings {
         }
     }
 
-    pub(super) fn list(
+    fn list(
         &self,
         export: &Export,
         dir: &Inode,
@@ -153,19 +185,14 @@ impl Snapshot {
             let mut fileid = entry.fileid;
             // An overlay's fileids are not its inode numbers.
             if dir.volume.kind == Kind::Overlay {
-                match export.open_child(dir, name, true) {
+                match export.open_child(dir, name, Scope::SameMount) {
                     Ok((child, _)) => fileid = child.fileid,
                     Err(Error::NotFound) => continue,
                     Err(Error::TryLater) => return Err(Error::TryLater),
                     Err(_) => {}
                 }
             }
-            let entry = DirEntry {
-                name,
-                fileid,
-                cookie: Cookie(entry.cookie),
-            };
-            if visit(entry).is_break() {
+            if visit(DirEntry::new(name, fileid, Cookie(entry.cookie))).is_break() {
                 return Ok(ControlFlow::Break(()));
             }
         }
@@ -187,11 +214,11 @@ fn list_by_offset(
         if is_hidden(export, dir, name, entry) {
             return ControlFlow::Continue(());
         }
-        visit(DirEntry {
+        visit(DirEntry::new(
             name,
-            fileid: entry.ino(),
-            cookie: Cookie(entry.next_entry_cookie()),
-        })
+            entry.ino(),
+            Cookie(entry.next_entry_cookie()),
+        ))
     });
     listed.map_err(|errno| match errno {
         Errno::INVAL => Error::BadCookie,
@@ -213,3 +240,37 @@ const TRUST_FACTOR: u32 = 10;
 const SNAPSHOT_BYTES_MAX: usize = 64 << 20;
 const SNAPSHOTS_MAX: usize = 256;
 const SNAPSHOT_IDLE_TIME_MAX: Duration = Duration::from_secs(10);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{LocalFs, StateDir};
+
+    #[test]
+    fn a_slow_listing_hides_nothing_from_a_later_one() {
+        let [dir, state] = [(); 2].map(|()| tempfile::tempdir_in("/dev/shm").unwrap());
+        let put = |name: &str| std::fs::write(dir.path().join(name), "").unwrap();
+        (0..1000).for_each(|n| put(&n.to_string()));
+        let state = StateDir::open(dir.path(), Some(state.path()), false).unwrap();
+        let fs = LocalFs::open(dir.path(), state).unwrap();
+        let (listings, export) = (&fs.inner.listings, &fs.inner.export);
+        let list = |after, visit: &mut Visitor| {
+            _ = listings.list(export, &export.root, after, visit).unwrap();
+        };
+
+        let (mut first, mut rest) = (Cookie::START, 0);
+        list(Cookie::START, &mut |_| {
+            put("new");
+            list(Cookie::START, &mut |entry| {
+                first = entry.cookie;
+                ControlFlow::Break(())
+            });
+            ControlFlow::Break(())
+        });
+        list(first, &mut |_| {
+            rest += 1;
+            ControlFlow::Continue(())
+        });
+        assert_eq!(rest, 1000);
+    }
+}

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 
+use super::disk::Disk;
 use super::durability::Durability;
 use super::export::Export;
 use super::inode::{Inode, Key, Opened};
@@ -82,6 +83,7 @@ impl LockLeases {
     pub(super) fn take(
         self: &Arc<Self>,
         id: FileId,
+        disk: &Disk,
         opened: &Opened,
         on_break: OnBreak,
     ) -> Option<Watch> {
@@ -98,7 +100,7 @@ impl LockLeases {
         let (file, close_others) = (opened.file.clone(), || self.close_others(&id, opened));
         let lease = self.watches.add_lease(file, kind, close_others, on_break)?;
         // The lease must end first, or an open of our own could break it.
-        Some(Watch::new((lease, sharing)))
+        Some(Watch::new((lease, sharing, disk.deferred(opened.clone()))))
     }
 
     /// Closes the descriptions of a file other than `kept`, once the calls that use them have ended.
@@ -130,7 +132,7 @@ impl LockLeases {
         inodes
             .iter()
             .filter(|inode| inode.id == *id)
-            .filter_map(|inode| lock(&inode.opened).take_if(|opened| condition(opened)))
+            .filter_map(|inode| inode.opened().take_if(|opened| condition(opened)))
             .collect()
     }
 }

@@ -6,40 +6,38 @@
 use std::fs::File;
 use std::sync::Arc;
 
+use flitfs_runtime::{BoxFuture, Reservation};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::budget::Permit;
+use super::blocking::{Blocking, Waits};
 use super::data::OFFSET_MAX;
+use super::disk::Deferred;
 use super::inode::Opened;
 use super::lock_leases::LockLeases;
+use super::node::LocalNode;
 use super::sys::{self, LockCommand};
-use super::{LocalFs, LocalNode};
-use crate::{
-    ByteRange, Context, Error, FileId, Lock, LockHolder, LockKind, OnBreak, Result, Watch,
-};
+use super::volume::Volume;
+use crate::{ByteRange, Error, FileId, Lock, LockHolder, LockKind, OnBreak, Result, Watch};
 
-pub(super) struct Description {
+pub(super) struct LocalLockHolder(Deferred<Arc<Description>>);
+
+struct Description {
     id: FileId,
+    volume: Arc<Volume>,
     opened: Opened,
     /// `None` on a file system where a lease does not see every open.
     lock_leases: Option<Arc<LockLeases>>,
-    _permit: Permit,
+    _descriptor: Reservation,
 }
 
-impl LocalFs {
+impl Blocking<'_> {
     /// A reader's description is not open for writing, which would break other readers' leases.
     /// That of a writer is, even for a shared lock, so that it can serve I/O under a write lease.
-    pub(super) fn describe(
-        &self,
-        cx: &Context,
-        node: &LocalNode,
-        kind: LockKind,
-    ) -> Result<Description> {
-        cx.ensure_may_block()?;
+    pub(super) fn lock_holder(&self, node: &LocalNode, kind: LockKind) -> Result<LocalLockHolder> {
         node.inode.file_type.ensure_regular()?;
-        let _permit = self.lock_holders.take().map_err(|_| Error::NoSpace)?;
-        let open = |access| self.open_anew(cx, node, access);
+        let descriptor = self.reserve(node, 1)?;
+        let open = |access| self.open_anew(node, access);
         let opened = match kind {
             LockKind::Shared if node.granted.write => {
                 open(OFlags::RDWR).or_else(|_| open(OFlags::RDONLY))?
@@ -50,17 +48,65 @@ impl LocalFs {
                 opened => opened?,
             },
         };
-        let is_local = node.inode.volume.is_local;
-        Ok(Description {
+        let volume = &node.inode.volume;
+        let description = Description {
             id: node.inode.id,
+            volume: volume.clone(),
             opened: opened.into(),
-            lock_leases: is_local.then(|| self.lock_leases.clone()),
-            _permit,
-        })
+            lock_leases: volume.is_local.then(|| self.lock_leases.clone()),
+            _descriptor: descriptor,
+        };
+        Ok(LocalLockHolder(volume.disk.deferred(Arc::new(description))))
     }
 }
 
-impl LockHolder for Description {
+impl LocalLockHolder {
+    /// A frozen file system can still be locked, so these jobs go with its reads.
+    fn submit<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Description) -> T + Send + 'static,
+    ) -> BoxFuture<'static, T> {
+        let (volume, description) = (&self.0.volume, Arc::clone(&self.0));
+        let work = move || work(&description);
+        Box::pin(
+            Waits::Seldom
+                .on(volume)
+                .submit(&volume.disk.reads.workers, work),
+        )
+    }
+}
+
+impl LockHolder for LocalLockHolder {
+    fn can_hold(&self, kind: LockKind) -> bool {
+        self.0.can_hold(kind)
+    }
+
+    fn lock(&self, lock: Lock) -> BoxFuture<'_, Result<Option<Lock>>> {
+        self.submit(move |description| description.lock(lock))
+    }
+
+    fn unlock(&self, range: ByteRange) -> BoxFuture<'_, Result<()>> {
+        self.submit(move |description| description.unlock(range))
+    }
+
+    fn test(&self, lock: Lock) -> BoxFuture<'_, Result<Option<Lock>>> {
+        self.submit(move |description| description.test(lock))
+    }
+
+    fn watch_opens(&self, on_open: OnBreak) -> BoxFuture<'_, Option<Watch>> {
+        let description = Arc::clone(&self.0);
+        // It may have to flush the file.
+        let workers = &self.0.volume.disk.changes.workers;
+        Box::pin(workers.run(move || description.watch_opens(on_open)))
+    }
+
+    fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
+        let disk = self.0.volume.disk.clone();
+        Box::pin(disk.closer.close(self))
+    }
+}
+
+impl Description {
     fn can_hold(&self, kind: LockKind) -> bool {
         match kind {
             LockKind::Shared => self.opened.access != OFlags::WRONLY,
@@ -101,7 +147,7 @@ impl LockHolder for Description {
 
     fn watch_opens(&self, on_open: OnBreak) -> Option<Watch> {
         let leases = self.lock_leases.as_ref()?;
-        leases.take(self.id, &self.opened, on_open)
+        leases.take(self.id, &self.volume.disk, &self.opened, on_open)
     }
 }
 

@@ -7,30 +7,32 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
+use super::blocking::Blocking;
 use super::boundary::Boundary;
-use super::data::{close_if_executable, keep_open};
-use super::inode::Inode;
-use super::{LocalFs, LocalNode, acl, fd};
+use super::data::close_if_executable;
+use super::inode::{Inode, Opened};
+use super::node::LocalNode;
+use super::search::Scope;
+use super::{acl, fd, retry};
 use crate::attributes::{SET_GID, SET_UID};
-use crate::{Context, Entry, Error, FileType, Name, NewFile, Result, SetAttributes, SetTime};
+use crate::{Entry, Error, FileType, Name, NewFile, Result, SetAttributes, SetTime};
 
-impl LocalFs {
+impl Blocking<'_> {
     pub(super) fn create_file(
         &self,
-        cx: &Context,
         dir: &LocalNode,
         name: Name,
         new: NewFile,
         set: &SetAttributes,
     ) -> Result<Entry> {
-        dir.ensure_changeable(cx)?;
+        self.ensure_changeable(dir)?;
         ensure_valid(set)?;
-        let (mode, mut rest) = new.initial_attributes(cx.caller, set)?;
+        let (mode, mut rest) = new.initial_attributes(self.caller, set)?;
         if Boundary::is_reserved(name) {
             return Err(Error::AccessDenied);
         }
         let made = {
-            let _caller = self.credentials.act_as(cx)?;
+            let _caller = self.act_as_caller()?;
             match new {
                 // The plain way works on every file system, and has the right error for the caller.
                 NewFile::Exclusive(_) => make_with_times(&dir.inode, name, mode, &rest)
@@ -39,18 +41,17 @@ impl LocalFs {
                 _ => make(&dir.inode, name, new, mode),
             }
         };
-        let is_open = matches!(made, Ok(Some(_)));
-        let mut node = match made {
-            Ok(file) => self.adopt(&dir.inode, name, file)?,
+        let opened = match made {
+            Ok(file) => file.map(|file| Opened::from((file, OFlags::RDWR))),
             Err(Errno::EXIST) => return self.repeated_create(&dir.inode, name, new),
             Err(errno) => return Err(errno.into()),
         };
-        self.export.index.flush_if_short();
+        let mut node = retry::finish(|| self.adopt(&dir.inode, name, opened.clone()))?;
 
         // A local process may have swapped another file in, which is not the caller's to change.
         let is_ours = node.attributes.file_type == new.file_type()
-            && node.attributes.uid == self.credentials.acting_uid(cx.caller);
-        let is_unmasked = is_ours && unmask(&dir.inode, &mut node, mode)?;
+            && node.attributes.uid == self.credentials.acting_uid(self.caller);
+        let is_unmasked = is_ours && retry::finish(|| unmask(&dir.inode, &mut node, mode))?;
         // `mkdir` ignores the set-ID bits, and `chown` clears them.
         let set_ids = mode & (SET_UID | SET_GID);
         if set_ids != 0 && (node.inode.is_directory() || rest.uid.or(rest.gid).is_some()) {
@@ -58,7 +59,7 @@ impl LocalFs {
         }
         let has_rest = rest != SetAttributes::default();
         if has_rest && node.attributes.file_type == new.file_type() {
-            self.apply(cx, &node, &rest)?;
+            retry::finish(|| self.apply(&node, &rest))?;
         }
 
         // What cannot be opened is costly to flush, and is born in its directory's transaction.
@@ -69,24 +70,18 @@ impl LocalFs {
             self.durability.flush(&node.inode)?;
         }
         self.durability.flush(&dir.inode)?;
-        if is_open {
-            self.note_creator(cx, &node);
+        if opened.is_some() {
+            self.note_creator(&node);
         }
-        Ok(node.inode.entry(&fd::stat(&*node.inode)?))
+        retry::finish(|| Ok(node.inode.entry(&fd::stat(&*node.inode)?)))
     }
 
-    pub(super) fn change_attributes(
-        &self,
-        cx: &Context,
-        node: &LocalNode,
-        set: &SetAttributes,
-    ) -> Result<()> {
-        cx.ensure_may_block()?;
+    pub(super) fn change_attributes(&self, node: &LocalNode, set: &SetAttributes) -> Result<()> {
         ensure_valid(set)?;
         if *set == SetAttributes::default() {
             return Ok(());
         }
-        self.apply(cx, node, set)?;
+        self.apply(node, set)?;
         self.durability.flush(&node.inode)?;
         let mut node = node.clone();
         node.attributes.mode = set.mode.unwrap_or(node.attributes.mode);
@@ -94,24 +89,30 @@ impl LocalFs {
         Ok(())
     }
 
-    /// Takes in what was just made as `name`; `file` is its descriptor, if it is a regular file.
-    fn adopt(&self, dir: &Inode, name: Name, file: Option<File>) -> Result<LocalNode> {
-        let Some(file) = file else {
-            return self.export.lookup(dir, name, true).map(LocalNode::from);
+    /// Takes in what was just made as `name`; `opened` is its descriptor, if it is a regular file.
+    fn adopt(&self, dir: &Inode, name: Name, opened: Option<Opened>) -> Result<LocalNode> {
+        let Some(opened) = opened else {
+            return self
+                .export
+                .lookup(dir, name, Scope::SameMount)
+                .map(LocalNode::from);
         };
-        let pinned = fd::reopen(&file, OFlags::PATH)?.into();
+        let pinned = fd::reopen(&*opened.file, OFlags::PATH)?.into();
         let (inode, stat) = self.export.admit(pinned, dir, name)?;
         self.export.saw(&inode, dir, name);
         let inode = self.export.cache.insert(inode);
         // This descriptor can write whatever the mode is.
-        keep_open(&inode, file, OFlags::RDWR);
+        inode.keep_open(opened);
         Ok((inode, stat).into())
     }
 
     fn repeated_create(&self, dir: &Inode, name: Name, new: NewFile) -> Result<Entry> {
-        let (inode, stat) = match new {
-            NewFile::Exclusive(_) => self.export.lookup(dir, name, true)?,
-            _ => return Err(Error::Exists),
+        if !matches!(new, NewFile::Exclusive(_)) {
+            return Err(Error::Exists);
+        }
+        let (inode, stat) = match self.export.lookup(dir, name, Scope::SameMount) {
+            Err(Error::CrossDevice) => return Err(Error::Exists),
+            found => found?,
         };
         let entry = inode.entry(&stat);
         if !new.made(&entry.attributes) {
@@ -124,13 +125,13 @@ impl LocalFs {
     }
 
     /// The order matters: a new owner or size clears set-ID bits, and a new size moves the mtime.
-    fn apply(&self, cx: &Context, node: &LocalNode, set: &SetAttributes) -> Result<()> {
+    fn apply(&self, node: &LocalNode, set: &SetAttributes) -> Result<()> {
         let inode = &*node.inode;
         if set.size.is_none() && [set.atime, set.mtime].contains(&Some(SetTime::Now)) {
-            node.ensure_acl(cx, acl::WRITE)?;
+            self.ensure_acl(node, acl::WRITE)?;
         }
         let resize = match set.size {
-            Some(size) => Some((self.writer(cx, node)?, size)),
+            Some(size) => Some((self.writer(node)?, size)),
             None => None,
         };
         // Symlinks have no mode of their own.
@@ -140,23 +141,25 @@ impl LocalFs {
             .mtime
             .filter(|&mtime| mtime != SetTime::Now || resize.is_none());
 
-        let _caller = self.credentials.act_as(cx)?;
-        if set.uid.or(set.gid).is_some() {
-            let (uid, gid) = (set.uid.map(Uid::from_raw), set.gid.map(Gid::from_raw));
-            rustix::fs::chownat(inode, c"", uid, gid, AtFlags::EMPTY_PATH)?;
-        }
-        if let Some((file, size)) = resize {
-            file.set_len(size)?;
-        }
-        if let Some(mode) = mode {
-            let _widening = self.widening.exclude();
-            fd::chmod(inode, mode & 0o7777)?;
-        }
-        if set.atime.or(mtime).is_some() {
-            let times = timestamps(set.atime, mtime);
-            rustix::fs::utimensat(CWD, fd::proc_path(inode), &times, AtFlags::empty())?;
-        }
-        Ok(())
+        let _caller = self.act_as_caller()?;
+        retry::finish(|| {
+            if set.uid.or(set.gid).is_some() {
+                let (uid, gid) = (set.uid.map(Uid::from_raw), set.gid.map(Gid::from_raw));
+                rustix::fs::chownat(inode, c"", uid, gid, AtFlags::EMPTY_PATH)?;
+            }
+            if let Some((file, size)) = &resize {
+                file.set_len(*size)?;
+            }
+            if let Some(mode) = mode {
+                let _widening = self.widening.exclude(inode);
+                fd::chmod(inode, mode & 0o7777)?;
+            }
+            if set.atime.or(mtime).is_some() {
+                let times = timestamps(set.atime, mtime);
+                rustix::fs::utimensat(CWD, fd::proc_path(inode), &times, AtFlags::empty())?;
+            }
+            Ok(())
+        })
     }
 }
 
@@ -196,7 +199,7 @@ fn make_with_times(
     fd::link(&unnamed, dir, name)?;
     // To the kernel and to inotify the first descriptor stays that of a deleted file.
     let reopen = || {
-        let pinned = fd::pin(dir, name.as_bytes(), true).ok()?;
+        let pinned = fd::pin(dir, name.as_bytes()).ok()?;
         let numbers = |stat| (fd::device(&stat), stat.stx_ino);
         let is_same = numbers(fd::stat(&pinned).ok()?) == numbers(fd::stat(&unnamed).ok()?);
         is_same.then(|| fd::reopen(&pinned, OFlags::RDWR).ok())?
@@ -211,8 +214,8 @@ fn unmask(dir: &Inode, node: &mut LocalNode, mode: u32) -> Result<bool> {
     if missing == 0 || !acl::load_default(dir).is_empty() {
         return Ok(false);
     }
+    fd::chmod(&*node.inode, node.attributes.mode | missing)?;
     node.attributes.mode |= missing;
-    fd::chmod(&*node.inode, node.attributes.mode)?;
     Ok(true)
 }
 

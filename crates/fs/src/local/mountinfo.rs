@@ -2,13 +2,15 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::io::{Errno, Result};
 
 /// One mount.
 #[derive(Debug)]
 pub(super) struct MountInfo {
+    id: u64,
+    parent: u64,
     pub(super) point: PathBuf,
     pub(super) fs_type: Vec<u8>,
     /// Those of the file system, not of this mount of it.
@@ -50,16 +52,42 @@ impl MountInfo {
 
     fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.split(|&byte| byte == b' ');
-        let point = OsString::from_vec(unescape(fields.nth(4)?)).into();
+        let mut number = || str::from_utf8(fields.next()?).ok()?.parse().ok();
+        let (id, parent) = (number()?, number()?);
+        let point = OsString::from_vec(unescape(fields.nth(2)?)).into();
         fields.find(|&field| field == b"-")?;
         let fs_type = unescape(fields.next()?);
         let options = fields.nth(1)?.split(|&byte| byte == b',');
         Some(Self {
+            id,
+            parent,
             point,
             fs_type,
             options: options.map(unescape).collect(),
         })
     }
+}
+
+/// Whether another mount lies over `path`, which is in the mount `id`, or over the way to it.
+/// `None` if `table` lacks that mount.
+pub(super) fn is_covered(table: &[MountInfo], id: u64, path: &Path) -> Option<bool> {
+    let find = |id| table.iter().find(|mount| mount.id == id);
+    let outwards = std::iter::successors(Some(find(id)?), |mount| {
+        find(mount.parent).filter(|parent| parent.id != mount.id)
+    });
+    let (mut path, mut inner) = (path, None);
+    // A table that changed while it was read could have a loop.
+    for mount in outwards.take(table.len()) {
+        // A mount over `/` does not change the root of a running process.
+        let mut rivals = table.iter().filter(|other| {
+            other.parent == mount.id && Some(other.id) != inner && other.point.parent().is_some()
+        });
+        if rivals.any(|other| path.starts_with(&other.point)) {
+            return Some(true);
+        }
+        (path, inner) = (&mount.point, Some(mount.id));
+    }
+    Some(false)
 }
 
 fn read_table() -> Result<Vec<u8>> {
@@ -89,9 +117,24 @@ fn unescape(mut field: &[u8]) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
-    use std::path::Path;
-
     use super::*;
+
+    #[test]
+    fn a_path_is_covered_only_by_a_mount_on_the_way_to_it() {
+        let is_covered_by = |rival: &str| {
+            let lines =
+                ["1 1 0:1 / /", "2 1 0:2 / /a/b", rival].map(|it| format!("{it} rw - t s rw"));
+            let table = lines.map(|line| MountInfo::parse(line.as_bytes()).unwrap());
+            assert_eq!(is_covered(&table, 9, Path::new("/")), None);
+            is_covered(&table, 2, Path::new("/a/b/c/d")).unwrap()
+        };
+        for over in ["3 1 0:3 / /a", "3 2 0:3 / /a/b", "3 2 0:3 / /a/b/c/d"] {
+            assert!(is_covered_by(over), "{over}");
+        }
+        for beside in ["3 1 0:3 / /", "3 1 0:3 / /a/b/c", "3 2 0:3 / /a/b/c/d/e"] {
+            assert!(!is_covered_by(beside), "{beside}");
+        }
+    }
 
     #[test]
     fn a_mount_is_private_by_its_options_whatever_its_names_say() {

@@ -1,48 +1,65 @@
-//! Adding, moving and removing the names of files that exist.
+//! Finding, adding, moving and removing the names of files that exist.
 
 use rustix::fs::AtFlags;
 use rustix::io::Errno;
 
+use super::blocking::Blocking;
 use super::boundary::Boundary;
 use super::export::Found;
 use super::inode::Inode;
-use super::{LocalFs, LocalNode, fd};
-use crate::{Context, Error, Name, Result};
+use super::node::LocalNode;
+use super::search::Scope;
+use super::{acl, fd, paths};
+use crate::{Entry, Error, FileType, Name, Result};
 
-impl LocalFs {
-    pub(super) fn add_name(
-        &self,
-        cx: &Context,
-        file: &LocalNode,
-        dir: &LocalNode,
-        name: Name,
-    ) -> Result<()> {
-        dir.ensure_changeable(cx)?;
+impl Blocking<'_> {
+    /// Finds `name`, unless it is a mount point: that gives [`Error::CrossDevice`].
+    pub(super) fn lookup(&self, dir: &LocalNode, name: Name) -> Result<Entry> {
+        self.ensure_directory(dir, acl::EXECUTE)?;
+        self.ensure_kernel_allows_lookup(dir, name)?;
+        self.entry(dir, name, Scope::SameMount)
+    }
+
+    /// Finds `name` for a caller who is known to be allowed to.
+    pub(super) fn entry(&self, dir: &LocalNode, name: Name, scope: Scope) -> Result<Entry> {
+        let lookup = || self.export.lookup(&dir.inode, name, scope);
+        let (inode, stat) = self.widening.unseen(lookup)?;
+        Ok(inode.entry(&stat))
+    }
+
+    pub(super) fn parent(&self, dir: &LocalNode) -> Result<Entry> {
+        self.ensure_directory(dir, 0)?;
+        let (inode, stat) = self.export.parent(&dir.inode)?;
+        Ok(inode.entry(&stat))
+    }
+
+    pub(super) fn read_link(&self, link: &LocalNode) -> Result<Vec<u8>> {
+        if link.inode.file_type != FileType::Symlink {
+            return Err(Error::Invalid);
+        }
+        Ok(rustix::fs::readlinkat(&*link.inode, c"", Vec::new())?.into_bytes())
+    }
+
+    pub(super) fn add_name(&self, file: &LocalNode, dir: &LocalNode, name: Name) -> Result<()> {
+        self.ensure_changeable(dir)?;
         if Boundary::is_reserved(name) {
             return Err(Error::AccessDenied);
         }
         {
-            let _caller = self.credentials.act_as(cx)?;
+            let _caller = self.act_as_caller()?;
             fd::link(&*file.inode, &*dir.inode, name)?;
         }
         self.export.saw(&file.inode, &dir.inode, name);
-        self.export.index.flush_if_short();
         self.durability.flush(&dir.inode)
     }
 
     /// `flags` are those of `unlinkat`.
-    pub(super) fn remove_name(
-        &self,
-        cx: &Context,
-        dir: &LocalNode,
-        name: Name,
-        flags: AtFlags,
-    ) -> Result<()> {
-        dir.ensure_changeable(cx)?;
+    pub(super) fn remove_name(&self, dir: &LocalNode, name: Name, flags: AtFlags) -> Result<()> {
+        self.ensure_changeable(dir)?;
         let dir = &*dir.inode;
         let file = self.movable(dir, name)?;
         {
-            let _caller = self.credentials.act_as(cx)?;
+            let _caller = self.act_as_caller()?;
             rustix::fs::unlinkat(dir, name.as_bytes(), flags)?;
         }
         self.lost_name(file, dir, name);
@@ -51,12 +68,11 @@ impl LocalFs {
 
     pub(super) fn move_name(
         &self,
-        cx: &Context,
         (from_dir, from): (&LocalNode, Name),
         (to_dir, to): (&LocalNode, Name),
     ) -> Result<()> {
-        from_dir.ensure_changeable(cx)?;
-        to_dir.ensure_changeable(cx)?;
+        self.ensure_changeable(from_dir)?;
+        self.ensure_changeable(to_dir)?;
         let (from_dir, to_dir) = (&*from_dir.inode, &*to_dir.inode);
         let (file, _) = self.movable(from_dir, from)?;
         let replaced = match self.movable(to_dir, to) {
@@ -64,7 +80,7 @@ impl LocalFs {
             replaced => Some(replaced?),
         };
         {
-            let _caller = self.credentials.act_as(cx)?;
+            let _caller = self.act_as_caller()?;
             match rustix::fs::renameat(from_dir, from.as_bytes(), to_dir, to.as_bytes()) {
                 // POSIX allows either error for a full directory, and XFS picks this one.
                 Err(Errno::EXIST) => return Err(Error::NotEmpty),
@@ -80,7 +96,6 @@ impl LocalFs {
                 self.lost_name(replaced, to_dir, to);
             }
         }
-        self.export.index.flush_if_short();
         self.durability.flush(to_dir)?;
         if from_dir.id != to_dir.id {
             self.durability.flush(from_dir)?;
@@ -88,9 +103,28 @@ impl LocalFs {
         Ok(())
     }
 
+    pub(super) fn ensure_directory(&self, dir: &LocalNode, wanted: u32) -> Result<()> {
+        if !dir.inode.is_directory() {
+            return Err(Error::NotDirectory);
+        }
+        self.ensure_acl(dir, wanted)
+    }
+
+    pub(super) fn ensure_changeable(&self, dir: &LocalNode) -> Result<()> {
+        // The client then looks the directory up again, and finds the mount.
+        if paths::is_covered(&dir.inode) {
+            return Err(Error::Stale);
+        }
+        self.ensure_directory(dir, acl::WRITE | acl::EXECUTE)
+    }
+
     /// Pins what is about to lose its name, unless the state directory would be lost with it.
     fn movable(&self, dir: &Inode, name: Name) -> Result<Found> {
-        let (file, stat) = self.export.open_child(dir, name, true)?;
+        let (file, stat) = match self.export.open_child(dir, name, Scope::SameMount) {
+            // Linux refuses to move or remove a mount point.
+            Err(Error::CrossDevice) => return Err(Errno::BUSY.into()),
+            found => found?,
+        };
         match self.export.boundary.is_fixed(&stat) {
             true => Err(Error::AccessDenied),
             false => Ok((file, stat)),
@@ -105,7 +139,7 @@ impl LocalFs {
             false => file.is_directory() || before.stx_nlink == 1,
         };
         if is_deleted {
-            self.export.search.deleted(file.key);
+            self.export.search_for(&file.id).deleted(file.key);
             self.durability.forget(&file.id);
         }
     }

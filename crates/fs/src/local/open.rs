@@ -3,17 +3,18 @@
 //! Each open has an [`Inode`] of its own, outside the cache, whose descriptor lasts as long as the
 //! open. So the ordinary code for reads and writes serves it, and closing it leaves no descriptor
 //! behind that would keep a program from running or a lease from being taken.
-//!
-//! Past the budget for those, an open holds nothing, and its file is found anew as for NFSv3.
 
 use std::sync::Arc;
 
+use flitfs_runtime::{BoxFuture, Reservation};
 use rustix::fs::OFlags;
 
+use super::blocking::Blocking;
 use super::inode::{Inode, Opened};
 use super::lock_leases::LockLeases;
+use super::node::LocalNode;
+use super::resolve;
 use super::widening::Widening;
-use super::{LocalFs, LocalNode, fd};
 use crate::{Access, Attributes, Context, OpenFile, Result};
 
 pub(super) struct LocalOpen {
@@ -22,42 +23,45 @@ pub(super) struct LocalOpen {
     lock_leases: Arc<LockLeases>,
 }
 
-impl LocalFs {
+impl Blocking<'_> {
     pub(super) fn hold(
         &self,
-        cx: &Context,
         node: &LocalNode,
         access: Access,
-    ) -> Result<Option<LocalOpen>> {
-        cx.ensure_may_block()?;
+        prepared: Option<Reservation>,
+    ) -> Result<LocalOpen> {
+        self.ensure_kernel_allows_open(node, access)?;
         if access.write {
-            node.ensure_may_write(cx)?;
+            self.ensure_may_write(node)?;
         }
         if access.read || !access.write {
-            node.ensure_may_read(cx)?;
+            self.ensure_may_read(node)?;
         }
         let flags = match (access.read, access.write) {
             (_, false) => OFlags::RDONLY,
             (false, true) => OFlags::WRONLY,
             (true, true) => OFlags::RDWR,
         };
-        let Ok(permit) = self.opens.take() else {
-            // It must still fail if the file cannot be opened.
-            return self.open_file(cx, node, flags).map(|_| None);
-        };
+        let reserved = prepared.map_or_else(|| self.reserve(node, DESCRIPTORS), Ok)?;
         // The descriptor that made a file can write whatever the mode is.
         let suits = |opened: &mut Opened| access.write && opened.allows(flags);
         let opened = match node.inode.close_if(suits) {
             Some(opened) => opened,
-            None => self.open_or_share(cx, node, flags)?,
+            None => self.open_or_share(node, flags)?,
         };
-        let inode = Arc::new(node.inode.duplicate(opened, permit)?);
+        let inode = Arc::new(node.inode.duplicate(opened, reserved)?);
         self.lock_leases.add_open(&inode);
-        Ok(Some(LocalOpen {
+        Ok(LocalOpen {
             inode,
             widening: self.widening.clone(),
             lock_leases: self.lock_leases.clone(),
-        }))
+        })
+    }
+
+    /// Reserves descriptors for an open or a lock holder. The job is on the disk of `node`.
+    pub(super) fn reserve(&self, node: &LocalNode, amount: usize) -> Result<Reservation> {
+        let evict = || self.export.cache.empty(&node.inode.volume.disk);
+        self.quota.reserve(amount, evict)
     }
 }
 
@@ -68,13 +72,28 @@ impl Drop for LocalOpen {
 }
 
 impl OpenFile<LocalNode> for LocalOpen {
-    fn resolve(&self, cx: &Context, granted: Access) -> Result<(LocalNode, Attributes)> {
-        if self.inode.volume.kind.is_remote() {
-            cx.ensure_may_block()?;
-        }
-        let stat = || Ok((self.inode.clone(), fd::stat(&*self.inode)?));
-        let node = LocalNode::from(self.widening.unseen(stat)?);
-        let attributes = node.attributes;
-        Ok((LocalNode { granted, ..node }, attributes))
+    fn resolve<'a>(
+        &'a self,
+        _: &'a Context<'a>,
+        granted: Access,
+    ) -> BoxFuture<'a, Result<(LocalNode, Attributes)>> {
+        Box::pin(async move {
+            let attributes = resolve::attributes(&self.widening, &self.inode).await?;
+            let node = LocalNode {
+                inode: self.inode.clone(),
+                attributes,
+                granted,
+                allowed: Access::default(),
+            };
+            Ok((node, attributes))
+        })
+    }
+
+    fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
+        let disk = self.inode.volume.disk.clone();
+        Box::pin(disk.closer.close(self))
     }
 }
+
+/// One pins the file, and one has it open.
+pub(super) const DESCRIPTORS: usize = 2;

@@ -1,46 +1,29 @@
 //! Where a pinned file is now: its paths in the export, and whether a mount has covered it.
 
 use std::ffi::{OsStr, OsString};
-use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{AtFlags, CWD, StatxFlags};
+use rustix::fs::{AtFlags, CWD, Mode, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 
+use super::blocking::Blocking;
+use super::fd;
 use super::inode::Inode;
-use super::mountinfo::MountInfo;
-use super::{LocalFs, LocalNode, fd};
-use crate::{Context, Result};
+use super::mountinfo::{self, MountInfo};
+use super::node::LocalNode;
+use crate::Result;
 
-impl LocalFs {
-    /// The canonical path that the top directory has now. A mount may [cover](Self::is_in_place) it.
-    pub fn path(&self) -> io::Result<PathBuf> {
-        Ok(kernel_path(&self.export.root)?)
-    }
-
-    /// Whether [`Self::path`] leads to the top directory. It does not once that is deleted,
-    /// unmounted, or covered by a mount.
-    pub fn is_in_place(&self) -> bool {
-        let root = &self.export.root;
-        !is_covered(root) && self.path().is_ok_and(|path| !is_deleted(&path, root))
-    }
-
-    /// Whether `path` is in a FUSE mount that the kernel keeps private to its owner.
-    pub fn is_in_private_mount(path: &Path) -> io::Result<bool> {
-        let mount = MountInfo::find(mount_id(CWD, path)?)?;
-        Ok(mount.is_some_and(|mount| mount.is_private()))
-    }
-
-    pub(super) fn known_paths(&self, cx: &Context, node: &LocalNode) -> Result<Vec<PathBuf>> {
+impl Blocking<'_> {
+    pub(super) fn known_paths(&self, node: &LocalNode) -> Result<Vec<PathBuf>> {
         let top = kernel_path(&self.export.root)?;
-        let relative = |inode| self.path_below(&top, inode, cx.may_block);
+        let relative = |inode| self.path_below(&top, inode);
         // The kernel knows only the name by which the file was pinned.
         let mut paths = Vec::from_iter(relative(node.inode.clone())?);
         if paths.is_empty() || !node.inode.is_directory() && node.attributes.links > 1 {
-            for (dir, name) in self.export.known_names(&node.inode, cx.may_block)? {
+            for (dir, name) in self.export.known_names(&node.inode)? {
                 paths.extend(relative(dir)?.map(|dir| dir.join(OsStr::from_bytes(&name))));
             }
         }
@@ -50,12 +33,7 @@ impl LocalFs {
     }
 
     /// The kernel's path of `inode`, from `top` on. Past `PATH_MAX`, the index has the rest.
-    fn path_below(
-        &self,
-        top: &Path,
-        mut inode: Arc<Inode>,
-        may_block: bool,
-    ) -> Result<Option<PathBuf>> {
+    fn path_below(&self, top: &Path, mut inode: Arc<Inode>) -> Result<Option<PathBuf>> {
         let mut names = Vec::new();
         let mut path = loop {
             match kernel_path(&inode) {
@@ -63,7 +41,7 @@ impl LocalFs {
                 Err(Errno::NAMETOOLONG) => {}
                 _ => return Ok(None),
             }
-            let Some((dir, name)) = self.export.known_names(&inode, may_block)?.pop() else {
+            let Some((dir, name)) = self.export.known_names(&inode)?.pop() else {
                 return Ok(None);
             };
             names.push(OsString::from_vec(name));
@@ -72,6 +50,33 @@ impl LocalFs {
         path.extend(names.iter().rev());
         Ok(path.strip_prefix(top).ok().map(Path::to_owned))
     }
+}
+
+/// Whether the path of `dir` leads to it. Walking a path into a FUSE or network mount could wait,
+/// so unless the kernel's caches show the way, this goes by the table of mounts.
+pub(super) fn is_in_place(dir: &Inode) -> bool {
+    let Ok(path) = kernel_path(dir) else {
+        return false;
+    };
+    let own = dir.volume.mount_number();
+    let is_reached = || {
+        let end = rustix::fs::openat2(
+            CWD,
+            &path,
+            fd::PIN_FLAGS,
+            Mode::empty(),
+            ResolveFlags::CACHED,
+        );
+        end.and_then(|end| mount_id(end, Path::new(""))) == Ok(own)
+    };
+    let is_hidden = || {
+        let table = MountInfo::all().unwrap_or_default();
+        // The table lacks a mount that is detached, and the root of a `chroot`.
+        let is_hidden =
+            mountinfo::is_covered(&table, own, &path).unwrap_or_else(|| is_covered(dir));
+        is_hidden && kernel_path(dir).is_ok_and(|now| now == path)
+    };
+    (!dir.volume.kind.is_remote() && is_reached() || !is_hidden()) && !is_deleted(&path, dir)
 }
 
 /// Whether the path of `dir` leads into another mount, so that nobody would see a change to it.
@@ -88,7 +93,7 @@ pub(super) fn is_covered(dir: &Inode) -> bool {
 
 /// Linux gives the mount's id unasked. Asking for nothing spares a disk or server, and works on
 /// another user's FUSE mount too.
-fn mount_id(dir: impl AsFd, path: &Path) -> Result<u64, Errno> {
+pub(super) fn mount_id(dir: impl AsFd, path: &Path) -> Result<u64, Errno> {
     let flags = AtFlags::EMPTY_PATH
         | AtFlags::SYMLINK_NOFOLLOW
         | AtFlags::NO_AUTOMOUNT
@@ -96,7 +101,7 @@ fn mount_id(dir: impl AsFd, path: &Path) -> Result<u64, Errno> {
     Ok(rustix::fs::statx(dir, path, flags, StatxFlags::empty())?.stx_mnt_id)
 }
 
-fn kernel_path(inode: &Inode) -> Result<PathBuf, Errno> {
+pub(super) fn kernel_path(inode: &Inode) -> Result<PathBuf, Errno> {
     Ok(OsString::from_vec(fd::current_path(inode)?).into())
 }
 

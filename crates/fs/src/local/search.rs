@@ -17,6 +17,22 @@ use super::inode::{Inode, Key};
 use crate::lock::lock;
 use crate::{Error, FileId, Result};
 
+/// The searches of one export. A mount inside it may hang, so the files of its top volume have a
+/// search of their own, which enters no mount.
+#[derive(Default)]
+pub(super) struct Searches {
+    top: Search,
+    everywhere: Search,
+}
+
+/// How far a walk, or an attempt to follow the index, may go.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub(super) enum Scope {
+    /// It enters no mount.
+    SameMount,
+    AllMounts,
+}
+
 #[derive(Default)]
 pub(super) struct Search {
     state: Mutex<State>,
@@ -47,6 +63,19 @@ struct Census {
     /// Files that were wanted and not found, which the filter may wrongly claim.
     missing: HashSet<Key>,
     expires: Instant,
+}
+
+impl Searches {
+    pub(super) fn of(&self, scope: Scope) -> &Search {
+        match scope {
+            Scope::SameMount => &self.top,
+            Scope::AllMounts => &self.everywhere,
+        }
+    }
+
+    pub(super) fn both(&self) -> impl Iterator<Item = &Search> {
+        [&self.top, &self.everywhere].into_iter()
+    }
 }
 
 impl Search {
@@ -90,12 +119,10 @@ impl Search {
     }
 
     /// Finds a file, or proves it stale, by a walk if need be.
-    pub(super) fn find(&self, id: &FileId, may_block: bool) -> Result<Arc<Inode>> {
+    pub(super) fn find(&self, id: &FileId) -> Result<Arc<Inode>> {
         let mut state = lock(&self.state);
         if state.is_known_gone(Key::of(id)) {
             return Err(Error::Stale);
-        } else if !may_block {
-            return Err(Error::WouldBlock);
         } else if state.wanted.len() >= WANTED_MAX {
             return Err(Error::TryLater);
         }
@@ -138,7 +165,7 @@ impl Search {
     }
 
     /// Sleeps, and returns `false` as soon as the file system is closing.
-    pub(super) fn rest(&self, time: Duration) -> bool {
+    fn rest(&self, time: Duration) -> bool {
         let (state, _) = self
             .changed
             .wait_timeout_while(lock(&self.state), time, |state| !state.is_stopped)
@@ -272,7 +299,7 @@ mod tests {
         let search = Search::default();
         // With no room to wait, a call leaves its wish and returns, like one out of patience.
         lock(&search.state).waiters = WAITERS_MAX;
-        let ask = || search.find(&inode.id, true).err();
+        let ask = || search.find(&inode.id).err();
 
         assert!(!search.takes_over(&inode.id));
         assert_eq!(ask(), Some(Error::TryLater));

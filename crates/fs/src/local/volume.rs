@@ -15,12 +15,14 @@
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
+use flitfs_runtime::{Reservation, descriptors};
 use rustix::fs::{OFlags, Statx};
 use rustix::io::{Errno, Result};
 
+use super::atime::AtimePolicy;
+use super::disk::{Deferred, Disk};
 use super::mountinfo::MountInfo;
 use super::sys::{self, KernelHandle};
 use super::{fd, magic};
@@ -28,7 +30,7 @@ use crate::digest::{digest, digest64};
 use crate::{FileId, Limits, Timestamp};
 
 pub(super) struct Volume {
-    id: u64,
+    pub(super) id: u64,
     has_uuid: bool,
     pub(super) kind: Kind,
     /// Whether every open of its files is known to be made on this machine, where a lease sees it.
@@ -37,9 +39,9 @@ pub(super) struct Volume {
     pub(super) is_private: bool,
     pub(super) limits: OnceLock<Limits>,
     /// An open file, for the calls that name a file system by one. `None` if it was unreadable.
-    pub(super) anchor: Option<File>,
-    /// Set once a read has shown that the file system does not take `RWF_NOWAIT`.
-    pub(super) lacks_nowait: AtomicBool,
+    anchor: Option<Deferred<(File, Reservation)>>,
+    pub(super) atime: AtimePolicy,
+    pub(super) disk: Arc<Disk>,
     mount: Mount,
     device: (u32, u32),
 }
@@ -135,7 +137,8 @@ impl Volume {
     }
 
     fn probe(fd: BorrowedFd, stat: &Statx, mount: Mount) -> Result<Self> {
-        let magic = rustix::fs::fstatfs(fd)?.f_type as u32;
+        let statfs = rustix::fs::fstatfs(fd)?;
+        let magic = statfs.f_type as u32;
         let kind = Kind::from_magic(magic);
         let anchor = match u32::from(stat.stx_mode) & libc::S_IFMT {
             libc::S_IFDIR | libc::S_IFREG => match fd::reopen(fd, OFlags::RDONLY) {
@@ -157,6 +160,7 @@ impl Volume {
         // A mount inside the export that cannot be found in the table is taken to be private.
         let is_private = kind == Kind::Fuse
             && MountInfo::find(mount.number)?.map_or(mount.outer.is_some(), |it| it.is_private());
+        let disk = Disk::of(fd::device(stat), kind.is_remote());
         Ok(Self {
             id: volume_id(magic, mount.place, &uuid),
             has_uuid: uuid.iter().any(|&byte| byte != 0),
@@ -164,15 +168,24 @@ impl Volume {
             is_local: is_local(magic),
             is_private,
             limits: OnceLock::new(),
-            anchor,
-            lacks_nowait: AtomicBool::new(false),
+            anchor: anchor.map(|file| disk.deferred((file, descriptors().charge(1)))),
+            atime: AtimePolicy::from_mount_flags(statfs.f_flags as u64),
+            disk,
             mount,
             device: fd::device(stat),
         })
     }
 
+    pub(super) fn anchor(&self) -> Option<&File> {
+        Some(&self.anchor.as_ref()?.0)
+    }
+
     pub(super) fn fsid(&self) -> u64 {
         self.id ^ self.mount.fsid_salt
+    }
+
+    pub(super) fn mount_number(&self) -> u64 {
+        self.mount.number
     }
 
     pub(super) fn mount_info(&self) -> Result<Option<MountInfo>> {
@@ -187,6 +200,14 @@ impl Volume {
     /// Whether both are one file system, perhaps through different mounts.
     pub(super) fn is_same_device(&self, other: &Self) -> bool {
         self.device == other.device
+    }
+
+    /// Whether Linux might link, move or clone a file from one to the other. If not, a call is
+    /// refused without asking, as it would tie the threads of one to the health of the other.
+    pub(super) fn may_exchange_with(&self, other: &Self) -> bool {
+        self.is_same_device(other)
+            || self.mount.number == other.mount.number
+            || self.kind == Kind::Btrfs && other.kind == Kind::Btrfs
     }
 
     /// A digest of the mount point; 0 for the mount of the export's root.
@@ -218,7 +239,7 @@ impl Volume {
     /// `CAP_DAC_READ_SEARCH`; `ESTALE` proves that the file is gone.
     pub(super) fn open(&self, id: &FileId) -> Result<OwnedFd> {
         let prefix = self.id_of(FORM_HANDLE, &[]);
-        match (id.as_bytes().strip_prefix(prefix.as_bytes()), &self.anchor) {
+        match (id.as_bytes().strip_prefix(prefix.as_bytes()), self.anchor()) {
             (Some([kind, bytes @ ..]), Some(anchor)) => {
                 KernelHandle::new(i32::from(*kind), bytes).open(anchor.as_fd())
             }
@@ -307,8 +328,9 @@ impl Kind {
         matches!(self, Self::Ext4 | Self::Xfs | Self::Btrfs)
     }
 
-    /// Whether its handles and link counts are known to be all that they should be.
-    fn is_plain(self) -> bool {
+    /// Whether its handles and link counts are known to be all that they should be, and a `stat`
+    /// of a pinned file never waits.
+    pub(super) fn is_plain(self) -> bool {
         matches!(self, Self::Ext4 | Self::Xfs | Self::Btrfs | Self::Tmpfs)
     }
 }
@@ -324,8 +346,14 @@ fn volume_id(magic: u32, place: u64, uuid: &[u8]) -> u64 {
     digest64(&[&magic.to_be_bytes(), &place.to_be_bytes(), uuid])
 }
 
-fn mount_place(dir: &FileId, name: &[u8]) -> u64 {
+pub(super) fn mount_place(dir: &FileId, name: &[u8]) -> u64 {
     digest64(&[dir.as_bytes(), name])
+}
+
+/// The id of the volume that `id` was made on.
+pub(super) fn id_in(id: &FileId) -> Option<u64> {
+    let (_form, rest) = id.as_bytes().split_first()?;
+    Some(u64::from_be_bytes(*rest.first_chunk()?))
 }
 
 /// Whether `id` can tell its file from a later one with the same inode number.

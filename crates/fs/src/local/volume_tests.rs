@@ -11,7 +11,8 @@ fn volume(magic: u32, place: u64, uuid: &[u8]) -> Volume {
         is_private: false,
         limits: OnceLock::new(),
         anchor: None,
-        lacks_nowait: AtomicBool::new(false),
+        atime: AtimePolicy::Never,
+        disk: Disk::of((0, 0), false),
         mount: Mount {
             number: 0,
             place,

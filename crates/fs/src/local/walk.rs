@@ -13,18 +13,22 @@ use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use flitfs_runtime::descriptors;
 use rustix::io::Errno;
 
 use super::export::Export;
 use super::fd;
 use super::inode::{Inode, Key};
+use super::search::Scope;
 use crate::{Error, FileId, Name, Result, Timestamp};
 
-/// Shows every file to the index and the search. Fails if it may have stopped short.
-pub(super) fn walk(export: &Export) -> Result<()> {
+/// Shows every file in `scope` to the index and the search. Fails if it may have stopped short.
+pub(super) fn walk(export: &Export, scope: Scope) -> Result<()> {
+    let _descriptors = descriptors().charge(PINNED_DEPTH + UNPINNED_DESCRIPTORS);
     let now = Timestamp::now_coarse();
     let mut walk = Walk {
         export,
+        scope,
         start: now,
         lap_start: now,
         is_still: true,
@@ -48,6 +52,7 @@ pub(super) fn walk(export: &Export) -> Result<()> {
 
 struct Walk<'a> {
     export: &'a Export,
+    scope: Scope,
     start: Timestamp,
     /// When this pass or round began, and whether it has met no change since.
     lap_start: Timestamp,
@@ -171,12 +176,12 @@ impl Walk<'_> {
     }
 
     fn visit(&mut self, dir: &Inode, name: Name) -> Result<Option<Arc<Inode>>> {
-        if self.export.search.is_stopped() {
+        if self.export.searches.of(self.scope).is_stopped() {
             return Err(Error::TryLater);
         }
         self.visits += 1;
-        self.export.index.make_room(true)?;
-        match self.export.open_child(dir, name, true) {
+        self.export.index.make_room();
+        match self.export.open_child(dir, name, self.scope) {
             Ok((child, _)) => {
                 self.export.saw(&child, dir, name);
                 Ok(Some(child))
@@ -187,7 +192,9 @@ impl Walk<'_> {
     }
 }
 
-const PINNED_DEPTH: usize = 32;
+const PINNED_DEPTH: usize = 8;
+/// The directory that is being read, an entry of it, and its parent.
+const UNPINNED_DESCRIPTORS: usize = 4;
 const PASSES_MAX: u32 = 3;
 const ROUNDS_MAX: u32 = 64;
 const BUSY_MAX: usize = 1024;

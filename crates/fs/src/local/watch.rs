@@ -17,21 +17,23 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 
+use flitfs_runtime::{Reservation, descriptors};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fs::OFlags;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use rustix::thread::{Pid, gettid};
 
-use super::budget::{Budget, Permit};
+use super::blocking::Blocking;
+use super::fd;
+use super::node::LocalNode;
 use super::sys::{self, LeaseKind};
-use super::{LocalFs, LocalNode, fd};
 use crate::lock::lock;
-use crate::{Attributes, FileType, OnBreak, Result, Watch};
+use crate::{Attributes, OnBreak, Result, Watch};
 
 /// The watches of one export. Their thread starts with the first.
+#[derive(Default)]
 pub(super) struct Watches {
-    budget: Budget,
     running: OnceLock<Option<(Arc<Watcher>, Pid)>>,
 }
 
@@ -39,6 +41,8 @@ struct Watcher {
     inotify: OwnedFd,
     stop: OwnedFd,
     leases: Mutex<HashMap<Key, Vec<Lease>>>,
+    /// The two above, and the thread's signalfd.
+    _descriptors: Reservation,
 }
 
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
@@ -54,21 +58,17 @@ struct Lease {
     on_break: Option<OnBreak>,
 }
 
-/// Ends a watch when dropped.
+/// Ends a watch when dropped. That waits for no disk, as long as somebody else closes the file.
 struct Guard {
     watcher: Arc<Watcher>,
     key: Key,
     file: Arc<File>,
-    /// The lease on a locked file takes no descriptor of its own.
-    _permit: Option<Permit>,
 }
 
-impl LocalFs {
+impl Blocking<'_> {
     pub(super) fn watch_file(&self, node: &LocalNode, on_break: OnBreak) -> Option<Watch> {
         let inode = &*node.inode;
-        if inode.file_type != FileType::Regular || !inode.volume.kind.sees_every_change() {
-            return None;
-        }
+        let descriptor = self.quota.reserve_for_watch()?;
         // Opening the file could break the lease on its locks.
         if self.leased.get(&inode.id).is_some() {
             return None;
@@ -79,8 +79,9 @@ impl LocalFs {
         for inode in cached.iter().map(|slot| &*slot.inode).chain([inode]) {
             inode.close_if(|opened| opened.access != OFlags::RDONLY);
         }
-        let file = fd::reopen(inode, OFlags::RDONLY).ok()?;
-        let watch = self.watches.add(file, on_break)?;
+        let file = Arc::new(fd::reopen(inode, OFlags::RDONLY).ok()?);
+        let guard = self.watches.add(file.clone(), on_break)?;
+        let watch = Watch::new((guard, inode.volume.disk.deferred((file, descriptor))));
         // Nothing will tell of a change since the file was resolved.
         let now = inode.attributes(&fd::stat(inode).ok()?);
         let atime = node.attributes.atime;
@@ -89,13 +90,6 @@ impl LocalFs {
 }
 
 impl Watches {
-    pub(super) fn new(capacity: u64) -> Self {
-        Self {
-            budget: Budget::new(capacity, "watched files, and get no more delegations"),
-            running: OnceLock::new(),
-        }
-    }
-
     fn watcher(&self) -> Option<&(Arc<Watcher>, Pid)> {
         let warn = |error: &_| tracing::warn!("cannot watch files for local changes: {error}");
         let start = || Watcher::start().inspect_err(warn).ok();
@@ -135,14 +129,11 @@ impl Watches {
             watcher: watcher.clone(),
             key,
             file,
-            _permit: None,
         }))
     }
 
-    fn add(&self, file: File, on_break: OnBreak) -> Option<Watch> {
+    fn add(&self, file: Arc<File>, on_break: OnBreak) -> Option<Watch> {
         let (watcher, thread) = self.watcher()?;
-        let _permit = Some(self.budget.take().ok()?);
-        let file = Arc::new(file);
         // Held throughout, so that the thread cannot look for a lease before it is listed.
         let mut leases = lock(&watcher.leases);
         sys::take_lease(&file, LeaseKind::Read, *thread, SIGNAL).ok()?;
@@ -157,7 +148,6 @@ impl Watches {
             watcher: watcher.clone(),
             key,
             file,
-            _permit,
         }))
     }
 }
@@ -178,6 +168,7 @@ impl Watcher {
             inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
             stop: eventfd(0, EventfdFlags::CLOEXEC)?,
             leases: Mutex::default(),
+            _descriptors: descriptors().charge(3),
         });
         let (ready, readiness) = mpsc::channel();
         let shared = watcher.clone();

@@ -5,40 +5,54 @@
 //! back. The old mode is saved in the state directory first, so that the next start undoes what a
 //! crash left half done.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Condvar, Mutex, PoisonError};
 
-use rustix::fs::{OFlags, Statx};
+use rustix::fs::OFlags;
 
 use super::durability::Durability;
-use super::export::Export;
-use super::fd;
-use super::inode::Inode;
+use super::export::{Export, Found};
+use super::inode::{Inode, Key};
+use super::{fd, retry};
 use crate::lock::lock;
 use crate::{Error, FileId, Result};
 
 pub(super) struct Widening {
     /// Holds a big-endian 16-bit mode and an id, or nothing. Without it no mode is widened.
     undo: Mutex<Option<File>>,
-    /// Held while a mode is wide.
-    window: Mutex<()>,
-    /// Counts the window's openings and closings, so it is odd while a mode is wide.
+    /// The files whose modes are being widened or set. A chmod can wait, so each has its own lock.
+    locked: Mutex<HashSet<Key>>,
+    unlocked: Condvar,
+    /// Counts how often a mode was widened or put back, so it is odd while one is wide.
     edges: AtomicU64,
+    /// The key of the file that was widened last.
+    latest: AtomicU64,
 }
+
+/// Keeps others from changing the mode of one file.
+pub(super) struct ModeGuard<'a>(&'a Widening, Key);
+
+/// A moment before some attributes were read.
+#[derive(Clone, Copy)]
+pub(super) struct Mark(u64);
 
 impl Widening {
     pub(super) fn new(undo: Option<File>) -> Self {
         Self {
             undo: Mutex::new(undo),
-            window: Mutex::default(),
+            locked: Mutex::default(),
+            unlocked: Condvar::new(),
+            latest: AtomicU64::new(0),
             edges: AtomicU64::new(0),
         }
     }
 
     /// Opens a regular file for reading and writing.
     pub(super) fn open(&self, inode: &Inode, durability: &Durability) -> Result<File> {
+        let _mode = self.exclude(inode);
         let undo = lock(&self.undo);
         let undo = undo.as_ref().ok_or(Error::AccessDenied)?;
         let present_mode = || fd::stat(inode).map(|stat| stat.stx_mode & 0o7777);
@@ -50,7 +64,7 @@ impl Widening {
         let opened = if present_mode()? == mode {
             let opened = self.open_widened(inode, mode)?;
             match &opened {
-                Ok(file) => durability.flush_file(&inode.id, file, File::sync_all)?,
+                Ok(file) => durability.flush_file(inode, file, File::sync_all)?,
                 Err(_) => durability.flush(inode)?,
             }
             opened
@@ -66,32 +80,48 @@ impl Widening {
 
     /// The outer error says that the mode is still wide.
     fn open_widened(&self, inode: &Inode, mode: u16) -> Result<Result<File>> {
-        let _window = lock(&self.window);
+        self.latest.store(inode.key.0, SeqCst);
         self.edges.fetch_add(1, SeqCst);
         let widened = fd::chmod(inode, u32::from(mode | OWNER_READ_WRITE));
         let opened = widened.and_then(|()| fd::reopen(inode, OFlags::RDWR));
-        let restored = widened.map_or(Ok(()), |()| fd::chmod(inode, mode.into()));
+        let restore = |()| retry::finish(|| Ok(fd::chmod(inode, mode.into())?));
+        let restored = widened.map_or(Ok(()), restore);
         self.edges.fetch_add(1, SeqCst);
         restored?;
         Ok(opened.map_err(Error::from))
     }
 
-    /// Keeps modes from being widened, for a change of mode that restoring one would undo.
-    pub(super) fn exclude(&self) -> MutexGuard<'_, impl Sized> {
-        lock(&self.undo)
+    /// Keeps a file's mode from being widened, for a change that restoring it would undo.
+    pub(super) fn exclude(&self, inode: &Inode) -> ModeGuard<'_> {
+        let is_taken = |locked: &mut HashSet<Key>| !locked.insert(inode.key);
+        let locked = self.unlocked.wait_while(lock(&self.locked), is_taken);
+        drop(locked.unwrap_or_else(PoisonError::into_inner));
+        ModeGuard(self, inode.key)
+    }
+
+    pub(super) fn mark(&self) -> Mark {
+        Mark(self.edges.load(SeqCst))
+    }
+
+    /// Whether attributes that were read since `mark` may show a widened mode, which a client
+    /// would cache.
+    pub(super) fn may_have_shown(&self, inode: &Inode, Mark(edges): Mark) -> bool {
+        let was_wide = edges % 2 == 1 && self.latest.load(SeqCst) == inode.key.0;
+        was_wide || edges != self.edges.load(SeqCst)
     }
 
     /// Runs `observe`, which returns a file and its attributes, and makes sure that they do not
-    /// show a widened mode: a client would cache it.
-    pub(super) fn unseen<I: AsRef<Inode>>(
-        &self,
-        observe: impl FnOnce() -> Result<(I, Statx)>,
-    ) -> Result<(I, Statx)> {
-        let edges = self.edges.load(SeqCst);
-        let (inode, mut stat) = observe()?;
-        if edges % 2 == 1 || edges != self.edges.load(SeqCst) {
-            let _window = lock(&self.window);
-            stat = fd::stat(inode.as_ref())?;
+    /// show a widened mode.
+    pub(super) fn unseen(&self, observe: impl FnOnce() -> Result<Found>) -> Result<Found> {
+        let mark = self.mark();
+        self.settle(observe()?, mark)
+    }
+
+    /// Reads the attributes again if they [may show](Self::may_have_shown) a widened mode.
+    pub(super) fn settle(&self, (inode, mut stat): Found, mark: Mark) -> Result<Found> {
+        if self.may_have_shown(&inode, mark) {
+            let _mode = self.exclude(&inode);
+            stat = fd::stat(&*inode)?;
         }
         Ok((inode, stat))
     }
@@ -108,7 +138,7 @@ impl Widening {
         };
         let (mode, id) = (u16::from_be_bytes(*mode), FileId::new(id).expect("it fits"));
         let found = loop {
-            match export.resolve(&id, true) {
+            match export.resolve(&id) {
                 Err(Error::TryLater) => std::thread::sleep(std::time::Duration::from_millis(100)),
                 found => break found,
             }
@@ -123,6 +153,13 @@ impl Widening {
         }
         undo.set_len(0)?;
         Ok(undo.sync_data()?)
+    }
+}
+
+impl Drop for ModeGuard<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.locked).remove(&self.1);
+        self.0.unlocked.notify_all();
     }
 }
 

@@ -4,27 +4,11 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
+use super::blocking::Blocking;
 use super::inode::Inode;
-use super::{LocalFs, LocalNode, acl, fd};
-use crate::{Context, Error, Result, XattrMode};
-
-pub(super) fn get(cx: &Context, node: &LocalNode, name: &[u8]) -> Result<Vec<u8>> {
-    node.ensure_acl(cx, acl::READ)?;
-    let mut value = Vec::with_capacity(BYTES_MAX);
-    let path = fd::proc_path(&*node.inode);
-    rustix::fs::getxattr(path, full_name(name), spare_capacity(&mut value))?;
-    value.shrink_to_fit();
-    Ok(value)
-}
-
-pub(super) fn names(cx: &Context, node: &LocalNode) -> Result<Vec<Vec<u8>>> {
-    node.ensure_acl(cx, acl::READ)?;
-    let mut list = Vec::with_capacity(BYTES_MAX);
-    rustix::fs::listxattr(fd::proc_path(&*node.inode), spare_capacity(&mut list))?;
-    let names = list.split(|&byte| byte == 0);
-    let names = names.filter_map(|name| name.strip_prefix(NAMESPACE));
-    Ok(names.map(Vec::from).collect())
-}
+use super::node::LocalNode;
+use super::{acl, fd};
+use crate::{Error, Result, XattrMode};
 
 /// Whether the file system that holds `inode` has them, as far as the server may ask.
 pub(super) fn are_supported(inode: &Inode) -> bool {
@@ -32,10 +16,29 @@ pub(super) fn are_supported(inode: &Inode) -> bool {
     rustix::fs::getxattr(fd::proc_path(inode), full_name(b"x"), size_only) != Err(Errno::OPNOTSUPP)
 }
 
-impl LocalFs {
+impl Blocking<'_> {
+    pub(super) fn xattr(&self, node: &LocalNode, name: &[u8]) -> Result<Vec<u8>> {
+        self.ensure_kernel_allows_read(node)?;
+        self.ensure_acl(node, acl::READ)?;
+        let mut value = Vec::with_capacity(BYTES_MAX);
+        let path = fd::proc_path(&*node.inode);
+        rustix::fs::getxattr(path, full_name(name), spare_capacity(&mut value))?;
+        value.shrink_to_fit();
+        Ok(value)
+    }
+
+    pub(super) fn xattr_names(&self, node: &LocalNode) -> Result<Vec<Vec<u8>>> {
+        self.ensure_kernel_allows_read(node)?;
+        self.ensure_acl(node, acl::READ)?;
+        let mut list = Vec::with_capacity(BYTES_MAX);
+        rustix::fs::listxattr(fd::proc_path(&*node.inode), spare_capacity(&mut list))?;
+        let names = list.split(|&byte| byte == 0);
+        let names = names.filter_map(|name| name.strip_prefix(NAMESPACE));
+        Ok(names.map(Vec::from).collect())
+    }
+
     pub(super) fn store_xattr(
         &self,
-        cx: &Context,
         node: &LocalNode,
         name: &[u8],
         value: &[u8],
@@ -46,27 +49,23 @@ impl LocalFs {
             XattrMode::Create => XattrFlags::CREATE,
             XattrMode::Replace => XattrFlags::REPLACE,
         };
-        self.change_xattrs(cx, node, |path| {
+        self.change_xattrs(node, |path| {
             rustix::fs::setxattr(path, full_name(name), value, flags)
         })
     }
 
-    pub(super) fn erase_xattr(&self, cx: &Context, node: &LocalNode, name: &[u8]) -> Result<()> {
-        self.change_xattrs(cx, node, |path| {
-            rustix::fs::removexattr(path, full_name(name))
-        })
+    pub(super) fn erase_xattr(&self, node: &LocalNode, name: &[u8]) -> Result<()> {
+        self.change_xattrs(node, |path| rustix::fs::removexattr(path, full_name(name)))
     }
 
     fn change_xattrs(
         &self,
-        cx: &Context,
         node: &LocalNode,
         change: impl FnOnce(String) -> Result<(), Errno>,
     ) -> Result<()> {
-        cx.ensure_may_block()?;
-        node.ensure_acl(cx, acl::WRITE)?;
+        self.ensure_acl(node, acl::WRITE)?;
         {
-            let _caller = self.credentials.act_as(cx)?;
+            let _caller = self.act_as_caller()?;
             match change(fd::proc_path(&*node.inode)) {
                 Err(Errno::RANGE) => return Err(Error::XattrTooLarge),
                 changed => changed?,

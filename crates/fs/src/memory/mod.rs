@@ -5,16 +5,17 @@ mod extras;
 mod open;
 mod tree;
 
-use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, RwLock};
+
+use bytes::Bytes;
 
 use self::open::MemoryOpen;
 use self::tree::{Body, ROOT, Tree};
 use crate::lock::{lock, read, write};
 use crate::{
-    Access, Attributes, Context, Cookie, DirEntry, Entry, Error, FileId, FileSystem, Limits, Name,
-    NewFile, OnBreak, OpenFile, Result, Seek, SetAttributes, Stability, Usage, Visitor, Watch,
-    XattrMode,
+    Access, Attributes, Context, Cookie, DirEntry, Entry, Error, FileId, FileSystem, Limits,
+    Listing, Name, NewFile, OnBreak, OpenFile, Result, Seek, SetAttributes, Stability, Usage,
+    Watch, XattrMode,
 };
 
 /// A writable file system in memory.
@@ -66,7 +67,7 @@ impl FileSystem for MemoryFs {
         read(&self.tree).id(ROOT)
     }
 
-    fn resolve(&self, _: &Context, id: &FileId) -> Result<(MemoryNode, Attributes)> {
+    async fn resolve(&self, _: &Context<'_>, id: &FileId) -> Result<(MemoryNode, Attributes)> {
         let tree = read(&self.tree);
         let number = tree.number(id).ok_or(Error::Stale)?;
         match tree.inode(number)?.attributes {
@@ -75,137 +76,146 @@ impl FileSystem for MemoryFs {
         }
     }
 
-    fn attributes(&self, _: &Context, node: &MemoryNode) -> Result<Attributes> {
+    async fn attributes(&self, _: &Context<'_>, node: &MemoryNode) -> Result<Attributes> {
         Ok(read(&self.tree).inode(node.0)?.attributes)
     }
 
-    fn lookup(&self, _: &Context, dir: &MemoryNode, name: Name) -> Result<Entry> {
+    async fn lookup(&self, _: &Context<'_>, dir: &MemoryNode, name: Name<'_>) -> Result<Entry> {
         let tree = read(&self.tree);
         tree.entry(tree.child(dir.0, name)?.ok_or(Error::NotFound)?)
     }
 
-    fn parent(&self, _: &Context, dir: &MemoryNode) -> Result<Entry> {
+    async fn parent(&self, _: &Context<'_>, dir: &MemoryNode) -> Result<Entry> {
         let tree = read(&self.tree);
         tree.entry(tree.directory(dir.0)?.parent)
     }
 
-    fn read_dir(
+    async fn read_dir(
         &self,
-        _: &Context,
+        _: &Context<'_>,
         dir: &MemoryNode,
         mut after: Cookie,
-        visit: &mut Visitor,
-    ) -> Result<ControlFlow<()>> {
-        loop {
-            // The lock is let go before each visit, as the visitor may call back.
-            let next = read(&self.tree).directory(dir.0)?.next(after);
-            let Some((cookie, name, fileid)) = next else {
-                return Ok(ControlFlow::Continue(()));
-            };
-            let entry = DirEntry {
-                name: Name::new(&*name).expect("it was a name when it was added"),
-                fileid,
-                cookie,
-            };
-            if visit(entry).is_break() {
-                return Ok(ControlFlow::Break(()));
+        listing: &mut Listing,
+    ) -> Result<()> {
+        let tree = read(&self.tree);
+        let directory = tree.directory(dir.0)?;
+        while let Some((cookie, name, number)) = directory.next(after) {
+            let name = Name::new(&*name).expect("it was a name when it was added");
+            let entry = DirEntry::with_attributes(name, tree.entry(number)?, cookie);
+            if listing.push(entry).is_break() {
+                break;
             }
             after = cookie;
         }
+        Ok(())
     }
 
-    fn read(
+    async fn read(
         &self,
-        _: &Context,
+        cx: &Context<'_>,
         file: &MemoryNode,
         offset: u64,
-        buffer: &mut [u8],
-    ) -> Result<usize> {
-        read(&self.tree).read(file.0, offset, buffer)
+        len: usize,
+    ) -> Result<Bytes> {
+        let mut buffer = cx.pool().take(len);
+        let filled = read(&self.tree).read(file.0, offset, &mut buffer)?;
+        buffer.truncate(filled);
+        Ok(buffer.freeze())
     }
 
-    fn read_link(&self, _: &Context, link: &MemoryNode) -> Result<Vec<u8>> {
+    async fn read_link(&self, _: &Context<'_>, link: &MemoryNode) -> Result<Vec<u8>> {
         match &read(&self.tree).inode(link.0)?.body {
             Body::Symlink(target) => Ok(target.clone()),
             _ => Err(Error::Invalid),
         }
     }
 
-    fn usage(&self, _: &Context, _: &MemoryNode) -> Result<Usage> {
+    async fn usage(&self, _: &Context<'_>, _: &MemoryNode) -> Result<Usage> {
         Ok(read(&self.tree).usage())
     }
 
-    fn limits(&self, _: &Context, _: &MemoryNode) -> Result<Limits> {
+    async fn limits(&self, _: &Context<'_>, _: &MemoryNode) -> Result<Limits> {
         Ok(Limits {
             has_xattrs: true,
             ..Limits::default()
         })
     }
 
-    fn set_attributes(&self, cx: &Context, node: &MemoryNode, set: &SetAttributes) -> Result<()> {
+    async fn set_attributes(
+        &self,
+        cx: &Context<'_>,
+        node: &MemoryNode,
+        set: &SetAttributes,
+    ) -> Result<()> {
         self.change(|tree| tree.set_attributes(cx.caller, node.0, set))
     }
 
-    fn write(
+    async fn write(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         file: &MemoryNode,
         offset: u64,
-        data: &[u8],
+        data: Bytes,
         _: Stability,
     ) -> Result<usize> {
-        self.change(|tree| tree.write(cx.caller, file.0, offset, data))
+        self.change(|tree| tree.write(cx.caller, file.0, offset, &data))
     }
 
-    fn commit(&self, _: &Context, file: &MemoryNode) -> Result<()> {
+    async fn commit(&self, _: &Context<'_>, file: &MemoryNode) -> Result<()> {
         let file_type = read(&self.tree).inode(file.0)?.attributes.file_type;
         file_type.ensure_regular()
     }
 
-    fn create(
+    async fn create(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         dir: &MemoryNode,
-        name: Name,
-        new: NewFile,
+        name: Name<'_>,
+        new: NewFile<'_>,
         set: &SetAttributes,
     ) -> Result<Entry> {
         self.change(|tree| tree.create(cx.caller, dir.0, name, new, set))
     }
 
-    fn link(&self, _: &Context, file: &MemoryNode, dir: &MemoryNode, name: Name) -> Result<()> {
+    async fn link(
+        &self,
+        _: &Context<'_>,
+        file: &MemoryNode,
+        dir: &MemoryNode,
+        name: Name<'_>,
+    ) -> Result<()> {
         self.change(|tree| tree.link(file.0, dir.0, name))
     }
 
-    fn remove_file(&self, _: &Context, dir: &MemoryNode, name: Name) -> Result<()> {
+    async fn remove_file(&self, _: &Context<'_>, dir: &MemoryNode, name: Name<'_>) -> Result<()> {
         self.change(|tree| tree.remove(dir.0, name, false))
     }
 
-    fn remove_dir(&self, _: &Context, dir: &MemoryNode, name: Name) -> Result<()> {
+    async fn remove_dir(&self, _: &Context<'_>, dir: &MemoryNode, name: Name<'_>) -> Result<()> {
         self.change(|tree| tree.remove(dir.0, name, true))
     }
 
-    fn rename(
+    async fn rename(
         &self,
-        _: &Context,
+        _: &Context<'_>,
         from_dir: &MemoryNode,
-        from: Name,
+        from: Name<'_>,
         to_dir: &MemoryNode,
-        to: Name,
+        to: Name<'_>,
     ) -> Result<()> {
         self.change(|tree| tree.rename(from_dir.0, from, to_dir.0, to))
     }
 
-    fn open(
+    async fn open(
         &self,
-        _: &Context,
+        _: &Context<'_>,
         file: &MemoryNode,
         _: Access,
     ) -> Result<Option<Box<dyn OpenFile<MemoryNode>>>> {
         Ok(Some(Box::new(MemoryOpen::new(&self.tree, file.0)?)))
     }
 
-    fn watch(&self, _: &Context, file: &MemoryNode, on_break: OnBreak) -> Option<Watch> {
+    async fn watch(&self, _: &Context<'_>, file: &MemoryNode, on_break: OnBreak) -> Option<Watch> {
         let alarm = Arc::new(Mutex::new(Some(on_break)));
         let mut tree = write(&self.tree);
         let watches = &mut tree.inode_mut(file.0).ok()?.watches;
@@ -214,21 +224,39 @@ impl FileSystem for MemoryFs {
         Some(Watch::new(alarm))
     }
 
-    fn seek(&self, _: &Context, file: &MemoryNode, offset: u64, what: Seek) -> Result<Option<u64>> {
+    async fn seek(
+        &self,
+        _: &Context<'_>,
+        file: &MemoryNode,
+        offset: u64,
+        what: Seek,
+    ) -> Result<Option<u64>> {
         read(&self.tree).seek(file.0, offset, what)
     }
 
-    fn allocate(&self, cx: &Context, file: &MemoryNode, offset: u64, len: u64) -> Result<()> {
+    async fn allocate(
+        &self,
+        cx: &Context<'_>,
+        file: &MemoryNode,
+        offset: u64,
+        len: u64,
+    ) -> Result<()> {
         self.change(|tree| tree.allocate(cx.caller, file.0, offset, len))
     }
 
-    fn deallocate(&self, cx: &Context, file: &MemoryNode, offset: u64, len: u64) -> Result<()> {
+    async fn deallocate(
+        &self,
+        cx: &Context<'_>,
+        file: &MemoryNode,
+        offset: u64,
+        len: u64,
+    ) -> Result<()> {
         self.change(|tree| tree.punch(cx.caller, file.0, offset, len))
     }
 
-    fn clone_range(
+    async fn clone_range(
         &self,
-        cx: &Context,
+        cx: &Context<'_>,
         (from, from_offset): (&MemoryNode, u64),
         (to, to_offset): (&MemoryNode, u64),
         len: u64,
@@ -237,12 +265,12 @@ impl FileSystem for MemoryFs {
         self.change(|tree| tree.clone_range(cx.caller, from, to, len))
     }
 
-    fn xattr(&self, _: &Context, node: &MemoryNode, name: &[u8]) -> Result<Vec<u8>> {
+    async fn xattr(&self, _: &Context<'_>, node: &MemoryNode, name: &[u8]) -> Result<Vec<u8>> {
         let value = read(&self.tree).inode(node.0)?.xattrs.get(name).cloned();
         value.ok_or(Error::NoXattr)
     }
 
-    fn xattr_names(&self, _: &Context, node: &MemoryNode) -> Result<Vec<Vec<u8>>> {
+    async fn xattr_names(&self, _: &Context<'_>, node: &MemoryNode) -> Result<Vec<Vec<u8>>> {
         Ok(read(&self.tree)
             .inode(node.0)?
             .xattrs
@@ -251,9 +279,9 @@ impl FileSystem for MemoryFs {
             .collect())
     }
 
-    fn set_xattr(
+    async fn set_xattr(
         &self,
-        _: &Context,
+        _: &Context<'_>,
         node: &MemoryNode,
         name: &[u8],
         value: &[u8],
@@ -262,7 +290,7 @@ impl FileSystem for MemoryFs {
         self.change(|tree| tree.set_xattr(node.0, name, value, mode))
     }
 
-    fn remove_xattr(&self, _: &Context, node: &MemoryNode, name: &[u8]) -> Result<()> {
+    async fn remove_xattr(&self, _: &Context<'_>, node: &MemoryNode, name: &[u8]) -> Result<()> {
         self.change(|tree| tree.remove_xattr(node.0, name))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, RwLock};
 use super::MemoryNode;
 use super::tree::Tree;
 use crate::lock::{read, write};
-use crate::{Access, Attributes, Context, OnBreak, OpenFile, Result};
+use crate::{Access, Attributes, BoxFuture, Context, OnBreak, OpenFile, Result};
 
 /// Keeps a file that has lost its last name.
 pub(super) struct MemoryOpen {
@@ -24,9 +24,15 @@ impl MemoryOpen {
 }
 
 impl OpenFile<MemoryNode> for MemoryOpen {
-    fn resolve(&self, _: &Context, _: Access) -> Result<(MemoryNode, Attributes)> {
-        let attributes = read(&self.tree).inode(self.number)?.attributes;
-        Ok((MemoryNode(self.number), attributes))
+    fn resolve<'a>(
+        &'a self,
+        _: &'a Context<'a>,
+        _: Access,
+    ) -> BoxFuture<'a, Result<(MemoryNode, Attributes)>> {
+        Box::pin(async {
+            let attributes = read(&self.tree).inode(self.number)?.attributes;
+            Ok((MemoryNode(self.number), attributes))
+        })
     }
 }
 

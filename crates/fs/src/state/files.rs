@@ -134,7 +134,7 @@ impl Directory {
     }
 
     pub(super) fn pin(&self, name: &str) -> io::Result<OwnedFd> {
-        Ok(fd::pin(&self.file, name.as_bytes(), true)?)
+        Ok(fd::pin(&self.file, name.as_bytes())?)
     }
 
     /// Opens or makes a file that the server can do without.

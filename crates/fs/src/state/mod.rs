@@ -165,7 +165,7 @@ fn is_same_directory(a: &Path, b: &Path) -> bool {
 }
 
 fn pin(path: &Path) -> Option<OwnedFd> {
-    fd::pin(CWD, path.as_os_str().as_encoded_bytes(), true).ok()
+    fd::pin(CWD, path.as_os_str().as_encoded_bytes()).ok()
 }
 
 /// Why a state directory cannot be used.

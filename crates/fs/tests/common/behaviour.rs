@@ -2,10 +2,12 @@
 
 use std::collections::HashSet;
 
-use flitfs_fs::{Cookie, Error, FileSystem, FileType, NewFile, SetAttributes, SetTime, Timestamp};
+use flitfs_fs::{
+    Cookie, Error, FileSystem, FileType, Listing, NewFile, SetAttributes, SetTime, Timestamp,
+};
 
 pub use super::features::*;
-use super::{Driver, mode, size};
+use super::{Driver, Wait, mode, size};
 
 /// Gives the name of every case to the macro `$then`.
 #[macro_export]
@@ -24,6 +26,7 @@ macro_rules! behaviours {
             removal_checks_the_type,
             parents_end_at_the_root,
             cookies_outlive_changes,
+            listed_attributes_are_those_of_a_lookup,
             an_open_outlives_mode_and_name,
             holes_are_made_and_found,
             ranges_are_copied,
@@ -132,7 +135,7 @@ pub fn symlinks_keep_their_targets(fs: &Driver<impl FileSystem>) {
     assert_eq!(create(&[b'x'; 4096]), Err(Error::NameTooLong));
     let link = create(b"/no/\xff/where").unwrap();
     assert_eq!(link.attributes.file_type, FileType::Symlink);
-    let target = |id| fs.call(id, |cx, link| fs.fs.read_link(cx, link));
+    let target = |id| fs.call(id, |cx, link| fs.fs.read_link(cx, link).wait());
     assert_eq!(target(link.id).unwrap(), b"/no/\xff/where");
     assert_eq!(target(fs.id("")), Err(Error::Invalid));
 }
@@ -189,7 +192,9 @@ pub fn parents_end_at_the_root(fs: &Driver<impl FileSystem>) {
         [b, a, root].map(|id| fs.parent(id).unwrap()),
         [a, root, root]
     );
-    let usage = fs.call(root, |cx, root| fs.fs.usage(cx, root)).unwrap();
+    let usage = fs
+        .call(root, |cx, root| fs.fs.usage(cx, root).wait())
+        .unwrap();
     assert!(usage.bytes_available > 0 && usage.bytes_available <= usage.bytes_total);
 }
 
@@ -219,4 +224,19 @@ pub fn cookies_outlive_changes(fs: &Driver<impl FileSystem>) {
         after = *last;
     }
     assert!(unseen.is_empty(), "never listed: {unseen:?}");
+}
+
+pub fn listed_attributes_are_those_of_a_lookup(fs: &Driver<impl FileSystem>) {
+    fs.put("file", b"data");
+    fs.mkdir("dir");
+    let (root, mut listing) = (fs.node(fs.id("")), Listing::new(4096, 0, true));
+    fs.fs
+        .read_dir(&fs.cx, &root, Cookie::START, &mut listing)
+        .wait()
+        .unwrap();
+    assert_eq!(listing.iter().len(), 2);
+    for entry in listing.iter() {
+        let name = str::from_utf8(entry.name.as_bytes()).unwrap();
+        assert_eq!(entry.file, Some(fs.lookup(name).unwrap()));
+    }
 }

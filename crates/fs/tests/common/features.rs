@@ -7,7 +7,7 @@ use flitfs_fs::{
     Access, Error, FileId, FileSystem, NewFile, OpenFile, Result, Seek, Stability, Watch, XattrMode,
 };
 
-use super::{Driver, caller, eventually, mode, size};
+use super::{Driver, Wait, caller, eventually, mode, size};
 
 pub const READ: Access = Access {
     read: true,
@@ -31,14 +31,19 @@ impl Watched {
 
 impl<F: FileSystem> Driver<F> {
     pub fn open(&self, id: FileId, access: Access) -> Result<Box<dyn OpenFile<F::Node>>> {
-        self.call(id, |cx, file| Ok(self.fs.open(cx, file, access)?.unwrap()))
+        self.call(id, |cx, file| {
+            Ok(self.fs.open(cx, file, access).wait()?.unwrap())
+        })
     }
 
     pub fn watch(&self, id: FileId) -> Option<Watched> {
-        let (file, _) = self.fs.resolve(&self.cx, &id).unwrap();
+        let (file, _) = self.fs.resolve(&self.cx, &id).wait().unwrap();
         let (sender, receiver) = mpsc::channel();
         let on_break = Box::new(move || _ = sender.send(()));
-        Some(Watched(self.fs.watch(&self.cx, &file, on_break)?, receiver))
+        Some(Watched(
+            self.fs.watch(&self.cx, &file, on_break).wait()?,
+            receiver,
+        ))
     }
 
     pub fn await_watch(&self, path: &str) -> Watched {
@@ -46,35 +51,44 @@ impl<F: FileSystem> Driver<F> {
     }
 
     pub fn seek(&self, id: FileId, offset: u64, what: Seek) -> Option<u64> {
-        let found = self.call(id, |cx, file| self.fs.seek(cx, file, offset, what));
+        let found = self.call(id, |cx, file| self.fs.seek(cx, file, offset, what).wait());
         found.unwrap()
     }
 
     pub fn allocate(&self, id: FileId, offset: u64, len: u64) -> Result<()> {
-        self.call(id, |cx, file| self.fs.allocate(cx, file, offset, len))
+        self.call(id, |cx, file| {
+            self.fs.allocate(cx, file, offset, len).wait()
+        })
     }
 
     pub fn deallocate(&self, id: FileId, offset: u64, len: u64) -> Result<()> {
-        self.call(id, |cx, file| self.fs.deallocate(cx, file, offset, len))
+        self.call(id, |cx, file| {
+            self.fs.deallocate(cx, file, offset, len).wait()
+        })
     }
 
     pub fn copy(&self, from: (FileId, u64), to: (FileId, u64), len: u64) -> Result<u64> {
-        let (source, _) = self.fs.resolve(&self.cx, &from.0)?;
+        let (source, _) = self.fs.resolve(&self.cx, &from.0).wait()?;
         self.call(to.0, |cx, target| {
-            self.fs.copy(cx, (&source, from.1), (target, to.1), len)
+            self.fs
+                .copy(cx, (&source, from.1), (target, to.1), len)
+                .wait()
         })
     }
 
     pub fn clone_file(&self, from: FileId, to: FileId) -> Result<()> {
-        let (source, attributes) = self.fs.resolve(&self.cx, &from)?;
+        let (source, attributes) = self.fs.resolve(&self.cx, &from).wait()?;
         self.call(to, |cx, target| {
             self.fs
                 .clone_range(cx, (&source, 0), (target, 0), attributes.size)
+                .wait()
         })
     }
 
     pub fn set_xattr(&self, id: FileId, name: &[u8], value: &[u8], how: XattrMode) -> Result<()> {
-        self.call(id, |cx, node| self.fs.set_xattr(cx, node, name, value, how))
+        self.call(id, |cx, node| {
+            self.fs.set_xattr(cx, node, name, value, how).wait()
+        })
     }
 }
 
@@ -85,15 +99,19 @@ pub fn an_open_outlives_mode_and_name(fs: &Driver<impl FileSystem>) {
     fs.remove("file").unwrap();
     assert_eq!(fs.stat(id), Err(Error::Stale));
 
-    let (file, attributes) = open.resolve(&fs.cx, WRITE).unwrap();
+    let (file, attributes) = open.resolve(&fs.cx, WRITE).wait().unwrap();
     assert_eq!((attributes.mode, attributes.links), (0, 0));
-    let written = fs.fs.write(&fs.cx, &file, 3, b"new!", Stability::Unstable);
+    let written = fs
+        .fs
+        .write(&fs.cx, &file, 3, "new!".into(), Stability::Unstable)
+        .wait();
     assert_eq!(written, Ok(4));
-    fs.fs.set_attributes(&fs.cx, &file, &size(6)).unwrap();
-    fs.fs.commit(&fs.cx, &file).unwrap();
-    let mut buffer = [0; 9];
-    assert_eq!(fs.fs.read(&fs.cx, &file, 0, &mut buffer), Ok(6));
-    assert_eq!(&buffer[..6], b"oldnew");
+    fs.fs
+        .set_attributes(&fs.cx, &file, &size(6))
+        .wait()
+        .unwrap();
+    fs.fs.commit(&fs.cx, &file).wait().unwrap();
+    assert_eq!(fs.fs.read(&fs.cx, &file, 0, 9).wait().unwrap(), "oldnew");
 
     let fifo = fs.create("fifo", NewFile::Fifo, mode(0o666)).unwrap().id;
     assert_eq!(fs.open(fifo, READ).err(), Some(Error::Invalid));
@@ -139,18 +157,24 @@ pub fn writers_clear_set_id_bits(fs: &Driver<impl FileSystem>) {
     let (from, id) = (fs.put("from", b"data"), fs.put("file", b"data"));
     let is_root = fs.cx.caller.uid == 0;
     let cx = if is_root { caller(7, 8, &[]) } else { fs.cx };
-    let [from, file] = [from, id].map(|id| move || fs.fs.resolve(&cx, &id).unwrap().0);
+    let [from, file] = [from, id].map(|id| move || fs.fs.resolve(&cx, &id).wait().unwrap().0);
     let changes: [&dyn Fn() -> Result<()>; 6] = [
         &|| {
             fs.fs
-                .write(&cx, &file(), 0, b"x", Stability::Unstable)
+                .write(&cx, &file(), 0, "x".into(), Stability::Unstable)
+                .wait()
                 .map(drop)
         },
-        &|| fs.fs.set_attributes(&cx, &file(), &size(4)),
-        &|| fs.fs.allocate(&cx, &file(), 0, 4),
-        &|| fs.fs.deallocate(&cx, &file(), 0, 4),
-        &|| fs.fs.copy(&cx, (&from(), 0), (&file(), 0), 4).map(drop),
-        &|| fs.fs.clone_range(&cx, (&from(), 0), (&file(), 0), 4),
+        &|| fs.fs.set_attributes(&cx, &file(), &size(4)).wait(),
+        &|| fs.fs.allocate(&cx, &file(), 0, 4).wait(),
+        &|| fs.fs.deallocate(&cx, &file(), 0, 4).wait(),
+        &|| {
+            fs.fs
+                .copy(&cx, (&from(), 0), (&file(), 0), 4)
+                .wait()
+                .map(drop)
+        },
+        &|| fs.fs.clone_range(&cx, (&from(), 0), (&file(), 0), 4).wait(),
     ];
     for (index, change) in changes.iter().enumerate() {
         fs.set(id, mode(0o6777)).unwrap();
@@ -167,12 +191,12 @@ pub fn writers_clear_set_id_bits(fs: &Driver<impl FileSystem>) {
 
 pub fn xattrs_are_kept(fs: &Driver<impl FileSystem>) {
     for id in [fs.put("file", b""), fs.mkdir("dir")] {
-        let get = |name| fs.call(id, |cx, node| fs.fs.xattr(cx, node, name));
-        let names = || fs.call(id, |cx, node| fs.fs.xattr_names(cx, node));
-        let remove = |name| fs.call(id, |cx, node| fs.fs.remove_xattr(cx, node, name));
+        let get = |name| fs.call(id, |cx, node| fs.fs.xattr(cx, node, name).wait());
+        let names = || fs.call(id, |cx, node| fs.fs.xattr_names(cx, node).wait());
+        let remove = |name| fs.call(id, |cx, node| fs.fs.remove_xattr(cx, node, name).wait());
         let set = |value, how| fs.set_xattr(id, b"a\xff", value, how);
         assert!(
-            fs.call(id, |cx, it| fs.fs.limits(cx, it))
+            fs.call(id, |cx, it| fs.fs.limits(cx, it).wait())
                 .unwrap()
                 .has_xattrs
         );

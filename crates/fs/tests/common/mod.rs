@@ -10,19 +10,52 @@
 pub mod behaviour;
 pub mod features;
 pub mod handles;
+pub mod mounted;
 pub mod neighbours;
 
 use std::fs;
-use std::ops::ControlFlow;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{self, Poll, Wake, Waker};
+use std::thread::{self, Thread};
 
 use flitfs_fs::{
-    Attributes, Caller, Context, Cookie, Entry, Error, FileId, FileSystem, LocalFs, Name, NewFile,
-    Result, SetAttributes, Stability, StateDir,
+    Attributes, Caller, Context, Cookie, Entry, Error, FileId, FileSystem, Listing, LocalFs, Name,
+    NewFile, Result, SetAttributes, Stability, StateDir,
 };
 use rustix::process::{Gid, Uid, getegid, geteuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+/// Lets a test make its calls one after another.
+pub trait Wait: Future + Sized {
+    /// Blocks until the call has ended.
+    fn wait(self) -> Self::Output {
+        let (mut call, waker) = (pin!(self), Waker::from(Arc::new(Unpark(thread::current()))));
+        loop {
+            match call.as_mut().poll(&mut task::Context::from_waker(&waker)) {
+                Poll::Ready(output) => return output,
+                Poll::Pending => thread::park(),
+            }
+        }
+    }
+
+    /// Polls it once.
+    fn now(self) -> Poll<Self::Output> {
+        pin!(self).poll(&mut task::Context::from_waker(Waker::noop()))
+    }
+}
+
+impl<F: Future> Wait for F {}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
 
 /// A file system and who is calling it.
 pub struct Driver<F> {
@@ -36,12 +69,16 @@ impl<F: FileSystem> Driver<F> {
         Self { fs, cx }
     }
 
-    /// Tries on the event loop first, and repeats what may be repeated.
+    /// Resolves `id` for `op`, and repeats what may be repeated.
     pub fn call<T>(&self, id: FileId, op: impl Fn(&Context, &F::Node) -> Result<T>) -> Result<T> {
-        let mut cx = Context::new(self.cx.caller, false);
+        let cx = self.cx;
         for _ in 0..30 {
-            match self.fs.resolve(&cx, &id).and_then(|it| op(&cx, &it.0)) {
-                Err(Error::WouldBlock) if !cx.may_block => cx.may_block = true,
+            match self
+                .fs
+                .resolve(&cx, &id)
+                .wait()
+                .and_then(|it| op(&cx, &it.0))
+            {
                 Err(Error::TryLater) => {}
                 result => return result,
             }
@@ -50,11 +87,11 @@ impl<F: FileSystem> Driver<F> {
     }
 
     pub fn stat(&self, id: FileId) -> Result<Attributes> {
-        self.call(id, |cx, node| self.fs.attributes(cx, node))
+        self.call(id, |cx, node| self.fs.attributes(cx, node).wait())
     }
 
     pub fn lookup(&self, path: &str) -> Result<Entry> {
-        self.in_parent(path, |cx, dir, name| self.fs.lookup(cx, dir, name))
+        self.in_parent(path, |cx, dir, name| self.fs.lookup(cx, dir, name).wait())
     }
 
     /// The id of a path that exists. The root's path is empty.
@@ -66,12 +103,12 @@ impl<F: FileSystem> Driver<F> {
     }
 
     pub fn parent(&self, dir: FileId) -> Result<FileId> {
-        self.call(dir, |cx, dir| Ok(self.fs.parent(cx, dir)?.id))
+        self.call(dir, |cx, dir| Ok(self.fs.parent(cx, dir).wait()?.id))
     }
 
     pub fn create(&self, path: &str, new: NewFile, set: SetAttributes) -> Result<Entry> {
         self.in_parent(path, |cx, dir, name| {
-            self.fs.create(cx, dir, name, new, &set)
+            self.fs.create(cx, dir, name, new, &set).wait()
         })
     }
 
@@ -88,26 +125,25 @@ impl<F: FileSystem> Driver<F> {
     }
 
     pub fn set(&self, id: FileId, set: SetAttributes) -> Result<Attributes> {
-        self.call(id, |cx, node| self.fs.set_attributes(cx, node, &set))?;
+        self.call(id, |cx, node| self.fs.set_attributes(cx, node, &set).wait())?;
         self.stat(id)
     }
 
     pub fn write(&self, id: FileId, offset: u64, data: &[u8]) -> Result<usize> {
         self.call(id, |cx, file| {
-            self.fs.write(cx, file, offset, data, Stability::Unstable)
+            self.fs
+                .write(cx, file, offset, data.to_vec().into(), Stability::Unstable)
+                .wait()
         })
     }
 
     pub fn commit(&self, id: FileId) -> Result<()> {
-        self.call(id, |cx, file| self.fs.commit(cx, file))
+        self.call(id, |cx, file| self.fs.commit(cx, file).wait())
     }
 
     pub fn read_at(&self, id: FileId, offset: u64, len: usize) -> Result<Vec<u8>> {
         self.call(id, |cx, file| {
-            let mut buffer = vec![0xaa; len];
-            let count = self.fs.read(cx, file, offset, &mut buffer)?;
-            buffer.truncate(count);
-            Ok(buffer)
+            Ok(self.fs.read(cx, file, offset, len).wait()?.to_vec())
         })
     }
 
@@ -117,22 +153,28 @@ impl<F: FileSystem> Driver<F> {
 
     pub fn link(&self, id: FileId, path: &str) -> Result<()> {
         self.in_parent(path, |cx, dir, name| {
-            self.fs.link(cx, &self.fs.resolve(cx, &id)?.0, dir, name)
+            self.fs
+                .link(cx, &self.fs.resolve(cx, &id).wait()?.0, dir, name)
+                .wait()
         })
     }
 
     pub fn remove(&self, path: &str) -> Result<()> {
-        self.in_parent(path, |cx, dir, name| self.fs.remove_file(cx, dir, name))
+        self.in_parent(path, |cx, dir, name| {
+            self.fs.remove_file(cx, dir, name).wait()
+        })
     }
 
     pub fn rmdir(&self, path: &str) -> Result<()> {
-        self.in_parent(path, |cx, dir, name| self.fs.remove_dir(cx, dir, name))
+        self.in_parent(path, |cx, dir, name| {
+            self.fs.remove_dir(cx, dir, name).wait()
+        })
     }
 
     pub fn rename(&self, from: &str, to: &str) -> Result<()> {
         self.in_parent(from, |_, from_dir, from| {
             self.in_parent(to, |cx, to_dir, to| {
-                self.fs.rename(cx, from_dir, from, to_dir, to)
+                self.fs.rename(cx, from_dir, from, to_dir, to).wait()
             })
         })
     }
@@ -140,18 +182,23 @@ impl<F: FileSystem> Driver<F> {
     /// Up to `limit` entries: name, fileid and cookie.
     pub fn page(&self, dir: FileId, after: Cookie, limit: usize) -> Result<Vec<Listed>> {
         self.call(dir, |cx, dir| {
-            let mut page = Vec::new();
-            let flow = self.fs.read_dir(cx, dir, after, &mut |entry| {
-                if page.len() == limit {
-                    return ControlFlow::Break(());
-                }
+            // Beside this much for each entry, its name counts for nothing.
+            const ENTRY_BYTES: usize = 1 << 20;
+            let bytes = limit.saturating_mul(ENTRY_BYTES + 256);
+            let mut listing = Listing::new(bytes, ENTRY_BYTES, false);
+            self.fs.read_dir(cx, dir, after, &mut listing).wait()?;
+            assert!(!listing.is_full() || listing.iter().len() == limit);
+            let page = listing.iter().map(|entry| {
                 let name = entry.name.as_bytes().escape_ascii().to_string();
-                page.push((name, entry.fileid, entry.cookie));
-                ControlFlow::Continue(())
-            })?;
-            assert!(flow.is_continue() || page.len() == limit);
-            Ok(page)
+                (name, entry.fileid, entry.cookie)
+            });
+            Ok(page.collect())
         })
+    }
+
+    /// A file that exists.
+    pub fn node(&self, id: FileId) -> F::Node {
+        self.fs.resolve(&self.cx, &id).wait().unwrap().0
     }
 
     pub fn names(&self, path: &str) -> Vec<String> {
@@ -177,7 +224,7 @@ impl<F: FileSystem> Driver<F> {
 pub type Listed = (String, u64, Cookie);
 
 pub fn caller(uid: u32, gid: u32, groups: &'static [u32]) -> Context<'static> {
-    Context::new(Caller { uid, gid, groups }, true)
+    Context::new(Caller { uid, gid, groups })
 }
 
 pub fn mode(mode: u32) -> SetAttributes {

@@ -6,12 +6,12 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use flitfs_fs::{ByteRange, Context, Error, FileSystem, Lock, LockKind, NewFile, Stability};
+use flitfs_fs::{ByteRange, Error, FileSystem, Lock, LockKind, NewFile, Stability};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 
 use super::features::{READ, WRITE, Watched};
-use super::{Site, chmod, eventually, mode};
+use super::{Site, Wait, chmod, eventually, mode};
 
 fn lock(kind: LockKind, first: u64, last: u64) -> Lock {
     let range = ByteRange { first, last };
@@ -24,23 +24,23 @@ pub fn owners_and_processes_lock_each_other_out(site: &Site) {
     let id = fs.put("file", b"");
     let holder = |kind| {
         fs.call(id, |cx, file| {
-            Ok(fs.fs.lock_holder(cx, file, kind)?.unwrap())
+            Ok(fs.fs.lock_holder(cx, file, kind).wait()?.unwrap())
         })
     };
-    let test = |lock| fs.call(id, |cx, file| fs.fs.test_lock(cx, file, lock));
+    let test = |lock| fs.call(id, |cx, file| fs.fs.test_lock(cx, file, lock).wait());
     let [a, b, reader] = [Exclusive, Exclusive, Shared].map(|kind| holder(kind).unwrap());
     assert!(a.can_hold(Shared) && !reader.can_hold(Exclusive));
 
-    assert_eq!(a.lock(lock(Exclusive, 10, 19)), Ok(None));
-    assert_eq!(a.test(lock(Exclusive, 0, u64::MAX)), Ok(None));
+    assert_eq!(a.lock(lock(Exclusive, 10, 19)).wait(), Ok(None));
+    assert_eq!(a.test(lock(Exclusive, 0, u64::MAX)).wait(), Ok(None));
     assert_eq!(
-        b.lock(lock(Shared, 19, 30)),
+        b.lock(lock(Shared, 19, 30)).wait(),
         Ok(Some(lock(Exclusive, 10, 19)))
     );
-    assert_eq!(b.lock(lock(Shared, 20, u64::MAX)), Ok(None));
-    assert_eq!(reader.lock(lock(Shared, 30, 1 << 63)), Ok(None));
-    assert_eq!(a.lock(lock(Exclusive, 1 << 63, u64::MAX)), Ok(None));
-    a.unlock(ByteRange { first: 0, last: 14 }).unwrap();
+    assert_eq!(b.lock(lock(Shared, 20, u64::MAX)).wait(), Ok(None));
+    assert_eq!(reader.lock(lock(Shared, 30, 1 << 63)).wait(), Ok(None));
+    assert_eq!(a.lock(lock(Exclusive, 1 << 63, u64::MAX)).wait(), Ok(None));
+    a.unlock(ByteRange { first: 0, last: 14 }).wait().unwrap();
     assert_eq!(test(lock(Shared, 0, 99)), Ok(Some(lock(Exclusive, 15, 19))));
 
     let local = File::options()
@@ -50,10 +50,11 @@ pub fn owners_and_processes_lock_each_other_out(site: &Site) {
         .unwrap();
     let take_shared = || fcntl_lock(&local, FlockOperation::NonBlockingLockShared);
     assert_eq!(take_shared(), Err(Errno::AGAIN));
-    drop((a, reader));
+    a.close().wait();
+    drop(reader);
     assert_eq!(take_shared(), Ok(()));
     assert_eq!(
-        b.lock(lock(Exclusive, 0, 0)),
+        b.lock(lock(Exclusive, 0, 0)).wait(),
         Ok(Some(lock(Shared, 0, u64::MAX)))
     );
 }
@@ -85,13 +86,13 @@ pub fn a_local_writer_waits_for_the_watch(site: &Site) {
 pub fn a_lock_holders_watch_minds_local_opens_but_not_our_own(site: &Site) {
     let fs = site.start();
     let (id, path) = (fs.put("file", b"uncommitted"), site.path("file"));
-    let (file, _) = fs.fs.resolve(&fs.cx, &id).unwrap();
-    let holder = fs.fs.lock_holder(&fs.cx, &file, LockKind::Exclusive);
+    let (file, _) = fs.fs.resolve(&fs.cx, &id).wait().unwrap();
+    let holder = fs.fs.lock_holder(&fs.cx, &file, LockKind::Exclusive).wait();
     let holder = holder.unwrap().unwrap();
     let watch = || {
         let (sender, receiver) = mpsc::channel();
         let on_open = Box::new(move || _ = sender.send(()));
-        Some(Watched(holder.watch_opens(on_open)?, receiver))
+        Some(Watched(holder.watch_opens(on_open).wait()?, receiver))
     };
     let local = File::open(&path).unwrap();
     assert!(watch().is_none());
@@ -100,7 +101,8 @@ pub fn a_lock_holders_watch_minds_local_opens_but_not_our_own(site: &Site) {
     let _open = fs.open(id, WRITE).unwrap();
     let watched = eventually(|| {
         // This stands for a READ whose reply is still being sent.
-        let sending = fs.fs.lend(&fs.cx, &file, 0, 1)?;
+        fs.text(id).unwrap();
+        let sending = fs.fs.lend(&fs.cx, &fs.node(id), 0, 1);
         thread::spawn(move || {
             thread::sleep(Duration::from_millis(50));
             drop(sending);
@@ -134,9 +136,14 @@ pub fn a_watch_tells_what_a_lease_misses(site: &Site) {
         change();
         watched.await_break();
     }
-    let (resolved, _) = fs.fs.resolve(&fs.cx, &fs.id("file")).unwrap();
+    let (resolved, _) = fs.fs.resolve(&fs.cx, &fs.id("file")).wait().unwrap();
     chmod(&file, 0o400);
-    assert!(fs.fs.watch(&fs.cx, &resolved, Box::new(|| ())).is_none());
+    assert!(
+        fs.fs
+            .watch(&fs.cx, &resolved, Box::new(|| ()))
+            .wait()
+            .is_none()
+    );
 }
 
 pub fn our_own_writers_never_wait_for_a_lease(site: &Site) {
@@ -146,26 +153,33 @@ pub fn our_own_writers_never_wait_for_a_lease(site: &Site) {
     fs.commit(id).unwrap();
     let _reader = fs.open(id, READ).unwrap();
     let watched = fs.await_watch("file");
-    let (file, _) = fs.fs.resolve(&fs.cx, &id).unwrap();
-    let write = |cx| fs.fs.write(cx, &file, 0, b"x", Stability::Unstable);
-    let on_loop = Context::new(fs.cx.caller, false);
-    assert_eq!([write(&on_loop), write(&fs.cx)], [Err(Error::TryLater); 2]);
+    let (file, _) = fs.fs.resolve(&fs.cx, &id).wait().unwrap();
+    let write = || {
+        fs.fs
+            .write(&fs.cx, &file, 0, "x".into(), Stability::Unstable)
+            .wait()
+    };
+    assert_eq!(write(), Err(Error::TryLater));
     assert_eq!(fs.open(id, WRITE).err(), Some(Error::TryLater));
     watched.await_break();
     drop(watched);
-    assert_eq!(write(&on_loop), Ok(1));
+    assert_eq!(write(), Ok(1));
 }
 
 pub fn a_closed_file_can_be_run_and_watched(site: &Site) {
     let fs = site.start();
     let id = fs.create("run", NewFile::Regular, mode(0o444)).unwrap().id;
     let open = fs.open(id, WRITE).unwrap();
-    let (file, _) = open.resolve(&fs.cx, WRITE).unwrap();
+    let (file, _) = open.resolve(&fs.cx, WRITE).wait().unwrap();
     let written = fs
         .fs
-        .write(&fs.cx, &file, 0, b"#!/bin/sh\n", Stability::File);
+        .write(&fs.cx, &file, 0, "#!/bin/sh\n".into(), Stability::File)
+        .wait();
     assert_eq!(written, Ok(10));
-    fs.fs.set_attributes(&fs.cx, &file, &mode(0o555)).unwrap();
+    fs.fs
+        .set_attributes(&fs.cx, &file, &mode(0o555))
+        .wait()
+        .unwrap();
     assert!(fs.watch(id).is_none());
     drop((open, file));
     // Reads keep the file in the cache.

@@ -34,7 +34,7 @@ impl Place {
         Arc::new(Self {
             runtime,
             config: config.clone(),
-            pool: Pool::default(),
+            pool: config.pool.as_ref().map(Pool::child).unwrap_or_default(),
         })
     }
 }

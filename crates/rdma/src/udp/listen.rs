@@ -49,6 +49,9 @@ pub(crate) fn listen(
     let (sender, requests) = mpsc::channel(HALF_OPEN_MAX);
     for (index, (endpoint, runtime)) in endpoints.iter().zip(loops).enumerate() {
         let (port, config, requests) = (addr.port(), config.clone(), sender.clone());
+        if let Some(pool) = &config.pool {
+            lock(endpoint).pool = pool.child();
+        }
         lock(endpoint).service = Some(Service {
             port,
             config,

@@ -3,12 +3,13 @@
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use flitfs_rdma::capture::{Flow, Opener};
 use flitfs_rdma::{self as rdma, Connection, Pool, Provider};
 use socket2::SockRef;
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::net::{TcpSocket, TcpStream, UnixStream};
 
 use super::Config;
 use crate::Error;
@@ -133,7 +134,11 @@ impl Connector for TcpConnector {
         let local = stream.local_addr()?;
         self.source_port = Some(local.port());
         let capture = Flow::open(local, self.addr, Opener::Local);
-        Ok(TcpLink::new(stream, self.pool.clone(), capture)?)
+        Ok(TcpLink::new(
+            stream.into_std()?,
+            self.pool.clone(),
+            capture,
+        )?)
     }
 
     async fn close(_: TcpLink) {}
@@ -142,6 +147,19 @@ impl Connector for TcpConnector {
         self.source_port
             .is_some_and(|port| port < PRIVILEGED_PORTS.end)
     }
+}
+
+pub(super) struct UnixConnector(pub(super) PathBuf);
+
+impl Connector for UnixConnector {
+    type Link = TcpLink;
+
+    async fn connect(&mut self) -> Result<TcpLink, Error> {
+        let stream = UnixStream::connect(&self.0).await?;
+        Ok(TcpLink::unix(stream.into_std()?, Pool::default())?)
+    }
+
+    async fn close(_: TcpLink) {}
 }
 
 /// The range that the Linux client draws from; well-known services crowd the ports below it.

@@ -444,7 +444,7 @@ impl Calls {
             if is_shut_out || call.breakages >= BREAKAGES_MAX {
                 call.request.end(Err(Error::Dropped(error.clone())));
             } else if call.delays >= DELAYS_MAX {
-                let after = patience(self.timeout, call.delays) - patience(self.timeout, 0);
+                let after = slow_call_timeout(self.timeout);
                 call.request.end(Err(Error::Unfinished { after }));
             } else {
                 self.unsent.push_front(call);
@@ -502,6 +502,12 @@ impl Request {
         // The caller may have stopped waiting.
         let _ = self.caller.send(result);
     }
+}
+
+/// How long a call is waited for in all while the server answers others, given a client's `timeout`.
+pub fn slow_call_timeout(timeout: Duration) -> Duration {
+    let timeout = timeout.min(TIMEOUT_MAX);
+    patience(timeout, DELAYS_MAX) - patience(timeout, 0)
 }
 
 /// How long a call may be out on one connection while the server answers others. A server may drop

@@ -61,7 +61,7 @@ impl Requester for Direct {
         Ok(())
     }
 
-    fn poll_incoming(&mut self, _: &mut Context<'_>) -> Poll<Result<Incoming<u32>, Error>> {
+    fn poll_incoming(&mut self, _: &mut Context<'_>) -> Poll<Result<Incoming, Error>> {
         let answer = self.answers.pop_front();
         answer.map_or(Poll::Pending, |it| Poll::Ready(Ok(Incoming::Answer(it))))
     }

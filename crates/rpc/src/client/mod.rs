@@ -9,8 +9,10 @@ mod suspension;
 #[cfg(test)]
 mod tests;
 
+use std::io;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -26,7 +28,8 @@ pub use crate::reply::Reply;
 pub use crate::rpcrdma::{Delivery, Layout, Negotiated, Padding};
 use crate::{CallHeader, Credential, MESSAGE_BYTES_MAX, Procedure, Transport};
 pub use callbacks::Callbacks;
-use connect::{Connector, RdmaConnector, TcpConnector};
+use connect::{Connector, RdmaConnector, TcpConnector, UnixConnector};
+pub use driver::slow_call_timeout;
 use driver::{Driver, Order, Request, Status};
 
 /// A connection to one server that mends itself.
@@ -61,10 +64,21 @@ impl Client {
         }
         match config.transport {
             Transport::Tcp => Self::start(TcpConnector::new(addr, &config), &config).await,
+            Transport::Udp => {
+                let cause = "the client makes no calls over UDP";
+                Err(io::Error::new(io::ErrorKind::Unsupported, cause).into())
+            }
             Transport::Rdma(provider) => {
                 Self::start(RdmaConnector::new(provider, addr, &config), &config).await
             }
         }
+    }
+
+    /// Like [`Self::connect`], to a Unix stream socket. It carries records as TCP does, and counts as
+    /// [`Transport::Tcp`] whatever `config` says.
+    pub async fn connect_unix(path: &Path, mut config: Config) -> Result<Self, Error> {
+        config.transport = Transport::Tcp;
+        Self::start(UnixConnector(path.to_owned()), &config).await
     }
 
     async fn start(mut connector: impl Connector, config: &Config) -> Result<Self, Error> {
@@ -72,7 +86,7 @@ impl Client {
         let (requests, request_receiver) = mpsc::channel(REQUESTS_QUEUED_MAX);
         let (orders, order_receiver) = mpsc::channel(2);
         // Servers remember replies by XID, so a new client must not repeat an old one's.
-        let first_xid = getrandom::u32().map_err(std::io::Error::from)?;
+        let first_xid = getrandom::u32().map_err(io::Error::from)?;
         let shared = Shared {
             requests,
             orders,

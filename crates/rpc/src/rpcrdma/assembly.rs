@@ -4,20 +4,112 @@
 //! *base* is the stream with its chunks cut out: the inline bytes, or else the position-zero chunk.
 //! Each other chunk goes in at its position and is rounded up with zeros, which gives the same
 //! stream whether or not the requester included the padding.
+//!
+//! The Read list is checked first, as a [`Plan`], which takes no buffer.
 
 use std::ops::Range;
 
-use flitfs_rdma::{Buffer, Pool, Segment};
+use bytes::Bytes;
+use flitfs_rdma::Segment;
+use flitfs_runtime::{Buffer, Pool};
 use flitfs_xdr::{padded, padding};
 
 use super::header::{Complaint, ReadSegment};
 use crate::MESSAGE_BYTES_MAX;
+use crate::link::HEAD_BYTES;
 
-/// Where the base of a Call is.
-#[derive(Clone, Copy)]
-pub(super) enum Base<'a> {
-    Inline(&'a [u8]),
-    PositionZero,
+/// A Read list that makes sense.
+#[derive(Debug)]
+pub(super) struct Plan {
+    /// The start of the base: all of it if it came inline, and else what has been read of it.
+    known: Bytes,
+    /// In order of position.
+    list: Vec<ReadSegment>,
+    base_bytes: usize,
+    call_bytes: usize,
+}
+
+impl Plan {
+    /// `inline` is `None` for a Call whose base is in a position-zero chunk.
+    pub(super) fn new(
+        inline: Option<Bytes>,
+        mut list: Vec<ReadSegment>,
+    ) -> Result<Self, Complaint> {
+        // The sort is stable, so the segments of each chunk stay in order.
+        list.sort_by_key(|read| read.position);
+        let (zero, placed) = split(&list);
+        let base_bytes = match &inline {
+            Some(bytes) if zero.is_empty() => bytes.len(),
+            None if !zero.is_empty() => chunk_bytes(zero),
+            _ => return Err(Complaint::Chunk),
+        };
+        let (mut at, mut base_left) = (0, base_bytes);
+        for chunk in chunks(placed) {
+            let position = chunk[0].position as usize;
+            let is_valid = |&gap: &usize| position.is_multiple_of(4) && gap <= base_left;
+            let gap = position.checked_sub(at).filter(is_valid);
+            base_left -= gap.ok_or(Complaint::Chunk)?;
+            at = position + padded(chunk_bytes(chunk));
+        }
+        let call_bytes = at + base_left;
+        if call_bytes > MESSAGE_BYTES_MAX {
+            return Err(Complaint::Chunk);
+        }
+        Ok(Self {
+            known: inline.unwrap_or_default(),
+            list,
+            base_bytes,
+            call_bytes,
+        })
+    }
+
+    /// What [`Self::assemble`] takes from the pool, which may skip up to a page.
+    pub(super) fn buffer_bytes(&self) -> usize {
+        self.call_bytes + PAGE_BYTES
+    }
+
+    /// The start of the Call, as far as it is known and comes before the first chunk.
+    pub(super) fn head(&self) -> Bytes {
+        let len = self.bulk_position().unwrap_or(usize::MAX);
+        self.known.slice(..len.min(self.known.len()))
+    }
+
+    /// The Reads of the head, if that lies in a position-zero chunk.
+    pub(super) fn assemble_head(&self, pool: &Pool) -> Option<Assembly> {
+        let len = self.base_bytes.min(HEAD_BYTES);
+        (self.known.len() < len).then(|| {
+            let mut assembly = Assembly::new(pool.take(len));
+            assembly.pull(0, split(&self.list).0, 0..len);
+            assembly
+        })
+    }
+
+    /// Takes what those Reads brought. It is not read again, since the peer could change it.
+    pub(super) fn set_head(&mut self, head: Bytes) {
+        self.known = head;
+    }
+
+    pub(super) fn assemble(self, pool: &Pool) -> Assembly {
+        let buffer = pool.take_aligned_at(self.call_bytes, self.bulk_position().unwrap_or(0));
+        let mut assembly = Assembly::new(buffer);
+        let (zero, placed) = split(&self.list);
+        let (mut at, mut base_used) = (0, 0);
+        for chunk in chunks(placed) {
+            let (position, len) = (chunk[0].position as usize, chunk_bytes(chunk));
+            let gap = position - at;
+            assembly.place_base(at, &self.known, zero, base_used..base_used + gap);
+            assembly.pull(position, chunk, 0..len);
+            (at, base_used) = (position + padded(len), base_used + gap);
+            assembly.buffer[position + len..at].copy_from_slice(padding(len));
+        }
+        assembly.place_base(at, &self.known, zero, base_used..self.base_bytes);
+        assembly
+    }
+
+    fn bulk_position(&self) -> Option<usize> {
+        let (_, placed) = split(&self.list);
+        placed.first().map(|read| read.position as usize)
+    }
 }
 
 /// A Call with its local bytes in place, and the RDMA Reads that will complete it.
@@ -27,54 +119,16 @@ pub(super) struct Assembly {
 }
 
 impl Assembly {
-    pub(super) fn plan(
-        base: Base<'_>,
-        mut list: Vec<ReadSegment>,
-        pool: &Pool,
-    ) -> Result<Self, Complaint> {
-        // The sort is stable, so the segments of each chunk stay in order.
-        list.sort_by_key(|read| read.position);
-        let (zero, placed) = list.split_at(list.partition_point(|read| read.position == 0));
-        let base_bytes = match base {
-            Base::Inline(bytes) if zero.is_empty() => bytes.len(),
-            Base::PositionZero if !zero.is_empty() => chunk_bytes(zero),
-            _ => return Err(Complaint::Chunk),
-        };
-        let chunks = placed.chunk_by(|a, b| a.position == b.position);
-        let call_bytes = base_bytes
-            + chunks
-                .clone()
-                .map(|chunk| padded(chunk_bytes(chunk)))
-                .sum::<usize>();
-        if call_bytes > MESSAGE_BYTES_MAX {
-            return Err(Complaint::Chunk);
-        }
-
-        let bulk_position = placed.first().map_or(0, |read| read.position as usize);
-        let mut assembly = Self {
-            buffer: pool.take_aligned_at(call_bytes, bulk_position),
-            reads: Vec::new(),
-        };
-        let (mut at, mut base_used) = (0, 0);
-        for chunk in chunks {
-            let (position, len) = (chunk[0].position as usize, chunk_bytes(chunk));
-            let gap = (position.checked_sub(at))
-                .filter(|gap| position.is_multiple_of(4) && base_used + gap <= base_bytes)
-                .ok_or(Complaint::Chunk)?;
-            assembly.place_base(at, base, zero, base_used..base_used + gap);
-            assembly.pull(position, chunk, 0..len);
-            (at, base_used) = (position + padded(len), base_used + gap);
-            assembly.buffer[position + len..at].copy_from_slice(padding(len));
-        }
-        assembly.place_base(at, base, zero, base_used..base_bytes);
-        Ok(assembly)
+    fn new(buffer: Buffer) -> Self {
+        let reads = Vec::new();
+        Self { buffer, reads }
     }
 
-    fn place_base(&mut self, at: usize, base: Base<'_>, zero: &[ReadSegment], range: Range<usize>) {
-        match base {
-            Base::Inline(bytes) => self.buffer[at..][..range.len()].copy_from_slice(&bytes[range]),
-            Base::PositionZero => self.pull(at, zero, range),
-        }
+    /// Puts `range` of the base at `at`, from `known` as far as that goes, and then from `zero`.
+    fn place_base(&mut self, at: usize, known: &[u8], zero: &[ReadSegment], range: Range<usize>) {
+        let local = &known[range.start.min(known.len())..range.end.min(known.len())];
+        self.buffer[at..][..local.len()].copy_from_slice(local);
+        self.pull(at + local.len(), zero, range.start + local.len()..range.end);
     }
 
     /// Plans to read `range` of `chunk` to `at`.
@@ -97,6 +151,17 @@ impl Assembly {
     }
 }
 
+/// The position-zero chunk of a sorted list, and the rest.
+fn split(list: &[ReadSegment]) -> (&[ReadSegment], &[ReadSegment]) {
+    list.split_at(list.partition_point(|read| read.position == 0))
+}
+
+fn chunks(list: &[ReadSegment]) -> impl Iterator<Item = &[ReadSegment]> {
+    list.chunk_by(|a, b| a.position == b.position)
+}
+
 fn chunk_bytes(chunk: &[ReadSegment]) -> usize {
     chunk.iter().map(|read| read.segment.len as usize).sum()
 }
+
+const PAGE_BYTES: usize = 4096;

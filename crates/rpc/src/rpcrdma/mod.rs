@@ -19,6 +19,7 @@ mod terms;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use credits::CreditPool;
 pub use header::{Body, Chunk, ChunkLists, Complaint, Header, HeaderError, ReadSegment};
 pub use inspect::{Delivery, Layout, Negotiated};
 pub(crate) use requester::RdmaRequester;

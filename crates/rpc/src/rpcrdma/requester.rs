@@ -139,7 +139,7 @@ impl RdmaRequester {
 
     /// Acts on a Send. One that is neither a callback nor the Reply to a pending Call is dropped
     /// whole. Only such a Reply's credit field counts (RFC 8166 §4.5, RFC 8167 §4.1).
-    fn take_send(&mut self, send: &Bytes) -> Result<Option<Incoming<u32>>, Error> {
+    fn take_send(&mut self, send: &Bytes) -> Result<Option<Incoming>, Error> {
         let Ok((header, inline)) = Header::parse(send).inspect_err(|error| debug!("{error}"))
         else {
             return Ok(None);
@@ -164,12 +164,7 @@ impl RdmaRequester {
     }
 
     /// Starts to close the call that this answers.
-    fn take_reply(
-        &mut self,
-        header: Header,
-        inline: Bytes,
-        send_bytes: usize,
-    ) -> Option<Incoming<u32>> {
+    fn take_reply(&mut self, header: Header, inline: Bytes, send_bytes: usize) -> Option<Incoming> {
         let xid = header.xid;
         // The two directions choose XIDs independently, so a pending XID does not make a Reply.
         let is_reply = match &header.body {
@@ -200,7 +195,7 @@ impl RdmaRequester {
         self.finish(xid)
     }
 
-    fn take_revoked(&mut self, xid: u32, buffer: Option<Buffer>) -> Option<Incoming<u32>> {
+    fn take_revoked(&mut self, xid: u32, buffer: Option<Buffer>) -> Option<Incoming> {
         let closing = self.calls.get_mut(&xid)?.closing.as_mut()?;
         closing.keys_left -= 1;
         closing.buffers.extend(buffer);
@@ -208,7 +203,7 @@ impl RdmaRequester {
     }
 
     /// Ends the call if the server can no longer reach its memory.
-    fn finish(&mut self, xid: u32) -> Option<Incoming<u32>> {
+    fn finish(&mut self, xid: u32) -> Option<Incoming> {
         let call = self.calls.get_mut(&xid)?;
         let closing = call.closing.take_if(|closing| closing.keys_left == 0)?;
         let reply = closing.into_reply(&self.calls.remove(&xid)?.offered);
@@ -273,7 +268,7 @@ impl Requester for RdmaRequester {
         Ok(())
     }
 
-    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming<u32>, Error>> {
+    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming, Error>> {
         loop {
             let incoming = match ready!(self.connection.poll_completion(cx))? {
                 Completion::Received { data, .. } => self.take_send(&data)?,

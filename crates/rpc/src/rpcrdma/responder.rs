@@ -1,12 +1,13 @@
 //! The answering end of an RPC-over-RDMA connection.
 //!
-//! A Call waits in `arrived` as the Send that brought it, which is small. It takes a large buffer
-//! only when its Read chunks are pulled, and that starts only while few bytes are opened and
-//! unserved. A Reply's buffers belong to the connection until the peer acknowledges its Send, and
-//! no Call is served while many bytes are in that state. So memory is bounded by those two budgets,
-//! not by the credits.
+//! A Call waits in `arrived` as the Send that brought it, which is small. One that has Read chunks
+//! is offered to the server by its head, and takes a large buffer only once it has been granted the
+//! memory. Further Calls are offered only while few bytes are opened and unserved. A Reply's buffers
+//! and its grant belong to the connection until the peer acknowledges its Send, and no Call is served
+//! while many bytes are in that state. So the credits bound only the Sends.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -14,29 +15,35 @@ use flitfs_rdma::{self as rdma, Completion, Connection, Key, Pool};
 use flitfs_xdr::Message;
 use tracing::debug;
 
-use super::assembly::{Assembly, Base};
-use super::credits::Credits;
+use super::assembly::{Assembly, Plan};
+use super::credits::{CreditPool, CreditShare, Credits};
 use super::header::{Body, ChunkLists, Complaint, Header, HeaderError, VERSION};
 use super::placement::Placement;
 use super::reverse::ReverseRequester;
 use super::terms::{INLINE_BYTES_MAX, Terms};
 use crate::Error;
-use crate::link::{Answer, Awaited, Incoming, Responder};
+use crate::grant::Grant;
+use crate::link::{Answer, Arrival, Awaited, Fetched, Offer, Responder};
 use crate::message::reply_xid;
 
 pub(crate) struct RdmaResponder {
     connection: Connection,
     terms: Terms,
+    credit_share: CreditShare,
+    /// The grant in the last Reply.
+    credits: u32,
     arrived: VecDeque<Bytes>,
     /// Calls whose RDMA Reads are posted, in that order, each with `sends_posted` as it was then.
-    pulling: VecDeque<(Ticket, u64)>,
+    pulling: VecDeque<(Pull, u64)>,
     /// Inline and pulled Calls in one line, so that a stream of one kind cannot starve the other.
-    whole: VecDeque<(Bytes, Ticket)>,
-    /// Of the Calls in `pulling` and `whole`.
+    opened: VecDeque<Arrival<Ticket>>,
+    /// Of the buffers in `pulling` and `opened`.
     opened_bytes: usize,
     /// Calls taken from `arrived` and not yet answered.
     unanswered: usize,
     unacknowledged_bytes: usize,
+    /// The memory of each Send that the connection has, in that order.
+    grants: VecDeque<Grant>,
     /// Sends that follow a Write of one packet wait here for the end of the batch. A provider in
     /// software sends a run of equally long packets for the price of one.
     held: Vec<Posting>,
@@ -49,8 +56,20 @@ pub(crate) struct RdmaResponder {
     answers: VecDeque<Answer>,
 }
 
-/// The ID, the bytes and the key to invalidate of a Send.
-type Posting = (u64, Bytes, Option<Key>);
+struct Posting {
+    id: u64,
+    send: Bytes,
+    invalidate: Option<Key>,
+    grant: Grant,
+}
+
+/// What a set of RDMA Reads is for.
+enum Pull {
+    /// The start of a position-zero chunk.
+    Head(Ticket, Box<Plan>),
+    /// The rest of a Call, which has a buffer of so many bytes.
+    Rest(Ticket, Grant, usize),
+}
 
 /// What a Call's header says about its Reply.
 #[derive(Debug)]
@@ -59,6 +78,8 @@ pub(crate) struct Ticket {
     /// Without the Read list.
     lists: ChunkLists,
     invalidate: Option<Key>,
+    /// Set while the Call is offered, if it is not whole.
+    plan: Option<Box<Plan>>,
 }
 
 impl RdmaResponder {
@@ -71,18 +92,22 @@ impl RdmaResponder {
         }
     }
 
-    pub(crate) fn new(connection: Connection) -> Self {
+    pub(crate) fn new(connection: Connection, credit_pool: &Arc<CreditPool>) -> Self {
+        let credit_share = credit_pool.join();
         Self {
+            credits: credit_share.grant(),
+            credit_share,
             terms: Terms::of(&connection),
             held: Vec::new(),
             path_mtu: connection.path_mtu(),
             connection,
             arrived: VecDeque::new(),
             pulling: VecDeque::new(),
-            whole: VecDeque::new(),
+            opened: VecDeque::new(),
             opened_bytes: 0,
             unanswered: 0,
             unacknowledged_bytes: 0,
+            grants: VecDeque::new(),
             calls_pulled: 0,
             sends_posted: 0,
             sends_acknowledged: 0,
@@ -99,12 +124,14 @@ impl RdmaResponder {
             match completion {
                 Completion::Received { data, .. } => self.take_send(data)?,
                 Completion::Read { buffer, .. } => {
-                    let (ticket, _) = self.pulling.pop_front().expect("a Read was posted");
-                    self.whole.push_back((buffer.freeze(), ticket));
+                    let (pull, _) = self.pulling.pop_front().expect("a Read was posted");
+                    self.opened_bytes -= buffer.len();
+                    self.finish_pull(pull, buffer.freeze());
                     self.calls_pulled += 1;
                 }
                 Completion::Sent { id: bytes } => {
                     self.unacknowledged_bytes -= bytes as usize;
+                    self.grants.pop_front();
                     self.sends_acknowledged += 1;
                 }
                 Completion::Revoked { .. } => unreachable!("a responder exposes nothing"),
@@ -131,33 +158,41 @@ impl RdmaResponder {
         Ok(())
     }
 
-    /// The next Call that is whole. On the way, starts to pull those that are not.
-    fn next_call(&mut self) -> Result<Option<(Bytes, Ticket)>, Error> {
+    /// The next Call. One that is to be pulled goes first, so that the link works while we serve.
+    fn next_call(&mut self) -> Result<Option<Arrival<Ticket>>, Error> {
         while self.opened_bytes < OPENED_BYTES_MAX
             && !self.is_congested()
             && let Some(send) = self.arrived.pop_front()
         {
-            if let Some((call, ticket)) = self.open(&send)? {
-                self.opened_bytes += call.len();
-                self.whole.push_back((call, ticket));
+            match self.open(&send)? {
+                Some(offer) if offer.buffer_bytes.is_some() => {
+                    return Ok(Some(Arrival::Offer(offer)));
+                }
+                Some(offer) => self.push_opened(Arrival::Offer(offer)),
+                None => {}
             }
         }
-        let call = self.whole.pop_front();
-        self.opened_bytes -= call.as_ref().map_or(0, |(call, _)| call.len());
+        let call = self.opened.pop_front();
+        self.opened_bytes -= call.as_ref().map_or(0, arrived_bytes);
         Ok(call)
     }
 
-    /// Acts on a Send, and returns its Call if all of it was inline.
-    fn open(&mut self, send: &Bytes) -> Result<Option<(Bytes, Ticket)>, Error> {
+    fn push_opened(&mut self, call: Arrival<Ticket>) {
+        self.opened_bytes += arrived_bytes(&call);
+        self.opened.push_back(call);
+    }
+
+    /// Acts on a Send, and returns its Call if the head of that was inline.
+    fn open(&mut self, send: &Bytes) -> Result<Option<Offer<Ticket>>, Error> {
         let (Header { xid, body, .. }, inline) = match Header::parse(send) {
             Ok(parsed) => parsed,
             Err(error) => return self.refuse_header(error).map(|()| None),
         };
-        let (base, mut lists) = match body {
+        let (inline, mut lists) = match body {
             // A client may answer on this connection a callback that came on its last one.
             Body::Message(_) if reply_xid(&inline).is_some() => return Ok(None),
-            Body::Message(lists) => (Base::Inline(&inline), lists),
-            Body::NoMessage(lists) => (Base::PositionZero, lists),
+            Body::Message(lists) => (Some(inline), lists),
+            Body::NoMessage(lists) => (None, lists),
             Body::Error(_) => return Ok(None),
         };
         self.unanswered += 1;
@@ -167,22 +202,50 @@ impl RdmaResponder {
             xid,
             lists,
             invalidate,
+            plan: None,
         };
-        if matches!(base, Base::Inline(_)) && reads.is_empty() {
-            return Ok(Some((inline, ticket)));
+        if reads.is_empty()
+            && let Some(head) = inline
+        {
+            return Ok(Some(Offer {
+                head,
+                buffer_bytes: None,
+                ticket,
+            }));
         }
-        match Assembly::plan(base, reads, self.connection.pool()) {
-            Ok(Assembly { buffer, reads }) if reads.is_empty() => {
-                return Ok(Some((buffer.freeze(), ticket)));
-            }
-            Ok(Assembly { buffer, reads }) => {
-                self.opened_bytes += buffer.len();
-                self.pulling.push_back((ticket, self.sends_posted));
-                self.connection.read(0, buffer, reads);
-            }
-            Err(complaint) => self.refuse_call(xid, complaint)?,
-        }
+        let plan = match Plan::new(inline, reads) {
+            Ok(plan) => Box::new(plan),
+            Err(complaint) => return self.refuse_call(xid, complaint).map(|()| None),
+        };
+        let Some(head) = plan.assemble_head(self.connection.pool()) else {
+            return Ok(Some(offer(ticket, plan)));
+        };
+        self.start_pull(Pull::Head(ticket, plan), head);
         Ok(None)
+    }
+
+    fn start_pull(&mut self, pull: Pull, Assembly { buffer, reads }: Assembly) {
+        if reads.is_empty() {
+            return self.finish_pull(pull, buffer.freeze());
+        }
+        self.opened_bytes += buffer.len();
+        self.pulling.push_back((pull, self.sends_posted));
+        self.connection.read(0, buffer, reads);
+    }
+
+    fn finish_pull(&mut self, pull: Pull, message: Bytes) {
+        self.push_opened(match pull {
+            Pull::Head(ticket, mut plan) => {
+                plan.set_head(message);
+                Arrival::Offer(offer(ticket, plan))
+            }
+            Pull::Rest(ticket, grant, buffer_bytes) => Arrival::Fetched(Fetched {
+                message,
+                buffer_bytes,
+                ticket,
+                grant,
+            }),
+        });
     }
 
     fn refuse_header(&mut self, error: HeaderError) -> Result<(), Error> {
@@ -209,8 +272,19 @@ impl RdmaResponder {
 
     /// An RDMA_ERROR repeats the version of the Call that it answers (RFC 8166 §4.5).
     fn complain(&mut self, xid: u32, version: u32, complaint: Complaint) -> Result<(), Error> {
-        let send = header(xid, Body::Error(complaint)).to_message_as(version);
-        self.post_send(send, 0, None)
+        let send = self
+            .header(xid, Body::Error(complaint))
+            .to_message_as(version);
+        self.post_send(send, 0, None, Grant::None)
+    }
+
+    fn header(&mut self, xid: u32, body: Body) -> Header {
+        self.credits = self.credit_share.grant();
+        Header {
+            xid,
+            credits: self.credits,
+            body,
+        }
     }
 
     fn post_send(
@@ -218,49 +292,80 @@ impl RdmaResponder {
         send: Message,
         written_bytes: usize,
         invalidate: Option<Key>,
+        grant: Grant,
     ) -> Result<(), Error> {
         // The ID is the memory that the completion frees. A short Send still costs a queue entry.
         let bytes = written_bytes + send.len().max(INLINE_BYTES_MAX);
         self.unacknowledged_bytes += bytes;
         self.sends_posted += 1;
-        let (id, send) = (bytes as u64, send.into_bytes()?);
-        match (1..=self.path_mtu.unwrap_or(0)).contains(&written_bytes) {
-            true => self.held.push((id, send, invalidate)),
-            false => self.connection.send(id, send, invalidate),
+        let posting = Posting {
+            id: bytes as u64,
+            send: send.into_bytes()?,
+            invalidate,
+            grant,
+        };
+        if (1..=self.path_mtu.unwrap_or(0)).contains(&written_bytes) {
+            self.held.push(posting);
+        } else {
+            posting.post(&mut self.connection, &mut self.grants);
         }
         Ok(())
+    }
+}
+
+impl Posting {
+    fn post(self, connection: &mut Connection, grants: &mut VecDeque<Grant>) {
+        grants.push_back(self.grant);
+        connection.send(self.id, self.send, self.invalidate);
     }
 }
 
 impl Responder for RdmaResponder {
     type Ticket = Ticket;
 
-    const TAKES_FILES: bool = false;
     const HALF_CLOSES: bool = false;
-    const CREDITS: Option<usize> = Some(Credits::GRANTED as usize);
+
+    fn credits(&self) -> Option<usize> {
+        Some(self.credits as usize)
+    }
 
     fn pool(&self) -> &Pool {
         self.connection.pool()
     }
 
-    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming<Ticket>, Error>> {
+    fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Result<Arrival<Ticket>, Error>> {
         loop {
             if let Some(answer) = self.answers.pop_front() {
-                return Poll::Ready(Ok(Incoming::Answer(answer)));
+                return Poll::Ready(Ok(Arrival::Answer(answer)));
             }
             match self.next_call()? {
-                Some((call, ticket)) if call.starts_with(&ticket.xid.to_be_bytes()) => {
-                    return Poll::Ready(Ok(Incoming::Call(call, ticket)));
-                }
                 // The two XIDs must agree (RFC 8166 §4.5.2).
-                Some((_, ticket)) => self.refuse_call(ticket.xid, Complaint::Chunk)?,
+                Some(
+                    Arrival::Fetched(Fetched {
+                        message, ticket, ..
+                    })
+                    | Arrival::Offer(Offer {
+                        head: message,
+                        buffer_bytes: None,
+                        ticket,
+                    }),
+                ) if !message.starts_with(&ticket.xid.to_be_bytes()) => {
+                    self.refuse_call(ticket.xid, Complaint::Chunk)?;
+                }
+                Some(call) => return Poll::Ready(Ok(call)),
                 None if self.drive(cx)? => {}
                 None => return Poll::Pending,
             }
         }
     }
 
-    fn reply(&mut self, ticket: Ticket, reply: &Message) -> Result<(), Error> {
+    fn fetch(&mut self, Offer { mut ticket, .. }: Offer<Ticket>, grant: Grant) {
+        let plan = ticket.plan.take().expect("the Call is not whole");
+        let pull = Pull::Rest(ticket, grant, plan.buffer_bytes());
+        self.start_pull(pull, plan.assemble(self.connection.pool()));
+    }
+
+    fn reply(&mut self, ticket: Ticket, reply: &Message, grant: Grant) -> Result<(), Error> {
         let placement = match Placement::plan(reply, ticket.lists, self.terms.send_bytes) {
             Ok(placement) => placement,
             Err(complaint) => return self.refuse_call(ticket.xid, complaint),
@@ -270,15 +375,15 @@ impl Responder for RdmaResponder {
             written_bytes += bytes.len();
             self.connection.write(bytes, segment);
         }
-        let mut send = header(ticket.xid, placement.body).to_message();
+        let mut send = self.header(ticket.xid, placement.body).to_message();
         send.put_fixed(&placement.inline);
         self.unanswered -= 1;
-        self.post_send(send, written_bytes, ticket.invalidate)
+        self.post_send(send, written_bytes, ticket.invalidate, grant)
     }
 
     fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
-        for (id, send, invalidate) in self.held.drain(..) {
-            self.connection.send(id, send, invalidate);
+        for posting in self.held.drain(..) {
+            posting.post(&mut self.connection, &mut self.grants);
         }
         if self.drive(cx)? {
             cx.waker().wake_by_ref();
@@ -321,15 +426,25 @@ impl Responder for RdmaResponder {
 
     fn call_back(&mut self, xid: u32, call: &Message) -> Result<(), Error> {
         let send = self.reverse.call(xid, call);
-        self.post_send(send, 0, None)
+        self.post_send(send, 0, None, Grant::None)
     }
 }
 
-fn header(xid: u32, body: Body) -> Header {
-    Header {
-        xid,
-        credits: Credits::GRANTED,
-        body,
+fn offer(mut ticket: Ticket, plan: Box<Plan>) -> Offer<Ticket> {
+    let (head, buffer_bytes) = (plan.head(), Some(plan.buffer_bytes()));
+    ticket.plan = Some(plan);
+    Offer {
+        head,
+        buffer_bytes,
+        ticket,
+    }
+}
+
+fn arrived_bytes(call: &Arrival<Ticket>) -> usize {
+    match call {
+        Arrival::Offer(offer) => offer.head.len(),
+        Arrival::Fetched(call) => call.message.len(),
+        Arrival::Answer(_) => 0,
     }
 }
 
@@ -340,7 +455,7 @@ fn only_key(lists: &ChunkLists) -> Option<Key> {
     keys.next().filter(|&first| keys.all(|key| key == first))
 }
 
-/// The grant, and some leeway for a requester whose count includes calls that it gave up on.
+/// The largest grant, and some leeway for a requester whose count includes calls that it gave up on.
 const OUTSTANDING_MAX: usize = Credits::GRANTED as usize + 16;
 /// Enough to keep the link busy while one large Call is served.
 const OPENED_BYTES_MAX: usize = 4 << 20;

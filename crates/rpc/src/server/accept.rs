@@ -2,47 +2,86 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::num::NonZeroUsize;
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flitfs_rdma::capture::{Flow, Opener};
-use flitfs_rdma::{self as rdma, Origin, Pool, Provider, TcpListener, canonical};
-use tokio::net::TcpStream;
+use flitfs_rdma::{self as rdma, Origin, Provider, TcpListener, canonical};
+use flitfs_runtime::Pool;
+use parking_lot::Mutex;
 use tracing::{debug, warn};
 
-use super::connection::Connection;
+use super::backchannel::ReverseCalls;
+use super::connection::{Connection, STOPPING_PATIENCE};
+use super::dispatch::Dispatcher;
 use super::limits::Limits;
-use super::loops::Spread;
-use super::seats::{NoSeat, Seat, Seats};
+use super::memory::{Accounts, Memory};
+use super::seats::{NoSeat, Notice, Seat, Seats};
 use super::service::{Peer, Service};
-use super::threads::spawn_worker;
+use super::spread::Spread;
 use crate::link::Responder;
-use crate::rpcrdma::{RdmaResponder, private_data};
+use crate::rpcrdma::{CreditPool, RdmaResponder, private_data};
 use crate::tcp::TcpLink;
 use crate::{Error, Transport};
 
-/// What all of a server's listeners and connections share.
-pub(super) struct Acceptor<S> {
-    service: Arc<S>,
+/// What listeners and their connections share.
+pub(super) struct Resources {
+    pub(super) limits: Limits,
     pub(super) seats: Arc<Seats>,
-    stall: Duration,
-    tcp_pool: Pool,
+    accounts: Accounts,
+    credit_pool: Arc<CreditPool>,
+    /// For TCP, and for the long buffers of RDMA in software.
+    pub(super) pool: Pool,
     /// When replies may be sent straight from files again. After that failed, the client calls
     /// again, and must then get the short read or the error that only a read into memory shows.
-    files_from: Mutex<Instant>,
+    files_from: Mutex<Option<Instant>>,
     next_warning: Mutex<Instant>,
 }
 
-impl<S: Service> Acceptor<S> {
-    pub(super) fn new(service: Arc<S>, limits: Limits) -> Self {
+impl Resources {
+    pub(super) fn new(limits: Limits) -> Self {
+        Self::with_seats(limits, Seats::new(limits.connections, limits.descriptors))
+    }
+
+    /// For a listener whose peers must take nothing from those of the others. Calls that do not fit
+    /// their connection's allowance are served one at a time.
+    fn apart(&self, connections_max: NonZeroUsize) -> Self {
+        let limits = Limits {
+            connections: connections_max.get(),
+            memory: 0,
+            ..self.limits
+        };
+        Self::with_seats(limits, Seats::evicting(connections_max))
+    }
+
+    fn with_seats(limits: Limits, seats: Arc<Seats>) -> Self {
         Self {
-            service,
-            seats: Seats::new(limits),
-            stall: limits.stall,
-            tcp_pool: Pool::default(),
-            files_from: Mutex::new(Instant::now()),
+            limits,
+            seats,
+            accounts: Accounts::new(&limits),
+            credit_pool: CreditPool::new(limits.memory / 8),
+            pool: Pool::default(),
+            files_from: Mutex::default(),
             next_warning: Mutex::new(Instant::now()),
         }
+    }
+}
+
+/// What one listener's connections share.
+pub(super) struct Acceptor<S> {
+    service: Arc<S>,
+    resources: Arc<Resources>,
+}
+
+impl<S: Service> Acceptor<S> {
+    pub(super) fn new(service: Arc<S>, resources: Arc<Resources>) -> Arc<Self> {
+        let resources = match service.connections_max() {
+            Some(connections_max) => Arc::new(resources.apart(connections_max)),
+            None => resources,
+        };
+        Arc::new(Self { service, resources })
     }
 
     pub(super) async fn accept_tcp(self: Arc<Self>, mut listener: TcpListener, spread: Spread) {
@@ -66,10 +105,14 @@ impl<S: Service> Acceptor<S> {
                     debug!("a TCP connection ended before it was served: {error}");
                 }
             });
+            // An evicted connection keeps its descriptor until it has had a turn.
+            if self.service.connections_max().is_some() {
+                tokio::task::yield_now().await;
+            }
         }
     }
 
-    async fn serve_tcp(&self, stream: std::net::TcpStream, seat: Seat) -> io::Result<()> {
+    async fn serve_tcp(&self, stream: std::net::TcpStream, mut seat: Seat) -> io::Result<()> {
         let (local, addr) = (
             canonical(stream.local_addr()?),
             canonical(stream.peer_addr()?),
@@ -79,9 +122,9 @@ impl<S: Service> Acceptor<S> {
             addr,
             origin: Origin::Tcp { local, peer: addr },
         };
-        if let Some(session) = self.admit(peer).await {
+        if let Some(session) = self.admit(&peer, &mut seat).await {
             let capture = Flow::open(local, addr, Opener::Peer);
-            let link = TcpLink::new(TcpStream::from_std(stream)?, self.tcp_pool.clone(), capture)?;
+            let link = TcpLink::new(stream, self.resources.pool.clone(), capture)?;
             self.serve(peer, session, link, seat).await;
         }
         Ok(())
@@ -119,22 +162,23 @@ impl<S: Service> Acceptor<S> {
         &self,
         provider: Provider,
         request: rdma::Request,
-        seat: Seat,
+        mut seat: Seat,
     ) -> Result<(), rdma::Error> {
         let peer = Peer {
             transport: Transport::Rdma(provider),
             addr: request.peer_addr(),
             origin: request.origin(),
         };
-        if let Some(session) = self.admit(peer).await {
-            let link = RdmaResponder::new(request.accept(&private_data(true))?);
+        if let Some(session) = self.admit(&peer, &mut seat).await {
+            let connection = request.accept(&private_data(true))?;
+            let link = RdmaResponder::new(connection, &self.resources.credit_pool);
             self.serve(peer, session, link, seat).await;
         }
         Ok(())
     }
 
     fn seat(&self, transport: Transport) -> Option<Seat> {
-        match self.seats.take(transport) {
+        match self.resources.seats.take(transport) {
             Ok(seat) => return Some(seat),
             Err(NoSeat::Closed) => {}
             Err(cause) => self.warn(format_args!("refused a connection: {cause}")),
@@ -142,27 +186,39 @@ impl<S: Service> Acceptor<S> {
         None
     }
 
-    async fn admit(&self, peer: Peer) -> Option<S::Session> {
-        let service = self.service.clone();
-        spawn_worker(move || service.admit(&peer)).await.ok()?
+    async fn admit(&self, peer: &Peer, seat: &mut Seat) -> Option<S::Session> {
+        let mut admitting = pin!(self.service.admit(peer));
+        tokio::select! {
+            biased;
+            session = &mut admitting => session,
+            notice = seat.notice() => match notice {
+                Notice::Stopping => tokio::time::timeout(STOPPING_PATIENCE, admitting).await.ok()?,
+                Notice::Evicted => None,
+            },
+        }
     }
 
     async fn serve(&self, peer: Peer, session: S::Session, link: impl Responder, mut seat: Seat) {
         debug!("{} connected over {}", peer.addr, peer.transport);
-        let files_from = *self.files_from.lock().expect("no panic under this lock");
-        let connection = Connection::new(
-            link,
-            peer.transport,
-            self.service.clone(),
+        let (reverse_calls, backchannel) = ReverseCalls::new(&link);
+        let dispatcher = Dispatcher {
+            service: &*self.service,
             session,
-            files_from,
-            self.stall,
-        );
-        let end = connection.serve(&mut seat).await;
+            transport: peer.transport,
+            pool: link.pool().clone(),
+            backchannel,
+        };
+        let resources = &*self.resources;
+        let allowance = resources.accounts.allowance();
+        let memory = Memory::new(&resources.accounts, allowance.is_some());
+        let (files_from, stall) = (*resources.files_from.lock(), resources.limits.stall);
+        let connection =
+            Connection::new(link, &dispatcher, reverse_calls, memory, files_from, stall);
+        let (end, calls) = connection.serve(&mut seat).await;
+        drop(seat);
         match end {
             Error::FileFailed(_) => {
-                *self.files_from.lock().expect("no panic under this lock") =
-                    Instant::now() + FILES_PAUSE;
+                *resources.files_from.lock() = Some(Instant::now() + FILES_PAUSE)
             }
             Error::Stalled | Error::TooLong { .. } | Error::CreditsExceeded => {
                 self.warn(format_args!("dropped {}: {end}", peer.addr));
@@ -170,11 +226,12 @@ impl<S: Service> Acceptor<S> {
             _ => {}
         }
         debug!("{} disconnected: {end}", peer.addr);
+        calls.finish().await;
     }
 
     /// Warns at a rate that no flood of connections can raise.
     fn warn(&self, text: std::fmt::Arguments<'_>) {
-        let mut next = self.next_warning.lock().expect("no panic under this lock");
+        let mut next = self.resources.next_warning.lock();
         if Instant::now() >= *next {
             *next = Instant::now() + WARNING_PAUSE;
             warn!("{text}");

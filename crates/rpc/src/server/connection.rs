@@ -2,37 +2,41 @@
 
 use std::future::poll_fn;
 use std::mem;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use flitfs_rdma::{Pool, Watchdog};
-use flitfs_xdr::{Decoder, Encode, Message};
-use tokio::task::JoinSet;
+use flitfs_rdma::Watchdog;
 
-use super::backchannel::{Backchannel, ReverseCalls};
-use super::pace::Pace;
-use super::seats::Seat;
-use super::service::{Call, Fault, Service};
-use super::threads::spawn_worker_in;
+use super::backchannel::ReverseCalls;
+use super::calls::{Calls, Finished, Ready};
+use super::dispatch::Dispatcher;
+use super::memory::{Claim, Memory, running_bytes};
+use super::seats::{Notice, Seat};
+use super::service::Service;
 use super::traffic::Meter;
-use crate::link::{Incoming, Responder};
-use crate::{CallHeader, Error, Refusal, ReplyHeader, Transport};
+use crate::Error;
+use crate::grant::Grant;
+use crate::link::{Arrival, Responder};
 
-pub(super) struct Connection<S: Service, L: Responder> {
+pub(super) struct Connection<'a, S: Service, L: Responder> {
     link: L,
-    runner: Arc<Runner<S>>,
-    workers: JoinSet<Finished<L::Ticket>>,
-    pace: Pace,
-    /// Since the last pause.
+    dispatcher: &'a Dispatcher<'a, S>,
+    calls: Calls<'a, L::Ticket>,
+    memory: Memory<'a, L::Ticket>,
+    /// The service's guard, while it is we who hold the peer's calls up.
+    pause: Option<Box<dyn Send>>,
+    /// Since the connection last ran out of work.
     had_calls: bool,
+    /// Of the calls that were suspended in this batch.
+    suspended_bytes: usize,
     reverse_calls: ReverseCalls,
     /// Until then, results are read into memory even if the link takes files.
-    files_from: Instant,
+    files_from: Option<Instant>,
     intake: Intake,
     /// For the rest of a call, and for the peer to take replies.
     watchdogs: [Watchdog; 2],
+    /// For our own work, once the server is stopping.
+    stop_watchdog: Option<Watchdog>,
     meter: Option<Box<Meter>>,
 }
 
@@ -45,52 +49,45 @@ enum Intake {
     Closed,
 }
 
-/// What a worker hands back.
-struct Finished<T> {
-    ticket: T,
-    reply: Message,
-    kind: u32,
-    took: Duration,
-}
-
-impl<S: Service, L: Responder> Connection<S, L> {
+impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
     pub(super) fn new(
         link: L,
-        transport: Transport,
-        service: Arc<S>,
-        session: S::Session,
-        files_from: Instant,
+        dispatcher: &'a Dispatcher<'a, S>,
+        reverse_calls: ReverseCalls,
+        memory: Memory<'a, L::Ticket>,
+        files_from: Option<Instant>,
         stall: Duration,
     ) -> Self {
-        let pool = link.pool().clone();
-        let (reverse_calls, backchannel) = ReverseCalls::new(&link);
+        let traffic = dispatcher.service.traffic();
         Self {
             link,
-            meter: (service.traffic()).map(|traffic| Meter::new::<L>(traffic, transport)),
-            runner: Arc::new(Runner {
-                service,
-                session,
-                transport,
-                pool,
-                backchannel,
-            }),
-            workers: JoinSet::new(),
-            pace: Pace::default(),
+            dispatcher,
+            calls: Calls::new(),
+            memory,
+            pause: None,
             had_calls: false,
+            suspended_bytes: 0,
             reverse_calls,
             files_from,
             intake: Intake::Open,
             watchdogs: [stall; 2].map(Watchdog::new),
+            stop_watchdog: None,
+            meter: traffic.map(|traffic| Meter::new(traffic, dispatcher.transport)),
         }
     }
 
-    /// Serves until the connection ends, and says why it did.
-    pub(super) async fn serve(mut self, seat: &mut Seat) -> Error {
-        let runner = self.runner.clone();
+    /// Serves until the connection ends. Returns why it did, and the calls that have yet to end.
+    pub(super) async fn serve(mut self, seat: &mut Seat) -> (Error, Calls<'a, L::Ticket>) {
+        let Dispatcher {
+            service, session, ..
+        } = self.dispatcher;
         let end = tokio::select! {
             biased;
-            () = runner.service.dismissal(&runner.session) => Error::Dismissed,
-            () = seat.notice() => self.drain().await,
+            () = service.dismissal(session) => Error::Dismissed,
+            notice = seat.notice() => match notice {
+                Notice::Stopping => self.drain().await,
+                Notice::Evicted => Error::Dismissed,
+            },
             error = self.serve_batches() => error,
         };
         if let Some(meter) = &mut self.meter {
@@ -101,7 +98,7 @@ impl<S: Service, L: Responder> Connection<S, L> {
             Error::Stalled => self.link.abort(),
             _ => {}
         }
-        end
+        (end, self.calls)
     }
 
     /// Answers the calls that the peer has sent.
@@ -109,6 +106,7 @@ impl<S: Service, L: Responder> Connection<S, L> {
         // The loop learns of what has arrived only when it next turns.
         tokio::task::yield_now().await;
         self.watchdogs = [STOPPING_STALL; 2].map(Watchdog::new);
+        self.stop_watchdog = Some(Watchdog::new(STOPPING_PATIENCE));
         if self.intake == Intake::Open {
             self.intake = Intake::Closing;
         }
@@ -130,15 +128,19 @@ impl<S: Service, L: Responder> Connection<S, L> {
         loop {
             let turn = poll_fn(|cx| {
                 let batch = self.poll_batch(cx);
+                self.update_pause(batch.is_pending() && !self.had_calls);
                 if let Some(meter) = &mut self.meter {
                     meter.poll(cx, &self.link);
                 }
-                match batch {
-                    Poll::Pending if spin.bridges(mem::take(&mut self.had_calls)) => {
-                        Poll::Ready(Ok(()))
-                    }
-                    batch => batch,
+                if batch.is_ready() {
+                    return batch;
                 }
+                let had_calls = mem::take(&mut self.had_calls);
+                // One more turn shows whether a file is slow.
+                if spin.bridges(had_calls) || had_calls && self.link.is_reading_file() {
+                    return Poll::Ready(Ok(()));
+                }
+                Poll::Pending
             });
             if let Err(error) = turn.await {
                 return error;
@@ -150,13 +152,13 @@ impl<S: Service, L: Responder> Connection<S, L> {
     /// Is ready when there is more to do, but the loop's other connections are due a turn.
     fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         self.reverse_calls.send(cx, &mut self.link)?;
+        while let Poll::Ready(finished) = self.calls.poll_finished(cx) {
+            self.reply(finished)?;
+        }
+        self.suspended_bytes = 0;
         for _ in 0..BATCH_CALLS {
-            if !self.workers.is_empty()
-                && let Poll::Ready(Some(finished)) = self.workers.poll_join_next(cx)
-            {
-                let finished = finished.map_err(|_| Error::Panicked)?;
-                self.pace.record(finished.kind, finished.took);
-                self.reply(finished.ticket, &finished.reply)?;
+            if self.suspended_bytes >= BATCH_SUSPENDED_BYTES {
+                break;
             } else if self.link.is_congested() {
                 self.link.flush(cx)?;
                 return if self.link.is_congested() {
@@ -164,14 +166,10 @@ impl<S: Service, L: Responder> Connection<S, L> {
                 } else {
                     Poll::Ready(Ok(()))
                 };
-            } else if let Poll::Ready(incoming) = self.poll_incoming(cx)? {
-                match incoming {
-                    Incoming::Call(call, ticket) => self.dispatch(&call, ticket)?,
-                    Incoming::Answer(answer) => {
-                        self.reverse_calls.deliver(answer);
-                        self.reverse_calls.send(cx, &mut self.link)?;
-                    }
-                }
+            } else if let Poll::Ready((claim, grant)) = self.memory.poll_granted(cx) {
+                self.accept(claim, grant)?;
+            } else if let Poll::Ready(arrival) = self.poll_arrival(cx)? {
+                self.handle_arrival(cx, arrival)?;
             } else if !self.link.is_congested() {
                 self.link.flush(cx)?;
                 return self.rest(cx, self.is_listening());
@@ -181,27 +179,54 @@ impl<S: Service, L: Responder> Connection<S, L> {
     }
 
     fn is_listening(&self) -> bool {
-        self.workers.len() < WORKERS_MAX && self.intake != Intake::Closed
+        // Where there are credits, they bound the calls.
+        let has_room = self.link.credits().is_some()
+            || self.unanswered_calls() < CALLS_MAX
+                && self.memory.waiting_bytes() < WAITING_BYTES_MAX;
+        has_room && self.intake != Intake::Closed
     }
 
-    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming<L::Ticket>, Error>> {
+    fn unanswered_calls(&self) -> usize {
+        self.calls.len() + self.memory.waiting_calls()
+    }
+
+    /// A file is nearly always sent by the next turn, so it counts only once the connection `is_idle`.
+    fn update_pause(&mut self, is_idle: bool) {
+        let is_full = self.calls.len() >= self.link.credits().unwrap_or(CALLS_MAX);
+        let is_behind_file = is_idle && self.link.is_reading_file();
+        if !(is_full || is_behind_file || self.memory.waiting_calls() > 0) {
+            self.pause = None;
+        } else if self.pause.is_none() {
+            self.pause = self.dispatcher.service.pause(&self.dispatcher.session);
+        }
+    }
+
+    fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Result<Arrival<L::Ticket>, Error>> {
         if !self.is_listening() {
             return Poll::Pending;
         }
-        match self.link.poll_incoming(cx) {
+        match self.link.poll_arrival(cx) {
             Poll::Ready(Err(Error::Disconnected)) if L::HALF_CLOSES => {
                 self.intake = Intake::Closed;
                 Poll::Pending
             }
-            incoming => incoming,
+            arrival => arrival,
         }
     }
 
     /// Sleeps, unless the connection has to end. A peer cannot finish a call while nobody listens.
     fn rest(&mut self, cx: &mut Context<'_>, is_listening: bool) -> Poll<Result<(), Error>> {
+        // A brief job runs between two turns, so the next batch will most likely find it done.
+        if self.suspended_bytes > 0 {
+            return Poll::Ready(Ok(()));
+        }
+        if !is_listening {
+            self.link.stand_by(cx)?;
+        }
         let awaited = self.link.awaited();
         let progress = [awaited.calls.filter(|_| is_listening), awaited.replies];
-        if self.intake != Intake::Open && self.workers.is_empty() && progress == [None; 2] {
+        let is_busy = self.unanswered_calls() > 0 || self.link.is_reading_file();
+        if self.intake != Intake::Open && !is_busy && progress == [None; 2] {
             return Poll::Ready(Err(Error::Disconnected));
         }
         for (watchdog, progress) in self.watchdogs.iter_mut().zip(progress) {
@@ -209,130 +234,100 @@ impl<S: Service, L: Responder> Connection<S, L> {
                 return Poll::Ready(Err(Error::Stalled));
             }
         }
+        let own_progress = (is_busy && progress == [None; 2]).then(|| self.calls.finished_count());
+        if let Some(watchdog) = &mut self.stop_watchdog
+            && watchdog.has_stalled(cx, own_progress)
+        {
+            return Poll::Ready(Err(Error::Stopped));
+        }
         Poll::Pending
     }
 
-    fn reply(&mut self, ticket: L::Ticket, reply: &Message) -> Result<(), Error> {
+    fn handle_arrival(
+        &mut self,
+        cx: &mut Context<'_>,
+        arrival: Arrival<L::Ticket>,
+    ) -> Result<(), Error> {
+        match arrival {
+            Arrival::Offer(offer) => {
+                let demand = self.dispatcher.demand(&offer.head);
+                let claim = Claim { offer, demand };
+                match self.memory.reserve(claim, self.dispatcher.service) {
+                    Some((claim, grant)) => self.accept(claim, grant),
+                    None => Ok(()),
+                }
+            }
+            Arrival::Fetched(call) => {
+                // The whole of a call may show that its reply is shorter than its head suggested.
+                let (demand, mut grant) = (self.dispatcher.demand(&call.message), call.grant);
+                grant.shrink_to(running_bytes(call.buffer_bytes, demand));
+                self.start(Ready {
+                    message: call.message,
+                    demand,
+                    ticket: call.ticket,
+                    grant,
+                })
+            }
+            Arrival::Answer(answer) => {
+                self.reverse_calls.deliver(answer);
+                self.reverse_calls.send(cx, &mut self.link)
+            }
+        }
+    }
+
+    /// Goes on with a call that has its memory.
+    fn accept(&mut self, claim: Claim<L::Ticket>, grant: Grant) -> Result<(), Error> {
+        let Claim { offer, demand } = claim;
+        if offer.buffer_bytes.is_some() {
+            self.link.fetch(offer, grant);
+            return Ok(());
+        }
+        self.start(Ready {
+            message: offer.head,
+            demand,
+            ticket: offer.ticket,
+            grant,
+        })
+    }
+
+    fn start(&mut self, call: Ready<L::Ticket>) -> Result<(), Error> {
+        self.had_calls = true;
+        let message_bytes = call.message.len();
+        if let Some(meter) = &mut self.meter {
+            meter.count_call(message_bytes, &self.link);
+        }
+        self.files_from.take_if(|from| Instant::now() >= *from);
+        let takes_files = self.link.takes_files() && self.files_from.is_none();
+        match self.calls.start(self.dispatcher, call, takes_files) {
+            Some(finished) => self.reply(finished),
+            None => {
+                self.suspended_bytes += message_bytes;
+                Ok(())
+            }
+        }
+    }
+
+    fn reply(&mut self, finished: Finished<L::Ticket>) -> Result<(), Error> {
+        let reply = finished.reply?;
         if let Some(meter) = &self.meter {
             meter.count_reply(reply.len());
         }
-        self.link.reply(ticket, reply)
+        self.link.reply(finished.ticket, &reply, finished.grant)
     }
-
-    fn dispatch(&mut self, call: &Bytes, ticket: L::Ticket) -> Result<(), Error> {
-        self.had_calls = true;
-        if let Some(meter) = &mut self.meter {
-            meter.count_call(call.len(), &self.link);
-        }
-        let mut decoder = Decoder::new(call);
-        let header = match CallHeader::decode(&mut decoder)? {
-            Ok(header) => header,
-            Err(refusal) => return self.reply(ticket, &refusal.to_message()),
-        };
-        let kind = self.runner.service.kind(header.procedure, decoder.clone());
-        let message_bytes = call.len();
-
-        if self.pace.is_quick(kind) {
-            let start = Instant::now();
-            let place = Place::Loop {
-                takes_files: L::TAKES_FILES && start >= self.files_from,
-            };
-            if let Some(reply) = self
-                .runner
-                .run(&header, decoder.clone(), message_bytes, place)
-            {
-                self.pace.record(kind, start.elapsed());
-                return self.reply(ticket, &reply);
-            }
-        }
-
-        let (runner, arguments) = (self.runner.clone(), call.slice_ref(decoder.rest()));
-        spawn_worker_in(&mut self.workers, move || {
-            let start = Instant::now();
-            let reply = (runner.run(
-                &header,
-                Decoder::new(&arguments),
-                message_bytes,
-                Place::Worker,
-            ))
-            .unwrap_or_else(|| refuse(&header, Refusal::SystemError));
-            Finished {
-                ticket,
-                reply,
-                kind,
-                took: start.elapsed(),
-            }
-        });
-        Ok(())
-    }
-}
-
-/// All that it takes to run a connection's calls, on any thread.
-struct Runner<S: Service> {
-    service: Arc<S>,
-    session: S::Session,
-    transport: Transport,
-    pool: Pool,
-    backchannel: Backchannel,
-}
-
-#[derive(Clone, Copy, Eq, PartialEq)]
-enum Place {
-    Loop {
-        takes_files: bool,
-    },
-    /// A file that made its call wait would make the loop wait to send it, so none is taken.
-    Worker,
-}
-
-impl<S: Service> Runner<S> {
-    /// The whole reply, or `None` if the call would block.
-    fn run(
-        &self,
-        header: &CallHeader,
-        arguments: Decoder<'_>,
-        message_bytes: usize,
-        place: Place,
-    ) -> Option<Message> {
-        let call = Call {
-            xid: header.xid,
-            procedure: header.procedure,
-            transport: self.transport,
-            credential: &header.credential,
-            arguments,
-            message_bytes,
-            may_block: place == Place::Worker,
-            takes_files: place == Place::Loop { takes_files: true },
-            pool: &self.pool,
-            backchannel: &self.backchannel,
-        };
-        let mut reply = ReplyHeader {
-            xid: header.xid,
-            status: Ok(()),
-        }
-        .to_message();
-        match self.service.call(&self.session, call, &mut reply) {
-            Ok(()) => Some(reply),
-            Err(Fault::Refused(refusal)) => Some(refuse(header, refusal)),
-            Err(Fault::WouldBlock) => None,
-        }
-    }
-}
-
-fn refuse(call: &CallHeader, refusal: Refusal) -> Message {
-    ReplyHeader {
-        xid: call.xid,
-        status: Err(refusal),
-    }
-    .to_message()
 }
 
 /// How long a stopping server takes calls from a peer that never pauses.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
 /// Stalled peers must not hold a stopping server up for long.
 const STOPPING_STALL: Duration = Duration::from_secs(3);
+/// Nor must a stalled disk. A watchdog gives up after up to a third more.
+pub(super) const STOPPING_PATIENCE: Duration = Duration::from_secs(4);
 /// Few enough that a client has the first replies to work on while we serve the rest. If all its
 /// calls were one batch, each end would sleep while the other works.
 const BATCH_CALLS: usize = 8;
-/// Calls of one connection that may wait for a disk at once. Each can hold a full payload.
-const WORKERS_MAX: usize = 32;
+/// A batch ends here, so that the job of a large WRITE finds its data in the processor's cache.
+const BATCH_SUSPENDED_BYTES: usize = 256 * 1024;
+/// How many unanswered calls a TCP connection may have.
+const CALLS_MAX: usize = 1024;
+/// How much of them may have been read while they wait for memory.
+const WAITING_BYTES_MAX: usize = 128 * 1024;

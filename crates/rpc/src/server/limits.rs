@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rustix::process::{Resource, getrlimit};
+use flitfs_runtime::descriptor_limit;
 
 /// Bounds on what peers can make a [`Server`](super::Server) hold. Start from [`Limits::default`]
 /// and set fields.
@@ -13,18 +13,27 @@ pub struct Limits {
     pub connections: usize,
     /// How many descriptors they may hold. By default, a quarter of the process's.
     pub descriptors: usize,
+    /// How many bytes the buffers of calls and replies may take, beyond 64 KiB for each connection.
+    /// Further calls wait. RDMA credits are granted so that those take about an eighth as much.
+    pub memory: usize,
     /// How long a peer may get no further with a call that it has begun, or with taking replies.
     pub stall: Duration,
     /// How long [`Server::shutdown`](super::Server::shutdown) waits for the last replies.
     pub drain: Duration,
 }
 
+impl Limits {
+    /// The least [`memory`](Self::memory) with which one account can have several of the largest
+    /// calls in flight. With less, they are served one at a time.
+    pub const MEMORY_MIN: usize = 16 << 20;
+}
+
 impl Default for Limits {
     fn default() -> Self {
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Self {
             connections: 4096,
-            descriptors: (descriptors / 4).try_into().unwrap_or(usize::MAX),
+            descriptors: descriptor_limit() / 4,
+            memory: 256 << 20,
             stall: Duration::from_secs(30),
             drain: Duration::from_secs(20),
         }

@@ -1,78 +1,95 @@
 //! Answering calls.
 //!
-//! A [`Server`] runs one event loop per core, and a connection stays on its loop for life.
+//! A [`Server`] runs one event loop per core, and a connection stays on its loop for life. Each of
+//! its listeners has a [`Service`], and all share its [`Limits`].
 
 mod accept;
 mod backchannel;
+mod calls;
 mod connection;
+mod dispatch;
 mod limits;
-mod loops;
-mod pace;
+mod memory;
 mod pulse;
 mod seats;
 mod service;
+mod spread;
 mod striped;
-mod threads;
 mod traffic;
+mod udp;
 
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::{fmt, io};
+use std::sync::{Arc, mpsc};
+use std::{fmt, io, thread};
 
 use flitfs_rdma::{self as rdma, Provider, TcpListener};
-use tokio::task::JoinSet;
+use flitfs_runtime::EventLoops;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::task::{AbortHandle, JoinHandle};
 
 use crate::rpcrdma::RdmaResponder;
-use accept::Acceptor;
+use accept::{Acceptor, Resources};
 pub use backchannel::Backchannel;
 pub use flitfs_rdma::Origin;
 pub use limits::Limits;
-use loops::Loops;
 pub use pulse::Pulse;
-pub use service::{Call, Fault, Peer, Service};
+pub use service::{Call, Demand, Peer, Program, Service};
+use spread::Spread;
 pub use striped::Striped;
-pub use threads::{confine_to_this_thread, spawn_worker};
 pub use traffic::{Totals, Traffic};
 
-/// Serves a [`Service`] on threads of its own. Dropping it cuts its connections off, and waits
-/// for the calls that are running.
-pub struct Server<S> {
-    listeners: JoinSet<()>,
-    loops: Loops,
-    acceptor: Arc<Acceptor<S>>,
+/// Serves calls on threads of its own. Dropping it cuts its connections off and drops the calls
+/// that are suspended, without waiting for any blocking work.
+pub struct Server {
+    listeners: Mutex<Vec<AbortHandle>>,
+    loops: EventLoops,
+    spread: Spread,
+    resources: Arc<Resources>,
 }
 
-impl<S: Service> Server<S> {
+impl Server {
     /// Starts the event loops. Nothing is served until there is a listener.
-    pub fn new(service: Arc<S>) -> io::Result<Self> {
-        Self::with_limits(service, Limits::default())
+    pub fn new() -> io::Result<Self> {
+        Self::with_limits(Limits::default())
     }
 
     /// Like [`Self::new`], with other limits than the defaults.
-    pub fn with_limits(service: Arc<S>, limits: Limits) -> io::Result<Self> {
+    pub fn with_limits(limits: Limits) -> io::Result<Self> {
+        let loops = EventLoops::start(thread::available_parallelism()?.get())?;
         Ok(Self {
-            listeners: JoinSet::new(),
-            loops: Loops::start()?,
-            acceptor: Arc::new(Acceptor::new(service, limits)),
+            listeners: Mutex::default(),
+            spread: Spread::new(loops.handles()),
+            loops,
+            resources: Arc::new(Resources::new(limits)),
         })
     }
 
-    /// Listens on TCP and returns the bound address. `[::]` takes IPv4 as well.
-    pub fn listen_tcp(&mut self, addr: SocketAddr) -> io::Result<SocketAddr> {
-        let spread = self.loops.spread();
-        let event_loop = spread.idlest();
+    /// Serves `service` on TCP. `[::]` takes IPv4 as well.
+    pub fn listen_tcp(&self, service: Arc<impl Service>, addr: SocketAddr) -> io::Result<Listener> {
+        let event_loop = self.spread.idlest();
         let _entered = event_loop.enter();
         let listener = TcpListener::bind(addr)?;
         let bound = listener.local_addr()?;
-        let accepting = self.acceptor.clone().accept_tcp(listener, spread.clone());
-        self.listeners.spawn_on(accepting, &event_loop);
-        Ok(bound)
+        let acceptor = Acceptor::new(service, self.resources.clone());
+        let accepting = acceptor.accept_tcp(listener, self.spread.clone());
+        Ok(self.start_listener(&event_loop, bound, accepting))
     }
 
-    /// Listens on an RDMA service port, for software RoCE on `udp_port`, and for Omni-Path as
-    /// `opa` says. Any port may be 0.
+    /// Serves `service` on UDP. `[::]` takes IPv4 as well.
+    pub fn listen_udp(&self, service: Arc<impl Service>, addr: SocketAddr) -> io::Result<Listener> {
+        let event_loop = self.spread.idlest();
+        let _entered = event_loop.enter();
+        let socket = udp::bind(addr)?;
+        let bound = socket.local_addr()?;
+        Ok(self.start_listener(&event_loop, bound, udp::serve(service, socket, bound)))
+    }
+
+    /// Serves `service` on an RDMA service port, for software RoCE on `udp_port`, and for Omni-Path
+    /// as `opa` says. Any port may be 0.
     pub fn listen_rdma(
-        &mut self,
+        &self,
+        service: Arc<impl Service>,
         provider: Provider,
         addr: SocketAddr,
         udp_port: u16,
@@ -81,40 +98,92 @@ impl<S: Service> Server<S> {
         let config = rdma::Config {
             udp_port,
             opa,
+            pool: Some(self.resources.pool.clone()),
             ..RdmaResponder::config()
         };
-        let spread = self.loops.spread();
-        let listener = rdma::Listener::bind(provider, addr, &config, &spread.handles())?;
+        let listener = rdma::Listener::bind(provider, addr, &config, self.loops.handles())?;
         let bound = RdmaAddr {
             addr: listener.local_addr(),
             udp_port: listener.udp_port(),
         };
-        let accepting = self.acceptor.clone().accept_rdma(provider, listener);
-        self.listeners.spawn_on(accepting, &spread.idlest());
+        let acceptor = Acceptor::new(service, self.resources.clone());
+        let accepting = acceptor.accept_rdma(provider, listener);
+        self.start_listener(&self.spread.idlest(), bound.addr, accepting);
         Ok(bound)
     }
 
-    /// Runs a task of the service's own on one of the event loops, until the server ends.
+    /// Runs a task of a service's own on one of the event loops, until the server ends.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.loops.spread().idlest().spawn(task);
+        self.spread.idlest().spawn(task);
     }
 
     /// A way to check that the event loops turn.
     pub fn pulse(&self) -> Pulse {
-        Pulse::new(self.loops.spread().handles())
+        Pulse::new(self.loops.handles().to_vec())
     }
 
-    /// Stops listening, answers the calls that have arrived, and disconnects in order. That blocks
-    /// for up to [`Limits::drain`], and then for as long as dropping does.
-    pub fn shutdown(mut self) {
-        self.listeners.abort_all();
-        self.acceptor.seats.clear();
+    /// Stops listening, answers the calls that have arrived, and disconnects in order.
+    ///
+    /// That blocks for up to [`Limits::drain`]. A connection is given up once none of its calls has
+    /// ended for about five seconds.
+    pub fn shutdown(self) {
+        self.drain();
+    }
+
+    /// Like [`Self::shutdown`], but the calls that were given up on still run when this returns.
+    pub fn drain(&self) {
+        self.listeners.lock().iter().for_each(AbortHandle::abort);
+        self.resources.seats.clear(self.resources.limits.drain);
+    }
+
+    fn start_listener(
+        &self,
+        event_loop: &Handle,
+        addr: SocketAddr,
+        listening: impl Future<Output = ()> + Send + 'static,
+    ) -> Listener {
+        let task = event_loop.spawn(listening);
+        let mut listeners = self.listeners.lock();
+        listeners.retain(|listener| !listener.is_finished());
+        listeners.push(task.abort_handle());
+        Listener {
+            addr,
+            task,
+            event_loop: event_loop.clone(),
+        }
     }
 }
 
-impl<S> fmt::Debug for Server<S> {
+impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Server").finish_non_exhaustive()
+    }
+}
+
+/// A TCP or UDP port of a [`Server`]. If this is dropped, the port is served until the server ends.
+#[derive(Debug)]
+pub struct Listener {
+    addr: SocketAddr,
+    task: JoinHandle<()>,
+    event_loop: Handle,
+}
+
+impl Listener {
+    /// The bound address.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.addr
+    }
+
+    /// Stops listening, and blocks until the port is free. Open connections stay, but calls
+    /// over UDP are dropped with their socket.
+    pub fn close(self) {
+        self.task.abort();
+        let (sender, ended) = mpsc::channel::<()>();
+        self.event_loop.spawn(async move {
+            _ = self.task.await;
+            drop(sender);
+        });
+        _ = ended.recv();
     }
 }
 

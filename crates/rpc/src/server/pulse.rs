@@ -39,13 +39,14 @@ mod tests {
     use std::sync::mpsc;
     use std::time::Duration;
 
-    use super::super::Loops;
+    use flitfs_runtime::EventLoops;
+
     use super::*;
 
     #[tokio::test]
     async fn it_beats_only_while_every_loop_turns() {
-        let loops = Loops::start().unwrap();
-        let pulse = Pulse::new(loops.spread().handles());
+        let loops = EventLoops::start(2).unwrap();
+        let pulse = Pulse::new(loops.handles().to_vec());
         for event_loop in &pulse.loops {
             assert!(pulse.beats().await);
             let (release, released) = mpsc::channel::<()>();

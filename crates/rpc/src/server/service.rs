@@ -1,51 +1,127 @@
 //! What a server runs.
 
 use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use flitfs_rdma::{Origin, Pool};
-use flitfs_xdr::{self as xdr, Decoder, Message};
+use flitfs_rdma::Origin;
+use flitfs_runtime::Pool;
+use flitfs_xdr::{Decoder, Message};
 
 use super::{Backchannel, Traffic};
-use crate::{Credential, Procedure, Refusal, Transport};
+use crate::{Credential, MESSAGE_BYTES_MAX, Procedure, Refusal, Transport};
 
-/// A set of RPC programs.
+/// The RPC programs of a port, and who may call them.
 ///
-/// A call first runs on its connection's event loop, where it must not wait for a disk. If it
-/// would, it answers [`Fault::WouldBlock`] and runs again on a worker thread. A kind of call that
-/// proves slow without saying so is moved to workers too, until it proves quick again.
+/// Every method runs on an event loop, and must not block it. A call is polled as soon as it has
+/// arrived and has its memory. From then on it is driven to its end, even if its connection goes,
+/// unless the server is dropped.
 pub trait Service: Send + Sync + 'static {
     /// What the service remembers about a connection.
     type Session: Send + Sync + 'static;
 
-    /// Decides on a new connection; `None` ends it. This runs on a worker thread.
-    fn admit(&self, peer: &Peer) -> Option<Self::Session>;
+    /// What a row of [`programs`](Self::programs) tells [`call`](Self::call).
+    type Handler: Copy + Send + Sync;
+
+    /// What is served. The server itself refuses any other program or version.
+    fn programs(&self) -> &[Program<Self::Handler>];
+
+    /// Decides on a new connection, or on a datagram. `None` ends or drops it.
+    fn admit(&self, peer: &Peer) -> impl Future<Output = Option<Self::Session>> + Send;
+
+    /// Runs a procedure and appends its results. After a refusal they are discarded.
+    fn call(
+        &self,
+        session: &Self::Session,
+        handler: Self::Handler,
+        call: Call<'_>,
+        results: &mut Message,
+    ) -> impl Future<Output = Result<(), Refusal>> + Send;
+
+    /// Learns of a call that the server refused because no row of the table has it.
+    fn unserved(&self, _: &Self::Session, _: Procedure, _: Refusal) {}
+
+    /// What a call will need. The arguments of a long call may be cut short.
+    fn demand(&self, _: Self::Handler, _: Procedure, _arguments: Decoder<'_>) -> Demand {
+        Demand::UNKNOWN
+    }
+
+    /// Whether an account that a [`Demand`] names exists. The others all count as `None`, so that a
+    /// peer cannot make accounts up.
+    fn has_account(&self, _: u32) -> bool {
+        false
+    }
+
+    /// A guard that is held while a connection's calls are not read, or wait for memory.
+    fn pause(&self, _: &Self::Session) -> Option<Box<dyn Send>> {
+        None
+    }
 
     /// Completes when a connection is to end although its peer has not left. By default, never.
     fn dismissal(&self, _: &Self::Session) -> impl Future<Output = ()> + Send {
         std::future::pending()
     }
 
-    /// Sorts calls into kinds that are likely to be slow together. By default, by procedure.
-    fn kind(&self, procedure: Procedure, _arguments: Decoder<'_>) -> u32 {
-        procedure.number
+    /// Whether a reply over UDP may be longer than its call. By default it is dropped, since a
+    /// forged source address would make the port an amplifier.
+    fn allows_long_datagrams(&self, _: &Self::Session) -> bool {
+        false
+    }
+
+    /// For a service that anybody may reach: how many connections each of its listeners keeps.
+    ///
+    /// A newcomer evicts the oldest. They take none of the connections and memory of the server's
+    /// [`Limits`](super::Limits), so their calls should be short, and a server that stops does not
+    /// wait for them.
+    fn connections_max(&self) -> Option<NonZeroUsize> {
+        None
     }
 
     /// Where to count connections and their bytes. By default they are not counted.
     fn traffic(&self) -> Option<Arc<Traffic>> {
         None
     }
-
-    /// Runs a procedure and appends its results. After a fault they are discarded.
-    fn call(
-        &self,
-        session: &Self::Session,
-        call: Call<'_>,
-        results: &mut Message,
-    ) -> Result<(), Fault>;
 }
 
-/// The other end of a connection.
+/// A row of a service's table. A program may have several, for different versions.
+#[derive(Clone, Debug)]
+pub struct Program<H> {
+    /// The program, such as 100003 for NFS.
+    pub number: u32,
+    /// The versions that this row serves.
+    pub versions: RangeInclusive<u32>,
+    /// Whether it is served on a transport.
+    pub transports: fn(Transport) -> bool,
+    /// What the service is told with each call.
+    pub handler: H,
+}
+
+/// What a call needs besides the memory that it arrives in.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Demand {
+    /// Calls that can stall together, such as those on one export, share an account. However long
+    /// they wait, they leave memory for the other accounts.
+    pub account: Option<u32>,
+    /// The most that the results can take.
+    pub reply_bytes: usize,
+}
+
+impl Demand {
+    /// That of a call which names no account and has results of a few words.
+    pub const SMALL: Self = Self {
+        account: None,
+        reply_bytes: 512,
+    };
+
+    /// That of a call about which nothing is known.
+    pub const UNKNOWN: Self = Self {
+        account: None,
+        reply_bytes: MESSAGE_BYTES_MAX,
+    };
+}
+
+/// The other end of a connection, or the sender of a datagram.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Peer {
     /// What carries the connection.
@@ -71,33 +147,10 @@ pub struct Call<'a> {
     pub arguments: Decoder<'a>,
     /// The length of the whole call, with its RPC header.
     pub message_bytes: usize,
-    /// False on an event loop.
-    pub may_block: bool,
-    /// Whether the results may hold [`Bulk::File`](xdr::Bulk::File), for bytes that are cached.
+    /// Whether the results may hold [`Bulk::File`](flitfs_xdr::Bulk::File), for bytes that are cached.
     pub takes_files: bool,
     /// Where to take buffers for bulk results.
     pub pool: &'a Pool,
     /// How to call the client back on this connection.
     pub backchannel: &'a Backchannel,
-}
-
-/// Why a call has no results.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub enum Fault {
-    /// The call has had no effect, and is to run again where it may block.
-    WouldBlock,
-    /// The caller is told this.
-    Refused(Refusal),
-}
-
-impl From<Refusal> for Fault {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
-    }
-}
-
-impl From<xdr::Error> for Fault {
-    fn from(_: xdr::Error) -> Self {
-        Refusal::GarbageArguments.into()
-    }
 }

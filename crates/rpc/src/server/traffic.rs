@@ -81,12 +81,12 @@ pub(super) struct Meter {
 }
 
 impl Meter {
-    pub(super) fn new<L: Responder>(traffic: Arc<Traffic>, transport: Transport) -> Box<Self> {
+    pub(super) fn new(traffic: Arc<Traffic>, transport: Transport) -> Box<Self> {
         let transport = TRANSPORTS.iter().position(|&it| it == transport);
         let meter = Box::new(Self {
             traffic,
             transport: transport.expect("every transport is listed"),
-            credits_granted: L::CREDITS.map_or(0, |credits| credits as u64),
+            credits_granted: 0,
             credits_used: 0,
             counters: Counters::default(),
             had_calls: false,
@@ -95,7 +95,6 @@ impl Meter {
         let totals = meter.totals();
         totals.connections.fetch_add(1, Relaxed);
         totals.connections_made.fetch_add(1, Relaxed);
-        (totals.credits_granted).fetch_add(meter.credits_granted, Relaxed);
         meter
     }
 
@@ -103,7 +102,10 @@ impl Meter {
         self.had_calls = true;
         let totals = self.totals();
         totals.received_bytes.fetch_add(bytes as u64, Relaxed);
-        if L::CREDITS.is_some_and(|credits| link.credits_used() >= credits) {
+        if link
+            .credits()
+            .is_some_and(|credits| link.credits_used() >= credits)
+        {
             totals.credit_stalls.fetch_add(1, Relaxed);
         }
     }
@@ -114,8 +116,13 @@ impl Meter {
 
     /// Follows each batch of calls.
     pub(super) fn poll<L: Responder>(&mut self, cx: &mut Context<'_>, link: &L) {
-        if L::CREDITS.is_none() {
+        let Some(granted) = link.credits().map(|credits| credits as u64) else {
             return;
+        };
+        if granted != self.credits_granted {
+            let change = granted.wrapping_sub(self.credits_granted);
+            self.totals().credits_granted.fetch_add(change, Relaxed);
+            self.credits_granted = granted;
         }
         let used = link.credits_used() as u64;
         if used != self.credits_used {

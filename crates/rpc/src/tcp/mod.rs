@@ -1,33 +1,47 @@
 //! RPC over TCP: each message is a record of one or more fragments (RFC 5531 §11).
 
 mod reader;
+mod stream;
 mod writer;
 
+use std::collections::VecDeque;
 use std::io;
-use std::task::{Context, Poll};
+use std::net::{Shutdown, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use flitfs_rdma::Spin;
 use flitfs_rdma::capture::Flow;
-use flitfs_rdma::{Pool, Spin};
+use flitfs_runtime::{BoxFuture, Pool};
 use flitfs_xdr::Message;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
 
-use crate::link::{Answer, Awaited, Incoming, RawReply, ReplySize, Requester, Responder};
+use crate::grant::Grant;
+use crate::link::{
+    Answer, Arrival, Awaited, Fetched, Incoming, Offer, RawReply, ReplySize, Requester, Responder,
+};
 use crate::message::{call_xid, reply_xid};
 use crate::{Error, MESSAGE_BYTES_MAX};
+use reader::Record;
 pub(crate) use reader::RecordReader;
+use stream::Stream;
 use writer::RecordWriter;
 
-/// Either end of a TCP connection.
+/// Either end of a TCP connection, or the calling end of a Unix socket.
 pub(crate) struct TcpLink {
-    stream: TcpStream,
+    stream: Stream,
     pool: Pool,
     reader: RecordReader,
     writer: RecordWriter,
     capture: Option<Flow>,
+    /// The memory of the long call that is being read, and the length of its buffer.
+    fetching: Option<(Grant, usize)>,
+    /// That of the queued replies, each with what the writer will have sent once it has left.
+    grants: VecDeque<(u64, Grant)>,
+    /// Completes when the connection breaks. It is made when the link first stands by.
+    failure: Option<BoxFuture<'static, io::Error>>,
 }
 
 impl TcpLink {
@@ -39,25 +53,33 @@ impl TcpLink {
         SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
         // What a peer never reads may all fit in the kernel's buffer, where we cannot see it.
         SockRef::from(&stream).set_tcp_user_timeout(Some(2 * KEEPALIVE))?;
-        Ok(Self {
+        Ok(Self::on(Stream::new(stream.into())?, pool, capture))
+    }
+
+    pub(crate) fn unix(stream: UnixStream, pool: Pool) -> io::Result<Self> {
+        Ok(Self::on(Stream::new(stream.into())?, pool, None))
+    }
+
+    fn on(stream: Stream, pool: Pool, capture: Option<Flow>) -> Self {
+        Self {
             stream,
             pool,
             reader: RecordReader::default(),
             writer: RecordWriter::default(),
             capture,
-        })
+            fetching: None,
+            grants: VecDeque::new(),
+            failure: None,
+        }
     }
 
-    fn poll_record(&mut self, cx: &mut Context<'_>) -> Poll<Result<Bytes, Error>> {
-        let record = std::task::ready!(self.reader.poll_record(cx, &mut self.stream, &self.pool))?;
+    fn capture_received(&mut self, record: &[u8]) {
         if let Some(flow) = &mut self.capture {
-            flow.received(&marked(&record));
+            flow.received(&marked(record));
         }
-        Poll::Ready(Ok(record))
     }
 
     fn push(&mut self, record: &Message) {
-        // If a file in the record cannot be read, the connection is about to fail as well.
         if let Some(flow) = &mut self.capture
             && let Ok(bytes) = record.clone().into_bytes()
         {
@@ -83,12 +105,13 @@ impl Requester for TcpLink {
         Ok(())
     }
 
-    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming<u32>, Error>> {
+    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming, Error>> {
         self.writer.flush(cx, &self.stream)?;
         loop {
-            let record = std::task::ready!(self.poll_record(cx))?;
+            let record = ready!(self.reader.poll_whole(cx, &mut self.stream, &self.pool))?;
+            self.capture_received(&record);
             if let Some(xid) = reply_xid(&record) {
-                return Poll::Ready(Ok(answer(xid, record)));
+                return Poll::Ready(Ok(Incoming::Answer(answer(xid, record))));
             }
             if let Some(xid) = call_xid(&record) {
                 return Poll::Ready(Ok(Incoming::Call(record, xid)));
@@ -113,7 +136,6 @@ impl Requester for TcpLink {
 impl Responder for TcpLink {
     type Ticket = ();
 
-    const TAKES_FILES: bool = true;
     const HALF_CLOSES: bool = true;
     const SPIN: Spin = Spin::ADAPTIVE;
 
@@ -121,21 +143,73 @@ impl Responder for TcpLink {
         &self.pool
     }
 
-    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming<()>, Error>> {
-        self.poll_record(cx)
-            .map_ok(|record| match reply_xid(&record) {
-                Some(xid) => answer(xid, record),
-                None => Incoming::Call(record, ()),
-            })
+    /// A capture would have to read the file on the event loop.
+    fn takes_files(&self) -> bool {
+        self.capture.is_none()
     }
 
-    fn reply(&mut self, (): (), reply: &Message) -> Result<(), Error> {
+    fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Result<Arrival<()>, Error>> {
+        if self.reader.is_at_long_record() {
+            self.stand_by(cx)?;
+            return Poll::Pending;
+        }
+        let offer = |head, buffer_bytes| {
+            Arrival::Offer(Offer {
+                head,
+                buffer_bytes,
+                ticket: (),
+            })
+        };
+        let message = match ready!(self.reader.poll_record(cx, &mut self.stream, &self.pool))? {
+            Record::Long { head, buffer_bytes } => {
+                return Poll::Ready(Ok(offer(head, Some(buffer_bytes))));
+            }
+            Record::Whole(message) => message,
+        };
+        self.capture_received(&message);
+        Poll::Ready(Ok(match (reply_xid(&message), self.fetching.take()) {
+            (Some(xid), _) => Arrival::Answer(answer(xid, message)),
+            (None, None) => offer(reader::detach(message), None),
+            (None, Some((grant, buffer_bytes))) => Arrival::Fetched(Fetched {
+                message,
+                buffer_bytes,
+                ticket: (),
+                grant,
+            }),
+        }))
+    }
+
+    fn stand_by(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
+        self.reader.release_batch();
+        let failure = self
+            .failure
+            .get_or_insert_with(|| Box::pin(self.stream.clone().failure()));
+        match failure.as_mut().poll(cx) {
+            Poll::Ready(error) => Err(error.into()),
+            Poll::Pending => Ok(()),
+        }
+    }
+
+    fn fetch(&mut self, _: Offer<()>, grant: Grant) {
+        self.fetching = Some((grant, self.reader.begin_long_record(&self.pool)));
+    }
+
+    fn reply(&mut self, (): (), reply: &Message, grant: Grant) -> Result<(), Error> {
         self.push(reply);
+        let end = self.writer.sent_bytes() + self.writer.queued_bytes() as u64;
+        self.grants.push_back((end, grant));
         Ok(())
     }
 
     fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
-        self.writer.flush(cx, &self.stream)
+        self.writer.flush(cx, &self.stream)?;
+        let sent = self.writer.sent_bytes();
+        while self.grants.pop_front_if(|(end, _)| *end <= sent).is_some() {}
+        Ok(())
+    }
+
+    fn is_reading_file(&self) -> bool {
+        self.writer.is_reading_file()
     }
 
     fn is_congested(&self) -> bool {
@@ -152,7 +226,7 @@ impl Responder for TcpLink {
     /// A socket that is closed with calls unread is reset, and loses the replies that it still holds.
     async fn close(mut self) {
         let wind_up = async {
-            self.stream.shutdown().await?;
+            self.stream.socket().shutdown(Shutdown::Write)?;
             tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await
         };
         let _ = tokio::time::timeout(WIND_UP_TIMEOUT, wind_up).await;
@@ -160,7 +234,7 @@ impl Responder for TcpLink {
 
     fn abort(self) {
         // This fails only if the connection is gone already.
-        let _ = SockRef::from(&self.stream).set_linger(Some(Duration::ZERO));
+        let _ = self.stream.socket().set_linger(Some(Duration::ZERO));
     }
 
     fn reverse_window(&self) -> usize {
@@ -177,9 +251,9 @@ impl Responder for TcpLink {
     }
 }
 
-fn answer<T>(xid: u32, record: Bytes) -> Incoming<T> {
+fn answer(xid: u32, record: Bytes) -> Answer {
     let reply = Ok(RawReply::whole(record));
-    Incoming::Answer(Answer { xid, reply })
+    Answer { xid, reply }
 }
 
 /// A record as a capture shows it: one fragment, however many it had.

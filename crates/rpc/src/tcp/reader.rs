@@ -1,127 +1,268 @@
 //! Cuts a byte stream into records.
 //!
-//! Bytes are read into a pooled buffer until it holds at least the next fragment. The buffer is
-//! then frozen and fragments are handed out as slices of it, so a batch of small records costs one
-//! system call and a large record is not copied. Only an unfinished tail moves on to the next
-//! buffer. An idle connection holds none.
+//! Bytes are read a batch at a time into a pooled buffer, so that many short records cost one system
+//! call. A long record is read straight into a buffer of its own, which is taken only once its reader
+//! has seen its head and agreed. The next record's head is read along, so a run of long records is
+//! hardly copied. A connection that waits holds no batch buffer.
 
+use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
-use flitfs_rdma::{Buffer, Pool};
+use flitfs_runtime::{Buffer, Pool};
 use tokio::io::{AsyncRead, ReadBuf};
 
 use super::{LAST_FRAGMENT, MARK_BYTES};
+use crate::link::HEAD_BYTES;
 use crate::{Error, MESSAGE_BYTES_MAX};
 
 #[derive(Default)]
 pub(crate) struct RecordReader {
-    /// Received and not yet handed out. Empty while `filling` is set.
+    /// Received and not yet handed out.
     unparsed: Bytes,
-    filling: Option<Filling>,
-    /// The fragments so far of a record that has several.
+    /// Whether `unparsed` lies in a batch buffer.
+    holds_batch: bool,
+    /// The fragments so far of a record that has several, while it is short.
     fragments: Vec<u8>,
+    /// The buffer that the next record needs, once its head has been handed out.
+    offered_bytes: Option<usize>,
+    long: Option<LongRecord>,
     received_bytes: u64,
 }
 
-struct Filling {
+pub(super) enum Record {
+    Whole(Bytes),
+    /// The reader goes on only after [`RecordReader::begin_long_record`].
+    Long {
+        head: Bytes,
+        buffer_bytes: usize,
+    },
+}
+
+struct LongRecord {
     buffer: Buffer,
     filled: usize,
-    needed: usize,
+    /// What is still to come of the current fragment.
+    fragment: Mark,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Mark {
+    len: usize,
+    is_last: bool,
 }
 
 impl RecordReader {
-    pub(crate) fn poll_record(
+    /// Polls for a record, for a reader that takes any.
+    pub(crate) fn poll_whole(
         &mut self,
         cx: &mut Context<'_>,
         stream: &mut (impl AsyncRead + Unpin),
         pool: &Pool,
     ) -> Poll<Result<Bytes, Error>> {
         loop {
-            ready!(self.poll_fill(cx, stream))?;
-            let Some(&mark) = self.unparsed.first_chunk() else {
-                self.start_filling(MARK_BYTES, pool);
+            match ready!(self.poll_record(cx, stream, pool))? {
+                Record::Whole(record) => return Poll::Ready(Ok(record)),
+                Record::Long { .. } => self.begin_long_record(pool),
+            };
+        }
+    }
+
+    pub(super) fn poll_record(
+        &mut self,
+        cx: &mut Context<'_>,
+        stream: &mut (impl AsyncRead + Unpin),
+        pool: &Pool,
+    ) -> Poll<Result<Record, Error>> {
+        if self.long.is_some() {
+            return self
+                .poll_long_record(cx, stream, pool)
+                .map_ok(Record::Whole);
+        }
+        loop {
+            let Some(Mark { len, is_last }) = self.peek_mark(self.fragments.len())? else {
+                ready!(self.poll_batch(cx, stream, pool))?;
                 continue;
             };
-            let mark = u32::from_be_bytes(mark);
-            let len = (mark & !LAST_FRAGMENT) as usize;
-            let (bytes, max) = (self.fragments.len() + len, MESSAGE_BYTES_MAX);
-            if bytes > max {
-                return Poll::Ready(Err(Error::TooLong { bytes, max }));
-            }
-            if self.unparsed.len() < MARK_BYTES + len {
-                self.start_filling(MARK_BYTES + len, pool);
-                continue;
-            }
-
-            self.unparsed.advance(MARK_BYTES);
-            let fragment = self.unparsed.split_to(len);
-            let is_last = mark & LAST_FRAGMENT != 0;
-            if is_last && self.fragments.is_empty() {
-                return Poll::Ready(Ok(fragment));
-            }
-            self.fragments.extend_from_slice(&fragment);
-            if is_last {
-                return Poll::Ready(Ok(std::mem::take(&mut self.fragments).into()));
+            let (arrived, total) = (&self.unparsed[MARK_BYTES..], self.fragments.len() + len);
+            let is_alone = is_last && self.fragments.is_empty();
+            if arrived.len() >= len && (is_alone || total <= SHORT_BYTES_MAX) {
+                self.unparsed.advance(MARK_BYTES);
+                let fragment = self.unparsed.split_to(len);
+                if is_alone {
+                    return Poll::Ready(Ok(Record::Whole(fragment)));
+                }
+                self.fragments.extend_from_slice(&fragment);
+                if is_last {
+                    return Poll::Ready(Ok(Record::Whole(mem::take(&mut self.fragments).into())));
+                }
+            } else if total > SHORT_BYTES_MAX && self.fragments.len() + arrived.len() >= HEAD_BYTES
+            {
+                let head = self
+                    .fragments
+                    .as_slice()
+                    .chain(arrived)
+                    .copy_to_bytes(HEAD_BYTES);
+                let buffer_bytes =
+                    LOOKAHEAD_BYTES + if is_last { total } else { MESSAGE_BYTES_MAX };
+                self.offered_bytes = Some(buffer_bytes);
+                return Poll::Ready(Ok(Record::Long { head, buffer_bytes }));
+            } else {
+                ready!(self.poll_batch(cx, stream, pool))?;
             }
         }
     }
 
-    /// How much has arrived in all, if the last poll stopped in the middle of a record.
-    pub(super) fn progress(&self) -> Option<u64> {
-        (self.filling.is_some() || !self.fragments.is_empty()).then_some(self.received_bytes)
+    /// Whether a long record's head has been handed out, and it has no buffer yet.
+    pub(super) fn is_at_long_record(&self) -> bool {
+        self.offered_bytes.is_some()
     }
 
-    fn start_filling(&mut self, needed: usize, pool: &Pool) {
-        let tail = std::mem::take(&mut self.unparsed);
-        // Taking the next mark along lets a run of large records go without any copy.
-        let mut buffer = pool.take(BATCH_BYTES.max(needed + MARK_BYTES));
-        buffer[..tail.len()].copy_from_slice(&tail);
-        self.filling = Some(Filling {
+    /// Takes a buffer for that record, and returns its length.
+    pub(super) fn begin_long_record(&mut self, pool: &Pool) -> usize {
+        let buffer_bytes = self.offered_bytes.take().expect("a head was handed out");
+        let (mut buffer, fragments) = (pool.take(buffer_bytes), mem::take(&mut self.fragments));
+        buffer[..fragments.len()].copy_from_slice(&fragments);
+        self.long = Some(LongRecord {
             buffer,
-            filled: tail.len(),
-            needed,
+            filled: fragments.len(),
+            fragment: Mark::default(),
         });
+        buffer_bytes
+    }
+
+    /// Moves what is left of the last batch to memory of its own size.
+    pub(super) fn release_batch(&mut self) {
+        if mem::take(&mut self.holds_batch) {
+            self.unparsed = Bytes::copy_from_slice(&self.unparsed);
+        }
+    }
+
+    /// How much has arrived in all, if the last poll stopped for the rest of a record.
+    pub(super) fn progress(&self) -> Option<u64> {
+        let has_begun =
+            self.long.is_some() || !self.unparsed.is_empty() || !self.fragments.is_empty();
+        (has_begun && !self.is_at_long_record()).then_some(self.received_bytes)
+    }
+
+    /// The mark that `unparsed` starts with, in a record that has `earlier_bytes` before it.
+    fn peek_mark(&self, earlier_bytes: usize) -> Result<Option<Mark>, Error> {
+        let Some(word) = self.unparsed.first_chunk().copied().map(u32::from_be_bytes) else {
+            return Ok(None);
+        };
+        let (len, is_last) = ((word & !LAST_FRAGMENT) as usize, word & LAST_FRAGMENT != 0);
+        let (bytes, max) = (earlier_bytes + len, MESSAGE_BYTES_MAX);
+        if bytes > max {
+            return Err(Error::TooLong { bytes, max });
+        }
+        Ok(Some(Mark { len, is_last }))
+    }
+
+    fn poll_long_record(
+        &mut self,
+        cx: &mut Context<'_>,
+        stream: &mut (impl AsyncRead + Unpin),
+        pool: &Pool,
+    ) -> Poll<Result<Bytes, Error>> {
+        let mut long = self.long.take().expect("a long record has begun");
+        if self.poll_fill(cx, stream, pool, &mut long)?.is_pending() {
+            self.long = Some(long);
+            return Poll::Pending;
+        }
+        long.buffer.truncate(long.filled);
+        Poll::Ready(Ok(long.buffer.freeze()))
     }
 
     fn poll_fill(
         &mut self,
         cx: &mut Context<'_>,
         stream: &mut (impl AsyncRead + Unpin),
+        pool: &Pool,
+        long: &mut LongRecord,
     ) -> Poll<Result<(), Error>> {
-        let Some(mut filling) = self.filling.take() else {
-            return Poll::Ready(Ok(()));
-        };
-        while filling.filled < filling.needed {
-            let mut room = ReadBuf::new(&mut filling.buffer[filling.filled..]);
-            if Pin::new(&mut *stream)
-                .poll_read(cx, &mut room)?
-                .is_pending()
-            {
-                self.filling = (filling.filled > 0).then_some(filling);
-                return Poll::Pending;
-            }
-            match room.filled().len() {
-                0 => return Poll::Ready(Err(Error::Disconnected)),
-                len => {
-                    filling.filled += len;
-                    self.received_bytes += len as u64;
+        while long.fragment.len > 0 || !long.fragment.is_last {
+            let (room, wanted) = (&mut long.buffer[long.filled..], long.fragment.len);
+            if wanted == 0 {
+                match self.peek_mark(long.filled)? {
+                    Some(mark) => {
+                        self.unparsed.advance(MARK_BYTES);
+                        long.fragment = mark;
+                    }
+                    None => ready!(self.poll_batch(cx, stream, pool))?,
                 }
+                continue;
             }
+            let len = if self.unparsed.is_empty() {
+                self.release_batch();
+                let room = &mut room[..wanted + LOOKAHEAD_BYTES];
+                let len = ready!(self.poll_read(cx, stream, room))?;
+                self.unparsed = Bytes::copy_from_slice(&room[len.min(wanted)..len]);
+                len.min(wanted)
+            } else {
+                let len = wanted.min(self.unparsed.len());
+                self.unparsed.copy_to_slice(&mut room[..len]);
+                len
+            };
+            long.filled += len;
+            long.fragment.len -= len;
         }
-        filling.buffer.truncate(filling.filled);
-        self.unparsed = filling.buffer.freeze();
         Poll::Ready(Ok(()))
+    }
+
+    /// Adds to `unparsed`, which must be no longer than a short record.
+    fn poll_batch(
+        &mut self,
+        cx: &mut Context<'_>,
+        stream: &mut (impl AsyncRead + Unpin),
+        pool: &Pool,
+    ) -> Poll<Result<(), Error>> {
+        // The old buffer goes first, so that the pool hands it out again while it is in the cache.
+        self.release_batch();
+        let (mut buffer, kept) = (pool.take(BATCH_BYTES), self.unparsed.len());
+        let len = ready!(self.poll_read(cx, stream, &mut buffer[kept..]))?;
+        buffer[..kept].copy_from_slice(&self.unparsed);
+        buffer.truncate(kept + len);
+        (self.unparsed, self.holds_batch) = (buffer.freeze(), true);
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        stream: &mut (impl AsyncRead + Unpin),
+        room: &mut [u8],
+    ) -> Poll<Result<usize, Error>> {
+        let mut room = ReadBuf::new(room);
+        ready!(Pin::new(stream).poll_read(cx, &mut room))?;
+        self.received_bytes += room.filled().len() as u64;
+        Poll::Ready(match room.filled().len() {
+            0 => Err(Error::Disconnected),
+            len => Ok(len),
+        })
     }
 }
 
+/// A record that came in a batch, in a form that can be kept: a short one must not pin the whole
+/// buffer. A longer one would get a block of that size anyway.
+pub(super) fn detach(record: Bytes) -> Bytes {
+    if record.len() <= SHORT_BYTES_MAX {
+        Bytes::copy_from_slice(&record)
+    } else {
+        record
+    }
+}
+
+/// The pool's largest size class below that of a batch.
+const SHORT_BYTES_MAX: usize = 32 * 1024;
+const LOOKAHEAD_BYTES: usize = MARK_BYTES + HEAD_BYTES;
 /// Room for a batch of small records: sixteen 4 KiB transfers and their headers.
 const BATCH_BYTES: usize = 72 * 1024;
 
 #[cfg(test)]
 mod tests {
     use std::future::poll_fn;
+    use std::task::Waker;
 
     use tokio::io::AsyncWriteExt;
 
@@ -134,7 +275,7 @@ mod tests {
         let (mut reader, pool, mut records) =
             (RecordReader::default(), Pool::default(), Vec::new());
         loop {
-            match poll_fn(|cx| reader.poll_record(cx, &mut near, &pool)).await {
+            match poll_fn(|cx| reader.poll_whole(cx, &mut near, &pool)).await {
                 Ok(record) => records.push(record),
                 Err(error) => return (records, error),
             }
@@ -150,7 +291,16 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for piece_bytes in [3, 1000, 1 << 20] {
             let (mut wire, mut records) = (Vec::new(), Vec::new());
-            for len in [0, 1, 40, BATCH_BYTES - 60, 100, BATCH_BYTES + 1, 7] {
+            for len in [
+                0,
+                1,
+                40,
+                BATCH_BYTES - 60,
+                100,
+                BATCH_BYTES + 1,
+                SHORT_BYTES_MAX + 1,
+                7,
+            ] {
                 let record: Vec<u8> = (0..len).map(|_| random.u8(..)).collect();
                 let (first, last) = record.split_at(random.usize(..=len));
                 wire.extend(fragment(&record, LAST_FRAGMENT));
@@ -167,6 +317,43 @@ mod tests {
             let (read, end) = read_all(wire, piece_bytes).await;
             assert_eq!(read, records);
             assert!(matches!(end, Error::Disconnected));
+        }
+    }
+
+    #[test]
+    fn a_long_record_shows_its_head_first_and_what_follows_it_pins_no_buffer() {
+        let record = Vec::from_iter((0..200_000u32).map(|at| at as u8));
+        for split in [0, 100, 40_000] {
+            let (first, last) = record.split_at(split);
+            let wire = [
+                fragment(first, 0),
+                fragment(last, LAST_FRAGMENT),
+                vec![128, 0],
+            ]
+            .concat();
+            let (mut reader, pool, mut wire) =
+                (RecordReader::default(), Pool::default(), &wire[..]);
+            let mut cx = Context::from_waker(Waker::noop());
+            let Poll::Ready(Ok(Record::Long { head, buffer_bytes })) =
+                reader.poll_record(&mut cx, &mut wire, &pool)
+            else {
+                panic!("no head");
+            };
+            assert_eq!(head, record[..HEAD_BYTES]);
+            assert_eq!(buffer_bytes > MESSAGE_BYTES_MAX, split > SHORT_BYTES_MAX);
+            assert_eq!(reader.progress(), None);
+
+            reader.begin_long_record(&pool);
+            let Poll::Ready(Ok(whole)) = reader.poll_whole(&mut cx, &mut wire, &pool) else {
+                panic!("no record");
+            };
+            assert_eq!(
+                (&whole[..], &reader.unparsed[..]),
+                (&record[..], &[128, 0][..])
+            );
+            let block = whole.as_ptr();
+            drop(whole);
+            assert_eq!(pool.take(buffer_bytes).as_ptr(), block);
         }
     }
 

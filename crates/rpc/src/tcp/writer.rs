@@ -1,30 +1,36 @@
 //! Queues records and sends them in few system calls.
 //!
 //! Marks and encoded bytes of consecutive records are gathered in one buffer. Bulk items stay where
-//! they are and leave by iovec or `sendfile`.
+//! they are and leave by iovec or `sendfile`. That can wait for a disk, so a queue with a file in it
+//! is sent by a job between the loop's turns, which is also where the file is closed.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice};
-use std::task::Context;
+use std::mem;
+use std::task::{Context, Poll};
 
 use bytes::{Buf, BufMut, BytesMut};
+use flitfs_runtime::{Job, run_between_turns};
 use flitfs_xdr::{Bulk, FileRange, Message, Part, padding};
+use futures_util::FutureExt;
 use rustix::net::SendFlags;
 use smallvec::SmallVec;
-use socket2::SockRef;
-use tokio::io::Interest;
-use tokio::net::TcpStream;
+use socket2::Socket;
 
 use super::LAST_FRAGMENT;
+use super::stream::Stream;
 use crate::Error;
+use crate::link::close_files;
 
 #[derive(Default)]
 pub(super) struct RecordWriter {
-    /// Runs of bytes in sending order, none of them empty. `gathered` follows them.
-    queue: VecDeque<Bulk>,
+    /// What is sent first. It returns the runs that the socket had no room for.
+    job: Option<Job<(Runs, Result<(), Error>)>>,
+    job_bytes: usize,
+    /// What follows the job's runs.
+    queue: Runs,
+    /// What follows `queue`.
     gathered: BytesMut,
-    /// Of `queue` alone.
-    queue_bytes: usize,
     sent_bytes: u64,
 }
 
@@ -36,7 +42,7 @@ impl RecordWriter {
                 Part::Encoded(bytes) => self.gathered.put_slice(bytes),
                 Part::Bulk(bulk) | Part::Unplaced(bulk) => {
                     self.enqueue_gathered();
-                    self.enqueue(bulk.clone());
+                    self.queue.push(bulk.clone());
                     self.gathered.put_slice(padding(bulk.len()));
                 }
             }
@@ -44,27 +50,97 @@ impl RecordWriter {
     }
 
     pub(super) fn queued_bytes(&self) -> usize {
-        self.queue_bytes + self.gathered.len()
+        self.job_bytes + self.queue.bytes + self.gathered.len()
     }
 
-    /// How much has left in all, if more is queued.
+    pub(super) fn sent_bytes(&self) -> u64 {
+        self.sent_bytes
+    }
+
+    pub(super) fn is_reading_file(&self) -> bool {
+        self.job.is_some()
+    }
+
+    /// How much has left in all, if more waits for the peer.
     pub(super) fn progress(&self) -> Option<u64> {
-        (self.queued_bytes() > 0).then_some(self.sent_bytes)
+        (self.job.is_none() && self.queued_bytes() > 0).then_some(self.sent_bytes)
     }
 
-    /// Sends until the queue is empty or the socket is full; in that case `cx` is woken later.
-    pub(super) fn flush(&mut self, cx: &mut Context<'_>, stream: &TcpStream) -> Result<(), Error> {
+    /// Sends until the queue is empty, or else has `cx` woken when it can go on.
+    pub(super) fn flush(&mut self, cx: &mut Context<'_>, stream: &Stream) -> Result<(), Error> {
         self.enqueue_gathered();
-        while let Some(next) = self.queue.front()
-            && stream.poll_write_ready(cx)?.is_ready()
-        {
-            let sent = stream.try_io(Interest::WRITABLE, || match next {
-                Bulk::Memory(_) => self.send_memory(stream),
-                Bulk::File(range) => send_file(stream, range),
+        loop {
+            if let Some(job) = &mut self.job {
+                let Poll::Ready((mut unsent, outcome)) = job.poll_unpin(cx) else {
+                    return Ok(());
+                };
+                self.job = None;
+                self.sent_bytes += (mem::take(&mut self.job_bytes) - unsent.bytes) as u64;
+                self.queue.runs.drain(..).for_each(|run| unsent.push(run));
+                self.queue = unsent;
+                outcome?;
+            }
+            if self.queue.bytes == 0 || stream.poll_write_ready(cx)?.is_pending() {
+                return Ok(());
+            }
+            let queued_bytes = self.queue.bytes;
+            if self
+                .queue
+                .runs
+                .iter()
+                .any(|run| matches!(run, Bulk::File(_)))
+            {
+                let (mut runs, stream) = (mem::take(&mut self.queue), stream.clone());
+                self.job_bytes = queued_bytes;
+                self.job = Some(run_between_turns(move || {
+                    let outcome = runs.send(&stream);
+                    (runs, outcome)
+                }));
+            } else {
+                self.queue.send(stream)?;
+                self.sent_bytes += (queued_bytes - self.queue.bytes) as u64;
+            }
+        }
+    }
+
+    fn enqueue_gathered(&mut self) {
+        if !self.gathered.is_empty() {
+            let bytes = match self.gathered.len() {
+                ..KEPT_BYTES_MAX => self.gathered.split().freeze(),
+                _ => mem::take(&mut self.gathered).freeze(),
+            };
+            self.queue.push(bytes.into());
+        }
+    }
+}
+
+/// Runs of bytes in sending order, none of them empty.
+#[derive(Default)]
+struct Runs {
+    runs: VecDeque<Bulk>,
+    bytes: usize,
+}
+
+impl Runs {
+    fn push(&mut self, run: Bulk) {
+        if run.is_empty() {
+            close_files([&run].into_iter());
+        } else {
+            self.bytes += run.len();
+            self.runs.push_back(run);
+        }
+    }
+
+    /// Sends until none is left or the socket is full.
+    fn send(&mut self, stream: &Stream) -> Result<(), Error> {
+        while let Some(next) = self.runs.front() {
+            let sent = stream.try_write(|socket| match next {
+                Bulk::Memory(_) => self.send_memory(socket),
+                Bulk::File(range) => send_file(socket, range),
             });
             match sent {
                 Ok(len) => self.advance(len),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 // The reply's length is already out, so only a new connection can put things right.
                 Err(error) if matches!(next, Bulk::File(_)) && !is_disconnection(&error) => {
                     return Err(Error::FileFailed(error));
@@ -75,43 +151,28 @@ impl RecordWriter {
         Ok(())
     }
 
-    fn enqueue_gathered(&mut self) {
-        if !self.gathered.is_empty() {
-            let bytes = match self.gathered.len() {
-                ..KEPT_BYTES_MAX => self.gathered.split().freeze(),
-                _ => std::mem::take(&mut self.gathered).freeze(),
-            };
-            self.enqueue(bytes.into());
-        }
-    }
-
-    fn enqueue(&mut self, run: Bulk) {
-        if !run.is_empty() {
-            self.queue_bytes += run.len();
-            self.queue.push_back(run);
-        }
-    }
-
     /// Sends the runs up to the next file.
-    fn send_memory(&self, stream: &TcpStream) -> io::Result<usize> {
-        let slices: SmallVec<[_; SLICES_MAX]> = (self.queue.iter().take(SLICES_MAX))
+    fn send_memory(&self, socket: &Socket) -> io::Result<usize> {
+        let slices: SmallVec<[_; SLICES_MAX]> = self
+            .runs
+            .iter()
+            .take(SLICES_MAX)
             .map_while(|run| match run {
                 Bulk::Memory(bytes) => Some(IoSlice::new(bytes)),
                 Bulk::File(_) => None,
             })
             .collect();
         let mut flags = SendFlags::NOSIGNAL;
-        flags.set(SendFlags::MORE, slices.len() < self.queue.len());
-        SockRef::from(stream).send_vectored_with_flags(&slices, flags.bits().cast_signed())
+        flags.set(SendFlags::MORE, slices.len() < self.runs.len());
+        socket.send_vectored_with_flags(&slices, flags.bits().cast_signed())
     }
 
     fn advance(&mut self, mut len: usize) {
-        self.queue_bytes -= len;
-        self.sent_bytes += len as u64;
-        while let Some(run) = self.queue.pop_front_if(|run| run.len() <= len) {
+        self.bytes -= len;
+        while let Some(run) = self.runs.pop_front_if(|run| run.len() <= len) {
             len -= run.len();
         }
-        match self.queue.front_mut() {
+        match self.runs.front_mut() {
             Some(Bulk::Memory(bytes)) => bytes.advance(len),
             Some(Bulk::File(range)) => {
                 range.offset += len as u64;
@@ -122,9 +183,15 @@ impl RecordWriter {
     }
 }
 
-fn send_file(stream: &TcpStream, range: &FileRange) -> io::Result<usize> {
+impl Drop for Runs {
+    fn drop(&mut self) {
+        close_files(self.runs.iter());
+    }
+}
+
+fn send_file(socket: &Socket, range: &FileRange) -> io::Result<usize> {
     let mut offset = range.offset;
-    match rustix::fs::sendfile(stream, &range.file, Some(&mut offset), range.len)? {
+    match rustix::fs::sendfile(socket, &range.file, Some(&mut offset), range.len)? {
         0 => Err(ErrorKind::UnexpectedEof.into()),
         len => Ok(len),
     }

@@ -2,20 +2,21 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpStream};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, RwLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use flitfs_rpc::client::{Client, Config};
 use flitfs_rpc::rdma::{self, Completion, Connection, Provider, RejectReason};
 use flitfs_rpc::rpcrdma::{Body, Chunk, ChunkLists, Header, ReadSegment};
-use flitfs_rpc::server::{Call, Fault, Limits, Peer, Server, Service};
-use flitfs_rpc::{CallHeader, Credential, Error, PAYLOAD_BYTES_MAX, Transport};
+use flitfs_rpc::server::{Call, Limits, Peer, Program, Server, Service};
+use flitfs_rpc::{CallHeader, Credential, Error, PAYLOAD_BYTES_MAX, Refusal, Transport};
 use flitfs_xdr::{Bulk, Encode, Message};
 use tokio::runtime::{Builder, Runtime};
+use tokio::sync::RwLock;
 
-use super::{fetch, listen, procedure};
+use super::{PROGRAMS, fetch, listen, procedure, until};
 
 const LARGE: u32 = 1;
 /// The same, once the gate is open.
@@ -47,18 +48,28 @@ impl AsRef<[u8]> for Payload {
 
 impl Service for Counter {
     type Session = Arc<()>;
+    type Handler = ();
 
-    fn admit(&self, _: &Peer) -> Option<Arc<()>> {
+    fn programs(&self) -> &[Program<()>] {
+        PROGRAMS
+    }
+
+    async fn admit(&self, _: &Peer) -> Option<Arc<()>> {
         let session = self.held.clone();
         self.admissions.fetch_add(1, SeqCst);
         Some(session)
     }
 
-    fn call(&self, _: &Arc<()>, call: Call<'_>, results: &mut Message) -> Result<(), Fault> {
+    async fn call(
+        &self,
+        _: &Arc<()>,
+        (): (),
+        call: Call<'_>,
+        results: &mut Message,
+    ) -> Result<(), Refusal> {
         if call.procedure.number == GATED {
-            call.may_block.then_some(()).ok_or(Fault::WouldBlock)?;
             self.gated_calls.fetch_add(1, SeqCst);
-            drop(self.gate.read());
+            drop(self.gate.read().await);
         }
         results.put(&Bulk::from(Bytes::from_owner(Payload(self.held.clone()))));
         Ok(())
@@ -66,7 +77,7 @@ impl Service for Counter {
 }
 
 struct Rig {
-    server: Server<Counter>,
+    server: Server,
     counter: Arc<Counter>,
     addr: SocketAddr,
     config: Config,
@@ -76,8 +87,14 @@ impl Rig {
     fn new(transport: Transport, adjust: impl FnOnce(&mut Limits)) -> Self {
         let (counter, mut limits) = (Arc::<Counter>::default(), Limits::default());
         adjust(&mut limits);
-        let mut server = Server::with_limits(counter.clone(), limits).unwrap();
-        let (addr, config) = listen(&mut server, transport, (Ipv4Addr::LOCALHOST, 0).into(), 0);
+        let server = Server::with_limits(limits).unwrap();
+        let (addr, config) = listen(
+            &server,
+            counter.clone(),
+            transport,
+            (Ipv4Addr::LOCALHOST, 0).into(),
+            0,
+        );
         Self {
             server,
             counter,
@@ -127,15 +144,7 @@ async fn large(client: &Client, number: u32) -> Result<(), Error> {
     Ok(())
 }
 
-async fn until(mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(120);
-    while !condition() {
-        assert!(Instant::now() < deadline, "it never happened");
-        tokio::time::sleep(Duration::from_millis(5)).await;
-    }
-}
-
-fn call(xid: u32, number: u32) -> Message {
+pub(super) fn call(xid: u32, number: u32) -> Message {
     let (procedure, credential) = (procedure(number), Credential::None);
     let header = CallHeader {
         xid,
@@ -145,7 +154,7 @@ fn call(xid: u32, number: u32) -> Message {
     header.to_message()
 }
 
-fn record(xid: u32, number: u32) -> Vec<u8> {
+pub(super) fn record(xid: u32, number: u32) -> Vec<u8> {
     let call = call(xid, number).into_bytes().unwrap();
     [&(1 << 31 | call.len() as u32).to_be_bytes()[..], &call].concat()
 }
@@ -229,7 +238,7 @@ async fn tcp_peers_that_stall_are_dropped_and_an_idle_one_stays() {
 async fn a_peer_is_not_blamed_for_a_slow_call_nor_the_server_taken_for_dead() {
     let mut rig = Rig::impatient(Transport::Tcp);
     rig.config.timeout = Duration::from_secs(3);
-    let (client, gate) = (rig.client().await.unwrap(), rig.counter.gate.write());
+    let (client, gate) = (rig.client().await.unwrap(), rig.counter.gate.write().await);
     let (slow, ()) = tokio::join!(large(&client, GATED), async {
         tokio::time::sleep(rig.config.timeout * 7 / 6).await;
         drop(gate);
@@ -276,7 +285,7 @@ async fn a_client_that_half_closes_gets_all_its_replies() {
     let rig = Rig::new(Transport::Tcp, |_| {});
     let (mut peer, gate) = (
         TcpStream::connect(rig.addr).unwrap(),
-        rig.counter.gate.write(),
+        rig.counter.gate.write().await,
     );
     let calls = (0..20).flat_map(|xid| record(xid, if xid < 2 { GATED } else { LARGE }));
     // The last call is cut short, and never will be whole.
@@ -294,14 +303,19 @@ async fn a_client_that_half_closes_gets_all_its_replies() {
 async fn a_server_that_stops_delivers_the_replies_to_calls_in_flight() {
     for transport in transports() {
         let rig = Rig::new(transport, |_| {});
-        let (counter, addr, config) = (rig.counter.clone(), rig.addr, rig.config.clone());
-        let (client, gate) = (rig.served_client().await.unwrap(), counter.gate.write());
+        let (counter, addr, mut config) = (rig.counter.clone(), rig.addr, rig.config.clone());
+        let (client, gate) = (
+            rig.served_client().await.unwrap(),
+            counter.gate.write().await,
+        );
         let calls = [(); 8].map(|()| {
             let client = client.clone();
             tokio::spawn(async move { large(&client, GATED).await })
         });
         until(|| counter.gated_calls.load(SeqCst) == calls.len()).await;
         let stopped = tokio::task::spawn_blocking(|| rig.server.shutdown());
+        // A request that arrives just as the listener closes may get no answer.
+        config.connect_timeout = Duration::from_millis(500);
         while Client::connect(addr, config.clone()).await.is_ok() {}
         drop(gate);
         for call in calls {

@@ -1,20 +1,24 @@
 //! A server and its clients on loopback.
 
 mod limits;
+mod listeners;
+mod waiting;
 
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
-use std::sync::{Arc, Barrier, Mutex};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use flitfs_rpc::client::{Callbacks, Client, Config, ReplySize};
 use flitfs_rpc::rdma::Provider;
-use flitfs_rpc::server::{Backchannel, Call, Fault, Peer, Server, Service};
+use flitfs_rpc::server::{Backchannel, Call, Peer, Program, Server, Service};
 use flitfs_rpc::{
     Credential, Error, PAYLOAD_BYTES_MAX, Procedure, Refusal, SysCredential, Transport,
 };
 use flitfs_xdr::{Bulk, Decoder, Encode, FileRange, Message};
+use tokio::sync::Barrier;
 use tokio::task::JoinSet;
 
 const ECHO: u32 = 1;
@@ -31,6 +35,13 @@ const TRANSPORTS: [Transport; 3] = [
     Transport::Rdma(Provider::Iwarp),
 ];
 
+const PROGRAMS: &[Program<()>] = &[Program {
+    number: 9,
+    versions: 1..=1,
+    transports: |_| true,
+    handler: (),
+}];
+
 struct Fixture {
     meeting: Barrier,
     file: Arc<File>,
@@ -38,17 +49,27 @@ struct Fixture {
 
 impl Service for Fixture {
     type Session = ();
+    type Handler = ();
 
-    fn admit(&self, peer: &Peer) -> Option<()> {
+    fn programs(&self) -> &[Program<()>] {
+        PROGRAMS
+    }
+
+    async fn admit(&self, peer: &Peer) -> Option<()> {
         peer.addr.is_ipv4().then_some(())
     }
 
-    fn call(&self, (): &(), mut call: Call<'_>, results: &mut Message) -> Result<(), Fault> {
+    async fn call(
+        &self,
+        (): &(),
+        (): (),
+        mut call: Call<'_>,
+        results: &mut Message,
+    ) -> Result<(), Refusal> {
         match (call.procedure.number, call.credential) {
             (ECHO, _) => results.put(&call.arguments.decode::<Bulk>()?),
             (WHO_AM_I, Credential::Sys(sys)) => results.put(&sys.groups[..]),
-            (MEET, _) if !call.may_block => return Err(Fault::WouldBlock),
-            (MEET, _) => results.put(&self.meeting.wait().is_leader()),
+            (MEET, _) => results.put(&self.meeting.wait().await.is_leader()),
             (READ_FILE, _) if call.takes_files => {
                 let len = call.arguments.decode::<u32>()? as usize;
                 results.put(&Bulk::File(FileRange {
@@ -62,7 +83,7 @@ impl Service for Fixture {
                 *BOUND.lock().unwrap() = Some(call.backchannel.clone());
                 results
             }
-            _ => return Err(Refusal::ProcedureUnavailable.into()),
+            _ => return Err(Refusal::ProcedureUnavailable),
         };
         Ok(())
     }
@@ -74,25 +95,25 @@ fn pattern(len: usize) -> Bytes {
     bytes.into()
 }
 
-fn serve(
-    transport: Transport,
-    addr: SocketAddr,
-    udp_port: u16,
-) -> (Server<Fixture>, SocketAddr, Config) {
+fn fixture() -> Arc<Fixture> {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&pattern(PAYLOAD_BYTES_MAX)).unwrap();
-    let fixture = Fixture {
+    Arc::new(Fixture {
         meeting: Barrier::new(2),
         file: Arc::new(file),
-    };
-    let mut server = Server::new(Arc::new(fixture)).unwrap();
-    let (addr, config) = listen(&mut server, transport, addr, udp_port);
+    })
+}
+
+fn serve(transport: Transport, addr: SocketAddr, udp_port: u16) -> (Server, SocketAddr, Config) {
+    let server = Server::new().unwrap();
+    let (addr, config) = listen(&server, fixture(), transport, addr, udp_port);
     (server, addr, config)
 }
 
 /// Returns where the server listens, and how to reach it.
 fn listen(
-    server: &mut Server<impl Service>,
+    server: &Server,
+    service: Arc<impl Service>,
     transport: Transport,
     addr: SocketAddr,
     udp_port: u16,
@@ -102,11 +123,12 @@ fn listen(
         ..Config::default()
     };
     let addr = match transport {
-        Transport::Tcp => server.listen_tcp(addr).unwrap(),
+        Transport::Tcp => server.listen_tcp(service, addr).unwrap().local_addr(),
+        Transport::Udp => server.listen_udp(service, addr).unwrap().local_addr(),
         Transport::Rdma(provider) => {
             config.opa.udp_port = udp_port;
             let bound = server
-                .listen_rdma(provider, addr, udp_port, config.opa)
+                .listen_rdma(service, provider, addr, udp_port, config.opa)
                 .unwrap();
             config.udp_port = bound.udp_port.unwrap_or(0);
             config.opa.udp_port = config.udp_port;
@@ -116,9 +138,17 @@ fn listen(
     (addr, config)
 }
 
-async fn connect(transport: Transport) -> (Server<Fixture>, Client) {
+async fn connect(transport: Transport) -> (Server, Client) {
     let (server, addr, config) = serve(transport, (Ipv4Addr::LOCALHOST, 0).into(), 0);
     (server, Client::connect(addr, config).await.unwrap())
+}
+
+async fn until(mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while !condition() {
+        assert!(Instant::now() < deadline, "it never happened");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
 }
 
 fn procedure(number: u32) -> Procedure {
@@ -302,7 +332,9 @@ fn refusals_have_the_wire_form_of_the_rfc() {
             .flat_map(|word| word.to_be_bytes())
             .collect()
     };
-    let exchanges: [(&[u32], &[u32]); 5] = [
+    let exchanges: [(&[u32], &[u32]); 7] = [
+        (&[7, 0, 2, 8, 1, 0, 0, 0, 0, 0], &[7, 1, 0, 0, 0, 1]),
+        (&[7, 0, 2, 9, 2, 0, 0, 0, 0, 0], &[7, 1, 0, 0, 0, 2, 1, 1]),
         (&[7, 0, 3, 9, 1, 0, 0, 0, 0, 0], &[7, 1, 1, 0, 2, 2]),
         (&[7, 0, 2, 9, 1, 0, 6, 0, 0, 0], &[7, 1, 1, 1, 1]),
         // An AUTH_SYS body that stops short, with more words after it.
@@ -327,9 +359,14 @@ fn refusals_have_the_wire_form_of_the_rfc() {
 
 #[tokio::test]
 async fn an_unanswered_call_follows_a_switch_from_rdma_to_tcp() {
-    let (mut server, client) = connect(Transport::Rdma(Provider::Iwarp)).await;
-    let any_port = (Ipv4Addr::LOCALHOST, 0).into();
-    let (addr, config) = listen(&mut server, Transport::Tcp, any_port, 0);
+    let (server, fixture) = (Server::new().unwrap(), fixture());
+    let (iwarp, any_port) = (
+        Transport::Rdma(Provider::Iwarp),
+        (Ipv4Addr::LOCALHOST, 0).into(),
+    );
+    let (addr, config) = listen(&server, fixture.clone(), iwarp, any_port, 0);
+    let client = Client::connect(addr, config).await.unwrap();
+    let (addr, config) = listen(&server, fixture, Transport::Tcp, any_port, 0);
     // The call is answered only once it has arrived twice.
     let meeting = client.call(procedure(MEET), &Credential::None, &(), ReplySize::new(4));
     let (met, ()) = tokio::join!(biased; meeting, async {

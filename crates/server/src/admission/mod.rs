@@ -7,7 +7,8 @@ mod gate;
 mod rejection;
 mod socket_owner;
 
-use std::cell::OnceCell;
+use std::cell::Cell;
+use std::fmt::{self, Display, Formatter};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,11 +19,11 @@ use flitfs_rpc::server::Peer;
 pub(crate) use self::gate::{Gate, Pass};
 pub(crate) use self::rejection::{Rejection, Rejections};
 use crate::export::{Port, Table, View};
-use crate::policy::{Host, Resolver, Source, User};
+use crate::policy::{Advice, Host, Resolver, User};
 
 /// What a peer is given.
-pub(crate) struct Verdict<F> {
-    pub(crate) view: View<F>,
+pub(crate) struct Verdict {
+    pub(crate) view: View,
     /// Set if it can use no export at all.
     pub(crate) denial: Option<Denial>,
     /// When to ask the name services again, if they had a say.
@@ -31,97 +32,108 @@ pub(crate) struct Verdict<F> {
     is_unsure: bool,
 }
 
-/// Why a peer is refused, and the cure.
-#[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
-pub(crate) enum Denial {
-    #[error("that host is not allowed; to let it in, add --allow {0}")]
-    Host(IpAddr),
-    #[error(
-        "local user {uid} is neither root nor the serving user; \
-         to let in every user of this machine, add --allow {address}"
-    )]
-    LocalUser { uid: u32, address: IpAddr },
-    #[error(
-        "the kernel does not say which local user is calling; \
-         to let in every user of this machine, add --allow {0}"
-    )]
-    UnknownUser(IpAddr),
-    #[error("source port {0} is not privileged; run the client as root, or drop --secure")]
-    UnprivilegedPort(u16),
-    #[error("no export names that host; to let it in, add it to the exports file and send SIGHUP")]
+/// Why a peer is refused. It is shown with the cure.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Denial {
+    cause: Cause,
+    address: IpAddr,
+    advice: &'static Advice,
+}
+
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+enum Cause {
     Unlisted,
-    #[error("all that is meant for that host is left out; the log says why")]
+    LocalUser(u32),
+    UnknownUser,
     LeftOut,
-    #[error(
-        "the name or a netgroup of that host cannot be looked up, and its exports depend on it"
-    )]
     Unresolved,
-    #[error(
-        "a server that listens on loopback alone takes * to mean root and the serving user; \
-         to let in every user of this machine, export to {0}"
-    )]
-    Unnamed(IpAddr),
-    #[error("source port {0} is not privileged; run the client as root, or export as insecure")]
-    Insecure(u16),
-    #[error(
-        "--secure demands a privileged port, and RDMA has none; \
-         mount over TCP, drop --secure, or add --trust-rdma"
-    )]
-    RdmaToSecureDirectory,
-    #[error(
-        "every export of that host is secure, and RDMA has no privileged ports; \
-         mount over TCP, export as insecure, or add --trust-rdma"
-    )]
-    RdmaToSecureExports,
+    UnprivilegedPort(u16),
+    RdmaToSecure,
 }
 
 impl Denial {
     /// Whether the host is allowed, and only its use of RDMA is not.
     pub(crate) fn is_for_rdma(self) -> bool {
-        matches!(
-            self,
-            Self::RdmaToSecureDirectory | Self::RdmaToSecureExports
-        )
+        self.cause == Cause::RdmaToSecure
     }
 }
 
-impl<F> Verdict<F> {
-    /// This may wait for the name services.
-    fn new(table: Arc<Table<F>>, peer: &Peer, port: Port, resolver: &dyn Resolver) -> Self {
-        let (address, source) = (peer.addr.ip(), table.source);
-        let local = OnceCell::new();
-        let is_own_user = || local.get_or_init(|| check_local_user(peer)).is_ok();
+impl Display for Denial {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let (address, advice) = (self.address.to_string(), self.advice);
+        match self.cause {
+            Cause::Unlisted => f.write_str(&advice.unlisted_host.replace("{}", &address)),
+            Cause::LocalUser(uid) => write!(
+                f,
+                "local user {uid} is neither root nor the serving user; {} {address}",
+                advice.local_user
+            ),
+            Cause::UnknownUser => write!(
+                f,
+                "the kernel does not say which local user is calling; {} {address}",
+                advice.local_user
+            ),
+            Cause::LeftOut => {
+                f.write_str("all that is meant for that host is left out; the log says why")
+            }
+            Cause::Unresolved => f.write_str(
+                "the name or a netgroup of that host cannot be looked up, \
+                 and its exports depend on it",
+            ),
+            Cause::UnprivilegedPort(port) => write!(
+                f,
+                "source port {port} is not privileged; {}",
+                advice.unprivileged_port
+            ),
+            Cause::RdmaToSecure => f.write_str(advice.rdma_to_secure),
+        }
+    }
+}
+
+impl Verdict {
+    /// This waits for as long as `resolver` and `check_user` do. Neither is asked unless a rule
+    /// needs it.
+    fn new(
+        table: Arc<Table>,
+        address: IpAddr,
+        port: Port,
+        resolver: &dyn Resolver,
+        check_user: &dyn Fn() -> Result<(), Cause>,
+    ) -> Self {
+        let (advice, user) = (table.advice, Cell::new(None));
+        let is_own_user = || {
+            user.set(user.get().or_else(|| Some(check_user())));
+            user.get() == Some(Ok(()))
+        };
         let mut host = Host::new(address, resolver, &is_own_user);
         let choices = Vec::from_iter(table.exports.iter().map(|it| host.choose(&it.rules)));
         let mut excluded = Vec::from_iter(0..table.exclusions.len());
         excluded.retain(|&position| host.is_excluded(&table.exclusions[position]));
         let view = View::new(table, address, port, &choices, excluded);
-        let denial = match (view.is_empty(), source, port) {
-            (true, Source::Builder, _) => {
-                let refused = local.get().and_then(|local| local.err());
-                Some(refused.unwrap_or(Denial::LeftOut))
+        let cause = match (view.is_empty(), port) {
+            // A client that has it mounted must be told to try again, and not that it is refused.
+            (true, _) if view.awaits_export() => None,
+            (true, _) if host.is_unsure() => Some(Cause::Unresolved),
+            (true, _) if view.has_exclusions() => Some(Cause::LeftOut),
+            (true, _) => Some(user.get().and_then(Result::err).unwrap_or(Cause::Unlisted)),
+            (false, Port::Unprivileged(port)) if view.lacks_privilege() => {
+                Some(Cause::UnprivilegedPort(port))
             }
-            (true, Source::File, _) if host.is_unsure() => Some(Denial::Unresolved),
-            (true, Source::File, _) if view.has_exclusions() => Some(Denial::LeftOut),
-            (true, Source::File, _) if local.get().is_some() => Some(Denial::Unnamed(address)),
-            (true, Source::File, _) => Some(Denial::Unlisted),
-            (false, _, Port::Unprivileged(port)) if view.lacks_privilege() => Some(match source {
-                Source::Builder => Denial::UnprivilegedPort(port),
-                Source::File => Denial::Insecure(port),
-            }),
-            (false, _, Port::Rdma) if view.lacks_privilege() => Some(match source {
-                Source::Builder => Denial::RdmaToSecureDirectory,
-                Source::File => Denial::RdmaToSecureExports,
-            }),
-            (false, ..) => None,
+            (false, Port::Rdma) if view.lacks_privilege() => Some(Cause::RdmaToSecure),
+            (false, _) => None,
         };
-        let lifetime = match host.is_unsure() {
-            true => RETRY_INTERVAL,
-            false => NAME_LIFETIME,
+        let lifetime = if host.is_unsure() {
+            RETRY_INTERVAL
+        } else {
+            NAME_LIFETIME
         };
         Self {
             view,
-            denial,
+            denial: cause.map(|cause| Denial {
+                cause,
+                address,
+                advice,
+            }),
             expires: host.was_looked_up().then(|| Instant::now() + lifetime),
             is_unsure: host.is_unsure(),
         }
@@ -136,14 +148,14 @@ fn port_of(peer: &Peer, trusts_rdma: bool) -> Port {
     }
 }
 
-fn check_local_user(peer: &Peer) -> Result<(), Denial> {
-    let (address, serving) = (peer.addr.ip(), User::current().uid);
+fn check_local_user(peer: &Peer) -> Result<(), Cause> {
+    let serving = User::current().uid;
     if !socket_owner::is_local(peer.addr) {
-        return Err(Denial::Host(address));
+        return Err(Cause::Unlisted);
     }
-    let owners = socket_owner::find(peer.origin).ok_or(Denial::UnknownUser(address))?;
+    let owners = socket_owner::find(peer.origin).ok_or(Cause::UnknownUser)?;
     match owners.into_iter().find(|&uid| uid != 0 && uid != serving) {
-        Some(uid) => Err(Denial::LocalUser { uid, address }),
+        Some(uid) => Err(Cause::LocalUser(uid)),
         None => Ok(()),
     }
 }

@@ -2,13 +2,13 @@ use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 
 use flitfs_rpc::rdma::Provider;
 use flitfs_rpc::server::Origin;
+use futures_util::FutureExt;
 
 use super::*;
-use crate::export::{Export, Store};
 use crate::fs::MemoryFs;
 use crate::policy::tests::{Lab, TIMES_OUT, lab_hosts, rule};
-use crate::policy::{Clients, System};
-use crate::{Builder, IpNet, Server};
+use crate::policy::{Clients, Rule, System};
+use crate::{Builder, Export, IpNet, Server};
 
 fn tcp(local: SocketAddr, peer: SocketAddr) -> Peer {
     Peer {
@@ -39,17 +39,24 @@ fn addr(text: &str) -> SocketAddr {
     text.parse().unwrap()
 }
 
-struct Admission(Arc<Table<MemoryFs>>);
+struct Admission(Arc<Table>);
 
 impl Admission {
     fn new(builder: Builder) -> Self {
         Self(Arc::new(builder.table(Arc::new(MemoryFs::new())).unwrap()))
     }
 
-    fn check(&self, peer: &Peer) -> Result<(), Denial> {
-        let verdict = Verdict::new(self.0.clone(), peer, port_of(peer, false), &System);
-        verdict.denial.map_or(Ok(()), Err)
+    fn check(&self, peer: &Peer) -> Result<(), Cause> {
+        let (address, port) = (peer.addr.ip(), port_of(peer, false));
+        let check_user = || check_local_user(peer);
+        let verdict = Verdict::new(self.0.clone(), address, port, &System, &check_user);
+        verdict.denial.map_or(Ok(()), |denial| Err(denial.cause))
     }
+}
+
+fn export(path: &str, rule: Rule) -> crate::export::Export {
+    let export = Export::new(path, Arc::new(MemoryFs::new())).client(rule.clients, rule.options);
+    export.served_from(Arc::new(export.open(None, None).unwrap()))
 }
 
 fn allowing(network: &str, secure: bool) -> Admission {
@@ -62,27 +69,19 @@ fn only_allowed_networks_get_in() {
     let admission = allowing("198.51.100.0/25", false);
     assert_eq!(admission.check(&roce(addr("198.51.100.127:5000"))), Ok(()));
     let outsider = addr("198.51.100.128:5000");
-    assert_eq!(
-        admission.check(&roce(outsider)),
-        Err(Denial::Host(outsider.ip()))
-    );
+    assert_eq!(admission.check(&roce(outsider)), Err(Cause::Unlisted));
 }
 
 #[test]
 fn a_lookup_that_fails_does_not_open_a_directory_by_way_of_an_outer_export() {
     let is_kept_out = |host: u8, outer_writable, inner_writable| {
-        let export = |path: &str, key, rule| Export {
-            paths: vec![path.into()],
-            rules: vec![rule],
-            store: Arc::new(Store::new(Arc::new(MemoryFs::new()), [key; 16], true).unwrap()),
-        };
         let exports = vec![
-            export("/a", 1, rule(Clients::Anyone, outer_writable)),
-            export("/a/in", 2, lab_hosts(inner_writable)),
+            export("/a", rule(Clients::Anyone, outer_writable)),
+            export("/a/in", lab_hosts(inner_writable)),
         ];
-        let table = Arc::new(Table::new(exports, [0; 16], Source::File).unwrap());
-        let peer = roce(SocketAddr::from(([192, 0, 2, host], 5000)));
-        let verdict = Verdict::new(table, &peer, Port::Privileged, &Lab::default());
+        let table = Arc::new(Table::new(exports, [0; 16], Advice::LIBRARY).unwrap());
+        let (address, lab) = ([192, 0, 2, host].into(), Lab::default());
+        let verdict = Verdict::new(table, address, Port::Privileged, &lab, &|| Ok(()));
         verdict.view.has_exclusions()
     };
     assert!(is_kept_out(TIMES_OUT, true, false));
@@ -95,9 +94,9 @@ fn secure_demands_a_privileged_port_which_rdma_never_has() {
     let admission = allowing("127.0.0.1/32", true);
     let from = |peer| admission.check(&tcp(addr("127.0.0.1:2049"), addr(peer)));
     assert_eq!(from("127.0.0.1:1023"), Ok(()));
-    assert_eq!(from("127.0.0.1:1024"), Err(Denial::UnprivilegedPort(1024)));
+    assert_eq!(from("127.0.0.1:1024"), Err(Cause::UnprivilegedPort(1024)));
     let over_rdma = admission.check(&roce(addr("127.0.0.1:1023")));
-    assert_eq!(over_rdma, Err(Denial::RdmaToSecureDirectory));
+    assert_eq!(over_rdma, Err(Cause::RdmaToSecure));
 }
 
 #[test]
@@ -109,7 +108,7 @@ fn our_own_tcp_socket_gets_in_until_it_is_closed() {
     let peer = tcp(accepted.local_addr().unwrap(), from);
     assert_eq!(admission.check(&peer), Ok(()));
     drop(client);
-    assert_eq!(admission.check(&peer), Err(Denial::UnknownUser(from.ip())));
+    assert_eq!(admission.check(&peer), Err(Cause::UnknownUser));
 }
 
 #[test]
@@ -121,8 +120,8 @@ fn a_udp_peer_must_own_both_the_socket_that_asks_and_the_one_that_is_answered() 
     assert_eq!(check(asks, hears), Ok(()));
     // While we have the port at one address, no other test's socket has it at all of them.
     let closed = SocketAddr::from(([127, 0, 0, 78], hears.port()));
-    assert_eq!(check(asks, closed), Err(Denial::UnknownUser(asks.ip())));
-    assert_eq!(check(closed, hears), Err(Denial::UnknownUser(closed.ip())));
+    assert_eq!(check(asks, closed), Err(Cause::UnknownUser));
+    assert_eq!(check(closed, hears), Err(Cause::UnknownUser));
 }
 
 #[test]
@@ -135,8 +134,36 @@ fn a_wildcard_udp_socket_vouches_for_local_addresses_only() {
         Ok(())
     );
     let remote = SocketAddr::from(([198, 51, 100, 1], port));
-    assert_eq!(
-        admission.check(&roce(remote)),
-        Err(Denial::Host(remote.ip()))
-    );
+    assert_eq!(admission.check(&roce(remote)), Err(Cause::Unlisted));
+}
+
+fn gate(exports: Vec<crate::export::Export>) -> Gate {
+    Gate::new(Table::new(exports, [0; 16], Advice::LIBRARY).unwrap(), true)
+}
+
+#[test]
+fn a_verdict_that_addresses_settle_is_made_at_once() {
+    let peer = roce(addr("192.0.2.1:5000"));
+    let mut export = export("/a", rule(peer.addr.ip().into(), true));
+    export
+        .rules
+        .extend([lab_hosts(true), rule(Clients::OwnUsers, true)]);
+    let gate = gate(vec![export]);
+    let verdict = gate.judge(&gate.issue(peer)).now_or_never().unwrap();
+    assert!(verdict.denial.is_none());
+}
+
+#[test]
+fn only_the_calls_on_an_export_that_is_reopening_wait_for_the_next_table() {
+    let exports = ["/a", "/b"].map(|path| export(path, rule(Clients::Anyone, true)));
+    let [a, b] = exports.each_ref().map(|export| Some(export.tag()));
+    let gate = gate(exports.into());
+    let (whole, pass) = (gate.table(), gate.issue(roce(addr("192.0.2.1:5000"))));
+    gate.replace(whole.reopening(&["/a".as_ref()]));
+    let verdict = gate.judge(&pass).now_or_never().unwrap();
+    let [mut on_a, on_b] =
+        [a, b].map(|tag| Box::pin(gate.await_reopening(&pass, verdict.clone(), tag)));
+    assert!(on_b.now_or_never().is_some() && on_a.as_mut().now_or_never().is_none());
+    gate.replace(Table::clone(&whole));
+    assert!(!on_a.now_or_never().unwrap().view.table.is_reopening(None));
 }

@@ -1,36 +1,38 @@
 //! Reading and changing what is known of a file.
 
 use flitfs_fs::{
-    Access, AclKind, Attributes, Error, FileSystem, FileType, Limits, PosixAcl, Result,
-    SetAttributes, SetTime, Timestamp, Usage,
+    Access, AclKind, Attributes, Error, FileType, Limits, PosixAcl, Result, SetAttributes, SetTime,
+    Timestamp, Usage,
 };
 
 use super::{Actor, FileId, OFFSET_MAX, Object, permission, pseudo};
 use crate::policy::NO_ID;
 
-impl<F: FileSystem> Actor<'_, F> {
+impl Actor<'_> {
     /// The attributes as they are now.
-    pub(crate) fn attributes(&self, object: &Object<F>) -> Result<Attributes> {
+    pub(crate) async fn attributes(&self, object: &Object) -> Result<Attributes> {
         if !object.is_real() {
             return Ok(object.attributes);
         }
         let at = self.at(object)?;
-        at.shown(at.fs.attributes(&at.cx(), at.node)?)
+        at.shown(at.fs.attributes(&at.cx(), at.node).await?).await
     }
 
     /// A number that the file with these attributes will not have again once it has changed.
     pub(crate) fn change_attribute(&self, id: &FileId, attributes: &Attributes) -> u64 {
-        (self.shared.generations).of(&id.file, attributes.ctime, Timestamp::now())
+        let (generations, key) = (&self.shared.generations, self.change_key(id));
+        let from_ctime = || generations.of(key, attributes.ctime, Timestamp::now());
+        attributes.change.unwrap_or_else(from_ctime)
     }
 
     /// What a client should let the caller open `object` for.
-    pub(crate) fn access(&self, object: &Object<F>) -> Result<Access> {
+    pub(crate) async fn access(&self, object: &Object) -> Result<Access> {
         if !object.is_real() {
             return Ok(pseudo::ACCESS);
         }
         let at = self.at(object)?;
-        let by_mode = at.judge(permission::granted)?;
-        let by_fs = at.fs.access(&at.cx(), at.node)?;
+        let by_mode = at.judge(permission::granted).await?;
+        let by_fs = at.fs.access(&at.cx(), at.node).await?;
         // Writing to a device, FIFO or socket happens on the client, and changes nothing here.
         let is_stored = matches!(
             object.attributes.file_type,
@@ -44,25 +46,25 @@ impl<F: FileSystem> Actor<'_, F> {
     }
 
     /// Like the mode, an ACL is shown to anybody who has the file's handle.
-    pub(crate) fn posix_acl(&self, object: &Object<F>, kind: AclKind) -> Result<PosixAcl> {
+    pub(crate) async fn posix_acl(&self, object: &Object, kind: AclKind) -> Result<PosixAcl> {
         if !object.is_real() || kind == AclKind::Default && object.ensure_directory().is_err() {
             return Ok(PosixAcl::default());
         }
         let at = self.at(object)?;
-        at.fs.posix_acl(&at.cx(), at.node, kind)
+        at.fs.posix_acl(&at.cx(), at.node, kind).await
     }
 
     /// An empty `acl` removes the file's. An access ACL that says no more than a mode is set as a
     /// mode where it replaces none, which works on every file system.
-    pub(crate) fn set_posix_acl(
+    pub(crate) async fn set_posix_acl(
         &self,
-        object: &Object<F>,
+        object: &Object,
         kind: AclKind,
         acl: &PosixAcl,
     ) -> Result<()> {
         let at = self.at(object)?;
         at.ensure_writable()?;
-        let (file, present) = (&object.attributes, self.posix_acl(object, kind)?);
+        let (file, present) = (&object.attributes, self.posix_acl(object, kind).await?);
         // Linux's client sets the inherited ACL on each new file. Doing that would cost a flush,
         // and clear the set-group-ID bit if the caller is not in the file's group.
         if *acl == present {
@@ -75,34 +77,42 @@ impl<F: FileSystem> Actor<'_, F> {
                     mode: (mode != file.mode).then_some(mode),
                     ..SetAttributes::default()
                 };
-                return self.set_attributes(object, changes);
+                return self.set_attributes(object, changes).await;
             }
             (AclKind::Default, _) if file.file_type != FileType::Directory => {
                 return Err(Error::Invalid);
             }
             _ => {}
         }
-        at.check(permission::change_acl)?;
-        self.changing(&[object.id], || {
-            at.fs.set_posix_acl(&at.cx(), at.node, kind, acl)
-        })
+        at.check(permission::change_acl).await?;
+        self.changing(
+            &[object.id],
+            at.fs.set_posix_acl(&at.cx(), at.node, kind, acl),
+        )
+        .await
     }
 
-    pub(crate) fn usage(&self, object: &Object<F>) -> Result<Usage> {
-        match object.is_real() {
-            true => (self.at(object)).and_then(|at| at.fs.usage(&at.cx(), at.node)),
-            false => Ok(Usage::default()),
+    pub(crate) async fn usage(&self, object: &Object) -> Result<Usage> {
+        if !object.is_real() {
+            return Ok(Usage::default());
         }
+        let at = self.at(object)?;
+        at.fs.usage(&at.cx(), at.node).await
     }
 
-    pub(crate) fn limits(&self, object: &Object<F>) -> Result<Limits> {
-        match object.is_real() {
-            true => (self.at(object)).and_then(|at| at.fs.limits(&at.cx(), at.node)),
-            false => Ok(Limits::default()),
+    pub(crate) async fn limits(&self, object: &Object) -> Result<Limits> {
+        if !object.is_real() {
+            return Ok(Limits::default());
         }
+        let at = self.at(object)?;
+        at.fs.limits(&at.cx(), at.node).await
     }
 
-    pub(crate) fn set_attributes(&self, object: &Object<F>, changes: SetAttributes) -> Result<()> {
+    pub(crate) async fn set_attributes(
+        &self,
+        object: &Object,
+        changes: SetAttributes,
+    ) -> Result<()> {
         let at = self.at(object)?;
         at.ensure_writable()?;
         let mut changes = validate(changes)?;
@@ -115,12 +125,14 @@ impl<F: FileSystem> Actor<'_, F> {
         if changes == SetAttributes::default() {
             return Ok(());
         }
-        let changes = at.check(|caller, file| {
-            permission::set_attributes(caller, file, object.opened, changes)
-        })?;
-        self.changing(&[object.id], || {
-            at.fs.set_attributes(&at.cx(), at.node, &changes)
-        })
+        let changes = at
+            .check(|caller, file| permission::set_attributes(caller, file, object.opened, changes))
+            .await?;
+        self.changing(
+            &[object.id],
+            at.fs.set_attributes(&at.cx(), at.node, &changes),
+        )
+        .await
     }
 }
 

@@ -8,10 +8,10 @@
 //! - Local processes announce nothing, but they move ctime. If that is within a clock tick of our
 //!   start, any such change was as close to ours as those that ctime cannot tell apart anyway.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use flitfs_fs::{FileId, Timestamp};
+use flitfs_fs::Timestamp;
 use foldhash::fast::RandomState;
 
 /// The changes under way in an export.
@@ -37,7 +37,7 @@ impl Changes {
         }
     }
 
-    pub(super) fn begin(&self, id: &FileId) -> Change<'_> {
+    pub(super) fn begin(&self, id: impl Hash) -> Change<'_> {
         let counter = &self.counters[self.hasher.hash_one(id) as usize % COUNTERS];
         Change {
             counter,
@@ -83,20 +83,20 @@ mod tests {
 
     #[test]
     fn changes_that_overlap_are_not_alone_and_later_ones_are() {
-        let (changes, id) = (Changes::new(), FileId::from(1));
-        let outer = changes.begin(&id);
+        let (changes, id) = (Changes::new(), 1);
+        let outer = changes.begin(id);
         assert!(outer.is_alone(outer.began));
-        assert!(!changes.begin(&id).is_alone(outer.began));
+        assert!(!changes.begin(id).is_alone(outer.began));
         assert!(!outer.is_alone(outer.began));
         drop(outer);
-        let later = changes.begin(&id);
+        let later = changes.begin(id);
         assert!(later.is_alone(later.began));
     }
 
     #[test]
     fn a_late_ctime_may_be_another_process_at_work() {
         let changes = Changes::new();
-        let change = changes.begin(&1.into());
+        let change = changes.begin(1);
         let late = Timestamp {
             seconds: change.began.seconds + 1,
             ..change.began

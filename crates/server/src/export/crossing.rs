@@ -7,20 +7,23 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use flitfs_fs::{Access, Attributes, Context, Error, FileSystem, FileType, Name, Result};
+use flitfs_fs::{
+    self as fs, Access, Attributes, BoxFuture, Context, Error, FileType, Name, Result,
+};
 
 use super::object::Body;
 use super::tree::Tree;
 use super::visit::{At, Visit};
-use super::{Actor, Entry, FileId, Object, Protocol};
+use super::{Actor, Entry, FileId, Node, Object, Protocol};
 
-impl<F: FileSystem> Actor<'_, F> {
+impl Actor<'_> {
     /// The top of NFSv4's name space.
-    pub(crate) fn root(&self) -> Result<Object<F>> {
+    pub(crate) async fn root(&self) -> Result<Object> {
         let top = self.root_path().inspect_err(|_| {
             self.log_refusal("NFSv4 starts at the export with fsid=0, and that host has none");
         })?;
         self.enter(self.view.table.tree.at(top).ok_or(Error::NotFound)?)
+            .await
     }
 
     /// The fileid of the directory that a mount covers, or else the file's own.
@@ -28,7 +31,7 @@ impl<F: FileSystem> Actor<'_, F> {
     /// The tops of file systems often share one fileid, which `find` would take for a loop. Only a
     /// search of the parent could tell the true number, and clients need no more than one that is
     /// steady and its own.
-    pub(crate) fn mounted_on_fileid(&self, id: &FileId, file: &Attributes) -> Result<u64> {
+    pub(crate) async fn mounted_on_fileid(&self, id: &FileId, file: &Attributes) -> Result<u64> {
         let position = self.view.table.position(id.export);
         let Some(position) = position.filter(|_| file.file_type == FileType::Directory) else {
             return Ok(file.fileid);
@@ -41,12 +44,13 @@ impl<F: FileSystem> Actor<'_, F> {
                 false => stand_in(Tree::number(path)),
             });
         }
-        let top_fsid = visit.export.store.top_fsid(&visit.cx())?;
+        let store = &visit.export.store;
+        let top_fsid = store.shown_fsid(store.top_fsid(&visit.cx()).await?);
         if file.fsid == visit.layout.fsid.unwrap_or(top_fsid) {
             return Ok(file.fileid);
         }
-        let (node, own) = visit.fs.resolve(&visit.cx(), &id.file)?;
-        let parent = visit.fs.parent(&visit.cx(), &node)?;
+        let (node, own) = visit.fs.resolve(&visit.cx(), &id.file).await?;
+        let parent = visit.fs.parent(&visit.cx(), &node).await?;
         Ok(match parent.attributes.fsid == own.fsid {
             true => file.fileid,
             false => stand_in(own.fsid),
@@ -54,19 +58,25 @@ impl<F: FileSystem> Actor<'_, F> {
     }
 
     /// What NFSv4 has above `path`, which is an export or a pseudo directory. NFSv3 has nothing.
-    pub(super) fn above(&self, path: &Path) -> Result<Option<Entry>> {
-        let top = self.root_path().ok();
-        let top = top.filter(|_| self.protocol == Protocol::V4);
-        let Some(way) = top.and_then(|top| path.parent()?.strip_prefix(top).ok()) else {
-            return Ok(None);
-        };
-        let names = way.iter().map(OsStrExt::as_bytes);
-        Ok(Some(self.walk(self.root()?, names)?.entry()))
+    pub(super) fn above<'a>(&'a self, path: &'a Path) -> BoxFuture<'a, Result<Option<Entry>>> {
+        Box::pin(async move {
+            let top = self.root_path().ok();
+            let top = top.filter(|_| self.protocol == Protocol::V4);
+            let Some(way) = top.and_then(|top| path.parent()?.strip_prefix(top).ok()) else {
+                return Ok(None);
+            };
+            let mut dir = self.root().await?;
+            for name in way {
+                let child = self.lookup(&dir, name.as_bytes()).await?;
+                dir = self.resolve(child.id).await?;
+            }
+            Ok(Some(dir.entry()))
+        })
     }
 
-    pub(super) fn top_of(&self, position: usize) -> Result<Object<F>> {
+    pub(super) async fn top_of(&self, position: usize) -> Result<Object> {
         let visit = self.visit(position, position)?;
-        self.resolve(visit.id(visit.fs.root()))
+        self.resolve(visit.id(visit.fs.root())).await
     }
 
     /// Once any export has `fsid=0`, there is no pseudo file system above it.
@@ -83,33 +93,51 @@ impl<F: FileSystem> Actor<'_, F> {
             None => Err(Error::NotFound),
         }
     }
-
-    fn walk<'n>(
-        &self,
-        start: Object<F>,
-        mut names: impl Iterator<Item = &'n [u8]>,
-    ) -> Result<Object<F>> {
-        names.try_fold(start, |dir, name| self.resolve(self.lookup(&dir, name)?.id))
-    }
 }
 
-impl<F: FileSystem> At<'_, F> {
-    /// What the client gets for `name` in this directory, which is looked up with `cx`.
-    pub(super) fn child(&self, cx: &Context, name: Name) -> Result<Entry> {
-        if let Some(entry) = self.excluded_child(name)? {
+impl At<'_> {
+    /// What the client gets for `name` in this directory. That is looked up with `cx`, unless a
+    /// listing has `found` it already.
+    pub(super) async fn child(
+        &self,
+        cx: &Context<'_>,
+        name: Name<'_>,
+        found: Option<fs::Entry>,
+    ) -> Result<Entry> {
+        if self.actor.view.has_exclusions()
+            && let Some(entry) = Box::pin(self.excluded_child(name)).await?
+        {
             return Ok(entry);
         }
-        let found = self.fs.lookup(cx, self.node, name)?;
-        self.ensure_still_mounted(name, &found.id)?;
+        let found = match found {
+            Some(found) => found,
+            None => self.fs.lookup(cx, self.node, name).await?,
+        };
+        self.ensure_still_mounted(name, &found.id).await?;
+        let entry = self.shown_entry(found).await?;
+        let is_plain = entry.attributes.fsid == self.file.attributes.fsid
+            || self.layout.crosses_mounts && self.way().is_none();
+        if is_plain {
+            return Ok(entry);
+        }
+        Box::pin(self.cross(name, entry.id)).await
+    }
+
+    /// The number in the tree of this directory, if it leads to another export.
+    pub(super) fn way(&self) -> Option<u64> {
+        let ways = &self.actor.view.table.nests[self.position].ways;
+        ways.get(&self.file.id.file).copied()
+    }
+
+    /// What the client gets for `name`, which is the file `id` on another file system.
+    async fn cross(&self, name: Name<'_>, id: FileId) -> Result<Entry> {
         let (actor, table) = (self.actor, &self.actor.view.table);
-        let (entry, crosses) = (self.entry(found)?, self.layout.crosses_mounts);
-        let way = || table.nests[self.position].ways.get(&self.file.id.file);
-        if entry.attributes.fsid == self.file.attributes.fsid || crosses && way().is_none() {
-            return Ok(entry);
-        }
-        let found = self.fs.resolve(&self.cx(), &found.id)?;
+        let crosses = self.layout.crosses_mounts;
+        let found = self.fs.resolve(&self.cx(), &id.file).await?;
         if self.fs.mount(&found.0) != self.fs.mount(self.node)
-            && let Some(branch) = way().and_then(|&way| table.tree.child(way, name.as_bytes()))
+            && let Some(branch) = self
+                .way()
+                .and_then(|way| table.tree.child(way, name.as_bytes()))
         {
             let is_v4 = actor.protocol == Protocol::V4;
             let enters = match branch.export.and_then(|it| actor.view.options(it)) {
@@ -117,10 +145,10 @@ impl<F: FileSystem> At<'_, F> {
                 None => is_v4 && !crosses && actor.view.leads_anywhere(branch.number),
             };
             if enters {
-                return Ok(actor.enter(branch)?.entry());
+                return Ok(actor.enter(branch).await?.entry());
             }
         }
-        match self.admit(entry.id, found, Access::default()) {
+        match self.admit(id, found, Access::default()).await {
             // A single file is mounted there.
             Err(Error::Stale) => Err(Error::AccessDenied),
             object => Ok(object?.entry()),
@@ -128,18 +156,20 @@ impl<F: FileSystem> At<'_, F> {
     }
 }
 
-impl<F: FileSystem> Visit<'_, F> {
+impl Visit<'_> {
     /// Makes an object of a node of this export's back end, as far as the export reaches.
-    pub(super) fn admit(
+    pub(super) async fn admit(
         &self,
         id: FileId,
-        (node, attributes): (F::Node, Attributes),
+        (node, attributes): (Node, Attributes),
         opened: Access,
-    ) -> Result<Object<F>> {
+    ) -> Result<Object> {
         let (view, export) = (self.actor.view, self.position);
         let ruler = match self.fs.mount(&node) {
             0 => export,
-            _ if !self.layout.crosses_mounts => return self.cover(id, &node, &attributes),
+            _ if !self.layout.crosses_mounts => {
+                return Box::pin(self.cover(id, &node, &attributes)).await;
+            }
             // The handle is from before that mount became an export.
             mount => (view.table.nests[export].mounts.get(&mount).copied())
                 .filter(|&inner| view.options(inner).is_some())
@@ -147,7 +177,7 @@ impl<F: FileSystem> Visit<'_, F> {
         };
         let object = Object {
             id,
-            attributes: self.shown(attributes)?,
+            attributes: self.shown(attributes).await?,
             body: Body::Real {
                 node,
                 export,
@@ -156,27 +186,31 @@ impl<F: FileSystem> Visit<'_, F> {
             opened,
         };
         if view.has_exclusions() {
-            self.actor.at(&object)?.check_not_excluded()?;
+            Box::pin(self.actor.at(&object)?.check_not_excluded()).await?;
         }
         if view.options(ruler).is_some_and(|it| it.checks_subtree) {
-            self.actor.at(&object)?.check_subtree()?;
+            Box::pin(self.actor.at(&object)?.check_subtree()).await?;
         }
         Ok(object)
     }
 
     /// Stands in for the top of a mount that is not exported. Nothing further inside exists.
-    fn cover(&self, id: FileId, node: &F::Node, hidden: &Attributes) -> Result<Object<F>> {
+    async fn cover(&self, id: FileId, node: &Node, hidden: &Attributes) -> Result<Object> {
         if hidden.file_type != FileType::Directory {
             return Err(Error::Stale);
         }
-        let parent = self.fs.parent(&self.cx(), node)?;
-        if self.fs.mount(&self.fs.resolve(&self.cx(), &parent.id)?.0) != 0 {
+        let parent = self.fs.parent(&self.cx(), node).await?;
+        if self
+            .fs
+            .mount(&self.fs.resolve(&self.cx(), &parent.id).await?.0)
+            != 0
+        {
             return Err(Error::Stale);
         }
         let Entry {
             id: parent,
             attributes,
-        } = self.entry(parent)?;
+        } = self.shown_entry(parent).await?;
         let (body, fileid) = (Body::Covered { parent }, stand_in(hidden.fsid));
         Ok(self.actor.made_up(id, body, attributes.fsid, fileid))
     }

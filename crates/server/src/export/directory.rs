@@ -1,123 +1,158 @@
 //! Reading and changing the entries of a directory.
 
-use std::ops::ControlFlow;
-
 use flitfs_fs::{
-    Cookie, Error, FileSystem, FileType, Name, NameError, NewFile, Result, SetAttributes, Visitor,
+    Cookie, DirEntry, Error, FileType, Listing, Name, NameError, NewFile, Result, SetAttributes,
 };
 
 use super::visit::At;
 use super::{Actor, Entry, Object, attributes, permission};
 
-impl<F: FileSystem> Actor<'_, F> {
+impl Actor<'_> {
     /// Finds `name`, which may be `.` or `..`.
-    pub(crate) fn lookup(&self, dir: &Object<F>, name: &[u8]) -> Result<Entry> {
+    pub(crate) async fn lookup(&self, dir: &Object, name: &[u8]) -> Result<Entry> {
         dir.ensure_directory()?;
-        let at = dir.is_real().then(|| self.at(dir)).transpose()?;
-        (at.iter()).try_for_each(|at| at.check(permission::search))?;
+        let at = self.searchable(dir).await?;
         match (Name::new(name), at) {
-            (Ok(name), Some(at)) => at.child(&at.cx(), name),
-            (Ok(name), None) => self.made_up_child(dir, name),
+            (Ok(name), Some(at)) => at.child(&at.cx(), name, None).await,
+            (Ok(name), None) => Box::pin(self.made_up_child(dir, name)).await,
             (Err(NameError::Dot), _) => Ok(dir.entry()),
-            (Err(NameError::DotDot), Some(at)) if dir.id.file == at.fs.root() => {
-                Ok(self.above(&at.export.paths[0])?.unwrap_or(dir.entry()))
+            (Err(NameError::DotDot), Some(at)) if dir.id.file == at.fs.root() => Ok(self
+                .above(&at.export.paths[0])
+                .await?
+                .unwrap_or(dir.entry())),
+            (Err(NameError::DotDot), Some(at)) => {
+                at.shown_entry(at.fs.parent(&at.cx(), at.node).await?).await
             }
-            (Err(NameError::DotDot), Some(at)) => at.entry(at.fs.parent(&at.cx(), at.node)?),
-            (Err(NameError::DotDot), None) => self.made_up_parent(dir),
+            (Err(NameError::DotDot), None) => Box::pin(self.made_up_parent(dir)).await,
             (Err(error), _) => Err(bad_name(error)),
         }
     }
 
+    /// Like [`Self::lookup`], for an entry of a listing of `dir`, which may have the answer.
+    pub(crate) async fn lookup_listed(&self, dir: &Object, entry: &DirEntry<'_>) -> Result<Entry> {
+        match self.searchable(dir).await? {
+            Some(at) => at.child(&at.cx(), entry.name, entry.file).await,
+            None => Box::pin(self.made_up_child(dir, entry.name)).await,
+        }
+    }
+
+    /// Checks that the caller may look names up in `dir`. `None` if the server makes it up.
+    async fn searchable<'a>(&'a self, dir: &'a Object) -> Result<Option<At<'a>>> {
+        if !dir.is_real() {
+            return Ok(None);
+        }
+        let at = self.at(dir)?;
+        at.check(permission::search).await?;
+        Ok(Some(at))
+    }
+
     /// Checks that the caller may list `dir`, and tells whether they may also look its names up.
-    pub(crate) fn open_directory(&self, dir: &Object<F>) -> Result<bool> {
+    pub(crate) async fn open_directory(&self, dir: &Object) -> Result<bool> {
         dir.ensure_directory()?;
         if !dir.is_real() {
             return Ok(true);
         }
         let at = self.at(dir)?;
-        at.check(permission::list)?;
-        Ok(at.judge(permission::search)?.is_ok())
+        at.check(permission::list).await?;
+        Ok(at.judge(permission::search).await?.is_ok())
     }
 
-    pub(crate) fn read_dir(
+    /// Adds the entries that follow `after` to `listing`, until that is full.
+    pub(crate) async fn read_dir(
         &self,
-        dir: &Object<F>,
+        dir: &Object,
         after: Cookie,
-        visit: &mut Visitor,
-    ) -> Result<ControlFlow<()>> {
-        self.open_directory(dir)?;
-        match dir.is_real() {
-            true => (self.at(dir)).and_then(|at| at.fs.read_dir(&at.cx(), at.node, after, visit)),
-            false => Ok(self.list_made_up(dir, after, visit)),
+        listing: &mut Listing,
+    ) -> Result<()> {
+        self.open_directory(dir).await?;
+        if !dir.is_real() {
+            self.list_made_up(dir, after, listing);
+            return Ok(());
         }
+        let at = self.at(dir)?;
+        at.fs.read_dir(&at.cx(), at.node, after, listing).await
     }
 
-    pub(crate) fn create(
+    pub(crate) async fn create(
         &self,
-        dir: &Object<F>,
+        dir: &Object,
         name: &[u8],
-        new: NewFile,
+        new: NewFile<'_>,
         attributes: SetAttributes,
     ) -> Result<Entry> {
         let at = self.at(dir)?;
         at.ensure_writable()?;
         // As on a local disk, a name that is taken is reported ahead of a missing permission.
-        let allowed = at.judge(permission::change_entries)?.is_ok()
+        let allowed = at.judge(permission::change_entries).await?.is_ok()
             && at.export.store.may_create(at.caller().uid);
-        if !allowed && self.lookup(dir, name).is_ok() {
+        if !allowed && self.lookup(dir, name).await.is_ok() {
             return Err(Error::Exists);
         }
-        at.ensure_may_change()?;
+        at.ensure_may_change().await?;
         at.ensure_may_make(new)?;
         let attributes = at.first_attributes(new, attributes)?;
         let name = new_name(name)?;
-        at.ensure_may_add(name)?;
-        at.entry(self.changing(&[dir.id], || {
-            at.fs.create(&at.cx(), at.node, name, new, &attributes)
-        })?)
+        at.ensure_may_add(name).await?;
+        // This may have to ask the back end, which must not fail the call once the file is made.
+        let fsids = at.fsid_map().await?;
+        let made = self
+            .changing(
+                &[dir.id],
+                at.fs.create(&at.cx(), at.node, name, new, &attributes),
+            )
+            .await?;
+        Ok(Entry {
+            id: at.id(made.id),
+            attributes: fsids.apply(made.attributes),
+        })
     }
 
-    pub(crate) fn link(&self, file: &Object<F>, dir: &Object<F>, name: &[u8]) -> Result<()> {
-        self.at(dir)?.ensure_may_change()?;
+    pub(crate) async fn link(&self, file: &Object, dir: &Object, name: &[u8]) -> Result<()> {
+        self.at(dir)?.ensure_may_change().await?;
         if file.ensure_directory().is_ok() {
             return Err(Error::IsDirectory);
         }
         let ([from, to], name) = (self.at_both([file, dir])?, new_name(name)?);
-        to.ensure_may_add(name)?;
-        self.changing(&[dir.id, file.id], || {
-            to.fs.link(&to.cx(), from.node, to.node, name)
-        })
+        to.ensure_may_add(name).await?;
+        self.changing(
+            &[dir.id, file.id],
+            to.fs.link(&to.cx(), from.node, to.node, name),
+        )
+        .await
     }
 
-    pub(crate) fn remove_file(&self, dir: &Object<F>, name: &[u8]) -> Result<()> {
+    pub(crate) async fn remove_file(&self, dir: &Object, name: &[u8]) -> Result<()> {
         let at = self.at(dir)?;
-        let (name, file) = at.removable(name)?;
+        let (name, file) = at.removable(name).await?;
         let file = file.ok_or(Error::NotFound)?;
-        self.changing(&[dir.id, file.id], || {
-            at.fs.remove_file(&at.cx(), at.node, name)
-        })
+        self.changing(
+            &[dir.id, file.id],
+            at.fs.remove_file(&at.cx(), at.node, name),
+        )
+        .await
     }
 
-    pub(crate) fn remove_dir(&self, dir: &Object<F>, name: &[u8]) -> Result<()> {
+    pub(crate) async fn remove_dir(&self, dir: &Object, name: &[u8]) -> Result<()> {
         let at = self.at(dir)?;
-        let (name, _) = at.removable(name)?;
-        self.changing(&[dir.id], || at.fs.remove_dir(&at.cx(), at.node, name))
+        let (name, _) = at.removable(name).await?;
+        self.changing(&[dir.id], at.fs.remove_dir(&at.cx(), at.node, name))
+            .await
     }
 
-    pub(crate) fn rename(
+    pub(crate) async fn rename(
         &self,
-        from_dir: &Object<F>,
+        from_dir: &Object,
         from: &[u8],
-        to_dir: &Object<F>,
+        to_dir: &Object,
         to: &[u8],
     ) -> Result<()> {
         let [source, target] = self.at_both([from_dir, to_dir])?;
-        let (from, moved) = source.removable(from)?;
-        let (to, replaced) = target.removable(to)?;
+        let (from, moved) = source.removable(from).await?;
+        let (to, replaced) = target.removable(to).await?;
         let moved = moved.ok_or(Error::NotFound)?;
         if from_dir.id != to_dir.id && moved.attributes.file_type == FileType::Directory {
-            self.at(&self.resolve(moved.id)?)?
-                .check(permission::reparent)?;
+            let moved = self.resolve(moved.id).await?;
+            self.at(&moved)?.check(permission::reparent).await?;
         }
         let files: &[_] = match replaced {
             // Renaming one hard link to another does nothing.
@@ -125,31 +160,34 @@ impl<F: FileSystem> Actor<'_, F> {
             Some(replaced) => &[from_dir.id, to_dir.id, moved.id, replaced.id],
             None => &[from_dir.id, to_dir.id, moved.id],
         };
-        self.changing(files, || {
-            (source.fs).rename(&source.cx(), source.node, from, target.node, to)
-        })
+        self.changing(
+            files,
+            (source.fs).rename(&source.cx(), source.node, from, target.node, to),
+        )
+        .await
     }
 }
 
 /// The checks on a directory that is to change.
-impl<F: FileSystem> At<'_, F> {
+impl At<'_> {
     /// Finds what is called `name`, if anything is, and checks that the caller may take it out.
-    fn removable<'n>(&self, name: &'n [u8]) -> Result<(Name<'n>, Option<Entry>)> {
-        self.ensure_may_change()?;
+    async fn removable<'n>(&self, name: &'n [u8]) -> Result<(Name<'n>, Option<Entry>)> {
+        self.ensure_may_change().await?;
         let name = Name::new(name).map_err(bad_name)?;
-        self.ensure_may_move(name)?;
-        let file = match self.fs.lookup(&self.cx(), self.node, name) {
+        self.ensure_may_move(name).await?;
+        let file = match self.fs.lookup(&self.cx(), self.node, name).await {
             Err(Error::NotFound) => return Ok((name, None)),
-            file => self.entry(file?)?,
+            file => self.shown_entry(file?).await?,
         };
-        self.check(|caller, dir| permission::unlink(caller, dir, &file.attributes))?;
+        self.check(|caller, dir| permission::unlink(caller, dir, &file.attributes))
+            .await?;
         Ok((name, Some(file)))
     }
 
-    fn ensure_may_change(&self) -> Result<()> {
+    async fn ensure_may_change(&self) -> Result<()> {
         self.ensure_writable()?;
         self.file.ensure_directory()?;
-        self.check(permission::change_entries)
+        self.check(permission::change_entries).await
     }
 
     fn ensure_may_make(&self, new: NewFile) -> Result<()> {
@@ -157,10 +195,7 @@ impl<F: FileSystem> At<'_, F> {
         if !self.export.store.may_create(uid) {
             self.log_refusal(
                 format_args!("only a root server can create files for user {uid}"),
-                [
-                    "to make every caller the serving user, add --all-squash",
-                    "to make every caller the serving user, say all_squash, anonuid and anongid",
-                ],
+                self.options.advice.foreign_owner,
             );
             return Err(Error::AccessDenied);
         }

@@ -7,29 +7,33 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use flitfs_fs::{Error, FileId, FileSystem, Name, Result};
+use flitfs_fs::{Error, FileId, Name, Result};
 
+use super::subtree::PathTest;
 use super::visit::{At, Visit};
 use super::{Entry, Protocol};
 
-impl<F: FileSystem> At<'_, F> {
+impl At<'_> {
     /// Refuses a file that lies in such a directory.
-    pub(super) fn check_not_excluded(&self) -> Result<()> {
-        let Some(first) = self.excluded().next() else {
+    pub(super) async fn check_not_excluded(&self) -> Result<()> {
+        let first = self.excluded().next();
+        let Some(first) = first else {
             return Ok(());
         };
-        let is_outside = |path: &Path| Ok(!self.excluded().any(|it| path.starts_with(it)));
-        if self.any_path(is_outside)? {
+        if self.any_path(PathTest::NotExcluded).await? {
             return Ok(());
         }
-        let paths = self.fs.paths(&self.cx(), self.node)?;
+        let paths = self.fs.paths(&self.cx(), self.node).await?;
         let holds = |dir: &&Path| paths.iter().any(|path| path.starts_with(dir));
         Err(self.refuse(self.excluded().find(holds).unwrap_or(first)))
     }
 
     /// What a lookup of `name` gives if that is such a directory: only a way on to other exports.
-    pub(super) fn excluded_child(&self, name: Name) -> Result<Option<Entry>> {
-        let Some(path) = self.excluded_at(name, |excluded, child| excluded == child)? else {
+    pub(super) async fn excluded_child(&self, name: Name<'_>) -> Result<Option<Entry>> {
+        let Some(path) = self
+            .excluded_at(name, |excluded, child| excluded == child)
+            .await?
+        else {
             return Ok(None);
         };
         let (actor, view) = (self.actor, self.actor.view);
@@ -37,7 +41,7 @@ impl<F: FileSystem> At<'_, F> {
             Some(branch)
                 if actor.protocol == Protocol::V4 && view.leads_anywhere(branch.number) =>
             {
-                Ok(Some(actor.enter(branch)?.entry()))
+                Ok(Some(actor.enter(branch).await?.entry()))
             }
             _ => Err(self.refuse(path)),
         }
@@ -45,12 +49,13 @@ impl<F: FileSystem> At<'_, F> {
 
     /// Refuses the directory beneath a `mountpoint` whose disk has just gone. The next table will
     /// leave it out, but clients look it up again as soon as their handles on the disk go stale.
-    pub(super) fn ensure_still_mounted(&self, name: Name, child: &FileId) -> Result<()> {
+    pub(super) async fn ensure_still_mounted(&self, name: Name<'_>, child: &FileId) -> Result<()> {
         let table = &self.actor.view.table;
-        if let Some(&way) = table.nests[self.position].ways.get(&self.file.id.file)
+        if let Some(way) = self.way()
             && let Some(branch) = table.tree.child(way, name.as_bytes())
             && table.mount_points.contains(&branch.path)
-            && self.fs.mount(&self.fs.resolve(&self.cx(), child)?.0) == self.fs.mount(self.node)
+            && self.fs.mount(&self.fs.resolve(&self.cx(), child).await?.0)
+                == self.fs.mount(self.node)
         {
             return Err(Error::TryLater);
         }
@@ -58,24 +63,32 @@ impl<F: FileSystem> At<'_, F> {
     }
 
     /// Refuses to make a file where such a directory belongs.
-    pub(super) fn ensure_may_add(&self, name: Name) -> Result<()> {
-        let excluded = self.excluded_at(name, |excluded, child| excluded == child)?;
+    pub(super) async fn ensure_may_add(&self, name: Name<'_>) -> Result<()> {
+        let excluded = self
+            .excluded_at(name, |excluded, child| excluded == child)
+            .await?;
         excluded.map_or(Ok(()), |path| Err(self.refuse(path)))
     }
 
     /// Refuses to move or replace such a directory, or one above it.
-    pub(super) fn ensure_may_move(&self, name: Name) -> Result<()> {
-        let excluded = self.excluded_at(name, |excluded, child| excluded.starts_with(child))?;
+    pub(super) async fn ensure_may_move(&self, name: Name<'_>) -> Result<()> {
+        let excluded = self
+            .excluded_at(name, |excluded, child| excluded.starts_with(child))
+            .await?;
         excluded.map_or(Ok(()), |path| Err(self.refuse(path)))
     }
 
     /// The first excluded path that `matches` the path of `name` in this directory.
-    fn excluded_at(&self, name: Name, matches: fn(&Path, &Path) -> bool) -> Result<Option<&Path>> {
+    async fn excluded_at(
+        &self,
+        name: Name<'_>,
+        matches: fn(&Path, &Path) -> bool,
+    ) -> Result<Option<&Path>> {
         let name = OsStr::from_bytes(name.as_bytes());
         if !self.excluded().flatten().any(|step| step == name) {
             return Ok(None);
         }
-        let dirs = self.fs.paths(&self.cx(), self.node)?;
+        let dirs = self.fs.paths(&self.cx(), self.node).await?;
         let children: Vec<PathBuf> = dirs.iter().map(|dir| dir.join(name)).collect();
         Ok(self
             .excluded()
@@ -83,9 +96,9 @@ impl<F: FileSystem> At<'_, F> {
     }
 }
 
-impl<F: FileSystem> Visit<'_, F> {
+impl Visit<'_> {
     /// The directories inside this export that are left out for the client, from its top.
-    fn excluded(&self) -> impl Iterator<Item = &Path> {
+    pub(super) fn excluded(&self) -> impl Iterator<Item = &Path> {
         let view = self.actor.view;
         let paths = view.exclusions().map(|it| &*it.path);
         let paths = paths.chain(view.undecided_paths());
@@ -95,7 +108,9 @@ impl<F: FileSystem> Visit<'_, F> {
 
     fn refuse(&self, excluded: &Path) -> Error {
         let path = self.export.paths[0].join(excluded);
-        let why = if self.actor.view.undecided_paths().any(|it| it == path) {
+        let why = if self.actor.view.is_unplaced(&path) {
+            "is an export that cannot be looked up from the one around it for now"
+        } else if self.actor.view.undecided_paths().any(|it| it == path) {
             "depends on the name or a netgroup of that host, which cannot be looked up"
         } else {
             "is left out for that host; the log says why"

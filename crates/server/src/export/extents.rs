@@ -1,81 +1,81 @@
 //! Holes, reserved space and copies on the server (RFC 7862).
 
-use flitfs_fs::{Error, FileSystem, Result, Seek};
+use flitfs_fs::{Error, Result, Seek};
 
 use super::{Actor, OFFSET_MAX, Object};
 
-impl<F: FileSystem> Actor<'_, F> {
+impl Actor<'_> {
     /// Where the next data or hole starts; `None` if there is none, as from the end of the file on.
-    pub(crate) fn seek(&self, file: &Object<F>, offset: u64, what: Seek) -> Result<Option<u64>> {
-        let at = self.readable(file)?;
-        at.fs.seek(&at.cx(), at.node, offset, what)
+    pub(crate) async fn seek(&self, file: &Object, offset: u64, what: Seek) -> Result<Option<u64>> {
+        let at = self.readable(file).await?;
+        at.fs.seek(&at.cx(), at.node, offset, what).await
     }
 
-    pub(crate) fn allocate(&self, file: &Object<F>, offset: u64, len: u64) -> Result<()> {
-        let at = self.writable(file)?;
+    pub(crate) async fn allocate(&self, file: &Object, offset: u64, len: u64) -> Result<()> {
+        let at = self.writable(file).await?;
         ensure_extent(offset, len)?;
-        self.changing(&[file.id], || {
-            at.fs.allocate(&at.cx(), at.node, offset, len)
-        })
+        self.changing(&[file.id], at.fs.allocate(&at.cx(), at.node, offset, len))
+            .await
     }
 
-    pub(crate) fn deallocate(&self, file: &Object<F>, offset: u64, len: u64) -> Result<()> {
-        let at = self.writable(file)?;
+    pub(crate) async fn deallocate(&self, file: &Object, offset: u64, len: u64) -> Result<()> {
+        let at = self.writable(file).await?;
         ensure_extent(offset, len)?;
-        self.changing(&[file.id], || {
-            at.fs.deallocate(&at.cx(), at.node, offset, len)
-        })
+        self.changing(&[file.id], at.fs.deallocate(&at.cx(), at.node, offset, len))
+            .await
     }
 
     /// Copies up to `len` bytes, or with 0 up to the end, to stable storage. Returns the count and
     /// the write verifier.
-    pub(crate) fn copy(
+    pub(crate) async fn copy(
         &self,
-        from: &Object<F>,
+        from: &Object,
         from_offset: u64,
-        to: &Object<F>,
+        to: &Object,
         to_offset: u64,
         len: u64,
     ) -> Result<(u64, [u8; 8])> {
-        let len = self.copyable(from, from_offset, to, to_offset, len)?;
+        let len = self.copyable(from, from_offset, to, to_offset, len).await?;
         let [origin, at] = self.at_both([from, to])?;
         let (source, target) = ((origin.node, from_offset), (at.node, to_offset));
         let verifier = at.write_verifier();
         let count = match len.min(COPY_BYTES_MAX) {
             0 => 0,
-            len => self.changing(&[to.id], || at.fs.copy(&at.cx(), source, target, len))?,
+            len => {
+                self.changing(&[to.id], at.fs.copy(&at.cx(), source, target, len))
+                    .await?
+            }
         };
         Ok((count, verifier))
     }
 
     /// Makes `len` bytes, or with 0 all up to the end, share their storage with the source's.
-    pub(crate) fn clone_range(
+    pub(crate) async fn clone_range(
         &self,
-        from: &Object<F>,
+        from: &Object,
         from_offset: u64,
-        to: &Object<F>,
+        to: &Object,
         to_offset: u64,
         len: u64,
     ) -> Result<()> {
-        let len = self.copyable(from, from_offset, to, to_offset, len)?;
+        let len = self.copyable(from, from_offset, to, to_offset, len).await?;
         let [origin, at] = self.at_both([from, to])?;
         let (source, target) = ((origin.node, from_offset), (at.node, to_offset));
-        self.changing(&[to.id], || {
-            at.fs.clone_range(&at.cx(), source, target, len)
-        })
+        self.changing(&[to.id], at.fs.clone_range(&at.cx(), source, target, len))
+            .await
     }
 
     /// Checks a copy or clone (RFC 7862 §15.2.3, §15.13.3), and returns its real length.
-    fn copyable(
+    async fn copyable(
         &self,
-        from: &Object<F>,
+        from: &Object,
         from_offset: u64,
-        to: &Object<F>,
+        to: &Object,
         to_offset: u64,
         len: u64,
     ) -> Result<u64> {
-        self.writable(to)?;
-        self.readable(from)?;
+        self.writable(to).await?;
+        self.readable(from).await?;
         let left = from.attributes.size.checked_sub(from_offset);
         let left = left.filter(|&left| len <= left).ok_or(Error::Invalid)?;
         let len = if len == 0 { left } else { len };

@@ -1,62 +1,66 @@
 //! Reading and writing the contents of a file.
 
-use flitfs_fs::{Error, FileSystem, FileType, Result, Stability};
+use bytes::Bytes;
+use flitfs_fs::{Error, FileType, Result, Stability};
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
-use flitfs_rpc::server::Call;
+
 use flitfs_xdr::{Bulk, FileRange};
 
 use super::visit::At;
 use super::{Actor, OFFSET_MAX, Object, permission};
 use crate::metrics::Event;
 
-impl<F: FileSystem> Actor<'_, F> {
-    /// Returns up to `count` bytes in the form that suits `call`, and whether they are the last.
-    pub(crate) fn read(
+impl Actor<'_> {
+    /// Returns up to `count` bytes and whether they are the last. With `takes_files`, cached
+    /// bytes may stay in their file.
+    pub(crate) async fn read(
         &self,
-        file: &Object<F>,
+        file: &Object,
         offset: u64,
         count: u32,
-        call: &Call,
+        takes_files: bool,
     ) -> Result<(Bulk, bool)> {
-        let at = self.readable(file)?;
+        let at = self.readable(file).await?;
         let left = file.attributes.size.saturating_sub(offset);
         let len = (left.min(count.into()) as usize).min(PAYLOAD_BYTES_MAX);
         let reaches_end = len as u64 == left;
-        if call.takes_files
+        if takes_files
             && len >= SENDFILE_BYTES_MIN
             && let Some(file) = at.fs.lend(&at.cx(), at.node, offset, len)
         {
             self.shared.count(Event::ReadCacheHit);
             return Ok((Bulk::File(FileRange { file, offset, len }), reaches_end));
         }
-        let mut buffer = call.pool.take(len);
-        let filled = at.fs.read(&at.cx(), at.node, offset, &mut buffer);
-        match filled {
-            Ok(_) if !self.may_block => self.shared.count(Event::ReadCacheHit),
-            Err(Error::WouldBlock) => self.shared.count(Event::ReadCacheMiss),
-            _ => {}
-        }
-        let filled = filled?;
-        buffer.truncate(filled);
-        Ok((buffer.freeze().into(), reaches_end || filled < len))
+        let cx = at.cx();
+        let mut read = at.fs.read(&cx, at.node, offset, len);
+        let mut data = (&mut read).await?;
+        self.shared.count(if read.has_waited() {
+            Event::ReadCacheMiss
+        } else {
+            Event::ReadCacheHit
+        });
+        data.truncate(len);
+        let is_last = reaches_end || data.len() < len;
+        Ok((data.into(), is_last))
     }
 
-    pub(crate) fn read_link(&self, link: &Object<F>) -> Result<Vec<u8>> {
-        match link.attributes.file_type {
-            FileType::Symlink => (self.at(link)).and_then(|at| at.fs.read_link(&at.cx(), at.node)),
-            _ => Err(Error::Invalid),
+    pub(crate) async fn read_link(&self, link: &Object) -> Result<Vec<u8>> {
+        if link.attributes.file_type != FileType::Symlink {
+            return Err(Error::Invalid);
         }
+        let at = self.at(link)?;
+        at.fs.read_link(&at.cx(), at.node).await
     }
 
     /// Returns the count written, and the verifier that a commit must repeat for them to be safe.
-    pub(crate) fn write(
+    pub(crate) async fn write(
         &self,
-        file: &Object<F>,
+        file: &Object,
         offset: u64,
-        data: &[u8],
+        data: Bytes,
         stability: Stability,
     ) -> Result<(usize, [u8; 8])> {
-        let at = self.writable(file)?;
+        let at = self.writable(file).await?;
         if offset.saturating_add(data.len() as u64) > OFFSET_MAX {
             return Err(Error::TooLarge);
         }
@@ -66,42 +70,43 @@ impl<F: FileSystem> Actor<'_, F> {
             true => Stability::Unstable,
             false => stability,
         };
-        let write = || at.fs.write(&at.cx(), at.node, offset, data, stability);
-        Ok((self.changing(&[file.id], write)?, verifier))
+        let cx = at.cx();
+        let write = at.fs.write(&cx, at.node, offset, data, stability);
+        Ok((self.changing(&[file.id], write).await?, verifier))
     }
 
     /// Returns the verifier of the writes that are now safe.
-    pub(crate) fn commit(&self, file: &Object<F>) -> Result<[u8; 8]> {
-        let at = self.writable(file)?;
+    pub(crate) async fn commit(&self, file: &Object) -> Result<[u8; 8]> {
+        let at = self.writable(file).await?;
         if !at.options.is_async {
-            at.fs.commit(&at.cx(), at.node)?;
+            at.fs.commit(&at.cx(), at.node).await?;
         }
         Ok(at.write_verifier())
     }
 
     /// Visits a file whose contents the caller may read.
-    pub(super) fn readable<'a>(&'a self, file: &'a Object<F>) -> Result<At<'a, F>> {
+    pub(super) async fn readable<'a>(&'a self, file: &'a Object) -> Result<At<'a>> {
         file.ensure_regular()?;
         let at = self.at(file)?;
         if !file.opened.read {
-            at.check(permission::read)?;
+            at.check(permission::read).await?;
         }
         Ok(at)
     }
 
     /// Visits a file whose contents the caller may change.
-    pub(super) fn writable<'a>(&'a self, file: &'a Object<F>) -> Result<At<'a, F>> {
+    pub(super) async fn writable<'a>(&'a self, file: &'a Object) -> Result<At<'a>> {
         let at = self.at(file)?;
         at.ensure_writable()?;
         file.ensure_regular()?;
         if !file.opened.write {
-            at.check(permission::write)?;
+            at.check(permission::write).await?;
         }
         Ok(at)
     }
 }
 
-impl<F: FileSystem> At<'_, F> {
+impl At<'_> {
     pub(super) fn write_verifier(&self) -> [u8; 8] {
         let boot = self.export.store.boot;
         boot.wrapping_add(self.fs.write_epoch()).to_be_bytes()

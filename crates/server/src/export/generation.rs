@@ -16,11 +16,11 @@
 //! other contents: the even one was not given out while the file could still change within its tick.
 
 use std::collections::HashMap;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use flitfs_fs::{FileId, Timestamp};
+use flitfs_fs::Timestamp;
 use foldhash::fast::RandomState;
 
 use super::change::nanoseconds;
@@ -60,14 +60,14 @@ impl Generations {
     }
 
     /// Records that we have changed the file, when the time is `now`.
-    pub(super) fn advance(&self, id: &FileId, now: Timestamp) {
+    pub(super) fn advance(&self, id: impl Hash, now: Timestamp) {
         let at = nanoseconds(now) as u64;
         let (key, mut shard) = self.shard(id);
         shard.insert(key, Generation::Changed { at });
     }
 
     /// The change attribute of a file that has `ctime`, when the time is `now`.
-    pub(super) fn of(&self, id: &FileId, ctime: Timestamp, now: Timestamp) -> u64 {
+    pub(super) fn of(&self, id: impl Hash, ctime: Timestamp, now: Timestamp) -> u64 {
         let tick = match ctime.nanoseconds {
             0 => SETTLING_NANOSECONDS,
             _ => TICK_NANOSECONDS,
@@ -109,7 +109,7 @@ impl Generations {
         self.drawn.fetch_add(1, Relaxed) << 1 | 1
     }
 
-    fn shard(&self, id: &FileId) -> (u64, MutexGuard<'_, Shard>) {
+    fn shard(&self, id: impl Hash) -> (u64, MutexGuard<'_, Shard>) {
         let key = self.hasher.hash_one(id);
         let shard = self.shards[key as usize % SHARDS].lock();
         (key, shard.unwrap_or_else(PoisonError::into_inner))
@@ -148,17 +148,17 @@ mod tests {
 
     #[test]
     fn it_moves_with_each_change_in_one_tick_and_only_then() {
-        let (generations, id) = (Generations::new(), FileId::from(1));
+        let (generations, id) = (Generations::new(), 1);
         let mut seen = HashSet::new();
         for _ in 0..100 {
-            generations.advance(&id, at(0));
-            let number = generations.of(&id, at(0), at(0));
+            generations.advance(id, at(0));
+            let number = generations.of(id, at(0), at(0));
             assert!(seen.insert(number));
-            generations.advance(&2.into(), at(0));
-            assert_eq!(generations.of(&id, at(0), at(60)), number);
+            generations.advance(2, at(0));
+            assert_eq!(generations.of(id, at(0), at(60)), number);
         }
         for local_change in 1..4 {
-            assert!(seen.insert(generations.of(&id, at(local_change), at(6))));
+            assert!(seen.insert(generations.of(id, at(local_change), at(6))));
         }
     }
 
@@ -173,47 +173,47 @@ mod tests {
             [(millis(4), millis(7), millis(500)), (at(0), at(1), at(4))]
         {
             for earlier_change in [None, Some(at(-1))] {
-                let (generations, id) = (Generations::new(), FileId::from(1));
+                let (generations, id) = (Generations::new(), 1);
                 if let Some(time) = earlier_change {
-                    generations.advance(&id, time);
+                    generations.advance(id, time);
                 }
-                let first = generations.of(&id, ctime, ctime);
-                assert_eq!(generations.of(&id, ctime, in_tick), first);
-                let second = generations.of(&id, ctime, after_tick);
+                let first = generations.of(id, ctime, ctime);
+                assert_eq!(generations.of(id, ctime, in_tick), first);
+                let second = generations.of(id, ctime, after_tick);
                 assert_ne!(second, first);
-                assert_eq!(generations.of(&id, ctime, at(60)), second);
+                assert_eq!(generations.of(id, ctime, at(60)), second);
 
-                let seen_late = generations.of(&2.into(), ctime, after_tick);
-                assert_eq!(generations.of(&2.into(), ctime, at(60)), seen_late);
+                let seen_late = generations.of(2, ctime, after_tick);
+                assert_eq!(generations.of(2, ctime, at(60)), seen_late);
             }
         }
     }
 
     #[test]
     fn a_restart_brings_no_number_back_and_leaves_quiet_files_alone() {
-        let (before, id) = (Generations::new(), FileId::from(1));
-        let quiet = before.of(&2.into(), at(-60), at(0));
-        let mut seen = HashSet::from([before.of(&id, at(0), at(0))]);
-        before.advance(&id, at(0));
-        assert!(seen.insert(before.of(&id, at(0), at(0))));
+        let (before, id) = (Generations::new(), 1);
+        let quiet = before.of(2, at(-60), at(0));
+        let mut seen = HashSet::from([before.of(id, at(0), at(0))]);
+        before.advance(id, at(0));
+        assert!(seen.insert(before.of(id, at(0), at(0))));
         for restart in [1, 60] {
             let after = Generations::new();
-            assert!(seen.insert(after.of(&id, at(0), at(restart))));
-            assert_eq!(after.of(&2.into(), at(-60), at(restart)), quiet);
+            assert!(seen.insert(after.of(id, at(0), at(restart))));
+            assert_eq!(after.of(2, at(-60), at(restart)), quiet);
         }
     }
 
     #[test]
     fn memory_is_bounded_and_forgetting_brings_no_number_back() {
-        let (generations, id) = (Generations::new(), FileId::from(0));
-        let first = generations.of(&id, at(0), at(0));
-        generations.advance(&id, at(0));
+        let (generations, id) = (Generations::new(), 0u64);
+        let first = generations.of(id, at(0), at(0));
+        generations.advance(id, at(0));
         let capacity = 2 * SHARDS * SHARD_FILES;
-        (1..capacity as u64 * 3 / 2).for_each(|other| generations.advance(&other.into(), at(0)));
+        (1..capacity as u64 * 3 / 2).for_each(|other| generations.advance(other, at(0)));
         let len = |shard: MutexGuard<Shard>| shard.recent.len() + shard.older.len();
         let shards = generations.shards.iter();
         assert!(shards.map(|it| len(it.lock().unwrap())).sum::<usize>() <= capacity);
-        assert_ne!(generations.of(&id, at(0), at(60)), first);
-        assert_ne!(generations.of(&id, at(0), at(0)), first);
+        assert_ne!(generations.of(id, at(0), at(60)), first);
+        assert_ne!(generations.of(id, at(0), at(0)), first);
     }
 }

@@ -28,7 +28,7 @@ pub(super) struct Handles {
 pub(super) type Tag = u32;
 
 /// Which export `handle` claims to be of.
-pub(super) fn tag_of(handle: &[u8]) -> Tag {
+pub(crate) fn tag_of(handle: &[u8]) -> Tag {
     match *handle {
         [_, a, b, c, d, ..] => Tag::from_be_bytes([a, b, c, d]),
         _ => 0,

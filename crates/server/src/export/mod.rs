@@ -1,6 +1,6 @@
 //! File systems as clients may see them, whichever version of the protocol they speak.
 //!
-//! A front end never touches a [`FileSystem`]. It goes through an [`Actor`], whose methods check
+//! A front end never touches a [`Backend`]. It goes through an [`Actor`], whose methods check
 //! the call against the export's rules and the file's permissions, and then act on the very node
 //! that they checked.
 //!
@@ -9,6 +9,7 @@
 //! however many exports one call touches.
 
 mod attributes;
+mod backend;
 mod change;
 mod crossing;
 mod directory;
@@ -22,36 +23,38 @@ mod object;
 mod open;
 mod permission;
 mod pseudo;
+mod store;
 mod subtree;
 mod table;
 mod tree;
 mod view;
 mod visit;
+mod waits;
 mod xattrs;
 
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use flitfs_fs::{Access, Error, FileSystem, Result, Timestamp};
+use flitfs_fs::{Access, CallResources, Error, Pool, Result, Timestamp};
 use flitfs_nfs::v3::Handle;
 use flitfs_rpc::Credential;
 
+pub(crate) use self::backend::{Backend, Node};
 pub(crate) use self::change::Change;
 use self::change::Changes;
 use self::generation::Generations;
-pub(crate) use self::handle::HandleError;
+pub(crate) use self::handle::{HandleError, tag_of};
 pub(crate) use self::object::{Entry, FileId, Object};
 pub(crate) use self::open::{LockHolder, OpenFile};
-pub(crate) use self::table::{Export, Store, Table, TableError};
+pub(crate) use self::store::{Closed, Store, StoreSettings, Way};
+pub(crate) use self::table::{Export, Nested, Table, TableError};
 pub(crate) use self::view::{Port, View};
 use crate::metrics::{Event, Metrics};
-use crate::policy::{NO_ID, Source};
+use crate::policy::NO_ID;
 use crate::refusals::Refusals;
 
 /// What all exports share, and a reload keeps.
-///
-/// Changes are counted by the back end's id alone, so that exports which overlap see each other's.
 pub(crate) struct Shared {
     pub(crate) refusals: Refusals,
     pub(crate) metrics: Option<Arc<Metrics>>,
@@ -85,14 +88,14 @@ impl Shared {
 }
 
 /// One caller at work, for the length of one call.
-pub(crate) struct Actor<'a, F> {
+pub(crate) struct Actor<'a> {
     pub(crate) shared: &'a Shared,
-    pub(crate) view: &'a View<F>,
+    pub(crate) view: &'a View,
     pub(crate) credential: &'a Credential,
     /// The caller's groups, if the server looks them up itself.
     pub(crate) groups: Option<&'a [u32]>,
     pub(crate) protocol: Protocol,
-    pub(crate) may_block: bool,
+    resources: CallResources<'a>,
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
@@ -102,7 +105,25 @@ pub(crate) enum Protocol {
     V4,
 }
 
-impl<'a, F: FileSystem> Actor<'a, F> {
+impl<'a> Actor<'a> {
+    pub(crate) fn new(
+        shared: &'a Shared,
+        view: &'a View,
+        credential: &'a Credential,
+        groups: Option<&'a [u32]>,
+        protocol: Protocol,
+        pool: &'a Pool,
+    ) -> Self {
+        Self {
+            shared,
+            view,
+            credential,
+            groups,
+            protocol,
+            resources: CallResources::new(pool),
+        }
+    }
+
     pub(crate) fn client(&self) -> IpAddr {
         self.view.client
     }
@@ -112,9 +133,18 @@ impl<'a, F: FileSystem> Actor<'a, F> {
         self.visit_for(id).map_or(NO_ID, |it| it.caller().uid)
     }
 
-    /// Whether calls need AUTH_SYS, as `sec=sys` demands.
-    pub(crate) fn needs_credentials(&self) -> bool {
-        self.view.table.source == Source::File
+    /// Whether calls on `id` need AUTH_SYS, as `sec=sys` demands. The way to the exports does if any
+    /// of them does, since a client keeps the flavor that it mounted with.
+    pub(crate) fn needs_credentials(&self, id: &FileId) -> bool {
+        let needs = |position| {
+            self.view
+                .options(position)
+                .is_some_and(|it| it.needs_credentials)
+        };
+        match self.view.table.position(id.export) {
+            Some(position) => needs(position),
+            None => (0..self.view.table.exports.len()).any(needs),
+        }
     }
 
     pub(crate) fn handle(&self, id: &FileId) -> Handle {
@@ -124,6 +154,9 @@ impl<'a, F: FileSystem> Actor<'a, F> {
     /// The id in a handle that was given out for an export that the caller still has.
     pub(crate) fn verify(&self, handle: &[u8]) -> Result<FileId, HandleError> {
         let (table, export) = (&self.view.table, handle::tag_of(handle));
+        if self.view.may_await(export) {
+            return Err(HandleError::Refused(Error::TryLater));
+        }
         let file = table.handles(export).open(handle);
         let file = file.inspect_err(|error| self.log_refusal(error))?;
         if let Some(position) = table.position(export) {
@@ -132,18 +165,25 @@ impl<'a, F: FileSystem> Actor<'a, F> {
         Ok(FileId { export, file })
     }
 
-    pub(crate) fn resolve(&self, id: FileId) -> Result<Object<F>> {
+    pub(crate) async fn resolve(&self, id: FileId) -> Result<Object> {
         let Some(position) = self.view.table.position(id.export) else {
             return self.pseudo(id.file.to_u64().ok_or(Error::Stale)?);
         };
         let visit = self.visit(position, position)?;
-        let found = visit.fs.resolve(&visit.cx(), &id.file)?;
-        visit.admit(id, found, Access::default())
+        let found = visit.fs.resolve(&visit.cx(), &id.file).await?;
+        visit.admit(id, found, Access::default()).await
     }
 
     /// Announces a change to a file. Call it before resolving that file.
     pub(crate) fn begin_change(&self, id: &FileId) -> Change<'a> {
-        self.shared.changes.begin(&id.file)
+        self.shared.changes.begin(self.change_key(id))
+    }
+
+    /// Names a file for change tracking. Exports that overlap agree on it, and so see each other's changes.
+    fn change_key<'i>(&self, id: &'i FileId) -> (Option<u64>, &'i flitfs_fs::FileId) {
+        let table = &self.view.table;
+        let id_space = |position: usize| table.exports[position].store.settings.id_space;
+        (table.position(id.export).map(id_space), &id.file)
     }
 
     pub(crate) fn log_refusal(&self, why: impl Display) {
@@ -151,13 +191,17 @@ impl<'a, F: FileSystem> Actor<'a, F> {
     }
 
     /// Makes a change that the caller is allowed to make, to every file that it touches.
-    fn changing<T>(&self, files: &[FileId], change: impl FnOnce() -> Result<T>) -> Result<T> {
+    async fn changing<T>(
+        &self,
+        files: &[FileId],
+        change: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
         self.shared.recalls.before_change(files)?;
-        let outcome = change();
+        let outcome = change.await;
         // Other failures may come half way.
         let did_nothing = matches!(
             outcome,
-            Err(Error::WouldBlock
+            Err(Error::TryLater
                 | Error::Exists
                 | Error::NotFound
                 | Error::NotEmpty
@@ -167,7 +211,7 @@ impl<'a, F: FileSystem> Actor<'a, F> {
         if !did_nothing {
             let now = Timestamp::now();
             for id in files {
-                self.shared.generations.advance(&id.file, now);
+                self.shared.generations.advance(self.change_key(id), now);
             }
         }
         outcome

@@ -8,15 +8,14 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use flitfs_fs::{Error, FileSystem, FileType, Name, Result};
+use flitfs_fs::{BoxFuture, Error, FileType, Name, Result};
 use flitfs_rpc::Credential;
 
 use super::{Actor, Entry, FileId, Object, Port};
-use crate::policy::Source;
 
-impl<F: FileSystem> Actor<'_, F> {
+impl Actor<'_> {
     /// The directory at `path`, for MOUNT.
-    pub(crate) fn mount(&self, path: &[u8]) -> Result<FileId> {
+    pub(crate) async fn mount(&self, path: &[u8]) -> Result<FileId> {
         let names = Vec::from_iter(names_of(path));
         let (mut prefix, mut innermost) = (PathBuf::from("/"), None);
         for depth in 0..=names.len() {
@@ -29,13 +28,18 @@ impl<F: FileSystem> Actor<'_, F> {
         let mut walk = Walk {
             actor: self,
             top: &self.view.table.exports[position].paths[0],
+            has_real_path: self.view.table.exports[position].has_real_path,
             path: PathBuf::new(),
             dirs: Vec::new(),
             symlinks: 0,
         };
-        walk.enter(position)?;
-        rest.iter().try_for_each(|name| walk.step(name))?;
-        let dir = self.resolve(*walk.dirs.last().ok_or(Error::AccessDenied)?)?;
+        walk.enter(position).await?;
+        for name in rest {
+            walk.step(name).await?;
+        }
+        let dir = self
+            .resolve(*walk.dirs.last().ok_or(Error::AccessDenied)?)
+            .await?;
         dir.is_real().then_some(dir.id).ok_or(Error::AccessDenied)
     }
 
@@ -48,24 +52,26 @@ impl<F: FileSystem> Actor<'_, F> {
     /// mountd looks a path up as root, so a client can mount what lies below a private directory.
     /// That gets around the directory's mode, and tells which names it holds. So it is done only
     /// for the client's root, and everybody else gets what their own LOOKUP would.
-    fn lookup_for_mount(&self, dir: &Object<F>, name: &[u8]) -> Result<Entry> {
+    async fn lookup_for_mount(&self, dir: &Object, name: &[u8]) -> Result<Entry> {
         let is_clients_root = self.view.port == Port::Privileged
             && !matches!(self.credential, Credential::Sys(claim) if claim.uid != 0);
         if is_clients_root
-            && self.view.table.source == Source::File
             && let (Ok(at), Ok(name)) = (self.at(dir), Name::new(name))
+            && at.options.mounts_as_root
             && !at.options.checks_subtree
         {
-            return at.child(&at.server_cx(), name);
+            return at.child(&at.server_cx(), name, None).await;
         }
-        self.lookup(dir, name)
+        self.lookup(dir, name).await
     }
 }
 
-struct Walk<'a, F> {
-    actor: &'a Actor<'a, F>,
+struct Walk<'a> {
+    actor: &'a Actor<'a>,
     /// The path of the export that the walk must end in.
     top: &'a Path,
+    /// Whether symlinks know the export by that path. A single directory is served as `/`.
+    has_real_path: bool,
     /// Where the walk is, without symlinks.
     path: PathBuf,
     /// The directories from `top` down to `path`; none while a symlink has led outside.
@@ -74,24 +80,25 @@ struct Walk<'a, F> {
     symlinks: usize,
 }
 
-impl<F: FileSystem> Walk<'_, F> {
-    fn step(&mut self, name: &[u8]) -> Result<()> {
+impl Walk<'_> {
+    async fn step(&mut self, name: &[u8]) -> Result<()> {
         if name == b".." {
             return self.step_up();
         }
         self.path.push(OsStr::from_bytes(name));
         if let Some(position) = self.export_here() {
-            return self.enter(position);
+            return self.enter(position).await;
         }
         let Some(&dir) = self.dirs.last() else {
             return Ok(());
         };
         let found = self
             .actor
-            .lookup_for_mount(&self.actor.resolve(dir)?, name)?;
+            .lookup_for_mount(&self.actor.resolve(dir).await?, name)
+            .await?;
         match found.attributes.file_type {
             FileType::Directory => self.dirs.push(found.id),
-            FileType::Symlink => self.follow(found.id)?,
+            FileType::Symlink => self.follow(found.id).await?,
             _ => return Err(Error::NotDirectory),
         }
         Ok(())
@@ -101,7 +108,7 @@ impl<F: FileSystem> Walk<'_, F> {
         match self.dirs.len() {
             // As in a LOOKUP, the top is its own parent. A symlink means the real parent.
             1 if self.symlinks == 0 => return Ok(()),
-            1 if self.path.parent().is_some() || self.is_path_made_up() => self.leave()?,
+            1 if self.path.parent().is_some() || !self.has_real_path => self.leave()?,
             1 => return Ok(()),
             _ => _ = self.dirs.pop(),
         }
@@ -109,19 +116,29 @@ impl<F: FileSystem> Walk<'_, F> {
         Ok(())
     }
 
-    fn follow(&mut self, link: FileId) -> Result<()> {
-        self.symlinks += 1;
-        if self.symlinks > SYMLINKS_MAX {
-            return Err(Error::NotFound);
-        }
-        let target = self.actor.read_link(&self.actor.resolve(link)?)?;
-        self.path.pop();
-        if target.starts_with(b"/") {
-            self.leave()?;
-            self.path = "/".into();
-            self.export_here().map_or(Ok(()), |it| self.enter(it))?;
-        }
-        names_of(&target).try_for_each(|name| self.step(name))
+    fn follow(&mut self, link: FileId) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            self.symlinks += 1;
+            if self.symlinks > SYMLINKS_MAX {
+                return Err(Error::NotFound);
+            }
+            let target = self
+                .actor
+                .read_link(&self.actor.resolve(link).await?)
+                .await?;
+            self.path.pop();
+            if target.starts_with(b"/") {
+                self.leave()?;
+                self.path = "/".into();
+                if let Some(position) = self.export_here() {
+                    self.enter(position).await?;
+                }
+            }
+            for name in Vec::from_iter(names_of(&target)) {
+                self.step(name).await?;
+            }
+            Ok(())
+        })
     }
 
     /// The client's export at the present path, if that is `top` or lies inside it.
@@ -132,27 +149,22 @@ impl<F: FileSystem> Walk<'_, F> {
         (path == self.top || !self.dirs.is_empty() && *path == self.path).then_some(position)
     }
 
-    fn enter(&mut self, position: usize) -> Result<()> {
+    async fn enter(&mut self, position: usize) -> Result<()> {
         self.path = self.actor.view.table.exports[position].paths[0].clone();
         if self.path == self.top {
             self.dirs.clear();
         }
-        self.dirs.push(self.actor.top_of(position)?.id);
+        self.dirs.push(self.actor.top_of(position).await?.id);
         Ok(())
     }
 
     /// Lets the walk go outside, from where the export's own path leads back in.
     fn leave(&mut self) -> Result<()> {
-        if self.is_path_made_up() {
+        if !self.has_real_path {
             return Err(Error::AccessDenied);
         }
         self.dirs.clear();
         Ok(())
-    }
-
-    /// A single directory is served as `/`, which is not the path that symlinks know it by.
-    fn is_path_made_up(&self) -> bool {
-        self.actor.view.table.source == Source::Builder
     }
 }
 

@@ -1,7 +1,8 @@
 //! Files, as the front ends know them.
 
-use flitfs_fs::{self as fs, Access, Attributes, Error, FileSystem, FileType, Result};
+use flitfs_fs::{self as fs, Access, Attributes, Error, FileType, Result};
 
+use super::Node;
 use super::handle::Tag;
 
 /// A file as it is reached through one export. Through another it has another id.
@@ -12,8 +13,8 @@ pub(crate) struct FileId {
 }
 
 impl FileId {
-    pub(crate) fn shares_export_with(&self, other: &Self) -> bool {
-        self.export == other.export
+    pub(crate) fn export(&self) -> Tag {
+        self.export
     }
 }
 
@@ -25,18 +26,18 @@ pub(crate) struct Entry {
 }
 
 /// A resolved file.
-pub(crate) struct Object<F: FileSystem> {
+pub(crate) struct Object {
     pub(crate) id: FileId,
     /// As they were when it was resolved.
     pub(crate) attributes: Attributes,
-    pub(super) body: Body<F>,
+    pub(super) body: Body,
     /// What an open allows, whatever the mode has become.
     pub(super) opened: Access,
 }
 
-pub(super) enum Body<F: FileSystem> {
+pub(super) enum Body {
     Real {
-        node: F::Node,
+        node: Node,
         /// The position in the table of the export that has the node.
         export: usize,
         /// That of the export whose rules it is under: the same, or one that is mounted inside.
@@ -48,7 +49,7 @@ pub(super) enum Body<F: FileSystem> {
     Covered { parent: FileId },
 }
 
-impl<F: FileSystem> Object<F> {
+impl Object {
     pub(crate) fn entry(&self) -> Entry {
         Entry {
             id: self.id,

@@ -1,134 +1,164 @@
 //! What a client holds on a file between calls: opens, byte-range locks and watches.
 
-use flitfs_fs::{Access, ByteRange, Error, FileSystem, Lock, Result, Watch};
+use flitfs_fs::{Access, ByteRange, Error, Lock, Result, Watch};
 
-use super::{Actor, FileId, Object, permission};
+use super::{Actor, FileId, Node, Object, permission};
 
 /// A file that was opened, and stays usable for that access until this is dropped.
-pub(crate) struct OpenFile<F: FileSystem> {
+pub(crate) struct OpenFile {
     pub(crate) id: FileId,
     access: Access,
     /// `None` if the back end holds nothing.
-    held: Option<Box<dyn flitfs_fs::OpenFile<F::Node>>>,
+    held: Option<Box<dyn flitfs_fs::OpenFile<Node>>>,
 }
 
 /// Makes the locks on one file hold against local processes, until it is dropped.
 #[derive(Default)]
 pub(crate) struct LockHolder(Option<Box<dyn flitfs_fs::LockHolder>>);
 
-impl<F: FileSystem> Actor<'_, F> {
+impl Actor<'_> {
+    /// Takes what [`Self::open`] will need for a file that is about to be made in `dir`.
+    pub(crate) async fn prepare_open(&self, dir: &Object) -> Result<()> {
+        let at = self.at(dir)?;
+        at.fs.prepare_open(&at.cx(), at.node).await
+    }
+
     /// With `owner_override` the file's owner gets in whatever its mode: that is for a file that the
     /// caller has just made, or had open before.
-    pub(crate) fn open(
+    pub(crate) async fn open(
         &self,
-        file: &Object<F>,
+        file: &Object,
         access: Access,
         owner_override: bool,
-    ) -> Result<OpenFile<F>> {
+    ) -> Result<OpenFile> {
         file.ensure_regular()?;
         let at = self.at(file)?;
         if access.write {
             at.ensure_writable()?;
         }
-        at.check(|caller, file| permission::open(caller, file, access, owner_override))?;
+        at.check(|caller, file| permission::open(caller, file, access, owner_override))
+            .await?;
         Ok(OpenFile {
             id: file.id,
             access,
-            held: at.fs.open(&at.cx(), at.node, access)?,
+            held: at.fs.open(&at.cx(), at.node, access).await?,
         })
     }
 
     /// The file behind `open`. The caller gets the open's access, so must be its opener.
-    pub(crate) fn resolve_open(&self, open: &OpenFile<F>) -> Result<Object<F>> {
-        self.resolve_granting(open, open.access)
+    pub(crate) async fn resolve_open(&self, open: &OpenFile) -> Result<Object> {
+        self.resolve_granting(open, open.access).await
     }
 
     /// The file behind `open`, for anybody: it may have lost its names, but its mode still counts.
-    pub(crate) fn resolve_through(&self, open: &OpenFile<F>) -> Result<Object<F>> {
-        self.resolve_granting(open, Access::default())
+    pub(crate) async fn resolve_through(&self, open: &OpenFile) -> Result<Object> {
+        self.resolve_granting(open, Access::default()).await
     }
 
-    fn resolve_granting(&self, open: &OpenFile<F>, opened: Access) -> Result<Object<F>> {
+    async fn resolve_granting(&self, open: &OpenFile, opened: Access) -> Result<Object> {
         let visit = self.visit_for(&open.id)?;
         let found = match &open.held {
-            Some(held) => held.resolve(&visit.cx(), opened)?,
-            None => visit.fs.resolve(&visit.cx(), &open.id.file)?,
+            Some(held) => visit.fs.counted(held.resolve(&visit.cx(), opened)).await?,
+            None => visit.fs.resolve(&visit.cx(), &open.id.file).await?,
         };
-        visit.admit(open.id, found, opened)
+        visit.admit(open.id, found, opened).await
     }
 
     /// Takes `lock`, or returns one that is in the way. `held` is what `holder` has so far.
-    pub(crate) fn lock(
+    pub(crate) async fn lock(
         &self,
-        open: &OpenFile<F>,
+        open: &OpenFile,
         holder: &mut LockHolder,
         lock: Lock,
-        held: impl IntoIterator<Item = Lock>,
+        held: impl IntoIterator<Item = Lock, IntoIter: Send> + Send,
     ) -> Result<Option<Lock>> {
         if !holder.0.as_ref().is_some_and(|it| it.can_hold(lock.kind)) {
-            let file = self.resolve_open(open)?;
+            let file = self.resolve_open(open).await?;
             let at = self.at(&file)?;
-            let Some(new) = at.fs.lock_holder(&at.cx(), at.node, lock.kind)? else {
+            let Some(new) = at.fs.lock_holder(&at.cx(), at.node, lock.kind).await? else {
                 return Ok(None);
             };
             // The old holder lets go only afterwards, so nobody can slip in between.
             for old in held {
-                if new.lock(old)?.is_some() {
+                if new.lock(old).await?.is_some() {
                     return Err(Error::AccessDenied);
                 }
             }
-            holder.0 = Some(new);
+            LockHolder(holder.0.replace(new)).close().await;
         }
-        holder.0.as_ref().map_or(Ok(None), |it| it.lock(lock))
+        match &holder.0 {
+            Some(holder) => holder.lock(lock).await,
+            None => Ok(None),
+        }
     }
 
     /// A lock that is in the way of `lock`, other than those of `holder`.
-    pub(crate) fn test_lock(
+    pub(crate) async fn test_lock(
         &self,
-        file: &Object<F>,
+        file: &Object,
         holder: Option<&LockHolder>,
         lock: Lock,
     ) -> Result<Option<Lock>> {
         if let Some(LockHolder(Some(holder))) = holder {
-            return holder.test(lock);
+            return holder.test(lock).await;
         }
         let at = self.at(file)?;
-        if at.judge(permission::write)?.is_err() {
-            self.readable(file)?;
+        if at.judge(permission::write).await?.is_err() {
+            self.readable(file).await?;
         }
-        at.fs.test_lock(&at.cx(), at.node, lock)
+        at.fs.test_lock(&at.cx(), at.node, lock).await
     }
 
     /// Promises to call `on_break` when `file` next changes, if every change can be seen.
-    pub(crate) fn watch(
+    pub(crate) async fn watch(
         &self,
-        file: &Object<F>,
+        file: &Object,
         on_break: impl FnOnce() + Send + 'static,
     ) -> Option<Watch> {
         file.ensure_regular().ok()?;
         let at = self.at(file).ok()?;
-        at.fs.watch(&at.cx(), at.node, Box::new(on_break))
+        at.fs.watch(&at.cx(), at.node, Box::new(on_break)).await
     }
 }
 
-impl<F: FileSystem> OpenFile<F> {
+impl OpenFile {
     /// Whether the file stays usable without a name.
     pub(crate) fn is_held(&self) -> bool {
         self.held.is_some()
+    }
+
+    /// Like dropping it, but completes only once the back end has closed the file.
+    pub(crate) async fn close(self) {
+        if let Some(held) = self.held {
+            held.close().await;
+        }
     }
 }
 
 impl LockHolder {
     /// Promises to call `on_open` when a local process opens the file, if none has it open.
-    pub(crate) fn watch_opens(&self, on_open: impl FnOnce() + Send + 'static) -> Option<Watch> {
+    pub(crate) async fn watch_opens(
+        &self,
+        on_open: impl FnOnce() + Send + 'static,
+    ) -> Option<Watch> {
         match &self.0 {
-            Some(holder) => holder.watch_opens(Box::new(on_open)),
+            Some(holder) => holder.watch_opens(Box::new(on_open)).await,
             // The back end says that nobody else takes locks.
             None => Some(Watch::new(())),
         }
     }
 
-    pub(crate) fn unlock(&self, range: ByteRange) -> Result<()> {
-        self.0.as_ref().map_or(Ok(()), |it| it.unlock(range))
+    pub(crate) async fn unlock(&self, range: ByteRange) -> Result<()> {
+        match &self.0 {
+            Some(holder) => holder.unlock(range).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Releases all its locks.
+    pub(crate) async fn close(self) {
+        if let Some(holder) = self.0 {
+            holder.close().await;
+        }
     }
 }

@@ -6,14 +6,23 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use flitfs_fs::{Attributes, Error, FileSystem, Name, Result};
+use flitfs_fs::{Attributes, Error, Name, Result};
 
-use super::permission;
 use super::visit::{At, Visit};
+use super::{Node, permission};
 
-impl<F: FileSystem> At<'_, F> {
-    pub(super) fn check_subtree(&self) -> Result<()> {
-        if self.caller().uid == 0 || self.any_path(|path| self.may_search_above(path))? {
+/// What is asked of a file's path.
+#[derive(Clone, Copy)]
+pub(super) enum PathTest {
+    /// The caller may search every directory on it.
+    Searchable,
+    /// It passes through no directory that is left out for the client.
+    NotExcluded,
+}
+
+impl At<'_> {
+    pub(super) async fn check_subtree(&self) -> Result<()> {
+        if self.caller().uid == 0 || self.any_path(PathTest::Searchable).await? {
             return Ok(());
         }
         let uid = self.caller().uid;
@@ -26,51 +35,58 @@ impl<F: FileSystem> At<'_, F> {
 
     /// Whether one of the file's paths in the export passes `test`. An open file that has lost all
     /// its names passes too.
-    pub(super) fn any_path(&self, test: impl Fn(&Path) -> Result<bool>) -> Result<bool> {
-        let mut paths = self.fs.paths(&self.cx(), self.node)?;
+    pub(super) async fn any_path(&self, test: PathTest) -> Result<bool> {
+        let mut paths = self.fs.paths(&self.cx(), self.node).await?;
         for _ in 0..ATTEMPTS_MAX {
             for path in &paths {
-                if test(path)? {
+                let passes = match test {
+                    PathTest::Searchable => self.may_search_above(path).await?,
+                    PathTest::NotExcluded => !self.excluded().any(|it| path.starts_with(it)),
+                };
+                if passes {
                     return Ok(true);
                 }
             }
             // A rename during the test is no reason to fail it.
-            let tested = std::mem::replace(&mut paths, self.fs.paths(&self.cx(), self.node)?);
+            let tested = std::mem::replace(&mut paths, self.fs.paths(&self.cx(), self.node).await?);
             if paths == tested {
-                return Ok(self.fs.attributes(&self.cx(), self.node)?.links == 0);
+                return Ok(self.fs.attributes(&self.cx(), self.node).await?.links == 0);
             }
         }
         Err(Error::TryLater)
     }
 
-    fn may_search_above(&self, path: &Path) -> Result<bool> {
+    async fn may_search_above(&self, path: &Path) -> Result<bool> {
         let (cx, mount) = (self.server_cx(), self.fs.mount(self.node));
-        let mut next = Some(self.fs.root());
+        let mut id = self.fs.root();
         let mut names = path.iter().peekable();
-        while let (Some(id), Some(name)) = (next, names.next()) {
-            let (dir, attributes) = match self.fs.resolve(&cx, &id) {
+        while let Some(name) = names.next() {
+            let (dir, attributes) = match self.fs.resolve(&cx, &id).await {
                 Err(Error::Stale) => return Ok(false),
                 found => found?,
             };
-            if self.fs.mount(&dir) == mount && !self.may_search(&dir, &attributes)? {
+            if self.fs.mount(&dir) == mount && !self.may_search(&dir, &attributes).await? {
                 return Ok(false);
             }
             let name = Name::new(name.as_bytes()).map_err(|_| Error::Invalid)?;
-            next = match names.peek().map(|_| self.fs.lookup(&cx, &dir, name)) {
-                Some(Err(Error::NotFound | Error::NotDirectory)) => return Ok(false),
-                found => found.transpose()?.map(|entry| entry.id),
-            };
+            if names.peek().is_some() {
+                id = match self.fs.lookup(&cx, &dir, name).await {
+                    Err(Error::NotFound | Error::NotDirectory) => return Ok(false),
+                    found => found?.id,
+                };
+            }
         }
         Ok(true)
     }
 }
 
-impl<F: FileSystem> Visit<'_, F> {
-    fn may_search(&self, dir: &F::Node, attributes: &Attributes) -> Result<bool> {
+impl Visit<'_> {
+    async fn may_search(&self, dir: &Node, attributes: &Attributes) -> Result<bool> {
         Ok(self
-            .judge_node(dir, attributes, permission::search)?
+            .judge_node(dir, attributes, permission::search)
+            .await?
             .is_ok()
-            && self.fs.access(&self.cx(), dir)?.execute)
+            && self.fs.access(&self.cx(), dir).await?.execute)
     }
 }
 

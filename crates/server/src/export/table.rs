@@ -1,134 +1,179 @@
 //! The exports that are in force. A reload makes a new table.
 
 use std::collections::{HashMap, HashSet};
-use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use flitfs_fs::{self as fs, Caller, Context, Error, FileSystem, Name, Result, Timestamp};
+use flitfs_fs::{self as fs, Timestamp};
 
 use super::handle::{Handles, Tag};
+use super::store::{Store, Way};
 use super::tree::Tree;
-use crate::builder::random;
-use crate::policy::{Exclusion, Rule, Source, User};
+use crate::policy::{Advice, Exclusion, Rule};
 
-pub(crate) struct Table<F> {
+#[derive(Clone)]
+pub(crate) struct Table {
     /// In the order of their tags.
-    pub(crate) exports: Vec<Export<F>>,
+    pub(crate) exports: Vec<Export>,
     pub(crate) exclusions: Vec<Exclusion>,
     /// The paths that `mountpoint` options name. Each had a mount when the table was planned.
     pub(crate) mount_points: HashSet<PathBuf>,
-    pub(crate) source: Source,
-    /// See [`Self::interim`].
-    pub(crate) is_interim: bool,
+    /// Whether a host without any export may run `showmount -e`.
+    pub(crate) lists_exports_to_all: bool,
+    pub(crate) advice: &'static Advice,
     pub(super) tree: Tree,
     /// The positions of the exports that have `fsid=0` for some client, in the order of their paths.
     pub(super) roots: Vec<usize>,
     /// For each export.
     pub(super) nests: Vec<Nest>,
+    /// The positions of the exports to which the way from an outer one is not known. That one
+    /// cannot tell where their rules begin, so it keeps its clients out of them.
+    pub(super) unplaced: Vec<usize>,
+    /// The tags of all exports that the server has had, and of the pseudo file system.
+    pub(super) known_tags: HashSet<Tag>,
+    /// See [`Self::reopening`].
+    reopening: Vec<Tag>,
     /// The handles of the pseudo file system.
-    pub(super) pseudo: Handles,
+    pub(super) pseudo: Arc<Handles>,
     /// When the pseudo file system last changed.
     pub(super) made: Timestamp,
 }
 
-pub(crate) struct Export<F> {
+#[derive(Clone)]
+pub(crate) struct Export {
     /// The canonical path, then others that lead there through symlinks.
     pub(crate) paths: Vec<PathBuf>,
+    /// Whether that is the path that symlinks know it by.
+    pub(crate) has_real_path: bool,
     /// In the order in which they are tried.
     pub(crate) rules: Vec<Rule>,
-    pub(crate) store: Arc<Store<F>>,
+    pub(crate) store: Arc<Store>,
 }
 
-/// The part of an export that outlives a reload.
-pub(crate) struct Store<F> {
-    pub(super) fs: Arc<F>,
-    pub(super) handles: Handles,
-    /// Differs each time that the back end is opened.
-    pub(super) boot: u64,
-    /// The owner of every new file, where the back end cannot act as the caller.
-    sole_creator: Option<u32>,
-    top_fsid: OnceLock<u64>,
-}
-
-/// Why one export cannot be put in a table.
-#[derive(Debug)]
+/// The export at `path` cannot be put in a table.
+#[derive(Debug, thiserror::Error)]
+#[error("its handles look like those of {other:?}; give it a new key")]
 pub(crate) struct TableError {
     pub(crate) path: PathBuf,
-    pub(crate) error: io::Error,
+    other: PathBuf,
 }
 
 /// Where other exports lie inside one.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Nest {
     /// Its directories that lead to them, with their numbers in the tree.
     pub(super) ways: HashMap<fs::FileId, u64>,
-    /// Its [mounts](FileSystem::mount) that are exports themselves, with their positions.
+    /// Its [mounts](fs::FileSystem::mount) that are exports themselves, with their positions.
     pub(super) mounts: HashMap<u64, usize>,
 }
 
-impl<F: FileSystem> Table<F> {
-    /// This may wait for the disk, if one export lies inside another.
+/// A path of one export that lies inside another.
+pub(crate) struct Nested {
+    /// The position of the outer export.
+    pub(crate) outer: usize,
+    inner: usize,
+    /// From the top of the outer export.
+    pub(crate) path: PathBuf,
+}
+
+impl Table {
+    /// Each export that is [nested](Self::nested) must then be [placed](Self::place).
     pub(crate) fn new(
-        mut exports: Vec<Export<F>>,
+        mut exports: Vec<Export>,
         key: [u8; 16],
-        source: Source,
+        advice: &'static Advice,
     ) -> Result<Self, TableError> {
         exports.sort_by_key(Export::tag);
         let pseudo = Handles::new(key, &fs::FileId::new(PSEUDO_ROOT).expect("it is short"));
-        let mut tags = vec![pseudo.tag()];
+        let mut owners = HashMap::from([(pseudo.tag(), Path::new("/"))]);
         for export in &exports {
-            if tags.first() == Some(&export.tag()) || tags.last() == Some(&export.tag()) {
-                return Err(export.failed(io::Error::other(
-                    "its handles look like another export's; give it a new key",
-                )));
+            if let Some(other) = owners.insert(export.tag(), &export.paths[0]) {
+                let (path, other) = (export.paths[0].clone(), other.to_owned());
+                return Err(TableError { path, other });
             }
-            tags.push(export.tag());
         }
-        let tree = Tree::new(exports.iter().map(|export| &export.paths[..]));
-        let nest = |export: &Export<F>| {
-            let (fs, mut nest) = (&*export.store.fs, Nest::default());
-            let explored = nest.explore(fs, fs.root(), &tree, Tree::number(&export.paths[0]));
-            explored.map_err(|error| export.failed(io::Error::other(error)))?;
-            Ok(nest)
-        };
+        let known_tags = owners.into_keys().collect();
         let is_root = |rule: &Rule| rule.options.fsid == Some(0);
         let mut roots: Vec<usize> = (0..exports.len()).collect();
         roots.retain(|&position| exports[position].rules.iter().any(is_root));
         roots.sort_by_key(|&position| &exports[position].paths[0]);
         Ok(Self {
+            tree: Tree::new(exports.iter().map(|export| &export.paths[..])),
             roots,
-            nests: exports
-                .iter()
-                .map(nest)
-                .collect::<Result<_, TableError>>()?,
+            nests: vec![Nest::default(); exports.len()],
             exports,
             exclusions: Vec::new(),
             mount_points: HashSet::new(),
-            source,
-            is_interim: false,
-            tree,
-            pseudo,
+            lists_exports_to_all: false,
+            advice,
+            unplaced: Vec::new(),
+            known_tags,
+            reopening: Vec::new(),
+            pseudo: Arc::new(pseudo),
             made: Timestamp::now(),
         })
     }
 
     /// A table without exports, for which no handle is valid.
-    pub(crate) fn empty(source: Source) -> Self {
-        Self::new(Vec::new(), [0; 16], source).expect("only an export can fail")
+    pub(crate) fn empty(advice: &'static Advice) -> Self {
+        Self::new(Vec::new(), [0; 16], advice).expect("only an export can fail")
     }
 
-    /// A table that makes calls wait for the next one, so that back ends can be closed and opened
-    /// again without any handle going stale.
-    pub(crate) fn interim() -> Self {
-        Self {
-            is_interim: true,
-            ..Self::empty(Source::File)
+    /// Remembers the exports of the table that this one replaces.
+    pub(crate) fn succeed(&mut self, earlier: &Self) {
+        self.known_tags.extend(&earlier.known_tags);
+    }
+
+    pub(crate) fn nested(&self) -> Vec<Nested> {
+        let mut nested = Vec::new();
+        for (inner, export) in self.exports.iter().enumerate() {
+            for path in &export.paths {
+                nested.extend(path.ancestors().skip(1).filter_map(|above| {
+                    let outer = self.tree.at(above)?.export?;
+                    let path = path.strip_prefix(&self.exports[outer].paths[0]).ok()?;
+                    let path = path.to_owned();
+                    Some(Nested { outer, inner, path })
+                }));
+            }
         }
+        nested
     }
 
-    pub(super) fn position(&self, tag: Tag) -> Option<usize> {
+    /// Records the way to a nested export, or that it is not known.
+    pub(crate) fn place(&mut self, nested: &Nested, way: Option<&Way>) {
+        let Some(way) = way else {
+            self.unplaced.push(nested.inner);
+            return;
+        };
+        let nest = &mut self.nests[nested.outer];
+        let mut dir = self.exports[nested.outer].paths[0].clone();
+        for (&id, name) in way.dirs.iter().zip(&nested.path) {
+            nest.ways.insert(id, Tree::number(&dir));
+            dir.push(name);
+        }
+        nest.mounts.extend(way.mount.map(|it| (it, nested.inner)));
+    }
+
+    /// The same table without the back ends of the exports at `paths`, so that those can be closed
+    /// and opened again without any handle going stale. Calls on them wait for the next table.
+    pub(crate) fn reopening(&self, paths: &[&Path]) -> Self {
+        let mut table = self.clone();
+        for export in &mut table.exports {
+            if paths.contains(&&*export.paths[0]) {
+                export.store = Arc::new(export.store.placeholder());
+                table.reopening.push(export.tag());
+            }
+        }
+        table
+    }
+
+    /// Whether the export with `tag`, or with `None` any export, is [reopening](Self::reopening).
+    pub(crate) fn is_reopening(&self, tag: Option<Tag>) -> bool {
+        let mut tags = self.reopening.iter();
+        tags.any(|&it| tag.is_none_or(|tag| tag == it))
+    }
+
+    pub(crate) fn position(&self, tag: Tag) -> Option<usize> {
         self.exports.binary_search_by_key(&tag, Export::tag).ok()
     }
 
@@ -138,73 +183,9 @@ impl<F: FileSystem> Table<F> {
     }
 }
 
-impl<F> Export<F> {
-    pub(super) fn tag(&self) -> Tag {
+impl Export {
+    pub(crate) fn tag(&self) -> Tag {
         self.store.handles.tag()
-    }
-
-    fn failed(&self, error: io::Error) -> TableError {
-        let path = self.paths[0].clone();
-        TableError { path, error }
-    }
-}
-
-impl<F: FileSystem> Store<F> {
-    pub(crate) fn new(fs: Arc<F>, key: [u8; 16], acts_as_caller: bool) -> io::Result<Self> {
-        Ok(Self {
-            handles: Handles::new(key, &fs.root()),
-            fs,
-            boot: u64::from_ne_bytes(random()?),
-            sole_creator: (!acts_as_caller).then(|| User::current().uid),
-            top_fsid: OnceLock::new(),
-        })
-    }
-
-    pub(crate) fn fs(&self) -> &F {
-        &self.fs
-    }
-
-    /// Whether a file that `uid` creates would be theirs to use.
-    pub(super) fn may_create(&self, uid: u32) -> bool {
-        self.sole_creator.is_none_or(|it| uid == it || uid == 0)
-    }
-
-    /// The file system that holds the top directory.
-    pub(super) fn top_fsid(&self, cx: &Context) -> Result<u64> {
-        if let Some(&fsid) = self.top_fsid.get() {
-            return Ok(fsid);
-        }
-        let (_, top) = self.fs.resolve(cx, &self.fs.root())?;
-        Ok(*self.top_fsid.get_or_init(|| top.fsid))
-    }
-}
-
-impl Nest {
-    /// Follows the tree down from the branch `number`, which is the directory `id` of `fs`.
-    fn explore<F: FileSystem>(
-        &mut self,
-        fs: &F,
-        id: fs::FileId,
-        tree: &Tree,
-        number: u64,
-    ) -> Result<()> {
-        let (uid, gid, groups) = (0, 0, &[]);
-        let cx = Context::new(Caller { uid, gid, groups }, true);
-        for branch in tree.children(number) {
-            let name = Name::new(branch.name().as_bytes()).map_err(|_| Error::Invalid)?;
-            let (dir, _) = fs.resolve(&cx, &id)?;
-            let child = match fs.lookup(&cx, &dir, name) {
-                Err(Error::NotFound | Error::NotDirectory | Error::AccessDenied) => continue,
-                found => found?.id,
-            };
-            self.ways.insert(id, number);
-            let mount = fs.mount(&fs.resolve(&cx, &child)?.0);
-            if let Some(export) = branch.export.filter(|_| mount != fs.mount(&dir)) {
-                self.mounts.insert(mount, export);
-            }
-            self.explore(fs, child, tree, branch.number)?;
-        }
-        Ok(())
     }
 }
 

@@ -8,9 +8,11 @@ use std::path::{Path, PathBuf};
 use flitfs_fs::Cookie;
 use siphasher::sip::SipHasher24;
 
+#[derive(Clone)]
 pub(super) struct Tree(HashMap<u64, Branch>);
 
 /// An export, or a directory above one.
+#[derive(Clone)]
 pub(super) struct Branch {
     /// Made from the path alone, so that no reload changes it. It is the id, the fileid and the
     /// cookie of a pseudo directory.

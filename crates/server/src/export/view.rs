@@ -6,19 +6,20 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Table;
+use super::handle::Tag;
 use super::tree::Tree;
 use crate::policy::{Choice, Exclusion, Options};
 
-pub(crate) struct View<F> {
-    pub(crate) table: Arc<Table<F>>,
+pub(crate) struct View {
+    pub(crate) table: Arc<Table>,
     pub(super) client: IpAddr,
     pub(super) port: Port,
     /// For each export, the position of the rule that names the client.
     rules: Box<[Option<usize>]>,
     /// The positions of the table's exclusions that apply to the client.
     excluded: Vec<usize>,
-    /// The positions of the exports that a failed lookup keeps from the client, and that an outer
-    /// export would give it on better terms.
+    /// The positions of the exports that the client must not reach through an outer one: those that
+    /// a failed lookup keeps from it, and those whose place in the outer one is not known.
     undecided: Vec<usize>,
     /// The branches of the tree that lie above those exports.
     ways: HashSet<u64>,
@@ -35,9 +36,9 @@ pub(crate) enum Port {
     Rdma,
 }
 
-impl<F> View<F> {
+impl View {
     pub(crate) fn new(
-        table: Arc<Table<F>>,
+        table: Arc<Table>,
         client: IpAddr,
         port: Port,
         choices: &[Choice],
@@ -57,13 +58,14 @@ impl<F> View<F> {
             ways.extend(above.map(Tree::number));
             has_insecure |= !export.rules[rule].options.secure;
         }
+        let undecided = table.unplaced.clone();
         let mut view = Self {
             table,
             client,
             port,
             rules,
             excluded,
-            undecided: Vec::new(),
+            undecided,
             ways,
             has_insecure,
         };
@@ -94,8 +96,24 @@ impl<F> View<F> {
         !self.excluded.is_empty() || !self.undecided.is_empty()
     }
 
+    /// Whether any of them will be served once its file system answers.
+    pub(crate) fn awaits_export(&self) -> bool {
+        self.exclusions().any(|it| it.is_awaited)
+    }
+
+    /// Whether a handle with `tag` could be of such a directory, from before the server started.
+    pub(super) fn may_await(&self, tag: Tag) -> bool {
+        self.awaits_export() && !self.table.known_tags.contains(&tag)
+    }
+
     pub(super) fn exclusions(&self) -> impl Iterator<Item = &Exclusion> {
         self.excluded.iter().map(|&it| &self.table.exclusions[it])
+    }
+
+    /// Whether the way to the export at `path` from an outer one is not known.
+    pub(super) fn is_unplaced(&self, path: &Path) -> bool {
+        let export = self.table.tree.at(path).and_then(|branch| branch.export);
+        export.is_some_and(|it| self.table.unplaced.contains(&it))
     }
 
     pub(super) fn undecided_paths(&self) -> impl Iterator<Item = &Path> {

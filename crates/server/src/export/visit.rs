@@ -2,18 +2,20 @@
 
 use std::ops::Deref;
 
-use flitfs_fs::{self as fs, Attributes, Caller, Context, Error, FileSystem, Result};
+use flitfs_fs::{self as fs, Attributes, Caller, Context, Error, Result};
 use flitfs_rpc::Credential;
 
 use super::object::Body;
-use super::{Actor, Entry, Export, FileId, Object, Port, Protocol, permission};
-use crate::policy::{Identity, Options, Source};
+use super::{
+    Actor, Backend, Entry, Export, FileId, Node, Object, Port, Protocol, Store, permission,
+};
+use crate::policy::{Identity, Options};
 
-pub(super) struct Visit<'a, F> {
-    pub(super) actor: &'a Actor<'a, F>,
+pub(super) struct Visit<'a> {
+    pub(super) actor: &'a Actor<'a>,
     pub(super) position: usize,
-    pub(super) export: &'a Export<F>,
-    pub(super) fs: &'a F,
+    pub(super) export: &'a Export,
+    pub(super) fs: &'a Backend,
     /// The export's own options, which say what belongs to it and under which fsid.
     pub(super) layout: &'a Options,
     /// The options that say what is allowed.
@@ -21,16 +23,33 @@ pub(super) struct Visit<'a, F> {
     identity: Identity<'a>,
 }
 
-/// A visit to one file.
-pub(super) struct At<'a, F: FileSystem> {
-    visit: Visit<'a, F>,
-    pub(super) file: &'a Object<F>,
-    pub(super) node: &'a F::Node,
+/// Turns a back end's fsids into those that clients are told.
+pub(super) struct FsidMap<'a> {
+    store: &'a Store,
+    /// The fsid of the export's top file system, and the one that `fsid=` gives it.
+    renamed: Option<(u64, u64)>,
 }
 
-impl<F: FileSystem> Actor<'_, F> {
+impl FsidMap<'_> {
+    pub(super) fn apply(&self, mut attributes: Attributes) -> Attributes {
+        attributes.fsid = match self.renamed {
+            Some((top, shown)) if attributes.fsid == top => shown,
+            _ => self.store.shown_fsid(attributes.fsid),
+        };
+        attributes
+    }
+}
+
+/// A visit to one file.
+pub(super) struct At<'a> {
+    visit: Visit<'a>,
+    pub(super) file: &'a Object,
+    pub(super) node: &'a Node,
+}
+
+impl Actor<'_> {
     /// A directory that the server makes up fails with [`Error::ReadOnly`].
-    pub(super) fn at<'a>(&'a self, file: &'a Object<F>) -> Result<At<'a, F>> {
+    pub(super) fn at<'a>(&'a self, file: &'a Object) -> Result<At<'a>> {
         let Body::Real {
             ref node,
             export,
@@ -44,20 +63,20 @@ impl<F: FileSystem> Actor<'_, F> {
     }
 
     /// For a call on two files, which must be in one export.
-    pub(super) fn at_both<'a>(&'a self, files: [&'a Object<F>; 2]) -> Result<[At<'a, F>; 2]> {
+    pub(super) fn at_both<'a>(&'a self, files: [&'a Object; 2]) -> Result<[At<'a>; 2]> {
         match files[0].id.export == files[1].id.export {
             true => Ok([self.at(files[0])?, self.at(files[1])?]),
             false => Err(Error::CrossDevice),
         }
     }
 
-    pub(super) fn visit_for(&self, id: &FileId) -> Result<Visit<'_, F>> {
+    pub(super) fn visit_for(&self, id: &FileId) -> Result<Visit<'_>> {
         let position = self.view.table.position(id.export).ok_or(Error::Stale)?;
         self.visit(position, position)
     }
 
     /// Enters the export at `position`, under the rules of that at `ruler`.
-    pub(super) fn visit(&self, position: usize, ruler: usize) -> Result<Visit<'_, F>> {
+    pub(super) fn visit(&self, position: usize, ruler: usize) -> Result<Visit<'_>> {
         let (export, options) = (&self.view.table.exports[position], self.options(ruler)?);
         Ok(Visit {
             actor: self,
@@ -94,7 +113,7 @@ impl<F: FileSystem> Actor<'_, F> {
             return refuse(why, Error::NotPermitted);
         }
         if *self.credential == Credential::None
-            && self.needs_credentials()
+            && options.needs_credentials
             && self.protocol != Protocol::Mount
         {
             return refuse("needs AUTH_SYS; mount with sec=sys", Error::AccessDenied);
@@ -103,19 +122,18 @@ impl<F: FileSystem> Actor<'_, F> {
     }
 }
 
-impl<F: FileSystem> Visit<'_, F> {
+impl Visit<'_> {
     pub(super) fn caller(&self) -> Caller<'_> {
         self.identity.caller()
     }
 
     pub(super) fn cx(&self) -> Context<'_> {
-        Context::new(self.caller(), self.actor.may_block)
+        Context::new(self.caller()).with_resources(&self.actor.resources)
     }
 
     /// For what the server looks up on its own behalf, whatever the caller may do.
-    pub(super) fn server_cx(&self) -> Context<'static> {
-        let (uid, gid, groups) = (0, 0, &[]);
-        Context::new(Caller { uid, gid, groups }, self.actor.may_block)
+    pub(super) fn server_cx(&self) -> Context<'_> {
+        Context::new(Caller::ROOT).with_resources(&self.actor.resources)
     }
 
     pub(super) fn id(&self, file: fs::FileId) -> FileId {
@@ -123,44 +141,45 @@ impl<F: FileSystem> Visit<'_, F> {
         FileId { export, file }
     }
 
-    pub(super) fn entry(&self, found: fs::Entry) -> Result<Entry> {
+    pub(super) async fn shown_entry(&self, found: fs::Entry) -> Result<Entry> {
         Ok(Entry {
             id: self.id(found.id),
-            attributes: self.shown(found.attributes)?,
+            attributes: self.shown(found.attributes).await?,
         })
     }
 
     /// Attributes as clients are told them.
-    pub(super) fn shown(&self, mut attributes: Attributes) -> Result<Attributes> {
-        if let Some(fsid) = self.layout.fsid
-            && attributes.fsid == self.export.store.top_fsid(&self.cx())?
-        {
-            attributes.fsid = fsid;
-        }
-        Ok(attributes)
+    pub(super) async fn shown(&self, attributes: Attributes) -> Result<Attributes> {
+        Ok(self.fsid_map().await?.apply(attributes))
+    }
+
+    pub(super) async fn fsid_map(&self) -> Result<FsidMap<'_>> {
+        let store = &*self.export.store;
+        let renamed = match self.layout.fsid {
+            Some(shown) => Some((store.top_fsid(&self.cx()).await?, shown)),
+            None => None,
+        };
+        Ok(FsidMap { store, renamed })
     }
 
     pub(super) fn ensure_writable(&self) -> Result<()> {
         if !self.options.writable {
-            self.log_refusal(
-                "the export is read-only",
-                ["to allow changes, add --rw", "to allow changes, say rw"],
-            );
+            self.log_refusal("the export is read-only", self.options.advice.read_only);
             return Err(Error::ReadOnly);
         }
         Ok(())
     }
 
     /// Runs one of the checks of [`permission`] on `node`, with what its ACL adds to its mode.
-    pub(super) fn judge_node<T>(
+    pub(super) async fn judge_node<T>(
         &self,
-        node: &F::Node,
+        node: &Node,
         file: &Attributes,
         judge: impl FnOnce(&Caller, &Attributes) -> T,
     ) -> Result<T> {
         let caller = self.caller();
         if permission::acl_could_add(&caller, file)
-            && let Some(access) = self.fs.acl(&self.cx(), node)?
+            && let Some(access) = self.fs.acl(&self.cx(), node).await?
         {
             return Ok(judge(&caller, &permission::under_acl(file, access)));
         }
@@ -173,42 +192,44 @@ impl<F: FileSystem> Visit<'_, F> {
             let uid = self.caller().uid;
             self.log_refusal(
                 format_args!("root counts as user {uid}, who lacks permission"),
-                [
-                    "see --squash-to and --no-root-squash",
-                    "see anonuid and no_root_squash",
-                ],
+                self.options.advice.root_squashed,
             );
         }
         verdict
     }
 
-    /// Takes the cure in terms of the command line, and in those of an exports file.
-    pub(super) fn log_refusal(&self, why: impl std::fmt::Display, [flags, file]: [&str; 2]) {
+    /// Names the export, unless it is `/`, as a directory that is served alone is.
+    pub(super) fn log_refusal(&self, why: impl std::fmt::Display, cure: &str) {
         let (actor, path) = (self.actor, &self.export.paths[0]);
-        match actor.view.table.source {
-            Source::Builder => actor.log_refusal(format_args!("{why}; {flags}")),
-            Source::File => actor.log_refusal(format_args!("{path:?}: {why}; {file}")),
+        if self.export.paths[0].parent().is_some() {
+            actor.log_refusal(format_args!("{path:?}: {why}; {cure}"));
+        } else {
+            actor.log_refusal(format_args!("{why}; {cure}"));
         }
     }
 }
 
-impl<F: FileSystem> At<'_, F> {
+impl At<'_> {
     /// Runs one of the checks of [`permission`] on the file.
-    pub(super) fn check<T>(
+    pub(super) async fn check<T>(
         &self,
         check: impl FnOnce(&Caller, &Attributes) -> Result<T>,
     ) -> Result<T> {
-        self.enforce(self.judge(check)?)
+        self.enforce(self.judge(check).await?)
     }
 
     /// The same for a question, to which no is no refusal.
-    pub(super) fn judge<T>(&self, judge: impl FnOnce(&Caller, &Attributes) -> T) -> Result<T> {
+    pub(super) async fn judge<T>(
+        &self,
+        judge: impl FnOnce(&Caller, &Attributes) -> T,
+    ) -> Result<T> {
         self.judge_node(self.node, &self.file.attributes, judge)
+            .await
     }
 }
 
-impl<'a, F: FileSystem> Deref for At<'a, F> {
-    type Target = Visit<'a, F>;
+impl<'a> Deref for At<'a> {
+    type Target = Visit<'a>;
 
     fn deref(&self) -> &Self::Target {
         &self.visit

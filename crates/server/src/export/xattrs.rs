@@ -1,77 +1,88 @@
 //! A user's extended attributes (RFC 8276), under the rules of xattr(7).
 
-use flitfs_fs::{Access, Error, FileSystem, FileType, Result, XattrMode};
+use flitfs_fs::{Access, Error, FileType, Result, XattrMode};
 
 use super::visit::At;
 use super::{Actor, Object, permission};
 
-impl<F: FileSystem> Actor<'_, F> {
+impl Actor<'_> {
     /// Whether the caller may read and list them, and whether set and remove them.
-    pub(crate) fn xattr_access(&self, object: &Object<F>) -> Result<Access> {
-        let access = self.access(object)?;
+    pub(crate) async fn xattr_access(&self, object: &Object) -> Result<Access> {
+        let access = self.access(object).await?;
         Ok(Access {
             read: access.read,
-            write: access.write && self.at(object)?.judge(permission::change_xattrs)?.is_ok(),
+            write: access.write
+                && self
+                    .at(object)?
+                    .judge(permission::change_xattrs)
+                    .await?
+                    .is_ok(),
             execute: false,
         })
     }
 
-    pub(crate) fn xattr(&self, object: &Object<F>, name: &[u8]) -> Result<Vec<u8>> {
+    pub(crate) async fn xattr(&self, object: &Object, name: &[u8]) -> Result<Vec<u8>> {
         ensure_name(name)?;
-        let at = self.with_readable_xattrs(object)?.ok_or(Error::NoXattr)?;
-        at.fs.xattr(&at.cx(), at.node, name)
+        let at = self
+            .with_readable_xattrs(object)
+            .await?
+            .ok_or(Error::NoXattr)?;
+        at.fs.xattr(&at.cx(), at.node, name).await
     }
 
     /// In order, so that a place in the list means the same from one call to the next.
-    pub(crate) fn xattr_names(&self, object: &Object<F>) -> Result<Vec<Vec<u8>>> {
-        let mut names = match self.with_readable_xattrs(object)? {
-            Some(at) => at.fs.xattr_names(&at.cx(), at.node)?,
+    pub(crate) async fn xattr_names(&self, object: &Object) -> Result<Vec<Vec<u8>>> {
+        let mut names = match self.with_readable_xattrs(object).await? {
+            Some(at) => at.fs.xattr_names(&at.cx(), at.node).await?,
             None => Vec::new(),
         };
         names.sort_unstable();
         Ok(names)
     }
 
-    pub(crate) fn set_xattr(
+    pub(crate) async fn set_xattr(
         &self,
-        object: &Object<F>,
+        object: &Object,
         name: &[u8],
         value: &[u8],
         mode: XattrMode,
     ) -> Result<()> {
-        let at = self.with_changeable_xattr(object, name)?;
+        let at = self.with_changeable_xattr(object, name).await?;
         if value.len() > VALUE_BYTES_MAX {
             return Err(Error::XattrTooLarge);
         }
-        self.changing(&[object.id], || {
-            at.fs.set_xattr(&at.cx(), at.node, name, value, mode)
-        })
+        self.changing(
+            &[object.id],
+            at.fs.set_xattr(&at.cx(), at.node, name, value, mode),
+        )
+        .await
     }
 
-    pub(crate) fn remove_xattr(&self, object: &Object<F>, name: &[u8]) -> Result<()> {
-        let at = self.with_changeable_xattr(object, name)?;
-        self.changing(&[object.id], || at.fs.remove_xattr(&at.cx(), at.node, name))
+    pub(crate) async fn remove_xattr(&self, object: &Object, name: &[u8]) -> Result<()> {
+        let at = self.with_changeable_xattr(object, name).await?;
+        self.changing(&[object.id], at.fs.remove_xattr(&at.cx(), at.node, name))
+            .await
     }
 
     /// `None` for the kinds of file that have none.
-    fn with_readable_xattrs<'a>(&'a self, object: &'a Object<F>) -> Result<Option<At<'a, F>>> {
+    async fn with_readable_xattrs<'a>(&'a self, object: &'a Object) -> Result<Option<At<'a>>> {
         if !object.is_real() {
             return Ok(None);
         }
         let (at, file_type) = (self.at(object)?, object.attributes.file_type);
-        at.check(permission::list)?;
+        at.check(permission::list).await?;
         Ok(matches!(file_type, FileType::Regular | FileType::Directory).then_some(at))
     }
 
-    fn with_changeable_xattr<'a>(
+    async fn with_changeable_xattr<'a>(
         &'a self,
-        object: &'a Object<F>,
+        object: &'a Object,
         name: &[u8],
-    ) -> Result<At<'a, F>> {
+    ) -> Result<At<'a>> {
         let at = self.at(object)?;
         at.ensure_writable()?;
         ensure_name(name)?;
-        at.check(permission::change_xattrs)?;
+        at.check(permission::change_xattrs).await?;
         Ok(at)
     }
 }

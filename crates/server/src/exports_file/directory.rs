@@ -1,10 +1,13 @@
 //! Where an entry's path leads on this machine.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags};
+
+use crate::probes::Probes;
 
 /// Symlinks are resolved only when the file is read. One that appears later is not followed, or
 /// whoever can make it could have anything exported at any time.
@@ -15,11 +18,40 @@ pub(super) struct Location {
     pub(super) path: PathBuf,
     /// Where each symlink on the way lies.
     pub(super) symlinks: Vec<PathBuf>,
+    /// Whether a file system on the way did not answer, so that `path` may still have symlinks.
+    pub(super) is_guess: bool,
+}
+
+/// The mount that a path is on.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Mount {
+    pub(super) id: u64,
+    /// Whether the path is its mount point.
+    pub(super) is_root: bool,
 }
 
 impl Location {
     pub(super) fn resolve(written: &Path) -> Self {
-        Self::resolve_with(written, |path| path.read_link().ok())
+        let resolved = Self::resolve_all([written.to_owned()]).remove(written);
+        resolved.expect("every path gets a location")
+    }
+
+    /// Waits for them all at once.
+    pub(super) fn resolve_all(paths: impl IntoIterator<Item = PathBuf>) -> HashMap<PathBuf, Self> {
+        static PROBES: Probes<PathBuf, Location> = Probes::brief();
+        let paths = Vec::from_iter(paths);
+        let mut found = PROBES.run_all(paths.iter().map(|written| {
+            let own = written.clone();
+            let resolve = move || Self::resolve_with(&own, |path| path.read_link().ok());
+            (written.clone(), resolve)
+        }));
+        for written in paths {
+            found.entry(written).or_insert_with_key(|written| Self {
+                is_guess: true,
+                ..Self::resolve_with(written, |_| None)
+            });
+        }
+        found
     }
 
     /// Follows only the symlinks of the root file system, and so waits for no other.
@@ -55,11 +87,13 @@ impl Location {
             written: written.components().collect(),
             path,
             symlinks,
+            is_guess: false,
         }
     }
 }
 
-/// Checks that there is a directory at `path`, and no symlink on the way.
+/// Checks that there is a directory at `path`, and no symlink on the way. This waits for its file
+/// system.
 pub(crate) fn find_directory(path: &Path) -> io::Result<()> {
     if path.canonicalize()? != path {
         return Err(io::Error::other(
@@ -71,22 +105,29 @@ pub(crate) fn find_directory(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-pub(super) fn is_mount_point(path: &Path) -> bool {
-    stat(path, AtFlags::empty()).is_ok_and(is_mount_root)
+/// `false` if its file system does not answer.
+pub(super) fn is_directory(path: &Path) -> bool {
+    static PROBES: Probes<PathBuf, bool> = Probes::brief();
+    let own = path.to_owned();
+    PROBES.run(path.to_owned(), move || own.is_dir()) == Some(true)
 }
 
-/// Like [`is_mount_point`], but it triggers no automount.
+/// This waits for the file systems above `path`.
+pub(super) fn mount_of(path: &Path) -> Option<Mount> {
+    let stat = stat(path, AtFlags::empty()).ok()?;
+    Some(Mount {
+        id: stat.stx_mnt_id,
+        is_root: is_mount_root(stat),
+    })
+}
+
+/// This triggers no automount.
 fn is_mount_point_untouched(path: &Path) -> bool {
     stat(path, AtFlags::NO_AUTOMOUNT | AtFlags::SYMLINK_NOFOLLOW).is_ok_and(is_mount_root)
 }
 
 fn is_mount_root(stat: Statx) -> bool {
     stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)
-}
-
-pub(super) fn are_on_one_mount(paths: [&Path; 2]) -> bool {
-    let stats = paths.map(|path| stat(path, AtFlags::empty()));
-    matches!(stats, [Ok(a), Ok(b)] if a.stx_mnt_id == b.stx_mnt_id)
 }
 
 fn stat(path: &Path, flags: AtFlags) -> io::Result<Statx> {

@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::client::Hosts;
-use super::directory::Location;
+use super::directory::{Location, is_directory};
 use super::lexer::Word;
 use super::options::Draft;
 use super::{Place, Remark, client};
@@ -32,8 +32,8 @@ pub(super) struct Client {
     pub(super) hosts: Option<Hosts>,
     /// `None` if they do not parse, or cannot be honoured.
     pub(super) options: Option<Options>,
-    /// What must be a mount point for the client to be served, without symlinks.
-    pub(super) mount_point: Option<PathBuf>,
+    /// What must be a mount point for the client to be served.
+    pub(super) mount_point: Option<Location>,
     /// Whether it has `fsid=0`, even among options that are wrong.
     pub(super) is_root: bool,
 }
@@ -63,6 +63,8 @@ pub(super) struct Parser<'a> {
     resolver: &'a dyn Resolver,
     /// Each name is looked up once.
     hosts: HashMap<String, Result<Hosts, String>>,
+    /// So is each path.
+    locations: HashMap<PathBuf, Location>,
     pub(super) warnings: Vec<Remark>,
     pub(super) errors: Vec<Remark>,
 }
@@ -95,6 +97,7 @@ impl<'a> Parser<'a> {
         Self {
             resolver,
             hosts: HashMap::new(),
+            locations: HashMap::new(),
             warnings: Vec::new(),
             errors: Vec::new(),
         }
@@ -103,6 +106,9 @@ impl<'a> Parser<'a> {
     /// Takes the words of each logical line of `file`.
     pub(super) fn parse(&mut self, file: &Place, lines: &[Vec<Word>]) -> Vec<Entry> {
         let lines = Vec::from_iter(lines.iter().flat_map(|words| self.cut(words)));
+        let paths = lines.iter().filter(|(_, start)| *start != Start::Client);
+        let paths = paths.map(|(words, _)| path_in(&words[0]));
+        self.locations.extend(Location::resolve_all(paths));
         let (mut entries, mut defaults) = (Vec::<Entry>::new(), Defaults::NFSD);
         for (position, &(words, start)) in lines.iter().enumerate() {
             let place = file.at(words[0].line);
@@ -127,7 +133,7 @@ impl<'a> Parser<'a> {
             defaults.draft.take_if(|_| is_malformed);
             let mut entry = Entry {
                 place: place.clone(),
-                location: Location::resolve(&path_in(&words[0])),
+                location: self.locate(path_in(&words[0])),
                 clients: Vec::new(),
                 is_malformed,
             };
@@ -167,7 +173,7 @@ impl<'a> Parser<'a> {
             Start::Path
         } else if text.contains(['(', ')'])
             || text.starts_with('-')
-            || could_go_on && !path_in(word).is_dir()
+            || could_go_on && !is_directory(&path_in(word))
             || client::look_up(&text, self.resolver).is_ok_and(|it| !it.is_unresolved)
         {
             Start::Client
@@ -288,7 +294,7 @@ impl<'a> Parser<'a> {
             }
             client.mount_point = draft.mount_point.map(|it| {
                 let written = if it.as_os_str().is_empty() { path } else { it };
-                Location::resolve(&written).path
+                self.locate(written)
             });
         }
         entry.clients.push(client);
@@ -312,6 +318,11 @@ impl<'a> Parser<'a> {
     fn reject(&mut self, entry: &mut Entry, place: &Place, why: String) {
         entry.is_malformed = true;
         self.errors.push(place.remark(why));
+    }
+
+    fn locate(&mut self, written: PathBuf) -> Location {
+        let known = self.locations.entry(written);
+        known.or_insert_with_key(|it| Location::resolve(it)).clone()
     }
 
     fn look_up(&mut self, name: &str) -> Result<Hosts, String> {
@@ -387,11 +398,13 @@ fn path_in(word: &Word) -> PathBuf {
         let ends = (0..len).filter(|&it| bytes[it].is_ascii_whitespace());
         let mut parts = ends.chain([bytes.len()]).map(|end| path(&bytes[..end]));
         let first = parts.next().unwrap_or_default();
-        return parts.rfind(|it| it.is_dir()).unwrap_or(first);
+        return parts.rfind(|it| is_directory(it)).unwrap_or(first);
     }
     // Either the first slash is missing, or something stands before it.
     match bytes.iter().position(|&byte| byte == b'/') {
-        Some(slash @ 1..) if !path(bytes).is_dir() && path(&bytes[slash..]).is_dir() => {
+        Some(slash @ 1..)
+            if !is_directory(&path(bytes)) && is_directory(&path(&bytes[slash..])) =>
+        {
             path(&bytes[slash..])
         }
         _ => path(bytes),

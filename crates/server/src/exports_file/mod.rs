@@ -1,7 +1,8 @@
 //! Reads exports(5). `docs/exports.md` says what each form and option comes to.
 //!
 //! `reader` turns the files into entries, once. `plan` works out what can be served of those, and
-//! runs again whenever mounts or directories come and go.
+//! runs again whenever mounts or directories come and go. A file system that does not answer holds
+//! up either for a few seconds, the first time.
 
 mod client;
 mod directory;
@@ -10,6 +11,7 @@ mod lexer;
 mod options;
 mod plan;
 mod reader;
+mod survey;
 
 use std::fmt::{self, Display, Formatter};
 use std::path::{Path, PathBuf};
@@ -18,6 +20,7 @@ use std::sync::Arc;
 use self::directory::Location;
 pub(crate) use self::directory::find_directory;
 pub(crate) use self::reader::Files;
+pub(crate) use self::survey::{Outcomes, Site, Survey, find_directories};
 use crate::policy::{Exclusion, Resolver, Rule, Squash, System};
 
 /// The contents of an exports file, for [`Builder::start_exports`](crate::Builder::start_exports),
@@ -30,6 +33,9 @@ pub struct Exports {
     pub(crate) exclusions: Vec<Exclusion>,
     warnings: Vec<Remark>,
     errors: Vec<Remark>,
+    pub(crate) survey: Survey,
+    /// Whether a directory could not be opened or did not answer, which may pass at any moment.
+    pub(crate) may_improve: bool,
 }
 
 /// A directory that is served.
@@ -48,7 +54,7 @@ impl Exports {
     ///
     /// This fails only if `file` cannot be read. Whatever else is wrong is left out, and is among
     /// the [errors](Self::errors). It also finds each directory and looks up each host, so it may
-    /// wait for the name services.
+    /// wait for the name services, and a few seconds for a file system that does not answer.
     pub fn read(file: impl AsRef<Path>) -> Result<Self, ExportsError> {
         let exports = Self::read_again(&file);
         let mut unreadable = exports.files.unreadable.iter();
@@ -65,8 +71,8 @@ impl Exports {
     }
 
     fn read_with(file: &Path, resolver: &dyn Resolver) -> Self {
-        let mut find = |path: &Path| find_directory(path).map_err(|error| error.to_string());
-        Self::plan(Arc::new(Files::read(file, resolver)), &mut find)
+        let files = Arc::new(Files::read(file, resolver));
+        Self::plan(files, &Survey::default(), &mut find_directories)
     }
 
     /// What cannot be served, and why. Tell the user.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use siphasher::sip::SipHasher24;
 
-use crate::policy::{Identities, NO_ID, Options, Squash, User};
+use crate::policy::{Advice, NO_ID, Options, Squash, User};
 
 /// The options so far, starting from nfsd's defaults.
 #[derive(Clone)]
@@ -85,16 +85,21 @@ impl Draft {
             (false, true) => Squash::Root,
             (false, false) => Squash::None,
         };
-        Ok(Options {
-            writable: sys.writable,
-            is_async: self.is_async,
-            secure: sys.secure,
-            crosses_mounts: self.crosses_mounts,
-            nohide: self.nohide,
-            checks_subtree: self.checks_subtree,
-            fsid: self.fsid_number.or(self.fsid_uuid),
-            identities: Identities::like_nfsd(squash, self.anonymous),
-        })
+        let options = Options::new()
+            .writable(sys.writable)
+            .async_writes(self.is_async)
+            .secure(sys.secure)
+            .crossmnt(self.crosses_mounts)
+            .nohide(self.nohide)
+            .subtree_check(self.checks_subtree)
+            .mounts_as_root(true)
+            .squash(squash)
+            .squash_to(self.anonymous)
+            .anonymous(self.anonymous)
+            .root_keeps_groups(true)
+            .advice(Advice::EXPORTS_FILE);
+        let fsid = self.fsid_number.or(self.fsid_uuid);
+        Ok(fsid.into_iter().fold(options, Options::fsid))
     }
 
     /// Returns whether AUTH_SYS is among them.

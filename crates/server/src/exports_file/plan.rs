@@ -8,13 +8,13 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use super::directory::{are_on_one_mount, is_mount_point};
 use super::entry::{Client, Entry};
-use super::{Directory, Exports, Files, Remark};
+use super::{Directory, Exports, Files, Outcomes, Remark, Site, Survey};
 use crate::policy::{Clients, Exclusion, Options, Rule};
+use crate::probes::NO_ANSWER;
 
-/// Makes the directory at a path ready to be served, or says why it cannot be.
-pub(crate) type Open<'a> = dyn FnMut(&Path) -> Result<(), String> + 'a;
+/// Makes the directories at some sites ready to be served.
+pub(crate) type Open<'a> = dyn FnMut(&[Site]) -> Outcomes + 'a;
 
 struct Planner<'a> {
     groups: Vec<Group<'a>>,
@@ -31,10 +31,13 @@ struct Group<'a> {
     clients: Vec<(&'a Client, bool)>,
     /// Clients of outer exports that must be kept out, as they could be a client that is left out.
     outer: Vec<Clients>,
+    /// Whether it is left out because a file system does not answer.
+    is_awaited: bool,
 }
 
 impl Exports {
-    pub(crate) fn plan(files: Arc<Files>, open: &mut Open) -> Self {
+    /// `earlier` stands in for the paths that do not answer.
+    pub(crate) fn plan(files: Arc<Files>, earlier: &Survey, open: &mut Open) -> Self {
         let mut planner = Planner {
             groups: Vec::new(),
             positions: HashMap::new(),
@@ -42,15 +45,27 @@ impl Exports {
             errors: files.errors.clone(),
         };
         planner.add_entries(&files.entries);
+        let survey = earlier.again(planner.paths());
         for position in 0..planner.groups.len() {
-            planner.check_mount_points(position);
+            planner.check_mount_points(position, &survey);
             planner.check_duplicates(position);
             planner.check_unknown_hosts(position);
-            planner.check_directory(position, open);
-            // If the disk went meanwhile, it is the directory beneath that has been opened.
-            planner.check_mount_points(position);
         }
-        (0..planner.groups.len()).for_each(|position| planner.check_nesting(position));
+        let wanted = planner
+            .groups
+            .iter()
+            .filter(|it| it.first_served().is_some());
+        let outcomes = open(&Vec::from_iter(
+            wanted.filter_map(|it| survey.site(&it.paths[0])),
+        ));
+        // If a disk went meanwhile, it is the directory beneath that has been opened.
+        let later = survey.again(planner.mount_points());
+        let mut may_improve = survey.is_partial || later.is_partial;
+        for position in 0..planner.groups.len() {
+            may_improve |= !planner.check_directory(position, &outcomes);
+            planner.check_mount_points(position, &later);
+        }
+        (0..planner.groups.len()).for_each(|position| planner.check_nesting(position, &survey));
         for remarks in [&mut planner.errors, &mut planner.warnings] {
             let mut seen = HashSet::new();
             remarks.retain(|remark| seen.insert(remark.clone()));
@@ -65,6 +80,8 @@ impl Exports {
             warnings: planner.warnings,
             errors: planner.errors,
             files,
+            survey,
+            may_improve,
         }
     }
 }
@@ -98,6 +115,7 @@ impl<'a> Planner<'a> {
                 paths: vec![path.to_owned()],
                 clients: Vec::new(),
                 outer: Vec::new(),
+                is_awaited: false,
             });
         }
         let (group, written) = (&mut self.groups[position], &entry.location.written);
@@ -111,15 +129,33 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn check_mount_points(&mut self, position: usize) {
-        let Group { paths, clients, .. } = &mut self.groups[position];
-        for (client, is_served) in clients {
-            if let Some(needed) = client.mount_point.as_ref().filter(|it| !is_mount_point(it)) {
-                let path = &paths[0];
-                let why = format!("{path:?} is left out, as nothing is mounted on {needed:?}");
-                self.warnings.push(client.place.remark(why));
-                *is_served = false;
-            }
+    fn paths(&self) -> impl Iterator<Item = &Path> + Clone {
+        let directories = self.groups.iter().map(|group| &*group.paths[0]);
+        directories.chain(self.mount_points())
+    }
+
+    fn mount_points(&self) -> impl Iterator<Item = &Path> + Clone {
+        let clients = self.groups.iter().flat_map(|group| &group.clients);
+        clients.filter_map(|(client, _)| Some(&*client.mount_point.as_ref()?.path))
+    }
+
+    fn check_mount_points(&mut self, position: usize, survey: &Survey) {
+        let group = &mut self.groups[position];
+        for (client, is_served) in &mut group.clients {
+            let Some(needed) = client.mount_point.as_ref().map(|it| &it.path) else {
+                continue;
+            };
+            let why = match survey.is_mount_point(needed) {
+                Some(true) => continue,
+                Some(false) => format!("nothing is mounted on {needed:?}"),
+                None => {
+                    group.is_awaited = true;
+                    format!("the file system of {needed:?} does not answer")
+                }
+            };
+            let why = format!("{:?} is left out, as {why}", group.paths[0]);
+            self.warnings.push(client.place.remark(why));
+            *is_served = false;
         }
     }
 
@@ -213,25 +249,30 @@ impl<'a> Planner<'a> {
         names
     }
 
-    fn check_directory(&mut self, position: usize, open: &mut Open) {
-        let Group { paths, clients, .. } = &mut self.groups[position];
-        if let Some((first, _)) = clients.iter().find(|(_, is_served)| *is_served)
-            && let Err(why) = open(&paths[0])
-        {
-            let why = format!("cannot export {:?}: {why}", paths[0]);
-            self.errors.push(first.place.remark(why));
-            for (_, is_served) in clients {
-                *is_served = false;
-            }
+    /// Leaves out a directory that is wanted and could not be opened, and then returns `false`.
+    fn check_directory(&mut self, position: usize, outcomes: &Outcomes) -> bool {
+        let group = &mut self.groups[position];
+        let (first, why) = match (group.first_served(), outcomes.get(&group.paths[0])) {
+            (None, _) | (_, Some(Ok(()))) => return true,
+            (Some(first), Some(Err(why))) => (first, why.as_str()),
+            (Some(first), None) => (first, NO_ANSWER),
+        };
+        let why = format!("cannot export {:?}: {why}", group.paths[0]);
+        self.errors.push(first.place.remark(why));
+        group.is_awaited = !outcomes.contains_key(&group.paths[0]);
+        for (_, is_served) in &mut group.clients {
+            *is_served = false;
         }
+        false
     }
 
     /// A lookup enters another export only at a mount point.
-    fn check_nesting(&mut self, position: usize) {
+    fn check_nesting(&mut self, position: usize, survey: &Survey) {
         let group = &self.groups[position];
         let Some(inner) = group.served() else { return };
         let hides = |outer: &Directory| {
-            outer.rules != inner.rules && are_on_one_mount([&outer.paths[0], &inner.paths[0]])
+            outer.rules != inner.rules
+                && survey.are_on_one_mount([&outer.paths[0], &inner.paths[0]])
         };
         let around = self.outer_groups(position).filter_map(Group::served);
         let Some(outer) = around.into_iter().find(hides) else {
@@ -251,7 +292,12 @@ impl<'a> Planner<'a> {
     }
 }
 
-impl Group<'_> {
+impl<'a> Group<'a> {
+    fn first_served(&self) -> Option<&'a Client> {
+        let first = self.clients.iter().find(|(_, is_served)| *is_served)?;
+        Some(first.0)
+    }
+
     fn served(&self) -> Option<Directory> {
         let rule = |&(client, is_served): &(&Client, bool)| {
             Some(Rule {
@@ -262,11 +308,11 @@ impl Group<'_> {
         };
         let rules = Vec::from_iter(self.clients.iter().filter_map(rule));
         let served = self.clients.iter().filter(|(_, is_served)| *is_served);
-        let mount_points = served.filter_map(|(client, _)| client.mount_point.clone());
+        let mount_points = served.filter_map(|(client, _)| client.mount_point.as_ref());
         (!rules.is_empty()).then(|| Directory {
             paths: self.paths.clone(),
             rules,
-            mount_points: mount_points.collect(),
+            mount_points: mount_points.map(|it| it.path.clone()).collect(),
         })
     }
 
@@ -283,6 +329,7 @@ impl Group<'_> {
             path: self.paths[0].clone(),
             clients: own.chain(outer).collect(),
             is_root: left_out.any(|(client, _)| client.is_root),
+            is_awaited: self.is_awaited,
         })
     }
 }

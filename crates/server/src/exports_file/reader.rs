@@ -7,9 +7,11 @@ use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::directory::Location;
 use super::entry::{Client, Entry, Parser};
 use super::{Place, Remark, client, lexer};
 use crate::policy::Resolver;
+use crate::probes::{NO_ANSWER, Probes};
 
 /// What the files say, whatever can be served of it.
 #[derive(Clone, Debug, Default)]
@@ -28,7 +30,8 @@ impl Files {
         let (mut files, mut parser) = (Self::default(), Parser::new(resolver));
         files.read_file(file, &mut parser);
         let directory = file.with_added_extension("d");
-        match extra_files(&directory) {
+        static PROBES: Probes<PathBuf, io::Result<Vec<PathBuf>>> = Probes::brief();
+        match in_time(&PROBES, &directory, extra_files) {
             Ok(extra) => extra.iter().for_each(|it| files.read_file(it, &mut parser)),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => files.skip(&directory, &error, &mut parser),
@@ -38,7 +41,8 @@ impl Files {
     }
 
     fn read_file(&mut self, path: &Path, parser: &mut Parser) {
-        match load(path) {
+        static PROBES: Probes<PathBuf, io::Result<Vec<u8>>> = Probes::brief();
+        match in_time(&PROBES, path, load) {
             Ok(text) => {
                 let entries = parser.parse(&Place::of(path), &lexer::split(&text));
                 self.entries.extend(entries);
@@ -53,7 +57,8 @@ impl Files {
         parser.errors.push(Place::of(path).remark(why));
     }
 
-    /// For a reload: what cannot be read or parsed is replaced by what it said in `previous`.
+    /// For a reload: what cannot be read or parsed is replaced by what it said in `previous`, and a
+    /// path that does not answer leads where it did.
     pub(crate) fn or_previous(&self, previous: &Self) -> Self {
         let mut files = Self {
             entries: Vec::new(),
@@ -90,7 +95,41 @@ impl Files {
             files.entries.push(rest);
         }
         unreadable.for_each(|(path, _)| files.keep_file(path, previous));
+        let known = previous
+            .locations()
+            .map(|it| (it.written.clone(), it.clone()));
+        files.replace_guesses(&known.collect());
         files
+    }
+
+    /// Resolves the paths again that did not answer. `None` if none of them does now.
+    pub(crate) fn resolve_again(&self) -> Option<Self> {
+        let guesses = self.locations().filter(|it| it.is_guess);
+        let found = Location::resolve_all(guesses.map(|it| it.written.clone()));
+        found.values().any(|it| !it.is_guess).then(|| {
+            let mut files = self.clone();
+            files.replace_guesses(&found);
+            files
+        })
+    }
+
+    /// Those of the entries, and of the mount points that they need.
+    fn locations(&self) -> impl Iterator<Item = &Location> {
+        self.entries.iter().flat_map(|entry| {
+            let mount_points = entry.clients.iter().flat_map(|it| &it.mount_point);
+            mount_points.chain([&entry.location])
+        })
+    }
+
+    fn replace_guesses(&mut self, known: &HashMap<PathBuf, Location>) {
+        for entry in &mut self.entries {
+            let mount_points = entry.clients.iter_mut().flat_map(|it| &mut it.mount_point);
+            for location in mount_points.chain([&mut entry.location]) {
+                if let Some(known) = known.get(&location.written).filter(|_| location.is_guess) {
+                    location.clone_from(known);
+                }
+            }
+        }
     }
 
     fn keep_file(&mut self, path: &Path, previous: &Self) {
@@ -185,6 +224,16 @@ pub(super) fn written_paths(file: &Path) -> Vec<PathBuf> {
     let entries = files.flat_map(load).flat_map(|text| lexer::split(&text));
     let paths = entries.map(|words| PathBuf::from(OsStr::from_bytes(&words[0].bytes)));
     paths.filter(|path| path.is_absolute()).collect()
+}
+
+fn in_time<T: Send + 'static>(
+    probes: &Probes<PathBuf, io::Result<T>>,
+    path: &Path,
+    read: fn(&Path) -> io::Result<T>,
+) -> io::Result<T> {
+    let own = path.to_owned();
+    let answer = probes.run(path.to_owned(), move || read(&own));
+    answer.unwrap_or_else(|| Err(io::Error::other(NO_ANSWER)))
 }
 
 fn load(path: &Path) -> io::Result<Vec<u8>> {

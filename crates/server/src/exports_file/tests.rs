@@ -51,8 +51,7 @@ impl Home {
     fn served(&self, texts: &[&str]) -> String {
         let files = texts.iter().map(|text| (*self.exports(text).files).clone());
         let files = files.reduce(|previous, next| next.or_previous(&previous));
-        let mut find = |path: &Path| find_directory(path).map_err(|error| error.to_string());
-        let exports = Exports::plan(Arc::new(files.unwrap()), &mut find);
+        let exports = plan(files.unwrap());
         let mut words = Vec::new();
         for Directory { paths, rules, .. } in &exports.directories {
             words.push(paths[0].display().to_string());
@@ -73,6 +72,10 @@ impl Home {
         }
         self.short(&words.join(" "))
     }
+}
+
+fn plan(files: Files) -> Exports {
+    Exports::plan(Arc::new(files), &Survey::default(), &mut find_directories)
 }
 
 const FILE: &str = r#"# The cluster. \
@@ -299,7 +302,7 @@ fn the_kept_entries_of_an_unreadable_file_do_not_overtake_those_before_them() {
     let previous = home.exports("~/a 192.0.2.0/24").files;
     home.write("exports.d/wide.exports", "\0");
     let files = home.exports("~/a 192.0.2.0/24").files;
-    let exports = Exports::plan(Arc::new(files.or_previous(&previous)), &mut |_| Ok(()));
+    let exports = plan(files.or_previous(&previous));
     let names = Vec::from_iter(exports.rules().map(|rule| &*rule.name));
     assert_eq!(names, ["192.0.2.0/24", "192.0.0.0/16"]);
 }
@@ -311,7 +314,7 @@ fn a_host_that_can_be_looked_up_later_is_found() {
     let exports = Exports::read_with(&home.0.path().join("exports"), &Offline);
     assert!(exports.files.has_unresolved() && exports.files.look_up_again(&Offline).is_none());
     let files = exports.files.look_up_again(&Lab::default()).unwrap();
-    let exports = Exports::plan(Arc::new(files), &mut |_| Ok(()));
+    let exports = plan(files);
     assert_eq!((exports.rules().count(), exports.errors()), (3, &[][..]));
 }
 

@@ -6,6 +6,7 @@ mod shorthand;
 mod v4;
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
@@ -13,9 +14,10 @@ use flitfs_fs::MemoryFs;
 use flitfs_nfs::v3::{self, CreateHow, Place, SetAttributes};
 use flitfs_nfs::{Outcome, Request, mount};
 use flitfs_rpc::rdma::Pool;
-use flitfs_rpc::server::{Backchannel, Call, Fault, Origin, Peer, Service};
-use flitfs_rpc::{Credential, PAYLOAD_BYTES_MAX, Procedure, SysCredential, Transport};
+use flitfs_rpc::server::{Backchannel, Call, Demand, Origin, Peer, Program, Service};
+use flitfs_rpc::{Credential, Procedure, SysCredential, Transport};
 use flitfs_xdr::{Decode, Decoder, Message};
+use tokio::runtime::{Builder, Runtime};
 
 pub use self::liar::liar;
 use self::shorthand::Shorthand;
@@ -44,8 +46,9 @@ pub fn nfs3(mut input: &[u8]) -> usize {
 
 /// Does for one connection what an event loop does.
 struct Caller {
-    service: Nfs<MemoryFs>,
-    session: Session<MemoryFs>,
+    service: Nfs,
+    session: Session,
+    runtime: Rc<Runtime>,
     shorthand: Shorthand,
     /// The top, a file, a directory and a symlink.
     handles: Vec<v3::Handle>,
@@ -55,6 +58,11 @@ struct Caller {
 
 impl Caller {
     fn new() -> Self {
+        thread_local!(static RUNTIME: Rc<Runtime> = {
+            let runtime = Builder::new_current_thread().enable_time().build();
+            Rc::new(runtime.expect("it needs no descriptor"))
+        });
+        let runtime = RUNTIME.with(Rc::clone);
         let host = IpAddr::from(Ipv4Addr::LOCALHOST);
         let builder = Server::builder().allow(host).key([0; 16]).writable(true);
         let builder = builder.squash(Squash::None).acts_as_caller(true);
@@ -66,7 +74,10 @@ impl Caller {
             origin: Origin::Device,
         };
         let mut caller = Self {
-            session: service.admit(&peer).expect("its host is allowed"),
+            session: runtime
+                .block_on(service.admit(&peer))
+                .expect("its host is allowed"),
+            runtime,
             service,
             shorthand: Shorthand::default(),
             handles: Vec::new(),
@@ -127,32 +138,37 @@ impl Caller {
             groups: Default::default(),
         });
         self.xid = self.xid.wrapping_add(1);
-        self.service.kind(procedure, Decoder::new(&arguments));
-        for may_block in [false, true] {
-            let call = Call {
-                xid: self.xid,
-                procedure,
-                transport: Transport::Tcp,
-                credential: &credential,
-                arguments: Decoder::new(&arguments),
-                message_bytes: arguments.len(),
-                may_block,
-                takes_files: false,
-                pool: &pool,
-                backchannel: &backchannel,
-            };
-            let mut results = Message::new();
-            match self.service.call(&self.session, call, &mut results) {
-                Ok(()) => {
-                    assert!(results.len() <= PAYLOAD_BYTES_MAX + 12 * 1024);
-                    self.shorthand.last_results = results.into_bytes().expect("no file");
-                    return self.shorthand.last_results.clone();
-                }
-                Err(Fault::Refused(_)) => return Bytes::new(),
-                Err(Fault::WouldBlock) => {}
-            }
+        let is_it = |it: &&Program<_>| {
+            it.number == procedure.program && it.versions.contains(&procedure.version)
+        };
+        let program = self.service.programs().iter().find(is_it);
+        let handler = program.expect("it is served").handler;
+        let demand = self
+            .service
+            .demand(handler, procedure, Decoder::new(&arguments));
+        let call = Call {
+            xid: self.xid,
+            procedure,
+            transport: Transport::Tcp,
+            credential: &credential,
+            arguments: Decoder::new(&arguments),
+            message_bytes: arguments.len(),
+            takes_files: false,
+            pool: &pool,
+            backchannel: &backchannel,
+        };
+        let mut results = Message::new();
+        let running = self
+            .service
+            .call(&self.session, handler, call, &mut results);
+        if self.runtime.block_on(running).is_err() {
+            return Bytes::new();
         }
-        panic!("a call that may block asked for a worker");
+        // The replay of an NFSv4 slot is that of another call, which was no longer than it may cache.
+        assert!(results.len() <= demand.reply_bytes || procedure.version == 4);
+        assert!(results.len() <= Demand::UNKNOWN.reply_bytes);
+        self.shorthand.last_results = results.into_bytes().expect("no file");
+        self.shorthand.last_results.clone()
     }
 }
 

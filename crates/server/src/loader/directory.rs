@@ -1,83 +1,128 @@
-//! Follows the one directory of [`Builder::start_directory`].
+//! Follows the one directory of [`Builder::start_directory`](crate::Builder::start_directory).
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use flitfs_fs::LocalFs;
+use parking_lot::Mutex;
 use tracing::{error, info};
 
-use super::{BoxError, Retired, ensure_at};
-use crate::Builder;
-use crate::export::{Store, Table};
+use super::local::{Local, OPEN_HEAD_START, OPEN_PATIENCE, ensure_at};
+use super::{BoxError, Publisher, Stores};
+use crate::Export;
 use crate::exports_file::find_directory;
-use crate::policy::Source;
-use crate::service::Nfs;
+use crate::policy::{Advice, Clients, Exclusion};
+use crate::probes::{NO_ANSWER, Probes};
 
-pub(crate) struct DirectoryLoader<R> {
-    builder: Builder,
-    service: Arc<Nfs<LocalFs>>,
-    reopen: R,
-    path: PathBuf,
+pub(crate) struct DirectoryLoader {
+    pub(crate) publisher: Publisher,
+    opener: Arc<Opener>,
     /// What is served. It stays in service when it is renamed.
-    store: Option<Arc<Store<LocalFs>>>,
+    served: Option<Local>,
     /// Why nothing is served, so that each cause is logged once.
     error: Option<String>,
-    retired: Retired,
+    checks: Probes<(), bool>,
+    opens: Probes<(), Result<Local, BoxError>>,
 }
 
-impl<R: FnMut(&Path) -> Result<(LocalFs, [u8; 16]), BoxError>> DirectoryLoader<R> {
+struct Opener {
+    path: PathBuf,
+    stores: Stores,
+    export: Box<dyn Fn(Arc<LocalFs>) -> Export + Send + Sync>,
+    reopen: Mutex<Box<Reopen>>,
+}
+
+type Reopen = dyn FnMut(&Path) -> Result<(LocalFs, [u8; 16]), BoxError> + Send;
+
+impl DirectoryLoader {
+    /// `export` gives the terms on which a directory is served, but for its key.
     pub(crate) fn new(
-        builder: Builder,
-        service: Arc<Nfs<LocalFs>>,
+        publisher: Publisher,
         path: &Path,
-        store: Arc<Store<LocalFs>>,
-        reopen: R,
+        export: impl Fn(Arc<LocalFs>) -> Export + Send + Sync + 'static,
+        reopen: Box<Reopen>,
     ) -> Self {
         Self {
-            builder,
-            service,
-            reopen,
-            path: path.to_owned(),
-            store: Some(store),
+            opener: Arc::new(Opener {
+                path: path.to_owned(),
+                stores: publisher.stores.clone(),
+                export: Box::new(export),
+                reopen: Mutex::new(reopen),
+            }),
+            publisher,
+            served: None,
             error: None,
-            retired: Retired::default(),
+            checks: Probes::brief(),
+            opens: Probes::new(OPEN_HEAD_START, OPEN_PATIENCE),
         }
+    }
+
+    /// Serves the first directory.
+    pub(crate) fn load(&mut self, fs: LocalFs, key: [u8; 16]) -> Result<(), BoxError> {
+        self.serve(self.opener.adopt(fs, key)?)
     }
 
     pub(crate) fn refresh(&mut self) {
-        self.retired.close_unused();
-        if let Some(store) = self.store.take_if(|it| !it.fs().is_in_place()) {
+        if let Some(local) = self.served.clone() {
+            if self.checks.run((), move || local.fs().is_in_place()) != Some(false) {
+                return;
+            }
             // The next one may have the same state directory.
-            self.service.replace(Table::interim());
-            self.retired.0.push((self.path.clone(), store));
-            self.retired.close(|_| true);
-        }
-        if self.store.is_some() {
-            return;
-        }
-        let (opened, path) = (self.open(), &self.path);
-        match opened {
-            Ok(table) => {
-                self.store = Some(table.exports[0].store.clone());
-                self.error = None;
-                self.service.replace(table);
-                info!("{path:?} is another directory than before, and is served");
-            }
-            Err(error) => {
-                let error = error.to_string();
-                if self.error.as_ref() != Some(&error) {
-                    self.service.replace(Table::empty(Source::Builder));
-                    error!("cannot serve {path:?} for now: {error}");
-                    self.error = Some(error);
-                }
+            self.publisher.suspend(&[Path::new("/")]);
+            if let Some(local) = self.served.take() {
+                local.retire(&self.opener.path).await_closing();
             }
         }
+        let opener = self.opener.clone();
+        let opened = self.opens.run((), move || opener.reopen());
+        let opened = opened.unwrap_or_else(|| Err(NO_ANSWER.into()));
+        let error = opened.and_then(|local| self.serve(local)).err();
+        let (error, path) = (error.map(|it| it.to_string()), &self.opener.path);
+        match &error {
+            None => info!("{path:?} is another directory than before, and is served"),
+            Some(why) if error != self.error => {
+                error!("cannot serve {path:?} for now: {why}");
+                self.serve_nothing();
+            }
+            Some(_) => {}
+        }
+        self.error = error;
     }
 
-    fn open(&mut self) -> Result<Table<LocalFs>, BoxError> {
+    fn serve(&mut self, local: Local) -> Result<(), BoxError> {
+        let export = (self.opener.export)(local.fs()).served_from(local.store.clone());
+        let table = self.publisher.table(vec![export], Advice::COMMAND_LINE)?;
+        self.publisher.publish(table);
+        self.served = Some(local);
+        Ok(())
+    }
+
+    fn serve_nothing(&mut self) {
+        let table = self.publisher.table(Vec::new(), Advice::COMMAND_LINE);
+        let mut table = table.expect("only an export can fail");
+        table.exclusions.push(Exclusion {
+            path: "/".into(),
+            clients: vec![(Clients::Anyone, false)],
+            is_root: false,
+            is_awaited: false,
+        });
+        self.publisher.publish(table);
+    }
+}
+
+impl Opener {
+    /// This waits for the file system.
+    fn reopen(&self) -> Result<Local, BoxError> {
         find_directory(&self.path)?;
-        let (fs, key) = (self.reopen)(&self.path)?;
+        let (fs, key) = self.reopen.lock()(&self.path)?;
         ensure_at(&fs, &self.path)?;
-        Ok(self.builder.clone().key(key).table(Arc::new(fs))?)
+        self.adopt(fs, key)
+    }
+
+    fn adopt(&self, fs: LocalFs, key: [u8; 16]) -> Result<Local, BoxError> {
+        Local::new(fs, |fs| {
+            let export = (self.export)(fs).key(key);
+            Ok(self.stores.open(&export, &self.path, None)?)
+        })
     }
 }

@@ -1,24 +1,25 @@
-//! Opens the directories of an exports file, and keeps them open across reloads.
+//! Serves an exports file, and follows the mounts and directories that it names.
 
 use std::collections::{HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use flitfs_fs::{FileId, FileSystem, LocalFs, PrivateMounts, SharedState, StateError};
+use flitfs_fs::SharedState;
 use tracing::{error, info, warn};
 
-use super::{BoxError, Retired, ensure_at, is_at};
-use crate::export::{Export, Store, Table, TableError};
-use crate::exports_file::{Directory, Files, find_directory};
+use super::Publisher;
+use super::directories::Directories;
+use crate::export::{Table, TableError};
+use crate::exports_file::{Directory, Files, Site};
 use crate::metrics::ExportCounts;
-use crate::policy::{Clients, Rule, Source, System};
-use crate::service::Nfs;
+use crate::policy::{Advice, Clients, Rule, System};
 use crate::{Exports, Remark};
 
 pub(crate) struct ExportsLoader {
-    stores: Stores,
+    pub(crate) publisher: Publisher,
+    directories: Directories,
     /// Whether the server listens on loopback alone.
     is_private: bool,
     /// What is in force.
@@ -28,35 +29,17 @@ pub(crate) struct ExportsLoader {
     next_lookup: Instant,
 }
 
-/// The back ends of the exports.
-struct Stores {
-    service: Arc<Nfs<LocalFs>>,
-    state: SharedState,
-    open: HashMap<PathBuf, Arc<Store<LocalFs>>>,
-    retired: Retired,
-    /// The paths that the last plan could not open.
-    failed: Vec<PathBuf>,
-    /// Whether clients need a new table, even if the rules are the same.
-    have_changed: bool,
-}
-
 impl ExportsLoader {
-    /// Puts `exports` in force in `service`.
+    /// Puts `exports` in force.
     pub(crate) fn new(
-        service: Arc<Nfs<LocalFs>>,
+        publisher: Publisher,
         exports: &Exports,
         state: SharedState,
         is_private: bool,
     ) -> Self {
         let mut loader = Self {
-            stores: Stores {
-                service,
-                state,
-                open: HashMap::new(),
-                retired: Retired::default(),
-                failed: Vec::new(),
-                have_changed: false,
-            },
+            publisher,
+            directories: Directories::new(state),
             is_private,
             exports: exports.clone(),
             lookup: None,
@@ -76,9 +59,13 @@ impl ExportsLoader {
 
     /// Catches up with the machine, and logs what that changes.
     pub(crate) fn refresh(&mut self, have_mounts_changed: bool) {
-        self.stores.retired.close_unused();
-        let files = self.poll_lookup();
-        if files.is_none() && !have_mounts_changed && !self.stores.may_be_outdated() {
+        self.publisher.settle();
+        let looked_up = self.poll_lookup();
+        let latest = looked_up.as_ref().unwrap_or(&self.exports.files);
+        let files = latest.resolve_again().map(Arc::new).or(looked_up);
+        let is_settled = files.is_none() && !have_mounts_changed && !self.exports.may_improve;
+        if is_settled && !self.directories.have_moved() {
+            self.directories.discard_late_opens();
             return;
         }
         let before = self.apply(files.unwrap_or_else(|| self.exports.files.clone()));
@@ -92,7 +79,7 @@ impl ExportsLoader {
 
     fn load(&mut self, files: Arc<Files>) {
         // Even the same rules make connections look their names up again.
-        self.stores.have_changed = true;
+        self.directories.have_changed = true;
         self.apply(files);
         self.log(|_| true);
     }
@@ -110,8 +97,19 @@ impl ExportsLoader {
     fn apply(&mut self, files: Arc<Files>) -> Exports {
         let mut refused: HashMap<PathBuf, String> = HashMap::new();
         let exports = loop {
-            let exports = self.stores.plan(files.clone(), &refused);
-            if !self.stores.have_changed
+            let mut open = |sites: &[Site]| {
+                let mut sites = sites.to_vec();
+                sites.retain(|site| !refused.contains_key(&site.path));
+                let mut outcomes = self.directories.open_all(&sites, &mut self.publisher);
+                outcomes.extend(
+                    refused
+                        .iter()
+                        .map(|(at, why)| (at.clone(), Err(why.clone()))),
+                );
+                outcomes
+            };
+            let exports = Exports::plan(files.clone(), &self.exports.survey, &mut open);
+            if !self.directories.have_changed
                 && exports.directories == self.exports.directories
                 && exports.exclusions == self.exports.exclusions
             {
@@ -119,15 +117,15 @@ impl ExportsLoader {
             }
             match self.table(&exports) {
                 Ok(table) => {
-                    self.stores.service.replace(table);
+                    self.publisher.publish(table);
                     break exports;
                 }
-                Err(TableError { path, error }) => _ = refused.insert(path, error.to_string()),
+                Err(error) => _ = refused.insert(error.path.clone(), error.to_string()),
             }
         };
-        self.stores.have_changed = false;
-        self.stores.retired.close_unused();
-        if let Some(metrics) = self.stores.service.metrics() {
+        self.directories.have_changed = false;
+        self.directories.close_all_but(&exports.paths().collect());
+        if let Some(metrics) = self.publisher.service.metrics() {
             metrics.set_exports(ExportCounts {
                 served: exports.paths().len(),
                 left_out: exports.left_out().len(),
@@ -137,14 +135,15 @@ impl ExportsLoader {
         std::mem::replace(&mut self.exports, exports)
     }
 
-    fn table(&self, exports: &Exports) -> Result<Table<LocalFs>, TableError> {
-        let export = |directory: &Directory| Export {
-            store: self.stores.open[&directory.paths[0]].clone(),
-            paths: directory.paths.clone(),
-            rules: directory.rules.iter().map(|it| self.narrow(it)).collect(),
+    fn table(&self, exports: &Exports) -> Result<Table, TableError> {
+        let export = |directory: &Directory| {
+            let (mut export, local) = self.directories.export(&directory.paths[0]);
+            export.paths = directory.paths.clone();
+            export.rules = directory.rules.iter().map(|it| self.narrow(it)).collect();
+            export.served_from(local.store.clone())
         };
         let served = exports.directories.iter().map(export).collect();
-        let mut table = Table::new(served, self.stores.state.key(), Source::File)?;
+        let mut table = self.publisher.table(served, Advice::EXPORTS_FILE)?;
         table.exclusions = exports.exclusions.clone();
         let mount_points = exports.directories.iter().flat_map(|it| &it.mount_points);
         table.mount_points = mount_points.cloned().collect();
@@ -175,77 +174,6 @@ impl ExportsLoader {
             self.lookup = Some((self.exports.files.clone(), thread.ok()?));
         }
         None
-    }
-}
-
-impl Stores {
-    fn may_be_outdated(&self) -> bool {
-        self.open.iter().any(|(path, it)| !is_at(it.fs(), path))
-            || self.failed.iter().any(|it| find_directory(it).is_ok())
-    }
-
-    /// Opens what `files` need, but for the paths in `refused`, and retires the rest.
-    fn plan(&mut self, files: Arc<Files>, refused: &HashMap<PathBuf, String>) -> Exports {
-        self.failed.clear();
-        let exports = Exports::plan(files, &mut |path| {
-            let opened = match refused.get(path) {
-                Some(why) => Err(why.clone()),
-                None => self.ensure_open(path).map_err(|error| error.to_string()),
-            };
-            opened.inspect_err(|_| self.failed.push(path.to_owned()))
-        });
-        let served: HashSet<_> = exports.paths().collect();
-        let unused = self.open.extract_if(|path, _| !served.contains(&**path));
-        self.retired.0.extend(unused);
-        exports
-    }
-
-    fn ensure_open(&mut self, path: &Path) -> Result<(), BoxError> {
-        if self.open.get(path).is_some_and(|it| is_at(it.fs(), path)) {
-            return Ok(());
-        }
-        let displaced = self.open.remove_entry(path);
-        let displaced_root = displaced.as_ref().map(|(_, store)| store.fs().root());
-        self.retired.0.extend(displaced);
-        find_directory(path)?;
-        let store = match self.retired.take(path) {
-            Some(store) => store,
-            None => self.open_anew(path, displaced_root)?,
-        };
-        if displaced_root.is_some() {
-            info!("{path:?} is another directory than before, and is served");
-        }
-        self.open.insert(path.to_owned(), store);
-        self.have_changed = true;
-        Ok(())
-    }
-
-    fn open_anew(
-        &mut self,
-        path: &Path,
-        displaced_root: Option<FileId>,
-    ) -> Result<Arc<Store<LocalFs>>, BoxError> {
-        self.retired.close_unused();
-        let state = match self.state.of_export(path) {
-            // The same directory has been mounted there again, and its state is still in use.
-            Err(StateError::Locked { .. }) if displaced_root.is_some() => {
-                self.service.replace(Table::interim());
-                self.have_changed = true;
-                self.retired.close(|fs| Some(fs.root()) == displaced_root);
-                self.state.of_export(path)
-            }
-            state => state,
-        };
-        let state = state.map_err(|error| match error {
-            StateError::Locked { .. } => "calls on its earlier mount are still running".into(),
-            error => BoxError::from(error),
-        })?;
-        let key = state.key();
-        // A client gets into a mount only if the file exports it, or says `crossmnt`.
-        let fs = LocalFs::open_with(path, state, PrivateMounts::Serve)?;
-        ensure_at(&fs, path)?;
-        let acts_as_caller = fs.acts_as_caller();
-        Ok(Arc::new(Store::new(Arc::new(fs), key, acts_as_caller)?))
     }
 }
 

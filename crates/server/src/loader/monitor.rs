@@ -2,21 +2,30 @@
 
 use std::fs::File;
 use std::io::{self, PipeWriter, Write};
-use std::thread::{self, JoinHandle};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-/// Stops its thread when dropped.
-pub(crate) struct Monitor(Option<(PipeWriter, JoinHandle<()>)>);
+/// Stops its thread when dropped, but waits only a moment for one that a file system holds up.
+pub(crate) struct Monitor {
+    stop: PipeWriter,
+    /// Disconnected when the thread has dropped all that it holds.
+    ended: Mutex<Receiver<()>>,
+}
 
 impl Monitor {
     /// Calls `refresh` with `true` at once and whenever the mounts have changed, and with `false`
     /// after each second without that.
-    pub(crate) fn start(mut refresh: impl FnMut(bool) + Send + 'static) -> io::Result<Self> {
+    pub(crate) fn start(refresh: impl FnMut(bool) + Send + 'static) -> io::Result<Self> {
         // proc_pid_mounts(5): a change to the table is a priority event.
         let mounts = File::open("/proc/thread-self/mounts")?;
         let (stopped, stop) = io::pipe()?;
         let run = move || {
+            // Moved, so that it is dropped before the thread says that it has ended.
+            let mut refresh = refresh;
             refresh(true);
             loop {
                 let mut sources = [
@@ -31,21 +40,26 @@ impl Monitor {
                 refresh(have_changed);
             }
         };
+        let (running, ended) = mpsc::channel();
         let thread = thread::Builder::new().name("flitfs-mounts".to_owned());
-        Ok(Self(Some((stop, thread.spawn(run)?))))
+        thread.spawn(move || {
+            run();
+            drop(running);
+        })?;
+        let ended = Mutex::new(ended);
+        Ok(Self { stop, ended })
     }
 }
 
 impl Drop for Monitor {
     fn drop(&mut self) {
-        if let Some((mut stop, thread)) = self.0.take() {
-            // Closing is not enough while a child between `fork` and `exec` shares the descriptor.
-            _ = stop.write(&[0]);
-            _ = thread.join();
-        }
+        // Closing is not enough while a child between `fork` and `exec` shares the descriptor.
+        _ = self.stop.write(&[0]);
+        _ = self.ended.get_mut().recv_timeout(STOP_WAIT);
     }
 }
 
+const STOP_WAIT: Duration = Duration::from_secs(3);
 const TICK: Timespec = Timespec {
     tv_sec: 1,
     tv_nsec: 0,

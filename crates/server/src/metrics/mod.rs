@@ -3,15 +3,14 @@
 mod names;
 mod timing;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use flitfs_nfs::v4::Opcode;
-use flitfs_rpc::server::{Fault, Striped, Traffic};
-use flitfs_rpc::{Procedure, Transport};
+use flitfs_rpc::server::{Striped, Traffic};
+use flitfs_rpc::{Procedure, Refusal, Transport};
 use flitfs_xdr::Message;
-use smallvec::SmallVec;
 
 pub use flitfs_rpc::server::Totals;
 
@@ -26,6 +25,7 @@ pub struct Metrics {
     operations: Timings<{ names::OPERATIONS }>,
     events: Striped<[AtomicU64; 3]>,
     exports: Mutex<Option<ExportCounts>>,
+    stalled_exports: AtomicUsize,
 }
 
 /// How much of an exports file is served.
@@ -48,7 +48,7 @@ pub enum Event {
     ReplyCacheHit,
     /// An event loop read a file's data without waiting.
     ReadCacheHit,
-    /// It would have had to wait, and left the read to a worker.
+    /// A read had to wait for its back end.
     ReadCacheMiss,
 }
 
@@ -79,6 +79,15 @@ impl Metrics {
         *self.exports.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// How many exports are [stalled](crate::Stalls).
+    pub fn stalled_exports(&self) -> usize {
+        self.stalled_exports.load(Relaxed)
+    }
+
+    pub(crate) fn set_stalled_exports(&self, count: usize) {
+        self.stalled_exports.store(count, Relaxed);
+    }
+
     pub(crate) fn set_exports(&self, counts: ExportCounts) {
         *self.exports.lock().unwrap_or_else(PoisonError::into_inner) = Some(counts);
     }
@@ -87,53 +96,39 @@ impl Metrics {
         self.events.local()[event as usize].fetch_add(1, Relaxed);
     }
 
-    /// Runs a call, and counts it unless it is to run again on a worker.
-    pub(crate) fn time_call(
-        &self,
-        procedure: Procedure,
-        results: &mut Message,
-        call: impl FnOnce(&mut Message) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
-        let (status_at, start) = (results.reduced().len(), Instant::now());
-        let outcome = call(results);
-        let has_failed = match outcome {
-            Err(Fault::WouldBlock) => return outcome,
-            Err(Fault::Refused(_)) => true,
-            Ok(()) => {
-                names::has_status(procedure) && !results.reduced()[status_at..].starts_with(&[0; 4])
-            }
-        };
-        (self.calls).record(names::call_index(procedure), start.elapsed(), has_failed);
-        outcome
+    /// Starts to time a call whose `results` are about to be appended.
+    pub(crate) fn start_call(&self, procedure: Procedure, results: &Message) -> CallTimer<'_> {
+        CallTimer {
+            metrics: self,
+            procedure,
+            status_at: results.reduced().len(),
+            start: Instant::now(),
+        }
+    }
+
+    /// Counts an operation of a COMPOUND.
+    pub(crate) fn count_operation(&self, opcode: Opcode, took: Duration, has_failed: bool) {
+        self.operations
+            .record(names::operation_index(opcode), took, has_failed);
     }
 }
 
-/// The operations of one COMPOUND. They count only at its end, as until then it may run again.
-pub(crate) struct Tally<'a> {
+/// A call that is running.
+pub(crate) struct CallTimer<'a> {
     metrics: &'a Metrics,
-    last_end: Instant,
-    runs: SmallVec<[(usize, Duration, bool); 8]>,
+    procedure: Procedure,
+    status_at: usize,
+    start: Instant,
 }
 
-impl<'a> Tally<'a> {
-    pub(crate) fn new(metrics: &'a Metrics) -> Self {
-        Self {
-            metrics,
-            last_end: Instant::now(),
-            runs: SmallVec::new(),
-        }
-    }
-
-    /// Notes an operation that began when the last one ended.
-    pub(crate) fn add(&mut self, opcode: Opcode, has_failed: bool) {
-        let start = std::mem::replace(&mut self.last_end, Instant::now());
-        let index = names::operation_index(opcode);
-        self.runs.push((index, self.last_end - start, has_failed));
-    }
-
-    pub(crate) fn finish(self) {
-        for (index, took, has_failed) in self.runs {
-            self.metrics.operations.record(index, took, has_failed);
-        }
+impl CallTimer<'_> {
+    pub(crate) fn finish(self, results: &Message, outcome: &Result<(), Refusal>) {
+        let has_failed = outcome.is_err()
+            || names::has_status(self.procedure)
+                && !results.reduced()[self.status_at..].starts_with(&[0; 4]);
+        let index = names::call_index(self.procedure);
+        self.metrics
+            .calls
+            .record(index, self.start.elapsed(), has_failed);
     }
 }

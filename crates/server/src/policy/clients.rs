@@ -11,20 +11,56 @@ use ipnet::IpNet;
 use super::resolver::{Resolver, Unsure};
 use super::{Exclusion, Rule, wildcard};
 
-/// In the order in which exports(5) tries them.
+/// The hosts that an [`Export`](crate::Export) is for. An address or a network converts into this.
+///
+/// AUTH_SYS takes a caller's word, so any user of these hosts can claim any user ID. Only
+/// [`Self::OwnUsers`] tells a host's users apart.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(crate) enum Clients {
-    /// One host, by the addresses that it had when the rule was read.
+#[non_exhaustive]
+pub enum Clients {
+    /// One host, by its addresses.
     Host(Vec<IpAddr>),
+    /// The hosts of a network.
     Network(IpNet),
+    /// The hosts whose name matches a pattern, such as `node[0-3].*.example`, and leads back to
+    /// their address.
     Wildcard(String),
+    /// The hosts of a netgroup, which is named without `@`.
     Netgroup(String),
+    /// Every host that can connect.
     Anyone,
     /// Root and the serving user, on this machine.
     OwnUsers,
 }
 
+impl From<IpAddr> for Clients {
+    fn from(address: IpAddr) -> Self {
+        Self::Host(vec![address.to_canonical()])
+    }
+}
+
+impl From<IpNet> for Clients {
+    fn from(network: IpNet) -> Self {
+        Self::Network(network)
+    }
+}
+
 impl Clients {
+    /// What `showmount -e` calls them.
+    pub(crate) fn name(&self) -> String {
+        match self {
+            Self::Host(addresses) => {
+                Vec::from_iter(addresses.iter().map(IpAddr::to_string)).join(",")
+            }
+            Self::Network(network) => network.to_string(),
+            Self::Wildcard(pattern) => pattern.clone(),
+            Self::Netgroup(group) => format!("@{group}"),
+            Self::Anyone => "*".to_owned(),
+            Self::OwnUsers => "localhost".to_owned(),
+        }
+    }
+
+    /// Their place in the order in which exports(5) tries clients.
     pub(crate) fn rank(&self) -> u8 {
         match self {
             Self::Host(_) => 0,

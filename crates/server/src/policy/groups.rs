@@ -1,48 +1,83 @@
 //! Callers' groups as this machine knows them, in place of the 16 at most that a call carries.
 
 use std::collections::HashMap;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use flitfs_runtime::Workers;
+use parking_lot::RwLock;
 
 use super::sys;
 
 /// The groups of the users who called lately.
-#[derive(Default)]
-pub(crate) struct ManagedGroups(RwLock<HashMap<u32, Known>>);
+pub(crate) struct ManagedGroups {
+    users: RwLock<HashMap<u32, Known>>,
+    workers: Workers,
+}
 
-/// Groups, and until when they hold.
-type Known = (Arc<[u32]>, Instant);
+#[derive(Default)]
+struct Known {
+    /// The groups, and until when they hold.
+    groups: Option<(Arc<[u32]>, Instant)>,
+    /// Held during a lookup, so that a user's calls share it.
+    looking_up: Arc<tokio::sync::Mutex<()>>,
+}
 
 impl ManagedGroups {
-    /// `None` if they must be looked up and the thread may not wait. An unknown user has none.
-    pub(crate) fn of(&self, uid: u32, may_block: bool) -> Option<Arc<[u32]>> {
-        let users = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        let known = users.get(&uid).cloned();
-        drop(users);
-        let known = match known {
-            Some((groups, until)) if Instant::now() < until => return Some(groups),
-            _ if !may_block => return None,
-            known => known,
-        };
-        let (groups, lifetime) = match (sys::groups_of(uid), known) {
-            (Some(groups), _) => (groups.into(), LIFETIME),
-            (None, Some((groups, _))) => (groups, RETRY_INTERVAL),
-            (None, None) => {
-                tracing::debug!("cannot look up the groups of user {uid}");
-                (Arc::default(), RETRY_INTERVAL)
-            }
-        };
-        let mut users = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        if users.len() >= USERS_MAX {
-            users.clear();
+    /// An unknown user has none.
+    pub(crate) async fn of(&self, uid: u32) -> Arc<[u32]> {
+        match self.cached(uid) {
+            Some(groups) => groups,
+            None => Box::pin(self.look_up(uid)).await,
         }
-        users.insert(uid, (groups.clone(), Instant::now() + lifetime));
-        Some(groups)
     }
 
     pub(crate) fn forget(&self) {
-        let mut users = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        users.clear();
+        self.users.write().clear();
+    }
+
+    fn cached(&self, uid: u32) -> Option<Arc<[u32]>> {
+        let users = self.users.read();
+        let (groups, until) = users.get(&uid)?.groups.as_ref()?;
+        (Instant::now() < *until).then(|| groups.clone())
+    }
+
+    async fn look_up(&self, uid: u32) -> Arc<[u32]> {
+        let looking_up = self.update(uid, |known| known.looking_up.clone());
+        let _looking_up = looking_up.lock().await;
+        if let Some(groups) = self.cached(uid) {
+            return groups;
+        }
+        let found = self.workers.run(move || sys::groups_of(uid)).await;
+        self.update(uid, |known| {
+            let (groups, lifetime) = match (found, known.groups.take()) {
+                (Some(groups), _) => (groups.into(), LIFETIME),
+                (None, Some((groups, _))) => (groups, RETRY_INTERVAL),
+                (None, None) => {
+                    tracing::debug!("cannot look up the groups of user {uid}");
+                    (Arc::default(), RETRY_INTERVAL)
+                }
+            };
+            known.groups = Some((groups.clone(), Instant::now() + lifetime));
+            groups
+        })
+    }
+
+    fn update<T>(&self, uid: u32, update: impl FnOnce(&mut Known) -> T) -> T {
+        let mut users = self.users.write();
+        if users.len() >= USERS_MAX {
+            users.clear();
+        }
+        update(users.entry(uid).or_default())
+    }
+}
+
+impl Default for ManagedGroups {
+    fn default() -> Self {
+        Self {
+            users: RwLock::default(),
+            workers: Workers::new("flitfs-groups", THREADS_MAX),
+        }
     }
 }
 
@@ -50,3 +85,4 @@ impl ManagedGroups {
 const LIFETIME: Duration = Duration::from_secs(30 * 60);
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 const USERS_MAX: usize = 16 * 1024;
+const THREADS_MAX: usize = 32;

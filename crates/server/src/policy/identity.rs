@@ -1,13 +1,9 @@
 //! Who a caller counts as.
 
-use std::io;
-
 use flitfs_fs::Caller;
 use flitfs_rpc::{Credential, SysCredential};
 use rustix::process;
 use smallvec::SmallVec;
-
-use super::Source;
 
 /// Which callers are replaced by the squash user.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -48,10 +44,12 @@ impl User {
 /// An export's rules for turning credentials into identities.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(crate) struct Identities {
-    squash: Squash,
-    squash_user: User,
-    squash_groups: Vec<u32>,
-    source: Source,
+    pub(super) squash: Squash,
+    pub(super) squash_user: User,
+    pub(super) squash_groups: Vec<u32>,
+    pub(super) root_keeps_groups: bool,
+    /// Who a caller is that claims no ID.
+    pub(super) anonymous: User,
 }
 
 /// A caller after squashing.
@@ -68,28 +66,19 @@ enum Groups<'a> {
 }
 
 impl Identities {
-    pub(crate) fn new(squash: Squash, to: Option<User>, acts_as_caller: bool) -> io::Result<Self> {
-        let (squash_user, groups) = match to {
-            Some(user) => (user, Vec::new()),
-            None if acts_as_caller => (User::NOBODY, Vec::new()),
-            None => (User::current(), process::getgroups()?),
-        };
-        Ok(Self {
-            squash,
-            squash_user,
-            squash_groups: groups.into_iter().map(|gid| gid.as_raw()).collect(),
-            source: Source::Builder,
-        })
-    }
+    pub(super) const DEFAULT: Self = Self {
+        squash: Squash::Root,
+        squash_user: User::NOBODY,
+        squash_groups: Vec::new(),
+        root_keeps_groups: false,
+        anonymous: User::NOBODY,
+    };
 
-    /// The rules of exports(5), under which a squashed root keeps its other groups.
-    pub(crate) fn like_nfsd(squash: Squash, squash_user: User) -> Self {
-        Self {
-            squash,
-            squash_user,
-            squash_groups: Vec::new(),
-            source: Source::File,
-        }
+    /// Whether a caller could become the ID that system calls take to mean "leave as it is".
+    pub(crate) fn has_no_id(&self) -> bool {
+        let users = [self.squash_user, self.anonymous];
+        users.iter().any(|it| it.uid == NO_ID || it.gid == NO_ID)
+            || self.squash_groups.contains(&NO_ID)
     }
 
     pub(crate) fn squash(&self) -> Squash {
@@ -120,16 +109,16 @@ impl Identities {
             groups: Groups::AsGiven(&self.squash_groups),
             is_demoted_root,
         };
-        match (self.squash, credential, self.source) {
-            (Squash::All, ..) => squashed(false),
-            (Squash::Root, Credential::Sys(claim), Source::Builder) if claim.uid == 0 => {
+        match (self.squash, credential) {
+            (Squash::All, _) => squashed(false),
+            (Squash::Root, Credential::Sys(claim)) if claim.uid == 0 && !self.root_keeps_groups => {
                 squashed(true)
             }
-            (_, Credential::Sys(claim), _) if claim.uid != NO_ID => {
+            (_, Credential::Sys(claim)) if claim.uid != NO_ID => {
                 self.believe(claim, groups.unwrap_or(&claim.groups))
             }
             _ => Identity {
-                user: self.anonymous(),
+                user: self.anonymous,
                 groups: Groups::AsGiven(&[]),
                 is_demoted_root: false,
             },
@@ -139,7 +128,7 @@ impl Identities {
     fn believe<'a>(&self, claim: &SysCredential, groups: &'a [u32]) -> Identity<'a> {
         let group = |gid| match gid {
             0 if self.squash == Squash::Root => self.squash_user.gid,
-            NO_ID => self.anonymous().gid,
+            NO_ID => self.anonymous.gid,
             gid => gid,
         };
         let groups = match groups.iter().all(|&gid| group(gid) == gid) {
@@ -156,14 +145,6 @@ impl Identities {
             user: User { uid, gid },
             groups,
             is_demoted_root,
-        }
-    }
-
-    /// Who a caller is that claims no ID.
-    fn anonymous(&self) -> User {
-        match self.source {
-            Source::Builder => User::NOBODY,
-            Source::File => self.squash_user,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The name services that rules rely on.
 
+use std::cell::Cell;
 use std::net::{IpAddr, ToSocketAddrs};
 
 use super::sys;
@@ -34,5 +35,34 @@ impl Resolver for System {
 
     fn netgroup(&self, name: &str) -> Result<Vec<String>, Unsure> {
         sys::netgroup_hosts(name).ok_or(Unsure)
+    }
+}
+
+/// Looks nothing up, and notes whether it was asked to.
+#[derive(Default)]
+pub(crate) struct Deferred(Cell<bool>);
+
+impl Deferred {
+    pub(crate) fn was_asked(&self) -> bool {
+        self.0.get()
+    }
+
+    fn defer<T>(&self) -> Result<T, Unsure> {
+        self.0.set(true);
+        Err(Unsure)
+    }
+}
+
+impl Resolver for Deferred {
+    fn addresses(&self, _: &str) -> Result<Vec<IpAddr>, Unsure> {
+        self.defer()
+    }
+
+    fn names(&self, _: IpAddr) -> Result<Vec<String>, Unsure> {
+        self.defer()
+    }
+
+    fn netgroup(&self, _: &str) -> Result<Vec<String>, Unsure> {
+        self.defer()
     }
 }

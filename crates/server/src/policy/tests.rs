@@ -1,5 +1,6 @@
 use std::cell::Cell;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::resolver::Unsure;
 use super::*;
@@ -64,16 +65,7 @@ impl Resolver for Offline {
 }
 
 pub(crate) fn rule(clients: Clients, writable: bool) -> Rule {
-    let options = Options {
-        writable,
-        is_async: false,
-        secure: true,
-        crosses_mounts: false,
-        nohide: false,
-        checks_subtree: false,
-        fsid: None,
-        identities: Identities::like_nfsd(Squash::Root, User::NOBODY),
-    };
+    let options = Options::new().writable(writable).secure(true);
     let name = String::new();
     Rule {
         name,
@@ -128,13 +120,12 @@ fn names_are_looked_up_once_and_only_for_a_rule_that_needs_them() {
     assert_eq!((lab.lookups.get(), host.was_looked_up()), (2, true));
 }
 
-#[test]
-fn groups_are_looked_up_on_a_worker_and_then_known_on_a_loop() {
+#[tokio::test]
+async fn groups_are_looked_up_once_until_they_are_forgotten() {
     let groups = ManagedGroups::default();
-    assert_eq!(groups.of(0, false), None);
-    assert!(groups.of(0, true).unwrap().contains(&0));
-    assert!(groups.of(0, false).unwrap().contains(&0));
-    assert_eq!(*groups.of(1_234_567_890, true).unwrap(), []);
+    let (first, second) = tokio::join!(groups.of(0), groups.of(0));
+    assert!(first.contains(&0) && Arc::ptr_eq(&first, &second));
+    assert_eq!(*groups.of(1_234_567_890).await, []);
     groups.forget();
-    assert_eq!(groups.of(0, false), None);
+    assert!(!Arc::ptr_eq(&first, &groups.of(0).await));
 }

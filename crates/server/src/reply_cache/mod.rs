@@ -10,11 +10,13 @@ mod shares;
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash};
 use std::net::IpAddr;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
 use self::shares::Shares;
 
@@ -33,8 +35,8 @@ pub(crate) struct ConnectionId(pub(crate) u64);
 pub(crate) enum Seen<'a> {
     /// There was none. Run it, and hand in the results.
     Never(Ticket<'a>),
-    /// It is still running.
-    Running,
+    /// It is still running. Look again once this completes.
+    Running(oneshot::Receiver<()>),
     /// It finished with these results.
     Answered(Box<[u8]>),
 }
@@ -65,34 +67,29 @@ impl ReplyCache {
         }
     }
 
-    /// Looks for an earlier call. With `may_block`, this waits for one that is still running.
-    pub(crate) fn begin(&self, key: Key, now: Instant, may_block: bool) -> Seen<'_> {
+    /// Looks for an earlier call.
+    pub(crate) fn begin(&self, key: Key, now: Instant) -> Seen<'_> {
         let shard = &self.shards[key.xid as usize % SHARDS];
         let mut table = shard.lock();
         table.expire(now);
-        loop {
-            match table.calls.entry(key) {
-                Entry::Vacant(vacant) => {
-                    vacant.insert(None);
-                    let replies_max = self.replies_per_shard;
-                    return Seen::Never(Ticket {
-                        shard,
-                        replies_max,
-                        key,
-                        answer: None,
-                    });
-                }
-                Entry::Occupied(call) => match call.get() {
-                    Some(results) => return Seen::Answered(results.clone()),
-                    None if !may_block => return Seen::Running,
-                    None => {}
-                },
+        match table.calls.entry(key) {
+            Entry::Vacant(vacant) => {
+                vacant.insert(Known::Running(Vec::new()));
+                Seen::Never(Ticket {
+                    shard,
+                    replies_max: self.replies_per_shard,
+                    key,
+                    answer: None,
+                })
             }
-            table.awaited = true;
-            table = shard
-                .finished
-                .wait(table)
-                .unwrap_or_else(PoisonError::into_inner);
+            Entry::Occupied(call) => match call.into_mut() {
+                Known::Answered(results) => Seen::Answered(results.clone()),
+                Known::Running(duplicates) => {
+                    let (sender, ended) = oneshot::channel();
+                    duplicates.push(sender);
+                    Seen::Running(ended)
+                }
+            },
         }
     }
 }
@@ -114,13 +111,9 @@ impl Drop for Ticket<'_> {
                 table.calls.remove(&key);
             }
             table.answered.push(connection, self.key, now);
-            table.calls.insert(self.key, Some(results));
+            table.calls.insert(self.key, Known::Answered(results));
         } else {
             table.calls.remove(&self.key);
-        }
-        // Waking costs a system call even when nobody waits.
-        if std::mem::take(&mut table.awaited) {
-            self.shard.finished.notify_all();
         }
     }
 }
@@ -132,25 +125,19 @@ pub(crate) struct Key {
     digest: u64,
 }
 
-#[derive(Default)]
-struct Shard {
-    table: Mutex<Table>,
-    finished: Condvar,
-}
+type Shard = Mutex<Table>;
 
-impl Shard {
-    fn lock(&self) -> MutexGuard<'_, Table> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+enum Known {
+    /// Dropping these wakes the duplicates that are waiting.
+    Running(Vec<oneshot::Sender<()>>),
+    Answered(Box<[u8]>),
 }
 
 #[derive(Default)]
 struct Table {
-    /// `None` while the call runs, which at most one call on each thread does.
-    calls: HashMap<Key, Option<Box<[u8]>>>,
+    calls: HashMap<Key, Known>,
     answered: Shares,
     next_expiry: Option<Instant>,
-    awaited: bool,
 }
 
 impl Table {
@@ -170,7 +157,6 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 #[cfg(test)]
 mod tests {
     use std::net::Ipv4Addr;
-    use std::thread;
 
     use super::*;
 
@@ -179,7 +165,7 @@ mod tests {
     }
 
     fn run(cache: &ReplyCache, xid: u32, now: Instant) -> Ticket<'_> {
-        match cache.begin(key(cache, xid), now, false) {
+        match cache.begin(key(cache, xid), now) {
             Seen::Never(ticket) => ticket,
             _ => panic!("call {xid} was seen before"),
         }
@@ -189,37 +175,28 @@ mod tests {
     fn a_duplicate_of_a_running_call_waits_for_its_results() {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
         let ticket = run(&cache, 0, now);
-        assert!(matches!(
-            cache.begin(key(&cache, 0), now, false),
-            Seen::Running
-        ));
-        thread::scope(|scope| {
-            let duplicate = scope.spawn(|| cache.begin(key(&cache, 0), now, true));
-            while !cache.shards[0].lock().awaited {
-                thread::yield_now();
-            }
-            ticket.finish(b"done", ConnectionId(0), now);
-            assert!(
-                matches!(duplicate.join().unwrap(), Seen::Answered(reply) if *reply == *b"done")
-            );
-        });
+        let Seen::Running(mut ended) = cache.begin(key(&cache, 0), now) else {
+            panic!("the call is running");
+        };
+        assert_eq!(ended.try_recv(), Err(oneshot::error::TryRecvError::Empty));
+        ticket.finish(b"done", ConnectionId(0), now);
+        assert_eq!(ended.try_recv(), Err(oneshot::error::TryRecvError::Closed));
+        let seen = cache.begin(key(&cache, 0), now);
+        assert!(matches!(seen, Seen::Answered(reply) if *reply == *b"done"));
     }
 
     #[test]
     fn an_abandoned_call_can_run_again() {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
         drop(run(&cache, 1, now));
-        assert!(matches!(
-            cache.begin(key(&cache, 1), now, false),
-            Seen::Never(_)
-        ));
+        assert!(matches!(cache.begin(key(&cache, 1), now), Seen::Never(_)));
     }
 
     #[test]
     fn replies_expire() {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
         run(&cache, 1, now).finish(b"", ConnectionId(0), now);
-        let after = |wait| cache.begin(key(&cache, 1), now + wait, false);
+        let after = |wait| cache.begin(key(&cache, 1), now + wait);
         assert!(matches!(after(LIFETIME), Seen::Answered(_)));
         assert!(matches!(after(2 * LIFETIME), Seen::Never(_)));
     }
@@ -228,8 +205,7 @@ mod tests {
     fn only_the_latest_replies_are_kept() {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
         (0..1000).for_each(|xid| run(&cache, xid, now).finish(b"", ConnectionId(0), now));
-        let is_kept =
-            |&xid: &u32| matches!(cache.begin(key(&cache, xid), now, false), Seen::Answered(_));
+        let is_kept = |&xid: &u32| matches!(cache.begin(key(&cache, xid), now), Seen::Answered(_));
         assert!((0..1000).filter(is_kept).eq(1000 - 64..1000));
     }
 
@@ -239,15 +215,14 @@ mod tests {
         (0..16).for_each(|xid| run(&cache, xid, now).finish(b"", ConnectionId(0), now));
         for xid in 16..1016 {
             let (host, connection) = busy(xid);
-            match cache.begin(cache.key(host.into(), xid, ()), now, false) {
+            match cache.begin(cache.key(host.into(), xid, ()), now) {
                 Seen::Never(ticket) => ticket.finish(b"", connection, now),
                 _ => panic!("call {xid} was seen before"),
             }
         }
         let kept = cache.shards.iter().map(|shard| shard.lock().calls.len());
         assert_eq!(kept.sum::<usize>(), 64);
-        let is_kept =
-            |&xid: &u32| matches!(cache.begin(key(&cache, xid), now, false), Seen::Answered(_));
+        let is_kept = |&xid: &u32| matches!(cache.begin(key(&cache, xid), now), Seen::Answered(_));
         (0..16).filter(is_kept).count()
     }
 

@@ -48,7 +48,7 @@ pub enum AnnounceError {
         source: io::Error,
     },
     /// The system had no thread or descriptor to give.
-    #[error("cannot answer in place of rpcbind")]
+    #[error("cannot look for rpcbind")]
     System(#[from] io::Error),
 }
 
@@ -56,18 +56,16 @@ impl Server {
     /// Registers with the rpcbind of this machine. If none is running, answers on port 111 of the
     /// server's addresses, which takes privilege. Another server's registration is never replaced.
     pub fn announce(&self) -> Result<Announcement, AnnounceError> {
-        let services = Service::all(self.addresses(), self.ports().tcp, self.serves_tcp);
-        Ok(Announcement(match registration::connect() {
-            Some(rpcbind) => {
-                let has_port_alone = self.addresses().iter().any(IpAddr::is_unspecified);
-                let _held = Registration::new(&rpcbind, services, has_port_alone)?;
-                Means::Registration { _held }
-            }
+        let entries = Entry::all(self.addresses(), self.ports().tcp, self.serves_tcp);
+        let has_port_alone = self.addresses().iter().any(IpAddr::is_unspecified);
+        let means = match Registration::new(&entries, has_port_alone)? {
+            Some(_held) => Means::Registration { _held },
             None => {
-                let _held = Responder::start(self.addresses(), services)?;
+                let _held = Responder::start(self.rpc(), self.addresses(), entries)?;
                 Means::Responder { _held }
             }
-        }))
+        };
+        Ok(Announcement(means))
     }
 }
 
@@ -79,7 +77,8 @@ impl Announcement {
 }
 
 /// A version of a program, on TCP over one version of IP.
-struct Service {
+#[derive(Clone)]
+struct Entry {
     program: u32,
     version: u32,
     netid: &'static str,
@@ -88,7 +87,7 @@ struct Service {
     address: String,
 }
 
-impl Service {
+impl Entry {
     fn all(addresses: &[IpAddr], port: u16, has_nfs: bool) -> Vec<Self> {
         let nfs = [(v3::PROGRAM, v3::VERSION), (v4::PROGRAM, v4::VERSION)];
         let nfs = nfs.into_iter().filter(|_| has_nfs);
@@ -126,16 +125,4 @@ impl Service {
 
 fn netid(ip: IpAddr) -> &'static str {
     if ip.is_ipv4() { "tcp" } else { "tcp6" }
-}
-
-/// Marks the last fragment of a record (RFC 5531 §11).
-const LAST_FRAGMENT: u32 = 1 << 31;
-
-/// `message` as one record.
-fn record(message: &[u8]) -> Vec<u8> {
-    [
-        &(message.len() as u32 | LAST_FRAGMENT).to_be_bytes(),
-        message,
-    ]
-    .concat()
 }

@@ -1,41 +1,54 @@
 //! Registers with a running rpcbind, which takes that only on its Unix socket.
 
-use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
-use std::os::unix::net::UnixStream;
+use std::net::Ipv4Addr;
+use std::path::Path;
 use std::time::Duration;
+use std::{io, panic, thread};
 
-use bytes::Bytes;
 use flitfs_nfs::rpcbind::{self, Dump, Mapping, Set, Unset};
 use flitfs_nfs::{Request, mount, v3};
-use flitfs_rpc::{CallHeader, Credential, Procedure, ReplyHeader};
-use flitfs_xdr::{Decode, Decoder, Encode, List};
+use flitfs_rpc::client::{Client, Config, Reply, ReplySize};
+use flitfs_rpc::{Credential, PAYLOAD_BYTES_MAX, Procedure};
+use flitfs_xdr::List;
+use tokio::net::TcpStream;
 
-use super::{AnnounceError, LAST_FRAGMENT, Service, record};
+use super::{AnnounceError, Entry};
 
-/// The services that are to be withdrawn when this is dropped.
-pub(super) struct Registration(Vec<Service>);
-
-/// Reaches the rpcbind of this network namespace. The socket alone could be another one's.
-pub(super) fn connect() -> Option<UnixStream> {
-    TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, rpcbind::PORT).into(), TIMEOUT).ok()?;
-    let stream = SOCKETS.iter().find_map(|it| UnixStream::connect(it).ok())?;
-    stream.set_read_timeout(Some(TIMEOUT)).ok()?;
-    Some(stream)
-}
+/// The entries that are to be withdrawn when this is dropped.
+pub(super) struct Registration(Vec<Entry>);
 
 impl Registration {
+    /// Returns `None` if no rpcbind is running.
+    ///
     /// An entry for our own port is left from a server that was killed, or is that of one on another
     /// address. It becomes ours to withdraw only if we `has_port_alone`.
     pub(super) fn new(
-        rpcbind: &UnixStream,
-        services: Vec<Service>,
+        entries: &[Entry],
         has_port_alone: bool,
-    ) -> Result<Self, AnnounceError> {
-        let dump = call(rpcbind, &Dump).map_err(AnnounceError::Rpcbind)?;
-        let List::<Mapping>(present) = decode(&dump).map_err(AnnounceError::Rpcbind)?;
+    ) -> Result<Option<Self>, AnnounceError> {
+        let mut registration = Self(Vec::new());
+        let is_running = block_on(async {
+            let Some(rpcbind) = connect().await else {
+                return Ok(false);
+            };
+            registration
+                .register(&rpcbind, entries, has_port_alone)
+                .await
+                .map(|()| true)
+        })??;
+        Ok(is_running.then_some(registration))
+    }
+
+    async fn register(
+        &mut self,
+        rpcbind: &Client,
+        entries: &[Entry],
+        has_port_alone: bool,
+    ) -> Result<(), AnnounceError> {
+        let dump = call(rpcbind, &Dump).await.map_err(AnnounceError::Rpcbind)?;
+        let present = mappings(&dump).map_err(AnnounceError::Rpcbind)?;
         let is_nfs = |it: &&Mapping| [v3::PROGRAM, mount::PROGRAM].contains(&it.program);
-        let is_foreign = |it: &&Mapping| it.address.port() != Some(services[0].port);
+        let is_foreign = |it: &&Mapping| it.address.port() != Some(entries[0].port);
         if let Some(other) = present.iter().filter(is_nfs).find(is_foreign) {
             return Err(AnnounceError::Taken {
                 program: other.program,
@@ -43,26 +56,27 @@ impl Registration {
                 port: other.address.port().unwrap_or(0),
             });
         }
-        let mut registration = Self(Vec::new());
-        for service in services {
-            let is_new = !present.iter().any(|it| is_same(it, &service));
+        for entry in entries {
+            let is_new = !present.iter().any(|it| is_same(it, entry));
             if is_new {
-                set(rpcbind, &service).map_err(AnnounceError::Rpcbind)?;
+                set(rpcbind, entry).await.map_err(AnnounceError::Rpcbind)?;
             }
-            (registration.0).extend((is_new || has_port_alone).then_some(service));
+            if is_new || has_port_alone {
+                self.0.push(entry.clone());
+            }
         }
-        Ok(registration)
+        Ok(())
     }
 
     /// Leaves what another server has put in our place meanwhile.
-    fn withdraw(&self, rpcbind: &UnixStream) -> io::Result<()> {
-        let dump = call(rpcbind, &Dump)?;
-        let List::<Mapping>(present) = decode(&dump)?;
-        for service in &self.0 {
+    async fn withdraw(&self, rpcbind: &Client) -> io::Result<()> {
+        let dump = call(rpcbind, &Dump).await?;
+        let present = mappings(&dump)?;
+        for entry in &self.0 {
             let is_ours =
-                |it: &Mapping| is_same(it, service) && it.address.port() == Some(service.port);
+                |it: &Mapping| is_same(it, entry) && it.address.port() == Some(entry.port);
             if present.iter().any(is_ours) {
-                call(rpcbind, &Unset(service.mapping()))?;
+                call(rpcbind, &Unset(entry.mapping())).await?;
             }
         }
         Ok(())
@@ -71,56 +85,84 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if let Some(Err(error)) = connect().map(|rpcbind| self.withdraw(&rpcbind)) {
+        if self.0.is_empty() {
+            return;
+        }
+        let withdrawing = async {
+            match connect().await {
+                Some(rpcbind) => self.withdraw(&rpcbind).await,
+                None => Ok(()),
+            }
+        };
+        if let Err(error) = block_on(withdrawing).flatten() {
             tracing::warn!("cannot withdraw from rpcbind: {error}");
         }
     }
 }
 
-fn is_same(mapping: &Mapping, service: &Service) -> bool {
-    (mapping.program, mapping.version, mapping.netid)
-        == (service.program, service.version, service.netid.as_bytes())
-}
-
-fn set(rpcbind: &UnixStream, service: &Service) -> io::Result<()> {
-    let is_set: bool = decode(&call(rpcbind, &Set(service.mapping()))?)?;
-    (is_set.then_some(())).ok_or_else(|| io::Error::other("it refused"))
-}
-
-/// Returns the encoded results.
-fn call<R: Request>(mut rpcbind: &UnixStream, request: &R) -> io::Result<Bytes> {
-    let header = CallHeader {
-        xid: 1,
-        procedure: Procedure {
-            program: R::PROGRAM,
-            version: R::VERSION,
-            number: R::NUMBER,
-        },
-        credential: Credential::None,
+/// Runs `work` on a thread of its own, since the caller's may be inside a runtime already.
+fn block_on<T: Send>(work: impl Future<Output = T> + Send) -> io::Result<T> {
+    let run = || {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        Ok(runtime.block_on(work))
     };
-    rpcbind.write_all(&record(header.to_message().put(request).reduced()))?;
-    let (mut reply, mut mark) = (Vec::new(), [0; 4]);
-    while u32::from_be_bytes(mark) & LAST_FRAGMENT == 0 {
-        rpcbind.read_exact(&mut mark)?;
-        let start = reply.len();
-        let end = start + (u32::from_be_bytes(mark) & !LAST_FRAGMENT) as usize;
-        if end > REPLY_BYTES_MAX {
-            return Err(io::Error::other("its reply is too long"));
-        }
-        reply.resize(end, 0);
-        rpcbind.read_exact(&mut reply[start..])?;
-    }
-    let reply = Bytes::from(reply);
-    let mut decoder = Decoder::new(&reply);
-    let header: ReplyHeader = decoder.decode().map_err(io::Error::other)?;
-    header.status.map_err(io::Error::other)?;
-    Ok(reply.slice_ref(decoder.rest()))
+    thread::scope(|scope| {
+        let thread = thread::Builder::new().spawn_scoped(scope, run)?;
+        thread
+            .join()
+            .unwrap_or_else(|cause| panic::resume_unwind(cause))
+    })
 }
 
-fn decode<'a, T: Decode<'a>>(results: &'a Bytes) -> io::Result<T> {
-    Decoder::new(results).decode().map_err(io::Error::other)
+/// Reaches the rpcbind of this network namespace. The socket alone could be another one's.
+async fn connect() -> Option<Client> {
+    let probe = TcpStream::connect((Ipv4Addr::LOCALHOST, rpcbind::PORT));
+    tokio::time::timeout(TIMEOUT, probe).await.ok()?.ok()?;
+    let config = Config {
+        timeout: TIMEOUT,
+        ..Config::default()
+    };
+    for socket in SOCKETS {
+        if let Ok(client) = Client::connect_unix(Path::new(socket), config.clone()).await {
+            return Some(client);
+        }
+    }
+    None
+}
+
+fn is_same(mapping: &Mapping, entry: &Entry) -> bool {
+    (mapping.program, mapping.version, mapping.netid)
+        == (entry.program, entry.version, entry.netid.as_bytes())
+}
+
+async fn set(rpcbind: &Client, entry: &Entry) -> io::Result<()> {
+    let reply = call(rpcbind, &Set(entry.mapping())).await?;
+    if reply.decode().map_err(io::Error::other)? {
+        Ok(())
+    } else {
+        Err(io::Error::other("it refused"))
+    }
+}
+
+async fn call<R: Request>(rpcbind: &Client, request: &R) -> io::Result<Reply> {
+    let procedure = Procedure {
+        program: R::PROGRAM,
+        version: R::VERSION,
+        number: R::NUMBER,
+    };
+    let reply_size = ReplySize::new(PAYLOAD_BYTES_MAX);
+    let calling = rpcbind.call(procedure, &Credential::None, request, reply_size);
+    tokio::time::timeout(TIMEOUT, calling)
+        .await?
+        .map_err(io::Error::other)
+}
+
+fn mappings(dump: &Reply) -> io::Result<Vec<Mapping<'_>>> {
+    let List(mappings) = dump.decode().map_err(io::Error::other)?;
+    Ok(mappings)
 }
 
 const SOCKETS: [&str; 2] = ["/run/rpcbind.sock", "/var/run/rpcbind.sock"];
 const TIMEOUT: Duration = Duration::from_secs(10);
-const REPLY_BYTES_MAX: usize = 1 << 20;

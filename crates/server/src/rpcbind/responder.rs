@@ -1,173 +1,154 @@
 //! Answers in place of rpcbind, for this server's programs alone.
 //!
-//! Over UDP no reply is longer than its call, so the port is of no use for amplifying traffic.
+//! Anybody may call. So connections are few and brief, and over UDP no reply is longer than its
+//! call, which makes the port useless for amplifying traffic.
 
-use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use bytes::Bytes;
 use flitfs_nfs::Request;
 use flitfs_nfs::rpcbind::{self, Dump, GetPort, IPPROTO_TCP, Mapping, UniversalAddress};
-use flitfs_rpc::{CallHeader, Procedure, Refusal, ReplyHeader};
+use flitfs_rpc::server::{Call, Demand, Listener, Origin, Peer, Program, Server, Service};
+use flitfs_rpc::{Procedure, Refusal};
+use flitfs_runtime::descriptor_limit;
 use flitfs_xdr::{Decoder, Encode, List, Message};
-use socket2::{Domain, Socket, Type};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
-use tokio::sync::oneshot;
-use tokio::task::JoinHandle as Task;
-use tokio::time::{sleep, timeout};
+use tokio::sync::watch;
 
-use super::{AnnounceError, LAST_FRAGMENT, Service, netid, record};
+use super::{AnnounceError, Entry, netid};
 
-/// A thread that answers until this is dropped.
-pub(super) struct Responder(Option<(oneshot::Sender<()>, JoinHandle<()>)>);
+/// Keeps port 111 served until it is dropped.
+pub(super) struct Responder {
+    listeners: Vec<Listener>,
+    /// Dropping it ends the open connections.
+    _serving: watch::Sender<()>,
+}
 
 impl Responder {
     pub(super) fn start(
+        server: &Server,
         addresses: &[IpAddr],
-        services: Vec<Service>,
+        entries: Vec<Entry>,
     ) -> Result<Self, AnnounceError> {
-        let mut builder = tokio::runtime::Builder::new_current_thread();
-        let (runtime, services) = (builder.enable_all().build()?, Arc::<[_]>::from(services));
-        let entered = runtime.enter();
-        for &ip in addresses {
-            let addr = SocketAddr::new(ip, rpcbind::PORT);
-            let (tcp, udp) = bind(addr).map_err(|source| AnnounceError::Port { addr, source })?;
-            runtime.spawn(accept(tcp, services.clone()));
-            runtime.spawn(serve_datagrams(udp, services.clone()));
+        let addrs = addresses.iter().map(|&ip| (ip, rpcbind::PORT).into());
+        Self::listen(server, addrs, entries)
+    }
+
+    fn listen(
+        server: &Server,
+        addrs: impl Iterator<Item = SocketAddr>,
+        entries: Vec<Entry>,
+    ) -> Result<Self, AnnounceError> {
+        let (_serving, serving) = watch::channel(());
+        let service = Arc::new(Rpcbind { entries, serving });
+        let mut responder = Self {
+            listeners: Vec::new(),
+            _serving,
+        };
+        for addr in addrs {
+            let failed = |source| AnnounceError::Port { addr, source };
+            let tcp = server.listen_tcp(service.clone(), addr);
+            responder.listeners.push(tcp.map_err(failed)?);
+            let udp = server.listen_udp(service.clone(), addr);
+            responder.listeners.push(udp.map_err(failed)?);
         }
-        drop(entered);
-        let (stop, stopped) = oneshot::channel();
-        let thread = thread::Builder::new().name("flitfs-rpcbind".to_owned());
-        let thread = thread.spawn(move || _ = runtime.block_on(stopped))?;
-        Ok(Self(Some((stop, thread))))
+        Ok(responder)
     }
 }
 
 impl Drop for Responder {
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.0.take() {
-            drop(stop);
-            _ = thread.join();
-        }
+        self.listeners.drain(..).for_each(Listener::close);
     }
 }
 
-fn bind(addr: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
-    let open = |kind: Type| {
-        let socket = Socket::new(Domain::for_address(addr), kind.nonblocking(), None)?;
-        if addr.is_ipv6() {
-            socket.set_only_v6(false)?;
-        }
-        // On UDP this would share the port with whoever has it.
-        socket.set_reuse_address(kind == Type::STREAM)?;
-        socket.bind(&addr.into()).map(|()| socket)
-    };
-    let (tcp, udp) = (open(Type::STREAM)?, open(Type::DGRAM)?);
-    tcp.listen(CONNECTIONS_MAX as i32)?;
-    let tcp = TcpListener::from_std(tcp.into())?;
-    Ok((tcp, UdpSocket::from_std(udp.into())?))
+struct Rpcbind {
+    entries: Vec<Entry>,
+    serving: watch::Receiver<()>,
 }
 
-/// A newcomer takes the place of the oldest connection, so that idle ones keep nobody out.
-async fn accept(listener: TcpListener, services: Arc<[Service]>) {
-    let mut tasks: Vec<Task<_>> = Vec::new();
-    loop {
-        let Ok((stream, _)) = listener.accept().await else {
-            sleep(ACCEPT_PAUSE).await;
-            continue;
-        };
-        tasks.retain(|task| !task.is_finished());
-        if tasks.len() == CONNECTIONS_MAX {
-            tasks.remove(0).abort();
-        }
-        let serving = timeout(LIFETIME, serve_stream(stream, services.clone()));
-        tasks.push(tokio::spawn(serving));
+impl Service for Rpcbind {
+    /// The address that a call over TCP came to.
+    type Session = Option<IpAddr>;
+    type Handler = ();
+
+    fn programs(&self) -> &[Program<()>] {
+        &[Program {
+            number: rpcbind::PROGRAM,
+            versions: 2..=4,
+            transports: |_| true,
+            handler: (),
+        }]
     }
-}
 
-async fn serve_stream(mut stream: TcpStream, services: Arc<[Service]>) -> Option<()> {
-    let local = stream.local_addr().ok()?.ip().to_canonical();
-    loop {
-        // No call of this protocol is long enough to be sent in fragments.
-        let len = (stream.read_u32().await.ok()? ^ LAST_FRAGMENT) as usize;
-        let mut call = (len <= CALL_BYTES_MAX).then(|| vec![0; len])?;
-        stream.read_exact(&mut call).await.ok()?;
-        let reply = answer(&services, &call.into(), Some(local))?;
-        stream.write_all(&record(reply.reduced())).await.ok()?;
+    async fn admit(&self, peer: &Peer) -> Option<Self::Session> {
+        Some(match peer.origin {
+            Origin::Tcp { local, .. } => Some(local.ip()),
+            _ => None,
+        })
     }
-}
 
-async fn serve_datagrams(socket: UdpSocket, services: Arc<[Service]>) {
-    let mut call = [0; CALL_BYTES_MAX];
-    loop {
-        if let Ok((len, peer)) = socket.recv_from(&mut call).await
-            && let Some(reply) = answer(&services, &Bytes::copy_from_slice(&call[..len]), None)
-            && reply.len() <= len
-        {
-            _ = socket.send_to(reply.reduced(), peer).await;
-        }
+    async fn call(
+        &self,
+        &local: &Self::Session,
+        (): (),
+        call: Call<'_>,
+        results: &mut Message,
+    ) -> Result<(), Refusal> {
+        results.put(&run(&self.entries, call.procedure, call.arguments, local)?);
+        Ok(())
     }
-}
 
-/// `local` is the address that a call over TCP came to.
-fn answer(services: &[Service], call: &Bytes, local: Option<IpAddr>) -> Option<Message> {
-    let mut arguments = Decoder::new(call);
-    let CallHeader { xid, procedure, .. } = match CallHeader::decode(&mut arguments).ok()? {
-        Ok(header) => header,
-        Err(refusal) => return Some(refusal.to_message()),
-    };
-    let results = run(services, procedure, arguments, local);
-    let status = results.as_ref().map(drop).map_err(|&refusal| refusal);
-    let mut reply = ReplyHeader { xid, status }.to_message();
-    reply.put(&results.unwrap_or_else(|_| Message::new()));
-    Some(reply)
+    fn demand(&self, (): (), _: Procedure, _: Decoder<'_>) -> Demand {
+        Demand::SMALL
+    }
+
+    async fn dismissal(&self, _: &Self::Session) {
+        _ = tokio::time::timeout(LIFETIME, self.serving.clone().changed()).await;
+    }
+
+    fn connections_max(&self) -> Option<NonZeroUsize> {
+        NonZeroUsize::new((descriptor_limit() / 64).clamp(1, CONNECTIONS_MAX))
+    }
 }
 
 fn run(
-    services: &[Service],
+    entries: &[Entry],
     procedure: Procedure,
     mut arguments: Decoder,
     local: Option<IpAddr>,
 ) -> Result<Message, Refusal> {
-    if procedure.program != rpcbind::PROGRAM {
-        return Err(Refusal::ProgramUnavailable);
-    }
-    let garbage = |_| Refusal::GarbageArguments;
     // Like rpcbind, this gives any version's port, so that the program can say which it has.
     let port = |program, netid| {
-        let is_it = |it: &&Service| it.program == program && it.netid == netid;
-        services.iter().find(is_it).map(|it| it.port)
+        let is_it = |it: &&Entry| it.program == program && it.netid == netid;
+        entries.iter().find(is_it).map(|it| it.port)
     };
     Ok(match (procedure.version, procedure.number) {
-        (2..=4, NULL) => Message::new(),
-        (2..=4, SET | UNSET) => false.to_message(),
+        (_, NULL) => Message::new(),
+        (_, SET | UNSET) => false.to_message(),
         (2, GetPort::NUMBER) => {
-            let query: GetPort = arguments.decode().map_err(garbage)?;
+            let query: GetPort = arguments.decode()?;
             let port = port(query.program, "tcp").filter(|_| query.protocol == IPPROTO_TCP);
             u32::from(port.unwrap_or(0)).to_message()
         }
         // The answer is for the transport that the question came on (RFC 1833 §2.2.1).
         (3 | 4, GETADDR) => {
-            let query: Mapping = arguments.decode().map_err(garbage)?;
+            let query: Mapping = arguments.decode()?;
             let addr = local.and_then(|ip| Some((ip, port(query.program, netid(ip))?).into()));
             let address = addr.map(UniversalAddress::spell).unwrap_or_default();
             address.as_bytes().to_message()
         }
         (2, Dump::NUMBER) => {
-            let on_ipv4 = services.iter().filter(|it| it.netid == "tcp");
+            let on_ipv4 = entries.iter().filter(|it| it.netid == "tcp");
             let ports = on_ipv4.map(|it| GetPort {
                 port: it.port.into(),
                 ..GetPort::tcp(it.program, it.version)
             });
             List(ports.collect()).to_message()
         }
-        (3 | 4, Dump::NUMBER) => List(services.iter().map(Service::mapping).collect()).to_message(),
-        (2..=4, _) => return Err(Refusal::ProcedureUnavailable),
-        _ => return Err(Refusal::ProgramMismatch { low: 2, high: 4 }),
+        (3 | 4, Dump::NUMBER) => List(entries.iter().map(Entry::mapping).collect()).to_message(),
+        _ => return Err(Refusal::ProcedureUnavailable),
     })
 }
 
@@ -176,45 +157,49 @@ const SET: u32 = rpcbind::Set::NUMBER;
 const UNSET: u32 = rpcbind::Unset::NUMBER;
 const GETADDR: u32 = rpcbind::GetAddr::<3>::NUMBER;
 
-const CALL_BYTES_MAX: usize = 2048;
 const CONNECTIONS_MAX: usize = 256;
 const LIFETIME: Duration = Duration::from_secs(30);
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 #[cfg(test)]
 mod tests {
+    use std::io::Read;
+    use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
+
+    use bytes::Bytes;
     use flitfs_nfs::rpcbind::{GetAddr, Set};
     use flitfs_nfs::{mount, v3};
-    use flitfs_rpc::Credential;
+    use flitfs_rpc::client::{Client, Config, ReplySize};
+    use flitfs_rpc::{CallHeader, Credential};
 
     use super::*;
 
-    const HERE: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(192, 0, 2, 1));
+    const HERE: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
-    fn services() -> Vec<Service> {
-        Service::all(&[HERE], 2049, true)
+    fn entries() -> Vec<Entry> {
+        Entry::all(&[HERE], 2049, true)
     }
 
-    fn call<R: Request>(request: &R) -> Bytes {
-        let procedure = Procedure {
+    fn procedure<R: Request>(_: &R) -> Procedure {
+        Procedure {
             program: R::PROGRAM,
             version: R::VERSION,
             number: R::NUMBER,
-        };
-        let (xid, credential) = (7, Credential::None);
-        let mut call = CallHeader {
-            xid,
-            procedure,
-            credential,
         }
-        .to_message();
-        call.put(request);
-        call.into_bytes().unwrap()
+    }
+
+    fn encoded(request: &impl Request) -> Bytes {
+        request.to_message().into_bytes().unwrap()
     }
 
     fn results(request: impl Request, local: Option<IpAddr>) -> Vec<u8> {
-        let reply = answer(&services(), &call(&request), local).unwrap();
-        reply.reduced()[24..].to_vec()
+        let arguments = encoded(&request);
+        let results = run(
+            &entries(),
+            procedure(&request),
+            Decoder::new(&arguments),
+            local,
+        );
+        results.unwrap().reduced().to_vec()
     }
 
     #[test]
@@ -228,20 +213,78 @@ mod tests {
         };
         assert_eq!(port(on_udp), [0; 4]);
         let query = GetAddr::<4>::new(v3::PROGRAM, 3, "tcp");
-        assert_eq!(results(query, Some(HERE)), b"\0\0\0\x0d192.0.2.1.8.1\0\0\0");
+        assert_eq!(results(query, Some(HERE)), b"\0\0\0\x0d127.0.0.1.8.1\0\0\0");
         assert_eq!(results(query, None), [0; 4]);
-        assert_eq!(results(Set(services()[0].mapping()), Some(HERE)), [0; 4]);
+        assert_eq!(results(Set(entries()[0].mapping()), Some(HERE)), [0; 4]);
     }
 
     #[test]
-    fn a_call_that_is_cut_short_is_ignored_or_refused() {
-        let call = call(&GetAddr::<3>::new(v3::PROGRAM, 3, "tcp"));
-        for len in 0..call.len() {
-            if let Some(reply) = answer(&services(), &call.slice(..len), Some(HERE)) {
-                let reply = reply.into_bytes().unwrap();
-                let header: ReplyHeader = Decoder::new(&reply).decode().unwrap();
-                assert!(header.status.is_err());
-            }
+    fn arguments_that_are_cut_short_are_refused() {
+        let query = GetAddr::<3>::new(v3::PROGRAM, 3, "tcp");
+        for len in 0..encoded(&query).len() {
+            let arguments = encoded(&query).slice(..len);
+            let outcome = run(
+                &entries(),
+                procedure(&query),
+                Decoder::new(&arguments),
+                Some(HERE),
+            );
+            assert_eq!(outcome, Err(Refusal::GarbageArguments));
         }
+    }
+
+    #[tokio::test]
+    async fn both_transports_are_served_until_the_responder_is_dropped() {
+        let server = Server::new().unwrap();
+        let any_port = std::iter::once((HERE, 0).into());
+        let responder = Responder::listen(&server, any_port, entries()).unwrap();
+        let [tcp, udp] = [0, 1].map(|at| responder.listeners[at].local_addr());
+
+        let mut idle = TcpStream::connect(tcp).unwrap();
+        let client = Client::connect(tcp, Config::default()).await.unwrap();
+        let dump = client.call(
+            procedure(&Dump),
+            &Credential::None,
+            &Dump,
+            ReplySize::new(512),
+        );
+        assert_eq!(
+            dump.await
+                .unwrap()
+                .decode::<List<Mapping>>()
+                .unwrap()
+                .0
+                .len(),
+            3
+        );
+
+        let (socket, query) = (
+            UdpSocket::bind((HERE, 0)).unwrap(),
+            GetPort::tcp(v3::PROGRAM, 3),
+        );
+        let header = |xid, procedure| {
+            let credential = Credential::None;
+            CallHeader {
+                xid,
+                procedure,
+                credential,
+            }
+            .to_message()
+        };
+        // The list would be longer than the call for it, so only the second call is answered.
+        socket
+            .send_to(header(1, procedure(&Dump)).reduced(), udp)
+            .unwrap();
+        socket
+            .send_to(header(2, procedure(&query)).put(&query).reduced(), udp)
+            .unwrap();
+        let mut reply = [0; 512];
+        assert_eq!(socket.recv(&mut reply).unwrap(), 28);
+        assert_eq!((reply[3], &reply[24..28]), (2, &[0, 0, 8, 1][..]));
+
+        drop(responder);
+        TcpListener::bind(tcp).unwrap();
+        idle.set_read_timeout(Some(LIFETIME / 2)).unwrap();
+        assert_eq!(idle.read(&mut reply).unwrap(), 0);
     }
 }

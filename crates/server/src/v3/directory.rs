@@ -1,55 +1,72 @@
 //! The procedures on single entries of a directory.
 
-use flitfs_fs::{self as fs, Error, FileSystem, FileType, NewFile};
+use flitfs_fs::{self as fs, Error, FileType, NewFile};
 use flitfs_nfs::v3::{
     Attributes, Create, CreateHow, Created, Link, Linked, Lookup, LookupOk, MkDir, MkNod, Place,
     Remove, Rename, Renamed, RmDir, SetAttributes, Special, Status, Symlink, Wcc,
 };
 
-use super::reply::{self, Reply};
-use super::{Handler, convert};
+use super::reply::{OrFailWith, Reply};
+use super::{Handler, Target, convert};
 use crate::export::{Entry, Object};
 
-impl<F: FileSystem> Handler<'_, '_, F> {
-    pub(super) fn lookup(&self, Lookup { place }: Lookup) -> Reply<LookupOk, Option<Attributes>> {
-        self.inspect(&place.dir, |dir, dir_attributes| {
-            let entry = self.actor.lookup(dir, place.name)?;
-            Ok(LookupOk {
-                object: self.actor.handle(&entry.id),
-                attributes: Some(convert::attributes(&entry.attributes)),
-                dir_attributes,
-            })
+impl Handler<'_, '_> {
+    pub(super) async fn lookup(
+        &self,
+        Lookup { place }: Lookup<'_>,
+    ) -> Reply<LookupOk, Option<Attributes>> {
+        let (dir, dir_attributes) = self.inspect(&place.dir).await?;
+        let entry = self
+            .actor
+            .lookup(&dir, place.name)
+            .await
+            .or_fail_with(dir_attributes)?;
+        Ok(LookupOk {
+            object: self.actor.handle(&entry.id),
+            attributes: Some(convert::attributes(&entry.attributes)),
+            dir_attributes,
         })
     }
 
-    pub(super) fn create(&self, Create { place, how }: Create) -> Reply<Created, Wcc> {
+    pub(super) async fn create(&self, Create { place, how }: Create<'_>) -> Reply<Created, Wcc> {
         match how {
-            CreateHow::Guarded(attributes) => self.make(place, NewFile::Regular, attributes),
-            CreateHow::Exclusive(verifier) => self.make(
-                place,
-                NewFile::Exclusive(verifier),
-                SetAttributes::default(),
-            ),
-            CreateHow::Unchecked(attributes) => self.created(place, |dir| {
+            CreateHow::Guarded(attributes) => self.make(place, NewFile::Regular, attributes).await,
+            CreateHow::Exclusive(verifier) => {
+                self.make(
+                    place,
+                    NewFile::Exclusive(verifier),
+                    SetAttributes::default(),
+                )
+                .await
+            }
+            CreateHow::Unchecked(attributes) => {
+                let (dir, name) = (self.target(&place.dir).await?, place.name);
                 let first = convert::set_attributes(attributes);
-                match self.actor.create(dir, place.name, NewFile::Regular, first) {
-                    Err(Error::Exists) => self.reuse(dir, place.name, attributes.size),
-                    result => result,
-                }
-            }),
+                let made = match self
+                    .actor
+                    .create(&dir.object, name, NewFile::Regular, first)
+                    .await
+                {
+                    Err(Error::Exists) => self.reuse(&dir.object, name, attributes.size).await,
+                    made => made,
+                };
+                self.created(&dir, made).await
+            }
         }
     }
 
-    pub(super) fn mk_dir(&self, call: MkDir) -> Reply<Created, Wcc> {
+    pub(super) async fn mk_dir(&self, call: MkDir<'_>) -> Reply<Created, Wcc> {
         self.make(call.place, NewFile::Directory, call.attributes)
+            .await
     }
 
-    pub(super) fn symlink(&self, call: Symlink) -> Reply<Created, Wcc> {
+    pub(super) async fn symlink(&self, call: Symlink<'_>) -> Reply<Created, Wcc> {
         let target = call.target.into_bytes().map_err(Error::from)?;
         self.make(call.place, NewFile::Symlink(&target), call.attributes)
+            .await
     }
 
-    pub(super) fn mk_nod(&self, call: MkNod) -> Reply<Created, Wcc> {
+    pub(super) async fn mk_nod(&self, call: MkNod<'_>) -> Reply<Created, Wcc> {
         let (new, attributes) = match call.what {
             Special::BlockDevice(attributes, device) => {
                 (NewFile::BlockDevice(convert::device(device)), attributes)
@@ -63,71 +80,77 @@ impl<F: FileSystem> Handler<'_, '_, F> {
                 return Err(Status::BADTYPE.into());
             }
         };
-        self.make(call.place, new, attributes)
+        self.make(call.place, new, attributes).await
     }
 
-    pub(super) fn remove(&self, Remove { place }: Remove) -> Reply<Wcc, Wcc> {
-        Ok(self
-            .change(&place.dir, |dir| {
-                Ok(self.actor.remove_file(dir, place.name)?)
-            })?
-            .1)
+    pub(super) async fn remove(&self, Remove { place }: Remove<'_>) -> Reply<Wcc, Wcc> {
+        let dir = self.target(&place.dir).await?;
+        let removed = self.actor.remove_file(&dir.object, place.name).await;
+        let wcc = self.wcc(&dir).await;
+        removed.map(|()| wcc).or_fail_with(wcc)
     }
 
-    pub(super) fn rm_dir(&self, RmDir { place }: RmDir) -> Reply<Wcc, Wcc> {
-        Ok(self
-            .change(&place.dir, |dir| {
-                Ok(self.actor.remove_dir(dir, place.name)?)
-            })?
-            .1)
+    pub(super) async fn rm_dir(&self, RmDir { place }: RmDir<'_>) -> Reply<Wcc, Wcc> {
+        let dir = self.target(&place.dir).await?;
+        let removed = self.actor.remove_dir(&dir.object, place.name).await;
+        let wcc = self.wcc(&dir).await;
+        removed.map(|()| wcc).or_fail_with(wcc)
     }
 
-    pub(super) fn rename(&self, Rename { from, to }: Rename) -> Reply<Renamed, Renamed> {
-        let source = self.target(&from.dir)?;
-        let other = (to.dir != from.dir)
-            .then(|| self.target(&to.dir))
-            .transpose()?;
+    pub(super) async fn rename(&self, Rename { from, to }: Rename<'_>) -> Reply<Renamed, Renamed> {
+        let source = self.target(&from.dir).await?;
+        let other = if to.dir == from.dir {
+            None
+        } else {
+            Some(self.target(&to.dir).await?)
+        };
         let to_dir = &other.as_ref().unwrap_or(&source).object;
         let result = self
             .actor
-            .rename(&source.object, from.name, to_dir, to.name);
-        let from_wcc = self.wcc(&source);
-        let to_wcc = other.map_or(from_wcc, |other| self.wcc(&other));
-        Ok(reply::with_body(result, Renamed { from_wcc, to_wcc })?.1)
+            .rename(&source.object, from.name, to_dir, to.name)
+            .await;
+        let from_wcc = self.wcc(&source).await;
+        let to_wcc = match &other {
+            Some(other) => self.wcc(other).await,
+            None => from_wcc,
+        };
+        let renamed = Renamed { from_wcc, to_wcc };
+        result.map(|()| renamed).or_fail_with(renamed)
     }
 
-    pub(super) fn link(&self, Link { file, place }: Link) -> Reply<Linked, Linked> {
-        let (file, dir) = (self.resolve(&file)?, self.target(&place.dir)?);
-        let result = self.actor.link(&file, &dir.object, place.name);
+    pub(super) async fn link(&self, Link { file, place }: Link<'_>) -> Reply<Linked, Linked> {
+        let (file, dir) = (self.resolve(&file).await?, self.target(&place.dir).await?);
+        let result = self.actor.link(&file, &dir.object, place.name).await;
         let attributes = self
             .actor
             .attributes(&file)
+            .await
             .ok()
             .as_ref()
             .map(convert::attributes);
-        Ok(reply::with_body(
-            result,
-            Linked {
-                attributes,
-                dir_wcc: self.wcc(&dir),
-            },
-        )?
-        .1)
+        let dir_wcc = self.wcc(&dir).await;
+        let linked = Linked {
+            attributes,
+            dir_wcc,
+        };
+        result.map(|()| linked).or_fail_with(linked)
     }
 
-    fn make(&self, place: Place, new: NewFile, attributes: SetAttributes) -> Reply<Created, Wcc> {
-        self.created(place, |dir| {
-            self.actor
-                .create(dir, place.name, new, convert::set_attributes(attributes))
-        })
-    }
-
-    fn created(
+    async fn make(
         &self,
-        place: Place,
-        create: impl FnOnce(&Object<F>) -> fs::Result<Entry>,
+        place: Place<'_>,
+        new: NewFile<'_>,
+        attributes: SetAttributes,
     ) -> Reply<Created, Wcc> {
-        let (entry, dir_wcc) = self.change(&place.dir, |dir| Ok(create(dir)?))?;
+        let dir = self.target(&place.dir).await?;
+        let first = convert::set_attributes(attributes);
+        let made = self.actor.create(&dir.object, place.name, new, first).await;
+        self.created(&dir, made).await
+    }
+
+    async fn created(&self, dir: &Target<'_>, made: fs::Result<Entry>) -> Reply<Created, Wcc> {
+        let dir_wcc = self.wcc(dir).await;
+        let entry = made.or_fail_with(dir_wcc)?;
         Ok(Created {
             object: Some(self.actor.handle(&entry.id)),
             attributes: Some(convert::attributes(&entry.attributes)),
@@ -136,26 +159,33 @@ impl<F: FileSystem> Handler<'_, '_, F> {
     }
 
     /// Takes an existing file for an unchecked CREATE. Like `open`, this sets only its size.
-    fn reuse(&self, dir: &Object<F>, name: &[u8], size: Option<u64>) -> fs::Result<Entry> {
-        let mut entry = self.actor.lookup(dir, name).map_err(|error| match error {
-            // It was removed just now, so the same call will soon succeed.
-            Error::NotFound => Error::TryLater,
-            error => error,
-        })?;
+    async fn reuse(&self, dir: &Object, name: &[u8], size: Option<u64>) -> fs::Result<Entry> {
+        let mut entry = self
+            .actor
+            .lookup(dir, name)
+            .await
+            .map_err(|error| match error {
+                // It was removed just now, so the same call will soon succeed.
+                Error::NotFound => Error::TryLater,
+                error => error,
+            })?;
         if entry.attributes.file_type != FileType::Regular {
             return Err(Error::Exists);
         }
         if size.is_some() {
             let _change = self.actor.begin_change(&entry.id);
-            let file = self.actor.resolve(entry.id)?;
-            self.actor.set_attributes(
-                &file,
-                fs::SetAttributes {
-                    size,
-                    ..Default::default()
-                },
-            )?;
-            entry.attributes = self.actor.attributes(&file)?;
+            let file = self.actor.resolve(entry.id).await?;
+            self.actor
+                .set_attributes(
+                    &file,
+                    fs::SetAttributes {
+                        size,
+                        ..Default::default()
+                    },
+                )
+                .await?;
+            // The file has been changed, so this is no failure to try again later.
+            entry.attributes = self.actor.attributes(&file).await.map_err(|_| Error::Io)?;
         }
         Ok(entry)
     }

@@ -1,48 +1,53 @@
 //! The procedures on a file's contents.
 
 use bytes::Bytes;
-use flitfs_fs::FileSystem;
 use flitfs_nfs::v3::{
     Attributes, Commit, CommitOk, Handle, Read, ReadLink, ReadLinkOk, ReadOk, Stability, Wcc,
     WriteOk,
 };
 
-use super::reply::Reply;
+use super::reply::{OrFailWith, Reply};
 use super::{Handler, convert};
 
-impl<F: FileSystem> Handler<'_, '_, F> {
-    pub(super) fn read_link(&self, call: ReadLink) -> Reply<ReadLinkOk, Option<Attributes>> {
-        self.inspect(&call.symlink, |link, attributes| {
-            let target = Bytes::from(self.actor.read_link(link)?).into();
-            Ok(ReadLinkOk { attributes, target })
-        })
+impl Handler<'_, '_> {
+    pub(super) async fn read_link(&self, call: ReadLink) -> Reply<ReadLinkOk, Option<Attributes>> {
+        let (link, attributes) = self.inspect(&call.symlink).await?;
+        let target =
+            Bytes::from(self.actor.read_link(&link).await.or_fail_with(attributes)?).into();
+        Ok(ReadLinkOk { attributes, target })
     }
 
     /// The attributes are not optional here: without them, Linux misplaces data that came by RDMA.
-    pub(super) fn read(&self, call: Read) -> Reply<ReadOk, Option<Attributes>> {
-        self.inspect(&call.file, |file, attributes| {
-            let (data, eof) = self.actor.read(file, call.offset, call.count, &self.call)?;
-            Ok(ReadOk {
-                attributes,
-                count: data.len() as u32,
-                eof,
-                data,
-            })
+    pub(super) async fn read(&self, call: Read) -> Reply<ReadOk, Option<Attributes>> {
+        let (file, attributes) = self.inspect(&call.file).await?;
+        let (data, eof) = self
+            .actor
+            .read(&file, call.offset, call.count, self.call.takes_files)
+            .await
+            .or_fail_with(attributes)?;
+        Ok(ReadOk {
+            attributes,
+            count: data.len() as u32,
+            eof,
+            data,
         })
     }
 
-    pub(super) fn write(
+    pub(super) async fn write(
         &self,
-        file: &Handle,
+        file: Handle,
         offset: u64,
-        data: &[u8],
+        data: Bytes,
         stable: Stability,
     ) -> Reply<WriteOk, Wcc> {
-        let ((count, verifier), mut wcc) = self.change(file, |file| {
-            Ok(self
-                .actor
-                .write(file, offset, data, convert::stability(stable))?)
-        })?;
+        let target = self.target(&file).await?;
+        let stability = convert::stability(stable);
+        let written = self
+            .actor
+            .write(&target.object, offset, data, stability)
+            .await;
+        let mut wcc = self.wcc(&target).await;
+        let (count, verifier) = written.or_fail_with(wcc)?;
         // A size that this write does not explain shows a local change too close for ctime to show.
         let end = offset + count as u64;
         let size = wcc.after.map(|after| after.size);
@@ -56,13 +61,14 @@ impl<F: FileSystem> Handler<'_, '_, F> {
     }
 
     /// Commits the whole file, whatever the range.
-    pub(super) fn commit(&self, call: Commit) -> Reply<CommitOk, Wcc> {
+    pub(super) async fn commit(&self, call: Commit) -> Reply<CommitOk, Wcc> {
         // A commit changes nothing, so it must not count as a change that overlaps others.
-        let file = self.resolve(&call.file)?;
-        let verifier = self.actor.commit(&file)?;
+        let file = self.resolve(&call.file).await?;
+        let verifier = self.actor.commit(&file).await?;
         let after = self
             .actor
             .attributes(&file)
+            .await
             .ok()
             .as_ref()
             .map(convert::attributes);

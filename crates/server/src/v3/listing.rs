@@ -3,99 +3,124 @@
 //! The back end's cookies stay valid while a directory changes, so the cookie verifier is always
 //! zero. Each entry is encoded before it is counted, which makes the byte budget exact.
 
-use std::ops::ControlFlow;
-
-use flitfs_fs::{Cookie, FileSystem};
+use flitfs_fs::{self as fs, Cookie};
 use flitfs_nfs::v3::{Attributes, Entry, EntryPlus, Handle, Listing, ReadDir, ReadDirPlus, Status};
 use flitfs_xdr::{Encode, List, Message, padded};
 
-use super::reply::Reply;
+use super::reply::{Cause, OrFailWith, Reply};
 use super::{Handler, convert};
-use crate::export::Object;
+use crate::export::{self, Object};
 
 /// The longest listing, whatever a client asks for.
 pub(crate) const BYTES_MAX: u32 = 128 * 1024;
 
 type Listed = Reply<Listing<Message>, Option<Attributes>>;
 
-impl<F: FileSystem> Handler<'_, '_, F> {
-    pub(super) fn read_dir(&self, call: ReadDir) -> Listed {
-        self.list(
-            &call.dir,
-            call.cookie,
-            Page::new(call.count, 0),
-            |_, entry| entry.to_message(),
-        )
+impl Handler<'_, '_> {
+    pub(super) async fn read_dir(&self, call: ReadDir) -> Listed {
+        self.list(&call.dir, call.cookie, Page::new(call.count, 0))
+            .await
     }
 
-    pub(super) fn read_dir_plus(&self, call: ReadDirPlus) -> Listed {
-        let page = Page::new(call.max_count, call.dir_count);
-        self.list(&call.dir, call.cookie, page, |dir, mut entry| {
+    pub(super) async fn read_dir_plus(&self, call: ReadDirPlus) -> Listed {
+        let page = Page {
+            is_plus: true,
+            ..Page::new(call.max_count, call.dir_count)
+        };
+        self.list(&call.dir, call.cookie, page).await
+    }
+
+    async fn list(&self, dir: &Handle, after: u64, mut page: Page) -> Listed {
+        let (dir, dir_attributes) = self.inspect(dir).await?;
+        let eof = self.fill(&mut page, &dir, after).await;
+        let eof = eof.or_fail_with(dir_attributes)?;
+        Ok(Listing {
+            dir_attributes,
+            verifier: [0; 8],
+            entries: List(page.entries),
+            eof,
+        })
+    }
+
+    /// Returns whether `page` reaches the end of the directory.
+    async fn fill(&self, page: &mut Page, dir: &Object, after: u64) -> Result<bool, Cause> {
+        let is_searchable = self.actor.open_directory(dir).await?;
+        for (cookie, name) in DOTS {
+            if cookie > after {
+                let found = self.actor.lookup(dir, name).await;
+                let fileid = dir.attributes.fileid;
+                self.add(
+                    page,
+                    Entry {
+                        fileid,
+                        name,
+                        cookie,
+                    },
+                    found.ok(),
+                );
+            }
+        }
+
+        let after = if after < Cookie::MIN.0 {
+            Cookie::START
+        } else {
+            Cookie(after)
+        };
+        let wants_attributes = page.is_plus && is_searchable;
+        let mut entry_bytes = 4 + ENTRY_BYTES_MIN;
+        if wants_attributes {
+            let handle = self.actor.handle(&dir.id);
+            entry_bytes += (4 + Attributes::BYTES) + (8 + padded(handle.as_bytes().len()));
+        }
+        let room = page.bytes_max.saturating_sub(page.bytes);
+        let mut listing = fs::Listing::new(room, entry_bytes, wants_attributes);
+        self.actor.read_dir(dir, after, &mut listing).await?;
+        for listed in listing.iter() {
+            if page.is_full {
+                break;
+            }
             // An entry that cannot be looked up is still listed; the client's LOOKUP learns why.
-            let found = dir.and_then(|dir| self.actor.lookup(dir, entry.name).ok());
-            let attributes = found.map(|found| convert::attributes(&found.attributes));
-            entry.fileid = attributes.map_or(entry.fileid, |attributes| attributes.fileid);
-            let handle = found.map(|found| self.actor.handle(&found.id));
-            EntryPlus {
-                entry,
-                attributes,
-                handle,
+            // As with Linux nfsd, a mount point is not entered: its file system may hang.
+            let mut found = None;
+            if wants_attributes && !listed.is_mount_point {
+                found = self.actor.lookup_listed(dir, &listed).await.ok();
             }
-            .to_message()
-        })
+            let entry = Entry {
+                fileid: listed.fileid,
+                name: listed.name.as_bytes(),
+                cookie: listed.cookie.0,
+            };
+            self.add(page, entry, found);
+        }
+
+        let eof = !page.is_full && !listing.is_full();
+        if page.entries.is_empty() && (!eof || page.bytes > page.bytes_max) {
+            return Err(Status::TOOSMALL.into());
+        }
+        Ok(eof)
     }
 
-    /// Fills `page`. `encode` is given the directory if the caller may look names up in it.
-    fn list(
-        &self,
-        dir: &Handle,
-        after: u64,
-        mut page: Page,
-        encode: impl Fn(Option<&Object<F>>, Entry) -> Message,
-    ) -> Listed {
-        self.inspect(dir, |dir, dir_attributes| {
-            let searchable = self.actor.open_directory(dir)?.then_some(dir);
-            let mut add = |entry: Entry| page.add(entry.name, encode(searchable, entry));
-            let dots = DOTS.into_iter().filter(|&(cookie, _)| cookie > after);
-            let mut flow = { dots }.try_for_each(|(cookie, name)| {
-                let found = searchable.and_then(|dir| self.actor.lookup(dir, name).ok());
-                let fileid = found.map_or(dir.attributes.fileid, |found| found.attributes.fileid);
-                add(Entry {
-                    fileid,
-                    name,
-                    cookie,
-                })
-            });
-            if flow.is_continue() {
-                let after = if after < Cookie::MIN.0 {
-                    Cookie::START
-                } else {
-                    Cookie(after)
-                };
-                flow = self.actor.read_dir(dir, after, &mut |entry| {
-                    add(Entry {
-                        fileid: entry.fileid,
-                        name: entry.name.as_bytes(),
-                        cookie: entry.cookie.0,
-                    })
-                })?;
-            }
-            let eof = flow.is_continue();
-            if page.entries.is_empty() && (!eof || page.bytes > page.bytes_max) {
-                return Err(Status::TOOSMALL.into());
-            }
-            Ok(Listing {
-                dir_attributes,
-                verifier: [0; 8],
-                entries: List(page.entries),
-                eof,
-            })
-        })
+    fn add(&self, page: &mut Page, mut entry: Entry, found: Option<export::Entry>) {
+        entry.fileid = found.map_or(entry.fileid, |found| found.attributes.fileid);
+        let name = entry.name;
+        if page.is_plus {
+            let entry = EntryPlus {
+                entry,
+                attributes: found.map(|found| convert::attributes(&found.attributes)),
+                handle: found.map(|found| self.actor.handle(&found.id)),
+            };
+            page.add(name, entry.to_message());
+        } else {
+            page.add(name, entry.to_message());
+        }
     }
 }
 
 /// The entries of one reply, and the room that they have.
 struct Page {
+    is_plus: bool,
+    /// Whether an entry has been left out.
+    is_full: bool,
     entries: Vec<Message>,
     /// The length of the encoded results.
     bytes: usize,
@@ -109,6 +134,8 @@ impl Page {
     /// A `dir_count` of 0 sets no limit.
     fn new(count: u32, dir_count: u32) -> Self {
         Self {
+            is_plus: false,
+            is_full: false,
             entries: Vec::new(),
             bytes: EMPTY_BYTES,
             bytes_max: count.min(BYTES_MAX) as usize,
@@ -121,17 +148,16 @@ impl Page {
         }
     }
 
-    fn add(&mut self, name: &[u8], entry: Message) -> ControlFlow<()> {
+    fn add(&mut self, name: &[u8], entry: Message) {
         // A word before each entry says that it follows.
         self.bytes += 4 + entry.len();
         self.dir_bytes += ENTRY_BYTES_MIN + padded(name.len());
         // No buffer depends on `dir_count`, so it need not keep the first entry out.
         let is_enough = self.dir_bytes > self.dir_bytes_max && !self.entries.is_empty();
-        if self.bytes > self.bytes_max || is_enough {
-            return ControlFlow::Break(());
+        self.is_full |= self.bytes > self.bytes_max || is_enough;
+        if !self.is_full {
+            self.entries.push(entry);
         }
-        self.entries.push(entry);
-        ControlFlow::Continue(())
     }
 }
 

@@ -1,8 +1,5 @@
 //! The NFSv3 front end (RFC 1813), with NFSACL: it decodes a call, asks the export, and encodes
 //! the answer.
-//!
-//! Calls that are usually served from memory run where they arrive, on an event loop. Those that
-//! wait for the disk by design, and listings, which can be long, are handed to a worker first.
 
 #![expect(
     clippy::result_large_err,
@@ -11,6 +8,7 @@
 
 mod attributes;
 mod convert;
+mod demand;
 mod directory;
 mod file;
 mod listing;
@@ -20,21 +18,22 @@ mod reply;
 use std::hash::Hash;
 use std::time::Instant;
 
-use flitfs_fs::{self as fs, FileSystem};
+use flitfs_fs::BoxFuture;
 use flitfs_nfs::nfsacl::{GetAcl, SetAcl};
-use flitfs_nfs::v3::{self, Handle, Stability, Status, Wcc};
+use flitfs_nfs::v3::{self, Handle, Status, Wcc};
 use flitfs_nfs::{Outcome, Request};
-use flitfs_rpc::server::{Call, Fault};
+use flitfs_rpc::server::Call;
 use flitfs_rpc::{Credential, Refusal};
 use flitfs_xdr::{Decode, Encode, Message};
 
 pub(crate) use self::convert::{device, rights, stability};
+pub(crate) use self::demand::demand;
 pub(crate) use self::listing::BYTES_MAX as LISTING_BYTES_MAX;
 pub(crate) use self::nfsacl::to_wire as acl_to_wire;
 use self::reply::{Cause, Failure, Reply};
 use crate::export::{Actor, Change, Object};
 use crate::metrics::Event;
-use crate::reply_cache::{ConnectionId, ReplyCache, Seen};
+use crate::reply_cache::{ConnectionId, Key, ReplyCache, Seen};
 
 /// What NFSv3 remembers between calls.
 pub(crate) struct V3 {
@@ -51,106 +50,110 @@ impl V3 {
         }
     }
 
-    pub(crate) fn call<F: FileSystem>(
+    pub(crate) async fn call(
         &self,
-        actor: &Actor<F>,
+        actor: &Actor<'_>,
         connection: ConnectionId,
-        call: Call,
+        call: Call<'_>,
         out: &mut Message,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Refusal> {
         let it = Handler {
             actor,
             connection,
             call,
             v3: self,
         };
-        if it.call.procedure.program == flitfs_nfs::nfsacl::PROGRAM {
-            return match it.call.procedure.number {
-                GetAcl::NUMBER => it.run(Handler::get_acl, out),
-                SetAcl::NUMBER => it.run_once(Handler::set_acl, out),
-                _ => Err(Refusal::ProcedureUnavailable.into()),
-            };
-        }
-        match it.call.procedure.number {
-            v3::GetAttr::NUMBER => it.run(Handler::get_attr, out),
-            v3::SetAttr::NUMBER => it.run_once(Handler::set_attr, out),
-            v3::Lookup::NUMBER => it.run(Handler::lookup, out),
-            v3::Access::NUMBER => it.run(Handler::access, out),
-            v3::ReadLink::NUMBER => it.run(Handler::read_link, out),
-            v3::Read::NUMBER => it.run(Handler::read, out),
-            v3::Write::NUMBER => it.run_write(out),
-            v3::Create::NUMBER => it.run_once(Handler::create, out),
-            v3::MkDir::NUMBER => it.run_once(Handler::mk_dir, out),
-            v3::Symlink::NUMBER => it.run_once(Handler::symlink, out),
-            v3::MkNod::NUMBER => it.run_once(Handler::mk_nod, out),
-            v3::Remove::NUMBER => it.run_once(Handler::remove, out),
-            v3::RmDir::NUMBER => it.run_once(Handler::rm_dir, out),
-            v3::Rename::NUMBER => it.run_once(Handler::rename, out),
-            v3::Link::NUMBER => it.run_once(Handler::link, out),
-            v3::ReadDir::NUMBER => it.on_worker()?.run(Handler::read_dir, out),
-            v3::ReadDirPlus::NUMBER => it.on_worker()?.run(Handler::read_dir_plus, out),
-            v3::FsStat::NUMBER => it.run(Handler::fs_stat, out),
-            v3::FsInfo::NUMBER => it.run(Handler::fs_info, out),
-            v3::PathConf::NUMBER => it.run(Handler::path_conf, out),
-            v3::Commit::NUMBER => it.on_worker()?.run(Handler::commit, out),
-            _ => Err(Refusal::ProcedureUnavailable.into()),
-        }
+        it.start(out)?.await;
+        Ok(())
     }
 }
 
+/// A procedure that is under way. Each has a box of its own, so a small one copies little.
+type Running<'a> = Result<BoxFuture<'a, ()>, Refusal>;
+
 /// One call being served. Each procedure is a method, in the module of its kind.
-struct Handler<'a, 'c, F> {
-    actor: &'a Actor<'a, F>,
+struct Handler<'a, 'c> {
+    actor: &'a Actor<'a>,
     connection: ConnectionId,
     call: Call<'c>,
     v3: &'a V3,
 }
 
-/// The ways to run a procedure.
-impl<'c, F: FileSystem> Handler<'_, 'c, F> {
-    fn on_worker(&self) -> Result<&Self, Fault> {
-        self.call.may_block.then_some(self).ok_or(Fault::WouldBlock)
+impl<'c> Handler<'_, 'c> {
+    fn start<'s>(&'s self, out: &'s mut Message) -> Running<'s> {
+        if self.call.procedure.program == flitfs_nfs::nfsacl::PROGRAM {
+            return match self.call.procedure.number {
+                GetAcl::NUMBER => self.run(Self::get_acl, out),
+                SetAcl::NUMBER => self.run_once(Self::set_acl, out),
+                _ => Err(Refusal::ProcedureUnavailable),
+            };
+        }
+        match self.call.procedure.number {
+            v3::GetAttr::NUMBER => self.run(Self::get_attr, out),
+            v3::SetAttr::NUMBER => self.run_once(Self::set_attr, out),
+            v3::Lookup::NUMBER => self.run(Self::lookup, out),
+            v3::Access::NUMBER => self.run(Self::access, out),
+            v3::ReadLink::NUMBER => self.run(Self::read_link, out),
+            v3::Read::NUMBER => self.run(Self::read, out),
+            v3::Write::NUMBER => self.run_write(out),
+            v3::Create::NUMBER => self.run_once(Self::create, out),
+            v3::MkDir::NUMBER => self.run_once(Self::mk_dir, out),
+            v3::Symlink::NUMBER => self.run_once(Self::symlink, out),
+            v3::MkNod::NUMBER => self.run_once(Self::mk_nod, out),
+            v3::Remove::NUMBER => self.run_once(Self::remove, out),
+            v3::RmDir::NUMBER => self.run_once(Self::rm_dir, out),
+            v3::Rename::NUMBER => self.run_once(Self::rename, out),
+            v3::Link::NUMBER => self.run_once(Self::link, out),
+            v3::ReadDir::NUMBER => self.run(Self::read_dir, out),
+            v3::ReadDirPlus::NUMBER => self.run(Self::read_dir_plus, out),
+            v3::FsStat::NUMBER => self.run(Self::fs_stat, out),
+            v3::FsInfo::NUMBER => self.run(Self::fs_info, out),
+            v3::PathConf::NUMBER => self.run(Self::path_conf, out),
+            v3::Commit::NUMBER => self.run(Self::commit, out),
+            _ => Err(Refusal::ProcedureUnavailable),
+        }
     }
 
     /// Runs a procedure that may be repeated.
-    fn run<P, T>(
-        &self,
-        procedure: impl FnOnce(&Self, P) -> Reply<T, P::Failed>,
-        out: &mut Message,
-    ) -> Result<(), Fault>
+    fn run<'s, P, T, R>(
+        &'s self,
+        procedure: impl FnOnce(&'s Self, P) -> R + Send + 's,
+        out: &'s mut Message,
+    ) -> Running<'s>
     where
-        P: v3::Procedure + Decode<'c>,
+        P: v3::Procedure + Decode<'c> + Send + 's,
         T: Encode,
+        R: Future<Output = Reply<T, P::Failed>> + Send + 's,
     {
-        let reply = procedure(self, self.call.arguments.clone().decode()?);
-        out.put(&self.outcome::<P, T>(reply)?);
-        Ok(())
+        let arguments = self.call.arguments.clone().decode()?;
+        Ok(Box::pin(async move {
+            let reply = procedure(self, arguments).await;
+            out.put(&self.outcome::<P, T>(reply));
+        }))
     }
 
-    /// Runs, on a worker, a procedure that must not be repeated.
-    fn run_once<P, T>(
-        &self,
-        procedure: impl FnOnce(&Self, P) -> Reply<T, P::Failed>,
-        out: &mut Message,
-    ) -> Result<(), Fault>
+    /// Runs a procedure that must not be repeated.
+    fn run_once<'s, P, T, R>(
+        &'s self,
+        procedure: impl FnOnce(&'s Self, P) -> R + Send + 's,
+        out: &'s mut Message,
+    ) -> Running<'s>
     where
-        P: v3::Procedure + Decode<'c>,
-        T: Encode,
+        P: v3::Procedure + Decode<'c> + Send + 's,
+        T: Encode + 's,
+        R: Future<Output = Reply<T, P::Failed>> + Send + 's,
     {
-        let arguments: P = self.on_worker()?.call.arguments.clone().decode()?;
-        let contents = arguments
-            .to_message()
-            .into_bytes()
-            .map_err(|_| Refusal::SystemError)?;
-        self.deduplicate::<P, T>(
-            &self.v3.changes,
-            contents,
-            || procedure(self, arguments),
-            out,
-        )
+        let arguments: P = self.call.arguments.clone().decode()?;
+        let contents = arguments.to_message().into_bytes();
+        let cache = &self.v3.changes;
+        let key = self.key::<P>(cache, contents.map_err(|_| Refusal::SystemError)?);
+        let change = move || procedure(self, arguments);
+        Ok(Box::pin(
+            self.deduplicate::<P, T, R>(cache, key, change, out),
+        ))
     }
 
-    fn run_write(&self, out: &mut Message) -> Result<(), Fault> {
+    fn run_write<'s>(&'s self, out: &'s mut Message) -> Running<'s> {
         let v3::Write {
             file,
             offset,
@@ -158,112 +161,98 @@ impl<'c, F: FileSystem> Handler<'_, 'c, F> {
             stable,
             data,
         } = self.call.arguments.clone().decode()?;
-        if stable != Stability::Unstable {
-            self.on_worker()?;
-        }
         let data = data.into_bytes().map_err(|_| Refusal::SystemError)?;
         if data.len() != count as usize {
-            return Err(Refusal::GarbageArguments.into());
+            return Err(Refusal::GarbageArguments);
         }
         let sample = &data[..data.len().min(WRITE_SAMPLE_BYTES)];
         let contents = (file.as_bytes(), offset, count, stable as u32, sample);
-        let write = || self.write(&file, offset, &data, stable);
-        self.deduplicate::<v3::Write, _>(&self.v3.writes, contents, write, out)
+        let cache = &self.v3.writes;
+        let key = self.key::<v3::Write>(cache, contents);
+        let write = move || self.write(file, offset, data, stable);
+        Ok(Box::pin(
+            self.deduplicate::<v3::Write, _, _>(cache, key, write, out),
+        ))
     }
 
-    fn deduplicate<P: v3::Procedure, T: Encode>(
-        &self,
-        cache: &ReplyCache,
-        contents: impl Hash,
-        procedure: impl FnOnce() -> Reply<T, P::Failed>,
-        out: &mut Message,
-    ) -> Result<(), Fault> {
+    fn key<P: v3::Procedure>(&self, cache: &ReplyCache, contents: impl Hash) -> Key {
         let user = match self.call.credential {
             Credential::Sys(claim) => Some((claim.uid, claim.gid)),
             _ => None,
         };
-        let key = cache.key(
-            self.actor.client(),
-            self.call.xid,
-            (P::PROGRAM, P::NUMBER, user, contents),
-        );
-        match cache.begin(key, Instant::now(), self.call.may_block) {
-            Seen::Running => return Err(Fault::WouldBlock),
-            Seen::Answered(results) => {
-                self.actor.shared.count(Event::ReplyCacheHit);
-                out.put_fixed(&results);
-            }
-            Seen::Never(ticket) => {
-                let outcome = self.outcome::<P, T>(procedure())?;
-                let start = out.reduced().len();
-                out.put(&outcome);
-                // JUKEBOX asks for this very call again, which must then run.
-                if !matches!(outcome, Outcome::Failed(Status::JUKEBOX, _)) {
-                    ticket.finish(&out.reduced()[start..], self.connection, Instant::now());
-                }
-            }
-        }
-        Ok(())
+        let contents = (P::PROGRAM, P::NUMBER, user, contents);
+        cache.key(self.actor.client(), self.call.xid, contents)
     }
 
-    fn outcome<P: v3::Procedure, T>(
+    async fn deduplicate<P: v3::Procedure, T: Encode, R>(
         &self,
-        reply: Reply<T, P::Failed>,
-    ) -> Result<Outcome<T, P::Failed>, Fault> {
+        cache: &ReplyCache,
+        key: Key,
+        procedure: impl FnOnce() -> R,
+        out: &mut Message,
+    ) where
+        R: Future<Output = Reply<T, P::Failed>>,
+    {
+        let ticket = loop {
+            match cache.begin(key, Instant::now()) {
+                Seen::Never(ticket) => break ticket,
+                Seen::Running(ended) => _ = ended.await,
+                Seen::Answered(results) => {
+                    self.actor.shared.count(Event::ReplyCacheHit);
+                    out.put_fixed(&results);
+                    return;
+                }
+            }
+        };
+        let reply = procedure().await;
+        let (outcome, start) = (self.outcome::<P, T>(reply), out.reduced().len());
+        out.put(&outcome);
+        // JUKEBOX asks for this very call again, which must then run.
+        if !matches!(outcome, Outcome::Failed(Status::JUKEBOX, _)) {
+            ticket.finish(&out.reduced()[start..], self.connection, Instant::now());
+        }
+    }
+
+    fn outcome<P: v3::Procedure, T>(&self, reply: Reply<T, P::Failed>) -> Outcome<T, P::Failed> {
         match reply {
-            Ok(results) => Ok(Outcome::Ok(results)),
-            Err(Failure {
-                cause: Cause::Fs(fs::Error::WouldBlock),
-                ..
-            }) if !self.call.may_block => Err(Fault::WouldBlock),
+            Ok(results) => Outcome::Ok(results),
             Err(Failure { cause, body }) => {
                 let status = cause.status();
                 tracing::debug!("{} from {}: {status}", P::NAME, self.actor.client());
-                Ok(Outcome::Failed(status, body))
+                Outcome::Failed(status, body)
             }
         }
     }
 }
 
 /// What the procedures share.
-impl<'a, F: FileSystem> Handler<'a, '_, F> {
-    fn resolve(&self, handle: &Handle) -> Result<Object<F>, Cause> {
-        Ok(self.actor.resolve(self.actor.verify(handle.as_bytes())?)?)
+impl<'a> Handler<'a, '_> {
+    async fn resolve(&self, handle: &Handle) -> Result<Object, Cause> {
+        Ok(self
+            .actor
+            .resolve(self.actor.verify(handle.as_bytes())?)
+            .await?)
     }
 
-    /// Answers a question about a file. Its attributes go with the answer, and with a failure too.
-    fn inspect<T>(
-        &self,
-        handle: &Handle,
-        answer: impl FnOnce(&Object<F>, Option<v3::Attributes>) -> Result<T, Cause>,
-    ) -> Reply<T, Option<v3::Attributes>> {
-        let object = self.resolve(handle)?;
-        let attributes = Some(convert::attributes(&object.attributes));
-        answer(&object, attributes).map_err(|cause| cause.with(attributes))
+    /// Resolves a file for a question. Its attributes go with the answer, and with a failure too.
+    async fn inspect(&self, handle: &Handle) -> Result<(Object, Option<v3::Attributes>), Cause> {
+        let object = self.resolve(handle).await?;
+        let attributes = convert::attributes(&object.attributes);
+        Ok((object, Some(attributes)))
     }
 
-    /// Changes a file, and reports its attributes on either side whether that works or not.
-    fn change<T>(
-        &self,
-        handle: &Handle,
-        act: impl FnOnce(&Object<F>) -> Result<T, Cause>,
-    ) -> Reply<(T, Wcc), Wcc> {
-        let target = self.target(handle)?;
-        let result = act(&target.object);
-        reply::with_body(result, self.wcc(&target))
-    }
-
-    fn target(&self, handle: &Handle) -> Result<Target<'a, F>, Cause> {
+    /// Resolves a file for a change. Its [`Self::wcc`] is reported whether that works or not.
+    async fn target(&self, handle: &Handle) -> Result<Target<'a>, Cause> {
         let id = self.actor.verify(handle.as_bytes())?;
         let change = self.actor.begin_change(&id);
         Ok(Target {
-            object: self.actor.resolve(id)?,
+            object: self.actor.resolve(id).await?,
             change,
         })
     }
 
-    fn wcc(&self, Target { object, change }: &Target<F>) -> Wcc {
-        let after = self.actor.attributes(object).ok();
+    async fn wcc(&self, Target { object, change }: &Target<'_>) -> Wcc {
+        let after = self.actor.attributes(object).await.ok();
         let is_alone = after.is_some_and(|after| change.is_alone(after.ctime));
         Wcc {
             before: is_alone.then(|| convert::wcc_attributes(&object.attributes)),
@@ -273,8 +262,8 @@ impl<'a, F: FileSystem> Handler<'a, '_, F> {
 }
 
 /// A file that is being changed.
-struct Target<'a, F: FileSystem> {
-    object: Object<F>,
+struct Target<'a> {
+    object: Object,
     change: Change<'a>,
 }
 

@@ -4,69 +4,86 @@
 //! umask only if there is none. Programs that see a file's ACL, such as `cp -p` and `sed -i`, then
 //! expect to set it on the files that they make.
 
-use flitfs_fs::{self as fs, AclEntry, AclKind, AclTag, Error, FileSystem, PosixAcl};
+use flitfs_fs::{self as fs, AclEntry, AclKind, AclTag, Error, PosixAcl};
 use flitfs_nfs::nfsacl::{Acl, Acls, ENTRIES_MAX, Entry, GetAcl, GetAclOk, SetAcl};
 use flitfs_nfs::v3::Attributes;
 
 use super::Handler;
-use super::reply::Reply;
+use super::reply::{OrFailWith, Reply};
 use crate::export::Object;
 
-impl<F: FileSystem> Handler<'_, '_, F> {
-    pub(super) fn get_acl(&self, call: GetAcl) -> Reply<GetAclOk, Option<Attributes>> {
-        self.inspect(&call.object, |object, attributes| {
-            if call.mask & !WHOLE_MASK != 0 {
-                return Err(Error::Invalid.into());
+impl Handler<'_, '_> {
+    pub(super) async fn get_acl(&self, call: GetAcl) -> Reply<GetAclOk, Option<Attributes>> {
+        let (object, attributes) = self.inspect(&call.object).await?;
+        let acls = self
+            .load_acls(&object, call.mask)
+            .await
+            .or_fail_with(attributes)?;
+        Ok(GetAclOk { attributes, acls })
+    }
+
+    pub(super) async fn set_acl(
+        &self,
+        call: SetAcl,
+    ) -> Reply<Option<Attributes>, Option<Attributes>> {
+        let target = self.target(&call.object).await?;
+        let stored = self.store_acls(&target.object, &call.acls).await;
+        let attributes = self.wcc(&target).await.after;
+        stored.map(|()| attributes).or_fail_with(attributes)
+    }
+
+    async fn load_acls(&self, object: &Object, mask: u32) -> fs::Result<Acls> {
+        if mask & !WHOLE_MASK != 0 {
+            return Err(Error::Invalid);
+        }
+        let (mut access, mut default) = (Acl::default(), Acl::default());
+        for (acl, kind, entries_bit, count_bit) in [
+            (
+                &mut access,
+                AclKind::Access,
+                Acls::ACCESS,
+                Acls::ACCESS_COUNT,
+            ),
+            (
+                &mut default,
+                AclKind::Default,
+                Acls::DEFAULT,
+                Acls::DEFAULT_COUNT,
+            ),
+        ] {
+            if mask & (entries_bit | count_bit) != 0 {
+                acl.entries = to_wire(&self.acl(object, kind).await?, kind, &object.attributes);
+                acl.count = acl.entries.len() as u32;
             }
-            let describe = |kind, entries_bit: u32, count_bit: u32| -> fs::Result<Acl> {
-                if call.mask & (entries_bit | count_bit) == 0 {
-                    return Ok(Acl::default());
-                }
-                let mut entries = to_wire(&self.acl(object, kind)?, kind, &object.attributes);
-                let count = entries.len() as u32;
-                if call.mask & entries_bit == 0 {
-                    entries.clear();
-                }
-                Ok(Acl { count, entries })
-            };
-            let acls = Acls {
-                mask: call.mask,
-                access: describe(AclKind::Access, Acls::ACCESS, Acls::ACCESS_COUNT)?,
-                default: describe(AclKind::Default, Acls::DEFAULT, Acls::DEFAULT_COUNT)?,
-            };
-            Ok(GetAclOk { attributes, acls })
+            if mask & entries_bit == 0 {
+                acl.entries.clear();
+            }
+        }
+        Ok(Acls {
+            mask,
+            access,
+            default,
         })
     }
 
-    pub(super) fn set_acl(&self, call: SetAcl) -> Reply<Option<Attributes>, Option<Attributes>> {
-        let outcome = self.change(&call.object, |object| {
-            let Acls {
-                mask,
-                access,
-                default,
-            } = &call.acls;
-            if mask & !WHOLE_MASK != 0 {
-                return Err(Error::Invalid.into());
-            }
-            for (bit, kind, acl) in [
-                (Acls::ACCESS, AclKind::Access, from_wire(access)?),
-                (Acls::DEFAULT, AclKind::Default, from_wire(default)?),
-            ] {
-                if mask & bit != 0 {
-                    self.actor.set_posix_acl(object, kind, &acl)?;
-                }
-            }
-            Ok(())
-        });
-        match outcome {
-            Ok(((), wcc)) => Ok(wcc.after),
-            Err(failure) => Err(failure.cause.with(failure.body.after)),
+    async fn store_acls(&self, object: &Object, acls: &Acls) -> fs::Result<()> {
+        if acls.mask & !WHOLE_MASK != 0 {
+            return Err(Error::Invalid);
         }
+        for (bit, kind, acl) in [
+            (Acls::ACCESS, AclKind::Access, from_wire(&acls.access)?),
+            (Acls::DEFAULT, AclKind::Default, from_wire(&acls.default)?),
+        ] {
+            if acls.mask & bit != 0 {
+                self.actor.set_posix_acl(object, kind, &acl).await?;
+            }
+        }
+        Ok(())
     }
 
     /// In this protocol every file has an access ACL, if only that of its mode.
-    fn acl(&self, object: &Object<F>, kind: AclKind) -> fs::Result<PosixAcl> {
-        let acl = self.actor.posix_acl(object, kind)?;
+    async fn acl(&self, object: &Object, kind: AclKind) -> fs::Result<PosixAcl> {
+        let acl = self.actor.posix_acl(object, kind).await?;
         if acl.is_empty() && kind == AclKind::Access {
             return Ok(PosixAcl::from_mode(object.attributes.mode));
         }

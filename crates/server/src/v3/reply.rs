@@ -20,11 +20,14 @@ impl<B: Default, C: Into<Cause>> From<C> for Failure<B> {
     }
 }
 
-/// Attaches the part of the results that is sent on success and on failure alike.
-pub(super) fn with_body<T, B>(result: Result<T, impl Into<Cause>>, body: B) -> Reply<(T, B), B> {
-    match result {
-        Ok(value) => Ok((value, body)),
-        Err(cause) => Err(cause.into().with(body)),
+/// Attaches the part of the results that is sent with a failure.
+pub(super) trait OrFailWith<T> {
+    fn or_fail_with<B>(self, body: B) -> Reply<T, B>;
+}
+
+impl<T, C: Into<Cause>> OrFailWith<T> for Result<T, C> {
+    fn or_fail_with<B>(self, body: B) -> Reply<T, B> {
+        self.map_err(|cause| cause.into().with(body))
     }
 }
 
@@ -46,7 +49,7 @@ impl Cause {
             Self::Fs(error) => error,
         };
         match error {
-            Error::WouldBlock | Error::TryLater => Status::JUKEBOX,
+            Error::TryLater => Status::JUKEBOX,
             Error::Stale => Status::STALE,
             Error::NotPermitted => Status::PERM,
             Error::AccessDenied => Status::ACCES,

@@ -4,18 +4,18 @@
 //! file with a POSIX ACL are only a mask. It cannot be set, and Linux's client would try to as soon
 //! as it was listed as supported. So it is not listed, and only a file that has an ACL returns it.
 
-use flitfs_fs::{AclKind, FileSystem, PosixAcl};
+use flitfs_fs::{AclKind, PosixAcl};
 use flitfs_nfs::v4::Ace;
 
 use super::{Compound, Reply};
 use crate::export::FileId;
 use crate::v3::acl_to_wire;
 
-impl<F: FileSystem> Compound<'_, F> {
-    pub(super) fn acl(&self, id: &FileId) -> Reply<Option<Vec<Ace<'static>>>> {
-        let object = self.resolve(*id)?;
-        let mut access = self.actor.posix_acl(&object, AclKind::Access)?;
-        let default = self.actor.posix_acl(&object, AclKind::Default)?;
+impl Compound<'_> {
+    pub(super) async fn acl(&self, id: &FileId) -> Reply<Option<Vec<Ace<'static>>>> {
+        let object = self.resolve(*id).await?;
+        let mut access = self.actor.posix_acl(&object, AclKind::Access).await?;
+        let default = self.actor.posix_acl(&object, AclKind::Default).await?;
         if access.is_empty() {
             if default.is_empty() {
                 return Ok(None);

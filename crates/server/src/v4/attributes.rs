@@ -1,13 +1,14 @@
 //! The values of attributes (RFC 5661 §5).
 
-use flitfs_fs::{self as fs, FileSystem};
+use flitfs_fs::{self as fs};
 use flitfs_nfs::v4::{Attributes, Bitmap, ChangeKind, Device, Fsid, Owner, Status, Time, Verdict};
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
+use flitfs_xdr::Encode;
 
 use super::{Compound, Reply, convert};
 use crate::export::FileId;
 
-impl<F: FileSystem> Compound<'_, F> {
+impl Compound<'_> {
     pub(super) fn supported_attributes(&self) -> Bitmap {
         match self.minor_version {
             1 => Bitmap::KNOWN - Bitmap::ACL - SINCE_4_2,
@@ -16,7 +17,7 @@ impl<F: FileSystem> Compound<'_, F> {
     }
 
     /// Those of the attributes `asked` that we have, for a file that has just been seen.
-    pub(super) fn describe(
+    pub(super) async fn describe(
         &self,
         id: &FileId,
         file: &fs::Attributes,
@@ -29,19 +30,46 @@ impl<F: FileSystem> Compound<'_, F> {
             values.filehandle = Some(self.handle(id));
         }
         if mask.contains(Bitmap::MOUNTED_ON_FILEID) {
-            values.mounted_on_fileid = Some(self.actor.mounted_on_fileid(id, file)?);
+            values.mounted_on_fileid = Some(self.actor.mounted_on_fileid(id, file).await?);
         }
-        if mask.intersects(Bitmap::USAGE) {
-            put_usage(&mut values, self.actor.usage(&self.resolve(*id)?)?);
-        }
-        if mask.intersects(LIMITS) {
-            put_limits(&mut values, self.actor.limits(&self.resolve(*id)?)?);
+        if mask.intersects(Bitmap::USAGE | LIMITS) {
+            Box::pin(self.describe_file_system(id, mask, &mut values)).await?;
         }
         values.retain(mask);
         if asked.contains(Bitmap::ACL) {
-            values.acl = self.acl(id)?;
+            values.acl = Box::pin(self.acl(id)).await?;
         }
         Ok(values)
+    }
+
+    /// About how many bytes [`Self::describe`] comes to for a file like this one.
+    pub(super) fn described_bytes(
+        &self,
+        id: &FileId,
+        file: &fs::Attributes,
+        asked: Bitmap,
+    ) -> usize {
+        let mut values = self.own_attributes(id, file);
+        values.filehandle = Some(self.handle(id));
+        values.mounted_on_fileid = Some(file.fileid);
+        values.retain(asked & self.supported_attributes());
+        values.to_message().len()
+    }
+
+    async fn describe_file_system(
+        &self,
+        id: &FileId,
+        mask: Bitmap,
+        values: &mut Attributes<'static>,
+    ) -> Reply {
+        let object = self.resolve(*id).await?;
+        if mask.intersects(Bitmap::USAGE) {
+            put_usage(values, self.actor.usage(&object).await?);
+        }
+        if mask.intersects(LIMITS) {
+            put_limits(values, self.actor.limits(&object).await?);
+        }
+        Ok(())
     }
 
     /// All that cost nothing: the file's own, and those that are the same everywhere.
@@ -99,11 +127,6 @@ pub(super) fn ensure_readable(mask: Bitmap) -> Result<(), Status> {
         true => Err(Status::INVAL),
         false => Ok(()),
     }
-}
-
-/// Whether a regular file can be described by `mask` without asking its file system again.
-pub(super) fn is_own(mask: Bitmap) -> bool {
-    !mask.intersects(Bitmap::ACL | Bitmap::USAGE | LIMITS)
 }
 
 fn put_usage(values: &mut Attributes, usage: fs::Usage) {

@@ -1,25 +1,22 @@
 //! Runs the operations of one COMPOUND (RFC 5661 §16.2), each decoded as its turn comes.
-//!
-//! A call starts on an event loop. If an operation would wait there, the results so far are thrown
-//! away and the whole call runs again on a worker. That is sound only while the call has had no
-//! effect, so every operation that has one asks for a worker before it acts. The exception is an
-//! unstable WRITE after which nothing can wait; see [`Compound::ends_at_once`].
 
-use flitfs_fs::FileSystem;
-use flitfs_nfs::v4::{self, CompoundResults, GetAttr, OpResult, Opcode, Status, Verdict};
-use flitfs_rpc::server::{Call, Fault};
+use std::time::Instant;
+
+use flitfs_nfs::v4::{self, CompoundResults, OpResult, Opcode, Status, Verdict};
+use flitfs_rpc::Refusal;
+use flitfs_rpc::server::Call;
 use flitfs_xdr::{Decode, Decoder, Encode, Message};
 
 use super::filehandle::Place;
-use super::state::{Sequenced, Slot};
-use super::{Failure, Reply, V4, attributes};
+use super::session::{Sequenced, Slot};
+use super::{Failure, Reply, V4};
 use crate::export::Actor;
-use crate::metrics::{Event, Tally};
+use crate::metrics::Event;
 
 /// One call being served.
-pub(super) struct Compound<'a, F: FileSystem> {
-    pub(super) v4: &'a V4<F>,
-    pub(super) actor: &'a Actor<'a, F>,
+pub(super) struct Compound<'a> {
+    pub(super) v4: &'a V4,
+    pub(super) actor: &'a Actor<'a>,
     pub(super) call: &'a Call<'a>,
     pub(super) minor_version: u32,
     /// How many operations the call has.
@@ -34,13 +31,13 @@ pub(super) struct Compound<'a, F: FileSystem> {
     out: &'a mut Message,
 }
 
-impl<'a, F: FileSystem> Compound<'a, F> {
-    pub(super) fn serve(
-        v4: &'a V4<F>,
-        actor: &'a Actor<'a, F>,
+impl<'a> Compound<'a> {
+    pub(super) async fn serve(
+        v4: &'a V4,
+        actor: &'a Actor<'a>,
         call: &'a Call<'a>,
         out: &'a mut Message,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Refusal> {
         let mut arguments = call.arguments.clone();
         let header: v4::Compound = arguments.decode()?;
         if !MINOR_VERSIONS.contains(&header.minor_version) {
@@ -55,7 +52,7 @@ impl<'a, F: FileSystem> Compound<'a, F> {
             });
             return Ok(());
         }
-        let compound = Self {
+        let mut compound = Self {
             v4,
             actor,
             call,
@@ -68,68 +65,65 @@ impl<'a, F: FileSystem> Compound<'a, F> {
             arguments,
             out,
         };
-        compound.run_all(header.tag)
+        compound.run_all(header.tag).await;
+        Ok(())
     }
 
-    fn run_all(mut self, tag: &[u8]) -> Result<(), Fault> {
+    async fn run_all(&mut self, tag: &[u8]) {
         let start = self.out.mark();
         let count_at = self.out.put(&0u32).put(tag).mark();
         self.out.put(&0u32);
         let mut verdict = Verdict(Ok(()));
-        let mut tally = self.actor.shared.metrics.as_deref().map(Tally::new);
+        let metrics = self.actor.shared.metrics.as_deref();
         while verdict.0.is_ok() && self.begun < self.count {
             self.begun += 1;
+            let timer = metrics.map(|metrics| (metrics, Instant::now()));
             let opcode;
-            (opcode, verdict) = self.run_next()?;
+            (opcode, verdict) = self.run_next().await;
             if let Some(Sequenced::Replay(results)) = &self.sequenced {
                 self.out.truncate(start);
                 self.out.put(&**results);
                 self.actor.shared.count(Event::ReplyCacheHit);
-                return Ok(());
+                return;
             }
-            if let Some(tally) = &mut tally {
-                tally.add(opcode, verdict.0.is_err());
+            if let Some((metrics, start)) = timer {
+                metrics.count_operation(opcode, start.elapsed(), verdict.0.is_err());
             }
-        }
-        if let Some(tally) = tally {
-            tally.finish();
         }
         self.out.patch(start, verdict.code());
         self.out.patch(count_at, self.begun);
         // A SEQUENCE that fails leaves its slot as it was (RFC 5661 §2.10.6.1.2).
-        if let Some(Sequenced::Fresh(slot)) = self.sequenced
+        if let Some(Sequenced::Fresh(slot)) = self.sequenced.take()
             && (self.begun > 1 || verdict.0.is_ok())
         {
             slot.finish(|| self.out.since(start).into_owned().ok());
         }
-        Ok(())
     }
 
     /// Runs one operation and appends its results.
-    fn run_next(&mut self) -> Result<(Opcode, Verdict), Fault> {
+    async fn run_next(&mut self) -> (Opcode, Verdict) {
         let start = self.out.mark();
         let (opcode, result) = match self.arguments.decode::<Opcode>() {
             Ok(opcode) if opcode.is_defined_in(self.minor_version) => {
                 let verdict = Verdict(Ok(()));
                 self.out.put(&OpResult { opcode, verdict });
-                (opcode, self.attempt(opcode))
+                (opcode, self.attempt(opcode).await)
             }
             Ok(_) => (Opcode::ILLEGAL, Err(Status::OP_ILLEGAL.into())),
             Err(error) => (Opcode::ILLEGAL, Err(error.into())),
         };
         match result {
-            Ok(()) => Ok((opcode, Verdict(Ok(())))),
-            Err(Failure::WouldBlock) if !self.call.may_block => Err(Fault::WouldBlock),
+            Ok(()) => (opcode, Verdict(Ok(()))),
             Err(failure) => {
                 self.out.truncate(start);
-                Ok((opcode, self.put_failure(opcode, &failure)))
+                (opcode, self.put_failure(opcode, &failure))
             }
         }
     }
 
-    fn attempt(&mut self, opcode: Opcode) -> Reply {
+    async fn attempt(&mut self, opcode: Opcode) -> Reply {
         self.check_position(opcode)?;
-        self.dispatch(opcode)?;
+        self.dispatch(opcode).await?;
         self.check_room(0)
     }
 
@@ -191,54 +185,38 @@ impl<'a, F: FileSystem> Compound<'a, F> {
     }
 }
 
-/// The ways to run an operation, and what its handler may ask about the call.
-impl<'a, F: FileSystem> Compound<'a, F> {
-    /// Runs an operation that may be repeated.
-    pub(super) fn run<A: Decode<'a>, T: Encode>(
-        &mut self,
-        handler: impl FnOnce(&mut Self, A) -> Reply<T>,
-    ) -> Reply {
-        let arguments = self.arguments.decode()?;
-        let results = handler(self, arguments)?;
-        self.out.put(&results);
+/// What an operation's handler is given, and may ask about the call.
+impl<'a> Compound<'a> {
+    pub(super) fn arguments<A: Decode<'a>>(&mut self) -> Reply<A> {
+        Ok(self.arguments.decode()?)
+    }
+
+    pub(super) fn put_results(&mut self, results: &impl Encode) -> Reply {
+        self.out.put(results);
         Ok(())
     }
 
-    /// Runs, on a worker, an operation that has an effect.
-    pub(super) fn run_once<A: Decode<'a>, T: Encode>(
-        &mut self,
-        handler: impl FnOnce(&mut Self, A) -> Reply<T>,
-    ) -> Reply {
-        self.ensure_worker()?;
-        self.prepare_change()?;
-        self.run(handler)
-    }
-
     /// Comes before an effect, which must not turn into a failure for want of room to report it.
+    /// A client that has ended may have no more effects.
     pub(super) fn prepare_change(&mut self) -> Reply {
         for place in self.current.iter_mut().chain(&mut self.saved) {
             place.attributes = None;
         }
+        if let Some(Sequenced::Fresh(slot)) = &mut self.sequenced {
+            slot.begin_change(self.current.as_ref().map(|place| &place.id))?;
+        }
         self.check_room(CHANGE_RESULTS_BYTES_MAX)
-    }
-
-    pub(super) fn ensure_worker(&self) -> Reply {
-        self.call.may_block.then_some(()).ok_or(Failure::WouldBlock)
     }
 
     pub(super) fn is_last(&self) -> bool {
         self.begun == self.count
     }
 
-    /// Whether at most a GETATTR follows, which the current file's own attributes can answer.
+    /// Whether at most a GETATTR follows.
     pub(super) fn ends_at_once(&self) -> bool {
         match self.count - self.begun {
             0 => true,
-            1 => {
-                let mut rest = self.arguments.clone();
-                rest.decode() == Ok(Opcode::GETATTR)
-                    && (rest.decode()).is_ok_and(|GetAttr(mask)| attributes::is_own(mask))
-            }
+            1 => self.arguments.clone().decode() == Ok(Opcode::GETATTR),
             _ => false,
         }
     }

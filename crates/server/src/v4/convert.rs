@@ -1,6 +1,7 @@
 //! Between the file system's types and those of the wire.
 
 use flitfs_fs::{self as fs, Name, NameError};
+use flitfs_nfs::v3;
 use flitfs_nfs::v4::{self, Bitmap, Owner, Status};
 
 /// Checks one component of a path (RFC 5661 §14.5). As with Linux nfsd, it need not be UTF-8.
@@ -21,6 +22,10 @@ pub(super) fn ensure_regular(file: &fs::Attributes) -> Result<(), Status> {
         fs::FileType::Symlink => Err(Status::SYMLINK),
         _ => Err(Status::WRONG_TYPE),
     }
+}
+
+pub(super) fn handle(handle: v3::Handle) -> v4::Handle {
+    v4::Handle::new(handle.as_bytes()).expect("NFSv4's handles can be longer")
 }
 
 pub(super) fn file_type(file_type: fs::FileType) -> v4::FileType {

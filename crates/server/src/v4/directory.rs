@@ -1,16 +1,16 @@
 //! The operations that change a directory.
 
-use flitfs_fs::{AclKind, Error, FileSystem, NewFile};
+use flitfs_fs::{AclKind, Error, NewFile};
 use flitfs_nfs::v4::{
     Attributes, ChangeInfo, Create, CreateKind, CreateOk, Link, Remove, Rename, RenameOk, Status,
 };
 
 use super::{Compound, Reply, convert};
-use crate::export::{Entry, FileId, Object};
+use crate::export::{Change, Entry, FileId, Object};
 use crate::v3::device;
 
-impl<F: FileSystem> Compound<'_, F> {
-    pub(super) fn create(&mut self, call: Create) -> Reply<CreateOk> {
+impl<'a> Compound<'a> {
+    pub(super) async fn create(&mut self, call: Create<'_>) -> Reply<CreateOk> {
         let dir = self.current()?.id;
         let target;
         let new = match call.kind {
@@ -28,81 +28,110 @@ impl<F: FileSystem> Compound<'_, F> {
             }
         };
         let name = convert::name(call.name)?;
-        let (entry, change) =
-            self.change(dir, |dir| self.make(dir, name, new, &call.attributes))?;
+        let dir = self.begin_change(dir).await?;
+        let entry = self.make(&dir.object, name, new, &call.attributes).await?;
+        let change = self.end_change(dir).await;
         self.current = Some(entry.into());
         let set = convert::applied(&call.attributes, &entry.attributes);
         Ok(CreateOk { change, set })
     }
 
     /// Makes a file for CREATE or OPEN. Below a default ACL the umask does not count (RFC 8275).
-    pub(super) fn make(
+    pub(super) async fn make(
         &self,
-        dir: &Object<F>,
+        dir: &Object,
         name: &[u8],
-        new: NewFile,
-        asked: &Attributes,
+        new: NewFile<'_>,
+        asked: &Attributes<'_>,
     ) -> Reply<Entry> {
         self.ensure_supported(asked)?;
         let mut first = convert::set_attributes(asked)?;
         if let Some(given) = asked.mode_umask
             && given.mode & given.umask != 0
-            && self.actor.posix_acl(dir, AclKind::Default)?.is_empty()
+            && self
+                .actor
+                .posix_acl(dir, AclKind::Default)
+                .await?
+                .is_empty()
         {
             first.mode = Some(given.mode & !given.umask);
         }
-        Ok(self.actor.create(dir, name, new, first)?)
+        Ok(self.actor.create(dir, name, new, first).await?)
     }
 
-    pub(super) fn link(&mut self, Link(name): Link) -> Reply<ChangeInfo> {
+    pub(super) async fn link(&mut self, Link(name): Link<'_>) -> Reply<ChangeInfo> {
         let (file, dir) = (self.saved()?.id, self.current()?.id);
-        let (file, name) = (self.resolve(file)?, convert::name(name)?);
-        let ((), change) = self.change(dir, |dir| Ok(self.actor.link(&file, dir, name)?))?;
-        Ok(change)
+        let (file, name) = (self.resolve(file).await?, convert::name(name)?);
+        let dir = self.begin_change(dir).await?;
+        self.actor.link(&file, &dir.object, name).await?;
+        Ok(self.end_change(dir).await)
     }
 
-    pub(super) fn remove(&mut self, Remove(name): Remove) -> Reply<ChangeInfo> {
+    pub(super) async fn remove(&mut self, Remove(name): Remove<'_>) -> Reply<ChangeInfo> {
         let (dir, name) = (self.current()?.id, convert::name(name)?);
-        self.v4.state.check_may_unlink()?;
-        let ((), change) = self.change(dir, |dir| match self.actor.remove_file(dir, name) {
-            Err(Error::IsDirectory) => Ok(self.actor.remove_dir(dir, name)?),
-            result => Ok(result?),
-        })?;
-        Ok(change)
+        self.check_may_unlink().await?;
+        let dir = self.begin_change(dir).await?;
+        match self.actor.remove_file(&dir.object, name).await {
+            Err(Error::IsDirectory) => self.actor.remove_dir(&dir.object, name).await?,
+            removed => removed?,
+        }
+        Ok(self.end_change(dir).await)
     }
 
-    pub(super) fn rename(&mut self, call: Rename) -> Reply<RenameOk> {
+    pub(super) async fn rename(&mut self, call: Rename<'_>) -> Reply<RenameOk> {
         let (from_id, to_id) = (self.saved()?.id, self.current()?.id);
         let (old, new) = (convert::name(call.from)?, convert::name(call.to)?);
-        self.v4.state.check_may_unlink()?;
-        let rename = |from: &_, to: &_| Ok(self.actor.rename(from, old, to, new)?);
-        let (to, from) = self.change(from_id, |from| match from_id == to_id {
-            true => rename(from, from).map(|()| None),
-            false => Ok(Some(self.change(to_id, |to| rename(from, to))?.1)),
-        })?;
-        let to = to.unwrap_or(from);
+        self.check_may_unlink().await?;
+        let from = self.begin_change(from_id).await?;
+        let to = if from_id == to_id {
+            None
+        } else {
+            Some(self.begin_change(to_id).await?)
+        };
+        let to_dir = &to.as_ref().unwrap_or(&from).object;
+        self.actor.rename(&from.object, old, to_dir, new).await?;
+        let from = self.end_change(from).await;
+        let to = match to {
+            Some(to) => self.end_change(to).await,
+            None => from,
+        };
         Ok(RenameOk { from, to })
     }
 
-    /// Changes a file, and reports its change attribute on either side.
-    pub(super) fn change<T>(
-        &self,
-        id: FileId,
-        act: impl FnOnce(&Object<F>) -> Reply<T>,
-    ) -> Reply<(T, ChangeInfo)> {
+    /// Resolves a file that is about to be changed.
+    pub(super) async fn begin_change(&self, id: FileId) -> Reply<Changing<'a>> {
         let change = self.actor.begin_change(&id);
-        let object = self.resolve(id)?;
+        let object = self.resolve(id).await?;
         let before = self.actor.change_attribute(&id, &object.attributes);
-        let results = act(&object)?;
-        // The change is made, so it must be reported even if the file can no longer be seen.
-        let now = self.actor.attributes(&object).ok();
-        let after = (self.actor).change_attribute(&id, &now.unwrap_or(object.attributes));
-        let atomic = now.is_some_and(|now| change.is_alone(now.ctime));
-        let info = ChangeInfo {
-            atomic,
+        Ok(Changing {
+            object,
+            change,
             before,
-            after,
-        };
-        Ok((results, info))
+        })
     }
+
+    /// Reports the file's change attribute on either side of the change.
+    pub(super) async fn end_change(&self, changing: Changing<'a>) -> ChangeInfo {
+        let Changing {
+            object,
+            change,
+            before,
+        } = changing;
+        // The change is made, so it must be reported even if the file can no longer be seen.
+        let now = self.actor.attributes(&object).await.ok();
+        let attributes = now.unwrap_or(object.attributes);
+        ChangeInfo {
+            atomic: now.is_some_and(|now| change.is_alone(now.ctime)),
+            before,
+            after: self.actor.change_attribute(&object.id, &attributes),
+        }
+    }
+}
+
+/// A file that is being changed.
+pub(super) struct Changing<'a> {
+    pub(super) object: Object,
+    change: Change<'a>,
+    /// Its change attribute.
+    before: u64,
 }

@@ -1,72 +1,105 @@
-//! Which handler each operation has, and where it runs.
+//! Which handler each operation has.
 
-use flitfs_fs::FileSystem;
 use flitfs_nfs::v4::{Opcode, Status};
 
 use super::{Compound, Reply};
 
-impl<F: FileSystem> Compound<'_, F> {
-    pub(super) fn dispatch(&mut self, opcode: Opcode) -> Reply {
+impl Compound<'_> {
+    pub(super) async fn dispatch(&mut self, opcode: Opcode) -> Reply {
+        // An operation that never waits.
+        macro_rules! run_now {
+            ($handler:ident) => {{
+                let arguments = self.arguments()?;
+                let results = self.$handler(arguments)?;
+                self.put_results(&results)
+            }};
+        }
+        // One that may. Its future is boxed, or every call would be as large as the largest.
+        macro_rules! run {
+            ($handler:ident) => {{
+                let operation = Box::pin(async {
+                    let arguments = self.arguments()?;
+                    let results = self.$handler(arguments).await?;
+                    self.put_results(&results)
+                });
+                operation.await
+            }};
+        }
+        // One that has an effect.
+        macro_rules! change {
+            ($handler:ident) => {{
+                self.prepare_change()?;
+                run!($handler)
+            }};
+        }
+        // One that has an effect and never waits.
+        macro_rules! change_now {
+            ($handler:ident) => {{
+                self.prepare_change()?;
+                run_now!($handler)
+            }};
+        }
+
         match opcode {
-            Opcode::SEQUENCE => self.run(Self::sequence),
-            Opcode::EXCHANGE_ID => self.run_once(Self::exchange_id),
-            Opcode::CREATE_SESSION => self.run_once(Self::create_session),
-            Opcode::BIND_CONN_TO_SESSION => self.run_once(Self::bind_conn_to_session),
-            Opcode::BACKCHANNEL_CTL => self.run_once(Self::backchannel_ctl),
-            Opcode::DESTROY_SESSION => self.run_once(Self::destroy_session),
-            Opcode::DESTROY_CLIENTID => self.run_once(Self::destroy_clientid),
-            Opcode::RECLAIM_COMPLETE => self.run_once(Self::reclaim_complete),
+            Opcode::SEQUENCE => run_now!(sequence),
+            Opcode::EXCHANGE_ID => change_now!(exchange_id),
+            Opcode::CREATE_SESSION => change_now!(create_session),
+            Opcode::BIND_CONN_TO_SESSION => change_now!(bind_conn_to_session),
+            Opcode::BACKCHANNEL_CTL => change_now!(backchannel_ctl),
+            Opcode::DESTROY_SESSION => change_now!(destroy_session),
+            Opcode::DESTROY_CLIENTID => change!(destroy_clientid),
+            Opcode::RECLAIM_COMPLETE => change!(reclaim_complete),
             // No client is granted a secret state verifier to set (RFC 5661 §18.47.3).
             Opcode::SET_SSV => Err(Status::INVAL.into()),
 
-            Opcode::OPEN => self.run_once(Self::open),
-            Opcode::OPEN_DOWNGRADE => self.run_once(Self::open_downgrade),
-            Opcode::CLOSE => self.run_once(Self::close),
-            Opcode::LOCK => self.run_once(Self::lock),
-            Opcode::LOCKT => self.run(Self::lock_test),
-            Opcode::LOCKU => self.run_once(Self::unlock),
-            Opcode::DELEGRETURN => self.run_once(Self::deleg_return),
-            Opcode::TEST_STATEID => self.run(Self::test_stateid),
-            Opcode::FREE_STATEID => self.run_once(Self::free_stateid),
+            Opcode::OPEN => change!(open),
+            Opcode::OPEN_DOWNGRADE => change!(open_downgrade),
+            Opcode::CLOSE => change!(close),
+            Opcode::LOCK => change!(lock),
+            Opcode::LOCKT => run!(lock_test),
+            Opcode::LOCKU => change!(unlock),
+            Opcode::DELEGRETURN => change!(deleg_return),
+            Opcode::TEST_STATEID => run_now!(test_stateid),
+            Opcode::FREE_STATEID => change!(free_stateid),
 
-            Opcode::PUTFH => self.run(Self::put_fh),
-            Opcode::PUTROOTFH | Opcode::PUTPUBFH => self.run(Self::put_root_fh),
-            Opcode::GETFH => self.run(Self::get_fh),
-            Opcode::SAVEFH => self.run(Self::save_fh),
-            Opcode::RESTOREFH => self.run(Self::restore_fh),
-            Opcode::LOOKUP => self.run(Self::lookup),
-            Opcode::LOOKUPP => self.run(Self::lookup_parent),
-            Opcode::SECINFO => self.run(Self::sec_info),
-            Opcode::SECINFO_NO_NAME => self.run(Self::sec_info_no_name),
+            Opcode::PUTFH => run_now!(put_fh),
+            Opcode::PUTROOTFH | Opcode::PUTPUBFH => run!(put_root_fh),
+            Opcode::GETFH => run_now!(get_fh),
+            Opcode::SAVEFH => run_now!(save_fh),
+            Opcode::RESTOREFH => run_now!(restore_fh),
+            Opcode::LOOKUP => run!(lookup),
+            Opcode::LOOKUPP => run!(lookup_parent),
+            Opcode::SECINFO => run!(sec_info),
+            Opcode::SECINFO_NO_NAME => run!(sec_info_no_name),
 
-            Opcode::ACCESS => self.run(Self::access),
-            Opcode::GETATTR => self.run(Self::get_attr),
-            Opcode::SETATTR => self.run_once(Self::set_attr),
-            Opcode::VERIFY => self.run(Self::verify),
-            Opcode::NVERIFY => self.run(Self::nverify),
+            Opcode::ACCESS => run!(access),
+            Opcode::GETATTR => run!(get_attr),
+            Opcode::SETATTR => change!(set_attr),
+            Opcode::VERIFY => run!(verify),
+            Opcode::NVERIFY => run!(nverify),
 
-            Opcode::READDIR => self.run(Self::read_dir),
-            Opcode::CREATE => self.run_once(Self::create),
-            Opcode::LINK => self.run_once(Self::link),
-            Opcode::REMOVE => self.run_once(Self::remove),
-            Opcode::RENAME => self.run_once(Self::rename),
+            Opcode::READDIR => run!(read_dir),
+            Opcode::CREATE => change!(create),
+            Opcode::LINK => change!(link),
+            Opcode::REMOVE => change!(remove),
+            Opcode::RENAME => change!(rename),
 
-            Opcode::READLINK => self.run(Self::read_link),
-            Opcode::READ => self.run(Self::read),
-            Opcode::WRITE => self.run(Self::write),
-            Opcode::COMMIT => self.run_once(Self::commit),
+            Opcode::READLINK => run!(read_link),
+            Opcode::READ => run!(read),
+            Opcode::WRITE => change!(write),
+            Opcode::COMMIT => change!(commit),
 
-            Opcode::READ_PLUS => self.run(Self::read_plus),
-            Opcode::SEEK => self.run(Self::seek),
-            Opcode::ALLOCATE => self.run_once(Self::allocate),
-            Opcode::DEALLOCATE => self.run_once(Self::deallocate),
-            Opcode::COPY => self.run_once(Self::copy),
-            Opcode::CLONE => self.run_once(Self::clone_range),
+            Opcode::READ_PLUS => run!(read_plus),
+            Opcode::SEEK => run!(seek),
+            Opcode::ALLOCATE => change!(allocate),
+            Opcode::DEALLOCATE => change!(deallocate),
+            Opcode::COPY => change!(copy),
+            Opcode::CLONE => change!(clone_range),
 
-            Opcode::GETXATTR => self.run(Self::get_xattr),
-            Opcode::LISTXATTRS => self.run(Self::list_xattrs),
-            Opcode::SETXATTR => self.run_once(Self::set_xattr),
-            Opcode::REMOVEXATTR => self.run_once(Self::remove_xattr),
+            Opcode::GETXATTR => run!(get_xattr),
+            Opcode::LISTXATTRS => run!(list_xattrs),
+            Opcode::SETXATTR => change!(set_xattr),
+            Opcode::REMOVEXATTR => change!(remove_xattr),
 
             // Those of NFSv4.0 alone, pNFS, named attributes, and the other optional ones.
             _ => Err(Status::NOTSUPP.into()),

@@ -4,16 +4,14 @@ use flitfs_fs::Error;
 use flitfs_nfs::v4::Status;
 use flitfs_xdr::{self as xdr, Encode, Message};
 
-use super::state::Limit;
 use crate::export::HandleError;
+use crate::state::{self, Limit, limits};
 
 /// An operation's results.
 pub(super) type Reply<T = ()> = Result<T, Failure>;
 
 #[derive(Debug)]
 pub(super) enum Failure {
-    /// The operation has had no effect, and needs a worker.
-    WouldBlock,
     Status(Status),
     Full(Limit),
     /// A status that results follow.
@@ -27,7 +25,6 @@ impl Failure {
 
     pub(super) fn status(&self) -> Status {
         match *self {
-            Self::WouldBlock => Status::DELAY,
             Self::Full(_) => Status::NOSPC,
             Self::Status(status) | Self::WithBody(status, _) => status,
         }
@@ -62,10 +59,32 @@ impl From<HandleError> for Failure {
     }
 }
 
+impl From<state::Error> for Failure {
+    fn from(error: state::Error) -> Self {
+        Self::Status(match error {
+            state::Error::BadStateid => Status::BAD_STATEID,
+            state::Error::OldStateid => Status::OLD_STATEID,
+            state::Error::Revoked => Status::DELEG_REVOKED,
+            state::Error::Expired => Status::EXPIRED,
+            state::Error::OpenMode => Status::OPENMODE,
+            state::Error::NotHeld => Status::INVAL,
+            state::Error::Locked => Status::LOCKED,
+            state::Error::ShareDenied => Status::SHARE_DENIED,
+            state::Error::Delegated => Status::DELAY,
+            state::Error::LocksHeld => Status::LOCKS_HELD,
+            state::Error::Grace => Status::GRACE,
+            state::Error::NoGrace => Status::NO_GRACE,
+            state::Error::ReclaimBad => Status::RECLAIM_BAD,
+            state::Error::CompleteAlready => Status::COMPLETE_ALREADY,
+            state::Error::Full(limit) => return limit.into(),
+            state::Error::Export(error) => return error.into(),
+        })
+    }
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self::Status(match error {
-            Error::WouldBlock => return Self::WouldBlock,
             Error::TryLater => Status::DELAY,
             Error::Stale => Status::STALE,
             Error::NotPermitted => Status::PERM,
@@ -78,6 +97,7 @@ impl From<Error> for Failure {
             Error::Invalid => Status::INVAL,
             Error::TooLarge => Status::FBIG,
             Error::NoSpace => Status::NOSPC,
+            Error::TooManyOpenFiles => return limits::descriptors().into(),
             Error::QuotaExceeded => Status::DQUOT,
             Error::ReadOnly => Status::ROFS,
             Error::TooManyLinks => Status::MLINK,

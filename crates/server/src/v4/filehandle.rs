@@ -1,6 +1,6 @@
 //! The current and the saved filehandle (RFC 5661 §16.2.3.1), and the operations that move them.
 
-use flitfs_fs::{Attributes, FileSystem, FileType};
+use flitfs_fs::{Attributes, FileType};
 use flitfs_nfs::v4::{Flavor, Handle, Lookup, PutFh, SecInfo, SecInfoNoName, Stateid, Status};
 
 use super::{Compound, Reply, convert};
@@ -35,7 +35,7 @@ impl From<Entry> for Place {
     }
 }
 
-impl<F: FileSystem> Compound<'_, F> {
+impl Compound<'_> {
     pub(super) fn current(&self) -> Result<&Place, Status> {
         self.current.as_ref().ok_or(Status::NOFILEHANDLE)
     }
@@ -49,8 +49,8 @@ impl<F: FileSystem> Compound<'_, F> {
     }
 
     /// Resolves the current file.
-    pub(super) fn object(&self) -> Reply<Object<F>> {
-        self.resolve(self.current()?.id)
+    pub(super) async fn object(&self) -> Reply<Object> {
+        self.resolve(self.current()?.id).await
     }
 
     pub(super) fn put_fh(&mut self, PutFh(handle): PutFh) -> Reply {
@@ -58,8 +58,8 @@ impl<F: FileSystem> Compound<'_, F> {
         Ok(())
     }
 
-    pub(super) fn put_root_fh(&mut self, (): ()) -> Reply {
-        self.current = Some(self.actor.root()?.entry().into());
+    pub(super) async fn put_root_fh(&mut self, (): ()) -> Reply {
+        self.current = Some(self.actor.root().await?.entry().into());
         Ok(())
     }
 
@@ -69,7 +69,7 @@ impl<F: FileSystem> Compound<'_, F> {
 
     /// The very bytes that NFSv3 has for the file.
     pub(super) fn handle(&self, id: &FileId) -> Handle {
-        Handle::new(self.actor.handle(id).as_bytes()).expect("NFSv4's handles can be longer")
+        convert::handle(self.actor.handle(id))
     }
 
     pub(super) fn save_fh(&mut self, (): ()) -> Reply {
@@ -82,48 +82,54 @@ impl<F: FileSystem> Compound<'_, F> {
         Ok(())
     }
 
-    pub(super) fn lookup(&mut self, Lookup(name): Lookup) -> Reply {
-        let dir = self.object()?;
+    pub(super) async fn lookup(&mut self, Lookup(name): Lookup<'_>) -> Reply {
+        let dir = self.object().await?;
         ensure_no_symlink(&dir.attributes)?;
-        self.current = Some(self.actor.lookup(&dir, convert::name(name)?)?.into());
+        self.current = Some(self.actor.lookup(&dir, convert::name(name)?).await?.into());
         Ok(())
     }
 
-    pub(super) fn lookup_parent(&mut self, (): ()) -> Reply {
-        let dir = self.object()?;
+    pub(super) async fn lookup_parent(&mut self, (): ()) -> Reply {
+        let dir = self.object().await?;
         ensure_no_symlink(&dir.attributes)?;
-        self.current = Some(self.parent(&dir)?.into());
+        self.current = Some(self.parent(&dir).await?.into());
         Ok(())
     }
 
-    pub(super) fn sec_info(&mut self, SecInfo(name): SecInfo) -> Reply<&'static [Flavor<'static>]> {
-        self.actor.lookup(&self.object()?, convert::name(name)?)?;
+    pub(super) async fn sec_info(
+        &mut self,
+        SecInfo(name): SecInfo<'_>,
+    ) -> Reply<&'static [Flavor<'static>]> {
+        let dir = self.object().await?;
+        let found = self.actor.lookup(&dir, convert::name(name)?).await?;
         self.current = None;
-        Ok(self.flavors())
+        Ok(self.flavors(&found.id))
     }
 
-    pub(super) fn sec_info_no_name(
+    pub(super) async fn sec_info_no_name(
         &mut self,
         style: SecInfoNoName,
     ) -> Reply<&'static [Flavor<'static>]> {
-        let object = self.object()?;
+        let object = self.object().await?;
+        let mut id = object.id;
         if style == SecInfoNoName::Parent {
-            self.parent(&object)?;
+            id = self.parent(&object).await?.id;
         }
         self.current = None;
-        Ok(self.flavors())
+        Ok(self.flavors(&id))
     }
 
     /// In the order of preference. A call under AUTH_NONE counts as `nobody`'s.
-    fn flavors(&self) -> &'static [Flavor<'static>] {
-        match self.actor.needs_credentials() {
-            true => &[Flavor::Sys],
-            false => &[Flavor::Sys, Flavor::None],
+    fn flavors(&self, id: &FileId) -> &'static [Flavor<'static>] {
+        if self.actor.needs_credentials(id) {
+            &[Flavor::Sys]
+        } else {
+            &[Flavor::Sys, Flavor::None]
         }
     }
 
-    fn parent(&self, dir: &Object<F>) -> Reply<Entry> {
-        match self.actor.lookup(dir, b"..")? {
+    async fn parent(&self, dir: &Object) -> Reply<Entry> {
+        match self.actor.lookup(dir, b"..").await? {
             parent if parent.id == dir.id => Err(Status::NOENT.into()),
             parent => Ok(parent),
         }

@@ -3,9 +3,7 @@
 //! The back end's cookies stay valid while a directory changes, so the cookie verifier is always
 //! zero. Each entry is encoded before it is counted, which makes the byte budget exact.
 
-use std::ops::ControlFlow;
-
-use flitfs_fs::{Cookie, DirEntry, FileSystem};
+use flitfs_fs::{Cookie, DirEntry, Listing};
 use flitfs_nfs::v4::{Attributes, Bitmap, Entry, ReadDir, Status, Verdict, Verifier};
 use flitfs_xdr::Message;
 
@@ -13,13 +11,12 @@ use super::{Compound, Reply, attributes};
 use crate::export::Object;
 use crate::v3::LISTING_BYTES_MAX;
 
-impl<F: FileSystem> Compound<'_, F> {
+impl Compound<'_> {
     /// Ignores `dircount`, which is only a hint (RFC 5661 §18.23.3).
-    pub(super) fn read_dir(&mut self, call: ReadDir) -> Reply<Message> {
-        self.ensure_worker()?;
-        let dir = self.object()?;
+    pub(super) async fn read_dir(&mut self, call: ReadDir) -> Reply<Message> {
+        let dir = self.object().await?;
         attributes::ensure_readable(call.attributes & self.supported_attributes())?;
-        let after = Cookie(call.cookie);
+        let (mut after, mask) = (Cookie(call.cookie), call.attributes);
         if after != Cookie::START && after.0 < Cookie::MIN.0 {
             return Err(Status::BAD_COOKIE.into());
         }
@@ -28,19 +25,25 @@ impl<F: FileSystem> Compound<'_, F> {
 
         let mut page = Message::new();
         let start = page.put(&VERIFIER).len();
-        let mut outcome = Ok(());
-        let flow = self.actor.read_dir(&dir, after, &mut |entry| {
-            let before = page.mark();
-            outcome = self.put_entry(&mut page, &dir, entry, call.attributes);
-            if outcome.is_ok() && page.len() + END_BYTES <= bytes_max {
-                return ControlFlow::Continue(());
+        let room = bytes_max.saturating_sub(start + END_BYTES);
+        let entry_bytes = ENTRY_BYTES + self.described_bytes(&dir.id, &dir.attributes, mask);
+        let (mut is_full, mut eof) = (false, false);
+        // A page may not be empty, and all that was listed may have been removed since.
+        while page.len() == start && !is_full && !eof {
+            let mut listing = Listing::new(room, entry_bytes, !mask.is_empty());
+            self.actor.read_dir(&dir, after, &mut listing).await?;
+            for entry in listing.iter() {
+                let before = page.mark();
+                self.put_entry(&mut page, &dir, entry, mask).await?;
+                is_full = page.len() + END_BYTES > bytes_max;
+                if is_full {
+                    page.truncate(before);
+                    break;
+                }
+                after = entry.cookie;
             }
-            page.truncate(before);
-            ControlFlow::Break(())
-        })?;
-        outcome?;
-
-        let eof = flow.is_continue();
+            eof = !is_full && !listing.is_full();
+        }
         if page.len() == start && (!eof || start + END_BYTES > bytes_max) {
             return Err(match bytes_max < bytes_asked {
                 true => Status::REP_TOO_BIG.into(),
@@ -51,15 +54,15 @@ impl<F: FileSystem> Compound<'_, F> {
         Ok(page)
     }
 
-    fn put_entry(
+    async fn put_entry(
         &self,
         page: &mut Message,
-        dir: &Object<F>,
-        entry: DirEntry,
+        dir: &Object,
+        entry: DirEntry<'_>,
         mask: Bitmap,
     ) -> Reply {
         let name = entry.name.as_bytes();
-        let attributes = match self.describe_entry(dir, name, mask) {
+        let attributes = match self.describe_entry(dir, &entry, mask).await {
             Ok(attributes) => attributes,
             // It was removed just now.
             Err(failure) if failure.status() == Status::NOENT => return Ok(()),
@@ -77,20 +80,22 @@ impl<F: FileSystem> Compound<'_, F> {
         Ok(())
     }
 
-    fn describe_entry(
+    async fn describe_entry(
         &self,
-        dir: &Object<F>,
-        name: &[u8],
+        dir: &Object,
+        entry: &DirEntry<'_>,
         mask: Bitmap,
     ) -> Reply<Attributes<'static>> {
         if mask.is_empty() {
             return Ok(Attributes::default());
         }
-        let found = self.actor.lookup(dir, name)?;
-        self.describe(&found.id, &found.attributes, mask)
+        let found = self.actor.lookup_listed(dir, entry).await?;
+        self.describe(&found.id, &found.attributes, mask).await
     }
 }
 
 const VERIFIER: Verifier = [0; 8];
+/// What precedes an entry's name: the word that says that it follows, its cookie and its length.
+const ENTRY_BYTES: usize = 4 + 8 + 4;
 /// The end of the list, and `eof`.
 const END_BYTES: usize = 8;

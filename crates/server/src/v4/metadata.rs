@@ -1,24 +1,27 @@
 //! The operations on the current file's attributes.
 
-use flitfs_fs::{FileSystem, FileType};
+use flitfs_fs::FileType;
 use flitfs_nfs::v3;
 use flitfs_nfs::v4::{
     Access, AccessOk, Attributes, Bitmap, GetAttr, NVerify, SetAttr, Status, Verify,
 };
 
-use super::state::Io;
 use super::{Compound, Reply, convert};
+use crate::state::Io;
 
-impl<F: FileSystem> Compound<'_, F> {
-    pub(super) fn get_attr(&mut self, GetAttr(mask): GetAttr) -> Reply<Attributes<'static>> {
+impl Compound<'_> {
+    pub(super) async fn get_attr(&mut self, GetAttr(mask): GetAttr) -> Reply<Attributes<'static>> {
         let place = self.current()?;
         match &place.attributes {
-            Some(file) => self.describe(&place.id, file, mask),
-            None => self.describe(&place.id, &self.object()?.attributes, mask),
+            Some(file) => self.describe(&place.id, file, mask).await,
+            None => {
+                let file = self.object().await?.attributes;
+                self.describe(&place.id, &file, mask).await
+            }
         }
     }
 
-    pub(super) fn set_attr(&mut self, call: SetAttr) -> Reply<Bitmap> {
+    pub(super) async fn set_attr(&mut self, call: SetAttr<'_>) -> Reply<Bitmap> {
         let place = self.current()?;
         self.ensure_supported(&call.attributes)?;
         // It has a meaning only for a new file (RFC 8275).
@@ -28,34 +31,34 @@ impl<F: FileSystem> Compound<'_, F> {
         let changes = convert::set_attributes(&call.attributes)?;
         let _change = self.actor.begin_change(&place.id);
         let file = match changes.size {
-            Some(_) => self.regular_file(place, call.stateid, Io::Write)?,
-            None => self.object()?,
+            Some(_) => self.regular_file(place, call.stateid, Io::Write).await?,
+            None => self.object().await?,
         };
-        self.actor.set_attributes(&file, changes)?;
+        self.actor.set_attributes(&file, changes).await?;
         Ok(call.attributes.mask())
     }
 
-    pub(super) fn verify(&mut self, Verify(expected): Verify) -> Reply {
-        match self.has(&expected)? {
+    pub(super) async fn verify(&mut self, Verify(expected): Verify<'_>) -> Reply {
+        match self.has(&expected).await? {
             true => Ok(()),
             false => Err(Status::NOT_SAME.into()),
         }
     }
 
-    pub(super) fn nverify(&mut self, NVerify(expected): NVerify) -> Reply {
-        match self.has(&expected)? {
+    pub(super) async fn nverify(&mut self, NVerify(expected): NVerify<'_>) -> Reply {
+        match self.has(&expected).await? {
             true => Err(Status::SAME.into()),
             false => Ok(()),
         }
     }
 
-    fn has(&mut self, expected: &Attributes) -> Reply<bool> {
+    async fn has(&mut self, expected: &Attributes<'_>) -> Reply<bool> {
         self.current()?;
         self.ensure_supported(expected)?;
         if expected.rdattr_error.is_some() {
             return Err(Status::INVAL.into());
         }
-        Ok(self.get_attr(GetAttr(expected.mask()))? == *expected)
+        Ok(self.get_attr(GetAttr(expected.mask())).await? == *expected)
     }
 
     pub(super) fn ensure_supported(&self, given: &Attributes) -> Result<(), Status> {
@@ -63,17 +66,17 @@ impl<F: FileSystem> Compound<'_, F> {
         is_supported.then_some(()).ok_or(Status::ATTRNOTSUPP)
     }
 
-    pub(super) fn access(&mut self, Access(asked): Access) -> Reply<AccessOk> {
-        let object = self.object()?;
+    pub(super) async fn access(&mut self, Access(asked): Access) -> Reply<AccessOk> {
+        let object = self.object().await?;
         let file_type = object.attributes.file_type;
-        let mut access = crate::v3::rights(file_type, self.actor.access(&object)?);
+        let mut access = crate::v3::rights(file_type, self.actor.access(&object).await?);
         let mut supported = v3::Access::READ | v3::Access::MODIFY | v3::Access::EXTEND;
         supported |= match file_type {
             FileType::Directory => v3::Access::LOOKUP | v3::Access::DELETE,
             _ => v3::Access::EXECUTE,
         };
         if self.minor_version >= 2 && asked & (XATTR_READING | Access::XATTR_WRITE) != 0 {
-            let may = self.actor.xattr_access(&object)?;
+            let may = self.actor.xattr_access(&object).await?;
             supported |= XATTR_READING | Access::XATTR_WRITE;
             access |= if may.read { XATTR_READING } else { 0 };
             access |= if may.write { Access::XATTR_WRITE } else { 0 };

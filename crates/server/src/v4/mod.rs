@@ -1,72 +1,64 @@
 //! The NFSv4.1 and 4.2 front end (RFC 5661, 7862, 8276).
 //!
 //! `compound` runs the operations of a call, and `dispatch` finds each one's handler. A handler is
-//! a method of [`Compound`] that asks the export, as in NFSv3, and returns its results.
+//! a method of [`Compound`] that asks the export, as in NFSv3, and returns its results. What
+//! clients hold is in [`crate::state`]; only their IDs and sessions are kept here.
 
 mod acl;
 mod attributes;
 mod compound;
 mod convert;
+mod delegation;
+mod demand;
 mod directory;
 mod dispatch;
 mod failure;
 mod file;
 mod filehandle;
 mod listing;
+mod lock;
 mod metadata;
+mod open;
+mod session;
 mod sparse;
-mod state;
+mod stateid;
 mod xattr;
 
 use std::sync::Arc;
 
-use flitfs_fs::FileSystem;
-use flitfs_nfs::v4::{self, Opcode};
+use flitfs_nfs::v4;
 use flitfs_rpc::Refusal;
-use flitfs_rpc::server::{Call, Fault};
-use flitfs_xdr::{self as xdr, Decoder, Message};
+use flitfs_rpc::server::Call;
+use flitfs_xdr::Message;
 
 use self::compound::Compound;
+pub(crate) use self::demand::demand;
 use self::failure::{Failure, Reply};
-pub(crate) use self::state::State;
+use self::session::Sessions;
 use crate::export::Actor;
+use crate::state::State;
 
 /// What NFSv4 remembers between calls.
-pub(crate) struct V4<F: FileSystem> {
-    pub(crate) state: Arc<State<F>>,
+pub(crate) struct V4 {
+    pub(crate) state: Arc<State>,
+    sessions: Sessions,
 }
 
-impl<F: FileSystem> V4<F> {
-    pub(crate) fn new(state: Arc<State<F>>) -> Self {
-        Self { state }
+impl V4 {
+    pub(crate) fn new(state: Arc<State>) -> Self {
+        let sessions = Sessions::new(&state);
+        Self { state, sessions }
     }
 
-    pub(crate) fn call(
+    pub(crate) async fn call(
         &self,
-        actor: &Actor<F>,
-        call: Call,
+        actor: &Actor<'_>,
+        call: Call<'_>,
         out: &mut Message,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Refusal> {
         if call.procedure.number != v4::COMPOUND {
-            return Err(Refusal::ProcedureUnavailable.into());
+            return Err(Refusal::ProcedureUnavailable);
         }
-        Compound::serve(self, actor, &call, out)
+        Compound::serve(self, actor, &call, out).await
     }
-}
-
-/// The first operation of a COMPOUND that does more than say where to act.
-pub(crate) fn main_operation(mut arguments: Decoder) -> Result<Opcode, xdr::Error> {
-    arguments.decode::<v4::Compound>()?;
-    let mut opcode = arguments.decode()?;
-    // Enough for SEQUENCE, PUTFH, SAVEFH and PUTFH.
-    for _ in 0..4 {
-        match opcode {
-            Opcode::SEQUENCE => _ = arguments.decode::<v4::Sequence>()?,
-            Opcode::PUTFH => _ = arguments.decode::<&[u8]>()?,
-            Opcode::SAVEFH => {}
-            _ => break,
-        }
-        opcode = arguments.decode()?;
-    }
-    Ok(opcode)
 }

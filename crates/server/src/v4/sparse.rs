@@ -1,31 +1,37 @@
 //! What NFSv4.2 adds for a file's contents: holes, reservations and copies (RFC 7862 §4, §6, §7).
 
-use flitfs_fs::{self as fs, FileSystem};
+use flitfs_fs::{self as fs};
 use flitfs_nfs::v4::{
-    Allocate, CloneRange, Content, CopyManner, CopyOk, CopyRange, Deallocate, Extent, ReadPlus,
-    ReadPlusOk, Seek, SeekOk, Segment, Stability, Status, Transfer,
+    Allocate, CloneRange, Content, CopyManner, CopyOk, CopyRange, Deallocate, ReadPlus, ReadPlusOk,
+    Seek, SeekOk, Segment, Stability, Stateid, Status, Transfer,
 };
 use flitfs_xdr::Unplaced;
 
-use super::state::Io;
+use super::filehandle::Place;
 use super::{Compound, Reply};
-use crate::export::Object;
+use crate::export::{Change, Object};
+use crate::state::Io;
 
-impl<F: FileSystem> Compound<'_, F> {
+impl<'a> Compound<'a> {
     /// Describes a hole at the start of the range, and sends all after it as data.
     ///
     /// To find a later hole, some file systems scan all the data before it, however far that goes
     /// beyond the range. Reading a whole file would then take quadratic time.
-    pub(super) fn read_plus(&mut self, ReadPlus(call): ReadPlus) -> Reply<ReadPlusOk<Unplaced>> {
-        let file = self.regular_file(self.current()?, call.stateid, Io::Read)?;
+    pub(super) async fn read_plus(
+        &mut self,
+        ReadPlus(call): ReadPlus,
+    ) -> Reply<ReadPlusOk<Unplaced>> {
+        let file = self
+            .regular_file(self.current()?, call.stateid, Io::Read)
+            .await?;
         let size = file.attributes.size;
         let mut length = 0;
         if file.attributes.used < size && call.offset < size {
-            let data = self.actor.seek(&file, call.offset, fs::Seek::Data)?;
+            let data = self.actor.seek(&file, call.offset, fs::Seek::Data).await?;
             length = (data.unwrap_or(size).min(size) - call.offset).min(call.count.into());
         }
         let (offset, count) = (call.offset + length, call.count - length as u32);
-        let (data, eof) = self.read_data(&file, offset, count)?;
+        let (data, eof) = self.read_data(&file, offset, count).await?;
         let hole = (length > 0).then_some(Segment::Hole {
             offset: call.offset,
             length,
@@ -39,58 +45,48 @@ impl<F: FileSystem> Compound<'_, F> {
     }
 
     /// Fails with `NXIO` if no data follows, as Linux nfsd does and as older clients rely on.
-    pub(super) fn seek(&mut self, call: Seek) -> Reply<SeekOk> {
-        let file = self.regular_file(self.current()?, call.stateid, Io::Read)?;
+    pub(super) async fn seek(&mut self, call: Seek) -> Reply<SeekOk> {
+        let file = self
+            .regular_file(self.current()?, call.stateid, Io::Read)
+            .await?;
         let what = match call.what {
             Content::Data => fs::Seek::Data,
             Content::Hole => fs::Seek::Hole,
         };
-        let offset = (self.actor.seek(&file, call.offset, what)?).ok_or(Status::NXIO)?;
+        let offset = (self.actor.seek(&file, call.offset, what).await?).ok_or(Status::NXIO)?;
         let eof = offset >= file.attributes.size;
         Ok(SeekOk { eof, offset })
     }
 
-    pub(super) fn allocate(&mut self, Allocate(extent): Allocate) -> Reply {
-        self.change_extent(extent, |file| {
-            self.actor.allocate(file, extent.offset, extent.length)
-        })
+    pub(super) async fn allocate(&mut self, Allocate(extent): Allocate) -> Reply {
+        let (_change, file) = self.target(self.current()?, extent.stateid).await?;
+        Ok(self
+            .actor
+            .allocate(&file, extent.offset, extent.length)
+            .await?)
     }
 
-    pub(super) fn deallocate(&mut self, Deallocate(extent): Deallocate) -> Reply {
-        self.change_extent(extent, |file| {
-            self.actor.deallocate(file, extent.offset, extent.length)
-        })
-    }
-
-    fn change_extent(
-        &self,
-        extent: Extent,
-        act: impl FnOnce(&Object<F>) -> fs::Result<()>,
-    ) -> Reply {
-        let place = self.current()?;
-        let _change = self.actor.begin_change(&place.id);
-        Ok(act(&self.regular_file(
-            place,
-            extent.stateid,
-            Io::Write,
-        )?)?)
+    pub(super) async fn deallocate(&mut self, Deallocate(extent): Deallocate) -> Reply {
+        let (_change, file) = self.target(self.current()?, extent.stateid).await?;
+        Ok(self
+            .actor
+            .deallocate(&file, extent.offset, extent.length)
+            .await?)
     }
 
     /// Always copies before it replies, and so stops short of a long range.
-    pub(super) fn copy(&mut self, call: CopyRange) -> Reply<CopyOk> {
+    pub(super) async fn copy(&mut self, call: CopyRange<'_>) -> Reply<CopyOk> {
         if !call.source_servers.is_empty() {
             return Err(Status::NOTSUPP.into());
         }
         let range = call.transfer;
-        let (count, verifier) = self.transfer(range, |from, to| {
-            (self.actor).copy(
-                from,
-                range.source_offset,
-                to,
-                range.destination_offset,
-                range.count,
-            )
-        })?;
+        let (_change, [from, to]) = self.transfer(range).await?;
+        let (from_offset, to_offset) = (range.source_offset, range.destination_offset);
+        let copied = self
+            .actor
+            .copy(&from, from_offset, &to, to_offset, range.count)
+            .await;
+        let (count, verifier) = copied?;
         Ok(CopyOk {
             callback_id: None,
             count,
@@ -103,28 +99,28 @@ impl<F: FileSystem> Compound<'_, F> {
         })
     }
 
-    pub(super) fn clone_range(&mut self, CloneRange(range): CloneRange) -> Reply {
-        self.transfer(range, |from, to| {
-            (self.actor).clone_range(
-                from,
-                range.source_offset,
-                to,
-                range.destination_offset,
-                range.count,
-            )
-        })
+    pub(super) async fn clone_range(&mut self, CloneRange(range): CloneRange) -> Reply {
+        let (_change, [from, to]) = self.transfer(range).await?;
+        let (from_offset, to_offset) = (range.source_offset, range.destination_offset);
+        Ok(self
+            .actor
+            .clone_range(&from, from_offset, &to, to_offset, range.count)
+            .await?)
     }
 
-    /// Acts from the saved file on the current one.
-    fn transfer<T>(
-        &self,
-        range: Transfer,
-        act: impl FnOnce(&Object<F>, &Object<F>) -> fs::Result<T>,
-    ) -> Reply<T> {
+    /// Resolves the saved file for reading, and the current one for writing.
+    async fn transfer(&self, range: Transfer) -> Reply<(Change<'a>, [Object; 2])> {
         let (from, to) = (self.saved()?, self.current()?);
-        let _change = self.actor.begin_change(&to.id);
-        let from = self.regular_file(from, range.source_stateid, Io::Read)?;
-        let to = self.regular_file(to, range.destination_stateid, Io::Write)?;
-        Ok(act(&from, &to)?)
+        let from = self
+            .regular_file(from, range.source_stateid, Io::Read)
+            .await?;
+        let (change, to) = self.target(to, range.destination_stateid).await?;
+        Ok((change, [from, to]))
+    }
+
+    /// Resolves a file whose contents are about to be changed.
+    async fn target(&self, place: &Place, stateid: Stateid) -> Reply<(Change<'a>, Object)> {
+        let change = self.actor.begin_change(&place.id);
+        Ok((change, self.regular_file(place, stateid, Io::Write).await?))
     }
 }

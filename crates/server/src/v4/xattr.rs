@@ -1,6 +1,6 @@
 //! The operations on extended attributes (RFC 8276).
 
-use flitfs_fs::{FileSystem, XattrMode};
+use flitfs_fs::XattrMode;
 use flitfs_nfs::v4::{
     ChangeInfo, GetXattr, ListXattrs, ListXattrsOk, RemoveXattr, SetXattr, SetXattrHow, Status,
 };
@@ -8,29 +8,36 @@ use flitfs_xdr::{Encode, Message, padded};
 
 use super::{Compound, Reply};
 
-impl<F: FileSystem> Compound<'_, F> {
-    pub(super) fn get_xattr(&mut self, GetXattr(name): GetXattr) -> Reply<Message> {
-        Ok(self.actor.xattr(&self.object()?, name)?[..].to_message())
+impl Compound<'_> {
+    pub(super) async fn get_xattr(&mut self, GetXattr(name): GetXattr<'_>) -> Reply<Message> {
+        Ok(self.actor.xattr(&self.object().await?, name).await?[..].to_message())
     }
 
-    pub(super) fn set_xattr(&mut self, call: SetXattr) -> Reply<ChangeInfo> {
+    pub(super) async fn set_xattr(&mut self, call: SetXattr<'_>) -> Reply<ChangeInfo> {
         let mode = match call.how {
             SetXattrHow::Either => XattrMode::Either,
             SetXattrHow::Create => XattrMode::Create,
             SetXattrHow::Replace => XattrMode::Replace,
         };
-        let set = |file: &_| Ok(self.actor.set_xattr(file, call.name, call.value, mode)?);
-        Ok(self.change(self.current()?.id, set)?.1)
+        let file = self.begin_change(self.current()?.id).await?;
+        self.actor
+            .set_xattr(&file.object, call.name, call.value, mode)
+            .await?;
+        Ok(self.end_change(file).await)
     }
 
-    pub(super) fn remove_xattr(&mut self, RemoveXattr(name): RemoveXattr) -> Reply<ChangeInfo> {
-        let remove = |file: &_| Ok(self.actor.remove_xattr(file, name)?);
-        Ok(self.change(self.current()?.id, remove)?.1)
+    pub(super) async fn remove_xattr(
+        &mut self,
+        RemoveXattr(name): RemoveXattr<'_>,
+    ) -> Reply<ChangeInfo> {
+        let file = self.begin_change(self.current()?.id).await?;
+        self.actor.remove_xattr(&file.object, name).await?;
+        Ok(self.end_change(file).await)
     }
 
     /// A cookie counts the names before it, in sorted order.
-    pub(super) fn list_xattrs(&mut self, call: ListXattrs) -> Reply<Message> {
-        let all = self.actor.xattr_names(&self.object()?)?;
+    pub(super) async fn list_xattrs(&mut self, call: ListXattrs) -> Reply<Message> {
+        let all = self.actor.xattr_names(&self.object().await?).await?;
         let rest = (usize::try_from(call.cookie).ok())
             .and_then(|start| all.get(start..))
             .ok_or(Status::BAD_COOKIE)?;

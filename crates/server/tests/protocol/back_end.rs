@@ -1,25 +1,58 @@
-//! What the server makes of a back end that loses data or is busy.
+//! What the server makes of a back end that loses data, is busy or waits.
 
-use std::ops::ControlFlow;
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
 
+use flitfs_nfs::Request;
 use flitfs_nfs::v3::{self, Status};
+use flitfs_rpc::{CallHeader, Credential, Procedure, ReplyHeader};
 use flitfs_server::Server;
 use flitfs_server::fs::{
-    Attributes, Context, Cookie, Entry, Error, FileId, FileSystem, FileType, Name, Result,
-    Stability, Visitor,
+    Attributes, Bytes, Context, Cookie, DirEntry, Entry, Error, FileId, FileSystem, FileType,
+    Listing, Name, Result, Stability,
 };
+use flitfs_xdr::{Decoder, Encode};
+use tokio::sync::RwLock;
 
 use crate::harness::*;
 
-/// A directory in which every name is the same file. All I/O on it waits, and none is kept.
+/// A directory in which every name is the same file. Nothing that is written to it is kept.
 #[derive(Default)]
-struct Sink {
+pub(crate) struct Sink {
     is_busy: AtomicBool,
     losses: AtomicU64,
     /// The size of the file after any change. Before it, the file is empty.
     size: AtomicU64,
+    /// The file's change attribute.
+    pub(crate) change: AtomicU64,
+    pub(crate) lookups: AtomicU64,
+    /// Writes wait while a test holds this.
+    pub(crate) pause: RwLock<()>,
+    /// The thread on which each write began.
+    writes: Mutex<Vec<ThreadId>>,
+}
+
+impl Sink {
+    /// What its listing says of the size of its one entry.
+    pub(crate) const LISTED_SIZE: u64 = 77;
+
+    pub(crate) fn writes_begun(&self) -> usize {
+        self.writes.lock().unwrap().len()
+    }
+
+    #[track_caller]
+    pub(crate) fn await_writes(&self, count: usize) {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while self.writes_begun() < count {
+            assert!(Instant::now() < deadline, "{} began", self.writes_begun());
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
 }
 
 impl FileSystem for Sink {
@@ -29,58 +62,67 @@ impl FileSystem for Sink {
         0.into()
     }
 
-    fn resolve(&self, _: &Context, id: &FileId) -> Result<(Attributes, Attributes)> {
-        let attributes = match id.to_u64() {
+    async fn resolve(&self, _: &Context<'_>, id: &FileId) -> Result<(Attributes, Attributes)> {
+        let mut attributes = match id.to_u64() {
             Some(0) => Attributes::new(FileType::Directory, 1, 0o777),
             _ => Attributes::new(FileType::Regular, 2, 0o666),
         };
+        attributes.change = Some(self.change.load(SeqCst));
         Ok((attributes, attributes))
     }
 
-    fn attributes(&self, _: &Context, node: &Attributes) -> Result<Attributes> {
+    async fn attributes(&self, _: &Context<'_>, node: &Attributes) -> Result<Attributes> {
         let mut attributes = *node;
         attributes.size = self.size.load(SeqCst);
         Ok(attributes)
     }
 
-    fn lookup(&self, cx: &Context, _: &Attributes, _: Name) -> Result<Entry> {
+    async fn lookup(&self, cx: &Context<'_>, _: &Attributes, _: Name<'_>) -> Result<Entry> {
+        self.lookups.fetch_add(1, SeqCst);
         let id = 1.into();
         Ok(Entry {
             id,
-            attributes: self.resolve(cx, &id)?.1,
+            attributes: self.resolve(cx, &id).await?.1,
         })
     }
 
-    fn parent(&self, _: &Context, dir: &Attributes) -> Result<Entry> {
+    async fn parent(&self, _: &Context<'_>, dir: &Attributes) -> Result<Entry> {
         Ok(Entry {
             id: self.root(),
             attributes: *dir,
         })
     }
 
-    fn read_dir(
+    async fn read_dir(
         &self,
-        _: &Context,
+        cx: &Context<'_>,
         _: &Attributes,
-        _: Cookie,
-        _: &mut Visitor,
-    ) -> Result<ControlFlow<()>> {
-        Ok(ControlFlow::Continue(()))
+        after: Cookie,
+        listing: &mut Listing,
+    ) -> Result<()> {
+        let id = 1.into();
+        let (_, mut attributes) = self.resolve(cx, &id).await?;
+        attributes.size = Self::LISTED_SIZE;
+        let (name, file) = (Name::new("listed").unwrap(), Entry { id, attributes });
+        let entry = DirEntry::with_attributes(name, file, Cookie::MIN);
+        listing.extend((after == Cookie::START).then_some(entry));
+        Ok(())
     }
 
-    fn read(&self, cx: &Context, _: &Attributes, _: u64, _: &mut [u8]) -> Result<usize> {
-        cx.ensure_may_block().map(|()| 0)
+    async fn read(&self, _: &Context<'_>, _: &Attributes, _: u64, _: usize) -> Result<Bytes> {
+        Ok(Bytes::new())
     }
 
-    fn write(
+    async fn write(
         &self,
-        cx: &Context,
+        _: &Context<'_>,
         _: &Attributes,
         _: u64,
-        data: &[u8],
+        data: Bytes,
         _: Stability,
     ) -> Result<usize> {
-        cx.ensure_may_block()?;
+        self.writes.lock().unwrap().push(thread::current().id());
+        drop(self.pause.read().await);
         if self.is_busy.load(SeqCst) {
             return Err(Error::TryLater);
         }
@@ -89,8 +131,7 @@ impl FileSystem for Sink {
         Ok(data.len())
     }
 
-    fn commit(&self, cx: &Context, _: &Attributes) -> Result<()> {
-        assert!(cx.may_block, "a commit must not hold up an event loop");
+    async fn commit(&self, _: &Context<'_>, _: &Attributes) -> Result<()> {
         Ok(())
     }
 
@@ -99,7 +140,7 @@ impl FileSystem for Sink {
     }
 }
 
-fn serve_sink() -> (Arc<Sink>, Server, Client, v3::Handle) {
+pub(crate) fn serve_sink() -> (Arc<Sink>, Server, Client, v3::Handle) {
     let sink = Arc::new(Sink::default());
     let server = builder().start(sink.clone()).unwrap();
     let client = Client::connect(&server);
@@ -115,11 +156,57 @@ fn lost_data_changes_the_verifier() {
 }
 
 #[test]
-fn a_call_that_would_block_runs_once_on_a_worker() {
+fn hundreds_of_calls_wait_on_one_connection_and_hold_no_thread() {
+    let (sink, server, _, file) = serve_sink();
+    let (mut stream, pause) = (connect(&server), sink.pause.blocking_write());
+    for xid in 0..500 {
+        send(&mut stream, xid, &write_call(file, 0, b"x"));
+    }
+    sink.await_writes(500);
+    let threads = HashSet::<ThreadId>::from_iter(sink.writes.lock().unwrap().clone());
+    assert_eq!(threads.len(), 1);
+    send(&mut stream, 500, &v3::GetAttr { object: file });
+    assert_eq!(receive(&mut stream), 500);
+
+    drop(pause);
+    let answered = HashSet::<u32>::from_iter((0..500).map(|_| receive(&mut stream)));
+    assert_eq!((answered.len(), sink.writes_begun()), (500, 500));
+}
+
+#[test]
+fn a_call_that_waits_runs_once_although_its_connection_breaks_and_it_is_sent_again() {
+    let (sink, server, _, file) = serve_sink();
+    let (call, pause) = (write_call(file, 0, b"x"), sink.pause.blocking_write());
+    let mut first = connect(&server);
+    send(&mut first, 1, &call);
+    sink.await_writes(1);
+    drop(first);
+
+    let mut second = connect(&server);
+    send(&mut second, 1, &call);
+    // Calls begin in order, so this reply shows that the repeated one has arrived.
+    send(&mut second, 2, &v3::GetAttr { object: file });
+    assert_eq!(receive(&mut second), 2);
+    drop(pause);
+    assert_eq!(receive(&mut second), 1);
+    assert_eq!((sink.writes_begun(), sink.losses.load(SeqCst)), (1, 1));
+}
+
+#[test]
+fn attributes_in_a_listing_spare_the_lookups() {
     let (sink, _server, client, file) = serve_sink();
-    assert_eq!(client.read(file, 0, 1), Ok((vec![], true)));
-    assert_eq!(client.write(file, 0, b"x").unwrap().count, 1);
-    assert_eq!(sink.losses.load(SeqCst), 1);
+    let (dir, lookups) = (client.root(), sink.lookups.load(SeqCst));
+    let listing = client.call(v3::ReadDirPlus {
+        dir,
+        cookie: 0,
+        verifier: [0; 8],
+        dir_count: 0,
+        max_count: 4096,
+    });
+    let listed = listing.unwrap().entries.0.pop().unwrap();
+    assert_eq!(listed.handle, Some(file));
+    assert_eq!(listed.attributes.unwrap().size, Sink::LISTED_SIZE);
+    assert_eq!(sink.lookups.load(SeqCst), lookups);
 }
 
 #[test]
@@ -142,4 +229,43 @@ fn a_write_does_not_pass_off_a_local_append_as_its_own() {
         assert_eq!(wcc.after.unwrap().size, size);
         assert_eq!(wcc.before.is_some(), is_alone);
     }
+}
+
+fn connect(server: &Server) -> TcpStream {
+    let stream = TcpStream::connect((server.addresses()[0], server.ports().tcp)).unwrap();
+    let patience = Some(Duration::from_secs(60));
+    stream.set_read_timeout(patience).unwrap();
+    stream
+}
+
+/// Unlike [`Client`], this does not wait for the reply.
+fn send<R: Request>(stream: &mut TcpStream, xid: u32, request: &R) {
+    let procedure = Procedure {
+        program: R::PROGRAM,
+        version: R::VERSION,
+        number: R::NUMBER,
+    };
+    let header = CallHeader {
+        xid,
+        procedure,
+        credential: Credential::None,
+    };
+    let mut call = header.to_message();
+    call.put(request);
+    let mark = (call.len() as u32 | 1 << 31).to_be_bytes();
+    let record = [&mark[..], &call.into_bytes().unwrap()].concat();
+    stream.write_all(&record).unwrap();
+}
+
+/// Returns the XID of the next reply, which must report success.
+fn receive(stream: &mut TcpStream) -> u32 {
+    let mut mark = [0; 4];
+    stream.read_exact(&mut mark).unwrap();
+    let mut reply = vec![0; (u32::from_be_bytes(mark) & !(1 << 31)) as usize];
+    stream.read_exact(&mut reply).unwrap();
+    let reply = Bytes::from(reply);
+    let mut decoder = Decoder::new(&reply);
+    let header: ReplyHeader = decoder.decode().unwrap();
+    assert_eq!((header.status, decoder.decode()), (Ok(()), Ok(0u32)));
+    header.xid
 }

@@ -6,6 +6,7 @@ mod back_end;
 mod confinement;
 mod default_acl;
 mod directories;
+mod export_sets;
 mod exports;
 mod files;
 mod handles;

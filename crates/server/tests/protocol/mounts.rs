@@ -297,7 +297,7 @@ impl Drop for Fuse {
 }
 
 /// Runs the present test again in a mount namespace of its own, unless this is that run.
-fn is_unshared_or_rerun() -> bool {
+pub(crate) fn is_unshared_or_rerun() -> bool {
     if std::env::var_os("FLITFS_TEST_UNSHARED").is_some() {
         return true;
     }

@@ -16,7 +16,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 use flitfs_client::{Client, Options, Transport, Url, Version};
 use flitfs_server::fs::StateDir;
-use flitfs_server::{Builder, IpNet, Provider, Server};
+use flitfs_server::{Builder, Clients, Export, IpNet, Provider, Server};
 use tokio::task::JoinHandle;
 
 use self::storm::Storm;
@@ -50,7 +50,7 @@ impl World {
         let mut link = Link::new(rng.fork());
         link.roams = plan.sabotage == Some(Sabotage::ReplyCache);
         kernel::boot(rng.u64(..), link, 1 + plan.clients);
-        flitfs_rpc::server::confine_to_this_thread(worker_lag);
+        flitfs_runtime::confine_to_this_thread(worker_lag);
         tracing::info!("{plan:#?}");
 
         let disk = Arc::new(Disk::new(rng.fork()));
@@ -64,13 +64,13 @@ impl World {
         };
         let lens = [rng.usize(..100), rng.usize(..10_000), longest];
         let sources = lens.map(|len| noise.slice(noise.len() - len..)).to_vec();
-        disk.put("/source", None);
+        disk.put("/main/source", None);
         for (n, data) in sources.iter().enumerate() {
-            disk.put(&format!("/source/{n}"), Some(data));
+            disk.put(&format!("/main/source/{n}"), Some(data));
         }
-        disk.put("/shared", Some(b""));
+        disk.put("/main/shared", Some(b""));
         for n in 0..plan.clients * plan.users_per_client {
-            disk.put(&format!("/home{n}"), None);
+            disk.put(&format!("/main/home{n}"), None);
         }
         clock::advance_to(Duration::from_secs(10));
 
@@ -80,6 +80,7 @@ impl World {
             stage: Arc::new(Stage {
                 plan,
                 disk,
+                other_disk: Arc::new(Disk::new(rng.fork())),
                 noise,
                 sources,
             }),
@@ -129,7 +130,7 @@ impl World {
         let (plan, mut options) = (self.stage.plan.clone(), Options::default());
         (options.transport, options.nfs_version) = (Some(plan.transport), Some(plan.version));
         (options.uid, options.gid, options.timeout) = (Some(1000), Some(1000), plan.timeout);
-        let url: Url = "nfs://127.0.0.1/".parse().unwrap();
+        let url: Url = "nfs://127.0.0.1/main".parse().unwrap();
         self.run(host, async move {
             loop {
                 match Client::connect(&url, &options).await {
@@ -188,7 +189,9 @@ impl World {
     /// lasts at least a lease.
     fn check_repeats(&self) {
         let plan = &self.stage.plan;
-        for (change, apart) in mem::take(&mut self.stage.disk.state().repeats) {
+        let disks = [&self.stage.disk, &self.stage.other_disk];
+        let repeats = disks.map(|disk| mem::take(&mut disk.state().repeats));
+        for (change, apart) in repeats.concat() {
             let is_allowed = match plan.version {
                 Version::V3 => apart >= REPLY_LIFETIME,
                 _ => change.starts_with("write") || apart >= plan.lease,
@@ -196,6 +199,7 @@ impl World {
             assert!(is_allowed, "a call ran twice, {apart:?} apart: {change}");
         }
     }
+
     pub(crate) fn crash(&mut self, has_power: bool) {
         tracing::info!("the server crashes");
         kernel::with(|kernel| {
@@ -211,7 +215,11 @@ impl World {
         self.restart_at = None;
         kernel::with(|kernel| kernel.link.unplug(None));
         self.hosts[SERVER] = Host::new(SERVER);
-        let server = self.hosts[SERVER].enter(|| self.builder.start(self.stage.disk.clone()));
+        let exports = [
+            export("/main", &self.stage.disk),
+            export("/other", &self.stage.other_disk),
+        ];
+        let server = self.hosts[SERVER].enter(|| self.builder.start_with(exports));
         let _ends_only_by_a_crash = ManuallyDrop::new(server.unwrap());
     }
 }
@@ -226,10 +234,7 @@ fn builder(plan: &Plan, scratch: &Path) -> Builder {
     let transports = [flitfs_server::Transport::Tcp].into_iter();
     let builder = Server::builder()
         .listen(Ipv4Addr::LOCALHOST.into())
-        .allow("127.0.0.0/8".parse::<IpNet>().unwrap())
         .transports(transports.chain(rdma.map(flitfs_server::Transport::Rdma)))
-        .writable(true)
-        .acts_as_caller(true)
         .key([7; 16])
         .lease_seconds(NonZeroU16::new(plan.lease.as_secs() as u16).unwrap());
     if plan.version == Version::V3 || !plan.keeps_records {
@@ -237,6 +242,13 @@ fn builder(plan: &Plan, scratch: &Path) -> Builder {
     }
     let state = StateDir::open(scratch, Some(&scratch.join("state")), true).unwrap();
     builder.client_records(state.client_records().unwrap().unwrap())
+}
+
+fn export(path: &str, disk: &Arc<Disk>) -> Export {
+    let clients = Clients::from("127.0.0.0/8".parse::<IpNet>().unwrap());
+    let export = Export::new(path, disk.clone()).key([path.len() as u8; 16]);
+    let options = flitfs_server::Options::new().writable(true);
+    export.acts_as_caller(true).client(clients, options)
 }
 
 fn worker_lag() -> Duration {

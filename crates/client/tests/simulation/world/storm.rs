@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::World;
-use crate::disk::Wear;
+use crate::disk::{Stall, Wear};
 use crate::kernel::{self, SERVER, clock::now};
 use crate::plan::{Cue, Incident, STORM_MAX};
 use crate::tally::count;
@@ -53,7 +53,7 @@ impl World {
         self.calm_since = now();
         kernel::with(|kernel| kernel.link.heal());
         let mut disk = self.stage.disk.state();
-        (disk.wear, disk.is_doomed) = (Wear::default(), false);
+        (disk.wear, disk.is_doomed, disk.stall) = (Wear::default(), false, None);
         drop(disk);
         (self.hosts.iter_mut()).for_each(|host| host.frozen_until = Duration::ZERO);
         if self.restart_at.is_some() {
@@ -97,6 +97,11 @@ impl World {
                 count("freezes");
                 self.hosts[self.rng.choice([SERVER, client]).unwrap()].frozen_until =
                     now() + length;
+            }
+            Incident::Stall => {
+                count("stalls in a storm");
+                let stall = self.rng.choice([Stall::Frozen, Stall::Hung]).unwrap();
+                self.stage.disk.state().stall = Some((stall, now() + length));
             }
             _ if self.restart_at.is_some() => {}
             Incident::Kill => {

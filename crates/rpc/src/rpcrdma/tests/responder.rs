@@ -4,7 +4,8 @@ use flitfs_xdr::{Decoder, Unplaced, padded};
 
 use super::*;
 use crate::Error;
-use crate::link::Responder;
+use crate::grant::Grant;
+use crate::link::{Arrival, Responder};
 use crate::rpcrdma::responder::Ticket;
 
 struct Rig {
@@ -16,14 +17,19 @@ impl Rig {
     fn new(private_data: &[u8]) -> Self {
         let (connection, client) = Peer::connect(private_data);
         Self {
-            responder: RdmaResponder::new(connection),
+            responder: RdmaResponder::new(connection, &CreditPool::new(usize::MAX)),
             client,
         }
     }
 
     fn next_call(&mut self) -> Option<(Bytes, Ticket)> {
-        match self.responder.poll_incoming(&mut context()) {
-            Poll::Ready(Ok(Incoming::Call(call, ticket))) => Some((call, ticket)),
+        match self.responder.poll_arrival(&mut context()) {
+            Poll::Ready(Ok(Arrival::Offer(offer))) if offer.buffer_bytes.is_some() => {
+                self.responder.fetch(offer, Grant::None);
+                self.next_call()
+            }
+            Poll::Ready(Ok(Arrival::Offer(offer))) => Some((offer.head, offer.ticket)),
+            Poll::Ready(Ok(Arrival::Fetched(call))) => Some((call.message, call.ticket)),
             Poll::Ready(other) => panic!("{other:?}"),
             Poll::Pending => None,
         }
@@ -46,7 +52,7 @@ impl Rig {
         let (_, ticket) = self
             .call(Body::Message(lists.clone()), &flat(&call(7, &[])))
             .unwrap();
-        self.responder.reply(ticket, reply).unwrap();
+        self.responder.reply(ticket, reply, Grant::None).unwrap();
         self.responder.flush(&mut context()).unwrap();
         let (send, invalidated) = self.client.receive_raw().unwrap();
         let (header, inline) = Header::parse(&send).unwrap();
@@ -361,7 +367,7 @@ fn calls_far_past_the_grant_end_the_connection() {
     let end = loop {
         rig.client
             .send(inline_header(served, 1), &flat(&call(served, &[])));
-        match rig.responder.poll_incoming(&mut context()) {
+        match rig.responder.poll_arrival(&mut context()) {
             Poll::Ready(Ok(_)) => served += 1,
             end => break end,
         }
@@ -386,11 +392,14 @@ fn a_pulled_call_is_not_passed_over_by_later_inline_ones() {
                 .send(inline_header(xid, 1), &flat(&call(xid, &[])));
             rig.responder.flush(&mut context()).unwrap();
             let (call, ticket) = rig.next_call().unwrap();
-            rig.responder.reply(ticket, &reply(xid, &[])).unwrap();
+            rig.responder
+                .reply(ticket, &reply(xid, &[]), Grant::None)
+                .unwrap();
             call
         })
         .collect();
-    assert_eq!(served.iter().position(|call| *call == long), Some(1));
+    // Its head is pulled first, and then the rest.
+    assert_eq!(served.iter().position(|call| *call == long), Some(2));
 }
 
 #[test]
@@ -414,4 +423,49 @@ fn a_skipped_item_uses_up_its_chunk_and_an_unplaced_one_takes_none() {
     decoder.skip_placed();
     assert_eq!(decoder.decode(), Ok(Bulk::from(pattern(5))));
     assert!(decoder.rest().is_empty());
+}
+
+#[test]
+fn a_long_call_is_offered_by_its_head_and_not_pulled_until_it_is_fetched() {
+    let call = call(7, &[pattern(50_000)]);
+    for is_inline in [true, false] {
+        let mut rig = Rig::new(LINUX);
+        let (body, inline, head_bytes) = if is_inline {
+            let reads = rig.lend(12, &pattern(50_000), 20_000);
+            (Body::Message(read_list(reads)), call.reduced(), 12)
+        } else {
+            let reads = rig.lend(0, &flat(&call), 700);
+            (Body::NoMessage(read_list(reads)), &[][..], 1024)
+        };
+        rig.client.send(
+            Header {
+                body,
+                ..inline_header(7, 1)
+            },
+            inline,
+        );
+        let Poll::Ready(Ok(Arrival::Offer(offer))) = rig.responder.poll_arrival(&mut context())
+        else {
+            panic!("nothing is offered");
+        };
+        assert_eq!(offer.head, flat(&call)[..head_bytes]);
+        assert!(offer.buffer_bytes.unwrap() >= call.len());
+        assert!(rig.next_call().is_none());
+        assert_eq!(rig.responder.awaited().calls, None);
+        rig.responder.fetch(offer, Grant::None);
+        assert_eq!(rig.next_call().unwrap().0, flat(&call));
+    }
+}
+
+#[test]
+fn the_grant_falls_as_connections_come_and_rises_as_they_go() {
+    let (pool, (connection, client)) = (CreditPool::new(64 << 20), Peer::connect(LINUX));
+    let responder = RdmaResponder::new(connection, &pool);
+    let mut rig = Rig { responder, client };
+    for (connections, grant) in [(128, 64), (512, 16), (4096, 8), (1, 64)] {
+        let _others = Vec::from_iter((1..connections).map(|_| pool.join()));
+        let (header, ..) = rig.exchange(&ChunkLists::default(), &reply(7, &[]));
+        assert_eq!(header.credits, grant);
+        assert_eq!(rig.responder.credits(), Some(grant as usize));
+    }
 }

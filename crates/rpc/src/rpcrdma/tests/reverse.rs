@@ -2,10 +2,10 @@
 
 use super::*;
 use crate::Error;
-use crate::link::Responder;
+use crate::link::{Arrival, Responder};
 
-fn incoming(responder: &mut RdmaResponder) -> Option<Incoming<super::super::responder::Ticket>> {
-    match responder.poll_incoming(&mut context()) {
+fn incoming(responder: &mut RdmaResponder) -> Option<Arrival<super::super::responder::Ticket>> {
+    match responder.poll_arrival(&mut context()) {
         Poll::Ready(incoming) => Some(incoming.unwrap()),
         Poll::Pending => None,
     }
@@ -14,7 +14,7 @@ fn incoming(responder: &mut RdmaResponder) -> Option<Incoming<super::super::resp
 /// A responder with callback 7 outstanding.
 fn calling_back() -> (RdmaResponder, Peer) {
     let (connection, mut client) = Peer::connect(LINUX);
-    let mut responder = RdmaResponder::new(connection);
+    let mut responder = RdmaResponder::new(connection, &CreditPool::new(usize::MAX));
     assert_eq!(responder.reverse_window(), 1);
     assert_eq!(responder.reverse_bytes_max(), 4068);
     responder.call_back(7, &call(7, &[])).unwrap();
@@ -28,11 +28,11 @@ fn a_forward_call_with_a_callbacks_xid_does_not_answer_it() {
     for (grant, window) in [(0, 1), (2, 2), (16, 8)] {
         let (mut responder, mut client) = calling_back();
         client.send(inline_header(7, 128), &flat(&call(7, &[])));
-        assert!(matches!(incoming(&mut responder), Some(Incoming::Call(..))));
+        assert!(matches!(incoming(&mut responder), Some(Arrival::Offer(_))));
         assert_eq!(responder.reverse_window(), 1);
 
         client.send(inline_header(7, grant), &flat(&reply(7, &[])));
-        let Some(Incoming::Answer(answer)) = incoming(&mut responder) else {
+        let Some(Arrival::Answer(answer)) = incoming(&mut responder) else {
             panic!("the callback has not ended")
         };
         assert_eq!(answer.reply.unwrap().stream, flat(&reply(7, &[])));
@@ -48,7 +48,7 @@ fn an_error_ends_a_callback_and_a_stray_reply_is_dropped() {
         assert!(incoming(&mut responder).is_none());
     }
     client.send_raw(words(&[7, 1, 5, 4, 2]));
-    let Some(Incoming::Answer(Answer { xid: 7, reply })) = incoming(&mut responder) else {
+    let Some(Arrival::Answer(Answer { xid: 7, reply })) = incoming(&mut responder) else {
         panic!("the callback has not ended")
     };
     assert!(matches!(reply, Err(Error::Complaint(Complaint::Chunk))));

@@ -70,6 +70,7 @@ impl Wire {
     pub(super) fn connect(server: &Server, transport: Transport) -> Self {
         match transport {
             Transport::Rdma(provider) => Self::Rdma(connect(server, provider)),
+            Transport::Udp => unreachable!("NFS is not served over UDP"),
             Transport::Tcp => {
                 let stream = TcpStream::connect((server.addresses()[0], server.ports().tcp));
                 let stream = stream.unwrap();

@@ -1,14 +1,16 @@
 //! What NFSv4 asks of a back end, and on which threads.
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
 
 use flitfs_nfs::v4::{self, Access, Bitmap, GetAttr, GetFh, Lookup, Status};
 use flitfs_server::Server;
 use flitfs_server::fs::*;
 
 use super::harness::*;
+use crate::back_end::{Sink, serve_sink};
 use crate::harness::builder;
 
 /// A top directory, a file system mounted on it, a directory in that, and a file in that.
@@ -16,9 +18,8 @@ use crate::harness::builder;
 /// Every name leads one level down. An id is a depth.
 #[derive(Default)]
 struct Chain {
-    writes_on_loops: AtomicU32,
-    writes_on_workers: AtomicU32,
-    calls_on_workers: AtomicU32,
+    writes: AtomicU32,
+    calls_off_loops: AtomicU32,
     /// How many of the next lookups find a file that is gone by the time it is resolved.
     replacements: AtomicU32,
 }
@@ -26,8 +27,9 @@ struct Chain {
 const GONE: u64 = 100;
 
 impl Chain {
-    fn entry(&self, cx: &Context, depth: u64) -> Entry {
-        self.calls_on_workers.fetch_add(cx.may_block.into(), SeqCst);
+    fn entry(&self, depth: u64) -> Entry {
+        let is_off_loop = !flitfs_runtime::is_event_loop();
+        self.calls_off_loops.fetch_add(is_off_loop.into(), SeqCst);
         let (file_type, fsid, fileid) = match depth {
             0 => (FileType::Directory, 10, 2),
             1 => (FileType::Directory, 20, 2),
@@ -48,48 +50,47 @@ impl FileSystem for Chain {
         0.into()
     }
 
-    fn resolve(&self, cx: &Context, id: &FileId) -> Result<(u64, Attributes)> {
+    async fn resolve(&self, _: &Context<'_>, id: &FileId) -> Result<(u64, Attributes)> {
         let depth = id.to_u64().filter(|&it| it < GONE).ok_or(Error::Stale)?;
-        Ok((depth, self.entry(cx, depth).attributes))
+        Ok((depth, self.entry(depth).attributes))
     }
 
-    fn attributes(&self, cx: &Context, depth: &u64) -> Result<Attributes> {
-        Ok(self.entry(cx, *depth).attributes)
+    async fn attributes(&self, _: &Context<'_>, depth: &u64) -> Result<Attributes> {
+        Ok(self.entry(*depth).attributes)
     }
 
-    fn lookup(&self, cx: &Context, depth: &u64, _: Name) -> Result<Entry> {
+    async fn lookup(&self, _: &Context<'_>, depth: &u64, _: Name<'_>) -> Result<Entry> {
         let left = (self.replacements).fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1));
-        Ok(self.entry(cx, left.map_or(depth + 1, |left| GONE + u64::from(left))))
+        Ok(self.entry(left.map_or(depth + 1, |left| GONE + u64::from(left))))
     }
 
-    fn parent(&self, cx: &Context, depth: &u64) -> Result<Entry> {
-        Ok(self.entry(cx, depth.saturating_sub(1)))
+    async fn parent(&self, _: &Context<'_>, depth: &u64) -> Result<Entry> {
+        Ok(self.entry(depth.saturating_sub(1)))
     }
 
-    fn read_dir(
-        &self,
-        _: &Context,
-        _: &u64,
-        _: Cookie,
-        _: &mut Visitor,
-    ) -> Result<ControlFlow<()>> {
+    async fn read_dir(&self, _: &Context<'_>, _: &u64, _: Cookie, _: &mut Listing) -> Result<()> {
         Err(Error::TryLater)
     }
 
-    fn read(&self, _: &Context, _: &u64, _: u64, _: &mut [u8]) -> Result<usize> {
-        Ok(0)
+    async fn read(&self, _: &Context<'_>, _: &u64, _: u64, _: usize) -> Result<Bytes> {
+        Ok(Bytes::new())
     }
 
-    fn write(&self, cx: &Context, _: &u64, _: u64, data: &[u8], _: Stability) -> Result<usize> {
-        match cx.may_block {
-            true => self.writes_on_workers.fetch_add(1, SeqCst),
-            false => self.writes_on_loops.fetch_add(1, SeqCst),
-        };
+    async fn write(
+        &self,
+        _: &Context<'_>,
+        _: &u64,
+        _: u64,
+        data: Bytes,
+        _: Stability,
+    ) -> Result<usize> {
+        self.writes.fetch_add(1, SeqCst);
         Ok(data.len())
     }
 
-    fn usage(&self, cx: &Context, _: &u64) -> Result<Usage> {
-        cx.ensure_may_block().map(|()| Usage::default())
+    async fn usage(&self, _: &Context<'_>, _: &u64) -> Result<Usage> {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        Ok(Usage::default())
     }
 }
 
@@ -106,7 +107,7 @@ fn serve_chain() -> (Arc<Chain>, Server, Session, [v4::Handle; 4]) {
 }
 
 #[test]
-fn the_calls_that_linux_makes_most_can_end_on_an_event_loop() {
+fn the_calls_that_linux_makes_most_end_on_an_event_loop() {
     let (chain, _server, session, [.., dir, file]) = serve_chain();
     let get = GetAttr(Bitmap::CHANGE | Bitmap::SIZE | Bitmap::MOUNTED_ON_FILEID);
     for ops in [
@@ -116,14 +117,9 @@ fn the_calls_that_linux_makes_most_can_end_on_an_event_loop() {
         Ops::on(file).op(Access(1)).op(get),
         Ops::on(dir).op(Lookup(b"any")).op(GetFh).op(get),
     ] {
-        // A busy machine can make a call seem slow, which sends some of the next to workers.
-        let stays = (0..100).any(|_| {
-            chain.calls_on_workers.store(0, SeqCst);
-            assert_eq!(session.run(ops.clone()).status(), Ok(()));
-            chain.calls_on_workers.load(SeqCst) == 0
-        });
-        assert!(stays);
+        assert_eq!(session.run(ops).status(), Ok(()));
     }
+    assert_eq!(chain.calls_off_loops.load(SeqCst), 0);
 }
 
 #[test]
@@ -133,8 +129,56 @@ fn a_write_runs_once_although_the_getattr_after_it_waits() {
         .op(write(0, b"x"))
         .op(GetAttr(Bitmap::SPACE_FREE));
     assert_eq!(session.run(ops).status(), Ok(()));
-    let writes = [&chain.writes_on_loops, &chain.writes_on_workers];
-    assert_eq!(writes.map(|count| count.load(SeqCst)), [0, 1]);
+    assert_eq!(chain.writes.load(SeqCst), 1);
+}
+
+#[test]
+fn a_call_that_waits_runs_once_although_its_connection_breaks_and_it_is_sent_again() {
+    let (sink, server, _, file) = serve_sink();
+    let session = Session::new(Connection::tcp(&server));
+    let sequence = v4::Sequence {
+        cache_this: true,
+        ..session.next_sequence()
+    };
+    let ops = Ops::on(fh(file)).op(write(0, b"x")).after(sequence);
+    let (first, pause) = (&session.connection, sink.pause.blocking_write());
+    thread::scope(|scope| {
+        scope.spawn(|| assert!(first.try_run(ops.clone()).is_err()));
+        sink.await_writes(1);
+        block_on(first.rpc.close());
+    });
+
+    let second = Connection::tcp(&server);
+    assert_eq!(second.run(ops.clone()).status(), Err(Status::DELAY));
+    drop(pause);
+    let mut statuses = (0..100_000).map(|_| second.run(ops.clone()).status());
+    let answer = statuses.find(|&status| status != Err(Status::DELAY));
+    assert_eq!((answer, sink.writes_begun()), (Some(Ok(())), 1));
+}
+
+#[test]
+fn the_change_attribute_of_a_back_end_is_passed_on() {
+    let (sink, server, _, file) = serve_sink();
+    let session = Session::new(Connection::tcp(&server));
+    for change in [7, 3, u64::MAX] {
+        sink.change.store(change, SeqCst);
+        assert_eq!(session.change(fh(file)), change);
+    }
+}
+
+#[test]
+fn attributes_in_a_listing_spare_the_lookups() {
+    let (sink, server, _, _) = serve_sink();
+    let session = Session::new(Connection::tcp(&server));
+    let (dir, lookups) = (session.root(), sink.lookups.load(SeqCst));
+    sink.change.store(7, SeqCst);
+    let listing = session.on(dir, list(0, 4096, Bitmap::SIZE | Bitmap::CHANGE));
+    let listed = listing.unwrap().entries.0.pop().unwrap().attributes;
+    assert_eq!(
+        (listed.size, listed.change),
+        (Some(Sink::LISTED_SIZE), Some(7))
+    );
+    assert_eq!(sink.lookups.load(SeqCst), lookups);
 }
 
 #[test]

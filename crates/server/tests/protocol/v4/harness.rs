@@ -191,7 +191,7 @@ impl Connection {
     pub(crate) fn new(server: &Server, mut config: Config) -> Self {
         let ports = server.ports();
         let port = match config.transport {
-            Transport::Tcp => ports.tcp,
+            Transport::Tcp | Transport::Udp => ports.tcp,
             Transport::Rdma(_) => ports.rdma.unwrap(),
         };
         config.udp_port = ports.udp.unwrap_or(0);

@@ -1,6 +1,7 @@
 //! A client that takes all it can is refused, and others are still served.
 
 use std::ops::Range;
+use std::path::Path;
 use std::process::Command;
 
 use flitfs_nfs::v4::*;
@@ -178,78 +179,107 @@ fn has_few_descriptors() -> bool {
     false
 }
 
+/// Makes a file behind the server's back, and opens and locks it.
+fn take_file(peer: &Peer, dir: &Path, name: &str) -> Result<(Handle, Stateid), Status> {
+    std::fs::write(dir.join(name), "old").unwrap();
+    let file = peer.lookup(peer.root(), name).unwrap();
+    let open = peer.open(file, Open::BOTH, 0)?;
+    peer.on(file, lock(open, "o", LockKind::Write, WHOLE))?;
+    Ok((file, open))
+}
+
+/// Takes files whose names start with `prefix`, until that is refused for want of descriptors.
+fn take_all_files(peer: &Peer, dir: &Path, prefix: &str) -> Vec<(Handle, Stateid)> {
+    let mut taken = Vec::new();
+    loop {
+        match take_file(peer, dir, &format!("{prefix}{}", taken.len())) {
+            Ok(file) => taken.push(file),
+            Err(Status::DELAY | Status::NOSPC) => return taken,
+            Err(status) => panic!("{status:?}"),
+        }
+    }
+}
+
+fn own_peer(server: &Server, name: &str) -> Peer {
+    let mut peer = Peer::new(server, name);
+    peer.claim(User::current().uid);
+    peer
+}
+
 #[test]
-fn few_descriptors_limit_no_opens_and_lock_owners_get_a_clear_refusal() {
+fn with_few_descriptors_an_open_is_refused_but_never_lost_and_other_clients_are_served() {
     if !has_few_descriptors() {
         return;
     }
     let dir = scratch();
     let (server, _state) = serve_dir(&dir);
-    let [a, b] = ["a", "b"].map(|name| {
-        let mut peer = Peer::new(&server, name);
-        peer.claim(User::current().uid);
-        peer
-    });
-    let root = a.root();
-    let path = |number: usize| dir.path().join(number.to_string());
-    let make = |number: usize| {
-        std::fs::write(path(number), "old").unwrap();
-        a.lookup(root, &number.to_string()).unwrap()
-    };
-    let delegations = (2000..2040).filter_map(|number| a.delegation(make(number)));
-    assert_eq!(delegations.count(), 32);
-    let opens = (0..1100).map(make);
-    let opens = opens.map(|file| (file, a.open(file, Open::BOTH, 0).unwrap()));
-    let opens: Vec<_> = opens.collect();
-    let ((first, held), (last, unheld)) = (opens[0], opens[1099]);
-    a.write(last, unheld, b"new").unwrap();
-    assert_eq!(std::fs::read(path(1099)).unwrap(), b"new");
+    let [a, b] = ["a", "b"].map(|name| own_peer(&server, name));
+    let opens = take_all_files(&a, dir.path(), "a");
+    assert!(opens.len() > 50);
+    let creating = create("new", CreateHow::Guarded(mode(0o644)));
+    assert_eq!(a.on(a.root(), creating.clone()), Err(Status::DELAY));
+    assert!(!dir.path().join("new").exists());
+    assert!(take_all_files(&b, dir.path(), "b").len() > 10);
 
-    let take = |peer: &Peer, &(file, _): &(Handle, Stateid)| {
-        let open = peer.open(file, Open::BOTH, 0)?;
-        peer.on(file, lock(open, "o", LockKind::Write, WHOLE))
-    };
-    let locks = opens[100..202].iter().map(|it| take(&a, it).unwrap());
-    let locks: Vec<_> = locks.collect();
-    assert_eq!(take(&a, &opens[202]), Err(Status::NOSPC));
-    assert!(opens[300..326].iter().all(|it| take(&b, it).is_ok()));
-    assert_eq!(take(&b, &opens[326]), Err(Status::NOSPC));
-    a.unlock(opens[100].0, locks[0], WHOLE).unwrap();
-    assert!(take(&b, &opens[326]).is_ok());
-
-    // Only the first opens keep a removed file. The others end with it, as Linux cannot close them.
-    std::fs::remove_file(path(0)).unwrap();
-    std::fs::remove_file(path(1099)).unwrap();
-    eventually(|| (a.on(last, GetAttr(Bitmap::SIZE)) == Err(Status::STALE)).then_some(()));
-    assert_eq!(a.read(last, unheld), Err(Status::STALE));
-    assert_eq!(a.test(unheld), Err(Status::BAD_STATEID));
-    assert_eq!(a.read(first, held).unwrap(), b"old");
+    for (number, &(file, open)) in opens.iter().enumerate() {
+        std::fs::remove_file(dir.path().join(format!("a{number}"))).unwrap();
+        assert_eq!(a.read(file, open).unwrap(), b"old");
+        a.close(file, open).unwrap();
+    }
+    a.on(a.root(), creating).unwrap();
 }
 
 #[test]
-fn an_expired_client_gives_way_when_no_more_files_can_be_locked() {
+fn an_open_without_a_descriptor_is_put_off_for_a_while_and_then_fails() {
     if !has_few_descriptors() {
         return;
     }
     let dir = scratch();
     let (server, _state) = serve_dir_with(with_short_lease(), &dir);
-    let lock_files = |name: &str, count| {
-        let peer = Peer::new(&server, name);
+    let peer = own_peer(&server, "a");
+    take_all_files(&peer, dir.path(), "a");
+    let refusal = || take_file(&peer, dir.path(), "one more").unwrap_err();
+    let last = eventually(|| Some(refusal()).filter(|&status| status != Status::DELAY));
+    assert_eq!(last, Status::NOSPC);
+}
+
+#[test]
+fn delegations_give_way_before_an_open_is_refused() {
+    if !has_few_descriptors() {
+        return;
+    }
+    let dir = scratch();
+    let (server, _state) = serve_dir(&dir);
+    let peer = own_peer(&server, "a");
+    std::fs::write(dir.path().join("delegated"), "").unwrap();
+    let file = peer.lookup(peer.root(), "delegated").unwrap();
+    let delegation = peer.delegation(file).unwrap();
+    let refusal = (0..).find_map(|n| take_file(&peer, dir.path(), &n.to_string()).err());
+    assert_eq!(refusal, Some(Status::DELAY));
+    assert_eq!(peer.callback(), Callback::Recall(delegation));
+    peer.on(file, DelegReturn(delegation)).unwrap();
+    take_all_files(&peer, dir.path(), "more");
+}
+
+#[test]
+fn an_expired_client_gives_way_when_descriptors_run_out() {
+    if !has_few_descriptors() {
+        return;
+    }
+    let dir = scratch();
+    let (server, _state) = serve_dir_with(with_short_lease(), &dir);
+    let take_files = |name: &str, count| {
+        let peer = own_peer(&server, name);
         for number in 0..count {
-            let name = format!("{name}{number}");
-            std::fs::write(dir.path().join(&name), "").unwrap();
-            let file = peer.lookup(peer.root(), &name).unwrap();
-            let open = peer.open(file, Open::BOTH, 0).unwrap();
-            let exclusive = lock(open, "o", LockKind::Write, WHOLE);
-            peer.on(file, exclusive).unwrap();
+            take_file(&peer, dir.path(), &format!("{name}{number}")).unwrap();
         }
         peer
     };
-    let older = lock_files("older", 100);
+    let older = take_files("older", 70);
     outlast_leases(&server);
-    let newer = lock_files("newer", 20);
+    let newer = take_files("newer", 2);
     outlast_leases(&server);
-    lock_files("late", 20);
+    take_files("late", 70);
     assert_eq!(older.flags(), Err(Status::BADSESSION));
     assert_eq!(newer.flags(), Ok(0));
 }

@@ -3,6 +3,7 @@
 mod courtesy;
 mod crowd;
 mod delegations;
+mod isolation;
 mod limits;
 mod locks;
 mod opens;

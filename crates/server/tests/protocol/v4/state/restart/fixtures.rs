@@ -2,8 +2,10 @@
 //!
 //! A handle holds its file system's UUID and its inode's generation, so a fixture is a whole ext4
 //! image: `export`, `state`, and in `handles` a line of a handle and its path for each file. When a
-//! format changes, keep the old images, and add one by running these tests with the path of a new
-//! `.img.gz` in `FLITFS_KEEP_IMAGE`.
+//! format changes, keep the old images, and add one by running one `what_this_version_writes` test
+//! with the path of a new `.img.gz` in `FLITFS_KEEP_IMAGE`.
+
+mod exports;
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, chown, symlink};
@@ -42,25 +44,34 @@ fn state_1_with_client_records_2_opens_whole() {
 #[test]
 #[ignore = "needs root, to mount an image"]
 fn what_this_version_writes_opens_whole() {
-    let image = Image(TempDir::new().unwrap());
-    let mut mkfs = Command::new("mkfs.ext4");
-    run(mkfs
-        .args(["-qO", "^has_journal"])
-        .arg(image.file())
-        .arg("1M"));
+    let image = Image::new();
     image.mount().populate();
-    if let Some(path) = std::env::var_os("FLITFS_KEEP_IMAGE") {
-        let (from, to) = (File::open(image.file()), File::create(path));
-        run(Command::new("gzip")
-            .stdin(from.unwrap())
-            .stdout(to.unwrap()));
-    }
+    image.keep();
     image.check(true);
 }
 
 struct Image(TempDir);
 
 impl Image {
+    fn new() -> Self {
+        let image = Self(TempDir::new().unwrap());
+        let mut mkfs = Command::new("mkfs.ext4");
+        run(mkfs
+            .args(["-qO", "^has_journal"])
+            .arg(image.file())
+            .arg("1M"));
+        image
+    }
+
+    fn keep(&self) {
+        if let Some(path) = std::env::var_os("FLITFS_KEEP_IMAGE") {
+            let (from, to) = (File::open(self.file()), File::create(path));
+            run(Command::new("gzip")
+                .stdin(from.unwrap())
+                .stdout(to.unwrap()));
+        }
+    }
+
     fn unpack(name: &str) -> Self {
         let image = Self(TempDir::new().unwrap());
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
@@ -91,9 +102,7 @@ impl Image {
         let lines = fs::read_to_string(mounted.path("handles")).unwrap();
         assert_eq!(lines.lines().count(), PATHS.len());
         for (hex, path) in lines.lines().map(|line| line.split_once(' ').unwrap()) {
-            let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
-            let bytes: Vec<_> = (0..hex.len()).step_by(2).map(byte).collect();
-            let handle = v3::Handle::new(&bytes).unwrap();
+            let handle = parse_handle(hex);
             let on_disk = mounted.path("export").join(path).symlink_metadata();
             assert_eq!(client.stat(handle).fileid, on_disk.unwrap().ino());
             assert_eq!(find(&client, path), handle);
@@ -153,6 +162,12 @@ impl Drop for Mounted {
         let mut umount = Command::new("umount");
         _ = umount.arg("--lazy").arg(self.0.path()).status();
     }
+}
+
+fn parse_handle(hex: &str) -> v3::Handle {
+    let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
+    let bytes: Vec<_> = (0..hex.len()).step_by(2).map(byte).collect();
+    v3::Handle::new(&bytes).unwrap()
 }
 
 fn find(client: &Client, path: &str) -> v3::Handle {

@@ -1,0 +1,99 @@
+//! The threads of one export, and how it closes.
+//!
+//! The tidying thread only hands work to others, so no disk that hangs can stop it. It also holds
+//! the export until the end, which keeps the closing of its files off whichever thread drops it.
+
+use std::io;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use flitfs_runtime::is_event_loop;
+
+use super::export::Export;
+use super::search::{Scope, Search};
+use super::{Inner, walk};
+use crate::lock::lock;
+
+/// Stops the threads when dropped.
+pub(super) struct Background {
+    stop: Option<Sender<()>>,
+    closed: Mutex<Receiver<()>>,
+}
+
+struct SearchThreads {
+    export: Arc<Export>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Background {
+    /// `closed` is the other end of [`Inner::_closed`].
+    pub(super) fn start(inner: Arc<Inner>, closed: Receiver<()>) -> io::Result<Self> {
+        let searches = SearchThreads::start(&inner.export)?;
+        let (stop, stopped) = mpsc::channel();
+        spawn("flitfs-tidy", move || {
+            while stopped.recv_timeout(TIDY_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                tidy(&inner);
+            }
+            // A job or a search may hang, and then the process ends before the export does.
+            inner.export.index.flush();
+            drop(searches);
+        })?;
+        Ok(Self {
+            stop: Some(stop),
+            closed: Mutex::new(closed),
+        })
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.stop = None;
+        if !is_event_loop() {
+            _ = lock(&self.closed).recv_timeout(CLOSE_WAIT_MAX);
+        }
+    }
+}
+
+impl SearchThreads {
+    fn start(export: &Arc<Export>) -> io::Result<Self> {
+        let mut this = Self {
+            export: export.clone(),
+            threads: Vec::new(),
+        };
+        for scope in [Scope::SameMount, Scope::AllMounts] {
+            let export = export.clone();
+            let run = move || export.searches.of(scope).run(|| walk::walk(&export, scope));
+            this.threads.push(spawn("flitfs-search", run)?);
+        }
+        Ok(this)
+    }
+}
+
+impl Drop for SearchThreads {
+    fn drop(&mut self) {
+        self.export.searches.both().for_each(Search::stop);
+        for thread in self.threads.drain(..) {
+            _ = thread.join();
+        }
+    }
+}
+
+fn tidy(inner: &Inner) {
+    let export = &inner.export;
+    export.cache.sweep();
+    export.queues.sweep();
+    export.searches.both().for_each(Search::sweep);
+    inner.listings.sweep();
+    inner.durability.flush_idle();
+    export.index.start_flush();
+}
+
+fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().name(name.to_owned()).spawn(run)
+}
+
+const TIDY_INTERVAL: Duration = Duration::from_millis(100);
+/// How long dropping an export waits for its jobs to end and its state to be unlocked.
+const CLOSE_WAIT_MAX: Duration = Duration::from_secs(1);

@@ -1,0 +1,115 @@
+//! Giving a call's system calls to a job.
+//!
+//! All that can wait is a method of [`Blocking`], which exists only inside a job.
+
+use std::ops::Deref;
+
+use flitfs_runtime::{Job, Workers};
+
+use super::credentials::Impersonation;
+use super::disk::Queue;
+use super::node::LocalNode;
+use super::volume::Volume;
+use super::{Inner, LocalFs};
+use crate::{Caller, Context, Result};
+
+/// The file system, as a job sees it.
+pub(super) struct Blocking<'a> {
+    inner: &'a Inner,
+    pub(super) caller: Caller<'a>,
+}
+
+/// How likely a job is to wait, on a local file system.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(super) enum Waits {
+    /// It may [borrow the loop's thread](Workers::run_brief), so it must not switch identity.
+    Seldom,
+    Often,
+}
+
+impl LocalFs {
+    /// Runs `work`, which changes nothing, among the reads of the disk that holds `node`.
+    pub(super) fn inspect<T: Send + 'static>(
+        &self,
+        cx: &Context,
+        node: &LocalNode,
+        waits: Waits,
+        work: impl FnOnce(&Blocking, &LocalNode) -> Result<T> + Send + 'static,
+    ) -> impl Future<Output = Result<T>> + Send {
+        let (volume, node) = (&node.inode.volume, node.clone());
+        let work = move |job: &Blocking| work(job, &node);
+        self.submit(cx, &volume.disk.reads, waits.on(volume), work)
+    }
+
+    /// Runs `work` among the changes to the disk that holds `node`.
+    pub(super) fn change<T: Send + 'static>(
+        &self,
+        cx: &Context,
+        node: &LocalNode,
+        waits: Waits,
+        work: impl FnOnce(&Blocking, &LocalNode) -> Result<T> + Send + 'static,
+    ) -> impl Future<Output = Result<T>> + Send {
+        let (volume, node) = (&node.inode.volume, node.clone());
+        let work = move |job: &Blocking| work(job, &node);
+        cx.note_change();
+        self.submit(cx, &volume.disk.changes, waits.on(volume), work)
+    }
+
+    /// Waits for the descriptors that a job may need, and then runs `work`. So a change has what
+    /// it needs before it has an effect. Only jobs hold these, so nobody holds some while waiting.
+    pub(super) async fn submit<T: Send + 'static>(
+        &self,
+        cx: &Context<'_>,
+        queue: &Queue,
+        waits: Waits,
+        work: impl FnOnce(&Blocking) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let descriptors = queue.reserve().await;
+        let Caller { uid, gid, groups } = cx.caller;
+        let (inner, groups) = (self.inner.clone(), Box::<[u32]>::from(groups));
+        let job = waits.submit(&queue.workers, move || {
+            let _descriptors = descriptors;
+            let (inner, groups) = (&inner, &groups);
+            let caller = Caller { uid, gid, groups };
+            work(&Blocking { inner, caller })
+        });
+        job.await
+    }
+}
+
+impl Blocking<'_> {
+    /// Takes on the identity of the caller, if the server can.
+    pub(super) fn act_as_caller(&self) -> Result<Option<Impersonation<'_>>> {
+        self.credentials.act_as(self.caller)
+    }
+}
+
+impl Deref for Blocking<'_> {
+    type Target = Inner;
+
+    fn deref(&self) -> &Inner {
+        self.inner
+    }
+}
+
+impl Waits {
+    pub(super) fn seldom_if(condition: bool) -> Self {
+        if condition { Self::Seldom } else { Self::Often }
+    }
+
+    /// On FUSE and network file systems, every call waits.
+    pub(super) fn on(self, volume: &Volume) -> Self {
+        Self::seldom_if(self == Self::Seldom && !volume.kind.is_remote())
+    }
+
+    pub(super) fn submit<T: Send + 'static>(
+        self,
+        workers: &Workers,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Job<T> {
+        match self {
+            Self::Seldom => workers.run_brief(work),
+            Self::Often => workers.run(work),
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! All the system calls that are made on an event loop.
+//!
+//! They are made only on ext4, XFS, btrfs and tmpfs, where they are known not to wait, even while
+//! the file system is frozen. `None` always means that a job must find the answer.
+
+use std::fs::File;
+use std::io::IoSliceMut;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rustix::fs::OFlags;
+use rustix::io::{Errno, ReadWriteFlags};
+
+use super::inode::{Inode, Key};
+use super::node::LocalNode;
+use super::volume::Kind;
+use super::widening::Widening;
+use super::{Inner, acl, data, fd};
+use crate::{Access, Attributes, Caller, Context, FileId, PosixAcl, Result};
+
+pub(super) fn resolve(fs: &Inner, id: &FileId) -> Option<Result<LocalNode>> {
+    let (inode, verified) = fs.export.pinned(Key::of(id))?;
+    if inode.id != *id || !inode.volume.kind.is_plain() {
+        return None;
+    }
+    let mark = fs.widening.mark();
+    match fs.export.verify(inode, verified).transpose()? {
+        Ok((inode, _)) if fs.widening.may_have_shown(&inode, mark) => None,
+        found => Some(found.map(LocalNode::from)),
+    }
+}
+
+pub(super) fn attributes(widening: &Widening, inode: &Inode) -> Option<Attributes> {
+    if !inode.volume.kind.is_plain() {
+        return None;
+    }
+    let mark = widening.mark();
+    let stat = fd::stat(inode).ok()?;
+    (!widening.may_have_shown(inode, mark)).then(|| inode.attributes(&stat))
+}
+
+/// The access ACL, if it has been read since the file last changed.
+pub(super) fn access_acl(node: &LocalNode) -> Option<Arc<PosixAcl>> {
+    node.inode.acl.get(node.attributes.ctime)
+}
+
+/// What the ACL lets `caller` do.
+pub(super) fn access(caller: Caller, node: &LocalNode) -> Option<Access> {
+    if acl::is_needless(&node.attributes, caller) {
+        return Some(Access::ALL);
+    }
+    Some(acl::access(&*access_acl(node)?, &node.attributes, caller))
+}
+
+/// The descriptor to read `node` by, if the caller may, and a read of cached pages would not wait.
+pub(super) fn reader(caller: Caller, node: &LocalNode) -> Option<Arc<File>> {
+    let file = descriptor(node, OFlags::RDONLY)?;
+    let is_allowed = node.granted.read || access(caller, node)?.read;
+    let volume = &node.inode.volume;
+    let may_wait = volume.kind != Kind::Tmpfs && volume.atime.is_due(&node.attributes);
+    (is_allowed && !may_wait).then_some(file)
+}
+
+/// The descriptor to write `node` by, if the caller may.
+pub(super) fn writer(caller: Caller, node: &LocalNode) -> Option<Arc<File>> {
+    let file = descriptor(node, OFlags::WRONLY)?;
+    (node.granted.write || access(caller, node)?.write).then_some(file)
+}
+
+/// Reads by a [`reader`], if all of the range is in the page cache.
+pub(super) fn read(
+    cx: &Context,
+    node: &LocalNode,
+    file: &File,
+    offset: u64,
+    len: usize,
+) -> Option<Bytes> {
+    let read = |buffer: &mut [u8], at| read_at(node, file, buffer, at);
+    data::read_fully(cx.pool(), offset, len, read).ok()
+}
+
+/// Takes the range to be cached if its first and last bytes are.
+pub(super) fn lend(caller: Caller, node: &LocalNode, offset: u64, len: usize) -> Option<Arc<File>> {
+    let end = offset.saturating_add(len as u64).min(node.attributes.size);
+    if offset >= end {
+        return None;
+    }
+    let file = reader(caller, node)?;
+    let is_cached = |at| read_at(node, &file, &mut [0], at).is_ok();
+    let may_lend = node.inode.volume.kind == Kind::Tmpfs || is_cached(offset) && is_cached(end - 1);
+    may_lend.then(|| {
+        node.inode.note_lent();
+        file
+    })
+}
+
+/// Only regular files are ever open.
+fn descriptor(node: &LocalNode, access: OFlags) -> Option<Arc<File>> {
+    if !node.inode.volume.kind.is_plain() {
+        return None;
+    }
+    let opened = node.inode.opened();
+    Some(opened.as_ref().filter(|it| it.allows(access))?.file.clone())
+}
+
+fn read_at(node: &LocalNode, file: &File, buffer: &mut [u8], at: u64) -> Result<usize, Errno> {
+    // It has no disk, and does not take `RWF_NOWAIT`.
+    if node.inode.volume.kind == Kind::Tmpfs {
+        return rustix::io::pread(file, buffer, at);
+    }
+    let buffers = &mut [IoSliceMut::new(buffer)];
+    match rustix::io::preadv2(file, buffers, at, ReadWriteFlags::NOWAIT) {
+        // Linux 5.9 and 5.10 may say 0 before the end of the file (readv(2), BUGS).
+        Ok(0) if at < node.attributes.size => Err(Errno::AGAIN),
+        count => count,
+    }
+}

@@ -1,0 +1,140 @@
+//! The threads and descriptors of each file system, which all exports on it share.
+//!
+//! A frozen file system stops changes and nothing else, so reads have a queue of their own. Closing
+//! has another, or descriptors would pile up behind the calls that wait.
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, RwLock, Weak};
+
+use flitfs_runtime::{Account, Job, Reservation, Workers, descriptors, is_event_loop};
+use rustix::process::geteuid;
+use rustix::thread::capabilities;
+
+use crate::lock::lock;
+
+pub(super) struct Disk {
+    pub(super) reads: Queue,
+    pub(super) changes: Queue,
+    pub(super) closer: Closer,
+    /// Flushes the files that clients have left without a commit.
+    pub(super) write_back: Workers,
+    /// The descriptors of the files that calls hold, and that no cache had room for.
+    pub(super) uncached: Account,
+    /// See [`durability`](super::durability).
+    pub(super) flush_gates: [RwLock<()>; FLUSH_GATES],
+}
+
+/// Threads, and the descriptors that their jobs use.
+#[derive(Clone)]
+pub(super) struct Queue {
+    pub(super) workers: Workers,
+    descriptors: Account,
+}
+
+/// The threads that close files.
+#[derive(Clone)]
+pub(super) struct Closer {
+    workers: Workers,
+    is_remote: bool,
+}
+
+/// A value whose drop closes a file, and so is left to a job if it falls on an event loop.
+///
+/// FUSE flushes a file at every close, and the last close of a deleted file waits for the journal.
+pub(super) struct Deferred<T: Send + 'static> {
+    value: Option<T>,
+    closer: Closer,
+}
+
+impl Disk {
+    /// The one for the file system with this device number.
+    pub(super) fn of(device: (u32, u32), is_remote: bool) -> Arc<Self> {
+        /// A worker keeps the credentials of the thread that started it. So the threads of a
+        /// program share workers only if they have the same user and capabilities.
+        type Key = ((u32, u32), u32, Option<u64>);
+        static DISKS: Mutex<BTreeMap<Key, Weak<Disk>>> = Mutex::new(BTreeMap::new());
+
+        let effective = capabilities(None).ok().map(|sets| sets.effective.bits());
+        let key = (device, geteuid().as_raw(), effective);
+        let mut disks = lock(&DISKS);
+        if let Some(disk) = disks.get(&key).and_then(Weak::upgrade) {
+            return disk;
+        }
+        let disk = Arc::new(Self {
+            reads: Queue::new("flitfs-read"),
+            changes: Queue::new("flitfs-write"),
+            closer: Closer {
+                workers: Workers::new("flitfs-close", THREADS_MAX),
+                is_remote,
+            },
+            write_back: Workers::new("flitfs-flush", 1),
+            uncached: descriptors().account(),
+            flush_gates: std::array::from_fn(|_| RwLock::default()),
+        });
+        disks.retain(|_, disk| disk.strong_count() > 0);
+        disks.insert(key, Arc::downgrade(&disk));
+        disk
+    }
+
+    pub(super) fn deferred<T: Send + 'static>(&self, value: T) -> Deferred<T> {
+        Deferred {
+            value: Some(value),
+            closer: self.closer.clone(),
+        }
+    }
+}
+
+impl Closer {
+    /// Drops `value` in a job, whether that is awaited or not.
+    pub(super) fn close(&self, value: impl Send + 'static) -> Job<()> {
+        if self.is_remote {
+            self.workers.run(|| drop(value))
+        } else {
+            self.workers.run_brief(|| drop(value))
+        }
+    }
+}
+
+impl Queue {
+    pub(super) fn new(name: &'static str) -> Self {
+        Self {
+            workers: Workers::new(name, THREADS_MAX),
+            descriptors: descriptors().account(),
+        }
+    }
+
+    /// Waits for the descriptors of one job.
+    pub(super) async fn reserve(&self) -> Reservation {
+        match self.descriptors.try_reserve(JOB_DESCRIPTORS) {
+            Some(reserved) => reserved,
+            None => self.descriptors.reserve(JOB_DESCRIPTORS).await,
+        }
+    }
+
+    pub(super) fn is_in_use(&self) -> bool {
+        self.descriptors.used() > 0
+    }
+}
+
+impl<T: Send + 'static> Deref for Deferred<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.value.as_ref().expect("only a drop takes it")
+    }
+}
+
+impl<T: Send + 'static> Drop for Deferred<T> {
+    fn drop(&mut self) {
+        if is_event_loop() {
+            drop(self.closer.close(self.value.take()));
+        }
+    }
+}
+
+/// Enough for 3,000 calls a second on a disk that takes 20 ms for each.
+const THREADS_MAX: usize = 64;
+/// The most that a job opens at once, as for a rename between two directories.
+const JOB_DESCRIPTORS: usize = 8;
+pub(super) const FLUSH_GATES: usize = 256;

@@ -1,0 +1,41 @@
+//! A file as one call sees it.
+
+use std::sync::Arc;
+
+use super::export::Found;
+use super::inode::Inode;
+use crate::{Access, Attributes, Caller, Error, Result};
+
+/// A file of a [`LocalFs`](super::LocalFs), for the length of one call.
+#[derive(Clone)]
+pub struct LocalNode {
+    pub(super) inode: Arc<Inode>,
+    /// As they were when the file was resolved.
+    pub(super) attributes: Attributes,
+    /// What the caller has the file open for.
+    pub(super) granted: Access,
+    /// What the [kernel need not be asked](super::kernel_check) about for the caller.
+    pub(super) allowed: Access,
+}
+
+impl LocalNode {
+    pub(super) fn is_owned_by(&self, caller: Caller) -> bool {
+        self.attributes.uid == caller.uid
+    }
+
+    pub(super) fn ensure_may_exchange_with(&self, other: &Self) -> Result<()> {
+        let may = self.inode.volume.may_exchange_with(&other.inode.volume);
+        may.then_some(()).ok_or(Error::CrossDevice)
+    }
+}
+
+impl From<Found> for LocalNode {
+    fn from((inode, stat): Found) -> Self {
+        Self {
+            attributes: inode.attributes(&stat),
+            inode,
+            granted: Access::default(),
+            allowed: Access::default(),
+        }
+    }
+}

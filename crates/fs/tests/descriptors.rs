@@ -1,0 +1,134 @@
+//! Exports that want more descriptors than there are. The limit is the process's, so these tests
+//! have a program of their own, and take turns.
+
+mod common;
+
+use std::fs::File;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+
+use common::features::READ;
+use common::{Site, Wait, mode};
+use flitfs_fs::{CallResources, Error, FileSystem, LockKind, Name, NewFile};
+use flitfs_runtime::Pool;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tempfile::TempDir;
+
+fn take_turn() -> (TempDir, MutexGuard<'static, ()>) {
+    static TURN: Mutex<()> = Mutex::new(());
+    let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let limit = Rlimit {
+        current: Some(1024),
+        ..getrlimit(Resource::Nofile)
+    };
+    setrlimit(Resource::Nofile, limit).unwrap();
+    (tempfile::tempdir_in("/dev/shm").unwrap(), turn)
+}
+
+#[test]
+fn twelve_busy_exports_never_run_out() {
+    let (base, _turn) = take_turn();
+    let exports: Vec<_> = (0..12)
+        .map(|n| Site::new(&base.path().join(n.to_string())).start())
+        .collect();
+    thread::scope(|scope| {
+        for fs in &exports {
+            for dir in ["a", "b", "c"] {
+                scope.spawn(move || {
+                    let (dir, cx) = (fs.node(fs.mkdir(dir)), &fs.cx);
+                    for name in (0..100).map(|n| n.to_string()) {
+                        let (name, set) = (Name::new(&name).unwrap(), mode(0o644));
+                        let made = fs.fs.create(cx, &dir, name, NewFile::Regular, &set).wait();
+                        let id = made.unwrap().id;
+                        assert_eq!(fs.write(id, 0, b"data"), Ok(4));
+                        assert_eq!(fs.text(id).unwrap(), "data");
+                    }
+                });
+            }
+        }
+    });
+    assert!(exports.iter().all(|fs| fs.fs.searches() == 0));
+}
+
+#[test]
+fn an_export_with_too_many_opens_refuses_more_and_leaves_room_for_others() {
+    let (base, _turn) = take_turn();
+    let [greedy, other] = ["a", "b"].map(|name| Site::new(&base.path().join(name)).start());
+    let id = greedy.put("file", b"data");
+    greedy.commit(id).unwrap();
+    let (root, file) = (greedy.node(greedy.id("")), greedy.node(id));
+    let pool = Pool::default();
+    let resources = CallResources::new(&pool);
+    let prepared = greedy.cx.with_resources(&resources);
+    greedy.fs.prepare_open(&prepared, &root).wait().unwrap();
+
+    let opens: Vec<_> = std::iter::from_fn(|| greedy.open(id, READ).ok()).collect();
+    assert!((100..256).contains(&opens.len()), "{}", opens.len());
+    let holder = || {
+        greedy
+            .fs
+            .lock_holder(&greedy.cx, &file, LockKind::Shared)
+            .wait()
+    };
+    let mut holders = Vec::new();
+    let refusal = loop {
+        match holder() {
+            Ok(holder) => holders.push(holder),
+            Err(error) => break error,
+        }
+    };
+    assert_eq!(refusal, Error::TooManyOpenFiles);
+    assert_eq!(greedy.open(id, READ).err(), Some(Error::TooManyOpenFiles));
+    assert!(greedy.watch(id).is_none());
+
+    assert!(
+        greedy
+            .fs
+            .open(&prepared, &file, READ)
+            .wait()
+            .unwrap()
+            .is_some()
+    );
+    greedy.mkdir("dir");
+    other.open(other.put("file", b""), READ).unwrap();
+
+    greedy.remove("file").unwrap();
+    for open in opens {
+        let (file, _) = open.resolve(&greedy.cx, READ).wait().unwrap();
+        assert_eq!(
+            greedy.fs.read(&greedy.cx, &file, 0, 9).wait().unwrap(),
+            "data"
+        );
+        open.close().wait();
+    }
+    greedy.open(greedy.put("new", b""), READ).unwrap();
+}
+
+/// The program around the server may take descriptors that no budget knows of.
+#[test]
+fn a_create_that_says_try_later_has_made_nothing() {
+    let (base, _turn) = take_turn();
+    let site = Site::new(base.path());
+    let fs = site.start();
+    let root = fs.node(fs.id(""));
+    let mut outcomes = Vec::new();
+    for (new, spare) in [
+        (NewFile::Regular, 0),
+        (NewFile::Regular, 1),
+        (NewFile::Directory, 0),
+    ] {
+        let name = format!("{new:?}-{spare}");
+        let mut taken: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        taken.truncate(taken.len() - spare);
+        let made = fs
+            .fs
+            .create(&fs.cx, &root, Name::new(&name).unwrap(), new, &mode(0o700))
+            .wait();
+        outcomes.push((made.err(), site.path(&name).exists()));
+    }
+    let half_done = (Some(Error::Io), true);
+    assert_eq!(
+        outcomes,
+        [(Some(Error::TryLater), false), half_done, half_done]
+    );
+}

@@ -1,0 +1,300 @@
+//! The local back end on a real event loop, also while a file system stalls.
+
+mod common;
+
+use std::fs::File;
+use std::path::Path;
+use std::process::Command;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use common::features::WRITE;
+use common::mounted::{EXT4, Mounted, Recipe, TMPFS};
+use common::{Site, caller, eventually, mode};
+use flitfs_fs::{
+    CallResources, Caller, Context, Cookie, Entry, Error, FileId, FileSystem, Listing, LocalFs,
+    Lock, LockKind, Name, NewFile, Result, Stability, StateDir, StateError,
+};
+use flitfs_runtime::{EventLoops, Pool};
+use rustix::process::geteuid;
+
+/// One event loop, and the file system that it calls.
+struct Server {
+    loops: EventLoops,
+    fs: Arc<LocalFs>,
+}
+
+/// A call that has been started.
+struct Call<T>(mpsc::Receiver<T>);
+
+impl Server {
+    fn new(fs: LocalFs) -> Self {
+        let (loops, fs) = (EventLoops::start(1).unwrap(), Arc::new(fs));
+        Self { loops, fs }
+    }
+
+    fn start<F: Future<Output: Send> + Send + 'static>(
+        &self,
+        call: impl FnOnce(Arc<LocalFs>) -> F,
+    ) -> Call<F::Output> {
+        let ((sender, receiver), call) = (mpsc::channel(), call(self.fs.clone()));
+        self.loops.handles()[0].spawn(async move { _ = sender.send(call.await) });
+        Call(receiver)
+    }
+
+    fn lookup(&self, name: &'static str) -> Call<Result<Entry>> {
+        self.start(|fs| async move {
+            let (root, _) = fs.resolve(&ROOT, &fs.root()).await?;
+            fs.lookup(&ROOT, &root, Name::new(name).unwrap()).await
+        })
+    }
+
+    fn read(&self, cx: Context<'static>, id: FileId) -> Call<Result<Vec<u8>>> {
+        self.start(|fs| async move {
+            let (file, _) = fs.resolve(&cx, &id).await?;
+            Ok(fs.read(&cx, &file, 0, 99).await?.to_vec())
+        })
+    }
+
+    fn write(&self, cx: Context<'static>, id: FileId, offset: u64) -> Call<Result<usize>> {
+        self.start(|fs| async move {
+            let pool = Pool::default();
+            let resources = CallResources::new(&pool);
+            let cx = cx.with_resources(&resources);
+            let (file, _) = fs.resolve(&cx, &id).await?;
+            fs.write(&cx, &file, offset, "x".into(), Stability::Unstable)
+                .await
+        })
+    }
+}
+
+impl<T> Call<T> {
+    #[track_caller]
+    fn end(self) -> T {
+        self.0
+            .recv_timeout(Duration::from_secs(60))
+            .expect("the call hangs")
+    }
+
+    fn is_waiting(&self) -> bool {
+        self.0.try_recv().is_err()
+    }
+}
+
+const ROOT: Context = Context::new(Caller::ROOT);
+
+#[test]
+fn an_append_as_another_user_leaves_the_loops_identity_alone() {
+    common::on_disk(|site| {
+        site.put("file", "data");
+        let server = Server::new(site.start().fs);
+        let id = server.lookup("file").end().unwrap().id;
+        for offset in [4, 0, 5] {
+            assert_eq!(server.write(caller(7, 7, &[]), id, offset).end(), Ok(1));
+        }
+        assert_eq!(server.read(ROOT, id).end().unwrap(), b"xataxx");
+        assert_eq!(server.start(|_| async { geteuid() }).end(), geteuid());
+    });
+}
+
+#[test]
+fn what_is_dropped_on_a_loop_is_closed_and_unlocked() {
+    common::on_disk(|site| {
+        let fs = site.start();
+        let id = fs.put("file", b"");
+        let server = Server::new(fs.fs);
+        let range = flitfs_fs::ByteRange { first: 0, last: 9 };
+        let (kind, Server { loops, fs }) = (LockKind::Exclusive, server);
+        loops.handles()[0].spawn(async move {
+            let (file, _) = fs.resolve(&ROOT, &id).await.unwrap();
+            let _open = fs.open(&ROOT, &file, WRITE).await.unwrap();
+            let holder = fs.lock_holder(&ROOT, &file, kind).await.unwrap().unwrap();
+            holder.lock(Lock { range, kind }).await.unwrap();
+        });
+        eventually(|| StateDir::open(&site.export, Some(&site.state), true).ok());
+        eventually(|| {
+            let links = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+            let mut targets = links.filter_map(|link| link.path().read_link().ok());
+            targets
+                .all(|it| !it.starts_with(&site.export))
+                .then_some(())
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs root, to mount file systems"]
+fn a_frozen_disk_is_read_while_all_its_writers_wait() {
+    let mounted = Mounted::new(EXT4);
+    let site = mounted.site("mnt");
+    for name in ["written", "cold"] {
+        site.put(name, "data");
+    }
+    let server = Server::new(site.start().fs);
+    let id = server.lookup("written").end().unwrap().id;
+    assert_eq!(server.write(ROOT, id, 0).end(), Ok(1));
+
+    let frozen = Frozen::new(&mounted);
+    let writes: Vec<_> = (0..200).map(|_| server.write(ROOT, id, 1)).collect();
+    assert_eq!(server.read(ROOT, id).end().unwrap(), b"xata");
+    let cold = server.lookup("cold").end().unwrap().id;
+    assert_eq!(server.read(ROOT, cold).end().unwrap(), b"data");
+    assert!(server.fs.is_in_place() && writes.iter().all(Call::is_waiting));
+
+    drop(frozen);
+    assert!(writes.into_iter().all(|write| write.end() == Ok(1)));
+}
+
+#[test]
+#[ignore = "needs root, to mount file systems"]
+fn a_frozen_state_directory_holds_up_no_change() {
+    let mounted = Mounted::new(EXT4);
+    let site = Site {
+        state: mounted.path("mnt/state"),
+        ..Site::new(&mounted.path(""))
+    };
+    let server = Server::new(site.start().fs);
+    let _frozen = Frozen::new(&mounted);
+    for name in ["a", "b", "c"] {
+        let mkdir = server.start(|fs| async move {
+            let ((root, _), set) = (fs.resolve(&ROOT, &fs.root()).await?, mode(0o755));
+            fs.create(
+                &ROOT,
+                &root,
+                Name::new(name).unwrap(),
+                NewFile::Directory,
+                &set,
+            )
+            .await
+        });
+        assert_eq!(
+            mkdir.end().unwrap().id,
+            server.lookup(name).end().unwrap().id
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs root, to mount file systems"]
+fn the_state_stays_locked_while_a_job_waits() {
+    let mounted = Mounted::new(EXT4);
+    let site = mounted.site("mnt");
+    let fs = site.start();
+    let (root, set) = (fs.node(fs.id("")), mode(0o755));
+    let frozen = Frozen::new(&mounted);
+    let mkdir = fs.fs.create(
+        &ROOT,
+        &root,
+        Name::new("dir").unwrap(),
+        NewFile::Directory,
+        &set,
+    );
+    assert!(common::Wait::now(mkdir).is_pending());
+    drop((root, fs));
+
+    let open_state = || StateDir::open(&site.export, Some(&site.state), true);
+    assert!(matches!(open_state(), Err(StateError::Locked { .. })));
+    drop(frozen);
+    eventually(|| open_state().ok());
+    assert!(site.path("dir").exists());
+}
+
+#[test]
+#[ignore = "needs root, to mount file systems"]
+fn a_hung_mount_holds_up_only_the_calls_on_it() {
+    let mounted = Mounted::new(TMPFS);
+    mounted.sh("cd mnt; mkdir -p hung healthy a b; mount -t tmpfs tmpfs healthy; echo >a/file");
+    let site = Site {
+        export: mounted.path("mnt"),
+        ..Site::new(&mounted.path(""))
+    };
+    let moved = site.start().id("a/file");
+    site.rename("a/file", "b/file");
+    site.lose_index();
+    let server = Server::new(site.start().fs);
+    let fuse = mount_without_daemon(&site.path("hung"));
+
+    let lookups: Vec<_> = (0..200).map(|_| server.lookup("hung")).collect();
+    server.lookup("healthy").end().unwrap();
+    let listing = server.start(|fs| async move {
+        let mut listing = Listing::new(4096, 0, true);
+        let (root, _) = fs.resolve(&ROOT, &fs.root()).await.unwrap();
+        fs.read_dir(&ROOT, &root, Cookie::START, &mut listing)
+            .await
+            .map(|()| listing)
+    });
+    let listing = listing.end().unwrap();
+    assert_eq!(
+        listing.iter().filter(|entry| entry.file.is_some()).count(),
+        2
+    );
+    assert_eq!(
+        listing.iter().filter(|entry| entry.is_mount_point).count(),
+        2
+    );
+    let read = || Some(server.read(ROOT, moved).end()).filter(|it| *it != Err(Error::TryLater));
+    assert_eq!(eventually(read).unwrap(), b"\n");
+    assert!(server.fs.is_in_place() && lookups.iter().all(Call::is_waiting));
+
+    drop(fuse);
+    assert!(lookups.into_iter().all(|lookup| lookup.end().is_err()));
+}
+
+/// ramfs stands in for ZFS, as a local file system that may have access rules of its own.
+#[test]
+#[ignore = "needs root, to mount file systems"]
+fn the_kernel_is_asked_as_the_caller_but_never_on_the_loop() {
+    let mounted = Mounted::new(Recipe {
+        make: "",
+        mount: "mount -t ramfs ramfs mnt",
+    });
+    mounted.sh("echo >mnt/open; echo >mnt/closed; chmod 666 mnt/open; chmod 600 mnt/closed");
+    let server = Server::new(mounted.site("mnt").start().fs);
+    let [open, closed] = ["open", "closed"].map(|name| server.lookup(name).end().unwrap().id);
+    let cx = caller(7, 7, &[]);
+    // The later rounds go by the answers that were kept.
+    for _ in 0..20 {
+        assert_eq!(server.write(cx, open, 0).end(), Ok(1));
+        assert_eq!(server.read(cx, open).end().unwrap(), b"x");
+        assert_eq!(server.write(cx, closed, 0).end(), Err(Error::AccessDenied));
+        assert_eq!(server.read(cx, closed).end(), Err(Error::AccessDenied));
+    }
+}
+
+/// Thaws the file system when dropped.
+struct Frozen<'a>(&'a Mounted);
+
+impl<'a> Frozen<'a> {
+    fn new(mounted: &'a Mounted) -> Self {
+        mounted.sh("mountpoint -q mnt; fsfreeze --freeze mnt");
+        Self(mounted)
+    }
+}
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        self.0.sh("fsfreeze --unfreeze mnt");
+    }
+}
+
+/// Every call to the mount waits until the returned file is closed.
+fn mount_without_daemon(point: &Path) -> File {
+    let device = File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/fuse")
+        .unwrap();
+    let options = "fd=0,rootmode=40000,user_id=0,group_id=0,allow_other";
+    let mut mount = Command::new("mount");
+    mount
+        .args(["-icn", "-t", "fuse", "-o", options, "hung"])
+        .arg(point);
+    assert!(
+        mount
+            .stdin(device.try_clone().unwrap())
+            .status()
+            .unwrap()
+            .success()
+    );
+    device
+}

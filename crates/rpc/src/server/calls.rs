@@ -1,0 +1,109 @@
+//! The calls of one connection that have begun.
+
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use flitfs_runtime::BoxFuture;
+use flitfs_xdr::Message;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+
+use super::dispatch::Dispatcher;
+use super::memory::reply_bytes;
+use super::service::{Demand, Service};
+use crate::Error;
+use crate::grant::Grant;
+use crate::link::close_files;
+
+pub(super) struct Calls<'a, T> {
+    suspended: FuturesUnordered<BoxFuture<'a, Finished<T>>>,
+    finished_count: u64,
+}
+
+/// A whole call that has its memory.
+pub(super) struct Ready<T> {
+    pub(super) message: Bytes,
+    pub(super) demand: Demand,
+    pub(super) ticket: T,
+    pub(super) grant: Grant,
+}
+
+/// A call that has ended.
+pub(super) struct Finished<T> {
+    pub(super) reply: Result<Message, Error>,
+    pub(super) ticket: T,
+    pub(super) grant: Grant,
+}
+
+impl<'a, T: Send + 'a> Calls<'a, T> {
+    pub(super) fn new() -> Self {
+        Self {
+            suspended: FuturesUnordered::new(),
+            finished_count: 0,
+        }
+    }
+
+    /// Runs a call as far as it goes. If it is suspended, nothing wakes the task for it until
+    /// [`Self::poll_finished`] has been called.
+    pub(super) fn start(
+        &mut self,
+        dispatcher: &'a Dispatcher<'a, impl Service>,
+        call: Ready<T>,
+        takes_files: bool,
+    ) -> Option<Finished<T>> {
+        let mut running = Box::pin(async move {
+            let reply = dispatcher.run(&call.message, takes_files).await;
+            drop(call.message);
+            let (ticket, mut grant) = (call.ticket, call.grant);
+            grant.shrink_to(reply.as_ref().map_or(0, |it| reply_bytes(it, call.demand)));
+            Finished {
+                reply,
+                ticket,
+                grant,
+            }
+        });
+        let first_poll = running
+            .as_mut()
+            .poll(&mut Context::from_waker(Waker::noop()));
+        match first_poll {
+            Poll::Ready(finished) => {
+                self.finished_count += 1;
+                Some(finished)
+            }
+            Poll::Pending => {
+                self.suspended.push(running);
+                None
+            }
+        }
+    }
+
+    pub(super) fn poll_finished(&mut self, cx: &mut Context<'_>) -> Poll<Finished<T>> {
+        if !self.suspended.is_empty()
+            && let Poll::Ready(Some(finished)) = self.suspended.poll_next_unpin(cx)
+        {
+            self.finished_count += 1;
+            return Poll::Ready(finished);
+        }
+        Poll::Pending
+    }
+
+    /// How many are suspended.
+    pub(super) fn len(&self) -> usize {
+        self.suspended.len()
+    }
+
+    /// How many have ended.
+    pub(super) fn finished_count(&self) -> u64 {
+        self.finished_count
+    }
+
+    /// Drives the calls of a connection that has gone. One that was dropped half way could neither
+    /// be run again nor be answered from a reply cache.
+    pub(super) async fn finish(mut self) {
+        while let Some(finished) = self.suspended.next().await {
+            if let Ok(reply) = finished.reply {
+                close_files(reply.bulks());
+            }
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! Asks the kernel which local user is at the other end of a connection.
+//!
+//! Only the sockets of this network namespace are seen. Each doubt about them counts against the
+//! peer:
+//!
+//! - A socket that was closed lingers with user 0 and inode 0, and proves nothing.
+//! - A UDP socket need be neither connected nor bound to one address, and several can share a port,
+//!   so the answer is everyone who could have sent the datagram.
+//! - A sender can give any local address as its own, and close before it is looked for. Only the
+//!   socket that gets the answers is sure to be the peer's, so that one is judged too.
+//! - An IPv6 wildcard socket may or may not carry IPv4. It is a suspect, but no proof.
+//! - In a user namespace, everyone from outside it appears as the overflow user.
+
+mod proc_net;
+mod sock_diag;
+
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+
+use flitfs_rpc::server::Origin;
+
+/// Whether `peer` is on this machine: the route to it then starts at its own address.
+pub(super) fn is_local(mut peer: SocketAddr) -> bool {
+    let wildcard: IpAddr = match peer {
+        SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    peer.set_port(DISCARD_PORT);
+    // Connecting a UDP socket sends nothing.
+    let source = || {
+        let socket = UdpSocket::bind((wildcard, 0))?;
+        socket.connect(peer)?;
+        socket.local_addr()
+    };
+    peer.ip().is_loopback() || source().is_ok_and(|source| source.ip() == peer.ip())
+}
+
+/// The users who could be the local peer of `origin`, or `None` if that cannot be known.
+pub(super) fn find(origin: Origin) -> Option<Vec<u32>> {
+    match origin {
+        Origin::Tcp { local, peer } => find_one(Protocol::Tcp, local, peer),
+        Origin::Udp {
+            local,
+            peer,
+            answered,
+        } => {
+            let mut owners = find_one(Protocol::Udp, local, peer)?;
+            if answered != peer {
+                owners.extend(find_one(Protocol::Udp, local, answered)?);
+            }
+            Some(owners)
+        }
+        _ => None,
+    }
+}
+
+fn find_one(protocol: Protocol, local: SocketAddr, peer: SocketAddr) -> Option<Vec<u32>> {
+    let (local, peer) = (canonical(local), canonical(peer));
+    let judge = |sockets: Vec<Socket>| owners(&sockets, protocol, local, peer);
+    let owners = match sock_diag::sockets(protocol, local, peer) {
+        Ok(sockets) => judge(sockets),
+        Err(_) => (0..proc_net::READS_MAX).find_map(|_| judge(proc_net::sockets(protocol))),
+    }?;
+    let stranger = overflow_uid();
+    owners
+        .iter()
+        .all(|&uid| Some(uid) != stranger)
+        .then_some(owners)
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+enum Protocol {
+    Tcp,
+    Udp,
+}
+
+fn owners(
+    sockets: &[Socket],
+    protocol: Protocol,
+    local: SocketAddr,
+    peer: SocketAddr,
+) -> Option<Vec<u32>> {
+    let suspects: Vec<_> = sockets
+        .iter()
+        .filter(|socket| socket.inode != 0)
+        .filter(|socket| match protocol {
+            Protocol::Tcp => (socket.bound, socket.remote) == (peer, local),
+            // Even a connected socket can send anywhere, so its remote address says nothing.
+            Protocol::Udp => socket.may_send_from(peer),
+        })
+        .collect();
+    let proven = suspects
+        .iter()
+        .any(|socket| socket.bound.is_ipv4() == peer.is_ipv4());
+    proven.then(|| suspects.iter().map(|socket| socket.uid).collect())
+}
+
+/// What the kernel shows of a socket.
+#[derive(Debug, Eq, PartialEq)]
+struct Socket {
+    bound: SocketAddr,
+    remote: SocketAddr,
+    uid: u32,
+    inode: u64,
+}
+
+impl Socket {
+    fn may_send_from(&self, source: SocketAddr) -> bool {
+        let ip = self.bound.ip();
+        let wildcard = ip.is_unspecified() && (ip.is_ipv6() || source.is_ipv4());
+        self.bound.port() == source.port() && (wildcard || ip == source.ip())
+    }
+}
+
+/// Drops what a [`Socket`] does not have: IPv4 mapping, scope and flow label.
+fn canonical(addr: SocketAddr) -> SocketAddr {
+    SocketAddr::new(addr.ip().to_canonical(), addr.port())
+}
+
+/// The ID that stands for the users whom this user namespace cannot name, if there are any.
+fn overflow_uid() -> Option<u32> {
+    // Only a kernel without user namespaces has no map.
+    let map = fs::read_to_string("/proc/self/uid_map").ok()?;
+    let configured = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or_default();
+    (!maps_every_user(&map)).then(|| configured.trim().parse().unwrap_or(OVERFLOW_UID_DEFAULT))
+}
+
+fn maps_every_user(map: &str) -> bool {
+    let counts = map
+        .lines()
+        .filter_map(|range| range.split_ascii_whitespace().nth(2));
+    counts
+        .filter_map(|count| count.parse::<u64>().ok())
+        .sum::<u64>()
+        == u64::from(u32::MAX)
+}
+
+const DISCARD_PORT: u16 = 9;
+const OVERFLOW_UID_DEFAULT: u32 = 65534;
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    const LOOPBACK: &str = "127.0.0.1";
+    const ANY: &str = "0.0.0.0";
+    const ANY6: &str = "::";
+
+    /// A socket on port 4096 that is connected to 127.0.0.1:2049.
+    fn row(bound: &str, uid: u32, inode: u64) -> Socket {
+        Socket {
+            bound: SocketAddr::new(bound.parse().unwrap(), 4096),
+            remote: (Ipv4Addr::LOCALHOST, 2049).into(),
+            uid,
+            inode,
+        }
+    }
+
+    fn owners_of(protocol: Protocol, peer: &str, rows: &[Socket]) -> Option<Vec<u32>> {
+        let local = "127.0.0.1:2049".parse().unwrap();
+        owners(rows, protocol, local, peer.parse().unwrap())
+    }
+
+    /// Checks that both ways to ask the kernel name this user, and find the same socket.
+    fn assert_is_ours(protocol: Protocol, local: SocketAddr, peer: SocketAddr) {
+        let (local, peer) = (canonical(local), canonical(peer));
+        let asked = sock_diag::sockets(protocol, local, peer).unwrap();
+        assert!(asked.iter().all(|it| it.bound.port() == peer.port()));
+        let uid = rustix::process::geteuid().as_raw();
+        assert!(
+            owners(&asked, protocol, local, peer)
+                .unwrap()
+                .contains(&uid)
+        );
+        let is_listed = |_| {
+            proc_net::sockets(protocol)
+                .iter()
+                .any(|it| asked.contains(it))
+        };
+        assert!((0..100).any(is_listed));
+    }
+
+    #[test]
+    fn the_kernel_names_the_owner_of_a_socket_of_any_family_until_it_is_closed() {
+        for (ours, theirs) in [
+            (LOOPBACK, LOOPBACK),
+            (LOOPBACK, "::ffff:127.0.0.1"),
+            ("::1", "::1"),
+        ] {
+            let listener = TcpListener::bind((ours, 0)).unwrap();
+            let local = listener.local_addr().unwrap();
+            let stream = TcpStream::connect((theirs, local.port())).unwrap();
+            let (_accepted, peer) = listener.accept().unwrap();
+            assert_is_ours(Protocol::Tcp, local, peer);
+            drop(stream);
+            assert_eq!(find(Origin::Tcp { local, peer }), None);
+
+            let socket = UdpSocket::bind((theirs, 0)).unwrap();
+            assert_is_ours(Protocol::Udp, local, socket.local_addr().unwrap());
+        }
+    }
+
+    #[test]
+    fn tcp_needs_an_exact_and_live_match() {
+        let tcp = |peer, row| owners_of(Protocol::Tcp, peer, &[row]);
+        assert_eq!(tcp("127.0.0.1:4096", row(LOOPBACK, 7, 1)), Some(vec![7]));
+        assert_eq!(tcp("127.0.0.1:4096", row(LOOPBACK, 0, 0)), None);
+        assert_eq!(tcp("127.0.0.1:4096", row(ANY, 0, 1)), None);
+        assert_eq!(tcp("127.0.0.1:4097", row(LOOPBACK, 0, 1)), None);
+        assert_eq!(tcp("127.0.0.2:4096", row(LOOPBACK, 0, 1)), None);
+    }
+
+    #[test]
+    fn udp_names_everyone_who_could_have_sent() {
+        let rows = [row(ANY, 0, 1), row(LOOPBACK, 7, 2), row(ANY6, 8, 3)];
+        let udp = |peer| owners_of(Protocol::Udp, peer, &rows);
+        assert_eq!(udp("127.0.0.1:4096"), Some(vec![0, 7, 8]));
+        assert_eq!(udp("127.0.0.2:4096"), Some(vec![0, 8]));
+        assert_eq!(udp("[::1]:4096"), Some(vec![8]));
+        assert_eq!(udp("127.0.0.1:4097"), None);
+    }
+
+    #[test]
+    fn an_ipv6_wildcard_does_not_vouch_for_an_ipv4_sender() {
+        let udp = |row| owners_of(Protocol::Udp, "127.0.0.1:4096", &[row]);
+        assert_eq!(udp(row(ANY6, 0, 1)), None);
+        assert_eq!(udp(row(LOOPBACK, 0, 1)), Some(vec![0]));
+    }
+
+    #[test]
+    fn only_a_whole_map_names_every_user() {
+        assert!(maps_every_user("         0          0 4294967295\n"));
+        assert!(!maps_every_user("0 1000 1\n1 100000 65536\n"));
+        assert!(!maps_every_user(""));
+    }
+}

@@ -1,0 +1,51 @@
+//! Reads the tables in `/proc/net`, which list every socket of this network namespace.
+//!
+//! That takes time in proportion to their number. It is for a kernel that cannot load its `sock_diag`
+//! modules, and for a sandbox that forbids netlink.
+
+use std::fs;
+use std::net::{IpAddr, SocketAddr};
+
+use super::{Protocol, Socket};
+
+/// A table is not read in one step, and can skip a row while other sockets come and go.
+pub(super) const READS_MAX: usize = 3;
+
+pub(super) fn sockets(protocol: Protocol) -> Vec<Socket> {
+    let paths = match protocol {
+        Protocol::Tcp => ["/proc/net/tcp", "/proc/net/tcp6"],
+        Protocol::Udp => ["/proc/net/udp", "/proc/net/udp6"],
+    };
+    let tables = paths.map(|path| fs::read_to_string(path).unwrap_or_default());
+    tables.concat().lines().filter_map(parse).collect()
+}
+
+fn parse(row: &str) -> Option<Socket> {
+    let mut columns = row.split_ascii_whitespace();
+    Some(Socket {
+        bound: parse_address(columns.nth(1)?)?,
+        remote: parse_address(columns.next()?)?,
+        uid: columns.nth(4)?.parse().ok()?,
+        inode: columns.nth(1)?.parse().ok()?,
+    })
+}
+
+/// Reads `ADDRESS:PORT` in hexadecimal, where the address is printed as words of this machine.
+fn parse_address(text: &str) -> Option<SocketAddr> {
+    let (words, port) = text.split_once(':')?;
+    let word = |index: usize| {
+        let digits = words.get(index * 8..)?.get(..8)?;
+        u32::from_str_radix(digits, 16).ok().map(u32::to_ne_bytes)
+    };
+    let ip = match words.len() {
+        8 => IpAddr::from(word(0)?),
+        _ => {
+            let words = [word(0)?, word(1)?, word(2)?, word(3)?];
+            IpAddr::from(<[u8; 16]>::try_from(words.as_flattened()).ok()?)
+        }
+    };
+    Some(SocketAddr::new(
+        ip.to_canonical(),
+        u16::from_str_radix(port, 16).ok()?,
+    ))
+}

@@ -1,0 +1,228 @@
+//! An export as a value: what is served, where, and to whom.
+
+use std::any::TypeId;
+use std::collections::HashMap;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, io};
+
+use flitfs_fs::{FileSystem, LocalFs, Name};
+use flitfs_runtime::Workers;
+use siphasher::sip::SipHasher24;
+
+use crate::StartError;
+use crate::export::{self, Backend, Store, StoreSettings};
+use crate::policy::{Clients, Options, Rule, Squash, User};
+use crate::random::random;
+
+/// A file system, the path at which clients find it, and who may use it on which terms.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// use flitfs_server::{Clients, Export, IpNet, Options, Server, fs::MemoryFs};
+///
+/// let lab: IpNet = "192.0.2.0/24".parse()?;
+/// let scratch = Export::new("/scratch", Arc::new(MemoryFs::new()))
+///     .client(Clients::OwnUsers, Options::new().writable(true))
+///     .client(lab, Options::new());
+/// let server = Server::builder().any_ports().start_with([scratch.clone()])?;
+///
+/// let more = Export::new("/more", Arc::new(MemoryFs::new()));
+/// server.set_exports([scratch, more])?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Export {
+    /// Its path, then others that lead there through symlinks.
+    pub(crate) paths: Vec<PathBuf>,
+    backend: Arc<dyn Fn() -> Backend + Send + Sync>,
+    /// Tells the file system from every other that exists at the same time.
+    fs_address: usize,
+    is_local: bool,
+    key: Option<[u8; 16]>,
+    acts_as_caller: bool,
+    has_real_path: bool,
+    keeps_fsids: bool,
+    pub(crate) rules: Vec<Rule>,
+}
+
+impl Export {
+    /// Serves `fs` at the absolute `path`, which need not exist on this machine.
+    ///
+    /// Until it has a [client](Self::client), root and the serving user can read it from this
+    /// machine.
+    pub fn new<F: FileSystem>(path: impl AsRef<Path>, fs: Arc<F>) -> Self {
+        Self {
+            paths: vec![path.as_ref().components().collect()],
+            fs_address: Arc::as_ptr(&fs).addr(),
+            is_local: TypeId::of::<F>() == TypeId::of::<LocalFs>(),
+            backend: Arc::new(move || Backend::new(fs.clone())),
+            key: None,
+            acts_as_caller: User::current().uid == 0,
+            has_real_path: false,
+            keeps_fsids: false,
+            rules: Vec::new(),
+        }
+    }
+
+    /// Lets `clients` in, with `options`. A host gets the options of the first that names it.
+    pub fn client(mut self, clients: impl Into<Clients>, options: Options) -> Self {
+        let clients = clients.into();
+        self.rules.push(Rule {
+            name: clients.name(),
+            clients,
+            options,
+        });
+        self
+    }
+
+    /// Sets the secret that signs its file handles. Give each export its own, and keep it for as
+    /// long as the file system's ids mean the same files.
+    ///
+    /// The default is a random one, with which handles last until the export is withdrawn.
+    pub fn key(mut self, key: [u8; 16]) -> Self {
+        self.key = Some(key);
+        self
+    }
+
+    /// Says whether the file system can make files that belong to any caller; by default, whether
+    /// this process is root. If it cannot, other users may not create files.
+    pub fn acts_as_caller(mut self, acts_as_caller: bool) -> Self {
+        self.acts_as_caller = acts_as_caller;
+        self
+    }
+
+    /// Says that the file system is the directory at the export's path on this machine.
+    ///
+    /// MOUNT then follows absolute symlinks that end inside it. Only such exports can lie inside
+    /// one another.
+    pub fn real_path(mut self, is_real: bool) -> Self {
+        self.has_real_path = is_real;
+        self
+    }
+
+    /// Shows clients the fsids as the file system gives them. They must then differ from those of
+    /// the other exports, unless the files are the same.
+    ///
+    /// By default the export's path is mixed into them, which sees to that.
+    pub fn keep_fsids(mut self, keeps: bool) -> Self {
+        self.keeps_fsids = keeps;
+        self
+    }
+
+    /// The path at which clients find it.
+    pub fn path(&self) -> &Path {
+        &self.paths[0]
+    }
+
+    /// Finds what is wrong with a set of exports, as far as that shows without opening them.
+    pub(crate) fn check_all(exports: &[Self]) -> Result<(), StartError> {
+        let mut by_path = HashMap::new();
+        for export in exports {
+            export.check()?;
+            if by_path.insert(export.path(), export).is_some() {
+                return Err(export.failed("another export has the same path"));
+            }
+        }
+        for inner in exports {
+            let above = inner.path().ancestors().skip(1);
+            let mut outer = above.filter_map(|path| by_path.get(path));
+            if let Some(outer) = outer.find(|outer| !outer.has_real_path || !inner.has_real_path) {
+                return Err(inner.failed(format!(
+                    "it lies inside the export {:?}, where clients would not find it; \
+                     only exports with real paths can be nested",
+                    outer.path()
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn check(&self) -> Result<(), StartError> {
+        let is_name =
+            |it| matches!(it, Component::Normal(name) if Name::new(name.as_bytes()).is_ok());
+        if !self.path().is_absolute() {
+            return Err(self.failed("its path is not absolute"));
+        } else if !self.path().components().skip(1).all(is_name) {
+            return Err(self.failed("its path has \"..\", a NUL byte or a name that is too long"));
+        }
+        let serving = User::current().uid;
+        for Rule { options, .. } in &self.rules {
+            let (identities, squash) = (&options.identities, options.identities.squash_user().uid);
+            let creates_as_squash_user = options.writable && identities.squash() == Squash::All;
+            if identities.has_no_id() {
+                return Err(self.failed("4294967295 is no user or group"));
+            } else if creates_as_squash_user && !self.acts_as_caller && squash != serving {
+                return Err(self.failed(StartError::CannotActAs { serving, squash }));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn failed(
+        &self,
+        cause: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> StartError {
+        let (path, source) = (self.path().to_owned(), cause.into());
+        StartError::Export { path, source }
+    }
+
+    /// Whether this is `earlier` with at most other clients and options.
+    pub(crate) fn succeeds(&self, earlier: &Self) -> bool {
+        (self.path(), self.fs_address, self.key)
+            == (earlier.path(), earlier.fs_address, earlier.key)
+    }
+
+    /// The settings of its store. `earlier` is the store of the export that it succeeds.
+    pub(crate) fn store_settings(&self, earlier: Option<&Store>) -> io::Result<StoreSettings> {
+        let key = self.key.or(earlier.map(|store| store.settings.key));
+        let path_hash = SipHasher24::new().hash(self.path().as_os_str().as_bytes());
+        Ok(StoreSettings {
+            key: key.map_or_else(random, Ok)?,
+            acts_as_caller: self.acts_as_caller,
+            // A local file has the same id in every export, so those that overlap see each
+            // other's changes.
+            id_space: if self.is_local {
+                0
+            } else {
+                self.fs_address as u64
+            },
+            fsid_mask: if self.keeps_fsids { 0 } else { path_hash },
+        })
+    }
+
+    pub(crate) fn open(
+        &self,
+        earlier: Option<&Store>,
+        closers: Option<Workers>,
+    ) -> io::Result<Store> {
+        Store::new((self.backend)(), self.store_settings(earlier)?, closers)
+    }
+
+    /// What a table holds of it, given a store that it has [opened](Self::open).
+    pub(crate) fn served_from(&self, store: Arc<Store>) -> export::Export {
+        if self.rules.is_empty() {
+            let for_own_users = self.clone().client(Clients::OwnUsers, Options::new());
+            return for_own_users.served_from(store);
+        }
+        export::Export {
+            paths: self.paths.clone(),
+            has_real_path: self.has_real_path,
+            rules: self.rules.clone(),
+            store,
+        }
+    }
+}
+
+/// The key is left out.
+impl fmt::Debug for Export {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Export")
+            .field("path", &self.path())
+            .field("clients", &self.rules)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,199 @@
+//! Any [`FileSystem`], behind one type, so that a server can have several kinds.
+
+use std::any::Any;
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use flitfs_fs::{
+    Access, AclKind, Attributes, BoxFuture, Context, Cookie, Entry, FileId, FileSystem, Limits,
+    Listing, Lock, LockHolder, LockKind, Name, NewFile, OnBreak, OpenFile, PosixAcl, Result, Seek,
+    SetAttributes, Stability, Usage, Watch, XattrMode,
+};
+
+use super::waits::{Counted, Waits};
+
+/// Has the methods of [`FileSystem`]. None of them does anything before its future is polled.
+#[derive(Clone)]
+pub(crate) struct Backend {
+    fs: Arc<dyn Erased>,
+    waits: Arc<Waits>,
+}
+
+/// A [`FileSystem::Node`]. Only the back end that made it takes it.
+pub(crate) struct Node(Box<dyn Any + Send + Sync>);
+
+impl Backend {
+    pub(crate) fn new(fs: Arc<impl FileSystem>) -> Self {
+        let waits = Arc::default();
+        Self { fs, waits }
+    }
+
+    /// The same file system, for work whose waits are no [stall](Self::stall) of any call.
+    pub(super) fn unwatched(&self) -> Self {
+        let (fs, waits) = (self.fs.clone(), Arc::default());
+        Self { fs, waits }
+    }
+
+    /// For at least how long a call has been waiting, if any has since before the last look.
+    pub(crate) fn stall(&self) -> Option<Duration> {
+        self.waits.oldest()
+    }
+
+    /// Counts a call on an open file or a lock holder among those that may wait.
+    pub(super) fn counted<'a, T>(&'a self, call: BoxFuture<'a, T>) -> Counted<'a, T> {
+        self.waits.count(call)
+    }
+
+    pub(crate) fn root(&self) -> FileId {
+        self.fs.root()
+    }
+
+    pub(crate) fn mount(&self, node: &Node) -> u64 {
+        self.fs.mount(node)
+    }
+
+    pub(super) fn write_epoch(&self) -> u64 {
+        self.fs.write_epoch()
+    }
+
+    pub(super) fn lend(&self, cx: &Context, file: &Node, at: u64, len: usize) -> Option<Arc<File>> {
+        self.fs.lend(cx, file, at, len)
+    }
+}
+
+impl Node {
+    fn of<F: FileSystem>(&self) -> &F::Node {
+        self.0.downcast_ref().expect("a node stays in its export")
+    }
+}
+
+fn erase<N: Any + Send + Sync>((node, attributes): (N, Attributes)) -> (Node, Attributes) {
+    (Node(Box::new(node)), attributes)
+}
+
+struct ErasedOpen<N>(Box<dyn OpenFile<N>>);
+
+fn erase_open<N: Any + Send + Sync>(open: Box<dyn OpenFile<N>>) -> Box<dyn OpenFile<Node>> {
+    Box::new(ErasedOpen(open))
+}
+
+impl<N: Any + Send + Sync> OpenFile<Node> for ErasedOpen<N> {
+    fn resolve<'a>(
+        &'a self,
+        cx: &'a Context<'a>,
+        granted: Access,
+    ) -> BoxFuture<'a, Result<(Node, Attributes)>> {
+        Box::pin(async move { self.0.resolve(cx, granted).await.map(erase) })
+    }
+
+    fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
+        self.0.close()
+    }
+}
+
+/// Takes each asynchronous method: its parameters after the context, its result, and after `=` the
+/// arguments that the file system `F` gets and what is done to its result. Makes of it a method of
+/// [`Backend`] and of [`Erased`].
+macro_rules! methods {
+    ($(
+        $name:ident($($parameter:ident: $type:ty),*) -> $result:ty
+            = ($($argument:expr),*) $(.map($map:expr))?;
+    )*) => {
+        /// A [`FileSystem`] that can be a trait object.
+        trait Erased: Send + Sync {
+            fn root(&self) -> FileId;
+            fn mount(&self, node: &Node) -> u64;
+            fn write_epoch(&self) -> u64;
+            fn lend(&self, cx: &Context, file: &Node, at: u64, len: usize) -> Option<Arc<File>>;
+            $(fn $name<'a>(&'a self, cx: &'a Context<'a>, $($parameter: $type),*)
+                -> BoxFuture<'a, $result>;)*
+        }
+
+        impl<F: FileSystem> Erased for F {
+            fn root(&self) -> FileId {
+                FileSystem::root(self)
+            }
+
+            fn mount(&self, node: &Node) -> u64 {
+                FileSystem::mount(self, node.of::<F>())
+            }
+
+            fn write_epoch(&self) -> u64 {
+                FileSystem::write_epoch(self)
+            }
+
+            fn lend(&self, cx: &Context, file: &Node, at: u64, len: usize) -> Option<Arc<File>> {
+                FileSystem::lend(self, cx, file.of::<F>(), at, len)
+            }
+
+            $(fn $name<'a>(&'a self, cx: &'a Context<'a>, $($parameter: $type),*)
+                -> BoxFuture<'a, $result>
+            {
+                Box::pin(async move {
+                    FileSystem::$name(self, cx, $($argument),*).await $(.map($map))?
+                })
+            })*
+        }
+
+        impl Backend {
+            $(pub(crate) fn $name<'a>(&'a self, cx: &'a Context<'a>, $($parameter: $type),*)
+                -> Counted<'a, $result>
+            {
+                self.counted(self.fs.$name(cx, $($parameter),*))
+            })*
+        }
+    };
+}
+
+methods! {
+    resolve(id: &'a FileId) -> Result<(Node, Attributes)> = (id).map(erase);
+    attributes(node: &'a Node) -> Result<Attributes> = (node.of::<F>());
+    lookup(dir: &'a Node, name: Name<'a>) -> Result<Entry> = (dir.of::<F>(), name);
+    parent(dir: &'a Node) -> Result<Entry> = (dir.of::<F>());
+    read_dir(dir: &'a Node, after: Cookie, listing: &'a mut Listing) -> Result<()>
+        = (dir.of::<F>(), after, listing);
+    read(file: &'a Node, at: u64, len: usize) -> Result<Bytes> = (file.of::<F>(), at, len);
+    read_link(link: &'a Node) -> Result<Vec<u8>> = (link.of::<F>());
+    access(node: &'a Node) -> Result<Access> = (node.of::<F>());
+    acl(node: &'a Node) -> Result<Option<Access>> = (node.of::<F>());
+    posix_acl(node: &'a Node, kind: AclKind) -> Result<PosixAcl> = (node.of::<F>(), kind);
+    set_posix_acl(node: &'a Node, kind: AclKind, acl: &'a PosixAcl) -> Result<()>
+        = (node.of::<F>(), kind, acl);
+    paths(node: &'a Node) -> Result<Vec<PathBuf>> = (node.of::<F>());
+    usage(node: &'a Node) -> Result<Usage> = (node.of::<F>());
+    limits(node: &'a Node) -> Result<Limits> = (node.of::<F>());
+    set_attributes(node: &'a Node, set: &'a SetAttributes) -> Result<()> = (node.of::<F>(), set);
+    write(file: &'a Node, at: u64, data: Bytes, stability: Stability) -> Result<usize>
+        = (file.of::<F>(), at, data, stability);
+    commit(file: &'a Node) -> Result<()> = (file.of::<F>());
+    create(dir: &'a Node, name: Name<'a>, new: NewFile<'a>, set: &'a SetAttributes) -> Result<Entry>
+        = (dir.of::<F>(), name, new, set);
+    link(file: &'a Node, dir: &'a Node, name: Name<'a>) -> Result<()>
+        = (file.of::<F>(), dir.of::<F>(), name);
+    remove_file(dir: &'a Node, name: Name<'a>) -> Result<()> = (dir.of::<F>(), name);
+    remove_dir(dir: &'a Node, name: Name<'a>) -> Result<()> = (dir.of::<F>(), name);
+    rename(from_dir: &'a Node, from: Name<'a>, to_dir: &'a Node, to: Name<'a>) -> Result<()>
+        = (from_dir.of::<F>(), from, to_dir.of::<F>(), to);
+    prepare_open(dir: &'a Node) -> Result<()> = (dir.of::<F>());
+    open(file: &'a Node, access: Access) -> Result<Option<Box<dyn OpenFile<Node>>>>
+        = (file.of::<F>(), access).map(|open| open.map(erase_open));
+    lock_holder(file: &'a Node, kind: LockKind) -> Result<Option<Box<dyn LockHolder>>>
+        = (file.of::<F>(), kind);
+    test_lock(file: &'a Node, lock: Lock) -> Result<Option<Lock>> = (file.of::<F>(), lock);
+    watch(file: &'a Node, on_break: OnBreak) -> Option<Watch> = (file.of::<F>(), on_break);
+    seek(file: &'a Node, at: u64, what: Seek) -> Result<Option<u64>> = (file.of::<F>(), at, what);
+    allocate(file: &'a Node, at: u64, len: u64) -> Result<()> = (file.of::<F>(), at, len);
+    deallocate(file: &'a Node, at: u64, len: u64) -> Result<()> = (file.of::<F>(), at, len);
+    copy(from: (&'a Node, u64), to: (&'a Node, u64), len: u64) -> Result<u64>
+        = ((from.0.of::<F>(), from.1), (to.0.of::<F>(), to.1), len);
+    clone_range(from: (&'a Node, u64), to: (&'a Node, u64), len: u64) -> Result<()>
+        = ((from.0.of::<F>(), from.1), (to.0.of::<F>(), to.1), len);
+    xattr(node: &'a Node, name: &'a [u8]) -> Result<Vec<u8>> = (node.of::<F>(), name);
+    xattr_names(node: &'a Node) -> Result<Vec<Vec<u8>>> = (node.of::<F>());
+    set_xattr(node: &'a Node, name: &'a [u8], value: &'a [u8], mode: XattrMode) -> Result<()>
+        = (node.of::<F>(), name, value, mode);
+    remove_xattr(node: &'a Node, name: &'a [u8]) -> Result<()> = (node.of::<F>(), name);
+}

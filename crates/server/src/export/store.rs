@@ -1,0 +1,216 @@
+//! The part of an export that outlives a reload.
+//!
+//! A store lasts until the last table that has it is gone, which may be at the end of a call, on an
+//! event loop. Closing a back end can wait for its disk, so that is left to another thread.
+
+use std::convert::Infallible;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use flitfs_fs::{
+    self as fs, Attributes, Caller, Context, Cookie, Error, FileSystem, Listing, Name, Result,
+};
+use flitfs_runtime::Workers;
+use parking_lot::{Condvar, Mutex};
+
+use super::Backend;
+use super::handle::Handles;
+use crate::policy::User;
+use crate::random::random;
+
+pub(crate) struct Store {
+    pub(super) fs: Backend,
+    pub(super) handles: Handles,
+    /// Differs each time that the back end is opened.
+    pub(crate) boot: u64,
+    pub(crate) settings: StoreSettings,
+    top_fsid: OnceLock<u64>,
+    /// Without them, whoever drops the store closes the back end.
+    closers: Option<Workers>,
+    closed: Arc<Closed>,
+}
+
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(crate) struct StoreSettings {
+    pub(crate) key: [u8; 16],
+    pub(crate) acts_as_caller: bool,
+    /// Equal ids name the same file in the stores that have the same number here.
+    pub(crate) id_space: u64,
+    /// XORed into each fsid that clients see, as back ends may all call theirs 0.
+    pub(crate) fsid_mask: u64,
+}
+
+/// Tells when a store's back end has been closed.
+#[derive(Default)]
+pub(crate) struct Closed(Mutex<bool>, Condvar);
+
+/// How a path leads down from the top of an export.
+#[derive(Clone, Default, Eq, PartialEq)]
+pub(crate) struct Way {
+    /// The directories in which its names were found, from the top.
+    pub(super) dirs: Vec<fs::FileId>,
+    /// The [mount](FileSystem::mount) whose top it leads to, if any.
+    pub(super) mount: Option<u64>,
+}
+
+impl Store {
+    pub(crate) fn new(
+        fs: Backend,
+        settings: StoreSettings,
+        closers: Option<Workers>,
+    ) -> io::Result<Self> {
+        Ok(Self::with_boot(
+            fs,
+            settings,
+            closers,
+            u64::from_ne_bytes(random()?),
+        ))
+    }
+
+    fn with_boot(
+        fs: Backend,
+        settings: StoreSettings,
+        closers: Option<Workers>,
+        boot: u64,
+    ) -> Self {
+        Self {
+            handles: Handles::new(settings.key, &fs.root()),
+            fs,
+            boot,
+            settings,
+            top_fsid: OnceLock::new(),
+            closers,
+            closed: Arc::default(),
+        }
+    }
+
+    /// A store that takes the same handles, and tells every caller to try again.
+    pub(super) fn placeholder(&self) -> Self {
+        Self::with_boot(self.absent_backend(), self.settings, None, self.boot)
+    }
+
+    pub(crate) fn closed(&self) -> Arc<Closed> {
+        self.closed.clone()
+    }
+
+    /// See [`Backend::stall`].
+    pub(crate) fn stall(&self) -> Option<Duration> {
+        self.fs.stall()
+    }
+
+    /// Whether a file that `uid` creates would be theirs to use.
+    pub(super) fn may_create(&self, uid: u32) -> bool {
+        self.settings.acts_as_caller || uid == 0 || uid == User::current().uid
+    }
+
+    /// What clients are told of one of the back end's fsids, unless `fsid=` replaces it.
+    pub(super) fn shown_fsid(&self, fsid: u64) -> u64 {
+        fsid ^ self.settings.fsid_mask
+    }
+
+    /// The back end's fsid of the top directory.
+    pub(super) async fn top_fsid(&self, cx: &Context<'_>) -> Result<u64> {
+        if let Some(&fsid) = self.top_fsid.get() {
+            return Ok(fsid);
+        }
+        let (_, top) = self.fs.resolve(cx, &self.fs.root()).await?;
+        Ok(*self.top_fsid.get_or_init(|| top.fsid))
+    }
+
+    /// Follows the relative `path` for as far as it leads.
+    pub(crate) async fn find_way(&self, path: &Path) -> Result<Way> {
+        let (cx, mut way) = (Context::new(Caller::ROOT), Way::default());
+        let fs = self.fs.unwatched();
+        let mut id = fs.root();
+        let (mut dir, _) = fs.resolve(&cx, &id).await?;
+        for name in path {
+            let name = Name::new(name.as_bytes()).map_err(|_| Error::Invalid)?;
+            let child = match fs.lookup(&cx, &dir, name).await {
+                Err(Error::NotFound | Error::NotDirectory | Error::AccessDenied) => {
+                    return Ok(Way { mount: None, ..way });
+                }
+                found => found?.id,
+            };
+            let (node, _) = fs.resolve(&cx, &child).await?;
+            way.dirs.push(id);
+            way.mount = Some(fs.mount(&node)).filter(|&it| it != fs.mount(&dir));
+            (id, dir) = (child, node);
+        }
+        Ok(way)
+    }
+
+    fn absent_backend(&self) -> Backend {
+        Backend::new(Arc::new(Absent(self.fs.root())))
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        let (absent, closed) = (self.absent_backend(), self.closed());
+        let fs = std::mem::replace(&mut self.fs, absent);
+        let close = move || {
+            drop(fs);
+            *closed.0.lock() = true;
+            closed.1.notify_all();
+        };
+        match &self.closers {
+            Some(closers) => drop(closers.run(close)),
+            None => close(),
+        }
+    }
+}
+
+impl Closed {
+    /// Whether the back end is closed by `deadline`.
+    pub(crate) fn wait_until(&self, deadline: Instant) -> bool {
+        let mut is_closed = self.0.lock();
+        let is_open = |is_closed: &mut bool| !*is_closed;
+        self.1.wait_while_until(&mut is_closed, is_open, deadline);
+        *is_closed
+    }
+}
+
+/// A back end of which only the top directory's id is left.
+struct Absent(fs::FileId);
+
+impl FileSystem for Absent {
+    type Node = Infallible;
+
+    fn root(&self) -> fs::FileId {
+        self.0
+    }
+
+    async fn resolve(&self, _: &Context<'_>, _: &fs::FileId) -> Result<(Infallible, Attributes)> {
+        Err(Error::TryLater)
+    }
+
+    async fn attributes(&self, _: &Context<'_>, node: &Infallible) -> Result<Attributes> {
+        match *node {}
+    }
+
+    async fn lookup(&self, _: &Context<'_>, dir: &Infallible, _: Name<'_>) -> Result<fs::Entry> {
+        match *dir {}
+    }
+
+    async fn parent(&self, _: &Context<'_>, dir: &Infallible) -> Result<fs::Entry> {
+        match *dir {}
+    }
+
+    async fn read_dir(
+        &self,
+        _: &Context<'_>,
+        dir: &Infallible,
+        _: Cookie,
+        _: &mut Listing,
+    ) -> Result<()> {
+        match *dir {}
+    }
+
+    async fn read(&self, _: &Context<'_>, file: &Infallible, _: u64, _: usize) -> Result<Bytes> {
+        match *file {}
+    }
+}

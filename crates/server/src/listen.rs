@@ -1,0 +1,272 @@
+//! The sockets that a server listens on.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use flitfs_rpc::Transport;
+use flitfs_rpc::rdma::{self, Fabric, Provider};
+use flitfs_rpc::server::{self as rpc, Limits};
+
+use crate::StartError;
+use crate::service::Nfs;
+
+/// Where a server is to listen, and with how much memory for its calls.
+#[derive(Clone)]
+pub(crate) struct Listen {
+    /// Loopback if empty.
+    pub(crate) addresses: Vec<IpAddr>,
+    /// `None` for whichever can be had, but for Omni-Path.
+    pub(crate) transports: Option<Vec<Transport>>,
+    pub(crate) tcp_port: u16,
+    pub(crate) rdma_port: u16,
+    pub(crate) udp_port: u16,
+    pub(crate) opa: rdma::OpaConfig,
+    /// Whether any peer is let in for its address alone.
+    pub(crate) allows_addresses: bool,
+    pub(crate) memory: usize,
+}
+
+/// Event loops that listen, and where.
+pub(crate) struct Bound {
+    pub(crate) rpc: rpc::Server,
+    pub(crate) addresses: Vec<IpAddr>,
+    pub(crate) ports: Ports,
+    pub(crate) providers: Vec<Provider>,
+    pub(crate) skipped: Vec<StartError>,
+}
+
+/// The ports that a server is bound to. They are the same on each of its addresses.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct Ports {
+    /// The TCP port of NFS and MOUNT.
+    pub tcp: u16,
+    /// The RDMA service port, if RDMA is served.
+    pub rdma: Option<u16>,
+    /// The UDP port, if RoCE is served.
+    pub udp: Option<u16>,
+    /// The UDP port of Omni-Path, if that is served.
+    pub opa: Option<u16>,
+}
+
+impl Listen {
+    pub(crate) fn check(&self) -> Result<(), StartError> {
+        let (bytes, bytes_min) = (self.memory, Limits::MEMORY_MIN);
+        if bytes < bytes_min {
+            return Err(StartError::TooLittleMemory { bytes, bytes_min });
+        } else if self
+            .transports
+            .iter()
+            .flatten()
+            .any(|&it| it == Transport::Udp)
+        {
+            return Err(StartError::Udp);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn bind(&self, service: &Arc<Nfs>) -> Result<Bound, StartError> {
+        // The port that the kernel chose on the first address may be taken on the next.
+        for _ in 1..BIND_ATTEMPTS_MAX {
+            match self.bind_once(service) {
+                Err(error) if self.is_bad_luck(&error) => {}
+                Ok(bound) if bound.skipped.iter().any(|error| self.is_bad_luck(error)) => {}
+                result => return result,
+            }
+        }
+        self.bind_once(service)
+    }
+
+    fn bind_once(&self, service: &Arc<Nfs>) -> Result<Bound, StartError> {
+        let mut limits = Limits::default();
+        limits.memory = self.memory;
+        let rpc = rpc::Server::with_limits(limits)?;
+        let addresses = self.addresses();
+        let mut ports = Ports {
+            tcp: self.tcp_port,
+            rdma: None,
+            udp: None,
+            opa: None,
+        };
+        for &ip in &addresses {
+            let addr = SocketAddr::new(ip, ports.tcp);
+            let bound = rpc
+                .listen_tcp(service.clone(), addr)
+                .map_err(|source| StartError::Tcp { addr, source })?;
+            ports.tcp = bound.local_addr().port();
+        }
+
+        let (mut providers, mut skipped) = (Vec::new(), Vec::new());
+        let wanted = |&provider: &Provider| self.includes(Transport::Rdma(provider));
+        for provider in PROVIDERS.into_iter().filter(wanted) {
+            let (is_served, errors) =
+                self.bind_provider(&rpc, service, provider, &addresses, &mut ports);
+            skipped.extend(
+                errors
+                    .into_iter()
+                    .map(|error| blame_device(error, &providers, ports)),
+            );
+            providers.extend(is_served.then_some(provider));
+        }
+        if self.transports.is_some() && !skipped.is_empty() {
+            return Err(skipped.swap_remove(0));
+        }
+        Ok(Bound {
+            rpc,
+            addresses,
+            ports,
+            providers,
+            skipped,
+        })
+    }
+
+    pub(crate) fn includes(&self, transport: Transport) -> bool {
+        match &self.transports {
+            Some(named) => named.contains(&transport),
+            None => transport != Transport::Rdma(Provider::Opa),
+        }
+    }
+
+    fn addresses(&self) -> Vec<IpAddr> {
+        if !self.addresses.is_empty() {
+            return self.addresses.clone();
+        }
+        let mut loopback = vec![Ipv4Addr::LOCALHOST.into()];
+        // Containers often have no IPv6 at all.
+        if TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_ok() {
+            loopback.push(Ipv6Addr::LOCALHOST.into());
+        }
+        loopback
+    }
+
+    /// Returns whether `provider` is served at all, and why not wherever it is not.
+    fn bind_provider(
+        &self,
+        rpc: &rpc::Server,
+        service: &Arc<Nfs>,
+        provider: Provider,
+        addresses: &[IpAddr],
+        ports: &mut Ports,
+    ) -> (bool, Vec<StartError>) {
+        if provider == Provider::Verbs
+            && let Err(error) = self.check_verbs()
+        {
+            return (false, vec![error]);
+        }
+        let (mut is_served, mut errors) = (false, Vec::new());
+        for &ip in addresses {
+            match self.bind_rdma(rpc, service, provider, ip, ports) {
+                Ok(()) => is_served = true,
+                Err(error) => errors.push(error),
+            }
+            // Clients are told of the first address, so the rest are no use without it. A device
+            // is another matter, as it can have only some of the addresses.
+            if !errors.is_empty() && provider != Provider::Verbs {
+                break;
+            }
+        }
+        (is_served, errors)
+    }
+
+    fn check_verbs(&self) -> Result<(), StartError> {
+        rdma::devices().map_err(StartError::NoVerbs)?;
+        (self.allows_addresses.then_some(())).ok_or(StartError::VerbsAllowsNobody)
+    }
+
+    /// Listens for one kind of RDMA, on those of `ports` that are settled, and settles the rest.
+    fn bind_rdma(
+        &self,
+        rpc: &rpc::Server,
+        service: &Arc<Nfs>,
+        provider: Provider,
+        ip: IpAddr,
+        ports: &mut Ports,
+    ) -> Result<(), StartError> {
+        let addr = SocketAddr::new(ip, ports.rdma.unwrap_or(self.rdma_port));
+        let mut opa = self.opa;
+        opa.udp_port = ports.opa.unwrap_or(opa.udp_port);
+        let bound = rpc.listen_rdma(
+            service.clone(),
+            provider,
+            addr,
+            ports.udp.unwrap_or(self.udp_port),
+            opa,
+        );
+        let bound = bound.map_err(|source| StartError::Rdma {
+            provider,
+            ip,
+            source,
+        })?;
+        ports.rdma = Some(bound.addr.port());
+        match provider {
+            Provider::Roce => ports.udp = bound.udp_port,
+            Provider::Opa => ports.opa = bound.udp_port,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Whether `error` is about a port that the caller left to chance.
+    fn is_bad_luck(&self, error: &StartError) -> bool {
+        let port = match error {
+            StartError::Tcp { .. } => self.tcp_port,
+            StartError::Rdma {
+                provider: Provider::Roce,
+                ..
+            } => self.udp_port,
+            StartError::Rdma {
+                provider: Provider::Opa,
+                ..
+            } => self.opa.udp_port,
+            _ => self.rdma_port,
+        };
+        port == 0 && error.kind() == Some(ErrorKind::AddrInUse)
+    }
+}
+
+impl Default for Listen {
+    fn default() -> Self {
+        Self {
+            addresses: Vec::new(),
+            transports: None,
+            tcp_port: NFS_TCP_PORT,
+            rdma_port: NFS_RDMA_PORT,
+            udp_port: rdma::Config::default().udp_port,
+            opa: rdma::OpaConfig::default(),
+            allows_addresses: false,
+            memory: Limits::default().memory,
+        }
+    }
+}
+
+/// Names the cause if software iWARP lost its port to our own verbs listener.
+fn blame_device(error: StartError, served: &[Provider], ports: Ports) -> StartError {
+    if let StartError::Rdma {
+        provider: Provider::Iwarp,
+        ..
+    } = error
+        && error.kind() == Some(ErrorKind::AddrInUse)
+        && served.contains(&Provider::Verbs)
+        && let Some(port) = ports.rdma
+        && let Some(device) =
+            (rdma::devices().into_iter().flatten()).find(|device| device.fabric == Fabric::Iwarp)
+    {
+        let device = device.name;
+        return StartError::IwarpOnDevice { device, port };
+    }
+    error
+}
+
+/// In the order of binding, hardware first. They share one service port, and those over UDP, for
+/// which any is free, come last.
+const PROVIDERS: [Provider; 4] = [
+    Provider::Verbs,
+    Provider::Iwarp,
+    Provider::Roce,
+    Provider::Opa,
+];
+const NFS_TCP_PORT: u16 = 2049;
+/// RFC 8267 §9.
+const NFS_RDMA_PORT: u16 = 20049;
+const BIND_ATTEMPTS_MAX: usize = 8;

@@ -1,0 +1,59 @@
+//! Serves the exports that a program gives.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::Publisher;
+use crate::export::Store;
+use crate::policy::Advice;
+use crate::probes::NO_ANSWER;
+use crate::{Export, StartError};
+
+pub(crate) struct SetLoader {
+    /// Each export comes before its store, so that it is the store that closes the file system.
+    served: HashMap<PathBuf, (Export, Arc<Store>)>,
+    pub(crate) publisher: Publisher,
+}
+
+impl SetLoader {
+    pub(crate) fn new(publisher: Publisher) -> Self {
+        let served = HashMap::new();
+        Self { served, publisher }
+    }
+
+    /// Puts `exports` in force, or else changes nothing.
+    pub(crate) fn load(
+        &mut self,
+        exports: Vec<Export>,
+        advice: &'static Advice,
+    ) -> Result<(), StartError> {
+        Export::check_all(&exports)?;
+        let (mut served, mut entries) = (HashMap::new(), Vec::new());
+        for export in exports {
+            let store = self.store_for(&export)?;
+            entries.push(export.served_from(store.clone()));
+            served.insert(export.path().to_owned(), (export, store));
+        }
+        let table = self.publisher.table(entries, advice)?;
+        if let Err(path) = self.publisher.publish_whole(table) {
+            let source = format!("the way to it cannot be looked up, or {NO_ANSWER}").into();
+            return Err(StartError::Export { path, source });
+        }
+        self.served = served;
+        Ok(())
+    }
+
+    fn store_for(&self, export: &Export) -> Result<Arc<Store>, StartError> {
+        let same_path = self.served.get(export.path());
+        let earlier = same_path.filter(|(earlier, _)| export.succeeds(earlier));
+        let earlier = earlier.map(|(_, store)| store);
+        if let Some(store) = earlier
+            && store.settings == export.store_settings(Some(store))?
+        {
+            return Ok(store.clone());
+        }
+        let stores = &self.publisher.stores;
+        Ok(stores.open(export, export.path(), earlier.map(Arc::as_ref))?)
+    }
+}

@@ -1,0 +1,177 @@
+//! Bounded waits for file systems that may never answer.
+//!
+//! A system call on a hung file system cannot be cancelled, so it is made on a thread that can be
+//! left behind. One thread takes a batch of probes in turn, and another takes the rest over whenever
+//! a probe is slow. A probe that is given up on is not made again until it has returned, so each
+//! key costs one thread at most. Its late answer then serves the next probe of that key.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::hash::Hash;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use parking_lot::Mutex;
+
+/// Probes of one kind, which find a `T` for a key.
+pub(crate) struct Probes<K, T> {
+    /// How long a probe may hold up the next. It halves with each in a row that takes longer, so
+    /// that many hung ones cost little more than one.
+    head_start: Duration,
+    /// How long the last ones are waited for.
+    patience: Duration,
+    stuck: Mutex<Vec<Batch<K, T>>>,
+}
+
+/// The probes of one batch that have not returned.
+struct Batch<K, T> {
+    keys: HashSet<K>,
+    answers: Receiver<Answer<K, T>>,
+}
+
+type Answer<K, T> = (K, T, Instant);
+
+impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> Probes<K, T> {
+    /// For probes that make a few system calls.
+    pub(crate) const fn brief() -> Self {
+        Self::new(Duration::from_millis(10), Duration::from_secs(3))
+    }
+
+    pub(crate) const fn new(head_start: Duration, patience: Duration) -> Self {
+        Self {
+            head_start,
+            patience,
+            stuck: Mutex::new(Vec::new()),
+        }
+    }
+
+    /// `None` if there is no answer in time.
+    pub(crate) fn run(&self, key: K, probe: impl FnOnce() -> T + Send + 'static) -> Option<T> {
+        self.run_all([(key.clone(), probe)]).remove(&key)
+    }
+
+    /// Runs the first probe of each key, in order. Those without an answer in time are left out.
+    pub(crate) fn run_all<P: FnOnce() -> T + Send + 'static>(
+        &self,
+        probes: impl IntoIterator<Item = (K, P)>,
+    ) -> HashMap<K, T> {
+        let (mut late, stuck) = self.late_answers();
+        let (mut found, mut keys, mut queue) = (HashMap::new(), HashSet::new(), VecDeque::new());
+        for (key, probe) in probes {
+            if let Some(answer) = late.remove(&key) {
+                found.insert(key, answer);
+            } else if !found.contains_key(&key) && !stuck.contains(&key) && keys.insert(key.clone())
+            {
+                queue.push_back((key, probe));
+            }
+        }
+        let (queue, (sender, answers)) = (Arc::new(Mutex::new(queue)), mpsc::channel());
+        let (mut needs_thread, mut head_start) = (true, self.head_start);
+        while !keys.is_empty() {
+            if needs_thread && let Err(error) = work_through(queue.clone(), sender.clone()) {
+                tracing::warn!("cannot start a thread to look at the exports: {error}");
+                for (key, _) in queue.lock().drain(..) {
+                    keys.remove(&key);
+                }
+            }
+            let have_all_begun = queue.lock().is_empty();
+            let wait = if have_all_begun {
+                self.patience
+            } else {
+                head_start
+            };
+            needs_thread = match answers.recv_timeout(wait) {
+                Ok((key, answer, _)) => {
+                    keys.remove(&key);
+                    found.insert(key, answer);
+                    head_start = self.head_start;
+                    false
+                }
+                Err(_) if have_all_begun => {
+                    self.stuck.lock().push(Batch { keys, answers });
+                    break;
+                }
+                Err(_) => {
+                    head_start = (head_start / 2).max(HEAD_START_MIN);
+                    !queue.lock().is_empty()
+                }
+            };
+        }
+        found
+    }
+
+    /// Drops the answers that have come late.
+    pub(crate) fn discard_late_answers(&self) {
+        self.late_answers();
+    }
+
+    /// Takes the answers that have come late, and says which keys are still stuck.
+    fn late_answers(&self) -> (HashMap<K, T>, HashSet<K>) {
+        let (mut late, mut stuck) = (HashMap::new(), self.stuck.lock());
+        stuck.retain_mut(|batch| {
+            loop {
+                let (key, answer, made) = match batch.answers.try_recv() {
+                    Ok(answer) => answer,
+                    Err(error) => return error == TryRecvError::Empty,
+                };
+                batch.keys.remove(&key);
+                if made.elapsed() < ANSWER_LIFETIME {
+                    late.insert(key, answer);
+                }
+            }
+        });
+        let keys = stuck.iter().flat_map(|batch| &batch.keys);
+        (late, keys.cloned().collect())
+    }
+}
+
+/// Each batch starts its own threads, which so have the caller's mounts and working directory.
+fn work_through<K: Send + 'static, T: Send + 'static, P: FnOnce() -> T + Send + 'static>(
+    queue: Arc<Mutex<VecDeque<(K, P)>>>,
+    answers: Sender<Answer<K, T>>,
+) -> io::Result<()> {
+    let next = move || queue.lock().pop_front();
+    let work = move || {
+        while let Some((key, probe)) = next() {
+            _ = answers.send((key, probe(), Instant::now()));
+        }
+    };
+    let thread = thread::Builder::new().name("flitfs-probe".to_owned());
+    thread.spawn(work).map(drop)
+}
+
+/// What is said of a path whose probe was given up on.
+pub(crate) const NO_ANSWER: &str = "its file system does not answer";
+const HEAD_START_MIN: Duration = Duration::from_millis(1);
+/// A running server asks again each second.
+const ANSWER_LIFETIME: Duration = Duration::from_secs(10);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    type Probe = Box<dyn FnOnce() -> u32 + Send>;
+
+    #[test]
+    fn a_stuck_probe_holds_up_no_other_and_is_not_repeated_until_it_returns() {
+        let probes = Probes::new(Duration::from_millis(1), Duration::from_millis(20));
+        let (release, released) = mpsc::channel();
+        let mut batch: Vec<(&str, Probe)> = vec![
+            ("hung", Box::new(move || released.recv().unwrap())),
+            ("healthy", Box::new(|| 1)),
+        ];
+        let mut found = HashMap::new();
+        // On a busy machine the healthy one may be late too.
+        while found.is_empty() {
+            found = probes.run_all(batch);
+            batch = vec![("hung", Box::new(|| 0)), ("healthy", Box::new(|| 1))];
+        }
+        assert_eq!(found, HashMap::from([("healthy", 1)]));
+        assert_eq!(probes.run("hung", || 0), None);
+
+        release.send(7).unwrap();
+        let mut answers = std::iter::repeat_with(|| probes.run("hung", || 8)).flatten();
+        assert_eq!([answers.next(), answers.next()], [Some(7), Some(8)]);
+    }
+}

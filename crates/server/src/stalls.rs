@@ -1,0 +1,89 @@
+//! Notices the exports whose calls do not come back.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tracing::{info, warn};
+
+use crate::export::Store;
+use crate::metrics::Metrics;
+
+/// Tells which of a server's exports are stalled: a call has waited 5 seconds for their file system.
+#[derive(Default)]
+pub struct Stalls {
+    watched: Mutex<Vec<Watched>>,
+    /// The final answer, once the server has shut down.
+    unanswered: OnceLock<Vec<PathBuf>>,
+}
+
+/// A back end is watched for as long as calls can be on it, even if its export is withdrawn.
+struct Watched {
+    path: PathBuf,
+    store: Weak<Store>,
+    is_stalled: bool,
+}
+
+impl Stalls {
+    /// The exports that were stalled at most a second ago. After a
+    /// [shutdown](crate::Server::shutdown), those on which it left calls unanswered.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let unanswered = self.unanswered.get().cloned();
+        unanswered.unwrap_or_else(|| self.paths_of(|it| it.is_stalled))
+    }
+
+    /// Takes a last look, when the server has given up on the calls that still run.
+    pub(crate) fn note_unanswered(&self) {
+        self.unanswered
+            .get_or_init(|| self.paths_of(|it| it.has_waited(UNANSWERED)));
+    }
+
+    fn paths_of(&self, is_wanted: impl Fn(&&Watched) -> bool) -> Vec<PathBuf> {
+        let watched = self.watched.lock();
+        let wanted = watched.iter().filter(is_wanted);
+        wanted.map(|it| it.path.clone()).collect()
+    }
+
+    pub(crate) fn watch(&self, path: &Path, store: &Arc<Store>) {
+        self.watched.lock().push(Watched {
+            path: path.to_owned(),
+            store: Arc::downgrade(store),
+            is_stalled: false,
+        });
+    }
+
+    pub(crate) async fn run(self: Arc<Self>, metrics: Option<Arc<Metrics>>) {
+        loop {
+            tokio::time::sleep(INTERVAL).await;
+            self.watched.lock().retain_mut(Watched::update);
+            if let Some(metrics) = &metrics {
+                metrics.set_stalled_exports(self.paths().len());
+            }
+        }
+    }
+}
+
+impl Watched {
+    /// Logs any change, and returns whether the back end is still there.
+    fn update(&mut self) -> bool {
+        let (is_stalled, path) = (self.has_waited(STALL), &self.path);
+        if is_stalled && !self.is_stalled {
+            warn!("{path:?} is stalled: a call has waited {STALL:?} for its file system");
+        } else if self.is_stalled && !is_stalled {
+            info!("{path:?} answers again");
+        }
+        self.is_stalled = is_stalled;
+        self.store.upgrade().is_some()
+    }
+
+    fn has_waited(&self, time: Duration) -> bool {
+        let waited = self.store.upgrade().and_then(|store| store.stall());
+        waited.is_some_and(|waited| waited >= time)
+    }
+}
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const STALL: Duration = Duration::from_secs(5);
+/// Less than a server that stops waits for a call, even as [`Store::stall`] rounds it down.
+const UNANSWERED: Duration = Duration::from_secs(2);

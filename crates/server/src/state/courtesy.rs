@@ -1,0 +1,172 @@
+//! Courtesy clients: those whose lease has run out, and whose state nobody has wanted yet (RFC 8881
+//! §8.4.3). One that calls again goes on as if nothing had happened.
+//!
+//! A courtesy client that is in anybody's way is evicted: it loses its recovery record, and then
+//! all its state. The server sees other clients ask, but not a local process that wants a lock. So
+//! it keeps such a client's locks only while the back end reports every open of their files, and
+//! evicts the client before an open returns.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::limits::SharedBy;
+use super::release::for_each_file;
+use super::{Client, Error, Limit, ReclaimLevel, Result, State};
+use crate::export::FileId;
+
+/// Why a courtesy client is evicted.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(super) enum Eviction {
+    #[error("another client wants its lock")]
+    Lock,
+    #[error("its open collides with another client's use of the file")]
+    Share,
+    #[error("a file that is delegated to it is being changed")]
+    Delegation,
+    #[error("somebody opens a file that it has locked")]
+    LocalOpen,
+    #[error("a local process may have a file open that it has locked")]
+    Unwatchable,
+    #[error("other clients need the room")]
+    TableFull,
+    #[error("it has been silent for a day")]
+    Abandoned,
+}
+
+impl State {
+    /// Takes in a client whose lease has just run out, unless somebody is waiting for its state.
+    pub(super) async fn begin_courtesy(&self, client: &Arc<Client>) {
+        if self.stateids().has_recalled(client.id) && self.evict(client, Eviction::Delegation) {
+            return;
+        }
+        let name = client.name.owner.escape_ascii();
+        tracing::info!(
+            "the lease of client \"{name}\" ran out; it keeps its files until they are wanted"
+        );
+        drop(self.recovery.settle(client));
+        let watch = |file| async move {
+            let is_watched = self.locks.of(file).await.watch_opens().await;
+            if !is_watched {
+                self.evict(client, Eviction::Unwatchable);
+            }
+        };
+        for_each_file(client.locks.files(), watch).await;
+    }
+
+    /// Undoes [`Self::begin_courtesy`] for a client that has called again.
+    pub(super) async fn end_courtesy(&self, client: &Arc<Client>) {
+        drop(self.recovery.settle(client));
+        let unwatch = |file| async move { self.locks.of(file).await.unwatch_if_needless() };
+        for_each_file(client.locks.files(), unwatch).await;
+    }
+
+    /// Frees the locks that courtesy clients have on a file, and lets its local opener go on.
+    pub(super) async fn yield_to_opener(&self, file: FileId) {
+        loop {
+            let mut locks = self.locks.of(file).await;
+            let clients = locks.courtesy_clients();
+            if clients.is_empty() {
+                // A client that has just come back keeps its locks, as any other would.
+                return locks.unwatch();
+            }
+            drop(locks);
+            for client in clients {
+                if self.evict(&client, Eviction::LocalOpen) {
+                    self.release_file(&client, file).await;
+                }
+            }
+        }
+    }
+
+    /// Evicts the clients that are in the way of `asker` and frees what they have of `file`, unless
+    /// one of them still has its lease and the request must fail anyway.
+    pub(super) async fn evict_from(
+        &self,
+        asker: &Client,
+        file: FileId,
+        blockers: &[Arc<Client>],
+        why: Eviction,
+    ) -> Result {
+        if blockers.iter().all(|client| client.lease.may_be_evicted()) {
+            for client in blockers {
+                if self.evict(client, why) {
+                    self.release_file_for(asker, client, file).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends a client if its lease has run out, and tells whether it has ended, now or before.
+    pub(super) fn evict(&self, client: &Arc<Client>, why: Eviction) -> bool {
+        if client.lease.end_if_expired() {
+            let name = client.name.owner.escape_ascii();
+            tracing::warn!(
+                "the lease of client \"{name}\" ran out, and {why}; its files are closed"
+            );
+            self.retire(client);
+        }
+        client.lease.has_ended()
+    }
+
+    /// Relieves the shortage behind `error`, so that the request of `client` is worth another try.
+    /// Fails with `error` if that is no shortage, or if nobody has to give way.
+    pub(super) async fn make_room(&self, client: &Client, error: Error) -> Result {
+        let evicted = match error {
+            Error::Full(limit) => self.evict_for(limit, client.host),
+            Error::Export(flitfs_fs::Error::TooManyOpenFiles) => {
+                self.evict_for_descriptors(client)?
+            }
+            _ => None,
+        };
+        let evicted = evicted.ok_or(error)?;
+        if evicted.lease.has_ended() {
+            self.recovery.removed(&evicted).await;
+            // What it has on a stalled export is not waited for. The next client may have to go.
+            _ = tokio::time::timeout(ROOM_WAIT, evicted.released.wait()).await;
+        }
+        Ok(())
+    }
+
+    /// Evicts a courtesy client whose state counts against a limit that `host` has reached.
+    pub(crate) fn evict_for(&self, limit: Limit, host: IpAddr) -> Option<Arc<Client>> {
+        self.evict_first(|client| match limit.shared_by {
+            SharedBy::AllClients => true,
+            SharedBy::ClientsOfOneHost => client.host == host,
+            SharedBy::ClientsWithLocks => client.locks.any(),
+            SharedBy::OneClient => false,
+        })
+    }
+
+    /// Opens of courtesy clients give way first, then delegations, and locks only after those.
+    fn evict_for_descriptors(&self, needy: &Client) -> Result<Option<Arc<Client>>> {
+        let evicted = self.evict_first(|it| !it.locks.any() && self.files_held(it) > 0);
+        if evicted.is_none() && self.recall_for_room(needy.id) {
+            return Err(Error::Delegated);
+        }
+        Ok(evicted.or_else(|| self.evict_first(|it| it.locks.any())))
+    }
+
+    /// Keeps courtesy clients from using up the delegations. No lock is given up for that.
+    pub(super) fn make_room_for_delegations(&self) {
+        if self.stateids().is_full_of_delegations() {
+            let level = |client: &Client| self.stateids().reclaim_level(client.id);
+            self.evict_first(|client| level(client) == ReclaimLevel::Delegations);
+        }
+    }
+
+    /// Evicts the courtesy client that has least to lose among those that `matches` takes: one
+    /// without locks if there is any, and the longest silent first. It may have just come back.
+    fn evict_first(&self, matches: impl Fn(&Client) -> bool) -> Option<Arc<Client>> {
+        let clients = self.leased_clients().into_iter();
+        let client = clients
+            .filter(|it| it.lease.is_expired() && matches(it))
+            .max_by_key(|it| (!it.locks.any(), it.lease.silence()))?;
+        self.evict(&client, Eviction::TableFull);
+        Some(client)
+    }
+}
+
+/// How long a request waits for the files of a client that was evicted to make room for it.
+const ROOM_WAIT: Duration = Duration::from_secs(1);

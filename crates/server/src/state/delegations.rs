@@ -1,0 +1,132 @@
+//! Granting read delegations, and getting them back (RFC 8881 §10.4).
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Instant;
+
+use flitfs_nfs::v4::Stateid;
+
+use super::client::ClientId;
+use super::courtesy::Eviction;
+use super::reaper::Task;
+use super::stateids::Delegation;
+use super::{Client, Grant, NoDelegation, Result, State, StateidLookup};
+use crate::export::{Actor, FileId, Object, Recalls};
+
+impl State {
+    /// Delegates a file that `client` has just opened. `is_unchanged` is awaited once the file is
+    /// watched, and tells whether it stayed as it was found until then.
+    pub(crate) async fn delegate(
+        &self,
+        actor: &Actor<'_>,
+        client: &Arc<Client>,
+        file: &Object,
+        grant: Grant,
+        is_unchanged: impl Future<Output = bool>,
+    ) -> Result<Stateid, NoDelegation> {
+        // Linux asks for the attributes ahead of DELEGRETURN, so a removed file must still have them.
+        if self.recovery.is_in_grace() || !grant.file.is_held() {
+            return Err(NoDelegation::Resource);
+        }
+        let (id, now) = (file.id, self.now());
+        self.stateids().check_delegable(client, &id, now)?;
+
+        let is_broken = Arc::new(AtomicBool::new(false));
+        let (flag, tasks) = (is_broken.clone(), self.tasks.clone());
+        let on_break = move || {
+            flag.store(true, SeqCst);
+            _ = tasks.send(Task::Broken(id));
+        };
+        let watch = actor.watch(file, on_break).await;
+        if watch.is_none() || !is_unchanged.await {
+            return Err(NoDelegation::Contention);
+        }
+        let delegation = Delegation {
+            handle: actor.handle(&id),
+            grant,
+            watch,
+        };
+        // A break from here on finds the delegation in the table.
+        let mut stateids = self.stateids.write();
+        stateids.check_delegable(client, &id, now)?;
+        if is_broken.load(SeqCst) || self.is_stopping.load(SeqCst) {
+            return Err(NoDelegation::Contention);
+        }
+        Ok(stateids.delegate(client, id, delegation))
+    }
+
+    pub(crate) async fn return_delegation(&self, at: StateidLookup) -> Result {
+        let entry = self.stateids.write().take_back(at)?;
+        entry.close().await;
+        Ok(())
+    }
+
+    /// Lets `client` open a file for writing. Its own delegation is no reason to delay it, but
+    /// cannot be watched any longer.
+    pub(crate) fn recall_own_delegation(&self, client: ClientId, file: &FileId) {
+        let watch = self.stateids.write().unwatch(client, file);
+        if watch.is_some() {
+            self.recall(file);
+        }
+    }
+
+    /// Recalls the delegations of `file`, and tells whether there are any.
+    pub(super) fn recall(&self, file: &FileId) -> bool {
+        if !self.stateids().is_delegated(file) {
+            return false;
+        }
+        let now = self.now();
+        let recalls = self.stateids.write().recall(file, now);
+        for recall in recalls {
+            // A server that stops wants nothing, so courtesy clients keep their records.
+            if !self.is_stopping.load(SeqCst) {
+                self.evict(&recall.client, Eviction::Delegation);
+            }
+            self.post(Task::Recall(recall));
+        }
+        true
+    }
+
+    /// Recalls some delegations for the sake of their descriptors, those of `client` first. Tells
+    /// whether there are any.
+    pub(super) fn recall_for_room(&self, client: ClientId) -> bool {
+        let mut delegated = self.stateids().delegated();
+        delegated.sort_by_key(|&(_, delegate)| delegate != client);
+        for (file, _) in delegated.iter().take(RECALLS_FOR_ROOM) {
+            self.recall(file);
+        }
+        !delegated.is_empty()
+    }
+
+    /// Takes away the delegations that were recalled a lease ago.
+    pub(super) async fn revoke_overdue(&self, now: Instant) {
+        let overdue = self.stateids().overdue(now, self.lease);
+        for (client, number) in overdue {
+            if !client.has_revoked() {
+                let name = client.name.owner.escape_ascii();
+                tracing::warn!("client \"{name}\" did not return a delegation, and loses it");
+            }
+            if client.lease.has_ended() {
+                self.recovery.removed(&client).await;
+            }
+            self.recovery.suspend(&client).await;
+            let revoked = self.stateids.write().revoke(number);
+            if let Some(delegation) = revoked {
+                self.post(Task::Close(delegation));
+            }
+            // The client may have returned it, or opened a file, since its record went.
+            self.recovery.settle(&client).await;
+        }
+    }
+}
+
+impl Recalls for State {
+    fn before_change(&self, files: &[FileId]) -> flitfs_fs::Result<()> {
+        match files.iter().filter(|file| self.recall(file)).count() {
+            0 => Ok(()),
+            _ => Err(flitfs_fs::Error::TryLater),
+        }
+    }
+}
+
+const RECALLS_FOR_ROOM: usize = 64;

@@ -1,0 +1,177 @@
+//! A client's lease (RFC 8881 §8.3).
+//!
+//! A call only sets a flag, and so needs neither a clock nor a lock. Each sweep clears the flag, or
+//! else adds the time since the last sweep to the client's silence.
+
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+#[derive(Default)]
+pub(crate) struct Lease {
+    /// One word, so that a client cannot be both renewed and evicted.
+    flags: AtomicU8,
+    running_calls: AtomicUsize,
+    silence: Mutex<Duration>,
+}
+
+/// What a sweep makes of a lease.
+#[derive(Debug, PartialEq)]
+pub(super) enum Swept {
+    Unchanged,
+    /// It has just run out, and its client is now a courtesy client.
+    Expired,
+    /// Its courtesy client has called again.
+    Returned,
+    /// Its courtesy client has been silent for too long to be kept.
+    Abandoned,
+}
+
+impl Lease {
+    pub(crate) fn renew(&self) {
+        // Most calls only read, so that the cores share the cache line.
+        if self.flags.load(SeqCst) & HEARD == 0 {
+            self.flags.fetch_or(HEARD, SeqCst);
+        }
+    }
+
+    /// Renews the lease and counts a call until [`Self::end_call`].
+    pub(crate) fn begin_call(&self) {
+        self.renew();
+        self.running_calls.fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn end_call(&self) {
+        self.renew();
+        self.running_calls.fetch_sub(1, SeqCst);
+    }
+
+    /// Whether it had run out at the last sweep. The client may have called since.
+    pub(super) fn is_courtesy(&self) -> bool {
+        self.flags.load(SeqCst) & COURTESY != 0
+    }
+
+    /// Whether it has run out, and the client has neither called since nor ended.
+    pub(crate) fn is_expired(&self) -> bool {
+        self.flags.load(SeqCst) == COURTESY
+    }
+
+    /// Whether the client has ended. A call of its may still run, but must be granted nothing.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.flags.load(SeqCst) & ENDED != 0
+    }
+
+    /// Whether the client's state can be taken: it is expired, or has ended already.
+    pub(super) fn may_be_evicted(&self) -> bool {
+        self.is_expired() || self.has_ended()
+    }
+
+    /// Whether the client keeps its state even if somebody else wants it.
+    pub(super) fn is_valid(&self) -> bool {
+        self.flags.load(SeqCst) & (COURTESY | ENDED) == 0
+    }
+
+    pub(super) fn silence(&self) -> Duration {
+        *self.silence.lock()
+    }
+
+    /// Ends it, and tells whether it had not ended before.
+    pub(super) fn end(&self) -> bool {
+        self.flags.fetch_or(ENDED, SeqCst) & ENDED == 0
+    }
+
+    /// Ends it if it [is expired](Self::is_expired), and tells whether it did.
+    pub(super) fn end_if_expired(&self) -> bool {
+        let ended = COURTESY | ENDED;
+        let flags = &self.flags;
+        flags
+            .compare_exchange(COURTESY, ended, SeqCst, SeqCst)
+            .is_ok()
+    }
+
+    /// Lets `elapsed` pass for a lease of `period`.
+    ///
+    /// A client whose calls all wait for us may have no way to renew, so a running call renews for
+    /// it while it `is_connected`.
+    pub(super) fn sweep(
+        &self,
+        elapsed: Duration,
+        period: Duration,
+        is_connected: impl FnOnce() -> bool,
+    ) -> Swept {
+        let silence = self.silence() + elapsed;
+        if silence > period && self.running_calls.load(SeqCst) > 0 && is_connected() {
+            self.renew();
+        }
+        let next = |flags: u8| match flags {
+            _ if flags & ENDED != 0 => None,
+            _ if flags & HEARD != 0 => Some(0),
+            _ => (silence > period).then_some(COURTESY),
+        };
+        let (Ok(before) | Err(before)) = self.flags.fetch_update(SeqCst, SeqCst, next);
+        let was_heard = before & HEARD != 0;
+        *self.silence.lock() = if was_heard { Duration::ZERO } else { silence };
+        match before {
+            0 if silence > period => Swept::Expired,
+            COURTESY if silence > period + COURTESY_MAX => Swept::Abandoned,
+            _ if before == COURTESY | HEARD => Swept::Returned,
+            _ => Swept::Unchanged,
+        }
+    }
+}
+
+/// The client has called since the last sweep.
+const HEARD: u8 = 1;
+const COURTESY: u8 = 2;
+const ENDED: u8 = 4;
+/// How long after its lease a silent client keeps its state, as with Linux nfsd.
+const COURTESY_MAX: Duration = Duration::from_secs(24 * 60 * 60);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PERIOD: Duration = Duration::from_secs(90);
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn sweep(lease: &Lease, elapsed: Duration) -> Swept {
+        lease.sweep(elapsed, PERIOD, || true)
+    }
+
+    #[test]
+    fn a_lease_runs_out_only_after_a_whole_period_of_silence() {
+        let lease = Lease::default();
+        assert_eq!(sweep(&lease, PERIOD), Swept::Unchanged);
+        lease.renew();
+        assert_eq!(sweep(&lease, SECOND), Swept::Unchanged);
+        assert_eq!(sweep(&lease, PERIOD), Swept::Unchanged);
+        assert!(!lease.end_if_expired());
+        assert_eq!(sweep(&lease, SECOND), Swept::Expired);
+        assert!(lease.end_if_expired() && !lease.end());
+    }
+
+    #[test]
+    fn a_courtesy_client_is_kept_for_a_day_and_may_return() {
+        let [silent, returning] = [(); 2].map(|()| Lease::default());
+        for lease in [&silent, &returning] {
+            assert_eq!(sweep(lease, PERIOD + SECOND), Swept::Expired);
+            assert_eq!(sweep(lease, COURTESY_MAX - SECOND), Swept::Unchanged);
+        }
+        returning.renew();
+        assert!(!returning.end_if_expired());
+        assert_eq!(sweep(&returning, SECOND), Swept::Returned);
+        assert!(returning.is_valid());
+        assert_eq!(sweep(&silent, SECOND), Swept::Abandoned);
+    }
+
+    #[test]
+    fn a_running_call_keeps_the_lease_of_a_client_only_while_it_is_connected() {
+        let lease = Lease::default();
+        lease.begin_call();
+        for _ in 0..3 {
+            assert_eq!(sweep(&lease, PERIOD * 2), Swept::Unchanged);
+        }
+        assert_eq!(lease.sweep(PERIOD * 2, PERIOD, || false), Swept::Expired);
+    }
+}

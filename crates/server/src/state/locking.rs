@@ -1,0 +1,126 @@
+//! Byte-range locks that are named by stateids (RFC 8881 §9.1 to §9.6).
+//!
+//! A lock stateid is made, changed and freed only under its file's [`FileLocks`], so it always
+//! agrees with the locks of its owner.
+
+use std::sync::Arc;
+
+use flitfs_fs::{ByteRange, Lock};
+use flitfs_nfs::v4::Stateid;
+
+use super::courtesy::Eviction;
+use super::locks::FileLocks;
+use super::{
+    Client, Conflict, Error, LockOwner, LockRequest, ReclaimLevel, Result, State, StateidLookup,
+};
+use crate::export::{Actor, FileId, Object};
+
+impl State {
+    /// Takes a lock for the owner of the lock stateid `at`, or for `new_owner` under the open `at`.
+    /// Returns the owner's stateid, or what is in the way.
+    pub(crate) async fn lock(
+        &self,
+        client: &Arc<Client>,
+        at: StateidLookup,
+        new_owner: Option<Arc<[u8]>>,
+        request: &LockRequest<'_>,
+    ) -> Result<Result<Stateid, Conflict>> {
+        loop {
+            match self.try_lock(at, new_owner.as_ref(), request).await {
+                Ok(Ok(stateid)) => {
+                    self.recovery.raise(client, ReclaimLevel::Locks).await;
+                    return Ok(Ok(stateid));
+                }
+                Ok(conflict) => return Ok(conflict),
+                Err(error) => self.make_room(client, error).await?,
+            }
+        }
+    }
+
+    async fn try_lock(
+        &self,
+        at: StateidLookup,
+        new_owner: Option<&Arc<[u8]>>,
+        request: &LockRequest<'_>,
+    ) -> Result<Result<Stateid, Conflict>> {
+        let find_owner = || match new_owner {
+            Some(name) => self.stateids().check_new_lock_owner(at, name),
+            None => self.stateids().lock_owner(at),
+        };
+        let owner = find_owner()?;
+        let mut locks = self.clear_way(at.file, &owner, request.wanted).await?;
+        // The stateid may have been closed or freed meanwhile.
+        find_owner()?;
+        if locks.is_empty() {
+            self.check_descriptor_share(&owner.client)?;
+        }
+        match locks.lock(&owner, request).await? {
+            Some(conflict) => Ok(Err(conflict)),
+            None => Ok(Ok(self.stateids.write().locks_changed(at, &owner)?)),
+        }
+    }
+
+    /// What would keep `owner` from having `wanted`.
+    pub(crate) async fn test_lock(
+        &self,
+        actor: &Actor<'_>,
+        file: &Object,
+        owner: &LockOwner,
+        wanted: Lock,
+    ) -> Result<Option<Conflict>> {
+        let locks = self.clear_way(file.id, owner, wanted).await?;
+        Ok(locks.test(actor, file, owner, wanted).await?)
+    }
+
+    pub(crate) async fn unlock(
+        &self,
+        client: &Client,
+        at: StateidLookup,
+        range: ByteRange,
+    ) -> Result<Stateid> {
+        loop {
+            let mut locks = self.locks.of(at.file).await;
+            let owner = self.stateids().lock_owner(at)?;
+            let Err(error) = locks.unlock(&owner, range).await else {
+                return self.stateids.write().locks_changed(at, &owner);
+            };
+            drop(locks);
+            self.make_room(client, error).await?;
+        }
+    }
+
+    /// Forgets the stateid of an owner that has no locks, or that of a revoked delegation.
+    pub(crate) async fn free_stateid(&self, client: &Arc<Client>, stateid: Stateid) -> Result {
+        let lock_owner = self.stateids().check_free(client.id, stateid)?;
+        let Some((file, owner)) = lock_owner else {
+            self.stateids.write().free(client.id, stateid)?;
+            self.recovery.settle(client).await;
+            return Ok(());
+        };
+        let locks = self.locks.of(file).await;
+        if locks.has_lock(&owner) {
+            return Err(Error::LocksHeld);
+        }
+        self.stateids.write().free(client.id, stateid)
+    }
+
+    /// The locks of `file`, without those of courtesy clients that keep `owner` from `wanted`.
+    async fn clear_way(
+        &self,
+        file: FileId,
+        owner: &LockOwner,
+        wanted: Lock,
+    ) -> Result<FileLocks<'_>> {
+        loop {
+            let locks = self.locks.of(file).await;
+            let blockers = locks.blockers(owner, wanted);
+            let is_in_vain = blockers.iter().any(|it| !it.lease.may_be_evicted());
+            if blockers.is_empty() || is_in_vain {
+                return Ok(locks);
+            }
+            drop(locks);
+            self.evict_from(&owner.client, file, &blockers, Eviction::Lock)
+                .await?;
+        }
+    }
+}

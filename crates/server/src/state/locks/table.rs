@@ -1,0 +1,334 @@
+//! The byte-range locks of one file, and those who wait for them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use flitfs_fs::{self as fs, ByteRange, Lock, Watch};
+use flitfs_nfs::v3::Handle;
+use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
+
+use super::ranges::Ranges;
+use super::{Conflict, LockOwner, LockRequest, User};
+use crate::export::{Actor, LockHolder, Object};
+use crate::state::client::ClientId;
+use crate::state::reaper::Task;
+use crate::state::{Client, Result, limits};
+
+/// Sole use of the locks of one file.
+pub(in crate::state) struct FileLocks<'a> {
+    /// Dropped before `user`, which looks whether the table is empty.
+    table: OwnedMutexGuard<Table>,
+    user: User<'a>,
+}
+
+#[derive(Default)]
+pub(super) struct Table {
+    /// An owner without a range is left out.
+    held: BTreeMap<OwnerKey, Held>,
+    /// Tells when a local process opens the file. It lasts while a courtesy client has a lock.
+    watch: Option<Watch>,
+    holder: LockHolder,
+    waiters: VecDeque<Waiter>,
+}
+
+type OwnerKey = (ClientId, Arc<[u8]>);
+
+struct Held {
+    owner: LockOwner,
+    ranges: Ranges,
+}
+
+/// An owner that was denied a lock and means to ask again.
+pub(in crate::state) struct Waiter {
+    pub(in crate::state) owner: LockOwner,
+    pub(in crate::state) file: Handle,
+    wanted: Lock,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl<'a> FileLocks<'a> {
+    pub(super) fn new(table: OwnedMutexGuard<Table>, user: User<'a>) -> Self {
+        Self { table, user }
+    }
+
+    pub(in crate::state) fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    pub(in crate::state) fn has_lock(&self, owner: &LockOwner) -> bool {
+        self.table.held.contains_key(&key(owner))
+    }
+
+    /// The clients whose locks keep `owner` from having `wanted`.
+    pub(in crate::state) fn blockers(&self, owner: &LockOwner, wanted: Lock) -> Vec<Arc<Client>> {
+        self.clients(|held| held.blocks(owner, wanted))
+    }
+
+    /// The clients that have a lock and may be evicted.
+    pub(in crate::state) fn courtesy_clients(&self) -> Vec<Arc<Client>> {
+        self.clients(|held| held.owner.client.lease.may_be_evicted())
+    }
+
+    /// What is in the way of `wanted`, here or in the back end.
+    pub(in crate::state) async fn test(
+        &self,
+        actor: &Actor<'_>,
+        file: &Object,
+        owner: &LockOwner,
+        wanted: Lock,
+    ) -> fs::Result<Option<Conflict>> {
+        if let Some(conflict) = self.table.conflict(owner, wanted) {
+            return Ok(Some(conflict));
+        }
+        let own = self.has_lock(owner).then_some(&self.table.holder);
+        let local = actor.test_lock(file, own, wanted).await?;
+        Ok(local.map(|lock| Conflict(lock, None)))
+    }
+
+    /// Takes a lock, or returns what is in the way.
+    pub(in crate::state) async fn lock(
+        &mut self,
+        owner: &LockOwner,
+        request: &LockRequest<'_>,
+    ) -> Result<Option<Conflict>> {
+        let wanted = request.wanted;
+        let waiters = &mut self.table.waiters;
+        waiters.retain(|it| it.owner != *owner || it.wanted != wanted);
+        let conflict = match self.table.conflict(owner, wanted) {
+            Some(conflict) => Some(conflict),
+            None => self.take(owner, request).await?,
+        };
+        if let Some(conflict) = conflict.as_ref().filter(|_| request.waits) {
+            self.wait(owner, request.actor.handle(&self.user.id), wanted, conflict);
+        }
+        Ok(conflict)
+    }
+
+    pub(in crate::state) async fn unlock(&mut self, owner: &LockOwner, range: ByteRange) -> Result {
+        if let Some(held) = self.table.held.get(&key(owner)) {
+            if held.ranges.would_split(range) {
+                self.check_room(owner)?;
+            }
+            self.table.unlock_unshared(owner, range).await?;
+            self.change(owner, |ranges| ranges.clear(range)).await;
+        }
+        Ok(())
+    }
+
+    /// Frees all the locks of `owner`, even if the back end fails to.
+    pub(in crate::state) async fn release_owner(&mut self, owner: &LockOwner) {
+        if self.has_lock(owner) {
+            if let Err(error) = self.table.unlock_unshared(owner, WHOLE_FILE).await {
+                tracing::warn!("cannot release a lock, which keeps local processes out: {error}");
+            }
+            self.change(owner, |ranges| *ranges = Ranges::default())
+                .await;
+        }
+    }
+
+    /// Frees the locks of all the owners of `client`, and forgets those that wait.
+    pub(in crate::state) async fn release_client(&mut self, client: ClientId) {
+        self.table.waiters.retain(|it| it.owner.client.id != client);
+        let owners = self.table.held.values().map(|held| &held.owner);
+        let owners: Vec<_> = owners
+            .filter(|it| it.client.id == client)
+            .cloned()
+            .collect();
+        for owner in owners {
+            self.release_owner(&owner).await;
+        }
+    }
+
+    /// Has [`Task::Opened`] posted when a local process opens the file, if a courtesy client has a
+    /// lock on it. Returns false if one may have it open already.
+    ///
+    /// Those who wait for such a lock are told to ask again.
+    pub(in crate::state) async fn watch_opens(&mut self) -> bool {
+        if !self.table.has_courtesy_client() {
+            return true;
+        }
+        self.wake();
+        if self.table.watch.is_none() {
+            let (file, tasks) = (self.user.id, self.user.locks.tasks.clone());
+            let on_open = move || _ = tasks.send(Task::Opened(file));
+            self.table.watch = self.table.holder.watch_opens(on_open).await;
+        }
+        self.table.watch.is_some()
+    }
+
+    /// Lets a local process that is opening the file go on.
+    pub(in crate::state) fn unwatch(&mut self) {
+        self.table.watch = None;
+    }
+
+    pub(in crate::state) fn unwatch_if_needless(&mut self) {
+        if self.table.watch.is_some() && !self.table.has_courtesy_client() {
+            self.unwatch();
+        }
+    }
+
+    fn clients(&self, matches: impl Fn(&Held) -> bool) -> Vec<Arc<Client>> {
+        let held = self.table.held.values().filter(|held| matches(held));
+        held.map(|held| held.owner.client.clone()).collect()
+    }
+
+    /// Takes a lock that no client is in the way of, unless a local process is.
+    async fn take(
+        &mut self,
+        owner: &LockOwner,
+        request: &LockRequest<'_>,
+    ) -> Result<Option<Conflict>> {
+        self.check_room(owner)?;
+        let LockRequest {
+            actor,
+            file,
+            wanted,
+            ..
+        } = *request;
+        let Table { held, holder, .. } = &mut *self.table;
+        // Boxed, or the compiler cannot tell that the future is `Send`.
+        let held: Box<dyn Iterator<Item = Lock> + Send> =
+            Box::new(held.values().flat_map(|it| it.ranges.iter()));
+        let local = actor.lock(file, holder, wanted, held).await;
+        match local {
+            Ok(None) => self.change(owner, |ranges| ranges.set(wanted)).await,
+            _ => self.close_if_empty().await,
+        }
+        Ok(local?.map(|lock| Conflict(lock, None)))
+    }
+
+    /// Past the limits an owner is not told, and falls back on polling.
+    fn wait(&mut self, owner: &LockOwner, file: Handle, wanted: Lock, conflict: &Conflict) {
+        let (locks, waiters) = (self.user.locks, &mut self.table.waiters);
+        if waiters.len() == FILE_WAITERS_MAX {
+            waiters.pop_front();
+        }
+        let Ok(permit) = locks.waiters.clone().try_acquire_owned() else {
+            return;
+        };
+        let waiter = Waiter {
+            owner: owner.clone(),
+            file,
+            wanted,
+            _permit: permit,
+        };
+        match conflict {
+            Conflict(_, Some(_)) => waiters.push_back(waiter),
+            Conflict(_, None) => locks.post(Task::Notify(waiter, LOCAL_RETRY)),
+        }
+    }
+
+    /// Tells the waiters that have nobody in their way but courtesy clients to ask again.
+    fn wake(&mut self) {
+        let Table { held, waiters, .. } = &mut *self.table;
+        for waiter in std::mem::take(waiters) {
+            let mut valid = held.values().filter(|it| it.owner.client.lease.is_valid());
+            if valid.any(|held| held.blocks(&waiter.owner, waiter.wanted)) {
+                waiters.push_back(waiter);
+            } else {
+                self.user.locks.post(Task::Notify(waiter, Duration::ZERO));
+            }
+        }
+    }
+
+    fn check_room(&self, owner: &LockOwner) -> Result {
+        limits::CLIENT_RANGES.check(owner.client.locks.ranges.load(Relaxed))?;
+        Ok(limits::RANGES.check(self.user.locks.ranges.load(Relaxed))?)
+    }
+
+    /// Changes what `owner` has, and all that depends on that.
+    async fn change(&mut self, owner: &LockOwner, change: impl FnOnce(&mut Ranges)) {
+        let (client, file) = (&owner.client.locks, self.user.id);
+        let held = self.table.held.entry(key(owner)).or_insert_with(|| {
+            client.add_owner(file);
+            Held {
+                owner: owner.clone(),
+                ranges: Ranges::default(),
+            }
+        });
+        let before = held.ranges.len();
+        change(&mut held.ranges);
+        let after = held.ranges.len();
+        for ranges in [&self.user.locks.ranges, &client.ranges] {
+            ranges.fetch_add(after.wrapping_sub(before), Relaxed);
+        }
+        if after == 0 {
+            self.table.held.remove(&key(owner));
+            client.remove_owner(file);
+        }
+        self.unwatch_if_needless();
+        self.close_if_empty().await;
+        // Even a new lock may have replaced an exclusive one.
+        self.wake();
+    }
+
+    async fn close_if_empty(&mut self) {
+        if self.is_empty() {
+            std::mem::take(&mut self.table.holder).close().await;
+        }
+    }
+}
+
+impl Held {
+    fn blocks(&self, owner: &LockOwner, wanted: Lock) -> bool {
+        self.owner != *owner && self.ranges.conflict(wanted).is_some()
+    }
+}
+
+impl Table {
+    pub(super) fn is_empty(&self) -> bool {
+        self.held.is_empty()
+    }
+
+    fn conflict(&self, owner: &LockOwner, wanted: Lock) -> Option<Conflict> {
+        let mut others = self.held.values().filter(|held| held.owner != *owner);
+        others.find_map(|it| {
+            Some(Conflict(
+                it.ranges.conflict(wanted)?,
+                Some(it.owner.clone()),
+            ))
+        })
+    }
+
+    fn has_courtesy_client(&self) -> bool {
+        self.held
+            .values()
+            .any(|held| held.owner.client.lease.is_courtesy())
+    }
+
+    /// Unlocks in the back end what `owner` has of `range` and no other owner shares.
+    async fn unlock_unshared(&self, owner: &LockOwner, range: ByteRange) -> fs::Result<()> {
+        if self.held.len() == 1 {
+            return self.holder.unlock(range).await;
+        }
+        for lock in self.unshared(owner, range) {
+            self.holder.unlock(lock.range).await?;
+        }
+        Ok(())
+    }
+
+    fn unshared(&self, owner: &LockOwner, range: ByteRange) -> Vec<Lock> {
+        let mut unshared = Ranges::default();
+        for own in self.held[&key(owner)].ranges.within(range) {
+            unshared.set(own);
+            let others = self.held.values().filter(|held| held.owner != *owner);
+            for shared in others.flat_map(|held| held.ranges.within(own.range)) {
+                unshared.clear(shared.range);
+            }
+        }
+        unshared.iter().collect()
+    }
+}
+
+fn key(owner: &LockOwner) -> OwnerKey {
+    (owner.client.id, owner.name.clone())
+}
+
+const WHOLE_FILE: ByteRange = ByteRange {
+    first: 0,
+    last: u64::MAX,
+};
+const FILE_WAITERS_MAX: usize = 512;
+const LOCAL_RETRY: Duration = Duration::from_millis(100);

@@ -1,0 +1,197 @@
+//! Opening and closing files (RFC 8881 §9.7 to §9.11).
+
+use std::sync::Arc;
+
+use flitfs_fs::Access;
+use flitfs_nfs::v4::Stateid;
+
+use super::client::ClientId;
+use super::courtesy::Eviction;
+use super::release::release_entries;
+use super::{Client, Error, Grant, Opening, Result, Share, State, StateidLookup, limits};
+use crate::export::{Actor, FileId, Object};
+
+/// A share that is claimed for an open that may yet fail.
+pub(crate) struct ShareReservation<'a> {
+    state: &'a State,
+    opening: &'a Opening<'a>,
+}
+
+impl State {
+    /// Checks that `client` may have one more open, before that has any effect.
+    pub(crate) async fn check_room_for_open(
+        &self,
+        client: &Client,
+        needs_descriptor: bool,
+    ) -> Result {
+        loop {
+            let mut room = self.stateids().check_room(client);
+            if room.is_ok() && needs_descriptor {
+                room = self.check_descriptor_share(client);
+            }
+            let Err(error) = room else {
+                return Ok(());
+            };
+            self.make_room_for_open(client, error).await?;
+        }
+    }
+
+    /// Like [`Self::make_room`], but at first asks a client for which there is no descriptor to try
+    /// again: a copy of many files has many open at once, and soon closes each. The open does not
+    /// wait here, as it would hold a slot that the client may need for that CLOSE.
+    async fn make_room_for_open(&self, client: &Client, error: Error) -> Result {
+        let made = self.make_room(client, error).await;
+        if let Err(Error::Export(flitfs_fs::Error::TooManyOpenFiles)) = made {
+            let now = self.now();
+            let since = *client.refused_since.lock().get_or_insert(now);
+            if now < since + self.lease() / 3 {
+                return Err(flitfs_fs::Error::TryLater.into());
+            }
+        }
+        made
+    }
+
+    /// Keeps one client from taking all the descriptors. A reclaim is exempt, as its client was
+    /// within its share before the restart.
+    pub(super) fn check_descriptor_share(&self, client: &Client) -> Result {
+        let is_reclaim = self.recovery.check_complete(client).is_err();
+        if !is_reclaim && !limits::is_within_descriptor_share(self.files_held(client)) {
+            return Err(flitfs_fs::Error::TooManyOpenFiles.into());
+        }
+        Ok(())
+    }
+
+    /// How many files the back ends keep open or locked for `client`.
+    pub(super) fn files_held(&self, client: &Client) -> usize {
+        self.stateids().pins(client.id) + client.locks.file_count()
+    }
+
+    /// Takes what opening a new file in `dir` needs, before that file is made.
+    pub(crate) async fn prepare_open(
+        &self,
+        actor: &Actor<'_>,
+        client: &Client,
+        dir: &Object,
+    ) -> Result {
+        while let Err(error) = actor.prepare_open(dir).await {
+            self.make_room_for_open(client, error.into()).await?;
+        }
+        Ok(())
+    }
+
+    /// Opens `file` in its back end, as [`Actor::open`] does.
+    pub(crate) async fn open_file(
+        &self,
+        actor: &Actor<'_>,
+        client: &Client,
+        file: &Object,
+        access: Access,
+        owner_override: bool,
+    ) -> Result<Grant> {
+        self.release_ended(client, file.id).await?;
+        loop {
+            match Grant::open(actor, file, access, owner_override).await {
+                Ok(grant) => {
+                    *client.refused_since.lock() = None;
+                    return Ok(grant);
+                }
+                Err(error) => self.make_room_for_open(client, error.into()).await?,
+            }
+        }
+    }
+
+    /// Claims a share, and recalls the delegations that are in its way.
+    pub(crate) async fn reserve_share<'a>(
+        &'a self,
+        opening: &'a Opening<'a>,
+    ) -> Result<ShareReservation<'a>> {
+        let file = opening.file;
+        let mut reserved = self.stateids.write().reserve(opening);
+        if reserved == Err(Error::ShareDenied) {
+            self.evict_sharers(opening.client, file, opening.share)
+                .await?;
+            reserved = self.stateids.write().reserve(opening);
+        }
+        if reserved == Err(Error::Delegated) {
+            let delegates = self.stateids().delegates(&file);
+            self.evict_from(opening.client, file, &delegates, Eviction::Delegation)
+                .await?;
+            reserved = self.stateids.write().reserve(opening);
+        }
+        if reserved == Err(Error::Delegated) {
+            self.recall(&file);
+        }
+        reserved.map(|()| ShareReservation {
+            state: self,
+            opening,
+        })
+    }
+
+    /// Evicts the courtesy clients whose opens of `file` collide with `share`.
+    pub(crate) async fn evict_sharers(&self, asker: &Client, file: FileId, share: Share) -> Result {
+        let blockers = self.stateids().share_blockers(&file, share);
+        self.evict_from(asker, file, &blockers, Eviction::Share)
+            .await
+    }
+
+    /// Narrows an open to `share`. `reading` takes the place of its file for reading.
+    pub(crate) async fn downgrade(
+        &self,
+        at: StateidLookup,
+        share: Share,
+        reading: Option<Grant>,
+    ) -> Result<Stateid> {
+        let (stateid, displaced) = self
+            .stateids
+            .write()
+            .downgrade(at, share, reading.as_ref())?;
+        Grant::close_all(displaced).await;
+        Ok(stateid)
+    }
+
+    /// Ends an open, and the locks that were taken through it.
+    pub(crate) async fn close(&self, at: StateidLookup) -> Result {
+        let locks = self.locks.of(at.file).await;
+        let entries = self.stateids.write().close(at)?;
+        release_entries(locks, entries).await;
+        Ok(())
+    }
+
+    /// Ends the opens that `client` has of a file that is gone, and can no longer close.
+    pub(crate) async fn close_lost(&self, client: ClientId, file: FileId) {
+        let locks = self.locks.of(file).await;
+        let entries = self.stateids.write().close_lost(client, &file);
+        release_entries(locks, entries).await;
+    }
+}
+
+impl Grant {
+    /// Opens `file` for the caller, as [`Actor::open`] does.
+    pub(crate) async fn open(
+        actor: &Actor<'_>,
+        file: &Object,
+        access: Access,
+        owner_override: bool,
+    ) -> flitfs_fs::Result<Self> {
+        Ok(Self {
+            file: Arc::new(actor.open(file, access, owner_override).await?),
+            opener: Some(actor.uid(&file.id)),
+        })
+    }
+}
+
+impl ShareReservation<'_> {
+    /// Adds the share to what its owner has open. That fails only if the client has ended.
+    pub(crate) async fn commit(self, grant: &Grant) -> Result<Stateid> {
+        let (stateid, displaced) = self.state.stateids.write().open(self.opening, grant)?;
+        drop(self);
+        Grant::close_all(displaced).await;
+        Ok(stateid)
+    }
+}
+
+impl Drop for ShareReservation<'_> {
+    fn drop(&mut self) {
+        self.state.stateids.write().unreserve(self.opening);
+    }
+}

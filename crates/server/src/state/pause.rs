@@ -1,0 +1,52 @@
+//! The hosts whose calls the server is not reading, and which therefore cannot renew a lease.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+#[derive(Default)]
+pub(super) struct Pauses(Arc<Mutex<Table>>);
+
+#[derive(Default)]
+struct Table {
+    last_number: u64,
+    began: HashMap<u64, (IpAddr, Instant)>,
+}
+
+/// A time in which one connection of a host is not read. It lasts until this is dropped.
+#[must_use]
+pub(crate) struct Pause {
+    table: Arc<Mutex<Table>>,
+    number: u64,
+}
+
+impl Pauses {
+    pub(super) fn begin(&self, host: IpAddr, now: Instant) -> Pause {
+        let mut table = self.0.lock();
+        table.last_number += 1;
+        let number = table.last_number;
+        table.began.insert(number, (host.to_canonical(), now));
+        let table = self.0.clone();
+        Pause { table, number }
+    }
+
+    /// The hosts with a pause that has lasted for `time`. Shorter ones do not count, or else a busy
+    /// host would keep its dead clients alive.
+    pub(super) fn longer_than(&self, time: Duration, now: Instant) -> HashSet<IpAddr> {
+        let table = self.0.lock();
+        let long = table
+            .began
+            .values()
+            .filter(|(_, began)| *began + time <= now);
+        long.map(|&(host, _)| host).collect()
+    }
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        self.table.lock().began.remove(&self.number);
+    }
+}

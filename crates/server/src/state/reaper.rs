@@ -1,0 +1,200 @@
+//! What happens without a call: callbacks, and the ends of leases, grace and delegations.
+//!
+//! The sweep of leases does no I/O. The upkeep of records waits only for the state directory, and
+//! each [`Task`] only for its own client or file.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::courtesy::Eviction;
+use super::lease::Swept;
+use super::locks::Waiter;
+use super::stateids::{Delegation, Recall};
+use super::{Client, State};
+use crate::export::FileId;
+
+pub(super) enum Task {
+    /// A delegated file has changed, or somebody is waiting to change it.
+    Broken(FileId),
+    Recall(Recall),
+    /// A delegation was revoked.
+    Close(Delegation),
+    /// A local process is waiting to open a file that courtesy clients have locked.
+    Opened(FileId),
+    /// A waiter is to be told, after this long.
+    Notify(Waiter, Duration),
+    BeginCourtesy(Arc<Client>),
+    EndCourtesy(Arc<Client>),
+    /// A client has ended.
+    Release(Arc<Client>),
+}
+
+impl State {
+    /// Runs for as long as the server does.
+    pub(crate) async fn run(self: Arc<Self>) {
+        tokio::join!(self.run_tasks(), self.keep_sweeping(), self.keep_records());
+    }
+
+    /// Asks for all delegations back and waits a moment, then calls `stop_serving`, and leaves on
+    /// record only the clients that still hold something. The next server need wait for no other.
+    ///
+    /// This blocks, but for a few seconds at most beside `stop_serving`.
+    pub(crate) fn stop(&self, stop_serving: impl FnOnce()) {
+        self.is_stopping.store(true, SeqCst);
+        let delegated = self.stateids().delegated();
+        let deadline = Instant::now() + STOP_WAIT;
+        while delegated
+            .iter()
+            .filter(|(file, _)| self.recall(file))
+            .count()
+            > 0
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(STOP_POLL);
+        }
+        stop_serving();
+        for client in self.leased_clients() {
+            drop(self.recovery.settle(&client));
+        }
+        if !self.recovery.flush(FLUSH_WAIT) {
+            tracing::warn!(
+                "the state directory does not answer; the next start may wait for idle clients"
+            );
+        }
+        self.is_stopping.store(false, SeqCst);
+    }
+
+    async fn run_tasks(self: &Arc<Self>) {
+        let mut inbox = self.inbox.lock().await;
+        let mut running = JoinSet::new();
+        while let Some(task) = inbox.recv().await {
+            while running.try_join_next().is_some() {}
+            running.spawn(self.clone().run_task(task));
+        }
+    }
+
+    async fn run_task(self: Arc<Self>, task: Task) {
+        match task {
+            Task::Broken(file) => _ = self.recall(&file),
+            Task::Recall(recall) => self.deliver(recall).await,
+            Task::Close(delegation) => delegation.close().await,
+            Task::Opened(file) => self.yield_to_opener(file).await,
+            Task::Notify(waiter, after) => {
+                sleep(after).await;
+                let (client, name) = (&waiter.owner.client, &waiter.owner.name);
+                client.protocol.notify_lock(client, name, waiter.file).await;
+            }
+            Task::BeginCourtesy(client) => self.begin_courtesy(&client).await,
+            Task::EndCourtesy(client) => self.end_courtesy(&client).await,
+            Task::Release(client) => self.release_client(&client).await,
+        }
+    }
+
+    /// Tries until the client agrees or the delegation is gone.
+    async fn deliver(
+        &self,
+        Recall {
+            client,
+            stateid,
+            handle,
+        }: Recall,
+    ) {
+        let is_held =
+            || !client.lease.has_ended() && self.stateids().test(client.id, stateid).is_ok();
+        let mut pause = RETRY_FIRST;
+        while is_held()
+            && !client
+                .protocol
+                .recall(&client, stateid, handle, &is_held)
+                .await
+        {
+            sleep(pause).await;
+            pause = (pause * 2).min(tick(self.lease));
+        }
+    }
+
+    async fn keep_sweeping(&self) {
+        let mut last = self.now();
+        loop {
+            sleep(tick(self.lease)).await;
+            let now = self.clock.tick(Instant::now());
+            self.sweep(now, now.duration_since(last));
+            last = now;
+        }
+    }
+
+    /// Lets the time that has `elapsed` up to `now` pass for every lease.
+    pub(super) fn sweep(&self, now: Instant, elapsed: Duration) {
+        let paused_hosts = self.pauses.longer_than(tick(self.lease), now);
+        let mut paused = HashSet::new();
+        for client in self.leased_clients() {
+            let is_paused = !paused_hosts.is_empty() && {
+                let mut hosts = client
+                    .protocol
+                    .addresses(&client)
+                    .into_iter()
+                    .chain([client.host]);
+                hosts.any(|host| paused_hosts.contains(&host.to_canonical()))
+            };
+            if is_paused {
+                paused.insert(client.id);
+                self.sweep_lease(client, Duration::ZERO);
+            } else {
+                self.sweep_lease(client, elapsed);
+            }
+        }
+        if !paused.is_empty() {
+            self.stateids
+                .write()
+                .prolong_recalls(|id| paused.contains(&id), elapsed);
+        }
+        self.make_room_for_delegations();
+    }
+
+    fn sweep_lease(&self, client: Arc<Client>, elapsed: Duration) {
+        let is_connected = || !client.protocol.addresses(&client).is_empty();
+        match client.lease.sweep(elapsed, self.lease, is_connected) {
+            Swept::Unchanged if !client.lease.is_expired() => {}
+            Swept::Returned => self.post(Task::EndCourtesy(client)),
+            _ if !self.stateids().holds_any(client.id) && !client.locks.any() => {
+                if client.lease.end_if_expired() {
+                    self.retire(&client);
+                }
+            }
+            Swept::Unchanged => {}
+            Swept::Expired => self.post(Task::BeginCourtesy(client)),
+            Swept::Abandoned => _ = self.evict(&client, Eviction::Abandoned),
+        }
+    }
+
+    async fn keep_records(&self) {
+        for round in 1u64.. {
+            sleep(tick(self.lease)).await;
+            let now = self.now();
+            self.revoke_overdue(now).await;
+            self.recovery.sweep(now).await;
+            if round.is_multiple_of(TICKS_PER_REVIEW) {
+                for client in self.leased_clients() {
+                    self.recovery.review(&client).await;
+                }
+            }
+        }
+    }
+}
+
+/// The time from one sweep to the next.
+pub(super) fn tick(lease: Duration) -> Duration {
+    TICK_MAX.min(lease / 8)
+}
+
+const TICK_MAX: Duration = Duration::from_secs(1);
+const TICKS_PER_REVIEW: u64 = 4;
+const RETRY_FIRST: Duration = Duration::from_millis(10);
+const STOP_WAIT: Duration = Duration::from_secs(1);
+const STOP_POLL: Duration = Duration::from_millis(5);
+const FLUSH_WAIT: Duration = Duration::from_secs(3);

@@ -1,0 +1,154 @@
+//! Who may reclaim after a restart, and what must wait for them (RFC 5661 §8.4.2, §8.4.3).
+//!
+//! A client that holds state has a record on disk, which says what its [`ReclaimLevel`] is. The
+//! records that a server finds when it starts are the clients that it awaits, and the grace period
+//! lasts as long as there are any. Only requests that could collide with their reclaims wait.
+//!
+//! Two rules keep a reclaim from succeeding after somebody else could have had the lock:
+//!
+//! - A record is written before the state that it covers is reported to the client.
+//! - A record is removed before its client's state is taken away, and before a grace period that
+//!   its client missed is over.
+//!
+//! A courtesy client may reclaim too, but nobody waits for it: the first request that could collide
+//! with its reclaim removes its record.
+//!
+//! Giving state up lowers a record too, but lazily, as that only spares the next server a wait.
+//!
+//! One thread writes the records, in the order of asking. A call that changes none reads only
+//! atomics, and so does not wait even if the disk has stalled.
+
+mod records;
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use flitfs_fs::ClientRecords;
+use flitfs_runtime::{Job, Workers};
+use parking_lot::RwLock;
+
+pub(crate) use self::records::ReclaimLevel;
+pub(super) use self::records::RecoveryStatus;
+use self::records::{Records, Store};
+use super::stateids::StateidTable;
+use super::{Client, Error, Result};
+
+pub(crate) struct Recovery {
+    records: Arc<Records>,
+    /// Says what a client holds at the moment that its record is written.
+    stateids: Arc<RwLock<StateidTable>>,
+    writer: Workers,
+}
+
+impl Recovery {
+    /// Reads the records, on the calling thread.
+    pub(super) fn open(
+        store: Option<Arc<ClientRecords>>,
+        stateids: Arc<RwLock<StateidTable>>,
+        lease: Duration,
+        now: Instant,
+    ) -> io::Result<Self> {
+        let store = store.map(|store| Box::new(store) as Box<dyn Store>);
+        Ok(Self {
+            records: Arc::new(Records::open(store, lease, now)?),
+            stateids,
+            writer: Workers::new("flitfs-records", 1),
+        })
+    }
+
+    pub(crate) fn is_in_grace(&self) -> bool {
+        self.records.is_in_grace()
+    }
+
+    /// Holds a request back while a client of at least this level may still reclaim.
+    pub(crate) async fn make_way_for(&self, level: ReclaimLevel) -> Result {
+        if self.records.check_way(level)? {
+            self.run(move |records| records.make_way_for(level)).await?;
+        }
+        Ok(())
+    }
+
+    /// A client may take new state only once it has finished reclaiming (§18.51.3).
+    pub(crate) fn check_complete(&self, client: &Client) -> Result {
+        let is_complete = client.recovery.is_complete();
+        is_complete.then_some(()).ok_or(Error::Grace)
+    }
+
+    /// Checks that `client` may reclaim something of this level.
+    pub(crate) fn check_reclaim(&self, client: &Arc<Client>, level: ReclaimLevel) -> Job<Result> {
+        let client = client.clone();
+        self.run(move |records| records.check_reclaim(&client, level))
+    }
+
+    /// Ends the reclaims of `client`.
+    pub(crate) fn complete(&self, client: &Arc<Client>) -> Job<Result> {
+        let (client, stateids) = (client.clone(), self.stateids.clone());
+        self.run(move |records| records.complete(&client, || held(&stateids, &client)))
+    }
+
+    /// Makes sure that state which `client` was just granted is covered by its record.
+    pub(crate) async fn raise(&self, client: &Arc<Client>, level: ReclaimLevel) {
+        if client.recovery.must_raise(level) {
+            self.settle(client).await;
+        }
+    }
+
+    /// Lowers the record of a client that has held less since the last review.
+    pub(super) async fn review(&self, client: &Arc<Client>) {
+        if client.recovery.may_lower(held(&self.stateids, client)) {
+            self.settle(client).await;
+        }
+    }
+
+    /// Makes the record of `client` say just what it holds.
+    pub(super) fn settle(&self, client: &Arc<Client>) -> Job<()> {
+        let (client, stateids) = (client.clone(), self.stateids.clone());
+        self.run(move |records| records.settle(&client, || held(&stateids, &client)))
+    }
+
+    /// Removes the record of `client` until it is next settled.
+    pub(super) fn suspend(&self, client: &Arc<Client>) -> Job<()> {
+        let client = client.clone();
+        self.run(move |records| records.settle(&client, || ReclaimLevel::Nothing))
+    }
+
+    /// Starts to remove the record of a client that has ended.
+    pub(super) fn remove(&self, client: &Arc<Client>) {
+        let client = client.clone();
+        drop(self.run(move |records| {
+            records.remove(&client);
+            _ = client.recovery.removed.set(());
+        }));
+    }
+
+    /// Waits for [`Self::remove`].
+    pub(crate) async fn removed(&self, client: &Client) {
+        client.recovery.removed.wait().await;
+    }
+
+    /// Ends the grace period if it is over.
+    pub(super) async fn sweep(&self, now: Instant) {
+        if self.is_in_grace() {
+            self.run(move |records| records.sweep(now)).await;
+        }
+    }
+
+    /// Blocks until all is written, or for `timeout`. Returns whether it is.
+    pub(super) fn flush(&self, timeout: Duration) -> bool {
+        self.writer.wait_until_idle(timeout)
+    }
+
+    fn run<T: Send + 'static>(&self, work: impl FnOnce(&Records) -> T + Send + 'static) -> Job<T> {
+        let records = self.records.clone();
+        self.writer.run(move || work(&records))
+    }
+}
+
+fn held(stateids: &RwLock<StateidTable>, client: &Client) -> ReclaimLevel {
+    let level = stateids.read().reclaim_level(client.id);
+    if client.locks.any() && !client.has_revoked() {
+        return ReclaimLevel::Locks;
+    }
+    level
+}

@@ -1,0 +1,327 @@
+//! The recovery records and the grace period. Whatever takes the table's lock may wait for the disk.
+
+mod format;
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use flitfs_fs::ClientRecords;
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
+
+use self::format::Record;
+use crate::state::client::{Client, ClientId, Name};
+use crate::state::{Error, Result};
+
+/// The most that a client holds. Each kind may come with those before it. The numbers are on disk.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) enum ReclaimLevel {
+    Nothing = 0,
+    /// Opens that deny nothing. Only a share reservation can collide with them.
+    Opens = 1,
+    /// Delegations, under which it may have taken read locks by itself. Reading cannot collide.
+    Delegations = 2,
+    /// Byte-range locks or share reservations.
+    Locks = 3,
+}
+
+/// Where records outlive the server.
+pub(super) trait Store: Send + Sync {
+    fn load(&self) -> io::Result<Vec<Vec<u8>>>;
+    fn insert(&self, record: &[u8]) -> io::Result<()>;
+    fn remove(&self, record: &[u8]) -> io::Result<()>;
+}
+
+impl Store for std::sync::Arc<ClientRecords> {
+    fn load(&self) -> io::Result<Vec<Vec<u8>>> {
+        ClientRecords::load(self)
+    }
+
+    fn insert(&self, record: &[u8]) -> io::Result<()> {
+        ClientRecords::insert(self, record)
+    }
+
+    fn remove(&self, record: &[u8]) -> io::Result<()> {
+        ClientRecords::remove(self, record)
+    }
+}
+
+/// What the records say of a client, where calls can read it without waiting for the disk.
+#[derive(Default)]
+pub(in crate::state) struct RecoveryStatus {
+    /// Whether it has sent RECLAIM_COMPLETE.
+    is_complete: AtomicBool,
+    /// The level in its record.
+    recorded: AtomicU8,
+    /// The highest level that it took since its record was last reviewed.
+    recent: AtomicU8,
+    /// Set once the client has ended and its record is off the disk.
+    pub(super) removed: SetOnce<()>,
+}
+
+impl RecoveryStatus {
+    /// Whether the client has finished reclaiming.
+    pub(super) fn is_complete(&self) -> bool {
+        self.is_complete.load(SeqCst)
+    }
+
+    /// Notes that the client was just granted something, and tells whether its record falls short.
+    pub(super) fn must_raise(&self, level: ReclaimLevel) -> bool {
+        self.recent.fetch_max(level as u8, SeqCst);
+        // Until it is complete, the record that it came back to covers all that it can have.
+        self.is_complete() && self.recorded.load(SeqCst) < level as u8
+    }
+
+    /// Whether the client has held less than its record says since the last review.
+    pub(super) fn may_lower(&self, held: ReclaimLevel) -> bool {
+        let used = self.recent.swap(0, SeqCst).max(held as u8);
+        self.is_complete() && used < self.recorded.load(SeqCst)
+    }
+}
+
+pub(super) struct Records {
+    /// Without one, nobody can reclaim.
+    store: Option<Box<dyn Store>>,
+    lease: Duration,
+    /// Held while the store is written.
+    table: Mutex<RecordTable>,
+    /// The highest level among the awaited clients whose leases had not run out.
+    awaited: AtomicU8,
+    /// The highest level among the other awaited clients.
+    awaited_courtesy: AtomicU8,
+    /// Whether there was a reclaim since the last sweep.
+    was_reclaimed: AtomicBool,
+}
+
+struct RecordTable {
+    awaited: HashMap<Name, Record>,
+    /// The records of clients that are here.
+    present: HashMap<Name, (ClientId, Record)>,
+    started: Instant,
+    grace: Duration,
+}
+
+impl Records {
+    pub(super) fn open(
+        store: Option<Box<dyn Store>>,
+        lease: Duration,
+        now: Instant,
+    ) -> io::Result<Self> {
+        let awaited = store.as_deref().map_or(Ok(HashMap::new()), load)?;
+        // Clients go by the lease that they were given until they hear of the restart.
+        let leases = awaited.values().map(|record| record.lease);
+        let grace = leases.fold(lease, Duration::max);
+        if !awaited.is_empty() {
+            let (count, seconds) = (awaited.len(), grace.as_secs());
+            tracing::info!("{count} NFSv4 client(s) have up to {seconds} s to reclaim their state");
+        }
+        Ok(Self {
+            store,
+            lease,
+            awaited: highest(&awaited, false).into(),
+            awaited_courtesy: highest(&awaited, true).into(),
+            was_reclaimed: false.into(),
+            table: Mutex::new(RecordTable {
+                awaited,
+                present: HashMap::new(),
+                started: now,
+                grace,
+            }),
+        })
+    }
+
+    pub(super) fn is_in_grace(&self) -> bool {
+        // Records move only from the first of these to the second, so this order misses none.
+        self.awaited_courtesy.load(SeqCst) != 0 || self.awaited.load(SeqCst) != 0
+    }
+
+    /// Fails while a client of at least this level is awaited. Otherwise tells whether courtesy
+    /// clients of such a level have records, which [`Self::make_way_for`] must remove.
+    pub(super) fn check_way(&self, level: ReclaimLevel) -> Result<bool> {
+        let is_awaited = |highest: &AtomicU8| highest.load(SeqCst) >= level as u8;
+        // Records move only from the first of these to the second, so this order misses none.
+        let has_courtesy_records = is_awaited(&self.awaited_courtesy);
+        if is_awaited(&self.awaited) {
+            return Err(Error::Grace);
+        }
+        Ok(has_courtesy_records)
+    }
+
+    pub(super) fn make_way_for(&self, level: ReclaimLevel) -> Result {
+        let mut table = self.table.lock();
+        if self.check_way(level)? {
+            let collides = |_: &Name, it: &mut Record| it.is_courtesy && it.level >= level;
+            for (name, record) in table.awaited.extract_if(collides) {
+                self.erase(&name, Some(record));
+            }
+            self.publish(&table);
+        }
+        Ok(())
+    }
+
+    /// Checks that `client` may reclaim something of this level.
+    pub(super) fn check_reclaim(&self, client: &Client, level: ReclaimLevel) -> Result {
+        let mut table = self.table.lock();
+        // A record of format 1 goes to the first client of its name that reclaims.
+        let format_1 = client.name.without_server();
+        let (name, old) = [&client.name, &format_1]
+            .into_iter()
+            .find_map(|name| Some((name, *table.awaited.get(name)?)))
+            .filter(|_| !client.recovery.is_complete())
+            .ok_or(Error::NoGrace)?;
+        if old.level < level {
+            return Err(Error::ReclaimBad);
+        }
+        // From here on others must wait for it, also after a further restart.
+        let new = Record {
+            is_courtesy: false,
+            ..old
+        };
+        if (&client.name, new) != (name, old) {
+            self.insert(&client.name, Some(new));
+            self.erase(name, table.awaited.remove(name));
+            table.awaited.insert(client.name.clone(), new);
+            self.publish(&table);
+        }
+        self.was_reclaimed.store(true, SeqCst);
+        Ok(())
+    }
+
+    /// RECLAIM_COMPLETE. `held` says what the client holds, here and below.
+    pub(super) fn complete(&self, client: &Client, held: impl FnOnce() -> ReclaimLevel) -> Result {
+        if client.recovery.is_complete.swap(true, SeqCst) {
+            return Err(Error::CompleteAlready);
+        }
+        let mut table = self.table.lock();
+        if let Some((name, record)) = table.awaited.remove_entry(&client.name) {
+            table.present.insert(name, (client.id, record));
+        }
+        self.rewrite(&mut table, client, held);
+        // A record of format 1 is left only for a namesake on the other transport to reclaim.
+        if !client.name.may_have_namesake() {
+            let format_1 = client.name.without_server();
+            self.erase(&format_1, table.awaited.remove(&format_1));
+        }
+        self.publish(&table);
+        Ok(())
+    }
+
+    /// Makes the record of `client` say just what it holds.
+    pub(super) fn settle(&self, client: &Client, held: impl FnOnce() -> ReclaimLevel) {
+        if client.recovery.is_complete() {
+            self.rewrite(&mut self.table.lock(), client, held);
+        }
+    }
+
+    /// Takes away the right to reclaim from a client that is gone.
+    pub(super) fn remove(&self, client: &Client) {
+        let mut table = self.table.lock();
+        // Its successor may have written a record under the same name by now.
+        if matches!(table.present.get(&client.name), Some((id, _)) if *id == client.id) {
+            let record = table.present.remove(&client.name).map(|(_, record)| record);
+            self.erase(&client.name, record);
+        }
+        self.erase(&client.name, table.awaited.remove(&client.name));
+        self.publish(&table);
+    }
+
+    /// Ends the grace period if it is over. Steady reclaims can make it up to twice as long.
+    pub(super) fn sweep(&self, now: Instant) {
+        if !self.is_in_grace() {
+            return;
+        }
+        let mut table = self.table.lock();
+        let periods = 1 + u32::from(self.was_reclaimed.swap(false, SeqCst));
+        if now.duration_since(table.started) < table.grace * periods {
+            return;
+        }
+        let count = table.awaited.len();
+        tracing::warn!("{count} NFSv4 client(s) did not reclaim their state in time, and lose it");
+        for (name, record) in table.awaited.drain() {
+            self.erase(&name, Some(record));
+        }
+        self.publish(&table);
+    }
+
+    fn rewrite(
+        &self,
+        table: &mut RecordTable,
+        client: &Client,
+        held: impl FnOnce() -> ReclaimLevel,
+    ) {
+        // From here on a call that raises the level waits for us, so `held` misses nothing.
+        client.recovery.recorded.store(0, SeqCst);
+        if client.lease.has_ended() {
+            return;
+        }
+        let (name, level) = (&client.name, held());
+        let new = (level != ReclaimLevel::Nothing).then_some(Record {
+            level,
+            lease: self.lease,
+            is_courtesy: client.lease.is_courtesy(),
+        });
+        let old = table.present.remove(name).map(|(_, record)| record);
+        if let Some(record) = new {
+            table.present.insert(name.clone(), (client.id, record));
+        }
+        if new != old {
+            self.insert(name, new);
+            self.erase(name, old);
+        }
+        client.recovery.recorded.store(level as u8, SeqCst);
+    }
+
+    fn insert(&self, name: &Name, record: Option<Record>) {
+        if let (Some(store), Some(record)) = (&self.store, record)
+            && let Err(error) = store.insert(&record.encode(name))
+        {
+            tracing::warn!("a client will lose its locks if the server restarts: {error}");
+        }
+    }
+
+    fn erase(&self, name: &Name, record: Option<Record>) {
+        if let (Some(store), Some(record)) = (&self.store, record)
+            && let Err(error) = store.remove(&record.encode(name))
+        {
+            tracing::error!("cannot remove a client's record from the state directory: {error}");
+        }
+    }
+
+    fn publish(&self, table: &RecordTable) {
+        let was_in_grace = self.is_in_grace();
+        self.awaited.store(highest(&table.awaited, false), SeqCst);
+        let courtesy = highest(&table.awaited, true);
+        self.awaited_courtesy.store(courtesy, SeqCst);
+        if was_in_grace && !self.is_in_grace() {
+            tracing::info!("the grace period is over");
+        }
+    }
+}
+
+/// Reads the records, and removes those that a crash left beside their replacement.
+fn load(store: &dyn Store) -> io::Result<HashMap<Name, Record>> {
+    let mut records = HashMap::new();
+    for bytes in store.load()? {
+        let Some((name, record)) = Record::decode(&bytes) else {
+            // Its client cannot reclaim now, so it must not be able to after the next restart.
+            store.remove(&bytes)?;
+            continue;
+        };
+        let kept = records.entry(name.clone()).or_insert(record);
+        if *kept != record {
+            store.remove(&record.min(*kept).encode(&name))?;
+            *kept = record.max(*kept);
+        }
+    }
+    Ok(records)
+}
+
+fn highest(records: &HashMap<Name, Record>, is_courtesy: bool) -> u8 {
+    let records = records.values().filter(|it| it.is_courtesy == is_courtesy);
+    records.map(|it| it.level as u8).max().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests;

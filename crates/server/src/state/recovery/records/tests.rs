@@ -1,0 +1,228 @@
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::*;
+use crate::state::client::{ServerOwner, Unreachable};
+
+const LEASE: Duration = Duration::from_secs(90);
+const SECOND: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Default)]
+struct Disk(Arc<Mutex<BTreeSet<Vec<u8>>>>);
+
+impl Store for Disk {
+    fn load(&self) -> io::Result<Vec<Vec<u8>>> {
+        Ok(self.0.lock().iter().cloned().collect())
+    }
+
+    fn insert(&self, record: &[u8]) -> io::Result<()> {
+        self.0.lock().insert(record.to_vec());
+        Ok(())
+    }
+
+    fn remove(&self, record: &[u8]) -> io::Result<()> {
+        self.0.lock().remove(record);
+        Ok(())
+    }
+}
+
+impl Disk {
+    /// As a server left it whose clients held this much.
+    fn after(levels: &[(&str, ReclaimLevel)]) -> Self {
+        let disk = Self::default();
+        let records = disk.start();
+        for &(owner, level) in levels {
+            take(&records, &client(owner), level);
+        }
+        disk
+    }
+
+    fn start(&self) -> Records {
+        Records::open(Some(Box::new(self.clone())), LEASE, Instant::now()).unwrap()
+    }
+}
+
+fn client(owner: &str) -> Client {
+    client_of(ServerOwner::Main, owner)
+}
+
+fn client_of(server: ServerOwner, owner: &str) -> Client {
+    let name = Name {
+        server,
+        owner: owner.as_bytes().into(),
+        principal: Some(0),
+    };
+    Client::new(1, name, [192, 0, 2, 1].into(), Arc::new(Unreachable))
+}
+
+fn take(records: &Records, client: &Client, level: ReclaimLevel) {
+    records.complete(client, || ReclaimLevel::Nothing).unwrap();
+    if client.recovery.must_raise(level) {
+        records.settle(client, || level);
+    }
+}
+
+fn sweep_at(records: &Records, since_start: Duration) {
+    let started = records.table.lock().started;
+    records.sweep(started + since_start);
+}
+
+fn reclaim(records: &Records, owner: &str) -> Result {
+    records.check_reclaim(&client(owner), ReclaimLevel::Locks)
+}
+
+/// The client "a" of user 0, with locks and a lease of 90 s.
+const FORMAT_1: &[u8] = b"\0\0\0\x01\0\0\0\x03\0\0\0\x5a\0\0\0\x01\0\0\0\0\0\0\0\x01a\0\0\0";
+
+#[test]
+fn the_format_is_the_one_already_on_disk() {
+    let disk = Disk::default();
+    take(
+        &disk.start(),
+        &client_of(ServerOwner::Rdma, "a"),
+        ReclaimLevel::Locks,
+    );
+    let stored = [b"\0\0\0\x02", &FORMAT_1[4..], b"\0\0\0\x01\0\0\0\0"].concat();
+    assert_eq!(disk.load().unwrap(), [stored]);
+}
+
+#[test]
+fn a_linux_clients_record_of_format_1_goes_to_the_transport_that_reclaims() {
+    let (main, rdma) = (ServerOwner::Main, ServerOwner::Rdma);
+    for servers in [[main, rdma], [rdma, main]] {
+        let disk = Disk::default();
+        let stored = [&FORMAT_1[..20], b"\0\0\0\x0fLinux NFSv4.2 a\0"].concat();
+        disk.insert(&stored).unwrap();
+        let records = disk.start();
+        let [holder, newcomer] = servers.map(|it| client_of(it, "Linux NFSv4.2 a"));
+        records
+            .complete(&newcomer, || ReclaimLevel::Nothing)
+            .unwrap();
+        let too_late = records.check_reclaim(&newcomer, ReclaimLevel::Locks);
+        assert_eq!(too_late, Err(Error::NoGrace));
+        assert_eq!(records.check_reclaim(&holder, ReclaimLevel::Locks), Ok(()));
+        assert_eq!(
+            disk.start().check_reclaim(&holder, ReclaimLevel::Locks),
+            Ok(())
+        );
+        records.complete(&holder, || ReclaimLevel::Locks).unwrap();
+        assert!(!records.is_in_grace());
+        assert_eq!(disk.load().unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn another_clients_record_of_format_1_is_awaited_only_until_it_completes() {
+    let disk = Disk::default();
+    disk.insert(FORMAT_1).unwrap();
+    let records = disk.start();
+    assert!(records.is_in_grace());
+    records
+        .complete(&client("a"), || ReclaimLevel::Nothing)
+        .unwrap();
+    assert!(!records.is_in_grace() && disk.load().unwrap().is_empty());
+}
+
+#[test]
+fn there_is_no_grace_period_for_clients_that_held_nothing() {
+    let records = Disk::after(&[("a", ReclaimLevel::Nothing)]).start();
+    assert!(!records.is_in_grace());
+    assert_eq!(reclaim(&records, "a"), Err(Error::NoGrace));
+}
+
+#[test]
+fn grace_narrows_and_ends_as_the_known_clients_finish() {
+    let records = Disk::after(&[("a", ReclaimLevel::Locks), ("b", ReclaimLevel::Opens)]).start();
+    assert_eq!(reclaim(&records, "a"), Ok(()));
+    assert_eq!(reclaim(&records, "b"), Err(Error::ReclaimBad));
+    assert_eq!(reclaim(&records, "c"), Err(Error::NoGrace));
+    take(&records, &client("c"), ReclaimLevel::Nothing);
+    assert_eq!(records.make_way_for(ReclaimLevel::Locks), Err(Error::Grace));
+
+    records
+        .complete(&client("a"), || ReclaimLevel::Locks)
+        .unwrap();
+    assert_eq!(reclaim(&records, "a"), Err(Error::NoGrace));
+    assert_eq!(records.make_way_for(ReclaimLevel::Delegations), Ok(()));
+    assert!(records.is_in_grace());
+    take(&records, &client("b"), ReclaimLevel::Nothing);
+    assert!(!records.is_in_grace());
+}
+
+#[test]
+fn a_client_that_lost_its_lease_cannot_reclaim() {
+    let disk = Disk::after(&[("b", ReclaimLevel::Locks)]);
+    let (records, a) = (disk.start(), client("a"));
+    take(&records, &a, ReclaimLevel::Locks);
+    records.remove(&a);
+    assert_eq!(reclaim(&disk.start(), "a"), Err(Error::NoGrace));
+}
+
+#[test]
+fn a_client_that_missed_one_grace_period_cannot_reclaim_in_the_next() {
+    let disk = Disk::after(&[("a", ReclaimLevel::Locks), ("b", ReclaimLevel::Locks)]);
+    let records = disk.start();
+    records
+        .complete(&client("b"), || ReclaimLevel::Locks)
+        .unwrap();
+    sweep_at(&records, LEASE - SECOND);
+    assert_eq!(reclaim(&disk.start(), "a"), Ok(()));
+    sweep_at(&records, LEASE);
+    assert!(!records.is_in_grace());
+    let next = disk.start();
+    assert_eq!(reclaim(&next, "a"), Err(Error::NoGrace));
+    assert_eq!(reclaim(&next, "b"), Ok(()));
+}
+
+#[test]
+fn steady_reclaims_prolong_grace_but_not_for_ever() {
+    let records = Disk::after(&[("a", ReclaimLevel::Locks)]).start();
+    for (time, goes_on) in [
+        (LEASE, true),
+        (LEASE * 2 - SECOND, true),
+        (LEASE * 2, false),
+    ] {
+        reclaim(&records, "a").unwrap();
+        sweep_at(&records, time);
+        assert_eq!(records.is_in_grace(), goes_on);
+    }
+}
+
+#[test]
+fn grace_lasts_for_the_lease_that_clients_were_given() {
+    let disk = Disk::after(&[("a", ReclaimLevel::Locks)]);
+    let records = Records::open(Some(Box::new(disk)), SECOND, Instant::now()).unwrap();
+    sweep_at(&records, LEASE - SECOND);
+    assert!(records.is_in_grace());
+}
+
+#[test]
+fn a_record_goes_once_its_client_has_held_nothing_for_a_whole_review() {
+    let disk = Disk::default();
+    let (records, a) = (disk.start(), client("a"));
+    take(&records, &a, ReclaimLevel::Locks);
+    assert!(!a.recovery.may_lower(ReclaimLevel::Nothing));
+    assert!(a.recovery.may_lower(ReclaimLevel::Nothing));
+    records.settle(&a, || ReclaimLevel::Nothing);
+    assert!(disk.load().unwrap().is_empty());
+}
+
+#[test]
+fn leftovers_of_a_crash_and_unreadable_records_are_removed() {
+    let disk = Disk::after(&[("a", ReclaimLevel::Locks)]);
+    let lower = Disk::after(&[("a", ReclaimLevel::Opens)]).load().unwrap();
+    disk.insert(&lower[0]).unwrap();
+    disk.insert(b"\0\0\0\x02").unwrap();
+    assert_eq!(reclaim(&disk.start(), "a"), Ok(()));
+    assert_eq!(disk.load().unwrap().len(), 1);
+}
+
+#[test]
+fn without_a_store_clients_work_but_never_reclaim() {
+    let records = Records::open(None, LEASE, Instant::now()).unwrap();
+    let a = client("a");
+    assert!(!a.recovery.is_complete());
+    assert_eq!(reclaim(&records, "a"), Err(Error::NoGrace));
+    take(&records, &a, ReclaimLevel::Locks);
+    assert!(a.recovery.is_complete());
+}

@@ -1,0 +1,110 @@
+//! Ending a client, and freeing what it held.
+//!
+//! A client ends at once, without any I/O. Its record is removed next, and then its state is freed
+//! file by file, each export at its own pace. Whoever finds some of that state in the way frees that
+//! one file itself, and so waits for nothing that lies elsewhere.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use flitfs_runtime::BoxFuture;
+use futures_util::future::join_all;
+use futures_util::{FutureExt, StreamExt, stream};
+
+use super::locks::FileLocks;
+use super::reaper::Task;
+use super::stateids::Entry;
+use super::{Client, Error, Result, State};
+use crate::export::FileId;
+
+impl State {
+    /// Ends a client whatever its lease says, as when it has restarted. This does not wait.
+    pub(crate) fn end_client(&self, client: &Arc<Client>) {
+        if client.lease.end() {
+            self.retire(client);
+        }
+    }
+
+    /// Starts to free what a client held, whose lease has just been ended.
+    pub(super) fn retire(&self, client: &Arc<Client>) {
+        self.recovery.remove(client);
+        self.leased.write().remove(&client.id);
+        self.ended.write().insert(client.id, client.clone());
+        client.protocol.ended(client);
+        self.post(Task::Release(client.clone()));
+    }
+
+    /// Frees all that a client held which has ended.
+    pub(super) async fn release_client(&self, client: &Client) {
+        let mut files: HashSet<FileId> = self.stateids().files_of(client.id).collect();
+        files.extend(client.locks.files());
+        for_each_file(files, |file| self.release_file(client, file)).await;
+        self.ended.write().remove(&client.id);
+        _ = client.released.set(());
+    }
+
+    /// Frees what clients that have ended still hold of `file`. No write of theirs lands afterwards.
+    pub(super) async fn release_ended(&self, asker: &Client, file: FileId) -> Result {
+        let ended: Vec<_> = self.ended.read().values().cloned().collect();
+        for client in ended {
+            if self.stateids().holds(client.id, &file) {
+                self.release_file_for(asker, &client, file).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Like [`Self::release_file`], within a call of `asker`. It gives up if `asker` ends too: the
+    /// changes that it waits for may then be waiting for this call, or include it.
+    pub(super) async fn release_file_for(
+        &self,
+        asker: &Client,
+        client: &Client,
+        file: FileId,
+    ) -> Result {
+        tokio::select! {
+            biased;
+            () = self.recovery.removed(asker) => return Err(Error::Expired),
+            () = client.changes.wait(&file) => {}
+        }
+        self.release_file(client, file).await;
+        Ok(())
+    }
+
+    /// Frees what a client that has ended held of `file`. Several may ask for that at once.
+    pub(super) async fn release_file(&self, client: &Client, file: FileId) {
+        self.recovery.removed(client).await;
+        client.changes.wait(&file).await;
+        let mut locks = self.locks.of(file).await;
+        locks.release_client(client.id).await;
+        let entries = self.stateids.write().remove_all(client.id, &file);
+        release_entries(locks, entries).await;
+    }
+}
+
+/// Releases the locks and closes the files behind entries that were taken out of the table.
+pub(super) async fn release_entries(mut locks: FileLocks<'_>, entries: Vec<Entry>) {
+    for owner in entries.iter().filter_map(Entry::lock_owner) {
+        locks.release_owner(&owner).await;
+    }
+    drop(locks);
+    for entry in entries {
+        entry.close().await;
+    }
+}
+
+/// Runs `visit` on each file, in such a way that no export waits for another.
+pub(super) fn for_each_file<'a, F: Future<Output = ()> + Send + 'a>(
+    files: impl IntoIterator<Item = FileId>,
+    visit: impl Fn(FileId) -> F + Copy + Send + 'a,
+) -> BoxFuture<'a, ()> {
+    let mut exports: HashMap<u32, Vec<FileId>> = HashMap::new();
+    for file in files {
+        exports.entry(file.export()).or_default().push(file);
+    }
+    let visit_all = |files| stream::iter(files).for_each_concurrent(FILES_AT_ONCE, visit);
+    Box::pin(join_all(exports.into_values().map(visit_all)).map(drop))
+}
+
+/// For one client in one export.
+const FILES_AT_ONCE: usize = 32;

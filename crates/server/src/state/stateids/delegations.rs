@@ -1,0 +1,225 @@
+//! Read delegations (RFC 5661 §10.4): granted, recalled, and then returned or revoked.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use flitfs_fs::Watch;
+use flitfs_nfs::v3::Handle;
+use flitfs_nfs::v4::Stateid;
+use foldhash::fast::RandomState;
+
+use super::{Entry, Grant, Kind, Number, Share, StateidLookup, StateidTable};
+use crate::export::FileId;
+use crate::state::client::{Client, ClientId};
+use crate::state::{Error, Result};
+
+pub(in crate::state) struct Delegation {
+    pub(in crate::state) handle: Handle,
+    /// The client may read, and open for real, after the file has lost its last name.
+    pub(in crate::state) grant: Grant,
+    /// While this lasts, local processes cannot write to the file.
+    pub(in crate::state) watch: Option<Watch>,
+}
+
+impl Delegation {
+    pub(in crate::state) async fn close(self) {
+        drop(self.watch);
+        self.grant.close().await;
+    }
+}
+
+/// Why a file is not delegated.
+#[derive(Clone, Copy)]
+pub(crate) enum NoDelegation {
+    Contention,
+    Resource,
+}
+
+/// A recall that is to be sent.
+pub(in crate::state) struct Recall {
+    pub(in crate::state) client: Arc<Client>,
+    pub(in crate::state) stateid: Stateid,
+    pub(in crate::state) handle: Handle,
+}
+
+/// When files were last recalled. Those that share a bucket share their fate.
+pub(super) struct Contention {
+    recalled: Box<[Option<Instant>]>,
+    hasher: RandomState,
+}
+
+impl Contention {
+    pub(super) fn new() -> Self {
+        Self {
+            recalled: vec![None; CONTENTION_BUCKETS].into(),
+            hasher: RandomState::default(),
+        }
+    }
+
+    fn bucket(&self, file: &FileId) -> usize {
+        self.hasher.hash_one(file) as usize % CONTENTION_BUCKETS
+    }
+
+    fn is_recent(&self, file: &FileId, now: Instant) -> bool {
+        self.recalled[self.bucket(file)].is_some_and(|at| now.duration_since(at) < COOLING)
+    }
+}
+
+impl StateidTable {
+    pub(in crate::state) fn check_delegable(
+        &self,
+        client: &Client,
+        id: &FileId,
+        now: Instant,
+    ) -> Result<(), NoDelegation> {
+        let is_contended = self.files.get(id).is_none_or(|file| {
+            !file.shares.allow(Share::DELEGATED) || file.delegations.contains_key(&client.id)
+        });
+        if is_contended || self.contention.is_recent(id, now) || self.is_being_recalled(id) {
+            return Err(NoDelegation::Contention);
+        }
+        let own = self.clients.get(&client.id).map_or(0, |it| it.delegations);
+        let is_full = self.is_full_of_delegations()
+            || own >= CLIENT_DELEGATIONS_MAX
+            || self.check_room(client).is_err();
+        if is_full || client.has_revoked() {
+            return Err(NoDelegation::Resource);
+        }
+        Ok(())
+    }
+
+    /// [`Self::check_delegable`] must have passed since the table was locked.
+    pub(in crate::state) fn delegate(
+        &mut self,
+        client: &Arc<Client>,
+        file: FileId,
+        delegation: Delegation,
+    ) -> Stateid {
+        let number = self.add(client, file, Kind::Delegation(delegation));
+        self.delegations.insert(number, None);
+        self.advance(number).expect("it was just added")
+    }
+
+    pub(in crate::state) fn is_delegated(&self, file: &FileId) -> bool {
+        (self.files.get(file)).is_some_and(|file| !file.delegations.is_empty())
+    }
+
+    /// The clients that have a delegation of `file`.
+    pub(in crate::state) fn delegates(&self, file: &FileId) -> Vec<Arc<Client>> {
+        let file = self.files.get(file).into_iter();
+        let numbers = file.flat_map(|it| it.delegations.values());
+        numbers.map(|it| self.entries[it].client.clone()).collect()
+    }
+
+    pub(in crate::state) fn has_recalled(&self, client: ClientId) -> bool {
+        let mut recalled = self.delegations.iter().filter(|(_, since)| since.is_some());
+        recalled.any(|(number, _)| self.entries[number].client.id == client)
+    }
+
+    pub(in crate::state) fn is_full_of_delegations(&self) -> bool {
+        self.delegations.len() >= DELEGATIONS_MAX
+    }
+
+    /// All of a file's delegations are recalled together, so any one tells.
+    fn is_being_recalled(&self, file: &FileId) -> bool {
+        let any = (self.files.get(file)).and_then(|file| file.delegations.values().next());
+        any.is_some_and(|number| self.delegations[number].is_some())
+    }
+
+    /// The file of each delegation, and its client.
+    pub(in crate::state) fn delegated(&self) -> Vec<(FileId, ClientId)> {
+        let entries = self.delegations.keys().map(|number| &self.entries[number]);
+        let live = entries.filter(|entry| matches!(entry.kind, Kind::Delegation(_)));
+        live.map(|entry| (entry.file, entry.client.id)).collect()
+    }
+
+    /// The open file behind a delegation.
+    pub(crate) fn delegation(&self, at: StateidLookup) -> Result<&Grant> {
+        match &self.find(at)?.1.kind {
+            Kind::Delegation(delegation) => Ok(&delegation.grant),
+            _ => Err(Error::BadStateid),
+        }
+    }
+
+    /// Starts the recall of a file's delegations, unless it has started.
+    #[must_use]
+    pub(in crate::state) fn recall(&mut self, id: &FileId, now: Instant) -> Vec<Recall> {
+        let mut recalls = Vec::new();
+        let Some(file) = self.files.get(id).filter(|_| !self.is_being_recalled(id)) else {
+            return recalls;
+        };
+        for &number in file.delegations.values() {
+            let entry = &self.entries[&number];
+            if let Kind::Delegation(Delegation { handle, .. }) = entry.kind {
+                self.delegations.insert(number, Some(now));
+                recalls.push(Recall {
+                    client: entry.client.clone(),
+                    stateid: self.stateid(number, entry.seqid),
+                    handle,
+                });
+            }
+        }
+        self.contention.recalled[self.contention.bucket(id)] = Some(now);
+        recalls
+    }
+
+    /// Takes the watch off `client`'s delegation of a file, which it is about to write to itself.
+    pub(in crate::state) fn unwatch(&mut self, client: ClientId, file: &FileId) -> Option<Watch> {
+        let number = self.files.get(file)?.delegations.get(&client)?;
+        match &mut self.entries.get_mut(number)?.kind {
+            Kind::Delegation(delegation) => delegation.watch.take(),
+            _ => None,
+        }
+    }
+
+    /// DELEGRETURN.
+    pub(in crate::state) fn take_back(&mut self, at: StateidLookup) -> Result<Entry> {
+        self.delegation(at)?;
+        Ok(self.remove(super::number(at.stateid)))
+    }
+
+    /// Gives these clients `time` more to return what was recalled from them.
+    pub(in crate::state) fn prolong_recalls(
+        &mut self,
+        is_paused: impl Fn(ClientId) -> bool,
+        time: Duration,
+    ) {
+        for (number, recalled) in &mut self.delegations {
+            if let Some(recalled) = recalled
+                && is_paused(self.entries[number].client.id)
+            {
+                *recalled += time;
+            }
+        }
+    }
+
+    /// The delegations that were recalled more than a lease ago (§10.4.5), and their clients.
+    pub(in crate::state) fn overdue(
+        &self,
+        now: Instant,
+        lease: Duration,
+    ) -> Vec<(Arc<Client>, Number)> {
+        let is_late = |recalled: Instant| now.duration_since(recalled) > lease;
+        let late = (self.delegations.iter()).filter(|(_, recalled)| recalled.is_some_and(is_late));
+        late.map(|(number, _)| (self.entries[number].client.clone(), *number))
+            .collect()
+    }
+
+    pub(in crate::state) fn revoke(&mut self, number: Number) -> Option<Delegation> {
+        self.delegations.get_mut(&number)?.take()?;
+        let mut entry = self.detach(number);
+        let kind = std::mem::replace(&mut entry.kind, Kind::Revoked);
+        self.attach(number, entry);
+        match kind {
+            Kind::Delegation(delegation) => Some(delegation),
+            _ => None,
+        }
+    }
+}
+
+const DELEGATIONS_MAX: usize = 4096;
+const CLIENT_DELEGATIONS_MAX: usize = 2048;
+const CONTENTION_BUCKETS: usize = 4096;
+/// How long a file is not delegated again after a recall, so that its writer gets a turn.
+const COOLING: Duration = Duration::from_secs(30);

@@ -1,0 +1,358 @@
+//! What each stateid stands for (RFC 5661 §8.2).
+//!
+//! All bookkeeping is in [`StateidTable::attach`] and [`StateidTable::detach`], so an entry is changed by
+//! taking it out and putting it back. Nothing here does I/O or reads a clock: an entry that is
+//! removed goes to the caller, who releases it after unlocking the table.
+
+mod delegations;
+mod opens;
+mod shares;
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
+
+use flitfs_nfs::v4::Stateid;
+
+use self::delegations::Contention;
+pub(crate) use self::delegations::NoDelegation;
+pub(super) use self::delegations::{Delegation, Recall};
+use self::opens::Open;
+pub(crate) use self::opens::{Grant, Opening};
+use self::shares::Shares;
+pub(crate) use self::shares::{Io, Share};
+use super::client::{Client, ClientId};
+use super::locks::LockOwner;
+use super::{Error, ReclaimLevel, Result, limits};
+use crate::export::{FileId, OpenFile};
+
+pub(crate) struct StateidTable {
+    /// Starts each stateid, and differs for each run of the server.
+    boot: [u8; 4],
+    last: Number,
+    entries: foldhash::HashMap<Number, Entry>,
+    clients: foldhash::HashMap<ClientId, ClientEntries>,
+    files: foldhash::HashMap<FileId, File>,
+    /// Every delegation that is not yet returned or freed, and when it was recalled.
+    delegations: foldhash::HashMap<Number, Option<Instant>>,
+    contention: Contention,
+}
+
+/// The rest of a stateid. It is never used twice, and is valid only in its own client's sessions.
+type Number = u64;
+
+pub(super) struct Entry {
+    client: Arc<Client>,
+    file: FileId,
+    seqid: u32,
+    kind: Kind,
+}
+
+enum Kind {
+    Open(Open),
+    Locks {
+        open: Number,
+        owner: Arc<[u8]>,
+    },
+    Delegation(Delegation),
+    /// A delegation that was taken away, until the client acknowledges that.
+    Revoked,
+}
+
+impl Entry {
+    /// The owner of the locks that it stands for, if it does.
+    pub(super) fn lock_owner(&self) -> Option<LockOwner> {
+        let Kind::Locks { owner, .. } = &self.kind else {
+            return None;
+        };
+        Some(LockOwner::new(&self.client, owner.clone()))
+    }
+
+    /// Ends its watch and closes its files.
+    pub(super) async fn close(self) {
+        match self.kind {
+            Kind::Open(open) => Grant::close_all([open.reader, open.writer]).await,
+            Kind::Delegation(delegation) => delegation.close().await,
+            Kind::Locks { .. } | Kind::Revoked => {}
+        }
+    }
+
+    /// What keeps its file alive without a name, if anything does.
+    fn pin(&self) -> Option<&Arc<OpenFile>> {
+        let grants = match &self.kind {
+            Kind::Open(open) => [open.reader.as_ref(), open.writer.as_ref()],
+            Kind::Delegation(delegation) => [Some(&delegation.grant), None],
+            Kind::Locks { .. } | Kind::Revoked => return None,
+        };
+        let mut files = grants.into_iter().flatten().map(|grant| &grant.file);
+        files.find(|file| file.is_held())
+    }
+}
+
+/// One client's entries.
+#[derive(Default)]
+struct ClientEntries {
+    numbers: foldhash::HashSet<Number>,
+    opens: HashMap<(FileId, Arc<[u8]>), Number>,
+    lockers: HashMap<(FileId, Arc<[u8]>), Number>,
+    denying_opens: usize,
+    delegations: usize,
+    revoked: usize,
+    /// How many of them have an [`Entry::pin`].
+    pins: usize,
+}
+
+/// One file's entries.
+#[derive(Default)]
+struct File {
+    /// Opens that are under way.
+    reservations: usize,
+    shares: Shares,
+    /// The entries that have an [`Entry::pin`].
+    pins: BTreeSet<Number>,
+    delegations: foldhash::HashMap<ClientId, Number>,
+    /// Every entry, by its client.
+    numbers: BTreeSet<(ClientId, Number)>,
+}
+
+impl StateidTable {
+    pub(super) fn new(boot: [u8; 4]) -> Self {
+        Self {
+            boot,
+            last: 0,
+            entries: Default::default(),
+            clients: Default::default(),
+            files: Default::default(),
+            delegations: Default::default(),
+            contention: Contention::new(),
+        }
+    }
+
+    pub(crate) fn holds_any(&self, client: ClientId) -> bool {
+        self.clients.contains_key(&client)
+    }
+
+    pub(super) fn holds(&self, client: ClientId, file: &FileId) -> bool {
+        self.numbers_of(client, file).next().is_some()
+    }
+
+    /// For how many of `client`'s stateids the back end keeps a file open.
+    pub(super) fn pins(&self, client: ClientId) -> usize {
+        self.clients.get(&client).map_or(0, |it| it.pins)
+    }
+
+    /// The file of each of `client`'s stateids.
+    pub(super) fn files_of(&self, client: ClientId) -> impl Iterator<Item = FileId> {
+        let numbers = self
+            .clients
+            .get(&client)
+            .into_iter()
+            .flat_map(|it| &it.numbers);
+        numbers.map(|number| self.entries[number].file)
+    }
+
+    /// What `client` would be allowed to reclaim after a restart.
+    pub(super) fn reclaim_level(&self, client: ClientId) -> ReclaimLevel {
+        match self.clients.get(&client) {
+            None => ReclaimLevel::Nothing,
+            // It may think that it holds more than it does (§8.4.3).
+            Some(it) if it.revoked > 0 => ReclaimLevel::Nothing,
+            Some(it) if it.denying_opens + it.lockers.len() > 0 => ReclaimLevel::Locks,
+            Some(it) if it.delegations > 0 => ReclaimLevel::Delegations,
+            Some(_) => ReclaimLevel::Opens,
+        }
+    }
+
+    /// TEST_STATEID.
+    pub(crate) fn test(&self, client: ClientId, stateid: Stateid) -> Result {
+        self.find_anywhere(client, stateid).map(|_| ())
+    }
+
+    /// Checks that `stateid` is of a kind that can be freed. Returns the file and the owner that
+    /// must have no lock on it, or `None` for a revoked delegation.
+    pub(super) fn check_free(
+        &self,
+        client: ClientId,
+        stateid: Stateid,
+    ) -> Result<Option<(FileId, LockOwner)>> {
+        let entry = match self.find_anywhere(client, stateid) {
+            Err(Error::Revoked) => return Ok(None),
+            found => found?.1,
+        };
+        Ok(Some((
+            entry.file,
+            entry.lock_owner().ok_or(Error::LocksHeld)?,
+        )))
+    }
+
+    /// Removes a stateid that holds nothing.
+    pub(super) fn free(&mut self, client: ClientId, stateid: Stateid) -> Result {
+        self.check_free(client, stateid)?;
+        self.remove(number(stateid));
+        Ok(())
+    }
+
+    /// Removes all that `client` has of `file`.
+    #[must_use]
+    pub(super) fn remove_all(&mut self, client: ClientId, file: &FileId) -> Vec<Entry> {
+        let numbers: Vec<_> = self.numbers_of(client, file).collect();
+        numbers.into_iter().map(|it| self.remove(it)).collect()
+    }
+
+    /// §8.2.4.
+    fn find_anywhere(&self, client: ClientId, stateid: Stateid) -> Result<(Number, &Entry)> {
+        let number = number(stateid);
+        let entry = (self.entries.get(&number))
+            .filter(|entry| stateid.other.starts_with(&self.boot) && entry.client.id == client)
+            .ok_or(Error::BadStateid)?;
+        match stateid.seqid.wrapping_sub(entry.seqid).cast_signed() {
+            _ if matches!(entry.kind, Kind::Revoked) => Err(Error::Revoked),
+            _ if stateid.seqid == 0 => Ok((number, entry)),
+            0 => Ok((number, entry)),
+            ..0 => Err(Error::OldStateid),
+            1.. => Err(Error::BadStateid),
+        }
+    }
+
+    fn find(&self, at: StateidLookup) -> Result<(Number, &Entry)> {
+        let (number, entry) = self.find_anywhere(at.client, at.stateid)?;
+        (entry.file == at.file)
+            .then_some((number, entry))
+            .ok_or(Error::BadStateid)
+    }
+
+    fn stateid(&self, number: Number, seqid: u32) -> Stateid {
+        let mut other = [0; 12];
+        other[..4].copy_from_slice(&self.boot);
+        other[4..].copy_from_slice(&number.to_be_bytes());
+        Stateid { seqid, other }
+    }
+
+    /// Counts a change to an entry, and returns its stateid as it is now.
+    fn advance(&mut self, number: Number) -> Result<Stateid> {
+        let entry = self.entries.get_mut(&number).ok_or(Error::BadStateid)?;
+        entry.seqid = entry.seqid.checked_add(1).unwrap_or(1);
+        let seqid = entry.seqid;
+        Ok(self.stateid(number, seqid))
+    }
+
+    pub(super) fn check_room(&self, client: &Client) -> Result {
+        if client.lease.has_ended() {
+            return Err(Error::Expired);
+        }
+        let holder = self.clients.get(&client.id);
+        limits::CLIENT_STATEIDS.check(holder.map_or(0, |it| it.numbers.len()))?;
+        Ok(limits::STATEIDS.check(self.entries.len())?)
+    }
+
+    fn add(&mut self, client: &Arc<Client>, file: FileId, kind: Kind) -> Number {
+        self.last += 1;
+        let entry = Entry {
+            client: client.clone(),
+            file,
+            seqid: 0,
+            kind,
+        };
+        self.attach(self.last, entry);
+        self.last
+    }
+
+    fn remove(&mut self, number: Number) -> Entry {
+        let entry = self.detach(number);
+        if let Kind::Locks { open, .. } = entry.kind
+            && let Some(Kind::Open(open)) = self.entries.get_mut(&open).map(|it| &mut it.kind)
+        {
+            open.lockers.remove(&number);
+        }
+        self.delegations.remove(&number);
+        entry
+    }
+
+    fn attach(&mut self, number: Number, entry: Entry) {
+        let (client, id) = (entry.client.id, entry.file);
+        let holder = self.clients.entry(client).or_default();
+        let file = self.files.entry(id).or_default();
+        holder.numbers.insert(number);
+        file.numbers.insert((client, number));
+        file.pins.extend(entry.pin().map(|_| number));
+        holder.pins += usize::from(entry.pin().is_some());
+        match &entry.kind {
+            Kind::Open(open) => {
+                holder.opens.insert((id, open.owner.clone()), number);
+                holder.denying_opens += usize::from(open.share.denies());
+                file.shares.add(open.share);
+            }
+            Kind::Locks { owner, .. } => {
+                holder.lockers.insert((id, owner.clone()), number);
+            }
+            Kind::Delegation(_) => {
+                holder.delegations += 1;
+                file.delegations.insert(client, number);
+            }
+            Kind::Revoked => {
+                holder.revoked += 1;
+                entry.client.set_has_revoked(true);
+            }
+        }
+        self.entries.insert(number, entry);
+    }
+
+    fn detach(&mut self, number: Number) -> Entry {
+        let entry = self.entries.remove(&number).expect("it was just found");
+        let (client, id) = (entry.client.id, entry.file);
+        let holder = self.clients.get_mut(&client).expect("it was attached");
+        let file = self.files.get_mut(&id).expect("it was attached");
+        holder.numbers.remove(&number);
+        file.numbers.remove(&(client, number));
+        holder.pins -= usize::from(file.pins.remove(&number));
+        match &entry.kind {
+            Kind::Open(open) => {
+                holder.opens.remove(&(id, open.owner.clone()));
+                holder.denying_opens -= usize::from(open.share.denies());
+                file.shares.subtract(open.share);
+            }
+            Kind::Locks { owner, .. } => {
+                holder.lockers.remove(&(id, owner.clone()));
+            }
+            Kind::Delegation(_) => {
+                holder.delegations -= 1;
+                file.delegations.remove(&client);
+            }
+            Kind::Revoked => {
+                holder.revoked -= 1;
+                entry.client.set_has_revoked(holder.revoked > 0);
+            }
+        }
+        if holder.numbers.is_empty() {
+            self.clients.remove(&client);
+        }
+        self.forget_if_unused(&id);
+        entry
+    }
+
+    fn forget_if_unused(&mut self, id: &FileId) {
+        let file = &self.files[id];
+        if file.numbers.is_empty() && file.reservations == 0 {
+            self.files.remove(id);
+        }
+    }
+
+    fn numbers_of(&self, client: ClientId, file: &FileId) -> impl Iterator<Item = Number> {
+        let file = self.files.get(file).into_iter();
+        let own = file.flat_map(move |it| it.numbers.range((client, 0)..=(client, Number::MAX)));
+        own.map(|&(_, number)| number)
+    }
+}
+
+/// A stateid as a call gives it: in a client's session, and for a file.
+#[derive(Clone, Copy)]
+pub(crate) struct StateidLookup {
+    pub(crate) client: ClientId,
+    pub(crate) file: FileId,
+    pub(crate) stateid: Stateid,
+}
+
+fn number(stateid: Stateid) -> Number {
+    let [_, _, _, _, number @ ..] = stateid.other;
+    Number::from_be_bytes(number)
+}

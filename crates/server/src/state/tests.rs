@@ -1,0 +1,82 @@
+use super::*;
+
+const LEASE: Duration = Duration::from_secs(90);
+const TICK: Duration = Duration::from_secs(1);
+const HOST: [u8; 4] = [192, 0, 2, 1];
+
+/// A state that is swept by hand.
+struct Fixture {
+    state: State,
+    now: Instant,
+}
+
+impl Fixture {
+    fn new() -> Self {
+        let state = State::new(LEASE, None).unwrap();
+        let now = state.now();
+        Self { state, now }
+    }
+
+    fn join(&self, id: ClientId, host: [u8; 4]) -> Arc<Client> {
+        let name = Name {
+            server: ServerOwner::Main,
+            owner: id.to_be_bytes().into(),
+            principal: None,
+        };
+        let client = Arc::new(Client::new(id, name, host.into(), Arc::new(Unreachable)));
+        self.state.start_lease(&client);
+        client
+    }
+
+    /// Pauses [`HOST`] from half way between two sweeps.
+    fn pause(&self) -> Pause {
+        self.state.pauses.begin(HOST.into(), self.now + TICK / 2)
+    }
+
+    fn pass(&mut self, time: Duration) {
+        for _ in 0..time.as_secs() {
+            self.now += TICK;
+            self.state.sweep(self.now, TICK);
+        }
+    }
+}
+
+#[test]
+fn a_lease_stands_still_while_the_calls_of_its_host_are_not_read() {
+    let mut it = Fixture::new();
+    let (paused, other) = (it.join(1, HOST), it.join(2, [192, 0, 2, 2]));
+    it.pass(LEASE / 2);
+    let pause = it.pause();
+    it.pass(LEASE * 3);
+    assert!(paused.lease.is_valid() && other.lease.has_ended());
+    drop(pause);
+    it.pass(LEASE / 2);
+    assert!(paused.lease.is_valid());
+    it.pass(TICK);
+    assert!(paused.lease.has_ended());
+}
+
+#[test]
+fn short_pauses_do_not_keep_a_silent_client_alive_even_if_they_overlap() {
+    let mut it = Fixture::new();
+    let client = it.join(1, HOST);
+    let mut pause = it.pause();
+    for _ in 0..LEASE.as_secs() + 2 {
+        it.pass(TICK);
+        drop(std::mem::replace(&mut pause, it.pause()));
+    }
+    assert!(client.lease.has_ended());
+}
+
+#[test]
+fn the_longest_silent_courtesy_client_is_evicted_first() {
+    let it = Fixture::new();
+    let clients = [1, 2, 3].map(|id| it.join(id, HOST));
+    for (client, silence) in clients.iter().zip([LEASE * 2, LEASE * 3, LEASE]) {
+        client.lease.sweep(TICK, LEASE, || false);
+        client.lease.sweep(silence, LEASE, || false);
+    }
+    let evict = || it.state.evict_for(limits::CLIENTS, HOST.into());
+    let evicted = [(); 3].map(|()| evict().map(|client| client.id));
+    assert_eq!(evicted, [Some(2), Some(1), None]);
+}

@@ -1,0 +1,64 @@
+//! What an NFSv3 or NFSACL call will need, judged from its start.
+
+use flitfs_nfs::{Request, nfsacl, v3};
+use flitfs_rpc::server::Demand;
+use flitfs_rpc::{PAYLOAD_BYTES_MAX, Procedure};
+use flitfs_xdr::{self as xdr, Decoder};
+
+use super::listing;
+use crate::export::tag_of;
+
+pub(crate) fn demand(procedure: Procedure, arguments: Decoder<'_>) -> Demand {
+    // The arguments of every procedure start with a handle.
+    let account = arguments.clone().decode().ok().map(tag_of);
+    let data_bytes = data_bytes(procedure, arguments).unwrap_or(PAYLOAD_BYTES_MAX);
+    Demand {
+        account,
+        reply_bytes: Demand::SMALL.reply_bytes + data_bytes,
+    }
+}
+
+/// The most that the results can have besides handles and attributes.
+fn data_bytes(procedure: Procedure, mut arguments: Decoder<'_>) -> Result<usize, xdr::Error> {
+    let page = |count: u32| count.min(listing::BYTES_MAX) as usize;
+    Ok(match (procedure.program, procedure.number) {
+        (v3::PROGRAM, v3::Read::NUMBER) => {
+            PAYLOAD_BYTES_MAX.min(arguments.decode::<v3::Read>()?.count as usize)
+        }
+        (v3::PROGRAM, v3::ReadDir::NUMBER) => page(arguments.decode::<v3::ReadDir>()?.count),
+        (v3::PROGRAM, v3::ReadDirPlus::NUMBER) => {
+            page(arguments.decode::<v3::ReadDirPlus>()?.max_count)
+        }
+        (v3::PROGRAM, v3::ReadLink::NUMBER) => libc::PATH_MAX as usize,
+        // An access and a default ACL, with three words an entry.
+        (nfsacl::PROGRAM, nfsacl::GetAcl::NUMBER) => 2 * nfsacl::ENTRIES_MAX * 12,
+        _ => 0,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use flitfs_xdr::Encode;
+
+    use super::*;
+
+    #[test]
+    fn a_read_needs_what_it_asks_for_up_to_a_payload_and_all_of_that_if_it_is_cut_short() {
+        let procedure = Procedure {
+            program: v3::PROGRAM,
+            version: v3::VERSION,
+            number: v3::Read::NUMBER,
+        };
+        let file = v3::Handle::new(&[1, 0, 0, 0, 7, 9]).unwrap();
+        for (count, cut, bytes) in [(4096, 0, 4096), (u32::MAX, 0, 1 << 20), (1, 4, 1 << 20)] {
+            let read = v3::Read {
+                file,
+                offset: 0,
+                count,
+            };
+            let call = read.to_message().into_bytes().unwrap();
+            let demand = demand(procedure, Decoder::new(&call.slice(..call.len() - cut)));
+            assert_eq!((demand.account, demand.reply_bytes), (Some(7), bytes + 512));
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Granting a read delegation, and DELEGRETURN (RFC 5661 §10.4, §18.6).
+
+use flitfs_nfs::v4::{self, Ace, Claim, DelegReturn, Open, Stateid, WhyNoDelegation};
+
+use super::{Compound, Reply};
+use crate::export::Object;
+use crate::state::{Grant, NoDelegation, Opening, ReclaimLevel, Share};
+
+impl Compound<'_> {
+    pub(super) async fn deleg_return(&mut self, DelegReturn(stateid): DelegReturn) -> Reply {
+        let at = self.stateid_lookup(stateid)?;
+        Ok(self.state().return_delegation(at).await?)
+    }
+
+    /// What an OPEN that has succeeded delegates, and the reclaim level that this gives its client.
+    pub(super) async fn offer_delegation(
+        &self,
+        call: &Open<'_>,
+        opening: &Opening<'_>,
+        file: &Object,
+        grant: Grant,
+    ) -> (v4::Delegation<'static>, ReclaimLevel) {
+        let wish = call.access & Open::WANT_MASK;
+        let is_plain = matches!(call.claim, Claim::Null(_) | Claim::Fh);
+        let granted = match wish {
+            Open::WANT_NO_DELEG => Err(WhyNoDelegation::NotWanted),
+            Open::WANT_CANCEL => Err(WhyNoDelegation::Cancelled),
+            Open::WANT_WRITE_DELEG => Err(WhyNoDelegation::WriteFileType),
+            _ if opening.share != Share::READ || !is_plain => Err(UNAVAILABLE),
+            _ => self.delegate(&call.claim, opening, file, grant).await,
+        };
+        match granted {
+            Ok(stateid) => {
+                let delegation = v4::Delegation::Read {
+                    stateid,
+                    recall: false,
+                    permissions: Ace::default(),
+                };
+                (delegation, ReclaimLevel::Delegations)
+            }
+            Err(_) if wish == 0 => (v4::Delegation::None, ReclaimLevel::Nothing),
+            Err(why) => (v4::Delegation::Refused(why), ReclaimLevel::Nothing),
+        }
+    }
+
+    async fn delegate(
+        &self,
+        claim: &Claim<'_>,
+        opening: &Opening<'_>,
+        file: &Object,
+        grant: Grant,
+    ) -> Result<Stateid, WhyNoDelegation> {
+        let (state, client) = (self.state(), opening.client);
+        if !self.v4.sessions.has_backchannel(client) {
+            return Err(UNAVAILABLE);
+        }
+        let is_unchanged = self.is_as_found(claim, file);
+        let granted = state
+            .delegate(self.actor, client, file, grant, is_unchanged)
+            .await;
+        granted.map_err(|why| match why {
+            NoDelegation::Contention => WhyNoDelegation::Contention(false),
+            NoDelegation::Resource => UNAVAILABLE,
+        })
+    }
+
+    /// Whether the file stayed as it was between its lookup and the start of its watch.
+    async fn is_as_found(&self, claim: &Claim<'_>, file: &Object) -> bool {
+        let now = match claim {
+            Claim::Null(name) => {
+                let Ok(dir) = self.object().await else {
+                    return false;
+                };
+                let entry = self.actor.lookup(&dir, name).await.ok();
+                entry.filter(|it| it.id == file.id).map(|it| it.attributes)
+            }
+            _ => self.actor.attributes(file).await.ok(),
+        };
+        let then = &file.attributes;
+        now.is_some_and(|now| now.links > 0 && (now.ctime, now.mode) == (then.ctime, then.mode))
+    }
+}
+
+const UNAVAILABLE: WhyNoDelegation = WhyNoDelegation::Resource(false);

@@ -1,0 +1,178 @@
+//! What a COMPOUND will need, judged from as much of it as has arrived.
+//!
+//! Operations have no length words, so each must be decoded to find the next. Whatever follows one
+//! that cannot be may have the longest reply there is.
+
+use flitfs_nfs::v4::{self, Bitmap, Opcode};
+use flitfs_rpc::PAYLOAD_BYTES_MAX;
+use flitfs_rpc::server::Demand;
+use flitfs_xdr::{Decode, Decoder};
+
+use crate::export::tag_of;
+use crate::v3::LISTING_BYTES_MAX;
+
+/// The account is that of the first PUTFH.
+pub(crate) fn demand(arguments: Decoder<'_>) -> Demand {
+    let mut scan = Scan {
+        arguments,
+        account: None,
+    };
+    let reply_bytes = scan.reply_bytes().unwrap_or(usize::MAX);
+    Demand {
+        account: scan.account,
+        reply_bytes: reply_bytes.min(Demand::UNKNOWN.reply_bytes),
+    }
+}
+
+struct Scan<'a> {
+    arguments: Decoder<'a>,
+    account: Option<u32>,
+}
+
+impl<'a> Scan<'a> {
+    fn reply_bytes(&mut self) -> Option<usize> {
+        let header: v4::Compound = self.decode()?;
+        let mut bytes = header.tag.len() + OPERATION_BYTES;
+        for left in (0..header.count).rev() {
+            bytes += OPERATION_BYTES + self.data_bytes(left == 0)?;
+            if bytes >= Demand::UNKNOWN.reply_bytes {
+                break;
+            }
+        }
+        Some(bytes)
+    }
+
+    /// Passes over an operation, and returns the most that its results have beyond a few words.
+    fn data_bytes(&mut self, is_last: bool) -> Option<usize> {
+        Some(match self.decode()? {
+            Opcode::PUTFH => {
+                let handle: &[u8] = self.decode()?;
+                self.account.get_or_insert(tag_of(handle));
+                0
+            }
+            Opcode::READ | Opcode::READ_PLUS => {
+                PAYLOAD_BYTES_MAX.min(self.decode::<v4::Read>()?.count as usize)
+            }
+            Opcode::READDIR => {
+                LISTING_BYTES_MAX.min(self.decode::<v4::ReadDir>()?.maxcount) as usize
+            }
+            Opcode::READLINK => libc::PATH_MAX as usize,
+            Opcode::GETATTR if self.decode::<Bitmap>()?.contains(Bitmap::ACL) => ACL_BYTES_MAX,
+            Opcode::GETATTR => ATTRIBUTES_BYTES_MAX,
+            Opcode::GETXATTR => self.decode::<&[u8]>().map(|_| XATTR_BYTES_MAX)?,
+            Opcode::LISTXATTRS => self.decode::<v4::ListXattrs>()?.maxcount as usize,
+            Opcode::TEST_STATEID => 4 * self.decode::<v4::TestStateid>()?.0.len(),
+            Opcode::LOCK => self.decode::<v4::Lock>().map(|_| OWNER_BYTES_MAX)?,
+            Opcode::LOCKT => self.decode::<v4::LockTest>().map(|_| OWNER_BYTES_MAX)?,
+            _ if is_last => 0,
+            opcode => self.skip_arguments(opcode).map(|()| 0)?,
+        })
+    }
+
+    fn skip_arguments(&mut self, opcode: Opcode) -> Option<()> {
+        match opcode {
+            Opcode::PUTROOTFH | Opcode::PUTPUBFH | Opcode::GETFH | Opcode::LOOKUPP => Some(()),
+            Opcode::SAVEFH | Opcode::RESTOREFH => Some(()),
+            Opcode::LOOKUP | Opcode::SECINFO | Opcode::LINK => self.skip::<&[u8]>(),
+            Opcode::REMOVE | Opcode::REMOVEXATTR => self.skip::<&[u8]>(),
+            Opcode::ACCESS | Opcode::SECINFO_NO_NAME => self.skip::<u32>(),
+            Opcode::DELEGRETURN | Opcode::FREE_STATEID => self.skip::<v4::Stateid>(),
+            Opcode::ALLOCATE | Opcode::DEALLOCATE => self.skip::<v4::Extent>(),
+            Opcode::VERIFY | Opcode::NVERIFY => self.skip::<v4::Verify>(),
+            Opcode::SEQUENCE => self.skip::<v4::Sequence>(),
+            Opcode::RECLAIM_COMPLETE => self.skip::<v4::ReclaimComplete>(),
+            Opcode::OPEN => self.skip::<v4::Open>(),
+            Opcode::OPEN_DOWNGRADE => self.skip::<v4::OpenDowngrade>(),
+            Opcode::CLOSE => self.skip::<v4::Close>(),
+            Opcode::LOCKU => self.skip::<v4::Unlock>(),
+            Opcode::SETATTR => self.skip::<v4::SetAttr>(),
+            Opcode::CREATE => self.skip::<v4::Create>(),
+            Opcode::RENAME => self.skip::<v4::Rename>(),
+            // The data is passed over as plain bytes, which takes no reference to their buffer.
+            Opcode::WRITE => {
+                self.skip::<v4::Stateid>()?;
+                self.skip::<u64>()?;
+                self.skip::<v4::Stability>()?;
+                self.skip::<&[u8]>()
+            }
+            Opcode::COMMIT => self.skip::<v4::Commit>(),
+            Opcode::SEEK => self.skip::<v4::Seek>(),
+            Opcode::COPY => self.skip::<v4::CopyRange>(),
+            Opcode::CLONE => self.skip::<v4::CloneRange>(),
+            Opcode::SETXATTR => self.skip::<v4::SetXattr>(),
+            _ => None,
+        }
+    }
+
+    fn skip<T: Decode<'a>>(&mut self) -> Option<()> {
+        self.decode::<T>().map(drop)
+    }
+
+    fn decode<T: Decode<'a>>(&mut self) -> Option<T> {
+        self.arguments.decode().ok()
+    }
+}
+
+/// The results of any operation that has no data, with its opcode and status.
+const OPERATION_BYTES: usize = 160;
+/// Every attribute but the ACL.
+const ATTRIBUTES_BYTES_MAX: usize = 512;
+/// With the 1,024 entries that a POSIX ACL may have, and as many that are inherited.
+const ACL_BYTES_MAX: usize = 128 * 1024;
+const XATTR_BYTES_MAX: usize = 64 * 1024;
+/// The owner of a conflicting lock (NFS4_OPAQUE_LIMIT).
+const OWNER_BYTES_MAX: usize = 1024;
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+    use flitfs_xdr::{Encode, Message};
+
+    use super::*;
+
+    /// PUTFH, a WRITE of 4 KiB, another export's PUTFH and a READ of 8 KiB, of which `count` run.
+    fn compound(count: u32) -> Bytes {
+        let (stateid, offset) = (v4::Stateid::ANONYMOUS, 0);
+        let mut call: Message = v4::Compound {
+            tag: b"",
+            minor_version: 2,
+            count,
+        }
+        .to_message();
+        call.put(&Opcode::PUTFH).put(&[1u8, 0, 0, 0, 7][..]);
+        call.put(&Opcode::WRITE).put(&v4::Write {
+            stateid,
+            offset,
+            stable: v4::Stability::Unstable,
+            data: Bytes::from(vec![0; 4096]).into(),
+        });
+        call.put(&Opcode::PUTFH).put(&[1u8, 0, 0, 0, 8][..]);
+        call.put(&Opcode::READ).put(&v4::Read {
+            stateid,
+            offset,
+            count: 8192,
+        });
+        call.into_bytes().unwrap()
+    }
+
+    #[test]
+    fn a_whole_compound_is_read_through_and_belongs_to_its_first_export() {
+        let demand = demand(Decoder::new(&compound(4)));
+        assert_eq!(demand.account, Some(7));
+        assert!((8192..10_000).contains(&demand.reply_bytes));
+    }
+
+    #[test]
+    fn operations_that_have_not_arrived_may_have_the_longest_reply() {
+        let of_head = |count| demand(Decoder::new(&compound(count).slice(..1024)));
+        assert!(of_head(2).reply_bytes < 1024);
+        assert_eq!(
+            of_head(4),
+            Demand {
+                account: Some(7),
+                ..Demand::UNKNOWN
+            }
+        );
+        assert_eq!(of_head(u32::MAX), of_head(4));
+    }
+}

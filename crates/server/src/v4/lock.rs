@@ -1,0 +1,153 @@
+//! LOCK, LOCKT and LOCKU (RFC 5661 §18.10 to §18.12).
+
+use flitfs_fs::{self as fs, Access, ByteRange};
+use flitfs_nfs::v4::{
+    Lock, LockDenied, LockKind, LockRange, LockTest, Locker, StateOwner, Stateid, Status, Unlock,
+};
+
+use super::stateid::owner_name;
+use super::{Compound, Failure, Reply};
+use crate::state::{Conflict, Grant, Io, LockOwner, LockRequest, ReclaimLevel, StateidLookup};
+
+impl Compound<'_> {
+    pub(super) async fn lock(&mut self, call: Lock<'_>) -> Reply<Stateid> {
+        let (state, client) = (self.state(), self.client()?);
+        let wanted = wanted(call.kind, call.range)?;
+        let (stateid, new_owner) = match call.locker {
+            Locker::Existing { stateid, .. } => (stateid, None),
+            Locker::New {
+                open_stateid,
+                owner,
+                ..
+            } => (open_stateid, Some(owner_name(owner.owner)?.into())),
+        };
+        let at = self.stateid_lookup(stateid)?;
+        let grant = self.lockable(at, wanted.kind).await?;
+        if call.reclaim {
+            state
+                .recovery
+                .check_reclaim(client, ReclaimLevel::Delegations)
+                .await?;
+        } else {
+            state.recovery.check_complete(client)?;
+            state
+                .recovery
+                .make_way_for(ReclaimLevel::Delegations)
+                .await?;
+        }
+        let is_blocking = matches!(call.kind, LockKind::ReadBlocking | LockKind::WriteBlocking);
+        let request = LockRequest {
+            actor: self.actor,
+            file: &grant.file,
+            wanted,
+            waits: is_blocking && !call.reclaim,
+        };
+        let outcome = state.lock(client, at, new_owner, &request).await;
+        grant.close().await;
+        match outcome? {
+            Ok(stateid) => self.announce(stateid),
+            Err(_) if call.reclaim => Err(Status::RECLAIM_CONFLICT.into()),
+            Err(conflict) => Err(self.denied(conflict)),
+        }
+    }
+
+    pub(super) async fn lock_test(&mut self, call: LockTest<'_>) -> Reply {
+        let (state, file) = (self.state(), self.regular(self.current()?.id).await?);
+        let wanted = wanted(call.kind, call.range)?;
+        state
+            .recovery
+            .make_way_for(ReclaimLevel::Delegations)
+            .await?;
+        let owner = LockOwner::new(self.client()?, owner_name(call.owner.owner)?.into());
+        match state.test_lock(self.actor, &file, &owner, wanted).await? {
+            None => Ok(()),
+            Some(conflict) => Err(self.denied(conflict)),
+        }
+    }
+
+    pub(super) async fn unlock(&mut self, call: Unlock) -> Reply<Stateid> {
+        let (at, range) = (self.stateid_lookup(call.stateid)?, range(call.range)?);
+        let stateid = self.state().unlock(self.client()?, at, range).await?;
+        self.announce(stateid)
+    }
+
+    /// The open file through which the caller may take a lock of this kind.
+    async fn lockable(&self, at: StateidLookup, kind: fs::LockKind) -> Reply<Grant> {
+        let write = kind == fs::LockKind::Exclusive;
+        let io = if write { Io::Write } else { Io::Read };
+        let grant = self.state().stateids().grant(at, io)?;
+        if grant.opener.is_none() {
+            return Err(Status::OPENMODE.into());
+        }
+        if self.is_opener(&grant) {
+            return Ok(grant);
+        }
+        let access = Access {
+            read: !write,
+            write,
+            execute: false,
+        };
+        let (client, file) = (self.client()?, self.resolve_grant(&grant).await?);
+        Ok(self
+            .state()
+            .open_file(self.actor, client, &file, access, true)
+            .await?)
+    }
+
+    fn denied(&self, Conflict(lock, owner): Conflict) -> Failure {
+        let ByteRange { first, last } = lock.range;
+        // Another client's ID would let the caller act as that client.
+        let own = self.client().map_or(0, |client| client.id);
+        let denied = LockDenied {
+            range: LockRange {
+                offset: first,
+                length: if last == u64::MAX {
+                    last
+                } else {
+                    last - first + 1
+                },
+            },
+            kind: match lock.kind {
+                fs::LockKind::Shared => LockKind::Read,
+                fs::LockKind::Exclusive => LockKind::Write,
+            },
+            owner: StateOwner {
+                client: owner
+                    .as_ref()
+                    .filter(|it| it.client.id == own)
+                    .map_or(0, |_| own),
+                owner: owner
+                    .as_ref()
+                    .map(|it| &*it.name)
+                    .filter(|name| name.len() + DENIED_BYTES <= self.room())
+                    .unwrap_or_default(),
+            },
+        };
+        Failure::with_body(Status::DENIED, &denied)
+    }
+}
+
+fn wanted(kind: LockKind, bytes: LockRange) -> Result<fs::Lock, Status> {
+    Ok(fs::Lock {
+        range: range(bytes)?,
+        kind: match kind {
+            LockKind::Read | LockKind::ReadBlocking => fs::LockKind::Shared,
+            LockKind::Write | LockKind::WriteBlocking => fs::LockKind::Exclusive,
+        },
+    })
+}
+
+fn range(LockRange { offset, length }: LockRange) -> Result<ByteRange, Status> {
+    let last = match length {
+        0 => None,
+        u64::MAX => Some(u64::MAX),
+        _ => offset.checked_add(length).map(|end| end - 1),
+    };
+    Ok(ByteRange {
+        first: offset,
+        last: last.ok_or(Status::INVAL)?,
+    })
+}
+
+/// A [`LockDenied`] without its owner's name, but with the most padding that this can need.
+const DENIED_BYTES: usize = 35;

@@ -1,0 +1,183 @@
+//! Calls to a client, one at a time in each session (RFC 5661 §19.2, §20.9).
+
+use std::net::IpAddr;
+use std::sync::Weak;
+use std::time::Duration;
+
+use flitfs_nfs::v3;
+use flitfs_nfs::v4::callback::{self, Operation};
+use flitfs_nfs::v4::{self, ClientId, CompoundResults, StateOwner, Stateid, Status, Verdict};
+use flitfs_rpc::{Error, Procedure};
+use flitfs_runtime::BoxFuture;
+use flitfs_xdr::{self as xdr, Decoder, Encode, Message};
+use parking_lot::RwLock;
+
+use super::clients::Clients;
+use super::{BackSlot, Session};
+use crate::state::{Client, ClientProtocol};
+use crate::v4::convert;
+
+/// How the state reaches clients that have sessions.
+pub(super) struct Callbacks {
+    clients: Weak<RwLock<Clients>>,
+    timeout: Duration,
+}
+
+impl ClientProtocol for Callbacks {
+    fn recall<'a>(
+        &'a self,
+        client: &'a Client,
+        stateid: Stateid,
+        file: v3::Handle,
+        is_wanted: &'a (dyn Fn() -> bool + Sync),
+    ) -> BoxFuture<'a, bool> {
+        let call = callback::Recall {
+            stateid,
+            truncate: false,
+            file: convert::handle(file),
+        };
+        Box::pin(async move { self.call(client.id, &call, is_wanted).await })
+    }
+
+    fn notify_lock<'a>(
+        &'a self,
+        client: &'a Client,
+        owner: &'a [u8],
+        file: v3::Handle,
+    ) -> BoxFuture<'a, ()> {
+        let client = client.id;
+        let call = callback::NotifyLock {
+            file: convert::handle(file),
+            owner: StateOwner { client, owner },
+        };
+        Box::pin(async move {
+            // The second try is for a slot that was in doubt. If that fails too, the client polls.
+            if !self.call(client, &call, || true).await {
+                self.call(client, &call, || true).await;
+            }
+        })
+    }
+
+    fn addresses(&self, client: &Client) -> Vec<IpAddr> {
+        let clients = self.clients.upgrade();
+        clients.map_or_else(Vec::new, |it| it.read().addresses(client.id))
+    }
+
+    fn ended(&self, client: &Client) {
+        if let Some(clients) = self.clients.upgrade() {
+            clients.write().remove(client.id);
+        }
+    }
+}
+
+impl Callbacks {
+    pub(super) fn new(clients: Weak<RwLock<Clients>>, lease: Duration) -> Self {
+        let timeout = lease / TIMEOUTS_PER_LEASE;
+        Self { clients, timeout }
+    }
+
+    /// Tells whether the client is known to have carried `operation` out. It is sent only if it
+    /// `is_wanted` when its turn comes.
+    async fn call<O: Operation>(
+        &self,
+        client: ClientId,
+        operation: &O,
+        is_wanted: impl Fn() -> bool,
+    ) -> bool {
+        let Some(session) = self
+            .clients
+            .upgrade()
+            .and_then(|it| it.read().route(client))
+        else {
+            return false;
+        };
+        let mut slot = session.back_slot.lock().await;
+        // A client that unmounts returns all its delegations. Recalls must end there: Linux 6.12
+        // deadlocks if it is serving one when it lets go of the server.
+        if !is_wanted() {
+            return false;
+        }
+        // The callback before this one may have found the connection dead.
+        let Some(route) = session.route() else {
+            return false;
+        };
+        let call = compound(&session, &slot, operation);
+        if call.len() + RPC_HEADER_BYTES_MAX > session.limits.back.request_bytes_max as usize {
+            return false;
+        }
+        let procedure = Procedure {
+            program: route.program,
+            version: callback::VERSION,
+            number: v4::COMPOUND,
+        };
+        let reply = route.link.call(procedure, &route.credential, &call);
+        match tokio::time::timeout(self.timeout, reply).await {
+            Ok(Ok(reply)) => match verdicts(reply.decoder()) {
+                Ok((sequence, whole)) => return slot.answered(sequence, whole),
+                Err(error) => tracing::debug!("the reply to a callback is malformed: {error}"),
+            },
+            Ok(Err(Error::TooLong { .. })) => return false,
+            Ok(Err(error)) => tracing::debug!("a callback failed: {error}"),
+            Err(_) => tracing::debug!("a callback was not answered"),
+        }
+        slot.is_in_doubt = true;
+        // SEQUENCE now tells the client, which answers by binding a connection again.
+        session.unbind_callbacks(&route.link);
+        false
+    }
+}
+
+impl BackSlot {
+    fn answered(&mut self, sequence: Verdict, whole: Verdict) -> bool {
+        let is_taken = matches!(
+            sequence.0,
+            Ok(()) | Err(Status::RETRY_UNCACHED_REP | Status::SEQ_FALSE_RETRY)
+        );
+        if !is_taken {
+            return false;
+        }
+        self.sequence = self.sequence.wrapping_add(1);
+        // If it was in doubt, this may be the kept reply to an earlier callback.
+        !std::mem::take(&mut self.is_in_doubt) && whole.0.is_ok()
+    }
+}
+
+fn compound<O: Operation>(session: &Session, slot: &BackSlot, operation: &O) -> Message {
+    let header = callback::Compound {
+        tag: b"",
+        minor_version: session.limits.minor_version,
+        callback_ident: 0,
+        count: 2,
+    };
+    // A recall that overtakes the reply with its delegation is refused and sent again, so it need
+    // not refer to that call.
+    let sequence = callback::Sequence {
+        slot: v4::Sequence {
+            session: session.id,
+            sequence: slot.sequence.wrapping_add(1),
+            slot: 0,
+            highest_slot: 0,
+            cache_this: false,
+        },
+        referring: Vec::new(),
+    };
+    let mut call = header.to_message();
+    call.put(&callback::Sequence::OPCODE).put(&sequence);
+    call.put(&O::OPCODE).put(operation);
+    call
+}
+
+/// How CB_SEQUENCE ended, and how the whole call did.
+fn verdicts(mut reply: Decoder) -> Result<(Verdict, Verdict), xdr::Error> {
+    let results: CompoundResults = reply.decode()?;
+    if results.count == 0 {
+        return Ok((results.verdict, results.verdict));
+    }
+    let _opcode: u32 = reply.decode()?;
+    Ok((reply.decode()?, results.verdict))
+}
+
+/// With the longest credential that we send.
+const RPC_HEADER_BYTES_MAX: usize = 132;
+/// Leaves a client time to mend its backchannel before it loses a delegation.
+const TIMEOUTS_PER_LEASE: u32 = 3;

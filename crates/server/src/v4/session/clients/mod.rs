@@ -1,0 +1,327 @@
+//! Who the clients are, and which sessions they have (RFC 5661 §2.4, §18.35, §18.36).
+//!
+//! A client's name may have two records: a confirmed one, and an unconfirmed one that replaces it
+//! if CREATE_SESSION follows. IDs cannot be guessed, since knowing one is enough to use it.
+//!
+//! This table does no I/O and reads no clock. Whenever it drops a confirmed client it returns it,
+//! and the caller ends that client in the state.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use flitfs_nfs::v4::{ClientId, CreateSession, CreateSessionOk, SessionId, Status, Verifier};
+use siphasher::sip128::SipHasher24;
+
+use super::{Session, SessionLimits};
+use crate::state::{Client, ClientProtocol, Name, NameKey, limits};
+use crate::v4::Reply;
+
+pub(super) struct Clients {
+    records: foldhash::HashMap<ClientId, Record>,
+    confirmed: HashMap<NameKey, ClientId>,
+    unconfirmed: HashMap<NameKey, ClientId>,
+    sessions: foldhash::HashMap<SessionId, Arc<Session>>,
+    /// The [`Record::session_count`] of each address.
+    hosts: HashMap<IpAddr, usize>,
+    secret: SipHasher24,
+    ids_made: u64,
+    lease: Duration,
+    protocol: Arc<dyn ClientProtocol>,
+}
+
+struct Record {
+    client: Arc<Client>,
+    verifier: Verifier,
+    /// The results of its last CREATE_SESSION. It is confirmed once there are some.
+    created: Option<CreateSessionOk>,
+    sessions: Vec<Arc<Session>>,
+    made: Instant,
+}
+
+impl Record {
+    /// How many sessions it counts as.
+    fn session_count(&self) -> usize {
+        self.created.map_or(0, |_| self.sessions.len().max(1))
+    }
+
+    fn next_sequence(&self) -> u32 {
+        self.created.map_or(1, |last| last.sequence.wrapping_add(1))
+    }
+
+    fn exchanged(&self, displaced: Option<Arc<Client>>) -> Exchanged {
+        Exchanged {
+            id: self.client.id,
+            sequence: self.next_sequence(),
+            is_confirmed: self.created.is_some(),
+            displaced,
+        }
+    }
+}
+
+/// What EXCHANGE_ID came to.
+pub(super) struct Exchanged {
+    pub(super) id: ClientId,
+    pub(super) sequence: u32,
+    pub(super) is_confirmed: bool,
+    pub(super) displaced: Option<Arc<Client>>,
+}
+
+impl Clients {
+    pub(super) fn new(
+        secret: [u8; 16],
+        lease: Duration,
+        protocol: Arc<dyn ClientProtocol>,
+    ) -> Self {
+        Self {
+            records: Default::default(),
+            confirmed: HashMap::new(),
+            unconfirmed: HashMap::new(),
+            sessions: Default::default(),
+            hosts: HashMap::new(),
+            secret: SipHasher24::new_with_key(&secret),
+            ids_made: 0,
+            lease,
+            protocol,
+        }
+    }
+
+    /// Cases 1 to 5 of §18.35.4.
+    pub(super) fn exchange(
+        &mut self,
+        name: Name,
+        verifier: Verifier,
+        host: IpAddr,
+        holds_state: impl FnOnce(ClientId) -> bool,
+        now: Instant,
+    ) -> Result<Exchanged, Status> {
+        let mut displaced = None;
+        if let Some(&id) = self.confirmed.get(&name.key()) {
+            let record = &self.records[&id];
+            if record.client.name.principal != name.principal {
+                if (!record.sessions.is_empty() || holds_state(id))
+                    && !record.client.lease.is_expired()
+                {
+                    return Err(Status::CLID_INUSE);
+                }
+                displaced = self.remove(id);
+            } else if record.verifier == verifier {
+                record.client.lease.renew();
+                return Ok(record.exchanged(None));
+            }
+        }
+        let earlier = self.unconfirmed.get(&name.key()).copied();
+        if let Some(id) = earlier.or_else(|| self.crowded_out()) {
+            self.remove(id);
+        }
+        let [id @ .., _, _, _, _, _, _, _, _] = self.new_id();
+        let id = ClientId::from_be_bytes(id);
+        self.unconfirmed.insert(name.key(), id);
+        let record = Record {
+            client: Arc::new(Client::new(id, name, host, self.protocol.clone())),
+            verifier,
+            created: None,
+            sessions: Vec::new(),
+            made: now,
+        };
+        let exchanged = record.exchanged(displaced);
+        self.records.insert(id, record);
+        Ok(exchanged)
+    }
+
+    /// Cases 6 to 9. Nothing that a client could update is kept.
+    pub(super) fn update(&self, name: &Name, verifier: Verifier) -> Result<Exchanged, Status> {
+        let record = &self.records[self.confirmed.get(&name.key()).ok_or(Status::NOENT)?];
+        if record.client.name.principal != name.principal {
+            return Err(Status::PERM);
+        }
+        if record.verifier != verifier {
+            return Err(Status::NOT_SAME);
+        }
+        Ok(record.exchanged(None))
+    }
+
+    /// The oldest unconfirmed record, if there is no room for another.
+    fn crowded_out(&self) -> Option<ClientId> {
+        if self.unconfirmed.len() < UNCONFIRMED_MAX {
+            return None;
+        }
+        let ids = self.unconfirmed.values().copied();
+        ids.min_by_key(|id| self.records[id].made)
+    }
+
+    /// Also returns the earlier run of the client that this one replaces.
+    pub(super) fn create_session(
+        &mut self,
+        request: &CreateSession,
+        principal: Option<u32>,
+        minor_version: u32,
+        now: Instant,
+    ) -> Reply<(CreateSessionOk, Option<Arc<Client>>)> {
+        let is_current = |record: &&Record| match record.created {
+            Some(_) => !record.client.lease.has_ended(),
+            None => now.duration_since(record.made) <= self.lease,
+        };
+        let record = self.records.get(&request.client).filter(is_current);
+        let record = record.ok_or(Status::STALE_CLIENTID)?;
+        let client = record.client.clone();
+        match record.created {
+            Some(last) if last.sequence == request.sequence => return Ok((last, None)),
+            _ if request.sequence != record.next_sequence() => {
+                return Err(Status::SEQ_MISORDERED.into());
+            }
+            None if client.name.principal != principal => return Err(Status::CLID_INUSE.into()),
+            _ => {}
+        }
+        let agreed =
+            SessionLimits::agree(minor_version, request.fore, request.back, self.slots_max())?;
+        let is_first = record.created.is_none();
+        self.check_joining(record)?;
+        let replaced = is_first.then(|| self.confirm(&client)).flatten();
+        client.lease.renew();
+        let session = Arc::new(Session::new(self.new_id(), client, agreed));
+        let results = CreateSessionOk {
+            session: session.id,
+            sequence: request.sequence,
+            flags: request.flags & CreateSession::CONN_BACK_CHAN,
+            fore: agreed.fore,
+            back: agreed.back,
+        };
+        self.change(request.client, |record| {
+            record.created = Some(results);
+            record.sessions.push(session.clone());
+        });
+        self.sessions.insert(session.id, session);
+        Ok((results, replaced))
+    }
+
+    /// Checks that `record` may have another session. A client that restarts takes its own place.
+    fn check_joining(&self, record: &Record) -> Reply {
+        let namesake = self.confirmed.get(&record.client.name.key());
+        let earlier = (namesake.filter(|&&id| id != record.client.id)).map(|id| &self.records[id]);
+        let ending = earlier.map_or(&[][..], |it| &it.sessions);
+        limits::CLIENT_SESSIONS.check(record.sessions.len())?;
+        let neighbour = earlier.filter(|it| it.client.host == record.client.host);
+        let session_count = self.hosts.get(&record.client.host).copied().unwrap_or(0);
+        let spare = neighbour.map_or(
+            record.session_count() - record.sessions.len(),
+            Record::session_count,
+        );
+        limits::HOST_SESSIONS.check(session_count - spare)?;
+        limits::SESSIONS.check(self.sessions.len() - ending.len())?;
+        Ok(limits::CLIENTS.check(self.confirmed.len() - usize::from(namesake.is_some()))?)
+    }
+
+    /// Changes a record, and the count of its host to match.
+    fn change(&mut self, id: ClientId, change: impl FnOnce(&mut Record)) {
+        let Some(record) = self.records.get_mut(&id) else {
+            return;
+        };
+        let others = self.hosts.remove(&record.client.host).unwrap_or(0) - record.session_count();
+        change(record);
+        if others + record.session_count() > 0 {
+            self.hosts
+                .insert(record.client.host, others + record.session_count());
+        }
+    }
+
+    fn confirm(&mut self, client: &Client) -> Option<Arc<Client>> {
+        let key = client.name.key();
+        let earlier = self.confirmed.get(&key).copied();
+        let replaced = earlier.and_then(|id| self.remove(id));
+        self.unconfirmed.remove(&key);
+        self.confirmed.insert(key, client.id);
+        replaced
+    }
+
+    fn slots_max(&self) -> u32 {
+        match self.sessions.len() {
+            ..WIDE_SESSIONS_MAX => WIDE_SLOTS,
+            _ => NARROW_SLOTS,
+        }
+    }
+
+    pub(super) fn session(&self, id: &SessionId) -> Result<Arc<Session>, Status> {
+        self.sessions.get(id).cloned().ok_or(Status::BADSESSION)
+    }
+
+    fn sessions_of(&self, id: ClientId) -> &[Arc<Session>] {
+        self.records.get(&id).map_or(&[], |record| &record.sessions)
+    }
+
+    /// The client's newest session that has a backchannel.
+    pub(super) fn route(&self, id: ClientId) -> Option<Arc<Session>> {
+        let mut sessions = self.sessions_of(id).iter();
+        sessions.rfind(|session| session.route().is_some()).cloned()
+    }
+
+    /// The peer's address on each of the client's open connections.
+    pub(super) fn addresses(&self, id: ClientId) -> Vec<IpAddr> {
+        self.sessions_of(id)
+            .iter()
+            .flat_map(|it| it.addresses())
+            .collect()
+    }
+
+    /// Waits for its calls, but for the caller's, which runs in the session `own`. The client would
+    /// send them again in a new session, and an old WRITE could then land on top of later ones.
+    pub(super) fn destroy_session(
+        &mut self,
+        session: &Session,
+        own: Option<SessionId>,
+    ) -> Result<(), Status> {
+        if session.is_busy(own) {
+            return Err(Status::DELAY);
+        }
+        self.sessions.remove(&session.id);
+        self.change(session.client.id, |record| {
+            record.sessions.retain(|other| other.id != session.id);
+        });
+        Ok(())
+    }
+
+    pub(super) fn destroy(
+        &mut self,
+        id: ClientId,
+        holds_state: impl FnOnce(ClientId) -> bool,
+    ) -> Result<Option<Arc<Client>>, Status> {
+        let record = self.records.get(&id).ok_or(Status::STALE_CLIENTID)?;
+        if !record.sessions.is_empty() || holds_state(id) {
+            return Err(Status::CLIENTID_BUSY);
+        }
+        Ok(self.remove(id))
+    }
+
+    /// Returns the client if it was confirmed.
+    pub(super) fn remove(&mut self, id: ClientId) -> Option<Arc<Client>> {
+        let record = self.records.remove(&id)?;
+        let others = self.hosts.remove(&record.client.host).unwrap_or(0) - record.session_count();
+        if others > 0 {
+            self.hosts.insert(record.client.host, others);
+        }
+        for session in &record.sessions {
+            self.sessions.remove(&session.id);
+        }
+        let names = match record.created {
+            Some(_) => &mut self.confirmed,
+            None => &mut self.unconfirmed,
+        };
+        names.remove(&record.client.name.key());
+        record.created.map(|_| record.client)
+    }
+
+    fn new_id(&mut self) -> [u8; 16] {
+        self.ids_made += 1;
+        self.secret.hash(&self.ids_made.to_be_bytes()).as_bytes()
+    }
+}
+
+const UNCONFIRMED_MAX: usize = 1024;
+/// Later sessions get fewer slots, so that all the replies in all slots fit 240 MiB.
+const WIDE_SESSIONS_MAX: usize = 512;
+const WIDE_SLOTS: u32 = 64;
+const NARROW_SLOTS: u32 = 8;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,207 @@
+use flitfs_nfs::v4::{BackchannelCtl, Channel};
+
+use super::*;
+use crate::state::{ServerOwner, Unreachable};
+
+const LEASE: Duration = Duration::from_secs(90);
+const SECOND: Duration = Duration::from_secs(1);
+
+struct Fixture {
+    clients: Clients,
+    host: u8,
+    now: Instant,
+}
+
+fn name(owner: &str, uid: u32) -> Name {
+    Name {
+        server: ServerOwner::Main,
+        owner: owner.as_bytes().into(),
+        principal: Some(uid),
+    }
+}
+
+fn request(client: ClientId, sequence: u32) -> CreateSession<'static> {
+    let channel = Channel {
+        header_pad_bytes: 0,
+        request_bytes_max: 8192,
+        response_bytes_max: 8192,
+        cached_bytes_max: 8192,
+        operations_max: 8,
+        slots: 1000,
+        rdma_ird: None,
+    };
+    CreateSession {
+        client,
+        sequence,
+        flags: 0,
+        fore: channel,
+        back: channel,
+        callbacks: BackchannelCtl {
+            program: 0,
+            security: Vec::new(),
+        },
+    }
+}
+
+impl Fixture {
+    fn new() -> Self {
+        Self {
+            clients: Clients::new([7; 16], LEASE, Arc::new(Unreachable)),
+            host: 0,
+            now: Instant::now(),
+        }
+    }
+
+    fn exchange(&mut self, owner: &str, uid: u32, run: u8) -> Result<ClientId, Status> {
+        let (name, host) = (name(owner, uid), [192, 0, 2, self.host].into());
+        Ok((self
+            .clients
+            .exchange(name, [run; 8], host, |_| false, self.now)?)
+        .id)
+    }
+
+    fn create(&mut self, id: ClientId, sequence: u32) -> Result<CreateSessionOk, Status> {
+        let request = request(id, sequence);
+        let created = self.clients.create_session(&request, Some(0), 1, self.now);
+        Ok(created.map_err(|failure| failure.status())?.0)
+    }
+
+    fn join(&mut self, owner: &str) -> Arc<Session> {
+        let id = self.exchange(owner, 0, 1).unwrap();
+        let created = self.create(id, 1).unwrap();
+        self.clients.session(&created.session).unwrap()
+    }
+}
+
+#[test]
+fn an_unconfirmed_record_is_replaced_and_a_confirmed_one_repeated() {
+    let mut it = Fixture::new();
+    let first = it.exchange("a", 0, 1).unwrap();
+    let session = it.join("a");
+    assert_eq!(it.create(first, 1), Err(Status::STALE_CLIENTID));
+    assert_eq!(it.exchange("a", 0, 1), Ok(session.client.id));
+}
+
+#[test]
+fn a_restarted_client_replaces_itself_only_once_it_has_a_session() {
+    let mut it = Fixture::new();
+    let old = it.join("a");
+    let new = it.exchange("a", 0, 2).unwrap();
+    assert!(it.clients.session(&old.id).is_ok());
+    let created = it
+        .clients
+        .create_session(&request(new, 1), Some(0), 1, it.now);
+    assert_eq!(created.unwrap().1.unwrap().id, old.client.id);
+    assert!(it.clients.session(&old.id).is_err());
+    assert_eq!(it.exchange("a", 0, 2), Ok(new));
+}
+
+#[test]
+fn another_user_gets_a_name_only_when_it_is_idle() {
+    let mut it = Fixture::new();
+    let session = it.join("a");
+    assert_eq!(it.exchange("a", 1, 1), Err(Status::CLID_INUSE));
+    it.clients.destroy_session(&session, None).unwrap();
+    let host = [192, 0, 2, 0].into();
+    let holding = it
+        .clients
+        .exchange(name("a", 1), [1; 8], host, |_| true, it.now);
+    assert_eq!(holding.err(), Some(Status::CLID_INUSE));
+    let id = it.exchange("a", 1, 1).unwrap();
+    assert_eq!(it.create(session.client.id, 2), Err(Status::STALE_CLIENTID));
+    assert_eq!(it.create(id, 1), Err(Status::CLID_INUSE));
+}
+
+#[test]
+fn an_update_must_match_a_confirmed_record() {
+    let mut it = Fixture::new();
+    it.join("a");
+    it.exchange("b", 0, 1).unwrap();
+    let update = |owner, uid, run| it.clients.update(&name(owner, uid), [run; 8]).err();
+    assert_eq!(update("a", 0, 1), None);
+    assert_eq!(update("a", 1, 1), Some(Status::PERM));
+    assert_eq!(update("a", 0, 2), Some(Status::NOT_SAME));
+    assert_eq!(update("b", 0, 1), Some(Status::NOENT));
+}
+
+#[test]
+fn create_session_runs_once_for_each_number() {
+    let mut it = Fixture::new();
+    let id = it.exchange("a", 0, 1).unwrap();
+    assert_eq!(it.create(id, 0), Err(Status::SEQ_MISORDERED));
+    let first = it.create(id, 1).unwrap();
+    assert_eq!(it.create(id, 1), Ok(first));
+    assert_eq!(it.create(id, 3), Err(Status::SEQ_MISORDERED));
+    assert_ne!(it.create(id, 2).unwrap().session, first.session);
+    assert_eq!(it.clients.sessions_of(id).len(), 2);
+}
+
+#[test]
+fn an_unconfirmed_record_lasts_for_a_lease_and_a_removed_client_leaves_nothing() {
+    let mut it = Fixture::new();
+    let (session, unconfirmed) = (it.join("a"), it.exchange("b", 0, 1).unwrap());
+    it.now += LEASE + SECOND;
+    assert_eq!(it.create(unconfirmed, 1), Err(Status::STALE_CLIENTID));
+    assert!(it.create(session.client.id, 2).is_ok());
+    it.clients.remove(session.client.id).unwrap();
+    assert!(it.clients.sessions.is_empty() && it.clients.hosts.is_empty());
+}
+
+#[test]
+fn a_running_call_delays_the_end_of_its_session_but_not_a_restart() {
+    let mut it = Fixture::new();
+    let old = it.join("a");
+    old.occupy();
+    assert_eq!(it.clients.destroy_session(&old, None), Err(Status::DELAY));
+    assert!(!old.is_busy(Some(old.id)));
+    let new = it.exchange("a", 0, 2).unwrap();
+    assert!(it.create(new, 1).is_ok());
+}
+
+#[test]
+fn the_tables_are_bounded() {
+    let mut it = Fixture::new();
+    let oldest = it.exchange("oldest", 0, 1).unwrap();
+    it.now += SECOND;
+    for index in 0..UNCONFIRMED_MAX {
+        it.exchange(&format!("u{index}"), 0, 1).unwrap();
+    }
+    assert_eq!(it.create(oldest, 1), Err(Status::STALE_CLIENTID));
+
+    let sessions = (0..limits::SESSIONS.max).map(|index| {
+        it.host = index as u8;
+        it.join(&index.to_string())
+    });
+    let slots: u32 = sessions.map(|session| session.limits.fore.slots).sum();
+    assert_eq!(slots, 60 * 1024);
+    let late = it.exchange("late", 0, 1).unwrap();
+    assert_eq!(it.create(late, 1), Err(Status::NOSPC));
+    let restarted = it.exchange("0", 0, 2).unwrap();
+    let session = it.create(restarted, 1).unwrap().session;
+
+    // A client without a session still takes a place.
+    let session = it.clients.session(&session).unwrap();
+    it.clients.destroy_session(&session, None).unwrap();
+    assert_eq!(it.create(late, 1), Err(Status::NOSPC));
+    assert!(it.create(restarted, 2).is_ok());
+}
+
+#[test]
+fn neither_one_client_nor_one_host_takes_all_the_sessions() {
+    let mut it = Fixture::new();
+    let greedy = it.exchange("greedy", 0, 1).unwrap();
+    let own = (1..).take_while(|&n| it.create(greedy, n).is_ok()).count();
+    assert_eq!(own, 16);
+    let others: Vec<_> = (own..1024).map(|n| it.join(&n.to_string())).collect();
+    it.clients.destroy_session(&others[0], None).unwrap();
+    let late = it.exchange("late", 0, 1).unwrap();
+    assert_eq!(it.create(late, 1), Err(Status::NOSPC));
+    assert!(it.create(others[0].client.id, 2).is_ok());
+
+    it.host = 1;
+    it.join("elsewhere");
+    it.host = 0;
+    let restarted = it.exchange("greedy", 0, 2).unwrap();
+    assert!(it.create(restarted, 1).is_ok());
+    assert!(it.create(late, 1).is_ok());
+}

@@ -1,0 +1,198 @@
+//! The operations on client IDs and sessions.
+
+use flitfs_nfs::v4::{
+    BackchannelCtl, BindConnToSession, CallbackSecurity, CreateSession, CreateSessionOk,
+    DestroyClientId, DestroySession, Direction, ExchangeId, ExchangeIdOk, GrantedProtection,
+    Protection, ReclaimComplete, Sequence, SequenceOk, SessionId, Status,
+};
+use parking_lot::RwLock;
+
+use super::clients::Clients;
+use crate::state::{Name, ServerOwner, principal};
+use crate::v4::stateid::owner_name;
+use crate::v4::{Compound, Failure, Reply};
+
+impl<'a> Compound<'a> {
+    pub(in crate::v4) fn sequence(&mut self, call: Sequence) -> Reply<SequenceOk> {
+        let (sequenced, results) =
+            self.v4
+                .sessions
+                .sequence(&call, self.call, self.actor.client(), self.count)?;
+        self.sequenced = Some(sequenced);
+        Ok(results)
+    }
+
+    /// RFC 5661 §18.35.
+    pub(in crate::v4) fn exchange_id(&mut self, call: ExchangeId) -> Reply<ExchangeIdOk<'a>> {
+        let state = self.state();
+        let server = ServerOwner::shown_to(call.owner, self.call.transport);
+        let name = Name {
+            server,
+            owner: owner_name(call.owner)?.into(),
+            principal: principal(self.call.credential),
+        };
+        let fencing = ExchangeId::SUPP_FENCE_OPS * u32::from(self.minor_version >= 2);
+        if call.flags & !(EXCHANGE_FLAGS | fencing) != 0 {
+            return Err(Status::INVAL.into());
+        }
+        match call.protection {
+            Protection::None => {}
+            // It needs RPCSEC_GSS with integrity.
+            Protection::MachineCredential(_) => return Err(Status::INVAL.into()),
+            Protection::Ssv { .. } => return Err(Status::ENCR_ALG_UNSUPP.into()),
+        }
+        let holds_state = |id| state.stateids().holds_any(id);
+        let (host, now) = (self.actor.client(), state.now());
+        let exchanged = match call.flags & ExchangeId::UPD_CONFIRMED_REC_A {
+            0 => self
+                .clients()
+                .write()
+                .exchange(name, call.verifier, host, holds_state, now),
+            _ => self.clients().read().update(&name, call.verifier),
+        }?;
+        if let Some(client) = &exchanged.displaced {
+            state.end_client(client);
+        }
+        Ok(ExchangeIdOk {
+            client: exchanged.id,
+            sequence: exchanged.sequence,
+            flags: ExchangeId::USE_NON_PNFS
+                | (ExchangeId::CONFIRMED_R * u32::from(exchanged.is_confirmed)),
+            protection: GrantedProtection::None,
+            owner_minor: 0,
+            owner_major: match server {
+                ServerOwner::Rdma => &self.v4.sessions.rdma_owner,
+                _ => &state.server_id,
+            },
+            scope: &state.server_id,
+            implementation: None,
+        })
+    }
+
+    /// §18.36.
+    pub(in crate::v4) fn create_session(&mut self, call: CreateSession) -> Reply<CreateSessionOk> {
+        if call.flags & !SESSION_FLAGS != 0 {
+            return Err(Status::INVAL.into());
+        }
+        let (state, principal) = (self.state(), principal(self.call.credential));
+        let host = self.actor.client();
+        let (results, replaced) = loop {
+            let (mut clients, now) = (self.clients().write(), state.now());
+            let created = clients.create_session(&call, principal, self.minor_version, now);
+            if let Ok((results, _)) = &created
+                && let Ok(session) = clients.session(&results.session)
+            {
+                state.start_lease(&session.client);
+                // A retry may come on a new connection, which the client then takes for bound.
+                session.set_callbacks(&call.callbacks);
+                let carries_callbacks = results.flags & CreateSession::CONN_BACK_CHAN != 0;
+                session.bind(self.call.backchannel, host, carries_callbacks);
+            }
+            drop(clients);
+            match created {
+                Err(Failure::Full(limit)) if state.evict_for(limit, host).is_some() => {}
+                created => break created?,
+            }
+        };
+        if let Some(client) = replaced {
+            if state.stateids().holds_any(client.id) {
+                let name = client.name.owner.escape_ascii();
+                tracing::warn!(
+                    "client \"{name}\" restarted, or {host} took its name; its files are closed"
+                );
+            }
+            state.end_client(&client);
+        }
+        Ok(results)
+    }
+
+    /// §18.34. A connection carries calls whatever it is bound as.
+    pub(in crate::v4) fn bind_conn_to_session(
+        &mut self,
+        call: BindConnToSession,
+    ) -> Reply<BindConnToSession> {
+        let session = self.clients().read().session(&call.session)?;
+        session.client.lease.renew();
+        session.bind(
+            self.call.backchannel,
+            self.actor.client(),
+            call.direction != Direction::Fore,
+        );
+        Ok(BindConnToSession {
+            session: call.session,
+            direction: match call.direction {
+                Direction::BackOrBoth => Direction::Both,
+                direction => direction,
+            },
+            rdma_mode: false,
+        })
+    }
+
+    /// §18.33.
+    pub(in crate::v4) fn backchannel_ctl(&mut self, call: BackchannelCtl) -> Reply {
+        // There are no RPCSEC_GSS contexts for a handle to name.
+        if (call.security.iter()).any(|it| matches!(it, CallbackSecurity::Gss { .. })) {
+            return Err(Status::NOENT.into());
+        }
+        self.slot()?.session.set_callbacks(&call);
+        Ok(())
+    }
+
+    /// §18.37.
+    pub(in crate::v4) fn destroy_session(&mut self, DestroySession(id): DestroySession) -> Reply {
+        if self.session_id() == Some(id) && !self.is_last() {
+            return Err(Status::NOT_ONLY_OP.into());
+        }
+        let session = self.clients().read().session(&id)?;
+        if !session.is_bound_to(self.call.backchannel) {
+            return Err(Status::CONN_NOT_BOUND_TO_SESSION.into());
+        }
+        Ok(self
+            .clients()
+            .write()
+            .destroy_session(&session, self.session_id())?)
+    }
+
+    /// §18.50.
+    pub(in crate::v4) async fn destroy_clientid(
+        &mut self,
+        DestroyClientId(id): DestroyClientId,
+    ) -> Reply {
+        let state = self.state();
+        let holds_state = |id| state.stateids().holds_any(id);
+        let destroyed = self.clients().write().destroy(id, holds_state)?;
+        if let Some(client) = destroyed {
+            state.end_client(&client);
+            state.recovery.removed(&client).await;
+        }
+        Ok(())
+    }
+
+    /// §18.51. The form for one file system is for migration, and means nothing here.
+    pub(in crate::v4) async fn reclaim_complete(&mut self, call: ReclaimComplete) -> Reply {
+        if call.one_fs {
+            self.current()?;
+            return Ok(());
+        }
+        Ok(self.state().recovery.complete(self.client()?).await?)
+    }
+
+    fn clients(&self) -> &'a RwLock<Clients> {
+        &self.v4.sessions.clients
+    }
+
+    /// That of the session in which the call runs.
+    fn session_id(&self) -> Option<SessionId> {
+        self.slot().ok().map(|slot| slot.session.id)
+    }
+}
+
+const EXCHANGE_FLAGS: u32 = ExchangeId::SUPP_MOVED_REFER
+    | ExchangeId::SUPP_MOVED_MIGR
+    | ExchangeId::BIND_PRINC_STATEID
+    | ExchangeId::USE_NON_PNFS
+    | ExchangeId::USE_PNFS_MDS
+    | ExchangeId::USE_PNFS_DS
+    | ExchangeId::UPD_CONFIRMED_REC_A;
+const SESSION_FLAGS: u32 =
+    CreateSession::PERSIST | CreateSession::CONN_BACK_CHAN | CreateSession::CONN_RDMA;

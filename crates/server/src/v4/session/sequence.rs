@@ -1,0 +1,158 @@
+//! SEQUENCE, which every COMPOUND of a session starts with (RFC 5661 §18.46).
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use flitfs_nfs::v4::{Sequence, SequenceOk, Status};
+use flitfs_rpc::server::Call;
+use flitfs_xdr::Message;
+
+use super::slots::{Outline, Seen};
+use super::{SEQUENCE_BYTES, Session, Sessions};
+use crate::export::FileId;
+use crate::state::{self, Client, RunningChange};
+
+/// What is to become of a COMPOUND.
+pub(in crate::v4) enum Sequenced {
+    /// It has run, and these were its whole results.
+    Replay(Box<Message>),
+    /// It has run, and its results were not kept.
+    Uncached,
+    /// It is to run.
+    Fresh(Slot),
+}
+
+/// The slot of a running COMPOUND. It counts as a running call of its client.
+///
+/// If its SEQUENCE fails or it panics, this is dropped unfinished and leaves the slot as it was.
+pub(in crate::v4) struct Slot {
+    pub(super) session: Arc<Session>,
+    number: u32,
+    outline: Outline,
+    cache_this: bool,
+    is_finished: bool,
+    change: Option<RunningChange>,
+}
+
+impl Sessions {
+    pub(super) fn sequence(
+        &self,
+        request: &Sequence,
+        call: &Call,
+        host: IpAddr,
+        operations: u32,
+    ) -> Result<(Sequenced, SequenceOk), Status> {
+        // Held until the slot is taken, so that whoever ends the session sees that a call is running.
+        let clients = self.clients.read();
+        let session = clients.session(&request.session)?;
+        // Renewed first, so that a client which has not ended by now cannot be evicted.
+        session.client.lease.renew();
+        if session.client.lease.has_ended() {
+            return Err(Status::BADSESSION);
+        }
+        let limits = session.limits.fore;
+        if call.message_bytes > limits.request_bytes_max as usize {
+            return Err(Status::REQ_TOO_BIG);
+        }
+        if operations > limits.operations_max {
+            return Err(Status::TOO_MANY_OPS);
+        }
+        if request.cache_this && limits.cached_bytes_max < SEQUENCE_BYTES {
+            return Err(Status::REP_TOO_BIG_TO_CACHE);
+        }
+        let outline = Outline {
+            principal: state::principal(call.credential),
+            operations,
+        };
+        let (seen, is_cut_off) = session.begin(request, outline, call.backchannel, host)?;
+        drop(clients);
+        let results = SequenceOk {
+            session: request.session,
+            sequence: request.sequence,
+            slot: request.slot,
+            highest_slot: limits.slots - 1,
+            target_highest_slot: limits.slots - 1,
+            flags: self.status_flags(&session.client, is_cut_off),
+        };
+        let sequenced = match seen {
+            Seen::Answered(Some(reply)) => Sequenced::Replay(reply),
+            Seen::Answered(None) => Sequenced::Uncached,
+            Seen::Never => {
+                session.client.lease.begin_call();
+                Sequenced::Fresh(Slot {
+                    session,
+                    number: request.slot,
+                    outline,
+                    cache_this: request.cache_this,
+                    is_finished: false,
+                    change: None,
+                })
+            }
+        };
+        Ok((sequenced, results))
+    }
+
+    fn status_flags(&self, client: &Client, is_cut_off: bool) -> u32 {
+        let mut flags = 0;
+        if is_cut_off {
+            flags |= SequenceOk::CB_PATH_DOWN_SESSION;
+            if !self.has_backchannel(client) {
+                flags |= SequenceOk::CB_PATH_DOWN;
+            }
+        }
+        if client.has_revoked() {
+            flags |= SequenceOk::RECALLABLE_STATE_REVOKED;
+        }
+        flags
+    }
+}
+
+impl Slot {
+    pub(in crate::v4) fn client(&self) -> &Arc<Client> {
+        &self.session.client
+    }
+
+    /// Counts the running operation as a change to `file`, until the next one or the call's end.
+    pub(in crate::v4) fn begin_change(&mut self, file: Option<&FileId>) -> state::Result {
+        self.change = file.map(|it| self.client().begin_change(it)).transpose()?;
+        Ok(())
+    }
+
+    /// The longest reply, with its RPC header.
+    pub(in crate::v4) fn reply_bytes_max(&self) -> usize {
+        let limits = self.session.limits.fore;
+        if self.cache_this {
+            limits.cached_bytes_max as usize
+        } else {
+            limits.response_bytes_max as usize
+        }
+    }
+
+    pub(in crate::v4) fn check_reply(&self, bytes: usize) -> Result<(), Status> {
+        if bytes > self.session.limits.fore.response_bytes_max as usize {
+            return Err(Status::REP_TOO_BIG);
+        }
+        if bytes > self.reply_bytes_max() {
+            return Err(Status::REP_TOO_BIG_TO_CACHE);
+        }
+        Ok(())
+    }
+
+    /// Ends the COMPOUND. `results` gives them in memory of their own, if they are to be kept.
+    pub(in crate::v4) fn finish(mut self, results: impl FnOnce() -> Option<Message>) {
+        let kept = self.cache_this.then(results).flatten();
+        let kept = kept.filter(|kept| kept.len() <= self.reply_bytes_max());
+        self.session
+            .finish(self.number, self.outline, kept.map(Box::new));
+        self.is_finished = true;
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.client().lease.end_call();
+        if !self.is_finished {
+            self.session.abandon(self.number);
+        }
+    }
+}

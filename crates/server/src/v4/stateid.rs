@@ -1,0 +1,190 @@
+//! How operations use a stateid, and TEST_STATEID and FREE_STATEID (RFC 5661 §8.2).
+
+use std::sync::Arc;
+
+use flitfs_fs::Error;
+use flitfs_nfs::v4::{FreeStateid, OPAQUE_BYTES_MAX, Stateid, Status, TestStateid, Verdict};
+
+use super::filehandle::Place;
+use super::{Compound, Failure, Reply, convert};
+use crate::export::{FileId, Object};
+use crate::state::{self, Client, Grant, Io, ReclaimLevel, State, StateidLookup};
+
+impl<'a> Compound<'a> {
+    /// A file that is open outlives its names.
+    pub(super) async fn resolve(&self, id: FileId) -> Reply<Object> {
+        let open = self.state().stateids().any_open(&id);
+        if let Some(open) = open {
+            return Ok(self.actor.resolve_through(&open).await?);
+        }
+        let file = self.actor.resolve(id).await;
+        // Linux asks for the attributes ahead of CLOSE, which it would now never reach.
+        if let (Err(Error::Stale), Ok(client)) = (&file, self.client()) {
+            Box::pin(self.state().close_lost(client.id, id)).await;
+            return Err(Error::Stale.into());
+        }
+        Ok(file?)
+    }
+
+    /// Resolves the file at `place` for I/O under `stateid`.
+    pub(super) async fn regular_file(
+        &self,
+        place: &Place,
+        stateid: Stateid,
+        io: Io,
+    ) -> Reply<Object> {
+        if matches!(stateid, Stateid::ANONYMOUS | Stateid::READ_BYPASS) {
+            let bypasses = (stateid, io) == (Stateid::READ_BYPASS, Io::Read);
+            return Box::pin(self.unopened_file(place.id, io, bypasses)).await;
+        }
+        let at = self.stateid_lookup_at(place, stateid)?;
+        let grant = self.state().stateids().grant(at, io);
+        let grant = match grant {
+            Ok(grant) => grant,
+            Err(error) => Box::pin(self.retry_grant(at, io, error)).await?,
+        };
+        self.resolve_grant(&grant).await
+    }
+
+    /// Looks a stateid up again without the courtesy clients that were in its way, if any were.
+    async fn retry_grant(&self, at: StateidLookup, io: Io, error: state::Error) -> Reply<Grant> {
+        // The type of the file is the more useful complaint.
+        self.regular(at.file).await?;
+        if error != state::Error::Locked {
+            return Err(error.into());
+        }
+        self.state()
+            .evict_sharers(self.client()?, at.file, io.share())
+            .await?;
+        Ok(self.state().stateids().grant(at, io)?)
+    }
+
+    /// Resolves a file for I/O that no open covers.
+    async fn unopened_file(&self, id: FileId, io: Io, bypasses_shares: bool) -> Reply<Object> {
+        let (state, file) = (self.state(), self.regular(id).await?);
+        if !bypasses_shares {
+            state.recovery.make_way_for(io.yields_to()).await?;
+            if state.stateids().check_unopened(&id, io).is_err() {
+                state.evict_sharers(self.client()?, id, io.share()).await?;
+                state.stateids().check_unopened(&id, io)?;
+            }
+        }
+        Ok(file)
+    }
+
+    /// Resolves the current file for COMMIT, which has no stateid to show that it is open.
+    pub(super) async fn written_file(&self) -> Reply<Object> {
+        let (client, id) = (self.client()?.id, self.current()?.id);
+        let grant = self
+            .state()
+            .stateids()
+            .writer(client, &id, self.actor.uid(&id));
+        match grant {
+            Some(grant) => self.resolve_grant(&grant).await,
+            None => self.regular(id).await,
+        }
+    }
+
+    /// Holds REMOVE and RENAME back while a client may still be relying on a delegation.
+    pub(super) async fn check_may_unlink(&self) -> Reply {
+        Ok(self
+            .state()
+            .recovery
+            .make_way_for(ReclaimLevel::Delegations)
+            .await?)
+    }
+
+    pub(super) fn test_stateid(&mut self, call: TestStateid) -> Reply<Vec<Verdict>> {
+        let client = self.client()?.id;
+        let test = |stateid| {
+            let tested = self.state().stateids().test(client, stateid);
+            Verdict(tested.map_err(|error| Failure::from(error).status()))
+        };
+        Ok(call.0.into_iter().map(test).collect())
+    }
+
+    pub(super) async fn free_stateid(&mut self, FreeStateid(stateid): FreeStateid) -> Reply {
+        let stateid = actual(self.current.as_ref(), stateid)?;
+        Ok(self.state().free_stateid(self.client()?, stateid).await?)
+    }
+
+    pub(super) fn state(&self) -> &'a State {
+        &self.v4.state
+    }
+
+    pub(super) fn client(&self) -> Result<&Arc<Client>, Status> {
+        Ok(self.slot()?.client())
+    }
+
+    pub(super) async fn regular(&self, id: FileId) -> Reply<Object> {
+        let file = self.resolve(id).await?;
+        convert::ensure_regular(&file.attributes)?;
+        Ok(file)
+    }
+
+    pub(super) async fn resolve_grant(&self, grant: &Grant) -> Reply<Object> {
+        let file = if self.is_opener(grant) {
+            self.actor.resolve_open(&grant.file).await
+        } else {
+            self.actor.resolve_through(&grant.file).await
+        };
+        Ok(file?)
+    }
+
+    pub(super) fn is_opener(&self, grant: &Grant) -> bool {
+        grant.opener == Some(self.actor.uid(&grant.file.id))
+    }
+
+    /// `stateid`, for the current file.
+    pub(super) fn stateid_lookup(&self, stateid: Stateid) -> Result<StateidLookup, Status> {
+        self.stateid_lookup_at(self.current()?, stateid)
+    }
+
+    /// Like [`Self::stateid_lookup`], but the current stateid keeps its sequence number: CLOSE and
+    /// OPEN_DOWNGRADE must not end an OPEN that they did not see.
+    pub(super) fn exact_lookup(&self, stateid: Stateid) -> Result<StateidLookup, Status> {
+        let current = self.current()?.stateid;
+        self.stateid_lookup(
+            current
+                .filter(|_| stateid == Stateid::CURRENT)
+                .unwrap_or(stateid),
+        )
+    }
+
+    pub(super) fn stateid_lookup_at(
+        &self,
+        place: &Place,
+        stateid: Stateid,
+    ) -> Result<StateidLookup, Status> {
+        Ok(StateidLookup {
+            client: self.client()?.id,
+            file: place.id,
+            stateid: actual(Some(place), stateid)?,
+        })
+    }
+
+    /// Makes `stateid` the current one, and returns it.
+    pub(super) fn announce(&mut self, stateid: Stateid) -> Reply<Stateid> {
+        self.current_mut()?.stateid = Some(stateid);
+        Ok(stateid)
+    }
+}
+
+/// Puts the current stateid in the place of the one that stands for it (RFC 5661 §8.2.3).
+fn actual(place: Option<&Place>, stateid: Stateid) -> Result<Stateid, Status> {
+    if stateid != Stateid::CURRENT {
+        return Ok(stateid);
+    }
+    let current = place.and_then(|it| it.stateid).ok_or(Status::BAD_STATEID)?;
+    Ok(Stateid {
+        seqid: 0,
+        ..current
+    })
+}
+
+/// Checks the name of a client, an open owner or a lock owner.
+pub(super) fn owner_name(name: &[u8]) -> Result<&[u8], Status> {
+    (name.len() <= OPAQUE_BYTES_MAX)
+        .then_some(name)
+        .ok_or(Status::BADXDR)
+}

@@ -1,0 +1,305 @@
+//! What a client holds on a stalled export holds up nothing elsewhere.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::thread;
+
+use bytes::Bytes;
+use flitfs_nfs::v4::{self, CreateHow, Handle, Open, Stateid, Status};
+use flitfs_runtime::BoxFuture;
+use flitfs_server::fs::*;
+use flitfs_server::{Clients, Export, Options, Server, Squash, Transport};
+use tokio::sync::watch;
+
+use super::peer::*;
+use crate::v4::harness::block_on;
+
+/// A directory in which every name is the same file. Its changes and locks can be stalled.
+#[derive(Clone, Default)]
+struct Disk {
+    is_stalled: watch::Sender<bool>,
+    waiting_calls: Arc<AtomicU32>,
+    writes: Arc<AtomicU32>,
+    /// How many of the next opens are to be tried again.
+    busy_opens: Arc<AtomicU32>,
+}
+
+impl Disk {
+    async fn answer(&self) {
+        self.waiting_calls.fetch_add(1, SeqCst);
+        let mut is_stalled = self.is_stalled.subscribe();
+        is_stalled.wait_for(|it| !it).await.unwrap();
+        self.waiting_calls.fetch_sub(1, SeqCst);
+    }
+
+    fn stall(&self, is_stalled: bool) {
+        self.is_stalled.send_replace(is_stalled);
+    }
+
+    fn wait_for_a_stalled_call(&self) {
+        eventually(|| (self.waiting_calls.load(SeqCst) > 0).then_some(()));
+    }
+}
+
+fn entry(number: u64) -> Entry {
+    let file_type = [FileType::Directory, FileType::Regular][number as usize];
+    Entry {
+        id: number.into(),
+        attributes: Attributes::new(file_type, number + 1, 0o777),
+    }
+}
+
+impl FileSystem for Disk {
+    type Node = u64;
+
+    fn root(&self) -> FileId {
+        0.into()
+    }
+
+    async fn resolve(&self, _: &Context<'_>, id: &FileId) -> Result<(u64, Attributes)> {
+        let number = id.to_u64().ok_or(Error::Stale)?;
+        Ok((number, entry(number).attributes))
+    }
+
+    async fn attributes(&self, _: &Context<'_>, number: &u64) -> Result<Attributes> {
+        Ok(entry(*number).attributes)
+    }
+
+    async fn lookup(&self, _: &Context<'_>, _: &u64, _: Name<'_>) -> Result<Entry> {
+        Ok(entry(1))
+    }
+
+    async fn parent(&self, _: &Context<'_>, _: &u64) -> Result<Entry> {
+        Ok(entry(0))
+    }
+
+    async fn read_dir(&self, _: &Context<'_>, _: &u64, _: Cookie, _: &mut Listing) -> Result<()> {
+        Ok(())
+    }
+
+    async fn read(&self, _: &Context<'_>, _: &u64, _: u64, _: usize) -> Result<Bytes> {
+        Ok(Bytes::new())
+    }
+
+    async fn write(
+        &self,
+        _: &Context<'_>,
+        _: &u64,
+        _: u64,
+        data: Bytes,
+        _: Stability,
+    ) -> Result<usize> {
+        self.answer().await;
+        self.writes.fetch_add(1, SeqCst);
+        Ok(data.len())
+    }
+
+    async fn create(
+        &self,
+        _: &Context<'_>,
+        _: &u64,
+        _: Name<'_>,
+        _: NewFile<'_>,
+        _: &SetAttributes,
+    ) -> Result<Entry> {
+        self.answer().await;
+        Ok(entry(1))
+    }
+
+    async fn open(
+        &self,
+        _: &Context<'_>,
+        _: &u64,
+        _: Access,
+    ) -> Result<Option<Box<dyn OpenFile<u64>>>> {
+        match self
+            .busy_opens
+            .fetch_update(SeqCst, SeqCst, |it| it.checked_sub(1))
+        {
+            Ok(_) => Err(Error::TryLater),
+            Err(_) => Ok(None),
+        }
+    }
+
+    async fn lock_holder(
+        &self,
+        _: &Context<'_>,
+        _: &u64,
+        _: LockKind,
+    ) -> Result<Option<Box<dyn LockHolder>>> {
+        Ok(Some(Box::new(self.clone())))
+    }
+}
+
+impl LockHolder for Disk {
+    fn can_hold(&self, _: LockKind) -> bool {
+        true
+    }
+
+    fn lock(&self, _: Lock) -> BoxFuture<'_, Result<Option<Lock>>> {
+        Box::pin(async { Ok(None) })
+    }
+
+    fn unlock(&self, _: ByteRange) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async {
+            self.answer().await;
+            Ok(())
+        })
+    }
+
+    fn test(&self, _: Lock) -> BoxFuture<'_, Result<Option<Lock>>> {
+        Box::pin(async { Ok(None) })
+    }
+
+    fn watch_opens(&self, _: OnBreak) -> BoxFuture<'_, Option<Watch>> {
+        Box::pin(async {
+            self.answer().await;
+            Some(Watch::new(()))
+        })
+    }
+}
+
+/// A server of two exports, and a file in each.
+struct Site {
+    server: Server,
+    disk: Disk,
+    on_disk: Handle,
+    healthy: Handle,
+}
+
+impl Site {
+    fn new(lease_seconds: u16) -> Self {
+        let builder = Server::builder()
+            .any_ports()
+            .transports([Transport::Tcp])
+            .lease_seconds(lease_seconds.try_into().unwrap());
+        let disk = Disk::default();
+        let exports = [
+            Export::new("/disk", Arc::new(disk.clone())),
+            Export::new("/healthy", Arc::new(MemoryFs::new())),
+        ];
+        let options = Options::new().writable(true).squash(Squash::None);
+        let exports = exports.map(|it| {
+            it.acts_as_caller(true)
+                .client(Clients::OwnUsers, options.clone())
+        });
+        let server = builder.start_with(exports).unwrap();
+        let peer = Peer::new(&server, "maker");
+        let [on_disk, healthy] = ["disk", "healthy"].map(|export| {
+            let dir = peer.lookup(peer.root(), export).unwrap();
+            let made = peer.on(dir, create("file", CreateHow::Unchecked(mode(0o666))));
+            let file = peer.lookup(dir, "file").unwrap();
+            peer.close(file, made.unwrap().stateid).unwrap();
+            file
+        });
+        Self {
+            server,
+            disk,
+            on_disk,
+            healthy,
+        }
+    }
+
+    /// A client that has both files locked, and the stateid of its lock on the disk.
+    fn holder(&self) -> (Peer, Stateid) {
+        let peer = Peer::new(&self.server, "holder");
+        lock_whole(&peer, self.healthy).unwrap();
+        let held = lock_whole(&peer, self.on_disk).unwrap();
+        (peer, held)
+    }
+
+    /// Leaves a WRITE of `peer` waiting for the disk, and closes its connection.
+    fn abandon_write(&self, peer: Peer, stateid: Stateid) {
+        let write = v4::Write {
+            stateid,
+            ..crate::v4::harness::write(0, b"late")
+        };
+        self.abandon(peer, Ops::on(self.on_disk).op(write));
+    }
+
+    fn abandon(&self, peer: Peer, ops: Ops) {
+        self.disk.stall(true);
+        let (call, connection) = (ops.after(peer.next_sequence()), &peer.connection);
+        thread::scope(|scope| {
+            scope.spawn(|| assert!(connection.try_run(call).is_err()));
+            self.disk.wait_for_a_stalled_call();
+            block_on(connection.rpc.close());
+        });
+    }
+}
+
+fn lock_whole(peer: &Peer, file: Handle) -> Result<Stateid, Status> {
+    let open = peer.open(file, Open::BOTH, 0)?;
+    peer.on(file, lock(open, "o", v4::LockKind::WriteBlocking, WHOLE))
+}
+
+#[test]
+fn a_client_expires_and_is_evicted_although_its_lock_on_a_stalled_export_cannot_be_freed() {
+    let site = Site::new(3);
+    let (holder, _) = site.holder();
+    site.disk.stall(true);
+    // Each gets the lock once the one before it has expired, so the sweeps go on.
+    for name in ["first", "second"] {
+        let peer = Peer::new(&site.server, name);
+        eventually(|| lock_whole(&peer, site.healthy).ok());
+    }
+    site.disk.wait_for_a_stalled_call();
+    assert_eq!(holder.flags(), Err(Status::BADSESSION));
+    site.server.shutdown();
+}
+
+#[test]
+fn a_client_that_restarts_loses_its_locks_in_each_export_once_its_writes_there_are_over() {
+    let site = Site::new(90);
+    let (holder, held) = site.holder();
+    let waiter = Peer::new(&site.server, "waiter");
+    assert_eq!(lock_whole(&waiter, site.healthy), Err(Status::DENIED));
+    site.abandon_write(holder, held);
+
+    let restarted = Peer::reclaiming(&site.server, "holder", 1);
+    restarted.complete().unwrap();
+    assert_eq!(waiter.callback(), Callback::NotifyLock(b"o".into()));
+    lock_whole(&waiter, site.healthy).unwrap();
+
+    let (file, writes) = (site.on_disk, site.disk.writes.clone());
+    let next = thread::spawn(move || lock_whole(&restarted, file).map(|_| writes.load(SeqCst)));
+    waiter.flags().unwrap();
+    assert!(!next.is_finished());
+    site.disk.stall(false);
+    assert_eq!(next.join().unwrap(), Ok(1));
+}
+
+#[test]
+fn an_open_that_outlives_its_client_does_not_keep_the_clients_locks() {
+    let site = Site::new(90);
+    let (holder, _) = site.holder();
+    let dir = holder.lookup(holder.root(), "disk").unwrap();
+    let creating = create("file", CreateHow::Guarded(mode(0o666)));
+    site.abandon(holder, Ops::on(dir).op(creating));
+    let restarted = Peer::reclaiming(&site.server, "holder", 1);
+    restarted.complete().unwrap();
+    site.disk.stall(false);
+    lock_whole(&restarted, site.on_disk).unwrap();
+}
+
+#[test]
+fn a_stalled_call_does_not_keep_the_lease_of_a_client_that_has_gone() {
+    let site = Site::new(3);
+    let (holder, held) = site.holder();
+    site.abandon_write(holder, held);
+    let other = Peer::new(&site.server, "other");
+    eventually(|| lock_whole(&other, site.healthy).ok());
+    site.disk.stall(false);
+}
+
+#[test]
+fn an_open_that_has_made_its_file_waits_instead_of_asking_the_client_to_try_again() {
+    let site = Site::new(90);
+    let peer = Peer::new(&site.server, "a");
+    let dir = peer.lookup(peer.root(), "disk").unwrap();
+    site.disk.busy_opens.store(3, SeqCst);
+    assert_eq!(peer.open(site.on_disk, Open::READ, 0), Err(Status::DELAY));
+    peer.on(dir, create("new", CreateHow::Guarded(mode(0o666))))
+        .unwrap();
+    assert_eq!(site.disk.busy_opens.load(SeqCst), 0);
+}

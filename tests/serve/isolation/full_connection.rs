@@ -1,0 +1,217 @@
+//! A client whose lease renewal is stuck behind its own writes to a stalled export.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use bytes::Bytes;
+use flitfs_client::LockKind::Exclusive;
+use flitfs_nfs::v3::{self, Stability};
+use flitfs_nfs::v4::{self, Operation};
+use flitfs_rpc::{CallHeader, Procedure, ReplyHeader, Transport};
+use flitfs_xdr::{Decoder, Encode, Message};
+
+use super::disk::Stall;
+use super::site::{Site, for_three_leases};
+use super::{ZEROS, peer};
+use crate::limits::{connect, procedure, receive};
+
+tests_with_disks! {
+    async fn a_lock_outlives_three_leases_in_which_the_server_does_not_read() {
+        let site = Site::with(Stall::Hung, "stalled", &["healthy", "stalled"], &["--memory", "16M"]);
+        let mounter = site.connect(Transport::Tcp).await;
+        let stalled = mounter.file_in(&site.path("stalled")).await;
+        let healthy = mounter.file_in(&site.path("healthy")).await;
+        let rival = site.open(flitfs_client::Transport::Tcp).await;
+        let mut holder = Holder::connect(site.home.port("tcp_port"));
+        holder.lock(v4::Handle::new(healthy.as_bytes()).unwrap());
+
+        site.disk.stall();
+        let is_resumed = Arc::new(AtomicBool::new(false));
+        let is_done = is_resumed.clone();
+        let writer = thread::spawn(move || holder.write_then_renew(stalled, &is_done));
+        for_three_leases(async || assert!(!rival.try_lock(.., Exclusive).await.unwrap())).await;
+
+        is_resumed.store(true, Relaxed);
+        site.disk.resume();
+        while !writer.is_finished() {
+            assert!(!rival.try_lock(.., Exclusive).await.unwrap());
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        writer.join().unwrap();
+        assert!(!rival.try_lock(.., Exclusive).await.unwrap());
+    }
+}
+
+/// An NFSv4.1 client that sends nothing unless it is told to.
+struct Holder {
+    stream: TcpStream,
+    xid: u32,
+    session: v4::SessionId,
+    sequence: u32,
+}
+
+impl Holder {
+    fn connect(port: u16) -> Self {
+        let mut holder = Self {
+            stream: connect(port),
+            xid: 0,
+            session: [0; 16],
+            sequence: 0,
+        };
+        let exchange_id = v4::ExchangeId {
+            verifier: [0; 8],
+            owner: b"holder",
+            flags: 0,
+            protection: v4::Protection::None,
+            implementation: None,
+        };
+        let reply = holder.alone(exchange_id);
+        let client: v4::ExchangeIdOk = Decoder::new(&reply).decode().unwrap();
+        let reply = holder.alone(v4::CreateSession {
+            client: client.client,
+            sequence: client.sequence,
+            flags: 0,
+            fore: CHANNEL,
+            back: CHANNEL,
+            callbacks: v4::BackchannelCtl {
+                program: v4::callback::PROGRAM,
+                security: vec![v4::CallbackSecurity::None],
+            },
+        });
+        let created: v4::CreateSessionOk = Decoder::new(&reply).decode().unwrap();
+        holder.session = created.session;
+        holder
+    }
+
+    fn lock(&mut self, file: v4::Handle) {
+        let (client, owner) = (0, b"owner");
+        let owner = v4::StateOwner { client, owner };
+        let open = v4::Open {
+            seqid: 0,
+            access: v4::Open::BOTH,
+            deny: 0,
+            owner,
+            create: None,
+            claim: v4::Claim::Fh,
+        };
+        let (offset, length) = (0, u64::MAX);
+        let lock = v4::Lock {
+            kind: v4::LockKind::Write,
+            reclaim: false,
+            range: v4::LockRange { offset, length },
+            locker: v4::Locker::New {
+                open_seqid: 0,
+                open_stateid: v4::Stateid::CURRENT,
+                lock_seqid: 0,
+                owner,
+            },
+        };
+        let (sequence, complete) = (self.next_sequence(), v4::ReclaimComplete { one_fs: false });
+        let put = v4::PutFh(file);
+        self.compound(&[op(sequence), op(complete), op(put), op(open), op(lock)]);
+    }
+
+    /// Sends writes until `is_done`, and a renewal of the lease behind them. All must succeed.
+    fn write_then_renew(&mut self, file: v3::Handle, is_done: &AtomicBool) {
+        let call = peer::write(file, Bytes::from_static(&ZEROS), Stability::Unstable);
+        let mut writes = 0;
+        while !is_done.load(Relaxed) {
+            self.send(procedure::<v3::Write>(), &call);
+            writes += 1;
+            assert!(writes < WRITES_MAX, "the server never stops reading");
+        }
+        let sequence = self.next_sequence();
+        self.send_compound(&[op(sequence)]);
+        for _ in 0..=writes {
+            // The results of both versions start with a status.
+            assert_eq!(self.receive()[..4], [0; 4]);
+        }
+    }
+
+    fn next_sequence(&mut self) -> v4::Sequence {
+        self.sequence += 1;
+        v4::Sequence {
+            session: self.session,
+            sequence: self.sequence,
+            slot: 0,
+            highest_slot: 0,
+            cache_this: false,
+        }
+    }
+
+    /// Returns the operation's results, which follow its opcode and status.
+    fn alone(&mut self, operation: impl Operation) -> Bytes {
+        self.compound(&[op(operation)]).slice(8..)
+    }
+
+    /// Runs operations that must succeed.
+    fn compound(&mut self, operations: &[Message]) -> Bytes {
+        self.send_compound(operations);
+        let reply = self.receive();
+        let mut decoder = Decoder::new(&reply);
+        let results: v4::CompoundResults = decoder.decode().unwrap();
+        results.verdict.0.unwrap();
+        reply.slice_ref(decoder.rest())
+    }
+
+    fn send_compound(&mut self, operations: &[Message]) {
+        let header = v4::Compound {
+            tag: b"",
+            minor_version: 1,
+            count: operations.len() as u32,
+        };
+        let mut arguments = header.to_message();
+        for operation in operations {
+            arguments.put(operation);
+        }
+        self.send(COMPOUND, &arguments);
+    }
+
+    fn send(&mut self, procedure: Procedure, arguments: &impl Encode) {
+        self.xid += 1;
+        let header = CallHeader {
+            xid: self.xid,
+            procedure,
+            credential: peer::root(),
+        };
+        let mut call = header.to_message();
+        call.put(arguments);
+        let mark = (1 << 31 | call.len() as u32).to_be_bytes();
+        self.stream.write_all(&mark).unwrap();
+        self.stream.write_all(&call.into_bytes().unwrap()).unwrap();
+    }
+
+    fn receive(&mut self) -> Bytes {
+        let reply = receive(&mut self.stream);
+        let mut decoder = Decoder::new(&reply);
+        decoder.decode::<ReplyHeader>().unwrap().status.unwrap();
+        reply.slice_ref(decoder.rest())
+    }
+}
+
+fn op<O: Operation>(operation: O) -> Message {
+    let mut message = O::OPCODE.to_message();
+    message.put(&operation);
+    message
+}
+
+/// Of 1 MiB each: far more than the memory budget and the sockets hold.
+const WRITES_MAX: usize = 200;
+const COMPOUND: Procedure = Procedure {
+    program: v4::PROGRAM,
+    version: v4::VERSION,
+    number: v4::COMPOUND,
+};
+const CHANNEL: v4::Channel = v4::Channel {
+    header_pad_bytes: 0,
+    request_bytes_max: 4096,
+    response_bytes_max: 4096,
+    cached_bytes_max: 2048,
+    operations_max: 16,
+    slots: 1,
+    rdma_ird: None,
+};
