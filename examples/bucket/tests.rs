@@ -158,7 +158,7 @@ async fn find(bucket: &Bucket, path: &str) -> Result<Entry> {
     Ok(entry)
 }
 
-/// The caller is taken for the user of this process, who owns the local files.
+/// A client that runs as root must get into the temporary directory too.
 fn serve(fs: impl FileSystem) -> Server {
     let builder = Server::builder().any_ports();
     let builder = builder.squash(flitfs_server::Squash::None);

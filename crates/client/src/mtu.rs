@@ -17,6 +17,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use flitfs_nfs::{Request, v3, v4};
 use flitfs_rpc::client::{Client, Config, Delivery, Reply, ReplySize};
+use flitfs_rpc::rdma::Counters;
 use flitfs_rpc::{self as rpc, Credential, Procedure};
 use flitfs_xdr::{Encode, Message};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -214,12 +215,26 @@ impl MtuWatch {
         if calls >= rpc.credits().min(SERVER_CALLS_MAX) {
             return false;
         }
+        let before = rpc.counters().await;
         let last_answer = *lock(&self.last_answer);
-        tokio::select! {
+        let is_silent = tokio::select! {
             biased;
             () = self.ping_behind_calls(rpc) => false,
             Ok(()) = self.ping_on_second_connection(start) => *lock(&self.last_answer) == last_answer,
-        }
+        };
+        is_silent && !self.is_cut_off(rpc, before).await
+    }
+
+    /// Whether not even the NULL call was acknowledged, as when a firewall has forgotten this one
+    /// connection. The transport will notice that and connect again.
+    async fn is_cut_off(&self, rpc: &Client, before: Option<Counters>) -> bool {
+        // A long Send that is lost holds up the acknowledgements too.
+        let sends_pass = self.longest_call.load(Relaxed) > SAFE_BYTES;
+        let counters = before.zip(rpc.counters().await);
+        sends_pass
+            && counters.is_some_and(|(before, after)| {
+                [0, before.packets_received].contains(&after.packets_received)
+            })
     }
 
     /// Returns when a NULL call has ended that was sent well after the calls before it.
@@ -333,7 +348,7 @@ pub(crate) const PACKET_BYTES_MAX: usize = 4096;
 pub(crate) const SAFE_BYTES: usize = 1024;
 /// Half of [`SERVER_CALLS_MAX`], as calls that began before a watched one have no permit.
 const PERMITS_MAX: usize = 16;
-/// Our server reads no further call of a connection while this many wait for a disk.
+/// A server may read no further call of a connection while this many wait for a disk.
 const SERVER_CALLS_MAX: usize = 32;
 const LOST_REPLIES_MAX: u32 = 3;
 const PATIENCE_MAX: Duration = Duration::from_secs(1);

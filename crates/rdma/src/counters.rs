@@ -6,6 +6,8 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Counters {
+    /// Packets of any kind that arrived on a reliable connection.
+    pub packets_received: u64,
     /// Packets sent again.
     pub retransmits: u64,
     /// How often this end told the peer that it was not ready.
@@ -42,6 +44,7 @@ impl fmt::Display for Counters {
 impl Counters {
     pub(crate) fn plus(self, other: Self) -> Self {
         Self {
+            packets_received: self.packets_received + other.packets_received,
             retransmits: self.retransmits + other.retransmits,
             rnr_naks_sent: self.rnr_naks_sent + other.rnr_naks_sent,
             rnr_naks_received: self.rnr_naks_received + other.rnr_naks_received,

@@ -23,6 +23,11 @@ pub(crate) trait Requester: Send {
         None
     }
 
+    /// What the RDMA provider has counted, if it does.
+    fn counters(&self) -> Option<Counters> {
+        None
+    }
+
     /// How many calls the server lets us have outstanding.
     fn credits(&self) -> usize;
 

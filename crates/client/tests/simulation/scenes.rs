@@ -57,9 +57,31 @@ fn a_call_outlasts_restarts_in_a_grace_period() {
     });
 }
 
+#[test]
+fn a_connection_that_is_cut_off_before_its_first_long_reply_is_no_mtu_mismatch() {
+    let plan = Plan {
+        transport: Transport::Roce,
+        version: Version::V3,
+        timeout: 6 * OUTAGE,
+        ..plan()
+    };
+    stage_with(plan, |world, [client, _]| {
+        let read = world.run(1, async move {
+            let file = client.open("/main/source/2").await?;
+            kernel::with(|kernel| kernel.disconnect(1));
+            file.read_at(0, 20_000).await
+        });
+        assert!(read.unwrap() == world.stage.sources[2][..20_000]);
+    });
+}
+
 /// Plays `scene` with a client of NFSv4.2 on each of hosts 1 and 2, and no faults but its own.
 fn stage(scene: impl FnOnce(&mut World, [Client; 2]) + Send) {
-    let plan = Plan {
+    stage_with(plan(), scene);
+}
+
+fn plan() -> Plan {
+    Plan {
         transport: Transport::Tcp,
         version: Version::V4_2,
         clients: 2,
@@ -67,7 +89,10 @@ fn stage(scene: impl FnOnce(&mut World, [Client; 2]) + Send) {
         lease: OUTAGE * 9,
         keeps_records: true,
         ..Plan::new(0)
-    };
+    }
+}
+
+fn stage_with(plan: Plan, scene: impl FnOnce(&mut World, [Client; 2]) + Send) {
     let scratch = tempfile::tempdir().unwrap();
     let play = || {
         let world = &mut World::new(plan, scratch.path());

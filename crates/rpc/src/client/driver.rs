@@ -17,6 +17,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use flitfs_rdma::Counters;
 use flitfs_xdr::{Encode, Message};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{self, Instant, Interval, MissedTickBehavior};
@@ -43,6 +44,7 @@ pub(super) enum Order {
     Stop,
     /// It is given at most once.
     UseTcp(TcpConnector),
+    Count(oneshot::Sender<Option<Counters>>),
 }
 
 /// What the driver lets callers see of the connection.
@@ -106,10 +108,17 @@ impl<C: Connector> Driver<C> {
     }
 
     async fn work_until_order(&mut self, orders: &mut mpsc::Receiver<Order>) -> Option<Order> {
-        tokio::select! {
-            biased;
-            order = orders.recv() => order,
-            () = self.work() => None,
+        loop {
+            let order = tokio::select! {
+                biased;
+                order = orders.recv() => order,
+                () = self.work() => None,
+            };
+            let Some(Order::Count(asker)) = order else {
+                return order;
+            };
+            let link = self.link.as_ref();
+            _ = asker.send(link.map_or(Some(Counters::default()), Requester::counters));
         }
     }
 

@@ -44,6 +44,7 @@ struct Shared {
     requests: mpsc::Sender<Request>,
     /// The driver stops when this is dropped, too.
     orders: mpsc::Sender<Order>,
+    counting: tokio::sync::Mutex<()>,
     has_switched_to_tcp: AtomicBool,
     pool: Pool,
     transport: Transport,
@@ -84,12 +85,13 @@ impl Client {
     async fn start(mut connector: impl Connector, config: &Config) -> Result<Self, Error> {
         let link = suspension::connect(&mut connector).await?;
         let (requests, request_receiver) = mpsc::channel(REQUESTS_QUEUED_MAX);
-        let (orders, order_receiver) = mpsc::channel(2);
+        let (orders, order_receiver) = mpsc::channel(3);
         // Servers remember replies by XID, so a new client must not repeat an old one's.
         let first_xid = getrandom::u32().map_err(io::Error::from)?;
         let shared = Shared {
             requests,
             orders,
+            counting: tokio::sync::Mutex::default(),
             has_switched_to_tcp: AtomicBool::new(false),
             pool: link.pool().clone(),
             negotiated: link.negotiated(),
@@ -198,6 +200,16 @@ impl Client {
     /// How many calls the transport lets us have outstanding: over RDMA, the server's last grant.
     pub fn credits(&self) -> usize {
         self.0.status.credits.load(Ordering::Relaxed)
+    }
+
+    /// What the RDMA provider has counted on the present connection, if it counts. Between two
+    /// connections all is zero.
+    pub async fn counters(&self) -> Option<rdma::Counters> {
+        // One question at a time leaves room in the channel for the other orders.
+        let _turn = self.0.counting.lock().await;
+        let (asker, counters) = oneshot::channel();
+        self.0.orders.send(Order::Count(asker)).await.ok()?;
+        counters.await.ok()?
     }
 
     /// Fails the calls under way and disconnects in order, for all clones.

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use flitfs_rdma::{self as rdma, Buffer, Completion, Connection, Pool, Segment};
+use flitfs_rdma::{self as rdma, Buffer, Completion, Connection, Counters, Pool, Segment};
 use flitfs_xdr::{Message, Part, padded, padding};
 use smallvec::{SmallVec, smallvec};
 use tracing::debug;
@@ -214,6 +214,10 @@ impl RdmaRequester {
 impl Requester for RdmaRequester {
     fn pool(&self) -> &Pool {
         self.connection.pool()
+    }
+
+    fn counters(&self) -> Option<Counters> {
+        self.connection.counters()
     }
 
     fn negotiated(&self) -> Option<Negotiated> {

@@ -76,6 +76,7 @@ pub(crate) struct QueuePair {
     mtu: Mtu,
     /// Packets that were for neither half.
     strays: u64,
+    packets_received: u64,
 }
 
 impl QueuePair {
@@ -91,6 +92,7 @@ impl QueuePair {
             overtakes: 0,
             mtu: attributes.mtu,
             strays: 0,
+            packets_received: 0,
         }
     }
 
@@ -144,6 +146,7 @@ impl QueuePair {
             self.strays += 1;
             return;
         }
+        self.packets_received += 1;
         if packet.offers_opfn {
             self.requester.handle_opfn_offer();
         }
@@ -255,6 +258,7 @@ impl QueuePair {
     pub(crate) fn counters(&self) -> Counters {
         let mut counters = self.requester.counters().plus(self.responder.counters());
         counters.drops += self.strays;
+        counters.packets_received = self.packets_received;
         counters
     }
 
