@@ -76,7 +76,8 @@ impl<D: Destination> Directory<D> {
         } else {
             // As with cp(1), it goes on handing down the group that it has inherited.
             let set_gid = if job.is_sync { 0 } else { found.mode & SET_GID };
-            permissions::mirror(job, &inode, found, source, self.grants()).await? | set_gid
+            permissions::mirror(&job.refusals, &inode, found, source, self.grants()).await?
+                | set_gid
         };
         let meanwhile = found.mode & (mode | !SHARED_BITS) | OWNER_BITS;
         if meanwhile != found.mode {
@@ -89,7 +90,7 @@ impl<D: Destination> Directory<D> {
     /// Gives it `mode` and the times of `source`, on stable storage.
     pub(super) async fn finish(&self, job: &Job, mode: u32, source: &Metadata) -> Result<()> {
         let ignored = permissions::ignored_mode(self.dir.opened()).filter(|_| self.dir.is_new());
-        permissions::apply(job, &self.inode().await?, mode, source, ignored).await
+        permissions::apply(&job.refusals, &self.inode().await?, mode, source, ignored).await
     }
 
     /// Whether, but for the owner's bits, it has the mode that a sync of `source` would give it.

@@ -156,11 +156,13 @@ impl<S: Source> Reading<S> {
             metadata: self.metadata,
             acl: self.acl.clone(),
         };
-        let (job, inode, found) = (&self.job, draft.inode(), draft.opened());
+        let (refusals, inode, found) = (&self.job.refusals, draft.inode(), draft.opened());
         let grants = into.inherited();
         let mode = match &replaced {
-            Some(old) => permissions::take_over(job, &inode, found, &source, old, grants).await?,
-            None => permissions::mirror(job, &inode, found, &source, grants).await?,
+            Some(old) => {
+                permissions::take_over(refusals, &inode, found, &source, old, grants).await?
+            }
+            None => permissions::mirror(refusals, &inode, found, &source, grants).await?,
         };
         // A file system that ignored the draft's first mode may ignore this one too.
         let ignored = permissions::ignored_mode(found);
@@ -173,7 +175,7 @@ impl<S: Source> Reading<S> {
                 published => return published,
             }
         }
-        permissions::apply(job, &inode, mode, &self.metadata, ignored).await?;
+        permissions::apply(refusals, &inode, mode, &self.metadata, ignored).await?;
         draft.publish(None).await
     }
 

@@ -1,12 +1,12 @@
 //! What all the tasks of one copy share: its bounds, its counts, and the word to stop.
 
-use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::sync::{Arc, Mutex, MutexGuard, Once};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use flitfs_rpc::rdma::Pool;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
+use super::permissions::Refusals;
 use super::{partial, side};
 use crate::nested::NestedExports;
 use crate::{Error, Result, task};
@@ -43,19 +43,13 @@ pub(super) struct Job {
     pub(super) pool: Pool,
     pub(super) source_exports: NestedExports,
     pub(super) dest_exports: NestedExports,
-    /// A destination that does not take modes, or times, is warned of once.
-    pub(super) mode_warning: Once,
-    pub(super) times_warning: Once,
-    refused_chowns: Mutex<HashSet<Chown>>,
+    pub(super) refusals: Refusals,
     bytes: Arc<Semaphore>,
     files: Arc<Semaphore>,
     walkers: Arc<Semaphore>,
     stop: watch::Sender<bool>,
     tally: Mutex<Tally>,
 }
-
-/// A file's owner, and the owner and group that it was to get.
-type Chown = (u32, Option<u32>, Option<u32>);
 
 #[derive(Default)]
 struct Tally {
@@ -86,9 +80,7 @@ impl Job {
             pool,
             source_exports: NestedExports::new(follow_symlinks),
             dest_exports: NestedExports::new(false),
-            mode_warning: Once::new(),
-            times_warning: Once::new(),
-            refused_chowns: Mutex::default(),
+            refusals: Refusals::default(),
             bytes: Arc::new(Semaphore::new(BYTES_IN_FLIGHT_MAX)),
             files: Arc::new(Semaphore::new(FILES_IN_FLIGHT_MAX)),
             walkers: Arc::new(Semaphore::new(WALKERS_MAX)),
@@ -106,11 +98,6 @@ impl Job {
             true => partial::temporary_name(name, None),
             false => side::temporary_name(),
         }
-    }
-
-    /// The changes of owner that the destination has refused, and which are not tried again.
-    pub(super) fn refused_chowns(&self) -> MutexGuard<'_, HashSet<Chown>> {
-        task::lock(&self.refused_chowns)
     }
 
     /// Waits for room to hold `len` bytes.

@@ -126,7 +126,7 @@ async fn correct_mode<D: Destination>(
 ) -> Result<bool> {
     let (found, inode) = (file.found(), dir.inode(file).await?);
     let grants = async { Ok(file.acl().await?.grants()) };
-    let mode = permissions::mirror(job, &inode, found, source, grants).await?;
+    let mode = permissions::mirror(&job.refusals, &inode, found, source, grants).await?;
     if mode == found.mode {
         return Ok(true);
     }
@@ -139,7 +139,7 @@ async fn correct_mode<D: Destination>(
         }
         set => set?.map_or(mode, |after| after.mode),
     };
-    permissions::warn_of_mode(job, &inode, actual, mode);
+    permissions::warn_of_mode(&job.refusals, &inode, actual, mode);
     Ok(true)
 }
 

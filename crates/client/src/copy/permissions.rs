@@ -9,13 +9,16 @@
 //! Unless the job is a sync, what is already at the destination keeps its permissions, as with
 //! cp(1), but for those who cannot read the source.
 
+use std::collections::HashSet;
+use std::sync::{Mutex, Once};
+
 use tracing::{debug, warn};
 
-use super::job::Job;
 use super::side::{self, Inode, Source};
 use crate::acl::{ALL, Acl, EXECUTE, Grant, Grants, READ, Users};
 use crate::metadata::UNKNOWN_ID;
 use crate::model::Settings;
+use crate::task::lock;
 use crate::{Metadata, Result};
 
 /// All that decides who may use a file.
@@ -92,12 +95,34 @@ fn widest_mode(gid: u32, grants: &[Grant], allowed: impl Fn(Users) -> u32) -> u3
     !SHARED_BITS | mask << 3 | allowed(Users::OutsideGroup(gid))
 }
 
+/// What the destination of a copy has refused so far.
+pub(super) struct Refusals {
+    /// These changes of owner are not tried again.
+    chowns: Mutex<HashSet<Chown>>,
+    /// A destination that does not take modes, or times, is warned of once.
+    mode_warning: Once,
+    times_warning: Once,
+}
+
+impl Default for Refusals {
+    fn default() -> Self {
+        Self {
+            chowns: Mutex::default(),
+            mode_warning: Once::new(),
+            times_warning: Once::new(),
+        }
+    }
+}
+
+/// A file's owner, and the owner and group that it was to get.
+type Chown = (u32, Option<u32>, Option<u32>);
+
 /// Returns the mode for a `copy` that keeps nothing of what was in its place, and whose attributes
 /// are `found`. It first gets its source's group, if the mode would otherwise be narrower.
 ///
 /// `grants` yields those of the copy's ACL. Here and below, it is awaited only if they matter.
 pub(super) async fn mirror(
-    job: &Job,
+    refusals: &Refusals,
     copy: &impl Inode,
     found: &Metadata,
     source: &Permissions,
@@ -107,7 +132,7 @@ pub(super) async fn mirror(
     // A server must not get to choose the group that a program runs as.
     let runs_as_group = own.is_file() && own.mode & SET_GID != 0;
     if !runs_as_group && source.mode_in_group(own.gid) != source.mode_in_group(found.gid) {
-        now = change_owner(job, copy, now, now.uid, own.gid).await?;
+        now = change_owner(refusals, copy, now, now.uid, own.gid).await?;
     }
     let mut mode = source.mode_under(now.gid, &[Grant::ANYBODY]);
     if mode != source.mode_in_group(now.gid) {
@@ -123,7 +148,7 @@ pub(super) async fn mirror(
 /// Gives `copy`, whose attributes are `found`, the owner and group of the file that it replaces as
 /// far as it may, and returns the mode that lets in nobody whom that file or the source shuts out.
 pub(super) async fn take_over(
-    job: &Job,
+    refusals: &Refusals,
     copy: &impl Inode,
     found: &Metadata,
     source: &Permissions,
@@ -133,9 +158,9 @@ pub(super) async fn take_over(
     let (own, Metadata { uid, gid, .. }) = (&source.metadata, replaced.metadata);
     let may_read = source.acl.rights(own, Users::User(uid)) & READ != 0;
     let uid = if may_read { uid } else { found.uid };
-    let mut now = change_owner(job, copy, *found, uid, gid).await?;
+    let mut now = change_owner(refusals, copy, *found, uid, gid).await?;
     if uid != now.uid && gid != now.gid {
-        now = change_owner(job, copy, now, now.uid, gid).await?;
+        now = change_owner(refusals, copy, now, now.uid, gid).await?;
     }
     let special = own.mode & !unsafe_set_ids(own, found) & !unsafe_set_ids(own, &now);
     let kept = replaced.metadata.mode & (special | !SPECIAL_BITS);
@@ -172,7 +197,7 @@ pub(super) async fn narrow_directory(
 
 /// Tries to change the owner and group of a file, and returns its attributes after that.
 async fn change_owner(
-    job: &Job,
+    refusals: &Refusals,
     file: &impl Inode,
     found: Metadata,
     uid: u32,
@@ -181,7 +206,7 @@ async fn change_owner(
     let change = |from, to| (from != to && to != UNKNOWN_ID).then_some(to);
     let (uid, gid) = (change(found.uid, uid), change(found.gid, gid));
     let attempt = (found.uid, uid, gid);
-    if uid.or(gid).is_none() || job.refused_chowns().contains(&attempt) {
+    if uid.or(gid).is_none() || lock(&refusals.chowns).contains(&attempt) {
         return Ok(found);
     }
     let owners = Settings {
@@ -196,7 +221,7 @@ async fn change_owner(
         Err(error) if error.cause().is_lasting() => Err(error),
         Err(error) => {
             debug!("cannot change the owner or group: {error}");
-            job.refused_chowns().insert(attempt);
+            lock(&refusals.chowns).insert(attempt);
             Ok(found)
         }
     }
@@ -205,7 +230,7 @@ async fn change_owner(
 /// Sets a mode and times as far as the file system takes them, and warns of what it does not.
 /// `ignored` is the mode that the file got in place of the one it was made with, if so.
 pub(super) async fn apply(
-    job: &Job,
+    refusals: &Refusals,
     file: &impl Inode,
     mode: u32,
     source: &Metadata,
@@ -214,19 +239,19 @@ pub(super) async fn apply(
     let actual = match file.set(side::settings(Some(mode), source)).await {
         Err(error) if error.cause().is_refusal() => {
             or_refused(file.set(Settings::mode(mode)).await)?;
-            apply_times(job, file, source).await?;
+            apply_times(refusals, file, source).await?;
             file.stat().await?.mode
         }
         set => set?.map(|after| after.mode).or(ignored).unwrap_or(mode),
     };
-    warn_of_mode(job, file, actual, mode);
+    warn_of_mode(refusals, file, actual, mode);
     Ok(())
 }
 
-async fn apply_times(job: &Job, file: &impl Inode, source: &Metadata) -> Result<()> {
+async fn apply_times(refusals: &Refusals, file: &impl Inode, source: &Metadata) -> Result<()> {
     match file.set(side::settings(None, source)).await {
         Err(error) if error.cause().is_refusal() => {
-            job.times_warning.call_once(|| {
+            refusals.times_warning.call_once(|| {
                 let subject = file.subject();
                 warn!("{subject}: the destination refuses to set its times, and other files' may differ too");
             });
@@ -242,7 +267,7 @@ pub(super) fn ignored_mode(made: &Metadata) -> Option<u32> {
 }
 
 /// Names each file that more users can read than should, and the first with any other wrong mode.
-pub(super) fn warn_of_mode(job: &Job, file: &impl Inode, actual: u32, wanted: u32) {
+pub(super) fn warn_of_mode(refusals: &Refusals, file: &impl Inode, actual: u32, wanted: u32) {
     let problem = || {
         let subject = file.subject();
         format!("{subject}: the destination gives it mode {actual:o} instead of {wanted:o}")
@@ -250,7 +275,8 @@ pub(super) fn warn_of_mode(job: &Job, file: &impl Inode, actual: u32, wanted: u3
     if has_more_readers(actual, wanted) {
         warn!("{}, so more users may be able to read it", problem());
     } else if (actual ^ wanted) & !SPECIAL_BITS != 0 {
-        job.mode_warning
+        refusals
+            .mode_warning
             .call_once(|| warn!("{}, and other files may differ too", problem()));
     }
 }
