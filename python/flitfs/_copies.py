@@ -156,7 +156,7 @@ class Copier:
 
     def _make_directories(self, jobs: list[Job]) -> None:
         sources = {job.to: job.entry for job in jobs if job.entry.is_dir}
-        modes = self._modes([job for job in jobs if job.entry.is_dir])
+        permissions = self._permissions([job for job in jobs if job.entry.is_dir])
         named, below = set(), set()
         for job in jobs:
             path = job.to if job.entry.is_dir else posixpath.dirname(job.to)
@@ -164,26 +164,21 @@ class Copier:
                 below.add(path)
                 path = posixpath.dirname(path)
             named.add(path)
-
-        def mode(path: str) -> int:
-            # A private directory's copy is private too. Its owner must be able to fill it.
-            return modes.get(path, 0o777) | 0o700
-
         for path in sorted(named):
-            self.dest.makedirs(path, mode(path))
+            self.dest.makedirs_for(path, permissions.get(path, []))
         new = set()
         for path in sorted(below):
             if posixpath.dirname(path) in new or self._make_way(path, sources.get(path)):
-                self.dest.makedirs(path, mode(path))
+                self.dest.makedirs_for(path, permissions.get(path, []))
                 new.add(path)
 
-    def _modes(self, jobs: list[Job]) -> dict[str, int]:
-        """A list of sources may give several directories one name, which gets what all allow."""
-        found = results(lambda job: _core.mode_of_copy(self.source.locate(job.entry.path)), jobs)
-        modes: dict[str, int] = {}
-        for job, mode in zip(jobs, found, strict=True):
-            modes[job.to] = modes.get(job.to, 0o777) & mode
-        return modes
+    def _permissions(self, jobs: list[Job]) -> dict[str, list[_core.Permissions]]:
+        """Those of the sources of each name. A list may give several directories the same one."""
+        found = results(lambda job: self.source.permissions(job.entry.path), jobs)
+        by_name: dict[str, list[_core.Permissions]] = {}
+        for job, permissions in zip(jobs, found, strict=True):
+            by_name.setdefault(job.to, []).append(permissions)
+        return by_name
 
     def _make_way(self, path: str, source: Entry | None) -> bool:
         """Remove any symlink where a directory is wanted. Returns whether that must be made."""

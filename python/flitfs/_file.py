@@ -6,12 +6,11 @@ import errno
 import io
 import operator
 import os
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from . import _core
 from ._appends import Appender
-from ._core import Client
+from ._core import Client, Permissions
 from ._trees import temporary_beside, umask
 
 if TYPE_CHECKING:
@@ -32,16 +31,19 @@ def open_file(
     mode: str,
     buffer_size: int,
     autocommit: bool,
-    permissions: int = 0o666,
+    source: Permissions | None = None,
 ) -> NFSFile:
-    """Open `path` in a binary mode of the built-in `open`. `permissions` are for a new file."""
+    """Open `path` in a binary mode of the built-in `open`.
+
+    With mode ``x`` or in a transaction, the file gets the permissions of a copy of `source`.
+    """
     access = "".join(sorted(mode.replace("b", "", 1), reverse=True))
     if access not in {"r", "w", "x", "a", "r+", "w+", "x+", "a+"}:
         raise ValueError(f"invalid mode: {mode!r}")
     if buffer_size < 1:
         raise ValueError(f"block_size is {buffer_size}; give a positive number")
     kind = _Reader if access == "r" else _ReaderWriter if "+" in access else _Writer
-    raw = _RawFile(fs, path, access, permissions, is_draft=not autocommit and access != "r")
+    raw = _RawFile(fs, path, access, source, is_draft=not autocommit and access != "r")
     return kind(raw, buffer_size)
 
 
@@ -49,7 +51,7 @@ class _RawFile(io.RawIOBase):
     _opened: _core.File | None = None
 
     def __init__(
-        self, fs: NFSFileSystem, path: str, access: str, permissions: int, is_draft: bool
+        self, fs: NFSFileSystem, path: str, access: str, source: Permissions | None, is_draft: bool
     ) -> None:
         self.fs, self.path, self.access = fs, path, access
         self.name, self.mode = f"nfs://{path}", access[0] + "b" + access[1:]
@@ -57,14 +59,14 @@ class _RawFile(io.RawIOBase):
         #: Where the contents are until a transaction ends.
         self.draft = temporary_beside(path) if is_draft else None
         if self.draft:
-            file = self._create_draft(self.draft, permissions)
+            file = self._create_draft(self.draft, source)
         elif access[0] == "r":
             file = self._open()
         elif access[0] == "x":
-            file = fs._servers.start(path, Client.create_new, permissions, umask()).result()
+            file = self._create(path, source)
         else:
             opening = Client.open_or_create
-            file = fs._servers.start(path, opening, self._rights, permissions, umask()).result()
+            file = fs._servers.start(path, opening, self._rights, 0o666, umask()).result()
             if access[0] == "w" and not file.is_new:
                 file.truncate(0)
         self._opened, self.inode = file, file.stat.st_ino
@@ -79,30 +81,23 @@ class _RawFile(io.RawIOBase):
     def _open(self) -> _core.File:
         return self.fs._servers.start(self.path, Client.open, self._rights).result()
 
-    def _create_draft(self, draft: str, permissions: int) -> _core.File:
-        """A file that is to be replaced must be writable, and hands its mode on.
+    def _create(self, path: str, source: Permissions | None) -> _core.File:
+        if source is None:
+            return self.fs._servers.start(path, Client.create_new, 0o666, umask()).result()
+        return self.fs._servers.start(path, Client.create_copy, source, None).result()
 
-        Those whom `permissions` would not let read get no rights.
-        """
+    def _create_draft(self, draft: str, source: Permissions | None) -> _core.File:
+        """A file that is to be replaced must be writable, and hands its permissions on."""
         if self.access[0] not in "wx":
             raise ValueError("a transaction can only write whole files, in mode 'w' or 'x'")
         if self.access[0] == "x" and self.fs.lexists(self.path):
             raise self._error(errno.EEXIST)
         try:
-            old = self._open().stat
+            self._open()
         except FileNotFoundError:
-            return self.fs._servers.start(draft, Client.create_new, permissions, umask()).result()
-        mode = _core.mode_of_copy(self.fs._tree.locate(self.path)).result() & 0o777
-        for users in 0o070, 0o007:
-            if not permissions & users & 0o044:
-                mode &= ~users
-        # Another group must get no more than others had.
-        narrow = mode & (0o707 | mode << 3 & 0o070)
-        file = self.fs._servers.start(draft, Client.create_new, narrow, 0).result()
-        if narrow != mode and file.stat.st_gid == old.st_gid:
-            with suppress(PermissionError):  # Some servers refuse every chmod.
-                self.fs.chmod(draft, mode)
-        return file
+            return self._create(draft, source)
+        old = self.fs._tree.permissions(self.path).result()
+        return self.fs._servers.start(draft, Client.create_copy, source or old, old).result()
 
     def _error(self, number: int) -> OSError:
         return self.fs._tree.error(number, self.path)

@@ -19,7 +19,7 @@ from fsspec.utils import isfilelike, stringify_path
 from ._cached_file import CachedFile
 from ._calls import fetch, results
 from ._copies import Copier, Job, count_files
-from ._core import Client, mode_of_copy
+from ._core import Client
 from ._file import NFSFile, open_file
 from ._info import Info, describe
 from ._moves import move, move_pairs, remove
@@ -442,7 +442,7 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         def upload(job: Job) -> None:
             access = "xb" if mode == "create" else "wb"
             with open(job.entry.path, "rb") as source:
-                permissions = mode_of_copy(LOCAL.locate(job.entry.path)).result() & 0o777
+                permissions = LOCAL.permissions(job.entry.path).result()
                 with open_file(self, job.to, access, 1 << 20, not self._intrans, permissions) as to:
                     if self._intrans:
                         self.transaction.files.append(to)

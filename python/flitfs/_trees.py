@@ -8,14 +8,15 @@ import os
 import posixpath
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from stat import S_ISDIR, S_ISLNK, S_ISREG
 
+from . import _core
 from ._calls import outcomes
-from ._core import Client
+from ._core import Client, Permissions
 from ._servers import Servers
 
 Stat = os.stat_result
@@ -134,26 +135,40 @@ class Tree(ABC):
                 raise target
         return entries
 
+    def permissions(self, path: str) -> _core.Call[Permissions]:
+        return _core.permissions(self.locate(path))
+
     def makedirs(self, path: str, mode: int = 0o777, exist_ok: bool = True) -> None:
         """Like `os.makedirs`."""
+        self._makedirs(path, lambda: self.mkdir(path, mode), exist_ok)
+
+    def makedirs_for(self, path: str, sources: Sequence[Permissions]) -> None:
+        """Like `makedirs`, but a new `path` lets in nobody whom one of `sources` shuts out."""
+
+        def make() -> None:
+            _core.make_dir_copy(self.locate(path), sources, umask()).result()
+
+        self._makedirs(path, make, exist_ok=True)
+
+    def _makedirs(self, path: str, make: Callable[[], None], exist_ok: bool) -> None:
         if exist_ok and self.isdir(path):
             return
         try:
-            self._mkdir_with_parents(path, mode)
+            self._make_with_parents(path, make)
         except FileExistsError:
             if not (exist_ok and self.isdir(path)):
                 raise
 
-    def _mkdir_with_parents(self, path: str, mode: int) -> None:
+    def _make_with_parents(self, path: str, make: Callable[[], None]) -> None:
         parent = posixpath.dirname(path)
         try:
-            return self.mkdir(path, mode)
+            return make()
         except FileNotFoundError:
             if "/" not in parent:
                 raise
         with suppress(FileExistsError):
-            self._mkdir_with_parents(parent, 0o777)
-        self.mkdir(path, mode)
+            self._make_with_parents(parent, lambda: self.mkdir(parent, 0o777))
+        make()
 
 
 class RemoteTree(Tree):

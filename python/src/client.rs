@@ -100,6 +100,18 @@ impl Client {
         })
     }
 
+    fn create_copy(
+        &self,
+        path: PathBuf,
+        source: &Permissions,
+        replaced: Option<&Permissions>,
+    ) -> PyResult<Call> {
+        let (source, replaced) = (source.0.clone(), replaced.map(|it| it.0.clone()));
+        self.start_opening(path, |client, path| async move {
+            client.create_copy(path, &source, replaced.as_ref()).await
+        })
+    }
+
     fn touch(&self, path: PathBuf) -> PyResult<Call> {
         self.start(path, |client, path| async move { client.touch(path).await })
     }
@@ -236,14 +248,48 @@ pub(crate) fn copy(
     }))
 }
 
-/// The mode of a file or directory, less what its ACL withholds.
+/// All that decides who may use a file or directory.
+#[pyclass(frozen, module = "flitfs._core")]
+pub(crate) struct Permissions(nfs::Permissions);
+
 #[pyfunction]
-pub(crate) fn mode_of_copy(py: Python<'_>, source: Place) -> PyResult<Call> {
-    let mut in_use = Vec::new();
-    let source = locate(source, &mut in_use)?;
+pub(crate) fn permissions(py: Python<'_>, place: Place) -> PyResult<Call> {
+    start_at(py, place, |location| async move {
+        location.permissions().await.map(Permissions)
+    })
+}
+
+/// See [`Location::create_dir_copy`].
+#[pyfunction]
+pub(crate) fn make_dir_copy(
+    py: Python<'_>,
+    place: Place,
+    sources: Vec<PyRef<'_, Permissions>>,
+    umask: u32,
+) -> PyResult<Call> {
+    let sources = Vec::from_iter(sources.iter().map(|it| it.0.clone()));
+    start_at(py, place, |location| async move {
+        location.create_dir_copy(&sources, umask).await
+    })
+}
+
+/// Like [`Client::start`], for a path that may be on this machine.
+fn start_at<T, F>(
+    py: Python<'_>,
+    (client, path): Place,
+    operation: impl FnOnce(Location) -> F,
+) -> PyResult<Call>
+where
+    F: Future<Output = nfs::Result<T>> + Send + 'static,
+    T: for<'py> IntoPyObject<'py> + Send + 'static,
+{
+    if let Some(client) = client {
+        let remote = |client, path| operation(Location::remote(&client, path));
+        return client.get().start(path, remote);
+    }
+    let work = operation(Location::local(&path));
     Ok(Call::start(Runtime::current(py)?, async move {
-        let _in_use = in_use;
-        let mode = source.mode_of_copy().await;
-        mode.map_err(|error| error::anywhere(&error))
+        work.await
+            .map_err(|error| error::at(path.as_os_str(), &error))
     }))
 }

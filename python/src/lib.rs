@@ -23,7 +23,7 @@ mod _core {
     #[pymodule_export]
     use crate::call::Call;
     #[pymodule_export]
-    use crate::client::{Client, copy, mode_of_copy};
+    use crate::client::{Client, Permissions, copy, make_dir_copy, permissions};
     #[pymodule_export]
     use crate::connection::disconnect_unused;
     #[pymodule_export]

@@ -141,6 +141,17 @@ impl Acl {
         }
     }
 
+    /// The bits for the group and for others that a new file in this directory can get, if it
+    /// inherits an ACL. That takes the place of the umask.
+    pub(crate) fn inherited_bits(&self) -> Option<u32> {
+        let bits = |entry: &Entry| match entry.who {
+            Who::Owner => 0,
+            Who::OwningGroup | Who::Named(_) => entry.rights << 3,
+            Who::Everyone => entry.rights,
+        };
+        self.inherited.iter().map(bits).reduce(|a, b| a | b)
+    }
+
     /// Whether `file` lets in everybody whom its mode alone would.
     pub(crate) fn is_plain(&self, file: &Metadata) -> bool {
         let classes = [

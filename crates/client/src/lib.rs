@@ -62,7 +62,7 @@ mod v4;
 
 pub use access::Access;
 pub use client::Client;
-pub use copy::{Location, Progress, Transfer};
+pub use copy::{Location, Permissions, Progress, Transfer};
 pub use dir::{DirEntry, ReadDir};
 pub use error::{Cause, Error, Result};
 pub use escape::escape;

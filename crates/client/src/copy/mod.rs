@@ -1,6 +1,7 @@
 //! Copying files and trees to, from and between servers.
 
 mod directory;
+mod empty;
 mod file;
 mod job;
 mod leaf;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
 
 pub use job::Progress;
+pub use permissions::Permissions;
 pub use plan::Location;
 
 use crate::path::Follow;

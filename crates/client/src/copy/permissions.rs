@@ -21,9 +21,9 @@ use crate::model::Settings;
 use crate::task::lock;
 use crate::{Metadata, Result};
 
-/// All that decides who may use a file.
-#[derive(Clone)]
-pub(super) struct Permissions {
+/// All that decides who may use a file: its mode, owner, group and ACL.
+#[derive(Clone, Debug)]
+pub struct Permissions {
     pub(super) metadata: Metadata,
     pub(super) acl: Acl,
 }
@@ -56,6 +56,17 @@ impl Permissions {
     /// The mode of a new copy that has the group `gid` and no ACL.
     pub(super) fn mode_in_group(&self, gid: u32) -> u32 {
         self.mode_under(gid, &[Grant::all(Users::Group(gid))])
+    }
+
+    /// The mode that a new copy can have whatever its group and ACL turn out to be.
+    pub(super) fn mode_anywhere(&self) -> u32 {
+        self.mode_under(UNKNOWN_ID, &[Grant::ANYBODY])
+    }
+
+    /// Like [`Self::mode_anywhere`], for a copy that takes the place of `replaced`.
+    pub(super) fn mode_anywhere_over(&self, replaced: &Self) -> u32 {
+        let (gid, grants) = (UNKNOWN_ID, &[Grant::ANYBODY]);
+        replaced.mode_on(gid, grants) & self.limit(gid, grants)
     }
 
     /// The mode of a new copy of the group `gid`, whose group bits are the mask of `grants`.
@@ -309,7 +320,7 @@ fn unsafe_set_ids(source: &Metadata, copy: &Metadata) -> u32 {
 
 const SET_UID: u32 = 0o4000;
 pub(super) const SET_GID: u32 = 0o2000;
-const SPECIAL_BITS: u32 = 0o7000;
+pub(super) const SPECIAL_BITS: u32 = 0o7000;
 pub(super) const OWNER_BITS: u32 = 0o700;
 const GROUP_BITS: u32 = 0o070;
 /// The bits for the group and for others.

@@ -36,15 +36,13 @@ impl Location {
         }
     }
 
-    /// The mode for a copy that is made without a [`Transfer`](crate::Transfer): this file's or
-    /// directory's own, less the bits that would let in somebody whom its ACL shuts out.
-    pub async fn mode_of_copy(&self) -> Result<u32> {
+    /// The permissions of this file or directory, or of what this symlink leads to.
+    pub async fn permissions(&self) -> Result<Permissions> {
         let (path, follow) = (&self.path, Follow::Yes);
-        let permissions = match &self.client {
-            Some(client) => Permissions::of(&DirEntry::find(client, path, follow).await?).await?,
-            None => Permissions::of(&LocalEntry::find(path, follow).await?).await?,
-        };
-        Ok(permissions.plain_mode())
+        match &self.client {
+            Some(client) => Permissions::of(&DirEntry::find(client, path, follow).await?).await,
+            None => Permissions::of(&LocalEntry::find(path, follow).await?).await,
+        }
     }
 
     pub(super) fn error(&self, cause: impl Into<Cause>) -> Error {
@@ -171,7 +169,7 @@ impl Plan {
         Ok(plan)
     }
 
-    fn named(dest: &Location) -> Result<Self> {
+    pub(super) fn named(dest: &Location) -> Result<Self> {
         let missing = || dest.error(rustix::io::Errno::NOENT);
         let (parent, name) = path::split(&dest.path).ok_or_else(missing)?;
         Ok(Self {

@@ -140,7 +140,7 @@ impl Reader for File {
     }
 }
 
-pub(super) struct RemoteInode(DirEntry);
+pub(super) struct RemoteInode(pub(super) DirEntry);
 
 impl Inode for RemoteInode {
     fn subject(&self) -> impl Display {

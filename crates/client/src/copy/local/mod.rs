@@ -104,7 +104,7 @@ impl LocalEntry {
     }
 
     /// Opens the very file that was found.
-    async fn reopen(&self, flags: OFlags) -> Result<Open> {
+    pub(super) async fn reopen(&self, flags: OFlags) -> Result<Open> {
         let file = self.open_with(flags | HARMLESS).await?;
         match file.with(metadata).await?.id() == self.metadata.id() {
             true => Ok(file),
