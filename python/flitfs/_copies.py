@@ -171,6 +171,8 @@ class Copier:
             if posixpath.dirname(path) in new or self._make_way(path, sources.get(path)):
                 self.dest.makedirs_for(path, permissions.get(path, []))
                 new.add(path)
+            elif path in permissions:
+                _core.narrow_dir(self.dest.locate(path), permissions[path]).result()
 
     def _permissions(self, jobs: list[Job]) -> dict[str, list[_core.Permissions]]:
         """Those of the sources of each name. A list may give several directories the same one."""

@@ -273,6 +273,19 @@ pub(crate) fn make_dir_copy(
     })
 }
 
+/// See [`Location::narrow_dir`].
+#[pyfunction]
+pub(crate) fn narrow_dir(
+    py: Python<'_>,
+    place: Place,
+    sources: Vec<PyRef<'_, Permissions>>,
+) -> PyResult<Call> {
+    let sources = Vec::from_iter(sources.iter().map(|it| it.0.clone()));
+    start_at(py, place, |location| async move {
+        location.narrow_dir(&sources).await
+    })
+}
+
 /// Like [`Client::start`], for a path that may be on this machine.
 fn start_at<T, F>(
     py: Python<'_>,

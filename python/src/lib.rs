@@ -23,7 +23,7 @@ mod _core {
     #[pymodule_export]
     use crate::call::Call;
     #[pymodule_export]
-    use crate::client::{Client, Permissions, copy, make_dir_copy, permissions};
+    use crate::client::{Client, Permissions, copy, make_dir_copy, narrow_dir, permissions};
     #[pymodule_export]
     use crate::connection::disconnect_unused;
     #[pymodule_export]

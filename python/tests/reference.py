@@ -238,6 +238,9 @@ class Reference(LocalFileSystem):
                 if _overlap(source, path):
                     raise NoVerdict
                 os.unlink(path)
+        if is_directory and below and os.path.isdir(to):
+            readers = [users for users in [0o070, 0o007] if directory_mode & users & 0o044]
+            return os.chmod(to, os.stat(to).st_mode & (0o700 | sum(readers)))
         if is_directory:
             return os.makedirs(to, directory_mode & 0o777 | 0o700, exist_ok=True)
         os.makedirs(os.path.dirname(to), exist_ok=True)

@@ -134,6 +134,20 @@ def test_a_tree_that_cannot_get_its_group_loses_the_group_bits(server, version, 
     assert (mode(ours / "tree/750"), mode(ours / "tree/755/640")) == (0o2700, 0o600)
 
 
+@pytest.mark.parametrize("how", ["get", "put"])
+@pytest.mark.parametrize("prepare", DESTINATIONS)
+def test_an_existing_directory_is_narrowed_as_by_cp(server, version, prepare, how):
+    make_tree(server.root / "tree")
+    ours, theirs = make_destinations(server, prepare)
+    for directory in ours, theirs:
+        for directory_mode in DIRECTORY_MODES:
+            (directory / f"tree/{directory_mode:o}").mkdir(parents=True)
+    copy_tree(server, server.fs(transport="tcp", nfs_version=version), how)
+    cp(server, server.root / "tree", "theirs", version)
+    assert describe(ours) == describe(theirs)
+    assert mode(ours / "tree/700") & 0o777 == 0o700
+
+
 @pytest.mark.parametrize("prepare", DESTINATIONS)
 @pytest.mark.parametrize("owner", [None, pytest.param((NOBODY, TEAM), marks=needs_root)])
 def test_a_transaction_replaces_a_file_as_cp_does(server, version, prepare, owner):

@@ -1,6 +1,6 @@
-//! Empty files and directories with the permissions of a copy, for a caller that fills them itself.
+//! Files and directories with the permissions of a copy, for a caller that fills them itself.
 //!
-//! Each is made with the mode bits that are safe under any group and ACL, and gets the rest once
+//! A new one is made with the mode bits that are safe under any group and ACL, and gets the rest once
 //! those are known. If everybody can read the source there is no rest, and no further call.
 
 use std::io::ErrorKind;
@@ -67,6 +67,24 @@ impl Location {
         }
     }
 
+    /// Readies the directory that is here to receive the contents of `sources`. It keeps its mode,
+    /// but for those who cannot read one of them. If it is another user's, that is only warned of.
+    pub async fn narrow_dir(&self, sources: &[Permissions]) -> Result<()> {
+        if sources.iter().all(Permissions::is_public) {
+            return Ok(());
+        }
+        match &self.client {
+            Some(client) => {
+                let dir = directory(DirEntry::find(client, &self.path, Follow::No).await?)?;
+                narrow(&dir, async { Ok(RemoteInode(dir.clone())) }, sources).await
+            }
+            None => {
+                let dir = directory(LocalEntry::find(&self.path, Follow::No).await?)?;
+                narrow(&dir, dir.reopen(OFlags::RDONLY), sources).await
+            }
+        }
+    }
+
     async fn create_dir(&self, mode: Mode) -> Result<()> {
         if let Some(client) = &self.client {
             return client.create_dir(&self.path, mode).await;
@@ -127,6 +145,23 @@ async fn complete_dir(
     let allowed = acl.inherited_bits().unwrap_or(!made.umask);
     let mode = found.mode & !SHARED_BITS | mode & allowed & SHARED_BITS;
     change_mode(inode, found, mode).await
+}
+
+/// Takes from an existing directory the bits that `sources` forbid. Only then is `inode` awaited.
+async fn narrow(
+    dir: &impl Source,
+    inode: impl Future<Output = Result<impl Inode>>,
+    sources: &[Permissions],
+) -> Result<()> {
+    let mut narrowed = *dir.found();
+    for source in sources {
+        let grants = async { Ok(dir.acl().await?.grants()) };
+        narrowed.mode = permissions::narrow_directory(&narrowed, source, grants).await?;
+    }
+    if narrowed.mode == dir.found().mode {
+        return Ok(());
+    }
+    change_mode(&inode.await?, dir.found(), narrowed.mode).await
 }
 
 /// The bits that the `mode` of each source has, and all those for the owner.

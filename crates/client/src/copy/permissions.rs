@@ -63,6 +63,11 @@ impl Permissions {
         self.mode_under(UNKNOWN_ID, &[Grant::ANYBODY])
     }
 
+    /// Whether everybody can read it, so that it puts no limit on what holds its contents.
+    pub(super) fn is_public(&self) -> bool {
+        !self.limit(UNKNOWN_ID, &[Grant::ANYBODY]) == 0
+    }
+
     /// Like [`Self::mode_anywhere`], for a copy that takes the place of `replaced`.
     pub(super) fn mode_anywhere_over(&self, replaced: &Self) -> u32 {
         let (gid, grants) = (UNKNOWN_ID, &[Grant::ANYBODY]);
