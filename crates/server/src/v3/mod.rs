@@ -1,11 +1,6 @@
 //! The NFSv3 front end (RFC 1813), with NFSACL: it decodes a call, asks the export, and encodes
 //! the answer.
 
-#![expect(
-    clippy::result_large_err,
-    reason = "no failure is larger than its success"
-)]
-
 mod attributes;
 mod convert;
 mod demand;
