@@ -77,12 +77,12 @@ impl Backchannel {
         self.0.message_bytes_max
     }
 
-    /// Whether the connection has ended.
+    /// Whether the connection has ended, or the client has closed its direction of it.
     pub fn is_closed(&self) -> bool {
         self.0.requests.is_closed()
     }
 
-    /// Completes when the connection has ended.
+    /// Completes when it [is closed](Self::is_closed).
     pub async fn closed(&self) {
         self.0.requests.closed().await;
     }
@@ -136,6 +136,13 @@ impl ReverseCalls {
             }
         }
         Ok(())
+    }
+
+    /// Fails the calls under way and all later ones, since no answer can arrive.
+    pub(super) fn close(&mut self) {
+        self.requests.close();
+        while self.requests.try_recv().is_ok() {}
+        self.sent.clear();
     }
 
     pub(super) fn deliver(&mut self, Answer { xid, reply }: Answer) {

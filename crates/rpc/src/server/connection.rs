@@ -194,7 +194,8 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
     fn update_pause(&mut self, is_idle: bool) {
         let is_full = self.calls.len() >= self.link.credits().unwrap_or(CALLS_MAX);
         let is_behind_file = is_idle && self.link.is_reading_file();
-        if !(is_full || is_behind_file || self.memory.waiting_calls() > 0) {
+        let is_held_up = is_full || is_behind_file || self.memory.waiting_calls() > 0;
+        if !is_held_up || self.dispatcher.backchannel.is_closed() {
             self.pause = None;
         } else if self.pause.is_none() {
             self.pause = self.dispatcher.service.pause(&self.dispatcher.session);
@@ -208,6 +209,7 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
         match self.link.poll_arrival(cx) {
             Poll::Ready(Err(Error::Disconnected)) if L::HALF_CLOSES => {
                 self.intake = Intake::Closed;
+                self.reverse_calls.close();
                 Poll::Pending
             }
             arrival => arrival,

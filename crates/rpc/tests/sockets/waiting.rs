@@ -1,15 +1,15 @@
 //! Calls that wait, for a stalled disk or for memory, and what goes on beside them.
 
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpStream};
-use std::sync::Arc;
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use flitfs_rpc::client::{Client, Config};
 use flitfs_rpc::rdma::Provider;
-use flitfs_rpc::server::{Call, Demand, Limits, Peer, Program, Server, Service};
+use flitfs_rpc::server::{Backchannel, Call, Demand, Limits, Peer, Program, Server, Service};
 use flitfs_rpc::{Error, PAYLOAD_BYTES_MAX, Procedure, Refusal, Transport};
 use flitfs_xdr::{Bulk, Decoder, Encode, Message};
 use socket2::SockRef;
@@ -39,6 +39,7 @@ struct Disks {
     ended: AtomicUsize,
     /// Each pause holds a reference.
     pauses: Arc<()>,
+    first_backchannel: OnceLock<Backchannel>,
 }
 
 #[derive(Encode)]
@@ -91,6 +92,8 @@ impl Service for Disks {
         assert_ne!(call.procedure.number, PANIC, "as the test asks");
         let (account, read_bytes): (u32, u32) =
             (call.arguments.decode()?, call.arguments.decode()?);
+        self.first_backchannel
+            .get_or_init(|| call.backchannel.clone());
         if account != HEALTHY {
             self.begun.fetch_add(1, SeqCst);
             _ = self.is_thawed.subscribe().wait_for(|&it| it).await;
@@ -265,6 +268,21 @@ async fn a_peer_that_is_not_read_is_not_taken_to_stall_but_is_seen_to_leave() {
     assert_eq!(rig.pauses(), 1);
     reset(peer);
     until(|| rig.pauses() == 0).await;
+}
+
+/// A process that is killed sends no reset, only the end of its stream.
+#[tokio::test]
+async fn a_peer_that_stops_sending_counts_as_gone_but_its_calls_are_answered() {
+    let rig = Rig::new(Transport::Tcp, |limits| limits.memory = 0);
+    let mut peer = rig.send((0..2).map(|_| Transfer::new(FROZEN, MIB, 0)));
+    until(|| rig.pauses() == 1).await;
+    let backchannel = rig.disks.first_backchannel.get().unwrap();
+    assert!(!backchannel.is_closed());
+    peer.shutdown(Shutdown::Write).unwrap();
+    until(|| backchannel.is_closed() && rig.pauses() == 0).await;
+    rig.disks.is_thawed.send_replace(true);
+    let replies_bytes = peer.read_to_end(&mut Vec::new()).unwrap();
+    assert_eq!(replies_bytes, 2 * (32 + MIB));
 }
 
 #[tokio::test]
