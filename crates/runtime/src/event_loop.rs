@@ -29,7 +29,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::job::{self, Job, Work};
-use crate::{Workers, simulation, sys};
+use crate::{Reservation, Workers, descriptors, simulation, sys};
 
 /// Single-threaded tokio runtimes. Dropping them drops their tasks, and waits for no job.
 pub struct EventLoops {
@@ -60,6 +60,7 @@ impl EventLoops {
                 state: Mutex::default(),
                 ended: Condvar::new(),
                 monitor: this.monitor.clone(),
+                _descriptors: descriptors().charge(RUNTIME_DESCRIPTORS),
             });
             event_loop.state.lock().runtime = Some(runtime);
             event_loop.start_thread()?;
@@ -150,6 +151,7 @@ struct EventLoop {
     state: Mutex<State>,
     ended: Condvar,
     monitor: Arc<Monitor>,
+    _descriptors: Reservation,
 }
 
 #[derive(Default)]
@@ -310,6 +312,8 @@ impl Monitor {
     }
 }
 
+/// Tokio's: two for epoll, an eventfd, and a socket for signals.
+const RUNTIME_DESCRIPTORS: usize = 4;
 /// A stuck job holds its loop up for one to two of these.
 const TICK: Duration = Duration::from_millis(2);
 /// No disk answers sooner, so a shorter job is not asked whether it slept.

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
+use flitfs_runtime::{Reservation, descriptors};
 use tokio::runtime;
 use tokio::sync::mpsc;
 
@@ -73,6 +74,7 @@ pub(crate) fn listen(
             endpoints,
             loops: loops.to_vec(),
             requests,
+            _descriptors: descriptors().charge(loops.len()),
         },
         addr,
         Some(udp_port),
@@ -195,6 +197,8 @@ struct Backlog {
     endpoints: Vec<Shared>,
     loops: Vec<runtime::Handle>,
     requests: mpsc::Receiver<Waiting>,
+    /// For the socket of each endpoint.
+    _descriptors: Reservation,
 }
 
 impl Acceptor for Backlog {
