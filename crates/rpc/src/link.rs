@@ -171,7 +171,7 @@ pub(crate) trait Responder: Send + Sized {
     /// What the transport needs in order to answer a call.
     type Ticket: Send + 'static;
 
-    /// Whether replies can still be sent after `poll_incoming` has found the peer disconnected.
+    /// Whether replies can still be sent after `poll_arrival` has found the peer disconnected.
     const HALF_CLOSES: bool;
 
     /// How to wait for the next call. An RDMA provider does its own polling.

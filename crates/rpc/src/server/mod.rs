@@ -76,7 +76,8 @@ impl Server {
         Ok(self.start_listener(&event_loop, bound, accepting))
     }
 
-    /// Serves `service` on UDP. `[::]` takes IPv4 as well.
+    /// Serves `service` on UDP. `[::]` takes IPv4 as well. A reply that is longer than its call is
+    /// dropped.
     pub fn listen_udp(&self, service: Arc<impl Service>, addr: SocketAddr) -> io::Result<Listener> {
         let event_loop = self.spread.idlest();
         let _entered = event_loop.enter();

@@ -63,12 +63,6 @@ pub trait Service: Send + Sync + 'static {
         std::future::pending()
     }
 
-    /// Whether a reply over UDP may be longer than its call. By default it is dropped, since a
-    /// forged source address would make the port an amplifier.
-    fn allows_long_datagrams(&self, _: &Self::Session) -> bool {
-        false
-    }
-
     /// For a service that anybody may reach: how many connections each of its listeners keeps.
     ///
     /// A newcomer evicts the oldest. They take none of the connections and memory of the server's

@@ -82,7 +82,8 @@ impl<S: Service> Port<S> {
             backchannel: self.backchannel.clone(),
         };
         let reply = dispatcher.run(&call, false).await.ok()?;
-        if reply.len() <= call.len() || self.service.allows_long_datagrams(&dispatcher.session) {
+        // With a longer reply, a forged source address would make the port an amplifier.
+        if reply.len() <= call.len() {
             let reply = reply.into_bytes().ok()?;
             self.socket.send_to(&reply, source).await.ok()?;
         }

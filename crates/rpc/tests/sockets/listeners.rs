@@ -19,7 +19,6 @@ use super::{PROGRAMS, echo, fetch, fixture, serve, until};
 /// Answers procedure *n* with *n* bytes, once its gate is open.
 #[derive(Default)]
 struct Public {
-    allows_long_datagrams: bool,
     calls: AtomicUsize,
     gate: RwLock<()>,
 }
@@ -49,10 +48,6 @@ impl Service for Public {
         Ok(())
     }
 
-    fn allows_long_datagrams(&self, (): &()) -> bool {
-        self.allows_long_datagrams
-    }
-
     fn connections_max(&self) -> Option<NonZeroUsize> {
         NonZeroUsize::new(4)
     }
@@ -70,22 +65,15 @@ fn udp_peer(server: &Server, service: Arc<Public>) -> UdpSocket {
 }
 
 #[test]
-fn a_datagram_gets_a_longer_reply_only_if_the_service_allows_it() {
-    for allows_long_datagrams in [false, true] {
-        let service = Public {
-            allows_long_datagrams,
-            ..Public::default()
-        };
-        let server = Server::new().unwrap();
-        let peer = udp_peer(&server, service.into());
-        peer.send(b"no call").unwrap();
-        peer.send(call(1, 0).put_fixed(&[0; 9000]).reduced())
-            .unwrap();
-        peer.send(call(2, 16).reduced()).unwrap();
-        peer.send(call(3, 12).reduced()).unwrap();
-        let first_bytes = if allows_long_datagrams { 44 } else { 40 };
-        assert_eq!(peer.recv(&mut [0; 100]).unwrap(), first_bytes);
-    }
+fn a_datagram_gets_no_reply_that_is_longer_than_itself() {
+    let server = Server::new().unwrap();
+    let peer = udp_peer(&server, Arc::default());
+    peer.send(b"no call").unwrap();
+    peer.send(call(1, 0).put_fixed(&[0; 9000]).reduced())
+        .unwrap();
+    peer.send(call(2, 16).reduced()).unwrap();
+    peer.send(call(3, 12).reduced()).unwrap();
+    assert_eq!(peer.recv(&mut [0; 100]).unwrap(), 40);
 }
 
 #[tokio::test]

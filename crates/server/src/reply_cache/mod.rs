@@ -10,7 +10,6 @@ mod shares;
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash};
 use std::net::IpAddr;
-
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -232,7 +231,7 @@ mod tests {
     }
 
     #[test]
-    fn so_does_a_host_that_connects_anew_for_each_call() {
+    fn a_host_that_connects_anew_for_each_call_pushes_out_only_its_own_replies() {
         let host = Ipv4Addr::new(192, 0, 2, 1);
         assert_eq!(survivors(|xid| (host, ConnectionId(xid.into()))), 16);
     }
