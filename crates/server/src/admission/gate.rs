@@ -8,12 +8,13 @@
 
 use std::cell::Cell;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use flitfs_rpc::server::Peer;
 use flitfs_runtime::Workers;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use super::{Cause, RETRY_INTERVAL, Verdict, check_local_user, port_of};
 use crate::export::{Port, Table};
@@ -73,12 +74,13 @@ impl Gate {
         pass
     }
 
-    /// The verdict on `pass`. One that has expired stands until the name services have answered.
+    /// The verdict on `pass`.
     pub(crate) async fn judge(&self, pass: &Arc<Pass>) -> Arc<Verdict> {
         let _judging = pass.judging.lock().await;
+        self.renew_if_expired(pass).await;
         loop {
-            if let Some(verdict) = self.standing_verdict(pass) {
-                return verdict;
+            if let Some((verdict, _)) = &*pass.held.lock() {
+                return verdict.clone();
             }
             let fresh = Arc::new(self.first_verdict(self.table(), pass).await);
             let current = self.current.lock();
@@ -122,15 +124,21 @@ impl Gate {
         self.replaced.notify_waiters();
     }
 
-    /// The verdict that `pass` holds. If that has expired, this starts to renew it.
-    fn standing_verdict(&self, pass: &Arc<Pass>) -> Option<Arc<Verdict>> {
-        let mut held = pass.held.lock();
-        let (verdict, until) = held.as_mut()?;
-        if until.take_if(|until| Instant::now() >= *until).is_some() {
-            let (pass, old) = (pass.clone(), verdict.clone());
-            drop(self.name_lookups.run(move || pass.renew(&old)));
+    /// An expired verdict may be days old, so calls wait for the new one. If the name services are
+    /// slow, it stands until they have answered.
+    async fn renew_if_expired(&self, pass: &Arc<Pass>) {
+        let held = pass.held.lock().clone();
+        let Some((old, _)) = held.filter(|(_, until)| has_passed(*until)) else {
+            return;
+        };
+        let own = pass.clone();
+        let renewal = self.name_lookups.run(move || own.renew(&old));
+        if timeout(RENEWAL_WAIT, renewal).await.is_err()
+            && let Some((_, until)) = &mut *pass.held.lock()
+            && has_passed(*until)
+        {
+            *until = None;
         }
-        Some(verdict.clone())
     }
 
     /// Judges with what is known, and looks up only what that turns out to lack.
@@ -169,8 +177,7 @@ impl Pass {
     pub(crate) fn verdict(&self) -> Option<Arc<Verdict>> {
         let held = self.held.lock();
         let (verdict, until) = held.as_ref()?;
-        let is_current = until.is_none_or(|until| Instant::now() < until);
-        is_current.then(|| verdict.clone())
+        (!has_passed(*until)).then(|| verdict.clone())
     }
 
     /// This waits for the name services.
@@ -195,5 +202,28 @@ impl Pass {
     }
 }
 
+fn has_passed(until: Option<Instant>) -> bool {
+    until.is_some_and(|until| Instant::now() >= until)
+}
+
+const RENEWAL_WAIT: Duration = Duration::from_secs(3);
 const OWNER_THREADS_MAX: usize = 4;
 const NAME_THREADS_MAX: usize = 64;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admission::tests::{addr, export, gate, roce};
+    use crate::policy::tests::rule;
+
+    #[tokio::test]
+    async fn an_expired_verdict_admits_no_further_call() {
+        let [member, former] = ["192.0.2.1:5000", "192.0.2.2:5000"].map(addr);
+        let gate = gate(vec![export("/a", rule(member.ip().into(), true))]);
+        let admitted = gate.judge(&gate.issue(roce(member))).await;
+        assert!(admitted.denial.is_none());
+        let pass = gate.issue(roce(former));
+        *pass.held.lock() = Some((admitted, Some(Instant::now())));
+        assert!(gate.judge(&pass).await.denial.is_some());
+    }
+}

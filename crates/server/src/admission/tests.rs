@@ -18,7 +18,7 @@ fn tcp(local: SocketAddr, peer: SocketAddr) -> Peer {
     }
 }
 
-fn roce(peer: SocketAddr) -> Peer {
+pub(super) fn roce(peer: SocketAddr) -> Peer {
     roce_answered_at(peer, peer)
 }
 
@@ -35,7 +35,7 @@ fn roce_answered_at(peer: SocketAddr, answered: SocketAddr) -> Peer {
     }
 }
 
-fn addr(text: &str) -> SocketAddr {
+pub(super) fn addr(text: &str) -> SocketAddr {
     text.parse().unwrap()
 }
 
@@ -54,7 +54,7 @@ impl Admission {
     }
 }
 
-fn export(path: &str, rule: Rule) -> crate::export::Export {
+pub(super) fn export(path: &str, rule: Rule) -> crate::export::Export {
     let export = Export::new(path, Arc::new(MemoryFs::new())).client(rule.clients, rule.options);
     export.served_from(Arc::new(export.open(None, None).unwrap()))
 }
@@ -137,7 +137,7 @@ fn a_wildcard_udp_socket_vouches_for_local_addresses_only() {
     assert_eq!(admission.check(&roce(remote)), Err(Cause::Unlisted));
 }
 
-fn gate(exports: Vec<crate::export::Export>) -> Gate {
+pub(super) fn gate(exports: Vec<crate::export::Export>) -> Gate {
     Gate::new(Table::new(exports, [0; 16], Advice::LIBRARY).unwrap(), true)
 }
 
