@@ -58,7 +58,10 @@ impl ManagedGroups {
                     (Arc::default(), RETRY_INTERVAL)
                 }
             };
-            known.groups = Some((groups.clone(), Instant::now() + lifetime));
+            // What was found may be older than a reload that has come meanwhile.
+            if Arc::ptr_eq(&known.looking_up, &looking_up) {
+                known.groups = Some((groups.clone(), Instant::now() + lifetime));
+            }
             groups
         })
     }

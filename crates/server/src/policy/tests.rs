@@ -129,3 +129,10 @@ async fn groups_are_looked_up_once_until_they_are_forgotten() {
     groups.forget();
     assert!(!Arc::ptr_eq(&first, &groups.of(0).await));
 }
+
+#[tokio::test]
+async fn groups_that_are_forgotten_during_their_lookup_are_looked_up_again() {
+    let groups = ManagedGroups::default();
+    let (first, ()) = tokio::join!(biased; groups.of(0), async { groups.forget() });
+    assert!(!Arc::ptr_eq(&first, &groups.of(0).await));
+}
