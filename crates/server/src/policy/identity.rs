@@ -89,12 +89,20 @@ impl Identities {
         self.squash_user
     }
 
-    /// Whether every caller whom `other` squashes is squashed here, to the same user or to nobody.
+    /// Whether every caller whom `other` squashes is squashed here, to the same user or to nobody,
+    /// and with no further groups.
     pub(super) fn is_within(&self, other: &Self) -> bool {
+        let is_no_more = |own, limit| own == limit || own == User::NOBODY;
+        let mut groups = self.squash_groups.iter();
+        let squashes_alike = is_no_more(self.squash_user, other.squash_user)
+            && groups.all(|gid| other.squash_groups.contains(gid));
         match (self.squash, other.squash) {
             (_, Squash::None) => true,
             (Squash::None, _) | (Squash::Root, Squash::All) => false,
-            _ => [other.squash_user, User::NOBODY].contains(&self.squash_user),
+            (Squash::Root, Squash::Root) => {
+                squashes_alike && is_no_more(self.anonymous, other.anonymous)
+            }
+            (Squash::All, _) => squashes_alike,
         }
     }
 

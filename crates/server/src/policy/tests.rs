@@ -111,6 +111,23 @@ fn a_lookup_that_fails_never_wins_more_access() {
 }
 
 #[test]
+fn a_lookup_that_fails_wins_no_other_identity() {
+    let root = User { uid: 0, gid: 0 };
+    let plain = rule(Clients::Anyone, true);
+    let terms = || plain.options.clone();
+    for (options, expected) in [
+        (terms(), Some(1)),
+        (terms().squash_to(root), None),
+        (terms().squash_groups([0]), None),
+        (terms().anonymous(root), None),
+    ] {
+        let mut anyone = plain.clone();
+        anyone.options = options;
+        assert_eq!(choose(TIMES_OUT, &[lab_hosts(true), anyone]), expected);
+    }
+}
+
+#[test]
 fn names_are_looked_up_once_and_only_for_a_rule_that_needs_them() {
     let lab = Lab::default();
     let mut host = Host::new(node(1), &lab, &|| false);
