@@ -20,6 +20,7 @@ use std::sync::Arc;
 use self::directory::Location;
 pub(crate) use self::directory::find_directory;
 pub(crate) use self::reader::Files;
+use self::reader::Occasion;
 pub(crate) use self::survey::{Outcomes, Site, Survey, find_directories};
 use crate::policy::{Exclusion, Resolver, Rule, Squash, System};
 
@@ -54,9 +55,9 @@ impl Exports {
     ///
     /// This fails only if `file` cannot be read. Whatever else is wrong is left out, and is among
     /// the [errors](Self::errors). It also finds each directory and looks up each host, so it may
-    /// wait for the name services, and a few seconds for a file system that does not answer.
+    /// wait for the name services, and a few seconds for a directory that does not answer.
     pub fn read(file: impl AsRef<Path>) -> Result<Self, ExportsError> {
-        let exports = Self::read_again(&file);
+        let exports = Self::read_with(file.as_ref(), &System);
         let mut unreadable = exports.files.unreadable.iter();
         if unreadable.any(|(path, _)| path == file.as_ref()) {
             return Err(ExportsError(exports.errors));
@@ -65,13 +66,14 @@ impl Exports {
     }
 
     /// Like [`Self::read`], but for a [reload](crate::Server::reload), at which a `file` that cannot
-    /// be read is one more error.
+    /// be read within a few seconds is one more error.
     pub fn read_again(file: impl AsRef<Path>) -> Self {
-        Self::read_with(file.as_ref(), &System)
+        let files = Arc::new(Files::read(file.as_ref(), &System, Occasion::Reload));
+        Self::plan(files, &Survey::default(), &mut find_directories)
     }
 
     fn read_with(file: &Path, resolver: &dyn Resolver) -> Self {
-        let files = Arc::new(Files::read(file, resolver));
+        let files = Arc::new(Files::read(file, resolver, Occasion::Start));
         Self::plan(files, &Survey::default(), &mut find_directories)
     }
 

@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::directory::Location;
 use super::entry::{Client, Entry, Parser};
@@ -24,15 +25,28 @@ pub(crate) struct Files {
     pub(super) errors: Vec<Remark>,
 }
 
+/// Why the files are read, which decides how long they are waited for.
+#[derive(Clone, Copy, Eq, PartialEq)]
+pub(super) enum Occasion {
+    /// For as long as it takes, as a file that is skipped would keep nobody out of other entries.
+    Start,
+    /// For a few seconds, after which a file keeps its previous rules.
+    Reload,
+}
+
 impl Files {
     /// Reads `file`, and then every `*.exports` in the directory `file.d`, if there is one.
-    pub(super) fn read(file: &Path, resolver: &dyn Resolver) -> Self {
+    pub(super) fn read(file: &Path, resolver: &dyn Resolver, occasion: Occasion) -> Self {
         let (mut files, mut parser) = (Self::default(), Parser::new(resolver));
-        files.read_file(file, &mut parser);
+        files.read_file(file, &mut parser, occasion);
         let directory = file.with_added_extension("d");
-        static PROBES: Probes<PathBuf, io::Result<Vec<PathBuf>>> = Probes::brief();
-        match in_time(&PROBES, &directory, extra_files) {
-            Ok(extra) => extra.iter().for_each(|it| files.read_file(it, &mut parser)),
+        static PROBES: Probes<PathBuf, io::Result<Vec<PathBuf>>> = Probes::new(WAIT, WAIT);
+        match occasion.read(&PROBES, &directory, extra_files) {
+            Ok(extra) => {
+                for path in extra {
+                    files.read_file(&path, &mut parser, occasion);
+                }
+            }
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             Err(error) => files.skip(&directory, &error, &mut parser),
         }
@@ -40,9 +54,9 @@ impl Files {
         files
     }
 
-    fn read_file(&mut self, path: &Path, parser: &mut Parser) {
-        static PROBES: Probes<PathBuf, io::Result<Vec<u8>>> = Probes::brief();
-        match in_time(&PROBES, path, load) {
+    fn read_file(&mut self, path: &Path, parser: &mut Parser, occasion: Occasion) {
+        static PROBES: Probes<PathBuf, io::Result<Vec<u8>>> = Probes::new(WAIT, WAIT);
+        match occasion.read(&PROBES, path, load) {
             Ok(text) => {
                 let entries = parser.parse(&Place::of(path), &lexer::split(&text));
                 self.entries.extend(entries);
@@ -226,14 +240,22 @@ pub(super) fn written_paths(file: &Path) -> Vec<PathBuf> {
     paths.filter(|path| path.is_absolute()).collect()
 }
 
-fn in_time<T: Send + 'static>(
-    probes: &Probes<PathBuf, io::Result<T>>,
-    path: &Path,
-    read: fn(&Path) -> io::Result<T>,
-) -> io::Result<T> {
-    let own = path.to_owned();
-    let answer = probes.run(path.to_owned(), move || read(&own));
-    answer.unwrap_or_else(|| Err(io::Error::other(NO_ANSWER)))
+impl Occasion {
+    fn read<T: Send + 'static>(
+        self,
+        probes: &Probes<PathBuf, io::Result<T>>,
+        path: &Path,
+        read: fn(&Path) -> io::Result<T>,
+    ) -> io::Result<T> {
+        if self == Self::Start {
+            return read(path);
+        }
+        // The file may have been edited since an earlier reload gave up on it.
+        probes.discard_late_answers();
+        let own = path.to_owned();
+        let answer = probes.run(path.to_owned(), move || read(&own));
+        answer.unwrap_or_else(|| Err(io::Error::other(NO_ANSWER)))
+    }
 }
 
 fn load(path: &Path) -> io::Result<Vec<u8>> {
@@ -273,3 +295,4 @@ fn extra_files(directory: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 const FILE_BYTES_MAX: u64 = 16 << 20;
+const WAIT: Duration = Duration::from_secs(3);

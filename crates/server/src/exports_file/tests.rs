@@ -1,5 +1,6 @@
-use std::fs;
+use std::{fs, thread};
 
+use rustix::fs::{CWD, Mode, mkfifoat};
 use tempfile::TempDir;
 
 use super::*;
@@ -449,6 +450,29 @@ fn extra_files_follow_in_the_order_of_their_numbers() {
             .unwrap_err()
             .starts_with("~/exports.d/9.exports:2: ")
     );
+}
+
+#[test]
+fn a_slow_file_is_awaited_at_a_start_and_its_late_text_serves_no_later_reload() {
+    let [starting, reloading] = [(); 2].map(|()| Home::new());
+    let [first, second] = [&starting, &reloading].map(|it| it.0.path().join("exports"));
+    for file in [&first, &second] {
+        mkfifoat(CWD, file, Mode::RWXU).unwrap();
+    }
+    let start = thread::spawn(move || Exports::read(first));
+    let given_up = Exports::read_again(&second);
+    assert!(given_up.errors()[0].text.contains("does not answer"));
+
+    reloading.write("exports", "~/a 192.0.2.1");
+    fs::remove_file(&second).unwrap();
+    reloading.write("exports", "~/a 192.0.2.2");
+    let mut readings = std::iter::repeat_with(|| Exports::read_again(&second));
+    let reloaded = readings.find(|it| it.errors().is_empty()).unwrap();
+    assert!(reloaded.to_string().contains("192.0.2.2"), "{reloaded}");
+
+    assert!(!start.is_finished());
+    starting.write("exports", "~/a 192.0.2.1");
+    assert_eq!(start.join().unwrap().unwrap().paths().len(), 1);
 }
 
 #[test]
