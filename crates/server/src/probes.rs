@@ -4,7 +4,11 @@
 //! left behind. One thread takes a batch of probes in turn, and another takes the rest over whenever
 //! a probe is slow. A probe that is given up on is not made again until it has returned, so each
 //! key costs one thread at most. Its late answer then serves the next probe of that key.
+//!
+//! A start or a reload makes several batches, and a file system that hangs in one tends to hang in
+//! the next. So a thread that has just given up on a probe waits only briefly for other quick ones.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::Hash;
 use std::sync::Arc;
@@ -21,6 +25,8 @@ pub(crate) struct Probes<K, T> {
     head_start: Duration,
     /// How long the last ones are waited for.
     patience: Duration,
+    /// The same, for a thread that has just given up on a probe of any kind.
+    patience_after_hang: Duration,
     stuck: Mutex<Vec<Batch<K, T>>>,
 }
 
@@ -35,13 +41,16 @@ type Answer<K, T> = (K, T, Instant);
 impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> Probes<K, T> {
     /// For probes that make a few system calls.
     pub(crate) const fn brief() -> Self {
-        Self::new(Duration::from_millis(10), Duration::from_secs(3))
+        let mut probes = Self::new(Duration::from_millis(10), Duration::from_secs(3));
+        probes.patience_after_hang = Duration::from_millis(300);
+        probes
     }
 
     pub(crate) const fn new(head_start: Duration, patience: Duration) -> Self {
         Self {
             head_start,
             patience,
+            patience_after_hang: patience,
             stuck: Mutex::new(Vec::new()),
         }
     }
@@ -77,7 +86,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> Probes<K, T> {
             }
             let have_all_begun = queue.lock().is_empty();
             let wait = if have_all_begun {
-                self.patience
+                self.patience()
             } else {
                 head_start
             };
@@ -90,6 +99,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> Probes<K, T> {
                 }
                 Err(_) if have_all_begun => {
                     self.stuck.lock().push(Batch { keys, answers });
+                    GAVE_UP.set(Some(Instant::now()));
                     break;
                 }
                 Err(_) => {
@@ -104,6 +114,13 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Send + 'static> Probes<K, T> {
     /// Drops the answers that have come late.
     pub(crate) fn discard_late_answers(&self) {
         self.late_answers();
+    }
+
+    fn patience(&self) -> Duration {
+        match GAVE_UP.get() {
+            Some(at) if at.elapsed() < self.patience => self.patience_after_hang,
+            _ => self.patience,
+        }
     }
 
     /// Takes the answers that have come late, and says which keys are still stuck.
@@ -141,6 +158,11 @@ fn work_through<K: Send + 'static, T: Send + 'static, P: FnOnce() -> T + Send + 
     thread.spawn(work).map(drop)
 }
 
+thread_local! {
+    /// When this thread last gave up on a probe.
+    static GAVE_UP: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
 /// What is said of a path whose probe was given up on.
 pub(crate) const NO_ANSWER: &str = "its file system does not answer";
 const HEAD_START_MIN: Duration = Duration::from_millis(1);
@@ -173,5 +195,18 @@ mod tests {
         release.send(7).unwrap();
         let mut answers = std::iter::repeat_with(|| probes.run("hung", || 8)).flatten();
         assert_eq!([answers.next(), answers.next()], [Some(7), Some(8)]);
+    }
+
+    #[test]
+    fn after_one_hang_a_probe_of_another_kind_is_soon_given_up_on() {
+        let moment = Duration::from_millis(1);
+        let first = Probes::new(moment, moment);
+        let mut second = Probes::new(moment, Duration::from_secs(3600));
+        second.patience_after_hang = moment;
+        for probes in [first, second] {
+            let (_release, released) = mpsc::channel::<()>();
+            let hang = move || released.recv_timeout(Duration::from_secs(60));
+            assert_eq!(probes.run((), hang), None);
+        }
     }
 }

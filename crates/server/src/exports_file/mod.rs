@@ -67,9 +67,14 @@ impl Exports {
 
     /// Like [`Self::read`], but for a [reload](crate::Server::reload), at which a `file` that cannot
     /// be read within a few seconds is one more error.
+    ///
+    /// Whether each directory can be opened is left for the server to find out, so that one that
+    /// hangs does not put the reload off. [`Server::exports`](crate::Server::exports) tells.
     pub fn read_again(file: impl AsRef<Path>) -> Self {
         let files = Arc::new(Files::read(file.as_ref(), &System, Occasion::Reload));
-        Self::plan(files, &Survey::default(), &mut find_directories)
+        let ready = |site: &Site| (site.path.clone(), Ok(()));
+        let mut assume_ready = |sites: &[Site]| sites.iter().map(ready).collect();
+        Self::plan(files, &Survey::default(), &mut assume_ready)
     }
 
     fn read_with(file: &Path, resolver: &dyn Resolver) -> Self {
