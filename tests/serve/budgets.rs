@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -66,6 +67,23 @@ fn admitting_a_local_client_costs_no_more_among_a_thousand() {
         let read_bytes = server.figure("io", "rchar:") - before;
         assert!(read_bytes < 4 << 20, "{read_bytes} bytes for {count}");
     }
+}
+
+#[test]
+fn an_idle_export_wakes_its_thread_once_a_second() {
+    let (home, start) = (Home::new(), Instant::now());
+    let server = home.serve(&[]).unwrap();
+    std::thread::sleep(Duration::from_secs(2));
+    let threads = fs::read_dir(format!("/proc/{}/task", server.0.id())).unwrap();
+    let mut threads = threads.map(|it| format!("task/{}", it.unwrap().file_name().display()));
+    let is_tidying = |thread: &String| {
+        let name = fs::read_to_string(format!("/proc/{}/{thread}/comm", server.0.id()));
+        name.is_ok_and(|name| name == "flitfs-tidy\n")
+    };
+    let status = threads.find(is_tidying).unwrap() + "/status";
+    let sleeps = server.figure(&status, "voluntary_ctxt_switches:");
+    // It may also have waited for a lock or a page as it started.
+    assert!(sleeps <= start.elapsed().as_secs() + 8, "{sleeps}");
 }
 
 const FILES: usize = 200;

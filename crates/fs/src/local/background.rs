@@ -33,7 +33,7 @@ impl Background {
         let searches = SearchThreads::start(&inner.export)?;
         let (stop, stopped) = mpsc::channel();
         spawn("flitfs-tidy", move || {
-            while stopped.recv_timeout(TIDY_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            while stopped.recv_timeout(tidy_interval(&inner)) == Err(RecvTimeoutError::Timeout) {
                 tidy(&inner);
             }
             // A job or a search may hang, and then the process ends before the export does.
@@ -80,6 +80,15 @@ impl Drop for SearchThreads {
     }
 }
 
+/// A server may have hundreds of exports that nobody uses.
+fn tidy_interval(inner: &Inner) -> Duration {
+    if inner.export.cache.is_empty() {
+        TIDY_INTERVAL_IDLE
+    } else {
+        TIDY_INTERVAL
+    }
+}
+
 fn tidy(inner: &Inner) {
     let export = &inner.export;
     export.cache.sweep();
@@ -95,5 +104,6 @@ fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHand
 }
 
 const TIDY_INTERVAL: Duration = Duration::from_millis(100);
+const TIDY_INTERVAL_IDLE: Duration = Duration::from_secs(1);
 /// How long dropping an export waits for its jobs to end and its state to be unlocked.
 const CLOSE_WAIT_MAX: Duration = Duration::from_secs(1);

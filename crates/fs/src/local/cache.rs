@@ -38,6 +38,11 @@ impl Cache {
         }
     }
 
+    /// Whether no file has been used lately.
+    pub(super) fn is_empty(&self) -> bool {
+        read(&self.slots).is_empty() && lock(&self.lent).is_empty()
+    }
+
     pub(super) fn get(&self, key: Key) -> Option<Slot> {
         read(&self.slots).get(&key).cloned()
     }
