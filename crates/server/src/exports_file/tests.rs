@@ -476,6 +476,14 @@ fn a_slow_file_is_awaited_at_a_start_and_its_late_text_serves_no_later_reload() 
 }
 
 #[test]
+fn reading_for_a_reload_leaves_the_directories_to_the_server() {
+    let home = Home::new();
+    assert_eq!(home.exports("~/missing 192.0.2.1").errors().len(), 1);
+    let again = Exports::read_again(home.0.path().join("exports"));
+    assert_eq!(again.errors(), []);
+}
+
+#[test]
 fn no_text_causes_a_panic() {
     let (home, mut rng) = (Home::new(), fastrand::Rng::with_seed(1));
     for _ in 0..300 {
