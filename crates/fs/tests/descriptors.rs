@@ -63,7 +63,7 @@ fn an_export_with_too_many_opens_refuses_more_and_leaves_room_for_others() {
     greedy.fs.prepare_open(&prepared, &root).wait().unwrap();
 
     let opens: Vec<_> = std::iter::from_fn(|| greedy.open(id, READ).ok()).collect();
-    assert!((100..256).contains(&opens.len()), "{}", opens.len());
+    assert!((350..420).contains(&opens.len()), "{}", opens.len());
     let holder = || {
         greedy
             .fs

@@ -4,7 +4,7 @@
 //! hold as much as stays free. One that is alone gets half, two get a third each, and however many
 //! stall with all that they may have, some is left for the next. The same rule divides an account
 //! among its shares. An account that holds nothing may always take one reservation, so that nobody
-//! waits for a stalled neighbour.
+//! waits for a stalled neighbour. A [`Threshold`] lets an account hold more.
 //!
 //! A user reserves all that it needs in one step. Nobody then waits while holding some, so there
 //! is no deadlock.
@@ -30,6 +30,15 @@ pub struct Account(Arc<Holder>);
 #[derive(Clone, Debug)]
 pub struct Share(Arc<Holder>);
 
+/// How much an account may hold: `weight` times what stays free beyond `reserved`.
+#[derive(Clone, Copy, Debug)]
+pub struct Threshold {
+    /// An account that is alone gets `weight` parts, and leaves one.
+    pub weight: usize,
+    /// What it must leave to other accounts, even if they hold nothing.
+    pub reserved: usize,
+}
+
 /// A part of a budget, until this is dropped.
 #[derive(Debug)]
 #[must_use]
@@ -53,9 +62,17 @@ impl Budget {
         })))
     }
 
-    /// Opens an account.
+    /// Opens an account that may hold as much as stays free.
     pub fn account(&self) -> Account {
-        Account(Holder::new(self, None))
+        self.account_with(Threshold {
+            weight: 1,
+            reserved: 0,
+        })
+    }
+
+    /// Opens an account that may hold up to `threshold`.
+    pub fn account_with(&self, threshold: Threshold) -> Account {
+        Account(Holder::new(self, None, threshold))
     }
 
     /// Counts what is in use already, whether there is room for it or not.
@@ -77,7 +94,12 @@ impl Budget {
 impl Account {
     /// Adds a user.
     pub fn share(&self) -> Share {
-        Share(Holder::new(&self.0.budget, Some(self.0.clone())))
+        let account = &self.0;
+        Share(Holder::new(
+            &account.budget,
+            Some(account.clone()),
+            account.threshold,
+        ))
     }
 
     /// Reserves `amount` if that is possible now.
@@ -157,15 +179,18 @@ struct Holder {
     budget: Budget,
     /// Set for a share.
     account: Option<Arc<Holder>>,
+    /// That of the account.
+    threshold: Threshold,
     /// Changes only under the budget's lock.
     used: AtomicUsize,
 }
 
 impl Holder {
-    fn new(budget: &Budget, account: Option<Arc<Self>>) -> Arc<Self> {
+    fn new(budget: &Budget, account: Option<Arc<Self>>, threshold: Threshold) -> Arc<Self> {
         Arc::new(Self {
             budget: budget.clone(),
             account,
+            threshold,
             used: AtomicUsize::new(0),
         })
     }
@@ -252,13 +277,17 @@ impl State {
     }
 
     fn obstacle(&self, holder: &Arc<Holder>, amount: usize) -> Option<Obstacle> {
-        let free = self.capacity.saturating_sub(self.used + amount);
+        let Threshold { weight, reserved } = holder.threshold;
+        let free = self.capacity.saturating_sub(self.used + amount + reserved);
         let account_used = holder.account().used();
-        let Some(margin) = free.checked_sub(account_used + amount) else {
+        let Some(margin) = free
+            .saturating_mul(weight)
+            .checked_sub(account_used + amount)
+        else {
             return (account_used > 0).then_some(Obstacle::Account);
         };
-        // Whatever the account takes also lowers its limit, so it has room for half the margin.
-        let is_greedy = holder.used() > 0 && holder.used() + amount > margin / 2;
+        // Whatever the account takes also lowers its limit, so only a part of the margin is room.
+        let is_greedy = holder.used() > 0 && (holder.used() + amount) * (weight + 1) > margin;
         (holder.account.is_some() && is_greedy).then_some(Obstacle::Share)
     }
 

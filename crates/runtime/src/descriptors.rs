@@ -18,6 +18,12 @@ pub fn descriptors() -> &'static Budget {
     &BUDGET
 }
 
+/// How many of the [`descriptors`] the files that clients hold open must leave free, for
+/// connections and running calls.
+pub fn descriptors_kept_from_opens() -> usize {
+    descriptors().capacity() / 8
+}
+
 /// The soft limit on open files, as `ulimit -n` shows it.
 pub fn descriptor_limit() -> usize {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);

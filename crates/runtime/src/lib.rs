@@ -15,8 +15,8 @@ mod workers;
 
 use std::pin::Pin;
 
-pub use budget::{Account, Budget, Reservation, Reserving, Share};
-pub use descriptors::{descriptor_limit, descriptors};
+pub use budget::{Account, Budget, Reservation, Reserving, Share, Threshold};
+pub use descriptors::{descriptor_limit, descriptors, descriptors_kept_from_opens};
 pub use event_loop::{EventLoops, is_event_loop, is_in_brief_job, run_between_turns};
 pub use job::Job;
 pub use pool::{Buffer, Extent, Pool, WeakPool};

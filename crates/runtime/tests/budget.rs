@@ -4,7 +4,7 @@ use std::iter::from_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
-use flitfs_runtime::{Budget, Reservation, Reserving};
+use flitfs_runtime::{Budget, Reservation, Reserving, Threshold};
 
 fn granted(reserving: &mut Reserving) -> Option<Reservation> {
     match Pin::new(reserving).poll(&mut Context::from_waker(Waker::noop())) {
@@ -24,6 +24,20 @@ fn each_account_that_stalls_leaves_half_and_the_last_still_gets_one_reservation(
     assert!(held.iter().map(Vec::len).eq([32, 16, 8, 4, 2, 1, 1, 1, 1]));
     drop(held);
     assert_eq!(budget.used(), 0);
+}
+
+#[test]
+fn weighted_accounts_take_more_but_leave_what_is_reserved() {
+    let budget = Budget::new(72);
+    let fill = |_| {
+        let account = budget.account_with(Threshold {
+            weight: 3,
+            reserved: 8,
+        });
+        Vec::from_iter(from_fn(|| account.try_reserve(1)))
+    };
+    let held = Vec::from_iter((0..4).map(fill));
+    assert!(held.iter().map(Vec::len).eq([48, 12, 3, 1]));
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 use std::sync::{LazyLock, Once};
 
-use flitfs_runtime::{Account, Reservation, Share, descriptors};
+use flitfs_runtime::{
+    Account, Reservation, Share, Threshold, descriptors, descriptors_kept_from_opens,
+};
 
 use crate::{Error, Result};
 
@@ -21,7 +23,10 @@ pub(super) fn cache_share() -> Share {
 
 impl Quota {
     pub(super) fn new() -> Self {
-        let account = descriptors().account();
+        let account = descriptors().account_with(Threshold {
+            weight: WEIGHT,
+            reserved: descriptors_kept_from_opens(),
+        });
         Self {
             watches: account.share(),
             account,
@@ -56,6 +61,9 @@ impl Quota {
     }
 }
 
+/// An open that is refused fails in its application, where a call would only wait. So an export that
+/// is alone gets nearly all that opens may have.
+const WEIGHT: usize = 15;
 /// Each broken lease costs a look at all of them.
 const WATCHES_MAX: usize = 4096;
 const WATCH_HEADROOM: usize = 32;

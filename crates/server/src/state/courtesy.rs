@@ -141,7 +141,7 @@ impl State {
 
     /// Opens of courtesy clients give way first, then delegations, and locks only after those.
     fn evict_for_descriptors(&self, needy: &Client) -> Result<Option<Arc<Client>>> {
-        let evicted = self.evict_first(|it| !it.locks.any() && self.files_held(it) > 0);
+        let evicted = self.evict_first(|it| !it.locks.any() && self.descriptors_held(it) > 0);
         if evicted.is_none() && self.recall_for_room(needy.id) {
             return Err(Error::Delegated);
         }

@@ -10,7 +10,7 @@ use super::client::ClientId;
 use super::courtesy::Eviction;
 use super::reaper::Task;
 use super::stateids::Delegation;
-use super::{Client, Grant, NoDelegation, Result, State, StateidLookup};
+use super::{Client, Grant, NoDelegation, Result, State, StateidLookup, limits};
 use crate::export::{Actor, FileId, Object, Recalls};
 
 impl State {
@@ -24,8 +24,11 @@ impl State {
         grant: Grant,
         is_unchanged: impl Future<Output = bool>,
     ) -> Result<Stateid, NoDelegation> {
+        if self.recovery.is_in_grace() || !limits::are_descriptors_plentiful() {
+            return Err(NoDelegation::Resource);
+        }
         // Linux asks for the attributes ahead of DELEGRETURN, so a removed file must still have them.
-        if self.recovery.is_in_grace() || !grant.file.is_held() {
+        if !grant.file.is_held() {
             return Err(NoDelegation::Resource);
         }
         let (id, now) = (file.id, self.now());

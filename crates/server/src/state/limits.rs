@@ -82,13 +82,27 @@ pub(crate) fn descriptors() -> Limit {
     )
 }
 
-/// Whether a client that keeps this many files open or locked may add one.
+/// Whether a client that holds this many descriptors may take more.
 ///
-/// A file takes up to two descriptors, and an export at most half of them. A client that is alone
-/// therefore stops at a third, and leaves some of its export's for the next one.
-pub(super) fn is_within_descriptor_share(files: usize) -> bool {
-    let budget = flitfs_runtime::descriptors();
-    let used = budget.used();
+/// One that is alone gets four fifths of those that opens may have. Its export may hold more, so
+/// some are left for the next client.
+pub(super) fn is_within_descriptor_share(held: usize) -> bool {
+    let (used, spare) = used_and_spare_descriptors();
     // Some back ends keep files open without a descriptor.
-    files.min(used) <= budget.capacity().saturating_sub(used) / 4
+    held.min(used) <= 4 * spare
+}
+
+/// Whether a delegation may have some. This fails well before any client has used up its share, so
+/// an open that waits for delegations to be returned does not wait for ever new ones.
+pub(super) fn are_descriptors_plentiful() -> bool {
+    let (used, spare) = used_and_spare_descriptors();
+    used <= 2 * spare
+}
+
+/// How many descriptors are in use, and how many more opens may have.
+fn used_and_spare_descriptors() -> (usize, usize) {
+    let budget = flitfs_runtime::descriptors();
+    let for_opens = budget.capacity() - flitfs_runtime::descriptors_kept_from_opens();
+    let used = budget.used();
+    (used, for_opens.saturating_sub(used))
 }

@@ -55,15 +55,15 @@ impl State {
     /// within its share before the restart.
     pub(super) fn check_descriptor_share(&self, client: &Client) -> Result {
         let is_reclaim = self.recovery.check_complete(client).is_err();
-        if !is_reclaim && !limits::is_within_descriptor_share(self.files_held(client)) {
+        if !is_reclaim && !limits::is_within_descriptor_share(self.descriptors_held(client)) {
             return Err(flitfs_fs::Error::TooManyOpenFiles.into());
         }
         Ok(())
     }
 
-    /// How many files the back ends keep open or locked for `client`.
-    pub(super) fn files_held(&self, client: &Client) -> usize {
-        self.stateids().pins(client.id) + client.locks.file_count()
+    /// The most that the back ends keep for `client`: two for an open, and one for a locked file.
+    pub(super) fn descriptors_held(&self, client: &Client) -> usize {
+        2 * self.stateids().pins(client.id) + client.locks.file_count()
     }
 
     /// Takes what opening a new file in `dir` needs, before that file is made.

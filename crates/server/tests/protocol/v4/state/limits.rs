@@ -215,7 +215,8 @@ fn with_few_descriptors_an_open_is_refused_but_never_lost_and_other_clients_are_
     let (server, _state) = serve_dir(&dir);
     let [a, b] = ["a", "b"].map(|name| own_peer(&server, name));
     let opens = take_all_files(&a, dir.path(), "a");
-    assert!(opens.len() > 50);
+    // A file that is open and locked takes three.
+    assert!(3 * opens.len() > 1024 / 2, "{}", opens.len());
     let creating = create("new", CreateHow::Guarded(mode(0o644)));
     assert_eq!(a.on(a.root(), creating.clone()), Err(Status::DELAY));
     assert!(!dir.path().join("new").exists());
@@ -261,6 +262,25 @@ fn delegations_give_way_before_an_open_is_refused() {
     take_all_files(&peer, dir.path(), "more");
 }
 
+/// Each would be recalled for the sake of the open, which would thus get `DELAY` for ever.
+#[test]
+fn no_delegation_is_granted_while_an_open_lacks_a_descriptor() {
+    if !has_few_descriptors() {
+        return;
+    }
+    let dir = scratch();
+    let (server, _state) = serve_dir(&dir);
+    let [needy, reader] = ["a", "b"].map(|name| own_peer(&server, name));
+    let opens = take_all_files(&needy, dir.path(), "a");
+    std::fs::write(dir.path().join("read"), "").unwrap();
+    let file = reader.lookup(reader.root(), "read").unwrap();
+    assert_eq!(reader.delegation(file), None);
+    for (file, open) in opens {
+        needy.close(file, open).unwrap();
+    }
+    assert!(reader.delegation(file).is_some());
+}
+
 #[test]
 fn an_expired_client_gives_way_when_descriptors_run_out() {
     if !has_few_descriptors() {
@@ -275,11 +295,11 @@ fn an_expired_client_gives_way_when_descriptors_run_out() {
         }
         peer
     };
-    let older = take_files("older", 70);
+    let older = take_files("older", 150);
     outlast_leases(&server);
     let newer = take_files("newer", 2);
     outlast_leases(&server);
-    take_files("late", 70);
+    take_files("late", 150);
     assert_eq!(older.flags(), Err(Status::BADSESSION));
     assert_eq!(newer.flags(), Ok(0));
 }
