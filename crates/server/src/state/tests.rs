@@ -1,3 +1,5 @@
+use futures_util::FutureExt;
+
 use super::*;
 
 const LEASE: Duration = Duration::from_secs(90);
@@ -79,4 +81,29 @@ fn the_longest_silent_courtesy_client_is_evicted_first() {
     let evict = || it.state.evict_for(limits::CLIENTS, HOST.into());
     let evicted = [(); 3].map(|()| evict().map(|client| client.id));
     assert_eq!(evicted, [Some(2), Some(1), None]);
+}
+
+#[test]
+fn a_client_that_holds_nothing_comes_and_goes_although_the_state_directory_has_stalled() {
+    let it = Fixture::new();
+    let (client, recovery) = (it.join(1, HOST), &it.state.recovery);
+    let _stall = recovery.stall();
+    let complete = || recovery.complete(&client).now_or_never();
+    assert_eq!(complete(), Some(Ok(())));
+    assert_eq!(complete(), Some(Err(Error::CompleteAlready)));
+    it.state.end_client(&client);
+    assert_eq!(recovery.removed(&client).now_or_never(), Some(()));
+}
+
+#[tokio::test]
+async fn a_client_that_has_had_a_record_ends_only_once_the_state_directory_answers() {
+    let it = Fixture::new();
+    let (client, recovery) = (it.join(1, HOST), &it.state.recovery);
+    recovery.complete(&client).await.unwrap();
+    recovery.raise(&client, ReclaimLevel::Opens).await;
+    let stall = recovery.stall();
+    it.state.end_client(&client);
+    assert_eq!(recovery.removed(&client).now_or_never(), None);
+    drop(stall);
+    recovery.removed(&client).await;
 }

@@ -82,9 +82,16 @@ impl Recovery {
     }
 
     /// Ends the reclaims of `client`.
-    pub(crate) fn complete(&self, client: &Arc<Client>) -> Job<Result> {
+    pub(crate) async fn complete(&self, client: &Arc<Client>) -> Result {
+        if !self.is_in_grace() {
+            client.recovery.complete()?;
+            // It has what it reclaimed before the grace period ran out.
+            self.raise(client, held(&self.stateids, client)).await;
+            return Ok(());
+        }
         let (client, stateids) = (client.clone(), self.stateids.clone());
         self.run(move |records| records.complete(&client, || held(&stateids, &client)))
+            .await
     }
 
     /// Makes sure that state which `client` was just granted is covered by its record.
@@ -115,6 +122,10 @@ impl Recovery {
 
     /// Starts to remove the record of a client that has ended.
     pub(super) fn remove(&self, client: &Arc<Client>) {
+        if !self.is_in_grace() && !client.recovery.may_be_recorded() {
+            _ = client.recovery.removed.set(());
+            return;
+        }
         let client = client.clone();
         drop(self.run(move |records| {
             records.remove(&client);
@@ -137,6 +148,14 @@ impl Recovery {
     /// Blocks until all is written, or for `timeout`. Returns whether it is.
     pub(super) fn flush(&self, timeout: Duration) -> bool {
         self.writer.wait_until_idle(timeout)
+    }
+
+    /// Stands for a state directory that does not answer, until the sender is dropped.
+    #[cfg(test)]
+    pub(super) fn stall(&self) -> std::sync::mpsc::Sender<()> {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        drop(self.run(move |_| receiver.recv()));
+        sender
     }
 
     fn run<T: Send + 'static>(&self, work: impl FnOnce(&Records) -> T + Send + 'static) -> Job<T> {

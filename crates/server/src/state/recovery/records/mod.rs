@@ -57,6 +57,8 @@ pub(in crate::state) struct RecoveryStatus {
     recorded: AtomicU8,
     /// The highest level that it took since its record was last reviewed.
     recent: AtomicU8,
+    /// Whether its record was ever looked at for writing.
+    was_settled: AtomicBool,
     /// Set once the client has ended and its record is off the disk.
     pub(super) removed: SetOnce<()>,
 }
@@ -65,6 +67,19 @@ impl RecoveryStatus {
     /// Whether the client has finished reclaiming.
     pub(super) fn is_complete(&self) -> bool {
         self.is_complete.load(SeqCst)
+    }
+
+    /// Notes that it has, which it may say only once.
+    pub(super) fn complete(&self) -> Result {
+        if self.is_complete.swap(true, SeqCst) {
+            return Err(Error::CompleteAlready);
+        }
+        Ok(())
+    }
+
+    /// False if this server has written no record for a client that has ended. It then never will.
+    pub(super) fn may_be_recorded(&self) -> bool {
+        self.was_settled.load(SeqCst)
     }
 
     /// Notes that the client was just granted something, and tells whether its record falls short.
@@ -191,9 +206,7 @@ impl Records {
 
     /// RECLAIM_COMPLETE. `held` says what the client holds, here and below.
     pub(super) fn complete(&self, client: &Client, held: impl FnOnce() -> ReclaimLevel) -> Result {
-        if client.recovery.is_complete.swap(true, SeqCst) {
-            return Err(Error::CompleteAlready);
-        }
+        client.recovery.complete()?;
         let mut table = self.table.lock();
         if let Some((name, record)) = table.awaited.remove_entry(&client.name) {
             table.present.insert(name, (client.id, record));
@@ -253,6 +266,8 @@ impl Records {
     ) {
         // From here on a call that raises the level waits for us, so `held` misses nothing.
         client.recovery.recorded.store(0, SeqCst);
+        // Set first, so that whoever ends the client either sees this or is seen here.
+        client.recovery.was_settled.store(true, SeqCst);
         if client.lease.has_ended() {
             return;
         }
