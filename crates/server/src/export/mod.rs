@@ -222,4 +222,4 @@ impl<'a> Actor<'a> {
 const OFFSET_MAX: u64 = i64::MAX as u64;
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -19,14 +19,14 @@ impl Recalls for NoDelegations {
     }
 }
 
-struct Bench {
+pub(crate) struct Bench {
     pool: Pool,
     shared: Shared,
     view: View,
 }
 
 impl Bench {
-    fn new(fs: impl FileSystem) -> Self {
+    pub(crate) fn new(fs: impl FileSystem) -> Self {
         Self::with(Arc::new(fs), true)
     }
 
@@ -41,7 +41,7 @@ impl Bench {
         }
     }
 
-    fn actor(&self, uid: u32) -> Actor<'_> {
+    pub(crate) fn actor(&self, uid: u32) -> Actor<'_> {
         let (gid, groups) = (User::current().gid, Default::default());
         let credential = Credential::Sys(SysCredential { uid, gid, groups });
         let credential = Box::leak(Box::new(credential));
@@ -57,7 +57,7 @@ impl Bench {
 }
 
 impl Actor<'_> {
-    async fn make(&self, name: &str, bits: u32) -> Object {
+    pub(crate) async fn make(&self, name: &str, bits: u32) -> Object {
         let root = self.root().await.unwrap();
         let made = self
             .create(&root, name.as_bytes(), NewFile::Regular, mode(bits))

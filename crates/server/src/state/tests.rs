@@ -1,6 +1,10 @@
+use flitfs_fs::MemoryFs;
+use flitfs_nfs::v4::Stateid;
 use futures_util::FutureExt;
 
 use super::*;
+use crate::export::Actor;
+use crate::export::tests::Bench;
 
 const LEASE: Duration = Duration::from_secs(90);
 const TICK: Duration = Duration::from_secs(1);
@@ -35,6 +39,24 @@ impl Fixture {
         self.state.pauses.begin(HOST.into(), self.now + TICK / 2)
     }
 
+    /// Delegates a new file to `client`, and recalls it.
+    async fn recall_from(&self, client: &Arc<Client>, actor: &Actor<'_>) -> Stateid {
+        let (state, file) = (&self.state, actor.make(&client.id.to_string(), 0o644).await);
+        let opening = Opening {
+            client,
+            owner: b"",
+            file: file.id,
+            share: Share::READ,
+        };
+        let access = opening.share.access();
+        let grant = Grant::open(actor, &file, access, false).await.unwrap();
+        let _reservation = state.reserve_share(&opening).await.unwrap();
+        let delegated = state.delegate(actor, client, &file, grant, async { true });
+        let stateid = delegated.await.ok().unwrap();
+        assert!(state.recall(&file.id));
+        stateid
+    }
+
     fn pass(&mut self, time: Duration) {
         for _ in 0..time.as_secs() {
             self.now += TICK;
@@ -56,6 +78,25 @@ fn a_lease_stands_still_while_the_calls_of_its_host_are_not_read() {
     assert!(paused.lease.is_valid());
     it.pass(TICK);
     assert!(paused.lease.has_ended());
+}
+
+#[tokio::test]
+async fn the_time_to_return_a_delegation_stands_still_while_the_calls_of_its_host_are_not_read() {
+    let (mut it, bench) = (Fixture::new(), Bench::new(MemoryFs::new()));
+    let (paused, other) = (it.join(1, HOST), it.join(2, [192, 0, 2, 2]));
+    let delegation = it.recall_from(&paused, &bench.actor(0)).await;
+    it.recall_from(&other, &bench.actor(0)).await;
+    it.pass(LEASE / 2);
+    let pause = it.pause();
+    it.pass(LEASE * 3);
+    drop(pause);
+    it.pass(LEASE / 3);
+    it.state.revoke_overdue(it.now).await;
+    assert!(other.has_revoked() && !paused.has_revoked());
+    it.pass(LEASE / 3);
+    it.state.revoke_overdue(it.now).await;
+    let tested = it.state.stateids().test(paused.id, delegation);
+    assert_eq!(tested, Err(Error::Revoked));
 }
 
 #[test]
@@ -106,4 +147,13 @@ async fn a_client_that_has_had_a_record_ends_only_once_the_state_directory_answe
     assert_eq!(recovery.removed(&client).now_or_never(), None);
     drop(stall);
     recovery.removed(&client).await;
+}
+
+#[test]
+fn stopping_gives_up_on_a_stalled_state_directory() {
+    let it = Fixture::new();
+    it.join(1, HOST);
+    let _stall = it.state.recovery.stall();
+    it.state.stop(|| {});
+    assert!(!it.state.recovery.flush(Duration::ZERO));
 }
