@@ -248,6 +248,10 @@ impl Compound<'_> {
             if !is(&opened, Status::DELAY) {
                 return opened;
             }
+            // The locks of a client that has ended are freed only once this call is over.
+            if opening.client.lease.has_ended() {
+                return Err(Status::EXPIRED.into());
+            }
             let pause = waited.clamp(RETRY_MIN, RETRY_MAX);
             tokio::time::sleep(pause).await;
             waited += pause;

@@ -283,6 +283,21 @@ fn an_open_that_outlives_its_client_does_not_keep_the_clients_locks() {
 }
 
 #[test]
+fn an_open_that_has_made_its_file_stops_waiting_when_its_client_ends() {
+    let site = Site::new(90);
+    let (holder, _) = site.holder();
+    let waiter = Peer::new(&site.server, "waiter");
+    assert_eq!(lock_whole(&waiter, site.on_disk), Err(Status::DENIED));
+    let dir = holder.lookup(holder.root(), "disk").unwrap();
+    let creating = create("file", CreateHow::Guarded(mode(0o666)));
+    site.abandon(holder, Ops::on(dir).op(creating));
+    site.disk.busy_opens.store(u32::MAX, SeqCst);
+    site.disk.stall(false);
+    Peer::reclaiming(&site.server, "holder", 1);
+    assert_eq!(waiter.callback(), Callback::NotifyLock(b"o".into()));
+}
+
+#[test]
 fn a_stalled_call_does_not_keep_the_lease_of_a_client_that_has_gone() {
     let site = Site::new(3);
     let (holder, held) = site.holder();
