@@ -1,5 +1,6 @@
 //! One client: its name, its lease, and how to reach it.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -152,6 +153,15 @@ impl Client {
             refused_since: Mutex::default(),
             has_revoked: false.into(),
         }
+    }
+
+    /// Whether its first address, or that of an open connection, is among these canonical ones.
+    pub(super) fn calls_from_any(&self, hosts: &HashSet<IpAddr>) -> bool {
+        if hosts.is_empty() {
+            return false;
+        }
+        let is_among = |host: &IpAddr| hosts.contains(&host.to_canonical());
+        is_among(&self.host) || self.protocol.addresses(self).iter().any(is_among)
     }
 
     /// Whether it has lost a delegation and not yet acknowledged that.

@@ -46,15 +46,13 @@ impl State {
     /// This blocks, but for a few seconds at most beside `stop_serving`.
     pub(crate) fn stop(&self, stop_serving: impl FnOnce()) {
         self.is_stopping.store(true, SeqCst);
-        let delegated = self.stateids().delegated();
+        let mut delegated = self.stateids().delegated();
         let deadline = Instant::now() + STOP_WAIT;
-        while delegated
-            .iter()
-            .filter(|(file, _)| self.recall(file))
-            .count()
-            > 0
-            && Instant::now() < deadline
-        {
+        loop {
+            delegated.retain(|(file, _)| self.recall(file));
+            if delegated.is_empty() || Instant::now() >= deadline {
+                break;
+            }
             std::thread::sleep(STOP_POLL);
         }
         stop_serving();
@@ -96,23 +94,17 @@ impl State {
     }
 
     /// Tries until the client agrees or the delegation is gone.
-    async fn deliver(
-        &self,
-        Recall {
-            client,
-            stateid,
-            handle,
-        }: Recall,
-    ) {
+    async fn deliver(&self, recall: Recall) {
+        let (client, stateid) = (&*recall.client, recall.stateid);
         let is_held =
             || !client.lease.has_ended() && self.stateids().test(client.id, stateid).is_ok();
+        let protocol = &client.protocol;
         let mut pause = RETRY_FIRST;
-        while is_held()
-            && !client
-                .protocol
-                .recall(&client, stateid, handle, &is_held)
-                .await
-        {
+        while is_held() {
+            let sent = protocol.recall(client, stateid, recall.handle, &is_held);
+            if sent.await {
+                return;
+            }
             sleep(pause).await;
             pause = (pause * 2).min(tick(self.lease));
         }
@@ -133,15 +125,7 @@ impl State {
         let paused_hosts = self.pauses.longer_than(tick(self.lease), now);
         let mut paused = HashSet::new();
         for client in self.leased_clients() {
-            let is_paused = !paused_hosts.is_empty() && {
-                let mut hosts = client
-                    .protocol
-                    .addresses(&client)
-                    .into_iter()
-                    .chain([client.host]);
-                hosts.any(|host| paused_hosts.contains(&host.to_canonical()))
-            };
-            if is_paused {
+            if client.calls_from_any(&paused_hosts) {
                 paused.insert(client.id);
                 self.sweep_lease(client, Duration::ZERO);
             } else {
@@ -149,9 +133,7 @@ impl State {
             }
         }
         if !paused.is_empty() {
-            self.stateids
-                .write()
-                .prolong_recalls(|id| paused.contains(&id), elapsed);
+            self.stateids.write().prolong_recalls(&paused, elapsed);
         }
         self.make_room_for_delegations();
     }

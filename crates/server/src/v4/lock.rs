@@ -23,17 +23,12 @@ impl Compound<'_> {
         };
         let at = self.stateid_lookup(stateid)?;
         let grant = self.lockable(at, wanted.kind).await?;
+        let recovery = &state.recovery;
         if call.reclaim {
-            state
-                .recovery
-                .check_reclaim(client, ReclaimLevel::Delegations)
-                .await?;
+            recovery.check_reclaim(client, MAY_HAVE_LOCKS).await?;
         } else {
-            state.recovery.check_complete(client)?;
-            state
-                .recovery
-                .make_way_for(ReclaimLevel::Delegations)
-                .await?;
+            recovery.check_complete(client)?;
+            recovery.make_way_for(MAY_HAVE_LOCKS).await?;
         }
         let is_blocking = matches!(call.kind, LockKind::ReadBlocking | LockKind::WriteBlocking);
         let request = LockRequest {
@@ -54,10 +49,7 @@ impl Compound<'_> {
     pub(super) async fn lock_test(&mut self, call: LockTest<'_>) -> Reply {
         let (state, file) = (self.state(), self.regular(self.current()?.id).await?);
         let wanted = wanted(call.kind, call.range)?;
-        state
-            .recovery
-            .make_way_for(ReclaimLevel::Delegations)
-            .await?;
+        state.recovery.make_way_for(MAY_HAVE_LOCKS).await?;
         let owner = LockOwner::new(self.client()?, owner_name(call.owner.owner)?.into());
         match state.test_lock(self.actor, &file, &owner, wanted).await? {
             None => Ok(()),
@@ -87,43 +79,42 @@ impl Compound<'_> {
             write,
             execute: false,
         };
-        let (client, file) = (self.client()?, self.resolve_grant(&grant).await?);
-        Ok(self
-            .state()
-            .open_file(self.actor, client, &file, access, true)
-            .await?)
+        let (state, client) = (self.state(), self.client()?);
+        let file = self.resolve_grant(&grant).await?;
+        let opened = state.open_file(self.actor, client, &file, access, true);
+        Ok(opened.await?)
     }
 
     fn denied(&self, Conflict(lock, owner): Conflict) -> Failure {
         let ByteRange { first, last } = lock.range;
-        // Another client's ID would let the caller act as that client.
-        let own = self.client().map_or(0, |client| client.id);
+        let length = match last {
+            u64::MAX => u64::MAX,
+            _ => last - first + 1,
+        };
         let denied = LockDenied {
             range: LockRange {
                 offset: first,
-                length: if last == u64::MAX {
-                    last
-                } else {
-                    last - first + 1
-                },
+                length,
             },
             kind: match lock.kind {
                 fs::LockKind::Shared => LockKind::Read,
                 fs::LockKind::Exclusive => LockKind::Write,
             },
-            owner: StateOwner {
-                client: owner
-                    .as_ref()
-                    .filter(|it| it.client.id == own)
-                    .map_or(0, |_| own),
-                owner: owner
-                    .as_ref()
-                    .map(|it| &*it.name)
-                    .filter(|name| name.len() + DENIED_BYTES <= self.room())
-                    .unwrap_or_default(),
-            },
+            owner: self.shown_owner(owner.as_ref()),
         };
         Failure::with_body(Status::DENIED, &denied)
+    }
+
+    /// What the caller is told of the owner of a lock, which is `None` for a local process.
+    fn shown_owner<'o>(&self, owner: Option<&'o LockOwner>) -> StateOwner<'o> {
+        let (id, name) = owner.map_or((0, &[][..]), |it| (it.client.id, &it.name));
+        // Another client's ID would let the caller act as that client.
+        let is_own = self.client().is_ok_and(|client| client.id == id);
+        let fits = name.len() + DENIED_BYTES <= self.room();
+        StateOwner {
+            client: if is_own { id } else { 0 },
+            owner: if fits { name } else { &[] },
+        }
     }
 }
 
@@ -149,5 +140,7 @@ fn range(LockRange { offset, length }: LockRange) -> Result<ByteRange, Status> {
     })
 }
 
+/// The lowest level at which a client may have locks: it takes some by itself under a delegation.
+const MAY_HAVE_LOCKS: ReclaimLevel = ReclaimLevel::Delegations;
 /// A [`LockDenied`] without its owner's name, but with the most padding that this can need.
 const DENIED_BYTES: usize = 35;

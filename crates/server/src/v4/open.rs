@@ -57,10 +57,8 @@ impl Compound<'_> {
             None => self.open_new(&call.claim, &opening, &found).await?,
         };
         let (delegation, level) = self.offer_delegation(&call, &opening, &file, grant).await;
-        self.state()
-            .recovery
-            .raise(client, level.max(reclaim_level(share)))
-            .await;
+        let level = level.max(reclaim_level(share));
+        self.state().recovery.raise(client, level).await;
 
         self.current = Some(found.id.into());
         Ok(OpenOk {
@@ -87,9 +85,8 @@ impl Compound<'_> {
             return None;
         }
         let file = self.resolve_grant(&old).await.ok()?;
-        Grant::open(self.actor, &file, share.access(), true)
-            .await
-            .ok()
+        let reopened = Grant::open(self.actor, &file, share.access(), true).await;
+        reopened.ok()
     }
 
     pub(super) async fn close(&mut self, call: Close) -> Reply<Stateid> {
@@ -99,7 +96,8 @@ impl Compound<'_> {
 
     /// Checks all that can be checked before the file is made.
     async fn admit(&self, client: &Arc<Client>, call: &Open<'_>, share: Share) -> Reply {
-        let recovery = &self.state().recovery;
+        let state = self.state();
+        let recovery = &state.recovery;
         match call.claim {
             Claim::Null(_) => {}
             _ if call.create.is_some() => return Err(Status::INVAL.into()),
@@ -125,10 +123,7 @@ impl Compound<'_> {
             call.claim,
             Claim::DelegateCurrent(..) | Claim::DelegateCurrentFh(_)
         );
-        Ok(self
-            .state()
-            .check_room_for_open(client, !is_delegated)
-            .await?)
+        Ok(state.check_room_for_open(client, !is_delegated).await?)
     }
 
     /// Finds or makes the file, and resolves it unless it is new.
@@ -173,10 +168,8 @@ impl Compound<'_> {
         let dir = self.resolve(dir).await?;
         filehandle::ensure_no_symlink(&dir.attributes)?;
         let change = self.actor.change_attribute(&dir.id, &dir.attributes);
-        Ok(Found::existing(
-            self.actor.lookup(&dir, name).await?.id,
-            change,
-        ))
+        let entry = self.actor.lookup(&dir, name).await?;
+        Ok(Found::existing(entry.id, change))
     }
 
     async fn find_or_create(
@@ -217,9 +210,8 @@ impl Compound<'_> {
         let change = self.begin_change(dir).await?;
         let dir = &change.object;
         filehandle::ensure_no_symlink(&dir.attributes)?;
-        self.state()
-            .prepare_open(self.actor, self.client()?, dir)
-            .await?;
+        let (state, client) = (self.state(), self.client()?);
+        state.prepare_open(self.actor, client, dir).await?;
         let entry = self.make(dir, name, new, asked).await?;
         Ok(Found {
             id: entry.id,
@@ -307,9 +299,9 @@ impl Compound<'_> {
         if access.write {
             state.recall_own_delegation(client.id, &file.id);
         }
-        Ok(state
-            .open_file(self.actor, client, file, access, is_new || was_open)
-            .await?)
+        let owner_override = is_new || was_open;
+        let opened = state.open_file(self.actor, client, file, access, owner_override);
+        Ok(opened.await?)
     }
 
     /// Puts the open in the table, and truncates its file once nothing can refuse it.
@@ -370,18 +362,16 @@ impl Found {
 }
 
 fn is<T>(reply: &Reply<T>, status: Status) -> bool {
-    reply
-        .as_ref()
-        .is_err_and(|failure| failure.status() == status)
+    matches!(reply, Err(failure) if failure.status() == status)
 }
 
 /// The share in the words of an OPEN, whose wishes for a delegation are checked and left out.
 fn share(access: u32, deny: u32) -> Result<Share, Status> {
     let wishes = Open::WANT_MASK | Open::WANT_SIGNAL | Open::WANT_PUSH;
-    let share = Share::new(access & !wishes, deny);
-    share
-        .filter(|_| access & Open::WANT_MASK <= Open::WANT_CANCEL)
-        .ok_or(Status::INVAL)
+    if access & Open::WANT_MASK > Open::WANT_CANCEL {
+        return Err(Status::INVAL);
+    }
+    Share::new(access & !wishes, deny).ok_or(Status::INVAL)
 }
 
 fn reclaim_level(share: Share) -> ReclaimLevel {

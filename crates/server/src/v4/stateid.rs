@@ -53,10 +53,9 @@ impl<'a> Compound<'a> {
         if error != state::Error::Locked {
             return Err(error.into());
         }
-        self.state()
-            .evict_sharers(self.client()?, at.file, io.share())
-            .await?;
-        Ok(self.state().stateids().grant(at, io)?)
+        let (state, client) = (self.state(), self.client()?);
+        state.evict_sharers(client, at.file, io.share()).await?;
+        Ok(state.stateids().grant(at, io)?)
     }
 
     /// Resolves a file for I/O that no open covers.
@@ -75,10 +74,8 @@ impl<'a> Compound<'a> {
     /// Resolves the current file for COMMIT, which has no stateid to show that it is open.
     pub(super) async fn written_file(&self) -> Reply<Object> {
         let (client, id) = (self.client()?.id, self.current()?.id);
-        let grant = self
-            .state()
-            .stateids()
-            .writer(client, &id, self.actor.uid(&id));
+        let user = self.actor.uid(&id);
+        let grant = self.state().stateids().writer(client, &id, user);
         match grant {
             Some(grant) => self.resolve_grant(&grant).await,
             None => self.regular(id).await,
@@ -87,11 +84,8 @@ impl<'a> Compound<'a> {
 
     /// Holds REMOVE and RENAME back while a client may still be relying on a delegation.
     pub(super) async fn check_may_unlink(&self) -> Reply {
-        Ok(self
-            .state()
-            .recovery
-            .make_way_for(ReclaimLevel::Delegations)
-            .await?)
+        let recovery = &self.state().recovery;
+        Ok(recovery.make_way_for(ReclaimLevel::Delegations).await?)
     }
 
     pub(super) fn test_stateid(&mut self, call: TestStateid) -> Reply<Vec<Verdict>> {
@@ -143,12 +137,10 @@ impl<'a> Compound<'a> {
     /// Like [`Self::stateid_lookup`], but the current stateid keeps its sequence number: CLOSE and
     /// OPEN_DOWNGRADE must not end an OPEN that they did not see.
     pub(super) fn exact_lookup(&self, stateid: Stateid) -> Result<StateidLookup, Status> {
-        let current = self.current()?.stateid;
-        self.stateid_lookup(
-            current
-                .filter(|_| stateid == Stateid::CURRENT)
-                .unwrap_or(stateid),
-        )
+        match self.current()?.stateid {
+            Some(current) if stateid == Stateid::CURRENT => self.stateid_lookup(current),
+            _ => self.stateid_lookup(stateid),
+        }
     }
 
     pub(super) fn stateid_lookup_at(

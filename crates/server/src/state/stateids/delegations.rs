@@ -1,5 +1,6 @@
 //! Read delegations (RFC 5661 §10.4): granted, recalled, and then returned or revoked.
 
+use std::collections::HashSet;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -102,7 +103,8 @@ impl StateidTable {
     }
 
     pub(in crate::state) fn is_delegated(&self, file: &FileId) -> bool {
-        (self.files.get(file)).is_some_and(|file| !file.delegations.is_empty())
+        let file = self.files.get(file);
+        file.is_some_and(|file| !file.delegations.is_empty())
     }
 
     /// The clients that have a delegation of `file`.
@@ -123,7 +125,8 @@ impl StateidTable {
 
     /// All of a file's delegations are recalled together, so any one tells.
     fn is_being_recalled(&self, file: &FileId) -> bool {
-        let any = (self.files.get(file)).and_then(|file| file.delegations.values().next());
+        let file = self.files.get(file);
+        let any = file.and_then(|file| file.delegations.values().next());
         any.is_some_and(|number| self.delegations[number].is_some())
     }
 
@@ -182,12 +185,12 @@ impl StateidTable {
     /// Gives these clients `time` more to return what was recalled from them.
     pub(in crate::state) fn prolong_recalls(
         &mut self,
-        is_paused: impl Fn(ClientId) -> bool,
+        clients: &HashSet<ClientId>,
         time: Duration,
     ) {
         for (number, recalled) in &mut self.delegations {
             if let Some(recalled) = recalled
-                && is_paused(self.entries[number].client.id)
+                && clients.contains(&self.entries[number].client.id)
             {
                 *recalled += time;
             }
@@ -201,8 +204,10 @@ impl StateidTable {
         lease: Duration,
     ) -> Vec<(Arc<Client>, Number)> {
         let is_late = |recalled: Instant| now.duration_since(recalled) > lease;
-        let late = (self.delegations.iter()).filter(|(_, recalled)| recalled.is_some_and(is_late));
-        late.map(|(number, _)| (self.entries[number].client.clone(), *number))
+        self.delegations
+            .iter()
+            .filter(|(_, recalled)| recalled.is_some_and(is_late))
+            .map(|(number, _)| (self.entries[number].client.clone(), *number))
             .collect()
     }
 

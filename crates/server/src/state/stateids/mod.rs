@@ -1,8 +1,8 @@
 //! What each stateid stands for (RFC 5661 §8.2).
 //!
-//! All bookkeeping is in [`StateidTable::attach`] and [`StateidTable::detach`], so an entry is changed by
-//! taking it out and putting it back. Nothing here does I/O or reads a clock: an entry that is
-//! removed goes to the caller, who releases it after unlocking the table.
+//! All bookkeeping is in [`StateidTable::attach`] and [`StateidTable::detach`], so an entry is
+//! changed by taking it out and putting it back. Nothing here does I/O or reads a clock: an entry
+//! that is removed goes to the caller, who releases it after unlocking the table.
 
 mod delegations;
 mod opens;
@@ -143,11 +143,8 @@ impl StateidTable {
 
     /// The file of each of `client`'s stateids.
     pub(super) fn files_of(&self, client: ClientId) -> impl Iterator<Item = FileId> {
-        let numbers = self
-            .clients
-            .get(&client)
-            .into_iter()
-            .flat_map(|it| &it.numbers);
+        let holder = self.clients.get(&client);
+        let numbers = holder.into_iter().flat_map(|it| &it.numbers);
         numbers.map(|number| self.entries[number].file)
     }
 
@@ -179,10 +176,8 @@ impl StateidTable {
             Err(Error::Revoked) => return Ok(None),
             found => found?.1,
         };
-        Ok(Some((
-            entry.file,
-            entry.lock_owner().ok_or(Error::LocksHeld)?,
-        )))
+        let owner = entry.lock_owner().ok_or(Error::LocksHeld)?;
+        Ok(Some((entry.file, owner)))
     }
 
     /// Removes a stateid that holds nothing.
@@ -202,9 +197,10 @@ impl StateidTable {
     /// §8.2.4.
     fn find_anywhere(&self, client: ClientId, stateid: Stateid) -> Result<(Number, &Entry)> {
         let number = number(stateid);
-        let entry = (self.entries.get(&number))
-            .filter(|entry| stateid.other.starts_with(&self.boot) && entry.client.id == client)
-            .ok_or(Error::BadStateid)?;
+        let entry = self.entries.get(&number).ok_or(Error::BadStateid)?;
+        if !stateid.other.starts_with(&self.boot) || entry.client.id != client {
+            return Err(Error::BadStateid);
+        }
         match stateid.seqid.wrapping_sub(entry.seqid).cast_signed() {
             _ if matches!(entry.kind, Kind::Revoked) => Err(Error::Revoked),
             _ if stateid.seqid == 0 => Ok((number, entry)),

@@ -102,10 +102,9 @@ impl StateidTable {
         let access = opening.share.access();
         self.change_open(number, |open| {
             open.share = open.share.union(opening.share);
-            [
-                (access.read.then(|| open.reader.replace(grant.clone()))).flatten(),
-                (access.write.then(|| open.writer.replace(grant.clone()))).flatten(),
-            ]
+            let reader = access.read.then(|| open.reader.replace(grant.clone()));
+            let writer = access.write.then(|| open.writer.replace(grant.clone()));
+            [reader.flatten(), writer.flatten()]
         })
     }
 

@@ -93,11 +93,15 @@ pub(super) struct Shares([u32; 4]);
 
 impl Shares {
     pub(super) fn add(&mut self, share: Share) {
-        (self.0.iter_mut().zip(share.bits())).for_each(|(count, bit)| *count += bit);
+        for (count, bit) in self.0.iter_mut().zip(share.bits()) {
+            *count += bit;
+        }
     }
 
     pub(super) fn subtract(&mut self, share: Share) {
-        (self.0.iter_mut().zip(share.bits())).for_each(|(count, bit)| *count -= bit);
+        for (count, bit) in self.0.iter_mut().zip(share.bits()) {
+            *count -= bit;
+        }
     }
 
     pub(super) fn allow(&self, share: Share) -> bool {

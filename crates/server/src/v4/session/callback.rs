@@ -84,11 +84,8 @@ impl Callbacks {
         operation: &O,
         is_wanted: impl Fn() -> bool,
     ) -> bool {
-        let Some(session) = self
-            .clients
-            .upgrade()
-            .and_then(|it| it.read().route(client))
-        else {
+        let clients = self.clients.upgrade();
+        let Some(session) = clients.and_then(|it| it.read().route(client)) else {
             return false;
         };
         let mut slot = session.back_slot.lock().await;

@@ -1,6 +1,7 @@
 //! Client IDs and sessions (RFC 5661 §2.4, §2.10). A session has limits, slots and connections.
 //!
-//! A session is locked under the table of clients. Nothing but memory is touched under either.
+//! A session and the state's tables are locked under the table of clients, never the other way
+//! round. Nothing but memory is touched under any of them.
 
 mod callback;
 mod clients;
@@ -244,14 +245,14 @@ impl SessionLimits {
             return Err(Status::INVAL);
         }
         let response_bytes_max = fore.response_bytes_max.min(MESSAGE_BYTES_MAX);
+        let cached_bytes_max = fore.cached_bytes_max.min(CACHED_BYTES_MAX);
         Ok(Self {
             minor_version,
             fore: Channel {
                 header_pad_bytes: 0,
                 request_bytes_max: fore.request_bytes_max.min(MESSAGE_BYTES_MAX),
                 response_bytes_max,
-                cached_bytes_max: (fore.cached_bytes_max.min(CACHED_BYTES_MAX))
-                    .min(response_bytes_max),
+                cached_bytes_max: cached_bytes_max.min(response_bytes_max),
                 operations_max: fore.operations_max.min(OPERATIONS_MAX),
                 slots: fore.slots.min(slots_max),
                 rdma_ird: None,

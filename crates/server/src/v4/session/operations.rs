@@ -14,10 +14,8 @@ use crate::v4::{Compound, Failure, Reply};
 
 impl<'a> Compound<'a> {
     pub(in crate::v4) fn sequence(&mut self, call: Sequence) -> Reply<SequenceOk> {
-        let (sequenced, results) =
-            self.v4
-                .sessions
-                .sequence(&call, self.call, self.actor.client(), self.count)?;
+        let (sessions, host) = (&self.v4.sessions, self.actor.client());
+        let (sequenced, results) = sessions.sequence(&call, self.call, host, self.count)?;
         self.sequenced = Some(sequenced);
         Ok(results)
     }
@@ -43,13 +41,12 @@ impl<'a> Compound<'a> {
         }
         let holds_state = |id| state.stateids().holds_any(id);
         let (host, now) = (self.actor.client(), state.now());
-        let exchanged = match call.flags & ExchangeId::UPD_CONFIRMED_REC_A {
-            0 => self
-                .clients()
-                .write()
-                .exchange(name, call.verifier, host, holds_state, now),
-            _ => self.clients().read().update(&name, call.verifier),
-        }?;
+        let exchanged = if call.flags & ExchangeId::UPD_CONFIRMED_REC_A == 0 {
+            let mut clients = self.clients().write();
+            clients.exchange(name, call.verifier, host, holds_state, now)?
+        } else {
+            self.clients().read().update(&name, call.verifier)?
+        };
         if let Some(client) = &exchanged.displaced {
             state.end_client(client);
         }
@@ -131,7 +128,8 @@ impl<'a> Compound<'a> {
     /// §18.33.
     pub(in crate::v4) fn backchannel_ctl(&mut self, call: BackchannelCtl) -> Reply {
         // There are no RPCSEC_GSS contexts for a handle to name.
-        if (call.security.iter()).any(|it| matches!(it, CallbackSecurity::Gss { .. })) {
+        let is_gss = |it: &CallbackSecurity| matches!(it, CallbackSecurity::Gss { .. });
+        if call.security.iter().any(is_gss) {
             return Err(Status::NOENT.into());
         }
         self.slot()?.session.set_callbacks(&call);
@@ -147,10 +145,8 @@ impl<'a> Compound<'a> {
         if !session.is_bound_to(self.call.backchannel) {
             return Err(Status::CONN_NOT_BOUND_TO_SESSION.into());
         }
-        Ok(self
-            .clients()
-            .write()
-            .destroy_session(&session, self.session_id())?)
+        let own = self.session_id();
+        Ok(self.clients().write().destroy_session(&session, own)?)
     }
 
     /// §18.50.

@@ -40,7 +40,10 @@ impl Slots {
     }
 
     pub(super) fn begin(&mut self, request: &Sequence, outline: Outline) -> Result<Seen, Status> {
-        let slot = (self.0.get_mut(request.slot as usize)).ok_or(Status::BADSLOT)?;
+        let slot = self
+            .0
+            .get_mut(request.slot as usize)
+            .ok_or(Status::BADSLOT)?;
         let ahead = request.sequence.wrapping_sub(slot.sequence);
         match (ahead, slot.is_running, &slot.last) {
             (1, true, _) => Err(Status::DELAY),

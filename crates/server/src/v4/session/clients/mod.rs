@@ -199,7 +199,8 @@ impl Clients {
     /// Checks that `record` may have another session. A client that restarts takes its own place.
     fn check_joining(&self, record: &Record) -> Reply {
         let namesake = self.confirmed.get(&record.client.name.key());
-        let earlier = (namesake.filter(|&&id| id != record.client.id)).map(|id| &self.records[id]);
+        let earlier_id = namesake.filter(|&&id| id != record.client.id);
+        let earlier = earlier_id.map(|id| &self.records[id]);
         let ending = earlier.map_or(&[][..], |it| &it.sessions);
         limits::CLIENT_SESSIONS.check(record.sessions.len())?;
         let neighbour = earlier.filter(|it| it.client.host == record.client.host);
