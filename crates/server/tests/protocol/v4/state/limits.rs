@@ -147,7 +147,7 @@ fn one_client_does_not_take_all_the_delegations() {
 }
 
 #[test]
-#[ignore = "takes 10 s"]
+#[ignore = "takes 30 s"]
 fn all_clients_together_are_limited_too() {
     type Take = fn(&Session, Handle, Range<u64>) -> Result<(), Status>;
     let kinds: [(Take, u64); 2] = [(open_often, CLIENT_STATEIDS), (lock_often, CLIENT_RANGES)];
