@@ -240,6 +240,36 @@ fn a_hung_mount_holds_up_only_the_calls_on_it() {
     assert!(lookups.into_iter().all(|lookup| lookup.end().is_err()));
 }
 
+#[test]
+#[ignore = "needs root, to mount file systems"]
+fn the_search_of_other_mounts_passes_over_a_hung_one() {
+    let mounted = Mounted::new(TMPFS);
+    mounted.sh("cd mnt; mkdir hung healthy; mount -t tmpfs tmpfs healthy; mount -t tmpfs tmpfs hung
+        mkdir healthy/a healthy/b; echo | tee healthy/a/moved healthy/a/deleted hung/hidden");
+    let site = Site {
+        export: mounted.path("mnt"),
+        ..Site::new(&mounted.path(""))
+    };
+    let paths = ["healthy/a/moved", "healthy/a/deleted", "hung/hidden"];
+    let [moved, deleted, hidden] = paths.map(|path| site.start().id(path));
+    mounted.sh("cd mnt/healthy; mv a/moved b; rm a/deleted");
+    site.lose_index();
+    let server = Server::new(site.start().fs);
+    let fuse = mount_without_daemon(&site.path("hung"));
+
+    let read = |id| {
+        let answer = || Some(server.read(ROOT, id).end());
+        eventually(|| answer().filter(|it| *it != Err(Error::TryLater)))
+    };
+    assert_eq!(read(deleted), Err(Error::Stale));
+    assert_eq!(read(moved).unwrap(), b"\n");
+    assert_eq!(server.read(ROOT, hidden).end(), Err(Error::TryLater));
+
+    drop(fuse);
+    mounted.sh("umount -icl mnt/hung");
+    assert_eq!(read(hidden).unwrap(), b"\n");
+}
+
 /// ramfs stands in for ZFS, as a local file system that may have access rules of its own.
 #[test]
 #[ignore = "needs root, to mount file systems"]

@@ -12,6 +12,7 @@ use std::time::Duration;
 use flitfs_runtime::is_event_loop;
 
 use super::export::Export;
+use super::probes::Probes;
 use super::search::{Scope, Search};
 use super::{Inner, walk};
 use crate::lock::lock;
@@ -63,8 +64,11 @@ impl SearchThreads {
             threads: Vec::new(),
         };
         for scope in [Scope::SameMount, Scope::AllMounts] {
-            let export = export.clone();
-            let run = move || export.searches.of(scope).run(|| walk::walk(&export, scope));
+            let (export, mut probes) = (export.clone(), Probes::default());
+            let run = move || {
+                let walk = || walk::walk(&export, scope, &mut probes);
+                export.searches.of(scope).run(walk);
+            };
             this.threads.push(spawn("flitfs-search", run)?);
         }
         Ok(this)

@@ -37,6 +37,7 @@ mod names;
 mod node;
 mod open;
 mod paths;
+mod probes;
 mod queues;
 mod quota;
 mod read_write;

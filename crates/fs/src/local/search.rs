@@ -14,6 +14,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::inode::{Inode, Key};
+use super::volume;
 use crate::lock::lock;
 use crate::{Error, FileId, Result};
 
@@ -31,6 +32,14 @@ pub(super) enum Scope {
     /// It enters no mount.
     SameMount,
     AllMounts,
+}
+
+/// What a walk has seen all of.
+#[derive(Debug)]
+pub(super) enum Coverage {
+    Everything,
+    /// Only the volumes with these ids, as it passed over a mount that hangs.
+    Volumes(HashSet<u64>),
 }
 
 #[derive(Default)]
@@ -59,7 +68,8 @@ struct Wish {
 }
 
 struct Census {
-    seen: Filter,
+    /// `None` if the walk did not cover everything.
+    seen: Option<Filter>,
     /// Files that were wanted and not found, which the filter may wrongly claim.
     missing: HashSet<Key>,
     expires: Instant,
@@ -89,7 +99,9 @@ impl Search {
             filter.insert(inode.key);
         }
         if let Some(census) = &mut state.census {
-            census.seen.insert(inode.key);
+            if let Some(seen) = &mut census.seen {
+                seen.insert(inode.key);
+            }
             census.missing.remove(&inode.key);
         }
         if let Some(wish) = state.wanted.remove(&inode.id) {
@@ -143,14 +155,14 @@ impl Search {
         verdict.get().cloned().unwrap_or(Err(Error::TryLater))
     }
 
-    /// The searching thread. `walk` must call [`Self::saw`] for every file of the export.
-    pub(super) fn run(&self, walk: impl Fn() -> Result<()>) {
+    /// The searching thread. `walk` must call [`Self::saw`] for every file that it covers.
+    pub(super) fn run(&self, mut walk: impl FnMut() -> Result<Coverage>) {
         while self.begin() {
             let start = Instant::now();
             let outcome = walk();
             let duration = start.elapsed();
             tracing::debug!(?duration, ?outcome, "searched the export");
-            lock(&self.state).conclude(outcome.is_ok(), duration);
+            lock(&self.state).conclude(outcome.ok(), duration);
             self.changed.notify_all();
             if !self.rest(duration * REST_FACTOR) {
                 return;
@@ -201,19 +213,22 @@ impl Search {
 
 impl State {
     fn is_known_gone(&self, key: Key) -> bool {
+        let is_unseen = |seen: &Filter| !seen.may_contain(key);
         let is_absent = |census: &Census| {
-            (!census.seen.may_contain(key) || census.missing.contains(&key))
+            (census.seen.as_ref().is_some_and(is_unseen) || census.missing.contains(&key))
                 && census.expires > Instant::now()
         };
         self.deleted.iter().any(|deleted| deleted.contains(&key))
             || self.census.as_ref().is_some_and(is_absent)
     }
 
-    fn conclude(&mut self, is_complete: bool, took: Duration) {
-        let Some(seen) = self.building.take().filter(|_| is_complete) else {
-            for (_, wish) in self.wanted.drain() {
-                _ = wish.verdict.set(Err(Error::TryLater));
-            }
+    /// `coverage` is `None` if the walk failed.
+    fn conclude(&mut self, coverage: Option<Coverage>, took: Duration) {
+        let is_covered = |id: &FileId| coverage.as_ref().is_some_and(|it| it.includes(id));
+        for (_, wish) in self.wanted.extract_if(|id, _| !is_covered(id)) {
+            _ = wish.verdict.set(Err(Error::TryLater));
+        }
+        let Some((seen, coverage)) = self.building.take().zip(coverage) else {
             return;
         };
         // An id that came later may have been passed before it was wanted, and needs the next walk.
@@ -226,10 +241,19 @@ impl State {
             missing.insert(Key::of(&id));
         }
         self.census = Some(Census {
-            seen,
+            seen: matches!(coverage, Coverage::Everything).then_some(seen),
             missing,
             expires: Instant::now() + CENSUS_LIFE_MIN.max(took * CENSUS_LIFE_FACTOR),
         });
+    }
+}
+
+impl Coverage {
+    fn includes(&self, id: &FileId) -> bool {
+        match self {
+            Self::Everything => true,
+            Self::Volumes(volumes) => volume::id_in(id).is_some_and(|it| volumes.contains(&it)),
+        }
     }
 }
 
@@ -307,11 +331,11 @@ mod tests {
         assert!(search.begin());
         search.saw(&inode);
         assert_eq!(ask(), Some(Error::TryLater));
-        lock(&search.state).conclude(true, Duration::from_secs(1));
+        lock(&search.state).conclude(Some(Coverage::Everything), Duration::from_secs(1));
         assert_eq!(ask(), Some(Error::TryLater));
 
         assert!(search.begin());
-        lock(&search.state).conclude(true, Duration::from_secs(1));
+        lock(&search.state).conclude(Some(Coverage::Everything), Duration::from_secs(1));
         assert_eq!(ask(), Some(Error::Stale));
     }
 }

@@ -9,26 +9,31 @@
 //! so after a few passes only those directories are gone over, many times. To be missed, a file must
 //! move at just the wrong moment of every pass and every round.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use flitfs_runtime::descriptors;
 use rustix::io::Errno;
 
-use super::export::Export;
-use super::fd;
+use super::export::{Export, Found};
 use super::inode::{Inode, Key};
-use super::search::Scope;
+use super::probes::Probes;
+use super::search::{Coverage, Scope};
+use super::{fd, volume};
 use crate::{Error, FileId, Name, Result, Timestamp};
 
-/// Shows every file in `scope` to the index and the search. Fails if it may have stopped short.
-pub(super) fn walk(export: &Export, scope: Scope) -> Result<()> {
+/// Shows every file in `scope` to the index and the search, except those on mounts that hang. Fails
+/// if it may have stopped short.
+pub(super) fn walk(export: &Export, scope: Scope, probes: &mut Probes) -> Result<Coverage> {
     let _descriptors = descriptors().charge(PINNED_DEPTH + UNPINNED_DESCRIPTORS);
     let now = Timestamp::now_coarse();
     let mut walk = Walk {
         export,
         scope,
+        probes,
+        mounts: HashMap::new(),
+        volumes: HashSet::new(),
         start: now,
         lap_start: now,
         is_still: true,
@@ -38,7 +43,7 @@ pub(super) fn walk(export: &Export, scope: Scope) -> Result<()> {
     };
     for _ in 0..PASSES_MAX {
         if walk.lap(|walk| walk.descend(export.root.clone()))? {
-            return Ok(());
+            return Ok(walk.coverage());
         }
     }
     let visits_max = walk.visits + walk.visits.max(ROUND_VISITS_MIN);
@@ -47,12 +52,17 @@ pub(super) fn walk(export: &Export, scope: Scope) -> Result<()> {
             break;
         }
     }
-    Ok(())
+    Ok(walk.coverage())
 }
 
 struct Walk<'a> {
     export: &'a Export,
     scope: Scope,
+    probes: &'a mut Probes,
+    /// The mount points that it has met, and whether each answered.
+    mounts: HashMap<u64, bool>,
+    /// The ids of the volumes that it has entered.
+    volumes: HashSet<u64>,
     start: Timestamp,
     /// When this pass or round began, and whether it has met no change since.
     lap_start: Timestamp,
@@ -72,6 +82,14 @@ struct Frame {
 }
 
 impl Walk<'_> {
+    fn coverage(self) -> Coverage {
+        if self.mounts.values().all(|&answered| answered) {
+            Coverage::Everything
+        } else {
+            Coverage::Volumes(self.volumes)
+        }
+    }
+
     /// Runs a pass or a round, and returns whether all that it covered kept still.
     fn lap(&mut self, run: impl FnOnce(&mut Self) -> Result<()>) -> Result<bool> {
         (self.lap_start, self.is_still) = (Timestamp::now_coarse(), true);
@@ -181,13 +199,31 @@ impl Walk<'_> {
         }
         self.visits += 1;
         self.export.index.make_room();
-        match self.export.open_child(dir, name, self.scope) {
+        let found = match self.export.open_child(dir, name, Scope::SameMount) {
+            Err(Error::CrossDevice) if self.scope == Scope::AllMounts => self.cross(dir, name),
+            found => found,
+        };
+        match found {
             Ok((child, _)) => {
+                self.volumes.insert(child.volume.id);
                 self.export.saw(&child, dir, name);
                 Ok(Some(child))
             }
             Err(Error::TryLater) => Err(Error::TryLater),
             Err(_) => Ok(None),
+        }
+    }
+
+    /// Pins the top of the mount at `name`. One that hangs gives [`Error::CrossDevice`] for the rest
+    /// of the walk, since a volume must be in every pass or in none.
+    fn cross(&mut self, dir: &Inode, name: Name) -> Result<Found> {
+        let place = volume::mount_place(&dir.id, name.as_bytes());
+        let has_hung = self.mounts.get(&place) == Some(&false);
+        let answers = !has_hung && self.probes.answers(&self.export.queues, dir, name)?;
+        match (self.mounts.insert(place, answers), answers) {
+            (_, true) => self.export.open_child(dir, name, Scope::AllMounts),
+            (Some(true), false) => Err(Error::TryLater),
+            (_, false) => Err(Error::CrossDevice),
         }
     }
 }
