@@ -106,7 +106,7 @@ fn an_export_with_too_many_opens_refuses_more_and_leaves_room_for_others() {
 
 /// The program around the server may take descriptors that no budget knows of.
 #[test]
-fn a_create_that_says_try_later_has_made_nothing() {
+fn a_create_that_is_short_of_descriptors_does_all_or_nothing() {
     let (base, _turn) = take_turn();
     let site = Site::new(base.path());
     let fs = site.start();
@@ -115,7 +115,9 @@ fn a_create_that_says_try_later_has_made_nothing() {
     for (new, spare) in [
         (NewFile::Regular, 0),
         (NewFile::Regular, 1),
+        (NewFile::Regular, 2),
         (NewFile::Directory, 0),
+        (NewFile::Directory, 1),
     ] {
         let name = format!("{new:?}-{spare}");
         let mut taken: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
@@ -126,9 +128,6 @@ fn a_create_that_says_try_later_has_made_nothing() {
             .wait();
         outcomes.push((made.err(), site.path(&name).exists()));
     }
-    let half_done = (Some(Error::Io), true);
-    assert_eq!(
-        outcomes,
-        [(Some(Error::TryLater), false), half_done, half_done]
-    );
+    let (refused, made) = ((Some(Error::TryLater), false), (None, true));
+    assert_eq!(outcomes, [refused, refused, made, refused, made]);
 }

@@ -1,6 +1,7 @@
 //! Making files and changing their attributes.
 
 use std::fs::File;
+use std::os::fd::AsFd;
 
 use rustix::fs::{
     AtFlags, CWD, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT, Uid,
@@ -32,6 +33,8 @@ impl Blocking<'_> {
             return Err(Error::AccessDenied);
         }
         let made = {
+            // Pinning the new file takes a descriptor, which the program around us may have used up.
+            let _spare = dir.inode.as_fd().try_clone_to_owned()?;
             let _caller = self.act_as_caller()?;
             match new {
                 // The plain way works on every file system, and has the right error for the caller.
