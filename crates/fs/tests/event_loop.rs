@@ -270,6 +270,26 @@ fn the_search_of_other_mounts_passes_over_a_hung_one() {
     assert_eq!(read(hidden).unwrap(), b"\n");
 }
 
+#[test]
+#[ignore = "needs root, to mount file systems"]
+fn a_read_that_sets_an_atime_stays_off_the_loop_after_a_remount() {
+    let mounted = Mounted::new(EXT4);
+    mounted.sh("echo data >mnt/file; touch -a -d 2001-01-01 mnt/file");
+    mounted.sh("mount -o remount,noatime mnt");
+    let fs = mounted.site("mnt").start();
+    let id = fs.id("file");
+    let lends = || {
+        fs.text(id).unwrap();
+        mounted.sh("touch -a -d 2001-01-01 mnt/file");
+        fs.fs.lend(&ROOT, &fs.node(id), 0, 4).is_some()
+    };
+    eventually(|| lends().then_some(()));
+    mounted.sh("mount -o remount,strictatime mnt");
+    eventually(|| (!lends()).then_some(()));
+    mounted.sh("mount -o remount,noatime mnt");
+    eventually(|| lends().then_some(()));
+}
+
 /// ramfs stands in for ZFS, as a local file system that may have access rules of its own.
 #[test]
 #[ignore = "needs root, to mount file systems"]

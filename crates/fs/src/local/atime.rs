@@ -1,39 +1,44 @@
 //! Whether a read will set a file's atime, which can wait for the journal.
 
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+
 use crate::{Attributes, Timestamp};
 
-/// What a mount's options say of atimes.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum AtimePolicy {
-    /// `noatime`, or `ro`.
-    Never,
-    /// `relatime`.
-    Relative,
-    /// `strictatime`.
-    Always,
+/// What a mount's options say of atimes. A remount can change them.
+pub(super) struct AtimePolicy {
+    /// Those of `statfs`.
+    flags: AtomicU64,
+    /// The second in which they were last asked for.
+    refreshed: AtomicI64,
 }
 
 impl AtimePolicy {
-    /// `flags` are those of `statfs`.
-    pub(super) fn from_mount_flags(flags: u64) -> Self {
-        if flags & (ST_NOATIME | ST_RDONLY) != 0 {
-            Self::Never
-        } else if flags & ST_RELATIME != 0 {
-            Self::Relative
-        } else {
-            Self::Always
+    pub(super) fn new(flags: u64) -> Self {
+        Self {
+            flags: flags.into(),
+            refreshed: Timestamp::now_coarse().seconds.into(),
         }
     }
 
-    /// Whether a read would give `file` a new atime now.
-    pub(super) fn is_due(self, file: &Attributes) -> bool {
-        if self == Self::Never {
+    /// Whether the caller should [refresh](Self::refresh) the flags, as one a second does.
+    pub(super) fn claim_refresh(&self, now: Timestamp) -> bool {
+        self.refreshed.load(Relaxed) != now.seconds
+            && self.refreshed.swap(now.seconds, Relaxed) != now.seconds
+    }
+
+    pub(super) fn refresh(&self, flags: u64) {
+        self.flags.store(flags, Relaxed);
+    }
+
+    /// Whether a read would give `file` a new atime.
+    pub(super) fn is_due(&self, file: &Attributes, now: Timestamp) -> bool {
+        let flags = self.flags.load(Relaxed);
+        if flags & (ST_NOATIME | ST_RDONLY) != 0 {
             return false;
         }
-        let now = Timestamp::now_coarse();
         let is_outdated = file.atime <= file.mtime.max(file.ctime)
             || now.seconds.saturating_sub(file.atime.seconds) >= RELATIME_SECONDS_MAX;
-        (self == Self::Always || is_outdated) && file.atime != now
+        (flags & ST_RELATIME == 0 || is_outdated) && file.atime != now
     }
 }
 
@@ -55,7 +60,7 @@ mod tests {
             let mut file = Attributes::new(FileType::Regular, 1, 0);
             file.atime.seconds = Timestamp::now().seconds - read_seconds_ago;
             file.ctime.seconds = Timestamp::now().seconds - changed_seconds_ago;
-            AtimePolicy::from_mount_flags(flags).is_due(&file)
+            AtimePolicy::new(flags).is_due(&file, Timestamp::now())
         };
         assert!(is_due(ST_RELATIME, 200, 100) && is_due(ST_RELATIME, 90_000, 99_000));
         assert!(!is_due(ST_RELATIME, 100, 200) && is_due(0, 100, 200));

@@ -16,7 +16,7 @@ use super::node::LocalNode;
 use super::volume::Kind;
 use super::widening::Widening;
 use super::{Inner, acl, data, fd};
-use crate::{Access, Attributes, Caller, Context, FileId, PosixAcl, Result};
+use crate::{Access, Attributes, Caller, Context, FileId, PosixAcl, Result, Timestamp};
 
 pub(super) fn resolve(fs: &Inner, id: &FileId) -> Option<Result<LocalNode>> {
     let (inode, verified) = fs.export.pinned(Key::of(id))?;
@@ -56,9 +56,21 @@ pub(super) fn access(caller: Caller, node: &LocalNode) -> Option<Access> {
 pub(super) fn reader(caller: Caller, node: &LocalNode) -> Option<Arc<File>> {
     let file = descriptor(node, OFlags::RDONLY)?;
     let is_allowed = node.granted.read || access(caller, node)?.read;
-    let volume = &node.inode.volume;
-    let may_wait = volume.kind != Kind::Tmpfs && volume.atime.is_due(&node.attributes);
+    let may_wait = node.inode.volume.kind != Kind::Tmpfs && is_atime_due(node);
     (is_allowed && !may_wait).then_some(file)
+}
+
+fn is_atime_due(node: &LocalNode) -> bool {
+    let (volume, now) = (&node.inode.volume, Timestamp::now_coarse());
+    if volume.atime.claim_refresh(now) {
+        let inode = node.inode.clone();
+        volume.disk.reads.workers.defer(move || {
+            if let Ok(statfs) = rustix::fs::fstatfs(&*inode) {
+                inode.volume.atime.refresh(statfs.f_flags as u64);
+            }
+        });
+    }
+    volume.atime.is_due(&node.attributes, now)
 }
 
 /// The descriptor to write `node` by, if the caller may.

@@ -169,7 +169,7 @@ impl Volume {
             is_private,
             limits: OnceLock::new(),
             anchor: anchor.map(|file| disk.deferred((file, descriptors().charge(1)))),
-            atime: AtimePolicy::from_mount_flags(statfs.f_flags as u64),
+            atime: AtimePolicy::new(statfs.f_flags as u64),
             disk,
             mount,
             device: fd::device(stat),
