@@ -79,7 +79,9 @@ impl Actor<'_> {
         let shown = children.filter(|it| it.number > after.0).filter(is_open);
         listing.extend(shown.filter_map(|branch| {
             let name = Name::new(branch.name().as_bytes()).ok()?;
-            Some(DirEntry::new(name, branch.number, Cookie(branch.number)))
+            let mut entry = DirEntry::new(name, branch.number, Cookie(branch.number));
+            entry.is_mount_point = branch.export.is_some();
+            Some(entry)
         }));
     }
 }

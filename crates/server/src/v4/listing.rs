@@ -3,9 +3,12 @@
 //! The back end's cookies stay valid while a directory changes, so the cookie verifier is always
 //! zero. Each entry is encoded before it is counted, which makes the byte budget exact.
 
+use std::time::Duration;
+
 use flitfs_fs::{Cookie, DirEntry, Listing};
 use flitfs_nfs::v4::{Attributes, Bitmap, Entry, ReadDir, Status, Verdict, Verifier};
 use flitfs_xdr::Message;
+use tokio::time::{Instant, timeout_at};
 
 use super::{Compound, Reply, attributes};
 use crate::export::Object;
@@ -28,13 +31,18 @@ impl Compound<'_> {
         let room = bytes_max.saturating_sub(start + END_BYTES);
         let entry_bytes = ENTRY_BYTES + self.described_bytes(&dir.id, &dir.attributes, mask);
         let (mut is_full, mut eof) = (false, false);
+        let mut mounts_deadline = None;
         // A page may not be empty, and all that was listed may have been removed since.
         while page.len() == start && !is_full && !eof {
             let mut listing = Listing::new(room, entry_bytes, !mask.is_empty());
             self.actor.read_dir(&dir, after, &mut listing).await?;
             for entry in listing.iter() {
                 let before = page.mark();
-                self.put_entry(&mut page, &dir, entry, mask).await?;
+                // A mount may hang. The client can do without its attributes if it takes an error.
+                let deadline = (entry.is_mount_point && mask.contains(Bitmap::RDATTR_ERROR))
+                    .then(|| *mounts_deadline.get_or_insert(Instant::now() + MOUNTS_WAIT_MAX));
+                self.put_entry(&mut page, &dir, entry, mask, deadline)
+                    .await?;
                 is_full = page.len() + END_BYTES > bytes_max;
                 if is_full {
                     page.truncate(before);
@@ -60,9 +68,19 @@ impl Compound<'_> {
         dir: &Object,
         entry: DirEntry<'_>,
         mask: Bitmap,
+        deadline: Option<Instant>,
     ) -> Reply {
         let name = entry.name.as_bytes();
-        let attributes = match self.describe_entry(dir, &entry, mask).await {
+        let described = match deadline {
+            Some(deadline) => {
+                let describing = timeout_at(deadline, self.describe_entry(dir, &entry, mask));
+                Box::pin(describing)
+                    .await
+                    .unwrap_or(Err(Status::DELAY.into()))
+            }
+            None => self.describe_entry(dir, &entry, mask).await,
+        };
+        let attributes = match described {
             Ok(attributes) => attributes,
             // It was removed just now.
             Err(failure) if failure.status() == Status::NOENT => return Ok(()),
@@ -99,3 +117,5 @@ const VERIFIER: Verifier = [0; 8];
 const ENTRY_BYTES: usize = 4 + 8 + 4;
 /// The end of the list, and `eof`.
 const END_BYTES: usize = 8;
+/// How long one reply waits for the attributes of other file systems.
+const MOUNTS_WAIT_MAX: Duration = Duration::from_secs(2);

@@ -1,13 +1,15 @@
 //! What NFSv4 asks of a back end, and on which threads.
 
+use std::collections::BTreeMap;
+use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
 use flitfs_nfs::v4::{self, Access, Bitmap, GetAttr, GetFh, Lookup, Status};
-use flitfs_server::Server;
 use flitfs_server::fs::*;
+use flitfs_server::{Clients, Export, Options, Server, Transport};
 
 use super::harness::*;
 use crate::back_end::{Sink, serve_sink};
@@ -208,6 +210,69 @@ fn a_busy_back_end_asks_the_client_to_wait() {
         session.on(top, list(0, 1000, Bitmap::EMPTY)),
         Err(Status::DELAY)
     );
+}
+
+/// A directory with a mount that hangs, or one that hangs itself.
+struct Hanging {
+    top_hangs: bool,
+}
+
+impl FileSystem for Hanging {
+    type Node = ();
+
+    fn root(&self) -> FileId {
+        0.into()
+    }
+
+    async fn resolve(&self, cx: &Context<'_>, _: &FileId) -> Result<((), Attributes)> {
+        Ok(((), self.attributes(cx, &()).await?))
+    }
+
+    async fn attributes(&self, _: &Context<'_>, (): &()) -> Result<Attributes> {
+        if self.top_hangs {
+            pending::<()>().await;
+        }
+        Ok(Attributes::new(FileType::Directory, 1, 0o777))
+    }
+
+    async fn lookup(&self, _: &Context<'_>, (): &(), _: Name<'_>) -> Result<Entry> {
+        pending().await
+    }
+
+    async fn parent(&self, _: &Context<'_>, (): &()) -> Result<Entry> {
+        pending().await
+    }
+
+    async fn read_dir(&self, _: &Context<'_>, (): &(), _: Cookie, to: &mut Listing) -> Result<()> {
+        let mut mount = DirEntry::new(Name::new("mount").unwrap(), 2, Cookie::MIN);
+        mount.is_mount_point = true;
+        to.extend([mount]);
+        Ok(())
+    }
+
+    async fn read(&self, _: &Context<'_>, (): &(), _: u64, _: usize) -> Result<Bytes> {
+        pending().await
+    }
+}
+
+#[test]
+fn a_listing_does_without_the_attributes_of_a_mount_or_an_export_that_hangs() {
+    let exports = [("/hung", true), ("/outer", false)].map(|(path, top_hangs)| {
+        Export::new(path, Arc::new(Hanging { top_hangs })).client(Clients::OwnUsers, Options::new())
+    });
+    let builder = Server::builder().any_ports().transports([Transport::Tcp]);
+    let server = builder.start_with(exports).unwrap();
+    let session = Session::new(Connection::tcp(&server));
+    let verdicts = |dir| {
+        let listing = session.on(dir, list(0, 4096, Bitmap::SIZE | Bitmap::RDATTR_ERROR));
+        let entries = listing.unwrap().entries.0.into_iter();
+        BTreeMap::from_iter(entries.map(|it| (it.name, it.attributes.rdattr_error.unwrap().0)))
+    };
+    let (root, delay) = (session.root(), Err(Status::DELAY));
+    let expected = BTreeMap::from([(&b"hung"[..], delay), (b"outer", Ok(()))]);
+    assert_eq!(verdicts(root), expected);
+    let outer = session.lookup(root, "outer").unwrap();
+    assert_eq!(verdicts(outer), BTreeMap::from([(&b"mount"[..], delay)]));
 }
 
 #[test]
