@@ -91,8 +91,8 @@ pub trait FileSystem: Send + Sync + 'static {
         _file: &Self::Node,
         _offset: u64,
         _len: usize,
-    ) -> Option<Arc<File>> {
-        None
+    ) -> impl Future<Output = Option<Arc<File>>> + Send {
+        async { None }
     }
 
     /// The target of a symlink.

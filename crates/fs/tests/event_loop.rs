@@ -9,11 +9,12 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use common::features::WRITE;
-use common::mounted::{EXT4, Mounted, Recipe, TMPFS};
-use common::{Site, caller, eventually, mode};
+use common::mounted::{EXT4, Mounted, OVERLAY, Recipe, TMPFS};
+use common::{Site, Wait, caller, eventually, mode};
 use flitfs_fs::{
-    CallResources, Caller, Context, Cookie, Entry, Error, FileId, FileSystem, Listing, LocalFs,
-    Lock, LockKind, Name, NewFile, Result, Stability, StateDir, StateError,
+    AclEntry, AclKind, AclTag, CallResources, Caller, Context, Cookie, Entry, Error, FileId,
+    FileSystem, Listing, LocalFs, Lock, LockKind, Name, NewFile, PosixAcl, Result, Stability,
+    StateDir, StateError,
 };
 use flitfs_runtime::{EventLoops, Pool};
 use rustix::process::geteuid;
@@ -189,7 +190,7 @@ fn the_state_stays_locked_while_a_job_waits() {
         NewFile::Directory,
         &set,
     );
-    assert!(common::Wait::now(mkdir).is_pending());
+    assert!(mkdir.now().is_pending());
     drop((root, fs));
 
     let open_state = || StateDir::open(&site.export, Some(&site.state), true);
@@ -244,8 +245,10 @@ fn a_hung_mount_holds_up_only_the_calls_on_it() {
 #[ignore = "needs root, to mount file systems"]
 fn the_search_of_other_mounts_passes_over_a_hung_one() {
     let mounted = Mounted::new(TMPFS);
-    mounted.sh("cd mnt; mkdir hung healthy; mount -t tmpfs tmpfs healthy; mount -t tmpfs tmpfs hung
-        mkdir healthy/a healthy/b; echo | tee healthy/a/moved healthy/a/deleted hung/hidden");
+    mounted.sh(
+        "cd mnt; mkdir hung healthy; mount -t tmpfs tmpfs healthy; mount -t tmpfs tmpfs hung
+        mkdir healthy/a healthy/b; echo | tee healthy/a/moved healthy/a/deleted hung/hidden",
+    );
     let site = Site {
         export: mounted.path("mnt"),
         ..Site::new(&mounted.path(""))
@@ -267,7 +270,7 @@ fn the_search_of_other_mounts_passes_over_a_hung_one() {
 
     drop(fuse);
     mounted.sh("umount -icl mnt/hung");
-    assert_eq!(read(hidden).unwrap(), b"\n");
+    assert_eq!(eventually(|| read(hidden).ok()), b"\n");
 }
 
 #[test]
@@ -281,13 +284,43 @@ fn a_read_that_sets_an_atime_stays_off_the_loop_after_a_remount() {
     let lends = || {
         fs.text(id).unwrap();
         mounted.sh("touch -a -d 2001-01-01 mnt/file");
-        fs.fs.lend(&ROOT, &fs.node(id), 0, 4).is_some()
+        fs.fs.lend(&ROOT, &fs.node(id), 0, 4).wait().is_some()
     };
     eventually(|| lends().then_some(()));
     mounted.sh("mount -o remount,strictatime mnt");
     eventually(|| (!lends()).then_some(()));
     mounted.sh("mount -o remount,noatime mnt");
     eventually(|| lends().then_some(()));
+}
+
+#[test]
+#[ignore = "needs root, to mount file systems"]
+fn an_overlay_lends_a_file_to_those_whom_its_acl_lets_read() {
+    let mounted = Mounted::prepared(OVERLAY, "echo data >lower/file");
+    let fs = mounted.site("mnt").start();
+    let id = fs.id("file");
+    let lend = |cx, len| fs.fs.lend(&cx, &fs.node(id), 0, len).wait();
+    let text = std::io::read_to_string(&*lend(caller(7, 7, &[]), 5).unwrap());
+    assert_eq!(text.unwrap(), "data\n");
+    assert!(lend(ROOT, 6).is_none(), "the file is shorter");
+
+    let tags = [
+        AclTag::Owner,
+        AclTag::User(7),
+        AclTag::OwningGroup,
+        AclTag::Mask,
+        AclTag::Other,
+    ];
+    let entries = tags.map(|tag| {
+        let permissions = if tag == AclTag::User(7) { 0 } else { 4 };
+        AclEntry { tag, permissions }
+    });
+    let (file, acl) = (fs.node(id), PosixAcl(entries.into()));
+    fs.fs
+        .set_posix_acl(&ROOT, &file, AclKind::Access, &acl)
+        .wait()
+        .unwrap();
+    assert!(lend(caller(7, 7, &[]), 5).is_none() && lend(caller(8, 8, &[]), 5).is_some());
 }
 
 /// ramfs stands in for ZFS, as a local file system that may have access rules of its own.

@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, FallocateFlags};
 use super::blocking::Waits::{Often, Seldom};
 use super::blocking::{Blocking, Waits};
 use super::node::LocalNode;
+use super::volume::Kind;
 use super::{LocalFs, acl, cached, kernel_check, limits, locks, open, resolve};
 use crate::name::NameBuf;
 use crate::new_file::NewFileBuf;
@@ -81,8 +82,20 @@ impl FileSystem for LocalFs {
         self.read_range(cx, file, offset, len).await
     }
 
-    fn lend(&self, cx: &Context, file: &LocalNode, offset: u64, len: usize) -> Option<Arc<File>> {
-        cached::lend(cx.caller, file, offset, len)
+    async fn lend(
+        &self,
+        cx: &Context<'_>,
+        file: &LocalNode,
+        offset: u64,
+        len: usize,
+    ) -> Option<Arc<File>> {
+        if file.inode.volume.kind != Kind::Overlay {
+            return cached::lend(cx.caller, file, offset, len);
+        }
+        let job = self.inspect(cx, file, Seldom, move |job, file| {
+            job.load(file, offset, len)
+        });
+        Box::pin(job).await.ok()
     }
 
     async fn read_link(&self, cx: &Context<'_>, link: &LocalNode) -> Result<Vec<u8>> {

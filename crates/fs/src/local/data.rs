@@ -1,7 +1,8 @@
 //! Reading and writing regular files.
 
 use std::fs::File;
-use std::sync::Arc;
+use std::os::unix::fs::FileTypeExt;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use flitfs_runtime::Pool;
@@ -27,6 +28,25 @@ impl Blocking<'_> {
         let file = self.reader(node)?;
         let read = |buffer: &mut [u8], at| rustix::io::pread(&*file, buffer, at);
         Ok(read_fully(pool, offset, len, read)?)
+    }
+
+    /// Brings a range into the page cache, and lends the descriptor. An overlay cannot tell what is
+    /// cached, but sending the range to `/dev/null` waits for every page and copies none.
+    pub(super) fn load(&self, node: &LocalNode, mut offset: u64, len: usize) -> Result<Arc<File>> {
+        static NULL: LazyLock<Option<File>> = LazyLock::new(|| {
+            let null = File::options().write(true).open("/dev/null").ok()?;
+            null.metadata()
+                .ok()?
+                .file_type()
+                .is_char_device()
+                .then_some(null)
+        });
+        let (file, null) = (self.reader(node)?, NULL.as_ref().ok_or(Error::Unsupported)?);
+        if rustix::fs::sendfile(null, &*file, Some(&mut offset), len) != Ok(len) {
+            return Err(Error::Unsupported);
+        }
+        node.inode.note_lent();
+        Ok(file)
     }
 
     pub(super) fn write_unstable(

@@ -58,10 +58,6 @@ impl Backend {
     pub(super) fn write_epoch(&self) -> u64 {
         self.fs.write_epoch()
     }
-
-    pub(super) fn lend(&self, cx: &Context, file: &Node, at: u64, len: usize) -> Option<Arc<File>> {
-        self.fs.lend(cx, file, at, len)
-    }
 }
 
 impl Node {
@@ -107,7 +103,6 @@ macro_rules! methods {
             fn root(&self) -> FileId;
             fn mount(&self, node: &Node) -> u64;
             fn write_epoch(&self) -> u64;
-            fn lend(&self, cx: &Context, file: &Node, at: u64, len: usize) -> Option<Arc<File>>;
             $(fn $name<'a>(&'a self, cx: &'a Context<'a>, $($parameter: $type),*)
                 -> BoxFuture<'a, $result>;)*
         }
@@ -123,10 +118,6 @@ macro_rules! methods {
 
             fn write_epoch(&self) -> u64 {
                 FileSystem::write_epoch(self)
-            }
-
-            fn lend(&self, cx: &Context, file: &Node, at: u64, len: usize) -> Option<Arc<File>> {
-                FileSystem::lend(self, cx, file.of::<F>(), at, len)
             }
 
             $(fn $name<'a>(&'a self, cx: &'a Context<'a>, $($parameter: $type),*)
@@ -156,6 +147,7 @@ methods! {
     read_dir(dir: &'a Node, after: Cookie, listing: &'a mut Listing) -> Result<()>
         = (dir.of::<F>(), after, listing);
     read(file: &'a Node, at: u64, len: usize) -> Result<Bytes> = (file.of::<F>(), at, len);
+    lend(file: &'a Node, at: u64, len: usize) -> Option<Arc<File>> = (file.of::<F>(), at, len);
     read_link(link: &'a Node) -> Result<Vec<u8>> = (link.of::<F>());
     access(node: &'a Node) -> Result<Access> = (node.of::<F>());
     acl(node: &'a Node) -> Result<Option<Access>> = (node.of::<F>());
