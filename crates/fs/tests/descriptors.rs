@@ -4,15 +4,18 @@
 mod common;
 
 use std::fs::File;
+use std::pin::pin;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
+use std::time::Duration;
 
 use common::features::READ;
 use common::{Site, Wait, mode};
 use flitfs_fs::{CallResources, Error, FileSystem, LockKind, Name, NewFile};
-use flitfs_runtime::Pool;
+use flitfs_runtime::{EventLoops, Pool};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
+use tokio::time::timeout;
 
 fn take_turn() -> (TempDir, MutexGuard<'static, ()>) {
     static TURN: Mutex<()> = Mutex::new(());
@@ -102,6 +105,33 @@ fn an_export_with_too_many_opens_refuses_more_and_leaves_room_for_others() {
         open.close().wait();
     }
     greedy.open(greedy.put("new", b""), READ).unwrap();
+}
+
+#[test]
+fn a_call_waits_for_the_descriptors_that_other_calls_hold() {
+    let (base, _turn) = take_turn();
+    let site = Site::new(base.path());
+    (0..1000).for_each(|n| site.put(&n.to_string(), ""));
+    let fs = site.start();
+    let ids: Vec<_> = (0..1000).map(|n| fs.id(&n.to_string())).collect();
+    let loops = EventLoops::start(1).unwrap();
+    let calls = loops.handles()[0].spawn(async move {
+        let (mut held, mut waits) = (Vec::new(), 0);
+        for id in ids {
+            let mut resolving = pin!(fs.fs.resolve(&fs.cx, &id));
+            let resolved = match timeout(Duration::from_millis(50), &mut resolving).await {
+                Ok(resolved) => resolved,
+                Err(_) => {
+                    held.clear();
+                    waits += 1;
+                    resolving.await
+                }
+            };
+            held.push(resolved.unwrap());
+        }
+        waits
+    });
+    assert!(calls.wait().unwrap() > 0);
 }
 
 /// The program around the server may take descriptors that no budget knows of.

@@ -1,8 +1,11 @@
 //! The jobs that find a file, each on the threads of the file system that it may wait for.
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
+use std::time::Duration;
 
-use flitfs_runtime::descriptors;
+use flitfs_runtime::{Account, Reservation, descriptors, is_event_loop};
+use tokio::time::timeout;
 
 use super::blocking::{Blocking, Waits};
 use super::export::Found;
@@ -14,24 +17,53 @@ use super::{LocalFs, cached, fd, volume};
 use crate::name::NameBuf;
 use crate::{Attributes, Context, Entry, Error, FileId, Result};
 
+enum Resolved {
+    Node(LocalNode),
+    /// The file was let go again, as this account has no descriptors for it.
+    NoRoom(Account),
+}
+
 impl LocalFs {
+    /// A call may hold another file while it waits for descriptors, and so may those that it waits
+    /// for. So the wait has a limit, which takes the timers of an event loop.
     pub(super) async fn resolve_in_job(&self, cx: &Context<'_>, id: FileId) -> Result<LocalNode> {
+        let overdraw = || descriptors().charge(NODE_DESCRIPTORS);
+        // A call that has changed something cannot be told to try later.
+        let mut reserved = cx.has_changed().then(overdraw);
+        loop {
+            let account = match self.find(cx, id, reserved).await? {
+                Resolved::Node(node) => return Ok(node),
+                Resolved::NoRoom(_) if !is_event_loop() => return Err(Error::TryLater),
+                Resolved::NoRoom(account) => account,
+            };
+            let waiting = timeout(ROOM_WAIT_MAX, account.reserve(NODE_DESCRIPTORS));
+            reserved = Some(waiting.await.map_err(|_| Error::TryLater)?);
+        }
+    }
+
+    async fn find(
+        &self,
+        cx: &Context<'_>,
+        id: FileId,
+        reserved: Option<Reservation>,
+    ) -> Result<Resolved> {
         let top = &self.inner.export.root.volume;
         let (queue, is_remote) = match volume::id_in(&id).ok_or(Error::Stale)? {
             volume if volume == top.id => (top.disk.reads.clone(), top.kind.is_remote()),
             volume => self.inner.export.queues.of_volume(volume),
         };
-        let (mark, may_refuse) = (self.inner.widening.mark(), !cx.has_changed());
+        let mark = self.inner.widening.mark();
         let known = self.submit(cx, &queue, Waits::seldom_if(!is_remote), move |job| {
-            let found = job.export.resolve_known(&id)?;
-            found
-                .map(|found| job.node(found, mark, may_refuse))
-                .transpose()
+            Ok(match job.export.resolve_known(&id)? {
+                Some(found) => Break(job.node(found, mark, reserved)?),
+                None => Continue(reserved),
+            })
         });
-        if let Some(node) = known.await? {
-            return Ok(node);
-        }
-        let search = move |job: &Blocking| job.node(job.export.search(&id)?, mark, may_refuse);
+        let reserved = match known.await? {
+            Break(resolved) => return Ok(resolved),
+            Continue(reserved) => reserved,
+        };
+        let search = move |job: &Blocking| job.node(job.export.search(&id)?, mark, reserved);
         self.submit(cx, &queue, Waits::Often, search).await
     }
 
@@ -52,18 +84,17 @@ impl LocalFs {
 impl Blocking<'_> {
     /// A call keeps its node while it waits. So if the cache had no room for the file, its
     /// descriptors count against its disk, where calls that pile up can use up only that disk's.
-    /// A call that has changed something cannot be told to try later, and is never refused.
-    fn node(&self, found: Found, mark: Mark, may_refuse: bool) -> Result<LocalNode> {
+    fn node(&self, found: Found, mark: Mark, reserved: Option<Reservation>) -> Result<Resolved> {
         let inode = &found.0;
         if inode.reservation().get().is_none() {
-            let reserved = match inode.volume.disk.uncached.try_reserve(inode.descriptors()) {
-                Some(reserved) => reserved,
-                None if may_refuse => return Err(Error::TryLater),
-                None => descriptors().charge(inode.descriptors()),
+            let account = &inode.volume.disk.uncached;
+            let Some(reserved) = reserved.or_else(|| account.try_reserve(inode.descriptors()))
+            else {
+                return Ok(Resolved::NoRoom(account.clone()));
             };
             _ = inode.reservation().set(reserved);
         }
-        self.widening.settle(found, mark).map(LocalNode::from)
+        Ok(Resolved::Node(self.widening.settle(found, mark)?.into()))
     }
 }
 
@@ -81,3 +112,7 @@ pub(super) async fn attributes(widening: &Arc<Widening>, inode: &Arc<Inode>) -> 
         });
     job.await
 }
+
+/// The most that [one file](Inode::descriptors) takes.
+const NODE_DESCRIPTORS: usize = 2;
+const ROOM_WAIT_MAX: Duration = Duration::from_secs(2);
