@@ -340,7 +340,7 @@ impl Nfs<'_> {
                 Ok(info)
             }),
             v3::FsInfo::NUMBER => call.run(|_: v3::FsInfo| Ok(info())),
-            _ => Err(Refusal::ProcedureUnavailable.into()),
+            _ => Err(Refusal::ProcedureUnavailable),
         }
     }
 
