@@ -53,6 +53,16 @@ impl CallHeader {
             status: Err(refusal),
         }))
     }
+
+    /// Reads a call's header for its procedure alone, without judging the rest.
+    pub(crate) fn skip(decoder: &mut Decoder<'_>) -> Result<Procedure, xdr::Error> {
+        let _xid_type_and_rpc_version = decoder.fixed(3 * 4)?;
+        let procedure = decoder.decode()?;
+        // A credential has the same outer form as the verifier after it.
+        decoder.decode::<Verifier>()?;
+        decoder.decode::<Verifier>()?;
+        Ok(procedure)
+    }
 }
 
 impl Encode for CallHeader {

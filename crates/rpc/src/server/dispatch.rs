@@ -25,7 +25,7 @@ impl<S: Service> Dispatcher<'_, S> {
     pub(super) fn demand(&self, head: &Bytes) -> Demand {
         let mut arguments = Decoder::new(head);
         // A header that is cut short may yet prove valid.
-        let Ok(Ok(CallHeader { procedure, .. })) = CallHeader::decode(&mut arguments) else {
+        let Ok(procedure) = CallHeader::skip(&mut arguments) else {
             return Demand::UNKNOWN;
         };
         match route(self.service.programs(), self.transport, procedure) {
