@@ -11,7 +11,7 @@ fn volume(magic: u32, place: u64, uuid: &[u8]) -> Volume {
         is_private: false,
         limits: OnceLock::new(),
         anchor: None,
-        atime: AtimePolicy::Never,
+        atime: AtimePolicy::new(0),
         disk: Disk::of((0, 0), false),
         mount: Mount {
             number: 0,
