@@ -10,9 +10,9 @@ use std::thread;
 use std::time::Duration;
 
 use common::features::READ;
-use common::{Site, Wait, mode};
+use common::{Site, Wait, eventually, mode};
 use flitfs_fs::{CallResources, Error, FileSystem, LockKind, Name, NewFile};
-use flitfs_runtime::{EventLoops, Pool};
+use flitfs_runtime::{EventLoops, Pool, descriptors};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 use tokio::time::timeout;
@@ -25,6 +25,8 @@ fn take_turn() -> (TempDir, MutexGuard<'static, ()>) {
         ..getrlimit(Resource::Nofile)
     };
     setrlimit(Resource::Nofile, limit).unwrap();
+    // Jobs may still be closing the files of the test before.
+    eventually(|| (descriptors().used() == 0).then_some(()));
     (tempfile::tempdir_in("/dev/shm").unwrap(), turn)
 }
 
