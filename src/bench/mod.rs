@@ -148,6 +148,7 @@ pub(crate) fn size(text: &str) -> anyhow::Result<u64> {
     let units = [(['K', 'k'], 10), (['M', 'm'], 20), (['G', 'g'], 30)];
     let scaled = units.map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)));
     let (digits, shift) = scaled.into_iter().flatten().next().unwrap_or((text, 0));
-    let count: u64 = digits.parse()?;
+    let count = digits.parse::<u64>().ok();
+    let count = count.context("expected a whole number of bytes, or one with K, M or G")?;
     count.checked_mul(1 << shift).context("too large")
 }
