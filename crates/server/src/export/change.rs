@@ -12,13 +12,14 @@ use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use flitfs_fs::Timestamp;
-use foldhash::fast::RandomState;
+use foldhash::fast::FixedState;
 
 /// The changes under way in an export.
 pub(super) struct Changes {
     /// Each holds how many changes ever began, above how many are running.
     counters: Box<[AtomicU64]>,
-    hasher: RandomState,
+    /// Replies show which files share a counter, so a simulated run could not repeat otherwise.
+    hasher: FixedState,
 }
 
 /// A change that is under way until this is dropped.
@@ -33,7 +34,7 @@ impl Changes {
     pub(super) fn new() -> Self {
         Self {
             counters: (0..COUNTERS).map(|_| AtomicU64::new(0)).collect(),
-            hasher: RandomState::default(),
+            hasher: FixedState::default(),
         }
     }
 

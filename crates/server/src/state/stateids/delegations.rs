@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use flitfs_fs::Watch;
 use flitfs_nfs::v3::Handle;
 use flitfs_nfs::v4::Stateid;
-use foldhash::fast::RandomState;
+use foldhash::fast::FixedState;
 
 use super::{Entry, Grant, Kind, Number, Share, StateidLookup, StateidTable};
 use crate::export::FileId;
@@ -47,14 +47,14 @@ pub(in crate::state) struct Recall {
 /// When files were last recalled. Those that share a bucket share their fate.
 pub(super) struct Contention {
     recalled: Box<[Option<Instant>]>,
-    hasher: RandomState,
+    hasher: FixedState,
 }
 
 impl Contention {
     pub(super) fn new() -> Self {
         Self {
             recalled: vec![None; CONTENTION_BUCKETS].into(),
-            hasher: RandomState::default(),
+            hasher: FixedState::default(),
         }
     }
 
