@@ -210,9 +210,7 @@ impl MtuWatch {
     async fn is_blocked(&self, rpc: &Client) -> bool {
         let start = Instant::now();
         sleep(self.patience).await;
-        // Behind too many slow calls, the NULL call would wait for a credit or for the server.
-        let calls = Arc::strong_count(&self.calls) - 1;
-        if calls >= rpc.credits().min(SERVER_CALLS_MAX) {
+        if !self.has_room_for_ping(rpc) {
             return false;
         }
         let before = rpc.counters().await;
@@ -222,7 +220,14 @@ impl MtuWatch {
             () = self.ping_behind_calls(rpc) => false,
             Ok(()) = self.ping_on_second_connection(start) => *lock(&self.last_answer) == last_answer,
         };
-        is_silent && !self.is_cut_off(rpc, before).await
+        // The connection may have been replaced meanwhile, by one that has no credits yet.
+        is_silent && self.has_room_for_ping(rpc) && !self.is_cut_off(rpc, before).await
+    }
+
+    /// Behind too many slow calls, a NULL call would wait for a credit or for the server.
+    fn has_room_for_ping(&self, rpc: &Client) -> bool {
+        let calls = Arc::strong_count(&self.calls) - 1;
+        calls < rpc.credits().min(SERVER_CALLS_MAX)
     }
 
     /// Whether not even the NULL call was acknowledged, as when a firewall has forgotten this one

@@ -179,8 +179,6 @@ struct Calls {
     unsent: VecDeque<Pending>,
     sent: HashMap<u32, Pending>,
     ping: Option<Ping>,
-    /// The last connection was given up while it still stood.
-    lost_patience: bool,
     calls_max: usize,
     turns: u64,
     /// The turn of the oldest call that this connection has answered.
@@ -228,7 +226,6 @@ impl Calls {
             unsent: VecDeque::new(),
             sent: HashMap::new(),
             ping: None,
-            lost_patience: false,
             calls_max: config.calls_max.map_or(usize::MAX, NonZeroUsize::get),
             turns: 0,
             oldest_answered: u64::MAX,
@@ -247,8 +244,8 @@ impl Calls {
     /// Sends calls and delivers replies until the connection has to end.
     async fn exchange<L: Requester>(&mut self, link: &mut L) -> Result<Infallible, Error> {
         let (mut spin, mut turns) = (L::SPIN, self.turns);
-        // A slow call would take a new connection's only credit, and leave none for a ping.
-        if mem::take(&mut self.lost_patience) && link.credits() == 1 {
+        self.status.credits.store(link.credits(), Ordering::Relaxed);
+        if link.credits() == 1 && self.may_repeat_slow_call() {
             self.send_ping(link)?;
         }
         loop {
@@ -263,6 +260,14 @@ impl Calls {
             .await?;
             tokio::task::yield_now().await;
         }
+    }
+
+    /// Such a call would take a new connection's only credit, and so hold up every other. Against a
+    /// server that has only ever hung up on us, it is the calls themselves that must be tried.
+    fn may_repeat_slow_call(&self) -> bool {
+        let is_repeat = |call: &Pending| call.transmissions > 0;
+        let may_be_alive = self.was_ever_answered || self.last_failure.is_none();
+        may_be_alive && self.unsent.front().is_some_and(is_repeat)
     }
 
     fn poll_exchange(
@@ -438,7 +443,7 @@ impl Calls {
         let is_silence = matches!(error, Error::TimedOut { .. });
         let answered_others = self.failures == 0 && self.was_ever_answered;
         let error = Arc::new(error);
-        (self.ping, self.lost_patience) = (None, is_silence);
+        self.ping = None;
         self.failures += 1;
         self.last_failure = (!is_silence).then(|| error.clone());
         let is_shut_out =

@@ -77,6 +77,14 @@ fn answer(server: &mut Connection, xid: u32, credits: u32) {
     server.send(0, send.into_bytes().unwrap(), None);
 }
 
+/// Answers the NULL call with which a connection begins if it has calls to repeat.
+async fn grant(server: &mut Connection, credits: u32) {
+    let [ping] = arrivals(server).await[..] else {
+        panic!("not one call")
+    };
+    answer(server, ping, credits);
+}
+
 #[tokio::test(start_paused = true)]
 async fn credits_start_at_one_on_every_connection_and_calls_keep_their_xids_and_order() {
     let (client, mut connections) = start().await;
@@ -93,10 +101,9 @@ async fn credits_start_at_one_on_every_connection_and_calls_keep_their_xids_and_
     drop(server);
 
     let mut server = connections.recv().await.unwrap();
-    assert_eq!(arrivals(&mut server).await, xids(1..2));
-    answer(&mut server, first.wrapping_add(1), 64);
-    assert_eq!(arrivals(&mut server).await, xids(2..6));
-    xids(2..6)
+    grant(&mut server, 64).await;
+    assert_eq!(arrivals(&mut server).await, xids(1..6));
+    xids(1..6)
         .into_iter()
         .for_each(|xid| answer(&mut server, xid, 64));
 
@@ -219,9 +226,12 @@ async fn a_server_that_only_ever_hangs_up_is_reported_at_once() {
 async fn calls_far_back_in_line_outlast_connections_that_each_answer_one() {
     let (client, mut connections) = start().await;
     let calls: Vec<_> = (0..40).map(|_| call(&client)).collect();
-    for call in calls {
+    for (index, call) in calls.into_iter().enumerate() {
         assert!(!call.is_finished());
         let mut server = connections.recv().await.unwrap();
+        if index > 0 {
+            grant(&mut server, 64).await;
+        }
         let oldest = arrivals(&mut server).await[0];
         answer(&mut server, oldest, 64);
         arrivals(&mut server).await;
