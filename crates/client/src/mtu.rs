@@ -30,7 +30,9 @@ use crate::task::lock;
 ///
 /// When a call is longer than any before it and gets no answer, a NULL call is sent behind it. A
 /// slow server answers that. If it too is lost, while a second connection keeps working, the path
-/// is to blame. The calls then move to TCP if that is allowed, and otherwise fail.
+/// is suspected. One connection can get stuck by itself, so the calls are tried on another first, if
+/// the timeout leaves time for that. If they are lost there too, they move to TCP if that is allowed,
+/// and otherwise fail.
 pub(crate) struct MtuWatch {
     addr: SocketAddr,
     /// Of the second connection.
@@ -52,6 +54,8 @@ pub(crate) struct MtuWatch {
     /// Held by the watched call that tests the path, so that there is only one second connection.
     tester: tokio::sync::Mutex<()>,
     last_answer: Mutex<Instant>,
+    /// Whether the next test that fails is to be repeated on a new connection.
+    has_second_chance: AtomicBool,
     has_found_mismatch: AtomicBool,
 }
 
@@ -91,6 +95,7 @@ impl MtuWatch {
             packet_bytes: PACKET_BYTES_MAX.max(path_mtu.unwrap_or(0)),
             // The test takes five times this, and must end before the call times out.
             patience: PATIENCE_MAX.min(config.timeout / 8),
+            has_second_chance: AtomicBool::new(config.timeout >= 16 * PATIENCE_MAX),
             config,
             longest_call: SAFE_BYTES.into(),
             longest_reply: SAFE_BYTES.into(),
@@ -200,7 +205,12 @@ impl MtuWatch {
     async fn test_path(&self, rpc: &Client, lengths: Lengths) {
         let _tester = self.tester.lock().await;
         while self.is_untested(lengths) {
-            if self.is_blocked(rpc).await && self.is_untested(lengths) {
+            if !self.is_blocked(rpc).await || !self.is_untested(lengths) {
+                continue;
+            }
+            if self.has_second_chance.swap(false, Relaxed) {
+                rpc.reconnect().await;
+            } else {
                 self.give_up(rpc).await;
             }
         }

@@ -44,6 +44,7 @@ pub(super) enum Order {
     Stop,
     /// It is given at most once.
     UseTcp(TcpConnector),
+    Reconnect,
     Count(oneshot::Sender<Option<Counters>>),
 }
 
@@ -114,11 +115,18 @@ impl<C: Connector> Driver<C> {
                 order = orders.recv() => order,
                 () = self.work() => None,
             };
-            let Some(Order::Count(asker)) = order else {
-                return order;
-            };
-            let link = self.link.as_ref();
-            _ = asker.send(link.map_or(Some(Counters::default()), Requester::counters));
+            match order {
+                Some(Order::Reconnect) => {
+                    if self.link.take().is_some() {
+                        self.calls.requeue(Error::Disconnected);
+                    }
+                }
+                Some(Order::Count(asker)) => {
+                    let link = self.link.as_ref();
+                    _ = asker.send(link.map_or(Some(Counters::default()), Requester::counters));
+                }
+                _ => return order,
+            }
         }
     }
 

@@ -85,7 +85,7 @@ impl Client {
     async fn start(mut connector: impl Connector, config: &Config) -> Result<Self, Error> {
         let link = suspension::connect(&mut connector).await?;
         let (requests, request_receiver) = mpsc::channel(REQUESTS_QUEUED_MAX);
-        let (orders, order_receiver) = mpsc::channel(3);
+        let (orders, order_receiver) = mpsc::channel(4);
         // Servers remember replies by XID, so a new client must not repeat an old one's.
         let first_xid = getrandom::u32().map_err(io::Error::from)?;
         let shared = Shared {
@@ -210,6 +210,12 @@ impl Client {
         let (asker, counters) = oneshot::channel();
         self.0.orders.send(Order::Count(asker)).await.ok()?;
         counters.await.ok()?
+    }
+
+    /// Drops the connection, and repeats its unanswered calls on a new one.
+    pub async fn reconnect(&self) {
+        // This fails only if the client is closed.
+        _ = self.0.orders.send(Order::Reconnect).await;
     }
 
     /// Fails the calls under way and disconnects in order, for all clones.
