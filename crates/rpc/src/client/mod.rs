@@ -223,7 +223,7 @@ impl Client {
     /// Call this before the process exits: nothing else tells an RDMA server that we are gone.
     pub async fn close(&self) {
         // If the channel is full or closed, the driver is stopping already.
-        let _ = self.0.orders.try_send(Order::Stop);
+        let _ = self.0.orders.send(Order::Stop).await;
         self.0.orders.closed().await;
     }
 }
