@@ -227,7 +227,7 @@ impl MtuWatch {
         let last_answer = *lock(&self.last_answer);
         let is_silent = tokio::select! {
             biased;
-            () = self.ping_behind_calls(rpc) => false,
+            () = ping_behind_calls(rpc, self.patience / 2) => false,
             Ok(()) = self.ping_on_second_connection(start) => *lock(&self.last_answer) == last_answer,
         };
         // The connection may have been replaced meanwhile, by one that has no credits yet.
@@ -250,14 +250,6 @@ impl MtuWatch {
             && counters.is_some_and(|(before, after)| {
                 [0, before.packets_received].contains(&after.packets_received)
             })
-    }
-
-    /// Returns when a NULL call has ended that was sent well after the calls before it.
-    async fn ping_behind_calls(&self, rpc: &Client) {
-        // After a reconnect all calls are sent at once, and a short reply may overtake a long one.
-        while null(rpc).await.is_ok_and(|reply| reply.was_retransmitted()) {
-            sleep(self.patience / 2).await;
-        }
     }
 
     /// Returns once a second connection has worked for so long that the first, which has been
@@ -310,6 +302,14 @@ pub(crate) async fn ping(rpc: &Client) -> Result<Option<Delivery>, rpc::Error> {
         Ok(reply) => Ok(reply.delivery()),
         Err(rpc::Error::Refused(_)) => Ok(None),
         Err(error) => Err(error),
+    }
+}
+
+/// Returns when a NULL call has ended that was sent at least `pause` after any repeated calls.
+pub(crate) async fn ping_behind_calls(rpc: &Client, pause: Duration) {
+    // After a reconnect all calls are sent at once, and a short reply may overtake a long one.
+    while null(rpc).await.is_ok_and(|reply| reply.was_retransmitted()) {
+        sleep(pause).await;
     }
 }
 

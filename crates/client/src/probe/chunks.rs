@@ -11,7 +11,7 @@ use std::io::ErrorKind;
 
 use bytes::Bytes;
 use flitfs_rpc as rpc;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::diagnose;
 use super::report::{Check, Fact, Fault, Log, Step, Stop};
@@ -20,7 +20,7 @@ use crate::Cause;
 use crate::link::Link;
 use crate::model::{Cursor, Export, Handle, Node, Read, Stability, Wanted};
 use crate::mount::{Creation, Mount, Opened};
-use crate::mtu::PACKET_BYTES_MAX;
+use crate::mtu::{PACKET_BYTES_MAX, ping_behind_calls};
 use crate::path::is_dot;
 use crate::task::within;
 
@@ -106,8 +106,8 @@ impl Chunks<'_> {
         let patience = self.target.probe.patience;
         loop {
             sleep(patience / 2).await;
-            let answer = within(patience, self.rdma.link().ping()).await;
-            if matches!(answer, Err(Cause::Rpc(rpc::Error::TimedOut { .. }))) {
+            let ping = ping_behind_calls(&self.rdma.link().rpc, patience / 10);
+            if timeout(patience, ping).await.is_err() {
                 return;
             }
         }
