@@ -9,7 +9,7 @@ const SERVER_PID: &str = "$(<~user/work/pid)";
 
 lab_tests! {
     fn linux_mounts_again_after_the_device_is_deleted_and_added() {
-        let lab = Lab::take(Link::ROCE);
+        let lab = Lab::boot(Link::ROCE);
         lab.prepare_for_verbs();
         let server = GuestServer::start(&lab, USUAL_LIMIT_KIB);
         server.mount("").run(User::Ordinary, "echo kept >file");
@@ -31,7 +31,7 @@ lab_tests! {
 
     fn an_idle_server_on_a_wildcard_address_lets_its_device_go_and_serves_the_next() {
         for (link, driver) in [(Link::ROCE, "rxe"), (Link::IWARP, "siw")] {
-            let lab = Lab::take(link);
+            let lab = Lab::boot(link);
             lab.prepare_for_verbs();
             let (address, url) = (lab.guest_address(), lab.url(":12049/"));
             lab.run(&format!(

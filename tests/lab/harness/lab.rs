@@ -33,7 +33,16 @@ impl Lab {
             .unwrap()
             .extract_if(.., |guest| guest.driver == link.driver)
             .next();
-        let guest = idle.unwrap_or_else(|| Guest::boot(link.driver));
+        Self::on(idle.unwrap_or_else(|| Guest::boot(link.driver)), link)
+    }
+
+    /// For a test that deletes the guest's RDMA device. That waits for every user of the device, in
+    /// the kernel too, and so for whatever an earlier test has left behind.
+    pub(crate) fn boot(link: Link) -> Self {
+        Self::on(Guest::boot(link.driver), link)
+    }
+
+    fn on(guest: Guest, link: Link) -> Self {
         guest.lab().args(["mtu", &link.mtu.to_string()]).succeeds();
         let scratch = TempDir::new_in(guest.share.parent().unwrap()).unwrap();
         give_to_user(scratch.path());
