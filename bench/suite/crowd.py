@@ -5,7 +5,7 @@ from functools import partial
 
 from . import exports, report, servers
 from .load import TRANSPORT_NAMES, Load, Settings, median_of, rates
-from .system import WORK, Process, run, user_directory
+from .system import WORK, Process, run
 
 TRANSPORTS = ("tcp", "roce", "iwarp")
 IDLE_CLIENTS = 1000
@@ -62,18 +62,16 @@ def idle() -> None:
 def slow(settings: Settings) -> None:
     title = "A cached GETATTR each millisecond, while others wait 100 ms a call for a FUSE disk"
     report.table(title, "The others' workload", "p99, ms", "Worst, ms")
-    disk = user_directory(exports.EXPORT / "slow")
-    with Process(["slow-disk", "-f", "-oallow_other", disk], WORK / "slow.log") as fuse:
-        fuse.wait_until((disk / "file").exists)
-        with servers.flitfs() as server:
-            # So many of each that they meet on every event loop.
-            clients = ("--clients", 2 * int(run("nproc")))
-            for workload in ("read-4k", "write-4k", "sync-4k"):
-                waiting = Load(workload, settings.depth, 600, "slow/file").command(server, "tcp")
-                with Process([*waiting, *clients], WORK / "waiting.log") as others:
-                    load = Load("getattr", 1, settings.rounds * settings.seconds)
-                    sample = load.bench(server, "tcp", *clients, "--pause", 0.001)
-                    others.ensure_running()
-                p99, worst = (sample.figures[name] / 1000 for name in ("p99_us", "max_us"))
-                report.row(workload, report.under(p99, 5), f"{worst:.0f}")
+    disk = exports.EXPORT / "slow"
+    with servers.slow_disk(disk), servers.flitfs() as server:
+        # So many of each that they meet on every event loop.
+        clients = ("--clients", 2 * int(run("nproc")))
+        for workload in ("read-4k", "write-4k", "sync-4k"):
+            waiting = Load(workload, settings.depth, 600, "slow/file").command(server, "tcp")
+            with Process([*waiting, *clients], WORK / "waiting.log") as others:
+                load = Load("getattr", 1, settings.rounds * settings.seconds)
+                sample = load.bench(server, "tcp", *clients, "--pause", 0.001)
+                others.ensure_running()
+            p99, worst = (sample.figures[name] / 1000 for name in ("p99_us", "max_us"))
+            report.row(workload, report.under(p99, 5), f"{worst:.0f}")
     disk.rmdir()

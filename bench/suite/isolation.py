@@ -135,19 +135,11 @@ def hung_disk() -> Iterator[Stall]:
         finally:
             daemon.child.send_signal(signal.SIGCONT)
 
-    with fuse_daemon() as daemon:
+    with servers.slow_disk(DISK) as daemon:
         yield hang
 
 
 @contextlib.contextmanager
 def slow_disk() -> Iterator[Stall]:
-    with fuse_daemon():
+    with servers.slow_disk(DISK):
         yield contextlib.nullcontext
-
-
-@contextlib.contextmanager
-def fuse_daemon() -> Iterator[Process]:
-    command = ["slow-disk", "-f", "-oallow_other", user_directory(DISK)]
-    with Process(command, WORK / "slow.log") as daemon:
-        daemon.wait_until((DISK / "file").exists)
-        yield daemon

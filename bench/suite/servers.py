@@ -70,6 +70,15 @@ def flitfs_with_exports(*exports: Path) -> Iterator[Server]:
 
 
 @contextlib.contextmanager
+def slow_disk(path: Path) -> Iterator[Process]:
+    """The daemon of a FUSE file system at `path` that takes 100 ms a call."""
+    command = ["slow-disk", "-f", "-oallow_other", user_directory(path)]
+    with Process(command, WORK / "slow.log") as daemon:
+        daemon.wait_until((path / "file").exists)
+        yield daemon
+
+
+@contextlib.contextmanager
 def bucket(latency_ms: int) -> Iterator[Server]:
     """The example that serves a bucket."""
     with Process([*AS_USER, "bucket", latency_ms], WORK / "bucket.log") as process:
