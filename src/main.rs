@@ -31,6 +31,10 @@ use tracing::Level;
 
 use session::WithServer;
 
+/// A call allocates its futures, which are too large for glibc's per-thread cache.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[derive(Parser)]
 #[command(version, about)]
 struct Cli {

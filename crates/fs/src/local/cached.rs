@@ -18,16 +18,16 @@ use super::widening::Widening;
 use super::{Inner, acl, data, fd};
 use crate::{Access, Attributes, Caller, Context, FileId, PosixAcl, Result, Timestamp};
 
-pub(super) fn resolve(fs: &Inner, id: &FileId) -> Option<Result<LocalNode>> {
-    let (inode, verified) = fs.export.pinned(Key::of(id))?;
-    if inode.id != *id || !inode.volume.kind.is_plain() {
-        return None;
-    }
+pub(super) fn resolve(fs: &Inner, id: &FileId) -> Result<Option<LocalNode>> {
+    let is_it = |(inode, _): &(Arc<Inode>, _)| inode.id == *id && inode.volume.kind.is_plain();
+    let Some((inode, verified)) = fs.export.pinned(Key::of(id)).filter(is_it) else {
+        return Ok(None);
+    };
     let mark = fs.widening.mark();
-    match fs.export.verify(inode, verified).transpose()? {
-        Ok((inode, _)) if fs.widening.may_have_shown(&inode, mark) => None,
-        found => Some(found.map(LocalNode::from)),
-    }
+    let stat = fd::stat(&*inode)?;
+    let is_valid =
+        fs.export.verify(&inode, &stat, verified)? && !fs.widening.may_have_shown(&inode, mark);
+    Ok(is_valid.then(|| LocalNode::new(inode, &stat)))
 }
 
 pub(super) fn attributes(widening: &Widening, inode: &Inode) -> Option<Attributes> {

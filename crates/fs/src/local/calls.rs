@@ -29,8 +29,8 @@ impl FileSystem for LocalFs {
     }
 
     async fn resolve(&self, cx: &Context<'_>, id: &FileId) -> Result<(LocalNode, Attributes)> {
-        let node = match cached::resolve(&self.inner, id) {
-            Some(node) => node?,
+        let node = match cached::resolve(&self.inner, id)? {
+            Some(node) => node,
             None => Box::pin(self.resolve_in_job(cx, *id)).await?,
         };
         let attributes = node.attributes;

@@ -279,18 +279,23 @@ impl Export {
     }
 
     fn cached(&self, key: Key) -> Result<Option<Found>> {
-        let pinned = self.pinned(key);
-        pinned.map_or(Ok(None), |(inode, verified)| self.verify(inode, verified))
+        let Some((inode, verified)) = self.pinned(key) else {
+            return Ok(None);
+        };
+        let stat = fd::stat(&*inode)?;
+        let is_inside = self.verify(&inode, &stat, verified)?;
+        Ok(is_inside.then_some((inode, stat)))
     }
 
-    /// Checks that a [pinned](Self::pinned) file still exists, and is still in the export.
+    /// Checks that a [pinned](Self::pinned) file still exists, and returns whether it is known to
+    /// be still in the export.
     pub(super) fn verify(
         &self,
-        inode: Arc<Inode>,
+        inode: &Inode,
+        stat: &Statx,
         verified: Option<Instant>,
-    ) -> Result<Option<Found>> {
+    ) -> Result<bool> {
         let key = inode.key;
-        let stat = fd::stat(&*inode)?;
         if inode.counts_links && stat.stx_nlink == 0 {
             self.cache.remove(key);
             self.search_for(&inode.id).deleted(key);
@@ -299,14 +304,14 @@ impl Export {
         if let Some(verified) = verified {
             let is_due = verified.elapsed() > VERIFY_INTERVAL;
             let must_verify = is_due || inode.is_directory() || !inode.counts_links;
-            if must_verify && !self.surely_contains(&*inode) {
+            if must_verify && !self.surely_contains(inode) {
                 self.cache.remove(key);
-                return Ok(None);
+                return Ok(false);
             } else if is_due {
                 self.cache.renew(key);
             }
         }
-        Ok(Some((inode, stat)))
+        Ok(true)
     }
 
     fn by_handle(&self, id: &FileId) -> Result<Option<Found>> {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rustix::fs::Statx;
+
 use super::export::Found;
 use super::inode::Inode;
 use crate::{Access, Attributes, Caller, Error, Result};
@@ -19,6 +21,15 @@ pub struct LocalNode {
 }
 
 impl LocalNode {
+    pub(super) fn new(inode: Arc<Inode>, stat: &Statx) -> Self {
+        Self {
+            attributes: inode.attributes(stat),
+            inode,
+            granted: Access::default(),
+            allowed: Access::default(),
+        }
+    }
+
     pub(super) fn is_owned_by(&self, caller: Caller) -> bool {
         self.attributes.uid == caller.uid
     }
@@ -31,11 +42,6 @@ impl LocalNode {
 
 impl From<Found> for LocalNode {
     fn from((inode, stat): Found) -> Self {
-        Self {
-            attributes: inode.attributes(&stat),
-            inode,
-            granted: Access::default(),
-            allowed: Access::default(),
-        }
+        Self::new(inode, &stat)
     }
 }

@@ -3,7 +3,7 @@
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
-use flitfs_runtime::BoxFuture;
+use flitfs_runtime::{BoxFuture, pin_in_place};
 use flitfs_xdr::Message;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -51,7 +51,7 @@ impl<'a, T: Send + 'a> Calls<'a, T> {
         call: Ready<T>,
         takes_files: bool,
     ) -> Option<Finished<T>> {
-        let mut running = Box::pin(async move {
+        let mut running = pin_in_place(|| async move {
             let reply = dispatcher.run(&call.message, takes_files).await;
             drop(call.message);
             let (ticket, mut grant) = (call.ticket, call.grant);

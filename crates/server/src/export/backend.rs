@@ -12,6 +12,7 @@ use flitfs_fs::{
     Listing, Lock, LockHolder, LockKind, Name, NewFile, OnBreak, OpenFile, PosixAcl, Result, Seek,
     SetAttributes, Stability, Usage, Watch, XattrMode,
 };
+use flitfs_runtime::pin_in_place;
 
 use super::waits::{Counted, Waits};
 
@@ -123,7 +124,7 @@ macro_rules! methods {
             $(fn $name<'a>(&'a self, cx: &'a Context<'a>, $($parameter: $type),*)
                 -> BoxFuture<'a, $result>
             {
-                Box::pin(async move {
+                pin_in_place(|| async move {
                     FileSystem::$name(self, cx, $($argument),*).await $(.map($map))?
                 })
             })*

@@ -3,7 +3,6 @@
 use flitfs_fs::Caller;
 use flitfs_rpc::{Credential, SysCredential};
 use rustix::process;
-use smallvec::SmallVec;
 
 /// Which callers are replaced by the squash user.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -62,7 +61,7 @@ pub(crate) struct Identity<'a> {
 
 enum Groups<'a> {
     AsGiven(&'a [u32]),
-    Mapped(SmallVec<[u32; 16]>),
+    Mapped(Box<[u32]>),
 }
 
 impl Identities {

@@ -19,6 +19,7 @@ use flitfs_nfs::v3::{self, Handle, Status, Wcc};
 use flitfs_nfs::{Outcome, Request};
 use flitfs_rpc::server::Call;
 use flitfs_rpc::{Credential, Refusal};
+use flitfs_runtime::pin_in_place;
 use flitfs_xdr::{Decode, Encode, Message};
 
 pub(crate) use self::convert::{device, rights, stability};
@@ -121,7 +122,7 @@ impl<'c> Handler<'_, 'c> {
         R: Future<Output = Reply<T, P::Failed>> + Send + 's,
     {
         let arguments = self.call.arguments.clone().decode()?;
-        Ok(Box::pin(async move {
+        Ok(pin_in_place(|| async move {
             let reply = procedure(self, arguments).await;
             out.put(&self.outcome::<P, T>(reply));
         }))
@@ -143,9 +144,9 @@ impl<'c> Handler<'_, 'c> {
         let cache = &self.v3.changes;
         let key = self.key::<P>(cache, contents.map_err(|_| Refusal::SystemError)?);
         let change = move || procedure(self, arguments);
-        Ok(Box::pin(
-            self.deduplicate::<P, T, R>(cache, key, change, out),
-        ))
+        Ok(pin_in_place(|| {
+            self.deduplicate::<P, T, R>(cache, key, change, out)
+        }))
     }
 
     fn run_write<'s>(&'s self, out: &'s mut Message) -> Running<'s> {
@@ -165,9 +166,9 @@ impl<'c> Handler<'_, 'c> {
         let cache = &self.v3.writes;
         let key = self.key::<v3::Write>(cache, contents);
         let write = move || self.write(file, offset, data, stable);
-        Ok(Box::pin(
-            self.deduplicate::<v3::Write, _, _>(cache, key, write, out),
-        ))
+        Ok(pin_in_place(|| {
+            self.deduplicate::<v3::Write, _, _>(cache, key, write, out)
+        }))
     }
 
     fn key<P: v3::Procedure>(&self, cache: &ReplyCache, contents: impl Hash) -> Key {

@@ -1,6 +1,7 @@
 //! Which handler each operation has.
 
 use flitfs_nfs::v4::{Opcode, Status};
+use flitfs_runtime::pin_in_place;
 
 use super::{Compound, Reply};
 
@@ -17,7 +18,7 @@ impl Compound<'_> {
         // One that may. Its future is boxed, or every call would be as large as the largest.
         macro_rules! run {
             ($handler:ident) => {{
-                let operation = Box::pin(async {
+                let operation = pin_in_place(|| async {
                     let arguments = self.arguments()?;
                     let results = self.$handler(arguments).await?;
                     self.put_results(&results)
