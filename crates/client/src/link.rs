@@ -25,7 +25,7 @@ pub(crate) struct Link {
     pub(crate) rpc: rpc::client::Client,
     credential: Credential,
     pub(crate) uid: u32,
-    /// How long a server may put a call off.
+    /// How long a server may be silent.
     pub(crate) timeout: Duration,
     /// Whether the call that ended last did so for want of a reply.
     is_silent: Arc<AtomicBool>,
@@ -52,6 +52,12 @@ impl Link {
             mtu_watch: None,
             runtime: Handle::current(),
         }
+    }
+
+    /// How long a server may put a call off. For a stalled disk it may either do that or keep the
+    /// call, so both are waited for equally long.
+    pub(crate) fn patience(&self) -> Duration {
+        rpc::client::slow_call_timeout(self.timeout)
     }
 
     /// Does `work` to its end, even if the future is dropped.

@@ -64,6 +64,7 @@ fn responder([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
                     _ = link.reply(ticket, &message(0, sizes), Grant::None);
                 }
                 Ok(Arrival::Answer(_)) => {}
+                Ok(Arrival::Skipped(_)) => unreachable!("no call is skipped"),
                 Err(_) => return count,
             }
             count += 1;

@@ -62,6 +62,8 @@ pub(crate) enum Incoming {
 pub(crate) enum Arrival<T> {
     Offer(Offer<T>),
     Fetched(Fetched<T>),
+    /// A long call that can be answered, although only its head was kept.
+    Skipped(Offer<T>),
     /// The end of a callback.
     Answer(Answer),
 }
@@ -194,6 +196,9 @@ pub(crate) trait Responder: Send + Sized {
 
     /// Starts to receive the rest of a call that is not whole.
     fn fetch(&mut self, offer: Offer<Self::Ticket>, grant: Grant);
+
+    /// Starts to pass over the rest of a call that is not whole.
+    fn skip(&mut self, offer: Offer<Self::Ticket>);
 
     /// Queues a reply, and keeps `grant` until it has left.
     fn reply(&mut self, ticket: Self::Ticket, reply: &Message, grant: Grant) -> Result<(), Error>;

@@ -269,6 +269,12 @@ impl Service for Nfs {
         self.table().position(tag).is_some()
     }
 
+    fn is_stalled(&self, tag: u32) -> bool {
+        let table = self.table();
+        let is_stuck = |position: usize| table.exports[position].store.is_stuck.load(Relaxed);
+        table.position(tag).is_some_and(is_stuck)
+    }
+
     fn pause(&self, session: &Session) -> Option<Box<dyn Send>> {
         Some(Box::new(self.state.pause(session.pass.peer.addr.ip())))
     }

@@ -27,7 +27,7 @@ impl Link {
             let reply = reply.map_err(|error| self.explain(error))?;
             was_retransmitted |= reply.was_retransmitted();
             let status = Status::new(decode(&reply)?);
-            if status != Some(Status::JUKEBOX) || !backoff.pause(self.timeout).await {
+            if status != Some(Status::JUKEBOX) || !backoff.pause(self.patience()).await {
                 return Ok(Answer {
                     reply,
                     status,

@@ -160,7 +160,7 @@ impl Lease {
                 None => false,
                 _ if call.has_changed(answer.successes) || session.is_broken() => false,
                 _ if self.is_ending.load(Ordering::Relaxed) => false,
-                Some(Status::DELAY) => delays.pause(self.link.timeout).await,
+                Some(Status::DELAY) => delays.pause(self.link.patience()).await,
                 Some(Status::GRACE) => self.wait_for_grace(&mut grace).await,
                 Some(_) => false,
             };

@@ -95,21 +95,16 @@ async fn the_servers_target_bounds_the_slots() {
 }
 
 #[tokio::test]
-async fn delay_lasts_until_the_timeout_and_grace_beyond_it() {
+async fn delay_and_grace_last_beyond_the_timeout() {
     let site = Site::new();
     let client = connect(site.relay.port, Duration::from_secs(3)).await;
-    site.relay
-        .on_next(3, Opcode::CREATE, Fate::Fail(Status::DELAY));
-    client.create_dir("/a", 0o755).await.unwrap();
-
     // So many pauses take four seconds.
+    site.relay
+        .on_next(9, Opcode::CREATE, Fate::Fail(Status::DELAY));
+    client.create_dir("/a", 0o755).await.unwrap();
     site.relay
         .on_next(9, Opcode::CREATE, Fate::Fail(Status::GRACE));
     client.create_dir("/b", 0o755).await.unwrap();
-    site.relay
-        .on_next(99, Opcode::CREATE, Fate::Fail(Status::DELAY));
-    let error = client.create_dir("/c", 0o755).await.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::ResourceBusy, "{error}");
 }
 
 #[tokio::test]

@@ -344,6 +344,11 @@ impl Responder for RdmaResponder {
                     Arrival::Fetched(Fetched {
                         message, ticket, ..
                     })
+                    | Arrival::Skipped(Offer {
+                        head: message,
+                        ticket,
+                        ..
+                    })
                     | Arrival::Offer(Offer {
                         head: message,
                         buffer_bytes: None,
@@ -363,6 +368,11 @@ impl Responder for RdmaResponder {
         let plan = ticket.plan.take().expect("the Call is not whole");
         let pull = Pull::Rest(ticket, grant, plan.buffer_bytes());
         self.start_pull(pull, plan.assemble(self.connection.pool()));
+    }
+
+    fn skip(&mut self, mut offer: Offer<Ticket>) {
+        (offer.buffer_bytes, offer.ticket.plan) = (None, None);
+        self.push_opened(Arrival::Skipped(offer));
     }
 
     fn reply(&mut self, ticket: Ticket, reply: &Message, grant: Grant) -> Result<(), Error> {
@@ -442,7 +452,7 @@ fn offer(mut ticket: Ticket, plan: Box<Plan>) -> Offer<Ticket> {
 
 fn arrived_bytes(call: &Arrival<Ticket>) -> usize {
     match call {
-        Arrival::Offer(offer) => offer.head.len(),
+        Arrival::Offer(offer) | Arrival::Skipped(offer) => offer.head.len(),
         Arrival::Fetched(call) => call.message.len(),
         Arrival::Answer(_) => 0,
     }

@@ -18,6 +18,7 @@ use super::connection::{Connection, STOPPING_PATIENCE};
 use super::dispatch::Dispatcher;
 use super::limits::Limits;
 use super::memory::{Accounts, Memory};
+use super::orphans::Orphans;
 use super::seats::{NoSeat, Notice, Seat, Seats};
 use super::service::{Peer, Service};
 use super::spread::Spread;
@@ -31,6 +32,7 @@ pub(super) struct Resources {
     pub(super) limits: Limits,
     pub(super) seats: Arc<Seats>,
     accounts: Accounts,
+    orphans: Orphans,
     credit_pool: Arc<CreditPool>,
     /// For TCP, and for the long buffers of RDMA in software.
     pub(super) pool: Pool,
@@ -60,6 +62,7 @@ impl Resources {
         Self {
             limits,
             seats,
+            orphans: Orphans::default(),
             accounts: Accounts::new(&limits),
             credit_pool: CreditPool::new(limits.memory / 8),
             pool: Pool::default(),
@@ -212,8 +215,16 @@ impl<S: Service> Acceptor<S> {
         let allowance = resources.accounts.allowance();
         let memory = Memory::new(&resources.accounts, allowance.is_some());
         let (files_from, stall) = (*resources.files_from.lock(), resources.limits.stall);
-        let connection =
-            Connection::new(link, &dispatcher, reverse_calls, memory, files_from, stall);
+        let orphans = resources.orphans.of(peer.addr.ip());
+        let connection = Connection::new(
+            link,
+            &dispatcher,
+            reverse_calls,
+            memory,
+            &orphans,
+            files_from,
+            stall,
+        );
         let (end, calls) = connection.serve(&mut seat).await;
         drop(seat);
         match end {
@@ -226,7 +237,7 @@ impl<S: Service> Acceptor<S> {
             _ => {}
         }
         debug!("{} disconnected: {end}", peer.addr);
-        calls.finish().await;
+        calls.finish(&orphans).await;
     }
 
     /// Warns at a rate that no flood of connections can raise.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use std::task::{Context, Poll};
 
 use flitfs_xdr::{Encode, Message};
@@ -22,6 +22,7 @@ pub struct Backchannel(Arc<Shared>);
 struct Shared {
     requests: mpsc::Sender<Request>,
     message_bytes_max: usize,
+    free_slots: AtomicUsize,
 }
 
 impl Backchannel {
@@ -30,6 +31,7 @@ impl Backchannel {
         Self(Arc::new(Shared {
             requests: mpsc::channel(1).0,
             message_bytes_max: 0,
+            free_slots: usize::MAX.into(),
         }))
     }
 
@@ -77,6 +79,16 @@ impl Backchannel {
         self.0.message_bytes_max
     }
 
+    /// Tells the connection how many more calls its client may begin, where the protocol above
+    /// limits that, as an NFSv4.1 session does. No one account then gets all of them.
+    pub fn set_free_slots(&self, count: usize) {
+        self.0.free_slots.store(count, Ordering::Relaxed);
+    }
+
+    pub(super) fn free_slots(&self) -> usize {
+        self.0.free_slots.load(Ordering::Relaxed)
+    }
+
     /// Whether the connection has ended, or the client has closed its direction of it.
     pub fn is_closed(&self) -> bool {
         self.0.requests.is_closed()
@@ -116,6 +128,7 @@ impl ReverseCalls {
         let shared = Shared {
             requests: sender,
             message_bytes_max: link.reverse_bytes_max(),
+            free_slots: usize::MAX.into(),
         };
         let sent = HashMap::new();
         (Self { requests, sent }, Backchannel(Arc::new(shared)))

@@ -1,5 +1,6 @@
 //! The calls of one connection that have begun.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
@@ -20,17 +21,26 @@ pub(super) struct Calls<'a, T> {
     finished_count: u64,
 }
 
-/// A whole call that has its memory.
+/// A whole call that has its memory, or the head of one that is put off.
 pub(super) struct Ready<T> {
     pub(super) message: Bytes,
     pub(super) demand: Demand,
     pub(super) ticket: T,
     pub(super) grant: Grant,
+    pub(super) is_put_off: bool,
+}
+
+impl<T> Ready<T> {
+    /// The account in whose part of the window it runs.
+    pub(super) fn account(&self) -> Option<u32> {
+        self.demand.account.filter(|_| !self.is_put_off)
+    }
 }
 
 /// A call that has ended.
 pub(super) struct Finished<T> {
     pub(super) reply: Result<Message, Error>,
+    pub(super) account: Option<u32>,
     pub(super) ticket: T,
     pub(super) grant: Grant,
 }
@@ -52,12 +62,16 @@ impl<'a, T: Send + 'a> Calls<'a, T> {
         takes_files: bool,
     ) -> Option<Finished<T>> {
         let mut running = pin_in_place(|| async move {
-            let reply = dispatcher.run(&call.message, takes_files).await;
+            let account = call.account();
+            let reply = dispatcher
+                .run(&call.message, takes_files, call.is_put_off)
+                .await;
             drop(call.message);
             let (ticket, mut grant) = (call.ticket, call.grant);
             grant.shrink_to(reply.as_ref().map_or(0, |it| reply_bytes(it, call.demand)));
             Finished {
                 reply,
+                account,
                 ticket,
                 grant,
             }
@@ -99,8 +113,10 @@ impl<'a, T: Send + 'a> Calls<'a, T> {
 
     /// Drives the calls of a connection that has gone. One that was dropped half way could neither
     /// be run again nor be answered from a reply cache.
-    pub(super) async fn finish(mut self) {
+    pub(super) async fn finish(mut self, orphans: &AtomicUsize) {
+        orphans.fetch_add(self.len(), Relaxed);
         while let Some(finished) = self.suspended.next().await {
+            orphans.fetch_sub(1, Relaxed);
             if let Ok(reply) = finished.reply {
                 close_files(reply.bulks());
             }

@@ -2,27 +2,35 @@
 
 use std::future::poll_fn;
 use std::mem;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use flitfs_rdma::Watchdog;
+use tokio::time::{Interval, MissedTickBehavior};
 
 use super::backchannel::ReverseCalls;
 use super::calls::{Calls, Finished, Ready};
 use super::dispatch::Dispatcher;
 use super::memory::{Claim, Memory, running_bytes};
 use super::seats::{Notice, Seat};
-use super::service::Service;
+use super::service::{Demand, Service};
 use super::traffic::Meter;
+use super::window::{Room, Window};
 use crate::Error;
 use crate::grant::Grant;
-use crate::link::{Arrival, Responder};
+use crate::link::{Arrival, Offer, Responder};
 
 pub(super) struct Connection<'a, S: Service, L: Responder> {
     link: L,
     dispatcher: &'a Dispatcher<'a, S>,
     calls: Calls<'a, L::Ticket>,
     memory: Memory<'a, L::Ticket>,
+    window: Window<L::Ticket>,
+    /// How many calls of the peer's host have outlived their connections.
+    orphans: &'a AtomicUsize,
+    /// For looking whether the calls that wait to begin are behind a stalled account.
+    stall_checks: Option<Interval>,
     /// The service's guard, while it is we who hold the peer's calls up.
     pause: Option<Box<dyn Send>>,
     /// Since the connection last ran out of work.
@@ -55,6 +63,7 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
         dispatcher: &'a Dispatcher<'a, S>,
         reverse_calls: ReverseCalls,
         memory: Memory<'a, L::Ticket>,
+        orphans: &'a AtomicUsize,
         files_from: Option<Instant>,
         stall: Duration,
     ) -> Self {
@@ -64,6 +73,9 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
             dispatcher,
             calls: Calls::new(),
             memory,
+            window: Window::new(),
+            orphans,
+            stall_checks: None,
             pause: None,
             had_calls: false,
             suspended_bytes: 0,
@@ -128,6 +140,7 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
         loop {
             let turn = poll_fn(|cx| {
                 let batch = self.poll_batch(cx);
+                self.check_for_stalls(cx);
                 self.update_pause(batch.is_pending() && !self.had_calls);
                 if let Some(meter) = &mut self.meter {
                     meter.poll(cx, &self.link);
@@ -153,6 +166,9 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
     fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         self.reverse_calls.send(cx, &mut self.link)?;
         while let Poll::Ready(finished) = self.calls.poll_finished(cx) {
+            if let Some(account) = finished.account {
+                self.window.call_ended(account);
+            }
             self.reply(finished)?;
         }
         self.suspended_bytes = 0;
@@ -166,8 +182,15 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
                 } else {
                     Poll::Ready(Ok(()))
                 };
+            } else if self.window.waiting_calls() > 0
+                && let Some(call) = self.window.pop(&self.room())
+            {
+                self.start(call)?;
             } else if let Poll::Ready((claim, grant)) = self.memory.poll_granted(cx) {
-                self.accept(claim, grant)?;
+                match grant {
+                    Some(grant) => self.accept(claim, grant)?,
+                    None => self.put_off(claim.offer)?,
+                }
             } else if let Poll::Ready(arrival) = self.poll_arrival(cx)? {
                 self.handle_arrival(cx, arrival)?;
             } else if !self.link.is_congested() {
@@ -187,14 +210,49 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
     }
 
     fn unanswered_calls(&self) -> usize {
-        self.calls.len() + self.memory.waiting_calls()
+        self.calls.len() + self.waiting_calls()
+    }
+
+    /// The calls that have not begun.
+    fn waiting_calls(&self) -> usize {
+        self.memory.waiting_calls() + self.window.waiting_calls()
+    }
+
+    fn room(&self) -> Room<impl Fn(u32) -> bool + use<'a, S, L>> {
+        let (service, credits) = (self.dispatcher.service, self.link.credits());
+        let free = credits
+            .unwrap_or(CALLS_MAX)
+            .saturating_sub(self.window.running_calls());
+        Room {
+            free: free.min(self.dispatcher.backchannel.free_slots()),
+            orphans: credits.map_or(0, |_| self.orphans.load(Relaxed)),
+            is_stalled: move |account| service.is_stalled(account),
+        }
+    }
+
+    fn check_for_stalls(&mut self, cx: &mut Context<'_>) {
+        if self.waiting_calls() == 0 {
+            return;
+        }
+        let checks = self.stall_checks.get_or_insert_with(|| {
+            let mut checks = tokio::time::interval(STALL_CHECK_PERIOD);
+            checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            checks
+        });
+        while checks.poll_tick(cx).is_ready() {
+            let is_stalled = |account| self.dispatcher.service.is_stalled(account);
+            self.memory.check(is_stalled);
+            self.window.check(is_stalled);
+            // The next batch puts the calls off.
+            cx.waker().wake_by_ref();
+        }
     }
 
     /// A file is nearly always sent by the next turn, so it counts only once the connection `is_idle`.
     fn update_pause(&mut self, is_idle: bool) {
         let is_full = self.calls.len() >= self.link.credits().unwrap_or(CALLS_MAX);
         let is_behind_file = is_idle && self.link.is_reading_file();
-        let is_held_up = is_full || is_behind_file || self.memory.waiting_calls() > 0;
+        let is_held_up = is_full || is_behind_file || self.waiting_calls() > 0;
         if !is_held_up || self.dispatcher.backchannel.is_closed() {
             self.pause = None;
         } else if self.pause.is_none() {
@@ -263,13 +321,15 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
                 // The whole of a call may show that its reply is shorter than its head suggested.
                 let (demand, mut grant) = (self.dispatcher.demand(&call.message), call.grant);
                 grant.shrink_to(running_bytes(call.buffer_bytes, demand));
-                self.start(Ready {
+                self.admit(Ready {
                     message: call.message,
                     demand,
                     ticket: call.ticket,
                     grant,
+                    is_put_off: false,
                 })
             }
+            Arrival::Skipped(offer) => self.put_off(offer),
             Arrival::Answer(answer) => {
                 self.reverse_calls.deliver(answer);
                 self.reverse_calls.send(cx, &mut self.link)
@@ -284,17 +344,38 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
             self.link.fetch(offer, grant);
             return Ok(());
         }
-        self.start(Ready {
+        self.admit(Ready {
             message: offer.head,
             demand,
             ticket: offer.ticket,
             grant,
+            is_put_off: false,
         })
+    }
+
+    /// Has the service answer a call that gets no memory, from its head alone.
+    fn put_off(&mut self, offer: Offer<L::Ticket>) -> Result<(), Error> {
+        if offer.buffer_bytes.is_some() {
+            self.link.skip(offer);
+            return Ok(());
+        }
+        self.start(Ready {
+            message: offer.head,
+            demand: Demand::SMALL,
+            ticket: offer.ticket,
+            grant: Grant::None,
+            is_put_off: true,
+        })
+    }
+
+    fn admit(&mut self, call: Ready<L::Ticket>) -> Result<(), Error> {
+        let call = self.window.admit(call, &self.room());
+        call.map_or(Ok(()), |call| self.start(call))
     }
 
     fn start(&mut self, call: Ready<L::Ticket>) -> Result<(), Error> {
         self.had_calls = true;
-        let message_bytes = call.message.len();
+        let (message_bytes, account) = (call.message.len(), call.account());
         if let Some(meter) = &mut self.meter {
             meter.count_call(message_bytes, &self.link);
         }
@@ -304,6 +385,9 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
             Some(finished) => self.reply(finished),
             None => {
                 self.suspended_bytes += message_bytes;
+                if let Some(account) = account {
+                    self.window.call_suspended(account);
+                }
                 Ok(())
             }
         }
@@ -324,6 +408,8 @@ const CLOSING_TIME: Duration = Duration::from_secs(1);
 const STOPPING_STALL: Duration = Duration::from_secs(3);
 /// Nor must a stalled disk. A watchdog gives up after up to a third more.
 pub(super) const STOPPING_PATIENCE: Duration = Duration::from_secs(4);
+/// Calls are put off only if their queue has stood still for this long.
+const STALL_CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// Few enough that a client has the first replies to work on while we serve the rest. If all its
 /// calls were one batch, each end would sleep while the other works.
 const BATCH_CALLS: usize = 8;

@@ -35,7 +35,12 @@ impl<S: Service> Dispatcher<'_, S> {
     }
 
     /// The whole reply. An error means that `message` is no call, or that the service panicked.
-    pub(super) async fn run(&self, message: &Bytes, takes_files: bool) -> Result<Message, Error> {
+    pub(super) async fn run(
+        &self,
+        message: &Bytes,
+        takes_files: bool,
+        is_put_off: bool,
+    ) -> Result<Message, Error> {
         let mut arguments = Decoder::new(message);
         let header = match CallHeader::decode(&mut arguments)? {
             Ok(header) => header,
@@ -58,6 +63,7 @@ impl<S: Service> Dispatcher<'_, S> {
             arguments,
             message_bytes: message.len(),
             takes_files,
+            is_put_off,
             pool: &self.pool,
             backchannel: &self.backchannel,
         };

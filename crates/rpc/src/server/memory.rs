@@ -3,11 +3,13 @@
 //! A call takes memory for itself and for its reply in one step, before a buffer of its size is
 //! allocated. It comes from the connection's allowance if that has room, which takes no lock, and
 //! otherwise from the connection's share of the call's account. A call that gets neither waits
-//! behind the connection's other calls of that account, and holds up no other.
+//! behind the connection's other calls of that account, and holds up no other. If the account
+//! stalls they are put off instead, since on TCP a long call is in the way of all that follow it.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::mem;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use flitfs_runtime::{Account, Budget, Pool, Reserving, Share};
 use flitfs_xdr::{Bulk, Message};
@@ -67,6 +69,10 @@ struct Queue<T> {
     /// For the first of `calls`.
     reserving: Reserving,
     calls: VecDeque<Claim<T>>,
+    /// Whether it is new, or a call has had its turn, since the last check.
+    has_moved: bool,
+    /// While this is set, calls are put off, and `reserving` only tells when there is room again.
+    is_stalled: bool,
 }
 
 /// A call, and what it needs.
@@ -111,6 +117,8 @@ impl<'a, T> Memory<'a, T> {
                 account,
                 reserving: share.reserve(bytes),
                 calls: [claim].into(),
+                has_moved: true,
+                is_stalled: false,
             });
         }
         self.waiting_calls += 1;
@@ -118,13 +126,35 @@ impl<'a, T> Memory<'a, T> {
         None
     }
 
-    /// Polls for a waiting call whose turn has come.
-    pub(super) fn poll_granted(&mut self, cx: &mut Context<'_>) -> Poll<(Claim<T>, Grant)> {
+    /// Polls for a waiting call whose turn has come, or without a grant for one that is to be put off.
+    pub(super) fn poll_granted(&mut self, cx: &mut Context<'_>) -> Poll<(Claim<T>, Option<Grant>)> {
+        let (claim, grant) = ready!(self.poll_queues(cx));
+        self.waiting_calls -= 1;
+        self.waiting_bytes -= claim.offer.head.len();
+        Poll::Ready((claim, grant))
+    }
+
+    fn poll_queues(&mut self, cx: &mut Context<'_>) -> Poll<(Claim<T>, Option<Grant>)> {
+        if self.queues.is_empty() {
+            return Poll::Pending;
+        }
+        self.queues
+            .retain_mut(|it| !it.calls.is_empty() || it.reserving.poll_unpin(cx).is_pending());
         for (at, queue) in self.queues.iter_mut().enumerate() {
+            if queue.is_stalled {
+                match queue.calls.pop_front() {
+                    Some(claim) => return Poll::Ready((claim, None)),
+                    None => continue,
+                }
+            }
             let Poll::Ready(reservation) = queue.reserving.poll_unpin(cx) else {
                 continue;
             };
-            let claim = queue.calls.pop_front().expect("no queue is empty");
+            let claim = queue
+                .calls
+                .pop_front()
+                .expect("only a stalled queue is empty");
+            queue.has_moved = true;
             match queue.calls.front() {
                 Some(next) => {
                     queue.reserving = self.shares[&queue.account].reserve(next.bytes());
@@ -133,11 +163,19 @@ impl<'a, T> Memory<'a, T> {
                 }
                 None => _ = self.queues.remove(at),
             }
-            self.waiting_calls -= 1;
-            self.waiting_bytes -= claim.offer.head.len();
-            return Poll::Ready((claim, Grant::Budget(reservation)));
+            return Poll::Ready((claim, Some(Grant::Budget(reservation))));
         }
         Poll::Pending
+    }
+
+    /// Marks the accounts that are stalled and whose calls have got no further since the last check.
+    pub(super) fn check(&mut self, is_stalled: impl Fn(u32) -> bool) {
+        self.queues.retain_mut(|queue| {
+            let is_stuck =
+                !mem::take(&mut queue.has_moved) && queue.account.is_some_and(&is_stalled);
+            queue.is_stalled |= is_stuck;
+            is_stuck || !queue.calls.is_empty()
+        });
     }
 
     pub(super) fn waiting_calls(&self) -> usize {

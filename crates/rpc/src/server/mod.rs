@@ -10,6 +10,7 @@ mod connection;
 mod dispatch;
 mod limits;
 mod memory;
+mod orphans;
 mod pulse;
 mod seats;
 mod service;
@@ -17,6 +18,7 @@ mod spread;
 mod striped;
 mod traffic;
 mod udp;
+mod window;
 
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};

@@ -53,7 +53,13 @@ pub trait Service: Send + Sync + 'static {
         false
     }
 
-    /// A guard that is held while a connection's calls are not read, or wait for memory.
+    /// Whether the calls of an account have ceased to come back. Those that cannot begin for want
+    /// of what the others hold are then [put off](Call::is_put_off).
+    fn is_stalled(&self, _account: u32) -> bool {
+        false
+    }
+
+    /// A guard that is held while a connection's calls are not read, or wait to begin.
     fn pause(&self, _: &Self::Session) -> Option<Box<dyn Send>> {
         None
     }
@@ -95,7 +101,7 @@ pub struct Program<H> {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Demand {
     /// Calls that can stall together, such as those on one export, share an account. However long
-    /// they wait, they leave memory for the other accounts.
+    /// they wait, they leave memory, credits and slots for the other accounts.
     pub account: Option<u32>,
     /// The most that the results can take.
     pub reply_bytes: usize,
@@ -143,6 +149,9 @@ pub struct Call<'a> {
     pub message_bytes: usize,
     /// Whether the results may hold [`Bulk::File`](flitfs_xdr::Bulk::File), for bytes that are cached.
     pub takes_files: bool,
+    /// Whether the service must do nothing, and tell the client to try again. The arguments may
+    /// then be cut short. Only calls of an account that [is stalled](Service::is_stalled) are put off.
+    pub is_put_off: bool,
     /// Where to take buffers for bulk results.
     pub pool: &'a Pool,
     /// How to call the client back on this connection.

@@ -81,7 +81,7 @@ impl<S: Service> Port<S> {
             pool: self.pool.clone(),
             backchannel: self.backchannel.clone(),
         };
-        let reply = dispatcher.run(&call, false).await.ok()?;
+        let reply = dispatcher.run(&call, false, false).await.ok()?;
         // With a longer reply, a forged source address would make the port an amplifier.
         if reply.len() <= call.len() {
             let reply = reply.into_bytes().ok()?;

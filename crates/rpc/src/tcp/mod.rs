@@ -38,6 +38,8 @@ pub(crate) struct TcpLink {
     capture: Option<Flow>,
     /// The memory of the long call that is being read, and the length of its buffer.
     fetching: Option<(Grant, usize)>,
+    /// The head of the long call that is being passed over.
+    skipping: Option<Bytes>,
     /// That of the queued replies, each with what the writer will have sent once it has left.
     grants: VecDeque<(u64, Grant)>,
     /// Completes when the connection breaks. It is made when the link first stands by.
@@ -68,6 +70,7 @@ impl TcpLink {
             writer: RecordWriter::default(),
             capture,
             fetching: None,
+            skipping: None,
             grants: VecDeque::new(),
             failure: None,
         }
@@ -164,6 +167,15 @@ impl Responder for TcpLink {
             Record::Long { head, buffer_bytes } => {
                 return Poll::Ready(Ok(offer(head, Some(buffer_bytes))));
             }
+            Record::Skipped => {
+                let head = self.skipping.take().expect("a call is being skipped");
+                self.capture_received(&head);
+                return Poll::Ready(Ok(Arrival::Skipped(Offer {
+                    head,
+                    buffer_bytes: None,
+                    ticket: (),
+                })));
+            }
             Record::Whole(message) => message,
         };
         self.capture_received(&message);
@@ -192,6 +204,12 @@ impl Responder for TcpLink {
 
     fn fetch(&mut self, _: Offer<()>, grant: Grant) {
         self.fetching = Some((grant, self.reader.begin_long_record(&self.pool)));
+    }
+
+    /// The reply waits for the end of the record, so that a client has sent all of a call that ends.
+    fn skip(&mut self, offer: Offer<()>) {
+        self.reader.skip_long_record();
+        self.skipping = Some(offer.head);
     }
 
     fn reply(&mut self, (): (), reply: &Message, grant: Grant) -> Result<(), Error> {

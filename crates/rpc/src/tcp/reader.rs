@@ -28,16 +28,28 @@ pub(crate) struct RecordReader {
     /// The buffer that the next record needs, once its head has been handed out.
     offered_bytes: Option<usize>,
     long: Option<LongRecord>,
+    skipped: Option<SkippedRecord>,
     received_bytes: u64,
 }
 
 pub(super) enum Record {
     Whole(Bytes),
-    /// The reader goes on only after [`RecordReader::begin_long_record`].
+    /// The reader goes on only after [`RecordReader::begin_long_record`] or
+    /// [`RecordReader::skip_long_record`].
     Long {
         head: Bytes,
         buffer_bytes: usize,
     },
+    /// The end of a long record that was passed over.
+    Skipped,
+}
+
+#[derive(Clone, Copy)]
+struct SkippedRecord {
+    /// The length of its fragments so far, with all of the current one.
+    len: usize,
+    /// What is still to come of the current fragment.
+    fragment: Mark,
 }
 
 struct LongRecord {
@@ -64,8 +76,9 @@ impl RecordReader {
         loop {
             match ready!(self.poll_record(cx, stream, pool))? {
                 Record::Whole(record) => return Poll::Ready(Ok(record)),
-                Record::Long { .. } => self.begin_long_record(pool),
-            };
+                Record::Long { .. } => _ = self.begin_long_record(pool),
+                Record::Skipped => {}
+            }
         }
     }
 
@@ -79,6 +92,11 @@ impl RecordReader {
             return self
                 .poll_long_record(cx, stream, pool)
                 .map_ok(Record::Whole);
+        }
+        if self.skipped.is_some() {
+            return self
+                .poll_skip(cx, stream, pool)
+                .map_ok(|()| Record::Skipped);
         }
         loop {
             let Some(Mark { len, is_last }) = self.peek_mark(self.fragments.len())? else {
@@ -132,6 +150,15 @@ impl RecordReader {
         buffer_bytes
     }
 
+    /// Has that record read and thrown away, which takes no buffer of its size.
+    pub(super) fn skip_long_record(&mut self) {
+        self.offered_bytes = None;
+        self.skipped = Some(SkippedRecord {
+            len: mem::take(&mut self.fragments).len(),
+            fragment: Mark::default(),
+        });
+    }
+
     /// Moves what is left of the last batch to memory of its own size.
     pub(super) fn release_batch(&mut self) {
         if mem::take(&mut self.holds_batch) {
@@ -141,8 +168,10 @@ impl RecordReader {
 
     /// How much has arrived in all, if the last poll stopped for the rest of a record.
     pub(super) fn progress(&self) -> Option<u64> {
-        let has_begun =
-            self.long.is_some() || !self.unparsed.is_empty() || !self.fragments.is_empty();
+        let has_begun = self.long.is_some()
+            || self.skipped.is_some()
+            || !self.unparsed.is_empty()
+            || !self.fragments.is_empty();
         (has_begun && !self.is_at_long_record()).then_some(self.received_bytes)
     }
 
@@ -206,6 +235,30 @@ impl RecordReader {
             };
             long.filled += len;
             long.fragment.len -= len;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_skip(
+        &mut self,
+        cx: &mut Context<'_>,
+        stream: &mut (impl AsyncRead + Unpin),
+        pool: &Pool,
+    ) -> Poll<Result<(), Error>> {
+        while let Some(SkippedRecord { len, mut fragment }) = self.skipped {
+            let arrived = fragment.len.min(self.unparsed.len());
+            self.unparsed.advance(arrived);
+            fragment.len -= arrived;
+            self.skipped = Some(SkippedRecord { len, fragment });
+            if fragment.len == 0 && fragment.is_last {
+                self.skipped = None;
+            } else if let Some(fragment) = self.peek_mark(len)? {
+                self.unparsed.advance(MARK_BYTES);
+                let len = len + fragment.len;
+                self.skipped = Some(SkippedRecord { len, fragment });
+            } else {
+                ready!(self.poll_batch(cx, stream, pool))?;
+            }
         }
         Poll::Ready(Ok(()))
     }
@@ -354,6 +407,23 @@ mod tests {
             let block = whole.as_ptr();
             drop(whole);
             assert_eq!(pool.take(buffer_bytes).as_ptr(), block);
+        }
+    }
+
+    #[tokio::test]
+    async fn the_record_after_a_skipped_one_is_whole() {
+        for (split, piece_bytes) in [(0, 1 << 20), (100, 3), (40_000, 1000), (100_000, 1 << 20)] {
+            let (first, last) = [7; 100_000].split_at(split);
+            let next = fragment(b"next", LAST_FRAGMENT);
+            let wire = [fragment(first, 0), fragment(last, LAST_FRAGMENT), next].concat();
+            let (mut near, mut far) = tokio::io::duplex(piece_bytes);
+            tokio::spawn(async move { far.write_all(&wire).await });
+            let (mut reader, pool) = (RecordReader::default(), Pool::default());
+            let long = poll_fn(|cx| reader.poll_record(cx, &mut near, &pool)).await;
+            assert!(matches!(long, Ok(Record::Long { .. })));
+            reader.skip_long_record();
+            let next = poll_fn(|cx| reader.poll_whole(cx, &mut near, &pool)).await;
+            assert_eq!(next.unwrap(), b"next"[..]);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpStream};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -37,6 +37,8 @@ struct Disks {
     /// Of the calls that wait for the thaw.
     begun: AtomicUsize,
     ended: AtomicUsize,
+    is_stalled: AtomicBool,
+    put_off: AtomicUsize,
     /// Each pause holds a reference.
     pauses: Arc<()>,
     first_backchannel: OnceLock<Backchannel>,
@@ -92,6 +94,10 @@ impl Service for Disks {
         assert_ne!(call.procedure.number, PANIC, "as the test asks");
         let (account, read_bytes): (u32, u32) =
             (call.arguments.decode()?, call.arguments.decode()?);
+        if call.is_put_off {
+            self.put_off.fetch_add(1, SeqCst);
+            return Err(Refusal::SystemError);
+        }
         self.first_backchannel
             .get_or_init(|| call.backchannel.clone());
         if account != HEALTHY {
@@ -112,6 +118,10 @@ impl Service for Disks {
 
     fn has_account(&self, account: u32) -> bool {
         [HEALTHY, FROZEN].contains(&account)
+    }
+
+    fn is_stalled(&self, account: u32) -> bool {
+        account == FROZEN && self.is_stalled.load(SeqCst)
     }
 
     fn pause(&self, (): &()) -> Option<Box<dyn Send>> {
@@ -216,6 +226,62 @@ async fn calls_for_another_account_pass_those_that_wait_on_the_same_connection()
 }
 
 #[tokio::test]
+async fn calls_that_cannot_begin_are_put_off_once_their_account_is_stalled() {
+    let rdma = [Provider::Roce, Provider::Iwarp].map(Transport::Rdma);
+    let long = TRANSPORTS.map(|transport| (transport, MIB));
+    let scenes = long.into_iter().chain(rdma.map(|transport| (transport, 0)));
+    let scenes = scenes.map(|(transport, written)| async move {
+        let (rig, mut calls) = (Rig::new(transport, |_| {}), JoinSet::new());
+        let client = rig.client().await.unwrap();
+        for _ in 0..70 {
+            calls.spawn(Transfer::new(FROZEN, 0, written).run(client.clone()));
+        }
+        until(|| rig.pauses() == 1).await;
+        tokio::time::sleep(Duration::from_millis(2500)).await;
+        assert_eq!(rig.disks.put_off.load(SeqCst), 0, "it is only slow");
+
+        rig.disks.is_stalled.store(true, SeqCst);
+        until(|| rig.begun() + rig.disks.put_off.load(SeqCst) == 70).await;
+        assert!(rig.begun() <= 56);
+        Transfer::new(HEALTHY, MIB, MIB)
+            .run(client.clone())
+            .await
+            .unwrap();
+
+        rig.disks.is_thawed.send_replace(true);
+        let outcomes = calls.join_all().await;
+        assert_eq!(outcomes.into_iter().flatten().count(), rig.begun());
+        rig.disks.is_stalled.store(false, SeqCst);
+        Transfer::new(FROZEN, 0, written).run(client).await.unwrap();
+    });
+    futures_util::future::join_all(scenes).await;
+}
+
+#[tokio::test]
+async fn a_new_connection_leaves_credits_for_the_stalled_calls_of_its_hosts_last() {
+    let (rig, mut calls) = (
+        Rig::new(Transport::Rdma(Provider::Iwarp), |_| {}),
+        JoinSet::new(),
+    );
+    let client = rig.client().await.unwrap();
+    for _ in 0..56 {
+        calls.spawn(Transfer::new(FROZEN, 0, 0).run(client.clone()));
+    }
+    until(|| rig.begun() == 56).await;
+    rig.disks.is_stalled.store(true, SeqCst);
+    calls.shutdown().await;
+    drop(client);
+    until(|| rig.disks.first_backchannel.get().unwrap().is_closed()).await;
+
+    let client = rig.client().await.unwrap();
+    for _ in 0..20 {
+        calls.spawn(Transfer::new(FROZEN, 0, 0).run(client.clone()));
+    }
+    until(|| rig.begun() + rig.disks.put_off.load(SeqCst) == 56 + 20).await;
+    assert_eq!(rig.begun(), 63);
+}
+
+#[tokio::test]
 async fn accounts_that_do_not_exist_are_all_one() {
     let rig = Rig::new(Transport::Tcp, |_| {});
     let reads = (100..200).map(|account| Transfer::new(account, MIB, 0));
@@ -249,7 +315,7 @@ async fn a_tcp_connection_has_a_bounded_number_of_calls_under_way() {
     let rig = Rig::new(Transport::Tcp, |_| {});
     let mut peer = rig.send((0..1100).map(|_| Transfer::new(FROZEN, 0, 0)));
     until(|| rig.pauses() == 1).await;
-    assert_eq!(rig.begun(), 1024);
+    until(|| rig.begun() == 1024 / 8 * 7).await;
     rig.disks.is_thawed.send_replace(true);
     peer.read_exact(&mut [0; 1100 * 32]).unwrap();
 }

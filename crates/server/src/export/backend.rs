@@ -4,7 +4,6 @@ use std::any::Any;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use flitfs_fs::{
@@ -14,7 +13,7 @@ use flitfs_fs::{
 };
 use flitfs_runtime::pin_in_place;
 
-use super::waits::{Counted, Waits};
+use super::waits::{Counted, Stall, Waits};
 
 /// Has the methods of [`FileSystem`]. None of them does anything before its future is polled.
 #[derive(Clone)]
@@ -38,8 +37,8 @@ impl Backend {
         Self { fs, waits }
     }
 
-    /// For at least how long a call has been waiting, if any has since before the last look.
-    pub(crate) fn stall(&self) -> Option<Duration> {
+    /// The calls that have been waiting since before the last look, if any have.
+    pub(crate) fn stall(&self) -> Option<Stall> {
         self.waits.oldest()
     }
 

@@ -7,8 +7,9 @@ use std::convert::Infallible;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use flitfs_fs::{
@@ -19,6 +20,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::Backend;
 use super::handle::Handles;
+use super::waits::Stall;
 use crate::policy::User;
 use crate::random::random;
 
@@ -28,6 +30,8 @@ pub(crate) struct Store {
     /// Differs each time that the back end is opened.
     pub(crate) boot: u64,
     pub(crate) settings: StoreSettings,
+    /// Whether it is stalled and not just slow: its oldest calls have ceased to come back.
+    pub(crate) is_stuck: AtomicBool,
     top_fsid: OnceLock<u64>,
     /// Without them, whoever drops the store closes the back end.
     closers: Option<Workers>,
@@ -82,6 +86,7 @@ impl Store {
             fs,
             boot,
             settings,
+            is_stuck: false.into(),
             top_fsid: OnceLock::new(),
             closers,
             closed: Arc::default(),
@@ -98,7 +103,7 @@ impl Store {
     }
 
     /// See [`Backend::stall`].
-    pub(crate) fn stall(&self) -> Option<Duration> {
+    pub(crate) fn stall(&self) -> Option<Stall> {
         self.fs.stall()
     }
 

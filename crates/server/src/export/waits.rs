@@ -21,6 +21,14 @@ pub(super) struct Waits {
     swapped: Mutex<Option<Instant>>,
 }
 
+/// The oldest of those calls.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Stall {
+    /// For at least how long each has been waiting.
+    pub(crate) waited: Duration,
+    pub(crate) calls: usize,
+}
+
 /// A call to a back end, which is counted from when it is first suspended until it is dropped.
 #[must_use]
 pub(crate) struct Counted<'a, T> {
@@ -38,12 +46,16 @@ impl Waits {
         }
     }
 
-    /// For at least how long a call has been waiting, if any has since before the last look.
-    pub(super) fn oldest(&self) -> Option<Duration> {
+    /// The calls that have been waiting since before the last look, if any have.
+    pub(super) fn oldest(&self) -> Option<Stall> {
         let mut swapped = self.swapped.lock();
         let older = 1 - self.newer.load(Relaxed);
-        if self.generations[older].load(Relaxed) > 0 {
-            return swapped.map(|at| at.elapsed());
+        let calls = self.generations[older].load(Relaxed);
+        if calls > 0 {
+            return swapped.map(|at| Stall {
+                waited: at.elapsed(),
+                calls,
+            });
         }
         self.newer.store(older, Relaxed);
         *swapped = Some(Instant::now());

@@ -154,6 +154,7 @@ impl Caller {
             arguments: Decoder::new(&arguments),
             message_bytes: arguments.len(),
             takes_files: false,
+            is_put_off: false,
             pool: &pool,
             backchannel: &backchannel,
         };

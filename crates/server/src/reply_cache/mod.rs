@@ -83,14 +83,28 @@ impl ReplyCache {
             }
             Entry::Occupied(call) => match call.into_mut() {
                 Known::Answered(results) => Seen::Answered(results.clone()),
-                Known::Running(duplicates) => {
-                    let (sender, ended) = oneshot::channel();
-                    duplicates.push(sender);
-                    Seen::Running(ended)
-                }
+                Known::Running(duplicates) => Seen::Running(add_duplicate(duplicates)),
             },
         }
     }
+
+    /// If a call with this XID is running, whatever its contents, something that completes with it.
+    pub(crate) fn running(&self, client: IpAddr, xid: u32) -> Option<oneshot::Receiver<()>> {
+        let mut table = self.shards[xid as usize % SHARDS].lock();
+        table.calls.iter_mut().find_map(|(key, call)| match call {
+            Known::Running(duplicates) if (key.client, key.xid) == (client, xid) => {
+                Some(add_duplicate(duplicates))
+            }
+            _ => None,
+        })
+    }
+}
+
+fn add_duplicate(duplicates: &mut Vec<oneshot::Sender<()>>) -> oneshot::Receiver<()> {
+    let (sender, ended) = oneshot::channel();
+    duplicates.retain(|it| !it.is_closed());
+    duplicates.push(sender);
+    ended
 }
 
 impl Ticket<'_> {

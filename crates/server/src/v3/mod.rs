@@ -21,6 +21,7 @@ use flitfs_rpc::server::Call;
 use flitfs_rpc::{Credential, Refusal};
 use flitfs_runtime::pin_in_place;
 use flitfs_xdr::{Decode, Encode, Message};
+use tokio::sync::oneshot;
 
 pub(crate) use self::convert::{device, rights, stability};
 pub(crate) use self::demand::demand;
@@ -121,6 +122,9 @@ impl<'c> Handler<'_, 'c> {
         T: Encode,
         R: Future<Output = Reply<T, P::Failed>> + Send + 's,
     {
+        if self.call.is_put_off {
+            return self.put_off::<P>(None, out);
+        }
         let arguments = self.call.arguments.clone().decode()?;
         Ok(pin_in_place(|| async move {
             let reply = procedure(self, arguments).await;
@@ -139,9 +143,12 @@ impl<'c> Handler<'_, 'c> {
         T: Encode + 's,
         R: Future<Output = Reply<T, P::Failed>> + Send + 's,
     {
-        let arguments: P = self.call.arguments.clone().decode()?;
-        let contents = arguments.to_message().into_bytes();
         let cache = &self.v3.changes;
+        let arguments: P = match self.call.arguments.clone().decode() {
+            Err(_) if self.call.is_put_off => return self.put_off::<P>(Some(cache), out),
+            arguments => arguments?,
+        };
+        let contents = arguments.to_message().into_bytes();
         let key = self.key::<P>(cache, contents.map_err(|_| Refusal::SystemError)?);
         let change = move || procedure(self, arguments);
         Ok(pin_in_place(|| {
@@ -150,6 +157,10 @@ impl<'c> Handler<'_, 'c> {
     }
 
     fn run_write<'s>(&'s self, out: &'s mut Message) -> Running<'s> {
+        let cache = &self.v3.writes;
+        if self.call.is_put_off {
+            return self.put_off::<v3::Write>(Some(cache), out);
+        }
         let v3::Write {
             file,
             offset,
@@ -163,12 +174,44 @@ impl<'c> Handler<'_, 'c> {
         }
         let sample = &data[..data.len().min(WRITE_SAMPLE_BYTES)];
         let contents = (file.as_bytes(), offset, count, stable as u32, sample);
-        let cache = &self.v3.writes;
         let key = self.key::<v3::Write>(cache, contents);
         let write = move || self.write(file, offset, data, stable);
         Ok(pin_in_place(|| {
             self.deduplicate::<v3::Write, _, _>(cache, key, write, out)
         }))
+    }
+
+    /// Answers JUKEBOX. Too little of the call may have arrived to find it in `cache`, so it waits
+    /// for any of which it may be a duplicate: the client's next try must not overtake that one.
+    fn put_off<'s, P: v3::Procedure>(
+        &'s self,
+        cache: Option<&'s ReplyCache>,
+        out: &'s mut Message,
+    ) -> Running<'s> {
+        Ok(Box::pin(async move {
+            while let Some(ended) =
+                cache.and_then(|it| it.running(self.actor.client(), self.call.xid))
+            {
+                if !self.await_original(ended).await {
+                    return self.fail::<P>(Status::SERVERFAULT, out);
+                }
+            }
+            self.fail::<P>(Status::JUKEBOX, out);
+        }))
+    }
+
+    /// Returns false if the connection ends first. A client that keeps connecting again would
+    /// otherwise leave duplicates behind each time.
+    async fn await_original(&self, ended: oneshot::Receiver<()>) -> bool {
+        tokio::select! {
+            biased;
+            _ = ended => true,
+            () = self.call.backchannel.closed() => false,
+        }
+    }
+
+    fn fail<P: v3::Procedure>(&self, status: Status, out: &mut Message) {
+        out.put(&self.outcome::<P, ()>(Err(status.into())));
     }
 
     fn key<P: v3::Procedure>(&self, cache: &ReplyCache, contents: impl Hash) -> Key {
@@ -191,8 +234,15 @@ impl<'c> Handler<'_, 'c> {
     {
         let ticket = loop {
             match cache.begin(key, Instant::now()) {
+                Seen::Never(_) if self.call.is_put_off => {
+                    return self.fail::<P>(Status::JUKEBOX, out);
+                }
                 Seen::Never(ticket) => break ticket,
-                Seen::Running(ended) => _ = ended.await,
+                Seen::Running(ended) => {
+                    if !Box::pin(self.await_original(ended)).await {
+                        return self.fail::<P>(Status::SERVERFAULT, out);
+                    }
+                }
                 Seen::Answered(results) => {
                     self.actor.shared.count(Event::ReplyCacheHit);
                     out.put_fixed(&results);

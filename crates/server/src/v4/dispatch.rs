@@ -7,6 +7,11 @@ use super::{Compound, Reply};
 
 impl Compound<'_> {
     pub(super) async fn dispatch(&mut self, opcode: Opcode) -> Reply {
+        // SEQUENCE must succeed, because Linux keeps a slot for as long as that gets DELAY.
+        if self.call.is_put_off && opcode != Opcode::SEQUENCE {
+            return Err(Status::DELAY.into());
+        }
+
         // An operation that never waits.
         macro_rules! run_now {
             ($handler:ident) => {{

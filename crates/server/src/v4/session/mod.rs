@@ -124,15 +124,20 @@ impl Session {
         let mut inner = self.inner.lock();
         let seen = inner.slots.begin(request, outline)?;
         inner.bind(link, host);
+        inner.report_free_slots();
         Ok((seen, inner.expects_callbacks && inner.back().is_none()))
     }
 
     fn finish(&self, slot: u32, outline: Outline, reply: Option<Kept>) {
-        self.inner.lock().slots.finish(slot, outline, reply);
+        let mut inner = self.inner.lock();
+        inner.slots.finish(slot, outline, reply);
+        inner.report_free_slots();
     }
 
     fn abandon(&self, slot: u32) {
-        self.inner.lock().slots.abandon(slot);
+        let mut inner = self.inner.lock();
+        inner.slots.abandon(slot);
+        inner.report_free_slots();
     }
 
     /// Whether a call is running in it, other than the caller's, which is in the session `own`.
@@ -201,6 +206,16 @@ impl Inner {
             host,
             carries_callbacks: false,
         })
+    }
+
+    /// Lets the connections keep some slots from an export that may stall, if there are enough.
+    fn report_free_slots(&self) {
+        if self.slots.len() >= SHARED_SLOTS_MIN {
+            let free = self.slots.len() - self.slots.running();
+            for connection in &self.connections {
+                connection.link.set_free_slots(free);
+            }
+        }
     }
 
     /// The newest connection for callbacks. An older one may be dead without our knowing.
@@ -277,6 +292,8 @@ const CACHED_BYTES_MAX: u32 = 4096;
 const OPERATIONS_MAX: u32 = 64;
 /// Linux's `nconnect` goes to 16.
 const CONNECTIONS_MAX: usize = 64;
+/// A session with fewer slots has none to spare.
+const SHARED_SLOTS_MIN: usize = 8;
 /// RFC 5531, appendix A.
 const GROUPS_MAX: usize = 16;
 

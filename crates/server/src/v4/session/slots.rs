@@ -8,7 +8,10 @@ use flitfs_xdr::Message;
 /// The results of a whole COMPOUND.
 pub(super) type Kept = Box<Message>;
 
-pub(super) struct Slots(Box<[Slot]>);
+pub(super) struct Slots {
+    slots: Box<[Slot]>,
+    running: usize,
+}
 
 #[derive(Default)]
 struct Slot {
@@ -36,12 +39,15 @@ pub(super) enum Seen {
 
 impl Slots {
     pub(super) fn new(count: u32) -> Self {
-        Self((0..count).map(|_| Slot::default()).collect())
+        Self {
+            slots: (0..count).map(|_| Slot::default()).collect(),
+            running: 0,
+        }
     }
 
     pub(super) fn begin(&mut self, request: &Sequence, outline: Outline) -> Result<Seen, Status> {
         let slot = self
-            .0
+            .slots
             .get_mut(request.slot as usize)
             .ok_or(Status::BADSLOT)?;
         let ahead = request.sequence.wrapping_sub(slot.sequence);
@@ -49,6 +55,7 @@ impl Slots {
             (1, true, _) => Err(Status::DELAY),
             (1, false, _) => {
                 slot.is_running = true;
+                self.running += 1;
                 Ok(Seen::Never)
             }
             (0, false, Some((original, reply))) if *original == outline => {
@@ -60,7 +67,8 @@ impl Slots {
     }
 
     pub(super) fn finish(&mut self, slot: u32, outline: Outline, reply: Option<Kept>) {
-        let slot = &mut self.0[slot as usize];
+        self.running -= 1;
+        let slot = &mut self.slots[slot as usize];
         *slot = Slot {
             sequence: slot.sequence.wrapping_add(1),
             last: Some((outline, reply)),
@@ -69,11 +77,16 @@ impl Slots {
     }
 
     pub(super) fn abandon(&mut self, slot: u32) {
-        self.0[slot as usize].is_running = false;
+        self.running -= 1;
+        self.slots[slot as usize].is_running = false;
     }
 
     pub(super) fn running(&self) -> usize {
-        self.0.iter().filter(|slot| slot.is_running).count()
+        self.running
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.slots.len()
     }
 }
 
@@ -125,7 +138,7 @@ mod tests {
             let seen = slots.begin(&request(0, sequence), OUTLINE);
             assert_eq!(seen, Err(Status::SEQ_MISORDERED));
         }
-        slots.0[0].sequence = u32::MAX;
+        slots.slots[0].sequence = u32::MAX;
         assert_eq!(slots.begin(&request(0, 0), OUTLINE), Ok(Seen::Never));
     }
 

@@ -1,0 +1,141 @@
+//! Keeps the calls of one account from taking all the calls that a peer may have outstanding.
+//!
+//! A peer has only so many RDMA credits or session slots, and a call that has begun keeps its own
+//! until it ends. If a stalled disk had them all, the peer could send nothing else, and no reply
+//! could grant it more. So the last eighth of an account's calls wait here before they begin. They
+//! have done nothing, and can be put off if the account stalls.
+
+use std::collections::VecDeque;
+
+use super::calls::Ready;
+
+/// One connection's calls that are suspended or wait to begin, for each account that has any.
+pub(super) struct Window<T> {
+    queues: Vec<Queue<T>>,
+    running_calls: usize,
+    waiting_calls: usize,
+}
+
+struct Queue<T> {
+    account: u32,
+    running: usize,
+    waiting: VecDeque<Ready<T>>,
+    /// Whether a call has ended, or the wait has begun, since the last check.
+    has_moved: bool,
+    /// While this is set, calls are put off and do not wait.
+    is_stalled: bool,
+}
+
+/// How many more calls the peer could send if none of those that have begun ever ended.
+pub(super) struct Room<F> {
+    pub(super) free: usize,
+    /// The host's calls that have outlived their connections. It will send those again.
+    pub(super) orphans: usize,
+    pub(super) is_stalled: F,
+}
+
+impl<T> Window<T> {
+    pub(super) fn new() -> Self {
+        Self {
+            queues: Vec::new(),
+            running_calls: 0,
+            waiting_calls: 0,
+        }
+    }
+
+    /// Returns the call if it may begin, or else keeps it.
+    pub(super) fn admit(
+        &mut self,
+        call: Ready<T>,
+        room: &Room<impl Fn(u32) -> bool>,
+    ) -> Option<Ready<T>> {
+        let is_limited = |&account: &u32| !room.admits(account, self.running_calls);
+        let Some(account) = call.demand.account.filter(is_limited) else {
+            return Some(call);
+        };
+        if room.admits(account, self.find(account).map_or(0, |it| it.running)) {
+            return Some(call);
+        }
+        let queue = self.queue(account);
+        queue.has_moved |= queue.waiting.is_empty() && !queue.is_stalled;
+        queue.waiting.push_back(call);
+        self.waiting_calls += 1;
+        None
+    }
+
+    /// A waiting call that may now begin, or that is to be put off.
+    pub(super) fn pop(&mut self, room: &Room<impl Fn(u32) -> bool>) -> Option<Ready<T>> {
+        self.queues.iter_mut().find_map(|queue| {
+            let may_begin = !queue.waiting.is_empty() && room.admits(queue.account, queue.running);
+            let mut call = queue
+                .waiting
+                .pop_front_if(|_| may_begin || queue.is_stalled)?;
+            call.is_put_off = !may_begin;
+            self.waiting_calls -= 1;
+            Some(call)
+        })
+    }
+
+    pub(super) fn call_suspended(&mut self, account: u32) {
+        let queue = self.queue(account);
+        (queue.running, queue.is_stalled) = (queue.running + 1, false);
+        self.running_calls += 1;
+    }
+
+    pub(super) fn call_ended(&mut self, account: u32) {
+        let queue = self.queue(account);
+        queue.running -= 1;
+        (queue.has_moved, queue.is_stalled) = (true, false);
+        self.running_calls -= 1;
+    }
+
+    /// Marks the accounts that are stalled and whose calls have got no further since the last check.
+    pub(super) fn check(&mut self, is_stalled: impl Fn(u32) -> bool) {
+        for queue in &mut self.queues {
+            let is_stuck = !queue.has_moved && (queue.is_stalled || !queue.waiting.is_empty());
+            queue.is_stalled = is_stuck && is_stalled(queue.account);
+            queue.has_moved = false;
+        }
+    }
+
+    /// How many suspended calls belong to an account.
+    pub(super) fn running_calls(&self) -> usize {
+        self.running_calls
+    }
+
+    pub(super) fn waiting_calls(&self) -> usize {
+        self.waiting_calls
+    }
+
+    fn find(&self, account: u32) -> Option<&Queue<T>> {
+        self.queues.iter().find(|it| it.account == account)
+    }
+
+    fn queue(&mut self, account: u32) -> &mut Queue<T> {
+        if let Some(at) = self.queues.iter().position(|it| it.account == account) {
+            return &mut self.queues[at];
+        }
+        self.queues
+            .retain(|it| it.running > 0 || !it.waiting.is_empty());
+        self.queues.push_mut(Queue {
+            account,
+            running: 0,
+            waiting: VecDeque::new(),
+            has_moved: false,
+            is_stalled: false,
+        })
+    }
+}
+
+impl<F: Fn(u32) -> bool> Room<F> {
+    /// Whether an account that has `running` calls may begin another. One that is not stalled may
+    /// always have one.
+    fn admits(&self, account: u32, running: usize) -> bool {
+        let fits = |free: usize| running < WEIGHT * free.saturating_sub(1);
+        fits(self.free.saturating_sub(self.orphans))
+            || (running == 0 || fits(self.free)) && !(self.is_stalled)(account)
+    }
+}
+
+/// An account may have this many times as many calls as it leaves free: 56 of 64, or 7 of 8.
+const WEIGHT: usize = 7;
