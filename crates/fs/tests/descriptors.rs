@@ -5,6 +5,7 @@ mod common;
 
 use std::fs::File;
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
@@ -162,4 +163,75 @@ fn a_create_that_is_short_of_descriptors_does_all_or_nothing() {
     }
     let (refused, made) = ((Some(Error::TryLater), false), (None, true));
     assert_eq!(outcomes, [refused, refused, made, refused, made]);
+}
+
+/// A thread of the program takes the last descriptor just after a directory is made, and keeps it
+/// for a while. That is a race, so it has many tries.
+#[test]
+fn a_create_that_loses_its_descriptor_half_way_waits_for_another() {
+    let (base, _turn) = take_turn();
+    let site = Site::new(base.path());
+    let fs = site.start();
+    let root = fs.node(fs.id(""));
+    let mut taken: Vec<_> = std::iter::from_fn(|| File::open("/").ok()).collect();
+    for name in (0..200).map(|n| n.to_string()) {
+        taken.pop();
+        let (path, is_answered) = (site.path(&name), AtomicBool::new(false));
+        let take_the_last = || {
+            while !is_answered.load(SeqCst) {
+                if let Ok(_last) = File::open("/")
+                    && path.exists()
+                {
+                    thread::sleep(Duration::from_millis(600));
+                    return true;
+                }
+            }
+            false
+        };
+        let (name, set) = (Name::new(&name).unwrap(), mode(0o700));
+        let mkdir = || fs.fs.create(&fs.cx, &root, name, NewFile::Directory, &set);
+        let (made, was_taken) = thread::scope(|scope| {
+            let taker = scope.spawn(take_the_last);
+            let made = mkdir().wait();
+            is_answered.store(true, SeqCst);
+            (made, taker.join().unwrap())
+        });
+        assert_eq!(made.is_ok(), path.exists(), "{made:?}");
+        if made.is_err() {
+            taken.extend(File::open("/"));
+        } else if was_taken {
+            break;
+        }
+    }
+}
+
+#[test]
+fn a_change_to_a_directory_on_disk_that_is_short_of_descriptors_does_all_or_nothing() {
+    let (_, _turn) = take_turn();
+    let base = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let site = Site::new(base.path());
+    let fs = site.start();
+    let (root, dir) = (fs.node(fs.id("")), fs.node(fs.mkdir("dir")));
+    let (file, cx) = (fs.node(fs.put("file", b"")), &fs.cx);
+    let (to, set) = (Name::new("new").unwrap(), mode(0o700));
+    let create = |new| fs.fs.create(cx, &dir, to, new, &set).wait().map(drop);
+    let from = Name::new("file").unwrap();
+    let changes: [&dyn Fn() -> Result<(), Error>; 7] = [
+        &|| create(NewFile::Regular),
+        &|| create(NewFile::Exclusive([1; 8])),
+        &|| create(NewFile::Directory),
+        &|| create(NewFile::Symlink(b"target")),
+        &|| create(NewFile::Fifo),
+        &|| fs.fs.link(cx, &file, &dir, to).wait(),
+        &|| fs.fs.rename(cx, &root, from, &dir, to).wait(),
+    ];
+    for (number, change) in changes.into_iter().enumerate() {
+        let mut taken: Vec<_> = std::iter::from_fn(|| File::open("/").ok()).collect();
+        let is_made = || site.path("dir/new").symlink_metadata().is_ok();
+        while let Err(error) = change() {
+            assert_eq!((error, is_made()), (Error::TryLater, false), "{number}");
+            taken.pop();
+        }
+        site.rename("dir/new", &number.to_string());
+    }
 }

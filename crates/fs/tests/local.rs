@@ -383,3 +383,22 @@ fn acl_limits_what_the_mode_bits_grant() {
         }
     });
 }
+
+#[test]
+fn a_create_whose_attributes_cannot_be_set_leaves_nothing() {
+    let base = common::open_tempdir(&std::env::temp_dir());
+    common::unprivileged(|| {
+        let mut fs = Site::new(base.path()).start();
+        fs.cx = common::caller(0, 0, &[]);
+        let given_away = SetAttributes {
+            uid: Some(0),
+            ..SetAttributes::default()
+        };
+        let symlink = NewFile::Symlink(b"target");
+        for new in [NewFile::Regular, NewFile::Directory, NewFile::Fifo, symlink] {
+            let made = fs.create("new", new, given_away);
+            assert_eq!(made.err(), Some(Error::NotPermitted));
+            assert_eq!(fs.lookup("new").err(), Some(Error::NotFound), "{new:?}");
+        }
+    });
+}

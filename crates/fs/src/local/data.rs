@@ -91,7 +91,7 @@ impl Blocking<'_> {
         let file = self.writer(node)?;
         let mut epoch = self.durability.epoch();
         let mut outcome = change(&file)?;
-        for _ in 0..retry::ATTEMPTS_MAX {
+        for _ in 0..ATTEMPTS_MAX {
             self.durability.flush_file(&node.inode, &file, flush)?;
             if self.durability.epoch() == epoch {
                 close_if_executable(node);
@@ -253,3 +253,5 @@ pub(super) fn write_most(file: &File, offset: u64, data: &[u8]) -> Result<usize>
 }
 
 pub(super) const OFFSET_MAX: u64 = i64::MAX as u64;
+/// How often a change is made while other flushes keep failing.
+const ATTEMPTS_MAX: u32 = 5;

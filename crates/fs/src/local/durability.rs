@@ -17,6 +17,7 @@ use std::time::Instant;
 use flitfs_runtime::{Reservation, Share, descriptors};
 use foldhash::HashMap;
 use rustix::fs::OFlags;
+use rustix::io::Errno;
 
 use super::cache::{FILES_MAX, IDLE_TIME_MAX};
 use super::disk::{Disk, FLUSH_GATES};
@@ -25,7 +26,7 @@ use super::lock_leases::LeasedFiles;
 use super::volume::Kind;
 use super::{fd, journal, quota, retry};
 use crate::lock::{lock, read, write};
-use crate::{FileId, FileType, Result};
+use crate::{Error, FileId, FileType, Result};
 
 pub(super) struct Durability {
     epoch: AtomicU64,
@@ -45,6 +46,14 @@ struct Dirty {
 
 /// The right to leave a write unflushed. It holds a descriptor unless the file was dirty already.
 pub(super) struct Room(Option<Reservation>);
+
+/// A directory that is about to change, with the descriptor that its flush will need.
+#[must_use]
+pub(super) struct DirectoryFlush<'a> {
+    durability: &'a Durability,
+    dir: &'a Inode,
+    file: Option<File>,
+}
 
 /// [`File::sync_all`] or [`File::sync_data`].
 pub(super) type Flush = fn(&File) -> io::Result<()>;
@@ -112,15 +121,34 @@ impl Durability {
         Ok(())
     }
 
+    /// Comes before a change to `dir`, while a want of descriptors can still refuse that.
+    pub(super) fn prepare_flush<'a>(&'a self, dir: &'a Inode) -> Result<DirectoryFlush<'a>> {
+        Ok(DirectoryFlush {
+            durability: self,
+            dir,
+            file: open_to_flush(dir)?,
+        })
+    }
+
     /// Flushes a file of any type, with its attributes.
     pub(super) fn flush(&self, inode: &Inode) -> Result<()> {
-        let can_open = matches!(inode.file_type, FileType::Regular | FileType::Directory);
         let leased = || Some(self.leased.get(&inode.id)?.file);
         if let Some(file) = inode.file().or_else(leased) {
-            self.flush_file(inode, &file, File::sync_all)
-        } else if inode.volume.kind == Kind::Tmpfs {
+            return self.flush_file(inode, &file, File::sync_all);
+        }
+        let file = if inode.volume.kind.is_remote() {
+            // A flush of the whole file system may not reach its daemon or server.
+            retry::finish(|| open_to_flush(inode))?
+        } else {
+            open_to_flush(inode).unwrap_or(None)
+        };
+        self.flush_through(inode, file)
+    }
+
+    fn flush_through(&self, inode: &Inode, file: Option<File>) -> Result<()> {
+        if inode.volume.kind == Kind::Tmpfs {
             Ok(())
-        } else if can_open && let Ok(file) = fd::reopen(inode, OFlags::RDONLY) {
+        } else if let Some(file) = file {
             if inode.is_directory() {
                 file.sync_all().map_err(retry::too_late)
             } else {
@@ -177,6 +205,24 @@ impl Durability {
             tracing::error!("written data did not reach the disk: {error}");
         }
         flushed.map_err(retry::too_late)
+    }
+}
+
+impl DirectoryFlush<'_> {
+    pub(super) fn run(self) -> Result<()> {
+        self.durability.flush_through(self.dir, self.file)
+    }
+}
+
+/// `None` if the file cannot be opened, or need not be. The only error is [`Error::TryLater`].
+fn open_to_flush(inode: &Inode) -> Result<Option<File>> {
+    let can_open = matches!(inode.file_type, FileType::Regular | FileType::Directory);
+    if !can_open || inode.volume.kind == Kind::Tmpfs {
+        return Ok(None);
+    }
+    match fd::reopen(inode, OFlags::RDONLY) {
+        Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Err(Error::TryLater),
+        opened => Ok(opened.ok()),
     }
 }
 

@@ -32,6 +32,7 @@ impl Blocking<'_> {
         if Boundary::is_reserved(name) {
             return Err(Error::AccessDenied);
         }
+        let flush = self.durability.prepare_flush(&dir.inode)?;
         let made = {
             // Pinning the new file takes a descriptor, which the program around us may have used up.
             let _spare = dir.inode.as_fd().try_clone_to_owned()?;
@@ -61,10 +62,21 @@ impl Blocking<'_> {
             rest.mode = Some(node.attributes.mode | set_ids);
         }
         let has_rest = rest != SetAttributes::default();
-        if has_rest && node.attributes.file_type == new.file_type() {
-            retry::finish(|| self.apply(&node, &rest))?;
+        if has_rest
+            && node.attributes.file_type == new.file_type()
+            && let Err(error) = retry::finish(|| self.apply(&node, &rest))
+        {
+            // A regular file is ours whoever owns it, as it was found through its descriptor.
+            if (is_ours || opened.is_some())
+                && self.undo_create(&dir.inode, name, &node.inode).is_ok()
+            {
+                flush.run()?;
+            }
+            return Err(error);
         }
 
+        // This comes first, as it frees a descriptor for the other flush.
+        flush.run()?;
         // What cannot be opened is costly to flush, and is born in its directory's transaction.
         if matches!(new.file_type(), FileType::Regular | FileType::Directory)
             || is_unmasked
@@ -72,7 +84,6 @@ impl Blocking<'_> {
         {
             self.durability.flush(&node.inode)?;
         }
-        self.durability.flush(&dir.inode)?;
         if opened.is_some() {
             self.note_creator(&node);
         }
@@ -107,6 +118,23 @@ impl Blocking<'_> {
         // This descriptor can write whatever the mode is.
         inode.keep_open(opened);
         Ok((inode, stat).into())
+    }
+
+    /// Removes a file that was just made as `name`, unless somebody has replaced or filled it.
+    fn undo_create(&self, dir: &Inode, name: Name, file: &Inode) -> Result<()> {
+        let found = retry::finish(|| self.export.open_child(dir, name, Scope::SameMount))?;
+        let (named, stat) = &found;
+        if named.id != file.id || file.file_type == FileType::Regular && stat.stx_size > 0 {
+            return Err(Error::Exists);
+        }
+        let mut flags = AtFlags::empty();
+        flags.set(AtFlags::REMOVEDIR, file.is_directory());
+        {
+            let _caller = self.act_as_caller()?;
+            rustix::fs::unlinkat(dir, name.as_bytes(), flags)?;
+        }
+        self.lost_name(found, dir, name);
+        Ok(())
     }
 
     fn repeated_create(&self, dir: &Inode, name: Name, new: NewFile) -> Result<Entry> {

@@ -5,6 +5,7 @@ use rustix::io::Errno;
 
 use super::blocking::Blocking;
 use super::boundary::Boundary;
+use super::durability::DirectoryFlush;
 use super::export::Found;
 use super::inode::Inode;
 use super::node::LocalNode;
@@ -45,12 +46,13 @@ impl Blocking<'_> {
         if Boundary::is_reserved(name) {
             return Err(Error::AccessDenied);
         }
+        let flush = self.durability.prepare_flush(&dir.inode)?;
         {
             let _caller = self.act_as_caller()?;
             fd::link(&*file.inode, &*dir.inode, name)?;
         }
         self.export.saw(&file.inode, &dir.inode, name);
-        self.durability.flush(&dir.inode)
+        flush.run()
     }
 
     /// `flags` are those of `unlinkat`.
@@ -58,12 +60,13 @@ impl Blocking<'_> {
         self.ensure_changeable(dir)?;
         let dir = &*dir.inode;
         let file = self.movable(dir, name)?;
+        let flush = self.durability.prepare_flush(dir)?;
         {
             let _caller = self.act_as_caller()?;
             rustix::fs::unlinkat(dir, name.as_bytes(), flags)?;
         }
         self.lost_name(file, dir, name);
-        self.durability.flush(dir)
+        flush.run()
     }
 
     pub(super) fn move_name(
@@ -79,6 +82,10 @@ impl Blocking<'_> {
             Err(Error::NotFound) => None,
             replaced => Some(replaced?),
         };
+        let mut flushes = vec![self.durability.prepare_flush(to_dir)?];
+        if from_dir.id != to_dir.id {
+            flushes.push(self.durability.prepare_flush(from_dir)?);
+        }
         {
             let _caller = self.act_as_caller()?;
             match rustix::fs::renameat(from_dir, from.as_bytes(), to_dir, to.as_bytes()) {
@@ -96,11 +103,7 @@ impl Blocking<'_> {
                 self.lost_name(replaced, to_dir, to);
             }
         }
-        self.durability.flush(to_dir)?;
-        if from_dir.id != to_dir.id {
-            self.durability.flush(from_dir)?;
-        }
-        Ok(())
+        flushes.into_iter().try_for_each(DirectoryFlush::run)
     }
 
     pub(super) fn ensure_directory(&self, dir: &LocalNode, wanted: u32) -> Result<()> {
@@ -131,7 +134,7 @@ impl Blocking<'_> {
         }
     }
 
-    fn lost_name(&self, (file, before): Found, dir: &Inode, name: Name) {
+    pub(super) fn lost_name(&self, (file, before): Found, dir: &Inode, name: Name) {
         self.export.index.update(file.key, dir.key, name, false);
         self.export.cache.remove(file.key);
         let is_deleted = match file.counts_links {

@@ -5,28 +5,38 @@ use std::time::Duration;
 
 use crate::{Error, Result};
 
-/// Runs `step`, which must bear repeating, until it no longer asks to be tried later.
+/// Runs `step`, which must bear repeating, until it no longer asks to be tried later. Giving up
+/// would leave the change half done, so a shortage that lasts stalls the call as a disk would.
 pub(super) fn finish<T>(mut step: impl FnMut() -> Result<T>) -> Result<T> {
-    for attempt in 0..ATTEMPTS_MAX {
+    let mut pause = PAUSE_MIN;
+    loop {
         match step() {
-            Err(Error::TryLater) => std::thread::sleep(FIRST_PAUSE * 4_u32.pow(attempt)),
+            Err(Error::TryLater) => std::thread::sleep(pause),
             outcome => return outcome,
         }
+        pause = PAUSE_MAX.min(pause * 2);
     }
-    step().map_err(too_late)
 }
 
-/// The error of a step that came after an effect, and will not be repeated.
+/// The error of a flush. Linux may have dropped what it failed to write, so a second flush that
+/// succeeded would prove nothing.
 pub(super) fn too_late(error: impl Into<Error>) -> Error {
     match error.into() {
-        Error::TryLater => {
-            tracing::warn!("a change was left half done for want of memory or descriptors");
-            Error::Io
-        }
+        Error::TryLater => Error::Io,
         error => error,
     }
 }
 
-/// The pauses add up to a third of a second.
-pub(super) const ATTEMPTS_MAX: u32 = 5;
-const FIRST_PAUSE: Duration = Duration::from_millis(1);
+const PAUSE_MIN: Duration = Duration::from_millis(1);
+const PAUSE_MAX: Duration = Duration::from_millis(100);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_step_is_repeated_for_as_long_as_the_shortage_lasts() {
+        let mut outcomes = [Err(Error::TryLater); 10].into_iter();
+        assert_eq!(finish(|| outcomes.next().unwrap_or(Ok(()))), Ok(()));
+    }
+}
