@@ -16,6 +16,11 @@ impl FileId {
     pub(crate) fn export(&self) -> Tag {
         self.export
     }
+
+    /// The part that is the same through every export of the file.
+    pub(crate) fn in_back_end(&self) -> fs::FileId {
+        self.file
+    }
 }
 
 /// A file that was looked up or made.

@@ -30,7 +30,7 @@ pub(crate) enum Error {
     Grace,
     /// The client may not reclaim.
     NoGrace,
-    /// The client reclaims more than its record covers.
+    /// The client reclaims more than its record covers, or what another has had since.
     ReclaimBad,
     /// The client has finished reclaiming before.
     CompleteAlready,

@@ -47,6 +47,10 @@ impl Lease {
         self.running_calls.fetch_sub(1, SeqCst);
     }
 
+    pub(super) fn has_running_calls(&self) -> bool {
+        self.running_calls.load(SeqCst) > 0
+    }
+
     /// Whether it had run out at the last sweep. The client may have called since.
     pub(super) fn is_courtesy(&self) -> bool {
         self.flags.load(SeqCst) & COURTESY != 0
@@ -101,7 +105,7 @@ impl Lease {
         is_connected: impl FnOnce() -> bool,
     ) -> Swept {
         let silence = self.silence() + elapsed;
-        if silence > period && self.running_calls.load(SeqCst) > 0 && is_connected() {
+        if silence > period && self.has_running_calls() && is_connected() {
             self.renew();
         }
         let next = |flags: u8| match flags {

@@ -54,10 +54,19 @@ impl State {
         if locks.is_empty() {
             self.check_descriptor_share(&owner.client)?;
         }
-        match locks.lock(&owner, request).await? {
-            Some(conflict) => Ok(Err(conflict)),
-            None => Ok(Ok(self.stateids.write().locks_changed(at, &owner)?)),
+        let (recovery, level) = (&self.recovery, ReclaimLevel::MAY_HAVE_LOCKS);
+        if request.is_reclaim {
+            recovery
+                .check_reclaim(&owner.client, at.file, level)
+                .await?;
         }
+        if let Some(conflict) = locks.lock(&owner, request).await? {
+            return Ok(Err(conflict));
+        }
+        if !request.is_reclaim {
+            recovery.note_conflict(at.file, level);
+        }
+        Ok(Ok(self.stateids.write().locks_changed(at, &owner)?))
     }
 
     /// What would keep `owner` from having `wanted`.

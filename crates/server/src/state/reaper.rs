@@ -123,8 +123,14 @@ impl State {
     /// Lets the time that has `elapsed` up to `now` pass for every lease.
     pub(super) fn sweep(&self, now: Instant, elapsed: Duration) {
         let paused_hosts = self.pauses.longer_than(tick(self.lease), now);
+        if !paused_hosts.is_empty() {
+            self.recovery.note_pause(now);
+        }
         let mut paused = HashSet::new();
         for client in self.leased_clients() {
+            if client.lease.has_running_calls() {
+                self.recovery.note_delay(&client, now);
+            }
             if client.calls_from_any(&paused_hosts) {
                 paused.insert(client.id);
                 self.sweep_lease(client, Duration::ZERO);

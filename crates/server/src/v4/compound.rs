@@ -150,6 +150,10 @@ impl<'a> Compound<'a> {
         if let Failure::Full(limit) = failure {
             self.actor.log_refusal(limit);
         }
+        if let (Status::DELAY, Ok(client)) = (status, self.client()) {
+            let state = self.state();
+            state.recovery.note_delay(client, state.now());
+        }
         let verdict = Verdict(Err(status));
         self.out.put(&OpResult { opcode, verdict });
         match (opcode, failure) {

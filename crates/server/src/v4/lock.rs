@@ -25,10 +25,12 @@ impl Compound<'_> {
         let grant = self.lockable(at, wanted.kind).await?;
         let recovery = &state.recovery;
         if call.reclaim {
-            recovery.check_reclaim(client, MAY_HAVE_LOCKS).await?;
+            recovery
+                .check_reclaim(client, at.file, ReclaimLevel::MAY_HAVE_LOCKS)
+                .await?;
         } else {
             recovery.check_complete(client)?;
-            recovery.make_way_for(MAY_HAVE_LOCKS).await?;
+            recovery.make_way_for(ReclaimLevel::MAY_HAVE_LOCKS).await?;
         }
         let is_blocking = matches!(call.kind, LockKind::ReadBlocking | LockKind::WriteBlocking);
         let request = LockRequest {
@@ -36,6 +38,7 @@ impl Compound<'_> {
             file: &grant.file,
             wanted,
             waits: is_blocking && !call.reclaim,
+            is_reclaim: call.reclaim,
         };
         let outcome = state.lock(client, at, new_owner, &request).await;
         grant.close().await;
@@ -49,7 +52,10 @@ impl Compound<'_> {
     pub(super) async fn lock_test(&mut self, call: LockTest<'_>) -> Reply {
         let (state, file) = (self.state(), self.regular(self.current()?.id).await?);
         let wanted = wanted(call.kind, call.range)?;
-        state.recovery.make_way_for(MAY_HAVE_LOCKS).await?;
+        state
+            .recovery
+            .make_way_for(ReclaimLevel::MAY_HAVE_LOCKS)
+            .await?;
         let owner = LockOwner::new(self.client()?, owner_name(call.owner.owner)?.into());
         match state.test_lock(self.actor, &file, &owner, wanted).await? {
             None => Ok(()),
@@ -140,7 +146,5 @@ fn range(LockRange { offset, length }: LockRange) -> Result<ByteRange, Status> {
     })
 }
 
-/// The lowest level at which a client may have locks: it takes some by itself under a delegation.
-const MAY_HAVE_LOCKS: ReclaimLevel = ReclaimLevel::Delegations;
 /// A [`LockDenied`] without its owner's name, but with the most padding that this can need.
 const DENIED_BYTES: usize = 35;

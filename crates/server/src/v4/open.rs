@@ -108,7 +108,10 @@ impl Compound<'_> {
             _ => {}
         }
         if let Claim::Previous(_) = call.claim {
-            recovery.check_reclaim(client, reclaim_level(share)).await?;
+            let file = self.current()?.id;
+            recovery
+                .check_reclaim(client, file, reclaim_level(share))
+                .await?;
         } else {
             recovery.check_complete(client)?;
             let collides_from = if share.denies() {
@@ -229,10 +232,8 @@ impl Compound<'_> {
         opening: &Opening<'_>,
         found: &Found,
     ) -> Reply<Opened> {
-        // Another client may have got a delegation of it at once, which takes a lease to revoke.
-        let deadline = 2 * self.state().lease();
-        let mut waited = Duration::ZERO;
-        while waited < deadline {
+        let mut pause = RETRY_MIN;
+        loop {
             let opened = match self.regular(found.id).await {
                 Ok(file) => self.open_found(claim, opening, found, file).await,
                 Err(failure) => Err(failure),
@@ -244,11 +245,9 @@ impl Compound<'_> {
             if opening.client.lease.has_ended() {
                 return Err(Status::EXPIRED.into());
             }
-            let pause = waited.clamp(RETRY_MIN, RETRY_MAX);
             tokio::time::sleep(pause).await;
-            waited += pause;
+            pause = RETRY_MAX.min(pause * 2);
         }
-        Err(Status::IO.into())
     }
 
     async fn open_found(
@@ -318,6 +317,15 @@ impl Compound<'_> {
             }
             (reserved, _) => reserved?,
         };
+        let recovery = &self.state().recovery;
+        if let Claim::Previous(_) = claim {
+            let level = reclaim_level(opening.share);
+            recovery
+                .check_reclaim(opening.client, found.id, level)
+                .await?;
+        } else if opening.share.denies() {
+            recovery.note_conflict(found.id, ReclaimLevel::Opens);
+        }
         if found.must_truncate {
             self.truncate(grant, opening).await?;
         }

@@ -64,6 +64,7 @@ pub(crate) struct LockRequest<'a> {
     pub(crate) wanted: Lock,
     /// Whether the owner is to be told when to ask again, if it is denied.
     pub(crate) waits: bool,
+    pub(crate) is_reclaim: bool,
 }
 
 /// A lock that is in the way, and its owner unless that is a local process.

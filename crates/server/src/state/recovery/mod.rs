@@ -13,11 +13,18 @@
 //! A courtesy client may reclaim too, but nobody waits for it: the first request that could collide
 //! with its reclaim removes its record.
 //!
+//! Linux reclaims one file after another, so one stalled export keeps it from all the others. A
+//! client's time to reclaim therefore starts again whenever the server holds it up. But others wait
+//! for two grace periods at most, and a client that is still awaited then is *late*. A request that
+//! could collide with its reclaims removes its record, as the next server could not tell which are
+//! safe. This server can, and grants those that nothing has collided with (§8.4.2.1).
+//!
 //! Giving state up lowers a record too, but lazily, as that only spares the next server a wait.
 //!
 //! One thread writes the records, in the order of asking. A call that changes none reads only
 //! atomics, and so does not wait even if the disk has stalled.
 
+mod late;
 mod records;
 
 use std::io;
@@ -33,6 +40,7 @@ pub(super) use self::records::RecoveryStatus;
 use self::records::{Records, Store};
 use super::stateids::StateidTable;
 use super::{Client, Error, Result};
+use crate::export::FileId;
 
 pub(crate) struct Recovery {
     records: Arc<Records>,
@@ -75,10 +83,32 @@ impl Recovery {
         is_complete.then_some(()).ok_or(Error::Grace)
     }
 
-    /// Checks that `client` may reclaim something of this level.
-    pub(crate) fn check_reclaim(&self, client: &Arc<Client>, level: ReclaimLevel) -> Job<Result> {
+    /// Checks that `client` may reclaim something of this level on `file`. A reclaim may wait for
+    /// long, so it is checked again once nothing that collides can be granted.
+    pub(crate) fn check_reclaim(
+        &self,
+        client: &Arc<Client>,
+        file: FileId,
+        level: ReclaimLevel,
+    ) -> Job<Result> {
         let client = client.clone();
-        self.run(move |records| records.check_reclaim(&client, level))
+        self.run(move |records| records.check_reclaim(&client, &file.in_back_end(), level))
+    }
+
+    /// Notes a new lock or share reservation, with which reclaims from this level on could collide.
+    /// Call it while that keeps them out.
+    pub(crate) fn note_conflict(&self, file: FileId, level: ReclaimLevel) {
+        self.records.note_conflict(file.in_back_end(), level);
+    }
+
+    /// Notes that the server keeps `client` waiting, which may hold its reclaims up.
+    pub(crate) fn note_delay(&self, client: &Client, now: Instant) {
+        self.records.note_delay(client, now);
+    }
+
+    /// Notes that the server is not reading the calls of some host.
+    pub(super) fn note_pause(&self, now: Instant) {
+        self.records.note_pause(now);
     }
 
     /// Ends the reclaims of `client`.

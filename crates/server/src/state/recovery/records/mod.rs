@@ -4,14 +4,15 @@ mod format;
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use flitfs_fs::ClientRecords;
+use flitfs_fs::{ClientRecords, FileId};
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use self::format::Record;
+use super::late::{Conflicts, Delays};
 use crate::state::client::{Client, ClientId, Name};
 use crate::state::{Error, Result};
 
@@ -25,6 +26,11 @@ pub(crate) enum ReclaimLevel {
     Delegations = 2,
     /// Byte-range locks or share reservations.
     Locks = 3,
+}
+
+impl ReclaimLevel {
+    /// The lowest at which a client may have locks: it takes some by itself under a delegation.
+    pub(crate) const MAY_HAVE_LOCKS: Self = Self::Delegations;
 }
 
 /// Where records outlive the server.
@@ -102,20 +108,33 @@ pub(super) struct Records {
     lease: Duration,
     /// Held while the store is written.
     table: Mutex<RecordTable>,
-    /// The highest level among the awaited clients whose leases had not run out.
-    awaited: AtomicU8,
-    /// The highest level among the other awaited clients.
-    awaited_courtesy: AtomicU8,
+    /// The table's [`Summary`].
+    summary: AtomicU32,
     /// Whether there was a reclaim since the last sweep.
     was_reclaimed: AtomicBool,
+    delays: Mutex<Delays>,
+    conflicts: Mutex<Conflicts>,
 }
 
 struct RecordTable {
     awaited: HashMap<Name, Record>,
+    /// Whether nobody waits for the awaited clients any more.
+    are_late: bool,
+    /// The late clients whose records had to go from the disk.
+    unrecorded: HashMap<Name, Record>,
     /// The records of clients that are here.
     present: HashMap<Name, (ClientId, Record)>,
     started: Instant,
     grace: Duration,
+}
+
+/// What calls need to know of the table. It fits one word, so that they see it change at once.
+struct Summary {
+    /// The highest level among the clients that requests wait for.
+    blocking: u8,
+    /// The highest level among the other awaited clients, whose records give way instead.
+    yielding: u8,
+    has_late: bool,
 }
 
 impl Records {
@@ -132,62 +151,95 @@ impl Records {
             let (count, seconds) = (awaited.len(), grace.as_secs());
             tracing::info!("{count} NFSv4 client(s) have up to {seconds} s to reclaim their state");
         }
+        let table = RecordTable {
+            awaited,
+            are_late: false,
+            unrecorded: HashMap::new(),
+            present: HashMap::new(),
+            started: now,
+            grace,
+        };
         Ok(Self {
             store,
             lease,
-            awaited: highest(&awaited, false).into(),
-            awaited_courtesy: highest(&awaited, true).into(),
+            summary: table.summary().pack().into(),
+            table: Mutex::new(table),
             was_reclaimed: false.into(),
-            table: Mutex::new(RecordTable {
-                awaited,
-                present: HashMap::new(),
-                started: now,
-                grace,
-            }),
+            delays: Mutex::default(),
+            conflicts: Mutex::default(),
         })
     }
 
     pub(super) fn is_in_grace(&self) -> bool {
-        // Records move only from the first of these to the second, so this order misses none.
-        self.awaited_courtesy.load(SeqCst) != 0 || self.awaited.load(SeqCst) != 0
+        let summary = self.summary();
+        summary.blocking != 0 || summary.yielding != 0 || summary.has_late
     }
 
-    /// Fails while a client of at least this level is awaited. Otherwise tells whether courtesy
-    /// clients of such a level have records, which [`Self::make_way_for`] must remove.
+    /// Fails while a client of at least this level is awaited. Otherwise tells whether courtesy or
+    /// late clients of such a level have records, which [`Self::make_way_for`] must remove.
     pub(super) fn check_way(&self, level: ReclaimLevel) -> Result<bool> {
-        let is_awaited = |highest: &AtomicU8| highest.load(SeqCst) >= level as u8;
-        // Records move only from the first of these to the second, so this order misses none.
-        let has_courtesy_records = is_awaited(&self.awaited_courtesy);
-        if is_awaited(&self.awaited) {
+        let summary = self.summary();
+        if summary.blocking >= level as u8 {
             return Err(Error::Grace);
         }
-        Ok(has_courtesy_records)
+        Ok(summary.yielding >= level as u8)
     }
 
     pub(super) fn make_way_for(&self, level: ReclaimLevel) -> Result {
         let mut table = self.table.lock();
         if self.check_way(level)? {
-            let collides = |_: &Name, it: &mut Record| it.is_courtesy && it.level >= level;
-            for (name, record) in table.awaited.extract_if(collides) {
+            let table = &mut *table;
+            for (name, record) in table.awaited.extract_if(|_, it| it.level >= level) {
                 self.erase(&name, Some(record));
+                if table.are_late {
+                    table.unrecorded.insert(name, record);
+                }
             }
-            self.publish(&table);
+            self.publish(table);
         }
         Ok(())
     }
 
-    /// Checks that `client` may reclaim something of this level.
-    pub(super) fn check_reclaim(&self, client: &Client, level: ReclaimLevel) -> Result {
+    pub(super) fn note_conflict(&self, file: FileId, level: ReclaimLevel) {
+        if self.summary().has_late {
+            self.conflicts.lock().insert(file, level);
+        }
+    }
+
+    pub(super) fn note_delay(&self, client: &Client, now: Instant) {
+        if !client.recovery.is_complete() && self.is_in_grace() {
+            self.delays.lock().note_client(&client.name, now);
+        }
+    }
+
+    pub(super) fn note_pause(&self, now: Instant) {
+        self.delays.lock().note_host(now);
+    }
+
+    /// Checks that `client` may reclaim something of this level on `file`.
+    pub(super) fn check_reclaim(
+        &self,
+        client: &Client,
+        file: &FileId,
+        level: ReclaimLevel,
+    ) -> Result {
         let mut table = self.table.lock();
         // A record of format 1 goes to the first client of its name that reclaims.
         let format_1 = client.name.without_server();
+        let find = |name| table.awaited.get(name).or(table.unrecorded.get(name));
         let (name, old) = [&client.name, &format_1]
             .into_iter()
-            .find_map(|name| Some((name, *table.awaited.get(name)?)))
+            .find_map(|name| Some((name, *find(name)?)))
             .filter(|_| !client.recovery.is_complete())
             .ok_or(Error::NoGrace)?;
-        if old.level < level {
+        // After `NO_GRACE` Linux would give up its other files too.
+        if old.level < level || self.conflicts.lock().collides(file, level) {
             return Err(Error::ReclaimBad);
+        }
+        if table.unrecorded.contains_key(name) {
+            // Any open or I/O may have collided with a share reservation, and those are not noted.
+            let is_safe = level < ReclaimLevel::Locks;
+            return is_safe.then_some(()).ok_or(Error::ReclaimBad);
         }
         // From here on others must wait for it, also after a further restart.
         let new = Record {
@@ -211,11 +263,13 @@ impl Records {
         if let Some((name, record)) = table.awaited.remove_entry(&client.name) {
             table.present.insert(name, (client.id, record));
         }
+        table.unrecorded.remove(&client.name);
         self.rewrite(&mut table, client, held);
         // A record of format 1 is left only for a namesake on the other transport to reclaim.
         if !client.name.may_have_namesake() {
             let format_1 = client.name.without_server();
             self.erase(&format_1, table.awaited.remove(&format_1));
+            table.unrecorded.remove(&format_1);
         }
         self.publish(&table);
         Ok(())
@@ -237,25 +291,42 @@ impl Records {
             self.erase(&client.name, record);
         }
         self.erase(&client.name, table.awaited.remove(&client.name));
+        table.unrecorded.remove(&client.name);
         self.publish(&table);
     }
 
-    /// Ends the grace period if it is over. Steady reclaims can make it up to twice as long.
+    /// Gives up on the clients whose time is over. Steady reclaims can make it up to twice as long.
     pub(super) fn sweep(&self, now: Instant) {
         if !self.is_in_grace() {
             return;
         }
-        let mut table = self.table.lock();
+        let table = &mut *self.table.lock();
+        let (started, grace) = (table.started, table.grace);
         let periods = 1 + u32::from(self.was_reclaimed.swap(false, SeqCst));
-        if now.duration_since(table.started) < table.grace * periods {
+        self.delays.lock().forget_older(grace, now);
+        if now < started + grace * periods {
             return;
         }
-        let count = table.awaited.len();
-        tracing::warn!("{count} NFSv4 client(s) did not reclaim their state in time, and lose it");
-        for (name, record) in table.awaited.drain() {
+        let is_over = |name: &Name, _: &mut Record| !self.delays.lock().includes(name);
+        let mut count = table.unrecorded.extract_if(is_over).count();
+        for (name, record) in table.awaited.extract_if(is_over) {
             self.erase(&name, Some(record));
+            count += 1;
         }
-        self.publish(&table);
+        if count > 0 {
+            tracing::warn!(
+                "{count} NFSv4 client(s) did not reclaim their state in time, and lose it"
+            );
+        }
+        if !table.are_late && !table.awaited.is_empty() && now >= started + grace * 2 {
+            table.are_late = true;
+            let count = table.awaited.len();
+            tracing::warn!(
+                "the reclaims of {count} NFSv4 client(s) are held up; \
+                 from now on they lose the locks that other clients take"
+            );
+        }
+        self.publish(table);
     }
 
     fn rewrite(
@@ -306,11 +377,45 @@ impl Records {
 
     fn publish(&self, table: &RecordTable) {
         let was_in_grace = self.is_in_grace();
-        self.awaited.store(highest(&table.awaited, false), SeqCst);
-        let courtesy = highest(&table.awaited, true);
-        self.awaited_courtesy.store(courtesy, SeqCst);
+        self.summary.store(table.summary().pack(), SeqCst);
         if was_in_grace && !self.is_in_grace() {
             tracing::info!("the grace period is over");
+            *self.delays.lock() = Delays::default();
+            *self.conflicts.lock() = Conflicts::default();
+        }
+    }
+
+    fn summary(&self) -> Summary {
+        Summary::unpack(self.summary.load(SeqCst))
+    }
+}
+
+impl RecordTable {
+    fn summary(&self) -> Summary {
+        let highest = |yields: bool| {
+            let records = self.awaited.values();
+            let records = records.filter(|it| (self.are_late || it.is_courtesy) == yields);
+            records.map(|it| it.level as u8).max().unwrap_or(0)
+        };
+        Summary {
+            blocking: highest(false),
+            yielding: highest(true),
+            has_late: self.are_late && self.awaited.len() + self.unrecorded.len() > 0,
+        }
+    }
+}
+
+impl Summary {
+    fn pack(self) -> u32 {
+        u32::from_ne_bytes([self.blocking, self.yielding, self.has_late.into(), 0])
+    }
+
+    fn unpack(word: u32) -> Self {
+        let [blocking, yielding, has_late, _] = word.to_ne_bytes();
+        Self {
+            blocking,
+            yielding,
+            has_late: has_late != 0,
         }
     }
 }
@@ -331,11 +436,6 @@ fn load(store: &dyn Store) -> io::Result<HashMap<Name, Record>> {
         }
     }
     Ok(records)
-}
-
-fn highest(records: &HashMap<Name, Record>, is_courtesy: bool) -> u8 {
-    let records = records.values().filter(|it| it.is_courtesy == is_courtesy);
-    records.map(|it| it.level as u8).max().unwrap_or(0)
 }
 
 #[cfg(test)]

@@ -68,7 +68,7 @@ fn sweep_at(records: &Records, since_start: Duration) {
 }
 
 fn reclaim(records: &Records, owner: &str) -> Result {
-    records.check_reclaim(&client(owner), ReclaimLevel::Locks)
+    records.check_reclaim(&client(owner), &0.into(), ReclaimLevel::Locks)
 }
 
 /// The client "a" of user 0, with locks and a lease of 90 s.
@@ -98,11 +98,15 @@ fn a_linux_clients_record_of_format_1_goes_to_the_transport_that_reclaims() {
         records
             .complete(&newcomer, || ReclaimLevel::Nothing)
             .unwrap();
-        let too_late = records.check_reclaim(&newcomer, ReclaimLevel::Locks);
+        let too_late = records.check_reclaim(&newcomer, &0.into(), ReclaimLevel::Locks);
         assert_eq!(too_late, Err(Error::NoGrace));
-        assert_eq!(records.check_reclaim(&holder, ReclaimLevel::Locks), Ok(()));
         assert_eq!(
-            disk.start().check_reclaim(&holder, ReclaimLevel::Locks),
+            records.check_reclaim(&holder, &0.into(), ReclaimLevel::Locks),
+            Ok(())
+        );
+        assert_eq!(
+            disk.start()
+                .check_reclaim(&holder, &0.into(), ReclaimLevel::Locks),
             Ok(())
         );
         records.complete(&holder, || ReclaimLevel::Locks).unwrap();
@@ -186,6 +190,59 @@ fn steady_reclaims_prolong_grace_but_not_for_ever() {
         sweep_at(&records, time);
         assert_eq!(records.is_in_grace(), goes_on);
     }
+}
+
+/// Holds the client "a" up at this time.
+fn delay_at(records: &Records, since_start: Duration) {
+    let started = records.table.lock().started;
+    records.note_delay(&client("a"), started + since_start);
+    sweep_at(records, since_start);
+}
+
+#[test]
+fn a_client_has_a_whole_grace_period_after_it_was_last_held_up() {
+    let disk = Disk::after(&[("a", ReclaimLevel::Locks), ("b", ReclaimLevel::Locks)]);
+    let records = disk.start();
+    delay_at(&records, LEASE);
+    assert_eq!(reclaim(&records, "b"), Err(Error::NoGrace));
+    assert_eq!(records.make_way_for(ReclaimLevel::Locks), Err(Error::Grace));
+    delay_at(&records, LEASE * 9);
+    sweep_at(&records, LEASE * 10 - SECOND);
+    assert_eq!(reclaim(&records, "a"), Ok(()));
+    assert_eq!(reclaim(&disk.start(), "a"), Ok(()));
+    sweep_at(&records, LEASE * 10);
+    assert!(!records.is_in_grace() && disk.load().unwrap().is_empty());
+}
+
+#[test]
+fn a_client_that_has_yet_to_call_may_be_on_a_host_that_is_not_read() {
+    let records = Disk::after(&[("a", ReclaimLevel::Locks)]).start();
+    let started = records.table.lock().started;
+    records.note_pause(started + LEASE * 3);
+    sweep_at(&records, LEASE * 3);
+    assert_eq!(reclaim(&records, "a"), Ok(()));
+}
+
+#[test]
+fn a_late_client_reclaims_only_what_nothing_has_collided_with() {
+    use ReclaimLevel::{Locks, Opens};
+    const LOCK: ReclaimLevel = ReclaimLevel::MAY_HAVE_LOCKS;
+    let disk = Disk::after(&[("a", Locks)]);
+    let (records, a) = (disk.start(), client("a"));
+    delay_at(&records, LEASE * 2);
+    assert_eq!(records.make_way_for(Locks), Ok(()));
+    let [untouched, locked, reserved] = [0, 1, 2].map(FileId::from);
+    records.note_conflict(locked, LOCK);
+    records.note_conflict(reserved, Opens);
+    let allowed = |file| [Opens, LOCK, Locks].map(|it| records.check_reclaim(&a, file, it).is_ok());
+    assert_eq!(allowed(&untouched), [true, true, false]);
+    assert_eq!(allowed(&locked), [true, false, false]);
+    assert_eq!(allowed(&reserved), [false; 3]);
+
+    assert_eq!(reclaim(&disk.start(), "a"), Err(Error::NoGrace));
+    records.complete(&a, || Locks).unwrap();
+    assert!(!records.is_in_grace());
+    assert_eq!(reclaim(&disk.start(), "a"), Ok(()));
 }
 
 #[test]

@@ -8,18 +8,21 @@ use bytes::Bytes;
 use flitfs_nfs::v4::{self, CreateHow, Handle, Open, Stateid, Status};
 use flitfs_runtime::BoxFuture;
 use flitfs_server::fs::*;
-use flitfs_server::{Clients, Export, Options, Server, Squash, Transport};
+use flitfs_server::{Builder, Clients, Export, Options, Server, Squash, Transport};
+use tempfile::TempDir;
 use tokio::sync::watch;
 
 use super::peer::*;
+use super::restart::{reclaim_lock, reclaim_open};
 use crate::v4::harness::block_on;
 
-/// A directory in which every name is the same file. Its changes and locks can be stalled.
+/// A directory in which every name is the same file. Its opens, changes and locks can be stalled.
 #[derive(Clone, Default)]
 struct Disk {
     is_stalled: watch::Sender<bool>,
     waiting_calls: Arc<AtomicU32>,
     writes: Arc<AtomicU32>,
+    stalls_opens: bool,
     /// How many of the next opens are to be tried again.
     busy_opens: Arc<AtomicU32>,
 }
@@ -112,6 +115,9 @@ impl FileSystem for Disk {
         _: &u64,
         _: Access,
     ) -> Result<Option<Box<dyn OpenFile<u64>>>> {
+        if self.stalls_opens {
+            self.answer().await;
+        }
         match self
             .busy_opens
             .fetch_update(SeqCst, SeqCst, |it| it.checked_sub(1))
@@ -159,6 +165,23 @@ impl LockHolder for Disk {
     }
 }
 
+fn start(builder: Builder, lease_seconds: u16, disk: &Disk, healthy: Arc<MemoryFs>) -> Server {
+    let builder = builder
+        .any_ports()
+        .transports([Transport::Tcp])
+        .lease_seconds(lease_seconds.try_into().unwrap());
+    let exports = [
+        Export::new("/disk", Arc::new(disk.clone())).key([1; 16]),
+        Export::new("/healthy", healthy).key([2; 16]),
+    ];
+    let options = Options::new().writable(true).squash(Squash::None);
+    let exports = exports.map(|it| {
+        it.acts_as_caller(true)
+            .client(Clients::OwnUsers, options.clone())
+    });
+    builder.start_with(exports).unwrap()
+}
+
 /// A server of two exports, and a file in each.
 struct Site {
     server: Server,
@@ -169,21 +192,13 @@ struct Site {
 
 impl Site {
     fn new(lease_seconds: u16) -> Self {
-        let builder = Server::builder()
-            .any_ports()
-            .transports([Transport::Tcp])
-            .lease_seconds(lease_seconds.try_into().unwrap());
         let disk = Disk::default();
-        let exports = [
-            Export::new("/disk", Arc::new(disk.clone())),
-            Export::new("/healthy", Arc::new(MemoryFs::new())),
-        ];
-        let options = Options::new().writable(true).squash(Squash::None);
-        let exports = exports.map(|it| {
-            it.acts_as_caller(true)
-                .client(Clients::OwnUsers, options.clone())
-        });
-        let server = builder.start_with(exports).unwrap();
+        let server = start(
+            Server::builder(),
+            lease_seconds,
+            &disk,
+            Arc::new(MemoryFs::new()),
+        );
         let peer = Peer::new(&server, "maker");
         let [on_disk, healthy] = ["disk", "healthy"].map(|export| {
             let dir = peer.lookup(peer.root(), export).unwrap();
@@ -317,4 +332,86 @@ fn an_open_that_has_made_its_file_waits_instead_of_asking_the_client_to_try_agai
     peer.on(dir, create("new", CreateHow::Guarded(mode(0o666))))
         .unwrap();
     assert_eq!(site.disk.busy_opens.load(SeqCst), 0);
+}
+
+/// What outlives a server of two exports.
+struct Machine {
+    disk: Disk,
+    healthy: Arc<MemoryFs>,
+    dirs: [TempDir; 2],
+}
+
+impl Machine {
+    /// As a server left it whose client "holder" had locked a file on the disk and two healthy ones.
+    fn with_locks() -> (Self, [Handle; 3]) {
+        let machine = Self {
+            disk: Disk {
+                stalls_opens: true,
+                ..Disk::default()
+            },
+            healthy: Arc::new(MemoryFs::new()),
+            dirs: [scratch(), scratch()],
+        };
+        let server = machine.start();
+        let holder = Peer::new(&server, "holder");
+        let files = [("disk", "a"), ("healthy", "b"), ("healthy", "c")].map(|(export, name)| {
+            let dir = holder.lookup(holder.root(), export).unwrap();
+            let creating = create(name, CreateHow::Unchecked(mode(0o666)));
+            holder.on(dir, creating).unwrap();
+            let file = holder.lookup(dir, name).unwrap();
+            lock_whole(&holder, file).unwrap();
+            file
+        });
+        (machine, files)
+    }
+
+    fn start(&self) -> Server {
+        let [export, state] = self.dirs.each_ref().map(TempDir::path);
+        let state = StateDir::open(export, Some(state), true).unwrap();
+        let records = state.client_records().unwrap().unwrap();
+        let builder = Server::builder().client_records(records);
+        start(builder, 3, &self.disk, self.healthy.clone())
+    }
+}
+
+#[test]
+fn a_client_whose_reclaim_hangs_loses_only_the_locks_that_others_take_after_the_grace_period() {
+    let (machine, [on_disk, wanted, unwanted]) = Machine::with_locks();
+    machine.disk.stall(true);
+    let server = machine.start();
+    let holder = Peer::reclaiming(&server, "holder", 0);
+    let hanging = thread::spawn(move || reclaim_lock(&holder, on_disk).map(|_| holder));
+    machine.disk.wait_for_a_stalled_call();
+
+    let other = Peer::new(&server, "other");
+    let held = eventually(|| lock_whole(&other, wanted).ok());
+    other.unlock(wanted, held, WHOLE).unwrap();
+    other.open(unwanted, Open::BOTH, 0).unwrap();
+
+    machine.disk.stall(false);
+    let holder = hanging.join().unwrap().unwrap();
+    assert_eq!(reclaim_lock(&holder, wanted), Err(Status::RECLAIM_BAD));
+    reclaim_lock(&holder, unwanted).unwrap();
+    holder.complete().unwrap();
+    assert_eq!(lock_whole(&other, unwanted), Err(Status::DENIED));
+}
+
+#[test]
+fn a_client_whose_reclaim_is_answered_with_delay_may_reclaim_after_the_grace_period() {
+    let (machine, [on_disk, wanted, unwanted]) = Machine::with_locks();
+    machine.disk.busy_opens.store(u32::MAX, SeqCst);
+    let server = machine.start();
+    let holder = Peer::reclaiming(&server, "holder", 0);
+    let other = Peer::new(&server, "other");
+    eventually(|| {
+        assert_eq!(reclaim_open(&holder, on_disk), Err(Status::DELAY));
+        lock_whole(&other, wanted).ok()
+    });
+    reclaim_lock(&holder, unwanted).unwrap();
+
+    // The next server cannot know which files others have locked meanwhile.
+    server.shutdown();
+    let server = machine.start();
+    let holder = Peer::reclaiming(&server, "holder", 0);
+    assert_eq!(reclaim_lock(&holder, wanted), Err(Status::NO_GRACE));
 }

@@ -50,7 +50,7 @@ fn take_lock(peer: &Peer, file: Handle) -> Result<Stateid, Status> {
     peer.on(file, lock(open, "o", LockKind::Write, WHOLE))
 }
 
-fn reclaim_open(peer: &Peer, file: Handle) -> Result<Stateid, Status> {
+pub(super) fn reclaim_open(peer: &Peer, file: Handle) -> Result<Stateid, Status> {
     let call = Open {
         claim: Claim::Previous(DelegationKind::None),
         ..open(Open::BOTH, 0)
@@ -58,7 +58,7 @@ fn reclaim_open(peer: &Peer, file: Handle) -> Result<Stateid, Status> {
     Ok(peer.on(file, call)?.stateid)
 }
 
-fn reclaim_lock(peer: &Peer, file: Handle) -> Result<Stateid, Status> {
+pub(super) fn reclaim_lock(peer: &Peer, file: Handle) -> Result<Stateid, Status> {
     let call = Lock {
         reclaim: true,
         ..lock(reclaim_open(peer, file)?, "o", LockKind::Write, WHOLE)

@@ -1,0 +1,83 @@
+//! What is kept in memory so that a client which the server holds up can reclaim late.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use flitfs_fs::FileId;
+
+use super::ReclaimLevel;
+use crate::state::Name;
+
+/// When the server last held up each client that has not finished reclaiming.
+#[derive(Default)]
+pub(super) struct Delays {
+    /// By their names [without the server](Name::without_server), as a record may not have that.
+    clients: HashMap<Name, Instant>,
+    /// When some host was last not read. It may be that of any client which has yet to call.
+    any_host: Option<Instant>,
+}
+
+impl Delays {
+    pub(super) fn note_client(&mut self, name: &Name, now: Instant) {
+        self.clients.insert(name.without_server(), now);
+    }
+
+    pub(super) fn note_host(&mut self, now: Instant) {
+        self.any_host = Some(now);
+    }
+
+    pub(super) fn forget_older(&mut self, age: Duration, now: Instant) {
+        self.clients.retain(|_, at| now < *at + age);
+        self.any_host.take_if(|at| now >= *at + age);
+    }
+
+    pub(super) fn includes(&self, name: &Name) -> bool {
+        self.any_host.is_some() || self.clients.contains_key(&name.without_server())
+    }
+}
+
+/// The files that were locked or reserved while late clients could still reclaim, each with the
+/// lowest level of reclaim that could collide with that.
+///
+/// They go by the back end's id alone, since exports that overlap share their locks.
+#[derive(Default)]
+pub(super) struct Conflicts {
+    files: HashMap<FileId, ReclaimLevel>,
+    /// The same for all the files that found no room.
+    overflow: Option<ReclaimLevel>,
+}
+
+impl Conflicts {
+    pub(super) fn insert(&mut self, file: FileId, level: ReclaimLevel) {
+        let lowest = if self.files.len() < FILES_MAX || self.files.contains_key(&file) {
+            self.files.entry(file).or_insert(level)
+        } else {
+            self.overflow.get_or_insert(level)
+        };
+        *lowest = level.min(*lowest);
+    }
+
+    pub(super) fn collides(&self, file: &FileId, reclaim: ReclaimLevel) -> bool {
+        let mut levels = self.files.get(file).into_iter().chain(&self.overflow);
+        levels.any(|&lowest| lowest <= reclaim)
+    }
+}
+
+const FILES_MAX: usize = 65_536;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_that_finds_no_room_collides_with_the_locks_of_every_file() {
+        let (mut conflicts, lock) = (Conflicts::default(), ReclaimLevel::Delegations);
+        let untouched = u64::MAX.into();
+        for file in 0..=FILES_MAX as u64 {
+            assert!(!conflicts.collides(&untouched, lock));
+            conflicts.insert(file.into(), lock);
+        }
+        assert!(conflicts.collides(&untouched, lock));
+        assert!(!conflicts.collides(&untouched, ReclaimLevel::Opens));
+    }
+}
