@@ -1,4 +1,4 @@
-//! Answering the server's calls (RFC 5661 §20).
+//! Answering the server's calls (RFC 8881 §20).
 //!
 //! This runs on the connection's task and must not wait. So a callback is answered at once, and
 //! what it asks for is left as a chore for the keeper.

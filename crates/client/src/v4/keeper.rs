@@ -153,7 +153,7 @@ async fn work_off(lease: &Arc<Lease>, chores: Chores) -> Result<(), Cause> {
         }
     }
     if chores.flags & SequenceOk::BACKCHANNEL_FAULT != 0 {
-        // Its slot is out of step, which only a new session mends (RFC 5661 §18.46.3).
+        // Its slot is out of step, which only a new session mends (RFC 8881 §18.46.3).
         lease.session().await?.give_up();
         lease.session().await?;
     } else if chores.flags & PATH_FLAGS != 0 {

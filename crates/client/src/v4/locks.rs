@@ -1,4 +1,4 @@
-//! Byte-range locks (RFC 5661 §9).
+//! Byte-range locks (RFC 8881 §9).
 //!
 //! A server never blocks a call for a lock. We ask again and again, and at once when it calls back
 //! to say that one may be free.

@@ -1,4 +1,4 @@
-//! NFS versions 4.1 (RFC 5661) and 4.2 (RFC 7862).
+//! NFS versions 4.1 (RFC 8881) and 4.2 (RFC 7862).
 //!
 //! From the bottom up: a `compound` goes through one of the `slots` of a `session`. A `lease` is
 //! our client ID and its present session, and `recovery` replaces them when the server has lost

@@ -250,7 +250,7 @@ impl Owner {
         self.lease.free(stateid).await
     }
 
-    /// Finds out what the server has revoked (RFC 5661 §8.5).
+    /// Finds out what the server has revoked (RFC 8881 §8.5).
     pub(super) async fn test_state(&self) -> Result<(), Cause> {
         let held: Vec<_> = {
             let record = self.record();

@@ -3,7 +3,7 @@
 //! EXCHANGE_ID tells the two kinds of loss apart. If the server still knows our client ID, only the
 //! session needs replacing. If not, it has restarted or let our lease run out, and a new epoch
 //! begins: every open and lock is reclaimed, or marked as lost, before any other call is let
-//! through (RFC 5661 §8.4.2.1). Each step may be cut short by a further restart, so how far it has
+//! through (RFC 8881 §8.4.2.1). Each step may be cut short by a further restart, so how far it has
 //! come is kept in the [`Registration`].
 
 use std::sync::Arc;

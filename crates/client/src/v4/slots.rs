@@ -1,4 +1,4 @@
-//! The slots of a session (RFC 5661 §2.10.6).
+//! The slots of a session (RFC 8881 §2.10.6).
 //!
 //! A call holds a slot from before it is sent until it is answered. Callers take turns at a
 //! semaphore with one permit for each slot that the server wants used, and then take the lowest

@@ -1,4 +1,4 @@
-//! Attributes (RFC 5661 §5) and the operations that read and change them.
+//! Attributes (RFC 8881 §5) and the operations that read and change them.
 
 use flitfs_xdr::{Decode, Decoder, Encode, Error, Message};
 

@@ -1,4 +1,4 @@
-//! The callback program (RFC 5661 §19, §20), whose number the client chooses.
+//! The callback program (RFC 8881 §19, §20), whose number the client chooses.
 //!
 //! It has the shape of the forward program. A call is a [`Compound`] header and operations, and
 //! a reply is a [`CompoundResults`](super::CompoundResults) header and, for each operation, its
@@ -10,7 +10,7 @@ use super::{Bitmap, Handle, SessionId, StateOwner, Stateid};
 
 /// The program number that Linux chooses, and that packet analysers know.
 pub const PROGRAM: u32 = 0x4000_0000;
-/// The program's version. RFC 5661 §18.36.3 says 4, which erratum 2291 corrects.
+/// The program's version. RFC 8881 §18.36.3 says 4, which erratum 2291 corrects.
 pub const VERSION: u32 = 1;
 /// The number in the results of an operation that does not exist.
 pub const ILLEGAL: u32 = 10044;

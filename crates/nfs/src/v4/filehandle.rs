@@ -1,4 +1,4 @@
-//! The operations that move the current and the saved filehandle (RFC 5661 §16.2.3.1.1).
+//! The operations that move the current and the saved filehandle (RFC 8881 §16.2.3.1.1).
 
 use flitfs_xdr::{Decode, Encode};
 

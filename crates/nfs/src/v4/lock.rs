@@ -1,4 +1,4 @@
-//! Byte-range locks on the current file (RFC 5661 §9).
+//! Byte-range locks on the current file (RFC 8881 §9).
 
 use flitfs_xdr::{Decode, Encode};
 

@@ -1,4 +1,4 @@
-//! NFS versions 4.1 (RFC 5661) and 4.2 (RFC 7862), with extended attributes (RFC 8276).
+//! NFS versions 4.1 (RFC 8881) and 4.2 (RFC 7862), with extended attributes (RFC 8276).
 //!
 //! A COMPOUND is never one value. A call is a [`Compound`] header, then an [`Opcode`] and its
 //! arguments for each operation. A reply is a [`CompoundResults`] header, then an [`OpResult`] for

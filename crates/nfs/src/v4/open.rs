@@ -1,4 +1,4 @@
-//! Stateids, opens and delegations (RFC 5661 §8.2, §9, §10).
+//! Stateids, opens and delegations (RFC 8881 §8.2, §9, §10).
 
 use flitfs_xdr::{Decode, Encode};
 
@@ -22,7 +22,7 @@ pub struct Stateid {
     pub other: [u8; 12],
 }
 
-// RFC 5661 §8.2.3.
+// RFC 8881 §8.2.3.
 impl Stateid {
     /// I/O without an open.
     pub const ANONYMOUS: Self = Self::special(0, 0);

@@ -1,4 +1,4 @@
-//! Client IDs and sessions (RFC 5661 §2.4, §2.10).
+//! Client IDs and sessions (RFC 8881 §2.4, §2.10).
 //!
 //! An array of at most one item has the form of an `Option`, and is one here.
 

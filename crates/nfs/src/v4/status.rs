@@ -1,4 +1,4 @@
-// RFC 5661 §15.1, RFC 7862 §11.1, RFC 8276 §8.3.
+// RFC 8881 §15.1, RFC 7862 §11.1, RFC 8276 §8.3.
 crate::status::statuses! {
     /// Why an operation failed: an `nfsstat4` other than OK, known to us or not.
     "NFS4ERR_";

@@ -1,4 +1,4 @@
-//! The types of attribute values (RFC 5661 §3.3, §5.9).
+//! The types of attribute values (RFC 8881 §3.3, §5.9).
 
 use std::io::Write;
 use std::time::{Duration, SystemTime};

@@ -1,4 +1,4 @@
-//! The values of attributes (RFC 5661 §5).
+//! The values of attributes (RFC 8881 §5).
 
 use flitfs_fs::{self as fs};
 use flitfs_nfs::v4::{Attributes, Bitmap, ChangeKind, Device, Fsid, Owner, Status, Time, Verdict};

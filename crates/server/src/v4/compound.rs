@@ -1,4 +1,4 @@
-//! Runs the operations of one COMPOUND (RFC 5661 §16.2), each decoded as its turn comes.
+//! Runs the operations of one COMPOUND (RFC 8881 §16.2), each decoded as its turn comes.
 
 use std::time::Instant;
 
@@ -92,7 +92,7 @@ impl<'a> Compound<'a> {
         }
         self.out.patch(start, verdict.code());
         self.out.patch(count_at, self.begun);
-        // A SEQUENCE that fails leaves its slot as it was (RFC 5661 §2.10.6.1.2).
+        // A SEQUENCE that fails leaves its slot as it was (RFC 8881 §2.10.6.1.2).
         if let Some(Sequenced::Fresh(slot)) = self.sequenced.take()
             && (self.begun > 1 || verdict.0.is_ok())
         {
@@ -127,7 +127,7 @@ impl<'a> Compound<'a> {
         self.check_room(0)
     }
 
-    /// RFC 5661 §18.46.3, and §18.34.3 for BIND_CONN_TO_SESSION.
+    /// RFC 8881 §18.46.3, and §18.34.3 for BIND_CONN_TO_SESSION.
     fn check_position(&self, opcode: Opcode) -> Result<(), Status> {
         let is_first = self.begun == 1;
         match opcode {

@@ -4,7 +4,7 @@ use flitfs_fs::{self as fs, Name, NameError};
 use flitfs_nfs::v3;
 use flitfs_nfs::v4::{self, Bitmap, Owner, Status};
 
-/// Checks one component of a path (RFC 5661 §14.5). As with Linux nfsd, it need not be UTF-8.
+/// Checks one component of a path (RFC 8881 §14.5). As with Linux nfsd, it need not be UTF-8.
 pub(super) fn name(name: &[u8]) -> Result<&[u8], Status> {
     Name::new(name).map(|_| name).map_err(|error| match error {
         NameError::Empty => Status::INVAL,
@@ -14,7 +14,7 @@ pub(super) fn name(name: &[u8]) -> Result<&[u8], Status> {
     })
 }
 
-/// RFC 5661 §18.22.3.
+/// RFC 8881 §18.22.3.
 pub(super) fn ensure_regular(file: &fs::Attributes) -> Result<(), Status> {
     match file.file_type {
         fs::FileType::Regular => Ok(()),
@@ -61,7 +61,7 @@ pub(super) fn set_attributes(asked: &v4::Attributes) -> Result<fs::SetAttributes
     {
         return Err(Status::INVAL);
     }
-    // There is no mapping of names, which RFC 5661 §5.9 allows under AUTH_SYS.
+    // There is no mapping of names, which RFC 8881 §5.9 allows under AUTH_SYS.
     let id = |owner| match owner {
         Owner::Id(id) => Ok(id),
         Owner::Name(_) => Err(Status::BADOWNER),

@@ -1,4 +1,4 @@
-//! Granting a read delegation, and DELEGRETURN (RFC 5661 §10.4, §18.6).
+//! Granting a read delegation, and DELEGRETURN (RFC 8881 §10.4, §18.6).
 
 use flitfs_nfs::v4::{self, Ace, Claim, DelegReturn, Open, Stateid, WhyNoDelegation};
 

@@ -55,7 +55,7 @@ impl Compound<'_> {
             Opcode::DESTROY_SESSION => change_now!(destroy_session),
             Opcode::DESTROY_CLIENTID => change!(destroy_clientid),
             Opcode::RECLAIM_COMPLETE => change!(reclaim_complete),
-            // No client is granted a secret state verifier to set (RFC 5661 §18.47.3).
+            // No client is granted a secret state verifier to set (RFC 8881 §18.47.3).
             Opcode::SET_SSV => Err(Status::INVAL.into()),
 
             Opcode::OPEN => change!(open),

@@ -1,4 +1,4 @@
-//! The current and the saved filehandle (RFC 5661 §16.2.3.1), and the operations that move them.
+//! The current and the saved filehandle (RFC 8881 §16.2.3.1), and the operations that move them.
 
 use flitfs_fs::{Attributes, FileType};
 use flitfs_nfs::v4::{Flavor, Handle, Lookup, PutFh, SecInfo, SecInfoNoName, Stateid, Status};

@@ -15,7 +15,7 @@ use crate::export::Object;
 use crate::v3::LISTING_BYTES_MAX;
 
 impl Compound<'_> {
-    /// Ignores `dircount`, which is only a hint (RFC 5661 §18.23.3).
+    /// Ignores `dircount`, which is only a hint (RFC 8881 §18.23.3).
     pub(super) async fn read_dir(&mut self, call: ReadDir) -> Reply<Message> {
         let dir = self.object().await?;
         attributes::ensure_readable(call.attributes & self.supported_attributes())?;

@@ -1,4 +1,4 @@
-//! LOCK, LOCKT and LOCKU (RFC 5661 §18.10 to §18.12).
+//! LOCK, LOCKT and LOCKU (RFC 8881 §18.10 to §18.12).
 
 use flitfs_fs::{self as fs, Access, ByteRange};
 use flitfs_nfs::v4::{

@@ -1,4 +1,4 @@
-//! The NFSv4.1 and 4.2 front end (RFC 5661, 7862, 8276).
+//! The NFSv4.1 and 4.2 front end (RFC 8881, 7862, 8276).
 //!
 //! `compound` runs the operations of a call, and `dispatch` finds each one's handler. A handler is
 //! a method of [`Compound`] that asks the export, as in NFSv3, and returns its results. What

@@ -1,4 +1,4 @@
-//! OPEN, OPEN_DOWNGRADE and CLOSE (RFC 5661 §18.16, §18.18, §18.2).
+//! OPEN, OPEN_DOWNGRADE and CLOSE (RFC 8881 §18.16, §18.18, §18.2).
 //!
 //! OPEN finds or makes its file, passes the permission check, and claims its share. Only then does
 //! it truncate, so that a refusal loses nothing. `DELAY` promises that nothing was done, so an OPEN

@@ -1,4 +1,4 @@
-//! How operations use a stateid, and TEST_STATEID and FREE_STATEID (RFC 5661 §8.2).
+//! How operations use a stateid, and TEST_STATEID and FREE_STATEID (RFC 8881 §8.2).
 
 use std::sync::Arc;
 
@@ -162,7 +162,7 @@ impl<'a> Compound<'a> {
     }
 }
 
-/// Puts the current stateid in the place of the one that stands for it (RFC 5661 §8.2.3).
+/// Puts the current stateid in the place of the one that stands for it (RFC 8881 §8.2.3).
 fn actual(place: Option<&Place>, stateid: Stateid) -> Result<Stateid, Status> {
     if stateid != Stateid::CURRENT {
         return Ok(stateid);

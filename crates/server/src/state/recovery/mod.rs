@@ -1,4 +1,4 @@
-//! Who may reclaim after a restart, and what must wait for them (RFC 5661 §8.4.2, §8.4.3).
+//! Who may reclaim after a restart, and what must wait for them (RFC 8881 §8.4.2, §8.4.3).
 //!
 //! A client that holds state has a record on disk, which says what its [`ReclaimLevel`] is. The
 //! records that a server finds when it starts are the clients that it awaits, and the grace period

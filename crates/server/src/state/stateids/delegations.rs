@@ -1,4 +1,4 @@
-//! Read delegations (RFC 5661 §10.4): granted, recalled, and then returned or revoked.
+//! Read delegations (RFC 8881 §10.4): granted, recalled, and then returned or revoked.
 
 use std::collections::HashSet;
 use std::hash::BuildHasher;

@@ -1,4 +1,4 @@
-//! What each stateid stands for (RFC 5661 §8.2).
+//! What each stateid stands for (RFC 8881 §8.2).
 //!
 //! All bookkeeping is in [`StateidTable::attach`] and [`StateidTable::detach`], so an entry is
 //! changed by taking it out and putting it back. Nothing here does I/O or reads a clock: an entry

@@ -1,4 +1,4 @@
-//! Opens, and the lock owners that hang from them (RFC 5661 §9).
+//! Opens, and the lock owners that hang from them (RFC 8881 §9).
 
 use std::sync::Arc;
 

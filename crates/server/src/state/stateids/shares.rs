@@ -1,4 +1,4 @@
-//! Share reservations (RFC 5661 §9.7).
+//! Share reservations (RFC 8881 §9.7).
 
 use flitfs_fs::Access;
 

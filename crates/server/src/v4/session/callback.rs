@@ -1,4 +1,4 @@
-//! Calls to a client, one at a time in each session (RFC 5661 §19.2, §20.9).
+//! Calls to a client, one at a time in each session (RFC 8881 §19.2, §20.9).
 
 use std::net::IpAddr;
 use std::sync::Weak;

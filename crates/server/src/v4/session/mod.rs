@@ -1,4 +1,4 @@
-//! Client IDs and sessions (RFC 5661 §2.4, §2.10). A session has limits, slots and connections.
+//! Client IDs and sessions (RFC 8881 §2.4, §2.10). A session has limits, slots and connections.
 //!
 //! A session and the state's tables are locked under the table of clients, never the other way
 //! round. Nothing but memory is touched under any of them.

@@ -20,7 +20,7 @@ impl<'a> Compound<'a> {
         Ok(results)
     }
 
-    /// RFC 5661 §18.35.
+    /// RFC 8881 §18.35.
     pub(in crate::v4) fn exchange_id(&mut self, call: ExchangeId) -> Reply<ExchangeIdOk<'a>> {
         let state = self.state();
         let server = ServerOwner::shown_to(call.owner, self.call.transport);

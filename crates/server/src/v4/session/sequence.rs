@@ -1,4 +1,4 @@
-//! SEQUENCE, which every COMPOUND of a session starts with (RFC 5661 §18.46).
+//! SEQUENCE, which every COMPOUND of a session starts with (RFC 8881 §18.46).
 
 use std::net::IpAddr;
 use std::sync::Arc;

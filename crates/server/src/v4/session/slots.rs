@@ -1,4 +1,4 @@
-//! A session's reply cache (RFC 5661 §2.10.6).
+//! A session's reply cache (RFC 8881 §2.10.6).
 //!
 //! A slot changes only when its request finishes. One whose SEQUENCE fails leaves no trace.
 

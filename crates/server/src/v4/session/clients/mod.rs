@@ -1,4 +1,4 @@
-//! Who the clients are, and which sessions they have (RFC 5661 §2.4, §18.35, §18.36).
+//! Who the clients are, and which sessions they have (RFC 8881 §2.4, §18.35, §18.36).
 //!
 //! A client's name may have two records: a confirmed one, and an unconfirmed one that replaces it
 //! if CREATE_SESSION follows. IDs cannot be guessed, since knowing one is enough to use it.
