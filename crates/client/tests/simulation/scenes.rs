@@ -75,6 +75,25 @@ fn a_connection_that_is_cut_off_before_its_first_long_reply_is_no_mtu_mismatch()
     });
 }
 
+/// iWARP counts no packets, so only a new connection tells this from a path that drops long ones.
+#[test]
+fn a_connection_that_is_stuck_at_its_first_long_reply_is_replaced_before_the_mtu_is_blamed() {
+    let plan = Plan {
+        transport: Transport::Iwarp,
+        version: Version::V3,
+        timeout: 6 * OUTAGE,
+        ..plan()
+    };
+    stage_with(plan, |world, [client, _]| {
+        let read = world.run(1, async move {
+            let file = client.open("/main/source/2").await?;
+            kernel::with(|kernel| kernel.block(1));
+            file.read_at(0, 20_000).await
+        });
+        assert!(read.unwrap() == world.stage.sources[2][..20_000]);
+    });
+}
+
 /// Plays `scene` with a client of NFSv4.2 on each of hosts 1 and 2, and no faults but its own.
 fn stage(scene: impl FnOnce(&mut World, [Client; 2]) + Send) {
     stage_with(plan(), scene);

@@ -138,6 +138,13 @@ impl Kernel {
         }
     }
 
+    /// Lets nothing reach the sockets that a client has now, and tells neither end.
+    pub(crate) fn block(&mut self, host: usize) {
+        for id in self.sockets_of(host) {
+            self.link.block(self.sockets[&id].local);
+        }
+    }
+
     fn sockets_of(&self, host: usize) -> Vec<Id> {
         let own = self.sockets.iter().filter(|(_, it)| it.host == host);
         own.map(|(&id, _)| id).collect()
