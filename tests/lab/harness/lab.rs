@@ -36,8 +36,11 @@ impl Lab {
         Self::on(idle.unwrap_or_else(|| Guest::boot(link.driver)), link)
     }
 
-    /// For a test that deletes the guest's RDMA device. That waits for every user of the device, in
-    /// the kernel too, and so for whatever an earlier test has left behind.
+    /// For a test that deletes the guest's RDMA device, which can hang once nfsd has been stopped.
+    ///
+    /// Linux 6.12 closes nfsd's listener without freeing the requests in its accept queue
+    /// (`sc_accept_q`), and a client that reconnects while nfsd stops can leave one there. The
+    /// deletion then waits for ever in `cma_remove_one`, for that request's `rdma_cm_id`.
     pub(crate) fn boot(link: Link) -> Self {
         Self::on(Guest::boot(link.driver), link)
     }
