@@ -36,7 +36,7 @@ impl Command for Args {
         let probe = Probe::new(self.url.clone(), options.clone());
         let probe = probe.patience(options.timeout).write(self.write).run();
         let report = match self.write {
-            true => session.see_through(probe).await?,
+            true => session.run_to_completion(probe).await?,
             false => probe.await,
         };
         let written = output::write(match self.json {

@@ -32,7 +32,7 @@ pub(crate) struct WithServer<C: Command> {
     #[command(flatten)]
     command: C,
     #[command(flatten)]
-    options: ServerOptions,
+    options: ConnectionArgs,
     #[command(flatten)]
     capture: crate::capture::Args,
 }
@@ -63,7 +63,7 @@ impl<C: Command> WithServer<C> {
                 result = self.command.run(&session) => (result, None),
                 number = signals.next() => (Ok(()), Some(number)),
             };
-            let patience = async move {
+            let clean_up_deadline = async move {
                 match caught {
                     Some(_) => tokio::time::sleep(CLEAN_UP_TIMEOUT).await,
                     None => future::pending().await,
@@ -71,9 +71,9 @@ impl<C: Command> WithServer<C> {
             };
             tokio::select! {
                 () = session.close() => {}
-                () = patience => {
+                () = clean_up_deadline => {
                     warn!("gave up cleaning up: temporary files may be left");
-                    let _ = timeout(LAST_WORD_TIMEOUT, session.close_now()).await;
+                    let _ = timeout(DISCONNECT_TIMEOUT, session.close_now()).await;
                 }
                 number = signals.next() => caught = Some(number),
             }
@@ -111,7 +111,7 @@ impl Session {
     }
 
     /// Like `connect`, but shares no connection.
-    pub(crate) async fn connect_apart(&self, url: &Url) -> flitfs_client::Result<Client> {
+    pub(crate) async fn connect_unshared(&self, url: &Url) -> flitfs_client::Result<Client> {
         let client = self.connect_first(url).await?;
         self.clients.borrow_mut().push(client.clone());
         Ok(client)
@@ -136,7 +136,7 @@ impl Session {
     }
 
     /// Does `work`, which cleans up after itself, to its end even if the command is interrupted.
-    pub(crate) async fn see_through<T: Send + 'static>(
+    pub(crate) async fn run_to_completion<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> anyhow::Result<T> {
@@ -163,7 +163,7 @@ impl Session {
             warn!("a scratch file may be left: {error}");
         }
         if let Some(task) = self.connecting.take()
-            && let Ok(Ok(Ok(client))) = timeout(LAST_WORD_TIMEOUT, task).await
+            && let Ok(Ok(Ok(client))) = timeout(DISCONNECT_TIMEOUT, task).await
         {
             self.clients.borrow_mut().push(client);
         }
@@ -187,7 +187,7 @@ pub(crate) fn url() -> impl TypedValueParser<Value = Url> {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection options")]
-struct ServerOptions {
+struct ConnectionArgs {
     /// What carries the calls; a named transport is used or the command fails
     #[arg(long, value_enum, default_value_t = TransportChoice::Auto)]
     transport: TransportChoice,
@@ -245,8 +245,8 @@ enum Padding {
     Always,
 }
 
-impl From<ServerOptions> for Options {
-    fn from(given: ServerOptions) -> Self {
+impl From<ConnectionArgs> for Options {
+    fn from(given: ConnectionArgs) -> Self {
         let mut options = Self::default();
         options.transport = match given.transport {
             TransportChoice::Auto => None,
@@ -292,4 +292,4 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(10);
 /// Time for a few calls to a server that answers.
-const LAST_WORD_TIMEOUT: Duration = Duration::from_secs(1);
+const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(1);

@@ -61,7 +61,7 @@ pub(super) struct Load {
     pub(super) warm_up: Duration,
 }
 
-pub(super) struct Figures {
+pub(super) struct Results {
     pub(super) latency_ns: Histogram<u64>,
     /// The calls of the client that made fewest, over the mean.
     pub(super) slowest_share: f64,
@@ -70,13 +70,13 @@ pub(super) struct Figures {
 }
 
 impl Load {
-    pub(super) async fn measure(self, depth: u16, duration: Duration) -> anyhow::Result<Figures> {
+    pub(super) async fn measure(self, depth: u16, duration: Duration) -> anyhow::Result<Results> {
         let start = Instant::now() + self.warm_up;
-        let run = Arc::new(Run {
+        let run = Arc::new(Benchmark {
             load: self,
             start,
             end: start + duration,
-            tally: Mutex::new(Tally {
+            samples: Mutex::new(Samples {
                 issued: 0,
                 random: fastrand::Rng::with_seed(0),
                 latency_ns: Histogram::new(SIGNIFICANT_DIGITS)?,
@@ -94,9 +94,9 @@ impl Load {
             let (client, count) = caller?;
             calls[client] += count?;
         }
-        let latency_ns = run.tally().latency_ns.clone();
+        let latency_ns = run.samples().latency_ns.clone();
         let fewest = calls.iter().copied().min().unwrap_or(0);
-        Ok(Figures {
+        Ok(Results {
             slowest_share: fewest as f64 * calls.len() as f64 / latency_ns.len() as f64,
             latency_ns,
             elapsed: start.elapsed(),
@@ -105,21 +105,21 @@ impl Load {
     }
 }
 
-struct Run {
+struct Benchmark {
     load: Load,
     start: Instant,
     end: Instant,
-    tally: Mutex<Tally>,
+    samples: Mutex<Samples>,
 }
 
-struct Tally {
+struct Samples {
     issued: u64,
     /// The source of random offsets, which is the same in every run.
     random: fastrand::Rng,
     latency_ns: Histogram<u64>,
 }
 
-impl Run {
+impl Benchmark {
     /// Returns the number of calls.
     async fn call_until_end(&self, client: usize) -> anyhow::Result<u64> {
         let (mut start, mut calls) = (Instant::now(), 0);
@@ -127,7 +127,7 @@ impl Run {
             self.call(&self.load.files[client]).await?;
             let now = Instant::now();
             if now >= self.start {
-                self.tally()
+                self.samples()
                     .latency_ns
                     .record((now - start).as_nanos() as u64)?;
                 calls += 1;
@@ -161,17 +161,17 @@ impl Run {
     }
 
     fn next_offset(&self) -> u64 {
-        let mut tally = self.tally();
+        let mut samples = self.samples();
         let block = match self.load.workload.is_random() {
-            true => tally.random.u64(..self.load.blocks),
-            false => tally.issued % self.load.blocks,
+            true => samples.random.u64(..self.load.blocks),
+            false => samples.issued % self.load.blocks,
         };
-        tally.issued += 1;
+        samples.issued += 1;
         block * self.load.block.len() as u64
     }
 
-    fn tally(&self) -> MutexGuard<'_, Tally> {
-        self.tally.lock().expect("nothing panics under the lock")
+    fn samples(&self) -> MutexGuard<'_, Samples> {
+        self.samples.lock().expect("nothing panics under the lock")
     }
 }
 

@@ -13,7 +13,7 @@ use tracing::debug;
 
 use crate::output;
 use crate::session::{self, Command, Session};
-use load::{Figures, Load, MIB, Workload};
+use load::{Load, MIB, Results, Workload};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -52,11 +52,11 @@ pub(crate) struct Args {
 impl Command for Args {
     async fn run(self, session: &Session) -> anyhow::Result<()> {
         let client = session.connect(&self.url).await?;
-        let mut noise = vec![0; MIB];
-        fastrand::fill(&mut noise);
-        let noise = Bytes::from(noise);
+        let mut random_data = vec![0; MIB];
+        fastrand::fill(&mut random_data);
+        let random_data = Bytes::from(random_data);
 
-        let (file, path) = self.open(session, &client, &noise).await?;
+        let (file, path) = self.open(session, &client, &random_data).await?;
         let (bytes, size) = (self.workload.bytes(&client), file.metadata().await?.size);
         ensure!(
             size >= bytes as u64,
@@ -65,19 +65,25 @@ impl Command for Args {
         );
         let mut files = vec![file];
         for _ in 1..self.clients {
-            files.push(session.connect_apart(&self.url).await?.open(&path).await?);
+            files.push(
+                session
+                    .connect_unshared(&self.url)
+                    .await?
+                    .open(&path)
+                    .await?,
+            );
         }
         debug!("measuring");
         let load = Load {
             workload: self.workload,
             files,
-            block: noise.slice(..bytes),
+            block: random_data.slice(..bytes),
             blocks: size.checked_div(bytes as u64).unwrap_or(1),
             pause: self.pause,
             warm_up: self.warm_up.unwrap_or_default(),
         };
-        let figures = load.measure(self.depth, self.seconds).await?;
-        output::write(self.describe(&client, bytes, &figures)).await
+        let results = load.measure(self.depth, self.seconds).await?;
+        output::write(self.describe(&client, bytes, &results)).await
     }
 }
 
@@ -86,7 +92,7 @@ impl Args {
         &self,
         session: &Session,
         client: &Client,
-        noise: &Bytes,
+        random_data: &Bytes,
     ) -> anyhow::Result<(File, PathBuf)> {
         let path = self.url.path();
         if !client.metadata(path).await?.is_dir() {
@@ -106,17 +112,17 @@ impl Args {
         if self.workload != Workload::Getattr {
             for offset in (0..self.size).step_by(MIB) {
                 let len = (self.size - offset).min(MIB as u64) as usize;
-                file.write_at(offset, noise.slice(..len)).await?;
+                file.write_at(offset, random_data.slice(..len)).await?;
             }
             file.sync().await?;
         }
         Ok((file, path))
     }
 
-    fn describe(&self, client: &Client, bytes: usize, figures: &Figures) -> String {
-        let seconds = figures.elapsed.as_secs_f64();
-        let rate = figures.latency_ns.len() as f64 / seconds;
-        let micros = |quantile| figures.latency_ns.value_at_quantile(quantile) as f64 / 1e3;
+    fn describe(&self, client: &Client, bytes: usize, results: &Results) -> String {
+        let seconds = results.elapsed.as_secs_f64();
+        let rate = results.latency_ns.len() as f64 / seconds;
+        let micros = |quantile| results.latency_ns.value_at_quantile(quantile) as f64 / 1e3;
         let workload = self
             .workload
             .to_possible_value()
@@ -137,8 +143,8 @@ impl Args {
             ("p50_us", format!("{:.1}", micros(0.5))),
             ("p99_us", format!("{:.1}", micros(0.99))),
             ("max_us", format!("{:.1}", micros(1.0))),
-            ("slowest_share", format!("{:.2}", figures.slowest_share)),
-            ("client_cpu_s", format!("{:.2}", figures.cpu.as_secs_f64())),
+            ("slowest_share", format!("{:.2}", results.slowest_share)),
+            ("client_cpu_s", format!("{:.2}", results.cpu.as_secs_f64())),
         ];
         output::record(&fields, self.json)
     }

@@ -7,17 +7,17 @@ use flitfs_rdma::capture::Capture;
 use flitfs_rdma::{Config, Lid, Provider};
 use flitfs_server::IpNet;
 
-use super::protocol::{DEPTH_MAX, Operation, SIZE_MAX, Terms};
+use super::protocol::{DEPTH_MAX, Operation, Parameters, SIZE_MAX};
 use crate::{bench, capture, serve, session};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(subcommand)]
-    pub(super) end: End,
+    pub(super) end: Role,
 }
 
 #[derive(Subcommand)]
-pub(super) enum End {
+pub(super) enum Role {
     /// Supply data to `flitfs rdma connect`, and print that command
     Listen(Listen),
     /// Measure the connection to `flitfs rdma listen`
@@ -27,11 +27,11 @@ pub(super) enum End {
 }
 
 impl Args {
-    pub(super) fn fabric(&self) -> &Fabric {
+    pub(super) fn fabric(&self) -> &ProviderArgs {
         match &self.end {
-            End::Listen(Listen { fabric, .. })
-            | End::Connect(Connect { fabric, .. })
-            | End::Loopback(Loopback { fabric, .. }) => fabric,
+            Role::Listen(Listen { fabric, .. })
+            | Role::Connect(Connect { fabric, .. })
+            | Role::Loopback(Loopback { fabric, .. }) => fabric,
         }
     }
 }
@@ -45,9 +45,9 @@ pub(super) struct Listen {
     #[arg(long, value_name = "ADDR|CIDR", value_parser = serve::parse_network, value_delimiter = ',')]
     pub(super) allow: Vec<IpNet>,
     #[command(flatten)]
-    pub(super) fabric: Fabric,
+    pub(super) fabric: ProviderArgs,
     #[command(flatten)]
-    pub(super) ports: Ports,
+    pub(super) ports: PortArgs,
 }
 
 #[derive(clap::Args)]
@@ -55,23 +55,23 @@ pub(super) struct Connect {
     /// The name or address of the listening end
     pub(super) host: String,
     #[command(flatten)]
-    pub(super) load: Load,
+    pub(super) load: LoadArgs,
     #[command(flatten)]
-    pub(super) fabric: Fabric,
+    pub(super) fabric: ProviderArgs,
     #[command(flatten)]
-    pub(super) ports: Ports,
+    pub(super) ports: PortArgs,
 }
 
 #[derive(clap::Args)]
 pub(super) struct Loopback {
     #[command(flatten)]
-    pub(super) load: Load,
+    pub(super) load: LoadArgs,
     #[command(flatten)]
-    pub(super) fabric: Fabric,
+    pub(super) fabric: ProviderArgs,
 }
 
 #[derive(clap::Args)]
-pub(super) struct Load {
+pub(super) struct LoadArgs {
     /// The kind of connection: reliable or unreliable
     #[arg(long, value_enum, default_value_t = Service::Rc)]
     pub(super) service: Service,
@@ -101,27 +101,27 @@ pub(super) enum Service {
     Uc,
 }
 
-impl Load {
+impl LoadArgs {
     pub(super) fn is_unreliable(&self) -> bool {
         self.service == Service::Uc
     }
 
-    pub(super) fn terms(&self) -> Result<Terms> {
+    pub(super) fn parameters(&self) -> Result<Parameters> {
         let (operation, size) = (self.operation, self.size);
         ensure!(
             !(self.is_unreliable() && operation == Operation::Read),
             "UC has no RDMA Read; use --service rc, or --operation send or write"
         );
-        Ok(Terms { operation, size })
+        Ok(Parameters { operation, size })
     }
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Connection options")]
-pub(super) struct Fabric {
+pub(super) struct ProviderArgs {
     /// The provider
-    #[arg(long, value_enum, default_value_t = Transport::Roce)]
-    transport: Transport,
+    #[arg(long, value_enum, default_value_t = TransportName::Roce)]
+    transport: TransportName,
     /// This end's Omni-Path LID; 0xC000 or above at either end means 16B [default: listening 1, connecting 2]
     #[arg(long)]
     lid: Option<Lid>,
@@ -130,20 +130,20 @@ pub(super) struct Fabric {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Transport {
+enum TransportName {
     Verbs,
     Roce,
     Iwarp,
     Opa,
 }
 
-impl Fabric {
+impl ProviderArgs {
     pub(super) fn provider(&self) -> Provider {
         match self.transport {
-            Transport::Verbs => Provider::Verbs,
-            Transport::Roce => Provider::Roce,
-            Transport::Iwarp => Provider::Iwarp,
-            Transport::Opa => Provider::Opa,
+            TransportName::Verbs => Provider::Verbs,
+            TransportName::Roce => Provider::Roce,
+            TransportName::Iwarp => Provider::Iwarp,
+            TransportName::Opa => Provider::Opa,
         }
     }
 
@@ -154,7 +154,7 @@ impl Fabric {
     /// The option that sets the provider's UDP port.
     pub(super) fn port_option(&self) -> &'static str {
         match self.transport {
-            Transport::Opa => "--opa-port",
+            TransportName::Opa => "--opa-port",
             _ => "--udp-port",
         }
     }
@@ -167,8 +167,8 @@ impl Fabric {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Ports of the listening end, where 0 takes any free one")]
-pub(super) struct Ports {
+#[command(next_help_heading = "PortArgs of the listening end, where 0 takes any free one")]
+pub(super) struct PortArgs {
     /// The RDMA service port, which for iWARP is a TCP port
     #[arg(long, value_name = "PORT", default_value_t = RDMA_PORT)]
     pub(super) rdma_port: u16,
@@ -180,8 +180,8 @@ pub(super) struct Ports {
     opa_port: u16,
 }
 
-impl Ports {
-    pub(super) fn config(&self, fabric: &Fabric) -> Config {
+impl PortArgs {
+    pub(super) fn config(&self, fabric: &ProviderArgs) -> Config {
         fabric.config(self.udp_port, self.opa_port)
     }
 }

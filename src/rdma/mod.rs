@@ -1,9 +1,9 @@
 //! `flitfs rdma`: the latency and bandwidth of a bare connection.
 
 mod args;
-mod meter;
 mod protocol;
-mod source;
+mod requester;
+mod responder;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::thread;
@@ -14,9 +14,9 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::oneshot;
 
 pub(crate) use self::args::Args;
-use self::args::{Connect, End, Listen, Load, Loopback, name};
-use self::meter::Meter;
-use self::protocol::Tally;
+use self::args::{Connect, Listen, LoadArgs, Loopback, Role, name};
+use self::protocol::PeerCounters;
+use self::requester::Requester;
 use crate::output;
 use crate::signals::Signals;
 
@@ -24,12 +24,12 @@ pub(crate) fn run(args: Args) -> Result<()> {
     runtime()?.block_on(async {
         let mut signals = Signals::new()?;
         let _capture = args.fabric().start_capture()?;
-        let is_listener = matches!(args.end, End::Listen(_));
+        let is_listener = matches!(args.end, Role::Listen(_));
         let work = async {
             match &args.end {
-                End::Listen(args) => listen(args).await,
-                End::Connect(args) => connect(args).await,
-                End::Loopback(args) => loopback(args).await,
+                Role::Listen(args) => listen(args).await,
+                Role::Connect(args) => connect(args).await,
+                Role::Loopback(args) => loopback(args).await,
             }
         };
         let signal = tokio::select! {
@@ -54,7 +54,7 @@ async fn listen(args: &Listen) -> Result<()> {
         ip.is_loopback() || !args.allow.is_empty(),
         "listening on {ip} would let nobody in; name the clients with --allow ADDR|CIDR"
     );
-    let config = source::configure(args.ports.config(&args.fabric), provider);
+    let config = responder::configure(args.ports.config(&args.fabric), provider);
     let addr = SocketAddr::new(ip, args.ports.rdma_port);
     let listener = Listener::bind(provider, addr, &config, &[]).map_err(|error| match error {
         Error::UdpPortTaken { .. } | Error::OpaPortTaken { .. } => {
@@ -75,7 +75,7 @@ async fn listen(args: &Listen) -> Result<()> {
         udp_port.unwrap_or_default(),
     ))
     .await?;
-    match source::serve(listener, args.allow.clone()).await? {}
+    match responder::serve(listener, args.allow.clone()).await? {}
 }
 
 async fn connect(args: &Connect) -> Result<()> {
@@ -98,7 +98,7 @@ async fn connect(args: &Connect) -> Result<()> {
 /// Each end has a thread, as it would have a machine.
 async fn loopback(args: &Loopback) -> Result<()> {
     let (provider, ip) = (args.fabric.provider(), IpAddr::from(Ipv4Addr::LOCALHOST));
-    let mut config = source::configure(args.fabric.config(0, 0), provider);
+    let mut config = responder::configure(args.fabric.config(0, 0), provider);
     // `--lid` is the connecting end's.
     config.opa.lid = None;
     let (_stop, stopped) = oneshot::channel::<()>();
@@ -107,7 +107,7 @@ async fn loopback(args: &Loopback) -> Result<()> {
     let loops = [other.handle().clone()];
     thread::spawn(move || {
         other.block_on(async {
-            let serve = async { source::serve(listener.await?, Vec::new()).await };
+            let serve = async { responder::serve(listener.await?, Vec::new()).await };
             tokio::select! {
                 Err(error) = serve => tracing::debug!("the listening end has stopped: {error}"),
                 _ = stopped => {}
@@ -127,13 +127,13 @@ async fn measure(
     provider: Provider,
     addr: SocketAddr,
     mut config: flitfs_rdma::Config,
-    load: &Load,
+    load: &LoadArgs,
 ) -> Result<()> {
-    let (terms, depth) = (load.terms()?, load.depth.into());
+    let (parameters, depth) = (load.parameters()?, load.depth.into());
     (config.unreliable, config.peer_timeout) = (load.is_unreliable(), load.timeout);
     config.connect_timeout = config.connect_timeout.min(load.timeout);
-    meter::configure(&mut config, terms, depth);
-    let connection = Connection::connect(provider, addr, &config, &terms.encode()).await;
+    requester::configure(&mut config, parameters, depth);
+    let connection = Connection::connect(provider, addr, &config, &parameters.encode()).await;
     let connection = connection.with_context(|| {
         format!(
             "cannot connect to {addr} for {}",
@@ -141,17 +141,17 @@ async fn measure(
         )
     })?;
 
-    let mut meter = Meter::new(connection, terms, load.timeout).await?;
-    let single = meter.run(1, load.seconds).await?.latency_ns;
-    let many = meter.run(depth, load.seconds).await?;
-    let theirs = meter.peer_tally().await?;
-    let counters = meter.connection.counters();
-    let path_mtu = meter.connection.path_mtu();
-    meter.connection.close().await;
+    let mut requester = Requester::new(connection, parameters, load.timeout).await?;
+    let single = requester.run(1, load.seconds).await?.latency_ns;
+    let many = requester.run(depth, load.seconds).await?;
+    let peer_counters = requester.peer_counters().await?;
+    let counters = requester.connection.counters();
+    let path_mtu = requester.connection.path_mtu();
+    requester.connection.close().await;
 
     let number = |value: Option<String>| value.unwrap_or("null".into());
-    let total = |count: fn(Tally) -> u64| {
-        number(counters.map(|ours| (count(ours.into()) + count(theirs)).to_string()))
+    let total = |count: fn(PeerCounters) -> u64| {
+        number(counters.map(|ours| (count(ours.into()) + count(peer_counters)).to_string()))
     };
     let micros = |quantile| {
         let micros = single.value_at_quantile(quantile) as f64 / 1e3;
@@ -162,8 +162,8 @@ async fn measure(
     let fields = [
         ("transport", format!("\"{provider}\"")),
         ("service", format!("\"{}\"", name(load.service))),
-        ("operation", format!("\"{}\"", name(terms.operation))),
-        ("size", terms.size.to_string()),
+        ("operation", format!("\"{}\"", name(parameters.operation))),
+        ("size", parameters.size.to_string()),
         ("depth", depth.to_string()),
         ("path_mtu", number(path_mtu.map(|mtu| mtu.to_string()))),
         ("p50_us", micros(0.5)),
@@ -171,19 +171,22 @@ async fn measure(
         ("ops_per_s", format!("{rate:.1}")),
         (
             "mib_per_s",
-            format!("{:.1}", rate * f64::from(terms.size) / f64::from(1 << 20)),
+            format!(
+                "{:.1}",
+                rate * f64::from(parameters.size) / f64::from(1 << 20)
+            ),
         ),
-        ("checked", meter.checked.to_string()),
-        ("lost", meter.lost.to_string()),
-        ("retransmits", total(|tally| tally.retransmits)),
-        ("rnr_naks", total(|tally| tally.rnr_naks)),
-        ("drops", total(|tally| tally.drops)),
+        ("checked", requester.checked.to_string()),
+        ("lost", requester.lost.to_string()),
+        ("retransmits", total(|counters| counters.retransmits)),
+        ("rnr_naks", total(|counters| counters.rnr_naks)),
+        ("drops", total(|counters| counters.drops)),
         (
             "tid_segments",
             number(tid_segments.map(|count| count.to_string())),
         ),
     ];
     output::write(output::record(&fields, load.json)).await?;
-    ensure!(meter.checked > 0, "every transfer was lost");
+    ensure!(requester.checked > 0, "every transfer was lost");
     Ok(())
 }

@@ -23,12 +23,12 @@ pub(super) enum Operation {
 
 /// What is to be measured: the private data of the connection request, and of its answer.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) struct Terms {
+pub(super) struct Parameters {
     pub(super) operation: Operation,
     pub(super) size: u32,
 }
 
-impl Terms {
+impl Parameters {
     pub(super) fn encode(self) -> Vec<u8> {
         [MAGIC, &[self.operation as u8], &self.size.to_be_bytes()].concat()
     }
@@ -80,7 +80,7 @@ impl Request {
 pub(super) struct Report {
     /// As requested.
     pub(super) number: u32,
-    pub(super) tally: Tally,
+    pub(super) counters: PeerCounters,
     /// Where to read its [`Pattern`].
     pub(super) source: Option<Segment>,
 }
@@ -91,9 +91,9 @@ impl Report {
     pub(super) fn encode(self) -> Bytes {
         let mut bytes = Vec::with_capacity(Self::BYTES_MAX);
         bytes.put_u32(self.number);
-        bytes.put_u64(self.tally.retransmits);
-        bytes.put_u64(self.tally.rnr_naks);
-        bytes.put_u64(self.tally.drops);
+        bytes.put_u64(self.counters.retransmits);
+        bytes.put_u64(self.counters.rnr_naks);
+        bytes.put_u64(self.counters.drops);
         put_segment(&mut bytes, self.source);
         bytes.into()
     }
@@ -101,7 +101,7 @@ impl Report {
     pub(super) fn decode(mut bytes: &[u8]) -> Option<Self> {
         Some(Self {
             number: bytes.try_get_u32().ok()?,
-            tally: Tally {
+            counters: PeerCounters {
                 retransmits: bytes.try_get_u64().ok()?,
                 rnr_naks: bytes.try_get_u64().ok()?,
                 drops: bytes.try_get_u64().ok()?,
@@ -113,13 +113,13 @@ impl Report {
 
 /// The counts that only one end knows.
 #[derive(Clone, Copy)]
-pub(super) struct Tally {
+pub(super) struct PeerCounters {
     pub(super) retransmits: u64,
     pub(super) rnr_naks: u64,
     pub(super) drops: u64,
 }
 
-impl From<Counters> for Tally {
+impl From<Counters> for PeerCounters {
     fn from(counters: Counters) -> Self {
         Self {
             retransmits: counters.retransmits,

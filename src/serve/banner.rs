@@ -80,11 +80,11 @@ impl Banner<'_> {
         writeln!(f, "  users:    {}", self.users())?;
         writeln!(f, "  writers:  {}", self.writers(acts_as_caller))?;
         if !self.reachable_networks().is_empty() {
-            writeln!(f, "{ANY_USER}")?;
+            writeln!(f, "{AUTH_SYS_WARNING}")?;
         }
         let allowed = self.args.allow.iter();
-        let shut_out = allowed.filter(|it| !self.server.is_reachable_from(it));
-        write_shut_out(f, &Vec::from_iter(shut_out))
+        let unreachable = allowed.filter(|it| !self.server.is_reachable_from(it));
+        write_unreachable(f, &Vec::from_iter(unreachable))
     }
 
     /// Those of `--allow` whose hosts can connect.
@@ -112,9 +112,9 @@ impl Banner<'_> {
                 "Only this machine can connect; to serve others, add --listen ADDR or --listen ::"
             )?;
         } else {
-            writeln!(f, "{ANY_USER}")?;
+            writeln!(f, "{AUTH_SYS_WARNING}")?;
         }
-        write_shut_out(f, &self.server.unreachable_clients(exports))?;
+        write_unreachable(f, &self.server.unreachable_clients(exports))?;
         Ok(())
     }
 
@@ -311,7 +311,7 @@ impl Host {
     }
 }
 
-fn write_shut_out(f: &mut Formatter, clients: &[impl Display]) -> fmt::Result {
+fn write_unreachable(f: &mut Formatter, clients: &[impl Display]) -> fmt::Result {
     if clients.is_empty() {
         return Ok(());
     }
@@ -350,7 +350,7 @@ fn list(items: &[impl Display]) -> String {
         .join(", ")
 }
 
-const ANY_USER: &str =
+const AUTH_SYS_WARNING: &str =
     "Any user of an allowed host can claim any user ID: AUTH_SYS takes a caller's word.";
 
 #[cfg(test)]

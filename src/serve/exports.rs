@@ -6,7 +6,7 @@ use anyhow::Result;
 use flitfs_server::{Exports, Server};
 use tracing::{error, info, warn};
 
-use super::stop::SharedServer;
+use super::shutdown::ServerSlot;
 use crate::{Reported, output, report};
 
 /// Prints what can be served of the file, and fails if that is not all of it.
@@ -34,7 +34,7 @@ fn print(text: String) -> Result<()> {
 }
 
 /// The server itself logs what it leaves out.
-pub(super) fn reload(file: &Path, server: &SharedServer) {
+pub(super) fn reload(file: &Path, server: &ServerSlot) {
     // The name services may take any time, so the server is left free to stop meanwhile.
     let exports = Exports::read_again(file);
     let server = server.lock();

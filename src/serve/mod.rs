@@ -5,7 +5,7 @@ mod banner;
 mod exports;
 mod monitor;
 mod ready_file;
-mod stop;
+mod shutdown;
 mod systemd;
 
 use std::io::{self, ErrorKind, Write};
@@ -24,7 +24,7 @@ pub(crate) use self::args::{Args, parse_network};
 use self::banner::{Banner, Served};
 use self::monitor::Monitor;
 use self::ready_file::ReadyFile;
-use self::stop::{SharedServer, Stop, on_a_thread};
+use self::shutdown::{ServerSlot, Shutdown, run_detached};
 
 /// Serves until a signal stops it.
 pub(crate) fn run(args: Args) -> Result<()> {
@@ -39,7 +39,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let _entered = runtime.enter();
     let args = Arc::new(args);
     let reloads = args.exports.as_deref();
-    let mut stop = Stop::catch(reloads.is_some())?;
+    let mut shutdown = Shutdown::catch(reloads.is_some())?;
     let hangup = (reloads.map(|_| signal(SignalKind::hangup()))).transpose()?;
 
     args.check()?;
@@ -57,18 +57,20 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let metrics = monitor.as_ref().map(|monitor| monitor.addr);
 
     let own_args = args.clone();
-    let started = stop.start(move || start(&own_args, builder));
+    let started = shutdown.start(move || start(&own_args, builder));
     let (_capture, server, served) = runtime.block_on(started)?;
-    let monitor = monitor.map(|it| it.answer_for(&server)).transpose()?;
+    let monitor = monitor.map(|it| it.start(&server)).transpose()?;
     let announcement = announce(&server, &args)?;
-    say(&Banner {
-        served: &served,
-        args: &args,
-        server: &server,
-        announcement: announcement.as_ref(),
-        metrics,
-    }
-    .to_string());
+    print_to_stderr(
+        &Banner {
+            served: &served,
+            args: &args,
+            server: &server,
+            announcement: announcement.as_ref(),
+            metrics,
+        }
+        .to_string(),
+    );
     let ready = ready_file
         .map(|file| file.publish(server.ports(), metrics.map(|addr| addr.port())))
         .transpose()?;
@@ -77,22 +79,22 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let server = Arc::new(Mutex::new(Some(server)));
     runtime.block_on(async {
         tokio::select! {
-            () = stop.signalled() => {}
+            () = shutdown.signalled() => {}
             Some(()) = async { reload_at_each(hangup?, reloads?, &server).await } => {}
         }
     });
     notify(NotifyState::Stopping);
     drop((ready, announcement, monitor));
-    runtime.block_on(stop.finish(server, &stalls))
+    runtime.block_on(shutdown.finish(server, &stalls))
 }
 
 /// Signals that come during a reload lead to one more.
-async fn reload_at_each(mut hangup: Signal, file: &Path, server: &SharedServer) -> Option<()> {
+async fn reload_at_each(mut hangup: Signal, file: &Path, server: &ServerSlot) -> Option<()> {
     loop {
         hangup.recv().await?;
         notify(NotifyState::Reloading);
         let (file, server) = (file.to_owned(), server.clone());
-        if let Err(error) = on_a_thread(move || exports::reload(&file, &server)).await {
+        if let Err(error) = run_detached(move || exports::reload(&file, &server)).await {
             tracing::error!("cannot reload: {error}");
         }
         notify(NotifyState::Ready);
@@ -115,7 +117,7 @@ fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started>
     let dir = dir.canonicalize().with_context(cannot_serve)?;
     let state =
         StateDir::open(&dir, args.state_dir.as_deref(), args.rw).with_context(cannot_serve)?;
-    announce_key(state.path(), state.key_is_new());
+    report_key(state.path(), state.key_is_new());
     let records = state.client_records().with_context(cannot_serve)?;
     let builder = (records.into_iter()).fold(builder.key(state.key()), Builder::client_records);
     let fs = open_directory(&dir, state, args.crossmnt).with_context(cannot_serve)?;
@@ -159,7 +161,7 @@ fn open_directory(dir: &Path, state: StateDir, crossmnt: bool) -> Result<LocalFs
 fn start_exports(file: &Path, args: &Args, builder: &Builder) -> Result<Started> {
     let exports = Exports::read(file)?;
     let state = SharedState::open(args.state_dir.as_deref())?;
-    announce_key(Some(state.path()), state.key_is_new());
+    report_key(Some(state.path()), state.key_is_new());
     let capture = args.capture.start(args.serves_opa())?;
     let server = builder.start_exports(&exports, state).map_err(explain)?;
     let (file, exports) = (file.to_owned(), exports::served(&server));
@@ -178,7 +180,7 @@ fn announce(server: &Server, args: &Args) -> Result<Option<Announcement>> {
     };
     let error = format!("{:#}{cure}", anyhow!(error));
     anyhow::ensure!(!args.rpcbind, error);
-    say(&format!("NFSv3 clients must name the ports, as {error}.\n"));
+    print_to_stderr(&format!("NFSv3 clients must name the ports, as {error}.\n"));
     Ok(None)
 }
 
@@ -189,13 +191,13 @@ fn notify(state: NotifyState) {
     }
 }
 
-fn announce_key(path: Option<&Path>, is_new: bool) {
+fn report_key(path: Option<&Path>, is_new: bool) {
     match path {
-        None => say(
+        None => print_to_stderr(
             "No state directory can be written, so clients must mount again after a restart. \
              To avoid that, add --state-dir.\n",
         ),
-        Some(path) if is_new => say(&format!(
+        Some(path) if is_new => print_to_stderr(&format!(
             "Made a new key for file handles in {path:?}. Mounts outlive a restart as long as it is kept.\n"
         )),
         Some(_) => {}
@@ -203,7 +205,7 @@ fn announce_key(path: Option<&Path>, is_new: bool) {
 }
 
 /// Writes to standard error. A server must not stop because nobody reads that.
-fn say(text: &str) {
+fn print_to_stderr(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 

@@ -84,7 +84,7 @@ async fn exchange<F: Future<Output = Response>>(
         copy(&mut stream.take(IGNORED_BYTES_MAX), &mut sink()).await?;
         Ok(())
     };
-    timeout(EXCHANGE_TIME, exchange).await?
+    timeout(EXCHANGE_TIMEOUT, exchange).await?
 }
 
 struct Request {
@@ -129,7 +129,7 @@ const HEAD_BYTES_MAX: usize = 8 * 1024;
 const HEADERS_MAX: usize = 64;
 const IGNORED_BYTES_MAX: u64 = 64 * 1024;
 /// Prometheus gives up on a scrape after as long.
-const EXCHANGE_TIME: Duration = Duration::from_secs(10);
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A failed `accept` is mostly out of descriptors, and would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -145,7 +145,7 @@ mod tests {
             let start = tokio::time::Instant::now();
             let end = exchange(stream, async |_| Response::new("200 OK", "")).await;
             assert_eq!(end.unwrap_err().kind(), io::ErrorKind::TimedOut);
-            assert_eq!(start.elapsed(), EXCHANGE_TIME);
+            assert_eq!(start.elapsed(), EXCHANGE_TIMEOUT);
         }
     }
 }

@@ -28,7 +28,7 @@ pub(super) struct Monitor {
 }
 
 /// The endpoint answers until this is dropped.
-pub(super) struct Answering {
+pub(super) struct MonitorGuard {
     _stop: oneshot::Sender<()>,
 }
 
@@ -45,7 +45,7 @@ impl Monitor {
         })
     }
 
-    pub(super) fn answer_for(self, server: &Server) -> Result<Answering> {
+    pub(super) fn start(self, server: &Server) -> Result<MonitorGuard> {
         let metrics = server.metrics().context("the server keeps no metrics")?;
         let mut registry = Registry::with_prefix("flitfs");
         registry.register_collector(Box::new(Exposition(metrics)));
@@ -56,7 +56,7 @@ impl Monitor {
         let (_stop, stopped) = oneshot::channel();
         let thread = thread::Builder::new().name("flitfs-metrics".to_owned());
         thread.spawn(move || self.runtime.block_on(stopped))?;
-        Ok(Answering { _stop })
+        Ok(MonitorGuard { _stop })
     }
 }
 
@@ -74,7 +74,7 @@ impl Pages {
                     .expect("a string takes anything");
                 Response::new("200 OK", text).with_type(PROMETHEUS_TEXT)
             }
-            "/health" => match timeout(PULSE_WAIT, self.pulse.beats()).await {
+            "/health" => match timeout(HEALTH_CHECK_TIMEOUT, self.pulse.beats()).await {
                 Ok(true) => Response::new("200 OK", "ok\n"),
                 _ => Response::new("503 Service Unavailable", "an event loop does not answer\n"),
             },
@@ -84,4 +84,4 @@ impl Pages {
 }
 
 const PROMETHEUS_TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
-const PULSE_WAIT: Duration = Duration::from_secs(5);
+const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_secs(5);

@@ -2,7 +2,7 @@
 //!
 //! Answers come in the order of their requests, so on UC each one proves that all earlier ones
 //! which have not come are lost. If the last ones are, nothing follows to prove it; so whenever
-//! the connection falls silent we ask for a report, whose answer does. No transfer is given up
+//! the connection falls silent we start_transfer for a report, whose answer does. No transfer is given up
 //! merely for being late.
 
 use std::collections::VecDeque;
@@ -13,25 +13,26 @@ use anyhow::{Context, Result, bail, ensure};
 use flitfs_rdma::{Completion, Config, Connection, Key, Segment};
 use hdrhistogram::Histogram;
 
-use super::protocol::{Operation, Pattern, REPORTS_MAX, Report, Request, Tally, Terms};
+use super::protocol::{Operation, Parameters, Pattern, PeerCounters, REPORTS_MAX, Report, Request};
 
 /// Makes room at the connecting end for `depth` answers.
-pub(super) fn configure(config: &mut Config, terms: Terms, depth: usize) {
-    let size_if = |operation| usize::from(terms.operation == operation) * terms.size as usize;
+pub(super) fn configure(config: &mut Config, parameters: Parameters, depth: usize) {
+    let size_if =
+        |operation| usize::from(parameters.operation == operation) * parameters.size as usize;
     config.receive_bytes = size_if(Operation::Send).max(Report::BYTES_MAX);
     config.receive_depth = depth + usize::from(config.unreliable) * REPORTS_MAX;
     config.expose_bytes = size_if(Operation::Write);
 }
 
-pub(super) struct Meter {
+pub(super) struct Requester {
     pub(super) connection: Connection,
-    terms: Terms,
+    parameters: Parameters,
     pattern: Pattern,
-    patience: Duration,
+    timeout: Duration,
     /// The number of the next transfer.
     next: u32,
     /// The transfers just before it, which have not arrived.
-    awaited: VecDeque<Transfer>,
+    pending: VecDeque<Transfer>,
     /// Writes whose buffers are on their way back to us.
     revoking: usize,
     report: Option<Report>,
@@ -48,83 +49,85 @@ struct Transfer {
 }
 
 /// The transfers of one run that arrived, and how long the run took.
-pub(super) struct Run {
+pub(super) struct Measurement {
     pub(super) latency_ns: Histogram<u64>,
     pub(super) elapsed: Duration,
 }
 
-impl Meter {
-    /// Gives up if the peer answers nothing for as long as `patience`.
+impl Requester {
+    /// Gives up if the peer answers nothing for as long as `timeout`.
     pub(super) async fn new(
         connection: Connection,
-        terms: Terms,
-        patience: Duration,
+        parameters: Parameters,
+        timeout: Duration,
     ) -> Result<Self> {
         ensure!(
-            Terms::decode(connection.peer_private_data()) == Some(terms),
+            Parameters::decode(connection.peer_private_data()) == Some(parameters),
             "what listens there is not `flitfs rdma listen`"
         );
-        let mut meter = Self {
-            pattern: Pattern::new(connection.pool(), terms.size),
+        let mut requester = Self {
+            pattern: Pattern::new(connection.pool(), parameters.size),
             connection,
-            terms,
-            patience,
+            parameters,
+            timeout,
             next: 0,
-            awaited: VecDeque::new(),
+            pending: VecDeque::new(),
             revoking: 0,
             report: None,
             latency_ns: Histogram::new(SIGNIFICANT_DIGITS)?,
             checked: 0,
             lost: 0,
         };
-        meter.peer_tally().await?;
-        Ok(meter)
+        requester.peer_counters().await?;
+        Ok(requester)
     }
 
     /// Keeps `depth` transfers going for `duration`, and waits for the last.
-    pub(super) async fn run(&mut self, depth: usize, duration: Duration) -> Result<Run> {
+    pub(super) async fn run(&mut self, depth: usize, duration: Duration) -> Result<Measurement> {
         self.latency_ns.reset();
         let start = Instant::now();
-        self.ask()?;
+        self.start_transfer()?;
         loop {
-            let goes_on = start.elapsed() < duration;
-            while goes_on && self.busy() < depth && self.has_room() {
-                self.ask()?;
+            let is_running = start.elapsed() < duration;
+            while is_running && self.in_flight() < depth && self.has_room() {
+                self.start_transfer()?;
             }
-            if self.busy() == 0 {
-                return Ok(Run {
+            if self.in_flight() == 0 {
+                return Ok(Measurement {
                     latency_ns: self.latency_ns.clone(),
                     elapsed: start.elapsed(),
                 });
             }
-            self.step().await?;
+            self.handle_completion().await?;
         }
     }
 
     /// What the listening end has counted.
-    pub(super) async fn peer_tally(&mut self) -> Result<Tally> {
+    pub(super) async fn peer_counters(&mut self) -> Result<PeerCounters> {
         self.report = None;
         self.request(Request::Report(self.next));
         loop {
             match self.report {
-                Some(report) if report.number == self.next => return Ok(report.tally),
-                _ => self.step().await?,
+                Some(report) if report.number == self.next => return Ok(report.counters),
+                _ => self.handle_completion().await?,
             }
         }
     }
 
-    fn busy(&self) -> usize {
-        self.awaited.len() + self.revoking
+    fn in_flight(&self) -> usize {
+        self.pending.len() + self.revoking
     }
 
     fn has_room(&self) -> bool {
-        self.terms.operation != Operation::Write || self.busy() == 0 || self.connection.can_expose()
+        self.parameters.operation != Operation::Write
+            || self.in_flight() == 0
+            || self.connection.can_expose()
     }
 
-    fn ask(&mut self) -> Result<()> {
+    fn start_transfer(&mut self) -> Result<()> {
         let (number, start, mut key) = (self.next, Instant::now(), None);
-        let buffer = || self.connection.pool().take(self.terms.size as usize);
-        match self.terms.operation {
+        let buffer = || self.connection.pool().take(self.parameters.size as usize);
+        match self.parameters.operation {
             Operation::Send => self.request(Request::Transfer(number, None)),
             Operation::Write => {
                 let target = self.connection.expose_writable(buffer())?;
@@ -136,13 +139,13 @@ impl Meter {
                 let source = source.context("the peer offers nothing to read")?;
                 let part = Segment {
                     addr: source.addr.wrapping_add(Pattern::offset(number).into()),
-                    len: self.terms.size,
+                    len: self.parameters.size,
                     ..source
                 };
                 self.connection.read(0, buffer(), vec![(0, part)]);
             }
         }
-        self.awaited.push_back(Transfer { start, key });
+        self.pending.push_back(Transfer { start, key });
         self.next = number.wrapping_add(1);
         Ok(())
     }
@@ -151,17 +154,21 @@ impl Meter {
         self.connection.send(0, request.encode(), None);
     }
 
-    /// Handles the next piece of news.
-    async fn step(&mut self) -> Result<()> {
-        let is_awaited = self.connection.is_reliable() && !self.awaited.is_empty();
-        match self.news().await? {
-            Completion::Received { data, .. } if is_awaited => self.arrive(self.oldest(), &data),
-            Completion::Read { buffer, .. } => self.arrive(self.oldest(), &buffer),
-            Completion::ReceivedImmediate { data, immediate } => self.arrive(immediate, &data),
-            Completion::Written { immediate, .. } => self.arrive(immediate, &[]),
+    /// Handles the next piece of next_completion.
+    async fn handle_completion(&mut self) -> Result<()> {
+        let expects_data = self.connection.is_reliable() && !self.pending.is_empty();
+        match self.next_completion().await? {
+            Completion::Received { data, .. } if expects_data => {
+                self.complete_transfer(self.oldest(), &data)
+            }
+            Completion::Read { buffer, .. } => self.complete_transfer(self.oldest(), &buffer),
+            Completion::ReceivedImmediate { data, immediate } => {
+                self.complete_transfer(immediate, &data)
+            }
+            Completion::Written { immediate, .. } => self.complete_transfer(immediate, &[]),
             Completion::Received { data, .. } => {
                 let report = Report::decode(&data).context("the peer's report is cut short")?;
-                self.give_up_before(report.number);
+                self.mark_lost_before(report.number);
                 self.report = Some(report);
                 Ok(())
             }
@@ -177,7 +184,7 @@ impl Meter {
     }
 
     /// The next completion, other than those of our own requests.
-    async fn news(&mut self) -> Result<Completion> {
+    async fn next_completion(&mut self) -> Result<Completion> {
         let (mut silence, mut pause) = (Duration::ZERO, SILENCE_MIN);
         let mut timer = pin!(tokio::time::sleep(pause));
         loop {
@@ -189,7 +196,7 @@ impl Meter {
                 },
                 () = &mut timer => {
                     silence += pause;
-                    ensure!(silence < self.patience, "nothing arrived for {:?}", self.patience);
+                    ensure!(silence < self.timeout, "nothing arrived for {:?}", self.timeout);
                     if !self.connection.is_reliable() {
                         self.request(Request::Report(self.next));
                     }
@@ -201,14 +208,14 @@ impl Meter {
     }
 
     fn oldest(&self) -> u32 {
-        self.next.wrapping_sub(self.awaited.len() as u32)
+        self.next.wrapping_sub(self.pending.len() as u32)
     }
 
     /// A Write's data is not in `data`, but in its target.
-    fn arrive(&mut self, number: u32, data: &[u8]) -> Result<()> {
-        self.give_up_before(number);
+    fn complete_transfer(&mut self, number: u32, data: &[u8]) -> Result<()> {
+        self.mark_lost_before(number);
         let is_oldest = number == self.oldest();
-        let transfer = self.awaited.pop_front_if(|_| is_oldest);
+        let transfer = self.pending.pop_front_if(|_| is_oldest);
         let Transfer { start, key } =
             transfer.with_context(|| format!("transfer {number} arrived out of turn"))?;
         self.latency_ns.record(start.elapsed().as_nanos() as u64)?;
@@ -219,9 +226,9 @@ impl Meter {
         Ok(())
     }
 
-    fn give_up_before(&mut self, number: u32) {
+    fn mark_lost_before(&mut self, number: u32) {
         while number.wrapping_sub(self.oldest()).cast_signed() > 0
-            && let Some(transfer) = self.awaited.pop_front()
+            && let Some(transfer) = self.pending.pop_front()
         {
             self.lost += 1;
             if let Some(key) = transfer.key {

@@ -10,7 +10,7 @@ use flitfs_server::IpNet;
 use tokio::task::JoinSet;
 use tracing::{debug, warn};
 
-use super::protocol::{DEPTH_MAX, Operation, Pattern, REPORTS_MAX, Report, Request, Terms};
+use super::protocol::{DEPTH_MAX, Operation, Parameters, Pattern, REPORTS_MAX, Report, Request};
 
 /// The listening end takes every kind of connection that it can, and only requests on them.
 pub(super) fn configure(config: Config, provider: Provider) -> Config {
@@ -30,9 +30,9 @@ pub(super) async fn serve(mut listener: Listener, allowed: Vec<IpNet>) -> Result
         while clients.try_join_next().is_some() {}
         let peer = request.peer_addr().ip();
         match admit(request, &allowed, clients.len()) {
-            Ok((connection, terms)) => {
+            Ok((connection, parameters)) => {
                 clients.spawn(async move {
-                    let Err(error) = supply(connection, terms).await;
+                    let Err(error) = supply(connection, parameters).await;
                     match error.downcast_ref() {
                         Some(Error::Disconnected) => debug!("{peer} has finished"),
                         _ => warn!("lost {peer}: {error:#}"),
@@ -53,25 +53,25 @@ fn admit(
     request: flitfs_rdma::Request,
     allowed: &[IpNet],
     clients: usize,
-) -> Result<(Connection, Terms)> {
+) -> Result<(Connection, Parameters)> {
     let peer = request.peer_addr().ip();
     ensure!(
         peer.is_loopback() || allowed.iter().any(|network| network.contains(&peer)),
         "that host is not allowed; to let it in, add --allow {peer}"
     );
-    let terms = Terms::decode(request.private_data())
+    let parameters = Parameters::decode(request.private_data())
         .context("it does not ask as this version of `flitfs rdma connect` does")?;
     ensure!(
         clients < CLIENTS_MAX,
         "{CLIENTS_MAX} clients are connected already"
     );
-    Ok((request.accept(&terms.encode())?, terms))
+    Ok((request.accept(&parameters.encode())?, parameters))
 }
 
 /// Every answer is a slice of one buffer, so a client costs no more than its transfer size.
-async fn supply(mut connection: Connection, terms: Terms) -> Result<Infallible> {
-    let pattern = Pattern::new(connection.pool(), terms.size);
-    let source = match terms.operation {
+async fn supply(mut connection: Connection, parameters: Parameters) -> Result<Infallible> {
+    let pattern = Pattern::new(connection.pool(), parameters.size);
+    let source = match parameters.operation {
         Operation::Read => Some(connection.expose_readable(pattern.bytes.clone())?),
         Operation::Send | Operation::Write => None,
     };
@@ -92,10 +92,10 @@ async fn supply(mut connection: Connection, terms: Terms) -> Result<Infallible> 
         );
         match (request, connection.is_reliable()) {
             (Some(Request::Report(number)), _) => {
-                let tally = connection.counters().unwrap_or_default().into();
+                let counters = connection.counters().unwrap_or_default().into();
                 let report = Report {
                     number,
-                    tally,
+                    counters,
                     source,
                 };
                 connection.send(0, report.encode(), None);

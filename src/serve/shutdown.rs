@@ -13,15 +13,15 @@ use tokio::time::sleep;
 use crate::signals::Signals;
 
 /// The signals that stop the server, caught from when this is made.
-pub(super) struct Stop {
+pub(super) struct Shutdown {
     signals: Signals,
     is_signalled: bool,
 }
 
 /// The server, for the threads that reload and stop it. Stopping takes it out.
-pub(super) type SharedServer = Arc<Mutex<Option<Server>>>;
+pub(super) type ServerSlot = Arc<Mutex<Option<Server>>>;
 
-impl Stop {
+impl Shutdown {
     /// SIGHUP is one of them, unless there is an exports file for it to reload.
     pub(super) fn catch(can_reload: bool) -> Result<Self> {
         let signals = if can_reload {
@@ -50,21 +50,21 @@ impl Stop {
     ) -> Result<T> {
         let given_up = async {
             self.signalled().await;
-            sleep(START_PATIENCE).await;
+            sleep(START_TIMEOUT).await;
         };
         tokio::select! {
-            started = on_a_thread(start) => started?,
+            started = run_detached(start) => started?,
             () = given_up => bail!("stopped while waiting for a file system or a name service"),
         }
     }
 
     /// Has `server` finish its calls and close its back ends, unless a further signal comes or a
     /// call hangs. The process is to exit after this.
-    pub(super) async fn finish(mut self, server: SharedServer, stalls: &Stalls) -> Result<()> {
-        let shutdown = on_a_thread(move || server.lock().take().map(Server::shutdown));
-        let insisted = async {
+    pub(super) async fn finish(mut self, server: ServerSlot, stalls: &Stalls) -> Result<()> {
+        let shutdown = run_detached(move || server.lock().take().map(Server::shutdown));
+        let second_signal = async {
             self.signals.next().await;
-            sleep(ECHO_WAIT).await;
+            sleep(REPEATED_SIGNAL_GRACE).await;
         };
         let cause = tokio::select! {
             done = shutdown => {
@@ -74,8 +74,8 @@ impl Stop {
                 }
                 "stopped with calls unanswered".to_owned()
             }
-            () = insisted => "stopped at the second signal".to_owned(),
-            () = sleep(PATIENCE) => format!("calls were still running after {PATIENCE:?}"),
+            () = second_signal => "stopped at the second signal".to_owned(),
+            () = sleep(SHUTDOWN_TIMEOUT) => format!("calls were still running after {SHUTDOWN_TIMEOUT:?}"),
         };
         let stalled = stalls.paths().into_iter();
         let stalled = String::from_iter(stalled.map(|path| format!("; {path:?} is stalled")));
@@ -84,7 +84,7 @@ impl Stop {
 }
 
 /// Runs `work` on a thread that nobody joins, so that signals are handled even if it never ends.
-pub(super) async fn on_a_thread<T: Send + 'static>(
+pub(super) async fn run_detached<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
     let (done, is_done) = oneshot::channel();
@@ -93,7 +93,7 @@ pub(super) async fn on_a_thread<T: Send + 'static>(
 }
 
 /// `timeout` and its like signal both the process and its group, which is no reason to fail.
-const ECHO_WAIT: Duration = Duration::from_millis(200);
-const START_PATIENCE: Duration = Duration::from_secs(5);
+const REPEATED_SIGNAL_GRACE: Duration = Duration::from_millis(200);
+const START_TIMEOUT: Duration = Duration::from_secs(5);
 /// More than the server waits for replies, and less than Kubernetes waits for the server.
-const PATIENCE: Duration = Duration::from_secs(25);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(25);
