@@ -19,10 +19,13 @@ impl Args {
         let Some(path) = &self.capture else {
             return Ok(None);
         };
-        let capture = match has_opa {
-            true => Capture::start_for_opa(path),
-            false => Capture::start(path),
+        let capture = if has_opa {
+            Capture::start_for_opa(path)
+        } else {
+            Capture::start(path)
         };
-        (capture.map(Some)).with_context(|| format!("cannot capture to {path:?}"))
+        capture
+            .map(Some)
+            .with_context(|| format!("cannot capture to {path:?}"))
     }
 }

@@ -3,12 +3,13 @@
 use flitfs_client::Url;
 
 use crate::output;
-use crate::session::{self, Command, Session};
+use crate::parse;
+use crate::session::{Command, Session};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The file, as nfs://HOST[:PORT]/PATH
-    #[arg(value_parser = session::url())]
+    #[arg(value_parser = parse::url())]
     url: Url,
 }
 

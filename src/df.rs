@@ -4,12 +4,13 @@ use flitfs_client::{Capacity, Url};
 use indicatif::HumanBytes;
 
 use crate::output;
-use crate::session::{self, Command, Session};
+use crate::parse;
+use crate::session::{Command, Session};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Any file on the file system, as nfs://HOST[:PORT]/PATH
-    #[arg(value_parser = session::url())]
+    #[arg(value_parser = parse::url())]
     url: Url,
 }
 

@@ -8,12 +8,13 @@ use anyhow::ensure;
 use flitfs_client::{Client, DirEntry, Metadata, Url};
 
 use crate::output;
-use crate::session::{self, Command, Session};
+use crate::parse;
+use crate::session::{Command, Session};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// A directory or file, as nfs://HOST[:PORT]/PATH
-    #[arg(value_parser = session::url())]
+    #[arg(value_parser = parse::url())]
     url: Url,
     /// Show modes, owners, sizes, times and symlink targets too
     #[arg(short, long)]
@@ -22,15 +23,17 @@ pub(crate) struct Args {
 
 impl Command for Args {
     async fn run(self, session: &Session) -> anyhow::Result<()> {
-        let (client, path) = (session.connect(&self.url).await?, self.url.path());
+        let client = session.connect(&self.url).await?;
+        let path = self.url.path();
         let own = client.symlink_metadata(path).await?;
         let follows = own.is_symlink() && !self.long;
         if own.is_dir() || (follows && client.metadata(path).await.is_ok_and(|m| m.is_dir())) {
             return self.list(&client, path).await;
         }
-        let target = match own.is_symlink() {
-            true => Some(client.read_link(path).await?),
-            false => None,
+        let target = if own.is_symlink() {
+            Some(client.read_link(path).await?)
+        } else {
+            None
         };
         let row = Row {
             name: path.into(),
@@ -49,7 +52,8 @@ struct Row {
 
 impl Args {
     async fn list(&self, client: &Client, path: &Path) -> anyhow::Result<()> {
-        let (mut rows, mut is_complete) = (Vec::new(), true);
+        let mut rows = Vec::new();
+        let mut is_complete = true;
         let mut entries = client.read_dir(path).await?;
         while let Some(entry) = entries.next().await {
             match self.row(entry).await {
@@ -69,9 +73,10 @@ impl Args {
 
     async fn row(&self, entry: flitfs_client::Result<DirEntry>) -> flitfs_client::Result<Row> {
         let entry = entry?;
-        let target = match self.long && entry.metadata().is_symlink() {
-            true => Some(entry.read_link().await?),
-            false => None,
+        let target = if self.long && entry.metadata().is_symlink() {
+            Some(entry.read_link().await?)
+        } else {
+            None
         };
         Ok(Row {
             name: entry.name().into(),

@@ -3,6 +3,7 @@
 mod bench;
 mod capture;
 mod cat;
+mod connection_args;
 mod cp;
 mod df;
 mod ls;
@@ -10,6 +11,7 @@ mod manual;
 mod mkdir;
 mod mv;
 mod output;
+mod parse;
 mod probe;
 mod rdma;
 mod rm;
@@ -31,12 +33,12 @@ use tracing::Level;
 
 use session::WithServer;
 
-/// A call allocates its futures, which are too large for glibc's per-thread cache.
+/// Each call allocates futures that are too large for the per-thread cache of glibc's allocator.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Parser)]
-#[command(version, about)]
+#[command(version, about, max_term_width = 80)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -121,7 +123,7 @@ fn main() -> ExitCode {
 struct Reported;
 
 fn report(error: &impl fmt::Display) {
-    // There is nowhere left to say that this failed.
+    // If standard error cannot be written, there is nowhere to report that.
     let _ = writeln!(io::stderr(), "flitfs: {error:#}");
 }
 

@@ -3,12 +3,13 @@
 use flitfs_client::{Mode, Url};
 use rustix::process::umask;
 
-use crate::session::{self, Command, Session};
+use crate::parse;
+use crate::session::{Command, Session};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The directory, as nfs://HOST[:PORT]/PATH
-    #[arg(value_parser = session::url())]
+    #[arg(value_parser = parse::url())]
     url: Url,
     /// Make missing parents too, and accept a directory that exists
     #[arg(short, long)]
@@ -22,9 +23,10 @@ impl Command for Args {
         umask(mask);
         let mode = Mode::new(0o777, mask.bits());
         let client = session.connect(&self.url).await?;
-        match self.parents {
-            true => client.create_dir_all(self.url.path(), mode).await?,
-            false => client.create_dir(self.url.path(), mode).await?,
+        if self.parents {
+            client.create_dir_all(self.url.path(), mode).await?
+        } else {
+            client.create_dir(self.url.path(), mode).await?
         }
         Ok(())
     }

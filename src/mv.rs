@@ -5,15 +5,16 @@ use std::io::ErrorKind;
 use anyhow::ensure;
 use flitfs_client::{Metadata, Url};
 
-use crate::session::{self, Command, Session};
+use crate::parse;
+use crate::session::{Command, Session};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The file, as nfs://HOST[:PORT]/PATH
-    #[arg(value_parser = session::url())]
+    #[arg(value_parser = parse::url())]
     source: Url,
     /// Its new name in the same export, or a directory to move it into
-    #[arg(value_parser = session::url())]
+    #[arg(value_parser = parse::url())]
     dest: Url,
 }
 
@@ -42,7 +43,7 @@ impl Command for Args {
                 !is_replaced(moved),
                 "{source} is the same file as the one that it would replace"
             );
-            // A symlink that took the place of its own target would leave nothing of either.
+            // Replacing a file with a symlink to that file would lose the data, and leave a loop.
             ensure!(
                 !client.metadata(source.path()).await.is_ok_and(is_replaced),
                 "{source} is a symbolic link to the file that it would replace"

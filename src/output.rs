@@ -11,14 +11,16 @@ use std::time::SystemTime;
 use anyhow::Context;
 use flitfs_client::{FileType, Metadata, escape};
 
-/// Whoever reads our output has had enough, which is no failure.
+/// The reader of standard output has closed it, as head(1) does. The command then ends
+/// successfully.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output was closed")]
 pub(crate) struct Closed;
 
-/// Writes to standard output. A slow reader does not keep the event loop from its connection.
+/// Writes to standard output on another thread, so that a slow reader does not block the event
+/// loop.
 pub(crate) async fn write(data: impl AsRef<[u8]> + Send + 'static) -> anyhow::Result<()> {
-    // Rust's own handle would search all the data for line ends.
+    // `io::Stdout` is line-buffered, and would search all the data for line ends.
     let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     match tokio::task::spawn_blocking(move || stdout.write_all(data.as_ref())).await? {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
@@ -28,23 +30,28 @@ pub(crate) async fn write(data: impl AsRef<[u8]> + Send + 'static) -> anyhow::Re
 
 /// One line of `key=value` pairs, or a JSON object. The values are JSON already.
 pub(crate) fn record(fields: &[(&str, String)], json: bool) -> String {
-    let show = |(key, value): &(&str, String)| match json {
-        true => format!("\"{key}\": {value}"),
-        false => format!("{key}={}", value.trim_matches('"')),
+    let show = |(key, value): &(&str, String)| {
+        if json {
+            format!("\"{key}\": {value}")
+        } else {
+            format!("{key}={}", value.trim_matches('"'))
+        }
     };
     let fields = Vec::from_iter(fields.iter().map(show));
-    match json {
-        true => format!("{{{}}}\n", fields.join(", ")),
-        false => fields.join(" ") + "\n",
+    if json {
+        format!("{{{}}}\n", fields.join(", "))
+    } else {
+        fields.join(" ") + "\n"
     }
 }
 
-/// A name as it is for a program, and escaped for a terminal.
+/// A file name for standard output: escaped for a terminal, and otherwise byte for byte.
 pub(crate) fn name(name: impl AsRef<OsStr>) -> Vec<u8> {
     static IS_TERMINAL: LazyLock<bool> = LazyLock::new(|| io::stdout().is_terminal());
-    match *IS_TERMINAL {
-        true => escape(&name).to_string().into(),
-        false => name.as_ref().as_bytes().into(),
+    if *IS_TERMINAL {
+        escape(&name).to_string().into()
+    } else {
+        name.as_ref().as_bytes().into()
     }
 }
 

@@ -8,13 +8,14 @@ use flitfs_client::probe::{Check, Fact, Probe, Problem, Report, Status, Step, Ve
 use flitfs_client::{Transport, Url, Version};
 use serde_json::{Map, Value, json};
 
-use crate::session::{self, Command, Session};
+use crate::parse;
+use crate::session::{Command, Session};
 use crate::{Reported, output, shell};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The export, or a directory or file in it, as nfs://HOST[:PORT]/PATH
-    #[arg(value_parser = session::url())]
+    #[arg(value_parser = parse::url())]
     url: Url,
     /// Also write a scratch file, check its contents, and remove it
     #[arg(long)]
@@ -35,15 +36,17 @@ impl Command for Args {
         );
         let probe = Probe::new(self.url.clone(), options.clone());
         let probe = probe.patience(options.timeout).write(self.write).run();
-        let report = match self.write {
-            true => session.run_to_completion(probe).await?,
-            false => probe.await,
+        let report = if self.write {
+            session.run_to_completion(probe).await?
+        } else {
+            probe.await
         };
-        let written = output::write(match self.json {
-            true => format!("{:#}\n", to_json(&self.url, &report)),
-            false => Text(&report).to_string(),
+        let written = output::write(if self.json {
+            format!("{:#}\n", to_json(&self.url, &report))
+        } else {
+            Text(&report).to_string()
         });
-        // The status is the verdict, whether or not anyone reads the report to its end.
+        // The exit status gives the verdict, even if standard output was closed early.
         match (written.await, report.verdict) {
             (Err(error), _) if !error.is::<output::Closed>() => Err(error),
             (_, Verdict::Works(_)) => Ok(()),
@@ -144,7 +147,7 @@ fn row(f: &mut Formatter, run: &[Check]) -> fmt::Result {
     Ok(())
 }
 
-/// Writes `text` after `start`, and its further lines below its first.
+/// Writes `start` and then `text`, wrapped and indented to the width of `start`.
 fn wrapped(f: &mut Formatter, start: &str, text: &str) -> fmt::Result {
     let indent = " ".repeat(start.len());
     let options = textwrap::Options::new(LINE_COLUMNS)
@@ -208,7 +211,7 @@ fn mount_command(working: &Working) -> String {
     mount.command()
 }
 
-/// Every key is always there. docs/troubleshooting.md describes them.
+/// The report for programs. Every key is always present, and is null where it does not apply.
 fn to_json(url: &Url, report: &Report) -> Value {
     let (working, failure) = match &report.verdict {
         Verdict::Works(working) => (Some(working), None),

@@ -5,12 +5,13 @@ use std::io::ErrorKind;
 use anyhow::bail;
 use flitfs_client::Url;
 
-use crate::session::{self, Command, Session};
+use crate::parse;
+use crate::session::{Command, Session};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The file, as nfs://HOST[:PORT]/PATH
-    #[arg(value_parser = session::url())]
+    #[arg(value_parser = parse::url())]
     url: Url,
     /// Remove a directory and all that it holds
     #[arg(short, short_alias = 'R', long)]
@@ -19,7 +20,8 @@ pub(crate) struct Args {
 
 impl Command for Args {
     async fn run(self, session: &Session) -> anyhow::Result<()> {
-        let (client, path) = (session.connect(&self.url).await?, self.url.path());
+        let client = session.connect(&self.url).await?;
+        let path = self.url.path();
         if self.recursive {
             return Ok(client.remove_all(path).await?);
         }

@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-/// How Linux mounts an export.
+/// The arguments of the mount(8) command for an export.
 pub(crate) struct Mount<'a> {
     /// In brackets if it is an IPv6 address.
     pub(crate) host: &'a str,
@@ -43,7 +43,7 @@ impl Mount<'_> {
     }
 }
 
-/// Makes `word` one literal word to a shell, and mere text to a terminal.
+/// Quotes `word` so that a shell takes it literally, and escapes what a terminal would interpret.
 pub(crate) fn quote(word: impl AsRef<[u8]>) -> String {
     let word = word.as_ref();
     let text = word.escape_ascii();

@@ -1,4 +1,4 @@
-//! The signals that would end a command.
+//! Every signal that the command catches.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -13,43 +13,69 @@ pub(crate) fn survive_file_size_limit() -> io::Result<()> {
     signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default()).map(drop)
 }
 
-/// SIGINT, SIGTERM and SIGHUP, which no longer end the process by themselves.
-pub(crate) struct Signals(Vec<(c_int, Signal)>);
+/// Receives a set of signals. Once it has been made, they no longer end the process by themselves.
+pub(crate) struct Signals(Vec<(SignalKind, Signal)>);
 
 impl Signals {
-    pub(crate) fn new() -> io::Result<Self> {
-        // A handler would undo what nohup(1) has arranged.
-        Self::catch(Some(SignalKind::hangup()).filter(|&kind| !may_be_ignored(kind)))
+    /// Catches SIGINT, SIGTERM and SIGHUP. SIGHUP is left alone if the process ignores it, since a
+    /// handler would undo what nohup(1) has arranged.
+    pub(crate) fn stop() -> io::Result<Self> {
+        if may_be_ignored(HANGUP) {
+            Self::stop_without_hangup()
+        } else {
+            Self::catch(&[INTERRUPT, TERMINATE, HANGUP])
+        }
     }
 
-    /// For a command to which SIGHUP means something else.
-    pub(crate) fn without_hangup() -> io::Result<Self> {
-        Self::catch(None)
+    /// Catches SIGINT and SIGTERM, for a command to which SIGHUP means [`Self::reload`].
+    pub(crate) fn stop_without_hangup() -> io::Result<Self> {
+        Self::catch(&[INTERRUPT, TERMINATE])
     }
 
-    fn catch(hangup: Option<SignalKind>) -> io::Result<Self> {
-        let kinds = [SignalKind::interrupt(), SignalKind::terminate()];
-        let catch = |kind: SignalKind| Ok((kind.as_raw_value(), signal(kind)?));
-        let caught = kinds.into_iter().chain(hangup).map(catch);
-        caught.collect::<io::Result<_>>().map(Self)
+    /// Catches SIGHUP.
+    pub(crate) fn reload() -> io::Result<Self> {
+        Self::catch(&[HANGUP])
     }
 
-    /// The number of the next one to arrive.
-    pub(crate) async fn next(&mut self) -> c_int {
+    fn catch(kinds: &[SignalKind]) -> io::Result<Self> {
+        let streams = kinds.iter().map(|&kind| Ok((kind, signal(kind)?)));
+        streams.collect::<io::Result<_>>().map(Self)
+    }
+
+    /// Waits for the next signal of the set.
+    pub(crate) async fn next(&mut self) -> CaughtSignal {
         future::poll_fn(|cx| {
-            let mut signals = self.0.iter_mut();
-            let arrived = signals
-                .find_map(|(number, signal)| signal.poll_recv(cx).is_ready().then_some(*number));
-            arrived.map_or(Poll::Pending, Poll::Ready)
+            for (kind, stream) in &mut self.0 {
+                if stream.poll_recv(cx).is_ready() {
+                    return Poll::Ready(CaughtSignal(kind.as_raw_value()));
+                }
+            }
+            Poll::Pending
         })
         .await
     }
 }
 
-/// It asks `/proc`, since sigaction(2) is not to be had without `unsafe`.
+#[derive(Clone, Copy)]
+pub(crate) struct CaughtSignal(c_int);
+
+impl CaughtSignal {
+    /// Ends the process as the signal would have done. A shell stops its script only if the
+    /// command died of the signal, and not if it exited with a status.
+    pub(crate) fn end_process(self) -> io::Result<()> {
+        signal_hook::low_level::emulate_default_handler(self.0)
+    }
+}
+
+/// Whether the process ignores a signal, or that cannot be told. This reads `/proc`, because
+/// sigaction(2) would need `unsafe`.
 fn may_be_ignored(kind: SignalKind) -> bool {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
     let mask = mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok());
     mask.is_none_or(|mask| mask & (1 << (kind.as_raw_value() - 1)) != 0)
 }
+
+const INTERRUPT: SignalKind = SignalKind::interrupt();
+const TERMINATE: SignalKind = SignalKind::terminate();
+const HANGUP: SignalKind = SignalKind::hangup();

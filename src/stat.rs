@@ -5,12 +5,13 @@ use std::io::Write;
 use flitfs_client::Url;
 
 use crate::output;
-use crate::session::{self, Command, Session};
+use crate::parse;
+use crate::session::{Command, Session};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The file, as nfs://HOST[:PORT]/PATH
-    #[arg(value_parser = session::url())]
+    #[arg(value_parser = parse::url())]
     url: Url,
     /// Describe what a symlink leads to
     #[arg(short = 'L', long)]
@@ -19,10 +20,12 @@ pub(crate) struct Args {
 
 impl Command for Args {
     async fn run(self, session: &Session) -> anyhow::Result<()> {
-        let (client, path) = (session.connect(&self.url).await?, self.url.path());
-        let metadata = match self.dereference {
-            true => client.metadata(path).await?,
-            false => client.symlink_metadata(path).await?,
+        let client = session.connect(&self.url).await?;
+        let path = self.url.path();
+        let metadata = if self.dereference {
+            client.metadata(path).await?
+        } else {
+            client.symlink_metadata(path).await?
         };
         let mut text = [b"path:     ", &output::name(path)[..], b"\n"].concat();
         if metadata.is_symlink() {

@@ -1,4 +1,4 @@
-//! What `cp` and `sync` share: their operands, and running a transfer before the user's eyes.
+//! What `cp` and `sync` share: their operands, the progress bar, and the reporting of failures.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -23,7 +23,8 @@ pub(crate) async fn run(
     let [source, dest] = operands;
     let transfer = prepare(source.locate(session).await?, dest.locate(session).await?);
     let bar = Bar::new(quiet)?;
-    let (for_progress, for_failures) = (bar.0.clone(), bar.0.clone());
+    let for_progress = bar.0.clone();
+    let for_failures = bar.0.clone();
     let transfer = transfer
         .on_progress(move |progress| show(&for_progress, progress))
         .keep_going(move |error| for_failures.suspend(|| crate::report(&advise(error))));

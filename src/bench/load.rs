@@ -1,6 +1,6 @@
 //! Keeps calls in flight, and times them.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
@@ -8,6 +8,7 @@ use bytes::Bytes;
 use clap::ValueEnum;
 use flitfs_client::{Client, File};
 use hdrhistogram::Histogram;
+use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::task::JoinSet;
 
@@ -51,11 +52,11 @@ pub(super) struct Load {
     pub(super) workload: Workload,
     /// The same file, through each client.
     pub(super) files: Vec<File>,
-    /// What each write sends, and as long as each read.
+    /// The data of each write. Each read is of the same length.
     pub(super) block: Bytes,
-    /// How many of those the file has room for.
+    /// The length of the file, in blocks.
     pub(super) blocks: u64,
-    /// After each call.
+    /// How long to wait after each call.
     pub(super) pause: Option<Duration>,
     /// Calls that end within this of the start are not counted.
     pub(super) warm_up: Duration,
@@ -63,7 +64,7 @@ pub(super) struct Load {
 
 pub(super) struct Results {
     pub(super) latency_ns: Histogram<u64>,
-    /// The calls of the client that made fewest, over the mean.
+    /// The number of calls of the slowest client, divided by the mean of all clients.
     pub(super) slowest_share: f64,
     pub(super) elapsed: Duration,
     pub(super) cpu: Duration,
@@ -94,7 +95,7 @@ impl Load {
             let (client, count) = caller?;
             calls[client] += count?;
         }
-        let latency_ns = run.samples().latency_ns.clone();
+        let latency_ns = run.samples.lock().latency_ns.clone();
         let fewest = calls.iter().copied().min().unwrap_or(0);
         Ok(Results {
             slowest_share: fewest as f64 * calls.len() as f64 / latency_ns.len() as f64,
@@ -122,12 +123,14 @@ struct Samples {
 impl Benchmark {
     /// Returns the number of calls.
     async fn call_until_end(&self, client: usize) -> anyhow::Result<u64> {
-        let (mut start, mut calls) = (Instant::now(), 0);
+        let mut start = Instant::now();
+        let mut calls = 0;
         while calls == 0 || start < self.end {
             self.call(&self.load.files[client]).await?;
             let now = Instant::now();
             if now >= self.start {
-                self.samples()
+                self.samples
+                    .lock()
                     .latency_ns
                     .record((now - start).as_nanos() as u64)?;
                 calls += 1;
@@ -161,17 +164,14 @@ impl Benchmark {
     }
 
     fn next_offset(&self) -> u64 {
-        let mut samples = self.samples();
-        let block = match self.load.workload.is_random() {
-            true => samples.random.u64(..self.load.blocks),
-            false => samples.issued % self.load.blocks,
+        let mut samples = self.samples.lock();
+        let block = if self.load.workload.is_random() {
+            samples.random.u64(..self.load.blocks)
+        } else {
+            samples.issued % self.load.blocks
         };
         samples.issued += 1;
         block * self.load.block.len() as u64
-    }
-
-    fn samples(&self) -> MutexGuard<'_, Samples> {
-        self.samples.lock().expect("nothing panics under the lock")
     }
 }
 

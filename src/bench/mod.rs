@@ -12,13 +12,14 @@ use flitfs_client::{Client, File, Url};
 use tracing::debug;
 
 use crate::output;
-use crate::session::{self, Command, Session};
+use crate::parse;
+use crate::session::{Command, Session};
 use load::{Load, MIB, Results, Workload};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// A file to work on, or a directory in which to make a scratch file
-    #[arg(value_parser = session::url())]
+    #[arg(value_parser = parse::url())]
     url: Url,
     /// What to do: 1m goes through the file in order, and 4k at random; sync commits each write
     #[arg(long)]
@@ -30,16 +31,16 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=4096))]
     clients: u16,
     /// How long to wait after each call
-    #[arg(long, value_name = "SECONDS", value_parser = session::seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = parse::seconds)]
     pause: Option<Duration>,
     /// How long to run before measuring
-    #[arg(long, value_name = "SECONDS", value_parser = session::seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = parse::seconds)]
     warm_up: Option<Duration>,
     /// How long to measure
-    #[arg(long, value_name = "N", default_value = "5", value_parser = session::seconds)]
+    #[arg(long, value_name = "N", default_value = "5", value_parser = parse::seconds)]
     seconds: Duration,
     /// The size of the scratch file; K, M and G are powers of 1024
-    #[arg(long, value_name = "BYTES", default_value = "256M", value_parser = size)]
+    #[arg(long, value_name = "BYTES", default_value = "256M", value_parser = parse::size)]
     size: u64,
     /// Let a write workload destroy the contents of the file that the URL names
     #[arg(long)]
@@ -57,7 +58,8 @@ impl Command for Args {
         let random_data = Bytes::from(random_data);
 
         let (file, path) = self.open(session, &client, &random_data).await?;
-        let (bytes, size) = (self.workload.bytes(&client), file.metadata().await?.size);
+        let bytes = self.workload.bytes(&client);
+        let size = file.metadata().await?.size;
         ensure!(
             size >= bytes as u64,
             "{}: the workload needs a file of at least {bytes} bytes",
@@ -148,13 +150,4 @@ impl Args {
         ];
         output::record(&fields, self.json)
     }
-}
-
-pub(crate) fn size(text: &str) -> anyhow::Result<u64> {
-    let units = [(['K', 'k'], 10), (['M', 'm'], 20), (['G', 'g'], 30)];
-    let scaled = units.map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)));
-    let (digits, shift) = scaled.into_iter().flatten().next().unwrap_or((text, 0));
-    let count = digits.parse::<u64>().ok();
-    let count = count.context("expected a whole number of bytes, or one with K, M or G")?;
-    count.checked_mul(1 << shift).context("too large")
 }

@@ -1,3 +1,5 @@
+//! The options of `flitfs rdma`.
+
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
@@ -8,12 +10,12 @@ use flitfs_rdma::{Config, Lid, Provider};
 use flitfs_server::IpNet;
 
 use super::protocol::{DEPTH_MAX, Operation, Parameters, SIZE_MAX};
-use crate::{bench, capture, serve, session};
+use crate::{capture, parse};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(subcommand)]
-    pub(super) end: Role,
+    pub(super) role: Role,
 }
 
 #[derive(Subcommand)]
@@ -28,7 +30,7 @@ pub(super) enum Role {
 
 impl Args {
     pub(super) fn fabric(&self) -> &ProviderArgs {
-        match &self.end {
+        match &self.role {
             Role::Listen(Listen { fabric, .. })
             | Role::Connect(Connect { fabric, .. })
             | Role::Loopback(Loopback { fabric, .. }) => fabric,
@@ -42,7 +44,7 @@ pub(super) struct Listen {
     #[arg(long, value_name = "ADDR", default_value_t = Ipv4Addr::LOCALHOST.into())]
     pub(super) listen: IpAddr,
     /// Let in this host or network; may be repeated
-    #[arg(long, value_name = "ADDR|CIDR", value_parser = serve::parse_network, value_delimiter = ',')]
+    #[arg(long, value_name = "ADDR|CIDR", value_parser = parse::network, value_delimiter = ',')]
     pub(super) allow: Vec<IpNet>,
     #[command(flatten)]
     pub(super) fabric: ProviderArgs,
@@ -85,10 +87,10 @@ pub(super) struct LoadArgs {
     #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u16).range(1..=DEPTH_MAX.into()))]
     pub(super) depth: u16,
     /// How long to measure latency, and then bandwidth
-    #[arg(long, value_name = "N", default_value = "1", value_parser = session::seconds)]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = parse::seconds)]
     pub(super) seconds: Duration,
     /// How long to wait when nothing arrives
-    #[arg(long, value_name = "SECONDS", default_value = "15", value_parser = session::seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "15", value_parser = parse::seconds)]
     pub(super) timeout: Duration,
     /// Print one JSON object
     #[arg(long)]
@@ -107,7 +109,9 @@ impl LoadArgs {
     }
 
     pub(super) fn parameters(&self) -> Result<Parameters> {
-        let (operation, size) = (self.operation, self.size);
+        let Self {
+            operation, size, ..
+        } = *self;
         ensure!(
             !(self.is_unreliable() && operation == Operation::Read),
             "UC has no RDMA Read; use --service rc, or --operation send or write"
@@ -161,13 +165,15 @@ impl ProviderArgs {
 
     pub(super) fn config(&self, udp_port: u16, opa_port: u16) -> Config {
         let mut config = Config::default();
-        (config.udp_port, config.opa.udp_port, config.opa.lid) = (udp_port, opa_port, self.lid);
+        config.udp_port = udp_port;
+        config.opa.udp_port = opa_port;
+        config.opa.lid = self.lid;
         config
     }
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "PortArgs of the listening end, where 0 takes any free one")]
+#[command(next_help_heading = "Ports of the listening end, where 0 takes any free one")]
 pub(super) struct PortArgs {
     /// The RDMA service port, which for iWARP is a TCP port
     #[arg(long, value_name = "PORT", default_value_t = RDMA_PORT)]
@@ -193,8 +199,8 @@ pub(super) fn name(value: impl ValueEnum) -> String {
 }
 
 fn size(text: &str) -> Result<u32> {
-    let size = bench::size(text)?;
-    // The verbs provider finishes an empty Read without a round trip.
+    let size = parse::size(text)?;
+    // Zero is refused: the verbs provider completes an empty Read without a round trip.
     ensure!(
         (1..=SIZE_MAX.into()).contains(&size),
         "expected 1 byte to {}M",
@@ -203,5 +209,5 @@ fn size(text: &str) -> Result<u32> {
     Ok(size as u32)
 }
 
-/// Next to NFS's, so that both can be served at once.
+/// One above the RDMA port of NFS, so that a host can serve both at once.
 const RDMA_PORT: u16 = 20050;

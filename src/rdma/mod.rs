@@ -22,11 +22,11 @@ use crate::signals::Signals;
 
 pub(crate) fn run(args: Args) -> Result<()> {
     runtime()?.block_on(async {
-        let mut signals = Signals::new()?;
+        let mut signals = Signals::stop()?;
         let _capture = args.fabric().start_capture()?;
-        let is_listener = matches!(args.end, Role::Listen(_));
+        let is_listener = matches!(args.role, Role::Listen(_));
         let work = async {
-            match &args.end {
+            match &args.role {
                 Role::Listen(args) => listen(args).await,
                 Role::Connect(args) => connect(args).await,
                 Role::Loopback(args) => loopback(args).await,
@@ -37,8 +37,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
             signal = signals.next() => signal,
         };
         if !is_listener {
-            // Dying of the signal is what tells a shell to stop its script too.
-            signal_hook::low_level::emulate_default_handler(signal)?;
+            signal.end_process()?;
         }
         Ok(())
     })
@@ -49,7 +48,8 @@ fn runtime() -> Result<Runtime> {
 }
 
 async fn listen(args: &Listen) -> Result<()> {
-    let (ip, provider) = (args.listen.to_canonical(), args.fabric.provider());
+    let ip = args.listen.to_canonical();
+    let provider = args.fabric.provider();
     ensure!(
         ip.is_loopback() || !args.allow.is_empty(),
         "listening on {ip} would let nobody in; name the clients with --allow ADDR|CIDR"
@@ -62,8 +62,9 @@ async fn listen(args: &Listen) -> Result<()> {
         }
         _ => anyhow!(error).context(format!("cannot listen for {provider} on {addr}")),
     })?;
-    let udp_port =
-        (listener.udp_port()).map(|port| format!(" {} {port}", args.fabric.port_option()));
+    let udp_port = listener
+        .udp_port()
+        .map(|port| format!(" {} {port}", args.fabric.port_option()));
     output::write(format!(
         "flitfs rdma connect {} --transport {provider} --rdma-port {}{}\n",
         if ip.is_unspecified() {
@@ -95,11 +96,12 @@ async fn connect(args: &Connect) -> Result<()> {
     .await
 }
 
-/// Each end has a thread, as it would have a machine.
+/// Runs each end on a thread of its own, as if the two were on separate machines.
 async fn loopback(args: &Loopback) -> Result<()> {
-    let (provider, ip) = (args.fabric.provider(), IpAddr::from(Ipv4Addr::LOCALHOST));
+    let provider = args.fabric.provider();
+    let ip = IpAddr::from(Ipv4Addr::LOCALHOST);
     let mut config = responder::configure(args.fabric.config(0, 0), provider);
-    // `--lid` is the connecting end's.
+    // `--lid` applies to the connecting end only.
     config.opa.lid = None;
     let (_stop, stopped) = oneshot::channel::<()>();
     let (sender, listener) = oneshot::channel();
@@ -115,10 +117,8 @@ async fn loopback(args: &Loopback) -> Result<()> {
         });
     });
     let listener = Listener::bind(provider, (ip, 0).into(), &config, &loops)?;
-    let (addr, port) = (
-        listener.local_addr(),
-        listener.udp_port().unwrap_or_default(),
-    );
+    let addr = listener.local_addr();
+    let port = listener.udp_port().unwrap_or_default();
     drop(sender.send(listener));
     measure(provider, addr, args.fabric.config(port, port), &args.load).await
 }
@@ -129,8 +129,10 @@ async fn measure(
     mut config: flitfs_rdma::Config,
     load: &LoadArgs,
 ) -> Result<()> {
-    let (parameters, depth) = (load.parameters()?, load.depth.into());
-    (config.unreliable, config.peer_timeout) = (load.is_unreliable(), load.timeout);
+    let parameters = load.parameters()?;
+    let depth = load.depth.into();
+    config.unreliable = load.is_unreliable();
+    config.peer_timeout = load.timeout;
     config.connect_timeout = config.connect_timeout.min(load.timeout);
     requester::configure(&mut config, parameters, depth);
     let connection = Connection::connect(provider, addr, &config, &parameters.encode()).await;

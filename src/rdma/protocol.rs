@@ -75,13 +75,13 @@ impl Request {
     }
 }
 
-/// The listening end's state.
+/// The listening end's answer to [`Request::Report`].
 #[derive(Clone, Copy)]
 pub(super) struct Report {
-    /// As requested.
+    /// The number in the request.
     pub(super) number: u32,
     pub(super) counters: PeerCounters,
-    /// Where to read its [`Pattern`].
+    /// Where to read the listening end's [`Pattern`], if the operation is Read.
     pub(super) source: Option<Segment>,
 }
 
@@ -129,8 +129,8 @@ impl From<Counters> for PeerCounters {
     }
 }
 
-/// Noise that both ends can make. Each transfer carries a slice of it that is unlike those of its
-/// neighbours, so that stale, misplaced and mixed data all show.
+/// Pseudo-random bytes that both ends can generate. Each transfer carries a different slice than
+/// its neighbours, so that stale, misplaced and mixed data are all detected.
 pub(super) struct Pattern {
     pub(super) bytes: Bytes,
     size: usize,
@@ -181,11 +181,11 @@ fn segment(mut bytes: &[u8]) -> Option<Segment> {
 
 pub(super) const SIZE_MAX: u32 = 16 << 20;
 pub(super) const DEPTH_MAX: u16 = 64;
-/// Room for the requests for a report, or their answers, that pile up while an end is held up.
+/// Extra receive buffers, for the report requests or reports that pile up while one end is stalled.
 pub(super) const REPORTS_MAX: usize = 16;
-/// Ends in the protocol's version.
+/// The start of the private data. The digit is the version of this protocol.
 const MAGIC: &[u8] = b"flitfs rdma 1";
-/// A prime, so that buffers that are used in turn do not meet the same slice again.
+/// A prime, so that a ring of buffers does not receive the same slice in the same buffer again.
 const SLICES: u32 = 251;
 /// A cache line.
 const SLICE_STEP_BYTES: u32 = 64;

@@ -1,9 +1,9 @@
 //! The connecting end, which asks for transfers, times them and checks their data.
 //!
-//! Answers come in the order of their requests, so on UC each one proves that all earlier ones
-//! which have not come are lost. If the last ones are, nothing follows to prove it; so whenever
-//! the connection falls silent we start_transfer for a report, whose answer does. No transfer is given up
-//! merely for being late.
+//! Answers arrive in the order of their requests. On UC, an answer therefore proves that every
+//! earlier transfer still pending is lost. No answer follows the last transfers, so whenever the
+//! connection falls silent this end requests a report, which serves as that proof. A transfer never
+//! counts as lost merely for being late.
 
 use std::collections::VecDeque;
 use std::pin::pin;
@@ -31,9 +31,9 @@ pub(super) struct Requester {
     timeout: Duration,
     /// The number of the next transfer.
     next: u32,
-    /// The transfers just before it, which have not arrived.
+    /// The transfers that have not arrived yet, oldest first. Their numbers end just below `next`.
     pending: VecDeque<Transfer>,
-    /// Writes whose buffers are on their way back to us.
+    /// The number of Write targets whose revocation has not completed.
     revoking: usize,
     report: Option<Report>,
     latency_ns: Histogram<u64>,
@@ -44,7 +44,7 @@ pub(super) struct Requester {
 
 struct Transfer {
     start: Instant,
-    /// Of a Write's target.
+    /// The key of the target buffer, if the transfer is a Write.
     key: Option<Key>,
 }
 
@@ -125,7 +125,9 @@ impl Requester {
     }
 
     fn start_transfer(&mut self) -> Result<()> {
-        let (number, start, mut key) = (self.next, Instant::now(), None);
+        let number = self.next;
+        let start = Instant::now();
+        let mut key = None;
         let buffer = || self.connection.pool().take(self.parameters.size as usize);
         match self.parameters.operation {
             Operation::Send => self.request(Request::Transfer(number, None)),
@@ -154,7 +156,7 @@ impl Requester {
         self.connection.send(0, request.encode(), None);
     }
 
-    /// Handles the next piece of next_completion.
+    /// Waits for one completion, and handles it.
     async fn handle_completion(&mut self) -> Result<()> {
         let expects_data = self.connection.is_reliable() && !self.pending.is_empty();
         match self.next_completion().await? {
@@ -183,9 +185,10 @@ impl Requester {
         }
     }
 
-    /// The next completion, other than those of our own requests.
+    /// The next completion, other than those of the requests that this end has sent.
     async fn next_completion(&mut self) -> Result<Completion> {
-        let (mut silence, mut pause) = (Duration::ZERO, SILENCE_MIN);
+        let mut silence = Duration::ZERO;
+        let mut pause = SILENCE_MIN;
         let mut timer = pin!(tokio::time::sleep(pause));
         loop {
             tokio::select! {
@@ -211,7 +214,8 @@ impl Requester {
         self.next.wrapping_sub(self.pending.len() as u32)
     }
 
-    /// A Write's data is not in `data`, but in its target.
+    /// Records the arrival of a transfer. For a Write, `data` is empty: the target buffer is
+    /// checked once its key has been revoked.
     fn complete_transfer(&mut self, number: u32, data: &[u8]) -> Result<()> {
         self.mark_lost_before(number);
         let is_oldest = number == self.oldest();
@@ -252,7 +256,7 @@ impl Requester {
     }
 }
 
-/// The ID of a revocation that is no transfer's number.
+/// The work ID with which the target of a lost Write is revoked. No transfer has this number.
 const LOST: u64 = u64::MAX;
 const SILENCE_MIN: Duration = Duration::from_millis(10);
 const SILENCE_MAX: Duration = Duration::from_secs(1);

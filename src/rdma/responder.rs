@@ -12,7 +12,8 @@ use tracing::{debug, warn};
 
 use super::protocol::{DEPTH_MAX, Operation, Parameters, Pattern, REPORTS_MAX, Report, Request};
 
-/// The listening end takes every kind of connection that it can, and only requests on them.
+/// Configures the listening end to accept UC as well as RC if the provider has both, and to receive
+/// nothing larger than a request.
 pub(super) fn configure(config: Config, provider: Provider) -> Config {
     Config {
         unreliable: provider.supports_unreliable(),
@@ -24,7 +25,8 @@ pub(super) fn configure(config: Config, provider: Provider) -> Config {
 
 /// Serves loopback and the `allowed` networks until the listener fails.
 pub(super) async fn serve(mut listener: Listener, allowed: Vec<IpNet>) -> Result<Infallible> {
-    let (mut clients, mut quiet_until) = (JoinSet::new(), Instant::now());
+    let mut clients = JoinSet::new();
+    let mut quiet_until = Instant::now();
     loop {
         let request = listener.accept().await?;
         while clients.try_join_next().is_some() {}
@@ -119,6 +121,7 @@ async fn supply(mut connection: Connection, parameters: Parameters) -> Result<In
 }
 
 const CLIENTS_MAX: usize = 8;
-/// Well above a client's depth, because its next request can overtake its acknowledgement.
+/// The most answers that may await their completion. It is well above a client's depth, because a
+/// client's next request can overtake its acknowledgement of the last answer.
 const UNFINISHED_MAX: usize = 16 * DEPTH_MAX as usize;
 const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(1);

@@ -1,8 +1,12 @@
+//! The options of `flitfs serve`.
+
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 
 use flitfs_server::{Builder, IpNet, Lid, Provider, Server, Squash, Transport, User};
+
+use crate::parse;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -24,30 +28,9 @@ pub(crate) struct Args {
     /// Also serve the FUSE mounts below DIR that are private to their owner, such as sshfs
     #[arg(long)]
     pub(super) crossmnt: bool,
-    /// Listen on this address; any but loopback needs --allow or --exports [default: 127.0.0.1 and ::1]
-    #[arg(long, value_name = "ADDR")]
-    listen: Vec<IpAddr>,
     /// Let in this host or network, and trust every user there; may be repeated
-    #[arg(long, value_name = "ADDR|CIDR", value_parser = parse_network, value_delimiter = ',')]
+    #[arg(long, value_name = "ADDR|CIDR", value_parser = parse::network, value_delimiter = ',')]
     pub(super) allow: Vec<IpNet>,
-    /// TCP port of NFS and MOUNT; 0 takes any free one
-    #[arg(long, default_value_t = TCP_PORT)]
-    port: u16,
-    /// RDMA service port, which for iWARP is a TCP port; 0 takes any free one
-    #[arg(long, value_name = "PORT", default_value_t = RDMA_PORT)]
-    rdma_port: u16,
-    /// UDP port of RoCE; only flitfs clients reach any but 4791; 0 takes any free one
-    #[arg(long, value_name = "PORT", default_value_t = ROCE_UDP_PORT)]
-    udp_port: u16,
-    /// UDP port of Omni-Path; 0 takes any free one [default: 4793]
-    #[arg(long, value_name = "PORT")]
-    opa_port: Option<u16>,
-    /// The server's Omni-Path LID; 0xc000 or more at either end selects 16B packets [default: 1]
-    #[arg(long)]
-    pub(super) lid: Option<Lid>,
-    /// Serve NFS over exactly these; MOUNT is always on TCP [default: all that can be had, but opa]
-    #[arg(long, value_name = "T,...", value_delimiter = ',')]
-    transport: Vec<TransportName>,
     /// Keep the key and the index of file handles here
     #[arg(long, value_name = "DIR")]
     pub(super) state_dir: Option<PathBuf>,
@@ -69,12 +52,6 @@ pub(crate) struct Args {
     /// Look each caller's groups up here, in place of the 16 at most that a call carries
     #[arg(long)]
     manage_gids: bool,
-    /// Register with rpcbind or answer on port 111, or fail [default: tried with --exports on port 2049]
-    #[arg(long)]
-    pub(super) rpcbind: bool,
-    /// Leave rpcbind and port 111 alone
-    #[arg(long, conflicts_with = "rpcbind")]
-    no_rpcbind: bool,
     /// How long a silent NFSv4 client keeps its opens and locks although others want them [default: 90]
     #[arg(long, value_name = "N")]
     lease_seconds: Option<NonZeroU16>,
@@ -87,7 +64,34 @@ pub(crate) struct Args {
     /// Write the bound ports to this file, as JSON, once clients can connect
     #[arg(long, value_name = "FILE")]
     pub(super) ready_file: Option<PathBuf>,
-    #[command(flatten)]
+    /// Listen on this address; any but loopback needs --allow or --exports [default: 127.0.0.1 and ::1]
+    #[arg(help_heading = CONNECTION, long, value_name = "ADDR")]
+    listen: Vec<IpAddr>,
+    /// TCP port of NFS and MOUNT; 0 takes any free one
+    #[arg(help_heading = CONNECTION, long, default_value_t = TCP_PORT)]
+    port: u16,
+    /// RDMA service port, which for iWARP is a TCP port; 0 takes any free one
+    #[arg(help_heading = CONNECTION, long, value_name = "PORT", default_value_t = RDMA_PORT)]
+    rdma_port: u16,
+    /// UDP port of RoCE; only flitfs clients reach any but 4791; 0 takes any free one
+    #[arg(help_heading = CONNECTION, long, value_name = "PORT", default_value_t = ROCE_UDP_PORT)]
+    udp_port: u16,
+    /// UDP port of Omni-Path; 0 takes any free one [default: 4793]
+    #[arg(help_heading = CONNECTION, long, value_name = "PORT")]
+    opa_port: Option<u16>,
+    /// The server's Omni-Path LID; 0xc000 or more at either end selects 16B packets [default: 1]
+    #[arg(help_heading = CONNECTION, long)]
+    pub(super) lid: Option<Lid>,
+    /// Serve NFS over exactly these; MOUNT is always on TCP [default: all that can be had, but opa]
+    #[arg(help_heading = CONNECTION, long, value_name = "T,...", value_delimiter = ',')]
+    transport: Vec<TransportName>,
+    /// Register with rpcbind or answer on port 111, or fail [default: tried with --exports on port 2049]
+    #[arg(help_heading = CONNECTION, long)]
+    pub(super) rpcbind: bool,
+    /// Leave rpcbind and port 111 alone
+    #[arg(help_heading = CONNECTION, long, conflicts_with = "rpcbind")]
+    no_rpcbind: bool,
+    #[command(flatten, next_help_heading = CONNECTION)]
     pub(super) capture: crate::capture::Args,
 }
 
@@ -105,10 +109,18 @@ impl Args {
             .udp_port(self.udp_port);
         builder = self.listen.iter().copied().fold(builder, Builder::listen);
         builder = self.allow.iter().copied().fold(builder, Builder::allow);
-        builder = self.opa_port.into_iter().fold(builder, Builder::opa_port);
-        builder = self.lid.into_iter().fold(builder, Builder::lid);
-        builder = (self.lease_seconds.into_iter()).fold(builder, Builder::lease_seconds);
-        builder = self.memory.into_iter().fold(builder, Builder::memory);
+        if let Some(port) = self.opa_port {
+            builder = builder.opa_port(port);
+        }
+        if let Some(lid) = self.lid {
+            builder = builder.lid(lid);
+        }
+        if let Some(seconds) = self.lease_seconds {
+            builder = builder.lease_seconds(seconds);
+        }
+        if let Some(bytes) = self.memory {
+            builder = builder.memory(bytes);
+        }
         if let Some(user) = self.squash_to {
             builder = builder.squash_to(user);
         }
@@ -125,10 +137,12 @@ impl Args {
     }
 
     pub(super) fn squash(&self) -> Squash {
-        match (self.all_squash, self.no_root_squash) {
-            (true, _) => Squash::All,
-            (_, true) => Squash::None,
-            _ => Squash::Root,
+        if self.all_squash {
+            Squash::All
+        } else if self.no_root_squash {
+            Squash::None
+        } else {
+            Squash::Root
         }
     }
 
@@ -141,7 +155,8 @@ impl Args {
         Ok(())
     }
 
-    /// A server on a port of its own is not taken to be the machine's NFS server.
+    /// Whether to register with rpcbind. By default only a server of an exports file on the
+    /// standard port does, since any other is not the machine's main NFS server.
     pub(super) fn announces(&self) -> bool {
         self.rpcbind || self.exports.is_some() && self.port == TCP_PORT && !self.no_rpcbind
     }
@@ -164,18 +179,12 @@ enum TransportName {
     Tcp,
 }
 
-pub(crate) fn parse_network(text: &str) -> Result<IpNet, &'static str> {
-    let host = text.parse().map(|ip: IpAddr| ip.to_canonical().into());
-    host.or_else(|_| text.parse().map(|network: IpNet| network.trunc()))
-        .map_err(|_| "expected an IP address or a network, such as 192.0.2.7 or 192.0.2.0/24")
-}
-
 fn parse_size(text: &str) -> anyhow::Result<usize> {
-    Ok(crate::bench::size(text)?.try_into()?)
+    Ok(parse::size(text)?.try_into()?)
 }
 
 fn parse_user(text: &str) -> Result<User, &'static str> {
-    // The largest value is no ID: to the kernel it means "leave as it is".
+    // The largest value is not an ID: to chown(2) and setresuid(2) it means "no change".
     let id = |text: &str| text.parse().ok().filter(|&id| id != u32::MAX);
     text.split_once(':')
         .and_then(|(uid, gid)| {
@@ -186,6 +195,8 @@ fn parse_user(text: &str) -> Result<User, &'static str> {
         })
         .ok_or("expected two numeric IDs, such as 1000:1000")
 }
+
+const CONNECTION: &str = "Connection options";
 
 /// The arguments whose job an exports file does.
 const SET_BY_EXPORTS: [&str; 8] = [

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use flitfs_server::{Announcement, Exports, IpNet, Lid, OpaConfig, Provider, Server, Squash, User};
 
+use super::advice;
 use super::args::{Args, RDMA_PORT, ROCE_UDP_PORT, TCP_PORT};
 use crate::shell::{self, Version};
 
@@ -50,17 +51,19 @@ impl Display for Banner<'_> {
             writeln!(f, "{}", self.served.why_rdma_is_refused())?;
         }
         for error in self.server.skipped() {
-            writeln!(f, "Serving the rest, but {}.", super::describe(error))?;
+            writeln!(f, "Serving the rest, but {}.", advice::describe(error))?;
         }
 
         let host = Host::new(self.server.addresses(), &self.args.allow);
         writeln!(f, "\nTo use it:")?;
-        let (ports, command) = (self.server.ports(), self.list_command(&host));
+        let ports = self.server.ports();
+        let command = self.list_command(&host);
         if self.args.serves_tcp() || self.server.providers() != [Provider::Opa] {
             writeln!(f, "  {command}")?;
         }
         if ports.opa.is_some() && !self.refuses_rdma() {
-            let port = unless(OpaConfig::default().udp_port, " --opa-port ", ports.opa);
+            let port =
+                port_unless_default(OpaConfig::default().udp_port, " --opa-port ", ports.opa);
             writeln!(f, "  {command} --transport opa{port}")?;
         }
         self.write_mount_commands(f, &host)
@@ -87,7 +90,7 @@ impl Banner<'_> {
         write_unreachable(f, &Vec::from_iter(unreachable))
     }
 
-    /// Those of `--allow` whose hosts can connect.
+    /// The networks of `--allow` whose hosts can connect to an address that the server listens on.
     fn reachable_networks(&self) -> Vec<&IpNet> {
         let allowed = self.args.allow.iter();
         Vec::from_iter(allowed.filter(|it| self.server.is_reachable_from(it)))
@@ -141,12 +144,12 @@ impl Banner<'_> {
         }
     }
 
-    /// Whether any export is out of RDMA's reach.
+    /// Whether some export refuses RDMA.
     fn refuses_rdma(&self) -> bool {
         self.is_secure() && !self.args.trust_rdma
     }
 
-    /// A path that MOUNT takes. For NFSv4, `/` always does.
+    /// A path that an NFSv3 client can mount. An NFSv4 client can always mount `/`.
     fn first_export(&self) -> &Path {
         match self.served {
             Served::Directory { .. } => None,
@@ -171,8 +174,12 @@ impl Banner<'_> {
         let tcp = self.args.serves_tcp().then_some(("tcp", ports.tcp));
 
         for (netid, port) in rdma.into_iter().chain(tcp) {
-            let (top, version) = (Path::new("/"), Version::V4 { minor: 2 });
-            writeln!(f, "  {}", host.mount_command(top, netid, port, version))?;
+            let version = Version::V4 { minor: 2 };
+            writeln!(
+                f,
+                "  {}",
+                host.mount_command(Path::new("/"), netid, port, version)
+            )?;
         }
         if let Some((netid, port)) = rdma.or(tcp) {
             let version = Version::V3 {
@@ -256,14 +263,14 @@ impl Banner<'_> {
         let url = format!(
             "nfs://{}{}",
             host.name,
-            unless(TCP_PORT, ":", Some(ports.tcp))
+            port_unless_default(TCP_PORT, ":", Some(ports.tcp))
         );
         format!(
             "{}flitfs ls {}{}{}",
             if self.is_secure() { "sudo " } else { "" },
             shell::quote([url.as_bytes(), self.first_export().as_os_str().as_bytes()].concat()),
-            unless(RDMA_PORT, " --rdma-port ", ports.rdma),
-            unless(ROCE_UDP_PORT, " --udp-port ", ports.udp),
+            port_unless_default(RDMA_PORT, " --rdma-port ", ports.rdma),
+            port_unless_default(ROCE_UDP_PORT, " --udp-port ", ports.udp),
         )
     }
 }
@@ -335,7 +342,7 @@ fn source_toward(wildcard: IpAddr, network: &IpNet) -> Option<IpAddr> {
 }
 
 /// `prefix` and the port, if there is one and it is not the default.
-fn unless(default: u16, prefix: &str, port: Option<u16>) -> String {
+fn port_unless_default(default: u16, prefix: &str, port: Option<u16>) -> String {
     match port {
         Some(port) if port != default => format!("{prefix}{port}"),
         _ => String::new(),

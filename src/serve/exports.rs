@@ -9,7 +9,7 @@ use tracing::{error, info, warn};
 use super::shutdown::ServerSlot;
 use crate::{Reported, output, report};
 
-/// Prints what can be served of the file, and fails if that is not all of it.
+/// Prints the exports of the file that can be served, and fails if the file has errors.
 pub(super) fn check(file: &Path) -> Result<()> {
     let exports = Exports::read(file)?;
     for warning in exports.warnings() {
@@ -33,9 +33,9 @@ fn print(text: String) -> Result<()> {
     runtime.block_on(output::write(text))
 }
 
-/// The server itself logs what it leaves out.
+/// Reads the file again and applies it. The server itself logs the exports that it leaves out.
 pub(super) fn reload(file: &Path, server: &ServerSlot) {
-    // The name services may take any time, so the server is left free to stop meanwhile.
+    // Name look-ups can take any time, so read before locking: a shutdown needs the lock too.
     let exports = Exports::read_again(file);
     let server = server.lock();
     let Some(server) = &*server else { return };

@@ -1,5 +1,6 @@
 //! `flitfs serve`.
 
+mod advice;
 mod args;
 mod banner;
 mod exports;
@@ -8,23 +9,25 @@ mod ready_file;
 mod shutdown;
 mod systemd;
 
-use std::io::{self, ErrorKind, Write};
+use std::convert::Infallible;
+use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use flitfs_client::Capture;
 use flitfs_server::fs::{LocalFs, PrivateMounts, SharedState, StateDir};
-use flitfs_server::{AnnounceError, Announcement, Builder, Exports, Provider, Server, StartError};
+use flitfs_server::{AnnounceError, Announcement, Builder, Exports, Server};
 use parking_lot::Mutex;
 use sd_notify::NotifyState;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
-pub(crate) use self::args::{Args, parse_network};
+use self::advice::explain;
+pub(crate) use self::args::Args;
 use self::banner::{Banner, Served};
 use self::monitor::Monitor;
 use self::ready_file::ReadyFile;
 use self::shutdown::{ServerSlot, Shutdown, run_detached};
+use crate::signals::Signals;
 
 /// Serves until a signal stops it.
 pub(crate) fn run(args: Args) -> Result<()> {
@@ -38,13 +41,18 @@ pub(crate) fn run(args: Args) -> Result<()> {
         .build()?;
     let _entered = runtime.enter();
     let args = Arc::new(args);
-    let reloads = args.exports.as_deref();
-    let mut shutdown = Shutdown::catch(reloads.is_some())?;
-    let hangup = (reloads.map(|_| signal(SignalKind::hangup()))).transpose()?;
+    let (stop_signals, reload_signals) = if args.exports.is_some() {
+        (Signals::stop_without_hangup()?, Some(Signals::reload()?))
+    } else {
+        (Signals::stop()?, None)
+    };
+    let mut shutdown = Shutdown::new(stop_signals);
 
     args.check()?;
     let builder = args.builder();
     if args.exports.is_none() {
+        // Report bad options before the state directory is made. The back end is not open yet, so
+        // assume that it can act as any user.
         let lenient = builder.clone().acts_as_caller(true);
         lenient.check().map_err(explain)?;
     }
@@ -77,23 +85,28 @@ pub(crate) fn run(args: Args) -> Result<()> {
     notify(NotifyState::Ready);
     let stalls = server.stalls();
     let server = Arc::new(Mutex::new(Some(server)));
-    runtime.block_on(async {
-        tokio::select! {
-            () = shutdown.signalled() => {}
-            Some(()) = async { reload_at_each(hangup?, reloads?, &server).await } => {}
-        }
-    });
+    if let Some((signals, file)) = reload_signals.zip(args.exports.as_deref()) {
+        runtime.block_on(async {
+            tokio::select! {
+                () = shutdown.signalled() => {}
+                never = reload_at_each(signals, file, &server) => match never {},
+            }
+        });
+    } else {
+        runtime.block_on(shutdown.signalled());
+    }
     notify(NotifyState::Stopping);
     drop((ready, announcement, monitor));
     runtime.block_on(shutdown.finish(server, &stalls))
 }
 
-/// Signals that come during a reload lead to one more.
-async fn reload_at_each(mut hangup: Signal, file: &Path, server: &ServerSlot) -> Option<()> {
+/// Reloads the exports at each signal. All the signals that arrive during a reload cause one more.
+async fn reload_at_each(mut signals: Signals, file: &Path, server: &ServerSlot) -> Infallible {
     loop {
-        hangup.recv().await?;
+        signals.next().await;
         notify(NotifyState::Reloading);
-        let (file, server) = (file.to_owned(), server.clone());
+        let file = file.to_owned();
+        let server = server.clone();
         if let Err(error) = run_detached(move || exports::reload(&file, &server)).await {
             tracing::error!("cannot reload: {error}");
         }
@@ -101,9 +114,10 @@ async fn reload_at_each(mut hangup: Signal, file: &Path, server: &ServerSlot) ->
     }
 }
 
-/// The capture starts only once the state is ours, or it could empty that of a running server.
 type Started = (Option<Capture>, Server, Served);
 
+/// Starts the server and its capture. The capture file is opened only once the state directory is
+/// locked, so that a second server cannot truncate the capture of one that is running.
 fn start(args: &Args, builder: Builder) -> Result<Started> {
     match (&args.exports, &args.dir) {
         (Some(file), _) => start_exports(file, args, &builder),
@@ -119,11 +133,16 @@ fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started>
         StateDir::open(&dir, args.state_dir.as_deref(), args.rw).with_context(cannot_serve)?;
     report_key(state.path(), state.key_is_new());
     let records = state.client_records().with_context(cannot_serve)?;
-    let builder = (records.into_iter()).fold(builder.key(state.key()), Builder::client_records);
+    let mut builder = builder.key(state.key());
+    if let Some(records) = records {
+        builder = builder.client_records(records);
+    }
     let fs = open_directory(&dir, state, args.crossmnt).with_context(cannot_serve)?;
     let acts_as_caller = fs.acts_as_caller();
     let capture = args.capture.start(args.serves_opa())?;
-    let (state_dir, writable, crossmnt) = (args.state_dir.clone(), args.rw, args.crossmnt);
+    let state_dir = args.state_dir.clone();
+    let writable = args.rw;
+    let crossmnt = args.crossmnt;
     let may_be_private = crossmnt || LocalFs::is_in_private_mount(&dir)?;
     let reopen = move |dir: &Path| {
         if !may_be_private && LocalFs::is_in_private_mount(dir)? {
@@ -164,7 +183,8 @@ fn start_exports(file: &Path, args: &Args, builder: &Builder) -> Result<Started>
     report_key(Some(state.path()), state.key_is_new());
     let capture = args.capture.start(args.serves_opa())?;
     let server = builder.start_exports(&exports, state).map_err(explain)?;
-    let (file, exports) = (file.to_owned(), exports::served(&server));
+    let file = file.to_owned();
+    let exports = exports::served(&server);
     Ok((capture, server, Served::Exports { file, exports }))
 }
 
@@ -173,18 +193,18 @@ fn announce(server: &Server, args: &Args) -> Result<Option<Announcement>> {
         Ok(announcement) => return Ok(announcement),
         Err(error) => error,
     };
-    let cure = match error {
+    let advice = match error {
         AnnounceError::Taken { .. } => "; stop that server, or if it is gone, restart rpcbind",
         AnnounceError::Port { .. } => "; start rpcbind, or serve as root",
         _ => "",
     };
-    let error = format!("{:#}{cure}", anyhow!(error));
+    let error = format!("{:#}{advice}", anyhow!(error));
     anyhow::ensure!(!args.rpcbind, error);
     print_to_stderr(&format!("NFSv3 clients must name the ports, as {error}.\n"));
     Ok(None)
 }
 
-/// Tells systemd, if that started the server.
+/// Reports the server's state to systemd, if systemd started the server.
 fn notify(state: NotifyState) {
     if let Err(error) = sd_notify::notify(&[state]) {
         tracing::warn!("cannot write to NOTIFY_SOCKET: {error}");
@@ -204,73 +224,7 @@ fn report_key(path: Option<&Path>, is_new: bool) {
     }
 }
 
-/// Writes to standard error. A server must not stop because nobody reads that.
+/// Ignores a failure, because a server must not stop when nobody reads its standard error.
 fn print_to_stderr(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
-}
-
-/// Adds the cure, in terms of this command's options.
-fn explain(error: StartError) -> anyhow::Error {
-    anyhow!(describe(&error))
-}
-
-fn describe(error: &StartError) -> String {
-    let causes: Vec<_> = anyhow::Chain::new(error).map(ToString::to_string).collect();
-    let cure = cure(error)
-        .map(|cure| format!("; {cure}"))
-        .unwrap_or_default();
-    causes.join(": ") + &cure
-}
-
-fn cure(error: &StartError) -> Option<&'static str> {
-    Some(match (error, error.kind()) {
-        (StartError::NobodyAllowed { .. }, _) => "name the clients with --allow ADDR|CIDR",
-        (StartError::VerbsAllowsNobody, _) => {
-            "give --listen the device's address, and name the clients with --allow"
-        }
-        (StartError::TooLittleMemory { .. }, _) => "raise --memory",
-        (StartError::CannotActAs { .. }, _) => "drop --squash-to, or serve as that user or as root",
-        (_, Some(ErrorKind::AddrNotAvailable)) => "give --listen an address of this machine",
-        (StartError::Tcp { .. }, Some(ErrorKind::AddrInUse)) => {
-            "stop the server that has the port, or choose another with --port"
-        }
-        (StartError::Tcp { .. }, Some(ErrorKind::PermissionDenied)) => {
-            "choose a --port of 1024 or more, or serve as root"
-        }
-        (
-            StartError::Rdma {
-                provider: Provider::Roce,
-                ..
-            },
-            Some(ErrorKind::AddrInUse),
-        ) => "free it, or choose another with --udp-port (for flitfs clients only)",
-        (
-            StartError::Rdma {
-                provider: Provider::Roce,
-                ..
-            },
-            Some(ErrorKind::PermissionDenied),
-        ) => "choose a --udp-port of 1024 or more, or serve as root",
-        (
-            StartError::Rdma {
-                provider: Provider::Opa,
-                ..
-            },
-            Some(ErrorKind::AddrInUse),
-        ) => "free it, or choose another with --opa-port",
-        (
-            StartError::Rdma {
-                provider: Provider::Opa,
-                ..
-            },
-            Some(ErrorKind::PermissionDenied),
-        ) => "choose an --opa-port of 1024 or more, or serve as root",
-        (StartError::Rdma { .. }, Some(ErrorKind::AddrInUse)) => {
-            "stop the server that has the port, or choose another with --rdma-port"
-        }
-        (StartError::Rdma { .. }, Some(ErrorKind::PermissionDenied)) => {
-            "choose an --rdma-port of 1024 or more, or serve as root"
-        }
-        _ => return None,
-    })
 }

@@ -7,14 +7,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use flitfs_server::Ports;
 
-/// A path that holds a file from [`Self::publish`] until this is dropped.
+/// The ready file, which exists from [`Self::publish`] until this value is dropped.
 pub(super) struct ReadyFile {
     path: PathBuf,
     is_published: bool,
 }
 
 impl ReadyFile {
-    /// Removes what a killed server left at `path`, so that nobody takes it for ours.
+    /// Removes any file that a killed server left at `path`, so that no script takes it to mean
+    /// that this server is ready.
     pub(super) fn reserve(path: &Path) -> Result<Self> {
         match path.symlink_metadata() {
             Ok(found) if !found.is_file() => {
@@ -33,8 +34,12 @@ impl ReadyFile {
 
     pub(super) fn publish(mut self, ports: Ports, metrics: Option<u16>) -> Result<Self> {
         let json = |port: Option<u16>| port.map_or("null".to_owned(), |port| port.to_string());
-        let (tcp, rdma, udp) = (ports.tcp, json(ports.rdma), json(ports.udp));
-        let opa = (ports.opa).map_or(String::new(), |port| format!(",\"opa_port\":{port}"));
+        let tcp = ports.tcp;
+        let rdma = json(ports.rdma);
+        let udp = json(ports.udp);
+        let opa = ports
+            .opa
+            .map_or(String::new(), |port| format!(",\"opa_port\":{port}"));
         let metrics = metrics.map_or(String::new(), |port| format!(",\"metrics_port\":{port}"));
         let text = format!(
             "{{\"tcp_port\":{tcp},\"rdma_port\":{rdma},\"udp_port\":{udp}{opa}{metrics}}}\n"
@@ -55,9 +60,9 @@ impl Drop for ReadyFile {
 }
 
 fn write_atomically(path: &Path, text: &str) -> io::Result<()> {
-    let draft = path.with_added_extension(format!("{}.tmp", std::process::id()));
-    let mut file = File::create_new(&draft)?;
-    (file.write_all(text.as_bytes()))
-        .and_then(|()| fs::rename(&draft, path))
-        .inspect_err(|_| _ = fs::remove_file(&draft))
+    let temporary = path.with_added_extension(format!("{}.tmp", std::process::id()));
+    let mut file = File::create_new(&temporary)?;
+    file.write_all(text.as_bytes())
+        .and_then(|()| fs::rename(&temporary, path))
+        .inspect_err(|_| _ = fs::remove_file(&temporary))
 }

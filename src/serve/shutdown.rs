@@ -1,4 +1,4 @@
-//! How the server stops: in order if it can, and soon in any case.
+//! How the server stops: gracefully if it can, and within a bounded time in any case.
 
 use std::sync::Arc;
 use std::thread;
@@ -12,30 +12,25 @@ use tokio::time::sleep;
 
 use crate::signals::Signals;
 
-/// The signals that stop the server, caught from when this is made.
+/// Runs the server's start and shutdown so that a stop signal can cut either short.
 pub(super) struct Shutdown {
     signals: Signals,
     is_signalled: bool,
 }
 
-/// The server, for the threads that reload and stop it. Stopping takes it out.
+/// Holds the server for the threads that reload and stop it. It is empty once the shutdown has
+/// begun.
 pub(super) type ServerSlot = Arc<Mutex<Option<Server>>>;
 
 impl Shutdown {
-    /// SIGHUP is one of them, unless there is an exports file for it to reload.
-    pub(super) fn catch(can_reload: bool) -> Result<Self> {
-        let signals = if can_reload {
-            Signals::without_hangup()?
-        } else {
-            Signals::new()?
-        };
-        Ok(Self {
+    pub(super) fn new(signals: Signals) -> Self {
+        Self {
             signals,
             is_signalled: false,
-        })
+        }
     }
 
-    /// Completes once the first has come.
+    /// Waits for the first stop signal. Returns at once if that has already arrived.
     pub(super) async fn signalled(&mut self) {
         if !self.is_signalled {
             self.signals.next().await;
@@ -92,8 +87,11 @@ pub(super) async fn run_detached<T: Send + 'static>(
     Ok(is_done.await?)
 }
 
-/// `timeout` and its like signal both the process and its group, which is no reason to fail.
+/// How long the shutdown may go on after a second signal. timeout(1) and its like signal both the
+/// process and its group, and that repeat should not make a quick shutdown fail.
 const REPEATED_SIGNAL_GRACE: Duration = Duration::from_millis(200);
+/// How long the start may go on after a stop signal.
 const START_TIMEOUT: Duration = Duration::from_secs(5);
-/// More than the server waits for replies, and less than Kubernetes waits for the server.
+/// Longer than the server waits for its calls to finish, and shorter than the 30 s after which
+/// Kubernetes kills it.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(25);

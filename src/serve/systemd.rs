@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 /// Orders the service after every mount unit that could hold one of `paths`.
 ///
-/// A unit that does not exist orders nothing. `RequiresMountsFor=` would let one disk that fails
-/// stop all the exports.
+/// systemd ignores `After=` for a unit that does not exist. `RequiresMountsFor=` is not used,
+/// because one disk that fails to mount would then stop all the exports.
 pub(super) fn order_after_mounts(paths: &[PathBuf]) -> String {
     let mount_points = paths.iter().flat_map(|path| path.ancestors());
     let units: BTreeSet<String> = mount_points.filter_map(mount_unit).collect();
@@ -15,7 +15,8 @@ pub(super) fn order_after_mounts(paths: &[PathBuf]) -> String {
     format!("[Unit]\n{}", String::from_iter(lines))
 }
 
-/// The name by the rules of systemd.unit(5). The root is always mounted, and needs none.
+/// The name of the mount unit for `path`, escaped as systemd.unit(5) says. The root directory is
+/// always mounted, and gets `None`.
 fn mount_unit(path: &Path) -> Option<String> {
     let bytes = path.as_os_str().as_bytes().strip_prefix(b"/")?;
     let escape = |(position, &byte): (usize, &u8)| match byte {

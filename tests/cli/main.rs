@@ -18,6 +18,7 @@ mod capture;
 mod cp;
 mod file_size_limit;
 mod fixture;
+mod help;
 mod nested_exports;
 mod odd_destinations;
 mod opa;

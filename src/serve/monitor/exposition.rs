@@ -12,18 +12,21 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 
-/// Reads the counters at each scrape. The library's own families and histograms take locks.
+/// Reads the server's counters at each scrape. The families and histograms of `prometheus_client`
+/// are not used for counting, because they take locks.
 #[derive(Debug)]
 pub(super) struct Exposition(pub(super) Arc<Metrics>);
 
 impl Collector for Exposition {
     fn encode(&self, mut out: DescriptorEncoder) -> fmt::Result {
-        let calls = (self.0.calls()).map(|(protocol, name, timing)| {
+        let calls = self.0.calls().map(|(protocol, name, timing)| {
             (vec![("protocol", protocol), ("procedure", name)], timing)
         });
         encode_timings(&mut out, "call", "RPC calls", calls.collect())?;
-        let operations =
-            (self.0.operations()).map(|(name, timing)| (vec![("operation", name)], timing));
+        let operations = self
+            .0
+            .operations()
+            .map(|(name, timing)| (vec![("operation", name)], timing));
         encode_timings(
             &mut out,
             "nfs4_operation",
@@ -142,7 +145,8 @@ fn rdma(transport: Transport) -> bool {
     transport != Transport::Tcp
 }
 
-/// The others leave loss to TCP or to a device, and a zero for them would mislead.
+/// Whether flitfs itself retransmits on this transport. The other transports leave that to TCP or
+/// to a device, so a count of zero would mislead.
 fn over_udp(transport: Transport) -> bool {
     matches!(transport, Transport::Rdma(Provider::Roce | Provider::Opa))
 }

@@ -46,7 +46,7 @@ pub(super) async fn serve<F: Future<Output = Response> + Send + 'static>(
             sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        // The oldest makes way, so that idle peers cannot keep a health check out.
+        // At the limit, close the oldest connection, so that idle peers cannot block health checks.
         open.retain(|connection| !connection.is_finished());
         if open.len() >= CONNECTIONS_MAX
             && let Some(oldest) = open.pop_front()
@@ -97,7 +97,8 @@ struct Request {
 async fn read_request(
     stream: &mut (impl AsyncRead + Unpin),
 ) -> io::Result<Result<Request, &'static str>> {
-    let (mut head, mut filled) = (vec![0; HEAD_BYTES_MAX], 0);
+    let mut head = vec![0; HEAD_BYTES_MAX];
+    let mut filled = 0;
     while filled < head.len() {
         match stream.read(&mut head[filled..]).await? {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),
@@ -128,9 +129,9 @@ const CONNECTIONS_MAX: usize = 32;
 const HEAD_BYTES_MAX: usize = 8 * 1024;
 const HEADERS_MAX: usize = 64;
 const IGNORED_BYTES_MAX: u64 = 64 * 1024;
-/// Prometheus gives up on a scrape after as long.
+/// The default scrape timeout of Prometheus.
 const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(10);
-/// A failed `accept` is mostly out of descriptors, and would fail again at once.
+/// `accept` usually fails for lack of descriptors, and would fail again if retried at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 #[cfg(test)]

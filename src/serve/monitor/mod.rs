@@ -20,7 +20,8 @@ use tokio::time::timeout;
 use self::exposition::Exposition;
 use self::http::Response;
 
-/// A port that is bound before the server starts, so that a taken one is found first.
+/// The metrics endpoint before it answers. Its port is bound before the server starts, so that a
+/// port in use is reported early.
 pub(super) struct Monitor {
     listener: TcpListener,
     pub(super) addr: SocketAddr,

@@ -1,0 +1,115 @@
+//! The options with which every client command reaches a server.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{ValueEnum, value_parser};
+use flitfs_client::{Lid, Options, Transport, Version};
+
+use crate::parse;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connection options")]
+pub(crate) struct ConnectionArgs {
+    /// What carries the calls; a named transport is used or the command fails
+    #[arg(long, value_enum, default_value_t = TransportChoice::Auto)]
+    transport: TransportChoice,
+    /// How long `auto` waits for an RDMA transport before it takes the next [default: 0.4]
+    #[arg(long, value_name = "SECONDS", value_parser = parse::seconds)]
+    rdma_wait: Option<Duration>,
+    /// The version of NFS to use or fail [default: the highest that reaches the path]
+    #[arg(long, value_name = "VERSION", value_parser = version())]
+    nfs_version: Option<Version>,
+    /// The server's RDMA port
+    #[arg(long, value_name = "N", default_value_t = Options::default().rdma_port, value_parser = port())]
+    rdma_port: u16,
+    /// The UDP port on which a flitfs server takes RoCE
+    #[arg(long, value_name = "N", default_value_t = Options::default().udp_port, value_parser = port())]
+    udp_port: u16,
+    /// The UDP port on which a flitfs server takes Omni-Path [default: 4793]
+    #[arg(long, value_name = "N", value_parser = port())]
+    opa_port: Option<u16>,
+    /// This end's Omni-Path LID; 0xc000 or more at either end selects 16B packets [default: 2]
+    #[arg(long)]
+    lid: Option<Lid>,
+    /// The TCP port of the MOUNT service [default: the NFS port, or what rpcbind says]
+    #[arg(long, value_name = "N", value_parser = port())]
+    mount_port: Option<u16>,
+    /// The user to act as [default: yours]
+    #[arg(long, value_name = "N")]
+    uid: Option<u32>,
+    /// The group to act as [default: yours]
+    #[arg(long, value_name = "N")]
+    gid: Option<u32>,
+    /// How long to go on trying while the server does not answer [default: 60; probe: 2 for each step]
+    #[arg(long, value_name = "SECONDS", value_parser = parse::seconds)]
+    timeout: Option<Duration>,
+    /// The most calls in flight at once [default: as many as the server allows]
+    #[arg(long, value_name = "N")]
+    max_calls: Option<NonZeroUsize>,
+    /// When RDMA chunks include XDR padding
+    #[arg(long, value_name = "WHEN", value_enum, default_value_t = Padding::Auto)]
+    xdr_padding: Padding,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum TransportChoice {
+    Auto,
+    Verbs,
+    Roce,
+    Iwarp,
+    Opa,
+    Tcp,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Padding {
+    Auto,
+    Always,
+}
+
+impl ConnectionArgs {
+    /// The client's options. `default_timeout` replaces the library's default.
+    pub(crate) fn options(&self, default_timeout: Option<Duration>) -> anyhow::Result<Options> {
+        anyhow::ensure!(
+            self.transport == TransportChoice::Opa
+                || (self.lid.is_none() && self.opa_port.is_none()),
+            "--lid and --opa-port need --transport opa"
+        );
+        let mut options = Options::default();
+        options.transport = match self.transport {
+            TransportChoice::Auto => None,
+            TransportChoice::Verbs => Some(Transport::Verbs),
+            TransportChoice::Roce => Some(Transport::Roce),
+            TransportChoice::Iwarp => Some(Transport::Iwarp),
+            TransportChoice::Opa => Some(Transport::Opa),
+            TransportChoice::Tcp => Some(Transport::Tcp),
+        };
+        options.rdma_wait = self.rdma_wait.unwrap_or(options.rdma_wait);
+        options.nfs_version = self.nfs_version;
+        options.rdma_port = self.rdma_port;
+        options.udp_port = self.udp_port;
+        options.opa.udp_port = self.opa_port.unwrap_or(options.opa.udp_port);
+        options.opa.lid = self.lid;
+        options.mount_port = self.mount_port;
+        options.uid = self.uid;
+        options.gid = self.gid;
+        options.timeout = self.timeout.or(default_timeout).unwrap_or(options.timeout);
+        options.calls_max = self.max_calls;
+        options.always_pad = self.xdr_padding == Padding::Always;
+        Ok(options)
+    }
+}
+
+fn version() -> impl TypedValueParser<Value = Version> {
+    let versions = [Version::V3, Version::V4_1, Version::V4_2];
+    PossibleValuesParser::new(versions.map(Version::name)).try_map(move |name| {
+        let named = versions.into_iter().find(|version| version.name() == name);
+        named.ok_or("no such version")
+    })
+}
+
+fn port() -> impl TypedValueParser<Value = u16> {
+    value_parser!(u16).range(1..)
+}
