@@ -31,7 +31,7 @@ impl Conversation {
         let mut conversation = Self::default();
         let mut frames = PcapReader::new(capture).unwrap();
         while let Some(frame) = frames.next_packet() {
-            let frame = frame.unwrap().data;
+            let frame = frame.unwrap().into_data();
             let word = |at: usize| u16::from_be_bytes([frame[at], frame[at + 1]]);
             let ip = |at: usize| Ipv4Addr::from(*frame[at..].first_chunk::<4>().unwrap());
             if (word(12), frame[23], word(36)) == (0x0800, 17, 4791) {

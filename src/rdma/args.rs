@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::{Subcommand, ValueEnum, value_parser};
-use flitfs_rdma::capture::Capture;
+use flitfs_client::Capture;
 use flitfs_rdma::{Config, Lid, Provider};
 use flitfs_server::IpNet;
 

@@ -12,7 +12,8 @@
 
 use bytes::{Buf, BufMut, Bytes};
 use clap::ValueEnum;
-use flitfs_rdma::{Counters, Key, Pool, Segment};
+use flitfs_rdma::{Counters, Key, Segment};
+use flitfs_runtime::Pool;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq, ValueEnum)]
 pub(super) enum Operation {

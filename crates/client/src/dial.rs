@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flitfs_rpc::client::{Client, Config, Padding};
-use flitfs_rpc::rdma::canonical;
 use flitfs_rpc::{self as rpc, SysCredential};
+use flitfs_runtime::canonical;
 use rustix::process;
 use tracing::debug;
 

@@ -67,7 +67,7 @@ pub use dir::{DirEntry, ReadDir};
 pub use error::{Cause, Error, Result};
 pub use escape::escape;
 pub use file::{Chunks, File, LockKind};
-pub use flitfs_rpc::rdma::capture::{Capture, CaptureError};
+pub use flitfs_capture::{Capture, CaptureError};
 pub use flitfs_rpc::rdma::{Lid, OpaConfig};
 pub use metadata::{Capacity, FileType, Metadata, Usage};
 pub use mode::Mode;

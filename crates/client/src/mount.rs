@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use flitfs_rpc::rdma::Pool;
+use flitfs_runtime::Pool;
 
 use crate::acl::Acl;
 use crate::link::Link;

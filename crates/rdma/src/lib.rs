@@ -17,7 +17,6 @@
 //! # Ok::<_, flitfs_rdma::Error>(()) }).unwrap();
 //! ```
 
-pub mod capture;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 
@@ -33,31 +32,25 @@ mod listener;
 mod memory;
 mod opa;
 mod pair;
+#[cfg(test)]
+mod pcap;
 mod random;
 mod roce;
-mod spin;
-mod tcp_listener;
 mod udp;
 mod verbs;
-mod watchdog;
 mod work;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use addr::canonical;
 pub use config::{Config, OpaConfig, Provider};
 pub use connection::Connection;
 pub use counters::Counters;
 pub use error::{Error, RejectReason, Status};
-pub use flitfs_runtime::{Buffer, Pool};
 pub use listener::{Listener, Origin, Request};
 pub use opa::{Lid, LidError};
 pub use roce::wire;
-pub use spin::Spin;
-pub use tcp_listener::TcpListener;
 pub use udp::{Parameters, QueuePair};
 pub use verbs::{Device, Fabric, PortState, Unavailable, devices, locked_memory_limit};
-pub use watchdog::Watchdog;
 pub use work::{Completion, Key, Segment};
 
 /// A panic in one task must not become another in every `drop` that follows it.

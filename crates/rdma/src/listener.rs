@@ -3,16 +3,15 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::sync::Mutex;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use flitfs_runtime::RateLimitedLog;
 use tokio::runtime::Handle;
 
 use crate::config::{Config, Provider};
 use crate::connection::Connection;
 use crate::error::Error;
-use crate::lock;
 use crate::opa::Lid;
 use crate::udp::Framing;
 
@@ -164,12 +163,8 @@ pub enum Origin {
 
 /// Warns of a request that was lost before the listener's owner saw it, at most once in 10 seconds.
 pub(crate) fn log_failed_accept(cause: impl fmt::Display) {
-    static LAST: Mutex<Option<Instant>> = Mutex::new(None);
-    let mut last = lock(&LAST);
-    if last.is_none_or(|last| last.elapsed() >= Duration::from_secs(10)) {
-        *last = Some(Instant::now());
-        tracing::warn!("cannot accept an RDMA connection: {cause}");
-    }
+    static LOG: RateLimitedLog = RateLimitedLog::new(Duration::from_secs(10));
+    LOG.warn(format_args!("cannot accept an RDMA connection: {cause}"));
 }
 
 /// A provider's side of a [`Listener`].

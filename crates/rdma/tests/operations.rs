@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use flitfs_rdma::{
-    Buffer, Completion, Config, Connection, Error, Key, Listener, Parameters, Provider, QueuePair,
+    Completion, Config, Connection, Error, Key, Listener, Parameters, Provider, QueuePair,
     RejectReason, Segment, Status,
 };
+use flitfs_runtime::Buffer;
 
 #[derive(Clone, Copy, Debug)]
 enum Subject {

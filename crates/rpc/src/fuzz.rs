@@ -3,7 +3,8 @@
 use std::task::{Context, Poll, Waker};
 
 use bytes::{Buf, Bytes};
-use flitfs_rdma::{Completion, Connection, Pool, Segment};
+use flitfs_rdma::{Completion, Connection, Segment};
+use flitfs_runtime::Pool;
 use flitfs_xdr::{Bulk, Decoder, Encode, Message};
 
 use crate::CallHeader;

@@ -3,8 +3,8 @@
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use flitfs_rdma::{Counters, Spin};
-use flitfs_runtime::{Pool, run_between_turns};
+use flitfs_rdma::Counters;
+use flitfs_runtime::{Pool, Spin, run_between_turns};
 use flitfs_xdr::{Bulk, Message};
 use smallvec::SmallVec;
 

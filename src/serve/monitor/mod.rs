@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use flitfs_rdma::TcpListener;
+use flitfs_runtime::TcpListener;
 use flitfs_server::{Pulse, Server};
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::registry::Registry;

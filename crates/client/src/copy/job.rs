@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use flitfs_rpc::rdma::Pool;
+use flitfs_runtime::Pool;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::permissions::Refusals;

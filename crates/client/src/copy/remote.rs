@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use flitfs_nfs::v3;
-use flitfs_rpc::rdma::Pool;
+use flitfs_runtime::Pool;
 
 use super::permissions::SHARED_BITS;
 use super::side::{self, Destination, Draft, Inode, OPEN_DIRECTORY_MODE, Reader, Source};

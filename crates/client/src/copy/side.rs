@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use flitfs_rpc::rdma::Pool;
+use flitfs_runtime::Pool;
 
 use crate::acl::Acl;
 use crate::model::{Settings, Stability};

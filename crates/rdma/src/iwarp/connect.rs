@@ -2,7 +2,9 @@
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
+use flitfs_capture::Opener;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 
@@ -12,7 +14,6 @@ use super::socket::{Socket, is_hang_up};
 use super::stream::Stream;
 use super::terminate::Cause;
 use super::terms::{self, Terms};
-use crate::capture::Opener;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::{Error, RejectReason};
@@ -30,7 +31,7 @@ pub(crate) async fn connect(
     if reply.rejects {
         return Err(Error::Rejected(RejectReason::REFUSED));
     }
-    let place = Place::new(Handle::current(), config);
+    let place = Arc::new(Place::new(Handle::current(), config));
     let (terms, objection) = Terms::of_reply(&reply);
     let mut stream = Stream::new(terms, config, place.pool.clone());
     match objection {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use flitfs_runtime::Pool;
+use flitfs_runtime::{Pool, Spin, Watchdog};
 use tokio::runtime;
 
 use super::link::Link;
@@ -18,8 +18,6 @@ use crate::config::Config;
 use crate::connection::{Channel, Connection};
 use crate::error::Error;
 use crate::lock;
-use crate::spin::Spin;
-use crate::watchdog::Watchdog;
 use crate::work::{Completion, Memory, Segment, Work};
 
 /// A loop, and what the connections on it share. Its load is the number of references to it.
@@ -30,12 +28,12 @@ pub(super) struct Place {
 }
 
 impl Place {
-    pub(super) fn new(runtime: runtime::Handle, config: &Config) -> Arc<Self> {
-        Arc::new(Self {
+    pub(super) fn new(runtime: runtime::Handle, config: &Config) -> Self {
+        Self {
             runtime,
             config: config.clone(),
             pool: config.pool.as_ref().map(Pool::child).unwrap_or_default(),
-        })
+        }
     }
 }
 
@@ -117,7 +115,10 @@ impl Driver {
         if link.stream.has_completions() || link.stream.error().is_some() {
             wake(owner);
         }
-        if spin.bridges(link.received_bytes != received_bytes) || turn.is_ready() || is_done(link) {
+        if spin.polls_while_idle(link.received_bytes != received_bytes)
+            || turn.is_ready()
+            || is_done(link)
+        {
             return Poll::Ready(is_done(link));
         }
         *driver = Some(cx.waker().clone());

@@ -10,6 +10,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use flitfs_capture::Opener;
+use flitfs_runtime::{LoopBalancer, TcpListener};
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinHandle, JoinSet};
 use tracing::debug;
@@ -19,12 +21,10 @@ use super::mpa::{Frame, Kind};
 use super::socket::Socket;
 use super::stream::Stream;
 use super::terms;
-use crate::capture::Opener;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::Error;
 use crate::listener::{Acceptor, Listener, Origin, Pending, Request, log_failed_accept};
-use crate::tcp_listener::TcpListener;
 
 pub(crate) fn listen(
     addr: SocketAddr,
@@ -49,7 +49,7 @@ pub(crate) fn listen(
 
 struct Backlog {
     socket: TcpListener,
-    places: Vec<Arc<Place>>,
+    places: LoopBalancer<Place>,
     handshakes: JoinSet<Option<Request>>,
     by_age: VecDeque<AbortHandle>,
     /// After a failed `accept`.
@@ -74,7 +74,7 @@ impl Acceptor for Backlog {
                 Err(error) => {
                     log_failed_accept(error);
                     let pause = async { tokio::time::sleep(ACCEPT_PAUSE).await };
-                    self.pause = Some(self.places[0].runtime.spawn(pause));
+                    self.pause = Some(self.places.least_loaded().runtime.spawn(pause));
                 }
             }
         }
@@ -88,11 +88,7 @@ impl Backlog {
         if let Some(oldest) = self.by_age.pop_front_if(|_| is_full) {
             oldest.abort();
         }
-        let idlest = self
-            .places
-            .iter()
-            .min_by_key(|place| Arc::strong_count(place));
-        let place = idlest.expect("there is a loop");
+        let place = self.places.least_loaded();
         let handshake = handshake(tcp, place.clone());
         (self.by_age).push_back(self.handshakes.spawn_on(handshake, &place.runtime));
     }

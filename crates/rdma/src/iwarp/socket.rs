@@ -6,13 +6,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use flitfs_capture::{Flow, Opener};
+use flitfs_runtime::canonical;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::mpa::{self, Frame, Kind};
-use crate::addr::canonical;
-use crate::capture::{Flow, Opener};
 
 pub(super) struct Socket {
     tcp: TcpStream,

@@ -13,8 +13,9 @@ use std::sync::LazyLock;
 
 use bytes::BufMut;
 use crc32fast::Hasher;
+use flitfs_runtime::to_ipv6;
 
-use crate::addr::{Path, to_ipv6};
+use crate::addr::Path;
 use crate::ib::packet::BTH_BYTES;
 
 pub(crate) const BYTES: usize = 4;

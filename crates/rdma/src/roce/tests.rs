@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use crate::addr::Path;
-use crate::capture::tests::ethernet_frames;
 use crate::ib::cm::message::{Body, Message};
 use crate::ib::packet::{Operation, Packet, Service};
 use crate::ib::{Mtu, Qpn};
+use crate::pcap::ethernet_frames;
 use crate::roce::wire::{self, WireError};
 use crate::roce::{self, icrc};
 

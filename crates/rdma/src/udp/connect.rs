@@ -14,6 +14,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use flitfs_runtime::Spin;
 use tokio::runtime;
 
 use super::Framing;
@@ -29,7 +30,6 @@ use crate::error::{Error, RejectReason};
 use crate::ib::Mtu;
 use crate::ib::cm::message::Route;
 use crate::lock;
-use crate::spin::Spin;
 
 pub(crate) async fn connect(
     framing: Framing,

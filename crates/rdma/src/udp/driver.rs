@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use flitfs_runtime::Spin;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, Ready};
 use tokio::runtime::Handle;
@@ -21,7 +22,6 @@ use super::endpoint::{BOUNCES_MAX, Endpoint, Shared};
 use super::socket::{Inbox, Socket};
 use super::sys;
 use crate::lock;
-use crate::spin::Spin;
 
 /// Makes an endpoint of `socket`, which `runtime` will watch. A [`Driver`] must follow.
 pub(super) fn register(socket: Socket, runtime: &Handle) -> io::Result<Shared> {
@@ -82,7 +82,7 @@ impl Driver {
             let Some(had_traffic) = self.turn(&mut inbox, now) else {
                 return;
             };
-            if self.spin.goes_on(had_traffic, now) {
+            if self.spin.polls_again(had_traffic, now) {
                 tokio::task::yield_now().await;
             } else if self.rest(sleep.as_mut()).await.is_err() {
                 return;

@@ -4,9 +4,9 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use bytes::Bytes;
+use flitfs_capture as capture;
 
 use crate::addr::Path;
-use crate::capture;
 use crate::config::Config;
 use crate::error::Error;
 use crate::ib::Mtu;
@@ -103,9 +103,9 @@ impl Framing {
             Self::Roce => None,
             Self::Opa(_) => opa::packet_9b(datagram),
         };
-        match packet_9b.filter(|_| capture::takes_9b()) {
-            Some(packet) => capture::packet_9b(packet),
-            None => capture::datagram(path.source, path.destination, segment, datagram),
+        match packet_9b.filter(|_| capture::is_erf()) {
+            Some(packet) => capture::record_9b(packet),
+            None => capture::record_udp(path.source, path.destination, segment, datagram),
         }
     }
 

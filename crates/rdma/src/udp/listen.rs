@@ -3,9 +3,9 @@
 use std::io;
 use std::net::SocketAddr;
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use flitfs_runtime::{Reservation, descriptors};
+use flitfs_runtime::{RateLimitedLog, Reservation, Spin, canonical, descriptors};
 use tokio::runtime;
 use tokio::sync::mpsc;
 
@@ -14,14 +14,13 @@ use super::endpoint::{Endpoint, Shared};
 use super::framing::{Framing, Link};
 use super::handle::Handle;
 use super::socket::{self, Socket};
-use crate::addr::{Path, canonical};
+use crate::addr::Path;
 use crate::config::Config;
 use crate::error::{Error, RejectReason};
 use crate::ib::cm::message::{Message, Offer, Route};
 use crate::ib::{Mtu, Qpn, packet};
 use crate::listener::{Acceptor, Listener, Origin, Request};
 use crate::lock;
-use crate::spin::Spin;
 
 pub(crate) fn listen(
     framing: Framing,
@@ -58,7 +57,7 @@ pub(crate) fn listen(
             config,
             index,
             requests,
-            quiet_until: Instant::now(),
+            refusals: RateLimitedLog::new(REFUSAL_LOG_INTERVAL),
         });
         runtime.spawn(
             Driver {
@@ -88,13 +87,12 @@ pub(super) struct Service {
     /// Which of the listener's endpoints this is.
     index: usize,
     requests: mpsc::Sender<Waiting>,
-    /// Anyone can cause a refusal, so the log gets only so many.
-    quiet_until: Instant,
+    refusals: RateLimitedLog,
 }
 
 impl Service {
     /// Logs a refusal that the caller's user may need help with.
-    pub(super) fn explain(&mut self, path: &Path, link: Link, route: &Route, reason: RejectReason) {
+    pub(super) fn explain(&self, path: &Path, link: Link, route: &Route, reason: RejectReason) {
         let cause = match reason {
             RejectReason::NO_LISTENER => format!(
                 "it asked for RDMA port {}; use port {}",
@@ -111,12 +109,10 @@ impl Service {
         self.log_refusal(path, link, &cause);
     }
 
-    pub(super) fn log_refusal(&mut self, path: &Path, link: Link, cause: &str) {
-        let now = Instant::now();
-        if now >= self.quiet_until {
-            self.quiet_until = now + REFUSAL_LOG_INTERVAL;
-            tracing::warn!("refused {link} from {}: {cause}", path.source.ip());
-        }
+    pub(super) fn log_refusal(&self, path: &Path, link: Link, cause: &str) {
+        let peer = path.source.ip();
+        self.refusals
+            .warn(format_args!("refused {link} from {peer}: {cause}"));
     }
 }
 

@@ -4,21 +4,20 @@ use std::net::SocketAddr;
 use std::time::Instant;
 use std::{fmt, io};
 
+use flitfs_runtime::{Spin, canonical};
 use tokio::runtime;
 
-use super::Framing;
 use super::connect::lone_driver;
-use super::driver;
 use super::handle::Handle;
 use super::socket::{self, Socket};
-use crate::addr::{Path, canonical};
+use super::{Framing, driver};
+use crate::addr::Path;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::Error;
 use crate::ib::cm::READ_DEPTH;
 use crate::ib::cm::message::{Guid, Offer};
 use crate::ib::{Mtu, Psn, Qpn};
-use crate::spin::Spin;
 use crate::{lock, random};
 
 /// A software RoCE queue pair that has no peer yet, on a UDP socket of its own.

@@ -9,13 +9,13 @@ use std::net::SocketAddr;
 use std::ops::Range;
 
 use bytes::Bytes;
+use flitfs_capture as capture;
 
 use super::framing::{Framing, Link, TRAILER_BYTES_MAX};
 use super::socket::Socket;
 use super::steering::Addressee;
 use super::sys::{self, Departure};
 use crate::addr::Path;
-use crate::capture;
 use crate::gather::{Part, flatten, slices};
 use crate::ib::packet::Packet;
 

@@ -5,15 +5,15 @@ use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
-use flitfs_runtime::{Buffer, Pool};
+use flitfs_runtime::{Buffer, Pool, canonical};
 use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use socket2::{Domain, Type};
 
+use super::Framing;
 use super::outbox::Bounce;
-use super::steering::Addressee;
+use super::steering::{self, Addressee};
 use super::sys::{self, Arrival, Departure};
-use super::{Framing, steering};
-use crate::addr::{Path, canonical};
+use crate::addr::Path;
 use crate::ib::{Mtu, Qpn};
 use crate::random;
 

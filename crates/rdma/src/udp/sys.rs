@@ -7,12 +7,13 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{array, mem, ptr};
 
+use flitfs_runtime::{canonical, to_ipv6};
 use libc::{c_int, cmsghdr, iovec, mmsghdr, msghdr, sockaddr_in, sockaddr_in6};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::socket::Socket;
-use crate::addr::{Path, canonical, to_ipv6};
+use crate::addr::Path;
 
 /// Datagrams of one length, but for the last, that leave in one piece.
 pub(super) struct Departure<'a> {

@@ -12,6 +12,8 @@ use std::sync::{Arc, Mutex, Once};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use flitfs_capture as capture;
+use flitfs_runtime::Spin;
 use tokio::io::unix::AsyncFd;
 use tokio::time::{Interval, MissedTickBehavior};
 
@@ -21,9 +23,8 @@ use super::link::Link;
 use crate::config::Config;
 use crate::connection::{Channel, Connection};
 use crate::error::Error;
-use crate::spin::Spin;
+use crate::lock;
 use crate::work::{Completion, Memory, Segment, Work};
-use crate::{capture, lock};
 
 /// The other end of a new connection.
 pub(super) struct Peer {
@@ -102,7 +103,7 @@ impl Driver {
         if engine.has_ended() {
             return Ok(Poll::Ready(()));
         }
-        if self.spin.goes_on(engine.take_traffic(), Instant::now()) {
+        if self.spin.polls_again(engine.take_traffic(), Instant::now()) {
             cx.waker().wake_by_ref();
             return Ok(Poll::Pending);
         }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use flitfs_runtime::Pool;
+use flitfs_runtime::{LoopBalancer, Pool};
 use tokio::io::unix::AsyncFd;
 use tokio::runtime::Handle;
 use tokio::time::{Sleep, sleep};
@@ -40,13 +40,11 @@ pub(crate) fn listen(
     if addr.ip() == Ipv6Addr::UNSPECIFIED {
         ports.push(Port::open((Ipv4Addr::UNSPECIFIED, port).into(), config)?);
     }
-    let event_loop = |(index, runtime): (usize, &Handle)| {
-        Arc::new(Loop {
-            runtime: runtime.clone(),
-            index,
-            pool: new_pool(),
-            config: config.clone(),
-        })
+    let event_loop = |(index, runtime): (usize, &Handle)| Loop {
+        runtime: runtime.clone(),
+        index,
+        pool: new_pool(),
+        config: config.clone(),
     };
     let requests = Requests {
         ports,
@@ -61,7 +59,7 @@ pub(crate) fn listen(
 
 struct Requests {
     ports: Vec<Port>,
-    loops: Vec<Arc<Loop>>,
+    loops: LoopBalancer<Loop>,
 }
 
 /// A listener on one address.
@@ -189,10 +187,7 @@ impl Requests {
         if id.fabric().ok()? == Fabric::Roce {
             peer_addr.set_ip(id.peer_gid()?);
         }
-        let idlest = self
-            .loops
-            .iter()
-            .min_by_key(|seat| Arc::strong_count(seat))?;
+        let idlest = self.loops.least_loaded();
         Some(Request {
             peer_addr,
             origin: Origin::Device,

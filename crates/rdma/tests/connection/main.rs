@@ -11,9 +11,10 @@ use std::{env, thread};
 
 use bytes::Bytes;
 use flitfs_rdma::{
-    Buffer, Completion, Config, Connection, Error, Fabric, Key, Lid, Listener, Origin, Provider,
+    Completion, Config, Connection, Error, Fabric, Key, Lid, Listener, Origin, Provider,
     RejectReason, Segment, Status,
 };
+use flitfs_runtime::Buffer;
 use tokio::runtime::{Builder, Handle};
 
 use self::listeners::*;

@@ -6,8 +6,9 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use flitfs_rdma::capture::{Flow, Opener};
-use flitfs_rdma::{self as rdma, Connection, Pool, Provider};
+use flitfs_capture::{Flow, Opener};
+use flitfs_rdma::{self as rdma, Connection, Provider};
+use flitfs_runtime::Pool;
 use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream, UnixStream};
 

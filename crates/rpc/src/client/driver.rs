@@ -260,7 +260,7 @@ impl Calls {
             poll_fn(|cx| {
                 let _ = self.poll_exchange(cx, link)?;
                 let has_called = mem::replace(&mut turns, self.turns) != self.turns;
-                match !self.sent.is_empty() && spin.bridges(has_called) {
+                match !self.sent.is_empty() && spin.polls_while_idle(has_called) {
                     true => Poll::Ready(Ok::<_, Error>(())),
                     false => Poll::Pending,
                 }

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use flitfs_rdma::Pool;
+use flitfs_runtime::Pool;
 use flitfs_xdr::Message;
 
 use super::connect::Connector;

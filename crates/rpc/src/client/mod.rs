@@ -17,7 +17,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use flitfs_rdma::{self as rdma, Pool};
+use flitfs_rdma as rdma;
+use flitfs_runtime::Pool;
 use flitfs_xdr::Encode;
 use tokio::sync::{mpsc, oneshot, watch};
 

@@ -9,7 +9,8 @@ use std::collections::HashMap;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use flitfs_rdma::{self as rdma, Buffer, Completion, Connection, Counters, Pool, Segment};
+use flitfs_rdma::{self as rdma, Completion, Connection, Counters, Segment};
+use flitfs_runtime::{Buffer, Pool};
 use flitfs_xdr::{Message, Part, padded, padding};
 use smallvec::{SmallVec, smallvec};
 use tracing::debug;

@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use flitfs_rdma::{self as rdma, Completion, Connection, Key, Pool};
+use flitfs_rdma::{self as rdma, Completion, Connection, Key};
+use flitfs_runtime::Pool;
 use flitfs_xdr::Message;
 use tracing::debug;
 

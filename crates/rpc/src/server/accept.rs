@@ -7,9 +7,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flitfs_rdma::capture::{Flow, Opener};
-use flitfs_rdma::{self as rdma, Origin, Provider, TcpListener, canonical};
-use flitfs_runtime::Pool;
+use flitfs_capture::{Flow, Opener};
+use flitfs_rdma::{self as rdma, Origin, Provider};
+use flitfs_runtime::{LoopBalancer, Pool, TcpListener, canonical};
 use parking_lot::Mutex;
 use tracing::{debug, warn};
 
@@ -21,7 +21,6 @@ use super::memory::{Accounts, Memory};
 use super::orphans::Orphans;
 use super::seats::{NoSeat, Notice, Seat, Seats};
 use super::service::{Peer, Service};
-use super::spread::Spread;
 use crate::link::Responder;
 use crate::rpcrdma::{CreditPool, RdmaResponder, private_data};
 use crate::tcp::TcpLink;
@@ -87,7 +86,11 @@ impl<S: Service> Acceptor<S> {
         Arc::new(Self { service, resources })
     }
 
-    pub(super) async fn accept_tcp(self: Arc<Self>, mut listener: TcpListener, spread: Spread) {
+    pub(super) async fn accept_tcp(
+        self: Arc<Self>,
+        mut listener: TcpListener,
+        balancer: LoopBalancer,
+    ) {
         loop {
             let stream = match poll_fn(|cx| listener.poll_accept(cx)).await {
                 Ok(stream) => stream,
@@ -100,7 +103,7 @@ impl<S: Service> Acceptor<S> {
             let Some(seat) = self.seat(Transport::Tcp) else {
                 continue;
             };
-            let (acceptor, event_loop) = (self.clone(), spread.idlest());
+            let (acceptor, event_loop) = (self.clone(), balancer.least_loaded());
             let load = event_loop.clone();
             event_loop.spawn(async move {
                 let _load = load;

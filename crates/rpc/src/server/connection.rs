@@ -2,11 +2,12 @@
 
 use std::future::poll_fn;
 use std::mem;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use flitfs_rdma::Watchdog;
+use flitfs_runtime::Watchdog;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use super::backchannel::ReverseCalls;
@@ -150,7 +151,7 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
                 }
                 let had_calls = mem::take(&mut self.had_calls);
                 // One more turn shows whether a file is slow.
-                if spin.bridges(had_calls) || had_calls && self.link.is_reading_file() {
+                if spin.polls_while_idle(had_calls) || had_calls && self.link.is_reading_file() {
                     return Poll::Ready(Ok(()));
                 }
                 Poll::Pending

@@ -14,7 +14,6 @@ mod orphans;
 mod pulse;
 mod seats;
 mod service;
-mod spread;
 mod striped;
 mod traffic;
 mod udp;
@@ -24,8 +23,8 @@ use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 use std::{fmt, io, thread};
 
-use flitfs_rdma::{self as rdma, Provider, TcpListener};
-use flitfs_runtime::EventLoops;
+use flitfs_rdma::{self as rdma, Provider};
+use flitfs_runtime::{EventLoops, LoopBalancer, TcpListener};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinHandle};
@@ -37,7 +36,6 @@ pub use flitfs_rdma::Origin;
 pub use limits::Limits;
 pub use pulse::Pulse;
 pub use service::{Call, Demand, Peer, Program, Service};
-use spread::Spread;
 pub use striped::Striped;
 pub use traffic::{Totals, Traffic};
 
@@ -46,7 +44,7 @@ pub use traffic::{Totals, Traffic};
 pub struct Server {
     listeners: Mutex<Vec<AbortHandle>>,
     loops: EventLoops,
-    spread: Spread,
+    balancer: LoopBalancer,
     resources: Arc<Resources>,
 }
 
@@ -61,7 +59,7 @@ impl Server {
         let loops = EventLoops::start(thread::available_parallelism()?.get())?;
         Ok(Self {
             listeners: Mutex::default(),
-            spread: Spread::new(loops.handles()),
+            balancer: loops.handles().iter().cloned().collect(),
             loops,
             resources: Arc::new(Resources::new(limits)),
         })
@@ -69,19 +67,19 @@ impl Server {
 
     /// Serves `service` on TCP. `[::]` takes IPv4 as well.
     pub fn listen_tcp(&self, service: Arc<impl Service>, addr: SocketAddr) -> io::Result<Listener> {
-        let event_loop = self.spread.idlest();
+        let event_loop = self.balancer.least_loaded();
         let _entered = event_loop.enter();
         let listener = TcpListener::bind(addr)?;
         let bound = listener.local_addr()?;
         let acceptor = Acceptor::new(service, self.resources.clone());
-        let accepting = acceptor.accept_tcp(listener, self.spread.clone());
+        let accepting = acceptor.accept_tcp(listener, self.balancer.clone());
         Ok(self.start_listener(&event_loop, bound, accepting))
     }
 
     /// Serves `service` on UDP. `[::]` takes IPv4 as well. A reply that is longer than its call is
     /// dropped.
     pub fn listen_udp(&self, service: Arc<impl Service>, addr: SocketAddr) -> io::Result<Listener> {
-        let event_loop = self.spread.idlest();
+        let event_loop = self.balancer.least_loaded();
         let _entered = event_loop.enter();
         let socket = udp::bind(addr)?;
         let bound = socket.local_addr()?;
@@ -111,13 +109,13 @@ impl Server {
         };
         let acceptor = Acceptor::new(service, self.resources.clone());
         let accepting = acceptor.accept_rdma(provider, listener);
-        self.start_listener(&self.spread.idlest(), bound.addr, accepting);
+        self.start_listener(&self.balancer.least_loaded(), bound.addr, accepting);
         Ok(bound)
     }
 
     /// Runs a task of a service's own on one of the event loops, until the server ends.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.spread.idlest().spawn(task);
+        self.balancer.least_loaded().spawn(task);
     }
 
     /// A way to check that the event loops turn.

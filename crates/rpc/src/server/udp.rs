@@ -9,8 +9,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use flitfs_rdma::{Origin, canonical};
-use flitfs_runtime::Pool;
+use flitfs_rdma::Origin;
+use flitfs_runtime::{Pool, canonical};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use socket2::{Domain, Socket, Type};

@@ -12,9 +12,8 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use flitfs_rdma::Spin;
-use flitfs_rdma::capture::Flow;
-use flitfs_runtime::{BoxFuture, Pool};
+use flitfs_capture::Flow;
+use flitfs_runtime::{BoxFuture, Pool, Spin};
 use flitfs_xdr::Message;
 use socket2::{SockRef, TcpKeepalive};
 

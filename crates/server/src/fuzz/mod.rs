@@ -13,9 +13,9 @@ use bytes::{Buf, Bytes};
 use flitfs_fs::MemoryFs;
 use flitfs_nfs::v3::{self, CreateHow, Place, SetAttributes};
 use flitfs_nfs::{Outcome, Request, mount};
-use flitfs_rpc::rdma::Pool;
 use flitfs_rpc::server::{Backchannel, Call, Demand, Origin, Peer, Program, Service};
 use flitfs_rpc::{Credential, Procedure, SysCredential, Transport};
+use flitfs_runtime::Pool;
 use flitfs_xdr::{Decode, Decoder, Message};
 use tokio::runtime::{Builder, Runtime};
 

@@ -6,17 +6,16 @@ mod destination;
 use std::collections::VecDeque;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant, SystemTime};
+use std::{io, thread};
 
 use bytes::Bytes;
-use flitfs_rpc::rdma::Pool;
+use flitfs_runtime::Pool;
 use rustix::fs::{self, Mode, OFlags, SeekFrom};
 use rustix::io::Errno;
 

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::*;
-use crate::capture::tests::ethernet_frames;
 use crate::iwarp::ddp::{Buffer, Header};
 use crate::iwarp::mpa::{Enhanced, Frame, Kind};
 use crate::iwarp::rdmap::{Msns, Opcode, ReadRequest};
 use crate::iwarp::terms::Rtr;
+use crate::pcap::ethernet_frames;
 
 /// The MPA frame and the FPDUs that one end sent.
 fn direction(kind: Kind) -> (Frame, Vec<Vec<u8>>) {

@@ -376,7 +376,7 @@ fn socket_addr(storage: libc::sockaddr_storage) -> Option<SocketAddr> {
         let len = storage.size_of();
         SockAddr::new(storage, len).as_socket()?
     };
-    Some(crate::addr::canonical(addr))
+    Some(flitfs_runtime::canonical(addr))
 }
 
 fn millis(duration: Duration) -> c_int {

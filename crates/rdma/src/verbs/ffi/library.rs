@@ -1,5 +1,6 @@
 //! Loads the two libraries, on first use and for good.
 
+use std::error::Error as _;
 use std::ffi::{c_int, c_uint, c_void};
 use std::io;
 use std::sync::OnceLock;
@@ -76,7 +77,8 @@ macro_rules! functions {
         impl $table {
             fn load() -> Result<Self, Unavailable> {
                 let missing = |error: libloading::Error| {
-                    tracing::debug!("{error}");
+                    // The error's source has the text of `dlerror`.
+                    tracing::debug!("{}", error.source().unwrap_or(&error));
                     Unavailable::NoLibrary { name: $file }
                 };
                 // SAFETY: rdma-core's initialisers may run at any time, on any thread. The types
@@ -84,7 +86,7 @@ macro_rules! functions {
                 unsafe {
                     let library = libloading::Library::new($file).map_err(missing)?;
                     Ok(Self {
-                        $($name: *library.get(stringify!($name).as_bytes()).map_err(missing)?,)+
+                        $($name: *library.get(stringify!($name)).map_err(missing)?,)+
                         library,
                     })
                 }

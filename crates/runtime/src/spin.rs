@@ -1,8 +1,9 @@
 //! Whether to keep polling an empty socket or completion queue.
 //!
 //! When the next packet is microseconds away, polling is cheaper for both ends than sleeping and
-//! being woken. When it is not, or the peer needs this very processor to send it, polling is waste.
-//! So each spin that comes to nothing doubles the number of pauses that go straight to sleep.
+//! being woken. When the packet is further off, or the peer needs this very processor to send it,
+//! polling is waste. Each spin that finds no traffic therefore doubles the number of pauses at which
+//! the caller sleeps without spinning, and each spin that finds traffic halves that number.
 
 use std::time::{Duration, Instant};
 
@@ -12,8 +13,9 @@ pub struct Spin {
     duration: Duration,
     /// When the spin under way ends.
     until: Option<Instant>,
-    /// How many pauses the last failure forfeited, and how many of them remain.
-    penalty: u32,
+    /// How many pauses will skip their spin if the next spin finds no traffic.
+    backoff: u32,
+    /// How many pauses have yet to skip their spin.
     skips: u32,
 }
 
@@ -22,7 +24,7 @@ impl Spin {
     pub const NEVER: Self = Self {
         duration: Duration::ZERO,
         until: None,
-        penalty: 0,
+        backoff: 0,
         skips: 0,
     };
     /// Polls through short pauses, for as long as that pays.
@@ -32,31 +34,33 @@ impl Spin {
     };
 
     /// Whether to poll again rather than sleep, for a caller that has just run out of work.
-    pub fn bridges(&mut self, had_traffic: bool) -> bool {
+    pub fn polls_while_idle(&mut self, had_traffic: bool) -> bool {
         // Waking for anything but traffic starts no spin.
         if self.duration.is_zero() || !(had_traffic || self.until.is_some()) {
             return false;
         }
         let now = Instant::now();
         if had_traffic {
-            self.goes_on(true, now);
+            self.polls_again(true, now);
         }
-        self.goes_on(false, now)
+        self.polls_again(false, now)
     }
 
-    /// Whether another turn should follow the one that began at `now`.
-    pub(crate) fn goes_on(&mut self, had_traffic: bool, now: Instant) -> bool {
+    /// Whether to poll again after the poll that began at `now`. After traffic the answer is always
+    /// yes, so this suits a caller that may have left work undone.
+    pub fn polls_again(&mut self, had_traffic: bool, now: Instant) -> bool {
         match self.until {
             _ if had_traffic => {
                 if self.until.take().is_some() {
-                    self.penalty /= 2;
+                    self.backoff /= 2;
                 }
                 true
             }
             Some(until) if now < until => true,
             Some(_) => {
-                (self.until, self.skips) = (None, self.penalty);
-                self.penalty = (2 * self.penalty).clamp(1, PENALTY_MAX);
+                self.until = None;
+                self.skips = self.backoff;
+                self.backoff = (2 * self.backoff).clamp(1, BACKOFF_MAX);
                 false
             }
             None if self.skips > 0 => {
@@ -71,22 +75,24 @@ impl Spin {
     }
 }
 
-const PENALTY_MAX: u32 = 64;
+const BACKOFF_MAX: u32 = 64;
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Polls every 10 µs through pauses of the given length, and counts those it did not sleep at
-    /// once.
+    /// Polls every 10 µs through pauses of the given length, and counts the pauses that began with
+    /// a spin.
     fn spins(spin: &mut Spin, pause_micros: u64) -> usize {
         let start = Instant::now();
         let spun = |_: &u32| {
             let times = (0..pause_micros)
                 .step_by(10)
                 .map(|micros| start + Duration::from_micros(micros));
-            let turns = times.take_while(|&now| spin.goes_on(false, now)).count();
-            spin.goes_on(true, start);
+            let turns = times
+                .take_while(|&now| spin.polls_again(false, now))
+                .count();
+            spin.polls_again(true, start);
             turns > 0
         };
         (0..1000).filter(spun).count()

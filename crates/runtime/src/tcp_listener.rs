@@ -8,11 +8,12 @@ use std::task::{Context, Poll, ready};
 use rustix::event::{EventfdFlags, eventfd};
 use socket2::{Domain, Socket, Type};
 
-/// What iWARP listens with, and so can a protocol that has a TCP form as well.
+/// A TCP listener that closes waiting connections, rather than let them hang, when descriptors run
+/// out.
 #[derive(Debug)]
 pub struct TcpListener {
     socket: tokio::net::TcpListener,
-    /// Given up for as long as it takes to accept a connection and close it.
+    /// A descriptor in reserve. Closing it makes room to accept a connection and close that.
     spare: Option<OwnedFd>,
 }
 
@@ -39,7 +40,7 @@ impl TcpListener {
 
     /// Polls for a connection, which is non-blocking and on no runtime yet.
     ///
-    /// An error for lack of descriptors means that those who were waiting have been turned away.
+    /// An error for lack of descriptors means that the waiting connections have been closed.
     /// Pause after any error: its cause may well last.
     pub fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<TcpStream>> {
         let error = match ready!(self.socket.poll_accept(cx)) {

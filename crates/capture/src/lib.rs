@@ -1,4 +1,4 @@
-//! Recording this process's software RDMA traffic as a pcap file, without privileges.
+//! Recording this process's TCP and software RDMA traffic as a pcap file, without privileges.
 //!
 //! A socket shows only payloads, so the IP, UDP and TCP headers are made up from its addresses. Like
 //! a log, a capture belongs to the process. Each packet is one `write`, so the file is whole at any
@@ -6,21 +6,19 @@
 
 mod erf;
 mod packet;
-#[cfg(test)]
-pub(crate) mod tests;
 
 use std::fs::{File, Permissions};
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
-use self::erf::Kind;
-use self::packet::{ACK, FIN, PUSH, SYN, Tcp};
-use crate::{lock, random};
+use parking_lot::Mutex;
+
+use self::erf::RecordType;
+use self::packet::{ACK, FIN, PUSH, SYN, TcpHeader};
 
 /// A capture under way, which ends when this is dropped.
 ///
@@ -57,13 +55,14 @@ impl Capture {
     }
 
     fn open(path: &Path, is_erf: bool) -> Result<Self, CaptureError> {
-        let mut sink = lock(&SINK);
+        let mut sink = SINK.lock();
         if IS_ON.load(Ordering::Relaxed) {
             return Err(CaptureError::Busy);
         }
         let mut options = File::options();
         let mut file = options.write(true).create(true).mode(MODE).open(path)?;
-        let (found, header) = (file.metadata()?, packet::file_header(is_erf));
+        let found = file.metadata()?;
+        let header = packet::file_header(is_erf);
         if found.is_file() {
             let mut magic = Vec::new();
             if found.len() > 0 {
@@ -85,7 +84,7 @@ impl Capture {
 
 impl Drop for Capture {
     fn drop(&mut self) {
-        let mut sink = lock(&SINK);
+        let mut sink = SINK.lock();
         *sink = None;
         IS_ON.store(false, Ordering::Relaxed);
     }
@@ -99,35 +98,35 @@ pub fn is_on() -> bool {
 
 /// Records a UDP datagram. RoCE's ICRC covers `ip_id`.
 #[inline]
-pub(crate) fn datagram(source: SocketAddr, destination: SocketAddr, ip_id: u16, payload: &[u8]) {
+pub fn record_udp(source: SocketAddr, destination: SocketAddr, ip_id: u16, payload: &[u8]) {
     if is_on() {
         record_ip(&packet::udp(source, destination, ip_id, payload));
     }
 }
 
-/// Whether the capture can hold an Omni-Path packet without its datagram.
-pub(crate) fn takes_9b() -> bool {
+/// Whether the capture is in ERF records, which can hold an Omni-Path packet without its datagram.
+pub fn is_erf() -> bool {
     IS_ERF.load(Ordering::Relaxed)
 }
 
-/// Records a 9B packet, from its LRH through its ICRC.
-pub(crate) fn packet_9b(packet: &[u8]) {
-    record(Kind::Opa9B, packet);
+/// Records a 9B packet, from its LRH through its ICRC. Call this only if [`is_erf`].
+pub fn record_9b(packet: &[u8]) {
+    record(RecordType::Opa9B, packet);
 }
 
 /// One TCP connection in the capture, from its handshake until this is dropped.
 #[derive(Debug)]
 pub struct Flow {
-    /// Ours and the peer's, each with its next sequence number.
+    /// Our address and the peer's, each with its next sequence number.
     ends: [(SocketAddr, u32); 2],
 }
 
 /// The end that opened a TCP connection.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Opener {
-    /// This one.
+    /// This process.
     Local,
-    /// The other.
+    /// Its peer.
     Peer,
 }
 
@@ -135,7 +134,7 @@ impl Flow {
     /// Records a handshake, if a capture is under way.
     pub fn open(local: SocketAddr, peer: SocketAddr, opener: Opener) -> Option<Self> {
         let mut flow = is_on().then(|| Self {
-            ends: [local, peer].map(|addr| (addr, random::u32())),
+            ends: [local, peer].map(|addr| (addr, fastrand::u32(..))),
         })?;
         let first = if opener == Opener::Local { LOCAL } else { PEER };
         flow.segment(first, SYN, &[]);
@@ -161,8 +160,9 @@ impl Flow {
     }
 
     fn segment(&mut self, from: usize, flags: u8, payload: &[u8]) {
-        let ((source, sequence), (destination, next)) = (self.ends[from], self.ends[1 - from]);
-        let header = Tcp {
+        let (source, sequence) = self.ends[from];
+        let (destination, next) = self.ends[1 - from];
+        let header = TcpHeader {
             sequence,
             acknowledged: if flags & ACK == 0 { 0 } else { next },
             flags,
@@ -181,18 +181,26 @@ impl Drop for Flow {
 
 fn record_ip(packet: &[u8]) {
     let is_ipv4 = packet[0] >> 4 == 4;
-    record(if is_ipv4 { Kind::Ipv4 } else { Kind::Ipv6 }, packet);
+    record(
+        if is_ipv4 {
+            RecordType::Ipv4
+        } else {
+            RecordType::Ipv6
+        },
+        packet,
+    );
 }
 
-fn record(kind: Kind, packet: &[u8]) {
-    let mut sink = lock(&SINK);
+fn record(kind: RecordType, packet: &[u8]) {
+    let mut sink = SINK.lock();
     let Some((file, len)) = &mut *sink else {
         return;
     };
     let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let record = match takes_9b() {
-        true => packet::record(time, &erf::record(kind, time, packet)),
-        false => packet::record(time, packet),
+    let record = if is_erf() {
+        packet::record(time, &erf::record(kind, time, packet))
+    } else {
+        packet::record(time, packet)
     };
     match file.write_all(&record) {
         Ok(()) => *len += record.len() as u64,

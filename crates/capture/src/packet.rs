@@ -4,9 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use bytes::BufMut;
+use flitfs_runtime::to_ipv6;
 
 use super::erf;
-use crate::addr::to_ipv6;
 
 pub(super) fn file_header(is_erf: bool) -> Vec<u8> {
     let mut out = Vec::new();
@@ -40,7 +40,7 @@ pub(super) fn udp(
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Tcp {
+pub(super) struct TcpHeader {
     pub(super) sequence: u32,
     pub(super) acknowledged: u32,
     pub(super) flags: u8,
@@ -49,7 +49,7 @@ pub(super) struct Tcp {
 pub(super) fn tcp(
     source: SocketAddr,
     destination: SocketAddr,
-    tcp: Tcp,
+    tcp: TcpHeader,
     payload: &[u8],
 ) -> Vec<u8> {
     let mut header = ports(source, destination);
@@ -160,3 +160,30 @@ const TCP_HEADER_BYTES: usize = 20;
 const UDP_HEADER_BYTES: usize = 8;
 const DONT_FRAGMENT: u16 = 0x4000;
 const HOP_LIMIT: u8 = 64;
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use pcap_file::pcap::PcapReader;
+
+    use super::*;
+
+    #[test]
+    fn a_datagram_gets_the_headers_that_linux_gave_it() {
+        let file = include_bytes!("../../../tests/captures/nfs3-rxe.pcap");
+        let packets = PcapReader::new(&file[..]).unwrap().into_iter();
+        let frame = packets
+            .map(|packet| packet.unwrap().into_data())
+            .find(|frame| frame[12..14] == [8, 0] && frame[36..38] == 4791_u16.to_be_bytes())
+            .unwrap();
+        let real = &frame[14..];
+        let word = |offset: usize| u16::from_be_bytes([real[offset], real[offset + 1]]);
+        let ip = |offset: usize| Ipv4Addr::from(*real[offset..].first_chunk::<4>().unwrap());
+        let source = SocketAddr::from((ip(12), word(20)));
+        let destination = SocketAddr::from((ip(16), word(22)));
+        let ours = udp(source, destination, word(4), &real[28..]);
+        // Linux leaves out the UDP checksum.
+        assert_eq!((&ours[..26], &ours[28..]), (&real[..26], &real[28..]));
+    }
+}

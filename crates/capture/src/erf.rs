@@ -6,14 +6,14 @@ use bytes::BufMut;
 
 /// What a record holds.
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(super) enum RecordType {
     Ipv4 = 22,
     Ipv6 = 23,
     Opa9B = 29,
 }
 
-/// `packet` as a record, cut short if it is longer than one can say.
-pub(super) fn record(kind: Kind, time: Duration, packet: &[u8]) -> Vec<u8> {
+/// `packet` as a record, cut short if its length does not fit the record's 16-bit field.
+pub(super) fn record(kind: RecordType, time: Duration, packet: &[u8]) -> Vec<u8> {
     let kept = &packet[..packet.len().min(PACKET_BYTES_MAX)];
     let mut out = Vec::with_capacity(HEADER_BYTES + kept.len());
     // Seconds, in fixed point.
