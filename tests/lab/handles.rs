@@ -51,17 +51,17 @@ lab_tests! {
         assert_eq!(file.metadata().unwrap().permissions().mode() & 0o7777, 0o444);
     }
 
-    /// Runs crates/fs/tests/mounts.rs, which makes and mounts file systems, in the guest.
+    /// Runs crates/fs/tests/back_ends/mounts.rs, which makes and mounts file systems, in the guest.
     fn the_back_end_keeps_handles_on_every_file_system() {
         let lab = Lab::take(Link::TCP);
-        lab.install_test("mounts");
+        lab.install_test("back_ends");
         // On the guest's disk, each flush of an image would commit a second journal.
         lab.run("mount --mkdir -t tmpfs images /images");
         // Together they could outlast the time limit of one script.
-        let list = lab.run("mounts --ignored --list --format terse");
+        let list = lab.run("back_ends --ignored --list --format terse mounts::");
         assert!(!list.is_empty());
         for case in list.lines().map(|line| line.trim_end_matches(": test")) {
-            let report = lab.run(&format!("TMPDIR=/images mounts --ignored --exact {case}"));
+            let report = lab.run(&format!("TMPDIR=/images back_ends --ignored --exact {case}"));
             assert!(report.contains(" 1 passed"), "{report}");
         }
         lab.run("umount --lazy /images");

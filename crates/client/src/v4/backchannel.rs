@@ -243,5 +243,4 @@ const OPERATIONS_MAX: u32 = 8;
 const RECALLS_MAX: usize = 1024;
 
 #[cfg(test)]
-#[path = "backchannel_tests.rs"]
 mod tests;

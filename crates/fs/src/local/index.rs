@@ -320,5 +320,4 @@ const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(10);
 const BATCH_LEN: usize = 256;
 
 #[cfg(test)]
-#[path = "index_tests.rs"]
 mod tests;

@@ -378,5 +378,4 @@ const HANDLE_BYTES_MAX: usize = FileId::LEN_MAX - 10;
 const OVERLAY_HANDLE: i32 = 0xf8;
 
 #[cfg(test)]
-#[path = "volume_tests.rs"]
 mod tests;

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod listeners;
+mod operations;
 mod tid;
 
 use std::io::ErrorKind;

@@ -1,7 +1,7 @@
 //! The structures and constants of `<infiniband/verbs.h>` and `<rdma/rdma_cma.h>` that we use.
 //!
 //! A field is named as in C, or says after `=` which member it is. One that begins with `_` stands
-//! for all the bytes up to the next field. `layout_tests` checks each against the headers.
+//! for all the bytes up to the next field. A test checks each against the headers.
 
 #![allow(non_camel_case_types)]
 
@@ -23,11 +23,11 @@ macro_rules! structures {
         )+
 
         #[cfg(test)]
-        pub(super) const STRUCTURES: &[super::layout_tests::Structure] = &[$(
-            super::layout_tests::Structure {
+        pub(super) const STRUCTURES: &[super::tests::Structure] = &[$(
+            super::tests::Structure {
                 name: stringify!($name),
                 size: size_of::<$name>(),
-                fields: &[$(super::layout_tests::Field {
+                fields: &[$(super::tests::Field {
                     names: &[stringify!($field), $($member)?],
                     offset: std::mem::offset_of!($name, $field),
                     size: size_of::<$type>(),

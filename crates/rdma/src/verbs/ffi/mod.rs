@@ -11,14 +11,14 @@ mod abi;
 mod cm;
 mod completion_queue;
 mod device;
-#[cfg(test)]
-mod layout_tests;
 mod library;
 mod memory;
 mod queue_pair;
 mod removal;
 mod rings;
 mod send_queue;
+#[cfg(test)]
+mod tests;
 mod windows;
 
 use std::ffi::c_int;

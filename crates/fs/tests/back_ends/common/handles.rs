@@ -8,11 +8,10 @@ use std::time::Duration;
 use flitfs_fs::{Error, FileSystem, NewFile, SetAttributes};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
-pub use super::neighbours::*;
+pub(crate) use super::neighbours::*;
 use super::{Site, mode, size};
 
 /// Gives the name of every case to the macro `$then`.
-#[macro_export]
 macro_rules! handle_cases {
     ($then:ident) => {
         $then!(
@@ -37,7 +36,7 @@ macro_rules! handle_cases {
     };
 }
 
-pub fn restart_needs_no_search(site: &Site) {
+pub(crate) fn restart_needs_no_search(site: &Site) {
     let fs = site.start();
     let (root, dir) = (fs.id(""), fs.mkdir("a"));
     fs.mkdir("a/b");
@@ -52,7 +51,7 @@ pub fn restart_needs_no_search(site: &Site) {
     assert_eq!(fs.fs.searches(), 0);
 }
 
-pub fn local_renames_are_followed(site: &Site) {
+pub(crate) fn local_renames_are_followed(site: &Site) {
     site.put("a/b/file", "data");
     site.put("other/x", "");
     let fs = site.start();
@@ -73,7 +72,7 @@ pub fn local_renames_are_followed(site: &Site) {
     assert_eq!(site.start().text(file).unwrap(), "data");
 }
 
-pub fn one_hard_link_may_go(site: &Site) {
+pub(crate) fn one_hard_link_may_go(site: &Site) {
     site.put("a/first", "data");
     let fs = site.start();
     let file = fs.id("a/first");
@@ -88,7 +87,7 @@ pub fn one_hard_link_may_go(site: &Site) {
     assert_eq!(site.start().text(file).unwrap(), "data");
 }
 
-pub fn lost_or_damaged_index_costs_only_time(site: &Site) {
+pub(crate) fn lost_or_damaged_index_costs_only_time(site: &Site) {
     site.put("a/b/file", "data");
     let file = site.start().id("a/b/file");
     site.lose_index();
@@ -111,7 +110,7 @@ pub fn lost_or_damaged_index_costs_only_time(site: &Site) {
     );
 }
 
-pub fn reused_inode_is_another_file(site: &Site) {
+pub(crate) fn reused_inode_is_another_file(site: &Site) {
     let mut ids = Vec::new();
     for round in 0..4 {
         _ = fs::remove_file(site.path("file"));
@@ -123,7 +122,7 @@ pub fn reused_inode_is_another_file(site: &Site) {
     assert!(ids.iter().all(|&id| fs.text(id) == Err(Error::Stale)));
 }
 
-pub fn deleted_files_share_a_search(site: &Site) {
+pub(crate) fn deleted_files_share_a_search(site: &Site) {
     let paths: Vec<_> = (0..40).map(|n| format!("dir/{}/{n}", n % 7)).collect();
     paths.iter().for_each(|path| site.put(path, ""));
     let fs = site.start();
@@ -146,7 +145,7 @@ pub fn deleted_files_share_a_search(site: &Site) {
     assert_eq!(fs.text(late).unwrap(), "data");
 }
 
-pub fn moving_directory_is_never_stale(site: &Site) {
+pub(crate) fn moving_directory_is_never_stale(site: &Site) {
     site.put("a/moving/file", "data");
     (0..4).for_each(|n| site.put(&format!("b/{n}/x"), ""));
     let file = site.start().id("a/moving/file");
@@ -171,7 +170,7 @@ pub fn moving_directory_is_never_stale(site: &Site) {
     assert_eq!(results, vec![Ok("data".to_owned()); 4]);
 }
 
-pub fn local_changes_show_at_once(site: &Site) {
+pub(crate) fn local_changes_show_at_once(site: &Site) {
     site.put("dir/file", "old");
     let fs = site.start();
     let (dir, file) = (fs.id("dir"), fs.id("dir/file"));
@@ -185,7 +184,7 @@ pub fn local_changes_show_at_once(site: &Site) {
     assert_eq!([fs.stat(file), fs.stat(dir)], [Err(Error::Stale); 2]);
 }
 
-pub fn what_moved_out_is_stale(site: &Site) {
+pub(crate) fn what_moved_out_is_stale(site: &Site) {
     site.put("dir/inner/file", "data");
     let fs = site.start();
     let ids = ["dir", "dir/inner", "dir/inner/file"].map(|path| fs.id(path));
@@ -203,7 +202,7 @@ pub fn what_moved_out_is_stale(site: &Site) {
     assert_eq!(fs.text(ids[2]).unwrap(), "data");
 }
 
-pub fn owner_writes_whatever_the_mode(site: &Site) {
+pub(crate) fn owner_writes_whatever_the_mode(site: &Site) {
     for bits in [0o444, 0o200, 0] {
         let fs = site.start();
         let made = fs.create(&bits.to_string(), NewFile::Regular, mode(bits));
@@ -220,7 +219,7 @@ pub fn owner_writes_whatever_the_mode(site: &Site) {
     }
 }
 
-pub fn exclusive_file_is_born_with_its_verifier(site: &Site) {
+pub(crate) fn exclusive_file_is_born_with_its_verifier(site: &Site) {
     let watcher = inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).unwrap();
     let changes = WatchFlags::CREATE | WatchFlags::ATTRIB | WatchFlags::MODIFY;
     inotify::add_watch(&watcher, &site.export, changes).unwrap();

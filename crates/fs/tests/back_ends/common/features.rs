@@ -9,34 +9,34 @@ use flitfs_fs::{
 
 use super::{Driver, Wait, caller, eventually, mode, size};
 
-pub const READ: Access = Access {
+pub(crate) const READ: Access = Access {
     read: true,
     write: false,
     execute: false,
 };
-pub const WRITE: Access = Access {
+pub(crate) const WRITE: Access = Access {
     write: true,
     ..READ
 };
 
 /// A watch, and where it reports.
-pub struct Watched(pub Watch, pub Receiver<()>);
+pub(crate) struct Watched(pub Watch, pub Receiver<()>);
 
 impl Watched {
     #[track_caller]
-    pub fn await_break(&self) {
+    pub(crate) fn await_break(&self) {
         self.1.recv_timeout(Duration::from_secs(30)).unwrap();
     }
 }
 
 impl<F: FileSystem> Driver<F> {
-    pub fn open(&self, id: FileId, access: Access) -> Result<Box<dyn OpenFile<F::Node>>> {
+    pub(crate) fn open(&self, id: FileId, access: Access) -> Result<Box<dyn OpenFile<F::Node>>> {
         self.call(id, |cx, file| {
             Ok(self.fs.open(cx, file, access).wait()?.unwrap())
         })
     }
 
-    pub fn watch(&self, id: FileId) -> Option<Watched> {
+    pub(crate) fn watch(&self, id: FileId) -> Option<Watched> {
         let (file, _) = self.fs.resolve(&self.cx, &id).wait().unwrap();
         let (sender, receiver) = mpsc::channel();
         let on_break = Box::new(move || _ = sender.send(()));
@@ -46,28 +46,28 @@ impl<F: FileSystem> Driver<F> {
         ))
     }
 
-    pub fn await_watch(&self, path: &str) -> Watched {
+    pub(crate) fn await_watch(&self, path: &str) -> Watched {
         eventually(|| self.watch(self.id(path)))
     }
 
-    pub fn seek(&self, id: FileId, offset: u64, what: Seek) -> Option<u64> {
+    pub(crate) fn seek(&self, id: FileId, offset: u64, what: Seek) -> Option<u64> {
         let found = self.call(id, |cx, file| self.fs.seek(cx, file, offset, what).wait());
         found.unwrap()
     }
 
-    pub fn allocate(&self, id: FileId, offset: u64, len: u64) -> Result<()> {
+    pub(crate) fn allocate(&self, id: FileId, offset: u64, len: u64) -> Result<()> {
         self.call(id, |cx, file| {
             self.fs.allocate(cx, file, offset, len).wait()
         })
     }
 
-    pub fn deallocate(&self, id: FileId, offset: u64, len: u64) -> Result<()> {
+    pub(crate) fn deallocate(&self, id: FileId, offset: u64, len: u64) -> Result<()> {
         self.call(id, |cx, file| {
             self.fs.deallocate(cx, file, offset, len).wait()
         })
     }
 
-    pub fn copy(&self, from: (FileId, u64), to: (FileId, u64), len: u64) -> Result<u64> {
+    pub(crate) fn copy(&self, from: (FileId, u64), to: (FileId, u64), len: u64) -> Result<u64> {
         let (source, _) = self.fs.resolve(&self.cx, &from.0).wait()?;
         self.call(to.0, |cx, target| {
             self.fs
@@ -76,7 +76,7 @@ impl<F: FileSystem> Driver<F> {
         })
     }
 
-    pub fn clone_file(&self, from: FileId, to: FileId) -> Result<()> {
+    pub(crate) fn clone_file(&self, from: FileId, to: FileId) -> Result<()> {
         let (source, attributes) = self.fs.resolve(&self.cx, &from).wait()?;
         self.call(to, |cx, target| {
             self.fs
@@ -85,14 +85,20 @@ impl<F: FileSystem> Driver<F> {
         })
     }
 
-    pub fn set_xattr(&self, id: FileId, name: &[u8], value: &[u8], how: XattrMode) -> Result<()> {
+    pub(crate) fn set_xattr(
+        &self,
+        id: FileId,
+        name: &[u8],
+        value: &[u8],
+        how: XattrMode,
+    ) -> Result<()> {
         self.call(id, |cx, node| {
             self.fs.set_xattr(cx, node, name, value, how).wait()
         })
     }
 }
 
-pub fn an_open_outlives_mode_and_name(fs: &Driver<impl FileSystem>) {
+pub(crate) fn an_open_outlives_mode_and_name(fs: &Driver<impl FileSystem>) {
     let id = fs.put("file", b"old");
     let open = fs.open(id, WRITE).unwrap();
     fs.set(id, mode(0)).unwrap();
@@ -118,7 +124,7 @@ pub fn an_open_outlives_mode_and_name(fs: &Driver<impl FileSystem>) {
     assert_eq!(fs.open(fs.id(""), READ).err(), Some(Error::IsDirectory));
 }
 
-pub fn holes_are_made_and_found(fs: &Driver<impl FileSystem>) {
+pub(crate) fn holes_are_made_and_found(fs: &Driver<impl FileSystem>) {
     const PART: u64 = 1 << 16;
     let id = fs.put("file", &[1; 3 * PART as usize]);
     fs.deallocate(id, PART - 1, PART + 2).unwrap();
@@ -141,7 +147,7 @@ pub fn holes_are_made_and_found(fs: &Driver<impl FileSystem>) {
     assert_eq!(fs.read_at(id, PART - 2, 2), Ok(vec![1, 0]));
 }
 
-pub fn ranges_are_copied(fs: &Driver<impl FileSystem>) {
+pub(crate) fn ranges_are_copied(fs: &Driver<impl FileSystem>) {
     let (from, to) = (fs.put("from", b"0123456789"), fs.put("to", b"abc"));
     assert_eq!(fs.copy((from, 4), (to, 2), 3), Ok(3));
     assert_eq!(fs.copy((to, 0), (to, 5), 2), Ok(2));
@@ -153,7 +159,7 @@ pub fn ranges_are_copied(fs: &Driver<impl FileSystem>) {
     }
 }
 
-pub fn writers_clear_set_id_bits(fs: &Driver<impl FileSystem>) {
+pub(crate) fn writers_clear_set_id_bits(fs: &Driver<impl FileSystem>) {
     let (from, id) = (fs.put("from", b"data"), fs.put("file", b"data"));
     let is_root = fs.cx.caller.uid == 0;
     let cx = if is_root { caller(7, 8, &[]) } else { fs.cx };
@@ -189,7 +195,7 @@ pub fn writers_clear_set_id_bits(fs: &Driver<impl FileSystem>) {
     }
 }
 
-pub fn xattrs_are_kept(fs: &Driver<impl FileSystem>) {
+pub(crate) fn xattrs_are_kept(fs: &Driver<impl FileSystem>) {
     for id in [fs.put("file", b""), fs.mkdir("dir")] {
         let get = |name| fs.call(id, |cx, node| fs.fs.xattr(cx, node, name).wait());
         let names = || fs.call(id, |cx, node| fs.fs.xattr_names(cx, node).wait());
@@ -214,7 +220,7 @@ pub fn xattrs_are_kept(fs: &Driver<impl FileSystem>) {
     }
 }
 
-pub fn a_watch_tells_of_our_own_changes(fs: &Driver<impl FileSystem>) {
+pub(crate) fn a_watch_tells_of_our_own_changes(fs: &Driver<impl FileSystem>) {
     let [file, other] = ["file", "other"].map(|name| fs.put(name, b"data"));
     for id in [file, other] {
         fs.commit(id).unwrap();

@@ -1,6 +1,10 @@
-//! One suite over both back ends.
+//! One suite over both back ends, and what only the local one must do.
 
+#[macro_use]
 mod common;
+mod event_loop;
+mod local;
+mod mounts;
 
 use common::{Driver, Wait, mode, on_disk};
 use flitfs_fs::{Error, FileSystem, MemoryFs, Name, NameError, NewFile};

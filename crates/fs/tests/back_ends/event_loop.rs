@@ -1,16 +1,14 @@
 //! The local back end on a real event loop, also while a file system stalls.
 
-mod common;
-
 use std::fs::File;
 use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use common::features::WRITE;
-use common::mounted::{EXT4, Mounted, OVERLAY, Recipe, TMPFS};
-use common::{Site, Wait, caller, eventually, mode};
+use crate::common::features::WRITE;
+use crate::common::mounted::{EXT4, Mounted, OVERLAY, Recipe, TMPFS};
+use crate::common::{self, Site, Wait, caller, eventually, mode};
 use flitfs_fs::{
     AclEntry, AclKind, AclTag, CallResources, Caller, Context, Cookie, Entry, Error, FileId,
     FileSystem, Listing, LocalFs, Lock, LockKind, Name, NewFile, PosixAcl, Result, Stability,

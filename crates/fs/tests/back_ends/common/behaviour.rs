@@ -6,11 +6,10 @@ use flitfs_fs::{
     Cookie, Error, FileSystem, FileType, Listing, NewFile, SetAttributes, SetTime, Timestamp,
 };
 
-pub use super::features::*;
+pub(crate) use super::features::*;
 use super::{Driver, Wait, mode, size};
 
 /// Gives the name of every case to the macro `$then`.
-#[macro_export]
 macro_rules! behaviours {
     ($then:ident) => {
         $then!(
@@ -37,7 +36,7 @@ macro_rules! behaviours {
     };
 }
 
-pub fn data_matches_a_model(fs: &Driver<impl FileSystem>) {
+pub(crate) fn data_matches_a_model(fs: &Driver<impl FileSystem>) {
     let (id, mut model) = (fs.put("file", b""), Vec::new());
     let mut rng = fastrand::Rng::with_seed(1);
     for step in 0..30 {
@@ -57,7 +56,7 @@ pub fn data_matches_a_model(fs: &Driver<impl FileSystem>) {
     assert_eq!(fs.fs.write_epoch(), 0);
 }
 
-pub fn extreme_offsets_are_safe(fs: &Driver<impl FileSystem>) {
+pub(crate) fn extreme_offsets_are_safe(fs: &Driver<impl FileSystem>) {
     let id = fs.put("file", b"data");
     for offset in [(1 << 63) - 2, (1 << 63) - 1, 1 << 63, u64::MAX] {
         assert_eq!(fs.read_at(id, offset, 100), Ok(vec![]));
@@ -67,7 +66,7 @@ pub fn extreme_offsets_are_safe(fs: &Driver<impl FileSystem>) {
     assert_eq!(fs.text(id).unwrap(), "data");
 }
 
-pub fn modes_are_exact(fs: &Driver<impl FileSystem>) {
+pub(crate) fn modes_are_exact(fs: &Driver<impl FileSystem>) {
     let kinds = [NewFile::Regular, NewFile::Directory, NewFile::Fifo];
     for (index, new) in kinds.into_iter().enumerate() {
         for bits in [0o777, 0o1722, 0o2770, 0o4755] {
@@ -81,7 +80,7 @@ pub fn modes_are_exact(fs: &Driver<impl FileSystem>) {
     assert_eq!(child.unwrap().attributes.mode, 0o2777);
 }
 
-pub fn attributes_are_set(fs: &Driver<impl FileSystem>) {
+pub(crate) fn attributes_are_set(fs: &Driver<impl FileSystem>) {
     let time = Timestamp {
         seconds: 1_000_000_000,
         nanoseconds: 123,
@@ -103,7 +102,7 @@ pub fn attributes_are_set(fs: &Driver<impl FileSystem>) {
     assert!(fs.set(fs.id("old"), touch).unwrap().mtime > time);
 }
 
-pub fn exclusive_create_repeats(fs: &Driver<impl FileSystem>) {
+pub(crate) fn exclusive_create_repeats(fs: &Driver<impl FileSystem>) {
     let create = |new| fs.create("file", new, SetAttributes::default());
     let first = create(NewFile::Exclusive([0xfe; 8])).unwrap();
     assert_eq!(create(NewFile::Exclusive([0xfe; 8])), Ok(first));
@@ -111,7 +110,7 @@ pub fn exclusive_create_repeats(fs: &Driver<impl FileSystem>) {
     assert_eq!(create(NewFile::Regular), Err(Error::Exists));
 }
 
-pub fn only_regular_files_do_io(fs: &Driver<impl FileSystem>) {
+pub(crate) fn only_regular_files_do_io(fs: &Driver<impl FileSystem>) {
     for (name, new, error) in [
         ("dir", NewFile::Directory, Error::IsDirectory),
         ("fifo", NewFile::Fifo, Error::Invalid),
@@ -129,7 +128,7 @@ pub fn only_regular_files_do_io(fs: &Driver<impl FileSystem>) {
     assert_eq!(listed, Err(Error::NotDirectory));
 }
 
-pub fn symlinks_keep_their_targets(fs: &Driver<impl FileSystem>) {
+pub(crate) fn symlinks_keep_their_targets(fs: &Driver<impl FileSystem>) {
     let create = |target| fs.create("link", NewFile::Symlink(target), mode(0o600));
     assert_eq!(create(b"a\0b"), Err(Error::Invalid));
     assert_eq!(create(&[b'x'; 4096]), Err(Error::NameTooLong));
@@ -140,7 +139,7 @@ pub fn symlinks_keep_their_targets(fs: &Driver<impl FileSystem>) {
     assert_eq!(target(fs.id("")), Err(Error::Invalid));
 }
 
-pub fn links_share_an_id(fs: &Driver<impl FileSystem>) {
+pub(crate) fn links_share_an_id(fs: &Driver<impl FileSystem>) {
     let id = fs.put("a", b"data");
     fs.link(id, "b").unwrap();
     assert_eq!(fs.link(id, "b"), Err(Error::Exists));
@@ -155,7 +154,7 @@ pub fn links_share_an_id(fs: &Driver<impl FileSystem>) {
     assert_ne!(fs.put("a", b""), id);
 }
 
-pub fn rename_follows_posix(fs: &Driver<impl FileSystem>) {
+pub(crate) fn rename_follows_posix(fs: &Driver<impl FileSystem>) {
     let [_, inner, empty] = ["dir", "dir/inner", "empty"].map(|path| fs.mkdir(path));
     let (file, other) = (fs.put("file", b"kept"), fs.put("dir/other", b"lost"));
     assert_eq!(fs.rename("none", "x"), Err(Error::NotFound));
@@ -174,7 +173,7 @@ pub fn rename_follows_posix(fs: &Driver<impl FileSystem>) {
     assert_eq!(fs.parent(inner), Ok(fs.id("")));
 }
 
-pub fn removal_checks_the_type(fs: &Driver<impl FileSystem>) {
+pub(crate) fn removal_checks_the_type(fs: &Driver<impl FileSystem>) {
     let dir = fs.mkdir("dir");
     fs.put("dir/file", b"");
     assert_eq!(fs.remove("dir"), Err(Error::IsDirectory));
@@ -186,7 +185,7 @@ pub fn removal_checks_the_type(fs: &Driver<impl FileSystem>) {
     assert_eq!(fs.stat(dir), Err(Error::Stale));
 }
 
-pub fn parents_end_at_the_root(fs: &Driver<impl FileSystem>) {
+pub(crate) fn parents_end_at_the_root(fs: &Driver<impl FileSystem>) {
     let (root, a, b) = (fs.id(""), fs.mkdir("a"), fs.mkdir("a/b"));
     assert_eq!(
         [b, a, root].map(|id| fs.parent(id).unwrap()),
@@ -198,7 +197,7 @@ pub fn parents_end_at_the_root(fs: &Driver<impl FileSystem>) {
     assert!(usage.bytes_available > 0 && usage.bytes_available <= usage.bytes_total);
 }
 
-pub fn cookies_outlive_changes(fs: &Driver<impl FileSystem>) {
+pub(crate) fn cookies_outlive_changes(fs: &Driver<impl FileSystem>) {
     let file = fs.put("file", b"");
     let (dir, fileid) = (fs.mkdir("dir"), fs.stat(file).unwrap().fileid);
     let mut unseen: HashSet<_> = (0..40).map(|index| format!("old-{index}")).collect();
@@ -226,7 +225,7 @@ pub fn cookies_outlive_changes(fs: &Driver<impl FileSystem>) {
     assert!(unseen.is_empty(), "never listed: {unseen:?}");
 }
 
-pub fn listed_attributes_are_those_of_a_lookup(fs: &Driver<impl FileSystem>) {
+pub(crate) fn listed_attributes_are_those_of_a_lookup(fs: &Driver<impl FileSystem>) {
     fs.put("file", b"data");
     fs.mkdir("dir");
     let (root, mut listing) = (fs.node(fs.id("")), Listing::new(4096, 0, true));

@@ -1,6 +1,8 @@
 //! Exports that want more descriptors than there are. The limit is the process's, so these tests
 //! have a program of their own, and take turns.
 
+#[path = "../back_ends/common/mod.rs"]
+#[allow(unused, reason = "these tests need only a part of it")]
 mod common;
 
 use std::fs::File;

@@ -1,16 +1,16 @@
 //! The local back end on each file system that it must know, and what only root can test.
 
-mod common;
-
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
-use common::mounted::{
+use crate::common::mounted::{
     BTRFS, EXT4, EXT4_FAST_COMMIT, IMAGE, MIXED_OVERLAY, Mounted, OVERLAY, Recipe, TMPFS, XFS,
 };
-use common::{Driver, NOBODY, Site, Wait, caller, chmod, mode, unprivileged, with_each_user};
+use crate::common::{
+    self, Driver, NOBODY, Site, Wait, caller, chmod, mode, unprivileged, with_each_user,
+};
 use flitfs_fs::{
     Cookie, Device, Error, FileSystem, LocalFs, NewFile, SetAttributes, SetTime, Stability,
     Timestamp, XattrMode,

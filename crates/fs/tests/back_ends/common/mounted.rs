@@ -9,56 +9,56 @@ use super::{Site, open_tempdir, unprivileged};
 
 /// A file system, made and mounted by shell commands that run in a directory of its own.
 #[derive(Clone, Copy)]
-pub struct Recipe {
-    pub make: &'static str,
-    pub mount: &'static str,
+pub(crate) struct Recipe {
+    pub(crate) make: &'static str,
+    pub(crate) mount: &'static str,
 }
 
-pub const IMAGE: &str = "mount -o loop image mnt";
-pub const EXT4: Recipe = Recipe {
+pub(crate) const IMAGE: &str = "mount -o loop image mnt";
+pub(crate) const EXT4: Recipe = Recipe {
     make: "truncate -s 64M image; mkfs.ext4 -q -I 256 image",
     mount: IMAGE,
 };
-pub const EXT4_FAST_COMMIT: Recipe = Recipe {
+pub(crate) const EXT4_FAST_COMMIT: Recipe = Recipe {
     make: "truncate -s 64M image; mkfs.ext4 -q -I 256 -O fast_commit image",
     mount: IMAGE,
 };
-pub const XFS: Recipe = Recipe {
+pub(crate) const XFS: Recipe = Recipe {
     make: "truncate -s 320M image; mkfs.xfs -q image",
     mount: IMAGE,
 };
-pub const BTRFS: Recipe = Recipe {
+pub(crate) const BTRFS: Recipe = Recipe {
     make: "truncate -s 256M image; mkfs.btrfs -q image",
     mount: IMAGE,
 };
-pub const TMPFS: Recipe = Recipe {
+pub(crate) const TMPFS: Recipe = Recipe {
     make: "mkdir memory; mount -t tmpfs tmpfs memory",
     mount: "mount --bind memory mnt",
 };
-pub const OVERLAY: Recipe = Recipe {
+pub(crate) const OVERLAY: Recipe = Recipe {
     make: "truncate -s 64M image; mkfs.ext4 -q -I 256 image; mkdir disk; mount -o loop image disk
            mkdir disk/lower disk/upper disk/work; ln -s disk/lower lower",
     mount: "mount -t overlay -o lowerdir=lower,upperdir=$PWD/disk/upper,workdir=disk/work none mnt",
 };
 /// Its handles are too long for an id, and its layers' inode numbers are unrelated.
-pub const MIXED_OVERLAY: Recipe = Recipe {
+pub(crate) const MIXED_OVERLAY: Recipe = Recipe {
     make: "truncate -s 256M image; mkfs.btrfs -q image; mkdir disk lower; mount -o loop image disk
            mount -t tmpfs tmpfs lower; mkdir disk/upper disk/work",
     mount: "mount -t overlay -o xino=off,lowerdir=lower,upperdir=$PWD/disk/upper,workdir=disk/work none mnt",
 };
 
-pub struct Mounted {
+pub(crate) struct Mounted {
     dir: TempDir,
     recipe: Recipe,
 }
 
 impl Mounted {
-    pub fn new(recipe: Recipe) -> Self {
+    pub(crate) fn new(recipe: Recipe) -> Self {
         Self::prepared(recipe, "")
     }
 
     /// Runs `prepare` between making the file system and mounting it.
-    pub fn prepared(recipe: Recipe, prepare: &str) -> Self {
+    pub(crate) fn prepared(recipe: Recipe, prepare: &str) -> Self {
         let dir = open_tempdir(&std::env::temp_dir());
         let mounted = Self { dir, recipe };
         for script in [
@@ -73,7 +73,7 @@ impl Mounted {
         mounted
     }
 
-    pub fn sh(&self, script: &str) {
+    pub(crate) fn sh(&self, script: &str) {
         let mut shell = Command::new("sh");
         let output = shell.args(["-ec", script]).current_dir(&self.dir).output();
         let output = output.unwrap();
@@ -81,12 +81,12 @@ impl Mounted {
         assert!(output.status.success(), "{script}: {errors}");
     }
 
-    pub fn path(&self, path: &str) -> PathBuf {
+    pub(crate) fn path(&self, path: &str) -> PathBuf {
         self.dir.path().join(path)
     }
 
     /// Exports `export`, with the state kept on another file system and open to `NOBODY`.
-    pub fn site(&self, export: &str) -> Site {
+    pub(crate) fn site(&self, export: &str) -> Site {
         let site = Site {
             export: self.path(export),
             ..Site::new(self.dir.path())
@@ -96,7 +96,7 @@ impl Mounted {
     }
 
     /// Empties the kernel's caches of the file system, and gives it another device number.
-    pub fn remount(&self) {
+    pub(crate) fn remount(&self) {
         self.sh(r#"device=$(findmnt -no SOURCE mnt); umount mnt; spare=$(mktemp -dp .)
             mount -t tmpfs tmpfs "$spare"; truncate -s 16M "$spare/image"
             case $device in /dev/loop*) mkfs.ext4 -q "$spare/image"; mount -o loop "$spare/image" "$spare"; esac"#);

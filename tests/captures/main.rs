@@ -128,7 +128,7 @@ fn check<'a, R: Request + Decode<'a>>(
 
 #[test]
 fn every_message_of_an_nfs3_session_is_read() {
-    let conversation = Conversation::read(include_bytes!("captures/nfs3-rxe.pcap"));
+    let conversation = Conversation::read(include_bytes!("nfs3-rxe.pcap"));
     let mut replies: HashMap<_, _> = (conversation.replies.iter())
         .map(|send| (&send[..4], conversation.reply(send)))
         .collect();

@@ -1,5 +1,7 @@
 //! The client against the flitfs server.
 
+mod open;
+
 use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::path::Path;

@@ -1,7 +1,5 @@
 //! The local back end on the temporary directory's file system. As root, each test runs twice.
 
-mod common;
-
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
@@ -10,7 +8,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use common::{Driver, Site, Wait, chmod, mode, on_disk, size};
+use crate::common::{self, Driver, Site, Wait, chmod, mode, on_disk, size};
 use flitfs_fs::{
     Context, Error, FileId, FileSystem, FileType, LocalFs, Name, NewFile, SetAttributes, SetTime,
     StateDir, Timestamp,

@@ -18,7 +18,7 @@ fn lock(kind: LockKind, first: u64, last: u64) -> Lock {
     Lock { range, kind }
 }
 
-pub fn owners_and_processes_lock_each_other_out(site: &Site) {
+pub(crate) fn owners_and_processes_lock_each_other_out(site: &Site) {
     use LockKind::{Exclusive, Shared};
     let fs = site.start();
     let id = fs.put("file", b"");
@@ -60,7 +60,7 @@ pub fn owners_and_processes_lock_each_other_out(site: &Site) {
 }
 
 /// A signal that reached this process would kill it.
-pub fn a_local_writer_waits_for_the_watch(site: &Site) {
+pub(crate) fn a_local_writer_waits_for_the_watch(site: &Site) {
     site.put("file", "old");
     site.put("other", "");
     let fs = site.start();
@@ -83,7 +83,7 @@ pub fn a_local_writer_waits_for_the_watch(site: &Site) {
     assert!(bystander.1.try_recv().is_err());
 }
 
-pub fn a_lock_holders_watch_minds_local_opens_but_not_our_own(site: &Site) {
+pub(crate) fn a_lock_holders_watch_minds_local_opens_but_not_our_own(site: &Site) {
     let fs = site.start();
     let (id, path) = (fs.put("file", b"uncommitted"), site.path("file"));
     let (file, _) = fs.fs.resolve(&fs.cx, &id).wait().unwrap();
@@ -120,7 +120,7 @@ pub fn a_lock_holders_watch_minds_local_opens_but_not_our_own(site: &Site) {
     assert_eq!(reader.join().unwrap(), b"UNCommitted");
 }
 
-pub fn a_watch_tells_what_a_lease_misses(site: &Site) {
+pub(crate) fn a_watch_tells_what_a_lease_misses(site: &Site) {
     let fs = site.start();
     let (file, other) = (site.path("file"), site.path("other"));
     let changes: [&dyn Fn(); 5] = [
@@ -146,7 +146,7 @@ pub fn a_watch_tells_what_a_lease_misses(site: &Site) {
     );
 }
 
-pub fn our_own_writers_never_wait_for_a_lease(site: &Site) {
+pub(crate) fn our_own_writers_never_wait_for_a_lease(site: &Site) {
     let fs = site.start();
     let id = fs.put("file", b"uncommitted");
     assert!(fs.watch(id).is_none());
@@ -166,7 +166,7 @@ pub fn our_own_writers_never_wait_for_a_lease(site: &Site) {
     assert_eq!(write(), Ok(1));
 }
 
-pub fn a_closed_file_can_be_run_and_watched(site: &Site) {
+pub(crate) fn a_closed_file_can_be_run_and_watched(site: &Site) {
     let fs = site.start();
     let id = fs.create("run", NewFile::Regular, mode(0o444)).unwrap().id;
     let open = fs.open(id, WRITE).unwrap();

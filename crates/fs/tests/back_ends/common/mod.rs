@@ -1,17 +1,12 @@
 //! Calls by id and path, as a server would make them, and places to make them in.
 
-#![allow(
-    dead_code,
-    unused_imports,
-    unreachable_pub,
-    reason = "each test binary uses a part"
-)]
-
-pub mod behaviour;
-pub mod features;
-pub mod handles;
-pub mod mounted;
-pub mod neighbours;
+#[macro_use]
+pub(crate) mod behaviour;
+pub(crate) mod features;
+#[macro_use]
+pub(crate) mod handles;
+pub(crate) mod mounted;
+pub(crate) mod neighbours;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -29,7 +24,7 @@ use rustix::process::{Gid, Uid, getegid, geteuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 /// Lets a test make its calls one after another.
-pub trait Wait: Future + Sized {
+pub(crate) trait Wait: Future + Sized {
     /// Blocks until the call has ended.
     fn wait(self) -> Self::Output {
         let (mut call, waker) = (pin!(self), Waker::from(Arc::new(Unpark(thread::current()))));
@@ -58,19 +53,23 @@ impl Wake for Unpark {
 }
 
 /// A file system and who is calling it.
-pub struct Driver<F> {
-    pub fs: F,
-    pub cx: Context<'static>,
+pub(crate) struct Driver<F> {
+    pub(crate) fs: F,
+    pub(crate) cx: Context<'static>,
 }
 
 impl<F: FileSystem> Driver<F> {
-    pub fn new(fs: F) -> Self {
+    pub(crate) fn new(fs: F) -> Self {
         let cx = caller(geteuid().as_raw(), getegid().as_raw(), &[]);
         Self { fs, cx }
     }
 
     /// Resolves `id` for `op`, and repeats what may be repeated.
-    pub fn call<T>(&self, id: FileId, op: impl Fn(&Context, &F::Node) -> Result<T>) -> Result<T> {
+    pub(crate) fn call<T>(
+        &self,
+        id: FileId,
+        op: impl Fn(&Context, &F::Node) -> Result<T>,
+    ) -> Result<T> {
         let cx = self.cx;
         for _ in 0..30 {
             match self
@@ -86,50 +85,50 @@ impl<F: FileSystem> Driver<F> {
         Err(Error::TryLater)
     }
 
-    pub fn stat(&self, id: FileId) -> Result<Attributes> {
+    pub(crate) fn stat(&self, id: FileId) -> Result<Attributes> {
         self.call(id, |cx, node| self.fs.attributes(cx, node).wait())
     }
 
-    pub fn lookup(&self, path: &str) -> Result<Entry> {
+    pub(crate) fn lookup(&self, path: &str) -> Result<Entry> {
         self.in_parent(path, |cx, dir, name| self.fs.lookup(cx, dir, name).wait())
     }
 
     /// The id of a path that exists. The root's path is empty.
-    pub fn id(&self, path: &str) -> FileId {
+    pub(crate) fn id(&self, path: &str) -> FileId {
         match path {
             "" => self.fs.root(),
             _ => self.lookup(path).expect(path).id,
         }
     }
 
-    pub fn parent(&self, dir: FileId) -> Result<FileId> {
+    pub(crate) fn parent(&self, dir: FileId) -> Result<FileId> {
         self.call(dir, |cx, dir| Ok(self.fs.parent(cx, dir).wait()?.id))
     }
 
-    pub fn create(&self, path: &str, new: NewFile, set: SetAttributes) -> Result<Entry> {
+    pub(crate) fn create(&self, path: &str, new: NewFile, set: SetAttributes) -> Result<Entry> {
         self.in_parent(path, |cx, dir, name| {
             self.fs.create(cx, dir, name, new, &set).wait()
         })
     }
 
-    pub fn mkdir(&self, path: &str) -> FileId {
+    pub(crate) fn mkdir(&self, path: &str) -> FileId {
         let made = self.create(path, NewFile::Directory, mode(0o755));
         made.expect(path).id
     }
 
-    pub fn put(&self, path: &str, data: &[u8]) -> FileId {
+    pub(crate) fn put(&self, path: &str, data: &[u8]) -> FileId {
         let made = self.create(path, NewFile::Regular, mode(0o644));
         let id = made.expect(path).id;
         assert_eq!(self.write(id, 0, data), Ok(data.len()));
         id
     }
 
-    pub fn set(&self, id: FileId, set: SetAttributes) -> Result<Attributes> {
+    pub(crate) fn set(&self, id: FileId, set: SetAttributes) -> Result<Attributes> {
         self.call(id, |cx, node| self.fs.set_attributes(cx, node, &set).wait())?;
         self.stat(id)
     }
 
-    pub fn write(&self, id: FileId, offset: u64, data: &[u8]) -> Result<usize> {
+    pub(crate) fn write(&self, id: FileId, offset: u64, data: &[u8]) -> Result<usize> {
         self.call(id, |cx, file| {
             self.fs
                 .write(cx, file, offset, data.to_vec().into(), Stability::Unstable)
@@ -137,21 +136,21 @@ impl<F: FileSystem> Driver<F> {
         })
     }
 
-    pub fn commit(&self, id: FileId) -> Result<()> {
+    pub(crate) fn commit(&self, id: FileId) -> Result<()> {
         self.call(id, |cx, file| self.fs.commit(cx, file).wait())
     }
 
-    pub fn read_at(&self, id: FileId, offset: u64, len: usize) -> Result<Vec<u8>> {
+    pub(crate) fn read_at(&self, id: FileId, offset: u64, len: usize) -> Result<Vec<u8>> {
         self.call(id, |cx, file| {
             Ok(self.fs.read(cx, file, offset, len).wait()?.to_vec())
         })
     }
 
-    pub fn text(&self, id: FileId) -> Result<String> {
+    pub(crate) fn text(&self, id: FileId) -> Result<String> {
         Ok(String::from_utf8(self.read_at(id, 0, 256)?).unwrap())
     }
 
-    pub fn link(&self, id: FileId, path: &str) -> Result<()> {
+    pub(crate) fn link(&self, id: FileId, path: &str) -> Result<()> {
         self.in_parent(path, |cx, dir, name| {
             self.fs
                 .link(cx, &self.fs.resolve(cx, &id).wait()?.0, dir, name)
@@ -159,19 +158,19 @@ impl<F: FileSystem> Driver<F> {
         })
     }
 
-    pub fn remove(&self, path: &str) -> Result<()> {
+    pub(crate) fn remove(&self, path: &str) -> Result<()> {
         self.in_parent(path, |cx, dir, name| {
             self.fs.remove_file(cx, dir, name).wait()
         })
     }
 
-    pub fn rmdir(&self, path: &str) -> Result<()> {
+    pub(crate) fn rmdir(&self, path: &str) -> Result<()> {
         self.in_parent(path, |cx, dir, name| {
             self.fs.remove_dir(cx, dir, name).wait()
         })
     }
 
-    pub fn rename(&self, from: &str, to: &str) -> Result<()> {
+    pub(crate) fn rename(&self, from: &str, to: &str) -> Result<()> {
         self.in_parent(from, |_, from_dir, from| {
             self.in_parent(to, |cx, to_dir, to| {
                 self.fs.rename(cx, from_dir, from, to_dir, to).wait()
@@ -180,7 +179,7 @@ impl<F: FileSystem> Driver<F> {
     }
 
     /// Up to `limit` entries: name, fileid and cookie.
-    pub fn page(&self, dir: FileId, after: Cookie, limit: usize) -> Result<Vec<Listed>> {
+    pub(crate) fn page(&self, dir: FileId, after: Cookie, limit: usize) -> Result<Vec<Listed>> {
         self.call(dir, |cx, dir| {
             // Beside this much for each entry, its name counts for nothing.
             const ENTRY_BYTES: usize = 1 << 20;
@@ -197,11 +196,11 @@ impl<F: FileSystem> Driver<F> {
     }
 
     /// A file that exists.
-    pub fn node(&self, id: FileId) -> F::Node {
+    pub(crate) fn node(&self, id: FileId) -> F::Node {
         self.fs.resolve(&self.cx, &id).wait().unwrap().0
     }
 
-    pub fn names(&self, path: &str) -> Vec<String> {
+    pub(crate) fn names(&self, path: &str) -> Vec<String> {
         let page = self.page(self.id(path), Cookie::START, usize::MAX).unwrap();
         let mut names: Vec<_> = page.into_iter().map(|(name, ..)| name).collect();
         names.sort();
@@ -221,20 +220,20 @@ impl<F: FileSystem> Driver<F> {
     }
 }
 
-pub type Listed = (String, u64, Cookie);
+pub(crate) type Listed = (String, u64, Cookie);
 
-pub fn caller(uid: u32, gid: u32, groups: &'static [u32]) -> Context<'static> {
+pub(crate) fn caller(uid: u32, gid: u32, groups: &'static [u32]) -> Context<'static> {
     Context::new(Caller { uid, gid, groups })
 }
 
-pub fn mode(mode: u32) -> SetAttributes {
+pub(crate) fn mode(mode: u32) -> SetAttributes {
     SetAttributes {
         mode: Some(mode),
         ..SetAttributes::default()
     }
 }
 
-pub fn size(size: u64) -> SetAttributes {
+pub(crate) fn size(size: u64) -> SetAttributes {
     SetAttributes {
         size: Some(size),
         ..SetAttributes::default()
@@ -242,21 +241,21 @@ pub fn size(size: u64) -> SetAttributes {
 }
 
 /// Another test's child, between `fork` and `exec`, may keep a descriptor open that we have closed.
-pub fn eventually<T>(attempt: impl Fn() -> Option<T>) -> T {
+pub(crate) fn eventually<T>(attempt: impl Fn() -> Option<T>) -> T {
     let pause = || std::thread::sleep(std::time::Duration::from_millis(10));
     let mut attempts = (0..1000).map(|_| attempt().ok_or_else(pause));
     attempts.find_map(Result::ok).expect("it never succeeded")
 }
 
 /// An export, a state directory, and room outside both.
-pub struct Site {
-    pub base: PathBuf,
-    pub export: PathBuf,
-    pub state: PathBuf,
+pub(crate) struct Site {
+    pub(crate) base: PathBuf,
+    pub(crate) export: PathBuf,
+    pub(crate) state: PathBuf,
 }
 
 impl Site {
-    pub fn new(base: &Path) -> Self {
+    pub(crate) fn new(base: &Path) -> Self {
         fs::create_dir_all(base.join("export")).unwrap();
         Self {
             base: base.to_owned(),
@@ -265,32 +264,32 @@ impl Site {
         }
     }
 
-    pub fn start(&self) -> Driver<LocalFs> {
+    pub(crate) fn start(&self) -> Driver<LocalFs> {
         let state = StateDir::open(&self.export, Some(&self.state), true).unwrap();
         Driver::new(LocalFs::open(&self.export, state).unwrap())
     }
 
-    pub fn path(&self, path: &str) -> PathBuf {
+    pub(crate) fn path(&self, path: &str) -> PathBuf {
         self.export.join(path)
     }
 
     /// Writes a file as a local process, with the directories above it.
-    pub fn put(&self, path: &str, text: &str) {
+    pub(crate) fn put(&self, path: &str, text: &str) {
         fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
         fs::write(self.path(path), text).unwrap();
     }
 
-    pub fn rename(&self, from: &str, to: &str) {
+    pub(crate) fn rename(&self, from: &str, to: &str) {
         fs::rename(self.path(from), self.path(to)).unwrap();
     }
 
-    pub fn lose_index(&self) {
+    pub(crate) fn lose_index(&self) {
         fs::remove_file(self.state.join("index")).unwrap();
     }
 }
 
 /// Runs `test` in a new site under `parent`; when root, once more without privileges.
-pub fn with_each_user(parent: &Path, test: impl Fn(&Site) + Sync) {
+pub(crate) fn with_each_user(parent: &Path, test: impl Fn(&Site) + Sync) {
     let run = |base: &Path| test(&Site::new(base));
     run(open_tempdir(parent).path());
     if geteuid().is_root() {
@@ -300,16 +299,16 @@ pub fn with_each_user(parent: &Path, test: impl Fn(&Site) + Sync) {
 }
 
 /// [`with_each_user`] in the system's temporary directory.
-pub fn on_disk(test: impl Fn(&Site) + Sync) {
+pub(crate) fn on_disk(test: impl Fn(&Site) + Sync) {
     with_each_user(&std::env::temp_dir(), test);
 }
 
 /// Runs `test` on a thread that is not root, and whose own threads are not.
-pub fn unprivileged<T: Send>(test: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn unprivileged<T: Send>(test: impl FnOnce() -> T + Send) -> T {
     as_user(NOBODY, test)
 }
 
-pub fn as_user<T: Send>(id: u32, test: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn as_user<T: Send>(id: u32, test: impl FnOnce() -> T + Send) -> T {
     let run = || {
         if geteuid().is_root() {
             let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
@@ -323,14 +322,14 @@ pub fn as_user<T: Send>(id: u32, test: impl FnOnce() -> T + Send) -> T {
 }
 
 /// A temporary directory that any user can write.
-pub fn open_tempdir(parent: &Path) -> tempfile::TempDir {
+pub(crate) fn open_tempdir(parent: &Path) -> tempfile::TempDir {
     let dir = tempfile::tempdir_in(parent).unwrap();
     chmod(dir.path(), 0o777);
     dir
 }
 
-pub fn chmod(path: &Path, mode: u32) {
+pub(crate) fn chmod(path: &Path, mode: u32) {
     fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
 }
 
-pub const NOBODY: u32 = 65_534;
+pub(crate) const NOBODY: u32 = 65_534;

@@ -1,0 +1,4 @@
+//! The wire types against literal words.
+
+mod v3;
+mod v4;
