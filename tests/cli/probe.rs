@@ -229,7 +229,7 @@ fn a_flitfs_server_tells_of_nat() {
 
 #[test]
 fn the_manual_lists_every_step_and_cause() {
-    let manual = include_str!("../../docs/troubleshooting.md");
+    let manual = include_str!("../../docs/reference/probe.md");
     let steps = Step::ALL.iter().map(|step| step.name());
     for name in steps.chain(Fault::ALL.iter().map(|fault| fault.name())) {
         assert!(manual.contains(&format!("`{name}`")), "{name}");

@@ -1,5 +1,5 @@
 //! flitfs against other implementations, above all a real Linux kernel. `lab/test` runs these
-//! tests, and docs/testing.md describes the lab.
+//! tests, and docs/internals/testing.md describes the lab.
 
 /// Declares lab tests, which a plain `cargo test` lists as ignored.
 macro_rules! lab_tests {

@@ -2,7 +2,7 @@
 //!
 //! All hosts share one thread and a simulated [kernel], so a seed decides everything. Each seed
 //! runs in a process of its own, since tokio keeps some state for as long as that lives.
-//! `docs/testing.md` says how to run more seeds and how to replay one.
+//! `docs/internals/testing.md` says how to run more seeds and how to replay one.
 
 mod disk;
 mod host;

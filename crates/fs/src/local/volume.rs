@@ -1,4 +1,5 @@
-//! Lasting names for file systems and for the files on them. `docs/handles.md` has the format.
+//! Lasting names for file systems and for the files on them.
+//! `docs/reference/stored-formats.md` has the format.
 //!
 //! A volume is a file system (or btrfs subvolume) as seen through one mount. Its id comes from the
 //! file system's UUID, never from its device number. A mount inside the export also mixes in its

@@ -1,4 +1,4 @@
-//! What a server keeps between runs. `docs/handles.md` has the format and the rules of location.
+//! What a server keeps between runs. `docs/reference/stored-formats.md` says where and how.
 
 mod clients;
 mod files;

@@ -1,4 +1,4 @@
-//! Reads exports(5). `docs/exports.md` says what each form and option comes to.
+//! Reads exports(5). `docs/reference/exports.md` says what each form and option comes to.
 //!
 //! `reader` turns the files into entries, once. `plan` works out what can be served of those, and
 //! runs again whenever mounts or directories come and go. A file system that does not answer holds

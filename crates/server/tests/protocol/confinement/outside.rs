@@ -128,7 +128,7 @@ fn a_directory_that_is_moved_out_is_stale_with_all_in_it() {
         site.hide("export-left/inner");
         let before = site.snapshot("export-left");
         assert_all_fail_with(&client, names.into_iter().chain([top]), &[Status::STALE]);
-        // docs/handles.md allows other files 10 ms.
+        // docs/reference/guarantees.md allows other files 10 ms.
         thread::sleep(Duration::from_millis(11));
         assert_all_fail_with(&client, [file, link], &[Status::STALE]);
         assert_eq!(site.snapshot("export-left"), before);
