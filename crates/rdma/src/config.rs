@@ -86,16 +86,18 @@ pub struct Config {
 impl Config {
     /// Fails if `provider` cannot do as this says.
     pub(crate) fn check(&self, provider: Provider) -> Result<(), Error> {
-        match self.unreliable && !provider.supports_unreliable() {
-            true => Err(Error::NoUnreliable { provider }),
-            false => Ok(()),
+        if self.unreliable && !provider.supports_unreliable() {
+            Err(Error::NoUnreliable { provider })
+        } else {
+            Ok(())
         }
     }
 
     pub(crate) fn service(&self) -> Service {
-        match self.unreliable {
-            true => Service::Unreliable,
-            false => Service::Reliable,
+        if self.unreliable {
+            Service::Unreliable
+        } else {
+            Service::Reliable
         }
     }
 }

@@ -39,7 +39,8 @@ impl<'a> Script<'a> {
     /// mean the same whatever keys and sequence numbers were drawn.
     pub(crate) fn damage(&mut self, packet: &mut Vec<u8>) {
         for _ in 0..=self.byte() % 4 {
-            let (kind, at) = (self.byte(), usize::from(self.byte()));
+            let kind = self.byte();
+            let at = usize::from(self.byte());
             let at = at % packet.len().max(1);
             match (kind % 8, packet.get_mut(at)) {
                 (0..3, Some(byte)) => *byte = byte.wrapping_add(self.byte()),
@@ -64,33 +65,39 @@ impl<'a> Script<'a> {
         thread_local!(static POOL: Pool = Pool::default());
         static DATA: [u8; 640 << 10] = [0; _];
         let len = self.pick(&[0, 1, 8, 255, 1024, 4097, 20_000, 256 << 10, DATA.len()]);
-        let (kind, len) = (self.byte() % 8, len.min(bytes_max));
-        let (id, immediate, data) = (0, 0, Bytes::from_static(&DATA[..len]));
+        let kind = self.byte() % 8;
+        let len = len.min(bytes_max);
+        let id = 0;
+        let immediate = 0;
+        let data = Bytes::from_static(&DATA[..len]);
         let take = |len| POOL.with(|pool| pool.take(len));
         let memory = match kind {
             0 | 1 => Memory::Readable(data.clone()),
             2 | 3 => Memory::Atomic(take(8)),
             _ => Memory::Writable(take(len)),
         };
-        let (flag, cut) = (self.flag(), len as u32 / 2);
+        let flag = self.flag();
+        let cut = len as u32 / 2;
         let work = move |to: Segment| match kind {
             0 | 1 => Work::Read {
                 id,
                 into: take(len),
-                parts: match flag {
-                    true => vec![(0, to.take(cut)), (cut as usize, to.skip(cut))],
-                    false => vec![(0, to)],
+                parts: if flag {
+                    vec![(0, to.take(cut)), (cut as usize, to.skip(cut))]
+                } else {
+                    vec![(0, to)]
                 },
             },
             2 => Work::Atomic {
                 id,
                 target: to,
-                atomic: match flag {
-                    true => Atomic::FetchAdd(1),
-                    false => Atomic::CompareSwap {
+                atomic: if flag {
+                    Atomic::FetchAdd(1)
+                } else {
+                    Atomic::CompareSwap {
                         compare: 0,
                         swap: 1,
-                    },
+                    }
                 },
             },
             3 if flag => Work::WriteImmediate {

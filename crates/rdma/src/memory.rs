@@ -188,7 +188,8 @@ mod tests {
 
     #[test]
     fn a_room_takes_the_buffer_that_was_freed_last_before_its_first_write() {
-        let (mut table, pool) = (MemoryTable::default(), Pool::default());
+        let mut table = MemoryTable::default();
+        let pool = Pool::default();
         let rooms = [(); 3].map(|()| table.expose(Memory::Room(pool.clone(), 9000)).unwrap());
         let [first, second] = [rooms[0], rooms[1]].map(|room| {
             table.write(room, b"data").unwrap();

@@ -1,11 +1,12 @@
 //! Two connected ends in one process: real queue pairs, back to back, on a perfect link.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use flitfs_runtime::Pool;
+use parking_lot::Mutex;
 
 use crate::config::Config;
 use crate::connection::{Channel, Connection};
@@ -14,7 +15,6 @@ use crate::error::{Error, Status};
 use crate::ib::qp::QueuePair;
 use crate::ib::rc::Attributes;
 use crate::ib::{Mtu, Psn, Qpn};
-use crate::lock;
 use crate::work::{Completion, Memory, Segment, Work};
 
 pub(crate) fn new(config: &Config, data_a: &[u8], data_b: &[u8]) -> (Connection, Connection) {
@@ -102,25 +102,25 @@ impl Channel for End {
     }
 
     fn is_reliable(&self) -> bool {
-        lock(&self.link).qps[self.side].is_reliable()
+        self.link.lock().qps[self.side].is_reliable()
     }
 
     fn counters(&self) -> Option<Counters> {
-        Some(lock(&self.link).qps[self.side].counters())
+        Some(self.link.lock().qps[self.side].counters())
     }
 
     fn post(&mut self, work: Work) {
-        let mut link = lock(&self.link);
+        let mut link = self.link.lock();
         link.qps[self.side].post(work);
         link.settle();
     }
 
     fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
-        lock(&self.link).qps[self.side].expose(memory)
+        self.link.lock().qps[self.side].expose(memory)
     }
 
     fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>> {
-        let mut link = lock(&self.link);
+        let mut link = self.link.lock();
         let qp = &mut link.qps[self.side];
         match (qp.poll_completion(), qp.error()) {
             (Some(completion), _) => {
@@ -143,7 +143,7 @@ impl Channel for End {
 
 impl Drop for End {
     fn drop(&mut self) {
-        let mut link = lock(&self.link);
+        let mut link = self.link.lock();
         link.qps[self.side].flush();
         link.settle();
     }

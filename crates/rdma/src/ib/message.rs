@@ -42,7 +42,8 @@ impl Outbound {
     pub(crate) fn packet(&self, index: u64, mtu: Mtu) -> (Operation, Bytes) {
         let start = index as usize * mtu.bytes();
         let end = self.data.len().min(start + mtu.bytes());
-        let (starts, ends) = (start == 0, end == self.data.len());
+        let starts = start == 0;
+        let ends = end == self.data.len();
         let position = Position::new(starts, ends);
         let operation = match self.kind {
             Kind::Send(notice) => Operation::Send(position, notice.filter(|_| ends)),

@@ -41,7 +41,8 @@ impl Header {
     }
 
     fn read(bytes: &mut &[u8]) -> Result<(Self, u8), TryGetError> {
-        let (flags, control) = (bytes.try_get_u8()?, bytes.try_get_u8()?);
+        let flags = bytes.try_get_u8()?;
+        let control = bytes.try_get_u8()?;
         let key = Key(bytes.try_get_u32()?);
         let buffer = match flags & TAGGED {
             0 => Buffer::Untagged {

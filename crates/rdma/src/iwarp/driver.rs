@@ -4,11 +4,12 @@
 //! ready task of the loop runs, so what they post leaves in one batch.
 
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use flitfs_runtime::{Pool, Spin, Watchdog};
+use parking_lot::Mutex;
 use tokio::runtime;
 
 use super::link::Link;
@@ -17,7 +18,6 @@ use super::stream::Stream;
 use crate::config::Config;
 use crate::connection::{Channel, Connection};
 use crate::error::Error;
-use crate::lock;
 use crate::work::{Completion, Memory, Segment, Work};
 
 /// A loop, and what the connections on it share. Its load is the number of references to it.
@@ -45,7 +45,8 @@ pub(super) fn start(
     place: Arc<Place>,
 ) -> Result<Connection, Error> {
     socket.reset_on_close()?;
-    let (peer_addr, pool) = (socket.peer, place.pool.clone());
+    let peer_addr = socket.peer;
+    let pool = place.pool.clone();
     let shared = Arc::new(Mutex::new(Shared {
         link: Link::new(stream, socket, pool.clone()),
         watchdog: Watchdog::new(place.config.peer_timeout),
@@ -79,7 +80,7 @@ impl Driver {
         // Until the peer has spoken, it may need a nudge.
         for pause in (0..NUDGES_MAX).map(|count| FIRST_NUDGE * 2_u32.pow(count)) {
             let ended = tokio::time::timeout(pause, self.run_until(Link::is_ending)).await;
-            if ended.is_ok() || !lock(&self.0).link.stream.nudge() {
+            if ended.is_ok() || !self.0.lock().link.stream.nudge() {
                 break;
             }
         }
@@ -105,7 +106,7 @@ impl Driver {
             watchdog,
             owner,
             driver,
-        } = &mut *lock(&self.0);
+        } = &mut *self.0.lock();
         *driver = None;
         let received_bytes = link.received_bytes;
         let turn = link.poll_turn(cx);
@@ -128,7 +129,7 @@ impl Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        let mut shared = lock(&self.0);
+        let mut shared = self.0.lock();
         shared.link.stop();
         wake(&mut shared.owner);
     }
@@ -153,7 +154,7 @@ impl Channel for Handle {
             owner,
             driver,
             ..
-        } = &mut *lock(&self.0);
+        } = &mut *self.0.lock();
         link.stream.post(work);
         if link.stream.has_completions() {
             wake(owner);
@@ -164,7 +165,7 @@ impl Channel for Handle {
     }
 
     fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
-        lock(&self.0).link.stream.expose(memory)
+        self.0.lock().link.stream.expose(memory)
     }
 
     fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>> {
@@ -173,7 +174,7 @@ impl Channel for Handle {
             owner,
             driver,
             ..
-        } = &mut *lock(&self.0);
+        } = &mut *self.0.lock();
         if !link.stream.can_receive() {
             wake(driver);
         }
@@ -191,7 +192,7 @@ impl Channel for Handle {
             owner,
             driver,
             ..
-        } = &mut *lock(&self.0);
+        } = &mut *self.0.lock();
         if link.is_over() {
             return Poll::Ready(());
         }
@@ -205,7 +206,7 @@ impl Channel for Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        let mut shared = lock(&self.0);
+        let mut shared = self.0.lock();
         shared.link.abandon();
         wake(&mut shared.driver);
     }

@@ -73,7 +73,8 @@ impl Framer {
 /// Copies all of an FPDU but its CRC, which is returned, and puts markers where they are due.
 fn copy_with_markers(parts: [&[u8]; 4], until_marker: &mut usize, outbox: &mut Outbox) -> u32 {
     // A marker points back to the length field, or is 0 if that comes next (RFC 5044 §4.3).
-    let (mut crc, mut distance) = (0, 0);
+    let mut crc = 0;
+    let mut distance = 0;
     for mut part in parts {
         loop {
             if *until_marker == 0 {

@@ -114,7 +114,9 @@ impl End {
             self.inbox.fill(len);
             while let Some(fpdu) = self.inbox.peek() {
                 while !self.stream.can_receive() {
-                    (self.stream.poll_completion()).expect("a message holds the receive");
+                    self.stream
+                        .poll_completion()
+                        .expect("a message holds the receive");
                 }
                 self.stream.handle_fpdu(fpdu);
                 self.inbox.consume(fpdu.len());

@@ -19,7 +19,9 @@ pub(super) struct Inbox {
 impl Inbox {
     /// Where to read to. There is room only once every whole FPDU has been taken.
     pub(super) fn room(&mut self, pool: &Pool) -> &mut [u8] {
-        let buffer = (self.buffer).get_or_insert_with(|| pool.take(BATCH_BYTES + fpdu::BYTES_MAX));
+        let buffer = self
+            .buffer
+            .get_or_insert_with(|| pool.take(BATCH_BYTES + fpdu::BYTES_MAX));
         let fpdu_end = self.start + fpdu::len(&buffer[self.start..self.end]);
         &mut buffer[self.end..fpdu_end.max(BATCH_BYTES).max(self.end)]
     }

@@ -73,9 +73,10 @@ impl Link {
         // Nobody will take these, and they would stop the reading.
         while self.is_closing && self.stream.poll_completion().is_some() {}
         let sent = self.transmit(|socket, slices| socket.poll_send(cx, slices));
-        match received.is_ready() || sent.is_ready() || self.is_over() {
-            true => Poll::Ready(()),
-            false => Poll::Pending,
+        if received.is_ready() || sent.is_ready() || self.is_over() {
+            Poll::Ready(())
+        } else {
+            Poll::Pending
         }
     }
 
@@ -104,9 +105,10 @@ impl Link {
                 Poll::Pending => self.inbox.consume(0),
             }
         }
-        match self.is_closing {
-            true => Poll::Ready(Ok(())),
-            false => Poll::Pending,
+        if self.is_closing {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
         }
     }
 
@@ -177,7 +179,8 @@ impl Link {
     }
 
     fn finish(&mut self) {
-        (self.is_finished, self.batch) = (true, None);
+        self.is_finished = true;
+        self.batch = None;
         if let Some(socket) = &self.socket {
             // This fails only if the connection is gone, which the next read will find.
             let _ = socket.finish();
@@ -213,7 +216,9 @@ impl Link {
     fn end(&mut self, failure: Failure) {
         self.failure.get_or_insert(failure);
         self.stream.stop(Status::Flushed);
-        (self.socket, self.batch, self.inbox) = (None, None, Inbox::default());
+        self.socket = None;
+        self.batch = None;
+        self.inbox = Inbox::default();
     }
 
     /// Whether all that is left is to wind up.

@@ -90,14 +90,16 @@ impl Backlog {
         }
         let place = self.places.least_loaded();
         let handshake = handshake(tcp, place.clone());
-        (self.by_age).push_back(self.handshakes.spawn_on(handshake, &place.runtime));
+        self.by_age
+            .push_back(self.handshakes.spawn_on(handshake, &place.runtime));
     }
 }
 
 async fn handshake(tcp: TcpStream, place: Arc<Place>) -> Option<Request> {
     let tcp = tokio::net::TcpStream::from_std(tcp).ok()?;
     let mut socket = Socket::new(tcp, Opener::Peer, place.config.peer_timeout).ok()?;
-    let (local, peer) = (socket.local, socket.peer);
+    let local = socket.local;
+    let peer = socket.peer;
     let frame = socket.receive_frame(Kind::Request);
     let Ok(Ok(Some(request))) = tokio::time::timeout(place.config.connect_timeout, frame).await
     else {

@@ -42,7 +42,9 @@ impl Frame {
     /// The length of the whole frame, if `header` starts one of this kind that we can use.
     pub(super) fn len(kind: Kind, header: &[u8; HEADER_BYTES]) -> Option<usize> {
         let mut rest = header.strip_prefix(kind.key())?;
-        let (_flags, revision, len) = (rest.get_u8(), rest.get_u8(), usize::from(rest.get_u16()));
+        let _flags = rest.get_u8();
+        let revision = rest.get_u8();
+        let len = usize::from(rest.get_u16());
         (matches!(revision, 1 | 2) && len <= PRIVATE_BYTES_MAX).then_some(HEADER_BYTES + len)
     }
 
@@ -51,9 +53,10 @@ impl Frame {
         Self::len(kind, header).filter(|&len| len == bytes.len())?;
         let &[.., flags, revision, _, _] = header;
         // In revision 1 the flag is a reserved bit, which a receiver does not check.
-        let enhanced = match revision == 2 && flags & ENHANCED != 0 {
-            true => Some(Enhanced::parse(rest.try_get_u32().ok()?)),
-            false => None,
+        let enhanced = if revision == 2 && flags & ENHANCED != 0 {
+            Some(Enhanced::parse(rest.try_get_u32().ok()?))
+        } else {
+            None
         };
         Some(Self {
             kind,
@@ -68,7 +71,8 @@ impl Frame {
 
     /// Sets the private data, if it fits whether or not the frame is enhanced.
     pub(super) fn with_private_data(mut self, data: &[u8]) -> Result<Self, Error> {
-        let (len, max) = (data.len(), PRIVATE_BYTES_MAX - size_of::<u32>());
+        let len = data.len();
+        let max = PRIVATE_BYTES_MAX - size_of::<u32>();
         if len > max {
             return Err(Error::PrivateDataTooLong { len, max });
         }

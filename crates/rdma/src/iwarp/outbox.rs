@@ -96,7 +96,9 @@ impl Outbox {
     pub(super) fn fpdus(&self) -> impl Iterator<Item = Vec<u8>> {
         let bytes = gather::flatten(&self.slices());
         let starts = [&0].into_iter().chain(&self.fpdu_ends);
-        (starts.zip(&self.fpdu_ends)).map(move |(&start, &end)| bytes[start..end].to_vec())
+        starts
+            .zip(&self.fpdu_ends)
+            .map(move |(&start, &end)| bytes[start..end].to_vec())
     }
 }
 

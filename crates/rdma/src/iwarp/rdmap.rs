@@ -77,9 +77,12 @@ impl ReadRequest {
         if body.len() != Self::BYTES {
             return None;
         }
-        let (key, addr, len) = (Key(body.get_u32()), body.get_u64(), body.get_u32());
+        let key = Key(body.get_u32());
+        let addr = body.get_u64();
+        let len = body.get_u32();
         let sink = Segment { key, len, addr };
-        let (key, addr) = (Key(body.get_u32()), body.get_u64());
+        let key = Key(body.get_u32());
+        let addr = body.get_u64();
         let source = Segment { key, len, addr };
         Some(Self { sink, source })
     }

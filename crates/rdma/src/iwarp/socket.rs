@@ -29,7 +29,8 @@ impl Socket {
         options.set_tcp_user_timeout(Some(peer_timeout.min(USER_TIMEOUT_MAX)))?;
         let pause = (peer_timeout / 3).clamp(*KEEPALIVE_PAUSES.start(), *KEEPALIVE_PAUSES.end());
         options.set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause))?;
-        let (local, peer) = (canonical(tcp.local_addr()?), canonical(tcp.peer_addr()?));
+        let local = canonical(tcp.local_addr()?);
+        let peer = canonical(tcp.peer_addr()?);
         let capture = Flow::open(local, peer, opener);
         Ok(Self {
             tcp,
@@ -45,9 +46,10 @@ impl Socket {
         if let Some(flow) = &mut self.capture {
             flow.sent(&bytes);
         }
-        match self.send(&[IoSlice::new(&bytes)])? == bytes.len() {
-            true => Ok(()),
-            false => Err(ErrorKind::WriteZero.into()),
+        if self.send(&[IoSlice::new(&bytes)])? == bytes.len() {
+            Ok(())
+        } else {
+            Err(ErrorKind::WriteZero.into())
         }
     }
 

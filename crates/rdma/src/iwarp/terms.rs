@@ -92,7 +92,9 @@ impl Terms {
 impl Rtr {
     /// A Write takes nothing of the peer's, a Read a place in its IRD, and a Send a receive.
     fn best(kinds: RtrKinds) -> Option<Self> {
-        (kinds.write.then_some(Self::Write))
+        kinds
+            .write
+            .then_some(Self::Write)
             .or(kinds.read.then_some(Self::Read))
             .or(kinds.send.then_some(Self::Send))
     }

@@ -6,7 +6,9 @@ use super::lrh::Lrh;
 
 /// The GRH that follows `lrh`.
 pub(super) fn of(lrh: &Lrh) -> [u8; BYTES] {
-    let rest_bytes = (lrh.packet_bytes).saturating_sub(lrh.header_type.link_bytes(true));
+    let rest_bytes = lrh
+        .packet_bytes
+        .saturating_sub(lrh.header_type.link_bytes(true));
     let mut grh = [0; BYTES];
     let mut out = &mut grh[..];
     out.put_u32(VERSION << 28);

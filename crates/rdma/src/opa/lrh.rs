@@ -17,9 +17,10 @@ pub(super) enum HeaderType {
 
 impl HeaderType {
     pub(super) fn between(source: Lid, destination: Dlid) -> Self {
-        match source.is_extended() || destination.is_extended() {
-            true => Self::Opa16B,
-            false => Self::Opa9B,
+        if source.is_extended() || destination.is_extended() {
+            Self::Opa16B
+        } else {
+            Self::Opa9B
         }
     }
 
@@ -107,7 +108,9 @@ impl Lrh {
             NEXT_HEADER_GRH => true,
             _ => return None,
         };
-        let bth: &[u8; 5] = (packet.get(HeaderType::Opa9B.link_bytes(has_grh)..)?).first_chunk()?;
+        let bth: &[u8; 5] = packet
+            .get(HeaderType::Opa9B.link_bytes(has_grh)..)?
+            .first_chunk()?;
         Some(Self {
             header_type: HeaderType::Opa9B,
             slid: Dlid::from_9b(slid).0,
@@ -123,10 +126,12 @@ impl Lrh {
     }
 
     fn emit_9b(&self, out: &mut Vec<u8>) {
-        let (channel, level) = (self.service_channel & 0xF, self.service_level);
-        let next_header = match self.has_grh {
-            true => NEXT_HEADER_GRH,
-            false => NEXT_HEADER_BTH,
+        let channel = self.service_channel & 0xF;
+        let level = self.service_level;
+        let next_header = if self.has_grh {
+            NEXT_HEADER_GRH
+        } else {
+            NEXT_HEADER_BTH
         };
         out.put_u16(u16::from(channel) << 12 | u16::from(level) << 4 | next_header);
         out.put_u16(self.dlid.to_9b());
@@ -160,7 +165,8 @@ impl Lrh {
     fn emit_16b(&self, out: &mut Vec<u8>) {
         let (slid, Dlid(dlid)) = (self.slid, self.dlid);
         let flits = (self.packet_bytes / FLIT_BYTES) as u32;
-        let (channel, l2) = (u32::from(self.service_channel), self.header_type as u32);
+        let channel = u32::from(self.service_channel);
+        let l2 = self.header_type as u32;
         let l4 = if self.has_grh { L4_GRH } else { L4_BTH };
         out.put_u32_le(slid & LID_LOW | flits << 20 | u32::from(self.becn) << 31);
         out.put_u32_le(dlid & LID_LOW | channel << 20 | u32::from(self.fecn) << 28 | l2 << 29);

@@ -96,7 +96,8 @@ impl Address {
         packet: &Packet<impl AsRef<[u8]>>,
         out: &mut Vec<u8>,
     ) -> usize {
-        let (header_type, has_grh) = (self.header_type(), self.has_grh());
+        let header_type = self.header_type();
+        let has_grh = self.has_grh();
         let trailer_bytes = packet.padding(self.format()).len() + header_type.trailer_bytes();
         let transport_bytes = packet.header_bytes() + packet.payload.as_ref().len() + trailer_bytes;
         let link_bytes = header_type.link_bytes(has_grh);
@@ -138,7 +139,8 @@ impl Address {
     /// The whole datagram.
     #[cfg(test)]
     pub(crate) fn frame(mut self, packet: &Packet<impl AsRef<[u8]>>) -> Vec<u8> {
-        let (mut headers, payload) = (Vec::new(), packet.payload.as_ref());
+        let mut headers = Vec::new();
+        let payload = packet.payload.as_ref();
         let mut trailer = vec![0; self.emit_headers(packet, &mut headers)];
         self.seal(&headers, payload, &mut trailer);
         [&headers, payload, &trailer].concat()
@@ -155,7 +157,8 @@ impl Address {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (header_type, Self { local, remote, .. }) = (self.header_type(), self);
+        let header_type = self.header_type();
+        let Self { local, remote, .. } = self;
         write!(f, "{header_type} from LID {local} to LID {remote}")
     }
 }

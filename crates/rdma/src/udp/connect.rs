@@ -10,11 +10,12 @@
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use flitfs_runtime::Spin;
+use parking_lot::Mutex;
 use tokio::runtime;
 
 use super::Framing;
@@ -29,7 +30,6 @@ use crate::connection::Connection;
 use crate::error::{Error, RejectReason};
 use crate::ib::Mtu;
 use crate::ib::cm::message::Route;
-use crate::lock;
 
 pub(crate) async fn connect(
     framing: Framing,
@@ -102,7 +102,8 @@ struct Attempt {
 
 impl Attempt {
     fn route(&self, entry: &Entry) -> Route {
-        let (source, destination) = (entry.path.source, entry.path.destination.ip());
+        let source = entry.path.source;
+        let destination = entry.path.destination.ip();
         Route {
             source,
             destination,
@@ -122,7 +123,7 @@ impl Attempt {
 
     /// An entry on the process's socket at `addr`; none if something else has that address.
     fn join(&self, addr: SocketAddr) -> Result<Option<Handle>, Error> {
-        let mut shared = lock(&SharedSockets::of_process().bound);
+        let mut shared = SharedSockets::of_process().bound.lock();
         shared.retain(|(_, endpoint)| endpoint.strong_count() > 0);
         let mut known = shared.iter().filter(|(bound, _)| *bound == addr);
         if let Some(handle) = known.find_map(|(_, endpoint)| self.enter(endpoint.upgrade()?)) {
@@ -139,12 +140,13 @@ impl Attempt {
 
     fn enter(&self, endpoint: Shared) -> Option<Handle> {
         let qpn = {
-            let mut endpoint = lock(&endpoint);
+            let mut endpoint = endpoint.lock();
             let source = endpoint.port.as_ref()?.socket().local_addr();
             let is_shared = self.framing.is_standard() && source.port() == self.config.udp_port;
-            let mtu = match is_shared {
-                true => self.mtu.min(endpoint.shares.mtu_for_standard_peer()),
-                false => self.mtu,
+            let mtu = if is_shared {
+                self.mtu.min(endpoint.shares.mtu_for_standard_peer())
+            } else {
+                self.mtu
             };
             endpoint
                 .insert(
@@ -177,7 +179,8 @@ struct SharedSockets {
 impl SharedSockets {
     fn of_process() -> &'static Self {
         static FIRST: OnceLock<Box<SharedSockets>> = OnceLock::new();
-        let (mut next, pid) = (&FIRST, std::process::id());
+        let mut next = &FIRST;
+        let pid = std::process::id();
         loop {
             let sockets = next.get_or_init(|| {
                 Box::new(Self {

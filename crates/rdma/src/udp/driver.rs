@@ -8,11 +8,12 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use flitfs_runtime::Spin;
+use parking_lot::Mutex;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, Ready};
 use tokio::runtime::Handle;
@@ -21,7 +22,6 @@ use tokio::time::Sleep;
 use super::endpoint::{BOUNCES_MAX, Endpoint, Shared};
 use super::socket::{Inbox, Socket};
 use super::sys;
-use crate::lock;
 
 /// Makes an endpoint of `socket`, which `runtime` will watch. A [`Driver`] must follow.
 pub(super) fn register(socket: Socket, runtime: &Handle) -> io::Result<Shared> {
@@ -92,7 +92,7 @@ impl Driver {
 
     /// Whether there was traffic; nothing once the socket has closed.
     fn turn(&self, inbox: &mut Inbox, now: Instant) -> Option<bool> {
-        let mut endpoint = lock(&self.endpoint);
+        let mut endpoint = self.endpoint.lock();
         let had_traffic = endpoint.transmit(now) | endpoint.receive(inbox);
         endpoint.handle_timeouts(now);
         let has_errors = std::mem::take(&mut endpoint.has_errors);
@@ -105,7 +105,7 @@ impl Driver {
             drop(endpoint);
             // The kernel does not steer errors, so this one may be for any socket of the group.
             for member in &self.group {
-                let mut member = lock(member);
+                let mut member = member.lock();
                 bounces.iter().for_each(|bounce| member.report(*bounce));
             }
         }
@@ -117,7 +117,7 @@ impl Driver {
         // Watching a UDP socket for room would wake us for every packet that leaves it.
         let retry = Instant::now() + BACKED_UP_PAUSE;
         poll_fn(|cx| {
-            let endpoint = &mut *lock(&self.endpoint);
+            let endpoint = &mut *self.endpoint.lock();
             let has_work = endpoint.has_work();
             let Some(port) = endpoint.port.as_mut().filter(|_| !has_work) else {
                 return Poll::Ready(Ok(()));
@@ -144,7 +144,7 @@ impl Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        lock(&self.endpoint).stop();
+        self.endpoint.lock().stop();
     }
 }
 

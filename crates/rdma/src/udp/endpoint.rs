@@ -6,12 +6,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
 use bytes::Bytes;
 use flitfs_runtime::Pool;
+use parking_lot::Mutex;
 
 use super::driver::Port;
 use super::entry::Entry;
@@ -133,7 +134,9 @@ impl Endpoint {
             self.send_from(entry);
             entry.notify();
         }
-        (self.entries, self.service, self.port) = (entries, None, None);
+        self.entries = entries;
+        self.service = None;
+        self.port = None;
     }
 
     pub(super) fn post(&mut self, qpn: Qpn, work: Work) {
@@ -298,7 +301,9 @@ impl Endpoint {
                 entry.notify();
             }
         } else if packet.ack_request && !self.outbox.is_full() {
-            let (dest_qp, psn, payload) = (packet.dest_qp, packet.psn, Bytes::new());
+            let dest_qp = packet.dest_qp;
+            let psn = packet.psn;
+            let payload = Bytes::new();
             let reset = Packet::new(dest_qp, psn, RESET, payload);
             self.outbox.push(&path.reversed(), &mut link, reset);
         }

@@ -106,10 +106,8 @@ impl Entry {
     /// Ends the connection if `bounce` is of one of its packets, and repeating that would not help.
     /// Returns whether it did.
     pub(super) fn handle_bounce(&mut self, bounce: &Bounce) -> bool {
-        let (addr, is_new) = (
-            bounce.destination,
-            self.managed.state() == State::AwaitReply,
-        );
+        let addr = bounce.destination;
+        let is_new = self.managed.state() == State::AwaitReply;
         let is_ours = match bounce.addressee {
             Some(Addressee::Management(sender)) => {
                 addr == self.path.destination && sender == Some(self.managed.id())
@@ -147,8 +145,10 @@ impl Entry {
     /// Says what a connection that was made has been through.
     pub(super) fn log_summary(&self) {
         if self.managed.peer_offer().is_some() {
-            let (link, mtu) = (self.link, self.managed.mtu().bytes());
-            let (peer, counters) = (self.path.destination, self.managed.qp.counters());
+            let link = self.link;
+            let mtu = self.managed.mtu().bytes();
+            let peer = self.path.destination;
+            let counters = self.managed.qp.counters();
             tracing::debug!("closed {link} with {peer}, MTU {mtu}: {counters}");
         }
     }
@@ -171,7 +171,8 @@ impl Entry {
 
     /// Wakes the owner if there is news.
     pub(super) fn notify(&mut self) {
-        let (has_completions, state) = (self.managed.qp.has_completions(), self.managed.state());
+        let has_completions = self.managed.qp.has_completions();
+        let state = self.managed.state();
         if let Some((waker, _)) = self
             .sleeper
             .take_if(|(_, seen)| has_completions || *seen != state)

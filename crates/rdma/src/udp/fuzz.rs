@@ -31,7 +31,8 @@ pub fn packets(input: &[u8]) -> usize {
     }
     while !script.is_over() {
         let choice = script.byte();
-        let (side, now) = (usize::from(choice & 1), pair.now);
+        let side = usize::from(choice & 1);
+        let now = pair.now;
         let [end, peer] = pair.ends.get_disjoint_mut([side, 1 - side]).expect("two");
         let managed = &mut end.entry.managed;
         match choice / 2 % 16 {
@@ -109,7 +110,8 @@ impl Pair {
 
         let now = Instant::now();
         let mut ends = [0, 1].map(|side| {
-            let (framing, qpn) = (framings[side], Qpn::new(2 + side as u32));
+            let framing = framings[side];
+            let qpn = Qpn::new(2 + side as u32);
             let tids = (framing != Framing::Roce).then(|| TidPool::new(flows, entries));
             let mut managed = Managed::new(qpn, mtu, &config, POOL.with(Pool::clone), now);
             managed.set_tid_pool(tids);
@@ -128,7 +130,11 @@ impl Pair {
             mtu: Some(mtu),
             service: Some(config.service()),
         };
-        (ends[0].entry.managed.connect(route, b"", now)).expect("no private data");
+        ends[0]
+            .entry
+            .managed
+            .connect(route, b"", now)
+            .expect("no private data");
         ends[0].turn(now);
         Self { ends, now }
     }
@@ -189,7 +195,8 @@ impl End {
             if let Some(packet) = packet.or_else(|| Some(managed.poll_message(now)?.packet())) {
                 let is_oversize = packet.payload.len() > Mtu::OPA_MAX.bytes();
                 assert!(!is_oversize, "{:?}", packet.operation);
-                (self.sent).extend((self.sent.len() < LINK_PACKETS_MAX).then_some(packet));
+                self.sent
+                    .extend((self.sent.len() < LINK_PACKETS_MAX).then_some(packet));
             } else if managed.poll_timeout().is_some_and(|due| due <= now) {
                 managed.handle_timeout(now);
             } else {

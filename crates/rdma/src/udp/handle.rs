@@ -12,7 +12,6 @@ use crate::error::{Error, RejectReason};
 use crate::ib::Qpn;
 use crate::ib::cm::State;
 use crate::listener::Pending;
-use crate::lock;
 use crate::work::{Completion, Memory, Segment, Work};
 
 /// Owns one entry of an endpoint. Dropping it rejects or disconnects.
@@ -24,12 +23,12 @@ pub(super) struct Handle {
 
 impl Handle {
     pub(super) fn inspect<T>(&self, look: impl FnOnce(&mut Entry) -> T) -> T {
-        look(self.entry(&mut lock(&self.endpoint)))
+        look(self.entry(&mut self.endpoint.lock()))
     }
 
     /// Like `inspect`, for what may give the connection something to send.
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut Entry) -> T) -> T {
-        let mut endpoint = lock(&self.endpoint);
+        let mut endpoint = self.endpoint.lock();
         let result = change(self.entry(&mut endpoint));
         endpoint.schedule(self.qpn);
         result
@@ -64,8 +63,9 @@ impl Handle {
     }
 
     pub(super) fn into_connection(self) -> Connection {
-        let pool = lock(&self.endpoint).pool.clone();
-        let (peer_addr, private_data) = (self.peer_addr, self.peer_private_data());
+        let pool = self.endpoint.lock().pool.clone();
+        let peer_addr = self.peer_addr;
+        let private_data = self.peer_private_data();
         Connection::new(self, peer_addr, private_data, pool)
     }
 }
@@ -93,7 +93,7 @@ impl Channel for Handle {
     }
 
     fn post(&mut self, work: Work) {
-        lock(&self.endpoint).post(self.qpn, work);
+        self.endpoint.lock().post(self.qpn, work);
     }
 
     fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
@@ -133,6 +133,6 @@ impl Pending for Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        lock(&self.endpoint).remove(self.qpn);
+        self.endpoint.lock().remove(self.qpn);
     }
 }

@@ -20,7 +20,6 @@ use crate::error::{Error, RejectReason};
 use crate::ib::cm::message::{Message, Offer, Route};
 use crate::ib::{Mtu, Qpn, packet};
 use crate::listener::{Acceptor, Listener, Origin, Request};
-use crate::lock;
 
 pub(crate) fn listen(
     framing: Framing,
@@ -48,11 +47,13 @@ pub(crate) fn listen(
     let endpoints = registered.collect::<io::Result<Vec<_>>>()?;
     let (sender, requests) = mpsc::channel(HALF_OPEN_MAX);
     for (index, (endpoint, runtime)) in endpoints.iter().zip(loops).enumerate() {
-        let (port, config, requests) = (addr.port(), config.clone(), sender.clone());
+        let port = addr.port();
+        let config = config.clone();
+        let requests = sender.clone();
         if let Some(pool) = &config.pool {
-            lock(endpoint).pool = pool.child();
+            endpoint.lock().pool = pool.child();
         }
-        lock(endpoint).service = Some(Service {
+        endpoint.lock().service = Some(Service {
             port,
             config,
             index,
@@ -168,7 +169,8 @@ impl Endpoint {
             .filter(|&mtu| Some(mtu) <= mtu_max)
             .ok_or(RejectReason::BAD_MTU)?;
 
-        let (index, mut config) = (service.index, service.config.clone());
+        let index = service.index;
+        let mut config = service.config.clone();
         config.unreliable = route.service == Some(packet::Service::Unreliable);
         let place = service
             .requests
@@ -227,12 +229,12 @@ impl Acceptor for Backlog {
 impl Drop for Backlog {
     fn drop(&mut self) {
         for endpoint in &self.endpoints {
-            let mut endpoint = lock(endpoint);
+            let mut endpoint = endpoint.lock();
             endpoint.service = None;
             endpoint.close_if_unused();
         }
         while let Ok(Waiting { index, qpn, .. }) = self.requests.try_recv() {
-            lock(&self.endpoints[index]).remove(qpn);
+            self.endpoints[index].lock().remove(qpn);
         }
     }
 }

@@ -18,7 +18,7 @@ use crate::error::Error;
 use crate::ib::cm::READ_DEPTH;
 use crate::ib::cm::message::{Guid, Offer};
 use crate::ib::{Mtu, Psn, Qpn};
-use crate::{lock, random};
+use crate::random;
 
 /// A software RoCE queue pair that has no peer yet, on a UDP socket of its own.
 ///
@@ -105,9 +105,10 @@ impl QueuePair {
         let path = Path { source, ..route };
         let endpoint = driver::register(self.socket, &runtime::Handle::current())?;
         let link = Framing::Roce.first_link(&self.config);
-        (lock(&endpoint)
+        endpoint
+            .lock()
             .insert_as(self.qpn, path, link, mtu, &self.config)
-            .managed)
+            .managed
             .establish_out_of_band(self.psn, offer, Instant::now());
         tokio::spawn(lone_driver(&endpoint, Spin::ADAPTIVE).run());
         let handle = Handle {
@@ -119,7 +120,9 @@ impl QueuePair {
     }
 
     fn offer_of(&self, peer: Parameters) -> Result<Offer, Error> {
-        let (qpn, psn, addr) = (Qpn::new(peer.qpn), Psn::new(peer.psn), canonical(peer.addr));
+        let qpn = Qpn::new(peer.qpn);
+        let psn = Psn::new(peer.psn);
+        let addr = canonical(peer.addr);
         if addr.is_ipv4() != self.socket.local_addr().is_ipv4()
             || addr.ip().is_unspecified()
             || addr.port() == 0

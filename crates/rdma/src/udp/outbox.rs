@@ -62,7 +62,8 @@ impl Outbox {
     pub(super) fn push(&mut self, path: &Path, link: &mut Link, packet: Packet<Bytes>) {
         let mut start = self.copied.len();
         let trailer = &mut [0; TRAILER_BYTES_MAX][..link.emit_headers(&packet, &mut self.copied)];
-        let (headers, payload) = (&self.copied[start..], packet.payload);
+        let headers = &self.copied[start..];
+        let payload = packet.payload;
         let len = headers.len() + payload.len() + trailer.len();
         if !self
             .trains
@@ -127,7 +128,8 @@ impl Outbox {
     /// error, which may be news of an earlier packet.
     pub(super) fn send(&mut self, socket: &Socket, mut refused: impl FnMut(Bounce)) -> bool {
         let slices = slices(&self.parts, &self.copied);
-        let (mut saw_error, mut is_retry) = (false, false);
+        let mut saw_error = false;
+        let mut is_retry = false;
         while let Some(train) = self.trains.get(self.sent) {
             match socket.send(
                 self.trains[self.sent..]
@@ -140,12 +142,16 @@ impl Outbox {
                         sent.iter()
                             .for_each(|train| train.capture(socket.framing(), &slices));
                     }
-                    (self.sent, is_retry) = (self.sent + count, false);
+                    self.sent = self.sent + count;
+                    is_retry = false;
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return saw_error,
                 // An ICMP error about any earlier packet fails one call. This train's own fails
                 // both.
-                Err(_) if !is_retry => (saw_error, is_retry) = (true, true),
+                Err(_) if !is_retry => {
+                    saw_error = true;
+                    is_retry = true;
+                }
                 Err(error) => {
                     let errno = error.raw_os_error().unwrap_or_default();
                     if errno == libc::EIO {
@@ -157,7 +163,8 @@ impl Outbox {
                         errno,
                         addressee: Addressee::of(socket.framing(), &slices[train.parts.start]),
                     });
-                    (self.sent, is_retry) = (self.sent + 1, false);
+                    self.sent = self.sent + 1;
+                    is_retry = false;
                 }
             }
         }
@@ -165,7 +172,8 @@ impl Outbox {
         self.copied.clear();
         self.parts.clear();
         self.trains.clear();
-        (self.len, self.sent) = (0, 0);
+        self.len = 0;
+        self.sent = 0;
         saw_error
     }
 }
@@ -220,7 +228,8 @@ mod tests {
                 addr: 0,
             });
             let operation = Operation::Write(Position::new(n == 0, n == 33), target, None);
-            let (dest_qp, psn) = (Qpn::new(2), Psn::new(n));
+            let dest_qp = Qpn::new(2);
+            let psn = Psn::new(n);
             outbox.push(
                 &path,
                 &mut Link::Roce,

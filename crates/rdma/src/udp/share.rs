@@ -32,7 +32,8 @@ impl Shares {
             } else {
                 0
             };
-            (self.epoch, self.users) = (now, [0, before]);
+            self.epoch = now;
+            self.users = [0, before];
         }
         self.users[0] += usize::from(seen.replace(self.epoch) != Some(self.epoch));
     }

@@ -39,14 +39,16 @@ pub(super) fn enable(
     name: c_int,
     value: c_int,
 ) -> io::Result<()> {
-    let (fd, len) = (fd.as_raw_fd(), size_of::<c_int>() as libc::socklen_t);
+    let fd = fd.as_raw_fd();
+    let len = size_of::<c_int>() as libc::socklen_t;
     // SAFETY: the kernel reads `len` bytes of `value`, and the callers' options are plain integers.
     check(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), len) }).map(drop)
 }
 
 pub(super) fn option(fd: BorrowedFd<'_>, level: c_int, name: c_int) -> io::Result<c_int> {
     let (mut value, mut len): (c_int, _) = (0, size_of::<c_int>() as libc::socklen_t);
-    let (fd, pointer) = (fd.as_raw_fd(), (&raw mut value).cast());
+    let fd = fd.as_raw_fd();
+    let pointer = (&raw mut value).cast();
     // SAFETY: the kernel writes at most `len` bytes to `value`.
     check(unsafe { libc::getsockopt(fd, level, name, pointer, &raw mut len) })?;
     Ok(value)
@@ -64,10 +66,8 @@ pub(super) fn steer(fd: BorrowedFd<'_>, program: &mut [libc::sock_filter]) -> io
         len: program.len() as u16,
         filter: program.as_mut_ptr(),
     };
-    let (name, len) = (
-        libc::SO_ATTACH_REUSEPORT_CBPF,
-        size_of_val(&program) as libc::socklen_t,
-    );
+    let name = libc::SO_ATTACH_REUSEPORT_CBPF;
+    let len = size_of_val(&program) as libc::socklen_t;
     // SAFETY: the kernel copies the descriptor and the instructions, which outlive the call.
     let result = unsafe {
         libc::setsockopt(
@@ -125,7 +125,8 @@ pub(super) fn receive<const N: usize>(
             CONTROL_BYTES,
         );
     }
-    let (fd, pointer) = (fd.as_raw_fd(), headers.as_mut_ptr());
+    let fd = fd.as_raw_fd();
+    let pointer = headers.as_mut_ptr();
     // SAFETY: each header points at its own slot and its own part of `buffer`, with their lengths.
     // An `IoSliceMut` is laid out as an `iovec`.
     let count =
@@ -156,10 +157,12 @@ impl Slot {
         control_len: usize,
     ) -> msghdr {
         let mut header = EMPTY_HEADER.msg_hdr;
-        (header.msg_name, header.msg_namelen) = (self.name.as_mut_ptr().cast(), name_len as _);
-        (header.msg_iov, header.msg_iovlen) = (parts, count as _);
-        (header.msg_control, header.msg_controllen) =
-            (self.control.as_mut_ptr().cast(), control_len as _);
+        header.msg_name = self.name.as_mut_ptr().cast();
+        header.msg_namelen = name_len as _;
+        header.msg_iov = parts;
+        header.msg_iovlen = count as _;
+        header.msg_control = self.control.as_mut_ptr().cast();
+        header.msg_controllen = control_len as _;
         header
     }
 
@@ -167,7 +170,8 @@ impl Slot {
         let port = addr.port().to_be();
         let sin6_scope_id = match addr {
             SocketAddr::V4(addr) if !is_ipv6 => {
-                let (sin_family, sin_addr) = (libc::AF_INET as _, in_addr(*addr.ip()));
+                let sin_family = libc::AF_INET as _;
+                let sin_addr = in_addr(*addr.ip());
                 return write(
                     &mut self.name,
                     sockaddr_in {
@@ -181,7 +185,8 @@ impl Slot {
             SocketAddr::V4(_) => 0,
             SocketAddr::V6(addr) => addr.scope_id(),
         };
-        let (sin6_family, sin6_addr) = (libc::AF_INET6 as _, in6_addr(addr.ip()));
+        let sin6_family = libc::AF_INET6 as _;
+        let sin6_addr = in6_addr(addr.ip());
         write(
             &mut self.name,
             sockaddr_in6 {
@@ -237,7 +242,9 @@ impl Slot {
         let len =
             CONTROL_HEADER_BYTES + write(&mut self.control[offset + CONTROL_HEADER_BYTES..], value);
         let mut header: cmsghdr = read(&[0; CONTROL_HEADER_BYTES]);
-        (header.cmsg_len, header.cmsg_level, header.cmsg_type) = (len as _, level, kind);
+        header.cmsg_len = len as _;
+        header.cmsg_level = level;
+        header.cmsg_type = kind;
         write(&mut self.control[offset..], header);
         offset + len.next_multiple_of(size_of::<usize>())
     }

@@ -7,13 +7,13 @@
 //! connections however busy the old ones are.
 
 use std::ops::Range;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock};
 
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::error::Error;
-use crate::lock;
 
 /// How many bytes this process may register with RDMA devices, or `None` if any number.
 ///
@@ -63,16 +63,16 @@ impl Budget {
     }
 
     pub(super) fn limit(&self) -> usize {
-        lock(&self.0).limit
+        self.0.lock().limit
     }
 
     pub(super) fn is_untouched(&self) -> bool {
-        let ledger = lock(&self.0);
+        let ledger = self.0.lock();
         ledger.reserved + ledger.borrowed == 0
     }
 
     pub(super) fn reserve(&self, bytes: usize) -> Option<Charge> {
-        let mut ledger = lock(&self.0);
+        let mut ledger = self.0.lock();
         (bytes <= ledger.limit - ledger.reserved - ledger.borrowed).then(|| {
             ledger.reserved += bytes;
             self.charge(bytes, false)
@@ -80,7 +80,7 @@ impl Budget {
     }
 
     pub(super) fn borrow(&self, bytes: usize) -> Option<Charge> {
-        let mut ledger = lock(&self.0);
+        let mut ledger = self.0.lock();
         (ledger.borrowed + bytes <= (ledger.limit - ledger.reserved) / 2).then(|| {
             ledger.borrowed += bytes;
             self.charge(bytes, true)
@@ -89,7 +89,7 @@ impl Budget {
 
     /// The error for when `bytes` more could not be had.
     pub(super) fn shortage(&self, bytes: usize) -> Error {
-        let ledger = lock(&self.0);
+        let ledger = self.0.lock();
         Error::LockedMemory {
             limit: ledger.limit,
             needed: ledger.reserved + ledger.borrowed + bytes,
@@ -122,10 +122,11 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        let mut ledger = lock(&self.budget.0);
-        match self.is_borrowed {
-            true => ledger.borrowed -= self.bytes,
-            false => ledger.reserved -= self.bytes,
+        let mut ledger = self.budget.0.lock();
+        if self.is_borrowed {
+            ledger.borrowed -= self.bytes
+        } else {
+            ledger.reserved -= self.bytes
         }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 
 use flitfs_runtime::{Pool, WeakPool};
+use parking_lot::Mutex;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
@@ -18,7 +19,7 @@ use super::link::Link;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::{Error, RejectReason};
-use crate::{lock, random};
+use crate::random;
 
 pub(crate) async fn connect(
     addr: SocketAddr,
@@ -33,7 +34,8 @@ pub(crate) async fn connect(
     // its queues can take longer than a short timeout allows, and says nothing about the server.
     id.open_devices()
         .map_err(|error| no_device_for(addr.ip(), error))?;
-    let (start, after) = (Instant::now(), config.connect_timeout);
+    let start = Instant::now();
+    let after = config.connect_timeout;
     let timed_out = |_| Error::ConnectTimeout { after };
     let resolved = timeout(after, resolve(&mut id, &events, addr, config)).await;
     resolved.map_err(timed_out)??;
@@ -148,7 +150,7 @@ fn failure(kind: &CmEventKind, status: i32, config: &Config) -> Error {
 /// All connections to one server share a pool, so its buffers stay good across a reconnect.
 fn pool_for(server: SocketAddr) -> Pool {
     static POOLS: Mutex<Vec<(SocketAddr, WeakPool)>> = Mutex::new(Vec::new());
-    let mut pools = lock(&POOLS);
+    let mut pools = POOLS.lock();
     pools.retain(|(_, pool)| pool.upgrade().is_some());
     let known = pools.iter().find(|(addr, _)| *addr == server);
     known
@@ -162,9 +164,10 @@ fn pool_for(server: SocketAddr) -> Pool {
 
 /// The kernel takes a loopback address to mean any device: a listener on it would face the network.
 pub(super) fn check_not_loopback(ip: IpAddr) -> Result<(), Error> {
-    match ip.to_canonical().is_loopback() {
-        true => Err(Error::NoDeviceFor { ip }),
-        false => Ok(()),
+    if ip.to_canonical().is_loopback() {
+        Err(Error::NoDeviceFor { ip })
+    } else {
+        Ok(())
     }
 }
 

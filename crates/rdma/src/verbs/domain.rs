@@ -7,14 +7,14 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use flitfs_runtime::{Extent, Pool};
+use parking_lot::Mutex;
 
 use super::budget::{Budget, Charge, pinned_bytes};
 use super::ffi::{self, Access, CmId, Limits, ProtectionDomain, Registration};
 use crate::error::Error;
-use crate::lock;
 
 pub(super) struct Domain {
     blocks: Mutex<BTreeMap<Extent, Arc<Registration>>>,
@@ -42,7 +42,7 @@ impl Domain {
             pool: pool.clone(),
             protection: Arc::new(ProtectionDomain::new(id)?),
         });
-        let mut domains = lock(&DOMAINS);
+        let mut domains = DOMAINS.lock();
         domains.retain(|domain| domain.strong_count() > 0);
         domains.push(Arc::downgrade(&domain));
         Ok(domain)
@@ -51,13 +51,13 @@ impl Domain {
     /// The lasting registration of `addresses`, if they are the pool's and the budget allows one.
     pub(super) fn block(&self, addresses: &Range<usize>) -> Option<Arc<Registration>> {
         let extent = self.pool.extent_of(addresses)?;
-        if let Some(registration) = lock(&self.blocks).get(&extent) {
+        if let Some(registration) = self.blocks.lock().get(&extent) {
             return Some(registration.clone());
         }
         self.forget_freed_blocks();
         let registration = self.register(extent.addresses(), self.local_access(), None);
         let registration = registration.ok()??;
-        lock(&self.blocks).insert(extent, registration.clone());
+        self.blocks.lock().insert(extent, registration.clone());
         Some(registration)
     }
 
@@ -81,27 +81,29 @@ impl Domain {
     }
 
     pub(super) fn local_access(&self) -> Access<'static> {
-        match self.has_windows {
-            true => Access::Windows,
-            false => Access::Local,
+        if self.has_windows {
+            Access::Windows
+        } else {
+            Access::Local
         }
     }
 
     /// Unpins the pages of blocks that the pool has given back to the allocator.
     pub(super) fn forget_freed_blocks(&self) {
-        lock(&self.blocks)
+        self.blocks
+            .lock()
             .retain(|extent, _| self.pool.extent_of(&extent.addresses()) == Some(*extent));
     }
 
     /// Drops a registration that nothing is using, if there is one.
     fn evict(&self) -> bool {
-        let mut blocks = lock(&self.blocks);
+        let mut blocks = self.blocks.lock();
         let mut idle = blocks.extract_if(.., |_, block| Arc::strong_count(block) == 1);
         idle.next().is_some()
     }
 
     fn all() -> Vec<Arc<Self>> {
-        lock(&DOMAINS).iter().filter_map(Weak::upgrade).collect()
+        DOMAINS.lock().iter().filter_map(Weak::upgrade).collect()
     }
 }
 

@@ -8,12 +8,13 @@
 use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Once};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use flitfs_capture as capture;
 use flitfs_runtime::Spin;
+use parking_lot::Mutex;
 use tokio::io::unix::AsyncFd;
 use tokio::time::{Interval, MissedTickBehavior};
 
@@ -23,7 +24,6 @@ use super::link::Link;
 use crate::config::Config;
 use crate::connection::{Channel, Connection};
 use crate::error::Error;
-use crate::lock;
 use crate::work::{Completion, Memory, Segment, Work};
 
 /// The other end of a new connection.
@@ -50,7 +50,8 @@ pub(super) fn start(
     let period = (config.peer_timeout / TICKS_PER_TIMEOUT).clamp(TICK_MIN, TICK_MAX);
     let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (pool, has_windows) = (link.domain.pool.clone(), link.pair.limits().has_windows);
+    let pool = link.domain.pool.clone();
+    let has_windows = link.pair.limits().has_windows;
     let engine = Arc::new(Mutex::new(Engine::new(link, peer.has_confirmed)));
     let driver = Driver {
         engine: engine.clone(),
@@ -85,7 +86,7 @@ struct Driver {
 
 impl Driver {
     fn drive(&mut self, cx: &mut Context<'_>) -> io::Result<Poll<()>> {
-        let mut engine = lock(&self.engine);
+        let mut engine = self.engine.lock();
         while let Poll::Ready(mut ready) = self.notifications.poll_read_ready(cx)? {
             ready.clear_ready();
             engine.take_notifications()?;
@@ -127,7 +128,7 @@ impl Future for Driver {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         self.drive(cx).unwrap_or_else(|error| {
-            lock(&self.engine).end(error.into());
+            self.engine.lock().end(error.into());
             Poll::Ready(())
         })
     }
@@ -135,7 +136,7 @@ impl Future for Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        lock(&self.engine).end(Error::LoopStopped);
+        self.engine.lock().end(Error::LoopStopped);
     }
 }
 
@@ -150,29 +151,29 @@ impl Channel for Handle {
     }
 
     fn post(&mut self, work: Work) {
-        lock(&self.engine).post(work);
+        self.engine.lock().post(work);
     }
 
     fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
-        lock(&self.engine).expose(memory)
+        self.engine.lock().expose(memory)
     }
 
     fn can_expose(&self) -> bool {
-        lock(&self.engine).can_expose()
+        self.engine.lock().can_expose()
     }
 
     fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>> {
-        lock(&self.engine).poll_completion(cx)
+        self.engine.lock().poll_completion(cx)
     }
 
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        lock(&self.engine).poll_close(cx)
+        self.engine.lock().poll_close(cx)
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        lock(&self.engine).close();
+        self.engine.lock().close();
     }
 }
 

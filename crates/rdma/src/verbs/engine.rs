@@ -68,7 +68,8 @@ impl Engine {
         self.has_only_probed = false;
         match work {
             Work::Revoke { id, key } => {
-                (self.exposure).revoke(id, key, self.link.as_mut(), &mut self.waiting)
+                self.exposure
+                    .revoke(id, key, self.link.as_mut(), &mut self.waiting)
             }
             _ if self.has_ended() => {}
             Work::Send {
@@ -116,7 +117,9 @@ impl Engine {
     }
 
     pub(super) fn can_expose(&self) -> bool {
-        (self.link.as_ref()).is_none_or(|link| link.exposure_reserve.is_untouched())
+        self.link
+            .as_ref()
+            .is_none_or(|link| link.exposure_reserve.is_untouched())
     }
 
     pub(super) fn poll_completion(
@@ -182,7 +185,9 @@ impl Engine {
             });
         })?;
         if any {
-            (self.had_traffic, self.is_established, self.silent_ticks) = (true, true, 0);
+            self.had_traffic = true;
+            self.is_established = true;
+            self.silent_ticks = 0;
         }
         Ok(())
     }
@@ -239,7 +244,10 @@ impl Engine {
 
     fn is_idle(&self) -> bool {
         self.waiting.is_empty()
-            && (self.link.as_ref()).is_none_or(|link| link.pair.outstanding() == 0)
+            && self
+                .link
+                .as_ref()
+                .is_none_or(|link| link.pair.outstanding() == 0)
     }
 
     fn failure(&mut self) -> Error {
@@ -264,7 +272,9 @@ impl Engine {
     }
 
     pub(super) fn take_notifications(&mut self) -> io::Result<()> {
-        (self.link.as_mut()).map_or(Ok(()), |link| link.pair.take_notifications())
+        self.link
+            .as_mut()
+            .map_or(Ok(()), |link| link.pair.take_notifications())
     }
 
     pub(super) fn take_cm_events(&mut self) -> io::Result<()> {
@@ -273,7 +283,8 @@ impl Engine {
         {
             let error = match event.kind {
                 CmEventKind::Established => {
-                    (self.is_established, self.silent_ticks) = (true, 0);
+                    self.is_established = true;
+                    self.silent_ticks = 0;
                     continue;
                 }
                 CmEventKind::Disconnected | CmEventKind::Rejected => Error::Disconnected,

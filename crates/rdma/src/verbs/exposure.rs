@@ -102,8 +102,9 @@ impl Exposure {
     /// The oldest revocation, if its key is dead.
     pub(super) fn revoked(&mut self) -> Option<Completion> {
         let is_free = |region: &Region| Arc::strong_count(&region.loan) == 1;
-        let (id, region) =
-            (self.revoking).pop_front_if(|(_, region)| region.as_ref().is_none_or(is_free))?;
+        let (id, region) = self
+            .revoking
+            .pop_front_if(|(_, region)| region.as_ref().is_none_or(is_free))?;
         let buffer = region.and_then(|Region { loan, len, .. }| {
             let mut buffer = Arc::into_inner(loan)?.into_buffer()?;
             buffer.truncate(len);

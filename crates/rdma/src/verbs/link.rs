@@ -46,10 +46,12 @@ impl Link {
 
     /// Fails if the locked-memory limit is too low for even one connection.
     pub(super) fn check_limit(config: &Config) -> Result<(), Error> {
-        let (limit, needed) = (Budget::of_process().limit(), Needs::of(config).total());
-        match needed <= limit {
-            true => Ok(()),
-            false => Err(Error::LockedMemory { limit, needed }),
+        let limit = Budget::of_process().limit();
+        let needed = Needs::of(config).total();
+        if needed <= limit {
+            Ok(())
+        } else {
+            Err(Error::LockedMemory { limit, needed })
         }
     }
 }

@@ -107,9 +107,10 @@ impl Link {
                 }
             }
         };
-        Ok(match self.pair.send(id, payload, invalidate) {
-            true => Progress::Done,
-            false => Progress::Blocked,
+        Ok(if self.pair.send(id, payload, invalidate) {
+            Progress::Done
+        } else {
+            Progress::Blocked
         })
     }
 

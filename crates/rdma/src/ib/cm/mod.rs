@@ -180,12 +180,10 @@ impl Managed {
     pub(crate) fn close(&mut self, now: Instant) {
         match self.state {
             State::AwaitReady | State::Established => {
-                (self.state, self.retry) = (
-                    State::AwaitDrain {
-                        until: now + DRAIN_TIME,
-                    },
-                    None,
-                );
+                self.state = State::AwaitDrain {
+                    until: now + DRAIN_TIME,
+                };
+                self.retry = None;
                 self.review(now);
             }
             State::AwaitReply | State::AwaitAccept => self.abandon(End::Disconnected),
@@ -223,7 +221,8 @@ impl Managed {
     /// Ends at once, in silence.
     pub(crate) fn finish(&mut self, end: End) {
         self.end.get_or_insert(end);
-        (self.state, self.retry) = (State::Closed, None);
+        self.state = State::Closed;
+        self.retry = None;
         self.qp.flush();
     }
 
@@ -390,12 +389,15 @@ impl Managed {
         if let (QueuePair::Reliable(qp), Some(tids)) = (&mut self.qp, &self.tids) {
             qp.enable_opfn(tids, self.offer.qpn, self.format == Format::Opa9B);
         }
-        (self.peer_id, self.peer_offer) = (message.sender, Some(offer.clone()));
+        self.peer_id = message.sender;
+        self.peer_offer = Some(offer.clone());
     }
 
     fn establish(&mut self, now: Instant) {
-        (self.state, self.retry) = (State::Established, None);
-        (self.quiet_since, self.idle_since) = (now, now);
+        self.state = State::Established;
+        self.retry = None;
+        self.quiet_since = now;
+        self.idle_since = now;
     }
 
     /// Disconnects if the queue pair has failed, or has finished its last work.
@@ -410,7 +412,8 @@ impl Managed {
         };
         self.finish(end);
         if !self.is_out_of_band {
-            (self.state, self.transaction) = (State::AwaitDisconnected, new_transaction());
+            self.state = State::AwaitDisconnected;
+            self.transaction = new_transaction();
             self.insist(self.disconnect_request(), DISCONNECT_TIME, now);
         }
     }
@@ -437,7 +440,9 @@ impl Managed {
     }
 
     fn say(&mut self, body: Body) {
-        let (transaction, sender, receiver) = (self.transaction, self.id, self.peer_id);
+        let transaction = self.transaction;
+        let sender = self.id;
+        let receiver = self.peer_id;
         self.outgoing = Some(Message {
             transaction,
             sender,

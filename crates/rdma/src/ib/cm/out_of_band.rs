@@ -19,7 +19,8 @@ impl Managed {
             ..attributes(&self.offer, &peer, self.mtu, &self.config)
         };
         self.qp = QueuePair::new(self.config.service(), attributes, self.pool.clone());
-        (self.peer_offer, self.is_out_of_band) = (Some(peer), true);
+        self.peer_offer = Some(peer);
+        self.is_out_of_band = true;
         self.establish(now);
     }
 }

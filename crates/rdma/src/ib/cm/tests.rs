@@ -34,7 +34,8 @@ impl Node for Managed {
 const SECOND: Duration = Duration::from_secs(1);
 
 fn route(source: &str, destination: &str) -> Route {
-    let (source, destination) = (source.parse().unwrap(), destination.parse().unwrap());
+    let source = source.parse().unwrap();
+    let destination = destination.parse().unwrap();
     Route {
         source,
         destination,
@@ -132,7 +133,8 @@ fn connects_carries_a_message_and_closes_despite_loss() {
                 .starts_with(b"from client\0")
         );
 
-        let (closer, other) = (seed as usize % 2, 1 - seed as usize % 2);
+        let closer = seed as usize % 2;
+        let other = 1 - seed as usize % 2;
         send(&mut link.nodes[closer]);
         link.nodes[closer].close(link.now);
         link.run(20 * SECOND);
@@ -209,8 +211,10 @@ fn a_peer_that_stops_in_mid_message_is_dropped_although_it_answers_probes() {
     let mut link = connecting(0);
     link.run(SECOND);
     // End 0 knows nothing of this packet, so it never follows it up.
-    let (server, payload) = (&mut link.nodes[1], vec![0; Mtu::MAX.bytes()]);
-    let (qpn, psn) = (server.offer.qpn, server.offer.psn);
+    let server = &mut link.nodes[1];
+    let payload = vec![0; Mtu::MAX.bytes()];
+    let qpn = server.offer.qpn;
+    let psn = server.offer.psn;
     let first = Packet::new(
         qpn,
         psn,
@@ -237,7 +241,8 @@ fn both_ends_may_close_at_once() {
 fn a_message_with_other_ids_belongs_to_another_connection() {
     let mut link = connecting(0);
     link.run(SECOND);
-    let (sender, receiver) = (link.nodes[0].id(), link.nodes[1].id());
+    let sender = link.nodes[0].id();
+    let receiver = link.nodes[1].id();
     let message = |sender, receiver| Message {
         transaction: 0,
         sender,

@@ -90,7 +90,8 @@ impl<'a> Packet<&'a [u8]> {
         let partition = bytes.try_get_u16().ok()?;
         let destination = bytes.try_get_u32().ok()?;
         let sequence = bytes.try_get_u32().ok()?;
-        let (version, pad) = (flags & 0x0F, usize::from(flags >> 4) % format.unit_bytes());
+        let version = flags & 0x0F;
+        let pad = usize::from(flags >> 4) % format.unit_bytes();
         // The P_Key that counts in 16B is the link header's.
         let is_member = format == Format::Opa16B || is_our_partition(partition);
         if version != 0 || !is_member {
@@ -279,8 +280,10 @@ impl Operation {
             0x11 => Self::Acknowledge(Aeth::parse(bytes)?),
             0x12 => Self::AtomicAcknowledge(Aeth::parse(bytes)?, bytes.try_get_u64().ok()?),
             0x13 | 0x14 => {
-                let (addr, key) = (bytes.try_get_u64().ok()?, Key(word(bytes)?));
-                let (swap, compare) = (bytes.try_get_u64().ok()?, bytes.try_get_u64().ok()?);
+                let addr = bytes.try_get_u64().ok()?;
+                let key = Key(word(bytes)?);
+                let swap = bytes.try_get_u64().ok()?;
+                let compare = bytes.try_get_u64().ok()?;
                 match opcode {
                     0x13 => Self::Atomic(key, addr, Atomic::CompareSwap { compare, swap }),
                     _ => Self::Atomic(key, addr, Atomic::FetchAdd(swap)),

@@ -110,8 +110,10 @@ fn tid_headers_have_their_fields_at_hfi1s_offsets() {
         syndrome: Syndrome::SequenceError,
         msn: 7,
     };
-    let (psn, qp) = (Psn::wide(0x7123_4567), Qpn::new(0x80_1800));
-    let (start, last_good) = (FlowStart { qp, psn }, Psn::wide(9));
+    let psn = Psn::wide(0x7123_4567);
+    let qp = Qpn::new(0x80_1800);
+    let start = FlowStart { qp, psn };
+    let last_good = Psn::wide(9);
     let reth = Segment {
         key: Key(3),
         len: 4,
@@ -124,7 +126,8 @@ fn tid_headers_have_their_fields_at_hfi1s_offsets() {
         flow_qp: qp,
     };
     // The offset is in units of 64 bytes for data, and else of 4.
-    let (fine, coarse) = ([0x00, 0x08], [0x80, 0x80]);
+    let fine = [0x00, 0x08];
+    let coarse = [0x80, 0x80];
     for (kind, opcode, offset, words) in [
         (TidKind::WriteRequest(reth), 0xE0, fine, [1, 2, 3, 4, 0, 0]),
         (

@@ -156,7 +156,8 @@ impl TidKind {
 
 impl Kdeth {
     fn parse(mut header: &[u8]) -> Option<Self> {
-        let (word, job_key) = (header.get_u32_le(), header.get_u16_le());
+        let word = header.get_u32_le();
+        let job_key = header.get_u16_le();
         let unit = if word & COARSE == 0 {
             FINE_BYTES
         } else {
@@ -173,9 +174,10 @@ impl Kdeth {
     /// The header CRC, which only an adapter knows how to make, stays zero.
     fn emit(self, is_data: bool, out: &mut impl BufMut) {
         let prefers_coarse = is_data && self.offset.is_multiple_of(COARSE_BYTES);
-        let offset = match prefers_coarse || self.offset / FINE_BYTES >= COARSE {
-            true => COARSE | (self.offset / COARSE_BYTES),
-            false => self.offset / FINE_BYTES,
+        let offset = if prefers_coarse || self.offset / FINE_BYTES >= COARSE {
+            COARSE | (self.offset / COARSE_BYTES)
+        } else {
+            self.offset / FINE_BYTES
         };
         let suppress = if self.suppress { SUPPRESS } else { 0 };
         out.put_u32_le(VERSION << 30 | suppress | u32::from(self.tid) << 16 | offset);

@@ -156,7 +156,8 @@ impl Answers {
             Source::Read { rest, started } => {
                 let part = rest.take(self.mtu.bytes() as u32);
                 let position = Position::new(!*started, part.len == rest.len);
-                (*rest, *started) = (rest.skip(part.len), true);
+                *rest = rest.skip(part.len);
+                *started = true;
                 let aeth = (position != Position::Middle).then_some(aeth);
                 (ordinary, Operation::ReadResponse(position, aeth), part)
             }

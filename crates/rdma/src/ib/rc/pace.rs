@@ -24,12 +24,13 @@ impl Pace {
         self.unmarked += 1;
         if self.unmarked >= RESPONSES_PER_MARKER
             && requester.has_finished(self.markers[0])
-            && (requester
+            && requester
                 .queue
-                .push_write(Bytes::new(), Segment::EMPTY, None))
-            .is_ok()
+                .push_write(Bytes::new(), Segment::EMPTY, None)
+                .is_ok()
         {
-            (self.unmarked, self.markers) = (0, [self.markers[1], requester.queue.end()]);
+            self.unmarked = 0;
+            self.markers = [self.markers[1], requester.queue.end()];
         }
     }
 

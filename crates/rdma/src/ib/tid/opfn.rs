@@ -45,7 +45,8 @@ impl Terms {
 
     /// Only data goes to a `flow_qp`.
     pub(super) fn operation(self, flow_qp: Option<Qpn>, kdeth: Kdeth, kind: TidKind) -> Operation {
-        let (qp, job_key) = (flow_qp.unwrap_or(self.kdeth_qp), self.job_key);
+        let qp = flow_qp.unwrap_or(self.kdeth_qp);
+        let job_key = self.job_key;
         let kdeth = Kdeth { job_key, ..kdeth };
         Operation::Tid(Tid { qp, kdeth, kind })
     }

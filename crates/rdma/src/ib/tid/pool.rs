@@ -5,10 +5,11 @@
 //! both could deadlock, with a head that waits for the flow of a connection behind it.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 use crate::ib::Qpn;
-use crate::lock;
 
 /// Clones are the same pool.
 #[derive(Clone)]
@@ -61,20 +62,20 @@ impl TidPool {
 
     /// A queue pair whose turn has come. It takes it when it is next asked for a packet.
     pub(crate) fn poll_woken(&self) -> Option<Qpn> {
-        let mut shelves = lock(&self.0);
+        let mut shelves = self.0.lock();
         let shelf = shelves.iter_mut().find(|shelf| shelf.has_news)?;
         shelf.has_news = false;
         shelf.waiting.front().map(|&(qpn, _)| qpn)
     }
 
     pub(crate) fn has_woken(&self) -> bool {
-        lock(&self.0).iter().any(|shelf| shelf.has_news)
+        self.0.lock().iter().any(|shelf| shelf.has_news)
     }
 
     /// How many flows and entries are free.
     #[cfg(test)]
     pub(crate) fn free(&self) -> [usize; 2] {
-        lock(&self.0).each_ref().map(|shelf| shelf.free.len())
+        self.0.lock().each_ref().map(|shelf| shelf.free.len())
     }
 }
 
@@ -87,7 +88,7 @@ impl Default for TidPool {
 impl Claim {
     /// Takes `count` of a resource, or else queues for it and says how many are in that queue.
     pub(super) fn take(&mut self, resource: Resource, count: usize) -> Result<Vec<u16>, usize> {
-        let shelf = &mut lock(&self.pool.0)[resource as usize];
+        let shelf = &mut self.pool.0.lock()[resource as usize];
         let is_our_turn = shelf.waiting.front().is_none_or(|&head| head == self.user);
         let Some(kept) = shelf.free.len().checked_sub(count).filter(|_| is_our_turn) else {
             if self.awaited.replace(resource).is_none() {
@@ -103,7 +104,7 @@ impl Claim {
     }
 
     pub(super) fn give_back(&self, resource: Resource, numbers: impl IntoIterator<Item = u16>) {
-        let shelf = &mut lock(&self.pool.0)[resource as usize];
+        let shelf = &mut self.pool.0.lock()[resource as usize];
         shelf.free.extend(numbers);
         shelf.notify();
     }
@@ -114,7 +115,7 @@ impl Claim {
 
     pub(super) fn stop_waiting(&mut self) {
         if let Some(resource) = self.awaited.take() {
-            let shelf = &mut lock(&self.pool.0)[resource as usize];
+            let shelf = &mut self.pool.0.lock()[resource as usize];
             shelf.waiting.retain(|&user| user != self.user);
             shelf.notify();
         }

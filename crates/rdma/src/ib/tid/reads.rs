@@ -86,7 +86,9 @@ impl Reads {
         else {
             return Ok(false);
         };
-        let (index, qp, psn) = (number - segment.item, tid.qp, packet.psn);
+        let index = number - segment.item;
+        let qp = tid.qp;
+        let psn = packet.psn;
         if self.flow.start(segment.numbers.start + index) != (FlowStart { qp, psn }) {
             return Ok(false);
         }
@@ -155,10 +157,12 @@ impl Stream {
 
     /// The flow PSN, operation and source of the next packet, which has the ordinary PSN `psn`.
     pub(crate) fn next(&mut self, aeth: Aeth, psn: Psn) -> Option<(Psn, Operation, Segment)> {
-        let (place, start) = (self.list.locate(self.index)?, self.next);
+        let place = self.list.locate(self.index)?;
+        let start = self.next;
         let part = self.rest.take(place.range.len() as u32);
-        (self.rest, self.index, self.next.psn) =
-            (self.rest.skip(part.len), self.index + 1, start.psn + 1);
+        self.rest = self.rest.skip(part.len);
+        self.index = self.index + 1;
+        self.next.psn = start.psn + 1;
         let kind = TidKind::ReadResponse(aeth, psn);
         Some((
             start.psn,

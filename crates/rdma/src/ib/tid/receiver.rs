@@ -109,14 +109,16 @@ impl Receiver {
             return Err(Status::InvalidRequest);
         }
         memory.admit_write(target)?;
-        let (rest, segment_bytes) = (target, terms.segment_bytes);
+        let rest = target;
+        let segment_bytes = terms.segment_bytes;
         self.requests.push_back(Request {
             psn,
             rest,
             segment_bytes,
         });
         self.gate.add_write();
-        (self.terms, self.may_report_shortage) = (Some(terms), true);
+        self.terms = Some(terms);
+        self.may_report_shortage = true;
         Ok(target.len.div_ceil(segment_bytes).into())
     }
 
@@ -158,10 +160,8 @@ impl Receiver {
             }
             return Ok(());
         };
-        let (ends_segment, ends_write) = (
-            self.expected + 1 == segment.numbers.end,
-            segment.item.ends_write,
-        );
+        let ends_segment = self.expected + 1 == segment.numbers.end;
+        let ends_write = segment.item.ends_write;
         let placed = match segment.list.locate(self.expected - segment.numbers.start) {
             Some(place) if place.fits(tid.kdeth, packet.payload) => {
                 let rest = segment.item.target.skip(place.range.start as u32);
@@ -179,7 +179,9 @@ impl Receiver {
         if packet.ack_request || ends_segment || self.acknowledgement.is_some() {
             self.acknowledge(packet.psn, None);
         }
-        (self.expected, self.nak_sent, self.silences) = (self.expected + 1, false, 0);
+        self.expected = self.expected + 1;
+        self.nak_sent = false;
+        self.silences = 0;
         if ends_segment {
             self.finish_segment(packet.psn);
             if ends_write {
@@ -192,7 +194,8 @@ impl Receiver {
     fn finish_segment(&mut self, last: Psn) {
         self.flow.unmap_oldest();
         if self.flow.segments.is_empty() {
-            (self.last_good, self.check) = (last, None);
+            self.last_good = last;
+            self.check = None;
         }
         self.counters.tid_write_segments += 1;
         self.may_report_shortage = true;
@@ -201,13 +204,12 @@ impl Receiver {
     /// A RESYNC for the generation that we are in already is answered, and changes nothing: it is a
     /// duplicate, or all the data had arrived.
     pub(crate) fn handle_resync(&mut self, psn: Psn) {
-        let (current, next) = (
-            self.flow.generation,
-            self.flow.generation.next(self.expected),
-        );
+        let current = self.flow.generation;
+        let next = self.flow.generation.next(self.expected);
         if psn == next.resync_psn() {
             self.last_good = current.psn(self.expected).previous();
-            (self.flow.generation, self.nak_sent) = (next, false);
+            self.flow.generation = next;
+            self.nak_sent = false;
         } else if psn != current.resync_psn() {
             self.counters.drops += 1;
             return;
@@ -245,7 +247,10 @@ impl Receiver {
             .as_ref()
             .is_some_and(|ack| ack.is_resync);
         let unanswered = self.responded.max(self.expected);
-        if let Some(segment) = (self.flow.segments.iter())
+        if let Some(segment) = self
+            .flow
+            .segments
+            .iter()
             .find(|segment| !is_resync && segment.numbers.start >= unanswered)
         {
             self.responded = segment.numbers.end;
@@ -285,7 +290,8 @@ impl Receiver {
     fn grant_segments(&mut self, limit: usize) -> Option<(Psn, usize)> {
         loop {
             let request = self.requests.front_mut()?;
-            let (psn, target) = (request.psn, request.rest.take(request.segment_bytes));
+            let psn = request.psn;
+            let target = request.rest.take(request.segment_bytes);
             let ends_write = target.len == request.rest.len;
             match self.flow.map(
                 target.len,
@@ -297,7 +303,10 @@ impl Receiver {
                 },
             ) {
                 Ok(()) if ends_write => drop(self.requests.pop_front()),
-                Ok(()) => (request.psn, request.rest) = (psn + 1, request.rest.skip(target.len)),
+                Ok(()) => {
+                    request.psn = psn + 1;
+                    request.rest = request.rest.skip(target.len);
+                }
                 Err(Wait::Own) => return None,
                 Err(Wait::Pool(queue_len)) => return Some((psn, queue_len)),
             }
@@ -315,7 +324,8 @@ impl Receiver {
             if CHECK_INTERVAL * self.silences >= patience {
                 return Err(Status::RetryExceeded);
             }
-            (self.silences, self.check) = (self.silences + 1, Some(now + CHECK_INTERVAL));
+            self.silences = self.silences + 1;
+            self.check = Some(now + CHECK_INTERVAL);
         }
         Ok(())
     }
@@ -328,7 +338,8 @@ impl Receiver {
     pub(crate) fn stop(&mut self) {
         self.requests.clear();
         self.flow.clear();
-        (self.gate, self.check) = (Gate::default(), None);
+        self.gate = Gate::default();
+        self.check = None;
     }
 }
 

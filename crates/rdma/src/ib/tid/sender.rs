@@ -167,7 +167,8 @@ impl Sender {
         if let Some(resync) = self.resync {
             return (resync == Resync::Due).then(|| self.resync_packet(now));
         }
-        let (number, after) = (self.next, self.next + 1);
+        let number = self.next;
+        let after = self.next + 1;
         let segment = self
             .segments
             .iter()
@@ -185,7 +186,8 @@ impl Sender {
         let operation = self
             .terms
             .operation(Some(segment.flow_qp), place.kdeth, kind);
-        let (psn, payload) = (self.generation.psn(number), segment.data.slice(place.range));
+        let psn = self.generation.psn(number);
+        let payload = segment.data.slice(place.range);
         // A socket buffer may hold less than a segment, so an ACK cannot always wait for its end.
         let ack_request = ends_segment
             || (after >= window_end && !awaits_ack)
@@ -198,7 +200,8 @@ impl Sender {
         } else if ack_request {
             self.timed.get_or_insert((number, now));
         }
-        (self.next, self.frontier) = (after, self.frontier.max(after));
+        self.next = after;
+        self.frontier = self.frontier.max(after);
         self.deadline
             .get_or_insert_with(|| now + self.round_trip.timeout());
         Some(Packet {
@@ -208,7 +211,8 @@ impl Sender {
     }
 
     fn resync_packet(&mut self, now: Instant) -> Packet<Bytes> {
-        (self.resync, self.deadline) = (Some(Resync::Sent), Some(now + self.round_trip.timeout()));
+        self.resync = Some(Resync::Sent);
+        self.deadline = Some(now + self.round_trip.timeout());
         let operation = self.terms.control(TidKind::Resync);
         Packet {
             ack_request: true,
@@ -243,8 +247,9 @@ impl Sender {
             _ => return Ok(false),
         };
         if is_resync {
-            (self.generation, self.resync, self.deadline) =
-                (self.generation.next(number), None, None);
+            self.generation = self.generation.next(number);
+            self.resync = None;
+            self.deadline = None;
             self.went_back = false;
             self.round_trip.reset();
         }
@@ -252,7 +257,10 @@ impl Sender {
         let shows_loss = is_resync || syndrome == Syndrome::SequenceError;
         if shows_loss && number < self.frontier && !self.went_back {
             self.window.shrink(room);
-            (self.next, self.asked, self.timed, self.went_back) = (number, number, None, true);
+            self.next = number;
+            self.asked = number;
+            self.timed = None;
+            self.went_back = true;
         }
         Ok(ahead > 0 || is_resync)
     }
@@ -281,8 +289,10 @@ impl Sender {
             self.round_trip.sample(now - sent);
         }
         self.window.grow(number - self.unacknowledged);
-        (self.unacknowledged, self.next) = (number, self.next.max(number));
-        (self.went_back, self.waited) = (false, Duration::ZERO);
+        self.unacknowledged = number;
+        self.next = self.next.max(number);
+        self.went_back = false;
+        self.waited = Duration::ZERO;
         let is_waiting = number < self.frontier || self.resync.is_some();
         self.deadline = is_waiting.then(|| now + self.round_trip.timeout());
         while let Some(segment) = self
@@ -320,7 +330,9 @@ impl Sender {
     /// Gives up, and returns the IDs of the Writes that were wholly granted and of the Sends behind
     /// them. A Write has none.
     pub(crate) fn stop(&mut self) -> Vec<Option<u64>> {
-        (self.requested, self.resync, self.deadline) = (0, None, None);
+        self.requested = 0;
+        self.resync = None;
+        self.deadline = None;
         self.segments.clear();
         let mut ids = Vec::new();
         while self.gate.writes() > 0 {

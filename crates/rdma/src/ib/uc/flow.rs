@@ -51,7 +51,8 @@ impl Flow {
         let asks =
             is_probe || self.is_overdue || sent - self.asked >= self.window / ASKS_PER_WINDOW;
         if asks {
-            (self.asked, self.is_overdue) = (sent, false);
+            self.asked = sent;
+            self.is_overdue = false;
             self.deadline.get_or_insert(now + self.timeout());
         }
         asks
@@ -60,7 +61,9 @@ impl Flow {
     /// The peer has room for `window` packets after the first `passed`.
     pub(super) fn grant(&mut self, passed: u64, window: u64, now: Instant) {
         if passed > self.passed {
-            (self.passed, self.window, self.waited) = (passed, window, Duration::ZERO);
+            self.passed = passed;
+            self.window = window;
+            self.waited = Duration::ZERO;
             self.deadline = (passed < self.asked).then(|| now + self.timeout());
         }
     }
@@ -72,9 +75,10 @@ impl Flow {
         }
         self.waited += self.timeout();
         self.is_overdue = true;
-        match self.waited < self.peer_timeout {
-            true => Ok(true),
-            false => Err(Status::RetryExceeded),
+        if self.waited < self.peer_timeout {
+            Ok(true)
+        } else {
+            Err(Status::RetryExceeded)
         }
     }
 

@@ -64,7 +64,9 @@ impl QueuePair {
             outbound: VecDeque::new(),
             progress: 0,
             sent: 0,
-            flow: (attributes.credits_are_window).then(|| Flow::new(peer_timeout)),
+            flow: attributes
+                .credits_are_window
+                .then(|| Flow::new(peer_timeout)),
             inbound: Inbound::new(mtu, receive_bytes, receive_depth, pool),
             newest: None,
             credits: Credits::NONE,
@@ -89,7 +91,9 @@ impl QueuePair {
         let (id, message) = match work {
             Work::Revoke { id, key } => {
                 let buffer = self.memory.revoke(key);
-                return (self.completions).push_back(Completion::Revoked { id, buffer });
+                return self
+                    .completions
+                    .push_back(Completion::Revoked { id, buffer });
             }
             _ if self.error.is_some() => return,
             Work::Send {
@@ -150,7 +154,9 @@ impl QueuePair {
         if lacks_receive {
             return None;
         }
-        let accepted = (self.inbound).accept(packet.operation, packet.payload, &mut self.memory);
+        let accepted = self
+            .inbound
+            .accept(packet.operation, packet.payload, &mut self.memory);
         self.completions.extend(accepted.ok()?);
         Some(())
     }
@@ -194,7 +200,9 @@ impl QueuePair {
     }
 
     fn poll_credits(&mut self) -> Option<Packet<Bytes>> {
-        let psn = (self.newest).filter(|_| std::mem::take(&mut self.owes_credits))?;
+        let psn = self
+            .newest
+            .filter(|_| std::mem::take(&mut self.owes_credits))?;
         let syndrome = Syndrome::Ack(self.credits);
         let operation = Operation::Acknowledge(Aeth { syndrome, msn: 0 });
         let peer_qp = self.attributes.peer_qp;
@@ -203,20 +211,30 @@ impl QueuePair {
 
     fn poll_request(&mut self, now: Instant) -> Option<Packet<Bytes>> {
         let (id, message) = self.outbound.front()?;
-        if (self.flow.as_ref()).is_some_and(|flow| !flow.allows(self.sent)) {
+        if self
+            .flow
+            .as_ref()
+            .is_some_and(|flow| !flow.allows(self.sent))
+        {
             return None;
         }
-        let (mtu, psn) = (self.attributes.mtu, self.attributes.send_psn + self.sent);
+        let mtu = self.attributes.mtu;
+        let psn = self.attributes.send_psn + self.sent;
         let (operation, payload) = message.packet(self.progress, mtu);
         // An empty Write says nothing, so it must be there to learn whether the peer still is.
         let is_probe = id.is_none() && payload.is_empty();
-        (self.progress, self.sent) = (self.progress + 1, self.sent + 1);
+        self.progress = self.progress + 1;
+        self.sent = self.sent + 1;
         if self.progress == message.packets(mtu) {
-            (self.completions).extend(id.map(|id| Completion::Sent { id }));
+            self.completions
+                .extend(id.map(|id| Completion::Sent { id }));
             self.outbound.pop_front();
             self.progress = 0;
         }
-        let ack_request = (self.flow.as_mut()).is_some_and(|f| f.asks(self.sent, is_probe, now));
+        let ack_request = self
+            .flow
+            .as_mut()
+            .is_some_and(|f| f.asks(self.sent, is_probe, now));
         Some(Packet {
             ack_request,
             service: Service::Unreliable,
@@ -259,7 +277,8 @@ impl QueuePair {
         self.error.get_or_insert(cause);
         self.outbound.clear();
         self.inbound.abandon();
-        (self.flow, self.owes_credits) = (None, false);
+        self.flow = None;
+        self.owes_credits = false;
     }
 }
 

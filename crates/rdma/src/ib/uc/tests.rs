@@ -40,7 +40,8 @@ fn deliver(format: Format, seed: u64, fault_rate: f64) -> usize {
         ..attributes()
     };
     let mut link = Simulation::new([attributes; 2].map(queue_pair), seed, Instant::now());
-    (link.format, link.fault_rate) = (format, fault_rate);
+    link.format = format;
+    link.fault_rate = fault_rate;
 
     let data = |id: usize| {
         pattern(
@@ -59,7 +60,8 @@ fn deliver(format: Format, seed: u64, fault_rate: f64) -> usize {
     assert_eq!((sender.error(), receiver.error()), (None, None));
     assert_eq!(sender.take_all().len(), MESSAGES / 4 * 3);
 
-    let (mut arrived, mut next) = (BTreeSet::new(), 0);
+    let mut arrived = BTreeSet::new();
+    let mut next = 0;
     for completion in receiver.take_all() {
         let is_it = |&id: &usize| match (&completion, id % 4) {
             (Completion::Received { data: got, .. }, 0) => *got == data(id),
@@ -90,12 +92,13 @@ fn deliver(format: Format, seed: u64, fault_rate: f64) -> usize {
 }
 
 fn work(id: usize, data: Bytes, to: Segment) -> Work {
-    let (id, immediate, invalidate) = (id as u64, id as u32, None);
+    let immediate = id as u32;
+    let id = id as u64;
     match id % 4 {
         0 => Work::Send {
             id,
             data,
-            invalidate,
+            invalidate: None,
         },
         1 => Work::SendImmediate {
             id,
@@ -151,13 +154,11 @@ fn a_malformed_message_is_dropped_in_silence_and_the_next_arrives() {
         ..attributes()
     });
     let to = qp.writable(MTU + 9);
-    let (bad_key, too_far) = (
-        Segment { key: Key(0), ..to },
-        Segment {
-            len: 2 * to.len,
-            ..to
-        },
-    );
+    let bad_key = Segment { key: Key(0), ..to };
+    let too_far = Segment {
+        len: 2 * to.len,
+        ..to
+    };
     let messages: [&[(Operation, usize)]; 14] = [
         &[(send(First), MTU - 1), (send(Last), 1)],
         &[(send(First), MTU), (send(Middle), MTU - 4), (send(Last), 1)],
@@ -222,7 +223,8 @@ fn a_packet_of_a_reliable_connection_is_not_delivered() {
 fn a_flitfs_sender_keeps_within_the_receivers_room() {
     for room in [1, 3, 24, 96] {
         let [mut sender, mut receiver] = flitfs_link().nodes;
-        let (now, mut bursts) = (Instant::now(), Vec::new());
+        let now = Instant::now();
+        let mut bursts = Vec::new();
         receiver.set_receive_window(room);
         let to = receiver.writable(500 * MTU);
         sender.post(work(3, pattern(3, 500 * MTU), to));

@@ -83,7 +83,10 @@ impl Stream {
                 invalidate,
             } => self.sender.post_send(id, data, invalidate),
             Work::Write { data, to } => self.sender.post_write(data, to),
-            Work::Read { id, into, parts } => (self.shared.reads.post(id, into, &parts))
+            Work::Read { id, into, parts } => self
+                .shared
+                .reads
+                .post(id, into, &parts)
                 .map(|requests| self.sender.post_read_requests(requests)),
             Work::SendImmediate { .. } | Work::WriteImmediate { .. } | Work::Atomic { .. } => {
                 Err(Status::Unsupported)
@@ -100,7 +103,8 @@ impl Stream {
     /// arrives in between until more follows. An empty Write is more, and means nothing.
     pub(super) fn nudge(&mut self) -> bool {
         if self.may_nudge {
-            let (data, to) = (Bytes::new(), Segment::EMPTY);
+            let data = Bytes::new();
+            let to = Segment::EMPTY;
             self.post(Work::Write { data, to });
         }
         self.may_nudge
@@ -119,7 +123,8 @@ impl Stream {
         if self.error.is_some() {
             return;
         }
-        (self.may_send, self.may_nudge) = (true, false);
+        self.may_send = true;
+        self.may_nudge = false;
         let (segment, is_intact) = fpdu::parse(fpdu);
         if !is_intact {
             return self.terminate(Cause::Crc, segment);

@@ -53,7 +53,8 @@ impl Receiver {
         shared: &mut Shared,
     ) -> Result<Option<&'a [u8]>, Cause> {
         let (header, payload) = Header::parse(segment)?;
-        let (opcode, is_last) = (Opcode::parse(header.control)?, header.is_last);
+        let opcode = Opcode::parse(header.control)?;
+        let is_last = header.is_last;
         let is_rtr = std::mem::take(&mut self.expects_send_rtr) && is_last && payload.is_empty();
         match header.buffer {
             Buffer::Tagged {
@@ -128,12 +129,17 @@ impl Receiver {
             return Ok(());
         }
         if let Some(key) = invalidated {
-            (shared.memory.invalidate(key)).map_err(|_| Cause::CannotInvalidate)?;
+            shared
+                .memory
+                .invalidate(key)
+                .map_err(|_| Cause::CannotInvalidate)?;
         }
         self.receives_posted -= 1;
         buffer.truncate(end);
         let data = buffer.freeze();
-        (shared.completions).push_back(Completion::Received { data, invalidated });
+        shared
+            .completions
+            .push_back(Completion::Received { data, invalidated });
         Ok(())
     }
 }
@@ -147,7 +153,10 @@ fn place(
 ) -> Result<(), Cause> {
     match opcode {
         Opcode::Write => {
-            (shared.memory.write(to, payload)).map_err(Cause::WriteDenied)?;
+            shared
+                .memory
+                .write(to, payload)
+                .map_err(Cause::WriteDenied)?;
         }
         Opcode::ReadResponse => {
             let read = shared.reads.place(to, payload, is_last)?;
@@ -161,6 +170,9 @@ fn place(
 fn start_read(body: &[u8], is_last: bool, shared: &mut Shared) -> Result<(), Cause> {
     let request = ReadRequest::parse(body).filter(|_| is_last);
     let request = request.ok_or(Cause::Malformed)?;
-    (shared.memory.readable(request.source)).map_err(Cause::ReadDenied)?;
+    shared
+        .memory
+        .readable(request.source)
+        .map_err(Cause::ReadDenied)?;
     shared.reads.admit(request)
 }

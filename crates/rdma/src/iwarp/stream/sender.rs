@@ -208,7 +208,8 @@ impl Sender {
                 .segment_bytes_max(room)
                 .checked_sub(header_bytes)
         };
-        let (len, here) = (message.body.len(), capacity(outbox.room())?);
+        let len = message.body.len();
+        let here = capacity(outbox.room())?;
         let must_be_cut = len > capacity(outbox.mss())?;
         (len <= here || (must_be_cut && here > 0))
             .then_some(len.min(here))
@@ -217,7 +218,8 @@ impl Sender {
 }
 
 fn tagged(opcode: Opcode, to: Segment, body: Body) -> Message {
-    let (stag, offset) = (to.key, to.addr);
+    let stag = to.key;
+    let offset = to.addr;
     Message {
         opcode,
         buffer: Buffer::Tagged { stag, offset },

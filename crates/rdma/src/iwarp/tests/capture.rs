@@ -11,7 +11,8 @@ use crate::pcap::ethernet_frames;
 
 /// The MPA frame and the FPDUs that one end sent.
 fn direction(kind: Kind) -> (Frame, Vec<Vec<u8>>) {
-    let (mut wire, mut first_sequence) = (Vec::new(), None);
+    let mut wire = Vec::new();
+    let mut first_sequence = None;
     for frame in ethernet_frames(include_bytes!(
         "../../../../../tests/captures/nfs3-siw.pcap"
     )) {
@@ -30,7 +31,8 @@ fn direction(kind: Kind) -> (Frame, Vec<Vec<u8>>) {
         }
     }
     let (frame, rest) = wire.split_at(Frame::len(kind, wire.first_chunk().unwrap()).unwrap());
-    let (parsed, fpdus) = (Frame::parse(kind, frame).unwrap(), split(rest, || 1000));
+    let parsed = Frame::parse(kind, frame).unwrap();
+    let fpdus = split(rest, || 1000);
     assert_eq!(parsed.to_bytes(), frame);
     assert_eq!(fpdus.concat(), rest);
     (parsed, fpdus)
@@ -38,7 +40,8 @@ fn direction(kind: Kind) -> (Frame, Vec<Vec<u8>>) {
 
 #[test]
 fn the_mpa_frames_are_read() {
-    let (request, reply) = (direction(Kind::Request).0, direction(Kind::Reply).0);
+    let request = direction(Kind::Request).0;
+    let reply = direction(Kind::Reply).0;
     let expected = Enhanced {
         ird: 128,
         ord: 0,
@@ -61,9 +64,12 @@ fn the_mpa_frames_are_read() {
 
 #[test]
 fn every_segment_is_read_and_has_the_headers_that_we_would_send() {
-    let (mut opcodes, mut requested, mut responded) = (BTreeSet::new(), Vec::new(), Vec::new());
+    let mut opcodes = BTreeSet::new();
+    let mut requested = Vec::new();
+    let mut responded = Vec::new();
     for kind in [Kind::Request, Kind::Reply] {
-        let (mut msns, mut message_bytes) = (Msns::FIRST, 0);
+        let mut msns = Msns::FIRST;
+        let mut message_bytes = 0;
         for fpdu in direction(kind).1 {
             let segment = fpdu::parse(&fpdu).0;
             let (header, payload) = Header::parse(segment).unwrap();

@@ -125,7 +125,8 @@ fn a_response_must_be_exactly_what_was_asked_for() {
         let from = stream(RESPONDER)
             .expose(Memory::Readable(pattern(4)))
             .unwrap();
-        let (into, parts) = (Pool::default().take(8), vec![(2, from)]);
+        let into = Pool::default().take(8);
+        let parts = vec![(2, from)];
         a.post(Work::Read { id: 1, into, parts });
         let sink = u32::from_be_bytes(*output(&mut a)[20..].first_chunk().unwrap());
         input(
@@ -143,7 +144,8 @@ fn a_read_that_the_peer_takes_none_of_is_a_local_error() {
         ord: 0,
         ..INITIATOR
     });
-    let (into, parts) = (Pool::default().take(0), Vec::new());
+    let into = Pool::default().take(0);
+    let parts = Vec::new();
     a.post(Work::Read { id: 1, into, parts });
     assert_eq!(terminate_from(&mut a), hex("0000 0000"));
     assert_eq!(a.error(), Some(Status::ReadsNotOffered));

@@ -11,7 +11,8 @@ const MARKED: Terms = Terms {
 #[test]
 fn a_send_is_framed_with_padding_and_a_crc() {
     let wire = hex("0017 4143 00000000 00000000 00000001 00000000 68656c6c6f 000000 b990b10c");
-    let (mut a, mut b) = (stream(INITIATOR), stream(RESPONDER));
+    let mut a = stream(INITIATOR);
+    let mut b = stream(RESPONDER);
     send(&mut a, "hello");
     assert_eq!(output(&mut a), wire);
     input(&mut b, &wire);
@@ -43,10 +44,13 @@ fn a_marker_inside_an_fpdu_is_that_of_rfc_5044_figure_6() {
 
 #[test]
 fn every_marker_points_to_its_fpdu_and_counts_in_its_crc() {
-    let (mut a, mut b) = (stream(MARKED), stream(RESPONDER));
+    let mut a = stream(MARKED);
+    let mut b = stream(RESPONDER);
     let messages = Vec::from_iter((488..560).chain([0, 4096]).map(pattern));
     messages.iter().for_each(|data| send(&mut a, data.clone()));
-    let (mut position, mut places, mut arrived) = (0, [false; 3], Vec::new());
+    let mut position = 0;
+    let mut places = [false; 3];
+    let mut arrived = Vec::new();
     for fpdu in batches(&mut a, 1448).concat() {
         let (covered, crc) = fpdu.split_last_chunk().unwrap();
         assert_eq!(crc32c::crc32c(covered).to_le_bytes(), *crc);
@@ -78,7 +82,8 @@ fn every_marker_points_to_its_fpdu_and_counts_in_its_crc() {
 #[test]
 fn no_fpdu_crosses_the_end_of_a_tcp_segment() {
     for mss in [140, 536, 1448, 8948, 65_532] {
-        let (mut a, mut rng) = (stream(INITIATOR), fastrand::Rng::with_seed(3));
+        let mut a = stream(INITIATOR);
+        let mut rng = fastrand::Rng::with_seed(3);
         for _ in 0..50 {
             let to = Segment {
                 len: u32::MAX,
@@ -111,12 +116,14 @@ fn no_tcp_segment_ends_inside_a_trailer_whatever_the_mss() {
         // After 20 full FPDUs, the cut has drifted as far as the trailer of a short one.
         let full = 20 * (mss / 4 * 4 - 20);
         for len in full..full + 60 {
-            let (mut a, data) = (stream(INITIATOR), data.slice(..len));
+            let mut a = stream(INITIATOR);
+            let data = data.slice(..len);
             a.post(Work::Write { data, to });
             send(&mut a, "after");
             for batch in batches(&mut a, mss) {
                 batch.iter().fold(0, |start, fpdu| {
-                    let (trailer, end) = (start + 2 + unframe(fpdu).len(), start + fpdu.len());
+                    let trailer = start + 2 + unframe(fpdu).len();
+                    let end = start + fpdu.len();
                     assert_eq!(trailer / mss, (end - 1) / mss, "MSS {mss}, {len} bytes");
                     end
                 });
@@ -145,7 +152,9 @@ fn messages_survive_any_segment_size_and_any_splitting() {
         (9000, 5000, 700_001),
         (1 << 20, 1 << 19, 3 << 20),
     ] {
-        let (mut a, mut b, pool) = (stream(INITIATOR), stream(RESPONDER), Pool::default());
+        let mut a = stream(INITIATOR);
+        let mut b = stream(RESPONDER);
+        let pool = Pool::default();
         let mut carry = |from: &mut Stream, to: &mut Stream| {
             let wire = batches(from, mss).concat().concat();
             for fpdu in split(&wire, || rng.usize(1..=piece_max)) {
@@ -186,7 +195,8 @@ fn messages_survive_any_segment_size_and_any_splitting() {
 
 #[test]
 fn the_longest_fpdu_is_taken_wherever_it_starts() {
-    let (longest, short) = (frame(&pattern(65_535)), frame(&pattern(8182)));
+    let longest = frame(&pattern(65_535));
+    let short = frame(&pattern(8182));
     for count in 0..30 {
         let mut fpdus = vec![short.clone(); count];
         fpdus.extend(vec![longest.clone(); 4]);
@@ -196,12 +206,11 @@ fn the_longest_fpdu_is_taken_wherever_it_starts() {
 
 #[test]
 fn reads_keep_within_the_ord_and_hold_up_later_work() {
-    let (mut a, mut b) = (stream(INITIATOR), stream(RESPONDER));
+    let mut a = stream(INITIATOR);
+    let mut b = stream(RESPONDER);
     let from = b.expose(Memory::Readable(pattern(1))).unwrap();
-    let (into, parts) = (
-        Pool::default().take(3),
-        vec![(0, from), (1, from), (2, from)],
-    );
+    let into = Pool::default().take(3);
+    let parts = vec![(0, from), (1, from), (2, from)];
     a.post(Work::Read { id: 1, into, parts });
     send(&mut a, "after");
     let first = batches(&mut a, 1448).concat();

@@ -31,7 +31,9 @@ fn stream(terms: Terms) -> Stream {
 }
 
 fn send(stream: &mut Stream, data: impl Into<Bytes>) {
-    let (id, data, invalidate) = (1, data.into(), None);
+    let id = 1;
+    let data = data.into();
+    let invalidate = None;
     stream.post(Work::Send {
         id,
         data,
@@ -41,7 +43,8 @@ fn send(stream: &mut Stream, data: impl Into<Bytes>) {
 
 /// All that `stream` has to send, as the FPDUs of each batch.
 fn batches(stream: &mut Stream, mss: usize) -> Vec<Vec<Vec<u8>>> {
-    let (mut outbox, mut batches) = (Outbox::default(), Vec::new());
+    let mut outbox = Outbox::default();
+    let mut batches = Vec::new();
     while stream.wants_to_send() {
         outbox.start(mss);
         stream.poll_transmit(&mut outbox);
@@ -58,7 +61,9 @@ fn output(stream: &mut Stream) -> Vec<u8> {
 
 /// Cuts `wire` into FPDUs as it arrives, in pieces of the lengths that `piece` gives.
 fn split(mut wire: &[u8], mut piece: impl FnMut() -> usize) -> Vec<Vec<u8>> {
-    let (mut inbox, pool, mut fpdus) = (Inbox::default(), Pool::default(), Vec::new());
+    let mut inbox = Inbox::default();
+    let pool = Pool::default();
+    let mut fpdus = Vec::new();
     while !wire.is_empty() {
         let room = inbox.room(&pool);
         assert!(!room.is_empty());

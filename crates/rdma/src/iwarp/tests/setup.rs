@@ -66,10 +66,8 @@ fn each_kind_of_rtr_lets_the_responder_speak_and_is_not_delivered() {
         (Rtr::Read, "002e 4141 00000000 00000001 00000001 00000000"),
     ] {
         let rtr = Some(rtr);
-        let (mut a, mut b) = (
-            stream(Terms { rtr, ..INITIATOR }),
-            stream(Terms { rtr, ..RESPONDER }),
-        );
+        let mut a = stream(Terms { rtr, ..INITIATOR });
+        let mut b = stream(Terms { rtr, ..RESPONDER });
         send(&mut b, "first");
         assert_eq!(output(&mut b), []);
         let wire = output(&mut a);
@@ -92,11 +90,14 @@ fn each_kind_of_rtr_lets_the_responder_speak_and_is_not_delivered() {
 /// too, and the peer's last socket.
 async fn connect_to(answers: &[Vec<u8>]) -> (Result<Connection, Error>, Vec<Vec<u8>>, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (addr, config) = (listener.local_addr().unwrap(), Config::default());
+    let addr = listener.local_addr().unwrap();
+    let config = Config::default();
     let peer = async {
-        let (mut requests, mut last) = (Vec::new(), None);
+        let mut requests = Vec::new();
+        let mut last = None;
         for answer in answers {
-            let (mut tcp, mut request) = (listener.accept().await.unwrap().0, Vec::new());
+            let mut tcp = listener.accept().await.unwrap().0;
+            let mut request = Vec::new();
             tcp.read_buf(&mut request).await.unwrap();
             tcp.write_all(answer).await.unwrap();
             if answer.is_empty() {

@@ -57,12 +57,14 @@ async fn crowd_one_buffer(provider: Provider) {
             let accept = async { listener.accept().await?.accept(b"") };
             ends.push(tokio::try_join!(connect, accept).unwrap());
         }
-        let transfers: JoinSet<_> = (ends.into_iter())
+        let transfers: JoinSet<_> = ends
+            .into_iter()
             .map(|(client, server)| transfer(way, client, server, data.clone()))
             .collect();
         let all = timeout(Duration::from_secs(60), transfers.join_all());
         all.await.unwrap();
-        let (drops, packets) = (drops(config.udp_port), count * TRANSFERS * 256);
+        let drops = drops(config.udp_port);
+        let packets = count * TRANSFERS * 256;
         assert!(drops <= packets / 50, "{count} × {way:?}: {drops} drops");
     }
 }

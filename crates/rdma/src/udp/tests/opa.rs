@@ -39,14 +39,16 @@ fn config(udp_port: u16) -> Config {
 }
 
 fn listen(loops: usize) -> (Listener, SocketAddr) {
-    let (addr, loops) = ((HERE, SERVICE).into(), vec![Handle::current(); loops]);
+    let addr = (HERE, SERVICE).into();
+    let loops = vec![Handle::current(); loops];
     let listener = Listener::bind(Provider::Opa, addr, &config(0), &loops).unwrap();
     let udp_addr = (HERE, listener.udp_port().unwrap()).into();
     (listener, udp_addr)
 }
 
 fn connect(peer: &Peer) -> tokio::task::JoinHandle<Result<Connection, Error>> {
-    let (addr, config) = ((THERE, SERVICE).into(), config(peer.port()));
+    let addr = (THERE, SERVICE).into();
+    let config = config(peer.port());
     tokio::spawn(async move { Connection::connect(Provider::Opa, addr, &config, b"").await })
 }
 

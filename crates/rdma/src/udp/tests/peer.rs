@@ -32,7 +32,8 @@ impl Peer {
     }
 
     fn on(socket: UdpSocket) -> Self {
-        let (framing, link) = (Framing::Roce, Link::Roce);
+        let framing = Framing::Roce;
+        let link = Link::Roce;
         Self {
             socket,
             framing,
@@ -67,7 +68,8 @@ impl Peer {
             source: self.socket.local_addr().unwrap(),
             destination,
         };
-        let (mut link, mut headers) = (self.link, Vec::new());
+        let mut link = self.link;
+        let mut headers = Vec::new();
         let mut trailer = vec![0; link.emit_headers(&packet, &mut headers)];
         link.seal(&path, 0x1234, [&headers, &packet.payload], &mut trailer);
         let datagram = [&headers[..], &packet.payload, &trailer].concat();
@@ -196,7 +198,8 @@ impl Peer {
 }
 
 pub(super) fn offer(guid: Guid) -> Offer {
-    let (qpn, psn) = (Qpn::new(17), Psn::new(5));
+    let qpn = Qpn::new(17);
+    let psn = Psn::new(5);
     Offer {
         guid,
         qpn,

@@ -40,7 +40,8 @@ async fn a_standard_client_is_answered_on_the_standard_port_and_may_send_from_an
 #[tokio::test]
 async fn a_flitfs_client_is_heard_only_from_the_socket_that_connected() {
     let (mut listener, server) = { Peer::facing().await.0 }.listen();
-    let (peer, neighbour) = (Peer::new().await, Peer::new().await);
+    let peer = Peer::new().await;
+    let neighbour = Peer::new().await;
     peer.request(server, 1, Guid::random()).await;
     let mut connection = listener.accept().await.unwrap().accept(b"").unwrap();
     let offer = peer.hear_reply().await;
@@ -91,7 +92,8 @@ async fn half_open_connections_are_bounded_and_a_repeated_request_is_not_a_new_o
 async fn connections_to_standard_servers_share_the_standard_port_and_the_last_frees_it() {
     let (peer, _) = Peer::facing().await;
     let standard = SocketAddr::from((HERE, peer.port()));
-    let (mut connections, mut known) = (Vec::new(), 0);
+    let mut connections = Vec::new();
+    let mut known = 0;
     for text in ["one", "two"] {
         let connecting = peer.connect(peer.config());
         let ((id, client, _), source) = peer.hear_request(known).await;
@@ -119,7 +121,8 @@ async fn a_flitfs_server_on_another_host_leaves_the_standard_port_free() {
         Listener::bind(Provider::Roce, (THERE, SERVICE).into(), &config, &[]).unwrap();
     let connect = Connection::connect(Provider::Roce, (THERE, SERVICE).into(), &config, b"");
     let (client, server) = tokio::join!(connect, async { listener.accept().await?.accept(b"") });
-    let (_client, server) = (client.unwrap(), server.unwrap());
+    let _client = client.unwrap();
+    let server = server.unwrap();
     assert_ne!(server.peer_addr().port(), config.udp_port);
     UdpSocket::bind((HERE, config.udp_port)).await.unwrap();
 }

@@ -68,8 +68,10 @@ impl CompletionQueue {
     ) -> io::Result<Self> {
         let context = domain.context;
         let ops = context.ops();
-        let (poll, notify) =
-            (ops.poll_cq.zip(ops.req_notify_cq)).ok_or(io::ErrorKind::Unsupported)?;
+        let (poll, notify) = ops
+            .poll_cq
+            .zip(ops.req_notify_cq)
+            .ok_or(io::ErrorKind::Unsupported)?;
         let channel = Arc::new(CompletionChannel::new(domain)?);
         // SAFETY: the device is open, and the channel outlives the queue, which holds it.
         let raw = created(unsafe {
@@ -111,7 +113,8 @@ impl CompletionQueue {
     /// Empties the channel.
     pub(super) fn take_notifications(&mut self) -> io::Result<()> {
         let verbs = &self.channel.domain.context.library.verbs;
-        let (mut queue, mut unused) = (ptr::null_mut(), ptr::null_mut());
+        let mut queue = ptr::null_mut();
+        let mut unused = ptr::null_mut();
         // SAFETY: the channel is this queue's alone, so every event is ours.
         unsafe {
             while took_event((verbs.ibv_get_cq_event)(

@@ -49,9 +49,10 @@ impl Loan {
 
     /// The one right that a peer may get to it.
     pub(super) fn remote_access(&self) -> c_uint {
-        match self.is_writable() {
-            true => IBV_ACCESS_REMOTE_WRITE,
-            false => IBV_ACCESS_REMOTE_READ,
+        if self.is_writable() {
+            IBV_ACCESS_REMOTE_WRITE
+        } else {
+            IBV_ACCESS_REMOTE_READ
         }
     }
 }

@@ -101,8 +101,10 @@ impl QueuePair {
     ) -> io::Result<Self> {
         shape.send_depth = shape.send_depth.min(limits.queue_depth);
         let ops = domain.context.ops();
-        let (post_send, post_recv) =
-            (ops.post_send.zip(ops.post_recv)).ok_or(io::ErrorKind::Unsupported)?;
+        let (post_send, post_recv) = ops
+            .post_send
+            .zip(ops.post_recv)
+            .ok_or(io::ErrorKind::Unsupported)?;
         let rings = Rings::new(domain, &shape, charge)?;
         let entries = shape.send_depth + shape.receive_depth;
         let completions = CompletionQueue::new(domain.clone(), entries, vector)?;
@@ -183,11 +185,16 @@ impl QueuePair {
     /// Chains an RDMA Read from the start of `from`. Without a span it reads nothing.
     pub(in crate::verbs) fn read(&mut self, into: Option<Span>, from: Segment) {
         assert!(into.as_ref().is_none_or(|span| span.loan.is_writable()));
-        let element = (into.as_ref()).map_or_else(|| self.lent.rings.nothing(), Span::element);
+        let element = into
+            .as_ref()
+            .map_or_else(|| self.lent.rings.nothing(), Span::element);
         let mut request = rdma(IBV_WR_RDMA_READ, from);
         request.num_sge = 1;
         // The caller waits for the end of its buffer, whatever is chained behind it.
-        if (into.as_ref()).is_some_and(|span| span.addresses.end == span.loan.addresses().end) {
+        if into
+            .as_ref()
+            .is_some_and(|span| span.addresses.end == span.loan.addresses().end)
+        {
             request.send_flags = IBV_SEND_SIGNALED;
         }
         self.push(request, element, into, Outcome::Silent);
@@ -267,7 +274,9 @@ impl QueuePair {
 
     /// Hands the chain to the device.
     pub(in crate::verbs) fn post_chain(&mut self) -> io::Result<()> {
-        (self.lent.requests).post(|first| post(&self.id, self.post_send, first))
+        self.lent
+            .requests
+            .post(|first| post(&self.id, self.post_send, first))
     }
 
     /// Posts again up to `count` Receives that have completed.
@@ -285,7 +294,8 @@ impl QueuePair {
         }
         let mut next = ptr::null_mut();
         for (request, element) in self.receive_chain.iter_mut().rev() {
-            (request.next, request.sg_list) = (next, element);
+            request.next = next;
+            request.sg_list = element;
             next = request;
         }
         let result = post(&self.id, self.post_recv, next);
@@ -306,7 +316,8 @@ impl QueuePair {
         batch: &mut [ibv_wc],
         deliver: &mut impl FnMut(Event),
     ) -> Result<bool, Error> {
-        let (mut any, mut failure) = (false, None);
+        let mut any = false;
+        let mut failure = None;
         loop {
             let entries = self.completions.poll(batch)?;
             for entry in entries {

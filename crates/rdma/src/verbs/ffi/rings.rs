@@ -122,7 +122,8 @@ mod tests {
 
     #[test]
     fn ranges_in_use_never_overlap_and_an_empty_ring_takes_all_that_fits() {
-        let (mut ring, mut random) = (Ring::new(4096), fastrand::Rng::with_seed(1));
+        let mut ring = Ring::new(4096);
+        let mut random = fastrand::Rng::with_seed(1);
         let mut live = VecDeque::<Range<usize>>::new();
         for _ in 0..20_000 {
             let len = 4096 >> random.usize(0..8);

@@ -50,12 +50,14 @@ impl<T> SendQueue<T> {
 
     /// Links the chain, and lends its first request to `post`: null if there is none.
     pub(super) fn post<R>(&mut self, post: impl FnOnce(*mut ibv_send_wr) -> R) -> R {
-        let (mut next, mut is_signalled) = (ptr::null_mut(), [false; 2]);
+        let mut next = ptr::null_mut();
+        let mut is_signalled = [false; 2];
         for (request, element) in self.chain.iter_mut().rev() {
             if !mem::replace(&mut is_signalled[lane(request.wr_id)], true) {
                 request.send_flags |= IBV_SEND_SIGNALED;
             }
-            (request.next, request.sg_list) = (next, element);
+            request.next = next;
+            request.sg_list = element;
             next = request;
         }
         let result = post(next);

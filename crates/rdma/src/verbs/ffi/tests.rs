@@ -21,13 +21,16 @@ pub(super) struct Field {
 #[test]
 #[ignore = "needs cc, libibverbs-dev and librdmacm-dev; run .ci/run"]
 fn sizes_offsets_and_constants_are_those_of_the_headers() {
-    let mut claims: Vec<_> = (CONSTANTS.iter())
+    let mut claims: Vec<_> = CONSTANTS
+        .iter()
         .map(|(name, value)| format!("{name} == {value}"))
         .collect();
     for Structure { name, size, fields } in STRUCTURES {
         claims.push(format!("sizeof(struct {name}) == {size}"));
         for field in *fields {
-            let (member, offset, size) = (field.names.last().unwrap(), field.offset, field.size);
+            let member = field.names.last().unwrap();
+            let offset = field.offset;
+            let size = field.size;
             claims.push(format!("offsetof(struct {name}, {member}) == {offset}"));
             if !field.names[0].starts_with('_') {
                 claims.push(format!("sizeof(((struct {name} *)0)->{member}) == {size}"));
@@ -53,8 +56,9 @@ fn compile(claims: &[String]) -> Result<(), String> {
     let stdin = compiler.stdin.as_mut().unwrap();
     stdin.write_all(source.as_bytes()).unwrap();
     let output = compiler.wait_with_output().unwrap();
-    match output.status.success() {
-        true => Ok(()),
-        false => Err(String::from_utf8_lossy(&output.stderr).into()),
+    if output.status.success() {
+        Ok(())
+    } else {
+        Err(String::from_utf8_lossy(&output.stderr).into())
     }
 }

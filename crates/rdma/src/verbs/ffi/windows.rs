@@ -111,7 +111,12 @@ impl Windows {
     }
 
     fn allocate(&self) -> io::Result<Window> {
-        let allocate = (self.domain.context.ops().alloc_mw).ok_or(io::ErrorKind::Unsupported)?;
+        let allocate = self
+            .domain
+            .context
+            .ops()
+            .alloc_mw
+            .ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the domain outlives the window, and a new window is ours to read.
         unsafe {
             let raw = created(allocate(self.domain.raw.as_ptr(), IBV_MW_TYPE_2))?;

@@ -85,9 +85,10 @@ impl Requester {
             reads_outstanding: 0,
             asked: 0,
             window: Window::new(),
-            peer_window: match attributes.credits_are_window {
-                true => PEER_WINDOW_INITIAL,
-                false => PEER_WINDOW_ASSUMED,
+            peer_window: if attributes.credits_are_window {
+                PEER_WINDOW_INITIAL
+            } else {
+                PEER_WINDOW_ASSUMED
             },
             receive_window: WINDOW_MAX,
             timer: Timer::Off,
@@ -161,7 +162,8 @@ impl Requester {
         if self.is_peer_not_ready() {
             return None;
         }
-        let (number, is_new) = (self.next, self.next == self.frontier);
+        let number = self.next;
+        let is_new = self.next == self.frontier;
         let request = self.queue.find(number)?;
         let is_read = request.has_response() && !request.is_tid_write();
         let after = if request.has_response() {
@@ -209,7 +211,8 @@ impl Requester {
         self.counters.retransmits += u64::from(!is_new);
         self.next = after;
         self.frontier = self.frontier.max(after);
-        let (dest_qp, psn) = (self.attributes.peer_qp, self.attributes.send_psn + number);
+        let dest_qp = self.attributes.peer_qp;
+        let psn = self.attributes.send_psn + number;
         Some(Packet {
             ack_request,
             ..Packet::new(dest_qp, psn, operation, payload)
@@ -241,7 +244,8 @@ impl Requester {
         if number > self.next {
             self.next = number;
             if let Some(window) = self.before_timeout.take() {
-                (self.window, self.next) = (window, self.frontier);
+                self.window = window;
+                self.next = self.frontier;
             }
         } else if self.next == self.frontier {
             self.before_timeout = None;
@@ -252,10 +256,13 @@ impl Requester {
         self.round_trip.note_progress();
         self.window.grow(number - self.unacknowledged);
         self.unacknowledged = number;
-        (self.went_back, self.waited, self.rnr_retries) = (false, Duration::ZERO, 0);
-        self.timer = match number < self.frontier {
-            true => Timer::Retransmit(now + self.round_trip.timeout()),
-            false => Timer::Off,
+        self.went_back = false;
+        self.waited = Duration::ZERO;
+        self.rnr_retries = 0;
+        self.timer = if number < self.frontier {
+            Timer::Retransmit(now + self.round_trip.timeout())
+        } else {
+            Timer::Off
         };
     }
 
@@ -289,7 +296,8 @@ impl Requester {
         self.round_trip.reset();
         self.window.restart();
         self.go_back();
-        (self.before_timeout, self.waited) = (None, Duration::ZERO);
+        self.before_timeout = None;
+        self.waited = Duration::ZERO;
         if !is_tid_write {
             self.release_reads();
         }
@@ -325,7 +333,9 @@ impl Requester {
 
     fn go_back(&mut self) {
         self.asked = self.unacknowledged;
-        (self.next, self.timed, self.went_back) = (self.unacknowledged, None, true);
+        self.next = self.unacknowledged;
+        self.timed = None;
+        self.went_back = true;
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {

@@ -57,14 +57,18 @@ impl Requester {
     /// Lets it ask for TID RDMA, once the peer shows that it would understand.
     pub(crate) fn enable_tid(&mut self, claim: Claim) {
         if self.attributes.initiator_depth > 0 {
-            (self.claim, self.may_negotiate) = (Some(claim), true);
+            self.claim = Some(claim);
+            self.may_negotiate = true;
         }
     }
 
     pub(crate) fn handle_opfn_offer(&mut self) {
         if std::mem::take(&mut self.may_negotiate) {
-            let (key, len, addr) = (Key(0), Atomic::BYTES, opfn::ADDR);
-            let (compare, swap) = (opfn::PARAMETERS, 0);
+            let key = Key(0);
+            let len = Atomic::BYTES;
+            let addr = opfn::ADDR;
+            let compare = opfn::PARAMETERS;
+            let swap = 0;
             let atomic = Atomic::CompareSwap { compare, swap };
             self.queue
                 .push_atomic(None, Segment { key, len, addr }, atomic);
@@ -72,7 +76,8 @@ impl Requester {
     }
 
     pub(super) fn handle_opfn_reply(&mut self, parameters: u64) {
-        let (peer_qp, mtu) = (self.attributes.peer_qp, self.attributes.mtu);
+        let peer_qp = self.attributes.peer_qp;
+        let mtu = self.attributes.mtu;
         if let (Some(claim), Some(terms)) = (self.claim.take(), Terms::agree(parameters, mtu)) {
             self.tid = Some(Box::new(TidRdma {
                 terms,

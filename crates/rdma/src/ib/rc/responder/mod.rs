@@ -87,10 +87,13 @@ impl Responder {
             ..0 => self.handle_duplicate(packet),
             1.. if self.nak_sent => {}
             1.. => self.nak(self.expected, Syndrome::SequenceError),
-            0 if self.awaits_data() => match self.run_ahead(packet, memory, done) {
-                true => return Ok(()),
-                false => self.nak(self.expected, Syndrome::SequenceError),
-            },
+            0 if self.awaits_data() => {
+                if self.run_ahead(packet, memory, done) {
+                    return Ok(());
+                } else {
+                    self.nak(self.expected, Syndrome::SequenceError)
+                }
+            }
             0 if self.inbound.lacks_receive_for(packet.operation) => {
                 self.nak(self.expected, Syndrome::ReceiverNotReady(RNR_TIMER));
             }
@@ -186,7 +189,8 @@ impl Responder {
     }
 
     fn nak(&mut self, psn: Psn, syndrome: Syndrome) {
-        (self.acknowledgement, self.nak_sent) = (Some((psn, syndrome)), true);
+        self.acknowledgement = Some((psn, syndrome));
+        self.nak_sent = true;
     }
 
     fn refuse(&mut self, psn: Psn, status: Status) -> Status {
@@ -196,7 +200,9 @@ impl Responder {
 
     /// Makes sure that the memory of the next Read response is still exposed.
     pub(super) fn check_reads(&mut self, memory: &MemoryTable) -> Result<(), Status> {
-        (self.answers.check(memory)).map_err(|psn| self.refuse(psn, Status::LocalAccess))
+        self.answers
+            .check(memory)
+            .map_err(|psn| self.refuse(psn, Status::LocalAccess))
     }
 
     pub(super) fn is_answering(&self) -> bool {

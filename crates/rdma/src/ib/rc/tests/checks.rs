@@ -50,16 +50,18 @@ fn an_access_needs_the_key_the_bounds_and_the_right() {
         .flat_map(|spoil| [(spoil, false), (spoil, true)])
     {
         let mut qp = queue_pair(attributes());
-        let (readable, writable) = (qp.readable(8), qp.writable(8));
-        let (operation, len) = match is_read {
-            true => (
+        let readable = qp.readable(8);
+        let writable = qp.writable(8);
+        let (operation, len) = if is_read {
+            (
                 Operation::ReadRequest(spoil(&mut qp, readable, writable)),
                 0,
-            ),
-            false => (
+            )
+        } else {
+            (
                 Operation::Write(Only, Some(spoil(&mut qp, writable, readable)), None),
                 8,
-            ),
+            )
         };
         qp.hear(0, operation, len);
         assert_refused(&mut qp, 0, Syndrome::AccessError, Status::LocalAccess);

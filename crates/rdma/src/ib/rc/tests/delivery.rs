@@ -61,33 +61,40 @@ fn post(
     rng: &mut fastrand::Rng,
     setup: Setup,
 ) {
-    let (id, side, mtu) = (rng.u64(..), rng.usize(..2), setup.mtu.bytes());
+    let id = rng.u64(..);
+    let side = rng.usize(..2);
+    let mtu = setup.mtu.bytes();
     let [us, peer] = link.nodes.get_disjoint_mut([side, 1 - side]).unwrap();
     let [ours, peers] = expected.get_disjoint_mut([side, 1 - side]).unwrap();
     let is_large = setup.has_tid && rng.u8(..4) > 0;
-    let len = match is_large {
-        true => rng.choice([64, 65, 128, 191, 256, 330]).unwrap() * 4096,
-        false => length(rng, mtu, 24),
+    let len = if is_large {
+        rng.choice([64, 65, 128, 191, 256, 330]).unwrap() * 4096
+    } else {
+        length(rng, mtu, 24)
     };
-    let (bulk, immediate) = (pattern(!id, len), id as u32);
+    let bulk = pattern(!id, len);
+    let immediate = id as u32;
     let written = match rng.u8(..10) {
         0 | 1 => None,
         2 => {
             let (target, value) = ours.number;
-            let (compare, swap) = (value + rng.u64(..2), id >> 16);
-            let (atomic, after) = match rng.bool() {
-                true => (Atomic::FetchAdd(swap), value + swap),
-                false => (
+            let compare = value + rng.u64(..2);
+            let swap = id >> 16;
+            let (atomic, after) = if rng.bool() {
+                (Atomic::FetchAdd(swap), value + swap)
+            } else {
+                (
                     Atomic::CompareSwap { compare, swap },
                     if compare == value { swap } else { value },
-                ),
+                )
             };
             us.post(Work::Atomic { id, target, atomic });
             ours.number.1 = after;
             return ours.found.push_back((id, value));
         }
         3 => {
-            let (data, to) = (bulk.clone(), peer.writable(len));
+            let data = bulk.clone();
+            let to = peer.writable(len);
             us.post(Work::WriteImmediate {
                 id,
                 data,
@@ -95,7 +102,8 @@ fn post(
                 immediate,
             });
             ours.sent.push_back(id);
-            let (notice, written) = (Some(Notice::Immediate(immediate)), Some((to.key, bulk)));
+            let notice = Some(Notice::Immediate(immediate));
+            let written = Some((to.key, bulk));
             return peers.received.push_back(Message {
                 data: None,
                 notice,
@@ -103,7 +111,8 @@ fn post(
             });
         }
         4..8 => {
-            let (data, to) = (bulk.clone(), peer.writable(len));
+            let data = bulk.clone();
+            let to = peer.writable(len);
             us.post(Work::Write { data, to });
             Some((to.key, bulk))
         }
@@ -247,7 +256,8 @@ impl Setup {
             paces_responses: self.format == Format::Roce && rng.bool(),
             ..attributes
         });
-        (link.format, link.fault_rate) = (self.format, self.fault_rate);
+        link.format = self.format;
+        link.fault_rate = self.fault_rate;
         if self.format != Format::Roce {
             for (qp, pool) in link.nodes.iter_mut().zip(pools) {
                 qp.enable_opfn(pool, Qpn::new(2), self.format == Format::Opa9B);
@@ -322,7 +332,8 @@ fn a_link_that_loses_from_the_start_is_timed_and_then_soon_repaired() {
     let mut link = link(attributes(), 0);
     let mut rng = fastrand::Rng::with_seed(1);
     link.lose = Box::new(move |_, _| rng.u8(..10) == 0);
-    let (data, to) = (pattern(0, 1000 * MTU), link.nodes[1].writable(1000 * MTU));
+    let data = pattern(0, 1000 * MTU);
+    let to = link.nodes[1].writable(1000 * MTU);
     link.nodes[0].post(Work::Write { data, to });
     link.run(SECOND / 5);
     assert!(link.nodes[0].is_drained());

@@ -138,7 +138,9 @@ impl QueuePair {
 
     /// Plays the peer, with a packet of `len` bytes that asks for an ACK.
     fn hear(&mut self, psn: u32, operation: Operation, len: usize) {
-        let (dest_qp, psn, payload) = (Qpn::new(2), Psn::new(psn), &pattern(0, len)[..]);
+        let dest_qp = Qpn::new(2);
+        let psn = Psn::new(psn);
+        let payload = &pattern(0, len)[..];
         self.handle_packet(
             &Packet {
                 ack_request: true,

@@ -83,7 +83,8 @@ fn a_write_with_immediate_data_waits_for_a_receive_at_its_last_packet() {
         },
         0,
     );
-    let (to, data) = (link.nodes[1].writable(3 * MTU), pattern(0, 3 * MTU));
+    let to = link.nodes[1].writable(3 * MTU);
+    let data = pattern(0, 3 * MTU);
     link.nodes[0].post(Work::SendImmediate {
         id: 1,
         data: data.clone(),

@@ -102,7 +102,8 @@ fn a_lost_last_packet_is_repeated_after_milliseconds() {
 fn a_silent_peer_is_given_the_whole_timeout_and_then_all_work_is_flushed() {
     let mut link = link(attributes(), 0);
     link.lose = Box::new(|_, _| true);
-    let (from, to) = (link.nodes[1].readable(100 * MTU), link.nodes[1].writable(1));
+    let from = link.nodes[1].readable(100 * MTU);
+    let to = link.nodes[1].writable(1);
     link.nodes[0].send(1, 1);
     link.nodes[0].post(Work::Write {
         data: pattern(0, 1),

@@ -120,10 +120,8 @@ fn only_large_transfers_of_whole_pages_at_the_receiving_end_are_converted() {
         (8, SEGMENT, 0),
     ] {
         let mut link = ample();
-        let (to, from) = (
-            link.nodes[1].writable(offset + len),
-            link.nodes[1].readable(len),
-        );
+        let to = link.nodes[1].writable(offset + len);
+        let from = link.nodes[1].readable(len);
         link.nodes[0].write(to.skip(offset as u32));
         let into = Pool::default().take(offset + len);
         link.nodes[0].post(Work::Read {
@@ -149,7 +147,8 @@ fn only_large_transfers_of_whole_pages_at_the_receiving_end_are_converted() {
 #[test]
 fn a_mebibyte_takes_four_segments_and_nothing_twice() {
     let mut link = ample();
-    let (to, from) = (link.nodes[1].writable(MIB), link.nodes[1].readable(MIB));
+    let to = link.nodes[1].writable(MIB);
+    let from = link.nodes[1].readable(MIB);
     link.nodes[0].write(to);
     link.nodes[0].read(1, from);
     link.run(SECOND);

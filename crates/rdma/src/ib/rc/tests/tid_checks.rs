@@ -22,7 +22,8 @@ fn a_revoked_key_takes_no_more_data_and_the_send_behind_it_never_arrives() {
 
 #[test]
 fn a_write_into_the_middle_of_a_room_shows_nothing_of_its_buffers_last_use() {
-    let (mut link, pool) = (ample(), Pool::default());
+    let mut link = ample();
+    let pool = Pool::default();
     let room = link.nodes[1].expose(Memory::Room(pool.clone(), MIB));
     let room = room.unwrap();
     drop(pool.copy_from(&pattern(1, MIB)));
@@ -51,7 +52,8 @@ fn a_send_invalidates_a_key_for_later_writes_only_and_their_error_overtakes_noth
     let mut link = ample();
     let to = link.nodes[1].writable(2 * MIB);
     link.nodes[0].write(to);
-    let (data, invalidate) = (pattern(0, 1), Some(to.key));
+    let data = pattern(0, 1);
+    let invalidate = Some(to.key);
     link.nodes[0].post(Work::Send {
         id: 1,
         data,
@@ -134,7 +136,8 @@ fn data_must_be_for_its_place_its_flow_and_our_job() {
         .flat_map(|case| [(case, false), (case, true)])
     {
         let link = ample();
-        let (now, [mut source, mut sink]) = (link.now, link.nodes);
+        let now = link.now;
+        let [mut source, mut sink] = link.nodes;
         if is_read {
             sink.read(1, source.readable(SEGMENT));
         } else {
@@ -165,13 +168,16 @@ fn no_damage_to_a_header_or_a_list_causes_a_panic_or_a_leak() {
     let mut errors = std::collections::BTreeSet::new();
     let buffers = Pool::default();
     for seed in 0..1500 {
-        let (mut rng, pool) = (fastrand::Rng::with_seed(seed), TidPool::new(2, 8));
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let pool = TidPool::new(2, 8);
         let link = agreed(omni_path(), [&TidPool::default(), &pool], 2);
-        let (mut now, mut ends) = (link.now, link.nodes);
+        let mut now = link.now;
+        let mut ends = link.nodes;
         let to = ends[1]
             .expose(Memory::Writable(buffers.take(2 * SEGMENT)))
             .unwrap();
-        let (into, parts) = (buffers.take(SEGMENT), vec![(0, ends[1].readable(SEGMENT))]);
+        let into = buffers.take(SEGMENT);
+        let parts = vec![(0, ends[1].readable(SEGMENT))];
         ends[0].post(Work::Read { id: 1, into, parts });
         ends[0].write(to);
         ends[0].send(2, 1);

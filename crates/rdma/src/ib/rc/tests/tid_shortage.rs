@@ -34,21 +34,20 @@ fn a_starved_write_outlasts_any_rnr_retry_and_a_send_after_it_has_its_full_count
     // Short of flows, or of entries; the Send posted behind the Write, or once that is done.
     for (rnr_retry, case) in (0..=7).flat_map(|rnr_retry| (0..4).map(move |case| (rnr_retry, case)))
     {
-        let (pool, is_behind) = (
-            if case < 2 {
-                TidPool::new(1, 64)
-            } else {
-                TidPool::new(2, 4)
-            },
-            case % 2 == 0,
-        );
+        let pool = if case < 2 {
+            TidPool::new(1, 64)
+        } else {
+            TidPool::new(2, 4)
+        };
+        let is_behind = case % 2 == 0;
         let attributes = Attributes {
             rnr_retry,
             receive_depth: 0,
             ..omni_path()
         };
         let mut link = agreed(attributes, [&TidPool::default(), &pool], 2);
-        let (hog, to) = (hog(&pool), link.nodes[1].writable(MIB));
+        let hog = hog(&pool);
+        let to = link.nodes[1].writable(MIB);
         link.nodes[0].write(to);
         if is_behind {
             link.nodes[0].send(1, 1);
@@ -98,10 +97,8 @@ fn a_starved_write_outlasts_the_peer_timeout_and_a_starved_read_waits_in_silence
     };
     let mut link = agreed(attributes, pools.each_ref(), 2);
     let [ours, peers] = pools.each_ref().map(hog);
-    let (to, from) = (
-        write_and_send(&mut link, MIB, 1),
-        link.nodes[1].readable(MIB),
-    );
+    let to = write_and_send(&mut link, MIB, 1);
+    let from = link.nodes[1].readable(MIB);
     link.run(SECOND);
     drop(peers);
     link.run(SECOND);
@@ -138,7 +135,8 @@ fn shares(pool: &TidPool, len: usize, rounds: u32) -> [u64; 4] {
     let mut links = [2, 3, 4, 5].map(|qpn| agreed(omni_path(), [&TidPool::default(), pool], qpn));
     for (index, link) in links.iter_mut().enumerate() {
         // Two write to the pool's end, and it reads from the other two.
-        let (to, from) = (link.nodes[1].writable(len), link.nodes[0].readable(len));
+        let to = link.nodes[1].writable(len);
+        let from = link.nodes[0].readable(len);
         for id in 0..4 {
             match index % 2 {
                 0 => link.nodes[0].write(to),
@@ -157,7 +155,8 @@ fn shares(pool: &TidPool, len: usize, rounds: u32) -> [u64; 4] {
 #[test]
 fn busy_connections_take_turns_at_the_entries() {
     let shares = shares(&TidPool::new(4, 8), 4 * MIB, 100);
-    let (least, most) = (shares.iter().min().unwrap(), shares.iter().max().unwrap());
+    let least = shares.iter().min().unwrap();
+    let most = shares.iter().max().unwrap();
     assert!(
         *least >= 10 && *most < 64 && most - least <= 2,
         "{shares:?}"
