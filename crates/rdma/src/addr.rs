@@ -19,7 +19,7 @@ impl Path {
 
     /// The way back to the sender. Only flitfs listens where it sends from: any other RoCE end
     /// picks a source port at will, and listens on the port that it sends to.
-    pub(crate) fn back(self, is_flitfs: bool) -> Self {
+    pub(crate) fn reply_path(self, is_flitfs: bool) -> Self {
         let mut back = self.reversed();
         if !is_flitfs {
             back.destination.set_port(back.source.port());

@@ -194,8 +194,9 @@ impl Connection {
 
     /// Like [`Self::expose_writable`], for `len` bytes of [`Self::pool`]. A provider in software
     /// takes them only when the peer starts to write, so that waiting regions cost no memory.
-    pub fn expose_room(&mut self, len: usize) -> Result<Segment, Error> {
-        self.channel.expose(Memory::Room(self.pool().clone(), len))
+    pub fn expose_deferred(&mut self, len: usize) -> Result<Segment, Error> {
+        self.channel
+            .expose(Memory::Deferred(self.pool().clone(), len))
     }
 
     /// Lets the peer use atomics on the numbers in `buffer`, which are in this host's byte order,

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 pub(crate) enum Part {
     Copied(Range<usize>),
-    Shared(Bytes),
+    Referenced(Bytes),
 }
 
 /// Room for any batch, so that sending one allocates nothing.
@@ -18,7 +18,7 @@ pub(crate) const SLICES_MAX: usize = 512;
 pub(crate) fn slices<'a>(parts: &'a [Part], copied: &'a [u8]) -> Slices<'a> {
     let slice = |part: &'a Part| match part {
         Part::Copied(range) => IoSlice::new(&copied[range.clone()]),
-        Part::Shared(bytes) => IoSlice::new(bytes),
+        Part::Referenced(bytes) => IoSlice::new(bytes),
     };
     parts.iter().map(slice).collect()
 }

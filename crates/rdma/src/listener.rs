@@ -87,7 +87,7 @@ impl fmt::Debug for Listener {
 
 /// A peer's wish to connect. Dropping it rejects it.
 pub struct Request {
-    pub(crate) pending: Box<dyn Pending>,
+    pub(crate) pending: Box<dyn PendingRequest>,
     pub(crate) peer_addr: SocketAddr,
     pub(crate) origin: Origin,
     pub(crate) private_data: Vec<u8>,
@@ -125,7 +125,7 @@ impl Request {
 
     /// Like [`Self::reject`], but over RoCE and Omni-Path the peer learns that there is no room.
     pub fn reject_for_lack_of_room(mut self) {
-        self.pending.plead_no_room();
+        self.pending.reject_with_no_resources();
     }
 }
 
@@ -173,7 +173,7 @@ pub(crate) trait Acceptor: Send + Sync {
 }
 
 /// A provider's side of a [`Request`]. Dropping it rejects the request.
-pub(crate) trait Pending: Send + Sync {
+pub(crate) trait PendingRequest: Send + Sync {
     fn accept(self: Box<Self>, private_data: &[u8]) -> Result<Connection, Error>;
-    fn plead_no_room(&mut self) {}
+    fn reject_with_no_resources(&mut self) {}
 }

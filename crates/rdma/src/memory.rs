@@ -58,33 +58,35 @@ impl MemoryTable {
                 buffer.truncate(region.written);
                 Some(buffer)
             }
-            Memory::Room(pool, _) => Some(pool.take(0)),
+            Memory::Deferred(pool, _) => Some(pool.take(0)),
             Memory::Atomic(buffer) => Some(buffer),
         }
     }
 
     /// Ends the peer's access at its own wish. Fails if it had none.
-    pub(crate) fn invalidate(&mut self, key: Key) -> Result<(), Denied> {
+    pub(crate) fn invalidate(&mut self, key: Key) -> Result<(), AccessViolation> {
         let region = self.regions.get_mut(&key).filter(|r| !r.invalidated);
-        region.ok_or(Denied::Key)?.invalidated = true;
+        region.ok_or(AccessViolation::Key)?.invalidated = true;
         Ok(())
     }
 
     /// The bytes of `segment`, if the peer may read them all. An empty access needs no key.
-    pub(crate) fn readable(&self, segment: Segment) -> Result<Bytes, Denied> {
+    pub(crate) fn readable(&self, segment: Segment) -> Result<Bytes, AccessViolation> {
         if segment.len == 0 {
             return Ok(Bytes::new());
         }
         let region = self.regions.get(&segment.key).filter(|r| !r.invalidated);
-        match &region.ok_or(Denied::Key)?.memory {
+        match &region.ok_or(AccessViolation::Key)?.memory {
             Memory::Readable(data) => Ok(data.slice(range(segment, data.len())?)),
-            Memory::Writable(_) | Memory::Room(..) | Memory::Atomic(_) => Err(Denied::Rights),
+            Memory::Writable(_) | Memory::Deferred(..) | Memory::Atomic(_) => {
+                Err(AccessViolation::Rights)
+            }
         }
     }
 
     /// Puts `data` at the start of `segment`, which is no shorter, if the peer may write all of
     /// that. An empty access needs no key.
-    pub(crate) fn write(&mut self, segment: Segment, data: &[u8]) -> Result<(), Denied> {
+    pub(crate) fn write(&mut self, segment: Segment, data: &[u8]) -> Result<(), AccessViolation> {
         if segment.len == 0 {
             return Ok(());
         }
@@ -92,19 +94,23 @@ impl MemoryTable {
     }
 
     /// Checks that the peer may write all of `segment`, whose data comes later.
-    pub(crate) fn admit_write(&self, segment: Segment) -> Result<(), Denied> {
+    pub(crate) fn check_write(&self, segment: Segment) -> Result<(), AccessViolation> {
         let region = self.regions.get(&segment.key).filter(|r| !r.invalidated);
-        match &region.ok_or(Denied::Key)?.memory {
-            room @ (Memory::Writable(_) | Memory::Room(..)) => {
-                range(segment, room.size()).map(drop)
+        match &region.ok_or(AccessViolation::Key)?.memory {
+            memory @ (Memory::Writable(_) | Memory::Deferred(..)) => {
+                range(segment, memory.size()).map(drop)
             }
-            Memory::Readable(_) | Memory::Atomic(_) => Err(Denied::Rights),
+            Memory::Readable(_) | Memory::Atomic(_) => Err(AccessViolation::Rights),
         }
     }
 
-    /// As `write`, for part of what `admit_write` allowed. If the peer has invalidated the key
+    /// As `write`, for part of what `check_write` allowed. If the peer has invalidated the key
     /// since, it did so with a later request. Revoking stops this too.
-    pub(crate) fn write_admitted(&mut self, segment: Segment, data: &[u8]) -> Result<(), Denied> {
+    pub(crate) fn write_checked(
+        &mut self,
+        segment: Segment,
+        data: &[u8],
+    ) -> Result<(), AccessViolation> {
         self.place(segment, data, |_| true)
     }
 
@@ -113,12 +119,12 @@ impl MemoryTable {
         segment: Segment,
         data: &[u8],
         is_open: impl Fn(&Region) -> bool,
-    ) -> Result<(), Denied> {
+    ) -> Result<(), AccessViolation> {
         let region = self.regions.get_mut(&segment.key);
-        let region = region.filter(|r| is_open(r)).ok_or(Denied::Key)?;
-        region.memory.furnish();
+        let region = region.filter(|r| is_open(r)).ok_or(AccessViolation::Key)?;
+        region.memory.allocate();
         let Memory::Writable(buffer) = &mut region.memory else {
-            return Err(Denied::Rights);
+            return Err(AccessViolation::Rights);
         };
         let start = range(segment, buffer.len())?.start;
         if start > region.written {
@@ -130,14 +136,21 @@ impl MemoryTable {
     }
 
     /// Applies `atomic` to the number at `addr`, and returns what that was before.
-    pub(crate) fn apply(&mut self, key: Key, addr: u64, atomic: Atomic) -> Result<u64, Denied> {
+    pub(crate) fn apply(
+        &mut self,
+        key: Key,
+        addr: u64,
+        atomic: Atomic,
+    ) -> Result<u64, AccessViolation> {
         let region = self.regions.get_mut(&key).filter(|r| !r.invalidated);
-        let Memory::Atomic(buffer) = &mut region.ok_or(Denied::Key)?.memory else {
-            return Err(Denied::Rights);
+        let Memory::Atomic(buffer) = &mut region.ok_or(AccessViolation::Key)?.memory else {
+            return Err(AccessViolation::Rights);
         };
         let len = Atomic::BYTES;
         let start = range(Segment { key, len, addr }, buffer.len())?.start;
-        let number = buffer[start..].first_chunk_mut().ok_or(Denied::Bounds)?;
+        let number = buffer[start..]
+            .first_chunk_mut()
+            .ok_or(AccessViolation::Bounds)?;
         let original = u64::from_ne_bytes(*number);
         *number = atomic.apply(original).to_ne_bytes();
         Ok(original)
@@ -146,23 +159,26 @@ impl MemoryTable {
 
 /// What is wrong with an access.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Denied {
+pub(crate) enum AccessViolation {
     Key,
     Bounds,
     Rights,
 }
 
-impl From<Denied> for Status {
-    fn from(_: Denied) -> Self {
+impl From<AccessViolation> for Status {
+    fn from(_: AccessViolation) -> Self {
         Self::LocalAccess
     }
 }
 
-fn range(segment: Segment, region_bytes: usize) -> Result<Range<usize>, Denied> {
-    let start = segment.addr.checked_sub(BASE_ADDR).ok_or(Denied::Bounds)?;
+fn range(segment: Segment, region_bytes: usize) -> Result<Range<usize>, AccessViolation> {
+    let start = segment
+        .addr
+        .checked_sub(BASE_ADDR)
+        .ok_or(AccessViolation::Bounds)?;
     match start.checked_add(segment.len.into()) {
         Some(end) if end <= region_bytes as u64 => Ok(start as usize..end as usize),
-        _ => Err(Denied::Bounds),
+        _ => Err(AccessViolation::Bounds),
     }
 }
 
@@ -187,24 +203,24 @@ mod tests {
     }
 
     #[test]
-    fn a_room_takes_the_buffer_that_was_freed_last_before_its_first_write() {
+    fn a_deferred_region_takes_the_most_recently_freed_buffer_at_its_first_write() {
         let mut table = MemoryTable::default();
         let pool = Pool::default();
-        let rooms = [(); 3].map(|()| table.expose(Memory::Room(pool.clone(), 9000)).unwrap());
-        let [first, second] = [rooms[0], rooms[1]].map(|room| {
-            table.write(room, b"data").unwrap();
-            let buffer = table.revoke(room.key).unwrap();
+        let regions = [(); 3].map(|()| table.expose(Memory::Deferred(pool.clone(), 9000)).unwrap());
+        let [first, second] = [regions[0], regions[1]].map(|memory| {
+            table.write(memory, b"data").unwrap();
+            let buffer = table.revoke(memory.key).unwrap();
             assert_eq!(&*buffer, b"data");
             buffer.as_ptr()
         });
         assert_eq!(first, second);
         let beyond = Segment {
             len: 9001,
-            ..rooms[2]
+            ..regions[2]
         };
-        assert_eq!(table.admit_write(rooms[2]), Ok(()));
-        assert_eq!(table.admit_write(beyond), Err(Denied::Bounds));
-        assert!(table.revoke(rooms[2].key).unwrap().is_empty());
+        assert_eq!(table.check_write(regions[2]), Ok(()));
+        assert_eq!(table.check_write(beyond), Err(AccessViolation::Bounds));
+        assert!(table.revoke(regions[2].key).unwrap().is_empty());
     }
 
     #[test]

@@ -33,7 +33,7 @@ pub(crate) fn new(config: &Config, data_a: &[u8], data_b: &[u8]) -> (Connection,
         paces_responses: false,
     };
     let pool = Pool::default();
-    let link = Arc::new(Mutex::new(Link {
+    let loopback = Arc::new(Mutex::new(Loopback {
         qps: [(); 2].map(|()| QueuePair::new(config.service(), attributes, pool.clone())),
         wakers: [None, None],
         now: Instant::now(),
@@ -41,8 +41,8 @@ pub(crate) fn new(config: &Config, data_a: &[u8], data_b: &[u8]) -> (Connection,
     let end = |side, peer_data: &[u8]| {
         let addr = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
         Connection::new(
-            End {
-                link: link.clone(),
+            PairChannel {
+                loopback: loopback.clone(),
                 side,
             },
             addr,
@@ -53,16 +53,16 @@ pub(crate) fn new(config: &Config, data_a: &[u8], data_b: &[u8]) -> (Connection,
     (end(0, data_b), end(1, data_a))
 }
 
-struct Link {
+struct Loopback {
     qps: [QueuePair; 2],
     wakers: [Option<Waker>; 2],
     /// A virtual clock.
     now: Instant,
 }
 
-impl Link {
+impl Loopback {
     /// Carries packets until none is left.
-    fn settle(&mut self) {
+    fn run_until_idle(&mut self) {
         let [a, b] = &mut self.qps;
         // Nothing is lost, so the only timer left running is the wait after an RNR NAK.
         self.now = a
@@ -72,7 +72,7 @@ impl Link {
             .max(self.now);
         a.handle_timeout(self.now);
         b.handle_timeout(self.now);
-        while carry(a, b, self.now) | carry(b, a, self.now) {}
+        while deliver_one(a, b, self.now) | deliver_one(b, a, self.now) {}
         if a.error().or(b.error()).is_some() {
             a.flush();
             b.flush();
@@ -85,52 +85,52 @@ impl Link {
     }
 }
 
-fn carry(from: &mut QueuePair, to: &mut QueuePair, now: Instant) -> bool {
+fn deliver_one(from: &mut QueuePair, to: &mut QueuePair, now: Instant) -> bool {
     from.poll_transmit(now)
         .map(|packet| to.handle_packet(&packet.borrowed(), now))
         .is_some()
 }
 
-struct End {
-    link: Arc<Mutex<Link>>,
+struct PairChannel {
+    loopback: Arc<Mutex<Loopback>>,
     side: usize,
 }
 
-impl Channel for End {
+impl Channel for PairChannel {
     fn supports_remote_invalidation(&self) -> bool {
         true
     }
 
     fn is_reliable(&self) -> bool {
-        self.link.lock().qps[self.side].is_reliable()
+        self.loopback.lock().qps[self.side].is_reliable()
     }
 
     fn counters(&self) -> Option<Counters> {
-        Some(self.link.lock().qps[self.side].counters())
+        Some(self.loopback.lock().qps[self.side].counters())
     }
 
     fn post(&mut self, work: Work) {
-        let mut link = self.link.lock();
-        link.qps[self.side].post(work);
-        link.settle();
+        let mut loopback = self.loopback.lock();
+        loopback.qps[self.side].post(work);
+        loopback.run_until_idle();
     }
 
     fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
-        self.link.lock().qps[self.side].expose(memory)
+        self.loopback.lock().qps[self.side].expose(memory)
     }
 
     fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>> {
-        let mut link = self.link.lock();
-        let qp = &mut link.qps[self.side];
+        let mut loopback = self.loopback.lock();
+        let qp = &mut loopback.qps[self.side];
         match (qp.poll_completion(), qp.error()) {
             (Some(completion), _) => {
-                link.settle();
+                loopback.run_until_idle();
                 Poll::Ready(Ok(completion))
             }
             (_, Some(Status::Flushed)) => Poll::Ready(Err(Error::Disconnected)),
             (_, Some(status)) => Poll::Ready(Err(Error::Failed(status))),
             (_, None) => {
-                link.wakers[self.side] = Some(cx.waker().clone());
+                loopback.wakers[self.side] = Some(cx.waker().clone());
                 Poll::Pending
             }
         }
@@ -141,10 +141,10 @@ impl Channel for End {
     }
 }
 
-impl Drop for End {
+impl Drop for PairChannel {
     fn drop(&mut self) {
-        let mut link = self.link.lock();
-        link.qps[self.side].flush();
-        link.settle();
+        let mut loopback = self.loopback.lock();
+        loopback.qps[self.side].flush();
+        loopback.run_until_idle();
     }
 }

@@ -218,7 +218,7 @@ pub(crate) enum Memory {
     Readable(Bytes),
     Writable(Buffer),
     /// So many writable bytes, which are taken from the pool only when they are needed.
-    Room(Pool, usize),
+    Deferred(Pool, usize),
     /// For atomics, which see what it holds.
     Atomic(Buffer),
 }
@@ -227,14 +227,14 @@ impl Memory {
     /// Its length, also if it has no bytes yet.
     pub(crate) fn size(&self) -> usize {
         match self {
-            Self::Room(_, len) => *len,
+            Self::Deferred(_, len) => *len,
             bytes => bytes.len(),
         }
     }
 
     /// Gives a room its bytes.
-    pub(crate) fn furnish(&mut self) {
-        if let Self::Room(pool, len) = self {
+    pub(crate) fn allocate(&mut self) {
+        if let Self::Deferred(pool, len) = self {
             *self = Self::Writable(pool.take(*len));
         }
     }
@@ -247,7 +247,7 @@ impl Deref for Memory {
         match self {
             Self::Readable(bytes) => bytes,
             Self::Writable(buffer) | Self::Atomic(buffer) => buffer,
-            Self::Room(..) => &[],
+            Self::Deferred(..) => &[],
         }
     }
 }

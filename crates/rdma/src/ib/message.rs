@@ -5,7 +5,7 @@ use bytes::Bytes;
 use flitfs_runtime::{Buffer, Pool};
 
 use super::Mtu;
-use super::packet::{Notice, Operation, Position};
+use super::packet::{Operation, Position, SendExtension};
 use crate::error::Status;
 use crate::memory::MemoryTable;
 use crate::work::{Completion, Segment, message_len};
@@ -13,24 +13,24 @@ use crate::work::{Completion, Segment, message_len};
 /// A message to send.
 pub(crate) struct Outbound {
     data: Bytes,
-    kind: Kind,
+    kind: OutboundKind,
 }
 
-enum Kind {
-    Send(Option<Notice>),
+enum OutboundKind {
+    Send(Option<SendExtension>),
     Write(Segment, Option<u32>),
 }
 
 impl Outbound {
-    pub(crate) fn send(data: Bytes, notice: Option<Notice>) -> Result<Self, Status> {
+    pub(crate) fn send(data: Bytes, extension: Option<SendExtension>) -> Result<Self, Status> {
         message_len(&data, u32::MAX)?;
-        let kind = Kind::Send(notice);
+        let kind = OutboundKind::Send(extension);
         Ok(Self { data, kind })
     }
 
     pub(crate) fn write(data: Bytes, to: Segment, immediate: Option<u32>) -> Result<Self, Status> {
         let len = message_len(&data, to.len)?;
-        let kind = Kind::Write(Segment { len, ..to }, immediate);
+        let kind = OutboundKind::Write(Segment { len, ..to }, immediate);
         Ok(Self { data, kind })
     }
 
@@ -46,8 +46,8 @@ impl Outbound {
         let ends = end == self.data.len();
         let position = Position::new(starts, ends);
         let operation = match self.kind {
-            Kind::Send(notice) => Operation::Send(position, notice.filter(|_| ends)),
-            Kind::Write(to, immediate) => {
+            OutboundKind::Send(extension) => Operation::Send(position, extension.filter(|_| ends)),
+            OutboundKind::Write(to, immediate) => {
                 Operation::Write(position, starts.then_some(to), immediate.filter(|_| ends))
             }
         };
@@ -63,10 +63,10 @@ pub(crate) struct Inbound {
     receives_posted: usize,
     pool: Pool,
     /// The message whose first packet has come and whose last has not.
-    partial: Option<Partial>,
+    partial: Option<PartialMessage>,
 }
 
-enum Partial {
+enum PartialMessage {
     Send { buffer: Buffer, len: usize },
     Write { whole: u32, rest: Segment },
 }
@@ -105,9 +105,9 @@ impl Inbound {
     ) -> Result<Option<Completion>, Status> {
         let partial = self.partial.take();
         let completion = match operation {
-            Operation::Send(position, notice) if position.fits(payload.len(), self.mtu) => self
+            Operation::Send(position, extension) if position.fits(payload.len(), self.mtu) => self
                 .receive(partial, position, payload)?
-                .map(|data| received(data, notice, memory))
+                .map(|data| received(data, extension, memory))
                 .transpose()?,
             Operation::Write(position, target, immediate)
                 if position.fits(payload.len(), self.mtu) =>
@@ -124,7 +124,7 @@ impl Inbound {
     /// Returns the message, if this ends it.
     fn receive(
         &mut self,
-        partial: Option<Partial>,
+        partial: Option<PartialMessage>,
         position: Position,
         payload: &[u8],
     ) -> Result<Option<Bytes>, Status> {
@@ -132,7 +132,7 @@ impl Inbound {
         let (mut buffer, start) = match (partial, position) {
             (None, Position::Only) => (self.pool.take(capacity.min(payload.len())), 0),
             (None, Position::First) => (self.pool.take(capacity), 0),
-            (Some(Partial::Send { buffer, len }), Position::Middle | Position::Last) => {
+            (Some(PartialMessage::Send { buffer, len }), Position::Middle | Position::Last) => {
                 (buffer, len)
             }
             _ => return Err(Status::InvalidRequest),
@@ -143,7 +143,7 @@ impl Inbound {
             .ok_or(Status::ReceiveTooLong)?
             .copy_from_slice(payload);
         if !position.ends() {
-            self.partial = Some(Partial::Send { buffer, len });
+            self.partial = Some(PartialMessage::Send { buffer, len });
             return Ok(None);
         }
         buffer.truncate(len);
@@ -153,7 +153,7 @@ impl Inbound {
     /// Returns the length of the whole Write.
     fn write(
         &mut self,
-        partial: Option<Partial>,
+        partial: Option<PartialMessage>,
         position: Position,
         target: Option<Segment>,
         payload: &[u8],
@@ -161,7 +161,7 @@ impl Inbound {
     ) -> Result<u32, Status> {
         let (whole, rest) = match (partial, target) {
             (None, Some(target)) => (target.len, target),
-            (Some(Partial::Write { whole, rest }), None) => (whole, rest),
+            (Some(PartialMessage::Write { whole, rest }), None) => (whole, rest),
             _ => return Err(Status::InvalidRequest),
         };
         let len = payload.len() as u32;
@@ -172,7 +172,7 @@ impl Inbound {
         memory.write(rest, payload)?;
         if !position.ends() {
             let rest = rest.skip(len);
-            self.partial = Some(Partial::Write { whole, rest });
+            self.partial = Some(PartialMessage::Write { whole, rest });
         }
         Ok(whole)
     }
@@ -190,13 +190,13 @@ impl Inbound {
 
 fn received(
     data: Bytes,
-    notice: Option<Notice>,
+    extension: Option<SendExtension>,
     memory: &mut MemoryTable,
 ) -> Result<Completion, Status> {
-    let invalidated = match notice {
+    let invalidated = match extension {
         None => None,
-        Some(Notice::Invalidate(key)) => memory.invalidate(key).map(|()| Some(key))?,
-        Some(Notice::Immediate(immediate)) => {
+        Some(SendExtension::Invalidate(key)) => memory.invalidate(key).map(|()| Some(key))?,
+        Some(SendExtension::Immediate(immediate)) => {
             return Ok(Completion::ReceivedImmediate { data, immediate });
         }
     };

@@ -75,7 +75,7 @@ impl QueuePair {
     pub(crate) fn poll_completion(&mut self) -> Option<Completion> {
         match self {
             Self::Reliable(qp) => std::iter::from_fn(|| qp.poll_completion()).find_map(|outcome| {
-                let log = |f: &rc::Failure| tracing::trace!(f.id, %f.status, "work failed");
+                let log = |f: &rc::FailedWork| tracing::trace!(f.id, %f.status, "work failed");
                 outcome.inspect_err(log).ok()
             }),
             Self::Unreliable(qp) => qp.poll_completion(),

@@ -8,14 +8,14 @@ use std::time::Duration;
 
 /// A congestion window, in packets.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Window {
+pub(crate) struct CongestionWindow {
     packets: u64,
     /// Below this the window doubles every round trip; from here on it grows by one.
     threshold: u64,
     acknowledged: u64,
 }
 
-impl Window {
+impl CongestionWindow {
     pub(crate) fn new() -> Self {
         Self {
             packets: WINDOW_INITIAL,
@@ -55,7 +55,7 @@ impl Window {
 
 /// The round-trip estimate, and the timeout that follows from it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct RoundTrip {
+pub(crate) struct RttEstimator {
     /// The smoothed time and its mean deviation.
     estimate: Option<(Duration, Duration)>,
     timeout: Duration,
@@ -63,7 +63,7 @@ pub(crate) struct RoundTrip {
     lossy_steps: u32,
 }
 
-impl RoundTrip {
+impl RttEstimator {
     pub(crate) fn new() -> Self {
         Self {
             estimate: None,

@@ -8,12 +8,12 @@ use flitfs_capture::Opener;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 
-use super::driver::{self, Place};
-use super::mpa::{Frame, Kind};
+use super::driver::{self, IwarpLoop};
+use super::mpa::{FrameKind, MpaFrame};
+use super::negotiation::{self, MpaParams};
 use super::socket::{Socket, is_hang_up};
 use super::stream::Stream;
-use super::terminate::Cause;
-use super::terms::{self, Terms};
+use super::terminate::TerminateCause;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::{Error, RejectReason};
@@ -31,17 +31,17 @@ pub(crate) async fn connect(
     if reply.rejects {
         return Err(Error::Rejected(RejectReason::REFUSED));
     }
-    let place = Arc::new(Place::new(Handle::current(), config));
-    let (terms, objection) = Terms::of_reply(&reply);
-    let mut stream = Stream::new(terms, config, place.pool.clone());
-    match objection {
-        Some(Error::NoReadyToReceive) => stream.terminate(Cause::NoMatchingRtr, &[]),
-        Some(_) => stream.terminate(Cause::TooLittleIrd, &[]),
+    let event_loop = Arc::new(IwarpLoop::new(Handle::current(), config));
+    let (params, error) = MpaParams::of_reply(&reply);
+    let mut stream = Stream::new(params, config, event_loop.pool.clone());
+    match error {
+        Some(Error::NoReadyToReceive) => stream.terminate(TerminateCause::NoMatchingRtr, &[]),
+        Some(_) => stream.terminate(TerminateCause::TooLittleIrd, &[]),
         None => {}
     }
-    let connection = driver::start(stream, socket, reply.private_data, place)?;
+    let connection = driver::start(stream, socket, reply.private_data, event_loop)?;
     // Dropping the connection sends the Terminate.
-    objection.map_or(Ok(connection), Err)
+    error.map_or(Ok(connection), Err)
 }
 
 /// Gets a reply. A responder that knows only revision 1 hangs up on an enhanced request, or
@@ -50,14 +50,14 @@ async fn exchange(
     addr: SocketAddr,
     config: &Config,
     private_data: &[u8],
-) -> Result<(Socket, Frame), Error> {
+) -> Result<(Socket, MpaFrame), Error> {
     for revision in [2, 1] {
-        let request = terms::request(revision).with_private_data(private_data)?;
+        let request = negotiation::request(revision).with_private_data(private_data)?;
         let ask = async {
             let tcp = TcpStream::connect(addr).await?;
             let mut socket = Socket::new(tcp, Opener::Local, config.peer_timeout)?;
             socket.send_frame(&request)?;
-            let reply = socket.receive_frame(Kind::Reply).await?;
+            let reply = socket.receive_frame(FrameKind::Reply).await?;
             Ok(reply.map(|reply| (socket, reply)))
         };
         match ask.await {

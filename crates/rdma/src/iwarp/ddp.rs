@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut, TryGetError};
 
-use super::terminate::Cause;
+use super::terminate::TerminateCause;
 use crate::work::Key;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -11,12 +11,12 @@ pub(super) struct Header {
     pub(super) is_last: bool,
     /// The byte that DDP leaves to RDMAP.
     pub(super) control: u8,
-    pub(super) buffer: Buffer,
+    pub(super) buffer: DdpBuffer,
 }
 
 /// Where a segment's payload goes.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Buffer {
+pub(super) enum DdpBuffer {
     /// To memory that the receiver advertised.
     Tagged { stag: Key, offset: u64 },
     /// To the next buffer of one of the receiver's queues.
@@ -31,12 +31,12 @@ pub(super) enum Buffer {
 
 impl Header {
     /// Splits a segment into its header and its payload.
-    pub(super) fn parse(mut segment: &[u8]) -> Result<(Self, &[u8]), Cause> {
-        let (header, version) = Self::read(&mut segment).map_err(|_| Cause::Malformed)?;
+    pub(super) fn parse(mut segment: &[u8]) -> Result<(Self, &[u8]), TerminateCause> {
+        let (header, version) = Self::read(&mut segment).map_err(|_| TerminateCause::Malformed)?;
         match header.buffer {
             _ if version == VERSION => Ok((header, segment)),
-            Buffer::Tagged { .. } => Err(Cause::TaggedVersion),
-            Buffer::Untagged { .. } => Err(Cause::UntaggedVersion),
+            DdpBuffer::Tagged { .. } => Err(TerminateCause::TaggedVersion),
+            DdpBuffer::Untagged { .. } => Err(TerminateCause::UntaggedVersion),
         }
     }
 
@@ -45,13 +45,13 @@ impl Header {
         let control = bytes.try_get_u8()?;
         let key = Key(bytes.try_get_u32()?);
         let buffer = match flags & TAGGED {
-            0 => Buffer::Untagged {
+            0 => DdpBuffer::Untagged {
                 invalidate: key,
                 queue: bytes.try_get_u32()?,
                 msn: bytes.try_get_u32()?,
                 offset: bytes.try_get_u32()?,
             },
-            _ => Buffer::Tagged {
+            _ => DdpBuffer::Tagged {
                 stag: key,
                 offset: bytes.try_get_u64()?,
             },
@@ -74,12 +74,12 @@ impl Header {
     pub(super) fn emit(&self, out: &mut impl BufMut) {
         let flags = VERSION | (LAST * u8::from(self.is_last));
         match self.buffer {
-            Buffer::Tagged { stag, offset } => {
+            DdpBuffer::Tagged { stag, offset } => {
                 out.put_slice(&[flags | TAGGED, self.control]);
                 out.put_u32(stag.0);
                 out.put_u64(offset);
             }
-            Buffer::Untagged {
+            DdpBuffer::Untagged {
                 invalidate,
                 queue,
                 msn,
@@ -94,7 +94,7 @@ impl Header {
     }
 }
 
-impl Buffer {
+impl DdpBuffer {
     pub(super) fn header_bytes(&self) -> usize {
         match self {
             Self::Tagged { .. } => 14,

@@ -12,7 +12,7 @@ use flitfs_runtime::{Pool, Spin, Watchdog};
 use parking_lot::Mutex;
 use tokio::runtime;
 
-use super::link::Link;
+use super::connection::IwarpConnection;
 use super::socket::Socket;
 use super::stream::Stream;
 use crate::config::Config;
@@ -21,13 +21,13 @@ use crate::error::Error;
 use crate::work::{Completion, Memory, Segment, Work};
 
 /// A loop, and what the connections on it share. Its load is the number of references to it.
-pub(super) struct Place {
+pub(super) struct IwarpLoop {
     pub(super) runtime: runtime::Handle,
     pub(super) config: Config,
     pub(super) pool: Pool,
 }
 
-impl Place {
+impl IwarpLoop {
     pub(super) fn new(runtime: runtime::Handle, config: &Config) -> Self {
         Self {
             runtime,
@@ -42,53 +42,55 @@ pub(super) fn start(
     stream: Stream,
     socket: Socket,
     peer_private_data: Vec<u8>,
-    place: Arc<Place>,
+    event_loop: Arc<IwarpLoop>,
 ) -> Result<Connection, Error> {
     socket.reset_on_close()?;
     let peer_addr = socket.peer;
-    let pool = place.pool.clone();
-    let shared = Arc::new(Mutex::new(Shared {
-        link: Link::new(stream, socket, pool.clone()),
-        watchdog: Watchdog::new(place.config.peer_timeout),
-        owner: None,
-        driver: None,
+    let pool = event_loop.pool.clone();
+    let driven = Arc::new(Mutex::new(DrivenConnection {
+        connection: IwarpConnection::new(stream, socket, pool.clone()),
+        watchdog: Watchdog::new(event_loop.config.peer_timeout),
+        owner_waker: None,
+        driver_waker: None,
     }));
-    place
+    event_loop
         .runtime
-        .spawn(Driver(shared.clone()).run(place.clone()));
+        .spawn(Driver(driven.clone()).run(event_loop.clone()));
     Ok(Connection::new(
-        Handle(shared),
+        IwarpChannel(driven),
         peer_addr,
         peer_private_data,
         pool,
     ))
 }
 
-struct Shared {
-    link: Link,
+struct DrivenConnection {
+    connection: IwarpConnection,
     watchdog: Watchdog,
     /// Each while it sleeps.
-    owner: Option<Waker>,
-    driver: Option<Waker>,
+    owner_waker: Option<Waker>,
+    driver_waker: Option<Waker>,
 }
 
 /// Dropping it, as a runtime does when it shuts down, ends the connection.
-struct Driver(Arc<Mutex<Shared>>);
+struct Driver(Arc<Mutex<DrivenConnection>>);
 
 impl Driver {
-    async fn run(self, _load: Arc<Place>) {
+    async fn run(self, _load: Arc<IwarpLoop>) {
         // Until the peer has spoken, it may need a nudge.
-        for pause in (0..NUDGES_MAX).map(|count| FIRST_NUDGE * 2_u32.pow(count)) {
-            let ended = tokio::time::timeout(pause, self.run_until(Link::is_ending)).await;
-            if ended.is_ok() || !self.0.lock().link.stream.nudge() {
+        for pause in (0..RTR_REPEATS_MAX).map(|count| RTR_REPEAT_PAUSE_MIN * 2_u32.pow(count)) {
+            let ended =
+                tokio::time::timeout(pause, self.run_until(IwarpConnection::is_ending)).await;
+            if ended.is_ok() || !self.0.lock().connection.stream.repeat_rtr() {
                 break;
             }
         }
-        self.run_until(Link::is_ending).await;
-        let _ = tokio::time::timeout(WIND_UP_TIMEOUT, self.run_until(Link::is_over)).await;
+        self.run_until(IwarpConnection::is_ending).await;
+        let _ =
+            tokio::time::timeout(CLOSE_TIMEOUT, self.run_until(IwarpConnection::is_closed)).await;
     }
 
-    async fn run_until(&self, is_done: fn(&Link) -> bool) {
+    async fn run_until(&self, is_done: fn(&IwarpConnection) -> bool) {
         let mut spin = Spin::ADAPTIVE;
         while !poll_fn(|cx| self.poll_turn(cx, &mut spin, is_done)).await {
             tokio::task::yield_now().await;
@@ -99,46 +101,46 @@ impl Driver {
         &self,
         cx: &mut Context<'_>,
         spin: &mut Spin,
-        is_done: fn(&Link) -> bool,
+        is_done: fn(&IwarpConnection) -> bool,
     ) -> Poll<bool> {
-        let Shared {
-            link,
+        let DrivenConnection {
+            connection,
             watchdog,
-            owner,
-            driver,
+            owner_waker,
+            driver_waker,
         } = &mut *self.0.lock();
-        *driver = None;
-        let received_bytes = link.received_bytes;
-        let turn = link.poll_turn(cx);
-        if turn.is_pending() && watchdog.has_stalled(cx, link.progress_in_mid_message()) {
-            link.give_up();
+        *driver_waker = None;
+        let received_bytes = connection.received_bytes;
+        let turn = connection.poll_turn(cx);
+        if turn.is_pending() && watchdog.has_stalled(cx, connection.progress_in_mid_message()) {
+            connection.abort_stalled();
         }
-        if link.stream.has_completions() || link.stream.error().is_some() {
-            wake(owner);
+        if connection.stream.has_completions() || connection.stream.error().is_some() {
+            wake(owner_waker);
         }
-        if spin.polls_while_idle(link.received_bytes != received_bytes)
+        if spin.polls_while_idle(connection.received_bytes != received_bytes)
             || turn.is_ready()
-            || is_done(link)
+            || is_done(connection)
         {
-            return Poll::Ready(is_done(link));
+            return Poll::Ready(is_done(connection));
         }
-        *driver = Some(cx.waker().clone());
+        *driver_waker = Some(cx.waker().clone());
         Poll::Pending
     }
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        let mut shared = self.0.lock();
-        shared.link.stop();
-        wake(&mut shared.owner);
+        let mut driven = self.0.lock();
+        driven.connection.stop();
+        wake(&mut driven.owner_waker);
     }
 }
 
 /// Dropping it disconnects.
-struct Handle(Arc<Mutex<Shared>>);
+struct IwarpChannel(Arc<Mutex<DrivenConnection>>);
 
-impl Channel for Handle {
+impl Channel for IwarpChannel {
     fn pipeline_bytes(&self) -> usize {
         // Work is finished once TCP has taken it, and TCP's own buffer keeps the link busy.
         1 << 20
@@ -149,77 +151,77 @@ impl Channel for Handle {
     }
 
     fn post(&mut self, work: Work) {
-        let Shared {
-            link,
-            owner,
-            driver,
+        let DrivenConnection {
+            connection,
+            owner_waker,
+            driver_waker,
             ..
         } = &mut *self.0.lock();
-        link.stream.post(work);
-        if link.stream.has_completions() {
-            wake(owner);
+        connection.stream.post(work);
+        if connection.stream.has_completions() {
+            wake(owner_waker);
         }
-        if link.stream.wants_to_send() || link.is_ending() {
-            wake(driver);
+        if connection.stream.wants_to_send() || connection.is_ending() {
+            wake(driver_waker);
         }
     }
 
     fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
-        self.0.lock().link.stream.expose(memory)
+        self.0.lock().connection.stream.expose(memory)
     }
 
     fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>> {
-        let Shared {
-            link,
-            owner,
-            driver,
+        let DrivenConnection {
+            connection,
+            owner_waker,
+            driver_waker,
             ..
         } = &mut *self.0.lock();
-        if !link.stream.can_receive() {
-            wake(driver);
+        if !connection.stream.can_receive() {
+            wake(driver_waker);
         }
-        let outcome = link.stream.poll_completion().map(Ok);
-        if let Some(outcome) = outcome.or_else(|| link.error().map(Err)) {
+        let outcome = connection.stream.poll_completion().map(Ok);
+        if let Some(outcome) = outcome.or_else(|| connection.error().map(Err)) {
             return Poll::Ready(outcome);
         }
-        *owner = Some(cx.waker().clone());
+        *owner_waker = Some(cx.waker().clone());
         Poll::Pending
     }
 
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Shared {
-            link,
-            owner,
-            driver,
+        let DrivenConnection {
+            connection,
+            owner_waker,
+            driver_waker,
             ..
         } = &mut *self.0.lock();
-        if link.is_over() {
+        if connection.is_closed() {
             return Poll::Ready(());
         }
-        if link.close() {
-            wake(driver);
+        if connection.close() {
+            wake(driver_waker);
         }
-        *owner = Some(cx.waker().clone());
+        *owner_waker = Some(cx.waker().clone());
         Poll::Pending
     }
 }
 
-impl Drop for Handle {
+impl Drop for IwarpChannel {
     fn drop(&mut self) {
-        let mut shared = self.0.lock();
-        shared.link.abandon();
-        wake(&mut shared.driver);
+        let mut driven = self.0.lock();
+        driven.connection.abandon();
+        wake(&mut driven.driver_waker);
     }
 }
 
-fn wake(sleeper: &mut Option<Waker>) {
-    if let Some(waker) = sleeper.take() {
+fn wake(waker: &mut Option<Waker>) {
+    if let Some(waker) = waker.take() {
         waker.wake();
     }
 }
 
-const FIRST_NUDGE: Duration = Duration::from_millis(50);
+const RTR_REPEAT_PAUSE_MIN: Duration = Duration::from_millis(50);
 /// The pauses double, so these span six seconds.
-const NUDGES_MAX: u32 = 7;
+const RTR_REPEATS_MAX: u32 = 7;
 /// How long the peer gets to take what is left and to end its own direction.
-const WIND_UP_TIMEOUT: Duration = Duration::from_secs(2);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);

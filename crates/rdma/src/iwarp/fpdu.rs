@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use crc32c::{crc32c, crc32c_append};
 
-use super::outbox::Outbox;
+use super::batch::FpduBatch;
 
 /// How many bytes must be there before the FPDU that starts `bytes` is whole.
 pub(super) fn len(bytes: &[u8]) -> usize {
@@ -49,36 +49,36 @@ impl Framer {
     }
 
     /// Frames the segment that consists of `headers` and `payload`.
-    pub(super) fn push(&mut self, headers: &[u8], payload: Bytes, outbox: &mut Outbox) {
+    pub(super) fn push(&mut self, headers: &[u8], payload: Bytes, batch: &mut FpduBatch) {
         let len = headers.len() + payload.len();
         let padding = &[0; 3][..framed(len) - LENGTH_BYTES - len - CRC_BYTES];
         let length = u16::try_from(len).expect("segments are cut to fit");
         let length = &length.to_be_bytes();
         let crc = match &mut self.until_marker {
             Some(until_marker) => {
-                copy_with_markers([length, headers, &payload, padding], until_marker, outbox)
+                copy_with_markers([length, headers, &payload, padding], until_marker, batch)
             }
             None => {
-                let start = outbox.copy(&[length, headers]);
+                let start = batch.copy(&[length, headers]);
                 let crc = crc32c_append(crc32c(start), &payload);
-                outbox.share(payload);
-                crc32c_append(crc, outbox.copy(&[padding]))
+                batch.push_payload(payload);
+                crc32c_append(crc, batch.copy(&[padding]))
             }
         };
-        outbox.copy(&[&crc.to_le_bytes()]);
-        outbox.end_fpdu();
+        batch.copy(&[&crc.to_le_bytes()]);
+        batch.end_fpdu();
     }
 }
 
 /// Copies all of an FPDU but its CRC, which is returned, and puts markers where they are due.
-fn copy_with_markers(parts: [&[u8]; 4], until_marker: &mut usize, outbox: &mut Outbox) -> u32 {
+fn copy_with_markers(parts: [&[u8]; 4], until_marker: &mut usize, batch: &mut FpduBatch) -> u32 {
     // A marker points back to the length field, or is 0 if that comes next (RFC 5044 §4.3).
     let mut crc = 0;
     let mut distance = 0;
     for mut part in parts {
         loop {
             if *until_marker == 0 {
-                crc = crc32c_append(crc, outbox.copy(&[&(distance as u32).to_be_bytes()]));
+                crc = crc32c_append(crc, batch.copy(&[&(distance as u32).to_be_bytes()]));
                 distance += if distance > 0 { MARKER_BYTES } else { 0 };
                 *until_marker = MARKER_PERIOD - MARKER_BYTES;
             }
@@ -87,7 +87,7 @@ fn copy_with_markers(parts: [&[u8]; 4], until_marker: &mut usize, outbox: &mut O
             }
             let run;
             (run, part) = part.split_at(part.len().min(*until_marker));
-            crc = crc32c_append(crc, outbox.copy(&[run]));
+            crc = crc32c_append(crc, batch.copy(&[run]));
             distance += run.len();
             *until_marker -= run.len();
         }

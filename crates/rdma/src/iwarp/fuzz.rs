@@ -5,12 +5,12 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use flitfs_runtime::Pool;
 
+use super::batch::FpduBatch;
+use super::deframer::Deframer;
 use super::fpdu::{self, Framer};
-use super::inbox::Inbox;
-use super::mpa::{Frame, Kind};
-use super::outbox::Outbox;
+use super::mpa::{FrameKind, MpaFrame};
+use super::negotiation::{self, MpaParams};
 use super::stream::Stream;
-use super::terms::{self, Terms};
 use crate::config::Config;
 use crate::fuzz::Script;
 use crate::gather::flatten;
@@ -23,7 +23,7 @@ pub fn iwarp(input: &[u8]) -> usize {
         return 0;
     };
     let mut completions = 0;
-    while !script.is_over() {
+    while !script.is_exhausted() {
         let choice = script.byte();
         let side = usize::from(choice & 1);
         let [end, peer] = ends.get_disjoint_mut([side, 1 - side]).expect("two");
@@ -47,16 +47,16 @@ pub fn iwarp(input: &[u8]) -> usize {
                 let next = end.sent.pop_front().filter(|it| fpdu::len(it) == it.len());
                 let mut segment = next.map_or(Vec::new(), |it| fpdu::parse(&it).0.to_vec());
                 script.damage(&mut segment);
-                let mut outbox = Outbox::default();
-                Framer::new(false).push(&segment, Bytes::new(), &mut outbox);
-                peer.receive(&flatten(&outbox.slices()), usize::MAX);
+                let mut batch = FpduBatch::default();
+                Framer::new(false).push(&segment, Bytes::new(), &mut batch);
+                peer.receive(&flatten(&batch.slices()), usize::MAX);
             }
             11 => match (script.byte() % 8, end.keys.pop_front()) {
                 (0, _) => peer.receive(script.bytes(), usize::MAX),
                 (1, _) => _ = end.sent.pop_front(),
                 (2, _) => end.sent.extend(end.sent.front().cloned()),
                 (3, Some(key)) => end.stream.post(Work::Revoke { id: 0, key }),
-                _ => _ = end.stream.nudge(),
+                _ => _ = end.stream.repeat_rtr(),
             },
             _ => completions += std::iter::from_fn(|| end.stream.poll_completion()).count(),
         }
@@ -67,16 +67,16 @@ pub fn iwarp(input: &[u8]) -> usize {
 
 /// The initiator and the responder, if their frames allow it.
 fn connect(script: &mut Script<'_>) -> Option<[End; 2]> {
-    let request = terms::request(script.pick(&[2, 1]));
-    let mut carry = |frame: Frame, kind: Kind| {
+    let request = negotiation::request(script.pick(&[2, 1]));
+    let mut carry = |frame: MpaFrame, kind: FrameKind| {
         let mut bytes = frame.to_bytes();
         if script.byte() % 4 == 3 {
             script.damage(&mut bytes);
         }
-        Frame::parse(kind, &bytes)
+        MpaFrame::parse(kind, &bytes)
     };
-    let (responder, reply) = terms::reply(&carry(request, Kind::Request)?);
-    let (initiator, None) = Terms::of_reply(&carry(reply, Kind::Reply)?) else {
+    let (responder, reply) = negotiation::reply(&carry(request, FrameKind::Request)?);
+    let (initiator, None) = MpaParams::of_reply(&carry(reply, FrameKind::Reply)?) else {
         return None;
     };
     let config = Config {
@@ -85,9 +85,9 @@ fn connect(script: &mut Script<'_>) -> Option<[End; 2]> {
         ..Config::default()
     };
     let mss = script.pick(&[1448, 1, 537, 65_483]);
-    Some([initiator, responder].map(|terms| End {
-        stream: Stream::new(terms, &config, POOL.with(Pool::clone)),
-        inbox: Inbox::default(),
+    Some([initiator, responder].map(|params| End {
+        stream: Stream::new(params, &config, POOL.with(Pool::clone)),
+        deframer: Deframer::default(),
         mss,
         sent: VecDeque::new(),
         keys: VecDeque::new(),
@@ -97,7 +97,7 @@ fn connect(script: &mut Script<'_>) -> Option<[End; 2]> {
 /// Does for one stream what a link does.
 struct End {
     stream: Stream,
-    inbox: Inbox,
+    deframer: Deframer,
     mss: usize,
     /// FPDUs on their way to the peer.
     sent: VecDeque<Vec<u8>>,
@@ -107,31 +107,31 @@ struct End {
 impl End {
     fn receive(&mut self, mut wire: &[u8], piece_bytes: usize) {
         while !wire.is_empty() {
-            let room = POOL.with(|pool| self.inbox.room(pool));
+            let room = POOL.with(|pool| self.deframer.room(pool));
             assert!(!room.is_empty());
             let len = piece_bytes.min(room.len()).min(wire.len());
             room[..len].copy_from_slice(wire.split_off(..len).unwrap_or_default());
-            self.inbox.fill(len);
-            while let Some(fpdu) = self.inbox.peek() {
+            self.deframer.fill(len);
+            while let Some(fpdu) = self.deframer.peek() {
                 while !self.stream.can_receive() {
                     self.stream
                         .poll_completion()
                         .expect("a message holds the receive");
                 }
                 self.stream.handle_fpdu(fpdu);
-                self.inbox.consume(fpdu.len());
+                self.deframer.consume(fpdu.len());
             }
         }
     }
 
     /// Sends all that is due. A batch with nothing in it would make a link spin.
     fn turn(&mut self) {
-        let mut outbox = Outbox::default();
+        let mut batch = FpduBatch::default();
         while self.stream.wants_to_send() {
-            outbox.start(self.mss);
-            self.stream.poll_transmit(&mut outbox);
-            assert!(outbox.len() > 0);
-            self.sent.extend(outbox.fpdus());
+            batch.start(self.mss);
+            self.stream.poll_transmit(&mut batch);
+            assert!(batch.len() > 0);
+            self.sent.extend(batch.fpdus());
             self.stream.handle_sent();
         }
     }

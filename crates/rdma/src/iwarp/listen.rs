@@ -16,15 +16,15 @@ use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinHandle, JoinSet};
 use tracing::debug;
 
-use super::driver::{self, Place};
-use super::mpa::{Frame, Kind};
+use super::driver::{self, IwarpLoop};
+use super::mpa::{FrameKind, MpaFrame};
+use super::negotiation;
 use super::socket::Socket;
 use super::stream::Stream;
-use super::terms;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::Error;
-use crate::listener::{Acceptor, Listener, Origin, Pending, Request, log_failed_accept};
+use crate::listener::{Acceptor, Listener, Origin, PendingRequest, Request, log_failed_accept};
 
 pub(crate) fn listen(
     addr: SocketAddr,
@@ -34,11 +34,11 @@ pub(crate) fn listen(
     let _context = loops[0].enter();
     let socket = TcpListener::bind(addr)?;
     let local_addr = socket.local_addr()?;
-    let backlog = Backlog {
+    let backlog = IwarpAcceptor {
         socket,
-        places: loops
+        loops: loops
             .iter()
-            .map(|runtime| Place::new(runtime.clone(), config))
+            .map(|runtime| IwarpLoop::new(runtime.clone(), config))
             .collect(),
         handshakes: JoinSet::new(),
         by_age: VecDeque::new(),
@@ -47,16 +47,16 @@ pub(crate) fn listen(
     Ok(Listener::new(backlog, local_addr, None))
 }
 
-struct Backlog {
+struct IwarpAcceptor {
     socket: TcpListener,
-    places: LoopBalancer<Place>,
+    loops: LoopBalancer<IwarpLoop>,
     handshakes: JoinSet<Option<Request>>,
     by_age: VecDeque<AbortHandle>,
     /// After a failed `accept`.
     pause: Option<JoinHandle<()>>,
 }
 
-impl Acceptor for Backlog {
+impl Acceptor for IwarpAcceptor {
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {
         loop {
             while let Poll::Ready(Some(ended)) = self.handshakes.poll_join_next(cx) {
@@ -74,34 +74,35 @@ impl Acceptor for Backlog {
                 Err(error) => {
                     log_failed_accept(error);
                     let pause = async { tokio::time::sleep(ACCEPT_PAUSE).await };
-                    self.pause = Some(self.places.least_loaded().runtime.spawn(pause));
+                    self.pause = Some(self.loops.least_loaded().runtime.spawn(pause));
                 }
             }
         }
     }
 }
 
-impl Backlog {
+impl IwarpAcceptor {
     fn start_handshake(&mut self, tcp: TcpStream) {
         self.by_age.retain(|handshake| !handshake.is_finished());
         let is_full = self.by_age.len() >= HANDSHAKES_MAX;
         if let Some(oldest) = self.by_age.pop_front_if(|_| is_full) {
             oldest.abort();
         }
-        let place = self.places.least_loaded();
-        let handshake = handshake(tcp, place.clone());
+        let event_loop = self.loops.least_loaded();
+        let handshake = handshake(tcp, event_loop.clone());
         self.by_age
-            .push_back(self.handshakes.spawn_on(handshake, &place.runtime));
+            .push_back(self.handshakes.spawn_on(handshake, &event_loop.runtime));
     }
 }
 
-async fn handshake(tcp: TcpStream, place: Arc<Place>) -> Option<Request> {
+async fn handshake(tcp: TcpStream, event_loop: Arc<IwarpLoop>) -> Option<Request> {
     let tcp = tokio::net::TcpStream::from_std(tcp).ok()?;
-    let mut socket = Socket::new(tcp, Opener::Peer, place.config.peer_timeout).ok()?;
+    let mut socket = Socket::new(tcp, Opener::Peer, event_loop.config.peer_timeout).ok()?;
     let local = socket.local;
     let peer = socket.peer;
-    let frame = socket.receive_frame(Kind::Request);
-    let Ok(Ok(Some(request))) = tokio::time::timeout(place.config.connect_timeout, frame).await
+    let frame = socket.receive_frame(FrameKind::Request);
+    let Ok(Ok(Some(request))) =
+        tokio::time::timeout(event_loop.config.connect_timeout, frame).await
     else {
         debug!("{peer} connected to the iWARP port, but sent no MPA request");
         return None;
@@ -110,38 +111,42 @@ async fn handshake(tcp: TcpStream, place: Arc<Place>) -> Option<Request> {
         peer_addr: peer,
         origin: Origin::Tcp { local, peer },
         private_data: request.private_data.clone(),
-        runtime: place.runtime.clone(),
-        pending: Box::new(Undecided {
+        runtime: event_loop.runtime.clone(),
+        pending: Box::new(IwarpRequest {
             socket: Some(socket),
             request,
-            place,
+            event_loop,
         }),
     })
 }
 
-struct Undecided {
+struct IwarpRequest {
     /// None once accepted.
     socket: Option<Socket>,
-    request: Frame,
-    place: Arc<Place>,
+    request: MpaFrame,
+    event_loop: Arc<IwarpLoop>,
 }
 
-impl Pending for Undecided {
+impl PendingRequest for IwarpRequest {
     fn accept(mut self: Box<Self>, private_data: &[u8]) -> Result<Connection, Error> {
-        let (terms, reply) = terms::reply(&self.request);
+        let (params, reply) = negotiation::reply(&self.request);
         let reply = reply.with_private_data(private_data)?;
         let mut socket = self.socket.take().expect("a request is accepted once");
         socket.send_frame(&reply)?;
-        let stream = Stream::new(terms, &self.place.config, self.place.pool.clone());
+        let stream = Stream::new(
+            params,
+            &self.event_loop.config,
+            self.event_loop.pool.clone(),
+        );
         let peer_private_data = std::mem::take(&mut self.request.private_data);
-        driver::start(stream, socket, peer_private_data, self.place.clone())
+        driver::start(stream, socket, peer_private_data, self.event_loop.clone())
     }
 }
 
-impl Drop for Undecided {
+impl Drop for IwarpRequest {
     fn drop(&mut self) {
         if let Some(socket) = &mut self.socket {
-            let (_, mut reply) = terms::reply(&self.request);
+            let (_, mut reply) = negotiation::reply(&self.request);
             reply.rejects = true;
             // A peer that is gone needs no answer.
             let _ = socket.send_frame(&reply);

@@ -7,22 +7,22 @@
 //! connection's [driver] task moves the bytes. TCP does all recovery, so any fault ends the
 //! connection, with a [Terminate](terminate) that says why.
 
+mod batch;
 mod connect;
+mod connection;
 mod ddp;
+mod deframer;
 mod driver;
 mod fpdu;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-mod inbox;
-mod link;
 mod listen;
 mod mpa;
-mod outbox;
+mod negotiation;
 mod rdmap;
 mod socket;
 mod stream;
 mod terminate;
-mod terms;
 #[cfg(test)]
 mod tests;
 

@@ -5,8 +5,8 @@ use bytes::{Buf, BufMut};
 use crate::error::Error;
 
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(super) struct Frame {
-    pub(super) kind: Kind,
+pub(super) struct MpaFrame {
+    pub(super) kind: FrameKind,
     pub(super) revision: u8,
     pub(super) wants_markers: bool,
     pub(super) wants_crc: bool,
@@ -16,7 +16,7 @@ pub(super) struct Frame {
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Kind {
+pub(super) enum FrameKind {
     Request,
     Reply,
 }
@@ -38,9 +38,9 @@ pub(super) struct RtrKinds {
     pub(super) read: bool,
 }
 
-impl Frame {
+impl MpaFrame {
     /// The length of the whole frame, if `header` starts one of this kind that we can use.
-    pub(super) fn len(kind: Kind, header: &[u8; HEADER_BYTES]) -> Option<usize> {
+    pub(super) fn len(kind: FrameKind, header: &[u8; HEADER_BYTES]) -> Option<usize> {
         let mut rest = header.strip_prefix(kind.key())?;
         let _flags = rest.get_u8();
         let revision = rest.get_u8();
@@ -48,7 +48,7 @@ impl Frame {
         (matches!(revision, 1 | 2) && len <= PRIVATE_BYTES_MAX).then_some(HEADER_BYTES + len)
     }
 
-    pub(super) fn parse(kind: Kind, bytes: &[u8]) -> Option<Self> {
+    pub(super) fn parse(kind: FrameKind, bytes: &[u8]) -> Option<Self> {
         let (header, mut rest) = bytes.split_first_chunk()?;
         Self::len(kind, header).filter(|&len| len == bytes.len())?;
         let &[.., flags, revision, _, _] = header;
@@ -63,7 +63,7 @@ impl Frame {
             revision,
             wants_markers: flags & MARKERS != 0,
             wants_crc: flags & CRC != 0,
-            rejects: kind == Kind::Reply && flags & REJECT != 0,
+            rejects: kind == FrameKind::Reply && flags & REJECT != 0,
             enhanced,
             private_data: rest.to_vec(),
         })
@@ -97,7 +97,7 @@ impl Frame {
     }
 }
 
-impl Kind {
+impl FrameKind {
     fn key(self) -> &'static [u8] {
         match self {
             Self::Request => b"MPA ID Req Frame",
@@ -108,12 +108,12 @@ impl Kind {
 
 impl Enhanced {
     /// As an IRD or ORD: the applications settle it between them.
-    pub(super) const UNSTATED: u16 = 0x3FFF;
+    pub(super) const UNSPECIFIED: u16 = 0x3FFF;
 
     fn parse(word: u32) -> Self {
         Self {
-            ird: (word >> 16) as u16 & Self::UNSTATED,
-            ord: word as u16 & Self::UNSTATED,
+            ird: (word >> 16) as u16 & Self::UNSPECIFIED,
+            ord: word as u16 & Self::UNSPECIFIED,
             peer_to_peer: (word & PEER_TO_PEER != 0).then_some(RtrKinds {
                 send: word & RTR_SEND != 0,
                 write: word & RTR_WRITE != 0,

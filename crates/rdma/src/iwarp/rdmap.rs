@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut};
 
-use super::terminate::Cause;
+use super::terminate::TerminateCause;
 use crate::work::{Key, Segment};
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -16,9 +16,9 @@ pub(super) enum Opcode {
 }
 
 impl Opcode {
-    pub(super) fn parse(control: u8) -> Result<Self, Cause> {
+    pub(super) fn parse(control: u8) -> Result<Self, TerminateCause> {
         if control >> VERSION_SHIFT != VERSION {
-            return Err(Cause::RdmapVersion);
+            return Err(TerminateCause::RdmapVersion);
         }
         Ok(match control & 0x0F {
             0 => Self::Write,
@@ -28,7 +28,7 @@ impl Opcode {
             3 | 5 => Self::Send,
             4 | 6 => Self::SendWithInvalidate,
             7 => Self::Terminate,
-            _ => return Err(Cause::Opcode),
+            _ => return Err(TerminateCause::Opcode),
         })
     }
 

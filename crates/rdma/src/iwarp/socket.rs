@@ -12,7 +12,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-use super::mpa::{self, Frame, Kind};
+use super::mpa::{self, FrameKind, MpaFrame};
 
 pub(super) struct Socket {
     tcp: TcpStream,
@@ -41,7 +41,7 @@ impl Socket {
     }
 
     /// Sends the first bytes of the connection, for which there is always room.
-    pub(super) fn send_frame(&mut self, frame: &Frame) -> io::Result<()> {
+    pub(super) fn send_frame(&mut self, frame: &MpaFrame) -> io::Result<()> {
         let bytes = frame.to_bytes();
         if let Some(flow) = &mut self.capture {
             flow.sent(&bytes);
@@ -54,16 +54,16 @@ impl Socket {
     }
 
     /// Reads a frame and nothing beyond it. None if the peer sent something else.
-    pub(super) async fn receive_frame(&mut self, kind: Kind) -> io::Result<Option<Frame>> {
+    pub(super) async fn receive_frame(&mut self, kind: FrameKind) -> io::Result<Option<MpaFrame>> {
         let mut header = [0; mpa::HEADER_BYTES];
         self.tcp.read_exact(&mut header).await?;
         let mut bytes = header.to_vec();
-        bytes.resize(Frame::len(kind, &header).unwrap_or(header.len()), 0);
+        bytes.resize(MpaFrame::len(kind, &header).unwrap_or(header.len()), 0);
         self.tcp.read_exact(&mut bytes[header.len()..]).await?;
         if let Some(flow) = &mut self.capture {
             flow.received(&bytes);
         }
-        Ok(Frame::parse(kind, &bytes))
+        Ok(MpaFrame::parse(kind, &bytes))
     }
 
     pub(super) fn mss(&self) -> io::Result<usize> {
@@ -111,7 +111,7 @@ impl Socket {
     }
 
     /// Ends our direction after all that was sent, even if the socket is closed first.
-    pub(super) fn finish(&self) -> io::Result<()> {
+    pub(super) fn shut_down_write(&self) -> io::Result<()> {
         let options = SockRef::from(&self.tcp);
         options.set_linger(None)?;
         options.shutdown(Shutdown::Write)

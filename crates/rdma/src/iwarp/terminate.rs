@@ -5,18 +5,18 @@ use bytes::{BufMut, Bytes};
 use super::ddp::Header;
 use super::rdmap::ReadRequest;
 use crate::error::Status;
-use crate::memory::Denied;
+use crate::memory::AccessViolation;
 
 /// Why we end a stream.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Cause {
+pub(super) enum TerminateCause {
     /// Our own caller posted work that cannot be done.
     Local(Status),
-    ReadDenied(Denied),
-    WriteDenied(Denied),
+    ReadDenied(AccessViolation),
+    WriteDenied(AccessViolation),
     CannotInvalidate,
     /// A Read Response that is not the next part of the oldest Read.
-    StrayResponse(Denied),
+    StrayResponse(AccessViolation),
     RdmapVersion,
     Opcode,
     /// A segment too short for its headers, or a Read Request of the wrong length.
@@ -34,7 +34,7 @@ pub(super) enum Cause {
     NoMatchingRtr,
 }
 
-impl Cause {
+impl TerminateCause {
     /// The body of the Terminate, which quotes the headers of the `segment` at fault.
     pub(super) fn body(self, segment: &[u8]) -> Bytes {
         let (kind, code) = self.code();
@@ -56,18 +56,17 @@ impl Cause {
     fn code(self) -> (u8, u8) {
         match self {
             Self::Local(_) => (LOCAL, 0x00),
-            Self::ReadDenied(Denied::Key) => (PROTECTION, 0x00),
-            Self::ReadDenied(Denied::Bounds) => (PROTECTION, 0x01),
-            Self::ReadDenied(Denied::Rights) => (PROTECTION, 0x02),
+            Self::ReadDenied(AccessViolation::Key) => (PROTECTION, 0x00),
+            Self::ReadDenied(AccessViolation::Bounds) => (PROTECTION, 0x01),
+            Self::ReadDenied(AccessViolation::Rights) => (PROTECTION, 0x02),
             Self::CannotInvalidate => (PROTECTION, 0x09),
             Self::RdmapVersion => (OPERATION, 0x05),
             Self::Opcode => (OPERATION, 0x06),
             Self::Malformed => (OPERATION, 0xFF),
             // A Write is DDP's to refuse (RFC 5041 §7.1), and DDP has no code for rights.
-            Self::WriteDenied(Denied::Key | Denied::Rights) | Self::StrayResponse(Denied::Key) => {
-                (TAGGED, 0x00)
-            }
-            Self::WriteDenied(Denied::Bounds) | Self::StrayResponse(_) => (TAGGED, 0x01),
+            Self::WriteDenied(AccessViolation::Key | AccessViolation::Rights)
+            | Self::StrayResponse(AccessViolation::Key) => (TAGGED, 0x00),
+            Self::WriteDenied(AccessViolation::Bounds) | Self::StrayResponse(_) => (TAGGED, 0x01),
             Self::TaggedVersion => (TAGGED, 0x04),
             Self::Queue => (UNTAGGED, 0x01),
             Self::NoBuffer => (UNTAGGED, 0x02),

@@ -41,7 +41,7 @@ pub(crate) struct Address {
 
 /// Why a datagram is dropped.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
-pub(crate) enum Fault {
+pub(crate) enum LinkError {
     #[error("it is no Omni-Path packet of a known kind")]
     Malformed,
     #[error("it is not as long as its link header says")]
@@ -84,7 +84,7 @@ impl Address {
 
     /// Takes note of a packet that `parse` traced back to `sender`. Returns whether a connection
     /// with this address may have it.
-    pub(crate) fn admit(&mut self, sender: Self) -> bool {
+    pub(crate) fn accept_from(&mut self, sender: Self) -> bool {
         let is_peer = sender.remote == self.remote && (sender.is_global || !self.has_grh());
         self.owes_becn |= is_peer && sender.owes_becn;
         is_peer
@@ -164,18 +164,18 @@ impl fmt::Display for Address {
 }
 
 /// The packet in a datagram that came to the port with LID `own`, and the way back to its sender.
-pub(crate) fn parse(own: Lid, datagram: &[u8]) -> Result<(Address, Packet<&[u8]>), Fault> {
-    let (lrh, transport) = open(datagram)?;
-    let packet = Packet::parse(transport, lrh.header_type.format()).ok_or(Fault::Malformed)?;
-    let sender = Lid::new(lrh.slid).ok_or(Fault::Slid)?;
+pub(crate) fn parse(own: Lid, datagram: &[u8]) -> Result<(Address, Packet<&[u8]>), LinkError> {
+    let (lrh, transport) = check_link_layer(datagram)?;
+    let packet = Packet::parse(transport, lrh.header_type.format()).ok_or(LinkError::Malformed)?;
+    let sender = Lid::new(lrh.slid).ok_or(LinkError::Slid)?;
     let is_for_anyone = lrh.dlid == Dlid::PERMISSIVE
         && lrh.service_channel == MANAGEMENT_CHANNEL
         && packet.operation == Operation::Management;
     if lrh.dlid != own.into() && !is_for_anyone {
-        return Err(Fault::Dlid);
+        return Err(LinkError::Dlid);
     }
     if lrh.header_type != HeaderType::between(sender, lrh.dlid) {
-        return Err(Fault::HeaderType);
+        return Err(LinkError::HeaderType);
     }
     let back = Address {
         owes_becn: lrh.fecn,
@@ -185,36 +185,36 @@ pub(crate) fn parse(own: Lid, datagram: &[u8]) -> Result<(Address, Packet<&[u8]>
 }
 
 /// Checks the link layer. Returns its header, and the packet from its BTH through its padding.
-fn open(datagram: &[u8]) -> Result<(Lrh, &[u8]), Fault> {
-    let (found, packet) = datagram.split_first_chunk().ok_or(Fault::Malformed)?;
-    let header_type = announced(found).ok_or(Fault::Malformed)?;
-    let lrh = Lrh::parse(header_type, packet).ok_or(Fault::Malformed)?;
+fn check_link_layer(datagram: &[u8]) -> Result<(Lrh, &[u8]), LinkError> {
+    let (found, packet) = datagram.split_first_chunk().ok_or(LinkError::Malformed)?;
+    let header_type = header_type_of(found).ok_or(LinkError::Malformed)?;
+    let lrh = Lrh::parse(header_type, packet).ok_or(LinkError::Malformed)?;
     if *found != preamble(header_type, lrh.has_grh) {
-        return Err(Fault::Malformed);
+        return Err(LinkError::Malformed);
     }
     if lrh.packet_bytes != packet.len() {
-        return Err(Fault::Length);
+        return Err(LinkError::Length);
     }
     // An LRH is longer than a trailer.
     let (covered, trailer) = datagram.split_at(datagram.len() - header_type.trailer_bytes());
     let (icrc, tail) = trailer.split_at(ICRC_BYTES);
     if icrc != crc(&[covered]) {
-        return Err(Fault::Icrc);
+        return Err(LinkError::Icrc);
     }
     let (link, transport) = covered[PREAMBLE_BYTES..]
         .split_at_checked(header_type.link_bytes(lrh.has_grh))
         .filter(|(_, transport)| transport.len() > PAD_COUNT_OFFSET)
-        .ok_or(Fault::Malformed)?;
+        .ok_or(LinkError::Malformed)?;
     if let [tail] = *tail
         && tail != TAIL_MARK | transport[PAD_COUNT_OFFSET] >> 4 & 7
     {
-        return Err(Fault::Tail);
+        return Err(LinkError::Tail);
     }
     if lrh.has_grh && !link.last_chunk().is_some_and(|grh| grh::fits(grh, &lrh)) {
-        return Err(Fault::Grh);
+        return Err(LinkError::Grh);
     }
     if !is_our_partition(lrh.partition) {
-        return Err(Fault::Partition);
+        return Err(LinkError::Partition);
     }
     Ok((lrh, transport))
 }
@@ -222,7 +222,7 @@ fn open(datagram: &[u8]) -> Result<(Lrh, &[u8]), Fault> {
 /// What a 9B datagram would be on a real link, from its LRH through its ICRC. It is not checked.
 pub(crate) fn packet_9b(datagram: &[u8]) -> Option<&[u8]> {
     let (preamble, packet) = datagram.split_first_chunk()?;
-    (announced(preamble)? == HeaderType::Opa9B).then_some(packet)
+    (header_type_of(preamble)? == HeaderType::Opa9B).then_some(packet)
 }
 
 /// A version, the L2 type, a spare byte, and where in the datagram the BTH starts. The last lets
@@ -232,7 +232,7 @@ fn preamble(header_type: HeaderType, has_grh: bool) -> [u8; PREAMBLE_BYTES] {
     [PREAMBLE_VERSION, header_type as u8, 0, bth as u8]
 }
 
-fn announced(preamble: &[u8; PREAMBLE_BYTES]) -> Option<HeaderType> {
+fn header_type_of(preamble: &[u8; PREAMBLE_BYTES]) -> Option<HeaderType> {
     [HeaderType::Opa9B, HeaderType::Opa16B]
         .into_iter()
         .find(|&header_type| preamble.starts_with(&[PREAMBLE_VERSION, header_type as u8]))

@@ -35,7 +35,7 @@ fn write(position: Position) -> Operation {
 
 /// `datagram` with some bits of its packet flipped, under an ICRC that is right.
 fn altered(mut datagram: Vec<u8>, offset: usize, bits: u8) -> Vec<u8> {
-    let header_type = announced(datagram.first_chunk().unwrap()).unwrap();
+    let header_type = header_type_of(datagram.first_chunk().unwrap()).unwrap();
     datagram[PREAMBLE_BYTES + offset] ^= bits;
     let end = datagram.len() - header_type.trailer_bytes();
     let icrc = crc(&[&datagram[..end]]);
@@ -43,7 +43,7 @@ fn altered(mut datagram: Vec<u8>, offset: usize, bits: u8) -> Vec<u8> {
     datagram
 }
 
-fn fault(own: u32, datagram: &[u8]) -> Option<Fault> {
+fn link_error(own: u32, datagram: &[u8]) -> Option<LinkError> {
     parse(lid(own), datagram).err()
 }
 
@@ -164,7 +164,7 @@ fn an_extended_lid_at_either_end_means_16b() {
     assert_eq!(format([0xBFFF, 0xBFFF]), Format::Opa9B);
     for lids in [[0xC000, 1], [1, 0xC000], [0xFFFF, 0xEF_FFFF]] {
         assert_eq!(format(lids), Format::Opa16B);
-        assert_eq!(fault(lids[1], &hello(lids, false)), None);
+        assert_eq!(link_error(lids[1], &hello(lids, false)), None);
     }
 }
 
@@ -197,7 +197,7 @@ fn a_global_address_gives_9b_a_grh_always_and_16b_only_for_multicast() {
             Address::new(lid(local), remote, is_global).frame(&packet(SEND_ONLY, b"hello"))
         });
         assert_eq!(global.len() - plain.len(), grh_bytes);
-        assert_eq!(open(&global).unwrap().0.has_grh, grh_bytes > 0);
+        assert_eq!(check_link_layer(&global).unwrap().0.has_grh, grh_bytes > 0);
     }
     #[rustfmt::skip]
     assert_eq!(hello(PLAIN, true)[PREAMBLE_BYTES..][..48], [
@@ -209,17 +209,17 @@ fn a_global_address_gives_9b_a_grh_always_and_16b_only_for_multicast() {
 }
 
 #[test]
-fn a_connection_hears_only_its_peer_and_on_9b_misses_a_grh() {
-    let admits = |ours, is_global, theirs: [u32; 2], has_grh| {
+fn a_connection_accepts_only_its_peers_lid_and_on_9b_requires_its_grh() {
+    let accepts = |ours, is_global, theirs: [u32; 2], has_grh| {
         let (sender, _) = parse(lid(theirs[1]), &hello(theirs, has_grh)).unwrap();
-        address(ours, is_global).admit(sender)
+        address(ours, is_global).accept_from(sender)
     };
-    assert!(admits([2, 1], false, [1, 2], false));
-    assert!(!admits([2, 1], false, [3, 2], false));
-    assert!(admits([2, 1], false, [1, 2], true));
-    assert!(admits([2, 1], true, [1, 2], true));
-    assert!(!admits([2, 1], true, [1, 2], false));
-    assert!(admits([2, 0xC000], true, [0xC000, 2], false));
+    assert!(accepts([2, 1], false, [1, 2], false));
+    assert!(!accepts([2, 1], false, [3, 2], false));
+    assert!(accepts([2, 1], false, [1, 2], true));
+    assert!(accepts([2, 1], true, [1, 2], true));
+    assert!(!accepts([2, 1], true, [1, 2], false));
+    assert!(accepts([2, 0xC000], true, [0xC000, 2], false));
 }
 
 #[test]
@@ -231,7 +231,7 @@ fn fecn_is_answered_with_one_becn() {
     ] {
         let marked = altered(hello(lids, false), fecn.0, fecn.1);
         let mut back = address([lids[1], lids[0]], false);
-        assert!(back.admit(parse(lid(lids[1]), &marked).unwrap().0));
+        assert!(back.accept_from(parse(lid(lids[1]), &marked).unwrap().0));
         let [mut first, second] = [(); 2].map(|()| {
             let mut headers = Vec::new();
             back.emit_headers(&packet(SEND_ONLY, b""), &mut headers);
@@ -255,39 +255,43 @@ fn only_management_on_its_own_channel_may_name_the_permissive_lid() {
                 address([own, local], false)
             );
         }
-        assert_eq!(fault(1, &frame(SEND_ONLY)), Some(Fault::Dlid));
+        assert_eq!(link_error(1, &frame(SEND_ONLY)), Some(LinkError::Dlid));
         assert_eq!(
-            fault(1, &altered(request, channel_offset, 0x10)),
-            Some(Fault::Dlid)
+            link_error(1, &altered(request, channel_offset, 0x10)),
+            Some(LinkError::Dlid)
         );
     }
 }
 
 #[test]
-fn each_wrong_field_is_named() {
+fn each_wrong_link_field_gives_its_own_error() {
     for (lids, is_global, offset, bits, expected) in [
-        (PLAIN, false, 0, 0x01, Some(Fault::Malformed)),
-        (PLAIN, false, 3, 0x01, Some(Fault::Dlid)),
-        (PLAIN, false, 5, 0x01, Some(Fault::Length)),
-        (PLAIN, false, 7, 0x01, Some(Fault::Slid)),
-        (PLAIN, false, 6, 0xC0, Some(Fault::Slid)),
-        (PLAIN, false, 11, 0x01, Some(Fault::Partition)),
-        (PLAIN, true, 13, 0x04, Some(Fault::Grh)),
-        (PLAIN, true, 47, 0x01, Some(Fault::Grh)),
+        (PLAIN, false, 0, 0x01, Some(LinkError::Malformed)),
+        (PLAIN, false, 3, 0x01, Some(LinkError::Dlid)),
+        (PLAIN, false, 5, 0x01, Some(LinkError::Length)),
+        (PLAIN, false, 7, 0x01, Some(LinkError::Slid)),
+        (PLAIN, false, 6, 0xC0, Some(LinkError::Slid)),
+        (PLAIN, false, 11, 0x01, Some(LinkError::Partition)),
+        (PLAIN, true, 13, 0x04, Some(LinkError::Grh)),
+        (PLAIN, true, 47, 0x01, Some(LinkError::Grh)),
         (PLAIN, true, 15, 0x01, None),
-        (EXTENDED, false, 2, 0x10, Some(Fault::Length)),
-        (EXTENDED, false, 7, 0x20, Some(Fault::Malformed)),
-        (EXTENDED, false, 8, 0x01, Some(Fault::Malformed)),
-        (EXTENDED, false, 9, 0x50, Some(Fault::Dlid)),
-        (EXTENDED, false, 10, 0x01, Some(Fault::Partition)),
+        (EXTENDED, false, 2, 0x10, Some(LinkError::Length)),
+        (EXTENDED, false, 7, 0x20, Some(LinkError::Malformed)),
+        (EXTENDED, false, 8, 0x01, Some(LinkError::Malformed)),
+        (EXTENDED, false, 9, 0x50, Some(LinkError::Dlid)),
+        (EXTENDED, false, 10, 0x01, Some(LinkError::Partition)),
         // The BTH's copy of the P_Key is not read.
         (EXTENDED, false, 19, 0x01, None),
-        (EXTENDED, false, 17, 0x10, Some(Fault::Tail)),
-        (EXTENDED, false, 39, 0x40, Some(Fault::Tail)),
-        ([0xC001, 2], false, 1, 0xC0, Some(Fault::HeaderType)),
+        (EXTENDED, false, 17, 0x10, Some(LinkError::Tail)),
+        (EXTENDED, false, 39, 0x40, Some(LinkError::Tail)),
+        ([0xC001, 2], false, 1, 0xC0, Some(LinkError::HeaderType)),
     ] {
         let datagram = altered(hello(lids, is_global), offset, bits);
-        assert_eq!(fault(lids[1], &datagram), expected, "{lids:?} at {offset}");
+        assert_eq!(
+            link_error(lids[1], &datagram),
+            expected,
+            "{lids:?} at {offset}"
+        );
     }
 }
 
@@ -296,12 +300,12 @@ fn no_damaged_or_shortened_datagram_passes() {
     for (lids, is_global) in [(PLAIN, false), (PLAIN, true), (EXTENDED, false)] {
         let datagram = hello(lids, is_global);
         for index in 0..datagram.len() {
-            assert!(fault(lids[1], &datagram[..index]).is_some());
+            assert!(link_error(lids[1], &datagram[..index]).is_some());
             for bit in 0..8 {
                 let mut damaged = datagram.clone();
                 damaged[index] ^= 1 << bit;
                 assert!(
-                    fault(lids[1], &damaged).is_some(),
+                    link_error(lids[1], &damaged).is_some(),
                     "byte {index}, bit {bit}"
                 );
             }

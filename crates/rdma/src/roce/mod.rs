@@ -9,17 +9,17 @@ use self::wire::WireError;
 use crate::addr::Path;
 use crate::ib::packet::{BTH_BYTES, Format, Packet};
 
-/// `segment` is the datagram's place among those that arrived as one.
+/// `batch_index` is the datagram's place among those that arrived as one.
 pub(crate) fn parse<'a>(
     path: &Path,
-    segment: u16,
+    batch_index: u16,
     datagram: &'a [u8],
 ) -> Result<Packet<&'a [u8]>, WireError> {
     let (bytes, icrc) = datagram
         .split_last_chunk()
         .filter(|(bytes, _)| bytes.len() >= BTH_BYTES)
         .ok_or(WireError::Malformed)?;
-    if !icrc::verify(path, segment, bytes, u32::from_le_bytes(*icrc)) {
+    if !icrc::verify(path, batch_index, bytes, u32::from_le_bytes(*icrc)) {
         return Err(WireError::BadIcrc);
     }
     Packet::parse(bytes, Format::Roce).ok_or(WireError::Malformed)

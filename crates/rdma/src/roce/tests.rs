@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use crate::addr::Path;
-use crate::ib::cm::message::{Body, Message};
+use crate::ib::cm::message::{CmBody, CmMessage};
 use crate::ib::packet::{Operation, Packet, Service};
 use crate::ib::{Mtu, Qpn};
 use crate::pcap::ethernet_frames;
@@ -65,15 +65,15 @@ fn connection_management_is_read_and_agrees_with_the_data_that_follows() {
     let is_management = |packet: &Packet<&[u8]>| packet.operation == Operation::Management;
     let messages: Vec<_> = packets()
         .filter(is_management)
-        .map(|p| Message::parse(p.payload).unwrap())
+        .map(|p| CmMessage::parse(p.payload).unwrap())
         .collect();
     let bodies: Vec<_> = messages.iter().map(|message| &message.body).collect();
     let [
-        Body::Request(client, route),
-        Body::Reply(server),
-        Body::ReadyToUse,
-        Body::Disconnect(qpn, _),
-        Body::Disconnected,
+        CmBody::Request(client, route),
+        CmBody::Reply(server),
+        CmBody::ReadyToUse,
+        CmBody::DisconnectRequest(qpn, _),
+        CmBody::DisconnectReply,
     ] = bodies[..]
     else {
         panic!("{bodies:?}");
@@ -98,13 +98,13 @@ fn connection_management_is_read_and_agrees_with_the_data_that_follows() {
         (messages[1].receiver, *qpn),
         (messages[0].sender, server.qpn)
     );
-    assert!(!messages.iter().any(Message::is_from_flitfs));
+    assert!(!messages.iter().any(CmMessage::is_from_flitfs));
 
     let requests = packets()
         .filter(|packet| packet.dest_qp != Qpn::MANAGEMENT && !packet.operation.is_response());
     // The first call and its reply each carry the PSN that their receiver named.
-    for (packet, offer) in requests.zip([server, client]) {
-        assert_eq!((packet.dest_qp, packet.psn), (offer.qpn, offer.psn));
-        assert!(offer.private_data.starts_with(&[0xF6, 0xAB, 0x0E, 0x18]));
+    for (packet, params) in requests.zip([server, client]) {
+        assert_eq!((packet.dest_qp, packet.psn), (params.qpn, params.psn));
+        assert!(params.private_data.starts_with(&[0xF6, 0xAB, 0x0E, 0x18]));
     }
 }

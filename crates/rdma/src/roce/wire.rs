@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use crate::addr::Path;
-use crate::ib::packet::{Notice, Operation};
+use crate::ib::packet::{Operation, SendExtension};
 use crate::work::{Key, Segment};
 
 /// One packet of a connection, or of connection management.
@@ -51,7 +51,7 @@ pub fn parse(
         datagram,
     )?;
     let (reth, invalidate) = match packet.operation {
-        Operation::Send(_, Some(Notice::Invalidate(key))) => (None, Some(key)),
+        Operation::Send(_, Some(SendExtension::Invalidate(key))) => (None, Some(key)),
         Operation::Write(_, target, _) => (target, None),
         Operation::ReadRequest(source) => (Some(source), None),
         _ => (None, None),

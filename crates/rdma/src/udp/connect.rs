@@ -19,10 +19,10 @@ use parking_lot::Mutex;
 use tokio::runtime;
 
 use super::Framing;
+use super::channel::UdpChannel;
+use super::connection::UdpConnection;
 use super::driver::{self, Driver};
-use super::endpoint::{Endpoint, Shared};
-use super::entry::Entry;
-use super::handle::Handle;
+use super::endpoint::{Endpoint, SharedEndpoint};
 use super::socket::{self, Socket};
 use crate::addr::Path;
 use crate::config::Config;
@@ -40,7 +40,7 @@ pub(crate) async fn connect(
     let mut udp_addr = server;
     udp_addr.set_port(framing.udp_port(config));
     let (path, mtu) = socket::route(framing, udp_addr)?;
-    let mut attempt = Attempt {
+    let mut attempt = ConnectAttempt {
         framing,
         server,
         path,
@@ -55,7 +55,7 @@ pub(crate) async fn connect(
     loop {
         attempt.config.connect_timeout = config.connect_timeout.saturating_sub(start.elapsed());
         let shared = if wants_standard {
-            attempt.join(standard)?
+            attempt.on_shared_socket(standard)?
         } else {
             None
         };
@@ -64,14 +64,14 @@ pub(crate) async fn connect(
             attempt.config.connect_timeout = attempt.config.connect_timeout.min(TAKEN_TIMEOUT);
             is_taken = true;
         }
-        let handle = shared.map_or_else(|| attempt.open(), Ok)?;
-        handle.change(|entry| {
-            entry
-                .managed
-                .connect(attempt.route(entry), private_data, Instant::now())
+        let channel = shared.map_or_else(|| attempt.on_own_socket(), Ok)?;
+        channel.change(|connection| {
+            connection
+                .cm
+                .connect(attempt.route(connection), private_data, Instant::now())
         })?;
-        match poll_fn(|cx| handle.poll_connected(cx)).await {
-            Ok(()) => return Ok(handle.into_connection()),
+        match poll_fn(|cx| channel.poll_connected(cx)).await {
+            Ok(()) => return Ok(channel.into_connection()),
             Err(Error::Rejected(RejectReason::PORT_REDIRECT)) if wants_standard => {
                 wants_standard = false
             }
@@ -91,7 +91,7 @@ pub(crate) async fn connect(
     }
 }
 
-struct Attempt {
+struct ConnectAttempt {
     framing: Framing,
     server: SocketAddr,
     /// To the server's UDP port, from no port yet.
@@ -100,34 +100,35 @@ struct Attempt {
     config: Config,
 }
 
-impl Attempt {
-    fn route(&self, entry: &Entry) -> Route {
-        let source = entry.path.source;
-        let destination = entry.path.destination.ip();
+impl ConnectAttempt {
+    fn route(&self, connection: &UdpConnection) -> Route {
+        let source = connection.path.source;
+        let destination = connection.path.destination.ip();
         Route {
             source,
             destination,
             port: Some(self.server.port()),
-            mtu: Some(entry.managed.mtu()),
+            mtu: Some(connection.cm.mtu()),
             service: Some(self.config.service()),
         }
     }
 
     /// An entry on a new socket with a port of its own, driven by the caller's runtime.
-    fn open(&self) -> Result<Handle, Error> {
+    fn on_own_socket(&self) -> Result<UdpChannel, Error> {
         let socket = Socket::bind(self.framing, self.path.source, 1)?.remove(0);
         let endpoint = driver::register(socket, &runtime::Handle::current())?;
-        tokio::spawn(lone_driver(&endpoint, Spin::ADAPTIVE).run());
-        self.enter(endpoint).ok_or(Error::LoopStopped)
+        tokio::spawn(Driver::single(&endpoint, Spin::ADAPTIVE).run());
+        self.on_endpoint(endpoint).ok_or(Error::LoopStopped)
     }
 
     /// An entry on the process's socket at `addr`; none if something else has that address.
-    fn join(&self, addr: SocketAddr) -> Result<Option<Handle>, Error> {
+    fn on_shared_socket(&self, addr: SocketAddr) -> Result<Option<UdpChannel>, Error> {
         let mut shared = SharedSockets::of_process().bound.lock();
         shared.retain(|(_, endpoint)| endpoint.strong_count() > 0);
         let mut known = shared.iter().filter(|(bound, _)| *bound == addr);
-        if let Some(handle) = known.find_map(|(_, endpoint)| self.enter(endpoint.upgrade()?)) {
-            return Ok(Some(handle));
+        if let Some(channel) = known.find_map(|(_, endpoint)| self.on_endpoint(endpoint.upgrade()?))
+        {
+            return Ok(Some(channel));
         }
         let endpoint = match Socket::bind(self.framing, addr, 1) {
             Ok(mut sockets) => drive_on_own_thread(sockets.remove(0))?,
@@ -135,10 +136,10 @@ impl Attempt {
             Err(error) => return Err(error.into()),
         };
         shared.push((addr, Arc::downgrade(&endpoint)));
-        Ok(self.enter(endpoint))
+        Ok(self.on_endpoint(endpoint))
     }
 
-    fn enter(&self, endpoint: Shared) -> Option<Handle> {
+    fn on_endpoint(&self, endpoint: SharedEndpoint) -> Option<UdpChannel> {
         let qpn = {
             let mut endpoint = endpoint.lock();
             let source = endpoint.port.as_ref()?.socket().local_addr();
@@ -154,13 +155,13 @@ impl Attempt {
                         source,
                         ..self.path
                     },
-                    self.framing.first_link(&self.config),
+                    self.framing.initial_link_address(&self.config),
                     mtu,
                     &self.config,
                 )?
                 .0
         };
-        Some(Handle {
+        Some(UdpChannel {
             endpoint,
             qpn,
             peer_addr: self.server,
@@ -199,7 +200,7 @@ impl SharedSockets {
 
 /// A shared socket must not depend on the runtime of whichever connection came first. The thread
 /// ends when the socket closes.
-fn drive_on_own_thread(socket: Socket) -> Result<Shared, Error> {
+fn drive_on_own_thread(socket: Socket) -> Result<SharedEndpoint, Error> {
     let (sender, receiver) = mpsc::channel();
     let serve = move || {
         let started = runtime::Builder::new_current_thread()
@@ -209,7 +210,7 @@ fn drive_on_own_thread(socket: Socket) -> Result<Shared, Error> {
         match started {
             Ok((endpoint, runtime)) => {
                 // Spinning would only keep the lock from the threads that have work to post.
-                let driver = lone_driver(&endpoint, Spin::NEVER);
+                let driver = Driver::single(&endpoint, Spin::NEVER);
                 if sender.send(Ok(endpoint)).is_ok() {
                     runtime.block_on(driver.run());
                 }
@@ -221,14 +222,6 @@ fn drive_on_own_thread(socket: Socket) -> Result<Shared, Error> {
         .name("flitfs-roce".into())
         .spawn(serve)?;
     Ok(receiver.recv().map_err(|_| Error::LoopStopped)??)
-}
-
-pub(super) fn lone_driver(endpoint: &Shared, spin: Spin) -> Driver {
-    Driver {
-        endpoint: endpoint.clone(),
-        group: vec![endpoint.clone()],
-        spin,
-    }
 }
 
 const TAKEN_TIMEOUT: Duration = Duration::from_secs(2);

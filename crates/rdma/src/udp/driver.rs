@@ -19,19 +19,21 @@ use tokio::io::{Interest, Ready};
 use tokio::runtime::Handle;
 use tokio::time::Sleep;
 
-use super::endpoint::{BOUNCES_MAX, Endpoint, Shared};
-use super::socket::{Inbox, Socket};
+use super::endpoint::{Endpoint, ICMP_ERRORS_MAX, SharedEndpoint};
+use super::socket::{ReceiveBuffer, Socket};
 use super::sys;
 
 /// Makes an endpoint of `socket`, which `runtime` will watch. A [`Driver`] must follow.
-pub(super) fn register(socket: Socket, runtime: &Handle) -> io::Result<Shared> {
+pub(super) fn register(socket: Socket, runtime: &Handle) -> io::Result<SharedEndpoint> {
     let _context = runtime.enter();
     let fd = Arc::new(sys::watch(socket, INTEREST)?);
-    Ok(Arc::new(Mutex::new(Endpoint::new(Port::new(fd))?)))
+    Ok(Arc::new(Mutex::new(Endpoint::new(RegisteredSocket::new(
+        fd,
+    ))?)))
 }
 
 /// A registered socket. It holds the wait for readiness too, so that dropping it closes the socket.
-pub(super) struct Port {
+pub(super) struct RegisteredSocket {
     fd: Arc<AsyncFd<Socket>>,
     /// Readiness is cleared as it is reported: the caller reads the socket dry before it asks
     /// again.
@@ -40,7 +42,7 @@ pub(super) struct Port {
 
 type PollReady = dyn FnMut(&mut Context<'_>) -> Poll<io::Result<Ready>> + Send;
 
-impl Port {
+impl RegisteredSocket {
     fn new(fd: Arc<AsyncFd<Socket>>) -> Self {
         async fn next(fd: Arc<AsyncFd<Socket>>) -> io::Result<Ready> {
             let mut guard = fd.ready(INTEREST).await?;
@@ -67,53 +69,64 @@ impl Port {
 
 /// Dropping it, as a runtime does when it shuts down, ends the endpoint's connections.
 pub(super) struct Driver {
-    pub(super) endpoint: Shared,
+    pub(super) endpoint: SharedEndpoint,
     /// Every endpoint on the same port, this one included.
-    pub(super) group: Vec<Shared>,
+    pub(super) group: Vec<SharedEndpoint>,
     pub(super) spin: Spin,
 }
 
 impl Driver {
+    /// The driver of an endpoint that has its UDP port to itself.
+    pub(super) fn single(endpoint: &SharedEndpoint, spin: Spin) -> Self {
+        Self {
+            endpoint: endpoint.clone(),
+            group: vec![endpoint.clone()],
+            spin,
+        }
+    }
+
     pub(super) async fn run(mut self) {
-        let mut inbox = Inbox::new();
+        let mut receive_buffer = ReceiveBuffer::new();
         let mut sleep = pin!(tokio::time::sleep(Duration::ZERO));
         loop {
             let now = Instant::now();
-            let Some(had_traffic) = self.turn(&mut inbox, now) else {
+            let Some(had_traffic) = self.turn(&mut receive_buffer, now) else {
                 return;
             };
             if self.spin.polls_again(had_traffic, now) {
                 tokio::task::yield_now().await;
-            } else if self.rest(sleep.as_mut()).await.is_err() {
+            } else if self.wait(sleep.as_mut()).await.is_err() {
                 return;
             }
         }
     }
 
     /// Whether there was traffic; nothing once the socket has closed.
-    fn turn(&self, inbox: &mut Inbox, now: Instant) -> Option<bool> {
+    fn turn(&self, receive_buffer: &mut ReceiveBuffer, now: Instant) -> Option<bool> {
         let mut endpoint = self.endpoint.lock();
-        let had_traffic = endpoint.transmit(now) | endpoint.receive(inbox);
+        let had_traffic = endpoint.transmit(now) | endpoint.receive(receive_buffer);
         endpoint.handle_timeouts(now);
         let has_errors = std::mem::take(&mut endpoint.has_errors);
         let socket = endpoint.port.as_ref()?.socket();
         if has_errors {
-            let bounces: Vec<_> = std::iter::from_fn(|| socket.next_bounce())
-                .take(BOUNCES_MAX)
+            let icmp_errors: Vec<_> = std::iter::from_fn(|| socket.next_icmp_error())
+                .take(ICMP_ERRORS_MAX)
                 .collect();
-            endpoint.has_errors = bounces.len() == BOUNCES_MAX;
+            endpoint.has_errors = icmp_errors.len() == ICMP_ERRORS_MAX;
             drop(endpoint);
             // The kernel does not steer errors, so this one may be for any socket of the group.
             for member in &self.group {
                 let mut member = member.lock();
-                bounces.iter().for_each(|bounce| member.report(*bounce));
+                icmp_errors
+                    .iter()
+                    .for_each(|error| member.queue_icmp_error(*error));
             }
         }
         Some(had_traffic || has_errors)
     }
 
     /// Waits until a turn is worth taking.
-    async fn rest(&self, mut sleep: Pin<&mut Sleep>) -> io::Result<()> {
+    async fn wait(&self, mut sleep: Pin<&mut Sleep>) -> io::Result<()> {
         // Watching a UDP socket for room would wake us for every packet that leaves it.
         let retry = Instant::now() + BACKED_UP_PAUSE;
         poll_fn(|cx| {
@@ -127,7 +140,7 @@ impl Driver {
             }
             endpoint.driver = Some(cx.waker().clone());
             let deadlines = endpoint
-                .next_alarm()
+                .poll_timeout()
                 .into_iter()
                 .chain(endpoint.is_backed_up().then_some(retry));
             let Some(deadline) = deadlines.min() else {

@@ -25,18 +25,18 @@ pub(crate) enum Framing {
 
 /// How packets to one peer are framed.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Link {
+pub(super) enum LinkAddress {
     Roce,
     Opa(opa::Address),
 }
 
 /// Why a datagram is not a packet.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
-pub(super) enum Fault {
+pub(super) enum FramingError {
     #[error(transparent)]
     Roce(#[from] WireError),
     #[error(transparent)]
-    Opa(#[from] opa::Fault),
+    Opa(#[from] opa::LinkError),
 }
 
 impl Framing {
@@ -70,32 +70,34 @@ impl Framing {
     }
 
     /// The link to a server that has not answered yet.
-    pub(super) fn first_link(self, config: &Config) -> Link {
+    pub(super) fn initial_link_address(self, config: &Config) -> LinkAddress {
         match self {
-            Self::Roce => Link::Roce,
-            Self::Opa(lid) => Link::Opa(opa::Address::permissive(lid, config.opa.global_route)),
+            Self::Roce => LinkAddress::Roce,
+            Self::Opa(lid) => {
+                LinkAddress::Opa(opa::Address::permissive(lid, config.opa.global_route))
+            }
         }
     }
 
-    /// A datagram's packet, and the link back to its sender. `segment` is the datagram's place
+    /// A datagram's packet, and the link back to its sender. `batch_index` is the datagram's place
     /// among those that arrived as one.
     pub(super) fn parse<'a>(
         self,
         path: &Path,
-        segment: u16,
+        batch_index: u16,
         datagram: &'a [u8],
-    ) -> Result<(Link, Packet<&'a [u8]>), Fault> {
+    ) -> Result<(LinkAddress, Packet<&'a [u8]>), FramingError> {
         match self {
-            Self::Roce => Ok((Link::Roce, roce::parse(path, segment, datagram)?)),
+            Self::Roce => Ok((LinkAddress::Roce, roce::parse(path, batch_index, datagram)?)),
             Self::Opa(lid) => {
                 let (back, packet) = opa::parse(lid, datagram)?;
-                Ok((Link::Opa(back), packet))
+                Ok((LinkAddress::Opa(back), packet))
             }
         }
     }
 
     /// Records a datagram, if a capture is under way.
-    pub(super) fn capture(self, path: &Path, segment: u16, datagram: &[u8]) {
+    pub(super) fn capture(self, path: &Path, batch_index: u16, datagram: &[u8]) {
         if !capture::is_on() {
             return;
         }
@@ -105,7 +107,7 @@ impl Framing {
         };
         match packet_9b.filter(|_| capture::is_erf()) {
             Some(packet) => capture::record_9b(packet),
-            None => capture::record_udp(path.source, path.destination, segment, datagram),
+            None => capture::record_udp(path.source, path.destination, batch_index, datagram),
         }
     }
 
@@ -118,7 +120,7 @@ impl Framing {
     }
 }
 
-impl Link {
+impl LinkAddress {
     pub(super) fn format(self) -> Format {
         match self {
             Self::Roce => Format::Roce,
@@ -128,9 +130,9 @@ impl Link {
 
     /// Takes note of a packet whose way back is `sender`. Returns whether it is from this link's
     /// peer.
-    pub(super) fn admit(&mut self, sender: Self) -> bool {
+    pub(super) fn accept_from(&mut self, sender: Self) -> bool {
         match (self, sender) {
-            (Self::Opa(address), Self::Opa(sender)) => address.admit(sender),
+            (Self::Opa(address), Self::Opa(sender)) => address.accept_from(sender),
             _ => true,
         }
     }
@@ -146,14 +148,14 @@ impl Link {
         }
     }
 
-    /// Fills in `trailer`, which is zeroed and as long as `emit_headers` said. `segment` is the
+    /// Fills in `trailer`, which is zeroed and as long as `emit_headers` said. `batch_index` is the
     /// datagram's place among those that leave as one.
-    pub(super) fn seal(self, path: &Path, segment: u16, parts: [&[u8]; 2], trailer: &mut [u8]) {
+    pub(super) fn seal(self, path: &Path, batch_index: u16, parts: [&[u8]; 2], trailer: &mut [u8]) {
         let [headers, payload] = parts;
         match self {
             Self::Roce => {
                 let (padding, icrc) = trailer.split_at_mut(trailer.len() - icrc::BYTES);
-                let value = icrc::compute(path, segment, &[headers, payload, padding]);
+                let value = icrc::compute(path, batch_index, &[headers, payload, padding]);
                 icrc.copy_from_slice(&value.to_le_bytes());
             }
             Self::Opa(address) => address.seal(headers, payload, trailer),
@@ -169,7 +171,7 @@ impl Link {
     }
 }
 
-impl fmt::Display for Link {
+impl fmt::Display for LinkAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Roce => f.write_str("RoCE"),

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use flitfs_runtime::Pool;
 
-use super::entry::Entry;
-use super::framing::{Framing, Link};
+use super::connection::UdpConnection;
+use super::framing::{Framing, LinkAddress};
 use crate::addr::Path;
 use crate::config::Config;
 use crate::fuzz::Script;
-use crate::ib::cm::message::{Body, Message, Route};
-use crate::ib::cm::{Managed, State};
+use crate::ib::cm::message::{CmBody, CmMessage, Route};
+use crate::ib::cm::{CmConnection, CmState};
 use crate::ib::packet::{BTH_BYTES, Format, Operation, Packet};
 use crate::ib::tid::TidPool;
 use crate::ib::{Mtu, Qpn};
@@ -29,18 +29,18 @@ pub fn packets(input: &[u8]) -> usize {
     if script.byte() % 4 != 3 {
         pair.carry(16);
     }
-    while !script.is_over() {
+    while !script.is_exhausted() {
         let choice = script.byte();
         let side = usize::from(choice & 1);
         let now = pair.now;
         let [end, peer] = pair.ends.get_disjoint_mut([side, 1 - side]).expect("two");
-        let managed = &mut end.entry.managed;
+        let cm = &mut end.connection.cm;
         match choice / 2 % 16 {
-            0..3 if !managed.is_connecting() => {
-                let (memory, work) = script.transfer(80 * managed.mtu().bytes());
-                if let Ok(segment) = peer.entry.managed.qp.expose(memory) {
+            0..3 if !cm.is_connecting() => {
+                let (memory, work) = script.transfer(80 * cm.mtu().bytes());
+                if let Ok(segment) = peer.connection.cm.qp.expose(memory) {
                     peer.keys.push_back(segment.key);
-                    managed.qp.post(work(segment));
+                    cm.qp.post(work(segment));
                 }
             }
             0..5 => pair.carry(script.pick(&[1, 2, 3, 8, 40])),
@@ -59,12 +59,12 @@ pub fn packets(input: &[u8]) -> usize {
             }
             11 => pair.now += Duration::from_millis(script.pick(&[1, 15, 150, 3000, 70_000])),
             12 => match (script.byte(), end.keys.pop_front()) {
-                (255, _) => managed.close(now),
-                (0..64, Some(key)) => managed.qp.post(Work::Revoke { id: 0, key }),
-                (packets, _) => managed.qp.set_receive_window(2 * u64::from(packets) + 1),
+                (255, _) => cm.close(now),
+                (0..64, Some(key)) => cm.qp.post(Work::Revoke { id: 0, key }),
+                (packets, _) => cm.qp.set_receive_window(2 * u64::from(packets) + 1),
             },
             _ => {
-                while let Some(Ok(_)) = managed.poll_completion() {
+                while let Some(Ok(_)) = cm.poll_completion() {
                     completions += 1;
                 }
             }
@@ -113,10 +113,10 @@ impl Pair {
             let framing = framings[side];
             let qpn = Qpn::new(2 + side as u32);
             let tids = (framing != Framing::Roce).then(|| TidPool::new(flows, entries));
-            let mut managed = Managed::new(qpn, mtu, &config, POOL.with(Pool::clone), now);
-            managed.set_tid_pool(tids);
+            let mut cm = CmConnection::new(qpn, mtu, &config, POOL.with(Pool::clone), now);
+            cm.set_tid_pool(tids);
             End {
-                entry: Entry::new(managed, path, framing.first_link(&config)),
+                connection: UdpConnection::new(cm, path, framing.initial_link_address(&config)),
                 framing,
                 sent: VecDeque::new(),
                 last_delivered: None,
@@ -131,8 +131,8 @@ impl Pair {
             service: Some(config.service()),
         };
         ends[0]
-            .entry
-            .managed
+            .connection
+            .cm
             .connect(route, b"", now)
             .expect("no private data");
         ends[0].turn(now);
@@ -154,7 +154,7 @@ impl Pair {
 
 /// Does for one connection what an endpoint does, and accepts at once.
 struct End {
-    entry: Entry,
+    connection: UdpConnection,
     framing: Framing,
     /// On their way to the peer.
     sent: VecDeque<Packet<Bytes>>,
@@ -164,50 +164,50 @@ struct End {
 
 impl End {
     fn receive(&mut self, datagram: &[u8], now: Instant) {
-        let entry = &mut self.entry;
-        let Ok((link, packet)) = self.framing.parse(&entry.path, 0, datagram) else {
+        let connection = &mut self.connection;
+        let Ok((link, packet)) = self.framing.parse(&connection.path, 0, datagram) else {
             return;
         };
         if packet.operation != Operation::Management {
-            if entry.link.admit(link) {
-                entry.managed.handle_packet(&packet, now);
+            if connection.link.accept_from(link) {
+                connection.cm.handle_packet(&packet, now);
             }
-        } else if let Some(message) = Message::parse(packet.payload) {
-            if entry.managed.owns(&message) {
-                entry.handle_message(link, &message, now);
-            } else if let Body::Request(offer, _) = &message.body
-                && entry.managed.state() == State::AwaitAccept
-                && offer.qpn.is_ordinary()
+        } else if let Some(message) = CmMessage::parse(packet.payload) {
+            if connection.cm.owns(&message) {
+                connection.handle_message(link, &message, now);
+            } else if let CmBody::Request(params, _) = &message.body
+                && connection.cm.state() == CmState::AwaitAccept
+                && params.qpn.is_ordinary()
             {
-                entry.link = link;
-                entry.managed.set_format(link.format());
-                entry.managed.handle_request(&message, offer);
-                entry.managed.accept(b"", now).expect("no private data");
+                connection.link = link;
+                connection.cm.set_format(link.format());
+                connection.cm.handle_request(&message, params);
+                connection.cm.accept(b"", now).expect("no private data");
             }
         }
     }
 
     /// Sends all that is due. After that, nothing may be due, or an endpoint would spin.
     fn turn(&mut self, now: Instant) {
-        let managed = &mut self.entry.managed;
+        let cm = &mut self.connection.cm;
         for _ in 0..TURN_STEPS_MAX {
-            let packet = managed.poll_transmit(now);
-            if let Some(packet) = packet.or_else(|| Some(managed.poll_message(now)?.packet())) {
+            let packet = cm.poll_transmit(now);
+            if let Some(packet) = packet.or_else(|| Some(cm.poll_message(now)?.packet())) {
                 let is_oversize = packet.payload.len() > Mtu::OPA_MAX.bytes();
                 assert!(!is_oversize, "{:?}", packet.operation);
                 self.sent
                     .extend((self.sent.len() < LINK_PACKETS_MAX).then_some(packet));
-            } else if managed.poll_timeout().is_some_and(|due| due <= now) {
-                managed.handle_timeout(now);
+            } else if cm.poll_timeout().is_some_and(|due| due <= now) {
+                cm.handle_timeout(now);
             } else {
                 return;
             }
         }
-        panic!("an end in {:?} never comes to rest", managed.state());
+        panic!("an end in {:?} never comes to rest", cm.state());
     }
 
     fn frame(&mut self, packet: &Packet<Bytes>) -> Vec<u8> {
-        let Entry { link, path, .. } = &mut self.entry;
+        let UdpConnection { link, path, .. } = &mut self.connection;
         let mut headers = Vec::new();
         let mut trailer = vec![0; link.emit_headers(packet, &mut headers)];
         link.seal(path, 0, [&headers, &packet.payload], &mut trailer);
@@ -223,13 +223,13 @@ impl End {
             packet.payload = payload.into();
         }
         let mut datagram = self.frame(&packet);
-        let tail_bytes = usize::from(self.entry.link.format() == Format::Opa16B);
+        let tail_bytes = usize::from(self.connection.link.format() == Format::Opa16B);
         let trailer = datagram.split_off(datagram.len() - icrc::BYTES - tail_bytes);
         script.damage(&mut datagram);
-        let crc = match self.entry.link {
-            Link::Roce if datagram.len() < BTH_BYTES => 0,
-            Link::Roce => icrc::compute(&self.entry.path, 0, &[&datagram]),
-            Link::Opa(_) => crc32fast::hash(&datagram),
+        let crc = match self.connection.link {
+            LinkAddress::Roce if datagram.len() < BTH_BYTES => 0,
+            LinkAddress::Roce => icrc::compute(&self.connection.path, 0, &[&datagram]),
+            LinkAddress::Opa(_) => crc32fast::hash(&datagram),
         };
         [&datagram, &crc.to_le_bytes()[..], &trailer[icrc::BYTES..]].concat()
     }

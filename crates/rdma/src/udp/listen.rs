@@ -9,15 +9,15 @@ use flitfs_runtime::{RateLimitedLog, Reservation, Spin, canonical, descriptors};
 use tokio::runtime;
 use tokio::sync::mpsc;
 
+use super::channel::UdpChannel;
 use super::driver::{self, Driver};
-use super::endpoint::{Endpoint, Shared};
-use super::framing::{Framing, Link};
-use super::handle::Handle;
+use super::endpoint::{Endpoint, SharedEndpoint};
+use super::framing::{Framing, LinkAddress};
 use super::socket::{self, Socket};
 use crate::addr::Path;
 use crate::config::Config;
 use crate::error::{Error, RejectReason};
-use crate::ib::cm::message::{Message, Offer, Route};
+use crate::ib::cm::message::{CmMessage, ConnectionParams, Route};
 use crate::ib::{Mtu, Qpn, packet};
 use crate::listener::{Acceptor, Listener, Origin, Request};
 
@@ -53,7 +53,7 @@ pub(crate) fn listen(
         if let Some(pool) = &config.pool {
             endpoint.lock().pool = pool.child();
         }
-        endpoint.lock().service = Some(Service {
+        endpoint.lock().listener = Some(ListenState {
             port,
             config,
             index,
@@ -70,7 +70,7 @@ pub(crate) fn listen(
         );
     }
     Ok(Listener::new(
-        Backlog {
+        UdpAcceptor {
             endpoints,
             loops: loops.to_vec(),
             requests,
@@ -82,18 +82,24 @@ pub(crate) fn listen(
 }
 
 /// What makes an endpoint take requests.
-pub(super) struct Service {
+pub(super) struct ListenState {
     port: u16,
     config: Config,
     /// Which of the listener's endpoints this is.
     index: usize,
-    requests: mpsc::Sender<Waiting>,
+    requests: mpsc::Sender<QueuedRequest>,
     refusals: RateLimitedLog,
 }
 
-impl Service {
+impl ListenState {
     /// Logs a refusal that the caller's user may need help with.
-    pub(super) fn explain(&self, path: &Path, link: Link, route: &Route, reason: RejectReason) {
+    pub(super) fn log_rejection(
+        &self,
+        path: &Path,
+        link: LinkAddress,
+        route: &Route,
+        reason: RejectReason,
+    ) {
         let cause = match reason {
             RejectReason::NO_LISTENER => format!(
                 "it asked for RDMA port {}; use port {}",
@@ -110,7 +116,7 @@ impl Service {
         self.log_refusal(path, link, &cause);
     }
 
-    pub(super) fn log_refusal(&self, path: &Path, link: Link, cause: &str) {
+    pub(super) fn log_refusal(&self, path: &Path, link: LinkAddress, cause: &str) {
         let peer = path.source.ip();
         self.refusals
             .warn(format_args!("refused {link} from {peer}: {cause}"));
@@ -118,7 +124,7 @@ impl Service {
 }
 
 /// An entry that has no handle yet.
-struct Waiting {
+struct QueuedRequest {
     index: usize,
     qpn: Qpn,
     path: Path,
@@ -127,41 +133,41 @@ struct Waiting {
 
 impl Endpoint {
     /// Passes a new REQ, which came along `path`, to the listener.
-    pub(super) fn admit(
+    pub(super) fn handle_connect_request(
         &mut self,
         path: &Path,
-        link: Link,
-        message: &Message,
-        offer: &Offer,
+        link: LinkAddress,
+        message: &CmMessage,
+        params: &ConnectionParams,
         route: &Route,
     ) -> Result<(), RejectReason> {
-        let service = self
-            .service
+        let listener = self
+            .listener
             .as_ref()
-            .filter(|service| route.port == Some(service.port));
-        let service = service.ok_or(RejectReason::NO_LISTENER)?;
+            .filter(|listener| route.port == Some(listener.port));
+        let listener = listener.ok_or(RejectReason::NO_LISTENER)?;
         let holds_standard_port =
             self.framing.is_standard() && path.source.port() == path.destination.port();
-        if offer.guid.is_flitfs() && holds_standard_port {
+        if params.guid.is_flitfs() && holds_standard_port {
             return Err(RejectReason::PORT_REDIRECT);
         }
         let is_offered = match route.service {
-            Some(packet::Service::Unreliable) => service.config.unreliable,
+            Some(packet::Service::Unreliable) => listener.config.unreliable,
             other => other.is_some(),
         };
-        if !is_offered || !offer.qpn.is_ordinary() {
+        if !is_offered || !params.qpn.is_ordinary() {
             return Err(RejectReason::BAD_TRANSPORT);
         }
         let half_open = self
-            .entries
+            .connections
             .values()
-            .filter(|entry| entry.managed.is_connecting())
+            .filter(|connection| connection.cm.is_connecting())
             .count();
-        if half_open >= HALF_OPEN_MAX || self.entries.len() >= CONNECTIONS_MAX {
+        if half_open >= HALF_OPEN_MAX || self.connections.len() >= CONNECTIONS_MAX {
             return Err(RejectReason::NO_RESOURCES);
         }
         // A REP has no way to ask for a smaller MTU.
-        let back = path.back(offer.guid.is_flitfs());
+        let back = path.reply_path(params.guid.is_flitfs());
         let (_, mtu_max) = socket::route(self.framing, back.destination)
             .map_err(|_| RejectReason::NO_RESOURCES)?;
         let mtu = route
@@ -169,19 +175,19 @@ impl Endpoint {
             .filter(|&mtu| Some(mtu) <= mtu_max)
             .ok_or(RejectReason::BAD_MTU)?;
 
-        let index = service.index;
-        let mut config = service.config.clone();
+        let index = listener.index;
+        let mut config = listener.config.clone();
         config.unreliable = route.service == Some(packet::Service::Unreliable);
-        let place = service
+        let permit = listener
             .requests
             .clone()
             .try_reserve_owned()
             .map_err(|_| RejectReason::NO_RESOURCES)?;
-        let (qpn, entry) = self
+        let (qpn, connection) = self
             .insert(back, link, mtu, &config)
             .ok_or(RejectReason::NO_RESOURCES)?;
-        entry.managed.handle_request(message, offer);
-        place.send(Waiting {
+        connection.cm.handle_request(message, params);
+        permit.send(QueuedRequest {
             index,
             qpn,
             path: *path,
@@ -191,23 +197,23 @@ impl Endpoint {
     }
 }
 
-struct Backlog {
-    endpoints: Vec<Shared>,
+struct UdpAcceptor {
+    endpoints: Vec<SharedEndpoint>,
     loops: Vec<runtime::Handle>,
-    requests: mpsc::Receiver<Waiting>,
+    requests: mpsc::Receiver<QueuedRequest>,
     /// For the socket of each endpoint.
     _descriptors: Reservation,
 }
 
-impl Acceptor for Backlog {
+impl Acceptor for UdpAcceptor {
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {
-        let Waiting {
+        let QueuedRequest {
             index,
             qpn,
             path,
             answered,
         } = ready!(self.requests.poll_recv(cx)).ok_or(Error::LoopStopped)?;
-        let handle = Handle {
+        let channel = UdpChannel {
             endpoint: self.endpoints[index].clone(),
             qpn,
             peer_addr: path.source,
@@ -219,21 +225,21 @@ impl Acceptor for Backlog {
                 peer: path.source,
                 answered,
             },
-            private_data: handle.peer_private_data(),
+            private_data: channel.peer_private_data(),
             runtime: self.loops[index].clone(),
-            pending: Box::new(handle),
+            pending: Box::new(channel),
         }))
     }
 }
 
-impl Drop for Backlog {
+impl Drop for UdpAcceptor {
     fn drop(&mut self) {
         for endpoint in &self.endpoints {
             let mut endpoint = endpoint.lock();
-            endpoint.service = None;
+            endpoint.listener = None;
             endpoint.close_if_unused();
         }
-        while let Ok(Waiting { index, qpn, .. }) = self.requests.try_recv() {
+        while let Ok(QueuedRequest { index, qpn, .. }) = self.requests.try_recv() {
             self.endpoints[index].lock().remove(qpn);
         }
     }

@@ -8,24 +8,23 @@
 //!
 //! What surrounds a packet in its datagram is the business of the endpoint's [framing](framing).
 
+mod buffer_shares;
+mod channel;
 mod connect;
+mod connection;
 mod driver;
 mod endpoint;
-mod entry;
 mod framing;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
-mod handle;
 mod listen;
 mod out_of_band;
-mod outbox;
-mod rewritten;
-mod share;
 mod socket;
 mod steering;
 mod sys;
 #[cfg(test)]
 mod tests;
+mod transmit_queue;
 
 pub(crate) use connect::connect;
 pub(crate) use framing::Framing;

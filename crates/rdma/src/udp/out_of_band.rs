@@ -7,16 +7,16 @@ use std::{fmt, io};
 use flitfs_runtime::{Spin, canonical};
 use tokio::runtime;
 
-use super::connect::lone_driver;
-use super::handle::Handle;
+use super::Framing;
+use super::channel::UdpChannel;
+use super::driver::{self, Driver};
 use super::socket::{self, Socket};
-use super::{Framing, driver};
 use crate::addr::Path;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::Error;
 use crate::ib::cm::READ_DEPTH;
-use crate::ib::cm::message::{Guid, Offer};
+use crate::ib::cm::message::{ConnectionParams, Guid};
 use crate::ib::{Mtu, Psn, Qpn};
 use crate::random;
 
@@ -94,7 +94,7 @@ impl QueuePair {
     /// Nothing is sent, so this does not show that the peer is there, and neither end is told when
     /// the other closes. The current runtime must have I/O and timers enabled, and keep running.
     pub fn connect(self, peer: Parameters, mtu: usize) -> Result<Connection, Error> {
-        let offer = self.offer_of(peer)?;
+        let params = self.connection_params(peer)?;
         let mtu = Mtu::within(mtu).filter(|within| within.bytes() == mtu);
         let mtu = mtu.ok_or(Error::BadParameter("path MTU"))?;
         let (route, mtu_max) = socket::route(Framing::Roce, peer.addr)?;
@@ -104,22 +104,22 @@ impl QueuePair {
         let source = self.socket.local_addr();
         let path = Path { source, ..route };
         let endpoint = driver::register(self.socket, &runtime::Handle::current())?;
-        let link = Framing::Roce.first_link(&self.config);
+        let link = Framing::Roce.initial_link_address(&self.config);
         endpoint
             .lock()
             .insert_as(self.qpn, path, link, mtu, &self.config)
-            .managed
-            .establish_out_of_band(self.psn, offer, Instant::now());
-        tokio::spawn(lone_driver(&endpoint, Spin::ADAPTIVE).run());
-        let handle = Handle {
+            .cm
+            .establish_out_of_band(self.psn, params, Instant::now());
+        tokio::spawn(Driver::single(&endpoint, Spin::ADAPTIVE).run());
+        let channel = UdpChannel {
             endpoint,
             qpn: self.qpn,
             peer_addr: path.destination,
         };
-        Ok(handle.into_connection())
+        Ok(channel.into_connection())
     }
 
-    fn offer_of(&self, peer: Parameters) -> Result<Offer, Error> {
+    fn connection_params(&self, peer: Parameters) -> Result<ConnectionParams, Error> {
         let qpn = Qpn::new(peer.qpn);
         let psn = Psn::new(peer.psn);
         let addr = canonical(peer.addr);
@@ -135,7 +135,7 @@ impl QueuePair {
         if psn.value() != peer.psn {
             return Err(Error::BadParameter("PSN"));
         }
-        Ok(Offer {
+        Ok(ConnectionParams {
             // Nothing says that the peer is flitfs.
             guid: Guid(0),
             qpn,

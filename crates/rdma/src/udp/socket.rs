@@ -10,9 +10,9 @@ use libc::{SOL_IP, SOL_IPV6, SOL_SOCKET, SOL_UDP};
 use socket2::{Domain, Type};
 
 use super::Framing;
-use super::outbox::Bounce;
 use super::steering::{self, Addressee};
-use super::sys::{self, Arrival, Departure};
+use super::sys::{self, RecvMeta, Transmit};
+use super::transmit_queue::IcmpError;
 use crate::addr::Path;
 use crate::ib::{Mtu, Qpn};
 use crate::random;
@@ -28,10 +28,10 @@ pub(super) struct Socket {
 }
 
 /// Room for one batch of received datagrams. Pages that no packet has reached cost nothing.
-pub(super) struct Inbox {
+pub(super) struct ReceiveBuffer {
     /// Page-aligned, which on some processors doubles the speed of the kernel's copy.
     bytes: Buffer,
-    arrivals: [Option<Arrival>; ARRIVALS_MAX],
+    metas: [Option<RecvMeta>; GRO_BATCHES_MAX],
 }
 
 impl Socket {
@@ -96,24 +96,24 @@ impl Socket {
 
     pub(super) fn send<'a>(
         &self,
-        trains: impl Iterator<Item = Departure<'a>>,
+        batches: impl Iterator<Item = Transmit<'a>>,
     ) -> io::Result<usize> {
-        sys::send(self.as_fd(), self.local.is_ipv6(), trains)
+        sys::send(self.as_fd(), self.local.is_ipv6(), batches)
     }
 
-    pub(super) fn receive(&self, inbox: &mut Inbox) -> io::Result<()> {
-        inbox.arrivals = sys::receive(self.as_fd(), &mut inbox.bytes, 0)?;
+    pub(super) fn receive(&self, receive_buffer: &mut ReceiveBuffer) -> io::Result<()> {
+        receive_buffer.metas = sys::receive(self.as_fd(), &mut receive_buffer.bytes, 0)?;
         Ok(())
     }
 
     /// The next ICMP error.
-    pub(super) fn next_bounce(&self) -> Option<Bounce> {
+    pub(super) fn next_icmp_error(&self) -> Option<IcmpError> {
         let mut quoted = [0; sys::QUOTED_BYTES];
-        let [arrival] = sys::receive(self.as_fd(), &mut quoted, libc::MSG_ERRQUEUE).ok()?;
-        let Arrival {
+        let [meta] = sys::receive(self.as_fd(), &mut quoted, libc::MSG_ERRQUEUE).ok()?;
+        let RecvMeta {
             peer, len, errno, ..
-        } = arrival?;
-        Some(Bounce {
+        } = meta?;
+        Some(IcmpError {
             destination: peer,
             errno: errno?,
             addressee: Addressee::of(self.framing, quoted.get(..len)?),
@@ -133,38 +133,35 @@ impl AsRawFd for Socket {
     }
 }
 
-impl Inbox {
+impl ReceiveBuffer {
     pub(super) fn new() -> Self {
         Self {
-            bytes: Pool::default().take(ARRIVALS_MAX * ARRIVAL_BYTES),
-            arrivals: [None; _],
+            bytes: Pool::default().take(GRO_BATCHES_MAX * GRO_BATCH_BYTES),
+            metas: [None; _],
         }
     }
 
     /// Whether more may be waiting.
     pub(super) fn is_full(&self) -> bool {
-        self.arrivals[ARRIVALS_MAX - 1].is_some()
+        self.metas[GRO_BATCHES_MAX - 1].is_some()
     }
 
     /// Each run of datagrams that came to local `port` as one, with its path.
-    pub(super) fn trains(
+    pub(super) fn batches(
         &self,
         port: u16,
     ) -> impl Iterator<Item = (Path, impl Iterator<Item = &[u8]>)> {
-        let arrivals = self
-            .arrivals
+        let metas = self
+            .metas
             .iter()
             .flatten()
-            .zip(self.bytes.chunks(ARRIVAL_BYTES));
-        arrivals.filter_map(move |(arrival, bytes)| {
+            .zip(self.bytes.chunks(GRO_BATCH_BYTES));
+        metas.filter_map(move |(meta, bytes)| {
             let path = Path {
-                source: arrival.peer,
-                destination: (arrival.local_ip?, port).into(),
+                source: meta.peer,
+                destination: (meta.local_ip?, port).into(),
             };
-            Some((
-                path,
-                bytes[..arrival.len].chunks(arrival.segment_bytes.max(1)),
-            ))
+            Some((path, bytes[..meta.len].chunks(meta.segment_bytes.max(1))))
         })
     }
 }
@@ -179,9 +176,9 @@ pub(super) fn route(framing: Framing, peer: SocketAddr) -> io::Result<(Path, Opt
     )?);
     probe.connect(peer)?;
     let link_mtu = if peer.is_ipv4() {
-        sys::option(probe.as_fd(), SOL_IP, libc::IP_MTU)
+        sys::get_option(probe.as_fd(), SOL_IP, libc::IP_MTU)
     } else {
-        sys::option(probe.as_fd(), SOL_IPV6, libc::IPV6_MTU)
+        sys::get_option(probe.as_fd(), SOL_IPV6, libc::IPV6_MTU)
     }?;
     let mut path = Path {
         source: probe.local_addr()?,
@@ -193,20 +190,20 @@ pub(super) fn route(framing: Framing, peer: SocketAddr) -> io::Result<(Path, Opt
 
 fn open(addr: SocketAddr) -> io::Result<socket2::Socket> {
     let socket = socket2::Socket::new(Domain::for_address(addr), Type::DGRAM.nonblocking(), None)?;
-    let enable = |level, name, value| sys::enable(socket.as_fd(), level, name, value);
+    let set_option = |level, name, value| sys::set_option(socket.as_fd(), level, name, value);
     // An IPv6 socket needs the IPv4 options too, for mapped addresses.
-    enable(SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
-    enable(SOL_IP, libc::IP_RECVERR, 1)?;
-    enable(SOL_UDP, libc::UDP_GRO, 1)?;
+    set_option(SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+    set_option(SOL_IP, libc::IP_RECVERR, 1)?;
+    set_option(SOL_UDP, libc::UDP_GRO, 1)?;
     if addr.is_ipv4() {
-        enable(SOL_IP, libc::IP_PKTINFO, 1)?;
+        set_option(SOL_IP, libc::IP_PKTINFO, 1)?;
     } else {
         socket.set_only_v6(false)?;
-        enable(SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
-        enable(SOL_IPV6, libc::IPV6_RECVERR, 1)?;
-        enable(SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
+        set_option(SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_DO)?;
+        set_option(SOL_IPV6, libc::IPV6_RECVERR, 1)?;
+        set_option(SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
         // Standard peers leave the UDP checksum out.
-        enable(SOL_UDP, libc::UDP_NO_CHECK6_RX, 1)?;
+        set_option(SOL_UDP, libc::UDP_NO_CHECK6_RX, 1)?;
     }
     let bytes = BUFFER_BYTES;
     #[cfg(test)]
@@ -216,14 +213,14 @@ fn open(addr: SocketAddr) -> io::Result<socket2::Socket> {
         (libc::SO_RCVBUFFORCE, libc::SO_RCVBUF),
         (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF),
     ] {
-        enable(SOL_SOCKET, forced, bytes).or_else(|_| enable(SOL_SOCKET, plain, bytes))?;
+        set_option(SOL_SOCKET, forced, bytes).or_else(|_| set_option(SOL_SOCKET, plain, bytes))?;
     }
     Ok(socket)
 }
 
 const BUFFER_BYTES: i32 = 4 << 20;
-const ARRIVALS_MAX: usize = 8;
-const ARRIVAL_BYTES: usize = 1 << 16;
+const GRO_BATCHES_MAX: usize = 8;
+const GRO_BATCH_BYTES: usize = 1 << 16;
 
 #[cfg(test)]
 thread_local! {

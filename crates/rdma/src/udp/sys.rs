@@ -16,7 +16,7 @@ use super::socket::Socket;
 use crate::addr::Path;
 
 /// Datagrams of one length, but for the last, that leave in one piece.
-pub(super) struct Departure<'a> {
+pub(super) struct Transmit<'a> {
     pub(super) path: &'a Path,
     pub(super) parts: &'a [IoSlice<'a>],
     /// None for a single datagram.
@@ -25,7 +25,7 @@ pub(super) struct Departure<'a> {
 
 /// Datagrams of one length, but for the last, that arrived in one piece; or a queued error.
 #[derive(Clone, Copy)]
-pub(super) struct Arrival {
+pub(super) struct RecvMeta {
     pub(super) peer: SocketAddr,
     pub(super) local_ip: Option<IpAddr>,
     pub(super) len: usize,
@@ -33,7 +33,7 @@ pub(super) struct Arrival {
     pub(super) errno: Option<i32>,
 }
 
-pub(super) fn enable(
+pub(super) fn set_option(
     fd: BorrowedFd<'_>,
     level: c_int,
     name: c_int,
@@ -45,7 +45,7 @@ pub(super) fn enable(
     check(unsafe { libc::setsockopt(fd, level, name, (&raw const value).cast(), len) }).map(drop)
 }
 
-pub(super) fn option(fd: BorrowedFd<'_>, level: c_int, name: c_int) -> io::Result<c_int> {
+pub(super) fn get_option(fd: BorrowedFd<'_>, level: c_int, name: c_int) -> io::Result<c_int> {
     let (mut value, mut len): (c_int, _) = (0, size_of::<c_int>() as libc::socklen_t);
     let fd = fd.as_raw_fd();
     let pointer = (&raw mut value).cast();
@@ -81,24 +81,24 @@ pub(super) fn steer(fd: BorrowedFd<'_>, program: &mut [libc::sock_filter]) -> io
     check(result).map(drop)
 }
 
-/// Sends some of the first `trains`, and says how many.
+/// Sends some of the first `batches`, and says how many.
 pub(super) fn send<'a>(
     fd: BorrowedFd<'_>,
     is_ipv6: bool,
-    trains: impl Iterator<Item = Departure<'a>>,
+    batches: impl Iterator<Item = Transmit<'a>>,
 ) -> io::Result<usize> {
-    let mut slots = [const { Slot::EMPTY }; TRAINS_MAX];
-    let mut headers = [EMPTY_HEADER; TRAINS_MAX];
+    let mut slots = [const { MessageStorage::EMPTY }; GSO_BATCHES_MAX];
+    let mut headers = [EMPTY_HEADER; GSO_BATCHES_MAX];
     let mut count = 0;
-    for ((train, slot), header) in trains.zip(&mut slots).zip(&mut headers) {
-        let name_len = slot.set_name(train.path.destination, is_ipv6);
+    for ((batch, slot), header) in batches.zip(&mut slots).zip(&mut headers) {
+        let name_len = slot.set_name(batch.path.destination, is_ipv6);
         // The ICRC covers the source address, so it is not left to the routing table.
-        let mut control_len = slot.put_source(train.path.source.ip(), is_ipv6);
-        if let Some(size) = train.segment_bytes {
+        let mut control_len = slot.put_source(batch.path.source.ip(), is_ipv6);
+        if let Some(size) = batch.segment_bytes {
             control_len = slot.put_control(control_len, libc::SOL_UDP, libc::UDP_SEGMENT, size);
         }
-        let parts = train.parts.as_ptr().cast_mut().cast();
-        header.msg_hdr = slot.header(parts, train.parts.len(), name_len, control_len);
+        let parts = batch.parts.as_ptr().cast_mut().cast();
+        header.msg_hdr = slot.header(parts, batch.parts.len(), name_len, control_len);
         count += 1;
     }
     // SAFETY: the first `count` headers point into `slots` and at the trains' parts, which the
@@ -111,8 +111,8 @@ pub(super) fn receive<const N: usize>(
     fd: BorrowedFd<'_>,
     buffer: &mut [u8],
     flags: c_int,
-) -> io::Result<[Option<Arrival>; N]> {
-    let mut slots = [const { Slot::EMPTY }; N];
+) -> io::Result<[Option<RecvMeta>; N]> {
+    let mut slots = [const { MessageStorage::EMPTY }; N];
     let mut headers = [EMPTY_HEADER; N];
     let part_len = buffer.len() / N;
     let mut rest = buffer.chunks_exact_mut(part_len);
@@ -132,18 +132,18 @@ pub(super) fn receive<const N: usize>(
     let count =
         check(unsafe { libc::recvmmsg(fd, pointer, N as u32, flags as _, ptr::null_mut()) })?;
     Ok(array::from_fn(|n| {
-        (n < count).then(|| slots[n].arrival(&headers[n]))
+        (n < count).then(|| slots[n].meta(&headers[n]))
     }))
 }
 
 /// What a message header points at, apart from the data.
-struct Slot {
+struct MessageStorage {
     /// Or the shorter `sockaddr_in`.
     name: [u8; size_of::<sockaddr_in6>()],
     control: [u8; CONTROL_BYTES],
 }
 
-impl Slot {
+impl MessageStorage {
     const EMPTY: Self = Self {
         name: [0; _],
         control: [0; _],
@@ -250,9 +250,9 @@ impl Slot {
     }
 
     #[allow(clippy::unnecessary_cast, reason = "the lengths are `u32` on musl")]
-    fn arrival(&self, header: &mmsghdr) -> Arrival {
+    fn meta(&self, header: &mmsghdr) -> RecvMeta {
         let len = header.msg_len as usize;
-        let mut arrival = Arrival {
+        let mut meta = RecvMeta {
             peer: self.name(),
             local_ip: None,
             len,
@@ -264,11 +264,9 @@ impl Slot {
             let message: cmsghdr = read(&self.control[offset..]);
             let data = &self.control[offset + CONTROL_HEADER_BYTES..];
             match (message.cmsg_level, message.cmsg_type) {
-                (libc::SOL_UDP, libc::UDP_GRO) => {
-                    arrival.segment_bytes = read::<c_int>(data) as usize
-                }
+                (libc::SOL_UDP, libc::UDP_GRO) => meta.segment_bytes = read::<c_int>(data) as usize,
                 (libc::SOL_IP, libc::IP_PKTINFO) => {
-                    arrival.local_ip = Some(
+                    meta.local_ip = Some(
                         read::<libc::in_pktinfo>(data)
                             .ipi_addr
                             .s_addr
@@ -278,17 +276,17 @@ impl Slot {
                 }
                 (libc::SOL_IPV6, libc::IPV6_PKTINFO) => {
                     let ip = IpAddr::from(read::<libc::in6_pktinfo>(data).ipi6_addr.s6_addr);
-                    arrival.local_ip = Some(ip.to_canonical());
+                    meta.local_ip = Some(ip.to_canonical());
                 }
                 // `sock_extended_err` starts with the error number.
                 (libc::SOL_IP, libc::IP_RECVERR) | (libc::SOL_IPV6, libc::IPV6_RECVERR) => {
-                    arrival.errno = Some(read(data))
+                    meta.errno = Some(read(data))
                 }
                 _ => {}
             }
             offset += (message.cmsg_len as usize).next_multiple_of(size_of::<usize>());
         }
-        arrival
+        meta
     }
 }
 
@@ -339,7 +337,7 @@ fn check(result: c_int) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
 
-pub(super) const TRAINS_MAX: usize = 32;
+pub(super) const GSO_BATCHES_MAX: usize = 32;
 /// Enough of a bounced packet to tell whose it was, behind the longest link header.
 pub(super) const QUOTED_BYTES: usize = 128;
 const CONTROL_HEADER_BYTES: usize = size_of::<cmsghdr>();

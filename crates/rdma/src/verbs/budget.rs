@@ -30,9 +30,9 @@ pub fn locked_memory_limit() -> Option<usize> {
 
 /// Bytes that may be pinned. Clones share them.
 #[derive(Clone)]
-pub(super) struct Budget(Arc<Mutex<Ledger>>);
+pub(super) struct MemlockBudget(Arc<Mutex<Usage>>);
 
-struct Ledger {
+struct Usage {
     limit: usize,
     reserved: usize,
     borrowed: usize,
@@ -40,21 +40,21 @@ struct Ledger {
     _parent: Option<Charge>,
 }
 
-impl Budget {
+impl MemlockBudget {
     pub(super) fn of_process() -> &'static Self {
-        static BUDGET: LazyLock<Budget> = LazyLock::new(|| {
+        static BUDGET: LazyLock<MemlockBudget> = LazyLock::new(|| {
             let mut limit = getrlimit(Resource::Memlock);
             limit.current = limit.maximum;
             if let Err(error) = setrlimit(Resource::Memlock, limit) {
                 tracing::warn!("cannot raise the locked-memory limit: {error}");
             }
-            Budget::new(locked_memory_limit().unwrap_or(usize::MAX), None)
+            MemlockBudget::new(locked_memory_limit().unwrap_or(usize::MAX), None)
         });
         &BUDGET
     }
 
     fn new(limit: usize, parent: Option<Charge>) -> Self {
-        Self(Arc::new(Mutex::new(Ledger {
+        Self(Arc::new(Mutex::new(Usage {
             limit,
             reserved: 0,
             borrowed: 0,
@@ -66,33 +66,33 @@ impl Budget {
         self.0.lock().limit
     }
 
-    pub(super) fn is_untouched(&self) -> bool {
-        let ledger = self.0.lock();
-        ledger.reserved + ledger.borrowed == 0
+    pub(super) fn is_unused(&self) -> bool {
+        let usage = self.0.lock();
+        usage.reserved + usage.borrowed == 0
     }
 
     pub(super) fn reserve(&self, bytes: usize) -> Option<Charge> {
-        let mut ledger = self.0.lock();
-        (bytes <= ledger.limit - ledger.reserved - ledger.borrowed).then(|| {
-            ledger.reserved += bytes;
+        let mut usage = self.0.lock();
+        (bytes <= usage.limit - usage.reserved - usage.borrowed).then(|| {
+            usage.reserved += bytes;
             self.charge(bytes, false)
         })
     }
 
     pub(super) fn borrow(&self, bytes: usize) -> Option<Charge> {
-        let mut ledger = self.0.lock();
-        (ledger.borrowed + bytes <= (ledger.limit - ledger.reserved) / 2).then(|| {
-            ledger.borrowed += bytes;
+        let mut usage = self.0.lock();
+        (usage.borrowed + bytes <= (usage.limit - usage.reserved) / 2).then(|| {
+            usage.borrowed += bytes;
             self.charge(bytes, true)
         })
     }
 
     /// The error for when `bytes` more could not be had.
     pub(super) fn shortage(&self, bytes: usize) -> Error {
-        let ledger = self.0.lock();
+        let usage = self.0.lock();
         Error::LockedMemory {
-            limit: ledger.limit,
-            needed: ledger.reserved + ledger.borrowed + bytes,
+            limit: usage.limit,
+            needed: usage.reserved + usage.borrowed + bytes,
         }
     }
 
@@ -105,28 +105,28 @@ impl Budget {
     }
 }
 
-/// Bytes of a [`Budget`], which gets them back when this is dropped.
+/// Bytes of a [`MemlockBudget`], which gets them back when this is dropped.
 pub(super) struct Charge {
-    budget: Budget,
+    budget: MemlockBudget,
     bytes: usize,
     is_borrowed: bool,
 }
 
 impl Charge {
     /// Makes a budget of its own out of some of the bytes.
-    pub(super) fn split_off(&mut self, bytes: usize) -> Budget {
+    pub(super) fn split_off(&mut self, bytes: usize) -> MemlockBudget {
         self.bytes -= bytes;
-        Budget::new(bytes, Some(self.budget.charge(bytes, self.is_borrowed)))
+        MemlockBudget::new(bytes, Some(self.budget.charge(bytes, self.is_borrowed)))
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        let mut ledger = self.budget.0.lock();
+        let mut usage = self.budget.0.lock();
         if self.is_borrowed {
-            ledger.borrowed -= self.bytes
+            usage.borrowed -= self.bytes
         } else {
-            ledger.reserved -= self.bytes
+            usage.reserved -= self.bytes
         }
     }
 }
@@ -148,30 +148,30 @@ mod tests {
 
     #[test]
     fn borrowers_leave_room_for_another_connection() {
-        let budget = Budget::new(100, None);
+        let budget = MemlockBudget::new(100, None);
         let _first = budget.reserve(20).unwrap();
-        let loans: Vec<_> = std::iter::from_fn(|| budget.borrow(10)).collect();
-        assert_eq!(loans.len(), 4);
+        let borrowed: Vec<_> = std::iter::from_fn(|| budget.borrow(10)).collect();
+        assert_eq!(borrowed.len(), 4);
         let _second = budget.reserve(40).unwrap();
         assert!(budget.reserve(1).is_none());
-        drop(loans);
+        drop(borrowed);
         assert!(budget.borrow(21).is_none() && budget.borrow(20).is_some());
     }
 
     #[test]
-    fn a_part_returns_when_it_and_its_charges_are_gone() {
-        let budget = Budget::new(100, None);
+    fn a_split_off_budget_returns_to_its_parent_once_it_and_its_charges_are_dropped() {
+        let budget = MemlockBudget::new(100, None);
         let part = budget.reserve(100).unwrap().split_off(30);
         let charge = part.reserve(30).unwrap();
-        assert!(part.reserve(1).is_none() && !part.is_untouched());
+        assert!(part.reserve(1).is_none() && !part.is_unused());
         drop(part);
         assert!(budget.reserve(71).is_none() && budget.reserve(70).is_some());
         drop(charge);
-        assert!(budget.is_untouched());
+        assert!(budget.is_unused());
     }
 
     #[test]
-    fn whole_pages_count() {
+    fn a_registration_is_charged_in_whole_pages() {
         let page = rustix::param::page_size();
         assert_eq!(pinned_bytes(&(page..2 * page)), page);
         assert_eq!(pinned_bytes(&(page - 1..page + 1)), 2 * page);

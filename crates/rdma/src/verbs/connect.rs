@@ -13,9 +13,9 @@ use tokio::time::{Instant, timeout};
 
 use super::Fabric;
 use super::domain::new_pool;
-use super::driver::{self, Peer};
+use super::driver::{self, PeerInfo};
 use super::ffi::{CmEvent, CmEventKind, CmId, EventChannel, Offer};
-use super::link::Link;
+use super::resources::DeviceResources;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::{Error, RejectReason};
@@ -41,46 +41,50 @@ pub(crate) async fn connect(
     resolved.map_err(timed_out)??;
     let left = after.saturating_sub(start.elapsed());
 
-    let link = Link::new(id, config, &pool_for(addr), random::u32() as usize)?;
-    let established = timeout(left, establish(link, &events, addr, config, private_data)).await;
-    let (link, peer) = established.map_err(timed_out)??;
+    let resources = DeviceResources::new(id, config, &pool_for(addr), random::u32() as usize)?;
+    let established = timeout(
+        left,
+        establish(resources, &events, addr, config, private_data),
+    )
+    .await;
+    let (resources, peer) = established.map_err(timed_out)??;
     // The driver registers the channel again, for itself.
     drop(events);
-    driver::start(link, peer, config, ())
+    driver::start(resources, peer, config, ())
 }
 
 async fn establish(
-    link: Link,
+    resources: DeviceResources,
     events: &AsyncFd<Arc<EventChannel>>,
     addr: SocketAddr,
     config: &Config,
     private_data: &[u8],
-) -> Result<(Link, Peer), Error> {
-    let limits = *link.pair.limits();
+) -> Result<(DeviceResources, PeerInfo), Error> {
+    let limits = *resources.qp.limits();
     let offer = Offer {
         private_data: private_data.to_vec(),
         initiator_depth: limits.initiator_depth,
         responder_resources: limits.responder_resources,
         rnr_retry: config.rnr_retry,
     };
-    let mut link = request(link, offer).await?;
+    let mut resources = request(resources, offer).await?;
     let CmEvent {
         kind,
         status,
         offer,
-    } = next_event(link.pair.id(), events).await?;
+    } = next_event(resources.qp.id(), events).await?;
     if !matches!(kind, CmEventKind::Established) {
         return Err(failure(&kind, status, config));
     }
     // The drivers of iWARP devices disagree on which depth is whose.
-    link.may_read = offer.initiator_depth > 0
+    resources.may_read = offer.initiator_depth > 0
         && (limits.fabric != Fabric::Iwarp || offer.responder_resources > 0);
-    let peer = Peer {
+    let peer = PeerInfo {
         addr,
         private_data: offer.private_data,
         has_confirmed: true,
     };
-    Ok((link, peer))
+    Ok((resources, peer))
 }
 
 /// Finds the device and the path that lead to `addr`.
@@ -106,14 +110,14 @@ async fn resolve(
 }
 
 /// Sends the request from a thread that nothing waits for, as Soft-iWARP may block for minutes.
-async fn request(mut link: Link, offer: Offer) -> Result<Link, Error> {
+async fn request(mut resources: DeviceResources, offer: Offer) -> Result<DeviceResources, Error> {
     let (sender, receiver) = oneshot::channel();
     thread::Builder::new()
         .name("flitfs-connect".into())
         .spawn(move || {
-            let result = link.pair.id().connect(&offer);
+            let result = resources.qp.id().connect(&offer);
             // The caller may have stopped waiting.
-            let _ = sender.send(result.map(|()| link));
+            let _ = sender.send(result.map(|()| resources));
         })?;
     match receiver.await.map_err(io::Error::other)? {
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => {

@@ -12,8 +12,8 @@ use std::sync::{Arc, Weak};
 use flitfs_runtime::{Extent, Pool};
 use parking_lot::Mutex;
 
-use super::budget::{Budget, Charge, pinned_bytes};
-use super::ffi::{self, Access, CmId, Limits, ProtectionDomain, Registration};
+use super::budget::{Charge, MemlockBudget, pinned_bytes};
+use super::ffi::{self, CmId, Limits, MrAccess, ProtectionDomain, Registration};
 use crate::error::Error;
 
 pub(super) struct Domain {
@@ -65,26 +65,27 @@ impl Domain {
     pub(super) fn register(
         &self,
         addresses: Range<usize>,
-        access: Access<'_>,
-        reserve: Option<&Budget>,
+        access: MrAccess<'_>,
+        reserve: Option<&MemlockBudget>,
     ) -> Result<Option<Arc<Registration>>, Error> {
         let bytes = pinned_bytes(&addresses);
         let register = |charge| {
             Registration::new(&self.protection, addresses.clone(), access, charge).map(Arc::new)
         };
         // A device can run out of registrations before the budget does, which is no worse.
-        if let Some(Ok(registration)) = make_room(|budget| budget.borrow(bytes)).map(register) {
+        if let Some(Ok(registration)) = charge_evicting(|budget| budget.borrow(bytes)).map(register)
+        {
             return Ok(Some(registration));
         }
         let charge = reserve.and_then(|reserve| reserve.reserve(bytes));
         Ok(charge.map(register).transpose()?)
     }
 
-    pub(super) fn local_access(&self) -> Access<'static> {
+    pub(super) fn local_access(&self) -> MrAccess<'static> {
         if self.has_windows {
-            Access::Windows
+            MrAccess::Windows
         } else {
-            Access::Local
+            MrAccess::Local
         }
     }
 
@@ -117,9 +118,9 @@ pub(super) fn new_pool() -> Pool {
 }
 
 /// Takes from the process's budget, and drops idle registrations for as long as that fails.
-pub(super) fn make_room(take: impl Fn(&Budget) -> Option<Charge>) -> Option<Charge> {
+pub(super) fn charge_evicting(take: impl Fn(&MemlockBudget) -> Option<Charge>) -> Option<Charge> {
     loop {
-        let charge = take(Budget::of_process());
+        let charge = take(MemlockBudget::of_process());
         if charge.is_some() || !Domain::all().iter().any(|domain| domain.evict()) {
             return charge;
         }

@@ -18,105 +18,115 @@ use parking_lot::Mutex;
 use tokio::io::unix::AsyncFd;
 use tokio::time::{Interval, MissedTickBehavior};
 
-use super::engine::{Engine, TICKS_PER_TIMEOUT};
+use super::connection::{TICKS_PER_TIMEOUT, VerbsConnection};
 use super::ffi::{CompletionChannel, EventChannel};
-use super::link::Link;
+use super::resources::DeviceResources;
 use crate::config::Config;
 use crate::connection::{Channel, Connection};
 use crate::error::Error;
 use crate::work::{Completion, Memory, Segment, Work};
 
 /// The other end of a new connection.
-pub(super) struct Peer {
+pub(super) struct PeerInfo {
     pub(super) addr: SocketAddr,
     pub(super) private_data: Vec<u8>,
     pub(super) has_confirmed: bool,
 }
 
-/// Makes a connection of `link`, with a driver on the current runtime. `seat` lives as long.
+/// Makes a connection of `resources`, with a driver on the current runtime. `event_loop` lives as long.
 pub(super) fn start(
-    mut link: Link,
-    peer: Peer,
+    mut resources: DeviceResources,
+    peer: PeerInfo,
     config: &Config,
-    seat: impl Send + 'static,
+    event_loop: impl Send + 'static,
 ) -> Result<Connection, Error> {
     if capture::is_on() {
         static WARNING: Once = Once::new();
         WARNING
             .call_once(|| tracing::warn!("the capture cannot see the traffic of an RDMA device"));
     }
-    let events = link.pair.id().watch()?;
-    let notifications = link.pair.watch()?;
+    let events = resources.qp.id().watch()?;
+    let notifications = resources.qp.watch()?;
     let period = (config.peer_timeout / TICKS_PER_TIMEOUT).clamp(TICK_MIN, TICK_MAX);
     let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let pool = link.domain.pool.clone();
-    let has_windows = link.pair.limits().has_windows;
-    let engine = Arc::new(Mutex::new(Engine::new(link, peer.has_confirmed)));
+    let pool = resources.domain.pool.clone();
+    let has_windows = resources.qp.limits().has_windows;
+    let connection = Arc::new(Mutex::new(VerbsConnection::new(
+        resources,
+        peer.has_confirmed,
+    )));
     let driver = Driver {
-        engine: engine.clone(),
+        connection: connection.clone(),
         events,
         notifications,
         ticks,
         spin: Spin::ADAPTIVE,
         is_armed: false,
-        is_resting: false,
+        is_ticking_slowly: false,
     };
     tokio::spawn(async move {
-        let _held = seat;
+        let _held = event_loop;
         driver.await;
     });
-    let handle = Handle {
-        engine,
+    let channel = VerbsChannel {
+        connection,
         has_windows,
     };
-    Ok(Connection::new(handle, peer.addr, peer.private_data, pool))
+    Ok(Connection::new(channel, peer.addr, peer.private_data, pool))
 }
 
 struct Driver {
-    engine: Arc<Mutex<Engine>>,
+    connection: Arc<Mutex<VerbsConnection>>,
     events: AsyncFd<Arc<EventChannel>>,
     notifications: AsyncFd<Arc<CompletionChannel>>,
     ticks: Interval,
     spin: Spin,
     is_armed: bool,
     /// The next tick has been put off.
-    is_resting: bool,
+    is_ticking_slowly: bool,
 }
 
 impl Driver {
     fn drive(&mut self, cx: &mut Context<'_>) -> io::Result<Poll<()>> {
-        let mut engine = self.engine.lock();
+        let mut connection = self.connection.lock();
         while let Poll::Ready(mut ready) = self.notifications.poll_read_ready(cx)? {
             ready.clear_ready();
-            engine.take_notifications()?;
+            connection.take_notifications()?;
             self.is_armed = false;
         }
         while let Poll::Ready(mut ready) = self.events.poll_read_ready(cx)? {
             ready.clear_ready();
-            engine.take_cm_events()?;
+            connection.take_cm_events()?;
         }
         while self.ticks.poll_tick(cx).is_ready() {
-            engine.tick();
-            self.is_resting = false;
+            connection.tick();
+            self.is_ticking_slowly = false;
         }
-        engine.turn();
-        if engine.has_ended() {
+        connection.turn();
+        if connection.has_ended() {
             return Ok(Poll::Ready(()));
         }
-        if self.spin.polls_again(engine.take_traffic(), Instant::now()) {
+        if self
+            .spin
+            .polls_again(connection.take_traffic(), Instant::now())
+        {
             cx.waker().wake_by_ref();
             return Ok(Poll::Pending);
         }
-        engine.set_driver(cx.waker());
+        connection.set_driver(cx.waker());
         if !self.is_armed {
-            engine.arm()?;
+            connection.arm()?;
             self.is_armed = true;
-            engine.turn();
+            connection.turn();
         }
-        if self.is_resting != engine.may_rest() {
-            self.is_resting = !self.is_resting;
-            let ticks = if self.is_resting { REST_TICKS } else { 1 };
+        if self.is_ticking_slowly != connection.is_quiescent() {
+            self.is_ticking_slowly = !self.is_ticking_slowly;
+            let ticks = if self.is_ticking_slowly {
+                QUIESCENT_TICKS
+            } else {
+                1
+            };
             self.ticks.reset_after(ticks * self.ticks.period());
         }
         Ok(Poll::Pending)
@@ -128,7 +138,7 @@ impl Future for Driver {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         self.drive(cx).unwrap_or_else(|error| {
-            self.engine.lock().end(error.into());
+            self.connection.lock().end(error.into());
             Poll::Ready(())
         })
     }
@@ -136,47 +146,47 @@ impl Future for Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.engine.lock().end(Error::LoopStopped);
+        self.connection.lock().end(Error::LoopStopped);
     }
 }
 
-struct Handle {
-    engine: Arc<Mutex<Engine>>,
+struct VerbsChannel {
+    connection: Arc<Mutex<VerbsConnection>>,
     has_windows: bool,
 }
 
-impl Channel for Handle {
+impl Channel for VerbsChannel {
     fn supports_remote_invalidation(&self) -> bool {
         self.has_windows
     }
 
     fn post(&mut self, work: Work) {
-        self.engine.lock().post(work);
+        self.connection.lock().post(work);
     }
 
     fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
-        self.engine.lock().expose(memory)
+        self.connection.lock().expose(memory)
     }
 
     fn can_expose(&self) -> bool {
-        self.engine.lock().can_expose()
+        self.connection.lock().can_expose()
     }
 
     fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>> {
-        self.engine.lock().poll_completion(cx)
+        self.connection.lock().poll_completion(cx)
     }
 
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.engine.lock().poll_close(cx)
+        self.connection.lock().poll_close(cx)
     }
 }
 
-impl Drop for Handle {
+impl Drop for VerbsChannel {
     fn drop(&mut self) {
-        self.engine.lock().close();
+        self.connection.lock().close();
     }
 }
 
-const REST_TICKS: u32 = 60;
+const QUIESCENT_TICKS: u32 = 60;
 const TICK_MIN: Duration = Duration::from_millis(1);
 const TICK_MAX: Duration = Duration::from_secs(3600);

@@ -19,13 +19,13 @@ use tracing::{debug, info, warn};
 use super::Fabric;
 use super::connect::{check_not_loopback, check_private_data, no_device_for};
 use super::domain::new_pool;
-use super::driver::{self, Peer};
+use super::driver::{self, PeerInfo};
 use super::ffi::{CmEventKind, CmId, EventChannel, Offer};
-use super::link::Link;
+use super::resources::DeviceResources;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::Error;
-use crate::listener::{Acceptor, Listener, Origin, Pending, Request, log_failed_accept};
+use crate::listener::{Acceptor, Listener, Origin, PendingRequest, Request, log_failed_accept};
 
 pub(crate) fn listen(
     addr: SocketAddr,
@@ -33,21 +33,24 @@ pub(crate) fn listen(
     loops: &[Handle],
 ) -> Result<Listener, Error> {
     let _entered = loops[0].enter();
-    let first = Port::open(addr, config)?;
+    let first = AddressListener::open(addr, config)?;
     let port = first.addr.port();
-    let mut ports = vec![first];
+    let mut listeners = vec![first];
     // Soft-iWARP rejects an IPv4 client of an IPv6 listener.
     if addr.ip() == Ipv6Addr::UNSPECIFIED {
-        ports.push(Port::open((Ipv4Addr::UNSPECIFIED, port).into(), config)?);
+        listeners.push(AddressListener::open(
+            (Ipv4Addr::UNSPECIFIED, port).into(),
+            config,
+        )?);
     }
-    let event_loop = |(index, runtime): (usize, &Handle)| Loop {
+    let event_loop = |(index, runtime): (usize, &Handle)| VerbsLoop {
         runtime: runtime.clone(),
         index,
         pool: new_pool(),
         config: config.clone(),
     };
-    let requests = Requests {
-        ports,
+    let requests = VerbsAcceptor {
+        listeners,
         loops: loops.iter().enumerate().map(event_loop).collect(),
     };
     Ok(Listener::new(
@@ -57,18 +60,18 @@ pub(crate) fn listen(
     ))
 }
 
-struct Requests {
-    ports: Vec<Port>,
-    loops: LoopBalancer<Loop>,
+struct VerbsAcceptor {
+    listeners: Vec<AddressListener>,
+    loops: LoopBalancer<VerbsLoop>,
 }
 
 /// A listener on one address.
-struct Port {
+struct AddressListener {
     addr: SocketAddr,
-    state: State,
+    state: BindState,
 }
 
-enum State {
+enum BindState {
     Listening {
         events: AsyncFd<Arc<EventChannel>>,
         id: CmId,
@@ -81,7 +84,7 @@ enum State {
 }
 
 /// What the connections on one event loop share. Its load is the number of references to it.
-struct Loop {
+struct VerbsLoop {
     runtime: Handle,
     /// It chooses the completion vector, and so the processor that takes the interrupts.
     index: usize,
@@ -89,20 +92,20 @@ struct Loop {
     config: Config,
 }
 
-impl Port {
+impl AddressListener {
     fn open(mut addr: SocketAddr, config: &Config) -> Result<Self, Error> {
         let id = CmId::new()?;
         check_not_loopback(addr.ip())?;
-        Link::check_limit(config)?;
-        let state = State::listen(id, &mut addr)?;
+        DeviceResources::check_limit(config)?;
+        let state = BindState::listen(id, &mut addr)?;
         Ok(Self { addr, state })
     }
 
     fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<(CmId, Offer), Error>> {
         loop {
             let (events, id) = match &mut self.state {
-                State::Listening { events, id } => (events, id),
-                State::Unbound { timer, pause } => {
+                BindState::Listening { events, id } => (events, id),
+                BindState::Unbound { timer, pause } => {
                     ready!(timer.as_mut().poll(cx));
                     let next_pause = REBIND_PAUSE_MAX.min(*pause * 2);
                     self.rebind(next_pause);
@@ -131,24 +134,24 @@ impl Port {
     fn unbind(&mut self, cause: &str) {
         let addr = self.addr;
         warn!("not listening for verbs on {addr}: {cause}; trying to bind it again");
-        self.state = State::unbound(REBIND_PAUSE_MIN);
+        self.state = BindState::unbound(REBIND_PAUSE_MIN);
     }
 
     fn rebind(&mut self, next_pause: Duration) {
-        match CmId::new().and_then(|id| State::listen(id, &mut self.addr)) {
+        match CmId::new().and_then(|id| BindState::listen(id, &mut self.addr)) {
             Ok(state) => {
                 info!("listening for verbs on {} again", self.addr);
                 self.state = state;
             }
             Err(error) => {
                 debug!("cannot listen for verbs on {} yet: {error}", self.addr);
-                self.state = State::unbound(next_pause);
+                self.state = BindState::unbound(next_pause);
             }
         }
     }
 }
 
-impl State {
+impl BindState {
     /// Listens on `addr`, and fills in its port if that is 0.
     fn listen(mut id: CmId, addr: &mut SocketAddr) -> Result<Self, Error> {
         id.listen(*addr, BACKLOG)
@@ -166,10 +169,10 @@ impl State {
     }
 }
 
-impl Acceptor for Requests {
+impl Acceptor for VerbsAcceptor {
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {
-        for index in 0..self.ports.len() {
-            while let Poll::Ready((id, offer)) = self.ports[index].poll_request(cx)? {
+        for index in 0..self.listeners.len() {
+            while let Poll::Ready((id, offer)) = self.listeners[index].poll_request(cx)? {
                 match self.request(id, offer) {
                     Some(request) => return Poll::Ready(Ok(request)),
                     None => log_failed_accept("the device does not tell the peer's address"),
@@ -180,62 +183,63 @@ impl Acceptor for Requests {
     }
 }
 
-impl Requests {
+impl VerbsAcceptor {
     fn request(&self, id: CmId, offer: Offer) -> Option<Request> {
         let mut peer_addr = id.peer_addr()?;
         // A request can claim any address, but only the one in its path gets our answers.
         if id.fabric().ok()? == Fabric::Roce {
             peer_addr.set_ip(id.peer_gid()?);
         }
-        let idlest = self.loops.least_loaded();
+        let event_loop = self.loops.least_loaded();
         Some(Request {
             peer_addr,
             origin: Origin::Device,
             private_data: offer.private_data.clone(),
-            runtime: idlest.runtime.clone(),
-            pending: Box::new(Unanswered {
+            runtime: event_loop.runtime.clone(),
+            pending: Box::new(VerbsRequest {
                 id,
                 offer,
                 peer_addr,
-                seat: idlest.clone(),
+                event_loop: event_loop.clone(),
             }),
         })
     }
 }
 
-struct Unanswered {
+struct VerbsRequest {
     id: CmId,
     offer: Offer,
     peer_addr: SocketAddr,
-    seat: Arc<Loop>,
+    event_loop: Arc<VerbsLoop>,
 }
 
-impl Pending for Unanswered {
+impl PendingRequest for VerbsRequest {
     fn accept(self: Box<Self>, private_data: &[u8]) -> Result<Connection, Error> {
         check_private_data(private_data, REPLY_DATA_BYTES_MAX)?;
         let Self {
             id,
             offer,
             peer_addr,
-            seat,
+            event_loop,
         } = *self;
-        let mut link = Link::new(id, &seat.config, &seat.pool, seat.index)?;
-        let limits = link.pair.limits();
+        let mut resources =
+            DeviceResources::new(id, &event_loop.config, &event_loop.pool, event_loop.index)?;
+        let limits = resources.qp.limits();
         let answer = Offer {
             private_data: private_data.to_vec(),
             initiator_depth: offer.initiator_depth.min(limits.initiator_depth),
             responder_resources: offer.responder_resources.min(limits.responder_resources),
-            rnr_retry: seat.config.rnr_retry,
+            rnr_retry: event_loop.config.rnr_retry,
         };
-        link.may_read = answer.initiator_depth > 0;
-        link.pair.id().accept(&answer)?;
-        let peer = Peer {
+        resources.may_read = answer.initiator_depth > 0;
+        resources.qp.id().accept(&answer)?;
+        let peer = PeerInfo {
             addr: peer_addr,
             private_data: offer.private_data,
             has_confirmed: false,
         };
-        let _entered = seat.runtime.enter();
-        driver::start(link, peer, &seat.config, seat.clone())
+        let _entered = event_loop.runtime.enter();
+        driver::start(resources, peer, &event_loop.config, event_loop.clone())
     }
 }
 

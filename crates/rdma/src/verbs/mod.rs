@@ -5,20 +5,20 @@
 //! | `ffi` | The two libraries, behind wrappers that own whatever the device may touch |
 //! | `budget` | Shares the process's locked-memory limit between connections |
 //! | `domain` | Registers a pool's blocks when first used, and remembers them |
-//! | `transfers`, `exposure` | Turn posted work into work requests, and memory into keys |
-//! | `engine`, `driver` | One connection's state, and the task that keeps it moving |
+//! | `transfers`, `regions` | Turn posted work into work requests, and memory into keys |
+//! | `connection`, `driver` | One connection's state, and the task that keeps it moving |
 //! | `connect`, `listen` | The two sides of connection management |
 
 mod budget;
 mod connect;
+mod connection;
 mod device;
 mod domain;
 mod driver;
-mod engine;
-mod exposure;
 mod ffi;
-mod link;
 mod listen;
+mod regions;
+mod resources;
 mod transfers;
 
 pub use budget::locked_memory_limit;

@@ -11,9 +11,9 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
-use super::budget::Budget;
-use super::ffi::{Access, Loan, Payload, Span};
-use super::link::{Link, PIECE_BYTES};
+use super::budget::MemlockBudget;
+use super::ffi::{DmaBuffer, MrAccess, Payload, RegisteredRange};
+use super::resources::{DeviceResources, PIECE_BYTES};
 use crate::error::{Error, Status};
 use crate::work::{Key, Memory, Segment};
 
@@ -30,7 +30,7 @@ pub(super) enum Transfer {
     },
     /// What remains of one part. The loan is free again when all its parts have completed.
     Read {
-        into: Arc<Loan>,
+        into: Arc<DmaBuffer>,
         offset: usize,
         from: Segment,
     },
@@ -46,10 +46,10 @@ enum Progress {
     Done,
 }
 
-impl Link {
+impl DeviceResources {
     /// Posts, as one chain, as much of `waiting` as there is room for.
     pub(super) fn post(&mut self, waiting: &mut VecDeque<Transfer>) -> Result<(), Error> {
-        while self.pair.has_room()
+        while self.qp.has_room()
             && let Some(transfer) = waiting.front_mut()
         {
             match self.chain(transfer)? {
@@ -58,7 +58,7 @@ impl Link {
                 Progress::Done => drop(waiting.pop_front()),
             }
         }
-        Ok(self.pair.post_chain()?)
+        Ok(self.qp.post_chain()?)
     }
 
     /// Chains at most one request.
@@ -71,13 +71,13 @@ impl Link {
             } => return self.send(*id, data, *invalidate),
             Transfer::Write { data, to } => return self.write(data, to),
             Transfer::Read { into, offset, from } => return self.read(into, offset, from),
-            Transfer::Bind(key) => self.pair.bind_window(*key),
+            Transfer::Bind(key) => self.qp.bind_window(*key),
             // The peer may have got there first, and a dead key must not be killed again.
-            Transfer::Unbind(key) if self.pair.close_window(*key) => {}
-            Transfer::Unbind(key) => self.pair.unbind_window(*key),
+            Transfer::Unbind(key) if self.qp.close_window(*key) => {}
+            Transfer::Unbind(key) => self.qp.unbind_window(*key),
             // An iWARP device completes a Write without hearing from the peer.
-            Transfer::KeepAlive if self.pair.limits().completes_unheard() && self.may_read => {
-                self.pair.read(None, Segment::EMPTY);
+            Transfer::KeepAlive if self.qp.limits().completes_unheard() && self.may_read => {
+                self.qp.read(None, Segment::EMPTY);
             }
             Transfer::KeepAlive => return self.write(&mut Bytes::new(), &mut { Segment::EMPTY }),
         }
@@ -85,12 +85,12 @@ impl Link {
     }
 
     fn send(&mut self, id: u64, data: &Bytes, invalidate: Option<Key>) -> Result<Progress, Error> {
-        if data.len() > self.pair.limits().message_bytes {
+        if data.len() > self.qp.limits().message_bytes {
             return Err(Error::Failed(Status::LocalLength));
         }
         let payload = match self.in_place(data) {
-            Some(span) => Payload::InPlace(span),
-            None if data.len() <= self.pair.shape().outbound_bytes => Payload::Copy(data),
+            Some(range) => Payload::InPlace(range),
+            None if data.len() <= self.qp.sizes().outbound_bytes => Payload::Copy(data),
             // A Send cannot go in pieces.
             None => {
                 let pool = &self.domain.pool;
@@ -99,15 +99,15 @@ impl Link {
                 } else {
                     data.clone()
                 };
-                let loan = Loan::new(Memory::Readable(source));
-                match self.pin(&loan, loan.addresses(), Access::Source, None)? {
-                    Some(span) => Payload::InPlace(span),
-                    None if self.pair.outstanding() > 0 => return Ok(Progress::Blocked),
-                    None => return Err(Budget::of_process().shortage(2 * data.len())),
+                let dma = DmaBuffer::new(Memory::Readable(source));
+                match self.pin(&dma, dma.addresses(), MrAccess::Source, None)? {
+                    Some(range) => Payload::InPlace(range),
+                    None if self.qp.outstanding() > 0 => return Ok(Progress::Blocked),
+                    None => return Err(MemlockBudget::of_process().shortage(2 * data.len())),
                 }
             }
         };
-        Ok(if self.pair.send(id, payload, invalidate) {
+        Ok(if self.qp.send(id, payload, invalidate) {
             Progress::Done
         } else {
             Progress::Blocked
@@ -118,15 +118,15 @@ impl Link {
         if data.len() > to.len as usize {
             return Err(Error::Failed(Status::LocalLength));
         }
-        let message = data.slice(..data.len().min(self.pair.limits().message_bytes));
+        let message = data.slice(..data.len().min(self.qp.limits().message_bytes));
         let (len, payload) = match self.in_place(&message) {
-            Some(span) => (span.len(), Payload::InPlace(span)),
+            Some(range) => (range.len(), Payload::InPlace(range)),
             None => {
                 let len = message.len().min(PIECE_BYTES);
                 (len, Payload::Copy(&message[..len]))
             }
         };
-        if !self.pair.write(payload, *to) {
+        if !self.qp.write(payload, *to) {
             return Ok(Progress::Blocked);
         }
         data.advance(len);
@@ -136,20 +136,20 @@ impl Link {
 
     fn read(
         &mut self,
-        into: &Arc<Loan>,
+        into: &Arc<DmaBuffer>,
         offset: &mut usize,
         from: &mut Segment,
     ) -> Result<Progress, Error> {
         if !self.may_read {
             return Err(Error::Failed(Status::ReadsNotOffered));
         }
-        let len = (from.len as usize).min(self.pair.limits().message_bytes);
+        let len = (from.len as usize).min(self.qp.limits().message_bytes);
         let start = into.addresses().start + *offset;
-        let Some(span) = self.read_buffer(into, start..start + len)? else {
+        let Some(range) = self.read_buffer(into, start..start + len)? else {
             return Ok(Progress::Blocked);
         };
-        let len = span.len();
-        self.pair.read(Some(span), *from);
+        let len = range.len();
+        self.qp.read(Some(range), *from);
         *offset += len;
         *from = from.skip(len as u32);
         Ok(Progress::with_rest(from.len as usize))
@@ -158,44 +158,44 @@ impl Link {
     /// As much of the start of `addresses` as can be pinned now.
     fn read_buffer(
         &self,
-        loan: &Arc<Loan>,
+        dma: &Arc<DmaBuffer>,
         addresses: Range<usize>,
-    ) -> Result<Option<Span>, Error> {
-        let access = if self.pair.limits().exposes_read_buffers() {
-            Access::Remote(loan)
+    ) -> Result<Option<RegisteredRange>, Error> {
+        let access = if self.qp.limits().exposes_read_buffers() {
+            MrAccess::Remote(dma)
         } else if let Some(block) = self.domain.block(&addresses) {
-            return Ok(Some(Span::new(loan, addresses, block)));
+            return Ok(Some(RegisteredRange::new(dma, addresses, block)));
         } else {
-            Access::Local
+            MrAccess::Local
         };
         let piece = addresses.start..addresses.end.min(addresses.start + PIECE_BYTES);
-        match self.pin(loan, addresses, access, None)? {
+        match self.pin(dma, addresses, access, None)? {
             // Requests that end soon will free more than a piece.
-            None if self.pair.is_reading() => Ok(None),
-            None => self.pin(loan, piece, access, Some(&self.transfer_reserve)),
+            None if self.qp.is_reading() => Ok(None),
+            None => self.pin(dma, piece, access, Some(&self.transfer_reserve)),
             whole => Ok(whole),
         }
     }
 
     /// `data` where it lies, if that is possible and beats a copy.
-    fn in_place(&self, data: &Bytes) -> Option<Span> {
+    fn in_place(&self, data: &Bytes) -> Option<RegisteredRange> {
         let addresses = data.as_ptr_range();
         let addresses = addresses.start.addr()..addresses.end.addr();
         let block = (data.len() > COPY_BYTES_MAX).then(|| self.domain.block(&addresses))??;
-        let loan = Loan::new(Memory::Readable(data.clone()));
-        Some(Span::new(&loan, addresses, block))
+        let dma = DmaBuffer::new(Memory::Readable(data.clone()));
+        Some(RegisteredRange::new(&dma, addresses, block))
     }
 
     /// Registers `addresses` for as long as the span lives.
     pub(super) fn pin(
         &self,
-        loan: &Arc<Loan>,
+        dma: &Arc<DmaBuffer>,
         addresses: Range<usize>,
-        access: Access<'_>,
-        reserve: Option<&Budget>,
-    ) -> Result<Option<Span>, Error> {
+        access: MrAccess<'_>,
+        reserve: Option<&MemlockBudget>,
+    ) -> Result<Option<RegisteredRange>, Error> {
         let registration = self.domain.register(addresses.clone(), access, reserve)?;
-        Ok(registration.map(|registration| Span::new(loan, addresses, registration)))
+        Ok(registration.map(|registration| RegisteredRange::new(dma, addresses, registration)))
     }
 }
 

@@ -14,7 +14,7 @@ fn allocations_in_steady_state(subject: Subject) -> u64 {
     });
     let data = pattern(LEN);
     let source = b.expose_readable(data.clone()).unwrap();
-    let target = b.expose_room(LEN).unwrap();
+    let target = b.expose_deferred(LEN).unwrap();
     // The runtime allocates each time that it is entered.
     let entry = measure(|| runtime.block_on(tokio::task::yield_now())).count_total;
     let mut round = || {

@@ -102,7 +102,7 @@ impl RdmaRequester {
     }
 
     fn offer(&mut self, len: usize) -> Result<Chunk, Error> {
-        Ok(Chunk(smallvec![self.connection.expose_room(len)?]))
+        Ok(Chunk(smallvec![self.connection.expose_deferred(len)?]))
     }
 
     /// Moves as much of `call` to Read chunks as the threshold demands, and returns what stays inline.

@@ -11,31 +11,31 @@ use crate::ib::{Mtu, Psn, Qpn};
 use crate::random;
 
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(crate) struct Message {
+pub(crate) struct CmMessage {
     pub(crate) transaction: u64,
     /// The sender's communication ID.
     pub(crate) sender: u32,
     /// The receiver's; 0 while the sender does not know it.
     pub(crate) receiver: u32,
-    pub(crate) body: Body,
+    pub(crate) body: CmBody,
 }
 
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(crate) enum Body {
+pub(crate) enum CmBody {
     /// REQ.
-    Request(Offer, Route),
+    Request(ConnectionParams, Route),
     /// MRA: the answer will take a while.
-    Receipt,
+    MessageReceiptAck,
     /// REJ.
     Reject(Rejected, RejectReason),
     /// REP.
-    Reply(Offer),
+    Reply(ConnectionParams),
     /// RTU.
     ReadyToUse,
     /// DREQ, with the receiver's queue pair. We put the sender's GUID in its private data.
-    Disconnect(Qpn, Guid),
+    DisconnectRequest(Qpn, Guid),
     /// DREP.
-    Disconnected,
+    DisconnectReply,
 }
 
 /// What a REJ refuses.
@@ -49,7 +49,7 @@ pub(crate) enum Rejected {
 
 /// What each end says of itself, in REQ or REP.
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub(crate) struct Offer {
+pub(crate) struct ConnectionParams {
     pub(crate) guid: Guid,
     pub(crate) qpn: Qpn,
     /// The PSN that the sender expects to receive first.
@@ -93,9 +93,9 @@ impl Guid {
     }
 }
 
-impl Message {
+impl CmMessage {
     /// The answer to this message from an end that has no connection for it.
-    pub(crate) fn answer(&self, body: Body) -> Self {
+    pub(crate) fn answer(&self, body: CmBody) -> Self {
         Self {
             transaction: self.transaction,
             sender: self.receiver,
@@ -106,30 +106,30 @@ impl Message {
 
     pub(crate) fn is_from_flitfs(&self) -> bool {
         match &self.body {
-            Body::Request(offer, _) | Body::Reply(offer) => offer.guid.is_flitfs(),
-            Body::Disconnect(_, guid) => guid.is_flitfs(),
+            CmBody::Request(params, _) | CmBody::Reply(params) => params.guid.is_flitfs(),
+            CmBody::DisconnectRequest(_, guid) => guid.is_flitfs(),
             _ => false,
         }
     }
 
     pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
         let (header, data) = bytes.split_first_chunk::<HEADER_BYTES>()?;
-        let data = Fields(data.try_into().ok()?);
+        let data = MadData(data.try_into().ok()?);
         if header[..4] != CM_SEND {
             return None;
         }
         let body = match u16::from_be_bytes([header[16], header[17]]) {
             REQ => data.request(),
-            MRA => Body::Receipt,
+            MRA => CmBody::MessageReceiptAck,
             REJ => data.reject(),
-            REP => Body::Reply(data.reply()),
-            RTU => Body::ReadyToUse,
-            DREQ => Body::Disconnect(Qpn::new(data.u32(8) >> 8), Guid(data.u64(12))),
-            DREP => Body::Disconnected,
+            REP => CmBody::Reply(data.reply()),
+            RTU => CmBody::ReadyToUse,
+            DREQ => CmBody::DisconnectRequest(Qpn::new(data.u32(8) >> 8), Guid(data.u64(12))),
+            DREP => CmBody::DisconnectReply,
             _ => return None,
         };
         let transaction = u64::from_be_bytes(*header[8..].first_chunk()?);
-        let receiver = if let Body::Request(..) = body {
+        let receiver = if let CmBody::Request(..) = body {
             0
         } else {
             data.u32(4)
@@ -143,21 +143,21 @@ impl Message {
     }
 
     pub(crate) fn packet(&self) -> Packet<Bytes> {
-        let mut data = Fields([0; DATA_BYTES]);
+        let mut data = MadData([0; DATA_BYTES]);
         data.put(0, self.sender.to_be_bytes());
         data.put(4, self.receiver.to_be_bytes());
         let attribute = match &self.body {
-            Body::Request(offer, route) => data.put_request(offer, route),
-            Body::Receipt => MRA,
-            Body::Reject(rejected, reason) => data.put_reject(*rejected, *reason),
-            Body::Reply(offer) => data.put_reply(offer),
-            Body::ReadyToUse => RTU,
-            Body::Disconnect(qpn, guid) => {
+            CmBody::Request(params, route) => data.put_request(params, route),
+            CmBody::MessageReceiptAck => MRA,
+            CmBody::Reject(rejected, reason) => data.put_reject(*rejected, *reason),
+            CmBody::Reply(params) => data.put_reply(params),
+            CmBody::ReadyToUse => RTU,
+            CmBody::DisconnectRequest(qpn, guid) => {
                 data.put(8, (qpn.value() << 8).to_be_bytes());
                 data.put(12, guid.0.to_be_bytes());
                 DREQ
             }
-            Body::Disconnected => DREP,
+            CmBody::DisconnectReply => DREP,
         };
         let mut mad = [0; HEADER_BYTES + DATA_BYTES];
         mad[..4].copy_from_slice(&CM_SEND);
@@ -175,11 +175,11 @@ impl Message {
 }
 
 /// What follows the MAD header. Offsets are the specification's.
-struct Fields([u8; DATA_BYTES]);
+struct MadData([u8; DATA_BYTES]);
 
-impl Fields {
-    fn request(&self) -> Body {
-        let offer = Offer {
+impl MadData {
+    fn request(&self) -> CmBody {
+        let params = ConnectionParams {
             guid: Guid(self.u64(16)),
             qpn: Qpn::new(self.u32(32) >> 8),
             psn: Psn::new(self.u32(44) >> 8),
@@ -203,23 +203,23 @@ impl Fields {
                 _ => None,
             },
         };
-        Body::Request(offer, route)
+        CmBody::Request(params, route)
     }
 
-    fn put_request(&mut self, offer: &Offer, route: &Route) -> u16 {
+    fn put_request(&mut self, params: &ConnectionParams, route: &Route) -> u16 {
         let service = route
             .port
             .map_or(0, |port| TCP_PORT_SPACE | u64::from(port));
         self.put(8, service.to_be_bytes());
-        self.put(16, offer.guid.0.to_be_bytes());
-        self.put(32, (offer.qpn.value() << 8).to_be_bytes());
-        self.put(44, (offer.psn.value() << 8).to_be_bytes());
+        self.put(16, params.guid.0.to_be_bytes());
+        self.put(32, (params.qpn.value() << 8).to_be_bytes());
+        self.put(44, (params.psn.value() << 8).to_be_bytes());
         self.put(48, DEFAULT_PARTITION.to_be_bytes());
-        self.0[35] = offer.responder_resources;
-        self.0[39] = offer.initiator_depth;
+        self.0[35] = params.responder_resources;
+        self.0[39] = params.initiator_depth;
         self.0[43] = CM_TIMEOUT << 3 | u8::from(route.service == Some(Service::Unreliable)) << 1;
         self.0[47] = CM_TIMEOUT << 3 | RETRY_COUNT;
-        self.0[50] = route.mtu.map_or(0, Mtu::code) << 4 | offer.rnr_retry;
+        self.0[50] = route.mtu.map_or(0, Mtu::code) << 4 | params.rnr_retry;
         self.0[51] = CM_RETRIES << 4;
 
         // The primary path: routed, so both LIDs are permissive.
@@ -242,12 +242,12 @@ impl Fields {
             6 << 4
         };
         self.put(142, route.source.port().to_be_bytes());
-        self.put(DATA_BYTES - REQUEST_PRIVATE_BYTES, &offer.private_data);
+        self.put(DATA_BYTES - REQUEST_PRIVATE_BYTES, &params.private_data);
         REQ
     }
 
-    fn reply(&self) -> Offer {
-        Offer {
+    fn reply(&self) -> ConnectionParams {
+        ConnectionParams {
             guid: Guid(self.u64(28)),
             qpn: Qpn::new(self.u32(12) >> 8),
             psn: Psn::new(self.u32(20) >> 8),
@@ -258,25 +258,25 @@ impl Fields {
         }
     }
 
-    fn put_reply(&mut self, offer: &Offer) -> u16 {
-        self.put(12, (offer.qpn.value() << 8).to_be_bytes());
-        self.put(20, (offer.psn.value() << 8).to_be_bytes());
-        self.0[24] = offer.responder_resources;
-        self.0[25] = offer.initiator_depth;
+    fn put_reply(&mut self, params: &ConnectionParams) -> u16 {
+        self.put(12, (params.qpn.value() << 8).to_be_bytes());
+        self.put(20, (params.psn.value() << 8).to_be_bytes());
+        self.0[24] = params.responder_resources;
+        self.0[25] = params.initiator_depth;
         self.0[26] = ACK_DELAY << 3;
-        self.0[27] = offer.rnr_retry << 5;
-        self.put(28, offer.guid.0.to_be_bytes());
-        self.put(DATA_BYTES - REPLY_PRIVATE_BYTES, &offer.private_data);
+        self.0[27] = params.rnr_retry << 5;
+        self.put(28, params.guid.0.to_be_bytes());
+        self.put(DATA_BYTES - REPLY_PRIVATE_BYTES, &params.private_data);
         REP
     }
 
-    fn reject(&self) -> Body {
+    fn reject(&self) -> CmBody {
         let rejected = match self.0[8] >> 6 {
             0 => Rejected::Request,
             1 => Rejected::Reply,
             _ => Rejected::Attempt(Guid(self.u64(12))),
         };
-        Body::Reject(rejected, RejectReason(u16::from_be_bytes(self.get(10))))
+        CmBody::Reject(rejected, RejectReason(u16::from_be_bytes(self.get(10))))
     }
 
     fn put_reject(&mut self, rejected: Rejected, reason: RejectReason) -> u16 {

@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use flitfs_runtime::Pool;
 
-use self::message::{Body, Guid, Message, Offer, Rejected, Route};
+use self::message::{CmBody, CmMessage, ConnectionParams, Guid, Rejected, Route};
 use super::packet::{Format, Packet};
 use super::qp::QueuePair;
 use super::rc::Attributes;
@@ -34,8 +34,8 @@ use crate::random;
 use crate::work::{Completion, Segment, Work};
 
 /// A queue pair under connection management.
-pub(crate) struct Managed {
-    state: State,
+pub(crate) struct CmConnection {
+    state: CmState,
     pub(crate) qp: QueuePair,
     config: Config,
     pool: Pool,
@@ -47,52 +47,52 @@ pub(crate) struct Managed {
     id: u32,
     peer_id: u32,
     transaction: u64,
-    offer: Offer,
-    peer_offer: Option<Offer>,
+    params: ConnectionParams,
+    peer_params: Option<ConnectionParams>,
     /// The message that waits for the link.
-    outgoing: Option<Message>,
+    outgoing: Option<CmMessage>,
     retry: Option<Retry>,
     /// When the peer was last heard from, or probed.
     quiet_since: Instant,
     /// When a packet with a payload last went either way.
     idle_since: Instant,
-    end: Option<End>,
+    close_reason: Option<CloseReason>,
     is_out_of_band: bool,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum State {
+pub(crate) enum CmState {
     AwaitReply,
     AwaitAccept,
     AwaitReady,
     Established,
     AwaitDrain { until: Instant },
-    AwaitDisconnected,
+    AwaitDisconnectReply,
     Closed,
 }
 
 /// Why a connection ended.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum End {
+pub(crate) enum CloseReason {
     Unanswered(Duration),
     Rejected(RejectReason),
     Disconnected,
     Failed(Status),
     /// The link under the connection knows why.
-    Link,
+    LinkError,
 }
 
 struct Retry {
-    message: Message,
+    message: CmMessage,
     next: Instant,
     interval: Duration,
     until: Instant,
 }
 
-impl Managed {
+impl CmConnection {
     /// An end that has said nothing yet. Follow with `connect` or `handle_request`.
     pub(crate) fn new(qpn: Qpn, mtu: Mtu, config: &Config, pool: Pool, now: Instant) -> Self {
-        let offer = Offer {
+        let params = ConnectionParams {
             guid: Guid::random(),
             qpn,
             psn: Psn::new(random::u32()),
@@ -102,11 +102,11 @@ impl Managed {
             private_data: Vec::new(),
         };
         Self {
-            state: State::AwaitAccept,
+            state: CmState::AwaitAccept,
             // Replaced when the peer's offer is known; nothing reaches it until then.
             qp: QueuePair::new(
                 config.service(),
-                attributes(&offer, &offer, mtu, config),
+                attributes(&params, &params, mtu, config),
                 pool.clone(),
             ),
             config: config.clone(),
@@ -117,13 +117,13 @@ impl Managed {
             id: random::u32() & !Qpn::MASK | qpn.value(),
             peer_id: 0,
             transaction: new_transaction(),
-            offer,
-            peer_offer: None,
+            params,
+            peer_params: None,
             outgoing: None,
             retry: None,
             quiet_since: now,
             idle_since: now,
-            end: None,
+            close_reason: None,
             is_out_of_band: false,
         }
     }
@@ -145,30 +145,30 @@ impl Managed {
         now: Instant,
     ) -> Result<(), Error> {
         self.set_private_data(private_data, message::REQUEST_PRIVATE_BYTES)?;
-        self.state = State::AwaitReply;
-        self.insist(
-            Body::Request(self.offer.clone(), route),
+        self.state = CmState::AwaitReply;
+        self.queue_with_retries(
+            CmBody::Request(self.params.clone(), route),
             self.config.connect_timeout,
             now,
         );
         Ok(())
     }
 
-    /// Takes up the REQ `message`, which holds `offer`.
-    pub(crate) fn handle_request(&mut self, message: &Message, offer: &Offer) {
-        self.offer.responder_resources = offer.initiator_depth.min(RESPONDER_RESOURCES_MAX);
-        self.offer.initiator_depth = offer.responder_resources.min(READ_DEPTH);
+    /// Takes up the REQ `message`, which holds `params`.
+    pub(crate) fn handle_request(&mut self, message: &CmMessage, params: &ConnectionParams) {
+        self.params.responder_resources = params.initiator_depth.min(RESPONDER_RESOURCES_MAX);
+        self.params.initiator_depth = params.responder_resources.min(READ_DEPTH);
         self.transaction = message.transaction;
-        self.adopt(message, offer);
+        self.set_peer(message, params);
     }
 
     /// Answers the REQ. If the peer has given up meanwhile, the first completion says so.
     pub(crate) fn accept(&mut self, private_data: &[u8], now: Instant) -> Result<(), Error> {
         self.set_private_data(private_data, message::REPLY_PRIVATE_BYTES)?;
-        if self.state == State::AwaitAccept {
-            self.state = State::AwaitReady;
-            self.insist(
-                Body::Reply(self.offer.clone()),
+        if self.state == CmState::AwaitAccept {
+            self.state = CmState::AwaitReady;
+            self.queue_with_retries(
+                CmBody::Reply(self.params.clone()),
                 self.config.connect_timeout,
                 now,
             );
@@ -179,56 +179,58 @@ impl Managed {
     /// Starts an orderly end, which takes a bounded time.
     pub(crate) fn close(&mut self, now: Instant) {
         match self.state {
-            State::AwaitReady | State::Established => {
-                self.state = State::AwaitDrain {
+            CmState::AwaitReady | CmState::Established => {
+                self.state = CmState::AwaitDrain {
                     until: now + DRAIN_TIME,
                 };
                 self.retry = None;
-                self.review(now);
+                self.disconnect_if_finished(now);
             }
-            State::AwaitReply | State::AwaitAccept => self.abandon(End::Disconnected),
+            CmState::AwaitReply | CmState::AwaitAccept => self.abandon(CloseReason::Disconnected),
             _ => {}
         }
     }
 
     /// Ends at once, with a single word to the peer.
-    pub(crate) fn abandon(&mut self, end: End) {
+    pub(crate) fn abandon(&mut self, close_reason: CloseReason) {
         match self.state {
-            State::AwaitReply => {
-                self.say(Body::Reject(
-                    Rejected::Attempt(self.offer.guid),
+            CmState::AwaitReply => {
+                self.queue_message(CmBody::Reject(
+                    Rejected::Attempt(self.params.guid),
                     RejectReason::TIMEOUT,
                 ));
             }
-            State::AwaitAccept => self.say(Body::Reject(Rejected::Request, RejectReason::REFUSED)),
-            State::AwaitDisconnected | State::Closed => {}
+            CmState::AwaitAccept => {
+                self.queue_message(CmBody::Reject(Rejected::Request, RejectReason::REFUSED))
+            }
+            CmState::AwaitDisconnectReply | CmState::Closed => {}
             _ => {
                 self.transaction = new_transaction();
-                self.say(self.disconnect_request());
+                self.queue_message(self.disconnect_request());
             }
         }
-        self.finish(end);
+        self.finish(close_reason);
     }
 
     /// Refuses a request that has not been accepted.
     pub(crate) fn reject(&mut self, reason: RejectReason) {
-        if self.state == State::AwaitAccept {
-            self.say(Body::Reject(Rejected::Request, reason));
-            self.finish(End::Disconnected);
+        if self.state == CmState::AwaitAccept {
+            self.queue_message(CmBody::Reject(Rejected::Request, reason));
+            self.finish(CloseReason::Disconnected);
         }
     }
 
     /// Ends at once, in silence.
-    pub(crate) fn finish(&mut self, end: End) {
-        self.end.get_or_insert(end);
-        self.state = State::Closed;
+    pub(crate) fn finish(&mut self, close_reason: CloseReason) {
+        self.close_reason.get_or_insert(close_reason);
+        self.state = CmState::Closed;
         self.retry = None;
         self.qp.flush();
     }
 
     /// Whether `message` belongs to this connection.
-    pub(crate) fn owns(&self, message: &Message) -> bool {
-        match (message.receiver, &self.peer_offer) {
+    pub(crate) fn owns(&self, message: &CmMessage) -> bool {
+        match (message.receiver, &self.peer_params) {
             _ if self.is_out_of_band => false,
             (receiver, None) => receiver == self.id,
             (receiver, Some(_)) => {
@@ -237,22 +239,26 @@ impl Managed {
         }
     }
 
-    pub(crate) fn handle_message(&mut self, message: &Message, now: Instant) {
+    pub(crate) fn handle_message(&mut self, message: &CmMessage, now: Instant) {
         match (&message.body, self.state) {
-            (Body::Request(..), State::AwaitReady) => self.say(Body::Reply(self.offer.clone())),
-            (Body::Reply(offer), State::AwaitReply) => {
-                self.adopt(message, offer);
+            (CmBody::Request(..), CmState::AwaitReady) => {
+                self.queue_message(CmBody::Reply(self.params.clone()))
+            }
+            (CmBody::Reply(params), CmState::AwaitReply) => {
+                self.set_peer(message, params);
                 self.establish(now);
-                self.say(Body::ReadyToUse);
+                self.queue_message(CmBody::ReadyToUse);
             }
-            (Body::Reply(_), State::Established) => self.say(Body::ReadyToUse),
-            (Body::ReadyToUse, State::AwaitReady) => self.establish(now),
-            (Body::Reject(_, reason), _) => self.finish(End::Rejected(*reason)),
-            (Body::Disconnect(qpn, _), _) if *qpn == self.offer.qpn => {
-                self.finish(End::Disconnected);
-                self.outgoing = Some(message.answer(Body::Disconnected));
+            (CmBody::Reply(_), CmState::Established) => self.queue_message(CmBody::ReadyToUse),
+            (CmBody::ReadyToUse, CmState::AwaitReady) => self.establish(now),
+            (CmBody::Reject(_, reason), _) => self.finish(CloseReason::Rejected(*reason)),
+            (CmBody::DisconnectRequest(qpn, _), _) if *qpn == self.params.qpn => {
+                self.finish(CloseReason::Disconnected);
+                self.outgoing = Some(message.answer(CmBody::DisconnectReply));
             }
-            (Body::Disconnected, State::AwaitDisconnected) => self.finish(End::Disconnected),
+            (CmBody::DisconnectReply, CmState::AwaitDisconnectReply) => {
+                self.finish(CloseReason::Disconnected)
+            }
             _ => {}
         }
     }
@@ -260,21 +266,21 @@ impl Managed {
     pub(crate) fn handle_packet(&mut self, packet: &Packet<&[u8]>, now: Instant) {
         match self.state {
             // Data proves that the REP arrived, as well as an RTU would.
-            State::AwaitReady => self.establish(now),
-            State::Established | State::AwaitDrain { .. } => self.quiet_since = now,
+            CmState::AwaitReady => self.establish(now),
+            CmState::Established | CmState::AwaitDrain { .. } => self.quiet_since = now,
             _ => return,
         }
         if !packet.payload.is_empty() {
             self.idle_since = now;
         }
         self.qp.handle_packet(packet, now);
-        self.review(now);
+        self.disconnect_if_finished(now);
     }
 
     pub(crate) fn handle_timeout(&mut self, now: Instant) {
         match &mut self.retry {
             Some(retry) if retry.until <= now => {
-                self.abandon(End::Unanswered(self.config.connect_timeout))
+                self.abandon(CloseReason::Unanswered(self.config.connect_timeout))
             }
             Some(retry) if retry.next <= now => {
                 retry.interval = (retry.interval * 2).min(RETRY_INTERVAL_MAX);
@@ -284,7 +290,7 @@ impl Managed {
             _ => {}
         }
         if self.stall_time().is_some_and(|time| time <= now) {
-            self.abandon(End::Failed(Status::RetryExceeded));
+            self.abandon(CloseReason::Failed(Status::RetryExceeded));
         }
         if self.probe_time().is_some_and(|time| time <= now) {
             let to = Segment::EMPTY;
@@ -295,13 +301,13 @@ impl Managed {
             self.quiet_since = now;
         }
         self.qp.handle_timeout(now);
-        self.review(now);
+        self.disconnect_if_finished(now);
     }
 
     /// The next management message. Ask when `poll_transmit` has run dry, so that a DREQ follows
     /// the last acknowledgement.
-    pub(crate) fn poll_message(&mut self, now: Instant) -> Option<Message> {
-        self.review(now);
+    pub(crate) fn poll_message(&mut self, now: Instant) -> Option<CmMessage> {
+        self.disconnect_if_finished(now);
         self.outgoing.take().filter(|_| !self.is_out_of_band)
     }
 
@@ -309,8 +315,8 @@ impl Managed {
         let awaits_peer = self.is_connecting()
             || matches!(
                 self.outgoing,
-                Some(Message {
-                    body: Body::ReadyToUse,
+                Some(CmMessage {
+                    body: CmBody::ReadyToUse,
                     ..
                 })
             );
@@ -326,7 +332,7 @@ impl Managed {
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
         let own = match (self.state, &self.retry) {
-            (State::AwaitDrain { until }, _) => Some(until),
+            (CmState::AwaitDrain { until }, _) => Some(until),
             (_, Some(retry)) => Some(retry.next.min(retry.until)),
             _ => self.probe_time(),
         };
@@ -337,23 +343,26 @@ impl Managed {
     }
 
     /// The next success; after the last, why the connection ended.
-    pub(crate) fn poll_completion(&mut self) -> Option<Result<Completion, End>> {
-        self.qp.poll_completion().map(Ok).or(self.end.map(Err))
+    pub(crate) fn poll_completion(&mut self) -> Option<Result<Completion, CloseReason>> {
+        self.qp
+            .poll_completion()
+            .map(Ok)
+            .or(self.close_reason.map(Err))
     }
 
-    pub(crate) fn state(&self) -> State {
+    pub(crate) fn state(&self) -> CmState {
         self.state
     }
 
     pub(crate) fn is_connecting(&self) -> bool {
         matches!(
             self.state,
-            State::AwaitReply | State::AwaitAccept | State::AwaitReady
+            CmState::AwaitReply | CmState::AwaitAccept | CmState::AwaitReady
         )
     }
 
-    pub(crate) fn end(&self) -> Option<End> {
-        self.end
+    pub(crate) fn close_reason(&self) -> Option<CloseReason> {
+        self.close_reason
     }
 
     pub(crate) fn id(&self) -> u32 {
@@ -364,8 +373,8 @@ impl Managed {
         self.mtu
     }
 
-    pub(crate) fn peer_offer(&self) -> Option<&Offer> {
-        self.peer_offer.as_ref()
+    pub(crate) fn peer_params(&self) -> Option<&ConnectionParams> {
+        self.peer_params.as_ref()
     }
 
     fn set_private_data(&mut self, data: &[u8], max: usize) -> Result<(), Error> {
@@ -375,51 +384,51 @@ impl Managed {
                 max,
             });
         }
-        self.offer.private_data = data.to_vec();
+        self.params.private_data = data.to_vec();
         Ok(())
     }
 
-    fn adopt(&mut self, message: &Message, offer: &Offer) {
-        let mut attributes = attributes(&self.offer, offer, self.mtu, &self.config);
+    fn set_peer(&mut self, message: &CmMessage, params: &ConnectionParams) {
+        let mut attributes = attributes(&self.params, params, self.mtu, &self.config);
         if self.format != Format::Roce {
             attributes.send_psn = attributes.send_psn.widened();
             attributes.receive_psn = attributes.receive_psn.widened();
         }
         self.qp = QueuePair::new(self.config.service(), attributes, self.pool.clone());
         if let (QueuePair::Reliable(qp), Some(tids)) = (&mut self.qp, &self.tids) {
-            qp.enable_opfn(tids, self.offer.qpn, self.format == Format::Opa9B);
+            qp.enable_opfn(tids, self.params.qpn, self.format == Format::Opa9B);
         }
         self.peer_id = message.sender;
-        self.peer_offer = Some(offer.clone());
+        self.peer_params = Some(params.clone());
     }
 
     fn establish(&mut self, now: Instant) {
-        self.state = State::Established;
+        self.state = CmState::Established;
         self.retry = None;
         self.quiet_since = now;
         self.idle_since = now;
     }
 
     /// Disconnects if the queue pair has failed, or has finished its last work.
-    fn review(&mut self, now: Instant) {
-        let end = match (self.state, self.qp.error()) {
-            (State::AwaitDisconnected | State::Closed, _) => return,
-            (_, Some(status)) => End::Failed(status),
-            (State::AwaitDrain { until }, _) if until <= now || self.qp.is_drained() => {
-                End::Disconnected
+    fn disconnect_if_finished(&mut self, now: Instant) {
+        let close_reason = match (self.state, self.qp.error()) {
+            (CmState::AwaitDisconnectReply | CmState::Closed, _) => return,
+            (_, Some(status)) => CloseReason::Failed(status),
+            (CmState::AwaitDrain { until }, _) if until <= now || self.qp.is_drained() => {
+                CloseReason::Disconnected
             }
             _ => return,
         };
-        self.finish(end);
+        self.finish(close_reason);
         if !self.is_out_of_band {
-            self.state = State::AwaitDisconnected;
+            self.state = CmState::AwaitDisconnectReply;
             self.transaction = new_transaction();
-            self.insist(self.disconnect_request(), DISCONNECT_TIME, now);
+            self.queue_with_retries(self.disconnect_request(), DISCONNECT_TIME, now);
         }
     }
 
     fn probe_time(&self) -> Option<Instant> {
-        let is_idle = self.state == State::Established && self.qp.is_drained();
+        let is_idle = self.state == CmState::Established && self.qp.is_drained();
         (is_idle && !self.is_out_of_band).then(|| {
             let first = (self.config.peer_timeout / 4).min(PROBE_INTERVAL);
             let idle = self.quiet_since.saturating_duration_since(self.idle_since);
@@ -430,20 +439,21 @@ impl Managed {
     /// When to give up on a peer that has stopped in mid-message, even if it answers probes. One
     /// that only lost the rest has had its own timeout to send it again.
     fn stall_time(&self) -> Option<Instant> {
-        let is_owed = matches!(&self.qp, QueuePair::Reliable(qp) if qp.is_in_mid_message());
-        is_owed.then(|| self.idle_since + 2 * self.config.peer_timeout.min(PATIENCE_MAX))
+        let is_in_mid_message =
+            matches!(&self.qp, QueuePair::Reliable(qp) if qp.is_in_mid_message());
+        is_in_mid_message.then(|| self.idle_since + 2 * self.config.peer_timeout.min(TIMEOUT_MAX))
     }
 
-    fn disconnect_request(&self) -> Body {
-        let peer_qp = self.peer_offer.as_ref().map(|offer| offer.qpn);
-        Body::Disconnect(peer_qp.unwrap_or_default(), self.offer.guid)
+    fn disconnect_request(&self) -> CmBody {
+        let peer_qp = self.peer_params.as_ref().map(|params| params.qpn);
+        CmBody::DisconnectRequest(peer_qp.unwrap_or_default(), self.params.guid)
     }
 
-    fn say(&mut self, body: Body) {
+    fn queue_message(&mut self, body: CmBody) {
         let transaction = self.transaction;
         let sender = self.id;
         let receiver = self.peer_id;
-        self.outgoing = Some(Message {
+        self.outgoing = Some(CmMessage {
             transaction,
             sender,
             receiver,
@@ -451,32 +461,37 @@ impl Managed {
         });
     }
 
-    /// Says `body`, and again until the state changes or `patience` runs out.
-    fn insist(&mut self, body: Body, patience: Duration, now: Instant) {
-        self.say(body);
+    /// Says `body`, and again until the state changes or `timeout` runs out.
+    fn queue_with_retries(&mut self, body: CmBody, timeout: Duration, now: Instant) {
+        self.queue_message(body);
         self.retry = self.outgoing.clone().map(|message| Retry {
             message,
             next: now + RETRY_INTERVAL,
             interval: RETRY_INTERVAL,
-            until: now + patience.min(PATIENCE_MAX),
+            until: now + timeout.min(TIMEOUT_MAX),
         });
     }
 }
 
-fn attributes(ours: &Offer, peers: &Offer, mtu: Mtu, config: &Config) -> Attributes {
+fn attributes(
+    ours: &ConnectionParams,
+    theirs: &ConnectionParams,
+    mtu: Mtu,
+    config: &Config,
+) -> Attributes {
     Attributes {
-        peer_qp: peers.qpn,
+        peer_qp: theirs.qpn,
         mtu,
-        send_psn: peers.psn,
+        send_psn: theirs.psn,
         receive_psn: ours.psn,
-        initiator_depth: ours.initiator_depth.min(peers.responder_resources),
+        initiator_depth: ours.initiator_depth.min(theirs.responder_resources),
         responder_resources: ours.responder_resources,
-        rnr_retry: peers.rnr_retry,
+        rnr_retry: theirs.rnr_retry,
         peer_timeout: config.peer_timeout,
         receive_bytes: config.receive_bytes,
         receive_depth: config.receive_depth,
-        credits_are_window: peers.guid.is_flitfs(),
-        paces_responses: !peers.guid.is_flitfs(),
+        credits_are_window: theirs.guid.is_flitfs(),
+        paces_responses: !theirs.guid.is_flitfs(),
     }
 }
 
@@ -491,7 +506,7 @@ const RESPONDER_RESOURCES_MAX: u8 = 128;
 const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 const RETRY_INTERVAL_MAX: Duration = Duration::from_millis(320);
 /// Keeps a caller's "for ever" from overflowing an `Instant`.
-const PATIENCE_MAX: Duration = Duration::from_secs(1 << 30);
+const TIMEOUT_MAX: Duration = Duration::from_secs(1 << 30);
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 const DISCONNECT_TIME: Duration = Duration::from_millis(250);
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);

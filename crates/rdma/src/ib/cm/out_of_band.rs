@@ -5,21 +5,26 @@
 
 use std::time::Instant;
 
-use super::message::Offer;
-use super::{Attributes, Managed, QueuePair, attributes};
+use super::message::ConnectionParams;
+use super::{Attributes, CmConnection, QueuePair, attributes};
 use crate::ib::Psn;
 
-impl Managed {
+impl CmConnection {
     /// Goes straight to the established state. We send from `send_psn`, and the peer from its own.
-    pub(crate) fn establish_out_of_band(&mut self, send_psn: Psn, peer: Offer, now: Instant) {
+    pub(crate) fn establish_out_of_band(
+        &mut self,
+        send_psn: Psn,
+        peer: ConnectionParams,
+        now: Instant,
+    ) {
         let attributes = Attributes {
             send_psn,
             receive_psn: peer.psn,
             paces_responses: false,
-            ..attributes(&self.offer, &peer, self.mtu, &self.config)
+            ..attributes(&self.params, &peer, self.mtu, &self.config)
         };
         self.qp = QueuePair::new(self.config.service(), attributes, self.pool.clone());
-        self.peer_offer = Some(peer);
+        self.peer_params = Some(peer);
         self.is_out_of_band = true;
         self.establish(now);
     }

@@ -3,7 +3,7 @@ use crate::ib::packet::{Operation, Position, Service};
 use crate::ib::simulation::{Node, Simulation};
 
 /// Does for one connection what an endpoint does, and accepts at once.
-impl Node for Managed {
+impl Node for CmConnection {
     fn transmit(&mut self, now: Instant) -> Option<Packet<Bytes>> {
         self.poll_transmit(now)
             .or_else(|| self.poll_message(now).map(|message| message.packet()))
@@ -13,11 +13,11 @@ impl Node for Managed {
         if packet.operation != Operation::Management {
             return self.handle_packet(packet, now);
         }
-        let message = Message::parse(packet.payload).unwrap();
+        let message = CmMessage::parse(packet.payload).unwrap();
         if self.owns(&message) {
             self.handle_message(&message, now);
-        } else if let Body::Request(offer, _) = &message.body {
-            self.handle_request(&message, offer);
+        } else if let CmBody::Request(params, _) = &message.body {
+            self.handle_request(&message, params);
             self.accept(b"from server", now).unwrap();
         }
     }
@@ -45,10 +45,10 @@ fn route(source: &str, destination: &str) -> Route {
     }
 }
 
-fn connecting(seed: u64) -> Simulation<Managed> {
+fn connecting(seed: u64) -> Simulation<CmConnection> {
     let now = Instant::now();
     let end = |qpn| {
-        Managed::new(
+        CmConnection::new(
             Qpn::new(qpn),
             Mtu::MAX,
             &Config::default(),
@@ -63,11 +63,11 @@ fn connecting(seed: u64) -> Simulation<Managed> {
     link
 }
 
-fn states(link: &Simulation<Managed>) -> [State; 2] {
-    link.nodes.each_ref().map(Managed::state)
+fn states(link: &Simulation<CmConnection>) -> [CmState; 2] {
+    link.nodes.each_ref().map(CmConnection::state)
 }
 
-fn send(end: &mut Managed) {
+fn send(end: &mut CmConnection) {
     end.qp.post(Work::Send {
         id: 1,
         data: "hello".into(),
@@ -77,7 +77,7 @@ fn send(end: &mut Managed) {
 
 #[test]
 fn every_message_survives_encoding() {
-    let offer = |len| Offer {
+    let params = |len| ConnectionParams {
         guid: Guid::random(),
         qpn: Qpn::new(0xAB_CDEF),
         psn: Psn::new(0x12_3456),
@@ -87,27 +87,27 @@ fn every_message_survives_encoding() {
         private_data: vec![9; len],
     };
     for body in [
-        Body::Request(offer(56), route("10.0.0.1:5", "10.0.0.2")),
-        Body::Request(offer(56), route("[fd00::1]:5", "fd00::2")),
-        Body::Receipt,
-        Body::Reject(Rejected::Request, RejectReason::NO_LISTENER),
-        Body::Reject(Rejected::Reply, RejectReason::STALE),
-        Body::Reject(Rejected::Attempt(Guid(7)), RejectReason::TIMEOUT),
-        Body::Reply(offer(196)),
-        Body::ReadyToUse,
-        Body::Disconnect(Qpn::new(4), Guid(7)),
-        Body::Disconnected,
+        CmBody::Request(params(56), route("10.0.0.1:5", "10.0.0.2")),
+        CmBody::Request(params(56), route("[fd00::1]:5", "fd00::2")),
+        CmBody::MessageReceiptAck,
+        CmBody::Reject(Rejected::Request, RejectReason::NO_LISTENER),
+        CmBody::Reject(Rejected::Reply, RejectReason::STALE),
+        CmBody::Reject(Rejected::Attempt(Guid(7)), RejectReason::TIMEOUT),
+        CmBody::Reply(params(196)),
+        CmBody::ReadyToUse,
+        CmBody::DisconnectRequest(Qpn::new(4), Guid(7)),
+        CmBody::DisconnectReply,
     ] {
-        let receiver = if let Body::Request(..) = body { 0 } else { 3 };
-        let message = Message {
+        let receiver = if let CmBody::Request(..) = body { 0 } else { 3 };
+        let message = CmMessage {
             transaction: 1 << 40,
             sender: 2,
             receiver,
             body,
         };
         let mad = message.packet().payload;
-        assert_eq!(Message::parse(&mad[..255]), None);
-        assert_eq!(Message::parse(&mad), Some(message));
+        assert_eq!(CmMessage::parse(&mad[..255]), None);
+        assert_eq!(CmMessage::parse(&mad), Some(message));
     }
 }
 
@@ -117,17 +117,17 @@ fn connects_carries_a_message_and_closes_despite_loss() {
         let mut link = connecting(seed);
         link.fault_rate = 0.1;
         link.run(3 * SECOND);
-        assert_eq!(states(&link), [State::Established; 2], "seed {seed}");
+        assert_eq!(states(&link), [CmState::Established; 2], "seed {seed}");
         assert!(
             link.nodes[0]
-                .peer_offer()
+                .peer_params()
                 .unwrap()
                 .private_data
                 .starts_with(b"from server\0")
         );
         assert!(
             link.nodes[1]
-                .peer_offer()
+                .peer_params()
                 .unwrap()
                 .private_data
                 .starts_with(b"from client\0")
@@ -138,7 +138,7 @@ fn connects_carries_a_message_and_closes_despite_loss() {
         send(&mut link.nodes[closer]);
         link.nodes[closer].close(link.now);
         link.run(20 * SECOND);
-        assert_eq!(states(&link), [State::Closed; 2], "seed {seed}");
+        assert_eq!(states(&link), [CmState::Closed; 2], "seed {seed}");
         assert!(matches!(
             link.nodes[other].poll_completion(),
             Some(Ok(Completion::Received { .. }))
@@ -148,14 +148,14 @@ fn connects_carries_a_message_and_closes_despite_loss() {
 }
 
 #[test]
-fn data_stands_in_for_a_lost_rtu() {
+fn data_establishes_a_connection_whose_rtu_was_lost() {
     let mut link = connecting(0);
     link.lose = Box::new(|from, count| (from, count) == (0, 1));
     link.run(Duration::from_millis(1));
-    assert_eq!(states(&link), [State::Established, State::AwaitReady]);
+    assert_eq!(states(&link), [CmState::Established, CmState::AwaitReady]);
     send(&mut link.nodes[0]);
     link.run(Duration::from_millis(1));
-    assert_eq!(states(&link), [State::Established; 2]);
+    assert_eq!(states(&link), [CmState::Established; 2]);
 }
 
 #[test]
@@ -163,12 +163,12 @@ fn neither_end_stays_half_open() {
     let mut link = connecting(0);
     link.lose = Box::new(|from, count| (from, count) != (0, 0));
     link.run(4 * SECOND);
-    assert_eq!(states(&link), [State::AwaitReply, State::AwaitReady]);
+    assert_eq!(states(&link), [CmState::AwaitReply, CmState::AwaitReady]);
     link.run(2 * SECOND);
     for end in &link.nodes {
         assert_eq!(
-            (end.end(), end.poll_timeout()),
-            (Some(End::Unanswered(5 * SECOND)), None)
+            (end.close_reason(), end.poll_timeout()),
+            (Some(CloseReason::Unanswered(5 * SECOND)), None)
         );
     }
 }
@@ -177,7 +177,7 @@ fn neither_end_stays_half_open() {
 fn an_idle_connection_is_nearly_silent_yet_notices_that_the_peer_is_gone() {
     let mut link = connecting(0);
     link.run(600 * SECOND);
-    assert_eq!(states(&link), [State::Established; 2]);
+    assert_eq!(states(&link), [CmState::Established; 2]);
     assert!(link.sent[0].len() < 30, "{} packets", link.sent[0].len());
     assert!(
         link.nodes
@@ -189,21 +189,24 @@ fn an_idle_connection_is_nearly_silent_yet_notices_that_the_peer_is_gone() {
     link.run(77 * SECOND);
     for end in &link.nodes {
         assert_eq!(
-            (end.state(), end.end()),
-            (State::Closed, Some(End::Failed(Status::RetryExceeded)))
+            (end.state(), end.close_reason()),
+            (
+                CmState::Closed,
+                Some(CloseReason::Failed(Status::RetryExceeded))
+            )
         );
     }
 }
 
 #[test]
-fn a_peer_that_goes_just_after_a_call_is_missed_soon_however_idle_it_was_before() {
+fn traffic_after_a_long_idle_time_resets_the_keep_alive_interval() {
     let mut link = connecting(0);
     link.run(600 * SECOND);
     send(&mut link.nodes[0]);
     link.run(SECOND);
     link.lose = Box::new(|_, _| true);
     link.run(18 * SECOND);
-    assert_eq!(states(&link), [State::Closed; 2]);
+    assert_eq!(states(&link), [CmState::Closed; 2]);
 }
 
 #[test]
@@ -213,8 +216,8 @@ fn a_peer_that_stops_in_mid_message_is_dropped_although_it_answers_probes() {
     // End 0 knows nothing of this packet, so it never follows it up.
     let server = &mut link.nodes[1];
     let payload = vec![0; Mtu::MAX.bytes()];
-    let qpn = server.offer.qpn;
-    let psn = server.offer.psn;
+    let qpn = server.params.qpn;
+    let psn = server.params.psn;
     let first = Packet::new(
         qpn,
         psn,
@@ -223,9 +226,9 @@ fn a_peer_that_stops_in_mid_message_is_dropped_although_it_answers_probes() {
     );
     server.handle_packet(&first, link.now);
     link.run(29 * SECOND);
-    assert_eq!(states(&link), [State::Established; 2]);
+    assert_eq!(states(&link), [CmState::Established; 2]);
     link.run(2 * SECOND);
-    assert_eq!(states(&link), [State::Closed; 2]);
+    assert_eq!(states(&link), [CmState::Closed; 2]);
 }
 
 #[test]
@@ -234,7 +237,7 @@ fn both_ends_may_close_at_once() {
     link.run(SECOND);
     link.nodes.iter_mut().for_each(|end| end.close(link.now));
     link.run(Duration::from_millis(1));
-    assert_eq!(states(&link), [State::Closed; 2]);
+    assert_eq!(states(&link), [CmState::Closed; 2]);
 }
 
 #[test]
@@ -243,11 +246,11 @@ fn a_message_with_other_ids_belongs_to_another_connection() {
     link.run(SECOND);
     let sender = link.nodes[0].id();
     let receiver = link.nodes[1].id();
-    let message = |sender, receiver| Message {
+    let message = |sender, receiver| CmMessage {
         transaction: 0,
         sender,
         receiver,
-        body: Body::ReadyToUse,
+        body: CmBody::ReadyToUse,
     };
     assert!(link.nodes[1].owns(&message(sender, receiver)));
     assert!(!link.nodes[1].owns(&message(sender ^ 1 << 31, receiver)));

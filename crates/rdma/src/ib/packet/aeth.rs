@@ -65,7 +65,7 @@ impl Aeth {
 
 impl Syndrome {
     /// The NAK for a request that failed here with `status`.
-    pub(crate) fn refusing(status: Status) -> Self {
+    pub(crate) fn nak_for(status: Status) -> Self {
         match status {
             Status::LocalAccess => Self::AccessError,
             _ => Self::InvalidRequest,
@@ -97,7 +97,7 @@ impl Credits {
     }
 
     pub(crate) fn count(self) -> Option<u64> {
-        (self != Self::NONE).then(|| half_octaves(self.0))
+        (self != Self::NONE).then(|| decode_log_scale(self.0))
     }
 }
 
@@ -112,12 +112,12 @@ impl RnrTimer {
 
     pub(crate) fn duration(self) -> Duration {
         let code = if self.0 == 0 { 32 } else { self.0 };
-        Duration::from_micros(10 * half_octaves(code))
+        Duration::from_micros(10 * decode_log_scale(code))
     }
 }
 
 /// The scale of credits and RNR timers: 0, 1, 2, 3, 4, 6, 8, 12, 16 and so on.
-fn half_octaves(code: u8) -> u64 {
+fn decode_log_scale(code: u8) -> u64 {
     match code {
         0 | 1 => code.into(),
         _ => u64::from(2 + code % 2) << (code / 2 - 1),

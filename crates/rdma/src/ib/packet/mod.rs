@@ -46,7 +46,7 @@ pub(crate) enum Service {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Operation {
     /// Only the packet that ends a Send can have a notice.
-    Send(Position, Option<Notice>),
+    Send(Position, Option<SendExtension>),
     /// Exactly the packet that starts a Write names its whole target (RETH), and only the one that
     /// ends it can have immediate data.
     Write(Position, Option<Segment>, Option<u32>),
@@ -68,7 +68,7 @@ pub(crate) enum Operation {
 
 /// What a Send tells its receiver beside the message.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Notice {
+pub(crate) enum SendExtension {
     Immediate(u32),
     Invalidate(Key),
 }
@@ -214,8 +214,8 @@ impl Format {
 impl Operation {
     /// On a reliable connection.
     pub(crate) fn opcode(self) -> u8 {
-        use Notice::{Immediate, Invalidate};
         use Position::{First, Last, Middle, Only};
+        use SendExtension::{Immediate, Invalidate};
         match self {
             Self::Send(First, _) => 0x00,
             Self::Send(Middle, _) => 0x01,
@@ -256,8 +256,8 @@ impl Operation {
     }
 
     fn parse(opcode: u8, bytes: &mut &[u8]) -> Option<Self> {
-        use Notice::{Immediate, Invalidate};
         use Position::{First, Last, Middle, Only};
+        use SendExtension::{Immediate, Invalidate};
         let word = |bytes: &mut &[u8]| bytes.try_get_u32().ok();
         Some(match opcode {
             0x00 => Self::Send(First, None),
@@ -299,7 +299,10 @@ impl Operation {
 
     fn emit(self, dest_qp: Qpn, out: &mut impl BufMut) {
         match self {
-            Self::Send(_, Some(Notice::Immediate(word) | Notice::Invalidate(Key(word)))) => {
+            Self::Send(
+                _,
+                Some(SendExtension::Immediate(word) | SendExtension::Invalidate(Key(word))),
+            ) => {
                 out.put_u32(word);
             }
             Self::Write(_, target, immediate) => {

@@ -97,7 +97,7 @@ fn a_16b_packet_is_padded_to_whole_flits_even_when_full() {
     );
     assert_eq!(
         pad(
-            Operation::Send(Position::Last, Some(Notice::Immediate(0))),
+            Operation::Send(Position::Last, Some(SendExtension::Immediate(0))),
             8192
         ),
         3

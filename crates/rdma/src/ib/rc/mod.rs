@@ -6,10 +6,9 @@
 //!
 //! On Omni-Path each half also has its side of [TID RDMA](super::tid).
 
-mod answers;
-mod pace;
 mod requester;
 mod responder;
+mod response_window;
 mod send_queue;
 #[cfg(test)]
 pub(super) mod tests;
@@ -20,10 +19,10 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use flitfs_runtime::Pool;
 
-use self::pace::Pace;
 use self::requester::Requester;
 pub(crate) use self::requester::{PEER_WINDOW_ASSUMED, PEER_WINDOW_INITIAL};
 use self::responder::Responder;
+use self::response_window::ResponseWindow;
 use super::packet::{Operation, Packet, Service};
 use super::tid::{Role, TidPool, opfn};
 use super::{Mtu, Psn, Qpn};
@@ -57,7 +56,7 @@ pub(crate) struct Attributes {
 
 /// Work that an error cut short.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) struct Failure {
+pub(crate) struct FailedWork {
     /// None for an RDMA Write.
     pub(crate) id: Option<u64>,
     pub(crate) status: Status,
@@ -66,16 +65,16 @@ pub(crate) struct Failure {
 pub(crate) struct QueuePair {
     requester: Requester,
     responder: Responder,
-    pace: Option<Pace>,
+    response_window: Option<ResponseWindow>,
     memory: MemoryTable,
     completions: VecDeque<Completion>,
-    failures: VecDeque<Failure>,
+    failures: VecDeque<FailedWork>,
     error: Option<Status>,
     /// Request packets sent while the responder had an acknowledgement waiting.
-    overtakes: u32,
+    requests_before_ack: u32,
     mtu: Mtu,
     /// Packets that were for neither half.
-    strays: u64,
+    stray_packets: u64,
     packets_received: u64,
 }
 
@@ -84,26 +83,27 @@ impl QueuePair {
         Self {
             requester: Requester::new(attributes),
             responder: Responder::new(attributes, pool),
-            pace: attributes.paces_responses.then(Pace::default),
+            response_window: attributes.paces_responses.then(ResponseWindow::default),
             memory: MemoryTable::default(),
             completions: VecDeque::new(),
             failures: VecDeque::new(),
             error: None,
-            overtakes: 0,
+            requests_before_ack: 0,
             mtu: attributes.mtu,
-            strays: 0,
+            stray_packets: 0,
             packets_received: 0,
         }
     }
 
     /// Takes part in Omni-Path feature negotiation, as queue pair `qpn` of those that share `pool`.
-    /// It declines TID RDMA unless its link `converts`, which only 9B does.
-    pub(crate) fn enable_opfn(&mut self, pool: &TidPool, qpn: Qpn, converts: bool) {
-        let converts = converts && opfn::suits(self.mtu);
+    /// It declines TID RDMA unless its link `supports_tid`, which only 9B does.
+    pub(crate) fn enable_opfn(&mut self, pool: &TidPool, qpn: Qpn, supports_tid: bool) {
+        let supports_tid = supports_tid && opfn::supports_mtu(self.mtu);
         self.responder
-            .enable_opfn(converts.then(|| pool.claim(qpn, Role::Responder)));
-        if converts {
-            self.requester.enable_tid(pool.claim(qpn, Role::Requester));
+            .enable_opfn(supports_tid.then(|| pool.allocator(qpn, Role::Responder)));
+        if supports_tid {
+            self.requester
+                .enable_tid(pool.allocator(qpn, Role::Requester));
         }
     }
 
@@ -132,7 +132,7 @@ impl QueuePair {
         };
         if let Err(status) = outcome {
             self.fail(status, Status::Flushed);
-            self.failures.push_back(Failure { id, status });
+            self.failures.push_back(FailedWork { id, status });
         }
     }
 
@@ -141,9 +141,9 @@ impl QueuePair {
             return;
         }
         let is_foreign =
-            matches!(packet.operation, Operation::Tid(tid) if !opfn::is_ours(tid.kdeth));
+            matches!(packet.operation, Operation::Tid(tid) if !opfn::has_our_job_key(tid.kdeth));
         if is_foreign || packet.service != Service::Reliable {
-            self.strays += 1;
+            self.stray_packets += 1;
             return;
         }
         self.packets_received += 1;
@@ -189,8 +189,8 @@ impl QueuePair {
             self.fail(status, Status::Flushed);
         }
         // An ACK that passed a Read response would tell the peer that the response was lost.
-        if self.responder.is_answering() {
-            return self.poll_while_answering(now);
+        if self.responder.is_responding() {
+            return self.poll_while_responding(now);
         }
         if let Some(packet) = self.responder.poll_tid(now) {
             return Some(packet);
@@ -198,28 +198,28 @@ impl QueuePair {
         // An ACK is the shortest packet, and a link can send a shorter one at the end of a run of
         // equal ones for nothing. So it lets a few requests go first.
         let has_ack = self.responder.has_acknowledgement();
-        if (!has_ack || self.overtakes < OVERTAKES_MAX)
+        if (!has_ack || self.requests_before_ack < REQUESTS_BEFORE_ACK_MAX)
             && let Some(packet) = self.requester.poll_transmit(now)
         {
-            self.overtakes += u32::from(has_ack);
+            self.requests_before_ack += u32::from(has_ack);
             return Some(packet);
         }
-        self.overtakes = 0;
+        self.requests_before_ack = 0;
         self.responder.poll_acknowledgement()
     }
 
-    fn poll_while_answering(&mut self, now: Instant) -> Option<Packet<Bytes>> {
-        if let Some(pace) = &mut self.pace {
-            let is_open = pace.is_open(&self.requester);
-            if !is_open || pace.has_marker_to_send(&self.requester) {
+    fn poll_while_responding(&mut self, now: Instant) -> Option<Packet<Bytes>> {
+        if let Some(response_window) = &mut self.response_window {
+            let is_open = response_window.is_open(&self.requester);
+            if !is_open || response_window.has_marker_to_send(&self.requester) {
                 let request = self.requester.poll_transmit(now);
                 if request.is_some() || !is_open {
                     return request;
                 }
             }
-            pace.count(&mut self.requester);
+            response_window.count(&mut self.requester);
         }
-        self.responder.poll_answer(&self.memory)
+        self.responder.poll_response(&self.memory)
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
@@ -231,7 +231,7 @@ impl QueuePair {
     }
 
     /// What succeeded, then what failed. Taking a received message posts a new receive.
-    pub(crate) fn poll_completion(&mut self) -> Option<Result<Completion, Failure>> {
+    pub(crate) fn poll_completion(&mut self) -> Option<Result<Completion, FailedWork>> {
         let Some(completion) = self.completions.pop_front() else {
             return self.failures.pop_front().map(Err);
         };
@@ -257,7 +257,7 @@ impl QueuePair {
 
     pub(crate) fn counters(&self) -> Counters {
         let mut counters = self.requester.counters().plus(self.responder.counters());
-        counters.drops += self.strays;
+        counters.drops += self.stray_packets;
         counters.packets_received = self.packets_received;
         counters
     }
@@ -273,10 +273,10 @@ impl QueuePair {
         self.responder.stop();
         let mut status = oldest;
         for id in self.requester.stop() {
-            self.failures.push_back(Failure { id, status });
+            self.failures.push_back(FailedWork { id, status });
             status = Status::Flushed;
         }
     }
 }
 
-const OVERTAKES_MAX: u32 = 32;
+const REQUESTS_BEFORE_ACK_MAX: u32 = 32;

@@ -19,19 +19,19 @@ use crate::work::{Atomic, Completion, Segment, check_parts, message_len};
 
 pub(super) struct SendQueue {
     mtu: Mtu,
-    requests: VecDeque<Request>,
+    requests: VecDeque<Wqe>,
     /// The buffers of posted Reads, oldest first. One serves a run of Read requests.
     destinations: VecDeque<Buffer>,
     /// The number after the last request's.
     end: u64,
 }
 
-pub(super) struct Request {
+pub(super) struct Wqe {
     pub(super) numbers: Range<u64>,
-    pub(super) kind: Kind,
+    pub(super) kind: WqeKind,
 }
 
-pub(super) enum Kind {
+pub(super) enum WqeKind {
     /// A plain Write has no `id`.
     Message {
         id: Option<u64>,
@@ -67,7 +67,7 @@ impl SendQueue {
     }
 
     pub(super) fn push_message(&mut self, id: Option<u64>, message: Outbound) {
-        self.push(message.packets(self.mtu), Kind::Message { id, message });
+        self.push(message.packets(self.mtu), WqeKind::Message { id, message });
     }
 
     /// With a `segment_bytes`, a Write that qualifies goes as TID RDMA.
@@ -79,14 +79,17 @@ impl SendQueue {
     ) -> Result<(), Status> {
         let to = to.take(message_len(&data, to.len)?);
         match segment_bytes.filter(|_| tid::qualifies(to.addr, to.len)) {
-            Some(bytes) => self.push(to.len.div_ceil(bytes).into(), Kind::TidWrite { data, to }),
+            Some(bytes) => self.push(
+                to.len.div_ceil(bytes).into(),
+                WqeKind::TidWrite { data, to },
+            ),
             None => self.push_message(None, Outbound::write(data, to, None)?),
         }
         Ok(())
     }
 
     pub(super) fn push_atomic(&mut self, id: Option<u64>, target: Segment, atomic: Atomic) {
-        self.push(1, Kind::Atomic { id, target, atomic });
+        self.push(1, WqeKind::Atomic { id, target, atomic });
     }
 
     /// Queues requests for `parts` whose responses are each at most `burst` packets. With a
@@ -104,7 +107,7 @@ impl SendQueue {
             // An empty request, which needs no key, keeps the completion in its place.
             self.push(
                 1,
-                Kind::Read {
+                WqeKind::Read {
                     id: None,
                     from: Segment::EMPTY,
                     offset: 0,
@@ -121,7 +124,7 @@ impl SendQueue {
                 let from = part.skip(done).take(step);
                 self.push(
                     self.mtu.packets(from.len as usize),
-                    Kind::Read {
+                    WqeKind::Read {
                         id: None,
                         from,
                         offset: start + done as usize,
@@ -130,8 +133,8 @@ impl SendQueue {
                 );
             }
         }
-        if let Some(Request {
-            kind: Kind::Read { id: last, .. },
+        if let Some(Wqe {
+            kind: WqeKind::Read { id: last, .. },
             ..
         }) = self.requests.back_mut()
         {
@@ -141,10 +144,10 @@ impl SendQueue {
         Ok(())
     }
 
-    fn push(&mut self, packets: u64, kind: Kind) {
+    fn push(&mut self, packets: u64, kind: WqeKind) {
         let numbers = self.end..self.end + packets;
         self.end = numbers.end;
-        self.requests.push_back(Request { numbers, kind });
+        self.requests.push_back(Wqe { numbers, kind });
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -156,7 +159,7 @@ impl SendQueue {
     }
 
     /// The request that packet `number` belongs to.
-    pub(super) fn find(&self, number: u64) -> Option<&Request> {
+    pub(super) fn find(&self, number: u64) -> Option<&Wqe> {
         self.requests
             .get(self.requests.partition_point(|r| r.numbers.end <= number))
     }
@@ -172,7 +175,7 @@ impl SendQueue {
             .requests
             .pop_front_if(|r| !r.has_response() && r.numbers.end <= number)
         {
-            if let Kind::Message { id: Some(id), .. } = request.kind {
+            if let WqeKind::Message { id: Some(id), .. } = request.kind {
                 complete(Completion::Sent { id });
             }
         }
@@ -188,9 +191,9 @@ impl SendQueue {
         done: &mut VecDeque<Completion>,
     ) -> Result<bool, Status> {
         let (
-            Some(Request {
+            Some(Wqe {
                 numbers,
-                kind: Kind::Read {
+                kind: WqeKind::Read {
                     id, from, offset, ..
                 },
             }),
@@ -220,7 +223,7 @@ impl SendQueue {
 
     /// Finishes the oldest request, which must be an atomic, and returns its ID.
     pub(super) fn finish_atomic(&mut self) -> Result<Option<u64>, Status> {
-        let Some(&Kind::Atomic { id, .. }) = self.requests.front().map(|r| &r.kind) else {
+        let Some(&WqeKind::Atomic { id, .. }) = self.requests.front().map(|r| &r.kind) else {
             return Err(Status::BadResponse);
         };
         self.requests.pop_front();
@@ -234,9 +237,9 @@ impl SendQueue {
         number: u64,
         segment_bytes: u32,
     ) -> Result<(Bytes, bool), Status> {
-        let Some(Request {
+        let Some(Wqe {
             numbers,
-            kind: Kind::TidWrite { data, .. },
+            kind: WqeKind::TidWrite { data, .. },
         }) = self.requests.front()
         else {
             return Err(Status::BadResponse);
@@ -256,26 +259,26 @@ impl SendQueue {
         self.requests
             .drain(..)
             .filter_map(|request| match request.kind {
-                Kind::Message { id, .. } => Some(id),
-                Kind::TidWrite { .. } => Some(None),
-                Kind::Atomic { id, .. } | Kind::Read { id, .. } => id.map(Some),
+                WqeKind::Message { id, .. } => Some(id),
+                WqeKind::TidWrite { .. } => Some(None),
+                WqeKind::Atomic { id, .. } | WqeKind::Read { id, .. } => id.map(Some),
             })
     }
 }
 
-impl Request {
+impl Wqe {
     /// Whether an ACK is not enough to finish it.
     pub(super) fn has_response(&self) -> bool {
-        !matches!(self.kind, Kind::Message { .. })
+        !matches!(self.kind, WqeKind::Message { .. })
     }
 
     pub(super) fn is_tid_write(&self) -> bool {
-        matches!(self.kind, Kind::TidWrite { .. })
+        matches!(self.kind, WqeKind::TidWrite { .. })
     }
 
     /// Whether someone waits to hear that the peer has packet `number`.
     pub(super) fn completes_with(&self, number: u64) -> bool {
-        matches!(self.kind, Kind::Message { id: Some(_), .. }) && number + 1 == self.numbers.end
+        matches!(self.kind, WqeKind::Message { id: Some(_), .. }) && number + 1 == self.numbers.end
     }
 
     /// The contents of packet `number`; for a Read, the request for the response from there on.
@@ -283,12 +286,12 @@ impl Request {
     pub(super) fn packet(&self, number: u64, mtu: Mtu) -> Option<(Operation, Bytes)> {
         let index = number - self.numbers.start;
         let operation = match self.kind {
-            Kind::Message { ref message, .. } => return Some(message.packet(index, mtu)),
-            Kind::TidWrite { .. } | Kind::Read { is_tid: true, .. } => return None,
-            Kind::Atomic { target, atomic, .. } => {
+            WqeKind::Message { ref message, .. } => return Some(message.packet(index, mtu)),
+            WqeKind::TidWrite { .. } | WqeKind::Read { is_tid: true, .. } => return None,
+            WqeKind::Atomic { target, atomic, .. } => {
                 Operation::Atomic(target.key, target.addr, atomic)
             }
-            Kind::Read { from, .. } => {
+            WqeKind::Read { from, .. } => {
                 Operation::ReadRequest(from.skip(index as u32 * mtu.bytes() as u32))
             }
         };

@@ -10,22 +10,22 @@ use std::ops::Range;
 
 use super::list::TidList;
 use super::opfn;
-use super::pool::{Claim, Resource};
+use super::pool::{Resource, TidAllocator};
 use crate::ib::packet::FlowStart;
 use crate::ib::{Mtu, Psn, Qpn};
 
 /// Each segment has a `T` of its user's.
 pub(super) struct Flow<T> {
-    claim: Claim,
+    allocator: TidAllocator,
     mtu: Mtu,
     index: Option<u16>,
     pub(super) generation: Generation,
-    pub(super) segments: VecDeque<Mapped<T>>,
+    pub(super) segments: VecDeque<MappedSegment<T>>,
     /// The number after the last segment's.
     end: u64,
 }
 
-pub(super) struct Mapped<T> {
+pub(super) struct MappedSegment<T> {
     /// Of its data packets.
     pub(super) numbers: Range<u64>,
     pub(super) list: TidList,
@@ -33,7 +33,7 @@ pub(super) struct Mapped<T> {
 }
 
 /// Why a segment cannot be mapped yet.
-pub(super) enum Wait {
+pub(super) enum MapBlocked {
     /// For this flow's own segments to finish.
     Own,
     /// In a queue of the pool's, which is so long.
@@ -49,9 +49,9 @@ pub(super) struct Generation {
 }
 
 impl<T> Flow<T> {
-    pub(super) fn new(claim: Claim, mtu: Mtu) -> Self {
+    pub(super) fn new(allocator: TidAllocator, mtu: Mtu) -> Self {
         Self {
-            claim,
+            allocator,
             mtu,
             index: None,
             generation: Generation::default(),
@@ -61,24 +61,24 @@ impl<T> Flow<T> {
     }
 
     /// Adds a segment of `len` bytes, unless there are `limit` already.
-    pub(super) fn map(&mut self, len: u32, limit: usize, item: T) -> Result<(), Wait> {
+    pub(super) fn map(&mut self, len: u32, limit: usize, item: T) -> Result<(), MapBlocked> {
         let numbers = self.end..self.end + self.mtu.packets(len as usize);
         if self.segments.len() >= limit || !self.generation.reaches(numbers.end) {
-            return Err(Wait::Own);
+            return Err(MapBlocked::Own);
         }
         if self.index.is_none() {
             self.index = self
-                .claim
+                .allocator
                 .take(Resource::Flows, 1)
-                .map_err(Wait::Pool)?
+                .map_err(MapBlocked::Pool)?
                 .pop();
         }
         let entries = self
-            .claim
+            .allocator
             .take(Resource::Entries, TidList::entries_for(len));
-        let list = TidList::new(&entries.map_err(Wait::Pool)?, len, self.mtu);
+        let list = TidList::new(&entries.map_err(MapBlocked::Pool)?, len, self.mtu);
         self.end = numbers.end;
-        self.segments.push_back(Mapped {
+        self.segments.push_back(MappedSegment {
             numbers,
             list,
             item,
@@ -88,21 +88,21 @@ impl<T> Flow<T> {
 
     pub(super) fn unmap_oldest(&mut self) {
         if let Some(oldest) = self.segments.pop_front() {
-            self.claim
+            self.allocator
                 .give_back(Resource::Entries, oldest.list.numbers());
             if self.segments.is_empty() {
                 self.generation = self.generation.next(self.end);
             }
         }
         // To wait for entries takes a flow.
-        if self.segments.is_empty() && !self.claim.is_waiting() {
-            self.claim.give_back(Resource::Flows, self.index.take());
+        if self.segments.is_empty() && !self.allocator.is_waiting() {
+            self.allocator.give_back(Resource::Flows, self.index.take());
         }
     }
 
     /// Gives everything back, and any place in a queue.
     pub(super) fn clear(&mut self) {
-        self.claim.stop_waiting();
+        self.allocator.stop_waiting();
         while self.index.is_some() {
             self.unmap_oldest();
         }

@@ -17,7 +17,7 @@ pub(super) struct TidList {
 }
 
 /// Where one data packet lands. It never crosses from one entry to the next.
-pub(super) struct Place {
+pub(super) struct Placement {
     pub(super) kdeth: Kdeth,
     /// Its bytes, within the segment.
     pub(super) range: Range<usize>,
@@ -68,9 +68,9 @@ impl TidList {
         self.words.clone()
     }
 
-    /// The list from the entry of `place` on.
-    pub(super) fn payload_from(&self, place: &Place) -> Bytes {
-        self.words.slice(place.entry * WORD_BYTES..)
+    /// The list from the entry of `placement` on.
+    pub(super) fn payload_from(&self, placement: &Placement) -> Bytes {
+        self.words.slice(placement.entry * WORD_BYTES..)
     }
 
     pub(super) fn packets(&self) -> u64 {
@@ -80,7 +80,7 @@ impl TidList {
     }
 
     /// The place of the segment's packet number `index`.
-    pub(super) fn locate(&self, index: u64) -> Option<Place> {
+    pub(super) fn locate(&self, index: u64) -> Option<Placement> {
         let mut index = u32::try_from(index).ok()?;
         for (entry, (word, span)) in self.spans().enumerate() {
             let packets = (span.len() as u32).div_ceil(self.packet_bytes);
@@ -98,7 +98,7 @@ impl TidList {
                 job_key: 0,
             };
             let range = start as usize..end as usize;
-            return Some(Place {
+            return Some(Placement {
                 kdeth,
                 range,
                 entry,
@@ -117,7 +117,7 @@ impl TidList {
     }
 }
 
-impl Place {
+impl Placement {
     /// Whether a packet is for exactly this place.
     pub(super) fn fits(&self, kdeth: Kdeth, payload: &[u8]) -> bool {
         (kdeth.tid, kdeth.offset, payload.len())
@@ -165,11 +165,11 @@ mod tests {
     #[test]
     fn a_packet_ends_with_its_entry() {
         let list = parse(&[5 << 22 | 3 << 20 | 3, 9 << 22 | 1 << 20 | 4], 20 << 10).unwrap();
-        let places = (0..).map_while(|index| list.locate(index));
-        let places = places
-            .map(|Place { kdeth, range, .. }| (kdeth.tid, kdeth.offset, range, kdeth.suppress));
+        let placements = (0..).map_while(|index| list.locate(index));
+        let placements = placements
+            .map(|Placement { kdeth, range, .. }| (kdeth.tid, kdeth.offset, range, kdeth.suppress));
         assert_eq!(
-            Vec::from_iter(places),
+            Vec::from_iter(placements),
             [
                 (0xC05, 0, 0..8192, true),
                 (0xC05, 8192, 8192..12288, true),

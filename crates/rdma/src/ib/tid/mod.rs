@@ -3,10 +3,10 @@
 //! A transfer is cut into *segments*. The end that receives the data maps each segment to *TID
 //! entries* and gives it a run of PSNs on a *flow*, both from a [pool](TidPool) that its
 //! connections share, and tells the other end. Requests and their answers travel in RC's ordinary
-//! sequence. The data of a Write has a sequence of its own, from [`Sender`] to [`Receiver`].
+//! sequence. The data of a Write has a sequence of its own, from [`WriteSender`] to [`WriteReceiver`].
 
+mod fence;
 mod flow;
-mod gate;
 mod list;
 pub(crate) mod opfn;
 mod pool;
@@ -14,10 +14,10 @@ mod reads;
 mod receiver;
 mod sender;
 
-pub(crate) use self::pool::{Claim, Role, TidPool};
-pub(crate) use self::reads::{Reads, Stream};
-pub(crate) use self::receiver::Receiver;
-pub(crate) use self::sender::Sender;
+pub(crate) use self::pool::{Role, TidAllocator, TidPool};
+pub(crate) use self::reads::{ReadRequester, TidReadResponse};
+pub(crate) use self::receiver::WriteReceiver;
+pub(crate) use self::sender::WriteSender;
 
 /// Whether `len` bytes that land at `addr` go as TID RDMA.
 pub(crate) fn qualifies(addr: u64, len: u32) -> bool {

@@ -10,7 +10,7 @@ use crate::ib::{Mtu, Qpn};
 
 /// What both ends can do, and how to address the peer.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) struct Terms {
+pub(crate) struct TidParams {
     kdeth_qp: Qpn,
     job_key: u16,
     pub(crate) segment_bytes: u32,
@@ -19,12 +19,12 @@ pub(crate) struct Terms {
     pub(super) writes_max: usize,
 }
 
-impl Terms {
+impl TidParams {
     /// Nothing if the peer's `parameters` decline, or are of no use.
     pub(crate) fn agree(parameters: u64, mtu: Mtu) -> Option<Self> {
         let theirs = |field: Field| field.of(parameters);
         let lesser = |field: Field| field.of(parameters).min(field.of(PARAMETERS));
-        let terms = Self {
+        let params = Self {
             kdeth_qp: Qpn::new(theirs(QP_PREFIX) << 16 | theirs(CONTEXT)),
             job_key: theirs(JOB_KEY) as u16,
             segment_bytes: (lesser(PAGES_LESS_ONE) + 1) * PAGE_BYTES,
@@ -33,9 +33,9 @@ impl Terms {
         };
         let is_usable = theirs(FEATURE) == TID_RDMA
             && theirs(VERSION) == 0
-            && terms.reads_max.min(terms.writes_max) > 0
-            && terms.segment_bytes as usize >= mtu.bytes();
-        is_usable.then_some(terms)
+            && params.reads_max.min(params.writes_max) > 0
+            && params.segment_bytes as usize >= mtu.bytes();
+        is_usable.then_some(params)
     }
 
     /// A packet that is not data.
@@ -53,7 +53,7 @@ impl Terms {
 }
 
 /// TID RDMA needs a packet to hold whole pages.
-pub(crate) fn suits(mtu: Mtu) -> bool {
+pub(crate) fn supports_mtu(mtu: Mtu) -> bool {
     mtu.bytes() >= PAGE_BYTES as usize
 }
 
@@ -63,7 +63,7 @@ pub(crate) fn refusal(request: u64) -> u64 {
 }
 
 /// Whether a packet has the job key that we gave out.
-pub(crate) fn is_ours(kdeth: Kdeth) -> bool {
+pub(crate) fn has_our_job_key(kdeth: Kdeth) -> bool {
     u32::from(kdeth.job_key) == JOB_KEY.of(PARAMETERS)
 }
 
@@ -114,7 +114,7 @@ mod tests {
     #[test]
     fn the_terms_are_the_lesser_limits_and_the_peers_address() {
         assert_eq!(PARAMETERS, 0x0080_07EE_0020_1841);
-        let expected = Terms {
+        let expected = TidParams {
             kdeth_qp: Qpn::new(0x81_0005),
             job_key: 33,
             segment_bytes: 64 << 10,
@@ -122,7 +122,7 @@ mod tests {
             writes_max: 2,
         };
         assert_eq!(
-            Terms::agree(0x0581_01EE_0221_2021, Mtu::OPA_MAX),
+            TidParams::agree(0x0581_01EE_0221_2021, Mtu::OPA_MAX),
             Some(expected)
         );
     }
@@ -137,7 +137,7 @@ mod tests {
             .chain(useless)
         {
             assert_eq!(
-                Terms::agree(parameters, Mtu::OPA_MAX),
+                TidParams::agree(parameters, Mtu::OPA_MAX),
                 None,
                 "{parameters:x}"
             );

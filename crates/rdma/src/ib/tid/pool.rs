@@ -13,13 +13,13 @@ use crate::ib::Qpn;
 
 /// Clones are the same pool.
 #[derive(Clone)]
-pub(crate) struct TidPool(Arc<Mutex<[Shelf; 2]>>);
+pub(crate) struct TidPool(Arc<Mutex<[FreeList; 2]>>);
 
-struct Shelf {
+struct FreeList {
     free: Vec<u16>,
     waiting: VecDeque<(Qpn, Role)>,
     /// The head of the queue has yet to be told that it may have better luck now.
-    has_news: bool,
+    should_wake: bool,
 }
 
 /// The two halves of a queue pair queue separately.
@@ -36,7 +36,7 @@ pub(super) enum Resource {
 }
 
 /// One user's access to a pool.
-pub(crate) struct Claim {
+pub(crate) struct TidAllocator {
     pool: TidPool,
     user: (Qpn, Role),
     awaited: Option<Resource>,
@@ -44,16 +44,16 @@ pub(crate) struct Claim {
 
 impl TidPool {
     pub(crate) fn new(flows: u16, entries: u16) -> Self {
-        let shelf = |count| Shelf {
+        let list = |count| FreeList {
             free: (0..count).rev().collect(),
             waiting: VecDeque::new(),
-            has_news: false,
+            should_wake: false,
         };
-        Self(Arc::new(Mutex::new([flows, entries].map(shelf))))
+        Self(Arc::new(Mutex::new([flows, entries].map(list))))
     }
 
-    pub(crate) fn claim(&self, qpn: Qpn, role: Role) -> Claim {
-        Claim {
+    pub(crate) fn allocator(&self, qpn: Qpn, role: Role) -> TidAllocator {
+        TidAllocator {
             pool: self.clone(),
             user: (qpn, role),
             awaited: None,
@@ -62,20 +62,20 @@ impl TidPool {
 
     /// A queue pair whose turn has come. It takes it when it is next asked for a packet.
     pub(crate) fn poll_woken(&self) -> Option<Qpn> {
-        let mut shelves = self.0.lock();
-        let shelf = shelves.iter_mut().find(|shelf| shelf.has_news)?;
-        shelf.has_news = false;
-        shelf.waiting.front().map(|&(qpn, _)| qpn)
+        let mut lists = self.0.lock();
+        let list = lists.iter_mut().find(|list| list.should_wake)?;
+        list.should_wake = false;
+        list.waiting.front().map(|&(qpn, _)| qpn)
     }
 
     pub(crate) fn has_woken(&self) -> bool {
-        self.0.lock().iter().any(|shelf| shelf.has_news)
+        self.0.lock().iter().any(|list| list.should_wake)
     }
 
     /// How many flows and entries are free.
     #[cfg(test)]
     pub(crate) fn free(&self) -> [usize; 2] {
-        self.0.lock().each_ref().map(|shelf| shelf.free.len())
+        self.0.lock().each_ref().map(|list| list.free.len())
     }
 }
 
@@ -85,28 +85,28 @@ impl Default for TidPool {
     }
 }
 
-impl Claim {
+impl TidAllocator {
     /// Takes `count` of a resource, or else queues for it and says how many are in that queue.
     pub(super) fn take(&mut self, resource: Resource, count: usize) -> Result<Vec<u16>, usize> {
-        let shelf = &mut self.pool.0.lock()[resource as usize];
-        let is_our_turn = shelf.waiting.front().is_none_or(|&head| head == self.user);
-        let Some(kept) = shelf.free.len().checked_sub(count).filter(|_| is_our_turn) else {
+        let list = &mut self.pool.0.lock()[resource as usize];
+        let is_our_turn = list.waiting.front().is_none_or(|&head| head == self.user);
+        let Some(kept) = list.free.len().checked_sub(count).filter(|_| is_our_turn) else {
             if self.awaited.replace(resource).is_none() {
-                shelf.waiting.push_back(self.user);
+                list.waiting.push_back(self.user);
             }
-            return Err(shelf.waiting.len());
+            return Err(list.waiting.len());
         };
         self.awaited = None;
-        shelf.waiting.pop_front();
-        let taken = shelf.free.split_off(kept);
-        shelf.notify();
+        list.waiting.pop_front();
+        let taken = list.free.split_off(kept);
+        list.notify();
         Ok(taken)
     }
 
     pub(super) fn give_back(&self, resource: Resource, numbers: impl IntoIterator<Item = u16>) {
-        let shelf = &mut self.pool.0.lock()[resource as usize];
-        shelf.free.extend(numbers);
-        shelf.notify();
+        let list = &mut self.pool.0.lock()[resource as usize];
+        list.free.extend(numbers);
+        list.notify();
     }
 
     pub(super) fn is_waiting(&self) -> bool {
@@ -115,16 +115,16 @@ impl Claim {
 
     pub(super) fn stop_waiting(&mut self) {
         if let Some(resource) = self.awaited.take() {
-            let shelf = &mut self.pool.0.lock()[resource as usize];
-            shelf.waiting.retain(|&user| user != self.user);
-            shelf.notify();
+            let list = &mut self.pool.0.lock()[resource as usize];
+            list.waiting.retain(|&user| user != self.user);
+            list.notify();
         }
     }
 }
 
-impl Shelf {
+impl FreeList {
     fn notify(&mut self) {
-        self.has_news = !self.waiting.is_empty() && !self.free.is_empty();
+        self.should_wake = !self.waiting.is_empty() && !self.free.is_empty();
     }
 }
 

@@ -8,23 +8,23 @@ use bytes::Bytes;
 
 use super::flow::Flow;
 use super::list::TidList;
-use super::opfn::Terms;
-use super::pool::Claim;
+use super::opfn::TidParams;
+use super::pool::TidAllocator;
 use crate::error::Status;
 use crate::ib::packet::{Aeth, FlowStart, Kdeth, Operation, Packet, Tid, TidKind};
 use crate::ib::{Mtu, Psn};
 use crate::work::Segment;
 
 /// The segments that a requester has asked for, each with the ordinary number of its first packet.
-pub(crate) struct Reads {
-    terms: Terms,
+pub(crate) struct ReadRequester {
+    params: TidParams,
     flow: Flow<u64>,
 }
 
-impl Reads {
-    pub(crate) fn new(terms: Terms, claim: Claim, mtu: Mtu) -> Self {
-        let flow = Flow::new(claim, mtu);
-        Self { terms, flow }
+impl ReadRequester {
+    pub(crate) fn new(params: TidParams, allocator: TidAllocator, mtu: Mtu) -> Self {
+        let flow = Flow::new(allocator, mtu);
+        Self { params, flow }
     }
 
     /// The request for the segment `from`, which starts at ordinary number `first`, from packet
@@ -50,23 +50,23 @@ impl Reads {
             {
                 self.flow.clear();
             }
-            self.flow.map(from.len, self.terms.reads_max, first).ok()?;
+            self.flow.map(from.len, self.params.reads_max, first).ok()?;
         }
         let segment = self
             .flow
             .segments
             .iter()
             .find(|segment| segment.item == first)?;
-        let place = segment.list.locate(number - first)?;
+        let placement = segment.list.locate(number - first)?;
         let start = self.flow.start(segment.numbers.start + (number - first));
-        let kind = TidKind::ReadRequest(from.skip(place.range.start as u32), start);
+        let kind = TidKind::ReadRequest(from.skip(placement.range.start as u32), start);
         let kdeth = Kdeth {
-            offset: place.kdeth.offset,
+            offset: placement.kdeth.offset,
             ..Kdeth::default()
         };
         Some((
-            self.terms.operation(None, kdeth, kind),
-            segment.list.payload_from(&place),
+            self.params.operation(None, kdeth, kind),
+            segment.list.payload_from(&placement),
         ))
     }
 
@@ -93,7 +93,7 @@ impl Reads {
             return Ok(false);
         }
         match segment.list.locate(index) {
-            Some(place) if place.fits(tid.kdeth, packet.payload) => Ok(true),
+            Some(placement) if placement.fits(tid.kdeth, packet.payload) => Ok(true),
             _ => Err(Status::BadResponse),
         }
     }
@@ -118,8 +118,8 @@ impl Reads {
 }
 
 /// What remains of the response to one request.
-pub(crate) struct Stream {
-    terms: Terms,
+pub(crate) struct TidReadResponse {
+    params: TidParams,
     pub(crate) rest: Segment,
     list: TidList,
     /// The next packet's number in the list, and its address.
@@ -127,10 +127,10 @@ pub(crate) struct Stream {
     next: FlowStart,
 }
 
-impl Stream {
+impl TidReadResponse {
     /// Nothing for an invalid request. One that is repeated may start part-way into its first
     /// entry.
-    pub(crate) fn new(terms: Terms, tid: Tid, list: &[u8], mtu: Mtu) -> Option<Self> {
+    pub(crate) fn new(params: TidParams, tid: Tid, list: &[u8], mtu: Mtu) -> Option<Self> {
         let TidKind::ReadRequest(rest, next) = tid.kind else {
             return None;
         };
@@ -138,11 +138,11 @@ impl Stream {
         let len = rest
             .len
             .checked_add(offset)
-            .filter(|&len| len <= terms.segment_bytes)?;
+            .filter(|&len| len <= params.segment_bytes)?;
         let list = TidList::parse(list, len, mtu)?;
         let index = u64::from(offset) / mtu.bytes() as u64;
         let stream = Self {
-            terms,
+            params,
             rest,
             list,
             index,
@@ -157,16 +157,16 @@ impl Stream {
 
     /// The flow PSN, operation and source of the next packet, which has the ordinary PSN `psn`.
     pub(crate) fn next(&mut self, aeth: Aeth, psn: Psn) -> Option<(Psn, Operation, Segment)> {
-        let place = self.list.locate(self.index)?;
+        let placement = self.list.locate(self.index)?;
         let start = self.next;
-        let part = self.rest.take(place.range.len() as u32);
+        let part = self.rest.take(placement.range.len() as u32);
         self.rest = self.rest.skip(part.len);
         self.index = self.index + 1;
         self.next.psn = start.psn + 1;
         let kind = TidKind::ReadResponse(aeth, psn);
         Some((
             start.psn,
-            self.terms.operation(Some(start.qp), place.kdeth, kind),
+            self.params.operation(Some(start.qp), placement.kdeth, kind),
             part,
         ))
     }

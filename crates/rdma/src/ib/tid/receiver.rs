@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::flow::{Flow, Wait};
-use super::gate::Gate;
-use super::opfn::Terms;
-use super::pool::Claim;
+use super::fence::CompletionFence;
+use super::flow::{Flow, MapBlocked};
+use super::opfn::TidParams;
+use super::pool::TidAllocator;
 use super::{PAGE_BYTES, WRITES_MAX};
 use crate::counters::Counters;
 use crate::error::Status;
@@ -22,13 +22,13 @@ use crate::ib::{Mtu, Psn, Qpn};
 use crate::memory::MemoryTable;
 use crate::work::{Completion, Segment};
 
-pub(crate) struct Receiver {
+pub(crate) struct WriteReceiver {
     /// Those of the latest request. Each Write keeps the segment size that it began with.
-    terms: Option<Terms>,
+    params: Option<TidParams>,
     /// The Writes that still have segments to grant.
-    requests: VecDeque<Request>,
+    requests: VecDeque<PendingWrite>,
     flow: Flow<Grant>,
-    gate: Gate,
+    fence: CompletionFence,
 
     /// The next data packet.
     expected: u64,
@@ -36,7 +36,7 @@ pub(crate) struct Receiver {
     responded: u64,
     /// The flow PSN before the expected one, as the last generation ended.
     last_good: Psn,
-    acknowledgement: Option<Acknowledgement>,
+    acknowledgement: Option<TidAck>,
     /// A NAK has named the expected packet, so later ones are discarded in silence.
     nak_sent: bool,
     /// Something has arrived since the last RNR NAK, so a shortage is worth another.
@@ -44,11 +44,11 @@ pub(crate) struct Receiver {
 
     /// When we next look whether data has come, and how often in a row none had.
     check: Option<Instant>,
-    silences: u32,
+    silent_checks: u32,
     pub(crate) counters: Counters,
 }
 
-struct Request {
+struct PendingWrite {
     /// Of the first segment of the rest.
     psn: Psn,
     rest: Segment,
@@ -61,7 +61,7 @@ struct Grant {
     ends_write: bool,
 }
 
-struct Acknowledgement {
+struct TidAck {
     psn: Psn,
     /// None for an ACK.
     nak: Option<Syndrome>,
@@ -70,13 +70,13 @@ struct Acknowledgement {
     flow_qp: Qpn,
 }
 
-impl Receiver {
-    pub(crate) fn new(claim: Claim, mtu: Mtu) -> Self {
+impl WriteReceiver {
+    pub(crate) fn new(allocator: TidAllocator, mtu: Mtu) -> Self {
         Self {
-            terms: None,
+            params: None,
             requests: VecDeque::new(),
-            flow: Flow::new(claim, mtu),
-            gate: Gate::default(),
+            flow: Flow::new(allocator, mtu),
+            fence: CompletionFence::default(),
             expected: 0,
             responded: 0,
             last_good: Psn::wide(0),
@@ -84,14 +84,14 @@ impl Receiver {
             nak_sent: false,
             may_report_shortage: false,
             check: None,
-            silences: 0,
+            silent_checks: 0,
             counters: Counters::default(),
         }
     }
 
     /// Whether every Write that was accepted is in place.
     pub(crate) fn is_idle(&self) -> bool {
-        self.gate.writes() == 0
+        self.fence.writes() == 0
     }
 
     /// Accepts a WRITE REQ. Returns how many ordinary PSNs it takes.
@@ -99,32 +99,32 @@ impl Receiver {
         &mut self,
         psn: Psn,
         target: Segment,
-        terms: Terms,
+        params: TidParams,
         memory: &MemoryTable,
     ) -> Result<u64, Status> {
         if target.len == 0
             || !target.len.is_multiple_of(PAGE_BYTES)
-            || self.gate.writes() == WRITES_MAX
+            || self.fence.writes() == WRITES_MAX
         {
             return Err(Status::InvalidRequest);
         }
-        memory.admit_write(target)?;
+        memory.check_write(target)?;
         let rest = target;
-        let segment_bytes = terms.segment_bytes;
-        self.requests.push_back(Request {
+        let segment_bytes = params.segment_bytes;
+        self.requests.push_back(PendingWrite {
             psn,
             rest,
             segment_bytes,
         });
-        self.gate.add_write();
-        self.terms = Some(terms);
+        self.fence.add_write();
+        self.params = Some(params);
         self.may_report_shortage = true;
         Ok(target.len.div_ceil(segment_bytes).into())
     }
 
     /// Passes on a message, once the Writes before it are in place.
     pub(crate) fn complete(&mut self, completion: Completion, done: &mut VecDeque<Completion>) {
-        self.gate.complete(completion, done);
+        self.fence.complete(completion, done);
     }
 
     /// The requester went back to ordinary PSN `psn`, so it may lack all that we said from there.
@@ -163,17 +163,16 @@ impl Receiver {
         let ends_segment = self.expected + 1 == segment.numbers.end;
         let ends_write = segment.item.ends_write;
         let placed = match segment.list.locate(self.expected - segment.numbers.start) {
-            Some(place) if place.fits(tid.kdeth, packet.payload) => {
-                let rest = segment.item.target.skip(place.range.start as u32);
+            Some(placement) if placement.fits(tid.kdeth, packet.payload) => {
+                let rest = segment.item.target.skip(placement.range.start as u32);
                 memory
-                    .write_admitted(rest, packet.payload)
+                    .write_checked(rest, packet.payload)
                     .map_err(Status::from)
             }
             _ => Err(Status::InvalidRequest),
         };
-        placed.inspect_err(|&status| {
-            self.acknowledge(packet.psn, Some(Syndrome::refusing(status)))
-        })?;
+        placed
+            .inspect_err(|&status| self.acknowledge(packet.psn, Some(Syndrome::nak_for(status))))?;
 
         // A NAK that has not left yet is out of date, but the peer may be waiting to hear.
         if packet.ack_request || ends_segment || self.acknowledgement.is_some() {
@@ -181,11 +180,11 @@ impl Receiver {
         }
         self.expected = self.expected + 1;
         self.nak_sent = false;
-        self.silences = 0;
+        self.silent_checks = 0;
         if ends_segment {
             self.finish_segment(packet.psn);
             if ends_write {
-                done.extend(self.gate.finish_write());
+                done.extend(self.fence.finish_write());
             }
         }
         Ok(())
@@ -220,7 +219,7 @@ impl Receiver {
 
     fn acknowledge(&mut self, psn: Psn, nak: Option<Syndrome>) {
         let oldest = self.flow.segments.front();
-        self.acknowledgement = Some(Acknowledgement {
+        self.acknowledgement = Some(TidAck {
             psn,
             nak,
             is_resync: psn == self.flow.generation.resync_psn(),
@@ -235,8 +234,8 @@ impl Receiver {
         aeth: Aeth,
         now: Instant,
     ) -> Option<(Psn, Operation, Bytes)> {
-        let terms = self.terms?;
-        let shortage = self.grant_segments(terms.writes_max);
+        let params = self.params?;
+        let shortage = self.grant_segments(params.writes_max);
         if !self.flow.segments.is_empty() {
             self.check.get_or_insert_with(|| now + CHECK_INTERVAL);
         }
@@ -257,7 +256,7 @@ impl Receiver {
             let kind = TidKind::WriteResponse(aeth, self.flow.start(segment.numbers.start));
             return Some((
                 segment.item.psn,
-                terms.control(kind),
+                params.control(kind),
                 segment.list.payload(),
             ));
         }
@@ -273,12 +272,12 @@ impl Receiver {
                 segment: ack.segment,
                 flow_qp: ack.flow_qp,
             };
-            return Some((ack.psn, terms.control(kind), Bytes::new()));
+            return Some((ack.psn, params.control(kind), Bytes::new()));
         }
         let (psn, queue_len) = shortage.filter(|_| self.may_report_shortage)?;
         self.may_report_shortage = false;
         self.counters.rnr_naks_sent += 1;
-        let timer = RnrTimer::at_least(TURN_TIME * queue_len as u32);
+        let timer = RnrTimer::at_least(WAIT_PER_CONNECTION * queue_len as u32);
         Some((
             psn,
             Operation::Acknowledge(with(Syndrome::ReceiverNotReady(timer))),
@@ -307,8 +306,8 @@ impl Receiver {
                     request.psn = psn + 1;
                     request.rest = request.rest.skip(target.len);
                 }
-                Err(Wait::Own) => return None,
-                Err(Wait::Pool(queue_len)) => return Some((psn, queue_len)),
+                Err(MapBlocked::Own) => return None,
+                Err(MapBlocked::Pool(queue_len)) => return Some((psn, queue_len)),
             }
         }
     }
@@ -317,14 +316,14 @@ impl Receiver {
     /// spent stopped.
     pub(crate) fn handle_timeout(
         &mut self,
-        patience: Duration,
+        peer_timeout: Duration,
         now: Instant,
     ) -> Result<(), Status> {
         if self.check.take_if(|check| *check <= now).is_some() {
-            if CHECK_INTERVAL * self.silences >= patience {
+            if CHECK_INTERVAL * self.silent_checks >= peer_timeout {
                 return Err(Status::RetryExceeded);
             }
-            self.silences = self.silences + 1;
+            self.silent_checks = self.silent_checks + 1;
             self.check = Some(now + CHECK_INTERVAL);
         }
         Ok(())
@@ -338,11 +337,11 @@ impl Receiver {
     pub(crate) fn stop(&mut self) {
         self.requests.clear();
         self.flow.clear();
-        self.gate = Gate::default();
+        self.fence = CompletionFence::default();
         self.check = None;
     }
 }
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// A guess at how long each connection in a queue keeps the others waiting.
-const TURN_TIME: Duration = Duration::from_millis(1);
+const WAIT_PER_CONNECTION: Duration = Duration::from_millis(1);

@@ -1,6 +1,6 @@
 //! The requester's side of TID RDMA WRITE data: it sends each segment that the responder grants.
 //!
-//! As in RC, `unacknowledged <= next <= frontier` describe it, a window bounds it, and a NAK moves
+//! As in RC, `unacknowledged <= next <= send_max` describe it, a window bounds it, and a NAK moves
 //! `next` back. A timeout repeats nothing. It halts the sender, which asks by RESYNC where the
 //! responder stands, and both number what is left from 0 in the next generation. So a peer that was
 //! only late costs no data.
@@ -12,42 +12,42 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::WRITES_MAX;
+use super::fence::CompletionFence;
 use super::flow::Generation;
-use super::gate::Gate;
 use super::list::TidList;
-use super::opfn::Terms;
+use super::opfn::TidParams;
 use crate::counters::Counters;
 use crate::error::Status;
 use crate::ib::packet::{FlowStart, Packet, Syndrome, TidKind};
-use crate::ib::recovery::{ACK_REQUESTS_PER_WINDOW, RoundTrip, Window};
+use crate::ib::recovery::{ACK_REQUESTS_PER_WINDOW, CongestionWindow, RttEstimator};
 use crate::ib::{Mtu, Psn, Qpn};
 use crate::work::Completion;
 
-pub(crate) struct Sender {
-    terms: Terms,
+pub(crate) struct WriteSender {
+    params: TidParams,
     peer_qp: Qpn,
     mtu: Mtu,
     /// Granted and not yet acknowledged, all in the one generation.
-    segments: VecDeque<Granted>,
+    segments: VecDeque<GrantedSegment>,
     generation: Generation,
     /// Writes that have been asked for and not wholly granted. From then on they are in the gate.
     requested: u64,
-    gate: Gate,
+    fence: CompletionFence,
 
     unacknowledged: u64,
     next: u64,
-    frontier: u64,
+    send_max: u64,
     /// The number after the last segment's.
     end: u64,
     /// The packet after the last that asked for an acknowledgement.
-    asked: u64,
-    window: Window,
+    ack_requested: u64,
+    window: CongestionWindow,
     /// We went back and have seen no progress since.
-    went_back: bool,
+    is_recovering: bool,
 
     resync: Option<Resync>,
     deadline: Option<Instant>,
-    round_trip: RoundTrip,
+    rtt: RttEstimator,
     /// The packet being timed, and when it left.
     timed: Option<(u64, Instant)>,
     /// The sum of the timeouts since the last progress.
@@ -55,7 +55,7 @@ pub(crate) struct Sender {
     pub(crate) counters: Counters,
 }
 
-struct Granted {
+struct GrantedSegment {
     /// In the ordinary sequence.
     number: u64,
     /// Of its data packets.
@@ -72,27 +72,27 @@ enum Resync {
     Sent,
 }
 
-impl Sender {
-    pub(crate) fn new(terms: Terms, peer_qp: Qpn, mtu: Mtu, round_trip: RoundTrip) -> Self {
+impl WriteSender {
+    pub(crate) fn new(params: TidParams, peer_qp: Qpn, mtu: Mtu, rtt: RttEstimator) -> Self {
         Self {
-            terms,
+            params,
             peer_qp,
             mtu,
             segments: VecDeque::new(),
             generation: Generation::default(),
             requested: 0,
-            gate: Gate::default(),
+            fence: CompletionFence::default(),
             unacknowledged: 0,
             next: 0,
-            frontier: 0,
+            send_max: 0,
             end: 0,
-            asked: 0,
-            window: Window::new(),
-            went_back: false,
+            ack_requested: 0,
+            window: CongestionWindow::new(),
+            is_recovering: false,
             resync: None,
             deadline: None,
             // A needless timeout halts all data, so the margin stays wide even on a lossy link.
-            round_trip: round_trip.without_losses(),
+            rtt: rtt.without_losses(),
             timed: None,
             waited: Duration::ZERO,
             counters: Counters::default(),
@@ -101,19 +101,19 @@ impl Sender {
 
     /// Whether every Write that was asked for has been acknowledged.
     pub(crate) fn is_idle(&self) -> bool {
-        self.requested + self.gate.writes() == 0
+        self.requested + self.fence.writes() == 0
     }
 
     /// Counts a new Write, if there is room for one.
     pub(crate) fn begin(&mut self) -> bool {
-        let has_room = self.requested + self.gate.writes() < WRITES_MAX;
+        let has_room = self.requested + self.fence.writes() < WRITES_MAX;
         self.requested += u64::from(has_room);
         has_room
     }
 
     /// Passes on a Send's completion, once the Writes before it have been acknowledged.
     pub(crate) fn complete(&mut self, completion: Completion, done: &mut VecDeque<Completion>) {
-        self.gate.complete(completion, done);
+        self.fence.complete(completion, done);
     }
 
     /// Whether a RESP that names `start` can be believed. A RESYNC makes earlier ones wrong, and
@@ -137,7 +137,7 @@ impl Sender {
             // The responder leaves a generation unasked only when it has all of its data.
             let next = Generation::starting(start.psn, self.end);
             self.generation = next
-                .filter(|_| self.frontier == self.end)
+                .filter(|_| self.send_max == self.end)
                 .ok_or(Status::BadResponse)?;
             self.advance(self.end, now, done);
         }
@@ -147,7 +147,7 @@ impl Sender {
         }
         self.end = numbers.end;
         let flow_qp = start.qp;
-        self.segments.push_back(Granted {
+        self.segments.push_back(GrantedSegment {
             number,
             numbers,
             data,
@@ -157,7 +157,7 @@ impl Sender {
         });
         if ends_write {
             self.requested -= 1;
-            self.gate.add_write();
+            self.fence.add_write();
         }
         Ok(())
     }
@@ -175,35 +175,35 @@ impl Sender {
             .find(|segment| number < segment.numbers.end)?;
         let window = self.window.packets().min(room);
         let window_end = self.unacknowledged + window;
-        let awaits_ack = self.asked > self.unacknowledged;
+        let awaits_ack = self.ack_requested > self.unacknowledged;
         if after > window_end && awaits_ack {
             return None;
         }
-        let place = segment.list.locate(number - segment.numbers.start)?;
+        let placement = segment.list.locate(number - segment.numbers.start)?;
         let ends_segment = after == segment.numbers.end;
         let is_last = ends_segment && segment.ends_write;
         let kind = TidKind::WriteData { is_last };
         let operation = self
-            .terms
-            .operation(Some(segment.flow_qp), place.kdeth, kind);
+            .params
+            .operation(Some(segment.flow_qp), placement.kdeth, kind);
         let psn = self.generation.psn(number);
-        let payload = segment.data.slice(place.range);
+        let payload = segment.data.slice(placement.range);
         // A socket buffer may hold less than a segment, so an ACK cannot always wait for its end.
         let ack_request = ends_segment
             || (after >= window_end && !awaits_ack)
-            || after - self.asked >= window / ACK_REQUESTS_PER_WINDOW;
+            || after - self.ack_requested >= window / ACK_REQUESTS_PER_WINDOW;
         if ack_request {
-            self.asked = after;
+            self.ack_requested = after;
         }
-        if number < self.frontier {
+        if number < self.send_max {
             self.counters.retransmits += 1;
         } else if ack_request {
             self.timed.get_or_insert((number, now));
         }
         self.next = after;
-        self.frontier = self.frontier.max(after);
+        self.send_max = self.send_max.max(after);
         self.deadline
-            .get_or_insert_with(|| now + self.round_trip.timeout());
+            .get_or_insert_with(|| now + self.rtt.timeout());
         Some(Packet {
             ack_request,
             ..Packet::new(self.peer_qp, psn, operation, payload)
@@ -212,8 +212,8 @@ impl Sender {
 
     fn resync_packet(&mut self, now: Instant) -> Packet<Bytes> {
         self.resync = Some(Resync::Sent);
-        self.deadline = Some(now + self.round_trip.timeout());
-        let operation = self.terms.control(TidKind::Resync);
+        self.deadline = Some(now + self.rtt.timeout());
+        let operation = self.params.control(TidKind::Resync);
         Packet {
             ack_request: true,
             ..Packet::new(self.peer_qp, self.resync_psn(), operation, Bytes::new())
@@ -241,7 +241,7 @@ impl Sender {
         };
         let ahead = missing.ahead_of(self.generation.psn(self.unacknowledged));
         let number = match u64::try_from(ahead) {
-            Ok(ahead) if self.unacknowledged + ahead <= self.frontier => {
+            Ok(ahead) if self.unacknowledged + ahead <= self.send_max => {
                 self.unacknowledged + ahead
             }
             _ => return Ok(false),
@@ -250,17 +250,17 @@ impl Sender {
             self.generation = self.generation.next(number);
             self.resync = None;
             self.deadline = None;
-            self.went_back = false;
-            self.round_trip.reset();
+            self.is_recovering = false;
+            self.rtt.reset();
         }
         self.advance(number, now, done);
         let shows_loss = is_resync || syndrome == Syndrome::SequenceError;
-        if shows_loss && number < self.frontier && !self.went_back {
+        if shows_loss && number < self.send_max && !self.is_recovering {
             self.window.shrink(room);
             self.next = number;
-            self.asked = number;
+            self.ack_requested = number;
             self.timed = None;
-            self.went_back = true;
+            self.is_recovering = true;
         }
         Ok(ahead > 0 || is_resync)
     }
@@ -277,7 +277,7 @@ impl Sender {
             .iter()
             .rfind(|segment| segment.number < number)
         {
-            self.advance(last.numbers.end.min(self.frontier), now, done);
+            self.advance(last.numbers.end.min(self.send_max), now, done);
         }
     }
 
@@ -286,37 +286,37 @@ impl Sender {
             return;
         }
         if let Some((_, sent)) = self.timed.take_if(|(timed, _)| *timed < number) {
-            self.round_trip.sample(now - sent);
+            self.rtt.sample(now - sent);
         }
         self.window.grow(number - self.unacknowledged);
         self.unacknowledged = number;
         self.next = self.next.max(number);
-        self.went_back = false;
+        self.is_recovering = false;
         self.waited = Duration::ZERO;
-        let is_waiting = number < self.frontier || self.resync.is_some();
-        self.deadline = is_waiting.then(|| now + self.round_trip.timeout());
+        let is_waiting = number < self.send_max || self.resync.is_some();
+        self.deadline = is_waiting.then(|| now + self.rtt.timeout());
         while let Some(segment) = self
             .segments
             .pop_front_if(|oldest| oldest.numbers.end <= number)
         {
             self.counters.tid_write_segments += 1;
             if segment.ends_write {
-                done.extend(self.gate.finish_write());
+                done.extend(self.fence.finish_write());
             }
         }
     }
 
     pub(crate) fn handle_timeout(
         &mut self,
-        patience: Duration,
+        peer_timeout: Duration,
         now: Instant,
     ) -> Result<(), Status> {
         if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
-            self.waited += self.round_trip.timeout();
-            if self.waited >= patience {
+            self.waited += self.rtt.timeout();
+            if self.waited >= peer_timeout {
                 return Err(Status::RetryExceeded);
             }
-            self.round_trip.back_off();
+            self.rtt.back_off();
             self.timed = None;
             self.counters.tid_resyncs += u64::from(self.resync.replace(Resync::Due).is_none());
         }
@@ -335,12 +335,16 @@ impl Sender {
         self.deadline = None;
         self.segments.clear();
         let mut ids = Vec::new();
-        while self.gate.writes() > 0 {
+        while self.fence.writes() > 0 {
             ids.push(None);
-            ids.extend(self.gate.finish_write().map(|completion| match completion {
-                Completion::Sent { id } => Some(id),
-                _ => None,
-            }));
+            ids.extend(
+                self.fence
+                    .finish_write()
+                    .map(|completion| match completion {
+                        Completion::Sent { id } => Some(id),
+                        _ => None,
+                    }),
+            );
         }
         ids
     }

@@ -8,7 +8,7 @@
 //! InfiniBand's links neither repeat packets nor overflow, but UDP does both. So a packet whose PSN
 //! was passed a moment ago is discarded, and two flitfs ends use [flow control](flow).
 
-mod flow;
+mod flow_control;
 #[cfg(test)]
 mod tests;
 
@@ -18,10 +18,10 @@ use std::time::Instant;
 use bytes::Bytes;
 use flitfs_runtime::Pool;
 
-use self::flow::Flow;
+use self::flow_control::FlowControl;
 use super::Psn;
 use super::message::{Inbound, Outbound};
-use super::packet::{Aeth, Credits, Notice, Operation, Packet, Service, Syndrome};
+use super::packet::{Aeth, Credits, Operation, Packet, SendExtension, Service, Syndrome};
 use super::rc::Attributes;
 use crate::counters::Counters;
 use crate::error::{Error, Status};
@@ -36,7 +36,7 @@ pub(crate) struct QueuePair {
     progress: u64,
     /// How many packets have left in all.
     sent: u64,
-    flow: Option<Flow>,
+    flow_control: Option<FlowControl>,
 
     inbound: Inbound,
     /// The PSN of the newest packet that has come.
@@ -64,9 +64,9 @@ impl QueuePair {
             outbound: VecDeque::new(),
             progress: 0,
             sent: 0,
-            flow: attributes
+            flow_control: attributes
                 .credits_are_window
-                .then(|| Flow::new(peer_timeout)),
+                .then(|| FlowControl::new(peer_timeout)),
             inbound: Inbound::new(mtu, receive_bytes, receive_depth, pool),
             newest: None,
             credits: Credits::NONE,
@@ -106,8 +106,8 @@ impl QueuePair {
                 data,
                 immediate,
             } => {
-                let notice = Notice::Immediate(immediate);
-                (Some(id), Outbound::send(data, Some(notice)))
+                let extension = SendExtension::Immediate(immediate);
+                (Some(id), Outbound::send(data, Some(extension)))
             }
             Work::Write { data, to } => (None, Outbound::write(data, to, None)),
             Work::WriteImmediate {
@@ -129,15 +129,15 @@ impl QueuePair {
     pub(crate) fn handle_packet(&mut self, packet: &Packet<&[u8]>, now: Instant) {
         let is_used = match packet.service {
             _ if self.error.is_some() => return,
-            Service::Unreliable => self.take_request(packet).is_some(),
-            Service::Reliable => self.take_credits(packet, now).is_some(),
+            Service::Unreliable => self.handle_request(packet).is_some(),
+            Service::Reliable => self.handle_credits(packet, now).is_some(),
         };
         self.counters.drops += u64::from(!is_used);
     }
 
     /// Nothing if the packet is discarded.
-    fn take_request(&mut self, packet: &Packet<&[u8]>) -> Option<()> {
-        self.owes_credits |= packet.ack_request && self.flow.is_some();
+    fn handle_request(&mut self, packet: &Packet<&[u8]>) -> Option<()> {
+        self.owes_credits |= packet.ack_request && self.flow_control.is_some();
         let step = self.newest.map(|newest| packet.psn.ahead_of(newest));
         if step.is_some_and(|step| (-LATE_PACKETS_MAX..=0).contains(&step)) {
             return None;
@@ -162,7 +162,7 @@ impl QueuePair {
     }
 
     /// Nothing if the packet is discarded.
-    fn take_credits(&mut self, packet: &Packet<&[u8]>, now: Instant) -> Option<()> {
+    fn handle_credits(&mut self, packet: &Packet<&[u8]>, now: Instant) -> Option<()> {
         let Operation::Acknowledge(Aeth {
             syndrome: Syndrome::Ack(credits),
             ..
@@ -173,12 +173,18 @@ impl QueuePair {
         let next = self.attributes.send_psn + self.sent;
         let on_the_way = u64::try_from(next.previous().ahead_of(packet.psn)).ok()?;
         let passed = self.sent.checked_sub(on_the_way)?;
-        self.flow.as_mut()?.grant(passed, credits.count()?, now);
+        self.flow_control
+            .as_mut()?
+            .grant(passed, credits.count()?, now);
         Some(())
     }
 
     pub(crate) fn handle_timeout(&mut self, now: Instant) {
-        match self.flow.as_mut().map(|flow| flow.handle_timeout(now)) {
+        match self
+            .flow_control
+            .as_mut()
+            .map(|flow_control| flow_control.handle_timeout(now))
+        {
             Some(Err(status)) => self.fail(status),
             // Only a packet can ask again.
             Some(Ok(true)) if self.outbound.is_empty() => self.post(Work::Write {
@@ -212,9 +218,9 @@ impl QueuePair {
     fn poll_request(&mut self, now: Instant) -> Option<Packet<Bytes>> {
         let (id, message) = self.outbound.front()?;
         if self
-            .flow
+            .flow_control
             .as_ref()
-            .is_some_and(|flow| !flow.allows(self.sent))
+            .is_some_and(|flow_control| !flow_control.allows(self.sent))
         {
             return None;
         }
@@ -232,9 +238,9 @@ impl QueuePair {
             self.progress = 0;
         }
         let ack_request = self
-            .flow
+            .flow_control
             .as_mut()
-            .is_some_and(|f| f.asks(self.sent, is_probe, now));
+            .is_some_and(|f| f.should_request_credits(self.sent, is_probe, now));
         Some(Packet {
             ack_request,
             service: Service::Unreliable,
@@ -243,7 +249,7 @@ impl QueuePair {
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {
-        self.flow.as_ref()?.poll_timeout()
+        self.flow_control.as_ref()?.poll_timeout()
     }
 
     /// Taking a received message posts a new receive.
@@ -277,7 +283,7 @@ impl QueuePair {
         self.error.get_or_insert(cause);
         self.outbound.clear();
         self.inbound.abandon();
-        self.flow = None;
+        self.flow_control = None;
         self.owes_credits = false;
     }
 }

@@ -143,8 +143,8 @@ fn a_lost_packet_costs_only_its_own_message_and_no_receive() {
 #[test]
 fn a_malformed_message_is_dropped_in_silence_and_the_next_arrives() {
     let send = |position: Position| {
-        let notice = position.ends().then_some(Notice::Immediate(0));
-        Operation::Send(position, notice)
+        let extension = position.ends().then_some(SendExtension::Immediate(0));
+        Operation::Send(position, extension)
     };
     let write =
         |position: Position, to| Operation::Write(position, to, position.ends().then_some(0));
@@ -180,7 +180,7 @@ fn a_malformed_message_is_dropped_in_silence_and_the_next_arrives() {
     for (index, message) in messages.into_iter().enumerate() {
         for &(operation, len) in message.iter().chain([&(only(7), 5)]) {
             psn += 1;
-            qp.hear(psn, operation, len);
+            qp.inject(psn, operation, len);
         }
         assert_eq!(qp.immediates(), [7], "message {index}");
         assert_eq!((qp.poll_transmit(Instant::now()), qp.error()), (None, None));
@@ -191,7 +191,8 @@ fn a_malformed_message_is_dropped_in_silence_and_the_next_arrives() {
 fn any_psn_resynchronises_unless_it_was_just_passed() {
     let mut qp = queue_pair(attributes());
     let psns = [0xFF_FFF0, 5, 5, 4, 0x70_0000, 0x10_0000, 0x10_0001];
-    psns.into_iter().for_each(|psn| qp.hear(psn, only(psn), 1));
+    psns.into_iter()
+        .for_each(|psn| qp.inject(psn, only(psn), 1));
     let arrived = [0xFF_FFF0, 5, 0x70_0000, 0x10_0000, 0x10_0001];
     assert_eq!((qp.immediates(), qp.counters().drops), (arrived.into(), 2));
 }
@@ -203,11 +204,11 @@ fn a_message_that_finds_no_receive_is_dropped() {
         ..attributes()
     });
     let to = qp.writable(1);
-    qp.hear(0, only(0), 1);
-    qp.hear(1, only(1), 1);
-    qp.hear(2, Operation::Write(Only, Some(to), Some(2)), 1);
+    qp.inject(0, only(0), 1);
+    qp.inject(1, only(1), 1);
+    qp.inject(2, Operation::Write(Only, Some(to), Some(2)), 1);
     assert_eq!(qp.immediates(), [0]);
-    qp.hear(3, only(3), 1);
+    qp.inject(3, only(3), 1);
     assert_eq!(qp.immediates(), [3]);
 }
 
@@ -287,7 +288,7 @@ fn flitfs_link() -> Simulation<QueuePair> {
 }
 
 fn only(immediate: u32) -> Operation {
-    Operation::Send(Only, Some(Notice::Immediate(immediate)))
+    Operation::Send(Only, Some(SendExtension::Immediate(immediate)))
 }
 
 impl QueuePair {
@@ -297,7 +298,7 @@ impl QueuePair {
     }
 
     /// Plays the peer, with a packet of `len` bytes that asks in vain for an ACK.
-    fn hear(&mut self, psn: u32, operation: Operation, len: usize) {
+    fn inject(&mut self, psn: u32, operation: Operation, len: usize) {
         let payload = &pattern(0, len)[..];
         let packet = Packet {
             service: Service::Unreliable,

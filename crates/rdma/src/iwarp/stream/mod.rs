@@ -14,13 +14,13 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use flitfs_runtime::Pool;
 
-use self::reads::Reads;
+use self::reads::OutstandingReads;
 use self::receiver::Receiver;
 use self::sender::Sender;
+use super::batch::FpduBatch;
 use super::fpdu;
-use super::outbox::Outbox;
-use super::terminate::{self, Cause};
-use super::terms::{Rtr, Terms};
+use super::negotiation::{MpaParams, Rtr};
+use super::terminate::{self, TerminateCause};
 use crate::config::Config;
 use crate::error::{Error, Status};
 use crate::memory::MemoryTable;
@@ -29,34 +29,34 @@ use crate::work::{Completion, Memory, Segment, Work};
 pub(super) struct Stream {
     sender: Sender,
     receiver: Receiver,
-    shared: Shared,
+    resources: StreamResources,
     /// A responder sends no FPDU until it has received one (RFC 5044 §7.1.2).
     may_send: bool,
     /// We sent a Write as ready-to-receive message, and have had no FPDU yet.
-    may_nudge: bool,
+    may_repeat_rtr: bool,
     error: Option<Status>,
 }
 
 /// What both directions work on.
-struct Shared {
+struct StreamResources {
     memory: MemoryTable,
-    reads: Reads,
+    reads: OutstandingReads,
     completions: VecDeque<Completion>,
 }
 
 impl Stream {
-    pub(super) fn new(terms: Terms, config: &Config, pool: Pool) -> Self {
-        let mut reads = Reads::new(terms.ord);
+    pub(super) fn new(params: MpaParams, config: &Config, pool: Pool) -> Self {
+        let mut reads = OutstandingReads::new(params.ord);
         Self {
-            sender: Sender::new(terms, &mut reads),
-            receiver: Receiver::new(terms, config, pool),
-            shared: Shared {
+            sender: Sender::new(params, &mut reads),
+            receiver: Receiver::new(params, config, pool),
+            resources: StreamResources {
                 memory: MemoryTable::default(),
                 reads,
                 completions: VecDeque::new(),
             },
-            may_send: terms.is_initiator,
-            may_nudge: terms.is_initiator && terms.rtr == Some(Rtr::Write),
+            may_send: params.is_initiator,
+            may_repeat_rtr: params.is_initiator && params.rtr == Some(Rtr::Write),
             error: None,
         }
     }
@@ -64,7 +64,7 @@ impl Stream {
     pub(super) fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
         match memory {
             Memory::Atomic(_) => Err(Error::Failed(Status::Unsupported)),
-            _ => self.shared.memory.expose(memory),
+            _ => self.resources.memory.expose(memory),
         }
     }
 
@@ -72,9 +72,9 @@ impl Stream {
         let posted = match work {
             // Even after an error: the caller may have yet to take the message that a region served.
             Work::Revoke { id, key } => {
-                let buffer = self.shared.memory.revoke(key);
+                let buffer = self.resources.memory.revoke(key);
                 let revoked = Completion::Revoked { id, buffer };
-                return self.shared.completions.push_back(revoked);
+                return self.resources.completions.push_back(revoked);
             }
             _ if self.error.is_some() => return,
             Work::Send {
@@ -84,7 +84,7 @@ impl Stream {
             } => self.sender.post_send(id, data, invalidate),
             Work::Write { data, to } => self.sender.post_write(data, to),
             Work::Read { id, into, parts } => self
-                .shared
+                .resources
                 .reads
                 .post(id, into, &parts)
                 .map(|requests| self.sender.post_read_requests(requests)),
@@ -93,7 +93,7 @@ impl Stream {
             }
         };
         if let Err(status) = posted {
-            self.terminate(Cause::Local(status), &[]);
+            self.terminate(TerminateCause::Local(status), &[]);
         }
     }
 
@@ -101,13 +101,13 @@ impl Stream {
     ///
     /// Linux's siw sends its MPA reply before it starts to watch its socket, and overlooks what
     /// arrives in between until more follows. An empty Write is more, and means nothing.
-    pub(super) fn nudge(&mut self) -> bool {
-        if self.may_nudge {
+    pub(super) fn repeat_rtr(&mut self) -> bool {
+        if self.may_repeat_rtr {
             let data = Bytes::new();
             let to = Segment::EMPTY;
             self.post(Work::Write { data, to });
         }
-        self.may_nudge
+        self.may_repeat_rtr
     }
 
     /// Whether a Send would find a receive posted. While it would not, TCP holds the peer back.
@@ -124,12 +124,12 @@ impl Stream {
             return;
         }
         self.may_send = true;
-        self.may_nudge = false;
+        self.may_repeat_rtr = false;
         let (segment, is_intact) = fpdu::parse(fpdu);
         if !is_intact {
-            return self.terminate(Cause::Crc, segment);
+            return self.terminate(TerminateCause::Crc, segment);
         }
-        match self.receiver.handle_segment(segment, &mut self.shared) {
+        match self.receiver.handle_segment(segment, &mut self.resources) {
             Ok(None) => {}
             Ok(Some(body)) => {
                 let quoted = &body[..body.len().min(LOGGED_BYTES_MAX)];
@@ -141,12 +141,12 @@ impl Stream {
     }
 
     /// Adds FPDUs to a batch that has just been started.
-    pub(super) fn poll_transmit(&mut self, outbox: &mut Outbox) {
-        while self.may_send && !outbox.is_full() {
-            match self.sender.push_segment(&mut self.shared, outbox) {
+    pub(super) fn poll_transmit(&mut self, batch: &mut FpduBatch) {
+        while self.may_send && !batch.is_full() {
+            match self.sender.push_segment(&mut self.resources, batch) {
                 Ok(true) => {}
                 Ok(false) => return,
-                Err(denied) => self.terminate(Cause::ReadDenied(denied), &[]),
+                Err(denied) => self.terminate(TerminateCause::ReadDenied(denied), &[]),
             }
         }
     }
@@ -154,12 +154,12 @@ impl Stream {
     /// Completes the Sends of the batch, all of which TCP has taken.
     pub(super) fn handle_sent(&mut self) {
         let sent = self.sender.take_sent().map(|id| Completion::Sent { id });
-        self.shared.completions.extend(sent);
+        self.resources.completions.extend(sent);
     }
 
     /// Taking a received message posts a new receive.
     pub(super) fn poll_completion(&mut self) -> Option<Completion> {
-        let completion = self.shared.completions.pop_front()?;
+        let completion = self.resources.completions.pop_front()?;
         if let Completion::Received { .. } = completion {
             self.receiver.post_receive();
         }
@@ -167,17 +167,17 @@ impl Stream {
     }
 
     pub(super) fn has_completions(&self) -> bool {
-        !self.shared.completions.is_empty()
+        !self.resources.completions.is_empty()
     }
 
     /// Whether a batch would get anything.
     pub(super) fn wants_to_send(&self) -> bool {
-        self.may_send && self.sender.has_segment(&self.shared.reads)
+        self.may_send && self.sender.has_segment(&self.resources.reads)
     }
 
     /// Whether all posted work is done, as far as it ever can be.
     pub(super) fn is_drained(&self) -> bool {
-        !self.may_send || (!self.wants_to_send() && self.shared.reads.is_done())
+        !self.may_send || (!self.wants_to_send() && self.resources.reads.is_done())
     }
 
     /// What ended the stream.
@@ -186,7 +186,7 @@ impl Stream {
     }
 
     /// Ends the stream, and tells the peer why.
-    pub(super) fn terminate(&mut self, cause: Cause, segment: &[u8]) {
+    pub(super) fn terminate(&mut self, cause: TerminateCause, segment: &[u8]) {
         tracing::debug!("terminating an iWARP stream: {cause:?}");
         self.stop(cause.status());
         self.sender.post_terminate(cause.body(segment));
@@ -196,7 +196,7 @@ impl Stream {
     pub(super) fn stop(&mut self, status: Status) {
         self.error.get_or_insert(status);
         self.sender.stop();
-        self.shared.reads = Reads::new(0);
+        self.resources.reads = OutstandingReads::new(0);
     }
 }
 

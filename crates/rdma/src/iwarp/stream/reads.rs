@@ -8,17 +8,17 @@ use std::collections::VecDeque;
 use flitfs_runtime::Buffer;
 
 use crate::error::Status;
+use crate::iwarp::negotiation::IRD;
 use crate::iwarp::rdmap::ReadRequest;
-use crate::iwarp::terminate::Cause;
-use crate::iwarp::terms::IRD;
-use crate::memory::Denied;
+use crate::iwarp::terminate::TerminateCause;
+use crate::memory::AccessViolation;
 use crate::random;
 use crate::work::{Completion, Key, Segment, check_parts};
 
-pub(super) struct Reads {
+pub(super) struct OutstandingReads {
     ord: usize,
     /// Ours, oldest first. A sink's address is an offset in its buffer, and moves on as it fills.
-    ours: VecDeque<Part>,
+    ours: VecDeque<ReadPart>,
     /// How many of them have been sent.
     outstanding: usize,
     /// The ID and buffer of each posted Read. One serves a run of parts.
@@ -27,12 +27,12 @@ pub(super) struct Reads {
     pub(super) theirs: VecDeque<ReadRequest>,
 }
 
-struct Part {
+struct ReadPart {
     request: ReadRequest,
     ends_read: bool,
 }
 
-impl Reads {
+impl OutstandingReads {
     pub(super) fn new(ord: u16) -> Self {
         Self {
             ord: ord.into(),
@@ -79,7 +79,7 @@ impl Reads {
             addr: offset as u64,
         };
         let request = ReadRequest { sink, source };
-        self.ours.push_back(Part { request, ends_read });
+        self.ours.push_back(ReadPart { request, ends_read });
     }
 
     /// Whether the peer can hold another request. One that agreed to an RTR can hold that.
@@ -102,17 +102,17 @@ impl Reads {
         to: Segment,
         payload: &[u8],
         is_last: bool,
-    ) -> Result<Option<Completion>, Cause> {
+    ) -> Result<Option<Completion>, TerminateCause> {
         let oldest = self.ours.front_mut().filter(|_| self.outstanding > 0);
         let sink = &mut oldest
-            .ok_or(Cause::StrayResponse(Denied::Key))?
+            .ok_or(TerminateCause::StrayResponse(AccessViolation::Key))?
             .request
             .sink;
         if to.len > 0 && to.key != sink.key {
-            return Err(Cause::StrayResponse(Denied::Key));
+            return Err(TerminateCause::StrayResponse(AccessViolation::Key));
         }
         if (to.len > 0 && to != sink.take(to.len)) || (is_last && to.len != sink.len) {
-            return Err(Cause::StrayResponse(Denied::Bounds));
+            return Err(TerminateCause::StrayResponse(AccessViolation::Bounds));
         }
         if let Some((_, buffer)) = self.posted.front_mut() {
             buffer[sink.addr as usize..][..payload.len()].copy_from_slice(payload);
@@ -127,9 +127,9 @@ impl Reads {
     }
 
     /// Takes up a request of the peer's.
-    pub(super) fn admit(&mut self, request: ReadRequest) -> Result<(), Cause> {
+    pub(super) fn handle_request(&mut self, request: ReadRequest) -> Result<(), TerminateCause> {
         if self.theirs.len() >= IRD.into() {
-            return Err(Cause::NoBuffer);
+            return Err(TerminateCause::NoBuffer);
         }
         self.theirs.push_back(request);
         Ok(())

@@ -2,12 +2,12 @@
 
 use flitfs_runtime::Pool;
 
-use super::Shared;
+use super::StreamResources;
 use crate::config::Config;
-use crate::iwarp::ddp::{Buffer, Header};
+use crate::iwarp::ddp::{DdpBuffer, Header};
+use crate::iwarp::negotiation::{MpaParams, Rtr};
 use crate::iwarp::rdmap::{Msns, Opcode, ReadRequest};
-use crate::iwarp::terminate::Cause;
-use crate::iwarp::terms::{Rtr, Terms};
+use crate::iwarp::terminate::TerminateCause;
 use crate::work::{Completion, Key, Segment};
 
 pub(super) struct Receiver {
@@ -23,13 +23,13 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
-    pub(super) fn new(terms: Terms, config: &Config, pool: Pool) -> Self {
+    pub(super) fn new(params: MpaParams, config: &Config, pool: Pool) -> Self {
         Self {
             msns: Msns::FIRST,
             partial: None,
             receives_posted: config.receive_depth.max(1),
             receive_bytes: config.receive_bytes,
-            expects_send_rtr: !terms.is_initiator && terms.rtr == Some(Rtr::Send),
+            expects_send_rtr: !params.is_initiator && params.rtr == Some(Rtr::Send),
             pool,
         }
     }
@@ -50,23 +50,29 @@ impl Receiver {
     pub(super) fn handle_segment<'a>(
         &mut self,
         segment: &'a [u8],
-        shared: &mut Shared,
-    ) -> Result<Option<&'a [u8]>, Cause> {
+        resources: &mut StreamResources,
+    ) -> Result<Option<&'a [u8]>, TerminateCause> {
         let (header, payload) = Header::parse(segment)?;
         let opcode = Opcode::parse(header.control)?;
         let is_last = header.is_last;
         let is_rtr = std::mem::take(&mut self.expects_send_rtr) && is_last && payload.is_empty();
         match header.buffer {
-            Buffer::Tagged {
+            DdpBuffer::Tagged {
                 stag: key,
                 offset: addr,
             } => {
                 let len = payload.len() as u32;
-                place(opcode, Segment { key, len, addr }, payload, is_last, shared)?;
+                place(
+                    opcode,
+                    Segment { key, len, addr },
+                    payload,
+                    is_last,
+                    resources,
+                )?;
             }
             // However odd it is, a Terminate is never answered with another.
-            Buffer::Untagged { .. } if opcode == Opcode::Terminate => return Ok(Some(payload)),
-            Buffer::Untagged {
+            DdpBuffer::Untagged { .. } if opcode == Opcode::Terminate => return Ok(Some(payload)),
+            DdpBuffer::Untagged {
                 invalidate,
                 queue,
                 msn,
@@ -74,10 +80,10 @@ impl Receiver {
             } => {
                 self.check_sequence(opcode, queue, msn, offset)?;
                 if opcode == Opcode::ReadRequest {
-                    start_read(payload, is_last, shared)?;
+                    start_read(payload, is_last, resources)?;
                 } else if !is_rtr {
                     let key = (opcode == Opcode::SendWithInvalidate).then_some(invalidate);
-                    self.receive(payload, is_last, key, shared)?;
+                    self.receive(payload, is_last, key, resources)?;
                 }
                 if is_last {
                     self.msns.take(queue);
@@ -93,18 +99,18 @@ impl Receiver {
         queue: u32,
         msn: u32,
         offset: u32,
-    ) -> Result<(), Cause> {
-        let expected_msn = self.msns.peek(queue).ok_or(Cause::Queue)?;
+    ) -> Result<(), TerminateCause> {
+        let expected_msn = self.msns.peek(queue).ok_or(TerminateCause::Queue)?;
         let expected_offset = match &self.partial {
             Some((_, filled)) if opcode != Opcode::ReadRequest => *filled,
             _ => 0,
         };
         if opcode.queue() != Some(queue) {
-            Err(Cause::Opcode)
+            Err(TerminateCause::Opcode)
         } else if msn != expected_msn {
-            Err(Cause::Msn)
+            Err(TerminateCause::Msn)
         } else if offset as usize != expected_offset {
-            Err(Cause::Offset)
+            Err(TerminateCause::Offset)
         } else {
             Ok(())
         }
@@ -115,29 +121,29 @@ impl Receiver {
         payload: &[u8],
         is_last: bool,
         invalidated: Option<Key>,
-        shared: &mut Shared,
-    ) -> Result<(), Cause> {
+        resources: &mut StreamResources,
+    ) -> Result<(), TerminateCause> {
         let (mut buffer, start) = self.partial.take().unwrap_or_else(|| {
             let wanted = if is_last { payload.len() } else { usize::MAX };
             (self.pool.take(wanted.min(self.receive_bytes)), 0)
         });
         let end = start + payload.len();
-        let room = buffer.get_mut(start..end).ok_or(Cause::TooLong)?;
+        let room = buffer.get_mut(start..end).ok_or(TerminateCause::TooLong)?;
         room.copy_from_slice(payload);
         if !is_last {
             self.partial = Some((buffer, end));
             return Ok(());
         }
         if let Some(key) = invalidated {
-            shared
+            resources
                 .memory
                 .invalidate(key)
-                .map_err(|_| Cause::CannotInvalidate)?;
+                .map_err(|_| TerminateCause::CannotInvalidate)?;
         }
         self.receives_posted -= 1;
         buffer.truncate(end);
         let data = buffer.freeze();
-        shared
+        resources
             .completions
             .push_back(Completion::Received { data, invalidated });
         Ok(())
@@ -149,30 +155,34 @@ fn place(
     to: Segment,
     payload: &[u8],
     is_last: bool,
-    shared: &mut Shared,
-) -> Result<(), Cause> {
+    resources: &mut StreamResources,
+) -> Result<(), TerminateCause> {
     match opcode {
         Opcode::Write => {
-            shared
+            resources
                 .memory
                 .write(to, payload)
-                .map_err(Cause::WriteDenied)?;
+                .map_err(TerminateCause::WriteDenied)?;
         }
         Opcode::ReadResponse => {
-            let read = shared.reads.place(to, payload, is_last)?;
-            shared.completions.extend(read);
+            let read = resources.reads.place(to, payload, is_last)?;
+            resources.completions.extend(read);
         }
-        _ => return Err(Cause::Opcode),
+        _ => return Err(TerminateCause::Opcode),
     }
     Ok(())
 }
 
-fn start_read(body: &[u8], is_last: bool, shared: &mut Shared) -> Result<(), Cause> {
+fn start_read(
+    body: &[u8],
+    is_last: bool,
+    resources: &mut StreamResources,
+) -> Result<(), TerminateCause> {
     let request = ReadRequest::parse(body).filter(|_| is_last);
-    let request = request.ok_or(Cause::Malformed)?;
-    shared
+    let request = request.ok_or(TerminateCause::Malformed)?;
+    resources
         .memory
         .readable(request.source)
-        .map_err(Cause::ReadDenied)?;
-    shared.reads.admit(request)
+        .map_err(TerminateCause::ReadDenied)?;
+    resources.reads.handle_request(request)
 }

@@ -7,37 +7,37 @@ use std::collections::VecDeque;
 
 use bytes::Bytes;
 
-use super::Shared;
-use super::reads::Reads;
+use super::StreamResources;
+use super::reads::OutstandingReads;
 use crate::error::Status;
-use crate::iwarp::ddp::{self, Buffer, Header};
+use crate::iwarp::batch::FpduBatch;
+use crate::iwarp::ddp::{self, DdpBuffer, Header};
 use crate::iwarp::fpdu::{self, Framer};
-use crate::iwarp::outbox::Outbox;
+use crate::iwarp::negotiation::{MpaParams, Rtr};
 use crate::iwarp::rdmap::{Msns, Opcode, ReadRequest};
-use crate::iwarp::terms::{Rtr, Terms};
-use crate::memory::Denied;
+use crate::memory::AccessViolation;
 use crate::work::{Key, Segment, message_len};
 
 pub(super) struct Sender {
     framer: Framer,
     msns: Msns,
-    queue: VecDeque<Message>,
+    queue: VecDeque<OutgoingMessage>,
     /// The message whose turn it is. Responses and posted work take turns.
-    current: Option<Message>,
+    current: Option<OutgoingMessage>,
     responded_last: bool,
     /// The IDs of the Sends that end in the batch under way.
     framed: Vec<u64>,
 }
 
-struct Message {
+struct OutgoingMessage {
     opcode: Opcode,
     /// Where the next segment goes.
-    buffer: Buffer,
-    body: Body,
+    buffer: DdpBuffer,
+    body: MessageBody,
     id: Option<u64>,
 }
 
-enum Body {
+enum MessageBody {
     /// What is left to send.
     Data(Bytes),
     /// The next of our Read Requests.
@@ -48,17 +48,17 @@ enum Body {
 }
 
 impl Sender {
-    pub(super) fn new(terms: Terms, reads: &mut Reads) -> Self {
+    pub(super) fn new(params: MpaParams, reads: &mut OutstandingReads) -> Self {
         let mut sender = Self {
-            framer: Framer::new(terms.sends_markers),
+            framer: Framer::new(params.sends_markers),
             msns: Msns::FIRST,
             queue: VecDeque::new(),
             current: None,
             responded_last: false,
             framed: Vec::new(),
         };
-        let empty = Body::Data(Bytes::new());
-        match terms.rtr.filter(|_| terms.is_initiator) {
+        let empty = MessageBody::Data(Bytes::new());
+        match params.rtr.filter(|_| params.is_initiator) {
             Some(Rtr::Send) => sender.push_untagged(Opcode::Send, None, empty, None),
             Some(Rtr::Write) => {
                 sender
@@ -82,36 +82,42 @@ impl Sender {
     ) -> Result<(), Status> {
         message_len(&data, u32::MAX)?;
         let opcode = invalidate.map_or(Opcode::Send, |_| Opcode::SendWithInvalidate);
-        self.push_untagged(opcode, invalidate, Body::Data(data), Some(id));
+        self.push_untagged(opcode, invalidate, MessageBody::Data(data), Some(id));
         Ok(())
     }
 
     pub(super) fn post_write(&mut self, data: Bytes, to: Segment) -> Result<(), Status> {
         message_len(&data, to.len)?;
         self.queue
-            .push_back(tagged(Opcode::Write, to, Body::Data(data)));
+            .push_back(tagged(Opcode::Write, to, MessageBody::Data(data)));
         Ok(())
     }
 
     pub(super) fn post_read_requests(&mut self, count: usize) {
         for _ in 0..count {
-            self.push_untagged(Opcode::ReadRequest, None, Body::Request, None);
+            self.push_untagged(Opcode::ReadRequest, None, MessageBody::Request, None);
         }
     }
 
     pub(super) fn post_terminate(&mut self, body: Bytes) {
-        self.push_untagged(Opcode::Terminate, None, Body::Data(body), None);
+        self.push_untagged(Opcode::Terminate, None, MessageBody::Data(body), None);
     }
 
-    fn push_untagged(&mut self, opcode: Opcode, key: Option<Key>, body: Body, id: Option<u64>) {
+    fn push_untagged(
+        &mut self,
+        opcode: Opcode,
+        key: Option<Key>,
+        body: MessageBody,
+        id: Option<u64>,
+    ) {
         let queue = opcode.queue().expect("the message is untagged");
-        let buffer = Buffer::Untagged {
+        let buffer = DdpBuffer::Untagged {
             invalidate: key.unwrap_or(Key(0)),
             queue,
             msn: self.msns.take(queue),
             offset: 0,
         };
-        self.queue.push_back(Message {
+        self.queue.push_back(OutgoingMessage {
             opcode,
             buffer,
             body,
@@ -129,25 +135,26 @@ impl Sender {
         self.framed.drain(..)
     }
 
-    pub(super) fn has_segment(&self, reads: &Reads) -> bool {
+    pub(super) fn has_segment(&self, reads: &OutstandingReads) -> bool {
         self.current.is_some() || !reads.theirs.is_empty() || self.has_work(reads)
     }
 
-    fn has_work(&self, reads: &Reads) -> bool {
-        let is_ready = |next: &Message| next.opcode != Opcode::ReadRequest || reads.may_request();
+    fn has_work(&self, reads: &OutstandingReads) -> bool {
+        let is_ready =
+            |next: &OutgoingMessage| next.opcode != Opcode::ReadRequest || reads.may_request();
         self.queue.front().is_some_and(is_ready)
     }
 
     /// Frames the next segment. False if there is none, or it is better off in the next batch.
     pub(super) fn push_segment(
         &mut self,
-        shared: &mut Shared,
-        outbox: &mut Outbox,
-    ) -> Result<bool, Denied> {
-        let Some(mut message) = self.current.take().or_else(|| self.next(&shared.reads)) else {
+        resources: &mut StreamResources,
+        batch: &mut FpduBatch,
+    ) -> Result<bool, AccessViolation> {
+        let Some(mut message) = self.current.take().or_else(|| self.next(&resources.reads)) else {
             return Ok(false);
         };
-        let Some(len) = self.cut(&message, outbox) else {
+        let Some(len) = self.next_segment_len(&message, batch) else {
             self.current = Some(message);
             return Ok(false);
         };
@@ -160,21 +167,21 @@ impl Sender {
         let mut out = &mut headers[..];
         header.emit(&mut out);
         let payload = match &mut message.body {
-            Body::Data(data) => data.split_to(len),
-            Body::Request => {
-                shared.reads.next_request().emit(&mut out);
+            MessageBody::Data(data) => data.split_to(len),
+            MessageBody::Request => {
+                resources.reads.next_request().emit(&mut out);
                 Bytes::new()
             }
-            Body::Exposed(rest) => {
+            MessageBody::Exposed(rest) => {
                 let part = rest.take(len as u32);
                 *rest = rest.skip(part.len);
-                shared.reads.theirs.pop_front_if(|_| header.is_last);
-                shared.memory.readable(part)?
+                resources.reads.theirs.pop_front_if(|_| header.is_last);
+                resources.memory.readable(part)?
             }
         };
         let unused = out.len();
         self.framer
-            .push(&headers[..headers.len() - unused], payload, outbox);
+            .push(&headers[..headers.len() - unused], payload, batch);
         if header.is_last {
             self.framed.extend(message.id);
         } else {
@@ -184,7 +191,7 @@ impl Sender {
         Ok(true)
     }
 
-    fn next(&mut self, reads: &Reads) -> Option<Message> {
+    fn next(&mut self, reads: &OutstandingReads) -> Option<OutgoingMessage> {
         let has_work = self.has_work(reads);
         let request = reads
             .theirs
@@ -192,16 +199,18 @@ impl Sender {
             .filter(|_| !(has_work && self.responded_last));
         self.responded_last = request.is_some();
         match request {
-            Some(&ReadRequest { sink, source }) => {
-                Some(tagged(Opcode::ReadResponse, sink, Body::Exposed(source)))
-            }
+            Some(&ReadRequest { sink, source }) => Some(tagged(
+                Opcode::ReadResponse,
+                sink,
+                MessageBody::Exposed(source),
+            )),
             None => self.queue.pop_front_if(|_| has_work),
         }
     }
 
     /// How much of `message` goes in what is left of the current TCP segment. One that would fit
     /// whole in the next is not cut.
-    fn cut(&self, message: &Message, outbox: &Outbox) -> Option<usize> {
+    fn next_segment_len(&self, message: &OutgoingMessage, batch: &FpduBatch) -> Option<usize> {
         let header_bytes = message.buffer.header_bytes();
         let capacity = |room| {
             self.framer
@@ -209,26 +218,26 @@ impl Sender {
                 .checked_sub(header_bytes)
         };
         let len = message.body.len();
-        let here = capacity(outbox.room())?;
-        let must_be_cut = len > capacity(outbox.mss())?;
+        let here = capacity(batch.room())?;
+        let must_be_cut = len > capacity(batch.mss())?;
         (len <= here || (must_be_cut && here > 0))
             .then_some(len.min(here))
-            .filter(|len| !outbox.would_split(fpdu::trailer(header_bytes + len)))
+            .filter(|len| !batch.would_split(fpdu::trailer(header_bytes + len)))
     }
 }
 
-fn tagged(opcode: Opcode, to: Segment, body: Body) -> Message {
+fn tagged(opcode: Opcode, to: Segment, body: MessageBody) -> OutgoingMessage {
     let stag = to.key;
     let offset = to.addr;
-    Message {
+    OutgoingMessage {
         opcode,
-        buffer: Buffer::Tagged { stag, offset },
+        buffer: DdpBuffer::Tagged { stag, offset },
         body,
         id: None,
     }
 }
 
-impl Body {
+impl MessageBody {
     fn len(&self) -> usize {
         match self {
             Self::Data(data) => data.len(),

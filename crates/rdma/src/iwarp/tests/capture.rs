@@ -3,21 +3,21 @@
 use std::collections::BTreeSet;
 
 use super::*;
-use crate::iwarp::ddp::{Buffer, Header};
-use crate::iwarp::mpa::{Enhanced, Frame, Kind};
+use crate::iwarp::ddp::{DdpBuffer, Header};
+use crate::iwarp::mpa::{Enhanced, FrameKind, MpaFrame};
+use crate::iwarp::negotiation::Rtr;
 use crate::iwarp::rdmap::{Msns, Opcode, ReadRequest};
-use crate::iwarp::terms::Rtr;
 use crate::pcap::ethernet_frames;
 
 /// The MPA frame and the FPDUs that one end sent.
-fn direction(kind: Kind) -> (Frame, Vec<Vec<u8>>) {
+fn direction(kind: FrameKind) -> (MpaFrame, Vec<Vec<u8>>) {
     let mut wire = Vec::new();
     let mut first_sequence = None;
     for frame in ethernet_frames(include_bytes!(
         "../../../../../tests/captures/nfs3-siw.pcap"
     )) {
         let word = |offset: usize| u16::from_be_bytes([frame[offset], frame[offset + 1]]);
-        let server_port_at = if kind == Kind::Request { 36 } else { 34 };
+        let server_port_at = if kind == FrameKind::Request { 36 } else { 34 };
         if word(12) == 0x0800 && frame[23] == 6 && word(server_port_at) == 20049 {
             let payload = &frame[34 + usize::from(frame[46] >> 4) * 4..14 + usize::from(word(16))];
             let sequence = u32::from_be_bytes(*frame[38..].first_chunk().unwrap());
@@ -30,8 +30,8 @@ fn direction(kind: Kind) -> (Frame, Vec<Vec<u8>>) {
             }
         }
     }
-    let (frame, rest) = wire.split_at(Frame::len(kind, wire.first_chunk().unwrap()).unwrap());
-    let parsed = Frame::parse(kind, frame).unwrap();
+    let (frame, rest) = wire.split_at(MpaFrame::len(kind, wire.first_chunk().unwrap()).unwrap());
+    let parsed = MpaFrame::parse(kind, frame).unwrap();
     let fpdus = split(rest, || 1000);
     assert_eq!(parsed.to_bytes(), frame);
     assert_eq!(fpdus.concat(), rest);
@@ -40,8 +40,8 @@ fn direction(kind: Kind) -> (Frame, Vec<Vec<u8>>) {
 
 #[test]
 fn the_mpa_frames_are_read() {
-    let request = direction(Kind::Request).0;
-    let reply = direction(Kind::Reply).0;
+    let request = direction(FrameKind::Request).0;
+    let reply = direction(FrameKind::Reply).0;
     let expected = Enhanced {
         ird: 128,
         ord: 0,
@@ -49,8 +49,8 @@ fn the_mpa_frames_are_read() {
     };
     assert_eq!(request.enhanced, Some(expected));
     assert_eq!(
-        Terms::of_reply(&reply).0,
-        Terms {
+        MpaParams::of_reply(&reply).0,
+        MpaParams {
             ord: 0,
             rtr: Some(Rtr::Write),
             ..INITIATOR
@@ -67,7 +67,7 @@ fn every_segment_is_read_and_has_the_headers_that_we_would_send() {
     let mut opcodes = BTreeSet::new();
     let mut requested = Vec::new();
     let mut responded = Vec::new();
-    for kind in [Kind::Request, Kind::Reply] {
+    for kind in [FrameKind::Request, FrameKind::Reply] {
         let mut msns = Msns::FIRST;
         let mut message_bytes = 0;
         for fpdu in direction(kind).1 {
@@ -90,13 +90,13 @@ fn every_segment_is_read_and_has_the_headers_that_we_would_send() {
             if header.is_last {
                 let len = std::mem::take(&mut message_bytes);
                 match header.buffer {
-                    Buffer::Untagged { queue, msn, .. } => {
+                    DdpBuffer::Untagged { queue, msn, .. } => {
                         assert_eq!((Some(queue), msn), (opcode.queue(), msns.take(queue)));
                     }
-                    Buffer::Tagged { stag, .. } if opcode == Opcode::ReadResponse => {
+                    DdpBuffer::Tagged { stag, .. } if opcode == Opcode::ReadResponse => {
                         responded.push((stag, len))
                     }
-                    Buffer::Tagged { .. } => {}
+                    DdpBuffer::Tagged { .. } => {}
                 }
             }
         }

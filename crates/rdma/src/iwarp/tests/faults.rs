@@ -139,8 +139,8 @@ fn a_response_must_be_exactly_what_was_asked_for() {
 }
 
 #[test]
-fn a_read_that_the_peer_takes_none_of_is_a_local_error() {
-    let mut a = stream(Terms {
+fn a_read_to_a_peer_with_an_ird_of_zero_is_a_local_error() {
+    let mut a = stream(MpaParams {
         ord: 0,
         ..INITIATOR
     });

@@ -3,7 +3,7 @@
 use super::*;
 use crate::work::{Memory, Segment};
 
-const MARKED: Terms = Terms {
+const MARKED: MpaParams = MpaParams {
     sends_markers: true,
     ..INITIATOR
 };

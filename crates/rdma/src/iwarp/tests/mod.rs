@@ -6,28 +6,28 @@ mod setup;
 use bytes::Bytes;
 use flitfs_runtime::Pool;
 
+use super::batch::FpduBatch;
+use super::deframer::Deframer;
 use super::fpdu::{self, Framer};
-use super::inbox::Inbox;
-use super::outbox::Outbox;
+use super::negotiation::MpaParams;
 use super::stream::Stream;
-use super::terms::Terms;
 use crate::config::Config;
 use crate::gather::flatten;
 use crate::work::{Completion, Work};
 
-const INITIATOR: Terms = Terms {
+const INITIATOR: MpaParams = MpaParams {
     is_initiator: true,
     sends_markers: false,
     ord: 2,
     rtr: None,
 };
-const RESPONDER: Terms = Terms {
+const RESPONDER: MpaParams = MpaParams {
     is_initiator: false,
     ..INITIATOR
 };
 
-fn stream(terms: Terms) -> Stream {
-    Stream::new(terms, &Config::default(), Pool::default())
+fn stream(params: MpaParams) -> Stream {
+    Stream::new(params, &Config::default(), Pool::default())
 }
 
 fn send(stream: &mut Stream, data: impl Into<Bytes>) {
@@ -43,13 +43,13 @@ fn send(stream: &mut Stream, data: impl Into<Bytes>) {
 
 /// All that `stream` has to send, as the FPDUs of each batch.
 fn batches(stream: &mut Stream, mss: usize) -> Vec<Vec<Vec<u8>>> {
-    let mut outbox = Outbox::default();
+    let mut batch = FpduBatch::default();
     let mut batches = Vec::new();
     while stream.wants_to_send() {
-        outbox.start(mss);
-        stream.poll_transmit(&mut outbox);
-        assert!(outbox.len() > 0);
-        batches.push(outbox.fpdus().collect());
+        batch.start(mss);
+        stream.poll_transmit(&mut batch);
+        assert!(batch.len() > 0);
+        batches.push(batch.fpdus().collect());
         stream.handle_sent();
     }
     batches
@@ -61,17 +61,17 @@ fn output(stream: &mut Stream) -> Vec<u8> {
 
 /// Cuts `wire` into FPDUs as it arrives, in pieces of the lengths that `piece` gives.
 fn split(mut wire: &[u8], mut piece: impl FnMut() -> usize) -> Vec<Vec<u8>> {
-    let mut inbox = Inbox::default();
+    let mut deframer = Deframer::default();
     let pool = Pool::default();
     let mut fpdus = Vec::new();
     while !wire.is_empty() {
-        let room = inbox.room(&pool);
+        let room = deframer.room(&pool);
         assert!(!room.is_empty());
         let len = piece().min(room.len()).min(wire.len());
         room[..len].copy_from_slice(wire.split_off(..len).unwrap());
-        inbox.fill(len);
-        while let Some(fpdu) = inbox.peek().map(<[u8]>::to_vec) {
-            inbox.consume(fpdu.len());
+        deframer.fill(len);
+        while let Some(fpdu) = deframer.peek().map(<[u8]>::to_vec) {
+            deframer.consume(fpdu.len());
             fpdus.push(fpdu);
         }
     }
@@ -96,9 +96,9 @@ fn received(stream: &mut Stream) -> Vec<Bytes> {
 
 /// The FPDU around `segment`.
 fn frame(segment: &[u8]) -> Vec<u8> {
-    let mut outbox = Outbox::default();
-    Framer::new(false).push(segment, Bytes::new(), &mut outbox);
-    flatten(&outbox.slices())
+    let mut batch = FpduBatch::default();
+    Framer::new(false).push(segment, Bytes::new(), &mut batch);
+    flatten(&batch.slices())
 }
 
 /// The segment in `wire`, which is one intact FPDU.

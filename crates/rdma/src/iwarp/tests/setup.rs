@@ -9,8 +9,8 @@ use tokio::runtime::{Builder, Handle};
 
 use super::*;
 use crate::iwarp::listen::HANDSHAKES_MAX;
-use crate::iwarp::mpa::{Frame, Kind};
-use crate::iwarp::terms::{self, Rtr};
+use crate::iwarp::mpa::{FrameKind, MpaFrame};
+use crate::iwarp::negotiation::{self, Rtr};
 use crate::{Connection, Error, Listener, Provider};
 
 fn request(rest: &str) -> Vec<u8> {
@@ -22,7 +22,7 @@ fn reply(rest: &str) -> Vec<u8> {
 }
 
 #[test]
-fn a_request_is_answered_in_kind() {
+fn an_mpa_reply_matches_the_revision_and_options_of_its_request() {
     #[rustfmt::skip]
     let cases = [
         // Revision 1, in which the S flag means nothing; then revision 2 without it.
@@ -42,11 +42,12 @@ fn a_request_is_answered_in_kind() {
         ("50 02 0004 4004 c004", "50 02 0004 0004 0004", 4, None),
     ];
     for (asked, answered, ord, rtr) in cases {
-        let (terms, frame) = terms::reply(&Frame::parse(Kind::Request, &request(asked)).unwrap());
+        let (params, frame) =
+            negotiation::reply(&MpaFrame::parse(FrameKind::Request, &request(asked)).unwrap());
         assert_eq!(frame.to_bytes(), reply(answered), "{asked}");
         assert_eq!(
-            terms,
-            Terms {
+            params,
+            MpaParams {
                 ord,
                 rtr,
                 ..RESPONDER
@@ -54,8 +55,8 @@ fn a_request_is_answered_in_kind() {
             "{asked}"
         );
     }
-    let marked = Frame::parse(Kind::Request, &request("80 01 0000")).unwrap();
-    assert!(terms::reply(&marked).0.sends_markers);
+    let marked = MpaFrame::parse(FrameKind::Request, &request("80 01 0000")).unwrap();
+    assert!(negotiation::reply(&marked).0.sends_markers);
 }
 
 #[test]
@@ -66,8 +67,8 @@ fn each_kind_of_rtr_lets_the_responder_speak_and_is_not_delivered() {
         (Rtr::Read, "002e 4141 00000000 00000001 00000001 00000000"),
     ] {
         let rtr = Some(rtr);
-        let mut a = stream(Terms { rtr, ..INITIATOR });
-        let mut b = stream(Terms { rtr, ..RESPONDER });
+        let mut a = stream(MpaParams { rtr, ..INITIATOR });
+        let mut b = stream(MpaParams { rtr, ..RESPONDER });
         send(&mut b, "first");
         assert_eq!(output(&mut b), []);
         let wire = output(&mut a);
@@ -129,20 +130,20 @@ async fn the_initiator_falls_back_to_revision_1_and_sends_markers_when_asked() {
 }
 
 #[tokio::test]
-async fn a_responder_that_overlooks_the_first_fpdus_is_sent_more() {
+async fn the_rtr_is_repeated_until_the_responder_sends_an_fpdu() {
     let (_connection, _, mut tcp) = connect_to(&[reply("50 02 0004 0000 0000")]).await;
     let mut wire = [0; 40];
     let read = tokio::time::timeout(Duration::from_secs(20), tcp.read_exact(&mut wire));
     read.await.unwrap().unwrap();
     assert_eq!(wire[..20], wire[20..]);
 
-    let mut a = stream(Terms {
+    let mut a = stream(MpaParams {
         rtr: Some(Rtr::Write),
         ..INITIATOR
     });
-    assert!(a.nudge());
+    assert!(a.repeat_rtr());
     input(&mut a, &wire[..20]);
-    assert!(!a.nudge());
+    assert!(!a.repeat_rtr());
 }
 
 #[tokio::test]
@@ -157,12 +158,12 @@ async fn another_kind_of_service_is_named_as_the_cause() {
 }
 
 #[tokio::test]
-async fn terms_that_cannot_be_met_draw_a_terminate() {
-    for (terms, code, words) in [
+async fn an_mpa_reply_that_cannot_be_met_draws_a_terminate() {
+    for (params, code, words) in [
         ("0000 0081", "2006", "129 RDMA Reads"),
         ("8000 0001", "2007", "ready-to-receive"),
     ] {
-        let (connection, _, mut tcp) = connect_to(&[reply(&format!("50 02 0004 {terms}"))]).await;
+        let (connection, _, mut tcp) = connect_to(&[reply(&format!("50 02 0004 {params}"))]).await;
         assert!(connection.unwrap_err().to_string().contains(words));
         let mut wire = [0; 28];
         tcp.read_exact(&mut wire).await.unwrap();
@@ -192,7 +193,7 @@ async fn assert_dropped(listener: &mut Listener, tcp: &mut TcpStream, bytes: &[u
 }
 
 #[tokio::test]
-async fn a_listener_hangs_up_on_what_is_no_request() {
+async fn a_listener_hangs_up_on_anything_but_an_mpa_request() {
     let (mut listener, addr) = listen(Duration::from_millis(100), &[]);
     for bytes in [
         reply("40 01 0000"),
@@ -209,7 +210,7 @@ async fn a_listener_hangs_up_on_what_is_no_request() {
 }
 
 #[tokio::test]
-async fn the_oldest_silent_peer_makes_way() {
+async fn a_full_listener_drops_its_oldest_silent_peer() {
     let (mut listener, addr) = listen(Duration::from_secs(3600), &[]);
     let mut silent = Vec::new();
     for _ in 0..HANDSHAKES_MAX {

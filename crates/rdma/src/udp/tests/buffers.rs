@@ -16,31 +16,31 @@ const TRANSFER_BYTES: usize = 1 << 20;
 const TRANSFERS: usize = 2;
 
 #[derive(Clone, Copy, Debug)]
-enum Way {
+enum Direction {
     Write,
     Read,
 }
 
 #[tokio::test]
 async fn roce_connections_that_all_send_to_one_small_buffer_seldom_overflow_it() {
-    crowd_one_buffer(Provider::Roce).await;
+    assert_few_drops_in_one_buffer(Provider::Roce).await;
 }
 
 #[tokio::test]
-async fn nor_does_tid_rdma() {
-    crowd_one_buffer(Provider::Opa).await;
+async fn tid_rdma_connections_that_all_send_to_one_small_buffer_seldom_overflow_it() {
+    assert_few_drops_in_one_buffer(Provider::Opa).await;
 }
 
-async fn crowd_one_buffer(provider: Provider) {
+async fn assert_few_drops_in_one_buffer(provider: Provider) {
     BUFFER_BYTES_WANTED.set(SMALL_BUFFER_BYTES);
     let mut data = vec![0; TRANSFER_BYTES];
     fastrand::Rng::with_seed(1).fill(&mut data);
     let data = Bytes::from(data);
-    for (way, count) in [
-        (Way::Write, 1),
-        (Way::Read, 1),
-        (Way::Write, 8),
-        (Way::Read, 8),
+    for (direction, count) in [
+        (Direction::Write, 1),
+        (Direction::Read, 1),
+        (Direction::Write, 8),
+        (Direction::Read, 8),
     ] {
         let addr = SocketAddr::from((Ipv4Addr::LOCALHOST, 20049));
         let mut config = Config {
@@ -59,27 +59,35 @@ async fn crowd_one_buffer(provider: Provider) {
         }
         let transfers: JoinSet<_> = ends
             .into_iter()
-            .map(|(client, server)| transfer(way, client, server, data.clone()))
+            .map(|(client, server)| transfer(direction, client, server, data.clone()))
             .collect();
         let all = timeout(Duration::from_secs(60), transfers.join_all());
         all.await.unwrap();
         let drops = drops(config.udp_port);
         let packets = count * TRANSFERS * 256;
-        assert!(drops <= packets / 50, "{count} × {way:?}: {drops} drops");
+        assert!(
+            drops <= packets / 50,
+            "{count} × {direction:?}: {drops} drops"
+        );
     }
 }
 
 /// Moves `data` from `client` to `server` several times at once.
-async fn transfer(way: Way, mut client: Connection, mut server: Connection, data: Bytes) {
+async fn transfer(
+    direction: Direction,
+    mut client: Connection,
+    mut server: Connection,
+    data: Bytes,
+) {
     for _ in 0..TRANSFERS {
         let buffer = server.pool().take(data.len());
-        match way {
-            Way::Write => {
+        match direction {
+            Direction::Write => {
                 let to = server.expose_writable(buffer).unwrap();
                 client.write(data.clone(), to);
                 client.send(0, Bytes::new(), Some(to.key));
             }
-            Way::Read => {
+            Direction::Read => {
                 let from = client.expose_readable(data.clone()).unwrap();
                 server.read(0, buffer, vec![(0, from)]);
             }

@@ -8,32 +8,32 @@ use tokio::net::UdpSocket;
 use tokio::time::timeout;
 
 use crate::addr::Path;
-use crate::ib::cm::message::{Body, Guid, Message, Offer, Route};
+use crate::ib::cm::message::{CmBody, CmMessage, ConnectionParams, Guid, Route};
 use crate::ib::packet::{Operation, Packet, Position, Service};
 use crate::ib::{Mtu, Psn, Qpn};
-use crate::udp::framing::{Framing, Link};
+use crate::udp::framing::{Framing, LinkAddress};
 use crate::{Completion, Config, Connection, Error, Listener, Provider, RejectReason};
 
-pub(super) const HERE: Ipv4Addr = Ipv4Addr::LOCALHOST;
-/// Loopback too, but packets to it leave from `HERE`, so it passes for another host.
-pub(super) const THERE: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
+pub(super) const LOCAL_IP: Ipv4Addr = Ipv4Addr::LOCALHOST;
+/// Loopback too, but packets to it leave from `LOCAL_IP`, so it passes for another host.
+pub(super) const PEER_IP: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 pub(super) const SERVICE: u16 = 20049;
-pub(super) const PATIENCE: Duration = Duration::from_secs(20);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) struct Peer {
     socket: UdpSocket,
     pub(super) framing: Framing,
-    pub(super) link: Link,
+    pub(super) link: LinkAddress,
 }
 
 impl Peer {
     pub(super) async fn new() -> Self {
-        Self::on(UdpSocket::bind((THERE, 0)).await.unwrap())
+        Self::on(UdpSocket::bind((PEER_IP, 0)).await.unwrap())
     }
 
     fn on(socket: UdpSocket) -> Self {
         let framing = Framing::Roce;
-        let link = Link::Roce;
+        let link = LinkAddress::Roce;
         Self {
             socket,
             framing,
@@ -42,10 +42,11 @@ impl Peer {
     }
 
     /// A peer, and our end's socket on the same port.
-    pub(super) async fn facing() -> (Self, UdpSocket) {
+    pub(super) async fn with_local_socket() -> (Self, UdpSocket) {
         loop {
-            let ours = UdpSocket::bind((HERE, 0)).await.unwrap();
-            if let Ok(theirs) = UdpSocket::bind((THERE, ours.local_addr().unwrap().port())).await {
+            let ours = UdpSocket::bind((LOCAL_IP, 0)).await.unwrap();
+            if let Ok(theirs) = UdpSocket::bind((PEER_IP, ours.local_addr().unwrap().port())).await
+            {
                 return (Self::on(theirs), ours);
             }
         }
@@ -58,7 +59,7 @@ impl Peer {
     pub(super) fn config(&self) -> Config {
         Config {
             udp_port: self.port(),
-            connect_timeout: PATIENCE,
+            connect_timeout: TIMEOUT,
             ..Config::default()
         }
     }
@@ -76,10 +77,10 @@ impl Peer {
         self.socket.send_to(&datagram, destination).await.unwrap();
     }
 
-    pub(super) async fn say(&self, to: SocketAddr, sender: u32, receiver: u32, body: Body) {
+    pub(super) async fn send_cm(&self, to: SocketAddr, sender: u32, receiver: u32, body: CmBody) {
         self.send(
             to,
-            Message {
+            CmMessage {
                 transaction: 1,
                 sender,
                 receiver,
@@ -99,18 +100,24 @@ impl Peer {
             mtu: Some(Mtu::MAX),
             service: Some(Service::Reliable),
         };
-        self.say(to, id, 0, Body::Request(offer(guid), route)).await;
+        self.send_cm(to, id, 0, CmBody::Request(params(guid), route))
+            .await;
     }
 
-    pub(super) async fn send_first_message(&self, to: SocketAddr, offer: &Offer, payload: &[u8]) {
+    pub(super) async fn send_first_message(
+        &self,
+        to: SocketAddr,
+        params: &ConnectionParams,
+        payload: &[u8],
+    ) {
         let operation = Operation::Send(Position::Only, None);
         self.send(
             to,
             Packet {
                 ack_request: true,
                 ..Packet::new(
-                    offer.qpn,
-                    offer.psn,
+                    params.qpn,
+                    params.psn,
                     operation,
                     Bytes::copy_from_slice(payload),
                 )
@@ -120,18 +127,21 @@ impl Peer {
     }
 
     /// Waits for a management message that `pick` wants, and says where it came from.
-    pub(super) async fn hear<T>(&self, pick: impl Fn(Message) -> Option<T>) -> (T, SocketAddr) {
-        self.hear_packet(|packet| pick(Message::parse(packet.payload)?))
+    pub(super) async fn receive_cm<T>(
+        &self,
+        pick: impl Fn(CmMessage) -> Option<T>,
+    ) -> (T, SocketAddr) {
+        self.receive_packet(|packet| pick(CmMessage::parse(packet.payload)?))
             .await
     }
 
-    pub(super) async fn hear_packet<T>(
+    pub(super) async fn receive_packet<T>(
         &self,
         pick: impl Fn(Packet<&[u8]>) -> Option<T>,
     ) -> (T, SocketAddr) {
         let mut buffer = [0; 512];
         loop {
-            let (len, source) = timeout(PATIENCE, self.socket.recv_from(&mut buffer))
+            let (len, source) = timeout(TIMEOUT, self.socket.recv_from(&mut buffer))
                 .await
                 .unwrap()
                 .unwrap();
@@ -146,10 +156,10 @@ impl Peer {
         }
     }
 
-    pub(super) async fn hear_reply(&self) -> Offer {
-        self.hear(|message| {
-            if let Body::Reply(offer) = message.body {
-                Some(offer)
+    pub(super) async fn receive_reply(&self) -> ConnectionParams {
+        self.receive_cm(|message| {
+            if let CmBody::Reply(params) = message.body {
+                Some(params)
             } else {
                 None
             }
@@ -158,9 +168,9 @@ impl Peer {
         .0
     }
 
-    pub(super) async fn hear_rejection(&self) -> RejectReason {
-        self.hear(|message| {
-            if let Body::Reject(_, reason) = message.body {
+    pub(super) async fn receive_rejection(&self) -> RejectReason {
+        self.receive_cm(|message| {
+            if let CmBody::Reject(_, reason) = message.body {
                 Some(reason)
             } else {
                 None
@@ -171,14 +181,17 @@ impl Peer {
     }
 
     /// Waits for a REQ other than `known`.
-    pub(super) async fn hear_request(&self, known: u32) -> ((u32, Offer, Route), SocketAddr) {
-        let pick = |message: Message| match message.body {
-            Body::Request(offer, route) if message.sender != known => {
-                Some((message.sender, offer, route))
+    pub(super) async fn receive_request(
+        &self,
+        known: u32,
+    ) -> ((u32, ConnectionParams, Route), SocketAddr) {
+        let pick = |message: CmMessage| match message.body {
+            CmBody::Request(params, route) if message.sender != known => {
+                Some((message.sender, params, route))
             }
             _ => None,
         };
-        self.hear(pick).await
+        self.receive_cm(pick).await
     }
 
     pub(super) fn connect(
@@ -186,21 +199,26 @@ impl Peer {
         config: Config,
     ) -> tokio::task::JoinHandle<Result<Connection, Error>> {
         tokio::spawn(async move {
-            Connection::connect(Provider::Roce, (THERE, SERVICE).into(), &config, b"").await
+            Connection::connect(Provider::Roce, (PEER_IP, SERVICE).into(), &config, b"").await
         })
     }
 
     pub(super) fn listen(&self) -> (Listener, SocketAddr) {
-        let listener =
-            Listener::bind(Provider::Roce, (HERE, SERVICE).into(), &self.config(), &[]).unwrap();
-        (listener, (HERE, self.port()).into())
+        let listener = Listener::bind(
+            Provider::Roce,
+            (LOCAL_IP, SERVICE).into(),
+            &self.config(),
+            &[],
+        )
+        .unwrap();
+        (listener, (LOCAL_IP, self.port()).into())
     }
 }
 
-pub(super) fn offer(guid: Guid) -> Offer {
+pub(super) fn params(guid: Guid) -> ConnectionParams {
     let qpn = Qpn::new(17);
     let psn = Psn::new(5);
-    Offer {
+    ConnectionParams {
         guid,
         qpn,
         psn,
@@ -212,7 +230,7 @@ pub(super) fn offer(guid: Guid) -> Offer {
 }
 
 pub(super) async fn received(connection: &mut Connection) -> Bytes {
-    match timeout(PATIENCE, connection.completion()).await.unwrap() {
+    match timeout(TIMEOUT, connection.completion()).await.unwrap() {
         Ok(Completion::Received { data, .. }) => data,
         other => panic!("{other:?}"),
     }

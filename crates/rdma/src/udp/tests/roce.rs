@@ -7,8 +7,8 @@ use tokio::net::UdpSocket;
 use tokio::time::timeout;
 
 use super::buffers::SMALL_BUFFER_BYTES;
-use super::peer::{HERE, PATIENCE, Peer, SERVICE, THERE, offer, received};
-use crate::ib::cm::message::{Body, Guid, Rejected};
+use super::peer::{LOCAL_IP, PEER_IP, Peer, SERVICE, TIMEOUT, params, received};
+use crate::ib::cm::message::{CmBody, Guid, Rejected};
 use crate::ib::{Mtu, Qpn};
 use crate::udp::listen::HALF_OPEN_MAX;
 use crate::udp::socket::BUFFER_BYTES_WANTED;
@@ -18,58 +18,64 @@ const STANDARD: Guid = Guid(0x5054_00FF_FE12_3456);
 
 #[tokio::test]
 async fn a_standard_client_is_answered_on_the_standard_port_and_may_send_from_any() {
-    let (peer, _) = Peer::facing().await;
+    let (peer, _) = Peer::with_local_socket().await;
     let (mut listener, server) = peer.listen();
     let sender = Peer::new().await;
     sender.request(server, 1, STANDARD).await;
     let request = listener.accept().await.unwrap();
     let origin = crate::Origin::Udp {
         local: server,
-        peer: (THERE, sender.port()).into(),
-        answered: (THERE, peer.port()).into(),
+        peer: (PEER_IP, sender.port()).into(),
+        answered: (PEER_IP, peer.port()).into(),
     };
     assert_eq!(request.origin(), origin);
     let mut connection = request.accept(b"").unwrap();
     Peer::new()
         .await
-        .send_first_message(server, &peer.hear_reply().await, b"hello")
+        .send_first_message(server, &peer.receive_reply().await, b"hello")
         .await;
     assert_eq!(received(&mut connection).await, "hello");
 }
 
 #[tokio::test]
-async fn a_flitfs_client_is_heard_only_from_the_socket_that_connected() {
-    let (mut listener, server) = { Peer::facing().await.0 }.listen();
+async fn a_flitfs_clients_packets_are_accepted_only_from_the_socket_that_connected() {
+    let (mut listener, server) = { Peer::with_local_socket().await.0 }.listen();
     let peer = Peer::new().await;
     let neighbour = Peer::new().await;
     peer.request(server, 1, Guid::random()).await;
     let mut connection = listener.accept().await.unwrap().accept(b"").unwrap();
-    let offer = peer.hear_reply().await;
+    let params = peer.receive_reply().await;
     neighbour
-        .send_first_message(server, &offer, b"neighbour")
+        .send_first_message(server, &params, b"neighbour")
         .await;
-    peer.send_first_message(server, &offer, b"peer").await;
+    peer.send_first_message(server, &params, b"peer").await;
     assert_eq!(received(&mut connection).await, "peer");
 }
 
 #[tokio::test]
 async fn messages_for_unknown_connections_are_answered() {
-    let (peer, _) = Peer::facing().await;
+    let (peer, _) = Peer::with_local_socket().await;
     let (_listener, server) = peer.listen();
-    peer.say(server, 1, 2, Body::Disconnect(Qpn::new(2), STANDARD))
-        .await;
-    let (answer, _) = peer.hear(Some).await;
+    peer.send_cm(
+        server,
+        1,
+        2,
+        CmBody::DisconnectRequest(Qpn::new(2), STANDARD),
+    )
+    .await;
+    let (answer, _) = peer.receive_cm(Some).await;
     assert_eq!(
         (answer.sender, answer.receiver, answer.body),
-        (2, 1, Body::Disconnected)
+        (2, 1, CmBody::DisconnectReply)
     );
-    peer.say(server, 1, 2, Body::Reply(offer(STANDARD))).await;
-    assert_eq!(peer.hear_rejection().await, RejectReason::STALE);
+    peer.send_cm(server, 1, 2, CmBody::Reply(params(STANDARD)))
+        .await;
+    assert_eq!(peer.receive_rejection().await, RejectReason::STALE);
 }
 
 #[tokio::test]
 async fn half_open_connections_are_bounded_and_a_repeated_request_is_not_a_new_one() {
-    let (peer, _) = Peer::facing().await;
+    let (peer, _) = Peer::with_local_socket().await;
     let (mut listener, server) = peer.listen();
     let mut requests = Vec::new();
     for id in 1..=HALF_OPEN_MAX as u32 {
@@ -78,29 +84,29 @@ async fn half_open_connections_are_bounded_and_a_repeated_request_is_not_a_new_o
         requests.push(listener.accept().await.unwrap());
     }
     peer.request(server, u32::MAX, STANDARD).await;
-    let (answer, _) = peer.hear(Some).await;
+    let (answer, _) = peer.receive_cm(Some).await;
     assert_eq!(
         (answer.receiver, answer.body),
         (
             u32::MAX,
-            Body::Reject(Rejected::Request, RejectReason::NO_RESOURCES)
+            CmBody::Reject(Rejected::Request, RejectReason::NO_RESOURCES)
         )
     );
 }
 
 #[tokio::test]
 async fn connections_to_standard_servers_share_the_standard_port_and_the_last_frees_it() {
-    let (peer, _) = Peer::facing().await;
-    let standard = SocketAddr::from((HERE, peer.port()));
+    let (peer, _) = Peer::with_local_socket().await;
+    let standard = SocketAddr::from((LOCAL_IP, peer.port()));
     let mut connections = Vec::new();
     let mut known = 0;
     for text in ["one", "two"] {
         let connecting = peer.connect(peer.config());
-        let ((id, client, _), source) = peer.hear_request(known).await;
+        let ((id, client, _), source) = peer.receive_request(known).await;
         assert_eq!(source, standard);
         Peer::new()
             .await
-            .say(standard, id + 1, id, Body::Reply(offer(STANDARD)))
+            .send_cm(standard, id + 1, id, CmBody::Reply(params(STANDARD)))
             .await;
         connections.push((connecting.await.unwrap().unwrap(), client, text));
         known = id;
@@ -116,20 +122,20 @@ async fn connections_to_standard_servers_share_the_standard_port_and_the_last_fr
 
 #[tokio::test]
 async fn a_flitfs_server_on_another_host_leaves_the_standard_port_free() {
-    let config = { Peer::facing().await.0 }.config();
+    let config = { Peer::with_local_socket().await.0 }.config();
     let mut listener =
-        Listener::bind(Provider::Roce, (THERE, SERVICE).into(), &config, &[]).unwrap();
-    let connect = Connection::connect(Provider::Roce, (THERE, SERVICE).into(), &config, b"");
+        Listener::bind(Provider::Roce, (PEER_IP, SERVICE).into(), &config, &[]).unwrap();
+    let connect = Connection::connect(Provider::Roce, (PEER_IP, SERVICE).into(), &config, b"");
     let (client, server) = tokio::join!(connect, async { listener.accept().await?.accept(b"") });
     let _client = client.unwrap();
     let server = server.unwrap();
     assert_ne!(server.peer_addr().port(), config.udp_port);
-    UdpSocket::bind((HERE, config.udp_port)).await.unwrap();
+    UdpSocket::bind((LOCAL_IP, config.udp_port)).await.unwrap();
 }
 
 #[tokio::test]
 async fn a_taken_standard_port_is_named_as_the_cause() {
-    let (peer, taken) = Peer::facing().await;
+    let (peer, taken) = Peer::with_local_socket().await;
     let config = Config {
         connect_timeout: Duration::from_millis(50),
         ..peer.config()
@@ -143,17 +149,17 @@ async fn a_taken_standard_port_is_named_as_the_cause() {
 
 #[tokio::test]
 async fn a_rejected_mtu_is_halved() {
-    let (peer, _taken) = Peer::facing().await;
+    let (peer, _taken) = Peer::with_local_socket().await;
     let connecting = peer.connect(peer.config());
     let mut known = 0;
     for bytes in [4096, 2048, 1024, 512, 256] {
-        let ((id, _, route), source) = peer.hear_request(known).await;
+        let ((id, _, route), source) = peer.receive_request(known).await;
         assert_eq!(route.mtu.map(Mtu::bytes), Some(bytes));
-        peer.say(
+        peer.send_cm(
             source,
             0,
             id,
-            Body::Reject(Rejected::Request, RejectReason::BAD_MTU),
+            CmBody::Reject(Rejected::Request, RejectReason::BAD_MTU),
         )
         .await;
         known = id;
@@ -167,47 +173,48 @@ async fn a_rejected_mtu_is_halved() {
 #[tokio::test]
 async fn a_small_buffer_lowers_the_mtu_toward_a_standard_server_only() {
     BUFFER_BYTES_WANTED.set(SMALL_BUFFER_BYTES);
-    let (peer, _) = Peer::facing().await;
+    let (peer, _) = Peer::with_local_socket().await;
     let _connecting = peer.connect(peer.config());
-    let ((id, _, route), source) = peer.hear_request(0).await;
+    let ((id, _, route), source) = peer.receive_request(0).await;
     assert_eq!(route.mtu.map(Mtu::bytes), Some(1024));
-    let redirect = Body::Reject(Rejected::Request, RejectReason::PORT_REDIRECT);
-    peer.say(source, 0, id, redirect).await;
-    let ((.., route), _) = peer.hear_request(id).await;
+    let redirect = CmBody::Reject(Rejected::Request, RejectReason::PORT_REDIRECT);
+    peer.send_cm(source, 0, id, redirect).await;
+    let ((.., route), _) = peer.receive_request(id).await;
     assert_eq!(route.mtu.map(Mtu::bytes), Some(4096));
 }
 
 /// A connection to a flitfs server that then disappears without a word, and that server's settings.
-async fn orphan() -> (Connection, Config) {
-    let (peer, _taken) = Peer::facing().await;
+async fn connection_to_vanished_server() -> (Connection, Config) {
+    let (peer, _taken) = Peer::with_local_socket().await;
     let connecting = peer.connect(Config {
-        peer_timeout: 100 * PATIENCE,
+        peer_timeout: 100 * TIMEOUT,
         ..peer.config()
     });
-    let ((id, ..), source) = peer.hear_request(0).await;
-    peer.say(source, 1, id, Body::Reply(offer(Guid::random())))
+    let ((id, ..), source) = peer.receive_request(0).await;
+    peer.send_cm(source, 1, id, CmBody::Reply(params(Guid::random())))
         .await;
-    peer.hear(|message| (message.body == Body::ReadyToUse).then_some(()))
+    peer.receive_cm(|message| (message.body == CmBody::ReadyToUse).then_some(()))
         .await;
     (connecting.await.unwrap().unwrap(), peer.config())
 }
 
 #[tokio::test]
 async fn an_idle_client_notices_that_its_server_was_killed() {
-    let (mut connection, _) = orphan().await;
+    let (mut connection, _) = connection_to_vanished_server().await;
     assert!(matches!(
-        timeout(PATIENCE, connection.completion()).await,
+        timeout(TIMEOUT, connection.completion()).await,
         Ok(Err(Error::PeerVanished))
     ));
 }
 
 #[tokio::test]
 async fn a_client_notices_that_its_server_was_restarted() {
-    let (mut connection, config) = orphan().await;
-    let _listener = Listener::bind(Provider::Roce, (THERE, SERVICE).into(), &config, &[]).unwrap();
+    let (mut connection, config) = connection_to_vanished_server().await;
+    let _listener =
+        Listener::bind(Provider::Roce, (PEER_IP, SERVICE).into(), &config, &[]).unwrap();
     connection.send(1, "anyone?".into(), None);
     assert!(matches!(
-        timeout(PATIENCE, connection.completion()).await,
+        timeout(TIMEOUT, connection.completion()).await,
         Ok(Err(Error::Disconnected))
     ));
 }
@@ -216,23 +223,23 @@ async fn a_client_notices_that_its_server_was_restarted() {
 async fn every_loop_of_a_server_notices_killed_clients() {
     let config = Config {
         udp_port: 0,
-        peer_timeout: 100 * PATIENCE,
+        peer_timeout: 100 * TIMEOUT,
         ..Config::default()
     };
     let loops = vec![tokio::runtime::Handle::current(); 4];
     let mut listener =
-        Listener::bind(Provider::Roce, (HERE, SERVICE).into(), &config, &loops).unwrap();
-    let server = SocketAddr::from((HERE, listener.udp_port().unwrap()));
+        Listener::bind(Provider::Roce, (LOCAL_IP, SERVICE).into(), &config, &loops).unwrap();
+    let server = SocketAddr::from((LOCAL_IP, listener.udp_port().unwrap()));
     for id in 1..=12 {
         let peer = Peer::new().await;
         peer.request(server, id, Guid::random()).await;
         let mut connection = listener.accept().await.unwrap().accept(b"").unwrap();
-        peer.send_first_message(server, &peer.hear_reply().await, b"last words")
+        peer.send_first_message(server, &peer.receive_reply().await, b"last words")
             .await;
         drop(peer);
         assert_eq!(received(&mut connection).await, "last words");
         assert!(matches!(
-            timeout(PATIENCE, connection.completion()).await,
+            timeout(TIMEOUT, connection.completion()).await,
             Ok(Err(Error::PeerVanished))
         ));
     }

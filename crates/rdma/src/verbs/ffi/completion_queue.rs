@@ -137,7 +137,7 @@ impl Drop for CompletionQueue {
 }
 
 /// What the status of a failed completion means.
-pub(super) fn explain(status: c_uint, is_receive: bool) -> Error {
+pub(super) fn completion_error(status: c_uint, is_receive: bool) -> Error {
     Error::Failed(match status {
         IBV_WC_RETRY_EXC_ERR => return Error::PeerVanished,
         IBV_WC_LOC_LEN_ERR if is_receive => Status::ReceiveTooLong,

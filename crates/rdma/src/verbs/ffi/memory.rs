@@ -14,19 +14,19 @@ use crate::verbs::budget::Charge;
 use crate::work::{Key, Memory};
 
 /// Memory that a device may be using. Its bytes are out of reach until the last reference is left.
-pub(in crate::verbs) struct Loan {
+pub(in crate::verbs) struct DmaBuffer {
     memory: Memory,
     addresses: Range<usize>,
 }
 
-impl Loan {
+impl DmaBuffer {
     pub(in crate::verbs) fn new(mut memory: Memory) -> Arc<Self> {
         let start = match &mut memory {
             Memory::Readable(bytes) => bytes.as_ptr().expose_provenance(),
             Memory::Writable(buffer) | Memory::Atomic(buffer) => {
                 buffer.as_mut_ptr().expose_provenance()
             }
-            Memory::Room(..) => unreachable!("a device gets only furnished memory"),
+            Memory::Deferred(..) => unreachable!("a device gets only furnished memory"),
         };
         let addresses = start..start + memory.len();
         Arc::new(Self { memory, addresses })
@@ -43,7 +43,7 @@ impl Loan {
     pub(in crate::verbs) fn into_buffer(self) -> Option<Buffer> {
         match self.memory {
             Memory::Writable(buffer) | Memory::Atomic(buffer) => Some(buffer),
-            Memory::Readable(_) | Memory::Room(..) => None,
+            Memory::Readable(_) | Memory::Deferred(..) => None,
         }
     }
 
@@ -59,7 +59,7 @@ impl Loan {
 
 /// Who may use a registration.
 #[derive(Clone, Copy)]
-pub(in crate::verbs) enum Access<'a> {
+pub(in crate::verbs) enum MrAccess<'a> {
     /// Our own requests, to read. The memory may be read-only.
     Source,
     /// Our own requests.
@@ -67,7 +67,7 @@ pub(in crate::verbs) enum Access<'a> {
     /// Our own requests, and the windows that we bind to it.
     Windows,
     /// Every peer in the protection domain, to read or to write as befits the loan.
-    Remote(&'a Arc<Loan>),
+    Remote(&'a Arc<DmaBuffer>),
 }
 
 /// Pages that are pinned and known to a device.
@@ -76,7 +76,7 @@ pub(in crate::verbs) enum Access<'a> {
 pub(in crate::verbs) struct Registration {
     pub(super) raw: NonNull<ibv_mr>,
     addresses: Range<usize>,
-    exposed: Option<Arc<Loan>>,
+    exposed: Option<Arc<DmaBuffer>>,
     domain: Arc<ProtectionDomain>,
     _charge: Charge,
 }
@@ -90,21 +90,21 @@ impl Registration {
     pub(in crate::verbs) fn new(
         domain: &Arc<ProtectionDomain>,
         addresses: Range<usize>,
-        access: Access<'_>,
+        access: MrAccess<'_>,
         charge: Charge,
     ) -> io::Result<Self> {
         let (flags, exposed) = match access {
-            Access::Source => (0, None),
-            Access::Local => (IBV_ACCESS_LOCAL_WRITE, None),
-            Access::Windows => (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND, None),
-            Access::Remote(loan) => {
-                assert!(covers(&loan.addresses, &addresses));
-                let local = if loan.is_writable() {
+            MrAccess::Source => (0, None),
+            MrAccess::Local => (IBV_ACCESS_LOCAL_WRITE, None),
+            MrAccess::Windows => (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND, None),
+            MrAccess::Remote(dma) => {
+                assert!(covers(&dma.addresses, &addresses));
+                let local = if dma.is_writable() {
                     IBV_ACCESS_LOCAL_WRITE
                 } else {
                     0
                 };
-                (local | loan.remote_access(), Some(loan.clone()))
+                (local | dma.remote_access(), Some(dma.clone()))
             }
         };
         let register = domain.context.library.verbs.ibv_reg_mr;
@@ -120,7 +120,7 @@ impl Registration {
         })
     }
 
-    pub(super) fn element(&self, addresses: &Range<usize>) -> ibv_sge {
+    pub(super) fn sge(&self, addresses: &Range<usize>) -> ibv_sge {
         assert!(covers(&self.addresses, addresses));
         ibv_sge {
             addr: addresses.start as u64,
@@ -144,22 +144,22 @@ impl Drop for Registration {
 }
 
 /// A registered part of a loan: all that a request or a window needs to hold.
-pub(in crate::verbs) struct Span {
+pub(in crate::verbs) struct RegisteredRange {
     pub(super) registration: Arc<Registration>,
-    pub(super) loan: Arc<Loan>,
+    pub(super) dma: Arc<DmaBuffer>,
     pub(super) addresses: Range<usize>,
 }
 
-impl Span {
+impl RegisteredRange {
     pub(in crate::verbs) fn new(
-        loan: &Arc<Loan>,
+        dma: &Arc<DmaBuffer>,
         addresses: Range<usize>,
         registration: Arc<Registration>,
     ) -> Self {
-        assert!(covers(&loan.addresses, &addresses));
+        assert!(covers(&dma.addresses, &addresses));
         Self {
             registration,
-            loan: loan.clone(),
+            dma: dma.clone(),
             addresses,
         }
     }
@@ -174,8 +174,8 @@ impl Span {
         Key(unsafe { self.registration.raw.as_ref().rkey })
     }
 
-    pub(super) fn element(&self) -> ibv_sge {
-        self.registration.element(&self.addresses)
+    pub(super) fn sge(&self) -> ibv_sge {
+        self.registration.sge(&self.addresses)
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A device reads and writes memory behind the compiler's back, so one rule holds throughout:
 //! whatever lets the device reach memory (a posted request, a bound window, a remote key) owns a
-//! reference to that memory's [`Loan`], and lets go only when the device has said that it is done
+//! reference to that memory's [`DmaBuffer`], and lets go only when the device has said that it is done
 //! or has been destroyed. If the kernel refuses to destroy something, its memory is leaked.
 
 #![allow(unsafe_code)]
@@ -29,8 +29,8 @@ pub(super) use cm::{CmEvent, CmEventKind, CmId, EventChannel, Offer};
 pub(super) use completion_queue::CompletionChannel;
 pub(super) use device::{Limits, ProtectionDomain, devices};
 pub(super) use library::hides_pages_from_children;
-pub(super) use memory::{Access, Loan, Registration, Span};
-pub(super) use queue_pair::{Event, Payload, QueuePair, Shape};
+pub(super) use memory::{DmaBuffer, MrAccess, RegisteredRange, Registration};
+pub(super) use queue_pair::{Payload, QpEvent, QueuePair, QueueSizes};
 
 /// The result of a call that returns null and sets `errno`.
 fn created<T>(pointer: *mut T) -> io::Result<NonNull<T>> {

@@ -9,11 +9,11 @@ use bytes::Bytes;
 use tokio::io::unix::AsyncFd;
 
 use super::abi::*;
-use super::completion_queue::{CompletionQueue, explain};
+use super::completion_queue::{CompletionQueue, completion_error};
 use super::rings::Rings;
 use super::send_queue::SendQueue;
 use super::windows::Windows;
-use super::{CmId, CompletionChannel, Limits, ProtectionDomain, Span, check};
+use super::{CmId, CompletionChannel, Limits, ProtectionDomain, RegisteredRange, check};
 use crate::error::Error;
 use crate::verbs::Fabric;
 use crate::verbs::budget::Charge;
@@ -21,7 +21,7 @@ use crate::work::{Key, Segment};
 
 pub(in crate::verbs) struct QueuePair {
     limits: Limits,
-    shape: Shape,
+    sizes: QueueSizes,
     inline_bytes: usize,
     post_send: Post<ibv_send_wr>,
     post_recv: Post<ibv_recv_wr>,
@@ -30,7 +30,7 @@ pub(in crate::verbs) struct QueuePair {
     receives_posted: u64,
     receives_completed: u64,
     windows: Windows,
-    lent: ManuallyDrop<Lent>,
+    in_flight: ManuallyDrop<InFlight>,
     completions: CompletionQueue,
     id: CmId,
 }
@@ -39,20 +39,20 @@ pub(in crate::verbs) struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 /// What must outlive the queue pair.
-struct Lent {
-    requests: SendQueue<Request>,
+struct InFlight {
+    requests: SendQueue<PostedRequest>,
     rings: Rings,
 }
 
-struct Request {
-    _span: Option<Span>,
+struct PostedRequest {
+    _range: Option<RegisteredRange>,
     /// Whether its bytes are in the ring.
     is_staged: bool,
-    outcome: Outcome,
+    outcome: OnCompletion,
 }
 
 #[derive(Clone, Copy)]
-enum Outcome {
+enum OnCompletion {
     Silent,
     Sent(u64),
     Unbound(Key),
@@ -60,14 +60,14 @@ enum Outcome {
 
 /// The sizes of a queue pair's queues and rings.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::verbs) struct Shape {
+pub(in crate::verbs) struct QueueSizes {
     pub(in crate::verbs) send_depth: usize,
     pub(in crate::verbs) receive_depth: usize,
     pub(in crate::verbs) receive_bytes: usize,
     pub(in crate::verbs) outbound_bytes: usize,
 }
 
-impl Shape {
+impl QueueSizes {
     pub(in crate::verbs) fn ring_bytes(&self) -> usize {
         self.outbound_bytes + self.receive_depth * self.receive_bytes
     }
@@ -76,10 +76,10 @@ impl Shape {
 /// The bytes of a Send or an RDMA Write.
 pub(in crate::verbs) enum Payload<'a> {
     Copy(&'a [u8]),
-    InPlace(Span),
+    InPlace(RegisteredRange),
 }
 
-pub(in crate::verbs) enum Event {
+pub(in crate::verbs) enum QpEvent {
     Received {
         data: Bytes,
         invalidated: Option<Key>,
@@ -95,24 +95,24 @@ impl QueuePair {
         mut id: CmId,
         domain: &Arc<ProtectionDomain>,
         limits: Limits,
-        mut shape: Shape,
+        mut sizes: QueueSizes,
         vector: usize,
         charge: Charge,
     ) -> io::Result<Self> {
-        shape.send_depth = shape.send_depth.min(limits.queue_depth);
+        sizes.send_depth = sizes.send_depth.min(limits.queue_depth);
         let ops = domain.context.ops();
         let (post_send, post_recv) = ops
             .post_send
             .zip(ops.post_recv)
             .ok_or(io::ErrorKind::Unsupported)?;
-        let rings = Rings::new(domain, &shape, charge)?;
-        let entries = shape.send_depth + shape.receive_depth;
+        let rings = Rings::new(domain, &sizes, charge)?;
+        let entries = sizes.send_depth + sizes.receive_depth;
         let completions = CompletionQueue::new(domain.clone(), entries, vector)?;
-        let inline_bytes = create(&mut id, domain, &shape, &completions)?;
+        let inline_bytes = create(&mut id, domain, &sizes, &completions)?;
         let requests = SendQueue::new();
-        let mut pair = Self {
+        let mut qp = Self {
             limits,
-            shape,
+            sizes,
             inline_bytes,
             post_send,
             post_recv,
@@ -121,12 +121,12 @@ impl QueuePair {
             receives_posted: 0,
             receives_completed: 0,
             windows: Windows::new(domain.clone()),
-            lent: ManuallyDrop::new(Lent { requests, rings }),
+            in_flight: ManuallyDrop::new(InFlight { requests, rings }),
             completions,
             id,
         };
-        pair.post_receives(shape.receive_depth)?;
-        Ok(pair)
+        qp.post_receives(sizes.receive_depth)?;
+        Ok(qp)
     }
 
     pub(in crate::verbs) fn id(&mut self) -> &mut CmId {
@@ -137,21 +137,21 @@ impl QueuePair {
         &self.limits
     }
 
-    pub(in crate::verbs) fn shape(&self) -> &Shape {
-        &self.shape
+    pub(in crate::verbs) fn sizes(&self) -> &QueueSizes {
+        &self.sizes
     }
 
     /// Whether the send queue takes another request. Ask before chaining each.
     pub(in crate::verbs) fn has_room(&self) -> bool {
-        self.outstanding() < self.shape.send_depth
+        self.outstanding() < self.sizes.send_depth
     }
 
     pub(in crate::verbs) fn outstanding(&self) -> usize {
-        self.lent.requests.len()
+        self.in_flight.requests.len()
     }
 
     pub(in crate::verbs) fn is_reading(&self) -> bool {
-        self.lent.requests.is_reading()
+        self.in_flight.requests.is_reading()
     }
 
     /// Chains a Send, unless the ring has no room for its copy.
@@ -174,41 +174,41 @@ impl QueuePair {
                 ..ibv_send_wr::default()
             },
         };
-        self.transmit(request, payload, Outcome::Sent(id))
+        self.transmit(request, payload, OnCompletion::Sent(id))
     }
 
     /// Chains an RDMA Write to the start of `to`, unless the ring has no room for its copy.
     pub(in crate::verbs) fn write(&mut self, payload: Payload<'_>, to: Segment) -> bool {
-        self.transmit(rdma(IBV_WR_RDMA_WRITE, to), payload, Outcome::Silent)
+        self.transmit(rdma(IBV_WR_RDMA_WRITE, to), payload, OnCompletion::Silent)
     }
 
     /// Chains an RDMA Read from the start of `from`. Without a span it reads nothing.
-    pub(in crate::verbs) fn read(&mut self, into: Option<Span>, from: Segment) {
-        assert!(into.as_ref().is_none_or(|span| span.loan.is_writable()));
-        let element = into
+    pub(in crate::verbs) fn read(&mut self, into: Option<RegisteredRange>, from: Segment) {
+        assert!(into.as_ref().is_none_or(|range| range.dma.is_writable()));
+        let sge = into
             .as_ref()
-            .map_or_else(|| self.lent.rings.nothing(), Span::element);
+            .map_or_else(|| self.in_flight.rings.empty_sge(), RegisteredRange::sge);
         let mut request = rdma(IBV_WR_RDMA_READ, from);
         request.num_sge = 1;
         // The caller waits for the end of its buffer, whatever is chained behind it.
         if into
             .as_ref()
-            .is_some_and(|span| span.addresses.end == span.loan.addresses().end)
+            .is_some_and(|range| range.addresses.end == range.dma.addresses().end)
         {
             request.send_flags = IBV_SEND_SIGNALED;
         }
-        self.push(request, element, into, Outcome::Silent);
+        self.push(request, sge, into, OnCompletion::Silent);
     }
 
-    /// Sets a window aside for `span`, which it holds until the window is closed.
-    pub(in crate::verbs) fn open_window(&mut self, span: Span) -> io::Result<Key> {
-        self.windows.open(span)
+    /// Sets a window aside for `range`, which it holds until the window is closed.
+    pub(in crate::verbs) fn open_window(&mut self, range: RegisteredRange) -> io::Result<Key> {
+        self.windows.open(range)
     }
 
     /// Chains the request that makes an open window's key work.
     pub(in crate::verbs) fn bind_window(&mut self, key: Key) {
         let request = self.windows.bind_request(key);
-        self.push(request, ibv_sge::default(), None, Outcome::Silent);
+        self.push(request, ibv_sge::default(), None, OnCompletion::Silent);
     }
 
     /// Closes a window if the peer has invalidated it, and returns whether it has.
@@ -223,19 +223,24 @@ impl QueuePair {
             invalidate_rkey: key.0,
             ..ibv_send_wr::default()
         };
-        self.push(request, ibv_sge::default(), None, Outcome::Unbound(key));
+        self.push(
+            request,
+            ibv_sge::default(),
+            None,
+            OnCompletion::Unbound(key),
+        );
     }
 
     fn transmit(
         &mut self,
         mut request: ibv_send_wr,
         payload: Payload<'_>,
-        outcome: Outcome,
+        outcome: OnCompletion,
     ) -> bool {
-        let (element, span) = match payload {
-            Payload::InPlace(span) => (span.element(), Some(span)),
-            Payload::Copy(data) => match self.lent.rings.copy_in(data) {
-                Some(element) => (element, None),
+        let (sge, range) = match payload {
+            Payload::InPlace(range) => (range.sge(), Some(range)),
+            Payload::Copy(data) => match self.in_flight.rings.copy_in(data) {
+                Some(sge) => (sge, None),
                 None => return false,
             },
         };
@@ -243,45 +248,45 @@ impl QueuePair {
         // Soft-iWARP takes no inline Send with Invalidate.
         let may_inline = !(is_iwarp && request.opcode == IBV_WR_SEND_WITH_INV);
         // To some devices an element of length 0 is one of 2 GiB.
-        request.num_sge = (element.length > 0).into();
-        if may_inline && element.length as usize <= self.inline_bytes {
+        request.num_sge = (sge.length > 0).into();
+        if may_inline && sge.length as usize <= self.inline_bytes {
             request.send_flags = IBV_SEND_INLINE;
         } else if is_iwarp {
             // Soft-iWARP lends TCP the very pages of an unsignalled request, and TCP may still
             // need them after a later request has completed.
             request.send_flags = IBV_SEND_SIGNALED;
         }
-        self.push(request, element, span, outcome);
+        self.push(request, sge, range, outcome);
         true
     }
 
     fn push(
         &mut self,
         request: ibv_send_wr,
-        element: ibv_sge,
-        span: Option<Span>,
-        outcome: Outcome,
+        sge: ibv_sge,
+        range: Option<RegisteredRange>,
+        outcome: OnCompletion,
     ) {
         assert!(self.has_room());
         let carries_data = [IBV_WR_SEND, IBV_WR_SEND_WITH_INV, IBV_WR_RDMA_WRITE];
-        let held = Request {
-            is_staged: span.is_none() && carries_data.contains(&request.opcode),
-            _span: span,
+        let held = PostedRequest {
+            is_staged: range.is_none() && carries_data.contains(&request.opcode),
+            _range: range,
             outcome,
         };
-        self.lent.requests.push(request, element, held);
+        self.in_flight.requests.push(request, sge, held);
     }
 
     /// Hands the chain to the device.
     pub(in crate::verbs) fn post_chain(&mut self) -> io::Result<()> {
-        self.lent
+        self.in_flight
             .requests
             .post(|first| post(&self.id, self.post_send, first))
     }
 
     /// Posts again up to `count` Receives that have completed.
     pub(in crate::verbs) fn post_receives(&mut self, count: usize) -> io::Result<()> {
-        let end = self.receives_completed + self.shape.receive_depth as u64;
+        let end = self.receives_completed + self.sizes.receive_depth as u64;
         for serial in (self.receives_posted..end).take(count) {
             let request = ibv_recv_wr {
                 wr_id: RECEIVE_ID,
@@ -289,13 +294,13 @@ impl QueuePair {
                 ..ibv_recv_wr::default()
             };
             self.receive_chain
-                .push((request, self.lent.rings.slot(serial)));
+                .push((request, self.in_flight.rings.slot(serial)));
             self.receives_posted += 1;
         }
         let mut next = ptr::null_mut();
-        for (request, element) in self.receive_chain.iter_mut().rev() {
+        for (request, sge) in self.receive_chain.iter_mut().rev() {
             request.next = next;
-            request.sg_list = element;
+            request.sg_list = sge;
             next = request;
         }
         let result = post(&self.id, self.post_recv, next);
@@ -304,7 +309,10 @@ impl QueuePair {
     }
 
     /// Takes all completions, and returns whether there were any. An error is final.
-    pub(in crate::verbs) fn poll(&mut self, mut deliver: impl FnMut(Event)) -> Result<bool, Error> {
+    pub(in crate::verbs) fn poll(
+        &mut self,
+        mut deliver: impl FnMut(QpEvent),
+    ) -> Result<bool, Error> {
         let mut batch = mem::take(&mut self.batch);
         let result = self.poll_into(&mut batch, &mut deliver);
         self.batch = batch;
@@ -314,7 +322,7 @@ impl QueuePair {
     fn poll_into(
         &mut self,
         batch: &mut [ibv_wc],
-        deliver: &mut impl FnMut(Event),
+        deliver: &mut impl FnMut(QpEvent),
     ) -> Result<bool, Error> {
         let mut any = false;
         let mut failure = None;
@@ -327,7 +335,7 @@ impl QueuePair {
                     // The cause may be in one queue, and come after what the other has flushed.
                     IBV_WC_WR_FLUSH_ERR => failure = failure.or(Some(Error::Disconnected)),
                     _ if !matches!(failure, None | Some(Error::Disconnected)) => {}
-                    status => failure = Some(explain(status, is_receive(entry))),
+                    status => failure = Some(completion_error(status, is_receive(entry))),
                 }
             }
             any |= !entries.is_empty();
@@ -337,8 +345,8 @@ impl QueuePair {
         }
     }
 
-    fn complete(&mut self, entry: &ibv_wc, deliver: &mut impl FnMut(Event)) {
-        let Lent { requests, rings } = &mut *self.lent;
+    fn complete(&mut self, entry: &ibv_wc, deliver: &mut impl FnMut(QpEvent)) {
+        let InFlight { requests, rings } = &mut *self.in_flight;
         if is_receive(entry) {
             // Soft-RoCE gives the kernel's own flag, which to libibverbs is one that no reliable
             // connection has. To miss it and invalidate the window again crashes Linux 6.12.
@@ -350,7 +358,7 @@ impl QueuePair {
                 rings.copy_out(self.receives_completed, entry.byte_len as usize)
             };
             self.receives_completed += 1;
-            return deliver(Event::Received { data, invalidated });
+            return deliver(QpEvent::Received { data, invalidated });
         }
         while let Some(request) = requests.retire(entry.wr_id) {
             if request.is_staged {
@@ -358,9 +366,9 @@ impl QueuePair {
                 unsafe { rings.release() };
             }
             match request.outcome {
-                Outcome::Silent => {}
-                Outcome::Sent(id) => deliver(Event::Sent { id }),
-                Outcome::Unbound(key) => {
+                OnCompletion::Silent => {}
+                OnCompletion::Sent(id) => deliver(QpEvent::Sent { id }),
+                OnCompletion::Unbound(key) => {
                     // SAFETY: its invalidation has completed.
                     unsafe { self.windows.invalidated(key) };
                     self.windows.close(key);
@@ -393,7 +401,7 @@ impl Drop for QueuePair {
         unsafe {
             let raw = mem::take(&mut (*self.id.raw.as_ptr()).qp);
             if (self.id.library().verbs.ibv_destroy_qp)(raw) == 0 {
-                ManuallyDrop::drop(&mut self.lent);
+                ManuallyDrop::drop(&mut self.in_flight);
             }
         }
     }
@@ -403,7 +411,7 @@ impl Drop for QueuePair {
 fn create(
     id: &mut CmId,
     domain: &ProtectionDomain,
-    shape: &Shape,
+    sizes: &QueueSizes,
     completions: &CompletionQueue,
 ) -> io::Result<usize> {
     let create = id.library().cm.rdma_create_qp;
@@ -411,8 +419,8 @@ fn create(
         let mut attributes = ibv_qp_init_attr {
             send_cq: completions.raw.as_ptr(),
             recv_cq: completions.raw.as_ptr(),
-            max_send_wr: shape.send_depth as u32,
-            max_recv_wr: shape.receive_depth as u32,
+            max_send_wr: sizes.send_depth as u32,
+            max_recv_wr: sizes.receive_depth as u32,
             max_send_sge: 1,
             max_recv_sge: 1,
             max_inline_data: inline_bytes,
@@ -443,7 +451,7 @@ fn post<Wr>(id: &CmId, post: Post<Wr>, first: *mut Wr) -> io::Result<()> {
         return Ok(());
     }
     // SAFETY: the requests lie in one of the queue pair's chains, and the driver copies them. The
-    // memory that they name is in its `lent` or `windows`, until they complete.
+    // memory that they name is in its `in_flight` or `windows`, until they complete.
     check(unsafe { post((*id.raw.as_ptr()).qp, first, &mut ptr::null_mut()) })
 }
 

@@ -11,7 +11,7 @@ use std::{io, ptr, slice};
 use bytes::Bytes;
 
 use super::abi::ibv_sge;
-use super::{Access, ProtectionDomain, Registration, Shape};
+use super::{MrAccess, ProtectionDomain, QueueSizes, Registration};
 use crate::verbs::budget::Charge;
 
 pub(super) struct Rings {
@@ -27,22 +27,22 @@ pub(super) struct Rings {
 impl Rings {
     pub(super) fn new(
         domain: &Arc<ProtectionDomain>,
-        shape: &Shape,
+        sizes: &QueueSizes,
         charge: Charge,
     ) -> io::Result<Self> {
         // A forked child may lack the registered pages, so they are shared with nothing else.
         let page = rustix::param::page_size();
-        let mut memory = vec![0; shape.ring_bytes().next_multiple_of(page) + page];
+        let mut memory = vec![0; sizes.ring_bytes().next_multiple_of(page) + page];
         let start = memory.as_mut_ptr().expose_provenance();
         let start = start.next_multiple_of(page);
-        let addresses = start..start + shape.ring_bytes();
+        let addresses = start..start + sizes.ring_bytes();
         Ok(Self {
-            registration: Registration::new(domain, addresses, Access::Local, charge)?,
+            registration: Registration::new(domain, addresses, MrAccess::Local, charge)?,
             _memory: memory,
             start,
-            slot_bytes: shape.receive_bytes,
-            slots: shape.receive_depth,
-            outbound: Ring::new(shape.outbound_bytes),
+            slot_bytes: sizes.receive_bytes,
+            slots: sizes.receive_depth,
+            outbound: Ring::new(sizes.outbound_bytes),
         })
     }
 
@@ -50,7 +50,7 @@ impl Rings {
     pub(super) fn slot(&self, serial: u64) -> ibv_sge {
         let index = (serial % self.slots as u64) as usize;
         let start = self.start + self.outbound.capacity + index * self.slot_bytes;
-        self.registration.element(&(start..start + self.slot_bytes))
+        self.registration.sge(&(start..start + self.slot_bytes))
     }
 
     /// # Safety
@@ -69,7 +69,7 @@ impl Rings {
         let room = ptr::with_exposed_provenance_mut(start);
         // SAFETY: it lies in our memory, and no unreleased copy overlaps it.
         unsafe { ptr::copy_nonoverlapping(data.as_ptr(), room, data.len()) };
-        Some(self.registration.element(&(start..start + data.len())))
+        Some(self.registration.sge(&(start..start + data.len())))
     }
 
     /// Frees the oldest staged copy.
@@ -82,8 +82,8 @@ impl Rings {
     }
 
     /// No bytes, under a valid key.
-    pub(super) fn nothing(&self) -> ibv_sge {
-        self.registration.element(&(self.start..self.start))
+    pub(super) fn empty_sge(&self) -> ibv_sge {
+        self.registration.sge(&(self.start..self.start))
     }
 }
 

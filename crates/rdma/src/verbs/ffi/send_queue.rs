@@ -37,7 +37,7 @@ impl<T> SendQueue<T> {
     }
 
     /// Chains a request, under an identifier that is never 0.
-    pub(super) fn push(&mut self, mut request: ibv_send_wr, element: ibv_sge, held: T) {
+    pub(super) fn push(&mut self, mut request: ibv_send_wr, sge: ibv_sge, held: T) {
         self.serial += 1;
         if self.serial.is_multiple_of(SIGNAL_INTERVAL) {
             request.send_flags |= IBV_SEND_SIGNALED;
@@ -45,19 +45,19 @@ impl<T> SendQueue<T> {
         let id = self.serial << 1 | u64::from(request.opcode == IBV_WR_RDMA_READ);
         request.wr_id = id;
         self.lanes[lane(id)].push_back((id, held));
-        self.chain.push((request, element));
+        self.chain.push((request, sge));
     }
 
     /// Links the chain, and lends its first request to `post`: null if there is none.
     pub(super) fn post<R>(&mut self, post: impl FnOnce(*mut ibv_send_wr) -> R) -> R {
         let mut next = ptr::null_mut();
         let mut is_signalled = [false; 2];
-        for (request, element) in self.chain.iter_mut().rev() {
+        for (request, sge) in self.chain.iter_mut().rev() {
             if !mem::replace(&mut is_signalled[lane(request.wr_id)], true) {
                 request.send_flags |= IBV_SEND_SIGNALED;
             }
             request.next = next;
-            request.sg_list = element;
+            request.sg_list = sge;
             next = request;
         }
         let result = post(next);

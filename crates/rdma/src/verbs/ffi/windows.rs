@@ -9,19 +9,19 @@ use std::sync::Arc;
 use std::{io, mem};
 
 use super::abi::*;
-use super::{ProtectionDomain, Span, created};
+use super::{ProtectionDomain, RegisteredRange, created};
 use crate::random;
 use crate::work::Key;
 
 pub(super) struct Windows {
-    open: HashMap<Key, Open>,
+    open: HashMap<Key, OpenWindow>,
     idle: Vec<Window>,
     domain: Arc<ProtectionDomain>,
 }
 
-struct Open {
+struct OpenWindow {
     window: Window,
-    span: Span,
+    range: RegisteredRange,
     is_invalidated: bool,
 }
 
@@ -40,15 +40,15 @@ impl Windows {
         }
     }
 
-    /// Sets a window aside for `span`. The key works once the window is bound.
-    pub(super) fn open(&mut self, span: Span) -> io::Result<Key> {
+    /// Sets a window aside for `range`. The key works once the window is bound.
+    pub(super) fn open(&mut self, range: RegisteredRange) -> io::Result<Key> {
         let mut window = self.idle.pop().map_or_else(|| self.allocate(), Ok)?;
         // Any other key than the last, so that a late access for an earlier call fails.
         let key = Key(window.key.0 ^ (1 + random::u32() % 0xff));
         window.key = key;
-        let open = Open {
+        let open = OpenWindow {
             window,
-            span,
+            range,
             is_invalidated: false,
         };
         self.open.insert(key, open);
@@ -57,15 +57,15 @@ impl Windows {
 
     /// The request that binds an open window.
     pub(super) fn bind_request(&self, key: Key) -> ibv_send_wr {
-        let Open { window, span, .. } = &self.open[&key];
+        let OpenWindow { window, range, .. } = &self.open[&key];
         ibv_send_wr {
             opcode: IBV_WR_BIND_MW,
             bind_mw: window.raw.as_ptr(),
             bind_rkey: key.0,
-            bind_mr: span.registration.raw.as_ptr(),
-            bind_addr: span.addresses.start as u64,
-            bind_length: span.len() as u64,
-            bind_access: span.loan.remote_access(),
+            bind_mr: range.registration.raw.as_ptr(),
+            bind_addr: range.addresses.start as u64,
+            bind_length: range.len() as u64,
+            bind_access: range.dma.remote_access(),
             ..ibv_send_wr::default()
         }
     }
@@ -86,7 +86,7 @@ impl Windows {
         if self.open.get(&key).is_some_and(|open| !open.is_invalidated) {
             return false;
         }
-        if let Some(Open { window, .. }) = self.open.remove(&key) {
+        if let Some(OpenWindow { window, .. }) = self.open.remove(&key) {
             // SAFETY: we own the structure. Drivers name the window by this field in the next
             // bind, and leave it to us to keep it current.
             unsafe { (*window.raw.as_ptr()).rkey = key.0 };
@@ -101,11 +101,11 @@ impl Windows {
         let open = self
             .open
             .drain()
-            .map(|(_, open)| (open.window, Some(open.span)));
-        for (window, span) in open.chain(self.idle.drain(..).map(|window| (window, None))) {
+            .map(|(_, open)| (open.window, Some(open.range)));
+        for (window, range) in open.chain(self.idle.drain(..).map(|window| (window, None))) {
             // SAFETY: we own the window, and forget it here.
             if deallocate.is_none_or(|deallocate| unsafe { deallocate(window.raw.as_ptr()) } != 0) {
-                mem::forget(span);
+                mem::forget(range);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The half of a queue pair that sends requests and repeats them until they are answered.
 //!
-//! Three packet numbers, `unacknowledged <= next <= frontier`, describe it. Recovery is go-back-N:
+//! Three packet numbers, `unacknowledged <= next <= send_max`, describe it. Recovery is go-back-N:
 //! a NAK, a gap in a Read response or a timeout moves `next` back to `unacknowledged`.
 //!
 //! A timeout more often means a late peer than a lost packet, so it repeats just one. If the peer
@@ -22,9 +22,9 @@ use super::send_queue::SendQueue;
 use crate::counters::Counters;
 use crate::error::Status;
 use crate::ib::message::Outbound;
-use crate::ib::packet::{Notice, Packet, RnrTimer};
-use crate::ib::recovery::{ACK_REQUESTS_PER_WINDOW, RoundTrip, WINDOW_MAX, Window};
-use crate::ib::tid::{Claim, opfn};
+use crate::ib::packet::{Packet, RnrTimer, SendExtension};
+use crate::ib::recovery::{ACK_REQUESTS_PER_WINDOW, CongestionWindow, RttEstimator, WINDOW_MAX};
+use crate::ib::tid::{TidAllocator, opfn};
 use crate::work::{Atomic, Completion, Work};
 
 pub(super) struct Requester {
@@ -35,25 +35,25 @@ pub(super) struct Requester {
     /// The packet to send next.
     next: u64,
     /// The first packet never sent.
-    frontier: u64,
+    send_max: u64,
     reads_outstanding: u8,
     /// The packet after the last that asked for an acknowledgement.
-    asked: u64,
+    ack_requested: u64,
 
-    window: Window,
+    window: CongestionWindow,
     /// What the peer has room for.
     peer_window: u64,
     /// What we have room for, which bounds Read responses.
     receive_window: u64,
 
     timer: Timer,
-    round_trip: RoundTrip,
+    rtt: RttEstimator,
     /// The packet being timed, and when it left.
     timed: Option<(u64, Instant)>,
     /// We went back and have seen no progress since, so further signs of loss are old news.
-    went_back: bool,
+    is_recovering: bool,
     /// The window before a timeout that may yet prove needless.
-    before_timeout: Option<Window>,
+    before_timeout: Option<CongestionWindow>,
     /// The sum of the timeouts since the last progress. Time that this process spent stopped does
     /// not count against the peer.
     waited: Duration,
@@ -63,7 +63,7 @@ pub(super) struct Requester {
     /// We would use TID RDMA, and have not asked the peer yet.
     may_negotiate: bool,
     /// For TID RDMA READ, until the peer has answered.
-    claim: Option<Claim>,
+    allocator: Option<TidAllocator>,
     tid: Option<Box<TidRdma>>,
 }
 
@@ -81,10 +81,10 @@ impl Requester {
             queue: SendQueue::new(attributes.mtu),
             unacknowledged: 0,
             next: 0,
-            frontier: 0,
+            send_max: 0,
             reads_outstanding: 0,
-            asked: 0,
-            window: Window::new(),
+            ack_requested: 0,
+            window: CongestionWindow::new(),
             peer_window: if attributes.credits_are_window {
                 PEER_WINDOW_INITIAL
             } else {
@@ -92,15 +92,15 @@ impl Requester {
             },
             receive_window: WINDOW_MAX,
             timer: Timer::Off,
-            round_trip: RoundTrip::new(),
+            rtt: RttEstimator::new(),
             timed: None,
-            went_back: false,
+            is_recovering: false,
             before_timeout: None,
             waited: Duration::ZERO,
             rnr_retries: 0,
             counters: Counters::default(),
             may_negotiate: false,
-            claim: None,
+            allocator: None,
             tid: None,
         }
     }
@@ -111,14 +111,14 @@ impl Requester {
 
     pub(super) fn post(&mut self, work: Work) -> Result<(), Status> {
         let id = work.id();
-        let segment_bytes = self.tid.as_ref().map(|tid| tid.terms.segment_bytes);
+        let segment_bytes = self.tid.as_ref().map(|tid| tid.params.segment_bytes);
         let message = match work {
             Work::Send {
                 data, invalidate, ..
-            } => Outbound::send(data, invalidate.map(Notice::Invalidate)),
+            } => Outbound::send(data, invalidate.map(SendExtension::Invalidate)),
             Work::SendImmediate {
                 data, immediate, ..
-            } => Outbound::send(data, Some(Notice::Immediate(immediate))),
+            } => Outbound::send(data, Some(SendExtension::Immediate(immediate))),
             Work::WriteImmediate {
                 data,
                 to,
@@ -163,7 +163,7 @@ impl Requester {
             return None;
         }
         let number = self.next;
-        let is_new = self.next == self.frontier;
+        let is_new = self.next == self.send_max;
         let request = self.queue.find(number)?;
         let is_read = request.has_response() && !request.is_tid_write();
         let after = if request.has_response() {
@@ -179,7 +179,7 @@ impl Requester {
         let window = self.window.packets().min(room);
         let window_end = self.unacknowledged + window;
         // Some responders acknowledge only when asked, so we never stop unless we have asked.
-        let awaits_ack = self.asked > self.unacknowledged;
+        let awaits_ack = self.ack_requested > self.unacknowledged;
         if after > window_end && awaits_ack {
             return None;
         }
@@ -196,9 +196,9 @@ impl Requester {
             || request.completes_with(number)
             || after == self.queue.end()
             || (after >= window_end && !awaits_ack)
-            || after - self.asked >= window / ACK_REQUESTS_PER_WINDOW;
+            || after - self.ack_requested >= window / ACK_REQUESTS_PER_WINDOW;
         if ack_request {
-            self.asked = after;
+            self.ack_requested = after;
             // After a timeout, an answer may be to either copy of a packet; after a NAK, the first
             // was discarded. An answer that waits for TID RDMA data times the data.
             if (is_new || self.before_timeout.is_none()) && self.has_no_tid_writes() {
@@ -206,11 +206,11 @@ impl Requester {
             }
         }
         if let Timer::Off = self.timer {
-            self.timer = Timer::Retransmit(now + self.round_trip.timeout());
+            self.timer = Timer::Retransmit(now + self.rtt.timeout());
         }
         self.counters.retransmits += u64::from(!is_new);
         self.next = after;
-        self.frontier = self.frontier.max(after);
+        self.send_max = self.send_max.max(after);
         let dest_qp = self.attributes.peer_qp;
         let psn = self.attributes.send_psn + number;
         Some(Packet {
@@ -245,30 +245,30 @@ impl Requester {
             self.next = number;
             if let Some(window) = self.before_timeout.take() {
                 self.window = window;
-                self.next = self.frontier;
+                self.next = self.send_max;
             }
-        } else if self.next == self.frontier {
+        } else if self.next == self.send_max {
             self.before_timeout = None;
         }
         if let Some((_, sent)) = self.timed.take_if(|(timed, _)| *timed < number) {
-            self.round_trip.sample(now - sent);
+            self.rtt.sample(now - sent);
         }
-        self.round_trip.note_progress();
+        self.rtt.note_progress();
         self.window.grow(number - self.unacknowledged);
         self.unacknowledged = number;
-        self.went_back = false;
+        self.is_recovering = false;
         self.waited = Duration::ZERO;
         self.rnr_retries = 0;
-        self.timer = if number < self.frontier {
-            Timer::Retransmit(now + self.round_trip.timeout())
+        self.timer = if number < self.send_max {
+            Timer::Retransmit(now + self.rtt.timeout())
         } else {
             Timer::Off
         };
     }
 
     fn handle_loss(&mut self) {
-        if !self.went_back {
-            self.round_trip.note_loss();
+        if !self.is_recovering {
+            self.rtt.note_loss();
             self.window
                 .shrink(self.peer_window.max(self.receive_window));
             self.before_timeout = None;
@@ -293,7 +293,7 @@ impl Requester {
             }
             self.rnr_retries += 1;
         }
-        self.round_trip.reset();
+        self.rtt.reset();
         self.window.restart();
         self.go_back();
         self.before_timeout = None;
@@ -313,15 +313,15 @@ impl Requester {
         match self.timer {
             Timer::ReceiverNotReady(deadline) if deadline <= now => {}
             Timer::Retransmit(deadline) if deadline <= now => {
-                self.waited += self.round_trip.timeout();
+                self.waited += self.rtt.timeout();
                 if self.waited >= self.attributes.peer_timeout {
                     return Err(Status::RetryExceeded);
                 }
                 self.before_timeout.get_or_insert(self.window);
                 self.window.restart();
-                self.round_trip.back_off();
+                self.rtt.back_off();
                 self.go_back();
-                if self.waited >= TID_READ_PATIENCE && self.has_no_tid_writes() {
+                if self.waited >= TID_READ_HOLD_MAX && self.has_no_tid_writes() {
                     self.release_reads();
                 }
             }
@@ -332,10 +332,10 @@ impl Requester {
     }
 
     fn go_back(&mut self) {
-        self.asked = self.unacknowledged;
+        self.ack_requested = self.unacknowledged;
         self.next = self.unacknowledged;
         self.timed = None;
-        self.went_back = true;
+        self.is_recovering = true;
     }
 
     pub(super) fn poll_timeout(&self) -> Option<Instant> {
@@ -390,7 +390,7 @@ impl Requester {
 
 const RNR_RETRY_FOR_EVER: u8 = 7;
 /// How long a silent peer may keep TID resources from others.
-const TID_READ_PATIENCE: Duration = Duration::from_secs(1);
+const TID_READ_HOLD_MAX: Duration = Duration::from_secs(1);
 const READ_PACKETS_MAX: u64 = 64;
 /// Until the first ACK tells: what the smallest usual socket buffer holds, with room to spare.
 pub(crate) const PEER_WINDOW_INITIAL: u64 = 16;

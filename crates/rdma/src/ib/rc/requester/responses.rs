@@ -7,7 +7,7 @@ use super::Requester;
 use crate::error::Status;
 use crate::ib::Psn;
 use crate::ib::packet::{Operation, Packet, Syndrome};
-use crate::ib::rc::send_queue::Request;
+use crate::ib::rc::send_queue::Wqe;
 use crate::work::Completion;
 
 impl Requester {
@@ -24,7 +24,9 @@ impl Requester {
             (Some(number), Operation::Acknowledge(aeth)) => {
                 return self.handle_acknowledgement(number, aeth.syndrome, now, done);
             }
-            (Some(number), _) => return self.handle_answer(number, packet, now, done),
+            (Some(number), _) => {
+                return self.handle_read_or_atomic_response(number, packet, now, done);
+            }
             (None, Operation::Acknowledge(_)) => {}
             (None, _) => self.counters.drops += 1,
         }
@@ -35,7 +37,7 @@ impl Requester {
     pub(super) fn outstanding(&self, psn: Psn) -> Option<u64> {
         let ahead = psn.ahead_of(self.attributes.send_psn + self.unacknowledged);
         let number = self.unacknowledged + u64::try_from(ahead).ok()?;
-        (number < self.frontier).then_some(number)
+        (number < self.send_max).then_some(number)
     }
 
     fn handle_acknowledgement(
@@ -49,7 +51,7 @@ impl Requester {
         // A NAK acknowledges everything before the packet that it names.
         let end = number + u64::from(matches!(syndrome, Syndrome::Ack(_)));
         let lacks_tids = matches!(syndrome, Syndrome::ReceiverNotReady(_))
-            && self.queue.find(number).is_some_and(Request::is_tid_write);
+            && self.queue.find(number).is_some_and(Wqe::is_tid_write);
         // Any other has waited until the TID RDMA data before it was in place.
         if let Some(tid) = self.tid.as_mut().filter(|_| !lacks_tids) {
             tid.writes.acknowledge(end, now, done);
@@ -73,7 +75,7 @@ impl Requester {
     }
 
     /// A Read response is placed by its PSN alone: after a retry, responders differ on its opcode.
-    pub(super) fn handle_answer(
+    pub(super) fn handle_read_or_atomic_response(
         &mut self,
         number: u64,
         packet: &Packet<&[u8]>,

@@ -14,23 +14,23 @@ use super::{Requester, Timer};
 use crate::error::Status;
 use crate::ib::Mtu;
 use crate::ib::packet::{FlowStart, Operation, Packet, Position, Tid, TidKind};
-use crate::ib::rc::send_queue::{Kind, Request};
-use crate::ib::tid::opfn::{self, Terms};
-use crate::ib::tid::{Claim, Reads, Sender};
+use crate::ib::rc::send_queue::{Wqe, WqeKind};
+use crate::ib::tid::opfn::{self, TidParams};
+use crate::ib::tid::{ReadRequester, TidAllocator, WriteSender};
 use crate::work::{Atomic, Completion, Key, Segment};
 
 /// There once the peer has agreed.
 pub(super) struct TidRdma {
-    pub(super) terms: Terms,
-    pub(super) writes: Sender,
-    pub(super) reads: Reads,
+    pub(super) params: TidParams,
+    pub(super) writes: WriteSender,
+    pub(super) reads: ReadRequester,
 }
 
 impl TidRdma {
-    /// As [`Request::packet`], but nothing while the request has to wait.
+    /// As [`Wqe::packet`], but nothing while the request has to wait.
     pub(super) fn packet(
         &mut self,
-        request: &Request,
+        request: &Wqe,
         number: u64,
         is_new: bool,
         mtu: Mtu,
@@ -38,12 +38,12 @@ impl TidRdma {
         let first = request.numbers.start;
         let must_not_pass = is_new && !self.writes.is_idle();
         match request.kind {
-            Kind::TidWrite { to, .. } => {
-                let rest = to.skip((number - first) as u32 * self.terms.segment_bytes);
-                let operation = self.terms.control(TidKind::WriteRequest(rest));
+            WqeKind::TidWrite { to, .. } => {
+                let rest = to.skip((number - first) as u32 * self.params.segment_bytes);
+                let operation = self.params.control(TidKind::WriteRequest(rest));
                 (!is_new || self.writes.begin()).then_some((operation, Bytes::new()))
             }
-            Kind::Read {
+            WqeKind::Read {
                 from, is_tid: true, ..
             } if !must_not_pass => self.reads.request(from, first, number),
             _ => request.packet(number, mtu).filter(|(operation, _)| {
@@ -55,9 +55,9 @@ impl TidRdma {
 
 impl Requester {
     /// Lets it ask for TID RDMA, once the peer shows that it would understand.
-    pub(crate) fn enable_tid(&mut self, claim: Claim) {
+    pub(crate) fn enable_tid(&mut self, allocator: TidAllocator) {
         if self.attributes.initiator_depth > 0 {
-            self.claim = Some(claim);
+            self.allocator = Some(allocator);
             self.may_negotiate = true;
         }
     }
@@ -78,11 +78,13 @@ impl Requester {
     pub(super) fn handle_opfn_reply(&mut self, parameters: u64) {
         let peer_qp = self.attributes.peer_qp;
         let mtu = self.attributes.mtu;
-        if let (Some(claim), Some(terms)) = (self.claim.take(), Terms::agree(parameters, mtu)) {
+        if let (Some(allocator), Some(params)) =
+            (self.allocator.take(), TidParams::agree(parameters, mtu))
+        {
             self.tid = Some(Box::new(TidRdma {
-                terms,
-                writes: Sender::new(terms, peer_qp, mtu, self.round_trip),
-                reads: Reads::new(terms, claim, mtu),
+                params,
+                writes: WriteSender::new(params, peer_qp, mtu, self.rtt),
+                reads: ReadRequester::new(params, allocator, mtu),
             }));
         }
     }
@@ -102,7 +104,7 @@ impl Requester {
             (TidKind::ReadResponse(_, psn), Some(_))
                 if let Some(number) = self.outstanding(psn) =>
             {
-                return self.handle_answer(number, packet, now, done);
+                return self.handle_read_or_atomic_response(number, packet, now, done);
             }
             (
                 TidKind::Ack {
@@ -138,7 +140,7 @@ impl Requester {
             self.counters.drops += 1;
             return Ok(());
         };
-        let (data, ends_write) = self.queue.tid_segment(number, tid.terms.segment_bytes)?;
+        let (data, ends_write) = self.queue.tid_segment(number, tid.params.segment_bytes)?;
         tid.writes
             .grant((number, data, ends_write), start, packet.payload, now, done)?;
         if ends_write {
@@ -152,7 +154,7 @@ impl Requester {
     fn note_data_progress(&mut self, now: Instant) {
         self.waited = Duration::ZERO;
         if let Timer::Retransmit(deadline) = &mut self.timer {
-            *deadline = now + self.round_trip.timeout();
+            *deadline = now + self.rtt.timeout();
         }
     }
 

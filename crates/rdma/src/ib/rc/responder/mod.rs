@@ -4,6 +4,7 @@
 //! if it is a Read or an atomic, answered again. A later one draws one NAK and is discarded.
 //! Acknowledgements are cumulative, so only the latest is kept until the link asks for it.
 
+mod resources;
 mod tid;
 
 use std::collections::VecDeque;
@@ -11,15 +12,15 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use flitfs_runtime::Pool;
 
+use self::resources::{ResponderResources, ResponseSource};
 use super::Attributes;
-use super::answers::{Answers, Source};
 use crate::counters::Counters;
 use crate::error::Status;
 use crate::ib::Psn;
 use crate::ib::message::Inbound;
 use crate::ib::packet::{Aeth, Credits, Operation, Packet, RnrTimer, Syndrome, Tid, TidKind};
-use crate::ib::tid::opfn::{self, Terms};
-use crate::ib::tid::{Receiver, Stream};
+use crate::ib::tid::opfn::{self, TidParams};
+use crate::ib::tid::{TidReadResponse, WriteReceiver};
 use crate::memory::MemoryTable;
 use crate::work::{Atomic, Completion};
 
@@ -28,7 +29,7 @@ pub(super) struct Responder {
     expected: Psn,
     msn: u32,
     pub(super) inbound: Inbound,
-    answers: Answers,
+    resources: ResponderResources,
     acknowledgement: Option<(Psn, Syndrome)>,
     /// A NAK has named the expected PSN, so later packets are discarded in silence.
     nak_sent: bool,
@@ -37,9 +38,9 @@ pub(super) struct Responder {
 
     pub(super) offers_opfn: bool,
     /// What the peer's OPFN request settled.
-    terms: Option<Terms>,
+    params: Option<TidParams>,
     /// There if we would agree to TID RDMA.
-    writes: Option<Box<Receiver>>,
+    writes: Option<Box<WriteReceiver>>,
 }
 
 impl Responder {
@@ -55,13 +56,13 @@ impl Responder {
             expected: attributes.receive_psn,
             msn: 0,
             inbound: Inbound::new(mtu, receive_bytes, receive_depth, pool),
-            answers: Answers::new(mtu, attributes.responder_resources.into()),
+            resources: ResponderResources::new(mtu, attributes.responder_resources.into()),
             acknowledgement: None,
             nak_sent: false,
             credits: Credits::NONE,
             counters: Counters::default(),
             offers_opfn: false,
-            terms: None,
+            params: None,
             writes: None,
         }
     }
@@ -134,7 +135,7 @@ impl Responder {
                 kind: TidKind::WriteRequest(target),
                 ..
             }) => (self.accept_write(target, memory)?, true),
-            _ => (self.answer(packet, memory)?, true),
+            _ => (self.execute_read_or_atomic(packet, memory)?, true),
         };
         self.expected = self.expected + packets;
         self.msn = self.msn.wrapping_add(is_finished.into());
@@ -142,32 +143,37 @@ impl Responder {
     }
 
     /// Carries out a Read or an atomic. Returns how many PSNs it takes.
-    fn answer(&mut self, request: &Packet<&[u8]>, memory: &mut MemoryTable) -> Result<u64, Status> {
-        self.answers.make_room()?;
+    fn execute_read_or_atomic(
+        &mut self,
+        request: &Packet<&[u8]>,
+        memory: &mut MemoryTable,
+    ) -> Result<u64, Status> {
+        self.resources.make_room()?;
         let source = match request.operation {
             _ if !self.inbound.is_idle() => None,
             Operation::Atomic(_, opfn::ADDR, Atomic::CompareSwap { compare, .. })
                 if self.offers_opfn =>
             {
-                Some(Source::Atomic(self.negotiate(compare)))
+                Some(ResponseSource::Atomic(self.negotiate(compare)))
             }
             Operation::Atomic(key, addr, atomic) if addr.is_multiple_of(Atomic::BYTES.into()) => {
-                Some(Source::Atomic(memory.apply(key, addr, atomic)?))
+                Some(ResponseSource::Atomic(memory.apply(key, addr, atomic)?))
             }
             _ => self.read_source(request),
         };
         let source = source.ok_or(Status::InvalidRequest)?;
         memory.readable(source.memory())?;
-        self.counters.tid_read_segments += u64::from(matches!(source, Source::Tid(_)));
-        Ok(self.answers.push(self.expected, source))
+        self.counters.tid_read_segments += u64::from(matches!(source, ResponseSource::Tid(_)));
+        Ok(self.resources.push(self.expected, source))
     }
 
     /// Nothing for any but a valid Read.
-    fn read_source(&self, request: &Packet<&[u8]>) -> Option<Source> {
+    fn read_source(&self, request: &Packet<&[u8]>) -> Option<ResponseSource> {
         match request.operation {
-            Operation::ReadRequest(source) => Some(Source::read(source)),
+            Operation::ReadRequest(source) => Some(ResponseSource::read(source)),
             Operation::Tid(tid) => {
-                Stream::new(self.terms?, tid, request.payload, self.attributes.mtu).map(Source::Tid)
+                TidReadResponse::new(self.params?, tid, request.payload, self.attributes.mtu)
+                    .map(ResponseSource::Tid)
             }
             _ => None,
         }
@@ -178,8 +184,8 @@ impl Responder {
             writes.repeat(packet.psn);
         }
         match (self.read_source(packet), packet.operation) {
-            (Some(source), _) => self.answers.repeat_read(packet.psn, source),
-            (None, Operation::Atomic(..)) => self.answers.repeat_atomic(packet.psn),
+            (Some(source), _) => self.resources.repeat_read(packet.psn, source),
+            (None, Operation::Atomic(..)) => self.resources.repeat_atomic(packet.psn),
             // An acknowledgement that is already waiting covers this packet too.
             _ if self.acknowledgement.is_some() => {}
             _ => {
@@ -194,24 +200,24 @@ impl Responder {
     }
 
     fn refuse(&mut self, psn: Psn, status: Status) -> Status {
-        self.nak(psn, Syndrome::refusing(status));
+        self.nak(psn, Syndrome::nak_for(status));
         status
     }
 
     /// Makes sure that the memory of the next Read response is still exposed.
     pub(super) fn check_reads(&mut self, memory: &MemoryTable) -> Result<(), Status> {
-        self.answers
+        self.resources
             .check(memory)
             .map_err(|psn| self.refuse(psn, Status::LocalAccess))
     }
 
-    pub(super) fn is_answering(&self) -> bool {
-        self.answers.is_owing()
+    pub(super) fn is_responding(&self) -> bool {
+        self.resources.has_pending_response()
     }
 
-    pub(super) fn poll_answer(&mut self, memory: &MemoryTable) -> Option<Packet<Bytes>> {
+    pub(super) fn poll_response(&mut self, memory: &MemoryTable) -> Option<Packet<Bytes>> {
         let aeth = self.aeth(Syndrome::Ack(self.credits));
-        let (psn, operation, payload) = self.answers.poll(aeth, memory)?;
+        let (psn, operation, payload) = self.resources.poll(aeth, memory)?;
         Some(self.packet(psn, operation, payload))
     }
 
@@ -258,7 +264,7 @@ impl Responder {
     /// Abandons all but the last acknowledgement, which may say why.
     pub(super) fn stop(&mut self) {
         self.inbound.abandon();
-        self.answers.clear();
+        self.resources.clear();
         if self.awaits_data() {
             // It would vouch for data that will never come.
             self.acknowledgement

@@ -13,22 +13,24 @@ use bytes::Bytes;
 use super::Responder;
 use crate::error::Status;
 use crate::ib::packet::{Operation, Packet, Position, Syndrome, Tid, TidKind};
-use crate::ib::tid::opfn::{self, Terms};
-use crate::ib::tid::{Claim, Receiver};
+use crate::ib::tid::opfn::{self, TidParams};
+use crate::ib::tid::{TidAllocator, WriteReceiver};
 use crate::memory::MemoryTable;
 use crate::work::{Completion, Segment};
 
 impl Responder {
-    /// Lets it answer OPFN requests, and with a `claim` agree to TID RDMA.
-    pub(crate) fn enable_opfn(&mut self, claim: Option<Claim>) {
+    /// Lets it answer OPFN requests, and with a `allocator` agree to TID RDMA.
+    pub(crate) fn enable_opfn(&mut self, allocator: Option<TidAllocator>) {
         self.offers_opfn = true;
-        self.writes = claim.map(|claim| Box::new(Receiver::new(claim, self.attributes.mtu)));
+        self.writes =
+            allocator.map(|allocator| Box::new(WriteReceiver::new(allocator, self.attributes.mtu)));
     }
 
     /// Returns the answer to an OPFN request, which replaces what an earlier one settled.
     pub(super) fn negotiate(&mut self, request: u64) -> u64 {
-        self.terms = Terms::agree(request, self.attributes.mtu).filter(|_| self.writes.is_some());
-        self.terms
+        self.params =
+            TidParams::agree(request, self.attributes.mtu).filter(|_| self.writes.is_some());
+        self.params
             .map_or(opfn::refusal(request), |_| opfn::PARAMETERS)
     }
 
@@ -57,9 +59,9 @@ impl Responder {
         target: Segment,
         memory: &MemoryTable,
     ) -> Result<u64, Status> {
-        match (&mut self.writes, self.terms) {
-            (Some(writes), Some(terms)) if self.inbound.is_idle() => {
-                writes.accept(self.expected, target, terms, memory)
+        match (&mut self.writes, self.params) {
+            (Some(writes), Some(params)) if self.inbound.is_idle() => {
+                writes.accept(self.expected, target, params, memory)
             }
             _ => Err(Status::InvalidRequest),
         }
@@ -89,10 +91,10 @@ impl Responder {
     }
 
     pub(crate) fn handle_timeout(&mut self, now: Instant) -> Result<(), Status> {
-        let patience = self.attributes.peer_timeout;
+        let peer_timeout = self.attributes.peer_timeout;
         self.writes
             .as_mut()
-            .map_or(Ok(()), |writes| writes.handle_timeout(patience, now))
+            .map_or(Ok(()), |writes| writes.handle_timeout(peer_timeout, now))
     }
 
     pub(crate) fn poll_timeout(&self) -> Option<Instant> {

@@ -4,18 +4,18 @@ use super::*;
 use Position::{First, Last, Middle, Only};
 
 fn assert_refused(qp: &mut QueuePair, psn: u32, syndrome: Syndrome, status: Status) {
-    let said = qp.say();
+    let sent = qp.drain_packets();
     assert!(
-        matches!(said[..], [(Operation::Acknowledge(aeth), named)] if aeth.syndrome == syndrome && named == psn),
-        "{said:?}"
+        matches!(sent[..], [(Operation::Acknowledge(aeth), named)] if aeth.syndrome == syndrome && named == psn),
+        "{sent:?}"
     );
     assert_eq!(qp.error(), Some(status));
 }
 
 #[test]
 fn an_access_needs_the_key_the_bounds_and_the_right() {
-    type Spoil = fn(&mut QueuePair, Segment, Segment) -> Segment;
-    let spoils: [Spoil; 7] = [
+    type Corrupt = fn(&mut QueuePair, Segment, Segment) -> Segment;
+    let corruptions: [Corrupt; 7] = [
         |_, good, _| Segment {
             key: Key(!good.key.0),
             ..good
@@ -45,25 +45,25 @@ fn an_access_needs_the_key_the_bounds_and_the_right() {
             good
         },
     ];
-    for (spoil, is_read) in spoils
+    for (corrupt, is_read) in corruptions
         .into_iter()
-        .flat_map(|spoil| [(spoil, false), (spoil, true)])
+        .flat_map(|corrupt| [(corrupt, false), (corrupt, true)])
     {
         let mut qp = queue_pair(attributes());
         let readable = qp.readable(8);
         let writable = qp.writable(8);
         let (operation, len) = if is_read {
             (
-                Operation::ReadRequest(spoil(&mut qp, readable, writable)),
+                Operation::ReadRequest(corrupt(&mut qp, readable, writable)),
                 0,
             )
         } else {
             (
-                Operation::Write(Only, Some(spoil(&mut qp, writable, readable)), None),
+                Operation::Write(Only, Some(corrupt(&mut qp, writable, readable)), None),
                 8,
             )
         };
-        qp.hear(0, operation, len);
+        qp.inject(0, operation, len);
         assert_refused(&mut qp, 0, Syndrome::AccessError, Status::LocalAccess);
     }
 }
@@ -76,10 +76,10 @@ fn an_empty_access_needs_no_key() {
         len: 0,
         addr: 0,
     };
-    qp.hear(0, Operation::Write(Only, Some(nowhere), None), 0);
-    qp.hear(1, Operation::ReadRequest(nowhere), 0);
+    qp.inject(0, Operation::Write(Only, Some(nowhere), None), 0);
+    qp.inject(1, Operation::ReadRequest(nowhere), 0);
     assert_eq!(
-        qp.say(),
+        qp.drain_packets(),
         [(
             Operation::ReadResponse(
                 Only,
@@ -97,17 +97,17 @@ fn an_empty_access_needs_no_key() {
 fn revoking_stops_an_access_that_is_under_way() {
     let mut qp = queue_pair(attributes());
     let target = qp.writable(2 * MTU);
-    qp.hear(0, Operation::Write(First, Some(target), None), MTU);
+    qp.inject(0, Operation::Write(First, Some(target), None), MTU);
     qp.post(Work::Revoke {
         id: 0,
         key: target.key,
     });
-    qp.hear(1, Operation::Write(Last, None, None), MTU);
+    qp.inject(1, Operation::Write(Last, None, None), MTU);
     assert_refused(&mut qp, 1, Syndrome::AccessError, Status::LocalAccess);
 
     let mut qp = queue_pair(attributes());
     let source = qp.readable(2 * MTU);
-    qp.hear(0, Operation::ReadRequest(source), 0);
+    qp.inject(0, Operation::ReadRequest(source), 0);
     qp.poll_transmit(Instant::now());
     qp.post(Work::Revoke {
         id: 0,
@@ -119,9 +119,9 @@ fn revoking_stops_an_access_that_is_under_way() {
 #[test]
 fn a_key_can_be_invalidated_once() {
     let mut qp = queue_pair(attributes());
-    let send = Operation::Send(Only, Some(Notice::Invalidate(qp.writable(1).key)));
-    qp.hear(0, send, 1);
-    qp.hear(1, send, 2);
+    let send = Operation::Send(Only, Some(SendExtension::Invalidate(qp.writable(1).key)));
+    qp.inject(0, send, 1);
+    qp.inject(1, send, 2);
     assert_refused(&mut qp, 1, Syndrome::AccessError, Status::LocalAccess);
     assert_eq!(qp.outcomes(), ["received 1 bytes"]);
 }
@@ -167,7 +167,7 @@ fn packets_of_a_wrong_length_order_or_kind_are_invalid() {
         let packets = script(qp.writable(2 * MTU));
         (0..)
             .zip(&packets)
-            .for_each(|(psn, &(operation, len))| qp.hear(psn, operation, len));
+            .for_each(|(psn, &(operation, len))| qp.inject(psn, operation, len));
         assert_refused(
             &mut qp,
             packets.len() as u32 - 1,
@@ -181,7 +181,7 @@ fn packets_of_a_wrong_length_order_or_kind_are_invalid() {
 fn more_reads_than_agreed_are_invalid() {
     let mut qp = queue_pair(attributes());
     let read = Operation::ReadRequest(qp.readable(1));
-    (0..5).for_each(|psn| qp.hear(psn, read, 0));
+    (0..5).for_each(|psn| qp.inject(psn, read, 0));
     assert_refused(&mut qp, 4, Syndrome::InvalidRequest, Status::InvalidRequest);
 }
 
@@ -213,14 +213,14 @@ fn a_response_must_fit_its_request() {
                 addr: 0,
             },
         );
-        qp.say();
-        qp.hear(0, response, len);
+        qp.drain_packets();
+        qp.inject(0, response, len);
         assert_eq!(qp.outcomes(), ["BadResponse 1"]);
     }
     let mut qp = queue_pair(attributes());
     qp.send(1, 5);
-    qp.say();
-    qp.hear(0, response, 5);
+    qp.drain_packets();
+    qp.inject(0, response, 5);
     assert_eq!(qp.outcomes(), ["BadResponse 1"]);
 }
 
@@ -255,14 +255,14 @@ fn work_that_cannot_be_done_fails_before_it_is_sent() {
         });
         qp.post(work);
         assert_eq!(
-            (qp.outcomes(), qp.say()),
+            (qp.outcomes(), qp.drain_packets()),
             (vec![outcome.to_owned()], vec![])
         );
     }
 }
 
 #[test]
-fn a_read_of_nothing_keeps_its_place_among_reads() {
+fn an_empty_read_completes_in_order_with_other_reads() {
     let mut link = link(attributes(), 0);
     let from = link.nodes[1].readable(9);
     link.nodes[0].read(1, from);
@@ -290,15 +290,15 @@ fn no_sequence_of_packets_causes_a_panic() {
             let operation = match rng.u8(..6) {
                 0 => Operation::Send(
                     position,
-                    rng.bool().then_some(Notice::Invalidate(segment.key)),
+                    rng.bool().then_some(SendExtension::Invalidate(segment.key)),
                 ),
                 1 => Operation::Write(position, position.starts().then_some(segment), None),
                 2 => Operation::ReadRequest(segment),
                 3 => Operation::ReadResponse(position, None),
                 _ => acknowledge(rng.choice([ACK, Syndrome::SequenceError]).unwrap(), 0),
             };
-            qp.say();
-            qp.hear(rng.u32(..5), operation, len);
+            qp.drain_packets();
+            qp.inject(rng.u32(..5), operation, len);
             qp.handle_timeout(Instant::now() + rng.u32(..2) * SECOND);
         }
         errors.insert(format!("{:?}", qp.error()));

@@ -19,7 +19,7 @@ struct Expected {
 struct Message {
     /// None for a Write with immediate data.
     data: Option<Bytes>,
-    notice: Option<Notice>,
+    extension: Option<SendExtension>,
     /// The region that was written before it, and its contents.
     written: Option<(Key, Bytes)>,
 }
@@ -102,11 +102,11 @@ fn post(
                 immediate,
             });
             ours.sent.push_back(id);
-            let notice = Some(Notice::Immediate(immediate));
+            let extension = Some(SendExtension::Immediate(immediate));
             let written = Some((to.key, bulk));
             return peers.received.push_back(Message {
                 data: None,
-                notice,
+                extension,
                 written,
             });
         }
@@ -129,14 +129,14 @@ fn post(
     let packets_max = rng.choice([1, 1, 4]).unwrap();
     let data = pattern(id, length(rng, mtu, packets_max));
     let invalidate = written.as_ref().map(|&(key, _)| key);
-    let (work, notice) = match (rng.u8(..4), data.clone()) {
+    let (work, extension) = match (rng.u8(..4), data.clone()) {
         (0, data) => (
             Work::SendImmediate {
                 id,
                 data,
                 immediate,
             },
-            Some(Notice::Immediate(immediate)),
+            Some(SendExtension::Immediate(immediate)),
         ),
         (_, data) => (
             Work::Send {
@@ -144,35 +144,37 @@ fn post(
                 data,
                 invalidate,
             },
-            invalidate.map(Notice::Invalidate),
+            invalidate.map(SendExtension::Invalidate),
         ),
     };
     us.post(work);
     ours.sent.push_back(id);
     peers.received.push_back(Message {
         data: Some(data),
-        notice,
+        extension,
         written,
     });
 }
 
 fn check(us: &mut QueuePair, peer: &mut QueuePair, expected: &mut Expected) {
     while let Some(completion) = us.poll_completion() {
-        let (data, notice) = match completion.unwrap() {
+        let (data, extension) = match completion.unwrap() {
             Completion::Received { data, invalidated } => {
-                (Some(data), invalidated.map(Notice::Invalidate))
+                (Some(data), invalidated.map(SendExtension::Invalidate))
             }
             Completion::ReceivedImmediate { data, immediate } => {
-                (Some(data), Some(Notice::Immediate(immediate)))
+                (Some(data), Some(SendExtension::Immediate(immediate)))
             }
-            Completion::Written { immediate, .. } => (None, Some(Notice::Immediate(immediate))),
+            Completion::Written { immediate, .. } => {
+                (None, Some(SendExtension::Immediate(immediate)))
+            }
             other => {
                 check_own(other, peer, expected);
                 continue;
             }
         };
         let message = expected.received.pop_front().unwrap();
-        assert!(data == message.data && notice == message.notice);
+        assert!(data == message.data && extension == message.extension);
         if let Some((key, contents)) = message.written {
             // At once, so that the Write must be in place already.
             us.post(Work::Revoke { id: 0, key });
@@ -295,7 +297,10 @@ fn exchange(setup: Setup) -> Simulation<QueuePair> {
             (qp.error(), qp.is_drained(), qp.poll_timeout()),
             (None, true, None)
         );
-        assert_eq!(qp.take_back(peers.number.0), peers.number.1.to_ne_bytes());
+        assert_eq!(
+            qp.revoke_and_read(peers.number.0),
+            peers.number.1.to_ne_bytes()
+        );
     }
     assert_eq!(pools.each_ref().map(TidPool::free), all_free);
     link
@@ -321,14 +326,14 @@ fn every_message_arrives_once_in_order_and_intact_despite_five_percent_of_each_f
 }
 
 #[test]
-fn a_far_worse_link_only_takes_longer() {
+fn every_message_still_arrives_with_fifteen_percent_of_each_fault() {
     for seed in seeds(90..96) {
         exchange(Setup::plain(seed, 0.15));
     }
 }
 
 #[test]
-fn a_link_that_loses_from_the_start_is_timed_and_then_soon_repaired() {
+fn a_link_that_is_lossy_from_the_start_gets_an_rtt_estimate_and_recovers_quickly() {
     let mut link = link(attributes(), 0);
     let mut rng = fastrand::Rng::with_seed(1);
     link.lose = Box::new(move |_, _| rng.u8(..10) == 0);
@@ -340,7 +345,7 @@ fn a_link_that_loses_from_the_start_is_timed_and_then_soon_repaired() {
 }
 
 #[test]
-fn so_it_is_with_tid_rdma_from_small_pools() {
+fn tid_rdma_from_small_pools_delivers_every_message_once_in_order_and_intact() {
     let counters =
         seeds(0..12).flat_map(|seed| exchange(Setup::tid(seed)).nodes.map(|qp| qp.counters()));
     let total = counters.fold(Counters::default(), Counters::plus);

@@ -9,7 +9,7 @@ mod tid_shortage;
 use std::sync::LazyLock;
 
 use super::*;
-use crate::ib::packet::{Aeth, Credits, Format, Notice, Operation, Position, Syndrome};
+use crate::ib::packet::{Aeth, Credits, Format, Operation, Position, SendExtension, Syndrome};
 use crate::ib::simulation::Simulation;
 use crate::work::{Atomic, Key};
 
@@ -94,7 +94,7 @@ impl QueuePair {
     }
 
     /// Revokes a region. Nothing else may have completed.
-    fn take_back(&mut self, region: Segment) -> Vec<u8> {
+    fn revoke_and_read(&mut self, region: Segment) -> Vec<u8> {
         self.post(Work::Revoke {
             id: 0,
             key: region.key,
@@ -125,11 +125,11 @@ impl QueuePair {
                 format!("read {id}")
             }
             Ok(Completion::Revoked { id, .. }) => format!("revoked {id}"),
-            Err(Failure {
+            Err(FailedWork {
                 id: Some(id),
                 status,
             }) => format!("{status:?} {id}"),
-            Err(Failure { id: None, status }) => format!("{status:?} write"),
+            Err(FailedWork { id: None, status }) => format!("{status:?} write"),
         };
         std::iter::from_fn(|| self.poll_completion())
             .map(describe)
@@ -137,7 +137,7 @@ impl QueuePair {
     }
 
     /// Plays the peer, with a packet of `len` bytes that asks for an ACK.
-    fn hear(&mut self, psn: u32, operation: Operation, len: usize) {
+    fn inject(&mut self, psn: u32, operation: Operation, len: usize) {
         let dest_qp = Qpn::new(2);
         let psn = Psn::new(psn);
         let payload = &pattern(0, len)[..];
@@ -151,7 +151,7 @@ impl QueuePair {
     }
 
     /// Takes all packets, as operation and PSN.
-    fn say(&mut self) -> Vec<(Operation, u32)> {
+    fn drain_packets(&mut self) -> Vec<(Operation, u32)> {
         std::iter::from_fn(|| {
             self.poll_transmit(Instant::now())
                 .map(|p| (p.operation, p.psn.value()))

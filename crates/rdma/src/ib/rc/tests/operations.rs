@@ -15,15 +15,18 @@ fn a_repeated_atomic_gets_its_saved_result_or_nothing() {
     let mut qp = queue_pair(attributes());
     let number = qp.number(10);
     for psn in 0..5 {
-        qp.hear(psn, fetch_add(number), 0);
-        assert_eq!(qp.say(), [(found(10 + u64::from(psn), psn + 1), psn)]);
+        qp.inject(psn, fetch_add(number), 0);
+        assert_eq!(
+            qp.drain_packets(),
+            [(found(10 + u64::from(psn), psn + 1), psn)]
+        );
     }
     // Only the last four are remembered, and a Read cannot take one's place.
-    qp.hear(0, fetch_add(number), 0);
-    qp.hear(1, fetch_add(number), 0);
-    qp.hear(2, Operation::ReadRequest(Segment::EMPTY), 0);
-    assert_eq!(qp.say(), [(found(11, 5), 1)]);
-    assert_eq!(qp.take_back(number), 15u64.to_ne_bytes());
+    qp.inject(0, fetch_add(number), 0);
+    qp.inject(1, fetch_add(number), 0);
+    qp.inject(2, Operation::ReadRequest(Segment::EMPTY), 0);
+    assert_eq!(qp.drain_packets(), [(found(11, 5), 1)]);
+    assert_eq!(qp.revoke_and_read(number), 15u64.to_ne_bytes());
 }
 
 #[test]
@@ -45,7 +48,7 @@ fn an_atomic_needs_alignment_the_bounds_and_its_own_right() {
     for (target, status) in cases {
         let mut qp = queue_pair(attributes());
         let target = target(&mut qp);
-        qp.hear(0, fetch_add(target), 0);
+        qp.inject(0, fetch_add(target), 0);
         assert_eq!(qp.error(), Some(status));
     }
 }
@@ -68,8 +71,8 @@ fn the_answer_to_an_atomic_or_a_read_must_be_of_its_kind() {
         (adding, Operation::ReadResponse(Position::Only, None)),
         (reading, found(0, 1)),
     ] {
-        qp.say();
-        qp.hear(0, wrong, 8);
+        qp.drain_packets();
+        qp.inject(0, wrong, 8);
         assert_eq!(qp.outcomes(), ["BadResponse 1"]);
     }
 }
@@ -101,7 +104,7 @@ fn a_write_with_immediate_data_waits_for_a_receive_at_its_last_packet() {
     link.run(SECOND);
     assert_eq!(link.nodes[1].outcomes(), ["written 768 bytes and 8"]);
     assert_eq!(link.nodes[0].outcomes(), ["sent 1", "sent 2"]);
-    assert_eq!(link.nodes[1].take_back(to), data);
+    assert_eq!(link.nodes[1].revoke_and_read(to), data);
     let [ours, peers] = link.nodes.map(|qp| qp.counters());
     assert_eq!((ours.retransmits, ours.rnr_naks_received), (1, 1));
     assert_eq!((peers.drops, peers.rnr_naks_sent), (1, 1));

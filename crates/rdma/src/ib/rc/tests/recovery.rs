@@ -21,38 +21,41 @@ fn writing(attributes: Attributes, packets: usize) -> QueuePair {
 #[test]
 fn a_gap_draws_one_nak_and_a_duplicate_draws_an_ack() {
     let mut qp = queue_pair(attributes());
-    qp.hear(0, SEND_ONLY, 1);
-    assert_eq!(qp.say(), [(acknowledge(ACK, 1), 0)]);
-    qp.hear(2, SEND_ONLY, 3);
-    assert_eq!(qp.say(), [(acknowledge(Syndrome::SequenceError, 1), 1)]);
-    qp.hear(3, SEND_ONLY, 4);
-    assert_eq!(qp.say(), []);
-    qp.hear(0, SEND_ONLY, 1);
-    assert_eq!(qp.say(), [(acknowledge(ACK, 1), 0)]);
-    qp.hear(1, SEND_ONLY, 2);
+    qp.inject(0, SEND_ONLY, 1);
+    assert_eq!(qp.drain_packets(), [(acknowledge(ACK, 1), 0)]);
+    qp.inject(2, SEND_ONLY, 3);
+    assert_eq!(
+        qp.drain_packets(),
+        [(acknowledge(Syndrome::SequenceError, 1), 1)]
+    );
+    qp.inject(3, SEND_ONLY, 4);
+    assert_eq!(qp.drain_packets(), []);
+    qp.inject(0, SEND_ONLY, 1);
+    assert_eq!(qp.drain_packets(), [(acknowledge(ACK, 1), 0)]);
+    qp.inject(1, SEND_ONLY, 2);
     assert_eq!(qp.outcomes(), ["received 1 bytes", "received 2 bytes"]);
 }
 
 #[test]
 fn a_nak_goes_back_once_and_halves_the_window() {
     let mut qp = writing(attributes(), 500);
-    assert_eq!(qp.say().len(), 64);
-    qp.hear(10, acknowledge(Syndrome::SequenceError, 0), 0);
+    assert_eq!(qp.drain_packets().len(), 64);
+    qp.inject(10, acknowledge(Syndrome::SequenceError, 0), 0);
     assert_eq!(
-        psns(&qp.say()),
+        psns(&qp.drain_packets()),
         (10..10 + (64 + 10) / 2).collect::<Vec<_>>()
     );
-    qp.hear(10, acknowledge(Syndrome::SequenceError, 0), 0);
-    assert_eq!(qp.say(), []);
+    qp.inject(10, acknowledge(Syndrome::SequenceError, 0), 0);
+    assert_eq!(qp.drain_packets(), []);
 }
 
 #[test]
 fn an_ack_of_what_was_never_sent_is_ignored() {
     let mut qp = queue_pair(attributes());
     qp.send(1, 1);
-    qp.hear(0, acknowledge(ACK, 1), 0);
-    qp.say();
-    qp.hear(1, acknowledge(Syndrome::AccessError, 1), 0);
+    qp.inject(0, acknowledge(ACK, 1), 0);
+    qp.drain_packets();
+    qp.inject(1, acknowledge(Syndrome::AccessError, 1), 0);
     assert!(qp.outcomes().is_empty());
 }
 
@@ -66,24 +69,24 @@ fn only_a_flitfs_peers_credits_set_the_window() {
             },
             500,
         );
-        assert_eq!(qp.say().len(), first);
-        qp.hear(
+        assert_eq!(qp.drain_packets().len(), first);
+        qp.inject(
             first as u32 - 1,
             acknowledge(Syndrome::Ack(Credits::within(6)), 0),
             0,
         );
-        assert_eq!(qp.say().len(), then);
+        assert_eq!(qp.drain_packets().len(), then);
     }
 }
 
 #[test]
-fn a_late_peer_costs_one_packet() {
+fn a_spurious_timeout_retransmits_only_one_packet() {
     let mut qp = writing(attributes(), 500);
-    qp.say();
+    qp.drain_packets();
     qp.handle_timeout(qp.poll_timeout().unwrap());
-    assert_eq!(psns(&qp.say()), [0]);
-    qp.hear(15, acknowledge(ACK, 0), 0);
-    assert_eq!(psns(&qp.say()), (64..16 + 80).collect::<Vec<_>>());
+    assert_eq!(psns(&qp.drain_packets()), [0]);
+    qp.inject(15, acknowledge(ACK, 0), 0);
+    assert_eq!(psns(&qp.drain_packets()), (64..16 + 80).collect::<Vec<_>>());
 }
 
 #[test]
@@ -125,7 +128,7 @@ fn a_silent_peer_is_given_the_whole_timeout_and_then_all_work_is_flushed() {
             "Flushed 3"
         ]
     );
-    assert_eq!(link.nodes[0].say(), []);
+    assert_eq!(link.nodes[0].drain_packets(), []);
 }
 
 #[test]
@@ -155,13 +158,13 @@ fn an_ack_past_a_missing_read_response_completes_nothing() {
         },
     );
     qp.send(2, 1);
-    qp.say();
-    qp.hear(1, acknowledge(ACK, 2), 0);
+    qp.drain_packets();
+    qp.inject(1, acknowledge(ACK, 2), 0);
     assert!(qp.outcomes().is_empty());
-    assert_eq!(psns(&qp.say()), [0, 1]);
+    assert_eq!(psns(&qp.drain_packets()), [0, 1]);
     // Soft-RoCE may label a repeated response as the end of the original.
-    qp.hear(0, Operation::ReadResponse(Position::Last, None), 5);
-    qp.hear(1, acknowledge(ACK, 2), 0);
+    qp.inject(0, Operation::ReadResponse(Position::Last, None), 5);
+    qp.inject(1, acknowledge(ACK, 2), 0);
     assert_eq!(qp.outcomes(), ["read 1", "sent 2"]);
 }
 
@@ -175,11 +178,11 @@ fn reads_solicit_no_more_than_the_receive_window_or_the_agreed_depth() {
     let mut qp = queue_pair(attributes());
     qp.set_receive_window(20);
     qp.read(1, from);
-    assert_eq!(psns(&qp.say()), [0, 10]);
+    assert_eq!(psns(&qp.drain_packets()), [0, 10]);
 
     let mut qp = queue_pair(attributes());
     (0..9).for_each(|id| qp.read(id, from.take(1)));
-    assert_eq!(psns(&qp.say()), [0, 1, 2, 3]);
+    assert_eq!(psns(&qp.drain_packets()), [0, 1, 2, 3]);
 }
 
 #[test]
@@ -220,17 +223,17 @@ fn an_rnr_nak_is_waited_out_whatever_follows_it() {
         ..attributes()
     });
     qp.send(1, 1);
-    qp.say();
+    qp.drain_packets();
     let before = Instant::now();
     let not_ready = Syndrome::ReceiverNotReady(RnrTimer(0));
     for syndrome in [not_ready, Syndrome::SequenceError, not_ready] {
-        qp.hear(0, acknowledge(syndrome, 0), 0);
+        qp.inject(0, acknowledge(syndrome, 0), 0);
     }
-    assert_eq!(qp.say(), []);
+    assert_eq!(qp.drain_packets(), []);
     let deadline = qp.poll_timeout().unwrap();
     assert!(deadline >= before + Duration::from_millis(655));
     qp.handle_timeout(deadline);
-    assert_eq!(qp.say(), [(SEND_ONLY, 0)]);
+    assert_eq!(qp.drain_packets(), [(SEND_ONLY, 0)]);
 }
 
 /// A queue pair whose standard peer has asked for 300 packets in one Read.
@@ -240,7 +243,7 @@ fn answering_a_long_read() -> QueuePair {
         ..attributes()
     });
     let source = qp.readable(300 * MTU);
-    qp.hear(0, Operation::ReadRequest(source), 0);
+    qp.inject(0, Operation::ReadRequest(source), 0);
     qp
 }
 
@@ -249,33 +252,36 @@ const MARKER: Operation = Operation::Write(Position::Only, Some(Segment::EMPTY),
 #[test]
 fn responses_to_a_standard_peer_leave_as_the_markers_between_them_are_acknowledged() {
     let mut qp = answering_a_long_read();
-    let said = qp.say();
-    assert_eq!(said.len(), 130);
-    assert_eq!([said[64], said[129]], [(MARKER, 0), (MARKER, 1)]);
+    let sent = qp.drain_packets();
+    assert_eq!(sent.len(), 130);
+    assert_eq!([sent[64], sent[129]], [(MARKER, 0), (MARKER, 1)]);
     // The ACK of this Send must not pass the responses that wait.
-    qp.hear(300, SEND_ONLY, 1);
-    assert_eq!(qp.say(), []);
-    qp.hear(0, acknowledge(ACK, 1), 0);
-    assert_eq!(psns(&qp.say()), (128..192).chain([2]).collect::<Vec<_>>());
-    qp.hear(2, acknowledge(ACK, 3), 0);
+    qp.inject(300, SEND_ONLY, 1);
+    assert_eq!(qp.drain_packets(), []);
+    qp.inject(0, acknowledge(ACK, 1), 0);
+    assert_eq!(
+        psns(&qp.drain_packets()),
+        (128..192).chain([2]).collect::<Vec<_>>()
+    );
+    qp.inject(2, acknowledge(ACK, 3), 0);
     let rest = (192..256).chain([3]).chain(256..=300);
-    assert_eq!(psns(&qp.say()), rest.collect::<Vec<_>>());
+    assert_eq!(psns(&qp.drain_packets()), rest.collect::<Vec<_>>());
 }
 
 #[test]
 fn a_lost_marker_is_repeated() {
     let mut qp = answering_a_long_read();
-    qp.say();
+    qp.drain_packets();
     qp.handle_timeout(qp.poll_timeout().unwrap());
-    assert_eq!(qp.say(), [(MARKER, 0)]);
+    assert_eq!(qp.drain_packets(), [(MARKER, 0)]);
 }
 
 #[test]
 fn responses_do_not_wait_for_a_marker_that_is_stuck_behind_a_refused_send() {
     let mut qp = answering_a_long_read();
     qp.send(1, 1);
-    qp.say();
+    qp.drain_packets();
     let not_ready = Syndrome::ReceiverNotReady(RnrTimer(0));
-    qp.hear(0, acknowledge(not_ready, 0), 0);
-    assert_eq!(psns(&qp.say()), (128..300).collect::<Vec<_>>());
+    qp.inject(0, acknowledge(not_ready, 0), 0);
+    assert_eq!(psns(&qp.drain_packets()), (128..300).collect::<Vec<_>>());
 }

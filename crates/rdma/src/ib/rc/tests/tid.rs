@@ -21,7 +21,7 @@ pub(super) fn omni_path() -> Attributes {
 }
 
 /// A 9B link on which `prepare` has set each end up, and one packet has gone each way.
-fn greeted(
+fn link_after_first_packets(
     attributes: Attributes,
     prepare: impl Fn(usize, &mut QueuePair),
 ) -> Simulation<QueuePair> {
@@ -37,20 +37,20 @@ fn greeted(
 }
 
 /// Two ends that have agreed on TID RDMA, and whose next ordinary PSN is 2.
-pub(super) fn agreed(
+pub(super) fn tid_link(
     attributes: Attributes,
     pools: [&TidPool; 2],
     qpn: u32,
 ) -> Simulation<QueuePair> {
-    let mut link = greeted(attributes, |side, qp| {
+    let mut link = link_after_first_packets(attributes, |side, qp| {
         qp.enable_opfn(pools[side], Qpn::new(qpn), true)
     });
     link.sent = Default::default();
     link
 }
 
-pub(super) fn ample() -> Simulation<QueuePair> {
-    agreed(omni_path(), [&TidPool::default(), &TidPool::default()], 2)
+pub(super) fn tid_link_with_default_pools() -> Simulation<QueuePair> {
+    tid_link(omni_path(), [&TidPool::default(), &TidPool::default()], 2)
 }
 
 /// The PSNs of the packets with one of `opcodes`.
@@ -74,23 +74,23 @@ pub(super) fn write_and_send(link: &mut Simulation<QueuePair>, len: usize, id: u
 pub(super) fn assert_delivered(link: &mut Simulation<QueuePair>, to: Segment) {
     assert_eq!(link.nodes[0].outcomes(), ["sent 1"]);
     assert_eq!(link.nodes[1].outcomes(), ["received 1 bytes"]);
-    assert!(link.nodes[1].take_back(to) == pattern(0, to.len as usize));
+    assert!(link.nodes[1].revoke_and_read(to) == pattern(0, to.len as usize));
 }
 
 #[test]
-fn each_end_asks_once_unseen_and_plain_rdma_remains_unless_both_agree() {
+fn opfn_is_requested_once_without_a_completion_and_tid_rdma_needs_both_ends() {
     let pool = TidPool::default();
     // Whether the peer takes part and converts, and whether we then ask and use TID RDMA.
-    for (mtu, peer, asks, converts) in [
+    for (mtu, peer, asks, supports_tid) in [
         (Mtu::OPA_MAX, Some(true), true, true),
         (Mtu::MAX, Some(true), true, true),
         (Mtu::OPA_MAX, Some(false), true, false),
         (Mtu::OPA_MAX, None, false, false),
         (Mtu::within(2048).unwrap(), Some(true), false, false),
     ] {
-        let mut link = greeted(Attributes { mtu, ..omni_path() }, |side, qp| {
+        let mut link = link_after_first_packets(Attributes { mtu, ..omni_path() }, |side, qp| {
             [Some(true), peer][side]
-                .inspect(|&converts| qp.enable_opfn(&pool, Qpn::new(2), converts));
+                .inspect(|&supports_tid| qp.enable_opfn(&pool, Qpn::new(2), supports_tid));
         });
         let to = write_and_send(&mut link, MIB, 1);
         link.run(SECOND);
@@ -106,7 +106,7 @@ fn each_end_asks_once_unseen_and_plain_rdma_remains_unless_both_agree() {
             usize::from(asks)
         );
         let segments = link.nodes.map(|qp| qp.counters().tid_write_segments);
-        assert_eq!(segments, [4 * u64::from(converts); 2]);
+        assert_eq!(segments, [4 * u64::from(supports_tid); 2]);
     }
 }
 
@@ -119,7 +119,7 @@ fn only_large_transfers_of_whole_pages_at_the_receiving_end_are_converted() {
         (0, SEGMENT + 8, 0),
         (8, SEGMENT, 0),
     ] {
-        let mut link = ample();
+        let mut link = tid_link_with_default_pools();
         let to = link.nodes[1].writable(offset + len);
         let from = link.nodes[1].readable(len);
         link.nodes[0].write(to.skip(offset as u32));
@@ -134,7 +134,7 @@ fn only_large_transfers_of_whole_pages_at_the_receiving_end_are_converted() {
             panic!("no Read");
         };
         assert!(buffer[offset..] == pattern(0, len));
-        assert!(link.nodes[1].take_back(to)[offset..] == pattern(0, len));
+        assert!(link.nodes[1].revoke_and_read(to)[offset..] == pattern(0, len));
         for counters in link.nodes.map(|qp| qp.counters()) {
             assert_eq!(
                 (counters.tid_write_segments, counters.tid_read_segments),
@@ -145,8 +145,8 @@ fn only_large_transfers_of_whole_pages_at_the_receiving_end_are_converted() {
 }
 
 #[test]
-fn a_mebibyte_takes_four_segments_and_nothing_twice() {
-    let mut link = ample();
+fn a_mebibyte_of_tid_rdma_takes_four_segments_and_no_retransmission() {
+    let mut link = tid_link_with_default_pools();
     let to = link.nodes[1].writable(MIB);
     let from = link.nodes[1].readable(MIB);
     link.nodes[0].write(to);
@@ -165,7 +165,7 @@ fn a_mebibyte_takes_four_segments_and_nothing_twice() {
 
 #[test]
 fn replies_as_nfs_sends_them_keep_four_segments_in_flight() {
-    let mut link = ample();
+    let mut link = tid_link_with_default_pools();
     for id in 0..8 {
         write_and_send(&mut link, MIB, id);
     }
@@ -177,7 +177,7 @@ fn replies_as_nfs_sends_them_keep_four_segments_in_flight() {
 
 #[test]
 fn no_more_is_in_flight_than_the_peer_has_room_for_even_within_a_segment() {
-    let mut link = ample();
+    let mut link = tid_link_with_default_pools();
     link.nodes[1].set_receive_window(12);
     let to = write_and_send(&mut link, MIB, 1);
     link.run(3 * DELAY);
@@ -188,7 +188,7 @@ fn no_more_is_in_flight_than_the_peer_has_room_for_even_within_a_segment() {
 
 #[test]
 fn a_long_transfer_moves_on_to_a_new_generation() {
-    let mut link = ample();
+    let mut link = tid_link_with_default_pools();
     let to = write_and_send(&mut link, 17 * MIB, 1);
     link.run(SECOND);
     assert_delivered(&mut link, to);
@@ -204,7 +204,7 @@ fn a_long_transfer_moves_on_to_a_new_generation() {
 
 #[test]
 fn a_gap_in_the_data_draws_a_nak_and_needs_no_resync() {
-    let mut link = ample();
+    let mut link = tid_link_with_default_pools();
     link.lose = Box::new(|from, count| (from, count) == (0, 2 + 20));
     let to = write_and_send(&mut link, SEGMENT, 1);
     link.run(10 * DELAY);
@@ -218,7 +218,7 @@ fn a_gap_in_the_data_draws_a_nak_and_needs_no_resync() {
 
 #[test]
 fn a_lost_tail_holds_the_send_back_until_a_resync_renumbers_what_is_left() {
-    let mut link = ample();
+    let mut link = tid_link_with_default_pools();
     link.lose = Box::new(|from, count| from == 0 && (2 + 30..2 + 32).contains(&count));
     let to = write_and_send(&mut link, SEGMENT, 1);
     link.run(20 * DELAY);
@@ -243,7 +243,7 @@ fn a_lost_tail_holds_the_send_back_until_a_resync_renumbers_what_is_left() {
 
 #[test]
 fn lost_acks_cost_a_resync_and_no_data() {
-    let mut link = ample();
+    let mut link = tid_link_with_default_pools();
     link.lose = Box::new(|from, count| from == 1 && (1..4).contains(&count));
     let to = link.nodes[1].writable(SEGMENT);
     link.nodes[0].write(to);
@@ -261,7 +261,7 @@ fn lost_acks_cost_a_resync_and_no_data() {
 
 #[test]
 fn a_lost_read_response_is_asked_for_again_from_within_its_entry() {
-    let mut link = ample();
+    let mut link = tid_link_with_default_pools();
     link.lose = Box::new(|from, count| (from, count) == (1, 11));
     let from = link.nodes[1].readable(SEGMENT);
     link.nodes[0].read(1, from);

@@ -1,15 +1,15 @@
 //! TID RDMA's keys and bounds, and packets that are not as they should be.
 
-use super::tid::{MIB, SEGMENT, agreed, ample, omni_path, write_and_send};
+use super::tid::{MIB, SEGMENT, omni_path, tid_link, tid_link_with_default_pools, write_and_send};
 use super::*;
 use crate::ib::simulation::DELAY;
 
 #[test]
 fn a_revoked_key_takes_no_more_data_and_the_send_behind_it_never_arrives() {
-    let mut link = ample();
+    let mut link = tid_link_with_default_pools();
     let to = write_and_send(&mut link, 2 * MIB, 1);
     link.run(4 * DELAY);
-    let written = link.nodes[1].take_back(to);
+    let written = link.nodes[1].revoke_and_read(to);
     assert!((1..2 * MIB).contains(&written.len()) && written == pattern(0, written.len()));
     link.run(10 * DELAY);
     assert_eq!(
@@ -21,21 +21,21 @@ fn a_revoked_key_takes_no_more_data_and_the_send_behind_it_never_arrives() {
 }
 
 #[test]
-fn a_write_into_the_middle_of_a_room_shows_nothing_of_its_buffers_last_use() {
-    let mut link = ample();
+fn a_write_into_the_middle_of_a_deferred_region_leaks_no_earlier_contents() {
+    let mut link = tid_link_with_default_pools();
     let pool = Pool::default();
-    let room = link.nodes[1].expose(Memory::Room(pool.clone(), MIB));
+    let room = link.nodes[1].expose(Memory::Deferred(pool.clone(), MIB));
     let room = room.unwrap();
     drop(pool.copy_from(&pattern(1, MIB)));
     link.nodes[0].write(room.skip(4096).take(SEGMENT as u32));
     link.run(SECOND);
     assert_eq!(link.nodes[1].counters().tid_write_segments, 1);
-    assert!(link.nodes[1].take_back(room) == [&[0; 4096][..], &pattern(0, SEGMENT)].concat());
+    assert!(link.nodes[1].revoke_and_read(room) == [&[0; 4096][..], &pattern(0, SEGMENT)].concat());
 }
 
 #[test]
-fn a_revoked_key_gives_no_more_data() {
-    let mut link = ample();
+fn a_revoked_key_stops_a_tid_read() {
+    let mut link = tid_link_with_default_pools();
     let from = link.nodes[1].readable(2 * MIB);
     link.nodes[0].read(1, from);
     link.run(2 * DELAY);
@@ -49,7 +49,7 @@ fn a_revoked_key_gives_no_more_data() {
 
 #[test]
 fn a_send_invalidates_a_key_for_later_writes_only_and_their_error_overtakes_nothing() {
-    let mut link = ample();
+    let mut link = tid_link_with_default_pools();
     let to = link.nodes[1].writable(2 * MIB);
     link.nodes[0].write(to);
     let data = pattern(0, 1);
@@ -63,13 +63,13 @@ fn a_send_invalidates_a_key_for_later_writes_only_and_their_error_overtakes_noth
     link.run(20 * DELAY);
     assert_eq!(link.nodes[0].outcomes(), ["sent 1", "RemoteAccess write"]);
     assert_eq!(link.nodes[1].outcomes(), ["received 1 bytes"]);
-    assert!(link.nodes[1].take_back(to) == pattern(0, 2 * MIB));
+    assert!(link.nodes[1].revoke_and_read(to) == pattern(0, 2 * MIB));
 }
 
 #[test]
-fn a_transfer_needs_the_bounds_and_the_right() {
+fn a_tid_transfer_is_checked_for_bounds_and_rights() {
     for (is_read, has_right) in [(false, false), (false, true), (true, false), (true, true)] {
-        let mut link = ample();
+        let mut link = tid_link_with_default_pools();
         let [us, peer] = &mut link.nodes;
         let mut region = if is_read == has_right {
             peer.readable(MIB)
@@ -92,7 +92,7 @@ fn a_transfer_needs_the_bounds_and_the_right() {
 
 #[test]
 fn closing_does_not_acknowledge_a_send_that_was_still_held() {
-    let mut link = ample();
+    let mut link = tid_link_with_default_pools();
     write_and_send(&mut link, MIB, 1);
     link.run(2 * DELAY);
     link.nodes[1].flush();
@@ -102,26 +102,26 @@ fn closing_does_not_acknowledge_a_send_that_was_still_held() {
 
 #[test]
 fn a_second_opfn_request_replaces_the_first() {
-    let mut link = ample();
+    let mut link = tid_link_with_default_pools();
     let atomic = Atomic::CompareSwap {
         compare: 1,
         swap: 0,
     };
     let [us, peer] = &mut link.nodes;
-    peer.hear(2, Operation::Atomic(Key(0), u64::MAX, atomic), 0);
+    peer.inject(2, Operation::Atomic(Key(0), u64::MAX, atomic), 0);
     assert!(matches!(
-        peer.say()[..],
+        peer.drain_packets()[..],
         [(Operation::AtomicAcknowledge(_, 1), 2)]
     ));
     us.write(peer.writable(SEGMENT));
-    peer.hear(3, us.say()[0].0, 0);
+    peer.inject(3, us.drain_packets()[0].0, 0);
     assert_eq!(peer.error(), Some(Status::InvalidRequest));
 }
 
 #[test]
-fn data_must_be_for_its_place_its_flow_and_our_job() {
-    type Spoil = fn(&mut crate::ib::packet::Tid, &mut Bytes);
-    let cases: [(Spoil, bool); 5] = [
+fn tid_data_must_match_its_entry_its_flow_and_our_job_key() {
+    type Corrupt = fn(&mut crate::ib::packet::Tid, &mut Bytes);
+    let cases: [(Corrupt, bool); 5] = [
         (|tid, _| tid.kdeth.offset += 64, true),
         (|tid, _| tid.kdeth.tid += 1, true),
         (|_, payload| payload.truncate(4096), true),
@@ -131,11 +131,11 @@ fn data_must_be_for_its_place_its_flow_and_our_job() {
         ),
         (|tid, _| tid.kdeth.job_key += 1, false),
     ];
-    for ((spoil, is_fatal), is_read) in cases
+    for ((corrupt, is_fatal), is_read) in cases
         .into_iter()
         .flat_map(|case| [(case, false), (case, true)])
     {
-        let link = ample();
+        let link = tid_link_with_default_pools();
         let now = link.now;
         let [mut source, mut sink] = link.nodes;
         if is_read {
@@ -149,7 +149,7 @@ fn data_must_be_for_its_place_its_flow_and_our_job() {
         let Operation::Tid(tid) = &mut data.operation else {
             panic!("{:?}", data.operation);
         };
-        spoil(tid, &mut data.payload);
+        corrupt(tid, &mut data.payload);
         sink.handle_packet(&data.borrowed(), now);
         let status = if is_read {
             Status::BadResponse
@@ -170,7 +170,7 @@ fn no_damage_to_a_header_or_a_list_causes_a_panic_or_a_leak() {
     for seed in 0..1500 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let pool = TidPool::new(2, 8);
-        let link = agreed(omni_path(), [&TidPool::default(), &pool], 2);
+        let link = tid_link(omni_path(), [&TidPool::default(), &pool], 2);
         let mut now = link.now;
         let mut ends = link.nodes;
         let to = ends[1]

@@ -1,18 +1,18 @@
 //! TID RDMA when flows or entries run short.
 
 use super::tid::{
-    DATA, MIB, SEGMENT, agreed, assert_delivered, omni_path, with_opcodes, write_and_send,
+    DATA, MIB, SEGMENT, assert_delivered, omni_path, tid_link, with_opcodes, write_and_send,
 };
 use super::*;
 use crate::ib::simulation::DELAY;
-use crate::ib::tid::Reads;
+use crate::ib::tid::ReadRequester;
 
 /// Another connection, which holds a flow and a segment's entries until it is dropped.
-fn hog(pool: &TidPool) -> Reads {
-    let terms = opfn::Terms::agree(opfn::PARAMETERS, Mtu::OPA_MAX).unwrap();
-    let mut reads = Reads::new(
-        terms,
-        pool.claim(Qpn::new(99), Role::Requester),
+fn hold_resources(pool: &TidPool) -> ReadRequester {
+    let params = opfn::TidParams::agree(opfn::PARAMETERS, Mtu::OPA_MAX).unwrap();
+    let mut reads = ReadRequester::new(
+        params,
+        pool.allocator(Qpn::new(99), Role::Requester),
         Mtu::OPA_MAX,
     );
     let len = SEGMENT as u32;
@@ -30,7 +30,7 @@ fn hog(pool: &TidPool) -> Reads {
 }
 
 #[test]
-fn a_starved_write_outlasts_any_rnr_retry_and_a_send_after_it_has_its_full_count() {
+fn a_write_that_waits_for_tids_uses_up_no_rnr_retries_of_a_later_send() {
     // Short of flows, or of entries; the Send posted behind the Write, or once that is done.
     for (rnr_retry, case) in (0..=7).flat_map(|rnr_retry| (0..4).map(move |case| (rnr_retry, case)))
     {
@@ -45,8 +45,8 @@ fn a_starved_write_outlasts_any_rnr_retry_and_a_send_after_it_has_its_full_count
             receive_depth: 0,
             ..omni_path()
         };
-        let mut link = agreed(attributes, [&TidPool::default(), &pool], 2);
-        let hog = hog(&pool);
+        let mut link = tid_link(attributes, [&TidPool::default(), &pool], 2);
+        let holder = hold_resources(&pool);
         let to = link.nodes[1].writable(MIB);
         link.nodes[0].write(to);
         if is_behind {
@@ -59,9 +59,9 @@ fn a_starved_write_outlasts_any_rnr_retry_and_a_send_after_it_has_its_full_count
             (None, vec![])
         );
 
-        drop(hog);
+        drop(holder);
         link.run(SECOND / 10);
-        assert!(link.nodes[1].take_back(to) == pattern(0, MIB));
+        assert!(link.nodes[1].revoke_and_read(to) == pattern(0, MIB));
         if !is_behind {
             link.nodes[0].send(1, 1);
             link.run(SECOND / 10);
@@ -89,14 +89,14 @@ fn a_starved_write_outlasts_any_rnr_retry_and_a_send_after_it_has_its_full_count
 }
 
 #[test]
-fn a_starved_write_outlasts_the_peer_timeout_and_a_starved_read_waits_in_silence() {
+fn waiting_for_tids_times_out_no_write_and_sends_no_read_request() {
     let pools = [TidPool::new(1, 4), TidPool::new(1, 4)];
     let attributes = Attributes {
         peer_timeout: SECOND / 10,
         ..omni_path()
     };
-    let mut link = agreed(attributes, pools.each_ref(), 2);
-    let [ours, peers] = pools.each_ref().map(hog);
+    let mut link = tid_link(attributes, pools.each_ref(), 2);
+    let [ours, peers] = pools.each_ref().map(hold_resources);
     let to = write_and_send(&mut link, MIB, 1);
     let from = link.nodes[1].readable(MIB);
     link.run(SECOND);
@@ -119,7 +119,7 @@ fn a_starved_write_outlasts_the_peer_timeout_and_a_starved_read_waits_in_silence
 
 #[test]
 fn after_an_rnr_nak_a_write_resumes_behind_the_last_resp_that_arrived() {
-    let mut link = agreed(omni_path(), [&TidPool::default(), &TidPool::new(1, 8)], 2);
+    let mut link = tid_link(omni_path(), [&TidPool::default(), &TidPool::new(1, 8)], 2);
     // The second RESP; and the data, so that no more is granted meanwhile.
     link.lose =
         Box::new(|from, count| (from, count) == (1, 1) || (from == 0 && (2..34).contains(&count)));
@@ -132,7 +132,7 @@ fn after_an_rnr_nak_a_write_resumes_behind_the_last_resp_that_arrived() {
 
 /// How many segments each of four busy connections to one pool has finished, after `rounds`.
 fn shares(pool: &TidPool, len: usize, rounds: u32) -> [u64; 4] {
-    let mut links = [2, 3, 4, 5].map(|qpn| agreed(omni_path(), [&TidPool::default(), pool], qpn));
+    let mut links = [2, 3, 4, 5].map(|qpn| tid_link(omni_path(), [&TidPool::default(), pool], qpn));
     for (index, link) in links.iter_mut().enumerate() {
         // Two write to the pool's end, and it reads from the other two.
         let to = link.nodes[1].writable(len);
@@ -175,7 +175,7 @@ fn a_busy_connection_hands_its_flow_on_after_one_generation() {
 #[test]
 fn a_peer_that_falls_silent_fails_at_both_ends_and_frees_the_pool() {
     let pool = TidPool::new(1, 16);
-    let mut link = agreed(omni_path(), [&TidPool::default(), &pool], 2);
+    let mut link = tid_link(omni_path(), [&TidPool::default(), &pool], 2);
     link.lose = Box::new(|from, count| from == 0 && count >= 10);
     write_and_send(&mut link, MIB, 1);
     write_and_send(&mut link, MIB, 2);
@@ -202,10 +202,10 @@ fn a_peer_that_falls_silent_fails_at_both_ends_and_frees_the_pool() {
 }
 
 #[test]
-fn reads_that_will_not_be_answered_soon_let_others_have_their_turn() {
+fn stalled_tid_reads_release_their_resources_to_other_connections() {
     for is_silent in [false, true] {
         let pool = TidPool::new(1, 16);
-        let mut stuck = agreed(
+        let mut stuck = tid_link(
             Attributes {
                 receive_depth: 0,
                 ..omni_path()
@@ -215,7 +215,7 @@ fn reads_that_will_not_be_answered_soon_let_others_have_their_turn() {
         );
         stuck.lose = Box::new(move |_, _| is_silent);
         stuck.nodes[0].send(1, 1);
-        let mut other = agreed(omni_path(), [&pool, &TidPool::default()], 3);
+        let mut other = tid_link(omni_path(), [&pool, &TidPool::default()], 3);
         for link in [&mut stuck, &mut other] {
             let from = link.nodes[1].readable(MIB);
             link.nodes[0].read(2, from);

@@ -9,54 +9,54 @@ use std::task::{Context, Poll, ready};
 
 use flitfs_runtime::Pool;
 
-use super::inbox::Inbox;
-use super::outbox::Outbox;
+use super::batch::FpduBatch;
+use super::deframer::Deframer;
 use super::socket::{Socket, is_hang_up};
 use super::stream::Stream;
 use crate::error::{Error, Status};
 
-pub(super) struct Link {
+pub(super) struct IwarpConnection {
     pub(super) stream: Stream,
     /// None once the connection is over.
     socket: Option<Socket>,
-    inbox: Inbox,
+    deframer: Deframer,
     pub(super) received_bytes: u64,
     /// The batch under way, and how many of its bytes TCP has taken.
-    batch: Option<(Outbox, usize)>,
+    batch: Option<(FpduBatch, usize)>,
     /// As of the last long batch. It grows with the peer's window and follows the path's MTU.
     mss: Option<usize>,
     is_closing: bool,
     /// Our direction has ended, by choice or not.
-    is_finished: bool,
+    is_write_shut_down: bool,
     /// The first failure of the socket.
-    failure: Option<Failure>,
+    failure: Option<SocketFailure>,
     pool: Pool,
 }
 
 #[derive(Clone, Copy)]
-enum Failure {
+enum SocketFailure {
     HungUp,
-    Vanished,
+    Unreachable,
     LoopStopped,
     System(i32),
 }
 
 thread_local! {
     /// An empty outbox that the connections of a loop share, so that an idle one holds none.
-    static SPARE: Cell<Outbox> = Cell::default();
+    static SPARE: Cell<FpduBatch> = Cell::default();
 }
 
-impl Link {
+impl IwarpConnection {
     pub(super) fn new(stream: Stream, socket: Socket, pool: Pool) -> Self {
         Self {
             stream,
             socket: Some(socket),
-            inbox: Inbox::default(),
+            deframer: Deframer::default(),
             received_bytes: 0,
             batch: None,
             mss: None,
             is_closing: false,
-            is_finished: false,
+            is_write_shut_down: false,
             failure: None,
             pool,
         }
@@ -66,14 +66,14 @@ impl Link {
     pub(super) fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let received = self.poll_receive(cx).map(|outcome| {
             if let Err(error) = outcome {
-                self.finish();
-                self.end(Failure::from(error));
+                self.shut_down_write();
+                self.end(SocketFailure::from(error));
             }
         });
         // Nobody will take these, and they would stop the reading.
         while self.is_closing && self.stream.poll_completion().is_some() {}
         let sent = self.transmit(|socket, slices| socket.poll_send(cx, slices));
-        if received.is_ready() || sent.is_ready() || self.is_over() {
+        if received.is_ready() || sent.is_ready() || self.is_closed() {
             Poll::Ready(())
         } else {
             Poll::Pending
@@ -84,25 +84,25 @@ impl Link {
     fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let mut has_read = false;
         while let Some(socket) = self.socket.as_mut().filter(|_| self.stream.can_receive()) {
-            if let Some(fpdu) = self.inbox.peek() {
+            if let Some(fpdu) = self.deframer.peek() {
                 if let Some(flow) = &mut socket.capture {
                     flow.received(fpdu);
                 }
                 self.stream.handle_fpdu(fpdu);
-                self.inbox.consume(fpdu.len());
+                self.deframer.consume(fpdu.len());
                 continue;
             }
             ready!(socket.poll_readable(cx))?;
             if std::mem::replace(&mut has_read, true) {
                 return Poll::Ready(Ok(()));
             }
-            match socket.poll_receive(cx, self.inbox.room(&self.pool))? {
+            match socket.poll_receive(cx, self.deframer.room(&self.pool))? {
                 Poll::Ready(0) => return Poll::Ready(Err(ErrorKind::UnexpectedEof.into())),
                 Poll::Ready(len) => {
-                    self.inbox.fill(len);
+                    self.deframer.fill(len);
                     self.received_bytes += len as u64;
                 }
-                Poll::Pending => self.inbox.consume(0),
+                Poll::Pending => self.deframer.consume(0),
             }
         }
         if self.is_closing {
@@ -114,8 +114,9 @@ impl Link {
 
     /// How much has arrived in all, if a buffer is waiting for the rest of an FPDU or a Send.
     pub(super) fn progress_in_mid_message(&self) -> Option<u64> {
-        let is_partial = !self.inbox.is_empty() || self.stream.is_in_mid_send();
-        (is_partial && self.stream.can_receive() && !self.is_over()).then_some(self.received_bytes)
+        let is_partial = !self.deframer.is_empty() || self.stream.is_in_mid_send();
+        (is_partial && self.stream.can_receive() && !self.is_closed())
+            .then_some(self.received_bytes)
     }
 
     /// Ready if a batch has left and there is more.
@@ -123,17 +124,17 @@ impl Link {
         &mut self,
         send: impl FnMut(&Socket, &[IoSlice<'_>]) -> Poll<io::Result<usize>>,
     ) -> Poll<()> {
-        if self.is_finished {
+        if self.is_write_shut_down {
             return Poll::Pending;
         }
         match ready!(self.send_batch(send)) {
             Ok(()) if self.stream.wants_to_send() => return Poll::Ready(()),
-            Ok(()) if self.is_ending() && self.stream.is_drained() => self.finish(),
+            Ok(()) if self.is_ending() && self.stream.is_drained() => self.shut_down_write(),
             Ok(()) => {}
             // The reading goes on until it fails too: the peer's last words may still be there.
             Err(error) => {
                 self.failure.get_or_insert(error.into());
-                self.finish();
+                self.shut_down_write();
             }
         }
         Poll::Pending
@@ -146,17 +147,17 @@ impl Link {
         if self.batch.is_none() && self.stream.wants_to_send() {
             self.start_batch()?;
         }
-        let (Some(socket), Some((outbox, sent))) = (&self.socket, &mut self.batch) else {
+        let (Some(socket), Some((batch, sent))) = (&self.socket, &mut self.batch) else {
             return Poll::Ready(Ok(()));
         };
-        while *sent < outbox.len() {
-            let mut slices = &mut outbox.slices()[..];
+        while *sent < batch.len() {
+            let mut slices = &mut batch.slices()[..];
             IoSlice::advance_slices(&mut slices, *sent);
             *sent += ready!(send(socket, slices))?;
         }
-        outbox.clear();
+        batch.clear();
         // A connection may be dropped while its thread ends.
-        let _ = SPARE.try_with(|spare| spare.set(std::mem::take(outbox)));
+        let _ = SPARE.try_with(|spare| spare.set(std::mem::take(batch)));
         self.batch = None;
         self.stream.handle_sent();
         Poll::Ready(Ok(()))
@@ -167,23 +168,23 @@ impl Link {
             return Ok(());
         };
         let mss = self.mss.map_or_else(|| socket.mss(), Ok)?;
-        let mut outbox = SPARE.try_with(Cell::take).unwrap_or_default();
-        outbox.start(mss);
-        self.stream.poll_transmit(&mut outbox);
-        self.mss = (outbox.len() < mss).then_some(mss);
+        let mut batch = SPARE.try_with(Cell::take).unwrap_or_default();
+        batch.start(mss);
+        self.stream.poll_transmit(&mut batch);
+        self.mss = (batch.len() < mss).then_some(mss);
         if let Some(flow) = &mut socket.capture {
-            outbox.fpdus().for_each(|fpdu| flow.sent(&fpdu));
+            batch.fpdus().for_each(|fpdu| flow.sent(&fpdu));
         }
-        self.batch = Some((outbox, 0));
+        self.batch = Some((batch, 0));
         Ok(())
     }
 
-    fn finish(&mut self) {
-        self.is_finished = true;
+    fn shut_down_write(&mut self) {
+        self.is_write_shut_down = true;
         self.batch = None;
         if let Some(socket) = &self.socket {
             // This fails only if the connection is gone, which the next read will find.
-            let _ = socket.finish();
+            let _ = socket.shut_down_write();
         }
     }
 
@@ -199,26 +200,26 @@ impl Link {
             sent => Poll::Ready(sent),
         };
         while self.transmit(send).is_ready() {}
-        self.end(Failure::HungUp);
+        self.end(SocketFailure::HungUp);
     }
 
     /// Ends the connection because nothing will drive it any more.
     pub(super) fn stop(&mut self) {
-        self.failure.get_or_insert(Failure::LoopStopped);
+        self.failure.get_or_insert(SocketFailure::LoopStopped);
         self.abandon();
     }
 
     /// Ends the connection because the peer has stopped in mid-message.
-    pub(super) fn give_up(&mut self) {
-        self.end(Failure::Vanished);
+    pub(super) fn abort_stalled(&mut self) {
+        self.end(SocketFailure::Unreachable);
     }
 
-    fn end(&mut self, failure: Failure) {
+    fn end(&mut self, failure: SocketFailure) {
         self.failure.get_or_insert(failure);
         self.stream.stop(Status::Flushed);
         self.socket = None;
         self.batch = None;
-        self.inbox = Inbox::default();
+        self.deframer = Deframer::default();
     }
 
     /// Whether all that is left is to wind up.
@@ -226,17 +227,17 @@ impl Link {
         self.is_closing || self.stream.error().is_some()
     }
 
-    pub(super) fn is_over(&self) -> bool {
+    pub(super) fn is_closed(&self) -> bool {
         self.socket.is_none()
     }
 
     /// Why no more completions will come.
     pub(super) fn error(&self) -> Option<Error> {
         Some(match (self.stream.error()?, self.failure) {
-            (Status::Flushed, Some(Failure::HungUp)) => Error::Disconnected,
-            (Status::Flushed, Some(Failure::Vanished)) => Error::PeerVanished,
-            (Status::Flushed, Some(Failure::LoopStopped)) => Error::LoopStopped,
-            (Status::Flushed, Some(Failure::System(errno))) => {
+            (Status::Flushed, Some(SocketFailure::HungUp)) => Error::Disconnected,
+            (Status::Flushed, Some(SocketFailure::Unreachable)) => Error::PeerVanished,
+            (Status::Flushed, Some(SocketFailure::LoopStopped)) => Error::LoopStopped,
+            (Status::Flushed, Some(SocketFailure::System(errno))) => {
                 io::Error::from_raw_os_error(errno).into()
             }
             (status, _) => Error::Failed(status),
@@ -244,12 +245,12 @@ impl Link {
     }
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for SocketFailure {
     fn from(error: io::Error) -> Self {
         use ErrorKind::{HostUnreachable, NetworkUnreachable, TimedOut};
         match (error.kind(), error.raw_os_error()) {
             _ if is_hang_up(&error) => Self::HungUp,
-            (TimedOut | HostUnreachable | NetworkUnreachable, _) => Self::Vanished,
+            (TimedOut | HostUnreachable | NetworkUnreachable, _) => Self::Unreachable,
             (_, Some(errno)) => Self::System(errno),
             // The only errors that are not the kernel's are the runtime's, as it shuts down.
             (_, None) => Self::LoopStopped,

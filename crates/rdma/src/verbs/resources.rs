@@ -4,39 +4,39 @@ use std::sync::Arc;
 
 use flitfs_runtime::Pool;
 
-use super::budget::{Budget, pinned_bytes_max};
-use super::domain::{Domain, make_room};
-use super::ffi::{CmId, QueuePair, Shape};
+use super::budget::{MemlockBudget, pinned_bytes_max};
+use super::domain::{Domain, charge_evicting};
+use super::ffi::{CmId, QueuePair, QueueSizes};
 use crate::config::Config;
 use crate::error::Error;
 
 /// Dropping it disconnects, and kills the keys of its windows.
-pub(super) struct Link {
-    pub(super) pair: QueuePair,
+pub(super) struct DeviceResources {
+    pub(super) qp: QueuePair,
     pub(super) domain: Arc<Domain>,
     /// What transfers and exposed regions may pin when nothing can be borrowed.
-    pub(super) transfer_reserve: Budget,
-    pub(super) exposure_reserve: Budget,
+    pub(super) transfer_reserve: MemlockBudget,
+    pub(super) exposure_reserve: MemlockBudget,
     /// Whether the peer serves RDMA Reads.
     pub(super) may_read: bool,
 }
 
-impl Link {
+impl DeviceResources {
     pub(super) fn new(
         id: CmId,
         config: &Config,
         pool: &Pool,
         vector: usize,
     ) -> Result<Self, Error> {
-        let needs = Needs::of(config);
-        let mut charge = make_room(|budget| budget.reserve(needs.total()))
-            .ok_or_else(|| Budget::of_process().shortage(needs.total()))?;
+        let needs = MemlockNeeds::of(config);
+        let mut charge = charge_evicting(|budget| budget.reserve(needs.total()))
+            .ok_or_else(|| MemlockBudget::of_process().shortage(needs.total()))?;
         let transfer_reserve = charge.split_off(needs.transfer_bytes);
         let exposure_reserve = charge.split_off(needs.exposure_bytes);
         let limits = id.limits()?;
         let domain = Domain::of(&id, &limits, pool)?;
         Ok(Self {
-            pair: QueuePair::new(id, &domain.protection, limits, needs.shape, vector, charge)?,
+            qp: QueuePair::new(id, &domain.protection, limits, needs.sizes, vector, charge)?,
             domain,
             transfer_reserve,
             exposure_reserve,
@@ -46,8 +46,8 @@ impl Link {
 
     /// Fails if the locked-memory limit is too low for even one connection.
     pub(super) fn check_limit(config: &Config) -> Result<(), Error> {
-        let limit = Budget::of_process().limit();
-        let needed = Needs::of(config).total();
+        let limit = MemlockBudget::of_process().limit();
+        let needed = MemlockNeeds::of(config).total();
         if needed <= limit {
             Ok(())
         } else {
@@ -56,21 +56,21 @@ impl Link {
     }
 }
 
-struct Needs {
-    shape: Shape,
+struct MemlockNeeds {
+    sizes: QueueSizes,
     transfer_bytes: usize,
     exposure_bytes: usize,
 }
 
-impl Needs {
+impl MemlockNeeds {
     fn of(config: &Config) -> Self {
-        let is_ample = Budget::of_process().limit() >= AMPLE_LIMIT_BYTES;
+        let has_large_ring = MemlockBudget::of_process().limit() >= LARGE_RING_LIMIT_BYTES;
         Self {
-            shape: Shape {
+            sizes: QueueSizes {
                 send_depth: SEND_DEPTH,
                 receive_depth: config.receive_depth.max(1),
                 receive_bytes: config.receive_bytes,
-                outbound_bytes: if is_ample { 8 } else { 2 } * PIECE_BYTES,
+                outbound_bytes: if has_large_ring { 8 } else { 2 } * PIECE_BYTES,
             },
             transfer_bytes: pinned_bytes_max(PIECE_BYTES),
             exposure_bytes: match config.expose_bytes {
@@ -81,7 +81,7 @@ impl Needs {
     }
 
     fn total(&self) -> usize {
-        let rings = pinned_bytes_max(self.shape.ring_bytes());
+        let rings = pinned_bytes_max(self.sizes.ring_bytes());
         rings + QUEUE_BYTES + self.transfer_bytes + self.exposure_bytes
     }
 }
@@ -95,4 +95,4 @@ const QUEUE_BYTES: usize = 192 << 10;
 /// How many regions [`Config::expose_bytes`] may be spread over.
 const CALL_REGIONS: usize = 4;
 /// From here on, the ring of copied bytes is long enough for 20 µs of a 200 Gb/s link.
-const AMPLE_LIMIT_BYTES: usize = 64 << 20;
+const LARGE_RING_LIMIT_BYTES: usize = 64 << 20;

@@ -1,6 +1,6 @@
 //! The state of one connection.
 //!
-//! The connection's owner and its driver both call [`Engine::turn`], under one lock that is never
+//! The connection's owner and its driver both call [`VerbsConnection::turn`], under one lock that is never
 //! contended while they share a loop. However the connection ends, its link is dropped first, so
 //! the device has let go of every buffer before the owner hears of it.
 
@@ -11,16 +11,16 @@ use std::{io, mem};
 
 use flitfs_runtime::Buffer;
 
-use super::exposure::Exposure;
-use super::ffi::{CmEventKind, Event, Loan};
-use super::link::Link;
+use super::ffi::{CmEventKind, DmaBuffer, QpEvent};
+use super::regions::ExposedRegions;
+use super::resources::DeviceResources;
 use super::transfers::Transfer;
 use crate::error::{Error, Status};
 use crate::work::{Completion, Memory, Segment, Work, check_parts};
 
-pub(super) struct Engine {
+pub(super) struct VerbsConnection {
     /// None once the connection has ended.
-    link: Option<Link>,
+    resources: Option<DeviceResources>,
     /// Why it did, until the owner is told.
     failure: Option<Error>,
     /// An accepted connection sends nothing before the peer has confirmed it. Nor do we end it
@@ -30,8 +30,8 @@ pub(super) struct Engine {
     is_closing: bool,
     waiting: VecDeque<Transfer>,
     /// In the order posted. Each is complete when no request holds its loan any more.
-    reads: VecDeque<(u64, Arc<Loan>)>,
-    exposure: Exposure,
+    reads: VecDeque<(u64, Arc<DmaBuffer>)>,
+    regions: ExposedRegions,
     done: VecDeque<Completion>,
     /// Messages that the owner has taken, whose Receives are yet to be posted again.
     receives_owed: usize,
@@ -39,37 +39,37 @@ pub(super) struct Engine {
     /// Since the last completion, or since closing began.
     silent_ticks: u32,
     /// Nothing has been posted since the last keep-alive.
-    has_only_probed: bool,
-    owner: Option<Waker>,
-    driver: Option<Waker>,
+    has_only_sent_keep_alives: bool,
+    owner_waker: Option<Waker>,
+    driver_waker: Option<Waker>,
 }
 
-impl Engine {
-    pub(super) fn new(link: Link, is_established: bool) -> Self {
+impl VerbsConnection {
+    pub(super) fn new(resources: DeviceResources, is_established: bool) -> Self {
         Self {
-            link: Some(link),
+            resources: Some(resources),
             failure: None,
             is_established,
             is_closing: false,
             waiting: VecDeque::new(),
             reads: VecDeque::new(),
-            exposure: Exposure::default(),
+            regions: ExposedRegions::default(),
             done: VecDeque::new(),
             receives_owed: 0,
             had_traffic: false,
             silent_ticks: 0,
-            has_only_probed: false,
-            owner: None,
-            driver: None,
+            has_only_sent_keep_alives: false,
+            owner_waker: None,
+            driver_waker: None,
         }
     }
 
     pub(super) fn post(&mut self, work: Work) {
-        self.has_only_probed = false;
+        self.has_only_sent_keep_alives = false;
         match work {
             Work::Revoke { id, key } => {
-                self.exposure
-                    .revoke(id, key, self.link.as_mut(), &mut self.waiting)
+                self.regions
+                    .revoke(id, key, self.resources.as_mut(), &mut self.waiting)
             }
             _ if self.has_ended() => {}
             Work::Send {
@@ -88,38 +88,38 @@ impl Engine {
                 self.end(Error::Failed(Status::Unsupported))
             }
         }
-        wake(&mut self.driver);
+        wake(&mut self.driver_waker);
     }
 
     fn post_read(&mut self, id: u64, into: Buffer, parts: Vec<(usize, Segment)>) {
         if let Err(status) = check_parts(&into, &parts) {
             return self.end(Error::Failed(status));
         }
-        let loan = Loan::new(Memory::Writable(into));
+        let dma = DmaBuffer::new(Memory::Writable(into));
         for (offset, from) in parts.into_iter().filter(|(_, from)| from.len > 0) {
-            let into = loan.clone();
+            let into = dma.clone();
             self.waiting
                 .push_back(Transfer::Read { into, offset, from });
         }
-        self.reads.push_back((id, loan));
+        self.reads.push_back((id, dma));
     }
 
     pub(super) fn expose(&mut self, mut memory: Memory) -> Result<Segment, Error> {
-        memory.furnish();
+        memory.allocate();
         if let Memory::Atomic(_) = memory {
             return Err(Error::Failed(Status::Unsupported));
         }
-        let Some(link) = &mut self.link else {
+        let Some(resources) = &mut self.resources else {
             return Err(self.failure());
         };
-        wake(&mut self.driver);
-        self.exposure.expose(memory, link, &mut self.waiting)
+        wake(&mut self.driver_waker);
+        self.regions.expose(memory, resources, &mut self.waiting)
     }
 
     pub(super) fn can_expose(&self) -> bool {
-        self.link
+        self.resources
             .as_ref()
-            .is_none_or(|link| link.exposure_reserve.is_untouched())
+            .is_none_or(|resources| resources.exposure_reserve.is_unused())
     }
 
     pub(super) fn poll_completion(
@@ -127,20 +127,20 @@ impl Engine {
         cx: &mut Context<'_>,
     ) -> Poll<Result<Completion, Error>> {
         if self.done.is_empty() {
-            self.owner = None;
+            self.owner_waker = None;
             self.turn();
         }
         match self.done.pop_front() {
             Some(completion) => {
                 if let Completion::Received { .. } = completion {
                     self.receives_owed += 1;
-                    wake(&mut self.driver);
+                    wake(&mut self.driver_waker);
                 }
                 Poll::Ready(Ok(completion))
             }
             None if self.has_ended() => Poll::Ready(Err(self.failure())),
             None => {
-                self.owner = Some(cx.waker().clone());
+                self.owner_waker = Some(cx.waker().clone());
                 Poll::Pending
             }
         }
@@ -159,29 +159,31 @@ impl Engine {
         if self.has_ended() || self.silent_ticks > CLOSE_TICKS {
             return Poll::Ready(());
         }
-        self.owner = Some(cx.waker().clone());
+        self.owner_waker = Some(cx.waker().clone());
         Poll::Pending
     }
 
     /// Takes the device's completions, and posts what there is room for.
     pub(super) fn turn(&mut self) {
-        match self.collect().and_then(|()| self.submit()) {
+        match self.collect_completions().and_then(|()| self.submit()) {
             Err(error) => self.end(error),
             Ok(()) if self.is_closing && self.is_established && self.is_idle() => {
                 self.end(Error::Disconnected)
             }
-            Ok(()) => self.settle(),
+            Ok(()) => self.complete_released(),
         }
     }
 
-    fn collect(&mut self) -> Result<(), Error> {
-        let Some(link) = &mut self.link else {
+    fn collect_completions(&mut self) -> Result<(), Error> {
+        let Some(resources) = &mut self.resources else {
             return Ok(());
         };
-        let any = link.pair.poll(|event| {
+        let any = resources.qp.poll(|event| {
             self.done.push_back(match event {
-                Event::Received { data, invalidated } => Completion::Received { data, invalidated },
-                Event::Sent { id } => Completion::Sent { id },
+                QpEvent::Received { data, invalidated } => {
+                    Completion::Received { data, invalidated }
+                }
+                QpEvent::Sent { id } => Completion::Sent { id },
             });
         })?;
         if any {
@@ -193,61 +195,62 @@ impl Engine {
     }
 
     fn submit(&mut self) -> Result<(), Error> {
-        let Some(link) = &mut self.link else {
+        let Some(resources) = &mut self.resources else {
             return Ok(());
         };
         // Receives go first, as a Send may invite the peer to use them.
-        link.pair
+        resources
+            .qp
             .post_receives(mem::take(&mut self.receives_owed))?;
         if self.is_established && !self.waiting.is_empty() {
-            let before = link.pair.outstanding();
-            link.post(&mut self.waiting)?;
-            self.had_traffic |= link.pair.outstanding() > before;
+            let before = resources.qp.outstanding();
+            resources.post(&mut self.waiting)?;
+            self.had_traffic |= resources.qp.outstanding() > before;
         }
         Ok(())
     }
 
     /// Completes the Reads and revocations whose memory the device has let go of.
-    fn settle(&mut self) {
-        while let Some((id, loan)) = self
+    fn complete_released(&mut self) {
+        while let Some((id, dma)) = self
             .reads
-            .pop_front_if(|(_, loan)| Arc::strong_count(loan) == 1)
+            .pop_front_if(|(_, dma)| Arc::strong_count(dma) == 1)
         {
-            let buffer = Arc::into_inner(loan).and_then(Loan::into_buffer);
+            let buffer = Arc::into_inner(dma).and_then(DmaBuffer::into_buffer);
             self.done
                 .extend(buffer.map(|buffer| Completion::Read { id, buffer }));
         }
         self.done
-            .extend(std::iter::from_fn(|| self.exposure.revoked()));
+            .extend(std::iter::from_fn(|| self.regions.revoked()));
         if !self.done.is_empty() || self.has_ended() {
-            wake(&mut self.owner);
+            wake(&mut self.owner_waker);
         }
     }
 
     pub(super) fn end(&mut self, error: Error) {
         // Reads that are unfinished now would look finished once the link is gone.
-        self.settle();
+        self.complete_released();
         self.reads.clear();
-        if let Some(link) = self.link.take() {
-            drop(link);
-            self.exposure.deregister();
+        if let Some(resources) = self.resources.take() {
+            drop(resources);
+            self.regions.deregister();
             self.waiting.clear();
             self.failure = Some(error);
-            self.settle();
-            wake(&mut self.driver);
+            self.complete_released();
+            wake(&mut self.driver_waker);
         }
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        self.link.is_none()
+        self.resources.is_none()
     }
 
     fn is_idle(&self) -> bool {
         self.waiting.is_empty()
             && self
-                .link
+                .resources
                 .as_ref()
-                .is_none_or(|link| link.pair.outstanding() == 0)
+                .is_none_or(|resources| resources.qp.outstanding() == 0)
     }
 
     fn failure(&mut self) -> Error {
@@ -256,10 +259,10 @@ impl Engine {
 }
 
 /// What only the driver calls.
-impl Engine {
+impl VerbsConnection {
     /// Has new work wake the driver.
     pub(super) fn set_driver(&mut self, waker: &Waker) {
-        self.driver.get_or_insert_with(|| waker.clone());
+        self.driver_waker.get_or_insert_with(|| waker.clone());
     }
 
     /// Whether anything was posted or completed since the last call.
@@ -268,18 +271,20 @@ impl Engine {
     }
 
     pub(super) fn arm(&mut self) -> io::Result<()> {
-        self.link.as_mut().map_or(Ok(()), |link| link.pair.arm())
+        self.resources
+            .as_mut()
+            .map_or(Ok(()), |resources| resources.qp.arm())
     }
 
     pub(super) fn take_notifications(&mut self) -> io::Result<()> {
-        self.link
+        self.resources
             .as_mut()
-            .map_or(Ok(()), |link| link.pair.take_notifications())
+            .map_or(Ok(()), |resources| resources.qp.take_notifications())
     }
 
     pub(super) fn take_cm_events(&mut self) -> io::Result<()> {
-        while let Some(link) = &mut self.link
-            && let Some(event) = link.pair.id().event()?
+        while let Some(resources) = &mut self.resources
+            && let Some(event) = resources.qp.id().event()?
         {
             let error = match event.kind {
                 CmEventKind::Established => {
@@ -294,7 +299,7 @@ impl Engine {
             };
             // What arrived before the end is delivered, and may show a better reason for it.
             let cause = self
-                .collect()
+                .collect_completions()
                 .err()
                 .filter(|_| matches!(error, Error::Disconnected));
             self.end(cause.unwrap_or(error));
@@ -303,8 +308,8 @@ impl Engine {
     }
 
     /// Whether the peer has answered a keep-alive, and nothing has happened since.
-    pub(super) fn may_rest(&self) -> bool {
-        self.has_only_probed && self.is_idle() && !self.is_closing
+    pub(super) fn is_quiescent(&self) -> bool {
+        self.has_only_sent_keep_alives && self.is_idle() && !self.is_closing
     }
 
     /// Called [`TICKS_PER_TIMEOUT`] times in a peer timeout, and far less often while it may rest.
@@ -313,19 +318,21 @@ impl Engine {
     /// does every device give up by itself: iWARP leaves that to TCP, and Soft-RoCE retries for ever
     /// if the peer asked for seven retries.
     pub(super) fn tick(&mut self) {
-        let Some(link) = &self.link else { return };
-        link.domain.forget_freed_blocks();
+        let Some(resources) = &self.resources else {
+            return;
+        };
+        resources.domain.forget_freed_blocks();
         self.silent_ticks = self.silent_ticks.saturating_add(1);
         if !self.is_established {
-            wake(&mut self.owner);
+            wake(&mut self.owner_waker);
         } else if self.is_closing && self.silent_ticks > CLOSE_TICKS {
             self.end(Error::Disconnected);
         } else if self.silent_ticks > TICKS_PER_TIMEOUT {
             self.end(Error::PeerVanished);
         } else if self.is_idle()
-            && (self.has_only_probed || self.silent_ticks >= TICKS_PER_TIMEOUT / 3)
+            && (self.has_only_sent_keep_alives || self.silent_ticks >= TICKS_PER_TIMEOUT / 3)
         {
-            self.has_only_probed = true;
+            self.has_only_sent_keep_alives = true;
             self.waiting.push_back(Transfer::KeepAlive);
         }
     }

@@ -2,11 +2,11 @@
 //!
 //! We always ask for CRCs, which puts them on in both directions, and never for markers.
 
-use super::mpa::{Enhanced, Frame, Kind, RtrKinds};
+use super::mpa::{Enhanced, FrameKind, MpaFrame, RtrKinds};
 use crate::error::Error;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) struct Terms {
+pub(super) struct MpaParams {
     pub(super) is_initiator: bool,
     pub(super) sends_markers: bool,
     /// How many Read Requests we may have outstanding.
@@ -26,29 +26,33 @@ pub(super) enum Rtr {
 ///
 /// It does not ask for the peer-to-peer model. Linux's siw would then wait for the RTR, can overlook
 /// it, and hits a kernel BUG (in 6.12) if the connection closes while it waits.
-pub(super) fn request(revision: u8) -> Frame {
+pub(super) fn request(revision: u8) -> MpaFrame {
     let enhanced = Enhanced {
         ird: IRD,
         ord: ORD_MAX,
         peer_to_peer: None,
     };
-    frame(Kind::Request, revision, (revision > 1).then_some(enhanced))
+    frame(
+        FrameKind::Request,
+        revision,
+        (revision > 1).then_some(enhanced),
+    )
 }
 
 /// The responder's terms, and the frame that states them, without private data.
-pub(super) fn reply(request: &Frame) -> (Terms, Frame) {
+pub(super) fn reply(request: &MpaFrame) -> (MpaParams, MpaFrame) {
     let offered = request.enhanced.and_then(|theirs| theirs.peer_to_peer);
     let rtr = offered.map(|kinds| Rtr::best(kinds).unwrap_or(Rtr::Write));
-    let terms = Terms::new(request, rtr);
+    let params = MpaParams::new(request, rtr);
     let enhanced = request.enhanced.map(|theirs| Enhanced {
         ird: match theirs.ord {
-            Enhanced::UNSTATED => Enhanced::UNSTATED,
+            Enhanced::UNSPECIFIED => Enhanced::UNSPECIFIED,
             // Linux's siw takes this as its own ORD, so it is no more than was asked for.
             ord => ord.clamp((rtr == Some(Rtr::Read)).into(), IRD),
         },
         ord: match theirs.ird {
-            Enhanced::UNSTATED => Enhanced::UNSTATED,
-            _ => terms.ord,
+            Enhanced::UNSPECIFIED => Enhanced::UNSPECIFIED,
+            _ => params.ord,
         },
         peer_to_peer: rtr.map(|rtr| RtrKinds {
             send: rtr == Rtr::Send,
@@ -56,32 +60,32 @@ pub(super) fn reply(request: &Frame) -> (Terms, Frame) {
             read: rtr == Rtr::Read,
         }),
     });
-    (terms, frame(Kind::Reply, request.revision, enhanced))
+    (params, frame(FrameKind::Reply, request.revision, enhanced))
 }
 
-impl Terms {
+impl MpaParams {
     /// The initiator's terms, and why it cannot go on if it cannot.
-    pub(super) fn of_reply(reply: &Frame) -> (Self, Option<Error>) {
+    pub(super) fn of_reply(reply: &MpaFrame) -> (Self, Option<Error>) {
         let kinds = reply.enhanced.and_then(|theirs| theirs.peer_to_peer);
         // An empty Write is valid on any stream (RFC 5041 §5.2), so it can serve without agreement.
-        let terms = Self::new(reply, kinds.map_or(Some(Rtr::Write), Rtr::best));
-        let objection = match reply.enhanced.map(|theirs| theirs.ord) {
-            Some(wanted) if wanted > IRD && wanted != Enhanced::UNSTATED => {
+        let params = Self::new(reply, kinds.map_or(Some(Rtr::Write), Rtr::best));
+        let error = match reply.enhanced.map(|theirs| theirs.ord) {
+            Some(wanted) if wanted > IRD && wanted != Enhanced::UNSPECIFIED => {
                 Some(Error::TooManyReads { wanted, max: IRD })
             }
-            _ if terms.rtr.is_none() => Some(Error::NoReadyToReceive),
+            _ if params.rtr.is_none() => Some(Error::NoReadyToReceive),
             _ => None,
         };
-        (terms, objection)
+        (params, error)
     }
 
-    fn new(theirs: &Frame, rtr: Option<Rtr>) -> Self {
+    fn new(theirs: &MpaFrame, rtr: Option<Rtr>) -> Self {
         Self {
-            is_initiator: theirs.kind == Kind::Reply,
+            is_initiator: theirs.kind == FrameKind::Reply,
             sends_markers: theirs.wants_markers,
             ord: match theirs.enhanced.map(|theirs| theirs.ird) {
                 // One Read too many ends the connection, so no more than one is safe to assume.
-                None | Some(Enhanced::UNSTATED) => 1,
+                None | Some(Enhanced::UNSPECIFIED) => 1,
                 Some(ird) => ird.min(ORD_MAX),
             },
             rtr,
@@ -100,8 +104,8 @@ impl Rtr {
     }
 }
 
-fn frame(kind: Kind, revision: u8, enhanced: Option<Enhanced>) -> Frame {
-    Frame {
+fn frame(kind: FrameKind, revision: u8, enhanced: Option<Enhanced>) -> MpaFrame {
+    MpaFrame {
         kind,
         revision,
         wants_markers: false,

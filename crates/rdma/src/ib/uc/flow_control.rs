@@ -13,11 +13,11 @@ use crate::error::Status;
 use crate::ib::rc::PEER_WINDOW_INITIAL;
 
 /// Packets are counted from the start of the connection.
-pub(super) struct Flow {
+pub(super) struct FlowControl {
     /// How many have left the path.
     passed: u64,
     /// How many had been sent when we last asked.
-    asked: u64,
+    ack_requested: u64,
     window: u64,
     /// Runs while a question is unanswered.
     deadline: Option<Instant>,
@@ -27,11 +27,11 @@ pub(super) struct Flow {
     peer_timeout: Duration,
 }
 
-impl Flow {
+impl FlowControl {
     pub(super) fn new(peer_timeout: Duration) -> Self {
         Self {
             passed: 0,
-            asked: 0,
+            ack_requested: 0,
             window: PEER_WINDOW_INITIAL,
             deadline: None,
             is_overdue: false,
@@ -47,15 +47,21 @@ impl Flow {
     }
 
     /// Whether the last of the `sent` packets asks for credits.
-    pub(super) fn asks(&mut self, sent: u64, is_probe: bool, now: Instant) -> bool {
-        let asks =
-            is_probe || self.is_overdue || sent - self.asked >= self.window / ASKS_PER_WINDOW;
-        if asks {
-            self.asked = sent;
+    pub(super) fn should_request_credits(
+        &mut self,
+        sent: u64,
+        is_probe: bool,
+        now: Instant,
+    ) -> bool {
+        let should_request_credits = is_probe
+            || self.is_overdue
+            || sent - self.ack_requested >= self.window / CREDIT_REQUESTS_PER_WINDOW;
+        if should_request_credits {
+            self.ack_requested = sent;
             self.is_overdue = false;
             self.deadline.get_or_insert(now + self.timeout());
         }
-        asks
+        should_request_credits
     }
 
     /// The peer has room for `window` packets after the first `passed`.
@@ -64,7 +70,7 @@ impl Flow {
             self.passed = passed;
             self.window = window;
             self.waited = Duration::ZERO;
-            self.deadline = (passed < self.asked).then(|| now + self.timeout());
+            self.deadline = (passed < self.ack_requested).then(|| now + self.timeout());
         }
     }
 
@@ -92,7 +98,7 @@ impl Flow {
     }
 }
 
-const ASKS_PER_WINDOW: u64 = 4;
+const CREDIT_REQUESTS_PER_WINDOW: u64 = 4;
 /// A peer in software is often a scheduler's time slice late.
 const TIMEOUT_MIN: Duration = Duration::from_millis(10);
 const TIMEOUT_MAX: Duration = Duration::from_secs(1);

@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 use crate::ib::Mtu;
 use crate::ib::rc::PEER_WINDOW_ASSUMED;
 
-pub(super) struct Shares {
+pub(super) struct BufferShares {
     buffer_bytes: usize,
     epoch: Instant,
     /// The connections seen in this epoch, and in the one before.
     users: [usize; 2],
 }
 
-impl Shares {
+impl BufferShares {
     pub(super) fn new(buffer_bytes: usize, now: Instant) -> Self {
         Self {
             buffer_bytes,
@@ -66,7 +66,7 @@ mod tests {
     #[test]
     fn busy_connections_split_the_buffer_and_idle_ones_give_their_share_back() {
         let start = Instant::now();
-        let mut shares = Shares::new(425_984, start);
+        let mut shares = BufferShares::new(425_984, start);
         let mut seen = [None; 4];
         for index in [0, 0, 1, 2, 3, 3] {
             shares.claim(&mut seen[index], start);

@@ -9,14 +9,14 @@ use flitfs_runtime::{Buffer, Pool};
 use super::fpdu;
 
 #[derive(Default)]
-pub(super) struct Inbox {
+pub(super) struct Deframer {
     buffer: Option<Buffer>,
     /// The bytes from `start` to `end` are yet to be taken.
     start: usize,
     end: usize,
 }
 
-impl Inbox {
+impl Deframer {
     /// Where to read to. There is room only once every whole FPDU has been taken.
     pub(super) fn room(&mut self, pool: &Pool) -> &mut [u8] {
         let buffer = self

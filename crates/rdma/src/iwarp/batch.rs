@@ -14,7 +14,7 @@ use bytes::Bytes;
 use crate::gather::{self, Part};
 
 #[derive(Default)]
-pub(super) struct Outbox {
+pub(super) struct FpduBatch {
     /// Headers, short payloads and trailers.
     copied: Vec<u8>,
     parts: Vec<Part>,
@@ -23,7 +23,7 @@ pub(super) struct Outbox {
     tcp_mss: usize,
 }
 
-impl Outbox {
+impl FpduBatch {
     /// Starts a batch, for TCP segments that hold `mss` bytes.
     pub(super) fn start(&mut self, mss: usize) {
         self.clear();
@@ -75,12 +75,12 @@ impl Outbox {
     }
 
     /// Appends `payload`, to be sent from where it lies.
-    pub(super) fn share(&mut self, payload: Bytes) {
-        if payload.len() < SHARED_BYTES_MIN {
+    pub(super) fn push_payload(&mut self, payload: Bytes) {
+        if payload.len() < ZERO_COPY_BYTES_MIN {
             self.copy(&[&payload]);
         } else {
             self.len += payload.len();
-            self.parts.push(Part::Shared(payload));
+            self.parts.push(Part::Referenced(payload));
         }
     }
 
@@ -105,7 +105,7 @@ impl Outbox {
 /// Room for the 128-byte segment that MPA always allows (RFC 5044 §4.5), a marker included.
 const MSS_MIN: usize = 140;
 /// Below this, a copy is cheaper than two more parts.
-const SHARED_BYTES_MIN: usize = 1024;
+const ZERO_COPY_BYTES_MIN: usize = 1024;
 /// Small enough to be still in the second-level cache when the kernel copies it.
 const BATCH_BYTES: usize = 240 * 1024;
 /// Leaves room for the parts of one more FPDU.

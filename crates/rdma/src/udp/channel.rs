@@ -4,60 +4,60 @@ use std::net::SocketAddr;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use super::endpoint::{Endpoint, Shared};
-use super::entry::Entry;
+use super::connection::UdpConnection;
+use super::endpoint::{Endpoint, SharedEndpoint};
 use crate::connection::{Channel, Connection};
 use crate::counters::Counters;
 use crate::error::{Error, RejectReason};
 use crate::ib::Qpn;
-use crate::ib::cm::State;
-use crate::listener::Pending;
+use crate::ib::cm::CmState;
+use crate::listener::PendingRequest;
 use crate::work::{Completion, Memory, Segment, Work};
 
 /// Owns one entry of an endpoint. Dropping it rejects or disconnects.
-pub(super) struct Handle {
-    pub(super) endpoint: Shared,
+pub(super) struct UdpChannel {
+    pub(super) endpoint: SharedEndpoint,
     pub(super) qpn: Qpn,
     pub(super) peer_addr: SocketAddr,
 }
 
-impl Handle {
-    pub(super) fn inspect<T>(&self, look: impl FnOnce(&mut Entry) -> T) -> T {
-        look(self.entry(&mut self.endpoint.lock()))
+impl UdpChannel {
+    pub(super) fn inspect<T>(&self, look: impl FnOnce(&mut UdpConnection) -> T) -> T {
+        look(self.connection(&mut self.endpoint.lock()))
     }
 
     /// Like `inspect`, for what may give the connection something to send.
-    pub(super) fn change<T>(&self, change: impl FnOnce(&mut Entry) -> T) -> T {
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut UdpConnection) -> T) -> T {
         let mut endpoint = self.endpoint.lock();
-        let result = change(self.entry(&mut endpoint));
+        let result = change(self.connection(&mut endpoint));
         endpoint.schedule(self.qpn);
         result
     }
 
-    fn entry<'a>(&self, endpoint: &'a mut Endpoint) -> &'a mut Entry {
+    fn connection<'a>(&self, endpoint: &'a mut Endpoint) -> &'a mut UdpConnection {
         endpoint
-            .entries
+            .connections
             .get_mut(&self.qpn)
             .expect("an entry lives as long as its handle")
     }
 
     /// Ready when the server has answered our request.
     pub(super) fn poll_connected(&self, cx: &Context<'_>) -> Poll<Result<(), Error>> {
-        self.inspect(
-            |entry| match (entry.managed.peer_offer(), entry.managed.end()) {
+        self.inspect(|connection| {
+            match (connection.cm.peer_params(), connection.cm.close_reason()) {
                 (Some(_), _) => Poll::Ready(Ok(())),
-                (None, Some(end)) => Poll::Ready(Err(entry.error(end))),
-                (None, None) => entry.sleep(cx),
-            },
-        )
+                (None, Some(reason)) => Poll::Ready(Err(connection.error(reason))),
+                (None, None) => connection.wait(cx),
+            }
+        })
     }
 
     pub(super) fn peer_private_data(&self) -> Vec<u8> {
-        self.inspect(|entry| {
-            entry
-                .managed
-                .peer_offer()
-                .map(|offer| offer.private_data.clone())
+        self.inspect(|connection| {
+            connection
+                .cm
+                .peer_params()
+                .map(|params| params.private_data.clone())
         })
         .unwrap_or_default()
     }
@@ -70,7 +70,7 @@ impl Handle {
     }
 }
 
-impl Channel for Handle {
+impl Channel for UdpChannel {
     fn pipeline_bytes(&self) -> usize {
         // The largest window: 512 packets of 4 KiB. With longer packets, more would only be colder.
         2 << 20
@@ -81,15 +81,15 @@ impl Channel for Handle {
     }
 
     fn is_reliable(&self) -> bool {
-        self.inspect(|entry| entry.managed.qp.is_reliable())
+        self.inspect(|connection| connection.cm.qp.is_reliable())
     }
 
     fn counters(&self) -> Option<Counters> {
-        Some(self.inspect(|entry| entry.managed.qp.counters()))
+        Some(self.inspect(|connection| connection.cm.qp.counters()))
     }
 
     fn path_mtu(&self) -> Option<usize> {
-        Some(self.inspect(|entry| entry.managed.mtu().bytes()))
+        Some(self.inspect(|connection| connection.cm.mtu().bytes()))
     }
 
     fn post(&mut self, work: Work) {
@@ -97,41 +97,41 @@ impl Channel for Handle {
     }
 
     fn expose(&mut self, memory: Memory) -> Result<Segment, Error> {
-        self.inspect(|entry| entry.managed.qp.expose(memory))
+        self.inspect(|connection| connection.cm.qp.expose(memory))
     }
 
     fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>> {
-        self.inspect(|entry| match entry.managed.poll_completion() {
-            Some(outcome) => Poll::Ready(outcome.map_err(|end| entry.error(end))),
-            None => entry.sleep(cx),
+        self.inspect(|connection| match connection.cm.poll_completion() {
+            Some(outcome) => Poll::Ready(outcome.map_err(|reason| connection.error(reason))),
+            None => connection.wait(cx),
         })
     }
 
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.change(|entry| {
-            entry.managed.close(Instant::now());
+        self.change(|connection| {
+            connection.cm.close(Instant::now());
             // Nobody will take these, and they would wake us without end.
-            while let Some(Ok(_)) = entry.managed.poll_completion() {}
-            match entry.managed.state() {
-                State::Closed => Poll::Ready(()),
-                _ => entry.sleep(cx),
+            while let Some(Ok(_)) = connection.cm.poll_completion() {}
+            match connection.cm.state() {
+                CmState::Closed => Poll::Ready(()),
+                _ => connection.wait(cx),
             }
         })
     }
 }
 
-impl Pending for Handle {
+impl PendingRequest for UdpChannel {
     fn accept(self: Box<Self>, private_data: &[u8]) -> Result<Connection, Error> {
-        self.change(|entry| entry.managed.accept(private_data, Instant::now()))?;
+        self.change(|connection| connection.cm.accept(private_data, Instant::now()))?;
         Ok(self.into_connection())
     }
 
-    fn plead_no_room(&mut self) {
-        self.change(|entry| entry.managed.reject(RejectReason::NO_RESOURCES));
+    fn reject_with_no_resources(&mut self) {
+        self.change(|connection| connection.cm.reject(RejectReason::NO_RESOURCES));
     }
 }
 
-impl Drop for Handle {
+impl Drop for UdpChannel {
     fn drop(&mut self) {
         self.endpoint.lock().remove(self.qpn);
     }

@@ -11,19 +11,19 @@ use std::ops::Range;
 use bytes::Bytes;
 use flitfs_capture as capture;
 
-use super::framing::{Framing, Link, TRAILER_BYTES_MAX};
+use super::framing::{Framing, LinkAddress, TRAILER_BYTES_MAX};
 use super::socket::Socket;
 use super::steering::Addressee;
-use super::sys::{self, Departure};
+use super::sys::{self, Transmit};
 use crate::addr::Path;
 use crate::gather::{Part, flatten, slices};
 use crate::ib::packet::Packet;
 
-pub(super) struct Outbox {
+pub(super) struct TransmitQueue {
     /// Headers, short payloads and trailers.
     copied: Vec<u8>,
     parts: Vec<Part>,
-    trains: Vec<Train>,
+    batches: Vec<GsoBatch>,
     /// The length of all the trains.
     len: usize,
     /// How many of them have left.
@@ -31,7 +31,7 @@ pub(super) struct Outbox {
     segments_max: usize,
 }
 
-struct Train {
+struct GsoBatch {
     path: Path,
     parts: Range<usize>,
     len: usize,
@@ -41,37 +41,37 @@ struct Train {
 
 /// Why a packet did not arrive, and whom it was for if that is known.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Bounce {
+pub(super) struct IcmpError {
     pub(super) destination: SocketAddr,
     pub(super) errno: i32,
     pub(super) addressee: Option<Addressee>,
 }
 
-impl Outbox {
+impl TransmitQueue {
     pub(super) fn new() -> Self {
         Self {
             copied: Vec::new(),
             parts: Vec::new(),
-            trains: Vec::new(),
+            batches: Vec::new(),
             len: 0,
             sent: 0,
             segments_max: SEGMENTS_MAX,
         }
     }
 
-    pub(super) fn push(&mut self, path: &Path, link: &mut Link, packet: Packet<Bytes>) {
+    pub(super) fn push(&mut self, path: &Path, link: &mut LinkAddress, packet: Packet<Bytes>) {
         let mut start = self.copied.len();
         let trailer = &mut [0; TRAILER_BYTES_MAX][..link.emit_headers(&packet, &mut self.copied)];
         let headers = &self.copied[start..];
         let payload = packet.payload;
         let len = headers.len() + payload.len() + trailer.len();
         if !self
-            .trains
+            .batches
             .last()
-            .is_some_and(|train| train.path == *path && self.has_room(train, len))
+            .is_some_and(|batch| batch.path == *path && self.has_room(batch, len))
         {
             let parts = self.parts.len()..self.parts.len();
-            self.trains.push(Train {
+            self.batches.push(GsoBatch {
                 path: *path,
                 parts,
                 len: 0,
@@ -79,68 +79,68 @@ impl Outbox {
                 segment_bytes: len,
             });
         }
-        let last = self.trains.len() - 1;
-        let train = &mut self.trains[last];
-        link.seal(path, train.segments as u16, [headers, &payload], trailer);
+        let last = self.batches.len() - 1;
+        let batch = &mut self.batches[last];
+        link.seal(path, batch.segments as u16, [headers, &payload], trailer);
 
         // One packet's trailer and the next one's headers make a single part.
-        if train.segments > 0
+        if batch.segments > 0
             && let Some(Part::Copied(trailer)) = self.parts.pop()
         {
             start = trailer.start;
         }
-        if payload.len() < SHARED_BYTES_MIN {
+        if payload.len() < ZERO_COPY_BYTES_MIN {
             self.copied.extend_from_slice(&payload);
         } else {
             self.parts.extend([
                 Part::Copied(start..self.copied.len()),
-                Part::Shared(payload),
+                Part::Referenced(payload),
             ]);
             start = self.copied.len();
         }
         self.copied.extend_from_slice(trailer);
         self.parts.push(Part::Copied(start..self.copied.len()));
-        train.parts.end = self.parts.len();
-        train.segments += 1;
-        train.len += len;
+        batch.parts.end = self.parts.len();
+        batch.segments += 1;
+        batch.len += len;
         self.len += len;
     }
 
-    fn has_room(&self, train: &Train, len: usize) -> bool {
-        len <= train.segment_bytes
-            && train.len == train.segments * train.segment_bytes
-            && train.segments < self.segments_max
-            && train.len + len <= TRAIN_BYTES_MAX
+    fn has_room(&self, batch: &GsoBatch, len: usize) -> bool {
+        len <= batch.segment_bytes
+            && batch.len == batch.segments * batch.segment_bytes
+            && batch.segments < self.segments_max
+            && batch.len + len <= GSO_BATCH_BYTES_MAX
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.trains.is_empty()
+        self.batches.is_empty()
     }
 
     /// Whether it is time to send. A train that is under way may be finished first.
     pub(super) fn is_full(&self) -> bool {
-        let is_finished = |train| !self.has_room(train, train.segment_bytes);
-        self.trains.len() >= sys::TRAINS_MAX
-            || (self.len >= BATCH_BYTES && self.trains.last().is_some_and(is_finished))
+        let is_finished = |batch| !self.has_room(batch, batch.segment_bytes);
+        self.batches.len() >= sys::GSO_BATCHES_MAX
+            || (self.len >= QUEUE_BYTES && self.batches.last().is_some_and(is_finished))
     }
 
     /// Sends what the socket will take, and drops what it refuses. Returns whether it reported any
     /// error, which may be news of an earlier packet.
-    pub(super) fn send(&mut self, socket: &Socket, mut refused: impl FnMut(Bounce)) -> bool {
+    pub(super) fn send(&mut self, socket: &Socket, mut refused: impl FnMut(IcmpError)) -> bool {
         let slices = slices(&self.parts, &self.copied);
         let mut saw_error = false;
         let mut is_retry = false;
-        while let Some(train) = self.trains.get(self.sent) {
+        while let Some(batch) = self.batches.get(self.sent) {
             match socket.send(
-                self.trains[self.sent..]
+                self.batches[self.sent..]
                     .iter()
-                    .map(|train| train.departure(&slices)),
+                    .map(|batch| batch.transmit(&slices)),
             ) {
                 Ok(count) => {
                     if capture::is_on() {
-                        let sent = &self.trains[self.sent..][..count];
+                        let sent = &self.batches[self.sent..][..count];
                         sent.iter()
-                            .for_each(|train| train.capture(socket.framing(), &slices));
+                            .for_each(|batch| batch.capture(socket.framing(), &slices));
                     }
                     self.sent = self.sent + count;
                     is_retry = false;
@@ -158,10 +158,10 @@ impl Outbox {
                         // The route cannot segment: IPsec, or a device with no checksum offload.
                         self.segments_max = 1;
                     }
-                    refused(Bounce {
-                        destination: train.path.destination,
+                    refused(IcmpError {
+                        destination: batch.path.destination,
                         errno,
-                        addressee: Addressee::of(socket.framing(), &slices[train.parts.start]),
+                        addressee: Addressee::of(socket.framing(), &slices[batch.parts.start]),
                     });
                     self.sent = self.sent + 1;
                     is_retry = false;
@@ -171,24 +171,24 @@ impl Outbox {
         drop(slices);
         self.copied.clear();
         self.parts.clear();
-        self.trains.clear();
+        self.batches.clear();
         self.len = 0;
         self.sent = 0;
         saw_error
     }
 }
 
-impl Train {
+impl GsoBatch {
     fn capture(&self, framing: Framing, slices: &[IoSlice<'_>]) {
         let bytes = flatten(&slices[self.parts.clone()]);
-        for (segment, datagram) in (0..).zip(bytes.chunks(self.segment_bytes)) {
-            framing.capture(&self.path, segment, datagram);
+        for (batch_index, datagram) in (0..).zip(bytes.chunks(self.segment_bytes)) {
+            framing.capture(&self.path, batch_index, datagram);
         }
     }
 
-    fn departure<'a>(&'a self, slices: &'a [IoSlice<'a>]) -> Departure<'a> {
+    fn transmit<'a>(&'a self, slices: &'a [IoSlice<'a>]) -> Transmit<'a> {
         let segment_bytes = (self.segments > 1).then_some(self.segment_bytes as u16);
-        Departure {
+        Transmit {
             path: &self.path,
             parts: &slices[self.parts.clone()],
             segment_bytes,
@@ -197,13 +197,13 @@ impl Train {
 }
 
 /// Below this, a copy is cheaper than two more parts.
-const SHARED_BYTES_MIN: usize = 2048;
+const ZERO_COPY_BYTES_MIN: usize = 2048;
 /// The longest UDP payload over IPv4.
-const TRAIN_BYTES_MAX: usize = 65_507;
+const GSO_BATCH_BYTES_MAX: usize = 65_507;
 /// Linux's `UDP_MAX_SEGMENTS` before 6.9.
 const SEGMENTS_MAX: usize = 64;
 /// Small enough to be still in the second-level cache when the kernel copies it.
-const BATCH_BYTES: usize = 240 * 1024;
+const QUEUE_BYTES: usize = 240 * 1024;
 
 #[cfg(test)]
 mod tests {
@@ -214,13 +214,13 @@ mod tests {
     use crate::work::{Key, Segment};
 
     #[test]
-    fn a_write_leaves_as_its_first_two_packets_and_then_trains_of_fifteen() {
+    fn a_write_leaves_in_gso_batches_of_two_and_then_fifteen_packets() {
         let addr = "10.0.0.1:4791".parse().unwrap();
         let path = Path {
             source: addr,
             destination: addr,
         };
-        let mut outbox = Outbox::new();
+        let mut transmit_queue = TransmitQueue::new();
         for n in 0..34 {
             let target = (n == 0).then_some(Segment {
                 key: Key(1),
@@ -230,17 +230,17 @@ mod tests {
             let operation = Operation::Write(Position::new(n == 0, n == 33), target, None);
             let dest_qp = Qpn::new(2);
             let psn = Psn::new(n);
-            outbox.push(
+            transmit_queue.push(
                 &path,
-                &mut Link::Roce,
+                &mut LinkAddress::Roce,
                 Packet::new(dest_qp, psn, operation, Bytes::from_static(&[7; 4096])),
             );
         }
         let mut counts = Vec::new();
-        let slices = slices(&outbox.parts, &outbox.copied);
-        for train in &outbox.trains {
-            let bytes = flatten(train.departure(&slices).parts);
-            let datagrams = bytes.chunks(train.segment_bytes);
+        let slices = slices(&transmit_queue.parts, &transmit_queue.copied);
+        for batch in &transmit_queue.batches {
+            let bytes = flatten(batch.transmit(&slices).parts);
+            let datagrams = bytes.chunks(batch.segment_bytes);
             counts.push(datagrams.len());
             for (ip_id, datagram) in (0..).zip(datagrams) {
                 let (packet, icrc) = datagram.split_last_chunk().unwrap();

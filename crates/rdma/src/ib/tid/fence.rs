@@ -5,13 +5,13 @@ use std::collections::VecDeque;
 use crate::work::Completion;
 
 #[derive(Default)]
-pub(super) struct Gate {
+pub(super) struct CompletionFence {
     /// For each unfinished Write, oldest first, how many completions follow it.
     writes: VecDeque<usize>,
     held: VecDeque<Completion>,
 }
 
-impl Gate {
+impl CompletionFence {
     pub(super) fn writes(&self) -> u64 {
         self.writes.len() as u64
     }

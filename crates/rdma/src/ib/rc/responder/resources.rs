@@ -9,40 +9,40 @@ use bytes::Bytes;
 
 use crate::error::Status;
 use crate::ib::packet::{Aeth, Operation, Position};
-use crate::ib::tid::Stream;
+use crate::ib::tid::TidReadResponse;
 use crate::ib::{Mtu, Psn};
 use crate::memory::MemoryTable;
 use crate::work::Segment;
 
-pub(super) struct Answers {
+pub(super) struct ResponderResources {
     mtu: Mtu,
     /// How many Reads and atomics the peer may have outstanding.
     depth: usize,
-    records: VecDeque<Record>,
+    requests: VecDeque<SavedRequest>,
 }
 
-struct Record {
+struct SavedRequest {
     first: Psn,
     packets: u64,
     /// An atomic's result.
-    saved: Option<u64>,
-    response: Option<Response>,
+    atomic_result: Option<u64>,
+    response: Option<PendingResponse>,
 }
 
 /// What remains to be sent of a response.
-struct Response {
+struct PendingResponse {
     psn: Psn,
-    source: Source,
+    source: ResponseSource,
     is_repeat: bool,
 }
 
-pub(super) enum Source {
+pub(super) enum ResponseSource {
     Read { rest: Segment, started: bool },
-    Tid(Stream),
+    Tid(TidReadResponse),
     Atomic(u64),
 }
 
-impl Source {
+impl ResponseSource {
     pub(super) fn read(rest: Segment) -> Self {
         let started = false;
         Self::Read { rest, started }
@@ -50,34 +50,35 @@ impl Source {
 
     fn packets(&self, mtu: Mtu) -> u64 {
         match self {
-            Self::Tid(stream) => stream.packets(),
+            Self::Tid(response) => response.packets(),
             _ => mtu.packets(self.memory().len as usize),
         }
     }
 
     pub(super) fn memory(&self) -> Segment {
         match *self {
-            Self::Read { rest, .. } | Self::Tid(Stream { rest, .. }) => rest,
+            Self::Read { rest, .. } | Self::Tid(TidReadResponse { rest, .. }) => rest,
             Self::Atomic(_) => Segment::EMPTY,
         }
     }
 }
 
-impl Answers {
+impl ResponderResources {
     pub(super) fn new(mtu: Mtu, depth: usize) -> Self {
         Self {
             mtu,
             depth,
-            records: VecDeque::new(),
+            requests: VecDeque::new(),
         }
     }
 
     /// Fails if the peer has more requests outstanding than it may.
     pub(super) fn make_room(&mut self) -> Result<(), Status> {
-        if self.records.len() == self.depth {
+        if self.requests.len() == self.depth {
             // A peer within its limit has all of the oldest response by now.
-            let answered = |old: &mut Record| old.response.as_ref().is_none_or(|r| r.is_repeat);
-            self.records
+            let answered =
+                |old: &mut SavedRequest| old.response.as_ref().is_none_or(|r| r.is_repeat);
+            self.requests
                 .pop_front_if(answered)
                 .ok_or(Status::InvalidRequest)?;
         }
@@ -85,16 +86,16 @@ impl Answers {
     }
 
     /// Follows `make_room`. Returns how many PSNs the response takes.
-    pub(super) fn push(&mut self, psn: Psn, source: Source) -> u64 {
+    pub(super) fn push(&mut self, psn: Psn, source: ResponseSource) -> u64 {
         let packets = source.packets(self.mtu);
-        self.records.push_back(Record {
+        self.requests.push_back(SavedRequest {
             first: psn,
             packets,
-            saved: match source {
-                Source::Atomic(original) => Some(original),
+            atomic_result: match source {
+                ResponseSource::Atomic(original) => Some(original),
                 _ => None,
             },
-            response: Some(Response {
+            response: Some(PendingResponse {
                 psn,
                 source,
                 is_repeat: false,
@@ -104,42 +105,47 @@ impl Answers {
     }
 
     /// Answers a Read again, from `psn` on, if we remember it.
-    pub(super) fn repeat_read(&mut self, psn: Psn, source: Source) {
+    pub(super) fn repeat_read(&mut self, psn: Psn, source: ResponseSource) {
         let packets = source.packets(self.mtu);
-        let covers = |record: &&mut Record| {
-            record.saved.is_none()
-                && u64::try_from(psn.ahead_of(record.first))
-                    .is_ok_and(|skipped| skipped + packets <= record.packets)
+        let covers = |request: &&mut SavedRequest| {
+            request.atomic_result.is_none()
+                && u64::try_from(psn.ahead_of(request.first))
+                    .is_ok_and(|skipped| skipped + packets <= request.packets)
         };
-        if let Some(record) = self.records.iter_mut().rfind(covers) {
-            record.repeat(psn, source);
+        if let Some(request) = self.requests.iter_mut().rfind(covers) {
+            request.repeat(psn, source);
         }
     }
 
     pub(super) fn repeat_atomic(&mut self, psn: Psn) {
-        if let Some(record) = self.records.iter_mut().rfind(|record| record.first == psn)
-            && let Some(original) = record.saved
+        if let Some(request) = self
+            .requests
+            .iter_mut()
+            .rfind(|request| request.first == psn)
+            && let Some(original) = request.atomic_result
         {
-            record.repeat(psn, Source::Atomic(original));
+            request.repeat(psn, ResponseSource::Atomic(original));
         }
     }
 
     /// Makes sure that the memory of the next response is still exposed, or names its PSN.
     pub(super) fn check(&mut self, memory: &MemoryTable) -> Result<(), Psn> {
-        for record in &mut self.records {
-            match &record.response {
+        for request in &mut self.requests {
+            match &request.response {
                 None => {}
                 Some(response) if memory.readable(response.source.memory()).is_ok() => break,
                 // A duplicate can be so late that its region is rightly gone.
-                Some(response) if response.is_repeat => record.response = None,
+                Some(response) if response.is_repeat => request.response = None,
                 Some(response) => return Err(response.psn),
             }
         }
         Ok(())
     }
 
-    pub(super) fn is_owing(&self) -> bool {
-        self.records.iter().any(|record| record.response.is_some())
+    pub(super) fn has_pending_response(&self) -> bool {
+        self.requests
+            .iter()
+            .any(|request| request.response.is_some())
     }
 
     /// The next packet of the oldest response that is owed.
@@ -148,12 +154,15 @@ impl Answers {
         aeth: Aeth,
         memory: &MemoryTable,
     ) -> Option<(Psn, Operation, Bytes)> {
-        let mut slots = self.records.iter_mut().map(|record| &mut record.response);
+        let mut slots = self
+            .requests
+            .iter_mut()
+            .map(|request| &mut request.response);
         let slot = slots.find(|slot| slot.is_some())?;
         let response = slot.as_mut()?;
         let ordinary = response.psn;
         let (psn, operation, part) = match &mut response.source {
-            Source::Read { rest, started } => {
+            ResponseSource::Read { rest, started } => {
                 let part = rest.take(self.mtu.bytes() as u32);
                 let position = Position::new(!*started, part.len == rest.len);
                 *rest = rest.skip(part.len);
@@ -161,8 +170,8 @@ impl Answers {
                 let aeth = (position != Position::Middle).then_some(aeth);
                 (ordinary, Operation::ReadResponse(position, aeth), part)
             }
-            Source::Tid(stream) => stream.next(aeth, ordinary)?,
-            Source::Atomic(original) => (
+            ResponseSource::Tid(response) => response.next(aeth, ordinary)?,
+            ResponseSource::Atomic(original) => (
                 ordinary,
                 Operation::AtomicAcknowledge(aeth, *original),
                 Segment::EMPTY,
@@ -174,13 +183,13 @@ impl Answers {
     }
 
     pub(super) fn clear(&mut self) {
-        self.records.clear();
+        self.requests.clear();
     }
 }
 
-impl Record {
-    fn repeat(&mut self, psn: Psn, source: Source) {
-        self.response = Some(Response {
+impl SavedRequest {
+    fn repeat(&mut self, psn: Psn, source: ResponseSource) {
+        self.response = Some(PendingResponse {
             psn,
             source,
             is_repeat: true,

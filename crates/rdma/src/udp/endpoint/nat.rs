@@ -6,15 +6,15 @@
 //! The rejection is rewritten too, which is how the client knows it from any other. Such a packet
 //! can do nothing but end the request whose random ID it repeats.
 
-use super::endpoint::Endpoint;
-use super::framing::Link;
+use super::Endpoint;
 use crate::addr::Path;
 use crate::error::RejectReason;
 use crate::ib::Qpn;
-use crate::ib::cm::State;
-use crate::ib::cm::message::{Body, Message, Rejected};
+use crate::ib::cm::CmState;
+use crate::ib::cm::message::{CmBody, CmMessage, Rejected};
 use crate::ib::packet::Operation;
 use crate::roce;
+use crate::udp::framing::LinkAddress;
 
 impl Endpoint {
     /// Handles a datagram that failed its ICRC.
@@ -22,29 +22,29 @@ impl Endpoint {
         let Some(message) = management_message(datagram) else {
             return;
         };
-        match (&message.body, &mut self.service) {
-            (Body::Request(..), Some(service)) => {
-                service.log_refusal(
+        match (&message.body, &mut self.listener) {
+            (CmBody::Request(..), Some(listener)) => {
+                listener.log_refusal(
                     path,
-                    Link::Roce,
+                    LinkAddress::Roce,
                     "its packets are rewritten on the way, as by NAT; use iWARP or TCP",
                 );
-                if message.is_from_flitfs() && !self.outbox.is_full() {
-                    let reject = Body::Reject(Rejected::Request, RejectReason::BAD_GID);
-                    self.outbox.push(
+                if message.is_from_flitfs() && !self.transmit_queue.is_full() {
+                    let reject = CmBody::Reject(Rejected::Request, RejectReason::BAD_GID);
+                    self.transmit_queue.push(
                         &path.reversed(),
-                        &mut Link::Roce,
+                        &mut LinkAddress::Roce,
                         message.answer(reject).packet(),
                     );
                 }
             }
-            (Body::Reject(Rejected::Request, RejectReason::BAD_GID), _) => {
-                if let Some(entry) = self.entries.get_mut(&Qpn::new(message.receiver))
-                    && entry.managed.state() == State::AwaitReply
-                    && entry.hears(path.source)
-                    && entry.managed.owns(&message)
+            (CmBody::Reject(Rejected::Request, RejectReason::BAD_GID), _) => {
+                if let Some(connection) = self.connections.get_mut(&Qpn::new(message.receiver))
+                    && connection.cm.state() == CmState::AwaitReply
+                    && connection.accepts_source(path.source)
+                    && connection.cm.owns(&message)
                 {
-                    entry.end_rewritten();
+                    connection.fail_rewritten();
                 }
             }
             _ => {}
@@ -52,8 +52,8 @@ impl Endpoint {
     }
 }
 
-fn management_message(datagram: &[u8]) -> Option<Message> {
+fn management_message(datagram: &[u8]) -> Option<CmMessage> {
     let packet = roce::parse_unchecked(datagram)
         .filter(|packet| packet.operation == Operation::Management)?;
-    Message::parse(packet.payload)
+    CmMessage::parse(packet.payload)
 }

@@ -11,14 +11,14 @@ use super::requester::{PEER_WINDOW_ASSUMED, Requester};
 use crate::work::Segment;
 
 #[derive(Default)]
-pub(super) struct Pace {
+pub(super) struct ResponseWindow {
     /// Responses sent since the last marker.
     unmarked: u64,
     /// Where the send queue ended after each of the last two markers, the older first.
     markers: [u64; 2],
 }
 
-impl Pace {
+impl ResponseWindow {
     /// Counts one packet of a response.
     pub(super) fn count(&mut self, requester: &mut Requester) {
         self.unmarked += 1;

@@ -9,15 +9,15 @@ use std::sync::Arc;
 
 use flitfs_runtime::Pool;
 
-use super::budget::Budget;
-use super::ffi::{Access, Loan, Span};
-use super::link::Link;
+use super::budget::MemlockBudget;
+use super::ffi::{DmaBuffer, MrAccess, RegisteredRange};
+use super::resources::DeviceResources;
 use super::transfers::Transfer;
 use crate::error::Error;
 use crate::work::{Completion, Key, Memory, Segment};
 
 #[derive(Default)]
-pub(super) struct Exposure {
+pub(super) struct ExposedRegions {
     regions: HashMap<Key, Region>,
     /// In the order posted. A key that we never gave out has no region.
     revoking: VecDeque<(u64, Option<Region>)>,
@@ -25,17 +25,17 @@ pub(super) struct Exposure {
 
 struct Region {
     /// Unless the region is a window.
-    registered: Option<Span>,
-    loan: Arc<Loan>,
+    registered: Option<RegisteredRange>,
+    dma: Arc<DmaBuffer>,
     /// The memory may be longer, as a device registers no empty region.
     len: usize,
 }
 
-impl Exposure {
+impl ExposedRegions {
     pub(super) fn expose(
         &mut self,
         memory: Memory,
-        link: &mut Link,
+        resources: &mut DeviceResources,
         waiting: &mut VecDeque<Transfer>,
     ) -> Result<Segment, Error> {
         let len = memory.len();
@@ -43,34 +43,35 @@ impl Exposure {
         if self.regions.len() + self.revoking.len() >= REGIONS_MAX {
             return Err(Error::TooManyRegions { max: REGIONS_MAX });
         }
-        let has_windows = link.pair.limits().has_windows;
-        let pool = &link.domain.pool;
-        let loan = Loan::new(exposable(memory, pool, has_windows || pool.has_own_pages()));
-        let addresses = loan.addresses();
+        let has_windows = resources.qp.limits().has_windows;
+        let pool = &resources.domain.pool;
+        let dma = DmaBuffer::new(exposable(memory, pool, has_windows || pool.has_own_pages()));
+        let addresses = dma.addresses();
         let pin = |access| {
-            link.pin(
-                &loan,
-                loan.addresses(),
-                access,
-                Some(&link.exposure_reserve),
-            )?
-            .ok_or_else(|| Budget::of_process().shortage(2 * len))
+            resources
+                .pin(
+                    &dma,
+                    dma.addresses(),
+                    access,
+                    Some(&resources.exposure_reserve),
+                )?
+                .ok_or_else(|| MemlockBudget::of_process().shortage(2 * len))
         };
         let (key, registered) = if has_windows {
-            let span = match link.domain.block(&addresses) {
-                Some(block) => Span::new(&loan, loan.addresses(), block),
-                None => pin(Access::Windows)?,
+            let range = match resources.domain.block(&addresses) {
+                Some(block) => RegisteredRange::new(&dma, dma.addresses(), block),
+                None => pin(MrAccess::Windows)?,
             };
-            let key = link.pair.open_window(span)?;
+            let key = resources.qp.open_window(range)?;
             waiting.push_back(Transfer::Bind(key));
             (key, None)
         } else {
-            let span = pin(Access::Remote(&loan))?;
-            (span.remote_key(), Some(span))
+            let range = pin(MrAccess::Remote(&dma))?;
+            (range.remote_key(), Some(range))
         };
         let region = Region {
             registered,
-            loan,
+            dma,
             len,
         };
         self.regions.insert(key, region);
@@ -86,13 +87,13 @@ impl Exposure {
         &mut self,
         id: u64,
         key: Key,
-        link: Option<&mut Link>,
+        resources: Option<&mut DeviceResources>,
         waiting: &mut VecDeque<Transfer>,
     ) {
         let mut region = self.regions.remove(&key);
         if let Some(region) = &mut region
             && region.registered.take().is_none()
-            && link.is_some_and(|link| !link.pair.close_window(key))
+            && resources.is_some_and(|resources| !resources.qp.close_window(key))
         {
             waiting.push_back(Transfer::Unbind(key));
         }
@@ -101,12 +102,12 @@ impl Exposure {
 
     /// The oldest revocation, if its key is dead.
     pub(super) fn revoked(&mut self) -> Option<Completion> {
-        let is_free = |region: &Region| Arc::strong_count(&region.loan) == 1;
+        let is_free = |region: &Region| Arc::strong_count(&region.dma) == 1;
         let (id, region) = self
             .revoking
             .pop_front_if(|(_, region)| region.as_ref().is_none_or(is_free))?;
-        let buffer = region.and_then(|Region { loan, len, .. }| {
-            let mut buffer = Arc::into_inner(loan)?.into_buffer()?;
+        let buffer = region.and_then(|Region { dma, len, .. }| {
+            let mut buffer = Arc::into_inner(dma)?.into_buffer()?;
             buffer.truncate(len);
             Some(buffer)
         });
