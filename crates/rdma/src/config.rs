@@ -1,59 +1,10 @@
 //! What a caller chooses before it connects or listens.
 
-use std::fmt;
 use std::time::Duration;
 
 use flitfs_runtime::Pool;
 
-use crate::error::Error;
-use crate::ib::packet::Service;
-use crate::opa::Lid;
-use crate::verbs::{Device, devices};
-
-/// A way of doing RDMA.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-#[non_exhaustive]
-pub enum Provider {
-    /// An RDMA device, through libibverbs and librdmacm, which are loaded on first use.
-    Verbs,
-    /// RoCEv2 in software, over a UDP socket.
-    Roce,
-    /// iWARP in software, over a TCP socket.
-    Iwarp,
-    /// Omni-Path in software, over a UDP socket. Its only peer is flitfs.
-    Opa,
-}
-
-impl Provider {
-    /// The provider's name on a command line.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Verbs => "verbs",
-            Self::Roce => "roce",
-            Self::Iwarp => "iwarp",
-            Self::Opa => "opa",
-        }
-    }
-
-    /// Whether it can make [unreliable connections](Config::unreliable).
-    pub fn supports_unreliable(self) -> bool {
-        !matches!(self, Self::Verbs | Self::Iwarp)
-    }
-
-    /// Whether a peer can invalidate our keys on every connection that this provider might make.
-    ///
-    /// An application has to tell the peer so before it knows which device it connects through.
-    pub fn supports_remote_invalidation(self) -> bool {
-        let has_windows = |devices: Vec<Device>| devices.iter().all(|device| device.has_windows);
-        self != Self::Verbs || devices().is_ok_and(has_windows)
-    }
-}
-
-impl fmt::Display for Provider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
+use crate::lid::Lid;
 
 /// Settings of a connection, or of every connection that a listener accepts.
 #[derive(Clone, Debug)]
@@ -62,7 +13,7 @@ pub struct Config {
     pub udp_port: u16,
     /// Makes an unreliable connection (UC). A listener then takes those as well as reliable ones.
     pub unreliable: bool,
-    /// What only [`Provider::Opa`] reads.
+    /// What only [`Provider::Opa`](crate::Provider::Opa) reads.
     pub opa: OpaConfig,
     /// Where a listener in software takes its long buffers. By default each of its loops keeps its own.
     pub pool: Option<Pool>,
@@ -81,25 +32,6 @@ pub struct Config {
     pub rnr_retry: u8,
     /// How long a peer may stay silent, when asked for an answer, before it counts as gone.
     pub peer_timeout: Duration,
-}
-
-impl Config {
-    /// Fails if `provider` cannot do as this says.
-    pub(crate) fn check(&self, provider: Provider) -> Result<(), Error> {
-        if self.unreliable && !provider.supports_unreliable() {
-            Err(Error::NoUnreliable { provider })
-        } else {
-            Ok(())
-        }
-    }
-
-    pub(crate) fn service(&self) -> Service {
-        if self.unreliable {
-            Service::Unreliable
-        } else {
-            Service::Reliable
-        }
-    }
 }
 
 impl Default for Config {

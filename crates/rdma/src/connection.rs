@@ -8,11 +8,8 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use flitfs_runtime::{Buffer, Pool};
 
-use crate::config::{Config, Provider};
 use crate::counters::Counters;
 use crate::error::Error;
-use crate::opa::Lid;
-use crate::udp::Framing;
 use crate::work::{Atomic, Completion, Key, Memory, Segment, Work};
 
 /// One end of an RDMA connection.
@@ -22,7 +19,7 @@ use crate::work::{Atomic, Completion, Key, Memory, Segment, Work};
 /// Completions of one kind come in the order posted, whatever other kinds come between them.
 /// Dropping the connection tells the peer, without waiting to learn that it heard.
 ///
-/// An unreliable connection (see [`Config::unreliable`]) carries only Sends and Writes, and each
+/// An unreliable connection (see [`Config::unreliable`](crate::Config::unreliable)) carries only Sends and Writes, and each
 /// completes at the peer whole or not at all, whatever became of the one before.
 ///
 /// Work that the connection cannot carry ends it, with an error that says so. Only the software
@@ -35,34 +32,6 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Connects to the service port in `addr` (20049 for NFS).
-    ///
-    /// The current runtime, which needs I/O and timers enabled, must keep running for the
-    /// connection to live.
-    pub async fn connect(
-        provider: Provider,
-        addr: SocketAddr,
-        config: &Config,
-        private_data: &[u8],
-    ) -> Result<Self, Error> {
-        config.check(provider)?;
-        match provider {
-            Provider::Verbs => crate::verbs::connect(addr, config, private_data).await,
-            Provider::Roce => crate::udp::connect(Framing::Roce, addr, config, private_data).await,
-            Provider::Opa => {
-                let framing = Framing::Opa(config.opa.lid.unwrap_or(Lid::CLIENT));
-                crate::udp::connect(framing, addr, config, private_data).await
-            }
-            Provider::Iwarp => crate::iwarp::connect(addr, config, private_data).await,
-        }
-    }
-
-    /// Two connected ends in this process, with no sockets or timers, for testing what runs on top.
-    /// Keys, bounds, rights and receive buffers are checked as on any other connection.
-    pub fn pair(config: &Config, private_data_a: &[u8], private_data_b: &[u8]) -> (Self, Self) {
-        crate::pair::new(config, private_data_a, private_data_b)
-    }
-
     pub(crate) fn new(
         channel: impl Channel + 'static,
         peer_addr: SocketAddr,
@@ -140,7 +109,7 @@ impl Connection {
     }
 
     /// Like [`Self::write`], but the peer gets [`Completion::Written`], which counts towards its
-    /// [`Config::receive_depth`]. Ends in [`Completion::Sent`].
+    /// [`Config::receive_depth`](crate::Config::receive_depth). Ends in [`Completion::Sent`].
     pub fn write_with_immediate(&mut self, id: u64, data: Bytes, to: Segment, immediate: u32) {
         self.channel.post(Work::WriteImmediate {
             id,
@@ -175,7 +144,7 @@ impl Connection {
         self.channel.pipeline_bytes()
     }
 
-    /// Whether another [`Config::expose_bytes`] are sure to fit under the locked-memory limit.
+    /// Whether another [`Config::expose_bytes`](crate::Config::expose_bytes) are sure to fit under the locked-memory limit.
     ///
     /// If not, they will once the regions that are exposed now have been revoked.
     pub fn can_expose(&self) -> bool {

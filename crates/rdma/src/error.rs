@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 use std::{fmt, io};
 
-use crate::config::Provider;
-use crate::verbs::Unavailable;
+use crate::device::Unavailable;
+use crate::provider::Provider;
 
 /// Why a connection could not be made, or ended.
 #[derive(Debug, thiserror::Error)]

@@ -18,22 +18,27 @@
 //! ```
 
 #[cfg(any(test, fuzzing))]
+#[doc(hidden)]
 pub mod fuzz;
 
 mod addr;
 mod config;
 mod connection;
 mod counters;
+mod device;
+mod dispatch;
 mod error;
 mod gather;
 mod ib;
 mod iwarp;
+mod lid;
 mod listener;
 mod memory;
 mod opa;
 mod pair;
 #[cfg(test)]
 mod pcap;
+mod provider;
 mod random;
 mod roce;
 mod udp;
@@ -42,15 +47,18 @@ mod work;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use config::{Config, OpaConfig, Provider};
+pub use config::{Config, OpaConfig};
 pub use connection::Connection;
 pub use counters::Counters;
+pub use device::{Device, Fabric, PortState, Unavailable};
 pub use error::{Error, RejectReason, Status};
+pub use lid::{Lid, LidError};
 pub use listener::{Listener, Origin, Request};
-pub use opa::{Lid, LidError};
+pub use provider::Provider;
+#[doc(hidden)]
 pub use roce::wire;
 pub use udp::{Parameters, QueuePair};
-pub use verbs::{Device, Fabric, PortState, Unavailable, devices, locked_memory_limit};
+pub use verbs::{devices, locked_memory_limit};
 pub use work::{Completion, Key, Segment};
 
 /// A panic in one task must not become another in every `drop` that follows it.

@@ -9,11 +9,8 @@ use std::time::Duration;
 use flitfs_runtime::RateLimitedLog;
 use tokio::runtime::Handle;
 
-use crate::config::{Config, Provider};
 use crate::connection::Connection;
 use crate::error::Error;
-use crate::opa::Lid;
-use crate::udp::Framing;
 
 /// Receives connection requests. Connections that it accepted outlive it.
 pub struct Listener {
@@ -23,32 +20,6 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Listens on the service port in `addr`, and spreads connections over `loops`.
-    ///
-    /// `[::]` takes IPv4 as well. With no loops, the current runtime is the only one. Service port
-    /// 0 picks one. The loops need I/O and timers enabled.
-    pub fn bind(
-        provider: Provider,
-        addr: SocketAddr,
-        config: &Config,
-        loops: &[Handle],
-    ) -> Result<Self, Error> {
-        config.check(provider)?;
-        let loops = match loops {
-            [] => &[Handle::current()],
-            loops => loops,
-        };
-        match provider {
-            Provider::Verbs => crate::verbs::listen(addr, config, loops),
-            Provider::Roce => crate::udp::listen(Framing::Roce, addr, config, loops),
-            Provider::Opa => {
-                let framing = Framing::Opa(config.opa.lid.unwrap_or(Lid::SERVER));
-                crate::udp::listen(framing, addr, config, loops)
-            }
-            Provider::Iwarp => crate::iwarp::listen(addr, config, loops),
-        }
-    }
-
     pub(crate) fn new(
         acceptor: impl Acceptor + 'static,
         local_addr: SocketAddr,

@@ -12,6 +12,7 @@ use crate::config::Config;
 use crate::connection::{Channel, Connection};
 use crate::counters::Counters;
 use crate::error::{Error, Status};
+use crate::ib::packet::Service;
 use crate::ib::qp::QueuePair;
 use crate::ib::rc::Attributes;
 use crate::ib::{Mtu, Psn, Qpn};
@@ -34,7 +35,7 @@ pub(crate) fn new(config: &Config, data_a: &[u8], data_b: &[u8]) -> (Connection,
     };
     let pool = Pool::default();
     let loopback = Arc::new(Mutex::new(Loopback {
-        qps: [(); 2].map(|()| QueuePair::new(config.service(), attributes, pool.clone())),
+        qps: [(); 2].map(|()| QueuePair::new(Service::of(config), attributes, pool.clone())),
         wakers: [None, None],
         now: Instant::now(),
     }));

@@ -8,7 +8,8 @@ use bytes::Bytes;
 
 use super::packet::{Format, Operation, Packet};
 use crate::addr::Path;
-use crate::opa::{self, Address, Lid};
+use crate::lid::Lid;
+use crate::opa::{self, Address};
 use crate::roce::{self, icrc};
 
 /// A state machine at one end of the link.

@@ -8,12 +8,12 @@ use flitfs_capture::Opener;
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 
+use super::cause::TerminateCause;
 use super::driver::{self, IwarpLoop};
 use super::mpa::{FrameKind, MpaFrame};
 use super::negotiation::{self, MpaParams};
 use super::socket::{Socket, is_hang_up};
 use super::stream::Stream;
-use super::terminate::TerminateCause;
 use crate::config::Config;
 use crate::connection::Connection;
 use crate::error::{Error, RejectReason};

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut, TryGetError};
 
-use super::terminate::TerminateCause;
+use super::cause::TerminateCause;
 use crate::work::Key;
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]

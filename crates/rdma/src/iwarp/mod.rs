@@ -8,6 +8,7 @@
 //! connection, with a [Terminate](terminate) that says why.
 
 mod batch;
+mod cause;
 mod connect;
 mod connection;
 mod ddp;

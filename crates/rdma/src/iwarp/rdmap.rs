@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut};
 
-use super::terminate::TerminateCause;
+use super::cause::TerminateCause;
 use crate::work::{Key, Segment};
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]

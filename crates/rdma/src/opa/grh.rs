@@ -2,14 +2,15 @@
 
 use bytes::BufMut;
 
+use super::GRH_BYTES;
 use super::lrh::Lrh;
 
 /// The GRH that follows `lrh`.
-pub(super) fn of(lrh: &Lrh) -> [u8; BYTES] {
+pub(super) fn of(lrh: &Lrh) -> [u8; GRH_BYTES] {
     let rest_bytes = lrh
         .packet_bytes
         .saturating_sub(lrh.header_type.link_bytes(true));
-    let mut grh = [0; BYTES];
+    let mut grh = [0; GRH_BYTES];
     let mut out = &mut grh[..];
     out.put_u32(VERSION << 28);
     out.put_u16(rest_bytes as u16);
@@ -22,12 +23,11 @@ pub(super) fn of(lrh: &Lrh) -> [u8; BYTES] {
 }
 
 /// Whether `grh` can follow `lrh`, whatever its traffic class, flow label and hop limit.
-pub(super) fn fits(grh: &[u8; BYTES], lrh: &Lrh) -> bool {
+pub(super) fn fits(grh: &[u8; GRH_BYTES], lrh: &Lrh) -> bool {
     let ours = of(lrh);
     grh[0] >> 4 == ours[0] >> 4 && grh[4..7] == ours[4..7] && grh[8..] == ours[8..]
 }
 
-pub(super) const BYTES: usize = 40;
 const VERSION: u32 = 6;
 const NEXT_HEADER_BTH: u8 = 0x1B;
 const HOP_LIMIT: u8 = 64;

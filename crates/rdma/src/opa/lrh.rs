@@ -4,9 +4,10 @@ use std::fmt;
 
 use bytes::BufMut;
 
-use super::lid::{Dlid, Lid};
-use super::{ICRC_BYTES, grh};
+use super::dlid::Dlid;
+use super::{GRH_BYTES, ICRC_BYTES};
 use crate::ib::packet::Format;
+use crate::lid::Lid;
 
 /// Its value is the L2 type.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -37,7 +38,7 @@ impl HeaderType {
             Self::Opa9B => 8,
             Self::Opa16B => 16,
         };
-        lrh_bytes + usize::from(has_grh) * grh::BYTES
+        lrh_bytes + usize::from(has_grh) * GRH_BYTES
     }
 
     /// What follows the padding.

@@ -13,8 +13,8 @@
 //! The trailer is taken off here and in [`Packet::parse`], so every length check of the transport
 //! sees the payload alone.
 
+mod dlid;
 mod grh;
-mod lid;
 mod lrh;
 #[cfg(test)]
 mod tests;
@@ -24,10 +24,10 @@ use std::sync::LazyLock;
 
 use crc32fast::Hasher;
 
-use self::lid::Dlid;
-pub use self::lid::{Lid, LidError};
+use self::dlid::Dlid;
 use self::lrh::{HeaderType, Lrh};
 use crate::ib::packet::{DEFAULT_PARTITION, Format, Operation, Packet, is_our_partition};
+use crate::lid::Lid;
 
 /// The way from one port to another.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -255,6 +255,7 @@ pub(crate) const TRAILER_BYTES_MAX: usize = 7 + HeaderType::Opa16B.trailer_bytes
 
 const PREAMBLE_BYTES: usize = 4;
 const PREAMBLE_VERSION: u8 = 1;
+const GRH_BYTES: usize = 40;
 const ICRC_BYTES: usize = 4;
 /// The byte of the BTH that holds the pad count.
 const PAD_COUNT_OFFSET: usize = 1;

@@ -30,6 +30,7 @@ use crate::connection::Connection;
 use crate::error::{Error, RejectReason};
 use crate::ib::Mtu;
 use crate::ib::cm::message::Route;
+use crate::ib::packet::Service;
 
 pub(crate) async fn connect(
     framing: Framing,
@@ -109,7 +110,7 @@ impl ConnectAttempt {
             destination,
             port: Some(self.server.port()),
             mtu: Some(connection.cm.mtu()),
-            service: Some(self.config.service()),
+            service: Some(Service::of(&self.config)),
         }
     }
 
@@ -142,7 +143,7 @@ impl ConnectAttempt {
     fn on_endpoint(&self, endpoint: SharedEndpoint) -> Option<UdpChannel> {
         let qpn = {
             let mut endpoint = endpoint.lock();
-            let source = endpoint.port.as_ref()?.socket().local_addr();
+            let source = endpoint.registered.as_ref()?.socket().local_addr();
             let is_shared = self.framing.is_standard() && source.port() == self.config.udp_port;
             let mtu = if is_shared {
                 self.mtu.min(endpoint.shares.mtu_for_standard_peer())

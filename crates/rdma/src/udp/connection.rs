@@ -7,8 +7,9 @@ use std::time::Instant;
 
 use super::buffer_shares::BufferShares;
 use super::framing::LinkAddress;
+use super::socket::IcmpError;
 use super::steering::Addressee;
-use super::transmit_queue::{IcmpError, TransmitQueue};
+use super::transmit_queue::TransmitQueue;
 use crate::addr::Path;
 use crate::error::{Error, Status};
 use crate::ib::Qpn;

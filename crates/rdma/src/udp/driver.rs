@@ -9,62 +9,23 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use flitfs_runtime::Spin;
 use parking_lot::Mutex;
-use tokio::io::unix::AsyncFd;
-use tokio::io::{Interest, Ready};
 use tokio::runtime::Handle;
 use tokio::time::Sleep;
 
 use super::endpoint::{Endpoint, ICMP_ERRORS_MAX, SharedEndpoint};
+use super::registered_socket::RegisteredSocket;
 use super::socket::{ReceiveBuffer, Socket};
-use super::sys;
 
 /// Makes an endpoint of `socket`, which `runtime` will watch. A [`Driver`] must follow.
 pub(super) fn register(socket: Socket, runtime: &Handle) -> io::Result<SharedEndpoint> {
     let _context = runtime.enter();
-    let fd = Arc::new(sys::watch(socket, INTEREST)?);
-    Ok(Arc::new(Mutex::new(Endpoint::new(RegisteredSocket::new(
-        fd,
-    ))?)))
-}
-
-/// A registered socket. It holds the wait for readiness too, so that dropping it closes the socket.
-pub(super) struct RegisteredSocket {
-    fd: Arc<AsyncFd<Socket>>,
-    /// Readiness is cleared as it is reported: the caller reads the socket dry before it asks
-    /// again.
-    poll_ready: Box<PollReady>,
-}
-
-type PollReady = dyn FnMut(&mut Context<'_>) -> Poll<io::Result<Ready>> + Send;
-
-impl RegisteredSocket {
-    fn new(fd: Arc<AsyncFd<Socket>>) -> Self {
-        async fn next(fd: Arc<AsyncFd<Socket>>) -> io::Result<Ready> {
-            let mut guard = fd.ready(INTEREST).await?;
-            let ready = guard.ready();
-            guard.clear_ready();
-            Ok(ready)
-        }
-        // One allocation serves every wait.
-        let mut wait = Box::pin(next(fd.clone()));
-        Self {
-            fd: fd.clone(),
-            poll_ready: Box::new(move |cx| {
-                let ready = std::task::ready!(wait.as_mut().poll(cx));
-                wait.set(next(fd.clone()));
-                Poll::Ready(ready)
-            }),
-        }
-    }
-
-    pub(super) fn socket(&self) -> &Socket {
-        self.fd.get_ref()
-    }
+    let endpoint = Endpoint::new(RegisteredSocket::new(socket)?)?;
+    Ok(Arc::new(Mutex::new(endpoint)))
 }
 
 /// Dropping it, as a runtime does when it shuts down, ends the endpoint's connections.
@@ -107,7 +68,7 @@ impl Driver {
         let had_traffic = endpoint.transmit(now) | endpoint.receive(receive_buffer);
         endpoint.handle_timeouts(now);
         let has_errors = std::mem::take(&mut endpoint.has_errors);
-        let socket = endpoint.port.as_ref()?.socket();
+        let socket = endpoint.registered.as_ref()?.socket();
         if has_errors {
             let icmp_errors: Vec<_> = std::iter::from_fn(|| socket.next_icmp_error())
                 .take(ICMP_ERRORS_MAX)
@@ -132,10 +93,10 @@ impl Driver {
         poll_fn(|cx| {
             let endpoint = &mut *self.endpoint.lock();
             let has_work = endpoint.has_work();
-            let Some(port) = endpoint.port.as_mut().filter(|_| !has_work) else {
+            let Some(registered) = endpoint.registered.as_mut().filter(|_| !has_work) else {
                 return Poll::Ready(Ok(()));
             };
-            if let Poll::Ready(ready) = (port.poll_ready)(cx) {
+            if let Poll::Ready(ready) = registered.poll_ready(cx) {
                 return Poll::Ready(ready.map(|ready| endpoint.has_errors = ready.is_error()));
             }
             endpoint.driver = Some(cx.waker().clone());
@@ -162,4 +123,3 @@ impl Drop for Driver {
 }
 
 const BACKED_UP_PAUSE: Duration = Duration::from_micros(100);
-const INTEREST: Interest = Interest::READABLE.add(Interest::ERROR);

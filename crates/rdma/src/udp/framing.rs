@@ -11,7 +11,8 @@ use crate::config::Config;
 use crate::error::Error;
 use crate::ib::Mtu;
 use crate::ib::packet::{Format, Packet};
-use crate::opa::{self, Lid};
+use crate::lid::Lid;
+use crate::opa;
 use crate::roce::wire::WireError;
 use crate::roce::{self, icrc};
 

@@ -14,10 +14,10 @@ use crate::config::Config;
 use crate::fuzz::Script;
 use crate::ib::cm::message::{CmBody, CmMessage, Route};
 use crate::ib::cm::{CmConnection, CmState};
-use crate::ib::packet::{BTH_BYTES, Format, Operation, Packet};
+use crate::ib::packet::{BTH_BYTES, Format, Operation, Packet, Service};
 use crate::ib::tid::TidPool;
 use crate::ib::{Mtu, Qpn};
-use crate::opa::Lid;
+use crate::lid::Lid;
 use crate::roce::icrc;
 use crate::work::{Key, Work};
 
@@ -128,7 +128,7 @@ impl Pair {
             destination: host,
             port: Some(20049),
             mtu: Some(mtu),
-            service: Some(config.service()),
+            service: Some(Service::of(&config)),
         };
         ends[0]
             .connection

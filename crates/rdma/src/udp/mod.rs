@@ -19,6 +19,7 @@ mod framing;
 pub(crate) mod fuzz;
 mod listen;
 mod out_of_band;
+mod registered_socket;
 mod socket;
 mod steering;
 mod sys;

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use flitfs_runtime::{Buffer, Pool, canonical};
@@ -12,7 +12,6 @@ use socket2::{Domain, Type};
 use super::Framing;
 use super::steering::{self, Addressee};
 use super::sys::{self, RecvMeta, Transmit};
-use super::transmit_queue::IcmpError;
 use crate::addr::Path;
 use crate::ib::{Mtu, Qpn};
 use crate::random;
@@ -21,7 +20,7 @@ use crate::random;
 /// renumbers its sockets when one leaves.
 #[derive(Clone)]
 pub(super) struct Socket {
-    group: Arc<[socket2::Socket]>,
+    group: Arc<[Arc<socket2::Socket>]>,
     index: usize,
     local: SocketAddr,
     framing: Framing,
@@ -32,6 +31,14 @@ pub(super) struct ReceiveBuffer {
     /// Page-aligned, which on some processors doubles the speed of the kernel's copy.
     bytes: Buffer,
     metas: [Option<RecvMeta>; GRO_BATCHES_MAX],
+}
+
+/// Why a packet did not arrive, and whom it was for if that is known.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct IcmpError {
+    pub(super) destination: SocketAddr,
+    pub(super) errno: i32,
+    pub(super) addressee: Option<Addressee>,
 }
 
 impl Socket {
@@ -59,7 +66,7 @@ impl Socket {
                 &mut steering::program(framing, count as u32),
             )?;
         }
-        let group = Arc::<[_]>::from(group);
+        let group: Arc<[_]> = group.into_iter().map(Arc::new).collect();
         Ok((0..count)
             .map(|index| Self {
                 group: group.clone(),
@@ -68,6 +75,10 @@ impl Socket {
                 framing,
             })
             .collect())
+    }
+
+    pub(super) fn descriptor(&self) -> &Arc<socket2::Socket> {
+        &self.group[self.index]
     }
 
     pub(super) fn framing(&self) -> Framing {
@@ -91,7 +102,7 @@ impl Socket {
 
     /// What the kernel granted, in its own measure of a packet's memory.
     pub(super) fn receive_buffer_bytes(&self) -> io::Result<usize> {
-        self.group[self.index].recv_buffer_size()
+        self.descriptor().recv_buffer_size()
     }
 
     pub(super) fn send<'a>(
@@ -123,13 +134,7 @@ impl Socket {
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.group[self.index].as_fd()
-    }
-}
-
-impl AsRawFd for Socket {
-    fn as_raw_fd(&self) -> RawFd {
-        self.as_fd().as_raw_fd()
+        self.descriptor().as_fd()
     }
 }
 

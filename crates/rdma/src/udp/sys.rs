@@ -5,14 +5,15 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::{array, mem, ptr};
 
 use flitfs_runtime::{canonical, to_ipv6};
 use libc::{c_int, cmsghdr, iovec, mmsghdr, msghdr, sockaddr_in, sockaddr_in6};
+use socket2::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::socket::Socket;
 use crate::addr::Path;
 
 /// Datagrams of one length, but for the last, that leave in one piece.
@@ -55,7 +56,7 @@ pub(super) fn get_option(fd: BorrowedFd<'_>, level: c_int, name: c_int) -> io::R
 }
 
 /// Registers `socket` with the current runtime. Tokio's own UDP socket would also watch for room.
-pub(super) fn watch(socket: Socket, interest: Interest) -> io::Result<AsyncFd<Socket>> {
+pub(super) fn watch(socket: Arc<Socket>, interest: Interest) -> io::Result<AsyncFd<Arc<Socket>>> {
     // SAFETY: a `Socket` names one descriptor all its life, and keeps it open.
     Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
 }

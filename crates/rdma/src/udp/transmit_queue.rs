@@ -5,14 +5,13 @@
 //! from. Long payloads are not copied: the kernel gathers them from where they lie.
 
 use std::io::{self, IoSlice};
-use std::net::SocketAddr;
 use std::ops::Range;
 
 use bytes::Bytes;
 use flitfs_capture as capture;
 
 use super::framing::{Framing, LinkAddress, TRAILER_BYTES_MAX};
-use super::socket::Socket;
+use super::socket::{IcmpError, Socket};
 use super::steering::Addressee;
 use super::sys::{self, Transmit};
 use crate::addr::Path;
@@ -37,14 +36,6 @@ struct GsoBatch {
     len: usize,
     segments: usize,
     segment_bytes: usize,
-}
-
-/// Why a packet did not arrive, and whom it was for if that is known.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct IcmpError {
-    pub(super) destination: SocketAddr,
-    pub(super) errno: i32,
-    pub(super) addressee: Option<Addressee>,
 }
 
 impl TransmitQueue {

@@ -11,13 +11,13 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
 
-use super::Fabric;
 use super::domain::new_pool;
 use super::driver::{self, PeerInfo};
 use super::ffi::{CmEvent, CmEventKind, CmId, EventChannel, Offer};
 use super::resources::DeviceResources;
 use crate::config::Config;
 use crate::connection::Connection;
+use crate::device::Fabric;
 use crate::error::{Error, RejectReason};
 use crate::random;
 

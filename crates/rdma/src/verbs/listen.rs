@@ -16,7 +16,6 @@ use tokio::runtime::Handle;
 use tokio::time::{Sleep, sleep};
 use tracing::{debug, info, warn};
 
-use super::Fabric;
 use super::connect::{check_not_loopback, check_private_data, no_device_for};
 use super::domain::new_pool;
 use super::driver::{self, PeerInfo};
@@ -24,6 +23,7 @@ use super::ffi::{CmEventKind, CmId, EventChannel, Offer};
 use super::resources::DeviceResources;
 use crate::config::Config;
 use crate::connection::Connection;
+use crate::device::Fabric;
 use crate::error::Error;
 use crate::listener::{Acceptor, Listener, Origin, PendingRequest, Request, log_failed_accept};
 

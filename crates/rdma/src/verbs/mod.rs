@@ -12,7 +12,6 @@
 mod budget;
 mod connect;
 mod connection;
-mod device;
 mod domain;
 mod driver;
 mod ffi;
@@ -23,5 +22,12 @@ mod transfers;
 
 pub use budget::locked_memory_limit;
 pub(crate) use connect::connect;
-pub use device::{Device, Fabric, PortState, Unavailable, devices};
 pub(crate) use listen::listen;
+
+use crate::device::{Device, Fabric, PortState, Unavailable};
+use crate::error::Error;
+
+/// Every port of every RDMA device that this process can use; at least one.
+pub fn devices() -> Result<Vec<Device>, Error> {
+    Ok(ffi::devices()?)
+}

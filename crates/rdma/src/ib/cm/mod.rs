@@ -7,15 +7,13 @@
 //!                                    Closed ◄──DREP── AwaitDisconnected ◄─┘
 //! ```
 //!
-//! A state that awaits the peer repeats its message until a deadline. Once established, a peer
-//! that has been silent for a while is sent an empty RDMA Write, which needs no key and no receive
-//! buffer but must be acknowledged; if it is not, the queue pair's own timeout ends the connection.
-//! The longer a connection has carried no data, the rarer these probes get.
+//! The states that await the peer, and an idle connection, depend on the [timers].
 
 pub(crate) mod message;
 mod out_of_band;
 #[cfg(test)]
 mod tests;
+mod timers;
 
 use std::time::{Duration, Instant};
 
@@ -23,7 +21,8 @@ use bytes::Bytes;
 use flitfs_runtime::Pool;
 
 use self::message::{CmBody, CmMessage, ConnectionParams, Guid, Rejected, Route};
-use super::packet::{Format, Packet};
+use self::timers::Retry;
+use super::packet::{Format, Packet, Service};
 use super::qp::QueuePair;
 use super::rc::Attributes;
 use super::tid::TidPool;
@@ -31,7 +30,7 @@ use super::{Mtu, Psn, Qpn};
 use crate::config::Config;
 use crate::error::{Error, RejectReason, Status};
 use crate::random;
-use crate::work::{Completion, Segment, Work};
+use crate::work::Completion;
 
 /// A queue pair under connection management.
 pub(crate) struct CmConnection {
@@ -82,13 +81,6 @@ pub(crate) enum CloseReason {
     LinkError,
 }
 
-struct Retry {
-    message: CmMessage,
-    next: Instant,
-    interval: Duration,
-    until: Instant,
-}
-
 impl CmConnection {
     /// An end that has said nothing yet. Follow with `connect` or `handle_request`.
     pub(crate) fn new(qpn: Qpn, mtu: Mtu, config: &Config, pool: Pool, now: Instant) -> Self {
@@ -105,7 +97,7 @@ impl CmConnection {
             state: CmState::AwaitAccept,
             // Replaced when the peer's offer is known; nothing reaches it until then.
             qp: QueuePair::new(
-                config.service(),
+                Service::of(config),
                 attributes(&params, &params, mtu, config),
                 pool.clone(),
             ),
@@ -277,33 +269,6 @@ impl CmConnection {
         self.disconnect_if_finished(now);
     }
 
-    pub(crate) fn handle_timeout(&mut self, now: Instant) {
-        match &mut self.retry {
-            Some(retry) if retry.until <= now => {
-                self.abandon(CloseReason::Unanswered(self.config.connect_timeout))
-            }
-            Some(retry) if retry.next <= now => {
-                retry.interval = (retry.interval * 2).min(RETRY_INTERVAL_MAX);
-                retry.next = now + retry.interval;
-                self.outgoing = Some(retry.message.clone());
-            }
-            _ => {}
-        }
-        if self.stall_time().is_some_and(|time| time <= now) {
-            self.abandon(CloseReason::Failed(Status::RetryExceeded));
-        }
-        if self.probe_time().is_some_and(|time| time <= now) {
-            let to = Segment::EMPTY;
-            self.qp.post(Work::Write {
-                data: Bytes::new(),
-                to,
-            });
-            self.quiet_since = now;
-        }
-        self.qp.handle_timeout(now);
-        self.disconnect_if_finished(now);
-    }
-
     /// The next management message. Ask when `poll_transmit` has run dry, so that a DREQ follows
     /// the last acknowledgement.
     pub(crate) fn poll_message(&mut self, now: Instant) -> Option<CmMessage> {
@@ -328,18 +293,6 @@ impl CmConnection {
             self.idle_since = now;
         }
         Some(packet)
-    }
-
-    pub(crate) fn poll_timeout(&self) -> Option<Instant> {
-        let own = match (self.state, &self.retry) {
-            (CmState::AwaitDrain { until }, _) => Some(until),
-            (_, Some(retry)) => Some(retry.next.min(retry.until)),
-            _ => self.probe_time(),
-        };
-        [own, self.stall_time(), self.qp.poll_timeout()]
-            .into_iter()
-            .flatten()
-            .min()
     }
 
     /// The next success; after the last, why the connection ended.
@@ -394,7 +347,7 @@ impl CmConnection {
             attributes.send_psn = attributes.send_psn.widened();
             attributes.receive_psn = attributes.receive_psn.widened();
         }
-        self.qp = QueuePair::new(self.config.service(), attributes, self.pool.clone());
+        self.qp = QueuePair::new(Service::of(&self.config), attributes, self.pool.clone());
         if let (QueuePair::Reliable(qp), Some(tids)) = (&mut self.qp, &self.tids) {
             qp.enable_opfn(tids, self.params.qpn, self.format == Format::Opa9B);
         }
@@ -427,23 +380,6 @@ impl CmConnection {
         }
     }
 
-    fn probe_time(&self) -> Option<Instant> {
-        let is_idle = self.state == CmState::Established && self.qp.is_drained();
-        (is_idle && !self.is_out_of_band).then(|| {
-            let first = (self.config.peer_timeout / 4).min(PROBE_INTERVAL);
-            let idle = self.quiet_since.saturating_duration_since(self.idle_since);
-            self.quiet_since + (3 * idle).clamp(first, PROBE_INTERVAL_GROWTH * first)
-        })
-    }
-
-    /// When to give up on a peer that has stopped in mid-message, even if it answers probes. One
-    /// that only lost the rest has had its own timeout to send it again.
-    fn stall_time(&self) -> Option<Instant> {
-        let is_in_mid_message =
-            matches!(&self.qp, QueuePair::Reliable(qp) if qp.is_in_mid_message());
-        is_in_mid_message.then(|| self.idle_since + 2 * self.config.peer_timeout.min(TIMEOUT_MAX))
-    }
-
     fn disconnect_request(&self) -> CmBody {
         let peer_qp = self.peer_params.as_ref().map(|params| params.qpn);
         CmBody::DisconnectRequest(peer_qp.unwrap_or_default(), self.params.guid)
@@ -458,17 +394,6 @@ impl CmConnection {
             sender,
             receiver,
             body,
-        });
-    }
-
-    /// Says `body`, and again until the state changes or `timeout` runs out.
-    fn queue_with_retries(&mut self, body: CmBody, timeout: Duration, now: Instant) {
-        self.queue_message(body);
-        self.retry = self.outgoing.clone().map(|message| Retry {
-            message,
-            next: now + RETRY_INTERVAL,
-            interval: RETRY_INTERVAL,
-            until: now + timeout.min(TIMEOUT_MAX),
         });
     }
 }
@@ -503,12 +428,5 @@ fn new_transaction() -> u64 {
 pub(crate) const READ_DEPTH: u8 = 16;
 const RESPONDER_RESOURCES_MAX: u8 = 128;
 
-const RETRY_INTERVAL: Duration = Duration::from_millis(20);
-const RETRY_INTERVAL_MAX: Duration = Duration::from_millis(320);
-/// Keeps a caller's "for ever" from overflowing an `Instant`.
-const TIMEOUT_MAX: Duration = Duration::from_secs(1 << 30);
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 const DISCONNECT_TIME: Duration = Duration::from_millis(250);
-const PROBE_INTERVAL: Duration = Duration::from_secs(2);
-/// To a minute, which is within the two that a Linux firewall remembers a UDP flow for.
-const PROBE_INTERVAL_GROWTH: u32 = 30;

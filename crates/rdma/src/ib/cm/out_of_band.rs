@@ -8,6 +8,7 @@ use std::time::Instant;
 use super::message::ConnectionParams;
 use super::{Attributes, CmConnection, QueuePair, attributes};
 use crate::ib::Psn;
+use crate::ib::packet::Service;
 
 impl CmConnection {
     /// Goes straight to the established state. We send from `send_psn`, and the peer from its own.
@@ -23,7 +24,7 @@ impl CmConnection {
             paces_responses: false,
             ..attributes(&self.params, &peer, self.mtu, &self.config)
         };
-        self.qp = QueuePair::new(self.config.service(), attributes, self.pool.clone());
+        self.qp = QueuePair::new(Service::of(&self.config), attributes, self.pool.clone());
         self.peer_params = Some(peer);
         self.is_out_of_band = true;
         self.establish(now);

@@ -1,6 +1,7 @@
 use super::*;
-use crate::ib::packet::{Operation, Position, Service};
+use crate::ib::packet::{Operation, Position};
 use crate::ib::simulation::{Node, Simulation};
+use crate::work::Work;
 
 /// Does for one connection what an endpoint does, and accepts at once.
 impl Node for CmConnection {

@@ -10,6 +10,7 @@ use bytes::{Buf, BufMut};
 pub(crate) use self::aeth::{Aeth, Credits, RnrTimer, Syndrome};
 pub(crate) use self::tid::{FlowStart, Kdeth, Tid, TidKind};
 use super::{Mtu, Psn, Qpn};
+use crate::config::Config;
 use crate::work::{Atomic, Key, Segment};
 
 /// A packet from its BTH through its payload, which is borrowed on arrival and shared on departure.
@@ -199,6 +200,16 @@ impl<P: AsRef<[u8]>> Packet<P> {
 /// Whether a P_Key names the default partition, as a full or a limited member.
 pub(crate) fn is_our_partition(key: u16) -> bool {
     key | FULL_MEMBER == DEFAULT_PARTITION
+}
+
+impl Service {
+    pub(crate) fn of(config: &Config) -> Self {
+        if config.unreliable {
+            Self::Unreliable
+        } else {
+            Self::Reliable
+        }
+    }
 }
 
 impl Format {

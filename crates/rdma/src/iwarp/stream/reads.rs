@@ -8,9 +8,9 @@ use std::collections::VecDeque;
 use flitfs_runtime::Buffer;
 
 use crate::error::Status;
+use crate::iwarp::cause::TerminateCause;
 use crate::iwarp::negotiation::IRD;
 use crate::iwarp::rdmap::ReadRequest;
-use crate::iwarp::terminate::TerminateCause;
 use crate::memory::AccessViolation;
 use crate::random;
 use crate::work::{Completion, Key, Segment, check_parts};

@@ -4,10 +4,10 @@ use flitfs_runtime::Pool;
 
 use super::StreamResources;
 use crate::config::Config;
+use crate::iwarp::cause::TerminateCause;
 use crate::iwarp::ddp::{DdpBuffer, Header};
 use crate::iwarp::negotiation::{MpaParams, Rtr};
 use crate::iwarp::rdmap::{Msns, Opcode, ReadRequest};
-use crate::iwarp::terminate::TerminateCause;
 use crate::work::{Completion, Key, Segment};
 
 pub(super) struct Receiver {

@@ -5,6 +5,7 @@
 //! the time the last `drop` returns.
 
 mod nat;
+mod requests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
@@ -16,13 +17,13 @@ use bytes::Bytes;
 use flitfs_runtime::Pool;
 use parking_lot::Mutex;
 
+pub(super) use self::requests::{HALF_OPEN_MAX, ListenState, QueuedRequest};
 use super::buffer_shares::BufferShares;
 use super::connection::UdpConnection;
-use super::driver::RegisteredSocket;
 use super::framing::{Framing, FramingError, LinkAddress};
-use super::listen::ListenState;
-use super::socket::ReceiveBuffer;
-use super::transmit_queue::{IcmpError, TransmitQueue};
+use super::registered_socket::RegisteredSocket;
+use super::socket::{IcmpError, ReceiveBuffer};
+use super::transmit_queue::TransmitQueue;
 use crate::addr::Path;
 use crate::config::Config;
 use crate::error::RejectReason;
@@ -39,7 +40,7 @@ pub(super) type SharedEndpoint = Arc<Mutex<Endpoint>>;
 pub(super) struct Endpoint {
     pub(super) framing: Framing,
     /// None once closed.
-    pub(super) port: Option<RegisteredSocket>,
+    pub(super) registered: Option<RegisteredSocket>,
     pub(super) listener: Option<ListenState>,
     pub(super) connections: BTreeMap<Qpn, Box<UdpConnection>>,
     pub(super) pool: Pool,
@@ -60,12 +61,12 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    pub(super) fn new(port: RegisteredSocket) -> io::Result<Self> {
+    pub(super) fn new(registered: RegisteredSocket) -> io::Result<Self> {
         Ok(Self {
-            shares: BufferShares::new(port.socket().receive_buffer_bytes()?, Instant::now()),
-            framing: port.socket().framing(),
-            tids: matches!(port.socket().framing(), Framing::Opa(_)).then(TidPool::default),
-            port: Some(port),
+            shares: BufferShares::new(registered.socket().receive_buffer_bytes()?, Instant::now()),
+            framing: registered.socket().framing(),
+            tids: matches!(registered.socket().framing(), Framing::Opa(_)).then(TidPool::default),
+            registered: Some(registered),
             listener: None,
             connections: BTreeMap::new(),
             pool: Pool::default(),
@@ -86,7 +87,7 @@ impl Endpoint {
         mtu: Mtu,
         config: &Config,
     ) -> Option<(Qpn, &mut UdpConnection)> {
-        let socket = self.port.as_ref()?.socket();
+        let socket = self.registered.as_ref()?.socket();
         let qpn = socket.new_qpn(|qpn| !self.connections.contains_key(&qpn));
         Some((qpn, self.insert_as(qpn, path, link, mtu, config)))
     }
@@ -122,7 +123,7 @@ impl Endpoint {
 
     pub(super) fn close_if_unused(&mut self) {
         if self.connections.is_empty() && self.listener.is_none() {
-            self.port = None;
+            self.registered = None;
         }
         self.wake_driver();
     }
@@ -138,7 +139,7 @@ impl Endpoint {
         }
         self.connections = connections;
         self.listener = None;
-        self.port = None;
+        self.registered = None;
     }
 
     pub(super) fn post(&mut self, qpn: Qpn, work: Work) {
@@ -202,8 +203,8 @@ impl Endpoint {
 
     /// Returns whether the socket took everything.
     fn send(&mut self) -> bool {
-        if let Some(port) = &self.port {
-            self.has_errors |= self.transmit_queue.send(port.socket(), |error| {
+        if let Some(registered) = &self.registered {
+            self.has_errors |= self.transmit_queue.send(registered.socket(), |error| {
                 push_bounded(&mut self.icmp_errors, error)
             });
         }
@@ -225,7 +226,7 @@ impl Endpoint {
 
     /// Reads and handles one batch. Returns whether the socket had anything to say.
     pub(super) fn receive(&mut self, receive_buffer: &mut ReceiveBuffer) -> bool {
-        let Some(socket) = self.port.as_ref().map(RegisteredSocket::socket) else {
+        let Some(socket) = self.registered.as_ref().map(RegisteredSocket::socket) else {
             return false;
         };
         let port = socket.local_addr().port();

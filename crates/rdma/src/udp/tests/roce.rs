@@ -10,7 +10,7 @@ use super::buffers::SMALL_BUFFER_BYTES;
 use super::peer::{LOCAL_IP, PEER_IP, Peer, SERVICE, TIMEOUT, params, received};
 use crate::ib::cm::message::{CmBody, Guid, Rejected};
 use crate::ib::{Mtu, Qpn};
-use crate::udp::listen::HALF_OPEN_MAX;
+use crate::udp::endpoint::HALF_OPEN_MAX;
 use crate::udp::socket::BUFFER_BYTES_WANTED;
 use crate::{Config, Connection, Error, Listener, Provider, RejectReason};
 

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use libc::sockaddr;
 
 use super::abi::*;
-use crate::verbs::Unavailable;
+use crate::device::Unavailable;
 
 /// The functions of both libraries.
 pub(super) struct Library {

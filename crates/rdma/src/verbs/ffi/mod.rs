@@ -17,6 +17,7 @@ mod queue_pair;
 mod removal;
 mod rings;
 mod send_queue;
+mod sizes;
 #[cfg(test)]
 mod tests;
 mod windows;
@@ -30,7 +31,8 @@ pub(super) use completion_queue::CompletionChannel;
 pub(super) use device::{Limits, ProtectionDomain, devices};
 pub(super) use library::hides_pages_from_children;
 pub(super) use memory::{DmaBuffer, MrAccess, RegisteredRange, Registration};
-pub(super) use queue_pair::{Payload, QpEvent, QueuePair, QueueSizes};
+pub(super) use queue_pair::{Payload, QpEvent, QueuePair};
+pub(super) use sizes::QueueSizes;
 
 /// The result of a call that returns null and sets `errno`.
 fn created<T>(pointer: *mut T) -> io::Result<NonNull<T>> {

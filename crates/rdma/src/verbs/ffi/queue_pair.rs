@@ -13,9 +13,11 @@ use super::completion_queue::{CompletionQueue, completion_error};
 use super::rings::Rings;
 use super::send_queue::SendQueue;
 use super::windows::Windows;
-use super::{CmId, CompletionChannel, Limits, ProtectionDomain, RegisteredRange, check};
+use super::{
+    CmId, CompletionChannel, Limits, ProtectionDomain, QueueSizes, RegisteredRange, check,
+};
+use crate::device::Fabric;
 use crate::error::Error;
-use crate::verbs::Fabric;
 use crate::verbs::budget::Charge;
 use crate::work::{Key, Segment};
 
@@ -56,21 +58,6 @@ enum OnCompletion {
     Silent,
     Sent(u64),
     Unbound(Key),
-}
-
-/// The sizes of a queue pair's queues and rings.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::verbs) struct QueueSizes {
-    pub(in crate::verbs) send_depth: usize,
-    pub(in crate::verbs) receive_depth: usize,
-    pub(in crate::verbs) receive_bytes: usize,
-    pub(in crate::verbs) outbound_bytes: usize,
-}
-
-impl QueueSizes {
-    pub(in crate::verbs) fn ring_bytes(&self) -> usize {
-        self.outbound_bytes + self.receive_depth * self.receive_bytes
-    }
 }
 
 /// The bytes of a Send or an RDMA Write.

@@ -2,13 +2,6 @@
 
 use std::{fmt, io};
 
-use crate::error::Error;
-
-/// Every port of every RDMA device that this process can use; at least one.
-pub fn devices() -> Result<Vec<Device>, Error> {
-    Ok(super::ffi::devices()?)
-}
-
 /// One port of an RDMA device.
 #[derive(Clone, Debug, Eq, PartialEq)]
 #[non_exhaustive]
