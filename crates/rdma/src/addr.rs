@@ -17,8 +17,9 @@ impl Path {
         }
     }
 
-    /// The way back to the sender. Only flitfs listens where it sends from: any other RoCE end
-    /// picks a source port at will, and listens on the port that it sends to.
+    /// The path for a reply to a packet that came along this path. Only flitfs receives on the port
+    /// that it sends from. Any other RoCE end picks an arbitrary source port, and receives on the
+    /// port that it sends to.
     pub(crate) fn reply_path(self, is_flitfs: bool) -> Self {
         let mut back = self.reversed();
         if !is_flitfs {

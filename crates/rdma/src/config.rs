@@ -11,20 +11,22 @@ use crate::lid::Lid;
 pub struct Config {
     /// The UDP port that a RoCE listener binds (0 for any free one), or the server's when connecting.
     pub udp_port: u16,
-    /// Makes an unreliable connection (UC). A listener then takes those as well as reliable ones.
+    /// Makes an unreliable connection (UC). A listener then accepts both unreliable and reliable
+    /// connections.
     pub unreliable: bool,
-    /// What only [`Provider::Opa`](crate::Provider::Opa) reads.
+    /// The settings that only [`Provider::Opa`](crate::Provider::Opa) uses.
     pub opa: OpaConfig,
-    /// Where a listener in software takes its long buffers. By default each of its loops keeps its own.
+    /// Where the listener of a software provider takes its large buffers from. By default each of
+    /// its event loops has a pool of its own.
     pub pool: Option<Pool>,
     /// The longest Send that this end can receive.
     pub receive_bytes: usize,
-    /// How many received messages may wait to be taken before the peer has to wait. An iWARP
-    /// device cannot make it wait, and ends the connection.
+    /// How many received messages may wait to be taken before the peer has to wait. An iWARP device
+    /// cannot make the peer wait, and ends the connection.
     pub receive_depth: usize,
     /// How many bytes, in up to four regions, can be exposed whenever
-    /// [`Connection::can_expose`](crate::Connection::can_expose) says so. A device sets that much
-    /// locked memory aside.
+    /// [`Connection::can_expose`](crate::Connection::can_expose) returns true. A device sets that
+    /// much locked memory aside.
     pub expose_bytes: usize,
     /// How long to wait for a server's answer.
     pub connect_timeout: Duration,
@@ -74,7 +76,7 @@ impl Default for OpaConfig {
     }
 }
 
-/// Our own choice: Omni-Path has no standard place in UDP.
+/// flitfs's own choice: no standard carries Omni-Path over UDP.
 const OPA_UDP_PORT: u16 = 4793;
 /// The port that IANA assigned to RoCEv2. Standard peers send to no other.
 const ROCE_UDP_PORT: u16 = 4791;

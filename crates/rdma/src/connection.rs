@@ -17,10 +17,11 @@ use crate::work::{Atomic, Completion, Key, Memory, Segment, Work};
 /// Posting only queues, and neither fails nor waits, so the caller bounds what it posts. Work
 /// leaves in the order posted, in batches, when the caller next polls for a completion or yields.
 /// Completions of one kind come in the order posted, whatever other kinds come between them.
-/// Dropping the connection tells the peer, without waiting to learn that it heard.
+/// Dropping the connection tells the peer, without waiting for an acknowledgement.
 ///
-/// An unreliable connection (see [`Config::unreliable`](crate::Config::unreliable)) carries only Sends and Writes, and each
-/// completes at the peer whole or not at all, whatever became of the one before.
+/// An unreliable connection (see [`Config::unreliable`](crate::Config::unreliable)) carries only
+/// Sends and Writes, and each completes at the peer whole or not at all, whatever happened to
+/// earlier messages.
 ///
 /// Work that the connection cannot carry ends it, with an error that says so. Only the software
 /// RoCE and Omni-Path providers have immediate data and atomics.
@@ -61,12 +62,12 @@ impl Connection {
         &self.pool
     }
 
-    /// Whether it is RC, and not UC.
+    /// Whether the connection is reliable (RC) rather than unreliable (UC).
     pub fn is_reliable(&self) -> bool {
         self.channel.is_reliable()
     }
 
-    /// What this end has counted, if the provider makes the packets itself.
+    /// This end's counters, if the provider builds the packets itself.
     pub fn counters(&self) -> Option<Counters> {
         self.channel.counters()
     }
@@ -138,8 +139,8 @@ impl Connection {
         self.channel.post(Work::Read { id, into, parts });
     }
 
-    /// How many bytes of unfinished Sends and Writes keep the link busy. Any more only wait, and
-    /// drop out of the processor's cache before they are sent.
+    /// How many bytes of unfinished Sends and Writes keep the link busy. More than that only waits
+    /// in the queue, and drops out of the processor's cache before they are sent.
     pub fn pipeline_bytes(&self) -> usize {
         self.channel.pipeline_bytes()
     }
@@ -156,20 +157,21 @@ impl Connection {
         self.channel.expose(Memory::Readable(data))
     }
 
-    /// Lets the peer write to `buffer`, from when it receives our next Send until that is revoked.
+    /// Lets the peer write to `buffer`, from when it receives our next Send until it is revoked.
     pub fn expose_writable(&mut self, buffer: Buffer) -> Result<Segment, Error> {
         self.channel.expose(Memory::Writable(buffer))
     }
 
-    /// Like [`Self::expose_writable`], for `len` bytes of [`Self::pool`]. A provider in software
-    /// takes them only when the peer starts to write, so that waiting regions cost no memory.
+    /// Like [`Self::expose_writable`], for `len` bytes of [`Self::pool`]. A software provider takes
+    /// the buffer only when the peer starts to write, so that waiting regions cost no memory.
     pub fn expose_deferred(&mut self, len: usize) -> Result<Segment, Error> {
         self.channel
             .expose(Memory::Deferred(self.pool().clone(), len))
     }
 
     /// Lets the peer use atomics on the numbers in `buffer`, which are in this host's byte order,
-    /// until that is revoked. The peer learns what they are, so fill all of it first.
+    /// until the region is revoked. Atomics reveal the buffer's contents to the peer, so fill all
+    /// of it first.
     pub fn expose_atomic(&mut self, buffer: Buffer) -> Result<Segment, Error> {
         self.channel.expose(Memory::Atomic(buffer))
     }
@@ -180,7 +182,8 @@ impl Connection {
         self.channel.post(Work::Revoke { id, key });
     }
 
-    /// Polls for the next completion. An error follows all that succeeded, and ends the connection.
+    /// Polls for the next completion. An error ends the connection, and is reported after every
+    /// successful completion.
     pub fn poll_completion(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion, Error>> {
         self.channel.poll_completion(cx)
     }

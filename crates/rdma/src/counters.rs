@@ -1,4 +1,4 @@
-//! What a connection has been through.
+//! The statistics of a connection.
 
 use std::fmt;
 
@@ -10,9 +10,9 @@ pub struct Counters {
     pub packets_received: u64,
     /// Packets sent again.
     pub retransmits: u64,
-    /// How often this end told the peer that it was not ready.
+    /// How many receiver-not-ready (RNR) NAKs this end sent.
     pub rnr_naks_sent: u64,
-    /// How often the peer said that it was not ready.
+    /// How many RNR NAKs the peer sent.
     pub rnr_naks_received: u64,
     /// Packets that arrived and were discarded: duplicates, and those that followed a loss.
     pub drops: u64,

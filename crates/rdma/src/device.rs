@@ -93,7 +93,7 @@ pub enum Unavailable {
     NoAccess {
         /// The device's name.
         device: String,
-        /// What opening it said.
+        /// The error from opening it.
         cause: io::ErrorKind,
     },
     /// There are devices, but no way to make connections on them.

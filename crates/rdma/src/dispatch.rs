@@ -48,7 +48,7 @@ impl Listener {
     /// Listens on the service port in `addr`, and spreads connections over `loops`.
     ///
     /// `[::]` takes IPv4 as well. With no loops, the current runtime is the only one. Service port
-    /// 0 picks one. The loops need I/O and timers enabled.
+    /// 0 picks a free port. The loops need I/O and timers enabled.
     pub fn bind(
         provider: Provider,
         addr: SocketAddr,
@@ -75,7 +75,8 @@ impl Listener {
 impl Provider {
     /// Whether a peer can invalidate our keys on every connection that this provider might make.
     ///
-    /// An application has to tell the peer so before it knows which device it connects through.
+    /// An application has to announce that to the peer before it knows which device it connects
+    /// through.
     pub fn supports_remote_invalidation(self) -> bool {
         let has_windows = |devices: Vec<Device>| devices.iter().all(|device| device.has_windows);
         self != Self::Verbs || verbs::devices().is_ok_and(has_windows)
@@ -83,7 +84,7 @@ impl Provider {
 }
 
 impl Config {
-    /// Fails if `provider` cannot do as this says.
+    /// Fails if `provider` does not support these settings.
     fn check(&self, provider: Provider) -> Result<(), Error> {
         if self.unreliable && !provider.supports_unreliable() {
             Err(Error::NoUnreliable { provider })

@@ -89,7 +89,7 @@ pub enum Error {
         /// The peer's TCP address.
         addr: SocketAddr,
     },
-    /// The peer's MPA reply insists on more RDMA Reads at once than we can hold.
+    /// The peer's MPA reply demands more RDMA Reads at once than we can hold.
     #[error("the peer insists on {wanted} RDMA Reads at once, but only {max} are possible")]
     TooManyReads {
         /// The peer's ORD.
@@ -132,7 +132,7 @@ pub enum Error {
     /// A transfer failed, which ends the connection.
     #[error("{0}")]
     Failed(Status),
-    /// A region is longer than a segment can say.
+    /// A region is too long for a segment's 32-bit length.
     #[error("cannot expose {len} bytes as one region")]
     RegionTooLong {
         /// The length given.

@@ -1,7 +1,7 @@
 //! The bodies of the fuzz targets in `fuzz/`, and what they share.
 //!
-//! An input is a [`Script`] for two real ends and the link between them. Left alone, they hold a
-//! valid conversation, so a few bytes of damage reach states that no blind input would.
+//! An input is a [`Script`] for two real ends and the link between them. Without damage the ends
+//! follow the protocol, so a few bytes of damage reach states that no blind input would.
 
 use bytes::{Buf, Bytes};
 use flitfs_runtime::Pool;
@@ -10,7 +10,7 @@ pub use crate::iwarp::fuzz::iwarp;
 pub use crate::udp::fuzz::packets;
 use crate::work::{Atomic, Memory, Segment, Work};
 
-/// A fuzzer's input, read as a series of choices. Past its end, all are 0.
+/// A fuzzer's input, read as a series of choices. Past its end, every choice is 0.
 pub(crate) struct Script<'a>(pub(crate) &'a [u8]);
 
 impl<'a> Script<'a> {

@@ -1,4 +1,5 @@
-//! What a socket sends in one call: short runs copied together, and long ones where they lie.
+//! The gather list for one send on a socket. Short runs of bytes are copied into one buffer, and
+//! long payloads are referenced without a copy.
 
 use std::io::IoSlice;
 use std::ops::Range;
@@ -7,6 +8,7 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 pub(crate) enum Part {
+    /// A range of the buffer that holds the copies.
     Copied(Range<usize>),
     Referenced(Bytes),
 }

@@ -6,6 +6,9 @@
 //! Work is posted by value, so memory that the peer or the wire may still touch is never reachable
 //! from the caller; it comes back in a [`Completion`].
 //!
+//! Four [providers](Provider) implement the API: RoCEv2, iWARP and Omni-Path in software, and any
+//! device that rdma-core drives.
+//!
 //! ```
 //! use flitfs_rdma::{Completion, Config, Connection};
 //!

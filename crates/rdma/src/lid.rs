@@ -10,16 +10,16 @@ use std::str::FromStr;
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub struct Lid(u32);
 
-/// Text that is no [`Lid`].
+/// The error for text that is not a valid [`Lid`].
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 #[error("expected a LID from 1 to 0xefffff; from 0xc000 up it selects 16B packets")]
 #[non_exhaustive]
 pub struct LidError;
 
 impl Lid {
-    /// That of a listener that is given none.
+    /// A listener's default LID.
     pub const SERVER: Self = Self(1);
-    /// That of a client that is given none.
+    /// A client's default LID.
     pub const CLIENT: Self = Self(2);
 
     /// None for 0 and for the multicast range.

@@ -44,7 +44,8 @@ impl Listener {
 
     /// Waits for the next request. An error means that the listener's loops are gone.
     ///
-    /// If its device is removed, a verbs listener binds again in here once there is one.
+    /// If its device is removed, a verbs listener binds again during this call, once a device is
+    /// back.
     pub async fn accept(&mut self) -> Result<Request, Error> {
         poll_fn(|cx| self.acceptor.poll_accept(cx)).await
     }
@@ -56,7 +57,7 @@ impl fmt::Debug for Listener {
     }
 }
 
-/// A peer's wish to connect. Dropping it rejects it.
+/// A peer's connection request. Dropping it rejects the peer.
 pub struct Request {
     pub(crate) pending: Box<dyn PendingRequest>,
     pub(crate) peer_addr: SocketAddr,
@@ -66,7 +67,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// The address that the request came from, whatever it claims inside.
+    /// The address that the request came from, whatever address the request itself claims.
     pub fn peer_addr(&self) -> SocketAddr {
         self.peer_addr
     }
@@ -81,7 +82,8 @@ impl Request {
         &self.private_data
     }
 
-    /// The loop that the connection's packets arrive on, where it is cheapest to use.
+    /// The loop that the connection's packets arrive on. The connection is cheapest to use from
+    /// that loop.
     pub fn runtime(&self) -> &Handle {
         &self.runtime
     }
@@ -118,7 +120,7 @@ pub enum Origin {
     Tcp {
         /// Our end.
         local: SocketAddr,
-        /// The peer's.
+        /// The peer's end.
         peer: SocketAddr,
     },
     /// UDP sockets.

@@ -20,7 +20,8 @@ pub(crate) struct MemoryTable {
 struct Region {
     memory: Memory,
     invalidated: bool,
-    /// Where the peer's furthest write ended. Beyond it lies what the buffer's last user left.
+    /// Where the peer's furthest write ended. The bytes beyond that are left over from the buffer's
+    /// last user.
     written: usize,
 }
 
@@ -49,7 +50,8 @@ impl MemoryTable {
         }
     }
 
-    /// Forgets a region, and gives its memory back if it was writable, as far as it was written.
+    /// Forgets a region, and gives its memory back if it was writable, cut to the part that the
+    /// peer wrote.
     pub(crate) fn revoke(&mut self, key: Key) -> Option<Buffer> {
         let region = self.regions.remove(&key)?;
         match region.memory {
@@ -63,7 +65,7 @@ impl MemoryTable {
         }
     }
 
-    /// Ends the peer's access at its own wish. Fails if it had none.
+    /// Ends the peer's access, for its Send with Invalidate. Fails if the key is not valid.
     pub(crate) fn invalidate(&mut self, key: Key) -> Result<(), AccessViolation> {
         let region = self.regions.get_mut(&key).filter(|r| !r.invalidated);
         region.ok_or(AccessViolation::Key)?.invalidated = true;
@@ -84,8 +86,8 @@ impl MemoryTable {
         }
     }
 
-    /// Puts `data` at the start of `segment`, which is no shorter, if the peer may write all of
-    /// that. An empty access needs no key.
+    /// Puts `data` at the start of `segment`, if the peer may write the whole segment. `data` must
+    /// fit in it. An empty access needs no key.
     pub(crate) fn write(&mut self, segment: Segment, data: &[u8]) -> Result<(), AccessViolation> {
         if segment.len == 0 {
             return Ok(());
@@ -104,8 +106,9 @@ impl MemoryTable {
         }
     }
 
-    /// As `write`, for part of what `check_write` allowed. If the peer has invalidated the key
-    /// since, it did so with a later request. Revoking stops this too.
+    /// Like `write`, for part of a segment that passed `check_write`. A key that the peer has
+    /// invalidated since then still works, because the invalidation came in a later request. A
+    /// revoked key does not.
     pub(crate) fn write_checked(
         &mut self,
         segment: Segment,
@@ -135,7 +138,7 @@ impl MemoryTable {
         Ok(())
     }
 
-    /// Applies `atomic` to the number at `addr`, and returns what that was before.
+    /// Applies `atomic` to the number at `addr`, and returns the number's previous value.
     pub(crate) fn apply(
         &mut self,
         key: Key,
@@ -182,7 +185,7 @@ fn range(segment: Segment, region_bytes: usize) -> Result<Range<usize>, AccessVi
     }
 }
 
-/// Where every region starts, as the peer sees it. Our real addresses are none of its business.
+/// Where every region starts, as the peer sees it. Our real addresses are never revealed.
 const BASE_ADDR: u64 = 1 << 32;
 const REGIONS_MAX: usize = 1 << 16;
 
@@ -207,9 +210,9 @@ mod tests {
         let mut table = MemoryTable::default();
         let pool = Pool::default();
         let regions = [(); 3].map(|()| table.expose(Memory::Deferred(pool.clone(), 9000)).unwrap());
-        let [first, second] = [regions[0], regions[1]].map(|memory| {
-            table.write(memory, b"data").unwrap();
-            let buffer = table.revoke(memory.key).unwrap();
+        let [first, second] = [regions[0], regions[1]].map(|region| {
+            table.write(region, b"data").unwrap();
+            let buffer = table.revoke(region.key).unwrap();
             assert_eq!(&*buffer, b"data");
             buffer.as_ptr()
         });

@@ -62,7 +62,7 @@ struct Loopback {
 }
 
 impl Loopback {
-    /// Carries packets until none is left.
+    /// Delivers packets until neither queue pair has one to send.
     fn run_until_idle(&mut self) {
         let [a, b] = &mut self.qps;
         // Nothing is lost, so the only timer left running is the wait after an RNR NAK.

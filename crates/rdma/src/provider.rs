@@ -27,7 +27,7 @@ impl Provider {
         }
     }
 
-    /// Whether it can make [unreliable connections](crate::Config::unreliable).
+    /// Whether the provider can make [unreliable connections](crate::Config::unreliable).
     pub fn supports_unreliable(self) -> bool {
         !matches!(self, Self::Verbs | Self::Iwarp)
     }

@@ -23,7 +23,8 @@ pub struct Segment {
 }
 
 impl Segment {
-    /// No memory, which anyone may access. Some iWARP adapters give key 0 a meaning of its own.
+    /// An empty range, which needs no valid key. Its key is not 0, which has a special meaning to
+    /// some iWARP adapters.
     pub(crate) const EMPTY: Self = Self {
         key: Key(1),
         len: 0,
@@ -77,26 +78,26 @@ pub enum Completion {
     /// has taken the bytes, on an unreliable connection that they are on their way, and elsewhere
     /// that the peer has acknowledged them.
     Sent {
-        /// As posted.
+        /// The ID that the work was posted with.
         id: u64,
     },
     /// Every part of an RDMA Read has arrived.
     Read {
-        /// As posted.
+        /// The ID that the work was posted with.
         id: u64,
         /// The posted buffer, with the parts filled in.
         buffer: Buffer,
     },
     /// The peer has carried out an atomic operation, exactly once.
     Atomic {
-        /// As posted.
+        /// The ID that the work was posted with.
         id: u64,
         /// The value before the operation.
         original: u64,
     },
     /// The peer can no longer reach a region.
     Revoked {
-        /// As posted.
+        /// The ID that the work was posted with.
         id: u64,
         /// The region's memory, if it was writable. Nothing is left of its earlier contents: it has
         /// zeros where the peer did not write, and may end with the peer's furthest write.
@@ -105,7 +106,7 @@ pub enum Completion {
 }
 
 impl Completion {
-    /// Whether it took up one of the receives that the connection keeps posted.
+    /// Whether this completion consumed one of the receives that the connection keeps posted.
     pub(crate) fn used_receive(&self) -> bool {
         matches!(
             self,
@@ -124,7 +125,7 @@ pub(crate) enum Atomic {
 impl Atomic {
     pub(crate) const BYTES: u32 = 8;
 
-    /// What it makes of `original`.
+    /// The value that the operation leaves in place of `original`.
     pub(crate) fn apply(self, original: u64) -> u64 {
         match self {
             Self::CompareSwap { compare, swap } if compare == original => swap,
@@ -190,7 +191,7 @@ impl Work {
     }
 }
 
-/// The length of a Send or Write that has `room` bytes to go to.
+/// The length of a Send or Write. Fails if it exceeds `room`, or the longest RDMA message.
 pub(crate) fn message_len(data: &[u8], room: u32) -> Result<u32, Status> {
     let fits = |&len: &u32| len <= room.min(MESSAGE_BYTES_MAX);
     u32::try_from(data.len())
@@ -217,14 +218,15 @@ pub(crate) fn check_parts(into: &[u8], parts: &[(usize, Segment)]) -> Result<(),
 pub(crate) enum Memory {
     Readable(Bytes),
     Writable(Buffer),
-    /// So many writable bytes, which are taken from the pool only when they are needed.
+    /// A writable region of this length, whose buffer is taken from the pool only when it is
+    /// needed.
     Deferred(Pool, usize),
-    /// For atomics, which see what it holds.
+    /// A target for atomics, which reveal its contents to the peer.
     Atomic(Buffer),
 }
 
 impl Memory {
-    /// Its length, also if it has no bytes yet.
+    /// The region's length, even if its buffer is still deferred.
     pub(crate) fn size(&self) -> usize {
         match self {
             Self::Deferred(_, len) => *len,
@@ -232,7 +234,7 @@ impl Memory {
         }
     }
 
-    /// Gives a room its bytes.
+    /// Takes the buffer of a deferred region from its pool.
     pub(crate) fn allocate(&mut self) {
         if let Self::Deferred(pool, len) = self {
             *self = Self::Writable(pool.take(*len));

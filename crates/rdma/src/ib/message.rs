@@ -96,7 +96,7 @@ impl Inbound {
             }
     }
 
-    /// Places a packet that does not lack a receive. An error abandons its message.
+    /// Places a packet. Check `lacks_receive_for` first. An error abandons its message.
     pub(crate) fn accept(
         &mut self,
         operation: Operation,

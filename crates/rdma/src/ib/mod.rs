@@ -2,6 +2,10 @@
 //!
 //! Packets and the time go in through `handle_*`; packets, completions and deadlines come out
 //! through `poll_*`. The same code therefore runs on sockets and on a simulated link.
+//!
+//! Start at [`cm`], which sets a connection up and owns its [queue pair](qp). That is reliable
+//! ([`rc`]) or unreliable ([`uc`]). [`packet`] is the wire format, and [`tid`] is Omni-Path's TID
+//! RDMA.
 
 pub(crate) mod cm;
 pub(crate) mod message;

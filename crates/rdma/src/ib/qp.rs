@@ -17,7 +17,7 @@ pub(crate) enum QueuePair {
     Unreliable(Box<uc::QueuePair>),
 }
 
-/// Evaluates an expression on whichever it is.
+/// Evaluates an expression on the queue pair inside, whichever its service.
 macro_rules! either {
     ($self:ident, $qp:ident => $expression:expr) => {
         match $self {
@@ -71,7 +71,7 @@ impl QueuePair {
         either!(self, qp => qp.poll_timeout())
     }
 
-    /// The next success.
+    /// The next successful completion. Failed work is only logged.
     pub(crate) fn poll_completion(&mut self) -> Option<Completion> {
         match self {
             Self::Reliable(qp) => std::iter::from_fn(|| qp.poll_completion()).find_map(|outcome| {

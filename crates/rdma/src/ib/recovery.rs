@@ -1,4 +1,4 @@
-//! How much a requester may have in flight, and how long it waits before it repeats itself.
+//! How much a requester may have in flight, and how long it waits before it retransmits.
 //!
 //! InfiniBand assumes a link that loses nothing, and so has a fixed timeout and no window. A socket
 //! buffer does overflow, and go-back-N makes each loss costly, so both adapt here as TCP's do
@@ -59,7 +59,8 @@ pub(crate) struct RttEstimator {
     /// The smoothed time and its mean deviation.
     estimate: Option<(Duration, Duration)>,
     timeout: Duration,
-    /// For so many more steps of progress, silence more likely means a loss than a late peer.
+    /// For this many more acknowledgements after a loss, silence more likely means another loss
+    /// than a late peer, and the timeout has a smaller margin.
     lossy_steps: u32,
 }
 
@@ -87,14 +88,15 @@ impl RttEstimator {
         self.reset();
     }
 
-    /// A packet was surely lost. The peer is answering, so slowness caused no earlier timeout.
+    /// Notes that a packet was certainly lost. The peer is answering, so earlier timeouts were not
+    /// due to its slowness, and the backoff is undone.
     pub(crate) fn note_loss(&mut self) {
         self.lossy_steps = LOSSY_STEPS;
         self.reset();
     }
 
-    /// The peer has acknowledged more. On a lossy link, that often gives no sample which would
-    /// undo backing off.
+    /// Notes that the peer has acknowledged more. On a lossy link this undoes the backoff, because
+    /// an acknowledgement there often yields no RTT sample that would.
     pub(crate) fn note_progress(&mut self) {
         if self.lossy_steps > 0 {
             self.lossy_steps -= 1;
@@ -128,13 +130,14 @@ impl RttEstimator {
 pub(crate) const WINDOW_MAX: u64 = 512;
 pub(crate) const ACK_REQUESTS_PER_WINDOW: u64 = 4;
 const WINDOW_INITIAL: u64 = 64;
-/// One train of packets, which costs the kernel little more than one packet.
+/// One GSO batch, which costs the kernel little more than one packet.
 const WINDOW_MIN: u64 = 16;
 
 const TIMEOUT_INITIAL: Duration = Duration::from_millis(100);
 /// A peer in software is often a scheduler's time slice late.
 const TIMEOUT_MARGIN: Duration = Duration::from_millis(10);
-/// A needless timeout repeats one packet or Read request, and one that comes late stalls the link.
+/// A needless timeout only repeats one packet or Read request, whereas a late timeout stalls the
+/// link.
 const TIMEOUT_MARGIN_LOSSY: Duration = Duration::from_micros(500);
 const LOSSY_STEPS: u32 = 256;
 const TIMEOUT_MAX: Duration = Duration::from_secs(1);

@@ -158,7 +158,7 @@ fn lids(format: Format) -> Option<[Lid; 2]> {
     Some(numbers.map(|number| Lid::new(number).unwrap()))
 }
 
-/// Only RoCE's ICRC looks at it.
+/// Only RoCE's ICRC depends on the addresses.
 const PATH: Path = Path {
     source: HOST,
     destination: HOST,

@@ -1,4 +1,4 @@
-//! Numbers with rules.
+//! PSNs, queue pair numbers and path MTUs.
 
 use std::ops::Add;
 
@@ -11,12 +11,12 @@ pub(crate) struct Psn {
 }
 
 impl Psn {
-    /// Of 24 bits.
+    /// A 24-bit PSN.
     pub(crate) fn new(number: u32) -> Self {
         Self::masked(number, 8)
     }
 
-    /// Of 31 bits.
+    /// A 31-bit PSN.
     pub(crate) fn wide(number: u32) -> Self {
         Self::masked(number, 1)
     }
@@ -77,7 +77,8 @@ impl Qpn {
         self.0
     }
 
-    /// Whether a connection may have this number: 0 and 1 manage, and all ones is multicast.
+    /// Whether a connection may have this number: 0 and 1 are for management, and all ones is
+    /// multicast.
     pub(crate) fn is_ordinary(self) -> bool {
         (2..Self::MASK).contains(&self.0)
     }
@@ -99,12 +100,12 @@ impl Mtu {
             .then_some(Self(code).min(Self::OPA_MAX))
     }
 
-    /// RoCE's largest that is at most `bytes`.
+    /// RoCE's largest MTU that is at most `bytes`.
     pub(crate) fn within(bytes: usize) -> Option<Self> {
         Self::within_opa(bytes).map(|mtu| mtu.min(Self::MAX))
     }
 
-    /// Omni-Path's largest that is at most `bytes`.
+    /// Omni-Path's largest MTU that is at most `bytes`.
     pub(crate) fn within_opa(bytes: usize) -> Option<Self> {
         (1..=Self::OPA_MAX.0)
             .map(Self)

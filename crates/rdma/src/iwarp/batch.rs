@@ -2,10 +2,11 @@
 //!
 //! Some adapters take only FPDUs that lie within one TCP segment, and Linux's siw miscomputes the
 //! CRC of one that is split near its end. TCP starts a new segment for each batch and cuts the rest
-//! at multiples of its MSS, so the outbox tells the sender how far it is to the next cut.
+//! at multiples of its MSS, so the batch tells the sender how far it is to the next cut.
 //!
-//! FPDUs are multiples of four. With any other MSS they still fit, but drift out of step with the
-//! cuts, so the sender ends the batch before one whose padding and CRC would be split.
+//! An FPDU's length is a multiple of four. If the MSS is not, FPDUs still fit in a segment, but
+//! drift out of step with the cuts, so the sender ends the batch before an FPDU whose padding and
+//! CRC would be split.
 
 use std::ops::Range;
 
@@ -74,7 +75,7 @@ impl FpduBatch {
         &self.copied[start..]
     }
 
-    /// Appends `payload`, to be sent from where it lies.
+    /// Appends `payload`, without a copy if it is long.
     pub(super) fn push_payload(&mut self, payload: Bytes) {
         if payload.len() < ZERO_COPY_BYTES_MIN {
             self.copy(&[&payload]);

@@ -31,7 +31,7 @@ pub(super) enum TerminateCause {
 }
 
 impl TerminateCause {
-    /// What our own caller is told.
+    /// The status to report to our own caller.
     pub(super) fn status(self) -> Status {
         match self {
             Self::Local(status) => status,

@@ -44,8 +44,9 @@ pub(crate) async fn connect(
     error.map_or(Ok(connection), Err)
 }
 
-/// Gets a reply. A responder that knows only revision 1 hangs up on an enhanced request, or
-/// answers in its own revision, and is then asked again (RFC 6581 §10, RFC 5044 §7.1.1).
+/// Sends an MPA request, and returns the reply. A responder that knows only revision 1 hangs up on
+/// an enhanced request, or answers in its own revision, and is then asked again (RFC 6581 §10, RFC
+/// 5044 §7.1.1).
 async fn exchange(
     addr: SocketAddr,
     config: &Config,

@@ -1,7 +1,8 @@
 //! A stream joined to its socket: one batch out, one batch in, and the ways to end.
 //!
-//! After `close` or a Terminate, the link sends what is left, ends its direction and reads until the
-//! peer ends its own: a socket closed with bytes unread is reset, and loses what it had yet to send.
+//! After `close` or a Terminate, the connection sends what is left, shuts down its sending side,
+//! and reads until the peer does likewise. A socket closed with bytes unread is reset, and loses
+//! what it had yet to send.
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind, IoSlice};
@@ -23,10 +24,11 @@ pub(super) struct IwarpConnection {
     pub(super) received_bytes: u64,
     /// The batch under way, and how many of its bytes TCP has taken.
     batch: Option<(FpduBatch, usize)>,
-    /// As of the last long batch. It grows with the peer's window and follows the path's MTU.
+    /// TCP's MSS. It is read again after each batch that fills a segment, because it grows with the
+    /// peer's window and follows the path MTU.
     mss: Option<usize>,
     is_closing: bool,
-    /// Our direction has ended, by choice or not.
+    /// Nothing more will be sent, after an orderly shutdown or an error.
     is_write_shut_down: bool,
     /// The first failure of the socket.
     failure: Option<SocketFailure>,
@@ -42,7 +44,7 @@ enum SocketFailure {
 }
 
 thread_local! {
-    /// An empty outbox that the connections of a loop share, so that an idle one holds none.
+    /// An empty batch that the connections of a loop share, so that an idle one holds none.
     static SPARE: Cell<FpduBatch> = Cell::default();
 }
 
@@ -70,7 +72,8 @@ impl IwarpConnection {
                 self.end(SocketFailure::from(error));
             }
         });
-        // Nobody will take these, and they would stop the reading.
+        // Nobody will take these completions, and their receives must be posted again for reading
+        // to go on.
         while self.is_closing && self.stream.poll_completion().is_some() {}
         let sent = self.transmit(|socket, slices| socket.poll_send(cx, slices));
         if received.is_ready() || sent.is_ready() || self.is_closed() {
@@ -131,7 +134,8 @@ impl IwarpConnection {
             Ok(()) if self.stream.wants_to_send() => return Poll::Ready(()),
             Ok(()) if self.is_ending() && self.stream.is_drained() => self.shut_down_write(),
             Ok(()) => {}
-            // The reading goes on until it fails too: the peer's last words may still be there.
+            // Reading goes on until it fails too, because the peer's last FPDUs may still be in the
+            // socket.
             Err(error) => {
                 self.failure.get_or_insert(error.into());
                 self.shut_down_write();
@@ -222,7 +226,7 @@ impl IwarpConnection {
         self.deframer = Deframer::default();
     }
 
-    /// Whether all that is left is to wind up.
+    /// Whether the connection is closing or has failed, so that only its shutdown remains.
     pub(super) fn is_ending(&self) -> bool {
         self.is_closing || self.stream.error().is_some()
     }

@@ -1,7 +1,7 @@
 //! Cuts the received byte stream into FPDUs.
 //!
-//! Bytes are never moved: a read fills the buffer up to a batch, and beyond that only as far as the
-//! FPDU under way reaches. When nothing is left over the buffer returns to its pool, so an idle
+//! Bytes are never moved: a read fills the buffer up to a batch, and beyond that only to the end of
+//! the current FPDU. When nothing is left over the buffer returns to its pool, so an idle
 //! connection holds none.
 
 use flitfs_runtime::{Buffer, Pool};

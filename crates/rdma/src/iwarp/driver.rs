@@ -1,6 +1,6 @@
-//! The task that moves a connection's bytes, and the owner's handle on it.
+//! The task that moves a connection's bytes, and the owner's channel to it.
 //!
-//! The handle only queues work and takes completions. Between two turns of the driver every other
+//! The channel only queues work and takes completions. Between two turns of the driver every other
 //! ready task of the loop runs, so what they post leaves in one batch.
 
 use std::future::poll_fn;
@@ -20,7 +20,7 @@ use crate::connection::{Channel, Connection};
 use crate::error::Error;
 use crate::work::{Completion, Memory, Segment, Work};
 
-/// A loop, and what the connections on it share. Its load is the number of references to it.
+/// An event loop, and what the iWARP connections on it share.
 pub(super) struct IwarpLoop {
     pub(super) runtime: runtime::Handle,
     pub(super) config: Config,
@@ -64,10 +64,11 @@ pub(super) fn start(
     ))
 }
 
+/// A connection, with what its driver and its owner need to wake each other.
 struct DrivenConnection {
     connection: IwarpConnection,
     watchdog: Watchdog,
-    /// Each while it sleeps.
+    /// Each waker is set while its task sleeps.
     owner_waker: Option<Waker>,
     driver_waker: Option<Waker>,
 }
@@ -77,7 +78,7 @@ struct Driver(Arc<Mutex<DrivenConnection>>);
 
 impl Driver {
     async fn run(self, _load: Arc<IwarpLoop>) {
-        // Until the peer has spoken, it may need a nudge.
+        // Repeat the ready-to-receive message until the peer sends an FPDU.
         for pause in (0..RTR_REPEATS_MAX).map(|count| RTR_REPEAT_PAUSE_MIN * 2_u32.pow(count)) {
             let ended =
                 tokio::time::timeout(pause, self.run_until(IwarpConnection::is_ending)).await;

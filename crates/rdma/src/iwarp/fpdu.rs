@@ -7,7 +7,7 @@ use crc32c::{crc32c, crc32c_append};
 
 use super::batch::FpduBatch;
 
-/// How many bytes must be there before the FPDU that starts `bytes` is whole.
+/// The length of the FPDU that starts `bytes`, or of its length field while that is incomplete.
 pub(super) fn len(bytes: &[u8]) -> usize {
     let stated = bytes.first_chunk().map(|&len| u16::from_be_bytes(len));
     stated.map_or(LENGTH_BYTES, |len| framed(len.into()))

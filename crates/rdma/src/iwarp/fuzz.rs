@@ -94,7 +94,7 @@ fn connect(script: &mut Script<'_>) -> Option<[End; 2]> {
     }))
 }
 
-/// Does for one stream what a link does.
+/// Does for one stream what a connection does.
 struct End {
     stream: Stream,
     deframer: Deframer,
@@ -124,7 +124,7 @@ impl End {
         }
     }
 
-    /// Sends all that is due. A batch with nothing in it would make a link spin.
+    /// Sends all that is due. A batch with nothing in it would make a driver spin.
     fn turn(&mut self) {
         let mut batch = FpduBatch::default();
         while self.stream.wants_to_send() {

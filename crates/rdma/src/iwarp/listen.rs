@@ -1,7 +1,8 @@
 //! The responder's side of setting up a connection.
 //!
-//! Each new socket goes to the loop with the fewest, where a task waits for its MPA request. Those
-//! tasks are bounded in time and in number; the oldest makes way, so silent peers keep nobody out.
+//! Each new socket goes to the least loaded event loop, where a task waits for its MPA request.
+//! Those tasks are bounded in time and in number. At the limit the oldest is dropped, so silent
+//! peers cannot keep others out.
 
 use std::collections::VecDeque;
 use std::net::{SocketAddr, TcpStream};
@@ -52,7 +53,7 @@ struct IwarpAcceptor {
     loops: LoopBalancer<IwarpLoop>,
     handshakes: JoinSet<Option<Request>>,
     by_age: VecDeque<AbortHandle>,
-    /// After a failed `accept`.
+    /// The pause that follows a failed `accept`.
     pause: Option<JoinHandle<()>>,
 }
 

@@ -25,9 +25,10 @@ pub(super) enum FrameKind {
 pub(super) struct Enhanced {
     /// How many Read Requests the frame's sender can hold.
     pub(super) ird: u16,
-    /// How many it may have outstanding.
+    /// How many Read Requests the frame's sender may have outstanding.
     pub(super) ord: u16,
-    /// The kinds of ready-to-receive message that it takes part in, if it wants one at all.
+    /// The kinds of ready-to-receive (RTR) message that the frame's sender supports, if it asks for
+    /// the peer-to-peer model.
     pub(super) peer_to_peer: Option<RtrKinds>,
 }
 
@@ -107,7 +108,7 @@ impl FrameKind {
 }
 
 impl Enhanced {
-    /// As an IRD or ORD: the applications settle it between them.
+    /// The IRD or ORD that leaves the number for the applications to negotiate.
     pub(super) const UNSPECIFIED: u16 = 0x3FFF;
 
     fn parse(word: u32) -> Self {

@@ -5,13 +5,15 @@
 use super::mpa::{Enhanced, FrameKind, MpaFrame, RtrKinds};
 use crate::error::Error;
 
+/// What the exchange of MPA frames has settled.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) struct MpaParams {
     pub(super) is_initiator: bool,
     pub(super) sends_markers: bool,
     /// How many Read Requests we may have outstanding.
     pub(super) ord: u16,
-    /// The empty message by which the initiator lets the responder speak first.
+    /// The kind of ready-to-receive (RTR) message: an empty message from the initiator, after which
+    /// the responder may send.
     pub(super) rtr: Option<Rtr>,
 }
 
@@ -39,7 +41,7 @@ pub(super) fn request(revision: u8) -> MpaFrame {
     )
 }
 
-/// The responder's terms, and the frame that states them, without private data.
+/// The responder's parameters, and the reply that states them, without private data.
 pub(super) fn reply(request: &MpaFrame) -> (MpaParams, MpaFrame) {
     let offered = request.enhanced.and_then(|theirs| theirs.peer_to_peer);
     let rtr = offered.map(|kinds| Rtr::best(kinds).unwrap_or(Rtr::Write));
@@ -64,7 +66,7 @@ pub(super) fn reply(request: &MpaFrame) -> (MpaParams, MpaFrame) {
 }
 
 impl MpaParams {
-    /// The initiator's terms, and why it cannot go on if it cannot.
+    /// The initiator's parameters, and an error if the reply demands what we cannot do.
     pub(super) fn of_reply(reply: &MpaFrame) -> (Self, Option<Error>) {
         let kinds = reply.enhanced.and_then(|theirs| theirs.peer_to_peer);
         // An empty Write is valid on any stream (RFC 5041 §5.2), so it can serve without agreement.
@@ -94,7 +96,8 @@ impl MpaParams {
 }
 
 impl Rtr {
-    /// A Write takes nothing of the peer's, a Read a place in its IRD, and a Send a receive.
+    /// The cheapest kind for the peer. A Write uses none of its resources, a Read a slot of its
+    /// IRD, and a Send a receive buffer.
     fn best(kinds: RtrKinds) -> Option<Self> {
         kinds
             .write

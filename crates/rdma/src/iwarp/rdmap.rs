@@ -24,7 +24,8 @@ impl Opcode {
             0 => Self::Write,
             1 => Self::ReadRequest,
             2 => Self::ReadResponse,
-            // The second of each pair solicits an event, which every Send gets from us.
+            // The second opcode of each pair adds Solicited Event, which changes nothing here:
+            // every Send wakes our caller.
             3 | 5 => Self::Send,
             4 | 6 => Self::SendWithInvalidate,
             7 => Self::Terminate,

@@ -70,7 +70,8 @@ impl Socket {
         Ok(SockRef::from(&self.tcp).tcp_mss()? as usize)
     }
 
-    /// Sends what there is room for. Whatever follows all of it starts a new TCP segment.
+    /// Sends what there is room for. Once all of `slices` is sent, the next bytes start a new TCP
+    /// segment.
     pub(super) fn send(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let flags = libc::MSG_NOSIGNAL | libc::MSG_EOR;
         SockRef::from(&self.tcp).send_vectored_with_flags(slices, flags)
@@ -110,7 +111,8 @@ impl Socket {
         SockRef::from(&self.tcp).set_linger(Some(Duration::ZERO))
     }
 
-    /// Ends our direction after all that was sent, even if the socket is closed first.
+    /// Sends a FIN after the queued bytes, and lets TCP deliver them even if the socket is closed
+    /// first.
     pub(super) fn shut_down_write(&self) -> io::Result<()> {
         let options = SockRef::from(&self.tcp);
         options.set_linger(None)?;

@@ -1,4 +1,4 @@
-//! The Terminate message (RFC 5040 §4.8), and the reasons for which we send one.
+//! The Terminate message (RFC 5040 §4.8): its error codes, and the headers that it quotes.
 
 use bytes::{BufMut, Bytes};
 
@@ -55,8 +55,9 @@ impl TerminateCause {
     }
 }
 
-/// What our caller is told of the peer's Terminate. This only picks the words, and nothing else
-/// may depend on it: on little-endian hosts, Linux's siw swaps the layer and the error type.
+/// The status to report for the peer's Terminate. It only chooses the error message, and no
+/// behaviour may depend on it: on little-endian hosts, Linux's siw swaps the layer and the error
+/// type.
 pub(super) fn status(body: &[u8]) -> Status {
     match body.first() {
         Some(&(PROTECTION | TAGGED)) => Status::RemoteAccess,

@@ -4,7 +4,8 @@ use std::fmt;
 
 use crate::lid::{Lid, MULTICAST_9B, MULTICAST_16B};
 
-/// A destination, in 16B's 24 bits: a port, a multicast group, or whoever is there.
+/// A destination, in 16B's 24 bits: a port, a multicast group, or the permissive LID, which any
+/// port accepts.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) struct Dlid(pub(super) u32);
 
@@ -19,7 +20,7 @@ impl Dlid {
         }
     }
 
-    /// Not for an extended LID.
+    /// The LID as a 9B header holds it. It must not be extended.
     pub(super) fn to_9b(self) -> u16 {
         match self.0 {
             MULTICAST_16B.. => self.0 as u16 | MULTICAST_9B,

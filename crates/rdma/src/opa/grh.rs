@@ -1,4 +1,5 @@
-//! The global route header (GRH). Our ports have no GUIDs, so a GID is the one that holds a LID.
+//! The global route header (GRH). Our ports have no GUIDs, so their GIDs are of the form that
+//! embeds a LID.
 
 use bytes::BufMut;
 

@@ -9,7 +9,7 @@ use super::{GRH_BYTES, ICRC_BYTES};
 use crate::ib::packet::Format;
 use crate::lid::Lid;
 
-/// Its value is the L2 type.
+/// The layout of an LRH. The discriminant is its L2 type.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum HeaderType {
     Opa9B = 3,
@@ -32,7 +32,7 @@ impl HeaderType {
         }
     }
 
-    /// From the start of the LRH to the BTH.
+    /// The number of bytes from the start of the LRH to the BTH.
     pub(super) fn link_bytes(self, has_grh: bool) -> usize {
         let lrh_bytes = match self {
             Self::Opa9B => 8,
@@ -41,7 +41,7 @@ impl HeaderType {
         lrh_bytes + usize::from(has_grh) * GRH_BYTES
     }
 
-    /// What follows the padding.
+    /// The number of bytes that follow the padding.
     pub(super) const fn trailer_bytes(self) -> usize {
         match self {
             Self::Opa9B => ICRC_BYTES,
@@ -78,7 +78,7 @@ pub(super) struct Lrh {
 }
 
 impl Lrh {
-    /// Nothing if `packet` is cut short, or has no BTH.
+    /// `None` if `packet` is cut short, or has no BTH.
     pub(super) fn parse(header_type: HeaderType, packet: &[u8]) -> Option<Self> {
         match header_type {
             HeaderType::Opa9B => Self::parse_9b(packet),

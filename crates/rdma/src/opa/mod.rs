@@ -8,7 +8,7 @@
 //! The headers are those of Linux's hfi1 driver. What an adapter does in hardware is our own
 //! convention: the preamble says which header follows, as a real link does outside the packet, and
 //! the ICRC is a CRC-32 of all that precedes it. No subnet manager tells a client its server's LID,
-//! so it asks the permissive LID, and learns the real one from the answer.
+//! so the client sends its request to the permissive LID, and learns the real one from the answer.
 //!
 //! The trailer is taken off here and in [`Packet::parse`], so every length check of the transport
 //! sees the payload alone.
@@ -29,13 +29,14 @@ use self::lrh::{HeaderType, Lrh};
 use crate::ib::packet::{DEFAULT_PARTITION, Format, Operation, Packet, is_our_partition};
 use crate::lid::Lid;
 
-/// The way from one port to another.
+/// The link-level addressing of packets from a local port to a remote one.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) struct Address {
     local: Lid,
     remote: Dlid,
     is_global: bool,
-    /// A packet from there met congestion (FECN), which our next one is to report (BECN).
+    /// A packet from the remote port met congestion (FECN), which our next packet must report
+    /// (BECN).
     owes_becn: bool,
 }
 
@@ -73,7 +74,7 @@ impl Address {
         }
     }
 
-    /// The way to a port whose LID is not known yet. Only connection management can take it.
+    /// The address of a port whose LID is not known yet. Only connection management may use it.
     pub(crate) fn permissive(local: Lid, is_global: bool) -> Self {
         Self::new(local, Dlid::PERMISSIVE, is_global)
     }
@@ -82,8 +83,8 @@ impl Address {
         self.header_type().format()
     }
 
-    /// Takes note of a packet that `parse` traced back to `sender`. Returns whether a connection
-    /// with this address may have it.
+    /// Whether a connection with this address accepts a packet whose reply address is `sender`. If
+    /// so, a FECN on the packet is noted.
     pub(crate) fn accept_from(&mut self, sender: Self) -> bool {
         let is_peer = sender.remote == self.remote && (sender.is_global || !self.has_grh());
         self.owes_becn |= is_peer && sender.owes_becn;
@@ -163,7 +164,8 @@ impl fmt::Display for Address {
     }
 }
 
-/// The packet in a datagram that came to the port with LID `own`, and the way back to its sender.
+/// The packet in a datagram that came to the port with LID `own`, and the address for a reply to
+/// its sender.
 pub(crate) fn parse(own: Lid, datagram: &[u8]) -> Result<(Address, Packet<&[u8]>), LinkError> {
     let (lrh, transport) = check_link_layer(datagram)?;
     let packet = Packet::parse(transport, lrh.header_type.format()).ok_or(LinkError::Malformed)?;
@@ -219,7 +221,8 @@ fn check_link_layer(datagram: &[u8]) -> Result<(Lrh, &[u8]), LinkError> {
     Ok((lrh, transport))
 }
 
-/// What a 9B datagram would be on a real link, from its LRH through its ICRC. It is not checked.
+/// What a 9B datagram would be on a real link, from its LRH through its ICRC. The packet is not
+/// validated.
 pub(crate) fn packet_9b(datagram: &[u8]) -> Option<&[u8]> {
     let (preamble, packet) = datagram.split_first_chunk()?;
     (header_type_of(preamble)? == HeaderType::Opa9B).then_some(packet)

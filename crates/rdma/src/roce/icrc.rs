@@ -3,10 +3,10 @@
 //!
 //! It covers IPv4's identification field, which a UDP socket can neither set nor see. On sending,
 //! Linux makes it predictable: an unconnected socket that forbids fragmentation numbers the
-//! segments of each call from 0. On receiving, a CRC's linearity gives it back. The difference
-//! between the received CRC and ours is the difference between the two headers, shifted through
-//! the rest of the packet; shifted back, it must lie wholly within that field. That spends 16 of
-//! the 32 bits. IPv6 has no such field and keeps them all.
+//! segments of each call from 0. On receiving, the CRC's linearity lets us recover the field. The
+//! difference between the received CRC and ours is the difference between the two headers, shifted
+//! through the rest of the packet; shifted back, it must lie wholly within that field. That spends
+//! 16 of the 32 bits. IPv6 has no such field and keeps them all.
 
 use std::net::IpAddr;
 use std::sync::LazyLock;
@@ -70,7 +70,8 @@ pub(crate) fn compute(path: &Path, ip_id: u16, parts: &[&[u8]]) -> u32 {
     hasher.finalize()
 }
 
-/// Whether `icrc` is right for `packet` under some identification. A right `likely_id` is quicker.
+/// Whether `icrc` is right for `packet` under some IPv4 identification. The check is quicker if
+/// that is `likely_id`.
 pub(crate) fn verify(path: &Path, likely_id: u16, packet: &[u8], icrc: u32) -> bool {
     let difference = compute(path, likely_id, &[packet]) ^ icrc;
     // From the identification, 4 bytes into the IP header, to the end of the padding.

@@ -9,7 +9,8 @@ use self::wire::WireError;
 use crate::addr::Path;
 use crate::ib::packet::{BTH_BYTES, Format, Packet};
 
-/// `batch_index` is the datagram's place among those that arrived as one.
+/// Checks and parses a datagram. `batch_index` is its position in its GRO batch, which is also its
+/// most likely IPv4 identification.
 pub(crate) fn parse<'a>(
     path: &Path,
     batch_index: u16,

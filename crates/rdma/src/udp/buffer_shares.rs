@@ -10,6 +10,7 @@ use crate::ib::rc::PEER_WINDOW_ASSUMED;
 
 pub(super) struct BufferShares {
     buffer_bytes: usize,
+    /// When the current epoch began. Active connections are counted afresh in each.
     epoch: Instant,
     /// The connections seen in this epoch, and in the one before.
     users: [usize; 2],
@@ -46,8 +47,9 @@ impl BufferShares {
         (self.buffer_bytes / (packet_bytes * users)).max(1) as u64
     }
 
-    /// The largest MTU at which the buffer holds all that a standard peer sends before it waits.
-    /// If the end of such a burst is lost, nothing draws a NAK, and the peer sits out its timeout.
+    /// The largest MTU at which the buffer holds all that a standard peer sends before it waits. If
+    /// the end of such a burst is lost, no later packet triggers a NAK, and the peer waits for its
+    /// whole timeout.
     pub(super) fn mtu_for_standard_peer(&self) -> Mtu {
         let packet_bytes = self.buffer_bytes / PEER_WINDOW_ASSUMED as usize;
         let bytes = packet_bytes.saturating_sub(PACKET_OVERHEAD_BYTES) / 2;

@@ -14,7 +14,7 @@ use crate::ib::cm::CmState;
 use crate::listener::PendingRequest;
 use crate::work::{Completion, Memory, Segment, Work};
 
-/// Owns one entry of an endpoint. Dropping it rejects or disconnects.
+/// Owns one connection of an endpoint. Dropping it rejects or disconnects.
 pub(super) struct UdpChannel {
     pub(super) endpoint: SharedEndpoint,
     pub(super) qpn: Qpn,
@@ -26,7 +26,7 @@ impl UdpChannel {
         look(self.connection(&mut self.endpoint.lock()))
     }
 
-    /// Like `inspect`, for what may give the connection something to send.
+    /// Like `inspect`, for a change that may give the connection something to send.
     pub(super) fn change<T>(&self, change: impl FnOnce(&mut UdpConnection) -> T) -> T {
         let mut endpoint = self.endpoint.lock();
         let result = change(self.connection(&mut endpoint));
@@ -38,7 +38,7 @@ impl UdpChannel {
         endpoint
             .connections
             .get_mut(&self.qpn)
-            .expect("an entry lives as long as its handle")
+            .expect("a connection lives as long as its channel")
     }
 
     /// Ready when the server has answered our request.
@@ -72,7 +72,8 @@ impl UdpChannel {
 
 impl Channel for UdpChannel {
     fn pipeline_bytes(&self) -> usize {
-        // The largest window: 512 packets of 4 KiB. With longer packets, more would only be colder.
+        // The largest window: 512 packets of 4 KiB. Longer packets allow more, but the excess would
+        // only drop out of the processor's cache.
         2 << 20
     }
 
@@ -110,7 +111,7 @@ impl Channel for UdpChannel {
     fn poll_close(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         self.change(|connection| {
             connection.cm.close(Instant::now());
-            // Nobody will take these, and they would wake us without end.
+            // Nobody will take these completions, and they would wake this task without end.
             while let Some(Ok(_)) = connection.cm.poll_completion() {}
             match connection.cm.state() {
                 CmState::Closed => Poll::Ready(()),

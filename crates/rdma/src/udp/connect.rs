@@ -1,12 +1,13 @@
 //! The active side, and its choice of a UDP port.
 //!
-//! A standard RoCE server answers to the port that it listens on itself, 4791, and only one socket for
-//! each address can have that. A flitfs server answers a flitfs client wherever it sent from. We
-//! cannot tell which we face, so we ask from the standard port, on a socket that all connections of
-//! the process share. A standard server accepts. A flitfs server rejects with "port redirect"; we
-//! let the standard port go and ask again from one of our own. We start from our own if the server
-//! is on this host, or the standard port is taken. Omni-Path has only flitfs servers, and so
-//! always does.
+//! A standard RoCE server sends its answers to UDP port 4791, which only one socket for each
+//! address can bind. A flitfs server answers a flitfs client at whichever port the client sent
+//! from. We cannot tell the two kinds apart in advance, so we send the request from port 4791, on a
+//! socket that all connections of the process share. A standard server accepts. A flitfs server
+//! rejects with "port redirect", and we release port 4791 and ask again from an ephemeral port.
+//!
+//! We use an ephemeral port from the start if the server is on this host, if port 4791 is taken, or
+//! on Omni-Path, where every server is flitfs.
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -95,7 +96,7 @@ pub(crate) async fn connect(
 struct ConnectAttempt {
     framing: Framing,
     server: SocketAddr,
-    /// To the server's UDP port, from no port yet.
+    /// The path to the server's UDP port. Its source port is still 0.
     path: Path,
     mtu: Mtu,
     config: Config,
@@ -114,7 +115,7 @@ impl ConnectAttempt {
         }
     }
 
-    /// An entry on a new socket with a port of its own, driven by the caller's runtime.
+    /// A connection on a new socket with an ephemeral port, driven by the caller's runtime.
     fn on_own_socket(&self) -> Result<UdpChannel, Error> {
         let socket = Socket::bind(self.framing, self.path.source, 1)?.remove(0);
         let endpoint = driver::register(socket, &runtime::Handle::current())?;
@@ -122,7 +123,8 @@ impl ConnectAttempt {
         self.on_endpoint(endpoint).ok_or(Error::LoopStopped)
     }
 
-    /// An entry on the process's socket at `addr`; none if something else has that address.
+    /// A connection on the process's shared socket at `addr`. `None` if another socket has that
+    /// address.
     fn on_shared_socket(&self, addr: SocketAddr) -> Result<Option<UdpChannel>, Error> {
         let mut shared = SharedSockets::of_process().bound.lock();
         shared.retain(|(_, endpoint)| endpoint.strong_count() > 0);
@@ -174,7 +176,8 @@ impl ConnectAttempt {
 struct SharedSockets {
     pid: u32,
     bound: Mutex<Vec<(SocketAddr, Weak<Mutex<Endpoint>>)>>,
-    /// A forked child has none of the threads that drive these, or that hold the lock.
+    /// The table of a forked child. The child cannot use ours, because it lacks the threads that
+    /// drive these sockets, and that may hold the lock.
     of_child: OnceLock<Box<Self>>,
 }
 
@@ -199,8 +202,8 @@ impl SharedSockets {
     }
 }
 
-/// A shared socket must not depend on the runtime of whichever connection came first. The thread
-/// ends when the socket closes.
+/// Starts a thread to drive a shared socket, which must not depend on the runtime of whichever
+/// connection came first. The thread ends when the socket closes.
 fn drive_on_own_thread(socket: Socket) -> Result<SharedEndpoint, Error> {
     let (sender, receiver) = mpsc::channel();
     let serve = move || {

@@ -23,10 +23,11 @@ pub(super) struct UdpConnection {
     pub(super) link: LinkAddress,
     /// Whether it is in the endpoint's queue of connections that may have something to send.
     pub(super) is_queued: bool,
-    /// Its place among the endpoint's timers, which may be earlier than it needs.
+    /// Its deadline in the endpoint's timers, which may be earlier than necessary.
     pub(super) timer: Option<Instant>,
+    /// The epoch of [`BufferShares`] in which it was last counted.
     share_epoch: Option<Instant>,
-    /// The owner, and the state in which it went to sleep.
+    /// The owner's waker, and the connection's state when the owner went to sleep.
     waiter: Option<(Waker, CmState)>,
     /// The cause behind [`CloseReason::LinkError`].
     link_error: Option<Error>,
@@ -47,8 +48,8 @@ impl UdpConnection {
         }
     }
 
-    /// Handles a management message whose way back is `link`. An answer to our request is the first
-    /// that we learn of the peer's end of the link.
+    /// Handles a CM message whose reply address is `link`. The answer to our REQ is the first that
+    /// we learn of the peer's link address.
     pub(super) fn handle_message(&mut self, link: LinkAddress, message: &CmMessage, now: Instant) {
         if self.cm.state() == CmState::AwaitReply {
             self.link = link;
@@ -58,7 +59,7 @@ impl UdpConnection {
     }
 
     /// Whether the peer could have sent a packet from `source`. A flitfs peer keeps to one socket,
-    /// so no other user of its host can speak for it.
+    /// so no other user of its host can impersonate it.
     pub(super) fn accepts_source(&self, source: SocketAddr) -> bool {
         let peer = self.path.destination;
         let is_flitfs = || {
@@ -83,7 +84,7 @@ impl UdpConnection {
         shares.claim(&mut self.share_epoch, now);
     }
 
-    /// Tells the queue pair its share.
+    /// Sets the queue pair's receive window to its share of the socket's buffer.
     pub(super) fn update_receive_window(&mut self, shares: &BufferShares) {
         self.cm.qp.set_receive_window(shares.window(self.cm.mtu()));
     }
@@ -102,8 +103,8 @@ impl UdpConnection {
         true
     }
 
-    /// Ends the connection if `error` is of one of its packets, and repeating that would not help.
-    /// Returns whether it did.
+    /// Ends the connection if `error` concerns one of its packets, and retransmitting would not
+    /// help. Returns whether it did.
     pub(super) fn handle_icmp_error(&mut self, error: &IcmpError) -> bool {
         let addr = error.destination;
         let is_new = self.cm.state() == CmState::AwaitReply;
@@ -112,8 +113,8 @@ impl UdpConnection {
                 addr == self.path.destination && sender == Some(self.cm.id())
             }
             Some(Addressee::QueuePair(qpn)) => self.sends_to(addr, qpn),
-            // Some hosts quote only the UDP header, which is too easy to guess to end a connection
-            // on.
+            // Some hosts quote only the UDP header. That is too easy to forge, so such an error
+            // ends only a connection attempt.
             None => addr == self.path.destination && is_new,
         };
         self.link_error = Some(match error.errno {
@@ -141,7 +142,7 @@ impl UdpConnection {
         self.cm.abandon(CloseReason::LinkError);
     }
 
-    /// Says what a connection that was made has been through.
+    /// Logs the counters, if the connection ever had a peer.
     pub(super) fn log_summary(&self) {
         if self.cm.peer_params().is_some() {
             let link = self.link;

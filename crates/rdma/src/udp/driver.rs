@@ -1,9 +1,8 @@
 //! The task that moves an endpoint's packets.
 //!
 //! A turn sends one batch, then reads one. Between turns every other ready task of the loop runs,
-//! so a quick reply and the ACK of its request leave together. When traffic stops the driver
-//! may [spin](crate::spin) for a moment; then it sleeps until a packet, an error, a deadline
-//! or a post.
+//! so a quick reply and the ACK of its request leave together. When traffic stops the driver may
+//! [spin](Spin) for a moment; then it sleeps until a packet, an error, a deadline or a post.
 
 use std::future::poll_fn;
 use std::io;
@@ -62,7 +61,7 @@ impl Driver {
         }
     }
 
-    /// Whether there was traffic; nothing once the socket has closed.
+    /// Takes one turn. Returns whether there was traffic, or `None` once the socket has closed.
     fn turn(&self, receive_buffer: &mut ReceiveBuffer, now: Instant) -> Option<bool> {
         let mut endpoint = self.endpoint.lock();
         let had_traffic = endpoint.transmit(now) | endpoint.receive(receive_buffer);
@@ -75,7 +74,7 @@ impl Driver {
                 .collect();
             endpoint.has_errors = icmp_errors.len() == ICMP_ERRORS_MAX;
             drop(endpoint);
-            // The kernel does not steer errors, so this one may be for any socket of the group.
+            // The kernel does not steer ICMP errors, so each may concern any endpoint of the group.
             for member in &self.group {
                 let mut member = member.lock();
                 icmp_errors
@@ -88,7 +87,8 @@ impl Driver {
 
     /// Waits until a turn is worth taking.
     async fn wait(&self, mut sleep: Pin<&mut Sleep>) -> io::Result<()> {
-        // Watching a UDP socket for room would wake us for every packet that leaves it.
+        // A full socket is retried after a pause. Watching it for writability would wake us for
+        // every packet that leaves it.
         let retry = Instant::now() + BACKED_UP_PAUSE;
         poll_fn(|cx| {
             let endpoint = &mut *self.endpoint.lock();

@@ -16,15 +16,15 @@ use crate::opa;
 use crate::roce::wire::WireError;
 use crate::roce::{self, icrc};
 
-/// What an endpoint's socket speaks.
+/// The fabric whose packets an endpoint's socket carries.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Framing {
     Roce,
-    /// As the port with this LID.
+    /// Omni-Path, as the port with this LID.
     Opa(Lid),
 }
 
-/// How packets to one peer are framed.
+/// The link-level addressing of packets to one peer. RoCE needs none beside IP and UDP.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum LinkAddress {
     Roce,
@@ -70,7 +70,7 @@ impl Framing {
         }
     }
 
-    /// The link to a server that has not answered yet.
+    /// The link address of a server that has not answered yet.
     pub(super) fn initial_link_address(self, config: &Config) -> LinkAddress {
         match self {
             Self::Roce => LinkAddress::Roce,
@@ -80,8 +80,8 @@ impl Framing {
         }
     }
 
-    /// A datagram's packet, and the link back to its sender. `batch_index` is the datagram's place
-    /// among those that arrived as one.
+    /// A datagram's packet, and the link address for a reply. `batch_index` is the datagram's
+    /// position in its GRO batch.
     pub(super) fn parse<'a>(
         self,
         path: &Path,
@@ -112,7 +112,7 @@ impl Framing {
         }
     }
 
-    /// The error for a listener whose UDP address another socket has.
+    /// The error for a listener whose UDP address is in use.
     pub(super) fn port_taken(self, addr: SocketAddr) -> Error {
         match self {
             Self::Roce => Error::UdpPortTaken { addr },
@@ -129,8 +129,8 @@ impl LinkAddress {
         }
     }
 
-    /// Takes note of a packet whose way back is `sender`. Returns whether it is from this link's
-    /// peer.
+    /// Whether a packet whose reply address is `sender` is from this peer. If so, any congestion
+    /// that it reports is noted.
     pub(super) fn accept_from(&mut self, sender: Self) -> bool {
         match (self, sender) {
             (Self::Opa(address), Self::Opa(sender)) => address.accept_from(sender),
@@ -150,7 +150,7 @@ impl LinkAddress {
     }
 
     /// Fills in `trailer`, which is zeroed and as long as `emit_headers` said. `batch_index` is the
-    /// datagram's place among those that leave as one.
+    /// datagram's position in its GSO batch.
     pub(super) fn seal(self, path: &Path, batch_index: u16, parts: [&[u8]; 2], trailer: &mut [u8]) {
         let [headers, payload] = parts;
         match self {
@@ -181,5 +181,5 @@ impl fmt::Display for LinkAddress {
     }
 }
 
-/// RoCE's is shorter.
+/// The longest trailer is Omni-Path's.
 pub(super) const TRAILER_BYTES_MAX: usize = opa::TRAILER_BYTES_MAX;

@@ -238,5 +238,5 @@ impl End {
 thread_local!(static POOL: Pool = Pool::default());
 
 const TURN_STEPS_MAX: usize = 100_000;
-/// The link loses any more.
+/// The link drops packets beyond this many.
 const LINK_PACKETS_MAX: usize = 256;

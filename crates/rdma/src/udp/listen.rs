@@ -1,4 +1,4 @@
-//! The passive side: one endpoint for each loop, and the rules for taking up a request.
+//! The passive side: one endpoint for each event loop, and the queue of their requests.
 
 use std::io;
 use std::net::SocketAddr;
@@ -31,7 +31,7 @@ pub(crate) fn listen(
             _ => error.into(),
         })?;
     let udp_port = sockets[0].local_addr().port();
-    // Service ports belong to their UDP port, so all are free and any will do.
+    // Each UDP port has its own space of service ports, so any service port is free.
     if addr.port() == 0 {
         addr.set_port(udp_port);
     }

@@ -1,12 +1,13 @@
 //! InfiniBand transport packets in UDP datagrams, from an ordinary socket.
 //!
-//! An [endpoint](endpoint) is one socket and the connections on it, behind one lock. Its
-//! [driver](driver) task does the I/O; a [handle](handle) only queues work and takes completions.
-//! A listener has one endpoint for each loop, all on one port, and the kernel steers each packet
-//! to the right one by its destination queue pair. A client has an endpoint to itself, unless its
+//! An [endpoint] is one socket and the connections on it, behind one lock. Its [driver] task does
+//! the I/O; the owner's [channel] only queues work and takes completions. A listener has one
+//! endpoint for each event loop, all on one port, and the kernel [steers](steering) each packet to
+//! the right endpoint by its destination queue pair. A client has an endpoint to itself, unless its
 //! server is not flitfs (see [connect](mod@connect)).
 //!
-//! What surrounds a packet in its datagram is the business of the endpoint's [framing](framing).
+//! RoCE and Omni-Path differ here only in their [framing], which wraps each packet for its
+//! datagram.
 
 mod buffer_shares;
 mod channel;

@@ -48,13 +48,13 @@ pub struct QueuePair {
 /// What a peer must know of a queue pair to connect to it.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Parameters {
-    /// Where it takes packets: its GID as an IP address, and its UDP port.
+    /// Where it receives packets: its GID as an IP address, and its UDP port.
     pub addr: SocketAddr,
     /// Its 24-bit number.
     pub qpn: u32,
     /// The 24-bit PSN of the first packet that it will send.
     pub psn: u32,
-    /// How many RDMA Reads and atomics it takes at a time.
+    /// How many RDMA Reads and atomics it serves at a time.
     pub responder_resources: u8,
 }
 

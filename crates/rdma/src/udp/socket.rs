@@ -1,4 +1,4 @@
-//! UDP sockets set up for trains of packets.
+//! UDP sockets set up for batches of datagrams (GSO and GRO).
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
@@ -33,7 +33,8 @@ pub(super) struct ReceiveBuffer {
     metas: [Option<RecvMeta>; GRO_BATCHES_MAX],
 }
 
-/// Why a packet did not arrive, and whom it was for if that is known.
+/// An ICMP error about one of our packets, or the same news from our own kernel when it refuses to
+/// send. `addressee` is known if enough of the packet is quoted.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct IcmpError {
     pub(super) destination: SocketAddr,
@@ -48,8 +49,8 @@ impl Socket {
         mut addr: SocketAddr,
         count: usize,
     ) -> io::Result<Vec<Self>> {
-        // The first binds without SO_REUSEPORT, or it would join the group of any other server
-        // that the same user runs.
+        // The first socket binds without SO_REUSEPORT, or it would join the group of any other
+        // server that the same user runs.
         let mut group = vec![open(addr)?];
         group[0].bind(&addr.into())?;
         addr = group[0].local_addr()?.as_socket().unwrap_or(addr);
@@ -100,7 +101,7 @@ impl Socket {
         }
     }
 
-    /// What the kernel granted, in its own measure of a packet's memory.
+    /// The size of the receive buffer. The kernel counts each packet's overhead against it too.
     pub(super) fn receive_buffer_bytes(&self) -> io::Result<usize> {
         self.descriptor().recv_buffer_size()
     }
@@ -151,7 +152,7 @@ impl ReceiveBuffer {
         self.metas[GRO_BATCHES_MAX - 1].is_some()
     }
 
-    /// Each run of datagrams that came to local `port` as one, with its path.
+    /// The path and the datagrams of each GRO batch. `port` is the local port.
     pub(super) fn batches(
         &self,
         port: u16,

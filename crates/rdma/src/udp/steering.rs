@@ -15,12 +15,12 @@ use crate::ib::packet::BTH_BYTES;
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Addressee {
     QueuePair(Qpn),
-    /// With the sender's communication ID, if that was quoted.
+    /// The connection manager, with our communication ID if that was quoted.
     Management(Option<u32>),
 }
 
 impl Addressee {
-    /// Nothing if too little of the datagram is quoted.
+    /// `None` if too little of the datagram is quoted.
     pub(super) fn of(framing: Framing, quoted: &[u8]) -> Option<Self> {
         let packet = match framing.bth_pointer() {
             Some(offset) => quoted.get(usize::from(*quoted.get(offset)?)..)?,
@@ -40,8 +40,8 @@ impl Addressee {
 
 /// A classic BPF program over the UDP payload: the destination queue pair, modulo `count`.
 ///
-/// A management datagram goes by the receiver's communication ID, which ends in its queue pair
-/// number, or by the sender's while there is none.
+/// A management datagram is steered by the receiver's communication ID, which ends in its queue
+/// pair number, or by the sender's ID while the receiver's is still 0.
 pub(super) fn program(framing: Framing, count: u32) -> [sock_filter; 15] {
     let op = |code: u32, k, jf| sock_filter {
         code: code as u16,

@@ -16,7 +16,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::addr::Path;
 
-/// Datagrams of one length, but for the last, that leave in one piece.
+/// A GSO batch: datagrams of one length, except for the last, that the kernel takes as one.
 pub(super) struct Transmit<'a> {
     pub(super) path: &'a Path,
     pub(super) parts: &'a [IoSlice<'a>],
@@ -24,7 +24,8 @@ pub(super) struct Transmit<'a> {
     pub(super) segment_bytes: Option<u16>,
 }
 
-/// Datagrams of one length, but for the last, that arrived in one piece; or a queued error.
+/// Describes a received GRO batch (datagrams of one length, except for the last), or an entry of
+/// the error queue.
 #[derive(Clone, Copy)]
 pub(super) struct RecvMeta {
     pub(super) peer: SocketAddr,
@@ -55,7 +56,8 @@ pub(super) fn get_option(fd: BorrowedFd<'_>, level: c_int, name: c_int) -> io::R
     Ok(value)
 }
 
-/// Registers `socket` with the current runtime. Tokio's own UDP socket would also watch for room.
+/// Registers `socket` with the current runtime. Tokio's own UDP socket would also watch for
+/// writability.
 pub(super) fn watch(socket: Arc<Socket>, interest: Interest) -> io::Result<AsyncFd<Arc<Socket>>> {
     // SAFETY: a `Socket` names one descriptor all its life, and keeps it open.
     Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
@@ -82,7 +84,7 @@ pub(super) fn steer(fd: BorrowedFd<'_>, program: &mut [libc::sock_filter]) -> io
     check(result).map(drop)
 }
 
-/// Sends some of the first `batches`, and says how many.
+/// Sends some of the first `batches`, and returns how many.
 pub(super) fn send<'a>(
     fd: BorrowedFd<'_>,
     is_ipv6: bool,
@@ -102,7 +104,7 @@ pub(super) fn send<'a>(
         header.msg_hdr = slot.header(parts, batch.parts.len(), name_len, control_len);
         count += 1;
     }
-    // SAFETY: the first `count` headers point into `slots` and at the trains' parts, which the
+    // SAFETY: the first `count` headers point into `slots` and at the batches' parts, which the
     // kernel only reads. An `IoSlice` is laid out as an `iovec`.
     check(unsafe { libc::sendmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), count, 0) })
 }
@@ -139,7 +141,7 @@ pub(super) fn receive<const N: usize>(
 
 /// What a message header points at, apart from the data.
 struct MessageStorage {
-    /// Or the shorter `sockaddr_in`.
+    /// A `sockaddr_in6`, or the shorter `sockaddr_in`.
     name: [u8; size_of::<sockaddr_in6>()],
     control: [u8; CONTROL_BYTES],
 }
@@ -303,7 +305,8 @@ fn in6_addr(ip: IpAddr) -> libc::in6_addr {
     }
 }
 
-/// Integers, and C structures of them with no gaps: any bytes make one, and it has no other bytes.
+/// An integer, or a C structure of integers without padding. Any bytes are a valid value, and every
+/// byte of a value is initialised.
 trait Plain: Copy {}
 impl Plain for u16 {}
 impl Plain for c_int {}
@@ -339,7 +342,8 @@ fn check(result: c_int) -> io::Result<usize> {
 }
 
 pub(super) const GSO_BATCHES_MAX: usize = 32;
-/// Enough of a bounced packet to tell whose it was, behind the longest link header.
+/// How much to read of the packet that an ICMP error quotes: enough to find its connection behind
+/// the longest link header.
 pub(super) const QUOTED_BYTES: usize = 128;
 const CONTROL_HEADER_BYTES: usize = size_of::<cmsghdr>();
 /// The most is an IPv6 error (64 bytes) with its packet information (40).

@@ -1,8 +1,9 @@
-//! Packets on their way to the socket, gathered into trains.
+//! Packets on their way to the socket, gathered into GSO batches.
 //!
-//! The kernel takes a run of equally long datagrams to one address, of which the last may be
-//! shorter, as a single unit (UDP GSO). Its cost is per unit, so this is where the speed comes
-//! from. Long payloads are not copied: the kernel gathers them from where they lie.
+//! With generic segmentation offload (GSO), the kernel takes a run of equally long datagrams to one
+//! address, of which the last may be shorter, as one batch. Most of its cost is per batch and not
+//! per datagram, so this is where the speed comes from. Long payloads are not copied: the kernel
+//! gathers them from their own buffers.
 
 use std::io::{self, IoSlice};
 use std::ops::Range;
@@ -23,9 +24,9 @@ pub(super) struct TransmitQueue {
     copied: Vec<u8>,
     parts: Vec<Part>,
     batches: Vec<GsoBatch>,
-    /// The length of all the trains.
+    /// The length of all the batches.
     len: usize,
-    /// How many of them have left.
+    /// How many of the batches have been sent.
     sent: usize,
     segments_max: usize,
 }
@@ -108,15 +109,16 @@ impl TransmitQueue {
         self.batches.is_empty()
     }
 
-    /// Whether it is time to send. A train that is under way may be finished first.
+    /// Whether it is time to send. Past `QUEUE_BYTES`, the last batch is filled first.
     pub(super) fn is_full(&self) -> bool {
         let is_finished = |batch| !self.has_room(batch, batch.segment_bytes);
         self.batches.len() >= sys::GSO_BATCHES_MAX
             || (self.len >= QUEUE_BYTES && self.batches.last().is_some_and(is_finished))
     }
 
-    /// Sends what the socket will take, and drops what it refuses. Returns whether it reported any
-    /// error, which may be news of an earlier packet.
+    /// Sends what the socket will take. A batch that the socket refuses is dropped, and reported to
+    /// `refused`. Returns whether any call failed, in which case the error queue may hold
+    /// something.
     pub(super) fn send(&mut self, socket: &Socket, mut refused: impl FnMut(IcmpError)) -> bool {
         let slices = slices(&self.parts, &self.copied);
         let mut saw_error = false;
@@ -137,8 +139,8 @@ impl TransmitQueue {
                     is_retry = false;
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return saw_error,
-                // An ICMP error about any earlier packet fails one call. This train's own fails
-                // both.
+                // An ICMP error about any earlier packet fails one call, so try again. Only a
+                // second failure is this batch's own.
                 Err(_) if !is_retry => {
                     saw_error = true;
                     is_retry = true;

@@ -15,7 +15,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::error::Error;
 
-/// How many bytes this process may register with RDMA devices, or `None` if any number.
+/// How many bytes this process may register with RDMA devices, or `None` if there is no limit.
 ///
 /// That is the hard locked-memory limit, to which using a device raises the soft one.
 pub fn locked_memory_limit() -> Option<usize> {
@@ -36,7 +36,7 @@ struct Usage {
     limit: usize,
     reserved: usize,
     borrowed: usize,
-    /// What this budget is a part of.
+    /// The charge on the budget that this one was split from.
     _parent: Option<Charge>,
 }
 

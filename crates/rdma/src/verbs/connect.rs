@@ -140,7 +140,7 @@ async fn next_event(id: &mut CmId, events: &AsyncFd<Arc<EventChannel>>) -> io::R
 fn failure(kind: &CmEventKind, status: i32, config: &Config) -> Error {
     match (kind, u16::try_from(status)) {
         (CmEventKind::Rejected, Ok(reason)) => Error::Rejected(RejectReason(reason)),
-        // iWARP has no reasons.
+        // An iWARP rejection carries no reason code.
         (CmEventKind::Rejected, Err(_)) => Error::Rejected(RejectReason::REFUSED),
         (CmEventKind::DeviceRemoved, _) => Error::DeviceRemoved,
         _ if status == -libc::ETIMEDOUT => Error::ConnectTimeout {
@@ -151,7 +151,7 @@ fn failure(kind: &CmEventKind, status: i32, config: &Config) -> Error {
     }
 }
 
-/// All connections to one server share a pool, so its buffers stay good across a reconnect.
+/// All connections to one server share a pool, so its buffers stay usable across a reconnect.
 fn pool_for(server: SocketAddr) -> Pool {
     static POOLS: Mutex<Vec<(SocketAddr, WeakPool)>> = Mutex::new(Vec::new());
     let mut pools = POOLS.lock();
@@ -189,7 +189,7 @@ pub(super) fn check_private_data(data: &[u8], max: usize) -> Result<(), Error> {
     }
 }
 
-/// InfiniBand's room, which is the least of any fabric.
+/// InfiniBand's limit, which is the lowest of any fabric.
 const REQUEST_DATA_BYTES_MAX: usize = 56;
 
 #[cfg(test)]

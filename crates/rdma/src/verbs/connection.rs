@@ -1,8 +1,8 @@
 //! The state of one connection.
 //!
-//! The connection's owner and its driver both call [`VerbsConnection::turn`], under one lock that is never
-//! contended while they share a loop. However the connection ends, its link is dropped first, so
-//! the device has let go of every buffer before the owner hears of it.
+//! The connection's owner and its driver both call [`VerbsConnection::turn`], under one lock that
+//! is never contended while they share a loop. However the connection ends, its device resources
+//! are dropped first, so the device has released every buffer before the owner learns of the end.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::work::{Completion, Memory, Segment, Work, check_parts};
 pub(super) struct VerbsConnection {
     /// None once the connection has ended.
     resources: Option<DeviceResources>,
-    /// Why it did, until the owner is told.
+    /// Why the connection ended, until the owner is told.
     failure: Option<Error>,
     /// An accepted connection sends nothing before the peer has confirmed it. Nor do we end it
     /// before then, but leave that to the connection manager: on iWARP, disconnecting would wait in
@@ -29,14 +29,15 @@ pub(super) struct VerbsConnection {
     is_established: bool,
     is_closing: bool,
     waiting: VecDeque<Transfer>,
-    /// In the order posted. Each is complete when no request holds its loan any more.
+    /// Unfinished Reads, in the order posted. Each is complete when no request holds its buffer any
+    /// more.
     reads: VecDeque<(u64, Arc<DmaBuffer>)>,
     regions: ExposedRegions,
     done: VecDeque<Completion>,
     /// Messages that the owner has taken, whose Receives are yet to be posted again.
     receives_owed: usize,
     had_traffic: bool,
-    /// Since the last completion, or since closing began.
+    /// Ticks since the last completion, or since closing began.
     silent_ticks: u32,
     /// Nothing has been posted since the last keep-alive.
     has_only_sent_keep_alives: bool,
@@ -146,7 +147,7 @@ impl VerbsConnection {
         }
     }
 
-    /// Has the connection end once its posted work is done.
+    /// Ends the connection once its posted work is done.
     pub(super) fn close(&mut self) {
         if !mem::replace(&mut self.is_closing, true) {
             self.silent_ticks = 0;
@@ -228,7 +229,7 @@ impl VerbsConnection {
     }
 
     pub(super) fn end(&mut self, error: Error) {
-        // Reads that are unfinished now would look finished once the link is gone.
+        // Reads that are unfinished now would look finished once the queue pair is gone.
         self.complete_released();
         self.reads.clear();
         if let Some(resources) = self.resources.take() {
@@ -260,7 +261,7 @@ impl VerbsConnection {
 
 /// What only the driver calls.
 impl VerbsConnection {
-    /// Has new work wake the driver.
+    /// Sets the waker by which new work wakes the driver.
     pub(super) fn set_driver(&mut self, waker: &Waker) {
         self.driver_waker.get_or_insert_with(|| waker.clone());
     }
@@ -312,11 +313,12 @@ impl VerbsConnection {
         self.has_only_sent_keep_alives && self.is_idle() && !self.is_closing
     }
 
-    /// Called [`TICKS_PER_TIMEOUT`] times in a peer timeout, and far less often while it may rest.
+    /// Called [`TICKS_PER_TIMEOUT`] times in a peer timeout, and far less often while the
+    /// connection is quiescent.
     ///
-    /// An idle connection says nothing, so a peer that is gone has to be found by asking. Nor
-    /// does every device give up by itself: iWARP leaves that to TCP, and Soft-RoCE retries for ever
-    /// if the peer asked for seven retries.
+    /// An idle connection sends nothing, so only a keep-alive reveals that the peer is gone. The
+    /// timeout is ours too, because not every device gives up by itself: iWARP leaves that to TCP,
+    /// and Soft-RoCE retries for ever if the peer asked for seven retries.
     pub(super) fn tick(&mut self) {
         let Some(resources) = &self.resources else {
             return;

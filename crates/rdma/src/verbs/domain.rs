@@ -1,6 +1,6 @@
 //! A protection domain, and the blocks of a pool that are registered in it.
 //!
-//! A block is registered when the device first needs it, and stays so while it goes round between
+//! A block is registered when the device first needs it, and stays registered as it passes between
 //! the pool and its users. Memory that callers merely hold therefore costs no locked memory that
 //! cannot be taken back: when the budget runs short, registrations that no request is using are
 //! dropped, in whichever domain they are.
@@ -28,8 +28,9 @@ static DOMAINS: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
 impl Domain {
     /// A domain for the connection of `id`, whose buffers come from `pool`.
     pub(super) fn of(id: &CmId, limits: &Limits, pool: &Pool) -> Result<Arc<Self>, Error> {
-        // A window's key is good on one connection, but a registration's is good on all of its
-        // domain. So connections share a domain only if they never give out the latter.
+        // A window's key works on one connection, but a registration's remote key works on every
+        // connection of its domain. So connections share a domain only if they never give out a
+        // registration's key.
         let is_shared = limits.has_windows && !limits.exposes_read_buffers();
         let fits =
             |domain: &Arc<Self>| domain.pool.is(pool) && domain.protection.is_on_device_of(id);
@@ -48,7 +49,8 @@ impl Domain {
         Ok(domain)
     }
 
-    /// The lasting registration of `addresses`, if they are the pool's and the budget allows one.
+    /// The cached registration of the pool's block that holds `addresses`. `None` if they are not
+    /// in the pool, or the block cannot be registered.
     pub(super) fn block(&self, addresses: &Range<usize>) -> Option<Arc<Registration>> {
         let extent = self.pool.extent_of(addresses)?;
         if let Some(registration) = self.blocks.lock().get(&extent) {
@@ -72,7 +74,8 @@ impl Domain {
         let register = |charge| {
             Registration::new(&self.protection, addresses.clone(), access, charge).map(Arc::new)
         };
-        // A device can run out of registrations before the budget does, which is no worse.
+        // A device can run out of registrations before the budget does. That is handled like a full
+        // budget.
         if let Some(Ok(registration)) = charge_evicting(|budget| budget.borrow(bytes)).map(register)
         {
             return Ok(Some(registration));

@@ -1,7 +1,7 @@
-//! The task that keeps a connection moving, and the owner's handle on it.
+//! The task that keeps a connection moving, and the owner's channel to it.
 //!
-//! A busy owner polls the device itself, and makes no system call. The driver covers for it: it
-//! posts work when the owner yields, polls on briefly when traffic pauses, and then arms the
+//! A busy owner polls the device itself, and makes no system call. The driver does the rest: it
+//! posts work when the owner yields, keeps polling briefly when traffic pauses, and then arms the
 //! completion queue and sleeps. It sleeps only after finding the armed queue empty, so no
 //! completion goes unnoticed.
 
@@ -33,7 +33,8 @@ pub(super) struct PeerInfo {
     pub(super) has_confirmed: bool,
 }
 
-/// Makes a connection of `resources`, with a driver on the current runtime. `event_loop` lives as long.
+/// Starts a connection on `resources`, with a driver on the current runtime. The driver holds
+/// `event_loop` until it ends, so that the connection counts towards that loop's load.
 pub(super) fn start(
     mut resources: DeviceResources,
     peer: PeerInfo,
@@ -83,7 +84,7 @@ struct Driver {
     ticks: Interval,
     spin: Spin,
     is_armed: bool,
-    /// The next tick has been put off.
+    /// The connection is quiescent, so the next tick comes only after `QUIESCENT_TICKS` periods.
     is_ticking_slowly: bool,
 }
 

@@ -1,8 +1,9 @@
 //! The accepting side.
 //!
 //! A listener on a single address is tied to the device and the hardware address that it had when
-//! it was bound. The kernel tells it when either is gone, and it gets no requests from then on. So
-//! it is destroyed and bound again, for as long as that takes. A wildcard listener needs none of this.
+//! it was bound. The kernel tells it when either is gone, and it gets no requests from then on. The
+//! listener is then destroyed, and binding is retried until it succeeds. A wildcard listener needs
+//! none of this.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::pin::Pin;
@@ -76,17 +77,17 @@ enum BindState {
         events: AsyncFd<Arc<EventChannel>>,
         id: CmId,
     },
-    /// It holds nothing of the device, and tries to bind again when the timer fires.
+    /// The listener holds no resource of the device, and tries to bind again when the timer fires.
     Unbound {
         timer: Pin<Box<Sleep>>,
         pause: Duration,
     },
 }
 
-/// What the connections on one event loop share. Its load is the number of references to it.
+/// An event loop, and what the verbs connections on it share.
 struct VerbsLoop {
     runtime: Handle,
-    /// It chooses the completion vector, and so the processor that takes the interrupts.
+    /// Chooses the completion vector, and so the processor that takes the interrupts.
     index: usize,
     pool: Pool,
     config: Config,
@@ -246,5 +247,5 @@ impl PendingRequest for VerbsRequest {
 const BACKLOG: i32 = 1024;
 const REBIND_PAUSE_MIN: Duration = Duration::from_millis(50);
 const REBIND_PAUSE_MAX: Duration = Duration::from_secs(2);
-/// InfiniBand's room, which is the least of any fabric.
+/// InfiniBand's limit, which is the lowest of any fabric.
 const REPLY_DATA_BYTES_MAX: usize = 196;

@@ -2,9 +2,10 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `ffi` | The two libraries, behind wrappers that own whatever the device may touch |
+//! | `ffi` | libibverbs and librdmacm, behind wrappers that own whatever the device may touch |
 //! | `budget` | Shares the process's locked-memory limit between connections |
-//! | `domain` | Registers a pool's blocks when first used, and remembers them |
+//! | `domain` | Registers a pool's blocks when first used, and caches the registrations |
+//! | `resources` | One connection's queue pair, protection domain and locked memory |
 //! | `transfers`, `regions` | Turn posted work into work requests, and memory into keys |
 //! | `connection`, `driver` | One connection's state, and the task that keeps it moving |
 //! | `connect`, `listen` | The two sides of connection management |

@@ -1,8 +1,8 @@
 //! The regions that one connection's peer may reach.
 //!
 //! On a device with memory windows, a region is a window onto a block that is registered already.
-//! On any other it is a registration of its own. Either holds the region's loan for as long as its
-//! key works, so a revocation is complete exactly when the loan has no other holder.
+//! On any other device it is a registration of its own. Either holds the region's buffer for as
+//! long as its key works, so a revocation is complete exactly when the buffer has no other holder.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -19,12 +19,12 @@ use crate::work::{Completion, Key, Memory, Segment};
 #[derive(Default)]
 pub(super) struct ExposedRegions {
     regions: HashMap<Key, Region>,
-    /// In the order posted. A key that we never gave out has no region.
+    /// Unfinished revocations, in the order posted. A key that we never gave out has no region.
     revoking: VecDeque<(u64, Option<Region>)>,
 }
 
 struct Region {
-    /// Unless the region is a window.
+    /// The region's own registration. `None` for a window.
     registered: Option<RegisteredRange>,
     dma: Arc<DmaBuffer>,
     /// The memory may be longer, as a device registers no empty region.
@@ -82,7 +82,8 @@ impl ExposedRegions {
         })
     }
 
-    /// Without a link, every key is dead already.
+    /// Starts a revocation. `resources` is `None` once the connection has ended, when every key is
+    /// invalid already.
     pub(super) fn revoke(
         &mut self,
         id: u64,
@@ -100,7 +101,7 @@ impl ExposedRegions {
         self.revoking.push_back((id, region));
     }
 
-    /// The oldest revocation, if its key is dead.
+    /// The oldest revocation, if its key no longer works.
     pub(super) fn revoked(&mut self) -> Option<Completion> {
         let is_free = |region: &Region| Arc::strong_count(&region.dma) == 1;
         let (id, region) = self
@@ -114,7 +115,8 @@ impl ExposedRegions {
         Some(Completion::Revoked { id, buffer })
     }
 
-    /// Kills the keys that are not those of windows.
+    /// Drops the regions' own registrations, which invalidates their keys. Windows end with the
+    /// queue pair.
     pub(super) fn deregister(&mut self) {
         for region in self.regions.values_mut() {
             region.registered = None;
@@ -122,7 +124,7 @@ impl ExposedRegions {
     }
 }
 
-/// `memory`, made fit to expose, or a stand-in for it.
+/// `memory`, made fit to expose, or a copy of it that is.
 fn exposable(memory: Memory, pool: &Pool, needs_pool: bool) -> Memory {
     let addresses = memory.as_ptr_range();
     let is_pooled = || {
@@ -131,7 +133,8 @@ fn exposable(memory: Memory, pool: &Pool, needs_pool: bool) -> Memory {
     };
     match memory {
         Memory::Writable(buffer) if buffer.is_empty() => Memory::Writable(pool.copy_from(&[0])),
-        // A device does not say what the peer wrote, and the rest must not pass for its data.
+        // A device does not say what the peer wrote, so clear the buffer: its old contents must not
+        // pass for the peer's data.
         Memory::Writable(mut buffer) => {
             buffer.fill(0);
             Memory::Writable(buffer)
@@ -139,7 +142,8 @@ fn exposable(memory: Memory, pool: &Pool, needs_pool: bool) -> Memory {
         Memory::Readable(data) if data.is_empty() => {
             Memory::Readable(pool.copy_from(&[0]).freeze())
         }
-        // The pool's memory can take a window, and shares no page with what a forked child needs.
+        // Copy into the pool, whose blocks can back a window, and share no page with anything that
+        // a forked child needs.
         Memory::Readable(data) if needs_pool && !is_pooled() => {
             Memory::Readable(pool.copy_from(&data).freeze())
         }

@@ -10,7 +10,7 @@ use super::ffi::{CmId, QueuePair, QueueSizes};
 use crate::config::Config;
 use crate::error::Error;
 
-/// Dropping it disconnects, and kills the keys of its windows.
+/// Dropping it disconnects, and invalidates the keys of its windows.
 pub(super) struct DeviceResources {
     pub(super) qp: QueuePair,
     pub(super) domain: Arc<Domain>,
@@ -86,7 +86,7 @@ impl MemlockNeeds {
     }
 }
 
-/// How much of a transfer goes at a time when its memory cannot be pinned where it lies.
+/// How much of a transfer goes at a time when its memory cannot be pinned in place.
 pub(super) const PIECE_BYTES: usize = 64 << 10;
 /// A bind and a Send for each of 128 calls. More work waits in software.
 const SEND_DEPTH: usize = 256;
@@ -94,5 +94,6 @@ const SEND_DEPTH: usize = 256;
 const QUEUE_BYTES: usize = 192 << 10;
 /// How many regions [`Config::expose_bytes`] may be spread over.
 const CALL_REGIONS: usize = 4;
-/// From here on, the ring of copied bytes is long enough for 20 µs of a 200 Gb/s link.
+/// With a locked-memory limit this high, the send ring is made long enough for 20 µs of a 200 Gb/s
+/// link.
 const LARGE_RING_LIMIT_BYTES: usize = 64 << 20;

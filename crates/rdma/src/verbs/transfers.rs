@@ -1,9 +1,9 @@
 //! Work that waits for the send queue, and how it becomes work requests.
 //!
-//! Bulk data in a block of the pool goes from where it lies. Other bytes, and all bytes while no
+//! Bulk data in a block of the pool is transferred in place. Other bytes, and all bytes while no
 //! locked memory can be borrowed, go in pieces: outward through the connection's ring, inward
-//! through a short registration paid from its reserve. Work that must wait always waits for an
-//! earlier request of the same connection, whose completion brings it round again.
+//! through a short registration that is charged to its reserve. Work only ever waits for an earlier
+//! request of the same connection, and is tried again when that request completes.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -23,12 +23,12 @@ pub(super) enum Transfer {
         data: Bytes,
         invalidate: Option<Key>,
     },
-    /// What remains of it.
+    /// What remains of a Write.
     Write {
         data: Bytes,
         to: Segment,
     },
-    /// What remains of one part. The loan is free again when all its parts have completed.
+    /// What remains of one part of a Read. The buffer is free again when all parts have completed.
     Read {
         into: Arc<DmaBuffer>,
         offset: usize,
@@ -36,7 +36,7 @@ pub(super) enum Transfer {
     },
     Bind(Key),
     Unbind(Key),
-    /// Nothing, which only a living peer can complete.
+    /// An empty Write or Read, which completes only if the peer is alive.
     KeepAlive,
 }
 
@@ -72,7 +72,8 @@ impl DeviceResources {
             Transfer::Write { data, to } => return self.write(data, to),
             Transfer::Read { into, offset, from } => return self.read(into, offset, from),
             Transfer::Bind(key) => self.qp.bind_window(*key),
-            // The peer may have got there first, and a dead key must not be killed again.
+            // The peer may have invalidated the key already, and a key must not be invalidated
+            // twice.
             Transfer::Unbind(key) if self.qp.close_window(*key) => {}
             Transfer::Unbind(key) => self.qp.unbind_window(*key),
             // An iWARP device completes a Write without hearing from the peer.
@@ -177,7 +178,7 @@ impl DeviceResources {
         }
     }
 
-    /// `data` where it lies, if that is possible and beats a copy.
+    /// `data` as a range to send in place, if it is in a registered block and too long to copy.
     fn in_place(&self, data: &Bytes) -> Option<RegisteredRange> {
         let addresses = data.as_ptr_range();
         let addresses = addresses.start.addr()..addresses.end.addr();
@@ -186,7 +187,7 @@ impl DeviceResources {
         Some(RegisteredRange::new(&dma, addresses, block))
     }
 
-    /// Registers `addresses` for as long as the span lives.
+    /// Registers `addresses` for as long as the returned range lives.
     pub(super) fn pin(
         &self,
         dma: &Arc<DmaBuffer>,

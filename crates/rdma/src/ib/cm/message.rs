@@ -15,7 +15,7 @@ pub(crate) struct CmMessage {
     pub(crate) transaction: u64,
     /// The sender's communication ID.
     pub(crate) sender: u32,
-    /// The receiver's; 0 while the sender does not know it.
+    /// The receiver's communication ID; 0 while the sender does not know it.
     pub(crate) receiver: u32,
     pub(crate) body: CmBody,
 }
@@ -47,7 +47,7 @@ pub(crate) enum Rejected {
     Attempt(Guid),
 }
 
-/// What each end says of itself, in REQ or REP.
+/// The parameters that each end announces, in REQ or REP.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub(crate) struct ConnectionParams {
     pub(crate) guid: Guid,
@@ -56,7 +56,7 @@ pub(crate) struct ConnectionParams {
     pub(crate) psn: Psn,
     pub(crate) responder_resources: u8,
     pub(crate) initiator_depth: u8,
-    /// For the receiver's requester.
+    /// How often the receiver of this message may retry after an RNR NAK.
     pub(crate) rnr_retry: u8,
     pub(crate) private_data: Vec<u8>,
 }

@@ -4,7 +4,7 @@
 //! connect ─► AwaitReply ──REP──────────────────► Established ─close─► AwaitDrain
 //! REQ ─────► AwaitAccept ─accept─► AwaitReady ─RTU─┘     │                │
 //!                                              error     ▼                ▼
-//!                                    Closed ◄──DREP── AwaitDisconnected ◄─┘
+//!                                 Closed ◄──DREP── AwaitDisconnectReply ◄─┘
 //! ```
 //!
 //! The states that await the peer, and an idle connection, depend on the [timers].
@@ -40,7 +40,7 @@ pub(crate) struct CmConnection {
     pool: Pool,
     mtu: Mtu,
     format: Format,
-    /// On Omni-Path, what we share with the other connections of our port.
+    /// On Omni-Path, the TID RDMA resources that we share with the other connections of our port.
     tids: Option<TidPool>,
     /// Our communication ID. Its low 24 bits are our queue pair number.
     id: u32,
@@ -59,6 +59,7 @@ pub(crate) struct CmConnection {
     is_out_of_band: bool,
 }
 
+/// Each `Await` state is named for what must happen next. See the module's diagram.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum CmState {
     AwaitReply,
@@ -77,12 +78,12 @@ pub(crate) enum CloseReason {
     Rejected(RejectReason),
     Disconnected,
     Failed(Status),
-    /// The link under the connection knows why.
+    /// The link under the connection failed. Its owner knows the cause.
     LinkError,
 }
 
 impl CmConnection {
-    /// An end that has said nothing yet. Follow with `connect` or `handle_request`.
+    /// A connection that has sent nothing yet. Follow with `connect` or `handle_request`.
     pub(crate) fn new(qpn: Qpn, mtu: Mtu, config: &Config, pool: Pool, now: Instant) -> Self {
         let params = ConnectionParams {
             guid: Guid::random(),
@@ -95,7 +96,7 @@ impl CmConnection {
         };
         Self {
             state: CmState::AwaitAccept,
-            // Replaced when the peer's offer is known; nothing reaches it until then.
+            // Replaced when the peer's parameters are known; nothing reaches it until then.
             qp: QueuePair::new(
                 Service::of(config),
                 attributes(&params, &params, mtu, config),
@@ -120,12 +121,13 @@ impl CmConnection {
         }
     }
 
-    /// Says what link the connection is on. Call it before the peer's offer is handled.
+    /// Sets the link's packet format. Call this before the peer's REQ or REP is handled.
     pub(crate) fn set_format(&mut self, format: Format) {
         self.format = format;
     }
 
-    /// Has a reliable connection negotiate TID RDMA. Call it before the peer's offer is handled.
+    /// With a pool, a reliable connection negotiates TID RDMA. Call this before the peer's REQ or
+    /// REP is handled.
     pub(crate) fn set_tid_pool(&mut self, tids: Option<TidPool>) {
         self.tids = tids;
     }
@@ -146,7 +148,7 @@ impl CmConnection {
         Ok(())
     }
 
-    /// Takes up the REQ `message`, which holds `params`.
+    /// Handles the REQ `message`, which holds `params`.
     pub(crate) fn handle_request(&mut self, message: &CmMessage, params: &ConnectionParams) {
         self.params.responder_resources = params.initiator_depth.min(RESPONDER_RESOURCES_MAX);
         self.params.initiator_depth = params.responder_resources.min(READ_DEPTH);
@@ -183,7 +185,7 @@ impl CmConnection {
         }
     }
 
-    /// Ends at once, with a single word to the peer.
+    /// Ends at once, and tells the peer with one REJ or DREQ that is not repeated.
     pub(crate) fn abandon(&mut self, close_reason: CloseReason) {
         match self.state {
             CmState::AwaitReply => {
@@ -212,7 +214,7 @@ impl CmConnection {
         }
     }
 
-    /// Ends at once, in silence.
+    /// Ends at once, without telling the peer.
     pub(crate) fn finish(&mut self, close_reason: CloseReason) {
         self.close_reason.get_or_insert(close_reason);
         self.state = CmState::Closed;
@@ -269,8 +271,8 @@ impl CmConnection {
         self.disconnect_if_finished(now);
     }
 
-    /// The next management message. Ask when `poll_transmit` has run dry, so that a DREQ follows
-    /// the last acknowledgement.
+    /// The next management message. Call this once `poll_transmit` returns `None`, so that a DREQ
+    /// follows the last acknowledgement.
     pub(crate) fn poll_message(&mut self, now: Instant) -> Option<CmMessage> {
         self.disconnect_if_finished(now);
         self.outgoing.take().filter(|_| !self.is_out_of_band)
@@ -295,7 +297,7 @@ impl CmConnection {
         Some(packet)
     }
 
-    /// The next success; after the last, why the connection ended.
+    /// The next successful completion, and after the last of those, why the connection ended.
     pub(crate) fn poll_completion(&mut self) -> Option<Result<Completion, CloseReason>> {
         self.qp
             .poll_completion()
@@ -424,7 +426,7 @@ fn new_transaction() -> u64 {
     random::u32().into()
 }
 
-/// Powers of two, because Soft-RoCE rounds up to one.
+/// Both depths are powers of two, because Soft-RoCE rounds a depth up to a power of two.
 pub(crate) const READ_DEPTH: u8 = 16;
 const RESPONDER_RESOURCES_MAX: u8 = 128;
 

@@ -1,4 +1,4 @@
-//! A queue pair whose owner has agreed on the terms with the peer in some other way.
+//! A queue pair whose owner has exchanged parameters with the peer without connection management.
 //!
 //! It sends nothing but the owner's work and its answers to the peer's. There is no management,
 //! and no empty Write as a probe or a marker: the peer may have turned remote Writes off.
@@ -11,7 +11,8 @@ use crate::ib::Psn;
 use crate::ib::packet::Service;
 
 impl CmConnection {
-    /// Goes straight to the established state. We send from `send_psn`, and the peer from its own.
+    /// Goes straight to the established state. We send from `send_psn`, and the peer from the PSN
+    /// in `peer`.
     pub(crate) fn establish_out_of_band(
         &mut self,
         send_psn: Psn,

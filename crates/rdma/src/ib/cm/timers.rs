@@ -73,15 +73,16 @@ impl CmConnection {
         })
     }
 
-    /// When to give up on a peer that has stopped in mid-message, even if it answers probes. One
-    /// that only lost the rest has had its own timeout to send it again.
+    /// When to give up on a peer that has stopped in mid-message, even if it answers probes. The
+    /// wait is twice the peer timeout, so a peer whose packets were merely lost has had time to
+    /// retransmit them.
     fn stall_time(&self) -> Option<Instant> {
         let is_in_mid_message =
             matches!(&self.qp, QueuePair::Reliable(qp) if qp.is_in_mid_message());
         is_in_mid_message.then(|| self.idle_since + 2 * self.config.peer_timeout.min(TIMEOUT_MAX))
     }
 
-    /// Says `body`, and again until the state changes or `timeout` runs out.
+    /// Sends `body`, and repeats it until the state changes or `timeout` runs out.
     pub(super) fn queue_with_retries(&mut self, body: CmBody, timeout: Duration, now: Instant) {
         self.queue_message(body);
         self.retry = self.outgoing.clone().map(|message| Retry {
@@ -98,5 +99,6 @@ const RETRY_INTERVAL_MAX: Duration = Duration::from_millis(320);
 /// Keeps a caller's "for ever" from overflowing an `Instant`.
 const TIMEOUT_MAX: Duration = Duration::from_secs(1 << 30);
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
-/// To a minute, which is within the two that a Linux firewall remembers a UDP flow for.
+/// The interval grows to a minute, which is within the two minutes for which a Linux firewall
+/// remembers a UDP flow.
 const PROBE_INTERVAL_GROWTH: u32 = 30;

@@ -87,7 +87,7 @@ impl Credits {
     /// The responder keeps no count.
     pub(crate) const NONE: Self = Self(0x1F);
 
-    /// The largest count that has a code and is at most `count`.
+    /// The code of the largest count that is at most `count`.
     pub(crate) fn within(count: u64) -> Self {
         let code = match count.checked_ilog2() {
             None | Some(0) => count,
@@ -102,7 +102,7 @@ impl Credits {
 }
 
 impl RnrTimer {
-    /// The shortest that is at least `time`, or else the longest.
+    /// The shortest timer that is at least `time`, or else the longest.
     pub(crate) fn at_least(time: Duration) -> Self {
         (1..32)
             .map(Self)

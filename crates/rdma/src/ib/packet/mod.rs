@@ -13,7 +13,8 @@ use super::{Mtu, Psn, Qpn};
 use crate::config::Config;
 use crate::work::{Atomic, Key, Segment};
 
-/// A packet from its BTH through its payload, which is borrowed on arrival and shared on departure.
+/// A packet from its BTH through its payload, which is a borrowed slice in a received packet, and
+/// `Bytes` in one to be sent.
 ///
 /// The payload never includes padding, so no length check depends on the link's trailer.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -46,7 +47,7 @@ pub(crate) enum Service {
 /// An opcode with its extension headers.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Operation {
-    /// Only the packet that ends a Send can have a notice.
+    /// Only the packet that ends a Send can have an extension.
     Send(Position, Option<SendExtension>),
     /// Exactly the packet that starts a Write names its whole target (RETH), and only the one that
     /// ends it can have immediate data.
@@ -67,7 +68,8 @@ pub(crate) enum Operation {
     Unsupported(u8),
 }
 
-/// What a Send tells its receiver beside the message.
+/// The extension header in a Send's last packet: immediate data (ImmDt), or a key to invalidate
+/// (IETH).
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum SendExtension {
     Immediate(u32),
@@ -84,7 +86,7 @@ pub(crate) enum Position {
 }
 
 impl<'a> Packet<&'a [u8]> {
-    /// Parses from the BTH through the padding. Nothing for a malformed packet, or one of a service
+    /// Parses from the BTH through the padding. `None` for a malformed packet, or one of a service
     /// or partition that we are not part of.
     pub(crate) fn parse(mut bytes: &'a [u8], format: Format) -> Option<Self> {
         let [opcode, flags] = bytes.try_get_u16().ok()?.to_be_bytes();
@@ -138,7 +140,7 @@ impl<P: AsRef<[u8]>> Packet<P> {
         }
     }
 
-    /// As it would arrive.
+    /// The same packet with a borrowed payload, as a receiver sees it.
     pub(crate) fn borrowed(&self) -> Packet<&[u8]> {
         Packet {
             dest_qp: self.dest_qp,
@@ -167,7 +169,7 @@ impl<P: AsRef<[u8]>> Packet<P> {
 
     /// The zeros that follow the payload.
     pub(crate) fn padding(&self, format: Format) -> &'static [u8] {
-        // All that is left out here is a whole number of units.
+        // The headers and trailers that this sum leaves out are a whole number of units.
         let beside_payload = match format {
             Format::Roce | Format::Opa9B => 0,
             Format::Opa16B => self.header_bytes() + TAIL_BYTES_16B,
@@ -213,7 +215,7 @@ impl Service {
 }
 
 impl Format {
-    /// What a packet is padded to a whole number of: words, or flits.
+    /// The unit that a packet is padded to: a word, or in 16B a flit.
     fn unit_bytes(self) -> usize {
         match self {
             Self::Roce | Self::Opa9B => 4,
@@ -223,7 +225,7 @@ impl Format {
 }
 
 impl Operation {
-    /// On a reliable connection.
+    /// The opcode on a reliable connection.
     pub(crate) fn opcode(self) -> u8 {
         use Position::{First, Last, Middle, Only};
         use SendExtension::{Immediate, Invalidate};

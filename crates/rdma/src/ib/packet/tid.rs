@@ -20,13 +20,13 @@ pub(crate) enum TidKind {
     WriteRequest(Segment),
     /// Its payload is a TID list.
     WriteResponse(Aeth, FlowStart),
-    /// The last is that of the whole request.
+    /// `is_last` marks the last packet of the whole request, not of a segment.
     WriteData {
         is_last: bool,
     },
     /// Its payload is a TID list.
     ReadRequest(Segment, FlowStart),
-    /// With its ordinary PSN.
+    /// The BTH holds a flow PSN, so the packet's ordinary PSN is here.
     ReadResponse(Aeth, Psn),
     Resync,
     Ack {
@@ -59,7 +59,8 @@ pub(crate) struct Kdeth {
 }
 
 impl Tid {
-    /// `qp` is the BTH's. Returns the ordinary queue pair too.
+    /// Parses the header. `qp` is the number in the BTH. Also returns the ordinary destination
+    /// queue pair.
     pub(super) fn parse(opcode: u8, qp: Qpn, bytes: &mut &[u8]) -> Option<(Self, Qpn)> {
         let header = bytes.split_off(..HEADER_BYTES)?;
         let word = |offset: usize| (&header[offset..]).get_u32();
@@ -96,7 +97,7 @@ impl Tid {
             TidKind::WriteData { .. } | TidKind::ReadResponse(..)
         );
         self.kdeth.emit(is_data, out);
-        // From byte 8, and from byte 24.
+        // `front` is bytes 8 to 23 of the header, and `back` is bytes 24 to 31.
         let mut front = [0; 16];
         let back = match self.kind {
             TidKind::WriteData { .. } | TidKind::Resync => [0, 0],

@@ -40,7 +40,7 @@ pub(crate) struct Attributes {
     pub(crate) receive_psn: Psn,
     /// How many RDMA Read requests and atomics we may have outstanding.
     pub(crate) initiator_depth: u8,
-    /// How many the peer may.
+    /// How many RDMA Read requests and atomics the peer may have outstanding.
     pub(crate) responder_resources: u8,
     /// How often we may repeat a Send that the peer was not ready for; 7 is for ever.
     pub(crate) rnr_retry: u8,
@@ -49,8 +49,9 @@ pub(crate) struct Attributes {
     pub(crate) receive_depth: usize,
     /// Both ends use the credit field of an ACK to say how many packets they have room for.
     pub(crate) credits_are_window: bool,
-    /// The peer may ask for more in a Read than the path can hold. Never set at both ends, where
-    /// each could wait for an ACK that the other holds behind its own responses.
+    /// Read responses are limited by a [`ResponseWindow`], because the peer may ask for more than
+    /// the path can hold. This is never set at both ends: each could then wait for an ACK that the
+    /// other holds behind its own responses.
     pub(crate) paces_responses: bool,
 }
 
@@ -96,7 +97,7 @@ impl QueuePair {
     }
 
     /// Takes part in Omni-Path feature negotiation, as queue pair `qpn` of those that share `pool`.
-    /// It declines TID RDMA unless its link `supports_tid`, which only 9B does.
+    /// It declines TID RDMA unless the link `supports_tid`, which only 9B does.
     pub(crate) fn enable_opfn(&mut self, pool: &TidPool, qpn: Qpn, supports_tid: bool) {
         let supports_tid = supports_tid && opfn::supports_mtu(self.mtu);
         self.responder
@@ -118,7 +119,8 @@ impl QueuePair {
     }
 
     pub(crate) fn post(&mut self, work: Work) {
-        // Even after an error: the caller may have yet to take the message that a region served.
+        // Revoking works even after an error, because the caller may still take a message that the
+        // region served.
         if let Work::Revoke { id, key } = work {
             let buffer = self.memory.revoke(key);
             return self
@@ -188,15 +190,15 @@ impl QueuePair {
         if let Err(status) = self.responder.check_reads(&self.memory) {
             self.fail(status, Status::Flushed);
         }
-        // An ACK that passed a Read response would tell the peer that the response was lost.
+        // An ACK that overtook a Read response would tell the peer that the response was lost.
         if self.responder.is_responding() {
             return self.poll_while_responding(now);
         }
         if let Some(packet) = self.responder.poll_tid(now) {
             return Some(packet);
         }
-        // An ACK is the shortest packet, and a link can send a shorter one at the end of a run of
-        // equal ones for nothing. So it lets a few requests go first.
+        // An ACK is the shortest packet, and a GSO batch of equal packets can end with a shorter
+        // one at no cost. So a few requests go before the ACK.
         let has_ack = self.responder.has_acknowledgement();
         if (!has_ack || self.requests_before_ack < REQUESTS_BEFORE_ACK_MAX)
             && let Some(packet) = self.requester.poll_transmit(now)
@@ -230,7 +232,8 @@ impl QueuePair {
             .min()
     }
 
-    /// What succeeded, then what failed. Taking a received message posts a new receive.
+    /// The successful completions, and then the failed work. Taking a received message posts a new
+    /// receive.
     pub(crate) fn poll_completion(&mut self) -> Option<Result<Completion, FailedWork>> {
         let Some(completion) = self.completions.pop_front() else {
             return self.failures.pop_front().map(Err);
@@ -267,7 +270,8 @@ impl QueuePair {
         self.error
     }
 
-    /// Completes the oldest request with `oldest`, and flushes the rest.
+    /// Moves to the error state. Fails the oldest request with the status `oldest`, and flushes the
+    /// rest.
     fn fail(&mut self, cause: Status, oldest: Status) {
         self.error.get_or_insert(cause);
         self.responder.stop();

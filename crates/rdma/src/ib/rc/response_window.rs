@@ -3,7 +3,8 @@
 //! A standard peer may ask for a megabyte in one request. Sent in one burst, that overflows some
 //! queue on the way, and the peer notices a lost tail only at its timeout. Responses are never
 //! acknowledged, but requests are, and both take the same path. So every so many responses are
-//! followed by a *marker*, an empty RDMA Write, whose ACK shows that they have left that path.
+//! followed by a *marker*, an empty RDMA Write, whose ACK shows that those responses have left the
+//! path.
 
 use bytes::Bytes;
 
@@ -38,7 +39,8 @@ impl ResponseWindow {
         !requester.has_sent(self.markers[1])
     }
 
-    /// A peer that is not ready for a Send may need its Read to finish first, so it is not held up.
+    /// Whether another response may be sent. The window stays open during an RNR wait, because the
+    /// peer may need its Read to finish before it can take our Send.
     pub(super) fn is_open(&self, requester: &Requester) -> bool {
         requester.has_finished(self.markers[0]) || requester.is_peer_not_ready()
     }

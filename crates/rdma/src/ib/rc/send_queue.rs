@@ -1,4 +1,4 @@
-//! Posted work, as the requests that carry it.
+//! Posted work, as work queue entries (WQEs): one for each request that the responder sees.
 //!
 //! Packets are numbered from 0 in 64 bits, which never wrap; the requester maps numbers to PSNs.
 //! A Read takes one number for each packet of its response, and a TID RDMA WRITE one for each
@@ -20,7 +20,7 @@ use crate::work::{Atomic, Completion, Segment, check_parts, message_len};
 pub(super) struct SendQueue {
     mtu: Mtu,
     requests: VecDeque<Wqe>,
-    /// The buffers of posted Reads, oldest first. One serves a run of Read requests.
+    /// The buffers of posted Reads, oldest first. Each serves a run of Read requests.
     destinations: VecDeque<Buffer>,
     /// The number after the last request's.
     end: u64,
@@ -104,7 +104,7 @@ impl SendQueue {
     ) -> Result<(), Status> {
         check_parts(&into, parts)?;
         if parts.iter().all(|(_, part)| part.len == 0) {
-            // An empty request, which needs no key, keeps the completion in its place.
+            // An empty request, which needs no key, keeps the completion in order.
             self.push(
                 1,
                 WqeKind::Read {
@@ -165,7 +165,7 @@ impl SendQueue {
     }
 
     /// Completes the Sends and Writes before packet `number`, stopping at any other request.
-    /// Returns the start of that, if there was one before `number`.
+    /// Returns that request's first packet number, if it is before `number`.
     pub(super) fn retire(
         &mut self,
         number: u64,
@@ -276,13 +276,13 @@ impl Wqe {
         matches!(self.kind, WqeKind::TidWrite { .. })
     }
 
-    /// Whether someone waits to hear that the peer has packet `number`.
+    /// Whether the acknowledgement of packet `number` yields a completion.
     pub(super) fn completes_with(&self, number: u64) -> bool {
         matches!(self.kind, WqeKind::Message { id: Some(_), .. }) && number + 1 == self.numbers.end
     }
 
     /// The contents of packet `number`; for a Read, the request for the response from there on.
-    /// Nothing for TID RDMA, which takes more to say.
+    /// `None` for TID RDMA, whose packets need the negotiated parameters.
     pub(super) fn packet(&self, number: u64, mtu: Mtu) -> Option<(Operation, Bytes)> {
         let index = number - self.numbers.start;
         let operation = match self.kind {

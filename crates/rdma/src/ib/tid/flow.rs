@@ -14,7 +14,7 @@ use super::pool::{Resource, TidAllocator};
 use crate::ib::packet::FlowStart;
 use crate::ib::{Mtu, Psn, Qpn};
 
-/// Each segment has a `T` of its user's.
+/// One flow and its mapped segments. `T` is what the caller keeps with each segment.
 pub(super) struct Flow<T> {
     allocator: TidAllocator,
     mtu: Mtu,
@@ -26,7 +26,7 @@ pub(super) struct Flow<T> {
 }
 
 pub(super) struct MappedSegment<T> {
-    /// Of its data packets.
+    /// The numbers of its data packets.
     pub(super) numbers: Range<u64>,
     pub(super) list: TidList,
     pub(super) item: T,
@@ -34,9 +34,9 @@ pub(super) struct MappedSegment<T> {
 
 /// Why a segment cannot be mapped yet.
 pub(super) enum MapBlocked {
-    /// For this flow's own segments to finish.
+    /// This flow's own segments must finish first.
     Own,
-    /// In a queue of the pool's, which is so long.
+    /// The pool is short. We are in its queue, which has this length.
     Pool(usize),
 }
 
@@ -94,7 +94,7 @@ impl<T> Flow<T> {
                 self.generation = self.generation.next(self.end);
             }
         }
-        // To wait for entries takes a flow.
+        // Keep the flow while we are queued for entries, which are of no use without it.
         if self.segments.is_empty() && !self.allocator.is_waiting() {
             self.allocator.give_back(Resource::Flows, self.index.take());
         }
@@ -128,7 +128,8 @@ impl<T> Drop for Flow<T> {
 }
 
 impl Generation {
-    /// The one in which packet `origin` has the flow PSN `first`, if that starts a generation.
+    /// The generation in which packet `origin` has the flow PSN `first`, if that starts a
+    /// generation.
     pub(super) fn starting(first: Psn, origin: u64) -> Option<Self> {
         let number = first.value() / SEQUENCES;
         first
@@ -137,7 +138,7 @@ impl Generation {
             .then_some(Self { number, origin })
     }
 
-    /// The next one, which starts with packet `origin`.
+    /// The next generation, which starts with packet `origin`.
     pub(super) fn next(self, origin: u64) -> Self {
         let number = (self.number + 1) % GENERATION_RESERVED;
         Self { number, origin }
@@ -147,7 +148,7 @@ impl Generation {
         Psn::wide(self.number * SEQUENCES) + (number - self.origin)
     }
 
-    /// Nothing for a PSN of another generation.
+    /// The number of the packet with `psn`. `None` for a PSN of another generation.
     pub(super) fn number(self, psn: Psn) -> Option<u64> {
         let sequence = psn.value() % SEQUENCES;
         (psn.value() / SEQUENCES == self.number && sequence != SEQUENCE_RESYNC)

@@ -46,7 +46,7 @@ impl TidList {
         }
     }
 
-    /// Nothing unless the peer's list is well-formed and covers `len` bytes.
+    /// `None` unless the peer's list is well-formed and covers `len` bytes.
     pub(super) fn parse(payload: &[u8], len: u32, mtu: Mtu) -> Option<Self> {
         let is_valid = payload.len().is_multiple_of(WORD_BYTES)
             && payload.len() <= ENTRIES_MAX * WORD_BYTES
@@ -79,7 +79,7 @@ impl TidList {
         self.spans().map(packets).sum::<u32>().into()
     }
 
-    /// The place of the segment's packet number `index`.
+    /// The placement of the segment's packet number `index`.
     pub(super) fn locate(&self, index: u64) -> Option<Placement> {
         let mut index = u32::try_from(index).ok()?;
         for (entry, (word, span)) in self.spans().enumerate() {
@@ -118,7 +118,7 @@ impl TidList {
 }
 
 impl Placement {
-    /// Whether a packet is for exactly this place.
+    /// Whether a packet is for exactly this placement.
     pub(super) fn fits(&self, kdeth: Kdeth, payload: &[u8]) -> bool {
         (kdeth.tid, kdeth.offset, payload.len())
             == (self.kdeth.tid, self.kdeth.offset, self.range.len())
@@ -138,7 +138,8 @@ fn bytes(word: u32) -> u32 {
 
 const WORD_BYTES: usize = 4;
 const ENTRIES_MAX: usize = 64;
-/// Of one of ours. It is a whole number of packets, so that all of them are equally long.
+/// The size of our own entries. It is a whole number of packets, so that all packets are equally
+/// long.
 const ENTRY_BYTES: u32 = 64 << 10;
 /// As far as a KDETH offset reaches.
 const ENTRY_BYTES_MAX: u32 = 2 << 20;

@@ -2,8 +2,9 @@
 //!
 //! A transfer is cut into *segments*. The end that receives the data maps each segment to *TID
 //! entries* and gives it a run of PSNs on a *flow*, both from a [pool](TidPool) that its
-//! connections share, and tells the other end. Requests and their answers travel in RC's ordinary
-//! sequence. The data of a Write has a sequence of its own, from [`WriteSender`] to [`WriteReceiver`].
+//! connections share, and tells the other end. Requests and their answers use RC's *ordinary* PSNs,
+//! which hfi1 calls verbs PSNs. The data of a Write has a sequence of its own, from [`WriteSender`]
+//! to [`WriteReceiver`].
 
 mod fence;
 mod flow;

@@ -20,7 +20,7 @@ pub(crate) struct TidParams {
 }
 
 impl TidParams {
-    /// Nothing if the peer's `parameters` decline, or are of no use.
+    /// `None` if the peer's `parameters` decline, or are of no use.
     pub(crate) fn agree(parameters: u64, mtu: Mtu) -> Option<Self> {
         let theirs = |field: Field| field.of(parameters);
         let lesser = |field: Field| field.of(parameters).min(field.of(PARAMETERS));
@@ -38,12 +38,13 @@ impl TidParams {
         is_usable.then_some(params)
     }
 
-    /// A packet that is not data.
+    /// The operation of a control packet: any that carries no data.
     pub(crate) fn control(self, kind: TidKind) -> Operation {
         self.operation(None, Kdeth::default(), kind)
     }
 
-    /// Only data goes to a `flow_qp`.
+    /// A packet's operation. Data is addressed to a `flow_qp`, and anything else to the peer's
+    /// KDETH QP.
     pub(super) fn operation(self, flow_qp: Option<Qpn>, kdeth: Kdeth, kind: TidKind) -> Operation {
         let qp = flow_qp.unwrap_or(self.kdeth_qp);
         let job_key = self.job_key;
@@ -87,7 +88,7 @@ impl Field {
 }
 
 pub(crate) const ADDR: u64 = u64::MAX;
-/// Ours, which are hfi1's.
+/// Our parameters, which are the same as hfi1's.
 pub(crate) const PARAMETERS: u64 = QP_PREFIX.holding(0x80)
     | PAGES_LESS_ONE.holding(63)
     | ACK_TIMEOUT.holding(14)

@@ -1,8 +1,9 @@
 //! The flows and TID entries that an endpoint's connections share.
 //!
-//! Each of the two has a queue, and while anyone waits only the head may take. A connection takes
-//! what one segment needs and then queues again, so busy ones are served in turn. One queue for
-//! both could deadlock, with a head that waits for the flow of a connection behind it.
+//! Flows and entries each have a queue, and while a queue is not empty only its head may allocate.
+//! A connection takes what one segment needs and then queues again, so busy ones are served in
+//! turn. One queue for both could deadlock, with a head that waits for the flow of a connection
+//! behind it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ pub(crate) struct TidPool(Arc<Mutex<[FreeList; 2]>>);
 struct FreeList {
     free: Vec<u16>,
     waiting: VecDeque<(Qpn, Role)>,
-    /// The head of the queue has yet to be told that it may have better luck now.
+    /// Resources have become free, and the head of the queue has yet to be woken.
     should_wake: bool,
 }
 
@@ -60,7 +61,7 @@ impl TidPool {
         }
     }
 
-    /// A queue pair whose turn has come. It takes it when it is next asked for a packet.
+    /// A queue pair whose turn has come. It allocates when it is next polled for a packet.
     pub(crate) fn poll_woken(&self) -> Option<Qpn> {
         let mut lists = self.0.lock();
         let list = lists.iter_mut().find(|list| list.should_wake)?;
@@ -86,7 +87,7 @@ impl Default for TidPool {
 }
 
 impl TidAllocator {
-    /// Takes `count` of a resource, or else queues for it and says how many are in that queue.
+    /// Takes `count` of a resource, or else queues for it and returns the length of that queue.
     pub(super) fn take(&mut self, resource: Resource, count: usize) -> Result<Vec<u16>, usize> {
         let list = &mut self.pool.0.lock()[resource as usize];
         let is_our_turn = list.waiting.front().is_none_or(|&head| head == self.user);
@@ -128,7 +129,7 @@ impl FreeList {
     }
 }
 
-/// All that a flow QP has room to number.
+/// As many flows as a flow QP's number can distinguish.
 const FLOWS: u16 = 32;
 /// Four segments of four entries for each flow.
 const ENTRIES: u16 = 512;

@@ -28,7 +28,7 @@ impl ReadRequester {
     }
 
     /// The request for the segment `from`, which starts at ordinary number `first`, from packet
-    /// `number` on. Nothing while it has to wait for resources.
+    /// `number` on. `None` while it has to wait for resources.
     pub(crate) fn request(
         &mut self,
         from: Segment,
@@ -41,7 +41,7 @@ impl ReadRequester {
             .iter()
             .all(|segment| segment.item != first)
         {
-            // Later segments must not keep from this one what it needs.
+            // Later segments must not hold the resources that this earlier one needs.
             if self
                 .flow
                 .segments
@@ -128,8 +128,7 @@ pub(crate) struct TidReadResponse {
 }
 
 impl TidReadResponse {
-    /// Nothing for an invalid request. One that is repeated may start part-way into its first
-    /// entry.
+    /// `None` for an invalid request. A repeated request may start part-way into its first entry.
     pub(crate) fn new(params: TidParams, tid: Tid, list: &[u8], mtu: Mtu) -> Option<Self> {
         let TidKind::ReadRequest(rest, next) = tid.kind else {
             return None;

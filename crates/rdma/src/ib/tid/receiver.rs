@@ -23,7 +23,8 @@ use crate::memory::MemoryTable;
 use crate::work::{Completion, Segment};
 
 pub(crate) struct WriteReceiver {
-    /// Those of the latest request. Each Write keeps the segment size that it began with.
+    /// The parameters in force at the latest request. Each Write keeps the segment size that it
+    /// began with.
     params: Option<TidParams>,
     /// The Writes that still have segments to grant.
     requests: VecDeque<PendingWrite>,
@@ -37,19 +38,20 @@ pub(crate) struct WriteReceiver {
     /// The flow PSN before the expected one, as the last generation ended.
     last_good: Psn,
     acknowledgement: Option<TidAck>,
-    /// A NAK has named the expected packet, so later ones are discarded in silence.
+    /// A NAK has named the expected packet, so later ones are discarded without another.
     nak_sent: bool,
-    /// Something has arrived since the last RNR NAK, so a shortage is worth another.
+    /// Something has arrived since the last RNR NAK, so a shortage is worth another NAK.
     may_report_shortage: bool,
 
-    /// When we next look whether data has come, and how often in a row none had.
+    /// When we next check whether data has arrived.
     check: Option<Instant>,
+    /// How many checks in a row found that no data had arrived.
     silent_checks: u32,
     pub(crate) counters: Counters,
 }
 
 struct PendingWrite {
-    /// Of the first segment of the rest.
+    /// The ordinary PSN of the next segment to grant.
     psn: Psn,
     rest: Segment,
     segment_bytes: u32,
@@ -127,7 +129,8 @@ impl WriteReceiver {
         self.fence.complete(completion, done);
     }
 
-    /// The requester went back to ordinary PSN `psn`, so it may lack all that we said from there.
+    /// The requester went back to ordinary PSN `psn`, so it may have missed every RESP from there
+    /// on.
     pub(crate) fn repeat(&mut self, psn: Psn) {
         let mut segments = self.flow.segments.iter();
         if let Some(segment) = segments.find(|segment| segment.item.psn.ahead_of(psn) >= 0) {
@@ -174,7 +177,8 @@ impl WriteReceiver {
         placed
             .inspect_err(|&status| self.acknowledge(packet.psn, Some(Syndrome::nak_for(status))))?;
 
-        // A NAK that has not left yet is out of date, but the peer may be waiting to hear.
+        // A NAK that has not left yet is out of date, but the peer may be waiting for an
+        // acknowledgement.
         if packet.ack_request || ends_segment || self.acknowledgement.is_some() {
             self.acknowledge(packet.psn, None);
         }
@@ -239,8 +243,8 @@ impl WriteReceiver {
         if !self.flow.segments.is_empty() {
             self.check.get_or_insert_with(|| now + CHECK_INTERVAL);
         }
-        // An ACK is shorter than a RESP, so after one it leaves in the same train. But no RESP is
-        // heeded before the ACK of a RESYNC.
+        // An ACK is shorter than a RESP, so it follows the RESPs and shares their GSO batch. The
+        // ACK of a RESYNC goes first, because the requester ignores RESPs until it arrives.
         let is_resync = self
             .acknowledgement
             .as_ref()
@@ -312,8 +316,8 @@ impl WriteReceiver {
         }
     }
 
-    /// Fails if the peer sits on its segments. Counting checks leaves out time that this process
-    /// spent stopped.
+    /// Fails if the peer sends no data for its granted segments. Counting checks leaves out time
+    /// that this process spent stopped.
     pub(crate) fn handle_timeout(
         &mut self,
         peer_timeout: Duration,
@@ -333,7 +337,7 @@ impl WriteReceiver {
         self.check
     }
 
-    /// Abandons all but the last acknowledgement, which may say why.
+    /// Drops everything but the pending acknowledgement, which may tell the peer why.
     pub(crate) fn stop(&mut self) {
         self.requests.clear();
         self.flow.clear();

@@ -30,7 +30,7 @@ pub(crate) struct WriteSender {
     /// Granted and not yet acknowledged, all in the one generation.
     segments: VecDeque<GrantedSegment>,
     generation: Generation,
-    /// Writes that have been asked for and not wholly granted. From then on they are in the gate.
+    /// Writes that have been asked for and not wholly granted. From then on the fence counts them.
     requested: u64,
     fence: CompletionFence,
 
@@ -56,9 +56,9 @@ pub(crate) struct WriteSender {
 }
 
 struct GrantedSegment {
-    /// In the ordinary sequence.
+    /// The segment's number in the ordinary sequence.
     number: u64,
-    /// Of its data packets.
+    /// The numbers of its data packets.
     numbers: Range<u64>,
     data: Bytes,
     ends_write: bool,
@@ -116,8 +116,8 @@ impl WriteSender {
         self.fence.complete(completion, done);
     }
 
-    /// Whether a RESP that names `start` can be believed. A RESYNC makes earlier ones wrong, and
-    /// the responder sends them again after it.
+    /// Whether a RESP that names `start` is still valid. A RESYNC makes earlier ones wrong, and the
+    /// responder sends them again after it.
     pub(crate) fn is_current(&self, start: FlowStart) -> bool {
         self.resync.is_none() && start.psn.ahead_of(self.generation.psn(self.end)) >= 0
     }
@@ -224,7 +224,8 @@ impl WriteSender {
         self.generation.next(0).resync_psn()
     }
 
-    /// Takes a TID ACK of `psn`. Returns whether it was news. `room` is as for `poll_transmit`.
+    /// Takes a TID ACK of `psn`. Returns whether it showed progress. `room` is as for
+    /// `poll_transmit`.
     pub(crate) fn handle_ack(
         &mut self,
         (psn, syndrome, last_good): (Psn, Syndrome, Psn),

@@ -14,12 +14,12 @@ use crate::ib::rc::PEER_WINDOW_INITIAL;
 
 /// Packets are counted from the start of the connection.
 pub(super) struct FlowControl {
-    /// How many have left the path.
+    /// How many packets have left the path, delivered or lost.
     passed: u64,
-    /// How many had been sent when we last asked.
+    /// How many packets had been sent when we last requested credits.
     ack_requested: u64,
     window: u64,
-    /// Runs while a question is unanswered.
+    /// Set while a request for credits is unanswered.
     deadline: Option<Instant>,
     is_overdue: bool,
     /// The sum of the timeouts since the last answer.
@@ -40,8 +40,8 @@ impl FlowControl {
         }
     }
 
-    /// Whether another packet may follow the `sent` that have left. We never stop unless we have
-    /// asked.
+    /// Whether another packet may follow the `sent` that have left. A full window stops the sender
+    /// only while a request for credits is outstanding.
     pub(super) fn allows(&self, sent: u64) -> bool {
         sent < self.passed + self.window || self.deadline.is_none()
     }
@@ -92,7 +92,7 @@ impl FlowControl {
         self.deadline
     }
 
-    /// It doubles for as long as the peer is silent.
+    /// The timeout doubles for as long as the peer is silent.
     fn timeout(&self) -> Duration {
         self.waited.clamp(TIMEOUT_MIN, TIMEOUT_MAX)
     }

@@ -6,7 +6,7 @@
 //! starts a message, whatever its PSN. What an abandoned Write has placed stays.
 //!
 //! InfiniBand's links neither repeat packets nor overflow, but UDP does both. So a packet whose PSN
-//! was passed a moment ago is discarded, and two flitfs ends use [flow control](flow).
+//! was passed a moment ago is discarded, and two flitfs ends use [flow control](flow_control).
 
 mod flow_control;
 #[cfg(test)]
@@ -32,7 +32,7 @@ pub(crate) struct QueuePair {
     attributes: Attributes,
     /// Posted messages, with the IDs of those that have a completion.
     outbound: VecDeque<(Option<u64>, Outbound)>,
-    /// How many packets of the oldest have left.
+    /// How many packets of the oldest message have been sent.
     progress: u64,
     /// How many packets have left in all.
     sent: u64,
@@ -135,7 +135,7 @@ impl QueuePair {
         self.counters.drops += u64::from(!is_used);
     }
 
-    /// Nothing if the packet is discarded.
+    /// `None` if the packet is discarded.
     fn handle_request(&mut self, packet: &Packet<&[u8]>) -> Option<()> {
         self.owes_credits |= packet.ack_request && self.flow_control.is_some();
         let step = self.newest.map(|newest| packet.psn.ahead_of(newest));
@@ -161,7 +161,7 @@ impl QueuePair {
         Some(())
     }
 
-    /// Nothing if the packet is discarded.
+    /// `None` if the packet is discarded.
     fn handle_credits(&mut self, packet: &Packet<&[u8]>, now: Instant) -> Option<()> {
         let Operation::Acknowledge(Aeth {
             syndrome: Syndrome::Ack(credits),
@@ -186,7 +186,7 @@ impl QueuePair {
             .map(|flow_control| flow_control.handle_timeout(now))
         {
             Some(Err(status)) => self.fail(status),
-            // Only a packet can ask again.
+            // Credits can be requested only in a packet, so post an empty Write.
             Some(Ok(true)) if self.outbound.is_empty() => self.post(Work::Write {
                 data: Bytes::new(),
                 to: Segment::EMPTY,
@@ -227,7 +227,7 @@ impl QueuePair {
         let mtu = self.attributes.mtu;
         let psn = self.attributes.send_psn + self.sent;
         let (operation, payload) = message.packet(self.progress, mtu);
-        // An empty Write says nothing, so it must be there to learn whether the peer still is.
+        // An empty Write carries no data, so it can only be a probe of whether the peer is alive.
         let is_probe = id.is_none() && payload.is_empty();
         self.progress = self.progress + 1;
         self.sent = self.sent + 1;
@@ -274,7 +274,7 @@ impl QueuePair {
         self.counters
     }
 
-    /// What moved the queue pair to the error state. No packet can.
+    /// What moved the queue pair to the error state. No received packet can do that.
     pub(crate) fn error(&self) -> Option<Status> {
         self.error
     }

@@ -71,7 +71,8 @@ impl Stream {
 
     pub(super) fn post(&mut self, work: Work) {
         let posted = match work {
-            // Even after an error: the caller may have yet to take the message that a region served.
+            // Revoking works even after an error, because the caller may still take a message that
+            // the region served.
             Work::Revoke { id, key } => {
                 let buffer = self.resources.memory.revoke(key);
                 let revoked = Completion::Revoked { id, buffer };
@@ -98,10 +99,12 @@ impl Stream {
         }
     }
 
-    /// Repeats the ready-to-receive message, unless the peer has spoken. Returns whether it did.
+    /// Repeats the ready-to-receive message, unless the peer has sent an FPDU. Returns whether it
+    /// was repeated.
     ///
     /// Linux's siw sends its MPA reply before it starts to watch its socket, and overlooks what
-    /// arrives in between until more follows. An empty Write is more, and means nothing.
+    /// arrives in between until more data follows. An empty Write supplies that data, and has no
+    /// other effect.
     pub(super) fn repeat_rtr(&mut self) -> bool {
         if self.may_repeat_rtr {
             let data = Bytes::new();
@@ -171,7 +174,7 @@ impl Stream {
         !self.resources.completions.is_empty()
     }
 
-    /// Whether a batch would get anything.
+    /// Whether `poll_transmit` would add anything to a batch.
     pub(super) fn wants_to_send(&self) -> bool {
         self.may_send && self.sender.has_segment(&self.resources.reads)
     }

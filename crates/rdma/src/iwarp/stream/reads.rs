@@ -1,7 +1,9 @@
-//! RDMA Reads under way: ours, which await their responses, and the peer's, which await ours.
+//! RDMA Reads under way: ours, which await the peer's responses, and the peer's, which await our
+//! responses.
 //!
 //! Responses come in the order of their requests (RFC 5040 §5.5), so each is checked against the
-//! oldest request alone. Its sink STag is in no table, and is therefore no good for a Write.
+//! oldest request alone. Its sink STag is not in the memory table, so the peer cannot use it for a
+//! Write.
 
 use std::collections::VecDeque;
 
@@ -17,13 +19,14 @@ use crate::work::{Completion, Key, Segment, check_parts};
 
 pub(super) struct OutstandingReads {
     ord: usize,
-    /// Ours, oldest first. A sink's address is an offset in its buffer, and moves on as it fills.
+    /// Our Read Requests, oldest first. A sink's address is an offset in its buffer, and moves on
+    /// as it fills.
     ours: VecDeque<ReadPart>,
     /// How many of them have been sent.
     outstanding: usize,
-    /// The ID and buffer of each posted Read. One serves a run of parts.
+    /// The ID and buffer of each posted Read. Each serves a run of consecutive parts.
     posted: VecDeque<(u64, Buffer)>,
-    /// The peer's, until the last segment of the response is framed.
+    /// The peer's Read Requests, each until the last segment of the response is framed.
     pub(super) theirs: VecDeque<ReadRequest>,
 }
 
@@ -54,7 +57,7 @@ impl OutstandingReads {
             return Err(Status::ReadsNotOffered);
         }
         check_parts(&into, parts)?;
-        // An empty request, which needs no key, keeps the completion in its place.
+        // An empty request, which needs no key, keeps the completion in order.
         let parts = if parts.is_empty() {
             &[(0, Segment::EMPTY)]
         } else {
@@ -82,7 +85,8 @@ impl OutstandingReads {
         self.ours.push_back(ReadPart { request, ends_read });
     }
 
-    /// Whether the peer can hold another request. One that agreed to an RTR can hold that.
+    /// Whether the peer can hold another request. A peer that agreed to a Read as RTR can hold that
+    /// one, even with an IRD of 0.
     pub(super) fn may_request(&self) -> bool {
         self.outstanding < self.ord.max(1)
     }
@@ -96,7 +100,7 @@ impl OutstandingReads {
         self.ours.is_empty()
     }
 
-    /// Places one segment of a response. The last of a posted Read completes it.
+    /// Places one segment of a response. The last segment of a posted Read completes that Read.
     pub(super) fn place(
         &mut self,
         to: Segment,
@@ -126,7 +130,7 @@ impl OutstandingReads {
         Ok(read.map(|(id, buffer)| Completion::Read { id, buffer }))
     }
 
-    /// Takes up a request of the peer's.
+    /// Queues a Read Request of the peer's, unless it exceeds our IRD.
     pub(super) fn handle_request(&mut self, request: ReadRequest) -> Result<(), TerminateCause> {
         if self.theirs.len() >= IRD.into() {
             return Err(TerminateCause::NoBuffer);

@@ -16,8 +16,8 @@ pub(super) struct Receiver {
     partial: Option<(flitfs_runtime::Buffer, usize)>,
     receives_posted: usize,
     receive_bytes: usize,
-    /// An empty Send as the first segment is the ready-to-receive message, and not the caller's.
-    /// An empty Write or Read needs no such care.
+    /// An empty Send as the first segment is the ready-to-receive message, and is not delivered. An
+    /// empty Write or Read as RTR has no completion anyway.
     expects_send_rtr: bool,
     pool: Pool,
 }

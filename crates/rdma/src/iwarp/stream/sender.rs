@@ -1,7 +1,8 @@
 //! Cuts posted work, and responses to the peer's Reads, into segments.
 //!
-//! Messages are never interleaved, which Linux's siw would not take. Work leaves in the order
-//! posted, so a Read that waits for the peer's IRD holds up what follows it; responses pass it.
+//! Messages are never interleaved, which Linux's siw would not accept. Work leaves in the order
+//! posted, so a Read that waits for the peer's IRD holds up later work. Only responses may overtake
+//! it.
 
 use std::collections::VecDeque;
 
@@ -145,7 +146,7 @@ impl Sender {
         self.queue.front().is_some_and(is_ready)
     }
 
-    /// Frames the next segment. False if there is none, or it is better off in the next batch.
+    /// Frames the next segment. False if there is none, or if it must wait for the next batch.
     pub(super) fn push_segment(
         &mut self,
         resources: &mut StreamResources,
@@ -208,8 +209,8 @@ impl Sender {
         }
     }
 
-    /// How much of `message` goes in what is left of the current TCP segment. One that would fit
-    /// whole in the next is not cut.
+    /// How much of `message` goes in what is left of the current TCP segment. `None` if it should
+    /// start a new batch, as when it would fit whole in the next TCP segment.
     fn next_segment_len(&self, message: &OutgoingMessage, batch: &FpduBatch) -> Option<usize> {
         let header_bytes = message.buffer.header_bytes();
         let capacity = |room| {

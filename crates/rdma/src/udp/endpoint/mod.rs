@@ -1,8 +1,8 @@
 //! One socket and the connections on it.
 //!
-//! An entry lives exactly as long as its [`UdpChannel`](super::handle::Handle). When the last entry and
-//! the listener are gone, the socket closes at once, under the lock, so that its port is free by
-//! the time the last `drop` returns.
+//! A connection lives exactly as long as its [`UdpChannel`](super::channel::UdpChannel). When the
+//! last connection and the listener are gone, the socket closes at once, under the lock, so that
+//! its port is free by the time the last `drop` returns.
 
 mod nat;
 mod requests;
@@ -39,24 +39,26 @@ pub(super) type SharedEndpoint = Arc<Mutex<Endpoint>>;
 
 pub(super) struct Endpoint {
     pub(super) framing: Framing,
-    /// None once closed.
+    /// `None` once the socket has closed.
     pub(super) registered: Option<RegisteredSocket>,
+    /// `Some` while a listener takes requests on this socket.
     pub(super) listener: Option<ListenState>,
     pub(super) connections: BTreeMap<Qpn, Box<UdpConnection>>,
     pub(super) pool: Pool,
     pub(super) shares: BufferShares,
-    /// Only on Omni-Path.
+    /// The resources for TID RDMA, which only Omni-Path has.
     tids: Option<TidPool>,
     /// Connections that may have something to send, which take turns.
     ready: VecDeque<Qpn>,
+    /// When each connection next needs `handle_timeout`, earliest first.
     timers: BTreeSet<(Instant, Qpn)>,
     pub(super) transmit_queue: TransmitQueue,
-    /// Held until the socket has been read dry, because a peer's last words come before its
-    /// absence.
+    /// These are handled only once the socket is empty, so that the last packets of a peer that has
+    /// gone are delivered first.
     icmp_errors: Vec<IcmpError>,
     /// The socket's error queue may hold something.
     pub(super) has_errors: bool,
-    /// The driver, while it sleeps.
+    /// The driver's waker, while it sleeps.
     pub(super) driver: Option<Waker>,
 }
 
@@ -79,7 +81,7 @@ impl Endpoint {
         })
     }
 
-    /// Makes an entry that sends along `path`, unless the socket has closed.
+    /// Adds a connection that sends along `path`, unless the socket has closed.
     pub(super) fn insert(
         &mut self,
         path: Path,
@@ -92,7 +94,7 @@ impl Endpoint {
         Some((qpn, self.insert_as(qpn, path, link, mtu, config)))
     }
 
-    /// Like `insert`, under a number that is free.
+    /// Like `insert`, with a given queue pair number, which must be free.
     pub(super) fn insert_as(
         &mut self,
         qpn: Qpn,
@@ -182,7 +184,8 @@ impl Endpoint {
             connection.is_queued = connection.fill(&mut self.transmit_queue, now);
             self.ready.extend(connection.is_queued.then_some(qpn));
             connection.notify();
-            // Deadlines move later with every ACK, so an early alarm is left to ring for nothing.
+            // Deadlines move later with every ACK, so a timer that is now too early is left to fire
+            // without effect.
             if let Some(deadline) = connection.cm.poll_timeout()
                 && connection.timer.is_none_or(|timer| deadline < timer)
             {
@@ -211,7 +214,7 @@ impl Endpoint {
         self.transmit_queue.is_empty()
     }
 
-    /// Whether packets wait in the outbox.
+    /// Whether packets are waiting for room in the socket.
     pub(super) fn is_backed_up(&self) -> bool {
         !self.transmit_queue.is_empty()
     }
@@ -224,7 +227,7 @@ impl Endpoint {
             || (!self.ready.is_empty() && !self.is_backed_up())
     }
 
-    /// Reads and handles one batch. Returns whether the socket had anything to say.
+    /// Reads and handles one batch. Returns whether the socket had a datagram or an error.
     pub(super) fn receive(&mut self, receive_buffer: &mut ReceiveBuffer) -> bool {
         let Some(socket) = self.registered.as_ref().map(RegisteredSocket::socket) else {
             return false;
@@ -297,9 +300,11 @@ impl Endpoint {
         }
     }
 
-    /// A packet does not name its sender's queue pair, so the standard has no answer to one for a
-    /// connection that we never had or have forgotten. We send a NAK back to the number that it
-    /// was addressed to. A flitfs end knows that as its peer's, and need not wait for a timeout.
+    /// Handles a packet for a connection that we never had or have forgotten.
+    ///
+    /// A packet does not name its sender's queue pair, so the standard has no answer to it. We send
+    /// a NAK to the queue pair number that the packet was addressed to. A flitfs sender recognises
+    /// that number as its peer's, and ends the connection without waiting for a timeout.
     fn handle_stray(&mut self, path: &Path, mut link: LinkAddress, packet: &Packet<&[u8]>) {
         if packet.operation == RESET {
             for connection in self
@@ -392,7 +397,8 @@ impl Endpoint {
     }
 }
 
-/// Follows every change to an entry: its owner may have news, and it may have packets.
+/// Call this after every change to a connection. It wakes the owner if there is news, and queues
+/// the connection for sending.
 fn schedule(connection: &mut UdpConnection, qpn: Qpn, ready: &mut VecDeque<Qpn>) {
     connection.notify();
     if !connection.is_queued {
@@ -407,8 +413,9 @@ fn push_bounded(icmp_errors: &mut Vec<IcmpError>, error: IcmpError) {
     }
 }
 
-/// A bounce that is lost only leaves its connection to try again.
+/// Errors beyond this are dropped, which only leaves their connections to retransmit.
 pub(super) const ICMP_ERRORS_MAX: usize = 64;
+/// The NAK that answers a stray packet.
 const RESET: Operation = Operation::Acknowledge(Aeth {
     syndrome: Syndrome::OperationalError,
     msn: 0,

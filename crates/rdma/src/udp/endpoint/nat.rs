@@ -1,10 +1,10 @@
 //! Telling a RoCE client that there is NAT in its path.
 //!
 //! The ICRC covers addresses and ports, so nothing that crosses NAT passes it, and a standard peer
-//! drops all of it in silence. To its user that looks like a firewall. So a listener logs a
+//! silently drops every packet. To a user that looks like a firewall. So a listener logs a
 //! connection request that is well formed but for its ICRC, and rejects it if it is from flitfs.
-//! The rejection is rewritten too, which is how the client knows it from any other. Such a packet
-//! can do nothing but end the request whose random ID it repeats.
+//! The rejection is rewritten too, which is how the client tells it from any other rejection. Such
+//! a packet can do nothing but end the request whose random ID it repeats.
 
 use super::Endpoint;
 use crate::addr::Path;

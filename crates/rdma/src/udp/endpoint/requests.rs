@@ -15,7 +15,7 @@ use crate::ib::{Mtu, Qpn, packet};
 use crate::udp::framing::LinkAddress;
 use crate::udp::socket;
 
-/// What makes an endpoint take requests.
+/// What an endpoint needs to take connection requests for a listener.
 pub(in crate::udp) struct ListenState {
     port: u16,
     config: Config,
@@ -41,7 +41,7 @@ impl ListenState {
         }
     }
 
-    /// Logs a refusal that the caller's user may need help with.
+    /// Logs a refusal that an administrator can do something about.
     pub(super) fn log_rejection(
         &self,
         path: &Path,
@@ -72,7 +72,7 @@ impl ListenState {
     }
 }
 
-/// An entry that has no handle yet.
+/// A half-open connection that the listener has yet to hand to its owner.
 pub(in crate::udp) struct QueuedRequest {
     pub(in crate::udp) index: usize,
     pub(in crate::udp) qpn: Qpn,
@@ -147,6 +147,6 @@ impl Endpoint {
 }
 
 const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(5);
-/// Both for each loop.
+/// This limit and the next apply to each event loop.
 pub(in crate::udp) const HALF_OPEN_MAX: usize = 256;
 const CONNECTIONS_MAX: usize = 4096;

@@ -41,7 +41,7 @@ impl Peer {
         }
     }
 
-    /// A peer, and our end's socket on the same port.
+    /// A peer, and a socket on `LOCAL_IP` that holds the same port.
     pub(super) async fn with_local_socket() -> (Self, UdpSocket) {
         loop {
             let ours = UdpSocket::bind((LOCAL_IP, 0)).await.unwrap();

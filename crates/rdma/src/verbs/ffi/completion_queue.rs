@@ -99,7 +99,8 @@ impl CompletionQueue {
         Ok(&batch[..count])
     }
 
-    /// Asks for one notification, about the next entry. Those already there cause none.
+    /// Asks for one notification, about the next entry. Entries that are already in the queue cause
+    /// none.
     pub(super) fn arm(&mut self) -> io::Result<()> {
         // SAFETY: we own the queue.
         check(unsafe { (self.notify)(self.raw.as_ptr(), 0) })
@@ -110,7 +111,7 @@ impl CompletionQueue {
         Ok(unsafe { AsyncFd::register_with_interest(self.channel.clone(), Interest::READABLE) }?)
     }
 
-    /// Empties the channel.
+    /// Takes and acknowledges every notification in the channel.
     pub(super) fn take_notifications(&mut self) -> io::Result<()> {
         let verbs = &self.channel.domain.context.library.verbs;
         let mut queue = ptr::null_mut();

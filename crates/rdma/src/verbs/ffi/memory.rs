@@ -1,4 +1,4 @@
-//! Memory that is lent to a device, and its registration.
+//! Memory that a device may access, and its registration.
 
 use std::ffi::c_uint;
 use std::ops::Range;
@@ -13,7 +13,7 @@ use super::{ProtectionDomain, created};
 use crate::verbs::budget::Charge;
 use crate::work::{Key, Memory};
 
-/// Memory that a device may be using. Its bytes are out of reach until the last reference is left.
+/// Memory that a device may be using. Its bytes are out of reach until only one reference remains.
 pub(in crate::verbs) struct DmaBuffer {
     memory: Memory,
     addresses: Range<usize>,
@@ -26,7 +26,9 @@ impl DmaBuffer {
             Memory::Writable(buffer) | Memory::Atomic(buffer) => {
                 buffer.as_mut_ptr().expose_provenance()
             }
-            Memory::Deferred(..) => unreachable!("a device gets only furnished memory"),
+            Memory::Deferred(..) => {
+                unreachable!("deferred memory is allocated before a device gets it")
+            }
         };
         let addresses = start..start + memory.len();
         Arc::new(Self { memory, addresses })
@@ -66,13 +68,14 @@ pub(in crate::verbs) enum MrAccess<'a> {
     Local,
     /// Our own requests, and the windows that we bind to it.
     Windows,
-    /// Every peer in the protection domain, to read or to write as befits the loan.
+    /// Every peer in the protection domain, to read or to write as the buffer's kind allows.
     Remote(&'a Arc<DmaBuffer>),
 }
 
 /// Pages that are pinned and known to a device.
 ///
-/// Unless peers can reach it, it does not keep its memory: by itself it makes the device do nothing.
+/// A registration keeps its buffer alive only if peers can reach it. Otherwise it cannot, by
+/// itself, make the device touch the memory.
 pub(in crate::verbs) struct Registration {
     pub(super) raw: NonNull<ibv_mr>,
     addresses: Range<usize>,
@@ -143,7 +146,7 @@ impl Drop for Registration {
     }
 }
 
-/// A registered part of a loan: all that a request or a window needs to hold.
+/// A registered part of a buffer: all that a request or a window needs to hold.
 pub(in crate::verbs) struct RegisteredRange {
     pub(super) registration: Arc<Registration>,
     pub(super) dma: Arc<DmaBuffer>,
@@ -168,7 +171,7 @@ impl RegisteredRange {
         self.addresses.len()
     }
 
-    /// That of its registration.
+    /// The remote key of the range's registration.
     pub(in crate::verbs) fn remote_key(&self) -> Key {
         // SAFETY: the registration owns the structure.
         Key(unsafe { self.registration.raw.as_ref().rkey })

@@ -2,8 +2,9 @@
 //!
 //! A device reads and writes memory behind the compiler's back, so one rule holds throughout:
 //! whatever lets the device reach memory (a posted request, a bound window, a remote key) owns a
-//! reference to that memory's [`DmaBuffer`], and lets go only when the device has said that it is done
-//! or has been destroyed. If the kernel refuses to destroy something, its memory is leaked.
+//! reference to that memory's [`DmaBuffer`], and drops that reference only when the device has said
+//! that it is done or has been destroyed. If the kernel refuses to destroy something, its memory is
+//! leaked.
 
 #![allow(unsafe_code)]
 

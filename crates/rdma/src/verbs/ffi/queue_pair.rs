@@ -40,7 +40,7 @@ pub(in crate::verbs) struct QueuePair {
 // SAFETY: both libraries are thread-safe, and the pointers are to things that we own.
 unsafe impl Send for QueuePair {}
 
-/// What must outlive the queue pair.
+/// Memory that the device may touch until the queue pair is destroyed.
 struct InFlight {
     requests: SendQueue<PostedRequest>,
     rings: Rings,
@@ -169,7 +169,7 @@ impl QueuePair {
         self.transmit(rdma(IBV_WR_RDMA_WRITE, to), payload, OnCompletion::Silent)
     }
 
-    /// Chains an RDMA Read from the start of `from`. Without a span it reads nothing.
+    /// Chains an RDMA Read from the start of `from`. Without a range it reads nothing.
     pub(in crate::verbs) fn read(&mut self, into: Option<RegisteredRange>, from: Segment) {
         assert!(into.as_ref().is_none_or(|range| range.dma.is_writable()));
         let sge = into
@@ -203,7 +203,7 @@ impl QueuePair {
         self.windows.close(key)
     }
 
-    /// Chains the request that kills a window's key. The window closes when that completes.
+    /// Chains the request that invalidates a window's key. The window closes when that completes.
     pub(in crate::verbs) fn unbind_window(&mut self, key: Key) {
         let request = ibv_send_wr {
             opcode: IBV_WR_LOCAL_INV,
@@ -335,11 +335,13 @@ impl QueuePair {
     fn complete(&mut self, entry: &ibv_wc, deliver: &mut impl FnMut(QpEvent)) {
         let InFlight { requests, rings } = &mut *self.in_flight;
         if is_receive(entry) {
-            // Soft-RoCE gives the kernel's own flag, which to libibverbs is one that no reliable
-            // connection has. To miss it and invalidate the window again crashes Linux 6.12.
+            // Soft-RoCE reports an invalidation with the kernel's value of the flag, which
+            // libibverbs reads as IP_CSUM_OK. No reliable connection has that flag otherwise.
+            // Missing the invalidation, and so invalidating the window again, crashes Linux 6.12.
             let flags = IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK;
             let invalidated = (entry.wc_flags & flags != 0).then_some(Key(entry.invalidated_rkey));
-            // SAFETY: Receives complete in order, and this is the completion of both.
+            // SAFETY: Receives complete in order, and this completion reports both the invalidation
+            // and the Receive.
             let data = unsafe {
                 invalidated.inspect(|&key| self.windows.invalidated(key));
                 rings.copy_out(self.receives_completed, entry.byte_len as usize)
@@ -369,7 +371,7 @@ impl QueuePair {
         self.completions.watch()
     }
 
-    /// Has the next completion make the channel readable.
+    /// Arms the completion queue, so that the next completion makes the channel readable.
     pub(in crate::verbs) fn arm(&mut self) -> io::Result<()> {
         self.completions.arm()
     }
@@ -384,7 +386,7 @@ impl Drop for QueuePair {
         self.id.disconnect();
         self.windows.clear();
         // SAFETY: we made the queue pair, and the identifier forgets it. Once it is destroyed the
-        // device touches nothing that was lent, and nor do we after this.
+        // device touches nothing in `in_flight`, and nor do we after this.
         unsafe {
             let raw = mem::take(&mut (*self.id.raw.as_ptr()).qp);
             if (self.id.library().verbs.ibv_destroy_qp)(raw) == 0 {

@@ -81,13 +81,13 @@ impl Rings {
         self.outbound.used.pop_front();
     }
 
-    /// No bytes, under a valid key.
+    /// An empty scatter/gather element with a valid key.
     pub(super) fn empty_sge(&self) -> ibv_sge {
         self.registration.sge(&(self.start..self.start))
     }
 }
 
-/// Hands out unbroken ranges of offsets, which come back in the same order.
+/// Hands out contiguous ranges of offsets, which come back in the same order.
 struct Ring {
     capacity: usize,
     used: VecDeque<Range<usize>>,

@@ -1,10 +1,10 @@
 //! The requests on a send queue, and what they hold until they complete.
 //!
 //! Requests are gathered in a chain, which one call hands to the device. Few of them ask for a
-//! completion, since one completion vouches for the requests before it. It does so only within a
-//! lane: Soft-iWARP completes a Send while an earlier RDMA Read is still outstanding, so Reads have
-//! a lane of their own. The last request of each lane in a chain is always signalled, so nothing
-//! is left waiting for a completion that never comes.
+//! completion, since one completion implies that the requests before it are done. That holds only
+//! within a lane: Soft-iWARP completes a Send while an earlier RDMA Read is still outstanding, so
+//! Reads have a lane of their own. The last request of each lane in a chain is always signalled, so
+//! nothing is left waiting for a completion that never comes.
 
 use std::collections::VecDeque;
 use std::{mem, ptr};
@@ -65,7 +65,7 @@ impl<T> SendQueue<T> {
         result
     }
 
-    /// Takes the oldest request that the completion of `id` vouches for.
+    /// Takes the oldest request that the completion of `id` shows to be done.
     pub(super) fn retire(&mut self, id: u64) -> Option<T> {
         let (_, held) = self.lanes[lane(id)].pop_front_if(|(oldest, _)| *oldest <= id)?;
         Some(held)
@@ -77,7 +77,8 @@ fn lane(id: u64) -> usize {
 }
 
 const READ_LANE: usize = 1;
-/// Within a long chain, so that its first requests are freed before its last are done.
+/// A long chain is also signalled this often, so that its first requests are freed before its last
+/// are done.
 const SIGNAL_INTERVAL: u64 = 16;
 
 #[cfg(test)]

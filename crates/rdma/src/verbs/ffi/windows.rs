@@ -27,7 +27,7 @@ struct OpenWindow {
 
 struct Window {
     raw: NonNull<ibv_mw>,
-    /// That of its latest binding. The low byte is ours to choose.
+    /// The key of its latest binding. The low byte is ours to choose.
     key: Key,
 }
 
@@ -43,7 +43,7 @@ impl Windows {
     /// Sets a window aside for `range`. The key works once the window is bound.
     pub(super) fn open(&mut self, range: RegisteredRange) -> io::Result<Key> {
         let mut window = self.idle.pop().map_or_else(|| self.allocate(), Ok)?;
-        // Any other key than the last, so that a late access for an earlier call fails.
+        // The key differs from the window's last, so that a late access for an earlier call fails.
         let key = Key(window.key.0 ^ (1 + random::u32() % 0xff));
         window.key = key;
         let open = OpenWindow {
@@ -70,7 +70,7 @@ impl Windows {
         }
     }
 
-    /// Notes that the device has killed a key.
+    /// Notes that the device has invalidated a key.
     ///
     /// # Safety
     ///
@@ -81,7 +81,7 @@ impl Windows {
         }
     }
 
-    /// Lets go of a window's memory if its key is dead, and returns whether it is.
+    /// Releases a window's memory if its key has been invalidated, and returns whether it has.
     pub(super) fn close(&mut self, key: Key) -> bool {
         if self.open.get(&key).is_some_and(|open| !open.is_invalidated) {
             return false;
@@ -95,7 +95,8 @@ impl Windows {
         true
     }
 
-    /// Destroys every window, which kills its key. Soft-RoCE keeps a queue pair until that is done.
+    /// Destroys every window, which invalidates its key. Soft-RoCE keeps a queue pair until that is
+    /// done.
     pub(super) fn clear(&mut self) {
         let deallocate = self.domain.context.ops().dealloc_mw;
         let open = self
@@ -126,9 +127,10 @@ impl Windows {
     }
 }
 
-/// Whether a driver implements windows, which only asking for one tells.
+/// Whether a driver implements windows, which only allocating one shows.
 ///
-/// A shortage does not count against it: the peer may have been invited on an earlier answer.
+/// A failure for lack of resources still counts as support, because we may already have told the
+/// peer that it can invalidate our keys.
 ///
 /// # Safety
 ///

@@ -3,10 +3,10 @@
 //! Three packet numbers, `unacknowledged <= next <= send_max`, describe it. Recovery is go-back-N:
 //! a NAK, a gap in a Read response or a timeout moves `next` back to `unacknowledged`.
 //!
-//! A timeout more often means a late peer than a lost packet, so it repeats just one. If the peer
-//! then acknowledges packets that were not repeated, nothing was lost and the timeout is undone.
-//! Only a NAK or a gap, which prove a loss, shrink the window for good.
-//! Patience is measured in time and not in the seven retries of hardware.
+//! A timeout more often means a late peer than a lost packet, so it repeats just one packet. If the
+//! peer then acknowledges packets that were not repeated, nothing was lost and the timeout is
+//! undone. Only a NAK or a gap, which prove a loss, shrink the window for good. The requester gives
+//! up after the peer timeout, and not after seven retries as hardware does.
 
 mod responses;
 mod tid;
@@ -41,16 +41,17 @@ pub(super) struct Requester {
     ack_requested: u64,
 
     window: CongestionWindow,
-    /// What the peer has room for.
+    /// How many packets the peer has room for.
     peer_window: u64,
-    /// What we have room for, which bounds Read responses.
+    /// How many packets we have room for, which bounds Read responses.
     receive_window: u64,
 
     timer: Timer,
     rtt: RttEstimator,
     /// The packet being timed, and when it left.
     timed: Option<(u64, Instant)>,
-    /// We went back and have seen no progress since, so further signs of loss are old news.
+    /// We went back and have seen no progress since, so further signs of loss refer to the same
+    /// loss.
     is_recovering: bool,
     /// The window before a timeout that may yet prove needless.
     before_timeout: Option<CongestionWindow>,
@@ -62,7 +63,7 @@ pub(super) struct Requester {
 
     /// We would use TID RDMA, and have not asked the peer yet.
     may_negotiate: bool,
-    /// For TID RDMA READ, until the peer has answered.
+    /// The allocator for TID RDMA READ, held here until the peer has answered our OPFN request.
     allocator: Option<TidAllocator>,
     tid: Option<Box<TidRdma>>,
 }
@@ -130,8 +131,8 @@ impl Requester {
                 Err(Status::ReadsNotOffered)
             }
             Work::Read { id, into, parts } => {
-                // A response comes in one burst, which nothing can slow down. Two should fit at a
-                // time.
+                // A response comes in one burst, which nothing can slow down. Two bursts should fit
+                // in our window.
                 let burst = (self.receive_window / 2).clamp(1, READ_PACKETS_MAX);
                 return self.queue.push_read(id, into, &parts, burst, segment_bytes);
             }
@@ -178,7 +179,8 @@ impl Requester {
         };
         let window = self.window.packets().min(room);
         let window_end = self.unacknowledged + window;
-        // Some responders acknowledge only when asked, so we never stop unless we have asked.
+        // Some responders acknowledge only when asked, so a full window stops us only once we have
+        // asked for an ACK.
         let awaits_ack = self.ack_requested > self.unacknowledged;
         if after > window_end && awaits_ack {
             return None;
@@ -199,8 +201,9 @@ impl Requester {
             || after - self.ack_requested >= window / ACK_REQUESTS_PER_WINDOW;
         if ack_request {
             self.ack_requested = after;
-            // After a timeout, an answer may be to either copy of a packet; after a NAK, the first
-            // was discarded. An answer that waits for TID RDMA data times the data.
+            // Time the packet only if its ACK gives a true sample. After a timeout, the ACK may be
+            // for either copy (after a NAK, the first copy was discarded). Behind a TID RDMA WRITE,
+            // the ACK waits for the data.
             if (is_new || self.before_timeout.is_none()) && self.has_no_tid_writes() {
                 self.timed.get_or_insert((after - 1, now));
             }
@@ -276,7 +279,8 @@ impl Requester {
         }
     }
 
-    /// A TID RDMA WRITE spends no retry: the plain Write that was posted could not fail this way.
+    /// Handles an RNR NAK. A TID RDMA WRITE uses up no retry, because the plain Write that was
+    /// posted could not fail this way.
     fn handle_not_ready(
         &mut self,
         is_tid_write: bool,
@@ -389,10 +393,11 @@ impl Requester {
 }
 
 const RNR_RETRY_FOR_EVER: u8 = 7;
-/// How long a silent peer may keep TID resources from others.
+/// How long a silent peer may tie up TID resources that other connections could use.
 const TID_READ_HOLD_MAX: Duration = Duration::from_secs(1);
 const READ_PACKETS_MAX: u64 = 64;
-/// Until the first ACK tells: what the smallest usual socket buffer holds, with room to spare.
+/// A flitfs peer's window until its first ACK: what the smallest usual socket buffer holds, with
+/// room to spare.
 pub(crate) const PEER_WINDOW_INITIAL: u64 = 16;
-/// For a peer that never tells: what Linux's Soft-RoCE allows itself.
+/// The window of a peer that announces none: what Linux's Soft-RoCE allows itself.
 pub(crate) const PEER_WINDOW_ASSUMED: u64 = 128;

@@ -52,7 +52,8 @@ impl Requester {
         let end = number + u64::from(matches!(syndrome, Syndrome::Ack(_)));
         let lacks_tids = matches!(syndrome, Syndrome::ReceiverNotReady(_))
             && self.queue.find(number).is_some_and(Wqe::is_tid_write);
-        // Any other has waited until the TID RDMA data before it was in place.
+        // Except for a NAK for lack of TIDs, the responder acknowledges only once the earlier TID
+        // RDMA data is in place.
         if let Some(tid) = self.tid.as_mut().filter(|_| !lacks_tids) {
             tid.writes.acknowledge(end, now, done);
         }

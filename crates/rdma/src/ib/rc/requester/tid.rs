@@ -19,7 +19,7 @@ use crate::ib::tid::opfn::{self, TidParams};
 use crate::ib::tid::{ReadRequester, TidAllocator, WriteSender};
 use crate::work::{Atomic, Completion, Key, Segment};
 
-/// There once the peer has agreed.
+/// The requester's TID RDMA state, once the peer has agreed to it.
 pub(super) struct TidRdma {
     pub(super) params: TidParams,
     pub(super) writes: WriteSender,
@@ -27,7 +27,7 @@ pub(super) struct TidRdma {
 }
 
 impl TidRdma {
-    /// As [`Wqe::packet`], but nothing while the request has to wait.
+    /// As [`Wqe::packet`], but `None` while the request has to wait.
     pub(super) fn packet(
         &mut self,
         request: &Wqe,
@@ -54,7 +54,7 @@ impl TidRdma {
 }
 
 impl Requester {
-    /// Lets it ask for TID RDMA, once the peer shows that it would understand.
+    /// Lets the requester ask for TID RDMA, once the peer shows that it supports OPFN.
     pub(crate) fn enable_tid(&mut self, allocator: TidAllocator) {
         if self.attributes.initiator_depth > 0 {
             self.allocator = Some(allocator);
@@ -150,7 +150,8 @@ impl Requester {
         Ok(())
     }
 
-    /// While data moves, ordinary responses are rightly slow: they wait for it.
+    /// Restarts the retransmission timer. Ordinary responses wait for TID RDMA data, so they are
+    /// not overdue while that data moves.
     fn note_data_progress(&mut self, now: Instant) {
         self.waited = Duration::ZERO;
         if let Timer::Retransmit(deadline) = &mut self.timer {
@@ -158,10 +159,11 @@ impl Requester {
         }
     }
 
-    /// Lets other connections have what our Reads hold, because they will not be answered soon.
+    /// Frees the TID resources of our Reads for other connections, because the Reads will not be
+    /// answered soon.
     ///
-    /// Not while the peer holds segments for a later Write of ours: those would wait for the Reads,
-    /// and so for our pool, and two pools could wait for each other.
+    /// Do not call this while the peer holds segments for a later Write of ours: those would wait
+    /// for the Reads, and so for our pool, and two pools could wait for each other.
     pub(super) fn release_reads(&mut self) {
         if let Some(tid) = &mut self.tid {
             tid.reads.release();

@@ -1,7 +1,7 @@
 //! The half of a queue pair that carries out the peer's requests, once each and in order.
 //!
 //! Only the expected PSN is executed. An earlier one is a duplicate: it is acknowledged again, or,
-//! if it is a Read or an atomic, answered again. A later one draws one NAK and is discarded.
+//! if it is a Read or an atomic, answered again. A later one causes one NAK and is discarded.
 //! Acknowledgements are cumulative, so only the latest is kept until the link asks for it.
 
 mod resources;
@@ -31,7 +31,7 @@ pub(super) struct Responder {
     pub(super) inbound: Inbound,
     resources: ResponderResources,
     acknowledgement: Option<(Psn, Syndrome)>,
-    /// A NAK has named the expected PSN, so later packets are discarded in silence.
+    /// A NAK has named the expected PSN, so later packets are discarded without another.
     nak_sent: bool,
     credits: Credits,
     counters: Counters,
@@ -39,7 +39,7 @@ pub(super) struct Responder {
     pub(super) offers_opfn: bool,
     /// What the peer's OPFN request settled.
     params: Option<TidParams>,
-    /// There if we would agree to TID RDMA.
+    /// `Some` if we would agree to TID RDMA.
     writes: Option<Box<WriteReceiver>>,
 }
 
@@ -114,7 +114,8 @@ impl Responder {
         memory: &mut MemoryTable,
         done: &mut VecDeque<Completion>,
     ) -> Result<(), Status> {
-        // A NAK that has not left yet is out of date, but the peer may be waiting to hear.
+        // A NAK that has not left yet is out of date, but the peer may be waiting for an
+        // acknowledgement.
         let must_acknowledge = self.acknowledgement.take().is_some() || packet.ack_request;
         self.nak_sent = false;
         let (packets, is_finished) = match packet.operation {
@@ -167,7 +168,7 @@ impl Responder {
         Ok(self.resources.push(self.expected, source))
     }
 
-    /// Nothing for any but a valid Read.
+    /// The source of the response, if `request` is a valid Read.
     fn read_source(&self, request: &Packet<&[u8]>) -> Option<ResponseSource> {
         match request.operation {
             Operation::ReadRequest(source) => Some(ResponseSource::read(source)),
@@ -261,12 +262,12 @@ impl Responder {
         )
     }
 
-    /// Abandons all but the last acknowledgement, which may say why.
+    /// Drops everything but the pending acknowledgement, which may tell the peer why.
     pub(super) fn stop(&mut self) {
         self.inbound.abandon();
         self.resources.clear();
         if self.awaits_data() {
-            // It would vouch for data that will never come.
+            // Anything but a fatal NAK would acknowledge data that will never arrive.
             self.acknowledgement
                 .take_if(|(_, syndrome)| syndrome.fatal().is_none());
         }

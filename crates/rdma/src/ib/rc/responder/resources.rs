@@ -1,4 +1,5 @@
-//! The responses that a responder owes, and what it needs to give the latest ones again.
+//! The responder's resources for Reads and atomics: the responses that it has yet to send, and what
+//! it needs to repeat the latest ones.
 //!
 //! A repeated Read is answered from memory once more. A repeated atomic is never executed: it gets
 //! the result that was saved.
@@ -85,7 +86,7 @@ impl ResponderResources {
         Ok(())
     }
 
-    /// Follows `make_room`. Returns how many PSNs the response takes.
+    /// Queues a response. Call `make_room` first. Returns how many PSNs the response takes.
     pub(super) fn push(&mut self, psn: Psn, source: ResponseSource) -> u64 {
         let packets = source.packets(self.mtu);
         self.requests.push_back(SavedRequest {
@@ -128,7 +129,8 @@ impl ResponderResources {
         }
     }
 
-    /// Makes sure that the memory of the next response is still exposed, or names its PSN.
+    /// Makes sure that the memory of the next response is still exposed. The error is that
+    /// response's PSN.
     pub(super) fn check(&mut self, memory: &MemoryTable) -> Result<(), Psn> {
         for request in &mut self.requests {
             match &request.response {

@@ -3,7 +3,7 @@
 //! While a TID RDMA WRITE lacks data, only another one or a one-packet Send is carried out, and
 //! only if nothing is wrong with it. Anything else is asked for again, by a NAK that waits like
 //! every ordinary acknowledgement until the data is in place. So the peer sees what it would have
-//! seen of a plain Write: an ACK vouches for all data before it, and no error overtakes any.
+//! seen of a plain Write: an ACK covers all data before it, and no error overtakes any data.
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -19,7 +19,7 @@ use crate::memory::MemoryTable;
 use crate::work::{Completion, Segment};
 
 impl Responder {
-    /// Lets it answer OPFN requests, and with a `allocator` agree to TID RDMA.
+    /// Lets the responder answer OPFN requests. With an `allocator`, it also agrees to TID RDMA.
     pub(crate) fn enable_opfn(&mut self, allocator: Option<TidAllocator>) {
         self.offers_opfn = true;
         self.writes =
@@ -38,7 +38,8 @@ impl Responder {
         self.writes.as_ref().is_some_and(|writes| !writes.is_idle())
     }
 
-    /// Carries out the expected request ahead of the data before it, if it may and can.
+    /// Carries out the expected request ahead of the data before it, if that is allowed and the
+    /// request is valid. Returns whether it did.
     pub(super) fn run_ahead(
         &mut self,
         packet: &Packet<&[u8]>,
@@ -83,7 +84,8 @@ impl Responder {
         Ok(())
     }
 
-    /// What there is to say about TID RDMA WRITEs. It must not pass the response to a Read.
+    /// The next RESP, TID ACK or RNR NAK of a TID RDMA WRITE. It must not overtake the response to
+    /// a Read.
     pub(crate) fn poll_tid(&mut self, now: Instant) -> Option<Packet<Bytes>> {
         let aeth = self.aeth(Syndrome::Ack(self.credits));
         let (psn, operation, payload) = self.writes.as_mut()?.poll_transmit(aeth, now)?;

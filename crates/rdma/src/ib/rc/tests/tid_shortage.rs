@@ -7,7 +7,8 @@ use super::*;
 use crate::ib::simulation::DELAY;
 use crate::ib::tid::ReadRequester;
 
-/// Another connection, which holds a flow and a segment's entries until it is dropped.
+/// Stands in for another connection, which holds a flow and a segment's entries until it is
+/// dropped.
 fn hold_resources(pool: &TidPool) -> ReadRequester {
     let params = opfn::TidParams::agree(opfn::PARAMETERS, Mtu::OPA_MAX).unwrap();
     let mut reads = ReadRequester::new(
