@@ -9,7 +9,8 @@ use crate::lid::Lid;
 /// Settings of a connection, or of every connection that a listener accepts.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The UDP port that a RoCE listener binds (0 for any free one), or the server's when connecting.
+    /// The UDP port that a RoCE listener binds (0 for any free one), or the server's when
+    /// connecting.
     pub udp_port: u16,
     /// Makes an unreliable connection (UC). A listener then accepts both unreliable and reliable
     /// connections.
@@ -30,7 +31,8 @@ pub struct Config {
     pub expose_bytes: usize,
     /// How long to wait for a server's answer.
     pub connect_timeout: Duration,
-    /// How often a RoCE or Omni-Path peer may repeat a Send that found this end not ready: 0 to 6, or 7 for ever.
+    /// How often a RoCE or Omni-Path peer may repeat a Send that found this end not ready: 0 to 6,
+    /// or 7 for ever.
     pub rnr_retry: u8,
     /// How long a peer may stay silent, when asked for an answer, before it counts as gone.
     pub peer_timeout: Duration,

@@ -145,7 +145,8 @@ impl Connection {
         self.channel.pipeline_bytes()
     }
 
-    /// Whether another [`Config::expose_bytes`](crate::Config::expose_bytes) are sure to fit under the locked-memory limit.
+    /// Whether another [`Config::expose_bytes`](crate::Config::expose_bytes) are sure to fit under
+    /// the locked-memory limit.
     ///
     /// If not, they will once the regions that are exposed now have been revoked.
     pub fn can_expose(&self) -> bool {

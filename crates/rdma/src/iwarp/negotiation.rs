@@ -26,8 +26,8 @@ pub(super) enum Rtr {
 
 /// The initiator's frame, without private data.
 ///
-/// It does not ask for the peer-to-peer model. Linux's siw would then wait for the RTR, can overlook
-/// it, and hits a kernel BUG (in 6.12) if the connection closes while it waits.
+/// It does not ask for the peer-to-peer model. Linux's siw would then wait for the RTR, can
+/// overlook it, and hits a kernel BUG (in 6.12) if the connection closes while it waits.
 pub(super) fn request(revision: u8) -> MpaFrame {
     let enhanced = Enhanced {
         ird: IRD,

@@ -2,9 +2,9 @@
 //!
 //! The kernel counts each page of each registration against `RLIMIT_MEMLOCK`. A connection
 //! *reserves* what it needs to make progress alone, and is refused if it cannot. For speed it
-//! *borrows* more, and falls back on its reserve when there is none to borrow. So no connection ever
-//! waits for another. Borrowers share only half of what is not reserved, which leaves room for new
-//! connections however busy the old ones are.
+//! *borrows* more, and falls back on its reserve when there is none to borrow. So no connection
+//! ever waits for another. Borrowers share only half of what is not reserved, which leaves room for
+//! new connections however busy the old ones are.
 
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
