@@ -23,9 +23,9 @@ pub(crate) enum Users {
 /// A file's ACL. The default is that of a file which has only its mode.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Acl {
-    entries: Vec<Entry>,
+    entries: Vec<AclEntry>,
     /// The entries of a directory's ACL that allow something on each new file.
-    inherited: Vec<Entry>,
+    inherited: Vec<AclEntry>,
 }
 
 /// Rights that some users have, as far as the group bits of the file's mode allow.
@@ -59,7 +59,7 @@ impl Grants {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Entry {
+struct AclEntry {
     allows: bool,
     who: Who,
     /// Read, write and execute, as in a mode.
@@ -78,7 +78,7 @@ impl Acl {
     pub(crate) fn new(aces: &[Ace]) -> Self {
         let mut acl = Self::default();
         for ace in aces {
-            let entry = Entry {
+            let entry = AclEntry {
                 allows: ace.kind == Ace::ALLOW,
                 who: Who::of(ace),
                 rights: ace.mode_bits(),
@@ -95,7 +95,7 @@ impl Acl {
 
     /// Stands for an ACL that we may not read, and which could name or shut out anybody.
     pub(crate) fn unreadable() -> Self {
-        let entry = |allows| Entry {
+        let entry = |allows| AclEntry {
             allows,
             who: Who::Named(Users::Unknown),
             rights: ALL,
@@ -108,7 +108,7 @@ impl Acl {
 
     /// Whom the group bits of its own file may reach. The present mask hides how far.
     pub(crate) fn grants(&self) -> Grants {
-        let named = |entry: &Entry| match entry.who {
+        let named = |entry: &AclEntry| match entry.who {
             Who::Named(users) if entry.allows => Some(Grant::all(users)),
             _ => None,
         };
@@ -121,7 +121,7 @@ impl Acl {
     /// Whom the group bits reach on a new file in this directory.
     pub(crate) fn inherited(&self) -> Grants {
         let (mut named, mut group) = (Vec::new(), None);
-        for &Entry { who, rights, .. } in &self.inherited {
+        for &AclEntry { who, rights, .. } in &self.inherited {
             match who {
                 Who::Named(users) => named.push(Grant { users, rights }),
                 Who::OwningGroup => *group.get_or_insert(0) |= rights,
@@ -144,7 +144,7 @@ impl Acl {
     /// The bits for the group and for others that a new file in this directory can get, if it
     /// inherits an ACL. That takes the place of the umask.
     pub(crate) fn inherited_bits(&self) -> Option<u32> {
-        let bits = |entry: &Entry| match entry.who {
+        let bits = |entry: &AclEntry| match entry.who {
             Who::Owner => 0,
             Who::OwningGroup | Who::Named(_) => entry.rights << 3,
             Who::Everyone => entry.rights,
@@ -176,7 +176,7 @@ impl Acl {
         users: Users,
         named: &HashSet<Users>,
     ) -> u32 {
-        let is_left_out = |entry: &Entry| match (entry.who, users) {
+        let is_left_out = |entry: &AclEntry| match (entry.who, users) {
             (Who::Named(Users::User(UNKNOWN_ID) | Users::Group(UNKNOWN_ID)), _)
             | (_, Users::User(_)) => false,
             (Who::Named(it @ Users::User(_)), _)
@@ -191,7 +191,7 @@ impl Acl {
             (false, Who::OwningGroup, !file.mode >> 3 & ALL),
             (true, Who::Everyone, file.mode & ALL),
         ];
-        let by_mode = by_mode.map(|(allows, who, rights)| Entry {
+        let by_mode = by_mode.map(|(allows, who, rights)| AclEntry {
             allows,
             who,
             rights,

@@ -17,37 +17,37 @@ use std::time::{Duration, Instant};
 use flitfs_rpc::{self as rpc, rdma};
 use tracing::{debug, warn};
 
+use crate::connection::Connection;
 use crate::dial::{CONNECT_TIMEOUT, Dialer, addresses, connect_timeout};
-use crate::link::Link;
 use crate::mount::Mount;
-use crate::negotiate::Inquiry;
+use crate::negotiate::Discovery;
 use crate::task::{Tasks, within};
-use crate::v4::Keeper;
+use crate::v4::RenewedLease;
 use crate::{Cause, Options, Transport, Url, Version, escape, v3};
 
 /// A server, and the connection that carries our calls to it.
 #[derive(Clone)]
-pub(crate) struct Server {
+pub(crate) struct ConnectedServer {
     dialer: Dialer,
     transport: Transport,
-    link: Link,
+    connection: Connection,
     /// If version 4 is in use.
-    lease: Option<Keeper>,
+    lease: Option<RenewedLease>,
 }
 
-impl Server {
+impl ConnectedServer {
     pub(crate) async fn connect(url: &Url, options: &Options) -> Result<(Self, Mount), Cause> {
-        let (dialer, link) = Dialer::reach(url, options, CONNECT_TIMEOUT).await?;
+        let (dialer, connection) = Dialer::reach(url, options, CONNECT_TIMEOUT).await?;
         let start = Instant::now();
-        let inquiry = Inquiry::make(&dialer, &link, url.path()).await?;
+        let discovery = Discovery::make(&dialer, &connection, url.path()).await?;
         let tcp = Self {
             dialer,
             transport: Transport::Tcp,
-            link,
+            connection,
             lease: None,
         };
-        let chosen = tcp.choose(&inquiry, start.elapsed()).await;
-        let (server, mount) = chosen.map_err(|cause| inquiry.blame(cause))?;
+        let chosen = tcp.choose(&discovery, start.elapsed()).await;
+        let (server, mount) = chosen.map_err(|cause| discovery.best_error(cause))?;
         debug!(
             "using NFS version {} over {}, for export {} of {}",
             mount.version(),
@@ -61,9 +61,9 @@ impl Server {
     /// Mounts a further export, for use on the same connection.
     pub(crate) async fn attach(&self, path: &Path) -> Result<Mount, Cause> {
         let tcp = self.dialer.tcp(self.addr().port()).await?;
-        let inquiry = Inquiry::make(&self.dialer, &tcp, path).await?;
-        let mount = inquiry.mount(&self.link, self.lease.as_ref()).await;
-        mount.map_err(|cause| inquiry.blame(cause))
+        let discovery = Discovery::make(&self.dialer, &tcp, path).await?;
+        let mount = discovery.mount(&self.connection, self.lease.as_ref()).await;
+        mount.map_err(|cause| discovery.best_error(cause))
     }
 
     pub(crate) async fn is_named_by(&self, url: &Url) -> bool {
@@ -81,7 +81,7 @@ impl Server {
 
     pub(crate) fn transport(&self) -> Transport {
         // The link may have given up RDMA since it was chosen.
-        match self.link.rpc.transport() {
+        match self.connection.rpc.transport() {
             rpc::Transport::Tcp => Transport::Tcp,
             _ => self.transport,
         }
@@ -91,29 +91,33 @@ impl Server {
         if let Some(lease) = &self.lease {
             lease.end().await;
         }
-        self.link.rpc.close().await;
+        self.connection.rpc.close().await;
     }
 
-    /// Picks the transport. The inquiry `took` a few round trips, which tells how far or how busy
+    /// Picks the transport. The discovery `took` a few round trips, which tells how far or how busy
     /// the server is.
-    async fn choose(&self, inquiry: &Inquiry, took: Duration) -> Result<(Self, Mount), Cause> {
+    async fn choose(&self, discovery: &Discovery, took: Duration) -> Result<(Self, Mount), Cause> {
         match self.options().transport {
-            Some(Transport::Tcp) => return self.settle_on(self.clone(), inquiry).await,
-            Some(named) => return self.settle_on(self.insist_on(named).await?, inquiry).await,
+            Some(Transport::Tcp) => return self.mount_or_close(self.clone(), discovery).await,
+            Some(named) => {
+                return self
+                    .mount_or_close(self.connect_named(named).await?, discovery)
+                    .await;
+            }
             None => {}
         }
-        let patience = (self.options().rdma_wait).saturating_add(took.min(GUESS_EXTRA_MAX));
-        if let Some(verbs) = self.try_adapter(inquiry, patience).await {
+        let wait_max = (self.options().rdma_wait).saturating_add(took.min(EXTRA_WAIT_MAX));
+        if let Some(verbs) = self.try_adapter(discovery, wait_max).await {
             return Ok(verbs);
         }
-        if inquiry.has_nfs {
+        if discovery.has_nfs {
             debug!("not using RDMA in software: TCP is faster");
-            return self.settle_on(self.clone(), inquiry).await;
+            return self.mount_or_close(self.clone(), discovery).await;
         }
         debug!("not using tcp: the server serves no NFS over it");
         // There is nothing to fall back on, and so the second time no hurry.
-        for patience in [Some(patience), None] {
-            if let Some(rdma) = self.last_resort(inquiry, patience).await {
+        for wait_max in [Some(wait_max), None] {
+            if let Some(rdma) = self.connect_without_tcp(discovery, wait_max).await {
                 return Ok(rdma);
             }
         }
@@ -121,16 +125,20 @@ impl Server {
     }
 
     /// Mounts the export over this host's adapter, or says why not.
-    async fn try_adapter(&self, inquiry: &Inquiry, patience: Duration) -> Option<(Self, Mount)> {
+    async fn try_adapter(
+        &self,
+        discovery: &Discovery,
+        wait_max: Duration,
+    ) -> Option<(Self, Mount)> {
         if !has_adapter() {
             debug!("not preferring verbs: this host has no RDMA adapter");
             return None;
         }
         let tried = async {
             let verbs = self
-                .guess(Transport::Verbs, patience, inquiry.has_nfs)
+                .try_transport(Transport::Verbs, wait_max, discovery.has_nfs)
                 .await?;
-            self.settle_on(verbs, inquiry).await
+            self.mount_or_close(verbs, discovery).await
         };
         let (leads_there, why) = match tried.await {
             Ok(verbs) => return Some(verbs),
@@ -142,7 +150,7 @@ impl Server {
             Err(cause) => (true, cause.to_string()),
         };
         let addr = self.addr();
-        if leads_there && inquiry.has_nfs && !addr.ip().is_loopback() {
+        if leads_there && discovery.has_nfs && !addr.ip().is_loopback() {
             warn!("using TCP for {addr}, not the RDMA adapter: {why}");
         } else {
             debug!("not using verbs: {why}");
@@ -151,8 +159,12 @@ impl Server {
     }
 
     /// Mounts the export on `chosen`, or else disconnects that: nothing else would tell the server.
-    async fn settle_on(&self, mut chosen: Self, inquiry: &Inquiry) -> Result<(Self, Mount), Cause> {
-        match self.mount_on(&mut chosen, inquiry).await {
+    async fn mount_or_close(
+        &self,
+        mut chosen: Self,
+        discovery: &Discovery,
+    ) -> Result<(Self, Mount), Cause> {
+        match self.mount_on(&mut chosen, discovery).await {
             Ok(mount) => Ok((chosen, mount)),
             Err(cause) => {
                 chosen.close().await;
@@ -161,22 +173,26 @@ impl Server {
         }
     }
 
-    async fn mount_on(&self, chosen: &mut Self, inquiry: &Inquiry) -> Result<Mount, Cause> {
-        let (transport, link) = (chosen.transport, &chosen.link);
+    async fn mount_on(&self, chosen: &mut Self, discovery: &Discovery) -> Result<Mount, Cause> {
+        let (transport, connection) = (chosen.transport, &chosen.connection);
         let is_rdma = transport != Transport::Tcp;
-        if let Some(export) = inquiry.export().filter(|_| is_rdma) {
-            first_calls(transport, v3::check_same_server(&self.link, link, export)).await?;
+        if let Some(export) = discovery.export().filter(|_| is_rdma) {
+            first_calls(
+                transport,
+                v3::check_same_server(&self.connection, connection, export),
+            )
+            .await?;
         }
-        chosen.lease = inquiry.lease(link).await?;
+        chosen.lease = discovery.lease(connection).await?;
         if let Some(lease) = &chosen.lease
             && is_rdma
-            && inquiry.export().is_none()
+            && discovery.export().is_none()
         {
-            first_calls(transport, lease.check_same_server(&self.link)).await?;
+            first_calls(transport, lease.check_same_server(&self.connection)).await?;
         }
-        let mount = inquiry.mount(link, chosen.lease.as_ref()).await?;
-        if is_rdma && inquiry.export().is_none() {
-            inquiry.check_rdma_reaches(&mount).await?;
+        let mount = discovery.mount(connection, chosen.lease.as_ref()).await?;
+        if is_rdma && discovery.export().is_none() {
+            discovery.check_rdma_reaches(&mount).await?;
         }
         if let Some(lease) = chosen.lease.take_if(|_| mount.version() == Version::V3) {
             lease.end().await;
@@ -184,30 +200,30 @@ impl Server {
         Ok(mount)
     }
 
-    /// Tries the [`LAST_RESORTS`] side by side, and takes the first of them that works. Without
-    /// `patience`, each gets as long as if it were named.
-    async fn last_resort(
+    /// Tries the [`RDMA_ONLY_ORDER`] side by side, and takes the first of them that works. Without
+    /// `wait_max`, each gets as long as if it were named.
+    async fn connect_without_tcp(
         &self,
-        inquiry: &Inquiry,
-        patience: Option<Duration>,
+        discovery: &Discovery,
+        wait_max: Option<Duration>,
     ) -> Option<(Self, Mount)> {
-        let mut guesses = Vec::new();
-        for transport in LAST_RESORTS {
-            let patience = patience.unwrap_or(connect_timeout(transport));
+        let mut attempts = Vec::new();
+        for transport in RDMA_ONLY_ORDER {
+            let wait_max = wait_max.unwrap_or(connect_timeout(transport));
             let (mut task, tcp) = (Tasks::new(), self.clone());
-            task.spawn(async move { tcp.guess(transport, patience, false).await });
-            guesses.push((transport, task));
+            task.spawn(async move { tcp.try_transport(transport, wait_max, false).await });
+            attempts.push((transport, task));
         }
-        let mut guesses = guesses.into_iter();
-        while let Some((transport, mut task)) = guesses.next() {
-            let guess = task.next().await.expect("one task was spawned");
-            let checked = match guess {
-                Ok(rdma) => self.settle_on(rdma, inquiry).await,
+        let mut attempts = attempts.into_iter();
+        while let Some((transport, mut task)) = attempts.next() {
+            let attempt = task.next().await.expect("one task was spawned");
+            let checked = match attempt {
+                Ok(rdma) => self.mount_or_close(rdma, discovery).await,
                 Err(cause) => Err(cause),
             };
             match checked {
                 Ok(rdma) => {
-                    guesses.for_each(|(other, _)| {
+                    attempts.for_each(|(other, _)| {
                         debug!("not using {other}: {transport} comes first")
                     });
                     return Some(rdma);
@@ -219,22 +235,22 @@ impl Server {
         None
     }
 
-    /// A connection that answers within `patience`, to a long call too.
-    async fn guess(
+    /// A connection that answers within `wait_max`, to a long call too.
+    async fn try_transport(
         &self,
         transport: Transport,
-        patience: Duration,
+        wait_max: Duration,
         has_tcp: bool,
     ) -> Result<Self, Cause> {
         let rdma = self.over(
             transport,
-            self.dialer.rdma(transport, patience, has_tcp).await?,
+            self.dialer.rdma(transport, wait_max, has_tcp).await?,
         );
         let start = Instant::now();
-        within(ANSWER_TIMEOUT, rdma.link.ping()).await?;
+        within(ANSWER_TIMEOUT, rdma.connection.ping()).await?;
         // A long call takes a few round trips, each about as slow as that one.
-        let patience = patience.saturating_add(4 * start.elapsed());
-        match within(patience, rdma.link.send_long()).await {
+        let wait_max = wait_max.saturating_add(4 * start.elapsed());
+        match within(wait_max, rdma.connection.send_long()).await {
             Ok(_) => Ok(rdma),
             Err(Cause::Rpc(rpc::Error::TimedOut { .. })) => Err(Cause::LongCallUnanswered),
             Err(cause) => Err(cause),
@@ -243,14 +259,14 @@ impl Server {
 
     /// A connection over a transport that was named. Failing it is final, so it is left to the
     /// link's MTU watch to decide when the long call counts as lost.
-    async fn insist_on(&self, transport: Transport) -> Result<Self, Cause> {
-        let patience = connect_timeout(transport);
+    async fn connect_named(&self, transport: Transport) -> Result<Self, Cause> {
+        let wait_max = connect_timeout(transport);
         let rdma = self.over(
             transport,
-            self.dialer.rdma(transport, patience, false).await?,
+            self.dialer.rdma(transport, wait_max, false).await?,
         );
-        first_calls(transport, rdma.link.ping()).await?;
-        match rdma.link.send_long().await {
+        first_calls(transport, rdma.connection.ping()).await?;
+        match rdma.connection.send_long().await {
             Ok(_) => {}
             Err(Cause::LongCallUnanswered | Cause::Rpc(rpc::Error::TimedOut { .. })) => {
                 return Err(Cause::LongCallUnanswered);
@@ -262,11 +278,11 @@ impl Server {
     }
 
     /// The same server, on another link.
-    fn over(&self, transport: Transport, link: Link) -> Self {
+    fn over(&self, transport: Transport, connection: Connection) -> Self {
         Self {
             dialer: self.dialer.clone(),
             transport,
-            link,
+            connection,
             lease: None,
         }
     }
@@ -290,8 +306,8 @@ fn has_adapter() -> bool {
 }
 
 /// For a server without TCP, fastest first.
-const LAST_RESORTS: [Transport; 3] = [Transport::Iwarp, Transport::Roce, Transport::Verbs];
+const RDMA_ONLY_ORDER: [Transport; 3] = [Transport::Iwarp, Transport::Roce, Transport::Verbs];
 /// The most that a slow server adds to [`Options::rdma_wait`].
-const GUESS_EXTRA_MAX: Duration = Duration::from_secs(1);
+const EXTRA_WAIT_MAX: Duration = Duration::from_secs(1);
 /// What a transport can cost if it connects, and then answers no call.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);

@@ -1,4 +1,4 @@
-//! Opening single connections to one server.
+//! ReplyStart single connections to one server.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,7 +11,7 @@ use flitfs_runtime::canonical;
 use rustix::process;
 use tracing::debug;
 
-use crate::link::{Link, Reverse};
+use crate::connection::{CallbackDispatcher, Connection};
 use crate::mtu::MtuWatch;
 use crate::{Cause, Options, Transport, Url};
 
@@ -24,7 +24,7 @@ pub(crate) struct Dialer {
 }
 
 impl Dialer {
-    pub(crate) async fn tcp(&self, port: u16) -> Result<Link, Cause> {
+    pub(crate) async fn tcp(&self, port: u16) -> Result<Connection, Cause> {
         self.dial(Transport::Tcp, port, CONNECT_TIMEOUT).await
     }
 
@@ -32,18 +32,18 @@ impl Dialer {
         &self,
         transport: Transport,
         port: u16,
-        patience: Duration,
-    ) -> Result<Link, Cause> {
+        wait_max: Duration,
+    ) -> Result<Connection, Cause> {
         let mut addr = self.addr;
         addr.set_port(port);
-        let reverse = Arc::new(Reverse::default());
+        let callbacks = Arc::new(CallbackDispatcher::default());
         let config = Config {
-            callbacks: Some(reverse.clone()),
-            ..self.config(transport, patience)
+            callbacks: Some(callbacks.clone()),
+            ..self.config(transport, wait_max)
         };
         let user = self.user()?;
         match (Client::connect(addr, config).await, transport) {
-            (Ok(rpc), _) => Ok(Link::new(rpc, reverse, user, self.options.timeout)),
+            (Ok(rpc), _) => Ok(Connection::new(rpc, callbacks, user, self.options.timeout)),
             (Err(rpc::Error::Io(error)), Transport::Tcp) => Err(Cause::Unreachable(addr, error)),
             (Err(error), Transport::Tcp) => Err(Cause::Unreachable(addr, io::Error::other(error))),
             (Err(error), _) => Err(Cause::NoRdma(transport, error)),
@@ -54,36 +54,36 @@ impl Dialer {
     pub(crate) async fn rdma(
         &self,
         transport: Transport,
-        patience: Duration,
+        wait_max: Duration,
         may_use_tcp: bool,
-    ) -> Result<Link, Cause> {
+    ) -> Result<Connection, Cause> {
         let mut addr = self.addr;
         addr.set_port(self.options.rdma_port);
-        let mut link = self.dial(transport, addr.port(), patience).await?;
+        let mut connection = self.dial(transport, addr.port(), wait_max).await?;
         let config = self.config(transport, connect_timeout(transport));
         let tcp_fallback = may_use_tcp.then_some(self.addr);
-        let watch = MtuWatch::new(&link.rpc, addr, config, tcp_fallback);
-        link.mtu_watch = Some(Arc::new(watch));
-        Ok(link)
+        let watch = MtuWatch::new(&connection.rpc, addr, config, tcp_fallback);
+        connection.mtu_watch = Some(Arc::new(watch));
+        Ok(connection)
     }
 
     /// Connects over TCP, to the first of the host's addresses that lets us.
     pub(crate) async fn reach(
         url: &Url,
         options: &Options,
-        patience: Duration,
-    ) -> Result<(Self, Link), Cause> {
+        wait_max: Duration,
+    ) -> Result<(Self, Connection), Cause> {
         let addrs = addresses(url).await?;
         let mut failure = Cause::UnknownHost(io::ErrorKind::NotFound.into());
         for (index, &addr) in addrs.iter().enumerate() {
-            let patience = match index + 1 == addrs.len() {
-                true => patience,
-                false => patience.min(NEXT_ADDRESS_TIMEOUT),
+            let wait_max = match index + 1 == addrs.len() {
+                true => wait_max,
+                false => wait_max.min(NEXT_ADDRESS_TIMEOUT),
             };
             let options = options.clone();
             let dialer = Self { addr, options };
-            match dialer.dial(Transport::Tcp, addr.port(), patience).await {
-                Ok(link) => return Ok((dialer, link)),
+            match dialer.dial(Transport::Tcp, addr.port(), wait_max).await {
+                Ok(connection) => return Ok((dialer, connection)),
                 Err(cause) => failure = cause,
             }
             debug!("{failure}");
@@ -91,13 +91,13 @@ impl Dialer {
         Err(failure)
     }
 
-    fn config(&self, transport: Transport, patience: Duration) -> Config {
+    fn config(&self, transport: Transport, wait_max: Duration) -> Config {
         Config {
             callbacks: None,
             transport: transport.to_rpc(),
             udp_port: self.options.udp_port,
             opa: self.options.opa,
-            connect_timeout: patience.min(self.options.timeout),
+            connect_timeout: wait_max.min(self.options.timeout),
             timeout: self.options.timeout,
             calls_max: self.options.calls_max,
             padding: if self.options.always_pad {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{Client, Location, LockKind, Options, Result, Transfer, Transport, Url, Version};
 
-/// Runs the errand that `choice` picks, in the version that it picks, on an export that holds the
+/// Runs the scenario that `choice` picks, in the version that it picks, on an export that holds the
 /// file `a`, the directory `b` and the symlink `c`. It may fail, but it has to end.
 pub async fn tour(url: &Url, choice: u8) -> Result<()> {
     let versions = [None, Some(Version::V3), Some(Version::V4_1)];
@@ -15,7 +15,7 @@ pub async fn tour(url: &Url, choice: u8) -> Result<()> {
     };
     let tour = async {
         let client = Client::connect(url, &options).await?;
-        let outcome = errand(&client, choice / 3 % ERRANDS).await;
+        let outcome = scenario(&client, choice / 3 % SCENARIOS).await;
         client.close().await;
         outcome
     };
@@ -23,7 +23,7 @@ pub async fn tour(url: &Url, choice: u8) -> Result<()> {
     (outcome.expect("the client waits for ever")).inspect_err(|error| drop(error.to_string()))
 }
 
-async fn errand(client: &Client, number: u8) -> Result<()> {
+async fn scenario(client: &Client, number: u8) -> Result<()> {
     match number {
         0 => {
             client.usage("/").await?;
@@ -66,4 +66,4 @@ async fn errand(client: &Client, number: u8) -> Result<()> {
     Ok(())
 }
 
-const ERRANDS: u8 = 5;
+const SCENARIOS: u8 = 5;

@@ -46,12 +46,12 @@ pub(crate) struct Export {
 
 /// A name in a directory.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Place<'a> {
+pub(crate) struct NameInDir<'a> {
     pub(crate) dir: Handle,
     pub(crate) name: &'a [u8],
 }
 
-impl<'a> Place<'a> {
+impl<'a> NameInDir<'a> {
     pub(crate) fn new(dir: Handle, name: &'a OsStr) -> Result<Self, Cause> {
         let name = name.as_bytes();
         match Self::can_send(name) {
@@ -90,7 +90,7 @@ impl Limits {
 
 /// The attributes that are to be set.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Settings {
+pub(crate) struct SetAttributes {
     pub(crate) mode: Option<u32>,
     pub(crate) uid: Option<u32>,
     pub(crate) gid: Option<u32>,
@@ -101,7 +101,7 @@ pub(crate) struct Settings {
     pub(crate) uses_server_time: bool,
 }
 
-impl Settings {
+impl SetAttributes {
     pub(crate) fn server_time() -> Self {
         Self {
             uses_server_time: true,
@@ -118,23 +118,23 @@ impl Settings {
 }
 
 /// How a change went.
-pub(crate) struct Attempt<T> {
+pub(crate) struct ChangeOutcome<T> {
     pub(crate) result: Result<T, Cause>,
     /// Whether the server may have run it before, and forgotten.
     pub(crate) may_be_second_run: bool,
 }
 
-impl<T> Attempt<T> {
+impl<T> ChangeOutcome<T> {
     /// Whether it failed as it would if it had run twice.
-    pub(crate) fn tripped_over_itself(&self, symptom: ErrorKind) -> bool {
+    pub(crate) fn failed_as_second_run(&self, symptom: ErrorKind) -> bool {
         self.may_be_second_run && self.result.as_ref().is_err_and(|c| c.kind() == symptom)
     }
 }
 
-impl<T: Default> Attempt<T> {
+impl<T: Default> ChangeOutcome<T> {
     /// The result of making a new name.
     pub(crate) fn claim(self, naming: Naming) -> Result<T, Cause> {
-        if !self.tripped_over_itself(ErrorKind::AlreadyExists) {
+        if !self.failed_as_second_run(ErrorKind::AlreadyExists) {
             return self.result;
         }
         let doubt = "file exists, and may have been made by this call, whose reply was lost";
@@ -162,11 +162,11 @@ pub(crate) fn create_verifier() -> Verifier {
 
 /// A new file.
 #[derive(Default)]
-pub(crate) struct Made {
+pub(crate) struct NewObject {
     /// If the server told.
     pub(crate) node: Option<Node>,
     /// What was written to it in the same call.
-    pub(crate) written: Option<Written>,
+    pub(crate) written: Option<WriteResult>,
 }
 
 /// Whether a write is to reach stable storage before its reply.
@@ -190,14 +190,14 @@ pub(crate) type Verifier = [u8; 8];
 
 /// What a read is to bring.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Wanted {
+pub(crate) enum ReadRequest {
     Data,
     /// The attributes after the read too, if that takes no further call.
     DataAndMetadata,
 }
 
 /// At least one byte and at most those asked for, unless the file ends.
-pub(crate) struct Read {
+pub(crate) struct ReadResult {
     pub(crate) data: Bytes,
     pub(crate) eof: bool,
     pub(crate) metadata: Option<Metadata>,
@@ -205,13 +205,13 @@ pub(crate) struct Read {
 
 /// At least one byte and at most those given.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Written {
+pub(crate) struct WriteResult {
     pub(crate) count: usize,
     /// Present if they still need a commit.
     pub(crate) uncommitted: Option<Verifier>,
 }
 
-impl Written {
+impl WriteResult {
     pub(crate) fn new(count: u32, committed: v4::Stability, verifier: Verifier) -> Self {
         Self {
             count: count as usize,
@@ -230,7 +230,7 @@ impl Written {
 
 /// A position in a listing.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Cursor {
+pub(crate) struct ListingCursor {
     pub(crate) cookie: u64,
     pub(crate) verifier: Verifier,
     /// Whether to ask for ACLs too, where the protocol lists them. See [`Node::has_plain_acl`].
@@ -239,13 +239,13 @@ pub(crate) struct Cursor {
     pages: u64,
     /// The cookie after the last page whose number was a power of two. A server that goes round in
     /// a circle comes back to it sooner or later (Brent's method).
-    landmark: u64,
+    loop_check_cookie: u64,
 }
 
 /// Names, each with its file if the server sent that along.
 pub(crate) type Page = Vec<(OsString, Option<Node>)>;
 
-impl Cursor {
+impl ListingCursor {
     pub(crate) fn is_at_end(&self) -> bool {
         self.eof
     }
@@ -272,12 +272,12 @@ impl Cursor {
             page.push((OsStr::from_bytes(name).into(), node));
         }
         (self.verifier, self.eof) = (verifier, eof);
-        if !eof && [0, start, self.landmark].contains(&self.cookie) {
+        if !eof && [0, start, self.loop_check_cookie].contains(&self.cookie) {
             return Err(Cause::Protocol("the listing goes round in a circle"));
         }
         self.pages += 1;
         if self.pages.is_power_of_two() {
-            self.landmark = self.cookie;
+            self.loop_check_cookie = self.cookie;
         }
         Ok(page)
     }

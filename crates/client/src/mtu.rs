@@ -41,7 +41,7 @@ pub(crate) struct MtuWatch {
     /// The payload of a full-size packet.
     packet_bytes: usize,
     /// How long a call may go unanswered before the path is suspected.
-    patience: Duration,
+    wait_max: Duration,
     longest_call: AtomicUsize,
     longest_reply: AtomicUsize,
     /// Limits all calls while one is watched, to leave a credit for the NULL call. It is made when
@@ -87,15 +87,15 @@ impl MtuWatch {
         config: Config,
         tcp_fallback: Option<SocketAddr>,
     ) -> Self {
-        let path_mtu = rpc.negotiated().and_then(|terms| terms.path_mtu);
+        let path_mtu = rpc.negotiated().and_then(|negotiated| negotiated.path_mtu);
         Self {
             addr,
             tcp_fallback,
             // Omni-Path has larger packets than InfiniBand.
             packet_bytes: PACKET_BYTES_MAX.max(path_mtu.unwrap_or(0)),
             // The test takes five times this, and must end before the call times out.
-            patience: PATIENCE_MAX.min(config.timeout / 8),
-            has_second_chance: AtomicBool::new(config.timeout >= 16 * PATIENCE_MAX),
+            wait_max: SILENCE_MAX.min(config.timeout / 8),
+            has_second_chance: AtomicBool::new(config.timeout >= 16 * SILENCE_MAX),
             config,
             longest_call: SAFE_BYTES.into(),
             longest_reply: SAFE_BYTES.into(),
@@ -190,7 +190,7 @@ impl MtuWatch {
         call: impl Future<Output = Result<Reply, rpc::Error>>,
     ) -> Result<Reply, rpc::Error> {
         // Silence says nothing about this call unless the connection worked just before it.
-        if lock(&self.last_answer).elapsed() > self.patience {
+        if lock(&self.last_answer).elapsed() > self.wait_max {
             ping(rpc).await?;
         }
         let mut call = pin!(call);
@@ -219,7 +219,7 @@ impl MtuWatch {
     /// Whether the connection answers nothing, not even a NULL call, while a second one works.
     async fn is_blocked(&self, rpc: &Client) -> bool {
         let start = Instant::now();
-        sleep(self.patience).await;
+        sleep(self.wait_max).await;
         if !self.has_room_for_ping(rpc) {
             return false;
         }
@@ -227,7 +227,7 @@ impl MtuWatch {
         let last_answer = *lock(&self.last_answer);
         let is_silent = tokio::select! {
             biased;
-            () = ping_behind_calls(rpc, self.patience / 2) => false,
+            () = ping_behind_calls(rpc, self.wait_max / 2) => false,
             Ok(()) = self.ping_on_second_connection(start) => *lock(&self.last_answer) == last_answer,
         };
         // The connection may have been replaced meanwhile, by one that has no credits yet.
@@ -255,22 +255,22 @@ impl MtuWatch {
     /// Returns once a second connection has worked for so long that the first, which has been
     /// waiting since `start`, would have had an answer in spite of an outage or a slow link.
     async fn ping_on_second_connection(&self, start: Instant) -> Result<(), rpc::Error> {
-        sleep(self.patience).await;
+        sleep(self.wait_max).await;
         let second = Client::connect(self.addr, self.config.clone()).await?;
         let (mut works_since, mut round_trips) = (Instant::now(), Vec::new());
         loop {
             let before = Instant::now();
-            sleep(self.patience / 10).await;
+            sleep(self.wait_max / 10).await;
             let sent = Instant::now();
             ping(&second).await?;
-            if before.elapsed() > self.patience {
+            if before.elapsed() > self.wait_max {
                 (works_since, round_trips) = (Instant::now(), Vec::new());
                 continue;
             }
             round_trips.push(sent.elapsed());
             round_trips.sort();
             // Retransmissions back off by doubling, so recovery can take as long as the outage did.
-            let recovery = works_since - start + self.patience;
+            let recovery = works_since - start + self.wait_max;
             // However slow the link is, it carries a packet in each round trip.
             let round_trip = round_trips[round_trips.len() / 2];
             let transfer = round_trip * (rpc::PAYLOAD_BYTES_MAX / PACKET_BYTES_MAX) as u32;
@@ -366,4 +366,4 @@ const PERMITS_MAX: usize = 16;
 /// A server may read no further call of a connection while this many wait for a disk.
 const SERVER_CALLS_MAX: usize = 32;
 const LOST_REPLIES_MAX: u32 = 3;
-const PATIENCE_MAX: Duration = Duration::from_secs(1);
+const SILENCE_MAX: Duration = Duration::from_secs(1);

@@ -13,16 +13,16 @@ use std::path::{Path, PathBuf};
 use flitfs_nfs::{v3::VERSION as V3, v4::VERSION as V4};
 use tracing::debug;
 
+use crate::connection::Connection;
 use crate::dial::Dialer;
-use crate::link::Link;
 use crate::model::Export;
 use crate::mount::Mount;
 use crate::path::{self, Follow};
-use crate::v4::Keeper;
+use crate::v4::RenewedLease;
 use crate::{Cause, Version, escape, v3, v4};
 
 /// What the server's TCP port says of a path.
-pub(crate) struct Inquiry {
+pub(crate) struct Discovery {
     path: PathBuf,
     named: Option<Version>,
     /// Whether it serves NFS, and not just MOUNT.
@@ -31,8 +31,12 @@ pub(crate) struct Inquiry {
     mounted: Option<Result<Export, Cause>>,
 }
 
-impl Inquiry {
-    pub(crate) async fn make(dialer: &Dialer, tcp: &Link, path: &Path) -> Result<Self, Cause> {
+impl Discovery {
+    pub(crate) async fn make(
+        dialer: &Dialer,
+        tcp: &Connection,
+        path: &Path,
+    ) -> Result<Self, Cause> {
         let named = dialer.options.nfs_version;
         let served = match named {
             Some(Version::V3) => tcp.serves(V3).await.map(|has_v3| (has_v3, false)),
@@ -59,24 +63,31 @@ impl Inquiry {
         self.mounted.as_ref()?.as_ref().ok()
     }
 
-    /// A lease on `link`, unless version 3 is to be used there.
-    pub(crate) async fn lease(&self, link: &Link) -> Result<Option<Keeper>, Cause> {
+    /// A lease on `connection`, unless version 3 is to be used there.
+    pub(crate) async fn lease(
+        &self,
+        connection: &Connection,
+    ) -> Result<Option<RenewedLease>, Cause> {
         if self.named == Some(Version::V3) {
             return Ok(None);
         }
-        let lease = Keeper::establish(link.clone(), self.named).await;
-        self.or_v3(lease.map_err(|cause| link.explain_first(cause)))
+        let lease = RenewedLease::establish(connection.clone(), self.named).await;
+        self.or_v3(lease.map_err(|cause| connection.explain_first(cause)))
     }
 
-    /// Takes the export into use on `link`: in version 4 if there is a lease and that reaches it.
-    pub(crate) async fn mount(&self, link: &Link, lease: Option<&Keeper>) -> Result<Mount, Cause> {
+    /// Takes the export into use on `connection`: in version 4 if there is a lease and that reaches it.
+    pub(crate) async fn mount(
+        &self,
+        connection: &Connection,
+        lease: Option<&RenewedLease>,
+    ) -> Result<Mount, Cause> {
         if let Some(lease) = lease
-            && let Some(mount) = self.or_v3(self.mount_v4(link, lease).await)?
+            && let Some(mount) = self.or_v3(self.mount_v4(connection, lease).await)?
         {
             return Ok(mount);
         }
         let export = self.export().ok_or(Cause::NoVersion)?;
-        Mount::v3(link.clone(), export.clone()).await
+        Mount::v3(connection.clone(), export.clone()).await
     }
 
     /// Fails if the path leads from the top of `mount` into an export that refuses RDMA.
@@ -88,7 +99,7 @@ impl Inquiry {
     }
 
     /// What to report if all ends in `failure`. MOUNT's refusal says the more.
-    pub(crate) fn blame(self, failure: Cause) -> Cause {
+    pub(crate) fn best_error(self, failure: Cause) -> Cause {
         match (self.mounted, failure, self.named) {
             (_, Cause::NoVersion, Some(named)) => Cause::VersionRefused(named),
             (Some(Err(cause)), Cause::NoVersion, _) => cause,
@@ -110,10 +121,14 @@ impl Inquiry {
         }
     }
 
-    async fn mount_v4(&self, link: &Link, lease: &Keeper) -> Result<Mount, Cause> {
+    async fn mount_v4(
+        &self,
+        connection: &Connection,
+        lease: &RenewedLease,
+    ) -> Result<Mount, Cause> {
         let at = async |path: &Path| v4::Mount::new(lease.clone(), path).await.map(Mount::V4);
         match self.mounted.as_ref().filter(|_| self.named.is_none()) {
-            Some(Ok(export)) => find_in_v4(link, lease, export).await,
+            Some(Ok(export)) => find_in_v4(connection, lease, export).await,
             // Linux's mountd wants a privileged port where its RDMA listener does not.
             Some(Err(Cause::ExportRefused { export, .. })) => at(export).await,
             Some(Err(Cause::NotExported(listed))) => {
@@ -132,14 +147,14 @@ impl Inquiry {
 
 /// The export that MOUNT gave, if version 4 has that directory at the same path.
 pub(crate) async fn find_in_v4(
-    link: &Link,
-    lease: &Keeper,
+    connection: &Connection,
+    lease: &RenewedLease,
     export: &Export,
 ) -> Result<Mount, Cause> {
     let mount = v4::Mount::new(lease.clone(), &export.path).await?;
     if mount.export.root != export.root {
         let before = mount.node(mount.export.root).await?.metadata;
-        let in_v3 = v3::stat(link, export.root).await?.metadata;
+        let in_v3 = v3::stat(connection, export.root).await?.metadata;
         let after = mount.node(mount.export.root).await?.metadata;
         if in_v3.inode != before.inode || !(before.changed..=after.changed).contains(&in_v3.changed)
         {

@@ -11,7 +11,7 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::model::{Handle, Node, Place};
+use crate::model::{Handle, NameInDir, Node};
 use crate::mount::Mount;
 use crate::{Cause, Mode};
 
@@ -121,10 +121,10 @@ async fn find_or_make(
 ) -> Result<Vec<Node>, Cause> {
     let below = steps_ahead(mount, name, pending);
     let name = OsStr::from_bytes(name);
-    let place = Place::new(dir, name)?;
+    let place = NameInDir::new(dir, name)?;
     match (mount.descend(place, &below).await, mode) {
         (Err(cause), Some(mode)) if cause.kind() == ErrorKind::NotFound => {
-            match mount.make_dir(dir, name, mode).await {
+            match mount.create_dir(dir, name, mode).await {
                 // Someone else was quicker.
                 Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
                     mount.descend(place, &below).await
@@ -140,13 +140,13 @@ async fn find_or_make(
 ///
 /// Over RDMA that call must fit inline, as Chimera ignores one that is all in a Read chunk.
 fn steps_ahead<'p>(mount: &Mount, first: &[u8], pending: &'p [Vec<u8>]) -> Vec<&'p [u8]> {
-    let terms = mount.link().rpc.negotiated();
-    let call_bytes_max = terms.map_or(usize::MAX, |terms| terms.call_inline_bytes);
+    let negotiated = mount.connection().rpc.negotiated();
+    let call_bytes_max = negotiated.map_or(usize::MAX, |negotiated| negotiated.call_inline_bytes);
     let mut call_bytes = HEADERS_BYTES_MAX + STEP_BYTES_MAX + first.len();
     let steps = pending.iter().rev().map(Vec::as_slice);
     let steps = steps.take_while(|name| {
         call_bytes += STEP_BYTES_MAX + name.len();
-        call_bytes <= call_bytes_max && !is_dot(name) && Place::can_send(name)
+        call_bytes <= call_bytes_max && !is_dot(name) && NameInDir::can_send(name)
     });
     steps.take(STEPS_AHEAD_MAX).collect()
 }

@@ -49,13 +49,13 @@ pub(crate) async fn within<T>(
 pub(crate) const WAIT_STEPS: u32 = 8;
 
 /// Work that must not be left half-done. It costs a task only if it is dropped before its end.
-pub(crate) struct Unstoppable<T: 'static> {
+pub(crate) struct RunToCompletion<T: 'static> {
     work: Option<Pin<Box<dyn Future<Output = T> + Send>>>,
     /// Where it then goes on. Whoever drops it may be in no runtime, or in one that is ending.
     runtime: Handle,
 }
 
-impl<T> Unstoppable<T> {
+impl<T> RunToCompletion<T> {
     pub(crate) fn new(runtime: Handle, work: impl Future<Output = T> + Send + 'static) -> Self {
         Self {
             work: Some(Box::pin(work)),
@@ -64,7 +64,7 @@ impl<T> Unstoppable<T> {
     }
 }
 
-impl<T> Future for Unstoppable<T> {
+impl<T> Future for RunToCompletion<T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
@@ -75,7 +75,7 @@ impl<T> Future for Unstoppable<T> {
     }
 }
 
-impl<T> Drop for Unstoppable<T> {
+impl<T> Drop for RunToCompletion<T> {
     fn drop(&mut self) {
         if let Some(work) = self.work.take().filter(|_| !std::thread::panicking()) {
             self.runtime.spawn(async { drop(work.await) });

@@ -10,7 +10,7 @@ use super::partial::Survey;
 use super::permissions::{self, OWNER_BITS, Permissions, SET_GID, SHARED_BITS, or_refused};
 use super::side::{Destination, Inode, Source};
 use crate::acl::{Acl, Grants};
-use crate::model::Settings;
+use crate::model::SetAttributes;
 use crate::{Metadata, Result};
 
 /// A [`Destination`], with what has been learned of it on behalf of all the files that go in.
@@ -82,7 +82,7 @@ impl<D: Destination> Directory<D> {
         let meanwhile = found.mode & (mode | !SHARED_BITS) | OWNER_BITS;
         if meanwhile != found.mode {
             // If this is refused, so is the final mode, which is then warned of.
-            or_refused(inode.set(Settings::mode(meanwhile)).await)?;
+            or_refused(inode.set(SetAttributes::mode(meanwhile)).await)?;
         }
         Ok(mode)
     }
@@ -109,7 +109,7 @@ impl<D: Destination> Directory<D> {
     }
 
     /// Sets its attributes, unless it is another user's.
-    pub(super) async fn set_if_ours(&self, settings: Settings) -> Result<()> {
+    pub(super) async fn set_if_ours(&self, settings: SetAttributes) -> Result<()> {
         or_refused(async { self.inode().await?.set(settings).await }.await)
     }
 

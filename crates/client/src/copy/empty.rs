@@ -13,7 +13,7 @@ use super::permissions::{self, OWNER_BITS, Permissions, Refusals, SHARED_BITS, S
 use super::plan::{Location, Plan};
 use super::remote::RemoteInode;
 use super::side::{Inode, Source};
-use crate::model::Settings;
+use crate::model::SetAttributes;
 use crate::path::Follow;
 use crate::task::blocking;
 use crate::{Client, DirEntry, File, Metadata, Mode, Result};
@@ -104,7 +104,7 @@ async fn complete_file(
     replaced: Option<&Permissions>,
 ) -> Result<Metadata> {
     let node = client.mount().node(file.handle()).await;
-    let node = node.map_err(client.at(path))?;
+    let node = node.map_err(client.error_at(path))?;
     let inode = RemoteInode(DirEntry {
         client: client.clone(),
         path: path.into(),
@@ -183,7 +183,7 @@ async fn change_mode(file: &impl Inode, found: &Metadata, mode: u32) -> Result<(
     if mode == found.mode {
         return Ok(());
     }
-    let actual = match file.set(Settings::mode(mode)).await {
+    let actual = match file.set(SetAttributes::mode(mode)).await {
         Err(error) if error.cause().is_refusal() => found.mode,
         set => set?.map_or(mode, |after| after.mode),
     };

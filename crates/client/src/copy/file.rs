@@ -27,7 +27,7 @@ use super::partial::{self, Checkpoint, Leftovers};
 use super::permissions::{self, Permissions};
 use super::side::{self, DRAFT_MODE, Destination, Draft, Inode, Reader, Source};
 use crate::acl::Acl;
-use crate::model::{Settings, Stability};
+use crate::model::{SetAttributes, Stability};
 use crate::task::Tasks;
 use crate::{Cause, Error, Metadata, Result};
 
@@ -197,7 +197,7 @@ impl<S: Source> Reading<S> {
         name: &OsStr,
     ) -> Result<()> {
         if permissions::ignored_mode(draft.opened()).is_some() {
-            permissions::or_refused(draft.inode().set(Settings::mode(DRAFT_MODE)).await)?;
+            permissions::or_refused(draft.inode().set(SetAttributes::mode(DRAFT_MODE)).await)?;
         }
         let size = self.metadata.size;
         let segment_bytes = match self.job.is_sync {

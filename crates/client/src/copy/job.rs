@@ -8,7 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::permissions::Refusals;
 use super::{partial, side};
-use crate::nested::NestedExports;
+use crate::client::nested::NestedExports;
 use crate::{Error, Result, task};
 
 /// How far a copy has come.

@@ -9,7 +9,7 @@ use super::names::Name;
 use super::partial::Leftovers;
 use super::permissions::{self, OWNER_BITS, Permissions};
 use super::side::{Destination, Inode, Source};
-use crate::model::Settings;
+use crate::model::SetAttributes;
 use crate::{Cause, Metadata, Result};
 
 pub(super) async fn copy<D: Destination>(
@@ -130,7 +130,7 @@ async fn correct_mode<D: Destination>(
     if mode == found.mode {
         return Ok(true);
     }
-    let actual = match inode.set(Settings::mode(mode)).await {
+    let actual = match inode.set(SetAttributes::mode(mode)).await {
         Err(error) if error.cause().is_refusal() => {
             if permissions::has_more_readers(found.mode, mode) {
                 return Ok(false);

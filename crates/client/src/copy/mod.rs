@@ -163,7 +163,7 @@ impl Transfer {
 
         let mut open = Vec::new();
         for client in from.into_iter().chain(to) {
-            open.push(client.keep_open().await);
+            open.push(client.delay_close().await);
         }
         let job = running.0.clone();
         let copy = tokio::spawn(async move {

@@ -19,7 +19,7 @@ use siphasher::sip::SipHasher13;
 use tracing::debug;
 
 use super::side::{DRAFT_MODE, Destination, Draft, Inode, Source};
-use crate::model::Settings;
+use crate::model::SetAttributes;
 use crate::{Metadata, Result};
 
 /// How much of which source a temporary file is sure to hold.
@@ -168,7 +168,7 @@ async fn take_over<D: Destination>(
     }
     if leftover.found().mode != sample.opened().mode {
         let inode = dir.inode(leftover).await?;
-        inode.set(Settings::mode(DRAFT_MODE)).await?;
+        inode.set(SetAttributes::mode(DRAFT_MODE)).await?;
     }
     let temporary = temporary_name(name, Some(checkpoint));
     let draft = dir.adopt(leftover, name, temporary).await?;

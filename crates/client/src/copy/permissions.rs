@@ -17,7 +17,7 @@ use tracing::{debug, warn};
 use super::side::{self, Inode, Source};
 use crate::acl::{ALL, Acl, EXECUTE, Grant, Grants, READ, Users};
 use crate::metadata::UNKNOWN_ID;
-use crate::model::Settings;
+use crate::model::SetAttributes;
 use crate::task::lock;
 use crate::{Metadata, Result};
 
@@ -225,10 +225,10 @@ async fn change_owner(
     if uid.or(gid).is_none() || lock(&refusals.chowns).contains(&attempt) {
         return Ok(found);
     }
-    let owners = Settings {
+    let owners = SetAttributes {
         uid,
         gid,
-        ..Settings::default()
+        ..SetAttributes::default()
     };
     match file.set(owners).await {
         // Some file systems report success and change nothing.
@@ -254,7 +254,7 @@ pub(super) async fn apply(
 ) -> Result<()> {
     let actual = match file.set(side::settings(Some(mode), source)).await {
         Err(error) if error.cause().is_refusal() => {
-            or_refused(file.set(Settings::mode(mode)).await)?;
+            or_refused(file.set(SetAttributes::mode(mode)).await)?;
             apply_times(refusals, file, source).await?;
             file.stat().await?.mode
         }

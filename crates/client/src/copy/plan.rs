@@ -99,7 +99,7 @@ impl Location {
         if let Some(client) = &self.client {
             let top = client.metadata(client.export()).await?;
             let below = path::descend(client.mount(), &self.path, Follow::Yes).await;
-            let below = below.map_err(client.at(&self.path))?;
+            let below = below.map_err(client.error_at(&self.path))?;
             return Ok(below
                 .iter()
                 .map(|n| n.metadata.id())

@@ -13,11 +13,11 @@ use flitfs_runtime::Pool;
 
 use super::permissions::SHARED_BITS;
 use super::side::{self, Destination, Draft, Inode, OPEN_DIRECTORY_MODE, Reader, Source};
-use crate::access::Rights;
 use crate::acl::Acl;
-use crate::model::{Handle, Naming, Node, Settings, Stability, Wanted};
-use crate::mount::{Creation, Mount, Opened};
-use crate::nested::NestedExports;
+use crate::client::nested::NestedExports;
+use crate::model::{Handle, Naming, Node, ReadRequest, SetAttributes, Stability};
+use crate::mount::access::Rights;
+use crate::mount::{Creation, Mount, OpenFile};
 use crate::path::Follow;
 use crate::task::lock;
 use crate::{Access, Cause, Client, DirEntry, Error, File, Metadata, ReadDir, Result};
@@ -31,9 +31,12 @@ impl DirEntry {
         })
     }
 
-    fn warn_of_time(&self, settings: &Settings) {
+    fn warn_of_time(&self, settings: &SetAttributes) {
         let mount = self.client.mount();
-        if settings.modified.is_some_and(|time| !mount.can_carry(time)) {
+        if settings
+            .modified
+            .is_some_and(|time| !mount.can_represent(time))
+        {
             let url = self.client.url(&self.path);
             tracing::warn!("{url}: NFS cannot carry its time, so it gets the nearest that can be");
         }
@@ -53,7 +56,7 @@ impl Source for DirEntry {
     }
 
     fn error(&self, cause: Cause) -> Error {
-        self.client.at(&self.path)(cause)
+        self.client.error_at(&self.path)(cause)
     }
 
     async fn stat(&self) -> Result<Metadata> {
@@ -99,7 +102,7 @@ impl Source for DirEntry {
     }
 
     async fn open(&self) -> Result<File> {
-        let (opened, rights) = (Opened::new(self.node.handle), Rights::of(&self.node));
+        let (opened, rights) = (OpenFile::new(self.node.handle), Rights::of(&self.node));
         Ok(File::new(&self.client, opened, &self.path, rights))
     }
 
@@ -121,7 +124,7 @@ impl Source for DirEntry {
 
 impl Reader for File {
     async fn read_piece(&self, offset: u64, len: usize, _: &Pool) -> Result<(Bytes, Metadata)> {
-        match self.read(offset, len, Wanted::DataAndMetadata).await? {
+        match self.read(offset, len, ReadRequest::DataAndMetadata).await? {
             (data, Some(metadata)) => Ok((data, metadata)),
             (data, None) => Ok((data, self.metadata().await?)),
         }
@@ -151,7 +154,7 @@ impl Inode for RemoteInode {
         self.0.stat().await
     }
 
-    async fn set(&self, settings: Settings) -> Result<Option<Metadata>> {
+    async fn set(&self, settings: SetAttributes) -> Result<Option<Metadata>> {
         let (file, mount) = (&self.0, self.0.client.mount());
         file.warn_of_time(&settings);
         mount.check_alive().map_err(|cause| file.error(cause))?;
@@ -200,7 +203,7 @@ impl RemoteDir {
     }
 
     fn error(&self, name: &OsStr, cause: Cause) -> Error {
-        self.dir.client.at(&self.dir.path.join(name))(cause)
+        self.dir.client.error_at(&self.dir.path.join(name))(cause)
     }
 
     /// Opens the directory `name`, making it if need be.
@@ -212,7 +215,7 @@ impl RemoteDir {
                 found => return Ok((found?, Origin::Found)),
             }
         }
-        match mount.make_dir(dir, name, OPEN_DIRECTORY_MODE).await {
+        match mount.create_dir(dir, name, OPEN_DIRECTORY_MODE).await {
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
                 Ok((mount.lookup(dir, name).await?, Origin::Appeared))
             }
@@ -232,7 +235,7 @@ impl RemoteDir {
         temporary: OsString,
         name: &OsStr,
         node: Node,
-        file: Opened,
+        file: OpenFile,
     ) -> RemoteDraft {
         let entry = self.entry(name, node);
         RemoteDraft(Arc::new(Temporary {
@@ -342,8 +345,8 @@ impl Destination for RemoteDir {
         let mount = self.mount();
         let made = mount.symlink(self.handle(), &temporary, target, Naming::Random);
         let node = made.await.map_err(|cause| self.error(name, cause))?;
-        let draft = self.temporary(temporary, name, node, Opened::new(node.handle));
-        let times = (!mount.sets_through(&node)).then(|| side::settings(None, source));
+        let draft = self.temporary(temporary, name, node, OpenFile::new(node.handle));
+        let times = (!mount.setattr_follows_symlink(&node)).then(|| side::settings(None, source));
         let published = match draft.publish(times).await {
             // Not every server sets the times of a symlink.
             Err(error) if error.cause().is_refusal() => draft.publish(None).await,
@@ -377,7 +380,7 @@ impl Destination for RemoteDir {
         name: &OsStr,
         temporary: OsString,
     ) -> Result<RemoteDraft> {
-        let opened = Opened::new(file.node.handle);
+        let opened = OpenFile::new(file.node.handle);
         let draft = self.temporary(file.name().into(), name, file.node, opened);
         draft.checkpoint(temporary).await?;
         Ok(draft)
@@ -408,14 +411,14 @@ impl Temporary {
         let found = self.dir.mount().lookup(self.dir.handle(), to).await;
         let found = found.map_err(|cause| entry.error(cause))?;
         if found.handle != self.file().handle() && found.metadata.id() == entry.metadata().id() {
-            let opened = Opened::new(found.handle);
+            let opened = OpenFile::new(found.handle);
             *lock(&self.file) = File::new(&entry.client, opened, &entry.path, Rights::all());
         }
         Ok(())
     }
 
     /// Gives it the name `to`, having `first` set its attributes.
-    async fn rename(&self, first: Option<Settings>, to: &OsStr) -> Result<()> {
+    async fn rename(&self, first: Option<SetAttributes>, to: &OsStr) -> Result<()> {
         let (mount, dir) = (self.dir.mount(), self.dir.handle());
         let (file, from) = (self.file().handle(), lock(&self.temporary).clone());
         let error = |cause| self.entry.error(cause);
@@ -460,7 +463,7 @@ impl Draft for RemoteDraft {
         self.0.refresh_handle(&temporary).await
     }
 
-    async fn publish(&self, settings: Option<Settings>) -> Result<()> {
+    async fn publish(&self, settings: Option<SetAttributes>) -> Result<()> {
         let entry = &self.0.entry;
         entry.warn_of_time(&settings.unwrap_or_default());
         self.0.rename(settings, entry.name()).await

@@ -12,8 +12,8 @@ use bytes::Bytes;
 use flitfs_runtime::Pool;
 
 use crate::acl::Acl;
-use crate::model::{Settings, Stability};
-use crate::nested::NestedExports;
+use crate::client::nested::NestedExports;
+use crate::model::{SetAttributes, Stability};
 use crate::{Cause, Error, File, Metadata, Result};
 
 /// A file of any type that is to be copied.
@@ -133,7 +133,8 @@ pub(super) trait Inode: Send + Sync {
     fn stat(&self) -> impl Future<Output = Result<Metadata>> + Send;
     /// Returns the attributes after that, if the reply has them. A mode and times are put on stable
     /// storage.
-    fn set(&self, settings: Settings) -> impl Future<Output = Result<Option<Metadata>>> + Send;
+    fn set(&self, settings: SetAttributes)
+    -> impl Future<Output = Result<Option<Metadata>>> + Send;
 }
 
 /// A file under a temporary name.
@@ -163,7 +164,7 @@ pub(super) trait Draft: Clone + Send + Sync + 'static {
     /// Puts what was committed on stable storage, and then gives it another temporary name.
     fn checkpoint(&self, temporary: OsString) -> impl Future<Output = Result<()>> + Send;
     /// Gives it a mode and times, if any, puts it on stable storage, and then renames it.
-    fn publish(&self, settings: Option<Settings>) -> impl Future<Output = Result<()>> + Send;
+    fn publish(&self, settings: Option<SetAttributes>) -> impl Future<Output = Result<()>> + Send;
     fn discard(&self) -> impl Future<Output = Result<()>> + Send;
 }
 
@@ -173,12 +174,12 @@ pub(super) fn temporary_name() -> OsString {
 }
 
 /// What gives a file this mode, if any, and the times of `source`.
-pub(super) fn settings(mode: Option<u32>, source: &Metadata) -> Settings {
-    Settings {
+pub(super) fn settings(mode: Option<u32>, source: &Metadata) -> SetAttributes {
+    SetAttributes {
         mode,
         accessed: Some(source.accessed),
         modified: Some(source.modified),
-        ..Settings::default()
+        ..SetAttributes::default()
     }
 }
 

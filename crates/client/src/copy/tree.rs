@@ -20,7 +20,7 @@ use super::names::{Name, SourceNames};
 use super::partial::Survey;
 use super::permissions::{OWNER_BITS, Permissions};
 use super::side::{self, Destination, Draft, Source};
-use crate::model::Settings;
+use crate::model::SetAttributes;
 use crate::path::DEPTH_MAX;
 use crate::task::{self, Tasks};
 use crate::{Cause, Result};
@@ -60,7 +60,8 @@ async fn contents<S: Source, D: Destination>(
     // With the source's mode, it is as an earlier sync would have left it.
     let is_twin = job.is_sync && into.has_mode_of(&source).await?;
     if is_twin && found | OWNER_BITS != found {
-        into.set_if_ours(Settings::mode(found | OWNER_BITS)).await?;
+        into.set_if_ours(SetAttributes::mode(found | OWNER_BITS))
+            .await?;
     }
     let level = Level::new(&source, into.clone(), None);
     level.fill::<S>(job, listing).await;
@@ -115,7 +116,8 @@ fn directory<S: Source, D: Destination>(
         let mode = copy.prepare(&job, &permissions).await?;
         if job.is_sync && parent.is_none() {
             // Should we be killed, the next sync will not give an existing destination another mode.
-            copy.set_if_ours(Settings::mode(mode | OWNER_BITS)).await?;
+            copy.set_if_ours(SetAttributes::mode(mode | OWNER_BITS))
+                .await?;
         }
         let level = Level::new(&source, copy, parent);
         level.fill::<S>(&job, listing).await;

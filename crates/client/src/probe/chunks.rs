@@ -17,16 +17,16 @@ use super::diagnose;
 use super::report::{Check, Fact, Fault, Log, Step, Stop};
 use super::server::Target;
 use crate::Cause;
-use crate::link::Link;
-use crate::model::{Cursor, Export, Handle, Node, Read, Stability, Wanted};
-use crate::mount::{Creation, Mount, Opened};
+use crate::connection::Connection;
+use crate::model::{Export, Handle, ListingCursor, Node, ReadRequest, ReadResult, Stability};
+use crate::mount::{Creation, Mount, OpenFile};
 use crate::mtu::{PACKET_BYTES_MAX, ping_behind_calls};
 use crate::path::is_dot;
 use crate::task::within;
 
 pub(super) async fn examine(
     target: &Target,
-    link: &Link,
+    link: &Connection,
     export: &Export,
     log: &mut Log,
 ) -> Result<(), Stop> {
@@ -106,7 +106,7 @@ impl Chunks<'_> {
         let patience = self.target.probe.patience;
         loop {
             sleep(patience / 2).await;
-            let ping = ping_behind_calls(&self.rdma.link().rpc, patience / 10);
+            let ping = ping_behind_calls(&self.rdma.connection().rpc, patience / 10);
             if timeout(patience, ping).await.is_err() {
                 return;
             }
@@ -122,7 +122,7 @@ impl Chunks<'_> {
     }
 
     async fn position_zero(&self) -> Check {
-        let (step, link) = (Step::PositionZero, self.rdma.link());
+        let (step, link) = (Step::PositionZero, self.rdma.connection());
         let patience = self.target.probe.patience;
         match within(patience, link.inode_by_position_zero(self.node.handle)).await {
             Ok(inode) if inode == self.node.metadata.inode => {
@@ -141,7 +141,7 @@ impl Chunks<'_> {
 
     async fn reply_chunk(&self) -> Result<Check, Cause> {
         let step = Step::ReplyChunk;
-        let (link, len) = (self.rdma.link(), self.rdma.limits().list_bytes);
+        let (link, len) = (self.rdma.connection(), self.rdma.limits().list_bytes);
         Ok(match link.list_by_reply_chunk(self.dir(), len).await {
             Ok(0) => {
                 step.skipped("the listing is so short that it came inline; name a larger directory")
@@ -209,7 +209,7 @@ impl Chunks<'_> {
         };
         let len = match self
             .rdma
-            .write(&Opened::new(file), 0, &data, Stability::Unstable)
+            .write(&OpenFile::new(file), 0, &data, Stability::Unstable)
             .await
         {
             Err(cause) if is_refusal(&cause) => {
@@ -233,7 +233,11 @@ impl Chunks<'_> {
         let step = Step::WriteChunk;
         let before = self.read_start(file, DATA_BYTES).await?;
         let len = DATA_BYTES.min(self.rdma.limits().read_bytes);
-        let (data, placed) = self.rdma.link().read_by_write_chunk(file, len).await?;
+        let (data, placed) = self
+            .rdma
+            .connection()
+            .read_by_write_chunk(file, len)
+            .await?;
         let len = data.len().min(before.data.len());
         if len == 0 {
             return Ok(step.skipped("the file is empty"));
@@ -259,9 +263,9 @@ impl Chunks<'_> {
     }
 
     /// The start of a file, as TCP shows it.
-    async fn read_start(&self, file: Handle, len: usize) -> Result<Read, Cause> {
-        let file = Opened::new(file);
-        self.reference.read(&file, 0, len, Wanted::Data).await
+    async fn read_start(&self, file: Handle, len: usize) -> Result<ReadResult, Cause> {
+        let file = OpenFile::new(file);
+        self.reference.read(&file, 0, len, ReadRequest::Data).await
     }
 
     /// Random bytes for one WRITE, unless it would be too short to need a Read chunk.
@@ -286,7 +290,10 @@ impl Chunks<'_> {
             let Some(dir) = dirs.pop_front() else {
                 break;
             };
-            let page = self.reference.read_dir(dir, &mut Cursor::default()).await;
+            let page = self
+                .reference
+                .read_dir(dir, &mut ListingCursor::default())
+                .await;
             let entries = page
                 .into_iter()
                 .flatten()

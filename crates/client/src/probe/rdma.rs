@@ -9,12 +9,12 @@ use super::local::{self, Route};
 use super::report::{Check, Fact, Fault, Log, Step, Stop};
 use super::server::Target;
 use super::{EARLIER_FAILURE, chunks, diagnose};
+use crate::connection::Connection;
 use crate::dial::IWPMD_DELAY;
-use crate::link::Link;
 use crate::model::Export;
 use crate::options::NFS_RDMA_PORT;
 use crate::task::{Tasks, within};
-use crate::v4::Keeper;
+use crate::v4::RenewedLease;
 use crate::{Cause, Transport, Version, negotiate, v3};
 
 const STEPS: &[Step] = &[
@@ -65,7 +65,7 @@ pub(super) async fn examine(target: &Target, transport: Transport) -> Vec<Check>
     log.complete(STEPS, Some(transport), reason)
 }
 
-async fn connect(target: &Target, transport: Transport, log: &mut Log) -> Result<Link, Stop> {
+async fn connect(target: &Target, transport: Transport, log: &mut Log) -> Result<Connection, Stop> {
     let (port, start) = (target.probe.options.rdma_port, Instant::now());
     let asks_iwpmd = local::asks_iwpmd(transport);
     let (mut dialer, mut patience) = (target.dialer.clone(), target.probe.patience);
@@ -135,7 +135,7 @@ async fn find_port(target: &Target, transport: Transport) -> Option<u16> {
 struct Trial<'a> {
     target: &'a Target,
     transport: Transport,
-    link: &'a Link,
+    link: &'a Connection,
 }
 
 impl Trial<'_> {
@@ -162,7 +162,7 @@ impl Trial<'_> {
             return step.skipped("--nfs-version names version 3");
         }
         let reached = within(self.target.probe.disk_patience(), async {
-            let lease = Keeper::establish(self.link.clone(), named).await?;
+            let lease = RenewedLease::establish(self.link.clone(), named).await?;
             let found = negotiate::find_in_v4(self.link, &lease, export).await;
             lease.end().await;
             Ok(found?.version())

@@ -8,13 +8,13 @@ use std::net::IpAddr;
 use super::local::Route;
 use super::report::{Check, Fact, Fault, Log, Step, Stop};
 use super::{Probe, diagnose};
+use crate::connection::Connection;
 use crate::dial::Dialer;
-use crate::link::Link;
 use crate::model::{Export, Node};
 use crate::mount::Mount;
 use crate::path::{self, Follow};
 use crate::task::within;
-use crate::v3::{self, Listed, Mountd};
+use crate::v3::{self, ListedExport, Mountd};
 use crate::{Cause, Version, escape, v4};
 
 pub(super) const STEPS: &[Step] = &[
@@ -31,7 +31,7 @@ pub(super) const STEPS: &[Step] = &[
 pub(super) struct Target {
     pub(super) probe: Probe,
     pub(super) dialer: Dialer,
-    pub(super) tcp: Link,
+    pub(super) tcp: Connection,
     /// As it was before any RDMA packet could teach the kernel a smaller MTU.
     pub(super) route: Option<Route>,
     pub(super) mount_port: Option<u16>,
@@ -251,7 +251,7 @@ impl Target {
         check.with("addresses", Fact::Names(names))
     }
 
-    fn refusal(&self, cause: &Cause, listed: &[Listed], privileged: bool) -> Check {
+    fn refusal(&self, cause: &Cause, listed: &[ListedExport], privileged: bool) -> Check {
         let step = Step::Export;
         let (summary, clients) = match cause {
             Cause::NotExported(paths) => {
@@ -309,7 +309,7 @@ impl Target {
 }
 
 /// The versions of NFS that a port serves.
-async fn versions(link: &Link) -> Result<Vec<&'static str>, Cause> {
+async fn versions(link: &Connection) -> Result<Vec<&'static str>, Cause> {
     let mut versions = Vec::new();
     if link.serves(flitfs_nfs::v3::VERSION).await? {
         versions.push(Version::V3.name());

@@ -42,7 +42,7 @@ impl Mount {
         let object = narrow(file);
         let size = v3::RESULTS_BYTES_MAX + 2 * nfsacl::ENTRIES_MAX * size_of::<Entry>();
         let call = GetAcl { object, mask };
-        match self.link.exchange(&call, ReplySize::new(size)).await {
+        match self.connection.exchange(&call, ReplySize::new(size)).await {
             Err(cause) if is_unavailable(&cause) => {
                 tracing::debug!("the server does not show ACLs");
                 self.lacks_nfsacl.store(true, Ordering::Relaxed);

@@ -6,29 +6,29 @@ use flitfs_nfs::v3::{self, Status};
 use flitfs_rpc::client::{Reply, ReplySize};
 
 use crate::Cause;
-use crate::link::{Backoff, Link, decode};
-use crate::model::Attempt;
+use crate::connection::{Backoff, Connection, decode};
+use crate::model::ChangeOutcome;
 
 /// Room for any results that have no list or data in them.
 pub(super) fn small_reply() -> ReplySize {
     ReplySize::new(v3::RESULTS_BYTES_MAX)
 }
 
-impl Link {
+impl Connection {
     /// Calls an NFS procedure, and again for as long as the server asks for patience.
     pub(super) async fn exchange<P: v3::Procedure + Sync>(
         &self,
         arguments: &P,
         size: ReplySize,
-    ) -> Result<Answer, Cause> {
+    ) -> Result<NfsReply, Cause> {
         let (mut backoff, mut was_retransmitted) = (Backoff::default(), false);
         loop {
             let reply = self.send(arguments, size.clone()).await;
             let reply = reply.map_err(|error| self.explain(error))?;
             was_retransmitted |= reply.was_retransmitted();
             let status = Status::new(decode(&reply)?);
-            if status != Some(Status::JUKEBOX) || !backoff.pause(self.patience()).await {
-                return Ok(Answer {
+            if status != Some(Status::JUKEBOX) || !backoff.pause(self.slow_call_timeout()).await {
+                return Ok(NfsReply {
                     reply,
                     status,
                     was_retransmitted,
@@ -52,12 +52,12 @@ impl Link {
         &self,
         arguments: &P,
         convert: impl FnOnce(T) -> U,
-    ) -> Result<Attempt<U>, Cause>
+    ) -> Result<ChangeOutcome<U>, Cause>
     where
         P: for<'r> v3::Procedure<Ok<'r> = T> + Sync,
     {
         let answer = self.exchange(arguments, small_reply()).await?;
-        Ok(Attempt {
+        Ok(ChangeOutcome {
             result: answer.results::<P>().map(convert),
             may_be_second_run: answer.was_retransmitted,
         })
@@ -78,14 +78,14 @@ impl Link {
 }
 
 /// The reply to an NFS call.
-pub(super) struct Answer {
+pub(super) struct NfsReply {
     pub(super) reply: Reply,
     status: Option<Status>,
     was_retransmitted: bool,
     uid: u32,
 }
 
-impl Answer {
+impl NfsReply {
     pub(super) fn results<P: v3::Procedure>(&self) -> Result<P::Ok<'_>, Cause> {
         let results: v3::Results<'_, P> = decode(&self.reply)?;
         results.into_result().map_err(|status| match status {

@@ -8,11 +8,18 @@ use flitfs_nfs::v3;
 use flitfs_rpc::client::ReplySize;
 
 use super::{Mount, narrow, node, settings, widen};
-use crate::model::{Attempt, Cursor, Handle, Made, Node, Page, Place, Settings, create_verifier};
+use crate::model::{
+    ChangeOutcome, Handle, ListingCursor, NameInDir, NewObject, Node, Page, SetAttributes,
+    create_verifier,
+};
 use crate::{Cause, FileType, Mode};
 
 impl Mount {
-    pub(crate) async fn read_dir(&self, dir: Handle, cursor: &mut Cursor) -> Result<Page, Cause> {
+    pub(crate) async fn read_dir(
+        &self,
+        dir: Handle,
+        cursor: &mut ListingCursor,
+    ) -> Result<Page, Cause> {
         let size = ReplySize::new(v3::RESULTS_BYTES_MAX + self.limits.list_bytes);
         let plain = v3::ReadDir {
             dir: narrow(dir),
@@ -28,7 +35,7 @@ impl Mount {
                 dir_count: plain.count,
                 max_count: plain.count,
             };
-            let answer = self.link.exchange(&plus, size.clone()).await;
+            let answer = self.connection.exchange(&plus, size.clone()).await;
             match answer.and_then(|answer| {
                 advance(cursor, answer.results::<v3::ReadDirPlus>()?, |plus| {
                     let file = plus.handle.zip(plus.attributes);
@@ -41,47 +48,65 @@ impl Mount {
                 page => return page,
             }
         }
-        let answer = self.link.exchange(&plain, size).await?;
+        let answer = self.connection.exchange(&plain, size).await?;
         advance(cursor, answer.results::<v3::ReadDir>()?, |entry| {
             (entry, None)
         })
     }
 
-    pub(crate) async fn lookup(&self, at: Place<'_>) -> Result<Node, Cause> {
-        let found = self.link.call(&v3::Lookup { place: place(at) }).await?;
+    pub(crate) async fn lookup(&self, at: NameInDir<'_>) -> Result<Node, Cause> {
+        let found = self
+            .connection
+            .call(&v3::Lookup { place: place(at) })
+            .await?;
         match found.attributes {
             Some(attributes) => Ok(node(found.object, attributes)),
             None => self.node(widen(found.object)).await,
         }
     }
 
-    pub(crate) async fn create(&self, at: Place<'_>, mode: Mode) -> Result<Attempt<Made>, Cause> {
+    pub(crate) async fn create(
+        &self,
+        at: NameInDir<'_>,
+        mode: Mode,
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let mode = self.mode_to_create(at.dir, mode).await?;
         let arguments = v3::Create {
             place: place(at),
-            how: v3::CreateHow::Guarded(settings(Settings::mode(mode))),
+            how: v3::CreateHow::Guarded(settings(SetAttributes::mode(mode))),
         };
-        self.link.change(&arguments, made).await
+        self.connection.change(&arguments, made).await
     }
 
-    pub(crate) async fn create_exclusive(&self, at: Place<'_>) -> Result<Attempt<Made>, Cause> {
+    pub(crate) async fn create_exclusive(
+        &self,
+        at: NameInDir<'_>,
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let arguments = v3::Create {
             place: place(at),
             how: v3::CreateHow::Exclusive(create_verifier()),
         };
-        self.link.change(&arguments, made).await
+        self.connection.change(&arguments, made).await
     }
 
-    pub(crate) async fn make_dir(&self, at: Place<'_>, mode: Mode) -> Result<Attempt<Made>, Cause> {
+    pub(crate) async fn create_dir(
+        &self,
+        at: NameInDir<'_>,
+        mode: Mode,
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let mode = self.mode_to_create(at.dir, mode).await?;
         let arguments = v3::MkDir {
             place: place(at),
-            attributes: settings(Settings::mode(mode)),
+            attributes: settings(SetAttributes::mode(mode)),
         };
-        self.link.change(&arguments, made).await
+        self.connection.change(&arguments, made).await
     }
 
-    pub(crate) async fn symlink(&self, at: Place<'_>, to: Bytes) -> Result<Attempt<Made>, Cause> {
+    pub(crate) async fn symlink(
+        &self,
+        at: NameInDir<'_>,
+        to: Bytes,
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
         // illumos demands a mode. go-nfs would give it to the target, and fail if there is none.
         let mode = (!self.is_go_nfs).then_some(0o777);
         let arguments = v3::Symlink {
@@ -92,42 +117,48 @@ impl Mount {
             },
             target: to.into(),
         };
-        self.link.change(&arguments, made).await
+        self.connection.change(&arguments, made).await
     }
 
     pub(crate) async fn hard_link(
         &self,
         file: Handle,
-        at: Place<'_>,
-    ) -> Result<Attempt<()>, Cause> {
+        at: NameInDir<'_>,
+    ) -> Result<ChangeOutcome<()>, Cause> {
         let (file, place) = (narrow(file), place(at));
-        self.link.change(&v3::Link { file, place }, drop).await
+        self.connection
+            .change(&v3::Link { file, place }, drop)
+            .await
     }
 
-    pub(crate) async fn remove(&self, at: Place<'_>, what: FileType) -> Result<Attempt<()>, Cause> {
+    pub(crate) async fn remove(
+        &self,
+        at: NameInDir<'_>,
+        what: FileType,
+    ) -> Result<ChangeOutcome<()>, Cause> {
         let place = place(at);
         match what {
-            FileType::Directory => self.link.change(&v3::RmDir { place }, drop).await,
-            _ => self.link.change(&v3::Remove { place }, drop).await,
+            FileType::Directory => self.connection.change(&v3::RmDir { place }, drop).await,
+            _ => self.connection.change(&v3::Remove { place }, drop).await,
         }
     }
 
     pub(crate) async fn rename(
         &self,
-        first: Option<(Handle, Settings)>,
-        from: Place<'_>,
-        to: Place<'_>,
-    ) -> Result<Attempt<()>, Cause> {
+        first: Option<(Handle, SetAttributes)>,
+        from: NameInDir<'_>,
+        to: NameInDir<'_>,
+    ) -> Result<ChangeOutcome<()>, Cause> {
         if let Some((file, settings)) = first {
             self.set_attributes(file, settings).await?;
         }
         let (from, to) = (place(from), place(to));
-        self.link.change(&v3::Rename { from, to }, drop).await
+        self.connection.change(&v3::Rename { from, to }, drop).await
     }
 }
 
 fn advance<'a, E>(
-    cursor: &mut Cursor,
+    cursor: &mut ListingCursor,
     listing: v3::Listing<E>,
     parts: impl Fn(E) -> (v3::Entry<'a>, Option<Node>),
 ) -> Result<Page, Cause> {
@@ -136,15 +167,15 @@ fn advance<'a, E>(
     cursor.advance(entries, listing.verifier, listing.eof)
 }
 
-fn made(created: v3::Created) -> Made {
+fn made(created: v3::Created) -> NewObject {
     let file = created.object.zip(created.attributes);
-    Made {
+    NewObject {
         node: file.map(|(handle, attributes)| node(handle, attributes)),
         written: None,
     }
 }
 
-fn place(Place { dir, name }: Place<'_>) -> v3::Place<'_> {
+fn place(NameInDir { dir, name }: NameInDir<'_>) -> v3::Place<'_> {
     let dir = narrow(dir);
     v3::Place { dir, name }
 }

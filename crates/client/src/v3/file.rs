@@ -6,22 +6,27 @@ use flitfs_rpc::client::ReplySize;
 
 use super::{Mount, metadata, narrow};
 use crate::Cause;
-use crate::model::{Handle, Read, Stability, TARGET_BYTES_MAX, Verifier, Written};
+use crate::model::{Handle, ReadResult, Stability, TARGET_BYTES_MAX, Verifier, WriteResult};
 
 impl Mount {
-    pub(crate) async fn read(&self, file: Handle, offset: u64, len: usize) -> Result<Read, Cause> {
+    pub(crate) async fn read(
+        &self,
+        file: Handle,
+        offset: u64,
+        len: usize,
+    ) -> Result<ReadResult, Cause> {
         let arguments = v3::Read {
             file: narrow(file),
             offset,
             count: len as u32,
         };
         let size = ReplySize::new(v3::RESULTS_BYTES_MAX).with_bulk(len);
-        let answer = self.link.exchange(&arguments, size).await?;
+        let answer = self.connection.exchange(&arguments, size).await?;
         let read = answer.results::<v3::Read>()?;
         if read.data.len() != read.count as usize {
             return Err(Cause::Protocol("a READ has the wrong length"));
         }
-        Ok(Read {
+        Ok(ReadResult {
             data: read.data.into_bytes()?,
             eof: read.eof,
             metadata: read.attributes.map(metadata),
@@ -34,7 +39,7 @@ impl Mount {
         offset: u64,
         data: Bytes,
         stability: Stability,
-    ) -> Result<Written, Cause> {
+    ) -> Result<WriteResult, Cause> {
         let arguments = v3::Write {
             file: narrow(file),
             offset,
@@ -42,8 +47,8 @@ impl Mount {
             stable: stability.into(),
             data: data.into(),
         };
-        let written = self.link.call(&arguments).await?;
-        Ok(Written::new(
+        let written = self.connection.call(&arguments).await?;
+        Ok(WriteResult::new(
             written.count,
             written.committed,
             written.verifier,
@@ -56,14 +61,17 @@ impl Mount {
             offset: 0,
             count: 0,
         };
-        Ok(self.link.call(&whole_file).await?.verifier)
+        Ok(self.connection.call(&whole_file).await?.verifier)
     }
 
-    pub(crate) async fn read_link(&self, link: Handle) -> Result<Bytes, Cause> {
+    pub(crate) async fn read_link(&self, symlink: Handle) -> Result<Bytes, Cause> {
         // Like Linux, offer a Reply chunk and no Write chunk, which servers are less used to.
         let size = ReplySize::new(v3::RESULTS_BYTES_MAX + TARGET_BYTES_MAX);
-        let symlink = narrow(link);
-        let answer = self.link.exchange(&v3::ReadLink { symlink }, size).await?;
+        let symlink = narrow(symlink);
+        let answer = self
+            .connection
+            .exchange(&v3::ReadLink { symlink }, size)
+            .await?;
         Ok(answer.results::<v3::ReadLink>()?.target.into_bytes()?)
     }
 }

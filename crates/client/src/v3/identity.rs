@@ -11,13 +11,13 @@ use flitfs_rpc as rpc;
 
 use super::narrow;
 use crate::Cause;
-use crate::link::Link;
+use crate::connection::Connection;
 use crate::model::Export;
 
 /// Fails unless `other` answers for `export` as `tcp` does, through which it was mounted.
 pub(crate) async fn check_same_server(
-    tcp: &Link,
-    other: &Link,
+    tcp: &Connection,
+    other: &Connection,
     export: &Export,
 ) -> Result<(), Cause> {
     let take_other = || async {
@@ -61,11 +61,11 @@ struct Fingerprint {
 }
 
 impl Fingerprint {
-    async fn take(link: &Link, export: &Export) -> Result<Self, Cause> {
+    async fn take(connection: &Connection, export: &Export) -> Result<Self, Cause> {
         let object = narrow(export.root);
         let access = v3::Access::READ | v3::Access::LOOKUP | v3::Access::EXTEND;
         let (access, stat) = (v3::Access { object, access }, v3::FsStat { object });
-        let (access, stat) = tokio::join!(link.first_call(&access), link.call(&stat));
+        let (access, stat) = tokio::join!(connection.first_call(&access), connection.call(&stat));
         let access = access?;
         Ok(Self {
             id: access.attributes.map(|root| (root.fsid, root.fileid)),

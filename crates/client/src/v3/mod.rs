@@ -16,17 +16,17 @@ use std::time::SystemTime;
 use flitfs_nfs::v3;
 
 pub(crate) use identity::check_same_server;
-pub(crate) use mountd::{Listed, Mountd, mount};
+pub(crate) use mountd::{ListedExport, Mountd, mount};
 pub(crate) use survey::own_address;
 
-use crate::link::Link;
+use crate::connection::Connection;
 use crate::metadata::MODE_BITS;
-use crate::model::{Export, Handle, Limits, Node, Settings};
+use crate::model::{Export, Handle, Limits, Node, SetAttributes};
 use crate::{Capacity, Cause, FileType, Metadata, Usage};
 
 /// The calls on one export.
 pub(crate) struct Mount {
-    link: Link,
+    connection: Connection,
     pub(crate) export: Export,
     pub(crate) limits: Limits,
     /// Whether the server has refused READDIRPLUS.
@@ -38,11 +38,11 @@ pub(crate) struct Mount {
 }
 
 impl Mount {
-    pub(crate) async fn new(link: Link, export: Export) -> Result<Self, Cause> {
+    pub(crate) async fn new(connection: Connection, export: Export) -> Result<Self, Cause> {
         let object = narrow(export.root);
-        let info = link.first_call(&v3::FsInfo { object }).await?;
+        let info = connection.first_call(&v3::FsInfo { object }).await?;
         Ok(Self {
-            link,
+            connection,
             export,
             limits: Limits::new(info.read.max as usize, info.write.max as usize)?,
             lists_names_only: AtomicBool::new(false),
@@ -51,45 +51,53 @@ impl Mount {
         })
     }
 
-    pub(crate) fn link(&self) -> &Link {
-        &self.link
+    pub(crate) fn connection(&self) -> &Connection {
+        &self.connection
     }
 
     /// go-nfs follows a symlink of the operating system. Those that rclone emulates, which have no
     /// execute bits, take their own times.
-    pub(crate) fn sets_through(&self, link: &Node) -> bool {
-        self.is_go_nfs && link.metadata.mode & 0o111 != 0
+    pub(crate) fn setattr_follows_symlink(&self, symlink: &Node) -> bool {
+        self.is_go_nfs && symlink.metadata.mode & 0o111 != 0
     }
 
     pub(crate) async fn node(&self, handle: Handle) -> Result<Node, Cause> {
-        stat(&self.link, handle).await
+        stat(&self.connection, handle).await
     }
 
-    pub(crate) async fn set_attributes(&self, file: Handle, to: Settings) -> Result<(), Cause> {
+    pub(crate) async fn set_attributes(
+        &self,
+        file: Handle,
+        to: SetAttributes,
+    ) -> Result<(), Cause> {
         self.set_and_describe(file, to).await.map(drop)
     }
 
     pub(crate) async fn set_and_describe(
         &self,
         file: Handle,
-        to: Settings,
+        to: SetAttributes,
     ) -> Result<Option<Metadata>, Cause> {
         let arguments = v3::SetAttr {
             object: narrow(file),
             attributes: settings(to),
             guard: None,
         };
-        Ok(self.link.call(&arguments).await?.after.map(metadata))
+        Ok(self.connection.call(&arguments).await?.after.map(metadata))
     }
 
     pub(crate) async fn access(&self, file: Handle, access: u32) -> Result<u32, Cause> {
         let object = narrow(file);
-        Ok(self.link.call(&v3::Access { object, access }).await?.access)
+        Ok(self
+            .connection
+            .call(&v3::Access { object, access })
+            .await?
+            .access)
     }
 
     pub(crate) async fn usage(&self, file: Handle) -> Result<Usage, Cause> {
         let object = narrow(file);
-        let stat = self.link.call(&v3::FsStat { object }).await?;
+        let stat = self.connection.call(&v3::FsStat { object }).await?;
         let [bytes, files] = [stat.bytes, stat.files].map(|capacity| Capacity {
             total: capacity.total,
             free: capacity.free,
@@ -99,13 +107,16 @@ impl Mount {
     }
 }
 
-pub(crate) async fn stat(link: &Link, handle: Handle) -> Result<Node, Cause> {
+pub(crate) async fn stat(connection: &Connection, handle: Handle) -> Result<Node, Cause> {
     let object = narrow(handle);
-    Ok(node(object, link.call(&v3::GetAttr { object }).await?))
+    Ok(node(
+        object,
+        connection.call(&v3::GetAttr { object }).await?,
+    ))
 }
 
 /// Whether a time lies in the protocol's range.
-pub(crate) fn can_carry(time: SystemTime) -> bool {
+pub(crate) fn can_represent(time: SystemTime) -> bool {
     SystemTime::from(v3::Time::from(time)) == time
 }
 
@@ -117,7 +128,7 @@ fn narrow(handle: Handle) -> v3::Handle {
     v3::Handle::new(handle.as_bytes()).expect("the handle came from version 3")
 }
 
-fn settings(settings: Settings) -> v3::SetAttributes {
+fn settings(settings: SetAttributes) -> v3::SetAttributes {
     let time = |time: Option<SystemTime>| match time {
         Some(time) => v3::SetTime::Client(time.into()),
         None if settings.uses_server_time => v3::SetTime::Server,

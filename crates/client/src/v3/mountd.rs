@@ -17,19 +17,19 @@ use tracing::debug;
 use super::call::{from_status, small_reply};
 use super::widen;
 use crate::Cause;
+use crate::connection::{Connection, decode};
 use crate::dial::Dialer;
-use crate::link::{Link, decode};
 use crate::model::Export;
 use crate::task::within;
 
 /// A connection to the MOUNT service.
 pub(crate) struct Mountd {
-    pub(super) link: Link,
+    pub(super) connection: Connection,
     pub(crate) port: u16,
 }
 
 /// An export as the server lists it.
-pub(crate) struct Listed {
+pub(crate) struct ListedExport {
     pub(crate) path: PathBuf,
     /// Who may mount it, in the server's own notation. None means everyone.
     pub(crate) clients: Vec<OsString>,
@@ -38,7 +38,7 @@ pub(crate) struct Listed {
 /// Gets the export that holds `path`. `nfs` is a TCP connection to the dialer's server.
 ///
 /// It is unmounted at once. Its handle stays good, and however we end, the server lists no mount.
-pub(crate) async fn mount(dialer: &Dialer, nfs: &Link, path: &Path) -> Result<Export, Cause> {
+pub(crate) async fn mount(dialer: &Dialer, nfs: &Connection, path: &Path) -> Result<Export, Cause> {
     let mountd = Mountd::find(dialer, nfs).await?;
     let listed = mountd.exports().await?;
     let mut export = mountd.mount(&listed, path).await?;
@@ -54,13 +54,13 @@ pub(crate) async fn mount(dialer: &Dialer, nfs: &Link, path: &Path) -> Result<Ex
 impl Mountd {
     /// The NFS port is asked first. If it answers, it is surely the right server, whereas the
     /// host's rpcbind may speak for another, or sit behind a filter.
-    pub(crate) async fn find(dialer: &Dialer, nfs: &Link) -> Result<Self, Cause> {
+    pub(crate) async fn find(dialer: &Dialer, nfs: &Connection) -> Result<Self, Cause> {
         let port = match dialer.options.mount_port {
             Some(port) => port,
             None => match nfs.send(&mount::Null, small_reply()).await {
                 Ok(_) => {
                     return Ok(Self {
-                        link: nfs.clone(),
+                        connection: nfs.clone(),
                         port: dialer.addr.port(),
                     });
                 }
@@ -68,18 +68,18 @@ impl Mountd {
                 Err(error) => return Err(explain(nfs, error)),
             },
         };
-        let link = dialer.tcp(port).await?;
-        Ok(Self { link, port })
+        let connection = dialer.tcp(port).await?;
+        Ok(Self { connection, port })
     }
 
-    pub(crate) async fn exports(&self) -> Result<Vec<Listed>, Cause> {
+    pub(crate) async fn exports(&self) -> Result<Vec<ListedExport>, Cause> {
         let size = ReplySize::new(PAYLOAD_BYTES_MAX);
-        let reply = match self.link.send(&mount::Exports, size).await {
+        let reply = match self.connection.send(&mount::Exports, size).await {
             Err(rpc::Error::Refused(Refusal::ProcedureUnavailable)) => return Ok(Vec::new()),
-            reply => reply.map_err(|error| explain(&self.link, error))?,
+            reply => reply.map_err(|error| explain(&self.connection, error))?,
         };
         let List(exports) = decode::<List<mount::Export>>(&reply)?;
-        let listed = exports.iter().map(|export| Listed {
+        let listed = exports.iter().map(|export| ListedExport {
             path: path_from(export.path),
             clients: export
                 .groups
@@ -92,8 +92,12 @@ impl Mountd {
     }
 
     /// Mounts the export that holds `path`.
-    pub(crate) async fn mount(&self, listed: &[Listed], path: &Path) -> Result<Export, Cause> {
-        let mountd = &self.link;
+    pub(crate) async fn mount(
+        &self,
+        listed: &[ListedExport],
+        path: &Path,
+    ) -> Result<Export, Cause> {
+        let mountd = &self.connection;
         let listed: Vec<_> = listed.iter().map(|export| export.path.clone()).collect();
         let mut holding: Vec<_> = listed.iter().filter(|e| path.starts_with(e)).collect();
         holding.sort_by_key(|export| Reverse(export.components().count()));
@@ -126,7 +130,7 @@ impl Mountd {
     pub(super) async fn unmount(&self, export: &Export) -> Result<(), Cause> {
         let path = export.path.as_os_str().as_bytes();
         let request = mount::Unmount { path };
-        let unmounted = self.link.send(&request, small_reply()).await;
+        let unmounted = self.connection.send(&request, small_reply()).await;
         unmounted.map(drop).map_err(Cause::Rpc)
     }
 }
@@ -144,21 +148,30 @@ async fn registered_port(dialer: &Dialer) -> Result<u16, Cause> {
 }
 
 async fn ask_rpcbind(dialer: &Dialer) -> Result<Option<u16>, Cause> {
-    let link = dialer.tcp(rpcbind::PORT).await?;
+    let connection = dialer.tcp(rpcbind::PORT).await?;
     // Version 2 is everywhere, but knows only IPv4.
     let port = if let SocketAddr::V4(_) = dialer.addr {
         let query = rpcbind::GetPort::tcp(mount::PROGRAM, mount::VERSION);
-        let reply = link.send(&query, small_reply()).await.map_err(Cause::Rpc)?;
+        let reply = connection
+            .send(&query, small_reply())
+            .await
+            .map_err(Cause::Rpc)?;
         decode::<u32>(&reply)?.try_into().ok()
     } else {
         let query = rpcbind::GetAddr::<3>::new(mount::PROGRAM, mount::VERSION, "tcp6");
-        let reply = link.send(&query, small_reply()).await.map_err(Cause::Rpc)?;
+        let reply = connection
+            .send(&query, small_reply())
+            .await
+            .map_err(Cause::Rpc)?;
         decode::<rpcbind::UniversalAddress>(&reply)?.port()
     };
     Ok(port.filter(|&port| port != 0))
 }
 
-pub(super) async fn try_mount(mountd: &Link, path: &Path) -> Result<Result<Export, Status>, Cause> {
+pub(super) async fn try_mount(
+    mountd: &Connection,
+    path: &Path,
+) -> Result<Result<Export, Status>, Cause> {
     let request = mount::Mount {
         path: path.as_os_str().as_bytes(),
     };
@@ -179,12 +192,12 @@ pub(super) async fn try_mount(mountd: &Link, path: &Path) -> Result<Result<Expor
     }))
 }
 
-fn explain(link: &Link, error: rpc::Error) -> Cause {
+fn explain(connection: &Connection, error: rpc::Error) -> Cause {
     match error {
         rpc::Error::Refused(Refusal::ProgramUnavailable | Refusal::ProgramMismatch { .. }) => {
             Cause::NoMountService
         }
-        error => link.explain_first(Cause::Rpc(error)),
+        error => connection.explain_first(Cause::Rpc(error)),
     }
 }
 

@@ -15,15 +15,15 @@ use super::Mountd;
 use super::call::small_reply;
 use super::mountd::{path_from, try_mount};
 use crate::Cause;
+use crate::connection::decode;
 use crate::dial::Dialer;
-use crate::link::decode;
 use crate::model::Export;
 
 /// The mounts that a server remembers, as pairs of host and path.
 #[derive(Default)]
-pub(crate) struct Mounts(BTreeSet<(OsString, PathBuf)>);
+pub(crate) struct MountList(BTreeSet<(OsString, PathBuf)>);
 
-impl Mounts {
+impl MountList {
     /// The hosts that have mounted `export`, as the server names them.
     pub(crate) fn hosts(&self, export: &Export) -> BTreeSet<&OsStr> {
         let mounts = self.0.iter().filter(|(_, path)| *path == export.path);
@@ -33,16 +33,16 @@ impl Mounts {
 
 impl Mountd {
     /// The list is only advisory, so a server that will not give it counts as having none.
-    pub(crate) async fn mounts(&self) -> Mounts {
+    pub(crate) async fn mounts(&self) -> MountList {
         let reply = self
-            .link
+            .connection
             .send(&mount::Dump, ReplySize::new(PAYLOAD_BYTES_MAX))
             .await;
         let entries = reply
             .iter()
             .flat_map(|reply| reply.decode::<List<mount::MountEntry>>());
         let entries = entries.flat_map(|List(entries)| entries);
-        Mounts(
+        MountList(
             entries
                 .map(|entry| (OsStr::from_bytes(entry.host).into(), path_from(entry.path)))
                 .collect(),
@@ -50,20 +50,20 @@ impl Mountd {
     }
 
     /// Puts the list of mounts back as it was `before` we mounted `export`. Its handle stays good.
-    pub(crate) async fn restore(&self, export: &Export, before: &Mounts) -> Result<(), Cause> {
+    pub(crate) async fn restore(&self, export: &Export, before: &MountList) -> Result<(), Cause> {
         self.unmount(export).await?;
         // Linux counts a host's mounts. Other servers have now forgotten this host's real one.
         if !before
             .hosts(export)
             .is_subset(&self.mounts().await.hosts(export))
         {
-            try_mount(&self.link, &export.path).await.map(drop)?;
+            try_mount(&self.connection, &export.path).await.map(drop)?;
         }
         Ok(())
     }
 
     pub(crate) fn has_privileged_port(&self) -> bool {
-        self.link.rpc.has_privileged_port()
+        self.connection.rpc.has_privileged_port()
     }
 }
 
@@ -71,8 +71,11 @@ impl Mountd {
 pub(crate) async fn own_address(dialer: &Dialer) -> Result<Option<IpAddr>, Cause> {
     let netid = if dialer.addr.is_ipv4() { "tcp" } else { "tcp6" };
     let query = rpcbind::GetAddr::<3>::new(mount::PROGRAM, mount::VERSION, netid);
-    let link = dialer.tcp(rpcbind::PORT).await?;
-    let reply = link.send(&query, small_reply()).await.map_err(Cause::Rpc)?;
+    let connection = dialer.tcp(rpcbind::PORT).await?;
+    let reply = connection
+        .send(&query, small_reply())
+        .await
+        .map_err(Cause::Rpc)?;
     let ip = decode::<rpcbind::UniversalAddress>(&reply)?.ip();
     Ok(ip.filter(|ip| !ip.is_unspecified()))
 }

@@ -7,10 +7,10 @@ use flitfs_rpc::client::{Layout, ReplySize};
 use super::call::small_reply;
 use super::narrow;
 use crate::Cause;
-use crate::link::Link;
+use crate::connection::Connection;
 use crate::model::{Handle, LIST_BYTES_MAX};
 
-impl Link {
+impl Connection {
     /// A file's inode number, by a GETATTR in a position-zero Read chunk.
     pub(crate) async fn inode_by_position_zero(&self, file: Handle) -> Result<u64, Cause> {
         let size = small_reply().with_layout(Layout::PositionZero);

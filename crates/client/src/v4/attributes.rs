@@ -10,7 +10,7 @@ use flitfs_nfs::v4::{self, Attributes, Bitmap, Owner, Stateid};
 
 use crate::acl::Acl;
 use crate::metadata::{MODE_BITS, UNKNOWN_ID};
-use crate::model::Settings;
+use crate::model::SetAttributes;
 use crate::task::lock;
 use crate::{FileType, Metadata};
 
@@ -63,7 +63,7 @@ pub(super) fn acl(found: &Attributes) -> Acl {
     Acl::new(found.acl.as_deref().unwrap_or_default())
 }
 
-pub(super) fn to_wire(settings: Settings) -> Attributes<'static> {
+pub(super) fn to_wire(settings: SetAttributes) -> Attributes<'static> {
     let time = |time: Option<SystemTime>| match time {
         Some(time) => Some(v4::SetTime::Client(time.into())),
         None => settings.uses_server_time.then_some(v4::SetTime::Server),
@@ -79,7 +79,7 @@ pub(super) fn to_wire(settings: Settings) -> Attributes<'static> {
     }
 }
 
-pub(super) fn set(settings: Settings) -> v4::SetAttr<'static> {
+pub(super) fn set(settings: SetAttributes) -> v4::SetAttr<'static> {
     v4::SetAttr {
         stateid: Stateid::ANONYMOUS,
         attributes: to_wire(settings),
@@ -87,16 +87,16 @@ pub(super) fn set(settings: Settings) -> v4::SetAttr<'static> {
 }
 
 /// The numbers that names have on this machine. A server that maps IDs sends `name@domain`.
-struct Names {
+struct IdMap {
     look_up: fn(&OsStr) -> Option<u32>,
     /// A lookup may ask a directory service, and a listing has the same few names over and over.
     known: Mutex<BTreeMap<Vec<u8>, u32>>,
 }
 
-static USERS: Names = Names::new(|name| Some(uzers::get_user_by_name(name)?.uid()));
-static GROUPS: Names = Names::new(|name| Some(uzers::get_group_by_name(name)?.gid()));
+static USERS: IdMap = IdMap::new(|name| Some(uzers::get_user_by_name(name)?.uid()));
+static GROUPS: IdMap = IdMap::new(|name| Some(uzers::get_group_by_name(name)?.gid()));
 
-impl Names {
+impl IdMap {
     const fn new(look_up: fn(&OsStr) -> Option<u32>) -> Self {
         let known = Mutex::new(BTreeMap::new());
         Self { look_up, known }

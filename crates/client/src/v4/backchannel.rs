@@ -18,16 +18,16 @@ use crate::task::lock;
 
 #[derive(Debug, Default)]
 pub(super) struct Backchannel {
-    slot: Mutex<Option<Slot>>,
-    chores: Mutex<Chores>,
-    has_chores: Notify,
+    slot: Mutex<Option<CallbackSlot>>,
+    pending: Mutex<PendingWork>,
+    has_pending_work: Notify,
     /// Wakes all who wait for any lock.
     pub(super) lock_may_be_free: Notify,
 }
 
 /// The one slot of a session's backchannel.
 #[derive(Debug)]
-struct Slot {
+struct CallbackSlot {
     session: Arc<Session>,
     sequence: u32,
     /// The reply to the callback of that number.
@@ -36,7 +36,7 @@ struct Slot {
 
 /// What the server has asked for.
 #[derive(Debug, Default)]
-pub(super) struct Chores {
+pub(super) struct PendingWork {
     pub(super) recalls: Vec<callback::Recall>,
     /// Those of SEQUENCE.
     pub(super) flags: u32,
@@ -59,7 +59,7 @@ pub(super) fn channel(message_bytes_max: usize) -> v4::Channel {
 impl Backchannel {
     /// Answers for this session from now on, and for no other.
     pub(super) fn serve(&self, session: &Arc<Session>) {
-        *lock(&self.slot) = Some(Slot {
+        *lock(&self.slot) = Some(CallbackSlot {
             session: session.clone(),
             sequence: 0,
             reply: None,
@@ -69,23 +69,23 @@ impl Backchannel {
     /// Takes note of the flags of a SEQUENCE.
     pub(super) fn raise(&self, flags: u32) {
         if flags & (PATH_FLAGS | REVOCATION_FLAGS) != 0 {
-            lock(&self.chores).flags |= flags;
-            self.wake_keeper();
+            lock(&self.pending).flags |= flags;
+            self.wake_renewal_task();
         }
     }
 
-    pub(super) fn wake_keeper(&self) {
-        self.has_chores.notify_one();
+    pub(super) fn wake_renewal_task(&self) {
+        self.has_pending_work.notify_one();
     }
 
-    pub(super) async fn next_chores(&self) -> Chores {
-        self.has_chores.notified().await;
-        std::mem::take(&mut lock(&self.chores))
+    pub(super) async fn next_pending_work(&self) -> PendingWork {
+        self.has_pending_work.notified().await;
+        std::mem::take(&mut lock(&self.pending))
     }
 
     fn compound(&self, mut arguments: Decoder<'_>) -> Result<Message, xdr::Error> {
         let header: callback::Compound = arguments.decode()?;
-        let mut answer = Answer::default();
+        let mut answer = CallbackReply::default();
         if !(1..=2).contains(&header.minor_version) {
             answer.status = Some(Status::MINOR_VERS_MISMATCH);
         }
@@ -95,7 +95,9 @@ impl Backchannel {
             let opcode: u32 = arguments.decode()?;
             if !callback::is_defined(opcode, header.minor_version) {
                 answer.push(callback::ILLEGAL, Err(Status::OP_ILLEGAL));
-            } else if let Some(Slot { session, .. }) = slot.as_ref().filter(|_| taken.is_some()) {
+            } else if let Some(CallbackSlot { session, .. }) =
+                slot.as_ref().filter(|_| taken.is_some())
+            {
                 answer.push(opcode, self.run(opcode, &mut arguments, session));
             } else if opcode != callback::Sequence::OPCODE {
                 answer.push(opcode, Err(Status::OP_NOT_IN_SESSION));
@@ -122,19 +124,19 @@ impl Backchannel {
     fn run(&self, opcode: u32, arguments: &mut Decoder, session: &Session) -> Result<(), Status> {
         match opcode {
             callback::Recall::OPCODE => {
-                let (recall, mut chores) = (take(arguments)?, lock(&self.chores));
-                if chores.recalls.len() == RECALLS_MAX {
+                let (recall, mut pending) = (take(arguments)?, lock(&self.pending));
+                if pending.recalls.len() == RECALLS_MAX {
                     return Err(Status::DELAY);
                 }
                 debug!("the server recalls a delegation");
-                chores.recalls.push(recall);
-                self.wake_keeper();
+                pending.recalls.push(recall);
+                self.wake_renewal_task();
             }
             // We keep none.
             callback::RecallAny::OPCODE => _ = take::<callback::RecallAny>(arguments)?,
             callback::RecallSlot::OPCODE => {
                 let recall: callback::RecallSlot = take(arguments)?;
-                session.slots.aim_at(recall.target_highest_slot);
+                session.slots.set_target(recall.target_highest_slot);
             }
             callback::NotifyLock::OPCODE => {
                 take::<callback::NotifyLock>(arguments)?;
@@ -177,7 +179,11 @@ enum Admitted {
 }
 
 /// Judges the CB_SEQUENCE of a call with `count` operations (§20.9.3).
-fn admit(slot: Option<&Slot>, arguments: &mut Decoder, count: u32) -> Result<Admitted, Status> {
+fn admit(
+    slot: Option<&CallbackSlot>,
+    arguments: &mut Decoder,
+    count: u32,
+) -> Result<Admitted, Status> {
     let call = take::<callback::Sequence>(arguments)?.slot;
     let slot = slot.filter(|slot| slot.session.id == call.session);
     let slot = slot.ok_or(Status::BADSESSION)?;
@@ -202,13 +208,13 @@ fn take<'a, T: Decode<'a>>(arguments: &mut Decoder<'a>) -> Result<T, Status> {
 
 /// The reply to a CB_COMPOUND, so far.
 #[derive(Default)]
-struct Answer {
+struct CallbackReply {
     results: Message,
     count: u32,
     status: Option<Status>,
 }
 
-impl Answer {
+impl CallbackReply {
     fn push(&mut self, opcode: u32, verdict: Result<(), Status>) {
         self.results.put(&opcode).put(&Verdict(verdict));
         self.count += 1;

@@ -8,8 +8,8 @@ use flitfs_rpc::client::{Reply, ReplySize};
 use flitfs_xdr::{Decoder, Message};
 
 use super::attributes;
-use crate::link::{Link, decode};
-use crate::model::{Attempt, Handle, Node};
+use crate::connection::{Connection, decode};
+use crate::model::{ChangeOutcome, Handle, Node};
 use crate::{Cause, Metadata};
 
 pub(super) const PROCEDURE: Procedure = Procedure {
@@ -118,9 +118,9 @@ impl Compound {
 }
 
 /// The reply to a COMPOUND.
-pub(super) struct Answer<'l> {
+pub(super) struct CompoundReply<'l> {
     reply: Reply,
-    link: &'l Link,
+    connection: &'l Connection,
     /// Why the last operation that ran failed, if it did.
     pub(super) status: Option<Status>,
     /// How many operations succeeded.
@@ -130,14 +130,14 @@ pub(super) struct Answer<'l> {
     pub(super) may_be_second_run: bool,
 }
 
-impl<'l> Answer<'l> {
-    pub(super) fn new(reply: Reply, link: &'l Link, epoch: u64) -> Result<Self, Cause> {
+impl<'l> CompoundReply<'l> {
+    pub(super) fn new(reply: Reply, connection: &'l Connection, epoch: u64) -> Result<Self, Cause> {
         let header: v4::CompoundResults = decode(&reply)?;
         let status = header.verdict.0.err();
         Ok(Self {
             successes: header.count.saturating_sub(status.is_some().into()),
             reply,
-            link,
+            connection,
             status,
             epoch,
             may_be_second_run: false,
@@ -160,12 +160,12 @@ impl<'l> Answer<'l> {
     }
 
     /// Whether the server does not honour a stateid of the call.
-    pub(super) fn disowns_state(&self) -> bool {
-        self.status.is_some_and(disowns_state)
+    pub(super) fn rejects_stateid(&self) -> bool {
+        self.status.is_some_and(rejects_stateid)
     }
 
-    pub(super) fn attempt<T>(&self, result: Result<T, Cause>) -> Attempt<T> {
-        Attempt {
+    pub(super) fn attempt<T>(&self, result: Result<T, Cause>) -> ChangeOutcome<T> {
+        ChangeOutcome {
             result,
             may_be_second_run: self.may_be_second_run,
         }
@@ -174,8 +174,8 @@ impl<'l> Answer<'l> {
     fn cause(&self, status: Status) -> Cause {
         match status {
             Status::ROFS => Cause::ReadOnly,
-            Status::ACCESS => Cause::Denied(self.link.uid),
-            Status::PERM => Cause::NotPermitted(self.link.uid),
+            Status::ACCESS => Cause::Denied(self.connection.uid),
+            Status::PERM => Cause::NotPermitted(self.connection.uid),
             Status::WRONGSEC => Cause::NeedsKerberos,
             Status::GRACE => Cause::GracePeriod,
             Status::MINOR_VERS_MISMATCH => Cause::NoVersion,
@@ -184,7 +184,7 @@ impl<'l> Answer<'l> {
     }
 }
 
-pub(super) fn disowns_state(status: Status) -> bool {
+pub(super) fn rejects_stateid(status: Status) -> bool {
     use Status as S;
     matches!(
         status,
@@ -196,7 +196,7 @@ pub(super) fn disowns_state(status: Status) -> bool {
 pub(super) struct Results<'r> {
     decoder: Decoder<'r>,
     left: u32,
-    answer: &'r Answer<'r>,
+    answer: &'r CompoundReply<'r>,
 }
 
 impl<'r> Results<'r> {
@@ -210,7 +210,7 @@ impl<'r> Results<'r> {
             match verdict.0 {
                 // This is how Linux and flitfs enforce `secure`.
                 Err(Status::PERM) if just_moves || opcode == Opcode::GETATTR => {
-                    let refusal = self.answer.link.port_refusal();
+                    let refusal = self.answer.connection.port_refusal();
                     return Err(refusal.unwrap_or_else(|| self.answer.cause(Status::PERM)));
                 }
                 Err(status) => return Err(self.answer.cause(status)),

@@ -9,15 +9,20 @@ use flitfs_nfs::v4::{self, Attributes, Bitmap, Claim, CreateHow, CreateKind, Sta
 
 use super::attributes::{self, METADATA};
 use super::compound::Compound;
-use super::open::{OPEN_BYTES_MAX, Open, Owner};
+use super::lease::open::{LazyOpen, OPEN_BYTES_MAX, OpenOwner};
 use super::{Mount, file};
 use crate::model::{
-    Attempt, Cursor, Handle, Made, Node, Page, Place, Settings, Stability, create_verifier,
+    ChangeOutcome, Handle, ListingCursor, NameInDir, NewObject, Node, Page, SetAttributes,
+    Stability, create_verifier,
 };
 use crate::{Cause, Mode};
 
 impl Mount {
-    pub(crate) async fn read_dir(&self, dir: Handle, cursor: &mut Cursor) -> Result<Page, Cause> {
+    pub(crate) async fn read_dir(
+        &self,
+        dir: Handle,
+        cursor: &mut ListingCursor,
+    ) -> Result<Page, Cause> {
         let len = self.limits.list_bytes;
         let mut wanted = METADATA | Bitmap::FILEHANDLE | Bitmap::RDATTR_ERROR;
         let wants_acls = cursor.wants_acls;
@@ -49,7 +54,7 @@ impl Mount {
     /// The server stops at a symlink, as at any other failure.
     pub(crate) async fn descend(
         &self,
-        first: Place<'_>,
+        first: NameInDir<'_>,
         below: &[&[u8]],
     ) -> Result<Vec<Node>, Cause> {
         // Each name takes three operations, after SEQUENCE and PUTFH.
@@ -68,11 +73,11 @@ impl Mount {
     /// Given its `contents`, it also writes and closes the file. Otherwise that stays `open`.
     pub(crate) async fn create(
         &self,
-        at: Place<'_>,
+        at: NameInDir<'_>,
         mode: Mode,
         contents: Option<&Bytes>,
-        open: &Open,
-    ) -> Result<Attempt<Made>, Cause> {
+        open: &LazyOpen,
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let how = CreateHow::Guarded(self.first_attributes(mode));
         self.open_new(at, how, contents, open).await
     }
@@ -80,13 +85,13 @@ impl Mount {
     /// A session's reply cache does not outlast a restart of the server, but a verifier does.
     pub(crate) async fn create_exclusive(
         &self,
-        at: Place<'_>,
+        at: NameInDir<'_>,
         mode: Mode,
-        open: &Open,
-    ) -> Result<Attempt<Made>, Cause> {
+        open: &LazyOpen,
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let attributes = self.first_attributes(mode);
         if !self.exclusive_settable.contains(attributes.mask()) {
-            return Ok(Attempt {
+            return Ok(ChangeOutcome {
                 result: Err(ErrorKind::Unsupported.into()),
                 may_be_second_run: false,
             });
@@ -95,11 +100,19 @@ impl Mount {
         self.open_new(at, how, None, open).await
     }
 
-    pub(crate) async fn make_dir(&self, at: Place<'_>, mode: Mode) -> Result<Attempt<Made>, Cause> {
+    pub(crate) async fn create_dir(
+        &self,
+        at: NameInDir<'_>,
+        mode: Mode,
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
         self.make(at, CreateKind::Directory, mode).await
     }
 
-    pub(crate) async fn symlink(&self, at: Place<'_>, to: Bytes) -> Result<Attempt<Made>, Cause> {
+    pub(crate) async fn symlink(
+        &self,
+        at: NameInDir<'_>,
+        to: Bytes,
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
         self.make(at, CreateKind::Symlink(to.into()), 0o777.into())
             .await
     }
@@ -107,8 +120,8 @@ impl Mount {
     pub(crate) async fn hard_link(
         &self,
         file: Handle,
-        at: Place<'_>,
-    ) -> Result<Attempt<()>, Cause> {
+        at: NameInDir<'_>,
+    ) -> Result<ChangeOutcome<()>, Cause> {
         let call = Compound::at(file)
             .then(&v4::SaveFh)
             .then(&v4::PutFh(at.dir));
@@ -116,7 +129,7 @@ impl Mount {
         Ok(answer.attempt(answer.check()))
     }
 
-    pub(crate) async fn remove(&self, at: Place<'_>) -> Result<Attempt<()>, Cause> {
+    pub(crate) async fn remove(&self, at: NameInDir<'_>) -> Result<ChangeOutcome<()>, Cause> {
         let call = Compound::at(at.dir).change(&v4::Remove(at.name));
         let answer = self.lease.call(call).await?;
         Ok(answer.attempt(answer.check()))
@@ -124,10 +137,10 @@ impl Mount {
 
     pub(crate) async fn rename(
         &self,
-        first: Option<(Handle, Settings)>,
-        from: Place<'_>,
-        to: Place<'_>,
-    ) -> Result<Attempt<()>, Cause> {
+        first: Option<(Handle, SetAttributes)>,
+        from: NameInDir<'_>,
+        to: NameInDir<'_>,
+    ) -> Result<ChangeOutcome<()>, Cause> {
         let call = match first {
             Some((file, settings)) => Compound::at(file).then(&attributes::set(settings)),
             None => Compound::new(),
@@ -144,7 +157,7 @@ impl Mount {
     /// Given the umask apart, the server can ignore it below a default ACL (RFC 8275).
     fn first_attributes(&self, mode: Mode) -> Attributes<'static> {
         if mode.umask == 0 || !self.supported.contains(Bitmap::MODE_UMASK) {
-            return attributes::to_wire(Settings::mode(mode.masked()));
+            return attributes::to_wire(SetAttributes::mode(mode.masked()));
         }
         Attributes {
             mode_umask: Some(v4::ModeUmask {
@@ -157,27 +170,27 @@ impl Mount {
 
     async fn open_new(
         &self,
-        at: Place<'_>,
+        at: NameInDir<'_>,
         how: CreateHow<'static>,
         contents: Option<&Bytes>,
-        open: &Open,
-    ) -> Result<Attempt<Made>, Cause> {
+        open: &LazyOpen,
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let owner = open.owner(&self.lease).clone();
         let (dir, name, contents) = (at.dir, at.name.to_vec(), contents.cloned());
-        self.link()
-            .see_through(async move {
+        self.connection()
+            .run_to_completion(async move {
                 let name = &name;
-                owner.create(Place { dir, name }, how, contents).await
+                owner.create(NameInDir { dir, name }, how, contents).await
             })
             .await
     }
 
     async fn make(
         &self,
-        at: Place<'_>,
+        at: NameInDir<'_>,
         kind: CreateKind,
         mode: Mode,
-    ) -> Result<Attempt<Made>, Cause> {
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let call = Compound::at(at.dir).change(&v4::Create {
             kind,
             name: at.name,
@@ -185,7 +198,7 @@ impl Mount {
         });
         let answer = self.lease.call(call.identify(METADATA)).await?;
         let mut results = answer.results()?;
-        let made = results.take::<v4::Create>().map(|_| Made {
+        let made = results.take::<v4::Create>().map(|_| NewObject {
             node: results.take_node().ok(),
             written: None,
         });
@@ -193,15 +206,15 @@ impl Mount {
     }
 }
 
-impl Owner {
+impl OpenOwner {
     /// Once the file is there, whatever else fails is left for the caller to try by itself.
     async fn create(
         self: &Arc<Self>,
-        at: Place<'_>,
+        at: NameInDir<'_>,
         how: CreateHow<'_>,
         contents: Option<Bytes>,
-    ) -> Result<Attempt<Made>, Cause> {
-        let _turn = self.turn.lock().await;
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
+        let _guard = self.operation_lock.lock().await;
         let (access, stateid) = (v4::Open::BOTH, Stateid::CURRENT);
         let open = v4::Open {
             create: Some(how),
@@ -229,7 +242,7 @@ impl Owner {
                 let written = file::written(results.take::<v4::Write>().ok()?);
                 written.checked(data.len()).ok()
             });
-            Ok(Made {
+            Ok(NewObject {
                 node: metadata.map(|metadata| Node::new(handle, metadata)),
                 written,
             })

@@ -6,21 +6,23 @@ use bytes::Bytes;
 use flitfs_nfs::v4::{self, Content, Stateid, Status};
 use tracing::debug;
 
-use super::compound::{Answer, Compound};
-use super::lease::FORGETFUL;
-use super::open::{TRIES_MAX, Target};
+use super::compound::{Compound, CompoundReply};
+use super::lease::STATE_LOST_REPEATEDLY;
+use super::lease::open::{OpenRef, TRIES_MAX};
 use super::{Mount, attributes};
 use crate::Cause;
-use crate::model::{Handle, Read, Stability, TARGET_BYTES_MAX, Verifier, Wanted, Written};
+use crate::model::{
+    Handle, ReadRequest, ReadResult, Stability, TARGET_BYTES_MAX, Verifier, WriteResult,
+};
 
 impl Mount {
     pub(crate) async fn read(
         &self,
-        file: Target<'_>,
+        file: OpenRef<'_>,
         offset: u64,
         len: usize,
-        wanted: Wanted,
-    ) -> Result<Read, Cause> {
+        wanted: ReadRequest,
+    ) -> Result<ReadResult, Cause> {
         let call = |stateid| {
             let read = v4::Read {
                 stateid,
@@ -29,8 +31,8 @@ impl Mount {
             };
             let call = Compound::at(*file.handle).then(&read).expecting_data(len);
             match wanted {
-                Wanted::Data => call,
-                Wanted::DataAndMetadata => call.describe(attributes::METADATA),
+                ReadRequest::Data => call,
+                ReadRequest::DataAndMetadata => call.describe(attributes::METADATA),
             }
         };
         let answer = match file.open.is_first_read() {
@@ -39,23 +41,23 @@ impl Mount {
         };
         let mut results = answer.results()?;
         let read = results.take::<v4::Read>()?;
-        Ok(Read {
+        Ok(ReadResult {
             data: read.data.into_bytes()?,
             eof: read.eof,
             metadata: match wanted {
-                Wanted::Data => None,
-                Wanted::DataAndMetadata => Some(results.take_metadata()?),
+                ReadRequest::Data => None,
+                ReadRequest::DataAndMetadata => Some(results.take_metadata()?),
             },
         })
     }
 
     pub(crate) async fn write(
         &self,
-        file: Target<'_>,
+        file: OpenRef<'_>,
         offset: u64,
         data: Bytes,
         stability: Stability,
-    ) -> Result<Written, Cause> {
+    ) -> Result<WriteResult, Cause> {
         let call =
             |stateid| Compound::at(*file.handle).then(&write(stateid, offset, &data, stability));
         let answer = self.call_open(file, v4::Open::WRITE, call).await?;
@@ -71,25 +73,25 @@ impl Mount {
         answer.await?.results()?.take::<v4::Commit>()
     }
 
-    pub(crate) async fn read_link(&self, link: Handle) -> Result<Bytes, Cause> {
+    pub(crate) async fn read_link(&self, symlink: Handle) -> Result<Bytes, Cause> {
         // Like Linux, offer a Reply chunk and no Write chunk, which servers are less used to.
-        let call = Compound::at(link).then(&v4::ReadLink);
+        let call = Compound::at(symlink).then(&v4::ReadLink);
         let answer = self.lease.call(call.expecting(TARGET_BYTES_MAX)).await?;
         Ok(answer.results()?.take::<v4::ReadLink>()?.into_bytes()?)
     }
 
     pub(crate) async fn next_data(
         &self,
-        file: Target<'_>,
+        file: OpenRef<'_>,
         offset: u64,
     ) -> Result<Option<Range<u64>>, Cause> {
         let start = match self.seek(file, offset, Content::Data).await? {
-            Sought::At(start) if start >= offset => start,
-            Sought::End => return Ok(None),
+            SeekResult::At(start) if start >= offset => start,
+            SeekResult::End => return Ok(None),
             _ => return Ok(Some(offset..u64::MAX)),
         };
         Ok(Some(match self.seek(file, start, Content::Hole).await? {
-            Sought::At(end) if end > start => start..end,
+            SeekResult::At(end) if end > start => start..end,
             _ => start..u64::MAX,
         }))
     }
@@ -97,10 +99,10 @@ impl Mount {
     /// Whatever keeps the server from copying either does not keep us from it, or will show again.
     pub(crate) async fn copy(
         &self,
-        file: Target<'_>,
-        source: Target<'_>,
+        file: OpenRef<'_>,
+        source: OpenRef<'_>,
         range: Range<u64>,
-    ) -> Result<Option<Written>, Cause> {
+    ) -> Result<Option<WriteResult>, Cause> {
         let count = COPY_BYTES_MAX.min(range.end - range.start);
         let copy = v4::CopyRange {
             transfer: v4::Transfer {
@@ -135,7 +137,12 @@ impl Mount {
         })))
     }
 
-    async fn seek(&self, file: Target<'_>, offset: u64, what: Content) -> Result<Sought, Cause> {
+    async fn seek(
+        &self,
+        file: OpenRef<'_>,
+        offset: u64,
+        what: Content,
+    ) -> Result<SeekResult, Cause> {
         let call = |stateid| {
             Compound::at(*file.handle).then(&v4::Seek {
                 stateid,
@@ -145,14 +152,16 @@ impl Mount {
         };
         let answer = self.call_open(file, v4::Open::READ, call).await?;
         Ok(match answer.status {
-            Some(Status::NXIO) => Sought::End,
-            Some(Status::NOTSUPP | Status::UNION_NOTSUPP | Status::OP_ILLEGAL) => Sought::Unknown,
+            Some(Status::NXIO) => SeekResult::End,
+            Some(Status::NOTSUPP | Status::UNION_NOTSUPP | Status::OP_ILLEGAL) => {
+                SeekResult::Unknown
+            }
             // Servers differ on what `eof` says of the data, and the offset is enough.
-            _ => Sought::At(answer.results()?.take::<v4::Seek>()?.offset),
+            _ => SeekResult::At(answer.results()?.take::<v4::Seek>()?.offset),
         })
     }
 
-    async fn stateid(&self, file: Target<'_>, access: u32) -> Result<Stateid, Cause> {
+    async fn stateid(&self, file: OpenRef<'_>, access: u32) -> Result<Stateid, Cause> {
         let owner = file.open.owner(&self.lease);
         owner.stateid(file.handle, access).await
     }
@@ -160,25 +169,25 @@ impl Mount {
     /// Makes a call with the file's stateid, and again with another if the server has lost that.
     async fn call_open(
         &self,
-        file: Target<'_>,
+        file: OpenRef<'_>,
         access: u32,
         call: impl Fn(Stateid) -> Compound,
-    ) -> Result<Answer<'_>, Cause> {
+    ) -> Result<CompoundReply<'_>, Cause> {
         for _ in 0..TRIES_MAX {
             let stateid = self.stateid(file, access).await?;
             let answer = self.lease.call(call(stateid)).await?;
-            if !answer.disowns_state() {
+            if !answer.rejects_stateid() {
                 return file.open.check_locks().map(|()| answer);
             }
             let owner = file.open.owner(&self.lease);
             owner.forget(stateid, &answer).await?;
         }
-        Err(FORGETFUL)
+        Err(STATE_LOST_REPEATEDLY)
     }
 }
 
 /// What a SEEK found.
-enum Sought {
+enum SeekResult {
     At(u64),
     End,
     Unknown,
@@ -193,8 +202,8 @@ pub(super) fn write(stateid: Stateid, offset: u64, data: &Bytes, how: Stability)
     }
 }
 
-pub(super) fn written(results: v4::WriteOk) -> Written {
-    Written::new(results.count, results.committed, results.verifier)
+pub(super) fn written(results: v4::WriteOk) -> WriteResult {
+    WriteResult::new(results.count, results.committed, results.verifier)
 }
 
 /// So much that a slow disk still answers long before the call is sent again.

@@ -11,12 +11,8 @@ mod backchannel;
 mod compound;
 mod directory;
 mod file;
-mod keeper;
 mod lease;
-mod locks;
-mod open;
 mod ranges;
-mod recovery;
 mod session;
 mod slots;
 
@@ -25,21 +21,24 @@ use std::time::Duration;
 
 use flitfs_nfs::v4::{self, Bitmap, Status};
 
-pub(crate) use keeper::Keeper;
-pub(crate) use open::{Open, Target};
+pub(crate) use lease::open::{LazyOpen, OpenRef};
+pub(crate) use lease::renewal::RenewedLease;
 
-use crate::link::Link;
-use crate::model::{Export, Handle, Limits, Node, Settings};
+use crate::connection::Connection;
+use crate::model::{Export, Handle, Limits, Node, SetAttributes};
 use crate::{Capacity, Cause, Metadata, Usage, path};
-use compound::{Answer, Compound, PROCEDURE};
+use compound::{Compound, CompoundReply, PROCEDURE};
 
-/// Whether `link` leads to a server of this minor version.
-pub(crate) async fn serves(link: &Link, minor_version: u32) -> Result<bool, Cause> {
+/// Whether `connection` leads to a server of this minor version.
+pub(crate) async fn serves(connection: &Connection, minor_version: u32) -> Result<bool, Cause> {
     let nothing = Compound::new();
     let call = nothing.encode(minor_version, None);
-    match link.send_to(PROCEDURE, &call, nothing.reply_size()).await {
+    match connection
+        .send_to(PROCEDURE, &call, nothing.reply_size())
+        .await
+    {
         // rclone ignores the version of a call, and so answers a COMPOUND as a GETATTR of version 3.
-        Ok(reply) => Ok(Answer::new(reply, link, 0)
+        Ok(reply) => Ok(CompoundReply::new(reply, connection, 0)
             .is_ok_and(|answer| answer.status != Some(Status::MINOR_VERS_MISMATCH))),
         Err(flitfs_rpc::Error::Refused(_)) => Ok(false),
         Err(error) => Err(Cause::Rpc(error)),
@@ -48,7 +47,7 @@ pub(crate) async fn serves(link: &Link, minor_version: u32) -> Result<bool, Caus
 
 /// The calls on one export.
 pub(crate) struct Mount {
-    pub(crate) lease: Keeper,
+    pub(crate) lease: RenewedLease,
     pub(crate) export: Export,
     pub(crate) limits: Limits,
     /// The attributes that the server knows, and those that an exclusive create can set.
@@ -58,7 +57,7 @@ pub(crate) struct Mount {
 
 impl Mount {
     /// Takes the directory at `path` in the server's name space as the export.
-    pub(crate) async fn new(lease: Keeper, path: &Path) -> Result<Self, Cause> {
+    pub(crate) async fn new(lease: RenewedLease, path: &Path) -> Result<Self, Cause> {
         let names: Vec<_> = path::names(path).collect();
         let channel = lease.session().await?.channel;
         let mut runs = names.chunks(channel.operations_max as usize - 4);
@@ -103,8 +102,8 @@ impl Mount {
         })
     }
 
-    pub(crate) fn link(&self) -> &Link {
-        &self.lease.link
+    pub(crate) fn connection(&self) -> &Connection {
+        &self.lease.connection
     }
 
     pub(crate) async fn node(&self, handle: Handle) -> Result<Node, Cause> {
@@ -114,7 +113,11 @@ impl Mount {
         Ok(Node::new(handle, metadata))
     }
 
-    pub(crate) async fn set_attributes(&self, file: Handle, to: Settings) -> Result<(), Cause> {
+    pub(crate) async fn set_attributes(
+        &self,
+        file: Handle,
+        to: SetAttributes,
+    ) -> Result<(), Cause> {
         let call = Compound::at(file).change(&attributes::set(to));
         self.lease.call(call).await?.check()
     }
@@ -122,7 +125,7 @@ impl Mount {
     pub(crate) async fn set_and_describe(
         &self,
         file: Handle,
-        to: Settings,
+        to: SetAttributes,
     ) -> Result<Option<Metadata>, Cause> {
         let call = Compound::at(file).change(&attributes::set(to));
         let answer = self.lease.call(call.describe(attributes::METADATA)).await?;

@@ -15,7 +15,7 @@ use flitfs_xdr::{self as xdr, Decode, Decoder, Message};
 use super::compound::PROCEDURE;
 use super::slots::{SLOTS_MAX, Slot, Slots};
 use crate::Cause;
-use crate::link::{Backoff, Link, decode};
+use crate::connection::{Backoff, Connection, decode};
 
 #[derive(Debug)]
 pub(crate) struct Session {
@@ -32,7 +32,7 @@ pub(crate) struct Session {
 }
 
 /// What became of a call.
-pub(super) enum Exchanged {
+pub(super) enum SequenceOutcome {
     /// The server ran it, and raised these flags.
     Answered(Reply, u32),
     /// It must be made again: in another session, if this one is now broken.
@@ -52,13 +52,13 @@ impl Session {
         rdma_ird: None,
     };
 
-    pub(super) fn new(granted: &v4::CreateSessionOk, epoch: u64, connection: u64) -> Self {
+    pub(super) fn new(granted: &v4::CreateSessionOk, epoch: u64, connection_number: u64) -> Self {
         Self {
             id: granted.session,
             epoch,
             channel: granted.fore,
             has_backchannel: granted.flags & v4::CreateSession::CONN_BACK_CHAN != 0,
-            bound_to: AtomicU64::new(connection),
+            bound_to: AtomicU64::new(connection_number),
             slots: Slots::new(granted.fore.slots),
             is_broken: AtomicBool::new(false),
         }
@@ -68,7 +68,7 @@ impl Session {
         self.is_broken.load(Ordering::SeqCst)
     }
 
-    pub(super) fn give_up(&self) {
+    pub(super) fn mark_broken(&self) {
         self.is_broken.store(true, Ordering::SeqCst);
     }
 
@@ -86,61 +86,61 @@ impl Session {
     /// Sends `call`, whose SEQUENCE names `slot`. The future must not be dropped.
     pub(super) async fn exchange(
         &self,
-        link: &Link,
+        connection: &Connection,
         slot: Slot,
         call: Message,
         size: ReplySize,
-    ) -> Result<Exchanged, Cause> {
-        let exchanged = self.try_exchange(link, &slot, &call, size).await;
-        exchanged.inspect_err(|_| self.give_up())
+    ) -> Result<SequenceOutcome, Cause> {
+        let exchanged = self.try_exchange(connection, &slot, &call, size).await;
+        exchanged.inspect_err(|_| self.mark_broken())
     }
 
     async fn try_exchange(
         &self,
-        link: &Link,
+        connection: &Connection,
         slot: &Slot,
         call: &Message,
         size: ReplySize,
-    ) -> Result<Exchanged, Cause> {
+    ) -> Result<SequenceOutcome, Cause> {
         let (mut backoff, mut may_have_run) = (Backoff::default(), false);
         loop {
-            let reply = link.send_to(PROCEDURE, call, size.clone()).await;
-            let reply = reply.map_err(|error| link.explain(error))?;
+            let reply = connection.send_to(PROCEDURE, call, size.clone()).await;
+            let reply = reply.map_err(|error| connection.explain(error))?;
             may_have_run |= reply.was_retransmitted();
-            let Opening { sequence, status } = decode(&reply)?;
-            let patience = if may_have_run {
-                flitfs_rpc::client::slow_call_timeout(link.timeout)
+            let ReplyStart { sequence, status } = decode(&reply)?;
+            let wait_max = if may_have_run {
+                flitfs_rpc::client::slow_call_timeout(connection.timeout)
             } else {
-                link.timeout
+                connection.timeout
             };
             match (sequence, status) {
-                (Some(said), _)
-                    if (said.session, said.slot, said.sequence)
+                (Some(results), _)
+                    if (results.session, results.slot, results.sequence)
                         != (self.id, slot.id, slot.sequence) =>
                 {
                     return Err(Cause::Protocol("a SEQUENCE is answered for another"));
                 }
-                (said, Some(Status::RETRY_UNCACHED_REP)) => {
-                    slot.advance(said.as_ref());
-                    return Ok(Exchanged::Again { may_have_run: true });
+                (results, Some(Status::RETRY_UNCACHED_REP)) => {
+                    slot.advance(results.as_ref());
+                    return Ok(SequenceOutcome::Again { may_have_run: true });
                 }
-                (Some(said), _) => {
-                    slot.advance(Some(&said));
-                    return Ok(Exchanged::Answered(reply, said.flags));
+                (Some(results), _) => {
+                    slot.advance(Some(&results));
+                    return Ok(SequenceOutcome::Answered(reply, results.flags));
                 }
                 // The first transmission may still be running, so only the very same call will do.
-                (None, Some(Status::DELAY)) if backoff.pause(patience).await => {}
+                (None, Some(Status::DELAY)) if backoff.pause(wait_max).await => {}
                 (None, Some(Status::DELAY)) => {
-                    self.give_up();
-                    return Ok(Exchanged::Answered(reply, 0));
+                    self.mark_broken();
+                    return Ok(SequenceOutcome::Answered(reply, 0));
                 }
                 (None, Some(status)) if ENDS_SESSION.contains(&status) => {
                     tracing::debug!("giving up the session: {status}");
-                    self.give_up();
-                    return Ok(Exchanged::Again { may_have_run });
+                    self.mark_broken();
+                    return Ok(SequenceOutcome::Again { may_have_run });
                 }
                 // A SEQUENCE that fails leaves the slot as it was (§2.10.6.1.2).
-                (None, Some(_)) => return Ok(Exchanged::Answered(reply, 0)),
+                (None, Some(_)) => return Ok(SequenceOutcome::Answered(reply, 0)),
                 (None, None) => return Err(Cause::Protocol("a reply lacks its SEQUENCE")),
             }
         }
@@ -148,13 +148,13 @@ impl Session {
 }
 
 /// The start of a reply.
-struct Opening {
+struct ReplyStart {
     status: Option<Status>,
     /// Unless SEQUENCE failed.
     sequence: Option<v4::SequenceOk>,
 }
 
-impl Decode<'_> for Opening {
+impl Decode<'_> for ReplyStart {
     fn decode(decoder: &mut Decoder<'_>) -> Result<Self, xdr::Error> {
         let header: v4::CompoundResults = decoder.decode()?;
         let success = v4::OpResult {

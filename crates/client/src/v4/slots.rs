@@ -14,12 +14,12 @@ use crate::task::lock;
 
 #[derive(Debug)]
 pub(super) struct Slots {
-    turns: Semaphore,
-    table: Mutex<Table>,
+    permits: Semaphore,
+    table: Mutex<SlotTable>,
 }
 
 #[derive(Debug)]
-struct Table {
+struct SlotTable {
     /// A bit for each slot.
     busy: u64,
     /// Each slot's last sequence number that the server took.
@@ -42,8 +42,8 @@ impl Slots {
     pub(super) fn new(granted: u32) -> Arc<Self> {
         let granted = granted.clamp(1, SLOTS_MAX);
         Arc::new(Self {
-            turns: Semaphore::new(granted as usize),
-            table: Mutex::new(Table {
+            permits: Semaphore::new(granted as usize),
+            table: Mutex::new(SlotTable {
                 busy: 0,
                 sequences: [0; _],
                 granted,
@@ -54,8 +54,8 @@ impl Slots {
     }
 
     pub(super) async fn take(self: &Arc<Self>) -> Slot {
-        let turn = self.turns.acquire().await;
-        turn.expect("the semaphore is never closed").forget();
+        let permit = self.permits.acquire().await;
+        permit.expect("the semaphore is never closed").forget();
         let mut table = lock(&self.table);
         let id = table.busy.trailing_ones();
         table.busy |= 1 << id;
@@ -68,41 +68,41 @@ impl Slots {
     }
 
     /// Uses no slot above `highest` from now on.
-    pub(super) fn aim_at(&self, highest: u32) {
+    pub(super) fn set_target(&self, highest: u32) {
         self.retarget(&mut lock(&self.table), highest);
     }
 
-    fn retarget(&self, table: &mut Table, highest: u32) {
+    fn retarget(&self, table: &mut SlotTable, highest: u32) {
         let target = highest.saturating_add(1).min(table.granted);
         if target < table.target {
             let excess = (table.target - target) as usize;
-            table.debt += excess - self.turns.forget_permits(excess);
+            table.debt += excess - self.permits.forget_permits(excess);
         } else {
-            self.give_back(table, (target - table.target) as usize);
+            self.return_permits(table, (target - table.target) as usize);
         }
         table.target = target;
     }
 
-    fn give_back(&self, table: &mut Table, turns: usize) {
-        let paid = turns.min(table.debt);
+    fn return_permits(&self, table: &mut SlotTable, permits: usize) {
+        let paid = permits.min(table.debt);
         table.debt -= paid;
-        self.turns.add_permits(turns - paid);
+        self.permits.add_permits(permits - paid);
     }
 }
 
 impl Slot {
     /// Takes note that the server has used up the sequence number, and of what else it said.
-    pub(super) fn advance(&self, said: Option<&v4::SequenceOk>) {
+    pub(super) fn advance(&self, reply: Option<&v4::SequenceOk>) {
         let table = &mut *lock(&self.slots.table);
         table.sequences[self.id as usize] = self.sequence;
-        if let Some(said) = said {
-            let granted = said.highest_slot.saturating_add(1).min(SLOTS_MAX);
+        if let Some(reply) = reply {
+            let granted = reply.highest_slot.saturating_add(1).min(SLOTS_MAX);
             // Slots that the server has taken away start afresh if it gives them back.
             for id in (granted..table.granted).filter(|id| table.busy & (1 << id) == 0) {
                 table.sequences[id as usize] = 0;
             }
             table.granted = granted;
-            self.slots.retarget(table, said.target_highest_slot);
+            self.slots.retarget(table, reply.target_highest_slot);
         }
     }
 }
@@ -111,7 +111,7 @@ impl Drop for Slot {
     fn drop(&mut self) {
         let table = &mut *lock(&self.slots.table);
         table.busy &= !(1 << self.id);
-        self.slots.give_back(table, 1);
+        self.slots.return_permits(table, 1);
     }
 }
 
@@ -122,7 +122,7 @@ pub(super) const SLOTS_MAX: u32 = u64::BITS;
 mod tests {
     use super::*;
 
-    fn said(highest_slot: u32, target_highest_slot: u32) -> v4::SequenceOk {
+    fn reply(highest_slot: u32, target_highest_slot: u32) -> v4::SequenceOk {
         v4::SequenceOk {
             session: [0; 16],
             sequence: 0,
@@ -135,7 +135,7 @@ mod tests {
 
     async fn take_all(slots: &Arc<Slots>) -> Vec<Slot> {
         let mut taken = Vec::new();
-        while slots.turns.available_permits() > 0 {
+        while slots.permits.available_permits() > 0 {
             taken.push(slots.take().await);
         }
         taken
@@ -146,7 +146,7 @@ mod tests {
         let slots = Slots::new(8);
         let mut taken = take_all(&slots).await;
         assert_eq!(taken.len(), 8);
-        taken[0].advance(Some(&said(7, 1)));
+        taken[0].advance(Some(&reply(7, 1)));
         taken.truncate(2);
         assert!(take_all(&slots).await.is_empty());
         drop(taken);
@@ -154,7 +154,7 @@ mod tests {
         let taken = take_all(&slots).await;
         let numbers: Vec<_> = taken.iter().map(|slot| (slot.id, slot.sequence)).collect();
         assert_eq!(numbers, [(0, 2), (1, 1)]);
-        taken[0].advance(Some(&said(u32::MAX, u32::MAX)));
+        taken[0].advance(Some(&reply(u32::MAX, u32::MAX)));
         assert_eq!(take_all(&slots).await.len(), SLOTS_MAX as usize - 2);
     }
 
@@ -162,9 +162,9 @@ mod tests {
     async fn a_slot_that_was_taken_away_starts_afresh() {
         let slots = Slots::new(2);
         take_all(&slots).await[1].advance(None);
-        slots.take().await.advance(Some(&said(0, 5)));
+        slots.take().await.advance(Some(&reply(0, 5)));
         assert_eq!(take_all(&slots).await.len(), 1);
-        slots.take().await.advance(Some(&said(1, 1)));
+        slots.take().await.advance(Some(&reply(1, 1)));
         assert_eq!(take_all(&slots).await[1].sequence, 1);
     }
 }

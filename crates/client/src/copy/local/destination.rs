@@ -15,9 +15,9 @@ use rustix::fs::{self, Access, AtFlags, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::{LocalEntry, Open, metadata, open_at};
+use crate::client::nested::NestedExports;
 use crate::copy::side::{self, Destination, Draft, Inode, OPEN_DIRECTORY_MODE};
-use crate::model::{Settings, Stability};
-use crate::nested::NestedExports;
+use crate::model::{SetAttributes, Stability};
 use crate::path::Follow;
 use crate::task::{blocking, lock};
 use crate::{Metadata, Result, escape};
@@ -268,7 +268,7 @@ impl Draft for LocalDraft {
         renamed.await
     }
 
-    async fn publish(&self, settings: Option<Settings>) -> Result<()> {
+    async fn publish(&self, settings: Option<SetAttributes>) -> Result<()> {
         let this = self.0.clone();
         let published = self.0.file.with(move |file| {
             set_and_flush(file, settings.unwrap_or_default())?;
@@ -293,7 +293,7 @@ impl Inode for Open {
         self.with(metadata).await
     }
 
-    async fn set(&self, settings: Settings) -> Result<Option<Metadata>> {
+    async fn set(&self, settings: SetAttributes) -> Result<Option<Metadata>> {
         self.with(move |file| {
             if settings.uid.or(settings.gid).is_some() {
                 fchown(file, settings.uid, settings.gid)?;
@@ -312,7 +312,7 @@ fn unlink(dir: &File, name: &OsStr) -> io::Result<()> {
 }
 
 /// Gives `file` a mode and times, and puts it on stable storage.
-fn set_and_flush(file: &File, settings: Settings) -> io::Result<()> {
+fn set_and_flush(file: &File, settings: SetAttributes) -> io::Result<()> {
     if let Some(mode) = settings.mode {
         fs::fchmod(file, Mode::from(mode))?;
     }

@@ -71,7 +71,7 @@ fn a_retry_is_answered_and_does_not_run_again() {
         let operations = [sequence(SESSION, 0, number), op(recall())];
         assert_eq!(call(&backchannel, 1, &operations), (None, 2));
     }
-    assert_eq!(lock(&backchannel.chores).recalls, [recall(); 2]);
+    assert_eq!(lock(&backchannel.pending).recalls, [recall(); 2]);
 }
 
 #[test]
@@ -135,5 +135,5 @@ async fn the_keeper_and_those_who_wait_for_locks_are_woken() {
     ];
     assert_eq!(call(&backchannel, 2, &operations), (None, 4));
     may_be_free.await;
-    assert_eq!(backchannel.next_chores().await.recalls, [recall()]);
+    assert_eq!(backchannel.next_pending_work().await.recalls, [recall()]);
 }

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use tokio::sync::OnceCell;
 
+use crate::connection::Connection;
 use crate::dial::Dialer;
-use crate::link::Link;
 use crate::path::{self, Follow};
 use crate::task::within;
 use crate::v3::{self, Mountd};
@@ -87,7 +87,7 @@ impl NestedExports {
             for (_, export) in alike {
                 // A server may list an export whose directory is gone.
                 if try_mount(client, export).await.is_ok() {
-                    hidden.push(client.at(export)(Cause::HiddenExport));
+                    hidden.push(client.error_at(export)(Cause::HiddenExport));
                 }
             }
         }
@@ -134,7 +134,7 @@ pub(crate) async fn find_within(client: &Client, path: &Path) -> Result<Option<P
 
 async fn canonical(client: &Client, path: &Path) -> Result<PathBuf> {
     let resolved = path::canonical(client.mount(), path).await;
-    resolved.map_err(client.at(path))
+    resolved.map_err(client.error_at(path))
 }
 
 /// The paths of the exports below that of `client`, as far as MOUNT tells.
@@ -151,8 +151,8 @@ async fn listed(client: &Client) -> &[PathBuf] {
 }
 
 async fn ask_mountd(client: &Client) -> Result<Vec<PathBuf>, Cause> {
-    let (dialer, link) = reach(client).await?;
-    let listed = Mountd::find(&dialer, &link).await?.exports().await?;
+    let (dialer, connection) = reach(client).await?;
+    let listed = Mountd::find(&dialer, &connection).await?.exports().await?;
     Ok(listed.into_iter().map(|export| export.path).collect())
 }
 
@@ -162,21 +162,21 @@ async fn check_admitted(dir: &DirEntry, export: &Path) -> Result<()> {
         return Ok(());
     }
     match try_mount(&dir.client, export).await {
-        Err(cause @ Cause::ExportRefused { .. }) => Err(dir.client.at(export)(cause)),
+        Err(cause @ Cause::ExportRefused { .. }) => Err(dir.client.error_at(export)(cause)),
         _ => Ok(()),
     }
 }
 
 async fn try_mount(client: &Client, export: &Path) -> Result<(), Cause> {
     let mount = async {
-        let (dialer, link) = reach(client).await?;
-        v3::mount(&dialer, &link, export).await
+        let (dialer, connection) = reach(client).await?;
+        v3::mount(&dialer, &connection, export).await
     };
     within(MOUNT_TIMEOUT, mount).await.map(drop)
 }
 
 /// A TCP connection to the server, whatever carries the client's own calls.
-async fn reach(client: &Client) -> Result<(Dialer, Link), Cause> {
+async fn reach(client: &Client) -> Result<(Dialer, Connection), Cause> {
     Dialer::reach(
         &client.url(client.export()),
         client.options(),
@@ -193,7 +193,7 @@ async fn is_same_directory(dir: &DirEntry, other: &Metadata) -> Result<bool> {
         return Ok(false);
     }
     let after = dir.client.mount().node(dir.node.handle).await;
-    let after = after.map_err(dir.client.at(&dir.path))?.metadata;
+    let after = after.map_err(dir.client.error_at(&dir.path))?.metadata;
     Ok((before.changed..=after.changed).contains(&other.changed))
 }
 

@@ -9,6 +9,8 @@
 //! random name. A rename counts as done if the file that we had just found is at the new name, and
 //! a removal if the name is gone.
 
+pub(crate) mod access;
+
 use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::ops::Range;
@@ -20,10 +22,10 @@ use bytes::Bytes;
 use flitfs_runtime::Pool;
 
 use crate::acl::Acl;
-use crate::link::Link;
+use crate::connection::Connection;
 use crate::model::{
-    Attempt, Cursor, Export, Handle, Limits, Made, Naming, Node, Page, Place, Read, Settings,
-    Stability, TARGET_BYTES_MAX, Verifier, Wanted, Written,
+    ChangeOutcome, Export, Handle, Limits, ListingCursor, NameInDir, Naming, NewObject, Node, Page,
+    ReadRequest, ReadResult, SetAttributes, Stability, TARGET_BYTES_MAX, Verifier, WriteResult,
 };
 use crate::{Cause, FileType, LockKind, Metadata, Mode, Usage, Version, v3, v4};
 
@@ -45,19 +47,19 @@ macro_rules! either {
 
 /// A regular file, with what the server holds for us on it. That is given back when this is dropped.
 #[derive(Debug)]
-pub(crate) struct Opened {
+pub(crate) struct OpenFile {
     pub(crate) handle: Handle,
     pub(crate) is_new: bool,
-    state: v4::Open,
+    state: v4::LazyOpen,
 }
 
-impl Opened {
+impl OpenFile {
     /// It takes no call: the file is opened on the server once there is need.
     pub(crate) fn new(handle: Handle) -> Self {
         Self {
             handle,
             is_new: false,
-            state: v4::Open::default(),
+            state: v4::LazyOpen::default(),
         }
     }
 
@@ -66,8 +68,8 @@ impl Opened {
         self.state.check_locks()
     }
 
-    fn v4(&self) -> v4::Target<'_> {
-        v4::Target {
+    fn v4(&self) -> v4::OpenRef<'_> {
+        v4::OpenRef {
             handle: &self.handle,
             open: &self.state,
         }
@@ -77,9 +79,9 @@ impl Opened {
 /// A regular file that was just made.
 pub(crate) struct Created {
     pub(crate) node: Node,
-    pub(crate) file: Opened,
+    pub(crate) file: OpenFile,
     /// How much of its contents it got in the same call.
-    pub(crate) written: Option<Written>,
+    pub(crate) written: Option<WriteResult>,
 }
 
 /// How a regular file is made. Each way fails if the name is taken, and they differ in what
@@ -96,8 +98,8 @@ pub(crate) enum Creation<'a> {
 }
 
 impl Mount {
-    pub(crate) async fn v3(link: Link, export: Export) -> Result<Self, Cause> {
-        v3::Mount::new(link, export).await.map(Self::V3)
+    pub(crate) async fn v3(connection: Connection, export: Export) -> Result<Self, Cause> {
+        v3::Mount::new(connection, export).await.map(Self::V3)
     }
 
     pub(crate) fn version(&self) -> Version {
@@ -146,34 +148,38 @@ impl Mount {
     }
 
     /// Whether a time lies in the protocol's range. Any other becomes the nearest that does.
-    pub(crate) fn can_carry(&self, time: SystemTime) -> bool {
-        matches!(self, Self::V4(_)) || v3::can_carry(time)
+    pub(crate) fn can_represent(&self, time: SystemTime) -> bool {
+        matches!(self, Self::V4(_)) || v3::can_represent(time)
     }
 
-    /// Whether the attributes that are set on `link` would land on what it leads to.
-    pub(crate) fn sets_through(&self, link: &Node) -> bool {
-        matches!(self, Self::V3(mount) if mount.sets_through(link))
+    /// Whether the attributes that are set on `symlink` would land on what it leads to.
+    pub(crate) fn setattr_follows_symlink(&self, symlink: &Node) -> bool {
+        matches!(self, Self::V3(mount) if mount.setattr_follows_symlink(symlink))
     }
 
     /// Fails if the server has just stayed silent for a whole timeout.
     pub(crate) fn check_alive(&self) -> Result<(), Cause> {
-        self.link().check_alive()
+        self.connection().check_alive()
     }
 
     /// Where to take buffers for data that is to be written.
     pub(crate) fn pool(&self) -> Pool {
-        self.link().rpc.pool()
+        self.connection().rpc.pool()
     }
 
-    pub(crate) fn link(&self) -> &Link {
-        either!(self, mount => mount.link())
+    pub(crate) fn connection(&self) -> &Connection {
+        either!(self, mount => mount.connection())
     }
 
     pub(crate) async fn node(&self, file: Handle) -> Result<Node, Cause> {
         either!(self, mount => mount.node(file).await)
     }
 
-    pub(crate) async fn set_attributes(&self, file: Handle, to: Settings) -> Result<(), Cause> {
+    pub(crate) async fn set_attributes(
+        &self,
+        file: Handle,
+        to: SetAttributes,
+    ) -> Result<(), Cause> {
         either!(self, mount => mount.set_attributes(file, to).await)
     }
 
@@ -181,7 +187,7 @@ impl Mount {
     pub(crate) async fn set_and_describe(
         &self,
         file: Handle,
-        to: Settings,
+        to: SetAttributes,
     ) -> Result<Option<Metadata>, Cause> {
         either!(self, mount => mount.set_and_describe(file, to).await)
     }
@@ -220,8 +226,8 @@ impl Mount {
         either!(self, mount => mount.usage(file).await)
     }
 
-    pub(crate) async fn read_link(&self, link: Handle) -> Result<PathBuf, Cause> {
-        let target = either!(self, mount => mount.read_link(link).await?);
+    pub(crate) async fn read_link(&self, symlink: Handle) -> Result<PathBuf, Cause> {
+        let target = either!(self, mount => mount.read_link(symlink).await?);
         if !(1..=TARGET_BYTES_MAX).contains(&target.len()) || target.contains(&0) {
             return Err(Cause::Protocol("a symbolic link has an impossible target"));
         }
@@ -231,18 +237,22 @@ impl Mount {
 
 /// The calls on a directory's entries.
 impl Mount {
-    pub(crate) async fn read_dir(&self, dir: Handle, cursor: &mut Cursor) -> Result<Page, Cause> {
+    pub(crate) async fn read_dir(
+        &self,
+        dir: Handle,
+        cursor: &mut ListingCursor,
+    ) -> Result<Page, Cause> {
         either!(self, mount => mount.read_dir(dir, cursor).await)
     }
 
     pub(crate) async fn lookup(&self, dir: Handle, name: &OsStr) -> Result<Node, Cause> {
-        Ok(self.descend(Place::new(dir, name)?, &[]).await?[0])
+        Ok(self.descend(NameInDir::new(dir, name)?, &[]).await?[0])
     }
 
     /// The file at `first`, and as many of the names `below` it as the same call leads through.
     pub(crate) async fn descend(
         &self,
-        first: Place<'_>,
+        first: NameInDir<'_>,
         below: &[&[u8]],
     ) -> Result<Vec<Node>, Cause> {
         match self {
@@ -252,11 +262,12 @@ impl Mount {
     }
 
     pub(crate) async fn remove_file(&self, dir: Handle, name: &OsStr) -> Result<(), Cause> {
-        self.remove(Place::new(dir, name)?, FileType::Regular).await
+        self.remove(NameInDir::new(dir, name)?, FileType::Regular)
+            .await
     }
 
     pub(crate) async fn remove_dir(&self, dir: Handle, name: &OsStr) -> Result<(), Cause> {
-        let place = Place::new(dir, name)?;
+        let place = NameInDir::new(dir, name)?;
         self.remove(place, FileType::Directory).await
     }
 
@@ -264,14 +275,14 @@ impl Mount {
     pub(crate) async fn rename(
         &self,
         file: Handle,
-        first: Option<Settings>,
+        first: Option<SetAttributes>,
         from: (Handle, &OsStr),
         to: (Handle, &OsStr),
     ) -> Result<(), Cause> {
-        let (old, new) = (Place::new(from.0, from.1)?, Place::new(to.0, to.1)?);
+        let (old, new) = (NameInDir::new(from.0, from.1)?, NameInDir::new(to.0, to.1)?);
         let first = first.map(|settings| (file, settings));
         let attempt = either!(self, mount => mount.rename(first, old, new).await?);
-        if attempt.tripped_over_itself(ErrorKind::NotFound)
+        if attempt.failed_as_second_run(ErrorKind::NotFound)
             && self.lookup(to.0, to.1).await?.handle == file
         {
             return Ok(());
@@ -279,12 +290,12 @@ impl Mount {
         attempt.result
     }
 
-    async fn remove(&self, place: Place<'_>, file_type: FileType) -> Result<(), Cause> {
+    async fn remove(&self, place: NameInDir<'_>, file_type: FileType) -> Result<(), Cause> {
         let attempt = match self {
             Self::V3(mount) => mount.remove(place, file_type).await?,
             Self::V4(mount) => mount.remove(place).await?,
         };
-        match attempt.tripped_over_itself(ErrorKind::NotFound) {
+        match attempt.failed_as_second_run(ErrorKind::NotFound) {
             true => Ok(()),
             false => attempt.result,
         }
@@ -301,7 +312,11 @@ impl Mount {
         mode: impl Into<Mode>,
         how: Creation<'_>,
     ) -> Result<Created, Cause> {
-        let (place, mode, state) = (Place::new(dir, name)?, mode.into(), v4::Open::default());
+        let (place, mode, state) = (
+            NameInDir::new(dir, name)?,
+            mode.into(),
+            v4::LazyOpen::default(),
+        );
         let (node, written) = match how {
             Creation::Exclusive => (self.create_exclusive(place, mode, &state).await?, None),
             Creation::Guarded => {
@@ -313,7 +328,7 @@ impl Mount {
                 self.made(attempt, place, Naming::Random).await?
             }
         };
-        let file = Opened {
+        let file = OpenFile {
             handle: node.handle,
             is_new: true,
             state,
@@ -325,14 +340,14 @@ impl Mount {
         })
     }
 
-    pub(crate) async fn make_dir(
+    pub(crate) async fn create_dir(
         &self,
         dir: Handle,
         name: &OsStr,
         mode: impl Into<Mode>,
     ) -> Result<Node, Cause> {
-        let (place, mode) = (Place::new(dir, name)?, mode.into());
-        let attempt = either!(self, mount => mount.make_dir(place, mode).await?);
+        let (place, mode) = (NameInDir::new(dir, name)?, mode.into());
+        let attempt = either!(self, mount => mount.create_dir(place, mode).await?);
         Ok(self.made(attempt, place, Naming::Shared).await?.0)
     }
 
@@ -343,7 +358,7 @@ impl Mount {
         target: &Path,
         naming: Naming,
     ) -> Result<Node, Cause> {
-        let place = Place::new(dir, name)?;
+        let place = NameInDir::new(dir, name)?;
         let target = Bytes::copy_from_slice(target.as_os_str().as_bytes());
         let attempt = either!(self, mount => mount.symlink(place, target).await?);
         Ok(self.made(attempt, place, naming).await?.0)
@@ -355,18 +370,18 @@ impl Mount {
         dir: Handle,
         name: &OsStr,
     ) -> Result<(), Cause> {
-        let place = Place::new(dir, name)?;
+        let place = NameInDir::new(dir, name)?;
         let attempt = either!(self, mount => mount.hard_link(file, place).await?);
         attempt.claim(Naming::Shared)
     }
 
     async fn create_guarded(
         &self,
-        place: Place<'_>,
+        place: NameInDir<'_>,
         mode: Mode,
         contents: Option<&Bytes>,
-        state: &v4::Open,
-    ) -> Result<Attempt<Made>, Cause> {
+        state: &v4::LazyOpen,
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
         match self {
             Self::V3(mount) => mount.create(place, mode).await,
             Self::V4(mount) => {
@@ -380,9 +395,9 @@ impl Mount {
     /// the file has no mode until then either (RFC 1813 §3.3.8, RFC 8881 §18.16.3).
     async fn create_exclusive(
         &self,
-        place: Place<'_>,
+        place: NameInDir<'_>,
         mode: Mode,
-        state: &v4::Open,
+        state: &v4::LazyOpen,
     ) -> Result<Node, Cause> {
         let (mode_to_set, attempt) = match self {
             Self::V3(mount) => (
@@ -407,8 +422,11 @@ impl Mount {
     }
 
     async fn replace_verifier(&self, file: Handle, mode: Option<u32>) -> Result<(), Cause> {
-        let times = Settings::server_time();
-        match self.set_attributes(file, Settings { mode, ..times }).await {
+        let times = SetAttributes::server_time();
+        match self
+            .set_attributes(file, SetAttributes { mode, ..times })
+            .await
+        {
             // Some file systems refuse chmod, and have given the file the permissions that they want.
             Err(cause) if cause.is_refusal() && mode.is_some() => {
                 self.set_attributes(file, times).await
@@ -419,11 +437,11 @@ impl Mount {
 
     async fn made(
         &self,
-        attempt: Attempt<Made>,
-        place: Place<'_>,
+        attempt: ChangeOutcome<NewObject>,
+        place: NameInDir<'_>,
         naming: Naming,
-    ) -> Result<(Node, Option<Written>), Cause> {
-        let Made { node, written } = attempt.claim(naming)?;
+    ) -> Result<(Node, Option<WriteResult>), Cause> {
+        let NewObject { node, written } = attempt.claim(naming)?;
         match node {
             Some(node) => Ok((node, written)),
             None => Ok((self.descend(place, &[]).await?[0], written)),
@@ -435,11 +453,11 @@ impl Mount {
 impl Mount {
     pub(crate) async fn read(
         &self,
-        file: &Opened,
+        file: &OpenFile,
         offset: u64,
         len: usize,
-        wanted: Wanted,
-    ) -> Result<Read, Cause> {
+        wanted: ReadRequest,
+    ) -> Result<ReadResult, Cause> {
         let len = len.min(self.limits().read_bytes);
         let read = match self {
             Self::V3(mount) => mount.read(file.handle, offset, len).await?,
@@ -457,11 +475,11 @@ impl Mount {
     /// Writes the start of `data`.
     pub(crate) async fn write(
         &self,
-        file: &Opened,
+        file: &OpenFile,
         offset: u64,
         data: &Bytes,
         stability: Stability,
-    ) -> Result<Written, Cause> {
+    ) -> Result<WriteResult, Cause> {
         let len = data.len().min(self.limits().write_bytes);
         let data = data.slice(..len);
         let written = match self {
@@ -471,7 +489,7 @@ impl Mount {
         written.checked(len)
     }
 
-    pub(crate) async fn commit(&self, file: &Opened) -> Result<Verifier, Cause> {
+    pub(crate) async fn commit(&self, file: &OpenFile) -> Result<Verifier, Cause> {
         either!(self, mount => mount.commit(file.handle).await)
     }
 
@@ -483,7 +501,7 @@ impl Mount {
     /// The first run of data at or after `offset`, if there is any. It may reach past the file's end.
     pub(crate) async fn next_data(
         &self,
-        file: &Opened,
+        file: &OpenFile,
         offset: u64,
     ) -> Result<Option<Range<u64>>, Cause> {
         match self {
@@ -496,10 +514,10 @@ impl Mount {
     /// in `file`. It returns `None` if that is not to be had.
     pub(crate) async fn copy(
         &self,
-        file: &Opened,
-        (from, source): (&Self, &Opened),
+        file: &OpenFile,
+        (from, source): (&Self, &OpenFile),
         range: Range<u64>,
-    ) -> Result<Option<Written>, Cause> {
+    ) -> Result<Option<WriteResult>, Cause> {
         match (self, from) {
             (Self::V4(mount), Self::V4(from))
                 if self.version() >= Version::V4_2 && mount.lease.is(&from.lease) =>
@@ -513,7 +531,7 @@ impl Mount {
     /// Locks `range`. Unless it `waits`, it returns false if another lock is in the way.
     pub(crate) async fn lock(
         &self,
-        file: &Opened,
+        file: &OpenFile,
         range: Range<u64>,
         kind: LockKind,
         waits: bool,
@@ -521,7 +539,7 @@ impl Mount {
         self.with_locks()?.lock(file.v4(), range, kind, waits).await
     }
 
-    pub(crate) async fn unlock(&self, file: &Opened, range: Range<u64>) -> Result<(), Cause> {
+    pub(crate) async fn unlock(&self, file: &OpenFile, range: Range<u64>) -> Result<(), Cause> {
         self.with_locks()?.unlock(file.v4(), range).await
     }
 

@@ -2,7 +2,7 @@
 //!
 //! Each file has an open owner and a lock owner of its own, so none shares a stateid with another.
 //! It is opened when a call first needs that. Whatever changes the server's state is done in the
-//! owner's `turn`, and to its end, so that our record misses nothing.
+//! owner's `turn`, and to its end, so that our state misses nothing.
 //!
 //! No delegation is wanted. Nothing is cached, so it would gain us nothing, and a client that was
 //! stopped or killed while it held one would keep every writer waiting.
@@ -20,49 +20,49 @@ use std::time::Duration;
 use flitfs_nfs::v4::{self, Claim, Delegation, Stateid, Status};
 use tracing::{debug, warn};
 
-use super::compound::{self, Answer, Compound};
-use super::lease::{FORGETFUL, Lease};
-use super::locks::Request;
-use super::ranges::Ranges;
-use super::session::Session;
+use super::locks::LockRequest;
+use super::{Lease, STATE_LOST_REPEATEDLY};
 use crate::Cause;
-use crate::link::Backoff;
+use crate::connection::Backoff;
 use crate::model::Handle;
 use crate::task::lock;
+use crate::v4::compound::{self, Compound, CompoundReply};
+use crate::v4::ranges::Ranges;
+use crate::v4::session::Session;
 
 /// A file's state on the server, which is given back when this is dropped.
 #[derive(Default)]
-pub(crate) struct Open {
-    owner: OnceLock<Arc<Owner>>,
-    was_read: AtomicBool,
+pub(crate) struct LazyOpen {
+    owner: OnceLock<Arc<OpenOwner>>,
+    has_been_read: AtomicBool,
 }
 
 /// The file that a call is about.
 #[derive(Clone, Copy)]
-pub(crate) struct Target<'a> {
+pub(crate) struct OpenRef<'a> {
     pub(crate) handle: &'a Handle,
-    pub(crate) open: &'a Open,
+    pub(crate) open: &'a LazyOpen,
 }
 
-impl Open {
+impl LazyOpen {
     pub(crate) fn check_locks(&self) -> Result<(), Cause> {
         let owner = self.owner.get();
-        owner.map_or(Ok(()), |owner| owner.record().check_locks())
+        owner.map_or(Ok(()), |owner| owner.state().check_locks())
     }
 
     /// Whether this is the first use of the file. A short one is read in one call, with no open.
-    pub(super) fn is_first_read(&self) -> bool {
-        self.owner.get().is_none() && !self.was_read.swap(true, Ordering::Relaxed)
+    pub(in crate::v4) fn is_first_read(&self) -> bool {
+        self.owner.get().is_none() && !self.has_been_read.swap(true, Ordering::Relaxed)
     }
 
-    pub(super) fn owner(&self, lease: &Arc<Lease>) -> &Arc<Owner> {
+    pub(in crate::v4) fn owner(&self, lease: &Arc<Lease>) -> &Arc<OpenOwner> {
         self.owner.get_or_init(|| {
             let id = lease.next_owner.fetch_add(1, Ordering::Relaxed);
-            let owner = Arc::new(Owner {
+            let owner = Arc::new(OpenOwner {
                 name: id.to_be_bytes(),
                 lease: lease.clone(),
-                turn: tokio::sync::Mutex::default(),
-                record: Mutex::default(),
+                operation_lock: tokio::sync::Mutex::default(),
+                state: Mutex::default(),
             });
             lock(&lease.owners).insert(id, Arc::downgrade(&owner));
             owner
@@ -70,54 +70,54 @@ impl Open {
     }
 }
 
-impl Drop for Open {
+impl Drop for LazyOpen {
     fn drop(&mut self) {
         if let Some(owner) = self.owner.take() {
-            let runtime = owner.lease.link.runtime.clone();
+            let runtime = owner.lease.connection.runtime.clone();
             runtime.spawn(owner.close());
         }
     }
 }
 
-impl fmt::Debug for Open {
+impl fmt::Debug for LazyOpen {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Open").finish_non_exhaustive()
+        f.debug_struct("LazyOpen").finish_non_exhaustive()
     }
 }
 
-pub(super) struct Owner {
+pub(in crate::v4) struct OpenOwner {
     name: [u8; 8],
-    pub(super) lease: Arc<Lease>,
-    pub(super) turn: tokio::sync::Mutex<()>,
-    record: Mutex<Record>,
+    pub(in crate::v4) lease: Arc<Lease>,
+    pub(in crate::v4) operation_lock: tokio::sync::Mutex<()>,
+    state: Mutex<OpenState>,
 }
 
 /// What the server holds for an owner. Stateids have sequence number 0, for their latest.
 #[derive(Default)]
-pub(super) struct Record {
-    pub(super) epoch: u64,
+pub(in crate::v4) struct OpenState {
+    pub(in crate::v4) epoch: u64,
     /// Whether all of this is from an earlier epoch.
     needs_reclaim: bool,
-    pub(super) open: Option<Held>,
+    pub(in crate::v4) open: Option<ServerOpen>,
     /// The access for which OPEN was denied. Each READ or WRITE is then judged by itself, which
     /// lets a file's owner through as version 3 does.
     refused: u32,
-    pub(super) locks: Option<Stateid>,
-    pub(super) ranges: Ranges,
-    pub(super) has_lost_locks: bool,
+    pub(in crate::v4) locks: Option<Stateid>,
+    pub(in crate::v4) ranges: Ranges,
+    pub(in crate::v4) has_lost_locks: bool,
     /// A LOCK that the server may or may not have granted.
-    pub(super) unanswered: Option<Request>,
+    pub(in crate::v4) unanswered: Option<LockRequest>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Held {
-    pub(super) file: Handle,
-    pub(super) stateid: Stateid,
-    pub(super) access: u32,
+pub(in crate::v4) struct ServerOpen {
+    pub(in crate::v4) file: Handle,
+    pub(in crate::v4) stateid: Stateid,
+    pub(in crate::v4) access: u32,
 }
 
-impl Record {
-    pub(super) fn check_locks(&self) -> Result<(), Cause> {
+impl OpenState {
+    pub(in crate::v4) fn check_locks(&self) -> Result<(), Cause> {
         match self.has_lost_locks {
             true => Err(Cause::LockLost),
             false => Ok(()),
@@ -133,7 +133,7 @@ impl Record {
         })
     }
 
-    pub(super) fn lose_locks(&mut self) {
+    pub(in crate::v4) fn lose_locks(&mut self) {
         if !std::mem::take(&mut self.ranges).is_empty() {
             warn!("the server no longer holds a lock of ours");
             self.has_lost_locks = true;
@@ -146,19 +146,23 @@ impl Record {
     }
 }
 
-impl Owner {
-    pub(super) fn record(&self) -> MutexGuard<'_, Record> {
-        lock(&self.record)
+impl OpenOwner {
+    pub(in crate::v4) fn state(&self) -> MutexGuard<'_, OpenState> {
+        lock(&self.state)
     }
 
-    pub(super) fn name(&self) -> v4::StateOwner<'_> {
+    pub(in crate::v4) fn name(&self) -> v4::StateOwner<'_> {
         v4::StateOwner {
             client: 0,
             owner: &self.name,
         }
     }
 
-    pub(super) fn open_arguments<'a>(&'a self, access: u32, claim: Claim<'a>) -> v4::Open<'a> {
+    pub(in crate::v4) fn open_arguments<'a>(
+        &'a self,
+        access: u32,
+        claim: Claim<'a>,
+    ) -> v4::Open<'a> {
         v4::Open {
             seqid: 0,
             access: access | v4::Open::WANT_NO_DELEG,
@@ -170,79 +174,89 @@ impl Owner {
     }
 
     /// The stateid for a READ or WRITE. It opens the file if need be.
-    pub(super) async fn stateid(
+    pub(in crate::v4) async fn stateid(
         self: &Arc<Self>,
         file: &Handle,
         access: u32,
     ) -> Result<Stateid, Cause> {
         for _ in 0..TRIES_MAX {
-            if let Some(stateid) = self.record().stateid(access)? {
+            if let Some(stateid) = self.state().stateid(access)? {
                 return Ok(stateid);
             }
             let (this, file) = (self.clone(), *file);
             let open = async move {
-                let _turn = this.turn.lock().await;
-                let is_settled = this.record().stateid(access)?.is_some();
+                let _guard = this.operation_lock.lock().await;
+                let is_settled = this.state().stateid(access)?.is_some();
                 match is_settled {
                     true => Ok(()),
                     false => this.open(file, access).await,
                 }
             };
-            match self.lease.link.see_through(open).await {
+            match self.lease.connection.run_to_completion(open).await {
                 Ok(()) | Err(Cause::Denied(_) | Cause::NotPermitted(_)) => {}
                 Err(cause) => return Err(cause),
             }
         }
-        Err(FORGETFUL)
+        Err(STATE_LOST_REPEATEDLY)
     }
 
     /// Opens the file for `access` too. The caller has the turn.
-    pub(super) async fn open(&self, file: Handle, access: u32) -> Result<(), Cause> {
+    pub(in crate::v4) async fn open(&self, file: Handle, access: u32) -> Result<(), Cause> {
         let open = self.open_arguments(access, Claim::Fh);
         let call = Compound::at(file).change(&open).expecting(OPEN_BYTES_MAX);
         let answer = self.lease.call(call).await?;
         let opened = answer.results()?.take::<v4::Open>();
         if let Err(Cause::Denied(_) | Cause::NotPermitted(_)) = opened {
-            self.record().refused |= access;
+            self.state().refused |= access;
         }
         self.note_open(answer.epoch, file, access, &opened?);
         Ok(())
     }
 
-    pub(super) fn note_open(&self, epoch: u64, file: Handle, access: u32, opened: &v4::OpenOk) {
-        let (mut record, stateid) = (self.record(), latest(opened.stateid));
-        if epoch < record.epoch {
+    pub(in crate::v4) fn note_open(
+        &self,
+        epoch: u64,
+        file: Handle,
+        access: u32,
+        opened: &v4::OpenOk,
+    ) {
+        let (mut state, stateid) = (self.state(), latest(opened.stateid));
+        if epoch < state.epoch {
             return;
         }
         // Another stateid than before means that the server had dropped the old one.
-        if !record.needs_reclaim && record.open.is_some_and(|open| open.stateid != stateid) {
-            record.lose_open();
+        if !state.needs_reclaim && state.open.is_some_and(|open| open.stateid != stateid) {
+            state.lose_open();
         }
-        record.epoch = epoch;
-        record.open = Some(Held {
+        state.epoch = epoch;
+        state.open = Some(ServerOpen {
             file,
             stateid,
-            access: access | record.open.map_or(0, |open| open.access),
+            access: access | state.open.map_or(0, |open| open.access),
         });
         if let Delegation::Read { stateid, .. } | Delegation::Write { stateid, .. } =
             opened.delegation
         {
             let lease = self.lease.clone();
-            let give_back = async move { drop(lease.return_delegation(file, stateid).await) };
-            self.lease.link.runtime.spawn(give_back);
+            let delegreturn = async move { drop(lease.return_delegation(file, stateid).await) };
+            self.lease.connection.runtime.spawn(delegreturn);
         }
     }
 
     /// Drops a stateid that the server disowned in `answer`, unless it has been replaced.
-    pub(super) async fn forget(&self, stateid: Stateid, answer: &Answer<'_>) -> Result<(), Cause> {
+    pub(in crate::v4) async fn forget(
+        &self,
+        stateid: Stateid,
+        answer: &CompoundReply<'_>,
+    ) -> Result<(), Cause> {
         {
-            let mut record = self.record();
-            if answer.epoch < record.epoch {
+            let mut state = self.state();
+            if answer.epoch < state.epoch {
                 return Ok(());
-            } else if record.open.is_some_and(|open| open.stateid == stateid) {
-                record.lose_open();
-            } else if record.locks.take_if(|locks| *locks == stateid).is_some() {
-                record.lose_locks();
+            } else if state.open.is_some_and(|open| open.stateid == stateid) {
+                state.lose_open();
+            } else if state.locks.take_if(|locks| *locks == stateid).is_some() {
+                state.lose_locks();
             } else {
                 return Ok(());
             }
@@ -251,11 +265,11 @@ impl Owner {
     }
 
     /// Finds out what the server has revoked (RFC 8881 §8.5).
-    pub(super) async fn test_state(&self) -> Result<(), Cause> {
+    pub(in crate::v4) async fn test_state(&self) -> Result<(), Cause> {
         let held: Vec<_> = {
-            let record = self.record();
-            let open = record.open.map(|open| open.stateid);
-            record.locks.into_iter().chain(open).collect()
+            let state = self.state();
+            let open = state.open.map(|open| open.stateid);
+            state.locks.into_iter().chain(open).collect()
         };
         if held.is_empty() {
             return Ok(());
@@ -264,7 +278,7 @@ impl Owner {
         let answer = self.lease.call(call).await?;
         let verdicts = answer.results()?.take::<v4::TestStateid>()?;
         for (stateid, verdict) in held.into_iter().zip(verdicts) {
-            if verdict.0.is_err_and(compound::disowns_state) {
+            if verdict.0.is_err_and(compound::rejects_stateid) {
                 self.forget(stateid, &answer).await?;
             }
         }
@@ -272,21 +286,21 @@ impl Owner {
     }
 
     /// Takes note that the server has forgotten all. Only the same server can be asked for it back.
-    pub(super) fn begin_epoch(&self, epoch: u64, is_same_server: bool) {
-        let mut record = self.record();
-        (record.epoch, record.needs_reclaim) = (epoch, true);
+    pub(in crate::v4) fn begin_epoch(&self, epoch: u64, is_same_server: bool) {
+        let mut state = self.state();
+        (state.epoch, state.needs_reclaim) = (epoch, true);
         if !is_same_server {
-            record.lose_open();
+            state.lose_open();
         }
     }
 
     /// Reclaims the open and its locks. Returns `None` if the session breaks first.
-    pub(super) async fn reclaim(&self, session: &Arc<Session>) -> Result<Option<()>, Cause> {
+    pub(in crate::v4) async fn reclaim(&self, session: &Arc<Session>) -> Result<Option<()>, Cause> {
         let open = {
-            let record = self.record();
-            record.open.filter(|_| record.needs_reclaim)
+            let state = self.state();
+            state.open.filter(|_| state.needs_reclaim)
         };
-        if let Some(Held { file, access, .. }) = open {
+        if let Some(ServerOpen { file, access, .. }) = open {
             let open = self.open_arguments(access, Claim::Previous(v4::DelegationKind::None));
             let mut call = Compound::at(file).change(&open).expecting(OPEN_BYTES_MAX);
             let Some(answer) = self.lease.call_in(session, &mut call).await? else {
@@ -296,21 +310,21 @@ impl Owner {
                 Ok(opened) => self.note_open(answer.epoch, file, access, &opened),
                 Err(cause) => {
                     debug!("cannot reclaim an open: {cause}");
-                    self.record().lose_open();
+                    self.state().lose_open();
                 }
             }
             if self.reclaim_locks(session).await?.is_none() {
                 return Ok(None);
             }
         }
-        self.record().needs_reclaim = false;
+        self.state().needs_reclaim = false;
         Ok(Some(()))
     }
 
     /// Outlasts an outage, or the lease would keep the file's locks for as long as we run.
-    pub(super) async fn close(self: Arc<Self>) {
+    pub(in crate::v4) async fn close(self: Arc<Self>) {
         let mut backoff = Backoff::default();
-        while let Err(cause) = self.give_back().await {
+        while let Err(cause) = self.try_close().await {
             if cause.kind() != ErrorKind::TimedOut || self.lease.is_ending.load(Ordering::Relaxed) {
                 return debug!("the server may still have a file open for us: {cause}");
             }
@@ -318,32 +332,32 @@ impl Owner {
         }
     }
 
-    async fn give_back(&self) -> Result<(), Cause> {
-        let _turn = self.turn.lock().await;
+    async fn try_close(&self) -> Result<(), Cause> {
+        let _guard = self.operation_lock.lock().await;
         for _ in 0..TRIES_MAX {
-            self.lease.link.check_alive()?;
+            self.lease.connection.check_alive()?;
             // A server may refuse to close a file that is locked.
             self.release(0..u64::MAX).await?;
-            let Some(Held { file, stateid, .. }) = self.record().open else {
+            let Some(ServerOpen { file, stateid, .. }) = self.state().open else {
                 return Ok(());
             };
             let close = v4::Close { seqid: 0, stateid };
             let answer = self.lease.call(Compound::at(file).change(&close)).await?;
-            if answer.disowns_state() {
+            if answer.rejects_stateid() {
                 self.forget(stateid, &answer).await?;
                 continue;
             }
-            let mut record = self.record();
-            if answer.epoch >= record.epoch {
-                record.lose_open();
+            let mut state = self.state();
+            if answer.epoch >= state.epoch {
+                state.lose_open();
                 return answer.check();
             }
         }
-        Err(FORGETFUL)
+        Err(STATE_LOST_REPEATEDLY)
     }
 }
 
-impl Drop for Owner {
+impl Drop for OpenOwner {
     fn drop(&mut self) {
         lock(&self.lease.owners).remove(&u64::from_be_bytes(self.name));
     }
@@ -351,7 +365,7 @@ impl Drop for Owner {
 
 impl Lease {
     /// Gives back a delegation that the server granted unasked.
-    pub(super) async fn return_delegation(
+    pub(in crate::v4) async fn return_delegation(
         self: &Arc<Self>,
         file: Handle,
         stateid: Stateid,
@@ -373,7 +387,7 @@ impl Lease {
     }
 }
 
-pub(super) fn latest(stateid: Stateid) -> Stateid {
+pub(in crate::v4) fn latest(stateid: Stateid) -> Stateid {
     Stateid {
         seqid: 0,
         ..stateid
@@ -381,6 +395,6 @@ pub(super) fn latest(stateid: Stateid) -> Stateid {
 }
 
 /// How often one call may find that the server has just lost its state.
-pub(super) const TRIES_MAX: usize = 8;
+pub(in crate::v4) const TRIES_MAX: usize = 8;
 /// Room for a delegation, with the name in its access control entry.
-pub(super) const OPEN_BYTES_MAX: usize = 512;
+pub(in crate::v4) const OPEN_BYTES_MAX: usize = 512;

@@ -17,11 +17,11 @@ use tokio::time::{Instant, sleep};
 
 use crate::Cause;
 use crate::mtu::{self, MtuWatch};
-use crate::task::{Unstoppable, WAIT_STEPS};
+use crate::task::{RunToCompletion, WAIT_STEPS};
 
 /// A connection, and who calls on it.
 #[derive(Clone)]
-pub(crate) struct Link {
+pub(crate) struct Connection {
     pub(crate) rpc: rpc::client::Client,
     credential: Credential,
     pub(crate) uid: u32,
@@ -29,16 +29,16 @@ pub(crate) struct Link {
     pub(crate) timeout: Duration,
     /// Whether the call that ended last did so for want of a reply.
     is_silent: Arc<AtomicBool>,
-    pub(crate) reverse: Arc<Reverse>,
+    pub(crate) callbacks: Arc<CallbackDispatcher>,
     pub(crate) mtu_watch: Option<Arc<MtuWatch>>,
     /// The one that drives the connection.
     pub(crate) runtime: Handle,
 }
 
-impl Link {
+impl Connection {
     pub(crate) fn new(
         rpc: rpc::client::Client,
-        reverse: Arc<Reverse>,
+        callbacks: Arc<CallbackDispatcher>,
         user: SysCredential,
         timeout: Duration,
     ) -> Self {
@@ -48,7 +48,7 @@ impl Link {
             credential: Credential::Sys(user),
             timeout,
             is_silent: Arc::default(),
-            reverse,
+            callbacks,
             mtu_watch: None,
             runtime: Handle::current(),
         }
@@ -56,16 +56,16 @@ impl Link {
 
     /// How long a server may put a call off. For a stalled disk it may either do that or keep the
     /// call, so both are waited for equally long.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn slow_call_timeout(&self) -> Duration {
         rpc::client::slow_call_timeout(self.timeout)
     }
 
     /// Does `work` to its end, even if the future is dropped.
-    pub(crate) fn see_through<T>(
+    pub(crate) fn run_to_completion<T>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
-    ) -> Unstoppable<T> {
-        Unstoppable::new(self.runtime.clone(), work)
+    ) -> RunToCompletion<T> {
+        RunToCompletion::new(self.runtime.clone(), work)
     }
 
     /// Fails if the server has just stayed silent for a whole timeout. Tidying up after that would
@@ -119,7 +119,10 @@ impl Link {
     /// Makes a call that fills the inline threshold and changes nothing. Returns its length, or
     /// `None` if the threshold is too low for that to test the path.
     pub(crate) async fn send_long(&self) -> Result<Option<usize>, Cause> {
-        let threshold = self.rpc.negotiated().map(|terms| terms.call_inline_bytes);
+        let threshold = self
+            .rpc
+            .negotiated()
+            .map(|negotiated| negotiated.call_inline_bytes);
         let Some(len) = threshold.filter(|&len| len > mtu::SAFE_BYTES) else {
             return Ok(None);
         };
@@ -200,17 +203,17 @@ impl Link {
 
 /// Who answers the server's calls. A connection is made before it is known whether anyone will.
 #[derive(Debug, Default)]
-pub(crate) struct Reverse(OnceLock<Arc<dyn Callbacks>>);
+pub(crate) struct CallbackDispatcher(OnceLock<Arc<dyn Callbacks>>);
 
-impl Reverse {
+impl CallbackDispatcher {
     /// Has `callbacks` answer from now on. A connection serves one client ID in its life.
-    pub(crate) fn answer_with(&self, callbacks: Arc<dyn Callbacks>) {
+    pub(crate) fn set_handler(&self, callbacks: Arc<dyn Callbacks>) {
         let is_first = self.0.set(callbacks).is_ok();
         debug_assert!(is_first);
     }
 }
 
-impl Callbacks for Reverse {
+impl Callbacks for CallbackDispatcher {
     fn call(
         &self,
         procedure: Procedure,
@@ -232,14 +235,14 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
-    /// Pauses, unless the first pause began `patience` ago. Returns whether it did.
+    /// Pauses, unless the first pause began `wait_max` ago. Returns whether it did.
     ///
     /// One try counts for only a part of that, since this process may have been suspended in it.
-    pub(crate) async fn pause(&mut self, patience: Duration) -> bool {
+    pub(crate) async fn pause(&mut self, wait_max: Duration) -> bool {
         if let Some(began) = self.last_pause_began.replace(Instant::now()) {
-            self.waited += began.elapsed().min(self.pause.max(patience / WAIT_STEPS));
+            self.waited += began.elapsed().min(self.pause.max(wait_max / WAIT_STEPS));
         }
-        if self.waited >= patience {
+        if self.waited >= wait_max {
             return false;
         }
         self.pause = (self.pause * 2).clamp(PAUSE_MIN, PAUSE_MAX);
@@ -261,25 +264,25 @@ mod tests {
     use super::*;
     use crate::task::within;
 
-    const PATIENCE: Duration = Duration::from_secs(60);
+    const WAIT_MAX: Duration = Duration::from_secs(60);
 
     #[tokio::test(start_paused = true)]
     async fn a_suspension_leaves_most_of_the_patience_for_a_busy_server() {
         let mut backoff = Backoff::default();
-        assert!(backoff.pause(PATIENCE).await);
-        tokio::time::advance(10 * PATIENCE).await;
+        assert!(backoff.pause(WAIT_MAX).await);
+        tokio::time::advance(10 * WAIT_MAX).await;
         let resumed = Instant::now();
-        while backoff.pause(PATIENCE).await {}
+        while backoff.pause(WAIT_MAX).await {}
         assert!((50..60).contains(&resumed.elapsed().as_secs()));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_suspension_leaves_most_of_the_time_limit_for_a_call() {
         let calls = async {
-            tokio::time::advance(10 * PATIENCE).await;
-            sleep(PATIENCE / 2).await;
+            tokio::time::advance(10 * WAIT_MAX).await;
+            sleep(WAIT_MAX / 2).await;
             Ok(())
         };
-        within(PATIENCE, calls).await.unwrap();
+        within(WAIT_MAX, calls).await.unwrap();
     }
 }

@@ -10,7 +10,7 @@ use tokio::sync::OnceCell;
 
 use crate::Cause;
 use crate::model::{Handle, Node, Stability};
-use crate::mount::{Mount, Opened};
+use crate::mount::{Mount, OpenFile};
 
 /// What a file is opened for.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -66,7 +66,7 @@ impl Rights {
         if lacks_only_write && mode & OWNER_WRITE != 0 && is_read_only(mount, file).await {
             return Err(Cause::ReadOnly);
         }
-        Err(Cause::Denied(mount.link().uid))
+        Err(Cause::Denied(mount.connection().uid))
     }
 
     /// Fails if the server would allow `access` only because it leaves the check to us.
@@ -89,7 +89,7 @@ impl Rights {
         if self.granted.get_or_try_init(ask).await?.includes(access) {
             return Ok(());
         }
-        Err(Cause::Denied(mount.link().uid))
+        Err(Cause::Denied(mount.connection().uid))
     }
 }
 
@@ -121,7 +121,7 @@ impl Granted {
 
 /// ACCESS gives no reason for a refusal. A WRITE of no bytes does, and changes nothing.
 async fn is_read_only(mount: &Mount, file: &Node) -> bool {
-    let (file, nothing) = (Opened::new(file.handle), Bytes::new());
+    let (file, nothing) = (OpenFile::new(file.handle), Bytes::new());
     let written = mount.write(&file, 0, &nothing, Stability::Unstable).await;
     matches!(written, Err(Cause::ReadOnly))
 }

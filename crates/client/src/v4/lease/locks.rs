@@ -10,24 +10,24 @@ use std::time::Duration;
 use flitfs_nfs::v4::{self, Locker, Stateid, Status};
 use tracing::debug;
 
-use super::Mount;
-use super::compound::Compound;
-use super::lease::FORGETFUL;
-use super::open::{Held, Owner, TRIES_MAX, Target, latest};
-use super::session::Session;
-use crate::link::Backoff;
+use super::STATE_LOST_REPEATEDLY;
+use super::open::{OpenOwner, OpenRef, ServerOpen, TRIES_MAX, latest};
+use crate::connection::Backoff;
 use crate::model::Handle;
+use crate::v4::Mount;
+use crate::v4::compound::Compound;
+use crate::v4::session::Session;
 use crate::{Cause, LockKind};
 
 impl Mount {
     pub(crate) async fn lock(
         &self,
-        file: Target<'_>,
+        file: OpenRef<'_>,
         range: Range<u64>,
         kind: LockKind,
         waits: bool,
     ) -> Result<bool, Cause> {
-        let request = Request {
+        let request = LockRequest {
             range,
             kind,
             waits,
@@ -38,7 +38,7 @@ impl Mount {
             let may_be_free = self.lease.backchannel.lock_may_be_free.notified();
             let owner = file.open.owner(&self.lease).clone();
             let attempt = owner.lock(*file.handle, request.clone());
-            let is_held = self.link().see_through(attempt).await?;
+            let is_held = self.connection().run_to_completion(attempt).await?;
             if is_held || !waits {
                 return Ok(is_held);
             }
@@ -49,18 +49,18 @@ impl Mount {
         }
     }
 
-    pub(crate) async fn unlock(&self, file: Target<'_>, range: Range<u64>) -> Result<(), Cause> {
+    pub(crate) async fn unlock(&self, file: OpenRef<'_>, range: Range<u64>) -> Result<(), Cause> {
         let owner = file.open.owner(&self.lease).clone();
-        self.link()
-            .see_through(async move {
-                let _turn = owner.turn.lock().await;
+        self.connection()
+            .run_to_completion(async move {
+                let _guard = owner.operation_lock.lock().await;
                 owner.release(range).await?;
-                if owner.record().check_locks().is_ok() {
+                if owner.state().check_locks().is_ok() {
                     return Ok(());
                 }
                 // Some may have survived, and the caller cannot know which.
                 owner.release(0..u64::MAX).await?;
-                owner.record().has_lost_locks = false;
+                owner.state().has_lost_locks = false;
                 Err(Cause::LockLost)
             })
             .await
@@ -68,16 +68,16 @@ impl Mount {
 }
 
 #[derive(Clone)]
-pub(super) struct Request {
+pub(in crate::v4) struct LockRequest {
     range: Range<u64>,
     kind: LockKind,
     waits: bool,
     reclaims: bool,
 }
 
-impl Owner {
-    async fn lock(self: Arc<Self>, file: Handle, request: Request) -> Result<bool, Cause> {
-        let _turn = self.turn.lock().await;
+impl OpenOwner {
+    async fn lock(self: Arc<Self>, file: Handle, request: LockRequest) -> Result<bool, Cause> {
+        let _guard = self.operation_lock.lock().await;
         self.repeat_unanswered().await?;
         self.take(file, request).await
     }
@@ -86,62 +86,65 @@ impl Owner {
     /// will tell us. The caller has the turn.
     async fn repeat_unanswered(&self) -> Result<(), Cause> {
         let (Some(request), Some(open)) = ({
-            let mut record = self.record();
-            (record.unanswered.take(), record.open)
+            let mut state = self.state();
+            (state.unanswered.take(), state.open)
         }) else {
             return Ok(());
         };
         let waits = false;
-        match self.take(open.file, Request { waits, ..request }).await {
-            Err(cause) if self.record().unanswered.is_some() => Err(cause),
+        match self.take(open.file, LockRequest { waits, ..request }).await {
+            Err(cause) if self.state().unanswered.is_some() => Err(cause),
             _ => Ok(()),
         }
     }
 
-    async fn take(&self, file: Handle, request: Request) -> Result<bool, Cause> {
+    async fn take(&self, file: Handle, request: LockRequest) -> Result<bool, Cause> {
         let access = match request.kind {
             LockKind::Shared => v4::Open::READ,
             LockKind::Exclusive => v4::Open::WRITE,
         };
         for _ in 0..TRIES_MAX {
             let (open, locks) = {
-                let record = self.record();
-                record.check_locks()?;
-                (record.open, record.locks)
+                let state = self.state();
+                state.check_locks()?;
+                (state.open, state.locks)
             };
             let Some(open) = open.filter(|open| open.access & access != 0) else {
                 self.open(file, access).await?;
                 continue;
             };
-            let answer = self.lease.call(self.ask(&open, locks, &request)).await;
-            let note = |_: &Cause| self.record().unanswered = Some(request.clone());
+            let answer = self
+                .lease
+                .call(self.lock_call(&open, locks, &request))
+                .await;
+            let note = |_: &Cause| self.state().unanswered = Some(request.clone());
             let answer = answer.inspect_err(note)?;
             if answer.status == Some(Status::DENIED) {
-                return self.record().check_locks().map(|()| false);
+                return self.state().check_locks().map(|()| false);
             }
-            if answer.disowns_state() {
+            if answer.rejects_stateid() {
                 self.forget(locks.unwrap_or(open.stateid), &answer).await?;
                 continue;
             }
             let stateid = answer.results()?.take::<v4::Lock>()?;
-            let mut record = self.record();
-            if answer.epoch >= record.epoch {
-                record.locks = Some(latest(stateid));
-                record.ranges.set(request.range, Some(request.kind));
-                return record.check_locks().map(|()| true);
+            let mut state = self.state();
+            if answer.epoch >= state.epoch {
+                state.locks = Some(latest(stateid));
+                state.ranges.set(request.range, Some(request.kind));
+                return state.check_locks().map(|()| true);
             }
         }
-        Err(FORGETFUL)
+        Err(STATE_LOST_REPEATEDLY)
     }
 
     /// Releases what is locked in `range`. The caller has the turn.
-    pub(super) async fn release(&self, range: Range<u64>) -> Result<(), Cause> {
+    pub(in crate::v4) async fn release(&self, range: Range<u64>) -> Result<(), Cause> {
         self.repeat_unanswered().await?;
         for _ in 0..TRIES_MAX {
             let held = {
-                let record = self.record();
-                let may_hold_any = !record.ranges.is_empty() || record.has_lost_locks;
-                record.open.zip(record.locks).filter(|_| may_hold_any)
+                let state = self.state();
+                let may_hold_any = !state.ranges.is_empty() || state.has_lost_locks;
+                state.open.zip(state.locks).filter(|_| may_hold_any)
             };
             let Some((open, stateid)) = held else {
                 return Ok(());
@@ -153,37 +156,40 @@ impl Owner {
                 range: to_wire(&range),
             });
             let answer = self.lease.call(call).await?;
-            if answer.disowns_state() {
+            if answer.rejects_stateid() {
                 self.forget(stateid, &answer).await?;
                 continue;
             }
             answer.check()?;
-            let mut record = self.record();
-            if answer.epoch >= record.epoch {
-                record.ranges.set(range, None);
+            let mut state = self.state();
+            if answer.epoch >= state.epoch {
+                state.ranges.set(range, None);
                 return Ok(());
             }
         }
-        Err(FORGETFUL)
+        Err(STATE_LOST_REPEATEDLY)
     }
 
     /// Reclaims the locks of an open that has just been. Returns `None` if the session breaks first.
-    pub(super) async fn reclaim_locks(&self, session: &Arc<Session>) -> Result<Option<()>, Cause> {
+    pub(in crate::v4) async fn reclaim_locks(
+        &self,
+        session: &Arc<Session>,
+    ) -> Result<Option<()>, Cause> {
         let (Some(open), ranges) = ({
-            let record = self.record();
-            (record.open, record.ranges.clone())
+            let state = self.state();
+            (state.open, state.ranges.clone())
         }) else {
             return Ok(Some(()));
         };
         let mut locks = None;
         for (range, kind) in ranges.iter() {
-            let request = Request {
+            let request = LockRequest {
                 range,
                 kind,
                 waits: false,
                 reclaims: true,
             };
-            let mut call = self.ask(&open, locks, &request);
+            let mut call = self.lock_call(&open, locks, &request);
             let Some(answer) = self.lease.call_in(session, &mut call).await? else {
                 return Ok(None);
             };
@@ -191,16 +197,21 @@ impl Owner {
                 Ok(stateid) => locks = Some(latest(stateid)),
                 Err(cause) => {
                     debug!("cannot reclaim a lock: {cause}");
-                    self.record().lose_locks();
+                    self.state().lose_locks();
                     break;
                 }
             }
         }
-        self.record().locks = locks;
+        self.state().locks = locks;
         Ok(Some(()))
     }
 
-    fn ask(&self, open: &Held, locks: Option<Stateid>, request: &Request) -> Compound {
+    fn lock_call(
+        &self,
+        open: &ServerOpen,
+        locks: Option<Stateid>,
+        request: &LockRequest,
+    ) -> Compound {
         let lock = v4::Lock {
             kind: match (request.kind, request.waits) {
                 (LockKind::Shared, false) => v4::LockKind::Read,

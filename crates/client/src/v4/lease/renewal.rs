@@ -11,32 +11,37 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 use tracing::debug;
 
-use super::backchannel::{Backchannel, Chores, PATH_FLAGS, REVOCATION_FLAGS};
-use super::compound::Compound;
-use super::lease::Lease;
-use crate::link::Link;
+use super::Lease;
+use crate::connection::Connection;
 use crate::task::{Tasks, within};
+use crate::v4::backchannel::{Backchannel, PATH_FLAGS, PendingWork, REVOCATION_FLAGS};
+use crate::v4::compound::Compound;
 use crate::{Cause, Version};
 
 /// A lease that is being looked after. It is ended when the last clone is dropped, if not before.
 #[derive(Clone)]
-pub(crate) struct Keeper {
+pub(crate) struct RenewedLease {
     lease: Arc<Lease>,
     /// The task ends the lease on a message, or when this is dropped.
     stop: mpsc::Sender<()>,
 }
 
-impl Keeper {
+impl RenewedLease {
     /// Gets a lease in the `named` minor version, or else in the highest that the server has.
-    pub(crate) async fn establish(link: Link, named: Option<Version>) -> Result<Self, Cause> {
+    pub(crate) async fn establish(
+        connection: Connection,
+        named: Option<Version>,
+    ) -> Result<Self, Cause> {
         let backchannel = Arc::new(Backchannel::default());
-        link.reverse.answer_with(backchannel.clone());
+        connection.callbacks.set_handler(backchannel.clone());
         let versions = [Version::V4_2, Version::V4_1].into_iter();
         let versions = versions.filter(move |&version| named.is_none_or(|named| named == version));
-        link.clone()
-            .see_through(async move {
+        connection
+            .clone()
+            .run_to_completion(async move {
                 for version in versions {
-                    let lease = Arc::new(Lease::new(link.clone(), version, backchannel.clone()));
+                    let lease =
+                        Arc::new(Lease::new(connection.clone(), version, backchannel.clone()));
                     match lease.session().await {
                         Ok(_) => return Ok(Self::start(lease)),
                         Err(Cause::NoVersion) => {}
@@ -66,19 +71,19 @@ impl Keeper {
 
     fn start(lease: Arc<Lease>) -> Self {
         let (stop, mut stopped) = mpsc::channel(1);
-        let kept = lease.clone();
+        let maintained = lease.clone();
         tokio::spawn(async move {
             tokio::select! {
                 _ = stopped.recv() => {}
-                () = keep(&kept) => {}
+                () = maintain(&maintained) => {}
             }
-            end(&kept).await;
+            end(&maintained).await;
         });
         Self { lease, stop }
     }
 }
 
-impl Deref for Keeper {
+impl Deref for RenewedLease {
     type Target = Arc<Lease>;
 
     fn deref(&self) -> &Arc<Lease> {
@@ -87,28 +92,28 @@ impl Deref for Keeper {
 }
 
 /// Works until the connection is closed for good.
-async fn keep(lease: &Arc<Lease>) {
-    let mut connections = lease.link.rpc.connections();
-    let (mut last_look, mut next_flags) = (Instant::now(), Instant::now());
+async fn maintain(lease: &Arc<Lease>) {
+    let mut connections = lease.connection.rpc.connections();
+    let (mut last_check, mut next_flags) = (Instant::now(), Instant::now());
     loop {
         // A call may have come just after the last look, so two of these can pass without one.
-        let next_look = last_look + LOOK_INTERVAL_MAX.min(lease.period() / 4);
+        let next_check = last_check + CHECK_INTERVAL_MAX.min(lease.period() / 4);
         let done = tokio::select! {
-            () = sleep_until(next_look) => {
-                last_look = Instant::now();
+            () = sleep_until(next_check) => {
+                last_check = Instant::now();
                 renew(lease).await
             }
             changed = connections.changed() => match changed {
                 Ok(()) => bind(lease, false).await,
                 Err(_) => return,
             },
-            mut chores = lease.backchannel.next_chores() => {
+            mut pending = lease.backchannel.next_pending_work() => {
                 // Flags stay up until their cause is gone, which we may be unable to bring about.
                 match Instant::now() >= next_flags {
-                    true if chores.flags != 0 => next_flags = Instant::now() + FLAGS_INTERVAL,
-                    _ => chores.flags = 0,
+                    true if pending.flags != 0 => next_flags = Instant::now() + FLAGS_INTERVAL,
+                    _ => pending.flags = 0,
                 }
-                work_off(lease, chores).await
+                do_pending_work(lease, pending).await
             }
         };
         if let Err(cause) = done {
@@ -128,35 +133,35 @@ async fn renew(lease: &Arc<Lease>) -> Result<(), Cause> {
 /// Binds the backchannel to the connection, if that is new or the server `demands` it.
 async fn bind(lease: &Arc<Lease>, demands: bool) -> Result<(), Cause> {
     let session = lease.session().await?;
-    let connection = *lease.link.rpc.connections().borrow();
-    let is_new = session.bound_to.swap(connection, Ordering::Relaxed) != connection;
+    let connection_number = *lease.connection.rpc.connections().borrow();
+    let is_new = session.bound_to.swap(connection_number, Ordering::Relaxed) != connection_number;
     if !session.has_backchannel || !(is_new || demands) {
         return Ok(());
     }
     debug!("binding the backchannel again");
-    let answer = lease.bind(&lease.link, session.id, v4::Direction::Both);
+    let answer = lease.bind(&lease.connection, session.id, v4::Direction::Both);
     let answer = answer.await?;
     if answer.status == Some(Status::BADSESSION) {
-        session.give_up();
+        session.mark_broken();
         return lease.session().await.map(drop);
     }
     answer.check()
 }
 
-async fn work_off(lease: &Arc<Lease>, chores: Chores) -> Result<(), Cause> {
-    for recall in chores.recalls {
+async fn do_pending_work(lease: &Arc<Lease>, pending: PendingWork) -> Result<(), Cause> {
+    for recall in pending.recalls {
         lease.return_delegation(recall.file, recall.stateid).await?;
     }
-    if chores.flags & REVOCATION_FLAGS != 0 {
+    if pending.flags & REVOCATION_FLAGS != 0 {
         for owner in lease.owners() {
             owner.test_state().await?;
         }
     }
-    if chores.flags & SequenceOk::BACKCHANNEL_FAULT != 0 {
+    if pending.flags & SequenceOk::BACKCHANNEL_FAULT != 0 {
         // Its slot is out of step, which only a new session mends (RFC 8881 §18.46.3).
-        lease.session().await?.give_up();
+        lease.session().await?.mark_broken();
         lease.session().await?;
-    } else if chores.flags & PATH_FLAGS != 0 {
+    } else if pending.flags & PATH_FLAGS != 0 {
         bind(lease, true).await?;
     }
     Ok(())
@@ -164,29 +169,29 @@ async fn work_off(lease: &Arc<Lease>, chores: Chores) -> Result<(), Cause> {
 
 async fn end(lease: &Arc<Lease>) {
     lease.is_ending.store(true, Ordering::Relaxed);
-    if let Err(cause) = give_back(lease).await {
+    if let Err(cause) = release_all(lease).await {
         debug!("the server may remember us until our lease runs out: {cause}");
     }
     lease.has_ended.store(true, Ordering::Relaxed);
-    if let Some(session) = lease.sound_session() {
-        session.give_up();
+    if let Some(session) = lease.usable_session() {
+        session.mark_broken();
     }
 }
 
-async fn give_back(lease: &Arc<Lease>) -> Result<(), Cause> {
-    lease.link.check_alive()?;
-    let patience = END_STEP_TIMEOUT.min(lease.link.timeout);
+async fn release_all(lease: &Arc<Lease>) -> Result<(), Cause> {
+    lease.connection.check_alive()?;
+    let wait_max = END_STEP_TIMEOUT.min(lease.connection.timeout);
     let mut closes = Tasks::new();
     for owner in lease.owners() {
         closes.spawn(owner.close());
     }
     let mut next_close = async || Ok(closes.next().await);
-    while within(patience, next_close()).await?.is_some() {}
-    within(patience, lease.deregister()).await
+    while within(wait_max, next_close()).await?.is_some() {}
+    within(wait_max, lease.deregister()).await
 }
 
 /// However long the lease, a restart is noticed this soon, and holds up no grace period.
-const LOOK_INTERVAL_MAX: Duration = Duration::from_secs(3);
+const CHECK_INTERVAL_MAX: Duration = Duration::from_secs(3);
 const FLAGS_INTERVAL: Duration = Duration::from_secs(1);
 /// What a server that has gone can cost at the end.
 const END_STEP_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,11 +1,11 @@
-//! Opening and creating regular files.
+//! ReplyStart and creating regular files.
 
 use std::io::ErrorKind;
 use std::path::Path;
 
-use crate::access::Rights;
 use crate::model::Node;
-use crate::mount::{Creation, Opened};
+use crate::mount::access::Rights;
+use crate::mount::{Creation, OpenFile};
 use crate::path::{self, Follow, SYMLINKS_MAX};
 use crate::{Access, Cause, Client, File, Metadata, Mode, Result};
 
@@ -20,7 +20,7 @@ impl Client {
     pub async fn open_with_metadata(&self, path: impl AsRef<Path>) -> Result<(File, Metadata)> {
         let path = path.as_ref();
         let node = self.regular_file(path).await?;
-        let file = File::new(self, Opened::new(node.handle), path, Rights::of(&node));
+        let file = File::new(self, OpenFile::new(node.handle), path, Rights::of(&node));
         Ok((file, node.metadata))
     }
 
@@ -33,8 +33,8 @@ impl Client {
         let path = path.as_ref();
         let node = self.regular_file(path).await?;
         let rights = Rights::require(self.mount(), &node, access).await;
-        let rights = rights.map_err(self.at(path))?;
-        let file = File::new(self, Opened::new(node.handle), path, rights);
+        let rights = rights.map_err(self.error_at(path))?;
+        let file = File::new(self, OpenFile::new(node.handle), path, rights);
         Ok((file, node.metadata))
     }
 
@@ -67,7 +67,7 @@ impl Client {
                 path.push(target);
             }
         }
-        Err(self.at(&path)(Cause::SymlinkLoop))
+        Err(self.error_at(&path)(Cause::SymlinkLoop))
     }
 
     /// Makes an empty file, which can be read and written whatever its mode.
@@ -86,13 +86,13 @@ impl Client {
     ) -> Result<(File, Metadata)> {
         let (dir, name) = self.new_place(path).await?;
         if path::ends_in_slash(path) {
-            return Err(self.at(path)(ErrorKind::IsADirectory.into()));
+            return Err(self.error_at(path)(ErrorKind::IsADirectory.into()));
         }
         let (client, name) = (self.clone(), name.to_owned());
         // Cut short, an exclusive create would leave a file with the wrong mode and times.
         let create = async move { client.mount().create(dir, &name, mode, how).await };
-        let created = self.mount().link().see_through(create).await;
-        let created = created.map_err(self.at(path))?;
+        let created = self.mount().connection().run_to_completion(create).await;
+        let created = created.map_err(self.error_at(path))?;
         let file = File::new(self, created.file, path, Rights::all());
         Ok((file, created.node.metadata))
     }
@@ -100,7 +100,9 @@ impl Client {
     async fn regular_file(&self, path: &Path) -> Result<Node> {
         let node = self.resolve(path, Follow::Yes).await?;
         if !node.metadata.is_file() {
-            return Err(self.at(path)(Cause::NotRegular(node.metadata.file_type)));
+            return Err(self.error_at(path)(Cause::NotRegular(
+                node.metadata.file_type,
+            )));
         }
         Ok(node)
     }

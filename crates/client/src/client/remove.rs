@@ -4,10 +4,11 @@ use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::path::Path;
 
+use super::nested;
 use crate::model::{Handle, Node};
 use crate::path::DEPTH_MAX;
 use crate::task::Tasks;
-use crate::{Cause, Client, ReadDir, Result, nested};
+use crate::{Cause, Client, ReadDir, Result};
 
 /// A directory that is being emptied.
 struct Level {
@@ -28,9 +29,9 @@ pub(crate) async fn tree(
     path: &Path,
 ) -> Result<()> {
     if let Some(export) = nested::find_within(client, path).await? {
-        return Err(client.at(&export)(Cause::ExportRoot));
+        return Err(client.error_at(&export)(Cause::ExportRoot));
     }
-    if try_whole(client, parent, name, &dir, path).await? {
+    if remove_if_empty(client, parent, name, &dir, path).await? {
         return Ok(());
     }
     let level = |parent, name: &OsStr, dir: Node, path: &Path| Level {
@@ -49,12 +50,12 @@ pub(crate) async fn tree(
             Some(Ok(entry)) if entry.metadata().is_dir() => {
                 top.progressed = true;
                 if entry.metadata().device != top.device
-                    && try_whole(client, dir, entry.name(), &entry.node, entry.path()).await?
+                    && remove_if_empty(client, dir, entry.name(), &entry.node, entry.path()).await?
                 {
                     continue;
                 }
                 if levels.len() == DEPTH_MAX {
-                    return Err(client.at(entry.path())(Cause::TooDeep));
+                    return Err(client.error_at(entry.path())(Cause::TooDeep));
                 }
                 levels.push(level(dir, entry.name(), entry.node, entry.path()));
             }
@@ -63,7 +64,7 @@ pub(crate) async fn tree(
                 removals.reap(REMOVALS_MAX).await.transpose()?;
                 removals.spawn(async move {
                     let removed = entry.client.mount().remove_file(dir, entry.name()).await;
-                    removed.map_err(entry.client.at(entry.path()))
+                    removed.map_err(entry.client.error_at(entry.path()))
                 });
             }
             // Removing entries may have spoilt the cookies. If not, the next pass meets it again.
@@ -83,7 +84,7 @@ pub(crate) async fn tree(
 /// Keeps the top of an export that MOUNT does not list from being emptied. Version 4 leads into one
 /// without a word, as does version 3 with `crossmnt`. So `dir` is first removed as it is, which must
 /// fail for no other reason than its contents. Returns whether it had none.
-async fn try_whole(
+async fn remove_if_empty(
     client: &Client,
     parent: Handle,
     name: &OsStr,
@@ -92,7 +93,7 @@ async fn try_whole(
 ) -> Result<bool> {
     let mount = client.mount();
     if !mount.crosses_exports() {
-        let parent = mount.node(parent).await.map_err(client.at(path))?;
+        let parent = mount.node(parent).await.map_err(client.error_at(path))?;
         if parent.metadata.device == dir.metadata.device {
             return Ok(false);
         }
@@ -106,7 +107,7 @@ async fn try_whole(
             _ => cause,
         },
     };
-    Err(client.at(path)(cause))
+    Err(client.error_at(path)(cause))
 }
 
 impl Level {
@@ -121,7 +122,7 @@ impl Level {
                 self.progressed = false;
                 Ok(false)
             }
-            removed => removed.map(|()| true).map_err(client.at(path)),
+            removed => removed.map(|()| true).map_err(client.error_at(path)),
         }
     }
 }

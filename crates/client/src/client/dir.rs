@@ -7,7 +7,7 @@ use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::model::{Cursor, Handle, Node, Page};
+use crate::model::{Handle, ListingCursor, Node, Page};
 use crate::task::Tasks;
 use crate::{Cause, Client, Metadata, Result, path};
 
@@ -21,7 +21,7 @@ pub struct ReadDir {
     dir: Handle,
     path: PathBuf,
     /// Where the next page starts; `None` after the last.
-    cursor: Option<Cursor>,
+    cursor: Option<ListingCursor>,
     history: History,
     ready: VecDeque<Result<DirEntry>>,
     /// Names that came without handle or attributes, and the lookups under way for such names.
@@ -35,7 +35,7 @@ impl ReadDir {
             client: client.clone(),
             dir,
             path: path.into(),
-            cursor: Some(Cursor::default()),
+            cursor: Some(ListingCursor::default()),
             history: History::default(),
             ready: VecDeque::new(),
             bare: Vec::new(),
@@ -71,7 +71,7 @@ impl ReadDir {
                     cursor.wants_acls = false;
                     self.cursor = Some(cursor);
                 }
-                Err(cause) => return Some(Err(self.client.at(&self.path)(cause))),
+                Err(cause) => return Some(Err(self.client.error_at(&self.path)(cause))),
             }
         }
     }
@@ -98,7 +98,7 @@ impl ReadDir {
             return;
         }
         if bytes.is_empty() || bytes.contains(&b'/') || bytes.contains(&0) {
-            let error = self.client.at(&self.path)(Cause::BadName(name));
+            let error = self.client.error_at(&self.path)(Cause::BadName(name));
             return self.ready.push_back(Err(error));
         }
         let (client, path) = (self.client.clone(), self.path.join(name));
@@ -116,7 +116,7 @@ impl ReadDir {
             let (client, dir, path) = (self.client.clone(), self.dir, self.bare.pop()?);
             self.lookups.spawn(async move {
                 let node = client.mount().lookup(dir, name_of(&path)).await;
-                let node = node.map_err(client.at(&path))?;
+                let node = node.map_err(client.error_at(&path))?;
                 Ok(DirEntry { client, path, node })
             });
         }
@@ -141,7 +141,7 @@ struct History {
 
 impl History {
     /// Takes the names that were returned before out of `page`, which has led to `cursor`.
-    fn keep_new(&mut self, page: &mut Page, cursor: &Cursor) {
+    fn keep_new(&mut self, page: &mut Page, cursor: &ListingCursor) {
         if self.has_restarted {
             page.retain(|(name, _)| !self.seen.contains(&self.hasher.hash_one(name)));
         }
@@ -190,7 +190,7 @@ impl DirEntry {
     /// The target, if it is a symlink.
     pub async fn read_link(&self) -> Result<PathBuf> {
         let target = self.client.mount().read_link(self.node.handle).await;
-        target.map_err(self.client.at(&self.path))
+        target.map_err(self.client.error_at(&self.path))
     }
 }
 
@@ -210,7 +210,7 @@ mod tests {
 
     #[test]
     fn the_history_of_a_huge_directory_is_bounded_and_repeats_no_name() {
-        let (mut history, mut cursor) = (History::default(), Cursor::default());
+        let (mut history, mut cursor) = (History::default(), ListingCursor::default());
         cursor.verifier = [1; 8];
         let list = |history: &mut History, first: usize| {
             let names = (first..first + 10_000).map(|n| (n.to_string().into(), None));

@@ -12,15 +12,15 @@ use std::sync::atomic::Ordering;
 use flitfs_nfs::v4::{self, ClientId, SessionId, Status, callback};
 use tracing::debug;
 
-use super::compound::Compound;
-use super::lease::Lease;
-use super::session::{OPERATIONS_MIN, Session};
+use super::Lease;
 use crate::Cause;
-use crate::link::Backoff;
+use crate::connection::Backoff;
 use crate::task::lock;
+use crate::v4::compound::Compound;
+use crate::v4::session::{OPERATIONS_MIN, Session};
 
 /// What the server knows of us.
-pub(super) struct Registration {
+pub(in crate::v4) struct Registration {
     /// Our name, which no other run shares: a client that starts again has no state to come back to.
     owner: String,
     verifier: v4::Verifier,
@@ -35,7 +35,7 @@ pub(super) struct Registration {
 }
 
 impl Registration {
-    pub(super) fn new() -> Self {
+    pub(in crate::v4) fn new() -> Self {
         let mut random = [0; 16];
         getrandom::fill(&mut random).expect("the kernel has random numbers");
         let random = u128::from_ne_bytes(random);
@@ -54,19 +54,19 @@ impl Registration {
 
 impl Lease {
     /// Replaces the session, unless another caller has done so meanwhile.
-    pub(super) async fn recover(self: Arc<Self>) -> Result<Arc<Session>, Cause> {
+    pub(in crate::v4) async fn recover(self: Arc<Self>) -> Result<Arc<Session>, Cause> {
         let failures = self.failed_recoveries.load(Ordering::Relaxed);
         let mut registration = self.registration.lock().await;
         self.check_not_ended()?;
         if self.failed_recoveries.load(Ordering::Relaxed) != failures {
-            self.link.check_alive()?;
+            self.connection.check_alive()?;
         }
         let session = self.ensure_session(&mut registration).await;
         session.inspect_err(|_| _ = self.failed_recoveries.fetch_add(1, Ordering::Relaxed))
     }
 
     /// Has the server forget us, so that it need not wait for us after a restart.
-    pub(super) async fn deregister(self: &Arc<Self>) -> Result<(), Cause> {
+    pub(in crate::v4) async fn deregister(self: &Arc<Self>) -> Result<(), Cause> {
         let registration = &mut *self.registration.lock().await;
         self.has_ended.store(true, Ordering::Relaxed);
         if self.destroy_session(registration).await? == Some(Status::BADSESSION) {
@@ -78,7 +78,7 @@ impl Lease {
             return Ok(());
         };
         let destroy = v4::DestroyClientId(client);
-        self.call_alone(&self.link, &destroy).await?.check()
+        self.call_alone(&self.connection, &destroy).await?.check()
     }
 
     async fn ensure_session(
@@ -87,7 +87,7 @@ impl Lease {
     ) -> Result<Arc<Session>, Cause> {
         let mut backoff = Backoff::default();
         loop {
-            if let Some(session) = self.sound_session() {
+            if let Some(session) = self.usable_session() {
                 return Ok(session);
             }
             self.destroy_session(registration).await?;
@@ -108,45 +108,45 @@ impl Lease {
         registration: &mut Registration,
     ) -> Result<Option<Status>, Cause> {
         if let Some(session) = lock(&self.session).take() {
-            session.give_up();
+            session.mark_broken();
         }
         let Some(session) = registration.session else {
             return Ok(None);
         };
-        let (link, destroy) = (&self.link, v4::DestroySession(session));
-        let mut status = self.call_alone(link, &destroy).await?.status;
+        let (connection, destroy) = (&self.connection, v4::DestroySession(session));
+        let mut status = self.call_alone(connection, &destroy).await?.status;
         if status == Some(Status::CONN_NOT_BOUND_TO_SESSION) {
-            self.bind(link, session, v4::Direction::Fore).await?;
-            status = self.call_alone(link, &destroy).await?.status;
+            self.bind(connection, session, v4::Direction::Fore).await?;
+            status = self.call_alone(connection, &destroy).await?.status;
         }
         registration.session = None;
         Ok(status)
     }
 
     async fn exchange_id(&self, registration: &mut Registration) -> Result<(), Cause> {
-        let introduction = v4::ExchangeId {
+        let request = v4::ExchangeId {
             verifier: registration.verifier,
             owner: registration.owner.as_bytes(),
             flags: v4::ExchangeId::USE_NON_PNFS,
             protection: v4::Protection::None,
             implementation: None,
         };
-        let answer = self.call_alone(&self.link, &introduction).await?;
-        let said = answer.results()?.take::<v4::ExchangeId>()?;
-        let is_confirmed = said.flags & v4::ExchangeId::CONFIRMED_R != 0;
-        if is_confirmed && registration.client == Some(said.client) {
+        let answer = self.call_alone(&self.connection, &request).await?;
+        let results = answer.results()?.take::<v4::ExchangeId>()?;
+        let is_confirmed = results.flags & v4::ExchangeId::CONFIRMED_R != 0;
+        if is_confirmed && registration.client == Some(results.client) {
             return Ok(());
         }
         if registration.client.is_some() {
             debug!("the server has restarted, or our lease has run out");
         }
         registration.epoch += 1;
-        let is_same_server = registration.scope == said.scope;
+        let is_same_server = registration.scope == results.scope;
         for owner in self.owners() {
             owner.begin_epoch(registration.epoch, is_same_server);
         }
-        (registration.client, registration.sequence) = (Some(said.client), said.sequence);
-        (registration.scope, registration.has_reclaimed) = (said.scope.into(), false);
+        (registration.client, registration.sequence) = (Some(results.client), results.sequence);
+        (registration.scope, registration.has_reclaimed) = (results.scope.into(), false);
         self.has_told_of_grace.store(false, Ordering::Relaxed);
         Ok(())
     }
@@ -161,14 +161,14 @@ impl Lease {
             sequence: registration.sequence,
             flags: v4::CreateSession::CONN_BACK_CHAN,
             fore: Session::CHANNEL,
-            back: super::backchannel::channel(self.link.rpc.callback_bytes_max()),
+            back: crate::v4::backchannel::channel(self.connection.rpc.callback_bytes_max()),
             callbacks: v4::BackchannelCtl {
                 program: callback::PROGRAM,
                 security: vec![v4::CallbackSecurity::None],
             },
         };
-        let connection = *self.link.rpc.connections().borrow();
-        let answer = self.call_alone(&self.link, &request).await?;
+        let connection_number = *self.connection.rpc.connections().borrow();
+        let answer = self.call_alone(&self.connection, &request).await?;
         if answer.status == Some(Status::STALE_CLIENTID) {
             return Ok(None);
         }
@@ -181,7 +181,11 @@ impl Lease {
         if granted.fore.operations_max < OPERATIONS_MIN {
             return Err(Cause::Protocol("it allows too few operations in a call"));
         }
-        let session = Arc::new(Session::new(&granted, registration.epoch, connection));
+        let session = Arc::new(Session::new(
+            &granted,
+            registration.epoch,
+            connection_number,
+        ));
         self.backchannel.serve(&session);
         Ok(Some(session))
     }

@@ -1,5 +1,11 @@
 //! A connection to one export, and the operations on its paths.
 
+mod dir;
+mod file;
+pub(crate) mod nested;
+mod open;
+mod remove;
+
 use std::ffi::OsStr;
 use std::fmt;
 use std::io::ErrorKind;
@@ -8,22 +14,25 @@ use std::sync::Arc;
 
 use tokio::sync::{OnceCell, OwnedRwLockReadGuard, RwLock};
 
-use crate::connect::Server;
-use crate::model::{Handle, Naming, Node, Settings};
+use crate::connect::ConnectedServer;
+use crate::model::{Handle, Naming, Node, SetAttributes};
 use crate::mount::Mount;
 use crate::path::{self, Follow};
-use crate::{Cause, Error, Metadata, Mode, Options, ReadDir, Result, Transport, Url, Usage};
+use crate::{Cause, Error, Metadata, Mode, Options, Result, Transport, Url, Usage};
+
+pub use dir::{DirEntry, ReadDir};
+pub use file::{Chunks, File, LockKind};
 
 /// A connection to one export. Clones share it.
 ///
 /// Paths are the server's own, as in a [`Url`]: for an export `/srv`, its file `a` is `/srv/a`.
 /// Symlinks in them are followed as long as they stay within the export. Nothing is cached.
 #[derive(Clone)]
-pub struct Client(Arc<Shared>);
+pub struct Client(Arc<ClientInner>);
 
-struct Shared {
+struct ClientInner {
     url: Url,
-    server: Server,
+    server: ConnectedServer,
     mount: Mount,
     /// Read-locked by each copy until it has cleaned up after itself.
     copies: Arc<RwLock<()>>,
@@ -33,9 +42,9 @@ struct Shared {
 impl Client {
     /// Connects to the export that holds the URL's path. The path itself need not exist.
     pub async fn connect(url: &Url, options: &Options) -> Result<Self> {
-        let connected = Server::connect(url, options).await;
+        let connected = ConnectedServer::connect(url, options).await;
         let (server, mount) = connected.map_err(|cause| Error::new(url, cause))?;
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(ClientInner {
             url: url.clone(),
             server,
             mount,
@@ -56,7 +65,7 @@ impl Client {
         if matches!(mount, Err(Cause::SecureExport)) && server.options().transport.is_none() {
             return Self::connect(url, server.options()).await;
         }
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(ClientInner {
             url: url.clone(),
             server: server.clone(),
             mount: mount.map_err(|cause| Error::new(url, cause))?,
@@ -84,7 +93,7 @@ impl Client {
 
     /// How many calls the transport lets us have outstanding: over RDMA, the server's credit grant.
     pub fn credits(&self) -> usize {
-        self.mount().link().rpc.credits()
+        self.mount().connection().rpc.credits()
     }
 
     /// The version of NFS in use: `3`, `4.1` or `4.2`.
@@ -131,9 +140,9 @@ impl Client {
     /// The target of a symlink.
     pub async fn read_link(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
         let path = path.as_ref();
-        let link = self.resolve(path, Follow::No).await?;
-        let target = self.mount().read_link(link.handle).await;
-        target.map_err(self.at(path))
+        let symlink = self.resolve(path, Follow::No).await?;
+        let target = self.mount().read_link(symlink.handle).await;
+        target.map_err(self.error_at(path))
     }
 
     /// How full the file system that holds `path` is.
@@ -141,7 +150,7 @@ impl Client {
         let path = path.as_ref();
         let node = self.resolve(path, Follow::Yes).await?;
         let usage = self.mount().usage(node.handle).await;
-        usage.map_err(self.at(path))
+        usage.map_err(self.error_at(path))
     }
 
     /// Lists a directory.
@@ -155,8 +164,8 @@ impl Client {
     pub async fn create_dir(&self, path: impl AsRef<Path>, mode: impl Into<Mode>) -> Result<()> {
         let (path, mode) = (path.as_ref(), mode.into());
         let (dir, name) = self.new_place(path).await?;
-        let made = self.mount().make_dir(dir, name, mode).await;
-        made.map(drop).map_err(self.at(path))
+        let made = self.mount().create_dir(dir, name, mode).await;
+        made.map(drop).map_err(self.error_at(path))
     }
 
     /// Makes a directory and those above it, as far as they are missing.
@@ -167,7 +176,7 @@ impl Client {
     ) -> Result<()> {
         let (path, mode) = (path.as_ref(), mode.into());
         let made = path::make_dirs(self.mount(), path, mode).await;
-        made.map_err(self.at(path))
+        made.map_err(self.error_at(path))
     }
 
     /// Makes a symlink at `path` that leads to `target`.
@@ -179,7 +188,7 @@ impl Client {
             .mount()
             .symlink(dir, name, target, Naming::Shared)
             .await;
-        made.map(drop).map_err(self.at(path))
+        made.map(drop).map_err(self.error_at(path))
     }
 
     /// Makes `path` a further name of `original`. Of a symlink, it is the link that gets the name.
@@ -192,18 +201,18 @@ impl Client {
         let file = self.resolve(original.as_ref(), Follow::No).await?;
         let (dir, name) = self.new_place(path).await?;
         let made = self.mount().hard_link(file.handle, dir, name).await;
-        made.map_err(self.at(path))
+        made.map_err(self.error_at(path))
     }
 
     /// Sets the mode of a file, or of what a symlink leads to.
     pub async fn set_mode(&self, path: impl AsRef<Path>, mode: u32) -> Result<()> {
-        self.set(path.as_ref(), Settings::mode(mode)).await
+        self.set(path.as_ref(), SetAttributes::mode(mode)).await
     }
 
     /// Sets a file's access and modification times from the server's clock. Anybody who may write
     /// the file may do this.
     pub async fn touch(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.set(path.as_ref(), Settings::server_time()).await
+        self.set(path.as_ref(), SetAttributes::server_time()).await
     }
 
     /// Gives a file another name within the export, replacing whatever has that name.
@@ -212,7 +221,7 @@ impl Client {
         let (from_dir, from_name, node) = self.entry(from).await?;
         let (to_dir, to_name) = self.place(to).await?;
         if path::ends_in_slash(to) && !node.metadata.is_dir() {
-            return Err(self.at(to)(ErrorKind::NotADirectory.into()));
+            return Err(self.error_at(to)(ErrorKind::NotADirectory.into()));
         }
         let renamed =
             self.mount()
@@ -231,10 +240,10 @@ impl Client {
         let path = path.as_ref();
         let (dir, name, node) = self.entry(path).await?;
         if node.metadata.is_dir() {
-            return Err(self.at(path)(ErrorKind::IsADirectory.into()));
+            return Err(self.error_at(path)(ErrorKind::IsADirectory.into()));
         }
         let removed = self.mount().remove_file(dir, name).await;
-        removed.map_err(self.at(path))
+        removed.map_err(self.error_at(path))
     }
 
     /// Removes an empty directory.
@@ -242,10 +251,10 @@ impl Client {
         let path = path.as_ref();
         let (dir, name, node) = self.entry(path).await?;
         if !node.metadata.is_dir() {
-            return Err(self.at(path)(ErrorKind::NotADirectory.into()));
+            return Err(self.error_at(path)(ErrorKind::NotADirectory.into()));
         }
         let removed = self.mount().remove_dir(dir, name).await;
-        removed.map_err(self.at(path))
+        removed.map_err(self.error_at(path))
     }
 
     /// Removes a file, or a directory with all that it holds, up to the first failure. It follows
@@ -254,10 +263,10 @@ impl Client {
         let path = path.as_ref();
         let (dir, name, node) = self.entry(path).await?;
         if node.metadata.is_dir() {
-            return crate::remove::tree(self, dir, name, node, path).await;
+            return remove::tree(self, dir, name, node, path).await;
         }
         let removed = self.mount().remove_file(dir, name).await;
-        removed.map_err(self.at(path))
+        removed.map_err(self.error_at(path))
     }
 
     pub(crate) fn mount(&self) -> &Mount {
@@ -278,7 +287,7 @@ impl Client {
     }
 
     /// Holds [`Self::close`] up for as long as it lives.
-    pub(crate) async fn keep_open(&self) -> OwnedRwLockReadGuard<()> {
+    pub(crate) async fn delay_close(&self) -> OwnedRwLockReadGuard<()> {
         self.0.copies.clone().read_owned().await
     }
 
@@ -287,27 +296,27 @@ impl Client {
     }
 
     /// Makes the error for a failure at `path`.
-    pub(crate) fn at(&self, path: &Path) -> impl Fn(Cause) -> Error {
+    pub(crate) fn error_at(&self, path: &Path) -> impl Fn(Cause) -> Error {
         move |cause| Error::new(self.url(path), cause)
     }
 
     pub(crate) async fn resolve(&self, path: &Path, follow: Follow) -> Result<Node> {
         let node = path::resolve(self.mount(), path, follow).await;
-        node.map_err(self.at(path))
+        node.map_err(self.error_at(path))
     }
 
     pub(crate) async fn directory(&self, path: &Path) -> Result<Node> {
         let node = self.resolve(path, Follow::Yes).await?;
         if !node.metadata.is_dir() {
-            return Err(self.at(path)(ErrorKind::NotADirectory.into()));
+            return Err(self.error_at(path)(ErrorKind::NotADirectory.into()));
         }
         Ok(node)
     }
 
-    async fn set(&self, path: &Path, settings: Settings) -> Result<()> {
+    async fn set(&self, path: &Path, settings: SetAttributes) -> Result<()> {
         let node = self.resolve(path, Follow::Yes).await?;
         let set = self.mount().set_attributes(node.handle, settings).await;
-        set.map_err(self.at(path))
+        set.map_err(self.error_at(path))
     }
 
     /// The directory in which the last name of `path` belongs, and that name.
@@ -317,10 +326,10 @@ impl Client {
                 Ok(dir) => return Ok((dir.handle, name)),
                 Err(error) => error,
             },
-            None => self.at(path)(Cause::NoName),
+            None => self.error_at(path)(Cause::NoName),
         };
         match path::descend(self.mount(), path, Follow::No).await {
-            Ok(nodes) if nodes.is_empty() => Err(self.at(path)(Cause::ExportRoot)),
+            Ok(nodes) if nodes.is_empty() => Err(self.error_at(path)(Cause::ExportRoot)),
             _ => Err(error),
         }
     }
@@ -329,7 +338,7 @@ impl Client {
     pub(crate) async fn new_place<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr)> {
         match self.place(path).await {
             Err(error) if matches!(error.cause(), Cause::ExportRoot | Cause::NoName) => {
-                Err(self.at(path)(rustix::io::Errno::EXIST.into()))
+                Err(self.error_at(path)(rustix::io::Errno::EXIST.into()))
             }
             place => place,
         }
@@ -339,9 +348,9 @@ impl Client {
     async fn entry<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr, Node)> {
         let (dir, name) = self.place(path).await?;
         let node = self.mount().lookup(dir, name).await;
-        let node = node.map_err(self.at(path))?;
+        let node = node.map_err(self.error_at(path))?;
         if path::ends_in_slash(path) && !node.metadata.is_dir() {
-            return Err(self.at(path)(ErrorKind::NotADirectory.into()));
+            return Err(self.error_at(path)(ErrorKind::NotADirectory.into()));
         }
         Ok((dir, name, node))
     }

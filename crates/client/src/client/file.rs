@@ -10,21 +10,21 @@ use std::time::SystemTime;
 use bytes::{Bytes, BytesMut};
 use tokio::task::JoinHandle;
 
-use crate::access::Rights;
-use crate::model::{Handle, Settings, Stability, Verifier, Wanted, Written};
-use crate::mount::Opened;
+use crate::model::{Handle, ReadRequest, SetAttributes, Stability, Verifier, WriteResult};
+use crate::mount::OpenFile;
+use crate::mount::access::Rights;
 use crate::{Access, Cause, Client, Error, Metadata, Result, task};
 
 /// A regular file on a server. Clones share it, and any number of calls may run at once.
 ///
 /// When the last clone is dropped, the file is closed and its locks are released, in the background.
 #[derive(Clone, Debug)]
-pub struct File(Arc<Shared>);
+pub struct File(Arc<FileInner>);
 
 #[derive(Debug)]
-struct Shared {
+struct FileInner {
     client: Client,
-    opened: Opened,
+    opened: OpenFile,
     path: PathBuf,
     rights: Rights,
     uncommitted: Mutex<Uncommitted>,
@@ -42,8 +42,8 @@ struct Uncommitted {
 }
 
 impl File {
-    pub(crate) fn new(client: &Client, opened: Opened, path: &Path, rights: Rights) -> Self {
-        Self(Arc::new(Shared {
+    pub(crate) fn new(client: &Client, opened: OpenFile, path: &Path, rights: Rights) -> Self {
+        Self(Arc::new(FileInner {
             client: client.clone(),
             opened,
             path: path.into(),
@@ -65,7 +65,7 @@ impl File {
 
     /// Reads `len` bytes from `offset`. It returns fewer only at the end of the file.
     pub async fn read_at(&self, offset: u64, len: usize) -> Result<Bytes> {
-        Ok(self.read(offset, len, Wanted::Data).await?.0)
+        Ok(self.read(offset, len, ReadRequest::Data).await?.0)
     }
 
     /// Reads the whole file in order, with several calls in flight.
@@ -86,23 +86,23 @@ impl File {
     /// Cuts the file off at `size` bytes, or fills it up to there with zeros.
     pub async fn set_len(&self, size: u64) -> Result<()> {
         self.check(Access::Write).await?;
-        let settings = Settings {
+        let settings = SetAttributes {
             size: Some(size),
-            ..Settings::default()
+            ..SetAttributes::default()
         };
         self.set(settings).await
     }
 
     /// Sets the time when the contents last changed. Only the file's owner may.
     pub async fn set_modified(&self, time: SystemTime) -> Result<()> {
-        let settings = Settings {
+        let settings = SetAttributes {
             modified: Some(time),
-            ..Settings::default()
+            ..SetAttributes::default()
         };
         self.set(settings).await
     }
 
-    async fn set(&self, settings: Settings) -> Result<()> {
+    async fn set(&self, settings: SetAttributes) -> Result<()> {
         let mount = self.0.client.mount();
         let set = mount.set_attributes(self.0.opened.handle, settings).await;
         set.map_err(|cause| self.error(cause))
@@ -199,7 +199,7 @@ impl File {
         &self,
         offset: u64,
         len: usize,
-        wanted: Wanted,
+        wanted: ReadRequest,
     ) -> Result<(Bytes, Option<Metadata>)> {
         self.check(Access::Read).await?;
         let mount = self.0.client.mount();
@@ -266,7 +266,7 @@ impl File {
     }
 
     /// Takes note of what needs a commit. Returns the count.
-    pub(crate) fn note(&self, written: Written) -> usize {
+    pub(crate) fn note(&self, written: WriteResult) -> usize {
         if let Some(verifier) = written.uncommitted {
             let mut state = self.uncommitted();
             state.mixed |= *state.verifier.get_or_insert(verifier) != verifier;
@@ -287,7 +287,7 @@ impl File {
     }
 
     fn error(&self, cause: Cause) -> Error {
-        self.0.client.at(&self.0.path)(cause)
+        self.0.client.error_at(&self.0.path)(cause)
     }
 }
 
