@@ -1,7 +1,9 @@
-//! Whom a file lets in, by its mode and its access control list.
+//! Who may use a file, by its mode and its access control list.
 //!
-//! ACLs of every kind are held in the form of NFSv4's (RFC 8881 §6.2.1). We do not know who is in
-//! which group, so the question is always what *all* of some set of users are sure to be allowed.
+//! This is for a program that copies files, and must not open a copy to anybody whom its source
+//! shuts out. [`Mount::acl`](crate::mount::Mount::acl) reads an ACL. ACLs of every kind are held in
+//! the form of NFSv4's (RFC 8881 §6.2.1). A client does not know who is in which group, so the
+//! question is always what *all* of some set of users are sure to be allowed.
 
 use std::collections::HashSet;
 
@@ -10,19 +12,22 @@ use flitfs_nfs::v4::{Ace, Owner};
 use crate::Metadata;
 use crate::metadata::UNKNOWN_ID;
 
-/// A set of users. None but `User` is taken to include the file's owner, who can chmod it anyway.
+/// A set of users. Only `User` is taken to include the file's owner, who can chmod it anyway.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub(crate) enum Users {
+pub enum Users {
+    /// The user with this ID.
     User(u32),
+    /// The members of this group.
     Group(u32),
+    /// Everybody who is not in this group.
     OutsideGroup(u32),
-    /// Any at all, such as those behind a name that we cannot resolve.
+    /// Any users at all, such as those behind a name that cannot be resolved.
     Unknown,
 }
 
 /// A file's ACL. The default is that of a file which has only its mode.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Acl {
+pub struct Acl {
     entries: Vec<AclEntry>,
     /// The entries of a directory's ACL that allow something on each new file.
     inherited: Vec<AclEntry>,
@@ -30,28 +35,33 @@ pub(crate) struct Acl {
 
 /// Rights that some users have, as far as the group bits of the file's mode allow.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Grant {
-    pub(crate) users: Users,
-    pub(crate) rights: u32,
+pub struct Grant {
+    /// Who has the rights.
+    pub users: Users,
+    /// Read, write and execute, as three bits of a mode.
+    pub rights: u32,
 }
 
 impl Grant {
-    /// It gives at least as much as any ACL does.
-    pub(crate) const ANYBODY: Self = Self::all(Users::Unknown);
+    /// Every right for anybody, which is at least as much as any ACL grants.
+    pub const ANYBODY: Self = Self::all(Users::Unknown);
 
-    pub(crate) const fn all(users: Users) -> Self {
+    /// Every right for `users`.
+    pub const fn all(users: Users) -> Self {
         Self { users, rights: ALL }
     }
 }
 
-/// All that the group bits of a file's mode limit, whichever group it comes to have.
-pub(crate) struct Grants {
+/// The grants that the group bits of a file's mode limit, before the file's group is known.
+#[derive(Debug)]
+pub struct Grants {
     named: Vec<Grant>,
     group_rights: u32,
 }
 
 impl Grants {
-    pub(crate) fn in_group(mut self, gid: u32) -> Vec<Grant> {
+    /// The grants if the file's group is `gid`.
+    pub fn in_group(mut self, gid: u32) -> Vec<Grant> {
         let (users, rights) = (Users::Group(gid), self.group_rights);
         self.named.push(Grant { users, rights });
         self.named
@@ -75,7 +85,8 @@ enum Who {
 }
 
 impl Acl {
-    pub(crate) fn new(aces: &[Ace]) -> Self {
+    /// The ACL that has these entries.
+    pub fn new(aces: &[Ace]) -> Self {
         let mut acl = Self::default();
         for ace in aces {
             let entry = AclEntry {
@@ -93,8 +104,8 @@ impl Acl {
         acl
     }
 
-    /// Stands for an ACL that we may not read, and which could name or shut out anybody.
-    pub(crate) fn unreadable() -> Self {
+    /// Stands for an ACL that cannot be read, and which could name or shut out anybody.
+    pub fn unreadable() -> Self {
         let entry = |allows| AclEntry {
             allows,
             who: Who::Named(Users::Unknown),
@@ -106,8 +117,9 @@ impl Acl {
         }
     }
 
-    /// Whom the group bits of its own file may reach. The present mask hides how far.
-    pub(crate) fn grants(&self) -> Grants {
+    /// The grants on this ACL's own file. Each counts as giving every right, since the present mask
+    /// hides how much it would give under another mode.
+    pub fn grants(&self) -> Grants {
         let named = |entry: &AclEntry| match entry.who {
             Who::Named(users) if entry.allows => Some(Grant::all(users)),
             _ => None,
@@ -118,8 +130,8 @@ impl Acl {
         }
     }
 
-    /// Whom the group bits reach on a new file in this directory.
-    pub(crate) fn inherited(&self) -> Grants {
+    /// The grants that a new file inherits, if this is the ACL of its directory.
+    pub fn inherited(&self) -> Grants {
         let (mut named, mut group) = (Vec::new(), None);
         for &AclEntry { who, rights, .. } in &self.inherited {
             match who {
@@ -142,8 +154,8 @@ impl Acl {
     }
 
     /// The bits for the group and for others that a new file in this directory can get, if it
-    /// inherits an ACL. That takes the place of the umask.
-    pub(crate) fn inherited_bits(&self) -> Option<u32> {
+    /// inherits an ACL. The inherited ACL takes the place of the umask.
+    pub fn inherited_bits(&self) -> Option<u32> {
         let bits = |entry: &AclEntry| match entry.who {
             Who::Owner => 0,
             Who::OwningGroup | Who::Named(_) => entry.rights << 3,
@@ -153,7 +165,7 @@ impl Acl {
     }
 
     /// Whether `file` lets in everybody whom its mode alone would.
-    pub(crate) fn is_plain(&self, file: &Metadata) -> bool {
+    pub fn is_plain(&self, file: &Metadata) -> bool {
         let classes = [
             Users::Group(file.gid),
             Users::OutsideGroup(file.gid),
@@ -164,18 +176,13 @@ impl Acl {
     }
 
     /// What every one of `users` may do to `file`, whose ACL this is, as three bits of a mode.
-    pub(crate) fn rights(&self, file: &Metadata, users: Users) -> u32 {
+    pub fn rights(&self, file: &Metadata, users: Users) -> u32 {
         self.rights_of_rest(file, users, &HashSet::new())
     }
 
     /// Like [`Self::rights`], but leaves out those of `users` whom a POSIX ACL with entries for
     /// `named` would judge by an earlier entry: a user's comes before a group's, and others' last.
-    pub(crate) fn rights_of_rest(
-        &self,
-        file: &Metadata,
-        users: Users,
-        named: &HashSet<Users>,
-    ) -> u32 {
+    pub fn rights_of_rest(&self, file: &Metadata, users: Users, named: &HashSet<Users>) -> u32 {
         let is_left_out = |entry: &AclEntry| match (entry.who, users) {
             (Who::Named(Users::User(UNKNOWN_ID) | Users::Group(UNKNOWN_ID)), _)
             | (_, Users::User(_)) => false,
@@ -254,6 +261,9 @@ impl Who {
     }
 }
 
-pub(crate) const READ: u32 = 4;
-pub(crate) const EXECUTE: u32 = 1;
-pub(crate) const ALL: u32 = 7;
+/// The right to read, in three bits of a mode.
+pub const READ: u32 = 4;
+/// The right to execute or search.
+pub const EXECUTE: u32 = 1;
+/// The rights to read, write and execute.
+pub const ALL: u32 = 7;

@@ -8,23 +8,22 @@ use std::time::Duration;
 use flitfs_nfs::{Request, v3, v4};
 use flitfs_rpc::client::{Callbacks, Delivery, Reply, ReplySize};
 use flitfs_rpc::rpcrdma::Header;
-use flitfs_rpc::{
-    self as rpc, AuthStatus, CallHeader, Credential, Procedure, Refusal, SysCredential,
-};
+use flitfs_rpc::{self as rpc, AuthStatus, CallHeader, Procedure, Refusal};
 use flitfs_xdr::{Decode, Decoder, Encode, Message};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
 
 use crate::Cause;
+use crate::credential::Credential;
 use crate::mtu::{self, MtuWatch};
 use crate::task::{RunToCompletion, WAIT_STEPS};
 
-/// A connection, and who calls on it.
+/// An RPC connection to a server, and the credential of its calls. Clones share the connection.
 #[derive(Clone)]
-pub(crate) struct Connection {
-    pub(crate) rpc: rpc::client::Client,
-    credential: Credential,
-    pub(crate) uid: u32,
+pub struct Connection {
+    /// The RPC client, which reconnects by itself.
+    pub rpc: rpc::client::Client,
+    pub(crate) credential: Credential,
     /// How long a server may be silent.
     pub(crate) timeout: Duration,
     /// Whether the call that ended last did so for want of a reply.
@@ -39,13 +38,12 @@ impl Connection {
     pub(crate) fn new(
         rpc: rpc::client::Client,
         callbacks: Arc<CallbackDispatcher>,
-        user: SysCredential,
+        credential: Credential,
         timeout: Duration,
     ) -> Self {
         Self {
             rpc,
-            uid: user.uid,
-            credential: Credential::Sys(user),
+            credential,
             timeout,
             is_silent: Arc::default(),
             callbacks,
@@ -89,16 +87,20 @@ impl Connection {
             version: R::VERSION,
             number: R::NUMBER,
         };
-        self.send_to(procedure, arguments, size).await
+        self.send_as(&self.credential, procedure, arguments, size)
+            .await
     }
 
-    pub(crate) async fn send_to(
+    /// Like [`Self::send`], for arguments of any type and with any credential.
+    pub(crate) async fn send_as(
         &self,
+        credential: &Credential,
         procedure: Procedure,
         arguments: &(impl Encode + Sync),
         size: ReplySize,
     ) -> Result<Reply, rpc::Error> {
-        let (rpc, credential) = (&self.rpc, &self.credential);
+        let rpc = &self.rpc;
+        let credential = credential.wire();
         let reply = match &self.mtu_watch {
             Some(watch) if watch.is_needed() => {
                 let arguments = arguments.to_message();
@@ -111,14 +113,20 @@ impl Connection {
         reply
     }
 
-    /// Makes a short call.
-    pub(crate) async fn ping(&self) -> Result<Option<Delivery>, Cause> {
+    /// Calls NULL. Returns how the reply came over RDMA, unless the server refused the call.
+    pub async fn ping(&self) -> Result<Option<Delivery>, Cause> {
         mtu::ping(&self.rpc).await.map_err(Cause::Rpc)
+    }
+
+    /// Returns once a NULL call has ended that was sent at least `pause` after any retransmitted
+    /// calls. Over RDMA, that never happens behind a packet that the path keeps dropping.
+    pub async fn ping_behind_calls(&self, pause: Duration) {
+        mtu::ping_behind_calls(&self.rpc, pause).await;
     }
 
     /// Makes a call that fills the inline threshold and changes nothing. Returns its length, or
     /// `None` if the threshold is too low for that to test the path.
-    pub(crate) async fn send_long(&self) -> Result<Option<usize>, Cause> {
+    pub async fn send_long(&self) -> Result<Option<usize>, Cause> {
         let threshold = self
             .rpc
             .negotiated()
@@ -134,25 +142,28 @@ impl Connection {
         let header = CallHeader {
             xid: 0,
             procedure,
-            credential: self.credential.clone(),
+            credential: self.credential.wire().clone(),
         };
         let write = mtu::stale_write(len - Header::BYTES_MIN - header.to_message().len());
         let size = ReplySize::new(v3::RESULTS_BYTES_MAX);
-        match self.send_to(procedure, &write, size).await {
+        match self
+            .send_as(&self.credential, procedure, &write, size)
+            .await
+        {
             Ok(_) | Err(rpc::Error::Refused(_)) => Ok(Some(len)),
             Err(error) => Err(self.explain(error)),
         }
     }
 
     /// Whether this port serves a major version of NFS.
-    pub(crate) async fn serves(&self, version: u32) -> Result<bool, Cause> {
+    pub async fn serves(&self, version: u32) -> Result<bool, Cause> {
         let null = Procedure {
             program: v3::PROGRAM,
             version,
             number: v3::Null::NUMBER,
         };
         let size = ReplySize::new(0);
-        match self.rpc.call(null, &Credential::None, &(), size).await {
+        match self.rpc.call(null, &rpc::Credential::None, &(), size).await {
             Ok(_) => Ok(true),
             Err(rpc::Error::Refused(_)) => Ok(false),
             Err(error) => Err(Cause::Rpc(error)),

@@ -5,22 +5,24 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use flitfs_rpc as rpc;
 use flitfs_rpc::client::{Client, Config, Padding};
-use flitfs_rpc::{self as rpc, SysCredential};
 use flitfs_runtime::canonical;
 use rustix::process;
 use tracing::debug;
 
 use crate::connection::{CallbackDispatcher, Connection};
+use crate::credential::Credential;
 use crate::mtu::MtuWatch;
 use crate::{Cause, Options, Transport, Url};
 
 /// One address of a server, and how to connect to it.
 #[derive(Clone)]
-pub(crate) struct Dialer {
-    /// With the TCP port for NFS.
-    pub(crate) addr: SocketAddr,
-    pub(crate) options: Options,
+pub struct Dialer {
+    /// The address, with the TCP port for NFS.
+    pub addr: SocketAddr,
+    /// The options for each connection.
+    pub options: Options,
 }
 
 impl Dialer {
@@ -28,7 +30,8 @@ impl Dialer {
         self.dial(Transport::Tcp, port, CONNECT_TIMEOUT).await
     }
 
-    pub(crate) async fn dial(
+    /// Connects to `port` over `transport`, within `wait_max`.
+    pub async fn dial(
         &self,
         transport: Transport,
         port: u16,
@@ -41,9 +44,14 @@ impl Dialer {
             callbacks: Some(callbacks.clone()),
             ..self.config(transport, wait_max)
         };
-        let user = self.user()?;
+        let credential = self.credential()?;
         match (Client::connect(addr, config).await, transport) {
-            (Ok(rpc), _) => Ok(Connection::new(rpc, callbacks, user, self.options.timeout)),
+            (Ok(rpc), _) => Ok(Connection::new(
+                rpc,
+                callbacks,
+                credential,
+                self.options.timeout,
+            )),
             (Err(rpc::Error::Io(error)), Transport::Tcp) => Err(Cause::Unreachable(addr, error)),
             (Err(error), Transport::Tcp) => Err(Cause::Unreachable(addr, io::Error::other(error))),
             (Err(error), _) => Err(Cause::NoRdma(transport, error)),
@@ -67,8 +75,8 @@ impl Dialer {
         Ok(connection)
     }
 
-    /// Connects over TCP, to the first of the host's addresses that lets us.
-    pub(crate) async fn reach(
+    /// Connects over TCP, to the first of the host's addresses that accepts the connection.
+    pub async fn reach(
         url: &Url,
         options: &Options,
         wait_max: Duration,
@@ -108,17 +116,16 @@ impl Dialer {
         }
     }
 
-    fn user(&self) -> io::Result<SysCredential> {
+    fn credential(&self) -> io::Result<Credential> {
         let Options { uid, gid, .. } = self.options;
         let groups = match (uid, gid) {
             (None, None) => process::getgroups()?,
             _ => Vec::new(),
         };
-        Ok(SysCredential {
-            uid: uid.unwrap_or(process::geteuid().as_raw()),
-            gid: gid.unwrap_or(process::getegid().as_raw()),
-            groups: groups.into_iter().map(process::Gid::as_raw).collect(),
-        })
+        let groups: Vec<_> = groups.into_iter().map(process::Gid::as_raw).collect();
+        let uid = uid.unwrap_or(process::geteuid().as_raw());
+        let gid = gid.unwrap_or(process::getegid().as_raw());
+        Ok(Credential::new(uid, gid, &groups))
     }
 }
 
@@ -137,7 +144,7 @@ pub(crate) fn connect_timeout(transport: Transport) -> Duration {
 
 /// Where `iwpmd` runs, an iWARP device asks the server's port mapper first. Linux waits this long
 /// for an answer before it connects without one (`IWPM_NL_TIMEOUT`).
-pub(crate) const IWPMD_DELAY: Duration = Duration::from_secs(10);
+pub const IWPMD_DELAY: Duration = Duration::from_secs(10);
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// What an address can cost while there are others to try.
 const NEXT_ADDRESS_TIMEOUT: Duration = Duration::from_secs(2);

@@ -12,8 +12,10 @@ use rustix::io::Errno;
 use crate::Cause;
 
 impl Cause {
-    pub(crate) fn errno(&self) -> Errno {
-        match self {
+    /// The `errno` that a program would see for this failure on a Linux mount, or on a local file.
+    /// It is `EIO` where no other fits.
+    pub fn errno(&self) -> i32 {
+        let errno = match self {
             Self::Io(error) | Self::Unreachable(_, error) => of_io_error(error),
             Self::UnknownHost(_) => Errno::HOSTUNREACH,
             Self::NoRdma(..) | Self::OtherServer => Errno::CONNREFUSED,
@@ -33,7 +35,8 @@ impl Cause {
             Self::NotRegular(file_type) if *file_type != crate::FileType::Directory => Errno::INVAL,
             Self::Special(_) => Errno::OPNOTSUPP,
             _ => of_kind(self.kind()),
-        }
+        };
+        errno.raw_os_error()
     }
 }
 

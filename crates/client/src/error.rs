@@ -1,4 +1,7 @@
-//! What went wrong, where, and what may cure it.
+//! What went wrong, and where.
+//!
+//! No message names an option of the `flitfs` command. A program that has advice for its own users
+//! matches on the [`Cause`].
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -6,14 +9,14 @@ use std::path::PathBuf;
 use std::{fmt, result};
 
 use flitfs_nfs::{v3, v4};
-use flitfs_rpc::{self as rpc, rdma};
+use flitfs_rpc as rpc;
 
 use crate::{FileType, Transport, Version, escape};
 
 /// The result of anything that can fail with an [`Error`].
 pub type Result<T, E = Error> = result::Result<T, E>;
 
-/// A failure. It is shown as the URL or local path, the cause, and the likely cure.
+/// A failure. It is shown as the URL or local path, and the cause.
 #[derive(Debug, thiserror::Error)]
 #[error("{subject}: {cause}")]
 pub struct Error {
@@ -22,11 +25,17 @@ pub struct Error {
 }
 
 impl Error {
-    pub(crate) fn new(subject: impl fmt::Display, cause: impl Into<Cause>) -> Self {
+    /// A failure at `subject`, which is a URL or a path that is [escaped](escape) for showing.
+    pub fn new(subject: impl fmt::Display, cause: impl Into<Cause>) -> Self {
         Self {
             subject: subject.to_string(),
             cause: Box::new(cause.into()),
         }
+    }
+
+    /// The URL or local path, as it is shown.
+    pub fn subject(&self) -> &str {
+        &self.subject
     }
 
     /// What went wrong.
@@ -39,10 +48,9 @@ impl Error {
         self.cause.kind()
     }
 
-    /// The `errno` that a program would see for this failure on a Linux mount, or on a local file.
-    /// It is `EIO` where no other fits.
+    /// See [`Cause::errno`].
     pub fn errno(&self) -> i32 {
-        self.cause.errno().raw_os_error()
+        self.cause.errno()
     }
 }
 
@@ -64,37 +72,22 @@ pub enum Cause {
     #[error("cannot find the host: {0}")]
     UnknownHost(io::Error),
     /// No TCP connection came about.
-    #[error(
-        "cannot connect to {0}: {1}; check that the server runs and listens on that address \
-         (flitfs serve --listen), and name any other port as nfs://HOST:PORT/"
-    )]
+    #[error("cannot connect to {0}: {1}")]
     Unreachable(SocketAddr, io::Error),
     /// The server will not deal with this client at all.
-    #[error(
-        "the server refuses this client, or has too many connections; check that it admits this host \
-         and user (flitfs serve --allow){}",
-        port_cure(*.privileged)
-    )]
+    #[error("the server refuses this client, or has too many connections")]
     NotAdmitted {
         /// Whether we came from a privileged port.
         privileged: bool,
     },
     /// The transport that was asked for could not connect.
-    #[error(
-        "cannot connect over {0}: {1}; {cure}, or use --transport tcp (`flitfs probe` tells more)", cure = rdma_cure(.1)
-    )]
+    #[error("cannot connect over {0}: {1}")]
     NoRdma(Transport, rpc::Error),
     /// An RDMA connection was made, but a call of full-size packets got no answer on it.
-    #[error(
-        "RDMA connects, but a call with full-size packets gets no answer; check every link's MTU, \
-         or use --transport tcp (`flitfs probe` tells more)"
-    )]
+    #[error("RDMA connects, but a call with full-size packets gets no answer")]
     LongCallUnanswered,
     /// The RDMA port and the URL's TCP port are not the same server's.
-    #[error(
-        "the RDMA port belongs to another server than the URL's TCP port; give this one's \
-         --rdma-port and --udp-port (or --opa-port), or use --transport tcp"
-    )]
+    #[error("the RDMA port belongs to another server than the URL's TCP port")]
     OtherServer,
     /// The server does not speak a version that we do.
     #[error(
@@ -103,26 +96,17 @@ pub enum Cause {
     )]
     NoVersion,
     /// The server does not speak the version that was asked for.
-    #[error(
-        "the server does not offer NFS version {0} on this port; enable it there, leave out \
-         --nfs-version, or, if it serves only RDMA, use an RDMA transport"
-    )]
+    #[error("the server does not offer NFS version {0} on this port")]
     VersionRefused(Version),
     /// The MOUNT service was not found.
-    #[error(
-        "found no MOUNT service on the NFS port or through rpcbind; enable NFS version 3 on the \
-         server, or give --mount-port"
-    )]
+    #[error("found no MOUNT service on the NFS port or through rpcbind")]
     NoMountService,
     /// No export holds the path. These are the ones that the server lists.
     #[error("not exported; the server {}", list_exports(.0))]
     NotExported(Vec<PathBuf>),
     /// The server refuses the export to this client.
     #[error(
-        "the server refuses {} to this client; check that the export admits this host{}",
-        escape(.export),
-        port_cure(*.privileged)
-    )]
+        "the server refuses {} to this client", escape(.export))]
     ExportRefused {
         /// The export's path.
         export: PathBuf,
@@ -130,16 +114,10 @@ pub enum Cause {
         privileged: bool,
     },
     /// The server answers only to a TCP source port below 1024.
-    #[error(
-        "the server wants a privileged source port; run as root, or have the export marked \
-         `insecure` (flitfs serve: leave out --secure)"
-    )]
+    #[error("the server wants a privileged source port")]
     NeedsPrivilegedPort,
     /// The export demands a privileged source port, and the server does not count RDMA as one.
-    #[error(
-        "the server refuses RDMA to a `secure` export; use TCP, or have the export marked \
-         `insecure` or RDMA trusted (flitfs serve --trust-rdma)"
-    )]
+    #[error("the server refuses RDMA to a `secure` export")]
     SecureExport,
     /// The export wants stronger authentication than we have.
     #[error("the export demands Kerberos; it needs `sec=sys` for this client")]
@@ -152,13 +130,10 @@ pub enum Cause {
     Protocol(&'static str),
 
     /// The export cannot be changed.
-    #[error("the export is read-only; the server must allow writing (flitfs serve --rw, or `rw`)")]
+    #[error("the export is read-only")]
     ReadOnly,
     /// The server denies the operation to this user ID.
-    #[error(
-        "permission denied to uid {0}; check the owner and mode on the server{cure}",
-        cure = if *.0 == 0 { ", which usually squashes root to nobody" } else { ", or --uid and --gid" }
-    )]
+    #[error("permission denied to uid {0}")]
     Denied(u32),
     /// The server reserves the operation to the file's owner or to root, or allows it to nobody.
     #[error("operation not permitted to uid {0}; check who owns the file on the server")]
@@ -196,9 +171,14 @@ pub enum Cause {
     /// Locks were asked for over NFS version 3.
     #[error("locks need NFS version 4.1 or 4.2, and version 3 is in use")]
     NoLocks,
+    /// Extended attributes were asked for where there are none.
+    #[error(
+        "extended attributes are unsupported here; they need NFS version 4.2, and a server and file system that have them"
+    )]
+    NoXattrs,
 
     /// The source is a directory, and the copy is not recursive.
-    #[error("is a directory; use -r to copy it")]
+    #[error("is a directory")]
     NotRecursive,
     /// The destination is a symlink to nothing.
     #[error("is a symbolic link that leads nowhere; make what it leads to, or remove it")]
@@ -238,14 +218,15 @@ pub enum Cause {
 }
 
 impl Cause {
-    pub(crate) fn kind(&self) -> ErrorKind {
+    /// The nearest of the standard library's kinds.
+    pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Io(error) | Self::Unreachable(_, error) => error.kind(),
             Self::Rpc(rpc::Error::TimedOut { .. } | rpc::Error::Unfinished { .. }) => {
                 ErrorKind::TimedOut
             }
             Self::GracePeriod => ErrorKind::TimedOut,
-            Self::NoLocks => ErrorKind::Unsupported,
+            Self::NoLocks | Self::NoXattrs => ErrorKind::Unsupported,
             Self::NotExported(_) => ErrorKind::NotFound,
             Self::NotAdmitted { .. }
             | Self::ExportRefused { .. }
@@ -264,7 +245,7 @@ impl Cause {
     }
 
     /// Whether a listing cannot go on from its cookie, because the directory has changed.
-    pub(crate) fn is_bad_cookie(&self) -> bool {
+    pub fn is_bad_cookie(&self) -> bool {
         let Self::Io(error) = self else { return false };
         error.get_ref().is_some_and(|status| {
             matches!(status.downcast_ref(), Some(&v3::Status::BAD_COOKIE))
@@ -275,14 +256,15 @@ impl Cause {
         })
     }
 
-    /// Whether this is how a file system says that it does not set some attribute.
-    pub(crate) fn is_refusal(&self) -> bool {
+    /// Whether a change of attributes that fails so was refused, as a file system without modes or
+    /// owners refuses it.
+    pub fn is_refusal(&self) -> bool {
         use ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
         matches!(self.kind(), PermissionDenied | Unsupported | InvalidInput)
     }
 
-    /// Whether the files after this one would only fail in the same way.
-    pub(crate) fn is_lasting(&self) -> bool {
+    /// Whether work on other files would fail in the same way, as when the server is gone or full.
+    pub fn is_lasting(&self) -> bool {
         use ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
         matches!(self, Self::Rpc(_))
             || self.kind() == ErrorKind::TimedOut
@@ -311,36 +293,8 @@ impl From<rustix::io::Errno> for Cause {
     }
 }
 
-fn port_cure(privileged: bool) -> &'static str {
-    match privileged {
-        true => "",
-        false => {
-            "; if it does, it wants a privileged source port: run as root, or have the export \
-             marked `insecure` (flitfs serve: leave out --secure)"
-        }
-    }
-}
-
-fn rdma_cure(error: &rpc::Error) -> &'static str {
-    match error {
-        rpc::Error::Rdma(rdma::Error::ReplyPortTaken { .. } | rdma::Error::UdpPortTaken { .. }) => {
-            "stop what holds that port"
-        }
-        rpc::Error::Rdma(rdma::Error::OpaRefused { .. }) => {
-            "start flitfs serve with --transport opa, and give both ends the same --opa-port"
-        }
-        rpc::Error::Rdma(rdma::Error::Rewritten) => "use --transport iwarp",
-        rpc::Error::Rdma(rdma::Error::NoVerbs(_) | rdma::Error::NoDeviceFor { .. }) => {
-            "use --transport roce or iwarp, which need no device"
-        }
-        rpc::Error::Rdma(rdma::Error::LockedMemory { .. }) => "then try again",
-        _ => {
-            "check that the server listens for RDMA on --rdma-port and --udp-port (or --opa-port) and admits us"
-        }
-    }
-}
-
-pub(crate) fn list_exports(exports: &[PathBuf]) -> String {
+/// Describes a server's exports, to follow the words "the server".
+pub fn list_exports(exports: &[PathBuf]) -> String {
     let shown = exports.iter().take(EXPORTS_SHOWN_MAX);
     let shown: Vec<_> = shown.map(|path| escape(path).to_string()).collect();
     match exports.len() {

@@ -2,7 +2,7 @@
 //!
 //! A [`Client`] is connected to one export. Its methods take the server's own paths, as they
 //! appear in a [`Url`], and any number of them may run at once. A [`Transfer`] copies files and
-//! trees. All of it runs on tokio.
+//! trees. Below the paths, [`mount`] has every operation by file handle. All of it runs on tokio.
 //!
 //! ```no_run
 //! use flitfs_client::{Client, Location, Options, Transfer, Url};
@@ -28,15 +28,20 @@
 //! # Ok(()) }
 //! ```
 
+pub mod acl;
+pub mod diagnostics;
 #[cfg(any(test, fuzzing))]
+#[doc(hidden)]
 pub mod fuzz;
+pub mod mount;
 pub mod probe;
 
-mod acl;
 mod client;
 mod connect;
 mod connection;
+mod cookie;
 mod copy;
+mod credential;
 mod dial;
 mod errno;
 mod error;
@@ -44,7 +49,6 @@ mod escape;
 mod metadata;
 mod mode;
 mod model;
-mod mount;
 mod mtu;
 mod negotiate;
 mod options;
@@ -54,14 +58,15 @@ mod url;
 mod v3;
 mod v4;
 
-pub use client::{Chunks, Client, DirEntry, File, LockKind, ReadDir};
+pub use client::{Chunks, Client, CloseGuard, DirEntry, File, NestedExports, ReadDir};
 pub use copy::{Location, Permissions, Progress, Transfer};
 pub use error::{Cause, Error, Result};
 pub use escape::escape;
 pub use flitfs_capture::{Capture, CaptureError};
 pub use flitfs_rpc::rdma::{Lid, OpaConfig};
-pub use metadata::{Capacity, FileType, Metadata, Usage};
+pub use metadata::{Capacity, Device, FileType, Metadata, Usage};
 pub use mode::Mode;
-pub use mount::access::Access;
+pub use model::LockKind;
+pub use mount::{Access, Follow};
 pub use options::{Options, Transport, Version};
 pub use url::{Url, UrlError};

@@ -1,7 +1,8 @@
 //! What is known of a file, and of a file system.
 
-use std::fmt;
-use std::time::SystemTime;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, SystemTime};
+use std::{fmt, fs, io};
 
 /// A file's attributes.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -13,9 +14,9 @@ pub struct Metadata {
     pub mode: u32,
     /// The number of hard links.
     pub links: u64,
-    /// The owner. One that the server gives by a name unknown here is 4294967294.
+    /// The owner, or [`Self::UNKNOWN_ID`].
     pub uid: u32,
-    /// The group, likewise.
+    /// The group, or [`Self::UNKNOWN_ID`].
     pub gid: u32,
     /// The length in bytes.
     pub size: u64,
@@ -31,9 +32,19 @@ pub struct Metadata {
     pub modified: SystemTime,
     /// When its contents or attributes last changed.
     pub changed: SystemTime,
+    /// The change attribute: if it differs from an earlier value, the contents or attributes have
+    /// changed. Only equality has a meaning. NFSv3 has no such attribute, so there it is `changed`
+    /// in nanoseconds, which can miss a change within one tick of the server's clock.
+    pub change: u64,
+    /// The device that it stands for, if it is a block or character device.
+    pub rdev: Device,
 }
 
 impl Metadata {
+    /// Stands for a user or group that the server gives by a name unknown on this machine:
+    /// 4294967294, as Linux shows it.
+    pub const UNKNOWN_ID: u32 = UNKNOWN_ID;
+
     /// Whether it is a directory.
     pub fn is_dir(&self) -> bool {
         self.file_type == FileType::Directory
@@ -49,15 +60,70 @@ impl Metadata {
         self.file_type == FileType::Symlink
     }
 
-    /// Equal for two files of one machine only if they are the same.
-    pub(crate) fn id(&self) -> (u64, u64) {
+    /// The device and inode numbers, which tell it from every other file of the same machine.
+    pub fn id(&self) -> (u64, u64) {
         (self.device, self.inode)
     }
 
-    /// Differs once the file has changed.
-    pub(crate) fn version(&self) -> (u64, SystemTime, SystemTime) {
+    /// The size, mtime and ctime. They tell whether the file has changed, and unlike
+    /// [`change`](Self::change) they are the same over every version of NFS and on the server's disk.
+    pub fn version(&self) -> (u64, SystemTime, SystemTime) {
         (self.size, self.modified, self.changed)
     }
+}
+
+/// The attributes of a local file, for comparing them with a server's.
+impl TryFrom<&fs::Metadata> for Metadata {
+    type Error = io::Error;
+
+    fn try_from(stat: &fs::Metadata) -> io::Result<Self> {
+        use rustix::fs::{FileType as Local, major, minor};
+        let changed = Duration::new(stat.ctime().max(0) as u64, stat.ctime_nsec() as u32);
+        let changed = SystemTime::UNIX_EPOCH + changed;
+        Ok(Self {
+            file_type: match Local::from_raw_mode(stat.mode()) {
+                Local::RegularFile => FileType::Regular,
+                Local::Directory => FileType::Directory,
+                Local::Symlink => FileType::Symlink,
+                Local::BlockDevice => FileType::BlockDevice,
+                Local::CharacterDevice => FileType::CharacterDevice,
+                Local::Socket => FileType::Socket,
+                Local::Fifo => FileType::Fifo,
+                Local::Unknown => return Err(io::ErrorKind::Unsupported.into()),
+            },
+            mode: stat.mode() & MODE_BITS,
+            links: stat.nlink(),
+            uid: stat.uid(),
+            gid: stat.gid(),
+            size: stat.size(),
+            used: stat.blocks().saturating_mul(STAT_BLOCK_BYTES),
+            device: stat.dev(),
+            inode: stat.ino(),
+            accessed: stat.accessed()?,
+            modified: stat.modified()?,
+            changed,
+            change: change_from_ctime(changed),
+            rdev: Device {
+                major: major(stat.rdev()),
+                minor: minor(stat.rdev()),
+            },
+        })
+    }
+}
+
+/// The stand-in for the change attribute where there is none.
+pub(crate) fn change_from_ctime(ctime: SystemTime) -> u64 {
+    let since = ctime.duration_since(SystemTime::UNIX_EPOCH);
+    since.unwrap_or_else(|before| before.duration()).as_nanos() as u64
+}
+
+/// The number of a block or character device.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct Device {
+    /// The driver.
+    pub major: u32,
+    /// The device among that driver's.
+    pub minor: u32,
 }
 
 /// A kind of file.
@@ -113,8 +179,11 @@ pub struct Capacity {
     pub available: u64,
 }
 
-/// A user or group whose name means nothing here. Linux shows the same number.
+/// See [`Metadata::UNKNOWN_ID`].
 pub(crate) const UNKNOWN_ID: u32 = u32::MAX - 1;
 
 /// The bits of a mode that are not the file's type.
 pub(crate) const MODE_BITS: u32 = 0o7777;
+
+/// The unit of `st_blocks`.
+const STAT_BLOCK_BYTES: u64 = 512;

@@ -6,9 +6,12 @@
 /// Version 4.1 has no way to tell, so there it always counts. A plain `u32` converts to a mode with
 /// no umask.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
 pub struct Mode {
-    pub(crate) bits: u32,
-    pub(crate) umask: u32,
+    /// The permission, set-ID and sticky bits that are asked for.
+    pub bits: u32,
+    /// The permission bits to leave out.
+    pub umask: u32,
 }
 
 impl Mode {

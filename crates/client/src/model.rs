@@ -1,8 +1,9 @@
-//! What the versions of NFS have in common: the terms in which the rest of the crate asks for
-//! things, and in which `v3` and `v4` answer.
+//! The arguments and results that NFSv3 and NFSv4 have in common. `mount` makes its requests with
+//! these types, and `v3` and `v4` translate them to and from the wire.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -11,22 +12,31 @@ use bytes::Bytes;
 use flitfs_nfs::v4;
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
 
-use crate::{Cause, Metadata};
+use crate::path::is_dot;
+use crate::{Cause, Device, Metadata};
 
-/// The server's name for a file. That of version 4 has room for both.
-pub(crate) type Handle = v4::Handle;
+/// A file handle: the server's opaque name for a file, of up to 128 bytes.
+///
+/// It stays valid across renames, reconnects and restarts on most servers, and can be hashed or
+/// stored (`as_bytes`, `new`). Once the file is gone, calls with it fail with `ESTALE`.
+pub type Handle = v4::Handle;
 
-/// A file, and its attributes when it was found.
+/// A file's handle, and its attributes when it was found.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Node {
-    pub(crate) handle: Handle,
-    pub(crate) metadata: Metadata,
-    /// Whether a listing showed that its ACL, if any, shuts out nobody whom its mode lets in.
-    pub(crate) has_plain_acl: bool,
+#[non_exhaustive]
+pub struct Node {
+    /// The file's handle.
+    pub handle: Handle,
+    /// The attributes. Those of a symlink are its own.
+    pub metadata: Metadata,
+    /// Whether a listing that [asked for ACLs](crate::mount::Listing::ask_for_acls) showed that the
+    /// file's ACL, if any, denies nothing that its mode allows.
+    pub has_plain_acl: bool,
 }
 
 impl Node {
-    pub(crate) fn new(handle: Handle, metadata: Metadata) -> Self {
+    /// A file of whose ACL nothing is known.
+    pub fn new(handle: Handle, metadata: Metadata) -> Self {
         Self {
             handle,
             metadata,
@@ -37,14 +47,17 @@ impl Node {
 
 /// An export's path, and its top directory.
 #[derive(Clone, Debug)]
-pub(crate) struct Export {
-    pub(crate) path: PathBuf,
-    pub(crate) root: Handle,
-    /// The exports that MOUNT lists below it.
-    pub(crate) inner: Vec<PathBuf>,
+#[non_exhaustive]
+pub struct Export {
+    /// The path on the server.
+    pub path: PathBuf,
+    /// The top directory.
+    pub root: Handle,
+    /// The exports that MOUNT lists below this one.
+    pub nested: Vec<PathBuf>,
 }
 
-/// A name in a directory.
+/// A name in a directory (`diropargs3`), which is known to be fit to send.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct NameInDir<'a> {
     pub(crate) dir: Handle,
@@ -54,10 +67,15 @@ pub(crate) struct NameInDir<'a> {
 impl<'a> NameInDir<'a> {
     pub(crate) fn new(dir: Handle, name: &'a OsStr) -> Result<Self, Cause> {
         let name = name.as_bytes();
-        match Self::can_send(name) {
-            true => Ok(Self { dir, name }),
-            false => Err(ErrorKind::InvalidFilename.into()),
+        if !Self::can_send(name) {
+            return Err(ErrorKind::InvalidFilename.into());
         }
+        // NFSv4 refuses these, whereas some NFSv3 servers would walk them as a path.
+        if name.is_empty() || is_dot(name) || name.contains(&b'/') {
+            let why = "a name in a directory cannot be empty, `.` or `..`, or contain a slash";
+            return Err(io::Error::new(ErrorKind::InvalidInput, why).into());
+        }
+        Ok(Self { dir, name })
     }
 
     /// A server may cut a name at a NUL, and refuses the whole call for a name far too long.
@@ -66,16 +84,20 @@ impl<'a> NameInDir<'a> {
     }
 }
 
-/// The most that one call moves.
+/// The most bytes that one call moves.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
-    pub(crate) read_bytes: usize,
-    pub(crate) write_bytes: usize,
-    pub(crate) list_bytes: usize,
+#[non_exhaustive]
+pub struct Limits {
+    /// For READ.
+    pub read_bytes: usize,
+    /// For WRITE.
+    pub write_bytes: usize,
+    /// For READDIR.
+    pub list_bytes: usize,
 }
 
 impl Limits {
-    /// Ours, given the server's.
+    /// The client's limits, given the server's for READ and WRITE.
     pub(crate) fn new(read_bytes: usize, write_bytes: usize) -> Result<Self, Cause> {
         if read_bytes == 0 || write_bytes == 0 {
             return Err(Cause::Protocol("it allows transfers of no bytes at all"));
@@ -88,52 +110,120 @@ impl Limits {
     }
 }
 
-/// The attributes that are to be set.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct SetAttributes {
-    pub(crate) mode: Option<u32>,
-    pub(crate) uid: Option<u32>,
-    pub(crate) gid: Option<u32>,
-    pub(crate) size: Option<u64>,
-    pub(crate) accessed: Option<SystemTime>,
-    pub(crate) modified: Option<SystemTime>,
-    /// Whether a time that is not given is set from the server's clock, rather than left alone.
-    pub(crate) uses_server_time: bool,
+/// The attributes to change. Each that is `None` stays as it is.
+#[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
+pub struct SetAttributes {
+    /// The permission, set-ID and sticky bits.
+    pub mode: Option<u32>,
+    /// The owner.
+    pub uid: Option<u32>,
+    /// The group.
+    pub gid: Option<u32>,
+    /// The length in bytes.
+    pub size: Option<u64>,
+    /// The access time.
+    pub accessed: Option<SetTime>,
+    /// The modification time.
+    pub modified: Option<SetTime>,
 }
 
 impl SetAttributes {
-    pub(crate) fn server_time() -> Self {
-        Self {
-            uses_server_time: true,
-            ..Self::default()
-        }
-    }
-
-    pub(crate) fn mode(mode: u32) -> Self {
+    /// Changes the mode, as chmod(2) does.
+    pub fn mode(mode: u32) -> Self {
         Self {
             mode: Some(mode),
             ..Self::default()
         }
     }
+
+    /// Changes the owner, the group or both, as lchown(2) does.
+    pub fn owner(uid: Option<u32>, gid: Option<u32>) -> Self {
+        Self {
+            uid,
+            gid,
+            ..Self::default()
+        }
+    }
+
+    /// Sets both times from the server's clock, as anybody who may write the file can.
+    pub fn server_time() -> Self {
+        Self {
+            accessed: Some(SetTime::Server),
+            modified: Some(SetTime::Server),
+            ..Self::default()
+        }
+    }
 }
 
-/// How a change went.
+/// The new value of one of a file's times.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum SetTime {
+    /// The present time by the server's clock.
+    Server,
+    /// This time.
+    Client(SystemTime),
+}
+
+/// What [`Mount::mknod`](crate::mount::Mount::mknod) makes.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum SpecialFile {
+    /// A named pipe.
+    Fifo,
+    /// A Unix socket.
+    Socket,
+    /// A block device.
+    BlockDevice(Device),
+    /// A character device.
+    CharacterDevice(Device),
+}
+
+/// Whether an extended attribute that is being set may, or must, exist already.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum XattrMode {
+    /// It is made or replaced.
+    Either,
+    /// It must not exist, as with `XATTR_CREATE`.
+    Create,
+    /// It must exist, as with `XATTR_REPLACE`.
+    Replace,
+}
+
+/// The kind of a byte-range lock.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum LockKind {
+    /// A read lock, which conflicts only with exclusive ones. It needs the right to read the file.
+    Shared,
+    /// A write lock, which conflicts with every other. It needs the right to write the file.
+    Exclusive,
+}
+
+/// Another owner's lock that is in the way.
+#[derive(Clone, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub struct LockConflict {
+    /// The bytes that it covers. An end of `u64::MAX` stands for no end.
+    pub range: Range<u64>,
+    /// Its kind.
+    pub kind: LockKind,
+}
+
+/// The result of a call that is not idempotent.
 pub(crate) struct ChangeOutcome<T> {
     pub(crate) result: Result<T, Cause>,
-    /// Whether the server may have run it before, and forgotten.
+    /// Whether the server may have run the call before, and lost the cached reply.
     pub(crate) may_be_second_run: bool,
 }
 
 impl<T> ChangeOutcome<T> {
-    /// Whether it failed as it would if it had run twice.
+    /// Whether the call may have run twice, and failed with the `symptom` of a second run.
     pub(crate) fn failed_as_second_run(&self, symptom: ErrorKind) -> bool {
         self.may_be_second_run && self.result.as_ref().is_err_and(|c| c.kind() == symptom)
     }
 }
 
 impl<T: Default> ChangeOutcome<T> {
-    /// The result of making a new name.
-    pub(crate) fn claim(self, naming: Naming) -> Result<T, Cause> {
+    /// The result of a call that makes a name, where "file exists" may be due to its own first run.
+    pub(crate) fn into_created(self, naming: Naming) -> Result<T, Cause> {
         if !self.failed_as_second_run(ErrorKind::AlreadyExists) {
             return self.result;
         }
@@ -145,12 +235,12 @@ impl<T: Default> ChangeOutcome<T> {
     }
 }
 
-/// Who may want a new name.
+/// Whether other clients may try to make the same name.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Naming {
-    /// Nobody else, so if a second run finds it taken, that is by the first.
+    /// No: if a second run of the call finds the name taken, the first run took it.
     Random,
-    /// Others too, perhaps as a lock.
+    /// Yes, perhaps to use it as a lock.
     Shared,
 }
 
@@ -160,19 +250,21 @@ pub(crate) fn create_verifier() -> Verifier {
     random.to_ne_bytes()
 }
 
-/// A new file.
+/// What the reply tells of a file that was just made.
 #[derive(Default)]
 pub(crate) struct NewObject {
-    /// If the server told.
+    /// The file, if the server sent its handle and attributes.
     pub(crate) node: Option<Node>,
-    /// What was written to it in the same call.
+    /// What was written to the file in the same call.
     pub(crate) written: Option<WriteResult>,
 }
 
 /// Whether a write is to reach stable storage before its reply.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Stability {
+pub enum Stability {
+    /// It need not, and is safe from a crash of the server only after a commit.
     Unstable,
+    /// It must, with the file's attributes (`FILE_SYNC`).
     Stable,
 }
 
@@ -185,10 +277,10 @@ impl From<Stability> for v4::Stability {
     }
 }
 
-/// Changes whenever the server may have lost unstable writes.
+/// A write verifier or a create verifier.
 pub(crate) type Verifier = [u8; 8];
 
-/// What a read is to bring.
+/// What a READ call is to return.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum ReadRequest {
     Data,
@@ -196,18 +288,18 @@ pub(crate) enum ReadRequest {
     DataAndMetadata,
 }
 
-/// At least one byte and at most those asked for, unless the file ends.
+/// The reply to a READ.
 pub(crate) struct ReadResult {
     pub(crate) data: Bytes,
     pub(crate) eof: bool,
     pub(crate) metadata: Option<Metadata>,
 }
 
-/// At least one byte and at most those given.
+/// The reply to a WRITE.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WriteResult {
     pub(crate) count: usize,
-    /// Present if they still need a commit.
+    /// The write verifier, if the data still needs a COMMIT.
     pub(crate) uncommitted: Option<Verifier>,
 }
 
@@ -219,74 +311,22 @@ impl WriteResult {
         }
     }
 
-    /// Checks the count against the `len` bytes that were given.
+    /// Fails unless the server took at least one byte, and at most the `len` that were sent.
     pub(crate) fn checked(self, len: usize) -> Result<Self, Cause> {
-        match (1..=len).contains(&self.count) {
-            true => Ok(self),
-            false => Err(Cause::Protocol("a WRITE has the wrong count")),
+        if !(1..=len).contains(&self.count) {
+            return Err(Cause::Protocol("a WRITE has the wrong count"));
         }
-    }
-}
-
-/// A position in a listing.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct ListingCursor {
-    pub(crate) cookie: u64,
-    pub(crate) verifier: Verifier,
-    /// Whether to ask for ACLs too, where the protocol lists them. See [`Node::has_plain_acl`].
-    pub(crate) wants_acls: bool,
-    eof: bool,
-    pages: u64,
-    /// The cookie after the last page whose number was a power of two. A server that goes round in
-    /// a circle comes back to it sooner or later (Brent's method).
-    loop_check_cookie: u64,
-}
-
-/// Names, each with its file if the server sent that along.
-pub(crate) type Page = Vec<(OsString, Option<Node>)>;
-
-impl ListingCursor {
-    pub(crate) fn is_at_end(&self) -> bool {
-        self.eof
-    }
-
-    /// The start of the same listing.
-    pub(crate) fn rewound(self) -> Self {
-        Self {
-            wants_acls: self.wants_acls,
-            ..Self::default()
-        }
-    }
-
-    /// Moves past one reply's entries, each of which is a cookie, a name and perhaps a file.
-    pub(crate) fn advance<'a>(
-        &mut self,
-        entries: impl Iterator<Item = (u64, &'a [u8], Option<Node>)>,
-        verifier: Verifier,
-        eof: bool,
-    ) -> Result<Page, Cause> {
-        let start = self.cookie;
-        let mut page = Page::new();
-        for (cookie, name, node) in entries {
-            self.cookie = cookie;
-            page.push((OsStr::from_bytes(name).into(), node));
-        }
-        (self.verifier, self.eof) = (verifier, eof);
-        if !eof && [0, start, self.loop_check_cookie].contains(&self.cookie) {
-            return Err(Cause::Protocol("the listing goes round in a circle"));
-        }
-        self.pages += 1;
-        if self.pages.is_power_of_two() {
-            self.loop_check_cookie = self.cookie;
-        }
-        Ok(page)
+        Ok(self)
     }
 }
 
 /// Linux's `NAME_MAX`.
 const NAME_BYTES_MAX: usize = 255;
-/// Linux's `PATH_MAX`.
+/// The longest target of a symlink: Linux's `PATH_MAX`.
 pub(crate) const TARGET_BYTES_MAX: usize = 4096;
-/// Room for an entry with the longest name, and for some hundreds of usual ones.
+/// Linux's `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`.
+pub(crate) const XATTR_BYTES_MAX: usize = 64 * 1024;
+/// Room for an entry with the longest name.
 const LIST_BYTES_MIN: usize = 4096;
+/// Room for some hundreds of usual entries.
 pub(crate) const LIST_BYTES_MAX: usize = 64 * 1024;

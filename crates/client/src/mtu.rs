@@ -11,7 +11,7 @@
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -20,11 +20,11 @@ use flitfs_rpc::client::{Client, Config, Delivery, Reply, ReplySize};
 use flitfs_rpc::rdma::Counters;
 use flitfs_rpc::{self as rpc, Credential, Procedure};
 use flitfs_xdr::{Encode, Message};
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep};
 
 use crate::model::Stability;
-use crate::task::lock;
 
 /// Watches the calls on an RDMA connection until full-size packets have passed both ways.
 ///
@@ -143,7 +143,7 @@ impl MtuWatch {
             call.await
         };
         if matches!(reply, Ok(_) | Err(rpc::Error::Refused(_))) {
-            *lock(&self.last_answer) = Instant::now();
+            *self.last_answer.lock() = Instant::now();
             self.longest_call.fetch_max(arguments.len(), Relaxed);
         }
         if let Some(delivery) = reply.as_ref().ok().and_then(Reply::delivery) {
@@ -190,7 +190,7 @@ impl MtuWatch {
         call: impl Future<Output = Result<Reply, rpc::Error>>,
     ) -> Result<Reply, rpc::Error> {
         // Silence says nothing about this call unless the connection worked just before it.
-        if lock(&self.last_answer).elapsed() > self.wait_max {
+        if self.last_answer.lock().elapsed() > self.wait_max {
             ping(rpc).await?;
         }
         let mut call = pin!(call);
@@ -224,11 +224,11 @@ impl MtuWatch {
             return false;
         }
         let before = rpc.counters().await;
-        let last_answer = *lock(&self.last_answer);
+        let last_answer = *self.last_answer.lock();
         let is_silent = tokio::select! {
             biased;
             () = ping_behind_calls(rpc, self.wait_max / 2) => false,
-            Ok(()) = self.ping_on_second_connection(start) => *lock(&self.last_answer) == last_answer,
+            Ok(()) = self.ping_on_second_connection(start) => *self.last_answer.lock() == last_answer,
         };
         // The connection may have been replaced meanwhile, by one that has no credits yet.
         is_silent && self.has_room_for_ping(rpc) && !self.is_cut_off(rpc, before).await
@@ -358,7 +358,7 @@ pub(crate) fn stale_write(len: usize) -> Message {
 }
 
 /// InfiniBand's largest MTU.
-pub(crate) const PACKET_BYTES_MAX: usize = 4096;
+pub const PACKET_BYTES_MAX: usize = 4096;
 /// The payload of a packet that fits any Ethernet.
 pub(crate) const SAFE_BYTES: usize = 1024;
 /// Half of [`SERVER_CALLS_MAX`], as calls that began before a watched one have no permit.

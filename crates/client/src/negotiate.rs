@@ -16,8 +16,7 @@ use tracing::debug;
 use crate::connection::Connection;
 use crate::dial::Dialer;
 use crate::model::Export;
-use crate::mount::Mount;
-use crate::path::{self, Follow};
+use crate::mount::{Follow, Mount};
 use crate::v4::RenewedLease;
 use crate::{Cause, Version, escape, v3, v4};
 
@@ -92,7 +91,7 @@ impl Discovery {
 
     /// Fails if the path leads from the top of `mount` into an export that refuses RDMA.
     pub(crate) async fn check_rdma_reaches(&self, mount: &Mount) -> Result<(), Cause> {
-        match path::resolve(mount, &self.path, Follow::No).await {
+        match mount.resolve(&self.path, Follow::No).await {
             Err(Cause::SecureExport) => Err(Cause::SecureExport),
             _ => Ok(()),
         }
@@ -126,18 +125,18 @@ impl Discovery {
         connection: &Connection,
         lease: &RenewedLease,
     ) -> Result<Mount, Cause> {
-        let at = async |path: &Path| v4::Mount::new(lease.clone(), path).await.map(Mount::V4);
+        let at = async |path: &Path| v4::Mount::new(lease.clone(), path).await.map(Mount::v4);
         match self.mounted.as_ref().filter(|_| self.named.is_none()) {
             Some(Ok(export)) => find_in_v4(connection, lease, export).await,
             // Linux's mountd wants a privileged port where its RDMA listener does not.
             Some(Err(Cause::ExportRefused { export, .. })) => at(export).await,
             Some(Err(Cause::NotExported(listed))) => {
                 let whole = at(Path::new("/")).await?;
-                let found = path::resolve(&whole, &self.path, Follow::No).await;
+                let found = whole.resolve(&self.path, Follow::No).await;
                 // A path that is yet to be made is in no export if the tree is the one listed.
                 match (found, listed.first()) {
                     (Err(cause), Some(export)) if at(export).await.is_ok() => Err(cause),
-                    _ => Ok(whole.with_inner(listed)),
+                    _ => Ok(whole.with_nested_exports(listed)),
                 }
             }
             Some(Err(_)) | None => at(Path::new("/")).await,
@@ -153,16 +152,16 @@ pub(crate) async fn find_in_v4(
 ) -> Result<Mount, Cause> {
     let mount = v4::Mount::new(lease.clone(), &export.path).await?;
     if mount.export.root != export.root {
-        let before = mount.node(mount.export.root).await?.metadata;
-        let in_v3 = v3::stat(connection, export.root).await?.metadata;
-        let after = mount.node(mount.export.root).await?.metadata;
+        let before = mount.metadata(mount.export.root).await?;
+        let in_v3 = v3::getattr(connection, export.root).await?;
+        let after = mount.metadata(mount.export.root).await?;
         if in_v3.inode != before.inode || !(before.changed..=after.changed).contains(&in_v3.changed)
         {
             let why = format!("it has another directory at {}", escape(&export.path));
             return Err(std::io::Error::other(why).into());
         }
     }
-    Ok(Mount::V4(mount).with_inner(&export.inner))
+    Ok(Mount::v4(mount).with_nested_exports(&export.nested))
 }
 
 fn is_refusal(cause: &Cause) -> bool {

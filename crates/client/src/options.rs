@@ -123,5 +123,5 @@ impl fmt::Display for Version {
     }
 }
 
-/// RFC 8267 §9.
-pub(crate) const NFS_RDMA_PORT: u16 = 20049;
+/// The port that is assigned to NFS over RDMA (RFC 8267 §9).
+pub const NFS_RDMA_PORT: u16 = 20049;

@@ -2,12 +2,12 @@
 
 use std::panic;
 use std::pin::{Pin, pin};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio::task::JoinError;
+use tokio::task::{JoinError, JoinHandle};
 
 use crate::Cause;
 
@@ -29,7 +29,7 @@ pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send 
 /// What `calls` return, unless they take longer than `after`.
 ///
 /// The wait goes in steps, so that a suspension of this process uses up only one of them.
-pub(crate) async fn within<T>(
+pub async fn within<T>(
     after: Duration,
     calls: impl Future<Output = Result<T, Cause>>,
 ) -> Result<T, Cause> {
@@ -83,9 +83,29 @@ impl<T> Drop for RunToCompletion<T> {
     }
 }
 
-/// Locks a mutex whose contents are sound at every step.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// A running task, which is cancelled when this is dropped. Its panic goes on in the waiter.
+#[derive(Debug)]
+pub(crate) struct Task<T>(JoinHandle<T>);
+
+impl<T: Send + 'static> Task<T> {
+    pub(crate) fn spawn(work: impl Future<Output = T> + Send + 'static) -> Self {
+        Self(tokio::spawn(work))
+    }
+}
+
+impl<T> Future for Task<T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
+        let joined = ready!(Pin::new(&mut self.0).poll(cx));
+        pin!(outcome(joined)).poll(cx)
+    }
+}
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
 }
 
 /// A set of running tasks, which are cancelled when it is dropped.

@@ -56,7 +56,7 @@ impl Url {
     }
 
     /// Another path on the same server.
-    pub(crate) fn with_path(&self, path: &Path) -> Self {
+    pub fn with_path(&self, path: &Path) -> Self {
         Self {
             path: Path::new("/").join(path),
             ..self.clone()

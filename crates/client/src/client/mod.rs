@@ -2,7 +2,7 @@
 
 mod dir;
 mod file;
-pub(crate) mod nested;
+mod nested;
 mod open;
 mod remove;
 
@@ -15,13 +15,14 @@ use std::sync::Arc;
 use tokio::sync::{OnceCell, OwnedRwLockReadGuard, RwLock};
 
 use crate::connect::ConnectedServer;
-use crate::model::{Handle, Naming, Node, SetAttributes};
-use crate::mount::Mount;
-use crate::path::{self, Follow};
+
+use crate::mount::{Follow, Handle, Mount, Node, SetAttributes};
+use crate::path;
 use crate::{Cause, Error, Metadata, Mode, Options, Result, Transport, Url, Usage};
 
 pub use dir::{DirEntry, ReadDir};
-pub use file::{Chunks, File, LockKind};
+pub use file::{Chunks, File};
+pub use nested::NestedExports;
 
 /// A connection to one export. Clones share it.
 ///
@@ -34,9 +35,16 @@ struct ClientInner {
     url: Url,
     server: ConnectedServer,
     mount: Mount,
-    /// Read-locked by each copy until it has cleaned up after itself.
-    copies: Arc<RwLock<()>>,
+    /// Read-locked by each [`CloseGuard`].
+    close_lock: Arc<RwLock<()>>,
+    /// The exports that MOUNT lists, where connecting did not ask for them.
     late_exports: OnceCell<Vec<PathBuf>>,
+}
+
+/// Makes [`Client::close`] wait for as long as it lives.
+#[derive(Debug)]
+pub struct CloseGuard {
+    _lock: OwnedRwLockReadGuard<()>,
 }
 
 impl Client {
@@ -48,7 +56,7 @@ impl Client {
             url: url.clone(),
             server,
             mount,
-            copies: Arc::default(),
+            close_lock: Arc::default(),
             late_exports: OnceCell::new(),
         })))
     }
@@ -69,21 +77,48 @@ impl Client {
             url: url.clone(),
             server: server.clone(),
             mount: mount.map_err(|cause| Error::new(url, cause))?,
-            copies: self.0.copies.clone(),
+            close_lock: self.0.close_lock.clone(),
             late_exports: OnceCell::new(),
         })))
     }
 
-    /// Waits for copies to end or, if they were dropped, to remove their temporary files. Then it
-    /// gives up all opens and locks and disconnects, for all clones.
+    /// Waits for writes in the background, and for copies to end or, if they were dropped, to remove
+    /// their temporary files. Then it gives up all opens and locks and disconnects, for all clones.
     pub async fn close(&self) {
-        let _idle = self.0.copies.write().await;
+        let _idle = self.0.close_lock.write().await;
         self.0.server.close().await;
     }
 
-    /// Like [`Self::close`], but waits for no copy. Their temporary files may be left.
+    /// Like [`Self::close`], but waits for no write or copy. Temporary files may be left.
     pub async fn close_now(&self) {
         self.0.server.close().await;
+    }
+
+    /// Makes [`Self::close`] wait, as for work that must clean up on the server after itself.
+    pub async fn delay_close(&self) -> CloseGuard {
+        let lock = self.0.close_lock.clone().read_owned().await;
+        CloseGuard { _lock: lock }
+    }
+
+    /// Like [`Self::delay_close`], but gives up if the client is being closed already.
+    fn try_delay_close(&self) -> Option<CloseGuard> {
+        let lock = self.0.close_lock.clone().try_read_owned().ok()?;
+        Some(CloseGuard { _lock: lock })
+    }
+
+    /// The export, for operations by file handle.
+    pub fn mount(&self) -> &Mount {
+        &self.0.mount
+    }
+
+    /// The URL of `path` on this server.
+    pub fn url(&self, path: &Path) -> Url {
+        self.0.url.with_path(path)
+    }
+
+    /// Gives an error of the [`Mount`] the URL of `path`. It is made to be passed to `map_err`.
+    pub fn error_at(&self, path: &Path) -> impl Fn(Cause) -> Error {
+        move |cause| Error::new(self.url(path), cause)
     }
 
     /// The transport in use.
@@ -109,7 +144,13 @@ impl Client {
     /// Whether `path` lies in this export, and in none below it that the server listed when we
     /// connected. For any other path, connect again.
     pub fn covers(&self, path: impl AsRef<Path>) -> bool {
-        self.mount().covers(path.as_ref())
+        let is_below = |export: &Path| path.as_ref().starts_with(export);
+        is_below(self.export()) && !self.mount().nested_exports().iter().any(|it| is_below(it))
+    }
+
+    /// Whether `other` is connected to the same server.
+    pub fn has_same_server(&self, other: &Self) -> bool {
+        self.0.server.addr() == other.0.server.addr()
     }
 
     /// Whether `other` is connected to the same export of the same server.
@@ -125,6 +166,12 @@ impl Client {
     /// The most bytes that one call writes. Longer writes take several.
     pub fn write_bytes_max(&self) -> usize {
         self.mount().limits().write_bytes
+    }
+
+    /// The file at `path`, with its handle.
+    pub async fn entry(&self, path: impl AsRef<Path>, follow: Follow) -> Result<DirEntry> {
+        let path = path.as_ref();
+        Ok(DirEntry::new(self, path, self.resolve(path, follow).await?))
     }
 
     /// The attributes of a file, or of what a symlink leads to.
@@ -163,7 +210,7 @@ impl Client {
     /// at most one succeeds.
     pub async fn create_dir(&self, path: impl AsRef<Path>, mode: impl Into<Mode>) -> Result<()> {
         let (path, mode) = (path.as_ref(), mode.into());
-        let (dir, name) = self.new_place(path).await?;
+        let (dir, name) = self.new_name(path).await?;
         let made = self.mount().create_dir(dir, name, mode).await;
         made.map(drop).map_err(self.error_at(path))
     }
@@ -175,19 +222,15 @@ impl Client {
         mode: impl Into<Mode>,
     ) -> Result<()> {
         let (path, mode) = (path.as_ref(), mode.into());
-        let made = path::make_dirs(self.mount(), path, mode).await;
+        let made = self.mount().create_dir_all(path, mode).await;
         made.map_err(self.error_at(path))
     }
 
     /// Makes a symlink at `path` that leads to `target`.
     pub async fn symlink(&self, target: impl AsRef<Path>, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let (dir, name) = self.new_place(path).await?;
-        let target = target.as_ref();
-        let made = self
-            .mount()
-            .symlink(dir, name, target, Naming::Shared)
-            .await;
+        let (dir, name) = self.new_name(path).await?;
+        let made = self.mount().symlink(dir, name, target.as_ref()).await;
         made.map(drop).map_err(self.error_at(path))
     }
 
@@ -199,7 +242,7 @@ impl Client {
     ) -> Result<()> {
         let path = path.as_ref();
         let file = self.resolve(original.as_ref(), Follow::No).await?;
-        let (dir, name) = self.new_place(path).await?;
+        let (dir, name) = self.new_name(path).await?;
         let made = self.mount().hard_link(file.handle, dir, name).await;
         made.map_err(self.error_at(path))
     }
@@ -218,14 +261,14 @@ impl Client {
     /// Gives a file another name within the export, replacing whatever has that name.
     pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
         let (from, to) = (from.as_ref(), to.as_ref());
-        let (from_dir, from_name, node) = self.entry(from).await?;
-        let (to_dir, to_name) = self.place(to).await?;
+        let (from_dir, from_name, node) = self.existing_name(from).await?;
+        let (to_dir, to_name) = self.parent_and_name(to).await?;
         if path::ends_in_slash(to) && !node.metadata.is_dir() {
             return Err(self.error_at(to)(ErrorKind::NotADirectory.into()));
         }
-        let renamed =
-            self.mount()
-                .rename(node.handle, None, (from_dir, from_name), (to_dir, to_name));
+        let renamed = self
+            .mount()
+            .rename(node.handle, (from_dir, from_name), (to_dir, to_name));
         let subject = || format!("{} to {}", self.url(from), self.url(to));
         renamed.await.map_err(|cause| match cause.kind() {
             ErrorKind::InvalidInput if node.metadata.is_dir() => {
@@ -238,7 +281,7 @@ impl Client {
     /// Removes anything but a directory. Of a symlink, it removes the link.
     pub async fn remove_file(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let (dir, name, node) = self.entry(path).await?;
+        let (dir, name, node) = self.existing_name(path).await?;
         if node.metadata.is_dir() {
             return Err(self.error_at(path)(ErrorKind::IsADirectory.into()));
         }
@@ -249,7 +292,7 @@ impl Client {
     /// Removes an empty directory.
     pub async fn remove_dir(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let (dir, name, node) = self.entry(path).await?;
+        let (dir, name, node) = self.existing_name(path).await?;
         if !node.metadata.is_dir() {
             return Err(self.error_at(path)(ErrorKind::NotADirectory.into()));
         }
@@ -261,7 +304,7 @@ impl Client {
     /// no symlink in the tree, and refuses the top of the export.
     pub async fn remove_all(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let (dir, name, node) = self.entry(path).await?;
+        let (dir, name, node) = self.existing_name(path).await?;
         if node.metadata.is_dir() {
             return remove::tree(self, dir, name, node, path).await;
         }
@@ -269,43 +312,16 @@ impl Client {
         removed.map_err(self.error_at(path))
     }
 
-    pub(crate) fn mount(&self) -> &Mount {
-        &self.0.mount
-    }
-
-    /// MOUNT's list of exports, where connecting did not ask for it.
-    pub(crate) fn late_exports(&self) -> &OnceCell<Vec<PathBuf>> {
-        &self.0.late_exports
-    }
-
-    pub(crate) fn options(&self) -> &Options {
+    fn options(&self) -> &Options {
         self.0.server.options()
     }
 
-    pub(crate) fn has_same_server(&self, other: &Self) -> bool {
-        self.0.server.addr() == other.0.server.addr()
-    }
-
-    /// Holds [`Self::close`] up for as long as it lives.
-    pub(crate) async fn delay_close(&self) -> OwnedRwLockReadGuard<()> {
-        self.0.copies.clone().read_owned().await
-    }
-
-    pub(crate) fn url(&self, path: &Path) -> Url {
-        self.0.url.with_path(path)
-    }
-
-    /// Makes the error for a failure at `path`.
-    pub(crate) fn error_at(&self, path: &Path) -> impl Fn(Cause) -> Error {
-        move |cause| Error::new(self.url(path), cause)
-    }
-
-    pub(crate) async fn resolve(&self, path: &Path, follow: Follow) -> Result<Node> {
-        let node = path::resolve(self.mount(), path, follow).await;
+    async fn resolve(&self, path: &Path, follow: Follow) -> Result<Node> {
+        let node = self.mount().resolve(path, follow).await;
         node.map_err(self.error_at(path))
     }
 
-    pub(crate) async fn directory(&self, path: &Path) -> Result<Node> {
+    async fn directory(&self, path: &Path) -> Result<Node> {
         let node = self.resolve(path, Follow::Yes).await?;
         if !node.metadata.is_dir() {
             return Err(self.error_at(path)(ErrorKind::NotADirectory.into()));
@@ -313,14 +329,14 @@ impl Client {
         Ok(node)
     }
 
-    async fn set(&self, path: &Path, settings: SetAttributes) -> Result<()> {
+    async fn set(&self, path: &Path, to: SetAttributes) -> Result<()> {
         let node = self.resolve(path, Follow::Yes).await?;
-        let set = self.mount().set_attributes(node.handle, settings).await;
-        set.map_err(self.error_at(path))
+        let set = self.mount().set_attributes(node.handle, to).await;
+        set.map(drop).map_err(self.error_at(path))
     }
 
     /// The directory in which the last name of `path` belongs, and that name.
-    async fn place<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr)> {
+    async fn parent_and_name<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr)> {
         let error = match path::split(path) {
             Some((parent, name)) => match self.directory(&parent).await {
                 Ok(dir) => return Ok((dir.handle, name)),
@@ -328,25 +344,25 @@ impl Client {
             },
             None => self.error_at(path)(Cause::NoName),
         };
-        match path::descend(self.mount(), path, Follow::No).await {
+        match self.mount().walk(path, Follow::No).await {
             Ok(nodes) if nodes.is_empty() => Err(self.error_at(path)(Cause::ExportRoot)),
             _ => Err(error),
         }
     }
 
-    /// Like [`Self::place`], for a name that is to be made.
-    pub(crate) async fn new_place<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr)> {
-        match self.place(path).await {
+    /// Like [`Self::parent_and_name`], for a name that is to be made.
+    async fn new_name<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr)> {
+        match self.parent_and_name(path).await {
             Err(error) if matches!(error.cause(), Cause::ExportRoot | Cause::NoName) => {
                 Err(self.error_at(path)(rustix::io::Errno::EXIST.into()))
             }
-            place => place,
+            found => found,
         }
     }
 
-    /// Like [`Self::place`], for a name that exists, and with its file.
-    async fn entry<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr, Node)> {
-        let (dir, name) = self.place(path).await?;
+    /// Like [`Self::parent_and_name`], for a name that exists, and with its file.
+    async fn existing_name<'a>(&self, path: &'a Path) -> Result<(Handle, &'a OsStr, Node)> {
+        let (dir, name) = self.parent_and_name(path).await?;
         let node = self.mount().lookup(dir, name).await;
         let node = node.map_err(self.error_at(path))?;
         if path::ends_in_slash(path) && !node.metadata.is_dir() {

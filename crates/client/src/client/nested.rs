@@ -13,15 +13,18 @@ use tokio::sync::OnceCell;
 
 use crate::connection::Connection;
 use crate::dial::Dialer;
-use crate::path::{self, Follow};
+use crate::mount::Follow;
 use crate::task::within;
 use crate::v3::{self, Mountd};
-use crate::{Cause, Client, DirEntry, Error, Metadata, ReadDir, Result};
+use crate::{Cause, Client, DirEntry, Error, Metadata, Result};
 
-/// Recognizes nested exports during the walk of one tree, which must ask about its top first.
+/// Recognizes the exports within an export, for a program that walks a tree and must miss no file.
 ///
-/// MOUNT lists paths without symlinks, so the top's is resolved, and the others follow from it.
-pub(crate) struct NestedExports {
+/// NFSv3 does not lead into a nested export, and shows only the directory that it is mounted on. Use
+/// one `NestedExports` for each walk, and ask it about the top of the walk first: MOUNT lists paths
+/// without symlinks, so the top's path is resolved once, and the others follow from it.
+#[derive(Debug)]
+pub struct NestedExports {
     /// Whether the walk follows symlinks below its top too.
     follows_symlinks: bool,
     /// The top's path as it was given, and resolved.
@@ -30,7 +33,8 @@ pub(crate) struct NestedExports {
 }
 
 impl NestedExports {
-    pub(crate) fn new(follows_symlinks: bool) -> Self {
+    /// For a walk that follows symlinks below its top, or for one that does not.
+    pub fn new(follows_symlinks: bool) -> Self {
         Self {
             follows_symlinks,
             top: OnceCell::new(),
@@ -40,7 +44,7 @@ impl NestedExports {
 
     /// The top of the export that covers `dir`, if there is one that lookups do not lead into.
     /// It fails if that export is closed to us.
-    pub(crate) async fn cross(&self, dir: &DirEntry) -> Result<Option<DirEntry>> {
+    pub async fn cross(&self, dir: &DirEntry) -> Result<Option<DirEntry>> {
         let Some((path, exports)) = self.locate(dir).await? else {
             return Ok(None);
         };
@@ -69,7 +73,7 @@ impl NestedExports {
 
     /// An error for each export of ours that lies below `dir`, but in none of its entries. Version 3
     /// shows that where a disk is mounted on `dir`, and only a directory on the disk is exported.
-    pub(crate) async fn hidden_below(&self, dir: &DirEntry) -> Result<Vec<Error>> {
+    pub async fn hidden_below(&self, dir: &DirEntry) -> Result<Vec<Error>> {
         let (client, mut hidden) = (&dir.client, Vec::new());
         if client.mount().crosses_exports() {
             return Ok(hidden);
@@ -97,8 +101,8 @@ impl NestedExports {
     /// The resolved path of `dir` and those of the nested exports, unless there are none.
     async fn locate(&self, dir: &DirEntry) -> Result<Option<(PathBuf, &BTreeSet<PathBuf>)>> {
         let (client, path) = (&dir.client, &dir.path);
-        let inner = || async { client.mount().inner().iter().cloned().collect() };
-        let exports = self.exports.get_or_init(inner).await;
+        let listed = || async { client.mount().nested_exports().iter().cloned().collect() };
+        let exports = self.exports.get_or_init(listed).await;
         if exports.is_empty() {
             return Ok(None);
         }
@@ -116,7 +120,7 @@ impl NestedExports {
 }
 
 /// The path of an export that is, or lies in, the directory at `path`, if MOUNT tells of one.
-pub(crate) async fn find_within(client: &Client, path: &Path) -> Result<Option<PathBuf>> {
+pub(super) async fn find_within(client: &Client, path: &Path) -> Result<Option<PathBuf>> {
     let exports = listed(client).await;
     if exports.iter().all(|export| export == client.export()) {
         return Ok(None);
@@ -133,21 +137,21 @@ pub(crate) async fn find_within(client: &Client, path: &Path) -> Result<Option<P
 }
 
 async fn canonical(client: &Client, path: &Path) -> Result<PathBuf> {
-    let resolved = path::canonical(client.mount(), path).await;
+    let resolved = client.mount().canonicalize(path).await;
     resolved.map_err(client.error_at(path))
 }
 
 /// The paths of the exports below that of `client`, as far as MOUNT tells.
 async fn listed(client: &Client) -> &[PathBuf] {
     if !client.mount().crosses_exports() || client.options().nfs_version.is_none() {
-        return client.mount().inner();
+        return client.mount().nested_exports();
     }
     // With version 4 named, MOUNT has not been asked yet, and need not be there.
     let ask = || async {
         let listed = within(MOUNT_TIMEOUT, ask_mountd(client)).await;
         listed.unwrap_or_default()
     };
-    client.late_exports().get_or_init(ask).await
+    client.0.late_exports.get_or_init(ask).await
 }
 
 async fn ask_mountd(client: &Client) -> Result<Vec<PathBuf>, Cause> {
@@ -192,14 +196,13 @@ async fn is_same_directory(dir: &DirEntry, other: &Metadata) -> Result<bool> {
     if other.inode != before.inode {
         return Ok(false);
     }
-    let after = dir.client.mount().node(dir.node.handle).await;
-    let after = after.map_err(dir.client.error_at(&dir.path))?.metadata;
+    let after = dir.client.mount().metadata(dir.node.handle).await;
+    let after = after.map_err(dir.client.error_at(&dir.path))?;
     Ok((before.changed..=after.changed).contains(&other.changed))
 }
 
 async fn has_entries(dir: &DirEntry) -> bool {
-    let mut entries = ReadDir::new(&dir.client, dir.node.handle, &dir.path);
-    matches!(entries.next().await, Some(Ok(_)))
+    matches!(dir.read_dir().next().await, Some(Ok(_)))
 }
 
 const MOUNT_TIMEOUT: Duration = Duration::from_secs(3);

@@ -3,11 +3,10 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
-use crate::model::Node;
-use crate::mount::access::Rights;
-use crate::mount::{Creation, OpenFile};
-use crate::path::{self, Follow, SYMLINKS_MAX};
-use crate::{Access, Cause, Client, File, Metadata, Mode, Result};
+use super::file::File;
+use crate::mount::{Creation, Follow, Node};
+use crate::path::{self, SYMLINKS_MAX};
+use crate::{Access, Cause, Client, Metadata, Mode, Result};
 
 impl Client {
     /// Opens a regular file, for reading and writing as far as its mode allows. Any other read or
@@ -20,7 +19,7 @@ impl Client {
     pub async fn open_with_metadata(&self, path: impl AsRef<Path>) -> Result<(File, Metadata)> {
         let path = path.as_ref();
         let node = self.regular_file(path).await?;
-        let file = File::new(self, OpenFile::new(node.handle), path, Rights::of(&node));
+        let file = File::new(self, path, self.mount().open_deferred(&node));
         Ok((file, node.metadata))
     }
 
@@ -32,9 +31,8 @@ impl Client {
     ) -> Result<(File, Metadata)> {
         let path = path.as_ref();
         let node = self.regular_file(path).await?;
-        let rights = Rights::require(self.mount(), &node, access).await;
-        let rights = rights.map_err(self.error_at(path))?;
-        let file = File::new(self, OpenFile::new(node.handle), path, rights);
+        let open = self.mount().open(&node, access).await;
+        let file = File::new(self, path, open.map_err(self.error_at(path))?);
         Ok((file, node.metadata))
     }
 
@@ -78,22 +76,14 @@ impl Client {
         Ok(created.await?.0)
     }
 
-    async fn create(
-        &self,
-        path: &Path,
-        mode: Mode,
-        how: Creation<'static>,
-    ) -> Result<(File, Metadata)> {
-        let (dir, name) = self.new_place(path).await?;
+    async fn create(&self, path: &Path, mode: Mode, how: Creation<'_>) -> Result<(File, Metadata)> {
+        let (dir, name) = self.new_name(path).await?;
         if path::ends_in_slash(path) {
             return Err(self.error_at(path)(ErrorKind::IsADirectory.into()));
         }
-        let (client, name) = (self.clone(), name.to_owned());
-        // Cut short, an exclusive create would leave a file with the wrong mode and times.
-        let create = async move { client.mount().create(dir, &name, mode, how).await };
-        let created = self.mount().connection().run_to_completion(create).await;
+        let created = self.mount().create(dir, name, mode, how).await;
         let created = created.map_err(self.error_at(path))?;
-        let file = File::new(self, created.file, path, Rights::all());
+        let file = File::new(self, path, created.file);
         Ok((file, created.node.metadata))
     }
 

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use super::nested;
-use crate::model::{Handle, Node};
+use crate::mount::{Handle, Node};
 use crate::path::DEPTH_MAX;
 use crate::task::Tasks;
 use crate::{Cause, Client, ReadDir, Result};
@@ -21,7 +21,7 @@ struct Level {
 }
 
 /// Removes `dir`, which is `name` in `parent` and is known to the user as `path`.
-pub(crate) async fn tree(
+pub(super) async fn tree(
     client: &Client,
     parent: Handle,
     name: &OsStr,
@@ -93,8 +93,11 @@ async fn remove_if_empty(
 ) -> Result<bool> {
     let mount = client.mount();
     if !mount.crosses_exports() {
-        let parent = mount.node(parent).await.map_err(client.error_at(path))?;
-        if parent.metadata.device == dir.metadata.device {
+        let parent = mount
+            .metadata(parent)
+            .await
+            .map_err(client.error_at(path))?;
+        if parent.device == dir.metadata.device {
             return Ok(false);
         }
     }
@@ -102,8 +105,8 @@ async fn remove_if_empty(
         Ok(()) => return Ok(true),
         Err(cause) if cause.kind() == ErrorKind::DirectoryNotEmpty => return Ok(false),
         Err(cause) if mount.check_alive().is_err() => cause,
-        Err(cause) => match mount.node(parent).await {
-            Ok(parent) if parent.metadata.device != dir.metadata.device => Cause::ExportRoot,
+        Err(cause) => match mount.metadata(parent).await {
+            Ok(parent) if parent.device != dir.metadata.device => Cause::ExportRoot,
             _ => cause,
         },
     };

@@ -10,7 +10,7 @@ use super::partial::Survey;
 use super::permissions::{self, OWNER_BITS, Permissions, SET_GID, SHARED_BITS, or_refused};
 use super::side::{Destination, Inode, Source};
 use crate::acl::{Acl, Grants};
-use crate::model::SetAttributes;
+use crate::mount::SetAttributes;
 use crate::{Metadata, Result};
 
 /// A [`Destination`], with what has been learned of it on behalf of all the files that go in.

@@ -13,8 +13,8 @@ use super::permissions::{self, OWNER_BITS, Permissions, Refusals, SHARED_BITS, S
 use super::plan::{Location, Plan};
 use super::remote::RemoteInode;
 use super::side::{Inode, Source};
-use crate::model::SetAttributes;
-use crate::path::Follow;
+use crate::Follow;
+use crate::mount::{Node, SetAttributes};
 use crate::task::blocking;
 use crate::{Client, DirEntry, File, Metadata, Mode, Result};
 
@@ -57,7 +57,7 @@ impl Location {
         }
         match &self.client {
             Some(client) => {
-                let dir = directory(DirEntry::find(client, &self.path, Follow::No).await?)?;
+                let dir = directory(client.entry(&self.path, Follow::No).await?)?;
                 complete_dir(&dir, &RemoteInode(dir.clone()), sources, mode).await
             }
             None => {
@@ -75,7 +75,7 @@ impl Location {
         }
         match &self.client {
             Some(client) => {
-                let dir = directory(DirEntry::find(client, &self.path, Follow::No).await?)?;
+                let dir = directory(client.entry(&self.path, Follow::No).await?)?;
                 narrow(&dir, async { Ok(RemoteInode(dir.clone())) }, sources).await
             }
             None => {
@@ -103,16 +103,11 @@ async fn complete_file(
     source: &Permissions,
     replaced: Option<&Permissions>,
 ) -> Result<Metadata> {
-    let node = client.mount().node(file.handle()).await;
-    let node = node.map_err(client.error_at(path))?;
-    let inode = RemoteInode(DirEntry {
-        client: client.clone(),
-        path: path.into(),
-        node,
-    });
+    let node = Node::new(file.as_open_file().handle(), file.metadata().await?);
+    let inode = RemoteInode(DirEntry::new(client, path, node));
     let grants = async {
         let dir = Plan::named(&Location::remote(client, path))?.dir;
-        let dir = DirEntry::find(client, &dir.path, Follow::Yes).await?;
+        let dir = client.entry(&dir.path, Follow::Yes).await?;
         Ok(dir.acl().await?.inherited())
     };
     let (refusals, found) = (&Refusals::default(), &node.metadata);

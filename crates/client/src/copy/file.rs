@@ -27,7 +27,7 @@ use super::partial::{self, Checkpoint, Leftovers};
 use super::permissions::{self, Permissions};
 use super::side::{self, DRAFT_MODE, Destination, Draft, Inode, Reader, Source};
 use crate::acl::Acl;
-use crate::model::{SetAttributes, Stability};
+use crate::mount::{SetAttributes, Stability};
 use crate::task::Tasks;
 use crate::{Cause, Error, Metadata, Result};
 

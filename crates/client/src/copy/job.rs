@@ -1,15 +1,16 @@
 //! What all the tasks of one copy share: its bounds, its counts, and the word to stop.
 
 use std::ffi::{OsStr, OsString};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use flitfs_runtime::Pool;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::permissions::Refusals;
 use super::{partial, side};
-use crate::client::nested::NestedExports;
-use crate::{Error, Result, task};
+use crate::NestedExports;
+use crate::{Error, Result};
 
 /// How far a copy has come.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -164,7 +165,7 @@ impl Job {
     }
 
     fn tally(&self) -> MutexGuard<'_, Tally> {
-        task::lock(&self.tally)
+        self.tally.lock()
     }
 }
 

@@ -9,7 +9,7 @@ use super::names::Name;
 use super::partial::Leftovers;
 use super::permissions::{self, OWNER_BITS, Permissions};
 use super::side::{Destination, Inode, Source};
-use crate::model::SetAttributes;
+use crate::mount::SetAttributes;
 use crate::{Cause, Metadata, Result};
 
 pub(super) async fn copy<D: Destination>(

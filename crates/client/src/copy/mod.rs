@@ -22,8 +22,8 @@ pub use job::Progress;
 pub use permissions::Permissions;
 pub use plan::Location;
 
-use crate::path::Follow;
-use crate::{Cause, Client, DirEntry, Error, Result, task};
+use crate::Follow;
+use crate::{Cause, Client, Error, Result, task};
 use job::{Job, Observers};
 use local::{LocalDir, LocalEntry};
 use plan::Plan;
@@ -128,10 +128,7 @@ impl Transfer {
         };
         let Location { client, path } = self.source.clone();
         match client {
-            Some(client) => {
-                self.start(DirEntry::find(&client, &path, follow).await?)
-                    .await
-            }
+            Some(client) => self.start(client.entry(&path, follow).await?).await,
             None => self.start(LocalEntry::find(&path, follow).await?).await,
         }
     }

@@ -19,7 +19,7 @@ use siphasher::sip::SipHasher13;
 use tracing::debug;
 
 use super::side::{DRAFT_MODE, Destination, Draft, Inode, Source};
-use crate::model::SetAttributes;
+use crate::mount::SetAttributes;
 use crate::{Metadata, Result};
 
 /// How much of which source a temporary file is sure to hold.

@@ -10,15 +10,16 @@
 //! cp(1), but for those who cannot read the source.
 
 use std::collections::HashSet;
-use std::sync::{Mutex, Once};
+use std::sync::Once;
+
+use parking_lot::Mutex;
 
 use tracing::{debug, warn};
 
 use super::side::{self, Inode, Source};
 use crate::acl::{ALL, Acl, EXECUTE, Grant, Grants, READ, Users};
 use crate::metadata::UNKNOWN_ID;
-use crate::model::SetAttributes;
-use crate::task::lock;
+use crate::mount::SetAttributes;
 use crate::{Metadata, Result};
 
 /// All that decides who may use a file: its mode, owner, group and ACL.
@@ -222,7 +223,7 @@ async fn change_owner(
     let change = |from, to| (from != to && to != UNKNOWN_ID).then_some(to);
     let (uid, gid) = (change(found.uid, uid), change(found.gid, gid));
     let attempt = (found.uid, uid, gid);
-    if uid.or(gid).is_none() || lock(&refusals.chowns).contains(&attempt) {
+    if uid.or(gid).is_none() || refusals.chowns.lock().contains(&attempt) {
         return Ok(found);
     }
     let owners = SetAttributes {
@@ -237,7 +238,7 @@ async fn change_owner(
         Err(error) if error.cause().is_lasting() => Err(error),
         Err(error) => {
             debug!("cannot change the owner or group: {error}");
-            lock(&refusals.chowns).insert(attempt);
+            refusals.chowns.lock().insert(attempt);
             Ok(found)
         }
     }

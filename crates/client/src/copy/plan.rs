@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use super::local::LocalEntry;
 use super::permissions::Permissions;
 use super::side::Source;
-use crate::path::{self, Follow};
 use crate::task::blocking;
-use crate::{Cause, Client, DirEntry, Error, FileType, Metadata, Result, escape};
+use crate::{Cause, Client, Error, FileType, Metadata, Result, escape};
+use crate::{Follow, path};
 
 /// A path on this machine or on a server.
 #[derive(Clone, Debug)]
@@ -40,7 +40,7 @@ impl Location {
     pub async fn permissions(&self) -> Result<Permissions> {
         let (path, follow) = (&self.path, Follow::Yes);
         match &self.client {
-            Some(client) => Permissions::of(&DirEntry::find(client, path, follow).await?).await,
+            Some(client) => Permissions::of(&client.entry(path, follow).await?).await,
             None => Permissions::of(&LocalEntry::find(path, follow).await?).await,
         }
     }
@@ -67,7 +67,10 @@ impl Location {
     /// The attributes, or `None` if there is nothing at the path, or at the end of its symlink.
     async fn find(&self, follow: Follow) -> Result<Option<Metadata>> {
         let found = match &self.client {
-            Some(client) => client.resolve(&self.path, follow).await.map(|n| n.metadata),
+            Some(client) => client
+                .entry(&self.path, follow)
+                .await
+                .map(|it| *it.metadata()),
             None => LocalEntry::find(&self.path, follow)
                 .await
                 .map(|e| *e.found()),
@@ -98,7 +101,7 @@ impl Location {
     async fn ancestry(&self) -> Result<Vec<(u64, u64)>> {
         if let Some(client) = &self.client {
             let top = client.metadata(client.export()).await?;
-            let below = path::descend(client.mount(), &self.path, Follow::Yes).await;
+            let below = client.mount().walk(&self.path, Follow::Yes).await;
             let below = below.map_err(client.error_at(&self.path))?;
             return Ok(below
                 .iter()

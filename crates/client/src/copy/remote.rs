@@ -5,41 +5,29 @@ use std::fmt::Display;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use flitfs_nfs::v3;
+use parking_lot::Mutex;
+
 use flitfs_runtime::Pool;
 
 use super::permissions::SHARED_BITS;
 use super::side::{self, Destination, Draft, Inode, OPEN_DIRECTORY_MODE, Reader, Source};
+use crate::Follow;
+use crate::NestedExports;
 use crate::acl::Acl;
-use crate::client::nested::NestedExports;
-use crate::model::{Handle, Naming, Node, ReadRequest, SetAttributes, Stability};
-use crate::mount::access::Rights;
-use crate::mount::{Creation, Mount, OpenFile};
-use crate::path::Follow;
-use crate::task::lock;
-use crate::{Access, Cause, Client, DirEntry, Error, File, Metadata, ReadDir, Result};
+use crate::mount::{
+    AccessMask, Creation, Handle, Mount, Node, OpenFile, SetAttributes, SetTime, Stability,
+};
+use crate::{Cause, Client, DirEntry, Error, File, Metadata, ReadDir, Result};
 
-impl DirEntry {
-    pub(super) async fn find(client: &Client, path: &Path, follow: Follow) -> Result<Self> {
-        Ok(Self {
-            client: client.clone(),
-            path: path.into(),
-            node: client.resolve(path, follow).await?,
-        })
-    }
-
-    fn warn_of_time(&self, settings: &SetAttributes) {
-        let mount = self.client.mount();
-        if settings
-            .modified
-            .is_some_and(|time| !mount.can_represent(time))
-        {
-            let url = self.client.url(&self.path);
-            tracing::warn!("{url}: NFS cannot carry its time, so it gets the nearest that can be");
-        }
+fn warn_of_time(file: &DirEntry, settings: &SetAttributes) {
+    if let Some(SetTime::Client(time)) = settings.modified
+        && !file.client().mount().can_represent(time)
+    {
+        let url = file.client().url(file.path());
+        tracing::warn!("{url}: NFS cannot carry its time, so it gets the nearest that can be");
     }
 }
 
@@ -56,21 +44,21 @@ impl Source for DirEntry {
     }
 
     fn error(&self, cause: Cause) -> Error {
-        self.client.error_at(&self.path)(cause)
+        self.error(cause)
     }
 
     async fn stat(&self) -> Result<Metadata> {
-        let node = self.client.mount().node(self.node.handle).await;
-        Ok(node.map_err(|cause| self.error(cause))?.metadata)
+        let metadata = self.client().mount().metadata(self.node().handle).await;
+        metadata.map_err(|cause| self.error(cause))
     }
 
     async fn acl(&self) -> Result<Acl> {
-        let acl = self.client.mount().acl(&self.node).await;
+        let acl = self.client().mount().acl(self.node()).await;
         acl.map_err(|cause| self.error(cause))
     }
 
     fn has_plain_acl(&self) -> bool {
-        self.node.has_plain_acl
+        self.node().has_plain_acl
     }
 
     async fn cross(self, exports: &NestedExports) -> Result<Self> {
@@ -82,7 +70,7 @@ impl Source for DirEntry {
     }
 
     async fn follow(self) -> Result<Self> {
-        Self::find(&self.client, &self.path, Follow::Yes).await
+        self.client().entry(self.path(), Follow::Yes).await
     }
 
     async fn target(&self) -> Result<PathBuf> {
@@ -90,7 +78,7 @@ impl Source for DirEntry {
     }
 
     async fn list(&self) -> Result<ReadDir> {
-        Ok(ReadDir::new(&self.client, self.node.handle, &self.path))
+        Ok(self.read_dir())
     }
 
     fn ask_for_acls(listing: &mut ReadDir) {
@@ -102,40 +90,34 @@ impl Source for DirEntry {
     }
 
     async fn open(&self) -> Result<File> {
-        let (opened, rights) = (OpenFile::new(self.node.handle), Rights::of(&self.node));
-        Ok(File::new(&self.client, opened, &self.path, rights))
+        let open = self.client().mount().open_deferred(self.node());
+        Ok(File::new(self.client(), self.path(), open))
     }
 
     async fn read_with_acl(
         &self,
         file: &File,
         len: usize,
-        pool: &Pool,
+        _: &Pool,
     ) -> Result<(Bytes, Metadata, Acl)> {
-        file.check(Access::Read).await?;
-        let read = self.client.mount().read_with_acl(&self.node, len).await;
-        if let Some(read) = read.map_err(|cause| self.error(cause))? {
-            return Ok(read);
-        }
-        let ((data, metadata), acl) = tokio::try_join!(file.read_piece(0, len, pool), self.acl())?;
-        Ok((data, metadata, acl))
+        let read = file.as_open_file().read_with_acl(len).await;
+        read.map_err(|cause| self.error(cause))
     }
 }
 
 impl Reader for File {
     async fn read_piece(&self, offset: u64, len: usize, _: &Pool) -> Result<(Bytes, Metadata)> {
-        match self.read(offset, len, ReadRequest::DataAndMetadata).await? {
-            (data, Some(metadata)) => Ok((data, metadata)),
-            (data, None) => Ok((data, self.metadata().await?)),
-        }
+        let read = self.as_open_file().read_with_metadata(offset, len).await;
+        read.map_err(|cause| self.error(cause))
     }
 
     fn finds_holes(&self) -> bool {
-        self.finds_holes()
+        self.as_open_file().mount().finds_holes()
     }
 
     async fn next_data(&self, offset: u64) -> Result<Option<Range<u64>>> {
-        self.next_data(offset).await
+        let data = self.as_open_file().next_data(offset).await;
+        data.map_err(|cause| self.error(cause))
     }
 
     fn remote(&self) -> Option<&File> {
@@ -147,7 +129,7 @@ pub(super) struct RemoteInode(pub(super) DirEntry);
 
 impl Inode for RemoteInode {
     fn subject(&self) -> impl Display {
-        self.0.client.url(&self.0.path)
+        self.0.client().url(self.0.path())
     }
 
     async fn stat(&self) -> Result<Metadata> {
@@ -155,10 +137,10 @@ impl Inode for RemoteInode {
     }
 
     async fn set(&self, settings: SetAttributes) -> Result<Option<Metadata>> {
-        let (file, mount) = (&self.0, self.0.client.mount());
-        file.warn_of_time(&settings);
+        let (file, mount) = (&self.0, self.0.client().mount());
+        warn_of_time(file, &settings);
         mount.check_alive().map_err(|cause| file.error(cause))?;
-        let set = mount.set_and_describe(file.node.handle, settings).await;
+        let set = mount.set_attributes(file.node().handle, settings).await;
         set.map_err(|cause| file.error(cause))
     }
 }
@@ -181,29 +163,30 @@ enum Origin {
 
 impl RemoteDir {
     pub(super) async fn open(client: &Client, path: &Path) -> Result<Self> {
-        let node = client.directory(path).await?;
-        let (client, path) = (client.clone(), path.into());
+        let dir = client.entry(path, Follow::Yes).await?;
+        if !dir.metadata().is_dir() {
+            return Err(dir.error(ErrorKind::NotADirectory.into()));
+        }
         Ok(Self {
-            dir: Arc::new(DirEntry { client, path, node }),
+            dir: Arc::new(dir),
             origin: Origin::Found,
         })
     }
 
     fn mount(&self) -> &Mount {
-        self.dir.client.mount()
+        self.dir.client().mount()
     }
 
     fn handle(&self) -> Handle {
-        self.dir.node.handle
+        self.dir.node().handle
     }
 
     fn entry(&self, name: &OsStr, node: Node) -> DirEntry {
-        let (client, path) = (self.dir.client.clone(), self.dir.path.join(name));
-        DirEntry { client, path, node }
+        DirEntry::new(self.dir.client(), self.dir.path().join(name), node)
     }
 
     fn error(&self, name: &OsStr, cause: Cause) -> Error {
-        self.dir.client.error_at(&self.dir.path.join(name))(cause)
+        self.dir.client().error_at(&self.dir.path().join(name))(cause)
     }
 
     /// Opens the directory `name`, making it if need be.
@@ -241,7 +224,7 @@ impl RemoteDir {
         RemoteDraft(Arc::new(Temporary {
             dir: self.clone(),
             temporary: Mutex::new(temporary),
-            file: Mutex::new(File::new(&entry.client, file, &entry.path, Rights::all())),
+            file: Mutex::new(File::new(entry.client(), entry.path(), file)),
             entry,
         }))
     }
@@ -284,13 +267,13 @@ impl Destination for RemoteDir {
     /// ACCESS gives no reason for a refusal. If the directory cannot be changed either, as in a
     /// read-only export, the error of making a file there says more.
     async fn may_write(&self, file: &DirEntry) -> Result<bool> {
-        let may_modify = async |handle| match self.mount().access(handle, v3::Access::MODIFY).await
+        let may_modify = async |handle| match self.mount().access(handle, AccessMask::MODIFY).await
         {
-            Ok(granted) => Ok(granted & v3::Access::MODIFY != 0),
+            Ok(granted) => Ok(!granted.is_empty()),
             Err(cause) if cause.kind() == ErrorKind::Unsupported => Ok(true),
             Err(cause) => Err(file.error(cause)),
         };
-        if may_modify(file.node.handle).await? {
+        if may_modify(file.node().handle).await? {
             return Ok(true);
         }
         if !may_modify(self.handle()).await? {
@@ -343,9 +326,9 @@ impl Destination for RemoteDir {
         source: &Metadata,
     ) -> Result<()> {
         let mount = self.mount();
-        let made = mount.symlink(self.handle(), &temporary, target, Naming::Random);
+        let made = mount.temporary_symlink(self.handle(), &temporary, target);
         let node = made.await.map_err(|cause| self.error(name, cause))?;
-        let draft = self.temporary(temporary, name, node, OpenFile::new(node.handle));
+        let draft = self.temporary(temporary, name, node, mount.open_unchecked(node.handle));
         let times = (!mount.setattr_follows_symlink(&node)).then(|| side::settings(None, source));
         let published = match draft.publish(times).await {
             // Not every server sets the times of a symlink.
@@ -368,10 +351,7 @@ impl Destination for RemoteDir {
         let made = mount.create(self.handle(), &temporary, side::DRAFT_MODE, how);
         let made = made.await.map_err(|cause| self.error(name, cause))?;
         let draft = self.temporary(temporary, name, made.node, made.file);
-        let written = made
-            .written
-            .map_or(0, |written| draft.0.file().note(written));
-        Ok((draft, written))
+        Ok((draft, made.written))
     }
 
     async fn adopt(
@@ -380,8 +360,8 @@ impl Destination for RemoteDir {
         name: &OsStr,
         temporary: OsString,
     ) -> Result<RemoteDraft> {
-        let opened = OpenFile::new(file.node.handle);
-        let draft = self.temporary(file.name().into(), name, file.node, opened);
+        let opened = self.mount().open_unchecked(file.node().handle);
+        let draft = self.temporary(file.name().into(), name, *file.node(), opened);
         draft.checkpoint(temporary).await?;
         Ok(draft)
     }
@@ -401,7 +381,7 @@ struct Temporary {
 
 impl Temporary {
     fn file(&self) -> File {
-        lock(&self.file).clone()
+        self.file.lock().clone()
     }
 
     /// Follows the file to its new name `to`. A server whose handles stand for paths, as rclone's
@@ -410,9 +390,11 @@ impl Temporary {
         let entry = &self.entry;
         let found = self.dir.mount().lookup(self.dir.handle(), to).await;
         let found = found.map_err(|cause| entry.error(cause))?;
-        if found.handle != self.file().handle() && found.metadata.id() == entry.metadata().id() {
-            let opened = OpenFile::new(found.handle);
-            *lock(&self.file) = File::new(&entry.client, opened, &entry.path, Rights::all());
+        if found.handle != self.file().as_open_file().handle()
+            && found.metadata.id() == entry.metadata().id()
+        {
+            let opened = self.dir.mount().open_unchecked(found.handle);
+            *self.file.lock() = File::new(entry.client(), entry.path(), opened);
         }
         Ok(())
     }
@@ -420,10 +402,13 @@ impl Temporary {
     /// Gives it the name `to`, having `first` set its attributes.
     async fn rename(&self, first: Option<SetAttributes>, to: &OsStr) -> Result<()> {
         let (mount, dir) = (self.dir.mount(), self.dir.handle());
-        let (file, from) = (self.file().handle(), lock(&self.temporary).clone());
+        let (file, from) = (
+            self.file().as_open_file().handle(),
+            self.temporary.lock().clone(),
+        );
         let error = |cause| self.entry.error(cause);
         mount.check_alive().map_err(error)?;
-        let renamed = mount.rename(file, first, (dir, &from), (dir, to));
+        let renamed = mount.set_and_rename(file, first, (dir, &from), (dir, to));
         renamed.await.map_err(error)
     }
 }
@@ -436,17 +421,24 @@ impl Draft for RemoteDraft {
     }
 
     fn inode(&self) -> RemoteInode {
-        let mut entry = self.0.entry.clone();
-        entry.node.handle = self.0.file().handle();
-        RemoteInode(entry)
+        let entry = &self.0.entry;
+        let node = Node::new(self.0.file().as_open_file().handle(), *entry.metadata());
+        RemoteInode(DirEntry::new(entry.client(), entry.path(), node))
     }
 
     async fn write(&self, offset: u64, data: Bytes, stability: Stability) -> Result<()> {
-        self.0.file().write(offset, data, stability).await
+        let file = self.0.file();
+        let written = file.as_open_file().write(offset, data, stability).await;
+        written.map_err(|cause| file.error(cause))
     }
 
     async fn copy_from(&self, source: &File, range: Range<u64>) -> Result<u64> {
-        self.0.file().copy_from(source, range).await
+        let file = self.0.file();
+        let copied = file
+            .as_open_file()
+            .copy_from(source.as_open_file(), range)
+            .await;
+        copied.map_err(|cause| file.error(cause))
     }
 
     async fn set_len(&self, size: u64) -> Result<()> {
@@ -459,18 +451,18 @@ impl Draft for RemoteDraft {
 
     async fn checkpoint(&self, temporary: OsString) -> Result<()> {
         self.0.rename(None, &temporary).await?;
-        lock(&self.0.temporary).clone_from(&temporary);
+        self.0.temporary.lock().clone_from(&temporary);
         self.0.refresh_handle(&temporary).await
     }
 
     async fn publish(&self, settings: Option<SetAttributes>) -> Result<()> {
         let entry = &self.0.entry;
-        entry.warn_of_time(&settings.unwrap_or_default());
+        warn_of_time(entry, &settings.unwrap_or_default());
         self.0.rename(settings, entry.name()).await
     }
 
     async fn discard(&self) -> Result<()> {
-        let temporary = lock(&self.0.temporary).clone();
+        let temporary = self.0.temporary.lock().clone();
         self.0.dir.unlink(&temporary).await
     }
 }

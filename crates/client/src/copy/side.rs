@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use flitfs_runtime::Pool;
 
+use crate::NestedExports;
 use crate::acl::Acl;
-use crate::client::nested::NestedExports;
-use crate::model::{SetAttributes, Stability};
+use crate::mount::{SetAttributes, SetTime, Stability};
 use crate::{Cause, Error, File, Metadata, Result};
 
 /// A file of any type that is to be copied.
@@ -177,8 +177,8 @@ pub(super) fn temporary_name() -> OsString {
 pub(super) fn settings(mode: Option<u32>, source: &Metadata) -> SetAttributes {
     SetAttributes {
         mode,
-        accessed: Some(source.accessed),
-        modified: Some(source.modified),
+        accessed: Some(SetTime::Client(source.accessed)),
+        modified: Some(SetTime::Client(source.modified)),
         ..SetAttributes::default()
     }
 }

@@ -20,7 +20,7 @@ use super::names::{Name, SourceNames};
 use super::partial::Survey;
 use super::permissions::{OWNER_BITS, Permissions};
 use super::side::{self, Destination, Draft, Source};
-use crate::model::SetAttributes;
+use crate::mount::SetAttributes;
 use crate::path::DEPTH_MAX;
 use crate::task::{self, Tasks};
 use crate::{Cause, Result};

@@ -1,4 +1,4 @@
-//! The permission check at open.
+//! ACCESS, and the permission check at open.
 //!
 //! A server cannot tell which process had a file open before its mode changed. So it lets the owner
 //! read and write whatever the mode says, and lets whoever may execute a file read it. Refusing to
@@ -8,9 +8,10 @@ use bytes::Bytes;
 use flitfs_nfs::v3;
 use tokio::sync::OnceCell;
 
+use super::Mount;
 use crate::Cause;
 use crate::model::{Handle, Node, Stability};
-use crate::mount::{Mount, OpenFile};
+use crate::v4::{LazyOpen, OpenRef};
 
 /// What a file is opened for.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -23,28 +24,60 @@ pub enum Access {
     ReadWrite,
 }
 
-/// What the client lets through to the server, which may still refuse it.
+bitflags::bitflags! {
+    /// The rights that [`Mount::access`] asks about. NFSv3 and NFSv4 have the same bits.
+    #[derive(Clone, Copy, Debug, Eq, PartialEq)]
+    pub struct AccessMask: u32 {
+        /// To read a file or list a directory.
+        const READ = v3::Access::READ;
+        /// To look up a name in a directory.
+        const LOOKUP = v3::Access::LOOKUP;
+        /// To change a file's data or a directory's entries.
+        const MODIFY = v3::Access::MODIFY;
+        /// To append to a file or add a name to a directory.
+        const EXTEND = v3::Access::EXTEND;
+        /// To remove a name from a directory.
+        const DELETE = v3::Access::DELETE;
+        /// To execute a file.
+        const EXECUTE = v3::Access::EXECUTE;
+    }
+}
+
+impl Mount {
+    /// Which of the `wanted` rights the server grants on `file`.
+    ///
+    /// Unlike the mode, the answer allows for ACLs, squashed users and read-only exports.
+    pub async fn access(&self, file: Handle, wanted: AccessMask) -> Result<AccessMask, Cause> {
+        let granted = either!(self, mount => mount.access(file, wanted.bits()).await?);
+        Ok(AccessMask::from_bits_truncate(granted) & wanted)
+    }
+}
+
+/// The reads and writes of an open file that the client sends on to the server, which may still
+/// refuse them.
 ///
-/// That takes a call only if the server might allow more than the mode does, and only one.
-#[derive(Debug)]
-pub(crate) struct Rights {
+/// ACCESS is called only if the server might allow more than the mode does, and at most once.
+pub(super) struct Rights {
     /// The file's mode when it was opened.
     mode: u32,
     granted: OnceCell<Granted>,
 }
 
 impl Rights {
-    /// Whoever creates a file may use it, whatever its mode.
-    pub(crate) fn all() -> Self {
-        let (read, write) = (true, true);
+    /// Leaves every check to the server. Whoever creates a file may use it, whatever its mode.
+    pub(super) fn all() -> Self {
+        let granted = Granted {
+            read: true,
+            write: true,
+        };
         Self {
             mode: 0,
-            granted: Granted { read, write }.into(),
+            granted: granted.into(),
         }
     }
 
     /// The rights to a file that was there already.
-    pub(crate) fn of(file: &Node) -> Self {
+    pub(super) fn of(file: &Node) -> Self {
         Self {
             mode: file.metadata.mode,
             granted: OnceCell::new(),
@@ -52,7 +85,7 @@ impl Rights {
     }
 
     /// Like [`Self::of`], but fails unless the server grants `access`.
-    pub(crate) async fn require(mount: &Mount, file: &Node, access: Access) -> Result<Self, Cause> {
+    pub(super) async fn require(mount: &Mount, file: &Node, access: Access) -> Result<Self, Cause> {
         let mode = file.metadata.mode;
         if access == Access::Read && mode & READ_BITS == READ_BITS {
             return Ok(Self::of(file));
@@ -66,11 +99,11 @@ impl Rights {
         if lacks_only_write && mode & OWNER_WRITE != 0 && is_read_only(mount, file).await {
             return Err(Cause::ReadOnly);
         }
-        Err(Cause::Denied(mount.connection().uid))
+        Err(Cause::Denied(mount.uid()))
     }
 
-    /// Fails if the server would allow `access` only because it leaves the check to us.
-    pub(crate) async fn check(
+    /// Fails if the server would allow `access` only because it leaves the check to the client.
+    pub(super) async fn check(
         &self,
         mount: &Mount,
         file: Handle,
@@ -84,16 +117,16 @@ impl Rights {
         if left_to_server.includes(access) {
             return Ok(());
         }
-        // Boxed, since it is rare and would enlarge the future of every read and write.
+        // Boxed, since the call is rare and would enlarge the future of every read and write.
         let ask = || Box::pin(Granted::ask(mount, file));
         if self.granted.get_or_try_init(ask).await?.includes(access) {
             return Ok(());
         }
-        Err(Cause::Denied(mount.connection().uid))
+        Err(Cause::Denied(mount.uid()))
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 struct Granted {
     read: bool,
     write: bool,
@@ -109,21 +142,26 @@ impl Granted {
     }
 
     async fn ask(mount: &Mount, file: Handle) -> Result<Self, Cause> {
-        // Version 4 has the same bits. An append-only file has EXTEND without MODIFY.
-        let (read, write) = (v3::Access::READ, v3::Access::MODIFY | v3::Access::EXTEND);
-        let granted = mount.access(file, read | write).await?;
+        // An append-only file has EXTEND without MODIFY.
+        let write = AccessMask::MODIFY | AccessMask::EXTEND;
+        let granted = mount.access(file, AccessMask::READ | write).await?;
         Ok(Self {
-            read: granted & read != 0,
-            write: granted & write != 0,
+            read: granted.contains(AccessMask::READ),
+            write: granted.intersects(write),
         })
     }
 }
 
-/// ACCESS gives no reason for a refusal. A WRITE of no bytes does, and changes nothing.
+/// Whether the export is read-only. ACCESS gives no reason for a refusal, but a WRITE of no bytes
+/// does, and changes nothing.
 async fn is_read_only(mount: &Mount, file: &Node) -> bool {
-    let (file, nothing) = (OpenFile::new(file.handle), Bytes::new());
-    let written = mount.write(&file, 0, &nothing, Stability::Unstable).await;
-    matches!(written, Err(Cause::ReadOnly))
+    let file = OpenRef {
+        handle: &file.handle,
+        open: &LazyOpen::default(),
+    };
+    let nothing = Bytes::new();
+    let written = mount.write_once(file, 0, &nothing, Stability::Unstable);
+    matches!(written.await, Err(Cause::ReadOnly))
 }
 
 const OWNER_READ: u32 = 0o400;

@@ -17,12 +17,8 @@ use super::diagnose;
 use super::report::{Check, Fact, Fault, Log, Step, Stop};
 use super::server::Target;
 use crate::Cause;
-use crate::connection::Connection;
-use crate::model::{Export, Handle, ListingCursor, Node, ReadRequest, ReadResult, Stability};
-use crate::mount::{Creation, Mount, OpenFile};
-use crate::mtu::{PACKET_BYTES_MAX, ping_behind_calls};
-use crate::path::is_dot;
-use crate::task::within;
+use crate::diagnostics::{Connection, Export, PACKET_BYTES_MAX, within};
+use crate::mount::{Cookie, Creation, Handle, Mount, Node, Stability};
 
 pub(super) async fn examine(
     target: &Target,
@@ -30,17 +26,14 @@ pub(super) async fn examine(
     export: &Export,
     log: &mut Log,
 ) -> Result<(), Stop> {
-    let mount = within(
-        target.probe.disk_patience(),
-        Mount::v3(link.clone(), export.clone()),
-    )
-    .await;
+    let mount = within(target.probe.disk_patience(), link.mount_v3(export)).await;
     let rdma = mount.map_err(|cause| log.stop(diagnose::call(Step::PositionZero, &cause)))?;
     let reference = target.mount.as_ref().unwrap_or(&rdma);
     let node = target.resolve(reference).await;
     let node = node.map_err(|cause| log.stop(target.bad_path(Step::PositionZero, &cause)))?;
     let chunks = Chunks {
         target,
+        link,
         rdma: &rdma,
         reference,
         node,
@@ -67,6 +60,7 @@ pub(super) async fn examine(
 
 struct Chunks<'a> {
     target: &'a Target,
+    link: &'a Connection,
     rdma: &'a Mount,
     /// The same export over TCP, if the server has that.
     reference: &'a Mount,
@@ -106,7 +100,7 @@ impl Chunks<'_> {
         let patience = self.target.probe.patience;
         loop {
             sleep(patience / 2).await;
-            let ping = ping_behind_calls(&self.rdma.connection().rpc, patience / 10);
+            let ping = self.link.ping_behind_calls(patience / 10);
             if timeout(patience, ping).await.is_err() {
                 return;
             }
@@ -122,7 +116,7 @@ impl Chunks<'_> {
     }
 
     async fn position_zero(&self) -> Check {
-        let (step, link) = (Step::PositionZero, self.rdma.connection());
+        let (step, link) = (Step::PositionZero, self.link);
         let patience = self.target.probe.patience;
         match within(patience, link.inode_by_position_zero(self.node.handle)).await {
             Ok(inode) if inode == self.node.metadata.inode => {
@@ -141,7 +135,7 @@ impl Chunks<'_> {
 
     async fn reply_chunk(&self) -> Result<Check, Cause> {
         let step = Step::ReplyChunk;
-        let (link, len) = (self.rdma.connection(), self.rdma.limits().list_bytes);
+        let (link, len) = (self.link, self.rdma.limits().list_bytes);
         Ok(match link.list_by_reply_chunk(self.dir(), len).await {
             Ok(0) => {
                 step.skipped("the listing is so short that it came inline; name a larger directory")
@@ -207,17 +201,15 @@ impl Chunks<'_> {
         let Some(data) = self.payload() else {
             return Ok(step.skipped(ALL_INLINE));
         };
-        let len = match self
-            .rdma
-            .write(&OpenFile::new(file), 0, &data, Stability::Unstable)
-            .await
-        {
+        let len = data.len();
+        let open = self.rdma.open_unchecked(file);
+        match open.write(0, data.clone(), Stability::Unstable).await {
             Err(cause) if is_refusal(&cause) => {
                 return Ok(step.skipped(format_args!("cannot write: {cause}")));
             }
-            written => written?.count,
-        };
-        let found = self.read_start(file, len).await?.data;
+            written => written?,
+        }
+        let found = self.read_start(file, len).await?;
         Ok(match !found.is_empty() && data.starts_with(&found) {
             true => step
                 .passed(format_args!("a WRITE of {len} bytes arrived intact"))
@@ -233,18 +225,14 @@ impl Chunks<'_> {
         let step = Step::WriteChunk;
         let before = self.read_start(file, DATA_BYTES).await?;
         let len = DATA_BYTES.min(self.rdma.limits().read_bytes);
-        let (data, placed) = self
-            .rdma
-            .connection()
-            .read_by_write_chunk(file, len)
-            .await?;
-        let len = data.len().min(before.data.len());
+        let (data, placed) = self.link.read_by_write_chunk(file, len).await?;
+        let len = data.len().min(before.len());
         if len == 0 {
             return Ok(step.skipped("the file is empty"));
         }
-        if data[..len] != before.data[..len] {
+        if data[..len] != before[..len] {
             let after = self.read_start(file, DATA_BYTES).await?;
-            return Ok(match after.data == before.data {
+            return Ok(match after == before {
                 true => step.failed(
                     "a READ returned other bytes than the file holds",
                     diagnose::bad_transfer(),
@@ -263,9 +251,8 @@ impl Chunks<'_> {
     }
 
     /// The start of a file, as TCP shows it.
-    async fn read_start(&self, file: Handle, len: usize) -> Result<ReadResult, Cause> {
-        let file = OpenFile::new(file);
-        self.reference.read(&file, 0, len, ReadRequest::Data).await
+    async fn read_start(&self, file: Handle, len: usize) -> Result<Bytes, Cause> {
+        self.reference.open_unchecked(file).read(0, len).await
     }
 
     /// Random bytes for one WRITE, unless it would be too short to need a Read chunk.
@@ -290,15 +277,13 @@ impl Chunks<'_> {
             let Some(dir) = dirs.pop_front() else {
                 break;
             };
-            let page = self
-                .reference
-                .read_dir(dir, &mut ListingCursor::default())
-                .await;
-            let entries = page
-                .into_iter()
-                .flatten()
-                .filter(|(name, _)| !is_dot(name.as_encoded_bytes()));
-            nodes.extend(entries.filter_map(|(_, node)| node));
+            let mut listing = self.reference.read_dir(dir, Cookie::START);
+            while nodes.len() < ENTRIES_MAX
+                && let Some(Ok(entry)) = listing.next().await
+            {
+                let Ok(node) = entry.node else { break };
+                nodes.push(node);
+            }
             dirs.extend(
                 nodes
                     .iter()
@@ -324,4 +309,6 @@ const DATA_BYTES: usize = 32 * 1024 - 1;
 const INLINE_BYTES_MAX: usize = 8 * 1024;
 /// How many directories are listed, and how many files in each are tried.
 const SEARCH_MAX: usize = 8;
+/// How many entries of each directory are looked at: about one reply's worth.
+const ENTRIES_MAX: usize = 400;
 const ALL_INLINE: &str = "the server takes no WRITE long enough to need one";

@@ -12,7 +12,7 @@ use rustix::net::{AddressFamily, SocketType, sockopt};
 use super::diagnose;
 use super::report::{Check, Fact, Fault, Step};
 use super::server::Target;
-use crate::mtu::PACKET_BYTES_MAX;
+use crate::diagnostics::PACKET_BYTES_MAX;
 use crate::{Transport, escape};
 
 /// None of these can fail the probe, since each concerns only one transport.

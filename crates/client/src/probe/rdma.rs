@@ -9,13 +9,11 @@ use super::local::{self, Route};
 use super::report::{Check, Fact, Fault, Log, Step, Stop};
 use super::server::Target;
 use super::{EARLIER_FAILURE, chunks, diagnose};
-use crate::connection::Connection;
-use crate::dial::IWPMD_DELAY;
-use crate::model::Export;
-use crate::options::NFS_RDMA_PORT;
-use crate::task::{Tasks, within};
-use crate::v4::RenewedLease;
-use crate::{Cause, Transport, Version, negotiate, v3};
+use crate::diagnostics::{
+    Connection, Export, IWPMD_DELAY, NFS_RDMA_PORT, check_same_server, within,
+};
+use crate::task::Tasks;
+use crate::{Cause, Transport, Version};
 
 const STEPS: &[Step] = &[
     Step::Connection,
@@ -118,9 +116,7 @@ async fn find_port(target: &Target, transport: Transport) -> Option<u16> {
             continue;
         };
         let checked = match &target.export {
-            Some(export) => {
-                within(patience, v3::check_same_server(&target.tcp, &link, export)).await
-            }
+            Some(export) => within(patience, check_same_server(&target.tcp, &link, export)).await,
             None => within(patience, link.ping()).await.map(drop),
         };
         link.rpc.close().await;
@@ -161,12 +157,8 @@ impl Trial<'_> {
         if named == Some(Version::V3) {
             return step.skipped("--nfs-version names version 3");
         }
-        let reached = within(self.target.probe.disk_patience(), async {
-            let lease = RenewedLease::establish(self.link.clone(), named).await?;
-            let found = negotiate::find_in_v4(self.link, &lease, export).await;
-            lease.end().await;
-            Ok(found?.version())
-        });
+        let reached = self.link.try_v4(export, named);
+        let reached = within(self.target.probe.disk_patience(), reached);
         let why = match reached.await {
             Ok(version) => {
                 let check = step.passed(format_args!("version {version} reaches the export"));
@@ -211,7 +203,7 @@ impl Trial<'_> {
         let Some(export) = &self.target.export else {
             return step.skipped(EARLIER_FAILURE);
         };
-        let checked = v3::check_same_server(&self.target.tcp, self.link, export);
+        let checked = check_same_server(&self.target.tcp, self.link, export);
         match within(self.target.probe.disk_patience(), checked).await {
             Ok(()) if self.target.mount.is_some() => {
                 step.passed("it answers for the export as the TCP port does")

@@ -8,14 +8,9 @@ use std::net::IpAddr;
 use super::local::Route;
 use super::report::{Check, Fact, Fault, Log, Step, Stop};
 use super::{Probe, diagnose};
-use crate::connection::Connection;
-use crate::dial::Dialer;
-use crate::model::{Export, Node};
-use crate::mount::Mount;
-use crate::path::{self, Follow};
-use crate::task::within;
-use crate::v3::{self, ListedExport, Mountd};
-use crate::{Cause, Version, escape, v4};
+use crate::diagnostics::{self, Connection, Dialer, Export, ListedExport, Mountd, within};
+use crate::mount::{Follow, Mount, Node};
+use crate::{Cause, Version, escape};
 
 pub(super) const STEPS: &[Step] = &[
     Step::Tcp,
@@ -87,7 +82,7 @@ impl Target {
 
     /// The file that the URL names.
     pub(super) async fn resolve(&self, mount: &Mount) -> Result<Node, Cause> {
-        let resolved = path::resolve(mount, self.probe.url.path(), Follow::Yes);
+        let resolved = mount.resolve(self.probe.url.path(), Follow::Yes);
         within(self.probe.disk_patience(), resolved).await
     }
 
@@ -103,7 +98,7 @@ impl Target {
             return Ok(());
         }
         let found = async {
-            let mount = Mount::v3(self.tcp.clone(), export);
+            let mount = self.tcp.mount_v3(&export);
             let mount = within(self.probe.disk_patience(), mount).await?;
             Ok((self.resolve(&mount).await?, mount))
         };
@@ -177,7 +172,7 @@ impl Target {
     }
 
     async fn rpcbind(&mut self) -> Check {
-        let own = within(self.probe.patience, v3::own_address(&self.dialer)).await;
+        let own = within(self.probe.patience, diagnostics::own_address(&self.dialer)).await;
         let Ok(Some(own)) = own else {
             return Step::Rpcbind.passed("it names the MOUNT port");
         };
@@ -257,7 +252,7 @@ impl Target {
             Cause::NotExported(paths) => {
                 let (path, exports) = (
                     escape(self.probe.url.path()),
-                    crate::error::list_exports(paths),
+                    diagnostics::list_exports(paths),
                 );
                 let cure = "use a path in one of its exports, or export this one (Linux: /etc/exports, then exportfs -ra)";
                 return step.failed(
@@ -315,7 +310,7 @@ async fn versions(link: &Connection) -> Result<Vec<&'static str>, Cause> {
         versions.push(Version::V3.name());
     }
     for (minor, name) in (0..).zip(["4.0", Version::V4_1.name(), Version::V4_2.name()]) {
-        if v4::serves(link, minor).await? {
+        if link.serves_minor_version(minor).await? {
             versions.push(name);
         }
     }

@@ -9,18 +9,18 @@ use flitfs_nfs::v4::Ace;
 use flitfs_rpc::client::ReplySize;
 use flitfs_rpc::{self as rpc, Refusal};
 
-use super::{Mount, narrow};
+use super::{Mount, to_v3_handle};
 use crate::Cause;
 use crate::acl::Acl;
-use crate::model::{Handle, Node};
+use crate::model::Handle;
 
 impl Mount {
-    pub(crate) async fn acl(&self, file: &Node) -> Result<Acl, Cause> {
+    pub(crate) async fn acl(&self, file: Handle, is_dir: bool) -> Result<Acl, Cause> {
         let mut mask = Acls::ACCESS | Acls::ACCESS_COUNT;
-        if file.metadata.is_dir() {
+        if is_dir {
             mask |= Acls::DEFAULT | Acls::DEFAULT_COUNT;
         }
-        let acls = match self.posix_acls(file.handle, mask).await {
+        let acls = match self.posix_acls(file, mask).await {
             // nfsd cannot send an ACL that is longer than a page.
             Err(Cause::Rpc(rpc::Error::Refused(Refusal::SystemError))) => {
                 return Ok(Acl::unreadable());
@@ -39,7 +39,7 @@ impl Mount {
         if self.lacks_nfsacl.load(Ordering::Relaxed) {
             return Ok(None);
         }
-        let object = narrow(file);
+        let object = to_v3_handle(file)?;
         let size = v3::RESULTS_BYTES_MAX + 2 * nfsacl::ENTRIES_MAX * size_of::<Entry>();
         let call = GetAcl { object, mask };
         match self.connection.exchange(&call, ReplySize::new(size)).await {

@@ -32,7 +32,7 @@ impl Connection {
                     reply,
                     status,
                     was_retransmitted,
-                    uid: self.uid,
+                    uid: self.credential.uid(),
                 });
             }
             tracing::debug!("the server put {} off; trying again", P::NAME);

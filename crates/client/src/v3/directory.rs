@@ -7,12 +7,12 @@ use bytes::Bytes;
 use flitfs_nfs::v3;
 use flitfs_rpc::client::ReplySize;
 
-use super::{Mount, narrow, node, settings, widen};
+use super::{Mount, from_v3_handle, node, to_sattr, to_v3_handle};
+use crate::cookie::{ListingCursor, Page};
 use crate::model::{
-    ChangeOutcome, Handle, ListingCursor, NameInDir, NewObject, Node, Page, SetAttributes,
-    create_verifier,
+    ChangeOutcome, Handle, NameInDir, NewObject, Node, SetAttributes, SpecialFile, create_verifier,
 };
-use crate::{Cause, FileType, Mode};
+use crate::{Cause, Device, FileType, Mode};
 
 impl Mount {
     pub(crate) async fn read_dir(
@@ -22,12 +22,12 @@ impl Mount {
     ) -> Result<Page, Cause> {
         let size = ReplySize::new(v3::RESULTS_BYTES_MAX + self.limits.list_bytes);
         let plain = v3::ReadDir {
-            dir: narrow(dir),
-            cookie: cursor.cookie,
-            verifier: cursor.verifier,
+            dir: to_v3_handle(dir)?,
+            cookie: cursor.cookie.value,
+            verifier: cursor.cookie.verifier,
             count: self.limits.list_bytes as u32,
         };
-        if !self.lists_names_only.load(Ordering::Relaxed) {
+        if !self.lacks_readdirplus.load(Ordering::Relaxed) {
             let plus = v3::ReadDirPlus {
                 dir: plain.dir,
                 cookie: plain.cookie,
@@ -43,7 +43,7 @@ impl Mount {
                 })
             }) {
                 Err(cause) if cause.kind() == ErrorKind::Unsupported => {
-                    self.lists_names_only.store(true, Ordering::Relaxed);
+                    self.lacks_readdirplus.store(true, Ordering::Relaxed);
                 }
                 page => return page,
             }
@@ -57,11 +57,16 @@ impl Mount {
     pub(crate) async fn lookup(&self, at: NameInDir<'_>) -> Result<Node, Cause> {
         let found = self
             .connection
-            .call(&v3::Lookup { place: place(at) })
+            .call(&v3::Lookup {
+                place: diropargs(at)?,
+            })
             .await?;
         match found.attributes {
             Some(attributes) => Ok(node(found.object, attributes)),
-            None => self.node(widen(found.object)).await,
+            None => {
+                let handle = from_v3_handle(found.object);
+                Ok(Node::new(handle, self.metadata(handle).await?))
+            }
         }
     }
 
@@ -72,10 +77,10 @@ impl Mount {
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let mode = self.mode_to_create(at.dir, mode).await?;
         let arguments = v3::Create {
-            place: place(at),
-            how: v3::CreateHow::Guarded(settings(SetAttributes::mode(mode))),
+            place: diropargs(at)?,
+            how: v3::CreateHow::Guarded(to_sattr(SetAttributes::mode(mode))),
         };
-        self.connection.change(&arguments, made).await
+        self.connection.change(&arguments, new_object).await
     }
 
     pub(crate) async fn create_exclusive(
@@ -83,10 +88,10 @@ impl Mount {
         at: NameInDir<'_>,
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let arguments = v3::Create {
-            place: place(at),
+            place: diropargs(at)?,
             how: v3::CreateHow::Exclusive(create_verifier()),
         };
-        self.connection.change(&arguments, made).await
+        self.connection.change(&arguments, new_object).await
     }
 
     pub(crate) async fn create_dir(
@@ -96,10 +101,35 @@ impl Mount {
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let mode = self.mode_to_create(at.dir, mode).await?;
         let arguments = v3::MkDir {
-            place: place(at),
-            attributes: settings(SetAttributes::mode(mode)),
+            place: diropargs(at)?,
+            attributes: to_sattr(SetAttributes::mode(mode)),
         };
-        self.connection.change(&arguments, made).await
+        self.connection.change(&arguments, new_object).await
+    }
+
+    pub(crate) async fn mknod(
+        &self,
+        at: NameInDir<'_>,
+        mode: Mode,
+        what: SpecialFile,
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
+        let mode = self.mode_to_create(at.dir, mode).await?;
+        let attributes = to_sattr(SetAttributes::mode(mode));
+        let device = |Device { major, minor }| v3::Device { major, minor };
+        let arguments = v3::MkNod {
+            place: diropargs(at)?,
+            what: match what {
+                SpecialFile::Fifo => v3::Special::Fifo(attributes),
+                SpecialFile::Socket => v3::Special::Socket(attributes),
+                SpecialFile::BlockDevice(rdev) => {
+                    v3::Special::BlockDevice(attributes, device(rdev))
+                }
+                SpecialFile::CharacterDevice(rdev) => {
+                    v3::Special::CharacterDevice(attributes, device(rdev))
+                }
+            },
+        };
+        self.connection.change(&arguments, new_object).await
     }
 
     pub(crate) async fn symlink(
@@ -110,14 +140,14 @@ impl Mount {
         // illumos demands a mode. go-nfs would give it to the target, and fail if there is none.
         let mode = (!self.is_go_nfs).then_some(0o777);
         let arguments = v3::Symlink {
-            place: place(at),
+            place: diropargs(at)?,
             attributes: v3::SetAttributes {
                 mode,
                 ..Default::default()
             },
             target: to.into(),
         };
-        self.connection.change(&arguments, made).await
+        self.connection.change(&arguments, new_object).await
     }
 
     pub(crate) async fn hard_link(
@@ -125,7 +155,8 @@ impl Mount {
         file: Handle,
         at: NameInDir<'_>,
     ) -> Result<ChangeOutcome<()>, Cause> {
-        let (file, place) = (narrow(file), place(at));
+        let file = to_v3_handle(file)?;
+        let place = diropargs(at)?;
         self.connection
             .change(&v3::Link { file, place }, drop)
             .await
@@ -136,7 +167,7 @@ impl Mount {
         at: NameInDir<'_>,
         what: FileType,
     ) -> Result<ChangeOutcome<()>, Cause> {
-        let place = place(at);
+        let place = diropargs(at)?;
         match what {
             FileType::Directory => self.connection.change(&v3::RmDir { place }, drop).await,
             _ => self.connection.change(&v3::Remove { place }, drop).await,
@@ -145,14 +176,15 @@ impl Mount {
 
     pub(crate) async fn rename(
         &self,
-        first: Option<(Handle, SetAttributes)>,
+        set_first: Option<(Handle, SetAttributes)>,
         from: NameInDir<'_>,
         to: NameInDir<'_>,
     ) -> Result<ChangeOutcome<()>, Cause> {
-        if let Some((file, settings)) = first {
-            self.set_attributes(file, settings).await?;
+        if let Some((file, attributes)) = set_first {
+            self.set_attributes(file, attributes).await?;
         }
-        let (from, to) = (place(from), place(to));
+        let from = diropargs(from)?;
+        let to = diropargs(to)?;
         self.connection.change(&v3::Rename { from, to }, drop).await
     }
 }
@@ -167,7 +199,7 @@ fn advance<'a, E>(
     cursor.advance(entries, listing.verifier, listing.eof)
 }
 
-fn made(created: v3::Created) -> NewObject {
+fn new_object(created: v3::Created) -> NewObject {
     let file = created.object.zip(created.attributes);
     NewObject {
         node: file.map(|(handle, attributes)| node(handle, attributes)),
@@ -175,7 +207,7 @@ fn made(created: v3::Created) -> NewObject {
     }
 }
 
-fn place(NameInDir { dir, name }: NameInDir<'_>) -> v3::Place<'_> {
-    let dir = narrow(dir);
-    v3::Place { dir, name }
+fn diropargs(NameInDir { dir, name }: NameInDir<'_>) -> Result<v3::Place<'_>, Cause> {
+    let dir = to_v3_handle(dir)?;
+    Ok(v3::Place { dir, name })
 }

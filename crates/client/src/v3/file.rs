@@ -4,7 +4,7 @@ use bytes::Bytes;
 use flitfs_nfs::v3;
 use flitfs_rpc::client::ReplySize;
 
-use super::{Mount, metadata, narrow};
+use super::{Mount, metadata, to_v3_handle};
 use crate::Cause;
 use crate::model::{Handle, ReadResult, Stability, TARGET_BYTES_MAX, Verifier, WriteResult};
 
@@ -16,7 +16,7 @@ impl Mount {
         len: usize,
     ) -> Result<ReadResult, Cause> {
         let arguments = v3::Read {
-            file: narrow(file),
+            file: to_v3_handle(file)?,
             offset,
             count: len as u32,
         };
@@ -41,7 +41,7 @@ impl Mount {
         stability: Stability,
     ) -> Result<WriteResult, Cause> {
         let arguments = v3::Write {
-            file: narrow(file),
+            file: to_v3_handle(file)?,
             offset,
             count: data.len() as u32,
             stable: stability.into(),
@@ -57,7 +57,7 @@ impl Mount {
 
     pub(crate) async fn commit(&self, file: Handle) -> Result<Verifier, Cause> {
         let whole_file = v3::Commit {
-            file: narrow(file),
+            file: to_v3_handle(file)?,
             offset: 0,
             count: 0,
         };
@@ -67,7 +67,7 @@ impl Mount {
     pub(crate) async fn read_link(&self, symlink: Handle) -> Result<Bytes, Cause> {
         // Like Linux, offer a Reply chunk and no Write chunk, which servers are less used to.
         let size = ReplySize::new(v3::RESULTS_BYTES_MAX + TARGET_BYTES_MAX);
-        let symlink = narrow(symlink);
+        let symlink = to_v3_handle(symlink)?;
         let answer = self
             .connection
             .exchange(&v3::ReadLink { symlink }, size)

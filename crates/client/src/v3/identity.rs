@@ -9,13 +9,13 @@ use std::time::SystemTime;
 use flitfs_nfs::v3;
 use flitfs_rpc as rpc;
 
-use super::narrow;
+use super::to_v3_handle;
 use crate::Cause;
 use crate::connection::Connection;
 use crate::model::Export;
 
 /// Fails unless `other` answers for `export` as `tcp` does, through which it was mounted.
-pub(crate) async fn check_same_server(
+pub async fn check_same_server(
     tcp: &Connection,
     other: &Connection,
     export: &Export,
@@ -62,7 +62,7 @@ struct Fingerprint {
 
 impl Fingerprint {
     async fn take(connection: &Connection, export: &Export) -> Result<Self, Cause> {
-        let object = narrow(export.root);
+        let object = to_v3_handle(export.root)?;
         let access = v3::Access::READ | v3::Access::LOOKUP | v3::Access::EXTEND;
         let (access, stat) = (v3::Access { object, access }, v3::FsStat { object });
         let (access, stat) = tokio::join!(connection.first_call(&access), connection.call(&stat));

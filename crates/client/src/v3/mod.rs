@@ -10,43 +10,46 @@ mod mountd;
 mod survey;
 mod trial;
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
 
 use flitfs_nfs::v3;
 
-pub(crate) use identity::check_same_server;
-pub(crate) use mountd::{ListedExport, Mountd, mount};
-pub(crate) use survey::own_address;
+pub use identity::check_same_server;
+pub(crate) use mountd::mount;
+pub use mountd::{ListedExport, Mountd};
+pub use survey::{MountList, own_address};
 
 use crate::connection::Connection;
-use crate::metadata::MODE_BITS;
-use crate::model::{Export, Handle, Limits, Node, SetAttributes};
-use crate::{Capacity, Cause, FileType, Metadata, Usage};
+use crate::metadata::{MODE_BITS, change_from_ctime};
+use crate::model::{Export, Handle, Limits, Node, SetAttributes, SetTime};
+use crate::{Capacity, Cause, Device, FileType, Metadata, Usage};
 
 /// The calls on one export.
+#[derive(Clone)]
 pub(crate) struct Mount {
-    connection: Connection,
-    pub(crate) export: Export,
+    pub(crate) connection: Connection,
+    pub(crate) export: Arc<Export>,
     pub(crate) limits: Limits,
     /// Whether the server has refused READDIRPLUS.
-    lists_names_only: AtomicBool,
-    /// Whether it has refused the NFSACL program.
-    lacks_nfsacl: AtomicBool,
+    lacks_readdirplus: Arc<AtomicBool>,
+    /// Whether the server has refused the NFSACL program.
+    lacks_nfsacl: Arc<AtomicBool>,
     /// Whether it is built on go-nfs, as rclone is, and so sets attributes by path.
     is_go_nfs: bool,
 }
 
 impl Mount {
     pub(crate) async fn new(connection: Connection, export: Export) -> Result<Self, Cause> {
-        let object = narrow(export.root);
+        let object = to_v3_handle(export.root)?;
         let info = connection.first_call(&v3::FsInfo { object }).await?;
         Ok(Self {
             connection,
-            export,
+            export: Arc::new(export),
             limits: Limits::new(info.read.max as usize, info.write.max as usize)?,
-            lists_names_only: AtomicBool::new(false),
-            lacks_nfsacl: AtomicBool::new(false),
+            lacks_readdirplus: Arc::default(),
+            lacks_nfsacl: Arc::default(),
             is_go_nfs: (info.read.max, info.file_bytes_max) == GO_NFS_LIMITS,
         })
     }
@@ -61,33 +64,25 @@ impl Mount {
         self.is_go_nfs && symlink.metadata.mode & 0o111 != 0
     }
 
-    pub(crate) async fn node(&self, handle: Handle) -> Result<Node, Cause> {
-        stat(&self.connection, handle).await
+    pub(crate) async fn metadata(&self, file: Handle) -> Result<Metadata, Cause> {
+        getattr(&self.connection, file).await
     }
 
     pub(crate) async fn set_attributes(
         &self,
         file: Handle,
         to: SetAttributes,
-    ) -> Result<(), Cause> {
-        self.set_and_describe(file, to).await.map(drop)
-    }
-
-    pub(crate) async fn set_and_describe(
-        &self,
-        file: Handle,
-        to: SetAttributes,
     ) -> Result<Option<Metadata>, Cause> {
         let arguments = v3::SetAttr {
-            object: narrow(file),
-            attributes: settings(to),
+            object: to_v3_handle(file)?,
+            attributes: to_sattr(to),
             guard: None,
         };
         Ok(self.connection.call(&arguments).await?.after.map(metadata))
     }
 
     pub(crate) async fn access(&self, file: Handle, access: u32) -> Result<u32, Cause> {
-        let object = narrow(file);
+        let object = to_v3_handle(file)?;
         Ok(self
             .connection
             .call(&v3::Access { object, access })
@@ -96,7 +91,7 @@ impl Mount {
     }
 
     pub(crate) async fn usage(&self, file: Handle) -> Result<Usage, Cause> {
-        let object = narrow(file);
+        let object = to_v3_handle(file)?;
         let stat = self.connection.call(&v3::FsStat { object }).await?;
         let [bytes, files] = [stat.bytes, stat.files].map(|capacity| Capacity {
             total: capacity.total,
@@ -107,12 +102,9 @@ impl Mount {
     }
 }
 
-pub(crate) async fn stat(connection: &Connection, handle: Handle) -> Result<Node, Cause> {
-    let object = narrow(handle);
-    Ok(node(
-        object,
-        connection.call(&v3::GetAttr { object }).await?,
-    ))
+pub(crate) async fn getattr(connection: &Connection, file: Handle) -> Result<Metadata, Cause> {
+    let object = to_v3_handle(file)?;
+    Ok(metadata(connection.call(&v3::GetAttr { object }).await?))
 }
 
 /// Whether a time lies in the protocol's range.
@@ -120,32 +112,33 @@ pub(crate) fn can_represent(time: SystemTime) -> bool {
     SystemTime::from(v3::Time::from(time)) == time
 }
 
-fn widen(handle: v3::Handle) -> Handle {
+fn from_v3_handle(handle: v3::Handle) -> Handle {
     Handle::new(handle.as_bytes()).expect("version 4's handles are the longer")
 }
 
-fn narrow(handle: Handle) -> v3::Handle {
-    v3::Handle::new(handle.as_bytes()).expect("the handle came from version 3")
+/// A handle that is too long for NFSv3 came from another server, and so names no file on this one.
+fn to_v3_handle(handle: Handle) -> Result<v3::Handle, Cause> {
+    v3::Handle::new(handle.as_bytes()).ok_or_else(|| rustix::io::Errno::STALE.into())
 }
 
-fn settings(settings: SetAttributes) -> v3::SetAttributes {
-    let time = |time: Option<SystemTime>| match time {
-        Some(time) => v3::SetTime::Client(time.into()),
-        None if settings.uses_server_time => v3::SetTime::Server,
+fn to_sattr(to: SetAttributes) -> v3::SetAttributes {
+    let time = |time| match time {
+        Some(SetTime::Client(time)) => v3::SetTime::Client(time.into()),
+        Some(SetTime::Server) => v3::SetTime::Server,
         None => v3::SetTime::Keep,
     };
     v3::SetAttributes {
-        mode: settings.mode,
-        uid: settings.uid,
-        gid: settings.gid,
-        size: settings.size,
-        atime: time(settings.accessed),
-        mtime: time(settings.modified),
+        mode: to.mode,
+        uid: to.uid,
+        gid: to.gid,
+        size: to.size,
+        atime: time(to.accessed),
+        mtime: time(to.modified),
     }
 }
 
 fn node(handle: v3::Handle, attributes: v3::Attributes) -> Node {
-    Node::new(widen(handle), metadata(attributes))
+    Node::new(from_v3_handle(handle), metadata(attributes))
 }
 
 fn metadata(attributes: v3::Attributes) -> Metadata {
@@ -170,6 +163,11 @@ fn metadata(attributes: v3::Attributes) -> Metadata {
         accessed: attributes.atime.into(),
         modified: attributes.mtime.into(),
         changed: attributes.ctime.into(),
+        change: change_from_ctime(attributes.ctime.into()),
+        rdev: Device {
+            major: attributes.rdev.major,
+            minor: attributes.rdev.minor,
+        },
     }
 }
 

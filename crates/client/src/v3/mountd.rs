@@ -15,7 +15,7 @@ use flitfs_xdr::List;
 use tracing::debug;
 
 use super::call::{from_status, small_reply};
-use super::widen;
+use super::from_v3_handle;
 use crate::Cause;
 use crate::connection::{Connection, decode};
 use crate::dial::Dialer;
@@ -23,16 +23,20 @@ use crate::model::Export;
 use crate::task::within;
 
 /// A connection to the MOUNT service.
-pub(crate) struct Mountd {
+pub struct Mountd {
     pub(super) connection: Connection,
-    pub(crate) port: u16,
+    /// The TCP port of the service.
+    pub port: u16,
 }
 
 /// An export as the server lists it.
-pub(crate) struct ListedExport {
-    pub(crate) path: PathBuf,
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ListedExport {
+    /// The path on the server.
+    pub path: PathBuf,
     /// Who may mount it, in the server's own notation. None means everyone.
-    pub(crate) clients: Vec<OsString>,
+    pub clients: Vec<OsString>,
 }
 
 /// Gets the export that holds `path`. `nfs` is a TCP connection to the dialer's server.
@@ -44,7 +48,7 @@ pub(crate) async fn mount(dialer: &Dialer, nfs: &Connection, path: &Path) -> Res
     let mut export = mountd.mount(&listed, path).await?;
     let below = |other: &PathBuf| other.starts_with(&export.path) && *other != export.path;
     let paths = listed.into_iter().map(|other| other.path);
-    export.inner = paths.filter(below).collect();
+    export.nested = paths.filter(below).collect();
     if let Err(cause) = within(UNMOUNT_TIMEOUT, mountd.unmount(&export)).await {
         debug!("the server may still list our mount: {cause}");
     }
@@ -54,7 +58,7 @@ pub(crate) async fn mount(dialer: &Dialer, nfs: &Connection, path: &Path) -> Res
 impl Mountd {
     /// The NFS port is asked first. If it answers, it is surely the right server, whereas the
     /// host's rpcbind may speak for another, or sit behind a filter.
-    pub(crate) async fn find(dialer: &Dialer, nfs: &Connection) -> Result<Self, Cause> {
+    pub async fn find(dialer: &Dialer, nfs: &Connection) -> Result<Self, Cause> {
         let port = match dialer.options.mount_port {
             Some(port) => port,
             None => match nfs.send(&mount::Null, small_reply()).await {
@@ -72,7 +76,8 @@ impl Mountd {
         Ok(Self { connection, port })
     }
 
-    pub(crate) async fn exports(&self) -> Result<Vec<ListedExport>, Cause> {
+    /// The exports that the server lists.
+    pub async fn exports(&self) -> Result<Vec<ListedExport>, Cause> {
         let size = ReplySize::new(PAYLOAD_BYTES_MAX);
         let reply = match self.connection.send(&mount::Exports, size).await {
             Err(rpc::Error::Refused(Refusal::ProcedureUnavailable)) => return Ok(Vec::new()),
@@ -92,11 +97,7 @@ impl Mountd {
     }
 
     /// Mounts the export that holds `path`.
-    pub(crate) async fn mount(
-        &self,
-        listed: &[ListedExport],
-        path: &Path,
-    ) -> Result<Export, Cause> {
+    pub async fn mount(&self, listed: &[ListedExport], path: &Path) -> Result<Export, Cause> {
         let mountd = &self.connection;
         let listed: Vec<_> = listed.iter().map(|export| export.path.clone()).collect();
         let mut holding: Vec<_> = listed.iter().filter(|e| path.starts_with(e)).collect();
@@ -187,8 +188,8 @@ pub(super) async fn try_mount(
     }
     Ok(Ok(Export {
         path: path.components().collect(),
-        root: widen(mounted.handle),
-        inner: Vec::new(),
+        root: from_v3_handle(mounted.handle),
+        nested: Vec::new(),
     }))
 }
 

@@ -21,11 +21,11 @@ use crate::model::Export;
 
 /// The mounts that a server remembers, as pairs of host and path.
 #[derive(Default)]
-pub(crate) struct MountList(BTreeSet<(OsString, PathBuf)>);
+pub struct MountList(BTreeSet<(OsString, PathBuf)>);
 
 impl MountList {
     /// The hosts that have mounted `export`, as the server names them.
-    pub(crate) fn hosts(&self, export: &Export) -> BTreeSet<&OsStr> {
+    pub fn hosts(&self, export: &Export) -> BTreeSet<&OsStr> {
         let mounts = self.0.iter().filter(|(_, path)| *path == export.path);
         mounts.map(|(host, _)| host.as_os_str()).collect()
     }
@@ -33,7 +33,7 @@ impl MountList {
 
 impl Mountd {
     /// The list is only advisory, so a server that will not give it counts as having none.
-    pub(crate) async fn mounts(&self) -> MountList {
+    pub async fn mounts(&self) -> MountList {
         let reply = self
             .connection
             .send(&mount::Dump, ReplySize::new(PAYLOAD_BYTES_MAX))
@@ -50,7 +50,7 @@ impl Mountd {
     }
 
     /// Puts the list of mounts back as it was `before` we mounted `export`. Its handle stays good.
-    pub(crate) async fn restore(&self, export: &Export, before: &MountList) -> Result<(), Cause> {
+    pub async fn restore(&self, export: &Export, before: &MountList) -> Result<(), Cause> {
         self.unmount(export).await?;
         // Linux counts a host's mounts. Other servers have now forgotten this host's real one.
         if !before
@@ -62,13 +62,14 @@ impl Mountd {
         Ok(())
     }
 
-    pub(crate) fn has_privileged_port(&self) -> bool {
+    /// Whether the connection to MOUNT comes from a port below 1024.
+    pub fn has_privileged_port(&self) -> bool {
         self.connection.rpc.has_privileged_port()
     }
 }
 
 /// The server's address as its rpcbind gives it.
-pub(crate) async fn own_address(dialer: &Dialer) -> Result<Option<IpAddr>, Cause> {
+pub async fn own_address(dialer: &Dialer) -> Result<Option<IpAddr>, Cause> {
     let netid = if dialer.addr.is_ipv4() { "tcp" } else { "tcp6" };
     let query = rpcbind::GetAddr::<3>::new(mount::PROGRAM, mount::VERSION, netid);
     let connection = dialer.tcp(rpcbind::PORT).await?;

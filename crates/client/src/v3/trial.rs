@@ -5,19 +5,19 @@ use flitfs_nfs::v3;
 use flitfs_rpc::client::{Layout, ReplySize};
 
 use super::call::small_reply;
-use super::narrow;
+use super::to_v3_handle;
 use crate::Cause;
 use crate::connection::Connection;
 use crate::model::{Handle, LIST_BYTES_MAX};
 
 impl Connection {
     /// A file's inode number, by a GETATTR in a position-zero Read chunk.
-    pub(crate) async fn inode_by_position_zero(&self, file: Handle) -> Result<u64, Cause> {
+    pub async fn inode_by_position_zero(&self, file: Handle) -> Result<u64, Cause> {
         let size = small_reply().with_layout(Layout::PositionZero);
         let answer = self
             .exchange(
                 &v3::GetAttr {
-                    object: narrow(file),
+                    object: to_v3_handle(file)?,
                 },
                 size,
             )
@@ -26,14 +26,14 @@ impl Connection {
     }
 
     /// The start of a file, and how much of it came in a Write chunk.
-    pub(crate) async fn read_by_write_chunk(
+    pub async fn read_by_write_chunk(
         &self,
         file: Handle,
         len: usize,
     ) -> Result<(Bytes, usize), Cause> {
         let count = len as u32;
         let arguments = v3::Read {
-            file: narrow(file),
+            file: to_v3_handle(file)?,
             offset: 0,
             count,
         };
@@ -52,14 +52,10 @@ impl Connection {
     }
 
     /// Lists the start of a directory. Returns how much of the reply came in the Reply chunk.
-    pub(crate) async fn list_by_reply_chunk(
-        &self,
-        dir: Handle,
-        len: usize,
-    ) -> Result<usize, Cause> {
+    pub async fn list_by_reply_chunk(&self, dir: Handle, len: usize) -> Result<usize, Cause> {
         let count = len as u32;
         let arguments = v3::ReadDirPlus {
-            dir: narrow(dir),
+            dir: to_v3_handle(dir)?,
             cookie: 0,
             verifier: [0; 8],
             dir_count: count,

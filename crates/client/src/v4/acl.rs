@@ -6,13 +6,13 @@ use flitfs_nfs::v4::{self, Bitmap, Stateid};
 use super::compound::Compound;
 use super::{Mount, attributes};
 use crate::acl::Acl;
-use crate::model::Node;
+use crate::model::Handle;
 use crate::{Cause, Metadata};
 
 impl Mount {
-    pub(crate) async fn acl(&self, file: &Node) -> Result<Acl, Cause> {
-        let call = Compound::at(file.handle).describe(Bitmap::ACL);
-        let answer = self.lease.call(call.expecting(ACL_BYTES_MAX)).await?;
+    pub(crate) async fn acl(&self, file: Handle) -> Result<Acl, Cause> {
+        let call = Compound::at(file).describe(Bitmap::ACL);
+        let answer = self.call(call.expecting(ACL_BYTES_MAX)).await?;
         Ok(attributes::acl(&answer.results()?.take::<v4::GetAttr>()?))
     }
 
@@ -20,21 +20,21 @@ impl Mount {
     /// Returns `None` if the server sends less than that, or if a second call would cost little.
     pub(crate) async fn read_with_acl(
         &self,
-        file: &Node,
+        file: Handle,
         len: usize,
     ) -> Result<Option<(Bytes, Metadata, Acl)>, Cause> {
         if len > DATA_BYTES_MAX {
             return Ok(None);
         }
         // Our server sends data without copying it only if no more than plain attributes follow.
-        let call = Compound::at(file.handle).then(&v4::GetAttr(Bitmap::ACL));
+        let call = Compound::at(file).then(&v4::GetAttr(Bitmap::ACL));
         let call = call.expecting(ACL_BYTES_MAX).then(&v4::Read {
             stateid: Stateid::ANONYMOUS,
             offset: 0,
             count: len as u32,
         });
         let call = call.expecting_data(len).describe(attributes::METADATA);
-        let answer = self.lease.call(call).await?;
+        let answer = self.call(call).await?;
         let mut results = answer.results()?;
         let acl = attributes::acl(&results.take::<v4::GetAttr>()?);
         let read = results.take::<v4::Read>()?;

@@ -3,20 +3,19 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::Mutex;
-use std::time::SystemTime;
 
 use flitfs_nfs::v4::{self, Attributes, Bitmap, Owner, Stateid};
+use parking_lot::Mutex;
 
 use crate::acl::Acl;
-use crate::metadata::{MODE_BITS, UNKNOWN_ID};
-use crate::model::SetAttributes;
-use crate::task::lock;
-use crate::{FileType, Metadata};
+use crate::metadata::{MODE_BITS, UNKNOWN_ID, change_from_ctime};
+use crate::model::{SetAttributes, SetTime};
+use crate::{Device, FileType, Metadata};
 
 /// What [`metadata`] reads.
 pub(super) const METADATA: Bitmap = Bitmap::of(&[
     Bitmap::TYPE,
+    Bitmap::CHANGE,
     Bitmap::SIZE,
     Bitmap::FSID,
     Bitmap::FILEID,
@@ -24,6 +23,7 @@ pub(super) const METADATA: Bitmap = Bitmap::of(&[
     Bitmap::NUMLINKS,
     Bitmap::OWNER,
     Bitmap::OWNER_GROUP,
+    Bitmap::RAWDEV,
     Bitmap::SPACE_USED,
     Bitmap::TIME_ACCESS,
     Bitmap::TIME_METADATA,
@@ -33,7 +33,9 @@ pub(super) const METADATA: Bitmap = Bitmap::of(&[
 /// A file's attributes, unless those that we cannot do without are missing or impossible.
 pub(super) fn metadata(found: &Attributes) -> Option<Metadata> {
     let time = |time: Option<v4::Time>| time.unwrap_or_default().to_system();
-    let (size, fsid) = (found.size?, found.fsid?);
+    let size = found.size?;
+    let fsid = found.fsid?;
+    let changed = time(found.time_metadata)?;
     Some(Metadata {
         file_type: match found.kind? {
             v4::FileType::Regular | v4::FileType::NamedAttribute => FileType::Regular,
@@ -55,7 +57,12 @@ pub(super) fn metadata(found: &Attributes) -> Option<Metadata> {
         inode: found.fileid?,
         accessed: time(found.time_access)?,
         modified: time(found.time_modify)?,
-        changed: time(found.time_metadata)?,
+        changed,
+        change: found.change.unwrap_or_else(|| change_from_ctime(changed)),
+        rdev: found.rawdev.map_or_else(Device::default, |rdev| Device {
+            major: rdev.major,
+            minor: rdev.minor,
+        }),
     })
 }
 
@@ -63,26 +70,26 @@ pub(super) fn acl(found: &Attributes) -> Acl {
     Acl::new(found.acl.as_deref().unwrap_or_default())
 }
 
-pub(super) fn to_wire(settings: SetAttributes) -> Attributes<'static> {
-    let time = |time: Option<SystemTime>| match time {
-        Some(time) => Some(v4::SetTime::Client(time.into())),
-        None => settings.uses_server_time.then_some(v4::SetTime::Server),
+pub(super) fn to_wire(to: SetAttributes) -> Attributes<'static> {
+    let time = |time| match time {
+        SetTime::Client(time) => v4::SetTime::Client(time.into()),
+        SetTime::Server => v4::SetTime::Server,
     };
     Attributes {
-        mode: settings.mode,
-        owner: settings.uid.map(Owner::Id),
-        owner_group: settings.gid.map(Owner::Id),
-        size: settings.size,
-        time_access_set: time(settings.accessed),
-        time_modify_set: time(settings.modified),
+        mode: to.mode,
+        owner: to.uid.map(Owner::Id),
+        owner_group: to.gid.map(Owner::Id),
+        size: to.size,
+        time_access_set: to.accessed.map(time),
+        time_modify_set: to.modified.map(time),
         ..Attributes::default()
     }
 }
 
-pub(super) fn set(settings: SetAttributes) -> v4::SetAttr<'static> {
+pub(super) fn set(to: SetAttributes) -> v4::SetAttr<'static> {
     v4::SetAttr {
         stateid: Stateid::ANONYMOUS,
-        attributes: to_wire(settings),
+        attributes: to_wire(to),
     }
 }
 
@@ -108,13 +115,13 @@ impl IdMap {
             Some(Owner::Name(name)) if name.len() <= OWNER_BYTES_MAX => name,
             _ => return UNKNOWN_ID,
         };
-        if let Some(&id) = lock(&self.known).get(name) {
+        if let Some(&id) = self.known.lock().get(name) {
             return id;
         }
         let domain = name.iter().rposition(|&byte| byte == b'@');
         let local = OsStr::from_bytes(&name[..domain.unwrap_or(name.len())]);
         let id = (self.look_up)(local).unwrap_or(UNKNOWN_ID);
-        let mut known = lock(&self.known);
+        let mut known = self.known.lock();
         if known.len() == NAMES_KNOWN_MAX {
             known.clear();
         }

@@ -3,18 +3,18 @@
 //! This runs on the connection's task and must not wait. So a callback is answered at once, and
 //! what it asks for is left as a chore for the keeper.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use flitfs_nfs::v4::callback::{self, Operation};
 use flitfs_nfs::v4::{self, SequenceOk, Status, Verdict};
 use flitfs_rpc::client::Callbacks;
 use flitfs_rpc::{Procedure, Refusal};
 use flitfs_xdr::{self as xdr, Decode, Decoder, Message};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tracing::debug;
 
 use super::session::Session;
-use crate::task::lock;
 
 #[derive(Debug, Default)]
 pub(super) struct Backchannel {
@@ -59,7 +59,7 @@ pub(super) fn channel(message_bytes_max: usize) -> v4::Channel {
 impl Backchannel {
     /// Answers for this session from now on, and for no other.
     pub(super) fn serve(&self, session: &Arc<Session>) {
-        *lock(&self.slot) = Some(CallbackSlot {
+        *self.slot.lock() = Some(CallbackSlot {
             session: session.clone(),
             sequence: 0,
             reply: None,
@@ -69,7 +69,7 @@ impl Backchannel {
     /// Takes note of the flags of a SEQUENCE.
     pub(super) fn raise(&self, flags: u32) {
         if flags & (PATH_FLAGS | REVOCATION_FLAGS) != 0 {
-            lock(&self.pending).flags |= flags;
+            self.pending.lock().flags |= flags;
             self.wake_renewal_task();
         }
     }
@@ -80,7 +80,7 @@ impl Backchannel {
 
     pub(super) async fn next_pending_work(&self) -> PendingWork {
         self.has_pending_work.notified().await;
-        std::mem::take(&mut lock(&self.pending))
+        std::mem::take(&mut self.pending.lock())
     }
 
     fn compound(&self, mut arguments: Decoder<'_>) -> Result<Message, xdr::Error> {
@@ -89,7 +89,7 @@ impl Backchannel {
         if !(1..=2).contains(&header.minor_version) {
             answer.status = Some(Status::MINOR_VERS_MISMATCH);
         }
-        let mut slot = lock(&self.slot);
+        let mut slot = self.slot.lock();
         let mut taken = None;
         while answer.status.is_none() && answer.count < header.count {
             let opcode: u32 = arguments.decode()?;
@@ -124,7 +124,7 @@ impl Backchannel {
     fn run(&self, opcode: u32, arguments: &mut Decoder, session: &Session) -> Result<(), Status> {
         match opcode {
             callback::Recall::OPCODE => {
-                let (recall, mut pending) = (take(arguments)?, lock(&self.pending));
+                let (recall, mut pending) = (take(arguments)?, self.pending.lock());
                 if pending.recalls.len() == RECALLS_MAX {
                     return Err(Status::DELAY);
                 }

@@ -5,10 +5,11 @@ use std::io;
 use flitfs_nfs::v4::{self, Bitmap, OpResult, Opcode, Operation, Status};
 use flitfs_rpc::Procedure;
 use flitfs_rpc::client::{Reply, ReplySize};
-use flitfs_xdr::{Decoder, Message};
+use flitfs_xdr::{Decode, Decoder, Message};
 
 use super::attributes;
 use crate::connection::{Connection, decode};
+use crate::credential::Credential;
 use crate::model::{ChangeOutcome, Handle, Node};
 use crate::{Cause, Metadata};
 
@@ -28,6 +29,8 @@ pub(super) struct Compound {
     change: Option<u32>,
     /// Whether it may have run in a session that is gone.
     pub(super) may_have_run: bool,
+    /// The user to call as, if not the connection's own.
+    pub(super) credential: Option<Credential>,
 }
 
 impl Compound {
@@ -39,11 +42,17 @@ impl Compound {
             data_bytes: None,
             change: None,
             may_have_run: false,
+            credential: None,
         }
     }
 
     pub(super) fn at(file: Handle) -> Self {
         Self::new().then(&v4::PutFh(file))
+    }
+
+    pub(super) fn with_credential(mut self, credential: &Credential) -> Self {
+        self.credential = Some(credential.clone());
+        self
     }
 
     /// Adds an operation that does no harm if it runs again.
@@ -128,6 +137,8 @@ pub(super) struct CompoundReply<'l> {
     /// Which of our client IDs it was given under.
     pub(super) epoch: u64,
     pub(super) may_be_second_run: bool,
+    /// The user who made the call.
+    pub(super) uid: u32,
 }
 
 impl<'l> CompoundReply<'l> {
@@ -141,6 +152,7 @@ impl<'l> CompoundReply<'l> {
             status,
             epoch,
             may_be_second_run: false,
+            uid: connection.credential.uid(),
         })
     }
 
@@ -164,7 +176,7 @@ impl<'l> CompoundReply<'l> {
         self.status.is_some_and(rejects_stateid)
     }
 
-    pub(super) fn attempt<T>(&self, result: Result<T, Cause>) -> ChangeOutcome<T> {
+    pub(super) fn outcome<T>(&self, result: Result<T, Cause>) -> ChangeOutcome<T> {
         ChangeOutcome {
             result,
             may_be_second_run: self.may_be_second_run,
@@ -174,8 +186,8 @@ impl<'l> CompoundReply<'l> {
     fn cause(&self, status: Status) -> Cause {
         match status {
             Status::ROFS => Cause::ReadOnly,
-            Status::ACCESS => Cause::Denied(self.connection.uid),
-            Status::PERM => Cause::NotPermitted(self.connection.uid),
+            Status::ACCESS => Cause::Denied(self.uid),
+            Status::PERM => Cause::NotPermitted(self.uid),
             Status::WRONGSEC => Cause::NeedsKerberos,
             Status::GRACE => Cause::GracePeriod,
             Status::MINOR_VERS_MISMATCH => Cause::NoVersion,
@@ -224,6 +236,11 @@ impl<'r> Results<'r> {
         }
         self.answer.check()?;
         Err(Cause::Protocol("a COMPOUND has the wrong results"))
+    }
+
+    /// The results that follow the status of an operation for which [`Self::take`] has just failed.
+    pub(super) fn take_failure<T: Decode<'r>>(&mut self) -> Result<T, Cause> {
+        Ok(self.decoder.decode()?)
     }
 
     /// What [`Compound::describe`] asked for.

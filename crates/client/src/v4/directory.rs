@@ -11,11 +11,12 @@ use super::attributes::{self, METADATA};
 use super::compound::Compound;
 use super::lease::open::{LazyOpen, OPEN_BYTES_MAX, OpenOwner};
 use super::{Mount, file};
+use crate::cookie::{ListingCursor, Page};
 use crate::model::{
-    ChangeOutcome, Handle, ListingCursor, NameInDir, NewObject, Node, Page, SetAttributes,
-    Stability, create_verifier,
+    ChangeOutcome, Handle, NameInDir, NewObject, Node, SetAttributes, SpecialFile, Stability,
+    create_verifier,
 };
-use crate::{Cause, Mode};
+use crate::{Cause, Device, Mode};
 
 impl Mount {
     pub(crate) async fn read_dir(
@@ -30,13 +31,13 @@ impl Mount {
             wanted |= Bitmap::ACL;
         }
         let call = Compound::at(dir).then(&v4::ReadDir {
-            cookie: cursor.cookie,
-            verifier: cursor.verifier,
+            cookie: cursor.cookie.value,
+            verifier: cursor.cookie.verifier,
             dircount: len as u32,
             maxcount: len as u32,
             attributes: wanted,
         });
-        let answer = self.lease.call(call.expecting(len)).await?;
+        let answer = self.call(call.expecting(len)).await?;
         let listing = answer.results()?.take::<v4::ReadDir>()?;
         let entries = listing.entries.0.iter().map(|entry| {
             let found = &entry.attributes;
@@ -52,7 +53,7 @@ impl Mount {
     }
 
     /// The server stops at a symlink, as at any other failure.
-    pub(crate) async fn descend(
+    pub(crate) async fn lookup_chain(
         &self,
         first: NameInDir<'_>,
         below: &[&[u8]],
@@ -63,7 +64,7 @@ impl Mount {
         for name in iter::once(&first.name).chain(below).take(room) {
             call = call.then(&v4::Lookup(name)).identify(METADATA);
         }
-        let answer = self.lease.call(call).await?;
+        let answer = self.call(call).await?;
         let mut results = answer.results()?;
         let mut nodes = vec![results.take_node()?];
         nodes.extend(iter::from_fn(|| results.take_node().ok()).take(below.len()));
@@ -78,7 +79,7 @@ impl Mount {
         contents: Option<&Bytes>,
         open: &LazyOpen,
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
-        let how = CreateHow::Guarded(self.first_attributes(mode));
+        let how = CreateHow::Guarded(self.initial_attributes(mode));
         self.open_new(at, how, contents, open).await
     }
 
@@ -89,7 +90,7 @@ impl Mount {
         mode: Mode,
         open: &LazyOpen,
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
-        let attributes = self.first_attributes(mode);
+        let attributes = self.initial_attributes(mode);
         if !self.exclusive_settable.contains(attributes.mask()) {
             return Ok(ChangeOutcome {
                 result: Err(ErrorKind::Unsupported.into()),
@@ -105,7 +106,23 @@ impl Mount {
         at: NameInDir<'_>,
         mode: Mode,
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
-        self.make(at, CreateKind::Directory, mode).await
+        self.create_object(at, CreateKind::Directory, mode).await
+    }
+
+    pub(crate) async fn mknod(
+        &self,
+        at: NameInDir<'_>,
+        mode: Mode,
+        what: SpecialFile,
+    ) -> Result<ChangeOutcome<NewObject>, Cause> {
+        let device = |Device { major, minor }| v4::Device { major, minor };
+        let kind = match what {
+            SpecialFile::Fifo => CreateKind::Fifo,
+            SpecialFile::Socket => CreateKind::Socket,
+            SpecialFile::BlockDevice(rdev) => CreateKind::BlockDevice(device(rdev)),
+            SpecialFile::CharacterDevice(rdev) => CreateKind::CharacterDevice(device(rdev)),
+        };
+        self.create_object(at, kind, mode).await
     }
 
     pub(crate) async fn symlink(
@@ -113,7 +130,7 @@ impl Mount {
         at: NameInDir<'_>,
         to: Bytes,
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
-        self.make(at, CreateKind::Symlink(to.into()), 0o777.into())
+        self.create_object(at, CreateKind::Symlink(to.into()), 0o777.into())
             .await
     }
 
@@ -125,24 +142,24 @@ impl Mount {
         let call = Compound::at(file)
             .then(&v4::SaveFh)
             .then(&v4::PutFh(at.dir));
-        let answer = self.lease.call(call.change(&v4::Link(at.name))).await?;
-        Ok(answer.attempt(answer.check()))
+        let answer = self.call(call.change(&v4::Link(at.name))).await?;
+        Ok(answer.outcome(answer.check()))
     }
 
     pub(crate) async fn remove(&self, at: NameInDir<'_>) -> Result<ChangeOutcome<()>, Cause> {
         let call = Compound::at(at.dir).change(&v4::Remove(at.name));
-        let answer = self.lease.call(call).await?;
-        Ok(answer.attempt(answer.check()))
+        let answer = self.call(call).await?;
+        Ok(answer.outcome(answer.check()))
     }
 
     pub(crate) async fn rename(
         &self,
-        first: Option<(Handle, SetAttributes)>,
+        set_first: Option<(Handle, SetAttributes)>,
         from: NameInDir<'_>,
         to: NameInDir<'_>,
     ) -> Result<ChangeOutcome<()>, Cause> {
-        let call = match first {
-            Some((file, settings)) => Compound::at(file).then(&attributes::set(settings)),
+        let call = match set_first {
+            Some((file, new)) => Compound::at(file).then(&attributes::set(new)),
             None => Compound::new(),
         };
         let call = call.then(&v4::PutFh(from.dir)).then(&v4::SaveFh);
@@ -150,12 +167,12 @@ impl Mount {
             from: from.name,
             to: to.name,
         });
-        let answer = self.lease.call(call).await?;
-        Ok(answer.attempt(answer.check()))
+        let answer = self.call(call).await?;
+        Ok(answer.outcome(answer.check()))
     }
 
     /// Given the umask apart, the server can ignore it below a default ACL (RFC 8275).
-    fn first_attributes(&self, mode: Mode) -> Attributes<'static> {
+    fn initial_attributes(&self, mode: Mode) -> Attributes<'static> {
         if mode.umask == 0 || !self.supported.contains(Bitmap::MODE_UMASK) {
             return attributes::to_wire(SetAttributes::mode(mode.masked()));
         }
@@ -175,7 +192,7 @@ impl Mount {
         contents: Option<&Bytes>,
         open: &LazyOpen,
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
-        let owner = open.owner(&self.lease).clone();
+        let owner = self.open_owner(open).clone();
         let (dir, name, contents) = (at.dir, at.name.to_vec(), contents.cloned());
         self.connection()
             .run_to_completion(async move {
@@ -185,7 +202,7 @@ impl Mount {
             .await
     }
 
-    async fn make(
+    async fn create_object(
         &self,
         at: NameInDir<'_>,
         kind: CreateKind,
@@ -194,15 +211,15 @@ impl Mount {
         let call = Compound::at(at.dir).change(&v4::Create {
             kind,
             name: at.name,
-            attributes: self.first_attributes(mode),
+            attributes: self.initial_attributes(mode),
         });
-        let answer = self.lease.call(call.identify(METADATA)).await?;
+        let answer = self.call(call.identify(METADATA)).await?;
         let mut results = answer.results()?;
         let made = results.take::<v4::Create>().map(|_| NewObject {
             node: results.take_node().ok(),
             written: None,
         });
-        Ok(answer.attempt(made))
+        Ok(answer.outcome(made))
     }
 }
 
@@ -220,7 +237,7 @@ impl OpenOwner {
             create: Some(how),
             ..self.open_arguments(access, Claim::Null(at.name))
         };
-        let call = Compound::at(at.dir).change(&open);
+        let call = self.compound_at(at.dir).change(&open);
         let mut call = call.expecting(OPEN_BYTES_MAX).identify(METADATA);
         let data = contents.as_ref().filter(|data| !data.is_empty());
         if let Some(data) = data {
@@ -235,7 +252,7 @@ impl OpenOwner {
         let made = results.take::<v4::Open>().and_then(|opened| {
             let handle = results.take::<v4::GetFh>()?;
             if contents.is_none() || answer.status.is_some() {
-                self.note_open(answer.epoch, handle, access, &opened);
+                self.record_open(answer.epoch, handle, access, &opened);
             }
             let metadata = results.take_metadata().ok();
             let written = data.and_then(|data| {
@@ -247,6 +264,6 @@ impl OpenOwner {
                 written,
             })
         });
-        Ok(answer.attempt(made))
+        Ok(answer.outcome(made))
     }
 }

@@ -7,8 +7,8 @@ use flitfs_nfs::v4::{self, Content, Stateid, Status};
 use tracing::debug;
 
 use super::compound::{Compound, CompoundReply};
-use super::lease::STATE_LOST_REPEATEDLY;
-use super::lease::open::{OpenRef, TRIES_MAX};
+use super::lease::open::OpenRef;
+use super::lease::{STATE_LOST_REPEATEDLY, TRIES_MAX};
 use super::{Mount, attributes};
 use crate::Cause;
 use crate::model::{
@@ -36,7 +36,7 @@ impl Mount {
             }
         };
         let answer = match file.open.is_first_read() {
-            true => self.lease.call(call(Stateid::ANONYMOUS)).await?,
+            true => self.call(call(Stateid::ANONYMOUS)).await?,
             false => self.call_open(file, v4::Open::READ, call).await?,
         };
         let mut results = answer.results()?;
@@ -69,14 +69,14 @@ impl Mount {
             offset: 0,
             count: 0,
         };
-        let answer = self.lease.call(Compound::at(file).then(&whole_file));
+        let answer = self.call(Compound::at(file).then(&whole_file));
         answer.await?.results()?.take::<v4::Commit>()
     }
 
     pub(crate) async fn read_link(&self, symlink: Handle) -> Result<Bytes, Cause> {
         // Like Linux, offer a Reply chunk and no Write chunk, which servers are less used to.
         let call = Compound::at(symlink).then(&v4::ReadLink);
-        let answer = self.lease.call(call.expecting(TARGET_BYTES_MAX)).await?;
+        let answer = self.call(call.expecting(TARGET_BYTES_MAX)).await?;
         Ok(answer.results()?.take::<v4::ReadLink>()?.into_bytes()?)
     }
 
@@ -100,13 +100,14 @@ impl Mount {
     pub(crate) async fn copy(
         &self,
         file: OpenRef<'_>,
+        source_mount: &Self,
         source: OpenRef<'_>,
         range: Range<u64>,
     ) -> Result<Option<WriteResult>, Cause> {
         let count = COPY_BYTES_MAX.min(range.end - range.start);
         let copy = v4::CopyRange {
             transfer: v4::Transfer {
-                source_stateid: self.stateid(source, v4::Open::READ).await?,
+                source_stateid: source_mount.stateid(source, v4::Open::READ).await?,
                 destination_stateid: self.stateid(file, v4::Open::WRITE).await?,
                 source_offset: range.start,
                 destination_offset: range.start,
@@ -120,7 +121,7 @@ impl Mount {
         };
         let call = Compound::at(*source.handle).then(&v4::SaveFh);
         let call = call.then(&v4::PutFh(*file.handle)).then(&copy);
-        let answer = self.lease.call(call).await?;
+        let answer = self.call(call).await?;
         if let Some(status) = answer.status {
             debug!("the server does not copy the file itself: {status}");
             return Ok(None);
@@ -162,7 +163,7 @@ impl Mount {
     }
 
     async fn stateid(&self, file: OpenRef<'_>, access: u32) -> Result<Stateid, Cause> {
-        let owner = file.open.owner(&self.lease);
+        let owner = self.open_owner(file.open);
         owner.stateid(file.handle, access).await
     }
 
@@ -175,11 +176,11 @@ impl Mount {
     ) -> Result<CompoundReply<'_>, Cause> {
         for _ in 0..TRIES_MAX {
             let stateid = self.stateid(file, access).await?;
-            let answer = self.lease.call(call(stateid)).await?;
+            let answer = self.call(call(stateid)).await?;
             if !answer.rejects_stateid() {
                 return file.open.check_locks().map(|()| answer);
             }
-            let owner = file.open.owner(&self.lease);
+            let owner = self.open_owner(file.open);
             owner.forget(stateid, &answer).await?;
         }
         Err(STATE_LOST_REPEATEDLY)

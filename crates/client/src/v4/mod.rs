@@ -12,43 +12,51 @@ mod compound;
 mod directory;
 mod file;
 mod lease;
-mod ranges;
+
 mod session;
 mod slots;
+mod xattr;
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use flitfs_nfs::v4::{self, Bitmap, Status};
 
 pub(crate) use lease::open::{LazyOpen, OpenRef};
+pub(crate) use lease::open_state::LockOwnerId;
 pub(crate) use lease::renewal::RenewedLease;
 
 use crate::connection::Connection;
-use crate::model::{Export, Handle, Limits, Node, SetAttributes};
+use crate::credential::Credential;
+use crate::model::{Export, Handle, Limits, SetAttributes};
 use crate::{Capacity, Cause, Metadata, Usage, path};
 use compound::{Compound, CompoundReply, PROCEDURE};
 
-/// Whether `connection` leads to a server of this minor version.
-pub(crate) async fn serves(connection: &Connection, minor_version: u32) -> Result<bool, Cause> {
-    let nothing = Compound::new();
-    let call = nothing.encode(minor_version, None);
-    match connection
-        .send_to(PROCEDURE, &call, nothing.reply_size())
-        .await
-    {
-        // rclone ignores the version of a call, and so answers a COMPOUND as a GETATTR of version 3.
-        Ok(reply) => Ok(CompoundReply::new(reply, connection, 0)
-            .is_ok_and(|answer| answer.status != Some(Status::MINOR_VERS_MISMATCH))),
-        Err(flitfs_rpc::Error::Refused(_)) => Ok(false),
-        Err(error) => Err(Cause::Rpc(error)),
+impl Connection {
+    /// Whether this port serves a minor version of NFSv4.
+    pub async fn serves_minor_version(&self, minor_version: u32) -> Result<bool, Cause> {
+        let empty = Compound::new();
+        let call = empty.encode(minor_version, None);
+        match self
+            .send_as(&self.credential, PROCEDURE, &call, empty.reply_size())
+            .await
+        {
+            // rclone ignores the version of a call, and so answers a COMPOUND as an NFSv3 GETATTR.
+            Ok(reply) => Ok(CompoundReply::new(reply, self, 0)
+                .is_ok_and(|answer| answer.status != Some(Status::MINOR_VERS_MISMATCH))),
+            Err(flitfs_rpc::Error::Refused(_)) => Ok(false),
+            Err(error) => Err(Cause::Rpc(error)),
+        }
     }
 }
 
 /// The calls on one export.
+#[derive(Clone)]
 pub(crate) struct Mount {
     pub(crate) lease: RenewedLease,
-    pub(crate) export: Export,
+    pub(crate) credential: Credential,
+    pub(crate) export: Arc<Export>,
     pub(crate) limits: Limits,
     /// The attributes that the server knows, and those that an exclusive create can set.
     supported: Bitmap,
@@ -90,12 +98,13 @@ impl Mount {
         let exclusive_settable = found.suppattr_exclcreat.unwrap_or(Bitmap::EMPTY);
         let path = path.into();
         Ok(Self {
+            credential: lease.connection.credential.clone(),
             lease,
-            export: Export {
+            export: Arc::new(Export {
                 path,
                 root,
-                inner: Vec::new(),
-            },
+                nested: Vec::new(),
+            }),
             limits,
             supported,
             exclusive_settable,
@@ -106,29 +115,23 @@ impl Mount {
         &self.lease.connection
     }
 
-    pub(crate) async fn node(&self, handle: Handle) -> Result<Node, Cause> {
-        let call = Compound::at(handle).describe(attributes::METADATA);
-        let answer = self.lease.call(call).await?;
-        let metadata = answer.results()?.take_metadata()?;
-        Ok(Node::new(handle, metadata))
+    /// Makes a call with this mount's credential.
+    fn call(&self, call: Compound) -> impl Future<Output = Result<CompoundReply<'_>, Cause>> {
+        self.lease.call(call.with_credential(&self.credential))
+    }
+
+    pub(crate) async fn metadata(&self, file: Handle) -> Result<Metadata, Cause> {
+        let call = Compound::at(file).describe(attributes::METADATA);
+        self.call(call).await?.results()?.take_metadata()
     }
 
     pub(crate) async fn set_attributes(
         &self,
         file: Handle,
         to: SetAttributes,
-    ) -> Result<(), Cause> {
-        let call = Compound::at(file).change(&attributes::set(to));
-        self.lease.call(call).await?.check()
-    }
-
-    pub(crate) async fn set_and_describe(
-        &self,
-        file: Handle,
-        to: SetAttributes,
     ) -> Result<Option<Metadata>, Cause> {
         let call = Compound::at(file).change(&attributes::set(to));
-        let answer = self.lease.call(call.describe(attributes::METADATA)).await?;
+        let answer = self.call(call.describe(attributes::METADATA)).await?;
         let mut results = answer.results()?;
         results.take::<v4::SetAttr>()?;
         let after = results.take::<v4::GetAttr>().ok();
@@ -138,13 +141,12 @@ impl Mount {
 
     pub(crate) async fn access(&self, file: Handle, wanted: u32) -> Result<u32, Cause> {
         let call = Compound::at(file).then(&v4::Access(wanted));
-        let answer = self.lease.call(call).await?;
+        let answer = self.call(call).await?;
         Ok(answer.results()?.take::<v4::Access>()?.access)
     }
 
     pub(crate) async fn usage(&self, file: Handle) -> Result<Usage, Cause> {
         let answer = self
-            .lease
             .call(Compound::at(file).describe(Bitmap::USAGE))
             .await?;
         let found = answer.results()?.take::<v4::GetAttr>()?;

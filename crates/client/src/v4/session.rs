@@ -16,6 +16,7 @@ use super::compound::PROCEDURE;
 use super::slots::{SLOTS_MAX, Slot, Slots};
 use crate::Cause;
 use crate::connection::{Backoff, Connection, decode};
+use crate::credential::Credential;
 
 #[derive(Debug)]
 pub(crate) struct Session {
@@ -87,24 +88,30 @@ impl Session {
     pub(super) async fn exchange(
         &self,
         connection: &Connection,
+        credential: &Credential,
         slot: Slot,
         call: Message,
         size: ReplySize,
     ) -> Result<SequenceOutcome, Cause> {
-        let exchanged = self.try_exchange(connection, &slot, &call, size).await;
+        let exchanged = self
+            .try_exchange(connection, credential, &slot, &call, size)
+            .await;
         exchanged.inspect_err(|_| self.mark_broken())
     }
 
     async fn try_exchange(
         &self,
         connection: &Connection,
+        credential: &Credential,
         slot: &Slot,
         call: &Message,
         size: ReplySize,
     ) -> Result<SequenceOutcome, Cause> {
         let (mut backoff, mut may_have_run) = (Backoff::default(), false);
         loop {
-            let reply = connection.send_to(PROCEDURE, call, size.clone()).await;
+            let reply = connection
+                .send_as(credential, PROCEDURE, call, size.clone())
+                .await;
             let reply = reply.map_err(|error| connection.explain(error))?;
             may_have_run |= reply.was_retransmitted();
             let ReplyStart { sequence, status } = decode(&reply)?;

@@ -5,12 +5,11 @@
 //! free one. When the server lowers its target, the permits that are out are a debt, which is paid
 //! as they come back.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use flitfs_nfs::v4;
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-
-use crate::task::lock;
 
 #[derive(Debug)]
 pub(super) struct Slots {
@@ -56,7 +55,7 @@ impl Slots {
     pub(super) async fn take(self: &Arc<Self>) -> Slot {
         let permit = self.permits.acquire().await;
         permit.expect("the semaphore is never closed").forget();
-        let mut table = lock(&self.table);
+        let mut table = self.table.lock();
         let id = table.busy.trailing_ones();
         table.busy |= 1 << id;
         Slot {
@@ -69,7 +68,7 @@ impl Slots {
 
     /// Uses no slot above `highest` from now on.
     pub(super) fn set_target(&self, highest: u32) {
-        self.retarget(&mut lock(&self.table), highest);
+        self.retarget(&mut self.table.lock(), highest);
     }
 
     fn retarget(&self, table: &mut SlotTable, highest: u32) {
@@ -93,7 +92,7 @@ impl Slots {
 impl Slot {
     /// Takes note that the server has used up the sequence number, and of what else it said.
     pub(super) fn advance(&self, reply: Option<&v4::SequenceOk>) {
-        let table = &mut *lock(&self.slots.table);
+        let table = &mut *self.slots.table.lock();
         table.sequences[self.id as usize] = self.sequence;
         if let Some(reply) = reply {
             let granted = reply.highest_slot.saturating_add(1).min(SLOTS_MAX);
@@ -109,7 +108,7 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        let table = &mut *lock(&self.slots.table);
+        let table = &mut *self.slots.table.lock();
         table.busy &= !(1 << self.id);
         self.slots.return_permits(table, 1);
     }

@@ -1,5 +1,6 @@
 //! The client against the flitfs server.
 
+mod handles;
 mod open;
 
 use std::io::ErrorKind;

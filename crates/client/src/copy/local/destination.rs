@@ -7,19 +7,20 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, fchown};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use rustix::fs::{self, Access, AtFlags, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::{LocalEntry, Open, metadata, open_at};
-use crate::client::nested::NestedExports;
+use crate::Follow;
+use crate::NestedExports;
 use crate::copy::side::{self, Destination, Draft, Inode, OPEN_DIRECTORY_MODE};
-use crate::model::{SetAttributes, Stability};
-use crate::path::Follow;
-use crate::task::{blocking, lock};
+use crate::mount::{SetAttributes, SetTime, Stability};
+use crate::task::blocking;
 use crate::{Metadata, Result, escape};
 
 #[derive(Clone)]
@@ -260,7 +261,7 @@ impl Draft for LocalDraft {
         let this = self.0.clone();
         let renamed = self.0.file.with(move |file| {
             file.sync_data()?;
-            let (dir, mut present) = (this.dir.file(), lock(&this.temporary));
+            let (dir, mut present) = (this.dir.file(), this.temporary.lock());
             fs::renameat(dir, &*present, dir, &temporary)?;
             *present = temporary;
             Ok(())
@@ -273,13 +274,13 @@ impl Draft for LocalDraft {
         let published = self.0.file.with(move |file| {
             set_and_flush(file, settings.unwrap_or_default())?;
             let dir = this.dir.file();
-            Ok(fs::renameat(dir, &*lock(&this.temporary), dir, &this.name)?)
+            Ok(fs::renameat(dir, &*this.temporary.lock(), dir, &this.name)?)
         });
         published.await
     }
 
     async fn discard(&self) -> Result<()> {
-        let temporary = lock(&self.0.temporary).clone();
+        let temporary = self.0.temporary.lock().clone();
         self.0.dir.with_name(&temporary, unlink).await
     }
 }
@@ -316,7 +317,9 @@ fn set_and_flush(file: &File, settings: SetAttributes) -> io::Result<()> {
     if let Some(mode) = settings.mode {
         fs::fchmod(file, Mode::from(mode))?;
     }
-    if let Some((accessed, modified)) = settings.accessed.zip(settings.modified) {
+    if let Some((SetTime::Client(accessed), SetTime::Client(modified))) =
+        settings.accessed.zip(settings.modified)
+    {
         fs::futimens(file, &timestamps(accessed, modified))?;
     }
     file.sync_all()

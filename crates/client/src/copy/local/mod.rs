@@ -8,10 +8,10 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use bytes::Bytes;
@@ -21,12 +21,12 @@ use rustix::io::Errno;
 
 pub(super) use self::destination::LocalDir;
 use super::side::{Reader, Source};
+use crate::NestedExports;
 use crate::acl::Acl;
-use crate::client::nested::NestedExports;
-use crate::metadata::MODE_BITS;
-use crate::path::{self, Follow};
+
 use crate::task::blocking;
-use crate::{Cause, Error, FileType, Metadata, Result, escape};
+use crate::{Cause, Error, Metadata, Result, escape};
+use crate::{Follow, path};
 
 /// An open file or directory, and what the user calls it.
 #[derive(Clone)]
@@ -287,31 +287,7 @@ fn read(file: &File, offset: u64, len: usize, pool: &Pool) -> io::Result<Bytes> 
 }
 
 fn metadata(file: &File) -> io::Result<Metadata> {
-    let stat = file.metadata()?;
-    let changed = Duration::new(stat.ctime().max(0) as u64, stat.ctime_nsec() as u32);
-    Ok(Metadata {
-        file_type: match fs::FileType::from_raw_mode(stat.mode()) {
-            fs::FileType::RegularFile => FileType::Regular,
-            fs::FileType::Directory => FileType::Directory,
-            fs::FileType::Symlink => FileType::Symlink,
-            fs::FileType::BlockDevice => FileType::BlockDevice,
-            fs::FileType::CharacterDevice => FileType::CharacterDevice,
-            fs::FileType::Socket => FileType::Socket,
-            fs::FileType::Fifo => FileType::Fifo,
-            fs::FileType::Unknown => return Err(io::ErrorKind::Unsupported.into()),
-        },
-        mode: stat.mode() & MODE_BITS,
-        links: stat.nlink(),
-        uid: stat.uid(),
-        gid: stat.gid(),
-        size: stat.size(),
-        used: stat.blocks().saturating_mul(STAT_BLOCK_BYTES),
-        device: stat.dev(),
-        inode: stat.ino(),
-        accessed: stat.accessed()?,
-        modified: stat.modified()?,
-        changed: SystemTime::UNIX_EPOCH + changed,
-    })
+    Metadata::try_from(&file.metadata()?)
 }
 
 /// Should a pipe or terminal have taken a file's place, opening it must do nothing.
@@ -320,4 +296,3 @@ const HARMLESS: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY);
 const LEASE_WAIT_MAX: Duration = Duration::from_secs(60);
 const LEASE_POLL: Duration = Duration::from_millis(10);
 const BATCH_ENTRIES: usize = 128;
-const STAT_BLOCK_BYTES: u64 = 512;

@@ -71,7 +71,7 @@ fn a_retry_is_answered_and_does_not_run_again() {
         let operations = [sequence(SESSION, 0, number), op(recall())];
         assert_eq!(call(&backchannel, 1, &operations), (None, 2));
     }
-    assert_eq!(lock(&backchannel.pending).recalls, [recall(); 2]);
+    assert_eq!(backchannel.pending.lock().recalls, [recall(); 2]);
 }
 
 #[test]

@@ -1,33 +1,48 @@
 //! Byte-range locks (RFC 8881 §9).
 //!
-//! A server never blocks a call for a lock. We ask again and again, and at once when it calls back
-//! to say that one may be free.
+//! A server never blocks a LOCK call. To wait for a lock, the client polls with growing pauses, and
+//! tries again at once when CB_NOTIFY_LOCK says that a lock may be free.
+//!
+//! An open can have several lock owners. On the wire, the name of each is that of the open owner
+//! followed by its [`LockOwnerId`].
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use flitfs_nfs::v4::{self, Locker, Stateid, Status};
 use tracing::debug;
 
-use super::STATE_LOST_REPEATEDLY;
-use super::open::{OpenOwner, OpenRef, ServerOpen, TRIES_MAX, latest};
+use super::open::{LazyOpen, OpenOwner, OpenRef};
+use super::open_state::{LockOwnerId, LockRequest, LockState, ServerOpen, latest};
+use super::{STATE_LOST_REPEATEDLY, TRIES_MAX};
 use crate::connection::Backoff;
-use crate::model::Handle;
+use crate::model::{Handle, LockConflict};
 use crate::v4::Mount;
 use crate::v4::compound::Compound;
 use crate::v4::session::Session;
 use crate::{Cause, LockKind};
 
 impl Mount {
+    pub(crate) fn new_lock_owner(&self, open: &LazyOpen) -> LockOwnerId {
+        let id = LockOwnerId(self.lease.next_owner.fetch_add(1, Ordering::Relaxed) + 1);
+        let mut state = self.open_owner(open).state();
+        state.lock_owners.insert(id, LockState::default());
+        id
+    }
+
+    /// Returns whether the lock was granted, which it always is in the end if the caller `waits`.
     pub(crate) async fn lock(
         &self,
         file: OpenRef<'_>,
+        owner: LockOwnerId,
         range: Range<u64>,
         kind: LockKind,
         waits: bool,
     ) -> Result<bool, Cause> {
         let request = LockRequest {
+            owner,
             range,
             kind,
             waits,
@@ -36,8 +51,8 @@ impl Mount {
         let mut backoff = Backoff::default();
         loop {
             let may_be_free = self.lease.backchannel.lock_may_be_free.notified();
-            let owner = file.open.owner(&self.lease).clone();
-            let attempt = owner.lock(*file.handle, request.clone());
+            let open_owner = self.open_owner(file.open).clone();
+            let attempt = open_owner.try_lock(*file.handle, request.clone());
             let is_held = self.connection().run_to_completion(attempt).await?;
             if is_held || !waits {
                 return Ok(is_held);
@@ -49,111 +64,190 @@ impl Mount {
         }
     }
 
-    pub(crate) async fn unlock(&self, file: OpenRef<'_>, range: Range<u64>) -> Result<(), Cause> {
-        let owner = file.open.owner(&self.lease).clone();
-        self.connection()
-            .run_to_completion(async move {
-                let _guard = owner.operation_lock.lock().await;
-                owner.release(range).await?;
-                if owner.state().check_locks().is_ok() {
-                    return Ok(());
-                }
-                // Some may have survived, and the caller cannot know which.
-                owner.release(0..u64::MAX).await?;
-                owner.state().has_lost_locks = false;
-                Err(Cause::LockLost)
-            })
-            .await
+    pub(crate) async fn unlock(
+        &self,
+        file: OpenRef<'_>,
+        owner: LockOwnerId,
+        range: Range<u64>,
+    ) -> Result<(), Cause> {
+        let unlock = self.open_owner(file.open).clone().unlock(owner, range);
+        self.connection().run_to_completion(unlock).await
+    }
+
+    pub(crate) async fn test_lock(
+        &self,
+        file: OpenRef<'_>,
+        owner: LockOwnerId,
+        range: Range<u64>,
+        kind: LockKind,
+    ) -> Result<Option<LockConflict>, Cause> {
+        let name = self.open_owner(file.open).lock_owner_name(owner);
+        let call = Compound::at(*file.handle).then(&v4::LockTest {
+            kind: kind_to_wire(kind, false),
+            range: range_to_wire(&range),
+            owner: v4::StateOwner {
+                client: 0,
+                owner: &name,
+            },
+        });
+        let answer = self.call(call.expecting(DENIAL_BYTES_MAX)).await?;
+        let mut results = answer.results()?;
+        let tested = results.take::<v4::LockTest>();
+        if answer.status != Some(Status::DENIED) {
+            return tested.map(|()| None);
+        }
+        let v4::LockDenied { range, kind, .. } = results.take_failure()?;
+        Ok(Some(LockConflict {
+            range: range.offset..range.offset.saturating_add(range.length),
+            kind: match kind {
+                v4::LockKind::Read | v4::LockKind::ReadBlocking => LockKind::Shared,
+                v4::LockKind::Write | v4::LockKind::WriteBlocking => LockKind::Exclusive,
+            },
+        }))
     }
 }
 
-#[derive(Clone)]
-pub(in crate::v4) struct LockRequest {
-    range: Range<u64>,
-    kind: LockKind,
-    waits: bool,
-    reclaims: bool,
+impl LazyOpen {
+    /// Fails if this lock owner has lost a lock.
+    pub(crate) fn check_locks_of(&self, owner: LockOwnerId) -> Result<(), Cause> {
+        match self.owner.get() {
+            Some(open_owner) => open_owner.state().locks(owner).check(),
+            None => Ok(()),
+        }
+    }
+
+    /// Releases a lock owner's locks and its stateid, in the background.
+    pub(crate) fn drop_lock_owner(&self, owner: LockOwnerId) {
+        let Some(open_owner) = self.owner.get().cloned() else {
+            return;
+        };
+        let runtime = open_owner.lease.connection.runtime.clone();
+        runtime.spawn(async move {
+            let removed = open_owner.retry_through_outage(|| open_owner.remove_lock_owner(owner));
+            if let Err(cause) = removed.await {
+                debug!("the server may hold a lock until its file is closed: {cause}");
+            }
+        });
+    }
 }
 
 impl OpenOwner {
-    async fn lock(self: Arc<Self>, file: Handle, request: LockRequest) -> Result<bool, Cause> {
+    async fn try_lock(self: Arc<Self>, file: Handle, request: LockRequest) -> Result<bool, Cause> {
         let _guard = self.operation_lock.lock().await;
-        self.repeat_unanswered().await?;
-        self.take(file, request).await
+        // The caller may have dropped both this future and the lock owner while it waited.
+        if !self.state().lock_owners.contains_key(&request.owner) {
+            return Ok(false);
+        }
+        self.repeat_unanswered(request.owner).await?;
+        self.acquire(file, request).await
     }
 
-    /// A LOCK that got no answer may have been granted, under a stateid that only the same request
-    /// will tell us. The caller has the turn.
-    async fn repeat_unanswered(&self) -> Result<(), Cause> {
-        let (Some(request), Some(open)) = ({
+    async fn unlock(self: Arc<Self>, owner: LockOwnerId, range: Range<u64>) -> Result<(), Cause> {
+        let _guard = self.operation_lock.lock().await;
+        self.release(owner, range).await?;
+        if !self.state().locks(owner).has_lost_locks {
+            return Ok(());
+        }
+        // Some locks may have survived, and the caller cannot know which, so all are released.
+        self.release(owner, 0..u64::MAX).await?;
+        self.state().locks(owner).has_lost_locks = false;
+        Err(Cause::LockLost)
+    }
+
+    async fn remove_lock_owner(&self, owner: LockOwnerId) -> Result<(), Cause> {
+        let _guard = self.operation_lock.lock().await;
+        self.lease.connection.check_alive()?;
+        let released = self.release(owner, 0..u64::MAX).await;
+        // Nobody is left to unlock for this owner, so its losses must not fail the file's I/O.
+        self.state().locks(owner).has_lost_locks = false;
+        released?;
+        let removed = self.state().lock_owners.remove(&owner);
+        match removed.and_then(|locks| locks.stateid) {
+            Some(stateid) => self.lease.free_stateid(stateid).await,
+            None => Ok(()),
+        }
+    }
+
+    /// A LOCK that got no reply may have been granted, under a stateid that the client can learn
+    /// only by repeating the request. The caller holds `operation_lock`.
+    async fn repeat_unanswered(&self, owner: LockOwnerId) -> Result<(), Cause> {
+        let unanswered = {
             let mut state = self.state();
-            (state.unanswered.take(), state.open)
-        }) else {
+            state.locks(owner).unanswered.take().zip(state.open)
+        };
+        let Some((mut request, open)) = unanswered else {
             return Ok(());
         };
-        let waits = false;
-        match self.take(open.file, LockRequest { waits, ..request }).await {
-            Err(cause) if self.state().unanswered.is_some() => Err(cause),
+        request.waits = false;
+        match self.acquire(open.file, request).await {
+            Err(cause) if self.state().locks(owner).unanswered.is_some() => Err(cause),
             _ => Ok(()),
         }
     }
 
-    async fn take(&self, file: Handle, request: LockRequest) -> Result<bool, Cause> {
+    /// Sends LOCK, after OPEN if the lock needs more access. The caller holds `operation_lock`.
+    async fn acquire(&self, file: Handle, request: LockRequest) -> Result<bool, Cause> {
+        let owner = request.owner;
         let access = match request.kind {
             LockKind::Shared => v4::Open::READ,
             LockKind::Exclusive => v4::Open::WRITE,
         };
         for _ in 0..TRIES_MAX {
-            let (open, locks) = {
-                let state = self.state();
-                state.check_locks()?;
-                (state.open, state.locks)
+            let (open, lock_stateid) = {
+                let mut state = self.state();
+                state.locks(owner).check()?;
+                (state.open, state.locks(owner).stateid)
             };
             let Some(open) = open.filter(|open| open.access & access != 0) else {
                 self.open(file, access).await?;
                 continue;
             };
-            let answer = self
-                .lease
-                .call(self.lock_call(&open, locks, &request))
-                .await;
-            let note = |_: &Cause| self.state().unanswered = Some(request.clone());
-            let answer = answer.inspect_err(note)?;
+            let call = self.lock_call(&open, lock_stateid, &request);
+            let answer = match self.lease.call(call).await {
+                Ok(answer) => answer,
+                Err(cause) => {
+                    self.state().locks(owner).unanswered = Some(request);
+                    return Err(cause);
+                }
+            };
             if answer.status == Some(Status::DENIED) {
-                return self.state().check_locks().map(|()| false);
+                return self.state().locks(owner).check().map(|()| false);
             }
             if answer.rejects_stateid() {
-                self.forget(locks.unwrap_or(open.stateid), &answer).await?;
+                let rejected = lock_stateid.unwrap_or(open.stateid);
+                self.forget(rejected, &answer).await?;
                 continue;
             }
             let stateid = answer.results()?.take::<v4::Lock>()?;
             let mut state = self.state();
             if answer.epoch >= state.epoch {
-                state.locks = Some(latest(stateid));
-                state.ranges.set(request.range, Some(request.kind));
-                return state.check_locks().map(|()| true);
+                let locks = state.locks(owner);
+                locks.stateid = Some(latest(stateid));
+                locks.ranges.insert(request.range, request.kind);
+                return locks.check().map(|()| true);
             }
         }
         Err(STATE_LOST_REPEATEDLY)
     }
 
-    /// Releases what is locked in `range`. The caller has the turn.
-    pub(in crate::v4) async fn release(&self, range: Range<u64>) -> Result<(), Cause> {
-        self.repeat_unanswered().await?;
+    /// Releases what `owner` has locked in `range`. The caller holds `operation_lock`.
+    pub(super) async fn release(&self, owner: LockOwnerId, range: Range<u64>) -> Result<(), Cause> {
+        self.repeat_unanswered(owner).await?;
         for _ in 0..TRIES_MAX {
             let held = {
-                let state = self.state();
-                let may_hold_any = !state.ranges.is_empty() || state.has_lost_locks;
-                state.open.zip(state.locks).filter(|_| may_hold_any)
+                let mut state = self.state();
+                let locks = state.locks(owner);
+                let may_hold_any = !locks.ranges.is_empty() || locks.has_lost_locks;
+                locks.stateid.filter(|_| may_hold_any).zip(state.open)
             };
-            let Some((open, stateid)) = held else {
+            let Some((stateid, open)) = held else {
                 return Ok(());
             };
-            let call = Compound::at(open.file).change(&v4::Unlock {
+            let call = self.compound_at(open.file).change(&v4::Unlock {
                 kind: v4::LockKind::Write,
                 seqid: 0,
                 stateid,
-                range: to_wire(&range),
+                range: range_to_wire(&range),
             });
             let answer = self.lease.call(call).await?;
             if answer.rejects_stateid() {
@@ -163,81 +257,93 @@ impl OpenOwner {
             answer.check()?;
             let mut state = self.state();
             if answer.epoch >= state.epoch {
-                state.ranges.set(range, None);
+                state.locks(owner).ranges.remove(range);
                 return Ok(());
             }
         }
         Err(STATE_LOST_REPEATEDLY)
     }
 
-    /// Reclaims the locks of an open that has just been. Returns `None` if the session breaks first.
-    pub(in crate::v4) async fn reclaim_locks(
+    /// Reclaims the locks of `owner`, once the open has been reclaimed. Returns `None` if the
+    /// session breaks first.
+    pub(super) async fn reclaim_locks(
         &self,
+        owner: LockOwnerId,
         session: &Arc<Session>,
     ) -> Result<Option<()>, Cause> {
-        let (Some(open), ranges) = ({
-            let state = self.state();
-            (state.open, state.ranges.clone())
-        }) else {
+        let Some(open) = self.state().open else {
             return Ok(Some(()));
         };
-        let mut locks = None;
-        for (range, kind) in ranges.iter() {
+        let ranges = self.state().locks(owner).ranges.clone();
+        let mut lock_stateid = None;
+        for (range, kind) in ranges {
             let request = LockRequest {
+                owner,
                 range,
                 kind,
                 waits: false,
                 reclaims: true,
             };
-            let mut call = self.lock_call(&open, locks, &request);
+            let mut call = self.lock_call(&open, lock_stateid, &request);
             let Some(answer) = self.lease.call_in(session, &mut call).await? else {
                 return Ok(None);
             };
             match answer.results()?.take::<v4::Lock>() {
-                Ok(stateid) => locks = Some(latest(stateid)),
+                Ok(stateid) => lock_stateid = Some(latest(stateid)),
                 Err(cause) => {
                     debug!("cannot reclaim a lock: {cause}");
-                    self.state().lose_locks();
+                    self.state().locks(owner).lose_ranges();
                     break;
                 }
             }
         }
-        self.state().locks = locks;
+        self.state().locks(owner).stateid = lock_stateid;
         Ok(Some(()))
     }
 
     fn lock_call(
         &self,
         open: &ServerOpen,
-        locks: Option<Stateid>,
+        lock_stateid: Option<Stateid>,
         request: &LockRequest,
     ) -> Compound {
+        let name = self.lock_owner_name(request.owner);
         let lock = v4::Lock {
-            kind: match (request.kind, request.waits) {
-                (LockKind::Shared, false) => v4::LockKind::Read,
-                (LockKind::Shared, true) => v4::LockKind::ReadBlocking,
-                (LockKind::Exclusive, false) => v4::LockKind::Write,
-                (LockKind::Exclusive, true) => v4::LockKind::WriteBlocking,
-            },
+            kind: kind_to_wire(request.kind, request.waits),
             reclaim: request.reclaims,
-            range: to_wire(&request.range),
-            locker: match locks {
+            range: range_to_wire(&request.range),
+            locker: match lock_stateid {
                 Some(stateid) => Locker::Existing { stateid, seqid: 0 },
                 None => Locker::New {
                     open_seqid: 0,
                     open_stateid: open.stateid,
                     lock_seqid: 0,
-                    owner: self.name(),
+                    owner: v4::StateOwner {
+                        client: 0,
+                        owner: &name,
+                    },
                 },
             },
         };
-        // A denial names the other owner.
-        let call = Compound::at(open.file).change(&lock);
-        call.expecting(v4::OPAQUE_BYTES_MAX)
+        let call = self.compound_at(open.file).change(&lock);
+        call.expecting(DENIAL_BYTES_MAX)
+    }
+
+    fn lock_owner_name(&self, owner: LockOwnerId) -> Vec<u8> {
+        [self.name, owner.0.to_be_bytes()].concat()
     }
 }
 
-fn to_wire(range: &Range<u64>) -> v4::LockRange {
+fn kind_to_wire(kind: LockKind, waits: bool) -> v4::LockKind {
+    match (kind, waits) {
+        (LockKind::Shared, false) => v4::LockKind::Read,
+        (LockKind::Shared, true) => v4::LockKind::ReadBlocking,
+        (LockKind::Exclusive, false) => v4::LockKind::Write,
+        (LockKind::Exclusive, true) => v4::LockKind::WriteBlocking,
+    }
+}
+
+fn range_to_wire(range: &Range<u64>) -> v4::LockRange {
     v4::LockRange {
         offset: range.start,
         length: match range.end {
@@ -246,3 +352,6 @@ fn to_wire(range: &Range<u64>) -> v4::LockRange {
         },
     }
 }
+
+/// Room for the name of the other lock owner in a denial.
+const DENIAL_BYTES_MAX: usize = v4::OPAQUE_BYTES_MAX;

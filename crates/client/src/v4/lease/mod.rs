@@ -2,25 +2,26 @@
 
 mod locks;
 pub(super) mod open;
+pub(super) mod open_state;
 mod recovery;
 pub(super) mod renewal;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use flitfs_nfs::v4::{self, Operation, SessionId, Status};
 use flitfs_rpc as rpc;
+use parking_lot::Mutex;
 use tracing::{debug, warn};
 
 use crate::connection::{Backoff, Connection};
-use crate::task::lock;
 use crate::v4::backchannel::Backchannel;
 use crate::v4::compound::{Compound, CompoundReply, PROCEDURE};
 use crate::v4::session::{SequenceOutcome, Session};
 use crate::{Cause, Version};
-use open::{OpenOwner, TRIES_MAX};
+use open::OpenOwner;
 use recovery::Registration;
 
 /// A client ID with all that the server holds under it. It outlasts restarts of the server.
@@ -80,23 +81,23 @@ impl Lease {
 
     /// How long the server keeps our state without hearing from us.
     pub(in crate::v4) fn period(&self) -> Duration {
-        *lock(&self.period)
+        *self.period.lock()
     }
 
     pub(in crate::v4) fn set_period(&self, period: Duration) {
-        *lock(&self.period) = period.clamp(PERIOD_MIN, PERIOD_MAX);
+        *self.period.lock() = period.clamp(PERIOD_MIN, PERIOD_MAX);
         self.backchannel.wake_renewal_task();
     }
 
     /// Those who may have a file open.
     pub(in crate::v4) fn owners(&self) -> Vec<Arc<OpenOwner>> {
-        let owners = lock(&self.owners);
+        let owners = self.owners.lock();
         owners.values().filter_map(Weak::upgrade).collect()
     }
 
     /// The present session, unless it is broken.
     pub(in crate::v4) fn usable_session(&self) -> Option<Arc<Session>> {
-        let session = lock(&self.session).clone();
+        let session = self.session.lock().clone();
         session.filter(|session| !session.is_broken())
     }
 
@@ -176,6 +177,9 @@ impl Lease {
             };
             let mut answer = CompoundReply::new(reply, &self.connection, session.epoch)?;
             answer.may_be_second_run = call.may_have_run;
+            if let Some(credential) = &call.credential {
+                answer.uid = credential.uid();
+            }
             let tries_again = match answer.status {
                 None => false,
                 _ if call.has_changed(answer.successes) || session.is_broken() => false,
@@ -201,7 +205,12 @@ impl Lease {
         let mut backoff = Backoff::default();
         loop {
             let reply = connection
-                .send_to(PROCEDURE, &message, call.reply_size())
+                .send_as(
+                    &connection.credential,
+                    PROCEDURE,
+                    &message,
+                    call.reply_size(),
+                )
                 .await;
             let answer = CompoundReply::new(
                 reply.map_err(|error| connection.explain(error))?,
@@ -271,10 +280,15 @@ impl Lease {
         }
         let sequence = session.sequence(&slot, call.has_change());
         let message = call.encode(self.minor_version(), Some(&sequence));
-        let (lease, session, size) = (self.clone(), session.clone(), call.reply_size());
+        let size = call.reply_size();
+        let credential = call.credential.clone();
+        let lease = self.clone();
+        let session = session.clone();
         let exchange = async move {
+            let connection = &lease.connection;
+            let credential = credential.as_ref().unwrap_or(&connection.credential);
             session
-                .exchange(&lease.connection, slot, message, size)
+                .exchange(connection, credential, slot, message, size)
                 .await
         };
         self.connection.run_to_completion(exchange).await
@@ -298,6 +312,9 @@ impl Lease {
 
 pub(in crate::v4) const STATE_LOST_REPEATEDLY: Cause =
     Cause::Protocol("it keeps forgetting our session or our opens");
+
+/// How often one call may find that the server has just lost its state.
+pub(super) const TRIES_MAX: usize = 8;
 
 /// Linux's, which stands until the server has told its own.
 const USUAL_PERIOD: Duration = Duration::from_secs(90);

@@ -15,7 +15,6 @@ use tracing::debug;
 use super::Lease;
 use crate::Cause;
 use crate::connection::Backoff;
-use crate::task::lock;
 use crate::v4::compound::Compound;
 use crate::v4::session::{OPERATIONS_MIN, Session};
 
@@ -95,7 +94,7 @@ impl Lease {
             if let Some(session) = self.create_session(registration).await?
                 && self.reclaim(&session, registration).await?
             {
-                *lock(&self.session) = Some(session.clone());
+                *self.session.lock() = Some(session.clone());
                 return Ok(session);
             }
             self.pause_after_loss(&mut backoff).await?;
@@ -107,7 +106,7 @@ impl Lease {
         &self,
         registration: &mut Registration,
     ) -> Result<Option<Status>, Cause> {
-        if let Some(session) = lock(&self.session).take() {
+        if let Some(session) = self.session.lock().take() {
             session.mark_broken();
         }
         let Some(session) = registration.session else {

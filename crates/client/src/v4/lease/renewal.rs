@@ -154,7 +154,7 @@ async fn do_pending_work(lease: &Arc<Lease>, pending: PendingWork) -> Result<(),
     }
     if pending.flags & REVOCATION_FLAGS != 0 {
         for owner in lease.owners() {
-            owner.test_state().await?;
+            owner.test_stateids().await?;
         }
     }
     if pending.flags & SequenceOk::BACKCHANNEL_FAULT != 0 {

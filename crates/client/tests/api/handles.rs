@@ -1,0 +1,712 @@
+//! The handle-level API, streams and tokio's traits. Each runs against a server on a local
+//! directory, and is compared with what system calls see there.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io::{ErrorKind, SeekFrom};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use flitfs_client::LockKind::{Exclusive, Shared};
+use flitfs_client::mount::{
+    AccessMask, Cookie, Creation, Credential, Handle, Listing, LockOwner, Mount, Node, OpenFile,
+    SetAttributes, SetTime, SpecialFile, Stability, XattrMode,
+};
+use flitfs_client::{
+    Access, Cause, Client, Device, FileType, LockKind, Metadata, Mode, Options, Transport, Url,
+    Version,
+};
+use flitfs_server::fs::{LocalFs, StateDir};
+use flitfs_server::{Server, Squash};
+use futures_util::{FutureExt, TryStreamExt};
+use rustix::fs::{FlockOperation, XattrFlags};
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+
+#[tokio::test]
+async fn attributes_are_those_of_the_local_file() {
+    in_each_version(async |site| {
+        site.write("file", "contents");
+        fs::create_dir(site.path("dir")).unwrap();
+        std::os::unix::fs::symlink("file", site.path("link")).unwrap();
+        for name in ["file", "dir", "link"] {
+            let node = site.lookup(name).await;
+            site.assert_describes(name, &node.metadata);
+            site.assert_describes(name, &site.mount().metadata(node.handle).await.unwrap());
+        }
+        let link = site.lookup("link").await.handle;
+        assert_eq!(
+            site.mount().read_link(link).await.unwrap(),
+            Path::new("file")
+        );
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn only_the_given_attributes_are_set() {
+    in_each_version(async |site| {
+        site.write("file", "contents");
+        let file = site.lookup("file").await.handle;
+        let long_ago = SystemTime::UNIX_EPOCH + Duration::new(1000, 7);
+        let set = async |to| site.mount().set_attributes(file, to).await.unwrap();
+        let after = set(SetAttributes {
+            mode: Some(0o640),
+            size: Some(3),
+            accessed: Some(SetTime::Client(long_ago)),
+            modified: Some(SetTime::Client(long_ago)),
+            ..SetAttributes::default()
+        });
+        site.assert_describes("file", &after.await.unwrap());
+        let local = site.stat("file");
+        assert_eq!((local.mode() & 0o7777, local.len()), (0o640, 3));
+
+        set(SetAttributes {
+            accessed: Some(SetTime::Server),
+            ..SetAttributes::default()
+        })
+        .await;
+        let local = site.stat("file");
+        assert!(local.accessed().unwrap() > long_ago);
+        assert_eq!(local.modified().unwrap(), long_ago);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn chown_does_what_it_does_locally() {
+    in_each_version(async |site| {
+        site.write("file", "");
+        site.write("twin", "");
+        let file = site.lookup("file").await.handle;
+        for (uid, gid) in [(None, Some(4321)), (Some(1234), None)] {
+            let local = std::os::unix::fs::lchown(site.path("twin"), uid, gid);
+            let to = SetAttributes::owner(uid, gid);
+            let remote = site.mount().set_attributes(file, to).await;
+            assert_eq!(errno(remote), local.err().and_then(|it| it.raw_os_error()));
+            let [file, twin] = ["file", "twin"].map(|name| site.stat(name));
+            assert_eq!((file.uid(), file.gid()), (twin.uid(), twin.gid()));
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_change_attribute_moves_only_when_the_file_does() {
+    in_each_version(async |site| {
+        site.write("file", "old");
+        let file = site.open("file").await;
+        let change = async || file.metadata().await.unwrap().change;
+        let before = change().await;
+        assert_eq!(file.read(0, 9).await.unwrap(), "old");
+        assert_eq!(change().await, before);
+
+        // NFSv3 has only the ctime, which may stay the same within a tick of the clock.
+        let ctime = || (site.stat("file").ctime(), site.stat("file").ctime_nsec());
+        let old_ctime = ctime();
+        while ctime() == old_ctime {
+            site.write("file", "new");
+        }
+        assert_ne!(change().await, before);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn files_are_created_written_linked_renamed_and_removed() {
+    in_each_version(async |site| {
+        let mount = site.mount();
+        let root = mount.root();
+        let contents = "contents".into();
+        for (name, how) in [
+            ("guarded", Creation::Guarded),
+            ("exclusive", Creation::Exclusive),
+            ("temporary", Creation::Temporary(Some(&contents))),
+        ] {
+            let mode = Mode::new(0o666, 0o026);
+            let created = mount.create(root, name.as_ref(), mode, how).await.unwrap();
+            assert_eq!(created.node.metadata.mode, 0o640, "{name}");
+            let rest = contents.slice(created.written..);
+            let offset = created.written as u64;
+            created
+                .file
+                .write(offset, rest, Stability::Unstable)
+                .await
+                .unwrap();
+            created.file.commit().await.unwrap();
+            assert_eq!(site.read(name), b"contents");
+            let again = mount.create(root, name.as_ref(), mode, how).await;
+            assert_eq!(errno(again), Some(libc::EEXIST));
+        }
+
+        let dir = mount.create_dir(root, "dir".as_ref(), 0o750).await.unwrap();
+        site.assert_describes("dir", &dir.metadata);
+        let dir = dir.handle;
+        let file = site.lookup("guarded").await.handle;
+        mount.hard_link(file, dir, "link".as_ref()).await.unwrap();
+        assert_eq!(site.stat("dir/link").ino(), site.stat("guarded").ino());
+        mount
+            .symlink(dir, "symlink".as_ref(), "link".as_ref())
+            .await
+            .unwrap();
+        assert_eq!(site.read("dir/symlink"), b"contents");
+
+        let renamed = mount.rename(file, (dir, "link".as_ref()), (root, "moved".as_ref()));
+        renamed.await.unwrap();
+        let not_empty = mount.remove_dir(root, "dir".as_ref()).await;
+        assert_eq!(errno(not_empty), Some(libc::ENOTEMPTY));
+        mount.remove_file(dir, "symlink".as_ref()).await.unwrap();
+        mount.remove_dir(root, "dir".as_ref()).await.unwrap();
+        assert!(
+            site.names()
+                .iter()
+                .eq(["exclusive", "guarded", "moved", "temporary"])
+        );
+        assert_eq!(errno(mount.metadata(dir).await), Some(libc::ESTALE));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn mknod_does_what_it_does_locally() {
+    use rustix::fs::{CWD, FileType as Local, makedev, mknodat};
+    in_each_version(async |site| {
+        let rdev = Device { major: 1, minor: 3 };
+        for (name, what, local_type) in [
+            ("fifo", SpecialFile::Fifo, Local::Fifo),
+            ("socket", SpecialFile::Socket, Local::Socket),
+            (
+                "char",
+                SpecialFile::CharacterDevice(rdev),
+                Local::CharacterDevice,
+            ),
+            ("block", SpecialFile::BlockDevice(rdev), Local::BlockDevice),
+        ] {
+            let twin = format!("{name}-twin");
+            let local = mknodat(
+                CWD,
+                site.path(&twin),
+                local_type,
+                0o600.into(),
+                makedev(1, 3),
+            );
+            let mount = site.mount();
+            let remote = mount.mknod(mount.root(), name.as_ref(), 0o600, what).await;
+            if let Ok(node) = &remote {
+                site.assert_describes(name, &node.metadata);
+                let [made, twin] = [name, &twin].map(|name| site.stat(name));
+                assert_eq!((made.mode(), made.rdev()), (twin.mode(), twin.rdev()));
+            }
+            assert_eq!(
+                errno(remote),
+                local.err().map(|it| it.raw_os_error()),
+                "{name}"
+            );
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_name_that_is_not_one_component_or_a_foreign_handle_is_refused() {
+    in_each_version(async |site| {
+        let mount = site.mount();
+        for name in ["", ".", "..", "a/b"] {
+            let found = mount.lookup(mount.root(), name.as_ref()).await;
+            assert_eq!(errno(found), Some(libc::EINVAL), "{name:?}");
+        }
+        let foreign = Handle::new(&[7; Handle::BYTES_MAX]).unwrap();
+        assert!(mount.metadata(foreign).await.is_err());
+
+        let root = Node::new(mount.root(), mount.metadata(mount.root()).await.unwrap());
+        let opened = mount.open(&root, Access::Read).await;
+        assert!(matches!(
+            opened,
+            Err(Cause::NotRegular(FileType::Directory))
+        ));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn each_call_carries_the_credential_of_its_mount() {
+    in_each_version(async |site| {
+        site.write("file", "for the group");
+        site.chmod("file", 0o640);
+        let node = site.lookup("file").await;
+        let as_user = |groups: &[u32]| {
+            let credential = Credential::new(STRANGER, STRANGER, groups);
+            site.mount().with_credential(credential)
+        };
+        let member = as_user(&[node.metadata.gid]);
+        let stranger = as_user(&[]);
+
+        let wanted = AccessMask::READ | AccessMask::MODIFY;
+        let granted = async |mount: &Mount| mount.access(node.handle, wanted).await.unwrap();
+        let all = tokio::join!(granted(site.mount()), granted(&member), granted(&stranger));
+        assert_eq!(all, (wanted, AccessMask::READ, AccessMask::empty()));
+
+        let is_denied = |cause| matches!(cause, Cause::Denied(STRANGER));
+        assert!(is_denied(
+            stranger.open(&node, Access::Read).await.unwrap_err()
+        ));
+        let unchecked = stranger.open_unchecked(node.handle);
+        let file = member.open(&node, Access::Read).await.unwrap();
+        // Over NFSv4, the first READ goes without an OPEN, and the second with one.
+        for _ in 0..2 {
+            assert!(is_denied(unchecked.read(0, 99).await.unwrap_err()));
+            assert_eq!(file.read(0, 99).await.unwrap(), "for the group");
+        }
+        let written = file.write(0, "x".into(), Stability::Stable).await;
+        assert!(is_denied(written.unwrap_err()));
+        let created = stranger.create(stranger.root(), "new".as_ref(), 0o600, Creation::Guarded);
+        assert!(is_denied(created.await.unwrap_err()));
+        assert!(site.names().iter().eq(["file"]));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn extended_attributes_are_those_of_the_local_file() {
+    let site = Site::new(Version::V4_2).await;
+    site.write("file", "");
+    let path = site.path("file");
+    let mount = site.mount();
+    let file = site.lookup("file").await.handle;
+    let get = async |name: &str| mount.get_xattr(file, name.as_ref()).await;
+    let set = async |name: &str, value: &[u8], mode| {
+        errno(mount.set_xattr(file, name.as_ref(), value, mode).await)
+    };
+    let get_locally = |name: &str| {
+        let mut value = [0; 1024];
+        rustix::fs::getxattr(&path, name, &mut value).map(|len| value[..len].to_vec())
+    };
+
+    rustix::fs::setxattr(&path, "user.local", b"\0\xff", XattrFlags::empty()).unwrap();
+    assert_eq!(get("user.local").await.unwrap(), b"\0\xff");
+    assert_eq!(
+        set("user.remote", b"1", XattrMode::Replace).await,
+        Some(libc::ENODATA)
+    );
+    assert_eq!(set("user.remote", b"2", XattrMode::Create).await, None);
+    assert_eq!(
+        set("user.remote", b"3", XattrMode::Create).await,
+        Some(libc::EEXIST)
+    );
+    assert_eq!(get_locally("user.remote").unwrap(), b"2");
+    assert_eq!(set("user.remote", b"", XattrMode::Either).await, None);
+    assert_eq!(get_locally("user.remote").unwrap(), b"");
+
+    let mut names = mount.list_xattrs(file).await.unwrap();
+    names.sort();
+    assert_eq!(names, ["user.local", "user.remote"]);
+    mount
+        .remove_xattr(file, "user.local".as_ref())
+        .await
+        .unwrap();
+    assert_eq!(get_locally("user.local"), Err(rustix::io::Errno::NODATA));
+
+    let too_long = format!("user.{}", "x".repeat(251));
+    for name in ["user.local", "user.", "", "nonsense.a", &too_long] {
+        let expected = get_locally(name).unwrap_err().raw_os_error();
+        assert_eq!(errno(get(name).await), Some(expected), "{name}");
+    }
+    let huge = vec![0; 65537];
+    assert_eq!(
+        set("user.huge", &huge, XattrMode::Either).await,
+        Some(libc::E2BIG)
+    );
+}
+
+#[tokio::test]
+async fn extended_attributes_are_unsupported_before_version_4_2() {
+    for version in [Version::V3, Version::V4_1] {
+        let site = Site::new(version).await;
+        let mount = site.mount();
+        let name = OsStr::new("user.a");
+        for result in [
+            mount.get_xattr(mount.root(), name).await.map(drop),
+            mount
+                .set_xattr(mount.root(), name, b"", XattrMode::Either)
+                .await,
+            mount.list_xattrs(mount.root()).await.map(drop),
+            mount.remove_xattr(mount.root(), name).await,
+        ] {
+            assert!(matches!(result, Err(Cause::NoXattrs)));
+            assert_eq!(errno(result), Some(libc::EOPNOTSUPP));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_listing_resumes_after_any_entry() {
+    in_each_version(async |site| {
+        // Long names spread the listing over several replies.
+        for number in 0..500 {
+            site.write(&format!("{number:0200}"), "");
+        }
+        let mount = site.mount();
+        let all = names_and_cookies(mount.read_dir(mount.root(), Cookie::START)).await;
+        let names: BTreeSet<_> = all.iter().map(|(name, _)| name.clone()).collect();
+        assert_eq!((names, all.len()), (site.names(), 500));
+
+        let other = site.connect().await;
+        for index in [0, 1, 250, 498, 499] {
+            let rest = other.mount().read_dir(mount.root(), all[index].1);
+            assert_eq!(names_and_cookies(rest).await, all[index + 1..]);
+        }
+
+        let by_path = site.client.read_dir("/").await.unwrap();
+        let by_path = by_path.map_ok(|entry| entry.name().to_owned());
+        assert_eq!(
+            by_path.try_collect::<BTreeSet<_>>().await.unwrap(),
+            site.names()
+        );
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn streams_that_nobody_polls_hold_up_no_other_call() {
+    let site = Site::new(Version::V4_2).await;
+    site.write("file", "contents");
+    let mount = site.mount();
+    // That is more than a session has slots.
+    let mut listings: Vec<_> = (0..100)
+        .map(|_| mount.read_dir(mount.root(), Cookie::START))
+        .collect();
+    for listing in &mut listings {
+        assert!(listing.next().now_or_never().is_none());
+    }
+    within_a_minute(site.lookup("file")).await;
+    for listing in &mut listings {
+        assert_eq!(listing.next().await.unwrap().unwrap().name, "file");
+    }
+}
+
+#[tokio::test]
+async fn lock_owners_of_one_open_file_conflict_with_each_other() {
+    for version in [Version::V4_1, Version::V4_2] {
+        let site = Site::new(version).await;
+        site.write("file", "");
+        let file = site.open("file").await;
+        let first = file.new_lock_owner();
+        let second = file.new_lock_owner();
+        first.lock(10..20, Exclusive).await.unwrap();
+        first.lock(100.., Shared).await.unwrap();
+
+        assert_eq!(conflict(&first, 0..99, Exclusive).await, None);
+        assert_eq!(
+            conflict(&second, 0..99, Shared).await,
+            Some((10..20, Exclusive))
+        );
+        assert_eq!(conflict(&second, 20..999, Shared).await, None);
+        let endless = Some((100..u64::MAX, Shared));
+        assert_eq!(conflict(&second, 20..999, Exclusive).await, endless);
+        assert!(!second.try_lock(19..21, Shared).await.unwrap());
+        assert!(!file.lock_owner().try_lock(19..21, Shared).await.unwrap());
+
+        second.lock(..5, Exclusive).await.unwrap();
+        first.unlock(..15).await.unwrap();
+        assert_eq!(
+            conflict(&first, 0..99, Shared).await,
+            Some((0..5, Exclusive))
+        );
+        assert_eq!(
+            conflict(&second, 0..99, Shared).await,
+            Some((15..20, Exclusive))
+        );
+
+        drop(first);
+        within_a_minute(second.lock(.., Exclusive)).await.unwrap();
+        assert!(!site.can_lock_locally("file"));
+        second.unlock(..).await.unwrap();
+        assert!(site.can_lock_locally("file"));
+    }
+}
+
+#[tokio::test]
+async fn the_locks_of_every_owner_are_reclaimed_after_a_restart() {
+    let mut site = Site::new(Version::V4_2).await;
+    site.write("file", "");
+    let file = site.open("file").await;
+    let owners = [
+        file.lock_owner(),
+        file.new_lock_owner(),
+        file.new_lock_owner(),
+    ];
+    for (byte, owner) in (0..).zip(&owners) {
+        owner.lock(byte..=byte, Exclusive).await.unwrap();
+    }
+    site.restart();
+    file.write(0, "x".into(), Stability::Stable).await.unwrap();
+    for (own, owner) in (0..).zip(&owners) {
+        for byte in 0..3 {
+            let found = conflict(owner, byte..byte + 1, Shared).await;
+            assert_eq!(found.is_none(), byte == own, "owner {own}, byte {byte}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn locks_are_refused_over_version_3() {
+    let site = Site::new(Version::V3).await;
+    site.write("file", "");
+    let owner = site.open("file").await.new_lock_owner();
+    assert_eq!(errno(owner.test_lock(.., Shared).await), Some(libc::ENOLCK));
+    assert_eq!(errno(owner.lock(.., Shared).await), Some(libc::ENOLCK));
+}
+
+#[tokio::test]
+async fn reads_writes_and_seeks_match_those_of_a_local_file() {
+    use std::io::{Read, Seek, Write};
+    in_each_version(async |site| {
+        let mut remote = site.client.create_new("/file", 0o644).await.unwrap();
+        let mut local = tempfile::tempfile().unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..200 {
+            let mut data = vec![0; random.usize(..5000)];
+            match random.u8(..3) {
+                0 => {
+                    random.fill(&mut data);
+                    local.write_all(&data).unwrap();
+                    remote.write_all(&data).await.unwrap();
+                }
+                1 => {
+                    let len = local.read(&mut data).unwrap();
+                    let expected = data[..len].to_vec();
+                    data.fill(0);
+                    let len = remote.read(&mut data).await.unwrap();
+                    assert_eq!(data[..len], expected);
+                }
+                _ => {
+                    let by = random.i64(-9000..3000);
+                    let choices = [
+                        SeekFrom::Start(by.unsigned_abs()),
+                        SeekFrom::Current(by),
+                        SeekFrom::End(by),
+                    ];
+                    let to = random.choice(choices).unwrap();
+                    let expected = local.seek(to).map_err(|error| error.kind());
+                    assert_eq!(
+                        remote.seek(to).await.map_err(|error| error.kind()),
+                        expected
+                    );
+                }
+            }
+        }
+        remote.shutdown().await.unwrap();
+        let mut expected = Vec::new();
+        local.rewind().unwrap();
+        local.read_to_end(&mut expected).unwrap();
+        assert!(site.read("file") == expected);
+        let chunks: Vec<_> = remote.chunks().await.unwrap().try_collect().await.unwrap();
+        assert!(chunks.concat() == expected);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_write_is_seen_by_later_calls_and_outlasts_the_drop_of_its_file() {
+    in_each_version(async |site| {
+        let mut file = site.client.create_new("/file", 0o644).await.unwrap();
+        file.write_all(b"first").await.unwrap();
+        assert_eq!(file.read_at(0, 9).await.unwrap(), "first");
+        let long = vec![7; 2 * site.client.write_bytes_max() + 1];
+        file.write_all(&long).await.unwrap();
+        drop(file);
+        site.client.close().await;
+        assert!(site.read("file") == [b"first", &long[..]].concat());
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_failed_write_is_reported_once_by_the_next_write_flush_shutdown_or_sync() {
+    in_each_version(async |site| {
+        site.write("file", "old");
+        site.chmod("file", 0o644);
+        let stranger = Credential::new(STRANGER, STRANGER, &[]);
+        let stranger = site.mount().with_credential(stranger);
+        let open = stranger.open_deferred(&site.lookup("file").await);
+        let mut file = flitfs_client::File::new(&site.client, "/file", open);
+        for next in ["write", "flush", "shutdown", "sync"] {
+            file.write_all(b"new").await.unwrap();
+            let reported = match next {
+                "write" => file.write_all(b"more").await,
+                "flush" => file.flush().await,
+                "shutdown" => file.shutdown().await,
+                _ => file.sync().await.map_err(Into::into),
+            };
+            assert_eq!(
+                reported.unwrap_err().kind(),
+                ErrorKind::PermissionDenied,
+                "{next}"
+            );
+            file.flush().await.unwrap();
+        }
+        assert_eq!(site.read("file"), b"old");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_abandoned_read_loses_no_data() {
+    let site = Site::new(Version::V4_2).await;
+    site.write("file", "0123456789");
+    let mut file = site.client.open("/file").await.unwrap();
+    assert!(file.read(&mut [0; 8]).now_or_never().is_none());
+    assert_eq!(file.read_u8().await.unwrap(), b'0');
+    assert!(file.read(&mut [0; 8]).now_or_never().is_none());
+    file.write_all(b"ab").await.unwrap();
+    let mut rest = String::new();
+    file.read_to_string(&mut rest).await.unwrap();
+    assert_eq!(rest, "3456789");
+    assert_eq!(site.read("file"), b"0ab3456789");
+}
+
+/// A server on a local directory, and a client of it.
+struct Site {
+    client: Client,
+    version: Version,
+    server: Option<Server>,
+    dir: TempDir,
+}
+
+impl Site {
+    async fn new(version: Version) -> Self {
+        let dir = TempDir::new().unwrap();
+        let export = dir.path().join("export");
+        fs::create_dir(&export).unwrap();
+        fs::set_permissions(export, fs::Permissions::from_mode(0o755)).unwrap();
+        let server = serve(Server::builder().any_ports(), dir.path());
+        Self {
+            client: connect(&server, version).await,
+            version,
+            server: Some(server),
+            dir,
+        }
+    }
+
+    fn restart(&mut self) {
+        let ports = self.server.take().unwrap().ports();
+        self.server = Some(serve(Server::builder().ports(ports), self.dir.path()));
+    }
+
+    async fn connect(&self) -> Client {
+        connect(self.server.as_ref().unwrap(), self.version).await
+    }
+
+    fn mount(&self) -> &Mount {
+        self.client.mount()
+    }
+
+    async fn lookup(&self, name: &str) -> Node {
+        let mount = self.mount();
+        mount.lookup(mount.root(), name.as_ref()).await.unwrap()
+    }
+
+    async fn open(&self, name: &str) -> OpenFile {
+        let node = self.lookup(name).await;
+        self.mount().open(&node, Access::ReadWrite).await.unwrap()
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join("export").join(name)
+    }
+
+    fn write(&self, name: &str, contents: &str) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    fn chmod(&self, name: &str, mode: u32) {
+        fs::set_permissions(self.path(name), fs::Permissions::from_mode(mode)).unwrap();
+    }
+
+    fn stat(&self, name: &str) -> fs::Metadata {
+        fs::symlink_metadata(self.path(name)).unwrap()
+    }
+
+    fn names(&self) -> BTreeSet<OsString> {
+        let entries = fs::read_dir(self.path("")).unwrap();
+        entries.map(|entry| entry.unwrap().file_name()).collect()
+    }
+
+    fn can_lock_locally(&self, name: &str) -> bool {
+        let file = fs::File::open(self.path(name)).unwrap();
+        rustix::fs::fcntl_lock(file, FlockOperation::NonBlockingLockShared).is_ok()
+    }
+
+    /// The server has numbers of its own for the file system and the change attribute.
+    #[track_caller]
+    fn assert_describes(&self, name: &str, found: &Metadata) {
+        let mut expected = Metadata::try_from(&self.stat(name)).unwrap();
+        expected.device = found.device;
+        expected.change = found.change;
+        assert_eq!(*found, expected, "{name} over version {}", self.version);
+    }
+}
+
+fn serve(builder: flitfs_server::Builder, dir: &Path) -> Server {
+    let export = dir.join("export");
+    let state = StateDir::open(&export, Some(&dir.join("state")), true).unwrap();
+    let records = state.client_records().unwrap().unwrap();
+    let builder = builder.key(state.key()).client_records(records);
+    let files = Arc::new(LocalFs::open(&export, state).unwrap());
+    builder
+        .writable(true)
+        .squash(Squash::None)
+        .transports([flitfs_server::Transport::Tcp])
+        .acts_as_caller(files.acts_as_caller())
+        .start(files)
+        .unwrap()
+}
+
+async fn connect(server: &Server, version: Version) -> Client {
+    let url = Url::parse(format!("nfs://127.0.0.1:{}/", server.ports().tcp)).unwrap();
+    let mut options = Options::default();
+    options.transport = Some(Transport::Tcp);
+    options.nfs_version = Some(version);
+    Client::connect(&url, &options).await.unwrap()
+}
+
+async fn in_each_version(test: impl AsyncFn(&Site)) {
+    for version in [Version::V3, Version::V4_1, Version::V4_2] {
+        let site = Site::new(version).await;
+        test(&site).await;
+        site.client.close().await;
+    }
+}
+
+async fn names_and_cookies(listing: Listing) -> Vec<(OsString, Cookie)> {
+    let entries = listing.map_ok(|entry| (entry.name, entry.cookie));
+    entries.try_collect().await.unwrap()
+}
+
+async fn conflict(
+    owner: &LockOwner,
+    range: std::ops::Range<u64>,
+    kind: LockKind,
+) -> Option<(std::ops::Range<u64>, LockKind)> {
+    let found = owner.test_lock(range, kind).await.unwrap();
+    found.map(|lock| (lock.range, lock.kind))
+}
+
+async fn within_a_minute<T>(work: impl Future<Output = T>) -> T {
+    let done = tokio::time::timeout(Duration::from_secs(60), work).await;
+    done.expect("it is still waiting")
+}
+
+fn errno<T>(result: Result<T, Cause>) -> Option<i32> {
+    result.err().map(|cause| cause.errno())
+}
+
+/// A user and group that own nothing.
+const STRANGER: u32 = 54321;
