@@ -131,7 +131,7 @@ impl Timestamp {
     }
 
     /// Whether a file with this ctime would get another if it changed now.
-    pub(crate) fn is_settled(self) -> bool {
+    pub(crate) fn is_before_current_tick(self) -> bool {
         self < Self::now_coarse()
     }
 

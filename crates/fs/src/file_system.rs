@@ -85,7 +85,7 @@ pub trait FileSystem: Send + Sync + 'static {
 
     /// Lends a descriptor for `sendfile`, if the caller may read the range and it looks cached.
     /// After `None`, use [`Self::read`].
-    fn lend(
+    fn sendfile_source(
         &self,
         _: &Context,
         _file: &Self::Node,

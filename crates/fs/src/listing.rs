@@ -9,16 +9,16 @@ use crate::{Entry, Name};
 /// It owns all that it holds, so a job on another thread can fill a clone of it.
 #[derive(Clone, Debug)]
 pub struct Listing {
-    room: usize,
+    bytes_left: usize,
     entry_bytes: usize,
     wants_attributes: bool,
     is_full: bool,
-    entries: Vec<Listed>,
+    entries: Vec<StoredEntry>,
     names: Vec<u8>,
 }
 
 #[derive(Clone, Debug)]
-struct Listed {
+struct StoredEntry {
     name: Range<usize>,
     fileid: u64,
     cookie: Cookie,
@@ -31,7 +31,7 @@ impl Listing {
     /// name. It has room for at least one.
     pub fn new(bytes: usize, entry_bytes: usize, wants_attributes: bool) -> Self {
         Self {
-            room: bytes,
+            bytes_left: bytes,
             entry_bytes,
             wants_attributes,
             is_full: false,
@@ -49,12 +49,12 @@ impl Listing {
     pub fn push(&mut self, entry: DirEntry) -> ControlFlow<()> {
         let name = entry.name.as_bytes();
         let bytes = self.entry_bytes + name.len().next_multiple_of(4);
-        self.is_full |= bytes > self.room && !self.entries.is_empty();
+        self.is_full |= bytes > self.bytes_left && !self.entries.is_empty();
         if self.is_full {
             return ControlFlow::Break(());
         }
-        self.room = self.room.saturating_sub(bytes);
-        self.entries.push(Listed {
+        self.bytes_left = self.bytes_left.saturating_sub(bytes);
+        self.entries.push(StoredEntry {
             name: self.names.len()..self.names.len() + name.len(),
             fileid: entry.fileid,
             cookie: entry.cookie,

@@ -10,9 +10,9 @@ use std::sync::{Arc, Mutex};
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
-use super::blocking::Blocking;
 use super::data::close_if_executable;
 use super::inode::Inode;
+use super::job::JobContext;
 use super::node::LocalNode;
 use super::{fd, xattrs};
 use crate::lock::lock;
@@ -35,7 +35,7 @@ pub(super) fn is_needless(file: &Attributes, caller: Caller) -> bool {
 
 /// Whether `acl`, which may be empty, lets `caller` do all of `wanted`.
 pub(super) fn allows(acl: &PosixAcl, file: &Attributes, caller: Caller, wanted: u32) -> bool {
-    is_needless(file, caller) || acl.is_empty() || judge(acl, file.gid, caller, wanted)
+    is_needless(file, caller) || acl.is_empty() || evaluate(acl, file.gid, caller, wanted)
 }
 
 pub(super) fn access(acl: &PosixAcl, file: &Attributes, caller: Caller) -> Access {
@@ -64,7 +64,7 @@ pub(super) fn load(inode: &Inode, ctime: Timestamp) -> Result<Arc<PosixAcl>> {
     if let Some(acl) = inode.acl.get(ctime) {
         return Ok(acl);
     }
-    let may_keep = ctime.is_settled();
+    let may_keep = ctime.is_before_current_tick();
     let acl = Arc::new(fetch(inode, AclKind::Access)?);
     if may_keep {
         *lock(&inode.acl.0) = Some((ctime, acl.clone()));
@@ -72,7 +72,7 @@ pub(super) fn load(inode: &Inode, ctime: Timestamp) -> Result<Arc<PosixAcl>> {
     Ok(acl)
 }
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     pub(super) fn ensure_acl(&self, node: &LocalNode, wanted: u32) -> Result<()> {
         let (file, caller) = (&node.attributes, self.caller);
         let is_allowed = is_needless(file, caller)
@@ -100,7 +100,7 @@ impl Blocking<'_> {
     pub(super) fn store_acl(&self, node: &LocalNode, kind: AclKind, acl: &PosixAcl) -> Result<()> {
         {
             let _caller = self.act_as_caller()?;
-            let _widening = self.widening.exclude(&node.inode);
+            let _mode_lock = self.owner_override.lock_mode(&node.inode);
             let (path, name) = (fd::proc_path(&*node.inode), xattr_name(kind));
             match rustix::fs::setxattr(path, name, &encode(acl), XattrFlags::empty()) {
                 Err(Errno::TOOBIG) => return Err(Error::NoSpace),
@@ -178,7 +178,7 @@ fn encode(acl: &PosixAcl) -> Vec<u8> {
     words.flat_map(u32::to_le_bytes).collect()
 }
 
-fn judge(acl: &PosixAcl, file_gid: u32, caller: Caller, wanted: u32) -> bool {
+fn evaluate(acl: &PosixAcl, file_gid: u32, caller: Caller, wanted: u32) -> bool {
     let (mut user, mut group, mut mask, mut other) = (None, None, true, false);
     for entry in &acl.0 {
         let grants = entry.permissions & wanted == wanted;

@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use flitfs_runtime::is_event_loop;
 
-use super::export::Export;
+use super::export::LocalExport;
 use super::probes::Probes;
 use super::search::{Scope, Search};
-use super::{Inner, walk};
+use super::{LocalCore, walk};
 use crate::lock::lock;
 
 /// Stops the threads when dropped.
@@ -24,21 +24,21 @@ pub(super) struct Background {
 }
 
 struct SearchThreads {
-    export: Arc<Export>,
+    export: Arc<LocalExport>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Background {
-    /// `closed` is the other end of [`Inner::_closed`].
-    pub(super) fn start(inner: Arc<Inner>, closed: Receiver<()>) -> io::Result<Self> {
-        let searches = SearchThreads::start(&inner.export)?;
+    /// `closed` is the other end of [`LocalCore::_closed`].
+    pub(super) fn start(core: Arc<LocalCore>, closed: Receiver<()>) -> io::Result<Self> {
+        let searches = SearchThreads::start(&core.export)?;
         let (stop, stopped) = mpsc::channel();
         spawn("flitfs-tidy", move || {
-            while stopped.recv_timeout(tidy_interval(&inner)) == Err(RecvTimeoutError::Timeout) {
-                tidy(&inner);
+            while stopped.recv_timeout(tidy_interval(&core)) == Err(RecvTimeoutError::Timeout) {
+                tidy(&core);
             }
             // A job or a search may hang, and then the process ends before the export does.
-            inner.export.index.flush();
+            core.export.index.flush();
             drop(searches);
         })?;
         Ok(Self {
@@ -58,7 +58,7 @@ impl Drop for Background {
 }
 
 impl SearchThreads {
-    fn start(export: &Arc<Export>) -> io::Result<Self> {
+    fn start(export: &Arc<LocalExport>) -> io::Result<Self> {
         let mut this = Self {
             export: export.clone(),
             threads: Vec::new(),
@@ -85,21 +85,21 @@ impl Drop for SearchThreads {
 }
 
 /// A server may have hundreds of exports that nobody uses.
-fn tidy_interval(inner: &Inner) -> Duration {
-    if inner.export.cache.is_empty() {
+fn tidy_interval(core: &LocalCore) -> Duration {
+    if core.export.cache.is_empty() {
         TIDY_INTERVAL_IDLE
     } else {
         TIDY_INTERVAL
     }
 }
 
-fn tidy(inner: &Inner) {
-    let export = &inner.export;
+fn tidy(core: &LocalCore) {
+    let export = &core.export;
     export.cache.sweep();
     export.queues.sweep();
     export.searches.both().for_each(Search::sweep);
-    inner.listings.sweep();
-    inner.durability.flush_idle();
+    core.listings.sweep();
+    core.durability.flush_idle();
     export.index.start_flush();
 }
 

@@ -12,13 +12,13 @@ use crate::state::{EXPORT_STATE_NAME, StateDir};
 
 pub(super) struct Boundary {
     /// Files that clients may not reach.
-    hidden: Vec<Landmark>,
+    hidden: Vec<ProtectedFile>,
     /// Directories and symlinks on the way to those, which clients may not move or remove.
-    fixed: Vec<Landmark>,
+    immovable: Vec<ProtectedFile>,
 }
 
 /// A file that is recognised by its numbers. The descriptor keeps them from changing.
-struct Landmark {
+struct ProtectedFile {
     fd: OwnedFd,
     numbers: ((u32, u32), u64),
     is_in_export: bool,
@@ -27,24 +27,24 @@ struct Landmark {
 impl Boundary {
     pub(super) fn new(root: &Inode, state: &StateDir) -> Result<Self> {
         let root_path = fd::current_path(root)?;
-        let landmark = |fd: OwnedFd| {
-            Ok(Landmark {
+        let protect = |fd: OwnedFd| {
+            Ok(ProtectedFile {
                 numbers: numbers(&fd::stat(&fd)?),
                 is_in_export: beneath(&fd::current_path(&fd)?, &root_path).is_some(),
                 fd,
             })
         };
-        let landmarks = |fds: Vec<OwnedFd>| fds.into_iter().map(landmark).collect::<Result<_>>();
+        let protect_all = |fds: Vec<OwnedFd>| fds.into_iter().map(protect).collect::<Result<_>>();
         Ok(Self {
-            hidden: landmarks(state.secrets()?)?,
+            hidden: protect_all(state.secrets()?)?,
             // A bind mount may show one inside the export, though its path is not.
-            fixed: landmarks(state.approaches())?,
+            immovable: protect_all(state.paths_to_secrets())?,
         })
     }
 
     /// How many descriptors it holds.
     pub(super) fn descriptors(&self) -> usize {
-        self.hidden.len() + self.fixed.len()
+        self.hidden.len() + self.immovable.len()
     }
 
     /// Whether `file` is reachable from `root` right now, by the kernel's path of it.
@@ -55,7 +55,7 @@ impl Boundary {
         if path.ends_with(b" (deleted)") {
             return None;
         }
-        let is_under = |hidden: &Landmark| {
+        let is_under = |hidden: &ProtectedFile| {
             fd::current_path(&hidden.fd).map_or(true, |hidden| beneath(&path, &hidden).is_some())
         };
         Some(beneath(&path, &root_path).is_some_and(|relative| {
@@ -76,8 +76,8 @@ impl Boundary {
         self.hidden.iter().any(|it| it.numbers == numbers(stat))
     }
 
-    pub(super) fn is_fixed(&self, stat: &Statx) -> bool {
-        self.fixed.iter().any(|it| it.numbers == numbers(stat))
+    pub(super) fn is_immovable(&self, stat: &Statx) -> bool {
+        self.immovable.iter().any(|it| it.numbers == numbers(stat))
     }
 
     /// Whether a listing of `dir` must leave `name` out.
@@ -91,8 +91,8 @@ impl Boundary {
                     .is_ok_and(|stat| self.is_hidden(&stat))
     }
 
-    fn hidden_in_export(&self) -> impl Iterator<Item = &Landmark> {
-        self.hidden.iter().filter(|landmark| landmark.is_in_export)
+    fn hidden_in_export(&self) -> impl Iterator<Item = &ProtectedFile> {
+        self.hidden.iter().filter(|file| file.is_in_export)
     }
 }
 

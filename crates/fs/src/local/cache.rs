@@ -7,43 +7,43 @@ use flitfs_runtime::Share;
 use foldhash::HashMap;
 
 use super::disk::Disk;
-use super::inode::{Inode, Key};
+use super::inode::{FileKey, Inode};
 use super::quota;
 use crate::lock::{lock, read, write};
 
 /// Dropping a slot may close the last descriptor of a deleted file, which is slow, so slots are
 /// dropped only after the lock is let go.
-pub(super) struct Cache {
-    slots: RwLock<HashMap<Key, Slot>>,
+pub(super) struct InodeCache {
+    slots: RwLock<HashMap<FileKey, CachedInode>>,
     /// Files that were removed while lent. The borrower is an event loop, which must not be the
     /// one to close a file.
-    lent: Mutex<Vec<Arc<Inode>>>,
+    in_sendfile: Mutex<Vec<Arc<Inode>>>,
     descriptors: Share,
 }
 
 #[derive(Clone)]
-pub(super) struct Slot {
+pub(super) struct CachedInode {
     pub(super) inode: Arc<Inode>,
     /// When the file was last seen to be in the export. Use renews this, so it also orders slots
     /// for eviction.
     pub(super) verified: Instant,
 }
 
-impl Cache {
+impl InodeCache {
     pub(super) fn new() -> Self {
         Self {
             slots: RwLock::default(),
-            lent: Mutex::default(),
+            in_sendfile: Mutex::default(),
             descriptors: quota::cache_share(),
         }
     }
 
     /// Whether no file has been used lately.
     pub(super) fn is_empty(&self) -> bool {
-        read(&self.slots).is_empty() && lock(&self.lent).is_empty()
+        read(&self.slots).is_empty() && lock(&self.in_sendfile).is_empty()
     }
 
-    pub(super) fn get(&self, key: Key) -> Option<Slot> {
+    pub(super) fn get(&self, key: FileKey) -> Option<CachedInode> {
         read(&self.slots).get(&key).cloned()
     }
 
@@ -53,7 +53,7 @@ impl Cache {
         // The old copy may have the file open. But if it has hard links in the lower layer of an
         // overlay, a write changes only the one that was pinned, so the latest must win.
         let is_kept = |old: &Inode| old.id == inode.id && old.counts_links;
-        if let Some(Slot { inode: old, .. }) = self.get(inode.key) {
+        if let Some(CachedInode { inode: old, .. }) = self.get(inode.key) {
             if is_kept(&old) {
                 return old;
             }
@@ -69,7 +69,7 @@ impl Cache {
             self.remove(inode.key);
             return inode;
         }
-        let slot = Slot {
+        let slot = CachedInode {
             inode: inode.clone(),
             verified: Instant::now(),
         };
@@ -83,33 +83,35 @@ impl Cache {
     }
 
     /// Records that the cached file is still in the export.
-    pub(super) fn renew(&self, key: Key) {
+    pub(super) fn renew(&self, key: FileKey) {
         if let Some(slot) = write(&self.slots).get_mut(&key) {
             slot.verified = Instant::now();
         }
     }
 
-    pub(super) fn remove(&self, key: Key) {
+    pub(super) fn remove(&self, key: FileKey) {
         let removed = write(&self.slots).remove(&key);
-        if let Some(slot) = removed.filter(|slot| slot.inode.may_be_lent()) {
-            lock(&self.lent).push(slot.inode);
+        if let Some(slot) = removed.filter(|slot| slot.inode.may_be_in_sendfile()) {
+            lock(&self.in_sendfile).push(slot.inode);
         }
     }
 
     /// Lets go of idle files, so that a deleted one gives its space back and a mount can go.
     pub(super) fn sweep(&self) {
         let now = Instant::now();
-        let is_idle = |slot: &Slot| now.duration_since(slot.verified) > IDLE_TIME_MAX;
-        self.evict(None, |slot| is_idle(slot) && !slot.inode.may_be_lent());
-        let returned: Vec<_> = lock(&self.lent)
-            .extract_if(.., |inode| !inode.may_be_lent())
+        let is_idle = |slot: &CachedInode| now.duration_since(slot.verified) > IDLE_TIME_MAX;
+        self.evict(None, |slot| {
+            is_idle(slot) && !slot.inode.may_be_in_sendfile()
+        });
+        let returned: Vec<_> = lock(&self.in_sendfile)
+            .extract_if(.., |inode| !inode.may_be_in_sendfile())
             .collect();
         close(None, returned);
     }
 
     /// Lets go of every file that is not in use. The caller is a job on `disk`.
     pub(super) fn empty(&self, disk: &Disk) {
-        self.evict(Some(disk), Slot::is_unused);
+        self.evict(Some(disk), CachedInode::is_unused);
     }
 
     /// Reserves the descriptors of `inode`, and returns whether it can be cached.
@@ -143,7 +145,7 @@ impl Cache {
         }
     }
 
-    fn evict(&self, own_disk: Option<&Disk>, condition: impl Fn(&Slot) -> bool) {
+    fn evict(&self, own_disk: Option<&Disk>, condition: impl Fn(&CachedInode) -> bool) {
         let evicted = write(&self.slots)
             .extract_if(|_, slot| condition(slot))
             .map(|(_, slot)| slot.inode)
@@ -152,10 +154,10 @@ impl Cache {
     }
 }
 
-impl Slot {
+impl CachedInode {
     /// Evicting a file that a call is using would free no descriptor.
     fn is_unused(&self) -> bool {
-        Arc::strong_count(&self.inode) == 1 && !self.inode.may_be_lent()
+        Arc::strong_count(&self.inode) == 1 && !self.inode.may_be_in_sendfile()
     }
 }
 

@@ -11,32 +11,33 @@ use bytes::Bytes;
 use rustix::fs::OFlags;
 use rustix::io::{Errno, ReadWriteFlags};
 
-use super::inode::{Inode, Key};
+use super::inode::{FileKey, Inode};
 use super::node::LocalNode;
-use super::volume::Kind;
-use super::widening::Widening;
-use super::{Inner, acl, data, fd};
+use super::owner_override::OwnerOverride;
+use super::volume::FsType;
+use super::{LocalCore, acl, data, fd};
 use crate::{Access, Attributes, Caller, Context, FileId, PosixAcl, Result, Timestamp};
 
-pub(super) fn resolve(fs: &Inner, id: &FileId) -> Result<Option<LocalNode>> {
-    let is_it = |(inode, _): &(Arc<Inode>, _)| inode.id == *id && inode.volume.kind.is_plain();
-    let Some((inode, verified)) = fs.export.pinned(Key::of(id)).filter(is_it) else {
+pub(super) fn resolve(fs: &LocalCore, id: &FileId) -> Result<Option<LocalNode>> {
+    let is_it =
+        |(inode, _): &(Arc<Inode>, _)| inode.id == *id && inode.volume.kind.is_well_behaved();
+    let Some((inode, verified)) = fs.export.pinned(FileKey::of(id)).filter(is_it) else {
         return Ok(None);
     };
-    let mark = fs.widening.mark();
+    let sequence = fs.owner_override.sequence();
     let stat = fd::stat(&*inode)?;
-    let is_valid =
-        fs.export.verify(&inode, &stat, verified)? && !fs.widening.may_have_shown(&inode, mark);
+    let is_valid = fs.export.verify(&inode, &stat, verified)?
+        && !fs.owner_override.may_show_override(&inode, sequence);
     Ok(is_valid.then(|| LocalNode::new(inode, &stat)))
 }
 
-pub(super) fn attributes(widening: &Widening, inode: &Inode) -> Option<Attributes> {
-    if !inode.volume.kind.is_plain() {
+pub(super) fn attributes(owner_override: &OwnerOverride, inode: &Inode) -> Option<Attributes> {
+    if !inode.volume.kind.is_well_behaved() {
         return None;
     }
-    let mark = widening.mark();
+    let sequence = owner_override.sequence();
     let stat = fd::stat(inode).ok()?;
-    (!widening.may_have_shown(inode, mark)).then(|| inode.attributes(&stat))
+    (!owner_override.may_show_override(inode, sequence)).then(|| inode.attributes(&stat))
 }
 
 /// The access ACL, if it has been read since the file last changed.
@@ -56,7 +57,7 @@ pub(super) fn access(caller: Caller, node: &LocalNode) -> Option<Access> {
 pub(super) fn reader(caller: Caller, node: &LocalNode) -> Option<Arc<File>> {
     let file = descriptor(node, OFlags::RDONLY)?;
     let is_allowed = node.granted.read || access(caller, node)?.read;
-    let may_wait = node.inode.volume.kind != Kind::Tmpfs && is_atime_due(node);
+    let may_wait = node.inode.volume.kind != FsType::Tmpfs && is_atime_due(node);
     (is_allowed && !may_wait).then_some(file)
 }
 
@@ -92,23 +93,29 @@ pub(super) fn read(
 }
 
 /// Takes the range to be cached if its first and last bytes are.
-pub(super) fn lend(caller: Caller, node: &LocalNode, offset: u64, len: usize) -> Option<Arc<File>> {
+pub(super) fn sendfile_source(
+    caller: Caller,
+    node: &LocalNode,
+    offset: u64,
+    len: usize,
+) -> Option<Arc<File>> {
     let end = offset.saturating_add(len as u64).min(node.attributes.size);
     if offset >= end {
         return None;
     }
     let file = reader(caller, node)?;
     let is_cached = |at| read_at(node, &file, &mut [0], at).is_ok();
-    let may_lend = node.inode.volume.kind == Kind::Tmpfs || is_cached(offset) && is_cached(end - 1);
-    may_lend.then(|| {
-        node.inode.note_lent();
+    let is_all_cached =
+        node.inode.volume.kind == FsType::Tmpfs || is_cached(offset) && is_cached(end - 1);
+    is_all_cached.then(|| {
+        node.inode.note_sendfile();
         file
     })
 }
 
 /// Only regular files are ever open.
 fn descriptor(node: &LocalNode, access: OFlags) -> Option<Arc<File>> {
-    if !node.inode.volume.kind.is_plain() {
+    if !node.inode.volume.kind.is_well_behaved() {
         return None;
     }
     let opened = node.inode.opened();
@@ -117,7 +124,7 @@ fn descriptor(node: &LocalNode, access: OFlags) -> Option<Arc<File>> {
 
 fn read_at(node: &LocalNode, file: &File, buffer: &mut [u8], at: u64) -> Result<usize, Errno> {
     // It has no disk, and does not take `RWF_NOWAIT`.
-    if node.inode.volume.kind == Kind::Tmpfs {
+    if node.inode.volume.kind == FsType::Tmpfs {
         return rustix::io::pread(file, buffer, at);
     }
     let buffers = &mut [IoSliceMut::new(buffer)];

@@ -1,5 +1,5 @@
 //! Each call: answered [from the caches](super::cached) if it can be, and otherwise by one
-//! [job](super::blocking). Frequent calls box their jobs, to keep their futures small.
+//! [job](super::job). Frequent calls box their jobs, to keep their futures small.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -8,10 +8,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rustix::fs::{AtFlags, FallocateFlags};
 
-use super::blocking::Waits::{Often, Seldom};
-use super::blocking::{Blocking, Waits};
+use super::job::Waits::{Often, Seldom};
+use super::job::{JobContext, Waits};
 use super::node::LocalNode;
-use super::volume::Kind;
+use super::volume::FsType;
 use super::{LocalFs, acl, cached, kernel_check, limits, locks, open, resolve};
 use crate::name::NameBuf;
 use crate::new_file::NewFileBuf;
@@ -25,11 +25,11 @@ impl FileSystem for LocalFs {
     type Node = LocalNode;
 
     fn root(&self) -> FileId {
-        self.inner.export.root.id
+        self.core.export.root.id
     }
 
     async fn resolve(&self, cx: &Context<'_>, id: &FileId) -> Result<(LocalNode, Attributes)> {
-        let node = match cached::resolve(&self.inner, id)? {
+        let node = match cached::resolve(&self.core, id)? {
             Some(node) => node,
             None => Box::pin(self.resolve_in_job(cx, *id)).await?,
         };
@@ -38,13 +38,13 @@ impl FileSystem for LocalFs {
     }
 
     async fn attributes(&self, _: &Context<'_>, node: &LocalNode) -> Result<Attributes> {
-        resolve::attributes(&self.inner.widening, &node.inode).await
+        resolve::attributes(&self.core.owner_override, &node.inode).await
     }
 
     async fn lookup(&self, cx: &Context<'_>, dir: &LocalNode, name: Name<'_>) -> Result<Entry> {
-        let (dir, owned) = (self.with_answers(cx, dir), NameBuf::from(name));
+        let (dir, owned) = (self.with_cached_access(cx, dir), NameBuf::from(name));
         let waits = Waits::seldom_if(dir.allowed.execute);
-        let job = self.inspect(cx, &dir, waits, move |job, dir| {
+        let job = self.read_job(cx, &dir, waits, move |job, dir| {
             job.lookup(dir, owned.as_name())
         });
         match job.await {
@@ -54,7 +54,7 @@ impl FileSystem for LocalFs {
     }
 
     async fn parent(&self, cx: &Context<'_>, dir: &LocalNode) -> Result<Entry> {
-        self.inspect(cx, dir, Seldom, |job, dir| job.parent(dir))
+        self.read_job(cx, dir, Seldom, |job, dir| job.parent(dir))
             .await
     }
 
@@ -67,7 +67,7 @@ impl FileSystem for LocalFs {
     ) -> Result<()> {
         let empty = listing.clone();
         // Nothing tells whether a directory's blocks are cached.
-        let job = self.inspect(cx, dir, Often, move |job, dir| job.list(dir, after, empty));
+        let job = self.read_job(cx, dir, Often, move |job, dir| job.list(dir, after, empty));
         *listing = job.await?;
         Ok(())
     }
@@ -82,32 +82,32 @@ impl FileSystem for LocalFs {
         self.read_range(cx, file, offset, len).await
     }
 
-    async fn lend(
+    async fn sendfile_source(
         &self,
         cx: &Context<'_>,
         file: &LocalNode,
         offset: u64,
         len: usize,
     ) -> Option<Arc<File>> {
-        if file.inode.volume.kind != Kind::Overlay {
-            return cached::lend(cx.caller, file, offset, len);
+        if file.inode.volume.kind != FsType::Overlay {
+            return cached::sendfile_source(cx.caller, file, offset, len);
         }
-        let job = self.inspect(cx, file, Seldom, move |job, file| {
-            job.load(file, offset, len)
+        let job = self.read_job(cx, file, Seldom, move |job, file| {
+            job.load_for_sendfile(file, offset, len)
         });
         Box::pin(job).await.ok()
     }
 
     async fn read_link(&self, cx: &Context<'_>, link: &LocalNode) -> Result<Vec<u8>> {
-        self.inspect(cx, link, Seldom, |job, link| job.read_link(link))
+        self.read_job(cx, link, Seldom, |job, link| job.read_link(link))
             .await
     }
 
     async fn access(&self, cx: &Context<'_>, node: &LocalNode) -> Result<Access> {
-        let waits = self.unless_asking(cx, node);
+        let waits = self.waits_for_access_check(cx, node);
         match cached::access(cx.caller, node) {
             Some(access) if waits == Seldom => Ok(access),
-            _ => Box::pin(self.inspect(cx, node, waits, |job, node| job.access(node))).await,
+            _ => Box::pin(self.read_job(cx, node, waits, |job, node| job.access(node))).await,
         }
     }
 
@@ -125,7 +125,7 @@ impl FileSystem for LocalFs {
         match kind {
             AclKind::Access => self.access_acl(cx, node).await.map(Arc::unwrap_or_clone),
             AclKind::Default => {
-                self.inspect(cx, node, Seldom, |_, dir| Ok(acl::load_default(&dir.inode)))
+                self.read_job(cx, node, Seldom, |_, dir| Ok(acl::load_default(&dir.inode)))
                     .await
             }
         }
@@ -139,28 +139,28 @@ impl FileSystem for LocalFs {
         acl: &PosixAcl,
     ) -> Result<()> {
         let acl = acl.clone();
-        self.change(cx, node, Often, move |job, node| {
+        self.change_job(cx, node, Often, move |job, node| {
             job.store_acl(node, kind, &acl)
         })
         .await
     }
 
     fn mount(&self, node: &LocalNode) -> u64 {
-        node.inode.volume.mount_place()
+        node.inode.volume.mount_point_digest()
     }
 
     async fn paths(&self, cx: &Context<'_>, node: &LocalNode) -> Result<Vec<PathBuf>> {
-        self.inspect(cx, node, Seldom, |job, node| job.known_paths(node))
+        self.read_job(cx, node, Seldom, |job, node| job.known_paths(node))
             .await
     }
 
     async fn usage(&self, cx: &Context<'_>, node: &LocalNode) -> Result<Usage> {
-        self.inspect(cx, node, Seldom, |_, node| limits::usage(&node.inode))
+        self.read_job(cx, node, Seldom, |_, node| limits::usage(&node.inode))
             .await
     }
 
     async fn limits(&self, cx: &Context<'_>, node: &LocalNode) -> Result<Limits> {
-        self.inspect(cx, node, Seldom, |_, node| limits::of(&node.inode))
+        self.read_job(cx, node, Seldom, |_, node| limits::of(&node.inode))
             .await
     }
 
@@ -170,7 +170,7 @@ impl FileSystem for LocalFs {
         node: &LocalNode,
         &set: &SetAttributes,
     ) -> Result<()> {
-        self.change(cx, node, Often, move |job, node| {
+        self.change_job(cx, node, Often, move |job, node| {
             job.change_attributes(node, &set)
         })
         .await
@@ -188,12 +188,12 @@ impl FileSystem for LocalFs {
     }
 
     async fn commit(&self, cx: &Context<'_>, file: &LocalNode) -> Result<()> {
-        self.change(cx, file, Often, |job, file| job.commit_data(file))
+        self.change_job(cx, file, Often, |job, file| job.commit_data(file))
             .await
     }
 
     fn write_epoch(&self) -> u64 {
-        self.inner.durability.epoch()
+        self.core.durability.epoch()
     }
 
     async fn create(
@@ -254,10 +254,10 @@ impl FileSystem for LocalFs {
         let Some(resources) = cx.resources else {
             return Ok(());
         };
-        let reserved = match self.inner.quota.try_reserve(open::DESCRIPTORS) {
+        let reserved = match self.core.quota.try_reserve(open::DESCRIPTORS) {
             Some(reserved) => reserved,
             None => {
-                self.inspect(cx, dir, Often, |job, dir| {
+                self.read_job(cx, dir, Often, |job, dir| {
                     job.reserve(dir, open::DESCRIPTORS)
                 })
                 .await?
@@ -274,12 +274,13 @@ impl FileSystem for LocalFs {
         access: Access,
     ) -> Result<Option<Box<dyn OpenFile<LocalNode>>>> {
         let prepared = cx.resources.and_then(|it| it.open.lock().take());
-        let hold = move |job: &Blocking, file: &LocalNode| job.hold(file, access, prepared);
-        let waits = self.unless_asking(cx, file);
+        let hold =
+            move |job: &JobContext, file: &LocalNode| job.open_for_client(file, access, prepared);
+        let waits = self.waits_for_access_check(cx, file);
         let open = if access.write {
-            self.change(cx, file, waits, hold).await?
+            self.change_job(cx, file, waits, hold).await?
         } else {
-            self.inspect(cx, file, waits, hold).await?
+            self.read_job(cx, file, waits, hold).await?
         };
         Ok(Some(Box::new(open)))
     }
@@ -290,7 +291,7 @@ impl FileSystem for LocalFs {
         file: &LocalNode,
         kind: LockKind,
     ) -> Result<Option<Box<dyn LockHolder>>> {
-        let job = self.inspect(cx, file, Seldom, move |job, file| {
+        let job = self.read_job(cx, file, Seldom, move |job, file| {
             job.lock_holder(file, kind)
         });
         Ok(Some(Box::new(job.await?)))
@@ -302,7 +303,7 @@ impl FileSystem for LocalFs {
         file: &LocalNode,
         lock: Lock,
     ) -> Result<Option<Lock>> {
-        self.inspect(cx, file, Seldom, move |job, file| {
+        self.read_job(cx, file, Seldom, move |job, file| {
             locks::test(&*job.any_descriptor(file)?, lock)
         })
         .await
@@ -313,7 +314,7 @@ impl FileSystem for LocalFs {
         if inode.file_type != FileType::Regular || !inode.volume.kind.sees_every_change() {
             return None;
         }
-        let job = self.inspect(cx, file, Seldom, |job, file| {
+        let job = self.read_job(cx, file, Seldom, |job, file| {
             Ok(job.watch_file(file, on_break))
         });
         job.await.ok()?
@@ -326,8 +327,8 @@ impl FileSystem for LocalFs {
         offset: u64,
         what: Seek,
     ) -> Result<Option<u64>> {
-        let waits = self.unless_asking(cx, file);
-        self.inspect(cx, file, waits, move |job, file| {
+        let waits = self.waits_for_access_check(cx, file);
+        self.read_job(cx, file, waits, move |job, file| {
             job.seek_data(file, offset, what)
         })
         .await
@@ -341,7 +342,7 @@ impl FileSystem for LocalFs {
         len: u64,
     ) -> Result<()> {
         let flags = FallocateFlags::empty();
-        self.change(cx, file, Often, move |job, file| {
+        self.change_job(cx, file, Often, move |job, file| {
             job.fallocate(file, flags, offset, len)
         })
         .await
@@ -355,7 +356,7 @@ impl FileSystem for LocalFs {
         len: u64,
     ) -> Result<()> {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        self.change(cx, file, Often, move |job, file| {
+        self.change_job(cx, file, Often, move |job, file| {
             job.fallocate(file, flags, offset, len)
         })
         .await
@@ -371,7 +372,7 @@ impl FileSystem for LocalFs {
         let in_kernel = async {
             from.0.ensure_may_exchange_with(to.0)?;
             let (source, offsets) = (from.0.clone(), (from.1, to.1));
-            self.change(cx, to.0, Often, move |job, target| {
+            self.change_job(cx, to.0, Often, move |job, target| {
                 job.copy_data((&source, offsets.0), (target, offsets.1), len)
             })
             .await
@@ -393,21 +394,21 @@ impl FileSystem for LocalFs {
     ) -> Result<()> {
         from.0.ensure_may_exchange_with(to.0)?;
         let (source, offsets) = (from.0.clone(), (from.1, to.1));
-        self.change(cx, to.0, Often, move |job, target| {
+        self.change_job(cx, to.0, Often, move |job, target| {
             job.clone_data((&source, offsets.0), (target, offsets.1), len)
         })
         .await
     }
 
     async fn xattr(&self, cx: &Context<'_>, node: &LocalNode, name: &[u8]) -> Result<Vec<u8>> {
-        let (name, waits) = (name.to_vec(), self.unless_asking(cx, node));
-        self.inspect(cx, node, waits, move |job, node| job.xattr(node, &name))
+        let (name, waits) = (name.to_vec(), self.waits_for_access_check(cx, node));
+        self.read_job(cx, node, waits, move |job, node| job.xattr(node, &name))
             .await
     }
 
     async fn xattr_names(&self, cx: &Context<'_>, node: &LocalNode) -> Result<Vec<Vec<u8>>> {
-        let waits = self.unless_asking(cx, node);
-        self.inspect(cx, node, waits, |job, node| job.xattr_names(node))
+        let waits = self.waits_for_access_check(cx, node);
+        self.read_job(cx, node, waits, |job, node| job.xattr_names(node))
             .await
     }
 
@@ -420,7 +421,7 @@ impl FileSystem for LocalFs {
         mode: XattrMode,
     ) -> Result<()> {
         let (name, value) = (name.to_vec(), value.to_vec());
-        self.change(cx, node, Often, move |job, node| {
+        self.change_job(cx, node, Often, move |job, node| {
             job.store_xattr(node, &name, &value, mode)
         })
         .await
@@ -428,7 +429,7 @@ impl FileSystem for LocalFs {
 
     async fn remove_xattr(&self, cx: &Context<'_>, node: &LocalNode, name: &[u8]) -> Result<()> {
         let name = name.to_vec();
-        self.change(cx, node, Often, move |job, node| {
+        self.change_job(cx, node, Often, move |job, node| {
             job.erase_xattr(node, &name)
         })
         .await
@@ -440,7 +441,7 @@ impl LocalFs {
         if let Some(acl) = cached::access_acl(node) {
             return Ok(acl);
         }
-        Box::pin(self.inspect(cx, node, Seldom, |_, node| {
+        Box::pin(self.read_job(cx, node, Seldom, |_, node| {
             acl::load(&node.inode, node.attributes.ctime)
         }))
         .await
@@ -451,10 +452,10 @@ impl LocalFs {
         &self,
         cx: &Context<'_>,
         dir: &LocalNode,
-        work: impl FnOnce(&Blocking, &LocalNode) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&JobContext, &LocalNode) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let outcome = self.change(cx, dir, Often, work).await?;
-        self.inner.export.index.flush_briefly().await;
+        let outcome = self.change_job(cx, dir, Often, work).await?;
+        self.core.export.index.flush_briefly().await;
         Ok(outcome)
     }
 
@@ -465,19 +466,20 @@ impl LocalFs {
         name: NameBuf,
         flags: AtFlags,
     ) -> Result<()> {
-        self.change(cx, dir, Often, move |job, dir| {
+        self.change_job(cx, dir, Often, move |job, dir| {
             job.remove_name(dir, name.as_name(), flags)
         })
         .await
     }
 
     /// A job that may [ask the kernel](kernel_check) as the caller needs a thread of its own.
-    fn unless_asking(&self, cx: &Context, node: &LocalNode) -> Waits {
-        let must_ask = kernel_check::must_ask(&self.inner.credentials, cx.caller, node);
-        Waits::seldom_if(!must_ask)
+    fn waits_for_access_check(&self, cx: &Context, node: &LocalNode) -> Waits {
+        let needs_kernel_check =
+            kernel_check::needs_kernel_check(&self.core.credentials, cx.caller, node);
+        Waits::seldom_if(!needs_kernel_check)
     }
 
-    pub(super) fn with_answers(&self, cx: &Context, node: &LocalNode) -> LocalNode {
-        kernel_check::with_answers(&self.inner.credentials, cx.caller, node)
+    pub(super) fn with_cached_access(&self, cx: &Context, node: &LocalNode) -> LocalNode {
+        kernel_check::with_cached_access(&self.core.credentials, cx.caller, node)
     }
 }

@@ -9,15 +9,15 @@ use flitfs_runtime::Pool;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::blocking::Blocking;
-use super::durability::{Flush, Room};
-use super::inode::Opened;
+use super::durability::{DirtySlot, Flush};
+use super::inode::OpenDescription;
+use super::job::JobContext;
 use super::node::LocalNode;
 use super::{acl, fd, retry};
 use crate::attributes::{SET_GID, SET_UID};
 use crate::{Error, Result};
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     pub(super) fn read_data(
         &self,
         node: &LocalNode,
@@ -32,7 +32,12 @@ impl Blocking<'_> {
 
     /// Brings a range into the page cache, and lends the descriptor. An overlay cannot tell what is
     /// cached, but sending the range to `/dev/null` waits for every page and copies none.
-    pub(super) fn load(&self, node: &LocalNode, mut offset: u64, len: usize) -> Result<Arc<File>> {
+    pub(super) fn load_for_sendfile(
+        &self,
+        node: &LocalNode,
+        mut offset: u64,
+        len: usize,
+    ) -> Result<Arc<File>> {
         static NULL: LazyLock<Option<File>> = LazyLock::new(|| {
             let null = File::options().write(true).open("/dev/null").ok()?;
             null.metadata()
@@ -45,7 +50,7 @@ impl Blocking<'_> {
         if rustix::fs::sendfile(null, &*file, Some(&mut offset), len) != Ok(len) {
             return Err(Error::Unsupported);
         }
-        node.inode.note_lent();
+        node.inode.note_sendfile();
         Ok(file)
     }
 
@@ -54,11 +59,11 @@ impl Blocking<'_> {
         node: &LocalNode,
         offset: u64,
         data: &[u8],
-        room: Room,
+        slot: DirtySlot,
     ) -> Result<usize> {
         let file = self.writer(node)?;
         let count = self.write_to(node, &file, offset, data)?;
-        self.durability.wrote(&node.inode, &file, room);
+        self.durability.mark_dirty(&node.inode, &file, slot);
         Ok(count)
     }
 
@@ -158,7 +163,11 @@ impl Blocking<'_> {
     }
 
     /// Like [`Self::open_anew`], but shares a description whose lease that would break.
-    pub(super) fn open_or_share(&self, node: &LocalNode, access: OFlags) -> Result<Opened> {
+    pub(super) fn open_or_share(
+        &self,
+        node: &LocalNode,
+        access: OFlags,
+    ) -> Result<OpenDescription> {
         match self.leased.allowing(&node.inode.id, access) {
             Some(opened) => Ok(opened),
             None => Ok(self.open_anew(node, access)?.into()),
@@ -180,7 +189,7 @@ impl Blocking<'_> {
         if file.uid != self.credentials.uid() || !keeps_mode {
             return Err(Error::AccessDenied);
         }
-        self.widening.open(&node.inode, &self.durability)
+        self.owner_override.open(&node.inode, &self.durability)
     }
 
     pub(super) fn ensure_may_write(&self, node: &LocalNode) -> Result<()> {

@@ -22,7 +22,7 @@ pub(super) struct Disk {
     /// The descriptors of the files that calls hold, and that no cache had room for.
     pub(super) uncached: Account,
     /// See [`durability`](super::durability).
-    pub(super) flush_gates: [RwLock<()>; FLUSH_GATES],
+    pub(super) flush_locks: [RwLock<()>; FLUSH_LOCKS],
 }
 
 /// Threads, and the descriptors that their jobs use.
@@ -42,7 +42,7 @@ pub(super) struct Closer {
 /// A value whose drop closes a file, and so is left to a job if it falls on an event loop.
 ///
 /// FUSE flushes a file at every close, and the last close of a deleted file waits for the journal.
-pub(super) struct Deferred<T: Send + 'static> {
+pub(super) struct DeferredClose<T: Send + 'static> {
     value: Option<T>,
     closer: Closer,
 }
@@ -52,8 +52,8 @@ impl Disk {
     pub(super) fn of(device: (u32, u32), is_remote: bool) -> Arc<Self> {
         /// A worker keeps the credentials of the thread that started it. So the threads of a
         /// program share workers only if they have the same user and capabilities.
-        type Key = ((u32, u32), u32, Option<u64>);
-        static DISKS: Mutex<BTreeMap<Key, Weak<Disk>>> = Mutex::new(BTreeMap::new());
+        type FileKey = ((u32, u32), u32, Option<u64>);
+        static DISKS: Mutex<BTreeMap<FileKey, Weak<Disk>>> = Mutex::new(BTreeMap::new());
 
         let effective = capabilities(None).ok().map(|sets| sets.effective.bits());
         let key = (device, geteuid().as_raw(), effective);
@@ -70,15 +70,15 @@ impl Disk {
             },
             write_back: Workers::new("flitfs-flush", 1),
             uncached: descriptors().account(),
-            flush_gates: std::array::from_fn(|_| RwLock::default()),
+            flush_locks: std::array::from_fn(|_| RwLock::default()),
         });
         disks.retain(|_, disk| disk.strong_count() > 0);
         disks.insert(key, Arc::downgrade(&disk));
         disk
     }
 
-    pub(super) fn deferred<T: Send + 'static>(&self, value: T) -> Deferred<T> {
-        Deferred {
+    pub(super) fn deferred<T: Send + 'static>(&self, value: T) -> DeferredClose<T> {
+        DeferredClose {
             value: Some(value),
             closer: self.closer.clone(),
         }
@@ -117,7 +117,7 @@ impl Queue {
     }
 }
 
-impl<T: Send + 'static> Deref for Deferred<T> {
+impl<T: Send + 'static> Deref for DeferredClose<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -125,7 +125,7 @@ impl<T: Send + 'static> Deref for Deferred<T> {
     }
 }
 
-impl<T: Send + 'static> Drop for Deferred<T> {
+impl<T: Send + 'static> Drop for DeferredClose<T> {
     fn drop(&mut self) {
         if is_event_loop() {
             drop(self.closer.close(self.value.take()));
@@ -137,4 +137,4 @@ impl<T: Send + 'static> Drop for Deferred<T> {
 const THREADS_MAX: usize = 64;
 /// The most that a job opens at once, as for a rename between two directories.
 const JOB_DESCRIPTORS: usize = 8;
-pub(super) const FLUSH_GATES: usize = 256;
+pub(super) const FLUSH_LOCKS: usize = 256;

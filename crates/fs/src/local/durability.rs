@@ -20,10 +20,10 @@ use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::cache::{FILES_MAX, IDLE_TIME_MAX};
-use super::disk::{Disk, FLUSH_GATES};
-use super::inode::{Inode, Key};
+use super::disk::{Disk, FLUSH_LOCKS};
+use super::inode::{FileKey, Inode};
 use super::lock_leases::LeasedFiles;
-use super::volume::Kind;
+use super::volume::FsType;
 use super::{fd, journal, quota, retry};
 use crate::lock::{lock, read, write};
 use crate::{Error, FileId, FileType, Result};
@@ -45,7 +45,7 @@ struct Dirty {
 }
 
 /// The right to leave a write unflushed. It holds a descriptor unless the file was dirty already.
-pub(super) struct Room(Option<Reservation>);
+pub(super) struct DirtySlot(Option<Reservation>);
 
 /// A directory that is about to change, with the descriptor that its flush will need.
 #[must_use]
@@ -73,17 +73,17 @@ impl Durability {
     }
 
     /// `None` if a write to the file must be flushed at once.
-    pub(super) fn room_for(&self, id: &FileId) -> Option<Room> {
+    pub(super) fn reserve_dirty_slot(&self, id: &FileId) -> Option<DirtySlot> {
         let dirty = lock(&self.dirty);
         if dirty.contains_key(id) {
-            return Some(Room(None));
+            return Some(DirtySlot(None));
         }
         let reserved = (dirty.len() < FILES_MAX).then(|| self.descriptors.try_reserve(1))??;
-        Some(Room(Some(reserved)))
+        Some(DirtySlot(Some(reserved)))
     }
 
     /// Records an unstable write, after it was made.
-    pub(super) fn wrote(&self, inode: &Inode, file: &Arc<File>, room: Room) {
+    pub(super) fn mark_dirty(&self, inode: &Inode, file: &Arc<File>, slot: DirtySlot) {
         let written = Instant::now();
         // Of two descriptors, the older has seen more.
         let new = || Dirty {
@@ -91,7 +91,7 @@ impl Durability {
             disk: inode.volume.disk.clone(),
             written,
             is_queued: false,
-            _descriptor: room.0.unwrap_or_else(|| descriptors().charge(1)),
+            _descriptor: slot.0.unwrap_or_else(|| descriptors().charge(1)),
         };
         lock(&self.dirty)
             .entry(inode.id)
@@ -110,14 +110,14 @@ impl Durability {
     }
 
     fn flush_on(&self, disk: &Disk, id: &FileId, file: &File, flush: Flush) -> Result<()> {
-        let gate = &disk.flush_gates[Key::of(id).0 as usize % FLUSH_GATES];
-        let flushing = read(gate);
+        let flush_lock = &disk.flush_locks[FileKey::of(id).0 as usize % FLUSH_LOCKS];
+        let flushing = read(flush_lock);
         let dirty = lock(&self.dirty).remove(id);
         let older = dirty.filter(|dirty| !std::ptr::eq(&*dirty.file, file));
         let flushed = older.map_or(Ok(()), |older| flush(&older.file));
         self.check(flushed.and_then(|()| flush(file)))?;
         drop(flushing);
-        drop(write(gate));
+        drop(write(flush_lock));
         Ok(())
     }
 
@@ -146,16 +146,16 @@ impl Durability {
     }
 
     fn flush_through(&self, inode: &Inode, file: Option<File>) -> Result<()> {
-        if inode.volume.kind == Kind::Tmpfs {
+        if inode.volume.kind == FsType::Tmpfs {
             Ok(())
         } else if let Some(file) = file {
             if inode.is_directory() {
-                file.sync_all().map_err(retry::too_late)
+                file.sync_all().map_err(retry::without_try_later)
             } else {
                 self.flush_file(inode, &file, File::sync_all)
             }
-        } else if let Some(anchor) = inode.volume.anchor() {
-            self.check(journal::commit(inode.volume.kind, anchor))
+        } else if let Some(mount_fd) = inode.volume.mount_fd() {
+            self.check(journal::commit(inode.volume.kind, mount_fd))
         } else {
             rustix::fs::sync();
             Ok(())
@@ -204,7 +204,7 @@ impl Durability {
             self.epoch.fetch_add(1, SeqCst);
             tracing::error!("written data did not reach the disk: {error}");
         }
-        flushed.map_err(retry::too_late)
+        flushed.map_err(retry::without_try_later)
     }
 }
 
@@ -217,7 +217,7 @@ impl DirectoryFlush<'_> {
 /// `None` if the file cannot be opened, or need not be. The only error is [`Error::TryLater`].
 fn open_to_flush(inode: &Inode) -> Result<Option<File>> {
     let can_open = matches!(inode.file_type, FileType::Regular | FileType::Directory);
-    if !can_open || inode.volume.kind == Kind::Tmpfs {
+    if !can_open || inode.volume.kind == FsType::Tmpfs {
         return Ok(None);
     }
     match fd::reopen(inode, OFlags::RDONLY) {

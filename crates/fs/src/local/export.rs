@@ -23,20 +23,20 @@ use rustix::fs::{Statx, StatxAttributes};
 use rustix::io::Errno;
 
 use super::boundary::Boundary;
-use super::cache::{Cache, Slot};
+use super::cache::{CachedInode, InodeCache};
 use super::fd;
 use super::index::Index;
-use super::inode::{Inode, Key};
+use super::inode::{FileKey, Inode};
 use super::queues::Queues;
 use super::search::{Scope, Search, Searches};
-use super::volume::{self, Kind, Volume};
+use super::volume::{self, FsType, Volume};
 use crate::lock::lock;
 use crate::{Error, FileId, Name, Result, StateDir};
 
-pub(super) struct Export {
+pub(super) struct LocalExport {
     pub(super) root: Arc<Inode>,
     pub(super) boundary: Boundary,
-    pub(super) cache: Cache,
+    pub(super) cache: InodeCache,
     pub(super) index: Arc<Index>,
     pub(super) searches: Searches,
     pub(super) queues: Queues,
@@ -60,18 +60,18 @@ pub enum PrivateMounts {
 pub(super) type Found = (Arc<Inode>, Statx);
 
 /// The progress of one attempt to follow the index.
-struct Trail {
+struct IndexLookup {
     scope: Scope,
     /// Whether to do without a look at the other names in a file's last directory.
     skips_siblings: bool,
     /// Outdated places may form a loop.
-    tried: HashSet<Key>,
-    /// The first directory that lay beyond [`TRAIL_LEN_MAX`].
-    beyond: Option<Key>,
+    tried: HashSet<FileKey>,
+    /// The first directory that lay beyond [`LOOKUP_DEPTH_MAX`].
+    too_deep: Option<FileKey>,
     met_locked_directory: bool,
 }
 
-impl Export {
+impl LocalExport {
     pub(super) fn new(
         root: Inode,
         state: &StateDir,
@@ -80,7 +80,7 @@ impl Export {
         let boundary = Boundary::new(&root, state)?;
         if boundary.is_hidden(&fd::stat(&root)?) {
             return Err(io::Error::other("it holds the server's own state"));
-        } else if root.volume.kind == Kind::Unservable {
+        } else if root.volume.kind == FsType::Unservable {
             return Err(io::Error::other("procfs and autofs cannot be served"));
         }
         // Those of the state directory are counted here too.
@@ -88,7 +88,7 @@ impl Export {
         _ = root.reservation().set(descriptors().charge(held));
         Ok(Self {
             boundary,
-            cache: Cache::new(),
+            cache: InodeCache::new(),
             index: Arc::new(Index::new(state.index())?),
             searches: Searches::default(),
             queues: Queues::default(),
@@ -105,13 +105,13 @@ impl Export {
 
     /// Tries the ways that take only a few system calls.
     pub(super) fn resolve_known(&self, id: &FileId) -> Result<Option<Found>> {
-        let (key, is_it) = (Key::of(id), |found: &Found| found.0.id == *id);
+        let (key, is_it) = (FileKey::of(id), |found: &Found| found.0.id == *id);
         if let Some(found) = self.cached(key)?.filter(is_it) {
             return Ok(Some(found));
         }
-        let mut trail = Trail::new(self.scope_of(id));
-        trail.skips_siblings = true;
-        match self.by_index(key, &mut trail)?.filter(is_it) {
+        let mut lookup = IndexLookup::new(self.scope_of(id));
+        lookup.skips_siblings = true;
+        match self.by_index(key, &mut lookup)?.filter(is_it) {
             None => self.by_handle(id),
             found => Ok(found),
         }
@@ -119,17 +119,17 @@ impl Export {
 
     /// Tries the other ways.
     pub(super) fn search(&self, id: &FileId) -> Result<Found> {
-        let mut trail = Trail::new(self.scope_of(id));
-        let search = self.searches.of(trail.scope);
-        trail.skips_siblings = search.takes_over(id);
-        if let Some(found) = self.by_index_in_legs(Key::of(id), &mut trail)?
+        let mut lookup = IndexLookup::new(self.scope_of(id));
+        let search = self.searches.of(lookup.scope);
+        lookup.skips_siblings = search.prefers_walk(id);
+        if let Some(found) = self.by_index_in_stages(FileKey::of(id), &mut lookup)?
             && found.0.id == *id
         {
             return Ok(found);
         }
         let inode = match search.find(id) {
             // The file may well be there still.
-            Err(Error::Stale) if trail.met_locked_directory => return Err(Error::AccessDenied),
+            Err(Error::Stale) if lookup.met_locked_directory => return Err(Error::AccessDenied),
             inode => inode?,
         };
         // The walk goes on through a directory that is moved out under its feet.
@@ -142,23 +142,24 @@ impl Export {
 
     /// Finds a file by the index alone.
     pub(super) fn find_known(&self, id: &FileId) -> Option<Arc<Inode>> {
-        let mut trail = Trail::new(self.scope_of(id));
-        let (inode, _) = self.locate(Key::of(id), &mut trail).ok()??;
+        let mut lookup = IndexLookup::new(self.scope_of(id));
+        let (inode, _) = self.locate(FileKey::of(id), &mut lookup).ok()??;
         (inode.id == *id).then_some(inode)
     }
 
     /// The directories and names that the index has for `file`, as far as they still hold.
     pub(super) fn known_names(&self, file: &Inode) -> Result<Vec<(Arc<Inode>, Vec<u8>)>> {
         let (mut names, scope) = (Vec::new(), self.scope_of(&file.id));
-        for place in self.index.places(file.key) {
-            let mut trail = Trail::new(scope);
-            let (Ok(name), Some((dir, _))) =
-                (Name::new(&place.name), self.locate(place.dir, &mut trail)?)
-            else {
+        for indexed in self.index.names(file.key) {
+            let mut lookup = IndexLookup::new(scope);
+            let (Ok(name), Some((dir, _))) = (
+                Name::new(&indexed.name),
+                self.locate(indexed.dir, &mut lookup)?,
+            ) else {
                 continue;
             };
             match self.open_child(&dir, name, scope) {
-                Ok((child, _)) if child.id == file.id => names.push((dir, place.name)),
+                Ok((child, _)) if child.id == file.id => names.push((dir, indexed.name)),
                 Err(Error::TryLater) => return Err(Error::TryLater),
                 _ => {}
             }
@@ -168,7 +169,7 @@ impl Export {
 
     /// Finds `name` in `dir`, and makes sure that its id will resolve.
     pub(super) fn lookup(&self, dir: &Inode, name: Name, scope: Scope) -> Result<Found> {
-        self.index.make_room();
+        self.index.throttle();
         let (child, stat) = self.open_child(dir, name, scope)?;
         self.saw(&child, dir, name);
         Ok((self.cache.insert(child), stat))
@@ -229,7 +230,7 @@ impl Export {
         let volume = &dir.volume;
         let volume = volume.below(pinned.as_fd(), &stat, &dir.id, name.as_bytes())?;
         let is_trigger = stat.stx_attributes.contains(StatxAttributes::AUTOMOUNT);
-        if is_trigger || volume.kind == Kind::Unservable {
+        if is_trigger || volume.kind == FsType::Unservable {
             return Err(self.refuse(&volume, name, "is procfs or an automount point"));
         }
         if volume.is_private
@@ -251,7 +252,7 @@ impl Export {
     /// Says why a mount is not served, the first time that it is met.
     fn refuse(&self, volume: &Volume, name: Name, why: &str) -> Error {
         let mut refused = lock(&self.refused_mounts);
-        if refused.len() < MOUNT_WARNINGS_MAX && refused.insert(volume.mount_place()) {
+        if refused.len() < MOUNT_WARNINGS_MAX && refused.insert(volume.mount_point_digest()) {
             tracing::warn!("{name:?} {why}, and is not served");
         }
         Error::AccessDenied
@@ -270,15 +271,15 @@ impl Export {
     }
 
     /// The file that has `key`, if it is pinned, and when it was last seen to be in the export.
-    pub(super) fn pinned(&self, key: Key) -> Option<(Arc<Inode>, Option<Instant>)> {
+    pub(super) fn pinned(&self, key: FileKey) -> Option<(Arc<Inode>, Option<Instant>)> {
         if key == self.root.key {
             return Some((self.root.clone(), None));
         }
-        let Slot { inode, verified } = self.cache.get(key)?;
+        let CachedInode { inode, verified } = self.cache.get(key)?;
         Some((inode, Some(verified)))
     }
 
-    fn cached(&self, key: Key) -> Result<Option<Found>> {
+    fn cached(&self, key: FileKey) -> Result<Option<Found>> {
         let Some((inode, verified)) = self.pinned(key) else {
             return Ok(None);
         };
@@ -333,9 +334,9 @@ impl Export {
         Ok((inode.id == *id).then(|| (self.cache.insert(Arc::new(inode)), stat)))
     }
 
-    fn locate(&self, key: Key, trail: &mut Trail) -> Result<Option<Found>> {
+    fn locate(&self, key: FileKey, lookup: &mut IndexLookup) -> Result<Option<Found>> {
         match self.cached(key) {
-            Ok(None) => self.by_index(key, trail),
+            Ok(None) => self.by_index(key, lookup),
             // A directory that is gone says nothing of the files that were once in it.
             Err(Error::Stale) => Ok(None),
             found => found,
@@ -344,44 +345,44 @@ impl Export {
 
     /// Follows the index to a file at any depth. Where one trail does not reach a known directory,
     /// the directory at its far end is found first, and then waits in the cache for the next try.
-    fn by_index_in_legs(&self, key: Key, trail: &mut Trail) -> Result<Option<Found>> {
-        let mut waypoints = Vec::new();
-        for _ in 0..LEGS_MAX {
-            trail.tried.clear();
-            let found = self.by_index(waypoints.last().copied().unwrap_or(key), trail)?;
-            match (found, trail.beyond.take()) {
-                (Some(_), _) if !waypoints.is_empty() => _ = waypoints.pop(),
-                (None, Some(beyond)) => waypoints.push(beyond),
+    fn by_index_in_stages(&self, key: FileKey, lookup: &mut IndexLookup) -> Result<Option<Found>> {
+        let mut ancestors = Vec::new();
+        for _ in 0..STAGES_MAX {
+            lookup.tried.clear();
+            let found = self.by_index(ancestors.last().copied().unwrap_or(key), lookup)?;
+            match (found, lookup.too_deep.take()) {
+                (Some(_), _) if !ancestors.is_empty() => _ = ancestors.pop(),
+                (None, Some(too_deep)) => ancestors.push(too_deep),
                 (found, _) => return Ok(found),
             }
         }
         Ok(None)
     }
 
-    fn by_index(&self, key: Key, trail: &mut Trail) -> Result<Option<Found>> {
-        if trail.tried.len() >= TRAIL_LEN_MAX {
-            trail.beyond.get_or_insert(key);
+    fn by_index(&self, key: FileKey, lookup: &mut IndexLookup) -> Result<Option<Found>> {
+        if lookup.tried.len() >= LOOKUP_DEPTH_MAX {
+            lookup.too_deep.get_or_insert(key);
             return Ok(None);
-        } else if !trail.tried.insert(key) {
+        } else if !lookup.tried.insert(key) {
             return Ok(None);
         }
         let mut former_dirs = Vec::new();
-        for place in self.index.places(key) {
+        for indexed in self.index.names(key) {
             let (Ok(name), Some((dir, _))) =
-                (Name::new(&place.name), self.locate(place.dir, trail)?)
+                (Name::new(&indexed.name), self.locate(indexed.dir, lookup)?)
             else {
                 continue;
             };
-            match self.open_child(&dir, name, trail.scope) {
+            match self.open_child(&dir, name, lookup.scope) {
                 Ok((child, stat)) if child.key == key => {
                     return Ok(Some((self.cache.insert(child), stat)));
                 }
                 Err(Error::TryLater) => return Err(Error::TryLater),
-                Err(Error::AccessDenied) => trail.met_locked_directory = true,
+                Err(Error::AccessDenied) => lookup.met_locked_directory = true,
                 _ => former_dirs.push(dir),
             }
         }
-        if trail.skips_siblings || self.searches.of(trail.scope).is_known_gone(key) {
+        if lookup.skips_siblings || self.searches.of(lookup.scope).is_known_gone(key) {
             return Ok(None);
         }
         Ok(former_dirs.iter().find_map(|dir| self.renamed_in(dir, key)))
@@ -389,8 +390,8 @@ impl Export {
 
     /// Most renames stay in their directory, and a look there saves a walk. It records all that it
     /// sees, or renaming every file of a directory would cost a look for each.
-    fn renamed_in(&self, dir: &Inode, key: Key) -> Option<Found> {
-        self.index.make_room();
+    fn renamed_in(&self, dir: &Inode, key: FileKey) -> Option<Found> {
+        self.index.throttle();
         let (mut budget, mut found) = (SIBLINGS_MAX, None);
         _ = fd::scan(dir, 0, |name, _| {
             if let Ok((child, stat)) = self.open_child(dir, name, Scope::SameMount) {
@@ -409,13 +410,13 @@ impl Export {
     }
 }
 
-impl Trail {
+impl IndexLookup {
     fn new(scope: Scope) -> Self {
         Self {
             scope,
             skips_siblings: false,
             tried: HashSet::new(),
-            beyond: None,
+            too_deep: None,
             met_locked_directory: false,
         }
     }
@@ -425,9 +426,9 @@ impl Trail {
 const VERIFY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// How many directories one attempt to follow the index may pass, which bounds its recursion.
-const TRAIL_LEN_MAX: usize = 96;
+const LOOKUP_DEPTH_MAX: usize = 96;
 /// Out and back over the 2048 levels that a path of `PATH_MAX` can have.
-const LEGS_MAX: usize = 48;
+const STAGES_MAX: usize = 48;
 
 /// The directory, the index, and two of the undo file.
 const STATE_DESCRIPTORS: usize = 4;

@@ -5,13 +5,13 @@ use std::fs::File;
 use rustix::fs::{FallocateFlags, SeekFrom, copy_file_range};
 use rustix::io::Errno;
 
-use super::blocking::Blocking;
 use super::data::OFFSET_MAX;
+use super::job::JobContext;
 use super::node::LocalNode;
 use super::sys;
 use crate::{Result, Seek};
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     pub(super) fn seek_data(
         &self,
         node: &LocalNode,

@@ -24,17 +24,17 @@ use std::time::{Duration, Instant};
 use flitfs_runtime::{Workers, run_between_turns};
 use rustix::fs::MemfdFlags;
 
-use super::inode::Key;
+use super::inode::FileKey;
 use crate::Name;
 use crate::lock::{lock, read, write};
 
 pub(super) struct Index {
     file: File,
     /// Held for reading while a page is read, so that none is read torn.
-    layout: RwLock<Layout>,
+    layout: RwLock<IndexLayout>,
     pages_max: u64,
     /// Changes not yet written: whether the file is at the place or has left it.
-    pending: Mutex<BTreeMap<(Key, Place), bool>>,
+    pending: Mutex<BTreeMap<(FileKey, IndexedName), bool>>,
     flushing: Mutex<()>,
     writer: Workers,
     /// While the writer has a job: when that was given, or last wrote a page.
@@ -42,7 +42,7 @@ pub(super) struct Index {
     warned: Once,
 }
 
-struct Layout {
+struct IndexLayout {
     pages: u64,
     /// The offset and bytes of the page that is being written. Readers take it from here, and so
     /// never wait for a write to a frozen disk.
@@ -51,15 +51,15 @@ struct Layout {
 
 /// A name in a directory.
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(super) struct Place {
-    pub(super) dir: Key,
+pub(super) struct IndexedName {
+    pub(super) dir: FileKey,
     pub(super) name: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
-struct Record<'a> {
-    key: Key,
-    dir: Key,
+struct IndexRecord<'a> {
+    key: FileKey,
+    dir: FileKey,
     name: &'a [u8],
 }
 
@@ -79,7 +79,7 @@ impl Index {
         let pages = (file.metadata()?.len() / PAGE_BYTES as u64).clamp(1, pages_max);
         Ok(Self {
             file,
-            layout: RwLock::new(Layout {
+            layout: RwLock::new(IndexLayout {
                 pages: 1 << pages.ilog2(),
                 writing: None,
             }),
@@ -93,47 +93,47 @@ impl Index {
     }
 
     /// Records that a file is, or is no longer, called `name` in `dir`.
-    pub(super) fn update(&self, key: Key, dir: Key, name: Name, is_there: bool) {
+    pub(super) fn update(&self, key: FileKey, dir: FileKey, name: Name, is_there: bool) {
         let name = name.as_bytes().to_vec();
         let mut pending = lock(&self.pending);
         if pending.len() < PENDING_MAX {
-            pending.insert((key, Place { dir, name }), is_there);
+            pending.insert((key, IndexedName { dir, name }), is_there);
         }
     }
 
     /// The places that a file may be in, the likeliest first.
-    pub(super) fn places(&self, key: Key) -> Vec<Place> {
-        let first = Place {
-            dir: Key(0),
+    pub(super) fn names(&self, key: FileKey) -> Vec<IndexedName> {
+        let first = IndexedName {
+            dir: FileKey(0),
             name: Vec::new(),
         };
         // A change leaves the queue only once it is in the file, so this order misses none.
         let pending: Vec<_> = lock(&self.pending)
             .range((key, first)..)
             .take_while(|((other, _), _)| *other == key)
-            .map(|((_, place), &is_there)| (place.clone(), is_there))
+            .map(|((_, indexed), &is_there)| (indexed.clone(), is_there))
             .collect();
         let page = self.read_page(key);
-        let mut places: Vec<_> = records(&page)
+        let mut names: Vec<_> = records(&page)
             .filter(|record| record.key == key)
-            .map(|record| Place {
+            .map(|record| IndexedName {
                 dir: record.dir,
                 name: record.name.to_vec(),
             })
-            .filter(|place| pending.iter().all(|(changed, _)| changed != place))
+            .filter(|indexed| pending.iter().all(|(changed, _)| changed != indexed))
             .collect();
         let arrivals = pending.into_iter().filter(|(_, is_there)| *is_there);
-        places.extend(arrivals.map(|(place, _)| place));
-        places.reverse();
-        places
+        names.extend(arrivals.map(|(indexed, _)| indexed));
+        names.reverse();
+        names
     }
 
     /// Makes room in the queue, so that the caller's changes are not dropped.
-    pub(super) fn make_room(self: &Arc<Self>) {
+    pub(super) fn throttle(self: &Arc<Self>) {
         let is_stuck = || lock(&self.progress).is_some_and(|at| at.elapsed() > STUCK_TIME);
         while self.backlog() > BACKLOG_MAX && !is_stuck() {
             self.start_flush();
-            self.writer.wait_until_idle(ROOM_POLL_INTERVAL);
+            self.writer.wait_until_idle(THROTTLE_POLL_INTERVAL);
         }
     }
 
@@ -191,8 +191,8 @@ impl Index {
                 .map(|(change, &is_there)| (change.clone(), is_there))
                 .collect();
             for (change, is_there) in batch {
-                let (key, Place { dir, ref name }) = change;
-                if let Err(error) = self.apply(Record { key, dir, name }, is_there) {
+                let (key, IndexedName { dir, ref name }) = change;
+                if let Err(error) = self.apply(IndexRecord { key, dir, name }, is_there) {
                     self.warned.call_once(|| {
                         tracing::warn!("cannot write the index; handles may be slow: {error}");
                     });
@@ -206,7 +206,7 @@ impl Index {
         }
     }
 
-    fn apply(&self, change: Record, is_there: bool) -> io::Result<()> {
+    fn apply(&self, change: IndexRecord, is_there: bool) -> io::Result<()> {
         let pages = read(&self.layout).pages;
         let offset = page_offset(change.key, pages);
         let mut page = [0; PAGE_BYTES];
@@ -219,14 +219,14 @@ impl Index {
         }
         if is_there {
             let same_file = || kept.iter().filter(|record| record.key == change.key);
-            if let Some(&oldest) = same_file().rev().nth(PLACES_MAX - 1) {
+            if let Some(&oldest) = same_file().rev().nth(NAMES_MAX - 1) {
                 kept.retain(|record| *record != oldest);
             }
             kept.push(change);
         } else {
             kept.retain(|record| *record != change);
         }
-        while kept.iter().map(Record::len).sum::<usize>() > PAGE_BYTES {
+        while kept.iter().map(IndexRecord::len).sum::<usize>() > PAGE_BYTES {
             if pages < self.pages_max && self.double(pages).is_ok() {
                 return self.apply(change, is_there);
             }
@@ -252,7 +252,7 @@ impl Index {
     }
 
     /// What cannot be read is empty.
-    fn read_page(&self, key: Key) -> Page {
+    fn read_page(&self, key: FileKey) -> Page {
         let layout = read(&self.layout);
         let offset = page_offset(key, layout.pages);
         let mut page = [0; PAGE_BYTES];
@@ -264,17 +264,17 @@ impl Index {
     }
 }
 
-impl Record<'_> {
+impl IndexRecord<'_> {
     fn len(&self) -> usize {
         8 + 8 + 1 + self.name.len()
     }
 }
 
-fn page_offset(key: Key, pages: u64) -> u64 {
+fn page_offset(key: FileKey, pages: u64) -> u64 {
     (key.0 & (pages - 1)) * PAGE_BYTES as u64
 }
 
-fn records(page: &Page) -> impl Iterator<Item = Record<'_>> {
+fn records(page: &Page) -> impl Iterator<Item = IndexRecord<'_>> {
     let mut rest = page.as_slice();
     std::iter::from_fn(move || {
         let (key, tail) = rest.split_first_chunk()?;
@@ -282,15 +282,15 @@ fn records(page: &Page) -> impl Iterator<Item = Record<'_>> {
         let (&len, tail) = tail.split_first()?;
         let name;
         (name, rest) = tail.split_at_checked(usize::from(len))?;
-        (len > 0).then(|| Record {
-            key: Key(u64::from_le_bytes(*key)),
-            dir: Key(u64::from_le_bytes(*dir)),
+        (len > 0).then(|| IndexRecord {
+            key: FileKey(u64::from_le_bytes(*key)),
+            dir: FileKey(u64::from_le_bytes(*dir)),
             name,
         })
     })
 }
 
-fn encode(records: &[Record]) -> Vec<u8> {
+fn encode(records: &[IndexRecord]) -> Vec<u8> {
     let mut page = Vec::with_capacity(PAGE_BYTES);
     for record in records {
         page.extend_from_slice(&record.key.0.to_le_bytes());
@@ -307,14 +307,14 @@ const FILE_BYTES_MAX: u64 = 512 << 20;
 const MEMORY_BYTES_MAX: u64 = 32 << 20;
 
 /// How many hard links of one file are remembered.
-const PLACES_MAX: usize = 4;
+const NAMES_MAX: usize = 4;
 
 /// How many changes may wait before lookups have to, and before more are dropped.
 const BACKLOG_MAX: usize = 1 << 15;
 const PENDING_MAX: usize = 2 * BACKLOG_MAX;
 
 const STUCK_TIME: Duration = Duration::from_secs(1);
-const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(10);
+const THROTTLE_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// How many changes are copied out of the queue under one hold of its lock.
 const BATCH_LEN: usize = 256;

@@ -12,7 +12,7 @@ use rustix::fs::{Mode, OFlags, Statx};
 use rustix::io::Result;
 
 use super::acl::CachedAcl;
-use super::disk::Deferred;
+use super::disk::DeferredClose;
 use super::fd;
 use super::kernel_check::AccessCache;
 use super::volume::Volume;
@@ -21,9 +21,9 @@ use crate::lock::lock;
 use crate::{Attributes, Device, Entry, FileId, FileType};
 
 pub(crate) struct Inode {
-    descriptors: Deferred<Descriptors>,
+    descriptors: DeferredClose<Descriptors>,
     pub(crate) id: FileId,
-    pub(super) key: Key,
+    pub(super) key: FileKey,
     pub(super) volume: Arc<Volume>,
     pub(super) file_type: FileType,
     pub(super) fileid: u64,
@@ -33,27 +33,27 @@ pub(crate) struct Inode {
     pub(super) access: AccessCache,
     /// Marks the inode of a client's open, which stays open for as long as it lives.
     is_held: bool,
-    was_lent: AtomicBool,
+    was_sendfile_source: AtomicBool,
 }
 
 struct Descriptors {
     pin: OwnedFd,
     /// A regular file is opened at its first I/O.
-    opened: Mutex<Option<Opened>>,
+    opened: Mutex<Option<OpenDescription>>,
     /// Set for an inode that outlives a call. It is given back once the others are closed.
     reservation: OnceLock<Reservation>,
 }
 
 /// A regular file that is open for reading, writing or both.
 #[derive(Clone)]
-pub(super) struct Opened {
+pub(super) struct OpenDescription {
     pub(super) file: Arc<File>,
     pub(super) access: OFlags,
 }
 
 /// A digest of an id, for tables that must be compact. What it leads to is checked against the id.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub(super) struct Key(pub(super) u64);
+pub(super) struct FileKey(pub(super) u64);
 
 impl Inode {
     /// Pins the top directory of an export.
@@ -82,7 +82,7 @@ impl Inode {
                 reservation: OnceLock::new(),
             }),
             id: identity.id,
-            key: Key::of(&identity.id),
+            key: FileKey::of(&identity.id),
             volume,
             file_type: file_type(stat),
             fileid: identity.fileid,
@@ -90,12 +90,16 @@ impl Inode {
             acl: CachedAcl::default(),
             access: AccessCache::default(),
             is_held: false,
-            was_lent: AtomicBool::new(false),
+            was_sendfile_source: AtomicBool::new(false),
         })
     }
 
     /// Pins the same file once more, for a client's open.
-    pub(super) fn duplicate(&self, opened: Opened, reservation: Reservation) -> io::Result<Self> {
+    pub(super) fn duplicate(
+        &self,
+        opened: OpenDescription,
+        reservation: Reservation,
+    ) -> io::Result<Self> {
         Ok(Self {
             descriptors: self.volume.disk.deferred(Descriptors {
                 pin: self.descriptors.pin.try_clone()?,
@@ -106,7 +110,7 @@ impl Inode {
             acl: CachedAcl::default(),
             access: AccessCache::default(),
             is_held: true,
-            was_lent: AtomicBool::new(false),
+            was_sendfile_source: AtomicBool::new(false),
             ..*self
         })
     }
@@ -122,26 +126,29 @@ impl Inode {
     }
 
     /// Event loops take this lock, so no file may be closed under it.
-    pub(super) fn opened(&self) -> MutexGuard<'_, Option<Opened>> {
+    pub(super) fn opened(&self) -> MutexGuard<'_, Option<OpenDescription>> {
         lock(&self.descriptors.opened)
     }
 
-    pub(super) fn note_lent(&self) {
-        self.was_lent.store(true, Relaxed);
+    pub(super) fn note_sendfile(&self) {
+        self.was_sendfile_source.store(true, Relaxed);
     }
 
     /// Whether a connection may still be sending from its descriptor.
-    pub(super) fn may_be_lent(&self) -> bool {
-        let is_shared = |opened: &Opened| Arc::strong_count(&opened.file) > 1;
-        self.was_lent.load(Relaxed) && self.opened().as_ref().is_some_and(is_shared)
+    pub(super) fn may_be_in_sendfile(&self) -> bool {
+        let is_shared = |opened: &OpenDescription| Arc::strong_count(&opened.file) > 1;
+        self.was_sendfile_source.load(Relaxed) && self.opened().as_ref().is_some_and(is_shared)
     }
 
-    pub(super) fn keep_open(&self, opened: Opened) {
+    pub(super) fn keep_open(&self, opened: OpenDescription) {
         let _replaced = self.opened().replace(opened);
     }
 
     /// Takes the open file away if `condition` holds, unless it is that of a client's open.
-    pub(super) fn close_if(&self, condition: impl FnOnce(&mut Opened) -> bool) -> Option<Opened> {
+    pub(super) fn close_if(
+        &self,
+        condition: impl FnOnce(&mut OpenDescription) -> bool,
+    ) -> Option<OpenDescription> {
         self.opened()
             .take_if(|opened| !self.is_held && condition(opened))
     }
@@ -199,20 +206,20 @@ impl AsFd for Inode {
     }
 }
 
-impl Opened {
+impl OpenDescription {
     pub(super) fn allows(&self, access: OFlags) -> bool {
         self.access == access || self.access == OFlags::RDWR
     }
 }
 
-impl From<(File, OFlags)> for Opened {
+impl From<(File, OFlags)> for OpenDescription {
     fn from((file, access): (File, OFlags)) -> Self {
         let file = Arc::new(file);
         Self { file, access }
     }
 }
 
-impl Key {
+impl FileKey {
     pub(super) fn of(id: &FileId) -> Self {
         Self(digest64(&[id.as_bytes()]))
     }

@@ -8,26 +8,26 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use super::volume::Kind;
+use super::volume::FsType;
 use super::{fd, sys};
 
-/// Puts on disk every change of attributes so far on the file system that holds `anchor`.
-pub(super) fn commit(kind: Kind, anchor: &File) -> io::Result<()> {
-    if kind == Kind::Btrfs {
-        return Ok(sys::btrfs_commit(anchor)?);
+/// Puts on disk every change of attributes so far on the file system that holds `mount_fd`.
+pub(super) fn commit(kind: FsType, mount_fd: &File) -> io::Result<()> {
+    if kind == FsType::Btrfs {
+        return Ok(sys::btrfs_commit(mount_fd)?);
     }
-    let has_journal = kind == Kind::Xfs || kind == Kind::Ext4 && ext4_has_journal(anchor);
+    let has_journal = kind == FsType::Xfs || kind == FsType::Ext4 && ext4_has_journal(mount_fd);
     // A new file is born in the latest transaction, so flushing it commits all before.
-    match has_journal.then(|| fd::make_unnamed(anchor, 0)) {
+    match has_journal.then(|| fd::make_unnamed(mount_fd, 0)) {
         Some(Ok(newest)) => newest.sync_all(),
-        _ => Ok(rustix::fs::syncfs(anchor)?),
+        _ => Ok(rustix::fs::syncfs(mount_fd)?),
     }
 }
 
 /// False if that cannot be told.
-fn ext4_has_journal(anchor: &File) -> bool {
+fn ext4_has_journal(mount_fd: &File) -> bool {
     let journal_task = || {
-        let (major, minor) = fd::device(&fd::stat(anchor).ok()?);
+        let (major, minor) = fd::device(&fd::stat(mount_fd).ok()?);
         let device = fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?;
         let settings = Path::new("/sys/fs/ext4").join(device.file_name()?);
         fs::read_to_string(settings.join("journal_task")).ok()

@@ -18,31 +18,31 @@ use std::time::{Duration, Instant};
 use rustix::fs::{Access as Mode, AtFlags, CWD, OFlags, StatVfsMountFlags};
 use rustix::io::Errno;
 
-use super::blocking::Blocking;
 use super::credentials::Credentials;
 use super::fd;
+use super::job::JobContext;
 use super::node::LocalNode;
-use super::volume::Kind;
+use super::volume::FsType;
 use crate::lock::lock;
 use crate::{Access, Caller, Error, FileType, Name, Result, Timestamp};
 
 /// What the kernel has lately said of one file, the oldest first.
 #[derive(Default)]
-pub(super) struct AccessCache(Mutex<Vec<Answer>>);
+pub(super) struct AccessCache(Mutex<Vec<CachedAccess>>);
 
-struct Answer {
+struct CachedAccess {
     uid: u32,
     gid: u32,
     groups: Box<[u32]>,
-    fact: Fact,
+    fact: AccessFact,
     since: Instant,
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
-enum Fact {
+enum AccessFact {
     /// It holds while the file has `ctime`, which a new ACL moves.
-    Judged {
-        question: Question,
+    Checked {
+        query: AccessQuery,
         ctime: Timestamp,
         is_allowed: bool,
     },
@@ -53,14 +53,18 @@ enum Fact {
 }
 
 #[derive(Clone, Copy, Eq, PartialEq)]
-enum Question {
+enum AccessQuery {
     Access(Mode),
     Open(OFlags),
 }
 
 /// Whether a check of `caller` on `node` may switch identity. A private FUSE mount that the server
 /// was told to serve would refuse every other user.
-pub(super) fn must_ask(credentials: &Credentials, caller: Caller, node: &LocalNode) -> bool {
+pub(super) fn needs_kernel_check(
+    credentials: &Credentials,
+    caller: Caller,
+    node: &LocalNode,
+) -> bool {
     let volume = &node.inode.volume;
     volume.kind.may_have_own_rules()
         && !volume.is_private
@@ -70,28 +74,28 @@ pub(super) fn must_ask(credentials: &Credentials, caller: Caller, node: &LocalNo
 }
 
 /// A copy of `node` that knows what the caller is [allowed](LocalNode::allowed) without asking.
-pub(super) fn with_answers(
+pub(super) fn with_cached_access(
     credentials: &Credentials,
     caller: Caller,
     node: &LocalNode,
 ) -> LocalNode {
     let cache = &node.inode.access;
     let is_allowed = |mode| {
-        let fact = Fact::Judged {
-            question: Question::Access(mode),
+        let fact = AccessFact::Checked {
+            query: AccessQuery::Access(mode),
             ctime: node.attributes.ctime,
             is_allowed: true,
         };
         cache.has(caller, fact)
     };
-    let allowed = if !must_ask(credentials, caller, node) {
+    let allowed = if !needs_kernel_check(credentials, caller, node) {
         Access::ALL
     } else if node.inode.volume.kind.is_remote() {
         Access::default()
     } else {
         Access {
             read: is_allowed(Mode::READ_OK),
-            write: cache.has(caller, Fact::Writing),
+            write: cache.has(caller, AccessFact::Writing),
             execute: is_allowed(Mode::EXEC_OK),
         }
     };
@@ -101,11 +105,11 @@ pub(super) fn with_answers(
     }
 }
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     /// What the kernel would let the caller do, for telling clients. It opens nothing for writing,
     /// which a FUSE daemon might take for a change.
     pub(super) fn kernel_access(&self, node: &LocalNode) -> Result<Access> {
-        if !self.must_ask(node) {
+        if !self.needs_kernel_check(node) {
             return Ok(Access::ALL);
         }
         // `noexec` is about this machine's processes, not the client's.
@@ -116,43 +120,43 @@ impl Blocking<'_> {
         };
         Ok(Access {
             read: self.may_open(node, Mode::READ_OK, OFlags::RDONLY)?,
-            write: self.ask(node, Question::Access(Mode::WRITE_OK))?,
-            execute: self.ask(node, Question::Access(Mode::EXEC_OK))? || is_noexec(),
+            write: self.ask(node, AccessQuery::Access(Mode::WRITE_OK))?,
+            execute: self.ask(node, AccessQuery::Access(Mode::EXEC_OK))? || is_noexec(),
         })
     }
 
     /// For reading a file, a directory or extended attributes.
     pub(super) fn ensure_kernel_allows_read(&self, node: &LocalNode) -> Result<()> {
-        if !self.must_ask(node) || node.allowed.read {
+        if !self.needs_kernel_check(node) || node.allowed.read {
             return Ok(());
         }
-        if self.ask(node, Question::Access(Mode::READ_OK))? {
+        if self.ask(node, AccessQuery::Access(Mode::READ_OK))? {
             return ensure(self.opens(node, OFlags::RDONLY)?);
         }
         // To run a program, a client must read it, even if its mode allows only running it.
         let mode = node.attributes.mode;
         let is_run_only = !node.inode.is_directory() && mode & 0o111 & !(mode >> 2) != 0;
-        ensure(is_run_only && self.ask(node, Question::Access(Mode::EXEC_OK))?)
+        ensure(is_run_only && self.ask(node, AccessQuery::Access(Mode::EXEC_OK))?)
     }
 
     /// For a write without an open.
     pub(super) fn ensure_kernel_allows_write(&self, node: &LocalNode) -> Result<()> {
-        if !self.must_ask(node) {
+        if !self.needs_kernel_check(node) {
             return Ok(());
         }
         let cache = &node.inode.access;
         let is_in_run = node.allowed.write
-            || cache.has(self.caller, Fact::Writing)
-            || cache.has(self.caller, Fact::Created);
+            || cache.has(self.caller, AccessFact::Writing)
+            || cache.has(self.caller, AccessFact::Created);
         ensure(is_in_run || self.may_open(node, Mode::WRITE_OK, OFlags::WRONLY)?)?;
-        cache.insert(self.caller, Fact::Writing);
+        cache.insert(self.caller, AccessFact::Writing);
         Ok(())
     }
 
     /// Lets the caller open and write a regular file that the kernel has just let them make.
     pub(super) fn note_creator(&self, node: &LocalNode) {
-        if self.must_ask(node) {
-            node.inode.access.insert(self.caller, Fact::Created);
+        if self.needs_kernel_check(node) {
+            node.inode.access.insert(self.caller, AccessFact::Created);
         }
     }
 
@@ -160,7 +164,8 @@ impl Blocking<'_> {
     /// pass only for a file that the caller has just made, or had open before.
     pub(super) fn ensure_kernel_allows_open(&self, node: &LocalNode, access: Access) -> Result<()> {
         node.inode.file_type.ensure_regular()?;
-        if !self.must_ask(node) || node.inode.access.has(self.caller, Fact::Created) {
+        if !self.needs_kernel_check(node) || node.inode.access.has(self.caller, AccessFact::Created)
+        {
             return Ok(());
         }
         let is_overridden =
@@ -175,12 +180,12 @@ impl Blocking<'_> {
     }
 
     pub(super) fn ensure_kernel_allows_lookup(&self, dir: &LocalNode, name: Name) -> Result<()> {
-        if !self.must_ask(dir) || dir.allowed.execute {
+        if !self.needs_kernel_check(dir) || dir.allowed.execute {
             return Ok(());
         }
-        ensure(self.ask(dir, Question::Access(Mode::EXEC_OK))?)?;
+        ensure(self.ask(dir, AccessQuery::Access(Mode::EXEC_OK))?)?;
         // A FUSE daemon may decide name by name.
-        if dir.inode.volume.kind == Kind::Fuse {
+        if dir.inode.volume.kind == FsType::Fuse {
             let _caller = self.act_as_caller()?;
             match fd::pin_in_mount(&*dir.inode, name.as_bytes()) {
                 Ok(_) | Err(Errno::XDEV) => {}
@@ -190,12 +195,12 @@ impl Blocking<'_> {
         Ok(())
     }
 
-    fn must_ask(&self, node: &LocalNode) -> bool {
-        must_ask(&self.credentials, self.caller, node)
+    fn needs_kernel_check(&self, node: &LocalNode) -> bool {
+        needs_kernel_check(&self.credentials, self.caller, node)
     }
 
     fn may_open(&self, node: &LocalNode, mode: Mode, flags: OFlags) -> Result<bool> {
-        Ok(self.ask(node, Question::Access(mode))? && self.opens(node, flags)?)
+        Ok(self.ask(node, AccessQuery::Access(mode))? && self.opens(node, flags)?)
     }
 
     /// Whether `open(2)` succeeds, given that `access(2)` does.
@@ -203,28 +208,28 @@ impl Blocking<'_> {
         let inode = &node.inode;
         let may_differ = inode.volume.kind.is_remote()
             && matches!(inode.file_type, FileType::Regular | FileType::Directory);
-        Ok(!may_differ || self.ask(node, Question::Open(flags))?)
+        Ok(!may_differ || self.ask(node, AccessQuery::Open(flags))?)
     }
 
-    fn ask(&self, node: &LocalNode, question: Question) -> Result<bool> {
+    fn ask(&self, node: &LocalNode, query: AccessQuery) -> Result<bool> {
         let (inode, ctime) = (&*node.inode, node.attributes.ctime);
-        let judged = |is_allowed| Fact::Judged {
-            question,
+        let checked = |is_allowed| AccessFact::Checked {
+            query,
             ctime,
             is_allowed,
         };
-        let is_known = |&is_allowed: &bool| inode.access.has(self.caller, judged(is_allowed));
+        let is_known = |&is_allowed: &bool| inode.access.has(self.caller, checked(is_allowed));
         if let Some(is_allowed) = [true, false].into_iter().find(is_known) {
             return Ok(is_allowed);
         }
-        let may_keep = ctime.is_settled();
+        let may_keep = ctime.is_before_current_tick();
         let outcome = {
             let _caller = self.act_as_caller()?;
-            match question {
-                Question::Access(mode) => {
+            match query {
+                AccessQuery::Access(mode) => {
                     rustix::fs::accessat(CWD, fd::proc_path(inode), mode, AtFlags::EACCESS)
                 }
-                Question::Open(flags) => fd::reopen(inode, flags).map(drop),
+                AccessQuery::Open(flags) => fd::reopen(inode, flags).map(drop),
             }
         };
         let is_allowed = match outcome {
@@ -234,7 +239,7 @@ impl Blocking<'_> {
             Err(errno) => return Err(errno.into()),
         };
         if may_keep {
-            inode.access.insert(self.caller, judged(is_allowed));
+            inode.access.insert(self.caller, checked(is_allowed));
         }
         Ok(is_allowed)
     }
@@ -247,18 +252,18 @@ impl AccessCache {
         *lock(&self.0) = answers;
     }
 
-    fn has(&self, caller: Caller, fact: Fact) -> bool {
-        let is_it = |it: &Answer| it.is(caller, fact) && it.since.elapsed() < ANSWER_LIFETIME;
+    fn has(&self, caller: Caller, fact: AccessFact) -> bool {
+        let is_it = |it: &CachedAccess| it.is(caller, fact) && it.since.elapsed() < ANSWER_LIFETIME;
         lock(&self.0).iter().any(is_it)
     }
 
-    fn insert(&self, caller: Caller, fact: Fact) {
+    fn insert(&self, caller: Caller, fact: AccessFact) {
         let mut answers = lock(&self.0);
         answers.retain(|it| !it.is(caller, fact));
         if answers.len() == ANSWERS_MAX {
             answers.remove(0);
         }
-        answers.push(Answer {
+        answers.push(CachedAccess {
             uid: caller.uid,
             gid: caller.gid,
             groups: caller.groups.into(),
@@ -268,8 +273,8 @@ impl AccessCache {
     }
 }
 
-impl Answer {
-    fn is(&self, caller: Caller, fact: Fact) -> bool {
+impl CachedAccess {
+    fn is(&self, caller: Caller, fact: AccessFact) -> bool {
         (self.fact, self.uid, self.gid, &*self.groups)
             == (fact, caller.uid, caller.gid, caller.groups)
     }

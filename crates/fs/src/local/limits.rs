@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use super::data::OFFSET_MAX;
 use super::inode::Inode;
 use super::mountinfo::MountInfo;
-use super::volume::Kind;
+use super::volume::FsType;
 use super::{fd, magic, sys, xattrs};
 use crate::{Limits, Result, Usage};
 
@@ -51,7 +51,7 @@ fn of_volume(inode: &Inode) -> Result<Limits> {
 
 fn probe(inode: &Inode) -> Result<Limits> {
     let (volume, fs) = (&inode.volume, rustix::fs::fstatfs(inode)?);
-    let (anchor, mount) = (volume.anchor(), volume.mount_info()?);
+    let (mount_fd, mount) = (volume.mount_fd(), volume.mount_info()?);
     let has_option = |name| mount.as_ref().is_some_and(|it| it.option(name).is_some());
     let is_type = |name: &str| {
         mount
@@ -70,27 +70,27 @@ fn probe(inode: &Inode) -> Result<Limits> {
         limits.name_bytes_max = limits.name_bytes_max.min(fs.f_namelen as u32);
     }
     match volume.kind {
-        Kind::Ext4 => {
+        FsType::Ext4 => {
             let may_have_extents = !is_type("ext2") && !is_type("ext3");
-            limits.file_bytes_max = ext4_bytes_max(anchor, fs.f_bsize as u64, may_have_extents);
+            limits.file_bytes_max = ext4_bytes_max(mount_fd, fs.f_bsize as u64, may_have_extents);
             // An inode of 128 bytes has no room for a birth time, nor for nanoseconds.
             if fd::stat(inode)?.stx_mask & StatxFlags::BTIME.bits() == 0 {
                 limits.time_granularity = Duration::from_secs(1);
             }
         }
-        Kind::Xfs => {
+        FsType::Xfs => {
             limits.links_max = LINKS_UNLIMITED;
-            limits.is_case_insensitive = anchor.is_some_and(sys::xfs_ignores_case);
+            limits.is_case_insensitive = mount_fd.is_some_and(sys::xfs_ignores_case);
         }
-        Kind::Btrfs => limits.links_max = 65_535,
-        Kind::Tmpfs => limits.links_max = LINKS_UNLIMITED,
-        Kind::Overlay => {
+        FsType::Btrfs => limits.links_max = 65_535,
+        FsType::Tmpfs => limits.links_max = LINKS_UNLIMITED,
+        FsType::Overlay => {
             if let Some(upper) = mount.and_then(|mount| upper_layer(&mount, &fs)) {
                 limits = of_volume(&upper)?;
             }
         }
-        Kind::Other => limits.file_bytes_max = anchor.and_then(seek_max).unwrap_or(OFFSET_MAX),
-        Kind::Fuse | Kind::Network | Kind::Unservable => {}
+        FsType::Other => limits.file_bytes_max = mount_fd.and_then(seek_max).unwrap_or(OFFSET_MAX),
+        FsType::Fuse | FsType::Network | FsType::Unservable => {}
     }
     Ok(with_known_limits(limits, fs.f_type as u32))
 }
@@ -126,9 +126,9 @@ fn with_known_limits(limits: Limits, magic: u32) -> Limits {
 
 /// ext4 refuses to map an offset beyond the limit for files of the anchor's own layout. A directory
 /// may lack extents though new files get them, if it is stored in its inode or dates from ext3.
-fn ext4_bytes_max(anchor: Option<&File>, block_bytes: u64, may_have_extents: bool) -> u64 {
-    match anchor.filter(|anchor| !may_have_extents || has_flag(anchor, FS_EXTENT_FL)) {
-        Some(anchor) => last_offset(|offset| sys::fiemap(anchor, offset) != Err(Errno::FBIG)),
+fn ext4_bytes_max(mount_fd: Option<&File>, block_bytes: u64, may_have_extents: bool) -> u64 {
+    match mount_fd.filter(|mount_fd| !may_have_extents || has_flag(mount_fd, FS_EXTENT_FL)) {
+        Some(mount_fd) => last_offset(|offset| sys::fiemap(mount_fd, offset) != Err(Errno::FBIG)),
         // An extent starts at a 32-bit block number.
         None => u64::from(u32::MAX) * block_bytes,
     }
@@ -136,8 +136,8 @@ fn ext4_bytes_max(anchor: Option<&File>, block_bytes: u64, may_have_extents: boo
 
 /// Most file systems let a directory seek as far as a file. A limit of 32 bits or less is more
 /// likely that of a directory's cookies.
-fn seek_max(anchor: &File) -> Option<u64> {
-    let max = last_offset(|offset| rustix::fs::seek(anchor, SeekFrom::Start(offset)).is_ok());
+fn seek_max(mount_fd: &File) -> Option<u64> {
+    let max = last_offset(|offset| rustix::fs::seek(mount_fd, SeekFrom::Start(offset)).is_ok());
     (max > u32::MAX.into()).then_some(max)
 }
 
@@ -156,7 +156,7 @@ fn upper_layer(mount: &MountInfo, overlay: &rustix::fs::StatFs) -> Option<Inode>
     let path = Path::new(OsStr::from_bytes(mount.option("upperdir")?));
     let upper = Inode::root(path).ok()?;
     let is_same_size = rustix::fs::fstatfs(&upper).ok()?.f_blocks == overlay.f_blocks;
-    (is_same_size && upper.volume.kind != Kind::Overlay).then_some(upper)
+    (is_same_size && upper.volume.kind != FsType::Overlay).then_some(upper)
 }
 
 /// ext4, f2fs and tmpfs can ignore case in single directories.

@@ -13,12 +13,12 @@ use std::time::{Duration, Instant};
 use rustix::fs::RawDirEntry;
 use rustix::io::Errno;
 
-use super::blocking::Blocking;
-use super::export::Export;
+use super::export::LocalExport;
 use super::inode::Inode;
+use super::job::JobContext;
 use super::node::LocalNode;
 use super::search::Scope;
-use super::volume::Kind;
+use super::volume::FsType;
 use super::{acl, fd};
 use crate::digest::{digest, digest64};
 use crate::lock::lock;
@@ -40,11 +40,11 @@ struct Snapshot {
     /// Until then, the snapshot is used even if the directory changes. Taking it again for every
     /// call would make emptying a directory quadratic.
     trusted_until: Instant,
-    entries: Vec<Listed>,
+    entries: Vec<SnapshotEntry>,
     names: Vec<u8>,
 }
 
-struct Listed {
+struct SnapshotEntry {
     cookie: u64,
     fileid: u64,
     name: Range<usize>,
@@ -53,7 +53,7 @@ struct Listed {
 /// Takes an entry, and says whether it wants more.
 type Visitor<'a> = dyn FnMut(DirEntry) -> ControlFlow<()> + 'a;
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     /// Fills `listing`. An entry that cannot be looked up here, such as a mount point, gets no
     /// attributes.
     pub(super) fn list(
@@ -89,7 +89,7 @@ impl Listings {
 
     fn list(
         &self,
-        export: &Export,
+        export: &LocalExport,
         dir: &Inode,
         after: Cookie,
         visit: &mut Visitor,
@@ -118,14 +118,19 @@ impl Listings {
         lock(&self.snapshots).retain(|(_, used)| used.elapsed() < SNAPSHOT_IDLE_TIME_MAX);
     }
 
-    fn take_snapshot(&self, export: &Export, dir: &Inode, ctime: Timestamp) -> Result<Snapshot> {
+    fn take_snapshot(
+        &self,
+        export: &LocalExport,
+        dir: &Inode,
+        ctime: Timestamp,
+    ) -> Result<Snapshot> {
         let start = Instant::now();
-        let ctime = ctime.is_settled().then_some(ctime);
+        let ctime = ctime.is_before_current_tick().then_some(ctime);
         let (mut entries, mut names) = (Vec::new(), Vec::new());
         _ = fd::scan(dir, 0, |name, entry| {
             if !is_hidden(export, dir, name, entry) {
                 let name = name.as_bytes();
-                entries.push(Listed {
+                entries.push(SnapshotEntry {
                     // Linux uses a cookie as a file offset, which must not be negative.
                     cookie: (digest64(&[&self.secret, name]) >> 1).max(Cookie::MIN.0),
                     fileid: entry.ino(),
@@ -174,7 +179,7 @@ impl Listings {
 impl Snapshot {
     fn list(
         &self,
-        export: &Export,
+        export: &LocalExport,
         dir: &Inode,
         after: Cookie,
         visit: &mut Visitor,
@@ -184,7 +189,7 @@ impl Snapshot {
             let name = Name::new(&self.names[entry.name.clone()]).expect("it was listed");
             let mut fileid = entry.fileid;
             // An overlay's fileids are not its inode numbers.
-            if dir.volume.kind == Kind::Overlay {
+            if dir.volume.kind == FsType::Overlay {
                 match export.open_child(dir, name, Scope::SameMount) {
                     Ok((child, _)) => fileid = child.fileid,
                     Err(Error::NotFound) => continue,
@@ -200,12 +205,12 @@ impl Snapshot {
     }
 
     fn bytes(&self) -> usize {
-        self.entries.capacity() * size_of::<Listed>() + self.names.capacity()
+        self.entries.capacity() * size_of::<SnapshotEntry>() + self.names.capacity()
     }
 }
 
 fn list_by_offset(
-    export: &Export,
+    export: &LocalExport,
     dir: &Inode,
     after: Cookie,
     visit: &mut Visitor,
@@ -227,7 +232,7 @@ fn list_by_offset(
     })
 }
 
-fn is_hidden(export: &Export, dir: &Inode, name: Name, entry: &RawDirEntry) -> bool {
+fn is_hidden(export: &LocalExport, dir: &Inode, name: Name, entry: &RawDirEntry) -> bool {
     use rustix::fs::FileType::{Directory, Unknown};
     let may_be_directory = matches!(entry.file_type(), Directory | Unknown);
     export.boundary.hides_entry(dir, name, may_be_directory)
@@ -253,7 +258,7 @@ mod tests {
         (0..1000).for_each(|n| put(&n.to_string()));
         let state = StateDir::open(dir.path(), Some(state.path()), false).unwrap();
         let fs = LocalFs::open(dir.path(), state).unwrap();
-        let (listings, export) = (&fs.inner.listings, &fs.inner.export);
+        let (listings, export) = (&fs.core.listings, &fs.core.export);
         let list = |after, visit: &mut Visitor| {
             _ = listings.list(export, &export.root, after, visit).unwrap();
         };

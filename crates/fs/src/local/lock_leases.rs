@@ -16,8 +16,8 @@ use rustix::fs::OFlags;
 
 use super::disk::Disk;
 use super::durability::Durability;
-use super::export::Export;
-use super::inode::{Inode, Key, Opened};
+use super::export::LocalExport;
+use super::inode::{FileKey, Inode, OpenDescription};
 use super::sys::LeaseKind;
 use super::watch::Watches;
 use crate::lock::lock;
@@ -28,29 +28,29 @@ pub(super) struct LockLeases {
     leased: Arc<LeasedFiles>,
     watches: Arc<Watches>,
     durability: Weak<Durability>,
-    export: Weak<Export>,
+    export: Weak<LocalExport>,
     /// The inodes of clients' opens, by file and address.
-    opens: Mutex<BTreeMap<(Key, usize), Weak<Inode>>>,
+    opens: Mutex<BTreeMap<(FileKey, usize), Weak<Inode>>>,
 }
 
 /// The descriptions that have such a lease.
 #[derive(Default)]
-pub(super) struct LeasedFiles(Mutex<HashMap<FileId, Opened>>);
+pub(super) struct LeasedFiles(Mutex<HashMap<FileId, OpenDescription>>);
 
 /// Ends the sharing of a description when dropped.
-struct Sharing {
+struct SharingGuard {
     leases: Arc<LockLeases>,
     id: FileId,
-    opened: Opened,
+    opened: OpenDescription,
 }
 
 impl LeasedFiles {
-    pub(super) fn get(&self, id: &FileId) -> Option<Opened> {
+    pub(super) fn get(&self, id: &FileId) -> Option<OpenDescription> {
         lock(&self.0).get(id).cloned()
     }
 
     /// The description to use in place of opening the file for `access`, if there is one.
-    pub(super) fn allowing(&self, id: &FileId, access: OFlags) -> Option<Opened> {
+    pub(super) fn allowing(&self, id: &FileId, access: OFlags) -> Option<OpenDescription> {
         self.get(id).filter(|opened| opened.allows(access))
     }
 }
@@ -60,7 +60,7 @@ impl LockLeases {
         leased: Arc<LeasedFiles>,
         watches: Arc<Watches>,
         durability: &Arc<Durability>,
-        export: &Arc<Export>,
+        export: &Arc<LocalExport>,
     ) -> Self {
         Self {
             leased,
@@ -84,11 +84,11 @@ impl LockLeases {
         self: &Arc<Self>,
         id: FileId,
         disk: &Disk,
-        opened: &Opened,
+        opened: &OpenDescription,
         on_break: OnBreak,
     ) -> Option<Watch> {
         lock(&self.leased.0).insert(id, opened.clone());
-        let sharing = Sharing {
+        let sharing = SharingGuard {
             leases: self.clone(),
             id,
             opened: opened.clone(),
@@ -104,7 +104,7 @@ impl LockLeases {
     }
 
     /// Closes the descriptions of a file other than `kept`, once the calls that use them have ended.
-    fn close_others(&self, id: &FileId, kept: &Opened) {
+    fn close_others(&self, id: &FileId, kept: &OpenDescription) {
         let mut others = self.detach(id, |opened| !Arc::ptr_eq(&opened.file, &kept.file));
         let deadline = Instant::now() + CALLS_WAIT_MAX;
         loop {
@@ -121,8 +121,12 @@ impl LockLeases {
     }
 
     /// Takes descriptions of a file from their inodes. Each opens the file again at its next use.
-    fn detach(&self, id: &FileId, condition: impl Fn(&Opened) -> bool) -> Vec<Opened> {
-        let key = Key::of(id);
+    fn detach(
+        &self,
+        id: &FileId,
+        condition: impl Fn(&OpenDescription) -> bool,
+    ) -> Vec<OpenDescription> {
+        let key = FileKey::of(id);
         let mut inodes: Vec<_> = lock(&self.opens)
             .range((key, 0)..=(key, usize::MAX))
             .filter_map(|(_, inode)| inode.upgrade())
@@ -137,16 +141,16 @@ impl LockLeases {
     }
 }
 
-impl Drop for Sharing {
+impl Drop for SharingGuard {
     fn drop(&mut self) {
         lock(&self.leases.leased.0).remove(&self.id);
         // A reader would otherwise keep the file open for writing.
-        let is_shared = |opened: &Opened| Arc::ptr_eq(&opened.file, &self.opened.file);
+        let is_shared = |opened: &OpenDescription| Arc::ptr_eq(&opened.file, &self.opened.file);
         drop(self.leases.detach(&self.id, is_shared));
     }
 }
 
-fn open_key(inode: &Arc<Inode>) -> (Key, usize) {
+fn open_key(inode: &Arc<Inode>) -> (FileKey, usize) {
     (inode.key, Arc::as_ptr(inode).addr())
 }
 

@@ -10,28 +10,28 @@ use flitfs_runtime::{BoxFuture, Reservation};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
-use super::blocking::{Blocking, Waits};
 use super::data::OFFSET_MAX;
-use super::disk::Deferred;
-use super::inode::Opened;
+use super::disk::DeferredClose;
+use super::inode::OpenDescription;
+use super::job::{JobContext, Waits};
 use super::lock_leases::LockLeases;
 use super::node::LocalNode;
 use super::sys::{self, LockCommand};
 use super::volume::Volume;
 use crate::{ByteRange, Error, FileId, Lock, LockHolder, LockKind, OnBreak, Result, Watch};
 
-pub(super) struct LocalLockHolder(Deferred<Arc<Description>>);
+pub(super) struct LocalLockHolder(DeferredClose<Arc<LockDescription>>);
 
-struct Description {
+struct LockDescription {
     id: FileId,
     volume: Arc<Volume>,
-    opened: Opened,
+    opened: OpenDescription,
     /// `None` on a file system where a lease does not see every open.
     lock_leases: Option<Arc<LockLeases>>,
     _descriptor: Reservation,
 }
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     /// A reader's description is not open for writing, which would break other readers' leases.
     /// That of a writer is, even for a shared lock, so that it can serve I/O under a write lease.
     pub(super) fn lock_holder(&self, node: &LocalNode, kind: LockKind) -> Result<LocalLockHolder> {
@@ -49,7 +49,7 @@ impl Blocking<'_> {
             },
         };
         let volume = &node.inode.volume;
-        let description = Description {
+        let description = LockDescription {
             id: node.inode.id,
             volume: volume.clone(),
             opened: opened.into(),
@@ -64,7 +64,7 @@ impl LocalLockHolder {
     /// A frozen file system can still be locked, so these jobs go with its reads.
     fn submit<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Description) -> T + Send + 'static,
+        work: impl FnOnce(&LockDescription) -> T + Send + 'static,
     ) -> BoxFuture<'static, T> {
         let (volume, description) = (&self.0.volume, Arc::clone(&self.0));
         let work = move || work(&description);
@@ -106,7 +106,7 @@ impl LockHolder for LocalLockHolder {
     }
 }
 
-impl Description {
+impl LockDescription {
     fn can_hold(&self, kind: LockKind) -> bool {
         match kind {
             LockKind::Shared => self.opened.access != OFlags::WRONLY,
@@ -151,7 +151,7 @@ impl Description {
     }
 }
 
-impl Drop for Description {
+impl Drop for LockDescription {
     fn drop(&mut self) {
         // Closing is not enough while a child between `fork` and `exec` shares the descriptor.
         _ = self.unlock(ByteRange {

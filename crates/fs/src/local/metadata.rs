@@ -8,17 +8,17 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use super::blocking::Blocking;
 use super::boundary::Boundary;
 use super::data::close_if_executable;
-use super::inode::{Inode, Opened};
+use super::inode::{Inode, OpenDescription};
+use super::job::JobContext;
 use super::node::LocalNode;
 use super::search::Scope;
 use super::{acl, fd, retry};
 use crate::attributes::{SET_GID, SET_UID};
 use crate::{Entry, Error, FileType, Name, NewFile, Result, SetAttributes, SetTime};
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     pub(super) fn create_file(
         &self,
         dir: &LocalNode,
@@ -46,7 +46,7 @@ impl Blocking<'_> {
             }
         };
         let opened = match made {
-            Ok(file) => file.map(|file| Opened::from((file, OFlags::RDWR))),
+            Ok(file) => file.map(|file| OpenDescription::from((file, OFlags::RDWR))),
             Err(Errno::EXIST) => return self.repeated_create(&dir.inode, name, new),
             Err(errno) => return Err(errno.into()),
         };
@@ -104,7 +104,7 @@ impl Blocking<'_> {
     }
 
     /// Takes in what was just made as `name`; `opened` is its descriptor, if it is a regular file.
-    fn adopt(&self, dir: &Inode, name: Name, opened: Option<Opened>) -> Result<LocalNode> {
+    fn adopt(&self, dir: &Inode, name: Name, opened: Option<OpenDescription>) -> Result<LocalNode> {
         let Some(opened) = opened else {
             return self
                 .export
@@ -182,7 +182,7 @@ impl Blocking<'_> {
                 file.set_len(*size)?;
             }
             if let Some(mode) = mode {
-                let _widening = self.widening.exclude(inode);
+                let _mode_lock = self.owner_override.lock_mode(inode);
                 fd::chmod(inode, mode & 0o7777)?;
             }
             if set.atime.or(mtime).is_some() {

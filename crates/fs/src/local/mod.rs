@@ -5,12 +5,11 @@
 //! cached, so local changes show at once.
 //!
 //! [`calls`] is the asynchronous face. What [`cached`] cannot answer on the event loop becomes a
-//! [`blocking`] job on the threads of the file's [`disk`].
+//! [`job`] job on the threads of the file's [`disk`].
 
 mod acl;
 mod atime;
 mod background;
-mod blocking;
 mod boundary;
 mod cache;
 mod cached;
@@ -24,6 +23,7 @@ mod extents;
 pub(crate) mod fd;
 mod index;
 mod inode;
+mod job;
 mod journal;
 mod kernel_check;
 mod limits;
@@ -36,6 +36,7 @@ mod mountinfo;
 mod names;
 mod node;
 mod open;
+mod owner_override;
 mod paths;
 mod probes;
 mod queues;
@@ -48,7 +49,6 @@ mod sys;
 mod volume;
 mod walk;
 mod watch;
-mod widening;
 mod xattrs;
 
 use std::io;
@@ -58,18 +58,18 @@ use std::sync::{Arc, mpsc};
 use self::background::Background;
 use self::credentials::Credentials;
 use self::durability::Durability;
-use self::export::Export;
+use self::export::LocalExport;
 pub use self::export::PrivateMounts;
 pub(crate) use self::inode::Inode;
 use self::listing::Listings;
 use self::lock_leases::{LeasedFiles, LockLeases};
 use self::mountinfo::MountInfo;
 pub use self::node::LocalNode;
-use self::quota::Quota;
+use self::owner_override::OwnerOverride;
+use self::quota::DescriptorQuota;
 use self::search::Search;
-pub(crate) use self::volume::Kind;
+pub(crate) use self::volume::FsType;
 use self::watch::Watches;
-use self::widening::Widening;
 use crate::StateDir;
 
 /// A local directory and everything beneath it, mounts included.
@@ -84,18 +84,18 @@ use crate::StateDir;
 /// Its state directory stays locked until its last job has ended. Dropping it waits for that for up
 /// to a second, except on an event loop.
 pub struct LocalFs {
-    inner: Arc<Inner>,
-    /// Dropped after `inner`, whose end it waits for.
+    core: Arc<LocalCore>,
+    /// Dropped after `core`, whose end it waits for.
     _background: Background,
 }
 
 /// What the calls, jobs and threads of a [`LocalFs`] share.
-struct Inner {
-    export: Arc<Export>,
+struct LocalCore {
+    export: Arc<LocalExport>,
     durability: Arc<Durability>,
     listings: Listings,
-    widening: Arc<Widening>,
-    quota: Quota,
+    owner_override: Arc<OwnerOverride>,
+    quota: DescriptorQuota,
     watches: Arc<Watches>,
     leased: Arc<LeasedFiles>,
     lock_leases: Arc<LockLeases>,
@@ -120,7 +120,7 @@ impl LocalFs {
         private_mounts: PrivateMounts,
     ) -> io::Result<Self> {
         let root = Inode::root_with(export, state.is_clone())?;
-        let export = Arc::new(Export::new(root, &state, private_mounts)?);
+        let export = Arc::new(LocalExport::new(root, &state, private_mounts)?);
         if !volume::has_generation(&export.root.id) {
             tracing::warn!(
                 "the kernel gives no file handles for this export: a client's handle of a deleted \
@@ -132,12 +132,12 @@ impl LocalFs {
         let watches = Arc::<Watches>::default();
         let lock_leases = LockLeases::new(leased.clone(), watches.clone(), &durability, &export);
         let (closed, has_closed) = mpsc::channel();
-        let inner = Arc::new(Inner {
+        let core = Arc::new(LocalCore {
             export,
             durability,
             listings: Listings::new(&state.key()),
-            widening: Arc::new(Widening::new(state.undo()?)),
-            quota: Quota::new(),
+            owner_override: Arc::new(OwnerOverride::new(state.undo()?)),
+            quota: DescriptorQuota::new(),
             watches,
             leased,
             lock_leases: Arc::new(lock_leases),
@@ -146,10 +146,10 @@ impl LocalFs {
             _closed: closed,
         });
         let fs = Self {
-            _background: Background::start(inner.clone(), has_closed)?,
-            inner,
+            _background: Background::start(core.clone(), has_closed)?,
+            core,
         };
-        if let Err(error) = fs.inner.widening.recover(&fs.inner.export) {
+        if let Err(error) = fs.core.owner_override.recover(&fs.core.export) {
             tracing::warn!("cannot restore the mode of a file after a crash: {error}");
         }
         Ok(fs)
@@ -158,7 +158,7 @@ impl LocalFs {
     /// Whether the server is privileged enough to act with each caller's identity. If not, all that
     /// it makes belongs to its own user.
     pub fn acts_as_caller(&self) -> bool {
-        self.inner.credentials.can_switch()
+        self.core.credentials.can_switch()
     }
 
     /// Where [private mounts](PrivateMounts) lie inside the export at this moment.
@@ -171,18 +171,18 @@ impl LocalFs {
 
     /// How many searches of the whole export have begun, for ids that could not be placed.
     pub fn searches(&self) -> u64 {
-        self.inner.export.searches.both().map(Search::walks).sum()
+        self.core.export.searches.both().map(Search::walks).sum()
     }
 
     /// The canonical path that the top directory has now. A mount may [cover](Self::is_in_place) it.
     pub fn path(&self) -> io::Result<PathBuf> {
-        Ok(paths::kernel_path(&self.inner.export.root)?)
+        Ok(paths::kernel_path(&self.core.export.root)?)
     }
 
     /// Whether [`Self::path`] leads to the top directory. It does not once that is deleted,
     /// unmounted, or covered by a mount. This does not wait for a file system that hangs.
     pub fn is_in_place(&self) -> bool {
-        paths::is_in_place(&self.inner.export.root)
+        paths::is_in_place(&self.core.export.root)
     }
 
     /// Whether `path` is in a FUSE mount that the kernel keeps private to its owner.
@@ -192,7 +192,7 @@ impl LocalFs {
     }
 }
 
-impl Drop for Inner {
+impl Drop for LocalCore {
     fn drop(&mut self) {
         self.export.index.flush();
     }

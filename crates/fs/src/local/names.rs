@@ -3,17 +3,17 @@
 use rustix::fs::AtFlags;
 use rustix::io::Errno;
 
-use super::blocking::Blocking;
 use super::boundary::Boundary;
 use super::durability::DirectoryFlush;
 use super::export::Found;
 use super::inode::Inode;
+use super::job::JobContext;
 use super::node::LocalNode;
 use super::search::Scope;
 use super::{acl, fd, paths};
 use crate::{Entry, Error, FileType, Name, Result};
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     /// Finds `name`, unless it is a mount point: that gives [`Error::CrossDevice`].
     pub(super) fn lookup(&self, dir: &LocalNode, name: Name) -> Result<Entry> {
         self.ensure_directory(dir, acl::EXECUTE)?;
@@ -24,7 +24,7 @@ impl Blocking<'_> {
     /// Finds `name` for a caller who is known to be allowed to.
     pub(super) fn entry(&self, dir: &LocalNode, name: Name, scope: Scope) -> Result<Entry> {
         let lookup = || self.export.lookup(&dir.inode, name, scope);
-        let (inode, stat) = self.widening.unseen(lookup)?;
+        let (inode, stat) = self.owner_override.with_real_mode(lookup)?;
         Ok(inode.entry(&stat))
     }
 
@@ -128,7 +128,7 @@ impl Blocking<'_> {
             Err(Error::CrossDevice) => return Err(Errno::BUSY.into()),
             found => found?,
         };
-        match self.export.boundary.is_fixed(&stat) {
+        match self.export.boundary.is_immovable(&stat) {
             true => Err(Error::AccessDenied),
             false => Ok((file, stat)),
         }

@@ -9,22 +9,22 @@ use std::sync::Arc;
 use flitfs_runtime::{BoxFuture, Reservation};
 use rustix::fs::OFlags;
 
-use super::blocking::Blocking;
-use super::inode::{Inode, Opened};
+use super::inode::{Inode, OpenDescription};
+use super::job::JobContext;
 use super::lock_leases::LockLeases;
 use super::node::LocalNode;
+use super::owner_override::OwnerOverride;
 use super::resolve;
-use super::widening::Widening;
 use crate::{Access, Attributes, Context, OpenFile, Result};
 
 pub(super) struct LocalOpen {
     inode: Arc<Inode>,
-    widening: Arc<Widening>,
+    owner_override: Arc<OwnerOverride>,
     lock_leases: Arc<LockLeases>,
 }
 
-impl Blocking<'_> {
-    pub(super) fn hold(
+impl JobContext<'_> {
+    pub(super) fn open_for_client(
         &self,
         node: &LocalNode,
         access: Access,
@@ -44,7 +44,7 @@ impl Blocking<'_> {
         };
         let reserved = prepared.map_or_else(|| self.reserve(node, DESCRIPTORS), Ok)?;
         // The descriptor that made a file can write whatever the mode is.
-        let suits = |opened: &mut Opened| access.write && opened.allows(flags);
+        let suits = |opened: &mut OpenDescription| access.write && opened.allows(flags);
         let opened = match node.inode.close_if(suits) {
             Some(opened) => opened,
             None => self.open_or_share(node, flags)?,
@@ -53,7 +53,7 @@ impl Blocking<'_> {
         self.lock_leases.add_open(&inode);
         Ok(LocalOpen {
             inode,
-            widening: self.widening.clone(),
+            owner_override: self.owner_override.clone(),
             lock_leases: self.lock_leases.clone(),
         })
     }
@@ -78,7 +78,7 @@ impl OpenFile<LocalNode> for LocalOpen {
         granted: Access,
     ) -> BoxFuture<'a, Result<(LocalNode, Attributes)>> {
         Box::pin(async move {
-            let attributes = resolve::attributes(&self.widening, &self.inode).await?;
+            let attributes = resolve::attributes(&self.owner_override, &self.inode).await?;
             let node = LocalNode {
                 inode: self.inode.clone(),
                 attributes,

@@ -9,14 +9,14 @@ use std::sync::Arc;
 use rustix::fs::{AtFlags, CWD, Mode, ResolveFlags, StatxFlags};
 use rustix::io::Errno;
 
-use super::blocking::Blocking;
 use super::fd;
 use super::inode::Inode;
+use super::job::JobContext;
 use super::mountinfo::{self, MountInfo};
 use super::node::LocalNode;
 use crate::Result;
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     pub(super) fn known_paths(&self, node: &LocalNode) -> Result<Vec<PathBuf>> {
         let top = kernel_path(&self.export.root)?;
         let relative = |inode| self.path_below(&top, inode);

@@ -19,13 +19,13 @@ pub(super) struct Probes(HashMap<u64, Receiver<Instant>>);
 impl Probes {
     /// Whether the file system that is mounted at `name` answers, if only with an error.
     pub(super) fn answers(&mut self, queues: &Queues, dir: &Inode, name: Name) -> Result<bool> {
-        let place = volume::mount_place(&dir.id, name.as_bytes());
-        if let Some(late) = self.0.remove(&place) {
+        let point_digest = volume::mount_point_digest(&dir.id, name.as_bytes());
+        if let Some(late) = self.0.remove(&point_digest) {
             match late.try_recv() {
                 // The mount is merely slow.
                 Ok(answered) if answered.elapsed() < LATE_ANSWER_LIFETIME => return Ok(true),
                 Err(TryRecvError::Empty) => {
-                    self.0.insert(place, late);
+                    self.0.insert(point_digest, late);
                     return Ok(false);
                 }
                 _ => {}
@@ -33,7 +33,7 @@ impl Probes {
         }
         let (dir, name) = (dir.as_fd().try_clone_to_owned()?, name.as_bytes().to_vec());
         let (sender, answer) = mpsc::channel();
-        drop(queues.provisional(place).workers.run(move || {
+        drop(queues.provisional(point_digest).workers.run(move || {
             let _descriptors = descriptors().charge(2);
             // The attributes may come from a cache, but the usage does not.
             _ = fd::pin(dir, &name).and_then(|top| fd::stat(&top).and(rustix::fs::fstatfs(&top)));
@@ -41,7 +41,7 @@ impl Probes {
         }));
         let has_answered = answer.recv_timeout(ANSWER_WAIT_MAX).is_ok();
         if !has_answered {
-            self.0.insert(place, answer);
+            self.0.insert(point_digest, answer);
         }
         Ok(has_answered)
     }

@@ -13,10 +13,10 @@ use super::volume::Volume;
 use crate::lock::lock;
 
 #[derive(Default)]
-pub(super) struct Queues(Mutex<Tables>);
+pub(super) struct Queues(Mutex<QueueTables>);
 
 #[derive(Default)]
-struct Tables {
+struct QueueTables {
     /// By volume id, with whether the volume is remote.
     disks: HashMap<u64, (Weak<Disk>, bool)>,
     /// By volume id or by the digest of a mount point, with the time of the last use.

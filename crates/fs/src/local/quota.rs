@@ -9,7 +9,7 @@ use flitfs_runtime::{
 use crate::{Error, Result};
 
 /// The descriptors that clients make an export hold between calls.
-pub(super) struct Quota {
+pub(super) struct DescriptorQuota {
     account: Account,
     watches: Share,
     warning: Once,
@@ -21,7 +21,7 @@ pub(super) fn cache_share() -> Share {
     CACHES.share()
 }
 
-impl Quota {
+impl DescriptorQuota {
     pub(super) fn new() -> Self {
         let account = descriptors().account_with(Threshold {
             weight: WEIGHT,

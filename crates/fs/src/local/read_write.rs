@@ -4,8 +4,8 @@ use std::fs::File;
 
 use bytes::Bytes;
 
-use super::blocking::{Blocking, Waits};
-use super::durability::{Flush, Room};
+use super::durability::{DirtySlot, Flush};
+use super::job::{JobContext, Waits};
 use super::node::LocalNode;
 use super::{LocalFs, cached, data};
 use crate::{Context, Result, Stability};
@@ -26,9 +26,9 @@ impl LocalFs {
             None => false,
         };
         let job = Box::pin(async {
-            let (file, pool) = (self.with_answers(cx, file), cx.pool().clone());
+            let (file, pool) = (self.with_cached_access(cx, file), cx.pool().clone());
             let waits = Waits::seldom_if(file.allowed.read && !is_cold);
-            self.inspect(cx, &file, waits, move |job, file| {
+            self.read_job(cx, &file, waits, move |job, file| {
                 job.read_data(file, offset, len, &pool)
             })
             .await
@@ -45,44 +45,48 @@ impl LocalFs {
         stability: Stability,
     ) -> Result<usize> {
         let flush: Flush = match stability {
-            Stability::Unstable => match self.inner.durability.room_for(&file.inode.id) {
-                Some(room) => return self.write_in_room(cx, file, offset, data, room).await,
+            Stability::Unstable => match self.core.durability.reserve_dirty_slot(&file.inode.id) {
+                Some(slot) => {
+                    return self
+                        .write_deferring_flush(cx, file, offset, data, slot)
+                        .await;
+                }
                 None => File::sync_data,
             },
             Stability::Data => File::sync_data,
             Stability::File => File::sync_all,
         };
         let write =
-            move |job: &Blocking, file: &LocalNode| job.write_stable(file, offset, &data, flush);
-        Box::pin(self.change(cx, file, Waits::Often, write)).await
+            move |job: &JobContext, file: &LocalNode| job.write_stable(file, offset, &data, flush);
+        Box::pin(self.change_job(cx, file, Waits::Often, write)).await
     }
 
-    async fn write_in_room(
+    async fn write_deferring_flush(
         &self,
         cx: &Context<'_>,
         file: &LocalNode,
         offset: u64,
         data: Bytes,
-        room: Room,
+        slot: DirtySlot,
     ) -> Result<usize> {
-        let switches = self.inner.credentials.switches_for(cx.caller)
+        let switches = self.core.credentials.switches_for(cx.caller)
             && data::writer_matters(file, offset, data.len());
         if !switches && let Some(writer) = cached::writer(cx.caller, file) {
             // This job opens nothing, so it waits for no descriptors.
             cx.note_change();
-            let (inner, inode) = (self.inner.clone(), file.inode.clone());
+            let (core, inode) = (self.core.clone(), file.inode.clone());
             let job = file.inode.volume.disk.changes.workers.run_brief(move || {
                 let count = data::write_most(&writer, offset, &data)?;
-                inner.durability.wrote(&inode, &writer, room);
+                core.durability.mark_dirty(&inode, &writer, slot);
                 Ok(count)
             });
             return job.await;
         }
         let job = Box::pin(async {
-            let file = self.with_answers(cx, file);
+            let file = self.with_cached_access(cx, file);
             let waits = Waits::seldom_if(file.allowed.write && !switches);
-            self.change(cx, &file, waits, move |job, file| {
-                job.write_unstable(file, offset, &data, room)
+            self.change_job(cx, &file, waits, move |job, file| {
+                job.write_unstable(file, offset, &data, slot)
             })
             .await
         });

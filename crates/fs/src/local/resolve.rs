@@ -7,12 +7,12 @@ use std::time::Duration;
 use flitfs_runtime::{Account, Reservation, descriptors, is_event_loop};
 use tokio::time::timeout;
 
-use super::blocking::{Blocking, Waits};
 use super::export::Found;
 use super::inode::Inode;
+use super::job::{JobContext, Waits};
 use super::node::LocalNode;
+use super::owner_override::{OverrideSeq, OwnerOverride};
 use super::search::Scope;
-use super::widening::{Mark, Widening};
 use super::{LocalFs, cached, fd, volume};
 use crate::name::NameBuf;
 use crate::{Attributes, Context, Entry, Error, FileId, Result};
@@ -20,7 +20,7 @@ use crate::{Attributes, Context, Entry, Error, FileId, Result};
 enum Resolved {
     Node(LocalNode),
     /// The file was let go again, as this account has no descriptors for it.
-    NoRoom(Account),
+    NoDescriptors(Account),
 }
 
 impl LocalFs {
@@ -33,10 +33,10 @@ impl LocalFs {
         loop {
             let account = match self.find(cx, id, reserved).await? {
                 Resolved::Node(node) => return Ok(node),
-                Resolved::NoRoom(_) if !is_event_loop() => return Err(Error::TryLater),
-                Resolved::NoRoom(account) => account,
+                Resolved::NoDescriptors(_) if !is_event_loop() => return Err(Error::TryLater),
+                Resolved::NoDescriptors(account) => account,
             };
-            let waiting = timeout(ROOM_WAIT_MAX, account.reserve(NODE_DESCRIPTORS));
+            let waiting = timeout(DESCRIPTOR_WAIT_MAX, account.reserve(NODE_DESCRIPTORS));
             reserved = Some(waiting.await.map_err(|_| Error::TryLater)?);
         }
     }
@@ -47,15 +47,15 @@ impl LocalFs {
         id: FileId,
         reserved: Option<Reservation>,
     ) -> Result<Resolved> {
-        let top = &self.inner.export.root.volume;
+        let top = &self.core.export.root.volume;
         let (queue, is_remote) = match volume::id_in(&id).ok_or(Error::Stale)? {
             volume if volume == top.id => (top.disk.reads.clone(), top.kind.is_remote()),
-            volume => self.inner.export.queues.of_volume(volume),
+            volume => self.core.export.queues.of_volume(volume),
         };
-        let mark = self.inner.widening.mark();
+        let sequence = self.core.owner_override.sequence();
         let known = self.submit(cx, &queue, Waits::seldom_if(!is_remote), move |job| {
             Ok(match job.export.resolve_known(&id)? {
-                Some(found) => Break(job.node(found, mark, reserved)?),
+                Some(found) => Break(job.node(found, sequence, reserved)?),
                 None => Continue(reserved),
             })
         });
@@ -63,7 +63,7 @@ impl LocalFs {
             Break(resolved) => return Ok(resolved),
             Continue(reserved) => reserved,
         };
-        let search = move |job: &Blocking| job.node(job.export.search(&id)?, mark, reserved);
+        let search = move |job: &JobContext| job.node(job.export.search(&id)?, sequence, reserved);
         self.submit(cx, &queue, Waits::Often, search).await
     }
 
@@ -74,40 +74,53 @@ impl LocalFs {
         dir: LocalNode,
         name: NameBuf,
     ) -> Result<Entry> {
-        let place = volume::mount_place(&dir.inode.id, name.as_name().as_bytes());
-        let queue = self.inner.export.queues.provisional(place);
-        let lookup = move |job: &Blocking| job.entry(&dir, name.as_name(), Scope::AllMounts);
+        let point_digest = volume::mount_point_digest(&dir.inode.id, name.as_name().as_bytes());
+        let queue = self.core.export.queues.provisional(point_digest);
+        let lookup = move |job: &JobContext| job.entry(&dir, name.as_name(), Scope::AllMounts);
         self.submit(cx, &queue, Waits::Often, lookup).await
     }
 }
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     /// A call keeps its node while it waits. So if the cache had no room for the file, its
     /// descriptors count against its disk, where calls that pile up can use up only that disk's.
-    fn node(&self, found: Found, mark: Mark, reserved: Option<Reservation>) -> Result<Resolved> {
+    fn node(
+        &self,
+        found: Found,
+        sequence: OverrideSeq,
+        reserved: Option<Reservation>,
+    ) -> Result<Resolved> {
         let inode = &found.0;
         if inode.reservation().get().is_none() {
             let account = &inode.volume.disk.uncached;
             let Some(reserved) = reserved.or_else(|| account.try_reserve(inode.descriptors()))
             else {
-                return Ok(Resolved::NoRoom(account.clone()));
+                return Ok(Resolved::NoDescriptors(account.clone()));
             };
             _ = inode.reservation().set(reserved);
         }
-        Ok(Resolved::Node(self.widening.settle(found, mark)?.into()))
+        Ok(Resolved::Node(
+            self.owner_override
+                .reread_if_overridden(found, sequence)?
+                .into(),
+        ))
     }
 }
 
 /// The present attributes of a pinned file.
-pub(super) async fn attributes(widening: &Arc<Widening>, inode: &Arc<Inode>) -> Result<Attributes> {
-    if let Some(attributes) = cached::attributes(widening, inode) {
+pub(super) async fn attributes(
+    owner_override: &Arc<OwnerOverride>,
+    inode: &Arc<Inode>,
+) -> Result<Attributes> {
+    if let Some(attributes) = cached::attributes(owner_override, inode) {
         return Ok(attributes);
     }
-    let (widening, inode, volume) = (widening.clone(), inode.clone(), &inode.volume);
+    let (owner_override, inode, volume) = (owner_override.clone(), inode.clone(), &inode.volume);
     let job = Waits::Seldom
         .on(volume)
         .submit(&volume.disk.reads.workers, move || {
-            let (_, stat) = widening.unseen(|| Ok((inode.clone(), fd::stat(&*inode)?)))?;
+            let (_, stat) =
+                owner_override.with_real_mode(|| Ok((inode.clone(), fd::stat(&*inode)?)))?;
             Ok(inode.attributes(&stat))
         });
     job.await
@@ -115,4 +128,4 @@ pub(super) async fn attributes(widening: &Arc<Widening>, inode: &Arc<Inode>) -> 
 
 /// The most that [one file](Inode::descriptors) takes.
 const NODE_DESCRIPTORS: usize = 2;
-const ROOM_WAIT_MAX: Duration = Duration::from_secs(2);
+const DESCRIPTOR_WAIT_MAX: Duration = Duration::from_secs(2);

@@ -20,7 +20,7 @@ pub(super) fn finish<T>(mut step: impl FnMut() -> Result<T>) -> Result<T> {
 
 /// The error of a flush. Linux may have dropped what it failed to write, so a second flush that
 /// succeeded would prove nothing.
-pub(super) fn too_late(error: impl Into<Error>) -> Error {
+pub(super) fn without_try_later(error: impl Into<Error>) -> Error {
     match error.into() {
         Error::TryLater => Error::Io,
         error => error,

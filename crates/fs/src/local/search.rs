@@ -13,7 +13,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::inode::{Inode, Key};
+use super::inode::{FileKey, Inode};
 use super::volume;
 use crate::lock::lock;
 use crate::{Error, FileId, Result};
@@ -44,34 +44,34 @@ pub(super) enum Coverage {
 
 #[derive(Default)]
 pub(super) struct Search {
-    state: Mutex<State>,
+    state: Mutex<SearchState>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
-    wanted: HashMap<FileId, Wish>,
+struct SearchState {
+    wanted: HashMap<FileId, SearchRequest>,
     waiters: usize,
     /// The filter of the walk under way.
-    building: Option<Filter>,
-    census: Option<Census>,
+    building: Option<BloomFilter>,
+    last_walk: Option<WalkResult>,
     /// Files known to be deleted: the latest, and those before them.
-    deleted: [HashSet<Key>; 2],
+    deleted: [HashSet<FileKey>; 2],
     walks: u64,
     is_stopped: bool,
 }
 
-struct Wish {
-    verdict: Arc<OnceLock<Result<Arc<Inode>>>>,
+struct SearchRequest {
+    result: Arc<OnceLock<Result<Arc<Inode>>>>,
     /// The number of the first walk that looks for the id from its start.
     first_walk: u64,
 }
 
-struct Census {
+struct WalkResult {
     /// `None` if the walk did not cover everything.
-    seen: Option<Filter>,
+    seen: Option<BloomFilter>,
     /// Files that were wanted and not found, which the filter may wrongly claim.
-    missing: HashSet<Key>,
+    missing: HashSet<FileKey>,
     expires: Instant,
 }
 
@@ -98,20 +98,20 @@ impl Search {
         if let Some(filter) = &mut state.building {
             filter.insert(inode.key);
         }
-        if let Some(census) = &mut state.census {
-            if let Some(seen) = &mut census.seen {
+        if let Some(last_walk) = &mut state.last_walk {
+            if let Some(seen) = &mut last_walk.seen {
                 seen.insert(inode.key);
             }
-            census.missing.remove(&inode.key);
+            last_walk.missing.remove(&inode.key);
         }
-        if let Some(wish) = state.wanted.remove(&inode.id) {
-            _ = wish.verdict.set(Ok(inode.clone()));
+        if let Some(request) = state.wanted.remove(&inode.id) {
+            _ = request.result.set(Ok(inode.clone()));
             self.changed.notify_all();
         }
     }
 
     /// Records that a file has lost its last name.
-    pub(super) fn deleted(&self, key: Key) {
+    pub(super) fn deleted(&self, key: FileKey) {
         let [latest, earlier] = &mut lock(&self.state).deleted;
         if latest.len() >= DELETED_MAX {
             *earlier = std::mem::take(latest);
@@ -119,13 +119,13 @@ impl Search {
         latest.insert(key);
     }
 
-    pub(super) fn is_known_gone(&self, key: Key) -> bool {
+    pub(super) fn is_known_gone(&self, key: FileKey) -> bool {
         lock(&self.state).is_known_gone(key)
     }
 
     /// Whether `id` is best left to the walk: it waits for one already, or so many others do that
     /// a look around each would cost more than the walk.
-    pub(super) fn takes_over(&self, id: &FileId) -> bool {
+    pub(super) fn prefers_walk(&self, id: &FileId) -> bool {
         let wanted = &lock(&self.state).wanted;
         wanted.len() >= WAITERS_MAX || wanted.contains_key(id)
     }
@@ -133,26 +133,26 @@ impl Search {
     /// Finds a file, or proves it stale, by a walk if need be.
     pub(super) fn find(&self, id: &FileId) -> Result<Arc<Inode>> {
         let mut state = lock(&self.state);
-        if state.is_known_gone(Key::of(id)) {
+        if state.is_known_gone(FileKey::of(id)) {
             return Err(Error::Stale);
         } else if state.wanted.len() >= WANTED_MAX {
             return Err(Error::TryLater);
         }
-        let wish = Wish {
-            verdict: Arc::default(),
+        let request = SearchRequest {
+            result: Arc::default(),
             first_walk: state.walks + 1,
         };
-        let verdict = state.wanted.entry(*id).or_insert(wish).verdict.clone();
+        let result = state.wanted.entry(*id).or_insert(request).result.clone();
         self.changed.notify_all();
         if state.waiters < WAITERS_MAX {
             state.waiters += 1;
             (state, _) = self
                 .changed
-                .wait_timeout_while(state, PATIENCE, |_| verdict.get().is_none())
+                .wait_timeout_while(state, CALL_WAIT_MAX, |_| result.get().is_none())
                 .unwrap_or_else(PoisonError::into_inner);
             state.waiters -= 1;
         }
-        verdict.get().cloned().unwrap_or(Err(Error::TryLater))
+        result.get().cloned().unwrap_or(Err(Error::TryLater))
     }
 
     /// The searching thread. `walk` must call [`Self::saw`] for every file that it covers.
@@ -164,7 +164,7 @@ impl Search {
             tracing::debug!(?duration, ?outcome, "searched the export");
             lock(&self.state).conclude(outcome.ok(), duration);
             self.changed.notify_all();
-            if !self.rest(duration * REST_FACTOR) {
+            if !self.pause(duration * PAUSE_FACTOR) {
                 return;
             }
         }
@@ -172,12 +172,12 @@ impl Search {
 
     /// Frees a census that has expired.
     pub(super) fn sweep(&self) {
-        let has_expired = |census: &mut Census| census.expires < Instant::now();
-        let _expired = lock(&self.state).census.take_if(has_expired);
+        let has_expired = |last_walk: &mut WalkResult| last_walk.expires < Instant::now();
+        let _expired = lock(&self.state).last_walk.take_if(has_expired);
     }
 
     /// Sleeps, and returns `false` as soon as the file system is closing.
-    fn rest(&self, time: Duration) -> bool {
+    fn pause(&self, time: Duration) -> bool {
         let (state, _) = self
             .changed
             .wait_timeout_while(lock(&self.state), time, |state| !state.is_stopped)
@@ -200,50 +200,50 @@ impl Search {
 
     /// Waits for work, and returns `false` if the file system is closing instead.
     fn begin(&self) -> bool {
-        let is_idle = |state: &mut State| state.wanted.is_empty() && !state.is_stopped;
+        let is_idle = |state: &mut SearchState| state.wanted.is_empty() && !state.is_stopped;
         let mut state = self
             .changed
             .wait_while(lock(&self.state), is_idle)
             .unwrap_or_else(PoisonError::into_inner);
-        state.building = Some(Filter::new());
+        state.building = Some(BloomFilter::new());
         state.walks += 1;
         !state.is_stopped
     }
 }
 
-impl State {
-    fn is_known_gone(&self, key: Key) -> bool {
-        let is_unseen = |seen: &Filter| !seen.may_contain(key);
-        let is_absent = |census: &Census| {
-            (census.seen.as_ref().is_some_and(is_unseen) || census.missing.contains(&key))
-                && census.expires > Instant::now()
+impl SearchState {
+    fn is_known_gone(&self, key: FileKey) -> bool {
+        let is_unseen = |seen: &BloomFilter| !seen.may_contain(key);
+        let is_absent = |last_walk: &WalkResult| {
+            (last_walk.seen.as_ref().is_some_and(is_unseen) || last_walk.missing.contains(&key))
+                && last_walk.expires > Instant::now()
         };
         self.deleted.iter().any(|deleted| deleted.contains(&key))
-            || self.census.as_ref().is_some_and(is_absent)
+            || self.last_walk.as_ref().is_some_and(is_absent)
     }
 
     /// `coverage` is `None` if the walk failed.
     fn conclude(&mut self, coverage: Option<Coverage>, took: Duration) {
         let is_covered = |id: &FileId| coverage.as_ref().is_some_and(|it| it.includes(id));
-        for (_, wish) in self.wanted.extract_if(|id, _| !is_covered(id)) {
-            _ = wish.verdict.set(Err(Error::TryLater));
+        for (_, request) in self.wanted.extract_if(|id, _| !is_covered(id)) {
+            _ = request.result.set(Err(Error::TryLater));
         }
         let Some((seen, coverage)) = self.building.take().zip(coverage) else {
             return;
         };
         // An id that came later may have been passed before it was wanted, and needs the next walk.
-        let is_missing = |id: &FileId, wish: &mut Wish| {
-            wish.first_walk <= self.walks || !seen.may_contain(Key::of(id))
+        let is_missing = |id: &FileId, request: &mut SearchRequest| {
+            request.first_walk <= self.walks || !seen.may_contain(FileKey::of(id))
         };
         let mut missing = HashSet::new();
-        for (id, wish) in self.wanted.extract_if(is_missing) {
-            _ = wish.verdict.set(Err(Error::Stale));
-            missing.insert(Key::of(&id));
+        for (id, request) in self.wanted.extract_if(is_missing) {
+            _ = request.result.set(Err(Error::Stale));
+            missing.insert(FileKey::of(&id));
         }
-        self.census = Some(Census {
+        self.last_walk = Some(WalkResult {
             seen: matches!(coverage, Coverage::Everything).then_some(seen),
             missing,
-            expires: Instant::now() + CENSUS_LIFE_MIN.max(took * CENSUS_LIFE_FACTOR),
+            expires: Instant::now() + RESULT_LIFETIME_MIN.max(took * RESULT_LIFETIME_FACTOR),
         });
     }
 }
@@ -259,23 +259,23 @@ impl Coverage {
 
 /// A Bloom filter. It never forgets a key. Each that it wrongly claims costs a walk: with a million
 /// in it that is one in ten million, and with ten million one in twenty.
-struct Filter(Vec<u64>);
+struct BloomFilter(Vec<u64>);
 
-impl Filter {
+impl BloomFilter {
     fn new() -> Self {
         Self(vec![0; 1 << FILTER_WORDS_LOG2])
     }
 
-    fn insert(&mut self, key: Key) {
+    fn insert(&mut self, key: FileKey) {
         Self::bits(key).for_each(|(word, bit)| self.0[word] |= bit);
     }
 
-    fn may_contain(&self, key: Key) -> bool {
+    fn may_contain(&self, key: FileKey) -> bool {
         Self::bits(key).all(|(word, bit)| self.0[word] & bit != 0)
     }
 
     /// A key is a hash already, so its two halves serve for double hashing.
-    fn bits(Key(key): Key) -> impl Iterator<Item = (usize, u64)> {
+    fn bits(FileKey(key): FileKey) -> impl Iterator<Item = (usize, u64)> {
         (0..FILTER_PROBES).map(move |probe| {
             let hash = key.wrapping_add(key.rotate_left(32).wrapping_mul(probe));
             let number = hash >> (64 - 6 - FILTER_WORDS_LOG2);
@@ -289,31 +289,31 @@ const FILTER_WORDS_LOG2: u32 = 20;
 const FILTER_PROBES: u64 = 7;
 
 /// How long a call holds its worker thread for a walk, and how many may at once.
-const PATIENCE: Duration = Duration::from_secs(2);
+const CALL_WAIT_MAX: Duration = Duration::from_secs(2);
 const WAITERS_MAX: usize = 8;
 
 const WANTED_MAX: usize = 4096;
 const DELETED_MAX: usize = 1 << 16;
 
 /// The rest after a walk, in lengths of that walk.
-const REST_FACTOR: u32 = 2;
+const PAUSE_FACTOR: u32 = 2;
 
 /// The life of a census, in lengths of its walk. If the walk outlasted a call's patience, the
 /// census outlasts the five seconds after which Linux repeats the call.
-const CENSUS_LIFE_FACTOR: u32 = 50;
-const CENSUS_LIFE_MIN: Duration = Duration::from_secs(1);
+const RESULT_LIFETIME_FACTOR: u32 = 50;
+const RESULT_LIFETIME_MIN: Duration = Duration::from_secs(1);
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn the_census_of_a_million_files_claims_none_of_many_deleted_ones() {
-        let (mut filter, mut rng) = (Filter::new(), fastrand::Rng::with_seed(1));
+    fn the_filter_of_a_million_files_has_no_false_positive_among_many_deleted_ones() {
+        let (mut filter, mut rng) = (BloomFilter::new(), fastrand::Rng::with_seed(1));
         let mut again = rng.clone();
-        (0..1_000_000).for_each(|_| filter.insert(Key(rng.u64(..))));
-        assert!((0..1000).all(|_| filter.may_contain(Key(again.u64(..)))));
-        assert!(!(0..200_000).any(|_| filter.may_contain(Key(rng.u64(..)))));
+        (0..1_000_000).for_each(|_| filter.insert(FileKey(rng.u64(..))));
+        assert!((0..1000).all(|_| filter.may_contain(FileKey(again.u64(..)))));
+        assert!(!(0..200_000).any(|_| filter.may_contain(FileKey(rng.u64(..)))));
     }
 
     #[test]
@@ -325,9 +325,9 @@ mod tests {
         lock(&search.state).waiters = WAITERS_MAX;
         let ask = || search.find(&inode.id).err();
 
-        assert!(!search.takes_over(&inode.id));
+        assert!(!search.prefers_walk(&inode.id));
         assert_eq!(ask(), Some(Error::TryLater));
-        assert!(search.takes_over(&inode.id));
+        assert!(search.prefers_walk(&inode.id));
         assert!(search.begin());
         search.saw(&inode);
         assert_eq!(ask(), Some(Error::TryLater));

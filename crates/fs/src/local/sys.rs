@@ -53,13 +53,13 @@ impl KernelHandle {
         &self.bytes[..self.len as usize]
     }
 
-    /// `open_by_handle_at` with `O_PATH`, on the mount of `anchor`.
-    pub(super) fn open(&self, anchor: BorrowedFd) -> Result<OwnedFd> {
+    /// `open_by_handle_at` with `O_PATH`, on the mount of `mount_fd`.
+    pub(super) fn open(&self, mount_fd: BorrowedFd) -> Result<OwnedFd> {
         // SAFETY: the kernel only reads `self`, which holds at least `len` bytes.
         let fd = checked(unsafe {
             libc::syscall(
                 libc::SYS_open_by_handle_at,
-                anchor.as_raw_fd(),
+                mount_fd.as_raw_fd(),
                 &raw const *self,
                 libc::O_PATH | libc::O_CLOEXEC,
             )

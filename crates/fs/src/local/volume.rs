@@ -23,7 +23,7 @@ use rustix::fs::{OFlags, Statx};
 use rustix::io::{Errno, Result};
 
 use super::atime::AtimePolicy;
-use super::disk::{Deferred, Disk};
+use super::disk::{DeferredClose, Disk};
 use super::mountinfo::MountInfo;
 use super::sys::{self, KernelHandle};
 use super::{fd, magic};
@@ -33,14 +33,14 @@ use crate::{FileId, Limits, Timestamp};
 pub(super) struct Volume {
     pub(super) id: u64,
     has_uuid: bool,
-    pub(super) kind: Kind,
+    pub(super) kind: FsType,
     /// Whether every open of its files is known to be made on this machine, where a lease sees it.
     pub(super) is_local: bool,
     /// Whether it is a FUSE mount that the kernel lets only its owner into.
     pub(super) is_private: bool,
     pub(super) limits: OnceLock<Limits>,
     /// An open file, for the calls that name a file system by one. `None` if it was unreadable.
-    anchor: Option<Deferred<(File, Reservation)>>,
+    mount_fd: Option<DeferredClose<(File, Reservation)>>,
     pub(super) atime: AtimePolicy,
     pub(super) disk: Arc<Disk>,
     mount: Mount,
@@ -51,14 +51,14 @@ pub(super) struct Volume {
 struct Mount {
     number: u64,
     /// A digest of the mount point; 0 for the mount of the export's root.
-    place: u64,
+    point_digest: u64,
     fsid_salt: u64,
     /// The volume that holds the mount point.
     outer: Option<Arc<Volume>>,
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum Kind {
+pub(crate) enum FsType {
     Ext4,
     Xfs,
     Btrfs,
@@ -86,7 +86,7 @@ impl Volume {
     pub(super) fn top(fd: BorrowedFd, stat: &Statx, is_clone: bool) -> Result<Arc<Self>> {
         let mount = Mount {
             number: stat.stx_mnt_id,
-            place: 0,
+            point_digest: 0,
             fsid_salt: 0,
             outer: None,
         };
@@ -114,7 +114,7 @@ impl Volume {
         }
         let mount = Mount {
             number: stat.stx_mnt_id,
-            place: mount_place(dir, name),
+            point_digest: mount_point_digest(dir, name),
             fsid_salt: self.mount.fsid_salt,
             outer: Some(self.clone()),
         };
@@ -131,7 +131,7 @@ impl Volume {
     /// The volume of another file of the same mount.
     fn beside(self: &Arc<Self>, fd: BorrowedFd, stat: &Statx) -> Result<Arc<Self>> {
         // An overlay may report a device for each layer.
-        if fd::device(stat) == self.device || self.kind == Kind::Overlay {
+        if fd::device(stat) == self.device || self.kind == FsType::Overlay {
             return Ok(self.clone());
         }
         Self::probe(fd, stat, self.mount.clone()).map(Arc::new)
@@ -140,36 +140,36 @@ impl Volume {
     fn probe(fd: BorrowedFd, stat: &Statx, mount: Mount) -> Result<Self> {
         let statfs = rustix::fs::fstatfs(fd)?;
         let magic = statfs.f_type as u32;
-        let kind = Kind::from_magic(magic);
-        let anchor = match u32::from(stat.stx_mode) & libc::S_IFMT {
+        let kind = FsType::from_magic(magic);
+        let mount_fd = match u32::from(stat.stx_mode) & libc::S_IFMT {
             libc::S_IFDIR | libc::S_IFREG => match fd::reopen(fd, OFlags::RDONLY) {
                 Err(Errno::ACCESS) => None,
                 opened => Some(opened?),
             },
             _ => None,
         };
-        let uuid = match (kind, &anchor) {
+        let uuid = match (kind, &mount_fd) {
             // These derive f_fsid from their UUID (and subvolume), and it needs no open file.
-            (Kind::Ext4 | Kind::Btrfs | Kind::Tmpfs, _) => {
+            (FsType::Ext4 | FsType::Btrfs | FsType::Tmpfs, _) => {
                 rustix::fs::fstatvfs(fd)?.f_fsid.to_be_bytes().to_vec()
             }
-            (Kind::Xfs, Some(anchor)) => sys::xfs_uuid(anchor)?,
-            (Kind::Other, Some(anchor)) => sys::uuid(anchor).unwrap_or_default(),
+            (FsType::Xfs, Some(mount_fd)) => sys::xfs_uuid(mount_fd)?,
+            (FsType::Other, Some(mount_fd)) => sys::uuid(mount_fd).unwrap_or_default(),
             // An overlay has no UUID that lasts, but its handles hold those of its layers.
             _ => Vec::new(),
         };
         // A mount inside the export that cannot be found in the table is taken to be private.
-        let is_private = kind == Kind::Fuse
+        let is_private = kind == FsType::Fuse
             && MountInfo::find(mount.number)?.map_or(mount.outer.is_some(), |it| it.is_private());
         let disk = Disk::of(fd::device(stat), kind.is_remote());
         Ok(Self {
-            id: volume_id(magic, mount.place, &uuid),
+            id: volume_id(magic, mount.point_digest, &uuid),
             has_uuid: uuid.iter().any(|&byte| byte != 0),
             kind,
             is_local: is_local(magic),
             is_private,
             limits: OnceLock::new(),
-            anchor: anchor.map(|file| disk.deferred((file, descriptors().charge(1)))),
+            mount_fd: mount_fd.map(|file| disk.deferred((file, descriptors().charge(1)))),
             atime: AtimePolicy::new(statfs.f_flags as u64),
             disk,
             mount,
@@ -177,8 +177,8 @@ impl Volume {
         })
     }
 
-    pub(super) fn anchor(&self) -> Option<&File> {
-        Some(&self.anchor.as_ref()?.0)
+    pub(super) fn mount_fd(&self) -> Option<&File> {
+        Some(&self.mount_fd.as_ref()?.0)
     }
 
     pub(super) fn fsid(&self) -> u64 {
@@ -208,12 +208,12 @@ impl Volume {
     pub(super) fn may_exchange_with(&self, other: &Self) -> bool {
         self.is_same_device(other)
             || self.mount.number == other.mount.number
-            || self.kind == Kind::Btrfs && other.kind == Kind::Btrfs
+            || self.kind == FsType::Btrfs && other.kind == FsType::Btrfs
     }
 
     /// A digest of the mount point; 0 for the mount of the export's root.
-    pub(super) fn mount_place(&self) -> u64 {
-        self.mount.place
+    pub(super) fn mount_point_digest(&self) -> u64 {
+        self.mount.point_digest
     }
 
     /// Names a file on this volume.
@@ -224,7 +224,7 @@ impl Volume {
             Some(handle) => self.id_by_handle(handle, stat.stx_ino, is_directory),
             None => self.id_by_birth(stat.stx_ino, fd::timestamp(stat.stx_btime)),
         };
-        let is_overlay = self.kind == Kind::Overlay;
+        let is_overlay = self.kind == FsType::Overlay;
         Ok(Identity {
             id,
             // The inode numbers of an overlay's layers may collide.
@@ -232,7 +232,8 @@ impl Volume {
                 true => digest64(&[id.as_bytes()]),
                 false => stat.stx_ino,
             },
-            counts_links: self.kind.is_plain() || is_overlay && handle.is_some_and(is_pure_upper),
+            counts_links: self.kind.is_well_behaved()
+                || is_overlay && handle.is_some_and(is_pure_upper),
         })
     }
 
@@ -240,9 +241,12 @@ impl Volume {
     /// `CAP_DAC_READ_SEARCH`; `ESTALE` proves that the file is gone.
     pub(super) fn open(&self, id: &FileId) -> Result<OwnedFd> {
         let prefix = self.id_of(FORM_HANDLE, &[]);
-        match (id.as_bytes().strip_prefix(prefix.as_bytes()), self.anchor()) {
-            (Some([kind, bytes @ ..]), Some(anchor)) => {
-                KernelHandle::new(i32::from(*kind), bytes).open(anchor.as_fd())
+        match (
+            id.as_bytes().strip_prefix(prefix.as_bytes()),
+            self.mount_fd(),
+        ) {
+            (Some([kind, bytes @ ..]), Some(mount_fd)) => {
+                KernelHandle::new(i32::from(*kind), bytes).open(mount_fd.as_fd())
             }
             _ => Err(Errno::OPNOTSUPP),
         }
@@ -250,13 +254,13 @@ impl Volume {
 
     fn kernel_handle(&self, fd: BorrowedFd) -> Result<Option<KernelHandle>> {
         let handle = match self.kind {
-            Kind::Fuse => return Ok(None),
-            Kind::Overlay => KernelHandle::of(fd, libc::AT_HANDLE_FID),
+            FsType::Fuse => return Ok(None),
+            FsType::Overlay => KernelHandle::of(fd, libc::AT_HANDLE_FID),
             _ => KernelHandle::of(fd, 0),
         };
         match handle {
             // If its layers have no handles, an overlay makes one up from the inode number alone.
-            Ok(handle) if self.kind == Kind::Overlay && handle.kind != OVERLAY_HANDLE => Ok(None),
+            Ok(handle) if self.kind == FsType::Overlay && handle.kind != OVERLAY_HANDLE => Ok(None),
             Ok(handle) => Ok(Some(handle)),
             Err(Errno::OPNOTSUPP | Errno::INVAL | Errno::OVERFLOW) => Ok(None),
             // A sandbox hides the call.
@@ -267,7 +271,7 @@ impl Volume {
 
     fn id_by_handle(&self, handle: &KernelHandle, number: u64, is_directory: bool) -> FileId {
         match u8::try_from(handle.kind) {
-            Ok(kind) if self.kind.is_plain() && handle.bytes().len() <= HANDLE_BYTES_MAX => {
+            Ok(kind) if self.kind.is_well_behaved() && handle.bytes().len() <= HANDLE_BYTES_MAX => {
                 self.id_of(FORM_HANDLE, &[&[kind], handle.bytes()])
             }
             _ => {
@@ -294,7 +298,7 @@ impl Volume {
     }
 }
 
-impl Kind {
+impl FsType {
     pub(crate) fn from_magic(magic: u32) -> Self {
         match magic {
             magic::EXT4 => Self::Ext4,
@@ -316,12 +320,12 @@ impl Kind {
 
     /// Whether more than the mode bits and a POSIX ACL may decide who can use a file.
     pub(super) fn may_have_own_rules(self) -> bool {
-        !self.is_plain() && self != Self::Overlay
+        !self.is_well_behaved() && self != Self::Overlay
     }
 
     /// Whether leases and inotify are known to work, and no other machine can change a file.
     pub(super) fn sees_every_change(self) -> bool {
-        self.is_plain() || self == Self::Overlay
+        self.is_well_behaved() || self == Self::Overlay
     }
 
     /// Whether a directory offset still means the same place after entries come and go.
@@ -331,23 +335,23 @@ impl Kind {
 
     /// Whether its handles and link counts are known to be all that they should be, and a `stat`
     /// of a pinned file never waits.
-    pub(super) fn is_plain(self) -> bool {
+    pub(super) fn is_well_behaved(self) -> bool {
         matches!(self, Self::Ext4 | Self::Xfs | Self::Btrfs | Self::Tmpfs)
     }
 }
 
-/// Lustre and OCFS2 are of [`Kind::Other`] too, so those that count are named.
+/// Lustre and OCFS2 are of [`FsType::Other`] too, so those that count are named.
 fn is_local(magic: u32) -> bool {
     use magic::{BCACHEFS, EXFAT, F2FS, FAT, NTFS3, ZFS};
-    Kind::from_magic(magic).sees_every_change()
+    FsType::from_magic(magic).sees_every_change()
         || matches!(magic, BCACHEFS | EXFAT | F2FS | FAT | NTFS3 | ZFS)
 }
 
-fn volume_id(magic: u32, place: u64, uuid: &[u8]) -> u64 {
-    digest64(&[&magic.to_be_bytes(), &place.to_be_bytes(), uuid])
+fn volume_id(magic: u32, point_digest: u64, uuid: &[u8]) -> u64 {
+    digest64(&[&magic.to_be_bytes(), &point_digest.to_be_bytes(), uuid])
 }
 
-pub(super) fn mount_place(dir: &FileId, name: &[u8]) -> u64 {
+pub(super) fn mount_point_digest(dir: &FileId, name: &[u8]) -> u64 {
     digest64(&[dir.as_bytes(), name])
 }
 

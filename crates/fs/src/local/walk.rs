@@ -16,8 +16,8 @@ use std::sync::Arc;
 use flitfs_runtime::descriptors;
 use rustix::io::Errno;
 
-use super::export::{Export, Found};
-use super::inode::{Inode, Key};
+use super::export::{Found, LocalExport};
+use super::inode::{FileKey, Inode};
 use super::probes::Probes;
 use super::search::{Coverage, Scope};
 use super::{fd, volume};
@@ -25,7 +25,7 @@ use crate::{Error, FileId, Name, Result, Timestamp};
 
 /// Shows every file in `scope` to the index and the search, except those on mounts that hang. Fails
 /// if it may have stopped short.
-pub(super) fn walk(export: &Export, scope: Scope, probes: &mut Probes) -> Result<Coverage> {
+pub(super) fn walk(export: &LocalExport, scope: Scope, probes: &mut Probes) -> Result<Coverage> {
     let _descriptors = descriptors().charge(PINNED_DEPTH + UNPINNED_DESCRIPTORS);
     let now = Timestamp::now_coarse();
     let mut walk = Walk {
@@ -35,20 +35,20 @@ pub(super) fn walk(export: &Export, scope: Scope, probes: &mut Probes) -> Result
         mounts: HashMap::new(),
         volumes: HashSet::new(),
         start: now,
-        lap_start: now,
-        is_still: true,
+        pass_start: now,
+        is_unchanged: true,
         entered: HashSet::new(),
         busy: HashSet::new(),
         visits: 0,
     };
     for _ in 0..PASSES_MAX {
-        if walk.lap(|walk| walk.descend(export.root.clone()))? {
+        if walk.run_pass(|walk| walk.descend(export.root.clone()))? {
             return Ok(walk.coverage());
         }
     }
     let visits_max = walk.visits + walk.visits.max(ROUND_VISITS_MIN);
     for _ in 0..ROUNDS_MAX {
-        if walk.lap(Walk::revisit_busy)? || walk.visits > visits_max {
+        if walk.run_pass(Walk::revisit_busy)? || walk.visits > visits_max {
             break;
         }
     }
@@ -56,7 +56,7 @@ pub(super) fn walk(export: &Export, scope: Scope, probes: &mut Probes) -> Result
 }
 
 struct Walk<'a> {
-    export: &'a Export,
+    export: &'a LocalExport,
     scope: Scope,
     probes: &'a mut Probes,
     /// The mount points that it has met, and whether each answered.
@@ -65,9 +65,9 @@ struct Walk<'a> {
     volumes: HashSet<u64>,
     start: Timestamp,
     /// When this pass or round began, and whether it has met no change since.
-    lap_start: Timestamp,
-    is_still: bool,
-    entered: HashSet<Key>,
+    pass_start: Timestamp,
+    is_unchanged: bool,
+    entered: HashSet<FileKey>,
     /// Directories that have changed since the start.
     busy: HashSet<FileId>,
     visits: u64,
@@ -91,10 +91,10 @@ impl Walk<'_> {
     }
 
     /// Runs a pass or a round, and returns whether all that it covered kept still.
-    fn lap(&mut self, run: impl FnOnce(&mut Self) -> Result<()>) -> Result<bool> {
-        (self.lap_start, self.is_still) = (Timestamp::now_coarse(), true);
+    fn run_pass(&mut self, run: impl FnOnce(&mut Self) -> Result<()>) -> Result<bool> {
+        (self.pass_start, self.is_unchanged) = (Timestamp::now_coarse(), true);
         run(self)?;
-        Ok(self.is_still)
+        Ok(self.is_unchanged)
     }
 
     /// Visits all that is beneath `top`.
@@ -126,7 +126,7 @@ impl Walk<'_> {
         for id in self.busy.clone() {
             let Some(dir) = self.export.find_known(&id) else {
                 // It has gone, or it has moved and another round may find it.
-                self.is_still = false;
+                self.is_unchanged = false;
                 continue;
             };
             self.scan(&dir, |walk, _, subdirectory| {
@@ -158,7 +158,7 @@ impl Walk<'_> {
         let Ok(stat) = fd::stat(dir) else { return };
         let changed_since =
             |time| (time..=Timestamp::now()).contains(&fd::timestamp(stat.stx_ctime));
-        self.is_still &= !changed_since(self.lap_start);
+        self.is_unchanged &= !changed_since(self.pass_start);
         if changed_since(self.start) && self.busy.len() < BUSY_MAX {
             self.busy.insert(dir.id);
         }
@@ -198,7 +198,7 @@ impl Walk<'_> {
             return Err(Error::TryLater);
         }
         self.visits += 1;
-        self.export.index.make_room();
+        self.export.index.throttle();
         let found = match self.export.open_child(dir, name, Scope::SameMount) {
             Err(Error::CrossDevice) if self.scope == Scope::AllMounts => self.cross(dir, name),
             found => found,
@@ -217,10 +217,10 @@ impl Walk<'_> {
     /// Pins the top of the mount at `name`. One that hangs gives [`Error::CrossDevice`] for the rest
     /// of the walk, since a volume must be in every pass or in none.
     fn cross(&mut self, dir: &Inode, name: Name) -> Result<Found> {
-        let place = volume::mount_place(&dir.id, name.as_bytes());
-        let has_hung = self.mounts.get(&place) == Some(&false);
+        let point_digest = volume::mount_point_digest(&dir.id, name.as_bytes());
+        let has_hung = self.mounts.get(&point_digest) == Some(&false);
         let answers = !has_hung && self.probes.answers(&self.export.queues, dir, name)?;
-        match (self.mounts.insert(place, answers), answers) {
+        match (self.mounts.insert(point_digest, answers), answers) {
             (_, true) => self.export.open_child(dir, name, Scope::AllMounts),
             (Some(true), false) => Err(Error::TryLater),
             (_, false) => Err(Error::CrossDevice),

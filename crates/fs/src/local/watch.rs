@@ -24,8 +24,8 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use rustix::thread::{Pid, gettid};
 
-use super::blocking::Blocking;
 use super::fd;
+use super::job::JobContext;
 use super::node::LocalNode;
 use super::sys::{self, LeaseKind};
 use crate::lock::lock;
@@ -40,13 +40,13 @@ pub(super) struct Watches {
 struct Watcher {
     inotify: OwnedFd,
     stop: OwnedFd,
-    leases: Mutex<HashMap<Key, Vec<Lease>>>,
+    leases: Mutex<HashMap<WatchKey, Vec<Lease>>>,
     /// The two above, and the thread's signalfd.
     _descriptors: Reservation,
 }
 
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
-enum Key {
+enum WatchKey {
     /// A watch descriptor, of which a file has one however often it is watched.
     Inotify(i32),
     LeaseOnly(RawFd),
@@ -59,13 +59,13 @@ struct Lease {
 }
 
 /// Ends a watch when dropped. That waits for no disk, as long as somebody else closes the file.
-struct Guard {
+struct LeaseGuard {
     watcher: Arc<Watcher>,
-    key: Key,
+    key: WatchKey,
     file: Arc<File>,
 }
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     pub(super) fn watch_file(&self, node: &LocalNode, on_break: OnBreak) -> Option<Watch> {
         let inode = &*node.inode;
         let descriptor = self.quota.reserve_for_watch()?;
@@ -119,13 +119,13 @@ impl Watches {
             }
             taken => taken.ok()?,
         };
-        let key = Key::LeaseOnly(file.as_raw_fd());
+        let key = WatchKey::LeaseOnly(file.as_raw_fd());
         leases.entry(key).or_default().push(Lease {
             file: file.clone(),
             kind,
             on_break: Some(on_break),
         });
-        Some(Watch::new(Guard {
+        Some(Watch::new(LeaseGuard {
             watcher: watcher.clone(),
             key,
             file,
@@ -138,13 +138,13 @@ impl Watches {
         let mut leases = lock(&watcher.leases);
         sys::take_lease(&file, LeaseKind::Read, *thread, SIGNAL).ok()?;
         let descriptor = inotify::add_watch(&watcher.inotify, fd::proc_path(&file), EVENTS).ok()?;
-        let key = Key::Inotify(descriptor);
+        let key = WatchKey::Inotify(descriptor);
         leases.entry(key).or_default().push(Lease {
             file: file.clone(),
             kind: LeaseKind::Read,
             on_break: Some(on_break),
         });
-        Some(Watch::new(Guard {
+        Some(Watch::new(LeaseGuard {
             watcher: watcher.clone(),
             key,
             file,
@@ -212,8 +212,9 @@ impl Watcher {
         loop {
             let event = events.next()?;
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
-                self.break_where(broken, |key, _| matches!(key, Key::Inotify(_)));
-            } else if let Some(leases) = lock(&self.leases).get_mut(&Key::Inotify(event.wd())) {
+                self.break_where(broken, |key, _| matches!(key, WatchKey::Inotify(_)));
+            } else if let Some(leases) = lock(&self.leases).get_mut(&WatchKey::Inotify(event.wd()))
+            {
                 broken.extend(leases.iter_mut().filter_map(|lease| lease.on_break.take()));
             }
             if events.is_buffer_empty() {
@@ -222,7 +223,7 @@ impl Watcher {
         }
     }
 
-    fn break_where(&self, broken: &mut Vec<OnBreak>, is_broken: impl Fn(Key, &Lease) -> bool) {
+    fn break_where(&self, broken: &mut Vec<OnBreak>, is_broken: impl Fn(WatchKey, &Lease) -> bool) {
         for (&key, leases) in &mut *lock(&self.leases) {
             for lease in leases {
                 if lease.on_break.is_some() && is_broken(key, lease) {
@@ -233,7 +234,7 @@ impl Watcher {
     }
 }
 
-impl Drop for Guard {
+impl Drop for LeaseGuard {
     fn drop(&mut self) {
         let mut leases = lock(&self.watcher.leases);
         let of_file = leases.entry(self.key).or_default();
@@ -241,7 +242,7 @@ impl Drop for Guard {
         let _dropped_unlocked: Vec<_> = of_file.extract_if(.., is_ours).collect();
         if of_file.is_empty() {
             leases.remove(&self.key);
-            if let Key::Inotify(descriptor) = self.key {
+            if let WatchKey::Inotify(descriptor) = self.key {
                 _ = inotify::remove_watch(&self.watcher.inotify, descriptor);
             }
         }

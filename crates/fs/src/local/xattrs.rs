@@ -4,8 +4,8 @@ use rustix::buffer::spare_capacity;
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
-use super::blocking::Blocking;
 use super::inode::Inode;
+use super::job::JobContext;
 use super::node::LocalNode;
 use super::{acl, fd};
 use crate::{Error, Result, XattrMode};
@@ -16,7 +16,7 @@ pub(super) fn are_supported(inode: &Inode) -> bool {
     rustix::fs::getxattr(fd::proc_path(inode), full_name(b"x"), size_only) != Err(Errno::OPNOTSUPP)
 }
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     pub(super) fn xattr(&self, node: &LocalNode, name: &[u8]) -> Result<Vec<u8>> {
         self.ensure_kernel_allows_read(node)?;
         self.ensure_acl(node, acl::READ)?;

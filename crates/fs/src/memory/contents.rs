@@ -45,9 +45,10 @@ impl Blocks {
         let end = offset.saturating_add(len);
         let is_emptied = |block: &u64, bytes: &mut Box<[u8; BLOCK_BYTES]>| {
             let start = block * BLOCK_BYTES as u64;
-            let place = |at: u64| at.saturating_sub(start).min(BLOCK_BYTES as u64) as usize;
-            bytes[place(offset)..place(end)].fill(0);
-            place(end) - place(offset) == BLOCK_BYTES
+            let offset_in_block =
+                |at: u64| at.saturating_sub(start).min(BLOCK_BYTES as u64) as usize;
+            bytes[offset_in_block(offset)..offset_in_block(end)].fill(0);
+            offset_in_block(end) - offset_in_block(offset) == BLOCK_BYTES
         };
         self.0
             .extract_if(touched(offset, len), is_emptied)

@@ -52,7 +52,7 @@ impl Tree {
             (None, XattrMode::Replace) => return Err(Error::NoXattr),
             (old, _) => old.map_or(0, |old| xattr_bytes(old)),
         };
-        self.ensure_room(xattr_bytes(value).saturating_sub(freed))?;
+        self.ensure_space(xattr_bytes(value).saturating_sub(freed))?;
         self.touch(number).xattrs.insert(name.into(), value.into());
         self.bytes_used = self.bytes_used - freed + xattr_bytes(value);
         Ok(())

@@ -48,7 +48,7 @@ impl MemoryFs {
         let outcome = change(&mut tree);
         let broken = std::mem::take(&mut tree.broken);
         drop(tree);
-        let broken = broken.iter().filter_map(|alarm| lock(alarm).take());
+        let broken = broken.iter().filter_map(|callback| lock(callback).take());
         broken.for_each(|on_break| on_break());
         outcome
     }
@@ -216,12 +216,12 @@ impl FileSystem for MemoryFs {
     }
 
     async fn watch(&self, _: &Context<'_>, file: &MemoryNode, on_break: OnBreak) -> Option<Watch> {
-        let alarm = Arc::new(Mutex::new(Some(on_break)));
+        let callback = Arc::new(Mutex::new(Some(on_break)));
         let mut tree = write(&self.tree);
         let watches = &mut tree.inode_mut(file.0).ok()?.watches;
         watches.retain(|watch| watch.strong_count() > 0);
-        watches.push(Arc::downgrade(&alarm));
-        Some(Watch::new(alarm))
+        watches.push(Arc::downgrade(&callback));
+        Some(Watch::new(callback))
     }
 
     async fn seek(

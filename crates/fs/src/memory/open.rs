@@ -47,4 +47,4 @@ impl Drop for MemoryOpen {
 }
 
 /// Owned by a watch. The file knows it only weakly, so dropping the watch ends it.
-pub(super) type Alarm = Mutex<Option<OnBreak>>;
+pub(super) type BreakCallback = Mutex<Option<OnBreak>>;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use super::contents::{Blocks, Directory};
 use super::extras::xattr_bytes;
-use super::open::Alarm;
+use super::open::BreakCallback;
 use crate::attributes::{SET_GID, SET_UID};
 use crate::{
     Attributes, Caller, Entry, Error, FileId, FileType, Limits, Name, NewFile, Result,
@@ -22,7 +22,7 @@ pub(super) struct Tree {
     bytes_total: u64,
     pub(super) bytes_used: u64,
     /// The watches of files that have changed, to be told once the tree is unlocked.
-    pub(super) broken: Vec<Arc<Alarm>>,
+    pub(super) broken: Vec<Arc<BreakCallback>>,
 }
 
 pub(super) struct Inode {
@@ -30,7 +30,7 @@ pub(super) struct Inode {
     pub(super) body: Body,
     pub(super) xattrs: HashMap<Vec<u8>, Vec<u8>>,
     pub(super) opens: usize,
-    pub(super) watches: Vec<Weak<Alarm>>,
+    pub(super) watches: Vec<Weak<BreakCallback>>,
 }
 
 pub(super) enum Body {
@@ -173,7 +173,7 @@ impl Tree {
             NewFile::Symlink(target) => target.len() as u64,
             _ => 0,
         };
-        self.ensure_room(NAME_BYTES + target_bytes)?;
+        self.ensure_space(NAME_BYTES + target_bytes)?;
 
         let parent = self.inode(dir)?.attributes;
         let inherits = parent.mode & SET_GID != 0;
@@ -200,7 +200,7 @@ impl Tree {
         } else if attributes.links >= Limits::default().links_max {
             return Err(Error::TooManyLinks);
         }
-        self.ensure_room(NAME_BYTES)?;
+        self.ensure_space(NAME_BYTES)?;
         self.attach(dir, name, file);
         Ok(())
     }
@@ -370,7 +370,7 @@ impl Tree {
     pub(super) fn size_if_filled(&self, file: u64, offset: u64, len: u64) -> Result<u64> {
         let end = offset.saturating_add(len);
         self.ensure_size(file, end)?;
-        self.ensure_room(self.blocks(file)?.bytes_needed(offset, len))?;
+        self.ensure_space(self.blocks(file)?.bytes_needed(offset, len))?;
         Ok(self.inode(file)?.attributes.size.max(end))
     }
 
@@ -380,7 +380,7 @@ impl Tree {
         fits.then_some(()).ok_or(Error::TooLarge)
     }
 
-    pub(super) fn ensure_room(&self, bytes: u64) -> Result<()> {
+    pub(super) fn ensure_space(&self, bytes: u64) -> Result<()> {
         let fits = bytes <= self.bytes_total - self.bytes_used;
         fits.then_some(()).ok_or(Error::NoSpace)
     }

@@ -8,9 +8,9 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use super::StateError;
-use super::files::{self, Directory};
+use super::files::{self, PrivateDir};
 use super::location::name_at_home;
-use super::running::Running;
+use super::running::RunningLock;
 use crate::FileId;
 use crate::digest::digest;
 
@@ -18,9 +18,9 @@ use crate::digest::digest;
 ///
 /// No other server uses the same set while this lives.
 pub struct ClientRecords {
-    directory: Directory,
+    directory: PrivateDir,
     server_id: [u8; 16],
-    _running: Option<Running>,
+    _running: Option<RunningLock>,
 }
 
 impl ClientRecords {
@@ -43,9 +43,11 @@ impl ClientRecords {
         };
         let path = state.join(format!("{prefix}-last"));
         let warn = |error: &_| tracing::warn!("cannot update {path:?}: {error}");
-        let running = Running::join(&path, first, inherit).inspect_err(warn).ok();
+        let running = RunningLock::join(&path, first, inherit)
+            .inspect_err(warn)
+            .ok();
         for number in first..SETS_MAX {
-            if let Some(directory) = Directory::open_alone(&set(number))? {
+            if let Some(directory) = PrivateDir::open_alone(&set(number))? {
                 return Ok(Self {
                     server_id: identify(&directory)?,
                     directory,
@@ -99,7 +101,7 @@ fn move_set(from: &Path, to: &Path) -> io::Result<()> {
         return Ok(());
     }
     // Servers of earlier versions lock their set and nothing else.
-    let lock = |path| Directory::open_alone(path).map_err(io::Error::other);
+    let lock = |path| PrivateDir::open_alone(path).map_err(io::Error::other);
     if let (Some(_from), Some(_to)) = (lock(from)?, lock(to)?) {
         fs::remove_dir_all(to)?;
         fs::rename(from, to)?;
@@ -109,7 +111,7 @@ fn move_set(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// A server that has lost its identity takes a new one, and clients then know not to reclaim.
-fn identify(directory: &Directory) -> Result<[u8; 16], StateError> {
+fn identify(directory: &PrivateDir) -> Result<[u8; 16], StateError> {
     let path = directory.path.clone();
     let unusable = |error| StateError::Unusable {
         path: path.clone(),

@@ -14,7 +14,7 @@ use super::StateError;
 use crate::digest::digest64;
 use crate::local::fd;
 
-pub(super) struct Directory {
+pub(super) struct PrivateDir {
     pub(super) path: PathBuf,
     file: File,
     /// Whether `file` holds the directory's lock, which gives the right to the index.
@@ -24,11 +24,11 @@ pub(super) struct Directory {
 }
 
 /// A directory, its key, and whether the key is new.
-pub(super) type Opened = (Directory, [u8; 16], bool);
+pub(super) type KeyedDir = (PrivateDir, [u8; 16], bool);
 
-impl Directory {
+impl PrivateDir {
     /// Makes whatever is missing.
-    pub(super) fn open(path: &Path) -> Result<Opened, StateError> {
+    pub(super) fn open(path: &Path) -> Result<KeyedDir, StateError> {
         let unusable = |error| StateError::Unusable {
             path: path.to_owned(),
             error,
@@ -194,7 +194,7 @@ impl Directory {
     }
 }
 
-impl Drop for Directory {
+impl Drop for PrivateDir {
     fn drop(&mut self) {
         // Closing is not enough while a child between `fork` and `exec` shares the descriptor.
         for file in self.undo.iter().chain([&self.file]) {

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use rustix::process::geteuid;
 
 use super::StateError;
-use super::files::{Directory, KEY, Opened};
+use super::files::{KEY, KeyedDir, PrivateDir};
 use super::origin::Origin;
 use crate::FileId;
 use crate::digest::digest;
-use crate::local::{Inode, Kind, fd};
+use crate::local::{FsType, Inode, fd};
 
 /// The name of a state directory at the top of its export.
 pub(crate) const EXPORT_STATE_NAME: &str = ".flitfs";
@@ -34,7 +34,7 @@ pub(super) fn choose(
     export: &Path,
     home: Option<&Path>,
     writable: bool,
-) -> Result<Option<Opened>, StateError> {
+) -> Result<Option<KeyedDir>, StateError> {
     let root = pin_export(export)?;
     let Some(home) = home else {
         return open_first(export, &root, None, writable);
@@ -61,13 +61,13 @@ fn open_first(
     root: &Inode,
     at_home: Option<PathBuf>,
     writable: bool,
-) -> Result<Option<Opened>, StateError> {
+) -> Result<Option<KeyedDir>, StateError> {
     let in_export = Some(export.join(EXPORT_STATE_NAME)).filter(|path| !is_foreign(path));
 
     // A key that exists is never passed over: clients may hold handles signed with it.
     let has_key = |path: &&PathBuf| path.join(KEY).exists();
     if let Some(path) = in_export.iter().chain(&at_home).find(has_key) {
-        return Directory::open(path).map(Some);
+        return PrivateDir::open(path).map(Some);
     }
     let in_container = CONTAINER_MARKS.iter().any(|mark| Path::new(mark).exists());
     let home = at_home.as_deref().and_then(Path::parent);
@@ -81,7 +81,7 @@ fn open_first(
         error: std::io::Error::other("it is not this user's directory"),
     };
     for path in candidates.iter().flatten() {
-        match Directory::open(path) {
+        match PrivateDir::open(path) {
             Err(error @ StateError::Unusable { .. }) => failure = error,
             opened => return opened.map(Some),
         }
@@ -123,8 +123,9 @@ pub(super) fn vanishes_before(home: &Path, export: &Inode, in_container: bool) -
     // A container's layer may also be on btrfs, ZFS or FUSE.
     let is_layer =
         in_container && super::pin(Path::new("/")).is_some_and(|top| is_beside_home(top.as_fd()));
-    let kind = rustix::fs::fstatfs(&existing).map(|fs| Kind::from_magic(fs.f_type as u32));
-    (is_layer || matches!(kind, Ok(Kind::Overlay | Kind::Tmpfs))) && !is_beside_home(export.as_fd())
+    let kind = rustix::fs::fstatfs(&existing).map(|fs| FsType::from_magic(fs.f_type as u32));
+    (is_layer || matches!(kind, Ok(FsType::Overlay | FsType::Tmpfs)))
+        && !is_beside_home(export.as_fd())
 }
 
 /// The symlink that says which file system a state directory at home belongs to.

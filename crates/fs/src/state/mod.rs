@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::CWD;
 
 pub use self::clients::ClientRecords;
-use self::files::Directory;
+use self::files::PrivateDir;
 pub(crate) use self::location::EXPORT_STATE_NAME;
 pub use self::shared::SharedState;
 use crate::local::fd;
@@ -24,7 +24,7 @@ use crate::local::fd;
 /// The state directory of one export. Servers may share it, as long as only one of them writes.
 pub struct StateDir {
     /// `None` if there was nowhere to write.
-    directory: Option<Directory>,
+    directory: Option<PrivateDir>,
     /// The directories that hold the states of other exports.
     homes: Vec<PathBuf>,
     export: PathBuf,
@@ -55,7 +55,7 @@ impl StateDir {
     ) -> Result<Self, StateError> {
         let mut opened = match explicit {
             Some(path) if is_same_directory(path, export) => return Err(StateError::IsExport),
-            Some(path) => Some(Directory::open(path)?),
+            Some(path) => Some(PrivateDir::open(path)?),
             None => location::choose(export, home.as_deref(), writable)?,
         };
         if writable && let Some((directory, ..)) = &mut opened {
@@ -139,7 +139,7 @@ impl StateDir {
     }
 
     /// Pins the directories and symlinks by which the next start will find the secrets.
-    pub(crate) fn approaches(&self) -> Vec<OwnedFd> {
+    pub(crate) fn paths_to_secrets(&self) -> Vec<OwnedFd> {
         let mut paths = self.homes.clone();
         paths.extend(self.path().map(Path::to_owned));
         let mut pinned = Vec::new();

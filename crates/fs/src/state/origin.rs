@@ -20,7 +20,7 @@ pub(super) struct Origin {
 }
 
 #[derive(Eq, PartialEq)]
-enum Holder {
+enum LinkOwner {
     Nobody,
     Ours,
     /// Our file system, which was then mounted elsewhere.
@@ -39,17 +39,17 @@ impl Origin {
 
     /// Whether `link` names another file system.
     pub(super) fn is_taken(&self, link: &Path) -> bool {
-        self.holder(link) == Holder::Other
+        self.owner(link) == LinkOwner::Other
     }
 
     /// Makes `link` name this file system, unless it is taken. If it cannot be written, the
     /// state is ours for this run.
     pub(super) fn claim(&self, link: &Path) -> bool {
-        match self.holder(link) {
-            Holder::Other => return false,
-            Holder::Ours => return true,
-            Holder::Moved => _ = fs::remove_file(link),
-            Holder::Nobody => {}
+        match self.owner(link) {
+            LinkOwner::Other => return false,
+            LinkOwner::Ours => return true,
+            LinkOwner::Moved => _ = fs::remove_file(link),
+            LinkOwner::Nobody => {}
         }
         symlink(OsStr::from_bytes(&self.to_bytes()), link).is_ok() || !self.is_taken(link)
     }
@@ -63,24 +63,24 @@ impl Origin {
         format!("{:016x}", self.fsid)
     }
 
-    fn holder(&self, link: &Path) -> Holder {
+    fn owner(&self, link: &Path) -> LinkOwner {
         let Ok(target) = fs::read_link(link) else {
-            return Holder::Nobody;
+            return LinkOwner::Nobody;
         };
         let target = target.as_os_str().as_bytes();
         let Some(mount_point) = target.strip_prefix(self.prefix().as_bytes()) else {
-            return Holder::Other;
+            return LinkOwner::Other;
         };
         let mount_point = Path::new(OsStr::from_bytes(mount_point));
         if mount_point == self.mount_point {
-            return Holder::Ours;
+            return LinkOwner::Ours;
         }
         // A clone is told from a move by the original's being in its place still.
         let there = Inode::root(mount_point).ok();
         match there.and_then(|root| Self::of(&root).ok()) {
-            Some(there) if there.device == self.device => Holder::Ours,
-            Some(there) if there.fsid == self.fsid => Holder::Other,
-            _ => Holder::Moved,
+            Some(there) if there.device == self.device => LinkOwner::Ours,
+            Some(there) if there.fsid == self.fsid => LinkOwner::Other,
+            _ => LinkOwner::Moved,
         }
     }
 }

@@ -9,9 +9,9 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
 /// Counts a server as running until it is dropped.
-pub(super) struct Running(File);
+pub(super) struct RunningLock(File);
 
-impl Running {
+impl RunningLock {
     /// Adds a server that prefers the set `number`. If no other is running, and the last one ran
     /// alone, `inherit` is first given the number of that one's set, while no other can start.
     pub(super) fn join(
@@ -44,7 +44,7 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for RunningLock {
     fn drop(&mut self) {
         // Closing is not enough while a child between `fork` and `exec` shares the descriptor.
         _ = self.0.unlock();

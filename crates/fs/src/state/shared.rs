@@ -3,14 +3,14 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::files::Directory;
+use super::files::PrivateDir;
 use super::{ClientRecords, StateDir, StateError, is_same_directory, location};
 use crate::FileId;
 use crate::digest::digest;
 
 /// A state directory with a subdirectory for each export. One server uses it at a time.
 pub struct SharedState {
-    directory: Directory,
+    directory: PrivateDir,
     key: [u8; 16],
     key_is_new: bool,
 }
@@ -24,7 +24,7 @@ impl SharedState {
             path: NAME_AT_HOME.into(),
             error: io::Error::other("this user has no home directory"),
         })?;
-        let (mut directory, key, key_is_new) = Directory::open(&path)?;
+        let (mut directory, key, key_is_new) = PrivateDir::open(&path)?;
         directory.claim_undo().map_err(|error| match error {
             StateError::Locked { path } => StateError::InUse { path },
             error => error,

@@ -64,7 +64,7 @@ fn without_a_home_only_a_writing_server_uses_the_export() {
 }
 
 #[test]
-fn planted_state_is_not_used() {
+fn a_symlink_in_the_export_is_not_taken_for_its_state() {
     let machine = Machine::new();
     let planted = machine.open_explicit().unwrap().key();
     symlink(machine.path("b"), machine.path("a/.flitfs")).unwrap();
@@ -100,15 +100,15 @@ fn format_1_opens_and_damage_is_refused() {
 #[test]
 fn home_in_memory_is_passed_over_for_an_export_that_lasts() {
     let in_memory = || Machine::new_in(Path::new("/dev/shm"));
-    let (lasting, fleeting) = (Machine::new(), in_memory());
+    let (lasting, volatile) = (Machine::new(), in_memory());
     let is_at_home = |machine: &Machine, export, writable| {
-        let home = fleeting.path("home");
+        let home = volatile.path("home");
         let state = StateDir::open_with_home(&machine.path(export), None, writable, Some(home));
         state
             .unwrap()
             .path()
             .unwrap()
-            .starts_with(fleeting.path("home"))
+            .starts_with(volatile.path("home"))
     };
     assert!(!is_at_home(&lasting, "a", true));
     assert!(is_at_home(&lasting, "b", false));

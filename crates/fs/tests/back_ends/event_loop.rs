@@ -282,7 +282,10 @@ fn a_read_that_sets_an_atime_stays_off_the_loop_after_a_remount() {
     let lends = || {
         fs.text(id).unwrap();
         mounted.sh("touch -a -d 2001-01-01 mnt/file");
-        fs.fs.lend(&ROOT, &fs.node(id), 0, 4).wait().is_some()
+        fs.fs
+            .sendfile_source(&ROOT, &fs.node(id), 0, 4)
+            .wait()
+            .is_some()
     };
     eventually(|| lends().then_some(()));
     mounted.sh("mount -o remount,strictatime mnt");
@@ -297,7 +300,7 @@ fn an_overlay_lends_a_file_to_those_whom_its_acl_lets_read() {
     let mounted = Mounted::prepared(OVERLAY, "echo data >lower/file");
     let fs = mounted.site("mnt").start();
     let id = fs.id("file");
-    let lend = |cx, len| fs.fs.lend(&cx, &fs.node(id), 0, len).wait();
+    let lend = |cx, len| fs.fs.sendfile_source(&cx, &fs.node(id), 0, len).wait();
     let text = std::io::read_to_string(&*lend(caller(7, 7, &[]), 5).unwrap());
     assert_eq!(text.unwrap(), "data\n");
     assert!(lend(ROOT, 6).is_none(), "the file is shorter");

@@ -222,7 +222,7 @@ fn a_cached_read_needs_no_job() {
             // Only a job opens a file, or sets its atime.
             common::eventually(|| {
                 fs.text(id).unwrap();
-                fs.fs.lend(cx, &fs.node(id), 0, 4).wait()
+                fs.fs.sendfile_source(cx, &fs.node(id), 0, 4).wait()
             });
             let Poll::Ready(Ok((file, attributes))) = fs.fs.resolve(cx, &id).now() else {
                 panic!("the file is cached");
@@ -235,7 +235,12 @@ fn a_cached_read_needs_no_job() {
                 fs.fs.read(cx, &file, 1, 9).now(),
                 Poll::Ready(Ok("ata".into()))
             );
-            assert!(fs.fs.lend(cx, &fs.node(fs.id("")), 0, 4).wait().is_none());
+            assert!(
+                fs.fs
+                    .sendfile_source(cx, &fs.node(fs.id("")), 0, 4)
+                    .wait()
+                    .is_none()
+            );
         });
     }
 }
@@ -246,7 +251,7 @@ fn the_borrower_of_a_deleted_file_is_not_left_to_close_it() {
         let fs = site.start();
         let lent = fs
             .fs
-            .lend(&fs.cx, &fs.node(fs.put("file", b"data")), 0, 4)
+            .sendfile_source(&fs.cx, &fs.node(fs.put("file", b"data")), 0, 4)
             .wait()
             .unwrap();
         fs.remove("file").unwrap();

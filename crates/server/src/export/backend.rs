@@ -147,7 +147,7 @@ methods! {
     read_dir(dir: &'a Node, after: Cookie, listing: &'a mut Listing) -> Result<()>
         = (dir.of::<F>(), after, listing);
     read(file: &'a Node, at: u64, len: usize) -> Result<Bytes> = (file.of::<F>(), at, len);
-    lend(file: &'a Node, at: u64, len: usize) -> Option<Arc<File>> = (file.of::<F>(), at, len);
+    sendfile_source(file: &'a Node, at: u64, len: usize) -> Option<Arc<File>> = (file.of::<F>(), at, len);
     read_link(link: &'a Node) -> Result<Vec<u8>> = (link.of::<F>());
     access(node: &'a Node) -> Result<Access> = (node.of::<F>());
     acl(node: &'a Node) -> Result<Option<Access>> = (node.of::<F>());

@@ -26,7 +26,7 @@ impl Actor<'_> {
         let reaches_end = len as u64 == left;
         if takes_files
             && len >= SENDFILE_BYTES_MIN
-            && let Some(file) = at.fs.lend(&at.cx(), at.node, offset, len).await
+            && let Some(file) = at.fs.sendfile_source(&at.cx(), at.node, offset, len).await
         {
             self.shared.count(Event::ReadCacheHit);
             return Ok((Bulk::File(FileRange { file, offset, len }), reaches_end));

@@ -6,7 +6,7 @@ fn volume(magic: u32, place: u64, uuid: &[u8]) -> Volume {
     Volume {
         id: volume_id(magic, place, uuid),
         has_uuid: !uuid.is_empty(),
-        kind: Kind::from_magic(magic),
+        kind: FsType::from_magic(magic),
         is_local: is_local(magic),
         is_private: false,
         limits: OnceLock::new(),

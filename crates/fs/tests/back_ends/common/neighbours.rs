@@ -102,7 +102,7 @@ pub(crate) fn a_lock_holders_watch_minds_local_opens_but_not_our_own(site: &Site
     let watched = eventually(|| {
         // This stands for a READ whose reply is still being sent.
         fs.text(id).unwrap();
-        let sending = fs.fs.lend(&fs.cx, &fs.node(id), 0, 1).wait();
+        let sending = fs.fs.sendfile_source(&fs.cx, &fs.node(id), 0, 1).wait();
         thread::spawn(move || {
             thread::sleep(Duration::from_millis(50));
             drop(sending);

@@ -14,45 +14,45 @@ use std::sync::{Condvar, Mutex, PoisonError};
 use rustix::fs::OFlags;
 
 use super::durability::Durability;
-use super::export::{Export, Found};
-use super::inode::{Inode, Key};
+use super::export::{Found, LocalExport};
+use super::inode::{FileKey, Inode};
 use super::{fd, retry};
 use crate::lock::lock;
 use crate::{Error, FileId, Result};
 
-pub(super) struct Widening {
+pub(super) struct OwnerOverride {
     /// Holds a big-endian 16-bit mode and an id, or nothing. Without it no mode is widened.
     undo: Mutex<Option<File>>,
     /// The files whose modes are being widened or set. A chmod can wait, so each has its own lock.
-    locked: Mutex<HashSet<Key>>,
+    locked: Mutex<HashSet<FileKey>>,
     unlocked: Condvar,
     /// Counts how often a mode was widened or put back, so it is odd while one is wide.
-    edges: AtomicU64,
+    changes: AtomicU64,
     /// The key of the file that was widened last.
     latest: AtomicU64,
 }
 
 /// Keeps others from changing the mode of one file.
-pub(super) struct ModeGuard<'a>(&'a Widening, Key);
+pub(super) struct ModeGuard<'a>(&'a OwnerOverride, FileKey);
 
 /// A moment before some attributes were read.
 #[derive(Clone, Copy)]
-pub(super) struct Mark(u64);
+pub(super) struct OverrideSeq(u64);
 
-impl Widening {
+impl OwnerOverride {
     pub(super) fn new(undo: Option<File>) -> Self {
         Self {
             undo: Mutex::new(undo),
             locked: Mutex::default(),
             unlocked: Condvar::new(),
             latest: AtomicU64::new(0),
-            edges: AtomicU64::new(0),
+            changes: AtomicU64::new(0),
         }
     }
 
     /// Opens a regular file for reading and writing.
     pub(super) fn open(&self, inode: &Inode, durability: &Durability) -> Result<File> {
-        let _mode = self.exclude(inode);
+        let _mode = self.lock_mode(inode);
         let undo = lock(&self.undo);
         let undo = undo.as_ref().ok_or(Error::AccessDenied)?;
         let present_mode = || fd::stat(inode).map(|stat| stat.stx_mode & 0o7777);
@@ -62,7 +62,7 @@ impl Widening {
         undo.sync_data()?;
 
         let opened = if present_mode()? == mode {
-            let opened = self.open_widened(inode, mode)?;
+            let opened = self.open_with_override(inode, mode)?;
             match &opened {
                 Ok(file) => durability.flush_file(inode, file, File::sync_all)?,
                 Err(_) => durability.flush(inode)?,
@@ -79,55 +79,63 @@ impl Widening {
     }
 
     /// The outer error says that the mode is still wide.
-    fn open_widened(&self, inode: &Inode, mode: u16) -> Result<Result<File>> {
+    fn open_with_override(&self, inode: &Inode, mode: u16) -> Result<Result<File>> {
         self.latest.store(inode.key.0, SeqCst);
-        self.edges.fetch_add(1, SeqCst);
+        self.changes.fetch_add(1, SeqCst);
         let widened = fd::chmod(inode, u32::from(mode | OWNER_READ_WRITE));
         let opened = widened.and_then(|()| fd::reopen(inode, OFlags::RDWR));
         let restore = |()| retry::finish(|| Ok(fd::chmod(inode, mode.into())?));
         let restored = widened.map_or(Ok(()), restore);
-        self.edges.fetch_add(1, SeqCst);
+        self.changes.fetch_add(1, SeqCst);
         restored?;
         Ok(opened.map_err(Error::from))
     }
 
     /// Keeps a file's mode from being widened, for a change that restoring it would undo.
-    pub(super) fn exclude(&self, inode: &Inode) -> ModeGuard<'_> {
-        let is_taken = |locked: &mut HashSet<Key>| !locked.insert(inode.key);
+    pub(super) fn lock_mode(&self, inode: &Inode) -> ModeGuard<'_> {
+        let is_taken = |locked: &mut HashSet<FileKey>| !locked.insert(inode.key);
         let locked = self.unlocked.wait_while(lock(&self.locked), is_taken);
         drop(locked.unwrap_or_else(PoisonError::into_inner));
         ModeGuard(self, inode.key)
     }
 
-    pub(super) fn mark(&self) -> Mark {
-        Mark(self.edges.load(SeqCst))
+    pub(super) fn sequence(&self) -> OverrideSeq {
+        OverrideSeq(self.changes.load(SeqCst))
     }
 
-    /// Whether attributes that were read since `mark` may show a widened mode, which a client
+    /// Whether attributes that were read since `sequence` may show a widened mode, which a client
     /// would cache.
-    pub(super) fn may_have_shown(&self, inode: &Inode, Mark(edges): Mark) -> bool {
-        let was_wide = edges % 2 == 1 && self.latest.load(SeqCst) == inode.key.0;
-        was_wide || edges != self.edges.load(SeqCst)
+    pub(super) fn may_show_override(
+        &self,
+        inode: &Inode,
+        OverrideSeq(changes): OverrideSeq,
+    ) -> bool {
+        let was_wide = changes % 2 == 1 && self.latest.load(SeqCst) == inode.key.0;
+        was_wide || changes != self.changes.load(SeqCst)
     }
 
     /// Runs `observe`, which returns a file and its attributes, and makes sure that they do not
     /// show a widened mode.
-    pub(super) fn unseen(&self, observe: impl FnOnce() -> Result<Found>) -> Result<Found> {
-        let mark = self.mark();
-        self.settle(observe()?, mark)
+    pub(super) fn with_real_mode(&self, observe: impl FnOnce() -> Result<Found>) -> Result<Found> {
+        let sequence = self.sequence();
+        self.reread_if_overridden(observe()?, sequence)
     }
 
-    /// Reads the attributes again if they [may show](Self::may_have_shown) a widened mode.
-    pub(super) fn settle(&self, (inode, mut stat): Found, mark: Mark) -> Result<Found> {
-        if self.may_have_shown(&inode, mark) {
-            let _mode = self.exclude(&inode);
+    /// Reads the attributes again if they [may show](Self::may_show_override) a widened mode.
+    pub(super) fn reread_if_overridden(
+        &self,
+        (inode, mut stat): Found,
+        sequence: OverrideSeq,
+    ) -> Result<Found> {
+        if self.may_show_override(&inode, sequence) {
+            let _mode = self.lock_mode(&inode);
             stat = fd::stat(&*inode)?;
         }
         Ok((inode, stat))
     }
 
     /// Puts back the mode that a crash left widened, if there is one.
-    pub(super) fn recover(&self, export: &Export) -> Result<()> {
+    pub(super) fn recover(&self, export: &LocalExport) -> Result<()> {
         let Some(undo) = &*lock(&self.undo) else {
             return Ok(());
         };

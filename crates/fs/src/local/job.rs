@@ -1,6 +1,6 @@
 //! Giving a call's system calls to a job.
 //!
-//! All that can wait is a method of [`Blocking`], which exists only inside a job.
+//! All that can wait is a method of [`JobContext`], which exists only inside a job.
 
 use std::ops::Deref;
 
@@ -10,12 +10,12 @@ use super::credentials::Impersonation;
 use super::disk::Queue;
 use super::node::LocalNode;
 use super::volume::Volume;
-use super::{Inner, LocalFs};
+use super::{LocalCore, LocalFs};
 use crate::{Caller, Context, Result};
 
 /// The file system, as a job sees it.
-pub(super) struct Blocking<'a> {
-    inner: &'a Inner,
+pub(super) struct JobContext<'a> {
+    core: &'a LocalCore,
     pub(super) caller: Caller<'a>,
 }
 
@@ -29,28 +29,28 @@ pub(super) enum Waits {
 
 impl LocalFs {
     /// Runs `work`, which changes nothing, among the reads of the disk that holds `node`.
-    pub(super) fn inspect<T: Send + 'static>(
+    pub(super) fn read_job<T: Send + 'static>(
         &self,
         cx: &Context,
         node: &LocalNode,
         waits: Waits,
-        work: impl FnOnce(&Blocking, &LocalNode) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&JobContext, &LocalNode) -> Result<T> + Send + 'static,
     ) -> impl Future<Output = Result<T>> + Send {
         let (volume, node) = (&node.inode.volume, node.clone());
-        let work = move |job: &Blocking| work(job, &node);
+        let work = move |job: &JobContext| work(job, &node);
         self.submit(cx, &volume.disk.reads, waits.on(volume), work)
     }
 
     /// Runs `work` among the changes to the disk that holds `node`.
-    pub(super) fn change<T: Send + 'static>(
+    pub(super) fn change_job<T: Send + 'static>(
         &self,
         cx: &Context,
         node: &LocalNode,
         waits: Waits,
-        work: impl FnOnce(&Blocking, &LocalNode) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&JobContext, &LocalNode) -> Result<T> + Send + 'static,
     ) -> impl Future<Output = Result<T>> + Send {
         let (volume, node) = (&node.inode.volume, node.clone());
-        let work = move |job: &Blocking| work(job, &node);
+        let work = move |job: &JobContext| work(job, &node);
         cx.note_change();
         self.submit(cx, &volume.disk.changes, waits.on(volume), work)
     }
@@ -62,33 +62,33 @@ impl LocalFs {
         cx: &Context<'_>,
         queue: &Queue,
         waits: Waits,
-        work: impl FnOnce(&Blocking) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&JobContext) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let descriptors = queue.reserve().await;
         let Caller { uid, gid, groups } = cx.caller;
-        let (inner, groups) = (self.inner.clone(), Box::<[u32]>::from(groups));
+        let (core, groups) = (self.core.clone(), Box::<[u32]>::from(groups));
         let job = waits.submit(&queue.workers, move || {
             let _descriptors = descriptors;
-            let (inner, groups) = (&inner, &groups);
+            let (core, groups) = (&core, &groups);
             let caller = Caller { uid, gid, groups };
-            work(&Blocking { inner, caller })
+            work(&JobContext { core, caller })
         });
         job.await
     }
 }
 
-impl Blocking<'_> {
+impl JobContext<'_> {
     /// Takes on the identity of the caller, if the server can.
     pub(super) fn act_as_caller(&self) -> Result<Option<Impersonation<'_>>> {
         self.credentials.act_as(self.caller)
     }
 }
 
-impl Deref for Blocking<'_> {
-    type Target = Inner;
+impl Deref for JobContext<'_> {
+    type Target = LocalCore;
 
-    fn deref(&self) -> &Inner {
-        self.inner
+    fn deref(&self) -> &LocalCore {
+        self.core
     }
 }
 
