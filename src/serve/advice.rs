@@ -3,11 +3,20 @@
 use std::io::ErrorKind;
 
 use anyhow::anyhow;
+use flitfs_server::fs::StateError;
 use flitfs_server::{Provider, StartError};
 
 /// Adds the advice to the error.
 pub(super) fn explain(error: StartError) -> anyhow::Error {
     anyhow!(describe(&error))
+}
+
+/// Adds the advice to an error about the state directory.
+pub(super) fn explain_state(error: StateError) -> anyhow::Error {
+    match state_advice(&error) {
+        Some(advice) => anyhow!("{error}; {advice}"),
+        None => error.into(),
+    }
 }
 
 /// The error, its causes and the advice, in one line.
@@ -19,8 +28,21 @@ pub(super) fn describe(error: &StartError) -> String {
     causes.join(": ") + &advice
 }
 
+fn state_advice(error: &StateError) -> Option<&'static str> {
+    Some(match error {
+        StateError::Unusable { .. } | StateError::IsExport => "name another with --state-dir",
+        StateError::ForeignFile { .. } => "name a new or empty directory with --state-dir",
+        StateError::Locked { .. } => {
+            "stop it, drop --rw, or give this one its own with --state-dir"
+        }
+        StateError::InUse { .. } => "stop it, or give this one its own with --state-dir",
+        _ => return None,
+    })
+}
+
 fn advice(error: &StartError) -> Option<&'static str> {
     Some(match (error, error.kind()) {
+        (StartError::ClientRecords(cause), _) => state_advice(cause.get_ref()?.downcast_ref()?)?,
         (StartError::NobodyAllowed { .. }, _) => "name the clients with --allow ADDR|CIDR",
         (StartError::VerbsAllowsNobody, _) => {
             "give --listen the device's address, and name the clients with --allow"

@@ -21,7 +21,7 @@ use flitfs_server::{AnnounceError, Announcement, Builder, Exports, Server};
 use parking_lot::Mutex;
 use sd_notify::NotifyState;
 
-use self::advice::explain;
+use self::advice::{explain, explain_state};
 pub(crate) use self::args::Args;
 use self::banner::{Banner, Served};
 use self::monitor::Monitor;
@@ -129,10 +129,14 @@ fn start(args: &Args, builder: Builder) -> Result<Started> {
 fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started> {
     let cannot_serve = || format!("cannot serve {dir:?}");
     let dir = dir.canonicalize().with_context(cannot_serve)?;
-    let state =
-        StateDir::open(&dir, args.state_dir.as_deref(), args.rw).with_context(cannot_serve)?;
+    let state = StateDir::open(&dir, args.state_dir.as_deref(), args.rw)
+        .map_err(explain_state)
+        .with_context(cannot_serve)?;
     report_key(state.path(), state.key_is_new());
-    let records = state.client_records().with_context(cannot_serve)?;
+    let records = state
+        .client_records()
+        .map_err(explain_state)
+        .with_context(cannot_serve)?;
     let mut builder = builder.key(state.key());
     if let Some(records) = records {
         builder = builder.client_records(records);
@@ -149,7 +153,7 @@ fn start_directory(dir: &Path, args: &Args, builder: Builder) -> Result<Started>
             let why = "it has become a FUSE mount that is private to its owner; see --crossmnt";
             return Err(why.into());
         }
-        let state = StateDir::open(dir, state_dir.as_deref(), writable)?;
+        let state = StateDir::open(dir, state_dir.as_deref(), writable).map_err(explain_state)?;
         let key = state.key();
         Ok((open_directory(dir, state, crossmnt)?, key))
     };
@@ -179,7 +183,7 @@ fn open_directory(dir: &Path, state: StateDir, crossmnt: bool) -> Result<LocalFs
 
 fn start_exports(file: &Path, args: &Args, builder: &Builder) -> Result<Started> {
     let exports = Exports::read(file)?;
-    let state = SharedState::open(args.state_dir.as_deref())?;
+    let state = SharedState::open(args.state_dir.as_deref()).map_err(explain_state)?;
     report_key(Some(state.path()), state.key_is_new());
     let capture = args.capture.start(args.serves_opa())?;
     let server = builder.start_exports(&exports, state).map_err(explain)?;

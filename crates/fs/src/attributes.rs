@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::{Error, Name, Result};
+use crate::{Error, FileId, Name, Result};
 
 /// A file's metadata. Start from [`Attributes::new`] and set the fields that matter.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -59,6 +59,15 @@ impl Attributes {
             change: None,
         }
     }
+}
+
+/// A file that was looked up or made.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub struct Entry {
+    /// Its id.
+    pub id: FileId,
+    /// Its attributes at that moment.
+    pub attributes: Attributes,
 }
 
 /// The seven kinds of file.

@@ -21,35 +21,35 @@
 
 mod attributes;
 mod context;
-mod copy;
+
 mod digest;
 mod error;
 mod file_system;
 mod id;
 mod listing;
 mod local;
-mod lock;
+
 mod memory;
 mod name;
 mod new_file;
 mod open;
 mod posix_acl;
-mod state;
 
 pub use attributes::{
-    Attributes, Device, FileType, Limits, SetAttributes, SetTime, Timestamp, Usage,
+    Attributes, Device, Entry, FileType, Limits, SetAttributes, SetTime, Timestamp, Usage,
 };
 pub use bytes::Bytes;
 pub use context::{Access, CallResources, Caller, Context};
 pub use error::{Error, Result};
-pub use file_system::{Entry, FileSystem, Seek, Stability, XattrMode};
+pub use file_system::{FileSystem, Seek, Stability, XattrMode};
 pub use flitfs_runtime::{BoxFuture, Buffer, Job, Pool, Workers};
 pub use id::FileId;
 pub use listing::{Cookie, DirEntry, Listing};
-pub use local::{LocalFs, LocalNode, PrivateMounts};
+pub use local::{
+    ClientRecords, LocalFs, LocalNode, PrivateMounts, SharedState, StateDir, StateError,
+};
 pub use memory::{MemoryFs, MemoryNode};
 pub use name::{Name, NameError};
 pub use new_file::NewFile;
 pub use open::{ByteRange, Lock, LockHolder, LockKind, OnBreak, OpenFile, Watch};
 pub use posix_acl::{AclEntry, AclKind, AclTag, PosixAcl};
-pub use state::{ClientRecords, SharedState, StateDir, StateError};

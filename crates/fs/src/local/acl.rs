@@ -5,24 +5,18 @@
 //! checks nothing, so the ACL is checked here.
 
 use std::ffi::CStr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 
-use super::data::close_if_executable;
 use super::inode::Inode;
 use super::job::JobContext;
 use super::node::LocalNode;
-use super::{fd, xattrs};
-use crate::lock::lock;
+use super::{fd, sys};
 use crate::{
     Access, AclEntry, AclKind, AclTag, Attributes, Caller, Error, PosixAcl, Result, Timestamp,
 };
-
-/// A file's access ACL, and the ctime at which it was read.
-#[derive(Default)]
-pub(super) struct CachedAcl(Mutex<Option<(Timestamp, Arc<PosixAcl>)>>);
 
 pub(super) const READ: u32 = 4;
 pub(super) const WRITE: u32 = 2;
@@ -46,14 +40,6 @@ pub(super) fn access(acl: &PosixAcl, file: &Attributes, caller: Caller) -> Acces
     }
 }
 
-impl CachedAcl {
-    /// The access ACL, if it was read while the file had `ctime`.
-    pub(super) fn get(&self, ctime: Timestamp) -> Option<Arc<PosixAcl>> {
-        let (read_at, acl) = lock(&self.0).clone()?;
-        (read_at == ctime).then_some(acl)
-    }
-}
-
 /// The default ACL of `dir`. One that cannot be read counts as none, so that the umask applies.
 pub(super) fn load_default(dir: &Inode) -> PosixAcl {
     fetch(dir, AclKind::Default).unwrap_or_default()
@@ -67,7 +53,7 @@ pub(super) fn load(inode: &Inode, ctime: Timestamp) -> Result<Arc<PosixAcl>> {
     let may_keep = ctime.is_before_current_tick();
     let acl = Arc::new(fetch(inode, AclKind::Access)?);
     if may_keep {
-        *lock(&inode.acl.0) = Some((ctime, acl.clone()));
+        inode.acl.set(ctime, acl.clone());
     }
     Ok(acl)
 }
@@ -109,7 +95,7 @@ impl JobContext<'_> {
         }
         self.durability.flush(&node.inode)?;
         if let Ok(stat) = fd::stat(&*node.inode) {
-            close_if_executable(&(node.inode.clone(), stat).into());
+            LocalNode::new(node.inode.clone(), &stat).close_if_executable();
         }
         Ok(())
     }
@@ -135,7 +121,7 @@ fn fetch(inode: &Inode, kind: AclKind) -> Result<PosixAcl, Errno> {
         }
     };
     match fetch_into(&mut [0; USUAL_BYTES_MAX]) {
-        Err(Errno::RANGE) => fetch_into(&mut vec![0; xattrs::BYTES_MAX]),
+        Err(Errno::RANGE) => fetch_into(&mut vec![0; sys::XATTR_BYTES_MAX]),
         acl => acl,
     }
 }

@@ -4,18 +4,18 @@
 //! the export until the end, which keeps the closing of its files off whichever thread drops it.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use flitfs_runtime::is_event_loop;
+use parking_lot::Mutex;
 
 use super::export::LocalExport;
 use super::probes::Probes;
 use super::search::{Scope, Search};
 use super::{LocalCore, walk};
-use crate::lock::lock;
 
 /// Stops the threads when dropped.
 pub(super) struct Background {
@@ -52,7 +52,7 @@ impl Drop for Background {
     fn drop(&mut self) {
         self.stop = None;
         if !is_event_loop() {
-            _ = lock(&self.closed).recv_timeout(CLOSE_WAIT_MAX);
+            _ = self.closed.lock().recv_timeout(CLOSE_WAIT_MAX);
         }
     }
 }

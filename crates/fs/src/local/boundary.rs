@@ -7,8 +7,8 @@ use rustix::fs::{AtFlags, Statx, StatxFlags};
 
 use super::fd;
 use super::inode::Inode;
+use super::state::{EXPORT_STATE_NAME, StateDir};
 use crate::Name;
-use crate::state::{EXPORT_STATE_NAME, StateDir};
 
 pub(super) struct Boundary {
     /// Files that clients may not reach.

@@ -1,15 +1,15 @@
 //! The files in recent use, kept pinned so that finding one again costs no system call.
 
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flitfs_runtime::Share;
 use foldhash::HashMap;
+use parking_lot::{Mutex, RwLock};
 
 use super::disk::Disk;
 use super::inode::{FileKey, Inode};
 use super::quota;
-use crate::lock::{lock, read, write};
 
 /// Dropping a slot may close the last descriptor of a deleted file, which is slow, so slots are
 /// dropped only after the lock is let go.
@@ -40,11 +40,11 @@ impl InodeCache {
 
     /// Whether no file has been used lately.
     pub(super) fn is_empty(&self) -> bool {
-        read(&self.slots).is_empty() && lock(&self.in_sendfile).is_empty()
+        self.slots.read().is_empty() && self.in_sendfile.lock().is_empty()
     }
 
     pub(super) fn get(&self, key: FileKey) -> Option<CachedInode> {
-        read(&self.slots).get(&key).cloned()
+        self.slots.read().get(&key).cloned()
     }
 
     /// Adds a file that was just found in the export, if there is room, and returns the copy of it
@@ -73,7 +73,7 @@ impl InodeCache {
             inode: inode.clone(),
             verified: Instant::now(),
         };
-        let mut slots = write(&self.slots);
+        let mut slots = self.slots.write();
         if let Some(rival) = slots.get(&inode.key).filter(|it| is_kept(&it.inode)) {
             return rival.inode.clone();
         }
@@ -84,15 +84,15 @@ impl InodeCache {
 
     /// Records that the cached file is still in the export.
     pub(super) fn renew(&self, key: FileKey) {
-        if let Some(slot) = write(&self.slots).get_mut(&key) {
+        if let Some(slot) = self.slots.write().get_mut(&key) {
             slot.verified = Instant::now();
         }
     }
 
     pub(super) fn remove(&self, key: FileKey) {
-        let removed = write(&self.slots).remove(&key);
+        let removed = self.slots.write().remove(&key);
         if let Some(slot) = removed.filter(|slot| slot.inode.may_be_in_sendfile()) {
-            lock(&self.in_sendfile).push(slot.inode);
+            self.in_sendfile.lock().push(slot.inode);
         }
     }
 
@@ -103,7 +103,9 @@ impl InodeCache {
         self.evict(None, |slot| {
             is_idle(slot) && !slot.inode.may_be_in_sendfile()
         });
-        let returned: Vec<_> = lock(&self.in_sendfile)
+        let returned: Vec<_> = self
+            .in_sendfile
+            .lock()
             .extract_if(.., |inode| !inode.may_be_in_sendfile())
             .collect();
         close(None, returned);
@@ -121,7 +123,7 @@ impl InodeCache {
                 let reserved = self.descriptors.try_reserve(inode.descriptors());
                 reserved.map(|reserved| inode.reservation().get_or_init(|| reserved))
             };
-            let has_slot = read(&self.slots).len() < FILES_MAX;
+            let has_slot = self.slots.read().len() < FILES_MAX;
             has_slot && inode.reservation().get().or_else(reserve).is_some()
         };
         try_reserve() || {
@@ -132,7 +134,9 @@ impl InodeCache {
 
     /// Evicting an eighth at once spreads the cost of finding the oldest.
     fn evict_oldest(&self, disk: &Disk) {
-        let mut times: Vec<_> = read(&self.slots)
+        let mut times: Vec<_> = self
+            .slots
+            .read()
             .values()
             .filter_map(|slot| slot.is_unused().then_some(slot.verified))
             .collect();
@@ -146,7 +150,9 @@ impl InodeCache {
     }
 
     fn evict(&self, own_disk: Option<&Disk>, condition: impl Fn(&CachedInode) -> bool) {
-        let evicted = write(&self.slots)
+        let evicted = self
+            .slots
+            .write()
             .extract_if(|_, slot| condition(slot))
             .map(|(_, slot)| slot.inode)
             .collect();

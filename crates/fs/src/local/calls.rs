@@ -13,12 +13,13 @@ use super::job::{JobContext, Waits};
 use super::node::LocalNode;
 use super::volume::FsType;
 use super::{LocalFs, acl, cached, kernel_check, limits, locks, open, resolve};
+use crate::file_system::copy;
 use crate::name::NameBuf;
 use crate::new_file::NewFileBuf;
 use crate::{
     Access, AclKind, Attributes, Context, Cookie, Entry, Error, FileId, FileSystem, FileType,
     Limits, Listing, Lock, LockHolder, LockKind, Name, NewFile, OnBreak, OpenFile, PosixAcl,
-    Result, Seek, SetAttributes, Stability, Usage, Watch, XattrMode, copy,
+    Result, Seek, SetAttributes, Stability, Usage, Watch, XattrMode,
 };
 
 impl FileSystem for LocalFs {

@@ -99,7 +99,7 @@ impl JobContext<'_> {
         for _ in 0..ATTEMPTS_MAX {
             self.durability.flush_file(&node.inode, &file, flush)?;
             if self.durability.epoch() == epoch {
-                close_if_executable(node);
+                node.close_if_executable();
                 return Ok(outcome);
             }
             // Another call's flush may have taken the error that was meant for this change.
@@ -113,7 +113,7 @@ impl JobContext<'_> {
         let file = self.any_descriptor(node)?;
         self.durability
             .flush_file(&node.inode, &file, File::sync_all)?;
-        close_if_executable(node);
+        node.close_if_executable();
         Ok(())
     }
 
@@ -208,14 +208,6 @@ impl JobContext<'_> {
         // To run a program, a client must read it (RFC 1813 §4.4).
         self.ensure_acl(node, acl::READ)
             .or_else(|_| self.ensure_acl(node, acl::EXECUTE))
-    }
-}
-
-/// No local process can run a program while it is open for writing.
-pub(super) fn close_if_executable(node: &LocalNode) {
-    if node.attributes.mode & 0o111 != 0 {
-        node.inode
-            .close_if(|opened| opened.access != OFlags::RDONLY);
     }
 }
 

@@ -5,13 +5,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, RwLock, Weak};
+use std::sync::{Arc, Weak};
 
 use flitfs_runtime::{Account, Job, Reservation, Workers, descriptors, is_event_loop};
+use parking_lot::{Mutex, RwLock};
 use rustix::process::geteuid;
 use rustix::thread::capabilities;
-
-use crate::lock::lock;
 
 pub(super) struct Disk {
     pub(super) reads: Queue,
@@ -57,7 +56,7 @@ impl Disk {
 
         let effective = capabilities(None).ok().map(|sets| sets.effective.bits());
         let key = (device, geteuid().as_raw(), effective);
-        let mut disks = lock(&DISKS);
+        let mut disks = DISKS.lock();
         if let Some(disk) = disks.get(&key).and_then(Weak::upgrade) {
             return disk;
         }

@@ -10,22 +10,22 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use flitfs_runtime::{Reservation, Share, descriptors};
 use foldhash::HashMap;
+use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use super::cache::{FILES_MAX, IDLE_TIME_MAX};
 use super::disk::{Disk, FLUSH_LOCKS};
 use super::inode::{FileKey, Inode};
-use super::lock_leases::LeasedFiles;
+use super::leased_files::LeasedFiles;
 use super::volume::FsType;
 use super::{fd, journal, quota, retry};
-use crate::lock::{lock, read, write};
 use crate::{Error, FileId, FileType, Result};
 
 pub(super) struct Durability {
@@ -74,7 +74,7 @@ impl Durability {
 
     /// `None` if a write to the file must be flushed at once.
     pub(super) fn reserve_dirty_slot(&self, id: &FileId) -> Option<DirtySlot> {
-        let dirty = lock(&self.dirty);
+        let dirty = self.dirty.lock();
         if dirty.contains_key(id) {
             return Some(DirtySlot(None));
         }
@@ -93,7 +93,8 @@ impl Durability {
             is_queued: false,
             _descriptor: slot.0.unwrap_or_else(|| descriptors().charge(1)),
         };
-        lock(&self.dirty)
+        self.dirty
+            .lock()
             .entry(inode.id)
             .or_insert_with(new)
             .written = written;
@@ -101,7 +102,7 @@ impl Durability {
 
     /// Lets go of a file that was deleted.
     pub(super) fn forget(&self, id: &FileId) {
-        let _forgotten = lock(&self.dirty).remove(id);
+        let _forgotten = self.dirty.lock().remove(id);
     }
 
     /// Flushes the file that is open as `file`.
@@ -111,13 +112,13 @@ impl Durability {
 
     fn flush_on(&self, disk: &Disk, id: &FileId, file: &File, flush: Flush) -> Result<()> {
         let flush_lock = &disk.flush_locks[FileKey::of(id).0 as usize % FLUSH_LOCKS];
-        let flushing = read(flush_lock);
-        let dirty = lock(&self.dirty).remove(id);
+        let flushing = flush_lock.read();
+        let dirty = self.dirty.lock().remove(id);
         let older = dirty.filter(|dirty| !std::ptr::eq(&*dirty.file, file));
         let flushed = older.map_or(Ok(()), |older| flush(&older.file));
         self.check(flushed.and_then(|()| flush(file)))?;
         drop(flushing);
-        drop(write(flush_lock));
+        drop(flush_lock.write());
         Ok(())
     }
 
@@ -164,7 +165,9 @@ impl Durability {
 
     /// Flushes and lets go of a file, if it has unstable writes. A failure moves the epoch on.
     pub(super) fn flush_if_dirty(&self, id: &FileId) {
-        let dirty = lock(&self.dirty)
+        let dirty = self
+            .dirty
+            .lock()
             .get(id)
             .map(|it| (it.file.clone(), it.disk.clone()));
         if let Some((file, disk)) = dirty {
@@ -175,7 +178,7 @@ impl Durability {
     /// Has each disk flush the files that clients wrote and then left without a commit.
     pub(super) fn flush_idle(self: &Arc<Self>) {
         let mut idle = Vec::new();
-        for (id, dirty) in &mut *lock(&self.dirty) {
+        for (id, dirty) in &mut *self.dirty.lock() {
             if !dirty.is_queued && dirty.is_idle() {
                 dirty.is_queued = true;
                 idle.push((*id, dirty.disk.clone()));
@@ -188,7 +191,7 @@ impl Durability {
     }
 
     fn flush_if_idle(&self, id: &FileId) {
-        let idle = lock(&self.dirty).get_mut(id).and_then(|dirty| {
+        let idle = self.dirty.lock().get_mut(id).and_then(|dirty| {
             dirty.is_queued = false;
             dirty.is_idle().then(|| dirty.file.clone())
         });

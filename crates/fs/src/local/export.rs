@@ -15,10 +15,11 @@ use std::collections::HashSet;
 use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use flitfs_runtime::descriptors;
+use parking_lot::Mutex;
 use rustix::fs::{Statx, StatxAttributes};
 use rustix::io::Errno;
 
@@ -26,12 +27,12 @@ use super::boundary::Boundary;
 use super::cache::{CachedInode, InodeCache};
 use super::fd;
 use super::index::Index;
-use super::inode::{FileKey, Inode};
+use super::inode::{FileKey, Found, Inode};
 use super::queues::Queues;
 use super::search::{Scope, Search, Searches};
+use super::state::StateDir;
 use super::volume::{self, FsType, Volume};
-use crate::lock::lock;
-use crate::{Error, FileId, Name, Result, StateDir};
+use crate::{Error, FileId, Name, Result};
 
 pub(super) struct LocalExport {
     pub(super) root: Arc<Inode>,
@@ -55,9 +56,6 @@ pub enum PrivateMounts {
     /// They are served like any other mount, if the server is their owner.
     Serve,
 }
-
-/// A file, and its attributes when it was found.
-pub(super) type Found = (Arc<Inode>, Statx);
 
 /// The progress of one attempt to follow the index.
 struct IndexLookup {
@@ -251,7 +249,7 @@ impl LocalExport {
 
     /// Says why a mount is not served, the first time that it is met.
     fn refuse(&self, volume: &Volume, name: Name, why: &str) -> Error {
-        let mut refused = lock(&self.refused_mounts);
+        let mut refused = self.refused_mounts.lock();
         if refused.len() < MOUNT_WARNINGS_MAX && refused.insert(volume.mount_point_digest()) {
             tracing::warn!("{name:?} {why}, and is not served");
         }

@@ -17,7 +17,7 @@ use rustix::io::{Errno, Result};
 use crate::{Name, Timestamp};
 
 /// Pins the entry `name` of `dir`, or the top of what is mounted there.
-pub(crate) fn pin(dir: impl AsFd, name: &[u8]) -> Result<OwnedFd> {
+pub(super) fn pin(dir: impl AsFd, name: &[u8]) -> Result<OwnedFd> {
     rustix::fs::openat(dir, name, PIN_FLAGS, Mode::empty())
 }
 
@@ -30,7 +30,7 @@ pub(super) fn pin_in_mount(dir: impl AsFd, name: &[u8]) -> Result<OwnedFd> {
     }
 }
 
-pub(crate) fn proc_path(fd: impl AsFd) -> String {
+pub(super) fn proc_path(fd: impl AsFd) -> String {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd())
 }
 
@@ -64,12 +64,12 @@ pub(super) fn current_path(fd: impl AsFd) -> Result<Vec<u8>> {
     Ok(rustix::fs::readlink(proc_path(fd), Vec::new())?.into_bytes())
 }
 
-pub(crate) fn stat(fd: impl AsFd) -> Result<Statx> {
+pub(super) fn stat(fd: impl AsFd) -> Result<Statx> {
     let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
     rustix::fs::statx(fd, c"", AtFlags::EMPTY_PATH, wanted)
 }
 
-pub(crate) fn device(stat: &Statx) -> (u32, u32) {
+pub(super) fn device(stat: &Statx) -> (u32, u32) {
     (stat.stx_dev_major, stat.stx_dev_minor)
 }
 

@@ -18,15 +18,15 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex, Once, RwLock};
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use flitfs_runtime::{Workers, run_between_turns};
+use parking_lot::{Mutex, RwLock};
 use rustix::fs::MemfdFlags;
 
 use super::inode::FileKey;
 use crate::Name;
-use crate::lock::{lock, read, write};
 
 pub(super) struct Index {
     file: File,
@@ -95,7 +95,7 @@ impl Index {
     /// Records that a file is, or is no longer, called `name` in `dir`.
     pub(super) fn update(&self, key: FileKey, dir: FileKey, name: Name, is_there: bool) {
         let name = name.as_bytes().to_vec();
-        let mut pending = lock(&self.pending);
+        let mut pending = self.pending.lock();
         if pending.len() < PENDING_MAX {
             pending.insert((key, IndexedName { dir, name }), is_there);
         }
@@ -108,7 +108,9 @@ impl Index {
             name: Vec::new(),
         };
         // A change leaves the queue only once it is in the file, so this order misses none.
-        let pending: Vec<_> = lock(&self.pending)
+        let pending: Vec<_> = self
+            .pending
+            .lock()
             .range((key, first)..)
             .take_while(|((other, _), _)| *other == key)
             .map(|((_, indexed), &is_there)| (indexed.clone(), is_there))
@@ -130,7 +132,11 @@ impl Index {
 
     /// Makes room in the queue, so that the caller's changes are not dropped.
     pub(super) fn throttle(self: &Arc<Self>) {
-        let is_stuck = || lock(&self.progress).is_some_and(|at| at.elapsed() > STUCK_TIME);
+        let is_stuck = || {
+            self.progress
+                .lock()
+                .is_some_and(|at| at.elapsed() > STUCK_TIME)
+        };
         while self.backlog() > BACKLOG_MAX && !is_stuck() {
             self.start_flush();
             self.writer.wait_until_idle(THROTTLE_POLL_INTERVAL);
@@ -158,7 +164,7 @@ impl Index {
 
     /// `None` if there is nothing to write, or if the writer has a job already.
     fn flush_job(self: &Arc<Self>) -> Option<impl FnOnce() + Send + use<>> {
-        let mut progress = lock(&self.progress);
+        let mut progress = self.progress.lock();
         if progress.is_some() || self.backlog() == 0 {
             return None;
         }
@@ -166,26 +172,28 @@ impl Index {
         let this = self.clone();
         Some(move || {
             this.flush();
-            *lock(&this.progress) = None;
+            *this.progress.lock() = None;
         })
     }
 
     fn backlog(&self) -> usize {
-        lock(&self.pending).len()
+        self.pending.lock().len()
     }
 
     fn note_progress(&self) {
-        if let Some(at) = &mut *lock(&self.progress) {
+        if let Some(at) = &mut *self.progress.lock() {
             *at = Instant::now();
         }
     }
 
     /// Writes the changes that are queued.
     pub(super) fn flush(&self) {
-        let _flushing = lock(&self.flushing);
+        let _flushing = self.flushing.lock();
         let batches = self.backlog().div_ceil(BATCH_LEN);
         for _ in 0..batches {
-            let batch: Vec<_> = lock(&self.pending)
+            let batch: Vec<_> = self
+                .pending
+                .lock()
                 .iter()
                 .take(BATCH_LEN)
                 .map(|(change, &is_there)| (change.clone(), is_there))
@@ -198,7 +206,7 @@ impl Index {
                     });
                 }
                 self.note_progress();
-                let mut pending = lock(&self.pending);
+                let mut pending = self.pending.lock();
                 if pending.get(&change) == Some(&is_there) {
                     pending.remove(&change);
                 }
@@ -207,7 +215,7 @@ impl Index {
     }
 
     fn apply(&self, change: IndexRecord, is_there: bool) -> io::Result<()> {
-        let pages = read(&self.layout).pages;
+        let pages = self.layout.read().pages;
         let offset = page_offset(change.key, pages);
         let mut page = [0; PAGE_BYTES];
         self.file.read_at(&mut page, offset)?;
@@ -233,9 +241,9 @@ impl Index {
             kept.remove(0);
         }
         let bytes = encode(&kept);
-        write(&self.layout).writing = Some((offset, bytes.clone()));
+        self.layout.write().writing = Some((offset, bytes.clone()));
         let written = self.file.write_all_at(&bytes, offset);
-        write(&self.layout).writing = None;
+        self.layout.write().writing = None;
         written
     }
 
@@ -247,13 +255,13 @@ impl Index {
             self.file.write_all_at(&page, twin)?;
             self.note_progress();
         }
-        write(&self.layout).pages = pages * 2;
+        self.layout.write().pages = pages * 2;
         Ok(())
     }
 
     /// What cannot be read is empty.
     fn read_page(&self, key: FileKey) -> Page {
-        let layout = read(&self.layout);
+        let layout = self.layout.read();
         let offset = page_offset(key, layout.pages);
         let mut page = [0; PAGE_BYTES];
         match &layout.writing {

@@ -5,24 +5,24 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use flitfs_runtime::Reservation;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::{Mode, OFlags, Statx};
 use rustix::io::Result;
 
-use super::acl::CachedAcl;
+use super::access_cache::{AccessCache, CachedAcl};
 use super::disk::DeferredClose;
 use super::fd;
-use super::kernel_check::AccessCache;
+
 use super::volume::Volume;
 use crate::digest::digest64;
-use crate::lock::lock;
 use crate::{Attributes, Device, Entry, FileId, FileType};
 
-pub(crate) struct Inode {
+pub(super) struct Inode {
     descriptors: DeferredClose<Descriptors>,
-    pub(crate) id: FileId,
+    pub(super) id: FileId,
     pub(super) key: FileKey,
     pub(super) volume: Arc<Volume>,
     pub(super) file_type: FileType,
@@ -44,6 +44,9 @@ struct Descriptors {
     reservation: OnceLock<Reservation>,
 }
 
+/// A file, and its attributes when it was found.
+pub(super) type Found = (Arc<Inode>, Statx);
+
 /// A regular file that is open for reading, writing or both.
 #[derive(Clone)]
 pub(super) struct OpenDescription {
@@ -57,7 +60,7 @@ pub(super) struct FileKey(pub(super) u64);
 
 impl Inode {
     /// Pins the top directory of an export.
-    pub(crate) fn root(path: &Path) -> io::Result<Self> {
+    pub(super) fn root(path: &Path) -> io::Result<Self> {
         Self::root_with(path, false)
     }
 
@@ -127,7 +130,7 @@ impl Inode {
 
     /// Event loops take this lock, so no file may be closed under it.
     pub(super) fn opened(&self) -> MutexGuard<'_, Option<OpenDescription>> {
-        lock(&self.descriptors.opened)
+        self.descriptors.opened.lock()
     }
 
     pub(super) fn note_sendfile(&self) {
@@ -153,11 +156,11 @@ impl Inode {
             .take_if(|opened| !self.is_held && condition(opened))
     }
 
-    pub(crate) fn fsid(&self) -> u64 {
+    pub(super) fn fsid(&self) -> u64 {
         self.volume.fsid()
     }
 
-    pub(crate) fn mount_point(&self) -> Result<PathBuf> {
+    pub(super) fn mount_point(&self) -> Result<PathBuf> {
         self.volume.mount_point()
     }
 

@@ -12,51 +12,16 @@
 //! open for writing can make a FUSE daemon or a network client upload it, and some allow only one
 //! such open. So a run of writes is judged once, at its start, as if the writer had the file open.
 
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
-
 use rustix::fs::{Access as Mode, AtFlags, CWD, OFlags, StatVfsMountFlags};
 use rustix::io::Errno;
 
+use super::access_cache::{AccessFact, AccessQuery};
 use super::credentials::Credentials;
 use super::fd;
 use super::job::JobContext;
 use super::node::LocalNode;
 use super::volume::FsType;
-use crate::lock::lock;
-use crate::{Access, Caller, Error, FileType, Name, Result, Timestamp};
-
-/// What the kernel has lately said of one file, the oldest first.
-#[derive(Default)]
-pub(super) struct AccessCache(Mutex<Vec<CachedAccess>>);
-
-struct CachedAccess {
-    uid: u32,
-    gid: u32,
-    groups: Box<[u32]>,
-    fact: AccessFact,
-    since: Instant,
-}
-
-#[derive(Clone, Copy, Eq, PartialEq)]
-enum AccessFact {
-    /// It holds while the file has `ctime`, which a new ACL moves.
-    Checked {
-        query: AccessQuery,
-        ctime: Timestamp,
-        is_allowed: bool,
-    },
-    /// The caller made the file, and so had it open for reading and writing.
-    Created,
-    /// The caller is in a run of writes.
-    Writing,
-}
-
-#[derive(Clone, Copy, Eq, PartialEq)]
-enum AccessQuery {
-    Access(Mode),
-    Open(OFlags),
-}
+use crate::{Access, Caller, Error, FileType, Name, Result};
 
 /// Whether a check of `caller` on `node` may switch identity. A private FUSE mount that the server
 /// was told to serve would refuse every other user.
@@ -245,46 +210,6 @@ impl JobContext<'_> {
     }
 }
 
-impl AccessCache {
-    /// Takes over what is known from an earlier descriptor of the same file.
-    pub(super) fn take_over(&self, earlier: &Self) {
-        let answers = std::mem::take(&mut *lock(&earlier.0));
-        *lock(&self.0) = answers;
-    }
-
-    fn has(&self, caller: Caller, fact: AccessFact) -> bool {
-        let is_it = |it: &CachedAccess| it.is(caller, fact) && it.since.elapsed() < ANSWER_LIFETIME;
-        lock(&self.0).iter().any(is_it)
-    }
-
-    fn insert(&self, caller: Caller, fact: AccessFact) {
-        let mut answers = lock(&self.0);
-        answers.retain(|it| !it.is(caller, fact));
-        if answers.len() == ANSWERS_MAX {
-            answers.remove(0);
-        }
-        answers.push(CachedAccess {
-            uid: caller.uid,
-            gid: caller.gid,
-            groups: caller.groups.into(),
-            fact,
-            since: Instant::now(),
-        });
-    }
-}
-
-impl CachedAccess {
-    fn is(&self, caller: Caller, fact: AccessFact) -> bool {
-        (self.fact, self.uid, self.gid, &*self.groups)
-            == (fact, caller.uid, caller.gid, caller.groups)
-    }
-}
-
 fn ensure(is_allowed: bool) -> Result<()> {
     is_allowed.then_some(()).ok_or(Error::AccessDenied)
 }
-
-/// How long a change of rules that leaves ctime alone may go unnoticed, and how long a pause ends
-/// a run of writes.
-const ANSWER_LIFETIME: Duration = Duration::from_secs(1);
-const ANSWERS_MAX: usize = 32;

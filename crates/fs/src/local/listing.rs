@@ -7,9 +7,10 @@
 
 use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::fs::RawDirEntry;
 use rustix::io::Errno;
 
@@ -21,7 +22,6 @@ use super::search::Scope;
 use super::volume::FsType;
 use super::{acl, fd};
 use crate::digest::{digest, digest64};
-use crate::lock::lock;
 use crate::{Cookie, DirEntry, Error, FileId, Listing, Name, Result, Timestamp};
 
 pub(super) struct Listings {
@@ -115,7 +115,9 @@ impl Listings {
 
     /// Drops the snapshots of listings that have ended.
     pub(super) fn sweep(&self) {
-        lock(&self.snapshots).retain(|(_, used)| used.elapsed() < SNAPSHOT_IDLE_TIME_MAX);
+        self.snapshots
+            .lock()
+            .retain(|(_, used)| used.elapsed() < SNAPSHOT_IDLE_TIME_MAX);
     }
 
     fn take_snapshot(
@@ -153,13 +155,13 @@ impl Listings {
     }
 
     fn kept(&self, dir: &FileId) -> Option<Arc<Snapshot>> {
-        let snapshots = lock(&self.snapshots);
+        let snapshots = self.snapshots.lock();
         let (snapshot, _) = snapshots.iter().find(|(kept, _)| kept.dir == *dir)?;
         Some(snapshot.clone())
     }
 
     fn keep(&self, snapshot: Arc<Snapshot>) {
-        let mut snapshots = lock(&self.snapshots);
+        let mut snapshots = self.snapshots.lock();
         // A listing that began with a later snapshot must not go on with this one.
         let is_later = |kept: &Snapshot| kept.dir == snapshot.dir && kept.taken > snapshot.taken;
         if snapshots.iter().any(|(kept, _)| is_later(kept)) {

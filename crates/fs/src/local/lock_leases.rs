@@ -8,19 +8,20 @@
 //! A description that can only read holds only shared locks, which no other reader can conflict
 //! with. It takes a read lease, which leaves room for readers and for delegations.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, Weak};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
 use super::disk::Disk;
 use super::durability::Durability;
 use super::export::LocalExport;
 use super::inode::{FileKey, Inode, OpenDescription};
+use super::leased_files::LeasedFiles;
 use super::sys::LeaseKind;
 use super::watch::Watches;
-use crate::lock::lock;
 use crate::{FileId, OnBreak, Watch};
 
 /// The leases on the locked files of one export, and every place where it may have a file open.
@@ -33,26 +34,11 @@ pub(super) struct LockLeases {
     opens: Mutex<BTreeMap<(FileKey, usize), Weak<Inode>>>,
 }
 
-/// The descriptions that have such a lease.
-#[derive(Default)]
-pub(super) struct LeasedFiles(Mutex<HashMap<FileId, OpenDescription>>);
-
 /// Ends the sharing of a description when dropped.
 struct SharingGuard {
     leases: Arc<LockLeases>,
     id: FileId,
     opened: OpenDescription,
-}
-
-impl LeasedFiles {
-    pub(super) fn get(&self, id: &FileId) -> Option<OpenDescription> {
-        lock(&self.0).get(id).cloned()
-    }
-
-    /// The description to use in place of opening the file for `access`, if there is one.
-    pub(super) fn allowing(&self, id: &FileId, access: OFlags) -> Option<OpenDescription> {
-        self.get(id).filter(|opened| opened.allows(access))
-    }
 }
 
 impl LockLeases {
@@ -72,11 +58,13 @@ impl LockLeases {
     }
 
     pub(super) fn add_open(&self, inode: &Arc<Inode>) {
-        lock(&self.opens).insert(open_key(inode), Arc::downgrade(inode));
+        self.opens
+            .lock()
+            .insert(open_key(inode), Arc::downgrade(inode));
     }
 
     pub(super) fn remove_open(&self, inode: &Arc<Inode>) {
-        lock(&self.opens).remove(&open_key(inode));
+        self.opens.lock().remove(&open_key(inode));
     }
 
     /// Takes a lease on `opened`, which is a description of the file `id`.
@@ -87,7 +75,7 @@ impl LockLeases {
         opened: &OpenDescription,
         on_break: OnBreak,
     ) -> Option<Watch> {
-        lock(&self.leased.0).insert(id, opened.clone());
+        self.leased.insert(id, opened.clone());
         let sharing = SharingGuard {
             leases: self.clone(),
             id,
@@ -127,7 +115,9 @@ impl LockLeases {
         condition: impl Fn(&OpenDescription) -> bool,
     ) -> Vec<OpenDescription> {
         let key = FileKey::of(id);
-        let mut inodes: Vec<_> = lock(&self.opens)
+        let mut inodes: Vec<_> = self
+            .opens
+            .lock()
             .range((key, 0)..=(key, usize::MAX))
             .filter_map(|(_, inode)| inode.upgrade())
             .collect();
@@ -143,7 +133,7 @@ impl LockLeases {
 
 impl Drop for SharingGuard {
     fn drop(&mut self) {
-        lock(&self.leases.leased.0).remove(&self.id);
+        self.leases.leased.remove(&self.id);
         // A reader would otherwise keep the file open for writing.
         let is_shared = |opened: &OpenDescription| Arc::ptr_eq(&opened.file, &self.opened.file);
         drop(self.leases.detach(&self.id, is_shared));

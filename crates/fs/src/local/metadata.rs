@@ -9,7 +9,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use super::boundary::Boundary;
-use super::data::close_if_executable;
+
 use super::inode::{Inode, OpenDescription};
 use super::job::JobContext;
 use super::node::LocalNode;
@@ -99,7 +99,7 @@ impl JobContext<'_> {
         self.durability.flush(&node.inode)?;
         let mut node = node.clone();
         node.attributes.mode = set.mode.unwrap_or(node.attributes.mode);
-        close_if_executable(&node);
+        node.close_if_executable();
         Ok(())
     }
 

@@ -7,6 +7,7 @@
 //! [`calls`] is the asynchronous face. What [`cached`] cannot answer on the event loop becomes a
 //! [`job`] job on the threads of the file's [`disk`].
 
+mod access_cache;
 mod acl;
 mod atime;
 mod background;
@@ -20,12 +21,13 @@ mod disk;
 mod durability;
 mod export;
 mod extents;
-pub(crate) mod fd;
+mod fd;
 mod index;
 mod inode;
 mod job;
 mod journal;
 mod kernel_check;
+mod leased_files;
 mod limits;
 mod listing;
 mod lock_leases;
@@ -45,6 +47,7 @@ mod read_write;
 mod resolve;
 mod retry;
 mod search;
+mod state;
 mod sys;
 mod volume;
 mod walk;
@@ -60,17 +63,17 @@ use self::credentials::Credentials;
 use self::durability::Durability;
 use self::export::LocalExport;
 pub use self::export::PrivateMounts;
-pub(crate) use self::inode::Inode;
+use self::inode::Inode;
+use self::leased_files::LeasedFiles;
 use self::listing::Listings;
-use self::lock_leases::{LeasedFiles, LockLeases};
+use self::lock_leases::LockLeases;
 use self::mountinfo::MountInfo;
 pub use self::node::LocalNode;
 use self::owner_override::OwnerOverride;
 use self::quota::DescriptorQuota;
 use self::search::Search;
-pub(crate) use self::volume::FsType;
+pub use self::state::{ClientRecords, SharedState, StateDir, StateError};
 use self::watch::Watches;
-use crate::StateDir;
 
 /// A local directory and everything beneath it, mounts included.
 ///
@@ -170,6 +173,7 @@ impl LocalFs {
     }
 
     /// How many searches of the whole export have begun, for ids that could not be placed.
+    #[doc(hidden)]
     pub fn searches(&self) -> u64 {
         self.core.export.searches.both().map(Search::walks).sum()
     }

@@ -5,8 +5,7 @@ use rustix::io::Errno;
 
 use super::boundary::Boundary;
 use super::durability::DirectoryFlush;
-use super::export::Found;
-use super::inode::Inode;
+use super::inode::{Found, Inode};
 use super::job::JobContext;
 use super::node::LocalNode;
 use super::search::Scope;

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use rustix::fs::Statx;
+use rustix::fs::{OFlags, Statx};
 
-use super::export::Found;
-use super::inode::Inode;
+use super::inode::{Found, Inode};
 use crate::{Access, Attributes, Caller, Error, Result};
 
 /// A file of a [`LocalFs`](super::LocalFs), for the length of one call.
@@ -32,6 +31,15 @@ impl LocalNode {
 
     pub(super) fn is_owned_by(&self, caller: Caller) -> bool {
         self.attributes.uid == caller.uid
+    }
+
+    /// Closes the writable descriptor of a program, since Linux refuses to run a file that is open
+    /// for writing.
+    pub(super) fn close_if_executable(&self) {
+        if self.attributes.mode & 0o111 != 0 {
+            self.inode
+                .close_if(|opened| opened.access != OFlags::RDONLY);
+        }
     }
 
     pub(super) fn ensure_may_exchange_with(&self, other: &Self) -> Result<()> {

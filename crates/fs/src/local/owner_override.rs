@@ -9,15 +9,14 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Condvar, Mutex, PoisonError};
 
+use parking_lot::{Condvar, Mutex};
 use rustix::fs::OFlags;
 
 use super::durability::Durability;
-use super::export::{Found, LocalExport};
-use super::inode::{FileKey, Inode};
+use super::export::LocalExport;
+use super::inode::{FileKey, Found, Inode};
 use super::{fd, retry};
-use crate::lock::lock;
 use crate::{Error, FileId, Result};
 
 pub(super) struct OwnerOverride {
@@ -53,7 +52,7 @@ impl OwnerOverride {
     /// Opens a regular file for reading and writing.
     pub(super) fn open(&self, inode: &Inode, durability: &Durability) -> Result<File> {
         let _mode = self.lock_mode(inode);
-        let undo = lock(&self.undo);
+        let undo = self.undo.lock();
         let undo = undo.as_ref().ok_or(Error::AccessDenied)?;
         let present_mode = || fd::stat(inode).map(|stat| stat.stx_mode & 0o7777);
         let mode = present_mode()?;
@@ -93,9 +92,10 @@ impl OwnerOverride {
 
     /// Keeps a file's mode from being widened, for a change that restoring it would undo.
     pub(super) fn lock_mode(&self, inode: &Inode) -> ModeGuard<'_> {
-        let is_taken = |locked: &mut HashSet<FileKey>| !locked.insert(inode.key);
-        let locked = self.unlocked.wait_while(lock(&self.locked), is_taken);
-        drop(locked.unwrap_or_else(PoisonError::into_inner));
+        let mut locked = self.locked.lock();
+        while !locked.insert(inode.key) {
+            self.unlocked.wait(&mut locked);
+        }
         ModeGuard(self, inode.key)
     }
 
@@ -136,7 +136,7 @@ impl OwnerOverride {
 
     /// Puts back the mode that a crash left widened, if there is one.
     pub(super) fn recover(&self, export: &LocalExport) -> Result<()> {
-        let Some(undo) = &*lock(&self.undo) else {
+        let Some(undo) = &*self.undo.lock() else {
             return Ok(());
         };
         let mut record = [0; 2 + FileId::LEN_MAX];
@@ -166,7 +166,7 @@ impl OwnerOverride {
 
 impl Drop for ModeGuard<'_> {
     fn drop(&mut self) {
-        lock(&self.0.locked).remove(&self.1);
+        self.0.locked.lock().remove(&self.1);
         self.0.unlocked.notify_all();
     }
 }

@@ -4,13 +4,14 @@
 //! that one volume or mount point, where it holds up no other.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
+
+use parking_lot::Mutex;
 
 use super::cache::IDLE_TIME_MAX;
 use super::disk::{Disk, Queue};
 use super::volume::Volume;
-use crate::lock::lock;
 
 #[derive(Default)]
 pub(super) struct Queues(Mutex<QueueTables>);
@@ -26,12 +27,12 @@ struct QueueTables {
 impl Queues {
     pub(super) fn add(&self, volume: &Volume) {
         let known = (Arc::downgrade(&volume.disk), volume.kind.is_remote());
-        lock(&self.0).disks.insert(volume.id, known);
+        self.0.lock().disks.insert(volume.id, known);
     }
 
     /// The queue for reads on a volume, and whether the volume may be remote.
     pub(super) fn of_volume(&self, id: u64) -> (Queue, bool) {
-        let known = lock(&self.0).disks.get(&id).cloned();
+        let known = self.0.lock().disks.get(&id).cloned();
         let known =
             known.and_then(|(disk, is_remote)| Some((disk.upgrade()?.reads.clone(), is_remote)));
         known.unwrap_or_else(|| (self.provisional(id), true))
@@ -39,7 +40,7 @@ impl Queues {
 
     /// The queue for what lies behind `digest`.
     pub(super) fn provisional(&self, digest: u64) -> Queue {
-        let (mut tables, now) = (lock(&self.0), Instant::now());
+        let (mut tables, now) = (self.0.lock(), Instant::now());
         let new = || (Queue::new("flitfs-mount"), now);
         let (queue, used) = tables.provisional.entry(digest).or_insert_with(new);
         *used = now;
@@ -48,7 +49,7 @@ impl Queues {
 
     /// Forgets the disks and queues that are out of use.
     pub(super) fn sweep(&self) {
-        let tables = &mut *lock(&self.0);
+        let tables = &mut *self.0.lock();
         tables.disks.retain(|_, (disk, _)| disk.strong_count() > 0);
         tables
             .provisional

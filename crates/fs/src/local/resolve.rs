@@ -7,8 +7,7 @@ use std::time::Duration;
 use flitfs_runtime::{Account, Reservation, descriptors, is_event_loop};
 use tokio::time::timeout;
 
-use super::export::Found;
-use super::inode::Inode;
+use super::inode::{Found, Inode};
 use super::job::{JobContext, Waits};
 use super::node::LocalNode;
 use super::owner_override::{OverrideSeq, OwnerOverride};

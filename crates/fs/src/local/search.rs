@@ -10,12 +10,13 @@
 //! its share of a core however the ids arrive.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
 
 use super::inode::{FileKey, Inode};
 use super::volume;
-use crate::lock::lock;
 use crate::{Error, FileId, Result};
 
 /// The searches of one export. A mount inside it may hang, so the files of its top volume have a
@@ -91,7 +92,7 @@ impl Searches {
 impl Search {
     /// Records that a file is in the export, and hands it to whoever waits for it.
     pub(super) fn saw(&self, inode: &Arc<Inode>) {
-        let state = &mut *lock(&self.state);
+        let state = &mut *self.state.lock();
         for deleted in &mut state.deleted {
             deleted.remove(&inode.key);
         }
@@ -112,7 +113,7 @@ impl Search {
 
     /// Records that a file has lost its last name.
     pub(super) fn deleted(&self, key: FileKey) {
-        let [latest, earlier] = &mut lock(&self.state).deleted;
+        let [latest, earlier] = &mut self.state.lock().deleted;
         if latest.len() >= DELETED_MAX {
             *earlier = std::mem::take(latest);
         }
@@ -120,19 +121,19 @@ impl Search {
     }
 
     pub(super) fn is_known_gone(&self, key: FileKey) -> bool {
-        lock(&self.state).is_known_gone(key)
+        self.state.lock().is_known_gone(key)
     }
 
     /// Whether `id` is best left to the walk: it waits for one already, or so many others do that
     /// a look around each would cost more than the walk.
     pub(super) fn prefers_walk(&self, id: &FileId) -> bool {
-        let wanted = &lock(&self.state).wanted;
+        let wanted = &self.state.lock().wanted;
         wanted.len() >= WAITERS_MAX || wanted.contains_key(id)
     }
 
     /// Finds a file, or proves it stale, by a walk if need be.
     pub(super) fn find(&self, id: &FileId) -> Result<Arc<Inode>> {
-        let mut state = lock(&self.state);
+        let mut state = self.state.lock();
         if state.is_known_gone(FileKey::of(id)) {
             return Err(Error::Stale);
         } else if state.wanted.len() >= WANTED_MAX {
@@ -146,10 +147,8 @@ impl Search {
         self.changed.notify_all();
         if state.waiters < WAITERS_MAX {
             state.waiters += 1;
-            (state, _) = self
-                .changed
-                .wait_timeout_while(state, CALL_WAIT_MAX, |_| result.get().is_none())
-                .unwrap_or_else(PoisonError::into_inner);
+            self.changed
+                .wait_while_for(&mut state, |_| result.get().is_none(), CALL_WAIT_MAX);
             state.waiters -= 1;
         }
         result.get().cloned().unwrap_or(Err(Error::TryLater))
@@ -162,7 +161,7 @@ impl Search {
             let outcome = walk();
             let duration = start.elapsed();
             tracing::debug!(?duration, ?outcome, "searched the export");
-            lock(&self.state).conclude(outcome.ok(), duration);
+            self.state.lock().conclude(outcome.ok(), duration);
             self.changed.notify_all();
             if !self.pause(duration * PAUSE_FACTOR) {
                 return;
@@ -173,38 +172,35 @@ impl Search {
     /// Frees a census that has expired.
     pub(super) fn sweep(&self) {
         let has_expired = |last_walk: &mut WalkResult| last_walk.expires < Instant::now();
-        let _expired = lock(&self.state).last_walk.take_if(has_expired);
+        let _expired = self.state.lock().last_walk.take_if(has_expired);
     }
 
     /// Sleeps, and returns `false` as soon as the file system is closing.
     fn pause(&self, time: Duration) -> bool {
-        let (state, _) = self
-            .changed
-            .wait_timeout_while(lock(&self.state), time, |state| !state.is_stopped)
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state.lock();
+        self.changed
+            .wait_while_for(&mut state, |state| !state.is_stopped, time);
         !state.is_stopped
     }
 
     pub(super) fn stop(&self) {
-        lock(&self.state).is_stopped = true;
+        self.state.lock().is_stopped = true;
         self.changed.notify_all();
     }
 
     pub(super) fn is_stopped(&self) -> bool {
-        lock(&self.state).is_stopped
+        self.state.lock().is_stopped
     }
 
     pub(super) fn walks(&self) -> u64 {
-        lock(&self.state).walks
+        self.state.lock().walks
     }
 
     /// Waits for work, and returns `false` if the file system is closing instead.
     fn begin(&self) -> bool {
         let is_idle = |state: &mut SearchState| state.wanted.is_empty() && !state.is_stopped;
-        let mut state = self
-            .changed
-            .wait_while(lock(&self.state), is_idle)
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state.lock();
+        self.changed.wait_while(&mut state, is_idle);
         state.building = Some(BloomFilter::new());
         state.walks += 1;
         !state.is_stopped
@@ -322,7 +318,7 @@ mod tests {
         let inode = Arc::new(Inode::root(dir.path()).unwrap());
         let search = Search::default();
         // With no room to wait, a call leaves its wish and returns, like one out of patience.
-        lock(&search.state).waiters = WAITERS_MAX;
+        search.state.lock().waiters = WAITERS_MAX;
         let ask = || search.find(&inode.id).err();
 
         assert!(!search.prefers_walk(&inode.id));
@@ -331,11 +327,17 @@ mod tests {
         assert!(search.begin());
         search.saw(&inode);
         assert_eq!(ask(), Some(Error::TryLater));
-        lock(&search.state).conclude(Some(Coverage::Everything), Duration::from_secs(1));
+        search
+            .state
+            .lock()
+            .conclude(Some(Coverage::Everything), Duration::from_secs(1));
         assert_eq!(ask(), Some(Error::TryLater));
 
         assert!(search.begin());
-        lock(&search.state).conclude(Some(Coverage::Everything), Duration::from_secs(1));
+        search
+            .state
+            .lock()
+            .conclude(Some(Coverage::Everything), Duration::from_secs(1));
         assert_eq!(ask(), Some(Error::Stale));
     }
 }

@@ -211,6 +211,8 @@ fn checked(result: impl Into<libc::c_long>) -> Result<i32> {
     }
 }
 
+/// Linux's `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`.
+pub(super) const XATTR_BYTES_MAX: usize = 64 << 10;
 /// `MAX_HANDLE_SZ`.
 const HANDLE_BYTES_MAX: usize = 128;
 

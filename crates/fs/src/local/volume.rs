@@ -58,7 +58,7 @@ struct Mount {
 }
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(crate) enum FsType {
+pub(super) enum FsType {
     Ext4,
     Xfs,
     Btrfs,
@@ -299,7 +299,7 @@ impl Volume {
 }
 
 impl FsType {
-    pub(crate) fn from_magic(magic: u32) -> Self {
+    pub(super) fn from_magic(magic: u32) -> Self {
         match magic {
             magic::EXT4 => Self::Ext4,
             magic::XFS => Self::Xfs,

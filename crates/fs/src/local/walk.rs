@@ -16,8 +16,8 @@ use std::sync::Arc;
 use flitfs_runtime::descriptors;
 use rustix::io::Errno;
 
-use super::export::{Found, LocalExport};
-use super::inode::{FileKey, Inode};
+use super::export::LocalExport;
+use super::inode::{FileKey, Found, Inode};
 use super::probes::Probes;
 use super::search::{Coverage, Scope};
 use super::{fd, volume};

@@ -15,9 +15,10 @@ use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use flitfs_runtime::{Reservation, descriptors};
+use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::fs::OFlags;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
@@ -28,7 +29,6 @@ use super::fd;
 use super::job::JobContext;
 use super::node::LocalNode;
 use super::sys::{self, LeaseKind};
-use crate::lock::lock;
 use crate::{Attributes, OnBreak, Result, Watch};
 
 /// The watches of one export. Their thread starts with the first.
@@ -107,7 +107,7 @@ impl Watches {
     ) -> Option<Watch> {
         let (watcher, thread) = self.watcher()?;
         let take = || {
-            let leases = lock(&watcher.leases);
+            let leases = watcher.leases.lock();
             sys::take_lease(&file, kind, *thread, SIGNAL).map(|()| leases)
         };
         let mut leases = match take() {
@@ -135,7 +135,7 @@ impl Watches {
     fn add(&self, file: Arc<File>, on_break: OnBreak) -> Option<Watch> {
         let (watcher, thread) = self.watcher()?;
         // Held throughout, so that the thread cannot look for a lease before it is listed.
-        let mut leases = lock(&watcher.leases);
+        let mut leases = watcher.leases.lock();
         sys::take_lease(&file, LeaseKind::Read, *thread, SIGNAL).ok()?;
         let descriptor = inotify::add_watch(&watcher.inotify, fd::proc_path(&file), EVENTS).ok()?;
         let key = WatchKey::Inotify(descriptor);
@@ -213,7 +213,7 @@ impl Watcher {
             let event = events.next()?;
             if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
                 self.break_where(broken, |key, _| matches!(key, WatchKey::Inotify(_)));
-            } else if let Some(leases) = lock(&self.leases).get_mut(&WatchKey::Inotify(event.wd()))
+            } else if let Some(leases) = self.leases.lock().get_mut(&WatchKey::Inotify(event.wd()))
             {
                 broken.extend(leases.iter_mut().filter_map(|lease| lease.on_break.take()));
             }
@@ -224,7 +224,7 @@ impl Watcher {
     }
 
     fn break_where(&self, broken: &mut Vec<OnBreak>, is_broken: impl Fn(WatchKey, &Lease) -> bool) {
-        for (&key, leases) in &mut *lock(&self.leases) {
+        for (&key, leases) in &mut *self.leases.lock() {
             for lease in leases {
                 if lease.on_break.is_some() && is_broken(key, lease) {
                     broken.extend(lease.on_break.take());
@@ -236,7 +236,7 @@ impl Watcher {
 
 impl Drop for LeaseGuard {
     fn drop(&mut self) {
-        let mut leases = lock(&self.watcher.leases);
+        let mut leases = self.watcher.leases.lock();
         let of_file = leases.entry(self.key).or_default();
         let is_ours = |lease: &mut Lease| Arc::ptr_eq(&lease.file, &self.file);
         let _dropped_unlocked: Vec<_> = of_file.extract_if(.., is_ours).collect();

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use super::inode::Inode;
 use super::job::JobContext;
 use super::node::LocalNode;
-use super::{acl, fd};
+use super::{acl, fd, sys};
 use crate::{Error, Result, XattrMode};
 
 /// Whether the file system that holds `inode` has them, as far as the server may ask.
@@ -20,7 +20,7 @@ impl JobContext<'_> {
     pub(super) fn xattr(&self, node: &LocalNode, name: &[u8]) -> Result<Vec<u8>> {
         self.ensure_kernel_allows_read(node)?;
         self.ensure_acl(node, acl::READ)?;
-        let mut value = Vec::with_capacity(BYTES_MAX);
+        let mut value = Vec::with_capacity(sys::XATTR_BYTES_MAX);
         let path = fd::proc_path(&*node.inode);
         rustix::fs::getxattr(path, full_name(name), spare_capacity(&mut value))?;
         value.shrink_to_fit();
@@ -30,7 +30,7 @@ impl JobContext<'_> {
     pub(super) fn xattr_names(&self, node: &LocalNode) -> Result<Vec<Vec<u8>>> {
         self.ensure_kernel_allows_read(node)?;
         self.ensure_acl(node, acl::READ)?;
-        let mut list = Vec::with_capacity(BYTES_MAX);
+        let mut list = Vec::with_capacity(sys::XATTR_BYTES_MAX);
         rustix::fs::listxattr(fd::proc_path(&*node.inode), spare_capacity(&mut list))?;
         let names = list.split(|&byte| byte == 0);
         let names = names.filter_map(|name| name.strip_prefix(NAMESPACE));
@@ -80,5 +80,3 @@ fn full_name(name: &[u8]) -> Vec<u8> {
 }
 
 const NAMESPACE: &[u8] = b"user.";
-/// Linux's `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`.
-pub(super) const BYTES_MAX: usize = 64 << 10;

@@ -1,6 +1,6 @@
 //! Holes, clones and extended attributes of files in memory.
 
-use super::tree::{NAME_BYTES, Tree};
+use super::tree::{Tree, xattr_bytes};
 use crate::{Caller, Error, Result, Seek, XattrMode};
 
 impl Tree {
@@ -64,9 +64,4 @@ impl Tree {
         self.touch(number);
         Ok(())
     }
-}
-
-/// What an extended attribute is charged, with its name.
-pub(super) fn xattr_bytes(value: &[u8]) -> u64 {
-    NAME_BYTES + value.len() as u64
 }

@@ -5,13 +5,13 @@ mod extras;
 mod open;
 mod tree;
 
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
+use parking_lot::{Mutex, RwLock};
 
 use self::open::MemoryOpen;
 use self::tree::{Body, ROOT, Tree};
-use crate::lock::{lock, read, write};
 use crate::{
     Access, Attributes, Context, Cookie, DirEntry, Entry, Error, FileId, FileSystem, Limits,
     Listing, Name, NewFile, OnBreak, OpenFile, Result, Seek, SetAttributes, Stability, Usage,
@@ -44,11 +44,11 @@ impl MemoryFs {
 
     /// Makes a change, and then tells those who watch the files that it touched.
     fn change<T>(&self, change: impl FnOnce(&mut Tree) -> T) -> T {
-        let mut tree = write(&self.tree);
+        let mut tree = self.tree.write();
         let outcome = change(&mut tree);
         let broken = std::mem::take(&mut tree.broken);
         drop(tree);
-        let broken = broken.iter().filter_map(|callback| lock(callback).take());
+        let broken = broken.iter().filter_map(|callback| callback.lock().take());
         broken.for_each(|on_break| on_break());
         outcome
     }
@@ -64,11 +64,11 @@ impl FileSystem for MemoryFs {
     type Node = MemoryNode;
 
     fn root(&self) -> FileId {
-        read(&self.tree).id(ROOT)
+        self.tree.read().id(ROOT)
     }
 
     async fn resolve(&self, _: &Context<'_>, id: &FileId) -> Result<(MemoryNode, Attributes)> {
-        let tree = read(&self.tree);
+        let tree = self.tree.read();
         let number = tree.number(id).ok_or(Error::Stale)?;
         match tree.inode(number)?.attributes {
             Attributes { links: 0, .. } => Err(Error::Stale),
@@ -77,16 +77,16 @@ impl FileSystem for MemoryFs {
     }
 
     async fn attributes(&self, _: &Context<'_>, node: &MemoryNode) -> Result<Attributes> {
-        Ok(read(&self.tree).inode(node.0)?.attributes)
+        Ok(self.tree.read().inode(node.0)?.attributes)
     }
 
     async fn lookup(&self, _: &Context<'_>, dir: &MemoryNode, name: Name<'_>) -> Result<Entry> {
-        let tree = read(&self.tree);
+        let tree = self.tree.read();
         tree.entry(tree.child(dir.0, name)?.ok_or(Error::NotFound)?)
     }
 
     async fn parent(&self, _: &Context<'_>, dir: &MemoryNode) -> Result<Entry> {
-        let tree = read(&self.tree);
+        let tree = self.tree.read();
         tree.entry(tree.directory(dir.0)?.parent)
     }
 
@@ -97,7 +97,7 @@ impl FileSystem for MemoryFs {
         mut after: Cookie,
         listing: &mut Listing,
     ) -> Result<()> {
-        let tree = read(&self.tree);
+        let tree = self.tree.read();
         let directory = tree.directory(dir.0)?;
         while let Some((cookie, name, number)) = directory.next(after) {
             let name = Name::new(&*name).expect("it was a name when it was added");
@@ -118,20 +118,20 @@ impl FileSystem for MemoryFs {
         len: usize,
     ) -> Result<Bytes> {
         let mut buffer = cx.pool().take(len);
-        let filled = read(&self.tree).read(file.0, offset, &mut buffer)?;
+        let filled = self.tree.read().read(file.0, offset, &mut buffer)?;
         buffer.truncate(filled);
         Ok(buffer.freeze())
     }
 
     async fn read_link(&self, _: &Context<'_>, link: &MemoryNode) -> Result<Vec<u8>> {
-        match &read(&self.tree).inode(link.0)?.body {
+        match &self.tree.read().inode(link.0)?.body {
             Body::Symlink(target) => Ok(target.clone()),
             _ => Err(Error::Invalid),
         }
     }
 
     async fn usage(&self, _: &Context<'_>, _: &MemoryNode) -> Result<Usage> {
-        Ok(read(&self.tree).usage())
+        Ok(self.tree.read().usage())
     }
 
     async fn limits(&self, _: &Context<'_>, _: &MemoryNode) -> Result<Limits> {
@@ -162,7 +162,7 @@ impl FileSystem for MemoryFs {
     }
 
     async fn commit(&self, _: &Context<'_>, file: &MemoryNode) -> Result<()> {
-        let file_type = read(&self.tree).inode(file.0)?.attributes.file_type;
+        let file_type = self.tree.read().inode(file.0)?.attributes.file_type;
         file_type.ensure_regular()
     }
 
@@ -217,7 +217,7 @@ impl FileSystem for MemoryFs {
 
     async fn watch(&self, _: &Context<'_>, file: &MemoryNode, on_break: OnBreak) -> Option<Watch> {
         let callback = Arc::new(Mutex::new(Some(on_break)));
-        let mut tree = write(&self.tree);
+        let mut tree = self.tree.write();
         let watches = &mut tree.inode_mut(file.0).ok()?.watches;
         watches.retain(|watch| watch.strong_count() > 0);
         watches.push(Arc::downgrade(&callback));
@@ -231,7 +231,7 @@ impl FileSystem for MemoryFs {
         offset: u64,
         what: Seek,
     ) -> Result<Option<u64>> {
-        read(&self.tree).seek(file.0, offset, what)
+        self.tree.read().seek(file.0, offset, what)
     }
 
     async fn allocate(
@@ -266,12 +266,14 @@ impl FileSystem for MemoryFs {
     }
 
     async fn xattr(&self, _: &Context<'_>, node: &MemoryNode, name: &[u8]) -> Result<Vec<u8>> {
-        let value = read(&self.tree).inode(node.0)?.xattrs.get(name).cloned();
+        let value = self.tree.read().inode(node.0)?.xattrs.get(name).cloned();
         value.ok_or(Error::NoXattr)
     }
 
     async fn xattr_names(&self, _: &Context<'_>, node: &MemoryNode) -> Result<Vec<Vec<u8>>> {
-        Ok(read(&self.tree)
+        Ok(self
+            .tree
+            .read()
             .inode(node.0)?
             .xattrs
             .keys()

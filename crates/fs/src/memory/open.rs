@@ -1,11 +1,12 @@
 //! Opens and watches of files in memory.
 
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::Arc;
+
+use parking_lot::RwLock;
 
 use super::MemoryNode;
 use super::tree::Tree;
-use crate::lock::{read, write};
-use crate::{Access, Attributes, BoxFuture, Context, OnBreak, OpenFile, Result};
+use crate::{Access, Attributes, BoxFuture, Context, OpenFile, Result};
 
 /// Keeps a file that has lost its last name.
 pub(super) struct MemoryOpen {
@@ -15,7 +16,7 @@ pub(super) struct MemoryOpen {
 
 impl MemoryOpen {
     pub(super) fn new(tree: &Arc<RwLock<Tree>>, number: u64) -> Result<Self> {
-        let mut locked = write(tree);
+        let mut locked = tree.write();
         locked.blocks(number)?;
         locked.inode_mut(number)?.opens += 1;
         let tree = tree.clone();
@@ -30,7 +31,7 @@ impl OpenFile<MemoryNode> for MemoryOpen {
         _: Access,
     ) -> BoxFuture<'a, Result<(MemoryNode, Attributes)>> {
         Box::pin(async {
-            let attributes = read(&self.tree).inode(self.number)?.attributes;
+            let attributes = self.tree.read().inode(self.number)?.attributes;
             Ok((MemoryNode(self.number), attributes))
         })
     }
@@ -38,13 +39,10 @@ impl OpenFile<MemoryNode> for MemoryOpen {
 
 impl Drop for MemoryOpen {
     fn drop(&mut self) {
-        let mut tree = write(&self.tree);
+        let mut tree = self.tree.write();
         if let Ok(inode) = tree.inode_mut(self.number) {
             inode.opens -= 1;
             tree.free_if_unused(self.number);
         }
     }
 }
-
-/// Owned by a watch. The file knows it only weakly, so dropping the watch ends it.
-pub(super) type BreakCallback = Mutex<Option<OnBreak>>;

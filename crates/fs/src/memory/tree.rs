@@ -5,12 +5,13 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
+
 use super::contents::{Blocks, Directory};
-use super::extras::xattr_bytes;
-use super::open::BreakCallback;
+
 use crate::attributes::{SET_GID, SET_UID};
 use crate::{
-    Attributes, Caller, Entry, Error, FileId, FileType, Limits, Name, NewFile, Result,
+    Attributes, Caller, Entry, Error, FileId, FileType, Limits, Name, NewFile, OnBreak, Result,
     SetAttributes, SetTime, Timestamp, Usage,
 };
 
@@ -32,6 +33,9 @@ pub(super) struct Inode {
     pub(super) opens: usize,
     pub(super) watches: Vec<Weak<BreakCallback>>,
 }
+
+/// A watch owns its callback and the inode holds it only weakly, so dropping the watch ends it.
+pub(super) type BreakCallback = Mutex<Option<OnBreak>>;
 
 pub(super) enum Body {
     Regular(Blocks),
@@ -384,6 +388,11 @@ impl Tree {
         let fits = bytes <= self.bytes_total - self.bytes_used;
         fits.then_some(()).ok_or(Error::NoSpace)
     }
+}
+
+/// What an extended attribute is charged, with its name.
+pub(super) fn xattr_bytes(value: &[u8]) -> u64 {
+    NAME_BYTES + value.len() as u64
 }
 
 /// Without group execute, the set-group-ID bit grants nothing, and Linux leaves it.

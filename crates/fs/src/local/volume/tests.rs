@@ -2,20 +2,20 @@
 
 use super::*;
 
-fn volume(magic: u32, place: u64, uuid: &[u8]) -> Volume {
+fn volume(magic: u32, point_digest: u64, uuid: &[u8]) -> Volume {
     Volume {
-        id: volume_id(magic, place, uuid),
+        id: volume_id(magic, point_digest, uuid),
         has_uuid: !uuid.is_empty(),
         kind: FsType::from_magic(magic),
         is_local: is_local(magic),
         is_private: false,
         limits: OnceLock::new(),
-        anchor: None,
+        mount_fd: None,
         atime: AtimePolicy::new(0),
         disk: Disk::of((0, 0), false),
         mount: Mount {
             number: 0,
-            place,
+            point_digest,
             fsid_salt: 0,
             outer: None,
         },
@@ -28,7 +28,7 @@ fn every_form_of_id_stays_the_same() {
     let handle = |kind| KernelHandle::new(kind, &[2, 0, 0, 0, 0, 0, 0, 0]);
     let root = volume(0xef53, 0, b"uuid").id_by_handle(&handle(1), 2, true);
     let overlay = volume(0x794c_7630, 0, b"");
-    let fuse = volume(0x6573_5546, mount_place(&root, b"mnt"), b"");
+    let fuse = volume(0x6573_5546, mount_point_digest(&root, b"mnt"), b"");
     let birth = Timestamp {
         seconds: 0x1122_3344,
         nanoseconds: 0x5566,

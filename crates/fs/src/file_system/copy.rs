@@ -1,6 +1,7 @@
 //! Copying between files that have no better way.
 
-use crate::{Context, Error, FileSystem, Result, Stability};
+use super::{FileSystem, Stability};
+use crate::{Context, Error, Result};
 
 /// [`FileSystem::copy`] by reads, writes and a commit.
 pub(crate) async fn through_memory<F: FileSystem + ?Sized>(
@@ -13,19 +14,19 @@ pub(crate) async fn through_memory<F: FileSystem + ?Sized>(
     let mut epoch = fs.write_epoch();
     let mut done = write_unstable(fs, cx, from, to, len).await?;
     // Something has been written, so from here on no failure is one to try again later.
-    let too_late = |error| match error {
+    let without_try_later = |error| match error {
         Error::TryLater => Error::Io,
         error => error,
     };
     for _ in 0..ATTEMPTS_MAX {
-        fs.commit(cx, to.0).await.map_err(too_late)?;
+        fs.commit(cx, to.0).await.map_err(without_try_later)?;
         if fs.write_epoch() == epoch {
             return Ok(done);
         }
         epoch = fs.write_epoch();
         done = write_unstable(fs, cx, from, to, done)
             .await
-            .map_err(too_late)?;
+            .map_err(without_try_later)?;
     }
     Err(Error::Io)
 }

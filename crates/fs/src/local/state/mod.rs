@@ -17,7 +17,7 @@ use rustix::fs::CWD;
 
 pub use self::clients::ClientRecords;
 use self::files::PrivateDir;
-pub(crate) use self::location::EXPORT_STATE_NAME;
+pub(super) use self::location::EXPORT_STATE_NAME;
 pub use self::shared::SharedState;
 use crate::local::fd;
 
@@ -111,24 +111,24 @@ impl StateDir {
     }
 
     /// Whether another export of the server has the UUID of this one's file system.
-    pub(crate) fn is_clone(&self) -> bool {
+    pub(super) fn is_clone(&self) -> bool {
         self.is_clone
     }
 
     /// The index's file, unless an earlier server is using it.
-    pub(crate) fn index(&self) -> Option<File> {
+    pub(super) fn index(&self) -> Option<File> {
         let directory = self.directory.as_ref().filter(|it| it.is_first)?;
         directory.open_scratch(files::INDEX)
     }
 
     /// The undo file, unless the server is read-only.
-    pub(crate) fn undo(&self) -> io::Result<Option<File>> {
+    pub(super) fn undo(&self) -> io::Result<Option<File>> {
         let undo = self.directory.as_ref().and_then(|it| it.undo.as_ref());
         undo.map(File::try_clone).transpose()
     }
 
     /// Pins what clients must never reach: this state, its key, and those of other exports.
-    pub(crate) fn secrets(&self) -> io::Result<Vec<OwnedFd>> {
+    pub(super) fn secrets(&self) -> io::Result<Vec<OwnedFd>> {
         let mut secrets = Vec::new();
         if let Some(directory) = &self.directory {
             secrets.push(directory.pin(".")?);
@@ -139,7 +139,7 @@ impl StateDir {
     }
 
     /// Pins the directories and symlinks by which the next start will find the secrets.
-    pub(crate) fn paths_to_secrets(&self) -> Vec<OwnedFd> {
+    pub(super) fn paths_to_secrets(&self) -> Vec<OwnedFd> {
         let mut paths = self.homes.clone();
         paths.extend(self.path().map(Path::to_owned));
         let mut pinned = Vec::new();
@@ -181,7 +181,7 @@ pub enum StateError {
         error: io::Error,
     },
     /// The directory or a file in it cannot be made or read.
-    #[error("cannot use the state directory {path:?}: {error}; name another with --state-dir")]
+    #[error("cannot use the state directory {path:?}: {error}")]
     Unusable {
         /// The state directory.
         path: PathBuf,
@@ -189,26 +189,22 @@ pub enum StateError {
         error: io::Error,
     },
     /// The export was named as its own state directory.
-    #[error("the state directory cannot be the export itself; name another with --state-dir")]
+    #[error("the state directory cannot be the export itself")]
     IsExport,
     /// The directory is no state yet, and has a file that making it one would overwrite.
-    #[error("flitfs would overwrite {path:?}; name a new or empty directory with --state-dir")]
+    #[error("flitfs would overwrite {path:?}")]
     ForeignFile {
         /// That file.
         path: PathBuf,
     },
     /// Another writing server is using the directory.
-    #[error(
-        "another flitfs server with --rw is using the state directory {path:?}; stop it, or give this one its own with --state-dir"
-    )]
+    #[error("another flitfs server that allows writes is using the state directory {path:?}")]
     Locked {
         /// The state directory.
         path: PathBuf,
     },
     /// Another server is using a [`SharedState`].
-    #[error(
-        "another flitfs server is using the state directory {path:?}; stop it, or give this one its own with --state-dir"
-    )]
+    #[error("another flitfs server is using the state directory {path:?}")]
     InUse {
         /// The state directory.
         path: PathBuf,

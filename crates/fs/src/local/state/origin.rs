@@ -10,7 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use crate::local::{Inode, fd};
+use crate::local::fd;
+use crate::local::inode::Inode;
 
 /// The file system of an export, and where it is mounted.
 pub(super) struct Origin {

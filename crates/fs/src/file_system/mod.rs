@@ -1,5 +1,7 @@
 //! The interface between a server and the files that it serves.
 
+pub(crate) mod copy;
+
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,9 +9,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::{
-    Access, AclKind, Attributes, Context, Cookie, Error, FileId, Limits, Listing, Lock, LockHolder,
-    LockKind, Name, NewFile, OnBreak, OpenFile, PosixAcl, Result, SetAttributes, Usage, Watch,
-    copy,
+    Access, AclKind, Attributes, Context, Cookie, Entry, Error, FileId, Limits, Listing, Lock,
+    LockHolder, LockKind, Name, NewFile, OnBreak, OpenFile, PosixAcl, Result, SetAttributes, Usage,
+    Watch,
 };
 
 /// A tree of files.
@@ -426,15 +428,6 @@ pub trait FileSystem: Send + Sync + 'static {
     ) -> impl Future<Output = Result<()>> + Send {
         async { Err(Error::Unsupported) }
     }
-}
-
-/// A file that was looked up or made.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Entry {
-    /// Its id.
-    pub id: FileId,
-    /// Its attributes at that moment.
-    pub attributes: Attributes,
 }
 
 /// How much of a write is on stable storage when it returns.

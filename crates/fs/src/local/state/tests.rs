@@ -118,7 +118,7 @@ fn home_in_memory_is_passed_over_for_an_export_that_lasts() {
 #[test]
 fn home_in_a_container_is_passed_over_for_a_volume_whatever_the_file_system() {
     let vanishes = |export: &str| {
-        let export = crate::local::Inode::root(Path::new(export)).unwrap();
+        let export = crate::local::inode::Inode::root(Path::new(export)).unwrap();
         location::vanishes_before(Path::new("/no/such/home"), &export, true)
     };
     assert!(vanishes("/dev/shm"));

@@ -12,10 +12,12 @@ use super::files::{KEY, KeyedDir, PrivateDir};
 use super::origin::Origin;
 use crate::FileId;
 use crate::digest::digest;
-use crate::local::{FsType, Inode, fd};
+use crate::local::fd;
+use crate::local::inode::Inode;
+use crate::local::volume::FsType;
 
 /// The name of a state directory at the top of its export.
-pub(crate) const EXPORT_STATE_NAME: &str = ".flitfs";
+pub(in crate::local) const EXPORT_STATE_NAME: &str = ".flitfs";
 
 /// The directory that holds a subdirectory for each export.
 pub(super) fn home() -> Option<PathBuf> {
