@@ -22,7 +22,7 @@ pub struct Attributes {
     pub size: u64,
     /// The bytes of storage that the file takes.
     pub used: u64,
-    /// What a device file stands for; otherwise zero.
+    /// The device number of a block or character device; otherwise zero.
     pub device: Device,
     /// The file system that holds the file. It differs below a mount point.
     pub fsid: u64,
@@ -34,8 +34,9 @@ pub struct Attributes {
     pub mtime: Timestamp,
     /// When its contents or attributes last changed.
     pub ctime: Timestamp,
-    /// A number that differs after each change to its contents or attributes, such as a hash of an
-    /// ETag. NFSv4 clients keep their caches by it. With `None`, the server makes one from `ctime`.
+    /// NFSv4's change attribute: a number that differs after each change to the file's contents or
+    /// attributes, such as a hash of an ETag. Clients validate their caches with it. With `None`,
+    /// the server makes one from `ctime`.
     pub change: Option<u64>,
 }
 
@@ -66,7 +67,7 @@ impl Attributes {
 pub struct Entry {
     /// Its id.
     pub id: FileId,
-    /// Its attributes at that moment.
+    /// Its attributes when it was found.
     pub attributes: Attributes,
 }
 
@@ -90,7 +91,7 @@ pub enum FileType {
 }
 
 impl FileType {
-    /// Only regular files are read, written and resized.
+    /// Fails unless this is a regular file, the only kind that can be read, written or resized.
     pub(crate) fn ensure_regular(self) -> Result<()> {
         match self {
             Self::Regular => Ok(()),
@@ -103,9 +104,9 @@ impl FileType {
 /// A device number.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub struct Device {
-    /// Which driver.
+    /// The driver.
     pub major: u32,
-    /// Which of its devices.
+    /// The unit of that driver.
     pub minor: u32,
 }
 
@@ -139,7 +140,8 @@ impl Timestamp {
         }
     }
 
-    /// Whether a file with this ctime would get another if it changed now.
+    /// Whether the kernel's clock has ticked since this time. If so, any further change to a file
+    /// with this ctime will give it a new one, so the ctime can validate a cache.
     pub(crate) fn is_before_current_tick(self) -> bool {
         self < Self::now_coarse()
     }
@@ -186,17 +188,17 @@ pub struct Usage {
     pub bytes_total: u64,
     /// The space not in use.
     pub bytes_free: u64,
-    /// The part of that which an ordinary user may take.
+    /// The free space that an unprivileged user may take.
     pub bytes_available: u64,
     /// How many files it can hold.
     pub files_total: u64,
     /// How many more it can hold.
     pub files_free: u64,
-    /// How many of those an ordinary user may make.
+    /// How many more files an unprivileged user may make.
     pub files_available: u64,
 }
 
-/// What a file system can hold. Names are never truncated, and only root gives files away.
+/// What a file system can hold. Names are never truncated, and only root may change a file's owner.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Limits {

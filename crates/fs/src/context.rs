@@ -1,4 +1,4 @@
-//! Who is calling, and what the call may draw on.
+//! Who is calling, and which resources the call may use.
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use flitfs_runtime::{Pool, Reservation};
 use parking_lot::Mutex;
 
-/// The circumstances of one call.
+/// The caller and the resources of one call to a file system.
 #[derive(Clone, Copy, Debug)]
 pub struct Context<'a> {
     /// On whose behalf the call is made, after any squashing.
@@ -17,17 +17,19 @@ pub struct Context<'a> {
 impl<'a> Context<'a> {
     /// A call by `caller`.
     pub const fn new(caller: Caller<'a>) -> Self {
-        let resources = None;
-        Self { caller, resources }
+        Self {
+            caller,
+            resources: None,
+        }
     }
 
-    /// Makes it one step of a longer call, which has `resources`.
+    /// Attaches the resources of the RPC call that this file system call is part of.
     pub fn with_resources(mut self, resources: &'a CallResources<'a>) -> Self {
         self.resources = Some(resources);
         self
     }
 
-    /// Where to take a buffer for data that is read. An RDMA adapter sends it without a copy.
+    /// The pool for the buffers of reads. An RDMA adapter sends these buffers without a copy.
     pub fn pool(&self) -> &'a Pool {
         static SHARED: LazyLock<Pool> = LazyLock::new(Pool::default);
         self.resources.map_or(&SHARED, |resources| resources.pool)
@@ -45,18 +47,19 @@ impl<'a> Context<'a> {
     }
 }
 
-/// What the steps of one client's call share, until the call ends.
+/// What the file system calls that serve one RPC call share, until that call ends.
 #[derive(Debug)]
 pub struct CallResources<'a> {
     pool: &'a Pool,
-    /// Whether it may have changed a local file system.
+    /// Whether the call may have changed a local file system, and so can no longer be refused with
+    /// [`Error::TryLater`](crate::Error::TryLater).
     has_changed: AtomicBool,
-    /// The descriptors for the file that it is about to open.
+    /// The descriptors reserved for a file that the call is about to open.
     pub(crate) open: Mutex<Option<Reservation>>,
 }
 
 impl<'a> CallResources<'a> {
-    /// For a call whose buffers come from `pool`.
+    /// The resources of a call whose buffers come from `pool`.
     pub fn new(pool: &'a Pool) -> Self {
         Self {
             pool,

@@ -1,4 +1,4 @@
-//! The name of a file that outlives its paths.
+//! The identity of a file, which is independent of its paths.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -11,7 +11,8 @@ pub struct FileId {
 }
 
 impl FileId {
-    /// What a 64-byte NFSv3 handle has left beside a version, an export and a MAC.
+    /// The longest id: the space that a 64-byte NFSv3 handle has left after its version, export and
+    /// MAC.
     pub const LEN_MAX: usize = 47;
 
     /// Returns `None` if `bytes` is longer than [`Self::LEN_MAX`].

@@ -65,7 +65,7 @@ impl Listing {
         ControlFlow::Continue(())
     }
 
-    /// Whether it has refused an entry. If not, it reaches the end of the directory.
+    /// Whether an entry has been refused. If not, the listing reaches the end of the directory.
     pub fn is_full(&self) -> bool {
         self.is_full
     }
@@ -98,7 +98,7 @@ pub struct DirEntry<'a> {
     /// Its [`fileid`](crate::Attributes::fileid); for a mount point, possibly that of the covered
     /// directory.
     pub fileid: u64,
-    /// Where to go on after it. At least [`Cookie::MIN`].
+    /// The position after this entry. It is at least [`Cookie::MIN`].
     pub cookie: Cookie,
     /// What the caller would get by [looking the name up](crate::FileSystem::lookup), if known.
     pub file: Option<Entry>,
@@ -108,7 +108,7 @@ pub struct DirEntry<'a> {
 }
 
 impl<'a> DirEntry<'a> {
-    /// An entry of which only the name and the number are known.
+    /// An entry of which only the name and the fileid are known.
     pub fn new(name: Name<'a>, fileid: u64, cookie: Cookie) -> Self {
         Self {
             name,
@@ -128,7 +128,7 @@ impl<'a> DirEntry<'a> {
     }
 }
 
-/// A place in a directory that stays valid while the directory changes.
+/// A position in a directory that stays valid while the directory changes.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub struct Cookie(pub u64);
 

@@ -34,7 +34,7 @@ impl fmt::Debug for Name<'_> {
     }
 }
 
-/// A [`Name`] that a job can own.
+/// An owned [`Name`], which can be moved to another thread.
 pub(crate) struct NameBuf(Box<[u8]>);
 
 impl NameBuf {

@@ -64,14 +64,16 @@ impl NewFile<'_> {
             return Err(Error::TooLarge);
         }
         let mode = match *self {
-            Self::Symlink(target) if target.len() > TARGET_BYTES_MAX => Err(Error::NameTooLong)?,
+            Self::Symlink(target) if target.len() > TARGET_BYTES_MAX => {
+                return Err(Error::NameTooLong);
+            }
             Self::Symlink(target) if target.is_empty() || target.contains(&0) => {
-                Err(Error::Invalid)?
+                return Err(Error::Invalid);
             }
             Self::Symlink(_) => 0o777,
             Self::Exclusive(verifier) => {
                 [rest.atime, rest.mtime] = verifier_times(verifier).map(|at| Some(SetTime::To(at)));
-                // The real mode comes in a later call, and may be a strict one.
+                // The client sets the real mode in a later call, so the file is private until then.
                 set.mode.unwrap_or(0o600)
             }
             Self::Directory => set.mode.unwrap_or(0o755),
@@ -80,7 +82,7 @@ impl NewFile<'_> {
         Ok((mode & 0o7777, rest))
     }
 
-    /// Whether `file` is what an earlier copy of this exclusive request made.
+    /// Whether this is a retransmission of the exclusive create that made `file`.
     pub(crate) fn made(&self, file: &Attributes) -> bool {
         matches!(*self, Self::Exclusive(verifier)
             if file.file_type == FileType::Regular
@@ -89,7 +91,7 @@ impl NewFile<'_> {
     }
 }
 
-/// A [`NewFile`] that a job can own.
+/// An owned [`NewFile`], which can be moved to another thread.
 pub(crate) enum NewFileBuf {
     Symlink(Box<[u8]>),
     Other(NewFile<'static>),
@@ -119,7 +121,8 @@ impl From<NewFile<'_>> for NewFileBuf {
     }
 }
 
-/// An atime and an mtime. The top bits are dropped, as some file systems end in 2038.
+/// The atime and mtime that store `verifier`. The top bit of each half is dropped, because some
+/// file systems cannot store times after 2038.
 fn verifier_times(verifier: [u8; 8]) -> [Timestamp; 2] {
     let verifier = i64::from_be_bytes(verifier);
     [verifier >> 32, verifier].map(|half| Timestamp {

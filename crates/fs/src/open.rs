@@ -14,7 +14,7 @@ pub trait OpenFile<Node>: Send + Sync {
         granted: Access,
     ) -> BoxFuture<'a, Result<(Node, Attributes)>>;
 
-    /// Like dropping it, but completes only once that has taken effect.
+    /// Like dropping `self`, but completes only once the file has been closed.
     fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
         Box::pin(async {})
     }
@@ -25,25 +25,26 @@ pub trait LockHolder: Send + Sync {
     /// Whether it can take locks of this kind. If not, the server moves its locks to a new holder.
     fn can_hold(&self, kind: LockKind) -> bool;
 
-    /// Takes `lock` in place of whatever it held in that range, or returns a lock that is in the way.
+    /// Takes `lock`, replacing the holder's own locks in that range, or returns a conflicting lock.
     fn lock(&self, lock: Lock) -> BoxFuture<'_, Result<Option<Lock>>>;
 
-    /// Releases whatever it holds in `range`.
+    /// Releases the holder's locks in `range`.
     fn unlock(&self, range: ByteRange) -> BoxFuture<'_, Result<()>>;
 
-    /// Somebody else's lock that is in the way of `lock`.
+    /// Returns another program's lock that conflicts with `lock`, if there is any.
     fn test(&self, lock: Lock) -> BoxFuture<'_, Result<Option<Lock>>>;
 
     /// Promises to call `on_open` when anybody but the server opens the file, and to hold that open
-    /// back until the watch is dropped. `None` if somebody has it open, or if that cannot be told.
-    /// A holder that can take only shared locks need not count opens for reading.
+    /// back until the watch is dropped. `None` if another program has the file open, or if opens
+    /// cannot be detected. A holder that can take only shared locks need not count opens for
+    /// reading.
     ///
     /// Without a watch, a client loses its locks on the file as soon as its lease runs out.
     fn watch_opens(&self, _on_open: OnBreak) -> BoxFuture<'_, Option<Watch>> {
         Box::pin(async { None })
     }
 
-    /// Like dropping it, but completes only once that has taken effect.
+    /// Like dropping `self`, but completes only once the file has been closed.
     fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
         Box::pin(async {})
     }
@@ -54,29 +55,29 @@ pub trait LockHolder: Send + Sync {
 pub struct Lock {
     /// The bytes that it covers.
     pub range: ByteRange,
-    /// Whom it keeps out.
+    /// Whether it is shared or exclusive.
     pub kind: LockKind,
 }
 
 /// One or more bytes of a file, which may lie past its end.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct ByteRange {
-    /// The offset of the first.
+    /// The offset of the first byte.
     pub first: u64,
-    /// The offset of the last, which is `u64::MAX` for all that follow.
+    /// The offset of the last byte. `u64::MAX` means the end of the file, however far it grows.
     pub last: u64,
 }
 
-/// Whom a lock keeps out.
+/// The type of a lock.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum LockKind {
-    /// Those who want an exclusive lock.
+    /// A read lock, which conflicts only with exclusive locks.
     Shared,
-    /// Everybody else.
+    /// A write lock, which conflicts with all other locks.
     Exclusive,
 }
 
-/// A promise to tell of the next change to a file, which lasts until this is dropped.
+/// A subscription to the next change to a file. Dropping it cancels the subscription.
 #[must_use]
 pub struct Watch {
     _guard: Box<dyn Send + Sync>,
@@ -91,6 +92,6 @@ impl Watch {
     }
 }
 
-/// Tells that a watched file has changed or is about to. It may run on any thread, even inside a
-/// call that makes the change, so it should do no more than wake another.
+/// Called when a watched file has changed or is about to. It may run on any thread, even inside the
+/// call that makes the change, so it should do no more than wake a task or thread.
 pub type OnBreak = Box<dyn FnOnce() + Send>;

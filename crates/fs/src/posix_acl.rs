@@ -5,7 +5,7 @@
 pub struct PosixAcl(pub Vec<AclEntry>);
 
 impl PosixAcl {
-    /// The three entries that permission bits amount to.
+    /// The minimal ACL, of three entries, that is equivalent to `mode`.
     pub fn from_mode(mode: u32) -> Self {
         let entries = MODE_SHIFTS.map(|(tag, shift)| AclEntry {
             tag,
@@ -14,14 +14,14 @@ impl PosixAcl {
         Self(entries.into())
     }
 
-    /// The permission bits that it amounts to, if it has only their three entries.
+    /// The equivalent permission bits, if this is a minimal ACL.
     pub fn to_mode(&self) -> Option<u32> {
         let bits = MODE_SHIFTS.map(|(tag, shift)| Some(self.permissions(tag)? << shift));
         let mode: Option<u32> = bits.into_iter().sum();
         mode.filter(|_| self.0.len() == MODE_SHIFTS.len())
     }
 
-    /// Those of the entry for `tag`, if there is one.
+    /// The permissions of the entry for `tag`, if there is one.
     pub fn permissions(&self, tag: AclTag) -> Option<u32> {
         let entry = self.0.iter().find(|entry| entry.tag == tag)?;
         Some(entry.permissions)

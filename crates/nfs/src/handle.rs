@@ -1,3 +1,5 @@
+//! File handles, of either version.
+
 use std::fmt;
 
 use flitfs_xdr::{Decode, Decoder, Encode, Error, Message};

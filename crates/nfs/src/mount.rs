@@ -81,6 +81,6 @@ pub struct Exports;
 pub struct Export<'a> {
     /// Its path on the server.
     pub path: &'a [u8],
-    /// Who may mount it, in the server's own notation. None means everyone.
+    /// Who may mount it, in the server's own notation. An empty list means everyone.
     pub groups: List<&'a [u8]>,
 }

@@ -32,7 +32,7 @@ pub struct GetAcl {
 pub struct GetAclOk {
     /// The file's attributes.
     pub attributes: Option<Attributes>,
-    /// Its ACLs.
+    /// The file's ACLs.
     pub acls: Acls,
 }
 
@@ -50,7 +50,8 @@ pub struct SetAcl {
 pub struct Acls {
     /// Which parts are filled in: a union of this type's constants.
     pub mask: u32,
-    /// Who may use the file. One without an ACL has the four entries that its mode amounts to.
+    /// Who may use the file. A file without an ACL is given the four entries that are equivalent to
+    /// its mode.
     pub access: Acl,
     /// What new files inherit from a directory. It is empty if there is none.
     pub default: Acl,
@@ -59,18 +60,18 @@ pub struct Acls {
 impl Acls {
     /// The entries of the access ACL.
     pub const ACCESS: u32 = 0x1;
-    /// Their number.
+    /// The number of entries of the access ACL.
     pub const ACCESS_COUNT: u32 = 0x2;
     /// The entries of the default ACL.
     pub const DEFAULT: u32 = 0x4;
-    /// Their number.
+    /// The number of entries of the default ACL.
     pub const DEFAULT_COUNT: u32 = 0x8;
 }
 
 /// One ACL. Unless it is empty it has a mask entry, if only a copy of the owning group's.
 #[derive(Clone, Debug, Decode, Default, Encode, PartialEq)]
 pub struct Acl {
-    /// How many entries it has, even if they are left out.
+    /// The number of entries, even if `entries` was not asked for and is empty.
     pub count: u32,
     /// The entries, in any order.
     pub entries: Vec<Entry>,

@@ -1,3 +1,5 @@
+//! What ties the arguments of a procedure to its number and its results.
+
 use flitfs_xdr::{Decode, Decoder, Encode, Error, Message};
 
 use crate::v3::Status;

@@ -1,3 +1,5 @@
+//! The `Status` type, of which each version has its own.
+
 /// Defines a version's `Status` from lines of `NAME = code, ErrorKind, "words"`.
 macro_rules! statuses {
     (#[$doc:meta] $prefix:literal; $($name:ident = $code:literal, $kind:ident, $words:literal;)*) => {

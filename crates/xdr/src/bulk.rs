@@ -1,3 +1,5 @@
+//! Data that is sent by reference, without passing through the encoder.
+
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;

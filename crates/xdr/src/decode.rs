@@ -1,3 +1,5 @@
+//! Decoding: the [`Decode`] trait, and the [`Decoder`] that it reads from.
+
 use bytes::Bytes;
 
 use crate::{Bulk, Unplaced, padding};
@@ -22,7 +24,8 @@ impl<'a> Decoder<'a> {
         Self::with_placed(stream, &[])
     }
 
-    /// Starts at the beginning of a stream whose first [`Bulk`] items arrived apart from it.
+    /// Starts at the beginning of a stream whose first [`Bulk`] items were placed directly, as by
+    /// RDMA.
     ///
     /// Their length words are still in the stream and decide how much of each of `placed` counts.
     /// Their padding is not.
@@ -71,8 +74,8 @@ impl<'a> Decoder<'a> {
         })
     }
 
-    /// Passes over what arrived apart for a result that has no bulk item after all; the
-    /// counterpart of [`Message::skip_bulk`](crate::Message::skip_bulk).
+    /// Skips the next directly placed item, for a result that turned out to have no bulk item. This
+    /// is the counterpart of [`Message::skip_bulk`](crate::Message::skip_bulk).
     pub fn skip_placed(&mut self) {
         self.placed.split_off_first();
     }
@@ -174,7 +177,8 @@ impl<'a> Decode<'a> for &'a [u8] {
 
 impl<'a, T: Decode<'a>> Decode<'a> for Vec<T> {
     fn decode(decoder: &mut Decoder<'a>) -> Result<Self, Error> {
-        // The count is the peer's claim: it reserves nothing, and each item needs a word.
+        // The peer chooses the count, so nothing is reserved for it. Each item takes at least a
+        // word.
         let count = decoder.decode::<u32>()? as usize;
         if count > decoder.rest.len() / 4 {
             return Err(Error::Truncated);

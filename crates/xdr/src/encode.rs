@@ -1,3 +1,5 @@
+//! Encoding: the [`Encode`] trait, and the [`Message`] that it appends to.
+
 use std::io;
 
 use bytes::Bytes;
@@ -22,14 +24,15 @@ pub trait Encode {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Message {
     encoded: Vec<u8>,
-    bulks: SmallVec<[Item; 1]>,
+    bulks: SmallVec<[BulkItem; 1]>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-struct Item {
+struct BulkItem {
     /// The offset in `encoded` just past its length word.
     at: usize,
     bulk: Bulk,
+    /// Whether the item is eligible for direct data placement.
     is_eligible: bool,
 }
 
@@ -64,7 +67,7 @@ impl Message {
     }
 
     fn attach(&mut self, bulk: Bulk, is_eligible: bool) -> &mut Self {
-        self.bulks.push(Item {
+        self.bulks.push(BulkItem {
             at: self.encoded.len(),
             bulk,
             is_eligible,
@@ -93,7 +96,7 @@ impl Message {
 
     /// A copy of all that was appended after `from`. It shares the bytes of bulk items.
     pub fn since(&self, from: Mark) -> Self {
-        let bulks = self.bulks[from.bulks..].iter().map(|item| Item {
+        let bulks = self.bulks[from.bulks..].iter().map(|item| BulkItem {
             at: item.at - from.encoded,
             ..item.clone()
         });
@@ -131,7 +134,7 @@ impl Message {
         self.bulks.iter().map(|item| &item.bulk)
     }
 
-    /// The stream in order. Whoever sends a bulk item sees to its padding.
+    /// The stream in order. Whoever sends a bulk item must add its padding.
     pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
         let mut start = 0;
         let tail = self.bulks.last().map_or(0, |item| item.at);
@@ -139,9 +142,10 @@ impl Message {
             .iter()
             .flat_map(move |item| {
                 let before = &self.encoded[std::mem::replace(&mut start, item.at)..item.at];
-                let bulk = match item.is_eligible {
-                    true => Part::Bulk(&item.bulk),
-                    false => Part::Unplaced(&item.bulk),
+                let bulk = if item.is_eligible {
+                    Part::Bulk(&item.bulk)
+                } else {
+                    Part::Unplaced(&item.bulk)
                 };
                 [Part::Encoded(before), bulk]
             })
@@ -167,7 +171,7 @@ impl Message {
     }
 }
 
-/// A place in a [`Message`].
+/// A position in a [`Message`], for patching or truncating it later.
 #[derive(Clone, Copy, Debug)]
 pub struct Mark {
     encoded: usize,
@@ -181,7 +185,7 @@ pub enum Part<'a> {
     Encoded(&'a [u8]),
     /// The bytes of a bulk item, without length word or padding.
     Bulk(&'a Bulk),
-    /// The same of an [`Unplaced`] item.
+    /// The bytes of an [`Unplaced`] item, also without length word or padding.
     Unplaced(&'a Bulk),
 }
 
@@ -190,7 +194,7 @@ impl Encode for Message {
     fn encode(&self, message: &mut Message) {
         let base = message.encoded.len();
         message.encoded.extend_from_slice(&self.encoded);
-        let bulks = self.bulks.iter().map(|item| Item {
+        let bulks = self.bulks.iter().map(|item| BulkItem {
             at: base + item.at,
             ..item.clone()
         });

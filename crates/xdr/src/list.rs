@@ -1,3 +1,5 @@
+//! XDR's linked lists.
+
 use crate::{Decode, Decoder, Encode, Error, Message};
 
 /// A linked list (RFC 4506 §4.19): each item follows a TRUE, and a FALSE ends them.

@@ -1,4 +1,4 @@
-//! Copying between files that have no better way.
+//! Copying by reads and writes, for files that the file system cannot copy between itself.
 
 use super::{FileSystem, Stability};
 use crate::{Context, Error, Result};
@@ -13,11 +13,12 @@ pub(crate) async fn through_memory<F: FileSystem + ?Sized>(
 ) -> Result<u64> {
     let mut epoch = fs.write_epoch();
     let mut done = write_unstable(fs, cx, from, to, len).await?;
-    // Something has been written, so from here on no failure is one to try again later.
+    // `TryLater` promises that nothing was done, which is no longer true.
     let without_try_later = |error| match error {
         Error::TryLater => Error::Io,
         error => error,
     };
+    // A new write epoch means that the unstable writes may have been lost, so they are repeated.
     for _ in 0..ATTEMPTS_MAX {
         fs.commit(cx, to.0).await.map_err(without_try_later)?;
         if fs.write_epoch() == epoch {

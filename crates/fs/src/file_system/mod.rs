@@ -26,8 +26,9 @@ use crate::{
 /// Nodes, open files and watches are dropped on those loops too.
 ///
 /// Apart from an unstable write, a method that changes something returns only once the change is on
-/// stable storage. Unless overridden, those up to [`rename`](Self::rename) return
-/// [`Error::ReadOnly`]. The ones after it are optional: NFSv4 and its locks work without them.
+/// stable storage. Unless overridden, the changing methods up to [`rename`](Self::rename) return
+/// [`Error::ReadOnly`]. The methods after `rename` are optional: NFSv4 and its locks work without
+/// them.
 pub trait FileSystem: Send + Sync + 'static {
     /// A resolved file. It stays the same file while it is held, whatever becomes of its names.
     type Node: Send + Sync + 'static;
@@ -85,8 +86,8 @@ pub trait FileSystem: Send + Sync + 'static {
         len: usize,
     ) -> impl Future<Output = Result<Bytes>> + Send;
 
-    /// Lends a descriptor for `sendfile`, if the caller may read the range and it looks cached.
-    /// After `None`, use [`Self::read`].
+    /// An open file to `sendfile` a range from, if the caller may read the range and it looks
+    /// cached. After `None`, the server calls [`Self::read`].
     fn sendfile_source(
         &self,
         _: &Context,
@@ -116,8 +117,8 @@ pub trait FileSystem: Send + Sync + 'static {
         async { Ok(Access::ALL) }
     }
 
-    /// What the caller may do to `node` by an ACL that takes the place of its bits for the group
-    /// and for others, if it has one. The bits for the group are the most that an ACL can add.
+    /// What the ACL of `node` lets the caller do, if it has one. An ACL takes the place of the mode
+    /// bits for the group and for others, and the group bits then hold its mask.
     fn acl(
         &self,
         _: &Context,
@@ -149,8 +150,8 @@ pub trait FileSystem: Send + Sync + 'static {
         async { Err(Error::Unsupported) }
     }
 
-    /// Tells apart the mounts in the tree: 0 for that of the top directory. A file that is on
-    /// another mount than its directory has another [`Attributes::fsid`] too.
+    /// Identifies the mount that holds `node`: 0 is the mount of the top directory. A file on a
+    /// different mount from its directory has a different [`Attributes::fsid`] too.
     fn mount(&self, _node: &Self::Node) -> u64 {
         0
     }
@@ -269,8 +270,8 @@ pub trait FileSystem: Send + Sync + 'static {
         async { Err(Error::ReadOnly) }
     }
 
-    /// Takes whatever [`open`](Self::open) will need for a file that this call is about to create in
-    /// `dir`, so that the file is not made only to be refused.
+    /// Reserves what [`open`](Self::open) will need for a file that this call is about to create in
+    /// `dir`, so that the open cannot be refused after the file has been made.
     fn prepare_open(
         &self,
         _: &Context,
@@ -290,9 +291,11 @@ pub trait FileSystem: Send + Sync + 'static {
         async { Ok(None) }
     }
 
-    /// A new holder for all clients' locks on an open file, which can hold at least those of the given kind.
+    /// Makes the holder of all clients' locks on an open file. It must be able to hold locks of the
+    /// given kind.
     ///
-    /// The server keeps its clients' locks apart itself. `None` says that nobody else takes any.
+    /// The server itself detects conflicts between its clients, so a holder serves only to keep
+    /// other programs out. `None` says that no other program takes locks.
     fn lock_holder(
         &self,
         _: &Context,
@@ -302,7 +305,7 @@ pub trait FileSystem: Send + Sync + 'static {
         async { Ok(None) }
     }
 
-    /// A lock on `file` that would be in the way of this one.
+    /// Returns a lock on `file` that conflicts with the given one, if there is any.
     fn test_lock(
         &self,
         _: &Context,
@@ -312,7 +315,7 @@ pub trait FileSystem: Send + Sync + 'static {
         async { Ok(None) }
     }
 
-    /// Promises to tell of the next change to a regular file's contents, attributes or names,
+    /// Calls the [`OnBreak`] at the next change to a regular file's contents, attributes or names,
     /// whoever makes it. A change may have to wait until the watch is dropped. After `None`, no
     /// client is given a delegation of the file.
     fn watch(
@@ -433,7 +436,7 @@ pub trait FileSystem: Send + Sync + 'static {
 /// How much of a write is on stable storage when it returns.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Stability {
-    /// Perhaps none of it, until [`FileSystem::commit`].
+    /// Nothing need be stable until [`FileSystem::commit`].
     Unstable,
     /// The data, and the metadata needed to find it.
     Data,
@@ -444,19 +447,19 @@ pub enum Stability {
 /// What to look for in a sparse file.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Seek {
-    /// Bytes that are stored, which may yet be zeros.
+    /// Stored bytes, even if they are zeros.
     Data,
-    /// Zeros that are not.
+    /// A range that reads as zeros and is not stored.
     Hole,
 }
 
 /// Whether an extended attribute that is being set may, or must, exist already.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum XattrMode {
-    /// It does not matter.
+    /// The attribute may exist or not.
     Either,
-    /// [`Error::Exists`] if it does.
+    /// Fails with [`Error::Exists`] if the attribute exists.
     Create,
-    /// [`Error::NoXattr`] if it does not.
+    /// Fails with [`Error::NoXattr`] if the attribute does not exist.
     Replace,
 }

@@ -13,7 +13,7 @@ use crate::{Caller, PosixAcl, Timestamp};
 #[derive(Default)]
 pub(super) struct CachedAcl(Mutex<Option<(Timestamp, Arc<PosixAcl>)>>);
 
-/// What the kernel has lately said of one file, the oldest first.
+/// The recent results of the kernel's checks on one file, the oldest first.
 #[derive(Default)]
 pub(super) struct AccessCache(Mutex<Vec<CachedAccess>>);
 
@@ -27,7 +27,7 @@ struct CachedAccess {
 
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(super) enum AccessFact {
-    /// It holds while the file has `ctime`, which a new ACL moves.
+    /// The result of a check. It is valid while the file keeps `ctime`, which a new ACL changes.
     Checked {
         query: AccessQuery,
         ctime: Timestamp,
@@ -35,7 +35,7 @@ pub(super) enum AccessFact {
     },
     /// The caller made the file, and so had it open for reading and writing.
     Created,
-    /// The caller is in a run of writes.
+    /// The caller passed the check for writing, and has been writing without a pause since.
     Writing,
 }
 
@@ -46,7 +46,7 @@ pub(super) enum AccessQuery {
 }
 
 impl CachedAcl {
-    /// The access ACL, if it was read while the file had `ctime`.
+    /// The access ACL, if it was read while the file had this `ctime`.
     pub(super) fn get(&self, ctime: Timestamp) -> Option<Arc<PosixAcl>> {
         let (read_at, acl) = self.0.lock().clone()?;
         (read_at == ctime).then_some(acl)
@@ -58,7 +58,7 @@ impl CachedAcl {
 }
 
 impl AccessCache {
-    /// Takes over what is known from an earlier descriptor of the same file.
+    /// Takes over the results from an earlier inode of the same file.
     pub(super) fn take_over(&self, earlier: &Self) {
         let answers = std::mem::take(&mut *earlier.0.lock());
         *self.0.lock() = answers;
@@ -92,7 +92,7 @@ impl CachedAccess {
     }
 }
 
-/// How long a change of rules that leaves ctime alone may go unnoticed, and how long a pause ends
-/// a run of writes.
+/// How long a change of permissions that leaves the ctime alone may go unnoticed. A pause of this
+/// length also ends a run of writes.
 const ANSWER_LIFETIME: Duration = Duration::from_secs(1);
 const ANSWERS_MAX: usize = 32;

@@ -1,4 +1,4 @@
-//! POSIX ACLs, kept in their extended attributes and judged as acl(5) describes.
+//! POSIX ACLs, stored in extended attributes and evaluated as acl(5) describes.
 //!
 //! With an ACL, a file's group bits are only a mask, so the server's check of the mode bits may
 //! grant too much. Reads and writes go through descriptors that all callers share, where the kernel
@@ -22,7 +22,8 @@ pub(super) const READ: u32 = 4;
 pub(super) const WRITE: u32 = 2;
 pub(super) const EXECUTE: u32 = 1;
 
-/// Whether the file's ACL has no say over `caller`. The owner's entry is the owner's mode bits.
+/// Whether the ACL can be skipped: root overrides it, and the owner's entry equals the owner's mode
+/// bits, which the server has checked.
 pub(super) fn is_needless(file: &Attributes, caller: Caller) -> bool {
     caller.uid == 0 || caller.uid == file.uid
 }
@@ -40,12 +41,12 @@ pub(super) fn access(acl: &PosixAcl, file: &Attributes, caller: Caller) -> Acces
     }
 }
 
-/// The default ACL of `dir`. One that cannot be read counts as none, so that the umask applies.
+/// The default ACL of `dir`. An unreadable ACL counts as none, so that the umask applies.
 pub(super) fn load_default(dir: &Inode) -> PosixAcl {
     fetch(dir, AclKind::Default).unwrap_or_default()
 }
 
-/// The access ACL of a file that has `ctime`.
+/// The access ACL of `inode`, from the cache if it was read at this `ctime`.
 pub(super) fn load(inode: &Inode, ctime: Timestamp) -> Result<Arc<PosixAcl>> {
     if let Some(acl) = inode.acl.get(ctime) {
         return Ok(acl);
@@ -60,7 +61,8 @@ pub(super) fn load(inode: &Inode, ctime: Timestamp) -> Result<Arc<PosixAcl>> {
 
 impl JobContext<'_> {
     pub(super) fn ensure_acl(&self, node: &LocalNode, wanted: u32) -> Result<()> {
-        let (file, caller) = (&node.attributes, self.caller);
+        let file = &node.attributes;
+        let caller = self.caller;
         let is_allowed = is_needless(file, caller)
             || allows(&*load(&node.inode, file.ctime)?, file, caller, wanted);
         is_allowed.then_some(()).ok_or(Error::AccessDenied)
@@ -82,12 +84,13 @@ impl JobContext<'_> {
         })
     }
 
-    /// The kernel checks the entries, and sets the mode from them.
+    /// Sets an ACL. The kernel validates the entries, and updates the mode from them.
     pub(super) fn store_acl(&self, node: &LocalNode, kind: AclKind, acl: &PosixAcl) -> Result<()> {
         {
             let _caller = self.act_as_caller()?;
             let _mode_lock = self.owner_override.lock_mode(&node.inode);
-            let (path, name) = (fd::proc_path(&*node.inode), xattr_name(kind));
+            let path = fd::proc_path(&*node.inode);
+            let name = xattr_name(kind);
             match rustix::fs::setxattr(path, name, &encode(acl), XattrFlags::empty()) {
                 Err(Errno::TOOBIG) => return Err(Error::NoSpace),
                 stored => stored?,
@@ -165,7 +168,10 @@ fn encode(acl: &PosixAcl) -> Vec<u8> {
 }
 
 fn evaluate(acl: &PosixAcl, file_gid: u32, caller: Caller, wanted: u32) -> bool {
-    let (mut user, mut group, mut mask, mut other) = (None, None, true, false);
+    let mut user = None;
+    let mut group = None;
+    let mut mask = true;
+    let mut other = false;
     for entry in &acl.0 {
         let grants = entry.permissions & wanted == wanted;
         match entry.tag {

@@ -6,9 +6,9 @@ use crate::{Attributes, Timestamp};
 
 /// What a mount's options say of atimes. A remount can change them.
 pub(super) struct AtimePolicy {
-    /// Those of `statfs`.
+    /// The mount flags, from `statfs`.
     flags: AtomicU64,
-    /// The second in which they were last asked for.
+    /// The second in which the flags were last read.
     refreshed: AtomicI64,
 }
 
@@ -20,7 +20,8 @@ impl AtimePolicy {
         }
     }
 
-    /// Whether the caller should [refresh](Self::refresh) the flags, as one a second does.
+    /// Whether the caller should [refresh](Self::refresh) the flags. This is true for one caller
+    /// each second.
     pub(super) fn claim_refresh(&self, now: Timestamp) -> bool {
         self.refreshed.load(Relaxed) != now.seconds
             && self.refreshed.swap(now.seconds, Relaxed) != now.seconds

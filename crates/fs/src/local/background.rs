@@ -1,7 +1,8 @@
-//! The threads of one export, and how it closes.
+//! The background threads of one export, and its shutdown.
 //!
-//! The tidying thread only hands work to others, so no disk that hangs can stop it. It also holds
-//! the export until the end, which keeps the closing of its files off whichever thread drops it.
+//! The tidying thread expires caches and starts flushes. It hands all I/O to other threads, so a
+//! disk that hangs cannot stop it. It also keeps a reference to the export until shutdown, so that
+//! the export's files are not closed on the thread that drops the `LocalFs`.
 
 use std::io;
 use std::sync::Arc;
@@ -37,7 +38,8 @@ impl Background {
             while stopped.recv_timeout(tidy_interval(&core)) == Err(RecvTimeoutError::Timeout) {
                 tidy(&core);
             }
-            // A job or a search may hang, and then the process ends before the export does.
+            // Flush now: if a job or a search hangs, the process will exit before the export is
+            // dropped.
             core.export.index.flush();
             drop(searches);
         })?;
@@ -64,7 +66,8 @@ impl SearchThreads {
             threads: Vec::new(),
         };
         for scope in [Scope::SameMount, Scope::AllMounts] {
-            let (export, mut probes) = (export.clone(), Probes::default());
+            let export = export.clone();
+            let mut probes = Probes::default();
             let run = move || {
                 let walk = || walk::walk(&export, scope, &mut probes);
                 export.searches.of(scope).run(walk);
@@ -84,7 +87,7 @@ impl Drop for SearchThreads {
     }
 }
 
-/// A server may have hundreds of exports that nobody uses.
+/// An idle export is tidied less often, because a server may have hundreds of them.
 fn tidy_interval(core: &LocalCore) -> Duration {
     if core.export.cache.is_empty() {
         TIDY_INTERVAL_IDLE

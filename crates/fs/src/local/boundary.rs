@@ -1,4 +1,5 @@
-//! What lies inside the export, and what inside it belongs to the server.
+//! Which files lie inside the export, and which of them are the server's own state, which clients
+//! must not touch.
 
 use std::io::Result;
 use std::os::fd::{AsFd, OwnedFd};
@@ -13,11 +14,13 @@ use crate::Name;
 pub(super) struct Boundary {
     /// Files that clients may not reach.
     hidden: Vec<ProtectedFile>,
-    /// Directories and symlinks on the way to those, which clients may not move or remove.
+    /// The directories and symlinks on the paths to the hidden files. Clients may not move or
+    /// remove them.
     immovable: Vec<ProtectedFile>,
 }
 
-/// A file that is recognised by its numbers. The descriptor keeps them from changing.
+/// A file that is recognised by its device and inode numbers. The descriptor keeps the kernel from
+/// changing or reusing them.
 struct ProtectedFile {
     fd: OwnedFd,
     numbers: ((u32, u32), u64),
@@ -37,21 +40,22 @@ impl Boundary {
         let protect_all = |fds: Vec<OwnedFd>| fds.into_iter().map(protect).collect::<Result<_>>();
         Ok(Self {
             hidden: protect_all(state.secrets()?)?,
-            // A bind mount may show one inside the export, though its path is not.
+            // Those outside the export are kept too, since a bind mount may show them inside it.
             immovable: protect_all(state.paths_to_secrets())?,
         })
     }
 
-    /// How many descriptors it holds.
+    /// How many descriptors the boundary holds.
     pub(super) fn descriptors(&self) -> usize {
         self.hidden.len() + self.immovable.len()
     }
 
     /// Whether `file` is reachable from `root` right now, by the kernel's path of it.
     ///
-    /// `None` if the path is too long to tell, or may be that of a hard link that is gone.
+    /// `None` if that is unknown: the path is too long, or names a deleted hard link.
     pub(super) fn contains(&self, root: &Inode, file: impl AsFd) -> Option<bool> {
-        let (path, root_path) = (fd::current_path(file).ok()?, fd::current_path(root).ok()?);
+        let path = fd::current_path(file).ok()?;
+        let root_path = fd::current_path(root).ok()?;
         if path.ends_with(b" (deleted)") {
             return None;
         }
@@ -65,7 +69,8 @@ impl Boundary {
         }))
     }
 
-    /// The name is kept from clients even when unused, or one could plant a key of its own.
+    /// Whether `name` is that of a state directory. Clients may not use the name even where no such
+    /// directory exists, or a client could plant a key of its own.
     pub(super) fn is_reserved(name: Name) -> bool {
         // Some file systems fold case.
         let reserved = EXPORT_STATE_NAME.as_bytes();
@@ -82,7 +87,7 @@ impl Boundary {
 
     /// Whether a listing of `dir` must leave `name` out.
     pub(super) fn hides_entry(&self, dir: &Inode, name: Name, may_be_directory: bool) -> bool {
-        // The entry may be the top of a mount that hangs.
+        // The entry may be the root of a mount that hangs, so that file system must not be asked.
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
         Self::is_reserved(name)
             || may_be_directory
@@ -100,8 +105,8 @@ fn numbers(stat: &Statx) -> ((u32, u32), u64) {
     (fd::device(stat), stat.stx_ino)
 }
 
-/// The rest of `path`, if it is strictly beneath `dir`. A file whose place the kernel does not know
-/// has the path `/`, and so is beneath nothing.
+/// The rest of `path`, if it is strictly beneath `dir`. A file whose location the kernel does not
+/// know has the path `/`, and so is beneath nothing.
 fn beneath<'a>(path: &'a [u8], dir: &[u8]) -> Option<&'a [u8]> {
     let dir = dir.strip_suffix(b"/").unwrap_or(dir);
     let rest = path.strip_prefix(dir)?.strip_prefix(b"/")?;

@@ -11,12 +11,12 @@ use super::disk::Disk;
 use super::inode::{FileKey, Inode};
 use super::quota;
 
-/// Dropping a slot may close the last descriptor of a deleted file, which is slow, so slots are
-/// dropped only after the lock is let go.
+/// Dropping a cached inode may close the last descriptor of a deleted file, which is slow, so
+/// inodes are dropped only after the lock is released.
 pub(super) struct InodeCache {
     slots: RwLock<HashMap<FileKey, CachedInode>>,
-    /// Files that were removed while lent. The borrower is an event loop, which must not be the
-    /// one to close a file.
+    /// Inodes that were evicted while a connection was using their descriptor for `sendfile`. They
+    /// are kept here so that the event loop does not hold the last reference and close the file.
     in_sendfile: Mutex<Vec<Arc<Inode>>>,
     descriptors: Share,
 }
@@ -47,17 +47,19 @@ impl InodeCache {
         self.slots.read().get(&key).cloned()
     }
 
-    /// Adds a file that was just found in the export, if there is room, and returns the copy of it
-    /// that is to be used.
+    /// Adds a file that was just found in the export, if there is room. Returns the inode to use,
+    /// which may be one that was cached earlier.
     pub(super) fn insert(&self, inode: Arc<Inode>) -> Arc<Inode> {
-        // The old copy may have the file open. But if it has hard links in the lower layer of an
-        // overlay, a write changes only the one that was pinned, so the latest must win.
+        // Prefer the cached inode, which may have the file open. The exception is a file with hard
+        // links in the lower layer of an overlay: a write changes only the link that was pinned, so
+        // the latest must be used.
         let is_kept = |old: &Inode| old.id == inode.id && old.counts_links;
         if let Some(CachedInode { inode: old, .. }) = self.get(inode.key) {
             if is_kept(&old) {
                 return old;
             }
-            // A local file system cannot give the id to another file while the old copy pins it.
+            // The access checks carry over, because a local file system cannot reuse the id while
+            // the old inode pins the file.
             if old.id == inode.id
                 && !inode.volume.kind.is_remote()
                 && inode.volume.is_same_device(&old.volume)
@@ -96,7 +98,7 @@ impl InodeCache {
         }
     }
 
-    /// Lets go of idle files, so that a deleted one gives its space back and a mount can go.
+    /// Evicts idle files, so that a deleted file frees its space and a mount can be unmounted.
     pub(super) fn sweep(&self) {
         let now = Instant::now();
         let is_idle = |slot: &CachedInode| now.duration_since(slot.verified) > IDLE_TIME_MAX;
@@ -111,7 +113,7 @@ impl InodeCache {
         close(None, returned);
     }
 
-    /// Lets go of every file that is not in use. The caller is a job on `disk`.
+    /// Evicts every file that is not in use. The caller is a job on `disk`.
     pub(super) fn empty(&self, disk: &Disk) {
         self.evict(Some(disk), CachedInode::is_unused);
     }

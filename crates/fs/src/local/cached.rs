@@ -53,7 +53,8 @@ pub(super) fn access(caller: Caller, node: &LocalNode) -> Option<Access> {
     Some(acl::access(&*access_acl(node)?, &node.attributes, caller))
 }
 
-/// The descriptor to read `node` by, if the caller may, and a read of cached pages would not wait.
+/// The open descriptor of `node`, if the caller may read it and reading cached pages would not
+/// block on an atime update.
 pub(super) fn reader(caller: Caller, node: &LocalNode) -> Option<Arc<File>> {
     let file = descriptor(node, OFlags::RDONLY)?;
     let is_allowed = node.granted.read || access(caller, node)?.read;
@@ -62,7 +63,8 @@ pub(super) fn reader(caller: Caller, node: &LocalNode) -> Option<Arc<File>> {
 }
 
 fn is_atime_due(node: &LocalNode) -> bool {
-    let (volume, now) = (&node.inode.volume, Timestamp::now_coarse());
+    let volume = &node.inode.volume;
+    let now = Timestamp::now_coarse();
     if volume.atime.claim_refresh(now) {
         let inode = node.inode.clone();
         volume.disk.reads.workers.defer(move || {
@@ -74,13 +76,13 @@ fn is_atime_due(node: &LocalNode) -> bool {
     volume.atime.is_due(&node.attributes, now)
 }
 
-/// The descriptor to write `node` by, if the caller may.
+/// The open descriptor of `node`, if the caller may write it.
 pub(super) fn writer(caller: Caller, node: &LocalNode) -> Option<Arc<File>> {
     let file = descriptor(node, OFlags::WRONLY)?;
     (node.granted.write || access(caller, node)?.write).then_some(file)
 }
 
-/// Reads by a [`reader`], if all of the range is in the page cache.
+/// Reads from a [`reader`]'s descriptor, if all of the range is in the page cache.
 pub(super) fn read(
     cx: &Context,
     node: &LocalNode,
@@ -92,7 +94,8 @@ pub(super) fn read(
     data::read_fully(cx.pool(), offset, len, read).ok()
 }
 
-/// Takes the range to be cached if its first and last bytes are.
+/// The descriptor to `sendfile` from, if the range is cached. Only its first and last bytes are
+/// tested.
 pub(super) fn sendfile_source(
     caller: Caller,
     node: &LocalNode,
@@ -113,7 +116,8 @@ pub(super) fn sendfile_source(
     })
 }
 
-/// Only regular files are ever open.
+/// The descriptor of `node`, if it is open for `access`. Only regular files are ever opened, so
+/// this needs no check of the type.
 fn descriptor(node: &LocalNode, access: OFlags) -> Option<Arc<File>> {
     if !node.inode.volume.kind.is_well_behaved() {
         return None;
@@ -123,13 +127,13 @@ fn descriptor(node: &LocalNode, access: OFlags) -> Option<Arc<File>> {
 }
 
 fn read_at(node: &LocalNode, file: &File, buffer: &mut [u8], at: u64) -> Result<usize, Errno> {
-    // It has no disk, and does not take `RWF_NOWAIT`.
+    // tmpfs has no disk to wait for, and does not support `RWF_NOWAIT`.
     if node.inode.volume.kind == FsType::Tmpfs {
         return rustix::io::pread(file, buffer, at);
     }
     let buffers = &mut [IoSliceMut::new(buffer)];
     match rustix::io::preadv2(file, buffers, at, ReadWriteFlags::NOWAIT) {
-        // Linux 5.9 and 5.10 may say 0 before the end of the file (readv(2), BUGS).
+        // Linux 5.9 and 5.10 may return 0 before the end of the file (readv(2), BUGS).
         Ok(0) if at < node.attributes.size => Err(Errno::AGAIN),
         count => count,
     }

@@ -1,5 +1,6 @@
-//! Each call: answered [from the caches](super::cached) if it can be, and otherwise by one
-//! [job](super::job). Frequent calls box their jobs, to keep their futures small.
+//! The [`FileSystem`] methods of [`LocalFs`]. Each is answered [from the caches](super::cached) if
+//! possible, and otherwise by one [job](super::job). Frequent calls box their jobs, to keep their
+//! futures small.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -43,7 +44,8 @@ impl FileSystem for LocalFs {
     }
 
     async fn lookup(&self, cx: &Context<'_>, dir: &LocalNode, name: Name<'_>) -> Result<Entry> {
-        let (dir, owned) = (self.with_cached_access(cx, dir), NameBuf::from(name));
+        let dir = self.with_cached_access(cx, dir);
+        let owned = NameBuf::from(name);
         let waits = Waits::seldom_if(dir.allowed.execute);
         let job = self.read_job(cx, &dir, waits, move |job, dir| {
             job.lookup(dir, owned.as_name())
@@ -67,7 +69,7 @@ impl FileSystem for LocalFs {
         listing: &mut Listing,
     ) -> Result<()> {
         let empty = listing.clone();
-        // Nothing tells whether a directory's blocks are cached.
+        // Linux cannot say whether a directory's blocks are cached, so assume that the job waits.
         let job = self.read_job(cx, dir, Often, move |job, dir| job.list(dir, after, empty));
         *listing = job.await?;
         Ok(())
@@ -205,7 +207,8 @@ impl FileSystem for LocalFs {
         new: NewFile<'_>,
         &set: &SetAttributes,
     ) -> Result<Entry> {
-        let (name, new) = (NameBuf::from(name), NewFileBuf::from(new));
+        let name = NameBuf::from(name);
+        let new = NewFileBuf::from(new);
         self.give_name(cx, dir, move |job, dir| {
             job.create_file(dir, name.as_name(), new.as_new_file(), &set)
         })
@@ -220,7 +223,8 @@ impl FileSystem for LocalFs {
         name: Name<'_>,
     ) -> Result<()> {
         file.ensure_may_exchange_with(dir)?;
-        let (file, name) = (file.clone(), NameBuf::from(name));
+        let file = file.clone();
+        let name = NameBuf::from(name);
         self.give_name(cx, dir, move |job, dir| {
             job.add_name(&file, dir, name.as_name())
         })
@@ -244,7 +248,9 @@ impl FileSystem for LocalFs {
         to: Name<'_>,
     ) -> Result<()> {
         from_dir.ensure_may_exchange_with(to_dir)?;
-        let (from_dir, from, to) = (from_dir.clone(), NameBuf::from(from), NameBuf::from(to));
+        let from_dir = from_dir.clone();
+        let from = NameBuf::from(from);
+        let to = NameBuf::from(to);
         self.give_name(cx, to_dir, move |job, to_dir| {
             job.move_name((&from_dir, from.as_name()), (to_dir, to.as_name()))
         })
@@ -372,7 +378,8 @@ impl FileSystem for LocalFs {
     ) -> Result<u64> {
         let in_kernel = async {
             from.0.ensure_may_exchange_with(to.0)?;
-            let (source, offsets) = (from.0.clone(), (from.1, to.1));
+            let source = from.0.clone();
+            let offsets = (from.1, to.1);
             self.change_job(cx, to.0, Often, move |job, target| {
                 job.copy_data((&source, offsets.0), (target, offsets.1), len)
             })
@@ -394,7 +401,8 @@ impl FileSystem for LocalFs {
         len: u64,
     ) -> Result<()> {
         from.0.ensure_may_exchange_with(to.0)?;
-        let (source, offsets) = (from.0.clone(), (from.1, to.1));
+        let source = from.0.clone();
+        let offsets = (from.1, to.1);
         self.change_job(cx, to.0, Often, move |job, target| {
             job.clone_data((&source, offsets.0), (target, offsets.1), len)
         })
@@ -402,7 +410,8 @@ impl FileSystem for LocalFs {
     }
 
     async fn xattr(&self, cx: &Context<'_>, node: &LocalNode, name: &[u8]) -> Result<Vec<u8>> {
-        let (name, waits) = (name.to_vec(), self.waits_for_access_check(cx, node));
+        let name = name.to_vec();
+        let waits = self.waits_for_access_check(cx, node);
         self.read_job(cx, node, waits, move |job, node| job.xattr(node, &name))
             .await
     }
@@ -421,7 +430,8 @@ impl FileSystem for LocalFs {
         value: &[u8],
         mode: XattrMode,
     ) -> Result<()> {
-        let (name, value) = (name.to_vec(), value.to_vec());
+        let name = name.to_vec();
+        let value = value.to_vec();
         self.change_job(cx, node, Often, move |job, node| {
             job.store_xattr(node, &name, &value, mode)
         })
@@ -448,7 +458,7 @@ impl LocalFs {
         .await
     }
 
-    /// Runs a job that gives a file a name in `dir`.
+    /// Runs a job that gives a file a name in `dir`, and then writes that name to the index.
     async fn give_name<T: Send + 'static>(
         &self,
         cx: &Context<'_>,
@@ -473,7 +483,8 @@ impl LocalFs {
         .await
     }
 
-    /// A job that may [ask the kernel](kernel_check) as the caller needs a thread of its own.
+    /// A job that [asks the kernel](kernel_check) about access switches identity, so it must run on
+    /// a worker thread.
     fn waits_for_access_check(&self, cx: &Context, node: &LocalNode) -> Waits {
         let needs_kernel_check =
             kernel_check::needs_kernel_check(&self.core.credentials, cx.caller, node);

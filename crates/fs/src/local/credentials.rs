@@ -3,9 +3,10 @@
 //! The effective ids are switched, not just the file-system ids, because that also drops
 //! `CAP_SYS_RESOURCE`, which would let the caller past quotas and into reserved blocks.
 //!
-//! A thread that has switched never gets its first credentials back, only equal ones, and Linux
-//! refuses it every `write` to an RDMA device that was opened before (`ib_safe_file_access`). So
-//! only worker threads switch: never an event loop, nor the thread that opens the file system.
+//! A thread that has switched never gets its original `struct cred` back, only an equal one, and
+//! Linux then refuses its every `write` to an RDMA device that was opened earlier
+//! (`ib_safe_file_access`). So only worker threads switch: never an event loop, nor the thread that
+//! opens the file system.
 
 use std::marker::PhantomData;
 use std::thread;
@@ -19,7 +20,7 @@ use rustix::thread::{
 
 use crate::{Caller, Error, Result};
 
-/// Who the server itself is.
+/// The server's own identity.
 pub(super) struct Credentials {
     uid: Uid,
     gid: Gid,
@@ -36,7 +37,8 @@ pub(super) struct Impersonation<'a> {
 
 impl Credentials {
     pub(super) fn current() -> Result<Self, Errno> {
-        let (uid, groups) = (geteuid(), getgroups()?);
+        let uid = geteuid();
+        let groups = getgroups()?;
         let needed = CapabilitySet::SETUID | CapabilitySet::SETGID;
         // The root of a user namespace with a single user has the capabilities, but no setgroups.
         let try_groups = || set_thread_groups(&groups).is_ok();
@@ -66,9 +68,10 @@ impl Credentials {
 
     /// The user that the kernel will see while the server acts for `caller`.
     pub(super) fn acting_uid(&self, caller: Caller) -> u32 {
-        match self.can_switch {
-            true => caller.uid,
-            false => self.uid(),
+        if self.can_switch {
+            caller.uid
+        } else {
+            self.uid()
         }
     }
 
@@ -107,7 +110,7 @@ impl Drop for Impersonation<'_> {
             .and_then(|()| set_thread_res_gid(None, self.server.gid, None))
             .and_then(|()| set_thread_groups(&self.server.groups));
         if let Err(errno) = restored {
-            // The thread would go on to serve others under this caller's name.
+            // Otherwise the thread would serve other callers with this caller's identity.
             tracing::error!("cannot take back the server's own identity: {errno}");
             std::process::abort();
         }

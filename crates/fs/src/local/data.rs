@@ -30,8 +30,9 @@ impl JobContext<'_> {
         Ok(read_fully(pool, offset, len, read)?)
     }
 
-    /// Brings a range into the page cache, and lends the descriptor. An overlay cannot tell what is
-    /// cached, but sending the range to `/dev/null` waits for every page and copies none.
+    /// Brings a range into the page cache, and returns the descriptor to `sendfile` from. On an
+    /// overlay there is no way to test what is cached, but sending the range to `/dev/null` waits
+    /// for every page and copies none.
     pub(super) fn load_for_sendfile(
         &self,
         node: &LocalNode,
@@ -46,7 +47,8 @@ impl JobContext<'_> {
                 .is_char_device()
                 .then_some(null)
         });
-        let (file, null) = (self.reader(node)?, NULL.as_ref().ok_or(Error::Unsupported)?);
+        let file = self.reader(node)?;
+        let null = NULL.as_ref().ok_or(Error::Unsupported)?;
         if rustix::fs::sendfile(null, &*file, Some(&mut offset), len) != Ok(len) {
             return Err(Error::Unsupported);
         }
@@ -86,7 +88,8 @@ impl JobContext<'_> {
         write_most(file, offset, data)
     }
 
-    /// Makes a change to a file's contents, which must bear repeating, and flushes it.
+    /// Changes a file's contents and flushes them. `change` must be idempotent, since it is
+    /// repeated if a write-back error may have lost it.
     pub(super) fn change_data<T>(
         &self,
         node: &LocalNode,
@@ -117,7 +120,8 @@ impl JobContext<'_> {
         Ok(())
     }
 
-    /// Without an open, a file's owner may always read and write it (RFC 1813 §4.4).
+    /// Checks that the caller may write, and returns the descriptor. Without an open, a file's
+    /// owner may always read and write it (RFC 1813 §4.4).
     pub(super) fn writer(&self, node: &LocalNode) -> Result<Arc<File>> {
         self.ensure_may_write(node)?;
         if !node.granted.write && !node.is_owned_by(self.caller) {
@@ -134,7 +138,7 @@ impl JobContext<'_> {
         self.open_file(node, OFlags::RDONLY)
     }
 
-    /// The node's shared descriptor, for what takes neither reading nor writing.
+    /// The node's shared descriptor in any access mode, for flushing or testing a lock.
     pub(super) fn any_descriptor(&self, node: &LocalNode) -> Result<Arc<File>> {
         node.inode.file_type.ensure_regular()?;
         if let Some(file) = node.inode.file() {
@@ -162,7 +166,8 @@ impl JobContext<'_> {
         Ok(file)
     }
 
-    /// Like [`Self::open_anew`], but shares a description whose lease that would break.
+    /// Like [`Self::open_anew`], but reuses the description that holds a lease on the file, since a
+    /// new open would break the lease.
     pub(super) fn open_or_share(
         &self,
         node: &LocalNode,
@@ -184,7 +189,8 @@ impl JobContext<'_> {
 
     fn open_as_owner(&self, node: &LocalNode) -> Result<File> {
         let file = &node.attributes;
-        // Changing the mode of a file in a foreign group would clear this bit for good.
+        // Linux clears the set-group-ID bit at a chmod by a user outside the file's group, and the
+        // server could not set it again.
         let keeps_mode = file.mode & SET_GID == 0 || self.credentials.is_in_group(file.gid);
         if file.uid != self.credentials.uid() || !keeps_mode {
             return Err(Error::AccessDenied);
@@ -214,7 +220,8 @@ impl JobContext<'_> {
 /// Whether it matters to the kernel who makes a write: it does if there are
 /// set-ID bits to clear, or blocks to charge. Switching identity costs more than a small write.
 pub(super) fn writer_matters(node: &LocalNode, offset: u64, len: usize) -> bool {
-    let (file, end) = (&node.attributes, offset.saturating_add(len as u64));
+    let file = &node.attributes;
+    let end = offset.saturating_add(len as u64);
     file.mode & (SET_UID | SET_GID) != 0 || end > file.size || file.used < file.size
 }
 
@@ -226,7 +233,8 @@ pub(super) fn read_fully(
     read: impl Fn(&mut [u8], u64) -> Result<usize, Errno>,
 ) -> Result<Bytes, Errno> {
     let len = OFFSET_MAX.saturating_sub(offset).min(len as u64) as usize;
-    let (mut buffer, mut done) = (pool.take(len), 0);
+    let mut buffer = pool.take(len);
+    let mut done = 0;
     while done < len {
         match read(&mut buffer[done..], offset + done as u64)? {
             0 => break,

@@ -1,7 +1,7 @@
 //! The threads and descriptors of each file system, which all exports on it share.
 //!
 //! A frozen file system stops changes and nothing else, so reads have a queue of their own. Closing
-//! has another, or descriptors would pile up behind the calls that wait.
+//! has a third queue, or descriptors would pile up behind the calls that wait.
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -20,7 +20,7 @@ pub(super) struct Disk {
     pub(super) write_back: Workers,
     /// The descriptors of the files that calls hold, and that no cache had room for.
     pub(super) uncached: Account,
-    /// See [`durability`](super::durability).
+    /// Orders overlapping flushes of a file: see [`durability`](super::durability).
     pub(super) flush_locks: [RwLock<()>; FLUSH_LOCKS],
 }
 
@@ -38,19 +38,20 @@ pub(super) struct Closer {
     is_remote: bool,
 }
 
-/// A value whose drop closes a file, and so is left to a job if it falls on an event loop.
+/// A value whose drop closes a file. If it is dropped on an event loop, a job does the closing.
 ///
-/// FUSE flushes a file at every close, and the last close of a deleted file waits for the journal.
+/// Closing can block: FUSE flushes a file at every close, and the last close of a deleted file
+/// waits for the journal.
 pub(super) struct DeferredClose<T: Send + 'static> {
     value: Option<T>,
     closer: Closer,
 }
 
 impl Disk {
-    /// The one for the file system with this device number.
+    /// The `Disk` of the file system with this device number.
     pub(super) fn of(device: (u32, u32), is_remote: bool) -> Arc<Self> {
-        /// A worker keeps the credentials of the thread that started it. So the threads of a
-        /// program share workers only if they have the same user and capabilities.
+        /// A worker keeps the credentials of the thread that started it. So exports share workers
+        /// only if they were opened with the same user and capabilities.
         type FileKey = ((u32, u32), u32, Option<u64>);
         static DISKS: Mutex<BTreeMap<FileKey, Weak<Disk>>> = Mutex::new(BTreeMap::new());
 
@@ -85,7 +86,7 @@ impl Disk {
 }
 
 impl Closer {
-    /// Drops `value` in a job, whether that is awaited or not.
+    /// Drops `value` in a job, which runs even if it is not awaited.
     pub(super) fn close(&self, value: impl Send + 'static) -> Job<()> {
         if self.is_remote {
             self.workers.run(|| drop(value))
@@ -134,6 +135,6 @@ impl<T: Send + 'static> Drop for DeferredClose<T> {
 
 /// Enough for 3,000 calls a second on a disk that takes 20 ms for each.
 const THREADS_MAX: usize = 64;
-/// The most that a job opens at once, as for a rename between two directories.
+/// The most descriptors that a job opens at once, as for a rename between two directories.
 const JOB_DESCRIPTORS: usize = 8;
 pub(super) const FLUSH_LOCKS: usize = 256;

@@ -2,10 +2,12 @@
 //!
 //! Linux reports such an error once to each descriptor that was open when it happened, and may
 //! forget it when none was. So the descriptor that took an unstable write is kept until it has been
-//! flushed, by a commit or in the background, and every failed flush moves the epoch on.
+//! flushed, by a commit or in the background, and every failed flush increments the write epoch,
+//! which makes clients send their writes again.
 //!
 //! Of two flushes that run at once on one descriptor, only one gets the error. The other must not
-//! return before the epoch has moved, so it waits at a gate for those that overlapped it.
+//! report success before the epoch has changed. So each flush holds a lock for reading, and
+//! afterwards takes that lock for writing, which waits for the flushes that overlapped it.
 
 use std::fs::File;
 use std::io;
@@ -39,12 +41,13 @@ struct Dirty {
     file: Arc<File>,
     disk: Arc<Disk>,
     written: Instant,
-    /// Whether a job has been given the file as idle.
+    /// Whether a job has been queued to flush the idle file.
     is_queued: bool,
     _descriptor: Reservation,
 }
 
-/// The right to leave a write unflushed. It holds a descriptor unless the file was dirty already.
+/// A reserved entry in the table of dirty files, which lets a write stay unflushed. It holds a
+/// descriptor unless the file was dirty already.
 pub(super) struct DirtySlot(Option<Reservation>);
 
 /// A directory that is about to change, with the descriptor that its flush will need.
@@ -72,7 +75,7 @@ impl Durability {
         self.epoch.load(SeqCst)
     }
 
-    /// `None` if a write to the file must be flushed at once.
+    /// `None` if no more files can be dirty, so that the write must be flushed at once.
     pub(super) fn reserve_dirty_slot(&self, id: &FileId) -> Option<DirtySlot> {
         let dirty = self.dirty.lock();
         if dirty.contains_key(id) {
@@ -85,7 +88,8 @@ impl Durability {
     /// Records an unstable write, after it was made.
     pub(super) fn mark_dirty(&self, inode: &Inode, file: &Arc<File>, slot: DirtySlot) {
         let written = Instant::now();
-        // Of two descriptors, the older has seen more.
+        // If the file is dirty already, keep the older descriptor: Linux reports to it every error
+        // that the newer one would get.
         let new = || Dirty {
             file: file.clone(),
             disk: inode.volume.disk.clone(),
@@ -100,7 +104,7 @@ impl Durability {
             .written = written;
     }
 
-    /// Lets go of a file that was deleted.
+    /// Drops the descriptor of a file that was deleted, without a flush.
     pub(super) fn forget(&self, id: &FileId) {
         let _forgotten = self.dirty.lock().remove(id);
     }
@@ -122,7 +126,8 @@ impl Durability {
         Ok(())
     }
 
-    /// Comes before a change to `dir`, while a want of descriptors can still refuse that.
+    /// Opens `dir` for a flush. Call this before changing it, while a lack of descriptors can still
+    /// refuse the change.
     pub(super) fn prepare_flush<'a>(&'a self, dir: &'a Inode) -> Result<DirectoryFlush<'a>> {
         Ok(DirectoryFlush {
             durability: self,
@@ -138,7 +143,7 @@ impl Durability {
             return self.flush_file(inode, &file, File::sync_all);
         }
         let file = if inode.volume.kind.is_remote() {
-            // A flush of the whole file system may not reach its daemon or server.
+            // Wait for a descriptor, because `syncfs` may not reach a FUSE daemon or remote server.
             retry::finish(|| open_to_flush(inode))?
         } else {
             open_to_flush(inode).unwrap_or(None)
@@ -163,7 +168,8 @@ impl Durability {
         }
     }
 
-    /// Flushes and lets go of a file, if it has unstable writes. A failure moves the epoch on.
+    /// Flushes a file and drops its descriptor, if it has unstable writes. A failure increments the
+    /// epoch.
     pub(super) fn flush_if_dirty(&self, id: &FileId) {
         let dirty = self
             .dirty

@@ -1,6 +1,6 @@
-//! From an id to a pinned file that lies inside the export.
+//! Resolving an id to a pinned file that lies inside the export.
 //!
-//! The ways are tried from the cheapest on:
+//! Four methods are tried, the cheapest first:
 //!
 //! 1. The cache. The kernel's path of the file must show it to be inside: a directory's every time,
 //!    another file's at short intervals.
@@ -9,7 +9,7 @@
 //!    reaches files outside the export, so it too counts only if the path is inside.
 //! 4. A [search](super::search).
 //!
-//! So an id means the same with and without privileges.
+//! An id therefore resolves to the same file with and without privileges.
 
 use std::collections::HashSet;
 use std::io;
@@ -43,7 +43,7 @@ pub(super) struct LocalExport {
     pub(super) queues: Queues,
     opens_by_handle: bool,
     private_mounts: PrivateMounts,
-    /// The places of the mounts that a warning has named.
+    /// The digests of the mount points that have been logged as not served.
     refused_mounts: Mutex<HashSet<u64>>,
 }
 
@@ -60,9 +60,9 @@ pub enum PrivateMounts {
 /// The progress of one attempt to follow the index.
 struct IndexLookup {
     scope: Scope,
-    /// Whether to do without a look at the other names in a file's last directory.
+    /// Whether to skip scanning the directory that last held the file.
     skips_siblings: bool,
-    /// Outdated places may form a loop.
+    /// The keys visited so far. Outdated entries of the index may form a loop.
     tried: HashSet<FileKey>,
     /// The first directory that lay beyond [`LOOKUP_DEPTH_MAX`].
     too_deep: Option<FileKey>,
@@ -78,10 +78,11 @@ impl LocalExport {
         let boundary = Boundary::new(&root, state)?;
         if boundary.is_hidden(&fd::stat(&root)?) {
             return Err(io::Error::other("it holds the server's own state"));
-        } else if root.volume.kind == FsType::Unservable {
+        }
+        if root.volume.kind == FsType::Unservable {
             return Err(io::Error::other("procfs and autofs cannot be served"));
         }
-        // Those of the state directory are counted here too.
+        // The state directory's descriptors are counted here too.
         let held = root.descriptors() + boundary.descriptors() + STATE_DESCRIPTORS;
         _ = root.reservation().set(descriptors().charge(held));
         Ok(Self {
@@ -101,9 +102,11 @@ impl LocalExport {
         self.resolve_known(id)?.map_or_else(|| self.search(id), Ok)
     }
 
-    /// Tries the ways that take only a few system calls.
+    /// Tries the methods that take only a few system calls: the cache, the index and the kernel
+    /// handle.
     pub(super) fn resolve_known(&self, id: &FileId) -> Result<Option<Found>> {
-        let (key, is_it) = (FileKey::of(id), |found: &Found| found.0.id == *id);
+        let key = FileKey::of(id);
+        let is_it = |found: &Found| found.0.id == *id;
         if let Some(found) = self.cached(key)?.filter(is_it) {
             return Ok(Some(found));
         }
@@ -115,7 +118,7 @@ impl LocalExport {
         }
     }
 
-    /// Tries the other ways.
+    /// Tries the slow methods: a scan of the file's last directory, and then a walk of the export.
     pub(super) fn search(&self, id: &FileId) -> Result<Found> {
         let mut lookup = IndexLookup::new(self.scope_of(id));
         let search = self.searches.of(lookup.scope);
@@ -126,11 +129,11 @@ impl LocalExport {
             return Ok(found);
         }
         let inode = match search.find(id) {
-            // The file may well be there still.
+            // The file may still be in the directory that the server cannot search.
             Err(Error::Stale) if lookup.met_locked_directory => return Err(Error::AccessDenied),
             inode => inode?,
         };
-        // The walk goes on through a directory that is moved out under its feet.
+        // A walk continues into a directory that is moved out of the export while it is being read.
         if self.boundary.contains(&self.root, &*inode) == Some(false) {
             return Err(Error::TryLater);
         }
@@ -145,9 +148,11 @@ impl LocalExport {
         (inode.id == *id).then_some(inode)
     }
 
-    /// The directories and names that the index has for `file`, as far as they still hold.
+    /// The directories and names that the index has for `file`, leaving out those that are no
+    /// longer valid.
     pub(super) fn known_names(&self, file: &Inode) -> Result<Vec<(Arc<Inode>, Vec<u8>)>> {
-        let (mut names, scope) = (Vec::new(), self.scope_of(&file.id));
+        let mut names = Vec::new();
+        let scope = self.scope_of(&file.id);
         for indexed in self.index.names(file.key) {
             let mut lookup = IndexLookup::new(scope);
             let (Ok(name), Some((dir, _))) = (
@@ -197,7 +202,8 @@ impl LocalExport {
         self.searches.of(self.scope_of(id))
     }
 
-    /// No mount lies between the root and a file of its own volume.
+    /// How far a search for `id` must go. A file of the root's own volume is reached without
+    /// crossing a mount.
     pub(super) fn scope_of(&self, id: &FileId) -> Scope {
         if volume::id_in(id) == Some(self.root.volume.id) {
             Scope::SameMount
@@ -247,7 +253,7 @@ impl LocalExport {
         Ok((Arc::new(Inode::new(pinned, &stat, volume)?), stat))
     }
 
-    /// Says why a mount is not served, the first time that it is met.
+    /// Logs why a mount is not served, once for each mount point.
     fn refuse(&self, volume: &Volume, name: Name, why: &str) -> Error {
         let mut refused = self.refused_mounts.lock();
         if refused.len() < MOUNT_WARNINGS_MAX && refused.insert(volume.mount_point_digest()) {
@@ -306,7 +312,8 @@ impl LocalExport {
             if must_verify && !self.surely_contains(inode) {
                 self.cache.remove(key);
                 return Ok(false);
-            } else if is_due {
+            }
+            if is_due {
                 self.cache.renew(key);
             }
         }
@@ -325,7 +332,8 @@ impl LocalExport {
         let stat = fd::stat(&pinned)?;
         if stat.stx_nlink == 0 || self.boundary.is_hidden(&stat) {
             return Err(Error::Stale);
-        } else if !self.surely_contains(&pinned) {
+        }
+        if !self.surely_contains(&pinned) {
             return Ok(None);
         }
         let inode = Inode::new(pinned, &stat, self.root.volume.clone())?;
@@ -335,14 +343,16 @@ impl LocalExport {
     fn locate(&self, key: FileKey, lookup: &mut IndexLookup) -> Result<Option<Found>> {
         match self.cached(key) {
             Ok(None) => self.by_index(key, lookup),
-            // A directory that is gone says nothing of the files that were once in it.
+            // The files of a deleted directory may have been moved elsewhere, so they are not
+            // stale.
             Err(Error::Stale) => Ok(None),
             found => found,
         }
     }
 
-    /// Follows the index to a file at any depth. Where one trail does not reach a known directory,
-    /// the directory at its far end is found first, and then waits in the cache for the next try.
+    /// Follows the index to a file at any depth. If one lookup reaches [`LOOKUP_DEPTH_MAX`] before
+    /// it finds a cached directory, the ancestor at which it stopped is resolved first. That puts
+    /// the ancestor in the cache, where the next lookup finds it.
     fn by_index_in_stages(&self, key: FileKey, lookup: &mut IndexLookup) -> Result<Option<Found>> {
         let mut ancestors = Vec::new();
         for _ in 0..STAGES_MAX {
@@ -361,7 +371,8 @@ impl LocalExport {
         if lookup.tried.len() >= LOOKUP_DEPTH_MAX {
             lookup.too_deep.get_or_insert(key);
             return Ok(None);
-        } else if !lookup.tried.insert(key) {
+        }
+        if !lookup.tried.insert(key) {
             return Ok(None);
         }
         let mut former_dirs = Vec::new();
@@ -386,11 +397,13 @@ impl LocalExport {
         Ok(former_dirs.iter().find_map(|dir| self.renamed_in(dir, key)))
     }
 
-    /// Most renames stay in their directory, and a look there saves a walk. It records all that it
-    /// sees, or renaming every file of a directory would cost a look for each.
+    /// Scans `dir` for the file with `key`. Most renames stay in their directory, so this often
+    /// saves a walk. Every entry goes into the index, or renaming all files of a directory would
+    /// cost a scan for each.
     fn renamed_in(&self, dir: &Inode, key: FileKey) -> Option<Found> {
         self.index.throttle();
-        let (mut budget, mut found) = (SIBLINGS_MAX, None);
+        let mut budget = SIBLINGS_MAX;
+        let mut found = None;
         _ = fd::scan(dir, 0, |name, _| {
             if let Ok((child, stat)) = self.open_child(dir, name, Scope::SameMount) {
                 self.saw(&child, dir, name);
@@ -425,10 +438,10 @@ const VERIFY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// How many directories one attempt to follow the index may pass, which bounds its recursion.
 const LOOKUP_DEPTH_MAX: usize = 96;
-/// Out and back over the 2048 levels that a path of `PATH_MAX` can have.
+/// Enough stages to go up and back down the 2048 levels that a path of `PATH_MAX` can have.
 const STAGES_MAX: usize = 48;
 
-/// The directory, the index, and two of the undo file.
+/// One each for the state directory and the index, and two for the undo file.
 const STATE_DESCRIPTORS: usize = 4;
 const SIBLINGS_MAX: usize = 1024;
 const MOUNT_WARNINGS_MAX: usize = 256;

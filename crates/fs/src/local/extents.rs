@@ -52,7 +52,8 @@ impl JobContext<'_> {
         let source = self.reader(from.0)?;
         let most = len.try_into().unwrap_or(usize::MAX);
         self.change_extents(to.0, |file| {
-            let (mut from, mut to) = (from.1, to.1);
+            let mut from = from.1;
+            let mut to = to.1;
             let copied = copy_file_range(&*source, Some(&mut from), file, Some(&mut to), most)?;
             Ok(copied as u64)
         })
@@ -66,7 +67,7 @@ impl JobContext<'_> {
     ) -> Result<()> {
         let source = self.reader(from)?;
         self.change_extents(to, |file| match len {
-            // To the kernel that means "up to the end".
+            // To the kernel, a length of 0 means "up to the end".
             0 => Ok(()),
             _ => Ok(sys::clone_range(
                 (&source, from_offset),
@@ -76,7 +77,8 @@ impl JobContext<'_> {
         })
     }
 
-    /// Makes a change as the caller, so that quotas apply and set-ID bits go, and flushes it.
+    /// Makes a change as the caller, so that quotas apply and set-ID bits are cleared, and flushes
+    /// it.
     fn change_extents<T>(
         &self,
         node: &LocalNode,

@@ -1,8 +1,9 @@
 //! What can be done with an `O_PATH` descriptor.
 //!
-//! Such a descriptor pins a file without opening it, so a device or FIFO never notices. Calls that
-//! do not take one get its link in `/proc/self/fd`, which leads to that very file, and no further
-//! if the file is a symlink. No path that a client or another process can change is ever walked.
+//! Such a descriptor pins a file without opening it, so a device or FIFO never notices. System
+//! calls that do not accept such a descriptor are given its link in `/proc/self/fd`, which leads to
+//! that very file, and no further if the file is a symlink. No path that a client or another
+//! process can change is ever walked.
 
 use std::fs::File;
 use std::ops::ControlFlow;
@@ -24,7 +25,7 @@ pub(super) fn pin(dir: impl AsFd, name: &[u8]) -> Result<OwnedFd> {
 /// Like [`pin`], but a mount point gives `EXDEV`, without a call to what is mounted there.
 pub(super) fn pin_in_mount(dir: impl AsFd, name: &[u8]) -> Result<OwnedFd> {
     match rustix::fs::openat2(&dir, name, PIN_FLAGS, Mode::empty(), ResolveFlags::NO_XDEV) {
-        // A sandbox hides the call.
+        // The kernel lacks `openat2`, or a seccomp filter blocks it.
         Err(Errno::NOSYS | Errno::PERM) => pin(dir, name),
         pinned => pinned,
     }
@@ -42,7 +43,8 @@ pub(super) fn reopen(fd: impl AsFd, flags: OFlags) -> Result<File> {
     rustix::fs::open(proc_path(fd), flags, Mode::empty()).map(File::from)
 }
 
-/// Makes a regular file on the file system of `dir`, which goes when it is closed unless linked.
+/// Makes a regular file on the file system of `dir`, which is deleted when it is closed unless it
+/// has been linked.
 pub(super) fn make_unnamed(dir: impl AsFd, mode: u32) -> Result<File> {
     let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
     rustix::fs::openat(dir, c".", flags, Mode::from_raw_mode(mode)).map(File::from)

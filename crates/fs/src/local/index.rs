@@ -6,9 +6,9 @@
 //!
 //! The file is a power of two of pages, and the low bits of a key choose its page. A page is a run
 //! of records, oldest first: key (8 bytes), key of the directory (8), length of the name (1), name.
-//! When a page overflows, the file is appended to itself. That doubles the table, and each copy of
-//! a page drops the records of its twin when it is next written. At the size limit the page's
-//! oldest records go instead.
+//! When a page overflows, the file is appended to itself. That doubles the table, and each of the
+//! two copies of a page drops the records that belong to the other when it is next written. At the
+//! size limit, the page's oldest records are dropped instead.
 //!
 //! Calls queue their changes, and a background thread writes them. A change that is lost costs a
 //! search of the whole export, so jobs that outrun that thread wait for it. But the file may be on
@@ -33,11 +33,12 @@ pub(super) struct Index {
     /// Held for reading while a page is read, so that none is read torn.
     layout: RwLock<IndexLayout>,
     pages_max: u64,
-    /// Changes not yet written: whether the file is at the place or has left it.
+    /// The changes not yet written: `true` if the file has gained the name, `false` if it has lost
+    /// it.
     pending: Mutex<BTreeMap<(FileKey, IndexedName), bool>>,
     flushing: Mutex<()>,
     writer: Workers,
-    /// While the writer has a job: when that was given, or last wrote a page.
+    /// When the writer's job was queued or last wrote a page. `None` while it has no job.
     progress: Mutex<Option<Instant>>,
     warned: Once,
 }
@@ -101,13 +102,14 @@ impl Index {
         }
     }
 
-    /// The places that a file may be in, the likeliest first.
+    /// The names that a file may have, the newest first.
     pub(super) fn names(&self, key: FileKey) -> Vec<IndexedName> {
         let first = IndexedName {
             dir: FileKey(0),
             name: Vec::new(),
         };
-        // A change leaves the queue only once it is in the file, so this order misses none.
+        // Read the queue before the file. A change leaves the queue only once it is in the file, so
+        // this order misses none.
         let pending: Vec<_> = self
             .pending
             .lock()
@@ -130,7 +132,7 @@ impl Index {
         names
     }
 
-    /// Makes room in the queue, so that the caller's changes are not dropped.
+    /// Waits while the queue is long, so that the caller's changes are not dropped.
     pub(super) fn throttle(self: &Arc<Self>) {
         let is_stuck = || {
             self.progress
@@ -157,7 +159,8 @@ impl Index {
             && let Some(flush) = self.flush_job()
         {
             self.writer.defer(flush);
-            // A loop runs these in order, and moves on from one that is stuck.
+            // Wait for the flush without depending on it: a loop runs deferred jobs in order, and
+            // moves on from one that is stuck.
             run_between_turns(|| ()).await;
         }
     }
@@ -259,7 +262,7 @@ impl Index {
         Ok(())
     }
 
-    /// What cannot be read is empty.
+    /// A page that cannot be read counts as empty.
     fn read_page(&self, key: FileKey) -> Page {
         let layout = self.layout.read();
         let offset = page_offset(key, layout.pages);
@@ -317,8 +320,9 @@ const MEMORY_BYTES_MAX: u64 = 32 << 20;
 /// How many hard links of one file are remembered.
 const NAMES_MAX: usize = 4;
 
-/// How many changes may wait before lookups have to, and before more are dropped.
+/// The length of the queue at which lookups wait for the writer.
 const BACKLOG_MAX: usize = 1 << 15;
+/// The length of the queue at which further changes are dropped.
 const PENDING_MAX: usize = 2 * BACKLOG_MAX;
 
 const STUCK_TIME: Duration = Duration::from_secs(1);

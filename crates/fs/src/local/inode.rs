@@ -31,7 +31,8 @@ pub(super) struct Inode {
     pub(super) counts_links: bool,
     pub(super) acl: CachedAcl,
     pub(super) access: AccessCache,
-    /// Marks the inode of a client's open, which stays open for as long as it lives.
+    /// Whether this inode belongs to a client's open, and so keeps its descriptor until it is
+    /// dropped.
     is_held: bool,
     was_sendfile_source: AtomicBool,
 }
@@ -40,7 +41,8 @@ struct Descriptors {
     pin: OwnedFd,
     /// A regular file is opened at its first I/O.
     opened: Mutex<Option<OpenDescription>>,
-    /// Set for an inode that outlives a call. It is given back once the others are closed.
+    /// Counts the descriptors above, if the inode outlives a call. It is the last field, so that it
+    /// is released after they are closed.
     reservation: OnceLock<Reservation>,
 }
 
@@ -54,7 +56,8 @@ pub(super) struct OpenDescription {
     pub(super) access: OFlags,
 }
 
-/// A digest of an id, for tables that must be compact. What it leads to is checked against the id.
+/// A digest of an id, for tables that must be compact. Keys can collide, so a file that is found by
+/// its key is checked against the id.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub(super) struct FileKey(pub(super) u64);
 
@@ -118,12 +121,12 @@ impl Inode {
         })
     }
 
-    /// The most descriptors that it holds.
+    /// The most descriptors that the inode can hold.
     pub(super) fn descriptors(&self) -> usize {
         1 + usize::from(self.file_type == FileType::Regular)
     }
 
-    /// What counts its descriptors, if anything does.
+    /// The reservation for the inode's descriptors, if it has one.
     pub(super) fn reservation(&self) -> &OnceLock<Reservation> {
         &self.descriptors.reservation
     }
@@ -137,7 +140,7 @@ impl Inode {
         self.was_sendfile_source.store(true, Relaxed);
     }
 
-    /// Whether a connection may still be sending from its descriptor.
+    /// Whether a connection may still be using the inode's descriptor for `sendfile`.
     pub(super) fn may_be_in_sendfile(&self) -> bool {
         let is_shared = |opened: &OpenDescription| Arc::strong_count(&opened.file) > 1;
         self.was_sendfile_source.load(Relaxed) && self.opened().as_ref().is_some_and(is_shared)
@@ -147,7 +150,8 @@ impl Inode {
         let _replaced = self.opened().replace(opened);
     }
 
-    /// Takes the open file away if `condition` holds, unless it is that of a client's open.
+    /// Removes and returns the open description if `condition` holds, unless it belongs to a
+    /// client's open.
     pub(super) fn close_if(
         &self,
         condition: impl FnOnce(&mut OpenDescription) -> bool,

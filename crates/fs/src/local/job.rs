@@ -1,6 +1,6 @@
-//! Giving a call's system calls to a job.
+//! Jobs: the closures that make a call's blocking system calls, away from the event loop.
 //!
-//! All that can wait is a method of [`JobContext`], which exists only inside a job.
+//! Everything that can block is a method of [`JobContext`], which exists only inside a job.
 
 use std::ops::Deref;
 
@@ -13,7 +13,7 @@ use super::volume::Volume;
 use super::{LocalCore, LocalFs};
 use crate::{Caller, Context, Result};
 
-/// The file system, as a job sees it.
+/// The file system and the caller, as a job sees them.
 pub(super) struct JobContext<'a> {
     core: &'a LocalCore,
     pub(super) caller: Caller<'a>,
@@ -22,13 +22,13 @@ pub(super) struct JobContext<'a> {
 /// How likely a job is to wait, on a local file system.
 #[derive(Clone, Copy, Eq, PartialEq)]
 pub(super) enum Waits {
-    /// It may [borrow the loop's thread](Workers::run_brief), so it must not switch identity.
+    /// The job may [run on the loop's thread](Workers::run_brief), so it must not switch identity.
     Seldom,
     Often,
 }
 
 impl LocalFs {
-    /// Runs `work`, which changes nothing, among the reads of the disk that holds `node`.
+    /// Runs `work`, which changes nothing, on the read queue of the disk that holds `node`.
     pub(super) fn read_job<T: Send + 'static>(
         &self,
         cx: &Context,
@@ -36,12 +36,13 @@ impl LocalFs {
         waits: Waits,
         work: impl FnOnce(&JobContext, &LocalNode) -> Result<T> + Send + 'static,
     ) -> impl Future<Output = Result<T>> + Send {
-        let (volume, node) = (&node.inode.volume, node.clone());
+        let volume = &node.inode.volume;
+        let node = node.clone();
         let work = move |job: &JobContext| work(job, &node);
         self.submit(cx, &volume.disk.reads, waits.on(volume), work)
     }
 
-    /// Runs `work` among the changes to the disk that holds `node`.
+    /// Runs `work` on the change queue of the disk that holds `node`.
     pub(super) fn change_job<T: Send + 'static>(
         &self,
         cx: &Context,
@@ -49,14 +50,16 @@ impl LocalFs {
         waits: Waits,
         work: impl FnOnce(&JobContext, &LocalNode) -> Result<T> + Send + 'static,
     ) -> impl Future<Output = Result<T>> + Send {
-        let (volume, node) = (&node.inode.volume, node.clone());
+        let volume = &node.inode.volume;
+        let node = node.clone();
         let work = move |job: &JobContext| work(job, &node);
         cx.note_change();
         self.submit(cx, &volume.disk.changes, waits.on(volume), work)
     }
 
-    /// Waits for the descriptors that a job may need, and then runs `work`. So a change has what
-    /// it needs before it has an effect. Only jobs hold these, so nobody holds some while waiting.
+    /// Reserves the descriptors that a job may need, and then runs `work`, so that a change cannot
+    /// run out of them halfway. This cannot deadlock: only jobs hold these descriptors, and a job
+    /// never waits for more.
     pub(super) async fn submit<T: Send + 'static>(
         &self,
         cx: &Context<'_>,
@@ -66,12 +69,19 @@ impl LocalFs {
     ) -> Result<T> {
         let descriptors = queue.reserve().await;
         let Caller { uid, gid, groups } = cx.caller;
-        let (core, groups) = (self.core.clone(), Box::<[u32]>::from(groups));
+        let core = self.core.clone();
+        let groups = Box::<[u32]>::from(groups);
         let job = waits.submit(&queue.workers, move || {
             let _descriptors = descriptors;
-            let (core, groups) = (&core, &groups);
-            let caller = Caller { uid, gid, groups };
-            work(&JobContext { core, caller })
+            let caller = Caller {
+                uid,
+                gid,
+                groups: &groups,
+            };
+            work(&JobContext {
+                core: &core,
+                caller,
+            })
         });
         job.await
     }

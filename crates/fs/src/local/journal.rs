@@ -17,14 +17,14 @@ pub(super) fn commit(kind: FsType, mount_fd: &File) -> io::Result<()> {
         return Ok(sys::btrfs_commit(mount_fd)?);
     }
     let has_journal = kind == FsType::Xfs || kind == FsType::Ext4 && ext4_has_journal(mount_fd);
-    // A new file is born in the latest transaction, so flushing it commits all before.
+    // A new file belongs to the latest transaction, so flushing it commits all earlier ones.
     match has_journal.then(|| fd::make_unnamed(mount_fd, 0)) {
         Some(Ok(newest)) => newest.sync_all(),
         _ => Ok(rustix::fs::syncfs(mount_fd)?),
     }
 }
 
-/// False if that cannot be told.
+/// Whether sysfs shows that this ext4 file system has a journal.
 fn ext4_has_journal(mount_fd: &File) -> bool {
     let journal_task = || {
         let (major, minor) = fd::device(&fd::stat(mount_fd).ok()?);

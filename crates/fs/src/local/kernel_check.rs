@@ -6,11 +6,13 @@
 //! use, the server takes on the caller's identity and tries `access(2)`. A FUSE daemon or a remote
 //! server may decide only when a file is opened, so there it tries `open(2)` too.
 //!
-//! Only a worker may switch identity. The answers are kept for a moment, so that most calls need none.
+//! Only a worker may switch identity. The results are [cached](super::access_cache) for a moment,
+//! so that most calls need no worker.
 //!
-//! An answer lapses when the file's ctime moves, which every write does. But closing a file that was
-//! open for writing can make a FUSE daemon or a network client upload it, and some allow only one
-//! such open. So a run of writes is judged once, at its start, as if the writer had the file open.
+//! A result expires when the file's ctime changes, as it does at every write. But closing a file
+//! that was open for writing can make a FUSE daemon or a network client upload it, and some allow
+//! only one such open. So a run of writes is checked once, at its start, as if the writer had the
+//! file open.
 
 use rustix::fs::{Access as Mode, AtFlags, CWD, OFlags, StatVfsMountFlags};
 use rustix::io::Errno;
@@ -23,8 +25,9 @@ use super::node::LocalNode;
 use super::volume::FsType;
 use crate::{Access, Caller, Error, FileType, Name, Result};
 
-/// Whether a check of `caller` on `node` may switch identity. A private FUSE mount that the server
-/// was told to serve would refuse every other user.
+/// Whether the kernel must be asked, with the identity of `caller`, about access to `node`. A
+/// private FUSE mount that the server was told to serve is exempt, since the kernel would refuse
+/// every user but its owner.
 pub(super) fn needs_kernel_check(
     credentials: &Credentials,
     caller: Caller,
@@ -38,7 +41,8 @@ pub(super) fn needs_kernel_check(
         && node.inode.file_type != FileType::Symlink
 }
 
-/// A copy of `node` that knows what the caller is [allowed](LocalNode::allowed) without asking.
+/// A copy of `node` whose [`allowed`](LocalNode::allowed) says what the caller may do without a new
+/// check.
 pub(super) fn with_cached_access(
     credentials: &Credentials,
     caller: Caller,
@@ -90,7 +94,7 @@ impl JobContext<'_> {
         })
     }
 
-    /// For reading a file, a directory or extended attributes.
+    /// Checks that the caller may read a file, a directory or extended attributes.
     pub(super) fn ensure_kernel_allows_read(&self, node: &LocalNode) -> Result<()> {
         if !self.needs_kernel_check(node) || node.allowed.read {
             return Ok(());
@@ -104,7 +108,7 @@ impl JobContext<'_> {
         ensure(is_run_only && self.ask(node, AccessQuery::Access(Mode::EXEC_OK))?)
     }
 
-    /// For a write without an open.
+    /// Checks that the caller may write a file without having it open.
     pub(super) fn ensure_kernel_allows_write(&self, node: &LocalNode) -> Result<()> {
         if !self.needs_kernel_check(node) {
             return Ok(());
@@ -125,8 +129,9 @@ impl JobContext<'_> {
         }
     }
 
-    /// The owner gets in where the mode itself is what stands in the way: the server lets that
-    /// pass only for a file that the caller has just made, or had open before.
+    /// Checks that the caller may open a file. The owner is exempt where the mode bits themselves
+    /// deny the access: the server allows such an open only of a file that the caller has just
+    /// made, or had open before.
     pub(super) fn ensure_kernel_allows_open(&self, node: &LocalNode, access: Access) -> Result<()> {
         node.inode.file_type.ensure_regular()?;
         if !self.needs_kernel_check(node) || node.inode.access.has(self.caller, AccessFact::Created)
@@ -177,7 +182,8 @@ impl JobContext<'_> {
     }
 
     fn ask(&self, node: &LocalNode, query: AccessQuery) -> Result<bool> {
-        let (inode, ctime) = (&*node.inode, node.attributes.ctime);
+        let inode = &*node.inode;
+        let ctime = node.attributes.ctime;
         let checked = |is_allowed| AccessFact::Checked {
             query,
             ctime,
@@ -198,7 +204,8 @@ impl JobContext<'_> {
             }
         };
         let is_allowed = match outcome {
-            // These say nothing of the caller, and the operation itself will meet them.
+            // These errors are not about the caller's rights, and the operation itself will report
+            // them.
             Ok(()) | Err(Errno::ROFS | Errno::TXTBSY | Errno::OPNOTSUPP) => true,
             Err(Errno::ACCESS | Errno::PERM) => false,
             Err(errno) => return Err(errno.into()),

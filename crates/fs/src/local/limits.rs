@@ -1,7 +1,8 @@
 //! What a file system can hold. Linux has no call that tells, so some of it is probed and some is
 //! known by type. No probe writes, or needs a privilege.
 //!
-//! Clients refuse whatever lies beyond a limit, even reads, so in doubt the limit is the wider one.
+//! Clients refuse whatever lies beyond a limit, even reads, so where a limit is uncertain the
+//! larger value is reported.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -40,7 +41,7 @@ pub(super) fn of(inode: &Inode) -> Result<Limits> {
     Ok(limits)
 }
 
-/// Those that are the same for every file of the volume, and so are found only once.
+/// The limits that are the same for every file of the volume, and so are probed only once.
 fn of_volume(inode: &Inode) -> Result<Limits> {
     if let Some(limits) = inode.volume.limits.get() {
         return Ok(*limits);
@@ -50,8 +51,10 @@ fn of_volume(inode: &Inode) -> Result<Limits> {
 }
 
 fn probe(inode: &Inode) -> Result<Limits> {
-    let (volume, fs) = (&inode.volume, rustix::fs::fstatfs(inode)?);
-    let (mount_fd, mount) = (volume.mount_fd(), volume.mount_info()?);
+    let volume = &inode.volume;
+    let fs = rustix::fs::fstatfs(inode)?;
+    let mount_fd = volume.mount_fd();
+    let mount = volume.mount_info()?;
     let has_option = |name| mount.as_ref().is_some_and(|it| it.option(name).is_some());
     let is_type = |name: &str| {
         mount
@@ -65,7 +68,7 @@ fn probe(inode: &Inode) -> Result<Limits> {
         is_case_preserving: !is_type("msdos"),
         ..Limits::default()
     };
-    // A FUSE file system may leave it at zero.
+    // A FUSE file system may leave `f_namelen` at zero.
     if fs.f_namelen > 0 {
         limits.name_bytes_max = limits.name_bytes_max.min(fs.f_namelen as u32);
     }
@@ -124,8 +127,9 @@ fn with_known_limits(limits: Limits, magic: u32) -> Limits {
     }
 }
 
-/// ext4 refuses to map an offset beyond the limit for files of the anchor's own layout. A directory
-/// may lack extents though new files get them, if it is stored in its inode or dates from ext3.
+/// The largest file on ext4. FIEMAP fails with `EFBIG` beyond the limit for the layout (extents or
+/// block maps) of the file that it is asked about. But a directory may lack extents though new
+/// files get them, if it is stored in its inode or dates from ext3.
 fn ext4_bytes_max(mount_fd: Option<&File>, block_bytes: u64, may_have_extents: bool) -> u64 {
     match mount_fd.filter(|mount_fd| !may_have_extents || has_flag(mount_fd, FS_EXTENT_FL)) {
         Some(mount_fd) => last_offset(|offset| sys::fiemap(mount_fd, offset) != Err(Errno::FBIG)),
@@ -134,8 +138,9 @@ fn ext4_bytes_max(mount_fd: Option<&File>, block_bytes: u64, may_have_extents: b
     }
 }
 
-/// Most file systems let a directory seek as far as a file. A limit of 32 bits or less is more
-/// likely that of a directory's cookies.
+/// The largest offset that `lseek` accepts, which on most file systems is the same for a directory
+/// as for a file. A limit of 32 bits or less is ignored, as it is more likely the limit of a
+/// directory's cookies.
 fn seek_max(mount_fd: &File) -> Option<u64> {
     let max = last_offset(|offset| rustix::fs::seek(mount_fd, SeekFrom::Start(offset)).is_ok());
     (max > u32::MAX.into()).then_some(max)
@@ -151,7 +156,8 @@ fn last_offset(is_valid: impl Fn(u64) -> bool) -> u64 {
 }
 
 /// The directory in which an overlay stores what is written, unless it is out of reach, as from a
-/// container. An overlay reports that layer's size, which shows that the path leads to it.
+/// container. An overlay reports the size of its upper layer, so equal sizes show that the path
+/// leads to that layer.
 fn upper_layer(mount: &MountInfo, overlay: &rustix::fs::StatFs) -> Option<Inode> {
     let path = Path::new(OsStr::from_bytes(mount.option("upperdir")?));
     let upper = Inode::root(path).ok()?;

@@ -1,9 +1,9 @@
 //! Listing directories, with cookies that outlive changes to them.
 //!
-//! On ext4, XFS and btrfs the kernel's own offsets serve. Elsewhere an offset may be a mere count
-//! of entries (overlayfs, older tmpfs), so the cookie is a keyed hash of the name, and entries come
-//! in the order of their cookies. That takes a sorted snapshot of the whole directory, which is
-//! kept between calls so that listing stays linear.
+//! On ext4, XFS and btrfs the cookies are the kernel's own offsets. Elsewhere an offset may be a
+//! mere count of entries (overlayfs, older tmpfs), so the cookie is a keyed hash of the name, and
+//! entries come in the order of their cookies. That takes a sorted snapshot of the whole directory,
+//! which is kept between calls so that listing stays linear.
 
 use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
@@ -25,7 +25,7 @@ use crate::digest::{digest, digest64};
 use crate::{Cookie, DirEntry, Error, FileId, Listing, Name, Result, Timestamp};
 
 pub(super) struct Listings {
-    /// Keeps clients from making two names with one cookie.
+    /// The key of the hash, which keeps clients from making two names with the same cookie.
     secret: [u8; 16],
     /// The least recently used first.
     snapshots: Mutex<VecDeque<(Arc<Snapshot>, Instant)>>,
@@ -50,7 +50,7 @@ struct SnapshotEntry {
     name: Range<usize>,
 }
 
-/// Takes an entry, and says whether it wants more.
+/// Takes an entry, and returns whether to continue.
 type Visitor<'a> = dyn FnMut(DirEntry) -> ControlFlow<()> + 'a;
 
 impl JobContext<'_> {
@@ -128,7 +128,8 @@ impl Listings {
     ) -> Result<Snapshot> {
         let start = Instant::now();
         let ctime = ctime.is_before_current_tick().then_some(ctime);
-        let (mut entries, mut names) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut names = Vec::new();
         _ = fd::scan(dir, 0, |name, entry| {
             if !is_hidden(export, dir, name, entry) {
                 let name = name.as_bytes();
@@ -260,12 +261,14 @@ mod tests {
         (0..1000).for_each(|n| put(&n.to_string()));
         let state = StateDir::open(dir.path(), Some(state.path()), false).unwrap();
         let fs = LocalFs::open(dir.path(), state).unwrap();
-        let (listings, export) = (&fs.core.listings, &fs.core.export);
+        let listings = &fs.core.listings;
+        let export = &fs.core.export;
         let list = |after, visit: &mut Visitor| {
             _ = listings.list(export, &export.root, after, visit).unwrap();
         };
 
-        let (mut first, mut rest) = (Cookie::START, 0);
+        let mut first = Cookie::START;
+        let mut rest = 0;
         list(Cookie::START, &mut |_| {
             put("new");
             list(Cookie::START, &mut |entry| {

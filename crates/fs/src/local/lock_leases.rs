@@ -1,4 +1,5 @@
-//! Noticing, by a lease, that a local process opens a file and so might want its locks.
+//! Using a kernel lease to notice when a local process opens a file that clients have locked, and
+//! so might want the locks.
 //!
 //! Linux grants a write lease only to a file's sole open file description, and any further open
 //! breaks it, even by the same process. So the lease goes on the description that holds the file's
@@ -24,7 +25,8 @@ use super::sys::LeaseKind;
 use super::watch::Watches;
 use crate::{FileId, OnBreak, Watch};
 
-/// The leases on the locked files of one export, and every place where it may have a file open.
+/// The leases on the locked files of one export. It also refers to each table in which the export
+/// may have a file open, to close those descriptions before it takes a lease.
 pub(super) struct LockLeases {
     leased: Arc<LeasedFiles>,
     watches: Arc<Watches>,
@@ -85,7 +87,8 @@ impl LockLeases {
             OFlags::RDONLY => LeaseKind::Read,
             _ => LeaseKind::Write,
         };
-        let (file, close_others) = (opened.file.clone(), || self.close_others(&id, opened));
+        let file = opened.file.clone();
+        let close_others = || self.close_others(&id, opened);
         let lease = self.watches.add_lease(file, kind, close_others, on_break)?;
         // The lease must end first, or an open of our own could break it.
         Some(Watch::new((lease, sharing, disk.deferred(opened.clone()))))
@@ -108,7 +111,8 @@ impl LockLeases {
         }
     }
 
-    /// Takes descriptions of a file from their inodes. Each opens the file again at its next use.
+    /// Removes the matching descriptions of a file from its inodes. Each inode reopens the file at
+    /// its next use.
     fn detach(
         &self,
         id: &FileId,
@@ -134,7 +138,7 @@ impl LockLeases {
 impl Drop for SharingGuard {
     fn drop(&mut self) {
         self.leases.leased.remove(&self.id);
-        // A reader would otherwise keep the file open for writing.
+        // Inodes that only read must not keep the shared description, which is open for writing.
         let is_shared = |opened: &OpenDescription| Arc::ptr_eq(&opened.file, &self.opened.file);
         drop(self.leases.detach(&self.id, is_shared));
     }

@@ -1,7 +1,7 @@
 //! Byte-range locks, as open file description locks.
 //!
-//! Those conflict with each other and with every process's `fcntl` locks, and belong to the
-//! description that took them, so each holder gets one of its own.
+//! Such locks conflict with each other and with every process's `fcntl` locks, and belong to the
+//! description that took them, so each holder opens a description of its own.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -32,8 +32,9 @@ struct LockDescription {
 }
 
 impl JobContext<'_> {
-    /// A reader's description is not open for writing, which would break other readers' leases.
-    /// That of a writer is, even for a shared lock, so that it can serve I/O under a write lease.
+    /// Opens a description for a file's locks. A reader's is not opened for writing, which would
+    /// break other readers' leases. A writer's is, even for a shared lock, so that it can serve I/O
+    /// under a write lease.
     pub(super) fn lock_holder(&self, node: &LocalNode, kind: LockKind) -> Result<LocalLockHolder> {
         node.inode.file_type.ensure_regular()?;
         let descriptor = self.reserve(node, 1)?;
@@ -61,12 +62,13 @@ impl JobContext<'_> {
 }
 
 impl LocalLockHolder {
-    /// A frozen file system can still be locked, so these jobs go with its reads.
+    /// Files on a frozen file system can still be locked, so these jobs use the read queue.
     fn submit<T: Send + 'static>(
         &self,
         work: impl FnOnce(&LockDescription) -> T + Send + 'static,
     ) -> BoxFuture<'static, T> {
-        let (volume, description) = (&self.0.volume, Arc::clone(&self.0));
+        let volume = &self.0.volume;
+        let description = Arc::clone(&self.0);
         let work = move || work(&description);
         Box::pin(
             Waits::Seldom
@@ -95,7 +97,7 @@ impl LockHolder for LocalLockHolder {
 
     fn watch_opens(&self, on_open: OnBreak) -> BoxFuture<'_, Option<Watch>> {
         let description = Arc::clone(&self.0);
-        // It may have to flush the file.
+        // Taking the lease may flush the file, so this job uses the change queue.
         let workers = &self.0.volume.disk.changes.workers;
         Box::pin(workers.run(move || description.watch_opens(on_open)))
     }
@@ -118,7 +120,7 @@ impl LockDescription {
         if !self.can_hold(lock.kind) {
             return Err(Error::AccessDenied);
         }
-        // What was in the way may be gone before it can be named.
+        // A conflicting lock may be released before `F_OFD_GETLK` can report it, so try again.
         for _ in 0..ATTEMPTS_MAX {
             match control(
                 &self.opened.file,
@@ -161,7 +163,7 @@ impl Drop for LockDescription {
     }
 }
 
-/// A lock that is in the way of `lock` and was not taken through `file`.
+/// A lock that conflicts with `lock` and was not taken through `file`.
 pub(super) fn test(file: &File, lock: Lock) -> Result<Option<Lock>> {
     Ok(control(
         file,
@@ -171,8 +173,8 @@ pub(super) fn test(file: &File, lock: Lock) -> Result<Option<Lock>> {
     )?)
 }
 
-/// Returns the lock that the kernel's answer describes. Local processes cannot lock the bytes past
-/// the largest offset, so there the server's own table is all that counts.
+/// Calls `fcntl`, and returns the lock that the kernel's answer describes. Local processes cannot
+/// lock the bytes past the largest offset, so there the server's own table is all that counts.
 fn control(
     file: &File,
     command: LockCommand,
@@ -181,7 +183,8 @@ fn control(
 ) -> Result<Option<Lock>, Errno> {
     if first > last {
         return Err(Errno::INVAL);
-    } else if first > OFFSET_MAX {
+    }
+    if first > OFFSET_MAX {
         return Ok(None);
     }
     let lock_type = match kind {
@@ -207,6 +210,6 @@ fn control(
     Ok(Some(Lock { range, kind }))
 }
 
-/// As a lock's length.
+/// The `l_len` of a lock that reaches the end of the file.
 const TO_THE_END: u64 = 0;
 const ATTEMPTS_MAX: usize = 4;

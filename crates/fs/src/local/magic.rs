@@ -6,7 +6,7 @@ pub(super) const BTRFS: u32 = 0x9123_683e;
 pub(super) const CEPH: u32 = 0x00c3_6400;
 pub(super) const CIFS: u32 = 0xff53_4d42;
 pub(super) const EXFAT: u32 = 0x2011_bab0;
-/// Also that of ext2 and ext3.
+/// ext2 and ext3 have the same number.
 pub(super) const EXT4: u32 = 0xef53;
 pub(super) const F2FS: u32 = 0xf2f5_2010;
 pub(super) const FAT: u32 = 0x4d44;

@@ -34,11 +34,13 @@ impl JobContext<'_> {
         }
         let flush = self.durability.prepare_flush(&dir.inode)?;
         let made = {
-            // Pinning the new file takes a descriptor, which the program around us may have used up.
+            // Pinning the new file will take a descriptor. Check now that one is free, since an
+            // embedding program may have used them all.
             let _spare = dir.inode.as_fd().try_clone_to_owned()?;
             let _caller = self.act_as_caller()?;
             match new {
-                // The plain way works on every file system, and has the right error for the caller.
+                // If `O_TMPFILE` fails, fall back to a plain create, which every file system
+                // supports and which gives the right error for the caller.
                 NewFile::Exclusive(_) => make_with_times(&dir.inode, name, mode, &rest)
                     .inspect(|_| (rest.atime, rest.mtime) = (None, None))
                     .or_else(|_| make(&dir.inode, name, new, mode)),
@@ -66,7 +68,8 @@ impl JobContext<'_> {
             && node.attributes.file_type == new.file_type()
             && let Err(error) = retry::finish(|| self.apply(&node, &rest))
         {
-            // A regular file is ours whoever owns it, as it was found through its descriptor.
+            // A regular file is known to be the one just made, whoever owns it, because it was
+            // found through its descriptor.
             if (is_ours || opened.is_some())
                 && self.undo_create(&dir.inode, name, &node.inode).is_ok()
             {
@@ -75,9 +78,10 @@ impl JobContext<'_> {
             return Err(error);
         }
 
-        // This comes first, as it frees a descriptor for the other flush.
+        // Flush the directory first, which frees a descriptor for the file's flush.
         flush.run()?;
-        // What cannot be opened is costly to flush, and is born in its directory's transaction.
+        // A symlink or special file cannot be opened, and so is costly to flush. Unless it was
+        // changed after its creation, the directory's flush has committed it.
         if matches!(new.file_type(), FileType::Regular | FileType::Directory)
             || is_unmasked
             || has_rest
@@ -103,7 +107,8 @@ impl JobContext<'_> {
         Ok(())
     }
 
-    /// Takes in what was just made as `name`; `opened` is its descriptor, if it is a regular file.
+    /// Pins, indexes and caches the file that was just made as `name`. `opened` is its descriptor,
+    /// if it is a regular file.
     fn adopt(&self, dir: &Inode, name: Name, opened: Option<OpenDescription>) -> Result<LocalNode> {
         let Some(opened) = opened else {
             return self
@@ -115,7 +120,7 @@ impl JobContext<'_> {
         let (inode, stat) = self.export.admit(pinned, dir, name)?;
         self.export.saw(&inode, dir, name);
         let inode = self.export.cache.insert(inode);
-        // This descriptor can write whatever the mode is.
+        // Keep the descriptor that created the file: it can write whatever the mode is.
         inode.keep_open(opened);
         Ok((inode, stat).into())
     }
@@ -175,7 +180,8 @@ impl JobContext<'_> {
         let _caller = self.act_as_caller()?;
         retry::finish(|| {
             if set.uid.or(set.gid).is_some() {
-                let (uid, gid) = (set.uid.map(Uid::from_raw), set.gid.map(Gid::from_raw));
+                let uid = set.uid.map(Uid::from_raw);
+                let gid = set.gid.map(Gid::from_raw);
                 rustix::fs::chownat(inode, c"", uid, gid, AtFlags::EMPTY_PATH)?;
             }
             if let Some((file, size)) = &resize {
@@ -197,7 +203,8 @@ impl JobContext<'_> {
 /// Returns the descriptor of a regular file. `O_EXCL` never opens what exists, nor follows a link.
 fn make(dir: &Inode, name: Name, new: NewFile, mode: u32) -> Result<Option<File>, Errno> {
     use rustix::fs::FileType as Type;
-    let (name, mode) = (name.as_bytes(), Mode::from_raw_mode(mode));
+    let name = name.as_bytes();
+    let mode = Mode::from_raw_mode(mode);
     let device = rustix::fs::makedev(new.device().major, new.device().minor);
     let make_node = |file_type| rustix::fs::mknodat(dir, name, file_type, mode, device);
     match new {
@@ -218,7 +225,8 @@ fn make(dir: &Inode, name: Name, new: NewFile, mode: u32) -> Result<Option<File>
 }
 
 /// Makes a regular file that has its times before it has a name. An exclusive create keeps its
-/// verifier there, and a crash that left the file without would fail the client's retry.
+/// verifier there, and if a crash left the file without the verifier, the client's retry would
+/// fail.
 fn make_with_times(
     dir: &Inode,
     name: Name,
@@ -228,7 +236,8 @@ fn make_with_times(
     let unnamed = fd::make_unnamed(dir, mode)?;
     rustix::fs::futimens(&unnamed, &timestamps(set.atime, set.mtime))?;
     fd::link(&unnamed, dir, name)?;
-    // To the kernel and to inotify the first descriptor stays that of a deleted file.
+    // Reopen the file by its name: the kernel's path and inotify go on treating the `O_TMPFILE`
+    // descriptor as that of a deleted file.
     let reopen = || {
         let pinned = fd::pin(dir, name.as_bytes()).ok()?;
         let numbers = |stat| (fd::device(&stat), stat.stx_ino);

@@ -1,11 +1,21 @@
 //! A directory of this machine, served as a [`FileSystem`](crate::FileSystem).
 //!
-//! Every file is reached one name at a time from a pinned directory ([`fd`]), and is named by its
-//! kernel handle ([`volume`]). [`export`] turns an id back into a file. No attribute or data is
+//! Every file is reached one name at a time from a directory that is *pinned*: held by an `O_PATH`
+//! descriptor ([`fd`]). Its id is made from its kernel handle ([`volume`]). No attribute or data is
 //! cached, so local changes show at once.
 //!
-//! [`calls`] is the asynchronous face. What [`cached`] cannot answer on the event loop becomes a
-//! [`job`] job on the threads of the file's [`disk`].
+//! Start at [`calls`], which implements the trait. What [`cached`] cannot answer on the event loop
+//! becomes a [`job`] on the threads of the file's [`disk`]. The other modules, by topic:
+//!
+//! | Topic | Modules |
+//! |---|---|
+//! | Data | [`read_write`] chooses the path, [`data`] does the I/O; [`extents`], [`atime`] |
+//! | Names and attributes | [`names`], [`metadata`], [`listing`], [`xattrs`], [`paths`], [`limits`] |
+//! | From an id to a file | [`resolve`], [`export`], [`cache`], [`index`], [`search`], [`walk`] |
+//! | Permissions | [`acl`], [`kernel_check`], [`credentials`], [`owner_override`], [`boundary`] |
+//! | Stable storage | [`durability`], [`journal`], [`retry`], [`state`] |
+//! | Opens, locks and delegations | [`open`], [`locks`], [`lock_leases`], [`watch`], [`quota`] |
+//! | Mounts inside the export | [`mountinfo`], [`queues`], [`probes`] |
 
 mod access_cache;
 mod acl;
@@ -81,14 +91,15 @@ use self::watch::Watches;
 /// the calls on it. All exports of a process share the descriptors that `RLIMIT_NOFILE` allows when
 /// the first is opened.
 ///
-/// It runs three background threads until it is dropped, and a fourth from the first watch on. That
-/// one takes `SIGSTKFLT` for itself, without a handler: the process is sent no signal.
+/// It runs three background threads until it is dropped, and a fourth once a file is watched. The
+/// fourth blocks `SIGSTKFLT` and has lease breaks sent to it alone, so no signal handler is
+/// installed.
 ///
-/// Its state directory stays locked until its last job has ended. Dropping it waits for that for up
-/// to a second, except on an event loop.
+/// Its state directory stays locked until its last job has ended. Dropping a `LocalFs` waits up to
+/// a second for that, except on an event loop.
 pub struct LocalFs {
     core: Arc<LocalCore>,
-    /// Dropped after `core`, whose end it waits for.
+    /// Declared after `core`, because its drop waits for the core to be dropped.
     _background: Background,
 }
 
@@ -104,7 +115,7 @@ struct LocalCore {
     lock_leases: Arc<LockLeases>,
     credentials: Credentials,
     _state: StateDir,
-    /// Dropped last, which tells that the state is unlocked.
+    /// Dropped last, which tells [`Background`] that the state directory is unlocked.
     _closed: mpsc::Sender<()>,
 }
 
@@ -172,7 +183,8 @@ impl LocalFs {
         Ok(private.map(|mount| mount.point).filter(is_inside).collect())
     }
 
-    /// How many searches of the whole export have begun, for ids that could not be placed.
+    /// How many searches of the whole export have begun, for ids that were in neither the cache nor
+    /// the index.
     #[doc(hidden)]
     pub fn searches(&self) -> u64 {
         self.core.export.searches.both().map(Search::walks).sum()

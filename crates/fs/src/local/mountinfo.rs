@@ -13,7 +13,7 @@ pub(super) struct MountInfo {
     parent: u64,
     pub(super) point: PathBuf,
     pub(super) fs_type: Vec<u8>,
-    /// Those of the file system, not of this mount of it.
+    /// The options of the superblock, not of this mount of it.
     options: Vec<Vec<u8>>,
 }
 
@@ -27,7 +27,8 @@ impl MountInfo {
     /// The mount whose `stx_mnt_id` is `id`. `None` if it is detached, or if its top lies outside
     /// this process's root.
     pub(super) fn find(id: u64) -> Result<Option<Self>> {
-        let (table, start) = (read_table()?, format!("{id} "));
+        let table = read_table()?;
+        let start = format!("{id} ");
         let mut lines = table.split(|&byte| byte == b'\n');
         let line = lines.find(|line| line.starts_with(start.as_bytes()));
         Ok(line.and_then(Self::parse))
@@ -53,7 +54,8 @@ impl MountInfo {
     fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.split(|&byte| byte == b' ');
         let mut number = || str::from_utf8(fields.next()?).ok()?.parse().ok();
-        let (id, parent) = (number()?, number()?);
+        let id = number()?;
+        let parent = number()?;
         let point = OsString::from_vec(unescape(fields.nth(2)?)).into();
         fields.find(|&field| field == b"-")?;
         let fs_type = unescape(fields.next()?);
@@ -75,7 +77,8 @@ pub(super) fn is_covered(table: &[MountInfo], id: u64, path: &Path) -> Option<bo
     let outwards = std::iter::successors(Some(find(id)?), |mount| {
         find(mount.parent).filter(|parent| parent.id != mount.id)
     });
-    let (mut path, mut inner) = (path, None);
+    let mut path = path;
+    let mut inner = None;
     // A table that changed while it was read could have a loop.
     for mount in outwards.take(table.len()) {
         // A mount over `/` does not change the root of a running process.
@@ -85,7 +88,8 @@ pub(super) fn is_covered(table: &[MountInfo], id: u64, path: &Path) -> Option<bo
         if rivals.any(|other| path.starts_with(&other.point)) {
             return Some(true);
         }
-        (path, inner) = (&mount.point, Some(mount.id));
+        path = &mount.point;
+        inner = Some(mount.id);
     }
     Some(false)
 }

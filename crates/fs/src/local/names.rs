@@ -54,7 +54,7 @@ impl JobContext<'_> {
         flush.run()
     }
 
-    /// `flags` are those of `unlinkat`.
+    /// Removes a name. `flags` are those of `unlinkat`.
     pub(super) fn remove_name(&self, dir: &LocalNode, name: Name, flags: AtFlags) -> Result<()> {
         self.ensure_changeable(dir)?;
         let dir = &*dir.inode;
@@ -75,7 +75,8 @@ impl JobContext<'_> {
     ) -> Result<()> {
         self.ensure_changeable(from_dir)?;
         self.ensure_changeable(to_dir)?;
-        let (from_dir, to_dir) = (&*from_dir.inode, &*to_dir.inode);
+        let from_dir = &*from_dir.inode;
+        let to_dir = &*to_dir.inode;
         let (file, _) = self.movable(from_dir, from)?;
         let replaced = match self.movable(to_dir, to) {
             Err(Error::NotFound) => None,
@@ -113,32 +114,37 @@ impl JobContext<'_> {
     }
 
     pub(super) fn ensure_changeable(&self, dir: &LocalNode) -> Result<()> {
-        // The client then looks the directory up again, and finds the mount.
+        // A mount has covered the directory. `Stale` makes the client look it up again and find the
+        // mount.
         if paths::is_covered(&dir.inode) {
             return Err(Error::Stale);
         }
         self.ensure_directory(dir, acl::WRITE | acl::EXECUTE)
     }
 
-    /// Pins what is about to lose its name, unless the state directory would be lost with it.
+    /// Pins the file that is about to lose its name. Fails if the path to the state directory leads
+    /// through it.
     fn movable(&self, dir: &Inode, name: Name) -> Result<Found> {
         let (file, stat) = match self.export.open_child(dir, name, Scope::SameMount) {
             // Linux refuses to move or remove a mount point.
             Err(Error::CrossDevice) => return Err(Errno::BUSY.into()),
             found => found?,
         };
-        match self.export.boundary.is_immovable(&stat) {
-            true => Err(Error::AccessDenied),
-            false => Ok((file, stat)),
+        if self.export.boundary.is_immovable(&stat) {
+            Err(Error::AccessDenied)
+        } else {
+            Ok((file, stat))
         }
     }
 
+    /// Updates the index and the caches after `name` was removed from `dir`.
     pub(super) fn lost_name(&self, (file, before): Found, dir: &Inode, name: Name) {
         self.export.index.update(file.key, dir.key, name, false);
         self.export.cache.remove(file.key);
-        let is_deleted = match file.counts_links {
-            true => fd::stat(&*file).is_ok_and(|after| after.stx_nlink == 0),
-            false => file.is_directory() || before.stx_nlink == 1,
+        let is_deleted = if file.counts_links {
+            fd::stat(&*file).is_ok_and(|after| after.stx_nlink == 0)
+        } else {
+            file.is_directory() || before.stx_nlink == 1
         };
         if is_deleted {
             self.export.search_for(&file.id).deleted(file.key);

@@ -11,11 +11,11 @@ use crate::{Access, Attributes, Caller, Error, Result};
 #[derive(Clone)]
 pub struct LocalNode {
     pub(super) inode: Arc<Inode>,
-    /// As they were when the file was resolved.
+    /// The attributes when the file was resolved.
     pub(super) attributes: Attributes,
     /// What the caller has the file open for.
     pub(super) granted: Access,
-    /// What the [kernel need not be asked](super::kernel_check) about for the caller.
+    /// What the caller is known to be allowed, without [asking the kernel](super::kernel_check).
     pub(super) allowed: Access,
 }
 

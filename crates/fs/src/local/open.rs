@@ -43,7 +43,8 @@ impl JobContext<'_> {
             (true, true) => OFlags::RDWR,
         };
         let reserved = prepared.map_or_else(|| self.reserve(node, DESCRIPTORS), Ok)?;
-        // The descriptor that made a file can write whatever the mode is.
+        // Take over a cached writable descriptor: the one that created the file can write whatever
+        // the mode is.
         let suits = |opened: &mut OpenDescription| access.write && opened.allows(flags);
         let opened = match node.inode.close_if(suits) {
             Some(opened) => opened,
@@ -95,5 +96,5 @@ impl OpenFile<LocalNode> for LocalOpen {
     }
 }
 
-/// One pins the file, and one has it open.
+/// The descriptors of an open: one pins the file, and one does the I/O.
 pub(super) const DESCRIPTORS: usize = 2;

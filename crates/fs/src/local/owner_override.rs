@@ -1,9 +1,13 @@
-//! Opening a file that the server owns but whose mode shuts it out.
+//! The owner override (RFC 1813 §4.4): opening a file that the server owns, though its mode denies
+//! the owner access.
 //!
 //! A client that made a file with mode 0444 still has it open for writing, and NFSv3 has no way to
-//! say so. Without privileges the only way in is to widen the mode, open the file, and put the mode
-//! back. The old mode is saved in the state directory first, so that the next start undoes what a
-//! crash left half done.
+//! say so. Without privileges, the server must add the owner's read and write bits, open the file,
+//! and restore the mode. The old mode is saved in the state directory first, so that the next start
+//! can restore it after a crash.
+//!
+//! Clients must never see the temporary mode, which they would cache. As with a seqlock, whoever
+//! reads attributes notes a counter first, and reads them again if an override may have overlapped.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -20,21 +24,23 @@ use super::{fd, retry};
 use crate::{Error, FileId, Result};
 
 pub(super) struct OwnerOverride {
-    /// Holds a big-endian 16-bit mode and an id, or nothing. Without it no mode is widened.
+    /// The undo file, which holds a big-endian 16-bit mode and an id, or nothing. Without the file,
+    /// no mode is overridden.
     undo: Mutex<Option<File>>,
-    /// The files whose modes are being widened or set. A chmod can wait, so each has its own lock.
+    /// The files whose modes are being overridden or set. A chmod can wait, so each has its own
+    /// lock.
     locked: Mutex<HashSet<FileKey>>,
     unlocked: Condvar,
-    /// Counts how often a mode was widened or put back, so it is odd while one is wide.
+    /// Incremented before an override and after it, so it is odd while one is in effect.
     changes: AtomicU64,
-    /// The key of the file that was widened last.
+    /// The key of the file whose mode was overridden last.
     latest: AtomicU64,
 }
 
 /// Keeps others from changing the mode of one file.
 pub(super) struct ModeGuard<'a>(&'a OwnerOverride, FileKey);
 
-/// A moment before some attributes were read.
+/// The value of [`OwnerOverride::changes`] before some attributes were read.
 #[derive(Clone, Copy)]
 pub(super) struct OverrideSeq(u64);
 
@@ -77,7 +83,8 @@ impl OwnerOverride {
         opened
     }
 
-    /// The outer error says that the mode is still wide.
+    /// The outer error means that the mode could not be restored; the inner one, that the file
+    /// could not be opened.
     fn open_with_override(&self, inode: &Inode, mode: u16) -> Result<Result<File>> {
         self.latest.store(inode.key.0, SeqCst);
         self.changes.fetch_add(1, SeqCst);
@@ -90,7 +97,8 @@ impl OwnerOverride {
         Ok(opened.map_err(Error::from))
     }
 
-    /// Keeps a file's mode from being widened, for a change that restoring it would undo.
+    /// Locks a file's mode against overrides. Take this lock to change the mode, or the end of an
+    /// override could undo the change.
     pub(super) fn lock_mode(&self, inode: &Inode) -> ModeGuard<'_> {
         let mut locked = self.locked.lock();
         while !locked.insert(inode.key) {
@@ -103,8 +111,7 @@ impl OwnerOverride {
         OverrideSeq(self.changes.load(SeqCst))
     }
 
-    /// Whether attributes that were read since `sequence` may show a widened mode, which a client
-    /// would cache.
+    /// Whether attributes that were read since this sequence number may show an overridden mode.
     pub(super) fn may_show_override(
         &self,
         inode: &Inode,
@@ -115,13 +122,13 @@ impl OwnerOverride {
     }
 
     /// Runs `observe`, which returns a file and its attributes, and makes sure that they do not
-    /// show a widened mode.
+    /// show an overridden mode.
     pub(super) fn with_real_mode(&self, observe: impl FnOnce() -> Result<Found>) -> Result<Found> {
         let sequence = self.sequence();
         self.reread_if_overridden(observe()?, sequence)
     }
 
-    /// Reads the attributes again if they [may show](Self::may_show_override) a widened mode.
+    /// Reads the attributes again if they [may show](Self::may_show_override) an overridden mode.
     pub(super) fn reread_if_overridden(
         &self,
         (inode, mut stat): Found,
@@ -134,7 +141,7 @@ impl OwnerOverride {
         Ok((inode, stat))
     }
 
-    /// Puts back the mode that a crash left widened, if there is one.
+    /// Restores the mode of the file in the undo record, if a crash interrupted an override.
     pub(super) fn recover(&self, export: &LocalExport) -> Result<()> {
         let Some(undo) = &*self.undo.lock() else {
             return Ok(());
@@ -144,7 +151,8 @@ impl OwnerOverride {
         let Some((mode, id)) = record[..len].split_first_chunk() else {
             return Ok(());
         };
-        let (mode, id) = (u16::from_be_bytes(*mode), FileId::new(id).expect("it fits"));
+        let mode = u16::from_be_bytes(*mode);
+        let id = FileId::new(id).expect("it fits");
         let found = loop {
             match export.resolve(&id) {
                 Err(Error::TryLater) => std::thread::sleep(std::time::Duration::from_millis(100)),

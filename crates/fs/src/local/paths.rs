@@ -32,7 +32,8 @@ impl JobContext<'_> {
         Ok(paths)
     }
 
-    /// The kernel's path of `inode`, from `top` on. Past `PATH_MAX`, the index has the rest.
+    /// The kernel's path of `inode`, relative to `top`. If the path is longer than `PATH_MAX`, its
+    /// last names come from the index.
     fn path_below(&self, top: &Path, mut inode: Arc<Inode>) -> Result<Option<PathBuf>> {
         let mut names = Vec::new();
         let mut path = loop {
@@ -91,8 +92,8 @@ pub(super) fn is_covered(dir: &Inode) -> bool {
     matches!(reached, Some(Ok(other)) if other != own) && kernel_path(dir) == Ok(path)
 }
 
-/// Linux gives the mount's id unasked. Asking for nothing spares a disk or server, and works on
-/// another user's FUSE mount too.
+/// The id of the mount that holds `path`. `statx` returns it even with an empty mask, which spares
+/// the disk or server a request, and works on another user's FUSE mount too.
 pub(super) fn mount_id(dir: impl AsFd, path: &Path) -> Result<u64, Errno> {
     let flags = AtFlags::EMPTY_PATH
         | AtFlags::SYMLINK_NOFOLLOW
@@ -105,7 +106,8 @@ pub(super) fn kernel_path(inode: &Inode) -> Result<PathBuf, Errno> {
     Ok(OsString::from_vec(fd::current_path(inode)?).into())
 }
 
-/// Linux marks a name that is gone with a suffix, which a real name may have too.
+/// Whether `path` names a deleted link. Linux marks that with a suffix, which a real name may have
+/// too.
 fn is_deleted(path: &Path, inode: &Inode) -> bool {
     let is_real_name = || {
         let found = rustix::fs::lstat(path);

@@ -12,7 +12,8 @@ use super::queues::Queues;
 use super::{fd, volume};
 use crate::{Name, Result};
 
-/// The probes that were not answered in time, by mount point. Each tells when it was.
+/// The probes that were not answered in time, by the digest of their mount point. Each channel
+/// delivers the time of the late answer.
 #[derive(Default)]
 pub(super) struct Probes(HashMap<u64, Receiver<Instant>>);
 
@@ -31,11 +32,12 @@ impl Probes {
                 _ => {}
             }
         }
-        let (dir, name) = (dir.as_fd().try_clone_to_owned()?, name.as_bytes().to_vec());
+        let dir = dir.as_fd().try_clone_to_owned()?;
+        let name = name.as_bytes().to_vec();
         let (sender, answer) = mpsc::channel();
         drop(queues.provisional(point_digest).workers.run(move || {
             let _descriptors = descriptors().charge(2);
-            // The attributes may come from a cache, but the usage does not.
+            // `statx` may be answered from a cache, but `statfs` reaches the daemon or server.
             _ = fd::pin(dir, &name).and_then(|top| fd::stat(&top).and(rustix::fs::fstatfs(&top)));
             _ = sender.send(Instant::now());
         }));
@@ -47,7 +49,7 @@ impl Probes {
     }
 }
 
-/// Half of what a call waits for a search.
+/// Half of the time that a call waits for a search.
 const ANSWER_WAIT_MAX: Duration = Duration::from_secs(1);
 /// Longer than a client pauses before it repeats a call.
 const LATE_ANSWER_LIFETIME: Duration = Duration::from_secs(30);

@@ -1,4 +1,4 @@
-//! Which threads serve a call that is bound for a mount inside the export, before it has a file.
+//! Choosing the queue for a call to a mount inside the export, before its file has been found.
 //!
 //! Such a mount may hang. If its disk is not known yet, the call goes to a queue that is kept for
 //! that one volume or mount point, where it holds up no other.
@@ -38,9 +38,10 @@ impl Queues {
         known.unwrap_or_else(|| (self.provisional(id), true))
     }
 
-    /// The queue for what lies behind `digest`.
+    /// The provisional queue for `digest`, which is a volume id or the digest of a mount point.
     pub(super) fn provisional(&self, digest: u64) -> Queue {
-        let (mut tables, now) = (self.0.lock(), Instant::now());
+        let mut tables = self.0.lock();
+        let now = Instant::now();
         let new = || (Queue::new("flitfs-mount"), now);
         let (queue, used) = tables.provisional.entry(digest).or_insert_with(new);
         *used = now;

@@ -61,9 +61,9 @@ impl DescriptorQuota {
     }
 }
 
-/// An open that is refused fails in its application, where a call would only wait. So an export that
-/// is alone gets nearly all that opens may have.
+/// The weight is high, so that a lone export gets nearly all the descriptors that opens may use: a
+/// refused open fails in the application, whereas a call that lacks descriptors only waits.
 const WEIGHT: usize = 15;
-/// Each broken lease costs a look at all of them.
+/// Watches are limited because each lease break makes the watcher check every lease.
 const WATCHES_MAX: usize = 4096;
 const WATCH_HEADROOM: usize = 32;

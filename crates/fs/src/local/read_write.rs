@@ -1,4 +1,5 @@
-//! The quickest way for each read and write. The rarer ways are boxed, to keep the futures small.
+//! Chooses the quickest path for each read and write. The rarer paths are boxed, to keep the
+//! futures small.
 
 use std::fs::File;
 
@@ -26,7 +27,8 @@ impl LocalFs {
             None => false,
         };
         let job = Box::pin(async {
-            let (file, pool) = (self.with_cached_access(cx, file), cx.pool().clone());
+            let file = self.with_cached_access(cx, file);
+            let pool = cx.pool().clone();
             let waits = Waits::seldom_if(file.allowed.read && !is_cold);
             self.read_job(cx, &file, waits, move |job, file| {
                 job.read_data(file, offset, len, &pool)
@@ -74,7 +76,8 @@ impl LocalFs {
         if !switches && let Some(writer) = cached::writer(cx.caller, file) {
             // This job opens nothing, so it waits for no descriptors.
             cx.note_change();
-            let (core, inode) = (self.core.clone(), file.inode.clone());
+            let core = self.core.clone();
+            let inode = file.inode.clone();
             let job = file.inode.volume.disk.changes.workers.run_brief(move || {
                 let count = data::write_most(&writer, offset, &data)?;
                 core.durability.mark_dirty(&inode, &writer, slot);

@@ -18,13 +18,14 @@ use crate::{Attributes, Context, Entry, Error, FileId, Result};
 
 enum Resolved {
     Node(LocalNode),
-    /// The file was let go again, as this account has no descriptors for it.
+    /// The file was found but released, because this account has no descriptors for it.
     NoDescriptors(Account),
 }
 
 impl LocalFs {
-    /// A call may hold another file while it waits for descriptors, and so may those that it waits
-    /// for. So the wait has a limit, which takes the timers of an event loop.
+    /// Resolves an id that is not cached. Calls may hold one file while they wait for the
+    /// descriptors of another, which could deadlock, so the wait has a timeout. Off an event loop
+    /// there are no timers, and the call does not wait.
     pub(super) async fn resolve_in_job(&self, cx: &Context<'_>, id: FileId) -> Result<LocalNode> {
         let overdraw = || descriptors().charge(NODE_DESCRIPTORS);
         // A call that has changed something cannot be told to try later.
@@ -81,8 +82,9 @@ impl LocalFs {
 }
 
 impl JobContext<'_> {
-    /// A call keeps its node while it waits. So if the cache had no room for the file, its
-    /// descriptors count against its disk, where calls that pile up can use up only that disk's.
+    /// Makes the node of a found file. A call keeps its node while it waits, so if the cache had no
+    /// room for the file, its descriptors are charged to its disk. Calls that pile up on one disk
+    /// can then use up only that disk's share.
     fn node(
         &self,
         found: Found,
@@ -114,7 +116,9 @@ pub(super) async fn attributes(
     if let Some(attributes) = cached::attributes(owner_override, inode) {
         return Ok(attributes);
     }
-    let (owner_override, inode, volume) = (owner_override.clone(), inode.clone(), &inode.volume);
+    let volume = &inode.volume;
+    let owner_override = owner_override.clone();
+    let inode = inode.clone();
     let job = Waits::Seldom
         .on(volume)
         .submit(&volume.disk.reads.workers, move || {
@@ -125,6 +129,6 @@ pub(super) async fn attributes(
     job.await
 }
 
-/// The most that [one file](Inode::descriptors) takes.
+/// The most descriptors that [one file](Inode::descriptors) takes.
 const NODE_DESCRIPTORS: usize = 2;
 const DESCRIPTOR_WAIT_MAX: Duration = Duration::from_secs(2);

@@ -1,12 +1,12 @@
-//! Finishing a change that has begun. [`Error::TryLater`] says that nothing was done, so from the
-//! first effect on it is no longer an answer.
+//! Finishing a change that has begun. [`Error::TryLater`] promises that nothing was done, so it
+//! must not be returned once a call has had an effect.
 
 use std::time::Duration;
 
 use crate::{Error, Result};
 
-/// Runs `step`, which must bear repeating, until it no longer asks to be tried later. Giving up
-/// would leave the change half done, so a shortage that lasts stalls the call as a disk would.
+/// Runs `step`, which must be idempotent, until it returns anything but `TryLater`. Giving up would
+/// leave the change half done, so a shortage that lasts stalls the call as a disk would.
 pub(super) fn finish<T>(mut step: impl FnMut() -> Result<T>) -> Result<T> {
     let mut pause = PAUSE_MIN;
     loop {
@@ -18,8 +18,8 @@ pub(super) fn finish<T>(mut step: impl FnMut() -> Result<T>) -> Result<T> {
     }
 }
 
-/// The error of a flush. Linux may have dropped what it failed to write, so a second flush that
-/// succeeded would prove nothing.
+/// Converts the error of a flush, never to `TryLater`. Linux may have dropped the data that it
+/// failed to write, so a retry that succeeded would prove nothing.
 pub(super) fn without_try_later(error: impl Into<Error>) -> Error {
     match error.into() {
         Error::TryLater => Error::Io,

@@ -1,13 +1,13 @@
-//! Deciding the fate of an id that neither the cache nor the index can place.
+//! Searching for an id that is in neither the cache nor the index.
 //!
 //! Its file was either moved by a local process or deleted, and only a walk of the whole export
-//! tells which. One thread does all walks; calls register the ids they want and wait a little.
-//! A call that runs out of patience gets "try later", never "stale".
+//! tells which. One thread does all walks; calls register the ids they want and wait a little. A
+//! call whose wait times out gets "try later", never "stale".
 //!
-//! Walks are costly, so each leaves a census: a Bloom filter of every file that it saw or that was
-//! looked up since it began. An id that is not in it is stale, with no new walk. The census expires
-//! because a file that was moved out may come back. Between walks the thread rests, which bounds
-//! its share of a core however the ids arrive.
+//! Walks are costly, so each leaves a [`WalkResult`]: a Bloom filter of every file that it saw or
+//! that was looked up since it began. An id that is not in the filter is stale, with no new walk.
+//! The result expires because a file that was moved out may come back. Between walks the thread
+//! pauses, which bounds its share of a core however the ids arrive.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
@@ -30,12 +30,12 @@ pub(super) struct Searches {
 /// How far a walk, or an attempt to follow the index, may go.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) enum Scope {
-    /// It enters no mount.
+    /// Within the root's volume, without entering a mount.
     SameMount,
     AllMounts,
 }
 
-/// What a walk has seen all of.
+/// The part of the export that a walk covered completely.
 #[derive(Debug)]
 pub(super) enum Coverage {
     Everything,
@@ -56,7 +56,7 @@ struct SearchState {
     /// The filter of the walk under way.
     building: Option<BloomFilter>,
     last_walk: Option<WalkResult>,
-    /// Files known to be deleted: the latest, and those before them.
+    /// The files known to be deleted, in two generations: the latest, and those before them.
     deleted: [HashSet<FileKey>; 2],
     walks: u64,
     is_stopped: bool,
@@ -71,7 +71,7 @@ struct SearchRequest {
 struct WalkResult {
     /// `None` if the walk did not cover everything.
     seen: Option<BloomFilter>,
-    /// Files that were wanted and not found, which the filter may wrongly claim.
+    /// Files that were wanted and not found, which may be false positives of the filter.
     missing: HashSet<FileKey>,
     expires: Instant,
 }
@@ -124,8 +124,8 @@ impl Search {
         self.state.lock().is_known_gone(key)
     }
 
-    /// Whether `id` is best left to the walk: it waits for one already, or so many others do that
-    /// a look around each would cost more than the walk.
+    /// Whether to leave `id` to a walk without scanning its last directory: the id is waiting for a
+    /// walk already, or so many others are that a scan for each would cost more than the walk.
     pub(super) fn prefers_walk(&self, id: &FileId) -> bool {
         let wanted = &self.state.lock().wanted;
         wanted.len() >= WAITERS_MAX || wanted.contains_key(id)
@@ -136,7 +136,8 @@ impl Search {
         let mut state = self.state.lock();
         if state.is_known_gone(FileKey::of(id)) {
             return Err(Error::Stale);
-        } else if state.wanted.len() >= WANTED_MAX {
+        }
+        if state.wanted.len() >= WANTED_MAX {
             return Err(Error::TryLater);
         }
         let request = SearchRequest {
@@ -169,7 +170,7 @@ impl Search {
         }
     }
 
-    /// Frees a census that has expired.
+    /// Frees the last walk's result if it has expired.
     pub(super) fn sweep(&self) {
         let has_expired = |last_walk: &mut WalkResult| last_walk.expires < Instant::now();
         let _expired = self.state.lock().last_walk.take_if(has_expired);
@@ -227,7 +228,8 @@ impl SearchState {
         let Some((seen, coverage)) = self.building.take().zip(coverage) else {
             return;
         };
-        // An id that came later may have been passed before it was wanted, and needs the next walk.
+        // An id that was requested after the walk began may have been passed already. If the filter
+        // has it, it stays wanted for the next walk.
         let is_missing = |id: &FileId, request: &mut SearchRequest| {
             request.first_walk <= self.walks || !seen.may_contain(FileKey::of(id))
         };
@@ -253,8 +255,8 @@ impl Coverage {
     }
 }
 
-/// A Bloom filter. It never forgets a key. Each that it wrongly claims costs a walk: with a million
-/// in it that is one in ten million, and with ten million one in twenty.
+/// The keys that a walk has seen. Each false positive costs a walk: their rate is one in ten
+/// million with a million keys in the filter, and one in twenty with ten million.
 struct BloomFilter(Vec<u64>);
 
 impl BloomFilter {
@@ -291,11 +293,11 @@ const WAITERS_MAX: usize = 8;
 const WANTED_MAX: usize = 4096;
 const DELETED_MAX: usize = 1 << 16;
 
-/// The rest after a walk, in lengths of that walk.
+/// The pause after a walk, as a multiple of the walk's duration.
 const PAUSE_FACTOR: u32 = 2;
 
-/// The life of a census, in lengths of its walk. If the walk outlasted a call's patience, the
-/// census outlasts the five seconds after which Linux repeats the call.
+/// The lifetime of a walk's result, as a multiple of the walk's duration. If the walk outlasted
+/// [`CALL_WAIT_MAX`], its result outlasts the five seconds after which Linux repeats the call.
 const RESULT_LIFETIME_FACTOR: u32 = 50;
 const RESULT_LIFETIME_MIN: Duration = Duration::from_secs(1);
 
@@ -305,7 +307,8 @@ mod tests {
 
     #[test]
     fn the_filter_of_a_million_files_has_no_false_positive_among_many_deleted_ones() {
-        let (mut filter, mut rng) = (BloomFilter::new(), fastrand::Rng::with_seed(1));
+        let mut filter = BloomFilter::new();
+        let mut rng = fastrand::Rng::with_seed(1);
         let mut again = rng.clone();
         (0..1_000_000).for_each(|_| filter.insert(FileKey(rng.u64(..))));
         assert!((0..1000).all(|_| filter.may_contain(FileKey(again.u64(..)))));
@@ -317,7 +320,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let inode = Arc::new(Inode::root(dir.path()).unwrap());
         let search = Search::default();
-        // With no room to wait, a call leaves its wish and returns, like one out of patience.
+        // With no room to wait, a call registers its request and returns, as if it had timed out.
         search.state.lock().waiters = WAITERS_MAX;
         let ask = || search.find(&inode.id).err();
 

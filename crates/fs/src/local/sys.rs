@@ -92,7 +92,7 @@ fn xfs_geometry(fd: impl AsFd) -> Result<[u8; 112]> {
     }
 }
 
-/// Counts the extents that hold the byte at `offset`, by `FS_IOC_FIEMAP`, for the error's sake.
+/// Calls `FS_IOC_FIEMAP` for the byte at `offset`. Only the error is of interest.
 pub(super) fn fiemap(file: &File, offset: u64) -> Result<()> {
     type Fiemap<'a> = Updater<'a, { opcode::read_write::<[u64; 4]>(b'f', 11) }, [u64; 4]>;
     let mut request = [offset, 1, 0, 0];
@@ -101,7 +101,7 @@ pub(super) fn fiemap(file: &File, offset: u64) -> Result<()> {
     unsafe { ioctl(file, Fiemap::new(&mut request)) }
 }
 
-/// The UUID of the file system that holds `fd`, after its length, by `FS_IOC_GETFSUUID`.
+/// The UUID of the file system that holds `fd`, preceded by its length, from `FS_IOC_GETFSUUID`.
 pub(super) fn uuid(fd: impl AsFd) -> Result<Vec<u8>> {
     type Uuid = [u8; 17];
     // SAFETY: the opcode carries the size of the buffer, and any bytes make a byte array.
@@ -136,7 +136,8 @@ pub(super) enum LockCommand {
     Set = libc::F_OFD_SETLK,
 }
 
-/// Takes and returns the type, start and length of a `struct flock`.
+/// Calls `fcntl` with the type, start and length of a `struct flock`, and returns them as the
+/// kernel left them.
 pub(super) fn lock(
     file: &File,
     command: LockCommand,
@@ -163,18 +164,20 @@ pub(super) enum LeaseKind {
 
 /// Takes a lease whose break sends `signal` to `thread` alone.
 pub(super) fn take_lease(file: &File, kind: LeaseKind, thread: Pid, signal: i32) -> Result<()> {
-    let (fd, owner) = (file.as_raw_fd(), [F_OWNER_TID, thread.as_raw_pid()]);
+    let fd = file.as_raw_fd();
+    let owner = [F_OWNER_TID, thread.as_raw_pid()];
     // SAFETY: the first command reads a `struct f_owner_ex`, which is two `int`s, and the others
     // take an `int`.
     unsafe {
-        // A lease makes the process the owner only of a description that has none.
+        // Set the owner first: `F_SETLEASE` directs the signal at the whole process unless the
+        // description has an owner already.
         checked(libc::fcntl(fd, F_SETOWN_EX, &raw const owner))?;
         checked(libc::fcntl(fd, F_SETSIG, signal))?;
         checked(libc::fcntl(fd, libc::F_SETLEASE, kind as i32)).map(drop)
     }
 }
 
-/// False from the moment that somebody asks for the lease to be broken.
+/// Whether `file` still has its lease. This is false as soon as a break of the lease has begun.
 pub(super) fn has_lease(file: &File, kind: LeaseKind) -> bool {
     // SAFETY: the command takes no argument.
     unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETLEASE) == kind as i32 }

@@ -1,4 +1,4 @@
-//! Lasting names for file systems and for the files on them.
+//! Persistent ids for file systems and for the files on them.
 //! `docs/reference/stored-formats.md` has the format.
 //!
 //! A volume is a file system (or btrfs subvolume) as seen through one mount. Its id comes from the
@@ -39,7 +39,8 @@ pub(super) struct Volume {
     /// Whether it is a FUSE mount that the kernel lets only its owner into.
     pub(super) is_private: bool,
     pub(super) limits: OnceLock<Limits>,
-    /// An open file, for the calls that name a file system by one. `None` if it was unreadable.
+    /// An open file on the volume, for system calls that take one to identify a file system, such
+    /// as `open_by_handle_at`. `None` if the file could not be opened.
     mount_fd: Option<DeferredClose<(File, Reservation)>>,
     pub(super) atime: AtimePolicy,
     pub(super) disk: Arc<Disk>,
@@ -64,7 +65,7 @@ pub(super) enum FsType {
     Btrfs,
     Tmpfs,
     Overlay,
-    /// Its kernel handles last only while the kernel caches the inode.
+    /// FUSE's kernel handles last only while the kernel caches the inode.
     Fuse,
     Network,
     /// procfs leads to this process's memory, and autofs looks empty until it is triggered.
@@ -76,8 +77,8 @@ pub(super) enum FsType {
 pub(super) struct Identity {
     pub(super) id: FileId,
     pub(super) fileid: u64,
-    /// Whether the link count drops to zero with the last name. That of a file from a lower layer
-    /// of an overlay does not.
+    /// Whether the link count drops to zero with the last name. It does not for a file from a lower
+    /// layer of an overlay.
     pub(super) counts_links: bool,
 }
 
@@ -203,8 +204,9 @@ impl Volume {
         self.device == other.device
     }
 
-    /// Whether Linux might link, move or clone a file from one to the other. If not, a call is
-    /// refused without asking, as it would tie the threads of one to the health of the other.
+    /// Whether Linux might link, move or clone a file between the two volumes. If not, such a call
+    /// is refused without trying it, which would make the threads of one file system wait for the
+    /// other.
     pub(super) fn may_exchange_with(&self, other: &Self) -> bool {
         self.is_same_device(other)
             || self.mount.number == other.mount.number
@@ -228,9 +230,10 @@ impl Volume {
         Ok(Identity {
             id,
             // The inode numbers of an overlay's layers may collide.
-            fileid: match is_overlay {
-                true => digest64(&[id.as_bytes()]),
-                false => stat.stx_ino,
+            fileid: if is_overlay {
+                digest64(&[id.as_bytes()])
+            } else {
+                stat.stx_ino
             },
             counts_links: self.kind.is_well_behaved()
                 || is_overlay && handle.is_some_and(is_pure_upper),
@@ -263,7 +266,7 @@ impl Volume {
             Ok(handle) if self.kind == FsType::Overlay && handle.kind != OVERLAY_HANDLE => Ok(None),
             Ok(handle) => Ok(Some(handle)),
             Err(Errno::OPNOTSUPP | Errno::INVAL | Errno::OVERFLOW) => Ok(None),
-            // A sandbox hides the call.
+            // The kernel lacks `name_to_handle_at`, or a seccomp filter blocks it.
             Err(Errno::NOSYS | Errno::PERM) => Ok(None),
             Err(errno) => Err(errno),
         }
@@ -285,7 +288,8 @@ impl Volume {
     }
 
     fn id_by_birth(&self, number: u64, birth: Timestamp) -> FileId {
-        let (seconds, nanoseconds) = (birth.seconds.to_be_bytes(), birth.nanoseconds.to_be_bytes());
+        let seconds = birth.seconds.to_be_bytes();
+        let nanoseconds = birth.nanoseconds.to_be_bytes();
         self.id_of(FORM_BIRTH, &[&number.to_be_bytes(), &seconds, &nanoseconds])
     }
 
@@ -328,19 +332,20 @@ impl FsType {
         self.is_well_behaved() || self == Self::Overlay
     }
 
-    /// Whether a directory offset still means the same place after entries come and go.
+    /// Whether a directory offset still means the same position after entries come and go.
     pub(super) fn has_stable_offsets(self) -> bool {
         matches!(self, Self::Ext4 | Self::Xfs | Self::Btrfs)
     }
 
-    /// Whether its handles and link counts are known to be all that they should be, and a `stat`
-    /// of a pinned file never waits.
+    /// Whether its kernel handles are persistent, its link counts are exact, and a `stat` of a
+    /// pinned file never blocks.
     pub(super) fn is_well_behaved(self) -> bool {
         matches!(self, Self::Ext4 | Self::Xfs | Self::Btrfs | Self::Tmpfs)
     }
 }
 
-/// Lustre and OCFS2 are of [`FsType::Other`] too, so those that count are named.
+/// Whether only this machine can open the file system's files. [`FsType::Other`] includes Lustre
+/// and OCFS2, so the local ones among its members are listed here.
 fn is_local(magic: u32) -> bool {
     use magic::{BCACHEFS, EXFAT, F2FS, FAT, NTFS3, ZFS};
     FsType::from_magic(magic).sees_every_change()
@@ -376,7 +381,7 @@ const FORM_HANDLE: u8 = 1;
 const FORM_DIGEST: u8 = 2;
 const FORM_BIRTH: u8 = 3;
 
-/// What an id has left after its form, volume and handle type.
+/// The space that an id has left after its form, volume and handle type.
 const HANDLE_BYTES_MAX: usize = FileId::LEN_MAX - 10;
 
 /// `OVL_FILEID_V1`.

@@ -5,9 +5,9 @@
 //! done with it. So a pass that meets no directory changed since its start has missed nothing, and
 //! any other is repeated.
 //!
-//! A busy export is never that still. But what keeps moving is in a directory that keeps changing,
-//! so after a few passes only those directories are gone over, many times. To be missed, a file must
-//! move at just the wrong moment of every pass and every round.
+//! A busy export never allows such a pass. But a file that keeps moving is in a directory that
+//! keeps changing, so after a few passes the walk rereads only those directories, for many rounds.
+//! To be missed, a file must move at just the wrong moment of every pass and every round.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::ControlFlow;
@@ -23,8 +23,8 @@ use super::search::{Coverage, Scope};
 use super::{fd, volume};
 use crate::{Error, FileId, Name, Result, Timestamp};
 
-/// Shows every file in `scope` to the index and the search, except those on mounts that hang. Fails
-/// if it may have stopped short.
+/// Reports every file in `scope` to the index and the search, except those on mounts that hang.
+/// Fails if it may have stopped early.
 pub(super) fn walk(export: &LocalExport, scope: Scope, probes: &mut Probes) -> Result<Coverage> {
     let _descriptors = descriptors().charge(PINNED_DEPTH + UNPINNED_DESCRIPTORS);
     let now = Timestamp::now_coarse();
@@ -90,9 +90,11 @@ impl Walk<'_> {
         }
     }
 
-    /// Runs a pass or a round, and returns whether all that it covered kept still.
+    /// Runs a pass or a round, and returns whether no directory that it covered has changed since
+    /// it began.
     fn run_pass(&mut self, run: impl FnOnce(&mut Self) -> Result<()>) -> Result<bool> {
-        (self.pass_start, self.is_unchanged) = (Timestamp::now_coarse(), true);
+        self.pass_start = Timestamp::now_coarse();
+        self.is_unchanged = true;
         run(self)?;
         Ok(self.is_unchanged)
     }
@@ -125,14 +127,15 @@ impl Walk<'_> {
     fn revisit_busy(&mut self) -> Result<()> {
         for id in self.busy.clone() {
             let Some(dir) = self.export.find_known(&id) else {
-                // It has gone, or it has moved and another round may find it.
+                // The directory was deleted, or it has moved and another round may find it.
                 self.is_unchanged = false;
                 continue;
             };
             self.scan(&dir, |walk, _, subdirectory| {
-                match walk.entered.contains(&subdirectory.key) {
-                    true => Ok(()),
-                    false => walk.descend(subdirectory),
+                if walk.entered.contains(&subdirectory.key) {
+                    Ok(())
+                } else {
+                    walk.descend(subdirectory)
                 }
             })?;
             self.leave(&dir);
@@ -188,7 +191,7 @@ impl Walk<'_> {
         match scanned {
             Ok(ControlFlow::Break(error)) => Err(error),
             Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM) => Err(Error::TryLater),
-            // What cannot be listed will not be listed by trying again.
+            // Any other error would recur, so the directory is skipped.
             _ => Ok(()),
         }
     }
@@ -214,8 +217,8 @@ impl Walk<'_> {
         }
     }
 
-    /// Pins the top of the mount at `name`. One that hangs gives [`Error::CrossDevice`] for the rest
-    /// of the walk, since a volume must be in every pass or in none.
+    /// Pins the top of the mount at `name`. A mount that hangs gives [`Error::CrossDevice`] for the
+    /// rest of the walk, since a volume must be in every pass or in none.
     fn cross(&mut self, dir: &Inode, name: Name) -> Result<Found> {
         let point_digest = volume::mount_point_digest(&dir.id, name.as_bytes());
         let has_hung = self.mounts.get(&point_digest) == Some(&false);

@@ -1,14 +1,16 @@
 //! Noticing that a local process changes a file, or is about to.
 //!
-//! A read lease makes whoever opens the file for writing, or truncates it, wait until we let go. An
-//! inotify watch tells afterwards of what a lease misses: unlink, rename, link and chmod. The
-//! [lease on a locked file](super::lock_leases) is only about opens, and needs no inotify watch.
+//! A read lease makes whoever opens the file for writing, or truncates it, wait until the lease is
+//! released. An inotify watch reports afterwards what a lease misses: unlink, rename, link and
+//! chmod. The [lease on a locked file](super::lock_leases) is only about opens, and needs no
+//! inotify watch.
 //!
 //! The kernel tells of a broken lease only by a signal, by default a SIGIO to the whole process,
 //! which would kill it. So each lease aims its signal at one thread of ours, which blocks it and
-//! reads it from a signalfd. No handler is installed and no other thread ever sees it. The signal is
-//! one that Linux leaves unused, so that we take none that was meant for the program around us. It
-//! does not queue, and thus cannot overflow into a SIGIO; in return, it means "look at every lease".
+//! reads it from a signalfd. No handler is installed and no other thread ever sees it. The signal
+//! is one that Linux leaves unused, so that no signal meant for an embedding program is consumed.
+//! The signal does not queue, and so cannot overflow into a SIGIO. But neither does it say which
+//! lease broke, so the thread checks them all.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -41,7 +43,7 @@ struct Watcher {
     inotify: OwnedFd,
     stop: OwnedFd,
     leases: Mutex<HashMap<WatchKey, Vec<Lease>>>,
-    /// The two above, and the thread's signalfd.
+    /// Counts `inotify`, `stop` and the thread's signalfd.
     _descriptors: Reservation,
 }
 
@@ -58,7 +60,8 @@ struct Lease {
     on_break: Option<OnBreak>,
 }
 
-/// Ends a watch when dropped. That waits for no disk, as long as somebody else closes the file.
+/// Ends a watch when dropped. The drop waits for no disk, provided that it does not hold the last
+/// reference to the file.
 struct LeaseGuard {
     watcher: Arc<Watcher>,
     key: WatchKey,
@@ -73,8 +76,9 @@ impl JobContext<'_> {
         if self.leased.get(&inode.id).is_some() {
             return None;
         }
-        // Any descriptor that can write forbids a lease, and reads would keep ours cached for ever.
-        // One with uncommitted writes stays open until they are flushed.
+        // Linux grants no read lease while the file is open for writing, and reads would keep a
+        // writable descriptor cached for ever, so close it. A descriptor with uncommitted writes
+        // stays open until they are flushed.
         let cached = self.export.cache.get(inode.key);
         for inode in cached.iter().map(|slot| &*slot.inode).chain([inode]) {
             inode.close_if(|opened| opened.access != OFlags::RDONLY);
@@ -82,7 +86,8 @@ impl JobContext<'_> {
         let file = Arc::new(fd::reopen(inode, OFlags::RDONLY).ok()?);
         let guard = self.watches.add(file.clone(), on_break)?;
         let watch = Watch::new((guard, inode.volume.disk.deferred((file, descriptor))));
-        // Nothing will tell of a change since the file was resolved.
+        // The watch misses any change between resolving the file and now, so compare the
+        // attributes.
         let now = inode.attributes(&fd::stat(inode).ok()?);
         let atime = node.attributes.atime;
         (now.links > 0 && Attributes { atime, ..now } == node.attributes).then_some(watch)
@@ -153,7 +158,7 @@ impl Watches {
 }
 
 impl Drop for Watches {
-    /// Does not wait for the thread, which may be the one that is dropping this.
+    /// Does not join the thread, because this drop may be running on it.
     fn drop(&mut self) {
         if let Some(Some((watcher, _))) = self.running.get() {
             _ = rustix::io::write(&watcher.stop, &1u64.to_ne_bytes());
@@ -200,7 +205,7 @@ impl Watcher {
             if events {
                 _ = self.read_events(&mut broken);
             }
-            // No lock is held, so these may drop their watches.
+            // No lock is held here, so the callbacks may drop their watches.
             broken.into_iter().for_each(|on_break| on_break());
         }
     }
@@ -253,7 +258,7 @@ impl Drop for LeaseGuard {
 }
 
 const SIGNAL: i32 = libc::SIGSTKFLT;
-/// A change in the number of links counts as one of attributes.
+/// `IN_ATTRIB` also reports a change in the number of links.
 const EVENTS: WatchFlags = WatchFlags::ATTRIB
     .union(WatchFlags::MODIFY)
     .union(WatchFlags::MOVE_SELF);

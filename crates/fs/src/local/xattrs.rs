@@ -10,7 +10,8 @@ use super::node::LocalNode;
 use super::{acl, fd, sys};
 use crate::{Error, Result, XattrMode};
 
-/// Whether the file system that holds `inode` has them, as far as the server may ask.
+/// Whether the file system that holds `inode` has extended attributes. Any error but `EOPNOTSUPP`
+/// counts as yes.
 pub(super) fn are_supported(inode: &Inode) -> bool {
     let size_only: &mut [u8] = &mut [];
     rustix::fs::getxattr(fd::proc_path(inode), full_name(b"x"), size_only) != Err(Errno::OPNOTSUPP)

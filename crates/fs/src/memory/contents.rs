@@ -15,7 +15,7 @@ impl Blocks {
         (self.0.len() * BLOCK_BYTES) as u64
     }
 
-    /// How much more a write of this range would use.
+    /// How many more bytes of storage a write of this range would use.
     pub(super) fn bytes_needed(&self, offset: u64, len: u64) -> u64 {
         let blocks = touched(offset, len);
         let present = self.0.range(blocks.clone()).count() as u64;
@@ -90,7 +90,8 @@ fn touched(offset: u64, len: u64) -> Range<u64> {
     }
 }
 
-/// Cuts a range at block boundaries: each piece's block, its place there, and its place in the range.
+/// Splits a range at block boundaries. Each piece is a block number, the bytes within that block,
+/// and the corresponding bytes of the caller's buffer.
 fn pieces(offset: u64, len: usize) -> impl Iterator<Item = (u64, Range<usize>, Range<usize>)> {
     let mut done = 0;
     std::iter::from_fn(move || {

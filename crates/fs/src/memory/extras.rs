@@ -5,7 +5,8 @@ use crate::{Caller, Error, Result, Seek, XattrMode};
 
 impl Tree {
     pub(super) fn seek(&self, file: u64, offset: u64, what: Seek) -> Result<Option<u64>> {
-        let (blocks, size) = (self.blocks(file)?, self.inode(file)?.attributes.size);
+        let blocks = self.blocks(file)?;
+        let size = self.inode(file)?.attributes.size;
         Ok(match what {
             _ if offset >= size => None,
             Seek::Data => blocks.next_data(offset).filter(|&at| at < size),

@@ -1,4 +1,4 @@
-//! A file system that lives and dies with the process.
+//! A file system in memory, which lasts as long as the process.
 
 mod contents;
 mod extras;
@@ -42,7 +42,8 @@ impl MemoryFs {
         }
     }
 
-    /// Makes a change, and then tells those who watch the files that it touched.
+    /// Makes a change, and then, with the tree unlocked, breaks the watches of the files that it
+    /// touched.
     fn change<T>(&self, change: impl FnOnce(&mut Tree) -> T) -> T {
         let mut tree = self.tree.write();
         let outcome = change(&mut tree);
@@ -261,7 +262,8 @@ impl FileSystem for MemoryFs {
         (to, to_offset): (&MemoryNode, u64),
         len: u64,
     ) -> Result<()> {
-        let (from, to) = ((from.0, from_offset), (to.0, to_offset));
+        let from = (from.0, from_offset);
+        let to = (to.0, to_offset);
         self.change(|tree| tree.clone_range(cx.caller, from, to, len))
     }
 

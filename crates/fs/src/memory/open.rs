@@ -1,4 +1,4 @@
-//! Opens and watches of files in memory.
+//! Opens of files in memory.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use super::MemoryNode;
 use super::tree::Tree;
 use crate::{Access, Attributes, BoxFuture, Context, OpenFile, Result};
 
-/// Keeps a file that has lost its last name.
+/// An open, which keeps its file in the tree even after the last name is removed.
 pub(super) struct MemoryOpen {
     tree: Arc<RwLock<Tree>>,
     number: u64,

@@ -22,7 +22,7 @@ pub(super) struct Tree {
     fsid: u64,
     bytes_total: u64,
     pub(super) bytes_used: u64,
-    /// The watches of files that have changed, to be told once the tree is unlocked.
+    /// The callbacks of the files that have changed, to be called once the tree is unlocked.
     pub(super) broken: Vec<Arc<BreakCallback>>,
 }
 
@@ -197,11 +197,14 @@ impl Tree {
         let attributes = self.inode(file)?.attributes;
         if self.child(dir, name)?.is_some() {
             return Err(Error::Exists);
-        } else if attributes.file_type == FileType::Directory {
+        }
+        if attributes.file_type == FileType::Directory {
             return Err(Error::NotPermitted);
-        } else if attributes.links == 0 {
+        }
+        if attributes.links == 0 {
             return Err(Error::NotFound);
-        } else if attributes.links >= Limits::default().links_max {
+        }
+        if attributes.links >= Limits::default().links_max {
             return Err(Error::TooManyLinks);
         }
         self.ensure_space(NAME_BYTES)?;
@@ -352,7 +355,8 @@ impl Tree {
         self.bytes_used = self.bytes_used - used_before + used;
     }
 
-    /// Moves an inode's ctime on, even if the clock has not: clients see a change by nothing else.
+    /// Advances an inode's ctime even if the clock has not moved, since clients detect changes only
+    /// by the ctime. It also breaks the inode's watches.
     pub(super) fn touch(&mut self, number: u64) -> &mut Inode {
         let inode = self.inodes.get_mut(&number).expect("the caller found it");
         self.broken
@@ -390,7 +394,7 @@ impl Tree {
     }
 }
 
-/// What an extended attribute is charged, with its name.
+/// The space that an extended attribute is charged, with its name.
 pub(super) fn xattr_bytes(value: &[u8]) -> u64 {
     NAME_BYTES + value.len() as u64
 }
@@ -405,5 +409,5 @@ fn clear_set_ids(file: &mut Attributes) {
 
 pub(super) const ROOT: u64 = 1;
 
-/// What each name is charged, for itself and an inode.
+/// The space that each name is charged, for itself and an inode.
 pub(super) const NAME_BYTES: u64 = 512;

@@ -102,7 +102,7 @@ impl From<SystemTime> for Time {
 pub struct Wcc {
     /// Just before the change.
     pub before: Option<WccAttributes>,
-    /// Just after it.
+    /// Just after the change.
     pub after: Option<Attributes>,
 }
 
@@ -143,12 +143,12 @@ pub struct SetAttributes {
 #[derive(Clone, Copy, Debug, Decode, Default, Encode, Eq, PartialEq)]
 #[repr(u32)]
 pub enum SetTime {
-    /// Leave it.
+    /// Leave the time as it is.
     #[default]
     Keep = 0,
-    /// Take it from the server's clock.
+    /// Set the time from the server's clock.
     Server = 1,
-    /// Set it to this.
+    /// Set the time to this value.
     Client(Time) = 2,
 }
 

@@ -57,7 +57,7 @@ pub enum CreateHow {
 pub struct MkDir<'a> {
     /// Its name.
     pub place: Place<'a>,
-    /// Its first attributes.
+    /// Its initial attributes.
     pub attributes: SetAttributes,
 }
 
@@ -66,7 +66,7 @@ pub struct MkDir<'a> {
 pub struct Symlink<'a> {
     /// Its name.
     pub place: Place<'a>,
-    /// Its first attributes.
+    /// Its initial attributes.
     pub attributes: SetAttributes,
     /// What it points to.
     pub target: Bulk,
@@ -77,7 +77,7 @@ pub struct Symlink<'a> {
 pub struct MkNod<'a> {
     /// Its name.
     pub place: Place<'a>,
-    /// Its type and first attributes.
+    /// Its type and initial attributes.
     pub what: Special,
 }
 
@@ -199,7 +199,7 @@ pub struct Listing<E> {
     pub verifier: Verifier,
     /// The entries, which may include `.` and `..`.
     pub entries: List<E>,
-    /// Whether they are the last.
+    /// Whether these are the last entries.
     pub eof: bool,
 }
 
@@ -210,7 +210,7 @@ pub struct Entry<'a> {
     pub fileid: u64,
     /// Its name.
     pub name: &'a [u8],
-    /// Where to go on after this entry.
+    /// The position after this entry.
     pub cookie: u64,
 }
 

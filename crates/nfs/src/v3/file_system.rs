@@ -7,7 +7,7 @@ use super::{Attributes, Handle, Time};
 /// FSSTAT returns how full a file system is.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct FsStat {
-    /// Any file in it.
+    /// Any file in the file system.
     pub object: Handle,
 }
 
@@ -27,11 +27,11 @@ pub struct FsStatOk {
 /// How much there is of a resource.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct Capacity {
-    /// Used or not.
+    /// The total, used or not.
     pub total: u64,
     /// Unused.
     pub free: u64,
-    /// Unused and open to the caller.
+    /// Unused, and available to the caller.
     pub available: u64,
 }
 
@@ -75,9 +75,9 @@ impl FsInfoOk {
 /// The byte counts that suit READ or WRITE.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct TransferSizes {
-    /// The largest that the server carries out in full.
+    /// The largest count that the server carries out in full.
     pub max: u32,
-    /// The best.
+    /// The preferred count.
     pub preferred: u32,
     /// What a count should be a multiple of.
     pub multiple: u32,

@@ -14,7 +14,7 @@ pub struct Ace<'a> {
     pub flags: u32,
     /// The rights.
     pub mask: u32,
-    /// Whose they are.
+    /// The user or group that the entry applies to.
     pub who: Owner<'a>,
 }
 
@@ -26,7 +26,7 @@ impl Ace<'_> {
 
     /// The flag by which new files in a directory get the entry.
     pub const FILE_INHERIT: u32 = 0x1;
-    /// The flag by which new subdirectories get it.
+    /// The flag by which new subdirectories get the entry.
     pub const DIRECTORY_INHERIT: u32 = 0x2;
     /// The flag of an entry that does not apply to the directory itself.
     pub const INHERIT_ONLY: u32 = 0x8;
@@ -37,7 +37,7 @@ impl Ace<'_> {
     pub const OWNER: Owner<'static> = Owner::Name(b"OWNER@");
     /// The members of the file's group.
     pub const GROUP: Owner<'static> = Owner::Name(b"GROUP@");
-    /// All users, including those two.
+    /// All users, including the owner and the group.
     pub const EVERYONE: Owner<'static> = Owner::Name(b"EVERYONE@");
 
     /// Its rights to read, write and execute, as three bits of a mode.

@@ -22,8 +22,9 @@ macro_rules! attributes {
         #[derive(Clone, Debug, Default, PartialEq)]
         pub struct Attributes<'a> {
             $(#[$doc] pub $field: Option<$type>,)*
-            /// Received, but not read. Values have no length words, so the first attribute that
-            /// has no field here hides all later ones. Encoding ignores this.
+            /// The attributes that were received but could not be decoded. Values have no length
+            /// words, so the first attribute that has no field here hides all later ones. Encoding
+            /// ignores this.
             pub unread: Bitmap,
         }
 
@@ -52,10 +53,10 @@ macro_rules! attributes {
             }
 
             fn decode_values(mask: Bitmap, values: &mut Decoder<'a>) -> Result<Self, Error> {
-                let legible = mask.below(mask - Bitmap::KNOWN);
+                let decodable = mask.below(mask - Bitmap::KNOWN);
                 Ok(Self {
-                    $($field: legible.contains(Bitmap::$bit).then(|| values.decode()).transpose()?,)*
-                    unread: mask - legible,
+                    $($field: decodable.contains(Bitmap::$bit).then(|| values.decode()).transpose()?,)*
+                    unread: mask - decodable,
                 })
             }
         }
@@ -143,7 +144,7 @@ attributes! {
     45 SPACE_USED space_used: u64,
     /// When the file was last read.
     47 TIME_ACCESS time_access: Time,
-    /// Sets that time. It cannot be read.
+    /// Sets the access time. It cannot be read.
     48 TIME_ACCESS_SET time_access_set: SetTime,
     /// The precision of times.
     51 TIME_DELTA time_delta: Time,
@@ -151,9 +152,9 @@ attributes! {
     52 TIME_METADATA time_metadata: Time,
     /// When the data last changed.
     53 TIME_MODIFY time_modify: Time,
-    /// Sets that time. It cannot be read.
+    /// Sets the modification time. It cannot be read.
     54 TIME_MODIFY_SET time_modify_set: SetTime,
-    /// Like `fileid`, but for the root of a file system that of the directory that it covers.
+    /// Like `fileid`, except that the root of a file system has the fileid of its mount point.
     55 MOUNTED_ON_FILEID mounted_on_fileid: u64,
     /// The attributes that an exclusive create can set.
     75 SUPPATTR_EXCLCREAT suppattr_exclcreat: Bitmap,
@@ -197,7 +198,7 @@ pub struct GetAttr(pub Bitmap);
 /// SETATTR changes the current file's attributes. It returns which it set, even if it fails.
 #[derive(Clone, Debug, Decode, Encode, PartialEq)]
 pub struct SetAttr<'a> {
-    /// The right to change the size.
+    /// The stateid under which the size is changed.
     pub stateid: Stateid,
     /// The new values.
     pub attributes: Attributes<'a>,
@@ -220,9 +221,9 @@ pub struct Access(pub u32);
 impl Access {
     /// Read extended attributes.
     pub const XATTR_READ: u32 = 0x40;
-    /// Set and remove them.
+    /// Set and remove extended attributes.
     pub const XATTR_WRITE: u32 = 0x80;
-    /// List them.
+    /// List extended attributes.
     pub const XATTR_LIST: u32 = 0x100;
 }
 
@@ -231,6 +232,6 @@ impl Access {
 pub struct AccessOk {
     /// The rights that the server could check.
     pub supported: u32,
-    /// Those that the caller has.
+    /// The rights that the caller has.
     pub access: u32,
 }

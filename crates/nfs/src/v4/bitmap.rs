@@ -1,3 +1,5 @@
+//! Bitmaps of attributes (RFC 8881 §3.3.7).
+
 use std::fmt;
 use std::ops::{BitAnd, BitOr, BitOrAssign, Sub};
 
@@ -27,13 +29,12 @@ impl Bitmap {
 
     /// The set of just this number.
     pub const fn bit(number: u32) -> Self {
-        Self(
-            1 << if number < Self::LAST {
-                number
-            } else {
-                Self::LAST
-            },
-        )
+        let bit = if number < Self::LAST {
+            number
+        } else {
+            Self::LAST
+        };
+        Self(1 << bit)
     }
 
     /// The union of `sets`.

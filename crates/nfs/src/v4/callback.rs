@@ -23,7 +23,7 @@ pub fn is_defined(opcode: u32, minor_version: u32) -> bool {
 
 /// The arguments of a callback operation.
 pub trait Operation: Encode {
-    /// What precedes them on the wire.
+    /// The operation's number, which precedes the arguments on the wire.
     const OPCODE: u32;
     /// What the operation returns on success.
     type Ok: for<'r> Decode<'r> + Encode;
@@ -51,7 +51,7 @@ operations! {
 pub struct Compound<'a> {
     /// Anything; the reply repeats it.
     pub tag: &'a [u8],
-    /// That of the COMPOUND that made the session.
+    /// The minor version of the COMPOUND that made the session.
     pub minor_version: u32,
     /// Ignored since 4.1.
     pub callback_ident: u32,
@@ -97,7 +97,7 @@ pub struct SequenceOk {
     pub slot: u32,
     /// The highest slot that the client accepts.
     pub highest_slot: u32,
-    /// The highest that it would like the server to use.
+    /// The highest slot that the client would like the server to use.
     pub target_highest_slot: u32,
 }
 
@@ -115,16 +115,16 @@ pub struct Recall {
 /// CB_RECALL_ANY asks for some delegations back, of the client's choice.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct RecallAny {
-    /// How many it may keep.
+    /// How many delegations the client may keep.
     pub keep: u32,
-    /// Their kinds.
+    /// The kinds of delegation that are meant.
     pub kinds: Bitmap,
 }
 
 /// CB_RECALL_SLOT asks the client to use fewer forward slots.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct RecallSlot {
-    /// The highest to use.
+    /// The highest slot to use.
     pub target_highest_slot: u32,
 }
 

@@ -17,9 +17,9 @@ super::operations! {
 pub struct ChangeInfo {
     /// Whether nothing else can have changed the directory between the two.
     pub atomic: bool,
-    /// Before the operation.
+    /// The change attribute before the operation.
     pub before: u64,
-    /// After it.
+    /// The change attribute after the operation.
     pub after: u64,
 }
 
@@ -30,7 +30,7 @@ pub struct Create<'a> {
     pub kind: CreateKind,
     /// Its name.
     pub name: &'a [u8],
-    /// Its first attributes.
+    /// Its initial attributes.
     pub attributes: Attributes<'a>,
 }
 
@@ -96,7 +96,7 @@ pub struct RenameOk {
 /// READDIR lists entries, without `.` and `..`.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct ReadDir {
-    /// The cookie of the entry to go on after, or 0 to start.
+    /// The cookie of the entry to continue after, or 0 to start.
     pub cookie: u64,
     /// The verifier that came with that cookie, or zeros.
     pub verifier: Verifier,
@@ -115,7 +115,7 @@ pub struct ReadDirOk<'a> {
     pub verifier: Verifier,
     /// The entries.
     pub entries: List<Entry<'a>>,
-    /// Whether they are the last.
+    /// Whether these are the last entries.
     pub eof: bool,
 }
 

@@ -24,7 +24,7 @@ pub struct ReadLink;
 /// READ returns bytes.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct Read {
-    /// The right to read.
+    /// The open, lock or delegation under which the file is read.
     pub stateid: Stateid,
     /// Where to start.
     pub offset: u64,
@@ -77,7 +77,7 @@ pub enum Segment<D> {
 /// WRITE stores bytes.
 #[derive(Clone, Debug, Decode, Encode, PartialEq)]
 pub struct Write {
-    /// The right to write.
+    /// The open, lock or delegation under which the file is written.
     pub stateid: Stateid,
     /// Where to start.
     pub offset: u64,
@@ -110,7 +110,7 @@ pub struct Commit {
 /// SEEK finds the next data or hole. It fails with `NXIO` beyond the end of the file.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct Seek {
-    /// The right to read.
+    /// The open, lock or delegation under which the file is read.
     pub stateid: Stateid,
     /// Where to start.
     pub offset: u64,
@@ -123,7 +123,7 @@ pub struct Seek {
 pub enum Content {
     /// Bytes.
     Data = 0,
-    /// Zeros that take no space. One follows the end of every file.
+    /// Zeros that take no space. Every file ends in a virtual hole.
     Hole = 1,
 }
 
@@ -139,7 +139,7 @@ pub struct SeekOk {
 /// A range of the current file to change.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct Extent {
-    /// The right to write.
+    /// The open, lock or delegation under which the file is written.
     pub stateid: Stateid,
     /// Where it starts.
     pub offset: u64,
@@ -155,12 +155,12 @@ pub struct Allocate(pub Extent);
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct Deallocate(pub Extent);
 
-/// A range of the saved file, and its place in the current one.
+/// A range of the saved file, and its destination in the current file.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct Transfer {
-    /// The right to read the saved file.
+    /// The stateid under which the saved file is read.
     pub source_stateid: Stateid,
-    /// The right to write the current file.
+    /// The stateid under which the current file is written.
     pub destination_stateid: Stateid,
     /// Where the range starts.
     pub source_offset: u64,
@@ -190,9 +190,9 @@ pub struct CopyRange<'a> {
 /// How a copy is made (`copy_requirements4`).
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct CopyManner {
-    /// From the first byte to the last.
+    /// Whether the bytes are copied in order.
     pub consecutive: bool,
-    /// Before the reply.
+    /// Whether the copy ends before the reply.
     pub synchronous: bool,
 }
 
@@ -217,8 +217,8 @@ pub struct CopyOk {
     pub count: u64,
     /// What is on disk.
     pub committed: Stability,
-    /// As for WRITE.
+    /// The write verifier, as WRITE returns it.
     pub verifier: Verifier,
-    /// How it was done.
+    /// How the copy was made.
     pub manner: CopyManner,
 }

@@ -49,11 +49,12 @@ pub struct Lookup<'a>(pub &'a [u8]);
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct LookupParent;
 
-/// SECINFO lists the flavors that reach this entry, and leaves no current file.
+/// SECINFO lists the flavors that may access the entry of this name. It consumes the current
+/// filehandle.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct SecInfo<'a>(pub &'a [u8]);
 
-/// SECINFO_NO_NAME lists the flavors that reach a file, and leaves no current file.
+/// SECINFO_NO_NAME lists the flavors that may access a file. It consumes the current filehandle.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub enum SecInfoNoName {
     /// The current file.

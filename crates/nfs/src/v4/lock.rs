@@ -26,9 +26,9 @@ pub enum LockKind {
 /// The bytes that a lock covers.
 #[derive(Clone, Copy, Debug, Decode, Encode, Eq, PartialEq)]
 pub struct LockRange {
-    /// The first.
+    /// The offset of the first byte.
     pub offset: u64,
-    /// How many; `u64::MAX` means all from there on.
+    /// The number of bytes; `u64::MAX` means up to the end of the file.
     pub length: u64,
 }
 
@@ -51,12 +51,12 @@ pub struct Lock<'a> {
 pub enum Locker<'a> {
     /// An owner that has locked this file before.
     Existing {
-        /// Its locks.
+        /// The stateid of the owner's locks.
         stateid: Stateid,
         /// Its sequence number.
         seqid: u32,
     } = 0,
-    /// One that has not.
+    /// An owner that has not locked this file before.
     New {
         /// The open owner's sequence number.
         open_seqid: u32,
@@ -69,7 +69,7 @@ pub enum Locker<'a> {
     } = 1,
 }
 
-/// A lock that is in the way (`LOCK4denied`).
+/// A conflicting lock (`LOCK4denied`).
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct LockDenied<'a> {
     /// Its bytes.
@@ -80,7 +80,7 @@ pub struct LockDenied<'a> {
     pub owner: StateOwner<'a>,
 }
 
-/// LOCKT fails as LOCK would, and takes nothing.
+/// LOCKT tests for a conflicting lock. It fails as LOCK would, but takes no lock.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct LockTest<'a> {
     /// The lock's kind.

@@ -54,7 +54,7 @@ pub const OPAQUE_BYTES_MAX: usize = 1024;
 
 /// The arguments of an operation.
 pub trait Operation: Encode {
-    /// What precedes them on the wire.
+    /// The operation's number, which precedes the arguments on the wire.
     const OPCODE: Opcode;
     /// What the operation returns on success, borrowing from a reply that lives for `'r`.
     ///
@@ -67,7 +67,7 @@ pub trait Operation: Encode {
 pub struct Compound<'a> {
     /// Anything; the reply repeats it.
     pub tag: &'a [u8],
-    /// The 1 of 4.1.
+    /// 1 for NFSv4.1, and 2 for NFSv4.2.
     pub minor_version: u32,
     /// How many operations follow.
     pub count: u32,
@@ -76,7 +76,7 @@ pub struct Compound<'a> {
 /// The start of the reply to a COMPOUND or a CB_COMPOUND.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct CompoundResults<'a> {
-    /// That of the last operation that ran.
+    /// The status of the last operation that ran.
     pub verdict: Verdict,
     /// The call's tag.
     pub tag: &'a [u8],
@@ -89,7 +89,7 @@ pub struct CompoundResults<'a> {
 pub struct OpResult {
     /// The operation.
     pub opcode: Opcode,
-    /// How it ended.
+    /// The operation's status.
     pub verdict: Verdict,
 }
 

@@ -1,3 +1,5 @@
+//! The numbers and names of the operations.
+
 use std::fmt;
 
 use flitfs_xdr::{Decode, Encode};

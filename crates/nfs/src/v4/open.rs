@@ -26,14 +26,14 @@ pub struct Stateid {
 impl Stateid {
     /// I/O without an open.
     pub const ANONYMOUS: Self = Self::special(0, 0);
-    /// The same, but a READ may ignore share reservations.
+    /// Like [`Self::ANONYMOUS`], but a READ may ignore share reservations.
     pub const READ_BYPASS: Self = Self::special(u32::MAX, 0xff);
     /// The last stateid that an operation of this COMPOUND returned.
     pub const CURRENT: Self = Self::special(1, 0);
     /// Never valid. CLOSE returns it.
     pub const INVALID: Self = Self::special(u32::MAX, 0);
 
-    /// Whether it lies in the range that names no state.
+    /// Whether this is a special stateid, which names no open, lock or delegation.
     pub fn is_special(self) -> bool {
         self.other == [0; 12] || self.other == [0xff; 12]
     }
@@ -47,7 +47,7 @@ impl Stateid {
 /// Who holds an open or a lock within a client (`state_owner4`).
 #[derive(Clone, Copy, Debug, Decode, Encode, Eq, PartialEq)]
 pub struct StateOwner<'a> {
-    /// Ignored in requests, where the session tells.
+    /// Ignored in requests, since the session identifies the client.
     pub client: ClientId,
     /// The client's name for the owner.
     pub owner: &'a [u8],
@@ -83,11 +83,11 @@ impl Open<'_> {
     pub const WANT_READ_DELEG: u32 = 0x100;
     /// A write delegation is welcome.
     pub const WANT_WRITE_DELEG: u32 = 0x200;
-    /// Either is welcome.
+    /// Either kind of delegation is welcome.
     pub const WANT_ANY_DELEG: u32 = 0x300;
-    /// Neither is.
+    /// No delegation is wanted.
     pub const WANT_NO_DELEG: u32 = 0x400;
-    /// Withdraws an earlier wish.
+    /// Cancels an earlier request for a delegation.
     pub const WANT_CANCEL: u32 = 0x500;
     /// Asks to be told when the server has the resources for a delegation.
     pub const WANT_SIGNAL: u32 = 0x1_0000;
@@ -105,7 +105,7 @@ pub enum CreateHow<'a> {
     Guarded(Attributes<'a>) = 1,
     /// It must not exist, unless it was created with this verifier.
     Exclusive(Verifier) = 2,
-    /// The same, with first attributes.
+    /// Like `Exclusive`, with initial attributes.
     Exclusive41(Verifier, Attributes<'a>) = 3,
 }
 
@@ -132,13 +132,13 @@ pub enum Claim<'a> {
 /// A kind of delegation (`open_delegation_type4`).
 #[derive(Clone, Copy, Debug, Decode, Encode, Eq, PartialEq)]
 pub enum DelegationKind {
-    /// None.
+    /// No delegation.
     None = 0,
     /// Nobody else writes.
     Read = 1,
     /// Nobody else reads or writes.
     Write = 2,
-    /// None, for a stated reason.
+    /// No delegation, with a reason (`OPEN_DELEGATE_NONE_EXT`).
     Refused = 3,
 }
 
@@ -192,7 +192,7 @@ pub enum Delegation<'a> {
         /// Who may open the file without an ACCESS.
         permissions: Ace<'a>,
     } = 2,
-    /// Nothing, in answer to a wish.
+    /// Nothing, with the reason, for a client that said what it wants.
     Refused(WhyNoDelegation) = 3,
 }
 
@@ -222,11 +222,11 @@ pub enum WhyNoDelegation {
     WriteFileType = 4,
     /// A read delegation cannot become a write delegation.
     Upgrade = 5,
-    /// Nor the reverse.
+    /// A write delegation cannot become a read delegation.
     Downgrade = 6,
-    /// The client withdrew its wish.
+    /// The client cancelled its request.
     Cancelled = 7,
-    /// It is a directory.
+    /// The file is a directory.
     IsDirectory = 8,
 }
 
@@ -239,7 +239,7 @@ pub struct OpenDowngrade {
     pub seqid: u32,
     /// The access that remains.
     pub access: u32,
-    /// The denial that remains.
+    /// The deny mode that remains.
     pub deny: u32,
 }
 

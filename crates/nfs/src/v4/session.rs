@@ -1,6 +1,6 @@
 //! Client IDs and sessions (RFC 8881 §2.4, §2.10).
 //!
-//! An array of at most one item has the form of an `Option`, and is one here.
+//! An XDR array of at most one item is encoded like an `Option`, and so is an `Option` here.
 
 use flitfs_xdr::{Decode, Encode};
 
@@ -62,7 +62,7 @@ impl ExchangeId<'_> {
 #[derive(Clone, Debug, Decode, Encode, PartialEq)]
 #[repr(u32)]
 pub enum Protection<'a> {
-    /// Not at all.
+    /// No protection.
     None = 0,
     /// By the machine's RPCSEC_GSS credential.
     MachineCredential(ProtectedOperations) = 1,
@@ -84,16 +84,16 @@ pub enum Protection<'a> {
 /// The operations that state protection applies to (`state_protect_ops4`).
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct ProtectedOperations {
-    /// Those that need the credential.
+    /// The operations that need the credential.
     pub must_enforce: Bitmap,
-    /// Those that may use it.
+    /// The operations that may use the credential.
     pub must_allow: Bitmap,
 }
 
 /// The protection that a server grants (`state_protect4_r`). The other kinds need RPCSEC_GSS.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub enum GrantedProtection {
-    /// None.
+    /// No protection.
     None = 0,
 }
 
@@ -113,17 +113,17 @@ pub struct Implementation<'a> {
 pub struct ExchangeIdOk<'a> {
     /// The client's ID.
     pub client: ClientId,
-    /// What its next CREATE_SESSION must carry.
+    /// The sequence number that the client's next CREATE_SESSION must carry.
     pub sequence: u32,
     /// A union of [`ExchangeId`]'s constants.
     pub flags: u32,
     /// Who may touch the client's state.
     pub protection: GrantedProtection,
-    /// Equal at addresses that can share a session.
+    /// The server owner's minor ID, which is equal at addresses that can share a session.
     pub owner_minor: u64,
-    /// Equal at addresses that can share a client ID.
+    /// The server owner's major ID, which is equal at addresses that can share a client ID.
     pub owner_major: &'a [u8],
-    /// Equal on servers whose handles and state mean the same.
+    /// The server scope, which is equal on servers whose handles and state mean the same.
     pub scope: &'a [u8],
     /// The server's software.
     pub implementation: Option<Implementation<'a>>,
@@ -223,7 +223,7 @@ pub enum CallbackSecurity<'a> {
         service: u32,
         /// The server's handle of the context.
         from_server: &'a [u8],
-        /// The client's.
+        /// The client's handle of the context.
         from_client: &'a [u8],
     } = 6,
 }
@@ -278,7 +278,7 @@ pub struct SequenceOk {
     pub slot: u32,
     /// The highest slot that the server accepts.
     pub highest_slot: u32,
-    /// The highest that it would like the client to use.
+    /// The highest slot that the server would like the client to use.
     pub target_highest_slot: u32,
     /// A union of this type's constants.
     pub flags: u32,
@@ -306,7 +306,7 @@ impl SequenceOk {
 /// RECLAIM_COMPLETE says that the client has nothing more to reclaim.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct ReclaimComplete {
-    /// Whether that is only so for the current file's file system.
+    /// Whether this applies only to the current file's file system.
     pub one_fs: bool,
 }
 

@@ -49,7 +49,8 @@ pub struct Time {
 impl Time {
     const SECOND_NANOS: u32 = 1_000_000_000;
 
-    /// The same time, unless the nanoseconds reach a second.
+    /// Converts to a `SystemTime`. `None` if the nanoseconds reach a second, or the time is out of
+    /// range.
     pub fn to_system(self) -> Option<SystemTime> {
         if self.nanoseconds >= Self::SECOND_NANOS {
             return None;
@@ -80,9 +81,9 @@ impl From<SystemTime> for Time {
 #[derive(Clone, Copy, Debug, Decode, Encode, Eq, PartialEq)]
 #[repr(u32)]
 pub enum SetTime {
-    /// The server's present.
+    /// The server's current time.
     Server = 0,
-    /// This one.
+    /// A time of the client's choice.
     Client(Time) = 1,
 }
 
@@ -139,10 +140,10 @@ pub enum ChangeKind {
     Increasing = 0,
     /// It grows by one for each change.
     Counter = 1,
-    /// The same, except for pNFS writes.
+    /// It grows by one for each change, except for pNFS writes.
     CounterWithoutPnfs = 2,
     /// It is the time of the last change.
     Ctime = 3,
-    /// It differs, and no more can be said.
+    /// It differs after each change, in no particular order.
     Undefined = 4,
 }

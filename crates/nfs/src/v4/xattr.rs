@@ -29,18 +29,18 @@ pub struct SetXattr<'a> {
 /// What SETXATTR expects (`setxattr_option4`).
 #[derive(Clone, Copy, Debug, Decode, Encode, Eq, PartialEq)]
 pub enum SetXattrHow {
-    /// Nothing.
+    /// The name may exist or not.
     Either = 0,
-    /// That the name is new.
+    /// The name must not exist.
     Create = 1,
-    /// That it exists.
+    /// The name must exist.
     Replace = 2,
 }
 
 /// LISTXATTRS returns names.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct ListXattrs {
-    /// Where to go on, or 0 to start.
+    /// The cookie of the previous reply, or 0 to start.
     pub cookie: u64,
     /// The most bytes of [`ListXattrsOk`].
     pub maxcount: u32,
@@ -49,11 +49,11 @@ pub struct ListXattrs {
 /// What LISTXATTRS returns.
 #[derive(Clone, Debug, Decode, Encode, PartialEq)]
 pub struct ListXattrsOk<'a> {
-    /// Where to go on.
+    /// The cookie to continue from.
     pub cookie: u64,
     /// The names.
     pub names: Vec<&'a [u8]>,
-    /// Whether they are the last.
+    /// Whether these are the last names.
     pub eof: bool,
 }
 

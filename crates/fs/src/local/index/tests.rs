@@ -68,7 +68,7 @@ fn a_full_index_drops_its_oldest_records() {
 #[test]
 fn lookups_wait_for_a_long_queue_unless_its_writer_is_stuck() {
     let index = Arc::new(Index::new(None).unwrap());
-    // These change no page, and so are quick to write.
+    // Removals of absent names change no page, and so are quick to write.
     (0..BACKLOG_MAX as u64).for_each(|number| note(&index, number, "name", false));
     note(&index, u64::MAX, "last", true);
 

@@ -1,7 +1,7 @@
 //! Which clients may reclaim their locks after a restart (RFC 8881 §8.4.3).
 //!
-//! Each server has a directory of its own, with a file for each record. A record's name is its
-//! hash, so one that a crash cut short is recognised, and none is ever rewritten.
+//! Each server has a directory of its own, with a file for each record. A file's name is the hash
+//! of its record, so a file that a crash cut short is recognised, and no file is ever rewritten.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -30,11 +30,13 @@ impl ClientRecords {
     /// Takes the first set of the export `root` that is free. Set 0 is for the one writing server,
     /// so that it finds its clients in whatever order the servers start.
     ///
-    /// A server that ran alone is succeeded by the next one to start, whether that writes or not.
+    /// If the last server ran alone, the next one to start inherits its set, whether it writes or
+    /// not.
     pub(super) fn open(state: &Path, root: &FileId, writable: bool) -> Result<Self, StateError> {
         let prefix = format!("clients-{}", name_at_home(root));
         let set = |number: u32| state.join(format!("{prefix}-{number}"));
-        let (first, other) = (u32::from(!writable), u32::from(writable));
+        let first = u32::from(!writable);
+        let other = u32::from(writable);
         let inherit = |predecessor| {
             if predecessor == other {
                 move_set(&set(other), &set(first))?;
@@ -95,7 +97,8 @@ impl ClientRecords {
     }
 }
 
-/// Puts the set `from` in the place of `to`, whose clients another server has served since.
+/// Renames the set `from` to `to`. The old `to` is obsolete: another server has served its clients
+/// since.
 fn move_set(from: &Path, to: &Path) -> io::Result<()> {
     if !from.exists() {
         return Ok(());
@@ -110,7 +113,8 @@ fn move_set(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// A server that has lost its identity takes a new one, and clients then know not to reclaim.
+/// Reads the server's id. If it is missing or damaged, this drops the records and makes a new id,
+/// which tells clients not to reclaim.
 fn identify(directory: &PrivateDir) -> Result<[u8; 16], StateError> {
     let path = directory.path.clone();
     let unusable = |error| StateError::Unusable {

@@ -27,7 +27,8 @@ pub(super) struct PrivateDir {
 pub(super) type KeyedDir = (PrivateDir, [u8; 16], bool);
 
 impl PrivateDir {
-    /// Makes whatever is missing.
+    /// Opens a state directory, making the directory, its format file and its key if they are
+    /// missing.
     pub(super) fn open(path: &Path) -> Result<KeyedDir, StateError> {
         let unusable = |error| StateError::Unusable {
             path: path.to_owned(),
@@ -73,8 +74,8 @@ impl PrivateDir {
         Ok(directory.try_lock(&directory.file)?.then_some(directory))
     }
 
-    /// Makes this the one writing server. One that has no undo file needs no lock, as it will
-    /// widen no mode.
+    /// Makes this the one writing server. A server that cannot open the undo file needs no lock, as
+    /// it will override no mode.
     pub(super) fn claim_undo(&mut self) -> Result<(), StateError> {
         self.undo = self.open_scratch(UNDO);
         match &self.undo {
@@ -83,7 +84,7 @@ impl PrivateDir {
         }
     }
 
-    /// Only the holder of the lock makes a key, and it may have started a moment ago.
+    /// Takes the directory's lock, or waits until the server that holds it has made the key.
     fn lock_or_await_key(&mut self) -> Result<(), StateError> {
         let start = Instant::now();
         while start.elapsed() < KEY_WAIT_MAX {
@@ -121,7 +122,8 @@ impl PrivateDir {
             File::open(parent)?.sync_all()?;
         }
         let file = File::open(&path)?;
-        // A directory with other things in it is not ours to close off; the files are private anyway.
+        // Restrict only an empty directory: one with other contents is the user's, and the state's
+        // files are private anyway.
         if fs::read_dir(&path)?.next().is_none() {
             _ = file.set_permissions(Permissions::from_mode(0o700));
         }
@@ -168,7 +170,7 @@ impl PrivateDir {
         Ok(Some(bytes))
     }
 
-    /// After a crash the file is whole or absent.
+    /// Replaces a file atomically: after a crash it is whole or absent.
     pub(super) fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let draft = format!("{name}.new");
         let mut file = self.open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?;
@@ -178,7 +180,7 @@ impl PrivateDir {
         self.file.sync_all()
     }
 
-    /// For a file that only ever has these contents, so that writers need not take turns.
+    /// Writes a file that only ever has these contents, so that concurrent writers need no lock.
     pub(super) fn write_in_place(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let mut file = self.open_file(name, OFlags::WRONLY | OFlags::CREATE)?;
         file.write_all(bytes)?;

@@ -57,7 +57,8 @@ pub(super) fn choose(
     open_first(export, &root, Some(apart), writable)
 }
 
-/// Opens the better of `at_home` and the place in the export that can be used.
+/// Opens the state in `at_home` or at the top of the export, whichever is the better of those that
+/// can be used.
 fn open_first(
     export: &Path,
     root: &Inode,
@@ -105,7 +106,8 @@ pub(super) fn origin_of(root: &Inode, export: &Path) -> Result<Origin, StateErro
     })
 }
 
-/// From the export's id rather than its path, so that it is found wherever that is mounted.
+/// The name of an export's state directory at home. It comes from the export's id rather than its
+/// path, so that the state is found wherever the export is mounted.
 pub(super) fn name_at_home(root: &FileId) -> String {
     format!("{:032x}", digest(&[root.as_bytes()]))
 }

@@ -138,7 +138,8 @@ impl StateDir {
         Ok(secrets)
     }
 
-    /// Pins the directories and symlinks by which the next start will find the secrets.
+    /// Pins the directories and symlinks on the paths by which the next start will find the
+    /// secrets.
     pub(super) fn paths_to_secrets(&self) -> Vec<OwnedFd> {
         let mut paths = self.homes.clone();
         paths.extend(self.path().map(Path::to_owned));
@@ -191,10 +192,10 @@ pub enum StateError {
     /// The export was named as its own state directory.
     #[error("the state directory cannot be the export itself")]
     IsExport,
-    /// The directory is no state yet, and has a file that making it one would overwrite.
+    /// The directory is not a state directory yet, and making it one would overwrite a file in it.
     #[error("flitfs would overwrite {path:?}")]
     ForeignFile {
-        /// That file.
+        /// The file that would be overwritten.
         path: PathBuf,
     },
     /// Another writing server is using the directory.

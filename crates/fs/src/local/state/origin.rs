@@ -1,8 +1,9 @@
-//! Which file system some state belongs to, where ids cannot tell.
+//! Recording which file system a piece of state belongs to, where file ids cannot tell.
 //!
 //! File systems without a UUID, and clones that share one, give their files the same ids. The first
-//! to use a place in the state directory leaves a symlink there, whose target is its fsid in 16 hex
-//! digits and then its mount point. A symlink is made in one step, so servers need not take turns.
+//! such file system to use a name in the state directory leaves a symlink there, whose target is
+//! its fsid in 16 hex digits and then its mount point. A symlink is made in one step, so servers
+//! need not take turns.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -24,7 +25,7 @@ pub(super) struct Origin {
 enum LinkOwner {
     Nobody,
     Ours,
-    /// Our file system, which was then mounted elsewhere.
+    /// This file system, when it was mounted elsewhere.
     Moved,
     Other,
 }
@@ -76,7 +77,8 @@ impl Origin {
         if mount_point == self.mount_point {
             return LinkOwner::Ours;
         }
-        // A clone is told from a move by the original's being in its place still.
+        // If the original is still at the recorded mount point, this file system is a clone of it;
+        // otherwise it has moved.
         let there = Inode::root(mount_point).ok();
         match there.and_then(|root| Self::of(&root).ok()) {
             Some(there) if there.device == self.device => LinkOwner::Ours,

@@ -1,7 +1,8 @@
 //! Whether the last server of an export ran alone, and which set of client records it had.
 //!
-//! Every running server of the export has a shared lock on one file. One that finds no other writes
-//! the number of its set there, as one digit, and one that finds another empties the file.
+//! Every running server of the export has a shared lock on one file. A server that starts alone
+//! writes the number of its set there, as one digit. A server that finds another running empties
+//! the file.
 
 use std::fs::{File, TryLockError};
 use std::io::{self, Read};
@@ -13,7 +14,8 @@ pub(super) struct RunningLock(File);
 
 impl RunningLock {
     /// Adds a server that prefers the set `number`. If no other is running, and the last one ran
-    /// alone, `inherit` is first given the number of that one's set, while no other can start.
+    /// alone, `inherit` is first given the number of that server's set, while no other server can
+    /// start.
     pub(super) fn join(
         path: &Path,
         number: u32,

@@ -61,7 +61,8 @@ impl SharedState {
     /// Each pair of a path and a directory has a key of its own, so a handle says which of two
     /// exports it is for even if both show the same files.
     pub fn of_export(&self, export: &Path) -> Result<StateDir, StateError> {
-        let homes: Vec<PathBuf> = (location::home().into_iter())
+        let homes: Vec<PathBuf> = location::home()
+            .into_iter()
             .chain([self.path().to_owned()])
             .collect();
         let is_home = |dir| homes.iter().any(|home| is_same_directory(home, dir));

@@ -40,7 +40,8 @@ fn each_export_has_a_private_state_that_follows_it() {
     let machine = Machine::new();
     let [a, b] = ["a", "b"].map(|export| machine.open(export, "home", true).unwrap());
     assert!(a.key_is_new() && a.key() != b.key());
-    let (key, path) = (a.key(), a.path().unwrap().to_owned());
+    let key = a.key();
+    let path = a.path().unwrap().to_owned();
     assert_eq!(path.parent().unwrap(), machine.path("home"));
     let mode = |path: &Path| fs::metadata(path).unwrap().mode() & 0o7777;
     assert_eq!((mode(&path), mode(&path.join("key"))), (0o700, 0o600));
@@ -100,7 +101,8 @@ fn format_1_opens_and_damage_is_refused() {
 #[test]
 fn home_in_memory_is_passed_over_for_an_export_that_lasts() {
     let in_memory = || Machine::new_in(Path::new("/dev/shm"));
-    let (lasting, volatile) = (Machine::new(), in_memory());
+    let lasting = Machine::new();
+    let volatile = in_memory();
     let is_at_home = |machine: &Machine, export, writable| {
         let home = volatile.path("home");
         let state = StateDir::open_with_home(&machine.path(export), None, writable, Some(home));
@@ -220,7 +222,8 @@ fn client_records_outlive_a_restart_unless_they_are_damaged() {
             .unwrap()
             .unwrap()
     };
-    let (records, longest) = (open(), [7; ClientRecords::RECORD_BYTES_MAX]);
+    let records = open();
+    let longest = [7; ClientRecords::RECORD_BYTES_MAX];
     let id = records.server_id();
     for record in [b"client", &longest[..], b"gone", b"gone"] {
         records.insert(record).unwrap();
