@@ -6,7 +6,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_time().start_paused(true).build().unwrap();
         let url = "nfs://127.0.0.1/".parse().unwrap();
-        let outcome = runtime.block_on(flitfs_client::fuzz::tour(&url, *choice));
+        let outcome = runtime.block_on(flitfs_client::fuzz::run(&url, *choice));
         assert!(outcome.is_ok() || !lies.is_empty(), "{outcome:?}");
     }
 });

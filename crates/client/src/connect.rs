@@ -39,7 +39,7 @@ impl ConnectedServer {
     pub(crate) async fn connect(url: &Url, options: &Options) -> Result<(Self, Mount), Cause> {
         let (dialer, connection) = Dialer::reach(url, options, CONNECT_TIMEOUT).await?;
         let start = Instant::now();
-        let discovery = Discovery::make(&dialer, &connection, url.path()).await?;
+        let discovery = Discovery::run(&dialer, &connection, url.path()).await?;
         let tcp = Self {
             dialer,
             transport: Transport::Tcp,
@@ -59,9 +59,9 @@ impl ConnectedServer {
     }
 
     /// Mounts a further export, for use on the same connection.
-    pub(crate) async fn attach(&self, path: &Path) -> Result<Mount, Cause> {
+    pub(crate) async fn mount_another(&self, path: &Path) -> Result<Mount, Cause> {
         let tcp = self.dialer.tcp(self.addr().port()).await?;
-        let discovery = Discovery::make(&self.dialer, &tcp, path).await?;
+        let discovery = Discovery::run(&self.dialer, &tcp, path).await?;
         let mount = discovery.mount(&self.connection, self.lease.as_ref()).await;
         mount.map_err(|cause| discovery.best_error(cause))
     }
@@ -242,7 +242,7 @@ impl ConnectedServer {
         wait_max: Duration,
         has_tcp: bool,
     ) -> Result<Self, Cause> {
-        let rdma = self.over(
+        let rdma = self.with_connection(
             transport,
             self.dialer.rdma(transport, wait_max, has_tcp).await?,
         );
@@ -261,7 +261,7 @@ impl ConnectedServer {
     /// link's MTU watch to decide when the long call counts as lost.
     async fn connect_named(&self, transport: Transport) -> Result<Self, Cause> {
         let wait_max = connect_timeout(transport);
-        let rdma = self.over(
+        let rdma = self.with_connection(
             transport,
             self.dialer.rdma(transport, wait_max, false).await?,
         );
@@ -278,7 +278,7 @@ impl ConnectedServer {
     }
 
     /// The same server, on another link.
-    fn over(&self, transport: Transport, connection: Connection) -> Self {
+    fn with_connection(&self, transport: Transport, connection: Connection) -> Self {
         Self {
             dialer: self.dialer.clone(),
             transport,

@@ -151,7 +151,7 @@ impl Connection {
             .await
         {
             Ok(_) | Err(rpc::Error::Refused(_)) => Ok(Some(len)),
-            Err(error) => Err(self.explain(error)),
+            Err(error) => Err(self.error_cause(error)),
         }
     }
 
@@ -171,7 +171,7 @@ impl Connection {
     }
 
     /// What it means that a call to the NFS program failed so.
-    pub(crate) fn explain(&self, error: rpc::Error) -> Cause {
+    pub(crate) fn error_cause(&self, error: rpc::Error) -> Cause {
         match error {
             rpc::Error::Refused(Refusal::ProgramUnavailable | Refusal::ProgramMismatch { .. }) => {
                 Cause::NoVersion
@@ -191,7 +191,7 @@ impl Connection {
     }
 
     /// What it means that the first calls on a connection failed so.
-    pub(crate) fn explain_first(&self, cause: Cause) -> Cause {
+    pub(crate) fn first_call_cause(&self, cause: Cause) -> Cause {
         match cause {
             Cause::Rpc(rpc::Error::Dropped(_) | rpc::Error::Refused(Refusal::Auth(_))) => {
                 Cause::NotAdmitted {

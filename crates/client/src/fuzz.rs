@@ -6,20 +6,20 @@ use crate::{Client, Location, LockKind, Options, Result, Transfer, Transport, Ur
 
 /// Runs the scenario that `choice` picks, in the version that it picks, on an export that holds the
 /// file `a`, the directory `b` and the symlink `c`. It may fail, but it has to end.
-pub async fn tour(url: &Url, choice: u8) -> Result<()> {
+pub async fn run(url: &Url, choice: u8) -> Result<()> {
     let versions = [None, Some(Version::V3), Some(Version::V4_1)];
     let options = Options {
         transport: Some(Transport::Tcp),
         nfs_version: versions[usize::from(choice % 3)],
         ..Options::default()
     };
-    let tour = async {
+    let run = async {
         let client = Client::connect(url, &options).await?;
         let outcome = scenario(&client, choice / 3 % SCENARIOS).await;
         client.close().await;
         outcome
     };
-    let outcome = tokio::time::timeout(Duration::from_secs(1 << 24), tour).await;
+    let outcome = tokio::time::timeout(Duration::from_secs(1 << 24), run).await;
     (outcome.expect("the client waits for ever")).inspect_err(|error| drop(error.to_string()))
 }
 

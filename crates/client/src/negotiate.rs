@@ -31,17 +31,13 @@ pub(crate) struct Discovery {
 }
 
 impl Discovery {
-    pub(crate) async fn make(
-        dialer: &Dialer,
-        tcp: &Connection,
-        path: &Path,
-    ) -> Result<Self, Cause> {
+    pub(crate) async fn run(dialer: &Dialer, tcp: &Connection, path: &Path) -> Result<Self, Cause> {
         let named = dialer.options.nfs_version;
         let served = match named {
             Some(Version::V3) => tcp.serves(V3).await.map(|has_v3| (has_v3, false)),
             _ => tokio::try_join!(tcp.serves(V3), tcp.serves(V4)),
         };
-        let (has_v3, has_v4) = served.map_err(|cause| tcp.explain_first(cause))?;
+        let (has_v3, has_v4) = served.map_err(|cause| tcp.first_call_cause(cause))?;
         // On a port without NFS, MOUNT is all that ties the RDMA port to the URL.
         let mounted = match !has_v4 || (has_v3 && named.is_none()) {
             true => Some(v3::mount(dialer, tcp, path).await),
@@ -71,7 +67,7 @@ impl Discovery {
             return Ok(None);
         }
         let lease = RenewedLease::establish(connection.clone(), self.named).await;
-        self.or_v3(lease.map_err(|cause| connection.explain_first(cause)))
+        self.or_fall_back_to_v3(lease.map_err(|cause| connection.first_call_cause(cause)))
     }
 
     /// Takes the export into use on `connection`: in version 4 if there is a lease and that reaches it.
@@ -81,7 +77,7 @@ impl Discovery {
         lease: Option<&RenewedLease>,
     ) -> Result<Mount, Cause> {
         if let Some(lease) = lease
-            && let Some(mount) = self.or_v3(self.mount_v4(connection, lease).await)?
+            && let Some(mount) = self.or_fall_back_to_v3(self.mount_v4(connection, lease).await)?
         {
             return Ok(mount);
         }
@@ -107,7 +103,7 @@ impl Discovery {
         }
     }
 
-    fn or_v3<T>(&self, result: Result<T, Cause>) -> Result<Option<T>, Cause> {
+    fn or_fall_back_to_v3<T>(&self, result: Result<T, Cause>) -> Result<Option<T>, Cause> {
         match result {
             Err(cause) if self.named.is_none() && self.export().is_some() && !is_final(&cause) => {
                 match cause {

@@ -69,7 +69,7 @@ impl Client {
         if !server.is_named_by(url).await {
             return Self::connect(url, server.options()).await;
         }
-        let mount = server.attach(url.path()).await;
+        let mount = server.mount_another(url.path()).await;
         if matches!(mount, Err(Cause::SecureExport)) && server.options().transport.is_none() {
             return Self::connect(url, server.options()).await;
         }

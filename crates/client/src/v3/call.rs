@@ -24,7 +24,7 @@ impl Connection {
         let (mut backoff, mut was_retransmitted) = (Backoff::default(), false);
         loop {
             let reply = self.send(arguments, size.clone()).await;
-            let reply = reply.map_err(|error| self.explain(error))?;
+            let reply = reply.map_err(|error| self.error_cause(error))?;
             was_retransmitted |= reply.was_retransmitted();
             let status = Status::new(decode(&reply)?);
             if status != Some(Status::JUKEBOX) || !backoff.pause(self.slow_call_timeout()).await {
@@ -44,11 +44,13 @@ impl Connection {
     where
         P: for<'r> v3::Procedure<Ok<'r> = T> + Sync,
     {
-        self.change(arguments, |results| results).await?.result
+        self.call_non_idempotent(arguments, |results| results)
+            .await?
+            .result
     }
 
     /// Like [`Self::call`], for a procedure that fails if it runs twice.
-    pub(super) async fn change<P, T, U>(
+    pub(super) async fn call_non_idempotent<P, T, U>(
         &self,
         arguments: &P,
         convert: impl FnOnce(T) -> U,

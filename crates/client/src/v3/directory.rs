@@ -80,7 +80,9 @@ impl Mount {
             place: diropargs(at)?,
             how: v3::CreateHow::Guarded(to_sattr(SetAttributes::mode(mode))),
         };
-        self.connection.change(&arguments, new_object).await
+        self.connection
+            .call_non_idempotent(&arguments, new_object)
+            .await
     }
 
     pub(crate) async fn create_exclusive(
@@ -91,7 +93,9 @@ impl Mount {
             place: diropargs(at)?,
             how: v3::CreateHow::Exclusive(create_verifier()),
         };
-        self.connection.change(&arguments, new_object).await
+        self.connection
+            .call_non_idempotent(&arguments, new_object)
+            .await
     }
 
     pub(crate) async fn create_dir(
@@ -104,7 +108,9 @@ impl Mount {
             place: diropargs(at)?,
             attributes: to_sattr(SetAttributes::mode(mode)),
         };
-        self.connection.change(&arguments, new_object).await
+        self.connection
+            .call_non_idempotent(&arguments, new_object)
+            .await
     }
 
     pub(crate) async fn mknod(
@@ -129,7 +135,9 @@ impl Mount {
                 }
             },
         };
-        self.connection.change(&arguments, new_object).await
+        self.connection
+            .call_non_idempotent(&arguments, new_object)
+            .await
     }
 
     pub(crate) async fn symlink(
@@ -147,7 +155,9 @@ impl Mount {
             },
             target: to.into(),
         };
-        self.connection.change(&arguments, new_object).await
+        self.connection
+            .call_non_idempotent(&arguments, new_object)
+            .await
     }
 
     pub(crate) async fn hard_link(
@@ -158,7 +168,7 @@ impl Mount {
         let file = to_v3_handle(file)?;
         let place = diropargs(at)?;
         self.connection
-            .change(&v3::Link { file, place }, drop)
+            .call_non_idempotent(&v3::Link { file, place }, drop)
             .await
     }
 
@@ -169,8 +179,16 @@ impl Mount {
     ) -> Result<ChangeOutcome<()>, Cause> {
         let place = diropargs(at)?;
         match what {
-            FileType::Directory => self.connection.change(&v3::RmDir { place }, drop).await,
-            _ => self.connection.change(&v3::Remove { place }, drop).await,
+            FileType::Directory => {
+                self.connection
+                    .call_non_idempotent(&v3::RmDir { place }, drop)
+                    .await
+            }
+            _ => {
+                self.connection
+                    .call_non_idempotent(&v3::Remove { place }, drop)
+                    .await
+            }
         }
     }
 
@@ -185,7 +203,9 @@ impl Mount {
         }
         let from = diropargs(from)?;
         let to = diropargs(to)?;
-        self.connection.change(&v3::Rename { from, to }, drop).await
+        self.connection
+            .call_non_idempotent(&v3::Rename { from, to }, drop)
+            .await
     }
 }
 

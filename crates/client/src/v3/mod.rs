@@ -2,13 +2,13 @@
 
 mod acl;
 mod call;
+mod chunk_checks;
 mod default_acl;
 mod directory;
 mod file;
 mod identity;
+mod mount_list;
 mod mountd;
-mod survey;
-mod trial;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -17,9 +17,9 @@ use std::time::SystemTime;
 use flitfs_nfs::v3;
 
 pub use identity::check_same_server;
+pub use mount_list::{MountList, own_address};
 pub(crate) use mountd::mount;
 pub use mountd::{ListedExport, Mountd};
-pub use survey::{MountList, own_address};
 
 use crate::connection::Connection;
 use crate::metadata::{MODE_BITS, change_from_ctime};

@@ -69,7 +69,7 @@ impl Mountd {
                     });
                 }
                 Err(rpc::Error::Refused(_)) => registered_port(dialer).await?,
-                Err(error) => return Err(explain(nfs, error)),
+                Err(error) => return Err(error_cause(nfs, error)),
             },
         };
         let connection = dialer.tcp(port).await?;
@@ -81,7 +81,7 @@ impl Mountd {
         let size = ReplySize::new(PAYLOAD_BYTES_MAX);
         let reply = match self.connection.send(&mount::Exports, size).await {
             Err(rpc::Error::Refused(Refusal::ProcedureUnavailable)) => return Ok(Vec::new()),
-            reply => reply.map_err(|error| explain(&self.connection, error))?,
+            reply => reply.map_err(|error| error_cause(&self.connection, error))?,
         };
         let List(exports) = decode::<List<mount::Export>>(&reply)?;
         let listed = exports.iter().map(|export| ListedExport {
@@ -177,7 +177,7 @@ pub(super) async fn try_mount(
         path: path.as_os_str().as_bytes(),
     };
     let reply = mountd.send(&request, small_reply()).await;
-    let reply = reply.map_err(|error| explain(mountd, error))?;
+    let reply = reply.map_err(|error| error_cause(mountd, error))?;
     let mounted = match decode::<Outcome<mount::Mounted>>(&reply)? {
         Outcome::Ok(mounted) => mounted,
         Outcome::Failed(status, ()) => return Ok(Err(status)),
@@ -193,12 +193,12 @@ pub(super) async fn try_mount(
     }))
 }
 
-fn explain(connection: &Connection, error: rpc::Error) -> Cause {
+fn error_cause(connection: &Connection, error: rpc::Error) -> Cause {
     match error {
         rpc::Error::Refused(Refusal::ProgramUnavailable | Refusal::ProgramMismatch { .. }) => {
             Cause::NoMountService
         }
-        error => connection.explain_first(Cause::Rpc(error)),
+        error => connection.first_call_cause(Cause::Rpc(error)),
     }
 }
 

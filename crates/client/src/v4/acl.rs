@@ -11,7 +11,7 @@ use crate::{Cause, Metadata};
 
 impl Mount {
     pub(crate) async fn acl(&self, file: Handle) -> Result<Acl, Cause> {
-        let call = Compound::at(file).describe(Bitmap::ACL);
+        let call = Compound::at(file).then_getattr(Bitmap::ACL);
         let answer = self.call(call.expecting(ACL_BYTES_MAX)).await?;
         Ok(attributes::acl(&answer.results()?.take::<v4::GetAttr>()?))
     }
@@ -33,7 +33,7 @@ impl Mount {
             offset: 0,
             count: len as u32,
         });
-        let call = call.expecting_data(len).describe(attributes::METADATA);
+        let call = call.expecting_data(len).then_getattr(attributes::METADATA);
         let answer = self.call(call).await?;
         let mut results = answer.results()?;
         let acl = attributes::acl(&results.take::<v4::GetAttr>()?);

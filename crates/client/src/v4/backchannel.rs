@@ -67,7 +67,7 @@ impl Backchannel {
     }
 
     /// Takes note of the flags of a SEQUENCE.
-    pub(super) fn raise(&self, flags: u32) {
+    pub(super) fn note_flags(&self, flags: u32) {
         if flags & (PATH_FLAGS | REVOCATION_FLAGS) != 0 {
             self.pending.lock().flags |= flags;
             self.wake_renewal_task();

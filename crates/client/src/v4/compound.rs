@@ -64,21 +64,21 @@ impl Compound {
 
     /// Adds the operation that is to run exactly once. The server keeps the reply for a
     /// retransmission, and once this has succeeded the call is not made again, whatever fails later.
-    pub(super) fn change(mut self, operation: &impl Operation) -> Self {
+    pub(super) fn then_once(mut self, operation: &impl Operation) -> Self {
         self.change = Some(self.count);
         self.then(operation)
     }
 
     /// Asks for the current file's attributes.
-    pub(super) fn describe(self, wanted: Bitmap) -> Self {
+    pub(super) fn then_getattr(self, wanted: Bitmap) -> Self {
         self.then(&v4::GetAttr(wanted))
             .expecting(attributes::BYTES_MAX)
     }
 
     /// Asks for the current file's handle and attributes.
-    pub(super) fn identify(self, wanted: Bitmap) -> Self {
+    pub(super) fn then_getfh_getattr(self, wanted: Bitmap) -> Self {
         let with_handle = self.then(&v4::GetFh).expecting(Handle::BYTES_MAX);
-        with_handle.describe(wanted)
+        with_handle.then_getattr(wanted)
     }
 
     /// Makes room for more results than most operations have.
@@ -218,10 +218,10 @@ impl<'r> Results<'r> {
         while self.left > 0 {
             self.left -= 1;
             let OpResult { opcode, verdict } = self.decoder.decode()?;
-            let just_moves = MOVES.contains(&opcode);
+            let is_filehandle_operation = FILEHANDLE_OPERATIONS.contains(&opcode);
             match verdict.0 {
                 // This is how Linux and flitfs enforce `secure`.
-                Err(Status::PERM) if just_moves || opcode == Opcode::GETATTR => {
+                Err(Status::PERM) if is_filehandle_operation || opcode == Opcode::GETATTR => {
                     let refusal = self.answer.connection.port_refusal();
                     return Err(refusal.unwrap_or_else(|| self.answer.cause(Status::PERM)));
                 }
@@ -230,7 +230,7 @@ impl<'r> Results<'r> {
                 Ok(()) if opcode == Opcode::SEQUENCE => {
                     self.decoder.decode::<v4::SequenceOk>()?;
                 }
-                Ok(()) if just_moves => {}
+                Ok(()) if is_filehandle_operation => {}
                 Ok(()) => break,
             }
         }
@@ -243,20 +243,20 @@ impl<'r> Results<'r> {
         Ok(self.decoder.decode()?)
     }
 
-    /// What [`Compound::describe`] asked for.
+    /// What [`Compound::then_getattr`] asked for.
     pub(super) fn take_metadata(&mut self) -> Result<Metadata, Cause> {
         let metadata = attributes::metadata(&self.take::<v4::GetAttr>()?);
         metadata.ok_or(Cause::Protocol("attributes are missing or impossible"))
     }
 
-    /// What [`Compound::identify`] asked for.
+    /// What [`Compound::then_getfh_getattr`] asked for.
     pub(super) fn take_node(&mut self) -> Result<Node, Cause> {
         let handle = self.take::<v4::GetFh>()?;
         Ok(Node::new(handle, self.take_metadata()?))
     }
 }
 
-const MOVES: [Opcode; 4] = [
+const FILEHANDLE_OPERATIONS: [Opcode; 4] = [
     Opcode::PUTFH,
     Opcode::PUTROOTFH,
     Opcode::SAVEFH,

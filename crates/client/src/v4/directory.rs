@@ -62,7 +62,7 @@ impl Mount {
         let room = (self.lease.session().await?.channel.operations_max as usize - 2) / 3;
         let mut call = Compound::at(first.dir);
         for name in iter::once(&first.name).chain(below).take(room) {
-            call = call.then(&v4::Lookup(name)).identify(METADATA);
+            call = call.then(&v4::Lookup(name)).then_getfh_getattr(METADATA);
         }
         let answer = self.call(call).await?;
         let mut results = answer.results()?;
@@ -142,12 +142,12 @@ impl Mount {
         let call = Compound::at(file)
             .then(&v4::SaveFh)
             .then(&v4::PutFh(at.dir));
-        let answer = self.call(call.change(&v4::Link(at.name))).await?;
+        let answer = self.call(call.then_once(&v4::Link(at.name))).await?;
         Ok(answer.outcome(answer.check()))
     }
 
     pub(crate) async fn remove(&self, at: NameInDir<'_>) -> Result<ChangeOutcome<()>, Cause> {
-        let call = Compound::at(at.dir).change(&v4::Remove(at.name));
+        let call = Compound::at(at.dir).then_once(&v4::Remove(at.name));
         let answer = self.call(call).await?;
         Ok(answer.outcome(answer.check()))
     }
@@ -163,7 +163,7 @@ impl Mount {
             None => Compound::new(),
         };
         let call = call.then(&v4::PutFh(from.dir)).then(&v4::SaveFh);
-        let call = call.then(&v4::PutFh(to.dir)).change(&v4::Rename {
+        let call = call.then(&v4::PutFh(to.dir)).then_once(&v4::Rename {
             from: from.name,
             to: to.name,
         });
@@ -208,12 +208,12 @@ impl Mount {
         kind: CreateKind,
         mode: Mode,
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
-        let call = Compound::at(at.dir).change(&v4::Create {
+        let call = Compound::at(at.dir).then_once(&v4::Create {
             kind,
             name: at.name,
             attributes: self.initial_attributes(mode),
         });
-        let answer = self.call(call.identify(METADATA)).await?;
+        let answer = self.call(call.then_getfh_getattr(METADATA)).await?;
         let mut results = answer.results()?;
         let made = results.take::<v4::Create>().map(|_| NewObject {
             node: results.take_node().ok(),
@@ -237,8 +237,8 @@ impl OpenOwner {
             create: Some(how),
             ..self.open_arguments(access, Claim::Null(at.name))
         };
-        let call = self.compound_at(at.dir).change(&open);
-        let mut call = call.expecting(OPEN_BYTES_MAX).identify(METADATA);
+        let call = self.compound_at(at.dir).then_once(&open);
+        let mut call = call.expecting(OPEN_BYTES_MAX).then_getfh_getattr(METADATA);
         let data = contents.as_ref().filter(|data| !data.is_empty());
         if let Some(data) = data {
             call = call.then(&file::write(stateid, 0, data, Stability::Stable));

@@ -32,12 +32,12 @@ impl Mount {
             let call = Compound::at(*file.handle).then(&read).expecting_data(len);
             match wanted {
                 ReadRequest::Data => call,
-                ReadRequest::DataAndMetadata => call.describe(attributes::METADATA),
+                ReadRequest::DataAndMetadata => call.then_getattr(attributes::METADATA),
             }
         };
         let answer = match file.open.is_first_read() {
             true => self.call(call(Stateid::ANONYMOUS)).await?,
-            false => self.call_open(file, v4::Open::READ, call).await?,
+            false => self.call_with_stateid(file, v4::Open::READ, call).await?,
         };
         let mut results = answer.results()?;
         let read = results.take::<v4::Read>()?;
@@ -60,7 +60,7 @@ impl Mount {
     ) -> Result<WriteResult, Cause> {
         let call =
             |stateid| Compound::at(*file.handle).then(&write(stateid, offset, &data, stability));
-        let answer = self.call_open(file, v4::Open::WRITE, call).await?;
+        let answer = self.call_with_stateid(file, v4::Open::WRITE, call).await?;
         Ok(written(answer.results()?.take::<v4::Write>()?))
     }
 
@@ -151,7 +151,7 @@ impl Mount {
                 what,
             })
         };
-        let answer = self.call_open(file, v4::Open::READ, call).await?;
+        let answer = self.call_with_stateid(file, v4::Open::READ, call).await?;
         Ok(match answer.status {
             Some(Status::NXIO) => SeekResult::End,
             Some(Status::NOTSUPP | Status::UNION_NOTSUPP | Status::OP_ILLEGAL) => {
@@ -168,7 +168,7 @@ impl Mount {
     }
 
     /// Makes a call with the file's stateid, and again with another if the server has lost that.
-    async fn call_open(
+    async fn call_with_stateid(
         &self,
         file: OpenRef<'_>,
         access: u32,

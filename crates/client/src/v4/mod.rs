@@ -74,7 +74,7 @@ impl Mount {
             for name in runs.next().unwrap_or_default() {
                 walk = walk.then(&v4::Lookup(name));
             }
-            let answer = lease.call(walk.identify(CAPABILITIES)).await?;
+            let answer = lease.call(walk.then_getfh_getattr(CAPABILITIES)).await?;
             if runs.len() == 0 {
                 break answer;
             }
@@ -121,7 +121,7 @@ impl Mount {
     }
 
     pub(crate) async fn metadata(&self, file: Handle) -> Result<Metadata, Cause> {
-        let call = Compound::at(file).describe(attributes::METADATA);
+        let call = Compound::at(file).then_getattr(attributes::METADATA);
         self.call(call).await?.results()?.take_metadata()
     }
 
@@ -130,8 +130,8 @@ impl Mount {
         file: Handle,
         to: SetAttributes,
     ) -> Result<Option<Metadata>, Cause> {
-        let call = Compound::at(file).change(&attributes::set(to));
-        let answer = self.call(call.describe(attributes::METADATA)).await?;
+        let call = Compound::at(file).then_once(&attributes::set(to));
+        let answer = self.call(call.then_getattr(attributes::METADATA)).await?;
         let mut results = answer.results()?;
         results.take::<v4::SetAttr>()?;
         let after = results.take::<v4::GetAttr>().ok();
@@ -147,7 +147,7 @@ impl Mount {
 
     pub(crate) async fn usage(&self, file: Handle) -> Result<Usage, Cause> {
         let answer = self
-            .call(Compound::at(file).describe(Bitmap::USAGE))
+            .call(Compound::at(file).then_getattr(Bitmap::USAGE))
             .await?;
         let found = answer.results()?.take::<v4::GetAttr>()?;
         let [bytes, files] = [

@@ -112,7 +112,7 @@ impl Session {
             let reply = connection
                 .send_as(credential, PROCEDURE, call, size.clone())
                 .await;
-            let reply = reply.map_err(|error| connection.explain(error))?;
+            let reply = reply.map_err(|error| connection.error_cause(error))?;
             may_have_run |= reply.was_retransmitted();
             let ReplyStart { sequence, status } = decode(&reply)?;
             let wait_max = if may_have_run {

@@ -28,12 +28,12 @@ impl Mount {
             XattrMode::Create => SetXattrHow::Create,
             XattrMode::Replace => SetXattrHow::Replace,
         };
-        let call = Compound::at(file).change(&v4::SetXattr { how, name, value });
+        let call = Compound::at(file).then_once(&v4::SetXattr { how, name, value });
         self.call_xattr(call).await?.check()
     }
 
     pub(crate) async fn remove_xattr(&self, file: Handle, name: &[u8]) -> Result<(), Cause> {
-        let call = Compound::at(file).change(&v4::RemoveXattr(name));
+        let call = Compound::at(file).then_once(&v4::RemoveXattr(name));
         let answer = self.call_xattr(call).await?;
         let outcome = answer.outcome(answer.check());
         if outcome.failed_as_second_run(ErrorKind::NotFound) {

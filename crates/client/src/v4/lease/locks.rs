@@ -243,7 +243,7 @@ impl OpenOwner {
             let Some((stateid, open)) = held else {
                 return Ok(());
             };
-            let call = self.compound_at(open.file).change(&v4::Unlock {
+            let call = self.compound_at(open.file).then_once(&v4::Unlock {
                 kind: v4::LockKind::Write,
                 seqid: 0,
                 stateid,
@@ -325,7 +325,7 @@ impl OpenOwner {
                 },
             },
         };
-        let call = self.compound_at(open.file).change(&lock);
+        let call = self.compound_at(open.file).then_once(&lock);
         call.expecting(DENIAL_BYTES_MAX)
     }
 

@@ -41,7 +41,7 @@ pub(crate) struct Lease {
     /// Whether a call has renewed it since the keeper last looked.
     pub(in crate::v4) was_renewed: AtomicBool,
     /// Whether the user knows of the present grace period.
-    pub(in crate::v4) has_told_of_grace: AtomicBool,
+    pub(in crate::v4) has_warned_of_grace: AtomicBool,
     /// Once it is being ended, no call waits for the server's good time.
     pub(in crate::v4) is_ending: AtomicBool,
     pub(in crate::v4) has_ended: AtomicBool,
@@ -63,9 +63,9 @@ impl Lease {
             failed_recoveries: AtomicU64::default(),
             owners: Mutex::default(),
             next_owner: AtomicU64::default(),
-            period: Mutex::new(USUAL_PERIOD),
+            period: Mutex::new(DEFAULT_PERIOD),
             was_renewed: AtomicBool::default(),
-            has_told_of_grace: AtomicBool::default(),
+            has_warned_of_grace: AtomicBool::default(),
             is_ending: AtomicBool::default(),
             has_ended: AtomicBool::default(),
         }
@@ -154,7 +154,7 @@ impl Lease {
             let reply = match self.exchange(session, call).await? {
                 SequenceOutcome::Answered(reply, flags) => {
                     self.was_renewed.store(true, Ordering::Relaxed);
-                    self.backchannel.raise(flags);
+                    self.backchannel.note_flags(flags);
                     reply
                 }
                 SequenceOutcome::Again { may_have_run } => {
@@ -195,7 +195,7 @@ impl Lease {
     }
 
     /// Calls an operation that stands alone, outside any session, over `connection`.
-    pub(in crate::v4) async fn call_alone<'l>(
+    pub(in crate::v4) async fn call_sessionless<'l>(
         &self,
         connection: &'l Connection,
         operation: &(impl Operation + Sync),
@@ -213,12 +213,12 @@ impl Lease {
                 )
                 .await;
             let answer = CompoundReply::new(
-                reply.map_err(|error| connection.explain(error))?,
+                reply.map_err(|error| connection.error_cause(error))?,
                 connection,
                 0,
             )?;
-            let is_put_off = matches!(answer.status, Some(Status::DELAY | Status::BACK_CHAN_BUSY));
-            if !is_put_off || !backoff.pause(connection.timeout).await {
+            let is_delayed = matches!(answer.status, Some(Status::DELAY | Status::BACK_CHAN_BUSY));
+            if !is_delayed || !backoff.pause(connection.timeout).await {
                 return Ok(answer);
             }
         }
@@ -236,7 +236,7 @@ impl Lease {
             direction,
             rdma_mode: false,
         };
-        self.call_alone(connection, &bind).await
+        self.call_sessionless(connection, &bind).await
     }
 
     /// Fails unless `other` leads to the same server, which alone knows our session.
@@ -297,7 +297,7 @@ impl Lease {
     /// A grace period usually lasts one lease, and Linux draws it out to two at most.
     async fn wait_for_grace(&self, backoff: &mut Backoff) -> bool {
         let period = self.period();
-        if !self.has_told_of_grace.swap(true, Ordering::Relaxed) {
+        if !self.has_warned_of_grace.swap(true, Ordering::Relaxed) {
             warn!(
                 "the server has restarted, and is letting its clients reclaim their locks; waiting \
                  for that grace period to end, which may take about {} s",
@@ -317,7 +317,7 @@ pub(in crate::v4) const STATE_LOST_REPEATEDLY: Cause =
 pub(super) const TRIES_MAX: usize = 8;
 
 /// Linux's, which stands until the server has told its own.
-const USUAL_PERIOD: Duration = Duration::from_secs(90);
+const DEFAULT_PERIOD: Duration = Duration::from_secs(90);
 const PERIOD_MIN: Duration = Duration::from_secs(1);
 /// The most that Linux can be set to.
 const PERIOD_MAX: Duration = Duration::from_secs(3600);

@@ -155,7 +155,7 @@ impl OpenOwner {
     /// Opens the file, or upgrades the open to include `access`. The caller holds `operation_lock`.
     pub(super) async fn open(&self, file: Handle, access: u32) -> Result<(), Cause> {
         let open = self.open_arguments(access, Claim::Fh);
-        let call = self.compound_at(file).change(&open);
+        let call = self.compound_at(file).then_once(&open);
         let answer = self.lease.call(call.expecting(OPEN_BYTES_MAX)).await?;
         let opened = answer.results()?.take::<v4::Open>();
         if let Err(Cause::Denied(_) | Cause::NotPermitted(_)) = opened {
@@ -250,7 +250,7 @@ impl OpenOwner {
         };
         if let Some(ServerOpen { file, access, .. }) = open {
             let open = self.open_arguments(access, Claim::Previous(v4::DelegationKind::None));
-            let call = self.compound_at(file).change(&open);
+            let call = self.compound_at(file).then_once(&open);
             let mut call = call.expecting(OPEN_BYTES_MAX);
             let Some(answer) = self.lease.call_in(session, &mut call).await? else {
                 return Ok(None);
@@ -307,7 +307,7 @@ impl OpenOwner {
                 return Ok(());
             };
             let close = v4::Close { seqid: 0, stateid };
-            let call = self.compound_at(file).change(&close);
+            let call = self.compound_at(file).then_once(&close);
             let answer = self.lease.call(call).await?;
             if answer.rejects_stateid() {
                 self.forget(stateid, &answer).await?;
@@ -341,7 +341,7 @@ impl Lease {
         file: Handle,
         stateid: Stateid,
     ) -> Result<(), Cause> {
-        let call = Compound::at(file).change(&v4::DelegReturn(stateid));
+        let call = Compound::at(file).then_once(&v4::DelegReturn(stateid));
         match self.call(call).await?.status {
             None => debug!("returned a delegation"),
             Some(Status::BAD_STATEID) => {}
@@ -353,7 +353,7 @@ impl Lease {
 
     /// Lets the server forget a stateid that it has revoked, or that has no locks left.
     pub(super) async fn free_stateid(self: &Arc<Self>, stateid: Stateid) -> Result<(), Cause> {
-        let call = Compound::new().change(&v4::FreeStateid(stateid));
+        let call = Compound::new().then_once(&v4::FreeStateid(stateid));
         self.call(call).await.map(drop)
     }
 }

@@ -77,7 +77,9 @@ impl Lease {
             return Ok(());
         };
         let destroy = v4::DestroyClientId(client);
-        self.call_alone(&self.connection, &destroy).await?.check()
+        self.call_sessionless(&self.connection, &destroy)
+            .await?
+            .check()
     }
 
     async fn ensure_session(
@@ -113,10 +115,10 @@ impl Lease {
             return Ok(None);
         };
         let (connection, destroy) = (&self.connection, v4::DestroySession(session));
-        let mut status = self.call_alone(connection, &destroy).await?.status;
+        let mut status = self.call_sessionless(connection, &destroy).await?.status;
         if status == Some(Status::CONN_NOT_BOUND_TO_SESSION) {
             self.bind(connection, session, v4::Direction::Fore).await?;
-            status = self.call_alone(connection, &destroy).await?.status;
+            status = self.call_sessionless(connection, &destroy).await?.status;
         }
         registration.session = None;
         Ok(status)
@@ -130,7 +132,7 @@ impl Lease {
             protection: v4::Protection::None,
             implementation: None,
         };
-        let answer = self.call_alone(&self.connection, &request).await?;
+        let answer = self.call_sessionless(&self.connection, &request).await?;
         let results = answer.results()?.take::<v4::ExchangeId>()?;
         let is_confirmed = results.flags & v4::ExchangeId::CONFIRMED_R != 0;
         if is_confirmed && registration.client == Some(results.client) {
@@ -146,7 +148,7 @@ impl Lease {
         }
         (registration.client, registration.sequence) = (Some(results.client), results.sequence);
         (registration.scope, registration.has_reclaimed) = (results.scope.into(), false);
-        self.has_told_of_grace.store(false, Ordering::Relaxed);
+        self.has_warned_of_grace.store(false, Ordering::Relaxed);
         Ok(())
     }
 
@@ -167,7 +169,7 @@ impl Lease {
             },
         };
         let connection_number = *self.connection.rpc.connections().borrow();
-        let answer = self.call_alone(&self.connection, &request).await?;
+        let answer = self.call_sessionless(&self.connection, &request).await?;
         if answer.status == Some(Status::STALE_CLIENTID) {
             return Ok(None);
         }
@@ -203,7 +205,7 @@ impl Lease {
                 return Ok(false);
             }
         }
-        let mut complete = Compound::new().change(&v4::ReclaimComplete { one_fs: false });
+        let mut complete = Compound::new().then_once(&v4::ReclaimComplete { one_fs: false });
         match self.call_in(session, &mut complete).await? {
             None => return Ok(false),
             Some(answer) if answer.status == Some(Status::COMPLETE_ALREADY) => {}
