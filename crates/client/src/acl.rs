@@ -62,8 +62,10 @@ pub struct Grants {
 impl Grants {
     /// The grants if the file's group is `gid`.
     pub fn in_group(mut self, gid: u32) -> Vec<Grant> {
-        let (users, rights) = (Users::Group(gid), self.group_rights);
-        self.named.push(Grant { users, rights });
+        self.named.push(Grant {
+            users: Users::Group(gid),
+            rights: self.group_rights,
+        });
         self.named
     }
 }
@@ -132,7 +134,8 @@ impl Acl {
 
     /// The grants that a new file inherits, if this is the ACL of its directory.
     pub fn inherited(&self) -> Grants {
-        let (mut named, mut group) = (Vec::new(), None);
+        let mut named = Vec::new();
+        let mut group = None;
         for &AclEntry { who, rights, .. } in &self.inherited {
             match who {
                 Who::Named(users) => named.push(Grant { users, rights }),
@@ -140,7 +143,8 @@ impl Acl {
                 Who::Owner | Who::Everyone => {}
             }
         }
-        // Without named entries a POSIX ACL has no mask, and the group gets the bits themselves.
+        // Without named entries a POSIX ACL has no mask, and the mode's group bits apply to the
+        // group.
         let group = group.filter(|_| !named.is_empty()).unwrap_or(ALL);
         // A right that nobody seems to get may only be hidden by the mask of the default ACL.
         let hidden = ALL & !named.iter().fold(group, |seen, it| seen | it.rights);
@@ -209,7 +213,8 @@ impl Acl {
             &self.entries
         };
         // The first entry that mentions a right decides it.
-        let (mut allowed, mut denied) = (0, 0);
+        let mut allowed = 0;
+        let mut denied = 0;
         for entry in entries.iter().filter(|entry| !is_left_out(entry)) {
             match (entry.allows, entry.who.covers(file, users)) {
                 (true, Coverage::All) => allowed |= entry.rights & !denied,

@@ -2,12 +2,13 @@
 //!
 //! The URL's TCP port is what names the server, so the export is always looked for through it. The
 //! RDMA port is only a guess, and another server on the same host may own it. An RDMA connection is
-//! therefore kept only if it answers for the export's handle just as the TCP one does or, where
-//! there is no MOUNT, if the TCP port knows the session that was made on it.
+//! therefore kept only if it answers for the export's handle just as the TCP connection does. Where
+//! there is no MOUNT service, the TCP port must instead know the NFSv4 session that was made over
+//! RDMA.
 //!
 //! With no transport named, the fastest is taken: an adapter, then TCP, and RDMA in software only
-//! from a server that has nothing else. Its kinds are then tried at once, so that those whose
-//! packets vanish cost one short wait between them.
+//! from a server that has nothing else. The software transports are then tried side by side, so
+//! that those whose packets vanish cost only one short wait in all.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -31,7 +32,7 @@ pub(crate) struct ConnectedServer {
     dialer: Dialer,
     transport: Transport,
     connection: Connection,
-    /// If version 4 is in use.
+    /// The lease, if NFSv4 is in use.
     lease: Option<RenewedLease>,
 }
 
@@ -80,7 +81,7 @@ impl ConnectedServer {
     }
 
     pub(crate) fn transport(&self) -> Transport {
-        // The link may have given up RDMA since it was chosen.
+        // The connection may have moved to TCP since, after finding an MTU mismatch.
         match self.connection.rpc.transport() {
             rpc::Transport::Tcp => Transport::Tcp,
             _ => self.transport,
@@ -115,7 +116,8 @@ impl ConnectedServer {
             return self.mount_or_close(self.clone(), discovery).await;
         }
         debug!("not using tcp: the server serves no NFS over it");
-        // There is nothing to fall back on, and so the second time no hurry.
+        // There is nothing to fall back on, so a second round waits as long as for a named
+        // transport.
         for wait_max in [Some(wait_max), None] {
             if let Some(rdma) = self.connect_without_tcp(discovery, wait_max).await {
                 return Ok(rdma);
@@ -124,7 +126,7 @@ impl ConnectedServer {
         Err(Cause::NoVersion)
     }
 
-    /// Mounts the export over this host's adapter, or says why not.
+    /// Mounts the export over this host's adapter, or logs why not.
     async fn try_adapter(
         &self,
         discovery: &Discovery,
@@ -158,7 +160,8 @@ impl ConnectedServer {
         None
     }
 
-    /// Mounts the export on `chosen`, or else disconnects that: nothing else would tell the server.
+    /// Mounts the export on `chosen`. If that fails, it closes `chosen`, because dropping an RDMA
+    /// connection would not tell the server.
     async fn mount_or_close(
         &self,
         mut chosen: Self,
@@ -174,7 +177,8 @@ impl ConnectedServer {
     }
 
     async fn mount_on(&self, chosen: &mut Self, discovery: &Discovery) -> Result<Mount, Cause> {
-        let (transport, connection) = (chosen.transport, &chosen.connection);
+        let transport = chosen.transport;
+        let connection = &chosen.connection;
         let is_rdma = transport != Transport::Tcp;
         if let Some(export) = discovery.export().filter(|_| is_rdma) {
             first_calls(
@@ -200,8 +204,8 @@ impl ConnectedServer {
         Ok(mount)
     }
 
-    /// Tries the [`RDMA_ONLY_ORDER`] side by side, and takes the first of them that works. Without
-    /// `wait_max`, each gets as long as if it were named.
+    /// Tries the transports of [`RDMA_ONLY_ORDER`] side by side, and takes the first in that order
+    /// that works. Without `wait_max`, each gets as long as if it were named.
     async fn connect_without_tcp(
         &self,
         discovery: &Discovery,
@@ -210,7 +214,8 @@ impl ConnectedServer {
         let mut attempts = Vec::new();
         for transport in RDMA_ONLY_ORDER {
             let wait_max = wait_max.unwrap_or(connect_timeout(transport));
-            let (mut task, tcp) = (Tasks::new(), self.clone());
+            let mut task = Tasks::new();
+            let tcp = self.clone();
             task.spawn(async move { tcp.try_transport(transport, wait_max, false).await });
             attempts.push((transport, task));
         }
@@ -235,7 +240,8 @@ impl ConnectedServer {
         None
     }
 
-    /// A connection that answers within `wait_max`, to a long call too.
+    /// Connects over a transport that was not named. The connection must answer a short call and a
+    /// long one within about `wait_max`.
     async fn try_transport(
         &self,
         transport: Transport,
@@ -248,7 +254,7 @@ impl ConnectedServer {
         );
         let start = Instant::now();
         within(ANSWER_TIMEOUT, rdma.connection.ping()).await?;
-        // A long call takes a few round trips, each about as slow as that one.
+        // A long call takes a few round trips, each about as slow as the NULL call was.
         let wait_max = wait_max.saturating_add(4 * start.elapsed());
         match within(wait_max, rdma.connection.send_long()).await {
             Ok(_) => Ok(rdma),
@@ -257,8 +263,8 @@ impl ConnectedServer {
         }
     }
 
-    /// A connection over a transport that was named. Failing it is final, so it is left to the
-    /// link's MTU watch to decide when the long call counts as lost.
+    /// Connects over the transport that was named. There is no other to fall back on, so the long
+    /// call gets no time limit here: the connection's MTU watch decides when it is lost.
     async fn connect_named(&self, transport: Transport) -> Result<Self, Cause> {
         let wait_max = connect_timeout(transport);
         let rdma = self.with_connection(
@@ -271,13 +277,13 @@ impl ConnectedServer {
             Err(Cause::LongCallUnanswered | Cause::Rpc(rpc::Error::TimedOut { .. })) => {
                 return Err(Cause::LongCallUnanswered);
             }
-            // The server may dislike the trial, and yet take real calls.
+            // The server may reject this test call, and yet take real calls.
             Err(cause) => debug!("cannot try full-size packets: {cause}"),
         }
         Ok(rdma)
     }
 
-    /// The same server, on another link.
+    /// The same server, on another connection.
     fn with_connection(&self, transport: Transport, connection: Connection) -> Self {
         Self {
             dialer: self.dialer.clone(),
@@ -288,7 +294,8 @@ impl ConnectedServer {
     }
 }
 
-/// What `calls` on a new RDMA connection return. If they get no answer, it does not work.
+/// Awaits the first `calls` on a new RDMA connection. If they get no reply, the transport is
+/// blamed.
 async fn first_calls<T>(
     transport: Transport,
     calls: impl Future<Output = Result<T, Cause>>,
@@ -305,9 +312,9 @@ fn has_adapter() -> bool {
     devices.any(|entry| entry.is_ok_and(|entry| entry.path().join("device").exists()))
 }
 
-/// For a server without TCP, fastest first.
+/// The transports to try for a server that has no NFS over TCP, fastest first.
 const RDMA_ONLY_ORDER: [Transport; 3] = [Transport::Iwarp, Transport::Roce, Transport::Verbs];
 /// The most that a slow server adds to [`Options::rdma_wait`].
 const EXTRA_WAIT_MAX: Duration = Duration::from_secs(1);
-/// What a transport can cost if it connects, and then answers no call.
+/// How long to wait for the first reply on a transport that has connected.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);

@@ -26,11 +26,11 @@ pub struct Connection {
     pub(crate) credential: Credential,
     /// How long a server may be silent.
     pub(crate) timeout: Duration,
-    /// Whether the call that ended last did so for want of a reply.
+    /// Whether the last call to end timed out.
     is_silent: Arc<AtomicBool>,
     pub(crate) callbacks: Arc<CallbackDispatcher>,
     pub(crate) mtu_watch: Option<Arc<MtuWatch>>,
-    /// The one that drives the connection.
+    /// The runtime that drives the connection.
     pub(crate) runtime: Handle,
 }
 
@@ -52,8 +52,8 @@ impl Connection {
         }
     }
 
-    /// How long a server may put a call off. For a stalled disk it may either do that or keep the
-    /// call, so both are waited for equally long.
+    /// How long to retry a call that gets JUKEBOX or DELAY. A server with a stalled disk may either
+    /// answer so or hold the call, so this is as long as a slow call may take.
     pub(crate) fn slow_call_timeout(&self) -> Duration {
         rpc::client::slow_call_timeout(self.timeout)
     }
@@ -66,14 +66,16 @@ impl Connection {
         RunToCompletion::new(self.runtime.clone(), work)
     }
 
-    /// Fails if the server has just stayed silent for a whole timeout. Tidying up after that would
-    /// only wait as long again, at every step.
+    /// Fails if the server has just stayed silent for a whole timeout. Cleaning up after that would
+    /// only wait as long again at every step.
     pub(crate) fn check_alive(&self) -> Result<(), Cause> {
-        let (after, cause) = (self.timeout, None);
-        match self.is_silent.load(Ordering::Relaxed) {
-            true => Err(Cause::Rpc(rpc::Error::TimedOut { after, cause })),
-            false => Ok(()),
+        if self.is_silent.load(Ordering::Relaxed) {
+            return Err(Cause::Rpc(rpc::Error::TimedOut {
+                after: self.timeout,
+                cause: None,
+            }));
         }
+        Ok(())
     }
 
     /// Calls a procedure of any program, once.
@@ -170,7 +172,7 @@ impl Connection {
         }
     }
 
-    /// What it means that a call to the NFS program failed so.
+    /// The cause to report when a call to the NFS program fails with `error`.
     pub(crate) fn error_cause(&self, error: rpc::Error) -> Cause {
         match error {
             rpc::Error::Refused(Refusal::ProgramUnavailable | Refusal::ProgramMismatch { .. }) => {
@@ -190,7 +192,8 @@ impl Connection {
         watch.is_some_and(MtuWatch::has_found_mismatch)
     }
 
-    /// What it means that the first calls on a connection failed so.
+    /// The cause to report when the first calls on a connection fail. A server that drops or
+    /// rejects those does not admit the client.
     pub(crate) fn first_call_cause(&self, cause: Cause) -> Cause {
         match cause {
             Cause::Rpc(rpc::Error::Dropped(_) | rpc::Error::Refused(Refusal::Auth(_))) => {
@@ -212,7 +215,8 @@ impl Connection {
     }
 }
 
-/// Who answers the server's calls. A connection is made before it is known whether anyone will.
+/// Passes the server's callbacks to a handler that is set later. A connection is made before it is
+/// known whether NFSv4 will be used on it.
 #[derive(Debug, Default)]
 pub(crate) struct CallbackDispatcher(OnceLock<Arc<dyn Callbacks>>);
 
@@ -236,7 +240,7 @@ impl Callbacks for CallbackDispatcher {
     }
 }
 
-/// The growing pauses between tries of a call that the server puts off.
+/// The growing pauses between tries of a call that the server asks to have repeated.
 #[derive(Default)]
 pub(crate) struct Backoff {
     last_pause_began: Option<Instant>,
@@ -248,7 +252,8 @@ pub(crate) struct Backoff {
 impl Backoff {
     /// Pauses, unless the first pause began `wait_max` ago. Returns whether it did.
     ///
-    /// One try counts for only a part of that, since this process may have been suspended in it.
+    /// A single try counts for only a part of `wait_max`, however long it took, since this process
+    /// may have been suspended during it.
     pub(crate) async fn pause(&mut self, wait_max: Duration) -> bool {
         if let Some(began) = self.last_pause_began.replace(Instant::now()) {
             self.waited += began.elapsed().min(self.pause.max(wait_max / WAIT_STEPS));
@@ -278,7 +283,7 @@ mod tests {
     const WAIT_MAX: Duration = Duration::from_secs(60);
 
     #[tokio::test(start_paused = true)]
-    async fn a_suspension_leaves_most_of_the_patience_for_a_busy_server() {
+    async fn a_suspension_leaves_most_of_the_wait_for_a_busy_server() {
         let mut backoff = Backoff::default();
         assert!(backoff.pause(WAIT_MAX).await);
         tokio::time::advance(10 * WAIT_MAX).await;

@@ -84,9 +84,10 @@ impl Dialer {
         let addrs = addresses(url).await?;
         let mut failure = Cause::UnknownHost(io::ErrorKind::NotFound.into());
         for (index, &addr) in addrs.iter().enumerate() {
-            let wait_max = match index + 1 == addrs.len() {
-                true => wait_max,
-                false => wait_max.min(NEXT_ADDRESS_TIMEOUT),
+            let wait_max = if index + 1 == addrs.len() {
+                wait_max
+            } else {
+                wait_max.min(NEXT_ADDRESS_TIMEOUT)
             };
             let options = options.clone();
             let dialer = Self { addr, options };
@@ -146,5 +147,5 @@ pub(crate) fn connect_timeout(transport: Transport) -> Duration {
 /// for an answer before it connects without one (`IWPM_NL_TIMEOUT`).
 pub const IWPMD_DELAY: Duration = Duration::from_secs(10);
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// What an address can cost while there are others to try.
+/// How long to wait for an address while there are others to try.
 const NEXT_ADDRESS_TIMEOUT: Duration = Duration::from_secs(2);

@@ -53,7 +53,7 @@ fn of_io_error(error: &io::Error) -> Errno {
         .unwrap_or_else(|| of_kind(error.kind()))
 }
 
-/// `None` where the status's kind gives the right number.
+/// The `errno` of an NFSv3 status, or `None` if its `ErrorKind` gives the right one.
 fn of_v3_status(status: v3::Status) -> Option<Errno> {
     use v3::Status;
     Some(match status {
@@ -67,7 +67,7 @@ fn of_v3_status(status: v3::Status) -> Option<Errno> {
     })
 }
 
-/// `None` where the status's kind gives the right number.
+/// The `errno` of an NFSv4 status, or `None` if its `ErrorKind` gives the right one.
 fn of_v4_status(status: v4::Status) -> Option<Errno> {
     use v4::Status;
     Some(match status {

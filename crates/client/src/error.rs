@@ -71,13 +71,13 @@ pub enum Cause {
     /// The host's name has no address.
     #[error("cannot find the host: {0}")]
     UnknownHost(io::Error),
-    /// No TCP connection came about.
+    /// The TCP connection failed.
     #[error("cannot connect to {0}: {1}")]
     Unreachable(SocketAddr, io::Error),
     /// The server will not deal with this client at all.
     #[error("the server refuses this client, or has too many connections")]
     NotAdmitted {
-        /// Whether we came from a privileged port.
+        /// Whether the client came from a privileged port.
         privileged: bool,
     },
     /// The transport that was asked for could not connect.
@@ -89,7 +89,7 @@ pub enum Cause {
     /// The RDMA port and the URL's TCP port are not the same server's.
     #[error("the RDMA port belongs to another server than the URL's TCP port")]
     OtherServer,
-    /// The server does not speak a version that we do.
+    /// The server does not speak a version that the client does.
     #[error(
         "the server offers none of NFS versions 3, 4.1 and 4.2 on this port; enable one there, or, \
          if it serves only RDMA, use an RDMA transport"
@@ -110,7 +110,7 @@ pub enum Cause {
     ExportRefused {
         /// The export's path.
         export: PathBuf,
-        /// Whether we came from a privileged port.
+        /// Whether the client came from a privileged port.
         privileged: bool,
     },
     /// The server answers only to a TCP source port below 1024.
@@ -119,7 +119,7 @@ pub enum Cause {
     /// The export demands a privileged source port, and the server does not count RDMA as one.
     #[error("the server refuses RDMA to a `secure` export")]
     SecureExport,
-    /// The export wants stronger authentication than we have.
+    /// The export wants stronger authentication than `AUTH_SYS`.
     #[error("the export demands Kerberos; it needs `sec=sys` for this client")]
     NeedsKerberos,
     /// A call got no answer, or was refused as a whole.
@@ -162,7 +162,7 @@ pub enum Cause {
     /// The server restarted, and still takes no new opens or changes.
     #[error("the server restarted, and its grace period does not end; see its log")]
     GracePeriod,
-    /// The server no longer holds a lock for us, so another may have had it.
+    /// The server no longer holds one of the client's locks, so another owner may have had it.
     #[error(
         "a lock on the file was lost, when the server restarted or did not hear from us for too \
          long; unlock the file, and expect others to have changed it"
@@ -173,7 +173,8 @@ pub enum Cause {
     NoLocks,
     /// Extended attributes were asked for where there are none.
     #[error(
-        "extended attributes are unsupported here; they need NFS version 4.2, and a server and file system that have them"
+        "extended attributes are unsupported here; they need NFS version 4.2, and a server \
+         and file system that have them"
     )]
     NoXattrs,
 

@@ -1,10 +1,10 @@
-//! Showing names that are not ours.
+//! Showing file names safely on a terminal.
 
 use std::ffi::OsStr;
 use std::fmt::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 
-/// Shows a name so that a terminal takes it as text, and no two names look the same for it.
+/// Shows a name so that a terminal takes it as text, and so that no two names look the same.
 ///
 /// A backslash is doubled. Each byte of a control character, or of what is not UTF-8, is `\xNN`.
 pub fn escape(name: &(impl AsRef<OsStr> + ?Sized)) -> impl fmt::Display {
@@ -24,7 +24,7 @@ pub fn escape(name: &(impl AsRef<OsStr> + ?Sized)) -> impl fmt::Display {
     })
 }
 
-/// Includes the characters that reorder the text around them.
+/// Control characters, and those that reorder the text around them.
 fn is_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
@@ -38,7 +38,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_text_reaches_the_terminal() {
+    fn escaped_names_hold_only_text() {
         let shown = |name: &[u8]| escape(OsStr::from_bytes(name)).to_string();
         assert_eq!(shown("naïve 100%".as_bytes()), "naïve 100%");
         assert_eq!(shown(b"\x1b[2J\n\xff"), r"\x1b[2J\x0a\xff");

@@ -13,14 +13,16 @@ pub async fn run(url: &Url, choice: u8) -> Result<()> {
         nfs_version: versions[usize::from(choice % 3)],
         ..Options::default()
     };
-    let run = async {
+    let work = async {
         let client = Client::connect(url, &options).await?;
         let outcome = scenario(&client, choice / 3 % SCENARIOS).await;
         client.close().await;
         outcome
     };
-    let outcome = tokio::time::timeout(Duration::from_secs(1 << 24), run).await;
-    (outcome.expect("the client waits for ever")).inspect_err(|error| drop(error.to_string()))
+    let outcome = tokio::time::timeout(Duration::from_secs(1 << 24), work).await;
+    let outcome = outcome.expect("the client waits for ever");
+    // Formatting the error must not panic either.
+    outcome.inspect_err(|error| drop(error.to_string()))
 }
 
 async fn scenario(client: &Client, number: u8) -> Result<()> {

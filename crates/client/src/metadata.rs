@@ -1,4 +1,4 @@
-//! What is known of a file, and of a file system.
+//! The attributes of a file, and of a file system.
 
 use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
@@ -66,7 +66,8 @@ impl Metadata {
     }
 
     /// The size, mtime and ctime. They tell whether the file has changed, and unlike
-    /// [`change`](Self::change) they are the same over every version of NFS and on the server's disk.
+    /// [`change`](Self::change) they are the same over every version of NFS and on the server's
+    /// disk.
     pub fn version(&self) -> (u64, SystemTime, SystemTime) {
         (self.size, self.modified, self.changed)
     }
@@ -168,14 +169,14 @@ pub struct Usage {
     pub files: Capacity,
 }
 
-/// How much there is of something.
+/// A file system's room for bytes or for files.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Capacity {
     /// All of it.
     pub total: u64,
     /// What is not in use.
     pub free: u64,
-    /// What of that this user may take.
+    /// The part of `free` that this user may take.
     pub available: u64,
 }
 

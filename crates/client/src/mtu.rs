@@ -1,12 +1,13 @@
 //! Finding an RDMA path that passes short packets and drops full-size ones.
 //!
 //! RDMA has no path MTU discovery. Where one link has a smaller MTU, a connection is made and short
-//! calls are answered, but the first full-size packet is lost again and again, and holds up all that
-//! follows it.
+//! calls are answered, but the first full-size packet is lost again and again, and holds up all
+//! that follows it.
 //!
-//! The path is tested only with calls that Linux makes too, since servers mishandle others. One of
-//! them is long and changes nothing: [`stale_write`]. None is sure to have a long reply. So the rest
-//! is left to the [`MtuWatch`], which makes a test of the first long calls that the user asks for.
+//! The path is tested only with calls that Linux makes too, since servers mishandle others. One
+//! such call, [`stale_write`], is long and changes nothing, which tests the way to the server. No
+//! harmless call is sure to have a long reply. So the [`MtuWatch`] tests the way back with the
+//! first long transfers that the user asks for.
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -29,13 +30,13 @@ use crate::model::Stability;
 /// Watches the calls on an RDMA connection until full-size packets have passed both ways.
 ///
 /// When a call is longer than any before it and gets no answer, a NULL call is sent behind it. A
-/// slow server answers that. If it too is lost, while a second connection keeps working, the path
-/// is suspected. One connection can get stuck by itself, so the calls are tried on another first, if
-/// the timeout leaves time for that. If they are lost there too, they move to TCP if that is allowed,
-/// and otherwise fail.
+/// server that is merely slow answers the NULL call. If that is lost too, while a second connection
+/// keeps working, the path is suspected. One connection can get stuck by itself, so the calls are
+/// first tried on a new one, if the timeout leaves time for that. If they are lost there too, they
+/// move to TCP if that is allowed, and otherwise fail.
 pub(crate) struct MtuWatch {
     addr: SocketAddr,
-    /// Of the second connection.
+    /// The configuration for the second connection.
     config: Config,
     tcp_fallback: Option<SocketAddr>,
     /// The payload of a full-size packet.
@@ -47,9 +48,9 @@ pub(crate) struct MtuWatch {
     /// Limits all calls while one is watched, to leave a credit for the NULL call. It is made when
     /// first needed, by which time the server has granted its credits.
     permits: OnceLock<Semaphore>,
-    /// Each call that is under way holds a reference.
+    /// Counts the calls that are under way: each holds a reference.
     calls: Arc<()>,
-    /// The same for the watched calls, including those that wait for a permit.
+    /// Counts the watched calls likewise, including those that wait for a permit.
     watched_calls: Arc<()>,
     /// Held by the watched call that tests the path, so that there is only one second connection.
     tester: tokio::sync::Mutex<()>,
@@ -68,7 +69,8 @@ struct Lengths {
 
 impl Lengths {
     fn new(call_bytes: usize, size: &ReplySize) -> Self {
-        // Most replies are far shorter than their bound, which tells only for data and listings.
+        // Most replies are far shorter than their bound. Only for data and listings is it a good
+        // guess.
         let reply_bytes = match size.reduced_bytes() {
             bytes @ PACKET_BYTES_MAX.. => bytes,
             _ => size.bulk_bytes(),
@@ -93,7 +95,7 @@ impl MtuWatch {
             tcp_fallback,
             // Omni-Path has larger packets than InfiniBand.
             packet_bytes: PACKET_BYTES_MAX.max(path_mtu.unwrap_or(0)),
-            // The test takes five times this, and must end before the call times out.
+            // A test takes five times this, and must end before the call times out.
             wait_max: SILENCE_MAX.min(config.timeout / 8),
             has_second_chance: AtomicBool::new(config.timeout >= 16 * SILENCE_MAX),
             config,
@@ -154,7 +156,8 @@ impl MtuWatch {
         reply
     }
 
-    /// Takes note that a call has run `count` times, and each time lost its reply with the connection.
+    /// Takes note that a call has run `count` times, and each time lost its reply with the
+    /// connection.
     ///
     /// The loss of a packet can break the connection before our test is over. An NFSv4 server then
     /// answers the retransmission with a short error, so the call is never silent for long enough.
@@ -257,14 +260,16 @@ impl MtuWatch {
     async fn ping_on_second_connection(&self, start: Instant) -> Result<(), rpc::Error> {
         sleep(self.wait_max).await;
         let second = Client::connect(self.addr, self.config.clone()).await?;
-        let (mut works_since, mut round_trips) = (Instant::now(), Vec::new());
+        let mut works_since = Instant::now();
+        let mut round_trips = Vec::new();
         loop {
             let before = Instant::now();
             sleep(self.wait_max / 10).await;
             let sent = Instant::now();
             ping(&second).await?;
             if before.elapsed() > self.wait_max {
-                (works_since, round_trips) = (Instant::now(), Vec::new());
+                works_since = Instant::now();
+                round_trips = Vec::new();
                 continue;
             }
             round_trips.push(sent.elapsed());
@@ -361,7 +366,7 @@ pub(crate) fn stale_write(len: usize) -> Message {
 pub const PACKET_BYTES_MAX: usize = 4096;
 /// The payload of a packet that fits any Ethernet.
 pub(crate) const SAFE_BYTES: usize = 1024;
-/// Half of [`SERVER_CALLS_MAX`], as calls that began before a watched one have no permit.
+/// Half of [`SERVER_CALLS_MAX`], because calls that began before a watched call hold no permit.
 const PERMITS_MAX: usize = 16;
 /// A server may read no further call of a connection while this many wait for a disk.
 const SERVER_CALLS_MAX: usize = 32;

@@ -20,11 +20,11 @@ use crate::mount::{Follow, Mount};
 use crate::v4::RenewedLease;
 use crate::{Cause, Version, escape, v3, v4};
 
-/// What the server's TCP port says of a path.
+/// What the server's TCP port tells about a path: the versions of NFS, and the export.
 pub(crate) struct Discovery {
     path: PathBuf,
     named: Option<Version>,
-    /// Whether it serves NFS, and not just MOUNT.
+    /// Whether the port serves NFS, and not just MOUNT.
     pub(crate) has_nfs: bool,
     /// What MOUNT said, if it was asked.
     mounted: Option<Result<Export, Cause>>,
@@ -39,9 +39,10 @@ impl Discovery {
         };
         let (has_v3, has_v4) = served.map_err(|cause| tcp.first_call_cause(cause))?;
         // On a port without NFS, MOUNT is all that ties the RDMA port to the URL.
-        let mounted = match !has_v4 || (has_v3 && named.is_none()) {
-            true => Some(v3::mount(dialer, tcp, path).await),
-            false => None,
+        let mounted = if !has_v4 || (has_v3 && named.is_none()) {
+            Some(v3::mount(dialer, tcp, path).await)
+        } else {
+            None
         };
         match mounted {
             Some(Err(cause)) if !has_v4 || is_final(&cause) => Err(cause),
@@ -58,7 +59,7 @@ impl Discovery {
         self.mounted.as_ref()?.as_ref().ok()
     }
 
-    /// A lease on `connection`, unless version 3 is to be used there.
+    /// Gets a lease on `connection`, unless version 3 is to be used there.
     pub(crate) async fn lease(
         &self,
         connection: &Connection,
@@ -70,7 +71,8 @@ impl Discovery {
         self.or_fall_back_to_v3(lease.map_err(|cause| connection.first_call_cause(cause)))
     }
 
-    /// Takes the export into use on `connection`: in version 4 if there is a lease and that reaches it.
+    /// Takes the export into use on `connection`: over version 4 if there is a lease and version 4
+    /// reaches the export, and otherwise over version 3.
     pub(crate) async fn mount(
         &self,
         connection: &Connection,
@@ -93,7 +95,8 @@ impl Discovery {
         }
     }
 
-    /// What to report if all ends in `failure`. MOUNT's refusal says the more.
+    /// The cause to report if connecting ends in `failure`. A refusal by MOUNT is preferred,
+    /// because it tells more.
     pub(crate) fn best_error(self, failure: Cause) -> Cause {
         match (self.mounted, failure, self.named) {
             (_, Cause::NoVersion, Some(named)) => Cause::VersionRefused(named),
@@ -103,6 +106,7 @@ impl Discovery {
         }
     }
 
+    /// Turns a failure of version 4 into `None`, if version 3 may be used instead.
     fn or_fall_back_to_v3<T>(&self, result: Result<T, Cause>) -> Result<Option<T>, Cause> {
         match result {
             Err(cause) if self.named.is_none() && self.export().is_some() && !is_final(&cause) => {
@@ -129,7 +133,8 @@ impl Discovery {
             Some(Err(Cause::NotExported(listed))) => {
                 let whole = at(Path::new("/")).await?;
                 let found = whole.resolve(&self.path, Follow::No).await;
-                // A path that is yet to be made is in no export if the tree is the one listed.
+                // If version 4 has the exports that MOUNT lists at the same paths, a path that it
+                // lacks too is in no export. Otherwise the path may just be yet to be made.
                 match (found, listed.first()) {
                     (Err(cause), Some(export)) if at(export).await.is_ok() => Err(cause),
                     _ => Ok(whole.with_nested_exports(listed)),
@@ -140,7 +145,8 @@ impl Discovery {
     }
 }
 
-/// The export that MOUNT gave, if version 4 has that directory at the same path.
+/// Mounts over version 4 the export that MOUNT gave, if version 4 has that directory at the same
+/// path.
 pub(crate) async fn find_in_v4(
     connection: &Connection,
     lease: &RenewedLease,
@@ -164,7 +170,7 @@ fn is_refusal(cause: &Cause) -> bool {
     matches!(cause, Cause::NotExported(_) | Cause::ExportRefused { .. })
 }
 
-/// Whether the other version would fare no better.
+/// Whether the other version of NFS would fail in the same way.
 fn is_final(cause: &Cause) -> bool {
     match cause {
         Cause::NotAdmitted { .. } => true,

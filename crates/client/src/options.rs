@@ -14,12 +14,13 @@ pub struct Options {
     pub transport: Option<Transport>,
     /// The version of NFS to use or fail. With `None`, the highest that reaches the path is taken.
     pub nfs_version: Option<Version>,
-    /// With no transport named, how long one may stay silent before the next is taken. A server that
-    /// was slow to mount gets up to a second more.
+    /// With no transport named, how long an RDMA transport may stay silent before the next is
+    /// tried. A server that was slow to mount gets up to a second more.
     pub rdma_wait: Duration,
     /// The server's RDMA port.
     pub rdma_port: u16,
-    /// The UDP port on which the server takes RoCE. Only flitfs can use another than the default.
+    /// The UDP port on which the server takes RoCE. Only a flitfs server can use any but the
+    /// default.
     pub udp_port: u16,
     /// The server's UDP port and our LID, for [`Transport::Opa`].
     pub opa: rdma::OpaConfig,

@@ -1,4 +1,4 @@
-//! Running work beside its waiter, and what becomes of it when the waiter goes away.
+//! Tasks and time limits, and what becomes of work whose future is dropped.
 
 use std::panic;
 use std::pin::{Pin, pin};
@@ -26,9 +26,9 @@ pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send 
     outcome(tokio::task::spawn_blocking(work).await).await
 }
 
-/// What `calls` return, unless they take longer than `after`.
+/// Awaits `calls`, or fails with a timeout if they take longer than `after`.
 ///
-/// The wait goes in steps, so that a suspension of this process uses up only one of them.
+/// The wait goes in steps, so that a suspension of this process uses up only one step.
 pub async fn within<T>(
     after: Duration,
     calls: impl Future<Output = Result<T, Cause>>,
@@ -51,7 +51,8 @@ pub(crate) const WAIT_STEPS: u32 = 8;
 /// Work that must not be left half-done. It costs a task only if it is dropped before its end.
 pub(crate) struct RunToCompletion<T: 'static> {
     work: Option<Pin<Box<dyn Future<Output = T> + Send>>>,
-    /// Where it then goes on. Whoever drops it may be in no runtime, or in one that is ending.
+    /// The runtime on which the work goes on after a drop. Whoever drops the future may be in no
+    /// runtime, or in one that is ending.
     runtime: Handle,
 }
 
@@ -125,7 +126,7 @@ impl<T: Send + 'static> Tasks<T> {
         Some(outcome(self.0.join_next().await?).await)
     }
 
-    /// Like [`Self::next`], but waits only if there are `limit` tasks.
+    /// Like [`Self::next`], but waits only if there are at least `limit` tasks.
     pub(crate) async fn reap(&mut self, limit: usize) -> Option<T> {
         if self.0.len() >= limit {
             return self.next().await;

@@ -138,7 +138,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn hosts_and_ports() {
+    fn a_url_gives_its_host_and_port() {
         for (text, host, port, shown) in [
             ("nfs://files", "files", 2049, "nfs://files/"),
             (
@@ -162,7 +162,7 @@ mod tests {
     }
 
     #[test]
-    fn the_path_is_literal() {
+    fn a_urls_path_is_taken_literally() {
         let url = Url::parse(OsStr::from_bytes(b"nfs://h/a%20b c?d#e\xff/.")).unwrap();
         assert_eq!(url.path().as_os_str().as_bytes(), b"/a%20b c?d#e\xff/.");
     }

@@ -62,8 +62,8 @@ impl Client {
     }
 
     /// Connects to a further URL with the same options. If it is on the same server, the two
-    /// clients share one connection, and closing either closes both. A `secure` export that
-    /// refuses that connection's RDMA gets one of its own, unless the transport was named.
+    /// clients share one connection, and closing either closes both. A `secure` export that refuses
+    /// that connection's RDMA gets a connection of its own, unless the transport was named.
     pub async fn connect_also(&self, url: &Url) -> Result<Self> {
         let server = &self.0.server;
         if !server.is_named_by(url).await {
@@ -82,8 +82,9 @@ impl Client {
         })))
     }
 
-    /// Waits for writes in the background, and for copies to end or, if they were dropped, to remove
-    /// their temporary files. Then it gives up all opens and locks and disconnects, for all clones.
+    /// Waits for writes in the background, and for copies to end or, if they were dropped, to
+    /// remove their temporary files. Then it gives up all opens and locks and disconnects, for all
+    /// clones.
     pub async fn close(&self) {
         let _idle = self.0.close_lock.write().await;
         self.0.server.close().await;
@@ -126,7 +127,7 @@ impl Client {
         self.0.server.transport()
     }
 
-    /// How many calls the transport lets us have outstanding: over RDMA, the server's credit grant.
+    /// How many calls the transport allows in flight: over RDMA, the server's credit grant.
     pub fn credits(&self) -> usize {
         self.mount().connection().rpc.credits()
     }
@@ -141,8 +142,8 @@ impl Client {
         self.mount().export()
     }
 
-    /// Whether `path` lies in this export, and in none below it that the server listed when we
-    /// connected. For any other path, connect again.
+    /// Whether `path` lies in this export, and in none below it that the server listed at the time
+    /// of connecting. For any other path, connect again.
     pub fn covers(&self, path: impl AsRef<Path>) -> bool {
         let is_below = |export: &Path| path.as_ref().starts_with(export);
         is_below(self.export()) && !self.mount().nested_exports().iter().any(|it| is_below(it))
@@ -209,7 +210,8 @@ impl Client {
     /// Makes a directory. It fails if the name is taken. Of several clients that make one name,
     /// at most one succeeds.
     pub async fn create_dir(&self, path: impl AsRef<Path>, mode: impl Into<Mode>) -> Result<()> {
-        let (path, mode) = (path.as_ref(), mode.into());
+        let path = path.as_ref();
+        let mode = mode.into();
         let (dir, name) = self.new_name(path).await?;
         let made = self.mount().create_dir(dir, name, mode).await;
         made.map(drop).map_err(self.error_at(path))
@@ -221,7 +223,8 @@ impl Client {
         path: impl AsRef<Path>,
         mode: impl Into<Mode>,
     ) -> Result<()> {
-        let (path, mode) = (path.as_ref(), mode.into());
+        let path = path.as_ref();
+        let mode = mode.into();
         let made = self.mount().create_dir_all(path, mode).await;
         made.map_err(self.error_at(path))
     }
@@ -234,7 +237,8 @@ impl Client {
         made.map(drop).map_err(self.error_at(path))
     }
 
-    /// Makes `path` a further name of `original`. Of a symlink, it is the link that gets the name.
+    /// Makes `path` a further name of `original`. If that is a symlink, the link itself gets the
+    /// name.
     pub async fn hard_link(
         &self,
         original: impl AsRef<Path>,
@@ -260,7 +264,8 @@ impl Client {
 
     /// Gives a file another name within the export, replacing whatever has that name.
     pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
-        let (from, to) = (from.as_ref(), to.as_ref());
+        let from = from.as_ref();
+        let to = to.as_ref();
         let (from_dir, from_name, node) = self.existing_name(from).await?;
         let (to_dir, to_name) = self.parent_and_name(to).await?;
         if path::ends_in_slash(to) && !node.metadata.is_dir() {
@@ -278,7 +283,7 @@ impl Client {
         })
     }
 
-    /// Removes anything but a directory. Of a symlink, it removes the link.
+    /// Removes anything but a directory. A symlink is removed, not followed.
     pub async fn remove_file(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let (dir, name, node) = self.existing_name(path).await?;

@@ -20,9 +20,9 @@ use crate::{Cause, Client, DirEntry, Error, Metadata, Result};
 
 /// Recognizes the exports within an export, for a program that walks a tree and must miss no file.
 ///
-/// NFSv3 does not lead into a nested export, and shows only the directory that it is mounted on. Use
-/// one `NestedExports` for each walk, and ask it about the top of the walk first: MOUNT lists paths
-/// without symlinks, so the top's path is resolved once, and the others follow from it.
+/// NFSv3 does not lead into a nested export, and shows only the directory that it is mounted on.
+/// Use one `NestedExports` for each walk, and ask it about the top of the walk first: MOUNT lists
+/// paths without symlinks, so the top's path is resolved once, and the others follow from it.
 #[derive(Debug)]
 pub struct NestedExports {
     /// Whether the walk follows symlinks below its top too.
@@ -43,7 +43,7 @@ impl NestedExports {
     }
 
     /// The top of the export that covers `dir`, if there is one that lookups do not lead into.
-    /// It fails if that export is closed to us.
+    /// It fails if that export refuses this client.
     pub async fn cross(&self, dir: &DirEntry) -> Result<Option<DirEntry>> {
         let Some((path, exports)) = self.locate(dir).await? else {
             return Ok(None);
@@ -56,7 +56,8 @@ impl NestedExports {
         }
         let client = match dir.client.connect_also(&dir.client.url(&path)).await {
             Ok(client) => client,
-            // An ordinary subdirectory may be exported to other hosts, and yet be ours to use.
+            // An ordinary subdirectory may be exported to other hosts, and yet be open to this one
+            // through the outer export.
             Err(error) if has_entries(dir).await => {
                 tracing::warn!("{error}; using what the outer export has there");
                 return Ok(None);
@@ -71,10 +72,12 @@ impl NestedExports {
         Ok(Some(DirEntry { client, path, node }))
     }
 
-    /// An error for each export of ours that lies below `dir`, but in none of its entries. Version 3
-    /// shows that where a disk is mounted on `dir`, and only a directory on the disk is exported.
+    /// An error for each export that is open to this client and lies below `dir`, but under none of
+    /// its entries. That happens in version 3 when a disk is mounted on `dir`, and only a directory
+    /// on the disk is exported.
     pub async fn hidden_below(&self, dir: &DirEntry) -> Result<Vec<Error>> {
-        let (client, mut hidden) = (&dir.client, Vec::new());
+        let client = &dir.client;
+        let mut hidden = Vec::new();
         if client.mount().crosses_exports() {
             return Ok(hidden);
         }
@@ -83,12 +86,15 @@ impl NestedExports {
         };
         let after = exports.range::<Path, _>((Bound::Excluded(&*path), Bound::Unbounded));
         let below = after.map_while(|it| Some((it.strip_prefix(&path).ok()?.iter().next()?, it)));
-        for alike in Vec::from_iter(below).chunk_by(|(a, _), (b, _)| a == b) {
-            let entry = client.mount().lookup(dir.node.handle, alike[0].0).await;
+        for same_entry in Vec::from_iter(below).chunk_by(|(a, _), (b, _)| a == b) {
+            let entry = client
+                .mount()
+                .lookup(dir.node.handle, same_entry[0].0)
+                .await;
             if !entry.is_err_and(|cause| cause.kind() == ErrorKind::NotFound) {
                 continue;
             }
-            for (_, export) in alike {
+            for (_, export) in same_entry {
                 // A server may list an export whose directory is gone.
                 if try_mount(client, export).await.is_ok() {
                     hidden.push(client.error_at(export)(Cause::HiddenExport));
@@ -100,7 +106,8 @@ impl NestedExports {
 
     /// The resolved path of `dir` and those of the nested exports, unless there are none.
     async fn locate(&self, dir: &DirEntry) -> Result<Option<(PathBuf, &BTreeSet<PathBuf>)>> {
-        let (client, path) = (&dir.client, &dir.path);
+        let client = &dir.client;
+        let path = &dir.path;
         let listed = || async { client.mount().nested_exports().iter().cloned().collect() };
         let exports = self.exports.get_or_init(listed).await;
         if exports.is_empty() {
@@ -111,7 +118,7 @@ impl NestedExports {
         }
         let top = || async { Result::Ok((path.clone(), canonical(client, path).await?)) };
         let (given, resolved) = self.top.get_or_try_init(top).await?;
-        // Past the top of another export, the walk has gone on with that one's own path.
+        // Past the top of another export, the walk has gone on with that export's own path.
         let below_top = path.strip_prefix(given);
         let path =
             below_top.map_or_else(|_| path.clone(), |it| resolved.iter().chain(it).collect());
@@ -160,7 +167,7 @@ async fn ask_mountd(client: &Client) -> Result<Vec<PathBuf>, Cause> {
     Ok(listed.into_iter().map(|export| export.path).collect())
 }
 
-/// Version 4 may show an export that is closed to us as an empty directory.
+/// Version 4 may show an export that refuses this client as an empty directory.
 async fn check_admitted(dir: &DirEntry, export: &Path) -> Result<()> {
     if has_entries(dir).await {
         return Ok(());
@@ -189,8 +196,8 @@ async fn reach(client: &Client) -> Result<(Dialer, Connection), Cause> {
     .await
 }
 
-/// Whether `other`, which was read after `dir` was found, describes it too. Two exports may give
-/// one file system different device numbers, so the ctime decides.
+/// Whether `other`, which was read after `dir` was found, describes the same directory. Two exports
+/// may give one file system different device numbers, so the ctime decides.
 async fn is_same_directory(dir: &DirEntry, other: &Metadata) -> Result<bool> {
     let before = dir.metadata();
     if other.inode != before.inode {

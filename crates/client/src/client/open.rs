@@ -44,14 +44,15 @@ impl Client {
         access: Access,
         mode: impl Into<Mode>,
     ) -> Result<(File, Metadata)> {
-        let (mut path, mode) = (path.as_ref().to_owned(), mode.into());
+        let mut path = path.as_ref().to_owned();
+        let mode = mode.into();
         for _ in 0..SYMLINKS_MAX {
             let not_created = match self.create(&path, mode, Creation::Guarded).await {
                 Err(error) if error.kind() != ErrorKind::TimedOut => error,
                 created => return created,
             };
             // Which error wins for a name that exists in a closed or full directory is up to the
-            // server, so any may hide a file that can be opened.
+            // server, so any error may hide a file that can be opened.
             match self.open_for(&path, access).await {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 opened => return opened,
@@ -59,7 +60,7 @@ impl Client {
             if not_created.kind() != ErrorKind::AlreadyExists {
                 return Err(not_created);
             }
-            // It was removed meanwhile, or is a symlink to the file that is to be made.
+            // The name was removed meanwhile, or is a symlink to the file that is to be made.
             if let Ok(target) = self.read_link(&path).await {
                 path.pop();
                 path.push(target);

@@ -67,7 +67,8 @@ pub(super) async fn tree(
                     removed.map_err(entry.client.error_at(entry.path()))
                 });
             }
-            // Removing entries may have spoilt the cookies. If not, the next pass meets it again.
+            // Removing entries may have made the cookies invalid. Any other error recurs in the
+            // next pass.
             Some(Err(error)) if top.progressed && !error.cause().is_lasting() => {}
             Some(Err(error)) => return Err(error),
             None => {
@@ -81,9 +82,9 @@ pub(super) async fn tree(
     Ok(())
 }
 
-/// Keeps the top of an export that MOUNT does not list from being emptied. Version 4 leads into one
-/// without a word, as does version 3 with `crossmnt`. So `dir` is first removed as it is, which must
-/// fail for no other reason than its contents. Returns whether it had none.
+/// Tries to remove `dir` before emptying it, and returns whether that worked. This protects the top
+/// of an export that MOUNT does not list, into which version 4 leads unnoticed, as does version 3
+/// with `crossmnt`: the removal must fail for no other reason than that `dir` is not empty.
 async fn remove_if_empty(
     client: &Client,
     parent: Handle,
@@ -114,12 +115,14 @@ async fn remove_if_empty(
 }
 
 impl Level {
-    /// Removes the directory, or starts another pass: some servers skip entries when those before
-    /// them go away during a listing.
+    /// Removes the directory and returns true, or else starts another pass: some servers skip
+    /// entries when those before them go away during a listing.
     async fn finish(&mut self, client: &Client) -> Result<bool> {
-        let (dir, path) = (self.entries.handle(), self.entries.path());
+        let dir = self.entries.handle();
+        let path = self.entries.path();
         match client.mount().remove_dir(self.parent, &self.name).await {
-            // Not every server has the right error for it: rclone says NFS3ERR_IO.
+            // Not every server has the right error for a directory that is not empty: rclone says
+            // NFS3ERR_IO.
             Err(cause) if self.progressed && !cause.is_lasting() => {
                 self.entries = ReadDir::new(client, dir, path);
                 self.progressed = false;

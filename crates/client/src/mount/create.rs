@@ -25,8 +25,8 @@ pub enum Creation<'a> {
     /// A second run recognizes the file by a verifier, which takes one more call to clear. This
     /// suits `O_EXCL`.
     Exclusive,
-    /// The caller has chosen a random name, so a second run takes the file as its own. If all of the
-    /// file's contents are given, the same call may write them, as a stable write would.
+    /// The caller has chosen a random name, so a second run takes the file as its own. If all of
+    /// the file's contents are given, the same call may write them, as a stable write would.
     Temporary(Option<&'a Bytes>),
 }
 
@@ -38,7 +38,8 @@ pub struct Created {
     pub node: Node,
     /// The file, which can be read and written whatever its mode.
     pub file: OpenFile,
-    /// How many bytes of the contents in [`Creation::Temporary`] it has. The caller writes the rest.
+    /// How many bytes of the contents in [`Creation::Temporary`] it has. The caller writes the
+    /// rest.
     pub written: usize,
 }
 
@@ -189,7 +190,8 @@ impl Mount {
         let times = SetAttributes::server_time();
         let mode_and_times = SetAttributes { mode, ..times };
         let after = match self.set_attributes(file, mode_and_times).await {
-            // Some file systems refuse chmod, and have given the file the permissions that they want.
+            // Some file systems refuse chmod, and have given the file the permissions that they
+            // want.
             Err(cause) if cause.is_refusal() && mode.is_some() => {
                 self.set_attributes(file, times).await?
             }

@@ -18,8 +18,10 @@ use crate::{Cause, Metadata, Version};
 /// A regular file that is open. Clones share it, and any number of calls may run at once.
 ///
 /// Its calls carry the credential of the [`Mount`] that opened it. Over NFSv4, OPEN is sent when a
-/// call first needs it. When the last clone and the last [`LockOwner`](super::LockOwner) are dropped,
-/// the file is closed and its locks are released, in the background.
+/// call first needs it. When the last clone and the last [`LockOwner`](super::LockOwner) are
+/// dropped, the file is closed and its locks are released, in the background.
+///
+/// An open file that is removed may turn stale at once, as NFSv3 has no opens.
 ///
 /// For close-to-open consistency, [`commit`](Self::commit) at each close, and at each open drop any
 /// cached data unless [`Metadata::change`] is as it was when the data was read.
@@ -43,7 +45,8 @@ struct Uncommitted {
     verifier: Option<Verifier>,
     /// Whether a later write got another verifier.
     mixed: bool,
-    /// How many unstable writes there have ever been, for a commit to tell whether any overlapped it.
+    /// How many unstable writes there have ever been, for a commit to tell whether any overlapped
+    /// it.
     count: u64,
 }
 
@@ -118,7 +121,8 @@ impl OpenFile {
         Ok(self.read_all(offset, len, ReadRequest::Data).await?.0)
     }
 
-    /// Like [`Self::read`], and with the attributes after the read, which seldom take a further call.
+    /// Like [`Self::read`], and with the attributes after the read, which seldom take a further
+    /// call.
     pub async fn read_with_metadata(
         &self,
         offset: u64,

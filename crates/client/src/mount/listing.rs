@@ -22,8 +22,8 @@ use crate::{Cause, Version, path};
 
 /// The entries of a directory, in the server's order and without `.` and `..`.
 ///
-/// It is a [`Stream`], which holds one reply's worth of entries at a time. After an error it goes on
-/// if it can.
+/// It is a [`Stream`], which holds one reply's worth of entries at a time. After an error it goes
+/// on if it can.
 ///
 /// If the directory changes meanwhile, each name that was there throughout still comes once. A
 /// server whose cookies do not outlast a change makes the listing start again and skip what it has

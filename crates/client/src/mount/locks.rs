@@ -81,10 +81,11 @@ impl LockOwner {
         self.v4()?.test_lock(file, self.0.id, range, kind).await
     }
 
-    /// Commits the file's finished writes, and then releases this owner's locks in a range of bytes.
+    /// Commits the file's finished writes, and then releases this owner's locks in a range of
+    /// bytes.
     ///
-    /// After [`Cause::WritesLost`] the locks are still held, for the data to be written again. After
-    /// [`Cause::LockLost`] this owner holds none at all, and can be used again.
+    /// After [`Cause::WritesLost`] the locks are still held, for the data to be written again.
+    /// After [`Cause::LockLost`] this owner holds none at all, and can be used again.
     pub async fn unlock(&self, range: impl RangeBounds<u64>) -> Result<(), Cause> {
         let range = byte_range(range)?;
         let LockOwnerInner { file, id } = &*self.0;

@@ -31,9 +31,9 @@
 //! # Calls that run twice
 //!
 //! A call that is sent again after a lost connection runs twice if the server has lost its cached
-//! reply. The second run then fails because of the first. A removal still counts as done if the name
-//! is gone, and a rename if the file is at its new name. But programs use new names as locks, so
-//! "file exists" counts as success only if the file is provably the caller's: see [`Creation`].
+//! reply. The second run then fails because of the first. A removal still counts as done if the
+//! name is gone, and a rename if the file is at its new name. But programs use new names as locks,
+//! so "file exists" counts as success only if the file is provably the caller's: see [`Creation`].
 
 /// Evaluates an expression that reads the same for each version of NFS.
 macro_rules! either {
@@ -162,7 +162,8 @@ impl Mount {
         self.version() != Version::V3 || v3::can_represent(time)
     }
 
-    /// Whether this server would wrongly give the attributes that are set on `symlink` to its target.
+    /// Whether this server would wrongly give the attributes that are set on `symlink` to its
+    /// target.
     pub fn setattr_follows_symlink(&self, symlink: &Node) -> bool {
         matches!(&*self.0, Protocol::V3(mount) if mount.setattr_follows_symlink(symlink))
     }

@@ -52,7 +52,8 @@ impl Mount {
         Ok(())
     }
 
-    /// Like [`Self::walk`], and with the canonical path. Given a mode, it makes missing directories.
+    /// Like [`Self::walk`], and with the canonical path. Given a mode, it makes missing
+    /// directories.
     async fn walk_or_create(
         &self,
         path: &Path,

@@ -15,13 +15,14 @@ pub(super) fn small_reply() -> ReplySize {
 }
 
 impl Connection {
-    /// Calls an NFS procedure, and again for as long as the server asks for patience.
+    /// Calls an NFS procedure, and again for as long as the server answers JUKEBOX.
     pub(super) async fn exchange<P: v3::Procedure + Sync>(
         &self,
         arguments: &P,
         size: ReplySize,
     ) -> Result<NfsReply, Cause> {
-        let (mut backoff, mut was_retransmitted) = (Backoff::default(), false);
+        let mut backoff = Backoff::default();
+        let mut was_retransmitted = false;
         loop {
             let reply = self.send(arguments, size.clone()).await;
             let reply = reply.map_err(|error| self.error_cause(error))?;
@@ -65,7 +66,8 @@ impl Connection {
         })
     }
 
-    /// Like [`Self::call`], for a procedure that anyone whom the export admits may call.
+    /// Like [`Self::call`], for a procedure that needs no permission, so that a refusal is due to
+    /// the connection.
     pub(super) async fn first_call<P, T>(&self, arguments: &P) -> Result<T, Cause>
     where
         P: for<'r> v3::Procedure<Ok<'r> = T> + Sync,

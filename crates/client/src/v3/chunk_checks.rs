@@ -1,4 +1,4 @@
-//! Calls that are made to try the RDMA transport, not for their results. None changes anything.
+//! Calls that test each kind of RDMA chunk. None changes anything.
 
 use bytes::Bytes;
 use flitfs_nfs::v3;

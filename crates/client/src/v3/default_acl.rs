@@ -36,7 +36,7 @@ impl Mount {
         Ok(mode.bits & (!0o777 | owner << 6 | group << 3 | other))
     }
 
-    /// It is empty if there is none, or if the server does not tell.
+    /// A directory's default ACL. It is empty if there is none, or if the server does not tell.
     async fn default_acl(&self, dir: Handle) -> Result<Vec<Entry>, Cause> {
         match self
             .posix_acls(dir, Acls::DEFAULT | Acls::DEFAULT_COUNT)

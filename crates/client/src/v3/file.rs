@@ -65,7 +65,8 @@ impl Mount {
     }
 
     pub(crate) async fn read_link(&self, symlink: Handle) -> Result<Bytes, Cause> {
-        // Like Linux, offer a Reply chunk and no Write chunk, which servers are less used to.
+        // Like Linux, offer a Reply chunk and no Write chunk, because servers seldom see a Write
+        // chunk for READLINK.
         let size = ReplySize::new(v3::RESULTS_BYTES_MAX + TARGET_BYTES_MAX);
         let symlink = to_v3_handle(symlink)?;
         let answer = self

@@ -14,7 +14,8 @@ use crate::Cause;
 use crate::connection::Connection;
 use crate::model::Export;
 
-/// Fails unless `other` answers for `export` as `tcp` does, through which it was mounted.
+/// Fails unless `other` answers for `export` as `tcp` does. The export must have been mounted
+/// through `tcp`.
 pub async fn check_same_server(
     tcp: &Connection,
     other: &Connection,
@@ -30,7 +31,8 @@ pub async fn check_same_server(
             })
     };
     let before = match Fingerprint::take(tcp, export).await {
-        // It serves NFS over RDMA alone. That the handle is known there must do.
+        // The server has NFS over RDMA alone, so the only test is whether that port knows the
+        // handle.
         Err(Cause::NoVersion) => return take_other().await.map(drop),
         taken => taken?,
     };
@@ -43,7 +45,7 @@ pub async fn check_same_server(
         if !found.lies_between(&before, &after) {
             break;
         }
-        // On a file system in use, free space tells nothing.
+        // The file system is in use, so a difference in free space proves nothing.
         if after != before {
             return Ok(());
         }
@@ -51,7 +53,7 @@ pub async fn check_same_server(
     Err(Cause::OtherServer)
 }
 
-/// What a server makes of an export's handle.
+/// What a server answers for an export's handle.
 #[derive(Debug, Eq, PartialEq)]
 struct Fingerprint {
     id: Option<(u64, u64)>,
@@ -64,7 +66,8 @@ impl Fingerprint {
     async fn take(connection: &Connection, export: &Export) -> Result<Self, Cause> {
         let object = to_v3_handle(export.root)?;
         let access = v3::Access::READ | v3::Access::LOOKUP | v3::Access::EXTEND;
-        let (access, stat) = (v3::Access { object, access }, v3::FsStat { object });
+        let access = v3::Access { object, access };
+        let stat = v3::FsStat { object };
         let (access, stat) = tokio::join!(connection.first_call(&access), connection.call(&stat));
         let access = access?;
         Ok(Self {
@@ -81,5 +84,6 @@ impl Fingerprint {
     }
 }
 
-/// Space that is taken and given back may, a few times in a row, be seen by one port alone.
+/// How often to compare again. Space that is taken and freed between two calls is seen on one port
+/// alone, and that can happen a few times in a row.
 const ROUNDS_MAX: usize = 8;

@@ -36,7 +36,7 @@ pub(crate) struct Mount {
     lacks_readdirplus: Arc<AtomicBool>,
     /// Whether the server has refused the NFSACL program.
     lacks_nfsacl: Arc<AtomicBool>,
-    /// Whether it is built on go-nfs, as rclone is, and so sets attributes by path.
+    /// Whether the server is built on go-nfs, as rclone is, and so sets attributes by path.
     is_go_nfs: bool,
 }
 
@@ -58,8 +58,8 @@ impl Mount {
         &self.connection
     }
 
-    /// go-nfs follows a symlink of the operating system. Those that rclone emulates, which have no
-    /// execute bits, take their own times.
+    /// go-nfs follows a real symlink when it sets attributes. The symlinks that rclone emulates,
+    /// which have no execute bits, are not followed.
     pub(crate) fn setattr_follows_symlink(&self, symlink: &Node) -> bool {
         self.is_go_nfs && symlink.metadata.mode & 0o111 != 0
     }

@@ -1,4 +1,4 @@
-//! What a server tells about itself and about us.
+//! The addresses by which a server knows its clients and itself, which reveal NAT.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
@@ -32,7 +32,8 @@ impl MountList {
 }
 
 impl Mountd {
-    /// The list is only advisory, so a server that will not give it counts as having none.
+    /// The server's list of mounts. That is only advisory, so it counts as empty if the server will
+    /// not give it.
     pub async fn mounts(&self) -> MountList {
         let reply = self
             .connection
@@ -49,10 +50,12 @@ impl Mountd {
         )
     }
 
-    /// Puts the list of mounts back as it was `before` we mounted `export`. Its handle stays good.
+    /// Puts the list of mounts back as it was `before` we mounted `export`. The export's handle
+    /// stays valid.
     pub async fn restore(&self, export: &Export, before: &MountList) -> Result<(), Cause> {
         self.unmount(export).await?;
-        // Linux counts a host's mounts. Other servers have now forgotten this host's real one.
+        // Linux counts a host's mounts. Other servers have now forgotten any real mount by this
+        // host, so it is registered again.
         if !before
             .hosts(export)
             .is_subset(&self.mounts().await.hosts(export))

@@ -35,13 +35,14 @@ pub struct Mountd {
 pub struct ListedExport {
     /// The path on the server.
     pub path: PathBuf,
-    /// Who may mount it, in the server's own notation. None means everyone.
+    /// Who may mount it, in the server's own notation. An empty list means everyone.
     pub clients: Vec<OsString>,
 }
 
 /// Gets the export that holds `path`. `nfs` is a TCP connection to the dialer's server.
 ///
-/// It is unmounted at once. Its handle stays good, and however we end, the server lists no mount.
+/// The export is unmounted at once. Its handle stays valid, and the server lists no mount however
+/// the client ends.
 pub(crate) async fn mount(dialer: &Dialer, nfs: &Connection, path: &Path) -> Result<Export, Cause> {
     let mountd = Mountd::find(dialer, nfs).await?;
     let listed = mountd.exports().await?;
@@ -56,8 +57,9 @@ pub(crate) async fn mount(dialer: &Dialer, nfs: &Connection, path: &Path) -> Res
 }
 
 impl Mountd {
-    /// The NFS port is asked first. If it answers, it is surely the right server, whereas the
-    /// host's rpcbind may speak for another, or sit behind a filter.
+    /// Connects to the MOUNT service of the server that `nfs` leads to. The NFS port is asked
+    /// first: if that answers, it is surely the right server, whereas the host's rpcbind may speak
+    /// for another, or sit behind a filter.
     pub async fn find(dialer: &Dialer, nfs: &Connection) -> Result<Self, Cause> {
         let port = match dialer.options.mount_port {
             Some(port) => port,
@@ -150,7 +152,7 @@ async fn registered_port(dialer: &Dialer) -> Result<u16, Cause> {
 
 async fn ask_rpcbind(dialer: &Dialer) -> Result<Option<u16>, Cause> {
     let connection = dialer.tcp(rpcbind::PORT).await?;
-    // Version 2 is everywhere, but knows only IPv4.
+    // Version 2 of rpcbind is everywhere, but knows only IPv4.
     let port = if let SocketAddr::V4(_) = dialer.addr {
         let query = rpcbind::GetPort::tcp(mount::PROGRAM, mount::VERSION);
         let reply = connection

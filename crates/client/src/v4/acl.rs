@@ -26,7 +26,8 @@ impl Mount {
         if len > DATA_BYTES_MAX {
             return Ok(None);
         }
-        // Our server sends data without copying it only if no more than plain attributes follow.
+        // The ACL comes first, because the flitfs server sends a READ's data without copying it
+        // only if nothing but small attributes follows.
         let call = Compound::at(file).then(&v4::GetAttr(Bitmap::ACL));
         let call = call.expecting(ACL_BYTES_MAX).then(&v4::Read {
             stateid: Stateid::ANONYMOUS,
@@ -38,14 +39,16 @@ impl Mount {
         let mut results = answer.results()?;
         let acl = attributes::acl(&results.take::<v4::GetAttr>()?);
         let read = results.take::<v4::Read>()?;
-        let (data, metadata) = (read.data.into_bytes()?, results.take_metadata()?);
+        let data = read.data.into_bytes()?;
+        let metadata = results.take_metadata()?;
         Ok(read.eof.then_some((data, metadata, acl)))
     }
 }
 
 /// The longest extended attribute of Linux, which is where its servers keep an ACL. Every call that
-/// asks for one makes this much room: nfsd sends a reply that lacks a Reply chunk inline however long
-/// it is, which breaks the connection each time.
+/// asks for one makes this much room: nfsd sends a reply that lacks a Reply chunk inline however
+/// long it is, which breaks the connection each time.
 const ACL_BYTES_MAX: usize = 64 << 10;
-/// Over RDMA, a call that asks for both takes room for its data twice.
+/// The longest file to read together with its ACL. Over RDMA, such a call takes room for the data
+/// twice, in a Write chunk and in the Reply chunk.
 const DATA_BYTES_MAX: usize = 256 << 10;

@@ -30,7 +30,7 @@ pub(super) const METADATA: Bitmap = Bitmap::of(&[
     Bitmap::TIME_MODIFY,
 ]);
 
-/// A file's attributes, unless those that we cannot do without are missing or impossible.
+/// A file's attributes, unless the essential ones are missing or impossible.
 pub(super) fn metadata(found: &Attributes) -> Option<Metadata> {
     let time = |time: Option<v4::Time>| time.unwrap_or_default().to_system();
     let size = found.size?;
@@ -52,7 +52,8 @@ pub(super) fn metadata(found: &Attributes) -> Option<Metadata> {
         gid: GROUPS.id(found.owner_group),
         size,
         used: found.space_used.unwrap_or(size),
-        // The halves may be the two small numbers of a device, which must not cancel out.
+        // The fsid's halves may be a device's small major and minor numbers, which must not cancel
+        // out.
         device: fsid.major ^ fsid.minor.rotate_left(32),
         inode: found.fileid?,
         accessed: time(found.time_access)?,
@@ -93,7 +94,8 @@ pub(super) fn set(to: SetAttributes) -> v4::SetAttr<'static> {
     }
 }
 
-/// The numbers that names have on this machine. A server that maps IDs sends `name@domain`.
+/// The IDs of the user names, or of the group names, on this machine. A server that maps IDs sends
+/// `name@domain`.
 struct IdMap {
     look_up: fn(&OsStr) -> Option<u32>,
     /// A lookup may ask a directory service, and a listing has the same few names over and over.
@@ -130,7 +132,7 @@ impl IdMap {
     }
 }
 
-/// Twice what Linux allows.
+/// The longest owner name that is looked up: twice what Linux allows.
 const OWNER_BYTES_MAX: usize = 256;
 /// Room for any attributes that we ask for.
 pub(super) const BYTES_MAX: usize = 160 + 2 * OWNER_BYTES_MAX;

@@ -1,7 +1,7 @@
 //! Answering the server's calls (RFC 8881 §20).
 //!
 //! This runs on the connection's task and must not wait. So a callback is answered at once, and
-//! what it asks for is left as a chore for the keeper.
+//! what it asks for is left as pending work for the lease's renewal task.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ pub(super) struct Backchannel {
     slot: Mutex<Option<CallbackSlot>>,
     pending: Mutex<PendingWork>,
     has_pending_work: Notify,
-    /// Wakes all who wait for any lock.
+    /// Wakes every caller that waits for a lock, whichever lock it is.
     pub(super) lock_may_be_free: Notify,
 }
 
@@ -30,15 +30,15 @@ pub(super) struct Backchannel {
 struct CallbackSlot {
     session: Arc<Session>,
     sequence: u32,
-    /// The reply to the callback of that number.
+    /// The cached reply to the callback with that sequence number.
     reply: Option<Message>,
 }
 
-/// What the server has asked for.
+/// What the server has asked for, and the renewal task has yet to do.
 #[derive(Debug, Default)]
 pub(super) struct PendingWork {
     pub(super) recalls: Vec<callback::Recall>,
-    /// Those of SEQUENCE.
+    /// The status flags of SEQUENCE.
     pub(super) flags: u32,
 }
 
@@ -115,16 +115,19 @@ impl Backchannel {
         }
         let reply = answer.finish(header.tag);
         if let Some((slot, sequence)) = slot.as_mut().zip(taken) {
-            (slot.sequence, slot.reply) = (sequence, Some(reply.clone()));
+            slot.sequence = sequence;
+            slot.reply = Some(reply.clone());
         }
         Ok(reply)
     }
 
-    /// Runs an operation after CB_SEQUENCE. None of those that we have returns anything.
+    /// Runs an operation after CB_SEQUENCE. None of the supported operations has results beyond its
+    /// status.
     fn run(&self, opcode: u32, arguments: &mut Decoder, session: &Session) -> Result<(), Status> {
         match opcode {
             callback::Recall::OPCODE => {
-                let (recall, mut pending) = (take(arguments)?, self.pending.lock());
+                let recall = take(arguments)?;
+                let mut pending = self.pending.lock();
                 if pending.recalls.len() == RECALLS_MAX {
                     return Err(Status::DELAY);
                 }
@@ -132,7 +135,7 @@ impl Backchannel {
                 pending.recalls.push(recall);
                 self.wake_renewal_task();
             }
-            // We keep none.
+            // The client keeps no delegations, so there are none to return.
             callback::RecallAny::OPCODE => _ = take::<callback::RecallAny>(arguments)?,
             callback::RecallSlot::OPCODE => {
                 let recall: callback::RecallSlot = take(arguments)?;
@@ -144,7 +147,7 @@ impl Backchannel {
                 self.lock_may_be_free.notify_waiters();
             }
             callback::Sequence::OPCODE => return Err(Status::SEQUENCE_POS),
-            // We hold no write delegation of that file, nor of any (§20.1.3).
+            // The client holds no write delegation of any file (RFC 8881 §20.1.3).
             GETATTR => return Err(Status::BADHANDLE),
             _ => return Err(Status::NOTSUPP),
         }
@@ -161,7 +164,8 @@ impl Callbacks for Backchannel {
     ) -> Result<(), Refusal> {
         match procedure.number {
             _ if procedure.program != callback::PROGRAM => Err(Refusal::ProgramUnavailable),
-            // Servers differ on the version, since the RFC and its erratum do.
+            // The program's version is not checked: servers differ on it, as the RFC and its
+            // erratum do.
             v4::NULL => Ok(()),
             v4::COMPOUND => {
                 let reply = self.compound(arguments);
@@ -178,7 +182,7 @@ enum Admitted {
     Retry(Message),
 }
 
-/// Judges the CB_SEQUENCE of a call with `count` operations (§20.9.3).
+/// Checks the CB_SEQUENCE of a call with `count` operations (RFC 8881 §20.9.3).
 fn admit(
     slot: Option<&CallbackSlot>,
     arguments: &mut Decoder,
@@ -233,10 +237,10 @@ impl CallbackReply {
     }
 }
 
-/// The server cannot call us back.
+/// The flags that mean that the server cannot call back.
 pub(super) const PATH_FLAGS: u32 =
     SequenceOk::CB_PATH_DOWN | SequenceOk::CB_PATH_DOWN_SESSION | SequenceOk::BACKCHANNEL_FAULT;
-/// The server has taken some state away.
+/// The flags that mean that the server has revoked some state.
 pub(super) const REVOCATION_FLAGS: u32 = SequenceOk::EXPIRED_ALL_STATE_REVOKED
     | SequenceOk::EXPIRED_SOME_STATE_REVOKED
     | SequenceOk::ADMIN_STATE_REVOKED

@@ -27,7 +27,7 @@ pub(super) struct Compound {
     data_bytes: Option<usize>,
     /// The position of the operation that must not run twice.
     change: Option<u32>,
-    /// Whether it may have run in a session that is gone.
+    /// Whether the call may have run already, with a reply that the server no longer has.
     pub(super) may_have_run: bool,
     /// The user to call as, if not the connection's own.
     pub(super) credential: Option<Credential>,
@@ -63,7 +63,8 @@ impl Compound {
     }
 
     /// Adds the operation that is to run exactly once. The server keeps the reply for a
-    /// retransmission, and once this has succeeded the call is not made again, whatever fails later.
+    /// retransmission, and once this operation has succeeded the call is not made again, whatever
+    /// fails later.
     pub(super) fn then_once(mut self, operation: &impl Operation) -> Self {
         self.change = Some(self.count);
         self.then(operation)
@@ -97,7 +98,8 @@ impl Compound {
         self.change.is_some()
     }
 
-    /// Whether the change ran, given how many operations, with SEQUENCE, succeeded.
+    /// Whether the operation of [`Self::then_once`] ran, given how many succeeded, counting
+    /// SEQUENCE.
     pub(super) fn has_changed(&self, successes: u32) -> bool {
         self.change.is_some_and(|position| successes > position + 1)
     }
@@ -134,7 +136,7 @@ pub(super) struct CompoundReply<'l> {
     pub(super) status: Option<Status>,
     /// How many operations succeeded.
     pub(super) successes: u32,
-    /// Which of our client IDs it was given under.
+    /// The epoch of the session that carried the call.
     pub(super) epoch: u64,
     pub(super) may_be_second_run: bool,
     /// The user who made the call.
@@ -213,7 +215,7 @@ pub(super) struct Results<'r> {
 
 impl<'r> Results<'r> {
     /// The results of the next `O`, or why it or an earlier operation failed. Only SEQUENCE and
-    /// operations that just move the current file may be passed over.
+    /// operations that only set or save a filehandle are skipped.
     pub(super) fn take<O: Operation>(&mut self) -> Result<O::Ok<'r>, Cause> {
         while self.left > 0 {
             self.left -= 1;

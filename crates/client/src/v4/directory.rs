@@ -52,7 +52,7 @@ impl Mount {
         cursor.advance(entries, listing.verifier, listing.eof)
     }
 
-    /// The server stops at a symlink, as at any other failure.
+    /// Looks up a chain of names in one call. It ends early after a symlink, or at any failure.
     pub(crate) async fn lookup_chain(
         &self,
         first: NameInDir<'_>,
@@ -71,7 +71,8 @@ impl Mount {
         Ok(nodes)
     }
 
-    /// Given its `contents`, it also writes and closes the file. Otherwise that stays `open`.
+    /// Makes a regular file. Given `contents`, the same call writes and closes the file. Otherwise
+    /// it stays open under `open`.
     pub(crate) async fn create(
         &self,
         at: NameInDir<'_>,
@@ -83,7 +84,8 @@ impl Mount {
         self.open_new(at, how, contents, open).await
     }
 
-    /// A session's reply cache does not outlast a restart of the server, but a verifier does.
+    /// Makes a regular file with a verifier, which outlasts a restart of the server as a session's
+    /// reply cache does not.
     pub(crate) async fn create_exclusive(
         &self,
         at: NameInDir<'_>,
@@ -171,7 +173,8 @@ impl Mount {
         Ok(answer.outcome(answer.check()))
     }
 
-    /// Given the umask apart, the server can ignore it below a default ACL (RFC 8275).
+    /// The attributes of a new file. The umask is sent apart if possible, so that the server can
+    /// ignore it below a default ACL (RFC 8275).
     fn initial_attributes(&self, mode: Mode) -> Attributes<'static> {
         if mode.umask == 0 || !self.supported.contains(Bitmap::MODE_UMASK) {
             return attributes::to_wire(SetAttributes::mode(mode.masked()));
@@ -193,7 +196,9 @@ impl Mount {
         open: &LazyOpen,
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let owner = self.open_owner(open).clone();
-        let (dir, name, contents) = (at.dir, at.name.to_vec(), contents.cloned());
+        let dir = at.dir;
+        let name = at.name.to_vec();
+        let contents = contents.cloned();
         self.connection()
             .run_to_completion(async move {
                 let name = &name;
@@ -224,7 +229,8 @@ impl Mount {
 }
 
 impl OpenOwner {
-    /// Once the file is there, whatever else fails is left for the caller to try by itself.
+    /// Sends OPEN to create a file. Once that has succeeded, a failure of a later operation is no
+    /// error: the caller sees what is missing from the result, and does it in a further call.
     async fn create(
         self: &Arc<Self>,
         at: NameInDir<'_>,
@@ -232,7 +238,8 @@ impl OpenOwner {
         contents: Option<Bytes>,
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let _guard = self.operation_lock.lock().await;
-        let (access, stateid) = (v4::Open::BOTH, Stateid::CURRENT);
+        let access = v4::Open::BOTH;
+        let stateid = Stateid::CURRENT;
         let open = v4::Open {
             create: Some(how),
             ..self.open_arguments(access, Claim::Null(at.name))

@@ -35,9 +35,10 @@ impl Mount {
                 ReadRequest::DataAndMetadata => call.then_getattr(attributes::METADATA),
             }
         };
-        let answer = match file.open.is_first_read() {
-            true => self.call(call(Stateid::ANONYMOUS)).await?,
-            false => self.call_with_stateid(file, v4::Open::READ, call).await?,
+        let answer = if file.open.is_first_read() {
+            self.call(call(Stateid::ANONYMOUS)).await?
+        } else {
+            self.call_with_stateid(file, v4::Open::READ, call).await?
         };
         let mut results = answer.results()?;
         let read = results.take::<v4::Read>()?;
@@ -74,7 +75,8 @@ impl Mount {
     }
 
     pub(crate) async fn read_link(&self, symlink: Handle) -> Result<Bytes, Cause> {
-        // Like Linux, offer a Reply chunk and no Write chunk, which servers are less used to.
+        // Like Linux, offer a Reply chunk and no Write chunk, because servers seldom see a Write
+        // chunk for READLINK.
         let call = Compound::at(symlink).then(&v4::ReadLink);
         let answer = self.call(call.expecting(TARGET_BYTES_MAX)).await?;
         Ok(answer.results()?.take::<v4::ReadLink>()?.into_bytes()?)
@@ -96,7 +98,8 @@ impl Mount {
         }))
     }
 
-    /// Whatever keeps the server from copying either does not keep us from it, or will show again.
+    /// Sends COPY. Returns `None` if the server fails it for any reason: the caller then reads and
+    /// writes the data, which either works or meets the same error.
     pub(crate) async fn copy(
         &self,
         file: OpenRef<'_>,
@@ -167,7 +170,8 @@ impl Mount {
         owner.stateid(file.handle, access).await
     }
 
-    /// Makes a call with the file's stateid, and again with another if the server has lost that.
+    /// Makes a call with the file's stateid, and again with a new stateid if the server rejects
+    /// that one.
     async fn call_with_stateid(
         &self,
         file: OpenRef<'_>,
@@ -207,5 +211,5 @@ pub(super) fn written(results: v4::WriteOk) -> WriteResult {
     WriteResult::new(results.count, results.committed, results.verifier)
 }
 
-/// So much that a slow disk still answers long before the call is sent again.
+/// The most that one COPY asks for. Even a slow disk then answers long before a retransmission.
 const COPY_BYTES_MAX: u64 = 16 << 20;

@@ -1,9 +1,9 @@
 //! NFS versions 4.1 (RFC 8881) and 4.2 (RFC 7862).
 //!
-//! From the bottom up: a `compound` goes through one of the `slots` of a `session`. A `lease` is
-//! our client ID and its present session, and `recovery` replaces them when the server has lost
-//! them. Each `open` file is state under the lease, with its `locks`. The `keeper` does what no
-//! caller waits for, some of it at the bidding of the `backchannel`. A [`Mount`] has the operations.
+//! From the bottom up: a `compound` is sent in one of the `slots` of a `session`. A `lease` is the
+//! client ID with its present session and its opens and locks, and survives restarts of the server.
+//! The `backchannel` answers the server's callbacks. A [`Mount`] has the operations, which are in
+//! `directory`, `file`, `acl` and `xattr`.
 
 mod acl;
 mod attributes;

@@ -2,7 +2,8 @@
 //!
 //! The server and we must agree on each slot's sequence number, which is certain only once a call
 //! has been answered. So a call that has its slot goes on to its end even if its caller does not
-//! wait, and a call that ends without an answer breaks the session. Another then takes its place.
+//! wait, and a call that ends without an answer breaks the session. A new session then takes its
+//! place.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -21,12 +22,13 @@ use crate::credential::Credential;
 #[derive(Debug)]
 pub(crate) struct Session {
     pub(super) id: SessionId,
-    /// Counts our client IDs.
+    /// The number of the client ID that the session belongs to. It goes up whenever the server has
+    /// lost all of our state.
     pub(super) epoch: u64,
-    /// The limits of calls.
+    /// The limits of the fore channel.
     pub(super) channel: Channel,
     pub(super) has_backchannel: bool,
-    /// The number of the connection to which that was last bound.
+    /// The number of the connection to which the backchannel was last bound.
     pub(super) bound_to: AtomicU64,
     pub(super) slots: Arc<Slots>,
     is_broken: AtomicBool,
@@ -34,9 +36,9 @@ pub(crate) struct Session {
 
 /// What became of a call.
 pub(super) enum SequenceOutcome {
-    /// The server ran it, and raised these flags.
+    /// The server answered, with these status flags in SEQUENCE.
     Answered(Reply, u32),
-    /// It must be made again: in another session, if this one is now broken.
+    /// The call must be made again: in another session, if this one is now broken.
     Again { may_have_run: bool },
 }
 
@@ -107,7 +109,8 @@ impl Session {
         call: &Message,
         size: ReplySize,
     ) -> Result<SequenceOutcome, Cause> {
-        let (mut backoff, mut may_have_run) = (Backoff::default(), false);
+        let mut backoff = Backoff::default();
+        let mut may_have_run = false;
         loop {
             let reply = connection
                 .send_as(credential, PROCEDURE, call, size.clone())
@@ -135,7 +138,8 @@ impl Session {
                     slot.advance(Some(&results));
                     return Ok(SequenceOutcome::Answered(reply, results.flags));
                 }
-                // The first transmission may still be running, so only the very same call will do.
+                // The first transmission may still be running, so the retry must have the same slot
+                // and sequence number.
                 (None, Some(Status::DELAY)) if backoff.pause(wait_max).await => {}
                 (None, Some(Status::DELAY)) => {
                     self.mark_broken();
@@ -146,7 +150,7 @@ impl Session {
                     self.mark_broken();
                     return Ok(SequenceOutcome::Again { may_have_run });
                 }
-                // A SEQUENCE that fails leaves the slot as it was (§2.10.6.1.2).
+                // A SEQUENCE that fails leaves the slot as it was (RFC 8881 §2.10.6.1.2).
                 (None, Some(_)) => return Ok(SequenceOutcome::Answered(reply, 0)),
                 (None, None) => return Err(Cause::Protocol("a reply lacks its SEQUENCE")),
             }
@@ -157,7 +161,7 @@ impl Session {
 /// The start of a reply.
 struct ReplyStart {
     status: Option<Status>,
-    /// Unless SEQUENCE failed.
+    /// The results of SEQUENCE, unless it failed.
     sequence: Option<v4::SequenceOk>,
 }
 
@@ -176,7 +180,8 @@ impl Decode<'_> for ReplyStart {
     }
 }
 
-/// The server has lost the session, or no longer agrees with us on its slots.
+/// The errors that mean that the server has lost the session, or no longer agrees with us on its
+/// slots.
 const ENDS_SESSION: [Status; 9] = [
     Status::BADSESSION,
     Status::DEADSESSION,

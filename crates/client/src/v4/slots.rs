@@ -1,9 +1,9 @@
 //! The slots of a session (RFC 8881 §2.10.6).
 //!
-//! A call holds a slot from before it is sent until it is answered. Callers take turns at a
-//! semaphore with one permit for each slot that the server wants used, and then take the lowest
-//! free one. When the server lowers its target, the permits that are out are a debt, which is paid
-//! as they come back.
+//! A call holds a slot from before it is sent until it is answered. A semaphore has one permit for
+//! each slot that the server wants used. A caller takes a permit, and then the lowest free slot.
+//! When the server lowers its target, permits that are in use cannot be removed at once, so they
+//! are counted as excess and dropped as they come back.
 
 use std::sync::Arc;
 
@@ -23,10 +23,11 @@ struct SlotTable {
     busy: u64,
     /// Each slot's last sequence number that the server took.
     sequences: [u32; SLOTS_MAX as usize],
-    /// How many the server has, and how many of them it wants used.
+    /// How many slots the server has, and how many of them it wants used.
     granted: u32,
     target: u32,
-    debt: usize,
+    /// How many of the permits in use are to be dropped when they come back.
+    excess_permits: usize,
 }
 
 /// One call's use of a slot.
@@ -47,7 +48,7 @@ impl Slots {
                 sequences: [0; _],
                 granted,
                 target: granted,
-                debt: 0,
+                excess_permits: 0,
             }),
         })
     }
@@ -75,7 +76,7 @@ impl Slots {
         let target = highest.saturating_add(1).min(table.granted);
         if target < table.target {
             let excess = (table.target - target) as usize;
-            table.debt += excess - self.permits.forget_permits(excess);
+            table.excess_permits += excess - self.permits.forget_permits(excess);
         } else {
             self.return_permits(table, (target - table.target) as usize);
         }
@@ -83,14 +84,14 @@ impl Slots {
     }
 
     fn return_permits(&self, table: &mut SlotTable, permits: usize) {
-        let paid = permits.min(table.debt);
-        table.debt -= paid;
-        self.permits.add_permits(permits - paid);
+        let dropped = permits.min(table.excess_permits);
+        table.excess_permits -= dropped;
+        self.permits.add_permits(permits - dropped);
     }
 }
 
 impl Slot {
-    /// Takes note that the server has used up the sequence number, and of what else it said.
+    /// Takes note that the server has used up the sequence number, and of its new slot limits.
     pub(super) fn advance(&self, reply: Option<&v4::SequenceOk>) {
         let table = &mut *self.slots.table.lock();
         table.sequences[self.id as usize] = self.sequence;
@@ -114,7 +115,7 @@ impl Drop for Slot {
     }
 }
 
-/// As many calls as Linux and flitfs give credits for.
+/// As many slots as Linux and flitfs grant RDMA credits.
 pub(super) const SLOTS_MAX: u32 = u64::BITS;
 
 #[cfg(test)]
@@ -141,7 +142,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn the_target_is_followed_down_and_up() {
+    async fn the_slots_in_use_follow_the_servers_target() {
         let slots = Slots::new(8);
         let mut taken = take_all(&slots).await;
         assert_eq!(taken.len(), 8);

@@ -20,7 +20,8 @@ use tokio_io::Cursor;
 
 /// A regular file on a server. Clones share it, and any number of calls may run at once.
 ///
-/// When the last clone is dropped, the file is closed and its locks are released, in the background.
+/// When the last clone is dropped, the file is closed and its locks are released, in the
+/// background.
 ///
 /// # Tokio's traits
 ///
@@ -154,8 +155,8 @@ impl File {
 
     /// Puts finished writes on stable storage, and then releases the locks in a range of bytes.
     ///
-    /// After [`Cause::WritesLost`] the locks are still held, for the data to be written again. After
-    /// [`Cause::LockLost`] this `File` holds none at all, and can be used again.
+    /// After [`Cause::WritesLost`] the locks are still held, for the data to be written again.
+    /// After [`Cause::LockLost`] this `File` holds none at all, and can be used again.
     pub async fn unlock(&self, range: impl RangeBounds<u64>) -> Result<()> {
         let owner = self.lock_owner().await;
         match self.inner.take_write_error() {

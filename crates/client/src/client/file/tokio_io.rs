@@ -1,9 +1,9 @@
 //! Tokio's `AsyncRead`, `AsyncWrite` and `AsyncSeek` for a [`File`].
 //!
 //! Each operation runs as a task, so it holds no slot of an NFSv4 session while its caller is not
-//! polling. A read moves the position only when its data is handed over, and can be abandoned at any
-//! time. A write moves the position at once, and is never abandoned. At most one is under way, so
-//! writes land in order.
+//! polling. A read moves the position only when its data is handed over, and can be abandoned at
+//! any time. A write moves the position at once, and is never abandoned. At most one is under way,
+//! so writes land in order.
 
 use std::io::{self, ErrorKind, SeekFrom};
 use std::pin::Pin;

@@ -65,7 +65,7 @@ fn call(to: &Backchannel, minor_version: u32, operations: &[Message]) -> (Option
 }
 
 #[test]
-fn a_retry_is_answered_and_does_not_run_again() {
+fn a_retried_callback_is_answered_and_does_not_run_again() {
     let backchannel = backchannel();
     for number in [1, 1, 2] {
         let operations = [sequence(SESSION, 0, number), op(recall())];
@@ -103,7 +103,7 @@ fn each_wrong_callback_gets_its_own_error() {
 }
 
 #[test]
-fn recalls_past_the_limit_are_put_off() {
+fn recalls_past_the_limit_get_delay() {
     let backchannel = backchannel();
     let send = |number| {
         call(
@@ -118,10 +118,10 @@ fn recalls_past_the_limit_are_put_off() {
 }
 
 #[tokio::test]
-async fn the_keeper_and_those_who_wait_for_locks_are_woken() {
+async fn callbacks_wake_the_renewal_task_and_the_waiters_for_locks() {
     let backchannel = backchannel();
     let may_be_free = backchannel.lock_may_be_free.notified();
-    let (keep, kinds) = (0, Bitmap::bit(0));
+
     let owner = StateOwner {
         client: 1,
         owner: b"",
@@ -129,7 +129,10 @@ async fn the_keeper_and_those_who_wait_for_locks_are_woken() {
     let file = recall().file;
     let operations = [
         sequence(SESSION, 0, 1),
-        op(callback::RecallAny { keep, kinds }),
+        op(callback::RecallAny {
+            keep: 0,
+            kinds: Bitmap::bit(0),
+        }),
         op(callback::NotifyLock { file, owner }),
         op(recall()),
     ];

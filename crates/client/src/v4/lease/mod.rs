@@ -1,4 +1,8 @@
-//! Our standing with a server, and making a call under it.
+//! A client ID with its session, opens and locks, and making a call under it.
+//!
+//! `open` and `locks` get state from the server, which `open_state` records. `recovery` replaces
+//! the session, and reclaims that state when the server has lost it. `renewal` keeps the lease
+//! alive.
 
 mod locks;
 pub(super) mod open;
@@ -31,24 +35,24 @@ pub(crate) struct Lease {
     pub(in crate::v4) backchannel: Arc<Backchannel>,
     /// The session that calls may use. State has been reclaimed before one is put here.
     pub(in crate::v4) session: Mutex<Option<Arc<Session>>>,
-    /// Whoever replaces the session holds this.
+    /// Locked by the task that replaces the session.
     pub(in crate::v4) registration: tokio::sync::Mutex<Registration>,
-    /// Counts the tries at that which failed.
+    /// Counts the failed tries at replacing the session.
     pub(in crate::v4) failed_recoveries: AtomicU64,
     pub(in crate::v4) owners: Mutex<HashMap<u64, Weak<OpenOwner>>>,
     pub(in crate::v4) next_owner: AtomicU64,
     period: Mutex<Duration>,
-    /// Whether a call has renewed it since the keeper last looked.
+    /// Whether a call has renewed the lease since the renewal task last checked.
     pub(in crate::v4) was_renewed: AtomicBool,
-    /// Whether the user knows of the present grace period.
+    /// Whether the present grace period has been logged.
     pub(in crate::v4) has_warned_of_grace: AtomicBool,
-    /// Once it is being ended, no call waits for the server's good time.
+    /// Whether the lease is being ended. Calls that get DELAY or GRACE are then not retried.
     pub(in crate::v4) is_ending: AtomicBool,
     pub(in crate::v4) has_ended: AtomicBool,
 }
 
 impl Lease {
-    /// It reaches the server with the first call.
+    /// A lease that the server learns of with the first call.
     pub(in crate::v4) fn new(
         connection: Connection,
         version: Version,
@@ -89,7 +93,7 @@ impl Lease {
         self.backchannel.wake_renewal_task();
     }
 
-    /// Those who may have a file open.
+    /// The open owners that are alive.
     pub(in crate::v4) fn owners(&self) -> Vec<Arc<OpenOwner>> {
         let owners = self.owners.lock();
         owners.values().filter_map(Weak::upgrade).collect()
@@ -128,8 +132,8 @@ impl Lease {
         }
     }
 
-    /// Waits before the next session. Time alone does not show that the server keeps forgetting
-    /// them: a call may sit out a grace period between two restarts.
+    /// Pauses after a session was lost, or fails if that has happened too often and for too long.
+    /// Time alone is no reason to fail: a call may sit out a grace period between two restarts.
     pub(in crate::v4) async fn pause_after_loss(&self, backoff: &mut Backoff) -> Result<(), Cause> {
         let wait_max = match backoff.pauses {
             ..TRIES_MAX => Duration::MAX,
@@ -142,13 +146,15 @@ impl Lease {
             .ok_or(STATE_LOST_REPEATEDLY)
     }
 
-    /// Makes a call, and again while the server puts it off. Returns `None` if the session breaks.
+    /// Makes a call, and again while the server answers DELAY or GRACE. Returns `None` if the
+    /// session breaks.
     pub(in crate::v4) async fn call_in(
         self: &Arc<Self>,
         session: &Arc<Session>,
         call: &mut Compound,
     ) -> Result<Option<CompoundReply<'_>>, Cause> {
-        let (mut delays, mut grace) = (Backoff::default(), Backoff::default());
+        let mut delays = Backoff::default();
+        let mut grace = Backoff::default();
         let mut lost_replies = 0;
         loop {
             let reply = match self.exchange(session, call).await? {
@@ -164,12 +170,13 @@ impl Lease {
                     }
                     lost_replies += 1;
                     if let Some(watch) = &self.connection.mtu_watch {
-                        let (rpc, size) = (&self.connection.rpc, call.reply_size());
+                        let rpc = &self.connection.rpc;
+                        let size = call.reply_size();
                         watch.note_lost_replies(rpc, &size, lost_replies).await;
                     }
                     let after = self.connection.timeout;
                     if !delays.pause(after).await {
-                        // Each time it ran, and its reply was lost.
+                        // The call ran each time, and each time its reply was lost.
                         return Err(Cause::Rpc(rpc::Error::TimedOut { after, cause: None }));
                     }
                     continue;
@@ -260,10 +267,10 @@ impl Lease {
     }
 
     pub(in crate::v4) fn check_not_ended(&self) -> Result<(), Cause> {
-        match self.has_ended.load(Ordering::Relaxed) {
-            true => Err(Cause::Rpc(rpc::Error::Closed)),
-            false => Ok(()),
+        if self.has_ended.load(Ordering::Relaxed) {
+            return Err(Cause::Rpc(rpc::Error::Closed));
         }
+        Ok(())
     }
 
     async fn exchange(
@@ -273,10 +280,12 @@ impl Lease {
     ) -> Result<SequenceOutcome, Cause> {
         let slot = session.slots.take().await;
         if session.is_broken() {
-            // Whoever broke it may have waited a whole timeout, and all in line would do so again.
+            // The call that broke the session may have waited a whole timeout. Each call that was
+            // queued for a slot would otherwise wait as long again.
             self.connection.check_alive()?;
-            let may_have_run = false;
-            return Ok(SequenceOutcome::Again { may_have_run });
+            return Ok(SequenceOutcome::Again {
+                may_have_run: false,
+            });
         }
         let sequence = session.sequence(&slot, call.has_change());
         let message = call.encode(self.minor_version(), Some(&sequence));
@@ -294,7 +303,8 @@ impl Lease {
         self.connection.run_to_completion(exchange).await
     }
 
-    /// A grace period usually lasts one lease, and Linux draws it out to two at most.
+    /// Pauses for the grace period, and returns whether to try again. It usually lasts one lease,
+    /// and Linux draws it out to two at most.
     async fn wait_for_grace(&self, backoff: &mut Backoff) -> bool {
         let period = self.period();
         if !self.has_warned_of_grace.swap(true, Ordering::Relaxed) {
@@ -316,10 +326,10 @@ pub(in crate::v4) const STATE_LOST_REPEATEDLY: Cause =
 /// How often one call may find that the server has just lost its state.
 pub(super) const TRIES_MAX: usize = 8;
 
-/// Linux's, which stands until the server has told its own.
+/// Linux's lease time, which is assumed until the server has told its own.
 const DEFAULT_PERIOD: Duration = Duration::from_secs(90);
 const PERIOD_MIN: Duration = Duration::from_secs(1);
-/// The most that Linux can be set to.
+/// The longest lease time that Linux can be set to.
 const PERIOD_MAX: Duration = Duration::from_secs(3600);
 /// Room for the server's names for itself in EXCHANGE_ID.
 const NAMES_BYTES_MAX: usize = 3 * v4::OPAQUE_BYTES_MAX;

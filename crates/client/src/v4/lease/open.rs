@@ -8,8 +8,8 @@
 //! the `OpenState` to the new epoch instead. A reply from an older epoch is then not recorded, and
 //! its call is made again.
 //!
-//! The client asks for no delegation. It caches nothing, so it would gain nothing, and a client that
-//! was stopped or killed while it held a delegation would keep every writer waiting.
+//! The client asks for no delegation. It caches nothing, so it would gain nothing, and a client
+//! that was stopped or killed while it held a delegation would keep every writer waiting.
 
 use std::io::ErrorKind;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -178,7 +178,8 @@ impl OpenOwner {
         if epoch < state.epoch {
             return;
         }
-        // An upgrade keeps the stateid, so a new one means that the server had dropped the old open.
+        // An upgrade keeps the stateid, so a new one means that the server had dropped the old
+        // open.
         if !state.needs_reclaim && state.open.is_some_and(|open| open.stateid != stateid) {
             state.lose_open();
         }

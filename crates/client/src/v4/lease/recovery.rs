@@ -1,10 +1,10 @@
-//! Getting a session, the first time and whenever the last is broken, and ending it all.
+//! Getting a session, the first time and whenever the last is broken, and destroying the client ID.
 //!
-//! EXCHANGE_ID tells the two kinds of loss apart. If the server still knows our client ID, only the
-//! session needs replacing. If not, it has restarted or let our lease run out, and a new epoch
+//! EXCHANGE_ID tells how much was lost. If the server still knows our client ID, only the session
+//! needs replacing. If not, the server has restarted or let our lease run out, and a new epoch
 //! begins: every open and lock is reclaimed, or marked as lost, before any other call is let
-//! through (RFC 8881 §8.4.2.1). Each step may be cut short by a further restart, so how far it has
-//! come is kept in the [`Registration`].
+//! through (RFC 8881 §8.4.2.1). Each step may be cut short by a further restart, so the progress is
+//! kept in the [`Registration`].
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -18,18 +18,18 @@ use crate::connection::Backoff;
 use crate::v4::compound::Compound;
 use crate::v4::session::{OPERATIONS_MIN, Session};
 
-/// What the server knows of us.
+/// The client's identity, and how far it has got in establishing that with the server.
 pub(in crate::v4) struct Registration {
-    /// Our name, which no other run shares: a client that starts again has no state to come back to.
+    /// The client owner, which is random: a client that starts again has no state to come back to.
     owner: String,
     verifier: v4::Verifier,
     client: Option<ClientId>,
-    /// That of the next CREATE_SESSION.
+    /// The sequence number of the next CREATE_SESSION.
     sequence: u32,
     scope: Vec<u8>,
     epoch: u64,
     has_reclaimed: bool,
-    /// The last one made, until it is destroyed.
+    /// The last session that was made, until it is destroyed.
     session: Option<SessionId>,
 }
 
@@ -69,7 +69,7 @@ impl Lease {
         let registration = &mut *self.registration.lock().await;
         self.has_ended.store(true, Ordering::Relaxed);
         if self.destroy_session(registration).await? == Some(Status::BADSESSION) {
-            // It may have restarted, and be holding its grace period open for us.
+            // The server may have restarted, and be holding its grace period open for us.
             self.ensure_session(registration).await?;
             self.destroy_session(registration).await?;
         }
@@ -103,7 +103,7 @@ impl Lease {
         }
     }
 
-    /// Returns why the server did not destroy it.
+    /// Destroys the last session, if there is one. Returns the server's error if that fails.
     async fn destroy_session(
         &self,
         registration: &mut Registration,
@@ -114,7 +114,8 @@ impl Lease {
         let Some(session) = registration.session else {
             return Ok(None);
         };
-        let (connection, destroy) = (&self.connection, v4::DestroySession(session));
+        let connection = &self.connection;
+        let destroy = v4::DestroySession(session);
         let mut status = self.call_sessionless(connection, &destroy).await?.status;
         if status == Some(Status::CONN_NOT_BOUND_TO_SESSION) {
             self.bind(connection, session, v4::Direction::Fore).await?;
@@ -146,13 +147,15 @@ impl Lease {
         for owner in self.owners() {
             owner.begin_epoch(registration.epoch, is_same_server);
         }
-        (registration.client, registration.sequence) = (Some(results.client), results.sequence);
-        (registration.scope, registration.has_reclaimed) = (results.scope.into(), false);
+        registration.client = Some(results.client);
+        registration.sequence = results.sequence;
+        registration.scope = results.scope.into();
+        registration.has_reclaimed = false;
         self.has_warned_of_grace.store(false, Ordering::Relaxed);
         Ok(())
     }
 
-    /// Returns `None` if the server has lost the client ID again.
+    /// Sends CREATE_SESSION. Returns `None` if the server has lost the client ID again.
     async fn create_session(
         &self,
         registration: &mut Registration,
@@ -173,7 +176,8 @@ impl Lease {
         if answer.status == Some(Status::STALE_CLIENTID) {
             return Ok(None);
         }
-        // Whatever else it said, it would say again for this number (§18.36.4).
+        // The server caches any other reply, and would repeat it for this number (RFC 8881
+        // §18.36.4).
         if !matches!(answer.status, Some(Status::SEQ_MISORDERED | Status::DELAY)) {
             registration.sequence = registration.sequence.wrapping_add(1);
         }
@@ -191,7 +195,8 @@ impl Lease {
         Ok(Some(session))
     }
 
-    /// Returns false if the session breaks first.
+    /// Reclaims every open and lock, and sends RECLAIM_COMPLETE. Returns false if the session
+    /// breaks first.
     async fn reclaim(
         self: &Arc<Self>,
         session: &Arc<Session>,

@@ -1,5 +1,6 @@
-//! The task that looks after a lease: it renews it while nobody calls, binds the backchannel to
-//! each new connection, does what callbacks ask for, and in the end gives everything back.
+//! The task that renews a lease while no call does. It also binds the backchannel to each new
+//! connection, does what callbacks ask for, and in the end closes every file and destroys the
+//! client ID.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -18,11 +19,11 @@ use crate::v4::backchannel::{Backchannel, PATH_FLAGS, PendingWork, REVOCATION_FL
 use crate::v4::compound::Compound;
 use crate::{Cause, Version};
 
-/// A lease that is being looked after. It is ended when the last clone is dropped, if not before.
+/// A lease that has its renewal task. It is ended when the last clone is dropped, if not before.
 #[derive(Clone)]
 pub(crate) struct RenewedLease {
     lease: Arc<Lease>,
-    /// The task ends the lease on a message, or when this is dropped.
+    /// The task ends the lease on a message, or when the last sender is dropped.
     stop: mpsc::Sender<()>,
 }
 
@@ -60,7 +61,7 @@ impl RenewedLease {
 
     /// Closes every file and has the server forget us, for all clones.
     pub(crate) async fn end(&self) {
-        // If the channel is full or closed, the task is at it already.
+        // If the channel is full or closed, the task is ending the lease already.
         let _ = self.stop.try_send(());
         self.stop.closed().await;
     }
@@ -91,12 +92,14 @@ impl Deref for RenewedLease {
     }
 }
 
-/// Works until the connection is closed for good.
+/// The task's loop, which returns when the connection is closed for good.
 async fn maintain(lease: &Arc<Lease>) {
     let mut connections = lease.connection.rpc.connections();
-    let (mut last_check, mut next_flags) = (Instant::now(), Instant::now());
+    let mut last_check = Instant::now();
+    let mut next_flags = Instant::now();
     loop {
-        // A call may have come just after the last look, so two of these can pass without one.
+        // A call may have come just after the last check, so the server can go for two intervals
+        // without hearing from us.
         let next_check = last_check + CHECK_INTERVAL_MAX.min(lease.period() / 4);
         let done = tokio::select! {
             () = sleep_until(next_check) => {
@@ -108,10 +111,12 @@ async fn maintain(lease: &Arc<Lease>) {
                 Err(_) => return,
             },
             mut pending = lease.backchannel.next_pending_work() => {
-                // Flags stay up until their cause is gone, which we may be unable to bring about.
-                match Instant::now() >= next_flags {
-                    true if pending.flags != 0 => next_flags = Instant::now() + FLAGS_INTERVAL,
-                    _ => pending.flags = 0,
+                // A status flag stays set until its cause is gone, which the client may be unable
+                // to bring about. So flags are acted on only once in each interval.
+                if Instant::now() < next_flags {
+                    pending.flags = 0;
+                } else if pending.flags != 0 {
+                    next_flags = Instant::now() + FLAGS_INTERVAL;
                 }
                 do_pending_work(lease, pending).await
             }
@@ -130,12 +135,12 @@ async fn renew(lease: &Arc<Lease>) -> Result<(), Cause> {
     Ok(())
 }
 
-/// Binds the backchannel to the connection, if that is new or the server `demands` it.
-async fn bind(lease: &Arc<Lease>, demands: bool) -> Result<(), Cause> {
+/// Binds the backchannel to the connection, if the connection is new or the server demands it.
+async fn bind(lease: &Arc<Lease>, is_demanded: bool) -> Result<(), Cause> {
     let session = lease.session().await?;
     let connection_number = *lease.connection.rpc.connections().borrow();
     let is_new = session.bound_to.swap(connection_number, Ordering::Relaxed) != connection_number;
-    if !session.has_backchannel || !(is_new || demands) {
+    if !session.has_backchannel || !(is_new || is_demanded) {
         return Ok(());
     }
     debug!("binding the backchannel again");
@@ -158,7 +163,8 @@ async fn do_pending_work(lease: &Arc<Lease>, pending: PendingWork) -> Result<(),
         }
     }
     if pending.flags & SequenceOk::BACKCHANNEL_FAULT != 0 {
-        // Its slot is out of step, which only a new session mends (RFC 8881 §18.46.3).
+        // The backchannel's slot is out of step, which only a new session mends (RFC 8881
+        // §18.46.3).
         lease.session().await?.mark_broken();
         lease.session().await?;
     } else if pending.flags & PATH_FLAGS != 0 {
@@ -190,8 +196,9 @@ async fn release_all(lease: &Arc<Lease>) -> Result<(), Cause> {
     within(wait_max, lease.deregister()).await
 }
 
-/// However long the lease, a restart is noticed this soon, and holds up no grace period.
+/// However long the lease, a restart is noticed this soon, so that the server's grace period need
+/// not wait long for this client.
 const CHECK_INTERVAL_MAX: Duration = Duration::from_secs(3);
 const FLAGS_INTERVAL: Duration = Duration::from_secs(1);
-/// What a server that has gone can cost at the end.
+/// How long each step of ending a lease waits for a server that may have gone.
 const END_STEP_TIMEOUT: Duration = Duration::from_secs(10);
