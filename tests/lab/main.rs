@@ -42,6 +42,7 @@ macro_rules! script {
 
 mod beside_nfsd;
 mod capture;
+mod client_handles;
 mod client_open;
 mod client_v4;
 mod conformance;

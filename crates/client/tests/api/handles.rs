@@ -322,6 +322,23 @@ async fn extended_attributes_are_those_of_the_local_file() {
 }
 
 #[tokio::test]
+async fn a_long_extended_attribute_passes_over_each_transport() {
+    crate::on_each_transport(async |client| {
+        let mount = client.mount();
+        if mount.version() == Version::V4_2 {
+            let name = OsStr::new("user.long");
+            let value: Vec<_> = (0..=u8::MAX).cycle().take(65536 - 64).collect();
+            mount
+                .set_xattr(mount.root(), name, &value, XattrMode::Create)
+                .await
+                .unwrap();
+            assert!(mount.get_xattr(mount.root(), name).await.unwrap() == value);
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn extended_attributes_are_unsupported_before_version_4_2() {
     for version in [Version::V3, Version::V4_1] {
         let site = Site::new(version).await;

@@ -26,7 +26,9 @@ async fn an_exclusive_create_that_runs_twice_knows_its_own_file() {
     let client = server.connect().await;
     client.create_new("/export/lock", 0o644).await.unwrap();
     let (create, set) = (v3::Create::NUMBER, v3::SetAttr::NUMBER);
-    assert!(server.files().log.ends_with(&[create, create, set]));
+    // This server leaves the attributes out of its reply to SETATTR.
+    let get = v3::GetAttr::NUMBER;
+    assert!(server.files().log.ends_with(&[create, create, set, get]));
 }
 
 #[tokio::test]
