@@ -2,9 +2,10 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::process::Command;
 
-use crate::fixture::{Fixture, TRANSPORTS, pattern};
+use flitfs_test_support::{flitfs, pattern};
+
+use crate::fixture::{Fixture, TRANSPORTS};
 
 /// The number of packets in a capture, the last of which must be whole.
 fn count_packets(file: &[u8]) -> usize {
@@ -47,12 +48,9 @@ fn only_a_capture_is_overwritten() {
 fn a_capture_that_cannot_grow_ends_and_the_transfer_goes_on() {
     let fixture = Fixture::new("iwarp");
     fixture.put("export/file", pattern(1 << 20));
-    let cat = fixture.command("cat @/file --capture pcap");
-    let output = Command::new("sh")
-        .args(["-c", r#"ulimit -f 100; exec "$@""#, "sh"])
-        .arg(cat.get_program())
-        .args(cat.get_args())
-        .current_dir(fixture.path(""))
+    let limited = flitfs!("prlimit", "--fsize=51200");
+    let output = fixture
+        .command_from(limited, "cat @/file --capture pcap")
         .output()
         .unwrap();
     let said = String::from_utf8(output.stderr).unwrap();

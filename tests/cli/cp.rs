@@ -4,15 +4,15 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, symlink};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::mpsc;
 use std::thread;
-use std::time::Duration;
 
 use flitfs_server::fs::{Caller, Context, FileSystem, LockKind, Name};
+use flitfs_test_support::{eventually, pattern, wrapped};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::fixture::{Fixture, TRANSPORTS, open_export, pattern};
+use crate::fixture::{Fixture, TRANSPORTS, open_export};
 use crate::tap::Tap;
 
 again_with_version!(v3, "3": a_tree_goes_up_across_and_down_unchanged,
@@ -65,12 +65,10 @@ fn a_local_source_with_a_lease_on_it_is_waited_for() {
     });
     let (opened, opens) = mpsc::channel();
     // Another test's child may have the file open for a moment, between `fork` and `exec`.
-    let lease = (0..1000).find_map(|_| {
+    let lease = eventually(|| {
         let opened = opened.clone();
-        thread::sleep(Duration::from_millis(10));
         runtime.block_on(holder.watch_opens(Box::new(move || _ = opened.send(()))))
     });
-    assert!(lease.is_some());
     thread::spawn(move || opens.recv().map(|()| drop(lease)));
     fixture.ok("cp other/export/file @/copy");
     assert_eq!(fixture.get("export/copy"), "data");
@@ -284,8 +282,8 @@ fn a_hangup_is_ignored_under_nohup() {
     let tap = Tap::new(&fixture);
     fixture.put("export/big", vec![1; 8 << 20]);
     let cp = tap.command("cp @/big down");
-    let mut nohup = Command::new("nohup");
-    nohup.arg(cp.get_program()).args(cp.get_args());
+    let mut nohup = wrapped(&["nohup"], cp.get_program());
+    nohup.args(cp.get_args());
     nohup.current_dir(fixture.path("")).stdout(Stdio::null());
     let mut child = tap.hold(&mut nohup, 2 << 20);
     kill_process(Pid::from_child(&child), Signal::HUP).unwrap();

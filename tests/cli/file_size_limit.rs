@@ -1,8 +1,8 @@
 //! Commands under `ulimit -f`.
 
-use std::process::Command;
+use flitfs_test_support::{flitfs, pattern};
 
-use crate::fixture::{Fixture, pattern};
+use crate::fixture::Fixture;
 
 #[test]
 fn a_write_past_the_limit_is_an_error_and_leaves_no_temporary_file() {
@@ -15,18 +15,9 @@ fn a_write_past_the_limit_is_an_error_and_leaves_no_temporary_file() {
         ("sync @/tree synced", ""),
         ("cat @/tree/long", ">output"),
     ] {
-        let flitfs = fixture.command(line);
-        let output = Command::new("sh")
-            .args([
-                "-c",
-                &format!(r#"ulimit -f 100; exec "$@" {redirection}"#),
-                "sh",
-            ])
-            .arg(flitfs.get_program())
-            .args(flitfs.get_args())
-            .current_dir(fixture.path(""))
-            .output()
-            .unwrap();
+        let script = format!(r#"ulimit -f 100; exec "$@" {redirection}"#);
+        let limited = flitfs!("sh", "-c", &script, "sh");
+        let output = fixture.command_from(limited, line).output().unwrap();
         let said = String::from_utf8(output.stderr).unwrap();
         assert_eq!(output.status.code(), Some(1), "{line}: {said}");
         assert!(said.contains("File too large"), "{line}: {said}");

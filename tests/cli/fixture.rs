@@ -13,6 +13,7 @@ use std::time::{Duration, SystemTime};
 
 use flitfs_server::fs::{LocalFs, StateDir};
 use flitfs_server::{Builder, Provider, Server, Squash, Transport};
+use flitfs_test_support::{flitfs, pattern};
 use tempfile::TempDir;
 
 pub(crate) const TRANSPORTS: [&str; 4] = ["tcp", "roce", "iwarp", "opa"];
@@ -87,7 +88,11 @@ impl Fixture {
 
     /// `flitfs` with the words of `line`, in which `@/path` is a URL on the server.
     pub(crate) fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+        self.command_from(flitfs!(), line)
+    }
+
+    /// Like [`Self::command`], but adds to `command`, which may run `flitfs` under a wrapper.
+    pub(crate) fn command_from(&self, mut command: Command, line: &str) -> Command {
         let word = |word: &str| word.strip_prefix('@').map_or(word.into(), |p| self.url(p));
         command.args(line.split(' ').map(word));
         let ports = self.server.ports();
@@ -226,10 +231,4 @@ pub(crate) fn succeed(command: &mut Command) -> Vec<u8> {
         "{command:?}: {said}"
     );
     output.stdout
-}
-
-pub(crate) fn pattern(len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
-    bytes
 }

@@ -1,7 +1,8 @@
 //! `--help`, the man pages and the completion scripts.
 
 use std::fs;
-use std::process::Command;
+
+use flitfs_test_support::{Checked, flitfs};
 
 #[test]
 fn the_help_of_every_command_fits_80_columns() {
@@ -39,8 +40,8 @@ fn help_shows_a_commands_own_options_before_the_connections() {
 #[test]
 fn every_command_has_a_man_page_and_completions_with_its_options() {
     let dir = tempfile::tempdir().unwrap();
-    flitfs(&["man", dir.path().to_str().unwrap()]);
-    let script = flitfs(&["completions", "bash"]);
+    output_of(&["man", dir.path().to_str().unwrap()]);
+    let script = output_of(&["completions", "bash"]);
     for (command, help) in help_of_every_command() {
         let name = command
             .iter()
@@ -61,7 +62,7 @@ fn help_of_every_command() -> Vec<(Vec<String>, String)> {
     let mut found = Vec::new();
     let mut pending = vec![Vec::new()];
     while let Some(command) = pending.pop() {
-        let help = flitfs(&[&command[..], &["--help".to_owned()]].concat());
+        let help = output_of(&[&command[..], &["--help".to_owned()]].concat());
         let list = help.lines().skip_while(|&line| line != "Commands:").skip(1);
         for line in list.take_while(|line| !line.is_empty()) {
             // A line that continues a description is indented further, and has no name here.
@@ -89,11 +90,8 @@ fn options(help: &str) -> impl Iterator<Item = &str> {
 }
 
 /// The standard output of a command that must succeed. It is a pipe, in a wide terminal.
-fn flitfs(args: &[impl AsRef<std::ffi::OsStr>]) -> String {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_flitfs"));
-    let output = command.args(args).env("COLUMNS", "200").output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
+fn output_of(args: &[impl AsRef<std::ffi::OsStr>]) -> String {
+    flitfs!().args(args).env("COLUMNS", "200").succeeds()
 }
 
 const CONNECTION_OPTIONS: &[&str] = &[

@@ -10,8 +10,9 @@ use flitfs_server::fs::{
     Attributes, Bytes, Context, Cookie, Entry, Error, FileId, FileSystem, Listing, LocalFs,
     LocalNode, Name, NewFile, Result, SetAttributes, Stability,
 };
+use flitfs_test_support::pattern;
 
-use crate::fixture::{Fixture, open_export, pattern};
+use crate::fixture::{Fixture, open_export};
 
 again_with_version!(v3, "3": a_name_never_replaces_its_variant,
     a_server_that_refuses_chmod_takes_uploads_with_one_warning,

@@ -4,8 +4,9 @@ use std::fs;
 use std::net::UdpSocket;
 
 use flitfs_server::Lid;
+use flitfs_test_support::pattern;
 
-use crate::fixture::{Fixture, pattern};
+use crate::fixture::Fixture;
 
 fn server_with_lid(lid: u32) -> Fixture {
     Fixture::with("opa", |builder| builder.lid(Lid::new(lid).unwrap()))

@@ -6,9 +6,9 @@ use std::process::Command;
 use std::time::SystemTime;
 
 use flitfs_server::Squash;
-use rustix::fs::XattrFlags;
+use flitfs_test_support::{pattern, set_acl, stored_acl};
 
-use crate::fixture::{Fixture, TRANSPORTS, pattern, succeed};
+use crate::fixture::{Fixture, TRANSPORTS, succeed};
 
 again_with_version!(v3, "3": an_existing_file_keeps_its_mode_as_with_cp,
     a_write_protected_file_is_replaced_only_by_force_or_by_sync,
@@ -33,33 +33,6 @@ fn run(fixture: &Fixture, line: &str) -> bool {
     let mut command = Command::new(words.next().unwrap());
     let output = command.args(words).current_dir(fixture.path("")).output();
     output.unwrap().status.success()
-}
-
-/// Sets the `access` or `default` ACL. Its entries are as for setfacl(1), in order and in octal.
-fn set_acl(fixture: &Fixture, name: &str, kind: &str, entries: &str) {
-    let mut value = 2_u32.to_le_bytes().to_vec();
-    for entry in entries.split(',') {
-        let [class, id, rights] = entry.split(':').collect::<Vec<_>>().try_into().unwrap();
-        let tag: u16 = match (class, id) {
-            ("u", "") => 0x1,
-            ("u", _) => 0x2,
-            ("g", "") => 0x4,
-            ("g", _) => 0x8,
-            ("m", _) => 0x10,
-            _ => 0x20,
-        };
-        value.extend(tag.to_le_bytes());
-        value.extend(rights.parse::<u16>().unwrap().to_le_bytes());
-        value.extend(id.parse().unwrap_or(u32::MAX).to_le_bytes());
-    }
-    let attribute = format!("system.posix_acl_{kind}");
-    rustix::fs::setxattr(fixture.path(name), attribute, &value, XattrFlags::empty()).unwrap();
-}
-
-fn get_acl(fixture: &Fixture, name: &str) -> Vec<u8> {
-    let mut value = [0; 256];
-    let len = rustix::fs::getxattr(fixture.path(name), "system.posix_acl_access", &mut value);
-    value[..len.unwrap()].to_vec()
 }
 
 #[test]
@@ -104,7 +77,7 @@ fn an_existing_file_is_closed_to_those_whom_the_source_or_its_own_acl_shuts_out(
         ] {
             put(&fixture, &source, "new", new);
             fixture.put(&dest, "old");
-            set_acl(&fixture, &dest, "access", old);
+            set_acl(fixture.path(&dest), "access", old);
             fixture.ok(&format!("cp {from}source {to}dest"));
             assert_eq!(fixture.mode(&dest), result, "{new:o} onto {old}");
         }
@@ -193,7 +166,7 @@ fn an_acl_of_the_source_narrows_the_mode_of_its_copy() {
         let names = |n| ["", "/short", "/long"].map(|name| format!("{n}{name}"));
         for (n, (acl, _)) in cases.iter().enumerate() {
             for name in names(n) {
-                set_acl(&fixture, &format!("{here}source/{name}"), "access", acl);
+                set_acl(fixture.path(format!("{here}source/{name}")), "access", acl);
             }
         }
         fixture.ok(&format!("sync {from}source {to}synced"));
@@ -216,7 +189,7 @@ fn an_acl_of_any_length_is_read_over_every_transport() {
         let fixture = Fixture::new(transport);
         fixture.put("export/file", "data");
         let acl = format!("u::6,{readers}g::4,g:5001:0,m::4,o::4");
-        set_acl(&fixture, "export/file", "access", &acl);
+        set_acl(fixture.path("export/file"), "access", &acl);
         fixture.ok("cp @/file copy");
         assert_eq!(
             (fixture.get("copy"), fixture.mode("copy")),
@@ -244,14 +217,14 @@ fn a_default_acl_applies_as_to_a_copy_by_cp() {
         }
         for top in [&dest, "by-cp"] {
             fs::create_dir(fixture.path(top)).unwrap();
-            set_acl(&fixture, top, "default", default);
+            set_acl(fixture.path(top), "default", default);
         }
         assert!(run(&fixture, &format!("cp -r {source}/. by-cp")));
         // The second copy replaces the files of the first.
         for command in ["cp -r", "cp -r", "sync"] {
             fixture.ok(&format!("{command} {from}source/. {to}dest"));
             for (name, _) in files {
-                let acl = |top| get_acl(&fixture, &format!("{top}/{name}"));
+                let acl = |top: &str| stored_acl(fixture.path(top).join(name), "access").unwrap();
                 assert_eq!(acl(dest.as_str()), acl("by-cp"), "{command}: {name}");
             }
         }
@@ -266,15 +239,18 @@ fn a_default_acl_lets_in_nobody_whom_the_source_shuts_out() {
         put(&fixture, &format!("{here}source/dir/public"), "", 0o664);
         fixture.put(format!("{here}source/dir/bob"), "");
         set_acl(
-            &fixture,
-            &format!("{here}source/dir/bob"),
+            fixture.path(format!("{here}source/dir/bob")),
             "access",
             "u::6,u:4001:6,g::6,m::6,o::0",
         );
         fixture.set_mode(&format!("{here}source/dir"), 0o750);
         let dest = format!("{there}dest");
         fs::create_dir(fixture.path(&dest)).unwrap();
-        set_acl(&fixture, &dest, "default", "u::7,u:4001:7,g::7,m::7,o::5");
+        set_acl(
+            fixture.path(&dest),
+            "default",
+            "u::7,u:4001:7,g::7,m::7,o::5",
+        );
         for command in ["cp -r", "sync"] {
             fixture.ok(&format!("{command} {from}source/. {to}dest"));
             let modes = ["", "/group", "/public", "/bob"]
@@ -424,7 +400,7 @@ fn no_user_can_read_a_copy_who_could_not_read_its_source_and_the_file_that_it_re
                 let file = format!("{top}/{name}");
                 fixture.put(&file, name);
                 chown(fixture.path(&file), None, Some(STAFF + gid as u32)).unwrap();
-                set_acl(&fixture, &file, "access", &acl());
+                set_acl(fixture.path(&file), "access", &acl());
             }
         }
         for n in 0..8 {
@@ -432,7 +408,7 @@ fn no_user_can_read_a_copy_who_could_not_read_its_source_and_the_file_that_it_re
                 let dir = format!("{there}{top}/{n}");
                 fs::create_dir_all(fixture.path(&dir)).unwrap();
                 if n % 2 == 0 {
-                    set_acl(&fixture, &dir, "default", &acl());
+                    set_acl(fixture.path(&dir), "default", &acl());
                 }
             }
         }

@@ -8,9 +8,10 @@ use std::thread;
 
 use flitfs_client::probe::{Fault, Step};
 use flitfs_server::{Provider, Transport};
+use flitfs_test_support::pattern;
 use serde_json::{Value, json};
 
-use crate::fixture::{Fixture, pattern};
+use crate::fixture::Fixture;
 
 /// The report of `flitfs probe --json`, whose exit status must agree with it.
 struct Report(Value);

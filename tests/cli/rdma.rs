@@ -2,13 +2,14 @@
 
 use std::io::{BufRead, BufReader, Read};
 use std::net::UdpSocket;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
 use flitfs_rdma::{Completion, Config, Connection, Listener, Provider};
+use flitfs_test_support::{KillOnDrop, flitfs};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -198,7 +199,7 @@ fn a_capture_holds_the_traffic() {
 }
 
 fn rdma(line: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+    let mut command = flitfs!();
     command.arg("rdma").args(line.split(' '));
     command
 }
@@ -225,7 +226,7 @@ fn fails(line: &str, message: &str) {
 }
 
 struct Listening {
-    process: Child,
+    process: KillOnDrop,
     /// What it printed, after `flitfs rdma`.
     command: String,
 }
@@ -234,12 +235,8 @@ impl Listening {
     fn start(transport: &str) -> Self {
         let line =
             format!("listen --transport {transport} --rdma-port 0 --udp-port 0 --opa-port 0");
-        let mut command = rdma(&line);
-        let mut process = command
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
+        let mut process =
+            KillOnDrop::spawn(rdma(&line).stdout(Stdio::piped()).stderr(Stdio::piped()));
         let printed = BufReader::new(process.stdout.take().unwrap())
             .lines()
             .next();
@@ -264,13 +261,6 @@ impl Listening {
             .unwrap();
         assert!(self.process.wait().unwrap().success(), "{log}");
         log
-    }
-}
-
-impl Drop for Listening {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
     }
 }
 

@@ -16,6 +16,7 @@ fn a_copy_goes_on_after_a_suspension_longer_than_the_timeout() {
         fixture.put("big", &data);
         let line = format!("cp big @/ --timeout 4 --nfs-version {version}");
         let mut child = fixture.command(&line).spawn().unwrap();
+        // Polled often, so that the signal comes while most of the file is still to be sent.
         while !has_data(&fixture) && child.try_wait().unwrap().is_none() {
             thread::sleep(Duration::from_millis(1));
         }
@@ -39,6 +40,7 @@ fn has_data(fixture: &Fixture) -> bool {
 
 fn suspend(child: &Child, time: Duration) {
     kill_process(Pid::from_child(child), Signal::STOP).unwrap();
+    // The process must see real time pass.
     thread::sleep(time);
     kill_process(Pid::from_child(child), Signal::CONT).unwrap();
 }

@@ -4,9 +4,10 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::PathBuf;
 
+use flitfs_test_support::pattern;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::fixture::{Fixture, pattern};
+use crate::fixture::Fixture;
 use crate::tap::Tap;
 
 again_with_version!(v3, "3": only_what_differs_is_copied_and_nothing_is_deleted,

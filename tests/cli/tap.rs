@@ -3,9 +3,11 @@
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::{Child, Command};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
+
+use flitfs_test_support::wait_until;
+use parking_lot::{Condvar, Mutex};
 
 use crate::fixture::{Fixture, succeed};
 
@@ -49,28 +51,30 @@ impl<'a> Tap<'a> {
 
     /// Starts `command`, and returns once it has moved `bytes`. It can move no more until [`Self::open`].
     pub(crate) fn hold(&self, command: &mut Command, bytes: usize) -> Child {
-        let (flow, changed) = &*self.flow;
-        let mut flow = flow.lock().unwrap();
-        flow.limit = flow.passed + bytes;
+        let limit = {
+            let mut flow = self.flow.0.lock();
+            flow.limit = flow.passed + bytes;
+            flow.limit
+        };
         let mut child = command.spawn().unwrap();
-        while flow.passed < flow.limit {
+        wait_until(|| {
             assert_eq!(child.try_wait().unwrap(), None);
-            flow = changed.wait_timeout(flow, LOOK_INTERVAL).unwrap().0;
-        }
+            self.flow.0.lock().passed >= limit
+        });
         child
     }
 
     /// Runs a command that must succeed. Returns how many bytes it moved.
     #[track_caller]
     pub(crate) fn measure(&self, line: &str) -> usize {
-        let passed = || self.flow.0.lock().unwrap().passed;
+        let passed = || self.flow.0.lock().passed;
         let before = passed();
         succeed(&mut self.command(line));
         passed() - before
     }
 
     pub(crate) fn open(&self) {
-        self.flow.0.lock().unwrap().limit = usize::MAX;
+        self.flow.0.lock().limit = usize::MAX;
         self.flow.1.notify_all();
     }
 }
@@ -82,8 +86,11 @@ fn pump(from: &TcpStream, to: &TcpStream, flow: Arc<(Mutex<Flow>, Condvar)>) {
         let mut buffer = vec![0; 1 << 16];
         while let Ok(len @ 1..) = from.read(&mut buffer) {
             let is_held = |flow: &mut Flow| flow.passed >= flow.limit;
-            let held = flow.1.wait_while(flow.0.lock().unwrap(), is_held);
-            held.unwrap().passed += len;
+            let (flow, opened) = &*flow;
+            let mut flow = flow.lock();
+            opened.wait_while(&mut flow, is_held);
+            flow.passed += len;
+            drop(flow);
             if to.write_all(&buffer[..len]).is_err() {
                 break;
             }
@@ -93,5 +100,3 @@ fn pump(from: &TcpStream, to: &TcpStream, flow: Arc<(Mutex<Flow>, Condvar)>) {
         }
     });
 }
-
-const LOOK_INTERVAL: Duration = Duration::from_millis(10);

@@ -11,7 +11,7 @@ use std::{env, thread};
 use flitfs_client::{Cause, Client, LockKind, Options, Transport, Url};
 
 use crate::harness::{
-    Checked, Lab, Link, PROJECT, USUAL_LIMIT_KIB, User, give_to_user, host_script, write_noise,
+    Checked, Lab, Link, PROJECT, USUAL_LIMIT_KIB, User, give_to_user, host_script, write_pattern,
 };
 
 /// Fails unless nfsd has no client left.
@@ -126,7 +126,7 @@ lab_tests! {
 
     fn a_copy_survives_a_restart_of_nfsd() {
         let lab = take(Link::ROCE);
-        write_noise(&lab.scratch().join("file"), 64 << 20);
+        write_pattern(&lab.scratch().join("file"), 64 << 20);
         // Past the 16 MiB that are in flight, so some write has been answered.
         let restart = format!("await test_size; {}", script!("restart-nfsd"));
         let restart = format!("test_size() {{ [[ $(find /export -size +17M) ]]; }}; {restart}");
@@ -142,7 +142,7 @@ lab_tests! {
 
     fn a_sync_that_filled_the_disk_is_resumed() {
         let lab = take(Link::TCP);
-        write_noise(&lab.scratch().join("file"), 14 << 20);
+        write_pattern(&lab.scratch().join("file"), 14 << 20);
         lab.run("mkdir -p /small; mount -t tmpfs -o size=10M small /small; exportfs -o rw,insecure,no_root_squash,fsid=21 '*:/small'");
         let arguments = ["file", &lab.url("/small")];
         let error = lab.client(User::Ordinary, "sync").args(arguments).fails();
@@ -224,7 +224,7 @@ fn trees_are_copied(link: Link) {
     let lab = take(link);
     let tree = lab.scratch().join("tree");
     for size in [0, 1, 4095, 8194, 131_073, 500_001, (2 << 20) + 3] {
-        write_noise(&tree.join(format!("a/b/c/{size}")), size);
+        write_pattern(&tree.join(format!("a/b/c/{size}")), size);
     }
     host_script(
         &tree,

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs, thread};
 
-use crate::harness::{Checked, Lab, Link, Mount, Mounter, Server, User, host_script, write_noise};
+use crate::harness::{
+    Checked, Lab, Link, Mount, Mounter, Server, User, host_script, write_pattern,
+};
 
 /// What a copy may send between two restarts.
 const ALLOWANCE_MIB: usize = 4;
@@ -43,7 +45,7 @@ lab_tests! {
             mount.run(User::Ordinary, "cmp new /tmp/new; rm new /tmp/new");
         }
 
-        write_noise(&lab.scratch().join("large"), 20 << 20);
+        write_pattern(&lab.scratch().join("large"), 20 << 20);
         let error = lab.client(User::Ordinary, "cp").args(["large", &server.url("/")]).fails();
         assert!(error.to_lowercase().contains("no space left"), "{error}");
         assert_eq!(lab.client(User::Ordinary, "ls").arg(server.url("/")).succeeds(), "kept\n");
@@ -85,7 +87,7 @@ fn a_stream_survives_restarts(lab: &Lab, mount: Mounter) {
 fn copies_survive_restarts(lab: &Lab) {
     let mut server = Server::start_with(lab, User::Ordinary, "--allow 10.77.0.1");
     let size = ((restarts() + 1) * ALLOWANCE_MIB) << 20;
-    write_noise(&lab.scratch().join("original"), size + 3);
+    write_pattern(&lab.scratch().join("original"), size + 3);
     let url = server.url("/copy");
     for version in ["3", "4.2"] {
         for ends in [["original", &url], [&url, "back"]] {

@@ -1,9 +1,9 @@
 //! `flitfs serve --exports`, beside the guest's nfsd with the same file.
 
 use std::fs::{self, File};
-use std::process::Child;
 use std::thread;
 
+use flitfs_test_support::KillOnDrop;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::{Lab, Link, host_script, in_namespaces};
@@ -85,7 +85,7 @@ lab_tests! {
 /// lab's port 111.
 struct ExportsServer<'a> {
     lab: &'a Lab,
-    process: Child,
+    process: KillOnDrop,
 }
 
 impl<'a> ExportsServer<'a> {
@@ -97,12 +97,12 @@ impl<'a> ExportsServer<'a> {
         ];
         let site = format!("scratch=$PWD\n{}", site.join("\n"));
         fs::write(lab.scratch().join("site"), site).unwrap();
-        let process = (lab.flitfs("unshare --mount bash site"))
+        let mut command = lab.flitfs("unshare --mount bash site");
+        command
             .args("serve --exports /etc/exports --manage-gids --state-dir state".split(' '))
             .args(["--ready-file", "ready", "--listen", lab.host_address()])
-            .stderr(File::create(lab.scratch().join("log")).unwrap())
-            .spawn();
-        let process = process.unwrap();
+            .stderr(File::create(lab.scratch().join("log")).unwrap());
+        let process = KillOnDrop::spawn(&mut command);
         let server = Self { lab, process };
         host_script(lab.scratch(), "await test -e ready");
         server
@@ -127,8 +127,7 @@ impl<'a> ExportsServer<'a> {
 
 impl Drop for ExportsServer<'_> {
     fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        self.process.kill_and_wait();
         if thread::panicking() {
             eprintln!("---- server's log ----\n{}", self.log());
         } else {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use crate::harness::{Lab, Link, Mount, Server, User, host_script, write_noise};
+use crate::harness::{Lab, Link, Mount, Server, User, host_script, write_pattern};
 
 const KIB: usize = 1024;
 const MIB: usize = 1024 * KIB;
@@ -20,7 +20,7 @@ fn files_come_back_identical(link: Link) {
     let lab = Lab::take(link);
     let server = Server::start(&lab, User::Ordinary);
     for size in file_sizes() {
-        write_noise(&server.export().join(format!("original/{size}")), size);
+        write_pattern(&server.export().join(format!("original/{size}")), size);
     }
     let mount = server.mount("");
     mount.run(User::Ordinary, script!("copy-sizes"));

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::harness::{Checked, Lab, Link, User, give_to_user, host_script, write_noise};
+use crate::harness::{Checked, Lab, Link, User, give_to_user, host_script, write_pattern};
 
 on_every_link!(a_tree_goes_up_and_comes_back_identical + iwarp: IWARP + roce_ipv6: ROCE_IPV6);
 
@@ -30,7 +30,7 @@ fn a_tree_goes_up_and_comes_back_identical(link: Link) {
 pub(crate) fn make_tree(lab: &Lab) -> PathBuf {
     let tree = lab.scratch().join("tree");
     for size in [0, 1, 4095, 131_073, (9 << 20) + 2] {
-        write_noise(&tree.join(format!("noise/{size}")), size);
+        write_pattern(&tree.join(format!("noise/{size}")), size);
     }
     host_script(&tree, script!("real-tree"));
     give_to_user(&tree);

@@ -6,7 +6,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use crate::harness::{Checked, Lab, Link, User, give_to_user, host_script, write_noise};
+use crate::harness::{Checked, Lab, Link, User, give_to_user, host_script, write_pattern};
 
 lab_tests! {
     fn padded_writes_and_reads_work_over_roce() { writes_and_reads_at_each_remainder(Link::ROCE) }
@@ -16,7 +16,7 @@ lab_tests! {
 
     fn private_data_from_nfsd_turns_padding_off() {
         let lab = Lab::take(Link::ROCE);
-        write_noise(&lab.scratch().join("file"), 8193);
+        write_pattern(&lab.scratch().join("file"), 8193);
         assert_eq!(copy(&lab, "auto", "file", &lab.url("/export/file")).read_chunk_bytes, 8193);
     }
 }
@@ -25,7 +25,7 @@ fn writes_and_reads_at_each_remainder(link: Link) {
     let lab = Lab::take(link);
     for size in (8192..8196).chain(200_000..200_004) {
         let (name, padded) = (size.to_string(), usize::next_multiple_of(size, 4));
-        write_noise(&lab.scratch().join(&name), size);
+        write_pattern(&lab.scratch().join(&name), size);
         let url = lab.url(&format!("/export/{name}"));
 
         assert_eq!(copy(&lab, "always", &name, &url).read_chunk_bytes, padded);

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::harness::{Mount, User, write_noise};
+use crate::harness::{Mount, User, write_pattern};
 use crate::kernel_client;
 
 /// Writes the files that [`run`] copies into `original`.
@@ -10,7 +10,7 @@ pub(crate) fn write_originals(original: &Path) {
     // Every 21st of those around the inline threshold still has each remainder.
     let is_skipped = |size: &usize| (3000..4000).contains(size) && !size.is_multiple_of(21);
     for size in kernel_client::file_sizes().filter(|size| !is_skipped(size)) {
-        write_noise(&original.join(size.to_string()), size);
+        write_pattern(&original.join(size.to_string()), size);
     }
 }
 

@@ -1,9 +1,10 @@
 //! Many exports and many connections, which share the server's descriptors and time.
 
 use std::fs;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
+use flitfs_test_support::flitfs;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::Home;
@@ -27,14 +28,13 @@ fn twelve_busy_exports_share_1024_descriptors() {
         exports += &format!("{dir:?} 127.0.0.1(insecure,rw,all_squash,anonuid={anonymous})\n");
     }
     fs::write(top.join("exports"), exports).unwrap();
-    let mut flitfs = Command::new("prlimit");
-    flitfs.args(["--nofile=1024", env!("CARGO_BIN_EXE_flitfs")]);
+    let flitfs = flitfs!("prlimit", "--nofile=1024");
     let _server = home.serve_by(flitfs, &["--exports", "exports"]).unwrap();
 
     let port = home.port("tcp_port");
     let mut copies = Vec::new();
     for (dir, version) in dirs.iter().zip(["3", "4.2"].iter().cycle()) {
-        let mut cp = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+        let mut cp = flitfs!();
         cp.args(["cp", "-r", "--transport", "tcp", "--nfs-version", version]);
         cp.arg(top.join("tree"));
         cp.arg(format!("nfs://127.0.0.1:{port}{}/copy", dir.display()));
@@ -73,6 +73,7 @@ fn admitting_a_local_client_costs_no_more_among_a_thousand() {
 fn an_idle_export_wakes_its_thread_once_a_second() {
     let (home, start) = (Home::new(), Instant::now());
     let server = home.serve(&[]).unwrap();
+    // The test counts how often the server wakes in real time.
     std::thread::sleep(Duration::from_secs(2));
     let threads = fs::read_dir(format!("/proc/{}/task", server.0.id())).unwrap();
     let mut threads = threads.map(|it| format!("task/{}", it.unwrap().file_name().display()));

@@ -1,6 +1,9 @@
 //! `--exports`: checking, starting and reloading.
 
 use std::process::Output;
+use std::time::Duration;
+
+use flitfs_test_support::wait_until;
 
 use super::*;
 
@@ -21,7 +24,7 @@ impl Home {
     }
 
     fn run(&self, line: &str) -> (bool, String, String) {
-        let mut flitfs = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+        let mut flitfs = flitfs!();
         let output = flitfs.current_dir(&self.0).args(line.split(' ')).output();
         let Output {
             status,
@@ -39,11 +42,7 @@ impl Home {
     }
 
     fn await_log(&self, awaited: &str) {
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while !self.read("log").contains(awaited) {
-            assert!(Instant::now() < deadline, "{}", self.read("log"));
-            std::thread::sleep(Duration::from_millis(5));
-        }
+        wait_until(|| self.read("log").contains(awaited));
     }
 
     fn list(&self, dir: &str) -> Option<String> {
@@ -55,9 +54,7 @@ impl Home {
     }
 
     fn export_gauges(&self) -> Vec<String> {
-        let ready: serde_json::Value = serde_json::from_str(&self.read("ready")).unwrap();
-        let mut stream =
-            TcpStream::connect(format!("127.0.0.1:{}", ready["metrics_port"])).unwrap();
+        let mut stream = TcpStream::connect(("127.0.0.1", self.port("metrics_port"))).unwrap();
         stream.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
         let page = std::io::read_to_string(stream).unwrap();
         let gauges = page
@@ -112,7 +109,8 @@ fn a_bad_entry_is_logged_and_counted_until_its_directory_appears() {
 
     // Whoever can make the directory must not be able to choose what is exported.
     std::os::unix::fs::symlink("data", home.0.path().join("late")).unwrap();
-    std::thread::sleep(Duration::from_millis(1200));
+    // The server looks for the directory once a second, and gives no sign when it refuses it.
+    thread::sleep(Duration::from_millis(1200));
     assert_eq!(home.list("late"), None);
     fs::remove_file(home.0.path().join("late")).unwrap();
     fs::create_dir(home.0.path().join("late")).unwrap();

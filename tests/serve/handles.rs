@@ -2,13 +2,13 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 use std::time::Duration;
 
 use flitfs_nfs::v3::{self, Handle, Status};
 use flitfs_nfs::{Request, mount};
 use flitfs_rpc::client::{self, Config, Reply, ReplySize};
 use flitfs_rpc::{Credential, Procedure, SysCredential};
+use flitfs_test_support::{flitfs_path, wrapped};
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 
 use crate::{Home, Server};
@@ -16,13 +16,14 @@ use crate::{Home, Server};
 impl Home {
     /// Serves as an ordinary user, with 1,024 descriptors and 512 MiB of heap and stacks.
     pub(crate) fn serve_confined(&self) -> Server {
-        let mut flitfs = Command::new("prlimit");
-        flitfs.args(["--nofile=1024", &format!("--data={}", 512 << 20)]);
+        let data_limit = format!("--data={}", 512 << 20);
+        let mut wrapper = vec!["prlimit", "--nofile=1024", &data_limit];
         if geteuid().is_root() {
             fs::set_permissions(&self.0, Permissions::from_mode(0o777)).unwrap();
-            flitfs.args("setpriv --reuid=65534 --regid=65534 --clear-groups".split(' '));
+            wrapper.extend("setpriv --reuid=65534 --regid=65534 --clear-groups".split(' '));
         }
-        flitfs.args([env!("CARGO_BIN_EXE_flitfs"), "--verbose"]);
+        let mut flitfs = wrapped(&wrapper, flitfs_path!());
+        flitfs.arg("--verbose");
         self.serve_by(flitfs, &[]).unwrap()
     }
 
@@ -82,7 +83,8 @@ impl Client {
         }
     }
 
-    /// A short file's text. Asks again for as long as the server says "later".
+    /// A short file's text. The READ is repeated for as long as the server answers JUKEBOX, which
+    /// in an export of a million files can be longer than [`flitfs_test_support::TIMEOUT`].
     pub(crate) async fn read(&self, file: Handle) -> Result<String, Status> {
         let (offset, count) = (0, 4096);
         let call = v3::Read {

@@ -10,6 +10,7 @@ use flitfs_nfs::{Outcome, Request, mount, v3};
 use flitfs_rpc::client::{Client, Config, ReplySize};
 use flitfs_rpc::rdma::Provider;
 use flitfs_rpc::{CallHeader, Credential, Procedure, ReplyHeader, Transport};
+use flitfs_test_support::{TIMEOUT, read_record};
 use flitfs_xdr::{Decode, Decoder, Encode};
 use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit, setrlimit};
 
@@ -80,15 +81,13 @@ async fn a_thousand_idle_connections_cost_next_to_nothing() {
         let home = Home::new();
         let options = ["--transport", "tcp,iwarp,roce,opa", "--opa-port", "0"];
         let server = home.serve(&options).unwrap();
-        let ready: serde_json::Value = serde_json::from_str(&home.read("ready")).unwrap();
-        let port = |name: &str| ready[name].as_u64().unwrap() as u16;
         let mut config = Config {
             transport,
-            udp_port: port("udp_port"),
+            udp_port: home.port("udp_port"),
             ..Config::default()
         };
-        config.opa.udp_port = port("opa_port");
-        let port = port(if transport == Transport::Tcp {
+        config.opa.udp_port = home.port("opa_port");
+        let port = home.port(if transport == Transport::Tcp {
             "tcp_port"
         } else {
             "rdma_port"
@@ -145,7 +144,7 @@ pub(super) fn owner() -> String {
 
 pub(super) fn connect(port: u16) -> TcpStream {
     let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
-    (stream.set_read_timeout(Some(Duration::from_secs(60)))).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream
 }
 
@@ -177,16 +176,11 @@ pub(super) fn record<R: Request>(request: &R) -> Vec<u8> {
     }
     .to_message();
     call.put(request);
-    let mark = (1 << 31 | call.len() as u32).to_be_bytes();
-    [&mark[..], &call.into_bytes().unwrap()].concat()
+    flitfs_test_support::record(&call.into_bytes().unwrap())
 }
 
 pub(super) fn receive(wire: &mut impl Read) -> Bytes {
-    let mut mark = [0; 4];
-    wire.read_exact(&mut mark).unwrap();
-    let mut reply = vec![0; (u32::from_be_bytes(mark) & !(1 << 31)) as usize];
-    wire.read_exact(&mut reply).expect("a reply is cut short");
-    reply.into()
+    read_record(wire).expect("a reply is cut short")
 }
 
 const READ_BYTES: usize = 1 << 20;

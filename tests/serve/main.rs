@@ -14,9 +14,10 @@ mod state;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
-use std::process::{Child, Command};
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::thread;
 
+use flitfs_test_support::{KillOnDrop, eventually, flitfs};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
@@ -25,8 +26,7 @@ fn the_ready_file_holds_the_bound_ports_and_goes_with_the_server() {
     for signal in [Signal::TERM, Signal::INT, Signal::HUP] {
         let home = Home::new();
         // The tests themselves may be running under nohup.
-        let mut flitfs = Command::new("env");
-        flitfs.args(["--default-signal", env!("CARGO_BIN_EXE_flitfs")]);
+        let flitfs = flitfs!("env", "--default-signal");
         let mut server = home.serve_by(flitfs, &[]).unwrap();
         let [tcp, rdma, udp] = home.ports().map(Option::unwrap);
         let expected = format!("{{\"tcp_port\":{tcp},\"rdma_port\":{rdma},\"udp_port\":{udp}}}\n");
@@ -73,7 +73,7 @@ fn omni_path_is_served_when_named_and_the_printed_command_reaches_it() {
         "{banner}"
     );
     let (_, command) = banner.split_once("To use it:\n  flitfs ").unwrap();
-    let mut ls = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+    let mut ls = flitfs!();
     let output = ls.args(command.split_whitespace()).output().unwrap();
     assert!(output.status.success(), "{output:?}");
 
@@ -125,7 +125,7 @@ fn a_local_client_that_hangs_up_at_once_is_no_reason_to_advise_allowing_everyone
     drop(TcpStream::connect(("127.0.0.1", tcp)).unwrap());
     signal(Signal::CONT);
     // Connections are taken in order, so this waits for the first.
-    let mut ls = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+    let mut ls = flitfs!();
     ls.args([
         "ls",
         "--transport",
@@ -220,7 +220,7 @@ struct Home(TempDir);
 
 /// A running server, killed when dropped.
 #[derive(Debug)]
-struct Server(Child);
+struct Server(KillOnDrop);
 
 const EXPORT: &str = "the\x1bexport";
 
@@ -233,7 +233,7 @@ impl Home {
 
     /// Returns the server once it is ready, or what it said before it failed.
     fn serve(&self, options: &[&str]) -> Result<Server, String> {
-        self.serve_by(Command::new(env!("CARGO_BIN_EXE_flitfs")), options)
+        self.serve_by(flitfs!(), options)
     }
 
     /// `flitfs` is the command line up to the subcommand.
@@ -241,7 +241,7 @@ impl Home {
         let ready = self.0.path().join("ready");
         let _ = fs::remove_file(&ready);
         let ports = ["--port", "--rdma-port", "--udp-port"].into_iter();
-        let child = flitfs
+        flitfs
             .current_dir(&self.0)
             .args(["serve", "--state-dir", "state", "--ready-file", "ready"])
             .args((!options.contains(&"--exports")).then_some(EXPORT))
@@ -251,18 +251,15 @@ impl Home {
                     .filter(|port| !options.contains(port))
                     .map(|port| format!("{port}=0")),
             )
-            .stderr(File::create(self.0.path().join("log")).unwrap())
-            .spawn();
-        let mut server = Server(child.unwrap());
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while !ready.exists() {
-            if let Some(status) = server.0.try_wait().unwrap() {
-                assert!(!status.success());
-                return Err(self.read("log"));
+            .stderr(File::create(self.0.path().join("log")).unwrap());
+        let mut server = Server(KillOnDrop::spawn(&mut flitfs));
+        eventually(|| {
+            if ready.exists() {
+                return Some(Ok(()));
             }
-            assert!(Instant::now() < deadline, "the server is not ready");
-            std::thread::sleep(Duration::from_millis(5));
-        }
+            assert!(!server.0.try_wait().unwrap()?.success());
+            Some(Err(self.read("log")))
+        })?;
         Ok(server)
     }
 
@@ -293,9 +290,12 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for Home {
     fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        if thread::panicking()
+            && let Ok(log) = fs::read_to_string(self.0.path().join("log"))
+        {
+            eprintln!("the server's log:\n{log}");
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use flitfs_nfs::{mount, v3};
+use flitfs_test_support::wait_until;
 
 use super::limits::{ask, connect, mount_root, receive, record};
 use super::*;
@@ -60,7 +61,7 @@ fn the_counters_match_a_known_transfer() {
 fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
     let it = Monitored::start();
     fs::write(it.home.0.path().join(EXPORT).join("file"), "data").unwrap();
-    let mut peer = connect(it.port("tcp_port"));
+    let mut peer = connect(it.home.port("tcp_port"));
     let dir = mount_root(&mut peer);
     let place = |name| v3::Place { dir, name };
     let file = ask::<v3::LookupOk>(
@@ -128,7 +129,7 @@ fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
 #[test]
 fn the_endpoint_refuses_bad_requests_and_outlasts_idle_peers() {
     let it = Monitored::start();
-    let mut idle = Vec::from_iter((0..40).map(|_| connect(it.port("metrics_port"))));
+    let mut idle = Vec::from_iter((0..40).map(|_| connect(it.home.port("metrics_port"))));
     for (request, status, end) in [
         ("GET /health?from=test HTTP/1.0\n\n", 200, "\r\n\r\nok\n"),
         ("HEAD /metrics HTTP/1.1\r\n\r\n", 200, "\r\n\r\n"),
@@ -152,7 +153,7 @@ fn the_endpoint_refuses_bad_requests_and_outlasts_idle_peers() {
     idle[0].set_nonblocking(true).unwrap();
     assert_eq!(idle[0].read(&mut [0]).unwrap(), 0);
 
-    let taken = format!("127.0.0.1:{}", it.port("metrics_port"));
+    let taken = format!("127.0.0.1:{}", it.home.port("metrics_port"));
     let error = Home::new().serve(&["--metrics", &taken]).unwrap_err();
     assert!(
         error.contains("--metrics") && error.contains("in use"),
@@ -181,23 +182,18 @@ impl Monitored {
         Self { _server, home }
     }
 
-    fn port(&self, name: &str) -> u16 {
-        let ready: serde_json::Value = serde_json::from_str(&self.home.read("ready")).unwrap();
-        ready[name].as_u64().unwrap() as u16
-    }
-
     /// Runs a client command, in which `@` is the server.
     fn run(&self, line: &str) -> bool {
-        let [tcp, rdma, udp] = ["tcp_port", "rdma_port", "udp_port"].map(|it| self.port(it));
+        let [tcp, rdma, udp] = ["tcp_port", "rdma_port", "udp_port"].map(|it| self.home.port(it));
         let line = line.replace('@', &format!("nfs://127.0.0.1:{tcp}"));
-        let mut flitfs = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+        let mut flitfs = flitfs!();
         flitfs.current_dir(&self.home.0).args(line.split(' '));
         flitfs.args([format!("--rdma-port={rdma}"), format!("--udp-port={udp}")]);
         flitfs.output().unwrap().status.success()
     }
 
     fn request(&self, request: &str) -> String {
-        let mut stream = connect(self.port("metrics_port"));
+        let mut stream = connect(self.home.port("metrics_port"));
         stream.write_all(request.as_bytes()).unwrap();
         std::io::read_to_string(stream).unwrap()
     }
@@ -215,11 +211,7 @@ impl Monitored {
     /// A scrape from after the last connection of `transport` has ended.
     fn quiet(&self, transport: &str) -> BTreeMap<String, f64> {
         let open = format!(r#"open_connections{{transport="{transport}"}}"#);
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while self.scrape()[&open] > 0.0 {
-            assert!(Instant::now() < deadline, "{open}");
-            std::thread::sleep(Duration::from_millis(20));
-        }
+        wait_until(|| self.scrape()[&open] == 0.0);
         self.scrape()
     }
 }

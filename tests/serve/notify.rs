@@ -2,6 +2,8 @@
 
 use std::os::unix::net::UnixDatagram;
 
+use flitfs_test_support::TIMEOUT;
+
 use super::*;
 
 #[test]
@@ -9,15 +11,13 @@ fn systemd_hears_of_the_start_a_reload_and_the_stop() {
     let home = Home::new();
     fs::write(home.0.path().join("exports"), "").unwrap();
     let socket = UnixDatagram::bind(home.0.path().join("notify")).unwrap();
-    socket
-        .set_read_timeout(Some(Duration::from_secs(60)))
-        .unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let hear = || {
         let mut text = [0; 64];
         let len = socket.recv(&mut text).unwrap();
         text[..len].escape_ascii().to_string()
     };
-    let mut flitfs = Command::new(env!("CARGO_BIN_EXE_flitfs"));
+    let mut flitfs = flitfs!();
     flitfs.env("NOTIFY_SOCKET", home.0.path().join("notify"));
     let server = home.serve_by(flitfs, &["--exports", "exports"]).unwrap();
     assert_eq!(hear(), r"READY=1\n");

@@ -3,8 +3,9 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::{Command, Output};
+use std::process::Output;
 
+use flitfs_test_support::{flitfs, read_record};
 use serde_json::Value;
 
 use crate::{Home, Server};
@@ -30,9 +31,7 @@ fn a_refusal_is_logged_with_the_caller_and_the_cure_but_a_ping_is_not() {
         ];
         let bytes = call.map(u32::to_be_bytes);
         stream.write_all(bytes.as_flattened()).unwrap();
-        let mut mark = [0; 4];
-        stream.read_exact(&mut mark).unwrap();
-        stream.read_exact(&mut vec![0; mark[3].into()]).unwrap();
+        read_record(&stream).unwrap();
         home.read("log")
     };
     for version in [2, 3, 4] {
@@ -108,7 +107,7 @@ fn serve_secure_export(home: &Home, has_insecure: bool, options: &[&str]) -> (Se
 /// Runs a client's command on `path`.
 fn run(home: &Home, line: &str, path: &str) -> Output {
     let [tcp, rdma, udp] = home.ports().map(Option::unwrap);
-    Command::new(env!("CARGO_BIN_EXE_flitfs"))
+    flitfs!()
         .args(line.split(' '))
         .args([format!("--rdma-port={rdma}"), format!("--udp-port={udp}")])
         .arg(format!("nfs://127.0.0.1:{tcp}{path}"))

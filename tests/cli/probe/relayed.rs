@@ -2,15 +2,17 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use flitfs_rpc::rpcrdma::{Body, Header};
+use flitfs_test_support::pattern;
+use parking_lot::Mutex;
 
 use super::Report;
-use crate::fixture::{Fixture, pattern};
+use crate::fixture::Fixture;
 
 #[test]
 fn long_calls_that_vanish_are_found_when_connecting() {
@@ -114,6 +116,7 @@ fn copy_over_slow_link(files: usize, bytes_per_second: u32, latency: Duration) {
         fixture.put(format!("export/tree/{n}"), pattern(1 << 20));
     }
     let options = relay(&fixture, PrivateData::Kept, move |direction, segment| {
+        // The link is slow in real time, because the client is another process.
         thread::sleep(match direction {
             Direction::Call => latency,
             Direction::Reply => Duration::from_secs(segment.len() as u64) / bytes_per_second,
@@ -140,14 +143,14 @@ fn a_server_as_strict_as_chimera_is_used_and_probed_unharmed() {
                 // Our server ignores an RDMA_DONE.
                 send[15] = 3;
             }
-            seen.lock().unwrap().push(header.body);
+            seen.lock().push(header.body);
         }
         true
     });
     // Counts the calls since the last count that were ignored, and those that had a Read chunk.
     let count = || {
         let (mut ignored, mut writes) = (0, 0);
-        for body in calls.lock().unwrap().drain(..) {
+        for body in calls.lock().drain(..) {
             let Body::Message(lists) = body else {
                 ignored += 1;
                 continue;

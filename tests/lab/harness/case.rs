@@ -1,8 +1,9 @@
 //! Runs the same case on the guest's nfsd and on flitfs. Whatever nfsd prints is the right answer.
 
 use std::fs::{self, File};
-use std::process::{Child, Command};
-use std::thread;
+use std::process::Command;
+
+use flitfs_test_support::KillOnDrop;
 
 use super::{Checked, Lab, Link, host_script};
 
@@ -69,14 +70,16 @@ impl Case<'_> {
             .args(["--listen", lab.host_address()])
             .args(self.options.split_whitespace())
             .stderr(File::create(lab.scratch().join("log")).unwrap());
-        let server = Process(command.spawn().unwrap());
+        let mut server = KillOnDrop::spawn(&mut command);
         host_script(lab.scratch(), "await test -e ready || { cat log; false; }");
-        self.run_steps(lab, lab.host_address(), |script| {
+        let printed = self.run_steps(lab, lab.host_address(), |script| {
             Command::new("nsenter")
-                .args(["--mount", "--net", "--target", &server.0.id().to_string()])
+                .args(["--mount", "--net", "--target", &server.id().to_string()])
                 .args(["bash", "-c", &format!("{}\n{script}", script!("prelude"))])
                 .succeeds()
-        })
+        });
+        assert_eq!(server.try_wait().unwrap(), None, "the server ended");
+        printed
     }
 
     fn run_steps(&self, lab: &Lab, address: &str, on_server: impl Fn(&str) -> String) -> String {
@@ -88,18 +91,6 @@ impl Case<'_> {
             )),
         };
         self.steps.iter().map(run).collect()
-    }
-}
-
-/// Killed when dropped.
-struct Process(Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let has_ended = !matches!(self.0.try_wait(), Ok(None));
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-        assert!(!has_ended || thread::panicking(), "the server ended");
     }
 }
 

@@ -4,43 +4,10 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use flitfs_test_support::{Checked, pattern};
 use tempfile::TempDir;
 
 use super::{FLITFS, PROJECT, User, shell};
-
-/// Runs a command to its end, and fails the test with all that it printed if it ends otherwise
-/// than expected.
-pub(crate) trait Checked {
-    /// Returns standard output.
-    fn succeeds(&mut self) -> String;
-    /// Returns standard error.
-    fn fails(&mut self) -> String;
-}
-
-impl Checked for Command {
-    #[track_caller]
-    fn succeeds(&mut self) -> String {
-        finish(self, true).0
-    }
-
-    #[track_caller]
-    fn fails(&mut self) -> String {
-        finish(self, false).1
-    }
-}
-
-#[track_caller]
-fn finish(command: &mut Command, success: bool) -> (String, String) {
-    let output = command.output().unwrap();
-    let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
-    let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
-    assert!(
-        output.status.success() == success,
-        "{}\n{stdout}{stderr}",
-        output.status
-    );
-    (stdout, stderr)
-}
 
 /// Runs `script` as root in `directory`, and returns its standard output.
 #[track_caller]
@@ -102,10 +69,8 @@ pub(crate) fn give_to_user(tree: &Path) {
         .succeeds();
 }
 
-/// Writes a file whose bytes depend on its size and repeat nowhere.
-pub(crate) fn write_noise(path: &Path, size: usize) {
-    let mut bytes = vec![0; size];
-    fastrand::Rng::with_seed(size as u64).fill(&mut bytes);
+/// Writes a file that holds [`pattern`], and the directories above it.
+pub(crate) fn write_pattern(path: &Path, size: usize) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
-    fs::write(path, bytes).unwrap();
+    fs::write(path, pattern(size)).unwrap();
 }

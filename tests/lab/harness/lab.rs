@@ -9,10 +9,10 @@ use std::io::{BufRead, BufReader};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::{self, Child, Command, Stdio};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{env, fs, thread};
 
+use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use super::{Checked, FLITFS, Link, PROJECT, User, cargo, give_to_user, shell};
@@ -30,7 +30,6 @@ impl Lab {
     pub(crate) fn take(link: Link) -> Self {
         let idle = IDLE
             .lock()
-            .unwrap()
             .extract_if(.., |guest| guest.driver == link.driver)
             .next();
         Self::on(idle.unwrap_or_else(|| Guest::boot(link.driver)), link)
@@ -172,7 +171,7 @@ impl Drop for Lab {
                 let dmesg = guest.dmesg();
                 assert!(!dmesg.contains("siw: "), "{dmesg}");
             }
-            IDLE.lock().unwrap().push(guest);
+            IDLE.lock().push(guest);
         }
     }
 }

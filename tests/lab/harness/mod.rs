@@ -12,9 +12,8 @@ mod server;
 
 pub(crate) use case::{Case, Step};
 pub(crate) use device::{GuestServer, USUAL_LIMIT_KIB};
-pub(crate) use host::{
-    Checked, alone, cargo, give_to_user, host_script, in_namespaces, write_noise,
-};
+pub(crate) use flitfs_test_support::Checked;
+pub(crate) use host::{alone, cargo, give_to_user, host_script, in_namespaces, write_pattern};
 pub(crate) use lab::Lab;
 pub(crate) use link::Link;
 pub(crate) use mount::Mount;
@@ -25,7 +24,7 @@ pub(crate) use server::{Mounter, Server};
 pub(crate) const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// The command under test, as built.
-pub(crate) const FLITFS: &str = env!("CARGO_BIN_EXE_flitfs");
+pub(crate) const FLITFS: &str = flitfs_test_support::flitfs_path!();
 
 /// Who runs a command. `Ordinary` has the same user and group ID on the host and in the guest.
 #[derive(Clone, Copy)]

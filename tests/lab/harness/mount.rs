@@ -45,6 +45,7 @@ impl<'a> Mount<'a> {
         let paused = self.lab.share().join("paused");
         thread::scope(|scope| {
             let guest = scope.spawn(|| self.run(user, script));
+            // `lab guest` limits the script's time, which may be longer than that of `wait_until`.
             while !paused.exists() {
                 assert!(!guest.is_finished(), "the script ended before its pause");
                 thread::sleep(Duration::from_millis(50));

@@ -1,8 +1,9 @@
 use std::path::Path;
-use std::process::{self, Child, Command, Stdio};
+use std::process::{self, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fs, thread};
 
+use flitfs_test_support::KillOnDrop;
 use tempfile::TempDir;
 
 use super::{Checked, FLITFS, User, shell};
@@ -12,7 +13,7 @@ pub(crate) struct Network {
     /// The client's, and the server's.
     names: [String; 2],
     dir: TempDir,
-    servers: Vec<Child>,
+    servers: Vec<KillOnDrop>,
 }
 
 impl Network {
@@ -57,7 +58,7 @@ impl Network {
 
     /// Serves a new directory `name`, which holds a file of that name, and logs to `name.log`.
     pub(crate) fn serve(&mut self, name: &str, arguments: &str) {
-        super::write_noise(&self.dir().join(name).join(name), 100_000);
+        super::write_pattern(&self.dir().join(name).join(name), 100_000);
         let line =
             format!("serve {name} --state-dir {name}.state --ready-file {name}.ready {arguments}");
         let log = fs::File::create(self.dir().join(format!("{name}.log"))).unwrap();
@@ -66,7 +67,7 @@ impl Network {
             .args(line.split(' '))
             .stdout(Stdio::null())
             .stderr(log);
-        self.servers.push(command.spawn().unwrap());
+        self.servers.push(KillOnDrop::spawn(&mut command));
         self.on_server(&format!(
             "await test -e {name}.ready || {{ cat {name}.log; false; }}"
         ));
@@ -97,10 +98,7 @@ impl Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        for server in &mut self.servers {
-            let _ = server.kill();
-            let _ = server.wait();
-        }
+        self.servers.clear();
         for name in &self.names {
             let deleted = Command::new("ip").args(["netns", "del", name]).status();
             assert!(thread::panicking() || deleted.unwrap().success());

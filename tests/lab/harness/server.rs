@@ -1,12 +1,10 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::process::Child;
 use std::thread;
-use std::time::{Duration, Instant};
+
+use flitfs_test_support::{KillOnDrop, wait_until};
 
 use super::{Lab, Mount, User, give_to_user};
-
-const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One way to mount a server.
 pub(crate) type Mounter = for<'a> fn(&Server<'a>) -> Mount<'a>;
@@ -16,7 +14,7 @@ pub(crate) struct Server<'a> {
     lab: &'a Lab,
     user: User,
     arguments: &'static str,
-    process: Child,
+    process: KillOnDrop,
 }
 
 impl<'a> Server<'a> {
@@ -42,7 +40,7 @@ impl<'a> Server<'a> {
 
     /// Kills the server without warning, calls `meanwhile`, and starts it again.
     pub(crate) fn restart(&mut self, meanwhile: impl FnOnce()) {
-        self.kill();
+        self.process.kill_and_wait();
         meanwhile();
         self.process = spawn(self.lab, self.user, self.arguments);
         self.await_ready();
@@ -94,26 +92,16 @@ impl<'a> Server<'a> {
     }
 
     fn await_ready(&mut self) {
-        let started = Instant::now();
-        while fs::remove_file(self.lab.scratch().join("ready")).is_err() {
+        wait_until(|| {
             assert_eq!(self.process.try_wait().unwrap(), None, "the server ended");
-            assert!(
-                started.elapsed() < START_TIMEOUT,
-                "the server did not start"
-            );
-            thread::sleep(Duration::from_millis(20));
-        }
-    }
-
-    fn kill(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+            fs::remove_file(self.lab.scratch().join("ready")).is_ok()
+        });
     }
 }
 
 impl Drop for Server<'_> {
     fn drop(&mut self) {
-        self.kill();
+        self.process.kill_and_wait();
         let log = self.log();
         if thread::panicking() {
             eprintln!("---- server's log ----\n{log}");
@@ -124,7 +112,7 @@ impl Drop for Server<'_> {
     }
 }
 
-fn spawn(lab: &Lab, user: User, arguments: &str) -> Child {
+fn spawn(lab: &Lab, user: User, arguments: &str) -> KillOnDrop {
     let log = File::options()
         .create(true)
         .append(true)
@@ -140,5 +128,5 @@ fn spawn(lab: &Lab, user: User, arguments: &str) -> Child {
     if let User::Root = user {
         command.arg("--no-root-squash");
     }
-    command.spawn().unwrap()
+    KillOnDrop::spawn(&mut command)
 }

@@ -37,7 +37,7 @@ fn meet(lab: &Lab, script: &str, ours: impl Future<Output = ()> + Send) -> Strin
             lab.enter_host();
             let runtime = Builder::new_current_thread().enable_all().build().unwrap();
             let (timed, _) = runtime.block_on(async {
-                tokio::join!(tokio::time::timeout(PATIENCE, ours), async {
+                tokio::join!(tokio::time::timeout(TIME_LIMIT, ours), async {
                     started.send(())
                 })
             });
@@ -45,12 +45,12 @@ fn meet(lab: &Lab, script: &str, ours: impl Future<Output = ()> + Send) -> Strin
         });
         // If ours listens, it does so before it first waits.
         has_started.recv().unwrap();
-        let limit = format!("timeout {}", PATIENCE.as_secs());
+        let limit = format!("timeout {}", TIME_LIMIT.as_secs());
         lab.run(&format!("limit='{limit}'; {script}"))
     })
 }
 
-/// Tries until the guest's program listens.
+/// Tries until the guest's program listens. [`meet`] limits the time.
 async fn when_listening<T, E, F: Future<Output = Result<T, E>>>(connect: impl Fn() -> F) -> T {
     loop {
         match connect().await {
@@ -120,4 +120,4 @@ fn text(seed: usize, len: usize, is_zero: impl Fn(usize) -> bool) -> Bytes {
     (0..len).map(byte).collect()
 }
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIME_LIMIT: Duration = Duration::from_secs(120);

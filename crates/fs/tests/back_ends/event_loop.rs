@@ -4,17 +4,17 @@ use std::fs::File;
 use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
 use crate::common::features::WRITE;
 use crate::common::mounted::{EXT4, Mounted, OVERLAY, Recipe, TMPFS};
-use crate::common::{self, Site, Wait, caller, eventually, mode};
+use crate::common::{self, Site, Wait, caller, mode};
 use flitfs_fs::{
     AclEntry, AclKind, AclTag, CallResources, Caller, Context, Cookie, Entry, Error, FileId,
     FileSystem, Listing, LocalFs, Lock, LockKind, Name, NewFile, PosixAcl, Result, Stability,
     StateDir, StateError,
 };
 use flitfs_runtime::{EventLoops, Pool};
+use flitfs_test_support::{Checked, TIMEOUT, eventually, open_files, wait_until};
 use rustix::process::geteuid;
 
 /// One event loop, and the file system that it calls.
@@ -70,9 +70,7 @@ impl Server {
 impl<T> Call<T> {
     #[track_caller]
     fn end(self) -> T {
-        self.0
-            .recv_timeout(Duration::from_secs(60))
-            .expect("the call hangs")
+        self.0.recv_timeout(TIMEOUT).expect("the call hangs")
     }
 
     fn is_waiting(&self) -> bool {
@@ -111,13 +109,7 @@ fn what_is_dropped_on_a_loop_is_closed_and_unlocked() {
             holder.lock(Lock { range, kind }).await.unwrap();
         });
         eventually(|| StateDir::open(&site.export, Some(&site.state), true).ok());
-        eventually(|| {
-            let links = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
-            let mut targets = links.filter_map(|link| link.path().read_link().ok());
-            targets
-                .all(|it| !it.starts_with(&site.export))
-                .then_some(())
-        });
+        wait_until(|| open_files().all(|path| !path.starts_with(&site.export)));
     });
 }
 
@@ -287,11 +279,11 @@ fn a_read_that_sets_an_atime_stays_off_the_loop_after_a_remount() {
             .wait()
             .is_some()
     };
-    eventually(|| lends().then_some(()));
+    wait_until(lends);
     mounted.sh("mount -o remount,strictatime mnt");
-    eventually(|| (!lends()).then_some(()));
+    wait_until(|| !lends());
     mounted.sh("mount -o remount,noatime mnt");
-    eventually(|| lends().then_some(()));
+    wait_until(lends);
 }
 
 #[test]
@@ -369,16 +361,10 @@ fn mount_without_daemon(point: &Path) -> File {
         .open("/dev/fuse")
         .unwrap();
     let options = "fd=0,rootmode=40000,user_id=0,group_id=0,allow_other";
-    let mut mount = Command::new("mount");
-    mount
+    Command::new("mount")
         .args(["-icn", "-t", "fuse", "-o", options, "hung"])
-        .arg(point);
-    assert!(
-        mount
-            .stdin(device.try_clone().unwrap())
-            .status()
-            .unwrap()
-            .success()
-    );
+        .arg(point)
+        .stdin(device.try_clone().unwrap())
+        .succeeds();
     device
 }

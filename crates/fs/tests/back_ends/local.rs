@@ -6,13 +6,13 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
 
 use crate::common::{self, Driver, Site, Wait, chmod, mode, on_disk, size};
 use flitfs_fs::{
     Context, Error, FileId, FileSystem, FileType, LocalFs, Name, NewFile, SetAttributes, SetTime,
     StateDir, Timestamp,
 };
+use flitfs_test_support::{Checked, eventually, open_files, set_acl, wait_until};
 
 macro_rules! tests {
     ($($case:ident),*) => {$(
@@ -220,7 +220,7 @@ fn a_cached_read_needs_no_job() {
             let fs = site.start();
             let (id, cx) = (fs.id("file"), &fs.cx);
             // Only a job opens a file, or sets its atime.
-            common::eventually(|| {
+            eventually(|| {
                 fs.text(id).unwrap();
                 fs.fs.sendfile_source(cx, &fs.node(id), 0, 4).wait()
             });
@@ -258,20 +258,15 @@ fn the_borrower_of_a_deleted_file_is_not_left_to_close_it() {
         assert_eq!(Arc::strong_count(&lent), 2);
         let file = Arc::downgrade(&lent);
         drop(lent);
-        common::eventually(|| (file.strong_count() == 0).then_some(()));
+        wait_until(|| file.strong_count() == 0);
     });
 }
 
 #[test]
 fn descriptors_are_bounded_and_let_go() {
     on_disk(|site| {
-        let open = || {
-            let links = fs::read_dir("/proc/self/fd").unwrap().flatten();
-            let targets = links.filter_map(|link| link.path().read_link().ok());
-            targets
-                .filter(|it| it.starts_with(site.path("dir")))
-                .count()
-        };
+        let dir = site.path("dir");
+        let open = || open_files().filter(|path| path.starts_with(&dir)).count();
         let paths: Vec<_> = (0..300).map(|n| format!("dir/{n}")).collect();
         paths.iter().for_each(|path| site.put(path, ""));
         let fs = site.start();
@@ -282,11 +277,7 @@ fn descriptors_are_bounded_and_let_go() {
         assert!((1..=limit.current.unwrap() as usize / 2).contains(&open()));
 
         fs::remove_dir_all(site.path("dir")).unwrap();
-        let is_closed = (0..300).any(|_| {
-            std::thread::sleep(Duration::from_millis(100));
-            open() == 0
-        });
-        assert!(is_closed);
+        wait_until(|| open() == 0);
     });
 }
 
@@ -314,8 +305,7 @@ fn failed_widening_leaves_nothing_to_undo() {
         // A program that is running cannot be opened for writing, whatever its mode. Another process
         // copies it, as a child of this one could inherit the descriptor and keep it from running.
         let program = site.path("cat");
-        let copied = Command::new("cp").arg("/bin/cat").arg(&program).status();
-        assert!(copied.unwrap().success());
+        Command::new("cp").arg("/bin/cat").arg(&program).succeeds();
         chmod(&program, 0o555);
         let running = Command::new(&program).stdin(Stdio::piped()).spawn();
         let fs = site.start();
@@ -351,23 +341,13 @@ fn acl_limits_what_the_mode_bits_grant() {
         site.put("file", "data");
         let mut fs = site.start();
         let file = fs.lookup("file").unwrap();
-        // user::rw- user:7:r-- group::--- group:8:rwx mask::rw- other::r--
-        let entries = [
-            (1, 6, 0),
-            (2, 4, 7),
-            (4, 0, 0),
-            (8, 7, 8),
-            (16, 6, 0),
-            (32, 4, 0),
-        ];
-        let mut acl = 2_u32.to_le_bytes().to_vec();
-        for (tag, permissions, id) in entries {
-            acl.extend([tag, 0, permissions, 0, id, 0, 0, 0]);
-        }
-        let (name, flags) = ("system.posix_acl_access", rustix::fs::XattrFlags::empty());
         fs.cx = common::caller(7, 8, &[]);
         assert_eq!(fs.write(file.id, 0, b"d"), Ok(1));
-        rustix::fs::setxattr(site.path("file"), name, &acl, flags).unwrap();
+        set_acl(
+            site.path("file"),
+            "access",
+            "u::6,u:7:4,g::0,g:8:7,m::6,o::4",
+        );
 
         let owning_group = file.attributes.gid;
         for (uid, gid, may_read, may_write) in [

@@ -8,28 +8,29 @@ mod common;
 use std::fs::File;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
 use common::features::READ;
-use common::{Site, Wait, eventually, mode};
+use common::{Site, Wait, mode};
 use flitfs_fs::{CallResources, Error, FileSystem, LockKind, Name, NewFile};
 use flitfs_runtime::{EventLoops, Pool, descriptors};
+use flitfs_test_support::wait_until;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 use tokio::time::timeout;
 
 fn take_turn() -> (TempDir, MutexGuard<'static, ()>) {
     static TURN: Mutex<()> = Mutex::new(());
-    let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let turn = TURN.lock();
     let limit = Rlimit {
         current: Some(1024),
         ..getrlimit(Resource::Nofile)
     };
     setrlimit(Resource::Nofile, limit).unwrap();
     // Jobs may still be closing the files of the test before.
-    eventually(|| (descriptors().used() == 0).then_some(()));
+    wait_until(|| descriptors().used() == 0);
     (tempfile::tempdir_in("/dev/shm").unwrap(), turn)
 }
 
@@ -184,6 +185,7 @@ fn a_create_that_loses_its_descriptor_half_way_waits_for_another() {
                 if let Ok(_last) = File::open("/")
                     && path.exists()
                 {
+                    // The back end's thread meanwhile retries in real time.
                     thread::sleep(Duration::from_millis(600));
                     return true;
                 }

@@ -16,6 +16,7 @@ use flitfs_rdma::{
     RejectReason, Segment, Status,
 };
 use flitfs_runtime::Buffer;
+use flitfs_test_support::pattern;
 use tokio::runtime::{Builder, Handle};
 
 use self::listeners::*;
@@ -221,17 +222,17 @@ fn config() -> Config {
     Config {
         udp_port: 0,
         receive_depth: 4,
-        connect_timeout: PATIENCE,
+        connect_timeout: TIMEOUT,
         ..Config::default()
     }
 }
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The next completion that is not a `Sent`.
 async fn next(connection: &mut Connection) -> Result<Completion, Error> {
     loop {
-        match tokio::time::timeout(PATIENCE, connection.completion())
+        match tokio::time::timeout(TIMEOUT, connection.completion())
             .await
             .unwrap()
         {
@@ -253,12 +254,6 @@ async fn assert_alive(a: &mut Connection, b: &mut Connection) {
     assert_eq!(received(b).await.0, "ping");
     b.send(1, "pong".into(), None);
     assert_eq!(received(a).await.0, "pong");
-}
-
-fn pattern(len: usize) -> Bytes {
-    let mut data = vec![0; len];
-    fastrand::Rng::with_seed(len as u64).fill(&mut data);
-    data.into()
 }
 
 async fn assert_fails(connection: &mut Connection, expected: Status) {

@@ -10,6 +10,7 @@ use flitfs_rdma::{
     RejectReason, Segment, Status,
 };
 use flitfs_runtime::Buffer;
+use flitfs_test_support::{TIMEOUT, pattern};
 
 #[derive(Clone, Copy, Debug)]
 enum Subject {
@@ -32,19 +33,19 @@ async fn immediate_data_arrives_with_sends_and_writes() {
         assert_eq!([a.is_reliable(), b.is_reliable()], [!unreliable; 2]);
         for len in [0, 1, 4096, 20_003] {
             let to = b.expose_writable(b.pool().take(len)).unwrap();
-            a.send_with_immediate(1, noise(len), 7);
-            a.write_with_immediate(2, noise(len), to, u32::MAX);
+            a.send_with_immediate(1, pattern(len), 7);
+            a.write_with_immediate(2, pattern(len), to, u32::MAX);
             assert!(matches!(next(&mut a).await, Completion::Sent { id: 1 }));
             assert!(matches!(next(&mut a).await, Completion::Sent { id: 2 }));
             assert!(matches!(
                 next(&mut b).await,
-                Completion::ReceivedImmediate { data, immediate: 7 } if data == noise(len)
+                Completion::ReceivedImmediate { data, immediate: 7 } if data == pattern(len)
             ));
             assert!(matches!(
                 next(&mut b).await,
                 Completion::Written { len, immediate: u32::MAX } if len == to.len
             ));
-            assert_eq!(*take_back(&mut b, to).await, noise(len));
+            assert_eq!(*take_back(&mut b, to).await, pattern(len));
         }
     }
 }
@@ -79,11 +80,11 @@ async fn atomics_return_the_value_before() {
 async fn uc_drops_what_it_cannot_take_and_goes_on() {
     for subject in SUBJECTS {
         let (mut a, mut b) = subject.connect(&config(true)).await;
-        a.send(0, noise(RECEIVE_BYTES + 1), None);
-        a.write(noise(1), NOWHERE);
-        a.send(0, noise(9), None);
+        a.send(0, pattern(RECEIVE_BYTES + 1), None);
+        a.write(pattern(1), NOWHERE);
+        a.send(0, pattern(9), None);
         assert!(
-            matches!(next(&mut b).await, Completion::Received { data, .. } if data == noise(9))
+            matches!(next(&mut b).await, Completion::Received { data, .. } if data == pattern(9))
         );
         assert_eq!(b.counters().unwrap().drops, 2, "{subject:?}");
     }
@@ -112,7 +113,7 @@ async fn what_needs_rc_ends_a_uc_connection() {
     let posts: [fn(&mut Connection); 3] = [
         |c| c.read(0, c.pool().take(8), vec![(0, NOWHERE)]),
         |c| c.fetch_and_add(0, NOWHERE, 1),
-        |c| c.send(0, noise(1), Some(NOWHERE.key)),
+        |c| c.send(0, pattern(1), Some(NOWHERE.key)),
     ];
     for (subject, post) in SUBJECTS
         .into_iter()
@@ -155,7 +156,7 @@ async fn providers_say_what_they_lack() {
         .await;
     assert_eq!(a.counters(), None);
     let exposing = a.expose_atomic(a.pool().take(8));
-    a.send_with_immediate(0, noise(1), 0);
+    a.send_with_immediate(0, pattern(1), 0);
     for error in [exposing.unwrap_err(), a.completion().await.unwrap_err()] {
         assert!(
             matches!(error, Error::Failed(Status::Unsupported)),
@@ -216,7 +217,7 @@ async fn a_queue_pair_sends_nothing_of_its_own_accord() {
         ..qp.parameters()
     };
     let mut connection = qp.connect(parameters, 256).unwrap();
-    connection.send(0, noise(4), None);
+    connection.send(0, pattern(4), None);
     tokio::time::sleep(Duration::from_millis(20)).await;
     connection.close().await;
     let mut datagram = [0; 64];
@@ -268,7 +269,7 @@ fn config(unreliable: bool) -> Config {
 }
 
 async fn next(connection: &mut Connection) -> Completion {
-    let completion = tokio::time::timeout(Duration::from_secs(60), connection.completion());
+    let completion = tokio::time::timeout(TIMEOUT, connection.completion());
     completion.await.expect("nothing arrived").unwrap()
 }
 
@@ -278,11 +279,6 @@ async fn take_back(connection: &mut Connection, region: Segment) -> Buffer {
         Completion::Revoked { buffer, .. } => buffer.unwrap(),
         other => panic!("{other:?}"),
     }
-}
-
-fn noise(len: usize) -> Bytes {
-    let mut rng = fastrand::Rng::with_seed(len as u64);
-    (0..len).map(|_| rng.u8(..)).collect()
 }
 
 const ANY_PORT: SocketAddr =

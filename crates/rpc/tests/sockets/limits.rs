@@ -12,11 +12,12 @@ use flitfs_rpc::rdma::{self, Completion, Connection, Provider, RejectReason};
 use flitfs_rpc::rpcrdma::{Body, Chunk, ChunkLists, Header, ReadSegment};
 use flitfs_rpc::server::{Call, Limits, Peer, Program, Server, Service};
 use flitfs_rpc::{CallHeader, Credential, Error, PAYLOAD_BYTES_MAX, Refusal, Transport};
+use flitfs_test_support::{record, until};
 use flitfs_xdr::{Bulk, Encode, Message};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::RwLock;
 
-use super::{PROGRAMS, fetch, listen, procedure, until};
+use super::{PROGRAMS, fetch, listen, procedure};
 
 const LARGE: u32 = 1;
 /// The same, once the gate is open.
@@ -154,9 +155,8 @@ pub(super) fn call(xid: u32, number: u32) -> Message {
     header.to_message()
 }
 
-pub(super) fn record(xid: u32, number: u32) -> Vec<u8> {
-    let call = call(xid, number).into_bytes().unwrap();
-    [&(1 << 31 | call.len() as u32).to_be_bytes()[..], &call].concat()
+pub(super) fn call_record(xid: u32, number: u32) -> Vec<u8> {
+    record(&call(xid, number).into_bytes().unwrap())
 }
 
 /// Sends as many calls as a peer has credits for, each with the chunk that `offer` adds.
@@ -194,7 +194,7 @@ async fn one_connection_too_many_is_refused_until_another_ends() {
         }
         large(&first.unwrap(), LARGE).await.unwrap();
         second.unwrap().close().await;
-        until(|| rig.has_seen(2, 0)).await;
+        until(async || rig.has_seen(2, 0)).await;
         rig.served_client().await.unwrap();
     }
 }
@@ -214,18 +214,18 @@ async fn tcp_peers_that_stall_are_dropped_and_an_idle_one_stays() {
     let rig = Rig::impatient(Transport::Tcp);
     let idle = rig.client().await.unwrap();
     let stalls = [
-        record(0, LARGE)[..2].to_vec(),
-        record(0, LARGE)[..20].to_vec(),
+        call_record(0, LARGE)[..2].to_vec(),
+        call_record(0, LARGE)[..20].to_vec(),
         // A whole fragment that is not the last.
         vec![0, 0, 0, 1, 7],
-        (0..200).flat_map(|xid| record(xid, LARGE)).collect(),
+        (0..200).flat_map(|xid| call_record(xid, LARGE)).collect(),
     ];
     let peers = stalls.map(|bytes| {
         let mut peer = TcpStream::connect(rig.addr).unwrap();
         peer.write_all(&bytes).unwrap();
         peer
     });
-    until(|| rig.has_seen(5, 1)).await;
+    until(async || rig.has_seen(5, 1)).await;
     for mut peer in peers {
         let end = peer.read_to_end(&mut Vec::new()).unwrap_err();
         assert_eq!(end.kind(), ErrorKind::ConnectionReset);
@@ -240,6 +240,7 @@ async fn a_peer_is_not_blamed_for_a_slow_call_nor_the_server_taken_for_dead() {
     rig.config.timeout = Duration::from_secs(3);
     let (client, gate) = (rig.client().await.unwrap(), rig.counter.gate.write().await);
     let (slow, ()) = tokio::join!(large(&client, GATED), async {
+        // Real time must pass, because the server's timers run on its own threads.
         tokio::time::sleep(rig.config.timeout * 7 / 6).await;
         drop(gate);
     });
@@ -256,7 +257,7 @@ fn an_rdma_peer_that_takes_no_replies_is_dropped_and_an_idle_one_stays() {
         flood(&mut peer, |_, lists| lists.writes.0.push(chunk.clone()));
         runtime.block_on(async {
             let idle = rig.client().await.unwrap();
-            until(|| rig.has_seen(2, 1)).await;
+            until(async || rig.has_seen(2, 1)).await;
             large(&idle, LARGE).await.unwrap();
             assert_eq!(*idle.connections().borrow(), 1);
         });
@@ -276,7 +277,7 @@ fn an_rdma_peer_that_answers_no_reads_is_dropped() {
         let first = runtime.block_on(peer.completion());
         assert!(matches!(first, Ok(Completion::Sent { .. })), "{first:?}");
         let elsewhere = Builder::new_current_thread().enable_all().build().unwrap();
-        elsewhere.block_on(until(|| rig.has_seen(1, 0)));
+        elsewhere.block_on(until(async || rig.has_seen(1, 0)));
     });
 }
 
@@ -287,14 +288,14 @@ async fn a_client_that_half_closes_gets_all_its_replies() {
         TcpStream::connect(rig.addr).unwrap(),
         rig.counter.gate.write().await,
     );
-    let calls = (0..20).flat_map(|xid| record(xid, if xid < 2 { GATED } else { LARGE }));
+    let calls = (0..20).flat_map(|xid| call_record(xid, if xid < 2 { GATED } else { LARGE }));
     // The last call is cut short, and never will be whole.
     let calls: Vec<_> = calls.chain([128, 0, 0, 40, 0]).collect();
     peer.write_all(&calls).unwrap();
     peer.shutdown(Shutdown::Write).unwrap();
     let reply_bytes = 32 + PAYLOAD_BYTES_MAX;
     peer.read_exact(&mut vec![0; 18 * reply_bytes]).unwrap();
-    until(|| rig.counter.gated_calls.load(SeqCst) == 2).await;
+    until(async || rig.counter.gated_calls.load(SeqCst) == 2).await;
     drop(gate);
     assert_eq!(peer.read_to_end(&mut Vec::new()).unwrap(), 2 * reply_bytes);
 }
@@ -312,7 +313,7 @@ async fn a_server_that_stops_delivers_the_replies_to_calls_in_flight() {
             let client = client.clone();
             tokio::spawn(async move { large(&client, GATED).await })
         });
-        until(|| counter.gated_calls.load(SeqCst) == calls.len()).await;
+        until(async || counter.gated_calls.load(SeqCst) == calls.len()).await;
         let stopped = tokio::task::spawn_blocking(|| rig.server.shutdown());
         // A request that arrives just as the listener closes may get no answer.
         config.connect_timeout = Duration::from_millis(500);
@@ -332,7 +333,7 @@ async fn a_peer_that_never_reads_does_not_keep_a_server_from_stopping() {
         limits.drain = Duration::from_millis(50)
     });
     let mut peer = TcpStream::connect(rig.addr).unwrap();
-    let calls: Vec<_> = (0..200).flat_map(|xid| record(xid, LARGE)).collect();
+    let calls: Vec<_> = (0..200).flat_map(|xid| call_record(xid, LARGE)).collect();
     peer.write_all(&calls).unwrap();
     peer.read_exact(&mut [0]).unwrap();
     rig.server.shutdown();

@@ -9,12 +9,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use flitfs_rpc::client::{Client, Config};
 use flitfs_rpc::server::{Call, Limits, Peer, Program, Server, Service};
 use flitfs_rpc::{Refusal, Transport};
+use flitfs_test_support::until;
 use flitfs_xdr::Message;
 use tokio::net::UnixListener;
 use tokio::sync::RwLock;
 
 use super::limits::call;
-use super::{PROGRAMS, echo, fetch, fixture, serve, until};
+use super::{PROGRAMS, echo, fetch, fixture, serve};
 
 /// Answers procedure *n* with *n* bytes, once its gate is open.
 #[derive(Default)]
@@ -86,7 +87,7 @@ async fn datagrams_beyond_the_calls_in_flight_wait_their_turn() {
     for xid in 0..80 {
         peer.send(call(xid, 0).reduced()).unwrap();
     }
-    until(|| service.calls.load(SeqCst) >= 64).await;
+    until(async || service.calls.load(SeqCst) >= 64).await;
     assert_eq!(service.calls.load(SeqCst), 64);
     drop(gate);
     for _ in 0..80 {

@@ -8,7 +8,6 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use flitfs_rpc::client::{Callbacks, Client, Config, ReplySize};
@@ -17,6 +16,7 @@ use flitfs_rpc::server::{Backchannel, Call, Peer, Program, Server, Service};
 use flitfs_rpc::{
     Credential, Error, PAYLOAD_BYTES_MAX, Procedure, Refusal, SysCredential, Transport,
 };
+use flitfs_test_support::pattern;
 use flitfs_xdr::{Bulk, Decoder, Encode, FileRange, Message};
 use tokio::sync::Barrier;
 use tokio::task::JoinSet;
@@ -89,12 +89,6 @@ impl Service for Fixture {
     }
 }
 
-fn pattern(len: usize) -> Bytes {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
-    bytes.into()
-}
-
 fn fixture() -> Arc<Fixture> {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&pattern(PAYLOAD_BYTES_MAX)).unwrap();
@@ -141,14 +135,6 @@ fn listen(
 async fn connect(transport: Transport) -> (Server, Client) {
     let (server, addr, config) = serve(transport, (Ipv4Addr::LOCALHOST, 0).into(), 0);
     (server, Client::connect(addr, config).await.unwrap())
-}
-
-async fn until(mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(120);
-    while !condition() {
-        assert!(Instant::now() < deadline, "it never happened");
-        tokio::time::sleep(Duration::from_millis(5)).await;
-    }
 }
 
 fn procedure(number: u32) -> Procedure {

@@ -11,13 +11,14 @@ use flitfs_rpc::client::{Client, Config};
 use flitfs_rpc::rdma::Provider;
 use flitfs_rpc::server::{Backchannel, Call, Demand, Limits, Peer, Program, Server, Service};
 use flitfs_rpc::{Error, PAYLOAD_BYTES_MAX, Procedure, Refusal, Transport};
+use flitfs_test_support::{TIMEOUT, record, until};
 use flitfs_xdr::{Bulk, Decoder, Encode, Message};
 use socket2::SockRef;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::limits::call;
-use super::{PROGRAMS, TRANSPORTS, fetch, listen, until};
+use super::{PROGRAMS, TRANSPORTS, fetch, listen};
 
 const TRANSFER: u32 = 1;
 const PANIC: u32 = 2;
@@ -68,7 +69,7 @@ impl Transfer {
 
     fn record(&self, xid: u32) -> Vec<u8> {
         let call = call(xid, TRANSFER).put(self).clone().into_bytes().unwrap();
-        [&(1 << 31 | call.len() as u32).to_be_bytes()[..], &call].concat()
+        record(&call)
     }
 }
 
@@ -180,7 +181,7 @@ impl Rig {
         self.disks.is_thawed.send_replace(true);
         calls.join_all().await.into_iter().for_each(Result::unwrap);
         assert_eq!(self.begun(), count);
-        until(|| self.pauses() == 0).await;
+        until(async || self.pauses() == 0).await;
     }
 }
 
@@ -198,7 +199,7 @@ async fn writers_on_a_stalled_account_wait_for_memory_and_leave_some_for_another
         for _ in 0..writers {
             calls.spawn(Transfer::new(FROZEN, 0, MIB).run(rig.client().await.unwrap()));
         }
-        until(|| rig.begun() + rig.pauses() == writers).await;
+        until(async || rig.begun() + rig.pauses() == writers).await;
         assert!((LARGE_CALLS_MAX - 2..=LARGE_CALLS_MAX).contains(&rig.begun()));
         Transfer::new(HEALTHY, MIB, MIB)
             .run(rig.client().await.unwrap())
@@ -217,7 +218,7 @@ async fn calls_for_another_account_pass_those_that_wait_on_the_same_connection()
         for _ in 0..20 {
             calls.spawn(Transfer::new(FROZEN, read, written).run(client.clone()));
         }
-        until(|| rig.pauses() == 1).await;
+        until(async || rig.pauses() == 1).await;
         Transfer::new(HEALTHY, MIB, MIB).run(client).await.unwrap();
         // One connection gets only a share of its account.
         assert!(rig.begun() <= LARGE_CALLS_MAX / 2);
@@ -236,12 +237,13 @@ async fn calls_that_cannot_begin_are_put_off_once_their_account_is_stalled() {
         for _ in 0..70 {
             calls.spawn(Transfer::new(FROZEN, 0, written).run(client.clone()));
         }
-        until(|| rig.pauses() == 1).await;
+        until(async || rig.pauses() == 1).await;
+        // The server, whose clock is real, gets time to put calls off, and must not.
         tokio::time::sleep(Duration::from_millis(2500)).await;
         assert_eq!(rig.disks.put_off.load(SeqCst), 0, "it is only slow");
 
         rig.disks.is_stalled.store(true, SeqCst);
-        until(|| rig.begun() + rig.disks.put_off.load(SeqCst) == 70).await;
+        until(async || rig.begun() + rig.disks.put_off.load(SeqCst) == 70).await;
         assert!(rig.begun() <= 56);
         Transfer::new(HEALTHY, MIB, MIB)
             .run(client.clone())
@@ -267,17 +269,17 @@ async fn a_new_connection_leaves_credits_for_the_stalled_calls_of_its_hosts_last
     for _ in 0..56 {
         calls.spawn(Transfer::new(FROZEN, 0, 0).run(client.clone()));
     }
-    until(|| rig.begun() == 56).await;
+    until(async || rig.begun() == 56).await;
     rig.disks.is_stalled.store(true, SeqCst);
     calls.shutdown().await;
     drop(client);
-    until(|| rig.disks.first_backchannel.get().unwrap().is_closed()).await;
+    until(async || rig.disks.first_backchannel.get().unwrap().is_closed()).await;
 
     let client = rig.client().await.unwrap();
     for _ in 0..20 {
         calls.spawn(Transfer::new(FROZEN, 0, 0).run(client.clone()));
     }
-    until(|| rig.begun() + rig.disks.put_off.load(SeqCst) == 56 + 20).await;
+    until(async || rig.begun() + rig.disks.put_off.load(SeqCst) == 56 + 20).await;
     assert_eq!(rig.begun(), 63);
 }
 
@@ -296,6 +298,7 @@ async fn a_reply_keeps_its_memory_until_the_peer_has_taken_it() {
     rig.disks.is_thawed.send_replace(true);
     // The kernel's buffers hold fewer replies than these.
     let deaf = rig.send((0..100).map(|_| Transfer::new(FROZEN, MIB, 0)));
+    // Nothing signals that the kernel's buffers are full, so wait until no more calls begin.
     let mut begun = 0;
     while begun == 0 || begun != rig.begun() {
         begun = rig.begun();
@@ -303,7 +306,7 @@ async fn a_reply_keeps_its_memory_until_the_peer_has_taken_it() {
     }
     let pauses = rig.pauses();
     let reading = tokio::spawn(Transfer::new(FROZEN, MIB, 0).run(rig.client().await.unwrap()));
-    until(|| rig.pauses() > pauses || reading.is_finished()).await;
+    until(async || rig.pauses() > pauses || reading.is_finished()).await;
     // If the machine was too busy to fill the buffers in time, the other peer has had more replies.
     assert!(!reading.is_finished() || rig.begun() > begun + 1);
     reset(deaf);
@@ -314,8 +317,8 @@ async fn a_reply_keeps_its_memory_until_the_peer_has_taken_it() {
 async fn a_tcp_connection_has_a_bounded_number_of_calls_under_way() {
     let rig = Rig::new(Transport::Tcp, |_| {});
     let mut peer = rig.send((0..1100).map(|_| Transfer::new(FROZEN, 0, 0)));
-    until(|| rig.pauses() == 1).await;
-    until(|| rig.begun() == 1024 / 8 * 7).await;
+    until(async || rig.pauses() == 1).await;
+    until(async || rig.begun() == 1024 / 8 * 7).await;
     rig.disks.is_thawed.send_replace(true);
     peer.read_exact(&mut [0; 1100 * 32]).unwrap();
 }
@@ -329,11 +332,12 @@ async fn a_peer_that_is_not_read_is_not_taken_to_stall_but_is_seen_to_leave() {
     let mut peer = rig.send([Transfer::new(FROZEN, MIB, 0)].into_iter());
     peer.write_all(&Transfer::new(FROZEN, 0, MIB).record(1)[..2000])
         .unwrap();
-    until(|| rig.pauses() == 1).await;
+    until(async || rig.pauses() == 1).await;
+    // The server, whose clock is real, gets time to drop the peer, and must not.
     tokio::time::sleep(2 * stall).await;
     assert_eq!(rig.pauses(), 1);
     reset(peer);
-    until(|| rig.pauses() == 0).await;
+    until(async || rig.pauses() == 0).await;
 }
 
 /// A process that is killed sends no reset, only the end of its stream.
@@ -341,11 +345,11 @@ async fn a_peer_that_is_not_read_is_not_taken_to_stall_but_is_seen_to_leave() {
 async fn a_peer_that_stops_sending_counts_as_gone_but_its_calls_are_answered() {
     let rig = Rig::new(Transport::Tcp, |limits| limits.memory = 0);
     let mut peer = rig.send((0..2).map(|_| Transfer::new(FROZEN, MIB, 0)));
-    until(|| rig.pauses() == 1).await;
+    until(async || rig.pauses() == 1).await;
     let backchannel = rig.disks.first_backchannel.get().unwrap();
     assert!(!backchannel.is_closed());
     peer.shutdown(Shutdown::Write).unwrap();
-    until(|| backchannel.is_closed() && rig.pauses() == 0).await;
+    until(async || backchannel.is_closed() && rig.pauses() == 0).await;
     rig.disks.is_thawed.send_replace(true);
     let replies_bytes = peer.read_to_end(&mut Vec::new()).unwrap();
     assert_eq!(replies_bytes, 2 * (32 + MIB));
@@ -355,11 +359,11 @@ async fn a_peer_that_stops_sending_counts_as_gone_but_its_calls_are_answered() {
 async fn a_call_outlives_its_connection_but_not_in_the_connection_limit() {
     let rig = Rig::new(Transport::Tcp, |limits| limits.connections = 1);
     let peer = rig.send([Transfer::new(FROZEN, 0, 0)].into_iter());
-    until(|| rig.begun() == 1).await;
+    until(async || rig.begun() == 1).await;
     reset(peer);
     while rig.client().await.is_err() {}
     rig.disks.is_thawed.send_replace(true);
-    until(|| rig.disks.ended.load(SeqCst) == 1).await;
+    until(async || rig.disks.ended.load(SeqCst) == 1).await;
 }
 
 #[tokio::test]
@@ -367,10 +371,11 @@ async fn a_panic_ends_its_connection_and_neither_other_connections_nor_other_cal
     let rig = Rig::new(Transport::Tcp, |_| {});
     let other = rig.client().await.unwrap();
     let mut peer = rig.send([Transfer::new(FROZEN, 0, 0)].into_iter());
-    peer.write_all(&super::limits::record(1, PANIC)).unwrap();
+    peer.write_all(&super::limits::call_record(1, PANIC))
+        .unwrap();
     assert_eq!(peer.read(&mut [0]).unwrap(), 0);
     rig.disks.is_thawed.send_replace(true);
-    until(|| rig.disks.ended.load(SeqCst) == 1).await;
+    until(async || rig.disks.ended.load(SeqCst) == 1).await;
     let transfer = Transfer::new(HEALTHY, 9, 9);
     transfer.run(other.clone()).await.unwrap();
     assert_eq!(*other.connections().borrow(), 1);
@@ -382,10 +387,9 @@ async fn stalled_calls_do_not_keep_a_server_from_stopping() {
         limits.drain = Duration::from_secs(3600)
     });
     let mut peer = rig.send((0..20).map(|_| Transfer::new(FROZEN, MIB, 0)));
-    until(|| rig.pauses() == 1).await;
+    until(async || rig.pauses() == 1).await;
     let stopping = tokio::task::spawn_blocking(|| rig.server.shutdown());
-    peer.set_read_timeout(Some(Duration::from_secs(120)))
-        .unwrap();
+    peer.set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(peer.read(&mut [0]).unwrap(), 0);
     drop(peer);
     stopping.await.unwrap();

@@ -5,14 +5,12 @@ use std::thread;
 use std::time::Duration;
 
 use flitfs_runtime::{EventLoops, Workers, is_event_loop, is_in_brief_job, run_between_turns};
-
-/// Far longer than any of these tests takes. It only turns a hang into a failure.
-const DEADLINE: Duration = Duration::from_secs(60);
+use flitfs_test_support::{TIMEOUT, until};
 
 fn run<T: Send + 'static>(loops: &EventLoops, task: impl Future<Output = T> + Send + 'static) -> T {
     let (sender, result) = mpsc::channel();
     loops.handles()[0].spawn(async move { sender.send(task.await) });
-    result.recv_timeout(DEADLINE).unwrap()
+    result.recv_timeout(TIMEOUT).unwrap()
 }
 
 #[test]
@@ -38,6 +36,7 @@ fn the_task_of_a_stuck_job_goes_on_and_later_gets_its_result() {
         // The pool's next job must not get a second thread of the loop stuck.
         assert!(!workers.run_brief(is_in_brief_job).await);
         assert!(Workers::new("healthy", 1).run_brief(is_in_brief_job).await);
+        // The loop's timers work on its new thread too.
         tokio::time::sleep(Duration::from_millis(1)).await;
         release.send(7).unwrap();
         stuck.await
@@ -53,9 +52,7 @@ fn a_pool_whose_job_slept_stays_off_the_loop_only_for_a_while() {
         let next = workers.run_brief(is_in_brief_job);
         nap.await;
         assert!(!next.await);
-        while !workers.run_brief(is_in_brief_job).await {
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
+        until(async move || workers.run_brief(is_in_brief_job).await).await;
     });
 }
 
@@ -69,7 +66,7 @@ fn stopping_waits_for_no_job_and_drops_the_tasks() {
         let _held = held;
         run_between_turns(move || (began.send(()), released.recv())).await
     });
-    has_begun.recv_timeout(DEADLINE).unwrap();
+    has_begun.recv_timeout(TIMEOUT).unwrap();
     drop(loops);
     assert_eq!(is_dropped.try_recv(), Err(mpsc::TryRecvError::Disconnected));
     drop(release);
@@ -86,7 +83,7 @@ fn a_pool_runs_as_many_jobs_at_once_as_it_has_threads_and_no_more() {
             sender.send(thread::current().id()).unwrap();
         });
     }
-    assert!(workers.wait_until_idle(DEADLINE));
+    assert!(workers.wait_until_idle(TIMEOUT));
     let threads: std::collections::HashSet<_> = threads.try_iter().collect();
     assert_eq!(threads.len(), 3);
 }

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,9 @@ use flitfs_server::fs::{
     Attributes, Bytes, Context, Cookie, DirEntry, Entry, Error, FileId, FileSystem, FileType,
     Listing, Name, Result, Stability,
 };
+use flitfs_test_support::{TIMEOUT, read_record, record, wait_until};
 use flitfs_xdr::{Decoder, Encode};
+use parking_lot::Mutex;
 use tokio::sync::RwLock;
 
 use crate::harness::*;
@@ -42,16 +44,12 @@ impl Sink {
     pub(crate) const LISTED_SIZE: u64 = 77;
 
     pub(crate) fn writes_begun(&self) -> usize {
-        self.writes.lock().unwrap().len()
+        self.writes.lock().len()
     }
 
     #[track_caller]
     pub(crate) fn await_writes(&self, count: usize) {
-        let deadline = Instant::now() + Duration::from_secs(60);
-        while self.writes_begun() < count {
-            assert!(Instant::now() < deadline, "{} began", self.writes_begun());
-            thread::sleep(Duration::from_millis(1));
-        }
+        wait_until(|| self.writes_begun() >= count);
     }
 }
 
@@ -121,7 +119,7 @@ impl FileSystem for Sink {
         data: Bytes,
         _: Stability,
     ) -> Result<usize> {
-        self.writes.lock().unwrap().push(thread::current().id());
+        self.writes.lock().push(thread::current().id());
         drop(self.pause.read().await);
         if self.is_busy.load(SeqCst) {
             return Err(Error::TryLater);
@@ -163,7 +161,7 @@ fn hundreds_of_calls_wait_on_one_connection_and_hold_no_thread() {
         send(&mut stream, xid, &write_call(file, 0, b"x"));
     }
     sink.await_writes(500);
-    let threads = HashSet::<ThreadId>::from_iter(sink.writes.lock().unwrap().clone());
+    let threads = HashSet::<ThreadId>::from_iter(sink.writes.lock().clone());
     assert_eq!(threads.len(), 1);
     send(&mut stream, 500, &v3::GetAttr { object: file });
     assert_eq!(receive(&mut stream), 500);
@@ -233,37 +231,27 @@ fn a_write_does_not_pass_off_a_local_append_as_its_own() {
 
 fn connect(server: &Server) -> TcpStream {
     let stream = TcpStream::connect((server.addresses()[0], server.ports().tcp)).unwrap();
-    let patience = Some(Duration::from_secs(60));
-    stream.set_read_timeout(patience).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream
 }
 
 /// Unlike [`Client`], this does not wait for the reply.
 fn send<R: Request>(stream: &mut TcpStream, xid: u32, request: &R) {
-    let procedure = Procedure {
-        program: R::PROGRAM,
-        version: R::VERSION,
-        number: R::NUMBER,
-    };
     let header = CallHeader {
         xid,
-        procedure,
+        procedure: procedure::<R>(),
         credential: Credential::None,
     };
     let mut call = header.to_message();
     call.put(request);
-    let mark = (call.len() as u32 | 1 << 31).to_be_bytes();
-    let record = [&mark[..], &call.into_bytes().unwrap()].concat();
-    stream.write_all(&record).unwrap();
+    stream
+        .write_all(&record(&call.into_bytes().unwrap()))
+        .unwrap();
 }
 
 /// Returns the XID of the next reply, which must report success.
 fn receive(stream: &mut TcpStream) -> u32 {
-    let mut mark = [0; 4];
-    stream.read_exact(&mut mark).unwrap();
-    let mut reply = vec![0; (u32::from_be_bytes(mark) & !(1 << 31)) as usize];
-    stream.read_exact(&mut reply).unwrap();
-    let reply = Bytes::from(reply);
+    let reply = read_record(stream).unwrap();
     let mut decoder = Decoder::new(&reply);
     let header: ReplyHeader = decoder.decode().unwrap();
     assert_eq!((header.status, decoder.decode()), (Ok(()), Ok(0u32)));

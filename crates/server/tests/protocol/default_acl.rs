@@ -2,13 +2,14 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use flitfs_nfs::nfsacl::{Acls, Entry, GetAcl, SetAcl};
 use flitfs_nfs::v3;
 use flitfs_nfs::v4::*;
 use flitfs_server::User;
+use flitfs_test_support::{Checked, set_acl, stored_acl};
 
 use crate::harness::{ALICE, Client};
 use crate::v4::harness::{Disk, start};
@@ -16,12 +17,17 @@ use crate::v4::harness::{Disk, start};
 #[test]
 fn a_file_made_with_mode_umask_is_like_one_made_locally() {
     let disk = Disk::new();
-    for (name, acl) in [("none", &[][..]), ("minimal", &MINIMAL), ("named", &NAMED)] {
+    for (name, acl) in [
+        ("none", None),
+        ("minimal", Some("u::7,g::7,o::5")),
+        ("named", Some(NAMED)),
+    ] {
         let path = make_directory(&disk, name, acl);
         let script = "umask 027; touch local; mkdir local-dir; mkfifo local-fifo";
-        let mut shell = Command::new("sh");
-        let status = shell.args(["-ec", script]).current_dir(&path).status();
-        assert!(status.unwrap().success());
+        Command::new("sh")
+            .args(["-ec", script])
+            .current_dir(&path)
+            .succeeds();
         let session = &disk.session;
         let dir = session.lookup(session.root(), name).unwrap();
 
@@ -87,7 +93,7 @@ fn mode_umask_is_only_for_new_files_on_4_2() {
 #[test]
 fn setacl_replaces_an_acl_for_the_owner_alone() {
     let disk = Disk::new();
-    let path = make_directory(&disk, "dir", &NAMED).join("file");
+    let path = make_directory(&disk, "dir", Some(NAMED)).join("file");
     let client = Client::connect(&disk.server).user(User::current().uid, &[]);
     let dir = client.lookup(client.root(), "dir").unwrap();
     let object = client.create(dir, "file", 0o600).unwrap();
@@ -100,9 +106,16 @@ fn setacl_replaces_an_acl_for_the_owner_alone() {
     };
     let summary = |it: &Entry| (it.tag, it.permissions);
     let default: Vec<_> = get(dir).default.entries.iter().map(summary).collect();
+    let expected = [
+        (Entry::USER_OBJ, 7),
+        (Entry::USER, 7),
+        (Entry::GROUP_OBJ, 5),
+        (Entry::MASK, 7),
+        (Entry::OTHER, 0),
+    ];
     assert_eq!(
         default,
-        NAMED.map(|(tag, bits)| (tag | Entry::DEFAULT, bits))
+        expected.map(|(tag, bits)| (tag | Entry::DEFAULT, bits))
     );
 
     let mut acls = get(object);
@@ -143,25 +156,18 @@ fn setacl_replaces_an_acl_for_the_owner_alone() {
     assert_eq!(rights(path.parent().unwrap()).1, [None, None]);
 }
 
-/// Makes a directory with `acl` as its default ACL. A named user is Alice.
-fn make_directory(disk: &Disk, name: &str, acl: &[(u32, u32)]) -> std::path::PathBuf {
+fn make_directory(disk: &Disk, name: &str, default_acl: Option<&str>) -> PathBuf {
     let path = disk.dir.path().join(name);
     fs::create_dir(&path).unwrap();
-    let entries = acl.iter().flat_map(|(tag, bits)| [tag | bits << 16, ALICE]);
-    let words = [2].into_iter().chain(entries);
-    let value: Vec<u8> = words.flat_map(u32::to_le_bytes).collect();
-    let flags = rustix::fs::XattrFlags::empty();
-    rustix::fs::setxattr(&path, "system.posix_acl_default", &value, flags).unwrap();
+    if let Some(entries) = default_acl {
+        set_acl(&path, "default", entries);
+    }
     path
 }
 
 /// The mode, and the stored forms of both ACLs.
 fn rights(path: &Path) -> (u32, [Option<Vec<u8>>; 2]) {
-    let acls = ["system.posix_acl_access", "system.posix_acl_default"].map(|name| {
-        let mut value = [0; 256];
-        let len = rustix::fs::getxattr(path, name, &mut value).ok()?;
-        Some(value[..len].to_vec())
-    });
+    let acls = ["access", "default"].map(|kind| stored_acl(path, kind));
     (path.metadata().unwrap().mode(), acls)
 }
 
@@ -186,15 +192,5 @@ fn open<'a>(name: &'a str, how: CreateHow<'a>) -> Open<'a> {
     }
 }
 
-const MINIMAL: [(u32, u32); 3] = [
-    (Entry::USER_OBJ, 7),
-    (Entry::GROUP_OBJ, 7),
-    (Entry::OTHER, 5),
-];
-const NAMED: [(u32, u32); 5] = [
-    (Entry::USER_OBJ, 7),
-    (Entry::USER, 7),
-    (Entry::GROUP_OBJ, 5),
-    (Entry::MASK, 7),
-    (Entry::OTHER, 0),
-];
+/// An ACL whose named user is [`ALICE`].
+const NAMED: &str = "u::7,u:70001:7,g::5,m::7,o::0";

@@ -13,6 +13,7 @@ use flitfs_server::fs::{self, Attributes, Context, FileSystem, LocalFs, MemoryFs
 use flitfs_server::{
     Builder, Clients, Export, IpNet, Options, Server, Squash, StartError, Transport, User,
 };
+use flitfs_test_support::wait_until;
 
 use crate::harness::{ALICE, BOB, Client, at};
 use crate::v4::harness::{Connection, Session, fh, read};
@@ -256,11 +257,7 @@ fn a_back_end_is_closed_once_it_is_withdrawn_or_the_server_is_dropped() {
     let (server, client) = serve([Export::new("/withdrawn", withdrawn), stays.clone()]);
     client.mount("/withdrawn").unwrap();
     server.set_exports([stays]).unwrap();
-    let deadline = Instant::now() + Duration::from_secs(60);
-    while is_there.upgrade().is_some() {
-        assert!(Instant::now() < deadline);
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    wait_until(|| is_there.upgrade().is_none());
     drop(server);
     assert!(Arc::into_inner(last).is_some());
 }

@@ -13,6 +13,7 @@ use flitfs_rpc::client::{Config, ReplySize};
 use flitfs_rpc::{AuthStatus, Credential, Procedure, Refusal};
 use flitfs_server::fs::SharedState;
 use flitfs_server::{Builder, Exports, Provider, Server, StartError, Transport, User};
+use flitfs_test_support::set_acl;
 use tempfile::TempDir;
 
 use crate::harness::*;
@@ -280,13 +281,12 @@ fn an_nfsv3_handle_of_a_secure_export_is_refused_over_rdma() {
     };
     let rdma = Connection::new(&server, config);
     let get_attr = || {
-        let procedure = Procedure {
-            program: v3::PROGRAM,
-            version: v3::VERSION,
-            number: v3::GetAttr::NUMBER,
-        };
         let (call, size) = (v3::GetAttr { object }, ReplySize::new(512));
-        let reply = block_on(rdma.rpc.call(procedure, &rdma.credential, &call, size));
+        let reply =
+            block_on(
+                rdma.rpc
+                    .call(procedure::<v3::GetAttr>(), &rdma.credential, &call, size),
+            );
         reply.map(|reply| Status::new(reply.decode().unwrap()))
     };
     assert_eq!(get_attr().unwrap(), None);
@@ -300,19 +300,8 @@ fn an_nfsv3_handle_of_a_secure_export_is_refused_over_rdma() {
 #[test]
 fn an_acl_grants_as_well_as_denies() {
     let site = Site::new();
-    let entries = [
-        (1, 6, 0),
-        (2, 6, ALICE),
-        (4, 0, 0),
-        (8, 4, STAFF),
-        (0x10, 6, 0),
-        (0x20, 0, 0),
-    ];
-    let encode = |(tag, bits, id): (u32, u32, u32)| [tag | bits << 16, id];
-    let words = [2].into_iter().chain(entries.into_iter().flat_map(encode));
-    let acl: Vec<u8> = words.flat_map(u32::to_le_bytes).collect();
-    let (name, flags) = ("system.posix_acl_access", rustix::fs::XattrFlags::empty());
-    rustix::fs::setxattr(site.path("a/file"), name, &acl, flags).unwrap();
+    let acl = format!("u::6,u:{ALICE}:6,g::0,g:{STAFF}:4,m::6,o::0");
+    set_acl(site.path("a/file"), "access", &acl);
     let (_server, client) = site.serve("~/a US(rw)");
     let file = site.file(&client, "a");
     let may = |uid, groups| {

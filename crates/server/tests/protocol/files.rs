@@ -3,6 +3,7 @@ use std::sync::Arc;
 use flitfs_nfs::v3::{self, Special, Stability, Status};
 use flitfs_rpc::Refusal;
 use flitfs_server::fs::{LocalFs, StateDir};
+use flitfs_test_support::pattern;
 
 use crate::harness::*;
 
@@ -31,7 +32,7 @@ fn offsets_near_two_to_the_63_read_nothing_and_cannot_be_written() {
 #[test]
 fn long_reads_of_a_local_file_are_whole_at_every_remainder() {
     let (dir, state) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    let data: Vec<u8> = (0..(1 << 20) + 5).map(|i| (i % 251) as u8).collect();
+    let data = pattern((1 << 20) + 5);
     std::fs::write(dir.path().join("f"), &data).unwrap();
     let state = StateDir::open(dir.path(), Some(state.path()), true).unwrap();
     let server = builder()

@@ -15,6 +15,7 @@ use flitfs_nfs::{Outcome, Request, mount};
 use flitfs_rpc::{CallHeader, Credential, Procedure, Refusal, ReplyHeader, SysCredential};
 use flitfs_server::fs::MemoryFs;
 use flitfs_server::{Builder, Server, Squash, Transport};
+use flitfs_test_support::{TIMEOUT, read_record, record};
 use flitfs_xdr::{Decode, Decoder, Encode};
 
 pub(crate) const ALICE: u32 = 70_001;
@@ -35,6 +36,14 @@ pub(crate) fn start(builder: Builder) -> (Server, Client) {
     let server = builder.start(Arc::new(MemoryFs::new())).unwrap();
     let client = Client::connect(&server);
     (server, client)
+}
+
+pub(crate) fn procedure<R: Request>() -> Procedure {
+    Procedure {
+        program: R::PROGRAM,
+        version: R::VERSION,
+        number: R::NUMBER,
+    }
 }
 
 pub(crate) fn mode(mode: u32) -> SetAttributes {
@@ -97,9 +106,7 @@ impl Client {
 
     pub(crate) fn over(stream: TcpStream, credential: Credential) -> Self {
         static XIDS: AtomicU32 = AtomicU32::new(0);
-        stream
-            .set_read_timeout(Some(Duration::from_secs(60)))
-            .unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         let xid = Cell::new(XIDS.fetch_add(1 << 16, Ordering::Relaxed));
         Self {
             stream,
@@ -127,16 +134,10 @@ impl Client {
         }
         .to_message();
         call.put(arguments);
-        let mark = (call.len() as u32 | 1 << 31).to_be_bytes();
-        (&self.stream)
-            .write_all(&[&mark[..], &call.into_bytes().unwrap()].concat())
-            .unwrap();
+        let call = record(&call.into_bytes().unwrap());
+        (&self.stream).write_all(&call).unwrap();
 
-        let mut mark = [0; 4];
-        (&self.stream).read_exact(&mut mark).unwrap();
-        let mut reply = vec![0; (u32::from_be_bytes(mark) & !(1 << 31)) as usize];
-        (&self.stream).read_exact(&mut reply).unwrap();
-        let reply = Bytes::from(reply);
+        let reply = read_record(&self.stream).unwrap();
         let mut decoder = Decoder::new(&reply);
         let header: ReplyHeader = decoder.decode().unwrap();
         assert_eq!(header.xid, xid);
@@ -146,14 +147,7 @@ impl Client {
     }
 
     pub(crate) fn encoded<R: Request>(&self, request: &R) -> Result<&'static Bytes, Refusal> {
-        self.raw(
-            Procedure {
-                program: R::PROGRAM,
-                version: R::VERSION,
-                number: R::NUMBER,
-            },
-            request,
-        )
+        self.raw(procedure::<R>(), request)
     }
 
     pub(crate) fn request<R: Request>(&self, request: R) -> R::Results<'static> {

@@ -13,6 +13,7 @@ use flitfs_nfs::v3::{self, Handle, Status};
 use flitfs_nfs::v4;
 use flitfs_server::fs::{LocalFs, PrivateMounts, SharedState, StateDir};
 use flitfs_server::{Exports, Server, Transport};
+use flitfs_test_support::{Checked, KillOnDrop, is_rerun_under, wait_until};
 
 use crate::harness::{ALICE, BOB, Client, builder};
 use crate::v4::harness::{Connection, Session, fh};
@@ -23,7 +24,7 @@ macro_rules! tests_with_mounts {
         #[test]
         #[ignore = "needs root, a C compiler and libfuse3-dev"]
         fn $name() {
-            if is_unshared_or_rerun() $body
+            if is_rerun_with_private_mounts() $body
         }
     )*};
 }
@@ -79,9 +80,7 @@ tests_with_mounts! {
                 for _ in 0..60 {
                     for (command, count) in [("mount --bind disk", 2), ("umount --lazy", 1)] {
                         sh(&format!("{command} outer/inner"));
-                        while server.exports().unwrap().paths().len() != count {
-                            thread::sleep(Duration::from_millis(1));
-                        }
+                        wait_until(|| server.exports().unwrap().paths().len() == count);
                     }
                 }
             });
@@ -199,6 +198,7 @@ tests_with_mounts! {
         // Two are needed. A stall of the test may add a few.
         assert!(opens() < 10, "{}", opens());
 
+        // The back end asks the file system again once its answer is a second old.
         sh("touch a.src/file.open; sleep 1.1");
         assert_eq!(bob.write(file, 0, b"y").err(), Some(Status::ACCES));
     }
@@ -262,7 +262,7 @@ fn text(client: &Client, file: Handle) -> Result<String, Status> {
 
 /// A mount of `fixtures/mirror.c`, until it is dropped.
 struct Fuse {
-    daemon: Child,
+    _daemon: KillOnDrop,
     point: String,
 }
 
@@ -278,47 +278,34 @@ impl Fuse {
         let covered = device();
         let mut command = Command::new("./mirror");
         command.args(["-f", "-s", "-o", options, point]);
-        let mut daemon = command.env("MIRRORED", source).spawn().unwrap();
-        while device() == covered {
+        let mut daemon = KillOnDrop::spawn(command.env("MIRRORED", source));
+        wait_until(|| {
             assert_eq!(daemon.try_wait().unwrap(), None);
-            thread::sleep(Duration::from_millis(10));
+            device() != covered
+        });
+        Self {
+            _daemon: daemon,
+            point: point.to_owned(),
         }
-        let point = point.to_owned();
-        Self { daemon, point }
     }
 }
 
 impl Drop for Fuse {
     fn drop(&mut self) {
         _ = Command::new("umount").args(["-l", &self.point]).status();
-        _ = self.daemon.kill();
-        _ = self.daemon.wait();
     }
 }
 
-/// Runs the present test again in a mount namespace of its own, unless this is that run.
-pub(crate) fn is_unshared_or_rerun() -> bool {
-    if std::env::var_os("FLITFS_TEST_UNSHARED").is_some() {
-        return true;
-    }
+/// Reruns the current test in `/mnt`, in a mount namespace of its own. See [`is_rerun_under`].
+pub(crate) fn is_rerun_with_private_mounts() -> bool {
     let script =
         r#"mount -t tmpfs none /mnt; mount -t tmpfs none /var/lib; cd /mnt; umask 022; exec "$@""#;
-    let output = Command::new("unshare")
-        .args(["--mount", "sh", "-ec", script, "sh"])
-        .arg(std::env::current_exe().unwrap())
-        .args(["--ignored", "--exact", thread::current().name().unwrap()])
-        .env("FLITFS_TEST_UNSHARED", "1")
-        .output()
-        .unwrap();
-    let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(printed.contains("ok. 1 passed"), "{printed}");
-    false
+    is_rerun_under(&["unshare", "--mount", "sh", "-ec", script, "sh"])
 }
 
 #[track_caller]
 fn sh(script: &str) {
-    let status = Command::new("sh").args(["-ec", script]).status();
-    assert!(status.unwrap().success(), "{script}");
+    Command::new("sh").args(["-exc", script]).succeeds();
 }
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures");

@@ -1,13 +1,13 @@
 //! What both back ends do beyond the needs of NFSv3.
 
 use std::sync::mpsc::{self, Receiver};
-use std::time::Duration;
 
 use flitfs_fs::{
     Access, Error, FileId, FileSystem, NewFile, OpenFile, Result, Seek, Stability, Watch, XattrMode,
 };
+use flitfs_test_support::{TIMEOUT, eventually};
 
-use super::{Driver, Wait, caller, eventually, mode, size};
+use super::{Driver, Wait, caller, mode, size};
 
 pub(crate) const READ: Access = Access {
     read: true,
@@ -25,7 +25,7 @@ pub(crate) struct Watched(pub Watch, pub Receiver<()>);
 impl Watched {
     #[track_caller]
     pub(crate) fn await_break(&self) {
-        self.1.recv_timeout(Duration::from_secs(30)).unwrap();
+        self.1.recv_timeout(TIMEOUT).unwrap();
     }
 }
 
@@ -46,6 +46,8 @@ impl<F: FileSystem> Driver<F> {
         ))
     }
 
+    /// A file that is open for writing cannot be watched, and another test's child process may
+    /// hold a copy of a closed descriptor between `fork` and `exec`.
     pub(crate) fn await_watch(&self, path: &str) -> Watched {
         eventually(|| self.watch(self.id(path)))
     }

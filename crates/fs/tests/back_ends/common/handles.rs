@@ -155,6 +155,7 @@ pub(crate) fn moving_directory_is_never_stale(site: &Site) {
             while !is_done.load(Relaxed) {
                 for (from, to) in [("a/moving", "b/moving"), ("b/moving", "a/moving")] {
                     site.rename(from, to);
+                    // Without a pause, no search could ever finish between two renames.
                     std::thread::sleep(Duration::from_millis(1));
                 }
             }
@@ -192,6 +193,7 @@ pub(crate) fn what_moved_out_is_stale(site: &Site) {
     // A sibling whose name begins with the export's is outside too.
     site.rename("dir", "../export-not");
     assert_eq!([fs.stat(ids[0]), fs.stat(ids[1])], [Err(Error::Stale); 2]);
+    // The back end trusts for 10 ms that an open file is still inside the export.
     std::thread::sleep(Duration::from_millis(11));
     assert_eq!(fs.text(ids[2]), Err(Error::Stale));
     drop(fs);

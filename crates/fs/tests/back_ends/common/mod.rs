@@ -240,13 +240,6 @@ pub(crate) fn size(size: u64) -> SetAttributes {
     }
 }
 
-/// Another test's child, between `fork` and `exec`, may keep a descriptor open that we have closed.
-pub(crate) fn eventually<T>(attempt: impl Fn() -> Option<T>) -> T {
-    let pause = || std::thread::sleep(std::time::Duration::from_millis(10));
-    let mut attempts = (0..1000).map(|_| attempt().ok_or_else(pause));
-    attempts.find_map(Result::ok).expect("it never succeeded")
-}
-
 /// An export, a state directory, and room outside both.
 pub(crate) struct Site {
     pub(crate) base: PathBuf,

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
+use flitfs_test_support::Checked;
 use tempfile::TempDir;
 
 use super::{Site, open_tempdir, unprivileged};
@@ -74,11 +75,10 @@ impl Mounted {
     }
 
     pub(crate) fn sh(&self, script: &str) {
-        let mut shell = Command::new("sh");
-        let output = shell.args(["-ec", script]).current_dir(&self.dir).output();
-        let output = output.unwrap();
-        let errors = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success(), "{script}: {errors}");
+        Command::new("sh")
+            .args(["-exc", script])
+            .current_dir(&self.dir)
+            .succeeds();
     }
 
     pub(crate) fn path(&self, path: &str) -> PathBuf {

@@ -7,11 +7,12 @@ use std::thread;
 use std::time::Duration;
 
 use flitfs_fs::{ByteRange, Error, FileSystem, Lock, LockKind, NewFile, Stability};
+use flitfs_test_support::eventually;
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 
 use super::features::{READ, WRITE, Watched};
-use super::{Site, Wait, chmod, eventually, mode};
+use super::{Site, Wait, chmod, mode};
 
 fn lock(kind: LockKind, first: u64, last: u64) -> Lock {
     let range = ByteRange { first, last };
@@ -100,7 +101,7 @@ pub(crate) fn a_lock_holders_watch_minds_local_opens_but_not_our_own(site: &Site
 
     let _open = fs.open(id, WRITE).unwrap();
     let watched = eventually(|| {
-        // This stands for a READ whose reply is still being sent.
+        // A READ's reply is still being sent, and takes a while, as the watch is asked for.
         fs.text(id).unwrap();
         let sending = fs.fs.sendfile_source(&fs.cx, &fs.node(id), 0, 1).wait();
         thread::spawn(move || {

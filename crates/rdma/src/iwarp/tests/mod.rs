@@ -5,6 +5,7 @@ mod setup;
 
 use bytes::Bytes;
 use flitfs_runtime::Pool;
+use flitfs_test_support::pattern;
 
 use super::batch::FpduBatch;
 use super::deframer::Deframer;
@@ -113,10 +114,4 @@ fn hex(text: &str) -> Vec<u8> {
     let digits = text.replace(' ', "");
     let byte = |index| u8::from_str_radix(&digits[index..index + 2], 16).unwrap();
     (0..digits.len()).step_by(2).map(byte).collect()
-}
-
-fn pattern(len: usize) -> Bytes {
-    let mut data = vec![0; len];
-    fastrand::Rng::with_seed(len as u64).fill(&mut data);
-    data.into()
 }

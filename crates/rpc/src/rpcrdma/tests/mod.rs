@@ -9,6 +9,7 @@ use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use flitfs_rdma::{self as rdma, Completion, Connection, Key, Segment};
+use flitfs_test_support::pattern;
 use flitfs_xdr::{Bulk, Encode, List, Message};
 
 use super::*;
@@ -72,10 +73,6 @@ fn words(words: &[u32]) -> Bytes {
 }
 
 /// Bytes with no zero among them, which differ from place to place.
-fn pattern(len: usize) -> Bytes {
-    let mut random = fastrand::Rng::with_seed(len as u64);
-    (0..len).map(|_| random.u8(1..)).collect()
-}
 
 /// An XID, a direction, the bulk items, and a last word.
 fn message(xid: u32, direction: u32, bulks: &[Bytes]) -> Message {

@@ -9,11 +9,12 @@ use flitfs_nfs::v4::{self, Operation, Status};
 use flitfs_rpc::client::{Config, ReplySize};
 use flitfs_rpc::{Credential, Procedure, Refusal, SysCredential};
 use flitfs_server::{Server, User};
+use flitfs_test_support::eventually;
 
 use super::Route;
 use super::calls::{self, Call, Target};
 use super::site::MARK;
-use crate::harness::at;
+use crate::harness::{at, procedure};
 use crate::v4::harness::{Connection, Ops, Results, Session, block_on, fh};
 
 /// The versions agree on the numbers of their statuses.
@@ -104,7 +105,7 @@ impl Client {
     }
 
     pub(super) fn compound(&self, ops: Ops) -> Outcome {
-        patiently(|| {
+        retry_on_delay(|| {
             let results: Results = self.session.run(ops.clone());
             assert_discreet(results.rest.rest());
             results.status()
@@ -115,7 +116,7 @@ impl Client {
         let Connection {
             rpc, credential, ..
         } = &self.session.connection;
-        patiently(|| {
+        retry_on_delay(|| {
             let reply = rpc.call(procedure::<P>(), credential, &call, ReplySize::new(4096));
             let reply = match block_on(reply) {
                 Err(flitfs_rpc::Error::Refused(Refusal::Auth(_))) => return Err(Status::ACCESS),
@@ -128,22 +129,8 @@ impl Client {
     }
 }
 
-pub(super) fn procedure<R: Request>() -> Procedure {
-    Procedure {
-        program: R::PROGRAM,
-        version: R::VERSION,
-        number: R::NUMBER,
-    }
-}
-
-fn patiently<T>(call: impl Fn() -> Result<T, Status>) -> Result<T, Status> {
-    for _ in 0..3000 {
-        match call() {
-            Err(Status::DELAY) => std::thread::sleep(Duration::from_millis(20)),
-            outcome => return outcome,
-        }
-    }
-    panic!("the server keeps saying \"later\"");
+fn retry_on_delay<T>(call: impl Fn() -> Result<T, Status>) -> Result<T, Status> {
+    eventually(|| Some(call()).filter(|outcome| !matches!(outcome, Err(Status::DELAY))))
 }
 
 fn assert_discreet(reply: &[u8]) {

@@ -84,6 +84,7 @@ fn a_symlink_that_is_swapped_in_is_not_followed() {
             });
             while !calls.is_finished() {
                 swap(&stage, swaps.fetch_add(1, Relaxed) + 1);
+                // This leaves the server time to act on each state of the names.
                 thread::sleep(Duration::from_micros(100));
             }
         });
@@ -128,7 +129,7 @@ fn a_directory_that_is_moved_out_is_stale_with_all_in_it() {
         site.hide("export-left/inner");
         let before = site.snapshot("export-left");
         assert_all_fail_with(&client, names.into_iter().chain([top]), &[Status::STALE]);
-        // docs/reference/guarantees.md allows other files 10 ms.
+        // The back end trusts for 10 ms that an open file is still inside the export.
         thread::sleep(Duration::from_millis(11));
         assert_all_fail_with(&client, [file, link], &[Status::STALE]);
         assert_eq!(site.snapshot("export-left"), before);

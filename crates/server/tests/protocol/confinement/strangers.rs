@@ -14,15 +14,17 @@ use flitfs_rpc::rpcrdma::{Body, ChunkLists};
 use flitfs_rpc::{AuthStatus, Refusal};
 use flitfs_server::fs::MemoryFs;
 use flitfs_server::{Provider, Server, Transport};
+use flitfs_test_support::{Checked, record, wait_until};
 use flitfs_xdr::padding;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::memory::write_of;
 use super::site::Site;
-use super::wire::{self, COMPOUND};
+use super::wire;
 use super::{Route, device_address, transports};
 use crate::admission::{as_stranger, connects};
 use crate::harness::{Client, builder};
+use crate::v4::harness::COMPOUND_PROCEDURE;
 
 #[test]
 #[ignore = "needs root, to make a second host or to use the lab's device"]
@@ -64,12 +66,14 @@ fn another_local_user_gets_nothing() {
 fn another_local_user_that_sends_and_closes_at_once_changes_nothing() {
     for transport in [Transport::Tcp, Transport::Rdma(Provider::Iwarp)] {
         for version in [3, 4] {
+            // Shown if the test fails.
+            println!("{transport} v{version}");
             let site = Site::new();
             let (server, client) = site.start(Route { transport, version });
             let (file, path) = (client.find("own/file"), site.path("export/own/file"));
             let call = write_of(&client, file, b"a stranger's");
             let (port, bytes) = match transport {
-                Transport::Tcp => (server.ports().tcp, wire::record(&call)),
+                Transport::Tcp => (server.ports().tcp, record(&call)),
                 _ => (server.ports().rdma.unwrap(), iwarp_stream(&call)),
             };
             let send = || {
@@ -89,11 +93,7 @@ fn another_local_user_that_sends_and_closes_at_once_changes_nothing() {
 
             // The same bytes do their work if they are ours.
             let _open = send();
-            let has_arrived = (0..6000).any(|_| {
-                thread::sleep(Duration::from_millis(10));
-                fs::read(&path).unwrap() == b"a stranger's"
-            });
-            assert!(has_arrived, "{transport} v{version}");
+            wait_until(|| fs::read(&path).unwrap() == b"a stranger's");
         }
     }
 }
@@ -116,7 +116,7 @@ fn served(server: &Server, ip: IpAddr, object: Handle) -> Vec<bool> {
         };
         served.push(client.mount("/").is_ok());
         served.push(client.encoded(&v3::GetAttr { object }) != refused);
-        served.push(client.raw(COMPOUND, &empty) != refused);
+        served.push(client.raw(COMPOUND_PROCEDURE, &empty) != refused);
     }
     served
 }
@@ -173,8 +173,7 @@ impl Host {
     }
 
     fn ip(&self, arguments: &str) {
-        let status = self.run(&|| Command::new("ip").args(arguments.split(' ')).status());
-        assert!(status.unwrap().success(), "ip {arguments}");
+        self.run(&|| Command::new("ip").args(arguments.split(' ')).succeeds());
     }
 
     /// Runs `work` on a thread whose sockets, threads and children are on this host.

@@ -12,10 +12,12 @@ use flitfs_rpc::rdma::{self, Completion, Provider, Segment};
 use flitfs_rpc::rpcrdma::{Body, Chunk, ChunkLists, Header, ReadSegment};
 use flitfs_rpc::{CallHeader, Procedure};
 use flitfs_server::{Server, Transport};
+use flitfs_test_support::{TIMEOUT, read_record, record};
 use flitfs_xdr::Message;
 
-use super::client::{Client, procedure};
-use crate::v4::harness::{block_on, fh};
+use super::client::Client;
+use crate::harness::procedure;
+use crate::v4::harness::{COMPOUND_PROCEDURE, block_on, fh};
 
 impl Client {
     /// A whole call in this client's version: the procedure, or the operation on `file`.
@@ -35,7 +37,7 @@ impl Client {
         if self.route.version == 3 {
             call.put(&header(procedure::<P>())).put(&v3);
         } else {
-            call.put(&header(COMPOUND)).put(&v4::Compound {
+            call.put(&header(COMPOUND_PROCEDURE)).put(&v4::Compound {
                 tag: b"",
                 minor_version: 2,
                 count: 3,
@@ -48,12 +50,6 @@ impl Client {
         call.into_bytes().unwrap()
     }
 }
-
-pub(super) const COMPOUND: Procedure = Procedure {
-    program: v4::PROGRAM,
-    version: v4::VERSION,
-    number: v4::COMPOUND,
-};
 
 pub(super) enum Wire {
     Tcp(TcpStream),
@@ -74,7 +70,7 @@ impl Wire {
             Transport::Tcp => {
                 let stream = TcpStream::connect((server.addresses()[0], server.ports().tcp));
                 let stream = stream.unwrap();
-                stream.set_read_timeout(Some(PATIENCE)).unwrap();
+                stream.set_read_timeout(Some(TIMEOUT)).unwrap();
                 Self::Tcp(stream)
             }
         }
@@ -86,12 +82,10 @@ impl Wire {
             Self::Rdma(connection) => connection,
             Self::Tcp(socket) => {
                 socket.write_all(&record(&call)).unwrap();
-                let mut mark = [0; 4];
-                socket.read_exact(&mut mark).unwrap();
-                let mut stream = vec![0; (u32::from_be_bytes(mark) & !(1 << 31)) as usize];
-                socket.read_exact(&mut stream).unwrap();
-                let placed = None;
-                return Answer { stream, placed };
+                return Answer {
+                    stream: read_record(socket).unwrap().into(),
+                    placed: None,
+                };
             }
         };
         let source = connection.expose_readable(call.clone()).unwrap();
@@ -124,16 +118,11 @@ pub(super) fn trim(mut region: Vec<u8>, len: usize) -> Vec<u8> {
     region
 }
 
-/// A call as TCP carries it.
-pub(super) fn record(call: &[u8]) -> Vec<u8> {
-    [&(call.len() as u32 | 1 << 31).to_be_bytes(), call].concat()
-}
-
 pub(super) fn connect(server: &Server, provider: Provider) -> rdma::Connection {
     let ports = server.ports();
     let mut config = rdma::Config {
         udp_port: ports.udp.unwrap_or(0),
-        connect_timeout: PATIENCE,
+        connect_timeout: TIMEOUT,
         ..rdma::Config::default()
     };
     config.opa.udp_port = ports.opa.unwrap_or(0);
@@ -191,12 +180,10 @@ pub(super) fn revoke(connection: &mut rdma::Connection, segment: Segment) -> Vec
 /// The next completion that is not a `Sent`.
 pub(super) fn next(connection: &mut rdma::Connection) -> Result<Completion, rdma::Error> {
     loop {
-        let completion = async { tokio::time::timeout(PATIENCE, connection.completion()).await };
+        let completion = async { tokio::time::timeout(TIMEOUT, connection.completion()).await };
         match block_on(completion).unwrap() {
             Ok(Completion::Sent { .. }) => {}
             other => return other,
         }
     }
 }
-
-const PATIENCE: Duration = Duration::from_secs(60);

@@ -10,6 +10,7 @@ use std::time::Duration;
 use flitfs_nfs::v4::{self, Access, Bitmap, GetAttr, GetFh, Lookup, Status};
 use flitfs_server::fs::*;
 use flitfs_server::{Clients, Export, Options, Server, Transport};
+use flitfs_test_support::eventually;
 
 use super::harness::*;
 use crate::back_end::{Sink, serve_sink};
@@ -91,7 +92,7 @@ impl FileSystem for Chain {
     }
 
     async fn usage(&self, _: &Context<'_>, _: &u64) -> Result<Usage> {
-        tokio::time::sleep(Duration::from_millis(1)).await;
+        tokio::task::yield_now().await;
         Ok(Usage::default())
     }
 }
@@ -153,9 +154,9 @@ fn a_call_that_waits_runs_once_although_its_connection_breaks_and_it_is_sent_aga
     let second = Connection::tcp(&server);
     assert_eq!(second.run(ops.clone()).status(), Err(Status::DELAY));
     drop(pause);
-    let mut statuses = (0..100_000).map(|_| second.run(ops.clone()).status());
-    let answer = statuses.find(|&status| status != Err(Status::DELAY));
-    assert_eq!((answer, sink.writes_begun()), (Some(Ok(())), 1));
+    let status = || second.run(ops.clone()).status();
+    let answer = eventually(|| Some(status()).filter(|&it| it != Err(Status::DELAY)));
+    assert_eq!((answer, sink.writes_begun()), (Ok(()), 1));
 }
 
 #[test]

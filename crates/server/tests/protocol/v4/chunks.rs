@@ -4,6 +4,7 @@ use bytes::Bytes;
 use flitfs_nfs::v4::*;
 use flitfs_rpc::client::{Config, Padding};
 use flitfs_server::{Provider, Transport};
+use flitfs_test_support::pattern;
 
 use super::harness::*;
 use crate::harness::{Client, builder};
@@ -11,11 +12,11 @@ use crate::harness::{Client, builder};
 /// Too long to go inline.
 const LONG: usize = 20_000;
 
-fn pattern(len: usize) -> Bytes {
-    (0..len).map(|index| (index % 251) as u8).collect()
+fn contents() -> Bytes {
+    pattern(2 * LONG)
 }
 
-/// Runs `test` with a file of `2 * LONG` bytes, with and without padding in the chunks.
+/// Runs `test` on a file that holds [`contents`], with and without padding in the chunks.
 fn on_every_transport(test: impl Fn(&Client, &Session, Handle)) {
     let transports = [
         Transport::Tcp,
@@ -26,7 +27,7 @@ fn on_every_transport(test: impl Fn(&Client, &Session, Handle)) {
         for padding in [Padding::Auto, Padding::Always] {
             let (server, v3) = crate::harness::start(builder().transports(transports));
             let file = v3.create(v3.root(), "a", 0o644).unwrap();
-            v3.write(file, 0, &pattern(2 * LONG)).unwrap();
+            v3.write(file, 0, &contents()).unwrap();
             let config = Config {
                 transport,
                 padding,
@@ -71,9 +72,9 @@ fn each_read_fills_its_own_chunk_even_if_it_is_empty_or_fails() {
         let mut results = session.run(ops);
         assert_placed(&results, 5 + LONG + 1 + 6);
         results.skip::<PutFh>();
-        assert_eq!(next_data(&mut results), pattern(6).slice(1..));
+        assert_eq!(next_data(&mut results), contents()[1..6]);
         assert_eq!(next_data(&mut results), "");
-        assert_eq!(next_data(&mut results), pattern(LONG + 3).slice(2..));
+        assert_eq!(next_data(&mut results), contents()[2..LONG + 3]);
         let target = results.skip::<PutFh>().next::<ReadLink>();
         assert_eq!(target, Ok(Bytes::from("target").into()));
         assert_eq!(results.next::<Read>(), Err(Status::SYMLINK));
@@ -89,10 +90,10 @@ fn reads_beyond_the_chunks_and_read_plus_come_inline() {
         let mut results = session.run(ops);
         assert_placed(&results, LONG);
         let segments = results.skip::<PutFh>().next::<ReadPlus>().unwrap().segments;
-        let data = &[0, 1, 2][..];
+        let data = &contents()[..3];
         assert_eq!(segments, [Segment::Data { offset: 0, data }]);
-        assert_eq!(next_data(&mut results), pattern(LONG));
-        assert_eq!(next_data(&mut results), pattern(7));
+        assert_eq!(next_data(&mut results), contents()[..LONG]);
+        assert_eq!(next_data(&mut results), contents()[..7]);
     });
 }
 
@@ -142,7 +143,7 @@ fn a_replayed_read_fills_the_chunk_of_the_retry() {
             let mut results = session.connection.run(ops.clone());
             assert_placed(&results, 101);
             results.skip::<Sequence>().skip::<PutFh>();
-            assert_eq!(next_data(&mut results), pattern(101));
+            assert_eq!(next_data(&mut results), contents()[..101]);
             assert_eq!(results.next::<GetFh>(), Ok(file));
         }
     });

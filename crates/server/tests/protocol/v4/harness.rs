@@ -223,12 +223,12 @@ impl Connection {
         };
         let mut message = header.to_message();
         message.put(&ops.message);
-        let procedure = Procedure {
-            program: v4::PROGRAM,
-            version: v4::VERSION,
-            number: v4::COMPOUND,
-        };
-        let call = (self.rpc).call(procedure, &self.credential, &message, ops.reply_size);
+        let call = self.rpc.call(
+            COMPOUND_PROCEDURE,
+            &self.credential,
+            &message,
+            ops.reply_size,
+        );
         let reply = &*Box::leak(Box::new(block_on(call)?));
         let Rest(mut rest) = reply.decode().unwrap();
         let results = Results {
@@ -373,6 +373,12 @@ pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
     });
     RUNTIME.block_on(future)
 }
+
+pub(crate) const COMPOUND_PROCEDURE: Procedure = Procedure {
+    program: v4::PROGRAM,
+    version: v4::VERSION,
+    number: v4::COMPOUND,
+};
 
 /// About what Linux asks for.
 pub(crate) const CHANNEL: Channel = Channel {

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use flitfs_nfs::v4::*;
 use flitfs_server::Server;
+use flitfs_test_support::{eventually, wait_until};
 use rustix::fs::{FlockOperation, fcntl_lock};
 
 use super::peer::*;
@@ -59,7 +60,7 @@ fn an_expired_client_keeps_its_locks_while_other_clients_use_the_file() {
     away.write(file, held, b"begun").unwrap();
     outlast_leases(&server);
     let path = dir.path().join("away");
-    eventually(|| has_write_lease(&path).then_some(()));
+    wait_until(|| has_write_lease(&path));
 
     let (other, v3) = (
         Peer::new(&server, "other"),
@@ -78,7 +79,7 @@ fn an_expired_client_keeps_its_locks_while_other_clients_use_the_file() {
     assert_eq!(away.flags(), Ok(0));
     assert_eq!(away.test(second.unwrap()), Ok(()));
     assert_eq!(test_lock(&other, file), Err(Status::DENIED));
-    eventually(|| (away.flags().is_ok() && !has_write_lease(&path)).then_some(()));
+    wait_until(|| away.flags().is_ok() && !has_write_lease(&path));
     assert_eq!(fs::read(&path).unwrap(), b"ended");
     assert!(!can_lock(&open_locally(&path)));
     assert_eq!(away.test(held), Ok(()));
@@ -94,8 +95,8 @@ fn a_local_process_gets_the_lock_of_an_expired_client_at_its_first_try() {
     let opened_before = open_locally(&path("before"));
     outlast_leases(&server);
 
-    eventually(|| can_lock(&opened_before).then_some(()));
-    eventually(|| has_write_lease(&path("after")).then_some(()));
+    wait_until(|| can_lock(&opened_before));
+    wait_until(|| has_write_lease(&path("after")));
     assert!(can_lock(&open_locally(&path("after"))));
     assert_eq!(before.flags(), Err(Status::BADSESSION));
     assert_eq!(after.flags(), Err(Status::BADSESSION));
@@ -116,7 +117,7 @@ fn an_expired_client_keeps_a_shared_lock_beside_readers_and_delegations() {
     Peer::new(&server, "other").delegation(file).unwrap();
     let _reader = File::open(&path).unwrap();
     outlast_leases(&server);
-    eventually(|| (leases(&path, "READ") == 2).then_some(()));
+    wait_until(|| leases(&path, "READ") == 2);
 
     assert_eq!(fs::read(&path).unwrap(), b"data");
     assert_eq!(leases(&path, "READ"), 2);

@@ -4,6 +4,7 @@ use std::{fs, thread};
 
 use flitfs_nfs::v4::*;
 use flitfs_server::User;
+use flitfs_test_support::{eventually, open_files, wait_until};
 
 use super::peer::*;
 
@@ -57,9 +58,5 @@ fn clients_that_count_under_a_lock_lose_no_count_and_leave_no_descriptor() {
     for path in paths.clone() {
         assert_eq!(fs::read(path).unwrap(), [CLIENTS]);
     }
-    eventually(|| {
-        let links = fs::read_dir("/proc/self/fd").unwrap().flatten();
-        let mut targets = links.filter_map(|link| link.path().read_link().ok());
-        (!targets.any(|it| it.parent() == Some(dir.path()))).then_some(())
-    });
+    wait_until(|| open_files().all(|path| path.parent() != Some(dir.path())));
 }

@@ -6,10 +6,12 @@ use std::path::Path;
 
 use flitfs_nfs::{v3, v4::*};
 use flitfs_rpc::{Procedure, Refusal};
+use flitfs_test_support::{eventually, wait_until};
 use flitfs_xdr::Encode;
 
 use super::peer::*;
 use crate::harness::{self, at, builder};
+use crate::v4::harness::COMPOUND_PROCEDURE;
 
 /// Tries to change the file of this name, and tells whether that was done.
 type Change<'a> = &'a dyn Fn(v3::Handle, &str) -> bool;
@@ -96,9 +98,9 @@ fn a_recall_is_repeated_after_a_refusal_and_after_a_broken_backchannel() {
     let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
     let file = a.file("file");
     let stateid = a.delegation(file).unwrap();
-    *a.answerer.refusals.lock().unwrap() = vec![Err(Refusal::SystemError), Ok(Status::BAD_STATEID)];
+    *a.answerer.refusals.lock() = vec![Err(Refusal::SystemError), Ok(Status::BAD_STATEID)];
     assert_eq!(b.chmod(file, 0o644), Err(Status::DELAY));
-    eventually(|| (a.flags().unwrap() & SequenceOk::CB_PATH_DOWN != 0).then_some(()));
+    wait_until(|| a.flags().unwrap() & SequenceOk::CB_PATH_DOWN != 0);
     let bind = BindConnToSession {
         session: a.id,
         direction: Direction::Both,
@@ -127,12 +129,7 @@ fn a_recall_that_waited_its_turn_is_dropped_if_the_delegation_came_back() {
             direction: Direction::Both,
             rdma_mode: false,
         });
-    let procedure = Procedure {
-        program: PROGRAM,
-        version: VERSION,
-        number: COMPOUND,
-    };
-    mute.raw(procedure, &call).unwrap();
+    mute.raw(COMPOUND_PROCEDURE, &call).unwrap();
 
     assert_eq!(b.chmod(kept, 0o644), Err(Status::DELAY));
     assert!(!mute.is_hung_up_on(), "the first recall arrives");

@@ -9,6 +9,7 @@ use flitfs_nfs::v4::{self, CreateHow, Handle, Open, Stateid, Status};
 use flitfs_runtime::BoxFuture;
 use flitfs_server::fs::*;
 use flitfs_server::{Builder, Clients, Export, Options, Server, Squash, Transport};
+use flitfs_test_support::{eventually, wait_until};
 use tempfile::TempDir;
 use tokio::sync::watch;
 
@@ -40,7 +41,7 @@ impl Disk {
     }
 
     fn wait_for_a_stalled_call(&self) {
-        eventually(|| (self.waiting_calls.load(SeqCst) > 0).then_some(()));
+        wait_until(|| self.waiting_calls.load(SeqCst) > 0);
     }
 }
 

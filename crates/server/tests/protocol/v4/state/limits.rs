@@ -6,6 +6,7 @@ use std::process::Command;
 
 use flitfs_nfs::v4::*;
 use flitfs_server::{Server, User};
+use flitfs_test_support::{eventually, is_rerun_under};
 use rustix::process::{Resource, getrlimit};
 
 use super::peer::*;
@@ -163,20 +164,9 @@ fn all_clients_together_are_limited_too() {
     }
 }
 
-/// Whether this process has 1,024 descriptors. If not, the running test is run in one that does.
-fn has_few_descriptors() -> bool {
-    if getrlimit(Resource::Nofile).maximum == Some(1024) {
-        return true;
-    }
-    let output = Command::new("sh")
-        .args(["-c", r#"ulimit -n 1024 && exec "$0" --exact "$1""#])
-        .arg(std::env::current_exe().unwrap())
-        .arg(std::thread::current().name().unwrap())
-        .output()
-        .unwrap();
-    let report = String::from_utf8_lossy(&output.stdout);
-    assert!(report.contains("ok. 1 passed"), "{report}");
-    false
+/// Reruns the current test with a limit of 1,024 descriptors. See [`is_rerun_under`].
+fn is_rerun_with_few_descriptors() -> bool {
+    is_rerun_under(&["prlimit", "--nofile=1024"])
 }
 
 /// Makes a file behind the server's back, and opens and locks it.
@@ -208,7 +198,7 @@ fn own_peer(server: &Server, name: &str) -> Peer {
 
 #[test]
 fn with_few_descriptors_an_open_is_refused_but_never_lost_and_other_clients_are_served() {
-    if !has_few_descriptors() {
+    if !is_rerun_with_few_descriptors() {
         return;
     }
     let dir = scratch();
@@ -232,7 +222,7 @@ fn with_few_descriptors_an_open_is_refused_but_never_lost_and_other_clients_are_
 
 #[test]
 fn an_open_without_a_descriptor_is_put_off_for_a_while_and_then_fails() {
-    if !has_few_descriptors() {
+    if !is_rerun_with_few_descriptors() {
         return;
     }
     let dir = scratch();
@@ -246,7 +236,7 @@ fn an_open_without_a_descriptor_is_put_off_for_a_while_and_then_fails() {
 
 #[test]
 fn delegations_give_way_before_an_open_is_refused() {
-    if !has_few_descriptors() {
+    if !is_rerun_with_few_descriptors() {
         return;
     }
     let dir = scratch();
@@ -265,7 +255,7 @@ fn delegations_give_way_before_an_open_is_refused() {
 /// Each would be recalled for the sake of the open, which would thus get `DELAY` for ever.
 #[test]
 fn no_delegation_is_granted_while_an_open_lacks_a_descriptor() {
-    if !has_few_descriptors() {
+    if !is_rerun_with_few_descriptors() {
         return;
     }
     let dir = scratch();
@@ -283,7 +273,7 @@ fn no_delegation_is_granted_while_an_open_lacks_a_descriptor() {
 
 #[test]
 fn an_expired_client_gives_way_when_descriptors_run_out() {
-    if !has_few_descriptors() {
+    if !is_rerun_with_few_descriptors() {
         return;
     }
     let dir = scratch();

@@ -2,6 +2,7 @@
 
 use flitfs_nfs::v4::*;
 use flitfs_server::User;
+use flitfs_test_support::wait_until;
 
 use super::peer::*;
 use crate::harness::builder;
@@ -255,8 +256,7 @@ fn an_open_file_outlives_its_mode_and_its_name_on_disk() {
     let links = peer.on(file, GetAttr(Bitmap::NUMLINKS)).unwrap().numlinks;
     assert_eq!(links, Some(0));
     peer.close(file, stateid).unwrap();
-    let closed = || peer.on(file, GetAttr(Bitmap::SIZE));
-    eventually(|| (closed() == Err(Status::STALE)).then_some(()));
+    wait_until(|| peer.on(file, GetAttr(Bitmap::SIZE)) == Err(Status::STALE));
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::num::NonZeroU16;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use flitfs_nfs::v4::callback::Operation as _;
@@ -13,7 +13,9 @@ use flitfs_rpc::client::{Callbacks, Config};
 use flitfs_rpc::{Procedure, Refusal};
 use flitfs_server::fs::{LocalFs, MemoryFs, StateDir};
 use flitfs_server::{Builder, Server, Transport};
+use flitfs_test_support::{TIMEOUT, eventually};
 use flitfs_xdr::{Decoder, Message};
+use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use crate::harness::builder;
@@ -61,19 +63,6 @@ pub(super) fn outlast_leases(server: &Server) {
     waiting.close(timer, stateid).unwrap();
 }
 
-/// Repeats `attempt` until it gives something.
-#[track_caller]
-pub(super) fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        if let Some(value) = attempt() {
-            return value;
-        }
-        assert!(Instant::now() < deadline, "it never happened");
-        std::thread::sleep(Duration::from_millis(20));
-    }
-}
-
 #[derive(Debug, PartialEq)]
 pub(super) enum Callback {
     Recall(Stateid),
@@ -89,7 +78,7 @@ pub(super) struct Answerer {
 
 impl Callbacks for Answerer {
     fn call(&self, _: Procedure, mut call: Decoder, reply: &mut Message) -> Result<(), Refusal> {
-        let status = self.refusals.lock().unwrap().pop().transpose()?;
+        let status = self.refusals.lock().pop().transpose()?;
         let verdict = Verdict(status.map_or(Ok(()), Err));
         let header: callback::Compound = call.decode().unwrap();
         assert_eq!(call.decode(), Ok(callback::Sequence::OPCODE));
@@ -271,7 +260,7 @@ impl Peer {
     }
 
     pub(super) fn callback(&self) -> Callback {
-        self.heard.recv_timeout(PATIENCE).unwrap()
+        self.heard.recv_timeout(TIMEOUT).unwrap()
     }
 
     /// Makes a file in the root, and leaves it open for reading and writing.
@@ -353,5 +342,3 @@ impl Peer {
         self.just(TestStateid(vec![stateid])).unwrap()[0].0
     }
 }
-
-const PATIENCE: Duration = Duration::from_secs(30);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use flitfs_nfs::v4::*;
 use flitfs_server::fs::{MemoryFs, StateDir};
 use flitfs_server::{Builder, Provider, Server, Transport};
+use flitfs_test_support::eventually;
 use tempfile::TempDir;
 
 use super::peer::*;

@@ -1,6 +1,7 @@
 //! Client IDs, sessions, slots and leases.
 
 use flitfs_nfs::v4::*;
+use flitfs_test_support::{eventually, wait_until};
 
 use super::peer::*;
 use crate::harness::builder;
@@ -134,7 +135,7 @@ fn a_lost_backchannel_is_reported_until_another_is_bound() {
     let file = peer.file("file");
     peer.session.connection = Connection::tcp(&server);
     let down = SequenceOk::CB_PATH_DOWN | SequenceOk::CB_PATH_DOWN_SESSION;
-    eventually(|| (peer.flags() == Ok(down)).then_some(()));
+    wait_until(|| peer.flags() == Ok(down));
     assert_eq!(peer.delegation(file), None);
 
     let bind = BindConnToSession {

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use flitfs_nfs::v3;
 use flitfs_server::Server;
 use flitfs_server::fs::{LocalFs, StateDir};
+use flitfs_test_support::Checked;
 use tempfile::TempDir;
 
 use super::super::peer::{BOB, Peer, fh};
@@ -55,30 +56,30 @@ struct Image(TempDir);
 impl Image {
     fn new() -> Self {
         let image = Self(TempDir::new().unwrap());
-        let mut mkfs = Command::new("mkfs.ext4");
-        run(mkfs
+        Command::new("mkfs.ext4")
             .args(["-qO", "^has_journal"])
             .arg(image.file())
-            .arg("1M"));
+            .arg("1M")
+            .succeeds();
         image
     }
 
     fn keep(&self) {
         if let Some(path) = std::env::var_os("FLITFS_KEEP_IMAGE") {
-            let (from, to) = (File::open(self.file()), File::create(path));
-            run(Command::new("gzip")
-                .stdin(from.unwrap())
-                .stdout(to.unwrap()));
+            Command::new("gzip")
+                .stdin(File::open(self.file()).unwrap())
+                .stdout(File::create(path).unwrap())
+                .succeeds();
         }
     }
 
     fn unpack(name: &str) -> Self {
         let image = Self(TempDir::new().unwrap());
         let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
-        let (from, to) = (File::open(fixtures.join(name)), File::create(image.file()));
-        run(Command::new("gunzip")
-            .stdin(from.unwrap())
-            .stdout(to.unwrap()));
+        Command::new("gunzip")
+            .stdin(File::open(fixtures.join(name)).unwrap())
+            .stdout(File::create(image.file()).unwrap())
+            .succeeds();
         image
     }
 
@@ -88,8 +89,11 @@ impl Image {
 
     fn mount(&self) -> Mounted {
         let mounted = Mounted(TempDir::new().unwrap());
-        let mut mount = Command::new("mount");
-        run(mount.arg("-oloop").arg(self.file()).arg(mounted.0.path()));
+        Command::new("mount")
+            .arg("-oloop")
+            .arg(self.file())
+            .arg(mounted.0.path())
+            .succeeds();
         mounted
     }
 
@@ -173,12 +177,6 @@ fn parse_handle(hex: &str) -> v3::Handle {
 fn find(client: &Client, path: &str) -> v3::Handle {
     let step = |dir, name| client.lookup(dir, name).unwrap();
     path.split('/').fold(client.root(), step)
-}
-
-#[track_caller]
-fn run(command: &mut Command) {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{output:?}");
 }
 
 /// The deepest comes first, so that no earlier lookup has prepared its way.
