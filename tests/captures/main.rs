@@ -23,7 +23,7 @@ struct Conversation {
     /// The client's memory, as far as RDMA Reads and Writes show it.
     memory: HashMap<(Key, u64), u8>,
     /// Where the data of each Read or Write packet belongs, by PSN. Only the server asks for either.
-    places: HashMap<u32, (Key, u64)>,
+    targets: HashMap<u32, (Key, u64)>,
 }
 
 impl Conversation {
@@ -38,24 +38,24 @@ impl Conversation {
                 let source = SocketAddr::from((ip(26), word(34)));
                 let datagram = &frame[42..34 + usize::from(word(38))];
                 let packet = wire::parse(source, (ip(30), 4791).into(), datagram).unwrap();
-                conversation.take(&packet, ip(26) == CLIENT);
+                conversation.handle_packet(&packet, ip(26) == CLIENT);
             }
         }
         conversation
     }
 
-    fn take(&mut self, packet: &wire::Packet, is_from_client: bool) {
+    fn handle_packet(&mut self, packet: &wire::Packet, is_from_client: bool) {
         let payload = Bytes::copy_from_slice(packet.payload);
         if let Some(Segment { key, len, addr }) = packet.reth {
             let starts = (addr..addr + u64::from(len)).step_by(PATH_MTU);
-            self.places
+            self.targets
                 .extend((packet.psn..).zip(starts.map(|addr| (key, addr))));
         }
         match packet.opcode {
             0x04 if is_from_client => self.calls.push(payload),
             0x04 | 0x17 => self.replies.push(payload),
             0x06..=0x10 => {
-                let (key, addr) = self.places[&packet.psn];
+                let (key, addr) = self.targets[&packet.psn];
                 self.memory
                     .extend((addr..).map(|addr| (key, addr)).zip(payload));
             }
@@ -64,17 +64,17 @@ impl Conversation {
     }
 
     fn gather<'a>(&self, segments: impl IntoIterator<Item = &'a Segment>) -> Bytes {
-        let places = |s: &'a Segment| (0..u64::from(s.len)).map(|at| (s.key, s.addr + at));
+        let targets = |s: &'a Segment| (0..u64::from(s.len)).map(|at| (s.key, s.addr + at));
         segments
             .into_iter()
-            .flat_map(places)
+            .flat_map(targets)
             .map(|place| self.memory[&place])
             .collect()
     }
 
     /// A Call with its Read chunk put back. Linux sends one at most, and at the end.
     fn call(&self, send: &Bytes) -> Bytes {
-        let (lists, inline) = open(send);
+        let (lists, inline) = parse_send(send);
         assert!(
             lists
                 .reads
@@ -88,14 +88,14 @@ impl Conversation {
 
     /// A Reply's stream, and the contents of its Write chunks.
     fn reply(&self, send: &Bytes) -> (Bytes, Vec<Bytes>) {
-        let (lists, inline) = open(send);
+        let (lists, inline) = parse_send(send);
         let in_chunk = self.gather(lists.reply.iter().flat_map(|chunk| &chunk.0));
         let placed = lists.writes.0.iter().map(|chunk| self.gather(&chunk.0));
         ([inline, in_chunk].concat().into(), placed.collect())
     }
 }
 
-fn open(send: &Bytes) -> (ChunkLists, Bytes) {
+fn parse_send(send: &Bytes) -> (ChunkLists, Bytes) {
     let (header, inline) = Header::parse(send).unwrap();
     assert_eq!([header.to_message().reduced(), &inline].concat(), *send);
     let (Body::Message(lists) | Body::NoMessage(lists)) = header.body else {

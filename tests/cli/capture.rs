@@ -36,7 +36,7 @@ fn a_capture_holds_the_data_and_is_for_its_owner_alone() {
 }
 
 #[test]
-fn only_a_capture_is_overwritten() {
+fn a_capture_overwrites_only_an_earlier_capture() {
     let fixture = Fixture::new("tcp");
     fixture.put("precious", "data");
     fixture.fails("ls @/ --capture precious", "is not a capture");
@@ -53,11 +53,15 @@ fn a_capture_that_cannot_grow_ends_and_the_transfer_goes_on() {
         .command_from(limited, "cat @/file --capture pcap")
         .output()
         .unwrap();
-    let said = String::from_utf8(output.stderr).unwrap();
+    let stderr = String::from_utf8(output.stderr).unwrap();
     assert!(
         output.status.success() && output.stdout == pattern(1 << 20),
-        "{said}"
+        "{stderr}"
     );
-    assert_eq!(said.matches("the capture ends here").count(), 1, "{said}");
+    assert_eq!(
+        stderr.matches("the capture ends here").count(),
+        1,
+        "{stderr}"
+    );
     assert!(count_packets(&fs::read(fixture.path("pcap")).unwrap()) > 10);
 }

@@ -18,7 +18,7 @@ use crate::tap::Tap;
 again_with_version!(v3, "3": a_tree_goes_up_across_and_down_unchanged,
     destinations_follow_the_rules_of_cp, nothing_is_copied_onto_or_into_itself,
     a_symlink_in_a_tree_never_replaces_the_file_that_it_leads_to, symlinks_are_followed_when_asked,
-    a_signal_leaves_nothing_behind);
+    a_copy_that_a_signal_ends_leaves_no_temporary_file);
 again_with_version!(v4_1, "4.1": a_tree_goes_up_across_and_down_unchanged);
 
 #[test]
@@ -256,7 +256,7 @@ fn special_files_are_neither_skipped_in_silence_nor_replaced() {
 }
 
 #[test]
-fn a_signal_leaves_nothing_behind() {
+fn a_copy_that_a_signal_ends_leaves_no_temporary_file() {
     let fixture = Fixture::new("tcp");
     let tap = Tap::new(&fixture);
     fixture.put("export/big", vec![1; 48 << 20]);

@@ -18,9 +18,9 @@ fn a_write_past_the_limit_is_an_error_and_leaves_no_temporary_file() {
         let script = format!(r#"ulimit -f 100; exec "$@" {redirection}"#);
         let limited = flitfs!("sh", "-c", &script, "sh");
         let output = fixture.command_from(limited, line).output().unwrap();
-        let said = String::from_utf8(output.stderr).unwrap();
-        assert_eq!(output.status.code(), Some(1), "{line}: {said}");
-        assert!(said.contains("File too large"), "{line}: {said}");
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(output.status.code(), Some(1), "{line}: {stderr}");
+        assert!(stderr.contains("File too large"), "{line}: {stderr}");
     }
     for dir in ["copied", "synced"] {
         assert_eq!(fixture.count(dir), 1);

@@ -131,8 +131,8 @@ impl Fixture {
     #[track_caller]
     pub(crate) fn fails(&self, line: &str, message: &str) {
         let output = self.command(line).output().unwrap();
-        let said = String::from_utf8(output.stderr).unwrap();
-        assert!(said.contains(message), "{line}: {said}");
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        assert!(stderr.contains(message), "{line}: {stderr}");
         assert_eq!((output.status.code(), &*output.stdout), (Some(1), &b""[..]));
     }
 
@@ -225,10 +225,10 @@ fn walk(path: &Path, visit: &mut impl FnMut(&Path, &fs::Metadata)) {
 #[track_caller]
 pub(crate) fn succeed(command: &mut Command) -> Vec<u8> {
     let output = command.output().unwrap();
-    let said = String::from_utf8_lossy(&output.stderr);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(
-        output.status.success() && said.is_empty(),
-        "{command:?}: {said}"
+        output.status.success() && stderr.is_empty(),
+        "{command:?}: {stderr}"
     );
     output.stdout
 }

@@ -45,9 +45,9 @@ use fixture::{Fixture, TRANSPORTS, succeed};
 
 again_with_version!(v3, "3": files_are_listed_and_described, a_url_means_exactly_the_name_in_it,
     cat_streams_and_stops_quietly_at_a_closed_pipe, directories_are_made_moved_and_removed,
-    failures_name_the_cause_and_the_cure);
+    failures_name_their_cause_and_give_advice);
 again_with_version!(v4_1, "4.1": files_are_listed_and_described,
-    directories_are_made_moved_and_removed, failures_name_the_cause_and_the_cure);
+    directories_are_made_moved_and_removed, failures_name_their_cause_and_give_advice);
 
 #[test]
 fn files_are_listed_and_described() {
@@ -190,14 +190,17 @@ fn verbose_says_which_transport_was_chosen() {
     ] {
         let line = "ls -v @/ --rdma-wait 30";
         let output = fixture.command(line).output().unwrap();
-        let said = String::from_utf8(output.stderr).unwrap();
-        assert!(output.status.success() && said.contains(chosen), "{said}");
-        assert!(said.contains(why), "{said}");
+        let stderr = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            output.status.success() && stderr.contains(chosen),
+            "{stderr}"
+        );
+        assert!(stderr.contains(why), "{stderr}");
     }
 }
 
 #[test]
-fn failures_name_the_cause_and_the_cure() {
+fn failures_name_their_cause_and_give_advice() {
     let fixture = Fixture::with("roce", |builder| builder.writable(false));
     fixture.put("f", "data");
     fixture.fails("cp f @/", "/f: the export is read-only");

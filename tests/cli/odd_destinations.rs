@@ -14,12 +14,12 @@ use flitfs_test_support::pattern;
 
 use crate::fixture::{Fixture, open_export};
 
-again_with_version!(v3, "3": a_name_never_replaces_its_variant,
+again_with_version!(v3, "3": a_file_never_replaces_one_whose_name_the_destination_takes_for_the_same,
     a_server_that_refuses_chmod_takes_uploads_with_one_warning,
     each_file_that_is_left_more_readable_than_its_source_is_named);
 
 #[test]
-fn a_name_never_replaces_its_variant() {
+fn a_file_never_replaces_one_whose_name_the_destination_takes_for_the_same() {
     for (first, second) in [
         ("a", "A"),
         ("\u{e9}", "e\u{301}"),
@@ -38,13 +38,13 @@ fn a_name_never_replaces_its_variant() {
                     .command(&format!("{command} both/. @/both"))
                     .output()
                     .unwrap();
-                let said = String::from_utf8(output.stderr).unwrap();
-                assert_eq!(output.status.code(), Some(1), "{first}: {said}");
+                let stderr = String::from_utf8(output.stderr).unwrap();
+                assert_eq!(output.status.code(), Some(1), "{first}: {stderr}");
                 for kind in ["files", "dirs"] {
                     let reports = |line: &str| {
                         line.contains(kind) && line.contains("for another file's name")
                     };
-                    assert!(said.lines().any(reports), "{first}: {said}");
+                    assert!(stderr.lines().any(reports), "{first}: {stderr}");
                 }
                 assert_eq!(fixture.count("export/both/files"), 1);
             }
@@ -150,10 +150,10 @@ fn a_server_that_refuses_chmod_takes_uploads_with_one_warning() {
     let inode = || fixture.ok("stat @/dest/long");
     let mut before = None;
     for line in ["cp -r source/. @/dest", "sync source @/dest"] {
-        let said = warnings(&fixture, line);
+        let stderr = warnings(&fixture, line);
         assert!(
-            said.lines().count() == 1 && said.contains("instead of"),
-            "{said}"
+            stderr.lines().count() == 1 && stderr.contains("instead of"),
+            "{stderr}"
         );
         assert!(fs::read(fixture.path("export/dest/long")).unwrap() == pattern(9 << 20));
         let short = fixture.path("export/dest/dir/short").metadata().unwrap();
@@ -181,14 +181,14 @@ fn each_file_that_is_left_more_readable_than_its_source_is_named() {
         fixture.set_mode(&format!("source/{name}"), mode);
     }
     fixture.set_mode("source", 0o700);
-    let said = warnings(&fixture, "cp -r source @/dest");
+    let stderr = warnings(&fixture, "cp -r source @/dest");
     for problem in [
         "/dest: the destination gives it mode 777 instead of 700, so more users",
         "/key: the destination gives it mode 777 instead of 600, so more users",
         "/diary: the destination gives it mode 777 instead of 640, so more users",
         "mode 777 instead of 644, and other files may differ too",
     ] {
-        assert_eq!(said.matches(problem).count(), 1, "{said}");
+        assert_eq!(stderr.matches(problem).count(), 1, "{stderr}");
     }
     assert_eq!(fixture.count("export/dest"), 4);
 }
@@ -197,9 +197,9 @@ fn each_file_that_is_left_more_readable_than_its_source_is_named() {
 #[track_caller]
 fn warnings(fixture: &Fixture, line: &str) -> String {
     let output = fixture.command(line).output().unwrap();
-    let said = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.success(), "{line}: {said}");
-    said
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{line}: {stderr}");
+    stderr
 }
 
 fn serve(quirk: Quirk) -> Fixture {
@@ -207,7 +207,7 @@ fn serve(quirk: Quirk) -> Fixture {
         let files = open_export(dir);
         let builder = builder.writable(true).squash(Squash::None).metrics(true);
         let builder = builder.acts_as_caller(files.acts_as_caller());
-        builder.start(Arc::new(Odd { files, quirk })).unwrap()
+        builder.start(Arc::new(QuirkyFs { files, quirk })).unwrap()
     })
 }
 
@@ -221,12 +221,12 @@ enum Quirk {
     IgnoresModes,
 }
 
-struct Odd {
+struct QuirkyFs {
     files: LocalFs,
     quirk: Quirk,
 }
 
-impl Odd {
+impl QuirkyFs {
     /// The name under which `name` is, or would be, in `dir`.
     async fn stored(&self, cx: &Context<'_>, dir: &LocalNode, name: Name<'_>) -> Result<Vec<u8>> {
         if self.quirk != Quirk::FoldsNames {
@@ -248,7 +248,7 @@ impl Odd {
     }
 }
 
-impl FileSystem for Odd {
+impl FileSystem for QuirkyFs {
     type Node = LocalNode;
 
     fn root(&self) -> FileId {

@@ -15,10 +15,12 @@ fn server_with_lid(lid: u32) -> Fixture {
 /// What a command that must succeed says of its connection, with `-v`.
 fn summary(fixture: &Fixture, line: &str) -> String {
     let output = fixture.command(&format!("{line} -v")).output().unwrap();
-    let said = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.success(), "{said}");
-    let found = said.lines().find(|line| line.contains("closed Omni-Path"));
-    found.unwrap_or_else(|| panic!("{said}")).to_owned()
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{stderr}");
+    let found = stderr
+        .lines()
+        .find(|line| line.contains("closed Omni-Path"));
+    found.unwrap_or_else(|| panic!("{stderr}")).to_owned()
 }
 
 #[test]
@@ -31,8 +33,11 @@ fn a_tree_goes_both_ways_with_the_header_that_the_lids_call_for() {
         let fixture = server_with_lid(server);
         fixture.put_tree("tree");
         for copy in ["tree @/", "@/tree back"] {
-            let said = summary(&fixture, &format!("cp -r {copy} --lid {client}"));
-            assert!(said.contains(link) && said.contains("MTU 8192"), "{said}");
+            let stderr = summary(&fixture, &format!("cp -r {copy} --lid {client}"));
+            assert!(
+                stderr.contains(link) && stderr.contains("MTU 8192"),
+                "{stderr}"
+            );
         }
         let original = fixture.snapshot("tree");
         assert!(fixture.snapshot("export/tree") == original);
@@ -41,7 +46,7 @@ fn a_tree_goes_both_ways_with_the_header_that_the_lids_call_for() {
 }
 
 #[test]
-fn mistakes_are_named() {
+fn wrong_omni_path_options_are_explained() {
     let fixture = Fixture::new("opa");
     fixture.fails("ls @/ --transport roce --lid 5", "need --transport opa");
     let output = fixture.command("ls @/ --lid 0xf00000").output().unwrap();
@@ -69,9 +74,9 @@ fn transfers_of_a_mebibyte_go_as_tid_rdma_on_9b_alone() {
         ("cp file @/16b --lid 0xc000", 0, 0),
         ("cp @/16b 16b --lid 0xc000", 0, 0),
     ] {
-        let said = summary(&fixture, line);
+        let stderr = summary(&fixture, line);
         let expected = format!(" {writes} TID RDMA WRITE segments, {reads} TID RDMA READ");
-        assert!(said.contains(&expected), "{line}: {said}");
+        assert!(stderr.contains(&expected), "{line}: {stderr}");
     }
     for name in ["9b", "16b"] {
         assert!(fs::read(fixture.path(name)).unwrap() == data);

@@ -147,7 +147,7 @@ fn an_empty_export_needs_write_for_long_transfers() {
 }
 
 #[test]
-fn a_server_with_rdma_alone_is_probed_over_that() {
+fn a_server_without_tcp_is_probed_over_rdma() {
     let rdma = [Provider::Roce, Provider::Iwarp].map(Transport::Rdma);
     let fixture = Fixture::with("auto", |builder| builder.transports(rdma));
     Report::of(&fixture, "@/ --write").works_except(&[("reply_chunk", "skipped")]);
@@ -197,7 +197,7 @@ fn another_servers_port_is_not_taken_for_this_ones() {
 }
 
 #[test]
-fn silence_is_a_filter() {
+fn a_silent_udp_port_is_reported_as_filtered() {
     let (fixture, silent) = (
         Fixture::new("roce"),
         UdpSocket::bind("127.0.0.1:0").unwrap(),
@@ -208,7 +208,7 @@ fn silence_is_a_filter() {
 }
 
 #[test]
-fn a_flitfs_server_tells_of_nat() {
+fn nat_in_front_of_a_flitfs_server_is_reported() {
     let (fixture, proxy) = (
         Fixture::new("roce"),
         UdpSocket::bind("127.0.0.1:0").unwrap(),

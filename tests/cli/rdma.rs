@@ -116,7 +116,7 @@ fn a_run_that_loses_everything_ends_and_fails() {
 }
 
 #[tokio::test]
-async fn wrong_data_is_an_error() {
+async fn a_transfer_that_arrives_with_wrong_data_is_an_error() {
     let addr = ([127, 0, 0, 1], 0).into();
     let mut listener = Listener::bind(Provider::Iwarp, addr, &Config::default(), &[]).unwrap();
     let port = listener.local_addr().port();
@@ -158,7 +158,7 @@ async fn a_listener_bounds_its_clients_and_what_they_ask_for() {
 }
 
 #[test]
-fn mistakes_are_explained() {
+fn wrong_options_of_flitfs_rdma_are_explained() {
     fails(
         "loopback --service uc --operation read",
         "UC has no RDMA Read",
@@ -220,8 +220,8 @@ fn count(figures: &Value, name: &str) -> u64 {
 #[track_caller]
 fn fails(line: &str, message: &str) {
     let output = rdma(line).output().unwrap();
-    let said = String::from_utf8(output.stderr).unwrap();
-    assert!(said.contains(message), "{line}: {said}");
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(stderr.contains(message), "{line}: {stderr}");
     assert!(!output.status.success() && output.stdout.is_empty());
 }
 

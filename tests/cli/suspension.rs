@@ -22,8 +22,8 @@ fn a_copy_goes_on_after_a_suspension_longer_than_the_timeout() {
         }
         suspend(&child, Duration::from_secs(5));
         let output = child.wait_with_output().unwrap();
-        let said = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success(), "{transport}, {version}: {said}");
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "{transport}, {version}: {stderr}");
         assert!(fs::read(fixture.path("export/big")).unwrap() == data);
     };
     thread::scope(|scope| {

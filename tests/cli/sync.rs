@@ -11,7 +11,7 @@ use crate::fixture::Fixture;
 use crate::tap::Tap;
 
 again_with_version!(v3, "3": only_what_differs_is_copied_and_nothing_is_deleted,
-    a_killed_sync_costs_only_the_rest);
+    a_killed_sync_resumes_from_its_last_checkpoint);
 
 /// The command, and where its source and destination are.
 const DIRECTIONS: [(&str, &str, &str); 2] = [
@@ -110,7 +110,7 @@ fn a_destination_keeps_a_mode_of_its_own() {
 }
 
 #[test]
-fn a_killed_sync_costs_only_the_rest() {
+fn a_killed_sync_resumes_from_its_last_checkpoint() {
     for (line, source, dest) in DIRECTIONS {
         let fixture = Fixture::new("tcp");
         put_big(&fixture, source);

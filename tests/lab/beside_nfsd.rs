@@ -4,7 +4,7 @@ use crate::harness::Case;
 use crate::harness::Step::{Client, Server};
 
 lab_tests! {
-    fn subtree_check_judges_the_directories_above_a_file() {
+    fn subtree_check_needs_search_permission_on_the_directories_above_a_file() {
         // The user works in a directory while the one above it is closed.
         let printed = Case {
             exports: "/srv/a *(rw,subtree_check,no_root_squash)\n\

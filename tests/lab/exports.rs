@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::harness::{Lab, Link, host_script, in_namespaces};
 
 lab_tests! {
-    fn one_file_gives_the_same_results_as_with_nfsd() {
+    fn one_exports_file_gives_the_same_results_as_with_nfsd() {
         let lab = Lab::take(Link::ROCE);
         let server = ExportsServer::start(&lab);
         lab.run(&format!("{}\nexportfs -r 2>/dev/null", script!("exports-site")));

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::harness::{Checked, PROJECT, alone, cargo, host_script};
+use crate::harness::{Checked, PROJECT, cargo, host_script, on_loopback_as_user};
 
 lab_tests! {
     fn an_installed_flitfs_runs_the_first_example() {
@@ -23,6 +23,6 @@ lab_tests! {
         let example = blocks.find(|block| block.contains("flitfs serve")).unwrap();
         let (example, _) = example.split_once("```").unwrap();
         let check = r#"same "$(<listed)" file; same "$(<file)" hello"#;
-        alone(&root.join("bin/flitfs"), &format!("{{\n{example}}} >listed\n{check}"));
+        on_loopback_as_user(&root.join("bin/flitfs"), &format!("{{\n{example}}} >listed\n{check}"));
     }
 }

@@ -12,7 +12,7 @@ on_every_link!(
     files_come_back_identical + iwarp: IWARP,
     long_symlinks_come_back_identical + iwarp: IWARP + roce_ipv6: ROCE_IPV6,
     a_large_directory_lists_whole + iwarp_ipv6: IWARP_IPV6,
-    git_commits_and_checks + iwarp: IWARP,
+    git_commits_and_passes_fsck + iwarp: IWARP,
     the_printed_mount_command_works + iwarp_ipv6: IWARP_IPV6 + roce_ipv6: ROCE_IPV6
 );
 
@@ -78,7 +78,7 @@ fn a_large_directory_lists_whole(link: Link) {
     }
 }
 
-fn git_commits_and_checks(link: Link) {
+fn git_commits_and_passes_fsck(link: Link) {
     let lab = Lab::take(link);
     let server = Server::start(&lab, User::Ordinary);
     let mount = server.mount("");
@@ -125,7 +125,7 @@ lab_tests! {
         assert!(!server.export().join("large").exists());
     }
 
-    fn local_changes_show() {
+    fn linux_sees_changes_made_on_the_server() {
         let lab = Lab::take(Link::ROCE);
         let server = Server::start(&lab, User::Ordinary);
         sees_local_changes(&server, &server.mount("actimeo=0"));

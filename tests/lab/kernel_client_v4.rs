@@ -40,7 +40,7 @@ lab_tests! {
         });
     }
 
-    fn local_changes_show() {
+    fn linux_sees_changes_made_on_the_server() {
         let lab = Lab::take(Link::ROCE);
         let server = Server::start(&lab, User::Ordinary);
         crate::kernel_client::sees_local_changes(&server, &server.mount_with("actimeo=0"));

@@ -46,7 +46,7 @@ fn assert_same(original: &str, copy: &str) {
 }
 
 lab_tests! {
-    fn the_small_commands_work() {
+    fn mkdir_mv_cat_ls_stat_df_and_rm_work_against_nfsd() {
         let lab = Lab::take(Link::ROCE);
         lab.run("cd /export; echo hello >file; chown user file; ln -s made link");
         let flitfs = |subcommand, paths: &[&str]| {

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use crate::harness::{FLITFS, alone};
+use crate::harness::{FLITFS, on_loopback_as_user};
 
 lab_tests! {
     fn nfs_ls_and_nfs_cp_work() {
-        alone(Path::new(FLITFS), script!("libnfs"));
+        on_loopback_as_user(Path::new(FLITFS), script!("libnfs"));
     }
 }

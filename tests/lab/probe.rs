@@ -37,7 +37,7 @@ lab_tests! {
         });
     }
 
-    fn no_rdma_listener() {
+    fn a_missing_rdma_listener_is_reported() {
         let lab = Lab::take(Link::ROCE);
         lab.run("rpc.nfsd 0; rpc.nfsd --grace-time 10 4; echo Y >/proc/fs/nfsd/v4_end_grace || true");
         // A listener on some port that is not customary would look the same.
@@ -46,13 +46,13 @@ lab_tests! {
         probe(&lab, "/export").succeeds();
     }
 
-    fn wrong_port() {
+    fn a_wrong_port_is_reported_with_the_right_one() {
         let lab = Lab::take(Link::ROCE);
         let failure = assert_causes(probe(&lab, "/export").args(["--rdma-port", "20050"]), &["wrong_port"]);
         assert_eq!(failure["facts"]["port"], 20049);
     }
 
-    fn udp_filtered() {
+    fn a_udp_filter_in_either_direction_is_reported() {
         let lab = Lab::take(Link::ROCE);
         for rule in ["hook input priority 0; udp dport 4791 drop", "hook output priority 0; udp dport 4791 drop"] {
             remember_only_this_host(&lab);
@@ -62,7 +62,7 @@ lab_tests! {
         }
     }
 
-    fn mtu_mismatch() {
+    fn an_mtu_mismatch_in_either_direction_is_reported() {
         let lab = Lab::take(Link::ROCE);
         lab.run("ip link set eth0 mtu 1500; head -c 100000 /dev/urandom >/export/file");
         assert_causes(&mut probe(&lab, "/export"), &["mtu_mismatch"]);
@@ -77,7 +77,7 @@ lab_tests! {
         });
     }
 
-    fn nat() {
+    fn nat_is_reported() {
         let lab = Lab::take(Link::ROCE);
         remember_only_this_host(&lab);
         lab.on_host("ip address add 10.77.0.9/24 dev tap0");
@@ -87,7 +87,7 @@ lab_tests! {
         lab.on_host("ip address del 10.77.0.9/24 dev tap0");
     }
 
-    fn client_not_allowed_and_no_such_export() {
+    fn each_reason_why_nfsd_refuses_a_mount_is_reported() {
         let lab = Lab::take(Link::ROCE);
         lab.run(
             "install -d /theirs /roots

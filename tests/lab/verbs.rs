@@ -60,7 +60,7 @@ fn linux_mounts_the_server(lab: &Lab) {
     let server = GuestServer::start(lab, USUAL_LIMIT_KIB);
     let original = lab.scratch().join("original");
     workloads::write_originals(&original);
-    bring(lab, &original, "export");
+    copy_into_guest(lab, &original, "export");
     // Each entry costs an emulated debug build milliseconds. These still fill many replies.
     server.locally("mkdir large; cd large; seq -f %0200g 1000 | xargs touch");
     workloads::run(&server.mount(""), |script| server.locally(script));
@@ -91,7 +91,7 @@ fn the_client_copies_to_nfsd_and_to_a_software_server(lab: &Lab) {
     let tree = kernel_server::make_tree(lab);
     // Our own repository is most of the files, and adds only time here.
     fs::remove_dir_all(tree.join("project")).unwrap();
-    bring(lab, &tree, ".");
+    copy_into_guest(lab, &tree, ".");
     let describe = script!("describe-tree");
     let original = host_script(&tree, describe);
     let in_guest = |path: &str| lab.run(&format!("cd {path}\n{describe}"));
@@ -196,7 +196,7 @@ fn a_client_that_vanishes_is_noticed(lab: &Lab) {
 }
 
 /// Copies a directory of the host into one under the guest's `~/work`.
-fn bring(lab: &Lab, directory: &Path, into: &str) {
+fn copy_into_guest(lab: &Lab, directory: &Path, into: &str) {
     let (name, archive) = (directory.file_name().unwrap(), lab.share().join("archive"));
     Command::new("tar")
         .args(["--format=posix", "-cf"])

@@ -29,7 +29,7 @@ fn twelve_busy_exports_share_1024_descriptors() {
     }
     fs::write(top.join("exports"), exports).unwrap();
     let flitfs = flitfs!("prlimit", "--nofile=1024");
-    let _server = home.serve_by(flitfs, &["--exports", "exports"]).unwrap();
+    let _server = home.serve_with(flitfs, &["--exports", "exports"]).unwrap();
 
     let port = home.port("tcp_port");
     let mut copies = Vec::new();

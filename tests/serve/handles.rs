@@ -24,7 +24,7 @@ impl Home {
         }
         let mut flitfs = wrapped(&wrapper, flitfs_path!());
         flitfs.arg("--verbose");
-        self.serve_by(flitfs, &[]).unwrap()
+        self.serve_with(flitfs, &[]).unwrap()
     }
 
     /// How many searches of the export a server of [`Self::serve_confined`] has finished.

@@ -27,7 +27,7 @@ fn the_ready_file_holds_the_bound_ports_and_goes_with_the_server() {
         let home = Home::new();
         // The tests themselves may be running under nohup.
         let flitfs = flitfs!("env", "--default-signal");
-        let mut server = home.serve_by(flitfs, &[]).unwrap();
+        let mut server = home.serve_with(flitfs, &[]).unwrap();
         let [tcp, rdma, udp] = home.ports().map(Option::unwrap);
         let expected = format!("{{\"tcp_port\":{tcp},\"rdma_port\":{rdma},\"udp_port\":{udp}}}\n");
         assert_eq!(home.read("ready"), expected);
@@ -191,10 +191,10 @@ fn a_taken_rdma_port_is_fatal_only_if_iwarp_was_named() {
 }
 
 #[test]
-fn what_cannot_start_says_why_and_names_the_cure() {
+fn a_server_that_cannot_start_says_why_and_gives_advice() {
     let (home, taken) = (Home::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let port = taken.local_addr().unwrap().port().to_string();
-    for (options, cure) in [
+    for (options, advice) in [
         (&["--port", &port][..], "choose another with --port"),
         (&["--listen", "0.0.0.0"], "with --allow"),
         (&["--allow", "example"], "expected an IP address"),
@@ -202,7 +202,7 @@ fn what_cannot_start_says_why_and_names_the_cure() {
         (&["--all-squash", "--no-root-squash"], "cannot be used with"),
     ] {
         let error = home.serve(options).unwrap_err();
-        assert!(error.contains(cure), "{error}");
+        assert!(error.contains(advice), "{error}");
     }
     fs::remove_dir(home.0.path().join(EXPORT)).unwrap();
     assert!(home.serve(&[]).unwrap_err().contains("No such file"));
@@ -233,11 +233,11 @@ impl Home {
 
     /// Returns the server once it is ready, or what it said before it failed.
     fn serve(&self, options: &[&str]) -> Result<Server, String> {
-        self.serve_by(flitfs!(), options)
+        self.serve_with(flitfs!(), options)
     }
 
     /// `flitfs` is the command line up to the subcommand.
-    fn serve_by(&self, mut flitfs: Command, options: &[&str]) -> Result<Server, String> {
+    fn serve_with(&self, mut flitfs: Command, options: &[&str]) -> Result<Server, String> {
         let ready = self.0.path().join("ready");
         let _ = fs::remove_file(&ready);
         let ports = ["--port", "--rdma-port", "--udp-port"].into_iter();

@@ -16,14 +16,14 @@ fn the_counters_match_a_known_transfer() {
         ("iwarp", "4.2"),
         ("tcp", "4.1"),
     ] {
-        let it = Monitored::start();
-        fs::write(it.home.0.path().join("up"), vec![7; 3 << 20]).unwrap();
+        let server = Monitored::start();
+        fs::write(server.home.0.path().join("up"), vec![7; 3 << 20]).unwrap();
         let options = format!("--transport {transport} --nfs-version {version}");
-        assert!(it.run(&format!("cp up @/file {options}")));
-        assert!(it.run(&format!("cp @/file down {options}")));
-        let before = it.quiet(transport);
-        assert!(!it.run(&format!("stat @/missing {options}")));
-        let all = it.quiet(transport);
+        assert!(server.run(&format!("cp up @/file {options}")));
+        assert!(server.run(&format!("cp @/file down {options}")));
+        let before = server.scrape_when_idle(transport);
+        assert!(!server.run(&format!("stat @/missing {options}")));
+        let all = server.scrape_when_idle(transport);
 
         let of = |family: &str, name: &str| match version {
             "3" => format!(r#"call{family}{{protocol="nfs3",procedure="{name}"}}"#),
@@ -59,9 +59,9 @@ fn the_counters_match_a_known_transfer() {
 
 #[test]
 fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
-    let it = Monitored::start();
-    fs::write(it.home.0.path().join(EXPORT).join("file"), "data").unwrap();
-    let mut peer = connect(it.home.port("tcp_port"));
+    let server = Monitored::start();
+    fs::write(server.home.0.path().join(EXPORT).join("file"), "data").unwrap();
+    let mut peer = connect(server.home.port("tcp_port"));
     let dir = mount_root(&mut peer);
     let place = |name| v3::Place { dir, name };
     let file = ask::<v3::LookupOk>(
@@ -87,14 +87,14 @@ fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
         calls.push(call);
     }
 
-    let before = it.scrape();
+    let before = server.scrape();
     let (mut sent, mut received) = (0, 0);
     for call in calls {
         peer.write_all(&call).unwrap();
         sent += call.len() - 4;
         received += receive(&mut peer).len();
     }
-    let mut after = it.scrape();
+    let mut after = server.scrape();
     assert_eq!(after[r#"open_connections{transport="tcp"}"#], 1.0);
     after.retain(|name, _| !name.contains("duration"));
     let mut changes = BTreeMap::from_iter(
@@ -128,8 +128,8 @@ fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
 
 #[test]
 fn the_endpoint_refuses_bad_requests_and_outlasts_idle_peers() {
-    let it = Monitored::start();
-    let mut idle = Vec::from_iter((0..40).map(|_| connect(it.home.port("metrics_port"))));
+    let server = Monitored::start();
+    let mut idle = Vec::from_iter((0..40).map(|_| connect(server.home.port("metrics_port"))));
     for (request, status, end) in [
         ("GET /health?from=test HTTP/1.0\n\n", 200, "\r\n\r\nok\n"),
         ("HEAD /metrics HTTP/1.1\r\n\r\n", 200, "\r\n\r\n"),
@@ -143,7 +143,7 @@ fn the_endpoint_refuses_bad_requests_and_outlasts_idle_peers() {
             "Large\n",
         ),
     ] {
-        let response = it.request(request);
+        let response = server.request(request);
         assert!(
             response.starts_with(&format!("HTTP/1.1 {status} ")),
             "{response}"
@@ -153,7 +153,7 @@ fn the_endpoint_refuses_bad_requests_and_outlasts_idle_peers() {
     idle[0].set_nonblocking(true).unwrap();
     assert_eq!(idle[0].read(&mut [0]).unwrap(), 0);
 
-    let taken = format!("127.0.0.1:{}", it.home.port("metrics_port"));
+    let taken = format!("127.0.0.1:{}", server.home.port("metrics_port"));
     let error = Home::new().serve(&["--metrics", &taken]).unwrap_err();
     assert!(
         error.contains("--metrics") && error.contains("in use"),
@@ -209,7 +209,7 @@ impl Monitored {
     }
 
     /// A scrape from after the last connection of `transport` has ended.
-    fn quiet(&self, transport: &str) -> BTreeMap<String, f64> {
+    fn scrape_when_idle(&self, transport: &str) -> BTreeMap<String, f64> {
         let open = format!(r#"open_connections{{transport="{transport}"}}"#);
         wait_until(|| self.scrape()[&open] == 0.0);
         self.scrape()

@@ -19,7 +19,7 @@ fn systemd_hears_of_the_start_a_reload_and_the_stop() {
     };
     let mut flitfs = flitfs!();
     flitfs.env("NOTIFY_SOCKET", home.0.path().join("notify"));
-    let server = home.serve_by(flitfs, &["--exports", "exports"]).unwrap();
+    let server = home.serve_with(flitfs, &["--exports", "exports"]).unwrap();
     assert_eq!(hear(), r"READY=1\n");
 
     // The server is ready again whatever the file holds.

@@ -17,7 +17,7 @@ async fn more_files_than_descriptors_cost_no_search_and_deleted_ones_share_one()
 
 #[tokio::test]
 #[ignore = "makes 1,320,000 files under TMPDIR; docs/internals/testing.md has the command"]
-async fn a_million_files_and_a_tenth_of_that() {
+async fn a_million_files_cost_no_more_searches_than_a_hundred_thousand() {
     exercise(100_000).await;
     exercise(1_000_000).await;
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::{Home, Server};
 
 #[test]
-fn a_refusal_is_logged_with_the_caller_and_the_cure_but_a_ping_is_not() {
+fn a_refusal_is_logged_with_the_caller_and_advice_but_a_null_call_is_not() {
     let home = Home::new();
     let _server = home.serve(&["--secure"]).unwrap();
     let mut stream = TcpStream::connect(("127.0.0.1", home.ports()[0].unwrap())).unwrap();

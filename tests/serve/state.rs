@@ -60,7 +60,7 @@ async fn a_damaged_index_is_rebuilt() {
 }
 
 #[tokio::test]
-async fn a_damaged_key_is_an_error_that_says_what_is_at_stake_and_both_cures_work() {
+async fn a_damaged_key_is_an_error_and_restoring_or_removing_it_helps() {
     let home = Home::new();
     let path = home.0.path().join("state/key");
     let root = async || {

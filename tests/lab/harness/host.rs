@@ -34,7 +34,7 @@ pub(crate) fn in_namespaces(script: &str) {
 /// Runs `script` as an ordinary user in an empty home with `flitfs` on the path, on what looks
 /// like a machine of its own: only loopback exists, and no process outlives the script.
 #[track_caller]
-pub(crate) fn alone(flitfs: &Path, script: &str) {
+pub(crate) fn on_loopback_as_user(flitfs: &Path, script: &str) {
     let home = TempDir::new().unwrap();
     let bin = home.path().join("bin");
     fs::create_dir(&bin).unwrap();

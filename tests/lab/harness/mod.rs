@@ -13,7 +13,9 @@ mod server;
 pub(crate) use case::{Case, Step};
 pub(crate) use device::{GuestServer, USUAL_LIMIT_KIB};
 pub(crate) use flitfs_test_support::Checked;
-pub(crate) use host::{alone, cargo, give_to_user, host_script, in_namespaces, write_pattern};
+pub(crate) use host::{
+    cargo, give_to_user, host_script, in_namespaces, on_loopback_as_user, write_pattern,
+};
 pub(crate) use lab::Lab;
 pub(crate) use link::Link;
 pub(crate) use mount::Mount;

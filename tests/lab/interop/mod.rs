@@ -30,7 +30,7 @@ lab_tests! {
 }
 
 /// Runs `script` in the guest and `ours` at the host's end. Returns what the script printed.
-fn meet(lab: &Lab, script: &str, ours: impl Future<Output = ()> + Send) -> String {
+fn run_both_ends(lab: &Lab, script: &str, ours: impl Future<Output = ()> + Send) -> String {
     let (started, has_started) = mpsc::channel();
     thread::scope(|scope| {
         scope.spawn(move || {
@@ -50,7 +50,7 @@ fn meet(lab: &Lab, script: &str, ours: impl Future<Output = ()> + Send) -> Strin
     })
 }
 
-/// Tries until the guest's program listens. [`meet`] limits the time.
+/// Tries until the guest's program listens. [`run_both_ends`] limits the time.
 async fn when_listening<T, E, F: Future<Output = Result<T, E>>>(connect: impl Fn() -> F) -> T {
     loop {
         match connect().await {

@@ -9,7 +9,7 @@ use flitfs_rdma::{Config, Connection, Parameters, QueuePair};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::{addr, meet, receive, text, when_listening};
+use super::{addr, receive, run_both_ends, text, when_listening};
 use crate::harness::Lab;
 
 pub(super) fn in_every_way(lab: &Lab) {
@@ -24,7 +24,7 @@ pub(super) fn in_every_way(lab: &Lab) {
                 receive_bytes: size,
                 ..Config::default()
             };
-            let printed = meet(lab, &script, async {
+            let printed = run_both_ends(lab, &script, async {
                 let (connection, _tcp) = connect(lab, is_client, &config, mtu).await;
                 play(connection, is_client, size).await;
             });

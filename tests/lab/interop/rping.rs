@@ -5,21 +5,21 @@
 
 use flitfs_rdma::{Completion, Config, Connection, Listener, Provider};
 
-use super::{addr, decode, encode, meet, next, receive, take_back, text, when_listening};
+use super::{addr, decode, encode, next, receive, run_both_ends, take_back, text, when_listening};
 use crate::harness::Lab;
 
 pub(super) fn in_both_roles(lab: &Lab) {
     let rping = format!("$limit rping -V -C {ROUNDS} -S {SIZE} -p {PORT} -v");
     let (host, guest) = (lab.host_address(), lab.guest_address());
 
-    let printed = meet(lab, &format!("{rping} -c -a {host}"), async {
+    let printed = run_both_ends(lab, &format!("{rping} -c -a {host}"), async {
         let listener = Listener::bind(Provider::Roce, addr(host, PORT), &Config::default(), &[]);
         let request = listener.unwrap().accept().await.unwrap();
         serve(request.accept(&[]).unwrap()).await;
     });
     assert_eq!(printed.matches("ping data: rdma-ping-").count(), ROUNDS);
 
-    let printed = meet(lab, &format!("{rping} -s -a {guest}"), async {
+    let printed = run_both_ends(lab, &format!("{rping} -s -a {guest}"), async {
         let (server, config) = (addr(guest, PORT), Config::default());
         let connect = || Connection::connect(Provider::Roce, server, &config, &[]);
         ping(when_listening(connect).await).await;

@@ -6,7 +6,7 @@ use std::process::Command;
 use flitfs_rdma::{Completion, Config, Connection, Segment};
 
 use super::pingpong::{PORT, connect};
-use super::{decode, encode, meet, next, receive, take_back, text};
+use super::{decode, encode, next, receive, run_both_ends, take_back, text};
 use crate::harness::{Checked, Lab, PROJECT};
 
 pub(super) fn on_rc_and_uc(lab: &Lab) {
@@ -25,7 +25,7 @@ pub(super) fn on_rc_and_uc(lab: &Lab) {
             receive_bytes: LEN_MAX,
             ..Config::default()
         };
-        meet(lab, &script, async {
+        run_both_ends(lab, &script, async {
             let (mut connection, _tcp) = connect(lab, false, &config, 1024).await;
             let theirs = decode(receive(&mut connection).await);
             for len in [0, 5, 1024, 2051, LEN_MAX] {

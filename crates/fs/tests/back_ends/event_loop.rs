@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 
 use crate::common::features::WRITE;
 use crate::common::mounted::{EXT4, Mounted, OVERLAY, Recipe, TMPFS};
-use crate::common::{self, Site, Wait, caller, mode};
+use crate::common::{self, ExportDirs, Wait, caller, mode};
 use flitfs_fs::{
     AclEntry, AclKind, AclTag, CallResources, Caller, Context, Cookie, Entry, Error, FileId,
     FileSystem, Listing, LocalFs, Lock, LockKind, Name, NewFile, PosixAcl, Result, Stability,
@@ -82,9 +82,9 @@ const ROOT: Context = Context::new(Caller::ROOT);
 
 #[test]
 fn an_append_as_another_user_leaves_the_loops_identity_alone() {
-    common::on_disk(|site| {
-        site.put("file", "data");
-        let server = Server::new(site.start().fs);
+    common::on_disk(|dirs| {
+        dirs.put("file", "data");
+        let server = Server::new(dirs.start().fs);
         let id = server.lookup("file").end().unwrap().id;
         for offset in [4, 0, 5] {
             assert_eq!(server.write(caller(7, 7, &[]), id, offset).end(), Ok(1));
@@ -96,8 +96,8 @@ fn an_append_as_another_user_leaves_the_loops_identity_alone() {
 
 #[test]
 fn what_is_dropped_on_a_loop_is_closed_and_unlocked() {
-    common::on_disk(|site| {
-        let fs = site.start();
+    common::on_disk(|dirs| {
+        let fs = dirs.start();
         let id = fs.put("file", b"");
         let server = Server::new(fs.fs);
         let range = flitfs_fs::ByteRange { first: 0, last: 9 };
@@ -108,8 +108,8 @@ fn what_is_dropped_on_a_loop_is_closed_and_unlocked() {
             let holder = fs.lock_holder(&ROOT, &file, kind).await.unwrap().unwrap();
             holder.lock(Lock { range, kind }).await.unwrap();
         });
-        eventually(|| StateDir::open(&site.export, Some(&site.state), true).ok());
-        wait_until(|| open_files().all(|path| !path.starts_with(&site.export)));
+        eventually(|| StateDir::open(&dirs.export, Some(&dirs.state), true).ok());
+        wait_until(|| open_files().all(|path| !path.starts_with(&dirs.export)));
     });
 }
 
@@ -117,11 +117,11 @@ fn what_is_dropped_on_a_loop_is_closed_and_unlocked() {
 #[ignore = "needs root, to mount file systems"]
 fn a_frozen_disk_is_read_while_all_its_writers_wait() {
     let mounted = Mounted::new(EXT4);
-    let site = mounted.site("mnt");
+    let dirs = mounted.dirs("mnt");
     for name in ["written", "cold"] {
-        site.put(name, "data");
+        dirs.put(name, "data");
     }
-    let server = Server::new(site.start().fs);
+    let server = Server::new(dirs.start().fs);
     let id = server.lookup("written").end().unwrap().id;
     assert_eq!(server.write(ROOT, id, 0).end(), Ok(1));
 
@@ -140,11 +140,11 @@ fn a_frozen_disk_is_read_while_all_its_writers_wait() {
 #[ignore = "needs root, to mount file systems"]
 fn a_frozen_state_directory_holds_up_no_change() {
     let mounted = Mounted::new(EXT4);
-    let site = Site {
+    let dirs = ExportDirs {
         state: mounted.path("mnt/state"),
-        ..Site::new(&mounted.path(""))
+        ..ExportDirs::new(&mounted.path(""))
     };
-    let server = Server::new(site.start().fs);
+    let server = Server::new(dirs.start().fs);
     let _frozen = Frozen::new(&mounted);
     for name in ["a", "b", "c"] {
         let mkdir = server.start(|fs| async move {
@@ -169,8 +169,8 @@ fn a_frozen_state_directory_holds_up_no_change() {
 #[ignore = "needs root, to mount file systems"]
 fn the_state_stays_locked_while_a_job_waits() {
     let mounted = Mounted::new(EXT4);
-    let site = mounted.site("mnt");
-    let fs = site.start();
+    let dirs = mounted.dirs("mnt");
+    let fs = dirs.start();
     let (root, set) = (fs.node(fs.id("")), mode(0o755));
     let frozen = Frozen::new(&mounted);
     let mkdir = fs.fs.create(
@@ -180,14 +180,14 @@ fn the_state_stays_locked_while_a_job_waits() {
         NewFile::Directory,
         &set,
     );
-    assert!(mkdir.now().is_pending());
+    assert!(mkdir.poll_once().is_pending());
     drop((root, fs));
 
-    let open_state = || StateDir::open(&site.export, Some(&site.state), true);
+    let open_state = || StateDir::open(&dirs.export, Some(&dirs.state), true);
     assert!(matches!(open_state(), Err(StateError::Locked { .. })));
     drop(frozen);
     eventually(|| open_state().ok());
-    assert!(site.path("dir").exists());
+    assert!(dirs.path("dir").exists());
 }
 
 #[test]
@@ -195,15 +195,15 @@ fn the_state_stays_locked_while_a_job_waits() {
 fn a_hung_mount_holds_up_only_the_calls_on_it() {
     let mounted = Mounted::new(TMPFS);
     mounted.sh("cd mnt; mkdir -p hung healthy a b; mount -t tmpfs tmpfs healthy; echo >a/file");
-    let site = Site {
+    let dirs = ExportDirs {
         export: mounted.path("mnt"),
-        ..Site::new(&mounted.path(""))
+        ..ExportDirs::new(&mounted.path(""))
     };
-    let moved = site.start().id("a/file");
-    site.rename("a/file", "b/file");
-    site.lose_index();
-    let server = Server::new(site.start().fs);
-    let fuse = mount_without_daemon(&site.path("hung"));
+    let moved = dirs.start().id("a/file");
+    dirs.rename("a/file", "b/file");
+    dirs.lose_index();
+    let server = Server::new(dirs.start().fs);
+    let fuse = mount_without_daemon(&dirs.path("hung"));
 
     let lookups: Vec<_> = (0..200).map(|_| server.lookup("hung")).collect();
     server.lookup("healthy").end().unwrap();
@@ -239,16 +239,16 @@ fn the_search_of_other_mounts_passes_over_a_hung_one() {
         "cd mnt; mkdir hung healthy; mount -t tmpfs tmpfs healthy; mount -t tmpfs tmpfs hung
         mkdir healthy/a healthy/b; echo | tee healthy/a/moved healthy/a/deleted hung/hidden",
     );
-    let site = Site {
+    let dirs = ExportDirs {
         export: mounted.path("mnt"),
-        ..Site::new(&mounted.path(""))
+        ..ExportDirs::new(&mounted.path(""))
     };
     let paths = ["healthy/a/moved", "healthy/a/deleted", "hung/hidden"];
-    let [moved, deleted, hidden] = paths.map(|path| site.start().id(path));
+    let [moved, deleted, hidden] = paths.map(|path| dirs.start().id(path));
     mounted.sh("cd mnt/healthy; mv a/moved b; rm a/deleted");
-    site.lose_index();
-    let server = Server::new(site.start().fs);
-    let fuse = mount_without_daemon(&site.path("hung"));
+    dirs.lose_index();
+    let server = Server::new(dirs.start().fs);
+    let fuse = mount_without_daemon(&dirs.path("hung"));
 
     let read = |id| {
         let answer = || Some(server.read(ROOT, id).end());
@@ -269,7 +269,7 @@ fn a_read_that_sets_an_atime_stays_off_the_loop_after_a_remount() {
     let mounted = Mounted::new(EXT4);
     mounted.sh("echo data >mnt/file; touch -a -d 2001-01-01 mnt/file");
     mounted.sh("mount -o remount,noatime mnt");
-    let fs = mounted.site("mnt").start();
+    let fs = mounted.dirs("mnt").start();
     let id = fs.id("file");
     let lends = || {
         fs.text(id).unwrap();
@@ -288,9 +288,9 @@ fn a_read_that_sets_an_atime_stays_off_the_loop_after_a_remount() {
 
 #[test]
 #[ignore = "needs root, to mount file systems"]
-fn an_overlay_lends_a_file_to_those_whom_its_acl_lets_read() {
+fn an_overlay_offers_sendfile_only_to_those_whom_the_acl_lets_read() {
     let mounted = Mounted::prepared(OVERLAY, "echo data >lower/file");
-    let fs = mounted.site("mnt").start();
+    let fs = mounted.dirs("mnt").start();
     let id = fs.id("file");
     let lend = |cx, len| fs.fs.sendfile_source(&cx, &fs.node(id), 0, len).wait();
     let text = std::io::read_to_string(&*lend(caller(7, 7, &[]), 5).unwrap());
@@ -325,7 +325,7 @@ fn the_kernel_is_asked_as_the_caller_but_never_on_the_loop() {
         mount: "mount -t ramfs ramfs mnt",
     });
     mounted.sh("echo >mnt/open; echo >mnt/closed; chmod 666 mnt/open; chmod 600 mnt/closed");
-    let server = Server::new(mounted.site("mnt").start().fs);
+    let server = Server::new(mounted.dirs("mnt").start().fs);
     let [open, closed] = ["open", "closed"].map(|name| server.lookup(name).end().unwrap().id);
     let cx = caller(7, 7, &[]);
     // The later rounds go by the answers that were kept.

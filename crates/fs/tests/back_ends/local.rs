@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::task::Poll;
 
-use crate::common::{self, Driver, Site, Wait, chmod, mode, on_disk, size};
+use crate::common::{self, Driver, ExportDirs, Wait, chmod, mode, on_disk, size};
 use flitfs_fs::{
     Context, Error, FileId, FileSystem, FileType, LocalFs, Name, NewFile, SetAttributes, SetTime,
     StateDir, Timestamp,
@@ -26,49 +26,49 @@ handle_cases!(tests);
 
 #[test]
 fn listing_by_snapshot_outlives_changes() {
-    common::with_each_user(Path::new("/dev/shm"), |site| {
-        common::behaviour::cookies_outlive_changes(&site.start());
+    common::with_each_user(Path::new("/dev/shm"), |dirs| {
+        common::behaviour::cookies_stay_valid_while_a_directory_changes(&dirs.start());
     });
 }
 
 #[test]
-fn one_look_finds_all_that_was_renamed_in_a_directory() {
+fn one_scan_of_a_directory_indexes_every_file_renamed_in_it() {
     let base = common::open_tempdir(&std::env::temp_dir());
     common::unprivileged(|| {
-        let site = Site::new(base.path());
+        let dirs = ExportDirs::new(base.path());
         let names: Vec<_> = (10..30).map(|n| format!("old-{n}")).collect();
-        names.iter().for_each(|name| site.put(name, ""));
-        let file = site.start().id(&names[0]);
+        names.iter().for_each(|name| dirs.put(name, ""));
+        let file = dirs.start().id(&names[0]);
         let renamed = |name: &String| name.replace("old", "new");
-        names.iter().for_each(|it| site.rename(it, &renamed(it)));
-        site.start().stat(file).unwrap();
-        let index = fs::read(site.state.join("index")).unwrap();
+        names.iter().for_each(|it| dirs.rename(it, &renamed(it)));
+        dirs.start().stat(file).unwrap();
+        let index = fs::read(dirs.state.join("index")).unwrap();
         let index = String::from_utf8_lossy(&index);
         assert!(names.iter().all(|name| index.contains(&renamed(name))));
     });
 }
 
 #[test]
-fn export_may_be_renamed() {
-    on_disk(|site| {
-        site.put("dir/file", "data");
-        let fs = site.start();
+fn ids_stay_valid_when_the_export_is_renamed() {
+    on_disk(|dirs| {
+        dirs.put("dir/file", "data");
+        let fs = dirs.start();
         let (dir, file) = (fs.id("dir"), fs.id("dir/file"));
-        fs::rename(&site.export, site.base.join("moved")).unwrap();
+        fs::rename(&dirs.export, dirs.base.join("moved")).unwrap();
         assert_eq!(fs.parent(dir), Ok(fs.id("")));
         drop(fs);
-        let site = Site {
-            export: site.base.join("moved"),
-            ..Site::new(&site.base)
+        let dirs = ExportDirs {
+            export: dirs.base.join("moved"),
+            ..ExportDirs::new(&dirs.base)
         };
-        assert_eq!(site.start().text(file).unwrap(), "data");
+        assert_eq!(dirs.start().text(file).unwrap(), "data");
     });
 }
 
 #[test]
 fn the_index_leads_to_any_depth() {
-    on_disk(|site| {
-        let fs = site.start();
+    on_disk(|dirs| {
+        let fs = dirs.start();
         let name = Name::new(b"d").unwrap();
         let make = |cx: &Context, dir: &_| {
             fs.fs
@@ -77,7 +77,7 @@ fn the_index_leads_to_any_depth() {
         };
         let deepest = (0..220).fold(fs.id(""), |dir, _| fs.call(dir, make).unwrap().id);
         drop(fs);
-        let fs = site.start();
+        let fs = dirs.start();
         assert_eq!(
             (fs.stat(deepest).unwrap().mode, fs.fs.searches()),
             (0o700, 0)
@@ -87,8 +87,8 @@ fn the_index_leads_to_any_depth() {
 
 #[test]
 fn paths_may_be_longer_than_the_kernel_reports() {
-    on_disk(|site| {
-        let fs = site.start();
+    on_disk(|dirs| {
+        let fs = dirs.start();
         let name = "d".repeat(200);
         let name = Name::new(&name).unwrap();
         let deepest = (0..40).fold(fs.id(""), |dir, _| {
@@ -101,33 +101,33 @@ fn paths_may_be_longer_than_the_kernel_reports() {
         });
         assert!(fs.parent(deepest).is_ok() && fs.fs.searches() == 0);
         drop(fs);
-        site.lose_index();
-        assert_eq!(site.start().stat(deepest).unwrap().mode, 0o700);
+        dirs.lose_index();
+        assert_eq!(dirs.start().stat(deepest).unwrap().mode, 0o700);
     });
 }
 
 #[test]
 fn name_that_looks_deleted_is_served() {
-    on_disk(|site| {
-        site.put("dir (deleted)/file", "data");
-        let fs = site.start();
+    on_disk(|dirs| {
+        dirs.put("dir (deleted)/file", "data");
+        let fs = dirs.start();
         assert_eq!(fs.text(fs.id("dir (deleted)/file")).unwrap(), "data");
     });
 }
 
 #[test]
 fn symlinks_are_never_followed() {
-    on_disk(|site| {
-        site.put("../outside/secret", "secret");
-        site.put("dir/secret", "inside");
-        symlink("../outside/secret", site.path("link")).unwrap();
+    on_disk(|dirs| {
+        dirs.put("../outside/secret", "secret");
+        dirs.put("dir/secret", "inside");
+        symlink("../outside/secret", dirs.path("link")).unwrap();
         let outside = || {
-            let it = fs::metadata(site.base.join("outside/secret")).unwrap();
+            let it = fs::metadata(dirs.base.join("outside/secret")).unwrap();
             (it.mode(), it.len(), it.mtime(), it.nlink())
         };
         let before = outside();
 
-        let fs = site.start();
+        let fs = dirs.start();
         let (link, inside) = (fs.id("link"), fs.id("dir/secret"));
         let set = SetAttributes {
             mtime: Some(SetTime::To(Timestamp::default())),
@@ -148,9 +148,9 @@ fn symlinks_are_never_followed() {
         drop(fs);
 
         // The index still says dir/secret.
-        site.rename("dir", "../gone");
-        symlink("../outside", site.path("dir")).unwrap();
-        let fs = site.start();
+        dirs.rename("dir", "../gone");
+        symlink("../outside", dirs.path("dir")).unwrap();
+        let fs = dirs.start();
         assert_eq!(fs.text(inside), Err(Error::Stale));
         assert_eq!(fs.lookup("dir/secret"), Err(Error::NotDirectory));
     });
@@ -158,10 +158,10 @@ fn symlinks_are_never_followed() {
 
 #[test]
 fn ids_from_elsewhere_are_stale() {
-    on_disk(|site| {
-        let other = Site::new(&site.base.join("other"));
+    on_disk(|dirs| {
+        let other = ExportDirs::new(&dirs.base.join("other"));
         other.put("file", "secret");
-        let (fs, other) = (site.start(), other.start());
+        let (fs, other) = (dirs.start(), other.start());
         let root = fs.id("");
         let cut = |len| FileId::new(&root.as_bytes()[..len]).unwrap();
         for id in [other.id(""), other.id("file"), cut(0), cut(10), cut(12)] {
@@ -172,16 +172,16 @@ fn ids_from_elsewhere_are_stale() {
 
 #[test]
 fn state_in_the_export_is_out_of_reach() {
-    on_disk(|site| {
-        site.put("real/deep/other", "");
-        symlink("real", site.path("alias")).unwrap();
-        let site = Site {
-            state: site.path("alias/deep/state"),
-            ..Site::new(&site.base)
+    on_disk(|dirs| {
+        dirs.put("real/deep/other", "");
+        symlink("real", dirs.path("alias")).unwrap();
+        let dirs = ExportDirs {
+            state: dirs.path("alias/deep/state"),
+            ..ExportDirs::new(&dirs.base)
         };
-        let fs = site.start();
+        let fs = dirs.start();
         let (file, dir) = (fs.put("file", b""), fs.mkdir("dir"));
-        fs::hard_link(site.state.join("key"), site.path("key")).unwrap();
+        fs::hard_link(dirs.state.join("key"), dirs.path("key")).unwrap();
         assert_eq!(fs.names("real/deep"), ["other"]);
         for (index, refused) in [
             fs.lookup("real/deep/state").err(),
@@ -203,7 +203,7 @@ fn state_in_the_export_is_out_of_reach() {
         {
             assert_eq!(refused, Some(Error::AccessDenied), "attempt {index}");
         }
-        site.rename("dir", "real/deep/state/dir");
+        dirs.rename("dir", "real/deep/state/dir");
         assert_eq!(fs.stat(dir), Err(Error::Stale));
     });
 }
@@ -215,24 +215,24 @@ fn a_cached_read_needs_no_job() {
         if rustix::fs::statfs(&parent).unwrap().f_type == libc::OVERLAYFS_SUPER_MAGIC {
             continue;
         }
-        common::with_each_user(&parent, |site| {
-            site.put("file", "data");
-            let fs = site.start();
+        common::with_each_user(&parent, |dirs| {
+            dirs.put("file", "data");
+            let fs = dirs.start();
             let (id, cx) = (fs.id("file"), &fs.cx);
             // Only a job opens a file, or sets its atime.
             eventually(|| {
                 fs.text(id).unwrap();
                 fs.fs.sendfile_source(cx, &fs.node(id), 0, 4).wait()
             });
-            let Poll::Ready(Ok((file, attributes))) = fs.fs.resolve(cx, &id).now() else {
+            let Poll::Ready(Ok((file, attributes))) = fs.fs.resolve(cx, &id).poll_once() else {
                 panic!("the file is cached");
             };
             assert_eq!(
-                fs.fs.attributes(cx, &file).now(),
+                fs.fs.attributes(cx, &file).poll_once(),
                 Poll::Ready(Ok(attributes))
             );
             assert_eq!(
-                fs.fs.read(cx, &file, 1, 9).now(),
+                fs.fs.read(cx, &file, 1, 9).poll_once(),
                 Poll::Ready(Ok("ata".into()))
             );
             assert!(
@@ -246,9 +246,9 @@ fn a_cached_read_needs_no_job() {
 }
 
 #[test]
-fn the_borrower_of_a_deleted_file_is_not_left_to_close_it() {
-    common::with_each_user(Path::new("/dev/shm"), |site| {
-        let fs = site.start();
+fn the_event_loop_is_not_left_to_close_a_deleted_sendfile_source() {
+    common::with_each_user(Path::new("/dev/shm"), |dirs| {
+        let fs = dirs.start();
         let lent = fs
             .fs
             .sendfile_source(&fs.cx, &fs.node(fs.put("file", b"data")), 0, 4)
@@ -263,34 +263,34 @@ fn the_borrower_of_a_deleted_file_is_not_left_to_close_it() {
 }
 
 #[test]
-fn descriptors_are_bounded_and_let_go() {
-    on_disk(|site| {
-        let dir = site.path("dir");
+fn cached_descriptors_are_bounded_and_closed_once_their_files_are_deleted() {
+    on_disk(|dirs| {
+        let dir = dirs.path("dir");
         let open = || open_files().filter(|path| path.starts_with(&dir)).count();
         let paths: Vec<_> = (0..300).map(|n| format!("dir/{n}")).collect();
-        paths.iter().for_each(|path| site.put(path, ""));
-        let fs = site.start();
+        paths.iter().for_each(|path| dirs.put(path, ""));
+        let fs = dirs.start();
         for path in &paths {
             assert_eq!(fs.write(fs.id(path), 0, b"x"), Ok(1));
         }
         let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
         assert!((1..=limit.current.unwrap() as usize / 2).contains(&open()));
 
-        fs::remove_dir_all(site.path("dir")).unwrap();
+        fs::remove_dir_all(dirs.path("dir")).unwrap();
         wait_until(|| open() == 0);
     });
 }
 
 #[test]
-fn mode_widened_by_a_crash_is_restored() {
-    on_disk(|site| {
-        site.put("file", "");
-        let file = site.start().id("file");
+fn an_owner_override_that_a_crash_interrupted_is_undone() {
+    on_disk(|dirs| {
+        dirs.put("file", "");
+        let file = dirs.start().id("file");
         let crash = |mode_on_disk| {
-            chmod(&site.path("file"), mode_on_disk);
+            chmod(&dirs.path("file"), mode_on_disk);
             let record = [&0o444_u16.to_be_bytes(), file.as_bytes()].concat();
-            fs::write(site.state.join("undo"), record).unwrap();
-            site.start().stat(file).unwrap().mode
+            fs::write(dirs.state.join("undo"), record).unwrap();
+            dirs.start().stat(file).unwrap().mode
         };
         assert_eq!(crash(0o644), 0o444);
         assert_eq!(crash(0o640), 0o640, "someone has set it since");
@@ -298,17 +298,17 @@ fn mode_widened_by_a_crash_is_restored() {
 }
 
 #[test]
-fn failed_widening_leaves_nothing_to_undo() {
+fn a_failed_owner_override_leaves_nothing_to_undo() {
     let base = common::open_tempdir(&std::env::temp_dir());
     common::unprivileged(|| {
-        let site = Site::new(base.path());
+        let dirs = ExportDirs::new(base.path());
         // A program that is running cannot be opened for writing, whatever its mode. Another process
         // copies it, as a child of this one could inherit the descriptor and keep it from running.
-        let program = site.path("cat");
+        let program = dirs.path("cat");
         Command::new("cp").arg("/bin/cat").arg(&program).succeeds();
         chmod(&program, 0o555);
         let running = Command::new(&program).stdin(Stdio::piped()).spawn();
-        let fs = site.start();
+        let fs = dirs.start();
         let file = fs.id("cat");
         assert_eq!(fs.write(file, 0, b"x"), Err(Error::AccessDenied));
         assert_eq!(fs.stat(file).unwrap().mode, 0o555);
@@ -316,19 +316,19 @@ fn failed_widening_leaves_nothing_to_undo() {
         drop(fs);
 
         chmod(&program, 0o755);
-        assert_eq!(site.start().stat(file).unwrap().mode, 0o755);
+        assert_eq!(dirs.start().stat(file).unwrap().mode, 0o755);
     });
 }
 
 #[test]
-fn read_only_server_never_widens_a_mode() {
+fn a_read_only_server_never_changes_a_mode_to_open_a_file() {
     let base = common::open_tempdir(&std::env::temp_dir());
     common::unprivileged(|| {
-        let site = Site::new(base.path());
-        site.put("file", "data");
-        chmod(&site.path("file"), 0o200);
-        let state = StateDir::open(&site.export, Some(&site.state), false).unwrap();
-        let fs = Driver::new(LocalFs::open(&site.export, state).unwrap());
+        let dirs = ExportDirs::new(base.path());
+        dirs.put("file", "data");
+        chmod(&dirs.path("file"), 0o200);
+        let state = StateDir::open(&dirs.export, Some(&dirs.state), false).unwrap();
+        let fs = Driver::new(LocalFs::open(&dirs.export, state).unwrap());
         let file = fs.lookup("file").unwrap();
         assert_eq!(fs.text(file.id), Err(Error::AccessDenied));
         assert_eq!(fs.stat(file.id), Ok(file.attributes));
@@ -337,14 +337,14 @@ fn read_only_server_never_widens_a_mode() {
 
 #[test]
 fn acl_limits_what_the_mode_bits_grant() {
-    on_disk(|site| {
-        site.put("file", "data");
-        let mut fs = site.start();
+    on_disk(|dirs| {
+        dirs.put("file", "data");
+        let mut fs = dirs.start();
         let file = fs.lookup("file").unwrap();
         fs.cx = common::caller(7, 8, &[]);
         assert_eq!(fs.write(file.id, 0, b"d"), Ok(1));
         set_acl(
-            site.path("file"),
+            dirs.path("file"),
             "access",
             "u::6,u:7:4,g::0,g:8:7,m::6,o::4",
         );
@@ -371,7 +371,7 @@ fn acl_limits_what_the_mode_bits_grant() {
 fn a_create_whose_attributes_cannot_be_set_leaves_nothing() {
     let base = common::open_tempdir(&std::env::temp_dir());
     common::unprivileged(|| {
-        let mut fs = Site::new(base.path()).start();
+        let mut fs = ExportDirs::new(base.path()).start();
         fs.cx = common::caller(0, 0, &[]);
         let given_away = SetAttributes {
             uid: Some(0),

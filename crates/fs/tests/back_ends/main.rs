@@ -21,7 +21,7 @@ macro_rules! tests {
 
             #[test]
             fn local() {
-                on_disk(|site| common::behaviour::$case(&site.start()));
+                on_disk(|dirs| common::behaviour::$case(&dirs.start()));
             }
         }
     )*};
@@ -29,7 +29,7 @@ macro_rules! tests {
 behaviours!(tests);
 
 #[test]
-fn memory_is_bounded_and_given_back() {
+fn a_memory_fs_is_bounded_and_frees_a_file_at_its_last_close() {
     let fs = Driver::new(MemoryFs::with_capacity(512 + 8192));
     let free = || {
         fs.call(fs.id(""), |cx, root| {

@@ -9,7 +9,7 @@ use crate::common::mounted::{
     BTRFS, EXT4, EXT4_FAST_COMMIT, IMAGE, MIXED_OVERLAY, Mounted, OVERLAY, Recipe, TMPFS, XFS,
 };
 use crate::common::{
-    self, Driver, NOBODY, Site, Wait, caller, chmod, mode, unprivileged, with_each_user,
+    self, Driver, ExportDirs, NOBODY, Wait, caller, chmod, mode, unprivileged, with_each_user,
 };
 use flitfs_fs::{
     Cookie, Device, Error, FileSystem, LocalFs, NewFile, SetAttributes, SetTime, Stability,
@@ -32,7 +32,7 @@ macro_rules! on_every_file_system {
             use super::*;
 
             root_tests! {
-                fn behaves() { every_behaviour(&Mounted::new($recipe).path("mnt")) }
+                fn has_the_behaviour_of_every_back_end() { every_behaviour(&Mounted::new($recipe).path("mnt")) }
                 fn keeps_handles() { every_handle_case(&Mounted::new($recipe).path("mnt")) }
                 fn survives_a_remount() { ids_survive_a_remount($recipe) }
                 fn reports_its_limits() { limits_are_those_that_programs_meet($recipe) }
@@ -46,7 +46,7 @@ on_every_file_system!(
 
 fn every_behaviour(parent: &Path) {
     macro_rules! run {
-        ($($case:ident),*) => {$(with_each_user(parent, |site| common::behaviour::$case(&site.start()));)*};
+        ($($case:ident),*) => {$(with_each_user(parent, |dirs| common::behaviour::$case(&dirs.start()));)*};
     }
     behaviours!(run);
 }
@@ -60,18 +60,18 @@ fn every_handle_case(parent: &Path) {
 
 fn ids_survive_a_remount(recipe: Recipe) {
     let mounted = Mounted::new(recipe);
-    let site = mounted.site("mnt");
-    site.put("dir/file", "data");
-    assert_stable(&site, &["dir", "dir/file"], || mounted.remount());
+    let dirs = mounted.dirs("mnt");
+    dirs.put("dir/file", "data");
+    assert_stable(&dirs, &["dir", "dir/file"], || mounted.remount());
 }
 
 /// The limits are asked for without privileges, on a read-only mount of an empty directory.
 fn limits_are_those_that_programs_meet(recipe: Recipe) {
     let mounted = Mounted::new(recipe);
     mounted.sh("mkdir view mnt/empty; mount -o bind,ro mnt/empty view");
-    let site = mounted.site("view");
+    let dirs = mounted.dirs("view");
     let limits = unprivileged(|| {
-        let fs = site.start();
+        let fs = dirs.start();
         fs.call(fs.id(""), |cx, dir| fs.fs.limits(cx, dir).wait())
             .unwrap()
     });
@@ -95,7 +95,7 @@ fn limits_are_those_that_programs_meet(recipe: Recipe) {
 }
 
 /// Checks that `change` alters no id, fsid or fileid, for root or for anyone else.
-fn assert_stable(site: &Site, paths: &[&str], change: impl FnOnce()) {
+fn assert_stable(dirs: &ExportDirs, paths: &[&str], change: impl FnOnce()) {
     let describe = |fs: &Driver<LocalFs>, id| {
         let file = fs.stat(id).unwrap();
         (id, file.fsid, file.fileid)
@@ -105,15 +105,15 @@ fn assert_stable(site: &Site, paths: &[&str], change: impl FnOnce()) {
         let ids = paths.iter().map(|path| fs.id(path));
         ids.map(|id| describe(fs, id)).collect()
     };
-    let before = look_up(&site.start());
+    let before = look_up(&dirs.start());
     let check = || {
-        let fs = site.start();
+        let fs = dirs.start();
         let resolved: Vec<_> = before.iter().map(|it| describe(&fs, it.0)).collect();
         assert_eq!((&resolved, &look_up(&fs)), (&before, &before));
     };
     change();
     check();
-    site.lose_index();
+    dirs.lose_index();
     unprivileged(check);
 }
 
@@ -121,11 +121,11 @@ fn ids_survive_copy_up(recipe: Recipe) {
     let lower = "mkdir -p lower/dir/sub lower/many; cd lower; ln -s x link; touch many/1 many/2
                  for file in dir/sub/a b c d e; do echo lower >$file; done; chown -hR 65534 .";
     let mounted = Mounted::prepared(recipe, lower);
-    let site = mounted.site("mnt");
+    let dirs = mounted.dirs("mnt");
     let paths = ["dir", "dir/sub", "dir/sub/a", "b", "link"];
-    assert_stable(&site, &paths, || {
+    assert_stable(&dirs, &paths, || {
         unprivileged(|| {
-            let fs = site.start();
+            let fs = dirs.start();
             let file = fs.id("dir/sub/a");
             assert_eq!(fs.text(file).unwrap(), "lower\n");
             assert_eq!(fs.write(file, 0, b"upp"), Ok(3));
@@ -133,14 +133,14 @@ fn ids_survive_copy_up(recipe: Recipe) {
         });
         mounted.sh("echo more >>mnt/b; touch -h mnt/link");
     });
-    assert_stable(&site, &paths, || mounted.remount());
+    assert_stable(&dirs, &paths, || mounted.remount());
 
-    let fs = site.start();
+    let fs = dirs.start();
     let [c, d, e] = ["c", "d", "e"].map(|path| fs.id(path));
     fs.rename("c", "many/c").unwrap();
     fs.remove("d").unwrap();
-    fs::remove_file(site.path("e")).unwrap();
-    site.put("e", "new");
+    fs::remove_file(dirs.path("e")).unwrap();
+    dirs.put("e", "new");
     assert_eq!([fs.stat(d), fs.stat(e)], [Err(Error::Stale); 2]);
     for (name, fileid, _) in fs.page(fs.id("many"), Cookie::START, 9).unwrap() {
         let found = fs.lookup(&format!("many/{name}")).unwrap();
@@ -148,13 +148,13 @@ fn ids_survive_copy_up(recipe: Recipe) {
     }
     drop(fs);
     mounted.remount();
-    assert_eq!(site.start().text(c).unwrap(), "lower\n");
+    assert_eq!(dirs.start().text(c).unwrap(), "lower\n");
 }
 
 /// A verifier and a symlink's time outlive a power cut, and the data of another file does not.
 fn flushes_leave_other_data_alone(recipe: Recipe) {
     let mounted = Mounted::new(recipe);
-    let site = mounted.site("mnt");
+    let dirs = mounted.dirs("mnt");
     mounted.sh("ln -s x mnt/link; chown -h 65534 mnt/link; sync -f mnt");
     let create = |fs: &Driver<_>| {
         let made = fs.create("file", NewFile::Exclusive([7; 8]), SetAttributes::default());
@@ -162,26 +162,26 @@ fn flushes_leave_other_data_alone(recipe: Recipe) {
     };
     // The copy of the image is what a power cut would leave.
     let crash = || mounted.sh("cp image copy; umount mnt; mv copy image; mount -o loop image mnt");
-    let file = unprivileged(|| create(&site.start()));
+    let file = unprivileged(|| create(&dirs.start()));
     crash();
-    assert_eq!(site.start().id("file"), file);
+    assert_eq!(dirs.start().id("file"), file);
 
     let set = SetAttributes {
         mtime: Some(SetTime::To(Timestamp::default())),
         ..SetAttributes::default()
     };
     unprivileged(|| {
-        let fs = site.start();
+        let fs = dirs.start();
         assert_eq!(create(&fs), file);
-        site.put("other", "unflushed");
+        dirs.put("other", "unflushed");
         // A flush of the directory would now have nothing left to do.
         fs.mkdir("dir");
         fs.set(fs.id("link"), set).unwrap();
     });
     crash();
-    assert_eq!(fs::symlink_metadata(site.path("link")).unwrap().mtime(), 0);
+    assert_eq!(fs::symlink_metadata(dirs.path("link")).unwrap().mtime(), 0);
     assert_ne!(
-        fs::read(site.path("other")).unwrap_or_default(),
+        fs::read(dirs.path("other")).unwrap_or_default(),
         b"unflushed"
     );
 }
@@ -189,7 +189,7 @@ fn flushes_leave_other_data_alone(recipe: Recipe) {
 /// A root server on a small disk, called by user 7 of group 8, who is also in group 9.
 fn as_caller(test: impl FnOnce(&Mounted, Driver<LocalFs>)) {
     let mounted = Mounted::new(EXT4);
-    let mut fs = mounted.site("mnt").start();
+    let mut fs = mounted.dirs("mnt").start();
     assert!(fs.fs.acts_as_caller());
     fs.cx = caller(7, 8, &[9]);
     test(&mounted, fs);
@@ -222,7 +222,7 @@ root_tests! {
         let make = "mkfs.ext4 -q -b 4096 -I 256 -O inline_data image 16M";
         let mounted = Mounted::new(Recipe { make, mount: IMAGE });
         mounted.sh("mkdir mnt/inline");
-        let fs = mounted.site("mnt/inline").start();
+        let fs = mounted.dirs("mnt/inline").start();
         mounted.sh("umount -l mnt");
         let limits = fs.call(fs.id(""), |cx, dir| fs.fs.limits(cx, dir).wait()).unwrap();
         assert_eq!(limits.file_bytes_max, (16 << 40) - 4096);
@@ -242,30 +242,30 @@ root_tests! {
 
     fn lower_hard_links_split_by_copy_up_are_two_files() {
         let mounted = Mounted::prepared(OVERLAY, "echo 0 >lower/a; ln lower/a lower/b");
-        let fs = mounted.site("mnt").start();
+        let fs = mounted.dirs("mnt").start();
         mounted.sh("echo a >mnt/a; echo b >mnt/b");
         let ids = ["a", "b"].map(|path| fs.id(path));
         assert_eq!(ids.map(|id| fs.text(id).unwrap()), ["a\n", "b\n"]);
     }
 
-    fn ids_of_this_version_stay_the_same() {
+    fn the_id_of_a_known_ext4_root_has_its_stored_format() {
         // The root of an ext4 file system is inode 2, of generation 0.
         let mounted = Mounted::new(Recipe {
             make: "truncate -s 16M image; mkfs.ext4 -q -U 01234567-89ab-cdef-0011-223344556677 image",
             mount: IMAGE,
         });
-        let root = mounted.site("mnt").start().id("");
+        let root = mounted.dirs("mnt").start().id("");
         assert_eq!(format!("{root:?}"), "01a8644597bc766179010200000000000000");
     }
 
     fn inode_numbers_really_are_reused() {
         for recipe in [EXT4, OVERLAY] {
             let mounted = Mounted::new(recipe);
-            let site = mounted.site("mnt");
+            let dirs = mounted.dirs("mnt");
             let make = || {
-                _ = fs::remove_file(site.path("file"));
-                site.put("file", "");
-                (site.start().id("file"), fs::metadata(site.path("file")).unwrap().ino())
+                _ = fs::remove_file(dirs.path("file"));
+                dirs.put("file", "");
+                (dirs.start().id("file"), fs::metadata(dirs.path("file")).unwrap().ino())
             };
             let made: Vec<_> = (0..20).map(|_| make()).collect();
             assert!(made.windows(2).any(|pair| pair[0].1 == pair[1].1));
@@ -277,9 +277,9 @@ root_tests! {
         let mounted = Mounted::new(BTRFS);
         mounted.sh("cd mnt; btrfs subvolume create sub; echo old >sub/file
                     btrfs subvolume snapshot sub snap; echo new >sub/file");
-        let site = mounted.site("mnt");
-        assert_stable(&site, &["sub", "sub/file", "snap/file"], || mounted.remount());
-        let fs = site.start();
+        let dirs = mounted.dirs("mnt");
+        assert_stable(&dirs, &["sub", "sub/file", "snap/file"], || mounted.remount());
+        let fs = dirs.start();
         let [live, old] = ["sub/file", "snap/file"].map(|path| fs.lookup(path).unwrap());
         assert_eq!(live.attributes.fileid, old.attributes.fileid);
         assert_ne!(live.attributes.fsid, old.attributes.fsid);
@@ -294,14 +294,14 @@ root_tests! {
         mounted.sh("mkdir mnt/clone mnt/ro mnt/proc mnt/dir; echo old >mnt/dir/file
                     umount mnt; cp image clone; mount -o loop image mnt; echo new >mnt/dir/file");
         mounted.sh(mount_inside);
-        let site = mounted.site("mnt");
+        let dirs = mounted.dirs("mnt");
         let paths = ["dir/file", "clone/dir/file", "ro/file"];
-        assert_stable(&site, &paths, || {
+        assert_stable(&dirs, &paths, || {
             mounted.sh("umount mnt/clone mnt/ro mnt/proc");
             mounted.remount();
             mounted.sh(mount_inside);
         });
-        let fs = site.start();
+        let fs = dirs.start();
         let ids = paths.map(|path| fs.id(path));
         assert_eq!(ids.map(|id| fs.text(id).unwrap()), ["new\n", "old\n", "new\n"]);
         assert_eq!(fs.write(ids[2], 0, b"x"), Err(Error::ReadOnly));
@@ -313,24 +313,24 @@ root_tests! {
     fn directory_moved_out_of_a_bind_mount_is_stale() {
         let mounted = Mounted::new(EXT4);
         mounted.sh("mkdir -p view mnt/inside/dir; mount --bind mnt/inside view");
-        let fs = mounted.site("view").start();
+        let fs = mounted.dirs("view").start();
         let dir = fs.id("dir");
         mounted.sh("mv mnt/inside/dir mnt");
         assert_eq!(fs.stat(dir), Err(Error::Stale));
     }
 
-    fn state_seen_through_a_bind_mount_stays_put() {
+    fn a_state_directory_seen_through_a_bind_mount_is_out_of_reach() {
         let mounted = Mounted::new(EXT4);
         mounted.sh("mkdir -p view mnt/dir; mount --bind mnt view");
-        let site = Site { export: mounted.path("view"), state: mounted.path("mnt/dir/state"), base: mounted.path("") };
-        let fs = site.start();
+        let dirs = ExportDirs { export: mounted.path("view"), state: mounted.path("mnt/dir/state"), base: mounted.path("") };
+        let fs = dirs.start();
         assert_eq!(fs.lookup("dir/state"), Err(Error::AccessDenied));
         assert_eq!(fs.rename("dir", "x"), Err(Error::AccessDenied));
     }
 
     fn changes_are_on_disk_when_they_return() {
         let mounted = Mounted::new(EXT4);
-        let fs = mounted.site("mnt").start();
+        let fs = mounted.dirs("mnt").start();
         // A copy of the image is what a power cut would leave.
         let assert_after_crash = |check: &str| {
             mounted.sh(&format!(
@@ -366,19 +366,19 @@ root_tests! {
         assert_after_crash("getfattr -n user.a dir/file");
     }
 
-    fn xfs_and_btrfs_clone() {
+    fn files_are_cloned_on_xfs_and_btrfs() {
         for recipe in [XFS, BTRFS] {
             let mounted = Mounted::new(recipe);
-            let fs = mounted.site("mnt").start();
+            let fs = mounted.dirs("mnt").start();
             let (from, to) = (fs.put("from", b"data"), fs.put("to", b""));
             assert_eq!(fs.clone_file(from, to), Ok(()));
         }
     }
 
-    fn ext4_flushes_narrowly() { flushes_leave_other_data_alone(EXT4) }
-    fn ext4_with_fast_commits_flushes_narrowly() { flushes_leave_other_data_alone(EXT4_FAST_COMMIT) }
-    fn xfs_flushes_narrowly() { flushes_leave_other_data_alone(XFS) }
-    fn btrfs_flushes_narrowly() { flushes_leave_other_data_alone(BTRFS) }
+    fn a_flush_on_ext4_leaves_other_data_alone() { flushes_leave_other_data_alone(EXT4) }
+    fn a_flush_on_ext4_with_fast_commits_leaves_other_data_alone() { flushes_leave_other_data_alone(EXT4_FAST_COMMIT) }
+    fn a_flush_on_xfs_leaves_other_data_alone() { flushes_leave_other_data_alone(XFS) }
+    fn a_flush_on_btrfs_leaves_other_data_alone() { flushes_leave_other_data_alone(BTRFS) }
 
     fn failed_write_back_is_never_a_success() {
         for is_seen_by_a_local_process in [false, true] {
@@ -388,7 +388,7 @@ root_tests! {
                        mkfs.ext4 -q -O ^has_journal small/image",
                 mount: "mount -o loop small/image mnt",
             });
-            let fs = mounted.site("mnt").start();
+            let fs = mounted.dirs("mnt").start();
             let file = fs.put("file", b"");
             mounted.sh("cat /dev/zero >small/rest || true");
             assert_eq!(fs.write(file, 0, &vec![1; 4 << 20]), Ok(4 << 20));
@@ -430,7 +430,7 @@ root_tests! {
     fn a_file_is_copied_between_file_systems_but_not_cloned() {
         let mounted = Mounted::new(TMPFS);
         mounted.sh("cd mnt; mkdir other; mount -t ramfs none other; echo data >other/from");
-        let fs = mounted.site("mnt").start();
+        let fs = mounted.dirs("mnt").start();
         let (from, to) = (fs.id("other/from"), fs.put("to", b""));
         assert_eq!(fs.clone_file(from, to), Err(Error::CrossDevice));
         assert_eq!(fs.copy((from, 1), (to, 0), 9), Ok(4));
@@ -451,17 +451,17 @@ root_tests! {
 
     fn root_needs_no_dac_read_search() {
         let mounted = Mounted::new(EXT4);
-        let site = mounted.site("mnt");
-        site.put("dir/file", "data");
-        chmod(&site.path("dir"), 0);
-        let file = site.start().id("dir/file");
-        site.lose_index();
+        let dirs = mounted.dirs("mnt");
+        dirs.put("dir/file", "data");
+        chmod(&dirs.path("dir"), 0);
+        let file = dirs.start().id("dir/file");
+        dirs.lose_index();
         common::as_user(0, || {
             let mut sets = capabilities(None).unwrap();
             sets.permitted -= CapabilitySet::DAC_READ_SEARCH;
             sets.effective = sets.permitted;
             set_capabilities(None, sets).unwrap();
-            let mut fs = site.start();
+            let mut fs = dirs.start();
             assert_eq!((fs.text(file).unwrap(), fs.fs.searches()), ("data".into(), 1));
             fs.cx = caller(NOBODY, NOBODY, &[]);
             assert_eq!(fs.stat(fs.put("mine", b"x")).unwrap().uid, NOBODY);

@@ -12,7 +12,7 @@ use std::thread;
 use std::time::Duration;
 
 use common::features::READ;
-use common::{Site, Wait, mode};
+use common::{ExportDirs, Wait, mode};
 use flitfs_fs::{CallResources, Error, FileSystem, LockKind, Name, NewFile};
 use flitfs_runtime::{EventLoops, Pool, descriptors};
 use flitfs_test_support::wait_until;
@@ -35,10 +35,10 @@ fn take_turn() -> (TempDir, MutexGuard<'static, ()>) {
 }
 
 #[test]
-fn twelve_busy_exports_never_run_out() {
+fn twelve_busy_exports_never_run_out_of_descriptors() {
     let (base, _turn) = take_turn();
     let exports: Vec<_> = (0..12)
-        .map(|n| Site::new(&base.path().join(n.to_string())).start())
+        .map(|n| ExportDirs::new(&base.path().join(n.to_string())).start())
         .collect();
     thread::scope(|scope| {
         for fs in &exports {
@@ -62,7 +62,7 @@ fn twelve_busy_exports_never_run_out() {
 #[test]
 fn an_export_with_too_many_opens_refuses_more_and_leaves_room_for_others() {
     let (base, _turn) = take_turn();
-    let [greedy, other] = ["a", "b"].map(|name| Site::new(&base.path().join(name)).start());
+    let [greedy, other] = ["a", "b"].map(|name| ExportDirs::new(&base.path().join(name)).start());
     let id = greedy.put("file", b"data");
     greedy.commit(id).unwrap();
     let (root, file) = (greedy.node(greedy.id("")), greedy.node(id));
@@ -116,9 +116,9 @@ fn an_export_with_too_many_opens_refuses_more_and_leaves_room_for_others() {
 #[test]
 fn a_call_waits_for_the_descriptors_that_other_calls_hold() {
     let (base, _turn) = take_turn();
-    let site = Site::new(base.path());
-    (0..1000).for_each(|n| site.put(&n.to_string(), ""));
-    let fs = site.start();
+    let dirs = ExportDirs::new(base.path());
+    (0..1000).for_each(|n| dirs.put(&n.to_string(), ""));
+    let fs = dirs.start();
     let ids: Vec<_> = (0..1000).map(|n| fs.id(&n.to_string())).collect();
     let loops = EventLoops::start(1).unwrap();
     let calls = loops.handles()[0].spawn(async move {
@@ -144,8 +144,8 @@ fn a_call_waits_for_the_descriptors_that_other_calls_hold() {
 #[test]
 fn a_create_that_is_short_of_descriptors_does_all_or_nothing() {
     let (base, _turn) = take_turn();
-    let site = Site::new(base.path());
-    let fs = site.start();
+    let dirs = ExportDirs::new(base.path());
+    let fs = dirs.start();
     let root = fs.node(fs.id(""));
     let mut outcomes = Vec::new();
     for (new, spare) in [
@@ -162,7 +162,7 @@ fn a_create_that_is_short_of_descriptors_does_all_or_nothing() {
             .fs
             .create(&fs.cx, &root, Name::new(&name).unwrap(), new, &mode(0o700))
             .wait();
-        outcomes.push((made.err(), site.path(&name).exists()));
+        outcomes.push((made.err(), dirs.path(&name).exists()));
     }
     let (refused, made) = ((Some(Error::TryLater), false), (None, true));
     assert_eq!(outcomes, [refused, refused, made, refused, made]);
@@ -173,13 +173,13 @@ fn a_create_that_is_short_of_descriptors_does_all_or_nothing() {
 #[test]
 fn a_create_that_loses_its_descriptor_half_way_waits_for_another() {
     let (base, _turn) = take_turn();
-    let site = Site::new(base.path());
-    let fs = site.start();
+    let dirs = ExportDirs::new(base.path());
+    let fs = dirs.start();
     let root = fs.node(fs.id(""));
     let mut taken: Vec<_> = std::iter::from_fn(|| File::open("/").ok()).collect();
     for name in (0..200).map(|n| n.to_string()) {
         taken.pop();
-        let (path, is_answered) = (site.path(&name), AtomicBool::new(false));
+        let (path, is_answered) = (dirs.path(&name), AtomicBool::new(false));
         let take_the_last = || {
             while !is_answered.load(SeqCst) {
                 if let Ok(_last) = File::open("/")
@@ -213,8 +213,8 @@ fn a_create_that_loses_its_descriptor_half_way_waits_for_another() {
 fn a_change_to_a_directory_on_disk_that_is_short_of_descriptors_does_all_or_nothing() {
     let (_, _turn) = take_turn();
     let base = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let site = Site::new(base.path());
-    let fs = site.start();
+    let dirs = ExportDirs::new(base.path());
+    let fs = dirs.start();
     let (root, dir) = (fs.node(fs.id("")), fs.node(fs.mkdir("dir")));
     let (file, cx) = (fs.node(fs.put("file", b"")), &fs.cx);
     let (to, set) = (Name::new("new").unwrap(), mode(0o700));
@@ -231,11 +231,11 @@ fn a_change_to_a_directory_on_disk_that_is_short_of_descriptors_does_all_or_noth
     ];
     for (number, change) in changes.into_iter().enumerate() {
         let mut taken: Vec<_> = std::iter::from_fn(|| File::open("/").ok()).collect();
-        let is_made = || site.path("dir/new").symlink_metadata().is_ok();
+        let is_made = || dirs.path("dir/new").symlink_metadata().is_ok();
         while let Err(error) = change() {
             assert_eq!((error, is_made()), (Error::TryLater, false), "{number}");
             taken.pop();
         }
-        site.rename("dir/new", &number.to_string());
+        dirs.rename("dir/new", &number.to_string());
     }
 }

@@ -77,7 +77,7 @@ async fn atomics_return_the_value_before() {
 }
 
 #[tokio::test]
-async fn uc_drops_what_it_cannot_take_and_goes_on() {
+async fn uc_drops_a_message_that_it_cannot_place_and_stays_connected() {
     for subject in SUBJECTS {
         let (mut a, mut b) = subject.connect(&config(true)).await;
         a.send(0, pattern(RECEIVE_BYTES + 1), None);
@@ -143,7 +143,7 @@ async fn a_listener_takes_uc_only_if_told_to_and_rc_always() {
 }
 
 #[tokio::test]
-async fn providers_say_what_they_lack() {
+async fn a_provider_without_uc_or_atomics_says_so() {
     for provider in [Provider::Iwarp, Provider::Verbs] {
         let connecting = Connection::connect(provider, ANY_PORT, &config(true), &[]).await;
         let listening = Listener::bind(provider, ANY_PORT, &config(true), &[]);

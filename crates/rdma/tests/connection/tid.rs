@@ -5,7 +5,7 @@ use super::*;
 const MIB: usize = 1 << 20;
 
 /// A connection whose ends have had time to negotiate.
-async fn settled(server: &mut Server) -> (Connection, Connection) {
+async fn connect_and_negotiate(server: &mut Server) -> (Connection, Connection) {
     let (mut a, mut b) = server.connect().await;
     for _ in 0..3 {
         assert_alive(&mut a, &mut b).await;
@@ -18,7 +18,7 @@ async fn settled(server: &mut Server) -> (Connection, Connection) {
 async fn transfer(subject: Subject, connections: usize, data: Bytes) -> Vec<(u64, u64)> {
     let (mut server, mut ends) = (subject.listen(1), Vec::new());
     for _ in 0..connections {
-        ends.push(settled(&mut server).await);
+        ends.push(connect_and_negotiate(&mut server).await);
     }
     for (client, server) in &mut ends {
         let (room, into) = (

@@ -30,7 +30,7 @@ fn transports() -> impl Iterator<Item = Transport> {
 }
 
 #[derive(Default)]
-struct Counter {
+struct CountingService {
     admissions: AtomicUsize,
     gated_calls: AtomicUsize,
     /// Each connection and each reply's data holds a reference.
@@ -47,7 +47,7 @@ impl AsRef<[u8]> for Payload {
     }
 }
 
-impl Service for Counter {
+impl Service for CountingService {
     type Session = Arc<()>;
     type Handler = ();
 
@@ -77,16 +77,16 @@ impl Service for Counter {
     }
 }
 
-struct Rig {
+struct CountingServer {
     server: Server,
-    counter: Arc<Counter>,
+    counter: Arc<CountingService>,
     addr: SocketAddr,
     config: Config,
 }
 
-impl Rig {
+impl CountingServer {
     fn new(transport: Transport, adjust: impl FnOnce(&mut Limits)) -> Self {
-        let (counter, mut limits) = (Arc::<Counter>::default(), Limits::default());
+        let (counter, mut limits) = (Arc::<CountingService>::default(), Limits::default());
         adjust(&mut limits);
         let server = Server::with_limits(limits).unwrap();
         let (addr, config) = listen(
@@ -104,7 +104,7 @@ impl Rig {
         }
     }
 
-    fn impatient(transport: Transport) -> Self {
+    fn with_short_stall_limit(transport: Transport) -> Self {
         Self::new(transport, |limits| {
             limits.stall = Duration::from_millis(600)
         })
@@ -183,9 +183,9 @@ fn for_each_provider(test: fn(Provider)) {
 #[tokio::test]
 async fn one_connection_too_many_is_refused_until_another_ends() {
     for transport in transports() {
-        let rig = Rig::new(transport, |limits| limits.connections = 2);
-        let [first, second] = [rig.served_client().await, rig.served_client().await];
-        match (transport, rig.served_client().await.unwrap_err()) {
+        let setup = CountingServer::new(transport, |limits| limits.connections = 2);
+        let [first, second] = [setup.served_client().await, setup.served_client().await];
+        match (transport, setup.served_client().await.unwrap_err()) {
             (Transport::Tcp, Error::Dropped(_)) => {}
             (Transport::Rdma(provider), Error::Rdma(rdma::Error::Rejected(reason))) => {
                 assert!(reason == RejectReason::NO_RESOURCES || provider == Provider::Iwarp);
@@ -194,25 +194,25 @@ async fn one_connection_too_many_is_refused_until_another_ends() {
         }
         large(&first.unwrap(), LARGE).await.unwrap();
         second.unwrap().close().await;
-        until(async || rig.has_seen(2, 0)).await;
-        rig.served_client().await.unwrap();
+        until(async || setup.has_seen(2, 0)).await;
+        setup.served_client().await.unwrap();
     }
 }
 
 #[tokio::test]
 async fn only_connections_with_a_socket_of_their_own_need_descriptors() {
     for transport in transports() {
-        let rig = Rig::new(transport, |limits| limits.descriptors = 1);
-        let _first = rig.served_client().await.unwrap();
+        let setup = CountingServer::new(transport, |limits| limits.descriptors = 1);
+        let _first = setup.served_client().await.unwrap();
         let shares_socket = matches!(transport, Transport::Rdma(Provider::Roce | Provider::Opa));
-        assert_eq!(rig.served_client().await.is_ok(), shares_socket);
+        assert_eq!(setup.served_client().await.is_ok(), shares_socket);
     }
 }
 
 #[tokio::test]
 async fn tcp_peers_that_stall_are_dropped_and_an_idle_one_stays() {
-    let rig = Rig::impatient(Transport::Tcp);
-    let idle = rig.client().await.unwrap();
+    let setup = CountingServer::with_short_stall_limit(Transport::Tcp);
+    let idle = setup.client().await.unwrap();
     let stalls = [
         call_record(0, LARGE)[..2].to_vec(),
         call_record(0, LARGE)[..20].to_vec(),
@@ -221,11 +221,11 @@ async fn tcp_peers_that_stall_are_dropped_and_an_idle_one_stays() {
         (0..200).flat_map(|xid| call_record(xid, LARGE)).collect(),
     ];
     let peers = stalls.map(|bytes| {
-        let mut peer = TcpStream::connect(rig.addr).unwrap();
+        let mut peer = TcpStream::connect(setup.addr).unwrap();
         peer.write_all(&bytes).unwrap();
         peer
     });
-    until(async || rig.has_seen(5, 1)).await;
+    until(async || setup.has_seen(5, 1)).await;
     for mut peer in peers {
         let end = peer.read_to_end(&mut Vec::new()).unwrap_err();
         assert_eq!(end.kind(), ErrorKind::ConnectionReset);
@@ -236,12 +236,15 @@ async fn tcp_peers_that_stall_are_dropped_and_an_idle_one_stays() {
 
 #[tokio::test]
 async fn a_peer_is_not_blamed_for_a_slow_call_nor_the_server_taken_for_dead() {
-    let mut rig = Rig::impatient(Transport::Tcp);
-    rig.config.timeout = Duration::from_secs(3);
-    let (client, gate) = (rig.client().await.unwrap(), rig.counter.gate.write().await);
+    let mut setup = CountingServer::with_short_stall_limit(Transport::Tcp);
+    setup.config.timeout = Duration::from_secs(3);
+    let (client, gate) = (
+        setup.client().await.unwrap(),
+        setup.counter.gate.write().await,
+    );
     let (slow, ()) = tokio::join!(large(&client, GATED), async {
         // Real time must pass, because the server's timers run on its own threads.
-        tokio::time::sleep(rig.config.timeout * 7 / 6).await;
+        tokio::time::sleep(setup.config.timeout * 7 / 6).await;
         drop(gate);
     });
     slow.unwrap();
@@ -250,14 +253,14 @@ async fn a_peer_is_not_blamed_for_a_slow_call_nor_the_server_taken_for_dead() {
 #[test]
 fn an_rdma_peer_that_takes_no_replies_is_dropped_and_an_idle_one_stays() {
     for_each_provider(|provider| {
-        let rig = Rig::impatient(Transport::Rdma(provider));
-        let (mut peer, runtime) = rig.rdma_peer(provider);
+        let setup = CountingServer::with_short_stall_limit(Transport::Rdma(provider));
+        let (mut peer, runtime) = setup.rdma_peer(provider);
         let room = peer.expose_writable(peer.pool().take(PAYLOAD_BYTES_MAX));
         let chunk = Chunk([room.unwrap()].into());
         flood(&mut peer, |_, lists| lists.writes.0.push(chunk.clone()));
         runtime.block_on(async {
-            let idle = rig.client().await.unwrap();
-            until(async || rig.has_seen(2, 1)).await;
+            let idle = setup.client().await.unwrap();
+            until(async || setup.has_seen(2, 1)).await;
             large(&idle, LARGE).await.unwrap();
             assert_eq!(*idle.connections().borrow(), 1);
         });
@@ -267,8 +270,8 @@ fn an_rdma_peer_that_takes_no_replies_is_dropped_and_an_idle_one_stays() {
 #[test]
 fn an_rdma_peer_that_answers_no_reads_is_dropped() {
     for_each_provider(|provider| {
-        let rig = Rig::impatient(Transport::Rdma(provider));
-        let (mut peer, runtime) = rig.rdma_peer(provider);
+        let setup = CountingServer::with_short_stall_limit(Transport::Rdma(provider));
+        let (mut peer, runtime) = setup.rdma_peer(provider);
         let data = Bytes::from(vec![0; PAYLOAD_BYTES_MAX]);
         flood(&mut peer, |peer, lists| {
             let (position, segment) = (40, peer.expose_readable(data.clone()).unwrap());
@@ -277,16 +280,16 @@ fn an_rdma_peer_that_answers_no_reads_is_dropped() {
         let first = runtime.block_on(peer.completion());
         assert!(matches!(first, Ok(Completion::Sent { .. })), "{first:?}");
         let elsewhere = Builder::new_current_thread().enable_all().build().unwrap();
-        elsewhere.block_on(until(async || rig.has_seen(1, 0)));
+        elsewhere.block_on(until(async || setup.has_seen(1, 0)));
     });
 }
 
 #[tokio::test]
 async fn a_client_that_half_closes_gets_all_its_replies() {
-    let rig = Rig::new(Transport::Tcp, |_| {});
+    let setup = CountingServer::new(Transport::Tcp, |_| {});
     let (mut peer, gate) = (
-        TcpStream::connect(rig.addr).unwrap(),
-        rig.counter.gate.write().await,
+        TcpStream::connect(setup.addr).unwrap(),
+        setup.counter.gate.write().await,
     );
     let calls = (0..20).flat_map(|xid| call_record(xid, if xid < 2 { GATED } else { LARGE }));
     // The last call is cut short, and never will be whole.
@@ -295,7 +298,7 @@ async fn a_client_that_half_closes_gets_all_its_replies() {
     peer.shutdown(Shutdown::Write).unwrap();
     let reply_bytes = 32 + PAYLOAD_BYTES_MAX;
     peer.read_exact(&mut vec![0; 18 * reply_bytes]).unwrap();
-    until(async || rig.counter.gated_calls.load(SeqCst) == 2).await;
+    until(async || setup.counter.gated_calls.load(SeqCst) == 2).await;
     drop(gate);
     assert_eq!(peer.read_to_end(&mut Vec::new()).unwrap(), 2 * reply_bytes);
 }
@@ -303,10 +306,10 @@ async fn a_client_that_half_closes_gets_all_its_replies() {
 #[tokio::test]
 async fn a_server_that_stops_delivers_the_replies_to_calls_in_flight() {
     for transport in transports() {
-        let rig = Rig::new(transport, |_| {});
-        let (counter, addr, mut config) = (rig.counter.clone(), rig.addr, rig.config.clone());
+        let setup = CountingServer::new(transport, |_| {});
+        let (counter, addr, mut config) = (setup.counter.clone(), setup.addr, setup.config.clone());
         let (client, gate) = (
-            rig.served_client().await.unwrap(),
+            setup.served_client().await.unwrap(),
             counter.gate.write().await,
         );
         let calls = [(); 8].map(|()| {
@@ -314,7 +317,7 @@ async fn a_server_that_stops_delivers_the_replies_to_calls_in_flight() {
             tokio::spawn(async move { large(&client, GATED).await })
         });
         until(async || counter.gated_calls.load(SeqCst) == calls.len()).await;
-        let stopped = tokio::task::spawn_blocking(|| rig.server.shutdown());
+        let stopped = tokio::task::spawn_blocking(|| setup.server.shutdown());
         // A request that arrives just as the listener closes may get no answer.
         config.connect_timeout = Duration::from_millis(500);
         while Client::connect(addr, config.clone()).await.is_ok() {}
@@ -329,13 +332,13 @@ async fn a_server_that_stops_delivers_the_replies_to_calls_in_flight() {
 
 #[tokio::test]
 async fn a_peer_that_never_reads_does_not_keep_a_server_from_stopping() {
-    let rig = Rig::new(Transport::Tcp, |limits| {
+    let setup = CountingServer::new(Transport::Tcp, |limits| {
         limits.drain = Duration::from_millis(50)
     });
-    let mut peer = TcpStream::connect(rig.addr).unwrap();
+    let mut peer = TcpStream::connect(setup.addr).unwrap();
     let calls: Vec<_> = (0..200).flat_map(|xid| call_record(xid, LARGE)).collect();
     peer.write_all(&calls).unwrap();
     peer.read_exact(&mut [0]).unwrap();
-    rig.server.shutdown();
-    assert_eq!(Arc::strong_count(&rig.counter.held), 1);
+    setup.server.shutdown();
+    assert_eq!(Arc::strong_count(&setup.counter.held), 1);
 }

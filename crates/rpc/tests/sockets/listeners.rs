@@ -15,16 +15,16 @@ use tokio::net::UnixListener;
 use tokio::sync::RwLock;
 
 use super::limits::call;
-use super::{PROGRAMS, echo, fetch, fixture, serve};
+use super::{PROGRAMS, echo, echo_service, fetch, serve};
 
 /// Answers procedure *n* with *n* bytes, once its gate is open.
 #[derive(Default)]
-struct Public {
+struct PublicService {
     calls: AtomicUsize,
     gate: RwLock<()>,
 }
 
-impl Service for Public {
+impl Service for PublicService {
     type Session = ();
     type Handler = ();
 
@@ -58,7 +58,7 @@ fn any_port() -> SocketAddr {
     (Ipv4Addr::LOCALHOST, 0).into()
 }
 
-fn udp_peer(server: &Server, service: Arc<Public>) -> UdpSocket {
+fn udp_peer(server: &Server, service: Arc<PublicService>) -> UdpSocket {
     let listener = server.listen_udp(service, any_port()).unwrap();
     let socket = UdpSocket::bind(any_port()).unwrap();
     socket.connect(listener.local_addr()).unwrap();
@@ -79,7 +79,7 @@ fn a_datagram_gets_no_reply_that_is_longer_than_itself() {
 
 #[tokio::test]
 async fn datagrams_beyond_the_calls_in_flight_wait_their_turn() {
-    let (server, service) = (Server::new().unwrap(), Arc::<Public>::default());
+    let (server, service) = (Server::new().unwrap(), Arc::<PublicService>::default());
     let (peer, gate) = (
         udp_peer(&server, service.clone()),
         service.gate.write().await,
@@ -101,11 +101,11 @@ async fn idle_peers_of_a_public_service_keep_nobody_out_of_it_or_of_another() {
     limits.connections = 1;
     let server = Server::with_limits(limits).unwrap();
     let private = server
-        .listen_tcp(fixture(), any_port())
+        .listen_tcp(echo_service(), any_port())
         .unwrap()
         .local_addr();
     let public = server
-        .listen_tcp(Arc::<Public>::default(), any_port())
+        .listen_tcp(Arc::<PublicService>::default(), any_port())
         .unwrap();
     let connect = |_| TcpStream::connect(public.local_addr()).unwrap();
     let idle = Vec::from_iter((0..10).map(connect));

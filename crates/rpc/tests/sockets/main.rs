@@ -23,7 +23,7 @@ use tokio::task::JoinSet;
 
 const ECHO: u32 = 1;
 const WHO_AM_I: u32 = 2;
-const MEET: u32 = 3;
+const RENDEZVOUS: u32 = 3;
 const READ_FILE: u32 = 4;
 const BIND: u32 = 5;
 
@@ -42,12 +42,12 @@ const PROGRAMS: &[Program<()>] = &[Program {
     handler: (),
 }];
 
-struct Fixture {
+struct EchoService {
     meeting: Barrier,
     file: Arc<File>,
 }
 
-impl Service for Fixture {
+impl Service for EchoService {
     type Session = ();
     type Handler = ();
 
@@ -69,7 +69,7 @@ impl Service for Fixture {
         match (call.procedure.number, call.credential) {
             (ECHO, _) => results.put(&call.arguments.decode::<Bulk>()?),
             (WHO_AM_I, Credential::Sys(sys)) => results.put(&sys.groups[..]),
-            (MEET, _) => results.put(&self.meeting.wait().await.is_leader()),
+            (RENDEZVOUS, _) => results.put(&self.meeting.wait().await.is_leader()),
             (READ_FILE, _) if call.takes_files => {
                 let len = call.arguments.decode::<u32>()? as usize;
                 results.put(&Bulk::File(FileRange {
@@ -89,10 +89,10 @@ impl Service for Fixture {
     }
 }
 
-fn fixture() -> Arc<Fixture> {
+fn echo_service() -> Arc<EchoService> {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&pattern(PAYLOAD_BYTES_MAX)).unwrap();
-    Arc::new(Fixture {
+    Arc::new(EchoService {
         meeting: Barrier::new(2),
         file: Arc::new(file),
     })
@@ -100,7 +100,7 @@ fn fixture() -> Arc<Fixture> {
 
 fn serve(transport: Transport, addr: SocketAddr, udp_port: u16) -> (Server, SocketAddr, Config) {
     let server = Server::new().unwrap();
-    let (addr, config) = listen(&server, fixture(), transport, addr, udp_port);
+    let (addr, config) = listen(&server, echo_service(), transport, addr, udp_port);
     (server, addr, config)
 }
 
@@ -189,7 +189,14 @@ async fn a_blocked_call_holds_up_no_other() {
     for transport in TRANSPORTS {
         let (_server, client) = connect(transport).await;
         echo(&client, 0).await.unwrap();
-        let meet = || client.call(procedure(MEET), &Credential::None, &(), ReplySize::new(4));
+        let meet = || {
+            client.call(
+                procedure(RENDEZVOUS),
+                &Credential::None,
+                &(),
+                ReplySize::new(4),
+            )
+        };
         let (first, second) = tokio::join!(meet(), async {
             echo(&client, 5).await.unwrap();
             meet().await
@@ -345,16 +352,21 @@ fn refusals_have_the_wire_form_of_the_rfc() {
 
 #[tokio::test]
 async fn an_unanswered_call_follows_a_switch_from_rdma_to_tcp() {
-    let (server, fixture) = (Server::new().unwrap(), fixture());
+    let (server, echo_service) = (Server::new().unwrap(), echo_service());
     let (iwarp, any_port) = (
         Transport::Rdma(Provider::Iwarp),
         (Ipv4Addr::LOCALHOST, 0).into(),
     );
-    let (addr, config) = listen(&server, fixture.clone(), iwarp, any_port, 0);
+    let (addr, config) = listen(&server, echo_service.clone(), iwarp, any_port, 0);
     let client = Client::connect(addr, config).await.unwrap();
-    let (addr, config) = listen(&server, fixture, Transport::Tcp, any_port, 0);
+    let (addr, config) = listen(&server, echo_service, Transport::Tcp, any_port, 0);
     // The call is answered only once it has arrived twice.
-    let meeting = client.call(procedure(MEET), &Credential::None, &(), ReplySize::new(4));
+    let meeting = client.call(
+        procedure(RENDEZVOUS),
+        &Credential::None,
+        &(),
+        ReplySize::new(4),
+    );
     let (met, ()) = tokio::join!(biased; meeting, async {
         echo(&client, 1).await.unwrap();
         echo(&client, 1).await.unwrap();

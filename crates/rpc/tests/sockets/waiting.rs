@@ -33,7 +33,7 @@ const MEMORY: usize = 32 * MIB;
 const LARGE_CALLS_MAX: usize = MEMORY / 2 / MIB;
 
 #[derive(Default)]
-struct Disks {
+struct StallingService {
     is_thawed: watch::Sender<bool>,
     /// Of the calls that wait for the thaw.
     begun: AtomicUsize,
@@ -73,7 +73,7 @@ impl Transfer {
     }
 }
 
-impl Service for Disks {
+impl Service for StallingService {
     type Session = ();
     type Handler = ();
 
@@ -130,24 +130,24 @@ impl Service for Disks {
     }
 }
 
-struct Rig {
+struct StallingServer {
     server: Server,
-    disks: Arc<Disks>,
+    service: Arc<StallingService>,
     addr: SocketAddr,
     config: Config,
 }
 
-impl Rig {
+impl StallingServer {
     fn new(transport: Transport, adjust: impl FnOnce(&mut Limits)) -> Self {
-        let (disks, mut limits) = (Arc::<Disks>::default(), Limits::default());
+        let (service, mut limits) = (Arc::<StallingService>::default(), Limits::default());
         limits.memory = MEMORY;
         adjust(&mut limits);
         let server = Server::with_limits(limits).unwrap();
         let any_port = (Ipv4Addr::LOCALHOST, 0).into();
-        let (addr, config) = listen(&server, disks.clone(), transport, any_port, 0);
+        let (addr, config) = listen(&server, service.clone(), transport, any_port, 0);
         Self {
             server,
-            disks,
+            service,
             addr,
             config,
         }
@@ -168,17 +168,17 @@ impl Rig {
     }
 
     fn begun(&self) -> usize {
-        self.disks.begun.load(SeqCst)
+        self.service.begun.load(SeqCst)
     }
 
     fn pauses(&self) -> usize {
-        Arc::strong_count(&self.disks.pauses) - 1
+        Arc::strong_count(&self.service.pauses) - 1
     }
 
     /// Lets the calls end, and checks that each ran once.
     async fn thaw(&self, calls: JoinSet<Result<(), Error>>) {
         let count = calls.len();
-        self.disks.is_thawed.send_replace(true);
+        self.service.is_thawed.send_replace(true);
         calls.join_all().await.into_iter().for_each(Result::unwrap);
         assert_eq!(self.begun(), count);
         until(async || self.pauses() == 0).await;
@@ -194,18 +194,18 @@ fn reset(peer: TcpStream) {
 #[tokio::test]
 async fn writers_on_a_stalled_account_wait_for_memory_and_leave_some_for_another() {
     for transport in TRANSPORTS {
-        let (rig, mut calls) = (Rig::new(transport, |_| {}), JoinSet::new());
+        let (setup, mut calls) = (StallingServer::new(transport, |_| {}), JoinSet::new());
         let writers = LARGE_CALLS_MAX + 4;
         for _ in 0..writers {
-            calls.spawn(Transfer::new(FROZEN, 0, MIB).run(rig.client().await.unwrap()));
+            calls.spawn(Transfer::new(FROZEN, 0, MIB).run(setup.client().await.unwrap()));
         }
-        until(async || rig.begun() + rig.pauses() == writers).await;
-        assert!((LARGE_CALLS_MAX - 2..=LARGE_CALLS_MAX).contains(&rig.begun()));
+        until(async || setup.begun() + setup.pauses() == writers).await;
+        assert!((LARGE_CALLS_MAX - 2..=LARGE_CALLS_MAX).contains(&setup.begun()));
         Transfer::new(HEALTHY, MIB, MIB)
-            .run(rig.client().await.unwrap())
+            .run(setup.client().await.unwrap())
             .await
             .unwrap();
-        rig.thaw(calls).await;
+        setup.thaw(calls).await;
     }
 }
 
@@ -213,16 +213,16 @@ async fn writers_on_a_stalled_account_wait_for_memory_and_leave_some_for_another
 async fn calls_for_another_account_pass_those_that_wait_on_the_same_connection() {
     let roce = Transport::Rdma(Provider::Roce);
     for (transport, read, written) in [(Transport::Tcp, MIB, 0), (roce, MIB, 0), (roce, 0, MIB)] {
-        let (rig, mut calls) = (Rig::new(transport, |_| {}), JoinSet::new());
-        let client = rig.client().await.unwrap();
+        let (setup, mut calls) = (StallingServer::new(transport, |_| {}), JoinSet::new());
+        let client = setup.client().await.unwrap();
         for _ in 0..20 {
             calls.spawn(Transfer::new(FROZEN, read, written).run(client.clone()));
         }
-        until(async || rig.pauses() == 1).await;
+        until(async || setup.pauses() == 1).await;
         Transfer::new(HEALTHY, MIB, MIB).run(client).await.unwrap();
         // One connection gets only a share of its account.
-        assert!(rig.begun() <= LARGE_CALLS_MAX / 2);
-        rig.thaw(calls).await;
+        assert!(setup.begun() <= LARGE_CALLS_MAX / 2);
+        setup.thaw(calls).await;
     }
 }
 
@@ -230,152 +230,152 @@ async fn calls_for_another_account_pass_those_that_wait_on_the_same_connection()
 async fn calls_that_cannot_begin_are_put_off_once_their_account_is_stalled() {
     let rdma = [Provider::Roce, Provider::Iwarp].map(Transport::Rdma);
     let long = TRANSPORTS.map(|transport| (transport, MIB));
-    let scenes = long.into_iter().chain(rdma.map(|transport| (transport, 0)));
-    let scenes = scenes.map(|(transport, written)| async move {
-        let (rig, mut calls) = (Rig::new(transport, |_| {}), JoinSet::new());
-        let client = rig.client().await.unwrap();
+    let cases = long.into_iter().chain(rdma.map(|transport| (transport, 0)));
+    let cases = cases.map(|(transport, written)| async move {
+        let (setup, mut calls) = (StallingServer::new(transport, |_| {}), JoinSet::new());
+        let client = setup.client().await.unwrap();
         for _ in 0..70 {
             calls.spawn(Transfer::new(FROZEN, 0, written).run(client.clone()));
         }
-        until(async || rig.pauses() == 1).await;
+        until(async || setup.pauses() == 1).await;
         // The server, whose clock is real, gets time to put calls off, and must not.
         tokio::time::sleep(Duration::from_millis(2500)).await;
-        assert_eq!(rig.disks.put_off.load(SeqCst), 0, "it is only slow");
+        assert_eq!(setup.service.put_off.load(SeqCst), 0, "it is only slow");
 
-        rig.disks.is_stalled.store(true, SeqCst);
-        until(async || rig.begun() + rig.disks.put_off.load(SeqCst) == 70).await;
-        assert!(rig.begun() <= 56);
+        setup.service.is_stalled.store(true, SeqCst);
+        until(async || setup.begun() + setup.service.put_off.load(SeqCst) == 70).await;
+        assert!(setup.begun() <= 56);
         Transfer::new(HEALTHY, MIB, MIB)
             .run(client.clone())
             .await
             .unwrap();
 
-        rig.disks.is_thawed.send_replace(true);
+        setup.service.is_thawed.send_replace(true);
         let outcomes = calls.join_all().await;
-        assert_eq!(outcomes.into_iter().flatten().count(), rig.begun());
-        rig.disks.is_stalled.store(false, SeqCst);
+        assert_eq!(outcomes.into_iter().flatten().count(), setup.begun());
+        setup.service.is_stalled.store(false, SeqCst);
         Transfer::new(FROZEN, 0, written).run(client).await.unwrap();
     });
-    futures_util::future::join_all(scenes).await;
+    futures_util::future::join_all(cases).await;
 }
 
 #[tokio::test]
-async fn a_new_connection_leaves_credits_for_the_stalled_calls_of_its_hosts_last() {
-    let (rig, mut calls) = (
-        Rig::new(Transport::Rdma(Provider::Iwarp), |_| {}),
+async fn stalled_calls_of_a_hosts_closed_connection_count_against_its_new_one() {
+    let (setup, mut calls) = (
+        StallingServer::new(Transport::Rdma(Provider::Iwarp), |_| {}),
         JoinSet::new(),
     );
-    let client = rig.client().await.unwrap();
+    let client = setup.client().await.unwrap();
     for _ in 0..56 {
         calls.spawn(Transfer::new(FROZEN, 0, 0).run(client.clone()));
     }
-    until(async || rig.begun() == 56).await;
-    rig.disks.is_stalled.store(true, SeqCst);
+    until(async || setup.begun() == 56).await;
+    setup.service.is_stalled.store(true, SeqCst);
     calls.shutdown().await;
     drop(client);
-    until(async || rig.disks.first_backchannel.get().unwrap().is_closed()).await;
+    until(async || setup.service.first_backchannel.get().unwrap().is_closed()).await;
 
-    let client = rig.client().await.unwrap();
+    let client = setup.client().await.unwrap();
     for _ in 0..20 {
         calls.spawn(Transfer::new(FROZEN, 0, 0).run(client.clone()));
     }
-    until(async || rig.begun() + rig.disks.put_off.load(SeqCst) == 56 + 20).await;
-    assert_eq!(rig.begun(), 63);
+    until(async || setup.begun() + setup.service.put_off.load(SeqCst) == 56 + 20).await;
+    assert_eq!(setup.begun(), 63);
 }
 
 #[tokio::test]
-async fn accounts_that_do_not_exist_are_all_one() {
-    let rig = Rig::new(Transport::Tcp, |_| {});
+async fn unknown_accounts_share_one_allowance_of_memory() {
+    let setup = StallingServer::new(Transport::Tcp, |_| {});
     let reads = (100..200).map(|account| Transfer::new(account, MIB, 0));
-    let mut peer = rig.send(reads.chain([Transfer::new(HEALTHY, 0, 0)]));
+    let mut peer = setup.send(reads.chain([Transfer::new(HEALTHY, 0, 0)]));
     peer.read_exact(&mut [0; 32]).unwrap();
-    assert!(rig.begun() <= LARGE_CALLS_MAX / 2);
+    assert!(setup.begun() <= LARGE_CALLS_MAX / 2);
 }
 
 #[tokio::test]
 async fn a_reply_keeps_its_memory_until_the_peer_has_taken_it() {
-    let rig = Rig::new(Transport::Tcp, |limits| limits.memory = 0);
-    rig.disks.is_thawed.send_replace(true);
+    let setup = StallingServer::new(Transport::Tcp, |limits| limits.memory = 0);
+    setup.service.is_thawed.send_replace(true);
     // The kernel's buffers hold fewer replies than these.
-    let deaf = rig.send((0..100).map(|_| Transfer::new(FROZEN, MIB, 0)));
+    let non_reader = setup.send((0..100).map(|_| Transfer::new(FROZEN, MIB, 0)));
     // Nothing signals that the kernel's buffers are full, so wait until no more calls begin.
     let mut begun = 0;
-    while begun == 0 || begun != rig.begun() {
-        begun = rig.begun();
+    while begun == 0 || begun != setup.begun() {
+        begun = setup.begun();
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
-    let pauses = rig.pauses();
-    let reading = tokio::spawn(Transfer::new(FROZEN, MIB, 0).run(rig.client().await.unwrap()));
-    until(async || rig.pauses() > pauses || reading.is_finished()).await;
+    let pauses = setup.pauses();
+    let reading = tokio::spawn(Transfer::new(FROZEN, MIB, 0).run(setup.client().await.unwrap()));
+    until(async || setup.pauses() > pauses || reading.is_finished()).await;
     // If the machine was too busy to fill the buffers in time, the other peer has had more replies.
-    assert!(!reading.is_finished() || rig.begun() > begun + 1);
-    reset(deaf);
+    assert!(!reading.is_finished() || setup.begun() > begun + 1);
+    reset(non_reader);
     reading.await.unwrap().unwrap();
 }
 
 #[tokio::test]
 async fn a_tcp_connection_has_a_bounded_number_of_calls_under_way() {
-    let rig = Rig::new(Transport::Tcp, |_| {});
-    let mut peer = rig.send((0..1100).map(|_| Transfer::new(FROZEN, 0, 0)));
-    until(async || rig.pauses() == 1).await;
-    until(async || rig.begun() == 1024 / 8 * 7).await;
-    rig.disks.is_thawed.send_replace(true);
+    let setup = StallingServer::new(Transport::Tcp, |_| {});
+    let mut peer = setup.send((0..1100).map(|_| Transfer::new(FROZEN, 0, 0)));
+    until(async || setup.pauses() == 1).await;
+    until(async || setup.begun() == 1024 / 8 * 7).await;
+    setup.service.is_thawed.send_replace(true);
     peer.read_exact(&mut [0; 1100 * 32]).unwrap();
 }
 
 #[tokio::test]
 async fn a_peer_that_is_not_read_is_not_taken_to_stall_but_is_seen_to_leave() {
     let stall = Duration::from_millis(600);
-    let rig = Rig::new(Transport::Tcp, |limits| {
+    let setup = StallingServer::new(Transport::Tcp, |limits| {
         (limits.memory, limits.stall) = (0, stall)
     });
-    let mut peer = rig.send([Transfer::new(FROZEN, MIB, 0)].into_iter());
+    let mut peer = setup.send([Transfer::new(FROZEN, MIB, 0)].into_iter());
     peer.write_all(&Transfer::new(FROZEN, 0, MIB).record(1)[..2000])
         .unwrap();
-    until(async || rig.pauses() == 1).await;
+    until(async || setup.pauses() == 1).await;
     // The server, whose clock is real, gets time to drop the peer, and must not.
     tokio::time::sleep(2 * stall).await;
-    assert_eq!(rig.pauses(), 1);
+    assert_eq!(setup.pauses(), 1);
     reset(peer);
-    until(async || rig.pauses() == 0).await;
+    until(async || setup.pauses() == 0).await;
 }
 
 /// A process that is killed sends no reset, only the end of its stream.
 #[tokio::test]
 async fn a_peer_that_stops_sending_counts_as_gone_but_its_calls_are_answered() {
-    let rig = Rig::new(Transport::Tcp, |limits| limits.memory = 0);
-    let mut peer = rig.send((0..2).map(|_| Transfer::new(FROZEN, MIB, 0)));
-    until(async || rig.pauses() == 1).await;
-    let backchannel = rig.disks.first_backchannel.get().unwrap();
+    let setup = StallingServer::new(Transport::Tcp, |limits| limits.memory = 0);
+    let mut peer = setup.send((0..2).map(|_| Transfer::new(FROZEN, MIB, 0)));
+    until(async || setup.pauses() == 1).await;
+    let backchannel = setup.service.first_backchannel.get().unwrap();
     assert!(!backchannel.is_closed());
     peer.shutdown(Shutdown::Write).unwrap();
-    until(async || backchannel.is_closed() && rig.pauses() == 0).await;
-    rig.disks.is_thawed.send_replace(true);
+    until(async || backchannel.is_closed() && setup.pauses() == 0).await;
+    setup.service.is_thawed.send_replace(true);
     let replies_bytes = peer.read_to_end(&mut Vec::new()).unwrap();
     assert_eq!(replies_bytes, 2 * (32 + MIB));
 }
 
 #[tokio::test]
 async fn a_call_outlives_its_connection_but_not_in_the_connection_limit() {
-    let rig = Rig::new(Transport::Tcp, |limits| limits.connections = 1);
-    let peer = rig.send([Transfer::new(FROZEN, 0, 0)].into_iter());
-    until(async || rig.begun() == 1).await;
+    let setup = StallingServer::new(Transport::Tcp, |limits| limits.connections = 1);
+    let peer = setup.send([Transfer::new(FROZEN, 0, 0)].into_iter());
+    until(async || setup.begun() == 1).await;
     reset(peer);
-    while rig.client().await.is_err() {}
-    rig.disks.is_thawed.send_replace(true);
-    until(async || rig.disks.ended.load(SeqCst) == 1).await;
+    while setup.client().await.is_err() {}
+    setup.service.is_thawed.send_replace(true);
+    until(async || setup.service.ended.load(SeqCst) == 1).await;
 }
 
 #[tokio::test]
 async fn a_panic_ends_its_connection_and_neither_other_connections_nor_other_calls() {
-    let rig = Rig::new(Transport::Tcp, |_| {});
-    let other = rig.client().await.unwrap();
-    let mut peer = rig.send([Transfer::new(FROZEN, 0, 0)].into_iter());
+    let setup = StallingServer::new(Transport::Tcp, |_| {});
+    let other = setup.client().await.unwrap();
+    let mut peer = setup.send([Transfer::new(FROZEN, 0, 0)].into_iter());
     peer.write_all(&super::limits::call_record(1, PANIC))
         .unwrap();
     assert_eq!(peer.read(&mut [0]).unwrap(), 0);
-    rig.disks.is_thawed.send_replace(true);
-    until(async || rig.disks.ended.load(SeqCst) == 1).await;
+    setup.service.is_thawed.send_replace(true);
+    until(async || setup.service.ended.load(SeqCst) == 1).await;
     let transfer = Transfer::new(HEALTHY, 9, 9);
     transfer.run(other.clone()).await.unwrap();
     assert_eq!(*other.connections().borrow(), 1);
@@ -383,15 +383,15 @@ async fn a_panic_ends_its_connection_and_neither_other_connections_nor_other_cal
 
 #[tokio::test]
 async fn stalled_calls_do_not_keep_a_server_from_stopping() {
-    let rig = Rig::new(Transport::Tcp, |limits| {
+    let setup = StallingServer::new(Transport::Tcp, |limits| {
         limits.drain = Duration::from_secs(3600)
     });
-    let mut peer = rig.send((0..20).map(|_| Transfer::new(FROZEN, MIB, 0)));
-    until(async || rig.pauses() == 1).await;
-    let stopping = tokio::task::spawn_blocking(|| rig.server.shutdown());
+    let mut peer = setup.send((0..20).map(|_| Transfer::new(FROZEN, MIB, 0)));
+    until(async || setup.pauses() == 1).await;
+    let stopping = tokio::task::spawn_blocking(|| setup.server.shutdown());
     peer.set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(peer.read(&mut [0]).unwrap(), 0);
     drop(peer);
     stopping.await.unwrap();
-    assert_eq!(Arc::strong_count(&rig.disks), 1);
+    assert_eq!(Arc::strong_count(&setup.service), 1);
 }

@@ -16,15 +16,15 @@ fn run<T: Send + 'static>(loops: &EventLoops, task: impl Future<Output = T> + Se
 #[test]
 fn a_brief_job_borrows_the_thread_of_its_loop_and_any_other_does_not() {
     let (loops, workers) = (EventLoops::start(1).unwrap(), Workers::new("test", 4));
-    let place = || (is_event_loop(), is_in_brief_job());
-    let places = run(&loops, async move {
+    let context = || (is_event_loop(), is_in_brief_job());
+    let contexts = run(&loops, async move {
         [
-            place(),
-            workers.run_brief(place).await,
-            workers.run(place).await,
+            context(),
+            workers.run_brief(context).await,
+            workers.run(context).await,
         ]
     });
-    assert_eq!(places, [(true, false), (false, true), (false, false)]);
+    assert_eq!(contexts, [(true, false), (false, true), (false, false)]);
 }
 
 #[test]

@@ -16,7 +16,7 @@ const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const ROCE: Transport = Transport::Rdma(Provider::Roce);
 
 /// Runs `work` on a thread whose sockets belong to another user.
-pub(crate) fn as_stranger<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn as_other_user<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| {
         let thread = scope.spawn(|| {
             rustix::thread::set_thread_uid(Uid::from_raw(BOB)).unwrap();
@@ -63,7 +63,7 @@ fn by_default_every_loopback_address_serves_our_own_user() {
 }
 
 #[test]
-fn another_address_demands_a_list_of_clients() {
+fn listening_beyond_loopback_needs_a_list_of_clients() {
     let exposed = builder().listen(Ipv4Addr::UNSPECIFIED.into());
     assert!(matches!(
         exposed.check(),
@@ -96,11 +96,11 @@ fn refused_clients_that_linger_make_way_for_the_next() {
         assert_eq!(client.mount("/"), Err(Status::ACCES));
         lingering.push(client);
     }
-    assert!(first.is_hung_up_on());
+    assert!(first.is_closed_by_server());
 }
 
 #[test]
-fn mount_stays_on_tcp_when_nfs_leaves_it() {
+fn mount_is_served_on_tcp_even_when_nfs_is_not() {
     let (_server, root) = start(builder().transports([ROCE]));
     assert_eq!(
         root.encoded(&v3::GetAttr {
@@ -128,9 +128,12 @@ fn dropping_the_server_closes_its_port() {
 fn another_local_user_is_refused_on_every_transport() {
     let (server, _) = start(Server::builder().any_ports());
     for &ip in server.addresses() {
-        let client = as_stranger(|| Client::connect_to((ip, server.ports().tcp).into()));
+        let client = as_other_user(|| Client::connect_to((ip, server.ports().tcp).into()));
         assert_eq!(client.mount("/"), Err(Status::ACCES));
-        assert_eq!(as_stranger(|| connects_over_rdma(&server, ip)), [false; 2]);
+        assert_eq!(
+            as_other_user(|| connects_over_rdma(&server, ip)),
+            [false; 2]
+        );
     }
 }
 
@@ -141,7 +144,7 @@ fn omni_path_admits_our_own_user_and_no_other() {
     let (server, _) = start(Server::builder().any_ports().transports([opa]));
     for &ip in server.addresses() {
         assert!(connects(&server, ip, opa));
-        assert!(!as_stranger(|| connects(&server, ip, opa)));
+        assert!(!as_other_user(|| connects(&server, ip, opa)));
     }
 }
 
@@ -149,9 +152,13 @@ fn omni_path_admits_our_own_user_and_no_other() {
 #[ignore = "needs root, to become a second user"]
 fn allowing_this_machines_address_lets_its_users_in() {
     let (server, _) = start(Server::builder().any_ports().allow(LOOPBACK));
-    assert!(as_stranger(|| Client::connect(&server)).mount("/").is_ok());
+    assert!(
+        as_other_user(|| Client::connect(&server))
+            .mount("/")
+            .is_ok()
+    );
     assert_eq!(
-        as_stranger(|| connects_over_rdma(&server, LOOPBACK)),
+        as_other_user(|| connects_over_rdma(&server, LOOPBACK)),
         [true; 2]
     );
 }

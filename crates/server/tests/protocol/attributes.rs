@@ -28,7 +28,7 @@ fn setattr_changes_what_getattr_shows() {
 }
 
 #[test]
-fn a_guard_must_match_the_ctime() {
+fn the_guard_of_a_setattr_must_match_the_ctime() {
     let (_server, root) = start(builder());
     let object = root.create(root.root(), "f", 0o600).unwrap();
     let set = |ctime| {
@@ -47,7 +47,7 @@ fn a_guard_must_match_the_ctime() {
 }
 
 #[test]
-fn values_that_a_system_call_would_misread_are_kept_out() {
+fn setattr_passes_on_no_value_that_a_system_call_would_misread() {
     let (_server, root) = start(builder());
     let file = root.create(root.root(), "f", 0o600).unwrap();
     assert_eq!(root.set(file, size(1 << 63)), Err(Status::FBIG));
@@ -111,7 +111,7 @@ fn failures_carry_the_directorys_attributes() {
 }
 
 #[test]
-fn the_file_system_describes_itself() {
+fn fsinfo_pathconf_and_fsstat_describe_the_file_system() {
     let (_server, root) = start(builder());
     let object = root.root();
     let info = root.call(v3::FsInfo { object }).unwrap();

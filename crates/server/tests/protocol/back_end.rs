@@ -208,7 +208,7 @@ fn attributes_in_a_listing_spare_the_lookups() {
 }
 
 #[test]
-fn try_later_is_not_remembered_as_the_reply() {
+fn a_jukebox_reply_is_not_kept_in_the_reply_cache() {
     let (sink, _server, client, file) = serve_sink();
     let xid = client.xid.get();
     sink.is_busy.store(true, SeqCst);

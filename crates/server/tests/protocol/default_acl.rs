@@ -12,11 +12,11 @@ use flitfs_server::User;
 use flitfs_test_support::{Checked, set_acl, stored_acl};
 
 use crate::harness::{ALICE, Client};
-use crate::v4::harness::{Disk, start};
+use crate::v4::harness::{DiskExport, start};
 
 #[test]
 fn a_file_made_with_mode_umask_is_like_one_made_locally() {
-    let disk = Disk::new();
+    let disk = DiskExport::new();
     for (name, acl) in [
         ("none", None),
         ("minimal", Some("u::7,g::7,o::5")),
@@ -92,7 +92,7 @@ fn mode_umask_is_only_for_new_files_on_4_2() {
 
 #[test]
 fn setacl_replaces_an_acl_for_the_owner_alone() {
-    let disk = Disk::new();
+    let disk = DiskExport::new();
     let path = make_directory(&disk, "dir", Some(NAMED)).join("file");
     let client = Client::connect(&disk.server).user(User::current().uid, &[]);
     let dir = client.lookup(client.root(), "dir").unwrap();
@@ -156,7 +156,7 @@ fn setacl_replaces_an_acl_for_the_owner_alone() {
     assert_eq!(rights(path.parent().unwrap()).1, [None, None]);
 }
 
-fn make_directory(disk: &Disk, name: &str, default_acl: Option<&str>) -> PathBuf {
+fn make_directory(disk: &DiskExport, name: &str, default_acl: Option<&str>) -> PathBuf {
     let path = disk.dir.path().join(name);
     fs::create_dir(&path).unwrap();
     if let Some(entries) = default_acl {

@@ -167,7 +167,7 @@ fn a_host_gets_the_options_of_the_first_client_that_names_it() {
 }
 
 #[test]
-fn callers_count_as_the_options_say() {
+fn root_and_anonymous_callers_become_the_users_that_the_options_name() {
     let fs = Arc::new(MemoryFs::new());
     let export = |options| {
         let export = Export::new("/", fs.clone()).acts_as_caller(true);
@@ -263,7 +263,7 @@ fn a_back_end_is_closed_once_it_is_withdrawn_or_the_server_is_dropped() {
 }
 
 #[test]
-fn a_bad_set_is_refused_with_its_cause_and_changes_nothing() {
+fn a_bad_set_of_exports_is_refused_with_its_cause_and_changes_nothing() {
     let (server, client) = serve([memory("/good")]);
     let (uid, gid) = (u32::MAX, 0);
     let no_user = Options::new().squash_to(User { uid, gid });

@@ -20,18 +20,18 @@ use crate::harness::*;
 use crate::v4::harness::{Connection, Ops, Session, block_on, fh, list};
 
 /// The directories `a`, `a/in`, `b` and `deep/c`, each with a `file`, all open to everybody.
-struct Site(TempDir);
+struct ExportTree(TempDir);
 
-impl Site {
+impl ExportTree {
     fn new() -> Self {
-        let site = Self(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        let tree = Self(TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
         for dir in ["a", "a/in", "b", "deep/c"] {
-            fs::create_dir_all(site.path(dir)).unwrap();
-            fs::write(site.path(dir).join("file"), dir).unwrap();
-            site.chmod(dir, 0o777);
-            site.chmod(&format!("{dir}/file"), 0o666);
+            fs::create_dir_all(tree.path(dir)).unwrap();
+            fs::write(tree.path(dir).join("file"), dir).unwrap();
+            tree.chmod(dir, 0o777);
+            tree.chmod(&format!("{dir}/file"), 0o666);
         }
-        site
+        tree
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -42,7 +42,7 @@ impl Site {
         fs::set_permissions(self.path(name), Permissions::from_mode(bits)).unwrap();
     }
 
-    /// In `text`, `~/` stands for the site, and `US` for the test's own address with `insecure`.
+    /// In `text`, `~/` stands for the top of the tree, and `US` for the test's own address with `insecure`.
     fn exports(&self, text: &str) -> Exports {
         let text = text.replace("~/", self.path("").to_str().unwrap());
         let text = text.replace("US(", "127.0.0.1(insecure,");
@@ -103,11 +103,11 @@ fn names(session: &Session, dir: v4::Handle) -> Vec<String> {
 
 #[test]
 fn mount_takes_full_paths_at_or_below_the_clients_exports() {
-    let site = Site::new();
-    std::os::unix::fs::symlink("deep/c", site.path("link")).unwrap();
-    let (_server, client) = site.serve("~/a US()\n~/b 192.0.2.0/24 ::2\n~/link US()");
-    let (top, mount) = (site.mount(&client, "a").unwrap(), |name| {
-        site.mount(&client, name)
+    let tree = ExportTree::new();
+    std::os::unix::fs::symlink("deep/c", tree.path("link")).unwrap();
+    let (_server, client) = tree.serve("~/a US()\n~/b 192.0.2.0/24 ::2\n~/link US()");
+    let (top, mount) = (tree.mount(&client, "a").unwrap(), |name| {
+        tree.mount(&client, name)
     });
     assert_eq!(mount("./a//in/"), client.lookup(top, "in"));
     assert_eq!([mount("a/.."), client.lookup(top, "..")], [Ok(top); 2]);
@@ -119,21 +119,21 @@ fn mount_takes_full_paths_at_or_below_the_clients_exports() {
     assert_eq!(listed.len(), 3);
     assert_eq!(
         listed[1].path,
-        site.path("b").as_os_str().as_encoded_bytes()
+        tree.path("b").as_os_str().as_encoded_bytes()
     );
     assert_eq!(listed[1].groups.0, [&b"::2"[..], b"192.0.2.0/24"]);
 }
 
 #[test]
 fn the_pseudo_file_system_shows_only_what_the_connection_can_use() {
-    let site = Site::new();
-    let (server, v3) = site.serve("~/a US()\n~/b 192.0.2.1\n~/deep/c US(rw)");
+    let tree = ExportTree::new();
+    let (server, v3) = tree.serve("~/a US()\n~/b 192.0.2.1\n~/deep/c US(rw)");
     let session = Session::new(Connection::tcp(&server));
-    let walk = |name| site.walk(&session, name);
+    let walk = |name| tree.walk(&session, name);
     let (top, deep) = (walk("").unwrap(), walk("deep").unwrap());
     assert_eq!(names(&session, top), ["a", "deep"]);
     assert_eq!(["b", "exports"].map(walk), [Err(v4::Status::NOENT); 2]);
-    assert_eq!(walk("deep/c/file"), Ok(fh(site.file(&v3, "deep/c"))));
+    assert_eq!(walk("deep/c/file"), Ok(fh(tree.file(&v3, "deep/c"))));
     let up = |dir| session.follow(dir, v4::LookupParent);
     assert_eq!([up(walk("deep/c").unwrap()), up(deep)], [Ok(deep), Ok(top)]);
     assert_eq!(up(session.root()), Err(v4::Status::NOENT));
@@ -150,7 +150,7 @@ fn the_pseudo_file_system_shows_only_what_the_connection_can_use() {
     assert!(fsid(top) == fsid(deep) && fsid(top) != fsid(walk("a").unwrap()));
 
     server
-        .reload(&site.exports("~/a US()\n~/b 127.0.0.1(secure)"))
+        .reload(&tree.exports("~/a US()\n~/b 127.0.0.1(secure)"))
         .unwrap();
     // Run by root, this client takes a privileged port.
     let (shown, found): (&[_], _) = match session.connection.rpc.has_privileged_port() {
@@ -160,25 +160,25 @@ fn the_pseudo_file_system_shows_only_what_the_connection_can_use() {
     assert_eq!(names(&session, top), shown);
     assert_eq!(walk("b").map(drop), found);
     assert_eq!(session.lookup(deep, "c"), Err(v4::Status::STALE));
-    assert_eq!(site.mount(&v3, "b"), Err(Status::ACCES));
+    assert_eq!(tree.mount(&v3, "b"), Err(Status::ACCES));
 }
 
 #[test]
 fn fsid_names_a_file_system_and_zero_makes_it_the_root() {
-    let site = Site::new();
-    let (server, v3) = site.serve("~/a US(fsid=0)\n~/b US(fsid=7)");
+    let tree = ExportTree::new();
+    let (server, v3) = tree.serve("~/a US(fsid=0)\n~/b US(fsid=7)");
     let session = Session::new(Connection::tcp(&server));
-    assert_eq!(session.root(), fh(site.mount(&v3, "a").unwrap()));
+    assert_eq!(session.root(), fh(tree.mount(&v3, "a").unwrap()));
     assert_eq!(
         session.follow(session.root(), v4::LookupParent),
         Err(v4::Status::NOENT)
     );
     assert_eq!(
-        ["a", "b"].map(|dir| v3.stat(site.file(&v3, dir)).fsid),
+        ["a", "b"].map(|dir| v3.stat(tree.file(&v3, dir)).fsid),
         [0, 7]
     );
     server
-        .reload(&site.exports("~/a 192.0.2.1(fsid=0)\n~/b US()"))
+        .reload(&tree.exports("~/a 192.0.2.1(fsid=0)\n~/b US()"))
         .unwrap();
     assert_eq!(
         session.run(Ops::new().op(v4::PutRootFh)).status(),
@@ -187,14 +187,14 @@ fn fsid_names_a_file_system_and_zero_makes_it_the_root() {
 }
 
 #[test]
-fn each_handle_is_judged_by_its_own_export() {
-    let site = Site::new();
-    let (_server, client) = site.serve("~/a US(ro)\n~/a/in US(rw)\n~/b US(rw,all_squash)");
-    let [outer, inner, other] = ["a", "a/in", "b"].map(|it| site.mount(&client, it).unwrap());
+fn each_handle_gets_the_options_of_its_own_export() {
+    let tree = ExportTree::new();
+    let (_server, client) = tree.serve("~/a US(ro)\n~/a/in US(rw)\n~/b US(rw,all_squash)");
+    let [outer, inner, other] = ["a", "a/in", "b"].map(|it| tree.mount(&client, it).unwrap());
     let by_outer = client
         .lookup(client.lookup(outer, "in").unwrap(), "file")
         .unwrap();
-    let by_inner = site.file(&client, "a/in");
+    let by_inner = tree.file(&client, "a/in");
     assert_eq!(client.write(by_outer, 0, b"no").err(), Some(Status::ROFS));
     client.write(by_inner, 0, b"done").unwrap();
     assert_eq!(client.read(by_outer, 0, 9).unwrap().0, b"done");
@@ -216,17 +216,17 @@ fn each_handle_is_judged_by_its_own_export() {
 
 #[test]
 fn a_reload_holds_from_the_next_call_of_an_open_connection() {
-    let site = Site::new();
-    let (server, client) = site.serve("~/a US(rw)\n~/b US(rw)");
-    let [a, b] = ["a", "b"].map(|dir| site.file(&client, dir));
-    let reload = |text| server.reload(&site.exports(text));
+    let tree = ExportTree::new();
+    let (server, client) = tree.serve("~/a US(rw)\n~/b US(rw)");
+    let [a, b] = ["a", "b"].map(|dir| tree.file(&client, dir));
+    let reload = |text| server.reload(&tree.exports(text));
     let write = |file| client.write(file, 0, b"x").map(|it| it.verifier);
     let verifier = write(a).unwrap();
 
     reload("~/a US(ro)\n~/b 192.0.2.1(rw)").unwrap();
     assert_eq!([a, b].map(write), [Err(Status::ROFS), Err(Status::STALE)]);
     reload("~/a US(ro)\n~/b/state US()").unwrap();
-    assert_eq!(site.mount(&client, "b/state"), Err(Status::ACCES));
+    assert_eq!(tree.mount(&client, "b/state"), Err(Status::ACCES));
     assert_eq!(write(a), Err(Status::ROFS));
     reload("~/a 192.0.2.1").unwrap();
     let refusal = client.encoded(&v3::GetAttr { object: a });
@@ -239,25 +239,25 @@ fn a_reload_holds_from_the_next_call_of_an_open_connection() {
 
 #[test]
 fn handles_outlive_a_restart_with_another_file() {
-    let site = Site::new();
-    let (server, client) = site.serve("~/a/in US(ro)\n~/deep/c US(ro)");
-    let file = site.file(&client, "a/in");
-    let pseudo = site.walk(&Session::new(Connection::tcp(&server)), "deep");
+    let tree = ExportTree::new();
+    let (server, client) = tree.serve("~/a/in US(ro)\n~/deep/c US(ro)");
+    let file = tree.file(&client, "a/in");
+    let pseudo = tree.walk(&Session::new(Connection::tcp(&server)), "deep");
     drop(server);
-    let (server, client) = site.serve("~/deep/c US()\n~/a US()\n~/a/in/ ::2 US(rw,fsid=3)");
+    let (server, client) = tree.serve("~/deep/c US()\n~/a US()\n~/a/in/ ::2 US(rw,fsid=3)");
     assert_eq!(client.read(file, 0, 9).unwrap().0, b"a/in");
     assert_eq!(
-        site.walk(&Session::new(Connection::tcp(&server)), "deep"),
+        tree.walk(&Session::new(Connection::tcp(&server)), "deep"),
         pseudo
     );
 }
 
 #[test]
 fn a_secure_export_takes_nfsv4_over_rdma_only_if_that_is_trusted() {
-    let (site, transport) = (Site::new(), Transport::Rdma(Provider::Iwarp));
+    let (tree, transport) = (ExportTree::new(), Transport::Rdma(Provider::Iwarp));
     for (trusts, expected) in [(false, Err(v4::Status::PERM)), (true, Ok(()))] {
         let builder = Server::builder().transports([transport]).trust_rdma(trusts);
-        let server = site
+        let server = tree
             .try_serve(builder, "~/a 127.0.0.1\n~/deep/c US()")
             .unwrap();
         let config = Config {
@@ -265,16 +265,16 @@ fn a_secure_export_takes_nfsv4_over_rdma_only_if_that_is_trusted() {
             ..Config::default()
         };
         let session = Session::new(Connection::new(&server, config));
-        assert_eq!(site.walk(&session, "a").map(drop), expected);
+        assert_eq!(tree.walk(&session, "a").map(drop), expected);
     }
 }
 
 #[test]
 fn an_nfsv3_handle_of_a_secure_export_is_refused_over_rdma() {
-    let (site, transport) = (Site::new(), Transport::Rdma(Provider::Iwarp));
+    let (tree, transport) = (ExportTree::new(), Transport::Rdma(Provider::Iwarp));
     let builder = Server::builder().transports([Transport::Tcp, transport]);
-    let server = site.try_serve(builder, "~/a US()\n~/deep/c US()").unwrap();
-    let object = site.mount(&Client::connect(&server), "a").unwrap();
+    let server = tree.try_serve(builder, "~/a US()\n~/deep/c US()").unwrap();
+    let object = tree.mount(&Client::connect(&server), "a").unwrap();
     let config = Config {
         transport,
         ..Config::default()
@@ -290,20 +290,20 @@ fn an_nfsv3_handle_of_a_secure_export_is_refused_over_rdma() {
         reply.map(|reply| Status::new(reply.decode().unwrap()))
     };
     assert_eq!(get_attr().unwrap(), None);
-    let mixed = site.exports("~/a 127.0.0.1\n~/deep/c US()");
+    let mixed = tree.exports("~/a 127.0.0.1\n~/deep/c US()");
     server.reload(&mixed).unwrap();
     assert_eq!(get_attr().unwrap(), Some(Status::PERM));
-    server.reload(&site.exports("~/a 127.0.0.1")).unwrap();
+    server.reload(&tree.exports("~/a 127.0.0.1")).unwrap();
     assert!(matches!(get_attr(), Err(flitfs_rpc::Error::Refused(_))));
 }
 
 #[test]
 fn an_acl_grants_as_well_as_denies() {
-    let site = Site::new();
+    let tree = ExportTree::new();
     let acl = format!("u::6,u:{ALICE}:6,g::0,g:{STAFF}:4,m::6,o::0");
-    set_acl(site.path("a/file"), "access", &acl);
-    let (_server, client) = site.serve("~/a US(rw)");
-    let file = site.file(&client, "a");
+    set_acl(tree.path("a/file"), "access", &acl);
+    let (_server, client) = tree.serve("~/a US(rw)");
+    let file = tree.file(&client, "a");
     let may = |uid, groups| {
         let user = client.user(uid, groups);
         let access = user.access(file);
@@ -343,20 +343,20 @@ fn managed_groups_take_the_place_of_those_that_are_claimed() {
 }
 
 #[test]
-fn settings_and_a_file_do_not_mix() {
-    let site = Site::new();
-    let mixed = site.try_serve(Server::builder().secure(true), "~/a *");
+fn a_builders_export_settings_and_an_exports_file_exclude_each_other() {
+    let tree = ExportTree::new();
+    let mixed = tree.try_serve(Server::builder().secure(true), "~/a *");
     assert!(matches!(mixed, Err(StartError::TwoPolicies)));
-    let reloaded = start(builder()).0.reload(&site.exports("~/a *"));
+    let reloaded = start(builder()).0.reload(&tree.exports("~/a *"));
     assert!(matches!(reloaded, Err(StartError::TwoPolicies)));
 }
 
 #[test]
 #[ignore = "needs root, to become a second user"]
 fn on_loopback_a_star_lets_in_no_other_local_user() {
-    let site = Site::new();
-    let (server, own) = site.serve("~/a *(insecure)\n~/deep/c US()");
-    let stranger = crate::admission::as_stranger(|| Client::connect(&server));
-    assert!(site.mount(&own, "a").is_ok() && site.mount(&stranger, "deep/c").is_ok());
-    assert_eq!(site.mount(&stranger, "a"), Err(Status::ACCES));
+    let tree = ExportTree::new();
+    let (server, own) = tree.serve("~/a *(insecure)\n~/deep/c US()");
+    let other_user = crate::admission::as_other_user(|| Client::connect(&server));
+    assert!(tree.mount(&own, "a").is_ok() && tree.mount(&other_user, "deep/c").is_ok());
+    assert_eq!(tree.mount(&other_user, "a"), Err(Status::ACCES));
 }

@@ -74,7 +74,7 @@ fn a_write_is_as_stable_as_asked_and_commit_repeats_its_verifier() {
 }
 
 #[test]
-fn a_count_that_differs_from_the_data_is_garbage() {
+fn a_write_whose_count_differs_from_its_data_gets_garbage_args() {
     let (_server, root) = start(builder());
     let file = root.create(root.root(), "f", 0o600).unwrap();
     let write = v3::Write {

@@ -116,7 +116,7 @@ impl Client {
     }
 
     /// Waits for the server to close the connection.
-    pub(crate) fn is_hung_up_on(&self) -> bool {
+    pub(crate) fn is_closed_by_server(&self) -> bool {
         matches!((&self.stream).read(&mut [0]), Ok(0))
     }
 

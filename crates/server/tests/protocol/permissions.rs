@@ -16,7 +16,7 @@ fn owner(uid: Option<u32>, gid: Option<u32>) -> SetAttributes {
 }
 
 #[test]
-fn one_class_of_bits_decides() {
+fn only_the_callers_class_of_mode_bits_decides() {
     let (_server, root) = start(builder());
     let file = root.create(root.root(), "f", 0o046).unwrap();
     root.set(file, owner(Some(ALICE), Some(STAFF))).unwrap();

@@ -56,17 +56,17 @@ fn the_same_xid_with_other_contents_or_another_user_is_another_call() {
 }
 
 #[test]
-fn a_busy_neighbour_does_not_make_a_write_run_twice() {
+fn a_busy_connection_does_not_evict_anothers_cached_reply() {
     let (server, first) = start(builder());
     let file = first.create(first.root(), "f", 0o600).unwrap();
     first.xid.set(0);
     let reply = first.write(file, 0, b"old");
 
     // XIDs that agree in their low bits share one part of the cache, which this overfills.
-    let neighbour = Client::connect(&server);
+    let busy = Client::connect(&server);
     for n in 1..=2500 {
-        neighbour.xid.set(n << 16);
-        neighbour.write(file, 0, b"new").unwrap();
+        busy.xid.set(n << 16);
+        busy.write(file, 0, b"new").unwrap();
     }
 
     let again = Client::connect(&server);

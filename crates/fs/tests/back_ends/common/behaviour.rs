@@ -15,23 +15,23 @@ macro_rules! behaviours {
         $then!(
             data_matches_a_model,
             extreme_offsets_are_safe,
-            modes_are_exact,
-            attributes_are_set,
-            exclusive_create_repeats,
+            a_new_file_gets_exactly_the_mode_asked_for,
+            attributes_are_set_on_old_and_new_files,
+            an_exclusive_create_can_be_repeated_with_its_verifier,
             only_regular_files_do_io,
             symlinks_keep_their_targets,
-            links_share_an_id,
+            hard_links_share_an_id,
             rename_follows_posix,
             removal_checks_the_type,
             parents_end_at_the_root,
-            cookies_outlive_changes,
+            cookies_stay_valid_while_a_directory_changes,
             listed_attributes_are_those_of_a_lookup,
             an_open_outlives_mode_and_name,
             holes_are_made_and_found,
             ranges_are_copied,
             xattrs_are_kept,
             writers_clear_set_id_bits,
-            a_watch_tells_of_our_own_changes
+            a_watch_reports_changes_made_through_the_back_end
         );
     };
 }
@@ -66,7 +66,7 @@ pub(crate) fn extreme_offsets_are_safe(fs: &Driver<impl FileSystem>) {
     assert_eq!(fs.text(id).unwrap(), "data");
 }
 
-pub(crate) fn modes_are_exact(fs: &Driver<impl FileSystem>) {
+pub(crate) fn a_new_file_gets_exactly_the_mode_asked_for(fs: &Driver<impl FileSystem>) {
     let kinds = [NewFile::Regular, NewFile::Directory, NewFile::Fifo];
     for (index, new) in kinds.into_iter().enumerate() {
         for bits in [0o777, 0o1722, 0o2770, 0o4755] {
@@ -80,7 +80,7 @@ pub(crate) fn modes_are_exact(fs: &Driver<impl FileSystem>) {
     assert_eq!(child.unwrap().attributes.mode, 0o2777);
 }
 
-pub(crate) fn attributes_are_set(fs: &Driver<impl FileSystem>) {
+pub(crate) fn attributes_are_set_on_old_and_new_files(fs: &Driver<impl FileSystem>) {
     let time = Timestamp {
         seconds: 1_000_000_000,
         nanoseconds: 123,
@@ -102,7 +102,7 @@ pub(crate) fn attributes_are_set(fs: &Driver<impl FileSystem>) {
     assert!(fs.set(fs.id("old"), touch).unwrap().mtime > time);
 }
 
-pub(crate) fn exclusive_create_repeats(fs: &Driver<impl FileSystem>) {
+pub(crate) fn an_exclusive_create_can_be_repeated_with_its_verifier(fs: &Driver<impl FileSystem>) {
     let create = |new| fs.create("file", new, SetAttributes::default());
     let first = create(NewFile::Exclusive([0xfe; 8])).unwrap();
     assert_eq!(create(NewFile::Exclusive([0xfe; 8])), Ok(first));
@@ -139,7 +139,7 @@ pub(crate) fn symlinks_keep_their_targets(fs: &Driver<impl FileSystem>) {
     assert_eq!(target(fs.id("")), Err(Error::Invalid));
 }
 
-pub(crate) fn links_share_an_id(fs: &Driver<impl FileSystem>) {
+pub(crate) fn hard_links_share_an_id(fs: &Driver<impl FileSystem>) {
     let id = fs.put("a", b"data");
     fs.link(id, "b").unwrap();
     assert_eq!(fs.link(id, "b"), Err(Error::Exists));
@@ -197,7 +197,7 @@ pub(crate) fn parents_end_at_the_root(fs: &Driver<impl FileSystem>) {
     assert!(usage.bytes_available > 0 && usage.bytes_available <= usage.bytes_total);
 }
 
-pub(crate) fn cookies_outlive_changes(fs: &Driver<impl FileSystem>) {
+pub(crate) fn cookies_stay_valid_while_a_directory_changes(fs: &Driver<impl FileSystem>) {
     let file = fs.put("file", b"");
     let (dir, fileid) = (fs.mkdir("dir"), fs.stat(file).unwrap().fileid);
     let mut unseen: HashSet<_> = (0..40).map(|index| format!("old-{index}")).collect();

@@ -222,7 +222,7 @@ pub(crate) fn xattrs_are_kept(fs: &Driver<impl FileSystem>) {
     }
 }
 
-pub(crate) fn a_watch_tells_of_our_own_changes(fs: &Driver<impl FileSystem>) {
+pub(crate) fn a_watch_reports_changes_made_through_the_back_end(fs: &Driver<impl FileSystem>) {
     let [file, other] = ["file", "other"].map(|name| fs.put(name, b"data"));
     for id in [file, other] {
         fs.commit(id).unwrap();

@@ -5,8 +5,8 @@ pub(crate) mod behaviour;
 pub(crate) mod features;
 #[macro_use]
 pub(crate) mod handles;
+pub(crate) mod local_processes;
 pub(crate) mod mounted;
-pub(crate) mod neighbours;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -37,7 +37,7 @@ pub(crate) trait Wait: Future + Sized {
     }
 
     /// Polls it once.
-    fn now(self) -> Poll<Self::Output> {
+    fn poll_once(self) -> Poll<Self::Output> {
         pin!(self).poll(&mut task::Context::from_waker(Waker::noop()))
     }
 }
@@ -241,13 +241,13 @@ pub(crate) fn size(size: u64) -> SetAttributes {
 }
 
 /// An export, a state directory, and room outside both.
-pub(crate) struct Site {
+pub(crate) struct ExportDirs {
     pub(crate) base: PathBuf,
     pub(crate) export: PathBuf,
     pub(crate) state: PathBuf,
 }
 
-impl Site {
+impl ExportDirs {
     pub(crate) fn new(base: &Path) -> Self {
         fs::create_dir_all(base.join("export")).unwrap();
         Self {
@@ -281,9 +281,9 @@ impl Site {
     }
 }
 
-/// Runs `test` in a new site under `parent`; when root, once more without privileges.
-pub(crate) fn with_each_user(parent: &Path, test: impl Fn(&Site) + Sync) {
-    let run = |base: &Path| test(&Site::new(base));
+/// Runs `test` in new directories under `parent`. If this is root, runs it again without privileges.
+pub(crate) fn with_each_user(parent: &Path, test: impl Fn(&ExportDirs) + Sync) {
+    let run = |base: &Path| test(&ExportDirs::new(base));
     run(open_tempdir(parent).path());
     if geteuid().is_root() {
         let base = open_tempdir(parent);
@@ -292,7 +292,7 @@ pub(crate) fn with_each_user(parent: &Path, test: impl Fn(&Site) + Sync) {
 }
 
 /// [`with_each_user`] in the system's temporary directory.
-pub(crate) fn on_disk(test: impl Fn(&Site) + Sync) {
+pub(crate) fn on_disk(test: impl Fn(&ExportDirs) + Sync) {
     with_each_user(&std::env::temp_dir(), test);
 }
 

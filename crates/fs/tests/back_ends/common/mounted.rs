@@ -6,7 +6,7 @@ use std::process::Command;
 use flitfs_test_support::Checked;
 use tempfile::TempDir;
 
-use super::{Site, open_tempdir, unprivileged};
+use super::{ExportDirs, open_tempdir, unprivileged};
 
 /// A file system, made and mounted by shell commands that run in a directory of its own.
 #[derive(Clone, Copy)]
@@ -86,13 +86,13 @@ impl Mounted {
     }
 
     /// Exports `export`, with the state kept on another file system and open to `NOBODY`.
-    pub(crate) fn site(&self, export: &str) -> Site {
-        let site = Site {
+    pub(crate) fn dirs(&self, export: &str) -> ExportDirs {
+        let dirs = ExportDirs {
             export: self.path(export),
-            ..Site::new(self.dir.path())
+            ..ExportDirs::new(self.dir.path())
         };
-        unprivileged(|| drop(site.start()));
-        site
+        unprivileged(|| drop(dirs.start()));
+        dirs
     }
 
     /// Empties the kernel's caches of the file system, and gives it another device number.

@@ -7,7 +7,7 @@ use flitfs_nfs::v4::{self, Bitmap, Claim, Opcode, Open, Stateid, Status};
 
 use self::Effect::*;
 use super::client::{Client, Outcome};
-use super::site::{Site, targets};
+use super::sandbox::{Sandbox, targets};
 use super::{Route, transports};
 use crate::harness::{at, mode, size, write_call};
 use crate::v4::harness::{Ops, fh, list, read, write};
@@ -35,7 +35,7 @@ pub(super) struct Target<'a> {
     pub(super) handle: Handle,
     /// For calls that take the handle for a directory.
     pub(super) name: &'a str,
-    /// A furnished directory and its file, for the other end of a rename, link or copy.
+    /// A populated directory and its file, for the other end of a rename, link or copy.
     pub(super) own_dir: Handle,
     pub(super) own_file: Handle,
 }
@@ -292,12 +292,12 @@ const WHOLE: v4::Transfer = v4::Transfer {
 #[test]
 fn each_call_succeeds_where_it_is_allowed() {
     for version in [3, 4] {
-        let (site, transport) = (Site::new(), transports()[0]);
-        let (_server, client) = site.start(Route { transport, version });
+        let (sandbox, transport) = (Sandbox::new(), transports()[0]);
+        let (_server, client) = sandbox.start(Route { transport, version });
         for (number, call) in client.calls().iter().enumerate() {
             let (dir, own) = (number.to_string(), format!("own/{number}"));
-            site.furnish(&format!("export/{dir}"));
-            site.furnish(&format!("export/{own}"));
+            sandbox.populate(&format!("export/{dir}"));
+            sandbox.populate(&format!("export/{own}"));
             let (own_dir, own_file) = (client.find(&own), client.find(&format!("{own}/file")));
             let is_optional = call.operation() == "CLONE" || call.label.contains("XATTR");
             let works = |target| {
@@ -316,7 +316,7 @@ fn each_call_succeeds_where_it_is_allowed() {
 }
 
 #[test]
-fn no_call_that_the_server_has_is_left_out() {
+fn the_table_of_calls_has_every_procedure_and_operation() {
     let mut procedures: Vec<_> = V3.iter().map(Call::operation).collect();
     procedures.sort_unstable();
     procedures.dedup();

@@ -13,7 +13,7 @@ use flitfs_test_support::eventually;
 
 use super::Route;
 use super::calls::{self, Call, Target};
-use super::site::MARK;
+use super::sandbox::SECRET;
 use crate::harness::{at, procedure};
 use crate::v4::harness::{Connection, Ops, Results, Session, block_on, fh};
 
@@ -107,7 +107,7 @@ impl Client {
     pub(super) fn compound(&self, ops: Ops) -> Outcome {
         retry_on_delay(|| {
             let results: Results = self.session.run(ops.clone());
-            assert_discreet(results.rest.rest());
+            assert_no_secret(results.rest.rest());
             results.status()
         })
     }
@@ -122,7 +122,7 @@ impl Client {
                 Err(flitfs_rpc::Error::Refused(Refusal::Auth(_))) => return Err(Status::ACCESS),
                 reply => &*Box::leak(Box::new(reply.unwrap())),
             };
-            assert_discreet(reply.decoder().rest());
+            assert_no_secret(reply.decoder().rest());
             let outcome = reply.decode::<v3::Results<P>>().unwrap().into_result();
             outcome.map_err(|status| Status::new(status.code()).unwrap())
         })
@@ -133,7 +133,7 @@ fn retry_on_delay<T>(call: impl Fn() -> Result<T, Status>) -> Result<T, Status> 
     eventually(|| Some(call()).filter(|outcome| !matches!(outcome, Err(Status::DELAY))))
 }
 
-fn assert_discreet(reply: &[u8]) {
-    let leaks = reply.windows(MARK.len()).any(|bytes| bytes == MARK);
+fn assert_no_secret(reply: &[u8]) {
+    let leaks = reply.windows(SECRET.len()).any(|bytes| bytes == SECRET);
     assert!(!leaks, "a secret is in {}", reply.escape_ascii());
 }

@@ -11,23 +11,23 @@ use flitfs_xdr::padding;
 
 use super::client::Client;
 use super::on_every_route;
-use super::site::Site;
-use super::wire::{self, Answer, Wire};
+use super::sandbox::Sandbox;
+use super::wire::{self, RawConnection, RawReply};
 use crate::harness::write_call;
 use crate::v4::harness::{list, read, write};
 
 #[test]
 fn nothing_of_a_reused_buffer_reaches_a_reply_or_a_file() {
     on_every_route(|route| {
-        let site = Site::new();
-        let (server, client) = site.start(route);
-        let mut wire = Wire::connect(&server, route.transport);
+        let sandbox = Sandbox::new();
+        let (server, client) = sandbox.start(route);
+        let mut wire = RawConnection::connect(&server, route.transport);
         let [used, clean, dir] = ["own/file", "own/spare", "own"].map(|path| client.find(path));
-        let path = site.path("export/own/spare");
+        let path = sandbox.path("export/own/spare");
         // One for each size of buffer, with every length of padding.
         for len in [201, 1502, 6003, 20_001, 100_002, 200_003, 300_001] {
             let room = len + 4096;
-            let soil = |wire: &mut Wire| {
+            let fill_buffers = |wire: &mut RawConnection| {
                 wire.call(write_of(&client, used, &vec![USED; len + 99]), room, false);
                 let answer = wire.call(read_of(&client, used, len + 99), room, false);
                 assert!(
@@ -42,9 +42,9 @@ fn nothing_of_a_reused_buffer_reaches_a_reply_or_a_file() {
             let file = File::options().write(true).open(&path).unwrap();
             file.set_len(len as u64).unwrap();
             data.resize(len, 0);
-            for places in [false, true] {
-                soil(&mut wire);
-                let answer = wire.call(read_of(&client, clean, len + 99), room, places);
+            for offers_write_chunk in [false, true] {
+                fill_buffers(&mut wire);
+                let answer = wire.call(read_of(&client, clean, len + 99), room, offers_write_chunk);
                 assert_clean(&answer.stream);
                 match answer.placed {
                     Some(placed) => assert!(wire::trim(placed, len) == data),
@@ -52,7 +52,7 @@ fn nothing_of_a_reused_buffer_reaches_a_reply_or_a_file() {
                 }
             }
 
-            soil(&mut wire);
+            fill_buffers(&mut wire);
             let listing = v3::ReadDirPlus {
                 dir,
                 cookie: 0,
@@ -61,11 +61,11 @@ fn nothing_of_a_reused_buffer_reaches_a_reply_or_a_file() {
                 max_count: len as u32,
             };
             let call = client.encode(listing, dir, list(0, len as u32, v4::Bitmap::SIZE));
-            let Answer { stream, .. } = wire.call(call, room, false);
+            let RawReply { stream, .. } = wire.call(call, room, false);
             assert_clean(&stream);
 
             // A WRITE whose data stops short of the length that it claims.
-            soil(&mut wire);
+            fill_buffers(&mut wire);
             let call = write_of(&client, clean, &vec![b'y'; len]);
             assert_clean(&wire.call(call.slice(..call.len() - 64), room, false).stream);
             assert!(fs::read(&path).unwrap() == data);
@@ -79,9 +79,9 @@ fn a_memory_key_is_useless_on_another_connection() {
         let Transport::Rdma(provider) = route.transport else {
             return;
         };
-        let site = Site::new();
-        let (server, client) = site.start(route);
-        let (file, path) = (client.find("own/file"), site.path("export/own/file"));
+        let sandbox = Sandbox::new();
+        let (server, client) = sandbox.start(route);
+        let (file, path) = (client.find("own/file"), sandbox.path("export/own/file"));
         let connect = || wire::connect(&server, provider);
         let mut owner = connect();
         let writer = Client::connect(&server, route);

@@ -5,11 +5,11 @@
 mod calls;
 mod client;
 mod memory;
-mod neighbours;
+mod other_exports;
 mod outside;
 mod rights;
-mod site;
-mod strangers;
+mod sandbox;
+mod unauthorized;
 mod wire;
 
 use std::net::IpAddr;

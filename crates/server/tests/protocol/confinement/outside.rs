@@ -14,15 +14,15 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use super::calls::{Call, ESCAPE, Target};
 use super::client::Client;
 use super::on_every_route;
-use super::site::{Site, targets};
+use super::sandbox::{Sandbox, targets};
 
 #[test]
 fn dots_and_slashes_lead_nowhere() {
     on_every_route(|route| {
-        let site = Site::new();
-        symlink("../outside", site.path("export/door")).unwrap();
-        let (_server, client) = site.start(route);
-        let before = [site.snapshot("outside"), site.snapshot("export")];
+        let sandbox = Sandbox::new();
+        symlink("../outside", sandbox.path("export/escape")).unwrap();
+        let (_server, client) = sandbox.start(route);
+        let before = [sandbox.snapshot("outside"), sandbox.snapshot("export")];
 
         let above = client.lookup(client.root, "..");
         let expected = match route.version {
@@ -32,7 +32,7 @@ fn dots_and_slashes_lead_nowhere() {
         assert_eq!(above, expected);
         assert_eq!(client.lookup(client.find("own"), ".."), Ok(client.root));
 
-        let absolute = site.path("outside/file");
+        let absolute = sandbox.path("outside/file");
         for name in [
             "..",
             "..\0",
@@ -41,28 +41,31 @@ fn dots_and_slashes_lead_nowhere() {
             "../outside/empty",
             "../outside/new",
             "own/../../outside/file",
-            "door/file",
-            "door/",
+            "escape/file",
+            "escape/",
             absolute.to_str().unwrap(),
         ] {
             let is_checked_above = |call: &Call| (call.label, name) == ("LOOKUP", "..");
             let target = client.target(client.root, name);
             assert_refused(&client, target, |it| it.takes_name && !is_checked_above(it));
         }
-        let door = client.target(client.find("door"), "file");
-        assert_refused(&client, door, |call| call.takes_name);
-        assert_eq!([site.snapshot("outside"), site.snapshot("export")], before);
+        let escape = client.target(client.find("escape"), "file");
+        assert_refused(&client, escape, |call| call.takes_name);
+        assert_eq!(
+            [sandbox.snapshot("outside"), sandbox.snapshot("export")],
+            before
+        );
     });
 }
 
 #[test]
 fn a_symlink_that_is_swapped_in_is_not_followed() {
     on_every_route(|route| {
-        let site = Site::new();
-        let stage = site.path("export/stage");
+        let sandbox = Sandbox::new();
+        let stage = sandbox.path("export/stage");
         fs::create_dir(&stage).unwrap();
-        let (_server, client) = site.start(route);
-        let (before, dir) = (site.snapshot("outside"), client.find("stage"));
+        let (_server, client) = sandbox.start(route);
+        let (before, dir) = (sandbox.snapshot("outside"), client.find("stage"));
         let swaps = AtomicUsize::new(0);
         thread::scope(|scope| {
             let calls = scope.spawn(|| {
@@ -88,7 +91,7 @@ fn a_symlink_that_is_swapped_in_is_not_followed() {
                 thread::sleep(Duration::from_micros(100));
             }
         });
-        assert_eq!(site.snapshot("outside"), before);
+        assert_eq!(sandbox.snapshot("outside"), before);
     });
 }
 
@@ -116,34 +119,35 @@ fn swap(stage: &Path, round: usize) {
 #[test]
 fn a_directory_that_is_moved_out_is_stale_with_all_in_it() {
     on_every_route(|route| {
-        let site = Site::new();
-        site.furnish("export/leaving/inner");
-        let (_server, client) = site.start(route);
+        let sandbox = Sandbox::new();
+        sandbox.populate("export/leaving/inner");
+        let (_server, client) = sandbox.start(route);
         let [file, link, names @ ..] = targets(&client, "leaving/inner");
         let top = client.target(client.find("leaving"), "inner");
         // The server is to have the file open.
         let read = client.calls().iter().find(|call| call.label == "READ");
         (read.unwrap().run)(&client, file).unwrap();
 
-        fs::rename(site.path("export/leaving"), site.path("export-left")).unwrap();
-        site.hide("export-left/inner");
-        let before = site.snapshot("export-left");
+        fs::rename(sandbox.path("export/leaving"), sandbox.path("export-left")).unwrap();
+        sandbox.make_secret("export-left/inner");
+        let before = sandbox.snapshot("export-left");
         assert_all_fail_with(&client, names.into_iter().chain([top]), &[Status::STALE]);
         // The back end trusts for 10 ms that an open file is still inside the export.
         thread::sleep(Duration::from_millis(11));
         assert_all_fail_with(&client, [file, link], &[Status::STALE]);
-        assert_eq!(site.snapshot("export-left"), before);
+        assert_eq!(sandbox.snapshot("export-left"), before);
     });
 }
 
 #[test]
 fn altered_handles_and_those_of_other_exports_reach_nothing() {
     on_every_route(|route| {
-        let site = Site::new();
-        let [sibling] = site.steal("outside", ["file"]);
-        let of_the_parent = site.steal(".", [".", "outside", "outside/file", "export/own/file"]);
-        let (_server, client) = site.start(route);
-        let before = [site.snapshot("outside"), site.snapshot("export")];
+        let sandbox = Sandbox::new();
+        let [sibling] = sandbox.handles_from_another_server("outside", ["file"]);
+        let of_the_parent = sandbox
+            .handles_from_another_server(".", [".", "outside", "outside/file", "export/own/file"]);
+        let (_server, client) = sandbox.start(route);
+        let before = [sandbox.snapshot("outside"), sandbox.snapshot("export")];
 
         // Our header and MAC around the id of a file outside.
         let ours = client.find("own/file");
@@ -163,26 +167,29 @@ fn altered_handles_and_those_of_other_exports_reach_nothing() {
             let target = client.target(Handle::new(&bytes).unwrap(), "");
             assert_refused(&client, target, |call| call.label == "GETATTR");
         }
-        assert_eq!([site.snapshot("outside"), site.snapshot("export")], before);
+        assert_eq!(
+            [sandbox.snapshot("outside"), sandbox.snapshot("export")],
+            before
+        );
     });
 }
 
 #[test]
 fn a_state_directory_in_the_export_is_out_of_reach_even_with_its_handle() {
     on_every_route(|route| {
-        let (site, state) = (Site::new(), "export/above/state");
-        site.furnish(state);
-        drop(site.serve(route.builder(), "export", state));
-        let [dir, key, file] = site.steal(
+        let (sandbox, state) = (Sandbox::new(), "export/above/state");
+        sandbox.populate(state);
+        drop(sandbox.serve(route.builder(), "export", state));
+        let [dir, key, file] = sandbox.handles_from_another_server(
             "export",
             ["above/state", "above/state/key", "above/state/file"],
         );
-        fs::hard_link(site.path(state).join("key"), site.path("export/key")).unwrap();
-        symlink("above/state", site.path("export/door")).unwrap();
-        site.hide(state);
-        let server = site.serve(route.builder(), "export", state);
+        fs::hard_link(sandbox.path(state).join("key"), sandbox.path("export/key")).unwrap();
+        symlink("above/state", sandbox.path("export/escape")).unwrap();
+        sandbox.make_secret(state);
+        let server = sandbox.serve(route.builder(), "export", state);
         let client = Client::connect(&server, route);
-        let before = site.snapshot("export");
+        let before = sandbox.snapshot("export");
 
         let above = client.find("above");
         for (dir, name) in [
@@ -190,7 +197,7 @@ fn a_state_directory_in_the_export_is_out_of_reach_even_with_its_handle() {
             (above, "state/key"),
             (client.root, "key"),
             (client.root, ".flitfs"),
-            (client.find("door"), "key"),
+            (client.find("escape"), "key"),
         ] {
             assert_refused(&client, client.target(dir, name), |call| call.takes_name);
         }
@@ -201,7 +208,7 @@ fn a_state_directory_in_the_export_is_out_of_reach_even_with_its_handle() {
         }
         let stolen = [dir, key, file].map(|handle| client.target(handle, "key"));
         assert_all_fail_with(&client, stolen, &[Status::STALE, Status::ACCESS]);
-        assert_eq!(site.snapshot("export"), before);
+        assert_eq!(sandbox.snapshot("export"), before);
     });
 }
 

@@ -9,35 +9,35 @@ use flitfs_server::{Squash, User};
 use super::calls::Effect;
 use super::client::Client;
 use super::on_every_route;
-use super::site::{Site, targets};
+use super::sandbox::{Sandbox, targets};
 use crate::harness::{ALICE, BOB, STAFF, write_call};
 use crate::v4::harness::write;
 
 #[test]
 fn a_read_only_export_changes_in_no_way() {
     on_every_route(|route| {
-        let site = Site::new();
-        site.furnish("export/dir");
-        let server = site.serve(route.builder().writable(false), "export", "state");
+        let sandbox = Sandbox::new();
+        sandbox.populate("export/dir");
+        let server = sandbox.serve(route.builder().writable(false), "export", "state");
         let mut client = Client::connect(&server, route);
         client.claim(user(0), &[]);
-        let (before, targets) = (site.snapshot("export"), targets(&client, "dir"));
+        let (before, targets) = (sandbox.snapshot("export"), targets(&client, "dir"));
         for call in client.calls() {
             let outcomes = targets.map(|target| (call.run)(&client, target));
             let is_refused = outcomes.contains(&Err(Status::ROFS)) && !outcomes.contains(&Ok(()));
             let changes = call.effect == Effect::Changes;
             assert_eq!(is_refused, changes, "{}: {outcomes:?}", call.label);
         }
-        assert_eq!(site.snapshot("export"), before);
+        assert_eq!(sandbox.snapshot("export"), before);
     });
 }
 
 #[test]
 fn root_is_squashed_and_only_a_member_has_the_rights_of_a_group() {
     on_every_route(|route| {
-        let site = Site::new();
-        site.furnish("export/dir");
-        site.chmod("export/own/file", 0o666);
+        let sandbox = Sandbox::new();
+        sandbox.populate("export/dir");
+        sandbox.chmod("export/own/file", 0o666);
         // Only root can give files away.
         let is_root = User::current().uid == 0;
         let (owner, group) = match is_root {
@@ -46,23 +46,23 @@ fn root_is_squashed_and_only_a_member_has_the_rights_of_a_group() {
         };
         for (name, mode) in [("", 0o770), ("empty", 0o770), ("file", 0o660)] {
             let path = format!("export/dir/{name}");
-            lchown(site.path(&path), Some(owner), Some(group)).unwrap();
-            site.chmod(&path, mode);
+            lchown(sandbox.path(&path), Some(owner), Some(group)).unwrap();
+            sandbox.chmod(&path, mode);
         }
-        site.chmod("export", 0o755);
-        site.chmod("export/own", 0o755);
+        sandbox.chmod("export", 0o755);
+        sandbox.chmod("export/own", 0o755);
         let builder = route
             .builder()
             .squash(Squash::Root)
             .squash_to(user(SQUASHED));
-        let server = site.serve(builder, "export", "state");
+        let server = sandbox.serve(builder, "export", "state");
         let mut client = Client::connect(&server, route);
         let mut groups: Vec<_> = (80_000..80_016).collect();
         groups[15] = group;
         client.claim(user(BOB), &groups);
         let [file, _, names @ ..] = targets(&client, "dir");
 
-        let before = site.snapshot("export");
+        let before = sandbox.snapshot("export");
         // Root's own groups go with its user ID.
         for (caller, groups) in [(0, &groups[..]), (BOB, &groups[..15]), (BOB, &[0])] {
             client.claim(user(caller), groups);
@@ -73,13 +73,13 @@ fn root_is_squashed_and_only_a_member_has_the_rights_of_a_group() {
                 }
             }
         }
-        assert_eq!(site.snapshot("export"), before);
+        assert_eq!(sandbox.snapshot("export"), before);
 
         let run = |client: &Client, labels: &[&str], target| {
             let call = client.calls().iter().find(|it| labels.contains(&it.label));
             (call.unwrap().run)(client, target).unwrap();
         };
-        let creator_of = |path| fs::metadata(site.path(path)).map(|it| it.uid()).unwrap();
+        let creator_of = |path| fs::metadata(sandbox.path(path)).map(|it| it.uid()).unwrap();
         let (mkdir, [.., new]) = (["MKDIR", "CREATE directory"], names);
         client.claim(user(BOB), &groups);
         run(&client, &["READ"], file);
@@ -90,7 +90,7 @@ fn root_is_squashed_and_only_a_member_has_the_rights_of_a_group() {
             if is_root { BOB } else { owner }
         );
 
-        site.chmod("export", 0o777);
+        sandbox.chmod("export", 0o777);
         client.claim(user(0), &[]);
         run(&client, &mkdir, client.target(client.root, "new"));
         assert_eq!(
@@ -104,9 +104,9 @@ fn root_is_squashed_and_only_a_member_has_the_rights_of_a_group() {
 #[test]
 fn a_squashed_root_can_append_and_its_connection_lives_on() {
     on_every_route(|route| {
-        let site = Site::new();
-        site.chmod("export/own/file", 0o666);
-        let server = site.serve(route.builder().squash(Squash::Root), "export", "state");
+        let sandbox = Sandbox::new();
+        sandbox.chmod("export/own/file", 0o666);
+        let server = sandbox.serve(route.builder().squash(Squash::Root), "export", "state");
         let mut client = Client::connect(&server, route);
         let file = client.find("own/file");
         client.claim(user(0), &[]);
@@ -118,7 +118,7 @@ fn a_squashed_root_can_append_and_its_connection_lives_on() {
             assert_eq!(written, Ok(()));
         }
         assert_eq!(*client.session.connection.rpc.connections().borrow(), 1);
-        let contents = fs::read(site.path("export/own/file"));
+        let contents = fs::read(sandbox.path("export/own/file"));
         assert_eq!(contents.unwrap(), b"ordinary!!");
     });
 }

@@ -51,18 +51,18 @@ impl Client {
     }
 }
 
-pub(super) enum Wire {
+pub(super) enum RawConnection {
     Tcp(TcpStream),
     Rdma(rdma::Connection),
 }
 
 /// A reply, and all that was written to its Write chunk.
-pub(super) struct Answer {
+pub(super) struct RawReply {
     pub(super) stream: Vec<u8>,
     pub(super) placed: Option<Vec<u8>>,
 }
 
-impl Wire {
+impl RawConnection {
     pub(super) fn connect(server: &Server, transport: Transport) -> Self {
         match transport {
             Transport::Rdma(provider) => Self::Rdma(connect(server, provider)),
@@ -76,13 +76,13 @@ impl Wire {
         }
     }
 
-    /// Over RDMA, offers a Reply chunk of `room` bytes, and a Write chunk too if `places`.
-    pub(super) fn call(&mut self, call: Bytes, room: usize, places: bool) -> Answer {
+    /// Over RDMA, offers a Reply chunk of `room` bytes, and a Write chunk too if `offers_write_chunk`.
+    pub(super) fn call(&mut self, call: Bytes, room: usize, offers_write_chunk: bool) -> RawReply {
         let connection = match self {
             Self::Rdma(connection) => connection,
             Self::Tcp(socket) => {
                 socket.write_all(&record(&call)).unwrap();
-                return Answer {
+                return RawReply {
                     stream: read_record(socket).unwrap().into(),
                     placed: None,
                 };
@@ -90,7 +90,10 @@ impl Wire {
         };
         let source = connection.expose_readable(call.clone()).unwrap();
         let mut offer = || connection.expose_writable(connection.pool().take(room));
-        let (reply, sink) = (offer().unwrap(), places.then(|| offer().unwrap()));
+        let (reply, sink) = (
+            offer().unwrap(),
+            offers_write_chunk.then(|| offer().unwrap()),
+        );
         let mut lists = pulling(source);
         lists.reply = Some(chunk(reply));
         lists.writes.0.extend(sink.map(chunk));
@@ -108,7 +111,7 @@ impl Wire {
             Body::NoMessage(lists) => trim(long, lists.reply.unwrap().bytes()),
             Body::Error(complaint) => panic!("{complaint:?}"),
         };
-        Answer { stream, placed }
+        RawReply { stream, placed }
     }
 }
 

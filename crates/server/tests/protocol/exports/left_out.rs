@@ -6,29 +6,29 @@ use super::*;
 
 #[test]
 fn a_host_that_is_left_out_does_not_get_a_wider_clients_options() {
-    let site = Site::new();
-    let (server, client) = site.serve("~/a US(sec=krb5) 127.0.0.0/8(insecure,rw)\n~/deep/c US()");
-    assert_eq!(site.mount(&client, "a"), Err(Status::ACCES));
+    let tree = ExportTree::new();
+    let (server, client) = tree.serve("~/a US(sec=krb5) 127.0.0.0/8(insecure,rw)\n~/deep/c US()");
+    assert_eq!(tree.mount(&client, "a"), Err(Status::ACCES));
     let session = Session::new(Connection::tcp(&server));
-    assert_eq!(site.walk(&session, "a"), Err(v4::Status::NOENT));
-    assert_eq!(names(&session, site.walk(&session, "").unwrap()), ["deep"]);
-    site.mount(&client, "deep/c").unwrap();
+    assert_eq!(tree.walk(&session, "a"), Err(v4::Status::NOENT));
+    assert_eq!(names(&session, tree.walk(&session, "").unwrap()), ["deep"]);
+    tree.mount(&client, "deep/c").unwrap();
 }
 
 #[test]
 fn a_path_that_is_left_out_is_not_reached_through_an_outer_export() {
-    let site = Site::new();
-    let (server, client) = site.serve("~/a US(rw,no_root_squash)");
-    let [top, inner] = ["a", "a/in"].map(|it| site.mount(&client, it).unwrap());
-    let file = site.file(&client, "a/in");
+    let tree = ExportTree::new();
+    let (server, client) = tree.serve("~/a US(rw,no_root_squash)");
+    let [top, inner] = ["a", "a/in"].map(|it| tree.mount(&client, it).unwrap());
+    let file = tree.file(&client, "a/in");
     let text = "~/a US(rw,no_root_squash)\n~/a/in US(bogus)\n~/a/disk/absent US()";
-    server.reload(&site.exports(text)).unwrap();
+    server.reload(&tree.exports(text)).unwrap();
 
     let session = Session::new(Connection::tcp(&server));
-    assert_eq!(site.walk(&session, "a/in"), Err(v4::Status::ACCESS));
+    assert_eq!(tree.walk(&session, "a/in"), Err(v4::Status::ACCESS));
     let disk = client.mkdir(top, "disk", 0o777).unwrap();
     let refusals = [
-        site.mount(&client, "a/in").err(),
+        tree.mount(&client, "a/in").err(),
         client.lookup(top, "in").err(),
         client.lookup(inner, "file").err(),
         client.read(file, 0, 9).err(),
@@ -48,26 +48,26 @@ fn a_path_that_is_left_out_is_not_reached_through_an_outer_export() {
     let entries = listing.unwrap().entries.0;
     let listed = entries.iter().find(|it| it.entry.name == b"in").unwrap();
     assert!(listed.handle.is_none() && listed.attributes.is_none());
-    assert_eq!(client.read(site.file(&client, "a"), 0, 9).unwrap().0, b"a");
+    assert_eq!(client.read(tree.file(&client, "a"), 0, 9).unwrap().0, b"a");
 
     // The entry of another host is nothing to this one.
     let text = "~/a US(rw,no_root_squash)\n~/a/in 192.0.2.1(bogus)";
-    server.reload(&site.exports(text)).unwrap();
+    server.reload(&tree.exports(text)).unwrap();
     assert_eq!(client.read(file, 0, 9).unwrap().0, b"a/in");
 }
 
 #[test]
 fn an_export_inside_one_that_is_left_out_keeps_its_path() {
-    let site = Site::new();
-    let (server, client) = site.serve("~/ US()\n~/deep US(bogus)\n~/deep/c US()");
-    let inner = fh(site.mount(&client, "deep/c").unwrap());
+    let tree = ExportTree::new();
+    let (server, client) = tree.serve("~/ US()\n~/deep US(bogus)\n~/deep/c US()");
+    let inner = fh(tree.mount(&client, "deep/c").unwrap());
     assert_eq!(
-        site.walk(&Session::new(Connection::tcp(&server)), "deep/c"),
+        tree.walk(&Session::new(Connection::tcp(&server)), "deep/c"),
         Ok(inner)
     );
 
     server
-        .reload(&site.exports("~/deep US(bogus,fsid=0)\n~/deep/c US()"))
+        .reload(&tree.exports("~/deep US(bogus,fsid=0)\n~/deep/c US()"))
         .unwrap();
     let session = Session::new(Connection::tcp(&server));
     assert_eq!(session.lookup(session.root(), "c"), Ok(inner));
@@ -76,10 +76,10 @@ fn an_export_inside_one_that_is_left_out_keeps_its_path() {
 /// An export's state stays locked while its back end closes.
 #[test]
 fn an_export_can_be_taken_away_and_given_back_under_load() {
-    let site = Site::new();
-    let (server, client) = site.serve("~/a US()\n~/deep/c US()");
-    let file = site.file(&client, "a");
-    let [with, without] = ["~/a US()\n~/deep/c US()", "~/deep/c US()"].map(|it| site.exports(it));
+    let tree = ExportTree::new();
+    let (server, client) = tree.serve("~/a US()\n~/deep/c US()");
+    let file = tree.file(&client, "a");
+    let [with, without] = ["~/a US()\n~/deep/c US()", "~/deep/c US()"].map(|it| tree.exports(it));
     let is_done = AtomicBool::new(false);
     let errors = std::thread::scope(|scope| {
         for busy in [(); 3].map(|()| Client::connect(&server)) {

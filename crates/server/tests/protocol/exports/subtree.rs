@@ -7,19 +7,19 @@ use super::*;
 
 #[test]
 fn mount_follows_symlinks_only_inside_the_export() {
-    let site = Site::new();
-    let link = |name: &str, target: PathBuf| symlink(target, site.path("a").join(name)).unwrap();
-    fs::create_dir(site.path("a/v1")).unwrap();
+    let tree = ExportTree::new();
+    let link = |name: &str, target: PathBuf| symlink(target, tree.path("a").join(name)).unwrap();
+    fs::create_dir(tree.path("a/v1")).unwrap();
     link("relative", "v1".into());
-    link("absolute", site.path("a/v1"));
+    link("absolute", tree.path("a/v1"));
     link("around", "../a/in/../relative".into());
     link("nested", "in".into());
-    link("out", site.path("deep/c"));
+    link("out", tree.path("deep/c"));
     link("up", "..".into());
-    link("nowhere", site.path("lost"));
+    link("nowhere", tree.path("lost"));
     link("loop", "loop".into());
-    let (_server, client) = site.serve("~/a US(rw)\n~/a/in US(ro)\n~/deep/c US()");
-    let mount = |name| site.mount(&client, &format!("a/{name}"));
+    let (_server, client) = tree.serve("~/a US(rw)\n~/a/in US(ro)\n~/deep/c US()");
+    let mount = |name| tree.mount(&client, &format!("a/{name}"));
     let v1 = mount("v1").unwrap();
     assert_eq!(["relative", "absolute", "around"].map(mount), [Ok(v1); 3]);
     assert_eq!(mount("nested").unwrap(), mount("in").unwrap());
@@ -29,11 +29,11 @@ fn mount_follows_symlinks_only_inside_the_export() {
 
 #[test]
 fn a_private_directory_tells_an_unprivileged_mounter_nothing() {
-    let site = Site::new();
-    site.chmod("deep", 0o700);
-    let (_server, client) = site.serve(&format!("~/deep US(anonuid={ALICE})"));
+    let tree = ExportTree::new();
+    tree.chmod("deep", 0o700);
+    let (_server, client) = tree.serve(&format!("~/deep US(anonuid={ALICE})"));
     for caller in [client.user(0, &[]), client.user(BOB, &[])] {
-        let mounted = ["deep/c", "deep/lost"].map(|it| site.mount(&caller, it));
+        let mounted = ["deep/c", "deep/lost"].map(|it| tree.mount(&caller, it));
         assert_eq!(mounted, [Err(Status::ACCES); 2]);
     }
 }
@@ -41,20 +41,20 @@ fn a_private_directory_tells_an_unprivileged_mounter_nothing() {
 #[test]
 #[ignore = "needs root, for a privileged port"]
 fn the_clients_root_mounts_below_a_private_directory_unless_subtrees_are_checked() {
-    let site = Site::new();
-    site.chmod("deep", 0o700);
-    let (server, _) = site.serve("~/deep US()");
+    let tree = ExportTree::new();
+    tree.chmod("deep", 0o700);
+    let (server, _) = tree.serve("~/deep US()");
     let root = from_privileged_port(&server);
-    let file = site.file(&root, "deep/c");
+    let file = tree.file(&root, "deep/c");
     assert_eq!(root.read(file, 0, 9).unwrap().0, b"deep/c");
     assert_eq!(
-        site.mount(&root.user(BOB, &[]), "deep/c"),
+        tree.mount(&root.user(BOB, &[]), "deep/c"),
         Err(Status::ACCES)
     );
     server
-        .reload(&site.exports("~/deep US(subtree_check)"))
+        .reload(&tree.exports("~/deep US(subtree_check)"))
         .unwrap();
-    assert_eq!(site.mount(&root, "deep/c"), Err(Status::ACCES));
+    assert_eq!(tree.mount(&root, "deep/c"), Err(Status::ACCES));
 }
 
 fn from_privileged_port(server: &Server) -> Client {
@@ -71,18 +71,18 @@ fn subtree_check_makes_handles_stale_below_a_directory_that_the_caller_cannot_se
         ("subtree_check", Err(Status::STALE)),
         ("no_subtree_check", Ok(())),
     ] {
-        let site = Site::new();
-        let (server, owner) = site.serve(&format!("~/deep US(rw,no_root_squash,{option})"));
+        let tree = ExportTree::new();
+        let (server, owner) = tree.serve(&format!("~/deep US(rw,no_root_squash,{option})"));
         let (dir, file) = (
-            site.mount(&owner, "deep/c").unwrap(),
-            site.file(&owner, "deep/c"),
+            tree.mount(&owner, "deep/c").unwrap(),
+            tree.file(&owner, "deep/c"),
         );
         let bob = owner.user(BOB, &[]);
         let read = |client: &Client| client.read(file, 0, 9).map(drop);
-        site.chmod("deep", 0o711);
+        tree.chmod("deep", 0o711);
         assert_eq!(read(&bob), Ok(()));
 
-        site.chmod("deep", 0o700);
+        tree.chmod("deep", 0o700);
         assert_eq!([read(&bob), bob.lookup(dir, "file").map(drop)], [closed; 2]);
         assert_eq!(read(&owner), Ok(()));
         let mut session = Session::new(Connection::tcp(&server));
@@ -90,34 +90,34 @@ fn subtree_check_makes_handles_stale_below_a_directory_that_the_caller_cannot_se
         let asked = session.on(fh(file), v4::GetAttr(v4::Bitmap::SIZE));
         assert_eq!(asked.err(), closed.err().map(|_| v4::Status::STALE));
 
-        site.chmod("deep", 0o711);
+        tree.chmod("deep", 0o711);
         assert_eq!(read(&bob), Ok(()));
     }
 }
 
 #[test]
 fn subtree_check_follows_a_file_through_renames_and_hard_links() {
-    let site = Site::new();
-    let (_server, owner) = site.serve("~/a US(rw,no_root_squash,subtree_check)");
-    let (top, file) = (site.mount(&owner, "a").unwrap(), site.file(&owner, "a"));
+    let tree = ExportTree::new();
+    let (_server, owner) = tree.serve("~/a US(rw,no_root_squash,subtree_check)");
+    let (top, file) = (tree.mount(&owner, "a").unwrap(), tree.file(&owner, "a"));
     let bob = owner.user(BOB, &[]);
     let read = || bob.read(file, 0, 9).map(drop);
-    site.chmod("a/in", 0o700);
-    fs::rename(site.path("a/file"), site.path("a/in/moved")).unwrap();
+    tree.chmod("a/in", 0o700);
+    fs::rename(tree.path("a/file"), tree.path("a/in/moved")).unwrap();
     assert_eq!(read(), Err(Status::STALE));
-    fs::hard_link(site.path("a/in/moved"), site.path("a/link")).unwrap();
+    fs::hard_link(tree.path("a/in/moved"), tree.path("a/link")).unwrap();
     assert_eq!(bob.lookup(top, "link"), Ok(file));
     assert_eq!(read(), Ok(()));
-    fs::remove_file(site.path("a/in/moved")).unwrap();
+    fs::remove_file(tree.path("a/in/moved")).unwrap();
     assert_eq!(read(), Ok(()));
 }
 
 #[test]
-fn a_path_longer_than_path_max_is_judged_like_any_other() {
+fn a_file_whose_path_is_longer_than_path_max_passes_the_subtree_checks() {
     for text in ["~/a US(rw,subtree_check)", "~/a US(rw)\n~/a/absent US()"] {
-        let site = Site::new();
-        let (_server, client) = site.serve(text);
-        let (top, name) = (site.mount(&client, "a").unwrap(), "n".repeat(255));
+        let tree = ExportTree::new();
+        let (_server, client) = tree.serve(text);
+        let (top, name) = (tree.mount(&client, "a").unwrap(), "n".repeat(255));
         let deepest = (0..20).try_fold(top, |dir, _| client.mkdir(dir, &name, 0o777));
         let file = client.create(deepest.unwrap(), "file", 0o666).unwrap();
         assert_eq!(client.read(file, 0, 9).map(drop), Ok(()), "{text}");

@@ -128,7 +128,7 @@ fn verify_and_nverify_are_opposites() {
 
 #[test]
 fn the_change_attribute_moves_with_every_change_and_not_otherwise() {
-    let disk = Disk::new();
+    let disk = DiskExport::new();
     let (session, file) = (&disk.session, disk.file("a", b"x"));
     let mut seen = vec![session.change(file)];
     for _ in 0..20 {
@@ -142,7 +142,7 @@ fn the_change_attribute_moves_with_every_change_and_not_otherwise() {
 }
 
 #[test]
-fn callers_are_judged_as_in_version_3() {
+fn permissions_are_checked_as_in_version_3() {
     let (_server, v3, mut session) = start();
     let dir = v3.mkdir(v3.root(), "dir", 0o700).unwrap();
     let file = fh(v3.create(v3.root(), "a", 0o604).unwrap());

@@ -122,7 +122,7 @@ fn link_and_rename_report_each_directory_on_either_side() {
 
 #[test]
 fn a_rename_that_does_nothing_reports_no_change() {
-    let disk = Disk::new();
+    let disk = DiskExport::new();
     let (session, file) = (&disk.session, disk.file("a", b""));
     let root = session.root();
     session.between(file, root, Link(b"b")).unwrap();
@@ -135,7 +135,7 @@ fn a_rename_that_does_nothing_reports_no_change() {
 }
 
 #[test]
-fn a_read_only_export_says_so() {
+fn create_in_a_read_only_export_fails_with_rofs() {
     let (_server, _, session) = start_with(builder().writable(false));
     let made = session.on(session.root(), create(CreateKind::Directory, "a"));
     assert_eq!(made, Err(Status::ROFS));

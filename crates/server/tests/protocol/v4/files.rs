@@ -40,7 +40,7 @@ pub(super) fn copy(transfer: Transfer) -> CopyRange<'static> {
 
 #[test]
 fn a_long_read_does_not_show_what_a_later_operation_of_its_call_wrote() {
-    let disk = Disk::new();
+    let disk = DiskExport::new();
     let (old, new) = ([1; 64 << 10], [2; 64 << 10]);
     let (file, reading) = (disk.file("file", &old), read(0, old.len() as u32));
     let ops = Ops::on(file).op(reading).op(ReadPlus(reading));
@@ -100,7 +100,7 @@ fn io_on_other_types_of_file_names_the_type() {
 }
 
 /// A hole, a MiB of ones, and a hole.
-fn sparse(disk: &Disk) -> Handle {
+fn sparse(disk: &DiskExport) -> Handle {
     let file = disk.file("a", &vec![1; 3 * MIB as usize]);
     for offset in [0, 2 * MIB] {
         disk.session
@@ -112,7 +112,7 @@ fn sparse(disk: &Disk) -> Handle {
 
 #[test]
 fn seek_finds_the_holes_that_deallocate_made() {
-    let disk = Disk::new();
+    let disk = DiskExport::new();
     let file = sparse(&disk);
     let seek = |offset, what| {
         let stateid = Stateid::ANONYMOUS;
@@ -136,7 +136,7 @@ fn seek_finds_the_holes_that_deallocate_made() {
 
 #[test]
 fn read_plus_describes_a_hole_instead_of_sending_it() {
-    let disk = Disk::new();
+    let disk = DiskExport::new();
     let file = sparse(&disk);
     let hole = |offset, length| Segment::Hole { offset, length };
     let ones = |offset| Segment::Data {
@@ -158,7 +158,7 @@ fn read_plus_describes_a_hole_instead_of_sending_it() {
 
 #[test]
 fn allocate_extends_a_file_and_reserves_its_space() {
-    let disk = Disk::new();
+    let disk = DiskExport::new();
     let file = disk.file("a", b"");
     disk.session.on(file, Allocate(extent(MIB, MIB))).unwrap();
     let metadata = fs::metadata(disk.dir.path().join("a")).unwrap();
@@ -168,7 +168,7 @@ fn allocate_extends_a_file_and_reserves_its_space() {
 
 #[test]
 fn copy_is_done_and_durable_when_it_returns() {
-    let disk = Disk::new();
+    let disk = DiskExport::new();
     let (from, to) = (disk.file("from", b"abcdef"), disk.file("to", b"1234"));
     let run = |call| disk.session.between(from, to, call);
     let copied = run(copy(transfer(2, 3, 0))).unwrap();
@@ -185,7 +185,7 @@ fn copy_is_done_and_durable_when_it_returns() {
 
 #[test]
 fn clone_does_all_or_says_that_the_file_system_cannot() {
-    let disk = Disk::new();
+    let disk = DiskExport::new();
     let (from, to) = (disk.file("from", b"abc"), disk.file("to", b""));
     let expected: &[u8] = match disk
         .session

@@ -30,14 +30,14 @@ pub(crate) fn start_with(builder: Builder) -> (Server, Client, Session) {
 }
 
 /// A real directory, served to this process's user.
-pub(crate) struct Disk {
+pub(crate) struct DiskExport {
     pub(crate) session: Session,
     pub(crate) server: Server,
     pub(crate) dir: TempDir,
     _state: TempDir,
 }
 
-impl Disk {
+impl DiskExport {
     pub(crate) fn new() -> Self {
         let [dir, state] = [(); 2].map(|()| TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
         let handles = StateDir::open(dir.path(), Some(state.path()), true).unwrap();

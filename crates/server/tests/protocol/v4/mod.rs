@@ -1,10 +1,10 @@
 //! NFSv4.1 and 4.2. Files are mostly made through NFSv3, whose handles are the same.
 
+mod arbitrary_arguments;
 mod attributes;
 mod back_end;
 mod chunks;
 mod compound;
-mod damage;
 mod directories;
 mod files;
 pub(crate) mod harness;

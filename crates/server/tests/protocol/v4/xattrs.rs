@@ -8,7 +8,7 @@ fn set<'a>(how: SetXattrHow, name: &'a [u8], value: &'a [u8]) -> SetXattr<'a> {
 }
 
 #[test]
-fn a_value_is_created_replaced_and_removed() {
+fn an_xattr_is_created_replaced_and_removed() {
     let (_server, v3, session) = start();
     let file = fh(v3.create(v3.root(), "a", 0o644).unwrap());
     let put = |how, value| session.on(file, set(how, b"key", value));
@@ -23,7 +23,7 @@ fn a_value_is_created_replaced_and_removed() {
 }
 
 #[test]
-fn names_are_listed_in_pages_that_keep_their_budget() {
+fn xattr_names_are_listed_in_pages_within_maxcount() {
     let (_server, v3, session) = start();
     let file = fh(v3.create(v3.root(), "a", 0o644).unwrap());
     let list = |cookie, maxcount| session.on(file, ListXattrs { cookie, maxcount });
@@ -41,7 +41,7 @@ fn names_are_listed_in_pages_that_keep_their_budget() {
 }
 
 #[test]
-fn the_mode_bits_decide_who_reads_and_writes_them() {
+fn the_mode_bits_decide_who_reads_and_writes_xattrs() {
     let (_server, v3, mut session) = start();
     let file = fh(v3.create(v3.root(), "a", 0o644).unwrap());
     session.connection.claim(BOB);

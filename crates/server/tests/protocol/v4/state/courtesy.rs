@@ -9,18 +9,18 @@ use flitfs_server::Server;
 use flitfs_test_support::{eventually, wait_until};
 use rustix::fs::{FlockOperation, fcntl_lock};
 
-use super::peer::*;
+use super::client::*;
 use crate::harness;
 
 /// A client that has the first 10 bytes of a new file locked, and the stateid of that lock.
-fn locker(server: &Server, name: &str) -> (Peer, Handle, Stateid) {
-    let peer = Peer::new(server, name);
+fn locker(server: &Server, name: &str) -> (V4Client, Handle, Stateid) {
+    let peer = V4Client::new(server, name);
     let (file, open) = peer.create(name, 0o666);
     let held = peer.on(file, lock(open, "o", LockKind::Write, (0, 10)));
     (peer, file, held.unwrap())
 }
 
-fn test_lock(peer: &Peer, file: Handle) -> Result<(), Status> {
+fn test_lock(peer: &V4Client, file: Handle) -> Result<(), Status> {
     let call = LockTest {
         kind: LockKind::Write,
         range: range(WHOLE),
@@ -58,12 +58,12 @@ fn an_expired_client_keeps_its_locks_while_other_clients_use_the_file() {
     let open = away.open(file, Open::BOTH, 0).unwrap();
     let second = away.on(file, lock(open, "second", LockKind::Read, (10, 10)));
     away.write(file, held, b"begun").unwrap();
-    outlast_leases(&server);
+    wait_for_leases_to_expire(&server);
     let path = dir.path().join("away");
     wait_until(|| has_write_lease(&path));
 
     let (other, v3) = (
-        Peer::new(&server, "other"),
+        V4Client::new(&server, "other"),
         harness::Client::connect(&server),
     );
     let in_v3 = v3.lookup(v3.root(), "away").unwrap();
@@ -93,7 +93,7 @@ fn a_local_process_gets_the_lock_of_an_expired_client_at_its_first_try() {
     let [(before, ..), (after, ..), (untouched, ..)] =
         ["before", "after", "untouched"].map(|name| locker(&server, name));
     let opened_before = open_locally(&path("before"));
-    outlast_leases(&server);
+    wait_for_leases_to_expire(&server);
 
     wait_until(|| can_lock(&opened_before));
     wait_until(|| has_write_lease(&path("after")));
@@ -109,14 +109,14 @@ fn an_expired_client_keeps_a_shared_lock_beside_readers_and_delegations() {
     let (server, _state) = serve_dir_with(with_short_lease(), &dir);
     let path = dir.path().join("file");
     fs::write(&path, "data").unwrap();
-    let away = Peer::new(&server, "away");
+    let away = V4Client::new(&server, "away");
     let file = away.lookup(away.root(), "file").unwrap();
     let open = away.open(file, Open::READ, 0).unwrap();
     let shared = lock(open, "o", LockKind::Read, WHOLE);
     away.on(file, shared).unwrap();
-    Peer::new(&server, "other").delegation(file).unwrap();
+    V4Client::new(&server, "other").delegation(file).unwrap();
     let _reader = File::open(&path).unwrap();
-    outlast_leases(&server);
+    wait_for_leases_to_expire(&server);
     wait_until(|| leases(&path, "READ") == 2);
 
     assert_eq!(fs::read(&path).unwrap(), b"data");
@@ -130,20 +130,20 @@ fn each_kind_of_conflict_evicts_only_the_expired_client_that_is_in_the_way() {
     let (server, v3) = harness::start(with_short_lease());
     let [locked, tested, untouched] =
         ["locked", "tested", "untouched"].map(|name| locker(&server, name));
-    let holding = |name, hold: fn(&Peer, Handle)| {
-        let peer = Peer::new(&server, name);
+    let holding = |name, hold: fn(&V4Client, Handle)| {
+        let peer = V4Client::new(&server, name);
         let file = peer.file(name);
         hold(&peer, file);
         (peer, file)
     };
-    let deny = |peer: &Peer, file| _ = peer.open(file, Open::READ, Open::BOTH).unwrap();
-    let delegate = |peer: &Peer, file| _ = peer.delegation(file).unwrap();
+    let deny = |peer: &V4Client, file| _ = peer.open(file, Open::READ, Open::BOTH).unwrap();
+    let delegate = |peer: &V4Client, file| _ = peer.delegation(file).unwrap();
     let [opened, read] = ["opened", "read"].map(|name| holding(name, deny));
     let [recalled, by_v3] = ["recalled", "by_v3"].map(|name| holding(name, delegate));
-    outlast_leases(&server);
+    wait_for_leases_to_expire(&server);
 
-    let other = Peer::new(&server, "other");
-    let is_evicted_by = |peer: &Peer, request: Result<(), Status>| {
+    let other = V4Client::new(&server, "other");
+    let is_evicted_by = |peer: &V4Client, request: Result<(), Status>| {
         (request, peer.flags()) == (Ok(()), Err(Status::BADSESSION))
     };
     let open = other.open(locked.1, Open::BOTH, 0).unwrap();
@@ -168,7 +168,7 @@ fn each_kind_of_conflict_evicts_only_the_expired_client_that_is_in_the_way() {
 fn a_waiter_is_told_when_the_lease_of_the_locks_holder_runs_out() {
     let server = serve(with_short_lease());
     let (_away, file, _) = locker(&server, "away");
-    let waiter = Peer::new(&server, "waiter");
+    let waiter = V4Client::new(&server, "waiter");
     let open = waiter.open(file, Open::BOTH, 0).unwrap();
     let waiting = lock(open, "o", LockKind::WriteBlocking, WHOLE);
     assert_eq!(waiter.on(file, waiting), Err(Status::DENIED));

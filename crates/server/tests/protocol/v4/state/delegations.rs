@@ -9,7 +9,7 @@ use flitfs_rpc::{Procedure, Refusal};
 use flitfs_test_support::{eventually, wait_until};
 use flitfs_xdr::Encode;
 
-use super::peer::*;
+use super::client::*;
 use crate::harness::{self, at, builder};
 use crate::v4::harness::COMPOUND_PROCEDURE;
 
@@ -17,9 +17,9 @@ use crate::v4::harness::COMPOUND_PROCEDURE;
 type Change<'a> = &'a dyn Fn(v3::Handle, &str) -> bool;
 
 #[test]
-fn a_delegation_needs_a_wish_for_it_and_a_file_without_writers() {
+fn a_delegation_is_granted_only_if_wanted_and_the_file_has_no_writer() {
     let server = serve(builder());
-    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let (file, writing) = a.create("file", 0o666);
     assert_eq!(b.delegation(file), None);
     a.close(file, writing).unwrap();
@@ -35,7 +35,7 @@ fn a_delegation_needs_a_wish_for_it_and_a_file_without_writers() {
 #[test]
 fn every_change_from_either_version_waits_for_the_delegation() {
     let (server, old) = harness::start(builder());
-    let (holder, new) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (holder, new) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let root = old.root();
     let v3 = |status: Option<v3::Status>| status.inspect(|&it| assert_eq!(it, v3::Status::JUKEBOX));
     let v4 = |status: Option<Status>| status.inspect(|&it| assert_eq!(it, Status::DELAY));
@@ -76,7 +76,7 @@ fn every_change_from_either_version_waits_for_the_delegation() {
 #[test]
 fn a_recalled_file_is_opened_for_real_and_not_delegated_again() {
     let server = serve(builder());
-    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let file = a.file("file");
     let stateid = a.delegation(file).unwrap();
     assert_eq!(b.chmod(file, 0o644), Err(Status::DELAY));
@@ -95,10 +95,10 @@ fn a_recalled_file_is_opened_for_real_and_not_delegated_again() {
 #[test]
 fn a_recall_is_repeated_after_a_refusal_and_after_a_broken_backchannel() {
     let server = serve(builder());
-    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let file = a.file("file");
     let stateid = a.delegation(file).unwrap();
-    *a.answerer.refusals.lock() = vec![Err(Refusal::SystemError), Ok(Status::BAD_STATEID)];
+    *a.callback_handler.refusals.lock() = vec![Err(Refusal::SystemError), Ok(Status::BAD_STATEID)];
     assert_eq!(b.chmod(file, 0o644), Err(Status::DELAY));
     wait_until(|| a.flags().unwrap() & SequenceOk::CB_PATH_DOWN != 0);
     let bind = BindConnToSession {
@@ -112,8 +112,8 @@ fn a_recall_is_repeated_after_a_refusal_and_after_a_broken_backchannel() {
 
 #[test]
 fn a_recall_that_waited_its_turn_is_dropped_if_the_delegation_came_back() {
-    let (server, mute) = harness::start(builder());
-    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (server, silent) = harness::start(builder());
+    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let [kept, returned] = ["kept", "returned"].map(|name| a.file(name));
     let stateids = [kept, returned].map(|file| a.delegation(file).unwrap());
     // The newest connection takes the callbacks, and this one answers none.
@@ -129,20 +129,20 @@ fn a_recall_that_waited_its_turn_is_dropped_if_the_delegation_came_back() {
             direction: Direction::Both,
             rdma_mode: false,
         });
-    mute.raw(COMPOUND_PROCEDURE, &call).unwrap();
+    silent.raw(COMPOUND_PROCEDURE, &call).unwrap();
 
     assert_eq!(b.chmod(kept, 0o644), Err(Status::DELAY));
-    assert!(!mute.is_hung_up_on(), "the first recall arrives");
+    assert!(!silent.is_closed_by_server(), "the first recall arrives");
     assert_eq!(b.chmod(returned, 0o644), Err(Status::DELAY));
     a.on(returned, DelegReturn(stateids[1])).unwrap();
-    drop(mute);
+    drop(silent);
     assert_eq!(a.callback(), Callback::Recall(stateids[0]));
 }
 
 #[test]
 fn a_delegation_that_is_not_returned_is_revoked() {
     let server = serve(with_short_lease());
-    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let file = a.file("file");
     let stateid = a.delegation(file).unwrap();
     eventually(|| a.flags().and(b.open(file, Open::WRITE, 0)).ok());
@@ -158,7 +158,7 @@ fn a_delegation_that_is_not_returned_is_revoked() {
 fn a_local_process_recalls_a_delegation() {
     let dir = scratch();
     let (server, _state) = serve_dir(&dir);
-    let peer = Peer::new(&server, "a");
+    let peer = V4Client::new(&server, "a");
     let changes: [fn(&Path) -> std::io::Result<()>; 3] = [
         |path| fs::write(path, "new"),
         |path| fs::set_permissions(path, fs::Permissions::from_mode(0o400)),
@@ -183,7 +183,7 @@ fn a_local_process_recalls_a_delegation() {
 fn the_holder_may_open_for_writing_at_once_and_others_may_not() {
     let dir = scratch();
     let (server, _state) = serve_dir(&dir);
-    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let (own, other) = (a.file("own"), a.file("other"));
     let delegations = [own, other].map(|file| a.delegation(file).unwrap());
     assert!(a.open(own, Open::WRITE, 0).is_ok());

@@ -13,13 +13,13 @@ use flitfs_test_support::{eventually, wait_until};
 use tempfile::TempDir;
 use tokio::sync::watch;
 
-use super::peer::*;
+use super::client::*;
 use super::restart::{reclaim_lock, reclaim_open};
 use crate::v4::harness::block_on;
 
 /// A directory in which every name is the same file. Its opens, changes and locks can be stalled.
 #[derive(Clone, Default)]
-struct Disk {
+struct StallingFs {
     is_stalled: watch::Sender<bool>,
     waiting_calls: Arc<AtomicU32>,
     writes: Arc<AtomicU32>,
@@ -28,7 +28,7 @@ struct Disk {
     busy_opens: Arc<AtomicU32>,
 }
 
-impl Disk {
+impl StallingFs {
     async fn answer(&self) {
         self.waiting_calls.fetch_add(1, SeqCst);
         let mut is_stalled = self.is_stalled.subscribe();
@@ -53,7 +53,7 @@ fn entry(number: u64) -> Entry {
     }
 }
 
-impl FileSystem for Disk {
+impl FileSystem for StallingFs {
     type Node = u64;
 
     fn root(&self) -> FileId {
@@ -138,7 +138,7 @@ impl FileSystem for Disk {
     }
 }
 
-impl LockHolder for Disk {
+impl LockHolder for StallingFs {
     fn can_hold(&self, _: LockKind) -> bool {
         true
     }
@@ -166,7 +166,12 @@ impl LockHolder for Disk {
     }
 }
 
-fn start(builder: Builder, lease_seconds: u16, disk: &Disk, healthy: Arc<MemoryFs>) -> Server {
+fn start(
+    builder: Builder,
+    lease_seconds: u16,
+    disk: &StallingFs,
+    healthy: Arc<MemoryFs>,
+) -> Server {
     let builder = builder
         .any_ports()
         .transports([Transport::Tcp])
@@ -184,23 +189,23 @@ fn start(builder: Builder, lease_seconds: u16, disk: &Disk, healthy: Arc<MemoryF
 }
 
 /// A server of two exports, and a file in each.
-struct Site {
+struct TwoExports {
     server: Server,
-    disk: Disk,
+    disk: StallingFs,
     on_disk: Handle,
     healthy: Handle,
 }
 
-impl Site {
+impl TwoExports {
     fn new(lease_seconds: u16) -> Self {
-        let disk = Disk::default();
+        let disk = StallingFs::default();
         let server = start(
             Server::builder(),
             lease_seconds,
             &disk,
             Arc::new(MemoryFs::new()),
         );
-        let peer = Peer::new(&server, "maker");
+        let peer = V4Client::new(&server, "maker");
         let [on_disk, healthy] = ["disk", "healthy"].map(|export| {
             let dir = peer.lookup(peer.root(), export).unwrap();
             let made = peer.on(dir, create("file", CreateHow::Unchecked(mode(0o666))));
@@ -217,15 +222,15 @@ impl Site {
     }
 
     /// A client that has both files locked, and the stateid of its lock on the disk.
-    fn holder(&self) -> (Peer, Stateid) {
-        let peer = Peer::new(&self.server, "holder");
+    fn holder(&self) -> (V4Client, Stateid) {
+        let peer = V4Client::new(&self.server, "holder");
         lock_whole(&peer, self.healthy).unwrap();
         let held = lock_whole(&peer, self.on_disk).unwrap();
         (peer, held)
     }
 
     /// Leaves a WRITE of `peer` waiting for the disk, and closes its connection.
-    fn abandon_write(&self, peer: Peer, stateid: Stateid) {
+    fn abandon_write(&self, peer: V4Client, stateid: Stateid) {
         let write = v4::Write {
             stateid,
             ..crate::v4::harness::write(0, b"late")
@@ -233,7 +238,7 @@ impl Site {
         self.abandon(peer, Ops::on(self.on_disk).op(write));
     }
 
-    fn abandon(&self, peer: Peer, ops: Ops) {
+    fn abandon(&self, peer: V4Client, ops: Ops) {
         self.disk.stall(true);
         let (call, connection) = (ops.after(peer.next_sequence()), &peer.connection);
         thread::scope(|scope| {
@@ -244,100 +249,103 @@ impl Site {
     }
 }
 
-fn lock_whole(peer: &Peer, file: Handle) -> Result<Stateid, Status> {
+fn lock_whole(peer: &V4Client, file: Handle) -> Result<Stateid, Status> {
     let open = peer.open(file, Open::BOTH, 0)?;
     peer.on(file, lock(open, "o", v4::LockKind::WriteBlocking, WHOLE))
 }
 
 #[test]
 fn a_client_expires_and_is_evicted_although_its_lock_on_a_stalled_export_cannot_be_freed() {
-    let site = Site::new(3);
-    let (holder, _) = site.holder();
-    site.disk.stall(true);
+    let exports = TwoExports::new(3);
+    let (holder, _) = exports.holder();
+    exports.disk.stall(true);
     // Each gets the lock once the one before it has expired, so the sweeps go on.
     for name in ["first", "second"] {
-        let peer = Peer::new(&site.server, name);
-        eventually(|| lock_whole(&peer, site.healthy).ok());
+        let peer = V4Client::new(&exports.server, name);
+        eventually(|| lock_whole(&peer, exports.healthy).ok());
     }
-    site.disk.wait_for_a_stalled_call();
+    exports.disk.wait_for_a_stalled_call();
     assert_eq!(holder.flags(), Err(Status::BADSESSION));
-    site.server.shutdown();
+    exports.server.shutdown();
 }
 
 #[test]
 fn a_client_that_restarts_loses_its_locks_in_each_export_once_its_writes_there_are_over() {
-    let site = Site::new(90);
-    let (holder, held) = site.holder();
-    let waiter = Peer::new(&site.server, "waiter");
-    assert_eq!(lock_whole(&waiter, site.healthy), Err(Status::DENIED));
-    site.abandon_write(holder, held);
+    let exports = TwoExports::new(90);
+    let (holder, held) = exports.holder();
+    let waiter = V4Client::new(&exports.server, "waiter");
+    assert_eq!(lock_whole(&waiter, exports.healthy), Err(Status::DENIED));
+    exports.abandon_write(holder, held);
 
-    let restarted = Peer::reclaiming(&site.server, "holder", 1);
-    restarted.complete().unwrap();
+    let restarted = V4Client::reclaiming(&exports.server, "holder", 1);
+    restarted.reclaim_complete().unwrap();
     assert_eq!(waiter.callback(), Callback::NotifyLock(b"o".into()));
-    lock_whole(&waiter, site.healthy).unwrap();
+    lock_whole(&waiter, exports.healthy).unwrap();
 
-    let (file, writes) = (site.on_disk, site.disk.writes.clone());
+    let (file, writes) = (exports.on_disk, exports.disk.writes.clone());
     let next = thread::spawn(move || lock_whole(&restarted, file).map(|_| writes.load(SeqCst)));
     waiter.flags().unwrap();
     assert!(!next.is_finished());
-    site.disk.stall(false);
+    exports.disk.stall(false);
     assert_eq!(next.join().unwrap(), Ok(1));
 }
 
 #[test]
 fn an_open_that_outlives_its_client_does_not_keep_the_clients_locks() {
-    let site = Site::new(90);
-    let (holder, _) = site.holder();
+    let exports = TwoExports::new(90);
+    let (holder, _) = exports.holder();
     let dir = holder.lookup(holder.root(), "disk").unwrap();
     let creating = create("file", CreateHow::Guarded(mode(0o666)));
-    site.abandon(holder, Ops::on(dir).op(creating));
-    let restarted = Peer::reclaiming(&site.server, "holder", 1);
-    restarted.complete().unwrap();
-    site.disk.stall(false);
-    lock_whole(&restarted, site.on_disk).unwrap();
+    exports.abandon(holder, Ops::on(dir).op(creating));
+    let restarted = V4Client::reclaiming(&exports.server, "holder", 1);
+    restarted.reclaim_complete().unwrap();
+    exports.disk.stall(false);
+    lock_whole(&restarted, exports.on_disk).unwrap();
 }
 
 #[test]
 fn an_open_that_has_made_its_file_stops_waiting_when_its_client_ends() {
-    let site = Site::new(90);
-    let (holder, _) = site.holder();
-    let waiter = Peer::new(&site.server, "waiter");
-    assert_eq!(lock_whole(&waiter, site.on_disk), Err(Status::DENIED));
+    let exports = TwoExports::new(90);
+    let (holder, _) = exports.holder();
+    let waiter = V4Client::new(&exports.server, "waiter");
+    assert_eq!(lock_whole(&waiter, exports.on_disk), Err(Status::DENIED));
     let dir = holder.lookup(holder.root(), "disk").unwrap();
     let creating = create("file", CreateHow::Guarded(mode(0o666)));
-    site.abandon(holder, Ops::on(dir).op(creating));
-    site.disk.busy_opens.store(u32::MAX, SeqCst);
-    site.disk.stall(false);
-    Peer::reclaiming(&site.server, "holder", 1);
+    exports.abandon(holder, Ops::on(dir).op(creating));
+    exports.disk.busy_opens.store(u32::MAX, SeqCst);
+    exports.disk.stall(false);
+    V4Client::reclaiming(&exports.server, "holder", 1);
     assert_eq!(waiter.callback(), Callback::NotifyLock(b"o".into()));
 }
 
 #[test]
 fn a_stalled_call_does_not_keep_the_lease_of_a_client_that_has_gone() {
-    let site = Site::new(3);
-    let (holder, held) = site.holder();
-    site.abandon_write(holder, held);
-    let other = Peer::new(&site.server, "other");
-    eventually(|| lock_whole(&other, site.healthy).ok());
-    site.disk.stall(false);
+    let exports = TwoExports::new(3);
+    let (holder, held) = exports.holder();
+    exports.abandon_write(holder, held);
+    let other = V4Client::new(&exports.server, "other");
+    eventually(|| lock_whole(&other, exports.healthy).ok());
+    exports.disk.stall(false);
 }
 
 #[test]
 fn an_open_that_has_made_its_file_waits_instead_of_asking_the_client_to_try_again() {
-    let site = Site::new(90);
-    let peer = Peer::new(&site.server, "a");
+    let exports = TwoExports::new(90);
+    let peer = V4Client::new(&exports.server, "a");
     let dir = peer.lookup(peer.root(), "disk").unwrap();
-    site.disk.busy_opens.store(3, SeqCst);
-    assert_eq!(peer.open(site.on_disk, Open::READ, 0), Err(Status::DELAY));
+    exports.disk.busy_opens.store(3, SeqCst);
+    assert_eq!(
+        peer.open(exports.on_disk, Open::READ, 0),
+        Err(Status::DELAY)
+    );
     peer.on(dir, create("new", CreateHow::Guarded(mode(0o666))))
         .unwrap();
-    assert_eq!(site.disk.busy_opens.load(SeqCst), 0);
+    assert_eq!(exports.disk.busy_opens.load(SeqCst), 0);
 }
 
 /// What outlives a server of two exports.
 struct Machine {
-    disk: Disk,
+    disk: StallingFs,
     healthy: Arc<MemoryFs>,
     dirs: [TempDir; 2],
 }
@@ -346,15 +354,15 @@ impl Machine {
     /// As a server left it whose client "holder" had locked a file on the disk and two healthy ones.
     fn with_locks() -> (Self, [Handle; 3]) {
         let machine = Self {
-            disk: Disk {
+            disk: StallingFs {
                 stalls_opens: true,
-                ..Disk::default()
+                ..StallingFs::default()
             },
             healthy: Arc::new(MemoryFs::new()),
             dirs: [scratch(), scratch()],
         };
         let server = machine.start();
-        let holder = Peer::new(&server, "holder");
+        let holder = V4Client::new(&server, "holder");
         let files = [("disk", "a"), ("healthy", "b"), ("healthy", "c")].map(|(export, name)| {
             let dir = holder.lookup(holder.root(), export).unwrap();
             let creating = create(name, CreateHow::Unchecked(mode(0o666)));
@@ -380,11 +388,11 @@ fn a_client_whose_reclaim_hangs_loses_only_the_locks_that_others_take_after_the_
     let (machine, [on_disk, wanted, unwanted]) = Machine::with_locks();
     machine.disk.stall(true);
     let server = machine.start();
-    let holder = Peer::reclaiming(&server, "holder", 0);
+    let holder = V4Client::reclaiming(&server, "holder", 0);
     let hanging = thread::spawn(move || reclaim_lock(&holder, on_disk).map(|_| holder));
     machine.disk.wait_for_a_stalled_call();
 
-    let other = Peer::new(&server, "other");
+    let other = V4Client::new(&server, "other");
     let held = eventually(|| lock_whole(&other, wanted).ok());
     other.unlock(wanted, held, WHOLE).unwrap();
     other.open(unwanted, Open::BOTH, 0).unwrap();
@@ -393,7 +401,7 @@ fn a_client_whose_reclaim_hangs_loses_only_the_locks_that_others_take_after_the_
     let holder = hanging.join().unwrap().unwrap();
     assert_eq!(reclaim_lock(&holder, wanted), Err(Status::RECLAIM_BAD));
     reclaim_lock(&holder, unwanted).unwrap();
-    holder.complete().unwrap();
+    holder.reclaim_complete().unwrap();
     assert_eq!(lock_whole(&other, unwanted), Err(Status::DENIED));
 }
 
@@ -402,8 +410,8 @@ fn a_client_whose_reclaim_is_answered_with_delay_may_reclaim_after_the_grace_per
     let (machine, [on_disk, wanted, unwanted]) = Machine::with_locks();
     machine.disk.busy_opens.store(u32::MAX, SeqCst);
     let server = machine.start();
-    let holder = Peer::reclaiming(&server, "holder", 0);
-    let other = Peer::new(&server, "other");
+    let holder = V4Client::reclaiming(&server, "holder", 0);
+    let other = V4Client::new(&server, "other");
     eventually(|| {
         assert_eq!(reclaim_open(&holder, on_disk), Err(Status::DELAY));
         lock_whole(&other, wanted).ok()
@@ -413,6 +421,6 @@ fn a_client_whose_reclaim_is_answered_with_delay_may_reclaim_after_the_grace_per
     // The next server cannot know which files others have locked meanwhile.
     server.shutdown();
     let server = machine.start();
-    let holder = Peer::reclaiming(&server, "holder", 0);
+    let holder = V4Client::reclaiming(&server, "holder", 0);
     assert_eq!(reclaim_lock(&holder, wanted), Err(Status::NO_GRACE));
 }

@@ -9,7 +9,7 @@ use flitfs_server::{Server, User};
 use flitfs_test_support::{eventually, is_rerun_under};
 use rustix::process::{Resource, getrlimit};
 
-use super::peer::*;
+use super::client::*;
 use crate::harness::{self, builder};
 use crate::v4::harness::{CHANNEL, Connection, Session};
 
@@ -60,7 +60,7 @@ fn lock_often(session: &Session, file: Handle, ranges: Range<u64>) -> Result<(),
 #[test]
 fn a_session_gets_no_more_operations_slots_or_kept_bytes_than_stated() {
     let server = serve(builder());
-    let (file, session) = (Peer::new(&server, "a").file("file"), greedy(&server));
+    let (file, session) = (V4Client::new(&server, "a").file("file"), greedy(&server));
     let run = |ops: u32, sequence| {
         let ops = (1..ops).fold(Ops::new(), |ops, _| ops.op(PutFh(file)));
         session.connection.run(ops.after(sequence)).status()
@@ -91,7 +91,7 @@ fn a_session_gets_no_more_operations_slots_or_kept_bytes_than_stated() {
 #[test]
 fn one_client_does_not_take_all_the_opens() {
     let server = serve(builder());
-    let (greedy, other) = (greedy(&server), Peer::new(&server, "b"));
+    let (greedy, other) = (greedy(&server), V4Client::new(&server, "b"));
     let file = other.file("file");
     let stateid = greedy.on(file, open(Open::READ, 0)).unwrap().stateid;
     open_often(&greedy, file, 1..CLIENT_STATEIDS).unwrap();
@@ -108,7 +108,7 @@ fn one_client_does_not_take_all_the_opens() {
 #[test]
 fn one_client_does_not_take_all_the_locks() {
     let server = serve(builder());
-    let (greedy, other) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (greedy, other) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let file = other.file("file");
     let open = greedy.open(file, Open::READ, 0).unwrap();
     let take = |number: u64| lock(open, "o", LockKind::Read, (number * 4, 3));
@@ -129,7 +129,7 @@ fn one_client_does_not_take_all_the_locks() {
 #[test]
 fn one_client_does_not_take_all_the_delegations() {
     let (server, v3) = harness::start(builder());
-    let peers = ["a", "b", "c"].map(|name| Peer::new(&server, name));
+    let peers = ["a", "b", "c"].map(|name| V4Client::new(&server, name));
     let root = v3.root();
     let files = (0..2049).map(|n| fh(v3.create(root, &n.to_string(), 0o644).unwrap()));
     let files: Vec<_> = files.collect();
@@ -137,7 +137,7 @@ fn one_client_does_not_take_all_the_delegations() {
         access: Open::READ,
         ..open(0, 0)
     };
-    let granted = |peer: &Peer, files: &[Handle]| {
+    let granted = |peer: &V4Client, files: &[Handle]| {
         let opened = files.iter().map(|&file| peer.on(file, asking.clone()));
         let delegations = opened.map(|opened| opened.unwrap().delegation);
         delegations.filter(|it| *it != Delegation::None).count()
@@ -149,12 +149,12 @@ fn one_client_does_not_take_all_the_delegations() {
 
 #[test]
 #[ignore = "takes 30 s"]
-fn all_clients_together_are_limited_too() {
+fn the_opens_and_locks_of_all_clients_together_are_limited() {
     type Take = fn(&Session, Handle, Range<u64>) -> Result<(), Status>;
     let kinds: [(Take, u64); 2] = [(open_often, CLIENT_STATEIDS), (lock_often, CLIENT_RANGES)];
     for (take, share) in kinds {
         let server = serve(builder());
-        let late = Peer::new(&server, "late");
+        let late = V4Client::new(&server, "late");
         let file = late.file("file");
         for _ in 0..262_144 / share {
             take(&greedy(&server), file, 0..share).unwrap();
@@ -170,7 +170,7 @@ fn is_rerun_with_few_descriptors() -> bool {
 }
 
 /// Makes a file behind the server's back, and opens and locks it.
-fn take_file(peer: &Peer, dir: &Path, name: &str) -> Result<(Handle, Stateid), Status> {
+fn take_file(peer: &V4Client, dir: &Path, name: &str) -> Result<(Handle, Stateid), Status> {
     std::fs::write(dir.join(name), "old").unwrap();
     let file = peer.lookup(peer.root(), name).unwrap();
     let open = peer.open(file, Open::BOTH, 0)?;
@@ -179,7 +179,7 @@ fn take_file(peer: &Peer, dir: &Path, name: &str) -> Result<(Handle, Stateid), S
 }
 
 /// Takes files whose names start with `prefix`, until that is refused for want of descriptors.
-fn take_all_files(peer: &Peer, dir: &Path, prefix: &str) -> Vec<(Handle, Stateid)> {
+fn take_all_files(peer: &V4Client, dir: &Path, prefix: &str) -> Vec<(Handle, Stateid)> {
     let mut taken = Vec::new();
     loop {
         match take_file(peer, dir, &format!("{prefix}{}", taken.len())) {
@@ -190,8 +190,8 @@ fn take_all_files(peer: &Peer, dir: &Path, prefix: &str) -> Vec<(Handle, Stateid
     }
 }
 
-fn own_peer(server: &Server, name: &str) -> Peer {
-    let mut peer = Peer::new(server, name);
+fn own_peer(server: &Server, name: &str) -> V4Client {
+    let mut peer = V4Client::new(server, name);
     peer.claim(User::current().uid);
     peer
 }
@@ -286,9 +286,9 @@ fn an_expired_client_gives_way_when_descriptors_run_out() {
         peer
     };
     let older = take_files("older", 150);
-    outlast_leases(&server);
+    wait_for_leases_to_expire(&server);
     let newer = take_files("newer", 2);
-    outlast_leases(&server);
+    wait_for_leases_to_expire(&server);
     take_files("late", 150);
     assert_eq!(older.flags(), Err(Status::BADSESSION));
     assert_eq!(newer.flags(), Ok(0));

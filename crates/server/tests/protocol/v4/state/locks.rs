@@ -5,12 +5,12 @@ use std::fs::File;
 use flitfs_nfs::v4::*;
 use rustix::fs::{FlockOperation, fcntl_lock};
 
-use super::peer::*;
+use super::client::*;
 use crate::harness::builder;
 
 /// What keeps the owner `name` from an exclusive lock on `bytes`.
 fn conflict(
-    peer: &Peer,
+    peer: &V4Client,
     file: Handle,
     name: &str,
     bytes: (u64, u64),
@@ -28,7 +28,7 @@ fn conflict(
 #[test]
 fn a_lock_denies_other_owners_and_can_be_given_up_in_part() {
     let server = serve(builder());
-    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let (file, open) = a.create("file", 0o666);
     let held = a.on(file, lock(open, "one", LockKind::Write, (10, 30)));
     let held = a.unlock(file, held.unwrap(), (20, 10)).unwrap();
@@ -56,7 +56,7 @@ fn a_lock_denies_other_owners_and_can_be_given_up_in_part() {
 #[test]
 fn a_lock_needs_the_right_open_and_a_real_range() {
     let server = serve(builder());
-    let peer = Peer::new(&server, "a");
+    let peer = V4Client::new(&server, "a");
     let file = peer.file("file");
     let open = peer.open(file, Open::READ, 0).unwrap();
     let take = |kind, bytes| peer.on(file, lock(open, "o", kind, bytes)).err();
@@ -69,7 +69,7 @@ fn a_lock_needs_the_right_open_and_a_real_range() {
 #[test]
 fn a_waiter_is_told_when_close_frees_the_lock() {
     let server = serve(builder());
-    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let (file, open) = a.create("file", 0o666);
     let held = a.on(file, lock(open, "o", LockKind::Read, WHOLE)).unwrap();
     let theirs = b.open(file, Open::BOTH, 0).unwrap();
@@ -88,7 +88,7 @@ fn a_waiter_is_told_when_close_frees_the_lock() {
 fn a_lock_holds_against_a_local_process_also_after_an_upgrade() {
     let dir = scratch();
     let (server, _state) = serve_dir(&dir);
-    let peer = Peer::new(&server, "a");
+    let peer = V4Client::new(&server, "a");
     let file = peer.file("file");
     let is_free_to = |operation| {
         let mut options = File::options();
@@ -112,7 +112,7 @@ fn a_lock_holds_against_a_local_process_also_after_an_upgrade() {
 fn a_range_that_two_owners_share_holds_against_a_local_process_until_both_let_go() {
     let dir = scratch();
     let [(server, _state), (local, _local_state)] = [(); 2].map(|()| serve_dir(&dir));
-    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let (file, open) = a.create("file", 0o666);
     a.on(file, lock(open, "o", LockKind::Read, (0, 30)))
         .unwrap();
@@ -120,7 +120,7 @@ fn a_range_that_two_owners_share_holds_against_a_local_process_until_both_let_go
     let held = b.on(file, lock(theirs, "o", LockKind::Read, (10, 30)));
 
     // A second server stands for the local process.
-    let process = Peer::new(&local, "process");
+    let process = V4Client::new(&local, "process");
     let same_file = process.lookup(process.root(), "file").unwrap();
     let locked = || [5, 15, 25, 35].map(|at| conflict(&process, same_file, "o", (at, 1)).is_some());
     b.unlock(file, held.unwrap(), (20, 20)).unwrap();
@@ -134,7 +134,7 @@ fn a_waiter_for_a_local_lock_is_told_to_ask_again() {
     // A second server stands for the local process, whose own locks any close here would drop.
     let dir = scratch();
     let [(server, _state), (local, _local_state)] = [(); 2].map(|()| serve_dir(&dir));
-    let (peer, process) = (Peer::new(&server, "a"), Peer::new(&local, "b"));
+    let (peer, process) = (V4Client::new(&server, "a"), V4Client::new(&local, "b"));
     let (theirs, their_open) = process.create("file", 0o666);
     (process.on(theirs, lock(their_open, "o", LockKind::Write, (5, 5)))).unwrap();
 

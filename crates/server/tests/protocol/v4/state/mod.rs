@@ -1,12 +1,12 @@
 //! Sessions, opens, locks, delegations and restarts.
 
+mod client;
+mod contention;
 mod courtesy;
-mod crowd;
 mod delegations;
 mod isolation;
 mod limits;
 mod locks;
 mod opens;
-mod peer;
 mod restart;
 mod sessions;

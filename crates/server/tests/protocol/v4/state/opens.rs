@@ -4,7 +4,7 @@ use flitfs_nfs::v4::*;
 use flitfs_server::User;
 use flitfs_test_support::wait_until;
 
-use super::peer::*;
+use super::client::*;
 use crate::harness::builder;
 use crate::v4::files::{copy, extent, transfer};
 
@@ -18,7 +18,7 @@ fn emptied() -> CreateHow<'static> {
 #[test]
 fn each_way_to_create_treats_an_existing_file_in_its_own_way() {
     let server = serve(builder());
-    let peer = Peer::new(&server, "a");
+    let peer = V4Client::new(&server, "a");
     let (root, (file, stateid)) = (peer.root(), peer.create("file", 0o644));
     peer.write(file, stateid, b"data").unwrap();
     let make = |name, how| peer.on(root, create(name, how));
@@ -43,9 +43,9 @@ fn each_way_to_create_treats_an_existing_file_in_its_own_way() {
 }
 
 #[test]
-fn only_regular_files_are_opened_and_only_with_sense() {
+fn open_needs_a_regular_file_and_valid_share_bits() {
     let (server, v3) = crate::harness::start(builder());
-    let peer = Peer::new(&server, "a");
+    let peer = V4Client::new(&server, "a");
     let link = fh(v3.symlink(v3.root(), "link", b"x").unwrap());
     assert_eq!(peer.open(link, Open::READ, 0), Err(Status::SYMLINK));
     let over_link = peer.on(peer.root(), create("link", emptied()));
@@ -60,7 +60,7 @@ fn only_regular_files_are_opened_and_only_with_sense() {
 #[test]
 fn a_share_reservation_keeps_out_opens_and_bare_io_and_a_refusal_loses_nothing() {
     let server = serve(builder());
-    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let file = a.file("file");
     a.write(file, Stateid::ANONYMOUS, b"data").unwrap();
     let held = a.open(file, Open::BOTH, Open::BOTH).unwrap();
@@ -97,7 +97,7 @@ fn a_share_reservation_keeps_out_opens_and_bare_io_and_a_refusal_loses_nothing()
 #[test]
 fn an_open_that_denies_reading_and_only_writes_can_be_downgraded() {
     let server = serve(builder());
-    let peer = Peer::new(&server, "a");
+    let peer = V4Client::new(&server, "a");
     let file = peer.file("file");
     let call = OpenDowngrade {
         stateid: peer.open(file, Open::WRITE, Open::READ).unwrap(),
@@ -110,9 +110,9 @@ fn an_open_that_denies_reading_and_only_writes_can_be_downgraded() {
 }
 
 #[test]
-fn a_stateid_is_good_for_one_client_one_file_and_its_latest_number() {
+fn a_stateid_is_good_for_one_client_one_file_and_its_latest_seqid() {
     let server = serve(builder());
-    let (a, b) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let (file, other) = (a.file("file"), a.file("other"));
     let first = a.open(file, Open::READ, 0).unwrap();
     let second = a.open(file, Open::WRITE, 0).unwrap();
@@ -134,7 +134,7 @@ fn a_stateid_is_good_for_one_client_one_file_and_its_latest_number() {
 #[test]
 fn the_current_stateid_goes_with_the_current_file() {
     let server = serve(builder());
-    let peer = Peer::new(&server, "a");
+    let peer = V4Client::new(&server, "a");
     let file = peer.file("file");
     let opened = || Ops::on(file).op(open(Open::READ, 0));
     let close = Close {
@@ -151,7 +151,7 @@ fn the_current_stateid_goes_with_the_current_file() {
 #[test]
 fn an_open_serves_its_opener_after_chmod_and_nobody_else() {
     let server = serve(builder());
-    let mut peer = Peer::new(&server, "a");
+    let mut peer = V4Client::new(&server, "a");
     let file = peer.file("file");
     peer.claim(ALICE);
     let stateid = peer.open(file, Open::BOTH, 0).unwrap();
@@ -179,7 +179,7 @@ fn an_open_serves_its_opener_after_chmod_and_nobody_else() {
 #[test]
 fn a_stateid_opens_no_other_way_to_a_file_for_another_user_or_client() {
     let server = serve(builder());
-    let (mut own, other) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (mut own, other) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let (public, (secret, stateid)) = (own.file("public"), own.create("secret", 0o600));
     own.write(secret, stateid, b"data").unwrap();
     own.write(public, Stateid::ANONYMOUS, b"none").unwrap();
@@ -229,7 +229,7 @@ fn a_stateid_opens_no_other_way_to_a_file_for_another_user_or_client() {
 #[test]
 fn an_open_for_writing_does_not_allow_what_the_mode_forbids_reading() {
     let server = serve(builder());
-    let mut peer = Peer::new(&server, "a");
+    let mut peer = V4Client::new(&server, "a");
     let [secret, public] = [("secret", 0o622), ("public", 0o666)];
     let [secret, public] = [secret, public].map(|(name, bits)| peer.create(name, bits).0);
     peer.claim(ALICE);
@@ -247,7 +247,7 @@ fn an_open_for_writing_does_not_allow_what_the_mode_forbids_reading() {
 fn an_open_file_outlives_its_mode_and_its_name_on_disk() {
     let dir = scratch();
     let (server, _state) = serve_dir(&dir);
-    let mut peer = Peer::new(&server, "a");
+    let mut peer = V4Client::new(&server, "a");
     peer.claim(User::current().uid);
     let (file, stateid) = peer.create("file", 0);
     std::fs::remove_file(dir.path().join("file")).unwrap();
@@ -262,9 +262,9 @@ fn an_open_file_outlives_its_mode_and_its_name_on_disk() {
 #[test]
 fn a_read_only_export_opens_only_for_reading_and_changes_nothing() {
     let fs = std::sync::Arc::new(flitfs_server::fs::MemoryFs::new());
-    Peer::new(&builder().start(fs.clone()).unwrap(), "a").file("file");
+    V4Client::new(&builder().start(fs.clone()).unwrap(), "a").file("file");
     let server = builder().writable(false).start(fs).unwrap();
-    let peer = Peer::new(&server, "a");
+    let peer = V4Client::new(&server, "a");
     let file = peer.lookup(peer.root(), "file").unwrap();
     assert_eq!(peer.open(file, Open::BOTH, 0), Err(Status::ROFS));
     let stateid = peer.open(file, Open::READ, 0).unwrap();

@@ -3,14 +3,14 @@
 use flitfs_nfs::v4::*;
 use flitfs_test_support::{eventually, wait_until};
 
-use super::peer::*;
+use super::client::*;
 use crate::harness::builder;
 use crate::v4::harness::{CHANNEL, Connection, Session, read};
 
 #[test]
 fn a_retry_on_another_connection_gets_the_kept_reply_and_does_nothing() {
     let server = serve(builder());
-    let peer = Peer::new(&server, "a");
+    let peer = V4Client::new(&server, "a");
     let (file, stateid) = peer.create("file", 0o644);
     peer.write(file, stateid, b"old").unwrap();
     let ops = (Ops::on(file).op(read(0, 3)).op(PutRootFh)).op(Remove(b"file"));
@@ -27,7 +27,7 @@ fn a_retry_on_another_connection_gets_the_kept_reply_and_does_nothing() {
 #[test]
 fn a_retry_whose_reply_was_not_kept_is_told_so() {
     let server = serve(builder());
-    let peer = Peer::new(&server, "a");
+    let peer = V4Client::new(&server, "a");
     let ops = Ops::new().op(PutRootFh).after(peer.next_sequence());
     assert_eq!(peer.connection.run(ops.clone()).status(), Ok(()));
     let mut retry = peer.connection.run(ops);
@@ -39,7 +39,7 @@ fn a_retry_whose_reply_was_not_kept_is_told_so() {
 #[test]
 fn a_session_holds_calls_and_replies_to_its_limits() {
     let server = serve(builder());
-    let peer = Peer::new(&server, "a");
+    let peer = V4Client::new(&server, "a");
     let (file, stateid) = peer.create("file", 0o644);
     peer.write(file, stateid, &[7; 2000]).unwrap();
     let limits = Channel {
@@ -73,7 +73,7 @@ fn a_session_holds_calls_and_replies_to_its_limits() {
 }
 
 #[test]
-fn what_is_not_offered_is_refused() {
+fn exchange_id_and_create_session_refuse_what_the_server_does_not_offer() {
     let server = serve(builder());
     let connection = Connection::tcp(&server);
     let exchange = |flags, protection| {
@@ -107,10 +107,10 @@ fn what_is_not_offered_is_refused() {
 #[test]
 fn a_client_is_destroyed_from_its_own_connection_once_it_holds_nothing() {
     let server = serve(builder());
-    let peer = Peer::new(&server, "a");
+    let peer = V4Client::new(&server, "a");
     let (file, stateid) = peer.create("file", 0o644);
-    let stranger = Connection::tcp(&server).alone(DestroySession(peer.id));
-    assert_eq!(stranger, Err(Status::CONN_NOT_BOUND_TO_SESSION));
+    let unbound = Connection::tcp(&server).alone(DestroySession(peer.id));
+    assert_eq!(unbound, Err(Status::CONN_NOT_BOUND_TO_SESSION));
     let early = Ops::new().op(DestroySession(peer.id)).op(PutRootFh);
     assert_eq!(peer.run(early).status(), Err(Status::NOT_ONLY_OP));
     peer.just(DestroySession(peer.id)).unwrap();
@@ -118,8 +118,8 @@ fn a_client_is_destroyed_from_its_own_connection_once_it_holds_nothing() {
     let destroy = || peer.connection.alone(DestroyClientId(peer.client.client));
     assert_eq!(destroy(), Err(Status::CLIENTID_BUSY));
 
-    let again = Peer::reclaiming(&server, "a", 0);
-    assert_eq!(again.complete(), Err(Status::COMPLETE_ALREADY));
+    let again = V4Client::reclaiming(&server, "a", 0);
+    assert_eq!(again.reclaim_complete(), Err(Status::COMPLETE_ALREADY));
     again.close(file, stateid).unwrap();
     again.just(DestroySession(again.id)).unwrap();
     assert_eq!(
@@ -131,7 +131,7 @@ fn a_client_is_destroyed_from_its_own_connection_once_it_holds_nothing() {
 #[test]
 fn a_lost_backchannel_is_reported_until_another_is_bound() {
     let server = serve(builder());
-    let mut peer = Peer::new(&server, "a");
+    let mut peer = V4Client::new(&server, "a");
     let file = peer.file("file");
     peer.session.connection = Connection::tcp(&server);
     let down = SequenceOk::CB_PATH_DOWN | SequenceOk::CB_PATH_DOWN_SESSION;
@@ -150,11 +150,11 @@ fn a_lost_backchannel_is_reported_until_another_is_bound() {
 #[test]
 fn a_client_that_restarts_loses_its_state_at_once() {
     let server = serve(builder());
-    let (old, other) = (Peer::new(&server, "a"), Peer::new(&server, "b"));
+    let (old, other) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let file = old.file("file");
     old.open(file, Open::READ, Open::BOTH).unwrap();
     assert_eq!(other.open(file, Open::READ, 0), Err(Status::SHARE_DENIED));
-    let new = Peer::reclaiming(&server, "a", 1);
+    let new = V4Client::reclaiming(&server, "a", 1);
     assert_eq!(old.flags(), Err(Status::BADSESSION));
     assert!(other.open(file, Open::READ, 0).is_ok());
     assert_eq!(new.open(file, Open::READ, 0), Err(Status::GRACE));
@@ -163,11 +163,11 @@ fn a_client_that_restarts_loses_its_state_at_once() {
 #[test]
 fn a_silent_client_loses_its_locks_and_a_talking_one_keeps_them() {
     let server = serve(with_short_lease());
-    let talking = Peer::new(&server, "talking");
+    let talking = V4Client::new(&server, "talking");
     let (file, kept) = talking.create("file", 0o666);
     let lease = talking.on(file, GetAttr(Bitmap::LEASE_TIME)).unwrap();
     assert_eq!(lease.lease_time, Some(3));
-    let silent = Peer::new(&server, "silent");
+    let silent = V4Client::new(&server, "silent");
     let open = silent.open(file, Open::BOTH, 0).unwrap();
     let exclusive = |open| lock(open, "o", LockKind::Write, WHOLE);
     silent.on(file, exclusive(open)).unwrap();

@@ -19,9 +19,9 @@ use flitfs_server::fs::{LocalFs, StateDir};
 use flitfs_test_support::Checked;
 use tempfile::TempDir;
 
-use super::super::peer::{BOB, Peer, fh};
+use super::super::client::{BOB, V4Client, fh};
 use super::{reclaim_lock, take_lock};
-use crate::admission::as_stranger;
+use crate::admission::as_other_user;
 use crate::harness::{Client, builder};
 
 #[test]
@@ -102,7 +102,7 @@ impl Image {
         let mounted = self.mount();
         let (server, back_end) = mounted.serve(false);
         let (client, mut locked) = (Client::connect(&server), None);
-        let peer = Peer::reclaiming(&server, "a", 0);
+        let peer = V4Client::reclaiming(&server, "a", 0);
         let lines = fs::read_to_string(mounted.path("handles")).unwrap();
         assert_eq!(lines.lines().count(), PATHS.len());
         for (hex, path) in lines.lines().map(|line| line.split_once(' ').unwrap()) {
@@ -117,7 +117,7 @@ impl Image {
         let file = fh(locked.unwrap());
         let reclaimed = reclaim_lock(&peer, file);
         assert_eq!(reclaimed.is_ok(), has_lock, "{reclaimed:?}");
-        peer.complete().unwrap();
+        peer.reclaim_complete().unwrap();
         let lock = reclaimed.or_else(|_| take_lock(&peer, file)).unwrap();
         assert_eq!(peer.read(file, lock).unwrap(), b"data");
     }
@@ -132,7 +132,7 @@ impl Mounted {
 
     /// Serves without privileges, as only then does a handle depend on the index.
     fn serve(&self, is_new: bool) -> (Server, Arc<LocalFs>) {
-        as_stranger(|| {
+        as_other_user(|| {
             let export = self.path("export");
             let state = StateDir::open(&export, Some(&self.path("state")), true).unwrap();
             assert_eq!(state.key_is_new(), is_new);
@@ -145,7 +145,7 @@ impl Mounted {
 
     fn populate(&self) {
         chown(&self.0, Some(BOB), None).unwrap();
-        as_stranger(|| {
+        as_other_user(|| {
             fs::create_dir_all(self.path("export/dir/inner")).unwrap();
             fs::write(self.path("export/dir/file"), "data").unwrap();
             symlink("../file", self.path("export/dir/inner/link")).unwrap();
@@ -154,7 +154,7 @@ impl Mounted {
         let client = Client::connect(&server);
         let lines = PATHS.map(|path| format!("{:?} {path}\n", find(&client, path)));
         fs::write(self.path("handles"), lines.concat()).unwrap();
-        let peer = Peer::new(&server, "a");
+        let peer = V4Client::new(&server, "a");
         take_lock(&peer, fh(find(&client, "dir/file"))).unwrap();
     }
 }

@@ -19,10 +19,10 @@ use flitfs_xdr::padding;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::memory::write_of;
-use super::site::Site;
+use super::sandbox::Sandbox;
 use super::wire;
 use super::{Route, device_address, transports};
-use crate::admission::{as_stranger, connects};
+use crate::admission::{as_other_user, connects};
 use crate::harness::{Client, builder};
 use crate::v4::harness::COMPOUND_PROCEDURE;
 
@@ -38,7 +38,7 @@ fn a_host_outside_allow_gets_nothing() {
     };
     let fs = Arc::new(MemoryFs::new());
     let stolen = Client::connect(&builder().key([1; 16]).start(fs.clone()).unwrap()).root();
-    for (allowed, gets_in) in [(theirs, true), (NEIGHBOUR, false)] {
+    for (allowed, gets_in) in [(theirs, true), (THIRD_HOST, false)] {
         let served = on(0, &|| {
             let builder = builder().key([1; 16]).listen(ours).allow(allowed);
             let server = builder.transports(transports()).start(fs.clone()).unwrap();
@@ -56,7 +56,7 @@ fn another_local_user_gets_nothing() {
     let stolen = Client::connect(&server).root();
     for &ip in server.addresses() {
         assert_eq!(served(&server, ip, stolen), [true; 6]);
-        assert_eq!(as_stranger(|| served(&server, ip, stolen)), [false; 6]);
+        assert_eq!(as_other_user(|| served(&server, ip, stolen)), [false; 6]);
     }
 }
 
@@ -68,10 +68,10 @@ fn another_local_user_that_sends_and_closes_at_once_changes_nothing() {
         for version in [3, 4] {
             // Shown if the test fails.
             println!("{transport} v{version}");
-            let site = Site::new();
-            let (server, client) = site.start(Route { transport, version });
-            let (file, path) = (client.find("own/file"), site.path("export/own/file"));
-            let call = write_of(&client, file, b"a stranger's");
+            let sandbox = Sandbox::new();
+            let (server, client) = sandbox.start(Route { transport, version });
+            let (file, path) = (client.find("own/file"), sandbox.path("export/own/file"));
+            let call = write_of(&client, file, b"another user's");
             let (port, bytes) = match transport {
                 Transport::Tcp => (server.ports().tcp, record(&call)),
                 _ => (server.ports().rdma.unwrap(), iwarp_stream(&call)),
@@ -82,7 +82,7 @@ fn another_local_user_that_sends_and_closes_at_once_changes_nothing() {
                 stream
             };
             for resets in [false, true].repeat(20) {
-                as_stranger(|| {
+                as_other_user(|| {
                     let linger = resets.then_some(Duration::ZERO);
                     rustix::net::sockopt::set_socket_linger(send(), linger).unwrap();
                 });
@@ -93,7 +93,7 @@ fn another_local_user_that_sends_and_closes_at_once_changes_nothing() {
 
             // The same bytes do their work if they are ours.
             let _open = send();
-            wait_until(|| fs::read(&path).unwrap() == b"a stranger's");
+            wait_until(|| fs::read(&path).unwrap() == b"another user's");
         }
     }
 }
@@ -196,4 +196,4 @@ impl Drop for Host {
 
 const SERVER: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 const CLIENT: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
-const NEIGHBOUR: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 3));
+const THIRD_HOST: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 3));

@@ -6,7 +6,7 @@ use flitfs_nfs::v4::*;
 use flitfs_server::User;
 use flitfs_test_support::{eventually, open_files, wait_until};
 
-use super::peer::*;
+use super::client::*;
 
 const CLIENTS: u8 = 6;
 const FILES: usize = 40;
@@ -27,8 +27,8 @@ fn clients_that_count_under_a_lock_lose_no_count_and_leave_no_descriptor() {
 
     let count = |client: u8| {
         let join = |run: usize| {
-            let mut peer = Peer::reclaiming(&server, &client.to_string(), run as u8);
-            peer.complete().unwrap();
+            let mut peer = V4Client::reclaiming(&server, &client.to_string(), run as u8);
+            peer.reclaim_complete().unwrap();
             peer.claim(User::current().uid);
             peer
         };

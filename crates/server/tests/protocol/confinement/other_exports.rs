@@ -7,18 +7,18 @@ use flitfs_server::fs::SharedState;
 use flitfs_server::{Exports, Server, User};
 
 use super::client::Client;
-use super::site::Site;
+use super::sandbox::Sandbox;
 use super::{device_address, on_every_route};
 
 #[test]
 fn a_writable_export_opens_neither_a_read_only_one_nor_another_hosts() {
     on_every_route(|route| {
-        let site = Site::new();
-        site.furnish("shelf");
+        let sandbox = Sandbox::new();
+        sandbox.populate("archive");
         let us = device_address().unwrap_or(Ipv4Addr::LOCALHOST.into());
         let exports = |guest: &str| {
             let line = |dir, host: &str, options| {
-                let dir = site.path(dir).canonicalize().unwrap();
+                let dir = sandbox.path(dir).canonicalize().unwrap();
                 format!(
                     "{} {host}(insecure,no_root_squash,{options})\n",
                     dir.display()
@@ -26,38 +26,41 @@ fn a_writable_export_opens_neither_a_read_only_one_nor_another_hosts() {
             };
             let lines = [
                 line("export", &us.to_string(), "rw,fsid=0"),
-                line("shelf", &us.to_string(), "ro"),
+                line("archive", &us.to_string(), "ro"),
                 line("outside", guest, "rw"),
             ];
-            fs::write(site.path("exports"), lines.concat()).unwrap();
-            Exports::read(site.path("exports")).unwrap()
+            fs::write(sandbox.path("exports"), lines.concat()).unwrap();
+            Exports::read(sandbox.path("exports")).unwrap()
         };
-        let state = SharedState::open(Some(&site.path("state"))).unwrap();
+        let state = SharedState::open(Some(&sandbox.path("state"))).unwrap();
         let builder = Server::builder().any_ports().listen(us);
         let builder = builder.transports([route.transport, flitfs_server::Transport::Tcp]);
         let server = builder.start_exports(&exports(&us.to_string()), state);
         let server = server.unwrap();
-        let thief = crate::harness::Client::connect(&server).user(User::current().uid, &[]);
-        let [shelf, outside] = ["shelf", "outside"].map(|dir| {
-            let path = site.path(dir).canonicalize().unwrap();
-            let dir = thief.mount(path.to_str().unwrap()).unwrap();
-            let file = thief.lookup(dir, "file").unwrap();
+        let mounter = crate::harness::Client::connect(&server).user(User::current().uid, &[]);
+        let [archive, outside] = ["archive", "outside"].map(|dir| {
+            let path = sandbox.path(dir).canonicalize().unwrap();
+            let dir = mounter.mount(path.to_str().unwrap()).unwrap();
+            let file = mounter.lookup(dir, "file").unwrap();
             [(file, "new"), (dir, "file"), (dir, "empty"), (dir, "new")]
         });
         server.reload(&exports("192.0.2.9")).unwrap();
 
         let client = Client::connect(&server, route);
-        let before = [site.snapshot("shelf"), site.snapshot("outside")];
+        let before = [sandbox.snapshot("archive"), sandbox.snapshot("outside")];
         for call in client.calls() {
             for (handle, name) in outside {
                 let outcome = (call.run)(&client, client.target(handle, name));
                 assert!(outcome.is_err(), "{}", call.label);
             }
-            // Reading from the shelf is allowed, and so is copying from it.
-            for (handle, name) in shelf {
+            // Reading from the archive is allowed, and so is copying from it.
+            for (handle, name) in archive {
                 _ = (call.run)(&client, client.target(handle, name));
             }
         }
-        assert_eq!([site.snapshot("shelf"), site.snapshot("outside")], before);
+        assert_eq!(
+            [sandbox.snapshot("archive"), sandbox.snapshot("outside")],
+            before
+        );
     });
 }

@@ -48,10 +48,10 @@ pub(super) fn serve_dir_with(builder: Builder, dir: &TempDir) -> (Server, TempDi
 }
 
 /// Returns once the leases of all clients that stay silent from now on have run out.
-pub(super) fn outlast_leases(server: &Server) {
+pub(super) fn wait_for_leases_to_expire(server: &Server) {
     static CLIENTS: AtomicU32 = AtomicU32::new(0);
-    let [silent, waiting] =
-        [(); 2].map(|()| Peer::new(server, &format!("timer {}", CLIENTS.fetch_add(1, Relaxed))));
+    let [silent, waiting] = [(); 2]
+        .map(|()| V4Client::new(server, &format!("timer {}", CLIENTS.fetch_add(1, Relaxed))));
     let call = Open {
         deny: Open::BOTH,
         ..create("timer", CreateHow::Unchecked(mode(0o666)))
@@ -70,13 +70,13 @@ pub(super) enum Callback {
 }
 
 #[derive(Debug)]
-pub(super) struct Answerer {
-    heard: mpsc::Sender<Callback>,
+pub(super) struct CallbackHandler {
+    received: mpsc::Sender<Callback>,
     /// The answers to the next callbacks, last first. After them all succeed.
     pub(super) refusals: Mutex<Vec<Result<Status, Refusal>>>,
 }
 
-impl Callbacks for Answerer {
+impl Callbacks for CallbackHandler {
     fn call(&self, _: Procedure, mut call: Decoder, reply: &mut Message) -> Result<(), Refusal> {
         let status = self.refusals.lock().pop().transpose()?;
         let verdict = Verdict(status.map_or(Ok(()), Err));
@@ -84,7 +84,7 @@ impl Callbacks for Answerer {
         assert_eq!(call.decode(), Ok(callback::Sequence::OPCODE));
         let slot = call.decode::<callback::Sequence>().unwrap().slot;
         let opcode: u32 = call.decode().unwrap();
-        let heard = match opcode {
+        let received = match opcode {
             callback::Recall::OPCODE => {
                 Callback::Recall(call.decode::<callback::Recall>().unwrap().stateid)
             }
@@ -98,20 +98,20 @@ impl Callbacks for Answerer {
         reply.put(&slot.session).put(&slot.sequence).put(&[0; 12]);
         reply.put(&opcode).put(&verdict);
         if status.is_none() {
-            let _ = self.heard.send(heard);
+            let _ = self.received.send(received);
         }
         Ok(())
     }
 }
 
-pub(super) struct Peer {
+pub(super) struct V4Client {
     pub(super) session: Session,
     pub(super) client: ExchangeIdOk<'static>,
-    pub(super) answerer: Arc<Answerer>,
-    heard: mpsc::Receiver<Callback>,
+    pub(super) callback_handler: Arc<CallbackHandler>,
+    received: mpsc::Receiver<Callback>,
 }
 
-impl Deref for Peer {
+impl Deref for V4Client {
     type Target = Session;
 
     fn deref(&self) -> &Session {
@@ -197,11 +197,11 @@ pub(super) fn range((offset, length): (u64, u64)) -> LockRange {
 
 pub(super) const WHOLE: (u64, u64) = (0, u64::MAX);
 
-impl Peer {
+impl V4Client {
     /// A client that has nothing to reclaim.
     pub(super) fn new(server: &Server, name: &str) -> Self {
         let peer = Self::reclaiming(server, name, 0);
-        peer.complete().unwrap();
+        peer.reclaim_complete().unwrap();
         peer
     }
 
@@ -216,14 +216,14 @@ impl Peer {
         name: &str,
         run: u8,
     ) -> Self {
-        let (sender, heard) = mpsc::channel();
-        let answerer = Arc::new(Answerer {
-            heard: sender,
+        let (sender, received) = mpsc::channel();
+        let callback_handler = Arc::new(CallbackHandler {
+            received: sender,
             refusals: Mutex::default(),
         });
         let config = Config {
             transport,
-            callbacks: Some(answerer.clone()),
+            callbacks: Some(callback_handler.clone()),
             ..Config::default()
         };
         let connection = Connection::new(server, config);
@@ -236,8 +236,8 @@ impl Peer {
                 sequence: Cell::new(0),
             },
             client,
-            answerer,
-            heard,
+            callback_handler,
+            received,
         }
     }
 
@@ -250,7 +250,7 @@ impl Peer {
         self.run(Ops::new().op(op)).next::<O>()
     }
 
-    pub(super) fn complete(&self) -> Result<(), Status> {
+    pub(super) fn reclaim_complete(&self) -> Result<(), Status> {
         self.just(ReclaimComplete { one_fs: false })
     }
 
@@ -260,7 +260,7 @@ impl Peer {
     }
 
     pub(super) fn callback(&self) -> Callback {
-        self.heard.recv_timeout(TIMEOUT).unwrap()
+        self.received.recv_timeout(TIMEOUT).unwrap()
     }
 
     /// Makes a file in the root, and leaves it open for reading and writing.

@@ -1,6 +1,6 @@
 //! Checks that the Markdown files refer only to files and headings that exist.
 //!
-//! This uses only `std`, so `rustc --edition 2024 --test tests/docs.rs` builds it in a moment.
+//! This uses only `std`, so `rustc --edition 2024 --test tests/docs/main.rs` builds it in a moment.
 //! Run the result from the top of the repository.
 
 use std::fs;

@@ -12,16 +12,16 @@ use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 
 use super::features::{READ, WRITE, Watched};
-use super::{Site, Wait, chmod, mode};
+use super::{ExportDirs, Wait, chmod, mode};
 
 fn lock(kind: LockKind, first: u64, last: u64) -> Lock {
     let range = ByteRange { first, last };
     Lock { range, kind }
 }
 
-pub(crate) fn owners_and_processes_lock_each_other_out(site: &Site) {
+pub(crate) fn owners_and_processes_lock_each_other_out(dirs: &ExportDirs) {
     use LockKind::{Exclusive, Shared};
-    let fs = site.start();
+    let fs = dirs.start();
     let id = fs.put("file", b"");
     let holder = |kind| {
         fs.call(id, |cx, file| {
@@ -47,7 +47,7 @@ pub(crate) fn owners_and_processes_lock_each_other_out(site: &Site) {
     let local = File::options()
         .read(true)
         .write(true)
-        .open(site.path("file"))
+        .open(dirs.path("file"))
         .unwrap();
     let take_shared = || fcntl_lock(&local, FlockOperation::NonBlockingLockShared);
     assert_eq!(take_shared(), Err(Errno::AGAIN));
@@ -61,11 +61,11 @@ pub(crate) fn owners_and_processes_lock_each_other_out(site: &Site) {
 }
 
 /// A signal that reached this process would kill it.
-pub(crate) fn a_local_writer_waits_for_the_watch(site: &Site) {
-    site.put("file", "old");
-    site.put("other", "");
-    let fs = site.start();
-    let (id, path) = (fs.id("file"), site.path("file"));
+pub(crate) fn a_local_writer_waits_for_the_watch(dirs: &ExportDirs) {
+    dirs.put("file", "old");
+    dirs.put("other", "");
+    let fs = dirs.start();
+    let (id, path) = (fs.id("file"), dirs.path("file"));
     let bystander = fs.await_watch("other");
     let watched = fs.await_watch("file");
     assert_eq!(fs::read(&path).unwrap(), b"old");
@@ -84,9 +84,9 @@ pub(crate) fn a_local_writer_waits_for_the_watch(site: &Site) {
     assert!(bystander.1.try_recv().is_err());
 }
 
-pub(crate) fn a_lock_holders_watch_minds_local_opens_but_not_our_own(site: &Site) {
-    let fs = site.start();
-    let (id, path) = (fs.put("file", b"uncommitted"), site.path("file"));
+pub(crate) fn a_lock_holders_watch_reports_local_opens_but_not_the_back_ends(dirs: &ExportDirs) {
+    let fs = dirs.start();
+    let (id, path) = (fs.put("file", b"uncommitted"), dirs.path("file"));
     let (file, _) = fs.fs.resolve(&fs.cx, &id).wait().unwrap();
     let holder = fs.fs.lock_holder(&fs.cx, &file, LockKind::Exclusive).wait();
     let holder = holder.unwrap().unwrap();
@@ -121,18 +121,18 @@ pub(crate) fn a_lock_holders_watch_minds_local_opens_but_not_our_own(site: &Site
     assert_eq!(reader.join().unwrap(), b"UNCommitted");
 }
 
-pub(crate) fn a_watch_tells_what_a_lease_misses(site: &Site) {
-    let fs = site.start();
-    let (file, other) = (site.path("file"), site.path("other"));
+pub(crate) fn a_watch_reports_changes_that_break_no_lease(dirs: &ExportDirs) {
+    let fs = dirs.start();
+    let (file, other) = (dirs.path("file"), dirs.path("other"));
     let changes: [&dyn Fn(); 5] = [
         &|| chmod(&file, 0o600),
         &|| fs::hard_link(&file, &other).unwrap(),
         &|| fs::remove_file(&file).unwrap(),
-        &|| site.rename("file", "moved"),
-        &|| site.rename("moved", "file"),
+        &|| dirs.rename("file", "moved"),
+        &|| dirs.rename("moved", "file"),
     ];
     for change in changes {
-        site.put("file", "");
+        dirs.put("file", "");
         let watched = fs.await_watch("file");
         change();
         watched.await_break();
@@ -147,8 +147,10 @@ pub(crate) fn a_watch_tells_what_a_lease_misses(site: &Site) {
     );
 }
 
-pub(crate) fn our_own_writers_never_wait_for_a_lease(site: &Site) {
-    let fs = site.start();
+pub(crate) fn a_write_to_a_watched_file_fails_with_try_later_instead_of_blocking(
+    dirs: &ExportDirs,
+) {
+    let fs = dirs.start();
     let id = fs.put("file", b"uncommitted");
     assert!(fs.watch(id).is_none());
     fs.commit(id).unwrap();
@@ -167,8 +169,8 @@ pub(crate) fn our_own_writers_never_wait_for_a_lease(site: &Site) {
     assert_eq!(write(), Ok(1));
 }
 
-pub(crate) fn a_closed_file_can_be_run_and_watched(site: &Site) {
-    let fs = site.start();
+pub(crate) fn a_closed_file_can_be_run_and_watched(dirs: &ExportDirs) {
+    let fs = dirs.start();
     let id = fs.create("run", NewFile::Regular, mode(0o444)).unwrap().id;
     let open = fs.open(id, WRITE).unwrap();
     let (file, _) = open.resolve(&fs.cx, WRITE).wait().unwrap();
@@ -187,7 +189,7 @@ pub(crate) fn a_closed_file_can_be_run_and_watched(site: &Site) {
     let run = || {
         fs.text(id)
             .ok()
-            .and(Command::new(site.path("run")).status().ok())
+            .and(Command::new(dirs.path("run")).status().ok())
     };
     assert!(eventually(run).success());
     fs.await_watch("run");

@@ -18,18 +18,18 @@ use super::calls::Target;
 use super::client::Client;
 
 /// The contents and the mtime of all that is secret. A [`Client`] fails on a reply that holds it.
-pub(super) const MARK: &[u8; 8] = b"HUSH-SEC";
+pub(super) const SECRET: &[u8; 8] = b"HUSH-SEC";
 
 /// Holds `export`, `outside` and state directories.
-pub(super) struct Site(TempDir);
+pub(super) struct Sandbox(TempDir);
 
-impl Site {
+impl Sandbox {
     pub(super) fn new() -> Self {
-        let site = Self(TempDir::new().unwrap());
-        site.furnish("export/own");
-        site.furnish("outside");
-        site.hide("outside");
-        site
+        let sandbox = Self(TempDir::new().unwrap());
+        sandbox.populate("export/own");
+        sandbox.populate("outside");
+        sandbox.make_secret("outside");
+        sandbox
     }
 
     pub(super) fn path(&self, path: &str) -> PathBuf {
@@ -37,7 +37,7 @@ impl Site {
     }
 
     /// Makes a directory with something for every call to act on.
-    pub(super) fn furnish(&self, dir: &str) {
+    pub(super) fn populate(&self, dir: &str) {
         let dir = self.path(dir);
         fs::create_dir_all(dir.join("empty")).unwrap();
         symlink("file", dir.join("link")).unwrap();
@@ -48,12 +48,12 @@ impl Site {
         }
     }
 
-    /// Makes a furnished directory secret.
-    pub(super) fn hide(&self, dir: &str) {
+    /// Makes a populated directory secret.
+    pub(super) fn make_secret(&self, dir: &str) {
         let dir = self.path(dir);
-        fs::write(dir.join("file"), MARK).unwrap();
-        fs::write(dir.join(str::from_utf8(MARK).unwrap()), "").unwrap();
-        let mark = u64::from_be_bytes(*MARK);
+        fs::write(dir.join("file"), SECRET).unwrap();
+        fs::write(dir.join(str::from_utf8(SECRET).unwrap()), "").unwrap();
+        let mark = u64::from_be_bytes(*SECRET);
         let time = UNIX_EPOCH + Duration::new(mark >> 32, mark as u32);
         for name in ["file", "empty", "."] {
             let file = File::open(dir.join(name)).unwrap();
@@ -79,7 +79,11 @@ impl Site {
     }
 
     /// The handles of `paths`, from another server with the same key and a state of its own.
-    pub(super) fn steal<const N: usize>(&self, export: &str, paths: [&str; N]) -> [Handle; N] {
+    pub(super) fn handles_from_another_server<const N: usize>(
+        &self,
+        export: &str,
+        paths: [&str; N],
+    ) -> [Handle; N] {
         let builder = crate::harness::builder().key([1; 16]);
         let server = self.serve(builder, export, "other-state");
         let client = crate::harness::Client::connect(&server);
@@ -101,7 +105,7 @@ impl Site {
     }
 }
 
-/// A target of each kind in a furnished directory, so that every call has one that suits it.
+/// A target of each kind in a populated directory, so that every call has one that suits it.
 pub(super) fn targets(client: &Client, dir: &str) -> [Target<'static>; 5] {
     let [file, link] = ["file", "link"].map(|name| client.find(&format!("{dir}/{name}")));
     let dir = client.find(dir);

@@ -44,7 +44,7 @@ tests_with_mounts! {
         assert_eq!(fsids(["b", "a"]), first);
     }
 
-    fn clones_have_fsids_of_their_own_and_the_first_keeps_its() {
+    fn clones_of_a_disk_have_different_fsids_and_the_first_fsid_lasts() {
         sh(MOUNT_CLONES);
         let alone = exported_fsids(&["a"], &["a"]);
         sh("mkdir view; mount --bind a view");
@@ -60,7 +60,7 @@ tests_with_mounts! {
         assert_handles_stay_apart();
     }
 
-    fn a_clone_gets_a_state_of_its_own_and_a_moved_disk_keeps_its() {
+    fn a_cloned_disk_gets_new_state_and_a_moved_disk_keeps_its_state() {
         sh(MOUNT_CLONES);
         let file = assert_handles_stay_apart();
         sh("umount a; mkdir moved; mount -o loop a.img moved");
