@@ -110,7 +110,8 @@ fn check<'a, R: Request + Decode<'a>>(
     mut reply: Decoder<'a>,
     placed: bool,
 ) -> Vec<usize> {
-    let (sent, answered) = (call.rest(), reply.rest());
+    let sent = call.rest();
+    let answered = reply.rest();
     let arguments = call.decode::<R>().unwrap().to_message();
     let results = reply.decode::<R::Results<'a>>().unwrap().to_message();
     let lengths = arguments
@@ -119,9 +120,10 @@ fn check<'a, R: Request + Decode<'a>>(
         .map(|bulk| bulk.len())
         .collect();
     assert_eq!(arguments.into_bytes().unwrap(), sent);
-    match placed {
-        true => assert_eq!(results.reduced(), answered),
-        false => assert_eq!(results.into_bytes().unwrap(), answered),
+    if placed {
+        assert_eq!(results.reduced(), answered);
+    } else {
+        assert_eq!(results.into_bytes().unwrap(), answered);
     }
     lengths
 }
@@ -129,14 +131,17 @@ fn check<'a, R: Request + Decode<'a>>(
 #[test]
 fn every_message_of_an_nfs3_session_is_read() {
     let conversation = Conversation::read(include_bytes!("nfs3-rxe.pcap"));
-    let mut replies: HashMap<_, _> = (conversation.replies.iter())
+    let mut replies: HashMap<_, _> = conversation
+        .replies
+        .iter()
         .map(|send| (&send[..4], conversation.reply(send)))
         .collect();
     let mut seen = BTreeSet::new();
     for send in &conversation.calls {
-        let (call, (reply, placed)) =
-            (conversation.call(send), replies.remove(&send[..4]).unwrap());
-        let (mut call, mut reply) = (Decoder::new(&call), Decoder::with_placed(&reply, &placed));
+        let call = conversation.call(send);
+        let (reply, placed) = replies.remove(&send[..4]).unwrap();
+        let mut call = Decoder::new(&call);
+        let mut reply = Decoder::with_placed(&reply, &placed);
         let CallHeader { xid, procedure, .. } = CallHeader::decode(&mut call).unwrap().unwrap();
         assert_eq!(
             reply.decode(),
@@ -145,7 +150,7 @@ fn every_message_of_an_nfs3_session_is_read() {
                 status: Ok(())
             })
         );
-        // Linux also speaks NFSACL, which is not ours to decode.
+        // The capture also has NFSACL calls, which this test does not check.
         if procedure.program == 100_227 {
             continue;
         }
@@ -163,7 +168,8 @@ fn every_message_of_an_nfs3_session_is_read() {
     }
     assert!(replies.is_empty());
 
-    let (read, write) = (v3::Read::NUMBER, v3::Write::NUMBER);
+    let read = v3::Read::NUMBER;
+    let write = v3::Write::NUMBER;
     let mut expected = BTreeSet::from([5, 4001].map(|len| (v3::Symlink::NUMBER, len)));
     expected.extend([5, 4001].map(|len| (v3::ReadLink::NUMBER, len)));
     expected.extend(

@@ -1,4 +1,4 @@
-//! `--capture`. The lab has Wireshark judge what the files hold.
+//! `--capture`. The lab's tests check the files' contents with Wireshark.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -9,7 +9,8 @@ use crate::fixture::{Fixture, TRANSPORTS};
 
 /// The number of packets in a capture, the last of which must be whole.
 fn count_packets(file: &[u8]) -> usize {
-    let (mut rest, mut count) = (&file[24..], 0);
+    let mut rest = &file[24..];
+    let mut count = 0;
     while let Some(record) = rest.split_off(..16) {
         rest = &rest[u32::from_le_bytes(*record[8..].first_chunk().unwrap()) as usize..];
         count += 1;

@@ -27,7 +27,7 @@ fn a_tree_goes_up_across_and_down_unchanged() {
         let (here, there) = (Fixture::new(transport), Fixture::new(transport));
         here.put_tree("tree");
         let original = here.snapshot("tree");
-        // The second round finds all in place, read-only directories included.
+        // The second round finds every file in place, read-only directories included.
         for _ in 0..2 {
             here.ok("cp -rf tree @/");
             assert!(here.snapshot("export/tree") == original);
@@ -55,10 +55,8 @@ fn a_local_source_with_a_lease_on_it_is_waited_for() {
     let holder = runtime.block_on(async {
         let cx = Context::new(Caller::ROOT);
         let resolve = async |id| other_server.resolve(&cx, &id).await.unwrap().0;
-        let (dir, name) = (
-            resolve(other_server.root()).await,
-            Name::new("file").unwrap(),
-        );
+        let dir = resolve(other_server.root()).await;
+        let name = Name::new("file").unwrap();
         let file = resolve(other_server.lookup(&cx, &dir, name).await.unwrap().id).await;
         let holder = other_server.lock_holder(&cx, &file, LockKind::Exclusive);
         holder.await.unwrap().unwrap()
@@ -93,7 +91,7 @@ fn eight_clients_share_one_roce_server() {
 
 #[test]
 fn destinations_follow_the_rules_of_cp() {
-    // Each case runs up, and then down.
+    // Each case runs as an upload, and then as a download.
     for (from, to, landed) in [("", "@/", "export/"), ("@/", "", "")] {
         let fixture = Fixture::new("tcp");
         for top in ["", "export/"] {

@@ -136,7 +136,7 @@ impl Fixture {
         assert_eq!((output.status.code(), &*output.stdout), (Some(1), &b""[..]));
     }
 
-    /// A tree with all that a copy must keep.
+    /// Makes a tree that has every kind of name, size, mode and link that a copy must keep.
     pub(crate) fn put_tree(&self, name: &str) {
         let top = self.path(name);
         for len in [0, 1, 4097, (1 << 20) - 1, 1 << 20, (2 << 20) + 3] {
@@ -166,9 +166,10 @@ impl Fixture {
         }
     }
 
-    /// The type, mode, time and contents of all in a tree.
+    /// The type, mode, time and contents of every file in a tree.
     pub(crate) fn snapshot(&self, name: &str) -> BTreeMap<PathBuf, (u32, SystemTime, Vec<u8>)> {
-        let (top, mut found) = (self.path(name), BTreeMap::new());
+        let top = self.path(name);
+        let mut found = BTreeMap::new();
         walk(&top, &mut |path, metadata| {
             let data = match metadata.file_type() {
                 kind if kind.is_file() => fs::read(path).unwrap(),
@@ -201,7 +202,7 @@ pub(crate) fn open_export(dir: &Path) -> LocalFs {
     LocalFs::open(&export, state).unwrap()
 }
 
-/// Only root could remove read-only directories.
+/// Makes every directory writable, as otherwise only root could remove the tree.
 impl Drop for Fixture {
     fn drop(&mut self) {
         walk(self.dir.path(), &mut |path, metadata| {

@@ -89,7 +89,7 @@ fn options(help: &str) -> impl Iterator<Item = &str> {
     entries.filter_map(|line| line.split([' ', '.']).find(|word| word.starts_with("--")))
 }
 
-/// The standard output of a command that must succeed. It is a pipe, in a wide terminal.
+/// The standard output of a command that must succeed, and that believes its terminal to be wide.
 fn output_of(args: &[impl AsRef<std::ffi::OsStr>]) -> String {
     flitfs!().args(args).env("COLUMNS", "200").succeeds()
 }

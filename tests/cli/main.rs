@@ -127,7 +127,8 @@ fn a_terminal_gets_escaped_names_and_a_progress_bar() {
 #[test]
 fn cat_streams_and_stops_quietly_at_a_closed_pipe() {
     for transport in TRANSPORTS {
-        let (fixture, data) = (Fixture::new(transport), pattern((3 << 20) + 1));
+        let fixture = Fixture::new(transport);
+        let data = pattern((3 << 20) + 1);
         fixture.put("export/f", &data);
         assert!(succeed(&mut fixture.command("cat @/f")) == data);
 

@@ -99,7 +99,7 @@ fn variants_of_a_name_are_all_copied_where_they_can_be_told_apart() {
 
 #[test]
 fn a_file_is_updated_although_its_variant_cannot_be_copied() {
-    // The two orders, so that in one the socket is listed first.
+    // In one of these two cases, the socket is listed before the file.
     for (socket, file) in [("a", "A"), ("A", "a")] {
         let fixture = Fixture::new("tcp");
         for name in ["a", "A"] {
@@ -213,7 +213,7 @@ fn serve(quirk: Quirk) -> Fixture {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Quirk {
-    /// It ignores case, the composition of `é`, and dots at the end of a name, which it drops.
+    /// Names ignore case and the composition of `é`, and lose the dots at their end.
     FoldsNames,
     /// Like ZFS with `aclmode=restricted`.
     RefusesChmod,
@@ -330,7 +330,8 @@ impl FileSystem for QuirkyFs {
         new: NewFile<'_>,
         set: &SetAttributes,
     ) -> Result<Entry> {
-        let (name, mut set) = (self.stored(cx, dir, name).await?, *set);
+        let name = self.stored(cx, dir, name).await?;
+        let mut set = *set;
         if self.quirk == Quirk::IgnoresModes {
             set.mode = Some(0o777);
         }

@@ -1,4 +1,4 @@
-//! Whom a copy is open to.
+//! The mode, owner and ACL that a copy gets.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, chown};
@@ -17,7 +17,8 @@ again_with_version!(v3, "3": an_existing_file_keeps_its_mode_as_with_cp,
     a_default_acl_lets_in_nobody_whom_the_source_shuts_out,
     an_acl_of_any_length_is_read_over_every_transport);
 
-/// What a source and a destination start with on the command line, and in the working directory.
+/// An upload and a download. Each has the prefixes of its source and destination on the command
+/// line, and then their prefixes in the working directory.
 const DIRECTIONS: [[&str; 4]; 2] = [["", "@/", "", "export/"], ["@/", "", "export/", ""]];
 const BOB: u32 = 4001;
 const STAFF: u32 = 5001;
@@ -202,7 +203,7 @@ fn an_acl_of_any_length_is_read_over_every_transport() {
 fn a_default_acl_applies_as_to_a_copy_by_cp() {
     let defaults = [
         "u::7,u:4001:7,g::5,m::7,o::5",
-        // Those who get less than a group or others must not cost these their rights.
+        // An entry that grants less than the group's or others' must not narrow those two.
         "u::7,u:4001:5,u:4002:0,g::7,g:5001:7,g:5002:0,m::7,o::5",
     ];
     for ([from, to, here, there], default) in DIRECTIONS
@@ -370,7 +371,7 @@ fn sync_leaves_the_modes_and_contents_that_rsync_does() {
     }
 }
 
-/// Linux judges, for users in every combination of the groups, who may read each file.
+/// The kernel is asked who may read each file, for users in every combination of the groups.
 #[test]
 #[ignore = "needs root"]
 fn no_user_can_read_a_copy_who_could_not_read_its_source_and_the_file_that_it_replaced() {

@@ -116,7 +116,8 @@ fn all_chunks_that_need_no_write_are_tried_and_nothing_changes() {
     let note = report.0["mount_note"].as_str().unwrap();
     assert!(note.contains("Linux refuses RDMA on loopback"), "{note}");
     let ports = fixture.server.ports();
-    let (rdma, tcp) = (ports.rdma.unwrap(), ports.tcp);
+    let rdma = ports.rdma.unwrap();
+    let tcp = ports.tcp;
     let mount =
         format!("proto=rdma,port={rdma},mountproto=tcp,mountport={tcp},nolock 127.0.0.1:/ /mnt\n");
     let text = fixture.ok("probe @/a/b/file --timeout 30 --nfs-version 3");
@@ -198,10 +199,8 @@ fn another_servers_port_is_not_taken_for_this_ones() {
 
 #[test]
 fn a_silent_udp_port_is_reported_as_filtered() {
-    let (fixture, silent) = (
-        Fixture::new("roce"),
-        UdpSocket::bind("127.0.0.1:0").unwrap(),
-    );
+    let fixture = Fixture::new("roce");
+    let silent = UdpSocket::bind("127.0.0.1:0").unwrap();
     let port = silent.local_addr().unwrap().port();
     Report::of(&fixture, &format!("@/ --udp-port {port} --timeout 2"))
         .fails("connection", &["udp_filtered"]);
@@ -209,14 +208,13 @@ fn a_silent_udp_port_is_reported_as_filtered() {
 
 #[test]
 fn nat_in_front_of_a_flitfs_server_is_reported() {
-    let (fixture, proxy) = (
-        Fixture::new("roce"),
-        UdpSocket::bind("127.0.0.1:0").unwrap(),
-    );
+    let fixture = Fixture::new("roce");
+    let proxy = UdpSocket::bind("127.0.0.1:0").unwrap();
     let server = SocketAddr::from(([127, 0, 0, 1], fixture.server.ports().udp.unwrap()));
     let port = proxy.local_addr().unwrap().port();
     thread::spawn(move || {
-        let (mut datagram, mut client) = ([0; 512], server);
+        let mut datagram = [0; 512];
+        let mut client = server;
         while let Ok((len, from)) = proxy.recv_from(&mut datagram) {
             client = if from == server { client } else { from };
             let _ = proxy.send_to(

@@ -83,7 +83,7 @@ fn a_listener_prints_the_command_that_measures_it() {
 fn losses_are_repaired_on_rc_and_reported_on_uc() {
     let listener = Listening::start("opa");
     for (service, operation) in [("rc", "write"), ("uc", "write"), ("uc", "send")] {
-        // The first transfer, of 5 packets, is hit, and the second is not.
+        // The first transfer of 5 packets loses one, and the second arrives whole.
         let link = LossyLink::to(&listener, |number| number % 61 == 3);
         let figures = measure(&format!(
             "{} --service {service} --operation {operation} --size 40K --depth 4",
@@ -227,7 +227,7 @@ fn fails(line: &str, message: &str) {
 
 struct Listening {
     process: KillOnDrop,
-    /// What it printed, after `flitfs rdma`.
+    /// The command that the listener printed, without its `flitfs rdma`.
     command: String,
 }
 
@@ -244,12 +244,12 @@ impl Listening {
         Self { process, command }
     }
 
-    /// The port of its socket.
+    /// The port of the listener's socket.
     fn port(&self) -> u16 {
         self.command.rsplit(' ').next().unwrap().parse().unwrap()
     }
 
-    /// Returns its log.
+    /// Returns the listener's log.
     fn stop(mut self) -> String {
         kill_process(Pid::from_child(&self.process), Signal::TERM).unwrap();
         let mut log = String::new();
@@ -264,7 +264,7 @@ impl Listening {
     }
 }
 
-/// A relay for one Omni-Path client. RoCE's checksum would not survive one.
+/// A relay for one Omni-Path client. RoCE cannot be relayed, as its checksum covers the ports.
 struct LossyLink {
     command: String,
     is_dropped: Arc<AtomicBool>,
@@ -282,12 +282,12 @@ impl LossyLink {
             command: format!("{prefix} {}", socket.local_addr().unwrap().port()),
             is_dropped: Arc::default(),
         };
-        let (server, is_dropped) = (
-            ([127, 0, 0, 1], listener.port()).into(),
-            link.is_dropped.clone(),
-        );
+        let server = ([127, 0, 0, 1], listener.port()).into();
+        let is_dropped = link.is_dropped.clone();
         thread::spawn(move || {
-            let (mut datagram, mut client, mut large) = ([0; 9000], server, 0);
+            let mut datagram = [0; 9000];
+            let mut client = server;
+            let mut large = 0;
             while !is_dropped.load(Ordering::Relaxed) {
                 let Ok((len, from)) = socket.recv_from(&mut datagram) else {
                     continue;

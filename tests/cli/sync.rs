@@ -93,7 +93,7 @@ fn a_destination_keeps_a_mode_of_its_own() {
     fixture.put("private/old", "old");
     set_mode("private", 0o700).unwrap();
     symlink("src", fixture.path("export/link")).unwrap();
-    // The second time, what the first made of a read-only source is in the way.
+    // The second sync must add to the read-only directory that the first made.
     for name in ["first", "second"] {
         fixture.put(format!("export/src/{name}"), name);
         set_mode("export/src", 0o555).unwrap();
@@ -115,7 +115,7 @@ fn a_killed_sync_resumes_from_its_last_checkpoint() {
         let fixture = Fixture::new("tcp");
         put_big(&fixture, source);
         let partial = interrupt(&fixture, line, dest, Signal::KILL);
-        // As a power cut might leave it, past the checkpoint.
+        // A power cut might leave garbage like this past the checkpoint.
         let partial = File::options().write(true).open(partial).unwrap();
         partial
             .write_all_at(&vec![0xee; 4 * MIB], 16 << 20)
@@ -133,7 +133,7 @@ fn a_source_that_has_changed_is_copied_afresh() {
         let fixture = Fixture::new("tcp");
         let big = put_big(&fixture, source);
         interrupt(&fixture, line, dest, Signal::INT);
-        // Only the ctime tells.
+        // Only the ctime shows the change.
         let then = big.metadata().unwrap().modified().unwrap();
         big.write_all_at(b"changed", 0).unwrap();
         big.set_modified(then).unwrap();

@@ -18,7 +18,7 @@ pub(crate) struct Tap<'a> {
 }
 
 struct Flow {
-    /// In both directions together.
+    /// The bytes relayed so far, in both directions together.
     passed: usize,
     limit: usize,
 }
@@ -26,13 +26,15 @@ struct Flow {
 impl<'a> Tap<'a> {
     pub(crate) fn new(fixture: &'a Fixture) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (passed, limit) = (0, usize::MAX);
+        let passed = 0;
+        let limit = usize::MAX;
         let tap = Self {
             fixture,
             port: listener.local_addr().unwrap().port(),
             flow: Arc::new((Mutex::new(Flow { passed, limit }), Condvar::new())),
         };
-        let (flow, server_port) = (tap.flow.clone(), fixture.server.ports().tcp);
+        let flow = tap.flow.clone();
+        let server_port = fixture.server.ports().tcp;
         thread::spawn(move || {
             for client in listener.incoming().map(Result::unwrap) {
                 let server = TcpStream::connect(("127.0.0.1", server_port)).unwrap();

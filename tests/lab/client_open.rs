@@ -72,8 +72,10 @@ fn in_each_version(test: impl AsyncFn(&Lab, &Client, &str)) {
             let dir = format!("/export/{version}");
             lab.run(&format!("install -d -o user -g user {dir}"));
             let mut options = Options::default();
-            (options.transport, options.nfs_version) = (Some(Transport::Tcp), Some(version));
-            (options.uid, options.gid) = (Some(1000), Some(1000));
+            options.transport = Some(Transport::Tcp);
+            options.nfs_version = Some(version);
+            options.uid = Some(1000);
+            options.gid = Some(1000);
             let url = Url::parse(lab.url(&dir)).unwrap();
             let client = Client::connect(&url, &options).await.unwrap();
             test(&lab, &client, &dir).await;

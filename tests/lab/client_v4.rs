@@ -25,7 +25,8 @@ lab_tests! {
     fn trees_are_copied_over_verbs() {
         let lab = take(Link::ROCE);
         lab.prepare_for_verbs();
-        let (url, describe) = (lab.url("/export"), script!("describe-tree"));
+        let url = lab.url("/export");
+        let describe = script!("describe-tree");
         lab.run_limited(USUAL_LIMIT_KIB, &format!(
             "mkdir tree; seq 300000 >tree/long; echo short >tree/short; ln -s short tree/link
             describe() {{ (cd $1\n{describe}) }}
@@ -127,7 +128,7 @@ lab_tests! {
     fn a_copy_survives_a_restart_of_nfsd() {
         let lab = take(Link::ROCE);
         write_pattern(&lab.scratch().join("file"), 64 << 20);
-        // Past the 16 MiB that are in flight, so some write has been answered.
+        // At most 16 MiB are in flight, so by 17 MiB some write has been answered.
         let restart = format!("await test_size; {}", script!("restart-nfsd"));
         let restart = format!("test_size() {{ [[ $(find /export -size +17M) ]]; }}; {restart}");
         let log = thread::scope(|scope| {
@@ -272,7 +273,8 @@ async fn a_callback_in_a_transfer(client: &Client) {
             tokio::task::yield_now().await;
         }
     };
-    // Once we are in line for the lock, it is freed. nfsd tells us, and traces our answer.
+    // Once the client waits for the lock, the guest frees it. nfsd then sends CB_NOTIFY_LOCK, and
+    // traces the client's answer.
     let notify = guest(
         "await grep -q -- '->' /proc/locks; rm /run/held
         cd /sys/kernel/tracing; await grep -q 'notify_lock_done.*status=0' trace
@@ -286,15 +288,14 @@ async fn a_callback_in_a_transfer(client: &Client) {
     }
 }
 
-/// Runs `test` on the library. That must be at the host's end of the link, so the present test is
-/// run again there.
+/// Runs `test` with a client of the library. The client must be at the host's end of the link, so
+/// the current test is run again in that network namespace.
 fn with_library(link: Link, test: impl AsyncFnOnce(&Client)) {
     let Ok(url) = env::var("LAB_URL") else {
-        let (lab, this) = (take(link), env::current_exe().unwrap());
-        let (url, name) = (
-            lab.url("/export"),
-            thread::current().name().unwrap().to_owned(),
-        );
+        let lab = take(link);
+        let this = env::current_exe().unwrap();
+        let url = lab.url("/export");
+        let name = thread::current().name().unwrap().to_owned();
         lab.on_host(&format!(
             "LAB_URL={url} timeout 300 {this:?} --ignored --exact {name} | tee /dev/stderr | grep ' 1 passed'"
         ));

@@ -20,7 +20,8 @@ const FILES: [&str; 5] = ["written", "renamed", "closed", "removed", "by-v3"];
 fn recalls_reach_linux(link: Link, layer: &str) {
     let lab = Lab::take(link);
     let server = Server::start_with(&lab, User::Ordinary, "--capture server.pcap");
-    let (export, files) = (server.export(), FILES.join(" "));
+    let export = server.export();
+    let files = FILES.join(" ");
     let locally = |script: &str| host_script(&export, &format!("{LEASES}{script}"));
     locally(&format!("echo old | tee {files}; chown 1000:1000 *"));
     let mount = server.mount_with("");

@@ -13,7 +13,8 @@ lab_tests! {
         lab.prepare_for_verbs();
         let server = GuestServer::start(&lab, USUAL_LIMIT_KIB);
         server.mount("").run(User::Ordinary, "echo kept >file");
-        let (port, url) = (GuestServer::RDMA_PORT, server.url("/"));
+        let port = GuestServer::RDMA_PORT;
+        let url = server.url("/");
         // The deletion waits until every process has closed the device, also one that is using it.
         lab.run(&format!(
             "flitfs bench --workload getattr --size 4K --seconds 600 --transport verbs \
@@ -33,7 +34,8 @@ lab_tests! {
         for (link, driver) in [(Link::ROCE, "rxe"), (Link::IWARP, "siw")] {
             let lab = Lab::boot(link);
             lab.prepare_for_verbs();
-            let (address, url) = (lab.guest_address(), lab.url(":12049/"));
+            let address = lab.guest_address();
+            let url = lab.url(":12049/");
             lab.run(&format!(
                 "cd ~user/work; mkdir export
                 flitfs -v serve export --state-dir state --ready-file ready --listen 0.0.0.0 --allow {address} \
@@ -62,7 +64,8 @@ lab_tests! {
         let lab = Lab::take(Link::ROCE);
         lab.prepare_for_verbs();
         let server = GuestServer::start(&lab, USUAL_LIMIT_KIB);
-        let (address, port) = (lab.guest_address(), GuestServer::RDMA_PORT);
+        let address = lab.guest_address();
+        let port = GuestServer::RDMA_PORT;
         lab.run_as(User::Ordinary, &format!(
             "prlimit --pid {SERVER_PID} --nofile=3:
             for _ in 1 2 3; do rping -c -a {address} -p {port} -C 1 || true; done
@@ -172,7 +175,7 @@ fn preload(lab: &Lab, source: &str) -> String {
     "LD_PRELOAD=/usr/bin/shim.so".into()
 }
 
-/// It fails RDMA_NLDEV_CMD_SYS_GET, by which libibverbs asks whether a fork copies pinned pages.
+/// Fails RDMA_NLDEV_CMD_SYS_GET, by which libibverbs asks whether a fork copies pinned pages.
 const NO_COPY_ON_FORK: &str = r#"
 #include <dlfcn.h>
 #include <stddef.h>

@@ -66,7 +66,8 @@ fn restarts() -> usize {
 
 fn a_stream_survives_restarts(lab: &Lab, mount: Mounter) {
     let mut server = Server::start(lab, User::Ordinary);
-    let (export, mount) = (server.export(), mount(&server));
+    let export = server.export();
+    let mount = mount(&server);
     mount.run_with_pause(User::Ordinary, script!("write-stream"), || {
         let await_growth = || host_script(&export, "await_growth directory/stream");
         for _ in 0..restarts() {

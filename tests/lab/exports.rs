@@ -53,7 +53,8 @@ lab_tests! {
     fn a_reload_takes_effect_on_mounts_over_rdma() {
         let lab = Lab::take(Link::ROCE);
         let server = ExportsServer::start(&lab);
-        let (host, guest) = (lab.host_address(), lab.guest_address());
+        let host = lab.host_address();
+        let guest = lab.guest_address();
         fs::remove_dir_all(server.exports() + ".d").unwrap();
         server.reload(&format!("/srv/rw {guest}(rw,insecure)\n/srv/all {guest}(rw,insecure)\n"));
         lab.run(&format!(

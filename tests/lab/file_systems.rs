@@ -29,7 +29,8 @@ lab_tests! {
     fn an_unprivileged_server_makes_files_below_a_default_acl_as_a_local_process_does() {
         let lab = Lab::take(Link::ROCE);
         let server = Server::start(&lab, User::Ordinary);
-        let (export, local) = (server.export(), lab.scratch().join("local"));
+        let export = server.export();
+        let local = lab.scratch().join("local");
         fs::create_dir(&local).unwrap();
         host_script(&export, MAKE_DIRECTORIES);
         give_to_user(&export);
@@ -100,7 +101,7 @@ const MAKE_DIRECTORIES: &str = "mkdir -m 2777 none minimal named
 const NAMED: &str =
     "0x0200000001000700ffffffff020007000700000004000500ffffffff10000700ffffffff20000000ffffffff";
 
-/// Makes one of each kind in a directory called `$v`, in each of those.
+/// In each directory of [`MAKE_DIRECTORIES`], makes a directory `$v` with a file of each kind.
 const MAKE_FILES: &str = "umask 022; for dir in {none,minimal,named}/$v; do
     mkdir $dir; touch $dir/file; mkfifo $dir/fifo; dd if=/dev/null of=$dir/exclusive conv=excl status=none
     done";

@@ -10,7 +10,8 @@ lab_tests! {
     fn sqlite_writers_on_both_sides_lose_no_row() {
         let lab = Lab::take(Link::ROCE);
         let server = Server::start(&lab, User::Ordinary);
-        let (export, mount) = (server.export(), server.mount_with(""));
+        let export = server.export();
+        let mount = server.mount_with("");
         mount.run(User::Ordinary, "sqlite3 db 'CREATE TABLE rows (writer, number, filler)'");
         let transactions = script!("sqlite");
         let in_guest = format!(
@@ -70,7 +71,8 @@ lab_tests! {
 fn a_lock_is_reclaimed(link: Link) {
     let lab = Lab::take(link);
     let mut server = Server::start(&lab, User::Ordinary);
-    let (export, mount) = (server.export(), server.mount_with(""));
+    let export = server.export();
+    let mount = server.mount_with("");
     let is_locked = r#"grep -q "OFDLCK.* WRITE .*:$(stat -c %i file) 0 EOF" /proc/locks"#;
     let writes_under_lock = format!("await_growth file; {is_locked}");
     mount.run_with_pause(User::Ordinary, script!("write-locked"), || {

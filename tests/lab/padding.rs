@@ -24,7 +24,8 @@ lab_tests! {
 fn writes_and_reads_at_each_remainder(link: Link) {
     let lab = Lab::take(link);
     for size in (8192..8196).chain(200_000..200_004) {
-        let (name, padded) = (size.to_string(), usize::next_multiple_of(size, 4));
+        let name = size.to_string();
+        let padded = usize::next_multiple_of(size, 4);
         write_pattern(&lab.scratch().join(&name), size);
         let url = lab.url(&format!("/export/{name}"));
 
@@ -47,7 +48,8 @@ fn writes_and_reads_at_each_remainder(link: Link) {
 fn symlinks_at_each_remainder(link: Link) {
     let lab = Lab::take(link);
     for length in 4000..4004 {
-        let (name, padded) = (length.to_string(), usize::next_multiple_of(length, 4));
+        let name = length.to_string();
+        let padded = usize::next_multiple_of(length, 4);
         let target: String = ('a'..='z').cycle().take(length).collect();
         let directory = lab.scratch().join(&name);
         fs::create_dir(&directory).unwrap();
@@ -81,7 +83,7 @@ fn copy(lab: &Lab, padding: &str, source: &str, destination: &str) -> Offered {
     let trace = lab.run("cd /sys/kernel/tracing; echo 0 >events/rpcrdma/enable; cat trace");
     Offered {
         read_chunk_bytes: segment_bytes(&trace, "svcrdma_decode_rseg").sum(),
-        // Those of one byte are the trial of full-size packets with which a connection begins.
+        // The segments of one byte belong to the client's test of the path MTU.
         write_chunk_bytes: segment_bytes(&trace, "svcrdma_decode_wseg")
             .filter(|&bytes| bytes > 1)
             .sum(),

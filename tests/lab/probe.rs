@@ -101,7 +101,8 @@ lab_tests! {
 
     fn iwarp_and_tcp_cross_nat_with_remapped_ports() {
         let mut network = Network::new();
-        let (client, server) = (Network::CLIENT, Network::SERVER);
+        let client = Network::CLIENT;
+        let server = Network::SERVER;
         network.on_server(&format!(
             "ip address add 172.17.0.2/32 dev lo
             nft -f - <<<'table ip docker {{ chain publish {{
@@ -142,7 +143,8 @@ lab_tests! {
 
     fn a_secure_flitfs_server_is_used_over_tcp_and_refuses_rdma() {
         let mut network = Network::new();
-        let (client, server) = (Network::CLIENT, Network::SERVER);
+        let client = Network::CLIENT;
+        let server = Network::SERVER;
         network.serve("secure", &format!("--listen {server} --allow {client} --secure"));
         let run = |line: &str| network.client(&format!("{line} nfs://{server}/"));
         assert_eq!(run("ls").succeeds(), "secure\n");
@@ -153,7 +155,8 @@ lab_tests! {
 
     fn faults_of_a_flitfs_server_are_named() {
         let mut network = Network::new();
-        let (client, server) = (Network::CLIENT, Network::SERVER);
+        let client = Network::CLIENT;
+        let server = Network::SERVER;
         network.serve("tcp", &format!("--listen {server} --allow {client} --transport tcp --port 1"));
         network.serve("closed", &format!("--listen {server} --allow 10.78.0.3 --transport tcp --port 2"));
         let probe = |network: &Network, port| network.client(&format!("probe --json nfs://{server}:{port}/"));
@@ -246,7 +249,8 @@ fn assert_roce_blames_the_mtu(lab: &Lab) {
     assert!(error.contains("check every link's MTU"), "{error}");
 }
 
-/// Has mountd list one old mount, of ours. It sees a change to the list only in a new second.
+/// Makes mountd's list hold one mount, by this host. The file is backdated, because mountd notices
+/// a change only by the second of its mtime.
 fn remember_only_this_host(lab: &Lab) {
     lab.run(
         "cd /var/lib/nfs; echo 10.77.0.1:/export:0x00000001 >rmtab; touch -d '1 hour ago' rmtab",

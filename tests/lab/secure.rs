@@ -24,7 +24,8 @@ lab_tests! {
 
     fn rdma_and_tcp_mounts_of_one_server_work_in_either_order_and_across_a_restart() {
         let lab = Lab::take(Link::ROCE);
-        let (top, host) = (lab.scratch().display(), lab.host_address());
+        let top = lab.scratch().display();
+        let host = lab.host_address();
         host_script(
             lab.scratch(),
             "mkdir -m 777 rdma tcp; echo \"$PWD/rdma *(rw,insecure)\n$PWD/tcp *(rw)\" >exports",

@@ -158,7 +158,8 @@ fn the_least_locked_memory_is_enough_and_less_is_explained(lab: &Lab) {
 
     let server = GuestServer::start(lab, server_kib);
     server.locally("head -c 5000001 /dev/urandom >../file");
-    let (port, url) = (GuestServer::RDMA_PORT, server.url("/file"));
+    let port = GuestServer::RDMA_PORT;
+    let url = server.url("/file");
     copy(lab, client_kib, &format!("--rdma-port {port} file {url}"));
     copy(lab, client_kib, &format!("--rdma-port {port} {url} back"));
     server.locally("cmp ../file file; cmp file ../back");
@@ -169,9 +170,10 @@ fn a_client_that_vanishes_is_noticed(lab: &Lab) {
     lab.prepare_for_verbs();
     let server = GuestServer::start(lab, USUAL_LIMIT_KIB);
     let idle = server.mount("");
-    // A client on the host connects, and freezes. The kernel's, which is only idle, must stay.
+    // A client on the host connects, and freezes. The kernel's client, which is only idle, must stay.
     let port = GuestServer::RDMA_PORT.to_string();
-    let mut client = (lab.flitfs_as(User::Ordinary))
+    let mut client = lab
+        .flitfs_as(User::Ordinary)
         .args([
             "bench",
             "--workload",
@@ -197,7 +199,8 @@ fn a_client_that_vanishes_is_noticed(lab: &Lab) {
 
 /// Copies a directory of the host into one under the guest's `~/work`.
 fn copy_into_guest(lab: &Lab, directory: &Path, into: &str) {
-    let (name, archive) = (directory.file_name().unwrap(), lab.share().join("archive"));
+    let name = directory.file_name().unwrap();
+    let archive = lab.share().join("archive");
     Command::new("tar")
         .args(["--format=posix", "-cf"])
         .args([archive.as_os_str(), name])

@@ -19,7 +19,9 @@ fn no_crate_has_an_import_cycle() {
         let imports = Crate::read(&root).imports();
         for ((from, to), names) in &imports {
             if reaches(&imports, to, from, &mut BTreeSet::new()) {
-                let (root, from, to) = (root.display(), from.join("::"), to.join("::"));
+                let root = root.display();
+                let from = from.join("::");
+                let to = to.join("::");
                 report += &format!("{root}: {from} -> {to} {names:?}\n");
             }
         }

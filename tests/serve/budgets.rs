@@ -58,7 +58,8 @@ fn admitting_a_local_client_costs_no_more_among_a_thousand() {
     setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
     let home = Home::new();
     let server = home.serve(&[]).unwrap();
-    let (port, before) = (home.port("tcp_port"), server.figure("io", "rchar:"));
+    let port = home.port("tcp_port");
+    let before = server.figure("io", "rchar:");
     let mut clients = Vec::new();
     for count in 1..=1000 {
         let mut client = connect(port);
@@ -71,7 +72,8 @@ fn admitting_a_local_client_costs_no_more_among_a_thousand() {
 
 #[test]
 fn an_idle_export_wakes_its_thread_once_a_second() {
-    let (home, start) = (Home::new(), Instant::now());
+    let home = Home::new();
+    let start = Instant::now();
     let server = home.serve(&[]).unwrap();
     // The test counts how often the server wakes in real time.
     std::thread::sleep(Duration::from_secs(2));
@@ -83,7 +85,7 @@ fn an_idle_export_wakes_its_thread_once_a_second() {
     };
     let status = threads.find(is_tidying).unwrap() + "/status";
     let sleeps = server.figure(&status, "voluntary_ctxt_switches:");
-    // It may also have waited for a lock or a page as it started.
+    // The thread may also have waited for a lock or a page as it started.
     assert!(sleeps <= start.elapsed().as_secs() + 8, "{sleeps}");
 }
 

@@ -46,7 +46,8 @@ impl Home {
     }
 
     fn list(&self, dir: &str) -> Option<String> {
-        let (port, path) = (self.ports()[0].unwrap(), self.path());
+        let port = self.ports()[0].unwrap();
+        let path = self.path();
         let (is_good, names, _) = self.run(&format!(
             "ls --transport tcp nfs://127.0.0.1:{port}{path}/{dir}"
         ));

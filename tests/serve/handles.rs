@@ -1,4 +1,5 @@
-//! An NFSv3 client that keeps handles, as a mounted one does, and a server that cannot open by them.
+//! An NFSv3 client that keeps its handles, as a kernel does, and a server without the privilege to
+//! open files by handle.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;

@@ -25,7 +25,8 @@ fn a_signal_lets_replies_in_flight_arrive_whole() {
         peer.write_all(&record(&v3::Null)).unwrap();
         let mut wire = Vec::new();
         peer.read_to_end(&mut wire).unwrap();
-        let (mut rest, mut reads) = (&wire[..], 0);
+        let mut rest = &wire[..];
+        let mut reads = 0;
         while !rest.is_empty() {
             reads += usize::from(receive(&mut rest).len() > READ_BYTES);
         }
@@ -56,7 +57,8 @@ fn without_descriptors_newcomers_are_turned_away_and_others_served() {
 
     // As long as every lower number is in use, the lowest that is free is one too many.
     let is_free = |fd: &u64| fs::read_link(format!("/proc/{}/fd/{fd}", server.0.id())).is_err();
-    let (pid, usual) = (Pid::from_child(&server.0), getrlimit(Resource::Nofile));
+    let pid = Pid::from_child(&server.0);
+    let usual = getrlimit(Resource::Nofile);
     let current = (0..).find(is_free);
     let usual = prlimit(Some(pid), Resource::Nofile, Rlimit { current, ..usual }).unwrap();
     for port in [tcp, iwarp, tcp, iwarp] {
@@ -77,7 +79,11 @@ async fn a_thousand_idle_connections_cost_next_to_nothing() {
     let current = maximum;
     setrlimit(Resource::Nofile, Rlimit { current, maximum }).unwrap();
     let providers = [Provider::Iwarp, Provider::Roce, Provider::Opa];
-    for transport in (providers.map(Transport::Rdma).into_iter()).chain([Transport::Tcp]) {
+    for transport in providers
+        .map(Transport::Rdma)
+        .into_iter()
+        .chain([Transport::Tcp])
+    {
         let home = Home::new();
         let options = ["--transport", "tcp,iwarp,roce,opa", "--opa-port", "0"];
         let server = home.serve(&options).unwrap();
@@ -95,14 +101,16 @@ async fn a_thousand_idle_connections_cost_next_to_nothing() {
         let mut clients = Vec::new();
         for _ in 0..1000 {
             let client = Client::connect((Ipv4Addr::LOCALHOST, port).into(), config.clone());
-            let (client, null) = (client.await.unwrap(), procedure::<v3::Null>());
+            let client = client.await.unwrap();
+            let null = procedure::<v3::Null>();
             let call = client.call(null, &Credential::None, &(), ReplySize::new(0));
             call.await.unwrap();
             clients.push(client);
         }
-        // Workers end after ten idle seconds, and take their counts with them.
+        // Worker threads end after ten idle seconds, and their CPU time then leaves the sum.
         tokio::time::sleep(Duration::from_secs(12)).await;
-        let (before, period) = (cpu_time(&server), Duration::from_secs(60));
+        let before = cpu_time(&server);
+        let period = Duration::from_secs(60);
         tokio::time::sleep(period).await;
         let share = (cpu_time(&server) - before).div_duration_f64(period);
         println!("{transport}: {:.3}% of a core", 100.0 * share);
@@ -125,7 +133,8 @@ fn busy() -> (Home, Server, TcpStream) {
         .serve(&["--all-squash", "--squash-to", &owner()])
         .unwrap();
     let mut peer = connect(home.ports()[0].unwrap());
-    let (dir, name) = (mount_root(&mut peer), b"file");
+    let dir = mount_root(&mut peer);
+    let name = b"file";
     let place = v3::Place { dir, name };
     let read = v3::Read {
         file: ask::<v3::LookupOk>(&mut peer, &v3::Lookup { place }).object,
@@ -138,7 +147,8 @@ fn busy() -> (Home, Server, TcpStream) {
 }
 
 pub(super) fn owner() -> String {
-    let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
+    let uid = rustix::process::geteuid();
+    let gid = rustix::process::getegid();
     format!("{}:{}", uid.as_raw(), gid.as_raw())
 }
 

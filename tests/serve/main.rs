@@ -67,7 +67,8 @@ fn omni_path_is_served_when_named_and_the_printed_command_reaches_it() {
     let options = ["--transport", "opa", "--opa-port", "0", "--lid", "49152"];
     let _server = home.serve(&options).unwrap();
     let ready: serde_json::Value = serde_json::from_str(&home.read("ready")).unwrap();
-    let (port, banner) = (ready["opa_port"].to_string(), home.read("log"));
+    let port = ready["opa_port"].to_string();
+    let banner = home.read("log");
     assert!(
         banner.contains(&format!("(UDP {port}, LID 0xc000)")),
         "{banner}"
@@ -154,7 +155,8 @@ fn a_new_key_is_announced_once() {
 
 #[test]
 fn a_taken_udp_port_is_fatal_only_if_roce_was_named() {
-    let (home, taken) = (Home::new(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let home = Home::new();
+    let taken = UdpSocket::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
     let error = home
         .serve(&["--udp-port", &port, "--transport", "roce,tcp"])
@@ -174,7 +176,8 @@ fn a_taken_udp_port_is_fatal_only_if_roce_was_named() {
 
 #[test]
 fn a_taken_rdma_port_is_fatal_only_if_iwarp_was_named() {
-    let (home, taken) = (Home::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let home = Home::new();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
     let error = home
         .serve(&["--rdma-port", &port, "--transport", "iwarp"])
@@ -192,7 +195,8 @@ fn a_taken_rdma_port_is_fatal_only_if_iwarp_was_named() {
 
 #[test]
 fn a_server_that_cannot_start_says_why_and_gives_advice() {
-    let (home, taken) = (Home::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let home = Home::new();
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
     for (options, advice) in [
         (&["--port", &port][..], "choose another with --port"),

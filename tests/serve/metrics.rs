@@ -98,10 +98,10 @@ fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
     assert_eq!(after[r#"open_connections{transport="tcp"}"#], 1.0);
     after.retain(|name, _| !name.contains("duration"));
     let mut changes = BTreeMap::from_iter(
-        (after
+        after
             .iter()
-            .map(|(name, value)| (&**name, (value - before[name]) as usize)))
-        .filter(|it| it.1 > 0),
+            .map(|(name, value)| (&**name, (value - before[name]) as usize))
+            .filter(|it| it.1 > 0),
     );
     // A busy machine can make the read a miss, or have it start on a worker.
     let reads = ["read_cache_hits_total", "read_cache_misses_total"].map(|it| changes.remove(it));

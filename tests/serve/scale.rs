@@ -80,7 +80,7 @@ async fn exercise(count: usize) {
     assert!(home.searches() <= 2);
 }
 
-/// One life of the server, and what it had used at the last report.
+/// One run of the server, and the time and CPU time at its last report.
 struct Run<'a> {
     home: &'a Home,
     server: Server,
@@ -102,9 +102,11 @@ impl<'a> Run<'a> {
 
     /// Reads `files` in their order, several at a time.
     async fn read(&self, files: &[(String, Handle)], expected: fn(&str) -> Result<String, Status>) {
-        let (files, mut readers) = (Arc::<[_]>::from(files), JoinSet::new());
+        let files = Arc::<[_]>::from(files);
+        let mut readers = JoinSet::new();
         for first in 0..DEPTH {
-            let (files, client) = (files.clone(), self.client.clone());
+            let files = files.clone();
+            let client = self.client.clone();
             readers.spawn(async move {
                 for (path, handle) in files.iter().skip(first).step_by(DEPTH) {
                     assert_eq!(client.read(*handle).await, expected(path));
@@ -128,7 +130,8 @@ impl<'a> Run<'a> {
             peak.unwrap().trim(),
             self.home.searches(),
         );
-        (self.since, self.cpu) = (Instant::now(), cpu);
+        self.since = Instant::now();
+        self.cpu = cpu;
     }
 }
 

@@ -16,7 +16,7 @@ fn a_second_writing_server_is_refused_until_the_first_is_gone() {
         "{error}"
     );
     drop(other.serve(&[]).expect("one that only reads may share it"));
-    // It is killed, and so unlocks nothing itself.
+    // The first server is killed, so it has no chance to unlock the directory itself.
     drop(first);
     other.serve(&["--rw"]).unwrap();
 }
@@ -67,7 +67,8 @@ async fn a_damaged_key_is_an_error_and_restoring_or_removing_it_helps() {
         let _server = home.serve(&[]).unwrap();
         Client::connect(&home).await.mount("/").await
     };
-    let (handle, key) = (root().await, fs::read(&path).unwrap());
+    let handle = root().await;
+    let key = fs::read(&path).unwrap();
     let mut flipped = key.clone();
     flipped[5] ^= 4;
     for damaged in [&flipped[..], &key[..10], &[], &[&key[..], b"\n"].concat()] {

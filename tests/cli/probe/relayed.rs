@@ -210,7 +210,7 @@ enum Direction {
     Reply,
 }
 
-/// Without it, both inline thresholds are 1024 bytes.
+/// What the relay does with the private data, without which both inline thresholds are 1024 bytes.
 #[derive(Clone, Copy, PartialEq)]
 enum PrivateData {
     Kept,
@@ -234,10 +234,11 @@ fn relay(
                 (Direction::Call, &client, &server),
                 (Direction::Reply, &server, &client),
             ] {
-                let (from, to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                let from = from.try_clone().unwrap();
+                let to = to.try_clone().unwrap();
                 let passes = passes.clone();
                 thread::spawn(move || {
-                    // It ends with an error when either end hangs up.
+                    // The pump ends with an error when either end hangs up.
                     let _ = pump(&from, &to, private_data, |segment| {
                         passes(direction, segment)
                     });

@@ -31,7 +31,8 @@ impl Case<'_> {
     #[track_caller]
     pub(crate) fn matches_nfsd(&self) -> String {
         let lab = Lab::take(Link::ROCE);
-        let (theirs, ours) = (self.with_nfsd(&lab), self.with_flitfs(&lab));
+        let theirs = self.with_nfsd(&lab);
+        let ours = self.with_flitfs(&lab);
         let log = fs::read_to_string(lab.scratch().join("log")).unwrap();
         assert!(
             ours == theirs && !log.contains("panicked"),

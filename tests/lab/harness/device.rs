@@ -62,13 +62,15 @@ pub(crate) struct GuestServer<'a> {
 }
 
 impl<'a> GuestServer<'a> {
-    /// The guest's nfsd has the usual ones.
+    /// The usual ports are taken by the guest's nfsd.
     pub(crate) const TCP_PORT: u16 = 12049;
     pub(crate) const RDMA_PORT: u16 = 12050;
 
     pub(crate) fn start(lab: &'a Lab, limit_kib: u32) -> Self {
-        let (guest, host) = (lab.link.guest(), lab.link.host());
-        let (tcp_port, rdma_port) = (Self::TCP_PORT, Self::RDMA_PORT);
+        let guest = lab.link.guest();
+        let host = lab.link.host();
+        let tcp_port = Self::TCP_PORT;
+        let rdma_port = Self::RDMA_PORT;
         let script = format!(
             "mkdir -p export; rm -f ready
             flitfs -v serve export --rw --state-dir state --ready-file ready --listen {guest} \
@@ -122,7 +124,7 @@ impl Drop for GuestServer<'_> {
             let log = self.lab.try_run("tail -n 60 ~user/work/log");
             return eprintln!("---- server's log ----\n{log}");
         }
-        // It takes the ready file away when it stops in good order.
+        // The server removes its ready file when it stops in good order.
         self.locally(
             "cd ..; kill $(<pid); await test ! -e ready; await test ! -e /proc/$(<pid)/fd/1",
         );

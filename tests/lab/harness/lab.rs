@@ -81,7 +81,7 @@ impl Lab {
             .succeeds()
     }
 
-    /// Returns whatever `script` prints, or why it did not run. It is for a test that is failing.
+    /// Returns whatever `script` prints, or why it did not run. A failing test collects logs with this.
     pub(super) fn try_run(&self, script: &str) -> String {
         self.guest().try_run(script)
     }
@@ -222,7 +222,7 @@ impl Guest {
         self.try_run("dmesg | tail -n 60")
     }
 
-    /// All that is left of a kernel that has crashed.
+    /// The serial console's log, which is all that a crashed kernel leaves.
     fn console(&self) -> String {
         let log = fs::read(self.share.with_file_name("console.log")).unwrap_or_default();
         String::from_utf8_lossy(&log).into()

@@ -1,3 +1,5 @@
+//! The transports, MTUs and address families between the host and the guest.
+
 /// How the host and the guest reach each other.
 #[derive(Clone, Copy)]
 pub(crate) struct Link {

@@ -1,3 +1,5 @@
+//! Mounts by the guest's kernel.
+
 use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 use std::{fs, thread};

@@ -1,3 +1,5 @@
+//! Two network namespaces, for tests that need faults on the way but no guest.
+
 use std::path::Path;
 use std::process::{self, Command, Stdio};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -10,7 +12,7 @@ use super::{Checked, FLITFS, User, shell};
 
 /// A client's network namespace and a server's, wired together, with no guest.
 pub(crate) struct Network {
-    /// The client's, and the server's.
+    /// The names of the client's namespace and the server's.
     names: [String; 2],
     dir: TempDir,
     servers: Vec<KillOnDrop>,
@@ -22,7 +24,8 @@ impl Network {
 
     pub(crate) fn new() -> Self {
         static MADE: AtomicU32 = AtomicU32::new(0);
-        let (pid, number) = (process::id(), MADE.fetch_add(1, Ordering::Relaxed));
+        let pid = process::id();
+        let number = MADE.fetch_add(1, Ordering::Relaxed);
         let network = Self {
             names: ["client", "server"].map(|end| format!("flitfs-test-{pid}-{end}-{number}")),
             dir: TempDir::new().unwrap(),

@@ -1,3 +1,5 @@
+//! `flitfs serve` at the host's end of the link.
+
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::thread;

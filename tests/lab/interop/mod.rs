@@ -43,7 +43,7 @@ fn run_both_ends(lab: &Lab, script: &str, ours: impl Future<Output = ()> + Send)
             });
             timed.expect("the host's end timed out");
         });
-        // If ours listens, it does so before it first waits.
+        // If `ours` is the listening end, it listens before its first `await`.
         has_started.recv().unwrap();
         let limit = format!("timeout {}", TIME_LIMIT.as_secs());
         lab.run(&format!("limit='{limit}'; {script}"))

@@ -70,9 +70,10 @@ pub(super) async fn connect(
     let mut theirs = [0; 52];
     tcp.read_exact(&mut theirs).await.unwrap();
     let connection = qp.connect(decode(&theirs, config.udp_port), mtu).unwrap();
-    match is_client {
-        true => tcp.write_all(b"done\0").await.unwrap(),
-        false => drop(tcp.read_exact(&mut [0; 5]).await.unwrap()),
+    if is_client {
+        tcp.write_all(b"done\0").await.unwrap();
+    } else {
+        tcp.read_exact(&mut [0; 5]).await.unwrap();
     }
     (connection, tcp)
 }

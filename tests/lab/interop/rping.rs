@@ -10,7 +10,8 @@ use crate::harness::Lab;
 
 pub(super) fn in_both_roles(lab: &Lab) {
     let rping = format!("$limit rping -V -C {ROUNDS} -S {SIZE} -p {PORT} -v");
-    let (host, guest) = (lab.host_address(), lab.guest_address());
+    let host = lab.host_address();
+    let guest = lab.guest_address();
 
     let printed = run_both_ends(lab, &format!("{rping} -c -a {host}"), async {
         let listener = Listener::bind(Provider::Roce, addr(host, PORT), &Config::default(), &[]);
@@ -20,7 +21,8 @@ pub(super) fn in_both_roles(lab: &Lab) {
     assert_eq!(printed.matches("ping data: rdma-ping-").count(), ROUNDS);
 
     let printed = run_both_ends(lab, &format!("{rping} -s -a {guest}"), async {
-        let (server, config) = (addr(guest, PORT), Config::default());
+        let server = addr(guest, PORT);
+        let config = Config::default();
         let connect = || Connection::connect(Provider::Roce, server, &config, &[]);
         ping(when_listening(connect).await).await;
     });

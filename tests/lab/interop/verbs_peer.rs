@@ -69,7 +69,7 @@ async fn immediate_data_comes_back(connection: &mut Connection, theirs: Segment,
     assert_eq!(take_back(connection, ours).await, written);
 }
 
-/// Their region still holds the last Write.
+/// The guest's region must still hold the last Write of [`immediate_data_comes_back`].
 async fn our_atomics_work(connection: &mut Connection, theirs: Segment) {
     let first = u64::from_ne_bytes(*text(LEN_MAX, 8, |_| false).first_chunk().unwrap());
     connection.fetch_and_add(0, theirs, 1000);

@@ -28,7 +28,8 @@ struct Call<T>(mpsc::Receiver<T>);
 
 impl Server {
     fn new(fs: LocalFs) -> Self {
-        let (loops, fs) = (EventLoops::start(1).unwrap(), Arc::new(fs));
+        let loops = EventLoops::start(1).unwrap();
+        let fs = Arc::new(fs);
         Self { loops, fs }
     }
 
@@ -36,7 +37,8 @@ impl Server {
         &self,
         call: impl FnOnce(Arc<LocalFs>) -> F,
     ) -> Call<F::Output> {
-        let ((sender, receiver), call) = (mpsc::channel(), call(self.fs.clone()));
+        let (sender, receiver) = mpsc::channel();
+        let call = call(self.fs.clone());
         self.loops.handles()[0].spawn(async move { _ = sender.send(call.await) });
         Call(receiver)
     }
@@ -101,7 +103,8 @@ fn what_is_dropped_on_a_loop_is_closed_and_unlocked() {
         let id = fs.put("file", b"");
         let server = Server::new(fs.fs);
         let range = flitfs_fs::ByteRange { first: 0, last: 9 };
-        let (kind, Server { loops, fs }) = (LockKind::Exclusive, server);
+        let kind = LockKind::Exclusive;
+        let Server { loops, fs } = server;
         loops.handles()[0].spawn(async move {
             let (file, _) = fs.resolve(&ROOT, &id).await.unwrap();
             let _open = fs.open(&ROOT, &file, WRITE).await.unwrap();
@@ -148,7 +151,8 @@ fn a_frozen_state_directory_holds_up_no_change() {
     let _frozen = Frozen::new(&mounted);
     for name in ["a", "b", "c"] {
         let mkdir = server.start(|fs| async move {
-            let ((root, _), set) = (fs.resolve(&ROOT, &fs.root()).await?, mode(0o755));
+            let (root, _) = fs.resolve(&ROOT, &fs.root()).await?;
+            let set = mode(0o755);
             fs.create(
                 &ROOT,
                 &root,
@@ -171,7 +175,8 @@ fn the_state_stays_locked_while_a_job_waits() {
     let mounted = Mounted::new(EXT4);
     let dirs = mounted.dirs("mnt");
     let fs = dirs.start();
-    let (root, set) = (fs.node(fs.id("")), mode(0o755));
+    let root = fs.node(fs.id(""));
+    let set = mode(0o755);
     let frozen = Frozen::new(&mounted);
     let mkdir = fs.fs.create(
         &ROOT,
@@ -308,7 +313,8 @@ fn an_overlay_offers_sendfile_only_to_those_whom_the_acl_lets_read() {
         let permissions = if tag == AclTag::User(7) { 0 } else { 4 };
         AclEntry { tag, permissions }
     });
-    let (file, acl) = (fs.node(id), PosixAcl(entries.into()));
+    let file = fs.node(id);
+    let acl = PosixAcl(entries.into());
     fs.fs
         .set_posix_acl(&ROOT, &file, AclKind::Access, &acl)
         .wait()
@@ -328,7 +334,7 @@ fn the_kernel_is_asked_as_the_caller_but_never_on_the_loop() {
     let server = Server::new(mounted.dirs("mnt").start().fs);
     let [open, closed] = ["open", "closed"].map(|name| server.lookup(name).end().unwrap().id);
     let cx = caller(7, 7, &[]);
-    // The later rounds go by the answers that were kept.
+    // The later rounds use the kernel's answers that the back end has cached.
     for _ in 0..20 {
         assert_eq!(server.write(cx, open, 0).end(), Ok(1));
         assert_eq!(server.read(cx, open).end().unwrap(), b"x");

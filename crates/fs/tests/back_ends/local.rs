@@ -161,7 +161,8 @@ fn ids_from_elsewhere_are_stale() {
     on_disk(|dirs| {
         let other = ExportDirs::new(&dirs.base.join("other"));
         other.put("file", "secret");
-        let (fs, other) = (dirs.start(), other.start());
+        let fs = dirs.start();
+        let other = other.start();
         let root = fs.id("");
         let cut = |len| FileId::new(&root.as_bytes()[..len]).unwrap();
         for id in [other.id(""), other.id("file"), cut(0), cut(10), cut(12)] {
@@ -180,7 +181,8 @@ fn state_in_the_export_is_out_of_reach() {
             ..ExportDirs::new(&dirs.base)
         };
         let fs = dirs.start();
-        let (file, dir) = (fs.put("file", b""), fs.mkdir("dir"));
+        let file = fs.put("file", b"");
+        let dir = fs.mkdir("dir");
         fs::hard_link(dirs.state.join("key"), dirs.path("key")).unwrap();
         assert_eq!(fs.names("real/deep"), ["other"]);
         for (index, refused) in [
@@ -218,7 +220,8 @@ fn a_cached_read_needs_no_job() {
         common::with_each_user(&parent, |dirs| {
             dirs.put("file", "data");
             let fs = dirs.start();
-            let (id, cx) = (fs.id("file"), &fs.cx);
+            let id = fs.id("file");
+            let cx = &fs.cx;
             // Only a job opens a file, or sets its atime.
             eventually(|| {
                 fs.text(id).unwrap();

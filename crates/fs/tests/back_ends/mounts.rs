@@ -382,7 +382,7 @@ root_tests! {
 
     fn failed_write_back_is_never_a_success() {
         for is_seen_by_a_local_process in [false, true] {
-            // The disk is larger than what holds it.
+            // The image is sparse, and larger than the tmpfs that holds it.
             let mounted = Mounted::new(Recipe {
                 make: "mkdir small; mount -t tmpfs -o size=16M tmpfs small; truncate -s 64M small/image
                        mkfs.ext4 -q -O ^has_journal small/image",
@@ -431,7 +431,8 @@ root_tests! {
         let mounted = Mounted::new(TMPFS);
         mounted.sh("cd mnt; mkdir other; mount -t ramfs none other; echo data >other/from");
         let fs = mounted.dirs("mnt").start();
-        let (from, to) = (fs.id("other/from"), fs.put("to", b""));
+        let from = fs.id("other/from");
+        let to = fs.put("to", b"");
         assert_eq!(fs.clone_file(from, to), Err(Error::CrossDevice));
         assert_eq!(fs.copy((from, 1), (to, 0), 9), Ok(4));
         assert_eq!(fs.text(to).unwrap(), "ata\n");
@@ -441,7 +442,8 @@ root_tests! {
 
     fn callers_stay_out_of_reserved_blocks() {
         as_caller(|_, mut fs| {
-            let (file, chunk) = (fs.put("file", b""), vec![1; 1 << 18]);
+            let file = fs.put("file", b"");
+            let chunk = vec![1; 1 << 18];
             let append = |fs: &Driver<_>| fs.write(file, fs.stat(file)?.size, &chunk);
             assert_eq!(std::iter::repeat_with(|| append(&fs)).find_map(Result::err), Some(Error::NoSpace));
             fs.cx = caller(0, 0, &[]);

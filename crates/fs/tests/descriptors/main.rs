@@ -44,9 +44,11 @@ fn twelve_busy_exports_never_run_out_of_descriptors() {
         for fs in &exports {
             for dir in ["a", "b", "c"] {
                 scope.spawn(move || {
-                    let (dir, cx) = (fs.node(fs.mkdir(dir)), &fs.cx);
+                    let dir = fs.node(fs.mkdir(dir));
+                    let cx = &fs.cx;
                     for name in (0..100).map(|n| n.to_string()) {
-                        let (name, set) = (Name::new(&name).unwrap(), mode(0o644));
+                        let name = Name::new(&name).unwrap();
+                        let set = mode(0o644);
                         let made = fs.fs.create(cx, &dir, name, NewFile::Regular, &set).wait();
                         let id = made.unwrap().id;
                         assert_eq!(fs.write(id, 0, b"data"), Ok(4));
@@ -122,7 +124,8 @@ fn a_call_waits_for_the_descriptors_that_other_calls_hold() {
     let ids: Vec<_> = (0..1000).map(|n| fs.id(&n.to_string())).collect();
     let loops = EventLoops::start(1).unwrap();
     let calls = loops.handles()[0].spawn(async move {
-        let (mut held, mut waits) = (Vec::new(), 0);
+        let mut held = Vec::new();
+        let mut waits = 0;
         for id in ids {
             let mut resolving = pin!(fs.fs.resolve(&fs.cx, &id));
             let resolved = match timeout(Duration::from_millis(50), &mut resolving).await {
@@ -169,7 +172,7 @@ fn a_create_that_is_short_of_descriptors_does_all_or_nothing() {
 }
 
 /// A thread of the program takes the last descriptor just after a directory is made, and keeps it
-/// for a while. That is a race, so it has many tries.
+/// for a while. The thread may lose that race, so the test tries many times.
 #[test]
 fn a_create_that_loses_its_descriptor_half_way_waits_for_another() {
     let (base, _turn) = take_turn();
@@ -179,7 +182,8 @@ fn a_create_that_loses_its_descriptor_half_way_waits_for_another() {
     let mut taken: Vec<_> = std::iter::from_fn(|| File::open("/").ok()).collect();
     for name in (0..200).map(|n| n.to_string()) {
         taken.pop();
-        let (path, is_answered) = (dirs.path(&name), AtomicBool::new(false));
+        let path = dirs.path(&name);
+        let is_answered = AtomicBool::new(false);
         let take_the_last = || {
             while !is_answered.load(SeqCst) {
                 if let Ok(_last) = File::open("/")
@@ -192,7 +196,8 @@ fn a_create_that_loses_its_descriptor_half_way_waits_for_another() {
             }
             false
         };
-        let (name, set) = (Name::new(&name).unwrap(), mode(0o700));
+        let name = Name::new(&name).unwrap();
+        let set = mode(0o700);
         let mkdir = || fs.fs.create(&fs.cx, &root, name, NewFile::Directory, &set);
         let (made, was_taken) = thread::scope(|scope| {
             let taker = scope.spawn(take_the_last);
@@ -216,8 +221,10 @@ fn a_change_to_a_directory_on_disk_that_is_short_of_descriptors_does_all_or_noth
     let dirs = ExportDirs::new(base.path());
     let fs = dirs.start();
     let (root, dir) = (fs.node(fs.id("")), fs.node(fs.mkdir("dir")));
-    let (file, cx) = (fs.node(fs.put("file", b"")), &fs.cx);
-    let (to, set) = (Name::new("new").unwrap(), mode(0o700));
+    let file = fs.node(fs.put("file", b""));
+    let cx = &fs.cx;
+    let to = Name::new("new").unwrap();
+    let set = mode(0o700);
     let create = |new| fs.fs.create(cx, &dir, to, new, &set).wait().map(drop);
     let from = Name::new("file").unwrap();
     let changes: [&dyn Fn() -> Result<(), Error>; 7] = [

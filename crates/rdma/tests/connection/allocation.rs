@@ -18,7 +18,8 @@ fn allocations_in_steady_state(subject: Subject) -> u64 {
     // The runtime allocates each time that it is entered.
     let entry = measure(|| runtime.block_on(tokio::task::yield_now())).count_total;
     let mut round = || {
-        let (parts, mut read) = (vec![(0, source)], None);
+        let parts = vec![(0, source)];
+        let mut read = None;
         let counted = measure(|| {
             a.write(data.clone(), target);
             a.read(1, a.pool().take(LEN), parts);
@@ -58,7 +59,7 @@ fn omni_path_allocates_nothing() {
 
 #[test]
 fn tid_rdma_allocates_only_the_list_of_each_segment() {
-    // Its entries as taken, and its words at each end.
+    // A segment's list is allocated once as entries, and once as wire words at each end.
     const SEGMENTS: u64 = 2 * LEN as u64 / (256 << 10);
     assert!(allocations_in_steady_state(Subject::Opa("127.0.0.1", [1, 2])) <= 3 * SEGMENTS);
 }

@@ -114,16 +114,15 @@ pub(super) async fn a_failure_to_connect_names_its_cause(subject: Subject) {
 
     drop(listener);
     let error = fail(&client, b"").await;
-    assert!(
-        match subject.is_device() {
-            true => matches!(error, Error::Rejected(RejectReason::NO_LISTENER)),
-            false => matches!(
-                error,
-                Error::Refused { .. } | Error::OpaRefused { .. } | Error::TcpRefused { .. }
-            ),
-        },
-        "{error}"
-    );
+    let is_expected = if subject.is_device() {
+        matches!(error, Error::Rejected(RejectReason::NO_LISTENER))
+    } else {
+        matches!(
+            error,
+            Error::Refused { .. } | Error::OpaRefused { .. } | Error::TcpRefused { .. }
+        )
+    };
+    assert!(is_expected, "{error}");
 }
 
 pub(super) async fn a_runtime_that_shuts_down_ends_its_connections(subject: Subject) {

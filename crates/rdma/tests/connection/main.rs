@@ -135,7 +135,7 @@ enum Subject {
 }
 
 impl Subject {
-    /// The client's end, then the server's. Their listener is gone.
+    /// Returns the client's end and the server's, after dropping their listener.
     async fn connect(self) -> (Connection, Connection) {
         match self {
             Self::Pair => Connection::pair(&config(), b"client", b"server"),
@@ -163,7 +163,8 @@ impl Subject {
             Self::Opa(ip, lids) => (Provider::Opa, ip, lids.map(Lid::new)),
         };
         let mut config = config();
-        (config.opa.udp_port, config.opa.lid) = (0, lid);
+        config.opa.udp_port = 0;
+        config.opa.lid = lid;
         config.opa.global_route = lid.is_some();
         Client {
             provider,
@@ -265,17 +266,19 @@ async fn assert_fails(connection: &mut Connection, expected: Status) {
 
 /// For the end that refused something. A device need not tell it why its connection ended.
 async fn assert_refuses(subject: Subject, connection: &mut Connection, expected: Status) {
-    match subject.is_device() {
-        true => drop(next(connection).await.unwrap_err()),
-        false => assert_fails(connection, expected).await,
+    if subject.is_device() {
+        next(connection).await.unwrap_err();
+    } else {
+        assert_fails(connection, expected).await;
     }
 }
 
 /// For the end that was refused. An iWARP device may have completed the request already.
 async fn assert_refused(subject: Subject, connection: &mut Connection, expected: Status) {
-    match subject.is_iwarp_device() {
-        true => drop(next(connection).await.unwrap_err()),
-        false => assert_fails(connection, expected).await,
+    if subject.is_iwarp_device() {
+        next(connection).await.unwrap_err();
+    } else {
+        assert_fails(connection, expected).await;
     }
 }
 
@@ -326,10 +329,11 @@ async fn a_send_longer_than_the_receive_buffer_ends_the_connection(subject: Subj
     let (mut a, mut b) = subject.connect().await;
     a.send(1, pattern(config().receive_bytes + 1), None);
     assert_refuses(subject, &mut b, Status::ReceiveTooLong).await;
-    // Soft-RoCE puts it down to a fault of its own.
-    let expected = match subject.is_device() {
-        true => Status::RemoteOperation,
-        false => Status::RemoteInvalidRequest,
+    // Soft-RoCE reports an overlong Send as the receiver's own failure.
+    let expected = if subject.is_device() {
+        Status::RemoteOperation
+    } else {
+        Status::RemoteInvalidRequest
     };
     assert_refused(subject, &mut a, expected).await;
 }
@@ -353,7 +357,8 @@ async fn a_read_gathers_its_parts(subject: Subject) {
     // More parts than either end lets be outstanding.
     let lengths = [3, 0, 4096, 3 << 20, 70_001].into_iter().chain(1..200);
     let sources = Vec::from_iter(lengths.map(pattern));
-    let (mut parts, mut len) = (Vec::new(), 0);
+    let mut parts = Vec::new();
+    let mut len = 0;
     for source in &sources {
         parts.push((len, a.expose_readable(source.clone()).unwrap()));
         len += source.len();
@@ -437,7 +442,7 @@ async fn a_region_is_reachable_only_as_exposed(subject: Subject) {
         }
         assert_refused(subject, &mut a, Status::RemoteAccess).await;
         assert_refuses(subject, &mut b, Status::LocalAccess).await;
-        // Neither the refused Write nor what the buffer held before.
+        // The buffer holds neither the refused Write nor what it held before it was exposed.
         let left = revoke(&mut b, writable.key).await.unwrap();
         assert!(left.iter().all(|&byte| byte == 0), "{fault}: {:?}", &*left);
     }
@@ -447,9 +452,10 @@ async fn work_that_does_not_fit_its_memory_ends_the_connection(subject: Subject)
     for is_read in [true, false] {
         let (mut a, mut b) = subject.connect().await;
         let segment = b.expose_writable(b.pool().take(4)).unwrap();
-        match is_read {
-            true => a.read(1, a.pool().take(4), vec![(1, segment)]),
-            false => a.write("five!".into(), segment),
+        if is_read {
+            a.read(1, a.pool().take(4), vec![(1, segment)]);
+        } else {
+            a.write("five!".into(), segment);
         }
         assert_fails(&mut a, Status::LocalLength).await;
         assert!(next(&mut b).await.is_err());

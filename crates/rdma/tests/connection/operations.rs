@@ -218,6 +218,7 @@ async fn a_queue_pair_sends_nothing_of_its_own_accord() {
     };
     let mut connection = qp.connect(parameters, 256).unwrap();
     connection.send(0, pattern(4), None);
+    // The driver reads the real clock. It gets several peer timeouts in which to send a probe.
     tokio::time::sleep(Duration::from_millis(20)).await;
     connection.close().await;
     let mut datagram = [0; 64];
@@ -234,7 +235,8 @@ impl Subject {
             Self::Managed(provider) => connect(provider, config, config).await.unwrap(),
             Self::OutOfBand => {
                 let [a, b] = [(); 2].map(|()| QueuePair::bind(ANY_PORT, config).unwrap());
-                let (of_a, of_b) = (a.parameters(), b.parameters());
+                let of_a = a.parameters();
+                let of_b = b.parameters();
                 (
                     a.connect(of_b, 4096).unwrap(),
                     b.connect(of_a, 4096).unwrap(),
@@ -250,7 +252,8 @@ async fn connect(
     server: &Config,
 ) -> Result<(Connection, Connection), Error> {
     let mut listener = Listener::bind(provider, ANY_PORT, server, &[])?;
-    let (addr, mut client) = (listener.local_addr(), client.clone());
+    let addr = listener.local_addr();
+    let mut client = client.clone();
     client.udp_port = listener.udp_port().unwrap_or_default();
     client.opa.udp_port = client.udp_port;
     let accept = async { listener.accept().await?.accept(&[]) };

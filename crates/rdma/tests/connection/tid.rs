@@ -16,7 +16,8 @@ async fn connect_and_negotiate(server: &mut Server) -> (Connection, Connection) 
 /// Has each server end read `data` and each client end write it, all at once. Returns the server
 /// ends' counts of WRITE and READ segments.
 async fn transfer(subject: Subject, connections: usize, data: Bytes) -> Vec<(u64, u64)> {
-    let (mut server, mut ends) = (subject.listen(1), Vec::new());
+    let mut server = subject.listen(1);
+    let mut ends = Vec::new();
     for _ in 0..connections {
         ends.push(connect_and_negotiate(&mut server).await);
     }

@@ -19,14 +19,18 @@ use tokio::sync::RwLock;
 
 use super::{PROGRAMS, fetch, listen, procedure};
 
+/// A procedure whose reply is as long as a reply can be.
 const LARGE: u32 = 1;
-/// The same, once the gate is open.
+/// Like [`LARGE`], but its reply waits while a test holds the service's gate.
 const GATED: u32 = 2;
 
 const PROVIDERS: [Provider; 3] = [Provider::Roce, Provider::Iwarp, Provider::Opa];
 
 fn transports() -> impl Iterator<Item = Transport> {
-    (PROVIDERS.map(Transport::Rdma).into_iter()).chain([Transport::Tcp])
+    PROVIDERS
+        .map(Transport::Rdma)
+        .into_iter()
+        .chain([Transport::Tcp])
 }
 
 #[derive(Default)]
@@ -86,7 +90,8 @@ struct CountingServer {
 
 impl CountingServer {
     fn new(transport: Transport, adjust: impl FnOnce(&mut Limits)) -> Self {
-        let (counter, mut limits) = (Arc::<CountingService>::default(), Limits::default());
+        let counter = Arc::<CountingService>::default();
+        let mut limits = Limits::default();
         adjust(&mut limits);
         let server = Server::with_limits(limits).unwrap();
         let (addr, config) = listen(
@@ -132,7 +137,7 @@ impl CountingServer {
         (runtime.block_on(connecting).unwrap(), runtime)
     }
 
-    /// Whether `count` peers have come, and `staying` are all that the server still holds.
+    /// Whether the server has admitted `count` peers, and holds `staying` connections and no reply.
     fn has_seen(&self, count: usize, staying: usize) -> bool {
         self.counter.admissions.load(SeqCst) == count
             && Arc::strong_count(&self.counter.held) == 1 + staying
@@ -146,7 +151,8 @@ async fn large(client: &Client, number: u32) -> Result<(), Error> {
 }
 
 pub(super) fn call(xid: u32, number: u32) -> Message {
-    let (procedure, credential) = (procedure(number), Credential::None);
+    let procedure = procedure(number);
+    let credential = Credential::None;
     let header = CallHeader {
         xid,
         procedure,
@@ -164,14 +170,15 @@ fn flood(peer: &mut Connection, mut offer: impl FnMut(&mut Connection, &mut Chun
     for xid in 0..64 {
         let mut lists = ChunkLists::default();
         offer(peer, &mut lists);
-        let (credits, body) = (64, Body::Message(lists));
+        let credits = 64;
+        let body = Body::Message(lists);
         let mut send = Header { xid, credits, body }.to_message();
         send.put(&call(xid, LARGE));
         peer.send(0, send.into_bytes().unwrap(), None);
     }
 }
 
-/// Runs `test` for each provider at once, as each has to wait.
+/// Runs `test` for all providers in parallel, as each run mostly waits.
 fn for_each_provider(test: fn(Provider)) {
     std::thread::scope(|scope| {
         for provider in PROVIDERS {
@@ -238,10 +245,8 @@ async fn tcp_peers_that_stall_are_dropped_and_an_idle_one_stays() {
 async fn a_peer_is_not_blamed_for_a_slow_call_nor_the_server_taken_for_dead() {
     let mut setup = CountingServer::with_short_stall_limit(Transport::Tcp);
     setup.config.timeout = Duration::from_secs(3);
-    let (client, gate) = (
-        setup.client().await.unwrap(),
-        setup.counter.gate.write().await,
-    );
+    let client = setup.client().await.unwrap();
+    let gate = setup.counter.gate.write().await;
     let (slow, ()) = tokio::join!(large(&client, GATED), async {
         // Real time must pass, because the server's timers run on its own threads.
         tokio::time::sleep(setup.config.timeout * 7 / 6).await;
@@ -274,7 +279,8 @@ fn an_rdma_peer_that_answers_no_reads_is_dropped() {
         let (mut peer, runtime) = setup.rdma_peer(provider);
         let data = Bytes::from(vec![0; PAYLOAD_BYTES_MAX]);
         flood(&mut peer, |peer, lists| {
-            let (position, segment) = (40, peer.expose_readable(data.clone()).unwrap());
+            let position = 40;
+            let segment = peer.expose_readable(data.clone()).unwrap();
             lists.reads.0.push(ReadSegment { position, segment });
         });
         let first = runtime.block_on(peer.completion());
@@ -287,10 +293,8 @@ fn an_rdma_peer_that_answers_no_reads_is_dropped() {
 #[tokio::test]
 async fn a_client_that_half_closes_gets_all_its_replies() {
     let setup = CountingServer::new(Transport::Tcp, |_| {});
-    let (mut peer, gate) = (
-        TcpStream::connect(setup.addr).unwrap(),
-        setup.counter.gate.write().await,
-    );
+    let mut peer = TcpStream::connect(setup.addr).unwrap();
+    let gate = setup.counter.gate.write().await;
     let calls = (0..20).flat_map(|xid| call_record(xid, if xid < 2 { GATED } else { LARGE }));
     // The last call is cut short, and never will be whole.
     let calls: Vec<_> = calls.chain([128, 0, 0, 40, 0]).collect();
@@ -307,11 +311,11 @@ async fn a_client_that_half_closes_gets_all_its_replies() {
 async fn a_server_that_stops_delivers_the_replies_to_calls_in_flight() {
     for transport in transports() {
         let setup = CountingServer::new(transport, |_| {});
-        let (counter, addr, mut config) = (setup.counter.clone(), setup.addr, setup.config.clone());
-        let (client, gate) = (
-            setup.served_client().await.unwrap(),
-            counter.gate.write().await,
-        );
+        let counter = setup.counter.clone();
+        let addr = setup.addr;
+        let mut config = setup.config.clone();
+        let client = setup.served_client().await.unwrap();
+        let gate = counter.gate.write().await;
         let calls = [(); 8].map(|()| {
             let client = client.clone();
             tokio::spawn(async move { large(&client, GATED).await })

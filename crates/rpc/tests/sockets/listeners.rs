@@ -79,11 +79,10 @@ fn a_datagram_gets_no_reply_that_is_longer_than_itself() {
 
 #[tokio::test]
 async fn datagrams_beyond_the_calls_in_flight_wait_their_turn() {
-    let (server, service) = (Server::new().unwrap(), Arc::<PublicService>::default());
-    let (peer, gate) = (
-        udp_peer(&server, service.clone()),
-        service.gate.write().await,
-    );
+    let server = Server::new().unwrap();
+    let service = Arc::<PublicService>::default();
+    let peer = udp_peer(&server, service.clone());
+    let gate = service.gate.write().await;
     for xid in 0..80 {
         peer.send(call(xid, 0).reduced()).unwrap();
     }

@@ -240,7 +240,8 @@ async fn callbacks_cross_a_transfer_and_end_with_their_connection() {
 
         let mut calls = JoinSet::new();
         for number in 0..100u32 {
-            let (client, doubled) = (client.clone(), call_back(&number));
+            let client = client.clone();
+            let doubled = call_back(&number);
             calls.spawn(async move { echo(&client, 50_000).await.unwrap() });
             calls.spawn(async move { assert_eq!(doubled.await.unwrap().decode(), Ok(2 * number)) });
         }
@@ -352,11 +353,10 @@ fn refusals_have_the_wire_form_of_the_rfc() {
 
 #[tokio::test]
 async fn an_unanswered_call_follows_a_switch_from_rdma_to_tcp() {
-    let (server, echo_service) = (Server::new().unwrap(), echo_service());
-    let (iwarp, any_port) = (
-        Transport::Rdma(Provider::Iwarp),
-        (Ipv4Addr::LOCALHOST, 0).into(),
-    );
+    let server = Server::new().unwrap();
+    let echo_service = echo_service();
+    let iwarp = Transport::Rdma(Provider::Iwarp);
+    let any_port = (Ipv4Addr::LOCALHOST, 0).into();
     let (addr, config) = listen(&server, echo_service.clone(), iwarp, any_port, 0);
     let client = Client::connect(addr, config).await.unwrap();
     let (addr, config) = listen(&server, echo_service, Transport::Tcp, any_port, 0);

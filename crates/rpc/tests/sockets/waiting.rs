@@ -35,12 +35,12 @@ const LARGE_CALLS_MAX: usize = MEMORY / 2 / MIB;
 #[derive(Default)]
 struct StallingService {
     is_thawed: watch::Sender<bool>,
-    /// Of the calls that wait for the thaw.
+    /// How many calls have begun, and how many have ended, on the accounts that wait for the thaw.
     begun: AtomicUsize,
     ended: AtomicUsize,
     is_stalled: AtomicBool,
     put_off: AtomicUsize,
-    /// Each pause holds a reference.
+    /// Each connection whose calls the server is holding back has a reference.
     pauses: Arc<()>,
     first_backchannel: OnceLock<Backchannel>,
 }
@@ -139,7 +139,8 @@ struct StallingServer {
 
 impl StallingServer {
     fn new(transport: Transport, adjust: impl FnOnce(&mut Limits)) -> Self {
-        let (service, mut limits) = (Arc::<StallingService>::default(), Limits::default());
+        let service = Arc::<StallingService>::default();
+        let mut limits = Limits::default();
         limits.memory = MEMORY;
         adjust(&mut limits);
         let server = Server::with_limits(limits).unwrap();
@@ -327,7 +328,8 @@ async fn a_tcp_connection_has_a_bounded_number_of_calls_under_way() {
 async fn a_peer_that_is_not_read_is_not_taken_to_stall_but_is_seen_to_leave() {
     let stall = Duration::from_millis(600);
     let setup = StallingServer::new(Transport::Tcp, |limits| {
-        (limits.memory, limits.stall) = (0, stall)
+        limits.memory = 0;
+        limits.stall = stall;
     });
     let mut peer = setup.send([Transfer::new(FROZEN, MIB, 0)].into_iter());
     peer.write_all(&Transfer::new(FROZEN, 0, MIB).record(1)[..2000])

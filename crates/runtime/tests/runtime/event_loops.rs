@@ -15,7 +15,8 @@ fn run<T: Send + 'static>(loops: &EventLoops, task: impl Future<Output = T> + Se
 
 #[test]
 fn a_brief_job_borrows_the_thread_of_its_loop_and_any_other_does_not() {
-    let (loops, workers) = (EventLoops::start(1).unwrap(), Workers::new("test", 4));
+    let loops = EventLoops::start(1).unwrap();
+    let workers = Workers::new("test", 4);
     let context = || (is_event_loop(), is_in_brief_job());
     let contexts = run(&loops, async move {
         [
@@ -29,7 +30,8 @@ fn a_brief_job_borrows_the_thread_of_its_loop_and_any_other_does_not() {
 
 #[test]
 fn the_task_of_a_stuck_job_goes_on_and_later_gets_its_result() {
-    let (loops, workers) = (EventLoops::start(1).unwrap(), Workers::new("test", 4));
+    let loops = EventLoops::start(1).unwrap();
+    let workers = Workers::new("test", 4);
     let result = run(&loops, async move {
         let (release, released) = mpsc::channel();
         let stuck = workers.run_brief(move || released.recv().unwrap());
@@ -46,7 +48,8 @@ fn the_task_of_a_stuck_job_goes_on_and_later_gets_its_result() {
 
 #[test]
 fn a_pool_whose_job_slept_stays_off_the_loop_only_for_a_while() {
-    let (loops, workers) = (EventLoops::start(1).unwrap(), Workers::new("test", 4));
+    let loops = EventLoops::start(1).unwrap();
+    let workers = Workers::new("test", 4);
     run(&loops, async move {
         let nap = workers.run_brief(|| thread::sleep(Duration::from_millis(1)));
         let next = workers.run_brief(is_in_brief_job);
@@ -74,10 +77,12 @@ fn stopping_waits_for_no_job_and_drops_the_tasks() {
 
 #[test]
 fn a_pool_runs_as_many_jobs_at_once_as_it_has_threads_and_no_more() {
-    let (workers, meeting) = (Workers::new("test", 3), Arc::new(Barrier::new(3)));
+    let workers = Workers::new("test", 3);
+    let meeting = Arc::new(Barrier::new(3));
     let (sender, threads) = mpsc::channel();
     for _ in 0..30 {
-        let (meeting, sender) = (meeting.clone(), sender.clone());
+        let meeting = meeting.clone();
+        let sender = sender.clone();
         workers.defer(move || {
             meeting.wait();
             sender.send(thread::current().id()).unwrap();
@@ -90,7 +95,8 @@ fn a_pool_runs_as_many_jobs_at_once_as_it_has_threads_and_no_more() {
 
 #[test]
 fn a_panic_in_a_job_reaches_its_task_and_spares_the_loop() {
-    let (loops, workers) = (EventLoops::start(1).unwrap(), Workers::new("test", 1));
+    let loops = EventLoops::start(1).unwrap();
+    let workers = Workers::new("test", 1);
     run(&loops, async move {
         for job in [workers.run_brief(|| panic!()), workers.run(|| panic!())] {
             let outcome: Result<(), _> = tokio::spawn(job).await;

@@ -1,3 +1,5 @@
+//! Which hosts and local users a server lets in.
+
 use std::net::{IpAddr, Ipv4Addr, TcpStream};
 use std::sync::Arc;
 use std::thread;

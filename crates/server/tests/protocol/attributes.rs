@@ -1,3 +1,5 @@
+//! NFSv3's attributes: setting them, wcc data, and those of the file system.
+
 use flitfs_nfs::Outcome;
 use flitfs_nfs::v3::{self, SetAttributes, SetTime, Status, Time};
 
@@ -86,7 +88,7 @@ fn wcc_data_shows_both_sides_of_a_change() {
         let old = root.stat(file);
         let wcc = root.write(file, offset, b"x").unwrap().wcc;
         assert_eq!(wcc.after, Some(root.stat(file)));
-        // The server leaves it out when it was held up.
+        // The server leaves out the attributes from before a call that had to wait.
         if let Some(before) = wcc.before {
             assert_eq!(
                 (before.size, before.mtime, before.ctime),
@@ -101,7 +103,8 @@ fn wcc_data_shows_both_sides_of_a_change() {
 #[test]
 fn failures_carry_the_directorys_attributes() {
     let (_server, root) = start(builder());
-    let (place, dir) = (at(root.root(), "missing"), root.stat(root.root()));
+    let place = at(root.root(), "missing");
+    let dir = root.stat(root.root());
     assert_eq!(
         root.request(v3::Lookup { place }),
         Outcome::Failed(Status::NOENT, Some(dir))
@@ -130,7 +133,8 @@ fn fsinfo_pathconf_and_fsstat_describe_the_file_system() {
     );
 
     let free = || root.call(v3::FsStat { object }).unwrap().bytes.free;
-    let (before, file) = (free(), root.create(object, "f", 0o600).unwrap());
+    let before = free();
+    let file = root.create(object, "f", 0o600).unwrap();
     root.write(file, 0, &[1; 100_000]).unwrap();
     assert!(free() <= before - 100_000);
 }

@@ -6,11 +6,10 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread::{self, ThreadId};
-use std::time::{Duration, Instant};
 
 use flitfs_nfs::Request;
 use flitfs_nfs::v3::{self, Status};
-use flitfs_rpc::{CallHeader, Credential, Procedure, ReplyHeader};
+use flitfs_rpc::{CallHeader, Credential, ReplyHeader};
 use flitfs_server::Server;
 use flitfs_server::fs::{
     Attributes, Bytes, Context, Cookie, DirEntry, Entry, Error, FileId, FileSystem, FileType,
@@ -33,14 +32,14 @@ pub(crate) struct Sink {
     /// The file's change attribute.
     pub(crate) change: AtomicU64,
     pub(crate) lookups: AtomicU64,
-    /// Writes wait while a test holds this.
+    /// Writes wait while a test holds this lock.
     pub(crate) pause: RwLock<()>,
     /// The thread on which each write began.
     writes: Mutex<Vec<ThreadId>>,
 }
 
 impl Sink {
-    /// What its listing says of the size of its one entry.
+    /// The size that the directory's listing gives for its one entry.
     pub(crate) const LISTED_SIZE: u64 = 77;
 
     pub(crate) fn writes_begun(&self) -> usize {
@@ -101,7 +100,8 @@ impl FileSystem for Sink {
         let id = 1.into();
         let (_, mut attributes) = self.resolve(cx, &id).await?;
         attributes.size = Self::LISTED_SIZE;
-        let (name, file) = (Name::new("listed").unwrap(), Entry { id, attributes });
+        let name = Name::new("listed").unwrap();
+        let file = Entry { id, attributes };
         let entry = DirEntry::with_attributes(name, file, Cookie::MIN);
         listing.extend((after == Cookie::START).then_some(entry));
         Ok(())
@@ -156,7 +156,8 @@ fn lost_data_changes_the_verifier() {
 #[test]
 fn hundreds_of_calls_wait_on_one_connection_and_hold_no_thread() {
     let (sink, server, _, file) = serve_sink();
-    let (mut stream, pause) = (connect(&server), sink.pause.blocking_write());
+    let mut stream = connect(&server);
+    let pause = sink.pause.blocking_write();
     for xid in 0..500 {
         send(&mut stream, xid, &write_call(file, 0, b"x"));
     }
@@ -174,7 +175,8 @@ fn hundreds_of_calls_wait_on_one_connection_and_hold_no_thread() {
 #[test]
 fn a_call_that_waits_runs_once_although_its_connection_breaks_and_it_is_sent_again() {
     let (sink, server, _, file) = serve_sink();
-    let (call, pause) = (write_call(file, 0, b"x"), sink.pause.blocking_write());
+    let call = write_call(file, 0, b"x");
+    let pause = sink.pause.blocking_write();
     let mut first = connect(&server);
     send(&mut first, 1, &call);
     sink.await_writes(1);
@@ -193,7 +195,8 @@ fn a_call_that_waits_runs_once_although_its_connection_breaks_and_it_is_sent_aga
 #[test]
 fn attributes_in_a_listing_spare_the_lookups() {
     let (sink, _server, client, file) = serve_sink();
-    let (dir, lookups) = (client.root(), sink.lookups.load(SeqCst));
+    let dir = client.root();
+    let lookups = sink.lookups.load(SeqCst);
     let listing = client.call(v3::ReadDirPlus {
         dir,
         cookie: 0,

@@ -135,7 +135,9 @@ fn setacl_replaces_an_acl_for_the_owner_alone() {
     assert_eq!(get(object), acls);
 
     let before = rights(&path);
-    let (mut unknown_tag, mut no_owner, mut with_default) = (acls.clone(), acls.clone(), get(dir));
+    let mut unknown_tag = acls.clone();
+    let mut no_owner = acls.clone();
+    let mut with_default = get(dir);
     unknown_tag.access.entries[1].tag = 0x40;
     no_owner.access.entries.remove(0);
     with_default.access = acls.access.clone();
@@ -150,7 +152,8 @@ fn setacl_replaces_an_acl_for_the_owner_alone() {
     assert_eq!(set(&client, &acls), Ok(0o650));
     assert_eq!(rights(&path).1, [None, None]);
 
-    let (object, mut acls) = (dir, get(dir));
+    let object = dir;
+    let mut acls = get(dir);
     acls.default = Default::default();
     client.call(SetAcl { object, acls }).unwrap();
     assert_eq!(rights(path.parent().unwrap()).1, [None, None]);

@@ -1,3 +1,5 @@
+//! NFSv3's procedures that look up, make and remove names.
+
 use flitfs_nfs::v3::{self, CreateHow, Device, FileType, SetAttributes, Special, Status};
 
 use crate::harness::*;
@@ -18,7 +20,8 @@ fn dots_never_leave_the_export() {
 #[test]
 fn names_that_no_file_can_have_are_refused() {
     let (_server, root) = start(builder());
-    let (top, long) = (root.root(), "n".repeat(256));
+    let top = root.root();
+    let long = "n".repeat(256);
     for (name, status) in [
         ("", Status::ACCES),
         ("a/b", Status::ACCES),
@@ -70,7 +73,9 @@ fn an_exclusive_create_can_be_repeated_with_its_own_verifier_only() {
 #[test]
 fn mknod_makes_special_files_only() {
     let (_server, root) = start(builder());
-    let (top, bits, device) = (root.root(), mode(0o640), Device { major: 1, minor: 3 });
+    let top = root.root();
+    let bits = mode(0o640);
+    let device = Device { major: 1, minor: 3 };
     for (what, kind, rdev) in [
         (
             Special::BlockDevice(bits, device),
@@ -113,10 +118,8 @@ fn only_root_chooses_the_owner_of_a_new_file() {
 fn a_handle_follows_its_file_through_link_rename_and_remove() {
     let (_server, root) = start(builder());
     let top = root.root();
-    let (dir, file) = (
-        root.mkdir(top, "d", 0o755).unwrap(),
-        root.create(top, "a", 0o600).unwrap(),
-    );
+    let dir = root.mkdir(top, "d", 0o755).unwrap();
+    let file = root.create(top, "a", 0o600).unwrap();
     let linked = root
         .call(v3::Link {
             file,

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use flitfs_nfs::v3::{self, Status};
@@ -50,7 +49,7 @@ fn local(dir: &Path, state: &Path) -> Arc<LocalFs> {
     Arc::new(LocalFs::open(dir, state).unwrap())
 }
 
-/// An empty directory with the same id and fsid as every other, and the given ctime.
+/// A back end that is one empty directory, with the given ctime. All have the same id and fsid.
 struct Empty(i64);
 
 impl FileSystem for Empty {
@@ -75,7 +74,8 @@ impl FileSystem for Empty {
     }
 
     async fn parent(&self, cx: &Context<'_>, (): &()) -> fs::Result<fs::Entry> {
-        let (id, attributes) = (self.root(), self.attributes(cx, &()).await?);
+        let id = self.root();
+        let attributes = self.attributes(cx, &()).await?;
         Ok(fs::Entry { id, attributes })
     }
 
@@ -250,10 +250,8 @@ fn an_export_with_a_key_keeps_its_handles_and_fsid_on_another_server() {
 #[test]
 fn a_back_end_is_closed_once_it_is_withdrawn_or_the_server_is_dropped() {
     let [withdrawn, last] = [(); 2].map(|()| Arc::new(MemoryFs::new()));
-    let (stays, is_there) = (
-        Export::new("/last", last.clone()),
-        Arc::downgrade(&withdrawn),
-    );
+    let stays = Export::new("/last", last.clone());
+    let is_there = Arc::downgrade(&withdrawn);
     let (server, client) = serve([Export::new("/withdrawn", withdrawn), stays.clone()]);
     client.mount("/withdrawn").unwrap();
     server.set_exports([stays]).unwrap();
@@ -265,7 +263,8 @@ fn a_back_end_is_closed_once_it_is_withdrawn_or_the_server_is_dropped() {
 #[test]
 fn a_bad_set_of_exports_is_refused_with_its_cause_and_changes_nothing() {
     let (server, client) = serve([memory("/good")]);
-    let (uid, gid) = (u32::MAX, 0);
+    let uid = u32::MAX;
+    let gid = 0;
     let no_user = Options::new().squash_to(User { uid, gid });
     let all_squash = writable()
         .squash(Squash::All)

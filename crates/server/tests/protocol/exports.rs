@@ -8,9 +8,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use flitfs_nfs::v3::{self, Status};
-use flitfs_nfs::{Request, mount, v4};
+use flitfs_nfs::{mount, v4};
 use flitfs_rpc::client::{Config, ReplySize};
-use flitfs_rpc::{AuthStatus, Credential, Procedure, Refusal};
+use flitfs_rpc::{AuthStatus, Credential, Refusal};
 use flitfs_server::fs::SharedState;
 use flitfs_server::{Builder, Exports, Provider, Server, StartError, Transport, User};
 use flitfs_test_support::set_acl;
@@ -42,7 +42,7 @@ impl ExportTree {
         fs::set_permissions(self.path(name), Permissions::from_mode(bits)).unwrap();
     }
 
-    /// In `text`, `~/` stands for the top of the tree, and `US` for the test's own address with `insecure`.
+    /// In `text`, `~/` stands for the top of the tree, and `US` for 127.0.0.1 with `insecure`.
     fn exports(&self, text: &str) -> Exports {
         let text = text.replace("~/", self.path("").to_str().unwrap());
         let text = text.replace("US(", "127.0.0.1(insecure,");
@@ -84,7 +84,8 @@ impl ExportTree {
 }
 
 fn names(session: &Session, dir: v4::Handle) -> Vec<String> {
-    let (mut names, mut cookie) = (Vec::new(), 0);
+    let mut names = Vec::new();
+    let mut cookie = 0;
     loop {
         // There is room for one entry at a time.
         let page = session
@@ -106,9 +107,8 @@ fn mount_takes_full_paths_at_or_below_the_clients_exports() {
     let tree = ExportTree::new();
     std::os::unix::fs::symlink("deep/c", tree.path("link")).unwrap();
     let (_server, client) = tree.serve("~/a US()\n~/b 192.0.2.0/24 ::2\n~/link US()");
-    let (top, mount) = (tree.mount(&client, "a").unwrap(), |name| {
-        tree.mount(&client, name)
-    });
+    let mount = |name| tree.mount(&client, name);
+    let top = mount("a").unwrap();
     assert_eq!(mount("./a//in/"), client.lookup(top, "in"));
     assert_eq!([mount("a/.."), client.lookup(top, "..")], [Ok(top); 2]);
     assert_eq!(mount("link").unwrap(), mount("deep/c").unwrap());
@@ -153,9 +153,10 @@ fn the_pseudo_file_system_shows_only_what_the_connection_can_use() {
         .reload(&tree.exports("~/a US()\n~/b 127.0.0.1(secure)"))
         .unwrap();
     // Run by root, this client takes a privileged port.
-    let (shown, found): (&[_], _) = match session.connection.rpc.has_privileged_port() {
-        true => (&["a", "b"], Ok(())),
-        false => (&["a"], Err(v4::Status::PERM)),
+    let (shown, found): (&[_], _) = if session.connection.rpc.has_privileged_port() {
+        (&["a", "b"], Ok(()))
+    } else {
+        (&["a"], Err(v4::Status::PERM))
     };
     assert_eq!(names(&session, top), shown);
     assert_eq!(walk("b").map(drop), found);
@@ -254,7 +255,8 @@ fn handles_outlive_a_restart_with_another_file() {
 
 #[test]
 fn a_secure_export_takes_nfsv4_over_rdma_only_if_that_is_trusted() {
-    let (tree, transport) = (ExportTree::new(), Transport::Rdma(Provider::Iwarp));
+    let tree = ExportTree::new();
+    let transport = Transport::Rdma(Provider::Iwarp);
     for (trusts, expected) in [(false, Err(v4::Status::PERM)), (true, Ok(()))] {
         let builder = Server::builder().transports([transport]).trust_rdma(trusts);
         let server = tree
@@ -271,7 +273,8 @@ fn a_secure_export_takes_nfsv4_over_rdma_only_if_that_is_trusted() {
 
 #[test]
 fn an_nfsv3_handle_of_a_secure_export_is_refused_over_rdma() {
-    let (tree, transport) = (ExportTree::new(), Transport::Rdma(Provider::Iwarp));
+    let tree = ExportTree::new();
+    let transport = Transport::Rdma(Provider::Iwarp);
     let builder = Server::builder().transports([Transport::Tcp, transport]);
     let server = tree.try_serve(builder, "~/a US()\n~/deep/c US()").unwrap();
     let object = tree.mount(&Client::connect(&server), "a").unwrap();
@@ -281,7 +284,8 @@ fn an_nfsv3_handle_of_a_secure_export_is_refused_over_rdma() {
     };
     let rdma = Connection::new(&server, config);
     let get_attr = || {
-        let (call, size) = (v3::GetAttr { object }, ReplySize::new(512));
+        let call = v3::GetAttr { object };
+        let size = ReplySize::new(512);
         let reply =
             block_on(
                 rdma.rpc

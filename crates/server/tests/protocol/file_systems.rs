@@ -4,10 +4,9 @@ use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::process::{Child, Command};
+use std::process::Command;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
 use flitfs_nfs::v3::{self, Handle, Status};
 use flitfs_nfs::v4;
@@ -99,7 +98,7 @@ tests_with_mounts! {
             let byte = |at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap();
             Handle::new(&Vec::from_iter((0..hex.len()).step_by(2).map(byte))).unwrap()
         });
-        // The second start finds what the first has added.
+        // The second start must also open the state that the first has added.
         for _ in 0..2 {
             let servers = [serve("a", PrivateMounts::Refuse), serve_exports(&["a"])];
             assert_eq!(text(&servers[0].1, of_directory), Ok("a\n".into()));
@@ -191,11 +190,12 @@ tests_with_mounts! {
         session.on(session.root(), open).unwrap();
         assert_eq!(opens(), 0);
 
-        let (bob, file) = (root.user(BOB, &[]), find(&root, "file").unwrap());
+        let bob = root.user(BOB, &[]);
+        let file = find(&root, "file").unwrap();
         for offset in 0..50 {
             bob.write(file, offset, b"y").unwrap();
         }
-        // Two are needed. A stall of the test may add a few.
+        // The writes need two opens. On a busy machine they may take a few more.
         assert!(opens() < 10, "{}", opens());
 
         // The back end asks the file system again once its answer is a second old.

@@ -1,3 +1,5 @@
+//! NFSv3's READ, WRITE, COMMIT and READLINK.
+
 use std::sync::Arc;
 
 use flitfs_nfs::v3::{self, Special, Stability, Status};
@@ -31,7 +33,8 @@ fn offsets_near_two_to_the_63_read_nothing_and_cannot_be_written() {
 
 #[test]
 fn long_reads_of_a_local_file_are_whole_at_every_remainder() {
-    let (dir, state) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let dir = tempfile::tempdir().unwrap();
+    let state = tempfile::tempdir().unwrap();
     let data = pattern((1 << 20) + 5);
     std::fs::write(dir.path().join("f"), &data).unwrap();
     let state = StateDir::open(dir.path(), Some(state.path()), true).unwrap();

@@ -1,3 +1,5 @@
+//! Which file handles a server accepts.
+
 use std::sync::Arc;
 
 use flitfs_nfs::v3::{GetAttr, Handle, Status};

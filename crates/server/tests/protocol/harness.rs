@@ -5,7 +5,6 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
 
 use bytes::Bytes;
 use flitfs_nfs::v3::{
@@ -22,7 +21,7 @@ pub(crate) const ALICE: u32 = 70_001;
 pub(crate) const BOB: u32 = 70_002;
 pub(crate) const STAFF: u32 = 70_100;
 
-/// A writable server that believes everyone, and behaves the same whoever runs the tests.
+/// A writable server that squashes nobody, and behaves the same whoever runs the tests.
 pub(crate) fn builder() -> Builder {
     let builder = Server::builder().any_ports().transports([Transport::Tcp]);
     builder
@@ -68,7 +67,8 @@ pub(crate) fn at(dir: Handle, name: &str) -> Place<'_> {
 }
 
 pub(crate) fn write_call(file: Handle, offset: u64, data: &[u8]) -> v3::Write {
-    let (count, data) = (data.len() as u32, Bytes::copy_from_slice(data).into());
+    let count = data.len() as u32;
+    let data = Bytes::copy_from_slice(data).into();
     v3::Write {
         file,
         offset,
@@ -94,7 +94,7 @@ impl Client {
         Self::over(TcpStream::connect(addr).unwrap(), Credential::None).user(0, &[])
     }
 
-    /// The same connection, claiming another user. Their primary group has their number.
+    /// A client on the same connection that claims to be `uid`, with a primary group of that number.
     pub(crate) fn user(&self, uid: u32, groups: &[u32]) -> Self {
         let claim = SysCredential {
             uid,
@@ -224,7 +224,8 @@ impl Client {
     }
 
     pub(crate) fn symlink(&self, dir: Handle, name: &str, target: &[u8]) -> Result<Handle, Status> {
-        let (attributes, target) = (mode(0o777), Bytes::copy_from_slice(target).into());
+        let attributes = mode(0o777);
+        let target = Bytes::copy_from_slice(target).into();
         self.call(v3::Symlink {
             place: at(dir, name),
             attributes,

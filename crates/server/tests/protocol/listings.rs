@@ -1,3 +1,5 @@
+//! NFSv3's READDIR and READDIRPLUS.
+
 use flitfs_nfs::v3::{Entry, EntryPlus, Handle, Listing, ReadDir, ReadDirPlus, Results, Status};
 
 use crate::harness::*;
@@ -23,7 +25,8 @@ fn read_dir_plus(dir: Handle, dir_count: u32, max_count: u32) -> ReadDirPlus {
 
 /// Makes files with names of many lengths, and returns all that a listing should show, sorted.
 fn fill(client: &Client, count: usize) -> Vec<Vec<u8>> {
-    let (dir, mut names) = (client.root(), vec![b".".to_vec(), b"..".to_vec()]);
+    let dir = client.root();
+    let mut names = vec![b".".to_vec(), b"..".to_vec()];
     for index in 0..count {
         let name = format!("{index:03}{}", "x".repeat(index % 9));
         client.create(dir, &name, 0o600).unwrap();
@@ -35,8 +38,10 @@ fn fill(client: &Client, count: usize) -> Vec<Vec<u8>> {
 #[test]
 fn every_name_is_listed_once_while_earlier_ones_are_removed() {
     let (_server, root) = start(builder());
-    let (dir, expected) = (root.root(), fill(&root, 40));
-    let (mut names, mut cookie) = (Vec::new(), 0);
+    let dir = root.root();
+    let expected = fill(&root, 40);
+    let mut names = Vec::new();
+    let mut cookie = 0;
     loop {
         // Room for one entry, so that every cookie is used.
         let page: Listing<Entry> = root.call(read_dir(dir, cookie, 150)).unwrap();

@@ -1,3 +1,5 @@
+//! The MOUNT protocol, and calls to programs that are not served.
+
 use flitfs_nfs::v3::{self, Status};
 use flitfs_nfs::{Request, mount};
 use flitfs_rpc::{Procedure, Refusal};

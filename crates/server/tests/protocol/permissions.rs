@@ -1,3 +1,5 @@
+//! The permission check, by mode bits and ownership.
+
 use std::sync::Arc;
 
 use flitfs_nfs::v3::{
@@ -48,10 +50,8 @@ fn an_owner_reads_and_writes_whatever_the_mode() {
 #[test]
 fn whoever_may_run_a_file_may_read_it() {
     let (_server, root) = start(builder());
-    let (bob, file) = (
-        root.user(BOB, &[]),
-        root.create(root.root(), "f", 0o700).unwrap(),
-    );
+    let bob = root.user(BOB, &[]);
+    let file = root.create(root.root(), "f", 0o700).unwrap();
     assert_eq!(bob.read(file, 0, 1), Err(Status::ACCES));
     root.set(file, mode(0o701)).unwrap();
     assert_eq!(bob.read(file, 0, 1), Ok((vec![], true)));
@@ -61,10 +61,8 @@ fn whoever_may_run_a_file_may_read_it() {
 #[test]
 fn a_directory_needs_search_for_lookup_and_write_as_well_for_changes() {
     let (_server, root) = start(builder());
-    let (bob, dir) = (
-        root.user(BOB, &[]),
-        root.mkdir(root.root(), "d", 0o766).unwrap(),
-    );
+    let bob = root.user(BOB, &[]);
+    let dir = root.mkdir(root.root(), "d", 0o766).unwrap();
     let file = root.create(dir, "f", 0o666).unwrap();
     assert_eq!(bob.lookup(dir, "f"), Err(Status::ACCES));
     assert_eq!(bob.create(dir, "f", 0o600), Err(Status::ACCES));
@@ -114,7 +112,8 @@ fn a_sticky_directory_protects_other_peoples_files() {
 #[test]
 fn moving_a_directory_elsewhere_needs_write_permission_on_it() {
     let (_server, root) = start(builder());
-    let (bob, top) = (root.user(BOB, &[]), root.root());
+    let bob = root.user(BOB, &[]);
+    let top = root.root();
     root.mkdir(top, "a", 0o755).unwrap();
     let own = bob.mkdir(top, "own", 0o755).unwrap();
     assert_eq!(bob.rename(at(top, "a"), at(own, "a")), Err(Status::ACCES));
@@ -141,10 +140,8 @@ fn only_the_owner_changes_mode_and_group_and_only_root_gives_away() {
 #[test]
 fn a_writer_may_touch_a_file_but_not_choose_its_times() {
     let (_server, root) = start(builder());
-    let (bob, file) = (
-        root.user(BOB, &[]),
-        root.create(root.root(), "f", 0o644).unwrap(),
-    );
+    let bob = root.user(BOB, &[]);
+    let file = root.create(root.root(), "f", 0o644).unwrap();
     let set = |time| {
         bob.set(
             file,
@@ -181,7 +178,8 @@ fn a_read_only_export_changes_in_no_way() {
 
     let reader = builder().writable(false).start(fs).unwrap();
     let root = Client::connect(&reader);
-    let (top, file) = (root.root(), root.lookup(root.root(), "f").unwrap());
+    let top = root.root();
+    let file = root.lookup(root.root(), "f").unwrap();
     let before = (root.stat(top), root.stat(file));
     let errors = [
         root.set(file, mode(0o600)).err(),

@@ -1,3 +1,5 @@
+//! The reply cache, which keeps a retransmitted NFSv3 call from running twice.
+
 use flitfs_nfs::v3::{self, Status};
 
 use crate::harness::*;
@@ -7,12 +9,10 @@ fn a_call_sent_again_on_a_new_connection_gets_its_first_reply() {
     let (server, first) = start(builder());
     let top = first.root();
     first.create(top, "f", 0o600).unwrap();
-    let (xid, remove) = (
-        first.xid.get(),
-        v3::Remove {
-            place: at(top, "f"),
-        },
-    );
+    let xid = first.xid.get();
+    let remove = v3::Remove {
+        place: at(top, "f"),
+    };
     let reply = first.call(remove).unwrap();
     let successor = first.create(top, "f", 0o600).unwrap();
     drop(first);
@@ -38,7 +38,8 @@ fn a_late_duplicate_does_not_undo_a_newer_write() {
 #[test]
 fn the_same_xid_with_other_contents_or_another_user_is_another_call() {
     let (_server, root) = start(builder());
-    let (top, bob) = (root.root(), root.user(BOB, &[]));
+    let top = root.root();
+    let bob = root.user(BOB, &[]);
     let file = root.create(top, "f", 0o600).unwrap();
     let reusing = |client: &Client| client.xid.set(1 << 31);
     for last in [1, 2] {

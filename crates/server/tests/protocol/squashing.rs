@@ -1,3 +1,5 @@
+//! Which user a caller is mapped to.
+
 use std::sync::Arc;
 
 use flitfs_nfs::v3::{SetAttributes, Status};
@@ -7,7 +9,7 @@ use flitfs_server::{Server, Squash, StartError, User};
 
 use crate::harness::*;
 
-/// Whom the server takes `client` for: the owner of a file that it makes.
+/// The user that the server maps `client` to, as shown by the owner of a file that the client makes.
 fn identity(client: &Client) -> Result<User, Status> {
     let made = client.stat(client.create(client.root(), "probe", 0o600)?);
     client.remove(client.root(), "probe")?;

@@ -37,7 +37,8 @@ macro_rules! behaviours {
 }
 
 pub(crate) fn data_matches_a_model(fs: &Driver<impl FileSystem>) {
-    let (id, mut model) = (fs.put("file", b""), Vec::new());
+    let id = fs.put("file", b"");
+    let mut model = Vec::new();
     let mut rng = fastrand::Rng::with_seed(1);
     for step in 0..30 {
         let (at, len) = (rng.usize(..40_000), rng.usize(1..9_000));
@@ -186,7 +187,9 @@ pub(crate) fn removal_checks_the_type(fs: &Driver<impl FileSystem>) {
 }
 
 pub(crate) fn parents_end_at_the_root(fs: &Driver<impl FileSystem>) {
-    let (root, a, b) = (fs.id(""), fs.mkdir("a"), fs.mkdir("a/b"));
+    let root = fs.id("");
+    let a = fs.mkdir("a");
+    let b = fs.mkdir("a/b");
     assert_eq!(
         [b, a, root].map(|id| fs.parent(id).unwrap()),
         [a, root, root]
@@ -199,7 +202,8 @@ pub(crate) fn parents_end_at_the_root(fs: &Driver<impl FileSystem>) {
 
 pub(crate) fn cookies_stay_valid_while_a_directory_changes(fs: &Driver<impl FileSystem>) {
     let file = fs.put("file", b"");
-    let (dir, fileid) = (fs.mkdir("dir"), fs.stat(file).unwrap().fileid);
+    let dir = fs.mkdir("dir");
+    let fileid = fs.stat(file).unwrap().fileid;
     let mut unseen: HashSet<_> = (0..40).map(|index| format!("old-{index}")).collect();
     for name in &unseen {
         fs.link(file, &format!("dir/{name}")).unwrap();
@@ -228,7 +232,8 @@ pub(crate) fn cookies_stay_valid_while_a_directory_changes(fs: &Driver<impl File
 pub(crate) fn listed_attributes_are_those_of_a_lookup(fs: &Driver<impl FileSystem>) {
     fs.put("file", b"data");
     fs.mkdir("dir");
-    let (root, mut listing) = (fs.node(fs.id("")), Listing::new(4096, 0, true));
+    let root = fs.node(fs.id(""));
+    let mut listing = Listing::new(4096, 0, true);
     fs.fs
         .read_dir(&fs.cx, &root, Cookie::START, &mut listing)
         .wait()

@@ -19,7 +19,7 @@ pub(crate) const WRITE: Access = Access {
     ..READ
 };
 
-/// A watch, and where it reports.
+/// A watch, and the channel on which it reports a change.
 pub(crate) struct Watched(pub Watch, pub Receiver<()>);
 
 impl Watched {

@@ -38,7 +38,8 @@ macro_rules! handle_cases {
 
 pub(crate) fn ids_resolve_after_a_restart_without_a_search(dirs: &ExportDirs) {
     let fs = dirs.start();
-    let (root, dir) = (fs.id(""), fs.mkdir("a"));
+    let root = fs.id("");
+    let dir = fs.mkdir("a");
     fs.mkdir("a/b");
     let file = fs.put("a/b/file", b"data");
     let before = fs.stat(file).unwrap();
@@ -233,7 +234,8 @@ pub(crate) fn an_exclusive_create_makes_the_file_and_its_verifier_at_once(dirs: 
     assert_eq!(fs.write(made.id, 0, b"x"), Ok(1));
 
     let mut buffer = [MaybeUninit::uninit(); 1024];
-    let (mut reader, mut seen) = (inotify::Reader::new(&watcher, &mut buffer), Vec::new());
+    let mut reader = inotify::Reader::new(&watcher, &mut buffer);
+    let mut seen = Vec::new();
     while let Ok(event) = reader.next() {
         seen.extend((event.file_name() == Some(c"file")).then(|| event.events()));
     }

@@ -60,12 +60,13 @@ pub(crate) fn owners_and_processes_lock_each_other_out(dirs: &ExportDirs) {
     );
 }
 
-/// A signal that reached this process would kill it.
+/// This also shows that the lease break's signal does not reach the process, which it would kill.
 pub(crate) fn a_local_writer_waits_for_the_watch(dirs: &ExportDirs) {
     dirs.put("file", "old");
     dirs.put("other", "");
     let fs = dirs.start();
-    let (id, path) = (fs.id("file"), dirs.path("file"));
+    let id = fs.id("file");
+    let path = dirs.path("file");
     let bystander = fs.await_watch("other");
     let watched = fs.await_watch("file");
     assert_eq!(fs::read(&path).unwrap(), b"old");
@@ -86,7 +87,8 @@ pub(crate) fn a_local_writer_waits_for_the_watch(dirs: &ExportDirs) {
 
 pub(crate) fn a_lock_holders_watch_reports_local_opens_but_not_the_back_ends(dirs: &ExportDirs) {
     let fs = dirs.start();
-    let (id, path) = (fs.put("file", b"uncommitted"), dirs.path("file"));
+    let id = fs.put("file", b"uncommitted");
+    let path = dirs.path("file");
     let (file, _) = fs.fs.resolve(&fs.cx, &id).wait().unwrap();
     let holder = fs.fs.lock_holder(&fs.cx, &file, LockKind::Exclusive).wait();
     let holder = holder.unwrap().unwrap();

@@ -1,4 +1,4 @@
-//! Calls by id and path, as a server would make them, and places to make them in.
+//! Calls to a back end by id and by path, as a server would make them, and directories to export.
 
 #[macro_use]
 pub(crate) mod behaviour;
@@ -27,7 +27,8 @@ use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 pub(crate) trait Wait: Future + Sized {
     /// Blocks until the call has ended.
     fn wait(self) -> Self::Output {
-        let (mut call, waker) = (pin!(self), Waker::from(Arc::new(Unpark(thread::current()))));
+        let mut call = pin!(self);
+        let waker = Waker::from(Arc::new(Unpark(thread::current())));
         loop {
             match call.as_mut().poll(&mut task::Context::from_waker(&waker)) {
                 Poll::Ready(output) => return output,
@@ -36,7 +37,6 @@ pub(crate) trait Wait: Future + Sized {
         }
     }
 
-    /// Polls it once.
     fn poll_once(self) -> Poll<Self::Output> {
         pin!(self).poll(&mut task::Context::from_waker(Waker::noop()))
     }
@@ -64,7 +64,7 @@ impl<F: FileSystem> Driver<F> {
         Self { fs, cx }
     }
 
-    /// Resolves `id` for `op`, and repeats what may be repeated.
+    /// Resolves `id` and runs `op` on its file. Both are repeated after `TryLater`.
     pub(crate) fn call<T>(
         &self,
         id: FileId,
@@ -181,7 +181,7 @@ impl<F: FileSystem> Driver<F> {
     /// Up to `limit` entries: name, fileid and cookie.
     pub(crate) fn page(&self, dir: FileId, after: Cookie, limit: usize) -> Result<Vec<Listed>> {
         self.call(dir, |cx, dir| {
-            // Beside this much for each entry, its name counts for nothing.
+            // Each entry is charged so much that the length of its name makes no difference.
             const ENTRY_BYTES: usize = 1 << 20;
             let bytes = limit.saturating_mul(ENTRY_BYTES + 256);
             let mut listing = Listing::new(bytes, ENTRY_BYTES, false);
@@ -195,7 +195,7 @@ impl<F: FileSystem> Driver<F> {
         })
     }
 
-    /// A file that exists.
+    /// Resolves the id of a file that exists.
     pub(crate) fn node(&self, id: FileId) -> F::Node {
         self.fs.resolve(&self.cx, &id).wait().unwrap().0
     }
@@ -240,7 +240,7 @@ pub(crate) fn size(size: u64) -> SetAttributes {
     }
 }
 
-/// An export, a state directory, and room outside both.
+/// An export and its state directory, inside a base directory that has room for files outside both.
 pub(crate) struct ExportDirs {
     pub(crate) base: PathBuf,
     pub(crate) export: PathBuf,
@@ -304,7 +304,8 @@ pub(crate) fn unprivileged<T: Send>(test: impl FnOnce() -> T + Send) -> T {
 pub(crate) fn as_user<T: Send>(id: u32, test: impl FnOnce() -> T + Send) -> T {
     let run = || {
         if geteuid().is_root() {
-            let (uid, gid) = (Uid::from_raw(id), Gid::from_raw(id));
+            let uid = Uid::from_raw(id);
+            let gid = Gid::from_raw(id);
             set_thread_groups(&[]).unwrap();
             set_thread_res_gid(gid, gid, gid).unwrap();
             set_thread_res_uid(uid, uid, uid).unwrap();

@@ -1,4 +1,4 @@
-//! Every call that takes a handle or a name, ready to be aimed at any.
+//! A table of every call that takes a handle or a name, each as a function of its target.
 
 use bytes::Bytes;
 use flitfs_nfs::nfsacl::{self, Acls, Entry};
@@ -33,7 +33,7 @@ pub(super) enum Effect {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Target<'a> {
     pub(super) handle: Handle,
-    /// For calls that take the handle for a directory.
+    /// For calls that look a name up in the directory `handle`.
     pub(super) name: &'a str,
     /// A populated directory and its file, for the other end of a rename, link or copy.
     pub(super) own_dir: Handle,
@@ -200,7 +200,8 @@ fn open(
     create: Option<v4::CreateHow>,
     claim: Claim,
 ) -> Outcome {
-    let (seqid, stateid) = (0, Stateid::CURRENT);
+    let seqid = 0;
+    let stateid = Stateid::CURRENT;
     let ops = Ops::on(fh(target.handle)).op(Open {
         seqid,
         access: access | Open::WANT_NO_DELEG,
@@ -288,14 +289,16 @@ const WHOLE: v4::Transfer = v4::Transfer {
     count: 0,
 };
 
-/// Otherwise the refusals that the other tests see would prove nothing.
+/// If a call always failed, its refusals in the other tests would prove nothing.
 #[test]
 fn each_call_succeeds_where_it_is_allowed() {
     for version in [3, 4] {
-        let (sandbox, transport) = (Sandbox::new(), transports()[0]);
+        let sandbox = Sandbox::new();
+        let transport = transports()[0];
         let (_server, client) = sandbox.start(Route { transport, version });
         for (number, call) in client.calls().iter().enumerate() {
-            let (dir, own) = (number.to_string(), format!("own/{number}"));
+            let dir = number.to_string();
+            let own = format!("own/{number}");
             sandbox.populate(&format!("export/{dir}"));
             sandbox.populate(&format!("export/{own}"));
             let (own_dir, own_file) = (client.find(&own), client.find(&format!("{own}/file")));

@@ -1,13 +1,11 @@
 //! A client of either version, which searches every reply for secrets.
 
 use std::cell::OnceCell;
-use std::time::Duration;
 
-use flitfs_nfs::Request;
 use flitfs_nfs::v3::{self, Handle};
 use flitfs_nfs::v4::{self, Operation, Status};
 use flitfs_rpc::client::{Config, ReplySize};
-use flitfs_rpc::{Credential, Procedure, Refusal, SysCredential};
+use flitfs_rpc::{Credential, Refusal, SysCredential};
 use flitfs_server::{Server, User};
 use flitfs_test_support::eventually;
 
@@ -22,7 +20,7 @@ pub(super) type Outcome = Result<(), Status>;
 
 pub(super) struct Client {
     pub(super) route: Route,
-    /// An NFSv3 client takes only its first handle from this, as MOUNT is not on RDMA.
+    /// Even an NFSv3 client gets its root handle through a session, as MOUNT is not served on RDMA.
     pub(super) session: Session,
     pub(super) root: Handle,
     own: OnceCell<(Handle, Handle)>,
@@ -78,7 +76,7 @@ impl Client {
         path.split('/').try_fold(self.root, step).expect(path)
     }
 
-    /// `..` stands for LOOKUPP too.
+    /// In NFSv4, the name `..` is sent as LOOKUPP.
     pub(super) fn lookup(&self, dir: Handle, name: &str) -> Result<Handle, Status> {
         let found = match (self.route.version, name) {
             (3, _) => {

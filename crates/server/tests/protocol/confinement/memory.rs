@@ -81,7 +81,8 @@ fn a_memory_key_is_useless_on_another_connection() {
         };
         let sandbox = Sandbox::new();
         let (server, client) = sandbox.start(route);
-        let (file, path) = (client.find("own/file"), sandbox.path("export/own/file"));
+        let file = client.find("own/file");
+        let path = sandbox.path("export/own/file");
         let connect = || wire::connect(&server, provider);
         let mut owner = connect();
         let writer = Client::connect(&server, route);
@@ -89,15 +90,17 @@ fn a_memory_key_is_useless_on_another_connection() {
         let source = owner.expose_readable(secret.clone()).unwrap();
         let sink = owner.expose_writable(owner.pool().take(99)).unwrap();
         // Keys work from the next Send on.
-        let (call, plain) = (read_of(&client, file, 8), ChunkLists::default());
+        let call = read_of(&client, file, 8);
+        let plain = ChunkLists::default();
         wire::exchange(&mut owner, &call, Body::Message(plain), &call).unwrap();
 
         let pull = Body::NoMessage(wire::pulling(source));
         wire::exchange(&mut connect(), &secret, pull.clone(), b"").unwrap_err();
-        let (call, mut push) = (read_of(&client, file, 8), ChunkLists::default());
+        let call = read_of(&client, file, 8);
+        let mut push = ChunkLists::default();
         push.writes.0.push(wire::chunk(sink));
         wire::exchange(&mut connect(), &call, Body::Message(push), &call).unwrap_err();
-        // Nor has the server memory of its own under that key.
+        // The key does not reach the server's own memory either.
         let mut other = connect();
         other.read(0, other.pool().take(secret.len()), vec![(0, source)]);
         wire::next(&mut other).unwrap_err();
@@ -110,7 +113,8 @@ fn a_memory_key_is_useless_on_another_connection() {
 }
 
 fn read_of(client: &Client, file: Handle, len: usize) -> Bytes {
-    let (offset, count) = (0, len as u32);
+    let offset = 0;
+    let count = len as u32;
     let call = v3::Read {
         file,
         offset,

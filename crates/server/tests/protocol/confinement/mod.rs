@@ -50,7 +50,7 @@ fn device_address() -> Option<IpAddr> {
 }
 
 impl Route {
-    /// A server for this route. All have one key.
+    /// A server for this route. Every server of these tests has the same key.
     fn builder(self) -> Builder {
         let builder = builder().key([1; 16]).transports([self.transport]);
         match device_address() {

@@ -65,7 +65,8 @@ fn a_symlink_that_is_swapped_in_is_not_followed() {
         let stage = sandbox.path("export/stage");
         fs::create_dir(&stage).unwrap();
         let (_server, client) = sandbox.start(route);
-        let (before, dir) = (sandbox.snapshot("outside"), client.find("stage"));
+        let before = sandbox.snapshot("outside");
+        let dir = client.find("stage");
         let swaps = AtomicUsize::new(0);
         thread::scope(|scope| {
             let calls = scope.spawn(|| {
@@ -124,7 +125,7 @@ fn a_directory_that_is_moved_out_is_stale_with_all_in_it() {
         let (_server, client) = sandbox.start(route);
         let [file, link, names @ ..] = targets(&client, "leaving/inner");
         let top = client.target(client.find("leaving"), "inner");
-        // The server is to have the file open.
+        // The READ leaves the file open in the server.
         let read = client.calls().iter().find(|call| call.label == "READ");
         (read.unwrap().run)(&client, file).unwrap();
 
@@ -151,8 +152,10 @@ fn altered_handles_and_those_of_other_exports_reach_nothing() {
 
         // Our header and MAC around the id of a file outside.
         let ours = client.find("own/file");
-        let (ours, theirs) = (ours.as_bytes(), sibling.as_bytes());
-        let (id, mac) = (&theirs[5..theirs.len() - 12], &ours[ours.len() - 12..]);
+        let ours = ours.as_bytes();
+        let theirs = sibling.as_bytes();
+        let id = &theirs[5..theirs.len() - 12];
+        let mac = &ours[ours.len() - 12..];
         let spliced = [&ours[..5], id, mac].concat();
         let longer = [ours, &[0]].concat();
         let altered = [&spliced, &longer, &ours[..ours.len() - 1], &[]];
@@ -177,7 +180,8 @@ fn altered_handles_and_those_of_other_exports_reach_nothing() {
 #[test]
 fn a_state_directory_in_the_export_is_out_of_reach_even_with_its_handle() {
     on_every_route(|route| {
-        let (sandbox, state) = (Sandbox::new(), "export/above/state");
+        let sandbox = Sandbox::new();
+        let state = "export/above/state";
         sandbox.populate(state);
         drop(sandbox.serve(route.builder(), "export", state));
         let [dir, key, file] = sandbox.handles_from_another_server(
@@ -203,7 +207,11 @@ fn a_state_directory_in_the_export_is_out_of_reach_even_with_its_handle() {
         }
         let moves = |call: &Call| call.label.starts_with("RE") && call.takes_name;
         assert_refused(&client, client.target(client.root, "above"), moves);
-        for listing in (client.calls().iter()).filter(|it| it.label.starts_with("READDIR")) {
+        for listing in client
+            .calls()
+            .iter()
+            .filter(|it| it.label.starts_with("READDIR"))
+        {
             (listing.run)(&client, client.target(above, "")).unwrap();
         }
         let stolen = [dir, key, file].map(|handle| client.target(handle, "key"));

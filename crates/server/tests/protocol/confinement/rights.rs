@@ -21,7 +21,8 @@ fn a_read_only_export_changes_in_no_way() {
         let server = sandbox.serve(route.builder().writable(false), "export", "state");
         let mut client = Client::connect(&server, route);
         client.claim(user(0), &[]);
-        let (before, targets) = (sandbox.snapshot("export"), targets(&client, "dir"));
+        let before = sandbox.snapshot("export");
+        let targets = targets(&client, "dir");
         for call in client.calls() {
             let outcomes = targets.map(|target| (call.run)(&client, target));
             let is_refused = outcomes.contains(&Err(Status::ROFS)) && !outcomes.contains(&Ok(()));
@@ -40,9 +41,10 @@ fn root_is_squashed_and_only_a_member_has_the_rights_of_a_group() {
         sandbox.chmod("export/own/file", 0o666);
         // Only root can give files away.
         let is_root = User::current().uid == 0;
-        let (owner, group) = match is_root {
-            true => (ALICE, STAFF),
-            false => (User::current().uid, User::current().gid),
+        let (owner, group) = if is_root {
+            (ALICE, STAFF)
+        } else {
+            (User::current().uid, User::current().gid)
         };
         for (name, mode) in [("", 0o770), ("empty", 0o770), ("file", 0o660)] {
             let path = format!("export/dir/{name}");
@@ -63,10 +65,14 @@ fn root_is_squashed_and_only_a_member_has_the_rights_of_a_group() {
         let [file, _, names @ ..] = targets(&client, "dir");
 
         let before = sandbox.snapshot("export");
-        // Root's own groups go with its user ID.
+        // Squashing root also drops the groups that it claims.
         for (caller, groups) in [(0, &groups[..]), (BOB, &groups[..15]), (BOB, &[0])] {
             client.claim(user(caller), groups);
-            for call in (client.calls().iter()).filter(|it| it.effect != Effect::Describes) {
+            for call in client
+                .calls()
+                .iter()
+                .filter(|it| it.effect != Effect::Describes)
+            {
                 for target in names.into_iter().chain([file]) {
                     let outcome = (call.run)(&client, target);
                     assert!(outcome.is_err(), "{} by {caller}", call.label);
@@ -100,7 +106,7 @@ fn root_is_squashed_and_only_a_member_has_the_rights_of_a_group() {
     });
 }
 
-/// A root server takes on the caller's identity for that, which an RDMA device must not notice.
+/// A root server takes on the caller's identity to append, which must not disturb an RDMA device.
 #[test]
 fn a_squashed_root_can_append_and_its_connection_lives_on() {
     on_every_route(|route| {

@@ -17,7 +17,7 @@ use super::Route;
 use super::calls::Target;
 use super::client::Client;
 
-/// The contents and the mtime of all that is secret. A [`Client`] fails on a reply that holds it.
+/// The contents and the mtime of every secret file. A [`Client`] fails on a reply that holds them.
 pub(super) const SECRET: &[u8; 8] = b"HUSH-SEC";
 
 /// Holds `export`, `outside` and state directories.
@@ -43,7 +43,7 @@ impl Sandbox {
         symlink("file", dir.join("link")).unwrap();
         for name in ["file", "spare"] {
             fs::write(dir.join(name), "ordinary").unwrap();
-            // Not every file system has them.
+            // Not every file system has extended attributes.
             _ = rustix::fs::setxattr(dir.join(name), "user.x", b"x", XattrFlags::empty());
         }
     }
@@ -93,7 +93,8 @@ impl Sandbox {
 
     /// All that can change in and beneath `path`, but for access times and the server's index.
     pub(super) fn snapshot(&self, path: &str) -> BTreeMap<PathBuf, String> {
-        let (mut snapshot, mut paths) = (BTreeMap::new(), vec![self.path(path)]);
+        let mut snapshot = BTreeMap::new();
+        let mut paths = vec![self.path(path)];
         while let Some(path) = paths.pop() {
             if path.symlink_metadata().unwrap().is_dir() {
                 let entries = fs::read_dir(&path).unwrap().map(|it| it.unwrap().path());

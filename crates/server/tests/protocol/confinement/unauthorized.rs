@@ -60,7 +60,8 @@ fn another_local_user_gets_nothing() {
     }
 }
 
-/// A closed TCP socket shows as root's. Over UDP no call can be sent before the server's answer.
+/// Linux reports a closed TCP socket as root's. The transports over UDP are not at risk, because
+/// they cannot send a call until the server has accepted the connection.
 #[test]
 #[ignore = "needs root, to become a second user"]
 fn another_local_user_that_sends_and_closes_at_once_changes_nothing() {
@@ -70,7 +71,8 @@ fn another_local_user_that_sends_and_closes_at_once_changes_nothing() {
             println!("{transport} v{version}");
             let sandbox = Sandbox::new();
             let (server, client) = sandbox.start(Route { transport, version });
-            let (file, path) = (client.find("own/file"), sandbox.path("export/own/file"));
+            let file = client.find("own/file");
+            let path = sandbox.path("export/own/file");
             let call = write_of(&client, file, b"another user's");
             let (port, bytes) = match transport {
                 Transport::Tcp => (server.ports().tcp, record(&call)),
@@ -87,11 +89,11 @@ fn another_local_user_that_sends_and_closes_at_once_changes_nothing() {
                     rustix::net::sockopt::set_socket_linger(send(), linger).unwrap();
                 });
             }
-            // By the time that a later connection has been served, those have been judged.
+            // Once a later connection has been served, the server has dealt with the earlier ones.
             super::client::Client::connect(&server, client.route);
             assert_eq!(fs::read(&path).unwrap(), b"ordinary");
 
-            // The same bytes do their work if they are ours.
+            // The same bytes do write the file when the server's own user sends them.
             let _open = send();
             wait_until(|| fs::read(&path).unwrap() == b"another user's");
         }
@@ -135,7 +137,9 @@ fn iwarp_stream(call: &[u8]) -> Vec<u8> {
     ]
     .concat();
     let halve = |crc: u32, _| (crc >> 1) ^ ((crc & 1) * 0x82f6_3b78);
-    let crc = !(frame.iter()).fold(!0, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), halve));
+    let crc = !frame
+        .iter()
+        .fold(!0, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), halve));
     [
         b"MPA ID Req Frame\x40\x01\0\0",
         &frame[..],
@@ -144,7 +148,7 @@ fn iwarp_stream(call: &[u8]) -> Vec<u8> {
     .concat()
 }
 
-/// A network namespace, which lasts as long as this process of ours in it.
+/// A network namespace, which lasts as long as the child process inside it.
 struct Host(Child);
 
 impl Host {
@@ -189,7 +193,7 @@ impl Host {
 
 impl Drop for Host {
     fn drop(&mut self) {
-        // Waiting closes its input.
+        // `wait` closes the child's standard input, which ends it.
         _ = self.0.wait();
     }
 }

@@ -3,14 +3,13 @@
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::Duration;
 
 use bytes::Bytes;
 use flitfs_nfs::v3::{self, Handle};
 use flitfs_nfs::v4::{self, Operation};
+use flitfs_rpc::CallHeader;
 use flitfs_rpc::rdma::{self, Completion, Provider, Segment};
 use flitfs_rpc::rpcrdma::{Body, Chunk, ChunkLists, Header, ReadSegment};
-use flitfs_rpc::{CallHeader, Procedure};
 use flitfs_server::{Server, Transport};
 use flitfs_test_support::{TIMEOUT, read_record, record};
 use flitfs_xdr::Message;
@@ -76,7 +75,7 @@ impl RawConnection {
         }
     }
 
-    /// Over RDMA, offers a Reply chunk of `room` bytes, and a Write chunk too if `offers_write_chunk`.
+    /// Over RDMA, offers a Reply chunk of `room` bytes, and perhaps a Write chunk of that size.
     pub(super) fn call(&mut self, call: Bytes, room: usize, offers_write_chunk: bool) -> RawReply {
         let connection = match self {
             Self::Rdma(connection) => connection,
@@ -90,10 +89,8 @@ impl RawConnection {
         };
         let source = connection.expose_readable(call.clone()).unwrap();
         let mut offer = || connection.expose_writable(connection.pool().take(room));
-        let (reply, sink) = (
-            offer().unwrap(),
-            offers_write_chunk.then(|| offer().unwrap()),
-        );
+        let reply = offer().unwrap();
+        let sink = offers_write_chunk.then(|| offer().unwrap());
         let mut lists = pulling(source);
         lists.reply = Some(chunk(reply));
         lists.writes.0.extend(sink.map(chunk));
@@ -109,7 +106,7 @@ impl RawConnection {
                 inline.into()
             }
             Body::NoMessage(lists) => trim(long, lists.reply.unwrap().bytes()),
-            Body::Error(complaint) => panic!("{complaint:?}"),
+            Body::Error(error) => panic!("{error:?}"),
         };
         RawReply { stream, placed }
     }

@@ -50,7 +50,7 @@ fn a_path_that_is_left_out_is_not_reached_through_an_outer_export() {
     assert!(listed.handle.is_none() && listed.attributes.is_none());
     assert_eq!(client.read(tree.file(&client, "a"), 0, 9).unwrap().0, b"a");
 
-    // The entry of another host is nothing to this one.
+    // A bad entry for another host does not affect this host.
     let text = "~/a US(rw,no_root_squash)\n~/a/in 192.0.2.1(bogus)";
     server.reload(&tree.exports(text)).unwrap();
     assert_eq!(client.read(file, 0, 9).unwrap().0, b"a/in");

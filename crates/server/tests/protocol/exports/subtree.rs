@@ -1,4 +1,4 @@
-//! What the directories above a file count for: in MOUNT, and under `subtree_check`.
+//! How the directories above a file affect access to it: in MOUNT, and under `subtree_check`.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::symlink;
@@ -73,10 +73,8 @@ fn subtree_check_makes_handles_stale_below_a_directory_that_the_caller_cannot_se
     ] {
         let tree = ExportTree::new();
         let (server, owner) = tree.serve(&format!("~/deep US(rw,no_root_squash,{option})"));
-        let (dir, file) = (
-            tree.mount(&owner, "deep/c").unwrap(),
-            tree.file(&owner, "deep/c"),
-        );
+        let dir = tree.mount(&owner, "deep/c").unwrap();
+        let file = tree.file(&owner, "deep/c");
         let bob = owner.user(BOB, &[]);
         let read = |client: &Client| client.read(file, 0, 9).map(drop);
         tree.chmod("deep", 0o711);
@@ -99,7 +97,8 @@ fn subtree_check_makes_handles_stale_below_a_directory_that_the_caller_cannot_se
 fn subtree_check_follows_a_file_through_renames_and_hard_links() {
     let tree = ExportTree::new();
     let (_server, owner) = tree.serve("~/a US(rw,no_root_squash,subtree_check)");
-    let (top, file) = (tree.mount(&owner, "a").unwrap(), tree.file(&owner, "a"));
+    let top = tree.mount(&owner, "a").unwrap();
+    let file = tree.file(&owner, "a");
     let bob = owner.user(BOB, &[]);
     let read = || bob.read(file, 0, 9).map(drop);
     tree.chmod("a/in", 0o700);
@@ -117,7 +116,8 @@ fn a_file_whose_path_is_longer_than_path_max_passes_the_subtree_checks() {
     for text in ["~/a US(rw,subtree_check)", "~/a US(rw)\n~/a/absent US()"] {
         let tree = ExportTree::new();
         let (_server, client) = tree.serve(text);
-        let (top, name) = (tree.mount(&client, "a").unwrap(), "n".repeat(255));
+        let top = tree.mount(&client, "a").unwrap();
+        let name = "n".repeat(255);
         let deepest = (0..20).try_fold(top, |dir, _| client.mkdir(dir, &name, 0o777));
         let file = client.create(deepest.unwrap(), "file", 0o666).unwrap();
         assert_eq!(client.read(file, 0, 9).map(drop), Ok(()), "{text}");

@@ -1,3 +1,5 @@
+//! GETATTR, SETATTR, VERIFY and NVERIFY.
+
 use flitfs_nfs::v3;
 use flitfs_nfs::v4::*;
 use flitfs_xdr::Encode;
@@ -129,7 +131,8 @@ fn verify_and_nverify_are_opposites() {
 #[test]
 fn the_change_attribute_moves_with_every_change_and_not_otherwise() {
     let disk = DiskExport::new();
-    let (session, file) = (&disk.session, disk.file("a", b"x"));
+    let session = &disk.session;
+    let file = disk.file("a", b"x");
     let mut seen = vec![session.change(file)];
     for _ in 0..20 {
         let mut results = session.run(Ops::on(file).op(write(0, b"y")).op(GetAttr(Bitmap::CHANGE)));

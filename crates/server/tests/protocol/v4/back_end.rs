@@ -5,7 +5,6 @@ use std::future::pending;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::thread;
-use std::time::Duration;
 
 use flitfs_nfs::v4::{self, Access, Bitmap, GetAttr, GetFh, Lookup, Status};
 use flitfs_server::fs::*;
@@ -63,7 +62,9 @@ impl FileSystem for Chain {
     }
 
     async fn lookup(&self, _: &Context<'_>, depth: &u64, _: Name<'_>) -> Result<Entry> {
-        let left = (self.replacements).fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1));
+        let left = self
+            .replacements
+            .fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1));
         Ok(self.entry(left.map_or(depth + 1, |left| GONE + u64::from(left))))
     }
 
@@ -97,7 +98,7 @@ impl FileSystem for Chain {
     }
 }
 
-/// Returns the handle at each depth too.
+/// The array holds the handle at each depth.
 fn serve_chain() -> (Arc<Chain>, Server, Session, [v4::Handle; 4]) {
     let chain = Arc::new(Chain::default());
     let server = builder().start(chain.clone()).unwrap();
@@ -144,7 +145,8 @@ fn a_call_that_waits_runs_once_although_its_connection_breaks_and_it_is_sent_aga
         ..session.next_sequence()
     };
     let ops = Ops::on(fh(file)).op(write(0, b"x")).after(sequence);
-    let (first, pause) = (&session.connection, sink.pause.blocking_write());
+    let first = &session.connection;
+    let pause = sink.pause.blocking_write();
     thread::scope(|scope| {
         scope.spawn(|| assert!(first.try_run(ops.clone()).is_err()));
         sink.await_writes(1);
@@ -173,7 +175,8 @@ fn the_change_attribute_of_a_back_end_is_passed_on() {
 fn attributes_in_a_listing_spare_the_lookups() {
     let (sink, server, _, _) = serve_sink();
     let session = Session::new(Connection::tcp(&server));
-    let (dir, lookups) = (session.root(), sink.lookups.load(SeqCst));
+    let dir = session.root();
+    let lookups = sink.lookups.load(SeqCst);
     sink.change.store(7, SeqCst);
     let listing = session.on(dir, list(0, 4096, Bitmap::SIZE | Bitmap::CHANGE));
     let listed = listing.unwrap().entries.0.pop().unwrap().attributes;
@@ -213,7 +216,7 @@ fn a_busy_back_end_asks_the_client_to_wait() {
     );
 }
 
-/// A directory with a mount that hangs, or one that hangs itself.
+/// A directory with a mount point that hangs. The directory itself may hang too.
 struct Hanging {
     top_hangs: bool,
 }
@@ -269,7 +272,8 @@ fn a_listing_does_without_the_attributes_of_a_mount_or_an_export_that_hangs() {
         let entries = listing.unwrap().entries.0.into_iter();
         BTreeMap::from_iter(entries.map(|it| (it.name, it.attributes.rdattr_error.unwrap().0)))
     };
-    let (root, delay) = (session.root(), Err(Status::DELAY));
+    let root = session.root();
+    let delay = Err(Status::DELAY);
     let expected = BTreeMap::from([(&b"hung"[..], delay), (b"outer", Ok(()))]);
     assert_eq!(verdicts(root), expected);
     let outer = session.lookup(root, "outer").unwrap();

@@ -59,7 +59,9 @@ fn each_read_fills_its_own_chunk_even_if_it_is_empty_or_fails() {
     on_every_transport(|v3, session, file| {
         let link = fh(v3.symlink(v3.root(), "link", b"target").unwrap());
         // Each chunk is too short for the next READ, so one that is not used up is noticed.
-        let ops = (Ops::on(file).op(read(1, 5)).chunk(5))
+        let ops = Ops::on(file)
+            .op(read(1, 5))
+            .chunk(5)
             .op(read(u64::MAX, 9))
             .chunk(9)
             .op(read(2, LONG as u32 + 1))

@@ -1,3 +1,5 @@
+//! The operations that look up, list, make and remove names.
+
 use bytes::Bytes;
 use flitfs_nfs::v4::*;
 use flitfs_xdr::Encode;
@@ -16,7 +18,8 @@ fn create(kind: CreateKind, name: &str) -> Create<'_> {
 #[test]
 fn the_name_space_is_the_export_with_the_handles_of_version_3() {
     let (_server, v3, session) = start();
-    let (root, dir) = (session.root(), fh(v3.mkdir(v3.root(), "a", 0o755).unwrap()));
+    let root = session.root();
+    let dir = fh(v3.mkdir(v3.root(), "a", 0o755).unwrap());
     assert_eq!(root, fh(v3.root()));
     assert_eq!(session.lookup(root, "a"), Ok(dir));
     assert_eq!(session.follow(dir, LookupParent), Ok(root));
@@ -48,7 +51,8 @@ fn lookup_takes_one_real_name_in_a_real_directory() {
 #[test]
 fn create_makes_all_but_regular_files_and_remove_removes_them() {
     let (_server, _, session) = start();
-    let (root, device) = (session.root(), Device { major: 1, minor: 3 });
+    let root = session.root();
+    let device = Device { major: 1, minor: 3 };
     for (kind, expected) in [
         (CreateKind::Directory, FileType::Directory),
         (
@@ -123,7 +127,8 @@ fn link_and_rename_report_each_directory_on_either_side() {
 #[test]
 fn a_rename_that_does_nothing_reports_no_change() {
     let disk = DiskExport::new();
-    let (session, file) = (&disk.session, disk.file("a", b""));
+    let session = &disk.session;
+    let file = disk.file("a", b"");
     let root = session.root();
     session.between(file, root, Link(b"b")).unwrap();
     for to in [b"a", b"b"] {
@@ -150,7 +155,9 @@ fn pages_of_any_size_keep_their_budget_and_list_each_entry_once() {
         (name.into_bytes(), handle)
     }));
     for maxcount in [128, 129, 300, 1000, u32::MAX] {
-        let (mut listed, mut cookie, mut eof) = (Vec::new(), 0, false);
+        let mut listed = Vec::new();
+        let mut cookie = 0;
+        let mut eof = false;
         while !eof {
             let page = session.on(session.root(), list(cookie, maxcount, Bitmap::FILEHANDLE));
             let page = page.unwrap();

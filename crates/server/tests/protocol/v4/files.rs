@@ -1,3 +1,5 @@
+//! Reading and writing without an OPEN, and NFSv4.2's operations on ranges.
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
@@ -42,7 +44,8 @@ pub(super) fn copy(transfer: Transfer) -> CopyRange<'static> {
 fn a_long_read_does_not_show_what_a_later_operation_of_its_call_wrote() {
     let disk = DiskExport::new();
     let (old, new) = ([1; 64 << 10], [2; 64 << 10]);
-    let (file, reading) = (disk.file("file", &old), read(0, old.len() as u32));
+    let file = disk.file("file", &old);
+    let reading = read(0, old.len() as u32);
     let ops = Ops::on(file).op(reading).op(ReadPlus(reading));
     let mut results = disk.session.run(ops.op(write(0, &new)));
     assert_eq!(results.status(), Ok(()));

@@ -130,11 +130,12 @@ impl Ops {
         self
     }
 
-    /// The same operations, behind one more.
+    /// Puts the operation `first` before these.
     pub(crate) fn after(mut self, first: impl Operation) -> Self {
         let mut message = Self::new().op(first).message;
         message.put(&self.message);
-        (self.message, self.count) = (message, self.count + 1);
+        self.message = message;
+        self.count += 1;
         self
     }
 }
@@ -205,7 +206,7 @@ impl Connection {
         connection
     }
 
-    /// Claims another user from now on. Their primary group has their number.
+    /// Claims to be `uid` from now on, with a primary group of that number.
     pub(crate) fn claim(&mut self, uid: u32) {
         self.credential = Credential::Sys(SysCredential {
             uid,

@@ -1,3 +1,5 @@
+//! Extended attributes (RFC 8276).
+
 use flitfs_nfs::v4::*;
 
 use super::harness::*;

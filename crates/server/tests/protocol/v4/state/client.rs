@@ -5,7 +5,6 @@ use std::num::NonZeroU16;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
 
 use flitfs_nfs::v4::callback::Operation as _;
 use flitfs_nfs::v4::*;
@@ -72,7 +71,7 @@ pub(super) enum Callback {
 #[derive(Debug)]
 pub(super) struct CallbackHandler {
     received: mpsc::Sender<Callback>,
-    /// The answers to the next callbacks, last first. After them all succeed.
+    /// The answers to the next callbacks, last first. Once these are used up, callbacks succeed.
     pub(super) refusals: Mutex<Vec<Result<Status, Refusal>>>,
 }
 
@@ -205,7 +204,7 @@ impl V4Client {
         peer
     }
 
-    /// One that has not yet sent RECLAIM_COMPLETE.
+    /// A client that has not yet sent RECLAIM_COMPLETE. A new `run` means that it has restarted.
     pub(super) fn reclaiming(server: &Server, name: &str, run: u8) -> Self {
         Self::reclaiming_over(Transport::Tcp, server, name, run)
     }

@@ -32,7 +32,8 @@ fn clients_that_count_under_a_lock_lose_no_count_and_leave_no_descriptor() {
             peer.claim(User::current().uid);
             peer
         };
-        let (mut peer, mut rng) = (join(0), fastrand::Rng::with_seed(client.into()));
+        let mut peer = join(0);
+        let mut rng = fastrand::Rng::with_seed(client.into());
         for number in 0..FILES {
             let file = peer.lookup(peer.root(), &number.to_string()).unwrap();
             if let Some(stateid) = peer.delegation(file) {

@@ -62,10 +62,8 @@ fn an_expired_client_keeps_its_locks_while_other_clients_use_the_file() {
     let path = dir.path().join("away");
     wait_until(|| has_write_lease(&path));
 
-    let (other, v3) = (
-        V4Client::new(&server, "other"),
-        harness::Client::connect(&server),
-    );
+    let other = V4Client::new(&server, "other");
+    let v3 = harness::Client::connect(&server);
     let in_v3 = v3.lookup(v3.root(), "away").unwrap();
     other.chmod(file, 0o664).unwrap();
     assert_eq!(v3.read(in_v3, 0, 9).unwrap().0, b"begun");

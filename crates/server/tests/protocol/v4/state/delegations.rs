@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use flitfs_nfs::{v3, v4::*};
-use flitfs_rpc::{Procedure, Refusal};
+use flitfs_rpc::Refusal;
 use flitfs_test_support::{eventually, wait_until};
 use flitfs_xdr::Encode;
 
@@ -55,7 +55,7 @@ fn every_change_from_either_version_waits_for_the_delegation() {
         &|file, _| v4(new.between(fh(file), fh(root), Link(b"link")).err()).is_none(),
         &|_, name| v4(new.on(fh(root), Remove(name.as_bytes())).err()).is_none(),
     ];
-    // All are delegated first, since a recall can keep an unrelated file from that.
+    // All files are delegated first, since a recall can keep an unrelated file from being delegated.
     let files = (0..changes.len()).map(|index| {
         let file = old.create(root, &index.to_string(), 0o666).unwrap();
         (
@@ -116,7 +116,7 @@ fn a_recall_that_waited_its_turn_is_dropped_if_the_delegation_came_back() {
     let (a, b) = (V4Client::new(&server, "a"), V4Client::new(&server, "b"));
     let [kept, returned] = ["kept", "returned"].map(|name| a.file(name));
     let stateids = [kept, returned].map(|file| a.delegation(file).unwrap());
-    // The newest connection takes the callbacks, and this one answers none.
+    // Callbacks go to the connection that was bound last, and `silent` never answers them.
     let header = Compound {
         tag: b"",
         minor_version: 2,

@@ -240,7 +240,8 @@ impl TwoExports {
 
     fn abandon(&self, peer: V4Client, ops: Ops) {
         self.disk.stall(true);
-        let (call, connection) = (ops.after(peer.next_sequence()), &peer.connection);
+        let call = ops.after(peer.next_sequence());
+        let connection = &peer.connection;
         thread::scope(|scope| {
             scope.spawn(|| assert!(connection.try_run(call).is_err()));
             self.disk.wait_for_a_stalled_call();
@@ -259,7 +260,7 @@ fn a_client_expires_and_is_evicted_although_its_lock_on_a_stalled_export_cannot_
     let exports = TwoExports::new(3);
     let (holder, _) = exports.holder();
     exports.disk.stall(true);
-    // Each gets the lock once the one before it has expired, so the sweeps go on.
+    // Each client gets the lock once its holder has expired, which shows that leases are still reaped.
     for name in ["first", "second"] {
         let peer = V4Client::new(&exports.server, name);
         eventually(|| lock_whole(&peer, exports.healthy).ok());
@@ -282,7 +283,8 @@ fn a_client_that_restarts_loses_its_locks_in_each_export_once_its_writes_there_a
     assert_eq!(waiter.callback(), Callback::NotifyLock(b"o".into()));
     lock_whole(&waiter, exports.healthy).unwrap();
 
-    let (file, writes) = (exports.on_disk, exports.disk.writes.clone());
+    let file = exports.on_disk;
+    let writes = exports.disk.writes.clone();
     let next = thread::spawn(move || lock_whole(&restarted, file).map(|_| writes.load(SeqCst)));
     waiter.flags().unwrap();
     assert!(!next.is_finished());
@@ -351,7 +353,7 @@ struct Machine {
 }
 
 impl Machine {
-    /// As a server left it whose client "holder" had locked a file on the disk and two healthy ones.
+    /// Runs a server until its client "holder" has locked one file on the disk and two healthy ones.
     fn with_locks() -> (Self, [Handle; 3]) {
         let machine = Self {
             disk: StallingFs {

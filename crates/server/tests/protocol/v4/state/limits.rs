@@ -2,12 +2,10 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::process::Command;
 
 use flitfs_nfs::v4::*;
 use flitfs_server::{Server, User};
 use flitfs_test_support::{eventually, is_rerun_under};
-use rustix::process::{Resource, getrlimit};
 
 use super::client::*;
 use crate::harness::{self, builder};
@@ -34,10 +32,13 @@ fn repeat(
     numbers: Range<u64>,
     add: impl Fn(Ops, u64) -> Ops,
 ) -> Result<(), Status> {
-    (numbers.collect::<Vec<_>>().chunks(62)).try_for_each(|numbers| {
-        let ops = numbers.iter().fold(Ops::on(file), |ops, &n| add(ops, n));
-        session.run(ops).status()
-    })
+    numbers
+        .collect::<Vec<_>>()
+        .chunks(62)
+        .try_for_each(|numbers| {
+            let ops = numbers.iter().fold(Ops::on(file), |ops, &n| add(ops, n));
+            session.run(ops).status()
+        })
 }
 
 fn open_often(session: &Session, file: Handle, owners: Range<u64>) -> Result<(), Status> {
@@ -60,7 +61,8 @@ fn lock_often(session: &Session, file: Handle, ranges: Range<u64>) -> Result<(),
 #[test]
 fn a_session_gets_no_more_operations_slots_or_kept_bytes_than_stated() {
     let server = serve(builder());
-    let (file, session) = (V4Client::new(&server, "a").file("file"), greedy(&server));
+    let file = V4Client::new(&server, "a").file("file");
+    let session = greedy(&server);
     let run = |ops: u32, sequence| {
         let ops = (1..ops).fold(Ops::new(), |ops, _| ops.op(PutFh(file)));
         session.connection.run(ops.after(sequence)).status()
@@ -91,7 +93,8 @@ fn a_session_gets_no_more_operations_slots_or_kept_bytes_than_stated() {
 #[test]
 fn one_client_does_not_take_all_the_opens() {
     let server = serve(builder());
-    let (greedy, other) = (greedy(&server), V4Client::new(&server, "b"));
+    let greedy = greedy(&server);
+    let other = V4Client::new(&server, "b");
     let file = other.file("file");
     let stateid = greedy.on(file, open(Open::READ, 0)).unwrap().stateid;
     open_often(&greedy, file, 1..CLIENT_STATEIDS).unwrap();
@@ -205,7 +208,7 @@ fn with_few_descriptors_an_open_is_refused_but_never_lost_and_other_clients_are_
     let (server, _state) = serve_dir(&dir);
     let [a, b] = ["a", "b"].map(|name| own_peer(&server, name));
     let opens = take_all_files(&a, dir.path(), "a");
-    // A file that is open and locked takes three.
+    // A file that is open and locked takes three descriptors.
     assert!(3 * opens.len() > 1024 / 2, "{}", opens.len());
     let creating = create("new", CreateHow::Guarded(mode(0o644)));
     assert_eq!(a.on(a.root(), creating.clone()), Err(Status::DELAY));
@@ -252,7 +255,7 @@ fn delegations_give_way_before_an_open_is_refused() {
     take_all_files(&peer, dir.path(), "more");
 }
 
-/// Each would be recalled for the sake of the open, which would thus get `DELAY` for ever.
+/// Each new delegation would be recalled to free its descriptor, so the OPEN would get `DELAY` for ever.
 #[test]
 fn no_delegation_is_granted_while_an_open_lacks_a_descriptor() {
     if !is_rerun_with_few_descriptors() {

@@ -41,7 +41,7 @@ fn a_lock_denies_other_owners_and_can_be_given_up_in_part() {
         kind: LockKind::Write,
         owner: owner("one"),
     };
-    // It must not give the holder's client ID away.
+    // The denial must not reveal the holder's client ID.
     assert_eq!(conflict(&b, file, "one", (25, 6)), Some(denied));
     let sibling = a.on(file, lock(open, "two", LockKind::Read, (19, 1)));
     assert_eq!(sibling, Err(Status::DENIED));
@@ -96,7 +96,8 @@ fn a_lock_holds_against_a_local_process_also_after_an_upgrade() {
         fcntl_lock(local.unwrap(), operation).is_ok()
     };
     let open = peer.open(file, Open::READ, 0).unwrap();
-    (peer.on(file, lock(open, "o", LockKind::Read, (0, 10)))).unwrap();
+    peer.on(file, lock(open, "o", LockKind::Read, (0, 10)))
+        .unwrap();
     assert!(is_free_to(FlockOperation::NonBlockingLockShared));
 
     let open = peer.open(file, Open::WRITE, 0).unwrap();
@@ -136,7 +137,9 @@ fn a_waiter_for_a_local_lock_is_told_to_ask_again() {
     let [(server, _state), (local, _local_state)] = [(); 2].map(|()| serve_dir(&dir));
     let (peer, process) = (V4Client::new(&server, "a"), V4Client::new(&local, "b"));
     let (theirs, their_open) = process.create("file", 0o666);
-    (process.on(theirs, lock(their_open, "o", LockKind::Write, (5, 5)))).unwrap();
+    process
+        .on(theirs, lock(their_open, "o", LockKind::Write, (5, 5)))
+        .unwrap();
 
     let file = peer.lookup(peer.root(), "file").unwrap();
     let denied = conflict(&peer, file, "o", WHOLE).unwrap();

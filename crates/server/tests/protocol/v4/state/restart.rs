@@ -193,10 +193,8 @@ fn an_expired_client_reclaims_a_lock_that_nobody_wanted() {
     let machine = Machine::new();
     let file = leave_an_expired_client(&machine);
     let server = machine.start(builder());
-    let (a, b) = (
-        V4Client::reclaiming(&server, "a", 0),
-        V4Client::new(&server, "b"),
-    );
+    let a = V4Client::reclaiming(&server, "a", 0);
+    let b = V4Client::new(&server, "b");
     reclaim_open(&a, file).unwrap();
     assert_eq!(take_lock(&b, file), Err(Status::GRACE));
     reclaim_lock(&a, file).unwrap();

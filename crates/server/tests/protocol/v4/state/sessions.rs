@@ -13,7 +13,10 @@ fn a_retry_on_another_connection_gets_the_kept_reply_and_does_nothing() {
     let peer = V4Client::new(&server, "a");
     let (file, stateid) = peer.create("file", 0o644);
     peer.write(file, stateid, b"old").unwrap();
-    let ops = (Ops::on(file).op(read(0, 3)).op(PutRootFh)).op(Remove(b"file"));
+    let ops = Ops::on(file)
+        .op(read(0, 3))
+        .op(PutRootFh)
+        .op(Remove(b"file"));
     let ops = ops.after(Sequence {
         cache_this: true,
         ..peer.next_sequence()

@@ -101,7 +101,8 @@ impl Image {
     fn check(&self, has_lock: bool) {
         let mounted = self.mount();
         let (server, back_end) = mounted.serve(false);
-        let (client, mut locked) = (Client::connect(&server), None);
+        let client = Client::connect(&server);
+        let mut locked = None;
         let peer = V4Client::reclaiming(&server, "a", 0);
         let lines = fs::read_to_string(mounted.path("handles")).unwrap();
         assert_eq!(lines.lines().count(), PATHS.len());
