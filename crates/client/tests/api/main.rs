@@ -1,6 +1,9 @@
 //! The client against the flitfs server.
 
+mod async_io;
 mod handles;
+mod local_export;
+mod lock_owners;
 mod open;
 
 use std::io::ErrorKind;
@@ -14,6 +17,7 @@ use flitfs_client::{
 };
 use flitfs_server::fs::MemoryFs;
 use flitfs_server::{Builder, Ports, Provider, Server, Squash};
+use flitfs_test_support::pattern;
 
 fn builder() -> Builder {
     let builder = Server::builder().any_ports().writable(true);
@@ -70,12 +74,6 @@ async fn on_each_transport(test: impl AsyncFn(&Client)) {
         test(&client).await;
         client.close().await;
     }
-}
-
-fn pattern(len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
-    bytes
 }
 
 async fn contents(client: &Client, path: &str) -> Vec<u8> {

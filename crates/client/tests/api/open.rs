@@ -9,6 +9,9 @@ use std::time::{Duration, SystemTime};
 use flitfs_client::{Access, Client, Mode, Options, Result, Transport, Url, Version};
 use flitfs_server::fs::{LocalFs, MemoryFs, StateDir};
 use flitfs_server::{Builder, Server, Squash};
+use flitfs_test_support::{Checked, set_acl, stored_acl};
+
+use crate::builder;
 
 #[tokio::test]
 async fn the_owner_cannot_open_a_file_against_its_mode() {
@@ -157,11 +160,11 @@ async fn new_files_get_the_mode_and_acl_that_local_ones_get() {
         let parent = export.join(&name);
         std::fs::create_dir(&parent).unwrap();
         if has_acl {
-            set_default_acl(&parent);
+            set_acl(&parent, "default", "u::7,u:7:7,g::5,m::7,o::0");
         }
         let mut shell = Command::new("sh");
         shell.args(["-ec", "umask 022; touch local-file; mkdir local-dir"]);
-        assert!(shell.current_dir(&parent).status().unwrap().success());
+        shell.current_dir(&parent).succeeds();
 
         let client = connect(&server, version, None).await;
         let [file, dir] = [0o666, 0o777].map(|bits| Mode::new(bits, 0o022));
@@ -186,29 +189,9 @@ async fn new_files_get_the_mode_and_acl_that_local_ones_get() {
     }
 }
 
-/// Sets `user::rwx,user:7:rwx,group::r-x,mask::rwx,other::---`, in the form that Linux stores.
-fn set_default_acl(dir: &Path) {
-    let entries: [(u32, u32); 5] = [(0x01, 7), (0x02, 7), (0x04, 5), (0x10, 7), (0x20, 0)];
-    let words = entries
-        .into_iter()
-        .flat_map(|(tag, bits)| [tag | bits << 16, 7]);
-    let value: Vec<_> = [2]
-        .into_iter()
-        .chain(words)
-        .flat_map(u32::to_le_bytes)
-        .collect();
-    let flags = rustix::fs::XattrFlags::empty();
-    rustix::fs::setxattr(dir, "system.posix_acl_default", &value, flags).unwrap();
-}
-
 /// The mode and the stored access ACL.
 fn permissions(path: &Path) -> (u32, Option<Vec<u8>>) {
-    let mut acl = [0; 256];
-    let len = rustix::fs::getxattr(path, "system.posix_acl_access", &mut acl).ok();
-    (
-        path.metadata().unwrap().mode(),
-        len.map(|len| acl[..len].to_vec()),
-    )
+    (path.metadata().unwrap().mode(), stored_acl(path, "access"))
 }
 
 fn errno<T>(result: Result<T>) -> Option<i32> {
@@ -224,11 +207,6 @@ async fn in_each_version(test: impl AsyncFn(&Client)) {
         test(&client).await;
         client.close().await;
     }
-}
-
-fn builder() -> Builder {
-    let builder = Server::builder().any_ports().writable(true);
-    builder.squash(Squash::None)
 }
 
 async fn connect(server: &Server, version: Version, id: Option<u32>) -> Client {

@@ -1,6 +1,6 @@
 //! A small NFS server in memory, with the faults that a test asks for.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use flitfs_client::{Client, Options, Transport, Url};
@@ -9,6 +9,7 @@ use flitfs_nfs::{Outcome, Request, mount};
 use flitfs_rpc::Refusal;
 use flitfs_rpc::server::{Call, Peer, Program, Server, Service};
 use flitfs_xdr::{Decode, Decoder, List, Message};
+use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) const TOP: usize = 0;
 /// The most that the server reads or writes in one call.
@@ -154,7 +155,7 @@ impl Scripted {
     }
 
     pub(crate) fn files(&self) -> MutexGuard<'_, Files> {
-        self.state.files.lock().unwrap()
+        self.state.files.lock()
     }
 
     pub(crate) async fn try_connect(&self, path: &str) -> flitfs_client::Result<Client> {
@@ -208,11 +209,11 @@ impl Service for State {
     ) -> Result<(), Refusal> {
         let number = call.procedure.number;
         if call.procedure.program == mount::PROGRAM {
-            let mounts = &mut self.files.lock().unwrap().mounts;
+            let mounts = &mut self.files.lock().mounts;
             return answer_mount(number, &mut call.arguments, results, mounts);
         }
-        let mut files = self.files.lock().unwrap();
-        let mut faults = self.faults.lock().unwrap();
+        let mut files = self.files.lock();
+        let mut faults = self.faults.lock();
         files.log.push(number);
         let failure = (faults.before.as_mut()).and_then(|hook| hook(&mut files, number));
         let exchange = Exchange {

@@ -6,7 +6,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -16,6 +15,7 @@ use flitfs_server::fs::{
     Watch,
 };
 use futures_util::FutureExt;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::sleep;
 
 use crate::kernel::{self, SERVER, clock};
@@ -88,7 +88,7 @@ impl Disk {
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap()
+        self.state.lock()
     }
 
     /// Ends the server's use of it. Without power, any of the unflushed writes are lost.

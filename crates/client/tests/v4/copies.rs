@@ -4,8 +4,10 @@ use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
+use bytes::Bytes;
 use flitfs_client::{Access, Client, Location, Progress, Transfer};
 use flitfs_nfs::v4::{Opcode, Status};
+use flitfs_test_support::{pattern, until};
 
 use crate::Site;
 use crate::relay::Fate;
@@ -23,9 +25,8 @@ async fn copy(site: &Site, client: &Client, from: &str, to: &str) -> Progress {
     transfer(site, client, from, to).run().await.unwrap()
 }
 
-fn write_noise(path: &Path, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(len as u64).fill(&mut bytes);
+fn write_pattern(path: &Path, len: usize) -> Bytes {
+    let bytes = pattern(len);
     fs::write(path, &bytes).unwrap();
     bytes
 }
@@ -56,7 +57,7 @@ async fn a_short_file_takes_two_calls_up_and_one_down() {
     let site = Site::new();
     let (client, data) = (
         site.connect().await,
-        write_noise(&site.path("../local"), 100),
+        write_pattern(&site.path("../local"), 100),
     );
     let calls = || {
         let mut calls: Vec<_> = site
@@ -123,7 +124,7 @@ async fn the_server_copies_by_itself_unless_it_declines() {
     let site = Site::new();
     let (client, data) = (
         site.connect().await,
-        write_noise(&site.path("file"), 2 * MIB + 1),
+        write_pattern(&site.path("file"), 2 * MIB + 1),
     );
     copy(&site, &client, "@/file", "@/offloaded").await;
     assert_eq!(site.relay.count(Opcode::WRITE), 0);
@@ -146,12 +147,12 @@ async fn an_upload_is_sent_again_after_a_restart() {
     let mut site = Site::new();
     let (client, data) = (
         site.connect().await,
-        write_noise(&site.path("../local"), 3 * MIB),
+        write_pattern(&site.path("../local"), 3 * MIB),
     );
     site.relay
         .on_next(usize::MAX, Opcode::COMMIT, Fate::Fail(Status::DELAY));
     let upload = tokio::spawn(transfer(&site, &client, "local", "@/file").run());
-    crate::until(|| site.relay.count(Opcode::COMMIT) > 0).await;
+    until(async || site.relay.count(Opcode::COMMIT) > 0).await;
     site.restart(true);
     site.relay.script(|_| Fate::Pass);
     assert_eq!(upload.await.unwrap().unwrap().bytes, data.len() as u64);

@@ -6,9 +6,10 @@ use std::ops::Range;
 use flitfs_client::LockKind::{Exclusive, Shared};
 use flitfs_client::{Cause, Client, File, LockKind, Result};
 use flitfs_nfs::v4::{Opcode, Status};
+use flitfs_test_support::until;
 
+use crate::Site;
 use crate::relay::Fate;
-use crate::{Site, until};
 
 /// Whether another owner could take this lock on `/file`.
 async fn is_free(client: &Client, range: Range<u64>, kind: LockKind) -> bool {
@@ -70,7 +71,7 @@ async fn locks_hold_against_every_other_file_until_theirs_is_dropped() {
     let waiter = client.open("/file").await.unwrap();
     site.relay.take_log();
     let release = async {
-        until(|| site.relay.count(Opcode::LOCK) >= 2).await;
+        until(async || site.relay.count(Opcode::LOCK) >= 2).await;
         drop(file);
     };
     tokio::join!(waiter.lock(.., Exclusive), release).0.unwrap();
@@ -84,7 +85,7 @@ async fn an_idle_client_keeps_its_locks_past_its_lease() {
     let _file = locked_file(&client).await;
     site.relay.take_log();
     let mut renewals = 0;
-    until(|| {
+    until(async || {
         let log = site.relay.take_log();
         renewals += log.iter().filter(|call| call.operations.is_empty()).count();
         renewals >= 6

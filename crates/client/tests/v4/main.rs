@@ -88,14 +88,3 @@ async fn connect(port: u16, timeout: Duration) -> Client {
     options.timeout = timeout;
     Client::connect(&url, &options).await.unwrap()
 }
-
-/// Waits for what the client does in the background.
-async fn until(mut holds: impl FnMut() -> bool) {
-    let waiting = async {
-        while !holds() {
-            tokio::time::sleep(Duration::from_millis(10)).await;
-        }
-    };
-    let waited = tokio::time::timeout(Duration::from_secs(60), waiting).await;
-    waited.expect("it never came about");
-}

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::thread;
 
 use bytes::Bytes;
 use flitfs_nfs::v4::{self, Opcode, Operation, Status};
+use flitfs_test_support::{read_record, record};
 use flitfs_xdr::Decoder;
+use parking_lot::Mutex;
 
 /// What becomes of a call.
 #[derive(Clone, Copy, PartialEq)]
@@ -81,11 +83,11 @@ impl Relay {
 
     /// Where later connections go.
     pub(crate) fn lead_to(&self, server_port: u16) {
-        self.state.lock().unwrap().server_port = server_port;
+        self.state.lock().server_port = server_port;
     }
 
     pub(crate) fn script(&self, script: impl FnMut(&Call) -> Fate + Send + 'static) {
-        self.state.lock().unwrap().script = Box::new(script);
+        self.state.lock().script = Box::new(script);
     }
 
     /// Gives this fate to the next `count` calls that have `opcode`.
@@ -99,21 +101,21 @@ impl Relay {
 
     /// The calls since this was last asked.
     pub(crate) fn take_log(&self) -> Vec<Call> {
-        std::mem::take(&mut self.state.lock().unwrap().log)
+        std::mem::take(&mut self.state.lock().log)
     }
 
     /// How many of those have `opcode`.
     pub(crate) fn count(&self, opcode: Opcode) -> usize {
-        let state = self.state.lock().unwrap();
+        let state = self.state.lock();
         state.log.iter().filter(|call| call.has(opcode)).count()
     }
 
     pub(crate) fn has_lost_reply(&self) -> bool {
-        self.state.lock().unwrap().has_lost_reply
+        self.state.lock().has_lost_reply
     }
 
     fn join(&self, client: TcpStream) {
-        let port = self.state.lock().unwrap().server_port;
+        let port = self.state.lock().server_port;
         if let Ok(server) = TcpStream::connect(("127.0.0.1", port)) {
             self.pump(&client, &server, State::call);
             self.pump(&server, &client, State::reply);
@@ -126,11 +128,13 @@ impl Relay {
         to.set_nodelay(true).unwrap();
         let state = self.state.clone();
         thread::spawn(move || {
-            while let Ok(mut record) = read_record(&mut from)
-                && edit(&mut state.lock().unwrap(), &mut record)
-                && let mark = (LAST_FRAGMENT | record.len() as u32).to_be_bytes()
-                && to.write_all(&[&mark[..], &record].concat()).is_ok()
-            {}
+            while let Ok(mut message) = read_record(&mut from).map(Vec::from) {
+                if !edit(&mut state.lock(), &mut message)
+                    || to.write_all(&record(&message)).is_err()
+                {
+                    break;
+                }
+            }
             for stream in [from, to] {
                 let _ = stream.shutdown(Shutdown::Both);
             }
@@ -219,18 +223,10 @@ fn parse(mut decoder: Decoder, count: u32) -> Call {
     }
 }
 
-fn read_record(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
-    let mut mark = [0; 4];
-    stream.read_exact(&mut mark)?;
-    let mut record = vec![0; (u32::from_be_bytes(mark) - LAST_FRAGMENT) as usize];
-    stream.read_exact(&mut record).map(|()| record)
-}
-
 fn put(record: &mut [u8], at: usize, word: u32) {
     record[at..][..4].copy_from_slice(&word.to_be_bytes());
 }
 
-const LAST_FRAGMENT: u32 = 1 << 31;
 /// With its opcode.
 const SEQUENCE_BYTES: usize = 36;
 /// Offsets in a reply with an empty verifier and tag.

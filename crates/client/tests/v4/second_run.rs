@@ -10,9 +10,10 @@ use flitfs_client::{Client, Location, Options, Transfer, Transport, Url, Version
 use flitfs_nfs::v4::Opcode;
 use flitfs_server::Server;
 use flitfs_server::fs::MemoryFs;
+use flitfs_test_support::until;
 
+use crate::Site;
 use crate::relay::{Fate, Relay};
-use crate::{Site, until};
 
 #[tokio::test]
 async fn a_create_claims_only_its_own_file() {
@@ -121,7 +122,7 @@ async fn running_twice<T>(
     // No new connection reaches the server until it has restarted.
     site.relay.lead_to(0);
     let restart = async {
-        until(|| site.relay.has_lost_reply()).await;
+        until(async || site.relay.has_lost_reply()).await;
         site.restart(true);
     };
     tokio::join!(work, restart).0

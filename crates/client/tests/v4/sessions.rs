@@ -7,10 +7,11 @@ use std::{fs, thread};
 
 use flitfs_client::{Cause, Client, LockKind};
 use flitfs_nfs::v4::{Opcode, Status};
+use flitfs_test_support::until;
 use tokio::task::JoinSet;
 
 use crate::relay::Fate;
-use crate::{Site, connect, until};
+use crate::{Site, connect};
 
 async fn stat_at_once(client: &Client, count: usize) {
     let mut calls = JoinSet::new();
@@ -123,7 +124,7 @@ async fn the_backchannel_is_bound_to_the_connection_after_a_lost_one() {
     let client = site.connect().await;
     site.relay.on_next(1, Opcode::GETATTR, Fate::LoseReply);
     client.metadata("/").await.unwrap();
-    until(|| site.relay.count(Opcode::BIND_CONN_TO_SESSION) == 1).await;
+    until(async || site.relay.count(Opcode::BIND_CONN_TO_SESSION) == 1).await;
 }
 
 #[tokio::test]
@@ -138,7 +139,7 @@ async fn no_delegation_is_wanted_or_kept() {
         for _ in 0..2 {
             file.read_at(0, 4).await.unwrap();
         }
-        until(|| site.relay.count(Opcode::DELEGRETURN) == returns).await;
+        until(async || site.relay.count(Opcode::DELEGRETURN) == returns).await;
         let other = site.connect_directly().await;
         other.remove_file(format!("/{name}")).await.unwrap();
         assert_eq!(site.relay.count(Opcode::DELEGRETURN), returns);
@@ -161,7 +162,7 @@ async fn what_is_dropped_outside_the_runtime_is_seen_through() {
     assert!(site.path("dir").is_dir());
 
     thread::spawn(move || drop(file)).join().unwrap();
-    until(|| site.relay.count(Opcode::CLOSE) == 1).await;
+    until(async || site.relay.count(Opcode::CLOSE) == 1).await;
 }
 
 #[tokio::test]
@@ -178,7 +179,7 @@ async fn closing_or_dropping_the_client_leaves_no_grace_period() {
             assert!(matches!(error.cause(), Cause::Rpc(_)), "{error}");
         }
         drop((file, client));
-        until(|| site.relay.count(Opcode::DESTROY_CLIENTID) == 1).await;
+        until(async || site.relay.count(Opcode::DESTROY_CLIENTID) == 1).await;
         let log = site.relay.take_log();
         let last: Vec<_> = log
             .iter()

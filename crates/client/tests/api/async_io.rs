@@ -1,0 +1,136 @@
+//! A file as tokio's `AsyncRead`, `AsyncWrite` and `AsyncSeek`.
+
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io::{ErrorKind, SeekFrom};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use crate::local_export::{STRANGER, Site, errno, in_each_version, without_hanging};
+use flitfs_client::LockKind::{Exclusive, Shared};
+use flitfs_client::mount::{
+    AccessMask, Cookie, Creation, Credential, Handle, Listing, LockOwner, Mount, Node, OpenFile,
+    SetAttributes, SetTime, SpecialFile, Stability, XattrMode,
+};
+use flitfs_client::{
+    Access, Cause, Client, Device, FileType, LockKind, Metadata, Mode, Options, Transport, Url,
+    Version,
+};
+use flitfs_server::fs::{LocalFs, StateDir};
+use flitfs_server::{Server, Squash};
+use flitfs_test_support::TIMEOUT;
+use futures_util::{FutureExt, TryStreamExt};
+use rustix::fs::{FlockOperation, XattrFlags};
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+
+#[tokio::test]
+async fn reads_writes_and_seeks_match_those_of_a_local_file() {
+    use std::io::{Read, Seek, Write};
+    in_each_version(async |site| {
+        let mut remote = site.client.create_new("/file", 0o644).await.unwrap();
+        let mut local = tempfile::tempfile().unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..200 {
+            let mut data = vec![0; random.usize(..5000)];
+            match random.u8(..3) {
+                0 => {
+                    random.fill(&mut data);
+                    local.write_all(&data).unwrap();
+                    remote.write_all(&data).await.unwrap();
+                }
+                1 => {
+                    let len = local.read(&mut data).unwrap();
+                    let expected = data[..len].to_vec();
+                    data.fill(0);
+                    let len = remote.read(&mut data).await.unwrap();
+                    assert_eq!(data[..len], expected);
+                }
+                _ => {
+                    let by = random.i64(-9000..3000);
+                    let choices = [
+                        SeekFrom::Start(by.unsigned_abs()),
+                        SeekFrom::Current(by),
+                        SeekFrom::End(by),
+                    ];
+                    let to = random.choice(choices).unwrap();
+                    let expected = local.seek(to).map_err(|error| error.kind());
+                    assert_eq!(
+                        remote.seek(to).await.map_err(|error| error.kind()),
+                        expected
+                    );
+                }
+            }
+        }
+        remote.shutdown().await.unwrap();
+        let mut expected = Vec::new();
+        local.rewind().unwrap();
+        local.read_to_end(&mut expected).unwrap();
+        assert!(site.read("file") == expected);
+        let chunks: Vec<_> = remote.chunks().await.unwrap().try_collect().await.unwrap();
+        assert!(chunks.concat() == expected);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_write_is_seen_by_later_calls_and_outlasts_the_drop_of_its_file() {
+    in_each_version(async |site| {
+        let mut file = site.client.create_new("/file", 0o644).await.unwrap();
+        file.write_all(b"first").await.unwrap();
+        assert_eq!(file.read_at(0, 9).await.unwrap(), "first");
+        let long = vec![7; 2 * site.client.write_bytes_max() + 1];
+        file.write_all(&long).await.unwrap();
+        drop(file);
+        site.client.close().await;
+        assert!(site.read("file") == [b"first", &long[..]].concat());
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_failed_write_is_reported_once_by_the_next_write_flush_shutdown_or_sync() {
+    in_each_version(async |site| {
+        site.write("file", "old");
+        site.chmod("file", 0o644);
+        let stranger = Credential::new(STRANGER, STRANGER, &[]);
+        let stranger = site.mount().with_credential(stranger);
+        let open = stranger.open_deferred(&site.lookup("file").await);
+        let mut file = flitfs_client::File::new(&site.client, "/file", open);
+        for next in ["write", "flush", "shutdown", "sync"] {
+            file.write_all(b"new").await.unwrap();
+            let reported = match next {
+                "write" => file.write_all(b"more").await,
+                "flush" => file.flush().await,
+                "shutdown" => file.shutdown().await,
+                _ => file.sync().await.map_err(Into::into),
+            };
+            assert_eq!(
+                reported.unwrap_err().kind(),
+                ErrorKind::PermissionDenied,
+                "{next}"
+            );
+            file.flush().await.unwrap();
+        }
+        assert_eq!(site.read("file"), b"old");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn an_abandoned_read_loses_no_data() {
+    let site = Site::new(Version::V4_2).await;
+    site.write("file", "0123456789");
+    let mut file = site.client.open("/file").await.unwrap();
+    assert!(file.read(&mut [0; 8]).now_or_never().is_none());
+    assert_eq!(file.read_u8().await.unwrap(), b'0');
+    assert!(file.read(&mut [0; 8]).now_or_never().is_none());
+    file.write_all(b"ab").await.unwrap();
+    let mut rest = String::new();
+    file.read_to_string(&mut rest).await.unwrap();
+    assert_eq!(rest, "3456789");
+    assert_eq!(site.read("file"), b"0ab3456789");
+}
