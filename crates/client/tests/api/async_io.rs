@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use crate::local_export::{STRANGER, Site, errno, in_each_version, without_hanging};
+use crate::local_export::{LocalExport, OTHER_USER, errno, in_each_version, without_hanging};
 use flitfs_client::LockKind::{Exclusive, Shared};
 use flitfs_client::mount::{
     AccessMask, Cookie, Creation, Credential, Handle, Listing, LockOwner, Mount, Node, OpenFile,
@@ -30,8 +30,8 @@ use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
 #[tokio::test]
 async fn reads_writes_and_seeks_match_those_of_a_local_file() {
     use std::io::{Read, Seek, Write};
-    in_each_version(async |site| {
-        let mut remote = site.client.create_new("/file", 0o644).await.unwrap();
+    in_each_version(async |served| {
+        let mut remote = served.client.create_new("/file", 0o644).await.unwrap();
         let mut local = tempfile::tempfile().unwrap();
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..200 {
@@ -69,7 +69,7 @@ async fn reads_writes_and_seeks_match_those_of_a_local_file() {
         let mut expected = Vec::new();
         local.rewind().unwrap();
         local.read_to_end(&mut expected).unwrap();
-        assert!(site.read("file") == expected);
+        assert!(served.read("file") == expected);
         let chunks: Vec<_> = remote.chunks().await.unwrap().try_collect().await.unwrap();
         assert!(chunks.concat() == expected);
     })
@@ -78,28 +78,28 @@ async fn reads_writes_and_seeks_match_those_of_a_local_file() {
 
 #[tokio::test]
 async fn a_write_is_seen_by_later_calls_and_outlasts_the_drop_of_its_file() {
-    in_each_version(async |site| {
-        let mut file = site.client.create_new("/file", 0o644).await.unwrap();
+    in_each_version(async |served| {
+        let mut file = served.client.create_new("/file", 0o644).await.unwrap();
         file.write_all(b"first").await.unwrap();
         assert_eq!(file.read_at(0, 9).await.unwrap(), "first");
-        let long = vec![7; 2 * site.client.write_bytes_max() + 1];
+        let long = vec![7; 2 * served.client.write_bytes_max() + 1];
         file.write_all(&long).await.unwrap();
         drop(file);
-        site.client.close().await;
-        assert!(site.read("file") == [b"first", &long[..]].concat());
+        served.client.close().await;
+        assert!(served.read("file") == [b"first", &long[..]].concat());
     })
     .await;
 }
 
 #[tokio::test]
 async fn a_failed_write_is_reported_once_by_the_next_write_flush_shutdown_or_sync() {
-    in_each_version(async |site| {
-        site.write("file", "old");
-        site.chmod("file", 0o644);
-        let stranger = Credential::new(STRANGER, STRANGER, &[]);
-        let stranger = site.mount().with_credential(stranger);
-        let open = stranger.open_deferred(&site.lookup("file").await);
-        let mut file = flitfs_client::File::new(&site.client, "/file", open);
+    in_each_version(async |served| {
+        served.write("file", "old");
+        served.chmod("file", 0o644);
+        let other_user = Credential::new(OTHER_USER, OTHER_USER, &[]);
+        let other_user = served.mount().with_credential(other_user);
+        let open = other_user.open_deferred(&served.lookup("file").await);
+        let mut file = flitfs_client::File::new(&served.client, "/file", open);
         for next in ["write", "flush", "shutdown", "sync"] {
             file.write_all(b"new").await.unwrap();
             let reported = match next {
@@ -115,16 +115,16 @@ async fn a_failed_write_is_reported_once_by_the_next_write_flush_shutdown_or_syn
             );
             file.flush().await.unwrap();
         }
-        assert_eq!(site.read("file"), b"old");
+        assert_eq!(served.read("file"), b"old");
     })
     .await;
 }
 
 #[tokio::test]
 async fn an_abandoned_read_loses_no_data() {
-    let site = Site::new(Version::V4_2).await;
-    site.write("file", "0123456789");
-    let mut file = site.client.open("/file").await.unwrap();
+    let served = LocalExport::new(Version::V4_2).await;
+    served.write("file", "0123456789");
+    let mut file = served.client.open("/file").await.unwrap();
     assert!(file.read(&mut [0; 8]).now_or_never().is_none());
     assert_eq!(file.read_u8().await.unwrap(), b'0');
     assert!(file.read(&mut [0; 8]).now_or_never().is_none());
@@ -132,5 +132,5 @@ async fn an_abandoned_read_loses_no_data() {
     let mut rest = String::new();
     file.read_to_string(&mut rest).await.unwrap();
     assert_eq!(rest, "3456789");
-    assert_eq!(site.read("file"), b"0ab3456789");
+    assert_eq!(served.read("file"), b"0ab3456789");
 }

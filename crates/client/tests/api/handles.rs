@@ -26,23 +26,23 @@ use rustix::fs::{FlockOperation, XattrFlags};
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
 
-use crate::local_export::{STRANGER, Site, errno, in_each_version, without_hanging};
+use crate::local_export::{LocalExport, OTHER_USER, errno, in_each_version, without_hanging};
 use flitfs_test_support::TIMEOUT;
 
 #[tokio::test]
 async fn attributes_are_those_of_the_local_file() {
-    in_each_version(async |site| {
-        site.write("file", "contents");
-        fs::create_dir(site.path("dir")).unwrap();
-        std::os::unix::fs::symlink("file", site.path("link")).unwrap();
+    in_each_version(async |served| {
+        served.write("file", "contents");
+        fs::create_dir(served.path("dir")).unwrap();
+        std::os::unix::fs::symlink("file", served.path("link")).unwrap();
         for name in ["file", "dir", "link"] {
-            let node = site.lookup(name).await;
-            site.assert_describes(name, &node.metadata);
-            site.assert_describes(name, &site.mount().metadata(node.handle).await.unwrap());
+            let node = served.lookup(name).await;
+            served.assert_describes(name, &node.metadata);
+            served.assert_describes(name, &served.mount().metadata(node.handle).await.unwrap());
         }
-        let link = site.lookup("link").await.handle;
+        let link = served.lookup("link").await.handle;
         assert_eq!(
-            site.mount().read_link(link).await.unwrap(),
+            served.mount().read_link(link).await.unwrap(),
             Path::new("file")
         );
     })
@@ -51,11 +51,11 @@ async fn attributes_are_those_of_the_local_file() {
 
 #[tokio::test]
 async fn only_the_given_attributes_are_set() {
-    in_each_version(async |site| {
-        site.write("file", "contents");
-        let file = site.lookup("file").await.handle;
+    in_each_version(async |served| {
+        served.write("file", "contents");
+        let file = served.lookup("file").await.handle;
         let long_ago = SystemTime::UNIX_EPOCH + Duration::new(1000, 7);
-        let set = async |to| site.mount().set_attributes(file, to).await.unwrap();
+        let set = async |to| served.mount().set_attributes(file, to).await.unwrap();
         let after = set(SetAttributes {
             mode: Some(0o640),
             size: Some(3),
@@ -63,8 +63,8 @@ async fn only_the_given_attributes_are_set() {
             modified: Some(SetTime::Client(long_ago)),
             ..SetAttributes::default()
         });
-        site.assert_describes("file", &after.await.unwrap());
-        let local = site.stat("file");
+        served.assert_describes("file", &after.await.unwrap());
+        let local = served.stat("file");
         assert_eq!((local.mode() & 0o7777, local.len()), (0o640, 3));
 
         set(SetAttributes {
@@ -72,7 +72,7 @@ async fn only_the_given_attributes_are_set() {
             ..SetAttributes::default()
         })
         .await;
-        let local = site.stat("file");
+        let local = served.stat("file");
         assert!(local.accessed().unwrap() > long_ago);
         assert_eq!(local.modified().unwrap(), long_ago);
     })
@@ -81,16 +81,16 @@ async fn only_the_given_attributes_are_set() {
 
 #[tokio::test]
 async fn chown_does_what_it_does_locally() {
-    in_each_version(async |site| {
-        site.write("file", "");
-        site.write("twin", "");
-        let file = site.lookup("file").await.handle;
+    in_each_version(async |served| {
+        served.write("file", "");
+        served.write("twin", "");
+        let file = served.lookup("file").await.handle;
         for (uid, gid) in [(None, Some(4321)), (Some(1234), None)] {
-            let local = std::os::unix::fs::lchown(site.path("twin"), uid, gid);
+            let local = std::os::unix::fs::lchown(served.path("twin"), uid, gid);
             let to = SetAttributes::owner(uid, gid);
-            let remote = site.mount().set_attributes(file, to).await;
+            let remote = served.mount().set_attributes(file, to).await;
             assert_eq!(errno(remote), local.err().and_then(|it| it.raw_os_error()));
-            let [file, twin] = ["file", "twin"].map(|name| site.stat(name));
+            let [file, twin] = ["file", "twin"].map(|name| served.stat(name));
             assert_eq!((file.uid(), file.gid()), (twin.uid(), twin.gid()));
         }
     })
@@ -99,19 +99,24 @@ async fn chown_does_what_it_does_locally() {
 
 #[tokio::test]
 async fn the_change_attribute_moves_only_when_the_file_does() {
-    in_each_version(async |site| {
-        site.write("file", "old");
-        let file = site.open("file").await;
+    in_each_version(async |served| {
+        served.write("file", "old");
+        let file = served.open("file").await;
         let change = async || file.metadata().await.unwrap().change;
         let before = change().await;
         assert_eq!(file.read(0, 9).await.unwrap(), "old");
         assert_eq!(change().await, before);
 
         // NFSv3 has only the ctime, which may stay the same within a tick of the clock.
-        let ctime = || (site.stat("file").ctime(), site.stat("file").ctime_nsec());
+        let ctime = || {
+            (
+                served.stat("file").ctime(),
+                served.stat("file").ctime_nsec(),
+            )
+        };
         let old_ctime = ctime();
         while ctime() == old_ctime {
-            site.write("file", "new");
+            served.write("file", "new");
         }
         assert_ne!(change().await, before);
     })
@@ -120,8 +125,8 @@ async fn the_change_attribute_moves_only_when_the_file_does() {
 
 #[tokio::test]
 async fn files_are_created_written_linked_renamed_and_removed() {
-    in_each_version(async |site| {
-        let mount = site.mount();
+    in_each_version(async |served| {
+        let mount = served.mount();
         let root = mount.root();
         let contents = "contents".into();
         for (name, how) in [
@@ -140,22 +145,22 @@ async fn files_are_created_written_linked_renamed_and_removed() {
                 .await
                 .unwrap();
             created.file.commit().await.unwrap();
-            assert_eq!(site.read(name), b"contents");
+            assert_eq!(served.read(name), b"contents");
             let again = mount.create(root, name.as_ref(), mode, how).await;
             assert_eq!(errno(again), Some(libc::EEXIST));
         }
 
         let dir = mount.create_dir(root, "dir".as_ref(), 0o750).await.unwrap();
-        site.assert_describes("dir", &dir.metadata);
+        served.assert_describes("dir", &dir.metadata);
         let dir = dir.handle;
-        let file = site.lookup("guarded").await.handle;
+        let file = served.lookup("guarded").await.handle;
         mount.hard_link(file, dir, "link".as_ref()).await.unwrap();
-        assert_eq!(site.stat("dir/link").ino(), site.stat("guarded").ino());
+        assert_eq!(served.stat("dir/link").ino(), served.stat("guarded").ino());
         mount
             .symlink(dir, "symlink".as_ref(), "link".as_ref())
             .await
             .unwrap();
-        assert_eq!(site.read("dir/symlink"), b"contents");
+        assert_eq!(served.read("dir/symlink"), b"contents");
 
         let renamed = mount.rename(file, (dir, "link".as_ref()), (root, "moved".as_ref()));
         renamed.await.unwrap();
@@ -164,7 +169,8 @@ async fn files_are_created_written_linked_renamed_and_removed() {
         mount.remove_file(dir, "symlink".as_ref()).await.unwrap();
         mount.remove_dir(root, "dir".as_ref()).await.unwrap();
         assert!(
-            site.names()
+            served
+                .names()
                 .iter()
                 .eq(["exclusive", "guarded", "moved", "temporary"])
         );
@@ -176,7 +182,7 @@ async fn files_are_created_written_linked_renamed_and_removed() {
 #[tokio::test]
 async fn mknod_does_what_it_does_locally() {
     use rustix::fs::{CWD, FileType as Local, makedev, mknodat};
-    in_each_version(async |site| {
+    in_each_version(async |served| {
         let rdev = Device { major: 1, minor: 3 };
         for (name, what, local_type) in [
             ("fifo", SpecialFile::Fifo, Local::Fifo),
@@ -191,16 +197,16 @@ async fn mknod_does_what_it_does_locally() {
             let twin = format!("{name}-twin");
             let local = mknodat(
                 CWD,
-                site.path(&twin),
+                served.path(&twin),
                 local_type,
                 0o600.into(),
                 makedev(1, 3),
             );
-            let mount = site.mount();
+            let mount = served.mount();
             let remote = mount.mknod(mount.root(), name.as_ref(), 0o600, what).await;
             if let Ok(node) = &remote {
-                site.assert_describes(name, &node.metadata);
-                let [made, twin] = [name, &twin].map(|name| site.stat(name));
+                served.assert_describes(name, &node.metadata);
+                let [made, twin] = [name, &twin].map(|name| served.stat(name));
                 assert_eq!((made.mode(), made.rdev()), (twin.mode(), twin.rdev()));
             }
             assert_eq!(
@@ -215,8 +221,8 @@ async fn mknod_does_what_it_does_locally() {
 
 #[tokio::test]
 async fn a_name_that_is_not_one_component_or_a_foreign_handle_is_refused() {
-    in_each_version(async |site| {
-        let mount = site.mount();
+    in_each_version(async |served| {
+        let mount = served.mount();
         for name in ["", ".", "..", "a/b"] {
             let found = mount.lookup(mount.root(), name.as_ref()).await;
             assert_eq!(errno(found), Some(libc::EINVAL), "{name:?}");
@@ -236,27 +242,31 @@ async fn a_name_that_is_not_one_component_or_a_foreign_handle_is_refused() {
 
 #[tokio::test]
 async fn each_call_carries_the_credential_of_its_mount() {
-    in_each_version(async |site| {
-        site.write("file", "for the group");
-        site.chmod("file", 0o640);
-        let node = site.lookup("file").await;
+    in_each_version(async |served| {
+        served.write("file", "for the group");
+        served.chmod("file", 0o640);
+        let node = served.lookup("file").await;
         let as_user = |groups: &[u32]| {
-            let credential = Credential::new(STRANGER, STRANGER, groups);
-            site.mount().with_credential(credential)
+            let credential = Credential::new(OTHER_USER, OTHER_USER, groups);
+            served.mount().with_credential(credential)
         };
         let member = as_user(&[node.metadata.gid]);
-        let stranger = as_user(&[]);
+        let other_user = as_user(&[]);
 
         let wanted = AccessMask::READ | AccessMask::MODIFY;
         let granted = async |mount: &Mount| mount.access(node.handle, wanted).await.unwrap();
-        let all = tokio::join!(granted(site.mount()), granted(&member), granted(&stranger));
+        let all = tokio::join!(
+            granted(served.mount()),
+            granted(&member),
+            granted(&other_user)
+        );
         assert_eq!(all, (wanted, AccessMask::READ, AccessMask::empty()));
 
-        let is_denied = |cause| matches!(cause, Cause::Denied(STRANGER));
+        let is_denied = |cause| matches!(cause, Cause::Denied(OTHER_USER));
         assert!(is_denied(
-            stranger.open(&node, Access::Read).await.unwrap_err()
+            other_user.open(&node, Access::Read).await.unwrap_err()
         ));
-        let unchecked = stranger.open_unchecked(node.handle);
+        let unchecked = other_user.open_unchecked(node.handle);
         let file = member.open(&node, Access::Read).await.unwrap();
         // Over NFSv4, the first READ goes without an OPEN, and the second with one.
         for _ in 0..2 {
@@ -265,20 +275,21 @@ async fn each_call_carries_the_credential_of_its_mount() {
         }
         let written = file.write(0, "x".into(), Stability::Stable).await;
         assert!(is_denied(written.unwrap_err()));
-        let created = stranger.create(stranger.root(), "new".as_ref(), 0o600, Creation::Guarded);
+        let created =
+            other_user.create(other_user.root(), "new".as_ref(), 0o600, Creation::Guarded);
         assert!(is_denied(created.await.unwrap_err()));
-        assert!(site.names().iter().eq(["file"]));
+        assert!(served.names().iter().eq(["file"]));
     })
     .await;
 }
 
 #[tokio::test]
 async fn extended_attributes_are_those_of_the_local_file() {
-    let site = Site::new(Version::V4_2).await;
-    site.write("file", "");
-    let path = site.path("file");
-    let mount = site.mount();
-    let file = site.lookup("file").await.handle;
+    let served = LocalExport::new(Version::V4_2).await;
+    served.write("file", "");
+    let path = served.path("file");
+    let mount = served.mount();
+    let file = served.lookup("file").await.handle;
     let get = async |name: &str| mount.get_xattr(file, name.as_ref()).await;
     let set = async |name: &str, value: &[u8], mode| {
         errno(mount.set_xattr(file, name.as_ref(), value, mode).await)
@@ -344,8 +355,8 @@ async fn a_long_extended_attribute_passes_over_each_transport() {
 #[tokio::test]
 async fn extended_attributes_are_unsupported_before_version_4_2() {
     for version in [Version::V3, Version::V4_1] {
-        let site = Site::new(version).await;
-        let mount = site.mount();
+        let served = LocalExport::new(version).await;
+        let mount = served.mount();
         let name = OsStr::new("user.a");
         for result in [
             mount.get_xattr(mount.root(), name).await.map(drop),
@@ -363,27 +374,27 @@ async fn extended_attributes_are_unsupported_before_version_4_2() {
 
 #[tokio::test]
 async fn a_listing_resumes_after_any_entry() {
-    in_each_version(async |site| {
+    in_each_version(async |served| {
         // Long names spread the listing over several replies.
         for number in 0..500 {
-            site.write(&format!("{number:0200}"), "");
+            served.write(&format!("{number:0200}"), "");
         }
-        let mount = site.mount();
+        let mount = served.mount();
         let all = names_and_cookies(mount.read_dir(mount.root(), Cookie::START)).await;
         let names: BTreeSet<_> = all.iter().map(|(name, _)| name.clone()).collect();
-        assert_eq!((names, all.len()), (site.names(), 500));
+        assert_eq!((names, all.len()), (served.names(), 500));
 
-        let other = site.connect().await;
+        let other = served.connect().await;
         for index in [0, 1, 250, 498, 499] {
             let rest = other.mount().read_dir(mount.root(), all[index].1);
             assert_eq!(names_and_cookies(rest).await, all[index + 1..]);
         }
 
-        let by_path = site.client.read_dir("/").await.unwrap();
+        let by_path = served.client.read_dir("/").await.unwrap();
         let by_path = by_path.map_ok(|entry| entry.name().to_owned());
         assert_eq!(
             by_path.try_collect::<BTreeSet<_>>().await.unwrap(),
-            site.names()
+            served.names()
         );
     })
     .await;
@@ -391,9 +402,9 @@ async fn a_listing_resumes_after_any_entry() {
 
 #[tokio::test]
 async fn streams_that_nobody_polls_hold_up_no_other_call() {
-    let site = Site::new(Version::V4_2).await;
-    site.write("file", "contents");
-    let mount = site.mount();
+    let served = LocalExport::new(Version::V4_2).await;
+    served.write("file", "contents");
+    let mount = served.mount();
     // That is more than a session has slots.
     let mut listings: Vec<_> = (0..100)
         .map(|_| mount.read_dir(mount.root(), Cookie::START))
@@ -401,7 +412,7 @@ async fn streams_that_nobody_polls_hold_up_no_other_call() {
     for listing in &mut listings {
         assert!(listing.next().now_or_never().is_none());
     }
-    without_hanging(site.lookup("file")).await;
+    without_hanging(served.lookup("file")).await;
     for listing in &mut listings {
         assert_eq!(listing.next().await.unwrap().unwrap().name, "file");
     }

@@ -27,14 +27,14 @@ use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
 
 /// A server on a local directory, and a client of it.
-pub(crate) struct Site {
+pub(crate) struct LocalExport {
     pub(crate) client: Client,
     version: Version,
     server: Option<Server>,
     dir: TempDir,
 }
 
-impl Site {
+impl LocalExport {
     pub(crate) async fn new(version: Version) -> Self {
         let dir = TempDir::new().unwrap();
         let export = dir.path().join("export");
@@ -135,11 +135,11 @@ async fn connect(server: &Server, version: Version) -> Client {
     Client::connect(&url, &options).await.unwrap()
 }
 
-pub(crate) async fn in_each_version(test: impl AsyncFn(&Site)) {
+pub(crate) async fn in_each_version(test: impl AsyncFn(&LocalExport)) {
     for version in [Version::V3, Version::V4_1, Version::V4_2] {
-        let site = Site::new(version).await;
-        test(&site).await;
-        site.client.close().await;
+        let served = LocalExport::new(version).await;
+        test(&served).await;
+        served.client.close().await;
     }
 }
 
@@ -153,4 +153,4 @@ pub(crate) fn errno<T>(result: Result<T, Cause>) -> Option<i32> {
 }
 
 /// A user and group that own nothing.
-pub(crate) const STRANGER: u32 = 54321;
+pub(crate) const OTHER_USER: u32 = 54321;

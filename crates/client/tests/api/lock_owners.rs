@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use crate::local_export::{STRANGER, Site, errno, in_each_version, without_hanging};
+use crate::local_export::{LocalExport, OTHER_USER, errno, in_each_version, without_hanging};
 use flitfs_client::LockKind::{Exclusive, Shared};
 use flitfs_client::mount::{
     AccessMask, Cookie, Creation, Credential, Handle, Listing, LockOwner, Mount, Node, OpenFile,
@@ -30,9 +30,9 @@ use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
 #[tokio::test]
 async fn lock_owners_of_one_open_file_conflict_with_each_other() {
     for version in [Version::V4_1, Version::V4_2] {
-        let site = Site::new(version).await;
-        site.write("file", "");
-        let file = site.open("file").await;
+        let served = LocalExport::new(version).await;
+        served.write("file", "");
+        let file = served.open("file").await;
         let first = file.new_lock_owner();
         let second = file.new_lock_owner();
         first.lock(10..20, Exclusive).await.unwrap();
@@ -62,17 +62,17 @@ async fn lock_owners_of_one_open_file_conflict_with_each_other() {
 
         drop(first);
         without_hanging(second.lock(.., Exclusive)).await.unwrap();
-        assert!(!site.can_lock_locally("file"));
+        assert!(!served.can_lock_locally("file"));
         second.unlock(..).await.unwrap();
-        assert!(site.can_lock_locally("file"));
+        assert!(served.can_lock_locally("file"));
     }
 }
 
 #[tokio::test]
 async fn the_locks_of_every_owner_are_reclaimed_after_a_restart() {
-    let mut site = Site::new(Version::V4_2).await;
-    site.write("file", "");
-    let file = site.open("file").await;
+    let mut served = LocalExport::new(Version::V4_2).await;
+    served.write("file", "");
+    let file = served.open("file").await;
     let owners = [
         file.lock_owner(),
         file.new_lock_owner(),
@@ -81,7 +81,7 @@ async fn the_locks_of_every_owner_are_reclaimed_after_a_restart() {
     for (byte, owner) in (0..).zip(&owners) {
         owner.lock(byte..=byte, Exclusive).await.unwrap();
     }
-    site.restart();
+    served.restart();
     file.write(0, "x".into(), Stability::Stable).await.unwrap();
     for (own, owner) in (0..).zip(&owners) {
         for byte in 0..3 {
@@ -93,9 +93,9 @@ async fn the_locks_of_every_owner_are_reclaimed_after_a_restart() {
 
 #[tokio::test]
 async fn locks_are_refused_over_version_3() {
-    let site = Site::new(Version::V3).await;
-    site.write("file", "");
-    let owner = site.open("file").await.new_lock_owner();
+    let served = LocalExport::new(Version::V3).await;
+    served.write("file", "");
+    let owner = served.open("file").await.new_lock_owner();
     assert_eq!(errno(owner.test_lock(.., Shared).await), Some(libc::ENOLCK));
     assert_eq!(errno(owner.lock(.., Shared).await), Some(libc::ENOLCK));
 }

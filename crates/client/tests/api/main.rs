@@ -161,7 +161,7 @@ async fn names_are_made_moved_and_removed() {
 }
 
 #[tokio::test]
-async fn a_long_directory_is_listed_once() {
+async fn each_name_of_a_long_directory_is_listed_once() {
     on_each_transport(async |client| {
         let names: Vec<_> = (0..400).map(|n| format!("{n:0250}")).collect();
         for name in &names {
@@ -178,7 +178,7 @@ async fn a_long_directory_is_listed_once() {
 }
 
 #[tokio::test]
-async fn a_tree_deeper_than_the_walkers_is_copied() {
+async fn a_tree_deeper_than_the_limit_on_concurrent_listings_is_copied() {
     on_each_transport(async |client| {
         let deep = "/d".repeat(100);
         client.create_dir_all(&deep, 0o755).await.unwrap();
@@ -193,7 +193,7 @@ async fn a_tree_deeper_than_the_walkers_is_copied() {
 }
 
 #[tokio::test]
-async fn a_file_outlives_a_restart_of_its_server() {
+async fn sync_after_a_restart_of_the_server_reports_lost_writes() {
     let transports = [Transport::Tcp, Transport::Roce, Transport::Iwarp];
     let ways = transports.map(|transport| [(transport, None), (transport, Some(Version::V3))]);
     for (transport, version) in ways.concat() {
@@ -235,7 +235,7 @@ async fn a_download_whose_server_dies_times_out_and_leaves_nothing() {
 }
 
 #[tokio::test]
-async fn auto_takes_rdma_in_software_only_for_want_of_tcp() {
+async fn auto_takes_software_rdma_only_if_the_server_has_no_tcp() {
     let [roce, iwarp] = [Provider::Roce, Provider::Iwarp].map(flitfs_server::Transport::Rdma);
     for (builder, transport) in [
         (builder(), Transport::Tcp),
@@ -254,10 +254,10 @@ async fn auto_takes_rdma_in_software_only_for_want_of_tcp() {
 
 #[tokio::test]
 async fn auto_goes_on_from_a_transport_that_is_silent() {
-    let mute = TcpListener::bind("127.0.0.1:0").unwrap();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     // Without iWARP, the RDMA port is only a number within the server's UDP port.
     let builder = builder().transports([flitfs_server::Transport::Rdma(Provider::Roce)]);
-    let server = start(builder.rdma_port(mute.local_addr().unwrap().port()));
+    let server = start(builder.rdma_port(silent.local_addr().unwrap().port()));
     let client = connect(server.ports(), server.ports(), None).await.unwrap();
     assert_eq!(client.transport(), Transport::Roce);
 }

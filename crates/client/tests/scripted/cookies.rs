@@ -4,7 +4,7 @@ use flitfs_nfs::Request;
 use flitfs_nfs::v3::FileType::{Directory, Regular};
 use flitfs_nfs::v3::{self, Status};
 
-use crate::server::{Faults, Scripted, TOP};
+use crate::server::{Faults, ScriptedServer, TOP};
 use crate::{add_numbered, on_call, remote_names};
 
 #[tokio::test]
@@ -13,7 +13,7 @@ async fn a_listing_whose_cookie_is_refused_gives_each_name_once() {
         files.nodes[TOP].entries.remove(0);
         None
     });
-    let server = Scripted::start(Faults {
+    let server = ScriptedServer::start(Faults {
         checks_cookies: true,
         ..remove_first
     });
@@ -23,7 +23,7 @@ async fn a_listing_whose_cookie_is_refused_gives_each_name_once() {
 
 #[tokio::test]
 async fn a_listing_that_never_gets_further_fails() {
-    let server = Scripted::start(Faults {
+    let server = ScriptedServer::start(Faults {
         checks_cookies: true,
         before: Some(Box::new(|files, _| {
             files.add(TOP, b"late", Regular, b"");
@@ -38,7 +38,7 @@ async fn a_listing_that_never_gets_further_fails() {
 
 #[tokio::test]
 async fn a_tree_is_removed_whichever_error_says_that_a_directory_is_not_empty() {
-    let server = Scripted::start(Faults {
+    let server = ScriptedServer::start(Faults {
         before: Some(Box::new(|files, number| {
             let is_refused = number == v3::RmDir::NUMBER && !files.nodes[1].entries.is_empty();
             is_refused.then_some(Status::IO)

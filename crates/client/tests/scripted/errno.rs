@@ -6,7 +6,7 @@ use flitfs_client::{Location, Transfer};
 use flitfs_nfs::v3::{self, Status};
 
 use crate::on_call;
-use crate::server::{Faults, Scripted};
+use crate::server::{Faults, ScriptedServer};
 
 #[tokio::test]
 async fn a_status_gets_the_errno_that_linux_gives_it() {
@@ -35,7 +35,7 @@ async fn a_status_gets_the_errno_that_linux_gives_it() {
         (Status::SERVERFAULT, libc::EREMOTEIO),
         (Status::new(12345).unwrap(), libc::EIO),
     ] {
-        let server = Scripted::start(on_call::<v3::Write>(1, move |_| Some(status)));
+        let server = ScriptedServer::start(on_call::<v3::Write>(1, move |_| Some(status)));
         let client = server.connect().await;
         let file = client.create_new("/export/file", 0o644).await.unwrap();
         let error = file.write_at(0, "data").await.unwrap_err();
@@ -47,7 +47,7 @@ async fn a_status_gets_the_errno_that_linux_gives_it() {
 #[tokio::test]
 async fn a_local_failure_keeps_its_errno() {
     let (server, dir) = (
-        Scripted::start(Faults::default()),
+        ScriptedServer::start(Faults::default()),
         tempfile::tempdir().unwrap(),
     );
     std::os::unix::fs::symlink("loop", dir.path().join("loop")).unwrap();

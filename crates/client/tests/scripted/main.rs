@@ -21,7 +21,7 @@ use flitfs_test_support::pattern;
 use parking_lot::Mutex;
 use tempfile::{NamedTempFile, tempdir};
 
-use server::{Faults, Files, Scripted, TOP, TRANSFER_BYTES};
+use server::{Faults, Files, ScriptedServer, TOP, TRANSFER_BYTES};
 
 /// Does `act` before the `nth` call of `P`, counted from 1.
 fn on_call<P: Request>(
@@ -85,7 +85,7 @@ async fn remote_names(client: &Client) -> Result<Vec<String>> {
     Ok(names)
 }
 
-fn add_numbered(server: &Scripted, dir: usize, count: usize) -> Vec<String> {
+fn add_numbered(server: &ScriptedServer, dir: usize, count: usize) -> Vec<String> {
     let names: Vec<_> = (0..count).map(|n| format!("{n:03}")).collect();
     for name in &names {
         server.files().add(dir, name.as_bytes(), Regular, b"data");
@@ -94,8 +94,8 @@ fn add_numbered(server: &Scripted, dir: usize, count: usize) -> Vec<String> {
 }
 
 /// Uploads `len` bytes, and checks that they would survive a crash the moment that succeeds.
-async fn assert_upload_is_durable(faults: Faults, len: usize) -> Scripted {
-    let (server, data) = (Scripted::start(faults), pattern(len));
+async fn assert_upload_is_durable(faults: Faults, len: usize) -> ScriptedServer {
+    let (server, data) = (ScriptedServer::start(faults), pattern(len));
     let source = local_file(&data);
     let transfer = upload(&server.connect().await, &source);
     let progress = transfer.run().await.unwrap();
@@ -137,7 +137,7 @@ async fn a_stable_write_that_is_answered_as_unstable_is_committed() {
 
 #[tokio::test]
 async fn sync_says_when_writes_were_lost() {
-    let server = Scripted::start(on_call::<v3::Commit>(1, restart));
+    let server = ScriptedServer::start(on_call::<v3::Commit>(1, restart));
     let client = server.connect().await;
     let file = client.create_new("/export/f", 0o644).await.unwrap();
     file.write_at(0, "data").await.unwrap();
@@ -171,11 +171,11 @@ async fn a_short_file_takes_four_calls_up_and_one_down() {
 }
 
 #[tokio::test]
-async fn short_and_terse_replies_are_made_up_for() {
+async fn copies_work_with_short_transfers_and_no_optional_attributes() {
     for len in [0, 1, 3000, TRANSFER_BYTES, LONG] {
         let faults = Faults {
             short: Some(1001),
-            terse: true,
+            omits_optional_results: true,
             ..Faults::default()
         };
         let server = assert_upload_is_durable(faults, len).await;
@@ -188,7 +188,7 @@ async fn short_and_terse_replies_are_made_up_for() {
 
 #[tokio::test]
 async fn transfers_that_make_no_progress_are_errors() {
-    let server = Scripted::start(Faults {
+    let server = ScriptedServer::start(Faults {
         short: Some(0),
         ..Faults::default()
     });
@@ -200,7 +200,7 @@ async fn transfers_that_make_no_progress_are_errors() {
 }
 
 #[tokio::test]
-async fn a_call_that_is_put_off_is_made_again() {
+async fn a_call_that_gets_jukebox_is_made_again() {
     assert_upload_is_durable(on_call::<v3::Write>(2, |_| Some(Status::JUKEBOX)), LONG).await;
 }
 
@@ -212,7 +212,7 @@ async fn a_failed_upload_leaves_the_old_file_and_no_temporary() {
         on_call::<v3::SetAttr>(1, |_| Some(Status::IO)),
         on_call::<v3::Rename>(1, |_| Some(Status::IO)),
     ] {
-        let (server, source) = (Scripted::start(faults), local_file(&pattern(LONG)));
+        let (server, source) = (ScriptedServer::start(faults), local_file(&pattern(LONG)));
         let old = server.files().add(TOP, b"file", Regular, b"old");
         let transfer = upload(&server.connect().await, &source);
         let error = transfer.run().await.unwrap_err();
@@ -224,7 +224,7 @@ async fn a_failed_upload_leaves_the_old_file_and_no_temporary() {
 #[tokio::test]
 async fn a_dropped_copy_has_cleaned_up_once_the_client_is_closed() {
     let (tell, mut told) = tokio::sync::mpsc::unbounded_channel();
-    let server = Scripted::start(Faults {
+    let server = ScriptedServer::start(Faults {
         before: Some(Box::new(move |_, number| {
             (number == v3::Write::NUMBER).then(|| tell.send(()))?.ok()?;
             Some(Status::JUKEBOX)
@@ -247,13 +247,18 @@ async fn a_source_that_changes_is_not_passed_off_as_copied() {
         |node| node.data.push(0),
         |node| node.mtime += 1,
     ];
-    for (change, terse) in changes.into_iter().flat_map(|c| [(c, false), (c, true)]) {
+    for (change, omits_optional_results) in
+        changes.into_iter().flat_map(|c| [(c, false), (c, true)])
+    {
         let faults = on_call::<v3::Read>(5, move |files| {
             change(&mut files.nodes[1]);
             None
         });
         let (server, dest) = (
-            Scripted::start(Faults { terse, ..faults }),
+            ScriptedServer::start(Faults {
+                omits_optional_results,
+                ..faults
+            }),
             tempdir().unwrap(),
         );
         server.files().add(TOP, b"f", Regular, &pattern(LONG));
@@ -266,7 +271,7 @@ async fn a_source_that_changes_is_not_passed_off_as_copied() {
 
 #[tokio::test]
 async fn a_local_source_that_is_longer_than_it_claims_is_an_error() {
-    let server = Scripted::start(Faults::default());
+    let server = ScriptedServer::start(Faults::default());
     let dest = Location::remote(&server.connect().await, "/export");
     let transfer = Transfer::new(Location::local("/proc/version"), dest);
     let error = transfer.run().await.unwrap_err();
@@ -275,7 +280,7 @@ async fn a_local_source_that_is_longer_than_it_claims_is_an_error() {
 
 #[tokio::test]
 async fn hostile_names_write_nothing_outside_the_destination() {
-    let (server, around) = (Scripted::start(Faults::default()), tempdir().unwrap());
+    let (server, around) = (ScriptedServer::start(Faults::default()), tempdir().unwrap());
     let absolute = format!("{}/absolute", around.path().display());
     let bad = ["../up", "a/b", "", "nul\0", "sub/", "./x", &absolute];
     for name in bad.into_iter().chain([".", "..", "good"]) {
@@ -295,7 +300,7 @@ async fn hostile_names_write_nothing_outside_the_destination() {
 
 #[tokio::test]
 async fn no_symlink_is_written_through_whether_listed_or_already_there() {
-    let server = Scripted::start(Faults::default());
+    let server = ScriptedServer::start(Faults::default());
     let (dest, outside) = (tempdir().unwrap(), tempdir().unwrap());
     let victim = outside.path().join("victim");
     fs::write(&victim, "safe").unwrap();
@@ -321,7 +326,7 @@ async fn no_symlink_is_written_through_whether_listed_or_already_there() {
 
 #[tokio::test]
 async fn loops_and_special_files_are_reported_and_the_rest_is_copied() {
-    let (server, dest) = (Scripted::start(Faults::default()), tempdir().unwrap());
+    let (server, dest) = (ScriptedServer::start(Faults::default()), tempdir().unwrap());
     let dir = server.files().add(TOP, b"dir", Directory, b"");
     server.files().nodes[dir].entries.push((b"top".into(), TOP));
     server.files().add(TOP, b"pipe", Fifo, b"");
@@ -338,7 +343,7 @@ async fn loops_and_special_files_are_reported_and_the_rest_is_copied() {
 
 #[tokio::test]
 async fn another_users_program_loses_its_set_id_bits() {
-    let (server, dest) = (Scripted::start(Faults::default()), tempdir().unwrap());
+    let (server, dest) = (ScriptedServer::start(Faults::default()), tempdir().unwrap());
     let file = server.files().add(TOP, b"f", Regular, b"data");
     server.files().nodes[file].mode = 0o6755;
     let transfer = download(&server.connect().await, "/export/f", dest.path());
@@ -360,7 +365,7 @@ async fn a_sync_resumes_only_from_what_has_outlasted_restarts() {
         }
         is_nth(2 * per_segment + 20).then_some(Status::IO)
     };
-    let server = Scripted::start(Faults {
+    let server = ScriptedServer::start(Faults {
         before: Some(Box::new(hook)),
         ..Faults::default()
     });

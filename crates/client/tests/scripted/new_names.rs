@@ -6,11 +6,11 @@ use flitfs_client::{Location, Transfer};
 use flitfs_nfs::v3::{self, FileType, Status};
 
 use crate::on_call;
-use crate::server::{Faults, Scripted, TOP};
+use crate::server::{Faults, ScriptedServer, TOP};
 
 #[tokio::test]
 async fn a_new_symlink_leaves_its_target_alone_on_go_nfs() {
-    let server = Scripted::start(Faults {
+    let server = ScriptedServer::start(Faults {
         is_go_nfs: true,
         ..Faults::default()
     });
@@ -42,7 +42,7 @@ async fn an_exclusive_create_outlasts_a_refused_chmod_and_leaves_no_file_if_it_f
         (Status::IO, false),
         (Status::DQUOT, false),
     ] {
-        let server = Scripted::start(on_call::<v3::SetAttr>(1, move |_| Some(status)));
+        let server = ScriptedServer::start(on_call::<v3::SetAttr>(1, move |_| Some(status)));
         let created = server
             .connect()
             .await

@@ -14,12 +14,12 @@ use flitfs_test_support::pattern;
 use parking_lot::Mutex;
 use tempfile::{NamedTempFile, tempdir};
 
-use crate::server::{Faults, Files, Scripted, TOP, TRANSFER_BYTES};
+use crate::server::{Faults, Files, ScriptedServer, TOP, TRANSFER_BYTES};
 use crate::{add_numbered, remote_names};
 
 #[tokio::test]
 async fn a_server_without_readdirplus_is_listed_too() {
-    let server = Scripted::start(Faults {
+    let server = ScriptedServer::start(Faults {
         no_readdirplus: true,
         ..Faults::default()
     });
@@ -28,9 +28,9 @@ async fn a_server_without_readdirplus_is_listed_too() {
 }
 
 #[tokio::test]
-async fn cookies_that_go_round_end_the_listing() {
+async fn cookies_that_repeat_end_the_listing_with_an_error() {
     for cycle in [2, 3, 7, 20] {
-        let server = Scripted::start(Faults {
+        let server = ScriptedServer::start(Faults {
             cookie_cycle: Some(cycle),
             ..Faults::default()
         });
@@ -42,7 +42,7 @@ async fn cookies_that_go_round_end_the_listing() {
 
 #[tokio::test]
 async fn a_tree_is_removed_even_if_removals_shift_the_cookies() {
-    let server = Scripted::start(Faults::default());
+    let server = ScriptedServer::start(Faults::default());
     let dir = server.files().add(TOP, b"dir", Directory, b"");
     add_numbered(&server, dir, 50);
     let client = server.connect().await;
@@ -52,7 +52,7 @@ async fn a_tree_is_removed_even_if_removals_shift_the_cookies() {
 
 #[tokio::test]
 async fn symlinks_resolve_within_the_export_and_nowhere_else() {
-    let server = Scripted::start(Faults::default());
+    let server = ScriptedServer::start(Faults::default());
     let dir = server.files().add(TOP, b"dir", Directory, b"");
     let file = server.files().add(dir, b"f", Regular, b"") as u64;
     for (name, target) in [
@@ -90,7 +90,7 @@ async fn symlinks_resolve_within_the_export_and_nowhere_else() {
 
 #[tokio::test]
 async fn the_top_of_the_export_is_never_removed() {
-    let server = Scripted::start(Faults::default());
+    let server = ScriptedServer::start(Faults::default());
     server.files().add(TOP, b"dir", Directory, b"");
     let client = server.connect().await;
     for path in ["", "/", "/.", "/dir/..", "/../export"] {
@@ -107,7 +107,7 @@ async fn the_top_of_the_export_is_never_removed() {
 
 #[tokio::test]
 async fn a_failed_mount_names_the_exports_or_the_one_that_refused() {
-    let server = Scripted::start(Faults::default());
+    let server = ScriptedServer::start(Faults::default());
     for (path, text) in [
         (
             "/",
@@ -123,7 +123,7 @@ async fn a_failed_mount_names_the_exports_or_the_one_that_refused() {
 
 #[tokio::test]
 async fn a_named_version_is_never_given_up_for_another() {
-    let server = Scripted::start(Faults::default());
+    let server = ScriptedServer::start(Faults::default());
     assert_eq!(server.connect().await.nfs_version(), "3");
     let url = format!("nfs://127.0.0.1:{}/export", server.port)
         .parse()
@@ -137,7 +137,7 @@ async fn a_named_version_is_never_given_up_for_another() {
 
 #[tokio::test]
 async fn each_mount_is_taken_off_the_servers_list() {
-    let server = Scripted::start(Faults::default());
+    let server = ScriptedServer::start(Faults::default());
     let client = server.connect().await;
     server.try_connect("/export/closed").await.unwrap_err();
     assert_eq!(server.files().mounts, (1, 1));

@@ -10,7 +10,7 @@ use flitfs_client::{Location, Transfer};
 use flitfs_nfs::Request;
 use flitfs_nfs::v3::{self, FileType};
 
-use crate::server::{Faults, Scripted, TOP};
+use crate::server::{Faults, ScriptedServer, TOP};
 use crate::{local_file, on_call, upload};
 
 #[tokio::test]
@@ -79,14 +79,14 @@ async fn making_parents_and_copying_outlast_a_mkdir_that_runs_twice() {
 }
 
 /// A server whose first reply to `P` is lost.
-fn losing_first_reply<P: Request>(faults: Faults) -> Scripted {
+fn losing_first_reply<P: Request>(faults: Faults) -> ScriptedServer {
     let cut = Arc::new(AtomicBool::new(false));
     let asked = cut.clone();
     let Faults { before, .. } = on_call::<P>(1, move |_| {
         asked.store(true, Ordering::SeqCst);
         None
     });
-    let mut server = Scripted::start(Faults { before, ..faults });
+    let mut server = ScriptedServer::start(Faults { before, ..faults });
     server.port = relay(server.port, cut);
     server
 }

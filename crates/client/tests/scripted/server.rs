@@ -20,7 +20,7 @@ pub(crate) struct Faults {
     /// Reads and writes move at most this many bytes.
     pub(crate) short: Option<usize>,
     /// No optional attributes or handles are sent.
-    pub(crate) terse: bool,
+    pub(crate) omits_optional_results: bool,
     /// Every write is unstable, whatever was asked for.
     pub(crate) unstable_only: bool,
     pub(crate) no_readdirplus: bool,
@@ -128,34 +128,34 @@ impl Files {
 const OWNER: u32 = 54321;
 
 /// Exports [`TOP`] as `/export`.
-pub(crate) struct Scripted {
-    state: Arc<State>,
+pub(crate) struct ScriptedServer {
+    service: Arc<ScriptedService>,
     /// Where [`Self::connect`] goes.
     pub(crate) port: u16,
     _server: Server,
 }
 
-impl Scripted {
+impl ScriptedServer {
     pub(crate) fn start(faults: Faults) -> Self {
         let mut files = Files::default();
         files.add(TOP, b"", FileType::Directory, b"");
-        let state = Arc::new(State {
+        let service = Arc::new(ScriptedService {
             files: Mutex::new(files),
             faults: Mutex::new(faults),
         });
         let server = Server::new().unwrap();
         let bound = server
-            .listen_tcp(state.clone(), ([127, 0, 0, 1], 0).into())
+            .listen_tcp(service.clone(), ([127, 0, 0, 1], 0).into())
             .unwrap();
         Self {
-            state,
+            service,
             port: bound.local_addr().port(),
             _server: server,
         }
     }
 
     pub(crate) fn files(&self) -> MutexGuard<'_, Files> {
-        self.state.files.lock()
+        self.service.files.lock()
     }
 
     pub(crate) async fn try_connect(&self, path: &str) -> flitfs_client::Result<Client> {
@@ -170,12 +170,12 @@ impl Scripted {
     }
 }
 
-struct State {
+struct ScriptedService {
     files: Mutex<Files>,
     faults: Mutex<Faults>,
 }
 
-impl Service for State {
+impl Service for ScriptedService {
     type Session = ();
     type Handler = ();
 
@@ -346,7 +346,7 @@ impl Nfs<'_> {
     }
 
     fn optional<T>(&self, value: T) -> Option<T> {
-        (!self.faults.terse).then_some(value)
+        (!self.faults.omits_optional_results).then_some(value)
     }
 
     fn cut(&self, count: u32) -> usize {

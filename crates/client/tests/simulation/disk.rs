@@ -2,7 +2,7 @@
 //! twice.
 //!
 //! A [`MemoryFs`] is what the server sees: the page cache. Beside it lies each file's image on the
-//! platter. Names and attributes are durable at once, as the `FileSystem` trait demands.
+//! medium. Names and attributes are durable at once, as the `FileSystem` trait demands.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -18,17 +18,17 @@ use futures_util::FutureExt;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::sleep;
 
+use crate::counters::{count, happens};
 use crate::kernel::{self, SERVER, clock};
-use crate::tally::{count, happens};
 
 pub(crate) struct Disk {
     cache: MemoryFs,
-    state: Mutex<State>,
+    state: Mutex<DiskState>,
 }
 
 /// The chance of each fault, by call.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Wear {
+pub(crate) struct DiskFaults {
     pub(crate) io_error: f64,
     pub(crate) no_space: f64,
     pub(crate) failed_flush: f64,
@@ -48,14 +48,14 @@ pub(crate) enum Stall {
 }
 
 #[derive(Default)]
-pub(crate) struct State {
+pub(crate) struct DiskState {
     /// A stall, and when it ends.
     pub(crate) stall: Option<(Stall, Duration)>,
-    pub(crate) wear: Wear,
+    pub(crate) faults: DiskFaults,
     pub(crate) skips_flushes: bool,
     /// Whether the power fails during the next change, and whether it has.
-    pub(crate) is_doomed: bool,
-    pub(crate) is_dead: bool,
+    pub(crate) loses_power_in_next_change: bool,
+    pub(crate) has_lost_power: bool,
     pub(crate) changes: u64,
     /// How many calls were made to fail.
     pub(crate) failures: u64,
@@ -65,7 +65,7 @@ pub(crate) struct State {
     pub(crate) repeats: Vec<(String, Duration)>,
     made: BTreeMap<String, Duration>,
     epoch: u64,
-    platter: BTreeMap<u64, Image>,
+    medium: BTreeMap<u64, Image>,
     rng: Rng,
 }
 
@@ -80,24 +80,28 @@ impl Disk {
     pub(crate) fn new(rng: Rng) -> Self {
         Self {
             cache: MemoryFs::new(),
-            state: Mutex::new(State {
+            state: Mutex::new(DiskState {
                 rng,
-                ..State::default()
+                ..DiskState::default()
             }),
         }
     }
 
-    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+    pub(crate) fn state(&self) -> MutexGuard<'_, DiskState> {
         self.state.lock()
     }
 
     /// Ends the server's use of it. Without power, any of the unflushed writes are lost.
     pub(crate) fn crash(&self, has_power: bool) {
         let state = &mut *self.state();
-        (state.is_doomed, state.is_dead, state.epoch) = (false, false, 0);
+        (
+            state.loses_power_in_next_change,
+            state.has_lost_power,
+            state.epoch,
+        ) = (false, false, 0);
         state.losses += 1;
         state.made.clear();
-        for image in state.platter.values_mut().filter(|_| !has_power) {
+        for image in state.medium.values_mut().filter(|_| !has_power) {
             image.dirty.retain(|_| state.rng.u8(..4) == 0);
             self.write_back(image);
             self.evict(image);
@@ -141,8 +145,8 @@ impl Disk {
 }
 
 impl Disk {
-    fn image<'s>(&self, state: &'s mut State, node: &MemoryNode) -> &'s mut Image {
-        state.platter.entry(self.number(node)).or_insert(Image {
+    fn image<'s>(&self, state: &'s mut DiskState, node: &MemoryNode) -> &'s mut Image {
+        state.medium.entry(self.number(node)).or_insert(Image {
             node: *node,
             bytes: Vec::new(),
             dirty: Vec::new(),
@@ -169,7 +173,7 @@ impl Disk {
         }
     }
 
-    /// Makes the cache show what the platter has.
+    /// Makes the cache show what the medium has.
     fn evict(&self, image: &Image) {
         let read = self
             .cache
@@ -193,7 +197,7 @@ impl Disk {
     /// unwritten, so the next flush succeeds without them.
     fn flush(&self, file: &MemoryNode, range: Option<Range<usize>>) -> Result<()> {
         let state = &mut *self.state();
-        if let Err(error) = state.fail(state.wear.failed_flush, "failed flushes", Error::Io) {
+        if let Err(error) = state.fail(state.faults.failed_flush, "failed flushes", Error::Io) {
             (state.epoch, state.losses) = (state.epoch + 1, state.losses + 1);
             let evicts = state.rng.bool();
             let image = self.image(state, file);
@@ -213,20 +217,20 @@ impl Disk {
 
     /// What comes before a call that the page cache could serve.
     async fn begin(&self) {
-        self.outlast(Stall::Hung).await;
+        self.wait_out_stall(Stall::Hung).await;
         let is_cold = {
             let state = &mut *self.state();
-            state.rng.f64() < state.wear.cold
+            state.rng.f64() < state.faults.cold
         };
         if is_cold {
             self.seek().await;
         }
     }
 
-    /// Runs `work`, which needs the platter. Other calls may overtake it before and after.
-    async fn with_platter<T>(&self, work: impl FnOnce() -> T) -> T {
+    /// Runs `work`, which needs the medium. Other calls may overtake it before and after.
+    async fn with_medium<T>(&self, work: impl FnOnce() -> T) -> T {
         self.seek().await;
-        self.outlast(Stall::Frozen).await;
+        self.wait_out_stall(Stall::Frozen).await;
         let outcome = work();
         self.seek().await;
         outcome
@@ -235,7 +239,7 @@ impl Disk {
     async fn seek(&self) {
         let millis = {
             let state = &mut *self.state();
-            if happens(&mut state.rng, state.wear.slow, "slow calls") {
+            if happens(&mut state.rng, state.faults.slow, "slow calls") {
                 1 << state.rng.u32(..14)
             } else {
                 state.rng.u64(..2)
@@ -245,7 +249,7 @@ impl Disk {
     }
 
     /// Waits while the disk is hung, or stalled in the `mildest` way that holds this call up.
-    async fn outlast(&self, mildest: Stall) {
+    async fn wait_out_stall(&self, mildest: Stall) {
         let holds = |(stall, end)| [mildest, Stall::Hung].contains(&stall) && clock::now() < end;
         if self.state().stall.is_some_and(holds) {
             count("stalled calls");
@@ -259,7 +263,7 @@ impl Disk {
     fn change<T>(&self, description: String, make: impl FnOnce() -> Result<T>) -> Result<T> {
         {
             let state = &mut *self.state();
-            if state.is_dead {
+            if state.has_lost_power {
                 return Err(Error::Io);
             }
             tracing::debug!("{description}");
@@ -267,13 +271,13 @@ impl Disk {
             if let Some(before) = state.made.insert(description.clone(), clock::now()) {
                 state.repeats.push((description, clock::now() - before));
             }
-            state.fail(state.wear.io_error, "I/O errors", Error::Io)?;
+            state.fail(state.faults.io_error, "I/O errors", Error::Io)?;
         }
         let made = make();
         let mut state = self.state();
-        if state.is_doomed {
-            state.is_dead = true;
-            kernel::with(|kernel| kernel.link.unplug(Some(SERVER)));
+        if state.loses_power_in_next_change {
+            state.has_lost_power = true;
+            kernel::with(|kernel| kernel.network.unplug(Some(SERVER)));
         }
         made
     }
@@ -286,19 +290,19 @@ impl Disk {
     ) -> Result<T> {
         let description = format!("{verb} {name:?} in {}", self.number(dir));
         let make = || {
-            let wear = self.state().wear;
+            let faults = self.state().faults;
             self.state()
-                .fail(wear.no_space, "full disks", Error::NoSpace)?;
+                .fail(faults.no_space, "full disks", Error::NoSpace)?;
             let made = at_once(make)?;
             self.state()
-                .fail(wear.failed_flush / 4.0, "failed flushes", Error::Io)?;
+                .fail(faults.failed_flush / 4.0, "failed flushes", Error::Io)?;
             Ok(made)
         };
-        self.with_platter(|| self.change(description, make)).await
+        self.with_medium(|| self.change(description, make)).await
     }
 }
 
-impl State {
+impl DiskState {
     fn fail(&mut self, chance: f64, what: &'static str, error: Error) -> Result<()> {
         let fails = happens(&mut self.rng, chance, what);
         self.failures += u64::from(fails);
@@ -314,7 +318,7 @@ impl FileSystem for Disk {
     }
 
     async fn resolve(&self, cx: &Context<'_>, id: &FileId) -> Result<(MemoryNode, Attributes)> {
-        self.outlast(Stall::Hung).await;
+        self.wait_out_stall(Stall::Hung).await;
         self.cache.resolve(cx, id).await
     }
 
@@ -350,7 +354,7 @@ impl FileSystem for Disk {
         len: usize,
     ) -> Result<Bytes> {
         self.begin().await;
-        let chance = self.state().wear.io_error;
+        let chance = self.state().faults.io_error;
         self.state().fail(chance, "I/O errors", Error::Io)?;
         self.cache.read(cx, file, offset, len).await
     }
@@ -366,7 +370,7 @@ impl FileSystem for Disk {
         set: &SetAttributes,
     ) -> Result<()> {
         let change = || {
-            if self.state().is_dead {
+            if self.state().has_lost_power {
                 return Err(Error::Io);
             }
             at_once(self.cache.set_attributes(cx, node, set))?;
@@ -377,7 +381,7 @@ impl FileSystem for Disk {
             }
             Ok(())
         };
-        self.with_platter(change).await
+        self.with_medium(change).await
     }
 
     async fn write(
@@ -395,7 +399,7 @@ impl FileSystem for Disk {
         );
         let write = || {
             let mut state = self.state();
-            let chance = state.wear.no_space;
+            let chance = state.faults.no_space;
             if let Err(error) = state.fail(chance, "full disks", Error::NoSpace) {
                 data.truncate(state.rng.choice([0, len / 2]).unwrap());
                 if data.is_empty() {
@@ -412,22 +416,22 @@ impl FileSystem for Disk {
             Ok(count)
         };
         if stability != Stability::Unstable {
-            return self.with_platter(|| self.change(description, write)).await;
+            return self.with_medium(|| self.change(description, write)).await;
         }
         self.begin().await;
-        self.outlast(Stall::Frozen).await;
+        self.wait_out_stall(Stall::Frozen).await;
         self.change(description, write)
     }
 
     async fn commit(&self, _: &Context<'_>, file: &MemoryNode) -> Result<()> {
         let flush = || {
-            if self.state().is_dead {
+            if self.state().has_lost_power {
                 return Err(Error::Io);
             }
             tracing::debug!("commit {}", self.number(file));
             self.flush(file, None)
         };
-        self.with_platter(flush).await
+        self.with_medium(flush).await
     }
 
     fn write_epoch(&self) -> u64 {

@@ -50,7 +50,7 @@ impl Host {
             if std::mem::replace(&mut has_begun, true) {
                 return Poll::Ready(());
             }
-            kernel::with(|kernel| kernel.on_rest = Some(cx.waker().clone()));
+            kernel::with(|kernel| kernel.on_idle = Some(cx.waker().clone()));
             Poll::Pending
         }));
     }

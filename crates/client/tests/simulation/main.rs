@@ -4,15 +4,15 @@
 //! runs in a process of its own, since tokio keeps some state for as long as that lives.
 //! `docs/internals/testing.md` says how to run more seeds and how to replay one.
 
+mod counters;
 mod disk;
 mod host;
 mod kernel;
 mod model;
 mod plan;
-mod scenes;
+mod regressions;
+mod scenario;
 mod stall;
-mod story;
-mod tally;
 mod user;
 mod world;
 
@@ -139,7 +139,7 @@ fn replay() {
         ..Plan::new(seed)
     };
     let scratch = tempfile::tempdir().unwrap();
-    let run = || (story::run(plan, scratch.path()), tally::take());
+    let run = || (scenario::run(plan, scratch.path()), counters::take());
     let (digest, counts) = thread::scope(|scope| scope.spawn(run).join()).expect("the run passes");
     for (what, count) in counts {
         println!("{count} × {what}");
@@ -174,7 +174,7 @@ const MUST_HAPPEN: [&str; 21] = [
     "syncs",
     "copies",
     "locks",
-    "stalls in a storm",
+    "stalls among other faults",
     "stalled calls",
     "calls that outlasted a stall",
     "locks that outlasted a stall",

@@ -13,11 +13,11 @@ pub(crate) struct Contents {
 struct Write {
     offset: usize,
     data: Bytes,
-    fate: Fate,
+    outcome: WriteOutcome,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Fate {
+pub(crate) enum WriteOutcome {
     /// It succeeded, and shows for as long as the disk has had only this many losses.
     Unsynced { losses: u64 },
     /// A sync has succeeded since.
@@ -30,12 +30,16 @@ pub(crate) enum Fate {
 
 impl Contents {
     pub(crate) fn note(&mut self, offset: usize, data: Bytes) {
-        let fate = Fate::Unanswered;
-        self.writes.push(Write { offset, data, fate });
+        let outcome = WriteOutcome::Unanswered;
+        self.writes.push(Write {
+            offset,
+            data,
+            outcome,
+        });
     }
 
-    pub(crate) fn answer(&mut self, number: usize, fate: Fate) {
-        self.writes[number].fate = fate;
+    pub(crate) fn answer(&mut self, number: usize, outcome: WriteOutcome) {
+        self.writes[number].outcome = outcome;
     }
 
     pub(crate) fn writes(&self) -> usize {
@@ -47,26 +51,26 @@ impl Contents {
         self.writes.iter().map(Write::end).max().unwrap_or(0)
     }
 
-    /// Gives the unsynced among the first `count` writes the `fate` that a sync has reported.
-    pub(crate) fn settle(&mut self, count: usize, fate: Fate) {
+    /// Gives the unsynced among the first `count` writes the `outcome` that a sync has reported.
+    pub(crate) fn settle(&mut self, count: usize, outcome: WriteOutcome) {
         for write in &mut self.writes[..count] {
-            if let Fate::Unsynced { .. } = write.fate {
-                write.fate = fate;
+            if let WriteOutcome::Unsynced { .. } = write.outcome {
+                write.outcome = outcome;
             }
         }
     }
 
     /// Checks what a read of `range` `found`, after the disk's `losses`. With `None`, it was read
-    /// from the platter.
+    /// from the medium.
     pub(crate) fn check(
         &self,
         range: Range<usize>,
         found: &[u8],
         losses: Option<u64>,
     ) -> Result<(), String> {
-        let is_sure = |write: &Write| match write.fate {
-            Fate::Unsynced { losses: then } => Some(then) == losses,
-            fate => fate == Fate::Durable,
+        let is_sure = |write: &Write| match write.outcome {
+            WriteOutcome::Unsynced { losses: then } => Some(then) == losses,
+            outcome => outcome == WriteOutcome::Durable,
         };
         let end = range.start + found.len();
         let sure = self.writes.iter().filter(|write| is_sure(write));
@@ -85,7 +89,7 @@ impl Contents {
             let (mut allowed, mut is_covered) = (Vec::new(), false);
             for write in self.writes.iter().rev() {
                 if (write.offset..write.end()).contains(&from)
-                    && (!is_covered || write.fate == Fate::Unanswered)
+                    && (!is_covered || write.outcome == WriteOutcome::Unanswered)
                 {
                     allowed.push(&write.data[from - write.offset..to - write.offset]);
                     is_covered |= is_sure(write);

@@ -5,8 +5,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use flitfs_client::{Transport, Version};
 
-use crate::disk::{self, Wear};
-use crate::kernel::Weather;
+use crate::disk::{self, DiskFaults};
+use crate::kernel::NetworkFaults;
 
 /// A seed has only some kinds of fault, so that no kind always hides another.
 #[derive(Clone, Debug)]
@@ -18,22 +18,22 @@ pub(crate) struct Plan {
     pub(crate) version: Version,
     pub(crate) clients: usize,
     pub(crate) users_per_client: usize,
-    pub(crate) deeds_per_user: usize,
+    pub(crate) operations_per_user: usize,
     pub(crate) timeout: Duration,
     pub(crate) lease: Duration,
     /// Whether the server remembers who may reclaim locks.
     pub(crate) keeps_records: bool,
-    pub(crate) connects_in_storm: bool,
-    pub(crate) weather: Weather,
-    pub(crate) wear: Wear,
-    pub(crate) incidents: Vec<(Cue, Incident)>,
+    pub(crate) connects_during_faults: bool,
+    pub(crate) network_faults: NetworkFaults,
+    pub(crate) disk_faults: DiskFaults,
+    pub(crate) incidents: Vec<(Trigger, Incident)>,
     /// What befalls the other export after the storm.
     pub(crate) other_stall: Option<disk::Stall>,
 }
 
 /// What must happen after one incident for the next to strike, which is thus while calls are out.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Cue {
+pub(crate) enum Trigger {
     Sends(u64),
     /// The last of them has been made, and its reply has not arrived.
     Changes(u64),
@@ -70,7 +70,7 @@ impl Plan {
         use {Incident::*, Transport::*};
         let mut rng = Rng::with_seed(seed);
         let mut chance = |max: f64| if rng.bool() { max * rng.f64() } else { 0.0 };
-        let weather = Weather {
+        let network_faults = NetworkFaults {
             loss: chance(0.15),
             duplication: chance(0.1),
             reordering: chance(0.1),
@@ -78,7 +78,7 @@ impl Plan {
             backlog: chance(0.1),
             stall: chance(0.1),
         };
-        let wear = Wear {
+        let disk_faults = DiskFaults {
             io_error: chance(0.05),
             no_space: chance(0.1),
             failed_flush: chance(0.2),
@@ -100,8 +100,11 @@ impl Plan {
         let gap_max = rng.choice([15, 60, 200]).unwrap();
         let incidents = (0..rng.usize(..10))
             .map(|_| {
-                let cues = [Cue::Sends(rng.u64(1..gap_max)), Cue::Changes(rng.u64(1..6))];
-                (rng.choice(cues).unwrap(), *rng.choice(&kinds).unwrap())
+                let triggers = [
+                    Trigger::Sends(rng.u64(1..gap_max)),
+                    Trigger::Changes(rng.u64(1..6)),
+                ];
+                (rng.choice(triggers).unwrap(), *rng.choice(&kinds).unwrap())
             })
             .collect();
         Self {
@@ -114,13 +117,13 @@ impl Plan {
             },
             clients: rng.usize(1..=2),
             users_per_client: rng.usize(1..=3),
-            deeds_per_user: rng.usize(4..16),
+            operations_per_user: rng.usize(4..16),
             timeout: Duration::from_secs(rng.choice([3, 9, PATIENT, PATIENT]).unwrap()),
             lease: Duration::from_secs(rng.choice([2, 8, 90, 90]).unwrap()),
             keeps_records: rng.u8(..4) > 0,
-            connects_in_storm: rng.u8(..4) == 0,
-            weather,
-            wear,
+            connects_during_faults: rng.u8(..4) == 0,
+            network_faults,
+            disk_faults,
             incidents,
             other_stall: rng
                 .choice([None, Some(disk::Stall::Frozen), Some(disk::Stall::Hung)])
@@ -130,15 +133,15 @@ impl Plan {
 
     /// Whether the storm can outlast a client's timeout.
     pub(crate) fn may_time_out(&self) -> bool {
-        self.timeout < STORM_MAX
+        self.timeout < FAULT_PERIOD_MAX
     }
 
     pub(crate) fn may_lose_locks(&self) -> bool {
-        self.lease < STORM_MAX || !self.keeps_records
+        self.lease < FAULT_PERIOD_MAX || !self.keeps_records
     }
 }
 
 /// After this long, the faults stop.
-pub(crate) const STORM_MAX: Duration = Duration::from_secs(30);
+pub(crate) const FAULT_PERIOD_MAX: Duration = Duration::from_secs(30);
 /// A timeout, in seconds, that the storm cannot outlast.
 const PATIENT: u64 = 120;

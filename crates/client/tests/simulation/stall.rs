@@ -7,9 +7,9 @@ use std::time::Duration;
 use flitfs_client::{Client, File, LockKind, Version};
 use tokio::task::JoinHandle;
 
+use crate::counters::count;
 use crate::disk::Stall;
 use crate::kernel;
-use crate::tally::count;
 use crate::world::World;
 
 pub(crate) struct Stalled {
@@ -27,7 +27,7 @@ impl Stalled {
             (host, other.unwrap())
         };
         let others = Vec::from_iter(clients.iter().cloned().map(attach));
-        world.stage.other_disk.state().stall = Some((stall, Duration::MAX));
+        world.environment.other_disk.state().stall = Some((stall, Duration::MAX));
         let mut calls = Vec::new();
         for (host, client) in others {
             for number in 0..world.rng.usize(1..5) {
@@ -43,9 +43,9 @@ impl Stalled {
             }
         }
 
-        let has_locks = world.stage.plan.version != Version::V3;
+        let has_locks = world.environment.plan.version != Version::V3;
         let lock = has_locks.then(|| {
-            world.stage.disk.put(LOCKED, Some(b""));
+            world.environment.disk.put(LOCKED, Some(b""));
             let files = [0, clients.len() - 1].map(|index| {
                 let (host, client) = clients[index].clone();
                 let file = world.run(host, async move { client.open(LOCKED).await });
@@ -58,20 +58,20 @@ impl Stalled {
     }
 
     pub(crate) fn end(self, world: &mut World) {
-        let plan = world.stage.plan.clone();
+        let plan = world.environment.plan.clone();
         for _ in 0..3 {
             world.wait(plan.lease);
             if let Some([_, rival]) = &self.lock {
                 assert!(!try_lock(world, rival), "a stall cost a lock");
             }
         }
-        assert_eq!(world.stage.other_disk.state().changes, 0);
-        world.stage.other_disk.state().stall = None;
+        assert_eq!(world.environment.other_disk.state().changes, 0);
+        world.environment.other_disk.state().stall = None;
 
         for (path, call) in self.calls {
             match world.finish(call) {
                 Ok(()) => {
-                    assert!(world.stage.other_disk.find(&path).is_some());
+                    assert!(world.environment.other_disk.find(&path).is_some());
                     count("calls that outlasted a stall");
                 }
                 Err(error) => panic!("no fault explains this error: {error}"),

@@ -12,13 +12,13 @@ use fastrand::Rng;
 use flitfs_client::{Cause, Client, Error, File, Location, LockKind, Transfer, Version};
 use tokio::time::sleep;
 
+use crate::counters::count;
 use crate::disk::Disk;
-use crate::model::{Contents, Fate};
+use crate::model::{Contents, WriteOutcome};
 use crate::plan::Plan;
-use crate::tally::count;
 
 /// What all users share.
-pub(crate) struct Stage {
+pub(crate) struct Environment {
     pub(crate) plan: Plan,
     /// The export `/main`.
     pub(crate) disk: Arc<Disk>,
@@ -31,17 +31,17 @@ pub(crate) struct Stage {
 }
 
 pub(crate) struct User {
-    stage: Arc<Stage>,
+    environment: Arc<Environment>,
     client: Client,
     rng: Rng,
     dir: String,
-    files: Vec<Owned>,
+    files: Vec<OwnedFile>,
     names: u32,
     /// Once the faults have stopped, nothing excuses a timeout.
-    is_calm: bool,
+    have_faults_stopped: bool,
 }
 
-struct Owned {
+struct OwnedFile {
     path: String,
     file: File,
     contents: Contents,
@@ -50,20 +50,25 @@ struct Owned {
 }
 
 impl User {
-    pub(crate) fn new(stage: Arc<Stage>, client: Client, dir: String, rng: Rng) -> Self {
+    pub(crate) fn new(
+        environment: Arc<Environment>,
+        client: Client,
+        dir: String,
+        rng: Rng,
+    ) -> Self {
         Self {
-            stage,
+            environment,
             client,
             rng,
             dir,
             files: Vec::new(),
             names: 0,
-            is_calm: false,
+            have_faults_stopped: false,
         }
     }
 
     pub(crate) async fn work(mut self) -> Self {
-        for _ in 0..self.stage.plan.deeds_per_user {
+        for _ in 0..self.environment.plan.operations_per_user {
             let index = self.rng.usize(..self.files.len().max(1));
             match self.rng.u8(..20) {
                 _ if self.files.is_empty() => self.create().await,
@@ -77,8 +82,8 @@ impl User {
                 14 => self.link().await,
                 15 => self.list().await,
                 16 => self.copy().await,
-                17 => self.think().await,
-                _ if self.stage.plan.version == Version::V3 => self.rename(index).await,
+                17 => self.idle().await,
+                _ if self.environment.plan.version == Version::V3 => self.rename(index).await,
                 _ => self.take_turn_at_shared_file().await,
             }
         }
@@ -87,7 +92,7 @@ impl User {
 
     /// With the faults gone, every file takes a write and a sync.
     pub(crate) async fn settle(mut self) -> Self {
-        self.is_calm = true;
+        self.have_faults_stopped = true;
         for index in 0..self.files.len() {
             self.sync(index).await;
             self.write(index).await;
@@ -110,9 +115,9 @@ impl User {
     async fn create(&mut self) {
         let path = self.new_path();
         if let Some(file) = self.expect(self.client.create_new(&path, 0o644)).await {
-            assert_eq!(self.stage.disk.durable(&path), [], "{path} is new");
+            assert_eq!(self.environment.disk.durable(&path), [], "{path} is new");
             let (contents, unsynced_since) = (Contents::default(), None);
-            self.files.push(Owned {
+            self.files.push(OwnedFile {
                 path,
                 file,
                 contents,
@@ -137,15 +142,15 @@ impl User {
             writes.push(write);
             offset = next;
         }
-        if !self.is_calm && self.rng.u8(..4) == 0 {
+        if !self.have_faults_stopped && self.rng.u8(..4) == 0 {
             self.sync_first(index, earlier).await;
         }
         for (number, write) in (earlier..).zip(writes) {
-            let fate = match write.await.unwrap() {
-                Ok(()) => Fate::Unsynced { losses },
-                Err(error) => self.excuse(&error, failures),
+            let outcome = match write.await.unwrap() {
+                Ok(()) => WriteOutcome::Unsynced { losses },
+                Err(error) => self.assert_explained(&error, failures),
             };
-            self.files[index].contents.answer(number, fate);
+            self.files[index].contents.answer(number, outcome);
         }
     }
 
@@ -164,7 +169,7 @@ impl User {
         let (failures, _) = self.disk_counts();
         let synced = self.files[index].file.sync().await;
         let (_, losses) = self.disk_counts();
-        let Owned {
+        let OwnedFile {
             path,
             contents,
             unsynced_since,
@@ -173,8 +178,8 @@ impl User {
         match synced {
             Ok(()) => {
                 count("syncs");
-                contents.settle(writes, Fate::Durable);
-                let durable = self.stage.disk.durable(path);
+                contents.settle(writes, WriteOutcome::Durable);
+                let durable = self.environment.disk.durable(path);
                 if let Err(fault) = contents.check(0..usize::MAX, &durable, None) {
                     panic!("synced data is not durable in {path}: {fault}");
                 }
@@ -182,13 +187,13 @@ impl User {
             }
             Err(error) if matches!(error.cause(), Cause::WritesLost) => {
                 count("writes reported lost");
-                let is_excused = unsynced_since.is_some_and(|then| then != losses);
-                assert!(is_excused, "nothing was lost, but: {error}");
-                contents.settle(writes, Fate::Doubtful);
+                let is_explained = unsynced_since.is_some_and(|then| then != losses);
+                assert!(is_explained, "nothing was lost, but: {error}");
+                contents.settle(writes, WriteOutcome::Doubtful);
                 Some(false)
             }
             Err(error) => {
-                self.excuse(&error, failures);
+                self.assert_explained(&error, failures);
                 None
             }
         }
@@ -202,7 +207,7 @@ impl User {
     }
 
     async fn read_range(&self, index: usize, offset: usize, len: usize) {
-        let Owned {
+        let OwnedFile {
             path,
             file,
             contents,
@@ -218,7 +223,7 @@ impl User {
 
     /// Copies `/main/source`, or one file of it.
     async fn copy(&mut self) {
-        let (path, sources) = (self.new_path(), &self.stage.sources);
+        let (path, sources) = (self.new_path(), &self.environment.sources);
         let (from, copies) = match self.rng.usize(..=sources.len()) {
             n if n < sources.len() => (format!("/main/source/{n}"), vec![(path.clone(), n)]),
             all => (
@@ -231,9 +236,9 @@ impl User {
         let is_done = self.expect(transfer.run()).await.is_some();
         for (path, n) in copies {
             // Even a copy that failed leaves nothing partial under its name.
-            if is_done || self.stage.disk.find(&path).is_some() {
+            if is_done || self.environment.disk.find(&path).is_some() {
                 count("copies");
-                let is_whole = self.stage.disk.durable(&path) == sources[n];
+                let is_whole = self.environment.disk.durable(&path) == sources[n];
                 assert!(is_whole, "copied data is not durable in {path}");
             }
         }
@@ -288,7 +293,7 @@ impl User {
     }
 
     async fn remove(&mut self, index: usize) {
-        let Owned { path, file, .. } = self.files.swap_remove(index);
+        let OwnedFile { path, file, .. } = self.files.swap_remove(index);
         let _stays_open = self.rng.bool().then_some(file);
         if self.expect(self.client.remove_file(&path)).await.is_some() {
             self.check_name(&path, false);
@@ -323,7 +328,7 @@ impl User {
             while let Some(entry) = entries.next().await {
                 paths.push(entry?.path().to_owned());
             }
-            for Owned { path, .. } in &self.files {
+            for OwnedFile { path, .. } in &self.files {
                 let times = paths.iter().filter(|it| it.as_os_str() == &**path).count();
                 assert_eq!(times, 1, "{path} is listed once");
             }
@@ -333,7 +338,7 @@ impl User {
     }
 
     fn check_name(&self, path: &str, exists: bool) {
-        let found = self.stage.disk.find(path).is_some();
+        let found = self.environment.disk.find(path).is_some();
         assert_eq!(
             found, exists,
             "a change to {path} succeeded and was not made"
@@ -347,7 +352,7 @@ impl User {
 }
 
 impl User {
-    async fn think(&mut self) {
+    async fn idle(&mut self) {
         sleep(self.pause()).await;
     }
 
@@ -363,12 +368,12 @@ impl User {
             5..15 => self.rng.usize(16..20_000),
             _ => self.rng.usize(16..2000),
         };
-        let start = self.rng.usize(..self.stage.noise.len() - len);
-        self.stage.noise.slice(start..start + len)
+        let start = self.rng.usize(..self.environment.noise.len() - len);
+        self.environment.noise.slice(start..start + len)
     }
 
     fn disk_counts(&self) -> (u64, u64) {
-        let state = self.stage.disk.state();
+        let state = self.environment.disk.state();
         (state.failures, state.losses)
     }
 
@@ -376,35 +381,37 @@ impl User {
     async fn expect<T>(&self, calls: impl Future<Output = Result<T, Error>>) -> Option<T> {
         let (failures, _) = self.disk_counts();
         let result = calls.await;
-        result.map_err(|error| self.excuse(&error, failures)).ok()
+        result
+            .map_err(|error| self.assert_explained(&error, failures))
+            .ok()
     }
 
     /// Checks that a fault explains the `error` of a call that began after the disk's `failures`.
-    fn excuse(&self, error: &Error, failures: u64) -> Fate {
+    fn assert_explained(&self, error: &Error, failures: u64) -> WriteOutcome {
         tracing::debug!("failed: {error}");
-        let plan = &self.stage.plan;
-        let (what, is_excused, fate) = match (error.cause(), error.kind()) {
+        let plan = &self.environment.plan;
+        let (what, is_explained, outcome) = match (error.cause(), error.kind()) {
             (_, ErrorKind::TimedOut) => (
                 "timeouts",
-                plan.may_time_out() && !self.is_calm,
-                Fate::Unanswered,
+                plan.may_time_out() && !self.have_faults_stopped,
+                WriteOutcome::Unanswered,
             ),
             // Nothing proves that a directory or symlink was made by our first transmission.
             (_, ErrorKind::AlreadyExists) => (
                 "names of doubtful origin",
-                error.to_string().contains("reply was lost") && !self.is_calm,
-                Fate::Doubtful,
+                error.to_string().contains("reply was lost") && !self.have_faults_stopped,
+                WriteOutcome::Doubtful,
             ),
-            (Cause::LockLost, _) => ("locks lost", plan.may_lose_locks(), Fate::Doubtful),
+            (Cause::LockLost, _) => ("locks lost", plan.may_lose_locks(), WriteOutcome::Doubtful),
             (Cause::Io(_), ErrorKind::StorageFull | ErrorKind::Other) => (
                 "disk errors reported",
                 self.disk_counts().0 != failures,
-                Fate::Doubtful,
+                WriteOutcome::Doubtful,
             ),
-            _ => ("", false, Fate::Doubtful),
+            _ => ("", false, WriteOutcome::Doubtful),
         };
-        assert!(is_excused, "no fault explains this error: {error}");
+        assert!(is_explained, "no fault explains this error: {error}");
         count(what);
-        fate
+        outcome
     }
 }

@@ -8,8 +8,8 @@ use flitfs_client::{Cause, Client, File, LockKind, Result};
 use flitfs_nfs::v4::{Opcode, Status};
 use flitfs_test_support::until;
 
-use crate::Site;
-use crate::relay::Fate;
+use crate::RelayedServer;
+use crate::relay::Action;
 
 /// Whether another owner could take this lock on `/file`.
 async fn is_free(client: &Client, range: Range<u64>, kind: LockKind) -> bool {
@@ -60,8 +60,8 @@ async fn assert_lost(client: &Client, file: &File) {
 
 #[tokio::test]
 async fn locks_hold_against_every_other_file_until_theirs_is_dropped() {
-    let site = Site::new();
-    let (client, other) = (site.connect().await, site.connect_directly().await);
+    let setup = RelayedServer::new();
+    let (client, other) = (setup.connect().await, setup.connect_directly().await);
     let file = locked_file(&client).await;
     assert_locked(&client).await;
     assert_locked(&other).await;
@@ -69,9 +69,9 @@ async fn locks_hold_against_every_other_file_until_theirs_is_dropped() {
     assert_eq!(empty.kind(), ErrorKind::InvalidInput);
 
     let waiter = client.open("/file").await.unwrap();
-    site.relay.take_log();
+    setup.relay.take_log();
     let release = async {
-        until(async || site.relay.count(Opcode::LOCK) >= 2).await;
+        until(async || setup.relay.count(Opcode::LOCK) >= 2).await;
         drop(file);
     };
     tokio::join!(waiter.lock(.., Exclusive), release).0.unwrap();
@@ -80,29 +80,29 @@ async fn locks_hold_against_every_other_file_until_theirs_is_dropped() {
 
 #[tokio::test]
 async fn an_idle_client_keeps_its_locks_past_its_lease() {
-    let site = Site::with_lease(3);
-    let client = site.connect().await;
+    let setup = RelayedServer::with_lease(3);
+    let client = setup.connect().await;
     let _file = locked_file(&client).await;
-    site.relay.take_log();
+    setup.relay.take_log();
     let mut renewals = 0;
     until(async || {
-        let log = site.relay.take_log();
+        let log = setup.relay.take_log();
         renewals += log.iter().filter(|call| call.operations.is_empty()).count();
         renewals >= 6
     })
     .await;
-    assert_locked(&site.connect_directly().await).await;
+    assert_locked(&setup.connect_directly().await).await;
 }
 
 #[tokio::test]
 async fn an_idle_client_reclaims_its_locks_after_a_restart() {
-    let mut site = Site::new();
-    let client = site.connect().await;
+    let mut setup = RelayedServer::new();
+    let client = setup.connect().await;
     let file = locked_file(&client).await;
     file.write_at(0, "unstable").await.unwrap();
-    site.restart(true);
+    setup.restart(true);
     // This waits for the grace period, which ends when the first client has reclaimed.
-    assert_locked(&site.connect_directly().await).await;
+    assert_locked(&setup.connect_directly().await).await;
 
     let error = file.unlock(..).await.unwrap_err();
     assert!(matches!(error.cause(), Cause::WritesLost), "{error}");
@@ -114,40 +114,40 @@ async fn an_idle_client_reclaims_its_locks_after_a_restart() {
 
 #[tokio::test]
 async fn a_reclaim_goes_on_after_its_connection_is_lost() {
-    let mut site = Site::new();
-    let client = site.connect().await;
+    let mut setup = RelayedServer::new();
+    let client = setup.connect().await;
     let _file = locked_file(&client).await;
-    site.relay.on_next(2, Opcode::LOCK, Fate::LoseReply);
-    site.restart(true);
+    setup.relay.on_next(2, Opcode::LOCK, Action::LoseReply);
+    setup.restart(true);
     assert_locked(&client).await;
 }
 
 #[tokio::test]
-async fn a_restart_that_forgets_us_loses_locks_loudly_and_opens_quietly() {
-    let mut site = Site::new();
-    let client = site.connect().await;
+async fn after_a_restart_without_reclaim_locks_are_reported_lost_and_files_reopened() {
+    let mut setup = RelayedServer::new();
+    let client = setup.connect().await;
     let (file, plain) = (
         locked_file(&client).await,
         client.create_new("/plain", 0o444).await,
     );
-    site.restart(false);
+    setup.restart(false);
     assert_lost(&client, &file).await;
     plain.unwrap().write_at(0, "data").await.unwrap();
 }
 
 #[tokio::test]
 async fn one_lock_that_is_not_reclaimed_loses_them_all() {
-    let mut site = Site::new();
-    let client = site.connect().await;
+    let mut setup = RelayedServer::new();
+    let client = setup.connect().await;
     let file = locked_file(&client).await;
     let mut count = 0;
-    site.relay.script(move |call| {
+    setup.relay.script(move |call| {
         count += usize::from(call.has(Opcode::LOCK));
         match call.has(Opcode::LOCK) && count == 2 {
-            true => Fate::Fail(Status::RECLAIM_CONFLICT),
-            false => Fate::Pass,
+            true => Action::Fail(Status::RECLAIM_CONFLICT),
+            false => Action::Pass,
         }
     });
-    site.restart(true);
+    setup.restart(true);
     assert_lost(&client, &file).await;
 }

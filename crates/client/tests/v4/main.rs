@@ -19,28 +19,28 @@ use tempfile::TempDir;
 use relay::Relay;
 
 /// A server that can restart, and a relay to it.
-struct Site {
+struct RelayedServer {
     dir: TempDir,
     server: Option<Server>,
     relay: Relay,
     lease_seconds: u16,
 }
 
-impl Site {
+impl RelayedServer {
     fn new() -> Self {
         Self::with_lease(90)
     }
 
     fn with_lease(lease_seconds: u16) -> Self {
-        let mut site = Self {
+        let mut setup = Self {
             dir: TempDir::new().unwrap(),
             server: None,
             relay: Relay::start(0),
             lease_seconds,
         };
-        fs::create_dir(site.path("")).unwrap();
-        site.restart(true);
-        site
+        fs::create_dir(setup.path("")).unwrap();
+        setup.restart(true);
+        setup
     }
 
     /// The new server takes reclaims only if it `remembers` its clients.
@@ -58,7 +58,7 @@ impl Site {
             .lease_seconds(self.lease_seconds.try_into().unwrap())
             .acts_as_caller(files.acts_as_caller());
         let server = builder.start(files).unwrap();
-        self.relay.lead_to(server.ports().tcp);
+        self.relay.forward_to(server.ports().tcp);
         self.server = Some(server);
     }
 

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 /// What becomes of a call.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Fate {
+pub(crate) enum Action {
     Pass,
     /// It runs, and the connection ends in place of its reply.
     LoseReply,
@@ -42,21 +42,21 @@ impl Call {
     }
 }
 
-type Script = Box<dyn FnMut(&Call) -> Fate + Send>;
+type Script = Box<dyn FnMut(&Call) -> Action + Send>;
 
 #[derive(Clone)]
 pub(crate) struct Relay {
     pub(crate) port: u16,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<RelayState>>,
 }
 
-struct State {
+struct RelayState {
     server_port: u16,
     script: Script,
     log: Vec<Call>,
     has_lost_reply: bool,
     /// By XID, with the first operation after SEQUENCE.
-    fates: HashMap<[u8; 4], (Fate, Option<Opcode>)>,
+    actions: HashMap<[u8; 4], (Action, Option<Opcode>)>,
 }
 
 impl Relay {
@@ -64,12 +64,12 @@ impl Relay {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let relay = Self {
             port: listener.local_addr().unwrap().port(),
-            state: Arc::new(Mutex::new(State {
+            state: Arc::new(Mutex::new(RelayState {
                 server_port,
-                script: Box::new(|_| Fate::Pass),
+                script: Box::new(|_| Action::Pass),
                 log: Vec::new(),
                 has_lost_reply: false,
-                fates: HashMap::new(),
+                actions: HashMap::new(),
             })),
         };
         let this = relay.clone();
@@ -82,20 +82,20 @@ impl Relay {
     }
 
     /// Where later connections go.
-    pub(crate) fn lead_to(&self, server_port: u16) {
+    pub(crate) fn forward_to(&self, server_port: u16) {
         self.state.lock().server_port = server_port;
     }
 
-    pub(crate) fn script(&self, script: impl FnMut(&Call) -> Fate + Send + 'static) {
+    pub(crate) fn script(&self, script: impl FnMut(&Call) -> Action + Send + 'static) {
         self.state.lock().script = Box::new(script);
     }
 
-    /// Gives this fate to the next `count` calls that have `opcode`.
-    pub(crate) fn on_next(&self, count: usize, opcode: Opcode, fate: Fate) {
-        let mut fates = std::iter::repeat_n(fate, count);
+    /// Gives this action to the next `count` calls that have `opcode`.
+    pub(crate) fn on_next(&self, count: usize, opcode: Opcode, action: Action) {
+        let mut actions = std::iter::repeat_n(action, count);
         self.script(move |call| match call.has(opcode) {
-            true => fates.next().unwrap_or(Fate::Pass),
-            false => Fate::Pass,
+            true => actions.next().unwrap_or(Action::Pass),
+            false => Action::Pass,
         });
     }
 
@@ -117,13 +117,18 @@ impl Relay {
     fn join(&self, client: TcpStream) {
         let port = self.state.lock().server_port;
         if let Ok(server) = TcpStream::connect(("127.0.0.1", port)) {
-            self.pump(&client, &server, State::call);
-            self.pump(&server, &client, State::reply);
+            self.pump(&client, &server, RelayState::call);
+            self.pump(&server, &client, RelayState::reply);
         }
     }
 
     /// Passes records on until `edit` returns false or either side ends.
-    fn pump(&self, from: &TcpStream, to: &TcpStream, edit: fn(&mut State, &mut Vec<u8>) -> bool) {
+    fn pump(
+        &self,
+        from: &TcpStream,
+        to: &TcpStream,
+        edit: fn(&mut RelayState, &mut Vec<u8>) -> bool,
+    ) {
         let [mut from, mut to] = [from, to].map(|stream| stream.try_clone().unwrap());
         to.set_nodelay(true).unwrap();
         let state = self.state.clone();
@@ -142,7 +147,7 @@ impl Relay {
     }
 }
 
-impl State {
+impl RelayState {
     fn call(&mut self, record: &mut Vec<u8>) -> bool {
         let bytes = Bytes::from(record.clone());
         let mut decoder = Decoder::new(&bytes);
@@ -157,41 +162,44 @@ impl State {
         let count = decoder.decode::<v4::Compound>().unwrap().count;
         let start = bytes.len() - decoder.rest().len();
         let call = parse(decoder, count);
-        let fate = (self.script)(&call);
-        if let Fate::Fail(_) | Fate::FailOpen(_) = fate {
+        let action = (self.script)(&call);
+        if let Action::Fail(_) | Action::FailOpen(_) = action {
             record.truncate(start + SEQUENCE_BYTES);
             put(record, start - 4, 1);
         }
-        if fate == Fate::Delegate {
+        if action == Action::Delegate {
             let declines = (v4::Open::READ | v4::Open::WANT_NO_DELEG).to_be_bytes();
             let at = record.chunks(4).rposition(|word| word == declines).unwrap();
             put(record, 4 * at, v4::Open::READ | v4::Open::WANT_READ_DELEG);
         }
         let first = call.operations.first().copied();
-        self.fates.insert(u32::to_be_bytes(xid), (fate, first));
+        self.actions.insert(u32::to_be_bytes(xid), (action, first));
         self.log.push(call);
         true
     }
 
     fn reply(&mut self, record: &mut Vec<u8>) -> bool {
         let is_reply = record[4..8] == 1u32.to_be_bytes();
-        match is_reply.then(|| self.fates.remove(&record[..4])).flatten() {
-            Some((Fate::LoseReply, _)) => {
+        match is_reply
+            .then(|| self.actions.remove(&record[..4]))
+            .flatten()
+        {
+            Some((Action::LoseReply, _)) => {
                 self.has_lost_reply = true;
                 return false;
             }
-            Some((Fate::Fail(status), Some(opcode))) if record[STATUS_AT..][..4] == [0; 4] => {
+            Some((Action::Fail(status), Some(opcode))) if record[STATUS_AT..][..4] == [0; 4] => {
                 put(record, STATUS_AT, status.code());
                 put(record, COUNT_AT, 2);
                 record.extend([opcode.0, status.code()].map(u32::to_be_bytes).concat());
             }
-            Some((Fate::FailOpen(status), _)) => {
+            Some((Action::FailOpen(status), _)) => {
                 put(record, STATUS_AT, status.code());
                 put(record, COUNT_AT, 3);
                 let results = [Opcode::PUTFH.0, 0, Opcode::OPEN.0, status.code()];
                 record.extend(results.map(u32::to_be_bytes).concat());
             }
-            Some((Fate::Target(slot), _)) => put(record, TARGET_AT, slot),
+            Some((Action::Target(slot), _)) => put(record, TARGET_AT, slot),
             _ => {}
         }
         true

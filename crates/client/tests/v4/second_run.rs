@@ -12,19 +12,19 @@ use flitfs_server::Server;
 use flitfs_server::fs::MemoryFs;
 use flitfs_test_support::until;
 
-use crate::Site;
-use crate::relay::{Fate, Relay};
+use crate::RelayedServer;
+use crate::relay::{Action, Relay};
 
 #[tokio::test]
 async fn a_create_claims_only_its_own_file() {
     for is_anothers in [false, true] {
-        let mut site = Site::new();
-        let client = site.connect().await;
+        let mut setup = RelayedServer::new();
+        let client = setup.connect().await;
         if is_anothers {
-            fs::write(site.path("lock"), "").unwrap();
+            fs::write(setup.path("lock"), "").unwrap();
         }
         let create = client.create_new("/lock", 0o644);
-        let created = running_twice(&mut site, Opcode::OPEN, 1, create).await;
+        let created = running_twice(&mut setup, Opcode::OPEN, 1, create).await;
         let failure = created.err().map(|error| error.kind());
         assert_eq!(failure, is_anothers.then_some(ErrorKind::AlreadyExists));
     }
@@ -32,20 +32,20 @@ async fn a_create_claims_only_its_own_file() {
 
 #[tokio::test]
 async fn a_hard_link_does_not_claim_one_that_another_client_made() {
-    let mut site = Site::new();
-    let client = site.connect().await;
-    fs::write(site.path("shared"), "").unwrap();
-    fs::hard_link(site.path("shared"), site.path("lock")).unwrap();
+    let mut setup = RelayedServer::new();
+    let client = setup.connect().await;
+    fs::write(setup.path("shared"), "").unwrap();
+    fs::hard_link(setup.path("shared"), setup.path("lock")).unwrap();
     let link = client.hard_link("/shared", "/lock");
-    let linked = running_twice(&mut site, Opcode::LINK, 1, link).await;
+    let linked = running_twice(&mut setup, Opcode::LINK, 1, link).await;
     assert_eq!(linked.unwrap_err().kind(), ErrorKind::AlreadyExists);
 }
 
 #[tokio::test]
 async fn a_copy_ends_the_same_whichever_directory_or_symlink_is_made_twice() {
     for (is_sync, nth) in [(false, 1), (false, 2), (false, 3), (true, 1), (true, 2)] {
-        let mut site = Site::new();
-        let (client, source) = (site.connect().await, site.path("../top"));
+        let mut setup = RelayedServer::new();
+        let (client, source) = (setup.connect().await, setup.path("../top"));
         fs::create_dir_all(source.join("inner")).unwrap();
         symlink("nowhere", source.join("inner/link")).unwrap();
         set_mode(&source, 0o755);
@@ -58,28 +58,28 @@ async fn a_copy_ends_the_same_whichever_directory_or_symlink_is_made_twice() {
         };
         let transfer = start(Location::local(source), Location::remote(&client, "/copy"));
         let copy = transfer.recursive(true).run();
-        running_twice(&mut site, Opcode::CREATE, nth, copy)
+        running_twice(&mut setup, Opcode::CREATE, nth, copy)
             .await
             .unwrap();
-        let modes = ["copy", "copy/inner"].map(|name| mode(&site.path(name)));
+        let modes = ["copy", "copy/inner"].map(|name| mode(&setup.path(name)));
         assert_eq!(modes, [0o755, 0o751], "call {nth}");
-        assert_eq!(fs::read_dir(site.path("copy/inner")).unwrap().count(), 1);
-        assert!(site.path("copy/inner/link").is_symlink());
+        assert_eq!(fs::read_dir(setup.path("copy/inner")).unwrap().count(), 1);
+        assert!(setup.path("copy/inner/link").is_symlink());
     }
 }
 
 #[tokio::test]
 async fn a_retransmission_does_not_open_up_a_directory_that_was_there() {
-    let mut site = Site::new();
-    let (client, source) = (site.connect().await, site.path("../top"));
+    let mut setup = RelayedServer::new();
+    let (client, source) = (setup.connect().await, setup.path("../top"));
     fs::create_dir_all(source.join("inner")).unwrap();
-    fs::create_dir(site.path("top")).unwrap();
+    fs::create_dir(setup.path("top")).unwrap();
     set_mode(&source, 0o755);
-    set_mode(&site.path("top"), 0o700);
+    set_mode(&setup.path("top"), 0o700);
     let copy = Transfer::new(Location::local(source), Location::remote(&client, "/"));
-    let copy = running_twice(&mut site, Opcode::CREATE, 1, copy.recursive(true).run());
+    let copy = running_twice(&mut setup, Opcode::CREATE, 1, copy.recursive(true).run());
     copy.await.unwrap();
-    assert_eq!(mode(&site.path("top")), 0o700);
+    assert_eq!(mode(&setup.path("top")), 0o700);
 }
 
 #[tokio::test]
@@ -93,7 +93,7 @@ async fn a_session_that_ends_while_connecting_is_no_sign_of_another_server() {
             drop(server.take());
             (server, has_restarted) = (Some(start(Server::builder().ports(ports))), true);
         }
-        Fate::Pass
+        Action::Pass
     });
     let url = Url::parse(format!("nfs://127.0.0.1:{}/", relay.port)).unwrap();
     let mut options = Options::default();
@@ -105,25 +105,25 @@ async fn a_session_that_ends_while_connecting_is_no_sign_of_another_server() {
 
 /// Does `work`, and restarts the server in place of the reply to the `nth` call with `opcode`.
 async fn running_twice<T>(
-    site: &mut Site,
+    setup: &mut RelayedServer,
     opcode: Opcode,
     nth: usize,
     work: impl Future<Output = T>,
 ) -> T {
     let mut count = 0;
-    site.relay.script(move |call| {
+    setup.relay.script(move |call| {
         count += usize::from(call.has(opcode));
         if call.has(opcode) && count == nth {
-            Fate::LoseReply
+            Action::LoseReply
         } else {
-            Fate::Pass
+            Action::Pass
         }
     });
     // No new connection reaches the server until it has restarted.
-    site.relay.lead_to(0);
+    setup.relay.forward_to(0);
     let restart = async {
-        until(async || site.relay.has_lost_reply()).await;
-        site.restart(true);
+        until(async || setup.relay.has_lost_reply()).await;
+        setup.restart(true);
     };
     tokio::join!(work, restart).0
 }

@@ -17,7 +17,7 @@ use libc::{
 };
 use rustix::io::Errno;
 
-use super::udp::Train;
+use super::udp::GsoBatch;
 use super::{HOST, Id, KERNEL, Kernel, Kind, clock, with};
 
 #[unsafe(no_mangle)]
@@ -189,9 +189,9 @@ extern "C" fn getsockopt(
             (libc::SOL_SOCKET, libc::SO_ERROR) => {
                 (kernel.socket(id).error.take()).map_or(0, Errno::raw_os_error)
             }
-            (libc::SOL_SOCKET, libc::SO_RCVBUF) => kernel.link.buffer_bytes as c_int,
-            (libc::SOL_IP, libc::IP_MTU) => kernel.link.mtu as c_int,
-            (libc::SOL_TCP, libc::TCP_MAXSEG) => kernel.link.mtu as c_int - TCP_HEADERS_BYTES,
+            (libc::SOL_SOCKET, libc::SO_RCVBUF) => kernel.network.buffer_bytes as c_int,
+            (libc::SOL_IP, libc::IP_MTU) => kernel.network.mtu as c_int,
+            (libc::SOL_TCP, libc::TCP_MAXSEG) => kernel.network.mtu as c_int - TCP_HEADERS_BYTES,
             _ => panic!("socket option {name} of level {level} is not simulated"),
         };
         Ok(0)
@@ -232,13 +232,13 @@ unsafe extern "C" fn sendmmsg(fd: RawFd, headers: *mut mmsghdr, count: c_uint, _
         // SAFETY: as above.
         let segment_bytes = unsafe { segment_bytes(header) }.unwrap_or(bytes.len());
         let (len, from, to) = (bytes.len(), kernel.socket(id).local, from_c(&to));
-        let train = Train {
+        let batch = GsoBatch {
             from,
             to,
             bytes,
             segment_bytes,
         };
-        kernel.send_train(id, train).map(|()| len)
+        kernel.send_batch(id, batch).map(|()| len)
     })
 }
 
@@ -254,10 +254,10 @@ unsafe extern "C" fn recvmmsg(
     let headers = unsafe { slice::from_raw_parts_mut(headers, count as usize) };
     on_each(fd, headers, |kernel, id, header| {
         let mut control = Vec::new();
-        let (train, peer);
+        let (batch, peer);
         if flags & libc::MSG_ERRQUEUE != 0 {
-            train = kernel.receive_bounce(id)?;
-            peer = train.to;
+            batch = kernel.receive_icmp_error(id)?;
+            peer = batch.to;
             put_control(
                 &mut control,
                 libc::SOL_IP,
@@ -265,22 +265,22 @@ unsafe extern "C" fn recvmmsg(
                 &libc::ECONNREFUSED.to_ne_bytes(),
             );
         } else {
-            train = kernel.receive_train(id)?;
-            peer = train.from;
-            let info = [[0; 4], train.to.ip().octets(), train.to.ip().octets()];
+            batch = kernel.receive_batch(id)?;
+            peer = batch.from;
+            let info = [[0; 4], batch.to.ip().octets(), batch.to.ip().octets()];
             put_control(
                 &mut control,
                 libc::SOL_IP,
                 libc::IP_PKTINFO,
                 info.as_flattened(),
             );
-            if train.bytes.len() > train.segment_bytes {
-                let size = (train.segment_bytes as c_int).to_ne_bytes();
+            if batch.bytes.len() > batch.segment_bytes {
+                let size = (batch.segment_bytes as c_int).to_ne_bytes();
                 put_control(&mut control, libc::SOL_UDP, libc::UDP_GRO, &size);
             }
         }
         // SAFETY: the header is the caller's.
-        Ok(unsafe { scatter(header, peer, &train.bytes, &control) })
+        Ok(unsafe { scatter(header, peer, &batch.bytes, &control) })
     })
 }
 

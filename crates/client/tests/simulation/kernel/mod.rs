@@ -5,7 +5,7 @@
 
 mod calls;
 pub(crate) mod clock;
-mod link;
+mod network;
 mod tcp;
 mod udp;
 
@@ -20,7 +20,7 @@ use libc::{EPOLLERR, EPOLLIN, epoll_event};
 use rustix::io::Errno;
 
 use self::clock::now;
-pub(crate) use self::link::{Link, Weather};
+pub(crate) use self::network::{Network, NetworkFaults};
 
 /// The hosts are numbered, and host `n` has the addresses 127.0.n.0/24.
 pub(crate) const SERVER: usize = 0;
@@ -32,12 +32,12 @@ thread_local! {
 }
 
 /// Puts this thread under a new kernel. It must not have made a hash map yet.
-pub(crate) fn boot(seed: u64, link: Link, hosts: usize) {
+pub(crate) fn boot(seed: u64, network: Network, hosts: usize) {
     clock::start(seed);
     KERNEL.set(Some(Kernel {
-        link,
+        network,
         due: vec![Duration::MAX; hosts],
-        on_rest: None,
+        on_idle: None,
         sockets: BTreeMap::new(),
         descriptors: BTreeMap::new(),
         events: BTreeMap::new(),
@@ -50,11 +50,11 @@ pub(crate) fn with<T>(work: impl FnOnce(&mut Kernel) -> T) -> T {
 }
 
 pub(crate) struct Kernel {
-    pub(crate) link: Link,
+    pub(crate) network: Network,
     /// When each host next has something to do.
     pub(crate) due: Vec<Duration>,
     /// Woken when the running host calls `epoll_wait`, which ends its turn.
-    pub(crate) on_rest: Option<Waker>,
+    pub(crate) on_idle: Option<Waker>,
     sockets: BTreeMap<Id, Socket>,
     descriptors: BTreeMap<RawFd, Id>,
     events: BTreeMap<(Duration, u64), Event>,
@@ -73,7 +73,7 @@ struct Socket {
     error: Option<Errno>,
     /// What epoll knows it by.
     token: Option<u64>,
-    has_news: bool,
+    has_event: bool,
 }
 
 enum Kind {
@@ -83,8 +83,8 @@ enum Kind {
 }
 
 enum Event {
-    Train(udp::Train),
-    Bounce(udp::Train),
+    GsoBatch(udp::GsoBatch),
+    IcmpError(udp::GsoBatch),
     Carry(Id),
     Probe(Id),
     Reset(Id),
@@ -99,11 +99,11 @@ impl Kernel {
     pub(crate) fn handle_events(&mut self) {
         while self.next_event().is_some_and(|time| time <= now()) {
             match self.events.pop_first().unwrap().1 {
-                Event::Train(train) => self.deliver(train),
-                Event::Bounce(train) => self.bounce(train),
+                Event::GsoBatch(batch) => self.deliver(batch),
+                Event::IcmpError(batch) => self.deliver_icmp_error(batch),
                 Event::Carry(id) => self.carry(id),
                 Event::Probe(id) => self.probe(id),
-                Event::Reset(id) => self.break_off(id, Errno::CONNRESET),
+                Event::Reset(id) => self.abort(id, Errno::CONNRESET),
             }
         }
     }
@@ -113,7 +113,7 @@ impl Kernel {
         let ids = self.sockets_of(host);
         self.descriptors.retain(|_, id| !ids.contains(id));
         for id in ids {
-            match self.link.is_unplugged(host) {
+            match self.network.is_unplugged(host) {
                 true => drop(self.sockets.remove(&id)),
                 false => self.close(id),
             }
@@ -126,13 +126,13 @@ impl Kernel {
         for id in self.sockets_of(host) {
             let Socket { kind, local, .. } = &self.sockets[&id];
             match kind {
-                Kind::Udp(_) => self.link.block(*local),
+                Kind::Udp(_) => self.network.block(*local),
                 _ => {
                     // The server may never hear of it.
-                    if self.link.rng.bool() {
+                    if self.network.rng.bool() {
                         self.reset_peer(id);
                     }
-                    self.break_off(id, Errno::CONNRESET);
+                    self.abort(id, Errno::CONNRESET);
                 }
             }
         }
@@ -141,7 +141,7 @@ impl Kernel {
     /// Lets nothing reach the sockets that a client has now, and tells neither end.
     pub(crate) fn block(&mut self, host: usize) {
         for id in self.sockets_of(host) {
-            self.link.block(self.sockets[&id].local);
+            self.network.block(self.sockets[&id].local);
         }
     }
 
@@ -167,7 +167,7 @@ impl Kernel {
             kind,
             error: None,
             token: None,
-            has_news: false,
+            has_event: false,
         };
         self.sockets.insert(self.serial, socket);
         self.serial
@@ -184,7 +184,7 @@ impl Kernel {
             return Err(Errno::ADDRINUSE);
         }
         if addr.ip().is_unspecified() {
-            addr.set_ip(self.link.address(host));
+            addr.set_ip(self.network.address(host));
         }
         if addr.port() == 0 {
             addr.set_port(32768 + (id % 32768) as u16);
@@ -228,7 +228,7 @@ impl Kernel {
 
     fn notify(&mut self, id: Id) {
         let socket = self.socket(id);
-        socket.has_news = true;
+        socket.has_event = true;
         let host = socket.host;
         if socket.token.is_some() {
             self.due[host] = now();
@@ -239,20 +239,20 @@ impl Kernel {
     fn poll(&mut self, count_max: usize, timeout: Option<Duration>) -> Vec<epoll_event> {
         let host = HOST.get();
         let own = self.sockets.values_mut().filter(|it| it.host == host);
-        let ready: Vec<_> = own.filter_map(Socket::take_news).take(count_max).collect();
+        let ready: Vec<_> = own.filter_map(Socket::take_event).take(count_max).collect();
         self.due[host] = match timeout {
             _ if !ready.is_empty() => now(),
             Some(timeout) => now() + timeout,
             None => Duration::MAX,
         };
-        self.on_rest.take().expect("a host has a turn").wake();
+        self.on_idle.take().expect("a host has a turn").wake();
         ready
     }
 }
 
 impl Socket {
-    fn take_news(&mut self) -> Option<epoll_event> {
-        let token = self.token.filter(|_| std::mem::take(&mut self.has_news))?;
+    fn take_event(&mut self) -> Option<epoll_event> {
+        let token = self.token.filter(|_| std::mem::take(&mut self.has_event))?;
         let readiness = match &self.kind {
             Kind::Udp(queues) => queues.readiness(),
             Kind::Stream(stream) => stream.readiness(),

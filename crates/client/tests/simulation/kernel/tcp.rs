@@ -1,6 +1,6 @@
-//! TCP as its user sees it: bytes arrive in order, late if the link loses them, or never.
+//! TCP as its user sees it: bytes arrive in order, late if the network loses them, or never.
 //!
-//! A piece stays with its sender until the link lets it through, so no acknowledgement is needed.
+//! A segment stays with its sender until the network lets it through, so no acknowledgement is needed.
 
 use std::collections::VecDeque;
 use std::io::Read;
@@ -10,18 +10,18 @@ use libc::{EPOLLHUP, EPOLLIN, EPOLLOUT, EPOLLRDHUP};
 use rustix::io::Errno;
 
 use super::clock::now;
-use super::link::host_of;
+use super::network::host_of;
 use super::{Event, Id, Kernel, Kind, flag};
-use crate::tally::happens;
+use crate::counters::happens;
 
 #[derive(Default)]
 pub(super) struct Stream {
     pub(super) resets_on_close: bool,
     pub(super) user_timeout: Option<Duration>,
     keepalive: Duration,
-    state: State,
+    state: TcpState,
     other: Option<Id>,
-    outgoing: VecDeque<Piece>,
+    outgoing: VecDeque<Segment>,
     outgoing_bytes: usize,
     /// Since when the first of `outgoing` has not got through.
     stuck_since: Option<Duration>,
@@ -34,14 +34,14 @@ pub(super) struct Stream {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum State {
+enum TcpState {
     #[default]
     Connecting,
     Open,
     Broken,
 }
 
-enum Piece {
+enum Segment {
     Syn,
     SynAck,
     Data(Vec<u8>),
@@ -50,9 +50,9 @@ enum Piece {
 
 impl Stream {
     pub(super) fn readiness(&self) -> u32 {
-        let is_broken = self.state == State::Broken;
+        let is_broken = self.state == TcpState::Broken;
         flag(EPOLLIN, !self.incoming.is_empty())
-            | flag(EPOLLOUT, self.state == State::Open && !self.is_blocked)
+            | flag(EPOLLOUT, self.state == TcpState::Open && !self.is_blocked)
             | flag(EPOLLIN | EPOLLRDHUP, self.has_seen_finish || is_broken)
             | flag(EPOLLOUT | EPOLLHUP, is_broken)
     }
@@ -61,7 +61,7 @@ impl Stream {
 /// The calls of a user.
 impl Kernel {
     pub(super) fn start_handshake(&mut self, id: Id) -> Result<(), Errno> {
-        self.push(id, Piece::Syn);
+        self.push(id, Segment::Syn);
         Err(Errno::INPROGRESS)
     }
 
@@ -71,9 +71,9 @@ impl Kernel {
 
     pub(super) fn send(&mut self, id: Id, mut bytes: Vec<u8>) -> Result<usize, Errno> {
         self.socket(id).check()?;
-        let room = self.link.buffer_bytes;
+        let room = self.network.buffer_bytes;
         let stream = self.stream(id);
-        if stream.state == State::Broken || stream.has_finished {
+        if stream.state == TcpState::Broken || stream.has_finished {
             return Err(Errno::PIPE);
         }
         let len = bytes.len().min(room - stream.outgoing_bytes);
@@ -84,14 +84,14 @@ impl Kernel {
         stream.outgoing_bytes += len;
         bytes.truncate(len);
         let local = self.socket(id).local;
-        self.link.record(local, &bytes);
+        self.network.record(local, &bytes);
         // The receiver may get any part of it alone.
-        let link = &mut self.link;
-        if len > MPA_FRAME_BYTES && happens(&mut link.rng, link.weather.reordering, "splits") {
-            let rest = bytes.split_off(link.rng.usize(1..len));
-            self.push(id, Piece::Data(std::mem::replace(&mut bytes, rest)));
+        let network = &mut self.network;
+        if len > MPA_FRAME_BYTES && happens(&mut network.rng, network.faults.reordering, "splits") {
+            let rest = bytes.split_off(network.rng.usize(1..len));
+            self.push(id, Segment::Data(std::mem::replace(&mut bytes, rest)));
         }
-        self.push(id, Piece::Data(bytes));
+        self.push(id, Segment::Data(bytes));
         Ok(len)
     }
 
@@ -102,18 +102,18 @@ impl Kernel {
             return Ok(stream.incoming.read(room).unwrap());
         }
         match stream.state {
-            State::Broken => self.socket(id).check().map(|()| 0),
+            TcpState::Broken => self.socket(id).check().map(|()| 0),
             _ => Err(Errno::AGAIN),
         }
     }
 
     pub(super) fn finish(&mut self, id: Id) -> Result<(), Errno> {
         let stream = self.stream(id);
-        if stream.state != State::Open {
+        if stream.state != TcpState::Open {
             return Err(Errno::NOTCONN);
         }
         if !std::mem::replace(&mut stream.has_finished, true) {
-            self.push(id, Piece::Fin);
+            self.push(id, Segment::Fin);
         }
         Ok(())
     }
@@ -152,46 +152,46 @@ impl Kernel {
         }
     }
 
-    fn push(&mut self, id: Id, piece: Piece) {
+    fn push(&mut self, id: Id, segment: Segment) {
         let outgoing = &mut self.stream(id).outgoing;
-        outgoing.push_back(piece);
+        outgoing.push_back(segment);
         if outgoing.len() == 1 {
-            self.schedule(self.link.latency, Event::Carry(id));
+            self.schedule(self.network.latency, Event::Carry(id));
         }
     }
 }
 
-/// What happens on the link.
+/// What happens on the network.
 impl Kernel {
-    /// Tries to get the first outgoing piece across.
+    /// Tries to get the first outgoing segment across.
     pub(super) fn carry(&mut self, id: Id) {
         if self.live_stream(id).is_none_or(|it| it.outgoing.is_empty()) {
             return;
         }
         let (local, peer) = (self.socket(id).local, self.socket(id).peer.unwrap());
-        if !self.link.passes(local, peer) {
+        if !self.network.passes(local, peer) {
             return self.retry(id, RETRANSMISSION_MIN);
         }
-        let room = self.link.buffer_bytes;
+        let room = self.network.buffer_bytes;
         let other = self.open_peer(id);
         if other.is_some_and(|other| self.stream(other).incoming.len() >= room) {
-            return self.retry(id, self.link.latency);
+            return self.retry(id, self.network.latency);
         }
         let stream = self.stream(id);
         stream.stuck_since = None;
-        let piece = stream.outgoing.pop_front().unwrap();
-        if let Piece::Data(bytes) = &piece {
+        let segment = stream.outgoing.pop_front().unwrap();
+        if let Segment::Data(bytes) = &segment {
             stream.outgoing_bytes -= bytes.len();
             if std::mem::take(&mut stream.is_blocked) {
                 self.notify(id);
             }
         }
-        if !self.take(id, other, piece) && self.link.passes(peer, local) {
-            self.schedule(self.link.latency, Event::Reset(id));
+        if !self.take(id, other, segment) && self.network.passes(peer, local) {
+            self.schedule(self.network.latency, Event::Reset(id));
         }
         let stream = self.stream(id);
         if !stream.outgoing.is_empty() {
-            self.schedule(PIECE_GAP, Event::Carry(id));
+            self.schedule(SEGMENT_GAP, Event::Carry(id));
         } else if stream.is_orphan {
             self.sockets.remove(&id);
         }
@@ -199,13 +199,13 @@ impl Kernel {
 
     /// A keepalive, which finds out that the peer has forgotten the connection.
     pub(super) fn probe(&mut self, id: Id) {
-        let Some(stream) = self.live_stream(id).filter(|it| it.state == State::Open) else {
+        let Some(stream) = self.live_stream(id).filter(|it| it.state == TcpState::Open) else {
             return;
         };
         let pause = stream.keepalive;
         let (local, peer) = (self.socket(id).local, self.socket(id).peer.unwrap());
         match self.open_peer(id) {
-            None if self.link.passes(local, peer) => self.break_off(id, Errno::CONNRESET),
+            None if self.network.passes(local, peer) => self.abort(id, Errno::CONNRESET),
             _ => self.schedule(pause, Event::Probe(id)),
         }
     }
@@ -213,21 +213,24 @@ impl Kernel {
     pub(super) fn reset_peer(&mut self, id: Id) {
         let (local, peer) = (self.socket(id).local, self.socket(id).peer);
         if let Some((other, peer)) = self.stream(id).other.zip(peer)
-            && self.link.passes(local, peer)
+            && self.network.passes(local, peer)
         {
-            self.schedule(self.link.latency, Event::Reset(other));
+            self.schedule(self.network.latency, Event::Reset(other));
         }
     }
 
-    pub(super) fn break_off(&mut self, id: Id, error: Errno) {
-        let Some(stream) = self.live_stream(id).filter(|it| it.state != State::Broken) else {
+    pub(super) fn abort(&mut self, id: Id, error: Errno) {
+        let Some(stream) = self
+            .live_stream(id)
+            .filter(|it| it.state != TcpState::Broken)
+        else {
             return;
         };
         if stream.is_orphan {
             return drop(self.sockets.remove(&id));
         }
-        let is_refusal = stream.state == State::Connecting && error == Errno::CONNRESET;
-        stream.state = State::Broken;
+        let is_refusal = stream.state == TcpState::Connecting && error == Errno::CONNRESET;
+        stream.state = TcpState::Broken;
         stream.outgoing.clear();
         self.socket(id).error = Some(if is_refusal {
             Errno::CONNREFUSED
@@ -239,7 +242,7 @@ impl Kernel {
 
     fn open_peer(&mut self, id: Id) -> Option<Id> {
         let other = self.stream(id).other?;
-        (self.live_stream(other)?.state != State::Broken).then_some(other)
+        (self.live_stream(other)?.state != TcpState::Broken).then_some(other)
     }
 
     /// Each pause is as long as all before it.
@@ -247,25 +250,25 @@ impl Kernel {
         let stream = self.stream(id);
         let stuck = now() - *stream.stuck_since.get_or_insert(now());
         match stream.user_timeout {
-            Some(timeout) if stuck >= timeout => self.break_off(id, Errno::TIMEDOUT),
+            Some(timeout) if stuck >= timeout => self.abort(id, Errno::TIMEDOUT),
             _ => self.schedule(stuck.max(pause_min), Event::Carry(id)),
         }
     }
 
-    /// Hands a piece from `id` to the `other` end. Returns false if nobody there wants it.
-    fn take(&mut self, id: Id, other: Option<Id>, piece: Piece) -> bool {
+    /// Hands a segment from `id` to the `other` end. Returns false if nobody there wants it.
+    fn take(&mut self, id: Id, other: Option<Id>, segment: Segment) -> bool {
         let Some(other) = other else {
-            return matches!(piece, Piece::Syn) && self.take_syn(id);
+            return matches!(segment, Segment::Syn) && self.take_syn(id);
         };
         let ports = [id, other].map(|id| self.socket(id).local.port());
-        match piece {
-            Piece::Syn | Piece::SynAck => self.stream(other).state = State::Open,
-            Piece::Fin => self.stream(other).has_seen_finish = true,
-            Piece::Data(_) if self.stream(other).is_orphan => return false,
-            Piece::Data(mut bytes) => {
+        match segment {
+            Segment::Syn | Segment::SynAck => self.stream(other).state = TcpState::Open,
+            Segment::Fin => self.stream(other).has_seen_finish = true,
+            Segment::Data(_) if self.stream(other).is_orphan => return false,
+            Segment::Data(mut bytes) => {
                 // Only iWARP has a check of its own, and not on its first frame.
                 if ports.contains(&IWARP_PORT) && self.stream(other).received_bytes > 0 {
-                    self.link.corrupt(&mut bytes);
+                    self.network.corrupt(&mut bytes);
                 }
                 let stream = self.stream(other);
                 stream.received_bytes += bytes.len();
@@ -282,14 +285,14 @@ impl Kernel {
             return false;
         };
         let stream = Stream {
-            state: State::Open,
+            state: TcpState::Open,
             other: Some(id),
             ..Stream::default()
         };
         let other = self.open(host_of(to), Kind::Stream(stream));
         (self.socket(other).local, self.socket(other).peer) = (to, Some(from));
         self.stream(id).other = Some(other);
-        self.push(other, Piece::SynAck);
+        self.push(other, Segment::SynAck);
         self.backlog(listener).push_back(other);
         self.notify(listener);
         true
@@ -297,7 +300,7 @@ impl Kernel {
 }
 
 const RETRANSMISSION_MIN: Duration = Duration::from_millis(200);
-const PIECE_GAP: Duration = Duration::from_micros(10);
+const SEGMENT_GAP: Duration = Duration::from_micros(10);
 const IWARP_PORT: u16 = 20049;
 /// More than flitfs puts in one.
 const MPA_FRAME_BYTES: usize = 64;

@@ -8,11 +8,11 @@ use libc::{EPOLLERR, EPOLLIN};
 use rustix::io::Errno;
 
 use super::{Event, Id, Kernel, Kind, flag};
-use crate::tally::{count, happens};
+use crate::counters::{count, happens};
 
 /// Datagrams of one length, but for the last.
 #[derive(Clone)]
-pub(super) struct Train {
+pub(super) struct GsoBatch {
     pub(super) from: SocketAddrV4,
     pub(super) to: SocketAddrV4,
     pub(super) bytes: Vec<u8>,
@@ -21,93 +21,99 @@ pub(super) struct Train {
 
 #[derive(Default)]
 pub(super) struct Queues {
-    arrived: VecDeque<Train>,
+    arrived: VecDeque<GsoBatch>,
     arrived_bytes: usize,
-    bounced: VecDeque<Train>,
+    icmp_errors: VecDeque<GsoBatch>,
 }
 
 impl Queues {
     pub(super) fn readiness(&self) -> u32 {
-        flag(EPOLLIN, !self.arrived.is_empty()) | flag(EPOLLERR, !self.bounced.is_empty())
+        flag(EPOLLIN, !self.arrived.is_empty()) | flag(EPOLLERR, !self.icmp_errors.is_empty())
     }
 }
 
 impl Kernel {
-    pub(super) fn send_train(&mut self, id: Id, train: Train) -> Result<(), Errno> {
+    pub(super) fn send_batch(&mut self, id: Id, batch: GsoBatch) -> Result<(), Errno> {
         self.socket(id).check()?;
-        let link = &mut self.link;
-        if train.segment_bytes + HEADERS_BYTES > link.mtu {
+        let network = &mut self.network;
+        if batch.segment_bytes + HEADERS_BYTES > network.mtu {
             return Err(Errno::MSGSIZE);
         }
-        if happens(&mut link.rng, link.weather.backlog, "full sockets") {
+        if happens(&mut network.rng, network.faults.backlog, "full sockets") {
             return Err(Errno::AGAIN);
         }
-        link.record(train.from, &train.bytes);
+        network.record(batch.from, &batch.bytes);
 
         let mut parts: Vec<(Duration, Vec<u8>)> = Vec::new();
-        for datagram in train.bytes.chunks(train.segment_bytes) {
-            if !link.passes(train.from, train.to) {
+        for datagram in batch.bytes.chunks(batch.segment_bytes) {
+            if !network.passes(batch.from, batch.to) {
                 continue;
             }
             let mut bytes = datagram.to_vec();
-            link.corrupt(&mut bytes);
-            let is_late = happens(&mut link.rng, link.weather.reordering, "reorderings");
-            let delay = if is_late { link.detour() } else { link.latency };
+            network.corrupt(&mut bytes);
+            let is_late = happens(&mut network.rng, network.faults.reordering, "reorderings");
+            let delay = if is_late {
+                network.stray_delay()
+            } else {
+                network.latency
+            };
             match parts.last_mut() {
-                Some((after, part)) if link.coalesces && *after == delay => part.append(&mut bytes),
+                Some((after, part)) if network.coalesces && *after == delay => {
+                    part.append(&mut bytes)
+                }
                 _ => parts.push((delay, bytes)),
             }
-            if happens(&mut link.rng, link.weather.duplication, "duplicates") {
-                parts.push((link.detour(), datagram.to_vec()));
+            if happens(&mut network.rng, network.faults.duplication, "duplicates") {
+                parts.push((network.stray_delay(), datagram.to_vec()));
             }
         }
         for (delay, bytes) in parts {
-            self.schedule(delay, Event::Train(Train { bytes, ..train }));
+            self.schedule(delay, Event::GsoBatch(GsoBatch { bytes, ..batch }));
         }
         Ok(())
     }
 
-    pub(super) fn receive_train(&mut self, id: Id) -> Result<Train, Errno> {
+    pub(super) fn receive_batch(&mut self, id: Id) -> Result<GsoBatch, Errno> {
         self.socket(id).check()?;
         let queues = self.queues(id);
-        let train = queues.arrived.pop_front().ok_or(Errno::AGAIN)?;
-        queues.arrived_bytes -= train.bytes.len();
-        Ok(train)
+        let batch = queues.arrived.pop_front().ok_or(Errno::AGAIN)?;
+        queues.arrived_bytes -= batch.bytes.len();
+        Ok(batch)
     }
 
-    /// The next train that found no socket.
-    pub(super) fn receive_bounce(&mut self, id: Id) -> Result<Train, Errno> {
-        let bounced = &mut self.queues(id).bounced;
-        let train = bounced.pop_front().ok_or(Errno::AGAIN)?;
-        let has_more = !bounced.is_empty();
+    /// The next batch that found no socket.
+    pub(super) fn receive_icmp_error(&mut self, id: Id) -> Result<GsoBatch, Errno> {
+        let icmp_errors = &mut self.queues(id).icmp_errors;
+        let batch = icmp_errors.pop_front().ok_or(Errno::AGAIN)?;
+        let has_more = !icmp_errors.is_empty();
         self.socket(id).error = has_more.then_some(Errno::CONNREFUSED);
-        Ok(train)
+        Ok(batch)
     }
 
-    pub(super) fn deliver(&mut self, train: Train) {
-        if !self.link.is_open(train.from, train.to) {
+    pub(super) fn deliver(&mut self, batch: GsoBatch) {
+        if !self.network.is_open(batch.from, batch.to) {
             return;
         }
-        let Some(id) = self.find(train.to, is_udp) else {
-            if self.link.carries_icmp && self.link.passes(train.to, train.from) {
-                self.schedule(self.link.latency, Event::Bounce(train));
+        let Some(id) = self.find(batch.to, is_udp) else {
+            if self.network.carries_icmp && self.network.passes(batch.to, batch.from) {
+                self.schedule(self.network.latency, Event::IcmpError(batch));
             }
             return;
         };
-        let room = self.link.buffer_bytes;
+        let room = self.network.buffer_bytes;
         let queues = self.queues(id);
         if queues.arrived_bytes >= room {
             return count("overflows");
         }
-        queues.arrived_bytes += train.bytes.len();
-        queues.arrived.push_back(train);
+        queues.arrived_bytes += batch.bytes.len();
+        queues.arrived.push_back(batch);
         self.notify(id);
     }
 
-    pub(super) fn bounce(&mut self, train: Train) {
-        if let Some(id) = self.find(train.from, is_udp) {
-            count("bounces");
-            self.queues(id).bounced.push_back(train);
+    pub(super) fn deliver_icmp_error(&mut self, batch: GsoBatch) {
+        if let Some(id) = self.find(batch.from, is_udp) {
+            count("ICMP errors");
+            self.queues(id).icmp_errors.push_back(batch);
             self.socket(id).error = Some(Errno::CONNREFUSED);
             self.notify(id);
         }

@@ -1,6 +1,6 @@
 //! A server and the hosts of its clients, which take turns as time passes.
 
-mod storm;
+mod faults;
 
 use std::mem::{self, ManuallyDrop};
 use std::net::Ipv4Addr;
@@ -19,27 +19,27 @@ use flitfs_server::fs::StateDir;
 use flitfs_server::{Builder, Clients, Export, IpNet, Provider, Server};
 use tokio::task::JoinHandle;
 
-use self::storm::Storm;
+use self::faults::FaultPeriod;
+use crate::counters::{count, happens};
 use crate::disk::Disk;
 use crate::host::Host;
-use crate::kernel::{self, Link, SERVER, clock, clock::now};
+use crate::kernel::{self, Network, SERVER, clock, clock::now};
 use crate::plan::{Plan, Sabotage};
-use crate::tally::{count, happens};
-use crate::user::Stage;
+use crate::user::Environment;
 
 /// Tokio keeps a task's panic to itself, so the panic hook tells of it here.
 pub(crate) static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
 
 pub(crate) struct World {
-    pub(crate) stage: Arc<Stage>,
+    pub(crate) environment: Arc<Environment>,
     pub(crate) rng: Rng,
     builder: Builder,
     pub(crate) hosts: Vec<Host>,
     /// While the server is down.
     restart_at: Option<Duration>,
-    storm: Option<Storm>,
+    fault_period: Option<FaultPeriod>,
     /// When the faults stopped or the latest wait for a job began.
-    calm_since: Duration,
+    progress_awaited_since: Duration,
     turns: u64,
 }
 
@@ -47,9 +47,9 @@ impl World {
     /// Takes this thread over, and starts the server. Its state directory lies in `scratch`.
     pub(crate) fn new(plan: Plan, scratch: &Path) -> Self {
         let mut rng = Rng::with_seed(plan.detail_seed);
-        let mut link = Link::new(rng.fork());
-        link.roams = plan.sabotage == Some(Sabotage::ReplyCache);
-        kernel::boot(rng.u64(..), link, 1 + plan.clients);
+        let mut network = Network::new(rng.fork());
+        network.changes_client_addresses = plan.sabotage == Some(Sabotage::ReplyCache);
+        kernel::boot(rng.u64(..), network, 1 + plan.clients);
         flitfs_runtime::confine_to_this_thread(worker_lag);
         tracing::info!("{plan:#?}");
 
@@ -77,7 +77,7 @@ impl World {
         let mut world = Self {
             builder: builder(&plan, scratch),
             hosts: (0..=plan.clients).map(Host::new).collect(),
-            stage: Arc::new(Stage {
+            environment: Arc::new(Environment {
                 plan,
                 disk,
                 other_disk: Arc::new(Disk::new(rng.fork())),
@@ -86,8 +86,8 @@ impl World {
             }),
             rng,
             restart_at: None,
-            storm: None,
-            calm_since: now(),
+            fault_period: None,
+            progress_awaited_since: now(),
             turns: 0,
         };
         world.start_server();
@@ -104,7 +104,7 @@ impl World {
 
     /// Lets the world run until `job` has ended.
     pub(crate) fn finish<T>(&mut self, job: JoinHandle<T>) -> T {
-        self.calm_since = now();
+        self.progress_awaited_since = now();
         self.run_until(|| job.is_finished());
         let Poll::Ready(outcome) = pin!(job).poll(&mut Context::from_waker(Waker::noop())) else {
             unreachable!("it is finished");
@@ -127,7 +127,7 @@ impl World {
 
     /// Connects, which in a storm may take several tries.
     pub(crate) fn connect(&mut self, host: usize) -> Client {
-        let (plan, mut options) = (self.stage.plan.clone(), Options::default());
+        let (plan, mut options) = (self.environment.plan.clone(), Options::default());
         (options.transport, options.nfs_version) = (Some(plan.transport), Some(plan.version));
         (options.uid, options.gid, options.timeout) = (Some(1000), Some(1000), plan.timeout);
         let url: Url = "nfs://127.0.0.1/main".parse().unwrap();
@@ -135,7 +135,7 @@ impl World {
             loop {
                 match Client::connect(&url, &options).await {
                     Ok(client) => return client,
-                    Err(error) => assert!(plan.connects_in_storm, "cannot connect: {error}"),
+                    Err(error) => assert!(plan.connects_during_faults, "cannot connect: {error}"),
                 }
                 tokio::time::sleep(Duration::from_millis(500)).await;
             }
@@ -147,7 +147,8 @@ impl World {
             self.step();
             assert!(!HAS_PANICKED.load(Ordering::Relaxed), "a task panicked");
             self.check_repeats();
-            let is_late = self.storm.is_none() && now() > self.calm_since + RECOVERY_MAX;
+            let is_late =
+                self.fault_period.is_none() && now() > self.progress_awaited_since + RECOVERY_MAX;
             assert!(!is_late, "the work never ends, though the faults have");
             assert!(self.turns < TURNS_MAX, "the hosts never rest");
         }
@@ -155,17 +156,17 @@ impl World {
 
     /// Moves on to the next thing that happens, and lets it.
     fn step(&mut self) {
-        let storm_end = self.storm.as_ref().map(|storm| storm.end);
+        let faults_end = self.fault_period.as_ref().map(|period| period.end);
         let times = [
             kernel::with(|it| it.next_event()),
             self.restart_at,
-            storm_end,
+            faults_end,
         ];
         let next = (self.hosts.iter().map(Host::due)).chain(times.into_iter().flatten());
         clock::advance_to(next.min().unwrap());
         kernel::with(|kernel| kernel.handle_events());
-        if storm_end.is_some_and(|end| end <= now()) {
-            self.end_storm();
+        if faults_end.is_some_and(|end| end <= now()) {
+            self.end_faults();
         }
         if self.restart_at.is_some_and(|at| at <= now()) {
             self.start_server();
@@ -178,18 +179,18 @@ impl World {
             // A turn takes time, or a task that spins would never stop.
             clock::advance_to(now() + Duration::from_micros(self.rng.u64(10..60)));
         }
-        if self.stage.disk.state().is_dead {
+        if self.environment.disk.state().has_lost_power {
             count("power cuts in a call");
             self.crash(false);
         }
-        self.strike_on_cue();
+        self.inject_if_triggered();
     }
 
     /// NFSv3's reply cache covers writes too. A session covers the changes that ask for it, and
     /// lasts at least a lease.
     fn check_repeats(&self) {
-        let plan = &self.stage.plan;
-        let disks = [&self.stage.disk, &self.stage.other_disk];
+        let plan = &self.environment.plan;
+        let disks = [&self.environment.disk, &self.environment.other_disk];
         let repeats = disks.map(|disk| mem::take(&mut disk.state().repeats));
         for (change, apart) in repeats.concat() {
             let is_allowed = match plan.version {
@@ -203,21 +204,21 @@ impl World {
     pub(crate) fn crash(&mut self, has_power: bool) {
         tracing::info!("the server crashes");
         kernel::with(|kernel| {
-            kernel.link.unplug((!has_power).then_some(SERVER));
+            kernel.network.unplug((!has_power).then_some(SERVER));
             kernel.kill(SERVER);
         });
-        self.stage.disk.crash(has_power);
+        self.environment.disk.crash(has_power);
         self.restart_at = Some(now() + self.outage());
     }
 
     pub(crate) fn start_server(&mut self) {
         tracing::info!("the server starts");
         self.restart_at = None;
-        kernel::with(|kernel| kernel.link.unplug(None));
+        kernel::with(|kernel| kernel.network.unplug(None));
         self.hosts[SERVER] = Host::new(SERVER);
         let exports = [
-            export("/main", &self.stage.disk),
-            export("/other", &self.stage.other_disk),
+            export("/main", &self.environment.disk),
+            export("/other", &self.environment.other_disk),
         ];
         let server = self.hosts[SERVER].enter(|| self.builder.start_with(exports));
         let _ends_only_by_a_crash = ManuallyDrop::new(server.unwrap());
@@ -253,12 +254,12 @@ fn export(path: &str, disk: &Arc<Disk>) -> Export {
 
 fn worker_lag() -> Duration {
     kernel::with(|kernel| {
-        let link = &mut kernel.link;
-        let stalls = happens(&mut link.rng, link.weather.stall, "stalled workers");
+        let network = &mut kernel.network;
+        let stalls = happens(&mut network.rng, network.faults.stall, "stalled workers");
         Duration::from_millis(if stalls {
-            1 << link.rng.u32(..14)
+            1 << network.rng.u32(..14)
         } else {
-            link.rng.u64(..3)
+            network.rng.u64(..3)
         })
     })
 }

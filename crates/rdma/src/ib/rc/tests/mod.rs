@@ -43,11 +43,7 @@ fn link(attributes: Attributes, seed: u64) -> Simulation<QueuePair> {
 
 /// `len` bytes in which no packet is like another.
 pub(in crate::ib) fn pattern(seed: u64, len: usize) -> Bytes {
-    static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
-        let mut data = vec![0; 21 << 20];
-        fastrand::Rng::with_seed(0).fill(&mut data);
-        data.into()
-    });
+    static NOISE: LazyLock<Bytes> = LazyLock::new(|| flitfs_test_support::pattern(21 << 20));
     NOISE
         .slice(fastrand::Rng::with_seed(seed).usize(..1 << 20)..)
         .slice(..len)

@@ -12,30 +12,30 @@ use crate::world::World;
 /// Runs `plan` on this thread, which must be new, and returns the digest of its traffic.
 pub(crate) fn run(plan: Plan, scratch: &Path) -> u64 {
     let world = &mut World::new(plan.clone(), scratch);
-    if plan.connects_in_storm {
-        world.begin_storm();
+    if plan.connects_during_faults {
+        world.begin_faults();
     }
     let clients: Vec<_> = (1..=plan.clients)
         .map(|host| (host, world.connect(host)))
         .collect();
-    if !plan.connects_in_storm {
-        world.begin_storm();
+    if !plan.connects_during_faults {
+        world.begin_faults();
     }
-    let seats = clients
+    let clients_by_user = clients
         .iter()
         .cycle()
         .take(plan.clients * plan.users_per_client);
-    let users = seats.enumerate().map(|(n, (host, client))| {
-        let (stage, dir) = (world.stage.clone(), format!("/main/home{n}"));
+    let users = clients_by_user.enumerate().map(|(n, (host, client))| {
+        let (environment, dir) = (world.environment.clone(), format!("/main/home{n}"));
         (
             *host,
-            User::new(stage, client.clone(), dir, world.rng.fork()),
+            User::new(environment, client.clone(), dir, world.rng.fork()),
         )
     });
     let users = users.collect();
     let users = all(world, users, User::work);
 
-    world.end_storm();
+    world.end_faults();
     if plan.may_time_out() {
         // A call that joins others whose time is nearly up fails with them.
         world.wait(plan.timeout);
@@ -52,17 +52,17 @@ pub(crate) fn run(plan: Plan, scratch: &Path) -> u64 {
     let users = all(world, users, User::read_back);
     all(world, users, async |user| drop(user));
     all(world, clients, async |client| client.close().await);
-    kernel::with(|kernel| kernel.link.digest())
+    kernel::with(|kernel| kernel.network.digest())
 }
 
-/// Takes all `actors` through one `act`, at once and each on its host.
+/// Takes all `subjects` through one `act`, at once and each on its host.
 fn all<A, F: Future<Output: Send> + Send + 'static>(
     world: &mut World,
-    actors: Vec<(usize, A)>,
+    subjects: Vec<(usize, A)>,
     act: impl Fn(A) -> F,
 ) -> Vec<(usize, F::Output)> {
-    let start = |(host, actor)| (host, world.start(host, act(actor)));
-    let jobs: Vec<_> = actors.into_iter().map(start).collect();
+    let start = |(host, subject)| (host, world.start(host, act(subject)));
+    let jobs: Vec<_> = subjects.into_iter().map(start).collect();
     let finish = |(host, job)| (host, world.finish(job));
     jobs.into_iter().map(finish).collect()
 }

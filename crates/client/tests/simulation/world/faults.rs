@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use super::World;
-use crate::disk::{Stall, Wear};
+use crate::counters::count;
+use crate::disk::{DiskFaults, Stall};
 use crate::kernel::{self, SERVER, clock::now};
-use crate::plan::{Cue, Incident, STORM_MAX};
-use crate::tally::count;
+use crate::plan::{FAULT_PERIOD_MAX, Incident, Trigger};
 
-pub(super) struct Storm {
+pub(super) struct FaultPeriod {
     pub(super) end: Duration,
     /// Those to come, last first.
-    incidents: Vec<(Cue, Incident)>,
+    incidents: Vec<(Trigger, Incident)>,
     at_last_incident: Activity,
 }
 
@@ -21,12 +21,12 @@ struct Activity {
     changes: u64,
 }
 
-impl Storm {
+impl FaultPeriod {
     fn next(&mut self, activity: Activity) -> Option<Incident> {
         let before = self.at_last_incident;
-        let (_, incident) = self.incidents.pop_if(|(cue, _)| match *cue {
-            Cue::Sends(count) => activity.sends >= before.sends + count,
-            Cue::Changes(count) => activity.changes >= before.changes + count,
+        let (_, incident) = self.incidents.pop_if(|(trigger, _)| match *trigger {
+            Trigger::Sends(count) => activity.sends >= before.sends + count,
+            Trigger::Changes(count) => activity.changes >= before.changes + count,
         })?;
         self.at_last_incident = activity;
         Some(incident)
@@ -34,26 +34,27 @@ impl Storm {
 }
 
 impl World {
-    pub(crate) fn begin_storm(&mut self) {
-        let plan = &self.stage.plan;
-        self.stage.disk.state().wear = plan.wear;
-        kernel::with(|kernel| kernel.link.weather = plan.weather);
-        self.storm = Some(Storm {
-            end: now() + STORM_MAX,
+    pub(crate) fn begin_faults(&mut self) {
+        let plan = &self.environment.plan;
+        self.environment.disk.state().faults = plan.disk_faults;
+        kernel::with(|kernel| kernel.network.faults = plan.network_faults);
+        self.fault_period = Some(FaultPeriod {
+            end: now() + FAULT_PERIOD_MAX,
             incidents: plan.incidents.iter().rev().copied().collect(),
             at_last_incident: self.activity(),
         });
     }
 
-    pub(crate) fn end_storm(&mut self) {
-        if self.storm.take().is_none() {
+    pub(crate) fn end_faults(&mut self) {
+        if self.fault_period.take().is_none() {
             return;
         }
         tracing::info!("the faults stop");
-        self.calm_since = now();
-        kernel::with(|kernel| kernel.link.heal());
-        let mut disk = self.stage.disk.state();
-        (disk.wear, disk.is_doomed, disk.stall) = (Wear::default(), false, None);
+        self.progress_awaited_since = now();
+        kernel::with(|kernel| kernel.network.heal());
+        let mut disk = self.environment.disk.state();
+        (disk.faults, disk.loses_power_in_next_change, disk.stall) =
+            (DiskFaults::default(), false, None);
         drop(disk);
         (self.hosts.iter_mut()).for_each(|host| host.frozen_until = Duration::ZERO);
         if self.restart_at.is_some() {
@@ -61,24 +62,24 @@ impl World {
         }
     }
 
-    pub(super) fn strike_on_cue(&mut self) {
+    pub(super) fn inject_if_triggered(&mut self) {
         let activity = self.activity();
-        if let Some(incident) = self.storm.as_mut().and_then(|it| it.next(activity)) {
-            self.strike(incident);
+        if let Some(incident) = self.fault_period.as_mut().and_then(|it| it.next(activity)) {
+            self.inject(incident);
         }
     }
 
     fn activity(&self) -> Activity {
         Activity {
-            sends: kernel::with(|kernel| kernel.link.sends),
-            changes: self.stage.disk.state().changes,
+            sends: kernel::with(|kernel| kernel.network.sends),
+            changes: self.environment.disk.state().changes,
         }
     }
 
-    fn strike(&mut self, incident: Incident) {
+    fn inject(&mut self, incident: Incident) {
         let (client, length) = (self.rng.usize(1..self.hosts.len()), self.outage());
         tracing::info!("{incident:?}, with client {client} and {length:?}");
-        let cut = |from, to| kernel::with(|kernel| kernel.link.cut(from, to, length));
+        let cut = |from, to| kernel::with(|kernel| kernel.network.cut(from, to, length));
         match incident {
             Incident::Partition => {
                 count("partitions");
@@ -99,9 +100,9 @@ impl World {
                     now() + length;
             }
             Incident::Stall => {
-                count("stalls in a storm");
+                count("stalls among other faults");
                 let stall = self.rng.choice([Stall::Frozen, Stall::Hung]).unwrap();
-                self.stage.disk.state().stall = Some((stall, now() + length));
+                self.environment.disk.state().stall = Some((stall, now() + length));
             }
             _ if self.restart_at.is_some() => {}
             Incident::Kill => {
@@ -112,7 +113,9 @@ impl World {
                 count("power cuts");
                 self.crash(false);
             }
-            Incident::PowerCutInCall => self.stage.disk.state().is_doomed = true,
+            Incident::PowerCutInCall => {
+                self.environment.disk.state().loses_power_in_next_change = true
+            }
         }
     }
 

@@ -8,20 +8,20 @@ use fastrand::Rng;
 
 use super::SERVER;
 use super::clock::now;
-use crate::tally::{count, happens};
+use crate::counters::{count, happens};
 
-pub(crate) struct Link {
+pub(crate) struct Network {
     pub(crate) rng: Rng,
-    pub(crate) weather: Weather,
+    pub(crate) faults: NetworkFaults,
     /// Whether each socket of a client has another address.
-    pub(crate) roams: bool,
+    pub(crate) changes_client_addresses: bool,
     /// How many times anything was sent.
     pub(crate) sends: u64,
     pub(super) latency: Duration,
     pub(super) mtu: usize,
     /// The room of every socket, in each direction.
     pub(super) buffer_bytes: usize,
-    /// Whether trains arrive in one piece (UDP GRO).
+    /// Whether batches arrive in one segment (UDP GRO).
     pub(super) coalesces: bool,
     pub(super) carries_icmp: bool,
     /// From which host to which nothing passes, and until when.
@@ -33,7 +33,7 @@ pub(crate) struct Link {
 
 /// The chance of each fault, by packet.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Weather {
+pub(crate) struct NetworkFaults {
     pub(crate) loss: f64,
     pub(crate) duplication: f64,
     pub(crate) reordering: f64,
@@ -44,11 +44,11 @@ pub(crate) struct Weather {
     pub(crate) stall: f64,
 }
 
-impl Link {
+impl Network {
     pub(crate) fn new(mut rng: Rng) -> Self {
         Self {
-            weather: Weather::default(),
-            roams: false,
+            faults: NetworkFaults::default(),
+            changes_client_addresses: false,
             sends: 0,
             latency: Duration::from_micros(rng.choice([20, 200, 5000]).unwrap()),
             mtu: rng.choice([1500, 9000, 9000, 65536]).unwrap(),
@@ -73,7 +73,7 @@ impl Link {
     }
 
     pub(crate) fn heal(&mut self) {
-        self.weather = Weather::default();
+        self.faults = NetworkFaults::default();
         self.cuts.clear();
     }
 
@@ -92,8 +92,12 @@ impl Link {
     }
 
     pub(super) fn address(&mut self, host: usize) -> Ipv4Addr {
-        let roams = self.roams && host != SERVER;
-        let last = if roams { self.rng.u8(1..255) } else { 1 };
+        let changes_client_addresses = self.changes_client_addresses && host != SERVER;
+        let last = if changes_client_addresses {
+            self.rng.u8(1..255)
+        } else {
+            1
+        };
         Ipv4Addr::new(127, 0, host as u8, last)
     }
 
@@ -106,7 +110,7 @@ impl Link {
 
     /// Decides whether one packet gets through.
     pub(super) fn passes(&mut self, from: SocketAddrV4, to: SocketAddrV4) -> bool {
-        self.is_open(from, to) && !happens(&mut self.rng, self.weather.loss, "losses")
+        self.is_open(from, to) && !happens(&mut self.rng, self.faults.loss, "losses")
     }
 
     pub(super) fn is_open(&self, from: SocketAddrV4, to: SocketAddrV4) -> bool {
@@ -120,7 +124,7 @@ impl Link {
 
     /// Now and then flips a bit, unnoticed by the checksums of UDP and TCP.
     pub(super) fn corrupt(&mut self, bytes: &mut [u8]) {
-        if self.rng.f64() < self.weather.corruption {
+        if self.rng.f64() < self.faults.corruption {
             count("corruptions");
             let reach = self.rng.choice([64, usize::MAX]).unwrap();
             bytes[self.rng.usize(..bytes.len().min(reach))] ^= 1 << self.rng.u8(..8);
@@ -128,7 +132,7 @@ impl Link {
     }
 
     /// How late a stray packet is: mostly a little, and sometimes after its connection has gone.
-    pub(super) fn detour(&mut self) -> Duration {
+    pub(super) fn stray_delay(&mut self) -> Duration {
         self.latency + Duration::from_micros(1 << self.rng.u32(4..23))
     }
 }

@@ -12,7 +12,7 @@ use crate::world::World;
 
 #[test]
 fn a_file_that_is_dropped_in_an_outage_loses_its_lock_afterwards() {
-    stage(|world, [client, other]| {
+    run(|world, [client, other]| {
         let file = open(world, 1, &client);
         assert!(try_lock(world, 1, &file).unwrap());
         cut(1, SERVER);
@@ -25,7 +25,7 @@ fn a_file_that_is_dropped_in_an_outage_loses_its_lock_afterwards() {
 
 #[test]
 fn unlock_releases_a_lock_whose_reply_never_came() {
-    stage(|world, [client, other]| {
+    run(|world, [client, other]| {
         let (file, others) = (open(world, 1, &client), open(world, 2, &other));
         cut(SERVER, 1);
         assert_eq!(try_lock(world, 1, &file), Err(ErrorKind::TimedOut));
@@ -39,7 +39,7 @@ fn unlock_releases_a_lock_whose_reply_never_came() {
 
 #[test]
 fn a_call_outlasts_restarts_in_a_grace_period() {
-    stage(|world, [client, other]| {
+    run(|world, [client, other]| {
         let held = open(world, 2, &other);
         assert!(try_lock(world, 2, &held).unwrap());
         world.hosts[2].frozen_until = Duration::MAX;
@@ -65,13 +65,13 @@ fn a_connection_that_is_cut_off_before_its_first_long_reply_is_no_mtu_mismatch()
         timeout: 6 * OUTAGE,
         ..plan()
     };
-    stage_with(plan, |world, [client, _]| {
+    run_with(plan, |world, [client, _]| {
         let read = world.run(1, async move {
             let file = client.open("/main/source/2").await?;
             kernel::with(|kernel| kernel.disconnect(1));
             file.read_at(0, 20_000).await
         });
-        assert!(read.unwrap() == world.stage.sources[2][..20_000]);
+        assert!(read.unwrap() == world.environment.sources[2][..20_000]);
     });
 }
 
@@ -84,19 +84,19 @@ fn a_connection_that_is_stuck_at_its_first_long_reply_is_replaced_before_the_mtu
         timeout: 6 * OUTAGE,
         ..plan()
     };
-    stage_with(plan, |world, [client, _]| {
+    run_with(plan, |world, [client, _]| {
         let read = world.run(1, async move {
             let file = client.open("/main/source/2").await?;
             kernel::with(|kernel| kernel.block(1));
             file.read_at(0, 20_000).await
         });
-        assert!(read.unwrap() == world.stage.sources[2][..20_000]);
+        assert!(read.unwrap() == world.environment.sources[2][..20_000]);
     });
 }
 
-/// Plays `scene` with a client of NFSv4.2 on each of hosts 1 and 2, and no faults but its own.
-fn stage(scene: impl FnOnce(&mut World, [Client; 2]) + Send) {
-    stage_with(plan(), scene);
+/// Plays `test` with a client of NFSv4.2 on each of hosts 1 and 2, and no faults but its own.
+fn run(test: impl FnOnce(&mut World, [Client; 2]) + Send) {
+    run_with(plan(), test);
 }
 
 fn plan() -> Plan {
@@ -111,14 +111,14 @@ fn plan() -> Plan {
     }
 }
 
-fn stage_with(plan: Plan, scene: impl FnOnce(&mut World, [Client; 2]) + Send) {
+fn run_with(plan: Plan, test: impl FnOnce(&mut World, [Client; 2]) + Send) {
     let scratch = tempfile::tempdir().unwrap();
-    let play = || {
+    let run_test = || {
         let world = &mut World::new(plan, scratch.path());
         let clients = [1, 2].map(|host| world.connect(host));
-        scene(world, clients);
+        test(world, clients);
     };
-    thread::scope(|scope| scope.spawn(play).join()).unwrap();
+    thread::scope(|scope| scope.spawn(run_test).join()).unwrap();
 }
 
 /// Has the server open `/main/shared`.
@@ -139,7 +139,7 @@ fn try_lock(world: &mut World, host: usize, file: &File) -> Result<bool, ErrorKi
 }
 
 fn cut(from: usize, to: usize) {
-    kernel::with(|kernel| kernel.link.cut(from, to, OUTAGE));
+    kernel::with(|kernel| kernel.network.cut(from, to, OUTAGE));
 }
 
 /// Longer than a client's timeout, and shorter than its lease.
