@@ -1,30 +1,11 @@
 //! A file as tokio's `AsyncRead`, `AsyncWrite` and `AsyncSeek`.
 
-use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
-use std::fs;
 use std::io::{ErrorKind, SeekFrom};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
-use crate::local_export::{LocalExport, OTHER_USER, errno, in_each_version, without_hanging};
-use flitfs_client::LockKind::{Exclusive, Shared};
-use flitfs_client::mount::{
-    AccessMask, Cookie, Creation, Credential, Handle, Listing, LockOwner, Mount, Node, OpenFile,
-    SetAttributes, SetTime, SpecialFile, Stability, XattrMode,
-};
-use flitfs_client::{
-    Access, Cause, Client, Device, FileType, LockKind, Metadata, Mode, Options, Transport, Url,
-    Version,
-};
-use flitfs_server::fs::{LocalFs, StateDir};
-use flitfs_server::{Server, Squash};
-use flitfs_test_support::TIMEOUT;
+use crate::local_export::{LocalExport, OTHER_USER, in_each_version};
+use flitfs_client::Version;
+use flitfs_client::mount::Credential;
 use futures_util::{FutureExt, TryStreamExt};
-use rustix::fs::{FlockOperation, XattrFlags};
-use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
 
 #[tokio::test]

@@ -4,30 +4,20 @@
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs;
-use std::io::{ErrorKind, SeekFrom};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use flitfs_client::LockKind::{Exclusive, Shared};
 use flitfs_client::mount::{
-    AccessMask, Cookie, Creation, Credential, Handle, Listing, LockOwner, Mount, Node, OpenFile,
-    SetAttributes, SetTime, SpecialFile, Stability, XattrMode,
+    AccessMask, Cookie, Creation, Credential, Handle, Listing, Mount, Node, SetAttributes, SetTime,
+    SpecialFile, Stability, XattrMode,
 };
-use flitfs_client::{
-    Access, Cause, Client, Device, FileType, LockKind, Metadata, Mode, Options, Transport, Url,
-    Version,
-};
-use flitfs_server::fs::{LocalFs, StateDir};
-use flitfs_server::{Server, Squash};
+use flitfs_client::{Access, Cause, Device, FileType, Mode, Version};
 use futures_util::{FutureExt, TryStreamExt};
-use rustix::fs::{FlockOperation, XattrFlags};
-use tempfile::TempDir;
-use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+use rustix::fs::XattrFlags;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::local_export::{LocalExport, OTHER_USER, errno, in_each_version, without_hanging};
-use flitfs_test_support::TIMEOUT;
 
 #[tokio::test]
 async fn attributes_are_those_of_the_local_file() {

@@ -1,30 +1,21 @@
 //! A server on a local directory, and a client of it.
 
 use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs;
-use std::io::{ErrorKind, SeekFrom};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
-use flitfs_client::LockKind::{Exclusive, Shared};
-use flitfs_client::mount::{
-    AccessMask, Cookie, Creation, Credential, Handle, Listing, LockOwner, Mount, Node, OpenFile,
-    SetAttributes, SetTime, SpecialFile, Stability, XattrMode,
-};
-use flitfs_client::{
-    Access, Cause, Client, Device, FileType, LockKind, Metadata, Mode, Options, Transport, Url,
-    Version,
-};
+use flitfs_client::mount::{Mount, Node, OpenFile};
+use flitfs_client::{Access, Cause, Client, Metadata, Options, Transport, Url, Version};
 use flitfs_server::fs::{LocalFs, StateDir};
 use flitfs_server::{Server, Squash};
 use flitfs_test_support::TIMEOUT;
-use futures_util::{FutureExt, TryStreamExt};
-use rustix::fs::{FlockOperation, XattrFlags};
+use futures_util::FutureExt;
+use rustix::fs::FlockOperation;
 use tempfile::TempDir;
-use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 
 /// A server on a local directory, and a client of it.
 pub(crate) struct LocalExport {

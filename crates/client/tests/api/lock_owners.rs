@@ -1,31 +1,11 @@
 //! Byte-range locks through the handle-level API.
 
-use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
-use std::fs;
-use std::io::{ErrorKind, SeekFrom};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
-
-use crate::local_export::{LocalExport, OTHER_USER, errno, in_each_version, without_hanging};
+use crate::local_export::{LocalExport, errno, without_hanging};
 use flitfs_client::LockKind::{Exclusive, Shared};
-use flitfs_client::mount::{
-    AccessMask, Cookie, Creation, Credential, Handle, Listing, LockOwner, Mount, Node, OpenFile,
-    SetAttributes, SetTime, SpecialFile, Stability, XattrMode,
-};
-use flitfs_client::{
-    Access, Cause, Client, Device, FileType, LockKind, Metadata, Mode, Options, Transport, Url,
-    Version,
-};
-use flitfs_server::fs::{LocalFs, StateDir};
-use flitfs_server::{Server, Squash};
-use flitfs_test_support::TIMEOUT;
-use futures_util::{FutureExt, TryStreamExt};
-use rustix::fs::{FlockOperation, XattrFlags};
-use tempfile::TempDir;
-use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+use flitfs_client::mount::{LockOwner, Stability};
+use flitfs_client::{LockKind, Version};
+use futures_util::FutureExt;
+use tokio::io::AsyncWriteExt;
 
 #[tokio::test]
 async fn lock_owners_of_one_open_file_conflict_with_each_other() {

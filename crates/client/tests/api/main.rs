@@ -112,7 +112,8 @@ async fn length_and_time_are_set_and_only_empty_directories_removed() {
 async fn files_of_every_awkward_length_come_back() {
     on_each_transport(async |client| {
         for len in [0, 1, 2, 3, 4, 3900, 4097, MIB - 1, MIB, 2 * MIB + 3] {
-            let (path, data) = (format!("/{len}"), pattern(len));
+            let path = format!("/{len}");
+            let data = pattern(len);
             let file = client.create_new(&path, 0o644).await.unwrap();
             file.write_at(0, data.clone()).await.unwrap();
             file.sync().await.unwrap();
@@ -167,7 +168,8 @@ async fn each_name_of_a_long_directory_is_listed_once() {
         for name in &names {
             client.create_new(format!("/{name}"), 0).await.unwrap();
         }
-        let (mut entries, mut listed) = (client.read_dir("/").await.unwrap(), Vec::new());
+        let mut entries = client.read_dir("/").await.unwrap();
+        let mut listed = Vec::new();
         while let Some(entry) = entries.next().await {
             listed.push(entry.unwrap().name().to_str().unwrap().to_owned());
         }
@@ -197,7 +199,8 @@ async fn sync_after_a_restart_of_the_server_reports_lost_writes() {
     let transports = [Transport::Tcp, Transport::Roce, Transport::Iwarp];
     let ways = transports.map(|transport| [(transport, None), (transport, Some(Version::V3))]);
     for (transport, version) in ways.concat() {
-        let (builder, fs) = (builder().key([7; 16]), Arc::new(MemoryFs::new()));
+        let builder = builder().key([7; 16]);
+        let fs = Arc::new(MemoryFs::new());
         let server = builder.clone().start(fs.clone()).unwrap();
         let ports = server.ports();
         let client = connect_with(ports, ports, Some(transport), version)
@@ -214,7 +217,8 @@ async fn sync_after_a_restart_of_the_server_reports_lost_writes() {
 
 #[tokio::test]
 async fn a_download_whose_server_dies_times_out_and_leaves_nothing() {
-    let (server, dest) = (start(builder()), tempfile::tempdir().unwrap());
+    let server = start(builder());
+    let dest = tempfile::tempdir().unwrap();
     let url = Url::parse(format!("nfs://127.0.0.1:{}/", server.ports().tcp)).unwrap();
     let mut options = Options::default();
     options.transport = Some(Transport::Tcp);
@@ -267,7 +271,8 @@ async fn another_servers_rdma_port_is_never_used() {
     let fs = Arc::new(MemoryFs::new());
     let serve = |builder: Builder| builder.start(fs.clone()).unwrap();
     let named = serve(builder().key([1; 16]).writable(false));
-    // The second knows the same handles, but would let us write. The third has other files.
+    // The first of the other servers has another key. The second knows the same handles, but would
+    // let us write. The third has other files.
     let twin = start(builder().key([1; 16]).writable(false));
     for other in [
         serve(builder().key([2; 16])),

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use flitfs_client::{Access, Client, Mode, Options, Result, Transport, Url, Version};
+use flitfs_server::Server;
 use flitfs_server::fs::{LocalFs, MemoryFs, StateDir};
-use flitfs_server::{Builder, Server, Squash};
 use flitfs_test_support::{Checked, set_acl, stored_acl};
 
 use crate::builder;
@@ -214,6 +214,7 @@ async fn connect(server: &Server, version: Version, id: Option<u32>) -> Client {
     let mut options = Options::default();
     options.transport = Some(Transport::Tcp);
     options.nfs_version = Some(version);
-    (options.uid, options.gid) = (id, id);
+    options.uid = id;
+    options.gid = id;
     Client::connect(&url, &options).await.unwrap()
 }

@@ -46,10 +46,8 @@ async fn a_status_gets_the_errno_that_linux_gives_it() {
 
 #[tokio::test]
 async fn a_local_failure_keeps_its_errno() {
-    let (server, dir) = (
-        ScriptedServer::start(Faults::default()),
-        tempfile::tempdir().unwrap(),
-    );
+    let server = ScriptedServer::start(Faults::default());
+    let dir = tempfile::tempdir().unwrap();
     std::os::unix::fs::symlink("loop", dir.path().join("loop")).unwrap();
     let source = Location::local(dir.path().join("loop/file"));
     let dest = Location::remote(&server.connect().await, "/export");

@@ -77,7 +77,8 @@ fn local_names(dir: &Path) -> Vec<String> {
 }
 
 async fn remote_names(client: &Client) -> Result<Vec<String>> {
-    let (mut entries, mut names) = (client.read_dir("/export").await?, Vec::new());
+    let mut entries = client.read_dir("/export").await?;
+    let mut names = Vec::new();
     while let Some(entry) = entries.next().await {
         names.push(entry?.name().to_string_lossy().into_owned());
     }
@@ -95,7 +96,8 @@ fn add_numbered(server: &ScriptedServer, dir: usize, count: usize) -> Vec<String
 
 /// Uploads `len` bytes, and checks that they would survive a crash the moment that succeeds.
 async fn assert_upload_is_durable(faults: Faults, len: usize) -> ScriptedServer {
-    let (server, data) = (ScriptedServer::start(faults), pattern(len));
+    let server = ScriptedServer::start(faults);
+    let data = pattern(len);
     let source = local_file(&data);
     let transfer = upload(&server.connect().await, &source);
     let progress = transfer.run().await.unwrap();
@@ -156,18 +158,25 @@ async fn a_short_file_takes_four_calls_up_and_one_down() {
         .into_iter()
         .skip_while(|&n| n != v3::Create::NUMBER)
         .collect();
-    let (create, write) = (v3::Create::NUMBER, v3::Write::NUMBER);
+    let create = v3::Create::NUMBER;
+    let write = v3::Write::NUMBER;
     assert_eq!(
         last,
         [create, write, v3::SetAttr::NUMBER, v3::Rename::NUMBER]
     );
 
-    let (client, dest) = (server.connect().await, tempdir().unwrap());
+    let client = server.connect().await;
+    let dest = tempdir().unwrap();
     download(&client, "/export", dest.path())
         .run()
         .await
         .unwrap();
-    assert!((server.files().log).ends_with(&[v3::ReadDirPlus::NUMBER, v3::Read::NUMBER]));
+    assert!(
+        server
+            .files()
+            .log
+            .ends_with(&[v3::ReadDirPlus::NUMBER, v3::Read::NUMBER])
+    );
 }
 
 #[tokio::test]
@@ -179,7 +188,8 @@ async fn copies_work_with_short_transfers_and_no_optional_attributes() {
             ..Faults::default()
         };
         let server = assert_upload_is_durable(faults, len).await;
-        let (client, dest) = (server.connect().await, tempdir().unwrap());
+        let client = server.connect().await;
+        let dest = tempdir().unwrap();
         let transfer = download(&client, "/export/.", dest.path());
         transfer.run().await.unwrap();
         assert!(fs::read(dest.path().join("file")).unwrap() == pattern(len));
@@ -212,7 +222,8 @@ async fn a_failed_upload_leaves_the_old_file_and_no_temporary() {
         on_call::<v3::SetAttr>(1, |_| Some(Status::IO)),
         on_call::<v3::Rename>(1, |_| Some(Status::IO)),
     ] {
-        let (server, source) = (ScriptedServer::start(faults), local_file(&pattern(LONG)));
+        let server = ScriptedServer::start(faults);
+        let source = local_file(&pattern(LONG));
         let old = server.files().add(TOP, b"file", Regular, b"old");
         let transfer = upload(&server.connect().await, &source);
         let error = transfer.run().await.unwrap_err();
@@ -231,7 +242,8 @@ async fn a_dropped_copy_has_cleaned_up_once_the_client_is_closed() {
         })),
         ..Faults::default()
     });
-    let (client, source) = (server.connect().await, local_file(&pattern(LONG)));
+    let client = server.connect().await;
+    let source = local_file(&pattern(LONG));
     tokio::select! {
         result = upload(&client, &source).run() => panic!("it ended with {result:?}"),
         _ = told.recv() => assert_eq!(server.files().nodes[TOP].entries.len(), 1),
@@ -254,13 +266,11 @@ async fn a_source_that_changes_is_not_passed_off_as_copied() {
             change(&mut files.nodes[1]);
             None
         });
-        let (server, dest) = (
-            ScriptedServer::start(Faults {
-                omits_optional_results,
-                ..faults
-            }),
-            tempdir().unwrap(),
-        );
+        let server = ScriptedServer::start(Faults {
+            omits_optional_results,
+            ..faults
+        });
+        let dest = tempdir().unwrap();
         server.files().add(TOP, b"f", Regular, &pattern(LONG));
         let transfer = download(&server.connect().await, "/export/f", dest.path());
         let error = transfer.run().await.unwrap_err();
@@ -280,7 +290,8 @@ async fn a_local_source_that_is_longer_than_it_claims_is_an_error() {
 
 #[tokio::test]
 async fn hostile_names_write_nothing_outside_the_destination() {
-    let (server, around) = (ScriptedServer::start(Faults::default()), tempdir().unwrap());
+    let server = ScriptedServer::start(Faults::default());
+    let around = tempdir().unwrap();
     let absolute = format!("{}/absolute", around.path().display());
     let bad = ["../up", "a/b", "", "nul\0", "sub/", "./x", &absolute];
     for name in bad.into_iter().chain([".", "..", "good"]) {
@@ -326,7 +337,8 @@ async fn no_symlink_is_written_through_whether_listed_or_already_there() {
 
 #[tokio::test]
 async fn loops_and_special_files_are_reported_and_the_rest_is_copied() {
-    let (server, dest) = (ScriptedServer::start(Faults::default()), tempdir().unwrap());
+    let server = ScriptedServer::start(Faults::default());
+    let dest = tempdir().unwrap();
     let dir = server.files().add(TOP, b"dir", Directory, b"");
     server.files().nodes[dir].entries.push((b"top".into(), TOP));
     server.files().add(TOP, b"pipe", Fifo, b"");
@@ -343,7 +355,8 @@ async fn loops_and_special_files_are_reported_and_the_rest_is_copied() {
 
 #[tokio::test]
 async fn another_users_program_loses_its_set_id_bits() {
-    let (server, dest) = (ScriptedServer::start(Faults::default()), tempdir().unwrap());
+    let server = ScriptedServer::start(Faults::default());
+    let dest = tempdir().unwrap();
     let file = server.files().add(TOP, b"f", Regular, b"data");
     server.files().nodes[file].mode = 0o6755;
     let transfer = download(&server.connect().await, "/export/f", dest.path());
@@ -356,7 +369,8 @@ async fn another_users_program_loses_its_set_id_bits() {
 async fn a_sync_resumes_only_from_what_has_outlasted_restarts() {
     const SEGMENT_BYTES: usize = 8 << 20;
     // The first segment is sent twice. The second is cut short, and lost too.
-    let (per_segment, mut writes) = (SEGMENT_BYTES / TRANSFER_BYTES, 0);
+    let per_segment = SEGMENT_BYTES / TRANSFER_BYTES;
+    let mut writes = 0;
     let hook = move |files: &mut Files, number| {
         writes += usize::from(number == v3::Write::NUMBER);
         let is_nth = |nth| number == v3::Write::NUMBER && writes == nth;

@@ -16,7 +16,8 @@ async fn a_new_symlink_leaves_its_target_alone_on_go_nfs() {
     });
     let secret = server.files().add(TOP, b"secret", FileType::Regular, b"");
     server.files().nodes[secret].mode = 0o600;
-    let (client, dir) = (server.connect().await, tempfile::tempdir().unwrap());
+    let client = server.connect().await;
+    let dir = tempfile::tempdir().unwrap();
     for target in ["secret", "nowhere"] {
         client
             .symlink(target, format!("/export/made-{target}"))

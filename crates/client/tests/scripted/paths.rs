@@ -1,20 +1,9 @@
 //! Resolving paths, finding the export, and listing and removing directories.
 
-use std::fs;
-use std::io::ErrorKind;
-use std::os::unix::fs::{MetadataExt, symlink};
-use std::path::Path;
-use std::sync::Arc;
+use flitfs_client::{Cause, Client};
+use flitfs_nfs::v3::FileType::{Directory, Regular, Symlink};
 
-use flitfs_client::{Cause, Client, Error, Location, Result, Transfer};
-use flitfs_nfs::Request;
-use flitfs_nfs::v3::FileType::{Directory, Fifo, Regular, Symlink};
-use flitfs_nfs::v3::{self, Status};
-use flitfs_test_support::pattern;
-use parking_lot::Mutex;
-use tempfile::{NamedTempFile, tempdir};
-
-use crate::server::{Faults, Files, ScriptedServer, TOP, TRANSFER_BYTES};
+use crate::server::{Faults, ScriptedServer, TOP};
 use crate::{add_numbered, remote_names};
 
 #[tokio::test]
@@ -64,7 +53,9 @@ async fn symlinks_resolve_within_the_export_and_nowhere_else() {
         ("loop", "loop"),
         ("slashed", "dir/f/"),
     ] {
-        (server.files()).add(TOP, name.as_bytes(), Symlink, target.as_bytes());
+        server
+            .files()
+            .add(TOP, name.as_bytes(), Symlink, target.as_bytes());
     }
     let client = server.connect().await;
     let inode = async |name| {

@@ -25,7 +25,8 @@ async fn an_exclusive_create_that_runs_twice_knows_its_own_file() {
     let server = losing_first_reply::<v3::Create>(Faults::default());
     let client = server.connect().await;
     client.create_new("/export/lock", 0o644).await.unwrap();
-    let (create, set) = (v3::Create::NUMBER, v3::SetAttr::NUMBER);
+    let create = v3::Create::NUMBER;
+    let set = v3::SetAttr::NUMBER;
     // This server leaves the attributes out of its reply to SETATTR.
     let get = v3::GetAttr::NUMBER;
     assert!(server.files().log.ends_with(&[create, create, set, get]));
@@ -93,7 +94,8 @@ fn losing_first_reply<P: Request>(faults: Faults) -> ScriptedServer {
 
 async fn upload_and_remove<P: Request>() {
     let server = losing_first_reply::<P>(Faults::default());
-    let (client, source) = (server.connect().await, local_file(b"data"));
+    let client = server.connect().await;
+    let source = local_file(b"data");
     upload(&client, &source).run().await.unwrap();
     assert_eq!(server.files().nodes[TOP].entries, [(b"file".into(), 1)]);
     assert_eq!(server.files().nodes[1].stable, b"data");
@@ -112,7 +114,8 @@ fn relay(port: u16, cut: Arc<AtomicBool>) -> u16 {
         for client in listener.incoming() {
             let client = Arc::new(client.unwrap());
             let server = Arc::new(TcpStream::connect(("127.0.0.1", port)).unwrap());
-            let (from, to) = (client.clone(), server.clone());
+            let from = client.clone();
+            let to = server.clone();
             thread::spawn(move || io::copy(&mut &*from, &mut &*to));
             let mut reply = [0; 4096];
             while let Ok(len @ 1..) = (&*server).read(&mut reply)

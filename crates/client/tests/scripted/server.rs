@@ -45,7 +45,7 @@ pub(crate) struct Node {
     pub(crate) entries: Vec<(Vec<u8>, usize)>,
     pub(crate) mtime: u32,
     pub(crate) mode: u32,
-    /// That of the exclusive CREATE that made it.
+    /// The verifier of the exclusive CREATE that made the file.
     verifier: Option<[u8; 8]>,
 }
 
@@ -130,7 +130,7 @@ const OWNER: u32 = 54321;
 /// Exports [`TOP`] as `/export`.
 pub(crate) struct ScriptedServer {
     service: Arc<ScriptedService>,
-    /// Where [`Self::connect`] goes.
+    /// The port that [`Self::connect`] uses, which a test may replace with a relay's.
     pub(crate) port: u16,
     _server: Server,
 }
@@ -215,13 +215,17 @@ impl Service for ScriptedService {
         let mut files = self.files.lock();
         let mut faults = self.faults.lock();
         files.log.push(number);
-        let failure = (faults.before.as_mut()).and_then(|hook| hook(&mut files, number));
+        let failure = faults
+            .before
+            .as_mut()
+            .and_then(|hook| hook(&mut files, number));
         let exchange = Exchange {
             arguments: call.arguments,
             results,
             failure,
         };
-        let (files, faults) = (&mut *files, &*faults);
+        let files = &mut *files;
+        let faults = &*faults;
         Nfs { files, faults }.answer(number, exchange)
     }
 }
@@ -337,7 +341,8 @@ impl Nfs<'_> {
             }),
             v3::FsInfo::NUMBER if self.faults.is_go_nfs => call.run(|_: v3::FsInfo| {
                 let mut info = info();
-                (info.read.max, info.file_bytes_max) = (1 << 30, 1 << 62);
+                info.read.max = 1 << 30;
+                info.file_bytes_max = 1 << 62;
                 Ok(info)
             }),
             v3::FsInfo::NUMBER => call.run(|_: v3::FsInfo| Ok(info())),
@@ -428,7 +433,8 @@ impl Nfs<'_> {
     }
 
     fn write(&mut self, call: v3::Write) -> v3::WriteOk {
-        let (start, count) = (call.offset as usize, self.cut(call.count));
+        let start = call.offset as usize;
+        let count = self.cut(call.count);
         let data = call.data.into_bytes().unwrap();
         let put = |file: &mut Vec<u8>| {
             file.resize(file.len().max(start + count), 0);
@@ -436,9 +442,10 @@ impl Nfs<'_> {
         };
         let node = &mut self.files.nodes[id(call.file)];
         put(&mut node.data);
-        let committed = match self.faults.unstable_only {
-            true => v3::Stability::Unstable,
-            false => call.stable,
+        let committed = if self.faults.unstable_only {
+            v3::Stability::Unstable
+        } else {
+            call.stable
         };
         if committed != v3::Stability::Unstable {
             put(&mut node.stable);

@@ -1,4 +1,4 @@
-//! Counts what happened in a run, to show that the faults do strike.
+//! Counts what happened in a run, to show that each kind of fault does occur.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

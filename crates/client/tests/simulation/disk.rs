@@ -2,7 +2,7 @@
 //! twice.
 //!
 //! A [`MemoryFs`] is what the server sees: the page cache. Beside it lies each file's image on the
-//! medium. Names and attributes are durable at once, as the `FileSystem` trait demands.
+//! durable medium. Names and attributes are durable at once, as the `FileSystem` trait demands.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -32,18 +32,18 @@ pub(crate) struct DiskFaults {
     pub(crate) io_error: f64,
     pub(crate) no_space: f64,
     pub(crate) failed_flush: f64,
-    /// It waits although it need not flush.
+    /// A call that need not flush waits all the same, as on a cache miss.
     pub(crate) cold: f64,
     /// A wait is long.
     pub(crate) slow: f64,
 }
 
-/// Which calls wait for as long as it lasts.
+/// Which calls wait for as long as a stall lasts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Stall {
     /// Changes and flushes, as under `fsfreeze`.
     Frozen,
-    /// All of them, as on FUSE with no daemon to answer.
+    /// All calls, as on FUSE with no daemon to answer.
     Hung,
 }
 
@@ -53,7 +53,6 @@ pub(crate) struct DiskState {
     pub(crate) stall: Option<(Stall, Duration)>,
     pub(crate) faults: DiskFaults,
     pub(crate) skips_flushes: bool,
-    /// Whether the power fails during the next change, and whether it has.
     pub(crate) loses_power_in_next_change: bool,
     pub(crate) has_lost_power: bool,
     pub(crate) changes: u64,
@@ -91,7 +90,7 @@ impl Disk {
         self.state.lock()
     }
 
-    /// Ends the server's use of it. Without power, any of the unflushed writes are lost.
+    /// Ends the server's use of the disk. Without power, each unflushed write may be lost.
     pub(crate) fn crash(&self, has_power: bool) {
         let state = &mut *self.state();
         (
@@ -120,14 +119,17 @@ impl Disk {
 
     /// What a power cut would at least leave of a file.
     pub(crate) fn durable(&self, path: &str) -> Vec<u8> {
-        let (node, _) = (self.find(path)).unwrap_or_else(|| panic!("{path} is missing"));
+        let (node, _) = self
+            .find(path)
+            .unwrap_or_else(|| panic!("{path} is missing"));
         self.image(&mut self.state(), &node).bytes.clone()
     }
 
     /// Makes a file with these contents, or a directory, that anyone may change.
     pub(crate) fn put(&self, path: &str, contents: Option<&[u8]>) {
         let (dir, name) = path.rsplit_once('/').unwrap();
-        let (dir, name) = (self.find(dir).unwrap().0, Name::new(name).unwrap());
+        let dir = self.find(dir).unwrap().0;
+        let name = Name::new(name).unwrap();
         let new = contents.map_or(NewFile::Directory, |_| NewFile::Regular);
         let set = SetAttributes {
             mode: Some(0o777),
@@ -198,7 +200,8 @@ impl Disk {
     fn flush(&self, file: &MemoryNode, range: Option<Range<usize>>) -> Result<()> {
         let state = &mut *self.state();
         if let Err(error) = state.fail(state.faults.failed_flush, "failed flushes", Error::Io) {
-            (state.epoch, state.losses) = (state.epoch + 1, state.losses + 1);
+            state.epoch = state.epoch + 1;
+            state.losses = state.losses + 1;
             let evicts = state.rng.bool();
             let image = self.image(state, file);
             image.dirty.clear();
@@ -215,7 +218,7 @@ impl Disk {
         Ok(())
     }
 
-    /// What comes before a call that the page cache could serve.
+    /// Waits as a call would that the page cache could serve: for a hung disk, or on a cache miss.
     async fn begin(&self) {
         self.wait_out_stall(Stall::Hung).await;
         let is_cold = {
@@ -259,7 +262,8 @@ impl Disk {
         }
     }
 
-    /// Makes a change, which the workload never asks for twice under one `description`.
+    /// Makes a change. The workload never asks for the same `description` twice, so a repeat means
+    /// that the server ran one call twice.
     fn change<T>(&self, description: String, make: impl FnOnce() -> Result<T>) -> Result<T> {
         {
             let state = &mut *self.state();
@@ -392,8 +396,10 @@ impl FileSystem for Disk {
         mut data: Bytes,
         stability: Stability,
     ) -> Result<usize> {
-        let (len, start) = (data.len(), &data[..data.len().min(8)]);
-        let (number, epoch) = (self.number(file), self.write_epoch());
+        let len = data.len();
+        let start = &data[..data.len().min(8)];
+        let number = self.number(file);
+        let epoch = self.write_epoch();
         let description = format!(
             "write {len} bytes {start:02x?} at {offset} of {number}, {stability:?} in epoch {epoch}"
         );

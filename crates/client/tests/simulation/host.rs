@@ -9,11 +9,11 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::kernel::{self, HOST, clock};
 
-/// Dropping it is a crash: none of its tasks runs again, and no destructor.
+/// Dropping a host is a crash: none of its tasks runs again, and no destructor.
 pub(crate) struct Host {
     number: usize,
     runtime: ManuallyDrop<Runtime>,
-    /// It gets no turn before this time.
+    /// The host gets no turn before this time.
     pub(crate) frozen_until: Duration,
 }
 

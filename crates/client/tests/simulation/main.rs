@@ -1,7 +1,7 @@
 //! The client and the server, unchanged, under faults of the network, the disk and the machines.
 //!
 //! All hosts share one thread and a simulated [kernel], so a seed decides everything. Each seed
-//! runs in a process of its own, since tokio keeps some state for as long as that lives.
+//! runs in a process of its own, since tokio keeps some state for the life of a process.
 //! `docs/internals/testing.md` says how to run more seeds and how to replay one.
 
 mod counters;
@@ -34,9 +34,9 @@ fn every_seed_passes() {
     for seed in first.parse().unwrap()..end.parse().unwrap() {
         match run(seed, &[]) {
             Ok(report) => {
-                (report.lines().filter_map(|line| line.split_once(" × "))).for_each(|(n, what)| {
-                    *totals.entry(what.into()).or_default() += n.parse::<u64>().unwrap()
-                })
+                for (count, what) in report.lines().filter_map(|line| line.split_once(" × ")) {
+                    *totals.entry(what.into()).or_default() += count.parse::<u64>().unwrap();
+                }
             }
             Err(why) => {
                 println!("seed {seed}: {why}");
@@ -148,7 +148,8 @@ fn replay() {
 }
 
 fn time_and_host(out: &mut Writer) -> fmt::Result {
-    let (seconds, host) = (kernel::clock::now().as_secs_f64(), kernel::HOST.get());
+    let seconds = kernel::clock::now().as_secs_f64();
+    let host = kernel::HOST.get();
     write!(out, "{seconds:10.6} host {host}")
 }
 

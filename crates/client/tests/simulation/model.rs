@@ -18,13 +18,13 @@ struct Write {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum WriteOutcome {
-    /// It succeeded, and shows for as long as the disk has had only this many losses.
+    /// The write succeeded. Reads must see it while the disk's count of losses is still `losses`.
     Unsynced { losses: u64 },
     /// A sync has succeeded since.
     Durable,
-    /// It failed, or was reported lost. Any part of it may be there.
+    /// The write failed, or was reported lost. Any part of it may be in the file.
     Doubtful,
-    /// It has had no answer, and may yet land on top of later writes.
+    /// The write has had no answer, and may yet land on top of later writes.
     Unanswered,
 }
 
@@ -60,8 +60,8 @@ impl Contents {
         }
     }
 
-    /// Checks what a read of `range` `found`, after the disk's `losses`. With `None`, it was read
-    /// from the medium.
+    /// Checks the bytes `found` by a read of `range`. `losses` is the disk's count at that time, or
+    /// `None` if the bytes come from the medium and not through the cache.
     pub(crate) fn check(
         &self,
         range: Range<usize>,
@@ -86,7 +86,8 @@ impl Contents {
         edges.sort();
         edges.dedup();
         for &[from, to] in edges.array_windows() {
-            let (mut allowed, mut is_covered) = (Vec::new(), false);
+            let mut allowed = Vec::new();
+            let mut is_covered = false;
             for write in self.writes.iter().rev() {
                 if (write.offset..write.end()).contains(&from)
                     && (!is_covered || write.outcome == WriteOutcome::Unanswered)

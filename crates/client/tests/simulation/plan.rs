@@ -1,4 +1,4 @@
-//! What a seed stands for.
+//! The workload and the faults that a seed chooses.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::kernel::NetworkFaults;
 /// A seed has only some kinds of fault, so that no kind always hides another.
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
-    /// Decides all that is not said here.
+    /// The seed of every random choice that the other fields leave open.
     pub(crate) detail_seed: u64,
     pub(crate) sabotage: Option<Sabotage>,
     pub(crate) transport: Transport,
@@ -27,15 +27,16 @@ pub(crate) struct Plan {
     pub(crate) network_faults: NetworkFaults,
     pub(crate) disk_faults: DiskFaults,
     pub(crate) incidents: Vec<(Trigger, Incident)>,
-    /// What befalls the other export after the storm.
+    /// How the export `/other` stalls after the fault period, if it does.
     pub(crate) other_stall: Option<disk::Stall>,
 }
 
-/// What must happen after one incident for the next to strike, which is thus while calls are out.
+/// The activity after one incident that sets off the next, so that incidents hit calls in flight.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Trigger {
+    /// This many sends on the network.
     Sends(u64),
-    /// The last of them has been made, and its reply has not arrived.
+    /// This many changes to the disk. The reply to the last has not arrived yet.
     Changes(u64),
 }
 
@@ -45,7 +46,7 @@ pub(crate) enum Incident {
     /// Calls arrive, and replies do not.
     RepliesLost,
     Disconnect,
-    /// A host stands still, as under a debugger or in a swap storm.
+    /// A host stands still, as under a debugger or while it swaps.
     Freeze,
     /// The disk that the clients use stands still.
     Stall,
@@ -118,7 +119,7 @@ impl Plan {
             clients: rng.usize(1..=2),
             users_per_client: rng.usize(1..=3),
             operations_per_user: rng.usize(4..16),
-            timeout: Duration::from_secs(rng.choice([3, 9, PATIENT, PATIENT]).unwrap()),
+            timeout: Duration::from_secs(rng.choice([3, 9, LONG_TIMEOUT, LONG_TIMEOUT]).unwrap()),
             lease: Duration::from_secs(rng.choice([2, 8, 90, 90]).unwrap()),
             keeps_records: rng.u8(..4) > 0,
             connects_during_faults: rng.u8(..4) == 0,
@@ -131,7 +132,7 @@ impl Plan {
         }
     }
 
-    /// Whether the storm can outlast a client's timeout.
+    /// Whether the fault period can outlast a client's timeout.
     pub(crate) fn may_time_out(&self) -> bool {
         self.timeout < FAULT_PERIOD_MAX
     }
@@ -143,5 +144,5 @@ impl Plan {
 
 /// After this long, the faults stop.
 pub(crate) const FAULT_PERIOD_MAX: Duration = Duration::from_secs(30);
-/// A timeout, in seconds, that the storm cannot outlast.
-const PATIENT: u64 = 120;
+/// A timeout, in seconds, that the fault period cannot outlast.
+const LONG_TIMEOUT: u64 = 120;

@@ -1,4 +1,4 @@
-//! Faults that seeds have found, each staged by hand, since a change to the code moves every seed.
+//! Faults that seeds have found, each as a script, since a change to the code moves every seed.
 
 use std::io::ErrorKind;
 use std::thread;
@@ -75,7 +75,8 @@ fn a_connection_that_is_cut_off_before_its_first_long_reply_is_no_mtu_mismatch()
     });
 }
 
-/// iWARP counts no packets, so only a new connection tells this from a path that drops long ones.
+/// iWARP counts no packets, so only a new connection tells a stuck connection from a path that
+/// drops long packets.
 #[test]
 fn a_connection_that_is_stuck_at_its_first_long_reply_is_replaced_before_the_mtu_is_blamed() {
     let plan = Plan {
@@ -94,7 +95,7 @@ fn a_connection_that_is_stuck_at_its_first_long_reply_is_replaced_before_the_mtu
     });
 }
 
-/// Plays `test` with a client of NFSv4.2 on each of hosts 1 and 2, and no faults but its own.
+/// Runs `test` with a client of NFSv4.2 on each of hosts 1 and 2, and no faults but its own.
 fn run(test: impl FnOnce(&mut World, [Client; 2]) + Send) {
     run_with(plan(), test);
 }

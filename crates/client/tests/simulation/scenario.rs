@@ -1,5 +1,5 @@
-//! What every seed goes through: work in a storm, work in the calm after it, perhaps more beside a
-//! stalled export, and a last power cut.
+//! What every seed goes through: work under faults, work after they have stopped, perhaps more work
+//! beside a stalled export, and a last power cut.
 
 use std::path::Path;
 
@@ -26,7 +26,8 @@ pub(crate) fn run(plan: Plan, scratch: &Path) -> u64 {
         .cycle()
         .take(plan.clients * plan.users_per_client);
     let users = clients_by_user.enumerate().map(|(n, (host, client))| {
-        let (environment, dir) = (world.environment.clone(), format!("/main/home{n}"));
+        let environment = world.environment.clone();
+        let dir = format!("/main/home{n}");
         (
             *host,
             User::new(environment, client.clone(), dir, world.rng.fork()),
@@ -55,7 +56,7 @@ pub(crate) fn run(plan: Plan, scratch: &Path) -> u64 {
     kernel::with(|kernel| kernel.network.digest())
 }
 
-/// Takes all `subjects` through one `act`, at once and each on its host.
+/// Runs `act` on all `subjects` concurrently, each on its host.
 fn all<A, F: Future<Output: Send> + Send + 'static>(
     world: &mut World,
     subjects: Vec<(usize, A)>,

@@ -1,6 +1,6 @@
 //! The export `/other` stands still for three leases, with calls on it from every connection.
 //!
-//! No other fault is left, so nothing excuses a failure on `/main` meanwhile.
+//! No other fault is left, so every call on `/main` must succeed meanwhile.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::kernel;
 use crate::world::World;
 
 pub(crate) struct Stalled {
-    /// Each makes the file or directory at its path.
+    /// The calls that wait, each with the path of the file or directory that it makes.
     calls: Vec<(String, JoinHandle<flitfs_client::Result<()>>)>,
     /// A file of `/main` that the first client has locked and the last wants, and their hosts.
     lock: Option<[(usize, File); 2]>,

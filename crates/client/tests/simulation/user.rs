@@ -1,7 +1,7 @@
-//! A program that uses the client library at random, and holds it to its word.
+//! A program that uses the client library at random, and checks every result.
 //!
 //! Each user has a directory of its own and never uses a name twice, so it knows what every call
-//! must return. An error needs an excuse: a fault that could have caused it.
+//! must return. Every error must be explained by a fault that could have caused it.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub(crate) struct Environment {
     pub(crate) disk: Arc<Disk>,
     /// The export `/other`, which only ever stalls.
     pub(crate) other_disk: Arc<Disk>,
-    /// All data is cut from this.
+    /// Random bytes, of which every write sends a slice.
     pub(crate) noise: Bytes,
     /// The files in `/main/source`, which nobody changes.
     pub(crate) sources: Vec<Bytes>,
@@ -37,7 +37,7 @@ pub(crate) struct User {
     dir: String,
     files: Vec<OwnedFile>,
     names: u32,
-    /// Once the faults have stopped, nothing excuses a timeout.
+    /// Once the faults have stopped, a timeout fails the run.
     have_faults_stopped: bool,
 }
 
@@ -116,7 +116,8 @@ impl User {
         let path = self.new_path();
         if let Some(file) = self.expect(self.client.create_new(&path, 0o644)).await {
             assert_eq!(self.environment.disk.durable(&path), [], "{path} is new");
-            let (contents, unsynced_since) = (Contents::default(), None);
+            let contents = Contents::default();
+            let unsynced_since = None;
             self.files.push(OwnedFile {
                 path,
                 file,
@@ -131,12 +132,15 @@ impl User {
         let (failures, losses) = self.disk_counts();
         let owned = &mut self.files[index];
         owned.unsynced_since.get_or_insert(losses);
-        let (file, earlier) = (owned.file.clone(), owned.contents.writes());
+        let file = owned.file.clone();
+        let earlier = owned.contents.writes();
         let mut offset = self.rng.usize(..3) * self.rng.choice([1, 1000, 4096]).unwrap();
         let mut writes = Vec::new();
         for _ in 0..self.rng.choice([1, 1, 2, 4]).unwrap() {
-            let (file, data) = (file.clone(), self.data());
-            let (sent, next) = (data.clone(), offset + data.len());
+            let file = file.clone();
+            let data = self.data();
+            let sent = data.clone();
+            let next = offset + data.len();
             let write = tokio::spawn(async move { file.write_at(offset as u64, sent).await });
             self.files[index].contents.note(offset, data);
             writes.push(write);
@@ -164,7 +168,7 @@ impl User {
         is_synced == Some(true)
     }
 
-    /// Syncs, when this many writes have finished. Returns whether they are safe, if that is known.
+    /// Syncs a file whose first `writes` have finished. Returns whether those are durable, if known.
     async fn sync_first(&mut self, index: usize, writes: usize) -> Option<bool> {
         let (failures, _) = self.disk_counts();
         let synced = self.files[index].file.sync().await;
@@ -223,7 +227,8 @@ impl User {
 
     /// Copies `/main/source`, or one file of it.
     async fn copy(&mut self) {
-        let (path, sources) = (self.new_path(), &self.environment.sources);
+        let path = self.new_path();
+        let sources = &self.environment.sources;
         let (from, copies) = match self.rng.usize(..=sources.len()) {
             n if n < sources.len() => (format!("/main/source/{n}"), vec![(path.clone(), n)]),
             all => (
@@ -276,10 +281,11 @@ impl User {
     }
 }
 
-/// Names. After a failure, nothing is known of those that the call had.
+/// Names. After a call has failed, nothing is known about the names that it used.
 impl User {
     async fn rename(&mut self, index: usize) {
-        let (mut owned, path) = (self.files.swap_remove(index), self.new_path());
+        let mut owned = self.files.swap_remove(index);
+        let path = self.new_path();
         if self
             .expect(self.client.rename(&owned.path, &path))
             .await
@@ -313,7 +319,8 @@ impl User {
     }
 
     async fn link(&mut self) {
-        let (path, target) = (self.new_path(), "x".repeat(self.rng.usize(1..4000)));
+        let path = self.new_path();
+        let target = "x".repeat(self.rng.usize(1..4000));
         let both = async {
             self.client.symlink(&target, &path).await?;
             assert!(self.client.read_link(&path).await?.as_os_str() == &*target);
@@ -324,7 +331,8 @@ impl User {
 
     async fn list(&self) {
         let listing = async {
-            let (mut entries, mut paths) = (self.client.read_dir(&self.dir).await?, Vec::new());
+            let mut entries = self.client.read_dir(&self.dir).await?;
+            let mut paths = Vec::new();
             while let Some(entry) = entries.next().await {
                 paths.push(entry?.path().to_owned());
             }
@@ -377,7 +385,7 @@ impl User {
         (state.failures, state.losses)
     }
 
-    /// What `calls` return, or `None` if they fail and have an excuse.
+    /// What `calls` return, or `None` if they fail and a fault explains that.
     async fn expect<T>(&self, calls: impl Future<Output = Result<T, Error>>) -> Option<T> {
         let (failures, _) = self.disk_counts();
         let result = calls.await;

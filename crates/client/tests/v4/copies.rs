@@ -55,10 +55,8 @@ async fn reading_a_write_protected_file_takes_no_access_call() {
 async fn a_short_file_takes_two_calls_up_and_one_down() {
     use Opcode as O;
     let setup = RelayedServer::new();
-    let (client, data) = (
-        setup.connect().await,
-        write_pattern(&setup.path("../local"), 100),
-    );
+    let client = setup.connect().await;
+    let data = write_pattern(&setup.path("../local"), 100);
     let calls = || {
         let mut calls: Vec<_> = setup
             .relay
@@ -123,10 +121,8 @@ async fn holes_are_kept_in_every_direction() {
 #[tokio::test]
 async fn the_server_copies_by_itself_unless_it_declines() {
     let setup = RelayedServer::new();
-    let (client, data) = (
-        setup.connect().await,
-        write_pattern(&setup.path("file"), 2 * MIB + 1),
-    );
+    let client = setup.connect().await;
+    let data = write_pattern(&setup.path("file"), 2 * MIB + 1);
     copy(&setup, &client, "@/file", "@/offloaded").await;
     assert_eq!(setup.relay.count(Opcode::WRITE), 0);
 
@@ -147,10 +143,8 @@ async fn the_server_copies_by_itself_unless_it_declines() {
 #[tokio::test]
 async fn an_upload_is_sent_again_after_a_restart() {
     let mut setup = RelayedServer::new();
-    let (client, data) = (
-        setup.connect().await,
-        write_pattern(&setup.path("../local"), 3 * MIB),
-    );
+    let client = setup.connect().await;
+    let data = write_pattern(&setup.path("../local"), 3 * MIB);
     setup
         .relay
         .on_next(usize::MAX, Opcode::COMMIT, Action::Fail(Status::DELAY));

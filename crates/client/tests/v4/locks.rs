@@ -19,7 +19,7 @@ async fn is_free(client: &Client, range: Range<u64>, kind: LockKind) -> bool {
     is_free
 }
 
-/// A file with 0..10 locked, but for 4..6, and 20.. shared.
+/// A file with exclusive locks on 0..4 and 6..10, and a shared lock on 20...
 async fn locked_file(client: &Client) -> File {
     let file = client.create_new("/file", 0o644).await.unwrap();
     file.lock(..10, Exclusive).await.unwrap();
@@ -45,7 +45,7 @@ async fn assert_locked(client: &Client) {
     }
 }
 
-/// Everything fails until the file is unlocked, and then it works and holds nothing.
+/// Asserts that every call on `file` fails until it is unlocked, and that it then holds no lock.
 async fn assert_lost(client: &Client, file: &File) {
     let is_lost = |result: Result<()>| matches!(result.unwrap_err().cause(), Cause::LockLost);
     assert!(is_lost(file.write_at(0, "unprotected").await));
@@ -61,7 +61,8 @@ async fn assert_lost(client: &Client, file: &File) {
 #[tokio::test]
 async fn locks_hold_against_every_other_file_until_theirs_is_dropped() {
     let setup = RelayedServer::new();
-    let (client, other) = (setup.connect().await, setup.connect_directly().await);
+    let client = setup.connect().await;
+    let other = setup.connect_directly().await;
     let file = locked_file(&client).await;
     assert_locked(&client).await;
     assert_locked(&other).await;
@@ -126,10 +127,8 @@ async fn a_reclaim_goes_on_after_its_connection_is_lost() {
 async fn after_a_restart_without_reclaim_locks_are_reported_lost_and_files_reopened() {
     let mut setup = RelayedServer::new();
     let client = setup.connect().await;
-    let (file, plain) = (
-        locked_file(&client).await,
-        client.create_new("/plain", 0o444).await,
-    );
+    let file = locked_file(&client).await;
+    let plain = client.create_new("/plain", 0o444).await;
     setup.restart(false);
     assert_lost(&client, &file).await;
     plain.unwrap().write_at(0, "data").await.unwrap();
@@ -143,9 +142,10 @@ async fn one_lock_that_is_not_reclaimed_loses_them_all() {
     let mut count = 0;
     setup.relay.script(move |call| {
         count += usize::from(call.has(Opcode::LOCK));
-        match call.has(Opcode::LOCK) && count == 2 {
-            true => Action::Fail(Status::RECLAIM_CONFLICT),
-            false => Action::Pass,
+        if call.has(Opcode::LOCK) && count == 2 {
+            Action::Fail(Status::RECLAIM_CONFLICT)
+        } else {
+            Action::Pass
         }
     });
     setup.restart(true);

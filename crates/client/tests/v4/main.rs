@@ -46,14 +46,17 @@ impl RelayedServer {
     /// The new server takes reclaims only if it `remembers` its clients.
     fn restart(&mut self, remembers: bool) {
         self.server = None;
-        let (export, state) = (self.path(""), self.dir.path().join("state"));
+        let export = self.path("");
+        let state = self.dir.path().join("state");
         let state = StateDir::open(&export, Some(&state), true).unwrap();
         let mut builder = Server::builder().any_ports().key(state.key());
         if remembers {
             builder = builder.client_records(state.client_records().unwrap().unwrap());
         }
         let files = Arc::new(LocalFs::open(&export, state).unwrap());
-        let builder = (builder.writable(true).squash(Squash::None))
+        let builder = builder
+            .writable(true)
+            .squash(Squash::None)
             .transports([flitfs_server::Transport::Tcp])
             .lease_seconds(self.lease_seconds.try_into().unwrap())
             .acts_as_caller(files.acts_as_caller());

@@ -1,7 +1,7 @@
-//! Stands between the client and a real server, sees each COMPOUND, and does to it what a test says.
+//! A relay between the client and a real server, which logs each COMPOUND and can tamper with it.
 
 use std::collections::HashMap;
-use std::io::{self, Read, Write};
+use std::io::Write;
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
@@ -12,26 +12,26 @@ use flitfs_test_support::{read_record, record};
 use flitfs_xdr::Decoder;
 use parking_lot::Mutex;
 
-/// What becomes of a call.
+/// What the relay does to a call.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Action {
     Pass,
-    /// It runs, and the connection ends in place of its reply.
+    /// The call runs, and the connection ends in place of its reply.
     LoseReply,
-    /// Only its SEQUENCE runs, and the next operation fails so.
+    /// Only the SEQUENCE runs, and the next operation fails with this status.
     Fail(Status),
     /// Like `Fail`, but for the OPEN after a PUTFH.
     FailOpen(Status),
-    /// Its reply names this as the highest slot to use.
+    /// The reply names this as the highest slot to use.
     Target(u32),
-    /// Its OPEN for reading asks for a delegation.
+    /// The call's OPEN for reading is made to ask for a delegation.
     Delegate,
 }
 
 /// A COMPOUND, as far as tests care.
 #[derive(Clone, Debug)]
 pub(crate) struct Call {
-    /// Without SEQUENCE.
+    /// Every operation but SEQUENCE.
     pub(crate) operations: Vec<Opcode>,
     pub(crate) sequence: Option<v4::Sequence>,
 }
@@ -55,7 +55,7 @@ struct RelayState {
     script: Script,
     log: Vec<Call>,
     has_lost_reply: bool,
-    /// By XID, with the first operation after SEQUENCE.
+    /// For the XID of each unanswered call, its action and its first operation after SEQUENCE.
     actions: HashMap<[u8; 4], (Action, Option<Opcode>)>,
 }
 
@@ -81,7 +81,7 @@ impl Relay {
         relay
     }
 
-    /// Where later connections go.
+    /// Sets the port to which later connections are forwarded.
     pub(crate) fn forward_to(&self, server_port: u16) {
         self.state.lock().server_port = server_port;
     }
@@ -90,21 +90,24 @@ impl Relay {
         self.state.lock().script = Box::new(script);
     }
 
-    /// Gives this action to the next `count` calls that have `opcode`.
+    /// Applies `action` to the next `count` calls that have `opcode`.
     pub(crate) fn on_next(&self, count: usize, opcode: Opcode, action: Action) {
         let mut actions = std::iter::repeat_n(action, count);
-        self.script(move |call| match call.has(opcode) {
-            true => actions.next().unwrap_or(Action::Pass),
-            false => Action::Pass,
+        self.script(move |call| {
+            if call.has(opcode) {
+                actions.next().unwrap_or(Action::Pass)
+            } else {
+                Action::Pass
+            }
         });
     }
 
-    /// The calls since this was last asked.
+    /// Returns the logged calls, and empties the log.
     pub(crate) fn take_log(&self) -> Vec<Call> {
         std::mem::take(&mut self.state.lock().log)
     }
 
-    /// How many of those have `opcode`.
+    /// How many of the logged calls have `opcode`.
     pub(crate) fn count(&self, opcode: Opcode) -> usize {
         let state = self.state.lock();
         state.log.iter().filter(|call| call.has(opcode)).count()
@@ -207,7 +210,8 @@ impl RelayState {
 }
 
 fn parse(mut decoder: Decoder, count: u32) -> Call {
-    let (mut operations, mut sequence) = (Vec::new(), None);
+    let mut operations = Vec::new();
+    let mut sequence = None;
     for _ in 0..count {
         let opcode: Opcode = decoder.decode().unwrap();
         if opcode == Opcode::SEQUENCE {
@@ -222,7 +226,7 @@ fn parse(mut decoder: Decoder, count: u32) -> Call {
                 }
             )*};
         }
-        // Those that have arguments, and are not always the last of their call.
+        // These operations have arguments, and are not always the last of their call.
         skip!(PutFh Lookup GetAttr SetAttr Open Create Read Write);
     }
     Call {
@@ -235,7 +239,7 @@ fn put(record: &mut [u8], at: usize, word: u32) {
     record[at..][..4].copy_from_slice(&word.to_be_bytes());
 }
 
-/// With its opcode.
+/// The length of a SEQUENCE with its opcode.
 const SEQUENCE_BYTES: usize = 36;
 /// Offsets in a reply with an empty verifier and tag.
 const STATUS_AT: usize = 24;

@@ -45,7 +45,8 @@ async fn a_hard_link_does_not_claim_one_that_another_client_made() {
 async fn a_copy_ends_the_same_whichever_directory_or_symlink_is_made_twice() {
     for (is_sync, nth) in [(false, 1), (false, 2), (false, 3), (true, 1), (true, 2)] {
         let mut setup = RelayedServer::new();
-        let (client, source) = (setup.connect().await, setup.path("../top"));
+        let client = setup.connect().await;
+        let source = setup.path("../top");
         fs::create_dir_all(source.join("inner")).unwrap();
         symlink("nowhere", source.join("inner/link")).unwrap();
         set_mode(&source, 0o755);
@@ -71,7 +72,8 @@ async fn a_copy_ends_the_same_whichever_directory_or_symlink_is_made_twice() {
 #[tokio::test]
 async fn a_retransmission_does_not_open_up_a_directory_that_was_there() {
     let mut setup = RelayedServer::new();
-    let (client, source) = (setup.connect().await, setup.path("../top"));
+    let client = setup.connect().await;
+    let source = setup.path("../top");
     fs::create_dir_all(source.join("inner")).unwrap();
     fs::create_dir(setup.path("top")).unwrap();
     set_mode(&source, 0o755);
@@ -87,17 +89,20 @@ async fn a_session_that_ends_while_connecting_is_no_sign_of_another_server() {
     let start = |builder: flitfs_server::Builder| builder.start(Arc::new(MemoryFs::new())).unwrap();
     let mut server = Some(start(Server::builder().any_ports()));
     let ports = server.as_ref().unwrap().ports();
-    let (relay, mut has_restarted) = (Relay::start(ports.tcp), false);
+    let relay = Relay::start(ports.tcp);
+    let mut has_restarted = false;
     relay.script(move |call| {
         if call.has(Opcode::BIND_CONN_TO_SESSION) && !has_restarted {
             drop(server.take());
-            (server, has_restarted) = (Some(start(Server::builder().ports(ports))), true);
+            server = Some(start(Server::builder().ports(ports)));
+            has_restarted = true;
         }
         Action::Pass
     });
     let url = Url::parse(format!("nfs://127.0.0.1:{}/", relay.port)).unwrap();
     let mut options = Options::default();
-    (options.transport, options.rdma_port) = (Some(Transport::Iwarp), ports.rdma.unwrap());
+    options.transport = Some(Transport::Iwarp);
+    options.rdma_port = ports.rdma.unwrap();
     options.nfs_version = Some(Version::V4_2);
     Client::connect(&url, &options).await.unwrap().close().await;
     assert!(relay.count(Opcode::BIND_CONN_TO_SESSION) > 1);

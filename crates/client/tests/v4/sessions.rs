@@ -101,7 +101,7 @@ async fn the_servers_target_bounds_the_slots() {
 async fn delay_and_grace_last_beyond_the_timeout() {
     let setup = RelayedServer::new();
     let client = connect(setup.relay.port, Duration::from_secs(3)).await;
-    // So many pauses take four seconds.
+    // The client's pauses before nine retries add up to four seconds.
     setup
         .relay
         .on_next(9, Opcode::CREATE, Action::Fail(Status::DELAY));
@@ -150,7 +150,7 @@ async fn no_delegation_is_wanted_or_kept() {
     }
 }
 
-/// As a blocking wrapper does, on a thread of its caller.
+/// A blocking wrapper of the client drops calls and files like this, on its caller's thread.
 #[tokio::test]
 async fn a_call_or_file_dropped_outside_the_runtime_is_still_cleaned_up() {
     let setup = RelayedServer::new();
@@ -161,7 +161,8 @@ async fn a_call_or_file_dropped_outside_the_runtime_is_still_cleaned_up() {
     let polled = call.as_mut().poll(&mut Context::from_waker(Waker::noop()));
     assert!(polled.is_pending());
     thread::scope(|scope| _ = scope.spawn(move || drop(call)));
-    // In a slot that was out of step, this would be taken for a retry of that.
+    // If the slot's sequence ID were out of step, the server would take this for a retry of the
+    // dropped call.
     client.create_dir("/dir", 0o755).await.unwrap();
     assert!(setup.path("dir").is_dir());
 

@@ -27,7 +27,8 @@ unsafe extern "C" fn clock_gettime(which: libc::clockid_t, time: &mut timespec) 
         return unsafe { libc::syscall(libc::SYS_clock_gettime, which, time) } as c_int;
     }
     let now = CLOCK_START + clock::now();
-    (time.tv_sec, time.tv_nsec) = (now.as_secs() as _, now.subsec_nanos() as _);
+    time.tv_sec = now.as_secs() as _;
+    time.tv_nsec = now.subsec_nanos() as _;
     0
 }
 
@@ -186,9 +187,11 @@ extern "C" fn getsockopt(
 ) -> c_int {
     on(fd, |kernel, id| {
         *value = match (level, name) {
-            (libc::SOL_SOCKET, libc::SO_ERROR) => {
-                (kernel.socket(id).error.take()).map_or(0, Errno::raw_os_error)
-            }
+            (libc::SOL_SOCKET, libc::SO_ERROR) => kernel
+                .socket(id)
+                .error
+                .take()
+                .map_or(0, Errno::raw_os_error),
             (libc::SOL_SOCKET, libc::SO_RCVBUF) => kernel.network.buffer_bytes as c_int,
             (libc::SOL_IP, libc::IP_MTU) => kernel.network.mtu as c_int,
             (libc::SOL_TCP, libc::TCP_MAXSEG) => kernel.network.mtu as c_int - TCP_HEADERS_BYTES,
@@ -231,7 +234,9 @@ unsafe extern "C" fn sendmmsg(fd: RawFd, headers: *mut mmsghdr, count: c_uint, _
         };
         // SAFETY: as above.
         let segment_bytes = unsafe { segment_bytes(header) }.unwrap_or(bytes.len());
-        let (len, from, to) = (bytes.len(), kernel.socket(id).local, from_c(&to));
+        let len = bytes.len();
+        let from = kernel.socket(id).local;
+        let to = from_c(&to);
         let batch = GsoBatch {
             from,
             to,
@@ -389,7 +394,8 @@ fn put_control(control: &mut Vec<u8>, level: c_int, kind: c_int, data: &[u8]) {
 unsafe fn scatter(header: &mut msghdr, peer: SocketAddrV4, bytes: &[u8], control: &[u8]) -> usize {
     assert!(header.msg_iovlen == 1 && control.len() <= header.msg_controllen as _);
     let (addr, addr_len) = to_c(peer);
-    (header.msg_namelen, header.msg_controllen) = (addr_len, control.len() as _);
+    header.msg_namelen = addr_len;
+    header.msg_controllen = control.len() as _;
     let copy = |from: &[u8], to: *mut c_void| {
         // SAFETY: there is room, as checked above and below.
         unsafe { ptr::copy_nonoverlapping(from.as_ptr(), to.cast(), from.len()) }
@@ -407,5 +413,5 @@ unsafe fn scatter(header: &mut msghdr, peer: SocketAddrV4, bytes: &[u8], control
 
 /// What every clock shows when a run begins.
 const CLOCK_START: Duration = Duration::from_secs(1_800_000_000);
-/// IPv4's and TCP's, with timestamps.
+/// The headers of IPv4 and TCP, with timestamps.
 const TCP_HEADERS_BYTES: c_int = 52;

@@ -31,7 +31,8 @@ thread_local! {
     pub(crate) static HOST: Cell<usize> = const { Cell::new(SERVER) };
 }
 
-/// Puts this thread under a new kernel. It must not have made a hash map yet.
+/// Puts this thread under a new kernel. The thread must not have made a hash map yet, since that
+/// would have drawn its keys from the real `getrandom`.
 pub(crate) fn boot(seed: u64, network: Network, hosts: usize) {
     clock::start(seed);
     KERNEL.set(Some(Kernel {
@@ -71,7 +72,7 @@ struct Socket {
     kind: Kind,
     /// Fails the next call.
     error: Option<Errno>,
-    /// What epoll knows it by.
+    /// The token under which the socket is registered with epoll.
     token: Option<u64>,
     has_event: bool,
 }
@@ -108,14 +109,16 @@ impl Kernel {
         }
     }
 
-    /// Closes the sockets of a host whose process has died. With its power, they just vanish.
+    /// Closes the sockets of a host whose process has died. If the host has lost its power too, they
+    /// vanish without a packet.
     pub(crate) fn kill(&mut self, host: usize) {
         let ids = self.sockets_of(host);
         self.descriptors.retain(|_, id| !ids.contains(id));
         for id in ids {
-            match self.network.is_unplugged(host) {
-                true => drop(self.sockets.remove(&id)),
-                false => self.close(id),
+            if self.network.is_unplugged(host) {
+                self.sockets.remove(&id);
+            } else {
+                self.close(id);
             }
         }
         self.due[host] = Duration::MAX;
@@ -219,7 +222,9 @@ impl Kernel {
         match &mut socket.kind {
             Kind::Stream(_) => return self.close_stream(id),
             Kind::Listener(backlog) => {
-                (std::mem::take(backlog).into_iter()).for_each(|unaccepted| self.close(unaccepted))
+                for unaccepted in std::mem::take(backlog) {
+                    self.close(unaccepted);
+                }
             }
             Kind::Udp(_) => {}
         }

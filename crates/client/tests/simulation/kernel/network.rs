@@ -21,7 +21,7 @@ pub(crate) struct Network {
     pub(super) mtu: usize,
     /// The room of every socket, in each direction.
     pub(super) buffer_bytes: usize,
-    /// Whether batches arrive in one segment (UDP GRO).
+    /// Whether batches arrive undivided (UDP GRO).
     pub(super) coalesces: bool,
     pub(super) carries_icmp: bool,
     /// From which host to which nothing passes, and until when.
@@ -77,7 +77,7 @@ impl Network {
         self.cuts.clear();
     }
 
-    /// Stands for all that was sent, and when.
+    /// A hash of all that was sent, and of when.
     pub(crate) fn digest(&self) -> u64 {
         self.digest.finish()
     }

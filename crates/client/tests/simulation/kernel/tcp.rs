@@ -1,6 +1,6 @@
 //! TCP as its user sees it: bytes arrive in order, late if the network loses them, or never.
 //!
-//! A segment stays with its sender until the network lets it through, so no acknowledgement is needed.
+//! A segment stays with its sender until the network lets it through, so nothing is acknowledged.
 
 use std::collections::VecDeque;
 use std::io::Read;
@@ -245,7 +245,7 @@ impl Kernel {
         (self.live_stream(other)?.state != TcpState::Broken).then_some(other)
     }
 
-    /// Each pause is as long as all before it.
+    /// Tries again after a pause as long as all earlier ones together, which is exponential backoff.
     fn retry(&mut self, id: Id, pause_min: Duration) {
         let stream = self.stream(id);
         let stuck = now() - *stream.stuck_since.get_or_insert(now());
@@ -302,5 +302,5 @@ impl Kernel {
 const RETRANSMISSION_MIN: Duration = Duration::from_millis(200);
 const SEGMENT_GAP: Duration = Duration::from_micros(10);
 const IWARP_PORT: u16 = 20049;
-/// More than flitfs puts in one.
+/// More than the length of any MPA start-up frame that flitfs sends.
 const MPA_FRAME_BYTES: usize = 64;

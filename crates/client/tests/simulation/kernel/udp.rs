@@ -131,5 +131,5 @@ fn is_udp(kind: &Kind) -> bool {
     matches!(kind, Kind::Udp(_))
 }
 
-/// IPv4's and UDP's.
+/// The headers of IPv4 and UDP.
 const HEADERS_BYTES: usize = 28;

@@ -1,4 +1,4 @@
-//! The time in which things go wrong.
+//! The period of a run in which faults are injected.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use crate::plan::{FAULT_PERIOD_MAX, Incident, Trigger};
 
 pub(super) struct FaultPeriod {
     pub(super) end: Duration,
-    /// Those to come, last first.
+    /// The incidents still to come, last first.
     incidents: Vec<(Trigger, Incident)>,
     at_last_incident: Activity,
 }
@@ -53,10 +53,13 @@ impl World {
         self.progress_awaited_since = now();
         kernel::with(|kernel| kernel.network.heal());
         let mut disk = self.environment.disk.state();
-        (disk.faults, disk.loses_power_in_next_change, disk.stall) =
-            (DiskFaults::default(), false, None);
+        disk.faults = DiskFaults::default();
+        disk.loses_power_in_next_change = false;
+        disk.stall = None;
         drop(disk);
-        (self.hosts.iter_mut()).for_each(|host| host.frozen_until = Duration::ZERO);
+        for host in &mut self.hosts {
+            host.frozen_until = Duration::ZERO;
+        }
         if self.restart_at.is_some() {
             self.start_server();
         }
@@ -77,7 +80,8 @@ impl World {
     }
 
     fn inject(&mut self, incident: Incident) {
-        let (client, length) = (self.rng.usize(1..self.hosts.len()), self.outage());
+        let client = self.rng.usize(1..self.hosts.len());
+        let length = self.outage();
         tracing::info!("{incident:?}, with client {client} and {length:?}");
         let cut = |from, to| kernel::with(|kernel| kernel.network.cut(from, to, length));
         match incident {
@@ -119,7 +123,7 @@ impl World {
         }
     }
 
-    /// From a moment to longer than any timeout of a transport.
+    /// The length of an outage: from a moment to longer than any timeout of a transport.
     pub(super) fn outage(&mut self) -> Duration {
         let max = self.rng.choice([20, 500, 5000, 25_000]).unwrap();
         Duration::from_millis(self.rng.u64(1..max))

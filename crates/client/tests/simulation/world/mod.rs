@@ -35,7 +35,7 @@ pub(crate) struct World {
     pub(crate) rng: Rng,
     builder: Builder,
     pub(crate) hosts: Vec<Host>,
-    /// While the server is down.
+    /// When the server starts again, if it is down.
     restart_at: Option<Duration>,
     fault_period: Option<FaultPeriod>,
     /// When the faults stopped or the latest wait for a job began.
@@ -125,11 +125,15 @@ impl World {
         self.run_until(|| now() >= end);
     }
 
-    /// Connects, which in a storm may take several tries.
+    /// Connects, which under faults may take several tries.
     pub(crate) fn connect(&mut self, host: usize) -> Client {
-        let (plan, mut options) = (self.environment.plan.clone(), Options::default());
-        (options.transport, options.nfs_version) = (Some(plan.transport), Some(plan.version));
-        (options.uid, options.gid, options.timeout) = (Some(1000), Some(1000), plan.timeout);
+        let plan = self.environment.plan.clone();
+        let mut options = Options::default();
+        options.transport = Some(plan.transport);
+        options.nfs_version = Some(plan.version);
+        options.uid = Some(1000);
+        options.gid = Some(1000);
+        options.timeout = plan.timeout;
         let url: Url = "nfs://127.0.0.1/main".parse().unwrap();
         self.run(host, async move {
             loop {
@@ -154,7 +158,7 @@ impl World {
         }
     }
 
-    /// Moves on to the next thing that happens, and lets it.
+    /// Advances the clock to the next event or the next host that is due, and runs that.
     fn step(&mut self) {
         let faults_end = self.fault_period.as_ref().map(|period| period.end);
         let times = [
@@ -162,7 +166,11 @@ impl World {
             self.restart_at,
             faults_end,
         ];
-        let next = (self.hosts.iter().map(Host::due)).chain(times.into_iter().flatten());
+        let next = self
+            .hosts
+            .iter()
+            .map(Host::due)
+            .chain(times.into_iter().flatten());
         clock::advance_to(next.min().unwrap());
         kernel::with(|kernel| kernel.handle_events());
         if faults_end.is_some_and(|end| end <= now()) {
@@ -264,7 +272,7 @@ fn worker_lag() -> Duration {
     })
 }
 
-/// A little more than one call carries. Its period is a prime, so no shift by pages goes unseen.
+/// A little more data than one call carries. Its period is a prime, so a shift by pages shows.
 fn noise(rng: &mut Rng) -> Bytes {
     let mut period = vec![0; 65_537];
     rng.fill(&mut period);

@@ -4,7 +4,7 @@ use super::*;
 use crate::ib::Qpn;
 use crate::ib::packet::Format;
 use crate::ib::packet::Position::{self, First, Last, Middle, Only};
-use crate::ib::rc::tests::{MTU, SECOND, attributes, pattern};
+use crate::ib::rc::tests::{MTU, SECOND, attributes, seeded_bytes};
 use crate::ib::simulation::Simulation;
 use crate::work::Key;
 
@@ -44,7 +44,7 @@ fn deliver(format: Format, seed: u64, fault_rate: f64) -> usize {
     link.fault_rate = fault_rate;
 
     let data = |id: usize| {
-        pattern(
+        seeded_bytes(
             id as u64,
             (id / 4 / 16 * MTU + id / 4 % 16).saturating_sub(8),
         )
@@ -130,7 +130,7 @@ fn a_lost_packet_costs_only_its_own_message_and_no_receive() {
         let ids = [0, 4, 8].map(|id| id + kind);
         for id in ids {
             let to = link.nodes[1].writable(3 * MTU);
-            link.nodes[0].post(work(id, pattern(id as u64, 3 * MTU), to));
+            link.nodes[0].post(work(id, seeded_bytes(id as u64, 3 * MTU), to));
         }
         link.run(SECOND);
         let others = ids.into_iter().filter(|id| id / 4 != lost / 3);
@@ -228,7 +228,7 @@ fn a_flitfs_sender_keeps_within_the_receivers_room() {
         let mut bursts = Vec::new();
         receiver.set_receive_window(room);
         let to = receiver.writable(500 * MTU);
-        sender.post(work(3, pattern(3, 500 * MTU), to));
+        sender.post(work(3, seeded_bytes(3, 500 * MTU), to));
         let carry = |from: &mut QueuePair, to: &mut QueuePair| {
             let packets = std::iter::from_fn(|| from.poll_transmit(now));
             packets.fold(0, |count, packet| {
@@ -250,7 +250,7 @@ fn losing_a_whole_window_only_delays_a_flitfs_sender() {
     let mut link = flitfs_link();
     link.lose = Box::new(|from, number| from == 0 && number < 20);
     for id in (1..100).step_by(4) {
-        link.nodes[0].post(work(id, pattern(id as u64, 1), Segment::EMPTY));
+        link.nodes[0].post(work(id, seeded_bytes(id as u64, 1), Segment::EMPTY));
     }
     link.run(SECOND);
     assert_eq!(link.nodes[1].immediates(), [81, 85, 89, 93, 97]);
@@ -299,7 +299,7 @@ impl QueuePair {
 
     /// Plays the peer, with a packet of `len` bytes that asks in vain for an ACK.
     fn inject(&mut self, psn: u32, operation: Operation, len: usize) {
-        let payload = &pattern(0, len)[..];
+        let payload = &seeded_bytes(0, len)[..];
         let packet = Packet {
             service: Service::Unreliable,
             ack_request: true,

@@ -240,7 +240,7 @@ fn work_that_cannot_be_done_fails_before_it_is_sent() {
         (
             4,
             Work::Write {
-                data: pattern(0, 5),
+                data: seeded_bytes(0, 5),
                 to: segment,
             },
             "LocalLength write",

@@ -72,7 +72,7 @@ fn post(
     } else {
         length(rng, mtu, 24)
     };
-    let bulk = pattern(!id, len);
+    let bulk = seeded_bytes(!id, len);
     let immediate = id as u32;
     let written = match rng.u8(..10) {
         0 | 1 => None,
@@ -127,7 +127,7 @@ fn post(
         }
     };
     let packets_max = rng.choice([1, 1, 4]).unwrap();
-    let data = pattern(id, length(rng, mtu, packets_max));
+    let data = seeded_bytes(id, length(rng, mtu, packets_max));
     let invalidate = written.as_ref().map(|&(key, _)| key);
     let (work, extension) = match (rng.u8(..4), data.clone()) {
         (0, data) => (
@@ -337,7 +337,7 @@ fn a_link_that_is_lossy_from_the_start_gets_an_rtt_estimate_and_recovers_quickly
     let mut link = link(attributes(), 0);
     let mut rng = fastrand::Rng::with_seed(1);
     link.lose = Box::new(move |_, _| rng.u8(..10) == 0);
-    let data = pattern(0, 1000 * MTU);
+    let data = seeded_bytes(0, 1000 * MTU);
     let to = link.nodes[1].writable(1000 * MTU);
     link.nodes[0].post(Work::Write { data, to });
     link.run(SECOND / 5);
@@ -365,7 +365,7 @@ fn nothing_is_sent_twice_on_a_perfect_link() {
     );
     let to = link.nodes[1].writable(3000 * MTU);
     link.nodes[0].post(Work::Write {
-        data: pattern(0, 3000 * MTU),
+        data: seeded_bytes(0, 3000 * MTU),
         to,
     });
     link.nodes[1].set_receive_window(300);

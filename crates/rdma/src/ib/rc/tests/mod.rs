@@ -42,7 +42,7 @@ fn link(attributes: Attributes, seed: u64) -> Simulation<QueuePair> {
 }
 
 /// `len` bytes in which no packet is like another.
-pub(in crate::ib) fn pattern(seed: u64, len: usize) -> Bytes {
+pub(in crate::ib) fn seeded_bytes(seed: u64, len: usize) -> Bytes {
     static NOISE: LazyLock<Bytes> = LazyLock::new(|| flitfs_test_support::pattern(21 << 20));
     NOISE
         .slice(fastrand::Rng::with_seed(seed).usize(..1 << 20)..)
@@ -53,7 +53,7 @@ impl QueuePair {
     fn send(&mut self, id: u64, len: usize) {
         self.post(Work::Send {
             id,
-            data: pattern(id, len),
+            data: seeded_bytes(id, len),
             invalidate: None,
         });
     }
@@ -68,7 +68,7 @@ impl QueuePair {
     }
 
     fn readable(&mut self, len: usize) -> Segment {
-        self.expose(Memory::Readable(pattern(0, len))).unwrap()
+        self.expose(Memory::Readable(seeded_bytes(0, len))).unwrap()
     }
 
     fn writable(&mut self, len: usize) -> Segment {
@@ -85,7 +85,7 @@ impl QueuePair {
     }
 
     fn write(&mut self, to: Segment) {
-        let data = pattern(0, to.len as usize);
+        let data = seeded_bytes(0, to.len as usize);
         self.post(Work::Write { data, to });
     }
 
@@ -117,7 +117,7 @@ impl QueuePair {
             Ok(Completion::Atomic { id, original }) => format!("atomic {id} found {original}"),
             Ok(Completion::Sent { id }) => format!("sent {id}"),
             Ok(Completion::Read { id, buffer }) => {
-                assert!(*buffer == pattern(0, buffer.len()));
+                assert!(*buffer == seeded_bytes(0, buffer.len()));
                 format!("read {id}")
             }
             Ok(Completion::Revoked { id, .. }) => format!("revoked {id}"),
@@ -136,7 +136,7 @@ impl QueuePair {
     fn inject(&mut self, psn: u32, operation: Operation, len: usize) {
         let dest_qp = Qpn::new(2);
         let psn = Psn::new(psn);
-        let payload = &pattern(0, len)[..];
+        let payload = &seeded_bytes(0, len)[..];
         self.handle_packet(
             &Packet {
                 ack_request: true,

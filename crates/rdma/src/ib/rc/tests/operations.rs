@@ -87,7 +87,7 @@ fn a_write_with_immediate_data_waits_for_a_receive_at_its_last_packet() {
         0,
     );
     let to = link.nodes[1].writable(3 * MTU);
-    let data = pattern(0, 3 * MTU);
+    let data = seeded_bytes(0, 3 * MTU);
     link.nodes[0].post(Work::SendImmediate {
         id: 1,
         data: data.clone(),

@@ -12,7 +12,7 @@ fn writing(attributes: Attributes, packets: usize) -> QueuePair {
         addr: 0,
     };
     qp.post(Work::Write {
-        data: pattern(0, packets * MTU),
+        data: seeded_bytes(0, packets * MTU),
         to,
     });
     qp
@@ -109,7 +109,7 @@ fn a_silent_peer_is_given_the_whole_timeout_and_then_all_work_is_flushed() {
     let to = link.nodes[1].writable(1);
     link.nodes[0].send(1, 1);
     link.nodes[0].post(Work::Write {
-        data: pattern(0, 1),
+        data: seeded_bytes(0, 1),
         to,
     });
     link.nodes[0].read(2, from);

@@ -74,7 +74,7 @@ pub(super) fn write_and_send(link: &mut Simulation<QueuePair>, len: usize, id: u
 pub(super) fn assert_delivered(link: &mut Simulation<QueuePair>, to: Segment) {
     assert_eq!(link.nodes[0].outcomes(), ["sent 1"]);
     assert_eq!(link.nodes[1].outcomes(), ["received 1 bytes"]);
-    assert!(link.nodes[1].revoke_and_read(to) == pattern(0, to.len as usize));
+    assert!(link.nodes[1].revoke_and_read(to) == seeded_bytes(0, to.len as usize));
 }
 
 #[test]
@@ -133,8 +133,8 @@ fn only_large_transfers_of_whole_pages_at_the_receiving_end_are_converted() {
         let Some(Ok(Completion::Read { buffer, .. })) = link.nodes[0].poll_completion() else {
             panic!("no Read");
         };
-        assert!(buffer[offset..] == pattern(0, len));
-        assert!(link.nodes[1].revoke_and_read(to)[offset..] == pattern(0, len));
+        assert!(buffer[offset..] == seeded_bytes(0, len));
+        assert!(link.nodes[1].revoke_and_read(to)[offset..] == seeded_bytes(0, len));
         for counters in link.nodes.map(|qp| qp.counters()) {
             assert_eq!(
                 (counters.tid_write_segments, counters.tid_read_segments),

@@ -10,7 +10,7 @@ fn a_revoked_key_takes_no_more_data_and_the_send_behind_it_never_arrives() {
     let to = write_and_send(&mut link, 2 * MIB, 1);
     link.run(4 * DELAY);
     let written = link.nodes[1].revoke_and_read(to);
-    assert!((1..2 * MIB).contains(&written.len()) && written == pattern(0, written.len()));
+    assert!((1..2 * MIB).contains(&written.len()) && written == seeded_bytes(0, written.len()));
     link.run(10 * DELAY);
     assert_eq!(
         link.nodes[0].outcomes(),
@@ -26,11 +26,13 @@ fn a_write_into_the_middle_of_a_deferred_region_leaks_no_earlier_contents() {
     let pool = Pool::default();
     let room = link.nodes[1].expose(Memory::Deferred(pool.clone(), MIB));
     let room = room.unwrap();
-    drop(pool.copy_from(&pattern(1, MIB)));
+    drop(pool.copy_from(&seeded_bytes(1, MIB)));
     link.nodes[0].write(room.skip(4096).take(SEGMENT as u32));
     link.run(SECOND);
     assert_eq!(link.nodes[1].counters().tid_write_segments, 1);
-    assert!(link.nodes[1].revoke_and_read(room) == [&[0; 4096][..], &pattern(0, SEGMENT)].concat());
+    assert!(
+        link.nodes[1].revoke_and_read(room) == [&[0; 4096][..], &seeded_bytes(0, SEGMENT)].concat()
+    );
 }
 
 #[test]
@@ -52,7 +54,7 @@ fn a_send_invalidates_a_key_for_later_writes_only_and_their_error_overtakes_noth
     let mut link = tid_link_with_default_pools();
     let to = link.nodes[1].writable(2 * MIB);
     link.nodes[0].write(to);
-    let data = pattern(0, 1);
+    let data = seeded_bytes(0, 1);
     let invalidate = Some(to.key);
     link.nodes[0].post(Work::Send {
         id: 1,
@@ -63,7 +65,7 @@ fn a_send_invalidates_a_key_for_later_writes_only_and_their_error_overtakes_noth
     link.run(20 * DELAY);
     assert_eq!(link.nodes[0].outcomes(), ["sent 1", "RemoteAccess write"]);
     assert_eq!(link.nodes[1].outcomes(), ["received 1 bytes"]);
-    assert!(link.nodes[1].revoke_and_read(to) == pattern(0, 2 * MIB));
+    assert!(link.nodes[1].revoke_and_read(to) == seeded_bytes(0, 2 * MIB));
 }
 
 #[test]

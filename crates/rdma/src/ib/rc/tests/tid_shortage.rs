@@ -62,7 +62,7 @@ fn a_write_that_waits_for_tids_uses_up_no_rnr_retries_of_a_later_send() {
 
         drop(holder);
         link.run(SECOND / 10);
-        assert!(link.nodes[1].revoke_and_read(to) == pattern(0, MIB));
+        assert!(link.nodes[1].revoke_and_read(to) == seeded_bytes(0, MIB));
         if !is_behind {
             link.nodes[0].send(1, 1);
             link.run(SECOND / 10);
