@@ -104,10 +104,9 @@ struct ConnectAttempt {
 
 impl ConnectAttempt {
     fn route(&self, connection: &UdpConnection) -> Route {
-        let source = connection.path.source;
         let destination = connection.path.destination.ip();
         Route {
-            source,
+            source: connection.path.source,
             destination,
             port: Some(self.server.port()),
             mtu: Some(connection.cm.mtu()),

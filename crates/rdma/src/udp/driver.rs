@@ -99,7 +99,7 @@ impl Driver {
             if let Poll::Ready(ready) = registered.poll_ready(cx) {
                 return Poll::Ready(ready.map(|ready| endpoint.has_errors = ready.is_error()));
             }
-            endpoint.driver = Some(cx.waker().clone());
+            endpoint.driver_waker = Some(cx.waker().clone());
             let deadlines = endpoint
                 .poll_timeout()
                 .into_iter()

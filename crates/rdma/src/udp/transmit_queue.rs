@@ -135,7 +135,7 @@ impl TransmitQueue {
                         sent.iter()
                             .for_each(|batch| batch.capture(socket.framing(), &slices));
                     }
-                    self.sent = self.sent + count;
+                    self.sent += count;
                     is_retry = false;
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return saw_error,
@@ -156,7 +156,7 @@ impl TransmitQueue {
                         errno,
                         addressee: Addressee::of(socket.framing(), &slices[batch.parts.start]),
                     });
-                    self.sent = self.sent + 1;
+                    self.sent += 1;
                     is_retry = false;
                 }
             }
@@ -221,12 +221,11 @@ mod tests {
                 addr: 0,
             });
             let operation = Operation::Write(Position::new(n == 0, n == 33), target, None);
-            let dest_qp = Qpn::new(2);
             let psn = Psn::new(n);
             transmit_queue.push(
                 &path,
                 &mut LinkAddress::Roce,
-                Packet::new(dest_qp, psn, operation, Bytes::from_static(&[7; 4096])),
+                Packet::new(Qpn::new(2), psn, operation, Bytes::from_static(&[7; 4096])),
             );
         }
         let mut counts = Vec::new();

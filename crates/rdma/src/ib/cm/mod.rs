@@ -388,13 +388,10 @@ impl CmConnection {
     }
 
     fn queue_message(&mut self, body: CmBody) {
-        let transaction = self.transaction;
-        let sender = self.id;
-        let receiver = self.peer_id;
         self.outgoing = Some(CmMessage {
-            transaction,
-            sender,
-            receiver,
+            transaction: self.transaction,
+            sender: self.id,
+            receiver: self.peer_id,
             body,
         });
     }

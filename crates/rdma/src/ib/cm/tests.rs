@@ -217,11 +217,9 @@ fn a_peer_that_stops_in_mid_message_is_dropped_although_it_answers_probes() {
     // End 0 knows nothing of this packet, so it never follows it up.
     let server = &mut link.nodes[1];
     let payload = vec![0; Mtu::MAX.bytes()];
-    let qpn = server.params.qpn;
-    let psn = server.params.psn;
     let first = Packet::new(
-        qpn,
-        psn,
+        server.params.qpn,
+        server.params.psn,
         Operation::Send(Position::First, None),
         &payload[..],
     );

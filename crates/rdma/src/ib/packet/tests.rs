@@ -113,7 +113,6 @@ fn tid_headers_have_their_fields_at_hfi1s_offsets() {
     let psn = Psn::wide(0x7123_4567);
     let qp = Qpn::new(0x80_1800);
     let start = FlowStart { qp, psn };
-    let last_good = Psn::wide(9);
     let reth = Segment {
         key: Key(3),
         len: 4,
@@ -121,7 +120,7 @@ fn tid_headers_have_their_fields_at_hfi1s_offsets() {
     };
     let ack = TidKind::Ack {
         aeth,
-        last_good,
+        last_good: Psn::wide(9),
         segment: psn,
         flow_qp: qp,
     };

@@ -1,7 +1,7 @@
 //! The reliable connection (RC) service: one queue pair, made of a requester and a responder.
 //!
-//! Each direction has its own sequence of PSNs. The [requester](requester) cuts posted work into
-//! packets and repeats them until they are acknowledged; the [responder](responder) carries out
+//! Each direction has its own sequence of PSNs. The [requester] cuts posted work into
+//! packets and repeats them until they are acknowledged; the [responder] carries out
 //! the peer's packets strictly in order. An error in either half ends both.
 //!
 //! On Omni-Path each half also has its side of [TID RDMA](super::tid).

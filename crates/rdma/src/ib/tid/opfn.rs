@@ -47,8 +47,10 @@ impl TidParams {
     /// KDETH QP.
     pub(super) fn operation(self, flow_qp: Option<Qpn>, kdeth: Kdeth, kind: TidKind) -> Operation {
         let qp = flow_qp.unwrap_or(self.kdeth_qp);
-        let job_key = self.job_key;
-        let kdeth = Kdeth { job_key, ..kdeth };
+        let kdeth = Kdeth {
+            job_key: self.job_key,
+            ..kdeth
+        };
         Operation::Tid(Tid { qp, kdeth, kind })
     }
 }

@@ -87,9 +87,8 @@ impl ReadRequester {
             return Ok(false);
         };
         let index = number - segment.item;
-        let qp = tid.qp;
-        let psn = packet.psn;
-        if self.flow.start(segment.numbers.start + index) != (FlowStart { qp, psn }) {
+        let expected = self.flow.start(segment.numbers.start + index);
+        if expected.qp != tid.qp || expected.psn != packet.psn {
             return Ok(false);
         }
         match segment.list.locate(index) {
@@ -160,7 +159,7 @@ impl TidReadResponse {
         let start = self.next;
         let part = self.rest.take(placement.range.len() as u32);
         self.rest = self.rest.skip(part.len);
-        self.index = self.index + 1;
+        self.index += 1;
         self.next.psn = start.psn + 1;
         let kind = TidKind::ReadResponse(aeth, psn);
         Some((

@@ -111,11 +111,10 @@ impl WriteReceiver {
             return Err(Status::InvalidRequest);
         }
         memory.check_write(target)?;
-        let rest = target;
         let segment_bytes = params.segment_bytes;
         self.requests.push_back(PendingWrite {
             psn,
-            rest,
+            rest: target,
             segment_bytes,
         });
         self.fence.add_write();
@@ -182,7 +181,7 @@ impl WriteReceiver {
         if packet.ack_request || ends_segment || self.acknowledgement.is_some() {
             self.acknowledge(packet.psn, None);
         }
-        self.expected = self.expected + 1;
+        self.expected += 1;
         self.nak_sent = false;
         self.silent_checks = 0;
         if ends_segment {
@@ -327,7 +326,7 @@ impl WriteReceiver {
             if CHECK_INTERVAL * self.silent_checks >= peer_timeout {
                 return Err(Status::RetryExceeded);
             }
-            self.silent_checks = self.silent_checks + 1;
+            self.silent_checks += 1;
             self.check = Some(now + CHECK_INTERVAL);
         }
         Ok(())

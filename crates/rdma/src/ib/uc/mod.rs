@@ -229,8 +229,8 @@ impl QueuePair {
         let (operation, payload) = message.packet(self.progress, mtu);
         // An empty Write carries no data, so it can only be a probe of whether the peer is alive.
         let is_probe = id.is_none() && payload.is_empty();
-        self.progress = self.progress + 1;
-        self.sent = self.sent + 1;
+        self.progress += 1;
+        self.sent += 1;
         if self.progress == message.packets(mtu) {
             self.completions
                 .extend(id.map(|id| Completion::Sent { id }));

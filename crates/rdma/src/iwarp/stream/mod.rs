@@ -107,9 +107,10 @@ impl Stream {
     /// other effect.
     pub(super) fn repeat_rtr(&mut self) -> bool {
         if self.may_repeat_rtr {
-            let data = Bytes::new();
-            let to = Segment::EMPTY;
-            self.post(Work::Write { data, to });
+            self.post(Work::Write {
+                data: Bytes::new(),
+                to: Segment::EMPTY,
+            });
         }
         self.may_repeat_rtr
     }

@@ -228,11 +228,12 @@ impl Sender {
 }
 
 fn tagged(opcode: Opcode, to: Segment, body: MessageBody) -> OutgoingMessage {
-    let stag = to.key;
-    let offset = to.addr;
     OutgoingMessage {
         opcode,
-        buffer: DdpBuffer::Tagged { stag, offset },
+        buffer: DdpBuffer::Tagged {
+            stag: to.key,
+            offset: to.addr,
+        },
         body,
         id: None,
     }

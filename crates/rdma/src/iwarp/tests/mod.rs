@@ -32,13 +32,11 @@ fn stream(params: MpaParams) -> Stream {
 }
 
 fn send(stream: &mut Stream, data: impl Into<Bytes>) {
-    let id = 1;
     let data = data.into();
-    let invalidate = None;
     stream.post(Work::Send {
-        id,
+        id: 1,
         data,
-        invalidate,
+        invalidate: None,
     });
 }
 

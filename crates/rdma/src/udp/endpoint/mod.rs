@@ -58,8 +58,8 @@ pub(super) struct Endpoint {
     icmp_errors: Vec<IcmpError>,
     /// The socket's error queue may hold something.
     pub(super) has_errors: bool,
-    /// The driver's waker, while it sleeps.
-    pub(super) driver: Option<Waker>,
+    /// Set while the driver sleeps.
+    pub(super) driver_waker: Option<Waker>,
 }
 
 impl Endpoint {
@@ -77,7 +77,7 @@ impl Endpoint {
             transmit_queue: TransmitQueue::new(),
             icmp_errors: Vec::new(),
             has_errors: false,
-            driver: None,
+            driver_waker: None,
         })
     }
 
@@ -164,12 +164,12 @@ impl Endpoint {
     }
 
     fn wake_driver(&mut self) {
-        if let Some(waker) = self.driver.take() {
+        if let Some(waker) = self.driver_waker.take() {
             waker.wake();
         }
     }
 
-    /// Sends one batch. Returns whether anything left.
+    /// Fills the transmit queue and sends it. Returns whether it had packets, and all were sent.
     pub(super) fn transmit(&mut self, now: Instant) -> bool {
         while let Some(qpn) = self.tids.as_ref().and_then(TidPool::poll_woken) {
             self.schedule(qpn);
@@ -227,7 +227,7 @@ impl Endpoint {
             || (!self.ready.is_empty() && !self.is_backed_up())
     }
 
-    /// Reads and handles one batch. Returns whether the socket had a datagram or an error.
+    /// Reads and handles a bufferful. Returns whether the socket had a datagram or an error.
     pub(super) fn receive(&mut self, receive_buffer: &mut ReceiveBuffer) -> bool {
         let Some(socket) = self.registered.as_ref().map(RegisteredSocket::socket) else {
             return false;
@@ -316,10 +316,7 @@ impl Endpoint {
                 connection.notify();
             }
         } else if packet.ack_request && !self.transmit_queue.is_full() {
-            let dest_qp = packet.dest_qp;
-            let psn = packet.psn;
-            let payload = Bytes::new();
-            let reset = Packet::new(dest_qp, psn, RESET, payload);
+            let reset = Packet::new(packet.dest_qp, packet.psn, RESET, Bytes::new());
             self.transmit_queue.push(&path.reversed(), &mut link, reset);
         }
     }

@@ -32,12 +32,10 @@ impl Peer {
     }
 
     fn on(socket: UdpSocket) -> Self {
-        let framing = Framing::Roce;
-        let link = LinkAddress::Roce;
         Self {
             socket,
-            framing,
-            link,
+            framing: Framing::Roce,
+            link: LinkAddress::Roce,
         }
     }
 
@@ -216,12 +214,10 @@ impl Peer {
 }
 
 pub(super) fn params(guid: Guid) -> ConnectionParams {
-    let qpn = Qpn::new(17);
-    let psn = Psn::new(5);
     ConnectionParams {
         guid,
-        qpn,
-        psn,
+        qpn: Qpn::new(17),
+        psn: Psn::new(5),
         responder_resources: 16,
         initiator_depth: 0,
         rnr_retry: 0,

@@ -64,14 +64,16 @@ impl Requester {
 
     pub(crate) fn handle_opfn_offer(&mut self) {
         if std::mem::take(&mut self.may_negotiate) {
-            let key = Key(0);
-            let len = Atomic::BYTES;
-            let addr = opfn::ADDR;
-            let compare = opfn::PARAMETERS;
-            let swap = 0;
-            let atomic = Atomic::CompareSwap { compare, swap };
-            self.queue
-                .push_atomic(None, Segment { key, len, addr }, atomic);
+            let target = Segment {
+                key: Key(0),
+                len: Atomic::BYTES,
+                addr: opfn::ADDR,
+            };
+            let atomic = Atomic::CompareSwap {
+                compare: opfn::PARAMETERS,
+                swap: 0,
+            };
+            self.queue.push_atomic(None, target, atomic);
         }
     }
 

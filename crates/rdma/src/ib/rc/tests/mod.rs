@@ -134,13 +134,12 @@ impl QueuePair {
 
     /// Plays the peer, with a packet of `len` bytes that asks for an ACK.
     fn inject(&mut self, psn: u32, operation: Operation, len: usize) {
-        let dest_qp = Qpn::new(2);
         let psn = Psn::new(psn);
         let payload = &seeded_bytes(0, len)[..];
         self.handle_packet(
             &Packet {
                 ack_request: true,
-                ..Packet::new(dest_qp, psn, operation, payload)
+                ..Packet::new(Qpn::new(2), psn, operation, payload)
             },
             Instant::now(),
         );
