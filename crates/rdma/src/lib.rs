@@ -48,8 +48,6 @@ mod udp;
 mod verbs;
 mod work;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use config::{Config, OpaConfig};
 pub use connection::Connection;
 pub use counters::Counters;
@@ -63,8 +61,3 @@ pub use roce::wire;
 pub use udp::{Parameters, QueuePair};
 pub use verbs::{devices, locked_memory_limit};
 pub use work::{Completion, Key, Segment};
-
-/// A panic in one task must not become another in every `drop` that follows it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

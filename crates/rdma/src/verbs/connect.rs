@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 
 use super::domain::new_pool;
 use super::driver::{self, PeerInfo};
-use super::ffi::{CmEvent, CmEventKind, CmId, EventChannel, Offer};
+use super::ffi::{CmEvent, CmEventKind, CmId, ConnParam, EventChannel};
 use super::resources::DeviceResources;
 use crate::config::Config;
 use crate::connection::Connection;
@@ -61,27 +61,27 @@ async fn establish(
     private_data: &[u8],
 ) -> Result<(DeviceResources, PeerInfo), Error> {
     let limits = *resources.qp.limits();
-    let offer = Offer {
+    let param = ConnParam {
         private_data: private_data.to_vec(),
         initiator_depth: limits.initiator_depth,
         responder_resources: limits.responder_resources,
         rnr_retry: config.rnr_retry,
     };
-    let mut resources = request(resources, offer).await?;
+    let mut resources = request(resources, param).await?;
     let CmEvent {
         kind,
         status,
-        offer,
+        param,
     } = next_event(resources.qp.id(), events).await?;
     if !matches!(kind, CmEventKind::Established) {
         return Err(failure(&kind, status, config));
     }
     // The drivers of iWARP devices disagree on which depth is whose.
-    resources.may_read = offer.initiator_depth > 0
-        && (limits.fabric != Fabric::Iwarp || offer.responder_resources > 0);
+    resources.may_read = param.initiator_depth > 0
+        && (limits.fabric != Fabric::Iwarp || param.responder_resources > 0);
     let peer = PeerInfo {
         addr,
-        private_data: offer.private_data,
+        private_data: param.private_data,
         has_confirmed: true,
     };
     Ok((resources, peer))
@@ -110,12 +110,15 @@ async fn resolve(
 }
 
 /// Sends the request from a thread that nothing waits for, as Soft-iWARP may block for minutes.
-async fn request(mut resources: DeviceResources, offer: Offer) -> Result<DeviceResources, Error> {
+async fn request(
+    mut resources: DeviceResources,
+    param: ConnParam,
+) -> Result<DeviceResources, Error> {
     let (sender, receiver) = oneshot::channel();
     thread::Builder::new()
         .name("flitfs-connect".into())
         .spawn(move || {
-            let result = resources.qp.id().connect(&offer);
+            let result = resources.qp.id().connect(&param);
             // The caller may have stopped waiting.
             let _ = sender.send(result.map(|()| resources));
         })?;

@@ -13,7 +13,7 @@ use flitfs_runtime::{Extent, Pool};
 use parking_lot::Mutex;
 
 use super::budget::{Charge, MemlockBudget, pinned_bytes};
-use super::ffi::{self, CmId, Limits, MrAccess, ProtectionDomain, Registration};
+use super::ffi::{self, CmId, DeviceLimits, MrAccess, ProtectionDomain, Registration};
 use crate::error::Error;
 
 pub(super) struct Domain {
@@ -27,7 +27,7 @@ static DOMAINS: Mutex<Vec<Weak<Domain>>> = Mutex::new(Vec::new());
 
 impl Domain {
     /// A domain for the connection of `id`, whose buffers come from `pool`.
-    pub(super) fn of(id: &CmId, limits: &Limits, pool: &Pool) -> Result<Arc<Self>, Error> {
+    pub(super) fn of(id: &CmId, limits: &DeviceLimits, pool: &Pool) -> Result<Arc<Self>, Error> {
         // A window's key works on one connection, but a registration's remote key works on every
         // connection of its domain. So connections share a domain only if they never give out a
         // registration's key.

@@ -20,7 +20,7 @@ use tracing::{debug, info, warn};
 use super::connect::{check_not_loopback, check_private_data, no_device_for};
 use super::domain::new_pool;
 use super::driver::{self, PeerInfo};
-use super::ffi::{CmEventKind, CmId, EventChannel, Offer};
+use super::ffi::{CmEventKind, CmId, ConnParam, EventChannel};
 use super::resources::DeviceResources;
 use crate::config::Config;
 use crate::connection::Connection;
@@ -102,7 +102,7 @@ impl AddressListener {
         Ok(Self { addr, state })
     }
 
-    fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<(CmId, Offer), Error>> {
+    fn poll_request(&mut self, cx: &mut Context<'_>) -> Poll<Result<(CmId, ConnParam), Error>> {
         loop {
             let (events, id) = match &mut self.state {
                 BindState::Listening { events, id } => (events, id),
@@ -123,7 +123,7 @@ impl AddressListener {
                 continue;
             };
             match event.kind {
-                CmEventKind::Request(Ok(id)) => return Poll::Ready(Ok((id, event.offer))),
+                CmEventKind::Request(Ok(id)) => return Poll::Ready(Ok((id, event.param))),
                 CmEventKind::Request(Err(error)) => log_failed_accept(error),
                 CmEventKind::DeviceRemoved => self.unbind("its RDMA device was removed"),
                 CmEventKind::AddressChanged => self.unbind("its hardware address has changed"),
@@ -173,8 +173,8 @@ impl BindState {
 impl Acceptor for VerbsAcceptor {
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<Result<Request, Error>> {
         for index in 0..self.listeners.len() {
-            while let Poll::Ready((id, offer)) = self.listeners[index].poll_request(cx)? {
-                match self.request(id, offer) {
+            while let Poll::Ready((id, param)) = self.listeners[index].poll_request(cx)? {
+                match self.request(id, param) {
                     Some(request) => return Poll::Ready(Ok(request)),
                     None => log_failed_accept("the device does not tell the peer's address"),
                 }
@@ -185,7 +185,7 @@ impl Acceptor for VerbsAcceptor {
 }
 
 impl VerbsAcceptor {
-    fn request(&self, id: CmId, offer: Offer) -> Option<Request> {
+    fn request(&self, id: CmId, param: ConnParam) -> Option<Request> {
         let mut peer_addr = id.peer_addr()?;
         // A request can claim any address, but only the one in its path gets our answers.
         if id.fabric().ok()? == Fabric::Roce {
@@ -195,11 +195,11 @@ impl VerbsAcceptor {
         Some(Request {
             peer_addr,
             origin: Origin::Device,
-            private_data: offer.private_data.clone(),
+            private_data: param.private_data.clone(),
             runtime: event_loop.runtime.clone(),
             pending: Box::new(VerbsRequest {
                 id,
-                offer,
+                param,
                 peer_addr,
                 event_loop: event_loop.clone(),
             }),
@@ -209,7 +209,7 @@ impl VerbsAcceptor {
 
 struct VerbsRequest {
     id: CmId,
-    offer: Offer,
+    param: ConnParam,
     peer_addr: SocketAddr,
     event_loop: Arc<VerbsLoop>,
 }
@@ -219,24 +219,24 @@ impl PendingRequest for VerbsRequest {
         check_private_data(private_data, REPLY_DATA_BYTES_MAX)?;
         let Self {
             id,
-            offer,
+            param,
             peer_addr,
             event_loop,
         } = *self;
         let mut resources =
             DeviceResources::new(id, &event_loop.config, &event_loop.pool, event_loop.index)?;
         let limits = resources.qp.limits();
-        let answer = Offer {
+        let reply = ConnParam {
             private_data: private_data.to_vec(),
-            initiator_depth: offer.initiator_depth.min(limits.initiator_depth),
-            responder_resources: offer.responder_resources.min(limits.responder_resources),
+            initiator_depth: param.initiator_depth.min(limits.initiator_depth),
+            responder_resources: param.responder_resources.min(limits.responder_resources),
             rnr_retry: event_loop.config.rnr_retry,
         };
-        resources.may_read = answer.initiator_depth > 0;
-        resources.qp.id().accept(&answer)?;
+        resources.may_read = reply.initiator_depth > 0;
+        resources.qp.id().accept(&reply)?;
         let peer = PeerInfo {
             addr: peer_addr,
-            private_data: offer.private_data,
+            private_data: param.private_data,
             has_confirmed: false,
         };
         let _entered = event_loop.runtime.enter();

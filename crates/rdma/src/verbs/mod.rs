@@ -25,7 +25,7 @@ pub use budget::locked_memory_limit;
 pub(crate) use connect::connect;
 pub(crate) use listen::listen;
 
-use crate::device::{Device, Fabric, PortState, Unavailable};
+use crate::device::Device;
 use crate::error::Error;
 
 /// Every port of every RDMA device that this process can use; at least one.

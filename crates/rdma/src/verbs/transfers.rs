@@ -77,7 +77,7 @@ impl DeviceResources {
             Transfer::Unbind(key) if self.qp.close_window(*key) => {}
             Transfer::Unbind(key) => self.qp.unbind_window(*key),
             // An iWARP device completes a Write without hearing from the peer.
-            Transfer::KeepAlive if self.qp.limits().completes_unheard() && self.may_read => {
+            Transfer::KeepAlive if self.qp.limits().completes_without_ack() && self.may_read => {
                 self.qp.read(None, Segment::EMPTY);
             }
             Transfer::KeepAlive => return self.write(&mut Bytes::new(), &mut { Segment::EMPTY }),

@@ -14,12 +14,12 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::abi::*;
-use super::device::Context;
+use super::device::DeviceContext;
+use super::device_use::DeviceUse;
 use super::library::Library;
-use super::removal::DeviceUse;
-use super::{Limits, check, created, devices, took_event};
+use super::{DeviceLimits, check, created, devices, took_event};
+use crate::device::{Fabric, Unavailable};
 use crate::error::Error;
-use crate::verbs::{Fabric, Unavailable};
 
 /// Readable when its [`CmId`] has an event.
 pub(in crate::verbs) struct EventChannel {
@@ -61,8 +61,9 @@ impl Drop for EventChannel {
 pub(in crate::verbs) struct CmId {
     pub(super) raw: NonNull<rdma_cm_id>,
     channel: Arc<EventChannel>,
-    /// It came with a request that is not answered, which dropping it rejects.
-    owes_answer: bool,
+    /// The identifier came with a request that is not answered yet. Dropping it rejects the
+    /// request.
+    needs_answer: bool,
 }
 
 // SAFETY: librdmacm is thread-safe, and changes the structure only in calls that take `&mut self`.
@@ -70,11 +71,12 @@ unsafe impl Send for CmId {}
 // SAFETY: as above.
 unsafe impl Sync for CmId {}
 
-/// What an end brings to a connection.
+/// The parameters that each end announces when it connects or accepts: an `rdma_conn_param`.
 #[derive(Clone, Debug, Default)]
-pub(in crate::verbs) struct Offer {
+pub(in crate::verbs) struct ConnParam {
     pub(in crate::verbs) private_data: Vec<u8>,
-    /// How many RDMA Reads we may have outstanding. In an event too, both depths are our own.
+    /// How many RDMA Reads we may have outstanding. Both depths are from our point of view, even in
+    /// an event.
     pub(in crate::verbs) initiator_depth: u8,
     pub(in crate::verbs) responder_resources: u8,
     pub(in crate::verbs) rnr_retry: u8,
@@ -84,14 +86,15 @@ pub(in crate::verbs) struct CmEvent {
     pub(in crate::verbs) kind: CmEventKind,
     /// A negative error number, or an InfiniBand reason for a rejection.
     pub(in crate::verbs) status: c_int,
-    pub(in crate::verbs) offer: Offer,
+    pub(in crate::verbs) param: ConnParam,
 }
 
 pub(in crate::verbs) enum CmEventKind {
-    /// The address, or the route to it.
+    /// The address has been resolved, or the route to it.
     Resolved,
     Unresolved,
-    /// It fails if the request could not be given a channel of its own, and was rejected.
+    /// A connection request. An error means that it could not be given a channel of its own, and
+    /// was rejected.
     Request(io::Result<CmId>),
     Established,
     Rejected,
@@ -100,7 +103,7 @@ pub(in crate::verbs) enum CmEventKind {
     DeviceRemoved,
     /// The interface has another hardware address, as after a bond fails over.
     AddressChanged,
-    /// Of no consequence.
+    /// An event that needs no action.
     Other,
 }
 
@@ -112,15 +115,16 @@ impl CmId {
         if USER.get().is_some_and(|&pid| pid != std::process::id()) {
             return Err(Unavailable::Forked.into());
         }
-        let channel = EventChannel::new(library).map_err(explain)?;
+        let channel = EventChannel::new(library).map_err(diagnose)?;
         USER.get_or_init(std::process::id);
-        let (create, mut raw) = (library.cm.rdma_create_id, ptr::null_mut());
+        let create = library.cm.rdma_create_id;
+        let mut raw = ptr::null_mut();
         // SAFETY: the channel outlives the identifier, which holds it.
         check(unsafe { create(channel.raw.as_ptr(), &mut raw, ptr::null_mut(), RDMA_PS_TCP) })?;
         Ok(Self {
             raw: created(raw)?,
             channel,
-            owes_answer: false,
+            needs_answer: false,
         })
     }
 
@@ -141,11 +145,14 @@ impl CmId {
         Ok(unsafe { AsyncFd::register_with_interest(self.channel.clone(), Interest::READABLE) }?)
     }
 
-    /// An IPv6 address takes no IPv4.
+    /// Listens on `addr`. A listener on an IPv6 address takes no IPv4 clients.
     pub(in crate::verbs) fn listen(&mut self, addr: SocketAddr, backlog: c_int) -> io::Result<()> {
-        let (cm, id, mut yes) = (&self.library().cm, self.raw.as_ptr(), 1 as c_int);
+        let cm = &self.library().cm;
+        let id = self.raw.as_ptr();
+        let mut enabled = 1 as c_int;
         if addr.is_ipv6() {
-            let (value, len) = ((&raw mut yes).cast(), size_of_val(&yes));
+            let value = (&raw mut enabled).cast();
+            let len = size_of_val(&enabled);
             // SAFETY: the option is valid for its length, and is not kept.
             check(unsafe {
                 (cm.rdma_set_option)(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, value, len)
@@ -157,7 +164,8 @@ impl CmId {
     }
 
     pub(super) fn bind(&mut self, addr: SocketAddr) -> io::Result<()> {
-        let (bind, addr) = (self.library().cm.rdma_bind_addr, SockAddr::from(addr));
+        let bind = self.library().cm.rdma_bind_addr;
+        let addr = SockAddr::from(addr);
         // SAFETY: the address is not kept.
         check(unsafe { bind(self.raw.as_ptr(), addr.as_ptr().cast()) })
     }
@@ -168,7 +176,8 @@ impl CmId {
         addr: SocketAddr,
         timeout: Duration,
     ) -> io::Result<()> {
-        let (resolve, addr) = (self.library().cm.rdma_resolve_addr, SockAddr::from(addr));
+        let resolve = self.library().cm.rdma_resolve_addr;
+        let addr = SockAddr::from(addr);
         // SAFETY: the source is optional, and the address is not kept.
         check(unsafe {
             resolve(
@@ -186,19 +195,19 @@ impl CmId {
     }
 
     /// Sends a request. Soft-iWARP waits in here for its TCP connection.
-    pub(in crate::verbs) fn connect(&mut self, offer: &Offer) -> io::Result<()> {
+    pub(in crate::verbs) fn connect(&mut self, param: &ConnParam) -> io::Result<()> {
         // SAFETY: the private data outlives the call, which copies it.
         check(unsafe {
-            (self.library().cm.rdma_connect)(self.raw.as_ptr(), &mut parameters(offer))
+            (self.library().cm.rdma_connect)(self.raw.as_ptr(), &mut to_raw_param(param))
         })
     }
 
-    pub(in crate::verbs) fn accept(&mut self, offer: &Offer) -> io::Result<()> {
+    pub(in crate::verbs) fn accept(&mut self, param: &ConnParam) -> io::Result<()> {
         // SAFETY: as in `connect`.
         check(unsafe {
-            (self.library().cm.rdma_accept)(self.raw.as_ptr(), &mut parameters(offer))
+            (self.library().cm.rdma_accept)(self.raw.as_ptr(), &mut to_raw_param(param))
         })?;
-        self.owes_answer = false;
+        self.needs_answer = false;
         Ok(())
     }
 
@@ -210,15 +219,21 @@ impl CmId {
 
     /// The next event, if there is one.
     pub(in crate::verbs) fn event(&mut self) -> io::Result<Option<CmEvent>> {
-        let (cm, mut raw) = (&self.library().cm, ptr::null_mut());
+        let cm = &self.library().cm;
+        let mut raw = ptr::null_mut();
         // SAFETY: the channel is this identifier's alone, and we have that exclusively.
         if !took_event(unsafe { (cm.rdma_get_cm_event)(self.channel.raw.as_ptr(), &mut raw) })? {
             return Ok(None);
         }
         // SAFETY: the event and its private data live until they are acknowledged.
-        let (id, code, status, offer) = unsafe {
+        let (id, code, status, param) = unsafe {
             let event = &*raw;
-            let copy = (event.id, event.event, event.status, offer(&event.conn));
+            let copy = (
+                event.id,
+                event.event,
+                event.status,
+                from_raw_param(&event.conn),
+            );
             (cm.rdma_ack_cm_event)(raw);
             copy
         };
@@ -242,7 +257,7 @@ impl CmId {
         Ok(Some(CmEvent {
             kind,
             status,
-            offer,
+            param,
         }))
     }
 
@@ -264,7 +279,7 @@ impl CmId {
         let mut id = Self {
             raw: created(raw)?,
             channel: self.channel.clone(),
-            owes_answer: true,
+            needs_answer: true,
         };
         let channel = EventChannel::new(self.library())?;
         // SAFETY: its one event is acknowledged, and it holds its new channel from here on.
@@ -295,14 +310,14 @@ impl CmId {
     }
 
     /// This takes several commands to the device, so keep the answer.
-    pub(in crate::verbs) fn limits(&self) -> io::Result<Limits> {
+    pub(in crate::verbs) fn limits(&self) -> io::Result<DeviceLimits> {
         self.context()?.limits(self.fields().port_num)
     }
 
-    pub(super) fn context(&self) -> io::Result<Context> {
+    pub(super) fn context(&self) -> io::Result<DeviceContext> {
         let raw = NonNull::new(self.fields().verbs).ok_or(rustix::io::Errno::NODEV)?;
         let library = self.library();
-        Ok(Context { library, raw })
+        Ok(DeviceContext { library, raw })
     }
 
     fn fields(&self) -> &rdma_cm_id {
@@ -320,7 +335,7 @@ impl Drop for CmId {
         let cm = &self.library().cm;
         // SAFETY: every event is acknowledged, and a queue pair owns its identifier and goes first.
         unsafe {
-            if self.owes_answer {
+            if self.needs_answer {
                 (cm.rdma_reject)(self.raw.as_ptr(), ptr::null(), 0);
             }
             (cm.rdma_destroy_id)(self.raw.as_ptr());
@@ -328,8 +343,9 @@ impl Drop for CmId {
     }
 }
 
-/// librdmacm has one error number for many causes.
-fn explain(error: io::Error) -> Error {
+/// Finds out why no event channel could be created, because librdmacm has one error number for many
+/// causes.
+fn diagnose(error: io::Error) -> Error {
     use rustix::io::Errno;
     match (Errno::from_io_error(&error), devices()) {
         (Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM), _) => error.into(),
@@ -338,15 +354,15 @@ fn explain(error: io::Error) -> Error {
     }
 }
 
-/// The result points into `offer`.
-fn parameters(offer: &Offer) -> rdma_conn_param {
+/// The result points into `param`.
+fn to_raw_param(param: &ConnParam) -> rdma_conn_param {
     rdma_conn_param {
-        private_data: offer.private_data.as_ptr().cast(),
-        private_data_len: offer.private_data.len() as u8,
-        responder_resources: offer.responder_resources,
-        initiator_depth: offer.initiator_depth,
+        private_data: param.private_data.as_ptr().cast(),
+        private_data_len: param.private_data.len() as u8,
+        responder_resources: param.responder_resources,
+        initiator_depth: param.initiator_depth,
         retry_count: RETRIES,
-        rnr_retry_count: offer.rnr_retry.min(RNR_RETRY_FOR_EVER),
+        rnr_retry_count: param.rnr_retry.min(RNR_RETRY_FOR_EVER),
         ..rdma_conn_param::default()
     }
 }
@@ -354,17 +370,19 @@ fn parameters(offer: &Offer) -> rdma_conn_param {
 /// # Safety
 ///
 /// The private data must be null, or valid for its length.
-unsafe fn offer(parameters: &rdma_conn_param) -> Offer {
-    let (data, len) = (parameters.private_data, parameters.private_data_len);
-    Offer {
-        private_data: match data.is_null() {
-            true => Vec::new(),
+unsafe fn from_raw_param(raw: &rdma_conn_param) -> ConnParam {
+    let data = raw.private_data;
+    let len = raw.private_data_len;
+    ConnParam {
+        private_data: if data.is_null() {
+            Vec::new()
+        } else {
             // SAFETY: the caller vouches for it.
-            false => unsafe { slice::from_raw_parts(data.cast(), len.into()) }.to_vec(),
+            unsafe { slice::from_raw_parts(data.cast(), len.into()) }.to_vec()
         },
-        initiator_depth: parameters.initiator_depth,
-        responder_resources: parameters.responder_resources,
-        rnr_retry: parameters.rnr_retry_count,
+        initiator_depth: raw.initiator_depth,
+        responder_resources: raw.responder_resources,
+        rnr_retry: raw.rnr_retry_count,
     }
 }
 
@@ -383,6 +401,6 @@ fn millis(duration: Duration) -> c_int {
     duration.as_millis().clamp(1, c_int::MAX as u128) as c_int
 }
 
-/// Seven is the most, but Soft-RoCE takes it to mean for ever.
+/// The retry count. Seven is the most, but Soft-RoCE takes it to mean for ever.
 const RETRIES: u8 = 6;
 const RNR_RETRY_FOR_EVER: u8 = 7;

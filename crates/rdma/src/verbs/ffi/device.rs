@@ -1,16 +1,14 @@
-//! Devices, what they can do, and protection domains on them.
+//! Devices, and what they can do.
 
 use std::ffi::CStr;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::{fs, io, slice};
 
 use super::abi::*;
 use super::library::Library;
-use super::removal::DeviceUse;
-use super::{CmId, check, created, windows};
-use crate::error::Error;
-use crate::verbs::{Device, Fabric, PortState, Unavailable};
+use super::window_support::driver_has_windows;
+use super::{check, created};
+use crate::device::{Device, Fabric, PortState, Unavailable};
 
 /// Every port of every device that has reliable connections; at least one.
 pub(in crate::verbs) fn devices() -> Result<Vec<Device>, Unavailable> {
@@ -18,7 +16,8 @@ pub(in crate::verbs) fn devices() -> Result<Vec<Device>, Unavailable> {
     let mut count = 0;
     // SAFETY: it only writes the count.
     let list = unsafe { (library.verbs.ibv_get_device_list)(&mut count) };
-    let (mut ports, mut failure) = (Vec::new(), None);
+    let mut ports = Vec::new();
+    let mut failure = None;
     if !list.is_null() {
         // SAFETY: the list holds that many devices, which live until it is freed.
         unsafe {
@@ -28,9 +27,10 @@ pub(in crate::verbs) fn devices() -> Result<Vec<Device>, Unavailable> {
             (library.verbs.ibv_free_device_list)(list);
         }
     }
-    match ports.is_empty() {
-        true => Err(failure.unwrap_or_else(why_none_is_listed)),
-        false => Ok(ports),
+    if ports.is_empty() {
+        Err(failure.unwrap_or_else(why_none_is_listed))
+    } else {
+        Ok(ports)
     }
 }
 
@@ -67,7 +67,7 @@ unsafe fn list_ports(
     };
     // SAFETY: as above.
     let raw = created(unsafe { (library.verbs.ibv_open_device)(device) }).map_err(no_access)?;
-    let context = Context { library, raw };
+    let context = DeviceContext { library, raw };
     let listed = context.attributes().and_then(|attributes| {
         for port in 1..=attributes.phys_port_cnt {
             ports.push(context.describe(&name, &attributes, port)?);
@@ -81,17 +81,17 @@ unsafe fn list_ports(
 
 /// An open device. Whoever holds this also holds something that keeps the device open.
 #[derive(Clone, Copy)]
-pub(super) struct Context {
+pub(super) struct DeviceContext {
     pub(super) library: &'static Library,
     pub(super) raw: NonNull<ibv_context>,
 }
 
 // SAFETY: libibverbs is thread-safe.
-unsafe impl Send for Context {}
+unsafe impl Send for DeviceContext {}
 // SAFETY: as above.
-unsafe impl Sync for Context {}
+unsafe impl Sync for DeviceContext {}
 
-impl Context {
+impl DeviceContext {
     pub(super) fn ops(&self) -> &ibv_context_ops {
         // SAFETY: the device is open, and the table does not change after opening.
         unsafe { &(*self.raw.as_ptr()).ops }
@@ -108,11 +108,13 @@ impl Context {
         unsafe { (*self.raw.as_ptr()).num_comp_vectors.max(1) as usize }
     }
 
-    pub(super) fn limits(self, port: u8) -> io::Result<Limits> {
-        let (device, port) = (self.attributes()?, self.port_attributes(port)?);
+    pub(super) fn limits(self, port: u8) -> io::Result<DeviceLimits> {
+        let device = self.attributes()?;
+        let port = self.port_attributes(port)?;
         let depth = |limit: i32| limit.clamp(0, READ_DEPTH_MAX) as u8;
-        let (fabric, has_windows) = (self.fabric_of(&port), self.has_windows(&device));
-        Ok(Limits {
+        let fabric = self.fabric_of(&port);
+        let has_windows = self.has_windows(&device);
+        Ok(DeviceLimits {
             fabric,
             has_windows,
             sends_invalidation: sends_invalidation(&device, fabric, has_windows),
@@ -140,7 +142,8 @@ impl Context {
         })
     }
 
-    /// The attributes speak for the kernel's driver. Broadcom's has windows, but not for programs.
+    /// The attributes describe the kernel's driver, so the user-space driver is tested too.
+    /// Broadcom's kernel driver has windows, but offers none to programs.
     fn has_windows(self, device: &ibv_device_attr) -> bool {
         if device.device_cap_flags & IBV_DEVICE_MEM_WINDOW_TYPE_2B == 0 || device.max_mw <= 0 {
             return false;
@@ -149,9 +152,9 @@ impl Context {
         // SAFETY: the device is open, and the domain is ours and empty again when we free it.
         unsafe {
             created((verbs.ibv_alloc_pd)(self.raw.as_ptr())).map_or(true, |domain| {
-                let are_supported = windows::are_supported(self.ops(), domain);
+                let has_windows = driver_has_windows(self.ops(), domain);
                 (verbs.ibv_dealloc_pd)(domain.as_ptr());
-                are_supported
+                has_windows
             })
         }
     }
@@ -181,15 +184,19 @@ impl Context {
     fn port_attributes(self, port: u8) -> io::Result<ibv_port_attr> {
         let mut attributes = ibv_port_attr::default();
         let query = self.library.verbs.ibv_query_port;
-        // SAFETY: the device is open. The exported function fills only the structure's first version.
+        // SAFETY: the device is open. The exported function fills only the structure's first
+        // version.
         check(unsafe { query(self.raw.as_ptr(), port, &mut attributes) })?;
         Ok(attributes)
     }
 }
 
-/// The flag speaks for the kernel's driver: bnxt_re before rdma-core 47 refuses the request from a
-/// program, as does ocrdma. So we also want a sign that the request is implemented. Without it the
-/// peer invalidates its own keys, as it must be ready to do anyway.
+/// Whether we may post a Send with Invalidate.
+///
+/// The capability flag describes the kernel's driver: bnxt_re before rdma-core 47 refuses the
+/// request from a program, as does ocrdma. So we also want a sign that the user-space driver
+/// implements it. Without that sign the peer invalidates its own keys, as it must be ready to do
+/// anyway.
 fn sends_invalidation(device: &ibv_device_attr, fabric: Fabric, has_windows: bool) -> bool {
     device.device_cap_flags & IBV_DEVICE_MEM_MGT_EXTENSIONS != 0
         && (has_windows || fabric == Fabric::Iwarp)
@@ -197,7 +204,7 @@ fn sends_invalidation(device: &ibv_device_attr, fabric: Fabric, has_windows: boo
 
 /// What one port of a device can do.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::verbs) struct Limits {
+pub(in crate::verbs) struct DeviceLimits {
     pub(in crate::verbs) fabric: Fabric,
     /// Whether it has type 2B memory windows, whose keys work on one queue pair only.
     pub(in crate::verbs) has_windows: bool,
@@ -210,79 +217,20 @@ pub(in crate::verbs) struct Limits {
     pub(in crate::verbs) message_bytes: usize,
 }
 
-impl Limits {
+impl DeviceLimits {
     /// Whether the peer answers an RDMA Read with writes to a key of ours (RFC 5040 §5.2.2).
     pub(in crate::verbs) fn exposes_read_buffers(&self) -> bool {
         self.fabric == Fabric::Iwarp
     }
 
-    /// Whether a Send or an RDMA Write completes when it is handed on, not when it is acknowledged.
-    pub(in crate::verbs) fn completes_unheard(&self) -> bool {
+    /// Whether a Send or an RDMA Write completes when it is handed to TCP, not when it is
+    /// acknowledged.
+    pub(in crate::verbs) fn completes_without_ack(&self) -> bool {
         self.fabric == Fabric::Iwarp
     }
 }
 
-/// The scope of memory keys: a registration works with every queue pair of its domain.
-pub(in crate::verbs) struct ProtectionDomain {
-    pub(super) context: Context,
-    pub(super) raw: NonNull<ibv_pd>,
-    /// librdmacm closes a removed device with its last reference, and this list is one.
-    devices: NonNull<*mut ibv_context>,
-    /// It is dropped before that list is freed.
-    device_use: Option<Arc<DeviceUse>>,
-}
-
-// SAFETY: both libraries are thread-safe.
-unsafe impl Send for ProtectionDomain {}
-// SAFETY: as above.
-unsafe impl Sync for ProtectionDomain {}
-
-impl ProtectionDomain {
-    /// A new domain on the device that `id` is bound to.
-    pub(in crate::verbs) fn new(id: &CmId) -> Result<Self, Error> {
-        let context = id.context()?;
-        let Library { verbs, cm, .. } = context.library;
-        let (device_use, mut count) = (DeviceUse::of(context), 0);
-        device_use.watch(id);
-        // SAFETY: the list holds `count` devices, and `id` keeps ours open meanwhile.
-        unsafe {
-            let devices = created((cm.rdma_get_devices)(&mut count))?;
-            let listed = slice::from_raw_parts(devices.as_ptr(), count as usize);
-            // The list leaves out a device that is being removed, and so would not keep it open.
-            let raw = if listed.contains(&context.raw.as_ptr()) {
-                created((verbs.ibv_alloc_pd)(context.raw.as_ptr())).map_err(Error::from)
-            } else {
-                Err(Error::DeviceRemoved)
-            };
-            let raw = raw.inspect_err(|_| (cm.rdma_free_devices)(devices.as_ptr()))?;
-            Ok(Self {
-                context,
-                raw,
-                devices,
-                device_use: Some(device_use),
-            })
-        }
-    }
-
-    pub(in crate::verbs) fn is_on_device_of(&self, id: &CmId) -> bool {
-        id.context()
-            .is_ok_and(|other| other.raw == self.context.raw)
-    }
-}
-
-impl Drop for ProtectionDomain {
-    fn drop(&mut self) {
-        let Library { verbs, cm, .. } = self.context.library;
-        // SAFETY: all that was made in the domain held a reference to it, and so is gone.
-        unsafe {
-            (verbs.ibv_dealloc_pd)(self.raw.as_ptr());
-            self.device_use = None;
-            (cm.rdma_free_devices)(self.devices.as_ptr());
-        }
-    }
-}
-
-/// The connection manager has a byte for it, and librdmacm gives 255 another meaning.
+/// The connection manager has one byte for a depth, and librdmacm gives 255 a special meaning.
 const READ_DEPTH_MAX: i32 = 128;
 
 #[cfg(test)]

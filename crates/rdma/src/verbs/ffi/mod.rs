@@ -12,8 +12,10 @@ mod abi;
 mod cm;
 mod completion_queue;
 mod device;
+mod device_use;
 mod library;
 mod memory;
+mod protection_domain;
 mod queue_pair;
 mod removal;
 mod rings;
@@ -21,17 +23,19 @@ mod send_queue;
 mod sizes;
 #[cfg(test)]
 mod tests;
+mod window_support;
 mod windows;
 
 use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
-pub(super) use cm::{CmEvent, CmEventKind, CmId, EventChannel, Offer};
+pub(super) use cm::{CmEvent, CmEventKind, CmId, ConnParam, EventChannel};
 pub(super) use completion_queue::CompletionChannel;
-pub(super) use device::{Limits, ProtectionDomain, devices};
+pub(super) use device::{DeviceLimits, devices};
 pub(super) use library::hides_pages_from_children;
 pub(super) use memory::{DmaBuffer, MrAccess, RegisteredRange, Registration};
+pub(super) use protection_domain::ProtectionDomain;
 pub(super) use queue_pair::{Payload, QpEvent, QueuePair};
 pub(super) use sizes::QueueSizes;
 

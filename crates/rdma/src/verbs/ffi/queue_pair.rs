@@ -14,7 +14,7 @@ use super::rings::Rings;
 use super::send_queue::SendQueue;
 use super::windows::Windows;
 use super::{
-    CmId, CompletionChannel, Limits, ProtectionDomain, QueueSizes, RegisteredRange, check,
+    CmId, CompletionChannel, DeviceLimits, ProtectionDomain, QueueSizes, RegisteredRange, check,
 };
 use crate::device::Fabric;
 use crate::error::Error;
@@ -22,7 +22,7 @@ use crate::verbs::budget::Charge;
 use crate::work::{Key, Segment};
 
 pub(in crate::verbs) struct QueuePair {
-    limits: Limits,
+    limits: DeviceLimits,
     sizes: QueueSizes,
     inline_bytes: usize,
     post_send: Post<ibv_send_wr>,
@@ -81,7 +81,7 @@ impl QueuePair {
     pub(in crate::verbs) fn new(
         mut id: CmId,
         domain: &Arc<ProtectionDomain>,
-        limits: Limits,
+        limits: DeviceLimits,
         mut sizes: QueueSizes,
         vector: usize,
         charge: Charge,
@@ -120,7 +120,7 @@ impl QueuePair {
         &mut self.id
     }
 
-    pub(in crate::verbs) fn limits(&self) -> &Limits {
+    pub(in crate::verbs) fn limits(&self) -> &DeviceLimits {
         &self.limits
     }
 
