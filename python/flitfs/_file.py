@@ -43,7 +43,7 @@ def open_file(
     if buffer_size < 1:
         raise ValueError(f"block_size is {buffer_size}; give a positive number")
     kind = _Reader if access == "r" else _ReaderWriter if "+" in access else _Writer
-    raw = _RawFile(fs, path, access, source, is_draft=not autocommit and access != "r")
+    raw = _RawFile(fs, path, access, source, in_transaction=not autocommit and access != "r")
     return kind(raw, buffer_size)
 
 
@@ -51,15 +51,15 @@ class _RawFile(io.RawIOBase):
     _opened: _core.File | None = None
 
     def __init__(
-        self, fs: NFSFileSystem, path: str, access: str, source: Permissions | None, is_draft: bool
+        self, fs: NFSFileSystem, path: str, access: str, source: Permissions | None, in_transaction: bool
     ) -> None:
         self.fs, self.path, self.access = fs, path, access
         self.name, self.mode = f"nfs://{path}", access[0] + "b" + access[1:]
         self.pid = os.getpid()
         #: Where the contents are until a transaction ends.
-        self.draft = temporary_beside(path) if is_draft else None
-        if self.draft:
-            file = self._create_draft(self.draft, source)
+        self.temporary = temporary_beside(path) if in_transaction else None
+        if self.temporary:
+            file = self._create_temporary(self.temporary, source)
         elif access[0] == "r":
             file = self._open()
         elif access[0] == "x":
@@ -86,7 +86,7 @@ class _RawFile(io.RawIOBase):
             return self.fs._servers.start(path, Client.create_new, 0o666, umask()).result()
         return self.fs._servers.start(path, Client.create_copy, source, None).result()
 
-    def _create_draft(self, draft: str, source: Permissions | None) -> _core.File:
+    def _create_temporary(self, temporary: str, source: Permissions | None) -> _core.File:
         """A file that is to be replaced must be writable, and hands its permissions on."""
         if self.access[0] not in "wx":
             raise ValueError("a transaction can only write whole files, in mode 'w' or 'x'")
@@ -95,9 +95,9 @@ class _RawFile(io.RawIOBase):
         try:
             self._open()
         except FileNotFoundError:
-            return self._create(draft, source)
+            return self._create(temporary, source)
         old = self.fs._tree.permissions(self.path).result()
-        return self.fs._servers.start(draft, Client.create_copy, source or old, old).result()
+        return self.fs._servers.start(temporary, Client.create_copy, source or old, old).result()
 
     def _error(self, number: int) -> OSError:
         return self.fs._tree.error(number, self.path)
@@ -237,7 +237,7 @@ def _reopen(fs: NFSFileSystem, path: str, position: int) -> NFSFile:
 
 
 class _Writing(NFSFile):
-    _is_whole = False
+    _is_complete = False
 
     def write(self, data: ReadableBuffer, /) -> int:
         if self._raw.is_inherited:
@@ -257,25 +257,25 @@ class _Writing(NFSFile):
         try:
             self.flush()
             self._raw.close()
-            self._is_whole = True
+            self._is_complete = True
         finally:
             self._raw.abandon()
 
     def commit(self) -> None:
         """End a transaction by giving the file its name."""
         self.close()
-        if self._raw.draft:
-            if not self._is_whole:
+        if self._raw.temporary:
+            if not self._is_complete:
                 raise self._raw._error(errno.EIO)
-            self.fs._tree.rename(self._raw.draft, self.path)
-            self._raw.draft = None
+            self.fs._tree.rename(self._raw.temporary, self.path)
+            self._raw.temporary = None
 
     def discard(self) -> None:
         """End a transaction by removing what it wrote."""
         self._raw.abandon()
-        if self._raw.draft:
-            self.fs.rm_file(self._raw.draft)
-            self._raw.draft = None
+        if self._raw.temporary:
+            self.fs.rm_file(self._raw.temporary)
+            self._raw.temporary = None
 
 
 class _Writer(_Writing, io.BufferedWriter):

@@ -4,14 +4,14 @@ use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
-use crate::runtime::{Job, Local, Runtime};
+use crate::runtime::{ProcessLocal, Runtime, Task};
 
 /// An operation under way. Dropping it cancels the operation.
 #[pyclass(module = "flitfs._core")]
-pub(crate) struct Call(Local<Option<Job<Outcome>>>);
+pub(crate) struct Call(ProcessLocal<Option<Task<IntoPython>>>);
 
 /// Makes the result once the GIL is held.
-type Outcome = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
+type IntoPython = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 
 impl Call {
     pub(crate) fn start<T>(
@@ -21,21 +21,21 @@ impl Call {
     where
         T: for<'py> IntoPyObject<'py> + Send + 'static,
     {
-        let job = runtime.spawn(async {
+        let task = runtime.spawn(async {
             let result = work.await;
-            Box::new(|py: Python<'_>| result?.into_py_any(py)) as Outcome
+            Box::new(|py: Python<'_>| result?.into_py_any(py)) as IntoPython
         });
-        Self(Local::new(runtime, Some(job)))
+        Self(ProcessLocal::new(runtime, Some(task)))
     }
 }
 
 #[pymethods]
 impl Call {
     fn result(&mut self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        let job = self.0.get_mut()?.take();
-        let mut job = job.ok_or_else(|| PyRuntimeError::new_err("the result was taken"))?;
+        let task = self.0.get_mut()?.take();
+        let mut task = task.ok_or_else(|| PyRuntimeError::new_err("the result was taken"))?;
         self.0
             .runtime
-            .block(py, move |waiter| waiter.wait(&mut job))?(py)
+            .block(py, move |waiter| waiter.wait(&mut task))?(py)
     }
 }

@@ -216,10 +216,10 @@ fn parse_access(access: &str) -> PyResult<Access> {
 }
 
 /// A client, or none for this machine, and a path there.
-type Place<'py> = (Option<Bound<'py, Client>>, PathBuf);
+type ClientPath<'py> = (Option<Bound<'py, Client>>, PathBuf);
 
-/// Adds the connection of `place` to those that must stay `in_use`.
-fn locate((client, path): Place, in_use: &mut Vec<Connection>) -> PyResult<Location> {
+/// Adds the connection of `location` to those that must stay `in_use`.
+fn locate((client, path): ClientPath, in_use: &mut Vec<Connection>) -> PyResult<Location> {
     let Some(client) = client else {
         return Ok(Location::local(path));
     };
@@ -233,8 +233,8 @@ fn locate((client, path): Place, in_use: &mut Vec<Connection>) -> PyResult<Locat
 #[pyfunction]
 pub(crate) fn copy(
     py: Python<'_>,
-    source: Place,
-    dest: Place,
+    source: ClientPath,
+    dest: ClientPath,
     recursive: bool,
     exact: bool,
 ) -> PyResult<Call> {
@@ -253,8 +253,8 @@ pub(crate) fn copy(
 pub(crate) struct Permissions(nfs::Permissions);
 
 #[pyfunction]
-pub(crate) fn permissions(py: Python<'_>, place: Place) -> PyResult<Call> {
-    start_at(py, place, |location| async move {
+pub(crate) fn permissions(py: Python<'_>, location: ClientPath) -> PyResult<Call> {
+    start_at(py, location, |location| async move {
         location.permissions().await.map(Permissions)
     })
 }
@@ -263,12 +263,12 @@ pub(crate) fn permissions(py: Python<'_>, place: Place) -> PyResult<Call> {
 #[pyfunction]
 pub(crate) fn make_dir_copy(
     py: Python<'_>,
-    place: Place,
+    location: ClientPath,
     sources: Vec<PyRef<'_, Permissions>>,
     umask: u32,
 ) -> PyResult<Call> {
     let sources = Vec::from_iter(sources.iter().map(|it| it.0.clone()));
-    start_at(py, place, |location| async move {
+    start_at(py, location, |location| async move {
         location.create_dir_copy(&sources, umask).await
     })
 }
@@ -277,11 +277,11 @@ pub(crate) fn make_dir_copy(
 #[pyfunction]
 pub(crate) fn narrow_dir(
     py: Python<'_>,
-    place: Place,
+    location: ClientPath,
     sources: Vec<PyRef<'_, Permissions>>,
 ) -> PyResult<Call> {
     let sources = Vec::from_iter(sources.iter().map(|it| it.0.clone()));
-    start_at(py, place, |location| async move {
+    start_at(py, location, |location| async move {
         location.narrow_dir(&sources).await
     })
 }
@@ -289,7 +289,7 @@ pub(crate) fn narrow_dir(
 /// Like [`Client::start`], for a path that may be on this machine.
 fn start_at<T, F>(
     py: Python<'_>,
-    (client, path): Place,
+    (client, path): ClientPath,
     operation: impl FnOnce(Location) -> F,
 ) -> PyResult<Call>
 where

@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use flitfs_client::Client;
 use pyo3::prelude::*;
 
-use crate::runtime::{Job, Local, Runtime};
+use crate::runtime::{ProcessLocal, Runtime, Task};
 
 /// Whoever holds one keeps [`disconnect_unused`] from ending it.
-pub(crate) type Connection = Arc<Local<Client>>;
+pub(crate) type Connection = Arc<ProcessLocal<Client>>;
 
 pub(crate) fn register(_: Python<'_>, runtime: &'static Runtime, client: Client) -> Connection {
-    let connection = Arc::new(Local::new(runtime, client));
+    let connection = Arc::new(ProcessLocal::new(runtime, client));
     all().push(connection.clone());
     connection
 }
@@ -41,11 +41,11 @@ fn close(connections: &[Connection]) {
         let client = connection.get().ok()?.clone();
         Some((connection.runtime).spawn(async move { client.close().await }))
     };
-    let jobs: Vec<Job<()>> = connections.iter().filter_map(start).collect();
+    let tasks: Vec<Task<()>> = connections.iter().filter_map(start).collect();
     let deadline = Instant::now() + CLOSE_TIMEOUT;
-    for mut job in jobs {
+    for mut task in tasks {
         // A server that does not answer has its leases for this.
-        let _ = job.outcome_by(deadline);
+        let _ = task.outcome_by(deadline);
     }
 }
 

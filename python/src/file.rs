@@ -7,16 +7,16 @@ use pyo3::prelude::*;
 
 use crate::connection::Connection;
 use crate::error;
-use crate::memory::{Loan, NewBytes, Sink};
-use crate::reader::{self, Reader, Request, Source};
-use crate::runtime::{Local, Runtime, Waiter};
+use crate::memory::{BorrowedBuffer, NewBytes, Sink};
+use crate::reader::{self, RangeRequest, ReadSource, Reader};
+use crate::runtime::{ProcessLocal, Runtime, Waiter};
 use crate::stat::Stat;
 use crate::writer::Writer;
 
 /// A regular file, for one thread at a time. Writes that were not committed may be lost with it.
 #[pyclass(module = "flitfs._core")]
 pub(crate) struct File {
-    state: Local<State>,
+    state: ProcessLocal<FileState>,
     /// Its URL, for errors.
     name: OsString,
     /// Its attributes when it was opened.
@@ -27,8 +27,8 @@ pub(crate) struct File {
     is_new: bool,
 }
 
-struct State {
-    source: Source,
+struct FileState {
+    source: ReadSource,
     /// When the server was last asked.
     size: u64,
     reader: Reader,
@@ -44,16 +44,16 @@ impl File {
         name: OsString,
         metadata: &Metadata,
     ) -> Self {
-        let (runtime, piece_bytes) = (connection.runtime, client.read_bytes_max());
+        let (runtime, call_bytes) = (connection.runtime, client.read_bytes_max());
         let is_new = file.is_new();
-        let state = State {
+        let state = FileState {
             writer: Writer::new(file.clone(), client.write_bytes_max()),
-            source: Source { file, piece_bytes },
+            source: ReadSource { file, call_bytes },
             size: metadata.size,
             reader: Reader::default(),
             _in_use: connection,
         };
-        let (state, stat) = (Local::new(runtime, state), Stat(*metadata));
+        let (state, stat) = (ProcessLocal::new(runtime, state), Stat(*metadata));
         Self {
             state,
             name,
@@ -66,7 +66,7 @@ impl File {
     fn block<T: Send>(
         &mut self,
         py: Python<'_>,
-        work: impl FnOnce(&mut State, &mut Waiter) -> PyResult<nfs::Result<T>> + Send,
+        work: impl FnOnce(&mut FileState, &mut Waiter) -> PyResult<nfs::Result<T>> + Send,
     ) -> PyResult<T> {
         let (runtime, state) = (self.state.runtime, self.state.get_mut()?);
         let outcome = runtime.block(py, |waiter| work(state, waiter))?;
@@ -93,12 +93,12 @@ impl File {
     }
 
     fn read_into(&mut self, offset: u64, buffer: &Bound<'_, PyAny>) -> PyResult<usize> {
-        self.fill(buffer.py(), offset, Loan::new(buffer)?.sink()?)
+        self.fill(buffer.py(), offset, BorrowedBuffer::new(buffer)?.sink()?)
     }
 
     fn write(&mut self, offset: u64, buffer: &Bound<'_, PyAny>) -> PyResult<usize> {
-        let loan = Loan::new(buffer)?;
-        let data = loan.bytes();
+        let borrowed = BorrowedBuffer::new(buffer)?;
+        let data = borrowed.bytes();
         self.block(buffer.py(), |state, waiter| {
             state.reader.restart(0);
             state.writer.write(waiter, offset, data)
@@ -152,7 +152,7 @@ pub(crate) fn read_ranges<'py>(
     let mut buffers = buffers.collect::<PyResult<Vec<_>>>()?;
     let mut requests = Vec::new();
     for ((file, offset, _), buffer) in ranges.iter().zip(&mut buffers) {
-        requests.push(Request {
+        requests.push(RangeRequest {
             source: file.state.get()?.source.clone(),
             offset: *offset,
             sink: buffer.sink(),

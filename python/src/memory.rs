@@ -35,12 +35,12 @@ impl Sink<'_> {
 
 /// A contiguous buffer that a Python object lends. The object cannot move or free it meanwhile. As
 /// with `os.read`, a caller whose other threads use it gets what they make of it.
-pub(crate) struct Loan {
+pub(crate) struct BorrowedBuffer {
     buffer: PyUntypedBuffer,
     filled: usize,
 }
 
-impl Loan {
+impl BorrowedBuffer {
     pub(crate) fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let buffer = PyUntypedBuffer::get(object)?;
         match buffer.is_c_contiguous() {

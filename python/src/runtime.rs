@@ -40,10 +40,10 @@ impl Runtime {
     pub(crate) fn spawn<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
-    ) -> Job<T> {
+    ) -> Task<T> {
         let (sender, outcome) = mpsc::sync_channel(1);
         let task = (self.handle).spawn(async move { drop(sender.send(work.await)) });
-        Job {
+        Task {
             outcome: Mutex::new(outcome),
             task: task.abort_handle(),
         }
@@ -70,13 +70,13 @@ impl Runtime {
 }
 
 /// Work under way on the runtime. Dropping it cancels the work.
-pub(crate) struct Job<T> {
+pub(crate) struct Task<T> {
     /// The mutex only makes it `Sync`, and is never locked.
     outcome: Mutex<mpsc::Receiver<T>>,
     task: AbortHandle,
 }
 
-impl<T> Job<T> {
+impl<T> Task<T> {
     /// What the work returned, if it ends by `deadline`.
     pub(crate) fn outcome_by(&mut self, deadline: Instant) -> Result<T, RecvTimeoutError> {
         let outcome = self.outcome.get_mut().expect("it is never locked");
@@ -84,7 +84,7 @@ impl<T> Job<T> {
     }
 }
 
-impl<T> Drop for Job<T> {
+impl<T> Drop for Task<T> {
     fn drop(&mut self) {
         self.task.abort();
     }
@@ -97,14 +97,14 @@ pub(crate) struct Waiter {
 }
 
 impl Waiter {
-    /// Waits for `job`, unless a signal handler raises an exception. The job then goes on.
-    pub(crate) fn wait<T>(&mut self, job: &mut Job<T>) -> PyResult<T> {
+    /// Waits for `task`, unless a signal handler raises an exception. The job then goes on.
+    pub(crate) fn wait<T>(&mut self, task: &mut Task<T>) -> PyResult<T> {
         loop {
             if Instant::now() >= self.next_check {
                 Python::try_attach(|py| py.check_signals()).transpose()?;
                 self.next_check = Instant::now() + SIGNAL_INTERVAL;
             }
-            match job.outcome_by(self.next_check) {
+            match task.outcome_by(self.next_check) {
                 Ok(outcome) => return Ok(outcome),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => {
@@ -124,13 +124,13 @@ impl Waiter {
 }
 
 /// A value that only the process that made it can use or drop.
-pub(crate) struct Local<T> {
+pub(crate) struct ProcessLocal<T> {
     pub(crate) runtime: &'static Runtime,
     /// `None` once it is dropped.
     value: Option<T>,
 }
 
-impl<T> Local<T> {
+impl<T> ProcessLocal<T> {
     pub(crate) fn new(runtime: &'static Runtime, value: T) -> Self {
         let value = Some(value);
         Self { runtime, value }
@@ -147,7 +147,7 @@ impl<T> Local<T> {
     }
 }
 
-impl<T> Drop for Local<T> {
+impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
         if self.runtime.is_ours() {
             // A file closes itself in a task.
