@@ -25,7 +25,7 @@ from . import _core
 
 
 class Appender:
-    """Appends to one open file. `timeout` is for how long its server may be silent."""
+    """Appends to one open file. `timeout` is how long the client waits for a silent server."""
 
     def __init__(self, file: _core.File, timeout: float) -> None:
         self._file = file
@@ -63,7 +63,7 @@ class Appender:
 
 @dataclass
 class _Lock:
-    #: Where the data ends that its holder has begun to write.
+    #: The end of the data that the lock's holder has begun to write.
     end: int = 0
 
 
@@ -85,7 +85,7 @@ def _locked(inode: int, wait_seconds: float) -> Iterator[_Lock]:
 
 
 def _bind(listener: socket.socket, name: str, wait_seconds: float) -> None:
-    """Wait for `name` to be free, but not for a process that keeps it, as a stopped one does."""
+    """Bind `name` once it is free. Fail if one holder, such as a stopped process, keeps it."""
     deadline, holder = time.monotonic() + wait_seconds, "another process"
     while True:
         try:
@@ -105,13 +105,13 @@ def _bind(listener: socket.socket, name: str, wait_seconds: float) -> None:
             holder = "process {} of user {}".format(*struct.unpack("iII", credentials))
             try:
                 waiter.recv(1)
-            except ConnectionResetError:  # The holder accepts nobody, so this is its closing.
+            except ConnectionResetError:  # The holder never accepts, so it has closed the lock.
                 deadline, holder = time.monotonic() + wait_seconds, "another process"
 
 
 @contextmanager
 def _listener() -> Iterator[socket.socket]:
-    """A socket that a forked child closes. Its copy would keep the lock for as long as it lived."""
+    """A socket that is closed in a forked child, whose copy would otherwise keep the lock."""
     with _no_fork:
         listener = socket.socket(socket.AF_UNIX)
         _listeners.add(listener)

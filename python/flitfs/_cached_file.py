@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class CachedFile(AbstractBufferedFile):  # type: ignore[misc]
-    """For callers that name a `cache_type`. ``blockcache`` does, and then puts its own in."""
+    """For callers that name a `cache_type`, as ``blockcache`` does before it swaps the cache."""
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ def outcomes(
         for item in items:
             try:
                 window.append(start(item))
-            except FileNotFoundError as error:  # It is in no export. Other failures would recur.
+            except FileNotFoundError as error:  # In no export. Any other failure would recur.
                 window.append(error)
             if len(window) == at_once:
                 yield next_outcome()
@@ -52,7 +52,7 @@ def results(
 ) -> list[_T]:
     """Like `outcomes`, but after a failure no more calls are started.
 
-    It is raised once those under way have ended, so that nothing changes behind the caller's back.
+    The failure is raised once the running calls have ended, so that nothing changes afterwards.
     """
     done = []
     failures: list[OSError] = []

@@ -1,7 +1,8 @@
 """Copying many files at once, to the places that fsspec's `copy`, `get` and `put` would choose.
 
-Symlinks are followed in the paths that the caller names. Below those, one to a directory is copied
-as a symlink, and one that is in the way is replaced, so that nothing is written through it.
+Symlinks are followed in the paths that the caller names. Below those paths, a symlink to a
+directory is copied as a symlink, and a symlink that is in the way at the destination is replaced,
+so that nothing is written through it.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ class Copier:
     dest: Tree
     #: Whether a source that does not exist is left out, rather than an error.
     skip_missing: bool = False
-    #: It copies each regular file, in place of the client's own copy.
+    #: If given, this copies each regular file, in place of the client's own copy.
     copy_file: Callable[[Job], None] | None = None
 
     def plan(self, paths: Paths, to: Paths, recursive: bool, maxdepth: int | None) -> list[Job]:
@@ -175,7 +176,7 @@ class Copier:
                 _core.narrow_dir(self.dest.locate(path), permissions[path]).result()
 
     def _permissions(self, jobs: list[Job]) -> dict[str, list[_core.Permissions]]:
-        """Those of the sources of each name. A list may give several directories the same one."""
+        """The permissions of the sources of each destination, of which there may be several."""
         found = results(lambda job: self.source.permissions(job.entry.path), jobs)
         by_name: dict[str, list[_core.Permissions]] = {}
         for job, permissions in zip(jobs, found, strict=True):
@@ -183,7 +184,7 @@ class Copier:
         return by_name
 
     def _make_way(self, path: str, source: Entry | None) -> bool:
-        """Remove any symlink where a directory is wanted. Returns whether that must be made."""
+        """Remove any symlink where a directory is wanted. Returns whether to make the directory."""
         try:
             old = self.dest.entry(path)
         except FileNotFoundError:
@@ -208,7 +209,7 @@ def _parents(jobs: list[Job], directories: dict[str, Entry]) -> list[Job]:
 
 
 def count_files(callback: Callback, total: int) -> Callable[[Job, int], None]:
-    """Report to fsspec's `callback` for many files, which has a branch for the bytes of each."""
+    """Count files in fsspec's `callback`, and the bytes of each file in a branch of it."""
 
     def count(job: Job, size: int) -> None:
         with callback.branched(job.entry.path, job.to) as branch:

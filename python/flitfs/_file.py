@@ -51,7 +51,12 @@ class _RawFile(io.RawIOBase):
     _opened: _core.File | None = None
 
     def __init__(
-        self, fs: NFSFileSystem, path: str, access: str, source: Permissions | None, in_transaction: bool
+        self,
+        fs: NFSFileSystem,
+        path: str,
+        access: str,
+        source: Permissions | None,
+        in_transaction: bool,
     ) -> None:
         self.fs, self.path, self.access = fs, path, access
         self.name, self.mode = f"nfs://{path}", access[0] + "b" + access[1:]
@@ -87,7 +92,7 @@ class _RawFile(io.RawIOBase):
         return self.fs._servers.start(path, Client.create_copy, source, None).result()
 
     def _create_temporary(self, temporary: str, source: Permissions | None) -> _core.File:
-        """A file that is to be replaced must be writable, and hands its permissions on."""
+        """If the new file is to replace another, that must be writable, and gives it its mode."""
         if self.access[0] not in "wx":
             raise ValueError("a transaction can only write whole files, in mode 'w' or 'x'")
         if self.access[0] == "x" and self.fs.lexists(self.path):

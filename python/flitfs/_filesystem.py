@@ -59,7 +59,7 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         auto_mkdir: bool = False,
         **fsspec_options: object,
     ) -> None:
-        if "fo" in fsspec_options:  # This is what followed the `::`.
+        if "fo" in fsspec_options:  # fsspec passes the part of a URL after `::` as `fo`.
             raise ValueError(
                 "fsspec splits a URL at '::', so write an IPv6 address without it, "
                 "as in nfs://[fd00:0:0:0:0:0:0:1]/PATH"
@@ -88,7 +88,7 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
         client, _ = self._servers.locate(self._strip_protocol(path))
         return {"transport": client.transport, "nfs_version": client.nfs_version}
 
-    # Looking. fsspec's defaults take any failure, Ctrl-C included, to mean that nothing is there.
+    # Queries. These replace fsspec's, which take any failure, even Ctrl-C, for a missing file.
 
     def info(self, path: StrPath, **kwargs: object) -> Info:
         entry = self._tree.entry(self._strip_protocol(path))
@@ -326,7 +326,7 @@ class NFSFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def chmod(self, path: StrPath, mode: int) -> None:
         self._servers.start(self._strip_protocol(path), Client.set_mode, mode & 0o7777).result()
 
-    # Names.
+    # Creating, moving and removing.
 
     def mkdir(
         self, path: StrPath, create_parents: bool = True, mode: int = 0o777, **kwargs: object

@@ -17,7 +17,7 @@ _TYPES = {S_IFREG: "file", S_IFDIR: "directory", S_IFLNK: "link"}
 
 
 def describe(servers: Servers, entries: Sequence[Entry], follow: bool) -> dict[str, Info]:
-    """A symlink to a file is described as that file, and with `follow` so is any other."""
+    """A symlink to a regular file is described as its target. With `follow`, every symlink is."""
     infos = {entry.path: _info(entry, follow) for entry in entries}
     links = [entry.path for entry in entries if entry.is_link]
     targets = outcomes(lambda link: servers.start(link, Client.read_link), links)

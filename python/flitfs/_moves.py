@@ -101,7 +101,7 @@ def _move_by_copying(tree: RemoteTree, moved: Entry, dest: str) -> None:
         _core.copy(tree.locate(moved.path), tree.locate(copy), recursive=True, exact=False).result()
         tree.rename(copy, dest)
     except TimeoutError:
-        raise  # Cleaning up would wait for as long again.
+        raise  # Cleaning up would only time out too.
     except BaseException:
         with suppress(OSError):
             tree.servers.start(copy, Client.remove, True).result()
@@ -119,7 +119,7 @@ def _parse(tree: RemoteTree, paths: list[str]) -> list[Pattern]:
     return [patterns.get(path, Pattern(path)) for path in paths]
 
 
-#: The last choice is what `glob.escape` makes of a bracket.
+#: The last alternative is what `glob.escape` makes of a bracket.
 _WILDCARD = re.compile(r"\*|\?|\[\[]")
 
 

@@ -8,7 +8,7 @@ import urllib.parse
 
 
 def claim_scheme() -> None:
-    # To urllib itself, this entry matters only in a URL without a host, which is none of ours.
+    # urllib itself needs this entry only for URLs without a host, and ours always have one.
     if "nfs" in urllib.parse.uses_netloc:
         urllib.parse.uses_netloc.remove("nfs")
     getattr(sys.modules.get("pandas.io.common"), "_VALID_URLS", set()).discard("nfs")

@@ -1,7 +1,7 @@
 """Finding files: all that is below a directory, or all that a pattern matches.
 
 fsspec's own methods take any path with ``*``, ``?`` or ``[`` for a pattern, so that ``run[1]``
-means ``run1``. Here a name that exists is that name. Patterns otherwise mean what they do there.
+means ``run1``. Here a name that exists is taken literally. Other patterns work as in fsspec.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ class Search:
     tree: Tree
     #: Whether symlinks to directories are entered.
     follow: bool
-    #: It is given the error for each directory that cannot be listed.
+    #: Called with the error for each directory that cannot be listed.
     on_error: OnError = skip_absent
 
     def find(self, path: str, maxdepth: int | None) -> list[Entry]:
@@ -95,7 +95,7 @@ class Search:
         return [top, *self.below(top, maxdepth)] if top else []
 
     def below(self, top: Entry, maxdepth: int | None) -> Iterator[Entry]:
-        """All that is below `top`. A symlink to a directory that holds it leads nowhere."""
+        """All that is below `top`. A symlink to one of its own ancestors counts as dangling."""
         if not top.leads_to_dir or maxdepth == 0:
             return
         pending = [(top, [_id(top.stat)])]
@@ -172,7 +172,7 @@ class Search:
 
     def _enters(self, entry: Entry) -> bool:
         if self.follow and entry.is_unreachable and "=" in posixpath.basename(entry.path):
-            # By its name it is a partition of a data set, which Dask would do without in silence.
+            # The name is that of a partition of a data set, which Dask would silently leave out.
             self._top(entry.path)  # This reports the reason.
         return entry.leads_to_dir if self.follow else entry.is_dir
 
@@ -207,7 +207,7 @@ def as_directory(entry: Entry) -> Entry:
     return replace(entry, lstat=entry.stat) if entry.stat and entry.leads_to_dir else entry
 
 
-#: How often one symlink is entered. Directories that link to each other, as packages do, have
+#: How often one symlink may be entered. Directories that link to each other, as packages do, have
 #: exponentially many paths.
 _ROUTES_MAX = 16
 

@@ -50,7 +50,7 @@ class Servers:
             if client is None:
                 client = _core.Client(f"nfs://{authority}", rest, self._options)
                 server.clients.append(client)
-                # A forked worker ends with `os._exit`, after only these have run.
+                # A forked worker ends with `os._exit`, which skips `atexit` but not these.
                 multiprocessing.util.Finalize(None, disconnect, exitpriority=-1000)
         return client, rest
 

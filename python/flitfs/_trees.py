@@ -33,9 +33,9 @@ class Entry:
 
     path: str
     lstat: Stat
-    #: With symlinks followed. It is `None` for one that leads nowhere.
+    #: The attributes with symlinks followed, or `None` for a dangling symlink.
     stat: Stat | None
-    #: Whether it is a symlink that leads out of the export, or through a closed directory.
+    #: Whether it is a symlink that leads out of the export, or through a forbidden directory.
     is_unreachable: bool = False
 
     @property

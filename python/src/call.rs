@@ -10,7 +10,7 @@ use crate::runtime::{ProcessLocal, Runtime, Task};
 #[pyclass(module = "flitfs._core")]
 pub(crate) struct Call(ProcessLocal<Option<Task<IntoPython>>>);
 
-/// Makes the result once the GIL is held.
+/// Converts the result to a Python object. That needs the GIL, so the waiting thread does it.
 type IntoPython = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 
 impl Call {

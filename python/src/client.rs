@@ -30,7 +30,8 @@ impl Client {
         let name = OsString::from_iter([origin.as_os_str(), path.as_os_str()]);
         let url = Url::parse(&name);
         let url = url.map_err(|error| PyValueError::new_err(format!("{name:?}: {error}")))?;
-        let (runtime, options) = (Runtime::current(py)?, options.0.clone());
+        let runtime = Runtime::current(py)?;
+        let options = options.0.clone();
         let connect = async move { nfs::Client::connect(&url, &options).await };
         let client = runtime.block(py, |waiter| waiter.run(connect))?;
         let client = client.map_err(|error| error::at(&name, &error))?;
@@ -64,7 +65,8 @@ impl Client {
 
     fn list(&self, path: PathBuf) -> PyResult<Call> {
         self.start(path, |client, path| async move {
-            let (mut entries, mut listed) = (client.read_dir(path).await?, Vec::new());
+            let mut entries = client.read_dir(path).await?;
+            let mut listed = Vec::new();
             while let Some(entry) = entries.next().await.transpose()? {
                 listed.push((entry.name().to_owned(), Stat(*entry.metadata())));
             }
@@ -86,7 +88,8 @@ impl Client {
     }
 
     fn open_or_create(&self, path: PathBuf, access: &str, mode: u32, umask: u32) -> PyResult<Call> {
-        let (access, mode) = (parse_access(access)?, Mode::new(mode, umask));
+        let access = parse_access(access)?;
+        let mode = Mode::new(mode, umask);
         self.start_opening(path, |client, path| async move {
             client.open_or_create(path, access, mode).await
         })
@@ -106,7 +109,8 @@ impl Client {
         source: &Permissions,
         replaced: Option<&Permissions>,
     ) -> PyResult<Call> {
-        let (source, replaced) = (source.0.clone(), replaced.map(|it| it.0.clone()));
+        let source = source.0.clone();
+        let replaced = replaced.map(|it| it.0.clone());
         self.start_opening(path, |client, path| async move {
             client.create_copy(path, &source, replaced.as_ref()).await
         })
@@ -175,7 +179,8 @@ impl Client {
         F: Future<Output = nfs::Result<T>> + Send + 'static,
         T: for<'py> IntoPyObject<'py> + Send + 'static,
     {
-        let (connection, name) = (self.connection.clone(), self.name(&path));
+        let connection = self.connection.clone();
+        let name = self.name(&path);
         let work = operation(connection.get()?.clone(), path);
         Ok(Call::start(connection.runtime, async move {
             let _in_use = connection;
@@ -191,7 +196,8 @@ impl Client {
     where
         F: Future<Output = nfs::Result<(nfs::File, Metadata)>> + Send + 'static,
     {
-        let (connection, name) = (self.connection.clone(), self.name(&path));
+        let connection = self.connection.clone();
+        let name = self.name(&path);
         self.start(path, |client, path| {
             let opening = open(client.clone(), path);
             async move {
@@ -218,7 +224,7 @@ fn parse_access(access: &str) -> PyResult<Access> {
 /// A client, or none for this machine, and a path there.
 type ClientPath<'py> = (Option<Bound<'py, Client>>, PathBuf);
 
-/// Adds the connection of `location` to those that must stay `in_use`.
+/// Converts a path for the client library, and adds its connection, if any, to `in_use`.
 fn locate((client, path): ClientPath, in_use: &mut Vec<Connection>) -> PyResult<Location> {
     let Some(client) = client else {
         return Ok(Location::local(path));

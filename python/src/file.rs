@@ -13,7 +13,7 @@ use crate::runtime::{ProcessLocal, Runtime, Waiter};
 use crate::stat::Stat;
 use crate::writer::Writer;
 
-/// A regular file, for one thread at a time. Writes that were not committed may be lost with it.
+/// A regular file, for one thread at a time. Dropping it may lose writes that were not committed.
 #[pyclass(module = "flitfs._core")]
 pub(crate) struct File {
     state: ProcessLocal<FileState>,
@@ -22,14 +22,14 @@ pub(crate) struct File {
     /// Its attributes when it was opened.
     #[pyo3(get)]
     stat: Stat,
-    /// Whether opening it made it.
+    /// Whether the open created the file.
     #[pyo3(get)]
     is_new: bool,
 }
 
 struct FileState {
     source: ReadSource,
-    /// When the server was last asked.
+    /// The size that the server last reported.
     size: u64,
     reader: Reader,
     writer: Writer,
@@ -44,7 +44,8 @@ impl File {
         name: OsString,
         metadata: &Metadata,
     ) -> Self {
-        let (runtime, call_bytes) = (connection.runtime, client.read_bytes_max());
+        let runtime = connection.runtime;
+        let call_bytes = client.read_bytes_max();
         let is_new = file.is_new();
         let state = FileState {
             writer: Writer::new(file.clone(), client.write_bytes_max()),
@@ -53,11 +54,10 @@ impl File {
             reader: Reader::default(),
             _in_use: connection,
         };
-        let (state, stat) = (ProcessLocal::new(runtime, state), Stat(*metadata));
         Self {
-            state,
+            state: ProcessLocal::new(runtime, state),
             name,
-            stat,
+            stat: Stat(*metadata),
             is_new,
         }
     }
@@ -68,7 +68,8 @@ impl File {
         py: Python<'_>,
         work: impl FnOnce(&mut FileState, &mut Waiter) -> PyResult<nfs::Result<T>> + Send,
     ) -> PyResult<T> {
-        let (runtime, state) = (self.state.runtime, self.state.get_mut()?);
+        let runtime = self.state.runtime;
+        let state = self.state.get_mut()?;
         let outcome = runtime.block(py, |waiter| work(state, waiter))?;
         outcome.map_err(|error| error::at(&self.name, &error))
     }
@@ -78,7 +79,9 @@ impl File {
             if let Err(error) = state.writer.drain(waiter)? {
                 return Ok(Err(error));
             }
-            (state.reader).read(waiter, (&state.source, state.size), offset, &mut sink)
+            state
+                .reader
+                .read(waiter, &state.source, state.size, offset, &mut sink)
         })?;
         Ok(sink.filled())
     }
@@ -131,7 +134,7 @@ impl File {
     }
 
     fn truncate(&mut self, py: Python<'_>, size: u64) -> PyResult<()> {
-        // A write that was sent again later would undo it.
+        // Commit first: a write that was sent again after the truncation would undo it.
         self.commit(py)?;
         self.block(py, |state, waiter| {
             state.reader.restart(0);

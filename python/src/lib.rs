@@ -1,8 +1,8 @@
 //! `flitfs._core`: the client library for Python. `flitfs/_core.pyi` describes it.
 //!
-//! One thread in each process runs all connections. Python's threads hand it jobs and wait for them
-//! without the GIL. They copy to and from Python's buffers themselves, so no job ever holds Python's
-//! memory, and an interrupted call can return at once.
+//! One thread in each process runs all connections. Python's threads hand it tasks and wait for
+//! them without the GIL. They copy to and from Python's buffers themselves, so no task ever holds
+//! Python's memory, and an interrupted call can return at once.
 
 mod call;
 mod client;

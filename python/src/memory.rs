@@ -33,8 +33,8 @@ impl Sink<'_> {
     }
 }
 
-/// A contiguous buffer that a Python object lends. The object cannot move or free it meanwhile. As
-/// with `os.read`, a caller whose other threads use it gets what they make of it.
+/// A contiguous buffer of a Python object, which cannot move or free it while it is borrowed. As
+/// with `os.readv`, the contents are unspecified if another thread uses the buffer meanwhile.
 pub(crate) struct BorrowedBuffer {
     buffer: PyUntypedBuffer,
     filled: usize,
@@ -43,9 +43,10 @@ pub(crate) struct BorrowedBuffer {
 impl BorrowedBuffer {
     pub(crate) fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let buffer = PyUntypedBuffer::get(object)?;
-        match buffer.is_c_contiguous() {
-            true => Ok(Self { buffer, filled: 0 }),
-            false => Err(PyTypeError::new_err("the buffer is not contiguous")),
+        if buffer.is_c_contiguous() {
+            Ok(Self { buffer, filled: 0 })
+        } else {
+            Err(PyTypeError::new_err("the buffer is not contiguous"))
         }
     }
 
@@ -119,7 +120,8 @@ impl<'py> NewBytes<'py> {
     }
 }
 
-/// Faulting small pages in costs more than reading their contents from a server.
+/// Asks for huge pages, because faulting small pages in takes longer than reading their contents
+/// from a server.
 fn prefer_huge_pages(start: *mut u8, len: usize) {
     let skipped = start.align_offset(HUGE_PAGE_BYTES);
     let whole = len.saturating_sub(skipped) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;

@@ -24,7 +24,11 @@ impl Options {
                 let port = value.extract().map(NonZeroU16::get);
                 port.map_err(|_: PyErr| wrong("give a port from 1 to 65535"))
             };
-            let id = || (value.extract::<u32>()).map_err(|_| wrong("give an ID as a number"));
+            let id = || {
+                value
+                    .extract::<u32>()
+                    .map_err(|_| wrong("give an ID as a number"))
+            };
             match name.as_str() {
                 "transport" if value.eq("auto")? => {}
                 "transport" => {
@@ -72,5 +76,5 @@ const TRANSPORTS: [Transport; 5] = [
     Transport::Tcp,
 ];
 const VERSIONS: [Version; 3] = [Version::V3, Version::V4_1, Version::V4_2];
-/// Deadlines must not overflow.
+/// Small enough that adding the timeout to an `Instant` cannot overflow.
 const TIMEOUT_SECONDS_MAX: f64 = 1e9;

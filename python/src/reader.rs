@@ -10,7 +10,7 @@ use pyo3::PyResult;
 use crate::memory::Sink;
 use crate::runtime::{Runtime, Task, Waiter};
 
-/// A file, and the most that one call reads of it.
+/// A file, and the most bytes that one READ returns.
 #[derive(Clone)]
 pub(crate) struct ReadSource {
     pub(crate) file: File,
@@ -18,9 +18,10 @@ pub(crate) struct ReadSource {
 }
 
 impl ReadSource {
-    /// Starts to read one call's worth from the start of `range`, and takes that out of it.
+    /// Starts one READ at the start of `range`, and advances `range` past it.
     fn start(&self, runtime: &Runtime, range: &mut Range<u64>) -> PendingRead {
-        let (file, offset) = (self.file.clone(), range.start);
+        let file = self.file.clone();
+        let offset = range.start;
         let len = (range.end - offset).min(self.call_bytes as u64) as usize;
         range.start += len as u64;
         let task = runtime.spawn(async move { file.read_at(offset, len).await });
@@ -33,25 +34,29 @@ struct PendingRead {
     task: Task<nfs::Result<Bytes>>,
 }
 
-/// Reads one file. While each read starts where the last ended, it fetches ahead by as much as it
-/// has read that way, up to a limit. So random reads cost nothing extra.
+/// Reads one file, with read-ahead. While each read starts where the last one ended, the read-ahead
+/// is as long as the sequential run so far, up to a limit. Random reads cause no read-ahead.
 #[derive(Default)]
 pub(crate) struct Reader {
-    /// What has been read without a seek, and in how many reads.
+    /// The range that has been read without a seek.
     sequential: Range<u64>,
+    /// The number of reads in `sequential`.
     reads: u64,
-    /// The bytes that follow the run, and then the calls for those up to `requested`.
+    /// The bytes that have arrived and that follow `sequential`.
     ready: Bytes,
+    /// The READs in flight, for the bytes from the end of `ready` up to `requested`.
     pending: VecDeque<PendingRead>,
     requested: u64,
 }
 
 impl Reader {
-    /// Fills `sink` from `offset`, or up to the end of the file. That was at `size` when last seen.
+    /// Fills `sink` from `offset`, or up to the end of the file. `size` is the file's last known
+    /// size.
     pub(crate) fn read(
         &mut self,
         waiter: &mut Waiter,
-        (source, size): (&ReadSource, u64),
+        source: &ReadSource,
+        size: u64,
         offset: u64,
         sink: &mut Sink,
     ) -> PyResult<nfs::Result<()>> {
@@ -60,7 +65,7 @@ impl Reader {
         }
         let wanted = offset.saturating_add(sink.room() as u64);
         let window = (READ_AHEAD_CALLS_MAX * source.call_bytes) as u64;
-        // Python's buffered files make two reads of one, so it takes three to show a habit.
+        // Python's buffered files split one read into two, so only a third shows sequential access.
         self.reads += 1;
         let ahead = match self.reads {
             ..3 => 0,
@@ -73,7 +78,7 @@ impl Reader {
             self.ready.advance(count);
             self.sequential.end += count as u64;
 
-            // Past the likely end, one call at a time finds the real one.
+            // Past the last known size, send one READ at a time until the real end is found.
             let mut missing = self.requested..end;
             while !missing.is_empty()
                 && self.pending.len()
@@ -92,7 +97,8 @@ impl Reader {
             let Some(read) = self.pending.front_mut().filter(|_| sink.room() > 0) else {
                 return Ok(Ok(()));
             };
-            let (len, outcome) = (read.len, waiter.wait(&mut read.task)?);
+            let len = read.len;
+            let outcome = waiter.wait(&mut read.task)?;
             self.pending.pop_front();
             match outcome {
                 Ok(data) if data.len() == len => self.ready = data,
@@ -105,7 +111,7 @@ impl Reader {
         }
     }
 
-    /// Forgets what was fetched ahead.
+    /// Drops the read-ahead, and starts a new sequential run at `offset`.
     pub(crate) fn restart(&mut self, offset: u64) {
         *self = Self {
             sequential: offset..offset,
@@ -115,7 +121,7 @@ impl Reader {
     }
 }
 
-/// Fetching ahead waits until it can ask for much at once.
+/// Whether enough is `missing` to send a READ ahead. Small ones are put off until they add up.
 fn worth_a_call(missing: &Range<u64>, ahead: u64, source: &ReadSource, size: u64) -> bool {
     missing.end == size || missing.end - missing.start >= (ahead / 2).min(source.call_bytes as u64)
 }
@@ -148,7 +154,9 @@ pub(crate) fn read_all(waiter: &mut Waiter, requests: &mut [RangeRequest]) -> Py
             }
         }
     }
-    (window.into_iter()).try_for_each(|(index, read)| requests[index].receive(waiter, read))
+    window
+        .into_iter()
+        .try_for_each(|(index, read)| requests[index].receive(waiter, read))
 }
 
 impl RangeRequest<'_> {

@@ -1,14 +1,16 @@
 //! The thread that runs the connections, waiting for it, and what a `fork` does to it.
 //!
-//! A child has its parent's memory and sockets, but not this thread. Whatever it inherits may be
-//! locked or half-changed, and dropping it would tell the server or the shared epoll instance that
-//! the parent has gone. So a child starts a thread of its own, and leaks the rest.
+//! A forked child has its parent's memory and sockets, but not this thread. Whatever the child
+//! inherits may be locked or half-changed, and dropping it would tell the server or the shared
+//! epoll instance that the parent has gone. So the child starts a thread of its own, and leaks the
+//! rest.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Mutex, PoisonError};
+
 use std::time::{Duration, Instant};
 use std::{future, mem, process, thread};
 
+use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use tokio::runtime::{Builder, Handle};
@@ -23,14 +25,15 @@ pub(crate) struct Runtime {
 impl Runtime {
     /// This process's runtime, which the first call starts.
     pub(crate) fn current(_: Python<'_>) -> PyResult<&'static Self> {
-        // It is locked only under the GIL, and so never during a fork.
+        // Locked only under the GIL, and so never during a fork.
         static CURRENT: Mutex<Option<&Runtime>> = Mutex::new(None);
-        let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = CURRENT.lock();
         if let Some(runtime) = current.filter(|runtime| runtime.is_ours()) {
             return Ok(runtime);
         }
         let runtime = Builder::new_current_thread().enable_all().build()?;
-        let (pid, handle) = (process::id(), runtime.handle().clone());
+        let pid = process::id();
+        let handle = runtime.handle().clone();
         thread::Builder::new()
             .name("flitfs".into())
             .spawn(move || runtime.block_on(future::pending::<()>()))?;
@@ -42,10 +45,12 @@ impl Runtime {
         work: impl Future<Output = T> + Send + 'static,
     ) -> Task<T> {
         let (sender, outcome) = mpsc::sync_channel(1);
-        let task = (self.handle).spawn(async move { drop(sender.send(work.await)) });
+        let task = self
+            .handle
+            .spawn(async move { drop(sender.send(work.await)) });
         Task {
             outcome: Mutex::new(outcome),
-            task: task.abort_handle(),
+            abort: task.abort_handle(),
         }
     }
 
@@ -71,22 +76,22 @@ impl Runtime {
 
 /// Work under way on the runtime. Dropping it cancels the work.
 pub(crate) struct Task<T> {
-    /// The mutex only makes it `Sync`, and is never locked.
+    /// The mutex is there to make the receiver `Sync`, and is never locked.
     outcome: Mutex<mpsc::Receiver<T>>,
-    task: AbortHandle,
+    abort: AbortHandle,
 }
 
 impl<T> Task<T> {
     /// What the work returned, if it ends by `deadline`.
     pub(crate) fn outcome_by(&mut self, deadline: Instant) -> Result<T, RecvTimeoutError> {
-        let outcome = self.outcome.get_mut().expect("it is never locked");
+        let outcome = self.outcome.get_mut();
         outcome.recv_timeout(deadline.saturating_duration_since(Instant::now()))
     }
 }
 
 impl<T> Drop for Task<T> {
     fn drop(&mut self) {
-        self.task.abort();
+        self.abort.abort();
     }
 }
 
@@ -97,7 +102,8 @@ pub(crate) struct Waiter {
 }
 
 impl Waiter {
-    /// Waits for `task`, unless a signal handler raises an exception. The job then goes on.
+    /// Waits for `task`. If a Python signal handler raises an exception, returns that and leaves
+    /// the task running.
     pub(crate) fn wait<T>(&mut self, task: &mut Task<T>) -> PyResult<T> {
         loop {
             if Instant::now() >= self.next_check {
@@ -150,7 +156,7 @@ impl<T> ProcessLocal<T> {
 impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
         if self.runtime.is_ours() {
-            // A file closes itself in a task.
+            // Dropping a file spawns the task that closes it, which needs the runtime.
             let _inside = self.runtime.handle.enter();
             self.value = None;
         } else {

@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 
-/// It becomes an `os.stat_result`, so that the same Python code serves local files.
+/// Attributes that convert to an `os.stat_result`, so that the same Python code handles local and
+/// remote files.
 #[derive(Clone, Copy)]
 pub(crate) struct Stat(pub(crate) Metadata);
 

@@ -1,7 +1,8 @@
 //! Writing with many calls in flight, through restarts of the server.
 //!
-//! Writes are unstable, so each is kept until a COMMIT has covered it. After any failure, all that
-//! are kept count as unsent. A later success therefore means what it says, whatever went before.
+//! Writes are unstable, so each is kept until a COMMIT has covered it. After any failure, all the
+//! kept writes count as unsent and are sent again. A successful commit therefore covers every
+//! write, even if an earlier attempt failed.
 
 use std::collections::VecDeque;
 
@@ -14,9 +15,10 @@ use crate::runtime::{Task, Waiter};
 pub(crate) struct Writer {
     file: File,
     call_bytes: usize,
-    /// The uncommitted writes in order, their total length, and how many have been sent.
+    /// The offset and data of each write that no COMMIT has covered, in order.
     uncommitted: Vec<(u64, Bytes)>,
     uncommitted_bytes: usize,
+    /// How many of `uncommitted` have been sent.
     sent: usize,
     in_flight: VecDeque<Task<nfs::Result<()>>>,
     /// No write in flight reaches past this.
@@ -78,7 +80,10 @@ impl Writer {
             self.sent = 0;
             let file = self.file.clone();
             match waiter.run(async move { file.sync().await })? {
-                Ok(()) => (self.uncommitted, self.uncommitted_bytes) = (Vec::new(), 0),
+                Ok(()) => {
+                    self.uncommitted = Vec::new();
+                    self.uncommitted_bytes = 0;
+                }
                 Err(error)
                     if matches!(error.cause(), Cause::WritesLost) && resends < RESENDS_MAX =>
                 {
@@ -97,7 +102,8 @@ impl Writer {
 
     fn send(&mut self, waiter: &mut Waiter) -> Outcome {
         while let Some((offset, data)) = self.uncommitted.get(self.sent).cloned() {
-            // Calls may overtake each other, so one that goes back waits for all before it.
+            // Calls may overtake each other, so a write that may overlap earlier ones waits for
+            // them.
             let may_overlap = offset < self.in_flight_end;
             attempt!(self.wait_for_writes(waiter, if may_overlap { 0 } else { IN_FLIGHT_MAX - 1 }));
             self.in_flight_end = offset.saturating_add(data.len() as u64);
@@ -112,12 +118,13 @@ impl Writer {
     /// Waits until at most `left` calls are in flight.
     fn wait_for_writes(&mut self, waiter: &mut Waiter, left: usize) -> Outcome {
         let mut result = Ok(());
-        // After a failure the rest are waited for, so that it is reported only once.
+        // After a failure, wait for all the other writes too, so that the failure is reported once.
         while self.in_flight.len() > if result.is_ok() { left } else { 0 } {
             let written = waiter.wait(&mut self.in_flight[0])?;
             self.in_flight.pop_front();
             if written.is_err() {
-                (self.sent, result) = (0, result.and(written));
+                self.sent = 0;
+                result = result.and(written);
             }
         }
         Ok(result)
