@@ -26,7 +26,7 @@ pub(crate) struct Args {
 }
 
 impl Command for Args {
-    const TIMEOUT: Option<Duration> = Some(Probe::PATIENCE);
+    const TIMEOUT: Option<Duration> = Some(Probe::DEFAULT_STEP_TIMEOUT);
 
     async fn run(self, session: &Session) -> anyhow::Result<()> {
         let options = session.options();
@@ -35,7 +35,7 @@ impl Command for Args {
             "the probe checks RDMA, and TCP on the way: name an RDMA transport, or none"
         );
         let probe = Probe::new(self.url.clone(), options.clone());
-        let probe = probe.patience(options.timeout).write(self.write).run();
+        let probe = probe.step_timeout(options.timeout).write(self.write).run();
         let report = if self.write {
             session.run_to_completion(probe).await?
         } else {

@@ -5,22 +5,22 @@ use std::io::ErrorKind;
 use tokio::sync::OnceCell;
 
 use super::job::Job;
-use super::names::{DestinationNames, Name};
-use super::partial::Survey;
-use super::permissions::{self, OWNER_BITS, Permissions, SET_GID, SHARED_BITS, or_refused};
+use super::names::{DestName, DestinationNames};
+use super::partial::LeftoverIndex;
+use super::permissions::{self, OWNER_BITS, Permissions, SET_GID, SHARED_BITS, ignore_refusal};
 use super::side::{Destination, Inode, Source};
 use crate::acl::{Acl, Grants};
 use crate::mount::SetAttributes;
 use crate::{Metadata, Result};
 
 /// A [`Destination`], with what has been learned of it on behalf of all the files that go in.
-pub(super) struct Directory<D> {
+pub(super) struct DestDir<D> {
     pub(super) dir: D,
     acl: OnceCell<Acl>,
     names: DestinationNames,
 }
 
-impl<D: Destination> Directory<D> {
+impl<D: Destination> DestDir<D> {
     pub(super) fn new(dir: D) -> Self {
         Self {
             dir,
@@ -30,18 +30,18 @@ impl<D: Destination> Directory<D> {
     }
 
     /// What earlier syncs have left in it, if that matters. The listing serves to check names too.
-    pub(super) async fn survey(&self, job: &Job) -> Result<Survey<D::Entry>> {
+    pub(super) async fn find_leftovers(&self, job: &Job) -> Result<LeftoverIndex<D::Entry>> {
         if !job.is_sync || self.dir.is_new() {
-            return Ok(Survey::default());
+            return Ok(LeftoverIndex::default());
         }
         let mut listed = self.names.listed.lock().await;
-        let survey = Survey::of(self.dir.itself(), |name| listed.insert(name));
-        let survey = job.unless_stopped(survey).await;
-        survey.unwrap_or_else(|_| Ok(Survey::default()))
+        let leftover_index = LeftoverIndex::of(self.dir.as_entry(), |name| listed.insert(name));
+        let leftover_index = job.unless_stopped(leftover_index).await;
+        leftover_index.unwrap_or_else(|_| Ok(LeftoverIndex::default()))
     }
 
     /// The file that has this name, if there is one.
-    pub(super) async fn find(&self, name: &Name) -> Result<Option<D::Entry>> {
+    pub(super) async fn find(&self, name: &DestName) -> Result<Option<D::Entry>> {
         if self.dir.is_new() && !name.follows_variant {
             return Ok(None);
         }
@@ -54,10 +54,10 @@ impl<D: Destination> Directory<D> {
     }
 
     /// Opens a subdirectory, making it if need be.
-    pub(super) async fn enter(&self, job: &Job, name: &Name) -> Result<Self> {
-        let child = self.dir.enter(&name.text).await?;
+    pub(super) async fn open_or_create_dir(&self, job: &Job, name: &DestName) -> Result<Self> {
+        let child = self.dir.open_or_create_dir(&name.text).await?;
         if !child.is_new() {
-            self.names.check(&self.dir, name, &child.itself()).await?;
+            self.names.check(&self.dir, name, &child.as_entry()).await?;
         }
         Ok(Self::new(child.cross(&job.dest_exports).await?))
     }
@@ -70,34 +70,36 @@ impl<D: Destination> Directory<D> {
     /// Readies it to become the copy of `source`, and returns the mode that it is to end up with.
     /// Until then its owner can write in it, and nobody else can do more than they will afterwards.
     pub(super) async fn prepare(&self, job: &Job, source: &Permissions) -> Result<u32> {
-        let (found, inode) = (self.dir.opened(), self.inode().await?);
+        let (found, inode) = (self.dir.initial_metadata(), self.inode().await?);
         let mode = if self.dir.has_own_mode() && !job.is_sync {
             permissions::narrow_directory(found, source, self.grants()).await?
         } else {
             // As with cp(1), it goes on handing down the group that it has inherited.
             let set_gid = if job.is_sync { 0 } else { found.mode & SET_GID };
-            permissions::mirror(&job.refusals, &inode, found, source, self.grants()).await?
+            permissions::derive_from_source(&job.refusals, &inode, found, source, self.grants())
+                .await?
                 | set_gid
         };
-        let meanwhile = found.mode & (mode | !SHARED_BITS) | OWNER_BITS;
-        if meanwhile != found.mode {
+        let interim_mode = found.mode & (mode | !SHARED_BITS) | OWNER_BITS;
+        if interim_mode != found.mode {
             // If this is refused, so is the final mode, which is then warned of.
-            or_refused(inode.set(SetAttributes::mode(meanwhile)).await)?;
+            ignore_refusal(inode.set(SetAttributes::mode(interim_mode)).await)?;
         }
         Ok(mode)
     }
 
     /// Gives it `mode` and the times of `source`, on stable storage.
     pub(super) async fn finish(&self, job: &Job, mode: u32, source: &Metadata) -> Result<()> {
-        let ignored = permissions::ignored_mode(self.dir.opened()).filter(|_| self.dir.is_new());
+        let ignored =
+            permissions::ignored_mode(self.dir.initial_metadata()).filter(|_| self.dir.is_new());
         permissions::apply(&job.refusals, &self.inode().await?, mode, source, ignored).await
     }
 
     /// Whether, but for the owner's bits, it has the mode that a sync of `source` would give it.
     pub(super) async fn has_mode_of(&self, source: &impl Source) -> Result<bool> {
-        let found = self.dir.opened();
+        let found = self.dir.initial_metadata();
         let matches = |mode: u32| mode | OWNER_BITS == found.mode | OWNER_BITS;
-        if matches(source.found().mode) {
+        if matches(source.metadata().mode) {
             return Ok(true);
         }
         let grants = self.grants().await?.in_group(found.gid);
@@ -110,11 +112,11 @@ impl<D: Destination> Directory<D> {
 
     /// Sets its attributes, unless it is another user's.
     pub(super) async fn set_if_ours(&self, settings: SetAttributes) -> Result<()> {
-        or_refused(async { self.inode().await?.set(settings).await }.await)
+        ignore_refusal(async { self.inode().await?.set(settings).await }.await)
     }
 
     async fn inode(&self) -> Result<D::Inode> {
-        self.dir.inode(&self.dir.itself()).await
+        self.dir.inode(&self.dir.as_entry()).await
     }
 
     async fn grants(&self) -> Result<Grants> {
@@ -122,7 +124,7 @@ impl<D: Destination> Directory<D> {
     }
 
     async fn acl(&self) -> Result<&Acl> {
-        let read = || async { self.dir.itself().acl().await };
+        let read = || async { self.dir.as_entry().acl().await };
         self.acl.get_or_try_init(read).await
     }
 }

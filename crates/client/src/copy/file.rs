@@ -21,11 +21,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 
-use super::directory::Directory;
+use super::directory::DestDir;
 use super::job::{Job, Stopped};
 use super::partial::{self, Checkpoint, Leftovers};
 use super::permissions::{self, Permissions};
-use super::side::{self, DRAFT_MODE, Destination, Draft, Inode, Reader, Source};
+use super::side::{self, Destination, Inode, Reader, Source, TEMP_FILE_MODE, TempFile};
 use crate::acl::Acl;
 use crate::mount::{SetAttributes, Stability};
 use crate::task::Tasks;
@@ -36,41 +36,46 @@ use crate::{Cause, Error, Metadata, Result};
 pub(super) async fn copy<S: Source, D: Destination>(
     job: &Arc<Job>,
     source: S,
-    into: &Directory<D>,
+    into: &DestDir<D>,
     name: &OsStr,
     replaced: Option<Permissions>,
     leftovers: Leftovers<D::Entry>,
 ) -> Result<()> {
-    let Ok(reading) = job.unless_stopped(Reading::start(job, source)).await else {
+    let Ok(file_copy) = job.unless_stopped(FileCopy::start(job, source)).await else {
         return Ok(());
     };
-    let ((reading, whole), dir) = (reading?, &into.dir);
+    let ((file_copy, small_file), dir) = (file_copy?, &into.dir);
     // These are never dropped half-way: a file might come to be that nobody then removes.
-    let (draft, written, kept) = match leftovers.resume(dir, name, &reading.metadata).await? {
-        Some((draft, kept)) => (draft, 0, kept),
+    let (temp_file, written, kept) = match leftovers.resume(dir, name, &file_copy.metadata).await? {
+        Some((temp_file, kept)) => (temp_file, 0, kept),
         None => {
-            let contents = whole.as_ref().map(|whole| &whole.data);
-            let (draft, written) = dir.draft(name, job.temporary_name(name), contents).await?;
-            (draft, written, 0)
+            let contents = small_file.as_ref().map(|small_file| &small_file.data);
+            let (temp_file, written) = dir
+                .create_temp_file(name, job.temporary_name(name), contents)
+                .await?;
+            (temp_file, written, 0)
         }
     };
-    reading.can_resume.store(kept > 0, Ordering::Relaxed);
+    file_copy.can_resume.store(kept > 0, Ordering::Relaxed);
     job.advance(|progress| {
-        let rest = reading.metadata.size - kept;
+        let rest = file_copy.metadata.size - kept;
         progress.bytes_found = progress.bytes_found.saturating_add(rest);
         progress.bytes_kept = progress.bytes_kept.saturating_add(kept);
     });
-    let filled = match whole.filter(|_| kept == 0) {
-        Some(whole) => {
-            job.unless_stopped(reading.put(whole, written, &draft))
+    let filled = match small_file.filter(|_| kept == 0) {
+        Some(small_file) => {
+            job.unless_stopped(file_copy.write_small_file(small_file, written, &temp_file))
                 .await
         }
-        None => job.unless_stopped(reading.stream(kept, &draft, name)).await,
+        None => {
+            job.unless_stopped(file_copy.write_segments(kept, &temp_file, name))
+                .await
+        }
     };
     let failure = match filled {
         Err(Stopped) => None,
         Ok(Err(error)) => Some(error),
-        Ok(Ok(())) => match reading.publish(&draft, into, replaced).await {
+        Ok(Ok(())) => match file_copy.publish(&temp_file, into, replaced).await {
             Err(error) => Some(error),
             Ok(()) => {
                 job.advance(|progress| progress.files += 1);
@@ -82,14 +87,14 @@ pub(super) async fn copy<S: Source, D: Destination>(
         failure.as_ref().map(Error::cause),
         Some(Cause::SourceChanged)
     );
-    if has_changed || !reading.can_resume.load(Ordering::Relaxed) {
-        discard(&draft).await;
+    if has_changed || !file_copy.can_resume.load(Ordering::Relaxed) {
+        discard(&temp_file).await;
     }
     failure.map_or(Ok(()), Err)
 }
 
-pub(super) async fn discard(draft: &impl Draft) {
-    if let Err(error) = draft.discard().await
+pub(super) async fn discard(temp_file: &impl TempFile) {
+    if let Err(error) = temp_file.discard().await
         && error.kind() != ErrorKind::NotFound
     {
         tracing::warn!("a temporary file may be left: {error}");
@@ -97,7 +102,7 @@ pub(super) async fn discard(draft: &impl Draft) {
 }
 
 /// One version of a source file.
-struct Reading<S: Source> {
+struct FileCopy<S: Source> {
     job: Arc<Job>,
     source: S,
     reader: S::Reader,
@@ -109,15 +114,15 @@ struct Reading<S: Source> {
     can_resume: AtomicBool,
 }
 
-impl<S: Source> Reading<S> {
+impl<S: Source> FileCopy<S> {
     /// Opens the source, and reads it at once if it is short.
-    async fn start(job: &Arc<Job>, source: S) -> Result<(Arc<Self>, Option<Whole>)> {
+    async fn start(job: &Arc<Job>, source: S) -> Result<(Arc<Self>, Option<SmallFile>)> {
         let reader = source.open().await?;
-        let mut metadata = *source.found();
-        let (mut whole, mut acl) = (None, Acl::default());
+        let mut metadata = *source.metadata();
+        let (mut small_file, mut acl) = (None, Acl::default());
         if metadata.size < job.piece_bytes as u64 && !may_have_holes(&reader, &metadata) {
             let len = metadata.size as usize;
-            let room = job.reserve_bytes(len).await;
+            let permit = job.reserve_bytes(len).await;
             let (data, after);
             if permissions::is_private(&metadata) {
                 (data, after) = reader.read_piece(0, len + 1, &job.pool).await?;
@@ -125,15 +130,15 @@ impl<S: Source> Reading<S> {
                 (data, after, acl) = source.read_with_acl(&reader, len + 1, &job.pool).await?;
             }
             if data.len() == len && after.version() == metadata.version() {
-                whole = Some(Whole { data, room });
+                small_file = Some(SmallFile { data, permit });
             }
         }
-        if whole.is_none() {
+        if small_file.is_none() {
             // It may have waited long since it was listed, and a change until now does no harm.
             metadata = source.stat().await?;
             acl = Permissions::with_metadata(&source, metadata).await?.acl;
         }
-        let reading = Self {
+        let file_copy = Self {
             job: job.clone(),
             source,
             reader,
@@ -142,32 +147,39 @@ impl<S: Source> Reading<S> {
             offloads: AtomicBool::new(true),
             can_resume: AtomicBool::new(false),
         };
-        Ok((Arc::new(reading), whole))
+        Ok((Arc::new(file_copy), small_file))
     }
 
     /// Gives a complete draft its permissions and times, and then its name.
     async fn publish<D: Destination>(
         &self,
-        draft: &D::Draft,
-        into: &Directory<D>,
+        temp_file: &D::TempFile,
+        into: &DestDir<D>,
         replaced: Option<Permissions>,
     ) -> Result<()> {
         let source = Permissions {
             metadata: self.metadata,
             acl: self.acl.clone(),
         };
-        let (refusals, inode, found) = (&self.job.refusals, draft.inode(), draft.opened());
+        let (refusals, inode, found) = (
+            &self.job.refusals,
+            temp_file.inode(),
+            temp_file.initial_metadata(),
+        );
         let grants = into.inherited();
         let mode = match &replaced {
             Some(old) => {
-                permissions::take_over(refusals, &inode, found, &source, old, grants).await?
+                permissions::derive_from_replaced(refusals, &inode, found, &source, old, grants)
+                    .await?
             }
-            None => permissions::mirror(refusals, &inode, found, &source, grants).await?,
+            None => {
+                permissions::derive_from_source(refusals, &inode, found, &source, grants).await?
+            }
         };
         // A file system that ignored the draft's first mode may ignore this one too.
         let ignored = permissions::ignored_mode(found);
         if ignored.is_none() {
-            match draft
+            match temp_file
                 .publish(Some(side::settings(Some(mode), &self.metadata)))
                 .await
             {
@@ -176,28 +188,40 @@ impl<S: Source> Reading<S> {
             }
         }
         permissions::apply(refusals, &inode, mode, &self.metadata, ignored).await?;
-        draft.publish(None).await
+        temp_file.publish(None).await
     }
 
     /// Completes a draft that has the first `written` bytes.
-    async fn put(self: &Arc<Self>, whole: Whole, written: usize, draft: &impl Draft) -> Result<()> {
+    async fn write_small_file(
+        self: &Arc<Self>,
+        small_file: SmallFile,
+        written: usize,
+        temp_file: &impl TempFile,
+    ) -> Result<()> {
         let size = self.metadata.size;
-        let rest = whole.data.slice(written..);
-        draft.write(written as u64, rest, Stability::Stable).await?;
-        drop(whole.room);
+        let rest = small_file.data.slice(written..);
+        temp_file
+            .write(written as u64, rest, Stability::Stable)
+            .await?;
+        drop(small_file.permit);
         self.job.advance(|progress| progress.bytes += size);
-        self.commit(0..size, draft).await
+        self.commit(0..size, temp_file).await
     }
 
     /// Completes a draft of `name` that has the first `done` bytes.
-    async fn stream(
+    async fn write_segments(
         self: &Arc<Self>,
         mut done: u64,
-        draft: &impl Draft,
+        temp_file: &impl TempFile,
         name: &OsStr,
     ) -> Result<()> {
-        if permissions::ignored_mode(draft.opened()).is_some() {
-            permissions::or_refused(draft.inode().set(SetAttributes::mode(DRAFT_MODE)).await)?;
+        if permissions::ignored_mode(temp_file.initial_metadata()).is_some() {
+            permissions::ignore_refusal(
+                temp_file
+                    .inode()
+                    .set(SetAttributes::mode(TEMP_FILE_MODE))
+                    .await,
+            )?;
         }
         let size = self.metadata.size;
         let segment_bytes = match self.job.is_sync {
@@ -206,18 +230,18 @@ impl<S: Source> Reading<S> {
         };
         let segment_bytes = segment_bytes.clamp(SEGMENT_BYTES_MIN, SEGMENT_BYTES_MAX);
         if may_have_holes(&self.reader, &self.metadata) {
-            draft.set_len(size).await?;
+            temp_file.set_len(size).await?;
         }
         while let Some(data) = self.next_data(done..size).await? {
             self.skip(done..data.start);
             done = size.min(data.start.saturating_add(segment_bytes));
-            self.send(data.start..done, draft, Stability::Unstable)
+            self.send(data.start..done, temp_file, Stability::Unstable)
                 .await?;
-            self.commit(data.start..done, draft).await?;
+            self.commit(data.start..done, temp_file).await?;
             if self.job.is_sync && size > segment_bytes {
                 self.can_resume.store(true, Ordering::Relaxed);
                 let checkpoint = Some(Checkpoint::new(&self.metadata, done));
-                draft
+                temp_file
                     .checkpoint(partial::temporary_name(name, checkpoint))
                     .await?;
             }
@@ -227,14 +251,14 @@ impl<S: Source> Reading<S> {
         self.read(size..size + 1).await.map(drop)
     }
 
-    async fn commit(self: &Arc<Self>, range: Range<u64>, draft: &impl Draft) -> Result<()> {
-        match draft.commit().await {
+    async fn commit(self: &Arc<Self>, range: Range<u64>, temp_file: &impl TempFile) -> Result<()> {
+        match temp_file.commit().await {
             Err(error) if matches!(error.cause(), Cause::WritesLost) => {
                 let len = range.end - range.start;
                 tracing::debug!("{error}: sending {len} bytes again");
                 self.job.advance(|progress| progress.bytes -= len);
-                self.send(range, draft, Stability::Stable).await?;
-                draft.commit().await
+                self.send(range, temp_file, Stability::Stable).await?;
+                temp_file.commit().await
             }
             committed => committed,
         }
@@ -243,7 +267,7 @@ impl<S: Source> Reading<S> {
     async fn send(
         self: &Arc<Self>,
         range: Range<u64>,
-        draft: &impl Draft,
+        temp_file: &impl TempFile,
         stability: Stability,
     ) -> Result<()> {
         let (mut pieces, mut done) = (Tasks::new(), range.start);
@@ -251,10 +275,10 @@ impl<S: Source> Reading<S> {
             self.skip(done..data.start);
             done = data.end;
             if stability == Stability::Unstable {
-                data.start = self.offload(data.clone(), draft).await?;
+                data.start = self.offload(data.clone(), temp_file).await?;
             }
             for piece in split(data, self.job.piece_bytes) {
-                self.start_piece(piece, draft, stability, &mut pieces)
+                self.start_piece(piece, temp_file, stability, &mut pieces)
                     .await?;
             }
         }
@@ -266,31 +290,31 @@ impl<S: Source> Reading<S> {
     async fn start_piece(
         self: &Arc<Self>,
         piece: Range<u64>,
-        draft: &impl Draft,
+        temp_file: &impl TempFile,
         stability: Stability,
         pieces: &mut Tasks<Result<()>>,
     ) -> Result<()> {
         let len = piece.end - piece.start;
-        let room = self.job.reserve_bytes(len as usize).await;
+        let permit = self.job.reserve_bytes(len as usize).await;
         while pieces.reap(usize::MAX).await.transpose()?.is_some() {}
-        let (this, draft) = (self.clone(), draft.clone());
+        let (this, temp_file) = (self.clone(), temp_file.clone());
         pieces.spawn(async move {
             let data = this.read(piece.clone()).await?;
-            draft.write(piece.start, data, stability).await?;
+            temp_file.write(piece.start, data, stability).await?;
             this.job.advance(|progress| progress.bytes += len);
-            drop(room);
+            drop(permit);
             Ok(())
         });
         Ok(())
     }
 
     /// Has the server copy as much of `range` as it will. Returns where that ends.
-    async fn offload(&self, mut range: Range<u64>, draft: &impl Draft) -> Result<u64> {
+    async fn offload(&self, mut range: Range<u64>, temp_file: &impl TempFile) -> Result<u64> {
         while let Some(source) = self.reader.remote()
             && !range.is_empty()
             && self.offloads.load(Ordering::Relaxed)
         {
-            let count = draft.copy_from(source, range.clone()).await?;
+            let count = temp_file.copy_from(source, range.clone()).await?;
             self.offloads.store(count > 0, Ordering::Relaxed);
             self.job.advance(|progress| progress.bytes += count);
             range.start += count;
@@ -329,9 +353,9 @@ impl<S: Source> Reading<S> {
 }
 
 /// All of a short file.
-struct Whole {
+struct SmallFile {
     data: Bytes,
-    room: tokio::sync::OwnedSemaphorePermit,
+    permit: tokio::sync::OwnedSemaphorePermit,
 }
 
 /// Whether it is worth the calls to look for holes.

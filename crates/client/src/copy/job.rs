@@ -49,11 +49,11 @@ pub(super) struct Job {
     files: Arc<Semaphore>,
     walkers: Arc<Semaphore>,
     stop: watch::Sender<bool>,
-    tally: Mutex<Tally>,
+    reporter: Mutex<Reporter>,
 }
 
 #[derive(Default)]
-struct Tally {
+struct Reporter {
     observers: Observers,
     progress: Progress,
     reported: u64,
@@ -86,9 +86,9 @@ impl Job {
             files: Arc::new(Semaphore::new(FILES_IN_FLIGHT_MAX)),
             walkers: Arc::new(Semaphore::new(WALKERS_MAX)),
             stop: watch::Sender::new(false),
-            tally: Mutex::new(Tally {
+            reporter: Mutex::new(Reporter {
                 observers,
-                ..Tally::default()
+                ..Reporter::default()
             }),
         }
     }
@@ -134,24 +134,24 @@ impl Job {
     }
 
     pub(super) fn advance(&self, change: impl FnOnce(&mut Progress)) {
-        let tally = &mut *self.tally();
-        change(&mut tally.progress);
-        if let Some(observer) = &mut tally.observers.progress {
-            observer(tally.progress);
+        let reporter = &mut *self.reporter();
+        change(&mut reporter.progress);
+        if let Some(observer) = &mut reporter.observers.progress {
+            observer(reporter.progress);
         }
     }
 
     /// Takes note of how one file went. A failure is reported, or else stops the copy.
     pub(super) fn record(&self, result: Result<()>) {
         let Err(error) = result else { return };
-        let tally = &mut *self.tally();
-        match &mut tally.observers.failure {
+        let reporter = &mut *self.reporter();
+        match &mut reporter.observers.failure {
             Some(observer) if !error.cause().is_lasting() => {
-                tally.reported += 1;
+                reporter.reported += 1;
                 observer(error);
             }
             _ => {
-                tally.fatal.get_or_insert(error);
+                reporter.fatal.get_or_insert(error);
                 self.stop();
             }
         }
@@ -159,13 +159,13 @@ impl Job {
 
     /// The final counts and the number of failures reported, or the failure that stopped the copy.
     pub(super) fn outcome(&self) -> Result<(Progress, u64)> {
-        let mut tally = self.tally();
-        let counts = (tally.progress, tally.reported);
-        tally.fatal.take().map_or(Ok(counts), Err)
+        let mut reporter = self.reporter();
+        let counts = (reporter.progress, reporter.reported);
+        reporter.fatal.take().map_or(Ok(counts), Err)
     }
 
-    fn tally(&self) -> MutexGuard<'_, Tally> {
-        self.tally.lock()
+    fn reporter(&self) -> MutexGuard<'_, Reporter> {
+        self.reporter.lock()
     }
 }
 

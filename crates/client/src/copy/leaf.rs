@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::directory::Directory;
+use super::directory::DestDir;
 use super::file;
 use super::job::Job;
-use super::names::Name;
+use super::names::DestName;
 use super::partial::Leftovers;
 use super::permissions::{self, OWNER_BITS, Permissions};
 use super::side::{Destination, Inode, Source};
@@ -15,54 +15,61 @@ use crate::{Cause, Metadata, Result};
 pub(super) async fn copy<D: Destination>(
     job: &Arc<Job>,
     source: impl Source,
-    into: &Directory<D>,
-    name: &Name,
+    into: &DestDir<D>,
+    name: &DestName,
     leftovers: Leftovers<D::Entry>,
 ) -> Result<()> {
-    let (what, dir) = (*source.found(), &into.dir);
-    if !what.is_file() && !what.is_symlink() {
-        return Err(source.error(Cause::Special(what.file_type)));
+    let (source_metadata, dir) = (*source.metadata(), &into.dir);
+    if !source_metadata.is_file() && !source_metadata.is_symlink() {
+        return Err(source.error(Cause::Special(source_metadata.file_type)));
     }
     let (existing, name) = (into.find(name).await?, &name.text);
     // A rename would replace a device or pipe too, which some program relies on.
     if let Some(other) = &existing
-        && !other.found().is_file()
-        && !other.found().is_symlink()
+        && !other.metadata().is_file()
+        && !other.metadata().is_symlink()
     {
-        return Err(other.error(Cause::NotRegular(other.found().file_type)));
+        return Err(other.error(Cause::NotRegular(other.metadata().file_type)));
     }
     if job.is_sync
         && let Some(existing) = &existing
-        && keep(job, &source, dir, existing).await?
+        && keep_if_current(job, &source, dir, existing).await?
     {
         job.advance(|progress| {
-            let bytes = if what.is_file() { what.size } else { 0 };
+            let bytes = if source_metadata.is_file() {
+                source_metadata.size
+            } else {
+                0
+            };
             progress.bytes_kept = progress.bytes_kept.saturating_add(bytes);
             progress.files_kept += 1;
         });
         return leftovers.remove(dir).await;
     }
-    let replaced = existing.filter(|existing| existing.found().is_file());
-    if what.is_file() {
+    let replaced = existing.filter(|existing| existing.metadata().is_file());
+    if source_metadata.is_file() {
         let replaced = match replaced {
-            Some(replaced) if !job.is_sync => Some(to_keep(job, &what, dir, &replaced).await?),
+            Some(replaced) if !job.is_sync => {
+                Some(permissions_to_keep(job, &source_metadata, dir, &replaced).await?)
+            }
             _ => None,
         };
         return file::copy(job, source, into, name, replaced, leftovers).await;
     }
     let target = source.target().await?;
     if let Some(replaced) = replaced {
-        check_spares_target(source, replaced.found()).await?;
+        check_spares_target(source, replaced.metadata()).await?;
     }
     let temporary = job.temporary_name(name);
-    dir.symlink(name, temporary, &target, &what).await?;
+    dir.symlink(name, temporary, &target, &source_metadata)
+        .await?;
     job.advance(|progress| progress.files += 1);
     leftovers.remove(dir).await
 }
 
 /// The permissions that a copy of `source` takes over from the file that it replaces. A rename
 /// would replace a write-protected file too, so that is refused here, as cp(1) does.
-async fn to_keep<D: Destination>(
+async fn permissions_to_keep<D: Destination>(
     job: &Job,
     source: &Metadata,
     dir: &D,
@@ -81,13 +88,13 @@ async fn to_keep<D: Destination>(
 }
 
 /// Whether `existing` can stand as the copy of `source`. If so, it is given the right mode.
-async fn keep<D: Destination>(
+async fn keep_if_current<D: Destination>(
     job: &Job,
     source: &impl Source,
     dir: &D,
     existing: &D::Entry,
 ) -> Result<bool> {
-    let (ours, theirs) = (source.found(), existing.found());
+    let (ours, theirs) = (source.metadata(), existing.metadata());
     let facts = |file: &Metadata| (file.file_type, file.size, file.modified);
     if facts(ours) != facts(theirs) {
         return Ok(false);
@@ -124,9 +131,10 @@ async fn correct_mode<D: Destination>(
     dir: &D,
     file: &D::Entry,
 ) -> Result<bool> {
-    let (found, inode) = (file.found(), dir.inode(file).await?);
+    let (found, inode) = (file.metadata(), dir.inode(file).await?);
     let grants = async { Ok(file.acl().await?.grants()) };
-    let mode = permissions::mirror(&job.refusals, &inode, found, source, grants).await?;
+    let mode =
+        permissions::derive_from_source(&job.refusals, &inode, found, source, grants).await?;
     if mode == found.mode {
         return Ok(true);
     }
@@ -147,7 +155,7 @@ async fn correct_mode<D: Destination>(
 /// The inode number alone decides, since the two sides may be two routes to that file.
 async fn check_spares_target(link: impl Source, replaced: &Metadata) -> Result<()> {
     match link.follow().await {
-        Ok(target) if target.found().inode == replaced.inode => {
+        Ok(target) if target.metadata().inode == replaced.inode => {
             Err(target.error(Cause::OntoItself))
         }
         Err(error) if error.cause().is_lasting() => Err(error),

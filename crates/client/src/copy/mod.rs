@@ -1,7 +1,7 @@
 //! Copying files and trees to, from and between servers.
 
+mod create;
 mod directory;
-mod empty;
 mod file;
 mod job;
 mod leaf;
@@ -134,13 +134,13 @@ impl Transfer {
     }
 
     async fn start(self, source: impl Source) -> Result<Progress> {
-        if source.found().is_dir() && !self.recursive {
+        if source.metadata().is_dir() && !self.recursive {
             return Err(source.error(Cause::NotRecursive));
         }
         let Plan { dir, name } = if self.is_dest_exact {
-            Plan::exact(&self.source, source.found(), &self.dest).await?
+            Plan::exact(&self.source, source.metadata(), &self.dest).await?
         } else {
-            Plan::new(&self.source, source.found(), &self.dest, self.is_sync).await?
+            Plan::new(&self.source, source.metadata(), &self.dest, self.is_sync).await?
         };
         let (from, to) = (self.source.client.as_ref(), self.dest.client.as_ref());
         let piece_bytes = usize::min(

@@ -19,13 +19,13 @@ use super::side::{Destination, Source};
 use crate::{Cause, Result};
 
 /// The name that a file is to get.
-pub(super) struct Name {
+pub(super) struct DestName {
     pub(super) text: OsString,
     /// Whether the copy has already put a variant of it in the same directory.
     pub(super) follows_variant: bool,
 }
 
-impl From<OsString> for Name {
+impl From<OsString> for DestName {
     fn from(text: OsString) -> Self {
         Self {
             text,
@@ -39,8 +39,8 @@ impl From<OsString> for Name {
 pub(super) struct SourceNames(HashSet<u64>);
 
 impl SourceNames {
-    pub(super) fn add(&mut self, name: &OsStr) -> Name {
-        Name {
+    pub(super) fn add(&mut self, name: &OsStr) -> DestName {
+        DestName {
             text: name.into(),
             follows_variant: !self.0.insert(folded_hash(name)),
         }
@@ -60,7 +60,7 @@ impl DestinationNames {
     pub(super) async fn check<D: Destination>(
         &self,
         dir: &D,
-        name: &Name,
+        name: &DestName,
         found: &D::Entry,
     ) -> Result<()> {
         if self.listed.lock().await.contains(name) {
@@ -70,7 +70,7 @@ impl DestinationNames {
             return Ok(());
         }
         // Nothing but an earlier variant can have put a file in a directory that we made.
-        let is_own = dir.is_new() && !found.found().is_dir();
+        let is_own = dir.is_new() && !found.metadata().is_dir();
         if is_own || !self.is_listed(dir, name).await? {
             return Err(found.error(Cause::NameCollision));
         }
@@ -78,11 +78,11 @@ impl DestinationNames {
     }
 
     /// Whether `dir` has a file of its own for `name`. It is listed again only if that is in doubt.
-    async fn is_listed(&self, dir: &impl Destination, name: &Name) -> Result<bool> {
+    async fn is_listed(&self, dir: &impl Destination, name: &DestName) -> Result<bool> {
         let mut listed = self.listed.lock().await;
         let is_taken = listed.count_variants(&name.text) > 0 && !listed.has(&name.text);
         if !is_taken && !listed.contains(name) {
-            *listed = ListedNames::of(dir.itself()).await?;
+            *listed = ListedNames::of(dir.as_entry()).await?;
         }
         if listed.contains(name) || !listed.has(&name.text) {
             return Ok(listed.contains(name));
@@ -154,7 +154,7 @@ impl ListedNames {
     }
 
     /// An earlier variant must be there beside it, or else that may have been stored under this name.
-    fn contains(&self, name: &Name) -> bool {
+    fn contains(&self, name: &DestName) -> bool {
         self.has(&name.text) && (!name.follows_variant || self.count_variants(&name.text) > 1)
     }
 

@@ -18,7 +18,7 @@ use std::time::SystemTime;
 use siphasher::sip::SipHasher13;
 use tracing::debug;
 
-use super::side::{DRAFT_MODE, Destination, Draft, Inode, Source};
+use super::side::{Destination, Inode, Source, TEMP_FILE_MODE, TempFile};
 use crate::mount::SetAttributes;
 use crate::{Metadata, Result};
 
@@ -50,9 +50,9 @@ impl Checkpoint {
 /// A new name for a temporary file that is to become `name`.
 pub(super) fn temporary_name(name: &OsStr, checkpoint: Option<Checkpoint>) -> OsString {
     let (name, run) = (hash(name), fastrand::u64(..));
-    let promise = checkpoint.map(|Checkpoint { version, done }| format!("-{version:016x}-{done}"));
-    let promise = promise.unwrap_or_default();
-    format!("{PREFIX}{name:016x}-{run:016x}{promise}{SUFFIX}").into()
+    let progress = checkpoint.map(|Checkpoint { version, done }| format!("-{version:016x}-{done}"));
+    let progress = progress.unwrap_or_default();
+    format!("{PREFIX}{name:016x}-{run:016x}{progress}{SUFFIX}").into()
 }
 
 /// The hash of the final name, and the checkpoint, if this is the name of a temporary file.
@@ -75,34 +75,34 @@ fn hash(name: &OsStr) -> u64 {
 }
 
 /// The temporary files in a directory, by the hash of their final names.
-pub(super) struct Survey<E>(HashMap<u64, Vec<E>>);
+pub(super) struct LeftoverIndex<E>(HashMap<u64, Vec<E>>);
 
-impl<E> Default for Survey<E> {
+impl<E> Default for LeftoverIndex<E> {
     fn default() -> Self {
         Self(HashMap::new())
     }
 }
 
-impl<E: Source> Survey<E> {
+impl<E: Source> LeftoverIndex<E> {
     /// What cannot be listed, as in a drop box, counts as not there. `visit` gets every name.
     pub(super) async fn of(dir: E, mut visit: impl FnMut(&OsStr)) -> Result<Self> {
-        let (mut survey, mut count) = (Self::default(), 0);
-        let Some(mut listing) = or_nothing(dir.list().await)? else {
-            return Ok(survey);
+        let (mut leftover_index, mut count) = (Self::default(), 0);
+        let Some(mut listing) = ignore_unless_fatal(dir.list().await)? else {
+            return Ok(leftover_index);
         };
         while count < LEFTOVERS_MAX
             && let Some(entry) = E::next(&mut listing).await
         {
-            let Some(entry) = or_nothing(entry)? else {
+            let Some(entry) = ignore_unless_fatal(entry)? else {
                 continue;
             };
             visit(entry.name());
             if let Some((name, _)) = parse(entry.name()) {
-                survey.0.entry(name).or_default().push(entry);
+                leftover_index.0.entry(name).or_default().push(entry);
                 count += 1;
             }
         }
-        Ok(survey)
+        Ok(leftover_index)
     }
 
     pub(super) fn take(&mut self, name: &OsStr) -> Leftovers<E> {
@@ -116,7 +116,7 @@ pub(super) struct Leftovers<E>(Vec<E>);
 impl<E: Source> Leftovers<E> {
     pub(super) async fn remove(self, dir: &impl Destination<Entry = E>) -> Result<()> {
         for entry in self.0 {
-            or_nothing(dir.remove(&entry).await)?;
+            ignore_unless_fatal(dir.remove(&entry).await)?;
         }
         Ok(())
     }
@@ -128,15 +128,16 @@ impl<E: Source> Leftovers<E> {
         dir: &D,
         name: &OsStr,
         source: &Metadata,
-    ) -> Result<Option<(D::Draft, u64)>> {
-        self.0.sort_by_key(|entry| promised(entry, source));
+    ) -> Result<Option<(D::TempFile, u64)>> {
+        self.0.sort_by_key(|entry| valid_bytes(entry, source));
         let mut resumed = None;
         if let Some(best) = self.0.last()
-            && let Some(checkpoint) = promised(best, source).map(|n| Checkpoint::new(source, n))
-            && let Some(draft) = or_nothing(take_over(dir, best, name, checkpoint).await)?.flatten()
+            && let Some(checkpoint) = valid_bytes(best, source).map(|n| Checkpoint::new(source, n))
+            && let Some(temp_file) =
+                ignore_unless_fatal(take_over(dir, best, name, checkpoint).await)?.flatten()
         {
             self.0.pop();
-            resumed = Some((draft, checkpoint.done));
+            resumed = Some((temp_file, checkpoint.done));
         }
         self.remove(dir).await?;
         Ok(resumed)
@@ -144,8 +145,8 @@ impl<E: Source> Leftovers<E> {
 }
 
 /// How many bytes of `source` this leftover can be trusted for.
-fn promised(entry: &impl Source, source: &Metadata) -> Option<u64> {
-    let (checkpoint, file) = (parse(entry.name())?.1?, entry.found());
+fn valid_bytes(entry: &impl Source, source: &Metadata) -> Option<u64> {
+    let (checkpoint, file) = (parse(entry.name())?.1?, entry.metadata());
     let is_sound = checkpoint == Checkpoint::new(source, checkpoint.done)
         && (checkpoint.done..=source.size).contains(&file.size)
         && file.is_file()
@@ -159,25 +160,27 @@ async fn take_over<D: Destination>(
     leftover: &D::Entry,
     name: &OsStr,
     checkpoint: Checkpoint,
-) -> Result<Option<D::Draft>> {
+) -> Result<Option<D::TempFile>> {
     // Only a new file tells who we are there: a server may squash us.
-    let (sample, _) = dir.draft(name, temporary_name(name, None), None).await?;
+    let (sample, _) = dir
+        .create_temp_file(name, temporary_name(name, None), None)
+        .await?;
     sample.discard().await?;
-    if leftover.found().uid != sample.opened().uid {
+    if leftover.metadata().uid != sample.initial_metadata().uid {
         return Ok(None);
     }
-    if leftover.found().mode != sample.opened().mode {
+    if leftover.metadata().mode != sample.initial_metadata().mode {
         let inode = dir.inode(leftover).await?;
-        inode.set(SetAttributes::mode(DRAFT_MODE)).await?;
+        inode.set(SetAttributes::mode(TEMP_FILE_MODE)).await?;
     }
     let temporary = temporary_name(name, Some(checkpoint));
-    let draft = dir.adopt(leftover, name, temporary).await?;
-    draft.set_len(checkpoint.done).await?;
-    Ok(Some(draft))
+    let temp_file = dir.adopt(leftover, name, temporary).await?;
+    temp_file.set_len(checkpoint.done).await?;
+    Ok(Some(temp_file))
 }
 
 /// A sync can do without its leftovers, so only a failure that would end it anyway counts.
-fn or_nothing<T>(result: Result<T>) -> Result<Option<T>> {
+fn ignore_unless_fatal<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if !error.cause().is_lasting() => {
             debug!("while seeing to what an earlier sync left: {error}");

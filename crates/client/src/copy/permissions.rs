@@ -31,7 +31,7 @@ pub struct Permissions {
 
 impl Permissions {
     pub(super) async fn of(file: &impl Source) -> Result<Self> {
-        Self::with_metadata(file, *file.found()).await
+        Self::with_metadata(file, *file.metadata()).await
     }
 
     pub(super) async fn with_metadata(file: &impl Source, metadata: Metadata) -> Result<Self> {
@@ -138,7 +138,7 @@ type Chown = (u32, Option<u32>, Option<u32>);
 /// are `found`. It first gets its source's group, if the mode would otherwise be narrower.
 ///
 /// `grants` yields those of the copy's ACL. Here and below, it is awaited only if they matter.
-pub(super) async fn mirror(
+pub(super) async fn derive_from_source(
     refusals: &Refusals,
     copy: &impl Inode,
     found: &Metadata,
@@ -164,7 +164,7 @@ pub(super) async fn mirror(
 
 /// Gives `copy`, whose attributes are `found`, the owner and group of the file that it replaces as
 /// far as it may, and returns the mode that lets in nobody whom that file or the source shuts out.
-pub(super) async fn take_over(
+pub(super) async fn derive_from_replaced(
     refusals: &Refusals,
     copy: &impl Inode,
     found: &Metadata,
@@ -255,7 +255,7 @@ pub(super) async fn apply(
 ) -> Result<()> {
     let actual = match file.set(side::settings(Some(mode), source)).await {
         Err(error) if error.cause().is_refusal() => {
-            or_refused(file.set(SetAttributes::mode(mode)).await)?;
+            ignore_refusal(file.set(SetAttributes::mode(mode)).await)?;
             apply_times(refusals, file, source).await?;
             file.stat().await?.mode
         }
@@ -303,7 +303,7 @@ pub(super) fn has_more_readers(actual: u32, wanted: u32) -> bool {
 }
 
 /// Takes a refusal for success.
-pub(super) fn or_refused<T>(result: Result<T>) -> Result<()> {
+pub(super) fn ignore_refusal<T>(result: Result<T>) -> Result<()> {
     match result {
         Err(error) if error.cause().is_refusal() => Ok(()),
         result => result.map(drop),

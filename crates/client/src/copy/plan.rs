@@ -73,7 +73,7 @@ impl Location {
                 .map(|it| *it.metadata()),
             None => LocalEntry::find(&self.path, follow)
                 .await
-                .map(|e| *e.found()),
+                .map(|e| *e.metadata()),
         };
         match found {
             Ok(metadata) => Ok(Some(metadata)),
@@ -138,7 +138,7 @@ impl Plan {
     /// every time, so it never puts a directory below the destination.
     pub(super) async fn new(
         source: &Location,
-        what: &Metadata,
+        source_metadata: &Metadata,
         dest: &Location,
         is_sync: bool,
     ) -> Result<Self> {
@@ -146,28 +146,36 @@ impl Plan {
             Some(existing) if existing.is_dir() => Self {
                 dir: dest.clone(),
                 name: path::split(&source.path)
-                    .filter(|_| !(is_sync && what.is_dir()))
+                    .filter(|_| !(is_sync && source_metadata.is_dir()))
                     .map(|(_, name)| name.into()),
             },
             // It may be meant to lead to a directory, say on a disk that is not mounted.
-            None if !what.is_symlink() && dest.is_symlink().await? => {
+            None if !source_metadata.is_symlink() && dest.is_symlink().await? => {
                 return Err(dest.error(Cause::DanglingSymlink));
             }
-            _ if path::ends_in_slash(&dest.path) && !what.is_dir() => {
+            _ if path::ends_in_slash(&dest.path) && !source_metadata.is_dir() => {
                 return Err(dest.error(ErrorKind::NotADirectory));
             }
             _ => Self::named(dest)?,
         };
-        plan.check(source, what).await?;
+        plan.check(source, source_metadata).await?;
         Ok(plan)
     }
 
     /// Plans to give the copy the name `dest`. What is there is dealt with as in a tree.
-    pub(super) async fn exact(source: &Location, what: &Metadata, dest: &Location) -> Result<Self> {
+    pub(super) async fn exact(
+        source: &Location,
+        source_metadata: &Metadata,
+        dest: &Location,
+    ) -> Result<Self> {
         let plan = Self::named(dest)?;
         if source.is_on_machine_of(dest) {
-            plan.check_distinct(source, what, dest.existing_for(what).await?)
-                .await?;
+            plan.check_distinct(
+                source,
+                source_metadata,
+                dest.existing_for(source_metadata).await?,
+            )
+            .await?;
         }
         Ok(plan)
     }
@@ -184,28 +192,29 @@ impl Plan {
     async fn check_distinct(
         &self,
         source: &Location,
-        what: &Metadata,
+        source_metadata: &Metadata,
         existing: Option<Metadata>,
     ) -> Result<()> {
-        if existing.is_some_and(|existing| existing.id() == what.id()) {
+        if existing.is_some_and(|existing| existing.id() == source_metadata.id()) {
             return Err(source.error(Cause::OntoItself));
         }
-        if what.is_dir() && self.dir.ancestry().await?.contains(&what.id()) {
+        if source_metadata.is_dir() && self.dir.ancestry().await?.contains(&source_metadata.id()) {
             return Err(source.error(Cause::IntoItself));
         }
         Ok(())
     }
 
-    async fn check(&self, source: &Location, what: &Metadata) -> Result<()> {
+    async fn check(&self, source: &Location, source_metadata: &Metadata) -> Result<()> {
         let name = self.name.as_deref().map_or(Path::new("."), Path::new);
         let target = self.dir.with_path(self.dir.path.join(name));
-        let existing = target.existing_for(what).await?;
+        let existing = target.existing_for(source_metadata).await?;
         if source.is_on_machine_of(&target) {
-            self.check_distinct(source, what, existing).await?;
+            self.check_distinct(source, source_metadata, existing)
+                .await?;
         }
         // A rename would replace `/dev/null` itself, where the user means to write to it.
         match existing {
-            _ if what.is_dir() => Ok(()),
+            _ if source_metadata.is_dir() => Ok(()),
             Some(other) if !other.is_file() && !other.is_symlink() => {
                 Err(target.error(Cause::NotRegular(other.file_type)))
             }

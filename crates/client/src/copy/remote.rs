@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use flitfs_runtime::Pool;
 
 use super::permissions::SHARED_BITS;
-use super::side::{self, Destination, Draft, Inode, OPEN_DIRECTORY_MODE, Reader, Source};
+use super::side::{self, Destination, Inode, NEW_DIRECTORY_MODE, Reader, Source, TempFile};
 use crate::Follow;
 use crate::NestedExports;
 use crate::acl::Acl;
@@ -39,7 +39,7 @@ impl Source for DirEntry {
         self.name()
     }
 
-    fn found(&self) -> &Metadata {
+    fn metadata(&self) -> &Metadata {
         self.metadata()
     }
 
@@ -198,7 +198,7 @@ impl RemoteDir {
                 found => return Ok((found?, Origin::Found)),
             }
         }
-        match mount.create_dir(dir, name, OPEN_DIRECTORY_MODE).await {
+        match mount.create_dir(dir, name, NEW_DIRECTORY_MODE).await {
             Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
                 Ok((mount.lookup(dir, name).await?, Origin::Appeared))
             }
@@ -213,15 +213,15 @@ impl RemoteDir {
         removed.map_err(error)
     }
 
-    fn temporary(
+    fn temp_file(
         &self,
         temporary: OsString,
         name: &OsStr,
         node: Node,
         file: OpenFile,
-    ) -> RemoteDraft {
+    ) -> RemoteTempFile {
         let entry = self.entry(name, node);
-        RemoteDraft(Arc::new(Temporary {
+        RemoteTempFile(Arc::new(RemoteTempFileInner {
             dir: self.clone(),
             temporary: Mutex::new(temporary),
             file: Mutex::new(File::new(entry.client(), entry.path(), file)),
@@ -231,11 +231,11 @@ impl RemoteDir {
 }
 
 impl Destination for RemoteDir {
-    type Draft = RemoteDraft;
+    type TempFile = RemoteTempFile;
     type Inode = RemoteInode;
     type Entry = DirEntry;
 
-    fn opened(&self) -> &Metadata {
+    fn initial_metadata(&self) -> &Metadata {
         self.dir.metadata()
     }
 
@@ -247,11 +247,11 @@ impl Destination for RemoteDir {
         match self.origin {
             Origin::Found => true,
             Origin::Made => false,
-            Origin::Appeared => self.opened().mode & SHARED_BITS != 0,
+            Origin::Appeared => self.initial_metadata().mode & SHARED_BITS != 0,
         }
     }
 
-    fn itself(&self) -> DirEntry {
+    fn as_entry(&self) -> DirEntry {
         DirEntry::clone(&self.dir)
     }
 
@@ -277,10 +277,10 @@ impl Destination for RemoteDir {
             return Ok(true);
         }
         if !may_modify(self.handle()).await? {
-            let (draft, _) = self
-                .draft(file.name(), side::temporary_name(), None)
+            let (temp_file, _) = self
+                .create_temp_file(file.name(), side::temporary_name(), None)
                 .await?;
-            draft.discard().await?;
+            temp_file.discard().await?;
         }
         Ok(false)
     }
@@ -292,7 +292,7 @@ impl Destination for RemoteDir {
         }
     }
 
-    async fn enter(&self, name: &OsStr) -> Result<Self> {
+    async fn open_or_create_dir(&self, name: &OsStr) -> Result<Self> {
         let found = self.make_or_find(name).await;
         let (node, origin) = found.map_err(|cause| self.error(name, cause))?;
         if !node.metadata.is_dir() {
@@ -328,30 +328,30 @@ impl Destination for RemoteDir {
         let mount = self.mount();
         let made = mount.temporary_symlink(self.handle(), &temporary, target);
         let node = made.await.map_err(|cause| self.error(name, cause))?;
-        let draft = self.temporary(temporary, name, node, mount.open_unchecked(node.handle));
+        let temp_file = self.temp_file(temporary, name, node, mount.open_unchecked(node.handle));
         let times = (!mount.setattr_follows_symlink(&node)).then(|| side::settings(None, source));
-        let published = match draft.publish(times).await {
+        let published = match temp_file.publish(times).await {
             // Not every server sets the times of a symlink.
-            Err(error) if error.cause().is_refusal() => draft.publish(None).await,
+            Err(error) if error.cause().is_refusal() => temp_file.publish(None).await,
             published => published,
         };
         if published.is_err() {
-            super::file::discard(&draft).await;
+            super::file::discard(&temp_file).await;
         }
         published
     }
 
-    async fn draft(
+    async fn create_temp_file(
         &self,
         name: &OsStr,
         temporary: OsString,
         contents: Option<&Bytes>,
-    ) -> Result<(RemoteDraft, usize)> {
+    ) -> Result<(RemoteTempFile, usize)> {
         let (mount, how) = (self.mount(), Creation::Temporary(contents));
-        let made = mount.create(self.handle(), &temporary, side::DRAFT_MODE, how);
+        let made = mount.create(self.handle(), &temporary, side::TEMP_FILE_MODE, how);
         let made = made.await.map_err(|cause| self.error(name, cause))?;
-        let draft = self.temporary(temporary, name, made.node, made.file);
-        Ok((draft, made.written))
+        let temp_file = self.temp_file(temporary, name, made.node, made.file);
+        Ok((temp_file, made.written))
     }
 
     async fn adopt(
@@ -359,18 +359,18 @@ impl Destination for RemoteDir {
         file: &DirEntry,
         name: &OsStr,
         temporary: OsString,
-    ) -> Result<RemoteDraft> {
+    ) -> Result<RemoteTempFile> {
         let opened = self.mount().open_unchecked(file.node().handle);
-        let draft = self.temporary(file.name().into(), name, *file.node(), opened);
-        draft.checkpoint(temporary).await?;
-        Ok(draft)
+        let temp_file = self.temp_file(file.name().into(), name, *file.node(), opened);
+        temp_file.checkpoint(temporary).await?;
+        Ok(temp_file)
     }
 }
 
 #[derive(Clone)]
-pub(super) struct RemoteDraft(Arc<Temporary>);
+pub(super) struct RemoteTempFile(Arc<RemoteTempFileInner>);
 
-struct Temporary {
+struct RemoteTempFileInner {
     dir: RemoteDir,
     temporary: Mutex<OsString>,
     /// Under its final name.
@@ -379,7 +379,7 @@ struct Temporary {
     file: Mutex<File>,
 }
 
-impl Temporary {
+impl RemoteTempFileInner {
     fn file(&self) -> File {
         self.file.lock().clone()
     }
@@ -413,10 +413,10 @@ impl Temporary {
     }
 }
 
-impl Draft for RemoteDraft {
+impl TempFile for RemoteTempFile {
     type Inode = RemoteInode;
 
-    fn opened(&self) -> &Metadata {
+    fn initial_metadata(&self) -> &Metadata {
         self.0.entry.metadata()
     }
 

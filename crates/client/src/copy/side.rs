@@ -23,7 +23,7 @@ pub(super) trait Source: Sized + Send + Sync + 'static {
 
     fn name(&self) -> &OsStr;
     /// The attributes when it was found.
-    fn found(&self) -> &Metadata;
+    fn metadata(&self) -> &Metadata;
     fn error(&self, cause: Cause) -> Error;
     /// The attributes now.
     fn stat(&self) -> impl Future<Output = Result<Metadata>> + Send;
@@ -74,29 +74,29 @@ pub(super) trait Reader: Clone + Send + Sync + 'static {
 
 /// A directory that is being filled.
 pub(super) trait Destination: Clone + Send + Sync + 'static {
-    type Draft: Draft<Inode = Self::Inode>;
+    type TempFile: TempFile<Inode = Self::Inode>;
     type Inode: Inode;
     /// A file that is there.
     type Entry: Source;
 
     /// The attributes when it was opened.
-    fn opened(&self) -> &Metadata;
+    fn initial_metadata(&self) -> &Metadata;
     /// Whether this copy has made it, so that nothing in it can be in the way.
     fn is_new(&self) -> bool;
     /// Whether its mode is somebody's choice, rather than the one that a copy makes it with.
     fn has_own_mode(&self) -> bool {
         !self.is_new()
     }
-    fn itself(&self) -> Self::Entry;
+    fn as_entry(&self) -> Self::Entry;
     fn look_up(&self, name: &OsStr) -> impl Future<Output = Result<Self::Entry>> + Send;
-    /// Opens a regular file in it, or [`Self::itself`], to change its attributes.
+    /// Opens a regular file in it, or [`Self::as_entry`], to change its attributes.
     fn inode(&self, file: &Self::Entry) -> impl Future<Output = Result<Self::Inode>> + Send;
     /// Whether a regular file in it could be opened for writing.
     fn may_write(&self, file: &Self::Entry) -> impl Future<Output = Result<bool>> + Send;
     /// Removes anything in it but a directory.
     fn remove(&self, entry: &Self::Entry) -> impl Future<Output = Result<()>> + Send;
     /// Opens the directory `name`, making it for its owner alone if need be.
-    fn enter(&self, name: &OsStr) -> impl Future<Output = Result<Self>> + Send;
+    fn open_or_create_dir(&self, name: &OsStr) -> impl Future<Output = Result<Self>> + Send;
     /// The top of the export that covers it, if there is one, or else itself.
     fn cross(self, exports: &NestedExports) -> impl Future<Output = Result<Self>> + Send;
     /// Puts its entries on stable storage.
@@ -111,19 +111,19 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
     ) -> impl Future<Output = Result<()>> + Send;
     /// Starts a file that is to become `name`. If all of its `contents` are known, it may get the
     /// start of them at once, as by a stable write; that count of bytes is returned too.
-    fn draft(
+    fn create_temp_file(
         &self,
         name: &OsStr,
         temporary: OsString,
         contents: Option<&Bytes>,
-    ) -> impl Future<Output = Result<(Self::Draft, usize)>> + Send;
+    ) -> impl Future<Output = Result<(Self::TempFile, usize)>> + Send;
     /// Renames a regular file in it to `temporary`, and goes on with it as the draft of `name`.
     fn adopt(
         &self,
         file: &Self::Entry,
         name: &OsStr,
         temporary: OsString,
-    ) -> impl Future<Output = Result<Self::Draft>> + Send;
+    ) -> impl Future<Output = Result<Self::TempFile>> + Send;
 }
 
 /// A file or directory of the destination, for changing its attributes.
@@ -138,11 +138,11 @@ pub(super) trait Inode: Send + Sync {
 }
 
 /// A file under a temporary name.
-pub(super) trait Draft: Clone + Send + Sync + 'static {
+pub(super) trait TempFile: Clone + Send + Sync + 'static {
     type Inode: Inode;
 
     /// The attributes when it was made or adopted.
-    fn opened(&self) -> &Metadata;
+    fn initial_metadata(&self) -> &Metadata;
     fn inode(&self) -> Self::Inode;
     fn write(
         &self,
@@ -184,5 +184,5 @@ pub(super) fn settings(mode: Option<u32>, source: &Metadata) -> SetAttributes {
 }
 
 /// Until they are complete, files and directories are for their owner alone.
-pub(super) const DRAFT_MODE: u32 = 0o600;
-pub(super) const OPEN_DIRECTORY_MODE: u32 = 0o700;
+pub(super) const TEMP_FILE_MODE: u32 = 0o600;
+pub(super) const NEW_DIRECTORY_MODE: u32 = 0o700;

@@ -13,13 +13,13 @@ use std::iter;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use super::directory::Directory;
+use super::directory::DestDir;
 use super::job::Job;
 use super::leaf;
-use super::names::{Name, SourceNames};
-use super::partial::Survey;
+use super::names::{DestName, SourceNames};
+use super::partial::LeftoverIndex;
 use super::permissions::{OWNER_BITS, Permissions};
-use super::side::{self, Destination, Draft, Source};
+use super::side::{self, Destination, Source, TempFile};
 use crate::mount::SetAttributes;
 use crate::path::DEPTH_MAX;
 use crate::task::{self, Tasks};
@@ -32,16 +32,16 @@ pub(super) async fn copy<S: Source, D: Destination>(
     mut dir: D,
     name: Option<OsString>,
 ) -> Result<()> {
-    if source.found().is_dir() {
+    if source.metadata().is_dir() {
         dir = dir.cross(&job.dest_exports).await?;
     }
-    let into = Arc::new(Directory::new(dir));
-    match name.map(Name::from) {
-        Some(name) if source.found().is_dir() => {
+    let into = Arc::new(DestDir::new(dir));
+    match name.map(DestName::from) {
+        Some(name) if source.metadata().is_dir() => {
             directory(job.clone(), source, into.clone(), name, None).await?;
         }
         Some(name) => {
-            let leftovers = into.survey(job).await?.take(&name.text);
+            let leftovers = into.find_leftovers(job).await?.take(&name.text);
             leaf::copy(job, source, &into, &name, leftovers).await?;
         }
         None => contents(job, cross(job, source).await?, &into).await?,
@@ -53,21 +53,21 @@ pub(super) async fn copy<S: Source, D: Destination>(
 async fn contents<S: Source, D: Destination>(
     job: &Arc<Job>,
     source: S,
-    into: &Arc<Directory<D>>,
+    into: &Arc<DestDir<D>>,
 ) -> Result<()> {
-    let (listing, found) = (source.list().await?, into.dir.opened().mode);
+    let (listing, found) = (source.list().await?, into.dir.initial_metadata().mode);
     check_distinct(&source, &into.dir, Cause::OntoItself).await?;
     // With the source's mode, it is as an earlier sync would have left it.
-    let is_twin = job.is_sync && into.has_mode_of(&source).await?;
-    if is_twin && found | OWNER_BITS != found {
+    let was_synced = job.is_sync && into.has_mode_of(&source).await?;
+    if was_synced && found | OWNER_BITS != found {
         into.set_if_ours(SetAttributes::mode(found | OWNER_BITS))
             .await?;
     }
-    let level = Level::new(&source, into.clone(), None);
+    let level = TreeLevel::new(&source, into.clone(), None);
     level.fill::<S>(job, listing).await;
-    if is_twin {
-        let mode = found & !OWNER_BITS | source.found().mode & OWNER_BITS;
-        let settings = side::settings(Some(mode), source.found());
+    if was_synced {
+        let mode = found & !OWNER_BITS | source.metadata().mode & OWNER_BITS;
+        let settings = side::settings(Some(mode), source.metadata());
         into.set_if_ours(settings).await?;
     }
     Ok(())
@@ -83,9 +83,9 @@ async fn cross<S: Source>(job: &Job, dir: S) -> Result<S> {
 }
 
 /// A directory that is being copied.
-struct Level<D> {
+struct TreeLevel<D> {
     source_id: (u64, u64),
-    copy: Arc<Directory<D>>,
+    copy: Arc<DestDir<D>>,
     parent: Option<Arc<Self>>,
 }
 
@@ -93,9 +93,9 @@ struct Level<D> {
 fn directory<S: Source, D: Destination>(
     job: Arc<Job>,
     source: S,
-    into: Arc<Directory<D>>,
-    name: Name,
-    parent: Option<Arc<Level<D>>>,
+    into: Arc<DestDir<D>>,
+    name: DestName,
+    parent: Option<Arc<TreeLevel<D>>>,
 ) -> Pin<Box<dyn Future<Output = Result<()>> + Send>> {
     Box::pin(async move {
         let source = cross(&job, source).await?;
@@ -104,12 +104,12 @@ fn directory<S: Source, D: Destination>(
         }
         let listing = source.list().await?;
         let permissions = Permissions::of(&source).await?;
-        let copy = Arc::new(into.enter(&job, &name).await?);
+        let copy = Arc::new(into.open_or_create_dir(&job, &name).await?);
         // Before its mode is touched. The listing would also meet our own temporary files, and a
         // copy of one could take its place.
         if let Err(error) = check_distinct(&source, &copy.dir, Cause::OntoItself).await {
             // The check has changed its times.
-            copy.set_if_ours(side::settings(None, source.found()))
+            copy.set_if_ours(side::settings(None, source.metadata()))
                 .await?;
             return Err(error);
         }
@@ -119,25 +119,25 @@ fn directory<S: Source, D: Destination>(
             copy.set_if_ours(SetAttributes::mode(mode | OWNER_BITS))
                 .await?;
         }
-        let level = Level::new(&source, copy, parent);
+        let level = TreeLevel::new(&source, copy, parent);
         level.fill::<S>(&job, listing).await;
         // Also when the job has stopped, for a directory that existed may have been opened up.
-        level.copy.finish(&job, mode, source.found()).await
+        level.copy.finish(&job, mode, source.metadata()).await
     })
 }
 
-impl<D: Destination> Level<D> {
-    fn new(source: &impl Source, copy: Arc<Directory<D>>, parent: Option<Arc<Self>>) -> Arc<Self> {
+impl<D: Destination> TreeLevel<D> {
+    fn new(source: &impl Source, copy: Arc<DestDir<D>>, parent: Option<Arc<Self>>) -> Arc<Self> {
         Arc::new(Self {
-            source_id: source.found().id(),
+            source_id: source.metadata().id(),
             copy,
             parent,
         })
     }
 
     async fn fill<S: Source>(self: &Arc<Self>, job: &Arc<Job>, mut listing: S::Listing) {
-        let mut survey = match self.copy.survey(job).await {
-            Ok(survey) => survey,
+        let mut leftover_index = match self.copy.find_leftovers(job).await {
+            Ok(leftover_index) => leftover_index,
             Err(error) => return job.record(Err(error)),
         };
         if job.is_sync && !self.copy.dir.is_new() {
@@ -150,7 +150,7 @@ impl<D: Destination> Level<D> {
                     let name = names.add(child.name());
                     // Only once its variant is in place does it show whether the two collide.
                     while name.follows_variant && children.next().await.is_some() {}
-                    self.start(job, child, name, &mut survey, &mut children)
+                    self.start(job, child, name, &mut leftover_index, &mut children)
                         .await;
                 }
                 Err(error) => job.record(Err(error)),
@@ -165,23 +165,23 @@ impl<D: Destination> Level<D> {
         self: &Arc<Self>,
         job: &Arc<Job>,
         child: impl Source,
-        name: Name,
-        survey: &mut Survey<D::Entry>,
+        name: DestName,
+        leftover_index: &mut LeftoverIndex<D::Entry>,
         children: &mut Tasks<()>,
     ) {
         let (job, dir) = (job.clone(), self.copy.clone());
-        if !child.found().is_dir() {
-            let (room, leftovers) = (job.reserve_file().await, survey.take(&name.text));
+        if !child.metadata().is_dir() {
+            let (permit, leftovers) = (job.reserve_file().await, leftover_index.take(&name.text));
             return children.spawn(async move {
                 job.record(leaf::copy(&job, child, &dir, &name, leftovers).await);
-                drop(room);
+                drop(permit);
             });
         }
         let walk = directory(job.clone(), child, dir, name, Some(self.clone()));
         match job.try_reserve_walker() {
-            Some(room) => children.spawn(async move {
+            Some(permit) => children.spawn(async move {
                 job.record(walk.await);
-                drop(room);
+                drop(permit);
             }),
             // A task of its own all the same, so that the stack does not grow with the depth.
             None => job.record(task::outcome(tokio::spawn(walk).await).await),
@@ -193,7 +193,7 @@ impl<D: Destination> Level<D> {
         let mut top = self;
         let levels = iter::successors(Some(self), |level| level.parent.as_deref());
         for (depth, level) in (1..).zip(levels) {
-            if level.source_id == child.found().id() {
+            if level.source_id == child.metadata().id() {
                 return Err(child.error(Cause::DirectoryLoop));
             }
             if depth == DEPTH_MAX {
@@ -211,14 +211,14 @@ impl<D: Destination> Level<D> {
 /// Then only the inode number carries over. A snapshot shares that and the ctime too, so we change
 /// the one directory and see whether the other follows.
 async fn check_distinct(source: &impl Source, copy: &impl Destination, cause: Cause) -> Result<()> {
-    if source.found().inode != copy.opened().inode {
+    if source.metadata().inode != copy.initial_metadata().inode {
         return Ok(());
     }
-    let (draft, _) = copy
-        .draft(OsStr::new(""), side::temporary_name(), None)
+    let (temp_file, _) = copy
+        .create_temp_file(OsStr::new(""), side::temporary_name(), None)
         .await?;
-    draft.discard().await?;
-    let copy = copy.itself();
+    temp_file.discard().await?;
+    let copy = copy.as_entry();
     let before = copy.stat().await?.changed;
     let changed = source.stat().await?.changed;
     match (before..=copy.stat().await?.changed).contains(&changed) {
@@ -229,7 +229,7 @@ async fn check_distinct(source: &impl Source, copy: &impl Destination, cause: Ca
 
 async fn next<S: Source>(job: &Job, listing: &mut S::Listing) -> Option<Result<S>> {
     Some(match S::next(listing).await? {
-        Ok(link) if link.found().is_symlink() && job.follow_symlinks => link.follow().await,
+        Ok(link) if link.metadata().is_symlink() && job.follow_symlinks => link.follow().await,
         entry => entry,
     })
 }

@@ -14,7 +14,7 @@ use flitfs_rpc as rpc;
 use tokio::time::{sleep, timeout};
 
 use super::diagnose;
-use super::report::{Check, Fact, Fault, Log, Step, Stop};
+use super::report::{Aborted, Check, Checklist, Fact, Fault, Step};
 use super::server::Target;
 use crate::Cause;
 use crate::diagnostics::{Connection, Export, PACKET_BYTES_MAX, within};
@@ -24,14 +24,16 @@ pub(super) async fn examine(
     target: &Target,
     link: &Connection,
     export: &Export,
-    log: &mut Log,
-) -> Result<(), Stop> {
-    let mount = within(target.probe.disk_patience(), link.mount_v3(export)).await;
-    let rdma = mount.map_err(|cause| log.stop(diagnose::call(Step::PositionZero, &cause)))?;
+    checklist: &mut Checklist,
+) -> Result<(), Aborted> {
+    let mount = within(target.probe.disk_timeout(), link.mount_v3(export)).await;
+    let rdma =
+        mount.map_err(|cause| checklist.abort(diagnose::call(Step::PositionZero, &cause)))?;
     let reference = target.mount.as_ref().unwrap_or(&rdma);
     let node = target.resolve(reference).await;
-    let node = node.map_err(|cause| log.stop(target.bad_path(Step::PositionZero, &cause)))?;
-    let chunks = Chunks {
+    let node =
+        node.map_err(|cause| checklist.abort(target.bad_path(Step::PositionZero, &cause)))?;
+    let chunks = ChunkChecks {
         target,
         link,
         rdma: &rdma,
@@ -40,25 +42,25 @@ pub(super) async fn examine(
     };
 
     chunks
-        .step(Step::ReplyChunk, chunks.reply_chunk(), log)
+        .step(Step::ReplyChunk, chunks.reply_chunk(), checklist)
         .await?;
     if target.probe.writes {
-        chunks.with_scratch_file(log).await?;
+        chunks.with_scratch_file(checklist).await?;
     } else {
-        log.push(
+        checklist.push(
             Step::ScratchFile.skipped("--write would also check the bytes that the server gets"),
         );
-        chunks.without_writing(log).await?;
+        chunks.without_writing(checklist).await?;
     }
-    log.supply(
+    checklist.update(
         Step::MtuBack
             .skipped("found nothing long to read; name a file in the URL, or give --write"),
     );
     // It comes last, because a server that drops the call never returns its credit.
-    log.require(chunks.position_zero().await)
+    checklist.require(chunks.position_zero().await)
 }
 
-struct Chunks<'a> {
+struct ChunkChecks<'a> {
     target: &'a Target,
     link: &'a Connection,
     rdma: &'a Mount,
@@ -68,40 +70,40 @@ struct Chunks<'a> {
     node: Node,
 }
 
-impl Chunks<'_> {
+impl ChunkChecks<'_> {
     /// Makes the calls of a step, and records what they show of the MTU too.
     async fn step(
         &self,
         step: Step,
         calls: impl Future<Output = Result<Check, Cause>>,
-        log: &mut Log,
-    ) -> Result<(), Stop> {
+        checklist: &mut Checklist,
+    ) -> Result<(), Aborted> {
         let mtu_step = match step {
             Step::ReadChunk => Step::MtuOut,
             _ => Step::MtuBack,
         };
         let outcome = tokio::select! {
             biased;
-            outcome = within(self.target.probe.disk_patience(), calls) => outcome,
-            () = self.await_blockage() => {
-                log.supply(diagnose::vanished(self.target, mtu_step));
-                return Err(Stop);
+            outcome = within(self.target.probe.disk_timeout(), calls) => outcome,
+            () = self.wait_until_stalled() => {
+                checklist.update(diagnose::large_packets_lost(self.target, mtu_step));
+                return Err(Aborted);
             }
         };
         let check = outcome.unwrap_or_else(|cause| diagnose::call(step, &cause));
         if let [(_, Fact::Number(bytes @ PACKET_BYTES_MAX..))] = check.facts[..] {
-            log.supply(mtu_step.passed(format_args!("a chunk of {bytes} bytes arrives")));
+            checklist.update(mtu_step.passed(format_args!("a chunk of {bytes} bytes arrives")));
         }
-        log.require(check)
+        checklist.require(check)
     }
 
     /// Returns once a NULL call gets no answer. A lost packet holds that up, and a slow disk does not.
-    async fn await_blockage(&self) {
-        let patience = self.target.probe.patience;
+    async fn wait_until_stalled(&self) {
+        let step_timeout = self.target.probe.step_timeout;
         loop {
-            sleep(patience / 2).await;
-            let ping = self.link.ping_behind_calls(patience / 10);
-            if timeout(patience, ping).await.is_err() {
+            sleep(step_timeout / 2).await;
+            let ping = self.link.ping_behind_calls(step_timeout / 10);
+            if timeout(step_timeout, ping).await.is_err() {
                 return;
             }
         }
@@ -117,13 +119,13 @@ impl Chunks<'_> {
 
     async fn position_zero(&self) -> Check {
         let (step, link) = (Step::PositionZero, self.link);
-        let patience = self.target.probe.patience;
-        match within(patience, link.inode_by_position_zero(self.node.handle)).await {
+        let step_timeout = self.target.probe.step_timeout;
+        match within(step_timeout, link.inode_by_position_zero(self.node.handle)).await {
             Ok(inode) if inode == self.node.metadata.inode => {
                 step.passed("the server fetched a whole GETATTR, and answered it")
             }
             Ok(_) => step.failed("a GETATTR was answered for another file", diagnose::bad_transfer()),
-            Err(Cause::Rpc(rpc::Error::TimedOut { .. })) if within(patience, link.ping()).await.is_ok() => {
+            Err(Cause::Rpc(rpc::Error::TimedOut { .. })) if within(step_timeout, link.ping()).await.is_ok() => {
                 step.warning(
                     "the server ignores a call that it has to fetch whole",
                     Fault::NoAnswer.cure("only a few calls need that, such as one that sets a large ACL: use TCP for those"),
@@ -150,34 +152,36 @@ impl Chunks<'_> {
         })
     }
 
-    async fn without_writing(&self, log: &mut Log) -> Result<(), Stop> {
-        log.push(
+    async fn without_writing(&self, checklist: &mut Checklist) -> Result<(), Aborted> {
+        checklist.push(
             Step::ReadChunk.skipped("it takes a WRITE, and so --write and a directory to write in"),
         );
-        if let Ok(Some(file)) = within(self.target.probe.disk_patience(), self.find_file()).await {
-            return self.step(Step::WriteChunk, self.read(file), log).await;
+        if let Ok(Some(file)) = within(self.target.probe.disk_timeout(), self.find_file()).await {
+            return self
+                .step(Step::WriteChunk, self.read(file), checklist)
+                .await;
         }
         let reason = "found no file with data to read; name one in the URL, or give --write";
-        log.push(Step::WriteChunk.skipped(reason));
+        checklist.push(Step::WriteChunk.skipped(reason));
         Ok(())
     }
 
-    async fn with_scratch_file(&self, log: &mut Log) -> Result<(), Stop> {
-        let (step, patience) = (Step::ScratchFile, self.target.probe.disk_patience());
+    async fn with_scratch_file(&self, checklist: &mut Checklist) -> Result<(), Aborted> {
+        let (step, step_timeout) = (Step::ScratchFile, self.target.probe.disk_timeout());
         let name = format!(".flitfs-probe-{:016x}", fastrand::u64(..));
         let (dir, file) = (self.dir(), OsStr::new(&name));
         let how = Creation::Temporary(None);
-        let made = within(patience, self.reference.create(dir, file, 0o600, how)).await;
+        let made = within(step_timeout, self.reference.create(dir, file, 0o600, how)).await;
         let outcome = match &made {
-            Ok(made) => self.write_and_read(made.node.handle, log).await,
-            Err(_) => self.without_writing(log).await,
+            Ok(made) => self.write_and_read(made.node.handle, checklist).await,
+            Err(_) => self.without_writing(checklist).await,
         };
         let removed = match &made {
             Err(cause) if is_refusal(cause) => Ok(()),
             // A CREATE that got no answer may have run.
-            _ => within(patience, self.reference.remove_file(dir, file)).await,
+            _ => within(step_timeout, self.reference.remove_file(dir, file)).await,
         };
-        log.push(match (made, removed) {
+        checklist.push(match (made, removed) {
             (_, Err(cause)) if cause.kind() != ErrorKind::NotFound => step.warning(
                 format_args!("{name} may be left: {cause}"),
                 Fault::CannotWrite.cure("remove it"),
@@ -191,9 +195,11 @@ impl Chunks<'_> {
         outcome
     }
 
-    async fn write_and_read(&self, file: Handle, log: &mut Log) -> Result<(), Stop> {
-        self.step(Step::ReadChunk, self.write(file), log).await?;
-        self.step(Step::WriteChunk, self.read(file), log).await
+    async fn write_and_read(&self, file: Handle, checklist: &mut Checklist) -> Result<(), Aborted> {
+        self.step(Step::ReadChunk, self.write(file), checklist)
+            .await?;
+        self.step(Step::WriteChunk, self.read(file), checklist)
+            .await
     }
 
     async fn write(&self, file: Handle) -> Result<Check, Cause> {

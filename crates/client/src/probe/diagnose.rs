@@ -187,7 +187,7 @@ pub(super) fn mtu_mismatch(target: &Target) -> Problem {
 }
 
 /// The check for a call with full-size packets that got no answer, where short ones did.
-pub(super) fn vanished(target: &Target, step: Step) -> Check {
+pub(super) fn large_packets_lost(target: &Target, step: Step) -> Check {
     let summary = match step {
         Step::MtuOut => "short calls are answered, but one with full-size packets is not",
         _ => "short replies arrive, but one with full-size packets does not",
@@ -197,7 +197,7 @@ pub(super) fn vanished(target: &Target, step: Step) -> Check {
 
 /// How much a transport's failure tells. Few servers have every transport, so the absence of one
 /// tells least, and a failure on a connection that was made tells most.
-pub(super) fn weight(check: &Check) -> u8 {
+pub(super) fn significance(check: &Check) -> u8 {
     let Some(problem) = check.status.problem() else {
         return 0;
     };

@@ -29,7 +29,7 @@ pub use report::{Check, Fact, Fault, Problem, Report, Status, Step, Verdict, Wor
 
 use crate::task::Tasks;
 use crate::{Options, Transport, Url, Version};
-use report::Log;
+use report::Checklist;
 use server::Target;
 
 /// A probe of one server.
@@ -37,13 +37,13 @@ use server::Target;
 pub struct Probe {
     url: Url,
     options: Options,
-    patience: Duration,
+    step_timeout: Duration,
     writes: bool,
 }
 
 impl Probe {
     /// How long a step waits for an answer, unless told otherwise.
-    pub const PATIENCE: Duration = Duration::from_secs(2);
+    pub const DEFAULT_STEP_TIMEOUT: Duration = Duration::from_secs(2);
 
     /// A probe of the export that holds the URL's path, over the transport that `options` name, or
     /// else over all but Omni-Path. Their `timeout` is not used.
@@ -51,15 +51,15 @@ impl Probe {
         Self {
             url,
             options,
-            patience: Self::PATIENCE,
+            step_timeout: Self::DEFAULT_STEP_TIMEOUT,
             writes: false,
         }
     }
 
     /// How long a step waits for an answer. One that may wait for a disk takes a few times that.
     #[must_use]
-    pub fn patience(mut self, patience: Duration) -> Self {
-        self.patience = patience;
+    pub fn step_timeout(mut self, step_timeout: Duration) -> Self {
+        self.step_timeout = step_timeout;
         self
     }
 
@@ -73,11 +73,11 @@ impl Probe {
     /// Makes the checks. If the future is dropped, a scratch file may be left.
     pub async fn run(mut self) -> Report {
         // The probe is to see a silence for itself, before a connection tries to mend it.
-        self.options.timeout = self.disk_patience().saturating_mul(4);
-        let mut log = Log::default();
-        let target = Target::examine(&self, &mut log).await.map(Arc::new);
+        self.options.timeout = self.disk_timeout().saturating_mul(4);
+        let mut checklist = Checklist::default();
+        let target = Target::examine(&self, &mut checklist).await.map(Arc::new);
         let mut checks = local::examine(target.as_deref());
-        checks.extend(log.complete(server::STEPS, None, EARLIER_FAILURE));
+        checks.extend(checklist.complete(server::STEPS, None, EARLIER_FAILURE));
 
         let transports = self.transports();
         let mut tasks = Tasks::new();
@@ -101,7 +101,7 @@ impl Probe {
             by_transport[index] = found;
         }
         checks.extend(by_transport.into_iter().flatten());
-        let verdict = judge(&checks, transports, target.as_deref());
+        let verdict = verdict(&checks, transports, target.as_deref());
         Report { checks, verdict }
     }
 
@@ -111,12 +111,12 @@ impl Probe {
         Transport::RDMA.into_iter().chain(opa).collect()
     }
 
-    fn disk_patience(&self) -> Duration {
-        self.patience.saturating_mul(3)
+    fn disk_timeout(&self) -> Duration {
+        self.step_timeout.saturating_mul(3)
     }
 }
 
-fn judge(checks: &[Check], mut transports: Vec<Transport>, target: Option<&Target>) -> Verdict {
+fn verdict(checks: &[Check], mut transports: Vec<Transport>, target: Option<&Target>) -> Verdict {
     let failures = checks.iter().filter(|check| check.has_failed());
     if let Some(check) = failures.clone().find(|check| check.transport.is_none()) {
         return Verdict::Broken(check.clone());
@@ -151,7 +151,7 @@ fn judge(checks: &[Check], mut transports: Vec<Transport>, target: Option<&Targe
     // Of equals, that of the better transport.
     let best = failures
         .rev()
-        .max_by_key(|check| diagnose::weight(check))
+        .max_by_key(|check| diagnose::significance(check))
         .cloned();
     Verdict::Broken(best.unwrap_or_else(|| {
         let cure = Fault::Other.cure("name an RDMA transport, or none");

@@ -6,7 +6,7 @@ use flitfs_rpc as rpc;
 use flitfs_rpc::client::Negotiated;
 
 use super::local::{self, Route};
-use super::report::{Check, Fact, Fault, Log, Step, Stop};
+use super::report::{Aborted, Check, Checklist, Fact, Fault, Step};
 use super::server::Target;
 use super::{EARLIER_FAILURE, chunks, diagnose};
 use crate::diagnostics::{
@@ -32,7 +32,7 @@ const STEPS: &[Step] = &[
 ];
 
 pub(super) fn skip(transport: Transport, reason: &str) -> Vec<Check> {
-    Log::default().complete(STEPS, Some(transport), reason)
+    Checklist::default().complete(STEPS, Some(transport), reason)
 }
 
 /// The highest version that `checks` show to reach the export over `transport`.
@@ -48,30 +48,34 @@ pub(super) fn version(checks: &[Check], transport: Transport) -> Version {
 }
 
 pub(super) async fn examine(target: &Target, transport: Transport) -> Vec<Check> {
-    let mut log = Log::default();
-    let connected = connect(target, transport, &mut log).await;
+    let mut checklist = Checklist::default();
+    let connected = connect(target, transport, &mut checklist).await;
     if let Ok(link) = &connected {
-        let trial = Trial {
+        let checks = ConnectionChecks {
             target,
             transport,
             link,
         };
-        let (Ok(()) | Err(Stop)) = trial.run(&mut log).await;
+        let (Ok(()) | Err(Aborted)) = checks.run(&mut checklist).await;
         link.rpc.close().await;
     }
     let reason = connected.map_or("there is no connection", |_| EARLIER_FAILURE);
-    log.complete(STEPS, Some(transport), reason)
+    checklist.complete(STEPS, Some(transport), reason)
 }
 
-async fn connect(target: &Target, transport: Transport, log: &mut Log) -> Result<Connection, Stop> {
+async fn connect(
+    target: &Target,
+    transport: Transport,
+    checklist: &mut Checklist,
+) -> Result<Connection, Aborted> {
     let (port, start) = (target.probe.options.rdma_port, Instant::now());
     let asks_iwpmd = local::asks_iwpmd(transport);
-    let (mut dialer, mut patience) = (target.dialer.clone(), target.probe.patience);
+    let (mut dialer, mut step_timeout) = (target.dialer.clone(), target.probe.step_timeout);
     if asks_iwpmd {
-        patience = patience.saturating_add(IWPMD_DELAY);
-        dialer.options.timeout = dialer.options.timeout.max(patience);
+        step_timeout = step_timeout.saturating_add(IWPMD_DELAY);
+        dialer.options.timeout = dialer.options.timeout.max(step_timeout);
     }
-    let cause = match dialer.dial(transport, port, patience).await {
+    let cause = match dialer.dial(transport, port, step_timeout).await {
         Ok(link) => {
             let took = start.elapsed();
             let summary = format!("to port {port} in {took:.1?}");
@@ -80,7 +84,7 @@ async fn connect(target: &Target, transport: Transport, log: &mut Log) -> Result
             } else {
                 Step::Connection.passed(summary)
             };
-            log.push(check.with("port", Fact::Number(port.into())));
+            checklist.push(check.with("port", Fact::Number(port.into())));
             return Ok(link);
         }
         Err(cause) => cause,
@@ -101,23 +105,25 @@ async fn connect(target: &Target, transport: Transport, log: &mut Log) -> Result
             .failed(summary, cure)
             .with("port", Fact::Number(right.into()));
     }
-    Err(log.stop(check))
+    Err(checklist.abort(check))
 }
 
 /// Looks for the same server on the ports that are customary. Nothing announces an RDMA port.
 async fn find_port(target: &Target, transport: Transport) -> Option<u16> {
-    let patience = target.probe.patience;
+    let step_timeout = target.probe.step_timeout;
     // Service ports over UDP are not TCP's, so there NFS may have the same number on both.
     let shared =
         matches!(transport, Transport::Roce | Transport::Opa).then_some(target.dialer.addr.port());
     let ports = [NFS_RDMA_PORT].into_iter().chain(shared);
     for port in ports.filter(|&port| port != target.probe.options.rdma_port) {
-        let Ok(link) = target.dialer.dial(transport, port, patience).await else {
+        let Ok(link) = target.dialer.dial(transport, port, step_timeout).await else {
             continue;
         };
         let checked = match &target.export {
-            Some(export) => within(patience, check_same_server(&target.tcp, &link, export)).await,
-            None => within(patience, link.ping()).await.map(drop),
+            Some(export) => {
+                within(step_timeout, check_same_server(&target.tcp, &link, export)).await
+            }
+            None => within(step_timeout, link.ping()).await.map(drop),
         };
         link.rpc.close().await;
         if checked.is_ok() {
@@ -128,27 +134,27 @@ async fn find_port(target: &Target, transport: Transport) -> Option<u16> {
 }
 
 /// The checks on a connection. Short calls come first, so that the silence of long ones tells.
-struct Trial<'a> {
+struct ConnectionChecks<'a> {
     target: &'a Target,
     transport: Transport,
     link: &'a Connection,
 }
 
-impl Trial<'_> {
-    async fn run(&self, log: &mut Log) -> Result<(), Stop> {
-        let terms = self.link.rpc.negotiated().expect("the connection is RDMA");
-        log.push(private_data(terms));
-        log.require(
+impl ConnectionChecks<'_> {
+    async fn run(&self, checklist: &mut Checklist) -> Result<(), Aborted> {
+        let negotiated = self.link.rpc.negotiated().expect("the connection is RDMA");
+        checklist.push(private_data(negotiated));
+        checklist.require(
             self.credits()
                 .await
                 .unwrap_or_else(|cause| diagnose::call(Step::Credits, &cause)),
         )?;
-        log.require(self.same_server().await)?;
-        log.require(self.mtu_out(terms).await)?;
-        log.push(inline(terms));
-        let export = self.target.export.as_ref().ok_or(Stop)?;
-        chunks::examine(self.target, self.link, export, log).await?;
-        log.require(self.session(export).await)
+        checklist.require(self.same_server().await)?;
+        checklist.require(self.mtu_out(negotiated).await)?;
+        checklist.push(inline(negotiated));
+        let export = self.target.export.as_ref().ok_or(Aborted)?;
+        chunks::examine(self.target, self.link, export, checklist).await?;
+        checklist.require(self.session(export).await)
     }
 
     /// Whether version 4 reaches the export too. Only if it was named must it.
@@ -158,7 +164,7 @@ impl Trial<'_> {
             return step.skipped("--nfs-version names version 3");
         }
         let reached = self.link.try_v4(export, named);
-        let reached = within(self.target.probe.disk_patience(), reached);
+        let reached = within(self.target.probe.disk_timeout(), reached);
         let why = match reached.await {
             Ok(version) => {
                 let check = step.passed(format_args!("version {version} reaches the export"));
@@ -176,8 +182,8 @@ impl Trial<'_> {
 
     /// Asks for the grant, and then uses all of it.
     async fn credits(&self) -> Result<Check, Cause> {
-        let (step, patience) = (Step::Credits, self.target.probe.patience);
-        let Some(delivery) = within(patience, self.link.ping()).await? else {
+        let (step, step_timeout) = (Step::Credits, self.target.probe.step_timeout);
+        let Some(delivery) = within(step_timeout, self.link.ping()).await? else {
             return Ok(step.skipped("the server answers, but refuses NFS version 3"));
         };
         let (credits, mut calls) = (delivery.credits as usize, Tasks::new());
@@ -186,7 +192,7 @@ impl Trial<'_> {
             let link = self.link.clone();
             calls.spawn(async move { link.ping().await });
         }
-        while within(patience, async { calls.next().await.transpose() })
+        while within(step_timeout, async { calls.next().await.transpose() })
             .await?
             .is_some()
         {}
@@ -204,7 +210,7 @@ impl Trial<'_> {
             return step.skipped(EARLIER_FAILURE);
         };
         let checked = check_same_server(&self.target.tcp, self.link, export);
-        match within(self.target.probe.disk_patience(), checked).await {
+        match within(self.target.probe.disk_timeout(), checked).await {
             Ok(()) if self.target.mount.is_some() => {
                 step.passed("it answers for the export as the TCP port does")
             }
@@ -213,17 +219,17 @@ impl Trial<'_> {
         }
     }
 
-    async fn mtu_out(&self, terms: Negotiated) -> Check {
+    async fn mtu_out(&self, negotiated: Negotiated) -> Check {
         let step = Step::MtuOut;
-        let sent = match within(self.target.probe.patience, self.link.send_long()).await {
+        let sent = match within(self.target.probe.step_timeout, self.link.send_long()).await {
             Ok(Some(bytes)) => step.passed(format_args!("a call of {bytes} bytes arrives")),
             Ok(None) => step.skipped("this server takes no full-size packet inline; give --write"),
             Err(Cause::Rpc(rpc::Error::TimedOut { .. })) => {
-                return diagnose::vanished(self.target, step);
+                return diagnose::large_packets_lost(self.target, step);
             }
             Err(cause) => return diagnose::call(step, &cause),
         };
-        let Some((mtu, route)) = terms.path_mtu.zip(self.target.route) else {
+        let Some((mtu, route)) = negotiated.path_mtu.zip(self.target.route) else {
             return sent;
         };
         // The server may have asked for less, or a router, which flitfs obeys and Linux does not.
@@ -246,19 +252,22 @@ impl Trial<'_> {
     }
 }
 
-fn private_data(terms: Negotiated) -> Check {
-    let summary = match (terms.has_private_data, terms.remote_invalidation) {
+fn private_data(negotiated: Negotiated) -> Check {
+    let summary = match (negotiated.has_private_data, negotiated.remote_invalidation) {
         (true, true) => "sent (RFC 8797), with remote invalidation",
         (true, false) => "sent (RFC 8797), without remote invalidation",
         (false, _) => "none sent, so the defaults hold",
     };
     (Step::PrivateData.passed(summary))
-        .with("present", Fact::Flag(terms.has_private_data))
-        .with("remote_invalidation", Fact::Flag(terms.remote_invalidation))
+        .with("present", Fact::Flag(negotiated.has_private_data))
+        .with(
+            "remote_invalidation",
+            Fact::Flag(negotiated.remote_invalidation),
+        )
 }
 
-fn inline(terms: Negotiated) -> Check {
-    let (call, reply) = (terms.call_inline_bytes, terms.reply_inline_bytes);
+fn inline(negotiated: Negotiated) -> Check {
+    let (call, reply) = (negotiated.call_inline_bytes, negotiated.reply_inline_bytes);
     (Step::Inline.passed(format_args!("{call} bytes for calls, {reply} for replies")))
         .with("call_bytes", Fact::Number(call))
         .with("reply_bytes", Fact::Number(reply))

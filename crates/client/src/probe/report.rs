@@ -286,18 +286,18 @@ impl Fault {
 
 /// The checks made so far.
 #[derive(Default)]
-pub(super) struct Log(Vec<Check>);
+pub(super) struct Checklist(Vec<Check>);
 
 /// A check has failed that the following ones depend on.
-pub(super) struct Stop;
+pub(super) struct Aborted;
 
-impl Log {
+impl Checklist {
     pub(super) fn push(&mut self, check: Check) {
         self.0.push(check);
     }
 
     /// Records later evidence for a step. It replaces a skip, and a failure replaces anything.
-    pub(super) fn supply(&mut self, check: Check) {
+    pub(super) fn update(&mut self, check: Check) {
         match self.0.iter_mut().find(|known| known.step == check.step) {
             Some(known) if matches!(known.status, Status::Skipped) || check.has_failed() => {
                 (known.status, known.summary) = (check.status, check.summary);
@@ -308,17 +308,17 @@ impl Log {
     }
 
     /// Records a check that the following ones depend on.
-    pub(super) fn require(&mut self, check: Check) -> Result<(), Stop> {
+    pub(super) fn require(&mut self, check: Check) -> Result<(), Aborted> {
         if check.has_failed() {
-            return Err(self.stop(check));
+            return Err(self.abort(check));
         }
         self.push(check);
         Ok(())
     }
 
-    pub(super) fn stop(&mut self, check: Check) -> Stop {
+    pub(super) fn abort(&mut self, check: Check) -> Aborted {
         self.push(check);
-        Stop
+        Aborted
     }
 
     /// One check for each of `steps`, in that order. Those that were never reached are skipped.

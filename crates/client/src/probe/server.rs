@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::net::IpAddr;
 
 use super::local::Route;
-use super::report::{Check, Fact, Fault, Log, Step, Stop};
+use super::report::{Aborted, Check, Checklist, Fact, Fault, Step};
 use super::{Probe, diagnose};
 use crate::diagnostics::{self, Connection, Dialer, Export, ListedExport, Mountd, within};
 use crate::mount::{Follow, Mount, Node};
@@ -49,12 +49,14 @@ pub(super) enum Translation {
 }
 
 impl Target {
-    pub(super) async fn examine(probe: &Probe, log: &mut Log) -> Option<Self> {
-        let reached = Dialer::reach(&probe.url, &probe.options, probe.patience).await;
-        let (dialer, tcp) = reached.map_err(|cause| log.push(unreached(&cause))).ok()?;
+    pub(super) async fn examine(probe: &Probe, checklist: &mut Checklist) -> Option<Self> {
+        let reached = Dialer::reach(&probe.url, &probe.options, probe.step_timeout).await;
+        let (dialer, tcp) = reached
+            .map_err(|cause| checklist.push(unreached(&cause)))
+            .ok()?;
         let addr = dialer.addr;
         let names = Fact::Names(vec![addr.to_string()]);
-        log.push(
+        checklist.push(
             Step::Tcp
                 .passed(format_args!("connected to {addr}"))
                 .with("addresses", names),
@@ -71,7 +73,7 @@ impl Target {
             destination: Translation::Unknown,
         };
         // RDMA is worth trying even without an export.
-        let (Ok(()) | Err(Stop)) = target.survey(log).await;
+        let (Ok(()) | Err(Aborted)) = target.check_export(checklist).await;
         Some(target)
     }
 
@@ -83,42 +85,42 @@ impl Target {
     /// The file that the URL names.
     pub(super) async fn resolve(&self, mount: &Mount) -> Result<Node, Cause> {
         let resolved = mount.resolve(self.probe.url.path(), Follow::Yes);
-        within(self.probe.disk_patience(), resolved).await
+        within(self.probe.disk_timeout(), resolved).await
     }
 
-    async fn survey(&mut self, log: &mut Log) -> Result<(), Stop> {
-        let has_nfs = self.versions(log).await?;
-        let mountd = self.mountd(log).await?;
-        let export = self.mount(&mountd, log).await?;
+    async fn check_export(&mut self, checklist: &mut Checklist) -> Result<(), Aborted> {
+        let has_nfs = self.versions(checklist).await?;
+        let mountd = self.mountd(checklist).await?;
+        let export = self.mount(&mountd, checklist).await?;
         self.export = Some(export.clone());
         if !has_nfs {
-            log.push(
+            checklist.push(
                 Step::Path.skipped("the TCP port serves no NFS, so it is looked up over RDMA"),
             );
             return Ok(());
         }
         let found = async {
             let mount = self.tcp.mount_v3(&export);
-            let mount = within(self.probe.disk_patience(), mount).await?;
+            let mount = within(self.probe.disk_timeout(), mount).await?;
             Ok((self.resolve(&mount).await?, mount))
         };
         let (node, mount) = found.await.map_err(|cause| {
             self.export = None;
-            log.stop(self.bad_path(Step::Path, &cause))
+            checklist.abort(self.bad_path(Step::Path, &cause))
         })?;
         let path = escape(self.probe.url.path());
-        log.push(Step::Path.passed(format_args!("{path} is a {}", node.metadata.file_type)));
+        checklist.push(Step::Path.passed(format_args!("{path} is a {}", node.metadata.file_type)));
         self.mount = Some(mount);
         Ok(())
     }
 
     /// Returns whether the TCP port serves NFS at all.
-    async fn versions(&self, log: &mut Log) -> Result<bool, Stop> {
+    async fn versions(&self, checklist: &mut Checklist) -> Result<bool, Aborted> {
         let step = Step::Versions;
-        let versions = within(self.probe.disk_patience(), versions(&self.tcp)).await;
+        let versions = within(self.probe.disk_timeout(), versions(&self.tcp)).await;
         let versions = versions.map_err(|cause| {
             let cure = Fault::NoServer.cure("check that the URL's port is the NFS server's");
-            log.stop(step.failed(
+            checklist.abort(step.failed(
                 format_args!("the port does not answer as NFS does: {cause}"),
                 cure,
             ))
@@ -137,13 +139,13 @@ impl Target {
                 step.failed(format_args!("only {list}"), Fault::NoNfs3.cure(cure))
             }
         };
-        log.require(check.with("versions", Fact::Names(names.collect())))?;
+        checklist.require(check.with("versions", Fact::Names(names.collect())))?;
         Ok(!versions.is_empty())
     }
 
-    async fn mountd(&mut self, log: &mut Log) -> Result<Mountd, Stop> {
+    async fn mountd(&mut self, checklist: &mut Checklist) -> Result<Mountd, Aborted> {
         let found = within(
-            self.probe.disk_patience(),
+            self.probe.disk_timeout(),
             Mountd::find(&self.dialer, &self.tcp),
         )
         .await;
@@ -154,14 +156,14 @@ impl Target {
                 cause => cause.to_string(),
             };
             let cure = "check that rpcbind and mountd run, and that TCP port 111 and mountd's are open; or give --mount-port";
-            log.stop(Step::Mountd.failed(summary, Fault::NoMountService.cure(cure)))
+            checklist.abort(Step::Mountd.failed(summary, Fault::NoMountService.cure(cure)))
         })?;
         let port = mountd.port;
         self.mount_port = Some(port);
         let check = Step::Mountd.passed(format_args!("on TCP port {port}"));
-        log.push(check.with("port", Fact::Number(port.into())));
+        checklist.push(check.with("port", Fact::Number(port.into())));
         // Where it was not needed, it may well speak for another server of the same host.
-        log.push(match self.probe.options.mount_port {
+        checklist.push(match self.probe.options.mount_port {
             Some(_) => Step::Rpcbind.skipped("not needed with --mount-port"),
             None if port == self.dialer.addr.port() => {
                 Step::Rpcbind.skipped("not needed, since MOUNT is on the NFS port")
@@ -172,7 +174,11 @@ impl Target {
     }
 
     async fn rpcbind(&mut self) -> Check {
-        let own = within(self.probe.patience, diagnostics::own_address(&self.dialer)).await;
+        let own = within(
+            self.probe.step_timeout,
+            diagnostics::own_address(&self.dialer),
+        )
+        .await;
         let Ok(Some(own)) = own else {
             return Step::Rpcbind.passed("it names the MOUNT port");
         };
@@ -187,9 +193,13 @@ impl Target {
         check.with("addresses", Fact::Names(vec![own.to_string()]))
     }
 
-    async fn mount(&mut self, mountd: &Mountd, log: &mut Log) -> Result<Export, Stop> {
-        let (patience, mut listed) = (self.probe.disk_patience(), Vec::new());
-        let mounted = within(patience, async {
+    async fn mount(
+        &mut self,
+        mountd: &Mountd,
+        checklist: &mut Checklist,
+    ) -> Result<Export, Aborted> {
+        let (step_timeout, mut listed) = (self.probe.disk_timeout(), Vec::new());
+        let mounted = within(step_timeout, async {
             listed = mountd.exports().await?;
             let before = mountd.mounts().await;
             let export = mountd.mount(&listed, self.probe.url.path()).await?;
@@ -200,16 +210,16 @@ impl Target {
         let exports = Fact::Names(paths.collect());
         let (before, export) = mounted.map_err(|cause| {
             let check = self.refusal(&cause, &listed, mountd.has_privileged_port());
-            log.stop(check.with("exports", exports.clone()))
+            checklist.abort(check.with("exports", exports.clone()))
         })?;
         let check = Step::Export.passed(format_args!("mounted {}", escape(&export.path)));
-        log.push(check.with("exports", exports));
+        checklist.push(check.with("exports", exports));
 
-        let after = within(patience, async { Ok(mountd.mounts().await) })
+        let after = within(step_timeout, async { Ok(mountd.mounts().await) })
             .await
             .unwrap_or_default();
-        log.push(self.address(&before.hosts(&export), &after.hosts(&export)));
-        if let Err(cause) = within(patience, mountd.restore(&export, &before)).await {
+        checklist.push(self.address(&before.hosts(&export), &after.hosts(&export)));
+        if let Err(cause) = within(step_timeout, mountd.restore(&export, &before)).await {
             tracing::debug!("the server may still list our mount: {cause}");
         }
         Ok(export)

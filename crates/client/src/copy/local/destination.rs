@@ -15,17 +15,17 @@ use parking_lot::Mutex;
 use rustix::fs::{self, Access, AtFlags, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
-use super::{LocalEntry, Open, metadata, open_at};
+use super::{LocalEntry, LocalFile, metadata, open_at};
 use crate::Follow;
 use crate::NestedExports;
-use crate::copy::side::{self, Destination, Draft, Inode, OPEN_DIRECTORY_MODE};
+use crate::copy::side::{self, Destination, Inode, NEW_DIRECTORY_MODE, TempFile};
 use crate::mount::{SetAttributes, SetTime, Stability};
 use crate::task::blocking;
 use crate::{Metadata, Result, escape};
 
 #[derive(Clone)]
 pub(in crate::copy) struct LocalDir {
-    dir: Open,
+    dir: LocalFile,
     metadata: Metadata,
     is_new: bool,
     /// Whether `dir` is open for reading, and not just as a path.
@@ -45,30 +45,30 @@ impl LocalDir {
         })
     }
 
-    fn temporary(
+    fn temp_file(
         &self,
         file: File,
         opened: Metadata,
         name: &OsStr,
         temporary: OsString,
-    ) -> LocalDraft {
-        LocalDraft(Arc::new(Temporary {
+    ) -> LocalTempFile {
+        LocalTempFile(Arc::new(LocalTempFileInner {
             dir: self.dir.clone(),
-            file: Open::new(file, self.dir.path().join(name)),
+            file: LocalFile::new(file, self.dir.path().join(name)),
             opened,
             temporary: Mutex::new(temporary),
             name: name.into(),
-            turn: Mutex::new(()),
+            write_lock: Mutex::new(()),
         }))
     }
 }
 
 impl Destination for LocalDir {
-    type Draft = LocalDraft;
-    type Inode = Open;
+    type TempFile = LocalTempFile;
+    type Inode = LocalFile;
     type Entry = LocalEntry;
 
-    fn opened(&self) -> &Metadata {
+    fn initial_metadata(&self) -> &Metadata {
         &self.metadata
     }
 
@@ -76,7 +76,7 @@ impl Destination for LocalDir {
         self.is_new
     }
 
-    fn itself(&self) -> LocalEntry {
+    fn as_entry(&self) -> LocalEntry {
         LocalEntry {
             dir: Some(self.dir.clone()),
             name: ".".into(),
@@ -90,7 +90,7 @@ impl Destination for LocalDir {
         blocking(move || LocalEntry::look_up(dir, name, Follow::No)).await
     }
 
-    async fn inode(&self, file: &LocalEntry) -> Result<Open> {
+    async fn inode(&self, file: &LocalEntry) -> Result<LocalFile> {
         // A directory that was opened to be read can be changed even if it cannot be searched.
         if file.name == "." && self.is_readable {
             return Ok(self.dir.clone());
@@ -112,9 +112,9 @@ impl Destination for LocalDir {
         self.dir.with_name(&entry.name, unlink).await
     }
 
-    async fn enter(&self, name: &OsStr) -> Result<Self> {
+    async fn open_or_create_dir(&self, name: &OsStr) -> Result<Self> {
         let entered = self.dir.with_name(name, |parent, name| {
-            let is_new = match fs::mkdirat(parent, name, Mode::from(OPEN_DIRECTORY_MODE)) {
+            let is_new = match fs::mkdirat(parent, name, Mode::from(NEW_DIRECTORY_MODE)) {
                 Ok(()) => true,
                 Err(Errno::EXIST) => false,
                 Err(errno) => return Err(errno.into()),
@@ -124,7 +124,7 @@ impl Destination for LocalDir {
             Ok((dir, metadata, is_new))
         });
         let (dir, metadata, is_new) = entered.await?;
-        let dir = Open::new(dir, self.dir.path().join(name));
+        let dir = LocalFile::new(dir, self.dir.path().join(name));
         Ok(Self {
             dir,
             metadata,
@@ -175,23 +175,23 @@ impl Destination for LocalDir {
         made.await
     }
 
-    async fn draft(
+    async fn create_temp_file(
         &self,
         name: &OsStr,
         temporary: OsString,
         contents: Option<&Bytes>,
-    ) -> Result<(LocalDraft, usize)> {
+    ) -> Result<(LocalTempFile, usize)> {
         let contents = contents.cloned().unwrap_or_default();
         let created = self.dir.with_name(name, move |dir, _| {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            let file = fs::openat(dir, &temporary, flags, Mode::from(side::DRAFT_MODE))?;
+            let file = fs::openat(dir, &temporary, flags, Mode::from(side::TEMP_FILE_MODE))?;
             let file = File::from(file);
             // The write of the rest meets a failure again, and then has a draft to discard.
             let written = file.write_at(&contents, 0).unwrap_or(0);
             Ok((metadata(&file)?, file, temporary, written))
         });
         let (opened, file, temporary, written) = created.await?;
-        Ok((self.temporary(file, opened, name, temporary), written))
+        Ok((self.temp_file(file, opened, name, temporary), written))
     }
 
     async fn adopt(
@@ -199,36 +199,36 @@ impl Destination for LocalDir {
         file: &LocalEntry,
         name: &OsStr,
         temporary: OsString,
-    ) -> Result<LocalDraft> {
+    ) -> Result<LocalTempFile> {
         let opened = file.reopen(OFlags::WRONLY).await?;
         let opened = opened.with(File::try_clone).await?;
-        let draft = self.temporary(opened, file.metadata, name, file.name.clone());
-        draft.checkpoint(temporary).await?;
-        Ok(draft)
+        let temp_file = self.temp_file(opened, file.metadata, name, file.name.clone());
+        temp_file.checkpoint(temporary).await?;
+        Ok(temp_file)
     }
 }
 
 #[derive(Clone)]
-pub(in crate::copy) struct LocalDraft(Arc<Temporary>);
+pub(in crate::copy) struct LocalTempFile(Arc<LocalTempFileInner>);
 
-struct Temporary {
-    dir: Open,
-    file: Open,
+struct LocalTempFileInner {
+    dir: LocalFile,
+    file: LocalFile,
     opened: Metadata,
     temporary: Mutex<OsString>,
     name: OsString,
     /// The kernel takes one write to a file at a time, and the others would spin while they wait.
-    turn: Mutex<()>,
+    write_lock: Mutex<()>,
 }
 
-impl Draft for LocalDraft {
-    type Inode = Open;
+impl TempFile for LocalTempFile {
+    type Inode = LocalFile;
 
-    fn opened(&self) -> &Metadata {
+    fn initial_metadata(&self) -> &Metadata {
         &self.0.opened
     }
 
-    fn inode(&self) -> Open {
+    fn inode(&self) -> LocalFile {
         self.0.file.clone()
     }
 
@@ -238,7 +238,7 @@ impl Draft for LocalDraft {
         }
         let this = self.0.clone();
         let written = self.0.file.with(move |file| {
-            let _turn = this.turn.lock();
+            let _guard = this.write_lock.lock();
             file.write_all_at(&data, offset)
         });
         written.await
@@ -285,7 +285,7 @@ impl Draft for LocalDraft {
     }
 }
 
-impl Inode for Open {
+impl Inode for LocalFile {
     fn subject(&self) -> impl Display {
         escape(self.path())
     }

@@ -30,9 +30,9 @@ use crate::{Follow, path};
 
 /// An open file or directory, and what the user calls it.
 #[derive(Clone)]
-pub(super) struct Open(Arc<(File, PathBuf)>);
+pub(super) struct LocalFile(Arc<(File, PathBuf)>);
 
-impl Open {
+impl LocalFile {
     fn new(file: File, path: PathBuf) -> Self {
         Self(Arc::new((file, path)))
     }
@@ -70,14 +70,14 @@ impl Open {
 /// A name in an open directory.
 pub(super) struct LocalEntry {
     /// `None` for the working directory, where the name is a path from the user.
-    dir: Option<Open>,
+    dir: Option<LocalFile>,
     name: OsString,
     follow: Follow,
     metadata: Metadata,
 }
 
-pub(super) struct Listing {
-    dir: Open,
+pub(super) struct LocalListing {
+    dir: LocalFile,
     /// `None` after the last entry.
     stream: Option<fs::Dir>,
     ready: VecDeque<Result<LocalEntry>>,
@@ -89,8 +89,13 @@ impl LocalEntry {
         blocking(move || Self::look_up(None, name, follow)).await
     }
 
-    fn look_up(dir: Option<Open>, name: OsString, follow: Follow) -> Result<Self> {
-        let found = open_at(dir.as_ref().map(Open::file), &name, follow, OFlags::PATH);
+    fn look_up(dir: Option<LocalFile>, name: OsString, follow: Follow) -> Result<Self> {
+        let found = open_at(
+            dir.as_ref().map(LocalFile::file),
+            &name,
+            follow,
+            OFlags::PATH,
+        );
         match found.and_then(|file| metadata(&file)) {
             Ok(metadata) => Ok(Self {
                 dir,
@@ -103,31 +108,32 @@ impl LocalEntry {
     }
 
     /// Opens the very file that was found.
-    pub(super) async fn reopen(&self, flags: OFlags) -> Result<Open> {
-        let file = self.open_with(flags | HARMLESS).await?;
+    pub(super) async fn reopen(&self, flags: OFlags) -> Result<LocalFile> {
+        let file = self.open_with(flags | NO_SIDE_EFFECTS).await?;
         match file.with(metadata).await?.id() == self.metadata.id() {
             true => Ok(file),
             false => Err(self.error(Errno::NOENT.into())),
         }
     }
 
-    async fn open_with(&self, flags: OFlags) -> Result<Open> {
+    async fn open_with(&self, flags: OFlags) -> Result<LocalFile> {
         let (dir, name, follow) = (self.dir.clone(), self.name.clone(), self.follow);
-        let file = blocking(move || open_at(dir.as_ref().map(Open::file), &name, follow, flags));
+        let file =
+            blocking(move || open_at(dir.as_ref().map(LocalFile::file), &name, follow, flags));
         let file = file.await.map_err(|error| self.error(error.into()))?;
-        Ok(Open::new(file, full_path(&self.dir, &self.name)))
+        Ok(LocalFile::new(file, full_path(&self.dir, &self.name)))
     }
 }
 
 impl Source for LocalEntry {
-    type Listing = Listing;
-    type Reader = Open;
+    type Listing = LocalListing;
+    type Reader = LocalFile;
 
     fn name(&self) -> &OsStr {
         &self.name
     }
 
-    fn found(&self) -> &Metadata {
+    fn metadata(&self) -> &Metadata {
         &self.metadata
     }
 
@@ -145,7 +151,12 @@ impl Source for LocalEntry {
         let acl = blocking(move || {
             // A path saves opening the file, but may be too long.
             acl::of_path(&full_path(&dir, &name), &metadata).or_else(|_| {
-                let file = open_at(dir.as_ref().map(Open::file), &name, follow, HARMLESS)?;
+                let file = open_at(
+                    dir.as_ref().map(LocalFile::file),
+                    &name,
+                    follow,
+                    NO_SIDE_EFFECTS,
+                )?;
                 acl::of_file(&file, &metadata)
             })
         });
@@ -166,31 +177,31 @@ impl Source for LocalEntry {
         Ok(OsString::from_vec(target.into_bytes()).into())
     }
 
-    async fn list(&self) -> Result<Listing> {
+    async fn list(&self) -> Result<LocalListing> {
         let dir = self.open_with(OFlags::DIRECTORY).await?;
         let stream = dir.with(|dir| Ok(fs::Dir::new(dir.try_clone()?)?)).await?;
-        Ok(Listing {
+        Ok(LocalListing {
             dir,
             stream: Some(stream),
             ready: VecDeque::new(),
         })
     }
 
-    async fn next(listing: &mut Listing) -> Option<Result<Self>> {
+    async fn next(listing: &mut LocalListing) -> Option<Result<Self>> {
         while listing.ready.is_empty() {
             let (dir, stream) = (listing.dir.clone(), listing.stream.take()?);
-            *listing = blocking(move || Listing::read_batch(dir, stream)).await;
+            *listing = blocking(move || LocalListing::read_batch(dir, stream)).await;
         }
         listing.ready.pop_front()
     }
 
-    async fn open(&self) -> Result<Open> {
-        self.open_with(HARMLESS).await
+    async fn open(&self) -> Result<LocalFile> {
+        self.open_with(NO_SIDE_EFFECTS).await
     }
 
     async fn read_with_acl(
         &self,
-        file: &Open,
+        file: &LocalFile,
         len: usize,
         pool: &Pool,
     ) -> Result<(Bytes, Metadata, Acl)> {
@@ -203,10 +214,10 @@ impl Source for LocalEntry {
     }
 }
 
-impl Listing {
-    fn read_batch(dir: Open, mut stream: fs::Dir) -> Self {
+impl LocalListing {
+    fn read_batch(dir: LocalFile, mut stream: fs::Dir) -> Self {
         let batch: Vec<_> = stream.by_ref().take(BATCH_ENTRIES).collect();
-        let goes_on = batch.len() == BATCH_ENTRIES && batch.iter().all(Result::is_ok);
+        let has_more = batch.len() == BATCH_ENTRIES && batch.iter().all(Result::is_ok);
         let ready = batch.into_iter().filter_map(|entry| match entry {
             Ok(entry) if path::is_dot(entry.file_name().to_bytes()) => None,
             Ok(entry) => {
@@ -217,13 +228,13 @@ impl Listing {
         });
         Self {
             ready: ready.collect(),
-            stream: goes_on.then_some(stream),
+            stream: has_more.then_some(stream),
             dir,
         }
     }
 }
 
-impl Reader for Open {
+impl Reader for LocalFile {
     async fn read_piece(&self, offset: u64, len: usize, pool: &Pool) -> Result<(Bytes, Metadata)> {
         let pool = pool.clone();
         self.with(move |file| Ok((read(file, offset, len, &pool)?, metadata(file)?)))
@@ -269,8 +280,10 @@ fn open_at(dir: Option<&File>, name: &OsStr, follow: Follow, flags: OFlags) -> i
     }
 }
 
-fn full_path(dir: &Option<Open>, name: &OsStr) -> PathBuf {
-    dir.as_ref().map_or(Path::new(""), Open::path).join(name)
+fn full_path(dir: &Option<LocalFile>, name: &OsStr) -> PathBuf {
+    dir.as_ref()
+        .map_or(Path::new(""), LocalFile::path)
+        .join(name)
 }
 
 /// Reads `len` bytes, or to the end of the file.
@@ -291,7 +304,7 @@ fn metadata(file: &File) -> io::Result<Metadata> {
 }
 
 /// Should a pipe or terminal have taken a file's place, opening it must do nothing.
-const HARMLESS: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY);
+const NO_SIDE_EFFECTS: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY);
 /// Linux itself ends a lease after `fs.lease-break-time`, which is 45 s by default.
 const LEASE_WAIT_MAX: Duration = Duration::from_secs(60);
 const LEASE_POLL: Duration = Duration::from_millis(10);

@@ -112,8 +112,10 @@ async fn complete_file(
     };
     let (refusals, found) = (&Refusals::default(), &node.metadata);
     let mode = match replaced {
-        Some(old) => permissions::take_over(refusals, &inode, found, source, old, grants).await?,
-        None => permissions::mirror(refusals, &inode, found, source, grants).await?,
+        Some(old) => {
+            permissions::derive_from_replaced(refusals, &inode, found, source, old, grants).await?
+        }
+        None => permissions::derive_from_source(refusals, &inode, found, source, grants).await?,
     };
     change_mode(&inode, found, mode & !SPECIAL_BITS).await?;
     Ok(*found)
@@ -129,9 +131,10 @@ async fn complete_dir(
     let Some((first, others)) = sources.split_first() else {
         return Ok(());
     };
-    let (found, acl) = (dir.found(), dir.acl().await?);
+    let (found, acl) = (dir.metadata(), dir.acl().await?);
     let grants = async { Ok(acl.grants()) };
-    let mut mode = permissions::mirror(&Refusals::default(), inode, found, first, grants).await?;
+    let mut mode =
+        permissions::derive_from_source(&Refusals::default(), inode, found, first, grants).await?;
     if !others.is_empty() {
         let gid = inode.stat().await?.gid;
         let grants = acl.grants().in_group(gid);
@@ -148,15 +151,15 @@ async fn narrow(
     inode: impl Future<Output = Result<impl Inode>>,
     sources: &[Permissions],
 ) -> Result<()> {
-    let mut narrowed = *dir.found();
+    let mut narrowed = *dir.metadata();
     for source in sources {
         let grants = async { Ok(dir.acl().await?.grants()) };
         narrowed.mode = permissions::narrow_directory(&narrowed, source, grants).await?;
     }
-    if narrowed.mode == dir.found().mode {
+    if narrowed.mode == dir.metadata().mode {
         return Ok(());
     }
-    change_mode(&inode.await?, dir.found(), narrowed.mode).await
+    change_mode(&inode.await?, dir.metadata(), narrowed.mode).await
 }
 
 /// The bits that the `mode` of each source has, and all those for the owner.
@@ -167,7 +170,7 @@ fn common_mode(sources: &[Permissions], mode: impl Fn(&Permissions) -> u32) -> u
 
 /// Refuses whatever has taken the place of a directory.
 fn directory<S: Source>(entry: S) -> Result<S> {
-    if !entry.found().is_dir() {
+    if !entry.metadata().is_dir() {
         return Err(entry.error(ErrorKind::NotADirectory.into()));
     }
     Ok(entry)
