@@ -112,7 +112,7 @@ impl Client {
         let source = source.0.clone();
         let replaced = replaced.map(|it| it.0.clone());
         self.start_opening(path, |client, path| async move {
-            client.create_copy(path, &source, replaced.as_ref()).await
+            source.create_copy(&client, path, replaced.as_ref()).await
         })
     }
 

@@ -1,7 +1,9 @@
-//! Files and directories with the permissions of a copy, for a caller that fills them itself.
+//! Creating empty files and directories with the permissions of a copy, for a caller that fills
+//! them itself.
 //!
-//! A new one is made with the mode bits that are safe under any group and ACL, and gets the rest once
-//! those are known. If everybody can read the source there is no rest, and no further call.
+//! Each is created with the mode bits that are safe under any group and ACL, and gets its other
+//! bits once its group and ACL are known. If everybody can read the source, all the bits are safe,
+//! and no further call is made.
 
 use std::io::ErrorKind;
 use std::path::Path;
@@ -13,31 +15,31 @@ use super::permissions::{self, OWNER_BITS, Permissions, Refusals, SHARED_BITS, S
 use super::plan::{Location, Plan};
 use super::remote::RemoteInode;
 use super::side::{Inode, Source};
-use crate::Follow;
 use crate::mount::{Node, SetAttributes};
 use crate::task::blocking;
-use crate::{Client, DirEntry, File, Metadata, Mode, Result};
+use crate::{Client, DirEntry, File, Follow, Metadata, Mode, Result};
 
-impl Client {
-    /// Like [`Self::create_new`], for a file that is to hold the contents of `source`, and maybe to
-    /// be renamed onto `replaced`. It gets the permissions that a [`Transfer`](crate::Transfer)
-    /// would give it, but no set-ID bits. The attributes are those that it was made with.
+impl Permissions {
+    /// Like [`Client::create_new`], for a file that is to hold the contents of the file with these
+    /// permissions, and maybe to be renamed onto `replaced`. It gets the permissions that a
+    /// [`Transfer`](crate::Transfer) would give it, but no set-ID bits. Returns the file, and the
+    /// attributes that it was created with.
     pub async fn create_copy(
         &self,
+        client: &Client,
         path: impl AsRef<Path>,
-        source: &Permissions,
         replaced: Option<&Permissions>,
     ) -> Result<(File, Metadata)> {
         let path = path.as_ref();
         let mode = match replaced {
-            Some(replaced) => source.mode_anywhere_over(replaced),
-            None => source.mode_anywhere(),
+            Some(replaced) => self.mode_anywhere_over(replaced),
+            None => self.mode_anywhere(),
         };
-        let file = self.create_new(path, mode & !SPECIAL_BITS).await?;
-        let completed = complete_file(self, path, &file, source, replaced).await;
-        if completed.is_err() && self.mount().check_alive().is_ok() {
-            // The caller is told that there is no file, and so would never remove this one.
-            let _ = self.remove_file(path).await;
+        let file = client.create_new(path, mode & !SPECIAL_BITS).await?;
+        let completed = complete_file(client, path, &file, self, replaced).await;
+        if completed.is_err() && client.mount().check_alive().is_ok() {
+            // The caller gets an error and no file, and so would never remove this one.
+            let _ = client.remove_file(path).await;
         }
         Ok((file, completed?))
     }
@@ -67,8 +69,9 @@ impl Location {
         }
     }
 
-    /// Readies the directory that is here to receive the contents of `sources`. It keeps its mode,
-    /// but for those who cannot read one of them. If it is another user's, that is only warned of.
+    /// Prepares the existing directory here to receive the contents of `sources`. Its mode loses
+    /// the bits of those who cannot read one of the sources. If that is refused, a warning is
+    /// logged.
     pub async fn narrow_dir(&self, sources: &[Permissions]) -> Result<()> {
         if sources.iter().all(Permissions::is_public) {
             return Ok(());
@@ -110,7 +113,8 @@ async fn complete_file(
         let dir = client.entry(&dir.path, Follow::Yes).await?;
         Ok(dir.acl().await?.inherited())
     };
-    let (refusals, found) = (&Refusals::default(), &node.metadata);
+    let refusals = &Refusals::default();
+    let found = &node.metadata;
     let mode = match replaced {
         Some(old) => {
             permissions::derive_from_replaced(refusals, &inode, found, source, old, grants).await?
@@ -131,7 +135,8 @@ async fn complete_dir(
     let Some((first, others)) = sources.split_first() else {
         return Ok(());
     };
-    let (found, acl) = (dir.metadata(), dir.acl().await?);
+    let found = dir.metadata();
+    let acl = dir.acl().await?;
     let grants = async { Ok(acl.grants()) };
     let mut mode =
         permissions::derive_from_source(&Refusals::default(), inode, found, first, grants).await?;
@@ -145,7 +150,8 @@ async fn complete_dir(
     change_mode(inode, found, mode).await
 }
 
-/// Takes from an existing directory the bits that `sources` forbid. Only then is `inode` awaited.
+/// Clears the mode bits of an existing directory that `sources` forbid. `inode` is awaited only if
+/// there are any.
 async fn narrow(
     dir: &impl Source,
     inode: impl Future<Output = Result<impl Inode>>,
@@ -162,13 +168,13 @@ async fn narrow(
     change_mode(&inode.await?, dir.metadata(), narrowed.mode).await
 }
 
-/// The bits that the `mode` of each source has, and all those for the owner.
+/// The owner's bits, and the other bits that `mode` returns for every one of `sources`.
 fn common_mode(sources: &[Permissions], mode: impl Fn(&Permissions) -> u32) -> u32 {
     let shared = sources.iter().fold(SHARED_BITS, |all, it| all & mode(it));
     OWNER_BITS | shared
 }
 
-/// Refuses whatever has taken the place of a directory.
+/// Fails unless `entry` is a directory. Something else may have taken the directory's place.
 fn directory<S: Source>(entry: S) -> Result<S> {
     if !entry.metadata().is_dir() {
         return Err(entry.error(ErrorKind::NotADirectory.into()));

@@ -13,7 +13,8 @@ use crate::acl::{Acl, Grants};
 use crate::mount::SetAttributes;
 use crate::{Metadata, Result};
 
-/// A [`Destination`], with what has been learned of it on behalf of all the files that go in.
+/// A [`Destination`], with the ACL and the names that are read once for all the files copied into
+/// it.
 pub(super) struct DestDir<D> {
     pub(super) dir: D,
     acl: OnceCell<Acl>,
@@ -29,7 +30,8 @@ impl<D: Destination> DestDir<D> {
         }
     }
 
-    /// What earlier syncs have left in it, if that matters. The listing serves to check names too.
+    /// In a sync, lists the temporary files that earlier syncs left here. The same listing serves
+    /// the check for name collisions.
     pub(super) async fn find_leftovers(&self, job: &Job) -> Result<LeftoverIndex<D::Entry>> {
         if !job.is_sync || self.dir.is_new() {
             return Ok(LeftoverIndex::default());
@@ -62,19 +64,20 @@ impl<D: Destination> DestDir<D> {
         Ok(Self::new(child.cross(&job.dest_exports).await?))
     }
 
-    /// What the ACL of a new file in it would grant.
+    /// What a new file in this directory would be granted by the ACL that it inherits.
     pub(super) async fn inherited(&self) -> Result<Grants> {
         Ok(self.acl().await?.inherited())
     }
 
-    /// Readies it to become the copy of `source`, and returns the mode that it is to end up with.
-    /// Until then its owner can write in it, and nobody else can do more than they will afterwards.
+    /// Prepares the directory to become the copy of `source`, and returns its final mode. Until
+    /// [`Self::finish`] its owner can write in it, and others have at most their final rights.
     pub(super) async fn prepare(&self, job: &Job, source: &Permissions) -> Result<u32> {
-        let (found, inode) = (self.dir.initial_metadata(), self.inode().await?);
+        let found = self.dir.initial_metadata();
+        let inode = self.inode().await?;
         let mode = if self.dir.has_own_mode() && !job.is_sync {
             permissions::narrow_directory(found, source, self.grants()).await?
         } else {
-            // As with cp(1), it goes on handing down the group that it has inherited.
+            // As with cp(1), the directory keeps a set-group-ID bit that it has inherited.
             let set_gid = if job.is_sync { 0 } else { found.mode & SET_GID };
             permissions::derive_from_source(&job.refusals, &inode, found, source, self.grants())
                 .await?
@@ -82,20 +85,21 @@ impl<D: Destination> DestDir<D> {
         };
         let interim_mode = found.mode & (mode | !SHARED_BITS) | OWNER_BITS;
         if interim_mode != found.mode {
-            // If this is refused, so is the final mode, which is then warned of.
+            // If this is refused, the final mode will be too, and `finish` warns of that.
             ignore_refusal(inode.set(SetAttributes::mode(interim_mode)).await)?;
         }
         Ok(mode)
     }
 
-    /// Gives it `mode` and the times of `source`, on stable storage.
+    /// Gives the directory `mode` and the times of `source`, on stable storage.
     pub(super) async fn finish(&self, job: &Job, mode: u32, source: &Metadata) -> Result<()> {
         let ignored =
             permissions::ignored_mode(self.dir.initial_metadata()).filter(|_| self.dir.is_new());
         permissions::apply(&job.refusals, &self.inode().await?, mode, source, ignored).await
     }
 
-    /// Whether, but for the owner's bits, it has the mode that a sync of `source` would give it.
+    /// Whether the directory has the mode that a sync of `source` would give it, ignoring the
+    /// owner's bits.
     pub(super) async fn has_mode_of(&self, source: &impl Source) -> Result<bool> {
         let found = self.dir.initial_metadata();
         let matches = |mode: u32| mode | OWNER_BITS == found.mode | OWNER_BITS;
@@ -110,7 +114,7 @@ impl<D: Destination> DestDir<D> {
         ))
     }
 
-    /// Sets its attributes, unless it is another user's.
+    /// Sets the directory's attributes. A refusal, as for another user's directory, is ignored.
     pub(super) async fn set_if_ours(&self, settings: SetAttributes) -> Result<()> {
         ignore_refusal(async { self.inode().await?.set(settings).await }.await)
     }

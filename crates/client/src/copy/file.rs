@@ -5,11 +5,11 @@
 //! If the server lost any, the segment is read again and written stably, which no further restart
 //! can undo. So nothing is kept for resending, and memory does not grow with the file.
 //!
-//! Of a file that takes much less storage than its size, only the runs of data are sent. If both
-//! files are on one server, that is asked to copy them itself, until it first declines.
+//! If a file takes much less storage than its size, only its runs of data are sent. If both files
+//! are on one server, the server is asked to copy the data itself, until it first declines.
 //!
-//! A sync sets a [`Checkpoint`] after each segment of a long file, and from the first one on leaves
-//! the file for the next sync if it cannot finish it.
+//! A sync records a [`Checkpoint`] after each segment of a long file. If it fails after the first,
+//! it leaves the temporary file for the next sync to resume.
 //!
 //! Each read brings the source's attributes, and all must show the same version of the file.
 
@@ -44,8 +44,10 @@ pub(super) async fn copy<S: Source, D: Destination>(
     let Ok(file_copy) = job.unless_stopped(FileCopy::start(job, source)).await else {
         return Ok(());
     };
-    let ((file_copy, small_file), dir) = (file_copy?, &into.dir);
-    // These are never dropped half-way: a file might come to be that nobody then removes.
+    let (file_copy, small_file) = file_copy?;
+    let dir = &into.dir;
+    // These calls are not cancelled when the job stops: the file might still be created, and
+    // nothing would remove it.
     let (temp_file, written, kept) = match leftovers.resume(dir, name, &file_copy.metadata).await? {
         Some((temp_file, kept)) => (temp_file, 0, kept),
         None => {
@@ -101,16 +103,16 @@ pub(super) async fn discard(temp_file: &impl TempFile) {
     }
 }
 
-/// One version of a source file.
+/// The copy of one version of a source file.
 struct FileCopy<S: Source> {
     job: Arc<Job>,
     source: S,
     reader: S::Reader,
     metadata: Metadata,
     acl: Acl,
-    /// Whether the server may yet copy it by itself.
+    /// Whether to try a server-side COPY. Cleared once the server declines.
     offloads: AtomicBool,
-    /// Whether the draft may have a checkpoint.
+    /// Whether the temporary file may have a checkpoint, and so is worth keeping after a failure.
     can_resume: AtomicBool,
 }
 
@@ -119,7 +121,8 @@ impl<S: Source> FileCopy<S> {
     async fn start(job: &Arc<Job>, source: S) -> Result<(Arc<Self>, Option<SmallFile>)> {
         let reader = source.open().await?;
         let mut metadata = *source.metadata();
-        let (mut small_file, mut acl) = (None, Acl::default());
+        let mut small_file = None;
+        let mut acl = Acl::default();
         if metadata.size < job.piece_bytes as u64 && !may_have_holes(&reader, &metadata) {
             let len = metadata.size as usize;
             let permit = job.reserve_bytes(len).await;
@@ -134,7 +137,8 @@ impl<S: Source> FileCopy<S> {
             }
         }
         if small_file.is_none() {
-            // It may have waited long since it was listed, and a change until now does no harm.
+            // The listing's attributes may be old by now. Only a change from here on spoils the
+            // copy.
             metadata = source.stat().await?;
             acl = Permissions::with_metadata(&source, metadata).await?.acl;
         }
@@ -150,7 +154,7 @@ impl<S: Source> FileCopy<S> {
         Ok((Arc::new(file_copy), small_file))
     }
 
-    /// Gives a complete draft its permissions and times, and then its name.
+    /// Gives a complete temporary file its permissions and times, and then its final name.
     async fn publish<D: Destination>(
         &self,
         temp_file: &D::TempFile,
@@ -161,11 +165,9 @@ impl<S: Source> FileCopy<S> {
             metadata: self.metadata,
             acl: self.acl.clone(),
         };
-        let (refusals, inode, found) = (
-            &self.job.refusals,
-            temp_file.inode(),
-            temp_file.initial_metadata(),
-        );
+        let refusals = &self.job.refusals;
+        let inode = temp_file.inode();
+        let found = temp_file.initial_metadata();
         let grants = into.inherited();
         let mode = match &replaced {
             Some(old) => {
@@ -176,7 +178,8 @@ impl<S: Source> FileCopy<S> {
                 permissions::derive_from_source(refusals, &inode, found, &source, grants).await?
             }
         };
-        // A file system that ignored the draft's first mode may ignore this one too.
+        // A file system that ignored the mode at creation may ignore the final mode too, so that
+        // case goes through `apply`, which checks and warns.
         let ignored = permissions::ignored_mode(found);
         if ignored.is_none() {
             match temp_file
@@ -191,7 +194,7 @@ impl<S: Source> FileCopy<S> {
         temp_file.publish(None).await
     }
 
-    /// Completes a draft that has the first `written` bytes.
+    /// Writes the rest of a small file, whose first `written` bytes went with its creation.
     async fn write_small_file(
         self: &Arc<Self>,
         small_file: SmallFile,
@@ -208,7 +211,7 @@ impl<S: Source> FileCopy<S> {
         self.commit(0..size, temp_file).await
     }
 
-    /// Completes a draft of `name` that has the first `done` bytes.
+    /// Writes the file in segments, from offset `done` on. `name` is its final name.
     async fn write_segments(
         self: &Arc<Self>,
         mut done: u64,
@@ -224,9 +227,10 @@ impl<S: Source> FileCopy<S> {
             )?;
         }
         let size = self.metadata.size;
-        let segment_bytes = match self.job.is_sync {
-            true => (size / CHECKPOINTS).next_multiple_of(1 << 20),
-            false => u64::MAX,
+        let segment_bytes = if self.job.is_sync {
+            (size / CHECKPOINTS).next_multiple_of(1 << 20)
+        } else {
+            u64::MAX
         };
         let segment_bytes = segment_bytes.clamp(SEGMENT_BYTES_MIN, SEGMENT_BYTES_MAX);
         if may_have_holes(&self.reader, &self.metadata) {
@@ -247,7 +251,7 @@ impl<S: Source> FileCopy<S> {
             }
         }
         self.skip(done..size);
-        // It must end where its size says, and not have changed up to the last moment.
+        // Check that the source ends where its size says, and that it has still not changed.
         self.read(size..size + 1).await.map(drop)
     }
 
@@ -270,7 +274,8 @@ impl<S: Source> FileCopy<S> {
         temp_file: &impl TempFile,
         stability: Stability,
     ) -> Result<()> {
-        let (mut pieces, mut done) = (Tasks::new(), range.start);
+        let mut pieces = Tasks::new();
+        let mut done = range.start;
         while let Some(mut data) = self.next_data(done..range.end).await? {
             self.skip(done..data.start);
             done = data.end;
@@ -297,7 +302,8 @@ impl<S: Source> FileCopy<S> {
         let len = piece.end - piece.start;
         let permit = self.job.reserve_bytes(len as usize).await;
         while pieces.reap(usize::MAX).await.transpose()?.is_some() {}
-        let (this, temp_file) = (self.clone(), temp_file.clone());
+        let this = self.clone();
+        let temp_file = temp_file.clone();
         pieces.spawn(async move {
             let data = this.read(piece.clone()).await?;
             temp_file.write(piece.start, data, stability).await?;
@@ -308,7 +314,7 @@ impl<S: Source> FileCopy<S> {
         Ok(())
     }
 
-    /// Has the server copy as much of `range` as it will. Returns where that ends.
+    /// Asks the server to copy `range` itself. Returns the offset that it reached.
     async fn offload(&self, mut range: Range<u64>, temp_file: &impl TempFile) -> Result<u64> {
         while let Some(source) = self.reader.remote()
             && !range.is_empty()
@@ -324,9 +330,10 @@ impl<S: Source> FileCopy<S> {
 
     /// The first run of data in `range`.
     async fn next_data(&self, range: Range<u64>) -> Result<Option<Range<u64>>> {
-        let data = match !range.is_empty() && may_have_holes(&self.reader, &self.metadata) {
-            true => self.reader.next_data(range.start).await?,
-            false => Some(range.clone()),
+        let data = if !range.is_empty() && may_have_holes(&self.reader, &self.metadata) {
+            self.reader.next_data(range.start).await?
+        } else {
+            Some(range.clone())
         };
         let data = data.map(|data| data.start..data.end.min(range.end));
         Ok(data.filter(|data| data.start < range.end))
@@ -340,9 +347,10 @@ impl<S: Source> FileCopy<S> {
         }
     }
 
-    /// Reads what this version of the file has in `range`.
+    /// Reads a range of the source, and fails if the source has changed.
     async fn read(&self, Range { start, end }: Range<u64>) -> Result<Bytes> {
-        let (len, pool) = ((end - start) as usize, &self.job.pool);
+        let len = (end - start) as usize;
+        let pool = &self.job.pool;
         let (data, after) = self.reader.read_piece(start, len, pool).await?;
         let expected = end.min(self.metadata.size) - start;
         if data.len() as u64 != expected || after.version() != self.metadata.version() {
@@ -352,7 +360,7 @@ impl<S: Source> FileCopy<S> {
     }
 }
 
-/// All of a short file.
+/// The contents of a file that fits one call.
 struct SmallFile {
     data: Bytes,
     permit: tokio::sync::OwnedSemaphorePermit,

@@ -1,4 +1,4 @@
-//! What all the tasks of one copy share: its bounds, its counts, and the word to stop.
+//! What all the tasks of one copy share: its options, limits, progress and stop flag.
 
 use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
@@ -9,8 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::permissions::Refusals;
 use super::{partial, side};
-use crate::NestedExports;
-use crate::{Error, Result};
+use crate::{Error, NestedExports, Result};
 
 /// How far a copy has come.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -22,9 +21,10 @@ pub struct Progress {
     pub bytes_found: u64,
     /// The files and symlinks that are complete.
     pub files: u64,
-    /// The bytes that a sync found in place, in whole and in partial files. No other count has them.
+    /// The bytes that a sync found in place, in whole and in partial files. [`Self::bytes`] and
+    /// [`Self::bytes_found`] do not include them.
     pub bytes_kept: u64,
-    /// The files and symlinks that a sync found in place. [`Self::files`] does not have them.
+    /// The files and symlinks that a sync found in place. [`Self::files`] does not include them.
     pub files_kept: u64,
 }
 
@@ -39,7 +39,7 @@ pub(super) struct Job {
     pub(super) follow_symlinks: bool,
     pub(super) is_sync: bool,
     pub(super) force: bool,
-    /// The most that both sides move in one call.
+    /// The most bytes that both sides can move in one call.
     pub(super) piece_bytes: usize,
     pub(super) pool: Pool,
     pub(super) source_exports: NestedExports,
@@ -56,12 +56,13 @@ pub(super) struct Job {
 struct Reporter {
     observers: Observers,
     progress: Progress,
+    /// The number of failures that were passed to the observer.
     reported: u64,
     /// The failure that stopped the copy.
     fatal: Option<Error>,
 }
 
-/// The copy was told to stop, and whoever did so knows why.
+/// The copy was stopped. Whatever stopped it has recorded the reason.
 pub(super) struct Stopped;
 
 impl Job {
@@ -95,23 +96,24 @@ impl Job {
 
     /// A new name for a file that is to become `name`.
     pub(super) fn temporary_name(&self, name: &OsStr) -> OsString {
-        match self.is_sync {
-            true => partial::temporary_name(name, None),
-            false => side::temporary_name(),
+        if self.is_sync {
+            partial::temporary_name(name, None)
+        } else {
+            side::temporary_name()
         }
     }
 
-    /// Waits for room to hold `len` bytes.
+    /// Waits until `len` more bytes may be in flight.
     pub(super) async fn reserve_bytes(&self, len: usize) -> OwnedSemaphorePermit {
         acquire(&self.bytes, len.max(PIECE_CHARGE_BYTES_MIN)).await
     }
 
-    /// Waits for room to copy one more file.
+    /// Waits until one more file may be in flight.
     pub(super) async fn reserve_file(&self) -> OwnedSemaphorePermit {
         acquire(&self.files, 1).await
     }
 
-    /// Takes room to walk one more directory beside its parent, if there is any.
+    /// Takes a permit to walk one more directory concurrently with its parent, if one is free.
     pub(super) fn try_reserve_walker(&self) -> Option<OwnedSemaphorePermit> {
         self.walkers.clone().try_acquire_owned().ok()
     }
@@ -141,7 +143,8 @@ impl Job {
         }
     }
 
-    /// Takes note of how one file went. A failure is reported, or else stops the copy.
+    /// Records the result of copying one file. A failure goes to the observer. Without one, or if
+    /// later files would fail in the same way, it stops the copy.
     pub(super) fn record(&self, result: Result<()>) {
         let Err(error) = result else { return };
         let reporter = &mut *self.reporter();
@@ -177,6 +180,6 @@ async fn acquire(semaphore: &Arc<Semaphore>, count: usize) -> OwnedSemaphorePerm
 const BYTES_IN_FLIGHT_MAX: usize = 16 << 20;
 const FILES_IN_FLIGHT_MAX: usize = 64;
 const WALKERS_MAX: usize = 16;
-/// Bounds the number of calls in flight when they are small.
+/// A small piece counts as this many bytes, which bounds the number of calls in flight.
 const PIECE_CHARGE_BYTES_MIN: usize = 128 << 10;
 const _: () = assert!(flitfs_rpc::PAYLOAD_BYTES_MAX <= BYTES_IN_FLIGHT_MAX);

@@ -1,4 +1,5 @@
-//! Copying anything but a directory, with regard to what is in its place.
+//! Copying anything but a directory: deciding whether to keep, replace or refuse the file that
+//! already has its name.
 
 use std::sync::Arc;
 
@@ -19,12 +20,14 @@ pub(super) async fn copy<D: Destination>(
     name: &DestName,
     leftovers: Leftovers<D::Entry>,
 ) -> Result<()> {
-    let (source_metadata, dir) = (*source.metadata(), &into.dir);
+    let source_metadata = *source.metadata();
+    let dir = &into.dir;
     if !source_metadata.is_file() && !source_metadata.is_symlink() {
         return Err(source.error(Cause::Special(source_metadata.file_type)));
     }
-    let (existing, name) = (into.find(name).await?, &name.text);
-    // A rename would replace a device or pipe too, which some program relies on.
+    let existing = into.find(name).await?;
+    let name = &name.text;
+    // The final rename would also replace a device or pipe, on which some program may rely.
     if let Some(other) = &existing
         && !other.metadata().is_file()
         && !other.metadata().is_symlink()
@@ -87,7 +90,7 @@ async fn permissions_to_keep<D: Destination>(
     Ok(permissions)
 }
 
-/// Whether `existing` can stand as the copy of `source`. If so, it is given the right mode.
+/// Whether `existing` is already an up-to-date copy of `source`. If so, its mode is corrected.
 async fn keep_if_current<D: Destination>(
     job: &Job,
     source: &impl Source,
@@ -102,14 +105,15 @@ async fn keep_if_current<D: Destination>(
     if ours.is_symlink() {
         return Ok(source.target().await?.as_os_str() == existing.target().await?.as_os_str());
     }
-    // It is the source itself, by another route.
+    // The existing file is the source itself, reached by another route.
     if (ours.inode, ours.changed) == (theirs.inode, theirs.changed) {
         return Ok(true);
     }
     let is_right = |source: &Permissions| {
         theirs.mode == ours.mode && theirs.mode == source.mode_in_group(theirs.gid)
     };
-    // This saves a call for each file. A mode is never widened on the word of a listing.
+    // If the listing showed a plain ACL and the mode is right, save the call that reads the ACL. A
+    // listing is trusted only to leave a mode as it is, never to widen it.
     if source.has_plain_acl() && is_right(&Permissions::by_mode(*ours)) {
         return Ok(true);
     }
@@ -123,15 +127,16 @@ async fn keep_if_current<D: Destination>(
     }
 }
 
-/// Returns false if `file` cannot be given its mode and has too many readers without. A new copy
-/// may then fare better, if this one is another user's.
+/// Gives `file` the mode of a copy of `source`. Returns false if that is refused and too many users
+/// can read the file. It may be another user's, and a new copy would then get the right mode.
 async fn correct_mode<D: Destination>(
     job: &Job,
     source: &Permissions,
     dir: &D,
     file: &D::Entry,
 ) -> Result<bool> {
-    let (found, inode) = (file.metadata(), dir.inode(file).await?);
+    let found = file.metadata();
+    let inode = dir.inode(file).await?;
     let grants = async { Ok(file.acl().await?.grants()) };
     let mode =
         permissions::derive_from_source(&job.refusals, &inode, found, source, grants).await?;
@@ -151,8 +156,8 @@ async fn correct_mode<D: Destination>(
     Ok(true)
 }
 
-/// Refuses to put `link` in the place of the file that it leads to, which would leave neither.
-/// The inode number alone decides, since the two sides may be two routes to that file.
+/// Refuses to replace a file with a symlink to that same file, which would lose the data. Only
+/// inode numbers are compared, since the two sides may reach one file system by two routes.
 async fn check_spares_target(link: impl Source, replaced: &Metadata) -> Result<()> {
     match link.follow().await {
         Ok(target) if target.metadata().inode == replaced.inode => {

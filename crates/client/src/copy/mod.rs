@@ -1,4 +1,11 @@
 //! Copying files and trees to, from and between servers.
+//!
+//! [`plan`] decides where the copy goes. [`tree`] walks the source, and hands each file to
+//! [`leaf`], which looks at what is already in its place, and then to [`file`](mod@file), which
+//! moves the data. All of them are generic over the traits of [`side`], which [`local`] and
+//! [`remote`] implement.
+//!
+//! This module uses only the crate's public API, which `tests/public_api` checks.
 
 mod create;
 mod directory;
@@ -22,8 +29,7 @@ pub use job::Progress;
 pub use permissions::Permissions;
 pub use plan::Location;
 
-use crate::Follow;
-use crate::{Cause, Client, Error, Result, task};
+use crate::{Cause, Client, Error, Follow, Result, task};
 use job::{Job, Observers};
 use local::{LocalDir, LocalEntry};
 use plan::Plan;
@@ -36,8 +42,9 @@ use side::Source;
 /// ends in `/.`, its contents do. Each file is written under a temporary name, put on stable
 /// storage, and only then renamed. No symlink below the destination is followed.
 ///
-/// The copy is open to nobody whom its source shuts out, so its mode may have fewer bits. A file or
-/// directory that is already there keeps its permissions within that limit, except in a sync.
+/// The copy gives no access to anyone whom its source denies it, so its mode may have fewer bits. A
+/// file or directory that is already there keeps its permissions within that limit, except in a
+/// sync.
 #[must_use = "a transfer does nothing until it is run"]
 pub struct Transfer {
     source: Location,
@@ -84,7 +91,7 @@ impl Transfer {
         self
     }
 
-    /// Whether a recursive copy takes what the source's symlinks lead to, in their place.
+    /// Whether a recursive copy follows the source's symlinks, and copies their targets instead.
     pub fn follow_symlinks(mut self, follow: bool) -> Self {
         self.follow_symlinks = follow;
         self
@@ -98,7 +105,7 @@ impl Transfer {
     }
 
     /// Whether the destination is the copy's own name, as with `cp -T`, and never a directory to
-    /// put it in. A symlink there is then treated as one that lies below a destination.
+    /// put it in. A symlink at the destination is then replaced rather than followed.
     pub fn exact_dest(mut self, exact: bool) -> Self {
         self.is_dest_exact = exact;
         self
@@ -122,9 +129,10 @@ impl Transfer {
     /// Dropping the future stops the copy. Its temporary files, but for those that a sync can
     /// resume, are then removed in the background, which [`Client::close`] waits for.
     pub async fn run(self) -> Result<Progress> {
-        let follow = match self.recursive && !self.follow_symlinks && !self.is_sync {
-            true => Follow::No,
-            false => Follow::Yes,
+        let follow = if self.recursive && !self.follow_symlinks && !self.is_sync {
+            Follow::No
+        } else {
+            Follow::Yes
         };
         let Location { client, path } = self.source.clone();
         match client {
@@ -142,7 +150,8 @@ impl Transfer {
         } else {
             Plan::new(&self.source, source.metadata(), &self.dest, self.is_sync).await?
         };
-        let (from, to) = (self.source.client.as_ref(), self.dest.client.as_ref());
+        let from = self.source.client.as_ref();
+        let to = self.dest.client.as_ref();
         let piece_bytes = usize::min(
             from.map_or(PAYLOAD_BYTES_MAX, Client::read_bytes_max),
             to.map_or(PAYLOAD_BYTES_MAX, Client::write_bytes_max),

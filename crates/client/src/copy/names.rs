@@ -1,10 +1,12 @@
-//! Names that a destination may take for one another.
+//! Detecting different names that the destination treats as the same.
 //!
 //! A file system may ignore case, Unicode normalization, or dots and spaces at the end of a name.
-//! Writing `a` there would replace `A`. NFS tells only of case, and Linux of nothing, so we go by
-//! what a directory does: if a lookup finds a name that its listing lacks, it has found another
-//! file. A sync has the listing anyway. Otherwise it is read only if a variant of the name is found
-//! too.
+//! Writing `a` there would replace `A`. Names that differ only in these ways are called variants.
+//!
+//! NFS reports only whether case is ignored, and Linux reports nothing, so this module observes the
+//! directory: if a lookup finds a name that the listing lacks, it has found a variant. A sync has
+//! the listing anyway. Any other copy reads the listing only if a lookup finds a variant of the
+//! name too.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -21,7 +23,7 @@ use crate::{Cause, Result};
 /// The name that a file is to get.
 pub(super) struct DestName {
     pub(super) text: OsString,
-    /// Whether the copy has already put a variant of it in the same directory.
+    /// Whether the copy has already put a variant of this name in the same directory.
     pub(super) follows_variant: bool,
 }
 
@@ -77,7 +79,8 @@ impl DestinationNames {
         Ok(())
     }
 
-    /// Whether `dir` has a file of its own for `name`. It is listed again only if that is in doubt.
+    /// Whether `dir` lists a file under exactly this name. The listing is read again only if the
+    /// cached one leaves that in doubt.
     async fn is_listed(&self, dir: &impl Destination, name: &DestName) -> Result<bool> {
         let mut listed = self.listed.lock().await;
         let is_taken = listed.count_variants(&name.text) > 0 && !listed.has(&name.text);
@@ -88,7 +91,8 @@ impl DestinationNames {
             return Ok(listed.contains(name));
         }
         drop(listed);
-        // The earlier variant is missing. Either it was stored under this name, or its copy failed.
+        // The name is listed, but its earlier variant is not. Either that variant was stored under
+        // this name, or its copy failed. Look-ups of other variants tell the two cases apart.
         let longer = IGNORED_AT_END.map(|end| {
             let mut longer = name.text.clone();
             longer.push(end.to_string());
@@ -137,7 +141,8 @@ pub(super) struct ListedNames(BTreeSet<(u64, u64)>);
 
 impl ListedNames {
     async fn of<E: Source>(dir: E) -> Result<Self> {
-        let (mut listing, mut listed) = (dir.list().await?, Self::default());
+        let mut listing = dir.list().await?;
+        let mut listed = Self::default();
         while let Some(entry) = E::next(&mut listing).await {
             match entry {
                 Ok(entry) => listed.insert(entry.name()),
@@ -153,7 +158,8 @@ impl ListedNames {
         self.0.insert((folded_hash(name), hash(name)));
     }
 
-    /// An earlier variant must be there beside it, or else that may have been stored under this name.
+    /// Whether the name is listed as a file of its own. If a variant was copied earlier, that must
+    /// be listed too, or else it may have been stored under this name.
     fn contains(&self, name: &DestName) -> bool {
         self.has(&name.text) && (!name.follows_variant || self.count_variants(&name.text) > 1)
     }
@@ -162,7 +168,7 @@ impl ListedNames {
         self.0.contains(&(folded_hash(name), hash(name)))
     }
 
-    /// It counts the name itself too, and stops at two.
+    /// The number of listed variants, including the name itself, but at most two.
     fn count_variants(&self, name: &OsStr) -> usize {
         let folded = folded_hash(name);
         let variants = self.0.range((folded, 0)..=(folded, u64::MAX));
@@ -181,7 +187,7 @@ async fn any_exists(dir: &impl Destination, names: Vec<OsString>) -> Result<bool
     Ok(false)
 }
 
-/// The same for any two names that a file system may confuse.
+/// A hash that is equal for all the variants of a name.
 fn folded_hash(name: &OsStr) -> u64 {
     let Some(name) = name.to_str() else {
         return hash(name.as_bytes().to_ascii_lowercase());

@@ -1,13 +1,14 @@
-//! The temporary files of a sync, and what the next one makes of those that were left.
+//! The temporary files of a sync, and how the next sync resumes those that were left behind.
 //!
 //! Each is named `.flitfs-NAME-RUN.sync`, where NAME is a hash of its final name and RUN is random.
 //! Once its first DONE bytes are on stable storage, and no sooner, it is renamed to
-//! `.flitfs-NAME-RUN-VERSION-DONE.sync`, where VERSION is a hash of what identifies the source's
-//! contents. So whatever is killed or loses power, a name promises no more than its file holds. A
-//! file's size promises nothing, since its pieces arrive in any order.
+//! `.flitfs-NAME-RUN-VERSION-DONE.sync`, where VERSION is a hash of the source's inode number, size
+//! and times. So after any crash, the file holds at least what its name says. Its size proves
+//! nothing, since pieces are written in any order.
 //!
-//! A sync takes a file over by giving it a new RUN. Another that is still at work on it can then no
-//! longer rename it, and fails. The two never write different versions to one file.
+//! A sync takes a file over by renaming it with a new RUN. Another sync that is still writing the
+//! file can then no longer rename it, and fails. Two syncs never write different versions to one
+//! file.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -49,7 +50,8 @@ impl Checkpoint {
 
 /// A new name for a temporary file that is to become `name`.
 pub(super) fn temporary_name(name: &OsStr, checkpoint: Option<Checkpoint>) -> OsString {
-    let (name, run) = (hash(name), fastrand::u64(..));
+    let name = hash(name);
+    let run = fastrand::u64(..);
     let progress = checkpoint.map(|Checkpoint { version, done }| format!("-{version:016x}-{done}"));
     let progress = progress.unwrap_or_default();
     format!("{PREFIX}{name:016x}-{run:016x}{progress}{SUFFIX}").into()
@@ -84,9 +86,11 @@ impl<E> Default for LeftoverIndex<E> {
 }
 
 impl<E: Source> LeftoverIndex<E> {
-    /// What cannot be listed, as in a drop box, counts as not there. `visit` gets every name.
+    /// Lists `dir`, and passes every name to `visit`. A directory that cannot be listed, such as a
+    /// drop box, counts as empty.
     pub(super) async fn of(dir: E, mut visit: impl FnMut(&OsStr)) -> Result<Self> {
-        let (mut leftover_index, mut count) = (Self::default(), 0);
+        let mut leftover_index = Self::default();
+        let mut count = 0;
         let Some(mut listing) = ignore_unless_fatal(dir.list().await)? else {
             return Ok(leftover_index);
         };
@@ -110,7 +114,7 @@ impl<E: Source> LeftoverIndex<E> {
     }
 }
 
-/// The temporary files that were to become one name.
+/// The temporary files that earlier syncs left for one final name.
 pub(super) struct Leftovers<E>(Vec<E>);
 
 impl<E: Source> Leftovers<E> {
@@ -121,8 +125,8 @@ impl<E: Source> Leftovers<E> {
         Ok(())
     }
 
-    /// Takes over the one that holds the most of `source`, if any does, and removes the others.
-    /// Returns it with the count of its bytes.
+    /// Takes over the leftover that holds the most of `source`, if any does, and removes the
+    /// others. Returns the file and the number of valid bytes in it.
     pub(super) async fn resume<D: Destination<Entry = E>>(
         mut self,
         dir: &D,
@@ -146,7 +150,8 @@ impl<E: Source> Leftovers<E> {
 
 /// How many bytes of `source` this leftover can be trusted for.
 fn valid_bytes(entry: &impl Source, source: &Metadata) -> Option<u64> {
-    let (checkpoint, file) = (parse(entry.name())?.1?, entry.metadata());
+    let checkpoint = parse(entry.name())?.1?;
+    let file = entry.metadata();
     let is_sound = checkpoint == Checkpoint::new(source, checkpoint.done)
         && (checkpoint.done..=source.size).contains(&file.size)
         && file.is_file()
@@ -161,7 +166,7 @@ async fn take_over<D: Destination>(
     name: &OsStr,
     checkpoint: Checkpoint,
 ) -> Result<Option<D::TempFile>> {
-    // Only a new file tells who we are there: a server may squash us.
+    // The server may squash this user, so only the owner of a new file shows which uid is ours.
     let (sample, _) = dir
         .create_temp_file(name, temporary_name(name, None), None)
         .await?;
@@ -179,7 +184,8 @@ async fn take_over<D: Destination>(
     Ok(Some(temp_file))
 }
 
-/// A sync can do without its leftovers, so only a failure that would end it anyway counts.
+/// Turns a failure into `None`, unless it would end the sync anyway. A sync can do without its
+/// leftovers.
 fn ignore_unless_fatal<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if !error.cause().is_lasting() => {
@@ -192,5 +198,5 @@ fn ignore_unless_fatal<T>(result: Result<T>) -> Result<Option<T>> {
 
 const PREFIX: &str = ".flitfs-";
 const SUFFIX: &str = ".sync";
-/// In one directory. A run that is killed leaves at most 64.
+/// The most leftovers that are collected in one directory. A sync that is killed leaves at most 64.
 const LEFTOVERS_MAX: usize = 4096;

@@ -1,13 +1,13 @@
 //! The mode, owner and group of a copy.
 //!
-//! A copy opens its contents to nobody whom the source shuts out. It gets neither the source's ACL
-//! nor, always, its group, and it may inherit an ACL from its directory. So the source's mode can
-//! mean something else on the copy, and is narrowed twice: to what it gives without the source's
-//! ACL, and then so that whoever cannot read the source gains nothing. A file that everybody can
-//! read thus keeps its mode, and the group and ACL that its directory gives it.
+//! A copy gives no access to anyone whom the source denies it. The copy does not get the source's
+//! ACL, may not get its group, and may inherit an ACL from its directory. So the source's mode can
+//! mean something else on the copy, and is narrowed twice: first to what it grants without the
+//! source's ACL, and then so that users who cannot read the source gain nothing. A file that
+//! everybody can read thus keeps its mode, with the group and ACL that its directory gives it.
 //!
-//! Unless the job is a sync, what is already at the destination keeps its permissions, as with
-//! cp(1), but for those who cannot read the source.
+//! Except in a sync, a file that is already at the destination keeps its permissions, as with
+//! cp(1). Only users who cannot read the source lose theirs.
 
 use std::collections::HashSet;
 use std::sync::Once;
@@ -18,7 +18,7 @@ use tracing::{debug, warn};
 
 use super::side::{self, Inode, Source};
 use crate::acl::{ALL, Acl, EXECUTE, Grant, Grants, READ, Users};
-use crate::metadata::UNKNOWN_ID;
+
 use crate::mount::SetAttributes;
 use crate::{Metadata, Result};
 
@@ -42,7 +42,7 @@ impl Permissions {
         Ok(Self { metadata, acl })
     }
 
-    /// Those of a file that has no ACL.
+    /// The permissions of a file that has no ACL.
     pub(super) fn by_mode(metadata: Metadata) -> Self {
         let acl = Acl::default();
         Self { metadata, acl }
@@ -61,17 +61,18 @@ impl Permissions {
 
     /// The mode that a new copy can have whatever its group and ACL turn out to be.
     pub(super) fn mode_anywhere(&self) -> u32 {
-        self.mode_under(UNKNOWN_ID, &[Grant::ANYBODY])
+        self.mode_under(Metadata::UNKNOWN_ID, &[Grant::ANYBODY])
     }
 
-    /// Whether everybody can read it, so that it puts no limit on what holds its contents.
+    /// Whether everybody can read the file, so that it puts no limit on the mode of a copy.
     pub(super) fn is_public(&self) -> bool {
-        !self.limit(UNKNOWN_ID, &[Grant::ANYBODY]) == 0
+        !self.limit(Metadata::UNKNOWN_ID, &[Grant::ANYBODY]) == 0
     }
 
     /// Like [`Self::mode_anywhere`], for a copy that takes the place of `replaced`.
     pub(super) fn mode_anywhere_over(&self, replaced: &Self) -> u32 {
-        let (gid, grants) = (UNKNOWN_ID, &[Grant::ANYBODY]);
+        let gid = Metadata::UNKNOWN_ID;
+        let grants = &[Grant::ANYBODY];
         replaced.mode_on(gid, grants) & self.limit(gid, grants)
     }
 
@@ -88,8 +89,9 @@ impl Permissions {
         self.metadata.mode & widest_mode(gid, grants, rights)
     }
 
-    /// The mode bits that such a file may have if it holds this one's contents. They give those who
-    /// cannot read this file no more than it does, and put no limit on those who can.
+    /// The mode bits allowed on a file that holds this file's contents, has the group `gid`, and
+    /// whose group bits are the mask of `grants`. Users who cannot read this file get no more
+    /// rights than they have on it. Users who can read it are not limited.
     fn limit(&self, gid: u32, grants: &[Grant]) -> u32 {
         let needed = if self.metadata.is_dir() {
             READ | EXECUTE
@@ -134,10 +136,11 @@ impl Default for Refusals {
 /// A file's owner, and the owner and group that it was to get.
 type Chown = (u32, Option<u32>, Option<u32>);
 
-/// Returns the mode for a `copy` that keeps nothing of what was in its place, and whose attributes
-/// are `found`. It first gets its source's group, if the mode would otherwise be narrower.
+/// Returns the mode for a `copy` that takes its permissions from `source` alone, and whose current
+/// attributes are `found`. The copy is first given the source's group, if its mode would otherwise
+/// be narrower.
 ///
-/// `grants` yields those of the copy's ACL. Here and below, it is awaited only if they matter.
+/// `grants` yields the grants of the copy's ACL. Here and below, it is awaited only if they matter.
 pub(super) async fn derive_from_source(
     refusals: &Refusals,
     copy: &impl Inode,
@@ -145,7 +148,8 @@ pub(super) async fn derive_from_source(
     source: &Permissions,
     grants: impl Future<Output = Result<Grants>>,
 ) -> Result<u32> {
-    let (own, mut now) = (&source.metadata, *found);
+    let own = &source.metadata;
+    let mut now = *found;
     // A server must not get to choose the group that a program runs as.
     let runs_as_group = own.is_file() && own.mode & SET_GID != 0;
     if !runs_as_group && source.mode_in_group(own.gid) != source.mode_in_group(found.gid) {
@@ -172,7 +176,8 @@ pub(super) async fn derive_from_replaced(
     replaced: &Permissions,
     grants: impl Future<Output = Result<Grants>>,
 ) -> Result<u32> {
-    let (own, Metadata { uid, gid, .. }) = (&source.metadata, replaced.metadata);
+    let own = &source.metadata;
+    let Metadata { uid, gid, .. } = replaced.metadata;
     let may_read = source.acl.rights(own, Users::User(uid)) & READ != 0;
     let uid = if may_read { uid } else { found.uid };
     let mut now = change_owner(refusals, copy, *found, uid, gid).await?;
@@ -220,7 +225,7 @@ async fn change_owner(
     uid: u32,
     gid: u32,
 ) -> Result<Metadata> {
-    let change = |from, to| (from != to && to != UNKNOWN_ID).then_some(to);
+    let change = |from, to| (from != to && to != Metadata::UNKNOWN_ID).then_some(to);
     let (uid, gid) = (change(found.uid, uid), change(found.gid, gid));
     let attempt = (found.uid, uid, gid);
     if uid.or(gid).is_none() || refusals.chowns.lock().contains(&attempt) {
@@ -244,8 +249,8 @@ async fn change_owner(
     }
 }
 
-/// Sets a mode and times as far as the file system takes them, and warns of what it does not.
-/// `ignored` is the mode that the file got in place of the one it was made with, if so.
+/// Sets `mode` and the times of `source` as far as the file system allows, and warns of what it
+/// does not. `ignored` is the file's [`ignored_mode`].
 pub(super) async fn apply(
     refusals: &Refusals,
     file: &impl Inode,
@@ -278,12 +283,14 @@ async fn apply_times(refusals: &Refusals, file: &impl Inode, source: &Metadata) 
     }
 }
 
-/// The mode of a file that was made for its owner alone, if the file system did not heed that.
+/// The actual mode of a file that was created for its owner alone, if the file system ignored that
+/// request.
 pub(super) fn ignored_mode(made: &Metadata) -> Option<u32> {
     (!is_private(made)).then_some(made.mode)
 }
 
-/// Names each file that more users can read than should, and the first with any other wrong mode.
+/// Warns of every file that more users can read than should, but only of the first file with any
+/// other wrong mode.
 pub(super) fn warn_of_mode(refusals: &Refusals, file: &impl Inode, actual: u32, wanted: u32) {
     let problem = || {
         let subject = file.subject();
@@ -302,7 +309,7 @@ pub(super) fn has_more_readers(actual: u32, wanted: u32) -> bool {
     actual & !wanted & (READ << 3 | READ) != 0
 }
 
-/// Takes a refusal for success.
+/// Treats a file system's refusal to set an attribute as success.
 pub(super) fn ignore_refusal<T>(result: Result<T>) -> Result<()> {
     match result {
         Err(error) if error.cause().is_refusal() => Ok(()),
@@ -318,7 +325,7 @@ pub(super) fn is_private(file: &Metadata) -> bool {
 /// The set-ID bits that would make a copy of a program run as somebody else than its source does.
 fn unsafe_set_ids(source: &Metadata, copy: &Metadata) -> u32 {
     let unless_same = |bit, source_id, copy_id| {
-        let differs = source_id != copy_id || source_id == UNKNOWN_ID;
+        let differs = source_id != copy_id || source_id == Metadata::UNKNOWN_ID;
         if source.is_file() && differs { bit } else { 0 }
     };
     unless_same(SET_UID, source.uid, copy.uid) | unless_same(SET_GID, source.gid, copy.gid)

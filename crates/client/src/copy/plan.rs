@@ -1,4 +1,4 @@
-//! Where a copy goes, by the rules of cp(1), and whether it may.
+//! Where a copy goes, by the rules of cp(1), and the checks that refuse a copy before it starts.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -9,8 +9,7 @@ use super::local::LocalEntry;
 use super::permissions::Permissions;
 use super::side::Source;
 use crate::task::blocking;
-use crate::{Cause, Client, Error, FileType, Metadata, Result, escape};
-use crate::{Follow, path};
+use crate::{Cause, Client, Error, FileType, Follow, Metadata, Result, escape, path};
 
 /// A path on this machine or on a server.
 #[derive(Clone, Debug)]
@@ -38,7 +37,8 @@ impl Location {
 
     /// The permissions of this file or directory, or of what this symlink leads to.
     pub async fn permissions(&self) -> Result<Permissions> {
-        let (path, follow) = (&self.path, Follow::Yes);
+        let path = &self.path;
+        let follow = Follow::Yes;
         match &self.client {
             Some(client) => Permissions::of(&client.entry(path, follow).await?).await,
             None => Permissions::of(&LocalEntry::find(path, follow).await?).await,
@@ -82,8 +82,8 @@ impl Location {
         }
     }
 
-    /// What a copy of `source` would land on. A symlink is followed if it leads anywhere, unless
-    /// `source` is one too.
+    /// The file that a copy of `source` to this path would replace. A symlink here is followed,
+    /// unless it dangles or `source` is a symlink too.
     async fn existing_for(&self, source: &Metadata) -> Result<Option<Metadata>> {
         match self.find(Follow::No).await? {
             Some(link) if link.is_symlink() && !source.is_symlink() => {
@@ -97,7 +97,8 @@ impl Location {
         Ok(self.find(Follow::No).await?.is_some_and(|m| m.is_symlink()))
     }
 
-    /// This directory and those above it, as far as they can be seen.
+    /// The device and inode numbers of this directory and of its ancestors, as far as they can be
+    /// seen.
     async fn ancestry(&self) -> Result<Vec<(u64, u64)>> {
         if let Some(client) = &self.client {
             let top = client.metadata(client.export()).await?;
@@ -134,8 +135,8 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// Plans to copy `source`, which has these attributes. A sync must land in the same place
-    /// every time, so it never puts a directory below the destination.
+    /// Plans a copy by the rules of cp(1). A sync must write to the same place every time, so it
+    /// copies a directory's contents into `dest`, and never the directory itself.
     pub(super) async fn new(
         source: &Location,
         source_metadata: &Metadata,
@@ -149,7 +150,7 @@ impl Plan {
                     .filter(|_| !(is_sync && source_metadata.is_dir()))
                     .map(|(_, name)| name.into()),
             },
-            // It may be meant to lead to a directory, say on a disk that is not mounted.
+            // The symlink may be meant to lead to a directory, say on a disk that is not mounted.
             None if !source_metadata.is_symlink() && dest.is_symlink().await? => {
                 return Err(dest.error(Cause::DanglingSymlink));
             }
@@ -162,7 +163,8 @@ impl Plan {
         Ok(plan)
     }
 
-    /// Plans to give the copy the name `dest`. What is there is dealt with as in a tree.
+    /// Plans to give the copy the name `dest`. An existing file there is treated like any file in a
+    /// tree that is being copied.
     pub(super) async fn exact(
         source: &Location,
         source_metadata: &Metadata,

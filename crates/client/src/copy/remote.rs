@@ -8,19 +8,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
-
 use flitfs_runtime::Pool;
+use parking_lot::Mutex;
 
 use super::permissions::SHARED_BITS;
 use super::side::{self, Destination, Inode, NEW_DIRECTORY_MODE, Reader, Source, TempFile};
-use crate::Follow;
-use crate::NestedExports;
 use crate::acl::Acl;
 use crate::mount::{
     AccessMask, Creation, Handle, Mount, Node, OpenFile, SetAttributes, SetTime, Stability,
 };
-use crate::{Cause, Client, DirEntry, Error, File, Metadata, ReadDir, Result};
+use crate::{
+    Cause, Client, DirEntry, Error, File, Follow, Metadata, NestedExports, ReadDir, Result,
+};
 
 fn warn_of_time(file: &DirEntry, settings: &SetAttributes) {
     if let Some(SetTime::Client(time)) = settings.modified
@@ -137,7 +136,8 @@ impl Inode for RemoteInode {
     }
 
     async fn set(&self, settings: SetAttributes) -> Result<Option<Metadata>> {
-        let (file, mount) = (&self.0, self.0.client().mount());
+        let file = &self.0;
+        let mount = file.client().mount();
         warn_of_time(file, &settings);
         mount.check_alive().map_err(|cause| file.error(cause))?;
         let set = mount.set_attributes(file.node().handle, settings).await;
@@ -157,7 +157,8 @@ enum Origin {
     /// It was there before the copy.
     Found,
     Made,
-    /// It was not there, and yet MKDIR found its name taken, as when that call runs twice.
+    /// It was not there, and yet MKDIR found its name taken, as when that call is retransmitted and
+    /// runs twice.
     Appeared,
 }
 
@@ -191,7 +192,8 @@ impl RemoteDir {
 
     /// Opens the directory `name`, making it if need be.
     async fn make_or_find(&self, name: &OsStr) -> Result<(Node, Origin), Cause> {
-        let (mount, dir) = (self.mount(), self.handle());
+        let mount = self.mount();
+        let dir = self.handle();
         if self.origin != Origin::Made {
             match mount.lookup(dir, name).await {
                 Err(cause) if cause.kind() == ErrorKind::NotFound => {}
@@ -286,9 +288,10 @@ impl Destination for RemoteDir {
     }
 
     async fn remove(&self, entry: &DirEntry) -> Result<()> {
-        match entry.metadata().is_dir() {
-            true => Err(entry.error(ErrorKind::IsADirectory.into())),
-            false => self.unlink(entry.name()).await,
+        if entry.metadata().is_dir() {
+            Err(entry.error(ErrorKind::IsADirectory.into()))
+        } else {
+            self.unlink(entry.name()).await
         }
     }
 
@@ -303,7 +306,8 @@ impl Destination for RemoteDir {
     }
 
     async fn cross(self, exports: &NestedExports) -> Result<Self> {
-        // Only version 3 lets us make a directory where there is an export.
+        // Only in NFSv3 can a new directory be covered by an export. NFSv4 would have shown the
+        // export's root under that name.
         if self.is_new() && self.mount().crosses_exports() {
             return Ok(self);
         }
@@ -347,7 +351,8 @@ impl Destination for RemoteDir {
         temporary: OsString,
         contents: Option<&Bytes>,
     ) -> Result<(RemoteTempFile, usize)> {
-        let (mount, how) = (self.mount(), Creation::Temporary(contents));
+        let mount = self.mount();
+        let how = Creation::Temporary(contents);
         let made = mount.create(self.handle(), &temporary, side::TEMP_FILE_MODE, how);
         let made = made.await.map_err(|cause| self.error(name, cause))?;
         let temp_file = self.temp_file(temporary, name, made.node, made.file);
@@ -373,9 +378,9 @@ pub(super) struct RemoteTempFile(Arc<RemoteTempFileInner>);
 struct RemoteTempFileInner {
     dir: RemoteDir,
     temporary: Mutex<OsString>,
-    /// Under its final name.
+    /// The file, with its final name as its path.
     entry: DirEntry,
-    /// Its handle may be newer than that of `entry`.
+    /// The open file. Its handle may be newer than that of `entry`.
     file: Mutex<File>,
 }
 
@@ -399,13 +404,12 @@ impl RemoteTempFileInner {
         Ok(())
     }
 
-    /// Gives it the name `to`, having `first` set its attributes.
+    /// Sets the attributes `first`, if any, and then renames the file to `to`.
     async fn rename(&self, first: Option<SetAttributes>, to: &OsStr) -> Result<()> {
-        let (mount, dir) = (self.dir.mount(), self.dir.handle());
-        let (file, from) = (
-            self.file().as_open_file().handle(),
-            self.temporary.lock().clone(),
-        );
+        let mount = self.dir.mount();
+        let dir = self.dir.handle();
+        let file = self.file().as_open_file().handle();
+        let from = self.temporary.lock().clone();
         let error = |cause| self.entry.error(cause);
         mount.check_alive().map_err(error)?;
         let renamed = mount.set_and_rename(file, first, (dir, &from), (dir, to));

@@ -11,12 +11,11 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use flitfs_runtime::Pool;
 
-use crate::NestedExports;
 use crate::acl::Acl;
 use crate::mount::{SetAttributes, SetTime, Stability};
-use crate::{Cause, Error, File, Metadata, Result};
+use crate::{Cause, Error, File, Metadata, NestedExports, Result};
 
-/// A file of any type that is to be copied.
+/// A file of any type on either side, as a lookup or a listing found it.
 pub(super) trait Source: Sized + Send + Sync + 'static {
     type Listing: Send;
     type Reader: Reader;
@@ -29,11 +28,11 @@ pub(super) trait Source: Sized + Send + Sync + 'static {
     fn stat(&self) -> impl Future<Output = Result<Metadata>> + Send;
     /// The ACL of a regular file or directory, as far as its file system shows one.
     fn acl(&self) -> impl Future<Output = Result<Acl>> + Send;
-    /// Whether its listing showed that its ACL shuts out nobody whom its mode lets in.
+    /// Whether the listing showed that the file's ACL denies nothing that its mode allows.
     fn has_plain_acl(&self) -> bool {
         false
     }
-    /// The top of the export that covers this directory, if there is one, or else itself.
+    /// The root of the export that covers this directory, if there is one, or else the directory.
     fn cross(self, exports: &NestedExports) -> impl Future<Output = Result<Self>> + Send;
     /// An error for each export below this directory that its entries do not lead to.
     fn hidden_exports(&self, _: &NestedExports) -> impl Future<Output = Result<Vec<Error>>> + Send {
@@ -43,7 +42,7 @@ pub(super) trait Source: Sized + Send + Sync + 'static {
     fn follow(self) -> impl Future<Output = Result<Self>> + Send;
     fn target(&self) -> impl Future<Output = Result<PathBuf>> + Send;
     fn list(&self) -> impl Future<Output = Result<Self::Listing>> + Send;
-    /// Has a listing bring what [`Self::has_plain_acl`] needs, if it can.
+    /// Asks a listing to fetch what [`Self::has_plain_acl`] needs, if it can.
     fn ask_for_acls(_listing: &mut Self::Listing) {}
     fn next(listing: &mut Self::Listing) -> impl Future<Output = Option<Result<Self>>> + Send;
     fn open(&self) -> impl Future<Output = Result<Self::Reader>> + Send;
@@ -57,7 +56,7 @@ pub(super) trait Source: Sized + Send + Sync + 'static {
 }
 
 pub(super) trait Reader: Clone + Send + Sync + 'static {
-    /// Reads `len` bytes, or to the end of the file, and tells the attributes after that.
+    /// Reads `len` bytes, or to the end of the file. Also returns the attributes after the read.
     fn read_piece(
         &self,
         offset: u64,
@@ -76,30 +75,30 @@ pub(super) trait Reader: Clone + Send + Sync + 'static {
 pub(super) trait Destination: Clone + Send + Sync + 'static {
     type TempFile: TempFile<Inode = Self::Inode>;
     type Inode: Inode;
-    /// A file that is there.
+    /// A file in the directory.
     type Entry: Source;
 
     /// The attributes when it was opened.
     fn initial_metadata(&self) -> &Metadata;
-    /// Whether this copy has made it, so that nothing in it can be in the way.
+    /// Whether this copy created the directory, so that no older file can be in the way.
     fn is_new(&self) -> bool;
-    /// Whether its mode is somebody's choice, rather than the one that a copy makes it with.
+    /// Whether somebody chose the directory's mode. If not, it is still [`NEW_DIRECTORY_MODE`].
     fn has_own_mode(&self) -> bool {
         !self.is_new()
     }
     fn as_entry(&self) -> Self::Entry;
     fn look_up(&self, name: &OsStr) -> impl Future<Output = Result<Self::Entry>> + Send;
-    /// Opens a regular file in it, or [`Self::as_entry`], to change its attributes.
+    /// Opens a regular file in the directory, or [`Self::as_entry`], to change its attributes.
     fn inode(&self, file: &Self::Entry) -> impl Future<Output = Result<Self::Inode>> + Send;
-    /// Whether a regular file in it could be opened for writing.
+    /// Whether a regular file in the directory could be opened for writing.
     fn may_write(&self, file: &Self::Entry) -> impl Future<Output = Result<bool>> + Send;
-    /// Removes anything in it but a directory.
+    /// Removes an entry, which must not be a directory.
     fn remove(&self, entry: &Self::Entry) -> impl Future<Output = Result<()>> + Send;
     /// Opens the directory `name`, making it for its owner alone if need be.
     fn open_or_create_dir(&self, name: &OsStr) -> impl Future<Output = Result<Self>> + Send;
-    /// The top of the export that covers it, if there is one, or else itself.
+    /// The root of the export that covers this directory, if there is one, or else the directory.
     fn cross(self, exports: &NestedExports) -> impl Future<Output = Result<Self>> + Send;
-    /// Puts its entries on stable storage.
+    /// Puts the directory's entries on stable storage.
     fn flush(&self) -> impl Future<Output = Result<()>> + Send;
     /// Makes or replaces the symlink `name`, with the times of `source`.
     fn symlink(
@@ -109,15 +108,17 @@ pub(super) trait Destination: Clone + Send + Sync + 'static {
         target: &Path,
         source: &Metadata,
     ) -> impl Future<Output = Result<()>> + Send;
-    /// Starts a file that is to become `name`. If all of its `contents` are known, it may get the
-    /// start of them at once, as by a stable write; that count of bytes is returned too.
+    /// Creates the file `temporary`, which is to become `name`. If `contents` are given, their
+    /// start may be written at once, as a stable write. The number of bytes so written is returned
+    /// too.
     fn create_temp_file(
         &self,
         name: &OsStr,
         temporary: OsString,
         contents: Option<&Bytes>,
     ) -> impl Future<Output = Result<(Self::TempFile, usize)>> + Send;
-    /// Renames a regular file in it to `temporary`, and goes on with it as the draft of `name`.
+    /// Renames an existing regular file to `temporary`, and opens it as the temporary file for
+    /// `name`.
     fn adopt(
         &self,
         file: &Self::Entry,
@@ -131,8 +132,8 @@ pub(super) trait Inode: Send + Sync {
     /// Its URL or path.
     fn subject(&self) -> impl Display;
     fn stat(&self) -> impl Future<Output = Result<Metadata>> + Send;
-    /// Returns the attributes after that, if the reply has them. A mode and times are put on stable
-    /// storage.
+    /// Sets attributes, and returns the new ones if the reply has them. A mode and times are put on
+    /// stable storage.
     fn set(&self, settings: SetAttributes)
     -> impl Future<Output = Result<Option<Metadata>>> + Send;
 }
@@ -150,30 +151,33 @@ pub(super) trait TempFile: Clone + Send + Sync + 'static {
         data: Bytes,
         stability: Stability,
     ) -> impl Future<Output = Result<()>> + Send;
-    /// Has its server copy the start of `range` from `source`, as by an unstable write. Returns how
-    /// many bytes it did: none if that is not to be had.
+    /// Asks the server to copy the start of `range` from `source`, as an unstable write. Returns
+    /// the number of bytes copied, which is zero if the server cannot do that.
     fn copy_from(
         &self,
         source: &File,
         range: Range<u64>,
     ) -> impl Future<Output = Result<u64>> + Send;
-    /// Cuts it off at `size`, or adds a hole up to there.
+    /// Truncates the file to `size`, or extends it with a hole.
     fn set_len(&self, size: u64) -> impl Future<Output = Result<()>> + Send;
-    /// Makes sure that what was written will not be lost unnoticed, or says [`Cause::WritesLost`].
+    /// Ensures that the data written so far cannot be lost unnoticed, or fails with
+    /// [`Cause::WritesLost`].
     fn commit(&self) -> impl Future<Output = Result<()>> + Send;
-    /// Puts what was committed on stable storage, and then gives it another temporary name.
+    /// Puts the committed data on stable storage, and then gives the file another temporary name.
     fn checkpoint(&self, temporary: OsString) -> impl Future<Output = Result<()>> + Send;
-    /// Gives it a mode and times, if any, puts it on stable storage, and then renames it.
+    /// Sets the mode and times, if given, puts the file on stable storage, and then gives it its
+    /// final name.
     fn publish(&self, settings: Option<SetAttributes>) -> impl Future<Output = Result<()>> + Send;
     fn discard(&self) -> impl Future<Output = Result<()>> + Send;
 }
 
-/// A name that is nobody else's. It is not made from the final name, which may be as long as any.
+/// A random temporary name. It does not contain the final name, which may already be of the maximum
+/// length.
 pub(super) fn temporary_name() -> OsString {
     format!(".flitfs-{:016x}.part", fastrand::u64(..)).into()
 }
 
-/// What gives a file this mode, if any, and the times of `source`.
+/// The attributes that give a file this mode, if any, and the times of `source`.
 pub(super) fn settings(mode: Option<u32>, source: &Metadata) -> SetAttributes {
     SetAttributes {
         mode,

@@ -1,12 +1,14 @@
 //! Copying a tree.
 //!
-//! Each directory and each file is a task. A directory's task lists it, starts its children, waits
-//! for them, and only then sets its mode and times, which their arrival would have spoilt or been
-//! barred by. It waits for room before it starts a file. For a subdirectory it cannot, since all
-//! the room may be held by its ancestors; if there is none it lends its own, and waits for that
-//! child before it goes on.
+//! Each directory and each file is a task. A directory's task lists the directory, starts a task
+//! for each child, and waits for them. Only then does it set the mode and times: creating the
+//! children would change the times, and the mode might forbid it.
 //!
-//! No task is ever cancelled. When the job stops, each winds up by itself.
+//! A directory's task waits for a permit before it starts a file. It cannot wait for a permit for a
+//! subdirectory, since its own ancestors may hold them all. If none is free, it waits for that
+//! subdirectory to be copied before it goes on.
+//!
+//! No task is ever cancelled. When the job stops, each task cleans up and returns by itself.
 
 use std::ffi::{OsStr, OsString};
 use std::iter;
@@ -49,15 +51,17 @@ pub(super) async fn copy<S: Source, D: Destination>(
     into.dir.flush().await
 }
 
-/// Copies what `source` holds into a directory that has a mode of its own.
+/// Copies the contents of `source` into an existing directory, which keeps its own mode.
 async fn contents<S: Source, D: Destination>(
     job: &Arc<Job>,
     source: S,
     into: &Arc<DestDir<D>>,
 ) -> Result<()> {
-    let (listing, found) = (source.list().await?, into.dir.initial_metadata().mode);
+    let listing = source.list().await?;
+    let found = into.dir.initial_metadata().mode;
     check_distinct(&source, &into.dir, Cause::OntoItself).await?;
-    // With the source's mode, it is as an earlier sync would have left it.
+    // A destination that has the source's mode is taken to be the result of an earlier sync. It is
+    // made writable for now, and gets the source's times afterwards.
     let was_synced = job.is_sync && into.has_mode_of(&source).await?;
     if was_synced && found | OWNER_BITS != found {
         into.set_if_ours(SetAttributes::mode(found | OWNER_BITS))
@@ -73,7 +77,8 @@ async fn contents<S: Source, D: Destination>(
     Ok(())
 }
 
-/// Goes on to the export that covers a directory, if any, and reports those that the walk will miss.
+/// Crosses into the export that covers a directory, if any, and reports the exports below it that
+/// the walk cannot reach.
 async fn cross<S: Source>(job: &Job, dir: S) -> Result<S> {
     let dir = dir.cross(&job.source_exports).await?;
     for hidden in dir.hidden_exports(&job.source_exports).await? {
@@ -89,7 +94,7 @@ struct TreeLevel<D> {
     parent: Option<Arc<Self>>,
 }
 
-/// Boxed, because it starts itself.
+/// Copies the directory `source` to `name` in `into`. The future is boxed because it is recursive.
 fn directory<S: Source, D: Destination>(
     job: Arc<Job>,
     source: S,
@@ -105,23 +110,24 @@ fn directory<S: Source, D: Destination>(
         let listing = source.list().await?;
         let permissions = Permissions::of(&source).await?;
         let copy = Arc::new(into.open_or_create_dir(&job, &name).await?);
-        // Before its mode is touched. The listing would also meet our own temporary files, and a
-        // copy of one could take its place.
+        // Refuse a copy onto the source before the mode is changed. The listing would also meet
+        // this copy's temporary files, and could copy one onto another.
         if let Err(error) = check_distinct(&source, &copy.dir, Cause::OntoItself).await {
-            // The check has changed its times.
+            // The check has changed the directory's times, so restore them.
             copy.set_if_ours(side::settings(None, source.metadata()))
                 .await?;
             return Err(error);
         }
         let mode = copy.prepare(&job, &permissions).await?;
         if job.is_sync && parent.is_none() {
-            // Should we be killed, the next sync will not give an existing destination another mode.
+            // Set the mode now, in case this sync is killed: the next sync will find that the top
+            // directory exists, and will not change its mode.
             copy.set_if_ours(SetAttributes::mode(mode | OWNER_BITS))
                 .await?;
         }
         let level = TreeLevel::new(&source, copy, parent);
         level.fill::<S>(&job, listing).await;
-        // Also when the job has stopped, for a directory that existed may have been opened up.
+        // Finish even if the job has stopped, since `prepare` may have made the directory writable.
         level.copy.finish(&job, mode, source.metadata()).await
     })
 }
@@ -143,12 +149,14 @@ impl<D: Destination> TreeLevel<D> {
         if job.is_sync && !self.copy.dir.is_new() {
             S::ask_for_acls(&mut listing);
         }
-        let (mut children, mut names) = (Tasks::new(), SourceNames::default());
+        let mut children = Tasks::new();
+        let mut names = SourceNames::default();
         while let Ok(Some(child)) = job.unless_stopped(next::<S>(job, &mut listing)).await {
             match child {
                 Ok(child) => {
                     let name = names.add(child.name());
-                    // Only once its variant is in place does it show whether the two collide.
+                    // A collision with an earlier variant of the name shows only once that variant
+                    // is in place, so wait for the running copies.
                     while name.follows_variant && children.next().await.is_some() {}
                     self.start(job, child, name, &mut leftover_index, &mut children)
                         .await;
@@ -169,9 +177,11 @@ impl<D: Destination> TreeLevel<D> {
         leftover_index: &mut LeftoverIndex<D::Entry>,
         children: &mut Tasks<()>,
     ) {
-        let (job, dir) = (job.clone(), self.copy.clone());
+        let job = job.clone();
+        let dir = self.copy.clone();
         if !child.metadata().is_dir() {
-            let (permit, leftovers) = (job.reserve_file().await, leftover_index.take(&name.text));
+            let permit = job.reserve_file().await;
+            let leftovers = leftover_index.take(&name.text);
             return children.spawn(async move {
                 job.record(leaf::copy(&job, child, &dir, &name, leftovers).await);
                 drop(permit);
@@ -183,7 +193,8 @@ impl<D: Destination> TreeLevel<D> {
                 job.record(walk.await);
                 drop(permit);
             }),
-            // A task of its own all the same, so that the stack does not grow with the depth.
+            // Wait for the walk, but still spawn it, so that the stack does not grow with the
+            // depth.
             None => job.record(task::outcome(tokio::spawn(walk).await).await),
         }
     }
@@ -207,9 +218,9 @@ impl<D: Destination> TreeLevel<D> {
 
 /// Fails with `cause` if `source` is the directory `copy`.
 ///
-/// The two sides may be one file system by two routes, as when a server exports a local directory.
-/// Then only the inode number carries over. A snapshot shares that and the ctime too, so we change
-/// the one directory and see whether the other follows.
+/// The two sides may be one file system reached by two routes, as when a server exports a local
+/// directory. Then only the inode numbers are equal. A snapshot has the same inode number and ctime
+/// too, so this changes `copy`, and checks whether the ctime of `source` changes with it.
 async fn check_distinct(source: &impl Source, copy: &impl Destination, cause: Cause) -> Result<()> {
     if source.metadata().inode != copy.initial_metadata().inode {
         return Ok(());
@@ -221,9 +232,10 @@ async fn check_distinct(source: &impl Source, copy: &impl Destination, cause: Ca
     let copy = copy.as_entry();
     let before = copy.stat().await?.changed;
     let changed = source.stat().await?.changed;
-    match (before..=copy.stat().await?.changed).contains(&changed) {
-        true => Err(source.error(cause)),
-        false => Ok(()),
+    if (before..=copy.stat().await?.changed).contains(&changed) {
+        Err(source.error(cause))
+    } else {
+        Ok(())
     }
 }
 

@@ -46,7 +46,7 @@ fn read(
         }
         Ok(Acl::new(&Ace::from_posix(&access, &default)))
     };
-    // An NFSv4 mount has this one instead, as it came on the wire.
+    // A file on an NFSv4 mount has this attribute instead, in its XDR encoding.
     let nfs4 = || {
         let value = Bytes::from(value(c"system.nfs4_acl")?);
         Ok(match Decoder::new(&value).decode::<Vec<Ace>>() {

@@ -16,12 +16,10 @@ use rustix::fs::{self, Access, AtFlags, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::{LocalEntry, LocalFile, metadata, open_at};
-use crate::Follow;
-use crate::NestedExports;
 use crate::copy::side::{self, Destination, Inode, NEW_DIRECTORY_MODE, TempFile};
 use crate::mount::{SetAttributes, SetTime, Stability};
 use crate::task::blocking;
-use crate::{Metadata, Result, escape};
+use crate::{Follow, Metadata, NestedExports, Result, escape};
 
 #[derive(Clone)]
 pub(in crate::copy) struct LocalDir {
@@ -35,7 +33,7 @@ pub(in crate::copy) struct LocalDir {
 impl LocalDir {
     pub(in crate::copy) async fn open(path: &Path) -> Result<Self> {
         let entry = LocalEntry::find(path, Follow::Yes).await?;
-        // Only searching it is needed: it may be a drop box that we cannot read.
+        // Only search permission is needed: the directory may be a drop box that we cannot read.
         let dir = entry.open_with(OFlags::PATH | OFlags::DIRECTORY).await?;
         Ok(Self {
             dir,
@@ -86,7 +84,8 @@ impl Destination for LocalDir {
     }
 
     async fn look_up(&self, name: &OsStr) -> Result<LocalEntry> {
-        let (dir, name) = (Some(self.dir.clone()), name.into());
+        let dir = Some(self.dir.clone());
+        let name = name.into();
         blocking(move || LocalEntry::look_up(dir, name, Follow::No)).await
     }
 
@@ -153,10 +152,8 @@ impl Destination for LocalDir {
         target: &Path,
         source: &Metadata,
     ) -> Result<()> {
-        let (target, times) = (
-            target.to_owned(),
-            timestamps(source.accessed, source.modified),
-        );
+        let target = target.to_owned();
+        let times = timestamps(source.accessed, source.modified);
         let made = self.dir.with_name(name, move |dir, name| {
             fs::symlinkat(target, dir, &temporary)?;
             let published = match fs::utimensat(dir, &temporary, &times, AtFlags::SYMLINK_NOFOLLOW)
@@ -186,7 +183,8 @@ impl Destination for LocalDir {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
             let file = fs::openat(dir, &temporary, flags, Mode::from(side::TEMP_FILE_MODE))?;
             let file = File::from(file);
-            // The write of the rest meets a failure again, and then has a draft to discard.
+            // A failure is ignored here. The caller's write of the rest meets it again, and by then
+            // has a file to discard.
             let written = file.write_at(&contents, 0).unwrap_or(0);
             Ok((metadata(&file)?, file, temporary, written))
         });
@@ -217,7 +215,8 @@ struct LocalTempFileInner {
     opened: Metadata,
     temporary: Mutex<OsString>,
     name: OsString,
-    /// The kernel takes one write to a file at a time, and the others would spin while they wait.
+    /// Serializes writes. The kernel does one write to a file at a time, and the other threads
+    /// would spin while they wait.
     write_lock: Mutex<()>,
 }
 
@@ -252,7 +251,8 @@ impl TempFile for LocalTempFile {
         self.0.file.with(move |file| file.set_len(size)).await
     }
 
-    /// This machine cannot lose its cache and go on with the copy, so one flush at the end will do.
+    /// If this machine loses its page cache, the copy ends too. So one flush, in `publish`, is
+    /// enough.
     async fn commit(&self) -> Result<()> {
         Ok(())
     }
@@ -261,7 +261,8 @@ impl TempFile for LocalTempFile {
         let this = self.0.clone();
         let renamed = self.0.file.with(move |file| {
             file.sync_data()?;
-            let (dir, mut present) = (this.dir.file(), this.temporary.lock());
+            let dir = this.dir.file();
+            let mut present = this.temporary.lock();
             fs::renameat(dir, &*present, dir, &temporary)?;
             *present = temporary;
             Ok(())

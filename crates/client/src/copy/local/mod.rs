@@ -21,14 +21,12 @@ use rustix::io::Errno;
 
 pub(super) use self::destination::LocalDir;
 use super::side::{Reader, Source};
-use crate::NestedExports;
 use crate::acl::Acl;
 
 use crate::task::blocking;
-use crate::{Cause, Error, Metadata, Result, escape};
-use crate::{Follow, path};
+use crate::{Cause, Error, Follow, Metadata, NestedExports, Result, escape, path};
 
-/// An open file or directory, and what the user calls it.
+/// An open file or directory, with its path for messages.
 #[derive(Clone)]
 pub(super) struct LocalFile(Arc<(File, PathBuf)>);
 
@@ -45,7 +43,7 @@ impl LocalFile {
         &self.0.1
     }
 
-    /// Does `work` on the file; a failure is the file's.
+    /// Runs `work` on a blocking thread. An error names this file.
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&File) -> io::Result<T> + Send + 'static,
@@ -55,13 +53,14 @@ impl LocalFile {
         done.map_err(|error| Error::new(escape(self.path()), error))
     }
 
-    /// Does `work` on a name in this directory; a failure is that name's.
+    /// Runs `work` on a blocking thread, for a name in this directory. An error names that entry.
     async fn with_name<T: Send + 'static>(
         &self,
         name: &OsStr,
         work: impl FnOnce(&File, &OsStr) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (this, owned) = (self.clone(), name.to_owned());
+        let this = self.clone();
+        let owned = name.to_owned();
         let done = blocking(move || work(this.file(), &owned)).await;
         done.map_err(|error| Error::new(escape(&self.path().join(name)), error))
     }
@@ -107,17 +106,20 @@ impl LocalEntry {
         }
     }
 
-    /// Opens the very file that was found.
+    /// Opens the file, and fails if its name now leads to another file than the one that was found.
     pub(super) async fn reopen(&self, flags: OFlags) -> Result<LocalFile> {
         let file = self.open_with(flags | NO_SIDE_EFFECTS).await?;
-        match file.with(metadata).await?.id() == self.metadata.id() {
-            true => Ok(file),
-            false => Err(self.error(Errno::NOENT.into())),
+        if file.with(metadata).await?.id() == self.metadata.id() {
+            Ok(file)
+        } else {
+            Err(self.error(Errno::NOENT.into()))
         }
     }
 
     async fn open_with(&self, flags: OFlags) -> Result<LocalFile> {
-        let (dir, name, follow) = (self.dir.clone(), self.name.clone(), self.follow);
+        let dir = self.dir.clone();
+        let name = self.name.clone();
+        let follow = self.follow;
         let file =
             blocking(move || open_at(dir.as_ref().map(LocalFile::file), &name, follow, flags));
         let file = file.await.map_err(|error| self.error(error.into()))?;
@@ -146,7 +148,9 @@ impl Source for LocalEntry {
     }
 
     async fn acl(&self) -> Result<Acl> {
-        let (dir, name, follow) = (self.dir.clone(), self.name.clone(), self.follow);
+        let dir = self.dir.clone();
+        let name = self.name.clone();
+        let follow = self.follow;
         let metadata = self.metadata;
         let acl = blocking(move || {
             // A path saves opening the file, but may be too long.
@@ -189,7 +193,8 @@ impl Source for LocalEntry {
 
     async fn next(listing: &mut LocalListing) -> Option<Result<Self>> {
         while listing.ready.is_empty() {
-            let (dir, stream) = (listing.dir.clone(), listing.stream.take()?);
+            let dir = listing.dir.clone();
+            let stream = listing.stream.take()?;
             *listing = blocking(move || LocalListing::read_batch(dir, stream)).await;
         }
         listing.ready.pop_front()
@@ -205,7 +210,8 @@ impl Source for LocalEntry {
         len: usize,
         pool: &Pool,
     ) -> Result<(Bytes, Metadata, Acl)> {
-        let (pool, found) = (pool.clone(), self.metadata);
+        let pool = pool.clone();
+        let found = self.metadata;
         file.with(move |file| {
             let acl = acl::of_file(file, &found)?;
             Ok((read(file, 0, len, &pool)?, metadata(file)?, acl))
@@ -251,7 +257,7 @@ impl Reader for LocalFile {
             match start.and_then(|start| Ok(start..fs::seek(file, SeekFrom::Hole(start))?)) {
                 Ok(data) => Ok(Some(data)),
                 Err(Errno::NXIO) => Ok(None),
-                // Some of the kernel's own files cannot tell.
+                // Some pseudo files, such as those in /proc, do not support `SEEK_DATA`.
                 Err(Errno::INVAL) => Ok(Some(offset..u64::MAX)),
                 Err(errno) => Err(errno.into()),
             }
@@ -288,7 +294,8 @@ fn full_path(dir: &Option<LocalFile>, name: &OsStr) -> PathBuf {
 
 /// Reads `len` bytes, or to the end of the file.
 fn read(file: &File, offset: u64, len: usize, pool: &Pool) -> io::Result<Bytes> {
-    let (mut buffer, mut filled) = (pool.take(len), 0);
+    let mut buffer = pool.take(len);
+    let mut filled = 0;
     while filled < len {
         match file.read_at(&mut buffer[filled..], offset + filled as u64)? {
             0 => break,
@@ -303,7 +310,8 @@ fn metadata(file: &File) -> io::Result<Metadata> {
     Metadata::try_from(&file.metadata()?)
 }
 
-/// Should a pipe or terminal have taken a file's place, opening it must do nothing.
+/// If a pipe or terminal has taken a file's place, opening it must neither block nor make it the
+/// controlling terminal.
 const NO_SIDE_EFFECTS: OFlags = OFlags::NONBLOCK.union(OFlags::NOCTTY);
 /// Linux itself ends a lease after `fs.lease-break-time`, which is 45 s by default.
 const LEASE_WAIT_MAX: Duration = Duration::from_secs(60);
