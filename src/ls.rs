@@ -60,7 +60,7 @@ impl Args {
                 Ok(row) => rows.push(row),
                 Err(error) if error.kind() == ErrorKind::TimedOut => return Err(error.into()),
                 Err(error) => {
-                    crate::report(&error);
+                    crate::report(&crate::advice::explain(&error));
                     is_complete = false;
                 }
             }

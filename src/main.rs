@@ -1,5 +1,6 @@
 //! The `flitfs` command. Data goes to standard output, and everything else to standard error.
 
+mod advice;
 mod bench;
 mod capture;
 mod cat;
@@ -111,7 +112,7 @@ fn main() -> ExitCode {
         Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
         Err(error) if error.is::<Reported>() => ExitCode::FAILURE,
         Err(error) => {
-            report(&error);
+            report(&advice::explain(error.as_ref()));
             ExitCode::FAILURE
         }
     }

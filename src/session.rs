@@ -118,7 +118,8 @@ impl Session {
     /// Connects in a task that outlives an interruption. The server may already hold state for this
     /// client, which only closing the finished client releases.
     async fn connect_first(&self, url: &Url) -> flitfs_client::Result<Client> {
-        let (url, options) = (url.clone(), self.options.clone());
+        let url = url.clone();
+        let options = self.options.clone();
         let task = tokio::spawn(async move { Client::connect(&url, &options).await });
         self.connecting.replace(Some(task));
         let joined = future::poll_fn(|cx| {
@@ -159,7 +160,10 @@ impl Session {
             && let Err(error) = client.remove_file(path).await
             && error.kind() != io::ErrorKind::NotFound
         {
-            warn!("a scratch file may be left: {error}");
+            warn!(
+                "a scratch file may be left: {}",
+                crate::advice::explain(&error)
+            );
         }
         if let Some(task) = self.connecting.take()
             && let Ok(Ok(Ok(client))) = timeout(DISCONNECT_TIMEOUT, task).await

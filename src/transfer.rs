@@ -3,11 +3,12 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use flitfs_client::{Cause, Error, Location, Progress, Transfer, Url, UrlError};
+use flitfs_client::{Location, Progress, Transfer, Url, UrlError};
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::advice;
 use crate::session::Session;
 
 /// Runs the transfer that `prepare` makes of a source and a destination.
@@ -27,15 +28,8 @@ pub(crate) async fn run(
     let for_failures = bar.0.clone();
     let transfer = transfer
         .on_progress(move |progress| show(&for_progress, progress))
-        .keep_going(move |error| for_failures.suspend(|| crate::report(&advise(error))));
-    transfer.run().await.map_err(advise)
-}
-
-fn advise(error: Error) -> anyhow::Error {
-    match error.cause() {
-        Cause::WriteProtected => anyhow!("{error}; use -f to replace it"),
-        _ => error.into(),
-    }
+        .keep_going(move |error| for_failures.suspend(|| crate::report(&advice::explain(&error))));
+    Ok(transfer.run().await?)
 }
 
 /// A SOURCE or DEST.

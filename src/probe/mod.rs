@@ -1,5 +1,7 @@
 //! `flitfs probe`.
 
+mod advice;
+
 use std::fmt::{self, Display, Formatter};
 use std::net::IpAddr;
 use std::time::Duration;
@@ -62,8 +64,9 @@ impl Display for Text<'_> {
     fn fmt(&self, f: &mut Formatter) -> fmt::Result {
         for section in self.0.checks.chunk_by(|a, b| heading(a) == heading(b)) {
             writeln!(f, "{}", heading(&section[0]))?;
-            let same_skip =
-                |a: &Check, b: &Check| is_skipped(a) && is_skipped(b) && a.summary == b.summary;
+            let same_skip = |a: &Check, b: &Check| {
+                is_skipped(a) && is_skipped(b) && advice::summary(a) == advice::summary(b)
+            };
             for run in section.chunk_by(same_skip) {
                 row(f, run)?;
             }
@@ -99,7 +102,9 @@ impl Text<'_> {
         if !working.is_mountable() {
             return writeln!(f, "Only flitfs can use that; Linux cannot mount it.");
         }
-        let note = working.mount_note.as_ref().map(|note| format!(", {note}"));
+        let note = working
+            .mount_note
+            .map(|note| format!(", {}", advice::mount_note(note)));
         wrapped(f, "", &format!("To mount it{}:", note.unwrap_or_default()))?;
         writeln!(f, "  {}", mount_command(working))
     }
@@ -119,10 +124,10 @@ fn broken(f: &mut Formatter, check: &Check) -> fmt::Result {
             "{}{}: {}",
             over.unwrap_or_default(),
             check.step,
-            check.summary
+            advice::summary(check)
         ),
     )?;
-    wrapped(f, "  To do: ", &problem.cure)
+    wrapped(f, "  To do: ", &advice::cure(problem))
 }
 
 /// One check, or several in a row that were skipped for the same reason.
@@ -138,11 +143,15 @@ fn row(f: &mut Formatter, run: &[Check]) -> fmt::Result {
         _ => status(check),
     };
     let start = format!("  {label:8}{step:17}");
-    wrapped(f, &start, &check.summary)?;
+    wrapped(f, &start, &advice::summary(check))?;
     if let Some(problem) = check.status.problem() {
         let indent = start.len();
         wrapped(f, &format!("{:>indent$}", "cause: "), &causes(problem))?;
-        wrapped(f, &format!("{:>indent$}", "to do: "), &problem.cure)?;
+        wrapped(
+            f,
+            &format!("{:>indent$}", "to do: "),
+            &advice::cure(problem),
+        )?;
     }
     Ok(())
 }
@@ -178,13 +187,13 @@ fn causes(problem: &Problem) -> String {
 }
 
 fn is_skipped(check: &Check) -> bool {
-    matches!(check.status, Status::Skipped)
+    matches!(check.status, Status::Skipped(_))
 }
 
 fn status(check: &Check) -> &'static str {
     match check.status {
         Status::Passed => "passed",
-        Status::Skipped => "skipped",
+        Status::Skipped(_) => "skipped",
         Status::Warning(_) => "warning",
         Status::Failed(_) => "failed",
     }
@@ -224,7 +233,7 @@ fn to_json(url: &Url, report: &Report) -> Value {
         "works": working.is_some(),
         "transports": transports.map(Transport::to_string).collect::<Vec<_>>(),
         "mount_command": working.filter(|working| working.is_mountable()).map(mount_command),
-        "mount_note": working.and_then(|working| working.mount_note.as_ref()),
+        "mount_note": working.and_then(|working| working.mount_note).map(advice::mount_note),
         "failure": failure.map(check_to_json),
         "checks": report.checks.iter().map(check_to_json).collect::<Vec<_>>(),
     })
@@ -245,10 +254,10 @@ fn check_to_json(check: &Check) -> Value {
         "transport": check.transport.map(|transport| transport.to_string()),
         "step": check.step.name(),
         "status": status(check),
-        "summary": check.summary,
+        "summary": advice::summary(check),
         "cause": problem.map(|problem| problem.cause.name()),
         "alternatives": alternatives.map(|cause| cause.name()).collect::<Vec<_>>(),
-        "cure": problem.map(|problem| &problem.cure),
+        "cure": problem.map(advice::cure),
         "facts": facts.collect::<Map<_, _>>(),
     })
 }

@@ -1,11 +1,12 @@
 //! The listening end, which supplies data to whoever is allowed to ask.
 
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use flitfs_rdma::{Completion, Config, Connection, Error, Listener, Provider};
+use flitfs_runtime::RateLimitedLog;
 use flitfs_server::IpNet;
 use tokio::task::JoinSet;
 use tracing::{debug, warn};
@@ -26,7 +27,7 @@ pub(super) fn configure(config: Config, provider: Provider) -> Config {
 /// Serves loopback and the `allowed` networks until the listener fails.
 pub(super) async fn serve(mut listener: Listener, allowed: Vec<IpNet>) -> Result<Infallible> {
     let mut clients = JoinSet::new();
-    let mut quiet_until = Instant::now();
+    let refusals = RateLimitedLog::new(REFUSAL_LOG_INTERVAL);
     loop {
         let request = listener.accept().await?;
         while clients.try_join_next().is_some() {}
@@ -42,11 +43,7 @@ pub(super) async fn serve(mut listener: Listener, allowed: Vec<IpNet>) -> Result
                 });
             }
             // Anyone can cause a refusal, so the log gets only so many.
-            Err(error) if Instant::now() >= quiet_until => {
-                quiet_until = Instant::now() + REFUSAL_LOG_INTERVAL;
-                warn!("refused {peer}: {error:#}");
-            }
-            Err(_) => {}
+            Err(error) => refusals.warn(format_args!("refused {peer}: {error:#}")),
         }
     }
 }

@@ -1,8 +1,9 @@
-//! A real call through each kind of chunk.
+//! The checks that make a real call with each kind of chunk.
 //!
-//! The long ones also show whether full-size packets pass. A Write chunk needs a file to read, so
-//! one is looked for. A Read chunk needs a WRITE, and so leave to make a scratch file: a server may
-//! carry out even a WRITE to a directory. Bytes that went by RDMA are compared with what TCP sees.
+//! The long chunks also show whether full-size packets pass. A Write chunk needs a file to read, so
+//! the probe looks for one. A Read chunk needs a WRITE, which is made only to a scratch file: a
+//! server might carry out even a WRITE to a directory. Bytes that went over RDMA are compared with
+//! the same bytes read over TCP.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -14,28 +15,27 @@ use flitfs_rpc as rpc;
 use tokio::time::{sleep, timeout};
 
 use super::diagnose;
+use super::remedy::{Remedy, SkipReason};
 use super::report::{Aborted, Check, Checklist, Fact, Fault, Step};
-use super::server::Target;
+use super::target::Target;
 use crate::Cause;
 use crate::diagnostics::{Connection, Export, PACKET_BYTES_MAX, within};
 use crate::mount::{Cookie, Creation, Handle, Mount, Node, Stability};
 
 pub(super) async fn examine(
     target: &Target,
-    link: &Connection,
+    connection: &Connection,
     export: &Export,
     checklist: &mut Checklist,
 ) -> Result<(), Aborted> {
-    let mount = within(target.probe.disk_timeout(), link.mount_v3(export)).await;
-    let rdma =
-        mount.map_err(|cause| checklist.abort(diagnose::call(Step::PositionZero, &cause)))?;
+    let mount = within(target.probe.disk_timeout(), connection.mount_v3(export)).await;
+    let rdma = mount.map_err(|cause| checklist.abort(diagnose::call(Step::PositionZero, cause)))?;
     let reference = target.mount.as_ref().unwrap_or(&rdma);
     let node = target.resolve(reference).await;
-    let node =
-        node.map_err(|cause| checklist.abort(target.bad_path(Step::PositionZero, &cause)))?;
+    let node = node.map_err(|cause| checklist.abort(target.bad_path(Step::PositionZero, cause)))?;
     let chunks = ChunkChecks {
         target,
-        link,
+        connection,
         rdma: &rdma,
         reference,
         node,
@@ -47,22 +47,17 @@ pub(super) async fn examine(
     if target.probe.writes {
         chunks.with_scratch_file(checklist).await?;
     } else {
-        checklist.push(
-            Step::ScratchFile.skipped("--write would also check the bytes that the server gets"),
-        );
+        checklist.push(Step::ScratchFile.skipped_for(SkipReason::NoScratchFile));
         chunks.without_writing(checklist).await?;
     }
-    checklist.update(
-        Step::MtuBack
-            .skipped("found nothing long to read; name a file in the URL, or give --write"),
-    );
-    // It comes last, because a server that drops the call never returns its credit.
+    checklist.update(Step::MtuBack.skipped_for(SkipReason::NoLongReply));
+    // This check comes last, because a server that drops the call never returns its credit.
     checklist.require(chunks.position_zero().await)
 }
 
 struct ChunkChecks<'a> {
     target: &'a Target,
-    link: &'a Connection,
+    connection: &'a Connection,
     rdma: &'a Mount,
     /// The same export over TCP, if the server has that.
     reference: &'a Mount,
@@ -90,19 +85,20 @@ impl ChunkChecks<'_> {
                 return Err(Aborted);
             }
         };
-        let check = outcome.unwrap_or_else(|cause| diagnose::call(step, &cause));
+        let check = outcome.unwrap_or_else(|cause| diagnose::call(step, cause));
         if let [(_, Fact::Number(bytes @ PACKET_BYTES_MAX..))] = check.facts[..] {
             checklist.update(mtu_step.passed(format_args!("a chunk of {bytes} bytes arrives")));
         }
         checklist.require(check)
     }
 
-    /// Returns once a NULL call gets no answer. A lost packet holds that up, and a slow disk does not.
+    /// Returns once a NULL call gets no answer. A lost packet delays that answer, but a slow disk
+    /// does not.
     async fn wait_until_stalled(&self) {
         let step_timeout = self.target.probe.step_timeout;
         loop {
             sleep(step_timeout / 2).await;
-            let ping = self.link.ping_behind_calls(step_timeout / 10);
+            let ping = self.connection.ping_behind_calls(step_timeout / 10);
             if timeout(step_timeout, ping).await.is_err() {
                 return;
             }
@@ -111,67 +107,81 @@ impl ChunkChecks<'_> {
 
     /// The URL's directory, or else the top of the export.
     fn dir(&self) -> Handle {
-        match self.node.metadata.is_dir() {
-            true => self.node.handle,
-            false => self.rdma.root(),
+        if self.node.metadata.is_dir() {
+            self.node.handle
+        } else {
+            self.rdma.root()
         }
     }
 
     async fn position_zero(&self) -> Check {
-        let (step, link) = (Step::PositionZero, self.link);
+        let step = Step::PositionZero;
+        let connection = self.connection;
         let step_timeout = self.target.probe.step_timeout;
-        match within(step_timeout, link.inode_by_position_zero(self.node.handle)).await {
+        match within(
+            step_timeout,
+            connection.inode_by_position_zero(self.node.handle),
+        )
+        .await
+        {
             Ok(inode) if inode == self.node.metadata.inode => {
                 step.passed("the server fetched a whole GETATTR, and answered it")
             }
-            Ok(_) => step.failed("a GETATTR was answered for another file", diagnose::bad_transfer()),
-            Err(Cause::Rpc(rpc::Error::TimedOut { .. })) if within(step_timeout, link.ping()).await.is_ok() => {
+            Ok(_) => step.failed(
+                "a GETATTR was answered for another file",
+                diagnose::bad_transfer(),
+            ),
+            Err(Cause::Rpc(rpc::Error::TimedOut { .. }))
+                if within(step_timeout, connection.ping()).await.is_ok() =>
+            {
                 step.warning(
                     "the server ignores a call that it has to fetch whole",
-                    Fault::NoAnswer.cure("only a few calls need that, such as one that sets a large ACL: use TCP for those"),
+                    Fault::NoAnswer.remedy(Remedy::UseTcpForLongCalls),
                 )
             }
-            Err(cause) => diagnose::call(step, &cause),
+            Err(cause) => diagnose::call(step, cause),
         }
     }
 
     async fn reply_chunk(&self) -> Result<Check, Cause> {
         let step = Step::ReplyChunk;
-        let (link, len) = (self.link, self.rdma.limits().list_bytes);
-        Ok(match link.list_by_reply_chunk(self.dir(), len).await {
-            Ok(0) => {
-                step.skipped("the listing is so short that it came inline; name a larger directory")
-            }
-            Ok(bytes) => step
-                .passed(format_args!("READDIRPLUS returned {bytes} bytes in it"))
-                .with("bytes", Fact::Number(bytes)),
-            Err(cause) if is_refusal(&cause) => {
-                step.skipped(format_args!("cannot list the directory: {cause}"))
-            }
-            Err(cause) => return Err(cause),
-        })
+        let connection = self.connection;
+        let len = self.rdma.limits().list_bytes;
+        Ok(
+            match connection.list_by_reply_chunk(self.dir(), len).await {
+                Ok(0) => step.skipped(
+                    "the listing is so short that it came inline; name a larger directory",
+                ),
+                Ok(bytes) => step
+                    .passed(format_args!("READDIRPLUS returned {bytes} bytes in it"))
+                    .with("bytes", Fact::Number(bytes)),
+                Err(cause) if is_refusal(&cause) => step
+                    .skipped(format_args!("cannot list the directory: {cause}"))
+                    .with_error(cause),
+                Err(cause) => return Err(cause),
+            },
+        )
     }
 
     async fn without_writing(&self, checklist: &mut Checklist) -> Result<(), Aborted> {
-        checklist.push(
-            Step::ReadChunk.skipped("it takes a WRITE, and so --write and a directory to write in"),
-        );
+        checklist.push(Step::ReadChunk.skipped_for(SkipReason::NeedsWrite));
         if let Ok(Some(file)) = within(self.target.probe.disk_timeout(), self.find_file()).await {
             return self
                 .step(Step::WriteChunk, self.read(file), checklist)
                 .await;
         }
-        let reason = "found no file with data to read; name one in the URL, or give --write";
-        checklist.push(Step::WriteChunk.skipped(reason));
+        checklist.push(Step::WriteChunk.skipped_for(SkipReason::NoFileToRead));
         Ok(())
     }
 
     async fn with_scratch_file(&self, checklist: &mut Checklist) -> Result<(), Aborted> {
-        let (step, step_timeout) = (Step::ScratchFile, self.target.probe.disk_timeout());
+        let step = Step::ScratchFile;
+        let disk_timeout = self.target.probe.disk_timeout();
         let name = format!(".flitfs-probe-{:016x}", fastrand::u64(..));
-        let (dir, file) = (self.dir(), OsStr::new(&name));
+        let dir = self.dir();
+        let file = OsStr::new(&name);
         let how = Creation::Temporary(None);
-        let made = within(step_timeout, self.reference.create(dir, file, 0o600, how)).await;
+        let made = within(disk_timeout, self.reference.create(dir, file, 0o600, how)).await;
         let outcome = match &made {
             Ok(made) => self.write_and_read(made.node.handle, checklist).await,
             Err(_) => self.without_writing(checklist).await,
@@ -179,16 +189,19 @@ impl ChunkChecks<'_> {
         let removed = match &made {
             Err(cause) if is_refusal(cause) => Ok(()),
             // A CREATE that got no answer may have run.
-            _ => within(step_timeout, self.reference.remove_file(dir, file)).await,
+            _ => within(disk_timeout, self.reference.remove_file(dir, file)).await,
         };
         checklist.push(match (made, removed) {
-            (_, Err(cause)) if cause.kind() != ErrorKind::NotFound => step.warning(
-                format_args!("{name} may be left: {cause}"),
-                Fault::CannotWrite.cure("remove it"),
-            ),
+            (_, Err(cause)) if cause.kind() != ErrorKind::NotFound => step
+                .warning(
+                    format_args!("{name} may be left: {cause}"),
+                    Fault::CannotWrite.remedy(Remedy::RemoveScratchFile),
+                )
+                .with_error(cause),
             (Err(cause), _) => {
-                let cure = Fault::CannotWrite.cure("name a directory in which this user may write");
-                step.warning(format_args!("cannot make one: {cause}"), cure)
+                let problem = Fault::CannotWrite.remedy(Remedy::UseWritableDirectory);
+                step.warning(format_args!("cannot make one: {cause}"), problem)
+                    .with_error(cause)
             }
             _ => step.passed(format_args!("made and removed {name}")),
         });
@@ -211,19 +224,21 @@ impl ChunkChecks<'_> {
         let open = self.rdma.open_unchecked(file);
         match open.write(0, data.clone(), Stability::Unstable).await {
             Err(cause) if is_refusal(&cause) => {
-                return Ok(step.skipped(format_args!("cannot write: {cause}")));
+                return Ok(step
+                    .skipped(format_args!("cannot write: {cause}"))
+                    .with_error(cause));
             }
             written => written?,
         }
         let found = self.read_start(file, len).await?;
-        Ok(match !found.is_empty() && data.starts_with(&found) {
-            true => step
-                .passed(format_args!("a WRITE of {len} bytes arrived intact"))
-                .with("bytes", Fact::Number(len)),
-            false => step.failed(
+        Ok(if !found.is_empty() && data.starts_with(&found) {
+            step.passed(format_args!("a WRITE of {len} bytes arrived intact"))
+                .with("bytes", Fact::Number(len))
+        } else {
+            step.failed(
                 "what was written reads back differently",
                 diagnose::bad_transfer(),
-            ),
+            )
         })
     }
 
@@ -231,19 +246,20 @@ impl ChunkChecks<'_> {
         let step = Step::WriteChunk;
         let before = self.read_start(file, DATA_BYTES).await?;
         let len = DATA_BYTES.min(self.rdma.limits().read_bytes);
-        let (data, placed) = self.link.read_by_write_chunk(file, len).await?;
+        let (data, placed) = self.connection.read_by_write_chunk(file, len).await?;
         let len = data.len().min(before.len());
         if len == 0 {
             return Ok(step.skipped("the file is empty"));
         }
         if data[..len] != before[..len] {
             let after = self.read_start(file, DATA_BYTES).await?;
-            return Ok(match after == before {
-                true => step.failed(
+            return Ok(if after == before {
+                step.failed(
                     "a READ returned other bytes than the file holds",
                     diagnose::bad_transfer(),
-                ),
-                false => step.skipped("the file changed while it was read"),
+                )
+            } else {
+                step.skipped("the file changed while it was read")
             });
         }
         Ok(match placed {
@@ -271,7 +287,8 @@ impl ChunkChecks<'_> {
 
     /// A file that we may read: the URL's, or the largest near the start of its directory.
     async fn find_file(&self) -> Result<Option<Handle>, Cause> {
-        let (mut nodes, mut dirs) = (vec![self.node], VecDeque::from([self.dir()]));
+        let mut nodes = vec![self.node];
+        let mut dirs = VecDeque::from([self.dir()]);
         for _ in 0..=SEARCH_MAX {
             nodes.retain(|node| node.metadata.is_file() && node.metadata.size > 0);
             nodes.sort_by_key(|node| Reverse(node.metadata.size));

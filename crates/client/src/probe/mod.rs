@@ -1,8 +1,8 @@
 //! Checks an NFS server step by step, and says where NFS over RDMA breaks and what to do.
 //!
-//! The probe looks at this host, then at the server over TCP, then at every RDMA transport side by
-//! side. What TCP shows is the evidence for the rest: whether the server is there at all, what
-//! address it sees us at, and what its answers over RDMA should be.
+//! The probe checks this host, then the server over TCP, and then every RDMA transport
+//! concurrently. TCP supplies the evidence for the rest: whether the server is there at all, which
+//! address it sees for this host, and what its answers over RDMA should be.
 //!
 //! ```no_run
 //! use flitfs_client::probe::{Probe, Verdict};
@@ -17,20 +17,24 @@
 
 mod chunks;
 mod diagnose;
+mod host;
 mod local;
 mod rdma;
+mod remedy;
 mod report;
 mod server;
+mod target;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use remedy::{MountNote, Remedy, SkipReason};
 pub use report::{Check, Fact, Fault, Problem, Report, Status, Step, Verdict, Working};
 
 use crate::task::Tasks;
 use crate::{Options, Transport, Url, Version};
 use report::Checklist;
-use server::Target;
+use target::Target;
 
 /// A probe of one server.
 #[derive(Clone, Debug)]
@@ -56,7 +60,8 @@ impl Probe {
         }
     }
 
-    /// How long a step waits for an answer. One that may wait for a disk takes a few times that.
+    /// How long a step waits for an answer. A step that may wait for a disk waits three times as
+    /// long.
     #[must_use]
     pub fn step_timeout(mut self, step_timeout: Duration) -> Self {
         self.step_timeout = step_timeout;
@@ -72,12 +77,14 @@ impl Probe {
 
     /// Makes the checks. If the future is dropped, a scratch file may be left.
     pub async fn run(mut self) -> Report {
-        // The probe is to see a silence for itself, before a connection tries to mend it.
+        // Keep the client from reconnecting before a step has timed out, which would hide the
+        // fault.
         self.options.timeout = self.disk_timeout().saturating_mul(4);
         let mut checklist = Checklist::default();
         let target = Target::examine(&self, &mut checklist).await.map(Arc::new);
         let mut checks = local::examine(target.as_deref());
-        checks.extend(checklist.complete(server::STEPS, None, EARLIER_FAILURE));
+        checks
+            .extend(checklist.complete(server::STEPS, None, |step| step.skipped(EARLIER_FAILURE)));
 
         let transports = self.transports();
         let mut tasks = Tasks::new();
@@ -90,8 +97,12 @@ impl Probe {
             tasks.spawn(async move {
                 let checks = match target {
                     Some(target) if is_wanted => rdma::examine(&target, transport).await,
-                    Some(_) => rdma::skip(transport, "--transport names another"),
-                    None => rdma::skip(transport, "the server was not reached"),
+                    Some(_) => rdma::skip(transport, |step| {
+                        step.skipped_for(SkipReason::OtherTransport)
+                    }),
+                    None => {
+                        rdma::skip(transport, |step| step.skipped("the server was not reached"))
+                    }
                 };
                 (index, checks)
             });
@@ -105,9 +116,12 @@ impl Probe {
         Report { checks, verdict }
     }
 
-    /// Those that the report has steps for.
+    /// The transports that the report has steps for.
     fn transports(&self) -> Vec<Transport> {
-        let opa = (self.options.transport).filter(|&named| named == Transport::Opa);
+        let opa = self
+            .options
+            .transport
+            .filter(|&named| named == Transport::Opa);
         Transport::RDMA.into_iter().chain(opa).collect()
     }
 
@@ -126,7 +140,7 @@ fn verdict(checks: &[Check], mut transports: Vec<Transport>, target: Option<&Tar
             .iter()
             .filter(|check| check.transport == Some(*transport));
         let is_proof = |check: &Check| {
-            check.step == Step::PositionZero && !matches!(check.status, Status::Skipped)
+            check.step == Step::PositionZero && !matches!(check.status, Status::Skipped(_))
         };
         own.clone().any(is_proof) && !own.any(Check::has_failed)
     };
@@ -148,53 +162,46 @@ fn verdict(checks: &[Check], mut transports: Vec<Transport>, target: Option<&Tar
             mount_note,
         });
     }
-    // Of equals, that of the better transport.
+    // Among equally significant failures, take that of the preferred transport, which comes first.
     let best = failures
         .rev()
         .max_by_key(|check| diagnose::significance(check))
         .cloned();
     Verdict::Broken(best.unwrap_or_else(|| {
-        let cure = Fault::Other.cure("name an RDMA transport, or none");
-        Step::Connection.failed("no RDMA transport was tried", cure)
+        let problem = Fault::Other.remedy(Remedy::NameRdmaTransport);
+        Step::Connection.failed("no RDMA transport was tried", problem)
     }))
 }
 
-/// flitfs brings its own RDMA, which the kernel cannot use.
-fn mount_note(transports: &[Transport], checks: &[Check], target: &Target) -> Option<String> {
+/// What the kernel needs in order to mount. It cannot use the software RDMA that worked for flitfs.
+fn mount_note(transports: &[Transport], checks: &[Check], target: &Target) -> Option<MountNote> {
     if transports == [Transport::Opa] {
         return None;
     }
     if target.dialer.addr.ip().is_loopback() {
-        return Some(
-            "first put in another address of the server (Linux refuses RDMA on loopback)".into(),
-        );
+        return Some(MountNote::Loopback);
     }
     let roce_obstacle = if target.is_local() {
-        Some("Linux does no RoCE to its own host")
+        Some(MountNote::RoceToOwnHost)
     } else if target.probe.options.udp_port != Options::default().udp_port {
-        Some("Linux sends RoCE to UDP port 4791 alone")
+        Some(MountNote::RoceUdpPort)
     } else if checks
         .iter()
         .any(|check| check.cause() == Some(Fault::MtuMismatch))
     {
-        Some("Linux does not go down to a smaller MTU")
+        Some(MountNote::MtuMismatch)
     } else {
         None
     };
-    let mut devices = Vec::new();
-    for transport in transports {
-        match transport {
-            Transport::Verbs => return None,
-            Transport::Roce if roce_obstacle.is_none() => {
-                devices.push("a RoCE adapter or Soft-RoCE (rxe)")
-            }
-            Transport::Iwarp => devices.push("an iWARP adapter or Soft-iWARP (siw)"),
-            Transport::Roce | Transport::Opa | Transport::Tcp => {}
-        }
+    if transports.contains(&Transport::Verbs) {
+        return None;
     }
-    match devices.is_empty() {
-        true => roce_obstacle.map(|why| format!("first mend this ({why})")),
-        false => Some(format!("the kernel needs {}", devices.join(", or "))),
+    let has_roce = transports.contains(&Transport::Roce) && roce_obstacle.is_none();
+    match (has_roce, transports.contains(&Transport::Iwarp)) {
+        (true, true) => Some(MountNote::RoceOrIwarpDevice),
+        (true, false) => Some(MountNote::RoceDevice),
+        (false, true) => Some(MountNote::IwarpDevice),
+        (false, false) => roce_obstacle,
     }
 }
 

@@ -2,25 +2,27 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use crate::{Transport, Version};
+use super::remedy::{MountNote, Remedy, SkipReason};
+use crate::{Cause, Transport, Version};
 
 /// The checks of one probe. All text in it is safe to show on a terminal.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Report {
-    /// In the order in which they depend on each other.
+    /// Every check, after the checks that it depends on.
     pub checks: Vec<Check>,
-    /// What they come to.
+    /// The conclusion from the checks.
     pub verdict: Verdict,
 }
 
 /// Whether NFS over RDMA works.
 #[derive(Clone, Debug)]
 pub enum Verdict {
-    /// It does.
+    /// NFS over RDMA works.
     Works(Working),
-    /// It does not. Of the checks that failed, this one tells the most.
+    /// NFS over RDMA does not work. This is the most informative of the checks that failed.
     Broken(Check),
 }
 
@@ -39,7 +41,7 @@ pub struct Working {
     /// The export.
     pub export: PathBuf,
     /// What Linux needs in order to mount it from this host, if there is anything.
-    pub mount_note: Option<String>,
+    pub mount_note: Option<MountNote>,
 }
 
 impl Working {
@@ -61,6 +63,8 @@ pub struct Check {
     pub status: Status,
     /// What was seen, or why the step was skipped.
     pub summary: String,
+    /// The error whose text ends the summary, if there is one.
+    pub error: Option<Arc<Cause>>,
     /// The figures and names in the summary, for programs.
     pub facts: Vec<(&'static str, Fact)>,
 }
@@ -70,8 +74,8 @@ pub struct Check {
 pub enum Status {
     /// It was tried, and worked.
     Passed,
-    /// It was not tried.
-    Skipped,
+    /// It was not tried. The reason is given if other options would change that.
+    Skipped(Option<SkipReason>),
     /// Something is amiss, but does not by itself keep NFS over RDMA from working.
     Warning(Problem),
     /// It was tried, and did not work.
@@ -86,8 +90,8 @@ pub struct Problem {
     pub cause: Fault,
     /// Other causes that would look just the same from here.
     pub alternatives: Vec<Fault>,
-    /// What to do.
-    pub cure: String,
+    /// What to do about `cause`.
+    pub remedy: Remedy,
 }
 
 /// Something that a check found out.
@@ -112,7 +116,7 @@ macro_rules! named {
         }
 
         impl $type {
-            /// Every one there is.
+            /// Every variant.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             /// The name for programs, which never changes.
@@ -197,7 +201,7 @@ impl Status {
     /// The diagnosis of a warning or a failure.
     pub fn problem(&self) -> Option<&Problem> {
         match self {
-            Self::Passed | Self::Skipped => None,
+            Self::Passed | Self::Skipped(_) => None,
             Self::Warning(problem) | Self::Failed(problem) => Some(problem),
         }
     }
@@ -209,7 +213,11 @@ impl Step {
     }
 
     pub(super) fn skipped(self, reason: impl ToString) -> Check {
-        self.ended(Status::Skipped, reason)
+        self.ended(Status::Skipped(None), reason)
+    }
+
+    pub(super) fn skipped_for(self, reason: SkipReason) -> Check {
+        self.ended(Status::Skipped(Some(reason)), reason)
     }
 
     pub(super) fn warning(self, summary: impl ToString, problem: Problem) -> Check {
@@ -226,6 +234,7 @@ impl Step {
             step: self,
             status,
             summary: summary.to_string(),
+            error: None,
             facts: Vec::new(),
         }
     }
@@ -234,6 +243,12 @@ impl Step {
 impl Check {
     pub(super) fn with(mut self, name: &'static str, fact: Fact) -> Self {
         self.facts.push((name, fact));
+        self
+    }
+
+    /// Records the error whose text ends the summary.
+    pub(super) fn with_error(mut self, error: Cause) -> Self {
+        self.error = Some(Arc::new(error));
         self
     }
 
@@ -247,40 +262,21 @@ impl Check {
 }
 
 impl Fault {
-    pub(super) fn cure(self, cure: impl ToString) -> Problem {
+    pub(super) fn remedy(self, remedy: Remedy) -> Problem {
         Problem {
             cause: self,
             alternatives: Vec::new(),
-            cure: cure.to_string(),
+            remedy,
         }
     }
 }
 
 impl Problem {
-    /// Admits that the evidence fits `other` too.
+    /// Adds another cause that fits the same evidence.
     pub(super) fn or(mut self, other: Fault) -> Self {
         self.alternatives.push(other);
-        self.cure = format!("{}. Or else {other}: {}", self.cure, other.second_cure());
-        self
-    }
-}
 
-impl Fault {
-    /// What to do about a cause that comes second.
-    fn second_cure(self) -> &'static str {
-        match self {
-            Self::WrongPort => {
-                "give the server's own with --rdma-port (Linux lists it in /proc/fs/nfsd/portlist)"
-            }
-            Self::UdpFiltered => "let it through every firewall, in both directions",
-            Self::NoRdmaListener => {
-                "check that the server has an RDMA device of this kind, and listens on it"
-            }
-            Self::Nat => "RoCE cannot cross it, so use iWARP or TCP",
-            Self::UnprivilegedPort => "probing as root tells the two apart",
-            Self::MtuMismatch => "give them all the same",
-            _ => "see the server's log",
-        }
+        self
     }
 }
 
@@ -299,8 +295,10 @@ impl Checklist {
     /// Records later evidence for a step. It replaces a skip, and a failure replaces anything.
     pub(super) fn update(&mut self, check: Check) {
         match self.0.iter_mut().find(|known| known.step == check.step) {
-            Some(known) if matches!(known.status, Status::Skipped) || check.has_failed() => {
-                (known.status, known.summary) = (check.status, check.summary);
+            Some(known) if matches!(known.status, Status::Skipped(_)) || check.has_failed() => {
+                known.status = check.status;
+                known.summary = check.summary;
+                known.error = check.error;
             }
             Some(_) => {}
             None => self.push(check),
@@ -316,22 +314,23 @@ impl Checklist {
         Ok(())
     }
 
+    /// Records a failed check that the following ones depend on.
     pub(super) fn abort(&mut self, check: Check) -> Aborted {
         self.push(check);
         Aborted
     }
 
-    /// One check for each of `steps`, in that order. Those that were never reached are skipped.
+    /// One check for each of `steps`, in that order. `skip` makes those that were never reached.
     pub(super) fn complete(
         self,
         steps: &[Step],
         transport: Option<Transport>,
-        reason: &str,
+        skip: impl Fn(Step) -> Check,
     ) -> Vec<Check> {
         let find = |step: &Step| self.0.iter().find(|check| check.step == *step).cloned();
         let checks = steps
             .iter()
-            .map(|step| find(step).unwrap_or_else(|| step.skipped(reason)));
+            .map(|step| find(step).unwrap_or_else(|| skip(*step)));
         checks.map(|check| Check { transport, ..check }).collect()
     }
 }

@@ -1,15 +1,19 @@
-//! The server as TCP shows it: its versions, its exports, and the address at which it sees us.
+//! The checks over TCP: the server's versions, its exports, and the address that it sees for this
+//! host.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::fmt::Display;
 use std::io::ErrorKind;
 use std::net::IpAddr;
 
-use super::local::Route;
+use super::host::Route;
+use super::remedy::{Remedy, SkipReason};
 use super::report::{Aborted, Check, Checklist, Fact, Fault, Step};
+use super::target::{Target, Translation};
 use super::{Probe, diagnose};
 use crate::diagnostics::{self, Connection, Dialer, Export, ListedExport, Mountd, within};
-use crate::mount::{Follow, Mount, Node};
+
 use crate::{Cause, Version, escape};
 
 pub(super) const STEPS: &[Step] = &[
@@ -22,37 +26,11 @@ pub(super) const STEPS: &[Step] = &[
     Step::Path,
 ];
 
-/// A server that takes TCP connections, and all that is known of it.
-pub(super) struct Target {
-    pub(super) probe: Probe,
-    pub(super) dialer: Dialer,
-    pub(super) tcp: Connection,
-    /// As it was before any RDMA packet could teach the kernel a smaller MTU.
-    pub(super) route: Option<Route>,
-    pub(super) mount_port: Option<u16>,
-    pub(super) export: Option<Export>,
-    /// The export over TCP, unless it is served over RDMA alone.
-    pub(super) mount: Option<Mount>,
-    /// Whether the server sees us at our own address.
-    pub(super) source: Translation,
-    /// Whether the server knows itself by the address that we call.
-    pub(super) destination: Translation,
-}
-
-/// Whether an address is the same at both ends of the path.
-#[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) enum Translation {
-    None,
-    Unknown,
-    Likely,
-    Certain,
-}
-
 impl Target {
     pub(super) async fn examine(probe: &Probe, checklist: &mut Checklist) -> Option<Self> {
         let reached = Dialer::reach(&probe.url, &probe.options, probe.step_timeout).await;
         let (dialer, tcp) = reached
-            .map_err(|cause| checklist.push(unreached(&cause)))
+            .map_err(|cause| checklist.push(unreached(cause)))
             .ok()?;
         let addr = dialer.addr;
         let names = Fact::Names(vec![addr.to_string()]);
@@ -77,17 +55,6 @@ impl Target {
         Some(target)
     }
 
-    pub(super) fn is_local(&self) -> bool {
-        let ip = self.dialer.addr.ip();
-        ip.is_loopback() || self.route.is_some_and(|route| route.source.ip() == ip)
-    }
-
-    /// The file that the URL names.
-    pub(super) async fn resolve(&self, mount: &Mount) -> Result<Node, Cause> {
-        let resolved = mount.resolve(self.probe.url.path(), Follow::Yes);
-        within(self.probe.disk_timeout(), resolved).await
-    }
-
     async fn check_export(&mut self, checklist: &mut Checklist) -> Result<(), Aborted> {
         let has_nfs = self.versions(checklist).await?;
         let mountd = self.mountd(checklist).await?;
@@ -106,7 +73,7 @@ impl Target {
         };
         let (node, mount) = found.await.map_err(|cause| {
             self.export = None;
-            checklist.abort(self.bad_path(Step::Path, &cause))
+            checklist.abort(self.bad_path(Step::Path, cause))
         })?;
         let path = escape(self.probe.url.path());
         checklist.push(Step::Path.passed(format_args!("{path} is a {}", node.metadata.file_type)));
@@ -119,25 +86,26 @@ impl Target {
         let step = Step::Versions;
         let versions = within(self.probe.disk_timeout(), versions(&self.tcp)).await;
         let versions = versions.map_err(|cause| {
-            let cure = Fault::NoServer.cure("check that the URL's port is the NFS server's");
-            checklist.abort(step.failed(
-                format_args!("the port does not answer as NFS does: {cause}"),
-                cure,
-            ))
+            let problem = Fault::NoServer.remedy(Remedy::CheckNfsPort);
+            checklist.abort(
+                step.failed(
+                    format_args!("the port does not answer as NFS does: {cause}"),
+                    problem,
+                )
+                .with_error(cause),
+            )
         })?;
-        let (list, names) = (
-            versions.join(", "),
-            versions.iter().map(|&name| name.into()),
-        );
-        let check = match versions.contains(&Version::V3.name()) {
-            true => step.passed(list),
-            false if versions.is_empty() => {
-                step.skipped("the TCP port serves no NFS; it may be on RDMA alone")
-            }
-            false => {
-                let cure = "the probe needs it, though other commands do not: enable it on the server (Linux: vers3=y under [nfsd] in /etc/nfs.conf)";
-                step.failed(format_args!("only {list}"), Fault::NoNfs3.cure(cure))
-            }
+        let list = versions.join(", ");
+        let names = versions.iter().map(|&name| name.into());
+        let check = if versions.contains(&Version::V3.name()) {
+            step.passed(list)
+        } else if versions.is_empty() {
+            step.skipped("the TCP port serves no NFS; it may be on RDMA alone")
+        } else {
+            step.failed(
+                format_args!("only {list}"),
+                Fault::NoNfs3.remedy(Remedy::EnableNfs3),
+            )
         };
         checklist.require(check.with("versions", Fact::Names(names.collect())))?;
         Ok(!versions.is_empty())
@@ -150,21 +118,28 @@ impl Target {
         )
         .await;
         let mountd = found.map_err(|cause| {
-            let summary = match cause {
-                Cause::Unreachable(addr, error) => format!("cannot connect to {addr}: {error}"),
-                Cause::NoMountService => "not on the NFS port, and rpcbind does not name it".into(),
-                cause => cause.to_string(),
+            let failed = |summary: &dyn Display| {
+                Step::Mountd.failed(
+                    summary,
+                    Fault::NoMountService.remedy(Remedy::CheckMountService),
+                )
             };
-            let cure = "check that rpcbind and mountd run, and that TCP port 111 and mountd's are open; or give --mount-port";
-            checklist.abort(Step::Mountd.failed(summary, Fault::NoMountService.cure(cure)))
+            checklist.abort(match cause {
+                Cause::NoMountService => {
+                    failed(&"not on the NFS port, and rpcbind does not name it")
+                }
+                Cause::Unreachable(..) => failed(&cause),
+                _ => failed(&cause).with_error(cause),
+            })
         })?;
         let port = mountd.port;
         self.mount_port = Some(port);
         let check = Step::Mountd.passed(format_args!("on TCP port {port}"));
         checklist.push(check.with("port", Fact::Number(port.into())));
-        // Where it was not needed, it may well speak for another server of the same host.
+        // rpcbind is not asked unless it was needed: it may describe another server on the same
+        // host.
         checklist.push(match self.probe.options.mount_port {
-            Some(_) => Step::Rpcbind.skipped("not needed with --mount-port"),
+            Some(_) => Step::Rpcbind.skipped_for(SkipReason::MountPortGiven),
             None if port == self.dialer.addr.port() => {
                 Step::Rpcbind.skipped("not needed, since MOUNT is on the NFS port")
             }
@@ -183,9 +158,10 @@ impl Target {
             return Step::Rpcbind.passed("it names the MOUNT port");
         };
         // A server with several interfaces may name another of them.
-        self.destination = match own == self.dialer.addr.ip() {
-            true => Translation::None,
-            false => Translation::Likely,
+        self.destination = if own == self.dialer.addr.ip() {
+            Translation::None
+        } else {
+            Translation::Likely
         };
         let check = Step::Rpcbind.passed(format_args!(
             "it names the MOUNT port, and the server as {own}"
@@ -198,8 +174,9 @@ impl Target {
         mountd: &Mountd,
         checklist: &mut Checklist,
     ) -> Result<Export, Aborted> {
-        let (step_timeout, mut listed) = (self.probe.disk_timeout(), Vec::new());
-        let mounted = within(step_timeout, async {
+        let disk_timeout = self.probe.disk_timeout();
+        let mut listed = Vec::new();
+        let mounted = within(disk_timeout, async {
             listed = mountd.exports().await?;
             let before = mountd.mounts().await;
             let export = mountd.mount(&listed, self.probe.url.path()).await?;
@@ -209,23 +186,24 @@ impl Target {
         let paths = listed.iter().map(|export| escape(&export.path).to_string());
         let exports = Fact::Names(paths.collect());
         let (before, export) = mounted.map_err(|cause| {
-            let check = self.refusal(&cause, &listed, mountd.has_privileged_port());
+            let check = self.refusal(cause, &listed, mountd.has_privileged_port());
             checklist.abort(check.with("exports", exports.clone()))
         })?;
         let check = Step::Export.passed(format_args!("mounted {}", escape(&export.path)));
         checklist.push(check.with("exports", exports));
 
-        let after = within(step_timeout, async { Ok(mountd.mounts().await) })
+        let after = within(disk_timeout, async { Ok(mountd.mounts().await) })
             .await
             .unwrap_or_default();
         checklist.push(self.address(&before.hosts(&export), &after.hosts(&export)));
-        if let Err(cause) = within(step_timeout, mountd.restore(&export, &before)).await {
+        if let Err(cause) = within(disk_timeout, mountd.restore(&export, &before)).await {
             tracing::debug!("the server may still list our mount: {cause}");
         }
         Ok(export)
     }
 
-    /// Judges by the hosts that the server lists as mounting the export, before and after we did.
+    /// Looks for NAT by comparing the server's lists of the hosts that mount the export, from
+    /// before and after the probe mounted it.
     fn address(&mut self, before: &BTreeSet<&OsStr>, after: &BTreeSet<&OsStr>) -> Check {
         let step = Step::Address;
         let Some(ours) = self.route.map(|route| route.source.ip()) else {
@@ -238,7 +216,8 @@ impl Target {
             .take(NAMES_SHOWN_MAX)
             .map(IpAddr::to_string)
             .collect();
-        let (seen, cure) = (names.join(" or "), Fault::Nat.cure(diagnose::NAT_CURE));
+        let seen = names.join(" or ");
+        let problem = Fault::Nat.remedy(Remedy::AvoidNat);
         let check = match translation {
             Translation::None => {
                 step.passed(format_args!("the server sees us as {ours}, which we are"))
@@ -246,28 +225,25 @@ impl Target {
             Translation::Unknown => step.skipped("the server's list of mounts does not tell"),
             Translation::Likely => step.warning(
                 format_args!("we are {ours}, but the server lists only {seen}"),
-                cure,
+                problem,
             ),
             Translation::Certain => step.warning(
                 format_args!("we are {ours}, but the server sees us as {seen}"),
-                cure,
+                problem,
             ),
         };
         check.with("addresses", Fact::Names(names))
     }
 
-    fn refusal(&self, cause: &Cause, listed: &[ListedExport], privileged: bool) -> Check {
+    fn refusal(&self, cause: Cause, listed: &[ListedExport], privileged: bool) -> Check {
         let step = Step::Export;
-        let (summary, clients) = match cause {
+        let (summary, clients) = match &cause {
             Cause::NotExported(paths) => {
-                let (path, exports) = (
-                    escape(self.probe.url.path()),
-                    diagnostics::list_exports(paths),
-                );
-                let cure = "use a path in one of its exports, or export this one (Linux: /etc/exports, then exportfs -ra)";
+                let path = escape(self.probe.url.path());
+                let exports = diagnostics::list_exports(paths);
                 return step.failed(
                     format_args!("{path} is not exported; the server {exports}"),
-                    Fault::NoSuchExport.cure(cure),
+                    Fault::NoSuchExport.remedy(Remedy::UseExportedPath),
                 );
             }
             Cause::ExportRefused { export, .. } => {
@@ -280,67 +256,60 @@ impl Target {
             Cause::NotAdmitted { .. } => {
                 ("the server refuses even to list its exports".into(), None)
             }
-            cause => return diagnose::call(step, cause),
+            _ => return diagnose::call(step, cause),
         };
         let ours = self.route.map(|route| route.source.ip());
         let names = clients.iter().copied().flatten().take(NAMES_SHOWN_MAX);
         let names: Vec<_> = names.map(|name| escape(name).to_string()).collect();
-        let summary = match names.is_empty() {
-            true => summary,
-            false => format!("{summary}, which it exports to {}", names.join(", ")),
+        let summary = if names.is_empty() {
+            summary
+        } else {
+            format!("{summary}, which it exports to {}", names.join(", "))
         };
-        let us = ours.map_or("this host".into(), |ip| ip.to_string());
-        let not_allowed = Fault::ClientNotAllowed.cure(format_args!(
-            "allow {us} on the server (Linux: /etc/exports, then exportfs -ra; flitfs serve: --allow), or behind NAT the address that it sees"
-        ));
+
+        let not_allowed = Fault::ClientNotAllowed.remedy(Remedy::AllowClient { addr: ours });
         let problem = match clients.and_then(|clients| admits(clients, ours?)) {
             _ if privileged => not_allowed,
             Some(false) => not_allowed,
-            Some(true) => Fault::UnprivilegedPort.cure(diagnose::PORT_CURE),
+            Some(true) => Fault::UnprivilegedPort.remedy(Remedy::UsePrivilegedPort),
             None => not_allowed.or(Fault::UnprivilegedPort),
         };
         step.failed(summary, problem)
     }
 
     /// The check for a path that could not be looked up.
-    pub(super) fn bad_path(&self, step: Step, cause: &Cause) -> Check {
+    pub(super) fn bad_path(&self, step: Step, cause: Cause) -> Check {
         let summary = format!("{}: {cause}", escape(self.probe.url.path()));
         if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) {
-            let cure = "the export is there, but this path is not in it; `flitfs serve DIR` exports DIR as /";
-            return step.failed(summary, Fault::NoSuchExport.cure(cure));
+            return step.failed(summary, Fault::NoSuchExport.remedy(Remedy::UseExistingPath));
         }
         diagnose::call(step, cause)
     }
 }
 
 /// The versions of NFS that a port serves.
-async fn versions(link: &Connection) -> Result<Vec<&'static str>, Cause> {
+async fn versions(connection: &Connection) -> Result<Vec<&'static str>, Cause> {
     let mut versions = Vec::new();
-    if link.serves(flitfs_nfs::v3::VERSION).await? {
+    if connection.serves(flitfs_nfs::v3::VERSION).await? {
         versions.push(Version::V3.name());
     }
     for (minor, name) in (0..).zip(["4.0", Version::V4_1.name(), Version::V4_2.name()]) {
-        if link.serves_minor_version(minor).await? {
+        if connection.serves_minor_version(minor).await? {
             versions.push(name);
         }
     }
     Ok(versions)
 }
 
-fn unreached(cause: &Cause) -> Check {
+fn unreached(cause: Cause) -> Check {
     match cause {
-        Cause::UnknownHost(error) => Step::Tcp.failed(
-            error,
-            Fault::UnknownHost.cure("check the name, or give an address"),
-        ),
-        Cause::Unreachable(addr, error) => {
-            let cure = "check that the server runs and listens on that address (flitfs serve: --listen), \
-                            and that no firewall is in the way; name any other port as nfs://HOST:PORT/";
-            Step::Tcp.failed(
-                format_args!("cannot connect to {addr}: {error}"),
-                Fault::NoServer.cure(cure),
-            )
+        Cause::UnknownHost(error) => {
+            Step::Tcp.failed(error, Fault::UnknownHost.remedy(Remedy::CheckHostName))
         }
+        Cause::Unreachable(addr, error) => Step::Tcp.failed(
+            format_args!("cannot connect to {addr}: {error}"),
+            Fault::NoServer.remedy(Remedy::CheckServerRuns),
+        ),
         cause => diagnose::call(Step::Tcp, cause),
     }
 }
@@ -361,10 +330,12 @@ fn translation(
         after.iter().map(parse).collect()
     };
     if hosts.contains(&Some(ours)) {
-        // An old entry may be from when the path was another, or from another private network.
-        return match is_new || hosts.len() == 1 {
-            true => (Translation::None, vec![ours]),
-            false => (Translation::Unknown, Vec::new()),
+        // An old entry with our address may date from another route, or be a host of another
+        // private network.
+        return if is_new || hosts.len() == 1 {
+            (Translation::None, vec![ours])
+        } else {
+            (Translation::Unknown, Vec::new())
         };
     }
     // A host that is listed by name may be us.

@@ -1,0 +1,96 @@
+//! What to do about the client's errors, in terms of this command's options.
+//!
+//! The library reports a cause as a value, and its message names no option.
+
+use flitfs_client::{Cause, Error};
+
+/// An error and its sources in one line, with advice after each that comes from the client.
+pub(crate) fn explain(error: &(dyn std::error::Error + 'static)) -> String {
+    let texts = anyhow::Chain::new(error).map(|error| match error.downcast_ref::<Error>() {
+        Some(error) => append(error, error.cause()),
+        None => error.to_string(),
+    });
+    Vec::from_iter(texts).join(": ")
+}
+
+/// `message`, followed by the advice for `cause` if there is any.
+pub(crate) fn append(message: impl std::fmt::Display, cause: &Cause) -> String {
+    match advice(cause) {
+        Some(advice) => format!("{message}; {advice}"),
+        None => message.to_string(),
+    }
+}
+
+fn advice(cause: &Cause) -> Option<String> {
+    Some(match cause {
+        Cause::Unreachable(..) => "check that the server runs and listens on that address \
+             (flitfs serve --listen), and name any other port as nfs://HOST:PORT/"
+            .into(),
+        Cause::NotAdmitted { privileged } => admission(
+            "it admits this host and user (flitfs serve --allow)",
+            *privileged,
+        ),
+        Cause::ExportRefused { privileged, .. } => {
+            admission("the export admits this host", *privileged)
+        }
+        Cause::NoRdma(_, error) => format!("{}, {OR_USE_TCP}", rdma_advice(error)),
+        Cause::LongCallUnanswered => format!("check every link's MTU, {OR_USE_TCP}"),
+        Cause::OtherServer => {
+            "give this one's --rdma-port and --udp-port (or --opa-port), or use --transport tcp"
+                .into()
+        }
+        Cause::VersionRefused(_) => "enable it there, leave out --nfs-version, or, if it serves \
+             only RDMA, use an RDMA transport"
+            .into(),
+        Cause::NoMountService => "enable NFS version 3 on the server, or give --mount-port".into(),
+        Cause::NeedsPrivilegedPort => PRIVILEGED_PORT.into(),
+        Cause::SecureExport => "use TCP, or have the export marked `insecure` or RDMA trusted \
+             (flitfs serve --trust-rdma)"
+            .into(),
+        Cause::ReadOnly => "the server must allow writing (flitfs serve --rw, or `rw`)".into(),
+        Cause::Denied(0) => {
+            "check the owner and mode on the server, which usually squashes root to nobody".into()
+        }
+        Cause::Denied(_) => "check the owner and mode on the server, or --uid and --gid".into(),
+        Cause::NotRecursive => "use -r to copy it".into(),
+        Cause::WriteProtected => "use -f to replace it".into(),
+        _ => return None,
+    })
+}
+
+/// A server does not say whether it refuses the host or its unprivileged port.
+fn admission(condition: &str, privileged: bool) -> String {
+    if privileged {
+        format!("check that {condition}")
+    } else {
+        format!(
+            "check that {condition}; if it does, it wants a privileged source port: {PRIVILEGED_PORT}"
+        )
+    }
+}
+
+fn rdma_advice(error: &flitfs_rpc::Error) -> &'static str {
+    use flitfs_rdma::Error::{
+        LockedMemory, NoDeviceFor, NoVerbs, OpaRefused, ReplyPortTaken, Rewritten, UdpPortTaken,
+    };
+    use flitfs_rpc::Error::Rdma;
+    match error {
+        Rdma(ReplyPortTaken { .. } | UdpPortTaken { .. }) => "stop what holds that port",
+        Rdma(OpaRefused { .. }) => {
+            "start flitfs serve with --transport opa, and give both ends the same --opa-port"
+        }
+        Rdma(Rewritten) => "use --transport iwarp",
+        Rdma(NoVerbs(_) | NoDeviceFor { .. }) => {
+            "use --transport roce or iwarp, which need no device"
+        }
+        Rdma(LockedMemory { .. }) => "then try again",
+        _ => {
+            "check that the server listens for RDMA on --rdma-port and --udp-port (or \
+                 --opa-port) and admits us"
+        }
+    }
+}
+
+const OR_USE_TCP: &str = "or use --transport tcp (`flitfs probe` tells more)";
+const PRIVILEGED_PORT: &str =
+    "run as root, or have the export marked `insecure` (flitfs serve: leave out --secure)";
