@@ -44,7 +44,7 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
     /// Say more on standard error; repeat for more still
-    #[arg(short, long, global = true, action = ArgAction::Count)]
+    #[arg(short, long, global = true, action = ArgAction::Count, display_order = 900)]
     verbose: u8,
 }
 

@@ -99,7 +99,7 @@ fn remedy(remedy: Remedy) -> String {
             let us = addr.map_or("this host".into(), |ip| ip.to_string());
             format!(
                 "allow {us} on the server (Linux: /etc/exports, then exportfs -ra; flitfs \
-             serve: --allow), or behind NAT the address that it sees"
+                 serve: --allow), or behind NAT the address that it sees"
             )
         }
         Remedy::UsePrivilegedPort => {
@@ -181,7 +181,7 @@ fn remedy(remedy: Remedy) -> String {
             let ours = local_mtu.map_or(String::new(), |mtu| format!(" (this host's is {mtu})"));
             format!(
                 "give both hosts and every switch between them the same MTU{ours}, or lower this \
-             host's to the smallest"
+                 host's to the smallest"
             )
         }
         Remedy::RaiseCredits => "for speed, raise the server's limit (Linux: sysctl \
