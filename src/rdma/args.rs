@@ -164,8 +164,10 @@ impl ProviderArgs {
     }
 
     pub(super) fn config(&self, udp_port: u16, opa_port: u16) -> Config {
-        let mut config = Config::default();
-        config.udp_port = udp_port;
+        let mut config = Config {
+            udp_port,
+            ..Config::default()
+        };
         config.opa.udp_port = opa_port;
         config.opa.lid = self.lid;
         config

@@ -75,9 +75,6 @@ pub enum Transport {
 }
 
 impl Transport {
-    /// The RDMA transports that are probed when none is named.
-    pub(crate) const RDMA: [Self; 3] = [Self::Verbs, Self::Roce, Self::Iwarp];
-
     pub(crate) fn to_rpc(self) -> rpc::Transport {
         match self {
             Self::Verbs => rpc::Transport::Rdma(rdma::Provider::Verbs),

@@ -16,7 +16,7 @@ pub(super) fn fabric(transport: Transport) -> Option<Fabric> {
     match transport {
         Transport::Roce => Some(Fabric::Roce),
         Transport::Iwarp => Some(Fabric::Iwarp),
-        Transport::Opa | Transport::Tcp => None,
+
         Transport::Verbs => {
             let mut active = rdma::devices().ok()?.into_iter().filter(is_active);
             let fabric = active.next()?.fabric;
@@ -24,6 +24,7 @@ pub(super) fn fabric(transport: Transport) -> Option<Fabric> {
                 .all(|device| device.fabric == fabric)
                 .then_some(fabric)
         }
+        _ => None,
     }
 }
 

@@ -116,13 +116,16 @@ impl Probe {
         Report { checks, verdict }
     }
 
-    /// The transports that the report has steps for.
+    /// The transports that the report has steps for, best first.
     fn transports(&self) -> Vec<Transport> {
         let opa = self
             .options
             .transport
             .filter(|&named| named == Transport::Opa);
-        Transport::RDMA.into_iter().chain(opa).collect()
+        [Transport::Verbs, Transport::Roce, Transport::Iwarp]
+            .into_iter()
+            .chain(opa)
+            .collect()
     }
 
     fn disk_timeout(&self) -> Duration {
