@@ -2,11 +2,12 @@
 
 use std::io::{ErrorKind, SeekFrom};
 
-use crate::local_export::{LocalExport, OTHER_USER, in_each_version};
 use flitfs_client::Version;
 use flitfs_client::mount::Credential;
 use futures_util::{FutureExt, TryStreamExt};
 use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+
+use crate::local_export::{LocalExport, OTHER_USER, in_each_version};
 
 #[tokio::test]
 async fn reads_writes_and_seeks_match_those_of_a_local_file() {

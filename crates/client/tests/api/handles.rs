@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -15,7 +15,6 @@ use flitfs_client::mount::{
 use flitfs_client::{Access, Cause, Device, FileType, Mode, Version};
 use futures_util::{FutureExt, TryStreamExt};
 use rustix::fs::XattrFlags;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::local_export::{LocalExport, OTHER_USER, errno, in_each_version, without_hanging};
 

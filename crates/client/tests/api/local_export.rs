@@ -1,4 +1,4 @@
-//! A server on a local directory, and a client of it.
+//! What the tests of the handle-level API, of locks and of tokio's traits share.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -12,10 +12,8 @@ use flitfs_client::{Access, Cause, Client, Metadata, Options, Transport, Url, Ve
 use flitfs_server::fs::{LocalFs, StateDir};
 use flitfs_server::{Server, Squash};
 use flitfs_test_support::TIMEOUT;
-use futures_util::FutureExt;
 use rustix::fs::FlockOperation;
 use tempfile::TempDir;
-use tokio::io::AsyncReadExt;
 
 /// A server on a local directory, and a client of it.
 pub(crate) struct LocalExport {

@@ -1,11 +1,10 @@
 //! Byte-range locks through the handle-level API.
 
-use crate::local_export::{LocalExport, errno, without_hanging};
 use flitfs_client::LockKind::{Exclusive, Shared};
 use flitfs_client::mount::{LockOwner, Stability};
 use flitfs_client::{LockKind, Version};
-use futures_util::FutureExt;
-use tokio::io::AsyncWriteExt;
+
+use crate::local_export::{LocalExport, errno, without_hanging};
 
 #[tokio::test]
 async fn lock_owners_of_one_open_file_conflict_with_each_other() {

@@ -5,9 +5,6 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, mpsc};
 
-use crate::common::features::WRITE;
-use crate::common::mounted::{EXT4, Mounted, OVERLAY, Recipe, TMPFS};
-use crate::common::{self, ExportDirs, Wait, caller, mode};
 use flitfs_fs::{
     AclEntry, AclKind, AclTag, CallResources, Caller, Context, Cookie, Entry, Error, FileId,
     FileSystem, Listing, LocalFs, Lock, LockKind, Name, NewFile, PosixAcl, Result, Stability,
@@ -16,6 +13,10 @@ use flitfs_fs::{
 use flitfs_runtime::{EventLoops, Pool};
 use flitfs_test_support::{Checked, TIMEOUT, eventually, open_files, wait_until};
 use rustix::process::geteuid;
+
+use crate::common::features::WRITE;
+use crate::common::mounted::{EXT4, Mounted, OVERLAY, Recipe, TMPFS};
+use crate::common::{self, ExportDirs, Wait, caller, mode};
 
 /// One event loop, and the file system that it calls.
 struct Server {

@@ -7,12 +7,13 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::task::Poll;
 
-use crate::common::{self, Driver, ExportDirs, Wait, chmod, mode, on_disk, size};
 use flitfs_fs::{
     Context, Error, FileId, FileSystem, FileType, LocalFs, Name, NewFile, SetAttributes, SetTime,
     StateDir, Timestamp,
 };
 use flitfs_test_support::{Checked, eventually, open_files, set_acl, wait_until};
+
+use crate::common::{self, Driver, ExportDirs, Wait, chmod, mode, on_disk, size};
 
 macro_rules! tests {
     ($($case:ident),*) => {$(

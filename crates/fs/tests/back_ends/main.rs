@@ -6,8 +6,9 @@ mod event_loop;
 mod local;
 mod mounts;
 
-use common::{Driver, Wait, mode, on_disk};
 use flitfs_fs::{Error, FileSystem, MemoryFs, Name, NameError, NewFile};
+
+use common::{Driver, Wait, mode, on_disk};
 
 macro_rules! tests {
     ($($case:ident),*) => {$(

@@ -5,17 +5,18 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
+use flitfs_fs::{
+    Cookie, Device, Error, FileSystem, LocalFs, NewFile, SetAttributes, SetTime, Stability,
+    Timestamp, XattrMode,
+};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
 use crate::common::mounted::{
     BTRFS, EXT4, EXT4_FAST_COMMIT, IMAGE, MIXED_OVERLAY, Mounted, OVERLAY, Recipe, TMPFS, XFS,
 };
 use crate::common::{
     self, Driver, ExportDirs, NOBODY, Wait, caller, chmod, mode, unprivileged, with_each_user,
 };
-use flitfs_fs::{
-    Cookie, Device, Error, FileSystem, LocalFs, NewFile, SetAttributes, SetTime, Stability,
-    Timestamp, XattrMode,
-};
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 /// Defines tests that only root can run.
 macro_rules! root_tests {

@@ -330,10 +330,10 @@ fn the_table_of_calls_has_every_procedure_and_operation() {
         DESTROY_CLIENTID RECLAIM_COMPLETE SET_SSV TEST_STATEID FREE_STATEID";
     let only_after_an_open = "CLOSE OPEN_DOWNGRADE DELEGRETURN LOCK LOCKU";
     let exempt = [without_effect_on_files, only_after_an_open].join(" ");
-    let known: Vec<_> = exempt
-        .split(' ')
-        .chain(V4.iter().map(Call::operation))
-        .collect();
+    let mut known = Vec::from_iter(exempt.split(' '));
+    for call in V4 {
+        known.push(call.operation());
+    }
     let (_server, _, session) = crate::v4::harness::start();
     for opcode in (0..200).map(Opcode) {
         if opcode.name().is_some_and(|name| !known.contains(&name)) {

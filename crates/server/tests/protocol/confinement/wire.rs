@@ -1,6 +1,6 @@
 //! Calls as bytes, on a connection that shows every byte that the server sends or writes.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
