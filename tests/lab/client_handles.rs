@@ -11,6 +11,7 @@ use flitfs_client::mount::{
 };
 use flitfs_client::{Access, Cause, Client, Device, Follow, Options, Transport, Url, Version};
 use futures_util::TryStreamExt;
+use rustix::io::Errno;
 use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
 
 use crate::harness::{Lab, Link};
@@ -110,15 +111,15 @@ lab_tests! {
             }
             assert_eq!(mount.get_xattr(file, local).await.unwrap(), b"theirs");
             let set = async |mode| mount.set_xattr(file, remote, b"ours", mode).await;
-            assert_eq!(set(XattrMode::Replace).await.unwrap_err().errno(), libc::ENODATA);
+            assert_eq!(set(XattrMode::Replace).await.unwrap_err().errno(), Errno::NODATA.raw_os_error());
             set(XattrMode::Create).await.unwrap();
-            assert_eq!(set(XattrMode::Create).await.unwrap_err().errno(), libc::EEXIST);
+            assert_eq!(set(XattrMode::Create).await.unwrap_err().errno(), Errno::EXIST.raw_os_error());
 
             let mut names = mount.list_xattrs(file).await.unwrap();
             names.sort();
             assert_eq!(names, [local, remote]);
             mount.remove_xattr(file, local).await.unwrap();
-            assert_eq!(mount.get_xattr(file, local).await.unwrap_err().errno(), libc::ENODATA);
+            assert_eq!(mount.get_xattr(file, local).await.unwrap_err().errno(), Errno::NODATA.raw_os_error());
             assert_eq!(dir.run("getfattr -d file | grep ^user"), "user.remote=\"ours\"\n");
         });
     }
