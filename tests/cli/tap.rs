@@ -51,7 +51,7 @@ impl<'a> Tap<'a> {
         self.fixture.command(&line.replace('@', &url))
     }
 
-    /// Starts `command`, and returns once it has moved `bytes`. It can move no more until [`Self::open`].
+    /// Starts `command`, and returns once it has moved `bytes`. The rest waits for [`Self::open`].
     pub(crate) fn hold(&self, command: &mut Command, bytes: usize) -> Child {
         let limit = {
             let mut flow = self.flow.0.lock();

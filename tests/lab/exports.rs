@@ -12,7 +12,7 @@ lab_tests! {
     fn one_exports_file_gives_the_same_results_as_with_nfsd() {
         let lab = Lab::take(Link::ROCE);
         let server = ExportsServer::start(&lab);
-        lab.run(&format!("{}\nexportfs -r 2>/dev/null", script!("exports-site")));
+        lab.run(&format!("{}\nexportfs -r 2>/dev/null", script!("exports-setup")));
         let probe = |server: &str, steps: &str| {
             lab.run(&format!("server={server}\n{}\n{steps}", script!("exports-probe")))
         };
@@ -82,7 +82,7 @@ lab_tests! {
     }
 }
 
-/// Serves the exports of `exports-site.sh` from a mount namespace of its own, and answers on the
+/// Serves the exports of `exports-setup.sh` from a mount namespace of its own, and answers on the
 /// lab's port 111.
 struct ExportsServer<'a> {
     lab: &'a Lab,
@@ -91,14 +91,14 @@ struct ExportsServer<'a> {
 
 impl<'a> ExportsServer<'a> {
     fn start(lab: &'a Lab) -> Self {
-        let site = [
+        let setup = [
             script!("prelude"),
-            script!("exports-site"),
+            script!("exports-setup"),
             "cd \"$scratch\"; exec \"$@\"",
         ];
-        let site = format!("scratch=$PWD\n{}", site.join("\n"));
-        fs::write(lab.scratch().join("site"), site).unwrap();
-        let mut command = lab.flitfs("unshare --mount bash site");
+        let setup = format!("scratch=$PWD\n{}", setup.join("\n"));
+        fs::write(lab.scratch().join("setup"), setup).unwrap();
+        let mut command = lab.flitfs("unshare --mount bash setup");
         command
             .args("serve --exports /etc/exports --manage-gids --state-dir state".split(' '))
             .args(["--ready-file", "ready", "--listen", lab.host_address()])

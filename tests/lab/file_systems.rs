@@ -82,11 +82,11 @@ lab_tests! {
     }
 
     fn private_fuse_mounts_are_served_only_with_crossmnt() {
-        let site = tempfile::tempdir().unwrap();
+        let scratch = tempfile::tempdir().unwrap();
         let script = [script!("prelude"), script!("private-mounts")].concat();
-        fs::write(site.path().join("script"), script).unwrap();
+        fs::write(scratch.path().join("script"), script).unwrap();
         let unshare = "unshare --net --pid --mount-proc --kill-child";
-        host_script(site.path(), &format!("flitfs='{FLITFS}' {unshare} bash script"));
+        host_script(scratch.path(), &format!("flitfs='{FLITFS}' {unshare} bash script"));
     }
 }
 

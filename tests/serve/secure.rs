@@ -1,7 +1,7 @@
 //! `secure`: who is refused, and what the banner, the log, the client and the probe say about it.
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::TcpStream;
 use std::process::Output;
 

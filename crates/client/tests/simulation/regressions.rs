@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use flitfs_client::{Client, File, LockKind, Transport, Version};
 
-use crate::kernel::{self, SERVER};
+use crate::kernel::{self, Kernel, SERVER};
 use crate::plan::Plan;
 use crate::world::World;
 
@@ -59,28 +59,20 @@ fn a_call_outlasts_restarts_in_a_grace_period() {
 
 #[test]
 fn a_connection_that_is_cut_off_before_its_first_long_reply_is_no_mtu_mismatch() {
-    let plan = Plan {
-        transport: Transport::Roce,
-        version: Version::V3,
-        timeout: 6 * OUTAGE,
-        ..plan()
-    };
-    run_with(plan, |world, [client, _]| {
-        let read = world.run(1, async move {
-            let file = client.open("/main/source/2").await?;
-            kernel::with(|kernel| kernel.disconnect(1));
-            file.read_at(0, 20_000).await
-        });
-        assert!(read.unwrap() == world.environment.sources[2][..20_000]);
-    });
+    assert_first_long_read_survives(Transport::Roce, Kernel::disconnect);
 }
 
 /// iWARP counts no packets, so only a new connection tells a stuck connection from a path that
 /// drops long packets.
 #[test]
 fn a_connection_that_is_stuck_at_its_first_long_reply_is_replaced_before_the_mtu_is_blamed() {
+    assert_first_long_read_survives(Transport::Iwarp, Kernel::block);
+}
+
+/// Does `fault` to the client's host just before its first long READ.
+fn assert_first_long_read_survives(transport: Transport, fault: fn(&mut Kernel, usize)) {
     let plan = Plan {
-        transport: Transport::Iwarp,
+        transport,
         version: Version::V3,
         timeout: 6 * OUTAGE,
         ..plan()
@@ -88,7 +80,7 @@ fn a_connection_that_is_stuck_at_its_first_long_reply_is_replaced_before_the_mtu
     run_with(plan, |world, [client, _]| {
         let read = world.run(1, async move {
             let file = client.open("/main/source/2").await?;
-            kernel::with(|kernel| kernel.block(1));
+            kernel::with(|kernel| fault(kernel, 1));
             file.read_at(0, 20_000).await
         });
         assert!(read.unwrap() == world.environment.sources[2][..20_000]);

@@ -255,7 +255,8 @@ fn delegations_give_way_before_an_open_is_refused() {
     take_all_files(&peer, dir.path(), "more");
 }
 
-/// Each new delegation would be recalled to free its descriptor, so the OPEN would get `DELAY` for ever.
+/// Each new delegation would be recalled to free its descriptor, and the OPEN would get `DELAY`
+/// for ever.
 #[test]
 fn no_delegation_is_granted_while_an_open_lacks_a_descriptor() {
     if !is_rerun_with_few_descriptors() {
