@@ -62,18 +62,18 @@ lab_tests! {
             dir.run("chmod 1777 .; printf secret >file; chgrp 77 file; chmod 640 file");
             let node = dir.lookup("file").await;
             let member = dir.mount().with_credential(Credential::new(1001, 1002, &[77]));
-            let stranger = dir.mount().with_credential(Credential::new(1003, 1003, &[]));
+            let other_user = dir.mount().with_credential(Credential::new(1003, 1003, &[]));
             let wanted = AccessMask::READ | AccessMask::MODIFY;
             for (mount, granted) in [
                 (dir.mount(), wanted),
                 (&member, AccessMask::READ),
-                (&stranger, AccessMask::empty()),
+                (&other_user, AccessMask::empty()),
             ] {
                 assert_eq!(mount.access(node.handle, wanted).await.unwrap(), granted);
             }
 
             let file = member.open(&node, Access::Read).await.unwrap();
-            let unchecked = stranger.open_unchecked(node.handle);
+            let unchecked = other_user.open_unchecked(node.handle);
             // Over NFSv4, the first READ goes without an OPEN, and the second with one.
             for _ in 0..2 {
                 assert_eq!(file.read(0, 99).await.unwrap(), "secret");

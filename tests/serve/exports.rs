@@ -1,6 +1,7 @@
 //! `--exports`: checking, starting and reloading.
 
 use std::process::Output;
+use std::thread;
 use std::time::Duration;
 
 use flitfs_test_support::wait_until;

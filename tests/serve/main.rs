@@ -3,6 +3,7 @@
 mod budgets;
 mod exports;
 mod handles;
+mod home;
 mod isolation;
 mod limits;
 mod metrics;
@@ -11,15 +12,14 @@ mod scale;
 mod secure;
 mod state;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
-use std::process::Command;
-use std::thread;
 
-use flitfs_test_support::{KillOnDrop, eventually, flitfs};
+use flitfs_test_support::flitfs;
 use rustix::process::{Pid, Signal, kill_process};
-use tempfile::TempDir;
+
+use crate::home::{EXPORT, Home, Server};
 
 #[test]
 fn the_ready_file_holds_the_bound_ports_and_goes_with_the_server() {
@@ -217,89 +217,4 @@ fn a_server_that_cannot_start_says_why_and_gives_advice() {
             .to_lowercase()
             .contains("not a directory")
     );
-}
-
-/// A directory for a server's export, state, ready file and log.
-struct Home(TempDir);
-
-/// A running server, killed when dropped.
-#[derive(Debug)]
-struct Server(KillOnDrop);
-
-const EXPORT: &str = "the\x1bexport";
-
-impl Home {
-    fn new() -> Self {
-        let home = tempfile::tempdir().unwrap();
-        fs::create_dir(home.path().join(EXPORT)).unwrap();
-        Self(home)
-    }
-
-    /// Returns the server once it is ready, or what it said before it failed.
-    fn serve(&self, options: &[&str]) -> Result<Server, String> {
-        self.serve_with(flitfs!(), options)
-    }
-
-    /// `flitfs` is the command line up to the subcommand.
-    fn serve_with(&self, mut flitfs: Command, options: &[&str]) -> Result<Server, String> {
-        let ready = self.0.path().join("ready");
-        let _ = fs::remove_file(&ready);
-        let ports = ["--port", "--rdma-port", "--udp-port"].into_iter();
-        flitfs
-            .current_dir(&self.0)
-            .args(["serve", "--state-dir", "state", "--ready-file", "ready"])
-            .args((!options.contains(&"--exports")).then_some(EXPORT))
-            .args(options)
-            .args(
-                ports
-                    .filter(|port| !options.contains(port))
-                    .map(|port| format!("{port}=0")),
-            )
-            .stderr(File::create(self.0.path().join("log")).unwrap());
-        let mut server = Server(KillOnDrop::spawn(&mut flitfs));
-        eventually(|| {
-            if ready.exists() {
-                return Some(Ok(()));
-            }
-            assert!(!server.0.try_wait().unwrap()?.success());
-            Some(Err(self.read("log")))
-        })?;
-        Ok(server)
-    }
-
-    fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.0.path().join(name)).unwrap()
-    }
-
-    /// The port that the ready file has under `name`.
-    fn port(&self, name: &str) -> u16 {
-        let ready: serde_json::Value = serde_json::from_str(&self.read("ready")).unwrap();
-        ready[name].as_u64().unwrap() as u16
-    }
-
-    /// The TCP, RDMA and UDP ports in the ready file.
-    fn ports(&self) -> [Option<u16>; 3] {
-        let ready = self.read("ready");
-        let mut values = ready.split([':', ',', '}']).skip(1).step_by(2);
-        [(); 3].map(|()| values.next().unwrap().parse().ok())
-    }
-}
-
-impl Server {
-    /// The number after `name` in one of the process's files in `/proc`.
-    fn figure(&self, file: &str, name: &str) -> u64 {
-        let text = fs::read_to_string(format!("/proc/{}/{file}", self.0.id())).unwrap();
-        let (_, rest) = text.split_once(name).unwrap();
-        rest.split_whitespace().next().unwrap().parse().unwrap()
-    }
-}
-
-impl Drop for Home {
-    fn drop(&mut self) {
-        if thread::panicking()
-            && let Ok(log) = fs::read_to_string(self.0.path().join("log"))
-        {
-            eprintln!("the server's log:\n{log}");
-        }
-    }
 }
