@@ -81,7 +81,11 @@ impl Crate {
             let dir = children_dir.join(child);
             let files = [dir.with_extension("rs"), dir.join("mod.rs")];
             let file = files.iter().find(|it| it.exists()).unwrap();
-            self.add([&path[..], &[child.clone()]].concat(), file, &dir);
+            self.add(
+                [&path[..], std::slice::from_ref(child)].concat(),
+                file,
+                &dir,
+            );
         }
         self.0.insert(path, module);
     }

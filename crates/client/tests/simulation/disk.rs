@@ -200,8 +200,8 @@ impl Disk {
     fn flush(&self, file: &MemoryNode, range: Option<Range<usize>>) -> Result<()> {
         let state = &mut *self.state();
         if let Err(error) = state.fail(state.faults.failed_flush, "failed flushes", Error::Io) {
-            state.epoch = state.epoch + 1;
-            state.losses = state.losses + 1;
+            state.epoch += 1;
+            state.losses += 1;
             let evicts = state.rng.bool();
             let image = self.image(state, file);
             image.dirty.clear();

@@ -72,8 +72,6 @@ fn words(words: &[u32]) -> Bytes {
     words.iter().flat_map(|word| word.to_be_bytes()).collect()
 }
 
-/// Bytes with no zero among them, which differ from place to place.
-
 /// An XID, a direction, the bulk items, and a last word.
 fn message(xid: u32, direction: u32, bulks: &[Bytes]) -> Message {
     let mut message = xid.to_message();
