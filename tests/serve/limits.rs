@@ -135,9 +135,9 @@ fn busy() -> (Home, Server, TcpStream) {
     let mut peer = connect(home.ports()[0].unwrap());
     let dir = mount_root(&mut peer);
     let name = b"file";
-    let place = v3::Place { dir, name };
+    let entry = v3::DirOpArgs { dir, name };
     let read = v3::Read {
-        file: ask::<v3::LookupOk>(&mut peer, &v3::Lookup { place }).object,
+        file: ask::<v3::LookupOk>(&mut peer, &v3::Lookup { entry }).object,
         offset: 0,
         count: READ_BYTES as u32,
     };

@@ -63,11 +63,11 @@ fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
     fs::write(server.home.0.path().join(EXPORT).join("file"), "data").unwrap();
     let mut peer = connect(server.home.port("tcp_port"));
     let dir = mount_root(&mut peer);
-    let place = |name| v3::Place { dir, name };
+    let entry = |name| v3::DirOpArgs { dir, name };
     let file = ask::<v3::LookupOk>(
         &mut peer,
         &v3::Lookup {
-            place: place(b"file"),
+            entry: entry(b"file"),
         },
     )
     .object;
@@ -77,7 +77,7 @@ fn calls_are_counted_to_the_byte_and_strange_ones_make_no_series() {
         count: 4,
     });
     let remove = record(&v3::Remove {
-        place: place(b"lost"),
+        entry: entry(b"lost"),
     });
     let mut calls = vec![read, remove.clone(), remove, record(&mount::Exports)];
     // Another RPC version, program, version and procedure.

@@ -108,7 +108,7 @@ pub struct UniversalAddress<'a>(pub &'a [u8]);
 
 impl UniversalAddress<'_> {
     /// The text that stands for `addr`.
-    pub fn spell(addr: SocketAddr) -> String {
+    pub fn format(addr: SocketAddr) -> String {
         let [high, low] = addr.port().to_be_bytes();
         format!("{}.{high}.{low}", addr.ip())
     }

@@ -6,7 +6,7 @@ use flitfs_rdma as rdma;
 use flitfs_xdr as xdr;
 
 use crate::Refusal;
-use crate::rpcrdma::Complaint;
+use crate::rpcrdma::RdmaErrorCode;
 
 /// Why a connection or a call failed.
 #[derive(Debug, thiserror::Error)]
@@ -43,7 +43,7 @@ pub enum Error {
     Refused(#[from] Refusal),
     /// The server could not use the call's RPC-over-RDMA header.
     #[error(transparent)]
-    Complaint(#[from] Complaint),
+    RpcOverRdma(#[from] RdmaErrorCode),
     /// The peer's message is not valid RPC.
     #[error("the peer's message is not valid RPC: {0}")]
     Malformed(#[from] xdr::Error),
@@ -73,7 +73,7 @@ pub enum Error {
     Stopped,
     /// The service chose to end the connection.
     #[error("the service ended the connection")]
-    Dismissed,
+    Evicted,
     /// The service panicked.
     #[error("the service panicked")]
     Panicked,

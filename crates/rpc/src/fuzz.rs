@@ -8,14 +8,17 @@ use flitfs_runtime::Pool;
 use flitfs_xdr::{Bulk, Decoder, Encode, Message};
 
 use crate::CallHeader;
-use crate::grant::Grant;
-use crate::link::{Arrival, Fetched, Incoming, Offer, RawReply, ReplySize, Requester, Responder};
+use crate::memory_grant::MemoryGrant;
 use crate::reply::Reply;
 use crate::rpcrdma::{
     Body, ChunkLists, CreditPool, Header, HeaderError, Layout, Padding, RdmaRequester,
     RdmaResponder,
 };
 use crate::tcp::RecordReader;
+use crate::transport::{
+    CallHead, FetchedCall, RawReply, ReplySize, Requester, RequesterEvent, Responder,
+    ResponderEvent,
+};
 
 /// Runs one input, and returns how many messages got through the transport.
 pub fn rpc(input: &[u8]) -> usize {
@@ -39,33 +42,36 @@ fn records(mut wire: &[u8]) -> usize {
 }
 
 fn responder([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
-    let mut link = RdmaResponder::new(ours, &CreditPool::new(usize::MAX));
+    let mut endpoint = RdmaResponder::new(ours, &CreditPool::new(usize::MAX));
     let readable = peer.expose_readable(Bytes::from_static(&ZEROS));
     let writable = peer.expose_writable(peer.pool().take(ZEROS.len()));
     let (readable, writable) = (readable.expect("a region"), writable.expect("a region"));
     let mut count = 0;
     while let Some((sizes, send)) = next_step(&mut input) {
-        if sizes[0] % 4 == 2 && link.reverse_window() > 0 {
-            link.call_back(1, &message(1, [0; 3])).expect("it is short");
+        if sizes[0] % 4 == 2 && endpoint.reverse_window() > 0 {
+            endpoint
+                .send_callback(1, &message(1, [0; 3]))
+                .expect("it is short");
         }
         let send = aim(send, |lists| {
             (lists.reads.0.iter_mut()).for_each(|read| within(readable, &mut read.segment));
             write_segments(lists).for_each(|segment| within(writable, segment));
         });
         peer.send(0, send, None);
-        while let Poll::Ready(arrival) = link.poll_arrival(&mut context()) {
-            match arrival {
-                Ok(Arrival::Offer(offer)) if offer.buffer_bytes.is_some() => {
-                    link.fetch(offer, Grant::None);
+        while let Poll::Ready(event) = endpoint.poll_event(&mut context()) {
+            match event {
+                Ok(ResponderEvent::Head(call)) if call.buffer_bytes.is_some() => {
+                    endpoint.fetch(call, MemoryGrant::None);
                     continue;
                 }
                 Ok(
-                    Arrival::Offer(Offer { ticket, .. }) | Arrival::Fetched(Fetched { ticket, .. }),
+                    ResponderEvent::Head(CallHead { reply_context, .. })
+                    | ResponderEvent::Whole(FetchedCall { reply_context, .. }),
                 ) => {
-                    _ = link.reply(ticket, &message(0, sizes), Grant::None);
+                    _ = endpoint.reply(reply_context, &message(0, sizes), MemoryGrant::None);
                 }
-                Ok(Arrival::Answer(_)) => {}
-                Ok(Arrival::Skipped(_)) => unreachable!("no call is skipped"),
+                Ok(ResponderEvent::Ended(_)) => {}
+                Ok(ResponderEvent::Skipped(_)) => unreachable!("no call is skipped"),
                 Err(_) => return count,
             }
             count += 1;
@@ -82,7 +88,7 @@ fn responder([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
 }
 
 fn requester([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
-    let mut link = RdmaRequester::new(ours, Padding::Auto);
+    let mut endpoint = RdmaRequester::new(ours, Padding::Auto);
     let (mut offered, mut xid, mut count) = (Vec::new(), 0, 0);
     let mut is_calling = false;
     while let Some(([call, reduced, bulk], send)) = next_step(&mut input) {
@@ -90,7 +96,10 @@ fn requester([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
             let layouts = [Layout::Plain, Layout::PositionZero];
             let size = (ReplySize::new(reduced).with_bulk(bulk)).with_layout(layouts[call % 2]);
             xid += 1;
-            if link.send(xid, &message(xid, [0, call, 0]), &size).is_err() {
+            if endpoint
+                .send(xid, &message(xid, [0, call, 0]), &size)
+                .is_err()
+            {
                 break;
             }
         }
@@ -111,12 +120,12 @@ fn requester([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
             }
         });
         peer.send(0, send, None);
-        while let Poll::Ready(incoming) = link.poll_incoming(&mut context()) {
-            match incoming {
-                Ok(Incoming::Call(_, xid)) => {
-                    _ = link.answer_callback(xid, &message(xid, [reduced, 0, 0]));
+        while let Poll::Ready(event) = endpoint.poll_event(&mut context()) {
+            match event {
+                Ok(RequesterEvent::Callback(_, xid)) => {
+                    _ = endpoint.answer_callback(xid, &message(xid, [reduced, 0, 0]));
                 }
-                Ok(Incoming::Answer(answer)) => {
+                Ok(RequesterEvent::Ended(answer)) => {
                     let reply = answer.reply.and_then(|raw| Reply::new(raw, false));
                     let _ = reply.map(|reply| reply.decode::<Bulk>());
                     is_calling = false;
@@ -181,7 +190,7 @@ fn context() -> Context<'static> {
 static ZEROS: [u8; 1 << 15] = [0; _];
 
 #[test]
-fn valid_inputs_get_through() {
+fn valid_fuzz_inputs_reach_the_end_of_the_transport() {
     let run = |words: &[u32]| {
         rpc(&Vec::from_iter(
             words.iter().flat_map(|it| it.to_be_bytes()),

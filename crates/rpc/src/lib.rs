@@ -12,11 +12,11 @@ pub mod server;
 
 mod auth;
 mod error;
-mod grant;
-mod link;
+mod memory_grant;
 mod message;
 mod reply;
 mod tcp;
+mod transport;
 
 use std::fmt;
 

@@ -32,7 +32,7 @@ impl CallHeader {
     /// The outer error means that this is no call, so that nothing can be answered.
     pub fn decode(decoder: &mut Decoder<'_>) -> Result<Result<Self, ReplyHeader>, xdr::Error> {
         let xid = decoder.decode()?;
-        let CallMark::Call = decoder.decode()?;
+        let CallType::Call = decoder.decode()?;
         let header = if decoder.decode::<u32>()? == RPC_VERSION {
             let procedure = decoder.decode()?;
             Credential::decode(decoder)
@@ -69,7 +69,7 @@ impl Encode for CallHeader {
     fn encode(&self, message: &mut Message) {
         message
             .put(&self.xid)
-            .put(&CallMark::Call)
+            .put(&CallType::Call)
             .put(&RPC_VERSION);
         message.put(&self.procedure).put(&self.credential);
     }
@@ -92,7 +92,7 @@ impl ReplyHeader {
 
 impl Encode for ReplyHeader {
     fn encode(&self, message: &mut Message) {
-        let accepted = |status| Body::Accepted(Verifier, status);
+        let accepted = |status| ReplyBody::Accepted(Verifier, status);
         let body = match self.status {
             Ok(()) => accepted(Accepted::Success),
             Err(Refusal::ProgramUnavailable) => accepted(Accepted::ProgramUnavailable),
@@ -101,11 +101,11 @@ impl Encode for ReplyHeader {
             Err(Refusal::GarbageArguments) => accepted(Accepted::GarbageArguments),
             Err(Refusal::SystemError) => accepted(Accepted::SystemError),
             Err(Refusal::RpcMismatch { low, high }) => {
-                Body::Denied(Denied::RpcMismatch { low, high })
+                ReplyBody::Denied(Denied::RpcMismatch { low, high })
             }
-            Err(Refusal::Auth(status)) => Body::Denied(Denied::Auth(status)),
+            Err(Refusal::Auth(status)) => ReplyBody::Denied(Denied::Auth(status)),
         };
-        message.put(&self.xid).put(&ReplyMark::Reply).put(&body);
+        message.put(&self.xid).put(&ReplyType::Reply).put(&body);
         if let Err(Refusal::ProgramMismatch { low, high }) = self.status {
             message.put(&low).put(&high);
         }
@@ -115,9 +115,9 @@ impl Encode for ReplyHeader {
 impl Decode<'_> for ReplyHeader {
     fn decode(decoder: &mut Decoder<'_>) -> Result<Self, xdr::Error> {
         let xid = decoder.decode()?;
-        let ReplyMark::Reply = decoder.decode()?;
+        let ReplyType::Reply = decoder.decode()?;
         let status = match decoder.decode()? {
-            Body::Accepted(_, accepted) => match accepted {
+            ReplyBody::Accepted(_, accepted) => match accepted {
                 Accepted::Success => Ok(()),
                 Accepted::ProgramUnavailable => Err(Refusal::ProgramUnavailable),
                 // rclone's NFS server sends this code, with no versions, for a procedure that it lacks.
@@ -132,10 +132,10 @@ impl Decode<'_> for ReplyHeader {
                 Accepted::GarbageArguments => Err(Refusal::GarbageArguments),
                 Accepted::SystemError => Err(Refusal::SystemError),
             },
-            Body::Denied(Denied::RpcMismatch { low, high }) => {
+            ReplyBody::Denied(Denied::RpcMismatch { low, high }) => {
                 Err(Refusal::RpcMismatch { low, high })
             }
-            Body::Denied(Denied::Auth(status)) => Err(Refusal::Auth(status)),
+            ReplyBody::Denied(Denied::Auth(status)) => Err(Refusal::Auth(status)),
         };
         Ok(Self { xid, status })
     }
@@ -187,29 +187,29 @@ impl From<xdr::Error> for Refusal {
 pub(crate) fn reply_xid(message: &bytes::Bytes) -> Option<u32> {
     let mut decoder = Decoder::new(message);
     let xid = decoder.decode().ok()?;
-    decoder.decode::<ReplyMark>().ok().map(|_| xid)
+    decoder.decode::<ReplyType>().ok().map(|_| xid)
 }
 
 /// The XID of `message` if it is a call.
 pub(crate) fn call_xid(message: &bytes::Bytes) -> Option<u32> {
     let mut decoder = Decoder::new(message);
     let xid = decoder.decode().ok()?;
-    decoder.decode::<CallMark>().ok().map(|_| xid)
+    decoder.decode::<CallType>().ok().map(|_| xid)
 }
 
 #[derive(Decode, Encode)]
-enum CallMark {
+enum CallType {
     Call = 0,
 }
 
 #[derive(Decode, Encode)]
-enum ReplyMark {
+enum ReplyType {
     Reply = 1,
 }
 
 #[derive(Decode, Encode)]
 #[repr(u32)]
-enum Body {
+enum ReplyBody {
     Accepted(Verifier, Accepted) = 0,
     Denied(Denied) = 1,
 }

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use flitfs_xdr::{self as xdr, Decode, Decoder};
 
-use crate::link::RawReply;
 use crate::rpcrdma::Delivery;
+use crate::transport::RawReply;
 use crate::{Error, ReplyHeader};
 
 /// The results of a procedure that ran.

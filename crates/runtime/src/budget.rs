@@ -20,7 +20,7 @@ use tokio::sync::oneshot;
 
 /// An amount to be shared. Clones are the same budget, as with [`Account`] and [`Share`].
 #[derive(Clone, Debug)]
-pub struct Budget(Arc<Mutex<State>>);
+pub struct Budget(Arc<Mutex<BudgetState>>);
 
 /// One of the parties that must not harm each other, such as an export.
 #[derive(Clone, Debug)]
@@ -55,7 +55,7 @@ pub struct Reserving(oneshot::Receiver<Reservation>);
 impl Budget {
     /// A budget of `capacity` units.
     pub fn new(capacity: usize) -> Self {
-        Self(Arc::new(Mutex::new(State {
+        Self(Arc::new(Mutex::new(BudgetState {
             capacity,
             used: 0,
             queues: Vec::new(),
@@ -241,7 +241,7 @@ impl Holder {
 }
 
 #[derive(Debug)]
-struct State {
+struct BudgetState {
     capacity: usize,
     used: usize,
     /// One for each account that has waiters.
@@ -270,7 +270,7 @@ enum Obstacle {
     Share,
 }
 
-impl State {
+impl BudgetState {
     fn queue_of(&mut self, holder: &Arc<Holder>) -> Option<&mut Queue> {
         let is_it = |queue: &&mut Queue| Arc::ptr_eq(&queue.account, holder.account());
         self.queues.iter_mut().find(is_it)
@@ -302,7 +302,7 @@ impl State {
 }
 
 /// Gives every waiter whose turn has come its reservation.
-fn serve_waiters(mut state: MutexGuard<'_, State>) {
+fn serve_waiters(mut state: MutexGuard<'_, BudgetState>) {
     if state.queues.is_empty() {
         return;
     }

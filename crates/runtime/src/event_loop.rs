@@ -88,7 +88,7 @@ impl Drop for EventLoops {
             state.end_turn();
         }
         for event_loop in &self.loops {
-            let is_running = |state: &mut State| !state.has_ended;
+            let is_running = |state: &mut LoopState| !state.has_ended;
             let mut state = event_loop.state.lock();
             event_loop.ended.wait_while(&mut state, is_running);
         }
@@ -148,14 +148,14 @@ thread_local! {
 
 struct EventLoop {
     index: usize,
-    state: Mutex<State>,
+    state: Mutex<LoopState>,
     ended: Condvar,
     monitor: Arc<Monitor>,
     _descriptors: Reservation,
 }
 
 #[derive(Default)]
-struct State {
+struct LoopState {
     /// Here between turns.
     runtime: Option<Runtime>,
     /// Wakes the future that a turn runs until.
@@ -171,7 +171,7 @@ struct State {
     has_ended: bool,
 }
 
-impl State {
+impl LoopState {
     fn end_turn(&mut self) {
         if let Some(turn) = self.turn.take() {
             turn.wake();
@@ -228,7 +228,7 @@ impl EventLoop {
     }
 
     /// Runs the queued jobs. Returns false if the loop has moved on without this thread.
-    fn run_jobs(&self, state: &mut MutexGuard<'_, State>) -> bool {
+    fn run_jobs(&self, state: &mut MutexGuard<'_, LoopState>) -> bool {
         let (mut sleeps, mut now) = (sys::voluntary_context_switches(), Instant::now());
         while let Some((work, workers)) = state.queue.pop_front() {
             if let Some(workers) = workers.as_ref().filter(|it| !it.is_quick(now)) {

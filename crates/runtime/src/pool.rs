@@ -304,7 +304,7 @@ mod tests {
     }
 
     #[test]
-    fn children_share_only_their_long_buffers() {
+    fn child_pools_share_only_their_long_buffers() {
         let parent = Pool::default();
         let (one, other) = (parent.child(), parent.child());
         for (len, is_shared) in [(SHORT_BYTES_MAX, false), (SHORT_BYTES_MAX + 1, true)] {
@@ -314,7 +314,7 @@ mod tests {
     }
 
     #[test]
-    fn truncating_never_lengthens() {
+    fn truncating_a_buffer_never_lengthens_it() {
         let mut buffer = Pool::default().copy_from(b"abc");
         buffer.truncate(2);
         buffer.truncate(3);
@@ -322,7 +322,7 @@ mod tests {
     }
 
     #[test]
-    fn idle_memory_is_bounded() {
+    fn a_pools_idle_memory_is_bounded() {
         let pool = Pool::default();
         drop((0..1000).map(|_| pool.take(1)).collect::<Vec<_>>());
         assert_eq!(pool.idle(0).len(), CLASSES[0].idle_max);

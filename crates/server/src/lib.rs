@@ -52,7 +52,7 @@ pub use exports_file::{Exports, ExportsError, Remark};
 pub use flitfs_fs as fs;
 pub use flitfs_rpc::Transport;
 pub use flitfs_rpc::rdma::{Lid, OpaConfig, Provider};
-pub use flitfs_rpc::server::Pulse;
+pub use flitfs_rpc::server::HealthCheck;
 pub use ipnet::IpNet;
 pub use listen::Ports;
 pub use policy::{Clients, Options, Squash, User};

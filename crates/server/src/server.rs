@@ -17,7 +17,7 @@ use crate::loader::{DirectoryLoader, ExportsLoader, Monitor, Publisher, SetLoade
 use crate::metrics::Metrics;
 use crate::policy::{Advice, Clients};
 use crate::state::State;
-use crate::{Export, Exports, Pulse, Stalls, StartError, User};
+use crate::{Export, Exports, HealthCheck, Stalls, StartError, User};
 
 /// A running server. Dropping it ends its connections and its threads, after waiting up to a second
 /// for clients to return their delegations. [`Server::shutdown`] answers the calls in flight first.
@@ -29,7 +29,7 @@ pub struct Server {
     loader: Arc<Mutex<Loader>>,
     closing: Closing,
 
-    pulse: Arc<Pulse>,
+    pulse: Arc<HealthCheck>,
     metrics: Option<Arc<Metrics>>,
     addresses: Vec<IpAddr>,
     ports: Ports,
@@ -96,7 +96,7 @@ impl Server {
     }
 
     /// A way to check that its event loops turn.
-    pub fn pulse(&self) -> Arc<Pulse> {
+    pub fn pulse(&self) -> Arc<HealthCheck> {
         self.pulse.clone()
     }
 

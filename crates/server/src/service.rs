@@ -212,7 +212,7 @@ impl Service for Nfs {
         })
     }
 
-    async fn dismissal(&self, session: &Session) {
+    async fn evicted(&self, session: &Session) {
         match &session.rejection {
             Some(rejection) => rejection.end().await,
             None => std::future::pending().await,

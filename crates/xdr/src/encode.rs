@@ -76,26 +76,26 @@ impl Message {
     }
 
     /// The present end of the message.
-    pub fn mark(&self) -> Mark {
-        Mark {
+    pub fn position(&self) -> Position {
+        Position {
             encoded: self.encoded.len(),
             bulks: self.bulks.len(),
         }
     }
 
     /// Overwrites the word that was appended next after `at`.
-    pub fn patch(&mut self, at: Mark, word: u32) {
+    pub fn patch(&mut self, at: Position, word: u32) {
         self.encoded[at.encoded..][..4].copy_from_slice(&word.to_be_bytes());
     }
 
     /// Drops all that was appended after `to`.
-    pub fn truncate(&mut self, to: Mark) {
+    pub fn truncate(&mut self, to: Position) {
         self.encoded.truncate(to.encoded);
         self.bulks.truncate(to.bulks);
     }
 
     /// A copy of all that was appended after `from`. It shares the bytes of bulk items.
-    pub fn since(&self, from: Mark) -> Self {
+    pub fn since(&self, from: Position) -> Self {
         let bulks = self.bulks[from.bulks..].iter().map(|item| BulkItem {
             at: item.at - from.encoded,
             ..item.clone()
@@ -173,7 +173,7 @@ impl Message {
 
 /// A position in a [`Message`], for patching or truncating it later.
 #[derive(Clone, Copy, Debug)]
-pub struct Mark {
+pub struct Position {
     encoded: usize,
     bulks: usize,
 }

@@ -34,7 +34,7 @@ mod list;
 
 pub use bulk::{Bulk, FileRange, Unplaced};
 pub use decode::{Decode, Decoder, Error};
-pub use encode::{Encode, Mark, Message, Part};
+pub use encode::{Encode, Message, Part, Position};
 pub use flitfs_xdr_derive::{Decode, Encode};
 pub use list::List;
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use flitfs_runtime::TcpListener;
-use flitfs_server::{Pulse, Server};
+use flitfs_server::{HealthCheck, Server};
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::registry::Registry;
 use tokio::runtime::{Builder, Runtime};
@@ -63,7 +63,7 @@ impl Monitor {
 
 struct Pages {
     registry: Registry,
-    pulse: Arc<Pulse>,
+    pulse: Arc<HealthCheck>,
 }
 
 impl Pages {
@@ -75,7 +75,7 @@ impl Pages {
                     .expect("a string takes anything");
                 Response::new("200 OK", text).with_type(PROMETHEUS_TEXT)
             }
-            "/health" => match timeout(HEALTH_CHECK_TIMEOUT, self.pulse.beats()).await {
+            "/health" => match timeout(HEALTH_CHECK_TIMEOUT, self.pulse.is_alive()).await {
                 Ok(true) => Response::new("200 OK", "ok\n"),
                 _ => Response::new("503 Service Unavailable", "an event loop does not answer\n"),
             },

@@ -154,7 +154,7 @@ impl Holder {
         let reply = self.receive();
         let mut decoder = Decoder::new(&reply);
         let results: v4::CompoundResults = decoder.decode().unwrap();
-        results.verdict.0.unwrap();
+        results.status.0.unwrap();
         reply.slice_ref(decoder.rest())
     }
 

@@ -158,8 +158,8 @@ async fn use_export(peer: &Peer, dir: Handle, name: &str) {
         assert_eq!(peer.read(file).await.unwrap(), CONTENTS);
     }
     let name = name.as_bytes();
-    let (place, attributes) = (v3::Place { dir, name }, v3::SetAttributes::default());
-    peer.call(v3::MkDir { place, attributes }).await;
+    let (entry, attributes) = (v3::DirOpArgs { dir, name }, v3::SetAttributes::default());
+    peer.call(v3::MkDir { entry, attributes }).await;
     for stability in [Stability::Unstable, Stability::FileSync] {
         peer.call(write(file, CONTENTS.into(), stability)).await;
     }

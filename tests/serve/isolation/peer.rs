@@ -38,8 +38,8 @@ impl Peer {
 
     pub(super) async fn lookup(&self, dir: Handle, name: &str) -> Handle {
         let name = name.as_bytes();
-        let place = v3::Place { dir, name };
-        let reply = self.request(&v3::Lookup { place }).await;
+        let entry = v3::DirOpArgs { dir, name };
+        let reply = self.request(&v3::Lookup { entry }).await;
         let results: v3::Results<v3::Lookup> = reply.decode().unwrap();
         results.into_result().unwrap().object
     }

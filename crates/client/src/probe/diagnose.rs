@@ -22,7 +22,7 @@ use crate::{Cause, Transport};
 
 /// The check for a call that failed.
 pub(super) fn call(step: Step, cause: Cause) -> Check {
-    use rpc::Error::{ChunkMismatch, Complaint, Dropped, Malformed, TimedOut};
+    use rpc::Error::{ChunkMismatch, Dropped, Malformed, RpcOverRdma, TimedOut};
     let (summary, problem) = match &cause {
         Cause::NeedsPrivilegedPort => (
             "the server refuses our source port".into(),
@@ -52,7 +52,7 @@ pub(super) fn call(step: Step, cause: Cause) -> Check {
             cause.to_string(),
             Fault::NoAnswer.remedy(Remedy::WaitLonger),
         ),
-        Cause::Rpc(ChunkMismatch | Complaint(_) | Dropped(_) | Malformed(_))
+        Cause::Rpc(ChunkMismatch | RpcOverRdma(_) | Dropped(_) | Malformed(_))
         | Cause::Protocol(_) => (cause.to_string(), bad_transfer()),
         _ => {
             let problem = Fault::Other.remedy(Remedy::SeeServerLog);

@@ -58,7 +58,7 @@ impl Mount {
         let found = self
             .connection
             .call(&v3::Lookup {
-                place: diropargs(at)?,
+                entry: diropargs(at)?,
             })
             .await?;
         match found.attributes {
@@ -77,7 +77,7 @@ impl Mount {
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let mode = self.mode_to_create(at.dir, mode).await?;
         let arguments = v3::Create {
-            place: diropargs(at)?,
+            entry: diropargs(at)?,
             how: v3::CreateHow::Guarded(to_sattr(SetAttributes::mode(mode))),
         };
         self.connection
@@ -90,7 +90,7 @@ impl Mount {
         at: NameInDir<'_>,
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let arguments = v3::Create {
-            place: diropargs(at)?,
+            entry: diropargs(at)?,
             how: v3::CreateHow::Exclusive(create_verifier()),
         };
         self.connection
@@ -105,7 +105,7 @@ impl Mount {
     ) -> Result<ChangeOutcome<NewObject>, Cause> {
         let mode = self.mode_to_create(at.dir, mode).await?;
         let arguments = v3::MkDir {
-            place: diropargs(at)?,
+            entry: diropargs(at)?,
             attributes: to_sattr(SetAttributes::mode(mode)),
         };
         self.connection
@@ -123,7 +123,7 @@ impl Mount {
         let attributes = to_sattr(SetAttributes::mode(mode));
         let device = |Device { major, minor }| v3::Device { major, minor };
         let arguments = v3::MkNod {
-            place: diropargs(at)?,
+            entry: diropargs(at)?,
             what: match what {
                 SpecialFile::Fifo => v3::Special::Fifo(attributes),
                 SpecialFile::Socket => v3::Special::Socket(attributes),
@@ -148,7 +148,7 @@ impl Mount {
         // illumos demands a mode. go-nfs would give it to the target, and fail if there is none.
         let mode = (!self.is_go_nfs).then_some(0o777);
         let arguments = v3::Symlink {
-            place: diropargs(at)?,
+            entry: diropargs(at)?,
             attributes: v3::SetAttributes {
                 mode,
                 ..Default::default()
@@ -166,9 +166,9 @@ impl Mount {
         at: NameInDir<'_>,
     ) -> Result<ChangeOutcome<()>, Cause> {
         let file = to_v3_handle(file)?;
-        let place = diropargs(at)?;
+        let entry = diropargs(at)?;
         self.connection
-            .call_non_idempotent(&v3::Link { file, place }, drop)
+            .call_non_idempotent(&v3::Link { file, entry }, drop)
             .await
     }
 
@@ -177,16 +177,16 @@ impl Mount {
         at: NameInDir<'_>,
         what: FileType,
     ) -> Result<ChangeOutcome<()>, Cause> {
-        let place = diropargs(at)?;
+        let entry = diropargs(at)?;
         match what {
             FileType::Directory => {
                 self.connection
-                    .call_non_idempotent(&v3::RmDir { place }, drop)
+                    .call_non_idempotent(&v3::RmDir { entry }, drop)
                     .await
             }
             _ => {
                 self.connection
-                    .call_non_idempotent(&v3::Remove { place }, drop)
+                    .call_non_idempotent(&v3::Remove { entry }, drop)
                     .await
             }
         }
@@ -227,7 +227,7 @@ fn new_object(created: v3::Created) -> NewObject {
     }
 }
 
-fn diropargs(NameInDir { dir, name }: NameInDir<'_>) -> Result<v3::Place<'_>, Cause> {
+fn diropargs(NameInDir { dir, name }: NameInDir<'_>) -> Result<v3::DirOpArgs<'_>, Cause> {
     let dir = to_v3_handle(dir)?;
-    Ok(v3::Place { dir, name })
+    Ok(v3::DirOpArgs { dir, name })
 }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use flitfs_nfs::v4::callback::{self, Operation};
-use flitfs_nfs::v4::{self, SequenceOk, Status, Verdict};
+use flitfs_nfs::v4::{self, NfsStat, SequenceOk, Status};
 use flitfs_rpc::client::Callbacks;
 use flitfs_rpc::{Procedure, Refusal};
 use flitfs_xdr::{self as xdr, Decode, Decoder, Message};
@@ -219,16 +219,16 @@ struct CallbackReply {
 }
 
 impl CallbackReply {
-    fn push(&mut self, opcode: u32, verdict: Result<(), Status>) {
-        self.results.put(&opcode).put(&Verdict(verdict));
+    fn push(&mut self, opcode: u32, status: Result<(), Status>) {
+        self.results.put(&opcode).put(&NfsStat(status));
         self.count += 1;
-        self.status = verdict.err();
+        self.status = status.err();
     }
 
     fn finish(self, tag: &[u8]) -> Message {
         let mut reply = Message::new();
         reply.put(&v4::CompoundResults {
-            verdict: Verdict(self.status.map_or(Ok(()), Err)),
+            status: NfsStat(self.status.map_or(Ok(()), Err)),
             tag,
             count: self.count,
         });

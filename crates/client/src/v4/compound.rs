@@ -146,7 +146,7 @@ pub(super) struct CompoundReply<'l> {
 impl<'l> CompoundReply<'l> {
     pub(super) fn new(reply: Reply, connection: &'l Connection, epoch: u64) -> Result<Self, Cause> {
         let header: v4::CompoundResults = decode(&reply)?;
-        let status = header.verdict.0.err();
+        let status = header.status.0.err();
         Ok(Self {
             successes: header.count.saturating_sub(status.is_some().into()),
             reply,
@@ -219,9 +219,9 @@ impl<'r> Results<'r> {
     pub(super) fn take<O: Operation>(&mut self) -> Result<O::Ok<'r>, Cause> {
         while self.left > 0 {
             self.left -= 1;
-            let OpResult { opcode, verdict } = self.decoder.decode()?;
+            let OpResult { opcode, status } = self.decoder.decode()?;
             let is_filehandle_operation = FILEHANDLE_OPERATIONS.contains(&opcode);
-            match verdict.0 {
+            match status.0 {
                 // This is how Linux and flitfs enforce `secure`.
                 Err(Status::PERM) if is_filehandle_operation || opcode == Opcode::GETATTR => {
                     let refusal = self.answer.connection.port_refusal();

@@ -116,7 +116,7 @@ impl Mount {
                 destination_offset: range.start,
                 count,
             },
-            manner: v4::CopyManner {
+            requirements: v4::CopyRequirements {
                 consecutive: true,
                 synchronous: true,
             },

@@ -170,11 +170,11 @@ impl Decode<'_> for ReplyStart {
         let header: v4::CompoundResults = decoder.decode()?;
         let success = v4::OpResult {
             opcode: v4::Opcode::SEQUENCE,
-            verdict: v4::Verdict(Ok(())),
+            status: v4::NfsStat(Ok(())),
         };
         let has_succeeded = header.count > 0 && decoder.decode::<v4::OpResult>()? == success;
         Ok(Self {
-            status: header.verdict.0.err(),
+            status: header.status.0.err(),
             sequence: has_succeeded.then(|| decoder.decode()).transpose()?,
         })
     }

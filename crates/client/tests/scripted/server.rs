@@ -90,13 +90,13 @@ impl Files {
         entries.find(|entry| entry.0 == name).map(|entry| entry.1)
     }
 
-    fn unlink(&mut self, place: v3::Place) -> Result<usize, Status> {
-        let found = self.find(id(place.dir), place.name).ok_or(Status::NOENT)?;
+    fn unlink(&mut self, entry: v3::DirOpArgs) -> Result<usize, Status> {
+        let found = self.find(id(entry.dir), entry.name).ok_or(Status::NOENT)?;
         if !self.nodes[found].entries.is_empty() {
             return Err(Status::NOTEMPTY);
         }
-        let entries = &mut self.nodes[id(place.dir)].entries;
-        entries.retain(|entry| entry.0 != place.name);
+        let entries = &mut self.nodes[id(entry.dir)].entries;
+        entries.retain(|(name, _)| name != entry.name);
         Ok(found)
     }
 
@@ -296,7 +296,7 @@ impl Nfs<'_> {
             v3::SetAttr::NUMBER => {
                 call.run(|a: v3::SetAttr| self.set_through(id(a.object), a.attributes).and(Ok(wcc)))
             }
-            v3::Lookup::NUMBER => call.run(|a: v3::Lookup| self.lookup(a.place)),
+            v3::Lookup::NUMBER => call.run(|a: v3::Lookup| self.lookup(a.entry)),
             v3::ReadLink::NUMBER => call.run(|a: v3::ReadLink| {
                 let target = Bytes::from(self.files.nodes[id(a.symlink)].data.clone()).into();
                 let attributes = None;
@@ -312,16 +312,16 @@ impl Nfs<'_> {
             }),
             v3::Create::NUMBER => call.run(|a: v3::Create| self.create(a)),
             v3::MkDir::NUMBER => {
-                call.run(|a: v3::MkDir| self.make(a.place, FileType::Directory, None))
+                call.run(|a: v3::MkDir| self.make(a.entry, FileType::Directory, None))
             }
             v3::Symlink::NUMBER => call.run(|a: v3::Symlink| {
-                let made = self.make(a.place, FileType::Symlink, None)?;
+                let made = self.make(a.entry, FileType::Symlink, None)?;
                 let link = self.files.nodes.len() - 1;
                 self.files.nodes[link].data = a.target.into_bytes().unwrap().into();
                 self.set_through(link, a.attributes).and(Ok(made))
             }),
-            v3::Remove::NUMBER => call.run(|a: v3::Remove| self.files.unlink(a.place).and(Ok(wcc))),
-            v3::RmDir::NUMBER => call.run(|a: v3::RmDir| self.files.unlink(a.place).and(Ok(wcc))),
+            v3::Remove::NUMBER => call.run(|a: v3::Remove| self.files.unlink(a.entry).and(Ok(wcc))),
+            v3::RmDir::NUMBER => call.run(|a: v3::RmDir| self.files.unlink(a.entry).and(Ok(wcc))),
             v3::Rename::NUMBER => call.run(|a: v3::Rename| {
                 let entry = (a.to.name.into(), self.files.unlink(a.from)?);
                 self.files.nodes[id(a.to.dir)].entries.insert(0, entry);
@@ -378,8 +378,8 @@ impl Nfs<'_> {
         Ok(())
     }
 
-    fn lookup(&self, place: v3::Place) -> Result<v3::LookupOk, Status> {
-        let found = self.files.find(id(place.dir), place.name);
+    fn lookup(&self, entry: v3::DirOpArgs) -> Result<v3::LookupOk, Status> {
+        let found = self.files.find(id(entry.dir), entry.name);
         let found = found.ok_or(Status::NOENT)?;
         Ok(v3::LookupOk {
             object: handle(found),
@@ -396,21 +396,21 @@ impl Nfs<'_> {
             v3::CreateHow::Exclusive(verifier) => Some(verifier),
             _ => None,
         };
-        self.make(call.place, FileType::Regular, verifier)
+        self.make(call.entry, FileType::Regular, verifier)
     }
 
     fn make(
         &mut self,
-        place: v3::Place,
+        entry: v3::DirOpArgs,
         kind: FileType,
         verifier: Option<[u8; 8]>,
     ) -> Result<v3::Created, Status> {
-        let made = match self.files.find(id(place.dir), place.name) {
+        let made = match self.files.find(id(entry.dir), entry.name) {
             Some(found) if verifier.is_some() && self.files.nodes[found].verifier == verifier => {
                 found
             }
             Some(_) => return Err(Status::EXIST),
-            None => self.files.add(id(place.dir), place.name, kind, b""),
+            None => self.files.add(id(entry.dir), entry.name, kind, b""),
         };
         self.files.nodes[made].verifier = verifier;
         Ok(v3::Created {

@@ -88,10 +88,10 @@ impl OwnerOverride {
     fn open_with_override(&self, inode: &Inode, mode: u16) -> Result<Result<File>> {
         self.latest.store(inode.key.0, SeqCst);
         self.changes.fetch_add(1, SeqCst);
-        let widened = fd::chmod(inode, u32::from(mode | OWNER_READ_WRITE));
-        let opened = widened.and_then(|()| fd::reopen(inode, OFlags::RDWR));
+        let overridden = fd::chmod(inode, u32::from(mode | OWNER_READ_WRITE));
+        let opened = overridden.and_then(|()| fd::reopen(inode, OFlags::RDWR));
         let restore = |()| retry::finish(|| Ok(fd::chmod(inode, mode.into())?));
-        let restored = widened.map_or(Ok(()), restore);
+        let restored = overridden.map_or(Ok(()), restore);
         self.changes.fetch_add(1, SeqCst);
         restored?;
         Ok(opened.map_err(Error::from))

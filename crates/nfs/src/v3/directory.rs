@@ -6,7 +6,7 @@ use super::{Attributes, Device, Handle, SetAttributes, Verifier, Wcc};
 
 /// A name in a directory (`diropargs3`).
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
-pub struct Place<'a> {
+pub struct DirOpArgs<'a> {
     /// The directory.
     pub dir: Handle,
     /// The name.
@@ -17,7 +17,7 @@ pub struct Place<'a> {
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct Lookup<'a> {
     /// The name.
-    pub place: Place<'a>,
+    pub entry: DirOpArgs<'a>,
 }
 
 /// What LOOKUP returns.
@@ -35,7 +35,7 @@ pub struct LookupOk {
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct Create<'a> {
     /// Its name.
-    pub place: Place<'a>,
+    pub entry: DirOpArgs<'a>,
     /// What to do if the name is taken.
     pub how: CreateHow,
 }
@@ -56,7 +56,7 @@ pub enum CreateHow {
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct MkDir<'a> {
     /// Its name.
-    pub place: Place<'a>,
+    pub entry: DirOpArgs<'a>,
     /// Its initial attributes.
     pub attributes: SetAttributes,
 }
@@ -65,7 +65,7 @@ pub struct MkDir<'a> {
 #[derive(Clone, Debug, Decode, Encode, PartialEq)]
 pub struct Symlink<'a> {
     /// Its name.
-    pub place: Place<'a>,
+    pub entry: DirOpArgs<'a>,
     /// Its initial attributes.
     pub attributes: SetAttributes,
     /// What it points to.
@@ -76,7 +76,7 @@ pub struct Symlink<'a> {
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct MkNod<'a> {
     /// Its name.
-    pub place: Place<'a>,
+    pub entry: DirOpArgs<'a>,
     /// Its type and initial attributes.
     pub what: Special,
 }
@@ -116,23 +116,23 @@ pub struct Created {
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct Remove<'a> {
     /// The name.
-    pub place: Place<'a>,
+    pub entry: DirOpArgs<'a>,
 }
 
 /// RMDIR deletes an empty directory.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct RmDir<'a> {
     /// Its name.
-    pub place: Place<'a>,
+    pub entry: DirOpArgs<'a>,
 }
 
 /// RENAME moves a file, replacing whatever has the new name.
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct Rename<'a> {
     /// The old name.
-    pub from: Place<'a>,
+    pub from: DirOpArgs<'a>,
     /// The new name.
-    pub to: Place<'a>,
+    pub to: DirOpArgs<'a>,
 }
 
 /// What RENAME returns, whether it succeeds or not.
@@ -150,7 +150,7 @@ pub struct Link<'a> {
     /// The file.
     pub file: Handle,
     /// The new name.
-    pub place: Place<'a>,
+    pub entry: DirOpArgs<'a>,
 }
 
 /// What LINK returns, whether it succeeds or not.

@@ -3,8 +3,8 @@
 use flitfs_xdr::{Decode, Decoder, Encode, Error, Message};
 
 use super::{
-    Ace, Bitmap, ChangeKind, Device, FileType, Fsid, Handle, ModeUmask, Owner, SetTime, Stateid,
-    Time, Verdict,
+    Ace, Bitmap, ChangeKind, Device, FileType, Fsid, Handle, ModeUmask, NfsStat, Owner, SetTime,
+    Stateid, Time,
 };
 
 super::operations! {
@@ -87,7 +87,7 @@ attributes! {
     /// The length of a lease in seconds.
     10 LEASE_TIME lease_time: u32,
     /// Why READDIR has no other attributes for this entry.
-    11 RDATTR_ERROR rdattr_error: Verdict,
+    11 RDATTR_ERROR rdattr_error: NfsStat,
     /// The access control list.
     12 ACL acl: Vec<Ace<'a>>,
     /// The kinds of ACL entry that the file system has.
@@ -170,7 +170,7 @@ attributes! {
 
 impl Encode for Attributes<'_> {
     fn encode(&self, message: &mut Message) {
-        let length_at = message.put(&self.mask()).mark();
+        let length_at = message.put(&self.mask()).position();
         let start = message.put(&0u32).reduced().len();
         self.encode_values(message);
         message.patch(length_at, (message.reduced().len() - start) as u32);

@@ -2,7 +2,7 @@
 //!
 //! It has the shape of the forward program. A call is a [`Compound`] header and operations, and
 //! a reply is a [`CompoundResults`](super::CompoundResults) header and, for each operation, its
-//! number, a [`Verdict`](super::Verdict) and any results.
+//! number, a [`NfsStat`](super::NfsStat) and any results.
 
 use flitfs_xdr::{Decode, Encode};
 

@@ -176,20 +176,20 @@ pub struct CloneRange(pub Transfer);
 
 /// COPY copies from the saved file to the current one.
 ///
-/// A failure with `OFFLOAD_NO_REQS` is followed by the [`CopyManner`] that the server could do.
+/// A failure with `OFFLOAD_NO_REQS` is followed by the [`CopyRequirements`] that the server could do.
 #[derive(Clone, Debug, Decode, Encode, PartialEq)]
 pub struct CopyRange<'a> {
     /// What to copy.
     pub transfer: Transfer,
     /// What the client insists on.
-    pub manner: CopyManner,
+    pub requirements: CopyRequirements,
     /// Where the source is, if on another server.
     pub source_servers: Vec<NetLocation<'a>>,
 }
 
 /// How a copy is made (`copy_requirements4`).
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
-pub struct CopyManner {
+pub struct CopyRequirements {
     /// Whether the bytes are copied in order.
     pub consecutive: bool,
     /// Whether the copy ends before the reply.
@@ -220,5 +220,5 @@ pub struct CopyOk {
     /// The write verifier, as WRITE returns it.
     pub verifier: Verifier,
     /// How the copy was made.
-    pub manner: CopyManner,
+    pub requirements: CopyRequirements,
 }

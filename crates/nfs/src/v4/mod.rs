@@ -77,7 +77,7 @@ pub struct Compound<'a> {
 #[derive(Clone, Copy, Debug, Decode, Encode, PartialEq)]
 pub struct CompoundResults<'a> {
     /// The status of the last operation that ran.
-    pub verdict: Verdict,
+    pub status: NfsStat,
     /// The call's tag.
     pub tag: &'a [u8],
     /// How many results follow.
@@ -90,27 +90,27 @@ pub struct OpResult {
     /// The operation.
     pub opcode: Opcode,
     /// The operation's status.
-    pub verdict: Verdict,
+    pub status: NfsStat,
 }
 
 /// Success or a failure (`nfsstat4`).
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Verdict(pub Result<(), Status>);
+pub struct NfsStat(pub Result<(), Status>);
 
-impl Verdict {
+impl NfsStat {
     /// The value on the wire.
     pub fn code(self) -> u32 {
         self.0.err().map_or(0, Status::code)
     }
 }
 
-impl Encode for Verdict {
+impl Encode for NfsStat {
     fn encode(&self, message: &mut Message) {
         message.put(&self.code());
     }
 }
 
-impl Decode<'_> for Verdict {
+impl Decode<'_> for NfsStat {
     fn decode(decoder: &mut Decoder<'_>) -> Result<Self, Error> {
         Ok(Self(Status::new(decoder.decode()?).map_or(Ok(()), Err)))
     }

@@ -2,7 +2,7 @@
 
 use flitfs_xdr::{Decode, Encode};
 
-use super::{Ace, Attributes, Bitmap, ChangeInfo, ClientId, Verdict, Verifier};
+use super::{Ace, Attributes, Bitmap, ChangeInfo, ClientId, NfsStat, Verifier};
 
 super::operations! {
     CLOSE: Close => Stateid;
@@ -10,7 +10,7 @@ super::operations! {
     FREE_STATEID: FreeStateid => ();
     OPEN: Open<'_> => OpenOk<'r>;
     OPEN_DOWNGRADE: OpenDowngrade => Stateid;
-    TEST_STATEID: TestStateid => Vec<Verdict>;
+    TEST_STATEID: TestStateid => Vec<NfsStat>;
 }
 
 /// The server's name for an open, a set of locks or a delegation (`stateid4`).

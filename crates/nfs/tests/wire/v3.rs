@@ -18,12 +18,12 @@ fn words(value: &impl Encode) -> Vec<u32> {
 
 #[test]
 fn an_exclusive_create_is_handle_name_mode_and_verifier() {
-    let place = v3::Place {
+    let entry = v3::DirOpArgs {
         dir: Handle::new(&[1, 2, 3, 4, 5]).unwrap(),
         name: b"a",
     };
     let create = v3::Create {
-        place,
+        entry,
         how: v3::CreateHow::Exclusive([0, 0, 0, 8, 0, 0, 0, 9]),
     };
     assert_eq!(

@@ -14,17 +14,17 @@ use tokio::net::{TcpSocket, TcpStream, UnixStream};
 
 use super::Config;
 use crate::Error;
-use crate::link::Requester;
 use crate::rpcrdma::{Padding, RdmaRequester, private_data};
-use crate::tcp::TcpLink;
+use crate::tcp::TcpEndpoint;
+use crate::transport::Requester;
 
 /// Connects to one server, again and again.
 pub(super) trait Connector: Send + 'static {
-    type Link: Requester;
+    type Requester: Requester;
 
-    fn connect(&mut self) -> impl Future<Output = Result<Self::Link, Error>> + Send;
+    fn connect(&mut self) -> impl Future<Output = Result<Self::Requester, Error>> + Send;
 
-    fn close(link: Self::Link) -> impl Future<Output = ()> + Send;
+    fn close(requester: Self::Requester) -> impl Future<Output = ()> + Send;
 
     fn has_privileged_port(&self) -> bool {
         false
@@ -63,17 +63,17 @@ impl RdmaConnector {
 }
 
 impl Connector for RdmaConnector {
-    type Link = RdmaRequester;
+    type Requester = RdmaRequester;
 
     async fn connect(&mut self) -> Result<RdmaRequester, Error> {
-        let terms = private_data(self.provider.supports_remote_invalidation());
+        let params = private_data(self.provider.supports_remote_invalidation());
         let connection =
-            Connection::connect(self.provider, self.addr, &self.config, &terms).await?;
+            Connection::connect(self.provider, self.addr, &self.config, &params).await?;
         Ok(RdmaRequester::new(connection, self.padding))
     }
 
-    async fn close(link: RdmaRequester) {
-        link.close().await;
+    async fn close(requester: RdmaRequester) {
+        requester.close().await;
     }
 }
 
@@ -127,22 +127,22 @@ impl TcpConnector {
 }
 
 impl Connector for TcpConnector {
-    type Link = TcpLink;
+    type Requester = TcpEndpoint;
 
-    async fn connect(&mut self) -> Result<TcpLink, Error> {
+    async fn connect(&mut self) -> Result<TcpEndpoint, Error> {
         let connecting = tokio::time::timeout(self.timeout, self.connect_stream());
         let stream = connecting.await.map_err(io::Error::from)??;
         let local = stream.local_addr()?;
         self.source_port = Some(local.port());
         let capture = Flow::open(local, self.addr, Opener::Local);
-        Ok(TcpLink::new(
+        Ok(TcpEndpoint::new(
             stream.into_std()?,
             self.pool.clone(),
             capture,
         )?)
     }
 
-    async fn close(_: TcpLink) {}
+    async fn close(_: TcpEndpoint) {}
 
     fn has_privileged_port(&self) -> bool {
         self.source_port
@@ -153,14 +153,14 @@ impl Connector for TcpConnector {
 pub(super) struct UnixConnector(pub(super) PathBuf);
 
 impl Connector for UnixConnector {
-    type Link = TcpLink;
+    type Requester = TcpEndpoint;
 
-    async fn connect(&mut self) -> Result<TcpLink, Error> {
+    async fn connect(&mut self) -> Result<TcpEndpoint, Error> {
         let stream = UnixStream::connect(&self.0).await?;
-        Ok(TcpLink::unix(stream.into_std()?, Pool::default())?)
+        Ok(TcpEndpoint::unix(stream.into_std()?, Pool::default())?)
     }
 
-    async fn close(_: TcpLink) {}
+    async fn close(_: TcpEndpoint) {}
 }
 
 /// The range that the Linux client draws from; well-known services crowd the ports below it.

@@ -27,7 +27,7 @@ use super::callbacks::{self, Callbacks};
 use super::connect::{Connector, TcpConnector};
 use super::suspension::SuspensionDetector;
 use super::{Config, Reply};
-use crate::link::{Answer, Incoming, RawReply, ReplySize, Requester};
+use crate::transport::{CallOutcome, RawReply, ReplySize, Requester, RequesterEvent};
 use crate::{CallHeader, Credential, Error, Procedure};
 
 /// A call, as its caller hands it over.
@@ -40,7 +40,7 @@ pub(super) struct Request {
 }
 
 /// What a client tells its driver.
-pub(super) enum Order {
+pub(super) enum Command {
     Stop,
     /// It is given at most once.
     UseTcp(TcpConnector),
@@ -50,17 +50,17 @@ pub(super) enum Order {
 
 /// What the driver lets callers see of the connection.
 #[derive(Debug)]
-pub(super) struct Status {
+pub(super) struct ConnectionStatus {
     pub(super) connections: watch::Sender<u64>,
     pub(super) credits: AtomicUsize,
     next_xid: AtomicU32,
 }
 
-impl Status {
-    pub(super) fn new(link: &impl Requester, first_xid: u32) -> Self {
+impl ConnectionStatus {
+    pub(super) fn new(requester: &impl Requester, first_xid: u32) -> Self {
         Self {
             connections: watch::Sender::new(1),
-            credits: link.credits().into(),
+            credits: requester.credits().into(),
             next_xid: first_xid.into(),
         }
     }
@@ -72,80 +72,84 @@ impl Status {
 
 pub(super) struct Driver<C: Connector> {
     connector: C,
-    link: Option<C::Link>,
-    calls: Calls,
+    requester: Option<C::Requester>,
+    calls: CallTable,
 }
 
 impl<C: Connector> Driver<C> {
     pub(super) fn new(
         connector: C,
-        link: C::Link,
+        requester: C::Requester,
         requests: mpsc::Receiver<Request>,
         config: &Config,
-        status: Arc<Status>,
+        status: Arc<ConnectionStatus>,
     ) -> Self {
         Self {
             connector,
-            link: Some(link),
-            calls: Calls::new(requests, config, status),
+            requester: Some(requester),
+            calls: CallTable::new(requests, config, status),
         }
     }
 
-    /// Works until `orders` has a stop or no sender, and drops it when the connection is closed.
-    pub(super) async fn run(mut self, mut orders: mpsc::Receiver<Order>) {
-        let Some(Order::UseTcp(connector)) = self.work_until_order(&mut orders).await else {
+    /// Works until `commands` has a stop or no sender, and drops it when the connection is closed.
+    pub(super) async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
+        let Some(Command::UseTcp(connector)) = self.work_until_command(&mut commands).await else {
             return self.close().await;
         };
         let mut calls = self.calls;
-        drop(self.link);
+        drop(self.requester);
         calls.requeue(Error::Disconnected);
         let mut tcp = Driver {
             connector,
-            link: None,
+            requester: None,
             calls,
         };
-        tcp.work_until_order(&mut orders).await;
+        tcp.work_until_command(&mut commands).await;
         tcp.close().await;
     }
 
-    async fn work_until_order(&mut self, orders: &mut mpsc::Receiver<Order>) -> Option<Order> {
+    async fn work_until_command(
+        &mut self,
+        commands: &mut mpsc::Receiver<Command>,
+    ) -> Option<Command> {
         loop {
-            let order = tokio::select! {
+            let command = tokio::select! {
                 biased;
-                order = orders.recv() => order,
+                command = commands.recv() => command,
                 () = self.work() => None,
             };
-            match order {
-                Some(Order::Reconnect) => {
-                    if self.link.take().is_some() {
+            match command {
+                Some(Command::Reconnect) => {
+                    if self.requester.take().is_some() {
                         self.calls.requeue(Error::Disconnected);
                     }
                 }
-                Some(Order::Count(asker)) => {
-                    let link = self.link.as_ref();
-                    _ = asker.send(link.map_or(Some(Counters::default()), Requester::counters));
+                Some(Command::Count(sender)) => {
+                    let requester = self.requester.as_ref();
+                    _ = sender
+                        .send(requester.map_or(Some(Counters::default()), Requester::counters));
                 }
-                _ => return order,
+                _ => return command,
             }
         }
     }
 
     async fn close(self) {
         drop(self.calls);
-        if let Some(link) = self.link {
-            C::close(link).await;
+        if let Some(requester) = self.requester {
+            C::close(requester).await;
         }
     }
 
     async fn work(&mut self) {
         loop {
-            if let Some(link) = &mut self.link {
-                let Err(error) = self.calls.exchange(link).await;
+            if let Some(requester) = &mut self.requester {
+                let Err(error) = self.calls.exchange(requester).await;
                 debug!("connection ended: {error}");
-                self.link = None;
+                self.requester = None;
                 self.calls.requeue(error);
             }
-            if !self.calls.wait_for_one().await {
+            if !self.calls.wait_for_call().await {
                 return;
             }
             self.reconnect().await;
@@ -170,8 +174,8 @@ impl<C: Connector> Driver<C> {
             }
         };
         match result {
-            Ok(link) => {
-                self.link = Some(link);
+            Ok(requester) => {
+                self.requester = Some(requester);
                 let connections = &self.calls.status.connections;
                 connections.send_modify(|count| *count += 1);
             }
@@ -181,14 +185,14 @@ impl<C: Connector> Driver<C> {
 }
 
 /// The calls of one client, and the record of how its server has been answering.
-struct Calls {
+struct CallTable {
     requests: mpsc::Receiver<Request>,
     /// Taken from `requests`, and not sent on this connection.
     unsent: VecDeque<Pending>,
     sent: HashMap<u32, Pending>,
     ping: Option<Ping>,
     calls_max: usize,
-    turns: u64,
+    last_sequence: u64,
     /// The turn of the oldest call that this connection has answered.
     oldest_answered: u64,
     timeout: Duration,
@@ -201,13 +205,13 @@ struct Calls {
     last_failure: Option<Arc<Error>>,
     was_ever_answered: bool,
     callbacks: Option<Arc<dyn Callbacks>>,
-    status: Arc<Status>,
+    status: Arc<ConnectionStatus>,
 }
 
 struct Pending {
     request: Request,
     /// Its place in the order in which calls were made.
-    turn: u64,
+    sequence: u64,
     sent_at: Instant,
     transmissions: u32,
     /// Connections that answered other calls, but no older one, and broke while this one was out.
@@ -224,8 +228,12 @@ struct Ping {
     follows_calls: bool,
 }
 
-impl Calls {
-    fn new(requests: mpsc::Receiver<Request>, config: &Config, status: Arc<Status>) -> Self {
+impl CallTable {
+    fn new(
+        requests: mpsc::Receiver<Request>,
+        config: &Config,
+        status: Arc<ConnectionStatus>,
+    ) -> Self {
         let timeout = config.timeout.clamp(TIMEOUT_MIN, TIMEOUT_MAX);
         let mut checks = time::interval(timeout / CHECKS_PER_TIMEOUT);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -235,7 +243,7 @@ impl Calls {
             sent: HashMap::new(),
             ping: None,
             calls_max: config.calls_max.map_or(usize::MAX, NonZeroUsize::get),
-            turns: 0,
+            last_sequence: 0,
             oldest_answered: u64::MAX,
             timeout,
             suspensions: SuspensionDetector::new(checks.period()),
@@ -250,16 +258,19 @@ impl Calls {
     }
 
     /// Sends calls and delivers replies until the connection has to end.
-    async fn exchange<L: Requester>(&mut self, link: &mut L) -> Result<Infallible, Error> {
-        let (mut spin, mut turns) = (L::SPIN, self.turns);
-        self.status.credits.store(link.credits(), Ordering::Relaxed);
-        if link.credits() == 1 && self.may_repeat_slow_call() {
-            self.send_ping(link)?;
+    async fn exchange<R: Requester>(&mut self, requester: &mut R) -> Result<Infallible, Error> {
+        let (mut spin, mut last_sequence) = (R::SPIN, self.last_sequence);
+        self.status
+            .credits
+            .store(requester.credits(), Ordering::Relaxed);
+        if requester.credits() == 1 && self.may_repeat_slow_call() {
+            self.send_ping(requester)?;
         }
         loop {
             poll_fn(|cx| {
-                let _ = self.poll_exchange(cx, link)?;
-                let has_called = mem::replace(&mut turns, self.turns) != self.turns;
+                let _ = self.poll_exchange(cx, requester)?;
+                let has_called =
+                    mem::replace(&mut last_sequence, self.last_sequence) != self.last_sequence;
                 match !self.sent.is_empty() && spin.polls_while_idle(has_called) {
                     true => Poll::Ready(Ok::<_, Error>(())),
                     false => Poll::Pending,
@@ -281,22 +292,24 @@ impl Calls {
     fn poll_exchange(
         &mut self,
         cx: &mut Context<'_>,
-        link: &mut impl Requester,
+        requester: &mut impl Requester,
     ) -> Poll<Result<Infallible, Error>> {
         let mut delivered_bytes = 0;
         loop {
-            self.fill_window(cx, link)?;
-            if let Poll::Ready(incoming) = link.poll_incoming(cx)? {
-                self.status.credits.store(link.credits(), Ordering::Relaxed);
-                match incoming {
-                    Incoming::Answer(answer) => {
+            self.fill_window(cx, requester)?;
+            if let Poll::Ready(event) = requester.poll_event(cx)? {
+                self.status
+                    .credits
+                    .store(requester.credits(), Ordering::Relaxed);
+                match event {
+                    RequesterEvent::Ended(answer) => {
                         delivered_bytes += answer.reply.as_ref().map_or(0, RawReply::len);
                         self.deliver(answer);
                     }
-                    Incoming::Call(call, xid) => {
+                    RequesterEvent::Callback(call, xid) => {
                         delivered_bytes += call.len();
                         let reply = callbacks::answer(self.callbacks.as_deref(), &call)?;
-                        link.answer_callback(xid, &reply)?;
+                        requester.answer_callback(xid, &reply)?;
                     }
                 }
                 if delivered_bytes >= TURN_BYTES {
@@ -309,17 +322,17 @@ impl Calls {
                 return Poll::Pending;
             }
             ready!(self.checks.poll_tick(cx));
-            self.check_patience(link)?;
+            self.check_timeouts(requester)?;
         }
     }
 
     fn fill_window(
         &mut self,
         cx: &mut Context<'_>,
-        link: &mut impl Requester,
+        requester: &mut impl Requester,
     ) -> Result<(), Error> {
         let pings = usize::from(self.ping.is_some());
-        while self.sent.len() + pings < link.window() && self.sent.len() < self.calls_max {
+        while self.sent.len() + pings < requester.window() && self.sent.len() < self.calls_max {
             if self.unsent.is_empty()
                 && let Poll::Ready(Some(request)) = self.requests.poll_recv(cx)
             {
@@ -339,7 +352,7 @@ impl Calls {
                 reply_size,
                 ..
             } = &call.request;
-            let result = link.send(*xid, message, reply_size);
+            let result = requester.send(*xid, message, reply_size);
             self.sent.insert(*xid, call);
             result?;
         }
@@ -351,10 +364,10 @@ impl Calls {
         if self.sent.is_empty() && self.unsent.is_empty() {
             self.silent_since = now;
         }
-        self.turns += 1;
+        self.last_sequence += 1;
         self.unsent.push_back(Pending {
             request,
-            turn: self.turns,
+            sequence: self.last_sequence,
             sent_at: now,
             transmissions: 0,
             breakages: 0,
@@ -362,9 +375,9 @@ impl Calls {
         });
     }
 
-    fn deliver(&mut self, Answer { xid, reply }: Answer) {
+    fn deliver(&mut self, CallOutcome { xid, reply }: CallOutcome) {
         if let Some(call) = self.sent.remove(&xid) {
-            self.oldest_answered = self.oldest_answered.min(call.turn);
+            self.oldest_answered = self.oldest_answered.min(call.sequence);
             self.note_answer();
             let reply = reply.and_then(|raw| Reply::new(raw, call.transmissions > 1));
             call.request.end(reply);
@@ -382,14 +395,14 @@ impl Calls {
 
     /// Asks a quiet server for a sign of life. Gives the connection up if it is silent, or has
     /// passed one call over for too long.
-    fn check_patience(&mut self, link: &mut impl Requester) -> Result<(), Error> {
+    fn check_timeouts(&mut self, requester: &mut impl Requester) -> Result<(), Error> {
         self.discount_suspension();
         let mut oldest = (self.ping.as_ref()).map_or(Duration::ZERO, |ping| ping.sent_at.elapsed());
         let mut is_delayed = false;
         for call in self.sent.values_mut() {
             let waited = call.sent_at.elapsed();
             oldest = oldest.max(waited);
-            if waited >= patience(self.timeout, call.delays) {
+            if waited >= retransmit_timeout(self.timeout, call.delays) {
                 (call.delays, is_delayed) = (call.delays + 1, true);
             }
         }
@@ -403,9 +416,9 @@ impl Calls {
         }
         if quiet >= self.timeout / CHECKS_PER_TIMEOUT
             && self.ping.is_none()
-            && self.sent.len() < link.credits()
+            && self.sent.len() < requester.credits()
         {
-            self.send_ping(link)?;
+            self.send_ping(requester)?;
         }
         Ok(())
     }
@@ -425,7 +438,7 @@ impl Calls {
     }
 
     /// Calls procedure 0 of a program that we are waiting for. Even a refusal is an answer.
-    fn send_ping(&mut self, link: &mut impl Requester) -> Result<(), Error> {
+    fn send_ping(&mut self, requester: &mut impl Requester) -> Result<(), Error> {
         let Some(call) = self.sent.values().next().or(self.unsent.front()) else {
             return Ok(());
         };
@@ -442,7 +455,7 @@ impl Calls {
             sent_at: Instant::now(),
             follows_calls: !self.sent.is_empty(),
         });
-        link.send(header.xid, &header.to_message(), &ReplySize::new(0))
+        requester.send(header.xid, &header.to_message(), &ReplySize::new(0))
     }
 
     /// Puts the unanswered calls back in line, except those that no new connection would help.
@@ -454,16 +467,16 @@ impl Calls {
         self.ping = None;
         self.failures += 1;
         self.last_failure = (!is_silence).then(|| error.clone());
-        let is_shut_out =
-            !is_silence && !self.was_ever_answered && self.failures >= SHUT_OUT_FAILURES;
+        let is_refused =
+            !is_silence && !self.was_ever_answered && self.failures >= REFUSAL_FAILURES;
 
         let oldest_answered = mem::replace(&mut self.oldest_answered, u64::MAX);
         let mut calls: Vec<_> = self.sent.drain().map(|(_, call)| call).collect();
-        calls.sort_by_key(|call| call.turn);
+        calls.sort_by_key(|call| call.sequence);
         for mut call in calls.into_iter().rev() {
             // A call is not to blame while the line before it gets shorter.
-            call.breakages += u32::from(answered_others && call.turn < oldest_answered);
-            if is_shut_out || call.breakages >= BREAKAGES_MAX {
+            call.breakages += u32::from(answered_others && call.sequence < oldest_answered);
+            if is_refused || call.breakages >= BREAKAGES_MAX {
                 call.request.end(Err(Error::Dropped(error.clone())));
             } else if call.delays >= DELAYS_MAX {
                 let after = slow_call_timeout(self.timeout);
@@ -496,7 +509,7 @@ impl Calls {
     }
 
     /// Returns false if no call can ever come.
-    async fn wait_for_one(&mut self) -> bool {
+    async fn wait_for_call(&mut self) -> bool {
         self.unsent.retain(|call| !call.request.caller.is_closed());
         if self.unsent.is_empty()
             && let Some(request) = self.requests.recv().await
@@ -529,13 +542,13 @@ impl Request {
 /// How long a call is waited for in all while the server answers others, given a client's `timeout`.
 pub fn slow_call_timeout(timeout: Duration) -> Duration {
     let timeout = timeout.min(TIMEOUT_MAX);
-    patience(timeout, DELAYS_MAX) - patience(timeout, 0)
+    retransmit_timeout(timeout, DELAYS_MAX) - retransmit_timeout(timeout, 0)
 }
 
 /// How long a call may be out on one connection while the server answers others. A server may drop
 /// a call, but sending it again may also start slow work anew, so each wait is twice the last.
-fn patience(timeout: Duration, delays: u32) -> Duration {
-    timeout.max(PATIENCE_MIN) * (1 << delays)
+fn retransmit_timeout(timeout: Duration, delays: u32) -> Duration {
+    timeout.max(RETRANSMIT_TIMEOUT_MIN) * (1 << delays)
 }
 
 /// Replies after which their callers get a turn, so that they keep the server supplied with calls.
@@ -544,11 +557,11 @@ const CHECKS_PER_TIMEOUT: u32 = 12;
 const TIMEOUT_MIN: Duration = Duration::from_millis(12);
 const TIMEOUT_MAX: Duration = Duration::from_secs(365 * 24 * 3600);
 /// As long as the Linux client waits before it sends a call again.
-const PATIENCE_MIN: Duration = Duration::from_secs(60);
+const RETRANSMIT_TIMEOUT_MIN: Duration = Duration::from_secs(60);
 const DELAYS_MAX: u32 = 4;
 const PAUSE_MIN: Duration = Duration::from_millis(10);
 const PAUSE_MAX: Duration = Duration::from_secs(1);
 /// A call that is out on this many broken connections is taken to be what breaks them.
 const BREAKAGES_MAX: u32 = 16;
 /// A server that ends this many connections before its first reply is taken to refuse us.
-const SHUT_OUT_FAILURES: u32 = 3;
+const REFUSAL_FAILURES: u32 = 3;

@@ -12,7 +12,7 @@ use flitfs_xdr::Message;
 use super::connect::Connector;
 use super::{Client, Config};
 use crate::Error;
-use crate::link::{Answer, Incoming, RawReply, ReplySize, Requester};
+use crate::transport::{CallOutcome, RawReply, ReplySize, Requester, RequesterEvent};
 
 /// Makes a whole reply of a whole call, or breaks the connection.
 type Answerer = Box<dyn FnMut(&Bytes) -> Option<Bytes>>;
@@ -25,17 +25,17 @@ pub fn answer_with(answerer: impl FnMut(&Bytes) -> Option<Bytes> + 'static) {
 }
 
 pub(super) async fn connect(config: &Config) -> Result<Client, Error> {
-    Client::start(Direct::default(), config).await
+    Client::start(InProcess::default(), config).await
 }
 
 #[derive(Default)]
-struct Direct {
+struct InProcess {
     pool: Pool,
-    answers: VecDeque<Answer>,
+    answers: VecDeque<CallOutcome>,
 }
 
-impl Connector for Direct {
-    type Link = Self;
+impl Connector for InProcess {
+    type Requester = Self;
 
     async fn connect(&mut self) -> Result<Self, Error> {
         Ok(Self::default())
@@ -44,7 +44,7 @@ impl Connector for Direct {
     async fn close(_: Self) {}
 }
 
-impl Requester for Direct {
+impl Requester for InProcess {
     fn pool(&self) -> &Pool {
         &self.pool
     }
@@ -57,13 +57,15 @@ impl Requester for Direct {
         let call = call.clone().into_bytes()?;
         let reply = ANSWERER.with_borrow_mut(|answerer| answerer(&call));
         let reply = Ok(RawReply::whole(reply.ok_or(Error::Disconnected)?));
-        self.answers.push_back(Answer { xid, reply });
+        self.answers.push_back(CallOutcome { xid, reply });
         Ok(())
     }
 
-    fn poll_incoming(&mut self, _: &mut Context<'_>) -> Poll<Result<Incoming, Error>> {
+    fn poll_event(&mut self, _: &mut Context<'_>) -> Poll<Result<RequesterEvent, Error>> {
         let answer = self.answers.pop_front();
-        answer.map_or(Poll::Pending, |it| Poll::Ready(Ok(Incoming::Answer(it))))
+        answer.map_or(Poll::Pending, |it| {
+            Poll::Ready(Ok(RequesterEvent::Ended(it)))
+        })
     }
 
     fn reverse_bytes_max(&self) -> usize {

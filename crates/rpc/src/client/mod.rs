@@ -23,28 +23,28 @@ use flitfs_xdr::Encode;
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use crate::Error;
-pub use crate::link::ReplySize;
-use crate::link::Requester;
 pub use crate::reply::Reply;
 pub use crate::rpcrdma::{Delivery, Layout, Negotiated, Padding};
+pub use crate::transport::ReplySize;
+use crate::transport::Requester;
 use crate::{CallHeader, Credential, MESSAGE_BYTES_MAX, Procedure, Transport};
 pub use callbacks::Callbacks;
 use connect::{Connector, RdmaConnector, TcpConnector, UnixConnector};
 pub use driver::slow_call_timeout;
-use driver::{Driver, Order, Request, Status};
+use driver::{Command, ConnectionStatus, Driver, Request};
 
 /// A connection to one server that mends itself.
 ///
 /// When the connection breaks or stays silent, the client makes a new one and sends the unanswered
 /// calls again under the same XIDs. Clones share the connection, which ends with the last of them.
 #[derive(Clone, Debug)]
-pub struct Client(Arc<Shared>);
+pub struct Client(Arc<DriverHandle>);
 
 #[derive(Debug)]
-struct Shared {
+struct DriverHandle {
     requests: mpsc::Sender<Request>,
     /// The driver stops when this is dropped, too.
-    orders: mpsc::Sender<Order>,
+    commands: mpsc::Sender<Command>,
     counting: tokio::sync::Mutex<()>,
     has_switched_to_tcp: AtomicBool,
     pool: Pool,
@@ -52,7 +52,7 @@ struct Shared {
     has_privileged_port: bool,
     negotiated: Option<Negotiated>,
     callback_bytes_max: usize,
-    status: Arc<Status>,
+    status: Arc<ConnectionStatus>,
 }
 
 impl Client {
@@ -84,32 +84,32 @@ impl Client {
     }
 
     async fn start(mut connector: impl Connector, config: &Config) -> Result<Self, Error> {
-        let link = suspension::connect(&mut connector).await?;
+        let requester = suspension::connect(&mut connector).await?;
         let (requests, request_receiver) = mpsc::channel(REQUESTS_QUEUED_MAX);
-        let (orders, order_receiver) = mpsc::channel(4);
+        let (commands, command_receiver) = mpsc::channel(4);
         // Servers remember replies by XID, so a new client must not repeat an old one's.
         let first_xid = getrandom::u32().map_err(io::Error::from)?;
-        let shared = Shared {
+        let handle = DriverHandle {
             requests,
-            orders,
+            commands,
             counting: tokio::sync::Mutex::default(),
             has_switched_to_tcp: AtomicBool::new(false),
-            pool: link.pool().clone(),
-            negotiated: link.negotiated(),
+            pool: requester.pool().clone(),
+            negotiated: requester.negotiated(),
             transport: config.transport,
             has_privileged_port: connector.has_privileged_port(),
-            callback_bytes_max: link.reverse_bytes_max(),
-            status: Arc::new(Status::new(&link, first_xid)),
+            callback_bytes_max: requester.reverse_bytes_max(),
+            status: Arc::new(ConnectionStatus::new(&requester, first_xid)),
         };
         let driver = Driver::new(
             connector,
-            link,
+            requester,
             request_receiver,
             config,
-            shared.status.clone(),
+            handle.status.clone(),
         );
-        tokio::spawn(driver.run(order_receiver));
-        Ok(Self(Arc::new(shared)))
+        tokio::spawn(driver.run(command_receiver));
+        Ok(Self(Arc::new(handle)))
     }
 
     /// Calls a procedure. Any number of calls may be under way at once.
@@ -174,7 +174,7 @@ impl Client {
         if !self.0.has_switched_to_tcp.swap(true, Ordering::Relaxed) {
             let connector = TcpConnector::new(addr, config);
             // If the channel is full or closed, the driver is stopping.
-            let _ = self.0.orders.try_send(Order::UseTcp(connector));
+            let _ = self.0.commands.try_send(Command::UseTcp(connector));
         }
     }
 
@@ -207,16 +207,16 @@ impl Client {
     /// connections all is zero.
     pub async fn counters(&self) -> Option<rdma::Counters> {
         // One question at a time leaves room in the channel for the other orders.
-        let _turn = self.0.counting.lock().await;
-        let (asker, counters) = oneshot::channel();
-        self.0.orders.send(Order::Count(asker)).await.ok()?;
+        let _only_query = self.0.counting.lock().await;
+        let (sender, counters) = oneshot::channel();
+        self.0.commands.send(Command::Count(sender)).await.ok()?;
         counters.await.ok()?
     }
 
     /// Drops the connection, and repeats its unanswered calls on a new one.
     pub async fn reconnect(&self) {
         // This fails only if the client is closed.
-        _ = self.0.orders.send(Order::Reconnect).await;
+        _ = self.0.commands.send(Command::Reconnect).await;
     }
 
     /// Fails the calls under way and disconnects in order, for all clones.
@@ -224,8 +224,8 @@ impl Client {
     /// Call this before the process exits: nothing else tells an RDMA server that we are gone.
     pub async fn close(&self) {
         // If the channel is full or closed, the driver is stopping already.
-        let _ = self.0.orders.send(Order::Stop).await;
-        self.0.orders.closed().await;
+        let _ = self.0.commands.send(Command::Stop).await;
+        self.0.commands.closed().await;
     }
 }
 

@@ -38,7 +38,7 @@ impl SuspensionDetector {
 
 /// Connects, and tries again after a failure if the process was suspended meanwhile. Either end's
 /// timers may then have ended the handshake.
-pub(super) async fn connect<C: Connector>(connector: &mut C) -> Result<C::Link, Error> {
+pub(super) async fn connect<C: Connector>(connector: &mut C) -> Result<C::Requester, Error> {
     loop {
         let mut detector = SuspensionDetector::new(CHECK_PERIOD);
         let (mut running, mut was_suspended) = (pin!(connector.connect()), false);

@@ -13,7 +13,7 @@ use crate::rpcrdma::{Body, ChunkLists, Header, RdmaRequester, private_data};
 struct PairConnector(mpsc::UnboundedSender<Connection>);
 
 impl Connector for PairConnector {
-    type Link = RdmaRequester;
+    type Requester = RdmaRequester;
 
     async fn connect(&mut self) -> Result<RdmaRequester, Error> {
         let (near, far) = Connection::pair(&RdmaRequester::config(), &[], &private_data(true));
@@ -21,8 +21,8 @@ impl Connector for PairConnector {
         Ok(RdmaRequester::new(near, Padding::Auto))
     }
 
-    async fn close(link: RdmaRequester) {
-        link.close().await;
+    async fn close(requester: RdmaRequester) {
+        requester.close().await;
     }
 }
 
@@ -301,7 +301,7 @@ async fn a_silent_server_still_times_out_after_a_suspension() {
 struct SlowConnector(PairConnector);
 
 impl Connector for SlowConnector {
-    type Link = RdmaRequester;
+    type Requester = RdmaRequester;
 
     async fn connect(&mut self) -> Result<RdmaRequester, Error> {
         let began = Instant::now();

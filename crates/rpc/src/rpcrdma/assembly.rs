@@ -5,7 +5,7 @@
 //! Each other chunk goes in at its position and is rounded up with zeros, which gives the same
 //! stream whether or not the requester included the padding.
 //!
-//! The Read list is checked first, as a [`Plan`], which takes no buffer.
+//! The Read list is checked first, as a [`ReadPlan`], which takes no buffer.
 
 use std::ops::Range;
 
@@ -14,13 +14,13 @@ use flitfs_rdma::Segment;
 use flitfs_runtime::{Buffer, Pool};
 use flitfs_xdr::{padded, padding};
 
-use super::header::{Complaint, ReadSegment};
+use super::header::{RdmaErrorCode, ReadSegment};
 use crate::MESSAGE_BYTES_MAX;
-use crate::link::HEAD_BYTES;
+use crate::transport::HEAD_BYTES;
 
 /// A Read list that makes sense.
 #[derive(Debug)]
-pub(super) struct Plan {
+pub(super) struct ReadPlan {
     /// The start of the base: all of it if it came inline, and else what has been read of it.
     known: Bytes,
     /// In order of position.
@@ -29,31 +29,31 @@ pub(super) struct Plan {
     call_bytes: usize,
 }
 
-impl Plan {
+impl ReadPlan {
     /// `inline` is `None` for a Call whose base is in a position-zero chunk.
     pub(super) fn new(
         inline: Option<Bytes>,
         mut list: Vec<ReadSegment>,
-    ) -> Result<Self, Complaint> {
+    ) -> Result<Self, RdmaErrorCode> {
         // The sort is stable, so the segments of each chunk stay in order.
         list.sort_by_key(|read| read.position);
         let (zero, placed) = split(&list);
         let base_bytes = match &inline {
             Some(bytes) if zero.is_empty() => bytes.len(),
             None if !zero.is_empty() => chunk_bytes(zero),
-            _ => return Err(Complaint::Chunk),
+            _ => return Err(RdmaErrorCode::Chunk),
         };
         let (mut at, mut base_left) = (0, base_bytes);
         for chunk in chunks(placed) {
             let position = chunk[0].position as usize;
             let is_valid = |&gap: &usize| position.is_multiple_of(4) && gap <= base_left;
             let gap = position.checked_sub(at).filter(is_valid);
-            base_left -= gap.ok_or(Complaint::Chunk)?;
+            base_left -= gap.ok_or(RdmaErrorCode::Chunk)?;
             at = position + padded(chunk_bytes(chunk));
         }
         let call_bytes = at + base_left;
         if call_bytes > MESSAGE_BYTES_MAX {
-            return Err(Complaint::Chunk);
+            return Err(RdmaErrorCode::Chunk);
         }
         Ok(Self {
             known: inline.unwrap_or_default(),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::terms::INLINE_BYTES_MAX;
+use super::negotiation::INLINE_BYTES_MAX;
 
 /// How many Calls a requester may have outstanding on one connection.
 #[derive(Clone, Copy, Debug)]

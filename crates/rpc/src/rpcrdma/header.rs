@@ -62,7 +62,7 @@ pub enum Body {
     /// RDMA_NOMSG: the RPC message is in the position-zero Read chunk, or in the Reply chunk.
     NoMessage(ChunkLists) = 1,
     /// RDMA_ERROR: the responder ends the call without an RPC Reply.
-    Error(Complaint) = 4,
+    Error(RdmaErrorCode) = 4,
 }
 
 /// The requester's memory that belongs to one call.
@@ -176,7 +176,7 @@ fn decode_segment(decoder: &mut Decoder<'_>) -> Result<Segment, xdr::Error> {
 /// Why a responder could not take a Call, or deliver its Reply.
 #[derive(Clone, Copy, Debug, Decode, Encode, Eq, PartialEq, thiserror::Error)]
 #[repr(u32)]
-pub enum Complaint {
+pub enum RdmaErrorCode {
     /// ERR_VERS.
     #[error("the server speaks only RPC-over-RDMA versions {low} to {high}")]
     Version {

@@ -11,18 +11,18 @@ mod assembly;
 mod credits;
 mod header;
 mod inspect;
+mod negotiation;
 mod placement;
 mod requester;
 mod responder;
 mod reverse;
-mod terms;
 #[cfg(test)]
 mod tests;
 
 pub(crate) use credits::CreditPool;
-pub use header::{Body, Chunk, ChunkLists, Complaint, Header, HeaderError, ReadSegment};
+pub use header::{Body, Chunk, ChunkLists, Header, HeaderError, RdmaErrorCode, ReadSegment};
 pub use inspect::{Delivery, Layout, Negotiated};
+pub use negotiation::Padding;
+pub(crate) use negotiation::private_data;
 pub(crate) use requester::RdmaRequester;
 pub(crate) use responder::RdmaResponder;
-pub use terms::Padding;
-pub(crate) use terms::private_data;

@@ -8,7 +8,7 @@ use flitfs_rdma::Segment;
 use flitfs_xdr::{Bulk, Message, Part};
 use smallvec::SmallVec;
 
-use super::header::{Body, Chunk, ChunkLists, Complaint};
+use super::header::{Body, Chunk, ChunkLists, RdmaErrorCode};
 
 /// The RDMA Writes of a Reply, and what its Send carries.
 pub(super) struct Placement {
@@ -24,10 +24,10 @@ impl Placement {
         reply: &Message,
         mut lists: ChunkLists,
         threshold: usize,
-    ) -> Result<Self, Complaint> {
+    ) -> Result<Self, RdmaErrorCode> {
         let inline_room = threshold
             .checked_sub(lists.header_bytes())
-            .ok_or(Complaint::Chunk)?;
+            .ok_or(RdmaErrorCode::Chunk)?;
         let mut writes = SmallVec::new();
         let mut reduced = Message::new();
         let mut chunks = lists.writes.0.iter_mut();
@@ -47,7 +47,7 @@ impl Placement {
         }
         chunks.for_each(leave_unused);
 
-        let reduced = reduced.into_bytes().map_err(|_| Complaint::Chunk)?;
+        let reduced = reduced.into_bytes().map_err(|_| RdmaErrorCode::Chunk)?;
         if reduced.len() <= inline_room {
             lists.reply.iter_mut().for_each(leave_unused);
             return Ok(Self {
@@ -57,7 +57,7 @@ impl Placement {
             });
         }
         fill(
-            lists.reply.as_mut().ok_or(Complaint::Chunk)?,
+            lists.reply.as_mut().ok_or(RdmaErrorCode::Chunk)?,
             reduced,
             &mut writes,
         )?;
@@ -69,8 +69,8 @@ impl Placement {
     }
 }
 
-fn bytes_of(bulk: &Bulk) -> Result<Bytes, Complaint> {
-    bulk.clone().into_bytes().map_err(|_| Complaint::Chunk)
+fn bytes_of(bulk: &Bulk) -> Result<Bytes, RdmaErrorCode> {
+    bulk.clone().into_bytes().map_err(|_| RdmaErrorCode::Chunk)
 }
 
 /// Spreads `bytes` over `chunk`, and sets each segment's length to its share. Padding is never
@@ -79,9 +79,9 @@ fn fill(
     chunk: &mut Chunk,
     mut bytes: Bytes,
     writes: &mut impl Extend<(Bytes, Segment)>,
-) -> Result<(), Complaint> {
+) -> Result<(), RdmaErrorCode> {
     if bytes.len() > chunk.bytes() {
-        return Err(Complaint::Chunk);
+        return Err(RdmaErrorCode::Chunk);
     }
     for segment in &mut chunk.0 {
         let share = bytes.split_to(bytes.len().min(segment.len as usize));

@@ -16,33 +16,33 @@ use smallvec::{SmallVec, smallvec};
 use tracing::debug;
 
 use super::credits::Credits;
-use super::header::{Body, Chunk, ChunkLists, Complaint, Header, ReadSegment};
+use super::header::{Body, Chunk, ChunkLists, Header, RdmaErrorCode, ReadSegment};
 use super::inspect::{Delivery, Layout, Negotiated};
+use super::negotiation::{ConnectionParams, INLINE_BYTES_MAX, Padding};
 use super::reverse;
-use super::terms::{INLINE_BYTES_MAX, Padding, Terms};
 use crate::Error;
-use crate::link::{Answer, Incoming, RawReply, ReplySize, Requester};
 use crate::message::reply_xid;
+use crate::transport::{CallOutcome, RawReply, ReplySize, Requester, RequesterEvent};
 
 pub(crate) struct RdmaRequester {
     connection: Connection,
-    terms: Terms,
+    params: ConnectionParams,
     pads: bool,
     path_mtu: Option<usize>,
     credits: Credits,
-    calls: HashMap<u32, Call>,
+    calls: HashMap<u32, OutstandingCall>,
     /// Answers to callbacks whose Sends have not completed.
     reverse_sends: usize,
 }
 
-struct Call {
+struct OutstandingCall {
     offered: ChunkLists,
     /// Set once the server has answered.
-    closing: Option<Closing>,
+    revoking: Option<Revoking>,
 }
 
 /// An answered call whose keys are being revoked.
-struct Closing {
+struct Revoking {
     header: Header,
     inline: Bytes,
     send_bytes: usize,
@@ -63,12 +63,12 @@ impl RdmaRequester {
     }
 
     pub(crate) fn new(connection: Connection, padding: Padding) -> Self {
-        let terms = Terms::of(&connection);
+        let params = ConnectionParams::of(&connection);
         Self {
             path_mtu: connection.path_mtu(),
             connection,
-            terms,
-            pads: padding == Padding::Always || !terms.stated,
+            params,
+            pads: padding == Padding::Always || !params.has_private_data,
             credits: Credits::INITIAL,
             calls: HashMap::new(),
             reverse_sends: 0,
@@ -80,9 +80,9 @@ impl RdmaRequester {
     }
 
     /// Offers chunks for as much of the largest possible Reply as would not fit inline.
-    fn offer_reply_room(&mut self, size: &ReplySize) -> Result<ChunkLists, Error> {
+    fn offer_reply_chunks(&mut self, size: &ReplySize) -> Result<ChunkLists, Error> {
         let mut lists = ChunkLists::default();
-        let threshold = self.terms.receive_bytes;
+        let threshold = self.params.receive_bytes;
         let bulk_bytes: usize = size.bulk_bytes.iter().map(|&len| padded(len)).sum();
         let inline_bytes = lists.header_bytes() + size.reduced_bytes + bulk_bytes;
         // Inline, each reply would be a full packet and a short one, which cannot leave in a run.
@@ -107,7 +107,7 @@ impl RdmaRequester {
 
     /// Moves as much of `call` to Read chunks as the threshold demands, and returns what stays inline.
     fn reduce(&mut self, call: &Message, lists: &mut ChunkLists) -> Result<Option<Message>, Error> {
-        let room = self.terms.send_bytes.saturating_sub(lists.header_bytes());
+        let room = self.params.send_bytes.saturating_sub(lists.header_bytes());
         if call.len() <= room {
             return Ok(Some(call.clone()));
         }
@@ -116,20 +116,25 @@ impl RdmaRequester {
             *call.parts().collect::<SmallVec<[_; 3]>>()
             && call.reduced().len() + 2 * ReadSegment::BYTES <= room
         {
-            self.lend(before.len(), bulk.clone().into_bytes()?, lists)?;
+            self.expose_read_chunk(before.len(), bulk.clone().into_bytes()?, lists)?;
             let padding = padding(bulk.len());
             if self.pads && !padding.is_empty() {
-                self.lend(before.len(), Bytes::from_static(padding), lists)?;
+                self.expose_read_chunk(before.len(), Bytes::from_static(padding), lists)?;
             }
             let mut inline = Message::default();
             inline.put_fixed(call.reduced());
             return Ok(Some(inline));
         }
-        self.lend(0, call.clone().into_bytes()?, lists)?;
+        self.expose_read_chunk(0, call.clone().into_bytes()?, lists)?;
         Ok(None)
     }
 
-    fn lend(&mut self, position: usize, bytes: Bytes, lists: &mut ChunkLists) -> Result<(), Error> {
+    fn expose_read_chunk(
+        &mut self,
+        position: usize,
+        bytes: Bytes,
+        lists: &mut ChunkLists,
+    ) -> Result<(), Error> {
         let segment = self.connection.expose_readable(bytes)?;
         lists.reads.0.push(ReadSegment {
             position: position as u32,
@@ -140,15 +145,15 @@ impl RdmaRequester {
 
     /// Acts on a Send. One that is neither a callback nor the Reply to a pending Call is dropped
     /// whole. Only such a Reply's credit field counts (RFC 8166 §4.5, RFC 8167 §4.1).
-    fn take_send(&mut self, send: &Bytes) -> Result<Option<Incoming>, Error> {
+    fn take_send(&mut self, send: &Bytes) -> Result<Option<RequesterEvent>, Error> {
         let Ok((header, inline)) = Header::parse(send).inspect_err(|error| debug!("{error}"))
         else {
             return Ok(None);
         };
         match reverse::classify(&header, &inline) {
-            Some(Ok(())) => Ok(Some(Incoming::Call(inline, header.xid))),
-            Some(Err(complaint)) => {
-                self.send_reverse(reverse::refusal(header.xid, complaint))?;
+            Some(Ok(())) => Ok(Some(RequesterEvent::Callback(inline, header.xid))),
+            Some(Err(code)) => {
+                self.send_reverse(reverse::refusal(header.xid, code))?;
                 Ok(None)
             }
             None => Ok(self.take_reply(header, inline, send.len())),
@@ -165,7 +170,12 @@ impl RdmaRequester {
     }
 
     /// Starts to close the call that this answers.
-    fn take_reply(&mut self, header: Header, inline: Bytes, send_bytes: usize) -> Option<Incoming> {
+    fn take_reply(
+        &mut self,
+        header: Header,
+        inline: Bytes,
+        send_bytes: usize,
+    ) -> Option<RequesterEvent> {
         let xid = header.xid;
         // The two directions choose XIDs independently, so a pending XID does not make a Reply.
         let is_reply = match &header.body {
@@ -176,7 +186,7 @@ impl RdmaRequester {
         let call = self
             .calls
             .get_mut(&xid)
-            .filter(|call| is_reply && call.closing.is_none())?;
+            .filter(|call| is_reply && call.revoking.is_none())?;
         // The grant counts on arrival, because calls end in another order: one with no keys to
         // revoke ends first. An RDMA_ERROR does not say its direction, so it grants nothing.
         if !matches!(header.body, Body::Error(_)) {
@@ -186,7 +196,7 @@ impl RdmaRequester {
             self.connection.revoke(xid.into(), segment.key);
         }
         let keys_left = call.offered.segments().count();
-        call.closing = Some(Closing {
+        call.revoking = Some(Revoking {
             header,
             inline,
             send_bytes,
@@ -196,19 +206,19 @@ impl RdmaRequester {
         self.finish(xid)
     }
 
-    fn take_revoked(&mut self, xid: u32, buffer: Option<Buffer>) -> Option<Incoming> {
-        let closing = self.calls.get_mut(&xid)?.closing.as_mut()?;
-        closing.keys_left -= 1;
-        closing.buffers.extend(buffer);
+    fn take_revoked(&mut self, xid: u32, buffer: Option<Buffer>) -> Option<RequesterEvent> {
+        let revoking = self.calls.get_mut(&xid)?.revoking.as_mut()?;
+        revoking.keys_left -= 1;
+        revoking.buffers.extend(buffer);
         self.finish(xid)
     }
 
     /// Ends the call if the server can no longer reach its memory.
-    fn finish(&mut self, xid: u32) -> Option<Incoming> {
+    fn finish(&mut self, xid: u32) -> Option<RequesterEvent> {
         let call = self.calls.get_mut(&xid)?;
-        let closing = call.closing.take_if(|closing| closing.keys_left == 0)?;
-        let reply = closing.into_reply(&self.calls.remove(&xid)?.offered);
-        Some(Incoming::Answer(Answer { xid, reply }))
+        let revoking = call.revoking.take_if(|revoking| revoking.keys_left == 0)?;
+        let reply = revoking.into_reply(&self.calls.remove(&xid)?.offered);
+        Some(RequesterEvent::Ended(CallOutcome { xid, reply }))
     }
 }
 
@@ -223,10 +233,10 @@ impl Requester for RdmaRequester {
 
     fn negotiated(&self) -> Option<Negotiated> {
         Some(Negotiated {
-            has_private_data: self.terms.stated,
-            call_inline_bytes: self.terms.send_bytes,
-            reply_inline_bytes: self.terms.receive_bytes,
-            remote_invalidation: self.terms.may_invalidate,
+            has_private_data: self.params.has_private_data,
+            call_inline_bytes: self.params.send_bytes,
+            reply_inline_bytes: self.params.receive_bytes,
+            remote_invalidation: self.params.may_invalidate,
             path_mtu: self.path_mtu,
         })
     }
@@ -244,9 +254,9 @@ impl Requester for RdmaRequester {
     }
 
     fn send(&mut self, xid: u32, call: &Message, reply: &ReplySize) -> Result<(), Error> {
-        let mut offered = self.offer_reply_room(reply)?;
+        let mut offered = self.offer_reply_chunks(reply)?;
         let inline = if reply.layout == Layout::PositionZero {
-            self.lend(0, call.clone().into_bytes()?, &mut offered)?;
+            self.expose_read_chunk(0, call.clone().into_bytes()?, &mut offered)?;
             None
         } else {
             self.reduce(call, &mut offered)?
@@ -265,17 +275,17 @@ impl Requester for RdmaRequester {
         self.connection.send(FORWARD_SEND, send.into_bytes()?, None);
         self.calls.insert(
             xid,
-            Call {
+            OutstandingCall {
                 offered,
-                closing: None,
+                revoking: None,
             },
         );
         Ok(())
     }
 
-    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming, Error>> {
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<RequesterEvent, Error>> {
         loop {
-            let incoming = match ready!(self.connection.poll_completion(cx))? {
+            let event = match ready!(self.connection.poll_completion(cx))? {
                 Completion::Received { data, .. } => self.take_send(&data)?,
                 Completion::Revoked { id, buffer } => self.take_revoked(id as u32, buffer),
                 Completion::Sent { id: REVERSE_SEND } => {
@@ -288,27 +298,27 @@ impl Requester for RdmaRequester {
                     flitfs_rdma::Status::InvalidRequest,
                 ))?,
             };
-            if let Some(incoming) = incoming {
-                return Poll::Ready(Ok(incoming));
+            if let Some(event) = event {
+                return Poll::Ready(Ok(event));
             }
         }
     }
 
     fn reverse_bytes_max(&self) -> usize {
-        self.terms.send_bytes.min(self.terms.receive_bytes) - Header::BYTES_MIN
+        self.params.send_bytes.min(self.params.receive_bytes) - Header::BYTES_MIN
     }
 
     fn answer_callback(&mut self, xid: u32, reply: &Message) -> Result<(), Error> {
         self.send_reverse(
-            match Header::BYTES_MIN + reply.len() <= self.terms.send_bytes {
+            match Header::BYTES_MIN + reply.len() <= self.params.send_bytes {
                 true => reverse::inline(xid, reply),
-                false => reverse::refusal(xid, Complaint::Chunk),
+                false => reverse::refusal(xid, RdmaErrorCode::Chunk),
             },
         )
     }
 }
 
-impl Closing {
+impl Revoking {
     fn into_reply(mut self, offered: &ChunkLists) -> Result<RawReply, Error> {
         let mut delivery = Delivery {
             credits: self.header.credits,
@@ -316,7 +326,7 @@ impl Closing {
             ..Delivery::default()
         };
         let (returned, stream) = match self.header.body {
-            Body::Error(complaint) => return Err(complaint.into()),
+            Body::Error(code) => return Err(code.into()),
             Body::Message(lists) => (lists, self.inline),
             Body::NoMessage(lists) => match (&offered.reply, &lists.reply, self.buffers.pop()) {
                 (Some(offered), Some(returned), Some(buffer)) => {

@@ -16,71 +16,73 @@ use flitfs_runtime::Pool;
 use flitfs_xdr::Message;
 use tracing::debug;
 
-use super::assembly::{Assembly, Plan};
+use super::assembly::{Assembly, ReadPlan};
 use super::credits::{CreditPool, CreditShare, Credits};
-use super::header::{Body, ChunkLists, Complaint, Header, HeaderError, VERSION};
+use super::header::{Body, ChunkLists, Header, HeaderError, RdmaErrorCode, VERSION};
+use super::negotiation::{ConnectionParams, INLINE_BYTES_MAX};
 use super::placement::Placement;
 use super::reverse::ReverseRequester;
-use super::terms::{INLINE_BYTES_MAX, Terms};
 use crate::Error;
-use crate::grant::Grant;
-use crate::link::{Answer, Arrival, Awaited, Fetched, Offer, Responder};
+use crate::memory_grant::MemoryGrant;
 use crate::message::reply_xid;
+use crate::transport::{
+    CallHead, CallOutcome, FetchedCall, PeerProgress, Responder, ResponderEvent,
+};
 
 pub(crate) struct RdmaResponder {
     connection: Connection,
-    terms: Terms,
+    params: ConnectionParams,
     credit_share: CreditShare,
     /// The grant in the last Reply.
     credits: u32,
     arrived: VecDeque<Bytes>,
     /// Calls whose RDMA Reads are posted, in that order, each with `sends_posted` as it was then.
-    pulling: VecDeque<(Pull, u64)>,
+    pulling: VecDeque<(PendingRead, u64)>,
     /// Inline and pulled Calls in one line, so that a stream of one kind cannot starve the other.
-    opened: VecDeque<Arrival<Ticket>>,
+    opened: VecDeque<ResponderEvent<ReplyContext>>,
     /// Of the buffers in `pulling` and `opened`.
     opened_bytes: usize,
     /// Calls taken from `arrived` and not yet answered.
     unanswered: usize,
     unacknowledged_bytes: usize,
     /// The memory of each Send that the connection has, in that order.
-    grants: VecDeque<Grant>,
+    grants: VecDeque<MemoryGrant>,
     /// Sends that follow a Write of one packet wait here for the end of the batch. A provider in
     /// software sends a run of equally long packets for the price of one.
-    held: Vec<Posting>,
+    held: Vec<PendingSend>,
     path_mtu: Option<usize>,
     calls_pulled: u64,
     sends_posted: u64,
     sends_acknowledged: u64,
     reverse: ReverseRequester,
     /// Callbacks that have ended.
-    answers: VecDeque<Answer>,
+    answers: VecDeque<CallOutcome>,
 }
 
-struct Posting {
+struct PendingSend {
     id: u64,
     send: Bytes,
     invalidate: Option<Key>,
-    grant: Grant,
+    grant: MemoryGrant,
 }
 
 /// What a set of RDMA Reads is for.
-enum Pull {
+enum PendingRead {
     /// The start of a position-zero chunk.
-    Head(Ticket, Box<Plan>),
+    Head(ReplyContext, Box<ReadPlan>),
     /// The rest of a Call, which has a buffer of so many bytes.
-    Rest(Ticket, Grant, usize),
+    Rest(ReplyContext, MemoryGrant, usize),
 }
 
 /// What a Call's header says about its Reply.
 #[derive(Debug)]
-pub(crate) struct Ticket {
+pub(crate) struct ReplyContext {
     xid: u32,
     /// Without the Read list.
     lists: ChunkLists,
     invalidate: Option<Key>,
     /// Set while the Call is offered, if it is not whole.
-    plan: Option<Box<Plan>>,
+    plan: Option<Box<ReadPlan>>,
 }
 
 impl RdmaResponder {
@@ -98,7 +100,7 @@ impl RdmaResponder {
         Self {
             credits: credit_share.grant(),
             credit_share,
-            terms: Terms::of(&connection),
+            params: ConnectionParams::of(&connection),
             held: Vec::new(),
             path_mtu: connection.path_mtu(),
             connection,
@@ -160,16 +162,16 @@ impl RdmaResponder {
     }
 
     /// The next Call. One that is to be pulled goes first, so that the link works while we serve.
-    fn next_call(&mut self) -> Result<Option<Arrival<Ticket>>, Error> {
+    fn next_call(&mut self) -> Result<Option<ResponderEvent<ReplyContext>>, Error> {
         while self.opened_bytes < OPENED_BYTES_MAX
             && !self.is_congested()
             && let Some(send) = self.arrived.pop_front()
         {
             match self.open(&send)? {
-                Some(offer) if offer.buffer_bytes.is_some() => {
-                    return Ok(Some(Arrival::Offer(offer)));
+                Some(call_head) if call_head.buffer_bytes.is_some() => {
+                    return Ok(Some(ResponderEvent::Head(call_head)));
                 }
-                Some(offer) => self.push_opened(Arrival::Offer(offer)),
+                Some(call_head) => self.push_opened(ResponderEvent::Head(call_head)),
                 None => {}
             }
         }
@@ -178,13 +180,13 @@ impl RdmaResponder {
         Ok(call)
     }
 
-    fn push_opened(&mut self, call: Arrival<Ticket>) {
+    fn push_opened(&mut self, call: ResponderEvent<ReplyContext>) {
         self.opened_bytes += arrived_bytes(&call);
         self.opened.push_back(call);
     }
 
     /// Acts on a Send, and returns its Call if the head of that was inline.
-    fn open(&mut self, send: &Bytes) -> Result<Option<Offer<Ticket>>, Error> {
+    fn open(&mut self, send: &Bytes) -> Result<Option<CallHead<ReplyContext>>, Error> {
         let (Header { xid, body, .. }, inline) = match Header::parse(send) {
             Ok(parsed) => parsed,
             Err(error) => return self.refuse_header(error).map(|()| None),
@@ -197,9 +199,9 @@ impl RdmaResponder {
             Body::Error(_) => return Ok(None),
         };
         self.unanswered += 1;
-        let invalidate = only_key(&lists).filter(|_| self.terms.may_invalidate);
+        let invalidate = only_key(&lists).filter(|_| self.params.may_invalidate);
         let reads = std::mem::take(&mut lists.reads.0);
-        let ticket = Ticket {
+        let reply_context = ReplyContext {
             xid,
             lists,
             invalidate,
@@ -208,24 +210,24 @@ impl RdmaResponder {
         if reads.is_empty()
             && let Some(head) = inline
         {
-            return Ok(Some(Offer {
+            return Ok(Some(CallHead {
                 head,
                 buffer_bytes: None,
-                ticket,
+                reply_context,
             }));
         }
-        let plan = match Plan::new(inline, reads) {
+        let plan = match ReadPlan::new(inline, reads) {
             Ok(plan) => Box::new(plan),
-            Err(complaint) => return self.refuse_call(xid, complaint).map(|()| None),
+            Err(code) => return self.refuse_call(xid, code).map(|()| None),
         };
         let Some(head) = plan.assemble_head(self.connection.pool()) else {
-            return Ok(Some(offer(ticket, plan)));
+            return Ok(Some(call_head(reply_context, plan)));
         };
-        self.start_pull(Pull::Head(ticket, plan), head);
+        self.start_pull(PendingRead::Head(reply_context, plan), head);
         Ok(None)
     }
 
-    fn start_pull(&mut self, pull: Pull, Assembly { buffer, reads }: Assembly) {
+    fn start_pull(&mut self, pull: PendingRead, Assembly { buffer, reads }: Assembly) {
         if reads.is_empty() {
             return self.finish_pull(pull, buffer.freeze());
         }
@@ -234,49 +236,51 @@ impl RdmaResponder {
         self.connection.read(0, buffer, reads);
     }
 
-    fn finish_pull(&mut self, pull: Pull, message: Bytes) {
+    fn finish_pull(&mut self, pull: PendingRead, message: Bytes) {
         self.push_opened(match pull {
-            Pull::Head(ticket, mut plan) => {
+            PendingRead::Head(reply_context, mut plan) => {
                 plan.set_head(message);
-                Arrival::Offer(offer(ticket, plan))
+                ResponderEvent::Head(call_head(reply_context, plan))
             }
-            Pull::Rest(ticket, grant, buffer_bytes) => Arrival::Fetched(Fetched {
-                message,
-                buffer_bytes,
-                ticket,
-                grant,
-            }),
+            PendingRead::Rest(reply_context, grant, buffer_bytes) => {
+                ResponderEvent::Whole(FetchedCall {
+                    message,
+                    buffer_bytes,
+                    reply_context,
+                    grant,
+                })
+            }
         });
     }
 
     fn refuse_header(&mut self, error: HeaderError) -> Result<(), Error> {
         debug!(peer = %self.connection.peer_addr(), "{error}");
         match error {
-            HeaderError::Version { xid, version } => self.complain(
+            HeaderError::Version { xid, version } => self.send_error(
                 xid,
                 version,
-                Complaint::Version {
+                RdmaErrorCode::Version {
                     low: VERSION,
                     high: VERSION,
                 },
             ),
-            HeaderError::Malformed { xid, .. } => self.complain(xid, VERSION, Complaint::Chunk),
+            HeaderError::Malformed { xid, .. } => {
+                self.send_error(xid, VERSION, RdmaErrorCode::Chunk)
+            }
             HeaderError::Runt | HeaderError::Retired => Ok(()),
         }
     }
 
-    fn refuse_call(&mut self, xid: u32, complaint: Complaint) -> Result<(), Error> {
+    fn refuse_call(&mut self, xid: u32, code: RdmaErrorCode) -> Result<(), Error> {
         debug!(peer = %self.connection.peer_addr(), xid, "unusable chunks");
         self.unanswered -= 1;
-        self.complain(xid, VERSION, complaint)
+        self.send_error(xid, VERSION, code)
     }
 
     /// An RDMA_ERROR repeats the version of the Call that it answers (RFC 8166 §4.5).
-    fn complain(&mut self, xid: u32, version: u32, complaint: Complaint) -> Result<(), Error> {
-        let send = self
-            .header(xid, Body::Error(complaint))
-            .to_message_as(version);
-        self.post_send(send, 0, None, Grant::None)
+    fn send_error(&mut self, xid: u32, version: u32, code: RdmaErrorCode) -> Result<(), Error> {
+        let send = self.header(xid, Body::Error(code)).to_message_as(version);
+        self.post_send(send, 0, None, MemoryGrant::None)
     }
 
     fn header(&mut self, xid: u32, body: Body) -> Header {
@@ -293,36 +297,36 @@ impl RdmaResponder {
         send: Message,
         written_bytes: usize,
         invalidate: Option<Key>,
-        grant: Grant,
+        grant: MemoryGrant,
     ) -> Result<(), Error> {
         // The ID is the memory that the completion frees. A short Send still costs a queue entry.
         let bytes = written_bytes + send.len().max(INLINE_BYTES_MAX);
         self.unacknowledged_bytes += bytes;
         self.sends_posted += 1;
-        let posting = Posting {
+        let pending = PendingSend {
             id: bytes as u64,
             send: send.into_bytes()?,
             invalidate,
             grant,
         };
         if (1..=self.path_mtu.unwrap_or(0)).contains(&written_bytes) {
-            self.held.push(posting);
+            self.held.push(pending);
         } else {
-            posting.post(&mut self.connection, &mut self.grants);
+            pending.post(&mut self.connection, &mut self.grants);
         }
         Ok(())
     }
 }
 
-impl Posting {
-    fn post(self, connection: &mut Connection, grants: &mut VecDeque<Grant>) {
+impl PendingSend {
+    fn post(self, connection: &mut Connection, grants: &mut VecDeque<MemoryGrant>) {
         grants.push_back(self.grant);
         connection.send(self.id, self.send, self.invalidate);
     }
 }
 
 impl Responder for RdmaResponder {
-    type Ticket = Ticket;
+    type ReplyContext = ReplyContext;
 
     const HALF_CLOSES: bool = false;
 
@@ -334,29 +338,34 @@ impl Responder for RdmaResponder {
         self.connection.pool()
     }
 
-    fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Result<Arrival<Ticket>, Error>> {
+    fn poll_event(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<ResponderEvent<ReplyContext>, Error>> {
         loop {
             if let Some(answer) = self.answers.pop_front() {
-                return Poll::Ready(Ok(Arrival::Answer(answer)));
+                return Poll::Ready(Ok(ResponderEvent::Ended(answer)));
             }
             match self.next_call()? {
                 // The two XIDs must agree (RFC 8166 §4.5.2).
                 Some(
-                    Arrival::Fetched(Fetched {
-                        message, ticket, ..
-                    })
-                    | Arrival::Skipped(Offer {
-                        head: message,
-                        ticket,
+                    ResponderEvent::Whole(FetchedCall {
+                        message,
+                        reply_context,
                         ..
                     })
-                    | Arrival::Offer(Offer {
+                    | ResponderEvent::Skipped(CallHead {
+                        head: message,
+                        reply_context,
+                        ..
+                    })
+                    | ResponderEvent::Head(CallHead {
                         head: message,
                         buffer_bytes: None,
-                        ticket,
+                        reply_context,
                     }),
-                ) if !message.starts_with(&ticket.xid.to_be_bytes()) => {
-                    self.refuse_call(ticket.xid, Complaint::Chunk)?;
+                ) if !message.starts_with(&reply_context.xid.to_be_bytes()) => {
+                    self.refuse_call(reply_context.xid, RdmaErrorCode::Chunk)?;
                 }
                 Some(call) => return Poll::Ready(Ok(call)),
                 None if self.drive(cx)? => {}
@@ -365,36 +374,47 @@ impl Responder for RdmaResponder {
         }
     }
 
-    fn fetch(&mut self, Offer { mut ticket, .. }: Offer<Ticket>, grant: Grant) {
-        let plan = ticket.plan.take().expect("the Call is not whole");
-        let pull = Pull::Rest(ticket, grant, plan.buffer_bytes());
+    fn fetch(
+        &mut self,
+        CallHead {
+            mut reply_context, ..
+        }: CallHead<ReplyContext>,
+        grant: MemoryGrant,
+    ) {
+        let plan = reply_context.plan.take().expect("the Call is not whole");
+        let pull = PendingRead::Rest(reply_context, grant, plan.buffer_bytes());
         self.start_pull(pull, plan.assemble(self.connection.pool()));
     }
 
-    fn skip(&mut self, mut offer: Offer<Ticket>) {
-        (offer.buffer_bytes, offer.ticket.plan) = (None, None);
-        self.push_opened(Arrival::Skipped(offer));
+    fn skip(&mut self, mut call_head: CallHead<ReplyContext>) {
+        (call_head.buffer_bytes, call_head.reply_context.plan) = (None, None);
+        self.push_opened(ResponderEvent::Skipped(call_head));
     }
 
-    fn reply(&mut self, ticket: Ticket, reply: &Message, grant: Grant) -> Result<(), Error> {
-        let placement = match Placement::plan(reply, ticket.lists, self.terms.send_bytes) {
+    fn reply(
+        &mut self,
+        reply_context: ReplyContext,
+        reply: &Message,
+        grant: MemoryGrant,
+    ) -> Result<(), Error> {
+        let placement = match Placement::plan(reply, reply_context.lists, self.params.send_bytes) {
             Ok(placement) => placement,
-            Err(complaint) => return self.refuse_call(ticket.xid, complaint),
+            Err(code) => return self.refuse_call(reply_context.xid, code),
         };
         let mut written_bytes = 0;
         for (bytes, segment) in placement.writes {
             written_bytes += bytes.len();
             self.connection.write(bytes, segment);
         }
-        let mut send = self.header(ticket.xid, placement.body).to_message();
+        let mut send = self.header(reply_context.xid, placement.body).to_message();
         send.put_fixed(&placement.inline);
         self.unanswered -= 1;
-        self.post_send(send, written_bytes, ticket.invalidate, grant)
+        self.post_send(send, written_bytes, reply_context.invalidate, grant)
     }
 
     fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
-        for posting in self.held.drain(..) {
-            posting.post(&mut self.connection, &mut self.grants);
+        for pending in self.held.drain(..) {
+            pending.post(&mut self.connection, &mut self.grants);
         }
         if self.drive(cx)? {
             cx.waker().wake_by_ref();
@@ -406,10 +426,10 @@ impl Responder for RdmaResponder {
         self.unacknowledged_bytes >= self.connection.pipeline_bytes()
     }
 
-    fn awaited(&self) -> Awaited {
+    fn peer_progress(&self) -> PeerProgress {
         // Reads and Sends share a queue, so each may be waiting behind those of the other kind.
         let (pulled, acknowledged) = (self.calls_pulled, self.sends_acknowledged);
-        Awaited {
+        PeerProgress {
             calls: (self.pulling.front()).map(|&(_, earlier)| pulled + acknowledged.min(earlier)),
             replies: (self.unacknowledged_bytes > 0).then_some(pulled + acknowledged),
         }
@@ -432,30 +452,32 @@ impl Responder for RdmaResponder {
     }
 
     fn reverse_bytes_max(&self) -> usize {
-        self.terms.send_bytes - Header::BYTES_MIN
+        self.params.send_bytes - Header::BYTES_MIN
     }
 
-    fn call_back(&mut self, xid: u32, call: &Message) -> Result<(), Error> {
+    fn send_callback(&mut self, xid: u32, call: &Message) -> Result<(), Error> {
         let send = self.reverse.call(xid, call);
-        self.post_send(send, 0, None, Grant::None)
+        self.post_send(send, 0, None, MemoryGrant::None)
     }
 }
 
-fn offer(mut ticket: Ticket, plan: Box<Plan>) -> Offer<Ticket> {
+fn call_head(mut reply_context: ReplyContext, plan: Box<ReadPlan>) -> CallHead<ReplyContext> {
     let (head, buffer_bytes) = (plan.head(), Some(plan.buffer_bytes()));
-    ticket.plan = Some(plan);
-    Offer {
+    reply_context.plan = Some(plan);
+    CallHead {
         head,
         buffer_bytes,
-        ticket,
+        reply_context,
     }
 }
 
-fn arrived_bytes(call: &Arrival<Ticket>) -> usize {
+fn arrived_bytes(call: &ResponderEvent<ReplyContext>) -> usize {
     match call {
-        Arrival::Offer(offer) | Arrival::Skipped(offer) => offer.head.len(),
-        Arrival::Fetched(call) => call.message.len(),
-        Arrival::Answer(_) => 0,
+        ResponderEvent::Head(call_head) | ResponderEvent::Skipped(call_head) => {
+            call_head.head.len()
+        }
+        ResponderEvent::Whole(call) => call.message.len(),
+        ResponderEvent::Ended(_) => 0,
     }
 }
 

@@ -9,10 +9,10 @@ use flitfs_xdr::Message;
 use smallvec::SmallVec;
 
 use super::credits::Credits;
-use super::header::{Body, ChunkLists, Complaint, Header};
+use super::header::{Body, ChunkLists, Header, RdmaErrorCode};
 use crate::Error;
-use crate::link::{Answer, RawReply};
 use crate::message::{call_xid, reply_xid};
+use crate::transport::{CallOutcome, RawReply};
 
 /// The server's record of the reverse Calls that it has out.
 pub(super) struct ReverseRequester {
@@ -39,7 +39,7 @@ impl ReverseRequester {
     }
 
     /// Ends the Call that `send` answers, if it answers one.
-    pub(super) fn take(&mut self, send: &Bytes) -> Option<Answer> {
+    pub(super) fn take(&mut self, send: &Bytes) -> Option<CallOutcome> {
         let is_named = |xid: &u32| send.starts_with(&xid.to_be_bytes());
         let index = self.pending.iter().position(is_named)?;
         let (Header { xid, credits, body }, stream) = Header::parse(send).ok()?;
@@ -48,25 +48,25 @@ impl ReverseRequester {
                 self.credits = Credits::granted(credits.min(Credits::REVERSE));
                 Ok(RawReply::whole(stream))
             }
-            Body::Error(complaint) => Err(Error::Complaint(complaint)),
+            Body::Error(code) => Err(Error::RpcOverRdma(code)),
             _ => return None,
         };
         self.pending.swap_remove(index);
-        Some(Answer { xid, reply })
+        Some(CallOutcome { xid, reply })
     }
 }
 
 /// Whether a Send from the server is a reverse Call that we can serve, or one that we must refuse.
-pub(super) fn classify(header: &Header, inline: &Bytes) -> Option<Result<(), Complaint>> {
+pub(super) fn classify(header: &Header, inline: &Bytes) -> Option<Result<(), RdmaErrorCode>> {
     match &header.body {
         // Chunks are optional in this direction (RFC 8167 §5.3).
         Body::Message(lists) if call_xid(inline) == Some(header.xid) => Some(
             (*lists == ChunkLists::default())
                 .then_some(())
-                .ok_or(Complaint::Chunk),
+                .ok_or(RdmaErrorCode::Chunk),
         ),
         // No Reply has a Read list.
-        Body::NoMessage(lists) if !lists.reads.0.is_empty() => Some(Err(Complaint::Chunk)),
+        Body::NoMessage(lists) if !lists.reads.0.is_empty() => Some(Err(RdmaErrorCode::Chunk)),
         _ => None,
     }
 }
@@ -79,8 +79,8 @@ pub(super) fn inline(xid: u32, message: &Message) -> Message {
 }
 
 /// The Send that ends a reverse Call without a Reply.
-pub(super) fn refusal(xid: u32, complaint: Complaint) -> Message {
-    header(xid, Body::Error(complaint))
+pub(super) fn refusal(xid: u32, code: RdmaErrorCode) -> Message {
+    header(xid, Body::Error(code))
 }
 
 fn header(xid: u32, body: Body) -> Message {

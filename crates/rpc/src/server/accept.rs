@@ -14,22 +14,22 @@ use parking_lot::Mutex;
 use tracing::{debug, warn};
 
 use super::backchannel::ReverseCalls;
-use super::connection::{Connection, STOPPING_PATIENCE};
+use super::connection::{Connection, STOPPING_WORK_TIMEOUT};
+use super::connection_limit::{CloseReason, ConnectionLimit, ConnectionPermit, PermitError};
 use super::dispatch::Dispatcher;
 use super::limits::Limits;
-use super::memory::{Accounts, Memory};
+use super::memory::{Accounts, ConnectionMemory};
 use super::orphans::Orphans;
-use super::seats::{NoSeat, Notice, Seat, Seats};
 use super::service::{Peer, Service};
-use crate::link::Responder;
 use crate::rpcrdma::{CreditPool, RdmaResponder, private_data};
-use crate::tcp::TcpLink;
+use crate::tcp::TcpEndpoint;
+use crate::transport::Responder;
 use crate::{Error, Transport};
 
 /// What listeners and their connections share.
 pub(super) struct Resources {
     pub(super) limits: Limits,
-    pub(super) seats: Arc<Seats>,
+    pub(super) connection_limit: Arc<ConnectionLimit>,
     accounts: Accounts,
     orphans: Orphans,
     credit_pool: Arc<CreditPool>,
@@ -43,24 +43,27 @@ pub(super) struct Resources {
 
 impl Resources {
     pub(super) fn new(limits: Limits) -> Self {
-        Self::with_seats(limits, Seats::new(limits.connections, limits.descriptors))
+        Self::with_connection_limit(
+            limits,
+            ConnectionLimit::new(limits.connections, limits.descriptors),
+        )
     }
 
     /// For a listener whose peers must take nothing from those of the others. Calls that do not fit
     /// their connection's allowance are served one at a time.
-    fn apart(&self, connections_max: NonZeroUsize) -> Self {
+    fn isolated(&self, connections_max: NonZeroUsize) -> Self {
         let limits = Limits {
             connections: connections_max.get(),
             memory: 0,
             ..self.limits
         };
-        Self::with_seats(limits, Seats::evicting(connections_max))
+        Self::with_connection_limit(limits, ConnectionLimit::evicting(connections_max))
     }
 
-    fn with_seats(limits: Limits, seats: Arc<Seats>) -> Self {
+    fn with_connection_limit(limits: Limits, connection_limit: Arc<ConnectionLimit>) -> Self {
         Self {
             limits,
-            seats,
+            connection_limit,
             orphans: Orphans::default(),
             accounts: Accounts::new(&limits),
             credit_pool: CreditPool::new(limits.memory / 8),
@@ -80,7 +83,7 @@ pub(super) struct Acceptor<S> {
 impl<S: Service> Acceptor<S> {
     pub(super) fn new(service: Arc<S>, resources: Arc<Resources>) -> Arc<Self> {
         let resources = match service.connections_max() {
-            Some(connections_max) => Arc::new(resources.apart(connections_max)),
+            Some(connections_max) => Arc::new(resources.isolated(connections_max)),
             None => resources,
         };
         Arc::new(Self { service, resources })
@@ -100,14 +103,14 @@ impl<S: Service> Acceptor<S> {
                     continue;
                 }
             };
-            let Some(seat) = self.seat(Transport::Tcp) else {
+            let Some(permit) = self.permit(Transport::Tcp) else {
                 continue;
             };
             let (acceptor, event_loop) = (self.clone(), balancer.least_loaded());
             let load = event_loop.clone();
             event_loop.spawn(async move {
                 let _load = load;
-                if let Err(error) = acceptor.serve_tcp(stream, seat).await {
+                if let Err(error) = acceptor.serve_tcp(stream, permit).await {
                     debug!("a TCP connection ended before it was served: {error}");
                 }
             });
@@ -118,7 +121,11 @@ impl<S: Service> Acceptor<S> {
         }
     }
 
-    async fn serve_tcp(&self, stream: std::net::TcpStream, mut seat: Seat) -> io::Result<()> {
+    async fn serve_tcp(
+        &self,
+        stream: std::net::TcpStream,
+        mut permit: ConnectionPermit,
+    ) -> io::Result<()> {
         let (local, addr) = (
             canonical(stream.local_addr()?),
             canonical(stream.peer_addr()?),
@@ -128,10 +135,10 @@ impl<S: Service> Acceptor<S> {
             addr,
             origin: Origin::Tcp { local, peer: addr },
         };
-        if let Some(session) = self.admit(&peer, &mut seat).await {
+        if let Some(session) = self.admit(&peer, &mut permit).await {
             let capture = Flow::open(local, addr, Opener::Peer);
-            let link = TcpLink::new(stream, self.resources.pool.clone(), capture)?;
-            self.serve(peer, session, link, seat).await;
+            let responder = TcpEndpoint::new(stream, self.resources.pool.clone(), capture)?;
+            self.serve(peer, session, responder, permit).await;
         }
         Ok(())
     }
@@ -142,13 +149,13 @@ impl<S: Service> Acceptor<S> {
         mut listener: rdma::Listener,
     ) {
         while let Ok(request) = listener.accept().await {
-            let Some(seat) = self.seat(Transport::Rdma(provider)) else {
+            let Some(permit) = self.permit(Transport::Rdma(provider)) else {
                 request.reject_for_lack_of_room();
                 continue;
             };
             let (acceptor, peer) = (self.clone(), request.peer_addr());
             request.runtime().clone().spawn(async move {
-                match acceptor.serve_rdma(provider, request, seat).await {
+                match acceptor.serve_rdma(provider, request, permit).await {
                     Ok(()) => {}
                     Err(error @ rdma::Error::LockedMemory { .. }) => {
                         acceptor.warn(format_args!("refused a connection: {error}"));
@@ -168,59 +175,65 @@ impl<S: Service> Acceptor<S> {
         &self,
         provider: Provider,
         request: rdma::Request,
-        mut seat: Seat,
+        mut permit: ConnectionPermit,
     ) -> Result<(), rdma::Error> {
         let peer = Peer {
             transport: Transport::Rdma(provider),
             addr: request.peer_addr(),
             origin: request.origin(),
         };
-        if let Some(session) = self.admit(&peer, &mut seat).await {
+        if let Some(session) = self.admit(&peer, &mut permit).await {
             let connection = request.accept(&private_data(true))?;
-            let link = RdmaResponder::new(connection, &self.resources.credit_pool);
-            self.serve(peer, session, link, seat).await;
+            let responder = RdmaResponder::new(connection, &self.resources.credit_pool);
+            self.serve(peer, session, responder, permit).await;
         }
         Ok(())
     }
 
-    fn seat(&self, transport: Transport) -> Option<Seat> {
-        match self.resources.seats.take(transport) {
-            Ok(seat) => return Some(seat),
-            Err(NoSeat::Closed) => {}
+    fn permit(&self, transport: Transport) -> Option<ConnectionPermit> {
+        match self.resources.connection_limit.take(transport) {
+            Ok(permit) => return Some(permit),
+            Err(PermitError::Closed) => {}
             Err(cause) => self.warn(format_args!("refused a connection: {cause}")),
         }
         None
     }
 
-    async fn admit(&self, peer: &Peer, seat: &mut Seat) -> Option<S::Session> {
+    async fn admit(&self, peer: &Peer, permit: &mut ConnectionPermit) -> Option<S::Session> {
         let mut admitting = pin!(self.service.admit(peer));
         tokio::select! {
             biased;
             session = &mut admitting => session,
-            notice = seat.notice() => match notice {
-                Notice::Stopping => tokio::time::timeout(STOPPING_PATIENCE, admitting).await.ok()?,
-                Notice::Evicted => None,
+            reason = permit.close_requested() => match reason {
+                CloseReason::Stopping => tokio::time::timeout(STOPPING_WORK_TIMEOUT, admitting).await.ok()?,
+                CloseReason::Evicted => None,
             },
         }
     }
 
-    async fn serve(&self, peer: Peer, session: S::Session, link: impl Responder, mut seat: Seat) {
+    async fn serve(
+        &self,
+        peer: Peer,
+        session: S::Session,
+        responder: impl Responder,
+        mut permit: ConnectionPermit,
+    ) {
         debug!("{} connected over {}", peer.addr, peer.transport);
-        let (reverse_calls, backchannel) = ReverseCalls::new(&link);
+        let (reverse_calls, backchannel) = ReverseCalls::new(&responder);
         let dispatcher = Dispatcher {
             service: &*self.service,
             session,
             transport: peer.transport,
-            pool: link.pool().clone(),
+            pool: responder.pool().clone(),
             backchannel,
         };
         let resources = &*self.resources;
         let allowance = resources.accounts.allowance();
-        let memory = Memory::new(&resources.accounts, allowance.is_some());
+        let memory = ConnectionMemory::new(&resources.accounts, allowance.is_some());
         let (files_from, stall) = (*resources.files_from.lock(), resources.limits.stall);
         let orphans = resources.orphans.of(peer.addr.ip());
         let connection = Connection::new(
-            link,
+            responder,
             &dispatcher,
             reverse_calls,
             memory,
@@ -228,8 +241,8 @@ impl<S: Service> Acceptor<S> {
             files_from,
             stall,
         );
-        let (end, calls) = connection.serve(&mut seat).await;
-        drop(seat);
+        let (end, calls) = connection.serve(&mut permit).await;
+        drop(permit);
         match end {
             Error::FileFailed(_) => {
                 *resources.files_from.lock() = Some(Instant::now() + FILES_PAUSE)

@@ -8,19 +8,19 @@ use std::task::{Context, Poll};
 use flitfs_xdr::{Encode, Message};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::link::{Answer, Responder};
 use crate::reply::Reply;
+use crate::transport::{CallOutcome, Responder};
 use crate::{CallHeader, Credential, Error, Procedure};
 
 /// The reverse direction of one connection. Two are equal if their connection is the same.
 ///
 /// Use it only once the client has said, in the protocol above, that it takes calls.
 #[derive(Clone, Debug)]
-pub struct Backchannel(Arc<Shared>);
+pub struct Backchannel(Arc<CallbackQueue>);
 
 #[derive(Debug)]
-struct Shared {
-    requests: mpsc::Sender<Request>,
+struct CallbackQueue {
+    requests: mpsc::Sender<Callback>,
     message_bytes_max: usize,
     free_slots: AtomicUsize,
 }
@@ -28,7 +28,7 @@ struct Shared {
 impl Backchannel {
     /// One whose connection has ended, for calling a [`Service`](super::Service) without a server.
     pub fn disconnected() -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(CallbackQueue {
             requests: mpsc::channel(1).0,
             message_bytes_max: 0,
             free_slots: usize::MAX.into(),
@@ -55,21 +55,21 @@ impl Backchannel {
         }
         .to_message();
         message.put(arguments);
-        let shared = self.0.clone();
+        let queue = self.0.clone();
         async move {
-            if message.len() > shared.message_bytes_max {
+            if message.len() > queue.message_bytes_max {
                 return Err(Error::TooLong {
                     bytes: message.len(),
-                    max: shared.message_bytes_max,
+                    max: queue.message_bytes_max,
                 });
             }
             let (caller, reply) = oneshot::channel();
-            let request = Request {
+            let request = Callback {
                 xid,
                 message,
                 caller,
             };
-            (shared.requests.send(request).await).map_err(|_| Error::Disconnected)?;
+            (queue.requests.send(request).await).map_err(|_| Error::Disconnected)?;
             reply.await.map_err(|_| Error::Disconnected)?
         }
     }
@@ -109,7 +109,7 @@ impl PartialEq for Backchannel {
 impl Eq for Backchannel {}
 
 #[derive(Debug)]
-struct Request {
+struct Callback {
     xid: u32,
     message: Message,
     caller: oneshot::Sender<Result<Reply, Error>>,
@@ -117,34 +117,34 @@ struct Request {
 
 /// The connection's end of a [`Backchannel`].
 pub(super) struct ReverseCalls {
-    requests: mpsc::Receiver<Request>,
+    requests: mpsc::Receiver<Callback>,
     /// An abandoned call stays here, since it holds its credit until it is answered.
     sent: HashMap<u32, oneshot::Sender<Result<Reply, Error>>>,
 }
 
 impl ReverseCalls {
-    pub(super) fn new(link: &impl Responder) -> (Self, Backchannel) {
+    pub(super) fn new(responder: &impl Responder) -> (Self, Backchannel) {
         let (sender, requests) = mpsc::channel(REQUESTS_QUEUED_MAX);
-        let shared = Shared {
+        let queue = CallbackQueue {
             requests: sender,
-            message_bytes_max: link.reverse_bytes_max(),
+            message_bytes_max: responder.reverse_bytes_max(),
             free_slots: usize::MAX.into(),
         };
         let sent = HashMap::new();
-        (Self { requests, sent }, Backchannel(Arc::new(shared)))
+        (Self { requests, sent }, Backchannel(Arc::new(queue)))
     }
 
     /// Hands the link as many waiting calls as it has credits for.
     pub(super) fn send(
         &mut self,
         cx: &mut Context<'_>,
-        link: &mut impl Responder,
+        responder: &mut impl Responder,
     ) -> Result<(), Error> {
-        while self.sent.len() < link.reverse_window()
+        while self.sent.len() < responder.reverse_window()
             && let Poll::Ready(Some(request)) = self.requests.poll_recv(cx)
         {
             if !request.caller.is_closed() {
-                link.call_back(request.xid, &request.message)?;
+                responder.send_callback(request.xid, &request.message)?;
                 self.sent.insert(request.xid, request.caller);
             }
         }
@@ -158,7 +158,7 @@ impl ReverseCalls {
         self.sent.clear();
     }
 
-    pub(super) fn deliver(&mut self, Answer { xid, reply }: Answer) {
+    pub(super) fn deliver(&mut self, CallOutcome { xid, reply }: CallOutcome) {
         if let Some(caller) = self.sent.remove(&xid) {
             // The caller may have stopped waiting.
             let _ = caller.send(reply.and_then(|raw| Reply::new(raw, false)));

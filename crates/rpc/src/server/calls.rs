@@ -13,39 +13,39 @@ use super::dispatch::Dispatcher;
 use super::memory::reply_bytes;
 use super::service::{Demand, Service};
 use crate::Error;
-use crate::grant::Grant;
-use crate::link::close_files;
+use crate::memory_grant::MemoryGrant;
+use crate::transport::close_files;
 
-pub(super) struct Calls<'a, T> {
-    suspended: FuturesUnordered<BoxFuture<'a, Finished<T>>>,
+pub(super) struct RunningCalls<'a, T> {
+    suspended: FuturesUnordered<BoxFuture<'a, FinishedCall<T>>>,
     finished_count: u64,
 }
 
 /// A whole call that has its memory, or the head of one that is put off.
-pub(super) struct Ready<T> {
+pub(super) struct ReadyCall<T> {
     pub(super) message: Bytes,
     pub(super) demand: Demand,
-    pub(super) ticket: T,
-    pub(super) grant: Grant,
-    pub(super) is_put_off: bool,
+    pub(super) reply_context: T,
+    pub(super) grant: MemoryGrant,
+    pub(super) must_retry_later: bool,
 }
 
-impl<T> Ready<T> {
+impl<T> ReadyCall<T> {
     /// The account in whose part of the window it runs.
     pub(super) fn account(&self) -> Option<u32> {
-        self.demand.account.filter(|_| !self.is_put_off)
+        self.demand.account.filter(|_| !self.must_retry_later)
     }
 }
 
 /// A call that has ended.
-pub(super) struct Finished<T> {
+pub(super) struct FinishedCall<T> {
     pub(super) reply: Result<Message, Error>,
     pub(super) account: Option<u32>,
-    pub(super) ticket: T,
-    pub(super) grant: Grant,
+    pub(super) reply_context: T,
+    pub(super) grant: MemoryGrant,
 }
 
-impl<'a, T: Send + 'a> Calls<'a, T> {
+impl<'a, T: Send + 'a> RunningCalls<'a, T> {
     pub(super) fn new() -> Self {
         Self {
             suspended: FuturesUnordered::new(),
@@ -58,21 +58,21 @@ impl<'a, T: Send + 'a> Calls<'a, T> {
     pub(super) fn start(
         &mut self,
         dispatcher: &'a Dispatcher<'a, impl Service>,
-        call: Ready<T>,
+        call: ReadyCall<T>,
         takes_files: bool,
-    ) -> Option<Finished<T>> {
+    ) -> Option<FinishedCall<T>> {
         let mut running = pin_in_place(|| async move {
             let account = call.account();
             let reply = dispatcher
-                .run(&call.message, takes_files, call.is_put_off)
+                .run(&call.message, takes_files, call.must_retry_later)
                 .await;
             drop(call.message);
-            let (ticket, mut grant) = (call.ticket, call.grant);
+            let (reply_context, mut grant) = (call.reply_context, call.grant);
             grant.shrink_to(reply.as_ref().map_or(0, |it| reply_bytes(it, call.demand)));
-            Finished {
+            FinishedCall {
                 reply,
                 account,
-                ticket,
+                reply_context,
                 grant,
             }
         });
@@ -91,7 +91,7 @@ impl<'a, T: Send + 'a> Calls<'a, T> {
         }
     }
 
-    pub(super) fn poll_finished(&mut self, cx: &mut Context<'_>) -> Poll<Finished<T>> {
+    pub(super) fn poll_finished(&mut self, cx: &mut Context<'_>) -> Poll<FinishedCall<T>> {
         if !self.suspended.is_empty()
             && let Poll::Ready(Some(finished)) = self.suspended.poll_next_unpin(cx)
         {

@@ -11,23 +11,23 @@ use flitfs_runtime::Watchdog;
 use tokio::time::{Interval, MissedTickBehavior};
 
 use super::backchannel::ReverseCalls;
-use super::calls::{Calls, Finished, Ready};
+use super::calls::{FinishedCall, ReadyCall, RunningCalls};
+use super::connection_limit::{CloseReason, ConnectionPermit};
 use super::dispatch::Dispatcher;
-use super::memory::{Claim, Memory, running_bytes};
-use super::seats::{Notice, Seat};
+use super::memory::{ConnectionMemory, MemoryRequest, running_bytes};
 use super::service::{Demand, Service};
 use super::traffic::Meter;
-use super::window::{Room, Window};
+use super::window::{FreeSlots, Window};
 use crate::Error;
-use crate::grant::Grant;
-use crate::link::{Arrival, Offer, Responder};
+use crate::memory_grant::MemoryGrant;
+use crate::transport::{CallHead, Responder, ResponderEvent};
 
-pub(super) struct Connection<'a, S: Service, L: Responder> {
-    link: L,
+pub(super) struct Connection<'a, S: Service, R: Responder> {
+    responder: R,
     dispatcher: &'a Dispatcher<'a, S>,
-    calls: Calls<'a, L::Ticket>,
-    memory: Memory<'a, L::Ticket>,
-    window: Window<L::Ticket>,
+    calls: RunningCalls<'a, R::ReplyContext>,
+    memory: ConnectionMemory<'a, R::ReplyContext>,
+    window: Window<R::ReplyContext>,
     /// How many calls of the peer's host have outlived their connections.
     orphans: &'a AtomicUsize,
     /// For looking whether the calls that wait to begin are behind a stalled account.
@@ -58,21 +58,21 @@ enum Intake {
     Closed,
 }
 
-impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
+impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
     pub(super) fn new(
-        link: L,
+        responder: R,
         dispatcher: &'a Dispatcher<'a, S>,
         reverse_calls: ReverseCalls,
-        memory: Memory<'a, L::Ticket>,
+        memory: ConnectionMemory<'a, R::ReplyContext>,
         orphans: &'a AtomicUsize,
         files_from: Option<Instant>,
         stall: Duration,
     ) -> Self {
         let traffic = dispatcher.service.traffic();
         Self {
-            link,
+            responder,
             dispatcher,
-            calls: Calls::new(),
+            calls: RunningCalls::new(),
             memory,
             window: Window::new(),
             orphans,
@@ -90,25 +90,28 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
     }
 
     /// Serves until the connection ends. Returns why it did, and the calls that have yet to end.
-    pub(super) async fn serve(mut self, seat: &mut Seat) -> (Error, Calls<'a, L::Ticket>) {
+    pub(super) async fn serve(
+        mut self,
+        permit: &mut ConnectionPermit,
+    ) -> (Error, RunningCalls<'a, R::ReplyContext>) {
         let Dispatcher {
             service, session, ..
         } = self.dispatcher;
         let end = tokio::select! {
             biased;
-            () = service.dismissal(session) => Error::Dismissed,
-            notice = seat.notice() => match notice {
-                Notice::Stopping => self.drain().await,
-                Notice::Evicted => Error::Dismissed,
+            () = service.evicted(session) => Error::Evicted,
+            reason = permit.close_requested() => match reason {
+                CloseReason::Stopping => self.drain().await,
+                CloseReason::Evicted => Error::Evicted,
             },
             error = self.serve_batches() => error,
         };
         if let Some(meter) = &mut self.meter {
-            meter.sample(&self.link);
+            meter.sample(&self.responder);
         }
         match end {
-            Error::Stopped => self.link.close().await,
-            Error::Stalled => self.link.abort(),
+            Error::Stopped => self.responder.close().await,
+            Error::Stalled => self.responder.abort(),
             _ => {}
         }
         (end, self.calls)
@@ -119,7 +122,7 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
         // The loop learns of what has arrived only when it next turns.
         tokio::task::yield_now().await;
         self.watchdogs = [STOPPING_STALL; 2].map(Watchdog::new);
-        self.stop_watchdog = Some(Watchdog::new(STOPPING_PATIENCE));
+        self.stop_watchdog = Some(Watchdog::new(STOPPING_WORK_TIMEOUT));
         if self.intake == Intake::Open {
             self.intake = Intake::Closing;
         }
@@ -137,21 +140,22 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
     }
 
     async fn serve_batches(&mut self) -> Error {
-        let mut spin = L::SPIN;
+        let mut spin = R::SPIN;
         loop {
             let turn = poll_fn(|cx| {
                 let batch = self.poll_batch(cx);
                 self.check_for_stalls(cx);
                 self.update_pause(batch.is_pending() && !self.had_calls);
                 if let Some(meter) = &mut self.meter {
-                    meter.poll(cx, &self.link);
+                    meter.poll(cx, &self.responder);
                 }
                 if batch.is_ready() {
                     return batch;
                 }
                 let had_calls = mem::take(&mut self.had_calls);
                 // One more turn shows whether a file is slow.
-                if spin.polls_while_idle(had_calls) || had_calls && self.link.is_reading_file() {
+                if spin.polls_while_idle(had_calls) || had_calls && self.responder.is_reading_file()
+                {
                     return Poll::Ready(Ok(()));
                 }
                 Poll::Pending
@@ -165,7 +169,7 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
 
     /// Is ready when there is more to do, but the loop's other connections are due a turn.
     fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.reverse_calls.send(cx, &mut self.link)?;
+        self.reverse_calls.send(cx, &mut self.responder)?;
         while let Poll::Ready(finished) = self.calls.poll_finished(cx) {
             if let Some(account) = finished.account {
                 self.window.call_ended(account);
@@ -176,35 +180,35 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
         for _ in 0..BATCH_CALLS {
             if self.suspended_bytes >= BATCH_SUSPENDED_BYTES {
                 break;
-            } else if self.link.is_congested() {
-                self.link.flush(cx)?;
-                return if self.link.is_congested() {
-                    self.rest(cx, false)
+            } else if self.responder.is_congested() {
+                self.responder.flush(cx)?;
+                return if self.responder.is_congested() {
+                    self.wait_for_work(cx, false)
                 } else {
                     Poll::Ready(Ok(()))
                 };
             } else if self.window.waiting_calls() > 0
-                && let Some(call) = self.window.pop(&self.room())
+                && let Some(call) = self.window.pop(&self.free_slots())
             {
                 self.start(call)?;
-            } else if let Poll::Ready((claim, grant)) = self.memory.poll_granted(cx) {
+            } else if let Poll::Ready((request, grant)) = self.memory.poll_granted(cx) {
                 match grant {
-                    Some(grant) => self.accept(claim, grant)?,
-                    None => self.put_off(claim.offer)?,
+                    Some(grant) => self.accept(request, grant)?,
+                    None => self.refuse_for_now(request.call)?,
                 }
-            } else if let Poll::Ready(arrival) = self.poll_arrival(cx)? {
-                self.handle_arrival(cx, arrival)?;
-            } else if !self.link.is_congested() {
-                self.link.flush(cx)?;
-                return self.rest(cx, self.is_listening());
+            } else if let Poll::Ready(event) = self.poll_event(cx)? {
+                self.handle_event(cx, event)?;
+            } else if !self.responder.is_congested() {
+                self.responder.flush(cx)?;
+                return self.wait_for_work(cx, self.is_listening());
             }
         }
-        Poll::Ready(self.link.flush(cx))
+        Poll::Ready(self.responder.flush(cx))
     }
 
     fn is_listening(&self) -> bool {
         // Where there are credits, they bound the calls.
-        let has_room = self.link.credits().is_some()
+        let has_room = self.responder.credits().is_some()
             || self.unanswered_calls() < CALLS_MAX
                 && self.memory.waiting_bytes() < WAITING_BYTES_MAX;
         has_room && self.intake != Intake::Closed
@@ -219,12 +223,12 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
         self.memory.waiting_calls() + self.window.waiting_calls()
     }
 
-    fn room(&self) -> Room<impl Fn(u32) -> bool + use<'a, S, L>> {
-        let (service, credits) = (self.dispatcher.service, self.link.credits());
+    fn free_slots(&self) -> FreeSlots<impl Fn(u32) -> bool + use<'a, S, R>> {
+        let (service, credits) = (self.dispatcher.service, self.responder.credits());
         let free = credits
             .unwrap_or(CALLS_MAX)
             .saturating_sub(self.window.running_calls());
-        Room {
+        FreeSlots {
             free: free.min(self.dispatcher.backchannel.free_slots()),
             orphans: credits.map_or(0, |_| self.orphans.load(Relaxed)),
             is_stalled: move |account| service.is_stalled(account),
@@ -251,8 +255,8 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
 
     /// A file is nearly always sent by the next turn, so it counts only once the connection `is_idle`.
     fn update_pause(&mut self, is_idle: bool) {
-        let is_full = self.calls.len() >= self.link.credits().unwrap_or(CALLS_MAX);
-        let is_behind_file = is_idle && self.link.is_reading_file();
+        let is_full = self.calls.len() >= self.responder.credits().unwrap_or(CALLS_MAX);
+        let is_behind_file = is_idle && self.responder.is_reading_file();
         let is_held_up = is_full || is_behind_file || self.waiting_calls() > 0;
         if !is_held_up || self.dispatcher.backchannel.is_closed() {
             self.pause = None;
@@ -261,32 +265,42 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
         }
     }
 
-    fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Result<Arrival<L::Ticket>, Error>> {
+    fn poll_event(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<ResponderEvent<R::ReplyContext>, Error>> {
         if !self.is_listening() {
             return Poll::Pending;
         }
-        match self.link.poll_arrival(cx) {
-            Poll::Ready(Err(Error::Disconnected)) if L::HALF_CLOSES => {
+        match self.responder.poll_event(cx) {
+            Poll::Ready(Err(Error::Disconnected)) if R::HALF_CLOSES => {
                 self.intake = Intake::Closed;
                 self.reverse_calls.close();
                 Poll::Pending
             }
-            arrival => arrival,
+            event => event,
         }
     }
 
     /// Sleeps, unless the connection has to end. A peer cannot finish a call while nobody listens.
-    fn rest(&mut self, cx: &mut Context<'_>, is_listening: bool) -> Poll<Result<(), Error>> {
+    fn wait_for_work(
+        &mut self,
+        cx: &mut Context<'_>,
+        is_listening: bool,
+    ) -> Poll<Result<(), Error>> {
         // A brief job runs between two turns, so the next batch will most likely find it done.
         if self.suspended_bytes > 0 {
             return Poll::Ready(Ok(()));
         }
         if !is_listening {
-            self.link.stand_by(cx)?;
+            self.responder.pause_receiving(cx)?;
         }
-        let awaited = self.link.awaited();
-        let progress = [awaited.calls.filter(|_| is_listening), awaited.replies];
-        let is_busy = self.unanswered_calls() > 0 || self.link.is_reading_file();
+        let peer_progress = self.responder.peer_progress();
+        let progress = [
+            peer_progress.calls.filter(|_| is_listening),
+            peer_progress.replies,
+        ];
+        let is_busy = self.unanswered_calls() > 0 || self.responder.is_reading_file();
         if self.intake != Intake::Open && !is_busy && progress == [None; 2] {
             return Poll::Ready(Err(Error::Disconnected));
         }
@@ -304,84 +318,88 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
         Poll::Pending
     }
 
-    fn handle_arrival(
+    fn handle_event(
         &mut self,
         cx: &mut Context<'_>,
-        arrival: Arrival<L::Ticket>,
+        event: ResponderEvent<R::ReplyContext>,
     ) -> Result<(), Error> {
-        match arrival {
-            Arrival::Offer(offer) => {
-                let demand = self.dispatcher.demand(&offer.head);
-                let claim = Claim { offer, demand };
-                match self.memory.reserve(claim, self.dispatcher.service) {
-                    Some((claim, grant)) => self.accept(claim, grant),
+        match event {
+            ResponderEvent::Head(call) => {
+                let demand = self.dispatcher.demand(&call.head);
+                let request = MemoryRequest { call, demand };
+                match self.memory.reserve(request, self.dispatcher.service) {
+                    Some((request, grant)) => self.accept(request, grant),
                     None => Ok(()),
                 }
             }
-            Arrival::Fetched(call) => {
+            ResponderEvent::Whole(call) => {
                 // The whole of a call may show that its reply is shorter than its head suggested.
                 let (demand, mut grant) = (self.dispatcher.demand(&call.message), call.grant);
                 grant.shrink_to(running_bytes(call.buffer_bytes, demand));
-                self.admit(Ready {
+                self.admit(ReadyCall {
                     message: call.message,
                     demand,
-                    ticket: call.ticket,
+                    reply_context: call.reply_context,
                     grant,
-                    is_put_off: false,
+                    must_retry_later: false,
                 })
             }
-            Arrival::Skipped(offer) => self.put_off(offer),
-            Arrival::Answer(answer) => {
+            ResponderEvent::Skipped(call) => self.refuse_for_now(call),
+            ResponderEvent::Ended(answer) => {
                 self.reverse_calls.deliver(answer);
-                self.reverse_calls.send(cx, &mut self.link)
+                self.reverse_calls.send(cx, &mut self.responder)
             }
         }
     }
 
     /// Goes on with a call that has its memory.
-    fn accept(&mut self, claim: Claim<L::Ticket>, grant: Grant) -> Result<(), Error> {
-        let Claim { offer, demand } = claim;
-        if offer.buffer_bytes.is_some() {
-            self.link.fetch(offer, grant);
+    fn accept(
+        &mut self,
+        request: MemoryRequest<R::ReplyContext>,
+        grant: MemoryGrant,
+    ) -> Result<(), Error> {
+        let MemoryRequest { call, demand } = request;
+        if call.buffer_bytes.is_some() {
+            self.responder.fetch(call, grant);
             return Ok(());
         }
-        self.admit(Ready {
-            message: offer.head,
+        self.admit(ReadyCall {
+            message: call.head,
             demand,
-            ticket: offer.ticket,
+            reply_context: call.reply_context,
             grant,
-            is_put_off: false,
+            must_retry_later: false,
         })
     }
 
     /// Has the service answer a call that gets no memory, from its head alone.
-    fn put_off(&mut self, offer: Offer<L::Ticket>) -> Result<(), Error> {
-        if offer.buffer_bytes.is_some() {
-            self.link.skip(offer);
+    fn refuse_for_now(&mut self, call: CallHead<R::ReplyContext>) -> Result<(), Error> {
+        if call.buffer_bytes.is_some() {
+            self.responder.skip(call);
             return Ok(());
         }
-        self.start(Ready {
-            message: offer.head,
+        self.start(ReadyCall {
+            message: call.head,
             demand: Demand::SMALL,
-            ticket: offer.ticket,
-            grant: Grant::None,
-            is_put_off: true,
+            reply_context: call.reply_context,
+            grant: MemoryGrant::None,
+            must_retry_later: true,
         })
     }
 
-    fn admit(&mut self, call: Ready<L::Ticket>) -> Result<(), Error> {
-        let call = self.window.admit(call, &self.room());
+    fn admit(&mut self, call: ReadyCall<R::ReplyContext>) -> Result<(), Error> {
+        let call = self.window.admit(call, &self.free_slots());
         call.map_or(Ok(()), |call| self.start(call))
     }
 
-    fn start(&mut self, call: Ready<L::Ticket>) -> Result<(), Error> {
+    fn start(&mut self, call: ReadyCall<R::ReplyContext>) -> Result<(), Error> {
         self.had_calls = true;
         let (message_bytes, account) = (call.message.len(), call.account());
         if let Some(meter) = &mut self.meter {
-            meter.count_call(message_bytes, &self.link);
+            meter.count_call(message_bytes, &self.responder);
         }
         self.files_from.take_if(|from| Instant::now() >= *from);
-        let takes_files = self.link.takes_files() && self.files_from.is_none();
+        let takes_files = self.responder.takes_files() && self.files_from.is_none();
         match self.calls.start(self.dispatcher, call, takes_files) {
             Some(finished) => self.reply(finished),
             None => {
@@ -394,12 +412,13 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
         }
     }
 
-    fn reply(&mut self, finished: Finished<L::Ticket>) -> Result<(), Error> {
+    fn reply(&mut self, finished: FinishedCall<R::ReplyContext>) -> Result<(), Error> {
         let reply = finished.reply?;
         if let Some(meter) = &self.meter {
             meter.count_reply(reply.len());
         }
-        self.link.reply(finished.ticket, &reply, finished.grant)
+        self.responder
+            .reply(finished.reply_context, &reply, finished.grant)
     }
 }
 
@@ -408,7 +427,7 @@ const CLOSING_TIME: Duration = Duration::from_secs(1);
 /// Stalled peers must not hold a stopping server up for long.
 const STOPPING_STALL: Duration = Duration::from_secs(3);
 /// Nor must a stalled disk. A watchdog gives up after up to a third more.
-pub(super) const STOPPING_PATIENCE: Duration = Duration::from_secs(4);
+pub(super) const STOPPING_WORK_TIMEOUT: Duration = Duration::from_secs(4);
 /// Calls are put off only if their queue has stood still for this long.
 const STALL_CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// Few enough that a client has the first replies to work on while we serve the rest. If all its

@@ -39,7 +39,7 @@ impl<S: Service> Dispatcher<'_, S> {
         &self,
         message: &Bytes,
         takes_files: bool,
-        is_put_off: bool,
+        must_retry_later: bool,
     ) -> Result<Message, Error> {
         let mut arguments = Decoder::new(message);
         let header = match CallHeader::decode(&mut arguments)? {
@@ -63,7 +63,7 @@ impl<S: Service> Dispatcher<'_, S> {
             arguments,
             message_bytes: message.len(),
             takes_files,
-            is_put_off,
+            must_retry_later,
             pool: &self.pool,
             backchannel: &self.backchannel,
         };

@@ -19,8 +19,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Limits;
 use super::service::{Demand, Service};
-use crate::grant::{Allowance, Grant};
-use crate::link::Offer;
+use crate::memory_grant::{Allowance, MemoryGrant};
+use crate::transport::CallHead;
 
 /// A server's memory for calls.
 pub(super) struct Accounts {
@@ -54,21 +54,21 @@ impl Accounts {
 }
 
 /// One connection's part of that memory, and its calls that wait for some.
-pub(super) struct Memory<'a, T> {
+pub(super) struct ConnectionMemory<'a, T> {
     accounts: &'a Accounts,
     allowance: Allowance,
     shares: BTreeMap<Option<u32>, Share>,
     /// One for each account that has waiting calls.
-    queues: Vec<Queue<T>>,
+    queues: Vec<MemoryQueue<T>>,
     waiting_calls: usize,
     waiting_bytes: usize,
 }
 
-struct Queue<T> {
+struct MemoryQueue<T> {
     account: Option<u32>,
     /// For the first of `calls`.
     reserving: Reserving,
-    calls: VecDeque<Claim<T>>,
+    calls: VecDeque<MemoryRequest<T>>,
     /// Whether it is new, or a call has had its turn, since the last check.
     has_moved: bool,
     /// While this is set, calls are put off, and `reserving` only tells when there is room again.
@@ -76,12 +76,12 @@ struct Queue<T> {
 }
 
 /// A call, and what it needs.
-pub(super) struct Claim<T> {
-    pub(super) offer: Offer<T>,
+pub(super) struct MemoryRequest<T> {
+    pub(super) call: CallHead<T>,
     pub(super) demand: Demand,
 }
 
-impl<'a, T> Memory<'a, T> {
+impl<'a, T> ConnectionMemory<'a, T> {
     pub(super) fn new(accounts: &'a Accounts, has_allowance: bool) -> Self {
         Self {
             accounts,
@@ -96,27 +96,27 @@ impl<'a, T> Memory<'a, T> {
     /// Returns the call with its memory, or else keeps it for [`Self::poll_granted`].
     pub(super) fn reserve(
         &mut self,
-        claim: Claim<T>,
+        request: MemoryRequest<T>,
         service: &impl Service,
-    ) -> Option<(Claim<T>, Grant)> {
-        let bytes = claim.bytes();
+    ) -> Option<(MemoryRequest<T>, MemoryGrant)> {
+        let bytes = request.bytes();
         if let Some(grant) = self.allowance.try_take(bytes) {
-            return Some((claim, grant));
+            return Some((request, grant));
         }
         let exists = |&key: &u32| self.shares.contains_key(&Some(key)) || service.has_account(key);
-        let account = claim.demand.account.filter(exists);
+        let account = request.demand.account.filter(exists);
         let new_share = || self.accounts.share(account);
         let share = self.shares.entry(account).or_insert_with(new_share);
-        let head_bytes = claim.offer.head.len();
+        let head_bytes = request.call.head.len();
         if let Some(queue) = self.queues.iter_mut().find(|it| it.account == account) {
-            queue.calls.push_back(claim);
+            queue.calls.push_back(request);
         } else if let Some(reservation) = share.try_reserve(bytes) {
-            return Some((claim, Grant::Budget(reservation)));
+            return Some((request, MemoryGrant::Budget(reservation)));
         } else {
-            self.queues.push(Queue {
+            self.queues.push(MemoryQueue {
                 account,
                 reserving: share.reserve(bytes),
-                calls: [claim].into(),
+                calls: [request].into(),
                 has_moved: true,
                 is_stalled: false,
             });
@@ -127,14 +127,20 @@ impl<'a, T> Memory<'a, T> {
     }
 
     /// Polls for a waiting call whose turn has come, or without a grant for one that is to be put off.
-    pub(super) fn poll_granted(&mut self, cx: &mut Context<'_>) -> Poll<(Claim<T>, Option<Grant>)> {
-        let (claim, grant) = ready!(self.poll_queues(cx));
+    pub(super) fn poll_granted(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<(MemoryRequest<T>, Option<MemoryGrant>)> {
+        let (request, grant) = ready!(self.poll_queues(cx));
         self.waiting_calls -= 1;
-        self.waiting_bytes -= claim.offer.head.len();
-        Poll::Ready((claim, grant))
+        self.waiting_bytes -= request.call.head.len();
+        Poll::Ready((request, grant))
     }
 
-    fn poll_queues(&mut self, cx: &mut Context<'_>) -> Poll<(Claim<T>, Option<Grant>)> {
+    fn poll_queues(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<(MemoryRequest<T>, Option<MemoryGrant>)> {
         if self.queues.is_empty() {
             return Poll::Pending;
         }
@@ -143,14 +149,14 @@ impl<'a, T> Memory<'a, T> {
         for (at, queue) in self.queues.iter_mut().enumerate() {
             if queue.is_stalled {
                 match queue.calls.pop_front() {
-                    Some(claim) => return Poll::Ready((claim, None)),
+                    Some(request) => return Poll::Ready((request, None)),
                     None => continue,
                 }
             }
             let Poll::Ready(reservation) = queue.reserving.poll_unpin(cx) else {
                 continue;
             };
-            let claim = queue
+            let request = queue
                 .calls
                 .pop_front()
                 .expect("only a stalled queue is empty");
@@ -163,7 +169,7 @@ impl<'a, T> Memory<'a, T> {
                 }
                 None => _ = self.queues.remove(at),
             }
-            return Poll::Ready((claim, Some(Grant::Budget(reservation))));
+            return Poll::Ready((request, Some(MemoryGrant::Budget(reservation))));
         }
         Poll::Pending
     }
@@ -188,9 +194,9 @@ impl<'a, T> Memory<'a, T> {
     }
 }
 
-impl<T> Claim<T> {
+impl<T> MemoryRequest<T> {
     fn bytes(&self) -> usize {
-        let buffer_bytes = self.offer.buffer_bytes.unwrap_or(self.offer.head.len());
+        let buffer_bytes = self.call.buffer_bytes.unwrap_or(self.call.head.len());
         running_bytes(buffer_bytes, self.demand)
     }
 }

@@ -7,12 +7,12 @@ mod accept;
 mod backchannel;
 mod calls;
 mod connection;
+mod connection_limit;
 mod dispatch;
+mod health;
 mod limits;
 mod memory;
 mod orphans;
-mod pulse;
-mod seats;
 mod service;
 mod striped;
 mod traffic;
@@ -33,8 +33,8 @@ use crate::rpcrdma::RdmaResponder;
 use accept::{Acceptor, Resources};
 pub use backchannel::Backchannel;
 pub use flitfs_rdma::Origin;
+pub use health::HealthCheck;
 pub use limits::Limits;
-pub use pulse::Pulse;
 pub use service::{Call, Demand, Peer, Program, Service};
 pub use striped::Striped;
 pub use traffic::{Totals, Traffic};
@@ -119,8 +119,8 @@ impl Server {
     }
 
     /// A way to check that the event loops turn.
-    pub fn pulse(&self) -> Pulse {
-        Pulse::new(self.loops.handles().to_vec())
+    pub fn pulse(&self) -> HealthCheck {
+        HealthCheck::new(self.loops.handles().to_vec())
     }
 
     /// Stops listening, answers the calls that have arrived, and disconnects in order.
@@ -134,7 +134,9 @@ impl Server {
     /// Like [`Self::shutdown`], but the calls that were given up on still run when this returns.
     pub fn drain(&self) {
         self.listeners.lock().iter().for_each(AbortHandle::abort);
-        self.resources.seats.clear(self.resources.limits.drain);
+        self.resources
+            .connection_limit
+            .clear(self.resources.limits.drain);
     }
 
     fn start_listener(

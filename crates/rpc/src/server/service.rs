@@ -54,7 +54,7 @@ pub trait Service: Send + Sync + 'static {
     }
 
     /// Whether the calls of an account have ceased to come back. Those that cannot begin for want
-    /// of what the others hold are then [put off](Call::is_put_off).
+    /// of what the others hold are then [put off](Call::must_retry_later).
     fn is_stalled(&self, _account: u32) -> bool {
         false
     }
@@ -65,7 +65,7 @@ pub trait Service: Send + Sync + 'static {
     }
 
     /// Completes when a connection is to end although its peer has not left. By default, never.
-    fn dismissal(&self, _: &Self::Session) -> impl Future<Output = ()> + Send {
+    fn evicted(&self, _: &Self::Session) -> impl Future<Output = ()> + Send {
         std::future::pending()
     }
 
@@ -151,7 +151,7 @@ pub struct Call<'a> {
     pub takes_files: bool,
     /// Whether the service must do nothing, and tell the client to try again. The arguments may
     /// then be cut short. Only calls of an account that [is stalled](Service::is_stalled) are put off.
-    pub is_put_off: bool,
+    pub must_retry_later: bool,
     /// Where to take buffers for bulk results.
     pub pool: &'a Pool,
     /// How to call the client back on this connection.

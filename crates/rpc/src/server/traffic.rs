@@ -14,7 +14,7 @@ use tokio::time::{Sleep, sleep};
 
 use super::Striped;
 use crate::Transport;
-use crate::link::Responder;
+use crate::transport::Responder;
 
 /// Totals for all connections of the servers whose [`Service`](super::Service) hands this out.
 #[derive(Debug, Default)]
@@ -98,13 +98,13 @@ impl Meter {
         meter
     }
 
-    pub(super) fn count_call<L: Responder>(&mut self, bytes: usize, link: &L) {
+    pub(super) fn count_call<R: Responder>(&mut self, bytes: usize, responder: &R) {
         self.had_calls = true;
         let totals = self.totals();
         totals.received_bytes.fetch_add(bytes as u64, Relaxed);
-        if link
+        if responder
             .credits()
-            .is_some_and(|credits| link.credits_used() >= credits)
+            .is_some_and(|credits| responder.credits_used() >= credits)
         {
             totals.credit_stalls.fetch_add(1, Relaxed);
         }
@@ -115,8 +115,8 @@ impl Meter {
     }
 
     /// Follows each batch of calls.
-    pub(super) fn poll<L: Responder>(&mut self, cx: &mut Context<'_>, link: &L) {
-        let Some(granted) = link.credits().map(|credits| credits as u64) else {
+    pub(super) fn poll<R: Responder>(&mut self, cx: &mut Context<'_>, responder: &R) {
+        let Some(granted) = responder.credits().map(|credits| credits as u64) else {
             return;
         };
         if granted != self.credits_granted {
@@ -124,7 +124,7 @@ impl Meter {
             self.totals().credits_granted.fetch_add(change, Relaxed);
             self.credits_granted = granted;
         }
-        let used = link.credits_used() as u64;
+        let used = responder.credits_used() as u64;
         if used != self.credits_used {
             let change = used.wrapping_sub(self.credits_used);
             self.totals().credits_used.fetch_add(change, Relaxed);
@@ -135,17 +135,22 @@ impl Meter {
                 return;
             }
             self.next_sample = None;
-            self.sample(link);
+            self.sample(responder);
         }
-        if std::mem::take(&mut self.had_calls) || used > 0 || link.awaited().replies.is_some() {
+        if std::mem::take(&mut self.had_calls)
+            || used > 0
+            || responder.peer_progress().replies.is_some()
+        {
             let timer = self.next_sample.insert(Box::pin(sleep(SAMPLE_INTERVAL)));
             let _registered = timer.as_mut().poll(cx);
         }
     }
 
     /// Adds what the provider has counted since the last time.
-    pub(super) fn sample(&mut self, link: &impl Responder) {
-        let Some(now) = link.counters() else { return };
+    pub(super) fn sample(&mut self, responder: &impl Responder) {
+        let Some(now) = responder.counters() else {
+            return;
+        };
         let before = std::mem::replace(&mut self.counters, now);
         let add = |total: &AtomicU64, counter: fn(Counters) -> u64| {
             total.fetch_add(counter(now).saturating_sub(counter(before)), Relaxed);

@@ -7,19 +7,19 @@
 
 use std::collections::VecDeque;
 
-use super::calls::Ready;
+use super::calls::ReadyCall;
 
 /// One connection's calls that are suspended or wait to begin, for each account that has any.
 pub(super) struct Window<T> {
-    queues: Vec<Queue<T>>,
+    queues: Vec<AccountCalls<T>>,
     running_calls: usize,
     waiting_calls: usize,
 }
 
-struct Queue<T> {
+struct AccountCalls<T> {
     account: u32,
     running: usize,
-    waiting: VecDeque<Ready<T>>,
+    waiting: VecDeque<ReadyCall<T>>,
     /// Whether a call has ended, or the wait has begun, since the last check.
     has_moved: bool,
     /// While this is set, calls are put off and do not wait.
@@ -27,7 +27,7 @@ struct Queue<T> {
 }
 
 /// How many more calls the peer could send if none of those that have begun ever ended.
-pub(super) struct Room<F> {
+pub(super) struct FreeSlots<F> {
     pub(super) free: usize,
     /// The host's calls that have outlived their connections. It will send those again.
     pub(super) orphans: usize,
@@ -46,14 +46,14 @@ impl<T> Window<T> {
     /// Returns the call if it may begin, or else keeps it.
     pub(super) fn admit(
         &mut self,
-        call: Ready<T>,
-        room: &Room<impl Fn(u32) -> bool>,
-    ) -> Option<Ready<T>> {
-        let is_limited = |&account: &u32| !room.admits(account, self.running_calls);
+        call: ReadyCall<T>,
+        free_slots: &FreeSlots<impl Fn(u32) -> bool>,
+    ) -> Option<ReadyCall<T>> {
+        let is_limited = |&account: &u32| !free_slots.admits(account, self.running_calls);
         let Some(account) = call.demand.account.filter(is_limited) else {
             return Some(call);
         };
-        if room.admits(account, self.find(account).map_or(0, |it| it.running)) {
+        if free_slots.admits(account, self.find(account).map_or(0, |it| it.running)) {
             return Some(call);
         }
         let queue = self.queue(account);
@@ -64,13 +64,17 @@ impl<T> Window<T> {
     }
 
     /// A waiting call that may now begin, or that is to be put off.
-    pub(super) fn pop(&mut self, room: &Room<impl Fn(u32) -> bool>) -> Option<Ready<T>> {
+    pub(super) fn pop(
+        &mut self,
+        free_slots: &FreeSlots<impl Fn(u32) -> bool>,
+    ) -> Option<ReadyCall<T>> {
         self.queues.iter_mut().find_map(|queue| {
-            let may_begin = !queue.waiting.is_empty() && room.admits(queue.account, queue.running);
+            let may_begin =
+                !queue.waiting.is_empty() && free_slots.admits(queue.account, queue.running);
             let mut call = queue
                 .waiting
                 .pop_front_if(|_| may_begin || queue.is_stalled)?;
-            call.is_put_off = !may_begin;
+            call.must_retry_later = !may_begin;
             self.waiting_calls -= 1;
             Some(call)
         })
@@ -107,17 +111,17 @@ impl<T> Window<T> {
         self.waiting_calls
     }
 
-    fn find(&self, account: u32) -> Option<&Queue<T>> {
+    fn find(&self, account: u32) -> Option<&AccountCalls<T>> {
         self.queues.iter().find(|it| it.account == account)
     }
 
-    fn queue(&mut self, account: u32) -> &mut Queue<T> {
+    fn queue(&mut self, account: u32) -> &mut AccountCalls<T> {
         if let Some(at) = self.queues.iter().position(|it| it.account == account) {
             return &mut self.queues[at];
         }
         self.queues
             .retain(|it| it.running > 0 || !it.waiting.is_empty());
-        self.queues.push_mut(Queue {
+        self.queues.push_mut(AccountCalls {
             account,
             running: 0,
             waiting: VecDeque::new(),
@@ -127,7 +131,7 @@ impl<T> Window<T> {
     }
 }
 
-impl<F: Fn(u32) -> bool> Room<F> {
+impl<F: Fn(u32) -> bool> FreeSlots<F> {
     /// Whether an account that has `running` calls may begin another. One that is not stalled may
     /// always have one.
     fn admits(&self, account: u32, running: usize) -> bool {

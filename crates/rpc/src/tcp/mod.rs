@@ -17,11 +17,12 @@ use flitfs_runtime::{BoxFuture, Pool, Spin};
 use flitfs_xdr::Message;
 use socket2::{SockRef, TcpKeepalive};
 
-use crate::grant::Grant;
-use crate::link::{
-    Answer, Arrival, Awaited, Fetched, Incoming, Offer, RawReply, ReplySize, Requester, Responder,
-};
+use crate::memory_grant::MemoryGrant;
 use crate::message::{call_xid, reply_xid};
+use crate::transport::{
+    CallHead, CallOutcome, FetchedCall, PeerProgress, RawReply, ReplySize, Requester,
+    RequesterEvent, Responder, ResponderEvent,
+};
 use crate::{Error, MESSAGE_BYTES_MAX};
 use reader::Record;
 pub(crate) use reader::RecordReader;
@@ -29,23 +30,23 @@ use stream::Stream;
 use writer::RecordWriter;
 
 /// Either end of a TCP connection, or the calling end of a Unix socket.
-pub(crate) struct TcpLink {
+pub(crate) struct TcpEndpoint {
     stream: Stream,
     pool: Pool,
     reader: RecordReader,
     writer: RecordWriter,
     capture: Option<Flow>,
     /// The memory of the long call that is being read, and the length of its buffer.
-    fetching: Option<(Grant, usize)>,
+    fetching: Option<(MemoryGrant, usize)>,
     /// The head of the long call that is being passed over.
     skipping: Option<Bytes>,
     /// That of the queued replies, each with what the writer will have sent once it has left.
-    grants: VecDeque<(u64, Grant)>,
+    grants: VecDeque<(u64, MemoryGrant)>,
     /// Completes when the connection breaks. It is made when the link first stands by.
     failure: Option<BoxFuture<'static, io::Error>>,
 }
 
-impl TcpLink {
+impl TcpEndpoint {
     pub(crate) fn new(stream: TcpStream, pool: Pool, capture: Option<Flow>) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         let keepalive = TcpKeepalive::new()
@@ -91,7 +92,7 @@ impl TcpLink {
     }
 }
 
-impl Requester for TcpLink {
+impl Requester for TcpEndpoint {
     const SPIN: Spin = Spin::ADAPTIVE;
 
     fn pool(&self) -> &Pool {
@@ -107,16 +108,16 @@ impl Requester for TcpLink {
         Ok(())
     }
 
-    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming, Error>> {
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<RequesterEvent, Error>> {
         self.writer.flush(cx, &self.stream)?;
         loop {
             let record = ready!(self.reader.poll_whole(cx, &mut self.stream, &self.pool))?;
             self.capture_received(&record);
             if let Some(xid) = reply_xid(&record) {
-                return Poll::Ready(Ok(Incoming::Answer(answer(xid, record))));
+                return Poll::Ready(Ok(RequesterEvent::Ended(answer(xid, record))));
             }
             if let Some(xid) = call_xid(&record) {
-                return Poll::Ready(Ok(Incoming::Call(record, xid)));
+                return Poll::Ready(Ok(RequesterEvent::Callback(record, xid)));
             }
         }
     }
@@ -135,8 +136,8 @@ impl Requester for TcpLink {
     }
 }
 
-impl Responder for TcpLink {
-    type Ticket = ();
+impl Responder for TcpEndpoint {
+    type ReplyContext = ();
 
     const HALF_CLOSES: bool = true;
     const SPIN: Spin = Spin::ADAPTIVE;
@@ -150,47 +151,47 @@ impl Responder for TcpLink {
         self.capture.is_none()
     }
 
-    fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Result<Arrival<()>, Error>> {
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<ResponderEvent<()>, Error>> {
         if self.reader.is_at_long_record() {
-            self.stand_by(cx)?;
+            self.pause_receiving(cx)?;
             return Poll::Pending;
         }
-        let offer = |head, buffer_bytes| {
-            Arrival::Offer(Offer {
+        let call_head = |head, buffer_bytes| {
+            ResponderEvent::Head(CallHead {
                 head,
                 buffer_bytes,
-                ticket: (),
+                reply_context: (),
             })
         };
         let message = match ready!(self.reader.poll_record(cx, &mut self.stream, &self.pool))? {
             Record::Long { head, buffer_bytes } => {
-                return Poll::Ready(Ok(offer(head, Some(buffer_bytes))));
+                return Poll::Ready(Ok(call_head(head, Some(buffer_bytes))));
             }
             Record::Skipped => {
                 let head = self.skipping.take().expect("a call is being skipped");
                 self.capture_received(&head);
-                return Poll::Ready(Ok(Arrival::Skipped(Offer {
+                return Poll::Ready(Ok(ResponderEvent::Skipped(CallHead {
                     head,
                     buffer_bytes: None,
-                    ticket: (),
+                    reply_context: (),
                 })));
             }
             Record::Whole(message) => message,
         };
         self.capture_received(&message);
         Poll::Ready(Ok(match (reply_xid(&message), self.fetching.take()) {
-            (Some(xid), _) => Arrival::Answer(answer(xid, message)),
-            (None, None) => offer(reader::detach(message), None),
-            (None, Some((grant, buffer_bytes))) => Arrival::Fetched(Fetched {
+            (Some(xid), _) => ResponderEvent::Ended(answer(xid, message)),
+            (None, None) => call_head(reader::detach(message), None),
+            (None, Some((grant, buffer_bytes))) => ResponderEvent::Whole(FetchedCall {
                 message,
                 buffer_bytes,
-                ticket: (),
+                reply_context: (),
                 grant,
             }),
         }))
     }
 
-    fn stand_by(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
+    fn pause_receiving(&mut self, cx: &mut Context<'_>) -> Result<(), Error> {
         self.reader.release_batch();
         let failure = self
             .failure
@@ -201,17 +202,17 @@ impl Responder for TcpLink {
         }
     }
 
-    fn fetch(&mut self, _: Offer<()>, grant: Grant) {
+    fn fetch(&mut self, _: CallHead<()>, grant: MemoryGrant) {
         self.fetching = Some((grant, self.reader.begin_long_record(&self.pool)));
     }
 
     /// The reply waits for the end of the record, so that a client has sent all of a call that ends.
-    fn skip(&mut self, offer: Offer<()>) {
+    fn skip(&mut self, call_head: CallHead<()>) {
         self.reader.skip_long_record();
-        self.skipping = Some(offer.head);
+        self.skipping = Some(call_head.head);
     }
 
-    fn reply(&mut self, (): (), reply: &Message, grant: Grant) -> Result<(), Error> {
+    fn reply(&mut self, (): (), reply: &Message, grant: MemoryGrant) -> Result<(), Error> {
         self.push(reply);
         let end = self.writer.sent_bytes() + self.writer.queued_bytes() as u64;
         self.grants.push_back((end, grant));
@@ -233,8 +234,8 @@ impl Responder for TcpLink {
         self.writer.queued_bytes() >= QUEUED_BYTES_MAX
     }
 
-    fn awaited(&self) -> Awaited {
-        Awaited {
+    fn peer_progress(&self) -> PeerProgress {
+        PeerProgress {
             calls: self.reader.progress(),
             replies: self.writer.progress(),
         }
@@ -242,11 +243,11 @@ impl Responder for TcpLink {
 
     /// A socket that is closed with calls unread is reset, and loses the replies that it still holds.
     async fn close(mut self) {
-        let wind_up = async {
+        let graceful_close = async {
             self.stream.socket().shutdown(Shutdown::Write)?;
             tokio::io::copy(&mut self.stream, &mut tokio::io::sink()).await
         };
-        let _ = tokio::time::timeout(WIND_UP_TIMEOUT, wind_up).await;
+        let _ = tokio::time::timeout(CLOSE_TIMEOUT, graceful_close).await;
     }
 
     fn abort(self) {
@@ -262,15 +263,15 @@ impl Responder for TcpLink {
         REVERSE_BYTES_MAX
     }
 
-    fn call_back(&mut self, _: u32, call: &Message) -> Result<(), Error> {
+    fn send_callback(&mut self, _: u32, call: &Message) -> Result<(), Error> {
         self.push(call);
         Ok(())
     }
 }
 
-fn answer(xid: u32, record: Bytes) -> Answer {
+fn answer(xid: u32, record: Bytes) -> CallOutcome {
     let reply = Ok(RawReply::whole(record));
-    Answer { xid, reply }
+    CallOutcome { xid, reply }
 }
 
 /// A record as a capture shows it: one fragment, however many it had.
@@ -290,6 +291,6 @@ const REVERSE_BYTES_MAX: usize = 8 * 1024;
 /// The kernel's send buffer keeps the link full, so ours only needs to gather a batch.
 const QUEUED_BYTES_MAX: usize = 256 * 1024;
 /// How long the peer gets to take what is left and to end its own direction.
-const WIND_UP_TIMEOUT: Duration = Duration::from_secs(2);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Silence after which the kernel asks whether the peer is still there.
 const KEEPALIVE: Duration = Duration::from_secs(60);

@@ -14,7 +14,7 @@ use flitfs_runtime::{Buffer, Pool};
 use tokio::io::{AsyncRead, ReadBuf};
 
 use super::{LAST_FRAGMENT, MARK_BYTES};
-use crate::link::HEAD_BYTES;
+use crate::transport::HEAD_BYTES;
 use crate::{Error, MESSAGE_BYTES_MAX};
 
 #[derive(Default)]
@@ -49,18 +49,18 @@ struct SkippedRecord {
     /// The length of its fragments so far, with all of the current one.
     len: usize,
     /// What is still to come of the current fragment.
-    fragment: Mark,
+    fragment: RecordMark,
 }
 
 struct LongRecord {
     buffer: Buffer,
     filled: usize,
     /// What is still to come of the current fragment.
-    fragment: Mark,
+    fragment: RecordMark,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Mark {
+struct RecordMark {
     len: usize,
     is_last: bool,
 }
@@ -99,7 +99,7 @@ impl RecordReader {
                 .map_ok(|()| Record::Skipped);
         }
         loop {
-            let Some(Mark { len, is_last }) = self.peek_mark(self.fragments.len())? else {
+            let Some(RecordMark { len, is_last }) = self.peek_mark(self.fragments.len())? else {
                 ready!(self.poll_batch(cx, stream, pool))?;
                 continue;
             };
@@ -145,7 +145,7 @@ impl RecordReader {
         self.long = Some(LongRecord {
             buffer,
             filled: fragments.len(),
-            fragment: Mark::default(),
+            fragment: RecordMark::default(),
         });
         buffer_bytes
     }
@@ -155,7 +155,7 @@ impl RecordReader {
         self.offered_bytes = None;
         self.skipped = Some(SkippedRecord {
             len: mem::take(&mut self.fragments).len(),
-            fragment: Mark::default(),
+            fragment: RecordMark::default(),
         });
     }
 
@@ -176,7 +176,7 @@ impl RecordReader {
     }
 
     /// The mark that `unparsed` starts with, in a record that has `earlier_bytes` before it.
-    fn peek_mark(&self, earlier_bytes: usize) -> Result<Option<Mark>, Error> {
+    fn peek_mark(&self, earlier_bytes: usize) -> Result<Option<RecordMark>, Error> {
         let Some(word) = self.unparsed.first_chunk().copied().map(u32::from_be_bytes) else {
             return Ok(None);
         };
@@ -185,7 +185,7 @@ impl RecordReader {
         if bytes > max {
             return Err(Error::TooLong { bytes, max });
         }
-        Ok(Some(Mark { len, is_last }))
+        Ok(Some(RecordMark { len, is_last }))
     }
 
     fn poll_long_record(

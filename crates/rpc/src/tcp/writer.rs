@@ -20,15 +20,15 @@ use socket2::Socket;
 use super::LAST_FRAGMENT;
 use super::stream::Stream;
 use crate::Error;
-use crate::link::close_files;
+use crate::transport::close_files;
 
 #[derive(Default)]
 pub(super) struct RecordWriter {
     /// What is sent first. It returns the runs that the socket had no room for.
-    job: Option<Job<(Runs, Result<(), Error>)>>,
+    job: Option<Job<(SendQueue, Result<(), Error>)>>,
     job_bytes: usize,
     /// What follows the job's runs.
-    queue: Runs,
+    queue: SendQueue,
     /// What follows `queue`.
     gathered: BytesMut,
     sent_bytes: u64,
@@ -116,12 +116,12 @@ impl RecordWriter {
 
 /// Runs of bytes in sending order, none of them empty.
 #[derive(Default)]
-struct Runs {
+struct SendQueue {
     runs: VecDeque<Bulk>,
     bytes: usize,
 }
 
-impl Runs {
+impl SendQueue {
     fn push(&mut self, run: Bulk) {
         if run.is_empty() {
             close_files([&run].into_iter());
@@ -183,7 +183,7 @@ impl Runs {
     }
 }
 
-impl Drop for Runs {
+impl Drop for SendQueue {
     fn drop(&mut self) {
         close_files(self.runs.iter());
     }

@@ -95,7 +95,7 @@ impl Service for StallingService {
         assert_ne!(call.procedure.number, PANIC, "as the test asks");
         let (account, read_bytes): (u32, u32) =
             (call.arguments.decode()?, call.arguments.decode()?);
-        if call.is_put_off {
+        if call.must_retry_later {
             self.put_off.fetch_add(1, SeqCst);
             return Err(Refusal::SystemError);
         }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use flitfs_fs::MemoryFs;
-use flitfs_nfs::v3::{self, CreateHow, Place, SetAttributes};
+use flitfs_nfs::v3::{self, CreateHow, DirOpArgs, SetAttributes};
 use flitfs_nfs::{Outcome, Request, mount};
 use flitfs_rpc::server::{Backchannel, Call, Demand, Origin, Peer, Program, Service};
 use flitfs_rpc::{Credential, Procedure, SysCredential, Transport};
@@ -98,15 +98,15 @@ impl Caller {
         };
         let made: [v3::Created; 3] = [
             self.succeed::<_, v3::Wcc>(&v3::Create {
-                place: Place { dir, name: b"a" },
+                entry: DirOpArgs { dir, name: b"a" },
                 how: CreateHow::Guarded(attributes),
             }),
             self.succeed::<_, v3::Wcc>(&v3::MkDir {
-                place: Place { dir, name: b"b" },
+                entry: DirOpArgs { dir, name: b"b" },
                 attributes,
             }),
             self.succeed::<_, v3::Wcc>(&v3::Symlink {
-                place: Place { dir, name: b"c" },
+                entry: DirOpArgs { dir, name: b"c" },
                 attributes,
                 target: Bytes::from_static(b"a").into(),
             }),
@@ -154,7 +154,7 @@ impl Caller {
             arguments: Decoder::new(&arguments),
             message_bytes: arguments.len(),
             takes_files: false,
-            is_put_off: false,
+            must_retry_later: false,
             pool: &pool,
             backchannel: &backchannel,
         };

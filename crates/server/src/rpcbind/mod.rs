@@ -105,7 +105,7 @@ impl Entry {
                 version,
                 netid: netid(ip),
                 port,
-                address: UniversalAddress::spell((ip, port).into()),
+                address: UniversalAddress::format((ip, port).into()),
             })
         };
         let programs = nfs.chain([(mount::PROGRAM, mount::VERSION)]);

@@ -104,7 +104,7 @@ impl Service for Rpcbind {
         Demand::SMALL
     }
 
-    async fn dismissal(&self, _: &Self::Session) {
+    async fn evicted(&self, _: &Self::Session) {
         _ = tokio::time::timeout(LIFETIME, self.serving.clone().changed()).await;
     }
 
@@ -136,7 +136,7 @@ fn run(
         (3 | 4, GETADDR) => {
             let query: Mapping = arguments.decode()?;
             let addr = local.and_then(|ip| Some((ip, port(query.program, netid(ip))?).into()));
-            let address = addr.map(UniversalAddress::spell).unwrap_or_default();
+            let address = addr.map(UniversalAddress::format).unwrap_or_default();
             address.as_bytes().to_message()
         }
         (2, Dump::NUMBER) => {

@@ -2,8 +2,8 @@
 
 use flitfs_fs::{self as fs, Error, FileType, NewFile};
 use flitfs_nfs::v3::{
-    Attributes, Create, CreateHow, Created, Link, Linked, Lookup, LookupOk, MkDir, MkNod, Place,
-    Remove, Rename, Renamed, RmDir, SetAttributes, Special, Status, Symlink, Wcc,
+    Attributes, Create, CreateHow, Created, DirOpArgs, Link, Linked, Lookup, LookupOk, MkDir,
+    MkNod, Remove, Rename, Renamed, RmDir, SetAttributes, Special, Status, Symlink, Wcc,
 };
 
 use super::reply::{OrFailWith, Reply};
@@ -13,12 +13,12 @@ use crate::export::{Entry, Object};
 impl Handler<'_, '_> {
     pub(super) async fn lookup(
         &self,
-        Lookup { place }: Lookup<'_>,
+        Lookup { entry }: Lookup<'_>,
     ) -> Reply<LookupOk, Option<Attributes>> {
-        let (dir, dir_attributes) = self.inspect(&place.dir).await?;
+        let (dir, dir_attributes) = self.inspect(&entry.dir).await?;
         let entry = self
             .actor
-            .lookup(&dir, place.name)
+            .lookup(&dir, entry.name)
             .await
             .or_fail_with(dir_attributes)?;
         Ok(LookupOk {
@@ -28,19 +28,19 @@ impl Handler<'_, '_> {
         })
     }
 
-    pub(super) async fn create(&self, Create { place, how }: Create<'_>) -> Reply<Created, Wcc> {
+    pub(super) async fn create(&self, Create { entry, how }: Create<'_>) -> Reply<Created, Wcc> {
         match how {
-            CreateHow::Guarded(attributes) => self.make(place, NewFile::Regular, attributes).await,
+            CreateHow::Guarded(attributes) => self.make(entry, NewFile::Regular, attributes).await,
             CreateHow::Exclusive(verifier) => {
                 self.make(
-                    place,
+                    entry,
                     NewFile::Exclusive(verifier),
                     SetAttributes::default(),
                 )
                 .await
             }
             CreateHow::Unchecked(attributes) => {
-                let (dir, name) = (self.target(&place.dir).await?, place.name);
+                let (dir, name) = (self.target(&entry.dir).await?, entry.name);
                 let first = convert::set_attributes(attributes);
                 let made = match self
                     .actor
@@ -56,13 +56,13 @@ impl Handler<'_, '_> {
     }
 
     pub(super) async fn mk_dir(&self, call: MkDir<'_>) -> Reply<Created, Wcc> {
-        self.make(call.place, NewFile::Directory, call.attributes)
+        self.make(call.entry, NewFile::Directory, call.attributes)
             .await
     }
 
     pub(super) async fn symlink(&self, call: Symlink<'_>) -> Reply<Created, Wcc> {
         let target = call.target.into_bytes().map_err(Error::from)?;
-        self.make(call.place, NewFile::Symlink(&target), call.attributes)
+        self.make(call.entry, NewFile::Symlink(&target), call.attributes)
             .await
     }
 
@@ -80,19 +80,19 @@ impl Handler<'_, '_> {
                 return Err(Status::BADTYPE.into());
             }
         };
-        self.make(call.place, new, attributes).await
+        self.make(call.entry, new, attributes).await
     }
 
-    pub(super) async fn remove(&self, Remove { place }: Remove<'_>) -> Reply<Wcc, Wcc> {
-        let dir = self.target(&place.dir).await?;
-        let removed = self.actor.remove_file(&dir.object, place.name).await;
+    pub(super) async fn remove(&self, Remove { entry }: Remove<'_>) -> Reply<Wcc, Wcc> {
+        let dir = self.target(&entry.dir).await?;
+        let removed = self.actor.remove_file(&dir.object, entry.name).await;
         let wcc = self.wcc(&dir).await;
         removed.map(|()| wcc).or_fail_with(wcc)
     }
 
-    pub(super) async fn rm_dir(&self, RmDir { place }: RmDir<'_>) -> Reply<Wcc, Wcc> {
-        let dir = self.target(&place.dir).await?;
-        let removed = self.actor.remove_dir(&dir.object, place.name).await;
+    pub(super) async fn rm_dir(&self, RmDir { entry }: RmDir<'_>) -> Reply<Wcc, Wcc> {
+        let dir = self.target(&entry.dir).await?;
+        let removed = self.actor.remove_dir(&dir.object, entry.name).await;
         let wcc = self.wcc(&dir).await;
         removed.map(|()| wcc).or_fail_with(wcc)
     }
@@ -118,9 +118,9 @@ impl Handler<'_, '_> {
         result.map(|()| renamed).or_fail_with(renamed)
     }
 
-    pub(super) async fn link(&self, Link { file, place }: Link<'_>) -> Reply<Linked, Linked> {
-        let (file, dir) = (self.resolve(&file).await?, self.target(&place.dir).await?);
-        let result = self.actor.link(&file, &dir.object, place.name).await;
+    pub(super) async fn link(&self, Link { file, entry }: Link<'_>) -> Reply<Linked, Linked> {
+        let (file, dir) = (self.resolve(&file).await?, self.target(&entry.dir).await?);
+        let result = self.actor.link(&file, &dir.object, entry.name).await;
         let attributes = self
             .actor
             .attributes(&file)
@@ -138,13 +138,13 @@ impl Handler<'_, '_> {
 
     async fn make(
         &self,
-        place: Place<'_>,
+        entry: DirOpArgs<'_>,
         new: NewFile<'_>,
         attributes: SetAttributes,
     ) -> Reply<Created, Wcc> {
-        let dir = self.target(&place.dir).await?;
+        let dir = self.target(&entry.dir).await?;
         let first = convert::set_attributes(attributes);
-        let made = self.actor.create(&dir.object, place.name, new, first).await;
+        let made = self.actor.create(&dir.object, entry.name, new, first).await;
         self.created(&dir, made).await
     }
 

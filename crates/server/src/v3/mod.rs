@@ -122,7 +122,7 @@ impl<'c> Handler<'_, 'c> {
         T: Encode,
         R: Future<Output = Reply<T, P::Failed>> + Send + 's,
     {
-        if self.call.is_put_off {
+        if self.call.must_retry_later {
             return self.put_off::<P>(None, out);
         }
         let arguments = self.call.arguments.clone().decode()?;
@@ -145,7 +145,7 @@ impl<'c> Handler<'_, 'c> {
     {
         let cache = &self.v3.changes;
         let arguments: P = match self.call.arguments.clone().decode() {
-            Err(_) if self.call.is_put_off => return self.put_off::<P>(Some(cache), out),
+            Err(_) if self.call.must_retry_later => return self.put_off::<P>(Some(cache), out),
             arguments => arguments?,
         };
         let contents = arguments.to_message().into_bytes();
@@ -158,7 +158,7 @@ impl<'c> Handler<'_, 'c> {
 
     fn run_write<'s>(&'s self, out: &'s mut Message) -> Running<'s> {
         let cache = &self.v3.writes;
-        if self.call.is_put_off {
+        if self.call.must_retry_later {
             return self.put_off::<v3::Write>(Some(cache), out);
         }
         let v3::Write {
@@ -234,7 +234,7 @@ impl<'c> Handler<'_, 'c> {
     {
         let ticket = loop {
             match cache.begin(key, Instant::now()) {
-                Seen::Never(_) if self.call.is_put_off => {
+                Seen::Never(_) if self.call.must_retry_later => {
                     return self.fail::<P>(Status::JUKEBOX, out);
                 }
                 Seen::Never(ticket) => break ticket,

@@ -1,7 +1,7 @@
 //! The values of attributes (RFC 8881 §5).
 
 use flitfs_fs::{self as fs};
-use flitfs_nfs::v4::{Attributes, Bitmap, ChangeKind, Device, Fsid, Owner, Status, Time, Verdict};
+use flitfs_nfs::v4::{Attributes, Bitmap, ChangeKind, Device, Fsid, NfsStat, Owner, Status, Time};
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
 use flitfs_xdr::Encode;
 
@@ -104,7 +104,7 @@ impl Compound<'_> {
             supported_attrs: Some(self.supported_attributes()),
             suppattr_exclcreat: Some(convert::EXCLUSIVE & self.supported_attributes()),
             lease_time: Some(self.v4.state.lease().as_secs() as u32),
-            rdattr_error: Some(Verdict(Ok(()))),
+            rdattr_error: Some(NfsStat(Ok(()))),
             fh_expire_type: Some(0),
             unique_handles: Some(true),
             named_attr: Some(false),

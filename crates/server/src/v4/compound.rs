@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use flitfs_nfs::v4::{self, CompoundResults, OpResult, Opcode, Status, Verdict};
+use flitfs_nfs::v4::{self, CompoundResults, NfsStat, OpResult, Opcode, Status};
 use flitfs_rpc::Refusal;
 use flitfs_rpc::server::Call;
 use flitfs_xdr::{Decode, Decoder, Encode, Message};
@@ -46,7 +46,7 @@ impl<'a> Compound<'a> {
                 header.minor_version
             ));
             out.put(&CompoundResults {
-                verdict: Verdict(Err(Status::MINOR_VERS_MISMATCH)),
+                status: NfsStat(Err(Status::MINOR_VERS_MISMATCH)),
                 tag: header.tag,
                 count: 0,
             });
@@ -70,16 +70,16 @@ impl<'a> Compound<'a> {
     }
 
     async fn run_all(&mut self, tag: &[u8]) {
-        let start = self.out.mark();
-        let count_at = self.out.put(&0u32).put(tag).mark();
+        let start = self.out.position();
+        let count_at = self.out.put(&0u32).put(tag).position();
         self.out.put(&0u32);
-        let mut verdict = Verdict(Ok(()));
+        let mut status = NfsStat(Ok(()));
         let metrics = self.actor.shared.metrics.as_deref();
-        while verdict.0.is_ok() && self.begun < self.count {
+        while status.0.is_ok() && self.begun < self.count {
             self.begun += 1;
             let timer = metrics.map(|metrics| (metrics, Instant::now()));
             let opcode;
-            (opcode, verdict) = self.run_next().await;
+            (opcode, status) = self.run_next().await;
             if let Some(Sequenced::Replay(results)) = &self.sequenced {
                 self.out.truncate(start);
                 self.out.put(&**results);
@@ -87,33 +87,33 @@ impl<'a> Compound<'a> {
                 return;
             }
             if let Some((metrics, start)) = timer {
-                metrics.count_operation(opcode, start.elapsed(), verdict.0.is_err());
+                metrics.count_operation(opcode, start.elapsed(), status.0.is_err());
             }
         }
-        self.out.patch(start, verdict.code());
+        self.out.patch(start, status.code());
         self.out.patch(count_at, self.begun);
         // A SEQUENCE that fails leaves its slot as it was (RFC 8881 §2.10.6.1.2).
         if let Some(Sequenced::Fresh(slot)) = self.sequenced.take()
-            && (self.begun > 1 || verdict.0.is_ok())
+            && (self.begun > 1 || status.0.is_ok())
         {
             slot.finish(|| self.out.since(start).into_owned().ok());
         }
     }
 
     /// Runs one operation and appends its results.
-    async fn run_next(&mut self) -> (Opcode, Verdict) {
-        let start = self.out.mark();
+    async fn run_next(&mut self) -> (Opcode, NfsStat) {
+        let start = self.out.position();
         let (opcode, result) = match self.arguments.decode::<Opcode>() {
             Ok(opcode) if opcode.is_defined_in(self.minor_version) => {
-                let verdict = Verdict(Ok(()));
-                self.out.put(&OpResult { opcode, verdict });
+                let status = NfsStat(Ok(()));
+                self.out.put(&OpResult { opcode, status });
                 (opcode, self.attempt(opcode).await)
             }
             Ok(_) => (Opcode::ILLEGAL, Err(Status::OP_ILLEGAL.into())),
             Err(error) => (Opcode::ILLEGAL, Err(error.into())),
         };
         match result {
-            Ok(()) => (opcode, Verdict(Ok(()))),
+            Ok(()) => (opcode, NfsStat(Ok(()))),
             Err(failure) => {
                 self.out.truncate(start);
                 (opcode, self.put_failure(opcode, &failure))
@@ -144,7 +144,7 @@ impl<'a> Compound<'a> {
         }
     }
 
-    fn put_failure(&mut self, opcode: Opcode, failure: &Failure) -> Verdict {
+    fn put_failure(&mut self, opcode: Opcode, failure: &Failure) -> NfsStat {
         let status = failure.status();
         tracing::debug!("{opcode:?} from {}: {status:?}", self.actor.client());
         if let Failure::Full(limit) = failure {
@@ -154,15 +154,15 @@ impl<'a> Compound<'a> {
             let state = self.state();
             state.recovery.note_delay(client, state.now());
         }
-        let verdict = Verdict(Err(status));
-        self.out.put(&OpResult { opcode, verdict });
+        let status = NfsStat(Err(status));
+        self.out.put(&OpResult { opcode, status });
         match (opcode, failure) {
             (_, Failure::WithBody(_, body)) => self.out.put(&**body),
             (Opcode::SETATTR, _) => self.out.put(&v4::Bitmap::EMPTY),
             (Opcode::READ | Opcode::READLINK, _) => self.out.skip_bulk(),
             _ => self.out,
         };
-        verdict
+        status
     }
 
     /// Checks that the session allows a reply that is longer by `bytes`, and can then still fail.

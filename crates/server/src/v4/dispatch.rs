@@ -8,7 +8,7 @@ use super::{Compound, Reply};
 impl Compound<'_> {
     pub(super) async fn dispatch(&mut self, opcode: Opcode) -> Reply {
         // SEQUENCE must succeed, because Linux keeps a slot for as long as that gets DELAY.
-        if self.call.is_put_off && opcode != Opcode::SEQUENCE {
+        if self.call.must_retry_later && opcode != Opcode::SEQUENCE {
             return Err(Status::DELAY.into());
         }
 

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use flitfs_fs::{Cookie, DirEntry, Listing};
-use flitfs_nfs::v4::{Attributes, Bitmap, Entry, ReadDir, Status, Verdict, Verifier};
+use flitfs_nfs::v4::{Attributes, Bitmap, Entry, NfsStat, ReadDir, Status, Verifier};
 use flitfs_xdr::Message;
 use tokio::time::{Instant, timeout_at};
 
@@ -37,7 +37,7 @@ impl Compound<'_> {
             let mut listing = Listing::new(room, entry_bytes, !mask.is_empty());
             self.actor.read_dir(&dir, after, &mut listing).await?;
             for entry in listing.iter() {
-                let before = page.mark();
+                let before = page.position();
                 // A mount may hang. The client can do without its attributes if it takes an error.
                 let deadline = (entry.is_mount_point && mask.contains(Bitmap::RDATTR_ERROR))
                     .then(|| *mounts_deadline.get_or_insert(Instant::now() + MOUNTS_WAIT_MAX));
@@ -85,7 +85,7 @@ impl Compound<'_> {
             // It was removed just now.
             Err(failure) if failure.status() == Status::NOENT => return Ok(()),
             Err(failure) if mask.contains(Bitmap::RDATTR_ERROR) => Attributes {
-                rdattr_error: Some(Verdict(Err(failure.status()))),
+                rdattr_error: Some(NfsStat(Err(failure.status()))),
                 ..Attributes::default()
             },
             Err(failure) => return Err(failure),

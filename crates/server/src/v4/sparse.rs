@@ -2,8 +2,8 @@
 
 use flitfs_fs::{self as fs};
 use flitfs_nfs::v4::{
-    Allocate, CloneRange, Content, CopyManner, CopyOk, CopyRange, Deallocate, ReadPlus, ReadPlusOk,
-    Seek, SeekOk, Segment, Stability, Stateid, Status, Transfer,
+    Allocate, CloneRange, Content, CopyOk, CopyRange, CopyRequirements, Deallocate, ReadPlus,
+    ReadPlusOk, Seek, SeekOk, Segment, Stability, Stateid, Status, Transfer,
 };
 use flitfs_xdr::Unplaced;
 
@@ -92,7 +92,7 @@ impl<'a> Compound<'a> {
             count,
             committed: Stability::FileSync,
             verifier,
-            manner: CopyManner {
+            requirements: CopyRequirements {
                 consecutive: true,
                 synchronous: true,
             },

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use flitfs_fs::Error;
-use flitfs_nfs::v4::{FreeStateid, OPAQUE_BYTES_MAX, Stateid, Status, TestStateid, Verdict};
+use flitfs_nfs::v4::{FreeStateid, NfsStat, OPAQUE_BYTES_MAX, Stateid, Status, TestStateid};
 
 use super::filehandle::Place;
 use super::{Compound, Failure, Reply, convert};
@@ -88,11 +88,11 @@ impl<'a> Compound<'a> {
         Ok(recovery.make_way_for(ReclaimLevel::Delegations).await?)
     }
 
-    pub(super) fn test_stateid(&mut self, call: TestStateid) -> Reply<Vec<Verdict>> {
+    pub(super) fn test_stateid(&mut self, call: TestStateid) -> Reply<Vec<NfsStat>> {
         let client = self.client()?.id;
         let test = |stateid| {
             let tested = self.state().stateids().test(client, stateid);
-            Verdict(tested.map_err(|error| Failure::from(error).status()))
+            NfsStat(tested.map_err(|error| Failure::from(error).status()))
         };
         Ok(call.0.into_iter().map(test).collect())
     }

@@ -103,13 +103,13 @@ fn wcc_data_shows_both_sides_of_a_change() {
 #[test]
 fn failures_carry_the_directorys_attributes() {
     let (_server, root) = start(builder());
-    let place = at(root.root(), "missing");
+    let entry = at(root.root(), "missing");
     let dir = root.stat(root.root());
     assert_eq!(
-        root.request(v3::Lookup { place }),
+        root.request(v3::Lookup { entry }),
         Outcome::Failed(Status::NOENT, Some(dir))
     );
-    let removal = root.request(v3::Remove { place });
+    let removal = root.request(v3::Remove { entry });
     assert!(matches!(removal, Outcome::Failed(Status::NOENT, wcc) if wcc.after == Some(dir)));
 }
 

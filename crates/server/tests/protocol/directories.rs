@@ -123,14 +123,14 @@ fn a_handle_follows_its_file_through_link_rename_and_remove() {
     let linked = root
         .call(v3::Link {
             file,
-            place: at(top, "b"),
+            entry: at(top, "b"),
         })
         .unwrap();
     assert_eq!(linked.attributes.unwrap().nlink, 2);
     assert_eq!(
         root.call(v3::Link {
             file: dir,
-            place: at(top, "e")
+            entry: at(top, "e")
         }),
         Err(Status::ISDIR)
     );

@@ -205,7 +205,7 @@ fn each_handle_gets_the_options_of_its_own_export() {
     );
     let link = v3::Link {
         file: by_outer,
-        place: at(inner, "link"),
+        entry: at(inner, "link"),
     };
     assert_eq!(client.call(link).err(), Some(Status::XDEV));
     assert_eq!(client.lookup(other, "state"), Err(Status::ACCES));

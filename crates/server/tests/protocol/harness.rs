@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytes::Bytes;
 use flitfs_nfs::v3::{
-    self, Attributes, CreateHow, Handle, Place, SetAttributes, Stability, Status,
+    self, Attributes, CreateHow, DirOpArgs, Handle, SetAttributes, Stability, Status,
 };
 use flitfs_nfs::{Outcome, Request, mount};
 use flitfs_rpc::{CallHeader, Credential, Procedure, Refusal, ReplyHeader, SysCredential};
@@ -59,8 +59,8 @@ pub(crate) fn size(size: u64) -> SetAttributes {
     }
 }
 
-pub(crate) fn at(dir: Handle, name: &str) -> Place<'_> {
-    Place {
+pub(crate) fn at(dir: Handle, name: &str) -> DirOpArgs<'_> {
+    DirOpArgs {
         dir,
         name: name.as_bytes(),
     }
@@ -193,7 +193,7 @@ impl Client {
 
     pub(crate) fn lookup(&self, dir: Handle, name: &str) -> Result<Handle, Status> {
         self.call(v3::Lookup {
-            place: at(dir, name),
+            entry: at(dir, name),
         })
         .map(|found| found.object)
     }
@@ -205,7 +205,7 @@ impl Client {
         how: CreateHow,
     ) -> Result<Handle, Status> {
         self.call(v3::Create {
-            place: at(dir, name),
+            entry: at(dir, name),
             how,
         })
         .map(|made| made.object.unwrap())
@@ -217,7 +217,7 @@ impl Client {
 
     pub(crate) fn mkdir(&self, dir: Handle, name: &str, bits: u32) -> Result<Handle, Status> {
         self.call(v3::MkDir {
-            place: at(dir, name),
+            entry: at(dir, name),
             attributes: mode(bits),
         })
         .map(|made| made.object.unwrap())
@@ -227,7 +227,7 @@ impl Client {
         let attributes = mode(0o777);
         let target = Bytes::copy_from_slice(target).into();
         self.call(v3::Symlink {
-            place: at(dir, name),
+            entry: at(dir, name),
             attributes,
             target,
         })
@@ -241,7 +241,7 @@ impl Client {
         what: v3::Special,
     ) -> Result<Handle, Status> {
         self.call(v3::MkNod {
-            place: at(dir, name),
+            entry: at(dir, name),
             what,
         })
         .map(|made| made.object.unwrap())
@@ -249,19 +249,19 @@ impl Client {
 
     pub(crate) fn remove(&self, dir: Handle, name: &str) -> Result<(), Status> {
         self.call(v3::Remove {
-            place: at(dir, name),
+            entry: at(dir, name),
         })
         .map(drop)
     }
 
     pub(crate) fn rmdir(&self, dir: Handle, name: &str) -> Result<(), Status> {
         self.call(v3::RmDir {
-            place: at(dir, name),
+            entry: at(dir, name),
         })
         .map(drop)
     }
 
-    pub(crate) fn rename(&self, from: Place, to: Place) -> Result<(), Status> {
+    pub(crate) fn rename(&self, from: DirOpArgs, to: DirOpArgs) -> Result<(), Status> {
         self.call(v3::Rename { from, to }).map(drop)
     }
 

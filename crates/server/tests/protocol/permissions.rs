@@ -83,7 +83,7 @@ fn a_directory_needs_search_for_lookup_and_write_as_well_for_changes() {
     assert_eq!(
         bob.call(v3::Link {
             file,
-            place: at(dir, "g")
+            entry: at(dir, "g")
         }),
         Err(Status::ACCES)
     );
@@ -196,7 +196,7 @@ fn a_read_only_export_changes_in_no_way() {
         root.rename(at(top, "f"), at(top, "g")).err(),
         root.call(v3::Link {
             file,
-            place: at(top, "g"),
+            entry: at(top, "g"),
         })
         .err(),
     ];

@@ -11,7 +11,7 @@ fn a_call_sent_again_on_a_new_connection_gets_its_first_reply() {
     first.create(top, "f", 0o600).unwrap();
     let xid = first.xid.get();
     let remove = v3::Remove {
-        place: at(top, "f"),
+        entry: at(top, "f"),
     };
     let reply = first.call(remove).unwrap();
     let successor = first.create(top, "f", 0o600).unwrap();

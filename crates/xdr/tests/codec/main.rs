@@ -110,7 +110,7 @@ fn a_message_is_patched_copied_and_cut_at_a_mark() {
     let bulk = |bytes| Bulk::from(Bytes::from_static(bytes));
     let head = bulk(b"head").to_message();
     let mut message = head.clone();
-    let mark = message.mark();
+    let mark = message.position();
     message.put(&0u32).put(&bulk(b"tail"));
     message.patch(mark, 7);
     let tail = message.since(mark).into_bytes().unwrap();

@@ -61,7 +61,7 @@ fn call(to: &Backchannel, minor_version: u32, operations: &[Message]) -> (Option
     let reply = reply.into_bytes().unwrap();
     let results: v4::CompoundResults = Decoder::new(&reply).decode().unwrap();
     assert_eq!(results.tag, b"tag");
-    (results.verdict.0.err(), results.count)
+    (results.status.0.err(), results.count)
 }
 
 #[test]

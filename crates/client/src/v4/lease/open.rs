@@ -223,9 +223,9 @@ impl OpenOwner {
         let call = Compound::new().then(&v4::TestStateid(held.clone()));
         let call = call.expecting(held.len() * size_of::<u32>());
         let answer = self.lease.call(call).await?;
-        let verdicts = answer.results()?.take::<v4::TestStateid>()?;
-        for (stateid, verdict) in held.into_iter().zip(verdicts) {
-            if verdict.0.is_err_and(compound::rejects_stateid) {
+        let statuses = answer.results()?.take::<v4::TestStateid>()?;
+        for (stateid, status) in held.into_iter().zip(statuses) {
+            if status.0.is_err_and(compound::rejects_stateid) {
                 self.forget(stateid, &answer).await?;
             }
         }

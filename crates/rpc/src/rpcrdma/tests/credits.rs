@@ -96,17 +96,17 @@ fn a_second_reply_to_one_call_grants_nothing() {
 
 #[test]
 fn an_error_ends_its_call_and_grants_nothing() {
-    for (error, complaint) in [
-        (words(&[7, 1, 50, 4, 2]), Complaint::Chunk),
+    for (error, code) in [
+        (words(&[7, 1, 50, 4, 2]), RdmaErrorCode::Chunk),
         (
             words(&[7, 1, 50, 4, 1, 2, 3]),
-            Complaint::Version { low: 2, high: 3 },
+            RdmaErrorCode::Version { low: 2, high: 3 },
         ),
     ] {
         let (mut requester, mut server) = waiting();
         server.send_raw(error);
         let ended = answer(&mut requester).unwrap().reply;
-        assert!(matches!(ended, Err(crate::Error::Complaint(got)) if got == complaint));
+        assert!(matches!(ended, Err(crate::Error::RpcOverRdma(got)) if got == code));
         assert_eq!(requester.window(), 1);
     }
 }

@@ -13,7 +13,7 @@ use flitfs_test_support::pattern;
 use flitfs_xdr::{Bulk, Encode, List, Message};
 
 use super::*;
-use crate::link::{Answer, Incoming, ReplySize, Requester};
+use crate::transport::{CallOutcome, ReplySize, Requester, RequesterEvent};
 
 /// The private data of Linux: remote invalidation, and 4096 bytes each way.
 const LINUX: &[u8] = b"\xf6\xab\x0e\x18\x01\x01\x03\x03";
@@ -28,7 +28,8 @@ impl Peer {
             receive_depth: 256,
             ..RdmaRequester::config()
         };
-        let (ours, theirs) = Connection::pair(&config, &terms::private_data(true), private_data);
+        let (ours, theirs) =
+            Connection::pair(&config, &negotiation::private_data(true), private_data);
         (ours, Self(theirs))
     }
 
@@ -98,7 +99,7 @@ fn flat(message: &Message) -> Bytes {
 fn lists(header: &Header) -> &ChunkLists {
     match &header.body {
         Body::Message(lists) | Body::NoMessage(lists) => lists,
-        Body::Error(complaint) => panic!("{complaint}"),
+        Body::Error(code) => panic!("{code}"),
     }
 }
 
@@ -114,9 +115,9 @@ fn inline_header(xid: u32, credits: u32) -> Header {
     }
 }
 
-fn answer(requester: &mut RdmaRequester) -> Option<Answer> {
-    while let Poll::Ready(incoming) = requester.poll_incoming(&mut context()) {
-        if let Incoming::Answer(answer) = incoming.unwrap() {
+fn answer(requester: &mut RdmaRequester) -> Option<CallOutcome> {
+    while let Poll::Ready(event) = requester.poll_event(&mut context()) {
+        if let RequesterEvent::Ended(answer) = event.unwrap() {
             return Some(answer);
         }
     }

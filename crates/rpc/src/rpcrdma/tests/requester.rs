@@ -52,7 +52,11 @@ impl Sent {
         pulled.unwrap()
     }
 
-    fn answer_with(&mut self, body: Body, inline: &[u8]) -> Result<crate::link::RawReply, Error> {
+    fn answer_with(
+        &mut self,
+        body: Body,
+        inline: &[u8],
+    ) -> Result<crate::transport::RawReply, Error> {
         self.server.send(
             Header {
                 xid: 7,
@@ -264,7 +268,7 @@ fn a_key_is_dead_once_its_call_has_ended() {
         assert!(answer(&mut sent.requester).unwrap().reply.is_ok());
 
         sent.server.0.write(pattern(8), segment);
-        let end = sent.requester.poll_incoming(&mut context());
+        let end = sent.requester.poll_event(&mut context());
         assert!(matches!(end, Poll::Ready(Err(Error::Rdma(_)))));
     }
 }

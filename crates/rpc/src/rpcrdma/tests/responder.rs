@@ -4,16 +4,16 @@ use flitfs_xdr::{Decoder, Unplaced, padded};
 
 use super::*;
 use crate::Error;
-use crate::grant::Grant;
-use crate::link::{Arrival, Responder};
-use crate::rpcrdma::responder::Ticket;
+use crate::memory_grant::MemoryGrant;
+use crate::rpcrdma::responder::ReplyContext;
+use crate::transport::{Responder, ResponderEvent};
 
-struct Rig {
+struct ResponderTest {
     responder: RdmaResponder,
     client: Peer,
 }
 
-impl Rig {
+impl ResponderTest {
     fn new(private_data: &[u8]) -> Self {
         let (connection, client) = Peer::connect(private_data);
         Self {
@@ -22,20 +22,22 @@ impl Rig {
         }
     }
 
-    fn next_call(&mut self) -> Option<(Bytes, Ticket)> {
-        match self.responder.poll_arrival(&mut context()) {
-            Poll::Ready(Ok(Arrival::Offer(offer))) if offer.buffer_bytes.is_some() => {
-                self.responder.fetch(offer, Grant::None);
+    fn next_call(&mut self) -> Option<(Bytes, ReplyContext)> {
+        match self.responder.poll_event(&mut context()) {
+            Poll::Ready(Ok(ResponderEvent::Head(offer))) if offer.buffer_bytes.is_some() => {
+                self.responder.fetch(offer, MemoryGrant::None);
                 self.next_call()
             }
-            Poll::Ready(Ok(Arrival::Offer(offer))) => Some((offer.head, offer.ticket)),
-            Poll::Ready(Ok(Arrival::Fetched(call))) => Some((call.message, call.ticket)),
+            Poll::Ready(Ok(ResponderEvent::Head(offer))) => Some((offer.head, offer.reply_context)),
+            Poll::Ready(Ok(ResponderEvent::Whole(call))) => {
+                Some((call.message, call.reply_context))
+            }
             Poll::Ready(other) => panic!("{other:?}"),
             Poll::Pending => None,
         }
     }
 
-    fn call(&mut self, body: Body, inline: &[u8]) -> Option<(Bytes, Ticket)> {
+    fn call(&mut self, body: Body, inline: &[u8]) -> Option<(Bytes, ReplyContext)> {
         self.client.send(
             Header {
                 xid: 7,
@@ -49,10 +51,12 @@ impl Rig {
 
     /// Makes a short call that offers `lists`, and has it answered with `reply`.
     fn exchange(&mut self, lists: &ChunkLists, reply: &Message) -> (Header, Bytes, Option<Key>) {
-        let (_, ticket) = self
+        let (_, reply_context) = self
             .call(Body::Message(lists.clone()), &flat(&call(7, &[])))
             .unwrap();
-        self.responder.reply(ticket, reply, Grant::None).unwrap();
+        self.responder
+            .reply(reply_context, reply, MemoryGrant::None)
+            .unwrap();
         self.responder.flush(&mut context()).unwrap();
         let (send, invalidated) = self.client.receive_raw().unwrap();
         let (header, inline) = Header::parse(&send).unwrap();
@@ -60,7 +64,12 @@ impl Rig {
     }
 
     /// A Read chunk of `bytes` in segments of at most `step`, each with a key of its own.
-    fn lend(&mut self, position: usize, bytes: &[u8], step: usize) -> Vec<ReadSegment> {
+    fn expose_read_chunk(
+        &mut self,
+        position: usize,
+        bytes: &[u8],
+        step: usize,
+    ) -> Vec<ReadSegment> {
         let expose = |piece| ReadSegment {
             position: position as u32,
             segment: self
@@ -115,16 +124,16 @@ fn read_list(reads: Vec<ReadSegment>) -> ChunkLists {
 fn read_chunks_are_taken_with_or_without_padding_at_each_remainder() {
     for (first, second) in [(5000, 1), (5001, 2), (5002, 3), (5003, 4)] {
         for (pads, step) in [(false, 9999), (false, 777), (true, 9999), (true, first)] {
-            let mut rig = Rig::new(LINUX);
+            let mut test = ResponderTest::new(LINUX);
             let call = call(7, &[pattern(first), pattern(second)]);
             let whole = flat(&call);
             let mut reads = Vec::new();
             for (position, len) in [(12, first), (16 + padded(first), second)] {
                 let chunk = &whole[position..][..if pads { padded(len) } else { len }];
-                reads.extend(rig.lend(position, chunk, step));
+                reads.extend(test.expose_read_chunk(position, chunk, step));
             }
             assert_eq!(
-                rig.call(Body::Message(read_list(reads)), call.reduced())
+                test.call(Body::Message(read_list(reads)), call.reduced())
                     .unwrap()
                     .0,
                 whole
@@ -136,20 +145,20 @@ fn read_chunks_are_taken_with_or_without_padding_at_each_remainder() {
 #[test]
 fn a_position_zero_chunk_stands_alone_or_around_other_chunks() {
     let call = call(7, &[pattern(3001)]);
-    let mut rig = Rig::new(LINUX);
-    let reads = rig.lend(0, &flat(&call), 500);
+    let mut test = ResponderTest::new(LINUX);
+    let reads = test.expose_read_chunk(0, &flat(&call), 500);
     assert_eq!(
-        rig.call(Body::NoMessage(read_list(reads)), &[]).unwrap().0,
+        test.call(Body::NoMessage(read_list(reads)), &[]).unwrap().0,
         flat(&call)
     );
 
     let reads = [
-        rig.lend(0, call.reduced(), 5),
-        rig.lend(12, &pattern(3001), 1000),
+        test.expose_read_chunk(0, call.reduced(), 5),
+        test.expose_read_chunk(12, &pattern(3001), 1000),
     ]
     .concat();
     assert_eq!(
-        rig.call(Body::NoMessage(read_list(reads)), &[]).unwrap().0,
+        test.call(Body::NoMessage(read_list(reads)), &[]).unwrap().0,
         flat(&call)
     );
 }
@@ -157,15 +166,15 @@ fn a_position_zero_chunk_stands_alone_or_around_other_chunks() {
 #[test]
 fn each_write_chunk_takes_one_item_with_or_without_a_reply_chunk() {
     for offers_reply in [false, true] {
-        let mut rig = Rig::new(LINUX);
+        let mut test = ResponderTest::new(LINUX);
         let items = [pattern(2501), pattern(0), pattern(7), pattern(4002)];
         let shapes: [&[usize]; 5] = [&[1000, 1, 2000, 50], &[100], &[], &[4002, 2], &[8, 8]];
         let offered = ChunkLists {
-            writes: List(shapes.map(|lengths| rig.offer(lengths)).into()),
-            reply: offers_reply.then(|| rig.offer(&[100, 100])),
+            writes: List(shapes.map(|lengths| test.offer(lengths)).into()),
+            reply: offers_reply.then(|| test.offer(&[100, 100])),
             ..ChunkLists::default()
         };
-        let (header, inline, _) = rig.exchange(&offered, &reply(7, &items));
+        let (header, inline, _) = test.exchange(&offered, &reply(7, &items));
 
         let returned = lists(&header);
         assert!(matches!(header.body, Body::Message(_)));
@@ -199,8 +208,8 @@ fn each_write_chunk_takes_one_item_with_or_without_a_reply_chunk() {
             &words(&[4002, 0xe0e0_e0e0]),
         ];
         assert_eq!(inline, expected.concat());
-        assert_eq!(rig.contents(&offered.writes.0[0]), items[0]);
-        assert_eq!(rig.contents(&offered.writes.0[3]), items[3]);
+        assert_eq!(test.contents(&offered.writes.0[0]), items[0]);
+        assert_eq!(test.contents(&offered.writes.0[3]), items[3]);
     }
 }
 
@@ -209,16 +218,16 @@ fn the_whole_header_counts_against_the_inline_threshold() {
     let header_bytes = 28 + (8 + 3 * 16) + (8 + 2 * 16) + (4 + 2 * 16);
     let fitting = 4096 - header_bytes - 24;
     for len in [fitting, fitting + 1] {
-        let mut rig = Rig::new(LINUX);
+        let mut test = ResponderTest::new(LINUX);
         let offered = ChunkLists {
-            writes: List(vec![rig.offer(&[4, 4, 4]), rig.offer(&[4, 4])]),
-            reply: Some(rig.offer(&[3000, 3000])),
+            writes: List(vec![test.offer(&[4, 4, 4]), test.offer(&[4, 4])]),
+            reply: Some(test.offer(&[3000, 3000])),
             ..ChunkLists::default()
         };
         let mut reply = reply(7, &[pattern(9), pattern(5)]);
         reply.put(&pattern(len)[..]);
-        let (header, inline, _) = rig.exchange(&offered, &reply);
-        let in_chunk = rig.contents(offered.reply.as_ref().unwrap());
+        let (header, inline, _) = test.exchange(&offered, &reply);
+        let in_chunk = test.contents(offered.reply.as_ref().unwrap());
         if len == fitting {
             assert_eq!((header_bytes + inline.len(), in_chunk.len()), (4096, 0));
         } else {
@@ -229,20 +238,20 @@ fn the_whole_header_counts_against_the_inline_threshold() {
             );
             assert_eq!(in_chunk, reply.reduced()[..24 + len]);
         }
-        assert_eq!(rig.contents(&offered.writes.0[1]), pattern(5));
+        assert_eq!(test.contents(&offered.writes.0[1]), pattern(5));
     }
 }
 
 #[test]
 fn a_reply_without_room_writes_nothing_and_ends_in_err_chunk() {
-    let mut rig = Rig::new(b"");
-    let writes = List(vec![rig.offer(&[100]), rig.offer(&[50, 49])]);
+    let mut test = ResponderTest::new(b"");
+    let writes = List(vec![test.offer(&[100]), test.offer(&[50, 49])]);
     let small_write = ChunkLists {
         writes,
         ..ChunkLists::default()
     };
     let small_reply = ChunkLists {
-        reply: Some(rig.offer(&[1000])),
+        reply: Some(test.offer(&[1000])),
         ..ChunkLists::default()
     };
     for (offered, len) in [
@@ -250,10 +259,10 @@ fn a_reply_without_room_writes_nothing_and_ends_in_err_chunk() {
         (&small_reply, 600),
         (&ChunkLists::default(), 600),
     ] {
-        let (header, ..) = rig.exchange(offered, &reply(7, &[pattern(len), pattern(len)]));
-        assert_eq!(header.body, Body::Error(Complaint::Chunk));
+        let (header, ..) = test.exchange(offered, &reply(7, &[pattern(len), pattern(len)]));
+        assert_eq!(header.body, Body::Error(RdmaErrorCode::Chunk));
     }
-    assert_eq!(rig.contents(&small_write.writes.0[0]), []);
+    assert_eq!(test.contents(&small_write.writes.0[0]), []);
 }
 
 #[test]
@@ -320,19 +329,19 @@ fn bad_headers_get_an_error_or_silence_and_the_connection_lives() {
         ("RDMA_DONE", words(&[7, 1, 1, 3, 0, 0, 0]), None),
         ("RDMA_ERROR", words(&[7, 1, 1, 4, 1, 1, 1]), None),
     ];
-    let mut rig = Rig::new(LINUX);
+    let mut test = ResponderTest::new(LINUX);
     // More rounds than credits, so that a leaked one would show.
     for (what, send, expected) in cases.iter().cycle().take(100 * cases.len()) {
-        rig.client.send_raw(send.clone());
-        assert!(rig.next_call().is_none(), "{what}");
+        test.client.send_raw(send.clone());
+        assert!(test.next_call().is_none(), "{what}");
         assert_eq!(
-            &rig.client.receive_raw().map(|(send, _)| send),
+            &test.client.receive_raw().map(|(send, _)| send),
             expected,
             "{what}"
         );
     }
     assert_eq!(
-        rig.exchange(&ChunkLists::default(), &reply(7, &[])).1,
+        test.exchange(&ChunkLists::default(), &reply(7, &[])).1,
         flat(&reply(7, &[]))
     );
 }
@@ -346,15 +355,15 @@ fn a_reply_invalidates_only_a_lone_key_of_a_peer_that_allows_it() {
         (declines, &[9], false),
         (b"", &[9], false),
     ] {
-        let mut rig = Rig::new(private_data);
-        let chunk = rig.offer(lengths);
+        let mut test = ResponderTest::new(private_data);
+        let chunk = test.offer(lengths);
         let key = chunk.0[0].key;
         let offered = ChunkLists {
             writes: List(vec![chunk]),
             ..ChunkLists::default()
         };
         assert_eq!(
-            rig.exchange(&offered, &reply(7, &[pattern(9)])).2,
+            test.exchange(&offered, &reply(7, &[pattern(9)])).2,
             invalidates.then_some(key)
         );
     }
@@ -362,12 +371,12 @@ fn a_reply_invalidates_only_a_lone_key_of_a_peer_that_allows_it() {
 
 #[test]
 fn calls_far_past_the_grant_end_the_connection() {
-    let mut rig = Rig::new(LINUX);
+    let mut test = ResponderTest::new(LINUX);
     let mut served = 0;
     let end = loop {
-        rig.client
+        test.client
             .send(inline_header(served, 1), &flat(&call(served, &[])));
-        match rig.responder.poll_arrival(&mut context()) {
+        match test.responder.poll_event(&mut context()) {
             Poll::Ready(Ok(_)) => served += 1,
             end => break end,
         }
@@ -378,22 +387,22 @@ fn calls_far_past_the_grant_end_the_connection() {
 
 #[test]
 fn a_pulled_call_is_not_passed_over_by_later_inline_ones() {
-    let mut rig = Rig::new(LINUX);
+    let mut test = ResponderTest::new(LINUX);
     let long = flat(&call(1, &[pattern(9000)]));
     let header = Header {
-        body: Body::NoMessage(read_list(rig.lend(0, &long, usize::MAX))),
+        body: Body::NoMessage(read_list(test.expose_read_chunk(0, &long, usize::MAX))),
         ..inline_header(1, 1)
     };
-    rig.client.send(header, &[]);
+    test.client.send(header, &[]);
     // A busy requester: its next Call is always there before the last one is answered.
     let served: Vec<_> = (2..10)
         .map(|xid| {
-            rig.client
+            test.client
                 .send(inline_header(xid, 1), &flat(&call(xid, &[])));
-            rig.responder.flush(&mut context()).unwrap();
-            let (call, ticket) = rig.next_call().unwrap();
-            rig.responder
-                .reply(ticket, &reply(xid, &[]), Grant::None)
+            test.responder.flush(&mut context()).unwrap();
+            let (call, reply_context) = test.next_call().unwrap();
+            test.responder
+                .reply(reply_context, &reply(xid, &[]), MemoryGrant::None)
                 .unwrap();
             call
         })
@@ -404,19 +413,19 @@ fn a_pulled_call_is_not_passed_over_by_later_inline_ones() {
 
 #[test]
 fn a_skipped_item_uses_up_its_chunk_and_an_unplaced_one_takes_none() {
-    let mut rig = Rig::new(LINUX);
+    let mut test = ResponderTest::new(LINUX);
     let lists = ChunkLists {
-        writes: List(vec![rig.offer(&[16]), rig.offer(&[16])]),
+        writes: List(vec![test.offer(&[16]), test.offer(&[16])]),
         ..ChunkLists::default()
     };
     let mut message = reply(7, &[]);
     message.put(&Unplaced(pattern(3).into())).skip_bulk();
     message.put(&Bulk::from(pattern(5)));
-    let (header, inline, _) = rig.exchange(&lists, &message);
+    let (header, inline, _) = test.exchange(&lists, &message);
     let returned = &super::lists(&header).writes.0;
     assert_eq!([lengths(&returned[0]), lengths(&returned[1])], [[0], [5]]);
 
-    let placed = [Bytes::new(), rig.contents(&lists.writes.0[1]).into()];
+    let placed = [Bytes::new(), test.contents(&lists.writes.0[1]).into()];
     let mut decoder = Decoder::with_placed(&inline, &placed);
     decoder.fixed(12).unwrap();
     assert_eq!(decoder.decode(), Ok(Unplaced(pattern(3).into())));
@@ -429,31 +438,32 @@ fn a_skipped_item_uses_up_its_chunk_and_an_unplaced_one_takes_none() {
 fn a_long_call_is_offered_by_its_head_and_not_pulled_until_it_is_fetched() {
     let call = call(7, &[pattern(50_000)]);
     for is_inline in [true, false] {
-        let mut rig = Rig::new(LINUX);
+        let mut test = ResponderTest::new(LINUX);
         let (body, inline, head_bytes) = if is_inline {
-            let reads = rig.lend(12, &pattern(50_000), 20_000);
+            let reads = test.expose_read_chunk(12, &pattern(50_000), 20_000);
             (Body::Message(read_list(reads)), call.reduced(), 12)
         } else {
-            let reads = rig.lend(0, &flat(&call), 700);
+            let reads = test.expose_read_chunk(0, &flat(&call), 700);
             (Body::NoMessage(read_list(reads)), &[][..], 1024)
         };
-        rig.client.send(
+        test.client.send(
             Header {
                 body,
                 ..inline_header(7, 1)
             },
             inline,
         );
-        let Poll::Ready(Ok(Arrival::Offer(offer))) = rig.responder.poll_arrival(&mut context())
+        let Poll::Ready(Ok(ResponderEvent::Head(offer))) =
+            test.responder.poll_event(&mut context())
         else {
             panic!("nothing is offered");
         };
         assert_eq!(offer.head, flat(&call)[..head_bytes]);
         assert!(offer.buffer_bytes.unwrap() >= call.len());
-        assert!(rig.next_call().is_none());
-        assert_eq!(rig.responder.awaited().calls, None);
-        rig.responder.fetch(offer, Grant::None);
-        assert_eq!(rig.next_call().unwrap().0, flat(&call));
+        assert!(test.next_call().is_none());
+        assert_eq!(test.responder.peer_progress().calls, None);
+        test.responder.fetch(offer, MemoryGrant::None);
+        assert_eq!(test.next_call().unwrap().0, flat(&call));
     }
 }
 
@@ -461,11 +471,11 @@ fn a_long_call_is_offered_by_its_head_and_not_pulled_until_it_is_fetched() {
 fn the_grant_falls_as_connections_come_and_rises_as_they_go() {
     let (pool, (connection, client)) = (CreditPool::new(64 << 20), Peer::connect(LINUX));
     let responder = RdmaResponder::new(connection, &pool);
-    let mut rig = Rig { responder, client };
+    let mut test = ResponderTest { responder, client };
     for (connections, grant) in [(128, 64), (512, 16), (4096, 8), (1, 64)] {
         let _others = Vec::from_iter((1..connections).map(|_| pool.join()));
-        let (header, ..) = rig.exchange(&ChunkLists::default(), &reply(7, &[]));
+        let (header, ..) = test.exchange(&ChunkLists::default(), &reply(7, &[]));
         assert_eq!(header.credits, grant);
-        assert_eq!(rig.responder.credits(), Some(grant as usize));
+        assert_eq!(test.responder.credits(), Some(grant as usize));
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use flitfs_nfs::v3;
 use flitfs_nfs::v4::callback::{self, Operation};
-use flitfs_nfs::v4::{self, ClientId, CompoundResults, StateOwner, Stateid, Status, Verdict};
+use flitfs_nfs::v4::{self, ClientId, CompoundResults, NfsStat, StateOwner, Stateid, Status};
 use flitfs_rpc::{Error, Procedure};
 use flitfs_runtime::BoxFuture;
 use flitfs_xdr::{self as xdr, Decoder, Encode, Message};
@@ -109,7 +109,7 @@ impl Callbacks {
         };
         let reply = route.link.call(procedure, &route.credential, &call);
         match tokio::time::timeout(self.timeout, reply).await {
-            Ok(Ok(reply)) => match verdicts(reply.decoder()) {
+            Ok(Ok(reply)) => match statuses(reply.decoder()) {
                 Ok((sequence, whole)) => return slot.answered(sequence, whole),
                 Err(error) => tracing::debug!("the reply to a callback is malformed: {error}"),
             },
@@ -125,7 +125,7 @@ impl Callbacks {
 }
 
 impl BackSlot {
-    fn answered(&mut self, sequence: Verdict, whole: Verdict) -> bool {
+    fn answered(&mut self, sequence: NfsStat, whole: NfsStat) -> bool {
         let is_taken = matches!(
             sequence.0,
             Ok(()) | Err(Status::RETRY_UNCACHED_REP | Status::SEQ_FALSE_RETRY)
@@ -165,13 +165,13 @@ fn compound<O: Operation>(session: &Session, slot: &BackSlot, operation: &O) -> 
 }
 
 /// How CB_SEQUENCE ended, and how the whole call did.
-fn verdicts(mut reply: Decoder) -> Result<(Verdict, Verdict), xdr::Error> {
+fn statuses(mut reply: Decoder) -> Result<(NfsStat, NfsStat), xdr::Error> {
     let results: CompoundResults = reply.decode()?;
     if results.count == 0 {
-        return Ok((results.verdict, results.verdict));
+        return Ok((results.status, results.status));
     }
     let _opcode: u32 = reply.decode()?;
-    Ok((reply.decode()?, results.verdict))
+    Ok((reply.decode()?, results.status))
 }
 
 /// With the longest credential that we send.

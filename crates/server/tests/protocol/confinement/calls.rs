@@ -64,21 +64,21 @@ pub(super) const V3: &[Call] = &[
     }),
     on_file("WRITE", Changes, |c, t| c.v3(write_call(t.handle, 0, b"new"))),
     on_file("COMMIT", Changes, |c, t| c.v3(v3::Commit { file: t.handle, offset: 0, count: 0 })),
-    on_file("LINK from", Changes, |c, t| c.v3(v3::Link { file: t.handle, place: at(t.own_dir, "linked") })),
-    on_name("LOOKUP", Reads, |c, t| c.v3(v3::Lookup { place: t.place() })),
+    on_file("LINK from", Changes, |c, t| c.v3(v3::Link { file: t.handle, entry: at(t.own_dir, "linked") })),
+    on_name("LOOKUP", Reads, |c, t| c.v3(v3::Lookup { entry: t.entry() })),
     on_name("CREATE unchecked", Changes, |c, t| create3(c, t, v3::CreateHow::Unchecked(size(0)))),
     on_name("CREATE guarded", Changes, |c, t| create3(c, t, v3::CreateHow::Guarded(mode(0o666)))),
     on_name("CREATE exclusive", Changes, |c, t| create3(c, t, v3::CreateHow::Exclusive([1; 8]))),
-    on_name("MKDIR", Changes, |c, t| c.v3(v3::MkDir { place: t.place(), attributes: mode(0o2777) })),
+    on_name("MKDIR", Changes, |c, t| c.v3(v3::MkDir { entry: t.entry(), attributes: mode(0o2777) })),
     on_name("SYMLINK", Changes, |c, t| {
-        c.v3(v3::Symlink { place: t.place(), attributes: mode(0o777), target: Bytes::from(ESCAPE).into() })
+        c.v3(v3::Symlink { entry: t.entry(), attributes: mode(0o777), target: Bytes::from(ESCAPE).into() })
     }),
-    on_name("MKNOD", Changes, |c, t| c.v3(v3::MkNod { place: t.place(), what: Special::Fifo(mode(0o666)) })),
-    on_name("LINK to", Changes, |c, t| c.v3(v3::Link { file: t.own_file, place: t.place() })),
-    on_name("RENAME from", Changes, |c, t| c.v3(v3::Rename { from: t.place(), to: at(t.own_dir, "taken") })),
-    on_name("RENAME to", Changes, |c, t| c.v3(v3::Rename { from: at(t.own_dir, "spare"), to: t.place() })),
-    on_name("REMOVE", Changes, |c, t| c.v3(v3::Remove { place: t.place() })),
-    on_name("RMDIR", Changes, |c, t| c.v3(v3::RmDir { place: t.place() })),
+    on_name("MKNOD", Changes, |c, t| c.v3(v3::MkNod { entry: t.entry(), what: Special::Fifo(mode(0o666)) })),
+    on_name("LINK to", Changes, |c, t| c.v3(v3::Link { file: t.own_file, entry: t.entry() })),
+    on_name("RENAME from", Changes, |c, t| c.v3(v3::Rename { from: t.entry(), to: at(t.own_dir, "taken") })),
+    on_name("RENAME to", Changes, |c, t| c.v3(v3::Rename { from: at(t.own_dir, "spare"), to: t.entry() })),
+    on_name("REMOVE", Changes, |c, t| c.v3(v3::Remove { entry: t.entry() })),
+    on_name("RMDIR", Changes, |c, t| c.v3(v3::RmDir { entry: t.entry() })),
 ];
 
 #[rustfmt::skip]
@@ -147,7 +147,7 @@ impl<'a> Target<'a> {
         self.name.as_bytes()
     }
 
-    fn place(self) -> v3::Place<'a> {
+    fn entry(self) -> v3::DirOpArgs<'a> {
         at(self.handle, self.name)
     }
 }
@@ -177,8 +177,8 @@ fn set3(client: &Client, target: Target, attributes: v3::SetAttributes) -> Outco
 }
 
 fn create3(client: &Client, target: Target, how: v3::CreateHow) -> Outcome {
-    let place = target.place();
-    client.v3(v3::Create { place, how })
+    let entry = target.entry();
+    client.v3(v3::Create { entry, how })
 }
 
 fn set4(client: &Client, target: Target, attributes: v4::Attributes) -> Outcome {
@@ -255,7 +255,7 @@ fn truncation() -> v4::Attributes<'static> {
 fn copy() -> v4::CopyRange<'static> {
     v4::CopyRange {
         transfer: WHOLE,
-        manner: v4::CopyManner {
+        requirements: v4::CopyRequirements {
             consecutive: true,
             synchronous: true,
         },

@@ -80,8 +80,8 @@ impl Client {
     pub(super) fn lookup(&self, dir: Handle, name: &str) -> Result<Handle, Status> {
         let found = match (self.route.version, name) {
             (3, _) => {
-                let place = at(dir, name);
-                return Ok(self.call(v3::Lookup { place })?.object);
+                let entry = at(dir, name);
+                return Ok(self.call(v3::Lookup { entry })?.object);
             }
             (_, "..") => self.session.follow(fh(dir), v4::LookupParent)?,
             _ => self.session.lookup(fh(dir), name)?,

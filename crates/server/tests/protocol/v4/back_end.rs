@@ -267,7 +267,7 @@ fn a_listing_does_without_the_attributes_of_a_mount_or_an_export_that_hangs() {
     let builder = Server::builder().any_ports().transports([Transport::Tcp]);
     let server = builder.start_with(exports).unwrap();
     let session = Session::new(Connection::tcp(&server));
-    let verdicts = |dir| {
+    let statuses = |dir| {
         let listing = session.on(dir, list(0, 4096, Bitmap::SIZE | Bitmap::RDATTR_ERROR));
         let entries = listing.unwrap().entries.0.into_iter();
         BTreeMap::from_iter(entries.map(|it| (it.name, it.attributes.rdattr_error.unwrap().0)))
@@ -275,9 +275,9 @@ fn a_listing_does_without_the_attributes_of_a_mount_or_an_export_that_hangs() {
     let root = session.root();
     let delay = Err(Status::DELAY);
     let expected = BTreeMap::from([(&b"hung"[..], delay), (b"outer", Ok(()))]);
-    assert_eq!(verdicts(root), expected);
+    assert_eq!(statuses(root), expected);
     let outer = session.lookup(root, "outer").unwrap();
-    assert_eq!(verdicts(outer), BTreeMap::from([(&b"mount"[..], delay)]));
+    assert_eq!(statuses(outer), BTreeMap::from([(&b"mount"[..], delay)]));
 }
 
 #[test]

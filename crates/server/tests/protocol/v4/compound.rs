@@ -46,7 +46,7 @@ fn an_operation_that_the_minor_version_lacks_is_illegal() {
         let mut results = session.run(Ops::new().raw(Opcode(number), &()));
         let illegal = OpResult {
             opcode: Opcode::ILLEGAL,
-            verdict: Verdict(Err(Status::OP_ILLEGAL)),
+            status: NfsStat(Err(Status::OP_ILLEGAL)),
         };
         assert_eq!(results.rest.decode(), Ok(illegal));
     }

@@ -194,7 +194,7 @@ fn a_directory_that_may_not_be_searched_gives_only_names() {
         .0
         .remove(0);
     let denied = Attributes {
-        rdattr_error: Some(Verdict(Err(Status::ACCESS))),
+        rdattr_error: Some(NfsStat(Err(Status::ACCESS))),
         ..Default::default()
     };
     assert_eq!((entry.name, entry.attributes), (&b"a"[..], denied));

@@ -32,7 +32,7 @@ pub(super) fn transfer(source_offset: u64, destination_offset: u64, count: u64) 
 pub(super) fn copy(transfer: Transfer) -> CopyRange<'static> {
     CopyRange {
         transfer,
-        manner: CopyManner {
+        requirements: CopyRequirements {
             consecutive: true,
             synchronous: false,
         },

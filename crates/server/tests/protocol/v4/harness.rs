@@ -149,14 +149,14 @@ pub(crate) struct Results {
 
 impl Results {
     pub(crate) fn status(&self) -> Result<(), Status> {
-        self.header.verdict.0
+        self.header.status.0
     }
 
     #[track_caller]
     pub(crate) fn next<O: Operation>(&mut self) -> Result<O::Ok<'static>, Status> {
-        let OpResult { opcode, verdict } = self.rest.decode().unwrap();
+        let OpResult { opcode, status } = self.rest.decode().unwrap();
         assert_eq!(opcode, O::OPCODE);
-        verdict.0.map(|()| self.rest.decode().unwrap())
+        status.0.map(|()| self.rest.decode().unwrap())
     }
 
     /// Passes over the results of an operation that must have succeeded.

@@ -78,7 +78,7 @@ pub(super) struct CallbackHandler {
 impl Callbacks for CallbackHandler {
     fn call(&self, _: Procedure, mut call: Decoder, reply: &mut Message) -> Result<(), Refusal> {
         let status = self.refusals.lock().pop().transpose()?;
-        let verdict = Verdict(status.map_or(Ok(()), Err));
+        let status = NfsStat(status.map_or(Ok(()), Err));
         let header: callback::Compound = call.decode().unwrap();
         assert_eq!(call.decode(), Ok(callback::Sequence::OPCODE));
         let slot = call.decode::<callback::Sequence>().unwrap().slot;
@@ -92,10 +92,10 @@ impl Callbacks for CallbackHandler {
                 Callback::NotifyLock(notice.owner.owner.to_vec())
             }
         };
-        reply.put(&verdict).put(header.tag).put(&header.count);
+        reply.put(&status).put(header.tag).put(&header.count);
         reply.put(&callback::Sequence::OPCODE).put(&0u32);
         reply.put(&slot.session).put(&slot.sequence).put(&[0; 12]);
-        reply.put(&opcode).put(&verdict);
+        reply.put(&opcode).put(&status);
         if status.is_none() {
             let _ = self.received.send(received);
         }

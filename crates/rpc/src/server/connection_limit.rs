@@ -12,20 +12,20 @@ use tokio::sync::oneshot;
 
 use crate::Transport;
 
-pub(super) struct Seats {
+pub(super) struct ConnectionLimit {
     connections_max: usize,
     descriptors_max: usize,
     /// Whether a newcomer takes the place of the oldest connection when all are taken.
     evicts: bool,
     descriptors: Account,
-    taken: Mutex<Taken>,
+    open: Mutex<OpenConnections>,
     emptied: Condvar,
 }
 
 #[derive(Default)]
-struct Taken {
+struct OpenConnections {
     /// Oldest first. Each connection has its own, as it is polled every batch.
-    notices: BTreeMap<u64, oneshot::Sender<Notice>>,
+    close_senders: BTreeMap<u64, oneshot::Sender<CloseReason>>,
     next_number: u64,
     connections: usize,
     is_closed: bool,
@@ -33,7 +33,7 @@ struct Taken {
 
 /// Why there is no seat.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum NoSeat {
+pub(super) enum PermitError {
     #[error("{0} are open already")]
     Connections(usize),
     #[error("connections hold all {0} descriptors that they may; raise `ulimit -n`")]
@@ -44,12 +44,12 @@ pub(super) enum NoSeat {
 
 /// Why a connection has to give its seat up.
 #[derive(Clone, Copy)]
-pub(super) enum Notice {
+pub(super) enum CloseReason {
     Stopping,
     Evicted,
 }
 
-impl Seats {
+impl ConnectionLimit {
     pub(super) fn new(connections_max: usize, descriptors_max: usize) -> Arc<Self> {
         Self::with(connections_max, descriptors_max, false)
     }
@@ -64,90 +64,93 @@ impl Seats {
             descriptors_max,
             evicts,
             descriptors: descriptors().account(),
-            taken: Mutex::default(),
+            open: Mutex::default(),
             emptied: Condvar::new(),
         })
     }
 
-    pub(super) fn take(self: &Arc<Self>, transport: Transport) -> Result<Seat, NoSeat> {
+    pub(super) fn take(
+        self: &Arc<Self>,
+        transport: Transport,
+    ) -> Result<ConnectionPermit, PermitError> {
         let count = match transport {
             Transport::Rdma(Provider::Roce | Provider::Opa) => 0,
             // One for the connection manager's events, and one for completions.
             Transport::Rdma(Provider::Verbs) => 2,
             _ => 1,
         };
-        let mut taken = self.taken.lock();
-        if taken.is_closed {
-            return Err(NoSeat::Closed);
+        let mut open = self.open.lock();
+        if open.is_closed {
+            return Err(PermitError::Closed);
         }
         let descriptors = self.reserve_descriptors(count);
-        if !self.evicts && taken.connections >= self.connections_max {
-            return Err(NoSeat::Connections(self.connections_max));
+        if !self.evicts && open.connections >= self.connections_max {
+            return Err(PermitError::Connections(self.connections_max));
         }
         if self.evicts
-            && (taken.notices.len() >= self.connections_max || descriptors.is_err())
-            && let Some((_, oldest)) = taken.notices.pop_first()
+            && (open.close_senders.len() >= self.connections_max || descriptors.is_err())
+            && let Some((_, oldest)) = open.close_senders.pop_first()
         {
-            _ = oldest.send(Notice::Evicted);
+            _ = oldest.send(CloseReason::Evicted);
         }
         let _descriptors = descriptors?;
-        let ((sender, receiver), number) = (oneshot::channel(), taken.next_number);
-        taken.notices.insert(number, sender);
-        taken.next_number += 1;
-        taken.connections += 1;
-        Ok(Seat {
-            seats: self.clone(),
+        let ((sender, receiver), number) = (oneshot::channel(), open.next_number);
+        open.close_senders.insert(number, sender);
+        open.next_number += 1;
+        open.connections += 1;
+        Ok(ConnectionPermit {
+            connection_limit: self.clone(),
             number,
             _descriptors,
             receiver,
         })
     }
 
-    fn reserve_descriptors(&self, count: usize) -> Result<Option<Reservation>, NoSeat> {
+    fn reserve_descriptors(&self, count: usize) -> Result<Option<Reservation>, PermitError> {
         if count == 0 {
             return Ok(None);
         }
         let used = self.descriptors.used();
         let reservation = self.descriptors.try_reserve(count);
         let allowed = reservation.filter(|_| used + count <= self.descriptors_max);
-        allowed.map(Some).ok_or(NoSeat::Descriptors(used))
+        allowed.map(Some).ok_or(PermitError::Descriptors(used))
     }
 
     /// Gives every connection notice, and waits until all have ended or `timeout` has passed.
     pub(super) fn clear(&self, timeout: Duration) {
-        let mut taken = self.taken.lock();
-        taken.is_closed = true;
-        taken.notices.clear();
-        let are_left = |taken: &mut Taken| taken.connections > 0;
-        self.emptied.wait_while_for(&mut taken, are_left, timeout);
+        let mut open = self.open.lock();
+        open.is_closed = true;
+        open.close_senders.clear();
+        let are_left = |open: &mut OpenConnections| open.connections > 0;
+        self.emptied.wait_while_for(&mut open, are_left, timeout);
     }
 }
 
 /// One connection's place, until it is dropped.
-pub(super) struct Seat {
-    seats: Arc<Seats>,
+pub(super) struct ConnectionPermit {
+    connection_limit: Arc<ConnectionLimit>,
     number: u64,
     _descriptors: Option<Reservation>,
-    receiver: oneshot::Receiver<Notice>,
+    receiver: oneshot::Receiver<CloseReason>,
 }
 
-impl Seat {
+impl ConnectionPermit {
     /// Completes when the connection is to end. After an eviction it must not be awaited again.
-    pub(super) async fn notice(&mut self) -> Notice {
+    pub(super) async fn close_requested(&mut self) -> CloseReason {
         if self.receiver.is_terminated() {
-            return Notice::Stopping;
+            return CloseReason::Stopping;
         }
-        (&mut self.receiver).await.unwrap_or(Notice::Stopping)
+        (&mut self.receiver).await.unwrap_or(CloseReason::Stopping)
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        let mut taken = self.seats.taken.lock();
-        taken.notices.remove(&self.number);
-        taken.connections -= 1;
-        if taken.connections == 0 {
-            self.seats.emptied.notify_all();
+        let mut open = self.connection_limit.open.lock();
+        open.close_senders.remove(&self.number);
+        open.connections -= 1;
+        if open.connections == 0 {
+            self.connection_limit.emptied.notify_all();
         }
     }
 }

@@ -8,7 +8,7 @@ use flitfs_runtime::{Pool, Spin, run_between_turns};
 use flitfs_xdr::{Bulk, Message};
 use smallvec::SmallVec;
 
-use crate::grant::Grant;
+use crate::memory_grant::MemoryGrant;
 use crate::rpcrdma::{Delivery, Layout, Negotiated};
 use crate::{Error, ReplyHeader};
 
@@ -36,11 +36,11 @@ pub(crate) trait Requester: Send {
         self.credits()
     }
 
-    /// Queues a call, which leaves no later than when `poll_incoming` next finds nothing to return.
+    /// Queues a call, which leaves no later than when `poll_event` next finds nothing to return.
     fn send(&mut self, xid: u32, call: &Message, reply: &ReplySize) -> Result<(), Error>;
 
     /// Polls for the end of a call, or for a callback. An error ends the connection.
-    fn poll_incoming(&mut self, cx: &mut Context<'_>) -> Poll<Result<Incoming, Error>>;
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Result<RequesterEvent, Error>>;
 
     /// The longest callback, and the longest reply to one.
     fn reverse_bytes_max(&self) -> usize;
@@ -51,45 +51,45 @@ pub(crate) trait Requester: Send {
 
 /// What a requester receives.
 #[derive(Debug)]
-pub(crate) enum Incoming {
+pub(crate) enum RequesterEvent {
     /// A callback, and its XID.
-    Call(Bytes, u32),
-    Answer(Answer),
+    Callback(Bytes, u32),
+    Ended(CallOutcome),
 }
 
 /// What a responder receives.
 #[derive(Debug)]
-pub(crate) enum Arrival<T> {
-    Offer(Offer<T>),
-    Fetched(Fetched<T>),
+pub(crate) enum ResponderEvent<T> {
+    Head(CallHead<T>),
+    Whole(FetchedCall<T>),
     /// A long call that can be answered, although only its head was kept.
-    Skipped(Offer<T>),
+    Skipped(CallHead<T>),
     /// The end of a callback.
-    Answer(Answer),
+    Ended(CallOutcome),
 }
 
 /// A call for which no memory has been set aside yet.
 #[derive(Debug)]
-pub(crate) struct Offer<T> {
+pub(crate) struct CallHead<T> {
     /// All of a short call, or the start of a long one.
     pub(crate) head: Bytes,
     /// Set if the call is not whole: the buffer that [`Responder::fetch`] will take for it.
     pub(crate) buffer_bytes: Option<usize>,
-    pub(crate) ticket: T,
+    pub(crate) reply_context: T,
 }
 
 /// A long call that has become whole.
 #[derive(Debug)]
-pub(crate) struct Fetched<T> {
+pub(crate) struct FetchedCall<T> {
     pub(crate) message: Bytes,
     pub(crate) buffer_bytes: usize,
-    pub(crate) ticket: T,
-    pub(crate) grant: Grant,
+    pub(crate) reply_context: T,
+    pub(crate) grant: MemoryGrant,
 }
 
 /// How one call ended.
 #[derive(Debug)]
-pub(crate) struct Answer {
+pub(crate) struct CallOutcome {
     pub(crate) xid: u32,
     pub(crate) reply: Result<RawReply, Error>,
 }
@@ -163,7 +163,7 @@ impl ReplySize {
 
 /// For each direction in which a responder waits for its peer, a count that grows with progress.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Awaited {
+pub(crate) struct PeerProgress {
     pub(crate) calls: Option<u64>,
     pub(crate) replies: Option<u64>,
 }
@@ -171,9 +171,9 @@ pub(crate) struct Awaited {
 /// The answering end of a connection.
 pub(crate) trait Responder: Send + Sized {
     /// What the transport needs in order to answer a call.
-    type Ticket: Send + 'static;
+    type ReplyContext: Send + 'static;
 
-    /// Whether replies can still be sent after `poll_arrival` has found the peer disconnected.
+    /// Whether replies can still be sent after `poll_event` has found the peer disconnected.
     const HALF_CLOSES: bool;
 
     /// How to wait for the next call. An RDMA provider does its own polling.
@@ -187,21 +187,29 @@ pub(crate) trait Responder: Send + Sized {
     }
 
     /// Polls for what arrives next. An error ends the connection.
-    fn poll_arrival(&mut self, cx: &mut Context<'_>) -> Poll<Result<Arrival<Self::Ticket>, Error>>;
+    fn poll_event(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<ResponderEvent<Self::ReplyContext>, Error>>;
 
-    /// Takes the place of `poll_arrival` while no calls are wanted. It fails once the peer is gone.
-    fn stand_by(&mut self, _: &mut Context<'_>) -> Result<(), Error> {
+    /// Takes the place of `poll_event` while no calls are wanted. It fails once the peer is gone.
+    fn pause_receiving(&mut self, _: &mut Context<'_>) -> Result<(), Error> {
         Ok(())
     }
 
     /// Starts to receive the rest of a call that is not whole.
-    fn fetch(&mut self, offer: Offer<Self::Ticket>, grant: Grant);
+    fn fetch(&mut self, call: CallHead<Self::ReplyContext>, grant: MemoryGrant);
 
     /// Starts to pass over the rest of a call that is not whole.
-    fn skip(&mut self, offer: Offer<Self::Ticket>);
+    fn skip(&mut self, call: CallHead<Self::ReplyContext>);
 
     /// Queues a reply, and keeps `grant` until it has left.
-    fn reply(&mut self, ticket: Self::Ticket, reply: &Message, grant: Grant) -> Result<(), Error>;
+    fn reply(
+        &mut self,
+        reply_context: Self::ReplyContext,
+        reply: &Message,
+        grant: MemoryGrant,
+    ) -> Result<(), Error>;
 
     /// Sends what it can of the queued replies, and arranges a wake-up for the rest.
     fn flush(&mut self, cx: &mut Context<'_>) -> Result<(), Error>;
@@ -215,7 +223,7 @@ pub(crate) trait Responder: Send + Sized {
     }
 
     /// What the peer has yet to do its part for.
-    fn awaited(&self) -> Awaited;
+    fn peer_progress(&self) -> PeerProgress;
 
     /// How many calls the peer is granted, if the transport has credits.
     fn credits(&self) -> Option<usize> {
@@ -245,7 +253,7 @@ pub(crate) trait Responder: Send + Sized {
     fn reverse_bytes_max(&self) -> usize;
 
     /// Queues a callback.
-    fn call_back(&mut self, xid: u32, call: &Message) -> Result<(), Error>;
+    fn send_callback(&mut self, xid: u32, call: &Message) -> Result<(), Error>;
 }
 
 /// Keeps the files among `bulks` open until the loop's turn has ended. The last reference to one may

@@ -6,20 +6,20 @@ use tokio::task::JoinSet;
 
 /// A way to check on a server's event loops from outside them.
 #[derive(Debug)]
-pub struct Pulse {
+pub struct HealthCheck {
     loops: Vec<Handle>,
     /// Kept from a check that was given up, so that probes do not pile up on a loop that hangs.
     probes: Mutex<JoinSet<()>>,
 }
 
-impl Pulse {
+impl HealthCheck {
     pub(super) fn new(loops: Vec<Handle>) -> Self {
         let probes = Mutex::default();
         Self { loops, probes }
     }
 
     /// Has every loop run a task. It is false if one has ended, and waits as long as one hangs.
-    pub async fn beats(&self) -> bool {
+    pub async fn is_alive(&self) -> bool {
         let mut probes = self.probes.lock().await;
         while probes.join_next().await.is_some() {}
         for event_loop in &self.loops {
@@ -44,21 +44,21 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn it_beats_only_while_every_loop_turns() {
+    async fn the_health_check_passes_only_while_every_loop_runs() {
         let loops = EventLoops::start(2).unwrap();
-        let pulse = Pulse::new(loops.handles().to_vec());
-        for event_loop in &pulse.loops {
-            assert!(pulse.beats().await);
+        let health = HealthCheck::new(loops.handles().to_vec());
+        for event_loop in &health.loops {
+            assert!(health.is_alive().await);
             let (release, released) = mpsc::channel::<()>();
             event_loop.spawn(async move { released.recv() });
             for _ in 0..3 {
-                let check = tokio::time::timeout(Duration::from_millis(5), pulse.beats());
+                let check = tokio::time::timeout(Duration::from_millis(5), health.is_alive());
                 assert!(check.await.is_err());
             }
-            assert!(pulse.probes.lock().await.len() <= pulse.loops.len());
+            assert!(health.probes.lock().await.len() <= health.loops.len());
             drop(release);
         }
         drop(loops);
-        assert!(!pulse.beats().await);
+        assert!(!health.is_alive().await);
     }
 }

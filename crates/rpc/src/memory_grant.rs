@@ -7,14 +7,14 @@ use flitfs_runtime::Reservation;
 
 /// Memory that is given back when this is dropped.
 #[derive(Debug)]
-pub(crate) enum Grant {
+pub(crate) enum MemoryGrant {
     /// For a message that no call accounts for, such as a callback.
     None,
     Allowance(Allowance, usize),
     Budget(Reservation),
 }
 
-impl Grant {
+impl MemoryGrant {
     /// Gives back what it holds beyond `bytes`.
     pub(crate) fn shrink_to(&mut self, bytes: usize) {
         match self {
@@ -27,7 +27,7 @@ impl Grant {
     }
 }
 
-impl Drop for Grant {
+impl Drop for MemoryGrant {
     fn drop(&mut self) {
         self.shrink_to(0);
     }
@@ -42,9 +42,9 @@ impl Allowance {
         Self(Arc::new(bytes.into()))
     }
 
-    pub(crate) fn try_take(&self, bytes: usize) -> Option<Grant> {
+    pub(crate) fn try_take(&self, bytes: usize) -> Option<MemoryGrant> {
         let take = |free: usize| free.checked_sub(bytes);
         self.0.fetch_update(Relaxed, Relaxed, take).ok()?;
-        Some(Grant::Allowance(self.clone(), bytes))
+        Some(MemoryGrant::Allowance(self.clone(), bytes))
     }
 }

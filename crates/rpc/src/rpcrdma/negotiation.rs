@@ -15,7 +15,7 @@ pub enum Padding {
 
 /// The terms of one connection, as seen from our end.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub(super) struct Terms {
+pub(super) struct ConnectionParams {
     /// The inline threshold of what we send, transport header included.
     pub(super) send_bytes: usize,
     /// That of what the peer sends.
@@ -23,10 +23,10 @@ pub(super) struct Terms {
     /// Whether the peer lets us invalidate its keys.
     pub(super) may_invalidate: bool,
     /// Whether the peer stated these terms, or they are the defaults.
-    pub(super) stated: bool,
+    pub(super) has_private_data: bool,
 }
 
-impl Terms {
+impl ConnectionParams {
     pub(super) fn of(connection: &Connection) -> Self {
         Self::parse(connection.peer_private_data())
     }
@@ -44,7 +44,7 @@ impl Terms {
             send_bytes: threshold(receive),
             receive_bytes: threshold(send),
             may_invalidate: flags & REMOTE_INVALIDATION != 0,
-            stated: found.is_some(),
+            has_private_data: found.is_some(),
         }
     }
 }
@@ -72,36 +72,36 @@ mod tests {
 
     #[test]
     fn each_threshold_is_the_lower_of_the_two_ends() {
-        let terms = Terms::parse(b"xyz\xf6\xab\x0e\x18\x01\x01\x03\xff\0\0");
+        let params = ConnectionParams::parse(b"xyz\xf6\xab\x0e\x18\x01\x01\x03\xff\0\0");
         assert_eq!(
-            terms,
-            Terms {
+            params,
+            ConnectionParams {
                 send_bytes: 8192,
                 receive_bytes: 4096,
                 may_invalidate: true,
-                stated: true
+                has_private_data: true
             }
         );
-        assert!(!Terms::parse(b"\xf6\xab\x0e\x18\x01\xfe\x03\x03").may_invalidate);
+        assert!(!ConnectionParams::parse(b"\xf6\xab\x0e\x18\x01\xfe\x03\x03").may_invalidate);
     }
 
     #[test]
     fn remote_invalidation_is_stated_only_when_asked_for() {
         for is_wanted in [false, true] {
             assert_eq!(
-                Terms::parse(&private_data(is_wanted)).may_invalidate,
+                ConnectionParams::parse(&private_data(is_wanted)).may_invalidate,
                 is_wanted
             );
         }
     }
 
     #[test]
-    fn missing_short_or_unknown_data_means_the_defaults() {
-        let defaults = Terms {
+    fn missing_short_or_unknown_private_data_means_the_defaults() {
+        let defaults = ConnectionParams {
             send_bytes: 1024,
             receive_bytes: 1024,
             may_invalidate: false,
-            stated: false,
+            has_private_data: false,
         };
         for data in [
             &b""[..],
@@ -109,7 +109,7 @@ mod tests {
             b"\xf6\xab\x0e\x18\x01\x01\x03",
             b"\xf6\xab\x0e\x18\x02\x01\x03\x03",
         ] {
-            assert_eq!(Terms::parse(data), defaults);
+            assert_eq!(ConnectionParams::parse(data), defaults);
         }
     }
 }
