@@ -25,4 +25,5 @@ pub mod v3;
 pub mod v4;
 
 pub use handle::Handle;
-pub use request::{Outcome, Request};
+pub use request::Request;
+pub use v3::outcome::Outcome;

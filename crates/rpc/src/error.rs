@@ -3,10 +3,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use flitfs_rdma as rdma;
-use flitfs_xdr as xdr;
+use flitfs_xdr::{self as xdr, Decode, Encode};
 
 use crate::Refusal;
-use crate::rpcrdma::RdmaErrorCode;
 
 /// Why a connection or a call failed.
 #[derive(Debug, thiserror::Error)]
@@ -80,6 +79,23 @@ pub enum Error {
     /// The client was closed, or its runtime has shut down.
     #[error("the client is closed")]
     Closed,
+}
+
+/// Why a responder could not take a Call, or deliver its Reply.
+#[derive(Clone, Copy, Debug, Decode, Encode, Eq, PartialEq, thiserror::Error)]
+#[repr(u32)]
+pub enum RdmaErrorCode {
+    /// ERR_VERS.
+    #[error("the server speaks only RPC-over-RDMA versions {low} to {high}")]
+    Version {
+        /// The lowest version that it speaks.
+        low: u32,
+        /// The highest.
+        high: u32,
+    } = 1,
+    /// ERR_CHUNK.
+    #[error("the server found the call's RDMA chunks malformed or too small (ERR_CHUNK)")]
+    Chunk = 2,
 }
 
 fn in_brackets(cause: Option<&Error>) -> String {

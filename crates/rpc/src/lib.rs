@@ -11,6 +11,7 @@ pub mod rpcrdma;
 pub mod server;
 
 mod auth;
+mod diagnostics;
 mod error;
 mod memory_grant;
 mod message;

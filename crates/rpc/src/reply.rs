@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use flitfs_xdr::{self as xdr, Decode, Decoder};
 
-use crate::rpcrdma::Delivery;
+use crate::diagnostics::Delivery;
 use crate::transport::RawReply;
 use crate::{Error, ReplyHeader};
 

@@ -8,8 +8,8 @@ use flitfs_runtime::{Pool, Spin, run_between_turns};
 use flitfs_xdr::{Bulk, Message};
 use smallvec::SmallVec;
 
+use crate::diagnostics::{Delivery, Layout, Negotiated};
 use crate::memory_grant::MemoryGrant;
-use crate::rpcrdma::{Delivery, Layout, Negotiated};
 use crate::{Error, ReplyHeader};
 
 /// The calling end of a connection.

@@ -29,7 +29,8 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::job::{self, Job, Work};
-use crate::{Reservation, Workers, descriptors, simulation, sys};
+use crate::thread_pool::ThreadPool;
+use crate::{Reservation, descriptors, simulation, sys};
 
 /// Single-threaded tokio runtimes. Dropping them drops their tasks, and waits for no job.
 pub struct EventLoops {
@@ -116,7 +117,7 @@ pub fn is_in_brief_job() -> bool {
     IS_LOOP_THREAD.get() && !is_event_loop()
 }
 
-/// Like [`Workers::run_brief`], for work that has no pool to go to. If it waits, it keeps a thread,
+/// Like [`Workers::run_brief`](crate::Workers::run_brief), for work that has no pool to go to. If it waits, it keeps a thread,
 /// so a caller should have only one such job at a time. Outside an event loop it runs at once.
 pub fn run_between_turns<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Job<T> {
     let (job, work) = Job::new(work);
@@ -127,14 +128,14 @@ pub fn run_between_turns<T: Send + 'static>(work: impl FnOnce() -> T + Send + 's
 }
 
 /// Queues a brief job on the caller's event loop. If there is none, the work comes back.
-pub(crate) fn enqueue(work: Work, workers: Option<&Workers>) -> Result<(), Work> {
+pub(crate) fn enqueue(work: Work, pool: Option<&Arc<ThreadPool>>) -> Result<(), Work> {
     CURRENT.with_borrow(|current| {
         let Some(event_loop) = current else {
             return Err(work);
         };
-        let workers = workers.inspect(|it| it.brief_job_queued()).cloned();
+        let pool = pool.inspect(|it| it.brief_job_queued()).cloned();
         let mut state = event_loop.state.lock();
-        state.queue.push_back((work, workers));
+        state.queue.push_back((work, pool));
         state.end_turn();
         Ok(())
     })
@@ -160,13 +161,13 @@ struct LoopState {
     runtime: Option<Runtime>,
     /// Wakes the future that a turn runs until.
     turn: Option<Waker>,
-    queue: VecDeque<(Work, Option<Workers>)>,
+    queue: VecDeque<(Work, Option<Arc<ThreadPool>>)>,
     /// The tasks whose jobs have ended. Waking them from inside a turn takes no system call.
     finished: Vec<Waker>,
     /// Grows by one as a job begins and as it ends or is left behind, so it is odd during a job.
     steps: u64,
     /// The pool of the job that is running.
-    workers: Option<Workers>,
+    pool: Option<Arc<ThreadPool>>,
     is_stopping: bool,
     has_ended: bool,
 }
@@ -230,32 +231,32 @@ impl EventLoop {
     /// Runs the queued jobs. Returns false if the loop has moved on without this thread.
     fn run_jobs(&self, state: &mut MutexGuard<'_, LoopState>) -> bool {
         let (mut sleeps, mut now) = (sys::voluntary_context_switches(), Instant::now());
-        while let Some((work, workers)) = state.queue.pop_front() {
-            if let Some(workers) = workers.as_ref().filter(|it| !it.is_quick(now)) {
-                MutexGuard::unlocked(state, || workers.brief_job_declined(work));
+        while let Some((work, pool)) = state.queue.pop_front() {
+            if let Some(pool) = pool.as_ref().filter(|it| !it.is_quick(now)) {
+                MutexGuard::unlocked(state, || pool.brief_job_declined(work));
                 continue;
             }
             state.steps += 1;
-            state.workers.clone_from(&workers);
+            state.pool.clone_from(&pool);
             let (steps, began) = (state.steps, now);
             self.monitor.wake();
             let waker = MutexGuard::unlocked(state, work);
             now = Instant::now();
 
             let is_replaced = state.steps != steps;
-            if let Some(workers) = workers {
+            if let Some(pool) = pool {
                 let took = now - began;
                 let has_slept = took >= SLEEP_MIN
                     && mem::replace(&mut sleeps, sys::voluntary_context_switches()) != sleeps;
                 let penalty = took.min(2 * TICK) * PENALTY_FACTOR;
-                workers.brief_job_ended(is_replaced, has_slept.then(|| now + penalty));
+                pool.brief_job_ended(is_replaced, has_slept.then(|| now + penalty));
             }
             if is_replaced {
                 MutexGuard::unlocked(state, || waker.map(Waker::wake));
                 return false;
             }
             state.steps += 1;
-            state.workers = None;
+            state.pool = None;
             state.finished.extend(waker);
         }
         true
@@ -272,8 +273,8 @@ impl EventLoop {
         // If no thread can be had, the next tick tries again.
         if is_stuck && self.start_thread().is_ok() {
             state.steps += 1;
-            if let Some(workers) = state.workers.take() {
-                workers.brief_job_stuck();
+            if let Some(pool) = state.pool.take() {
+                pool.brief_job_stuck();
             }
         }
         is_stuck

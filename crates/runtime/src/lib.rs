@@ -19,6 +19,7 @@ mod simulation;
 mod spin;
 mod sys;
 mod tcp_listener;
+mod thread_pool;
 mod watchdog;
 mod workers;
 

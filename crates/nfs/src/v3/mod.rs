@@ -7,6 +7,7 @@ mod attributes;
 mod directory;
 mod file;
 mod file_system;
+pub(crate) mod outcome;
 mod status;
 
 use flitfs_xdr::{Decode, Encode};

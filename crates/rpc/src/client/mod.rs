@@ -1,6 +1,7 @@
 //! Making calls.
 
 mod callbacks;
+mod calls;
 mod connect;
 mod driver;
 #[cfg(any(test, fuzzing))]
@@ -29,9 +30,10 @@ pub use crate::transport::ReplySize;
 use crate::transport::Requester;
 use crate::{CallHeader, Credential, MESSAGE_BYTES_MAX, Procedure, Transport};
 pub use callbacks::Callbacks;
+pub use calls::slow_call_timeout;
+use calls::{ConnectionStatus, Request};
 use connect::{Connector, RdmaConnector, TcpConnector, UnixConnector};
-pub use driver::slow_call_timeout;
-use driver::{Command, ConnectionStatus, Driver, Request};
+use driver::{Command, Driver};
 
 /// A connection to one server that mends itself.
 ///

@@ -14,8 +14,9 @@ use flitfs_rdma::Segment;
 use flitfs_runtime::{Buffer, Pool};
 use flitfs_xdr::{padded, padding};
 
-use super::header::{RdmaErrorCode, ReadSegment};
+use super::header::ReadSegment;
 use crate::MESSAGE_BYTES_MAX;
+use crate::error::RdmaErrorCode;
 use crate::transport::HEAD_BYTES;
 
 /// A Read list that makes sense.

@@ -5,6 +5,8 @@ use flitfs_rdma::{Key, Segment};
 use flitfs_xdr::{self as xdr, Decode, Decoder, Encode, List, Message};
 use smallvec::SmallVec;
 
+use crate::error::RdmaErrorCode;
+
 /// What precedes the RPC message in a Send.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct Header {
@@ -171,23 +173,6 @@ fn decode_segment(decoder: &mut Decoder<'_>) -> Result<Segment, xdr::Error> {
         len: decoder.decode()?,
         addr: decoder.decode()?,
     })
-}
-
-/// Why a responder could not take a Call, or deliver its Reply.
-#[derive(Clone, Copy, Debug, Decode, Encode, Eq, PartialEq, thiserror::Error)]
-#[repr(u32)]
-pub enum RdmaErrorCode {
-    /// ERR_VERS.
-    #[error("the server speaks only RPC-over-RDMA versions {low} to {high}")]
-    Version {
-        /// The lowest version that it speaks.
-        low: u32,
-        /// The highest.
-        high: u32,
-    } = 1,
-    /// ERR_CHUNK.
-    #[error("the server found the call's RDMA chunks malformed or too small (ERR_CHUNK)")]
-    Chunk = 2,
 }
 
 /// Why a Send does not start with a header.

@@ -10,7 +10,7 @@
 mod assembly;
 mod credits;
 mod header;
-mod inspect;
+
 mod negotiation;
 mod placement;
 mod requester;
@@ -19,9 +19,10 @@ mod reverse;
 #[cfg(test)]
 mod tests;
 
+pub use crate::diagnostics::{Delivery, Layout, Negotiated};
+pub use crate::error::RdmaErrorCode;
 pub(crate) use credits::CreditPool;
-pub use header::{Body, Chunk, ChunkLists, Header, HeaderError, RdmaErrorCode, ReadSegment};
-pub use inspect::{Delivery, Layout, Negotiated};
+pub use header::{Body, Chunk, ChunkLists, Header, HeaderError, ReadSegment};
 pub use negotiation::Padding;
 pub(crate) use negotiation::private_data;
 pub(crate) use requester::RdmaRequester;

@@ -8,7 +8,8 @@ use flitfs_rdma::Segment;
 use flitfs_xdr::{Bulk, Message, Part};
 use smallvec::SmallVec;
 
-use super::header::{Body, Chunk, ChunkLists, RdmaErrorCode};
+use super::header::{Body, Chunk, ChunkLists};
+use crate::error::RdmaErrorCode;
 
 /// The RDMA Writes of a Reply, and what its Send carries.
 pub(super) struct Placement {

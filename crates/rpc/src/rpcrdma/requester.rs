@@ -16,11 +16,12 @@ use smallvec::{SmallVec, smallvec};
 use tracing::debug;
 
 use super::credits::Credits;
-use super::header::{Body, Chunk, ChunkLists, Header, RdmaErrorCode, ReadSegment};
-use super::inspect::{Delivery, Layout, Negotiated};
+use super::header::{Body, Chunk, ChunkLists, Header, ReadSegment};
 use super::negotiation::{ConnectionParams, INLINE_BYTES_MAX, Padding};
 use super::reverse;
 use crate::Error;
+use crate::diagnostics::{Delivery, Layout, Negotiated};
+use crate::error::RdmaErrorCode;
 use crate::message::reply_xid;
 use crate::transport::{CallOutcome, RawReply, ReplySize, Requester, RequesterEvent};
 

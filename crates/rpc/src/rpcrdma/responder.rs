@@ -18,11 +18,12 @@ use tracing::debug;
 
 use super::assembly::{Assembly, ReadPlan};
 use super::credits::{CreditPool, CreditShare, Credits};
-use super::header::{Body, ChunkLists, Header, HeaderError, RdmaErrorCode, VERSION};
+use super::header::{Body, ChunkLists, Header, HeaderError, VERSION};
 use super::negotiation::{ConnectionParams, INLINE_BYTES_MAX};
 use super::placement::Placement;
 use super::reverse::ReverseRequester;
 use crate::Error;
+use crate::error::RdmaErrorCode;
 use crate::memory_grant::MemoryGrant;
 use crate::message::reply_xid;
 use crate::transport::{

@@ -9,8 +9,9 @@ use flitfs_xdr::Message;
 use smallvec::SmallVec;
 
 use super::credits::Credits;
-use super::header::{Body, ChunkLists, Header, RdmaErrorCode};
+use super::header::{Body, ChunkLists, Header};
 use crate::Error;
+use crate::error::RdmaErrorCode;
 use crate::message::{call_xid, reply_xid};
 use crate::transport::{CallOutcome, RawReply};
 

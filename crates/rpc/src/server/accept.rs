@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use flitfs_capture::{Flow, Opener};
 use flitfs_rdma::{self as rdma, Origin, Provider};
-use flitfs_runtime::{LoopBalancer, Pool, TcpListener, canonical};
+use flitfs_runtime::{LoopBalancer, Pool, RateLimitedLog, TcpListener, canonical};
 use parking_lot::Mutex;
-use tracing::{debug, warn};
+use tracing::debug;
 
 use super::backchannel::ReverseCalls;
 use super::connection::{Connection, STOPPING_WORK_TIMEOUT};
@@ -38,7 +38,7 @@ pub(super) struct Resources {
     /// When replies may be sent straight from files again. After that failed, the client calls
     /// again, and must then get the short read or the error that only a read into memory shows.
     files_from: Mutex<Option<Instant>>,
-    next_warning: Mutex<Instant>,
+    warnings: RateLimitedLog,
 }
 
 impl Resources {
@@ -69,7 +69,7 @@ impl Resources {
             credit_pool: CreditPool::new(limits.memory / 8),
             pool: Pool::default(),
             files_from: Mutex::default(),
-            next_warning: Mutex::new(Instant::now()),
+            warnings: RateLimitedLog::new(WARNING_INTERVAL),
         }
     }
 }
@@ -258,15 +258,11 @@ impl<S: Service> Acceptor<S> {
 
     /// Warns at a rate that no flood of connections can raise.
     fn warn(&self, text: std::fmt::Arguments<'_>) {
-        let mut next = self.resources.next_warning.lock();
-        if Instant::now() >= *next {
-            *next = Instant::now() + WARNING_PAUSE;
-            warn!("{text}");
-        }
+        self.resources.warnings.warn(text);
     }
 }
 
 /// A failed `accept` is mostly out of descriptors, and would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const FILES_PAUSE: Duration = Duration::from_secs(60);
-const WARNING_PAUSE: Duration = Duration::from_secs(10);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);

@@ -1,0 +1,150 @@
+//! The threads and the queue behind [`Workers`](crate::Workers), and the record of how their brief
+//! jobs have fared on the event loops.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::job::{self, Work};
+use crate::simulation;
+
+pub(crate) struct ThreadPool {
+    pub(crate) name: &'static str,
+    threads_max: usize,
+    state: Mutex<PoolState>,
+    has_work: Condvar,
+    is_idle: Condvar,
+}
+
+#[derive(Default)]
+struct PoolState {
+    queue: VecDeque<Work>,
+    threads: usize,
+    /// The threads that are in a job.
+    busy: usize,
+    /// Brief jobs that are waiting for an event loop or running on one.
+    brief: usize,
+    /// Those of them that their loop has moved on without.
+    stuck: usize,
+    /// Until then, brief jobs go to the threads too.
+    slow_until: Option<Instant>,
+}
+
+impl ThreadPool {
+    pub(crate) fn new(name: &'static str, threads_max: usize) -> Arc<Self> {
+        Arc::new(Self {
+            name,
+            threads_max,
+            state: Mutex::default(),
+            has_work: Condvar::new(),
+            is_idle: Condvar::new(),
+        })
+    }
+
+    pub(crate) fn wait_until_idle(&self, timeout: Duration) -> bool {
+        let mut state = self.state.lock();
+        let is_at_work = |state: &mut PoolState| !state.is_idle();
+        let idle = &self.is_idle;
+        idle.wait_while_for(&mut state, is_at_work, timeout);
+        state.is_idle()
+    }
+
+    pub(crate) fn submit(self: &Arc<Self>, work: Work) {
+        if let Some(lag) = simulation::lag() {
+            tokio::spawn(async move {
+                tokio::time::sleep(lag()).await;
+                job::finish(work);
+            });
+            return;
+        }
+        let mut state = self.state.lock();
+        state.queue.push_back(work);
+        if state.queue.len() + state.busy <= state.threads {
+            drop(state);
+            self.has_work.notify_one();
+        } else if state.threads < self.threads_max {
+            state.threads += 1;
+            drop(state);
+            self.start_thread();
+        }
+    }
+
+    fn start_thread(self: &Arc<Self>) {
+        let pool = self.clone();
+        let thread = thread::Builder::new().name(self.name.to_owned());
+        if let Err(error) = thread.spawn(move || pool.work()) {
+            let mut state = self.state.lock();
+            state.threads -= 1;
+            // Without any thread, the jobs would wait for ever.
+            if state.threads == 0 {
+                tracing::warn!("cannot start a thread, so other calls wait for this one: {error}");
+                self.empty_queue(&mut state);
+            }
+        }
+    }
+
+    fn work(&self) {
+        let mut state = self.state.lock();
+        loop {
+            self.empty_queue(&mut state);
+            if self.has_work.wait_for(&mut state, IDLE_TIME).timed_out() && state.queue.is_empty() {
+                state.threads -= 1;
+                return;
+            }
+        }
+    }
+
+    fn empty_queue(&self, state: &mut MutexGuard<'_, PoolState>) {
+        while let Some(work) = state.queue.pop_front() {
+            state.busy += 1;
+            MutexGuard::unlocked(state, || job::finish(work));
+            state.busy -= 1;
+        }
+        if state.is_idle() {
+            self.is_idle.notify_all();
+        }
+    }
+}
+
+/// What an event loop reports of the brief jobs that it has taken.
+impl ThreadPool {
+    pub(crate) fn brief_job_queued(&self) {
+        self.state.lock().brief += 1;
+    }
+
+    /// Whether a loop should run a brief job itself.
+    pub(crate) fn is_quick(&self, now: Instant) -> bool {
+        let state = self.state.lock();
+        state.stuck == 0 && state.slow_until.is_none_or(|until| now >= until)
+    }
+
+    pub(crate) fn brief_job_declined(self: &Arc<Self>, work: Work) {
+        self.submit(work);
+        self.brief_job_ended(false, None);
+    }
+
+    pub(crate) fn brief_job_stuck(&self) {
+        self.state.lock().stuck += 1;
+    }
+
+    pub(crate) fn brief_job_ended(&self, was_stuck: bool, slow_until: Option<Instant>) {
+        let mut state = self.state.lock();
+        state.brief -= 1;
+        state.stuck -= usize::from(was_stuck);
+        state.slow_until = state.slow_until.max(slow_until);
+        if state.is_idle() {
+            self.is_idle.notify_all();
+        }
+    }
+}
+
+impl PoolState {
+    fn is_idle(&self) -> bool {
+        self.queue.is_empty() && self.busy == 0 && self.brief == 0
+    }
+}
+
+const IDLE_TIME: Duration = Duration::from_secs(10);
