@@ -15,7 +15,8 @@ pub enum Credential {
 }
 
 impl Credential {
-    /// Reads a credential and the verifier after it. A refusal leaves `decoder` anywhere.
+    /// Reads a credential and the verifier after it. After an error, the position of `decoder` is
+    /// unspecified.
     pub(crate) fn decode(decoder: &mut Decoder<'_>) -> Result<Self, AuthStatus> {
         let bad = |_| AuthStatus::BAD_CREDENTIAL;
         let flavor = decoder.decode().map_err(bad)?;
@@ -90,7 +91,7 @@ impl Decode<'_> for SysCredential {
     }
 }
 
-/// A verifier. Neither flavor has a use for one, so ours is empty and the peer's is skipped.
+/// A verifier. Neither AUTH_NONE nor AUTH_SYS uses one, so ours is empty and the peer's is skipped.
 pub(crate) struct Verifier;
 
 impl Encode for Verifier {

@@ -1,4 +1,5 @@
-//! What a diagnostic needs in order to try each part of the transport, and to see what was used.
+//! What a diagnostic tool needs in order to test each part of RPC-over-RDMA, and to see which parts
+//! were used.
 
 /// How a Call is laid out over RDMA. It makes no difference over TCP.
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
@@ -14,11 +15,12 @@ pub enum Layout {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Negotiated {
-    /// Whether the server sent private data (RFC 8797). If not, the next three are the defaults.
+    /// Whether the server sent private data (RFC 8797). If not, the next three fields have their
+    /// default values.
     pub has_private_data: bool,
     /// The inline threshold of Calls.
     pub call_inline_bytes: usize,
-    /// That of Replies.
+    /// The inline threshold of Replies.
     pub reply_inline_bytes: usize,
     /// Whether the server says that it supports remote invalidation.
     pub remote_invalidation: bool,
@@ -30,12 +32,12 @@ pub struct Negotiated {
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 #[non_exhaustive]
 pub struct Delivery {
-    /// The credits that it granted.
+    /// The credits that the Reply granted.
     pub credits: u32,
     /// The length of its Send.
     pub send_bytes: usize,
-    /// What came in Write chunks.
+    /// The bytes that came in Write chunks.
     pub write_chunk_bytes: usize,
-    /// What came in the Reply chunk.
+    /// The bytes that came in the Reply chunk.
     pub reply_chunk_bytes: usize,
 }

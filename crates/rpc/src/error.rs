@@ -1,3 +1,5 @@
+//! The errors of connections and calls.
+
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +27,7 @@ pub enum Error {
     TimedOut {
         /// How long we waited.
         after: Duration,
-        /// What last broke a connection or kept one from being made.
+        /// The last error of a connection or of an attempt to connect.
         cause: Option<Arc<Error>>,
     },
     /// The server answers other calls, but has left this one unanswered for very long.
@@ -81,16 +83,17 @@ pub enum Error {
     Closed,
 }
 
-/// Why a responder could not take a Call, or deliver its Reply.
+/// The code of an RDMA_ERROR (`rpc_rdma_errcode`): why a responder could not take a Call, or
+/// deliver its Reply.
 #[derive(Clone, Copy, Debug, Decode, Encode, Eq, PartialEq, thiserror::Error)]
 #[repr(u32)]
 pub enum RdmaErrorCode {
     /// ERR_VERS.
     #[error("the server speaks only RPC-over-RDMA versions {low} to {high}")]
     Version {
-        /// The lowest version that it speaks.
+        /// The lowest version that the responder speaks.
         low: u32,
-        /// The highest.
+        /// The highest version.
         high: u32,
     } = 1,
     /// ERR_CHUNK.

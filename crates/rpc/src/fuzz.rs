@@ -32,7 +32,9 @@ pub fn rpc(input: &[u8]) -> usize {
 
 fn records(mut wire: &[u8]) -> usize {
     thread_local!(static POOL: Pool = Pool::default());
-    let (mut reader, pool, mut count) = (RecordReader::default(), POOL.with(Pool::clone), 0);
+    let mut reader = RecordReader::default();
+    let pool = POOL.with(Pool::clone);
+    let mut count = 0;
     while let Poll::Ready(Ok(record)) = reader.poll_whole(&mut context(), &mut wire, &pool) {
         let _ = CallHeader::decode(&mut Decoder::new(&record));
         let _ = Reply::new(RawReply::whole(record), false);
@@ -45,7 +47,8 @@ fn responder([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
     let mut endpoint = RdmaResponder::new(ours, &CreditPool::new(usize::MAX));
     let readable = peer.expose_readable(Bytes::from_static(&ZEROS));
     let writable = peer.expose_writable(peer.pool().take(ZEROS.len()));
-    let (readable, writable) = (readable.expect("a region"), writable.expect("a region"));
+    let readable = readable.expect("a region");
+    let writable = writable.expect("a region");
     let mut count = 0;
     while let Some((sizes, send)) = next_step(&mut input) {
         if sizes[0] % 4 == 2 && endpoint.reverse_window() > 0 {
@@ -54,7 +57,11 @@ fn responder([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
                 .expect("it is short");
         }
         let send = aim(send, |lists| {
-            (lists.reads.0.iter_mut()).for_each(|read| within(readable, &mut read.segment));
+            lists
+                .reads
+                .0
+                .iter_mut()
+                .for_each(|read| within(readable, &mut read.segment));
             write_segments(lists).for_each(|segment| within(writable, segment));
         });
         peer.send(0, send, None);
@@ -89,12 +96,16 @@ fn responder([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
 
 fn requester([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
     let mut endpoint = RdmaRequester::new(ours, Padding::Auto);
-    let (mut offered, mut xid, mut count) = (Vec::new(), 0, 0);
+    let mut offered = Vec::new();
+    let mut xid = 0;
+    let mut count = 0;
     let mut is_calling = false;
     while let Some(([call, reduced, bulk], send)) = next_step(&mut input) {
         if !std::mem::replace(&mut is_calling, true) {
             let layouts = [Layout::Plain, Layout::PositionZero];
-            let size = (ReplySize::new(reduced).with_bulk(bulk)).with_layout(layouts[call % 2]);
+            let size = ReplySize::new(reduced)
+                .with_bulk(bulk)
+                .with_layout(layouts[call % 2]);
             xid += 1;
             if endpoint
                 .send(xid, &message(xid, [0, call, 0]), &size)
@@ -138,12 +149,12 @@ fn requester([ours, mut peer]: [Connection; 2], mut input: &[u8]) -> usize {
     count
 }
 
-/// Our end, and that of a peer that states `private_data`.
+/// Our end, and that of a peer that sends `private_data`.
 fn connect(private_data: &[u8; 11]) -> [Connection; 2] {
     Connection::pair(&RdmaRequester::config(), &[], private_data).into()
 }
 
-/// Three sizes, and a Send.
+/// Takes the next step from the fuzzer's input: three message sizes, and a Send.
 fn next_step(input: &mut &[u8]) -> Option<([usize; 3], Bytes)> {
     let [sizes @ .., words] = input.try_get_u32().ok()?.to_be_bytes();
     let send = input.copy_to_bytes(input.len().min(4 * usize::from(words)));
@@ -163,14 +174,19 @@ fn aim(send: Bytes, change: impl FnOnce(&mut ChunkLists)) -> Bytes {
     aimed.into_bytes().expect("no file")
 }
 
-/// Takes the key and address of `segment` as relative to those of `region`.
+/// Treats the key and address of `segment` as relative to those of `region`.
 fn within(region: Segment, segment: &mut Segment) {
     segment.key.0 ^= region.key.0;
     segment.addr ^= region.addr;
 }
 
 fn write_segments(lists: &mut ChunkLists) -> impl Iterator<Item = &mut Segment> {
-    (lists.writes.0.iter_mut().chain(&mut lists.reply)).flat_map(|chunk| &mut chunk.0)
+    lists
+        .writes
+        .0
+        .iter_mut()
+        .chain(&mut lists.reply)
+        .flat_map(|chunk| &mut chunk.0)
 }
 
 /// A successful reply, with this many plain bytes and two bulk items.

@@ -31,7 +31,7 @@ pub use message::{CallHeader, Procedure, Refusal, ReplyHeader};
 pub enum Transport {
     /// Records on a TCP stream.
     Tcp,
-    /// Datagrams. Only a server has this, and not for NFS.
+    /// Datagrams. Only the server supports them, and not for NFS.
     Udp,
     /// RPC-over-RDMA version 1.
     Rdma(rdma::Provider),

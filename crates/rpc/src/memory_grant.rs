@@ -5,17 +5,19 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use flitfs_runtime::Reservation;
 
-/// Memory that is given back when this is dropped.
+/// Memory that is reserved for a call. Dropping the grant releases it.
 #[derive(Debug)]
 pub(crate) enum MemoryGrant {
     /// For a message that no call accounts for, such as a callback.
     None,
+    /// So many bytes of the connection's allowance.
     Allowance(Allowance, usize),
+    /// A part of the server's budget.
     Budget(Reservation),
 }
 
 impl MemoryGrant {
-    /// Gives back what it holds beyond `bytes`.
+    /// Releases all but `bytes`.
     pub(crate) fn shrink_to(&mut self, bytes: usize) {
         match self {
             Self::Allowance(Allowance(free), held) if *held > bytes => {

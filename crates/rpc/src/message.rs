@@ -29,7 +29,7 @@ pub struct CallHeader {
 impl CallHeader {
     /// Reads a call's header, or works out the reply that refuses it.
     ///
-    /// The outer error means that this is no call, so that nothing can be answered.
+    /// The outer error means that the message is not a call, and so cannot be answered.
     pub fn decode(decoder: &mut Decoder<'_>) -> Result<Result<Self, ReplyHeader>, xdr::Error> {
         let xid = decoder.decode()?;
         let CallType::Call = decoder.decode()?;
@@ -54,7 +54,7 @@ impl CallHeader {
         }))
     }
 
-    /// Reads a call's header for its procedure alone, without judging the rest.
+    /// Reads a call's header for its procedure alone, without validating the rest.
     pub(crate) fn skip(decoder: &mut Decoder<'_>) -> Result<Procedure, xdr::Error> {
         let _xid_type_and_rpc_version = decoder.fixed(3 * 4)?;
         let procedure = decoder.decode()?;
@@ -78,7 +78,7 @@ impl Encode for CallHeader {
 /// All of a reply that comes before its results.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct ReplyHeader {
-    /// That of the call.
+    /// The XID of the call.
     pub xid: u32,
     /// Whether the procedure ran. Results follow only if it did.
     pub status: Result<(), Refusal>,
@@ -147,9 +147,9 @@ pub enum Refusal {
     /// RPC_MISMATCH.
     #[error("the server speaks only RPC versions {low} to {high}")]
     RpcMismatch {
-        /// The lowest RPC version that it speaks.
+        /// The lowest RPC version that the server speaks.
         low: u32,
-        /// The highest.
+        /// The highest version.
         high: u32,
     },
     /// AUTH_ERROR.
@@ -161,9 +161,9 @@ pub enum Refusal {
     /// PROG_MISMATCH.
     #[error("the server offers only versions {low} to {high}")]
     ProgramMismatch {
-        /// The lowest version of the program that it offers.
+        /// The lowest version of the program that the server offers.
         low: u32,
-        /// The highest.
+        /// The highest version.
         high: u32,
     },
     /// PROC_UNAVAIL.

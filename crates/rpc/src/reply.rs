@@ -10,7 +10,7 @@ use crate::{Error, ReplyHeader};
 /// The results of a procedure that ran.
 #[derive(Debug)]
 pub struct Reply {
-    /// With the RPC header cut off.
+    /// The reply without its RPC header.
     raw: RawReply,
     was_retransmitted: bool,
 }

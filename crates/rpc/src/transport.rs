@@ -1,4 +1,9 @@
-//! What a transport does for the client and for the server. A link lasts as long as one connection.
+//! What a transport does for the client ([`Requester`]) and for the server ([`Responder`]). TCP and
+//! RDMA implement both traits. A value of either lasts as long as one connection.
+//!
+//! A responder delivers a long call in two steps, so that the server can reserve memory before the
+//! data arrives. It first reports the call's [head](CallHead). The server then has it
+//! [fetch](Responder::fetch) the rest, or [skip](Responder::skip) it.
 
 use std::task::{Context, Poll};
 
@@ -23,7 +28,7 @@ pub(crate) trait Requester: Send {
         None
     }
 
-    /// What the RDMA provider has counted, if it does.
+    /// The RDMA provider's counters, if it keeps any.
     fn counters(&self) -> Option<Counters> {
         None
     }
@@ -31,12 +36,12 @@ pub(crate) trait Requester: Send {
     /// How many calls the server lets us have outstanding.
     fn credits(&self) -> usize;
 
-    /// How many calls may be outstanding just now.
+    /// How many calls may be outstanding at this moment, which may be fewer than the credits.
     fn window(&self) -> usize {
         self.credits()
     }
 
-    /// Queues a call, which leaves no later than when `poll_event` next finds nothing to return.
+    /// Queues a call. It is sent by the time that `poll_event` next returns `Pending`.
     fn send(&mut self, xid: u32, call: &Message, reply: &ReplySize) -> Result<(), Error>;
 
     /// Polls for the end of a call, or for a callback. An error ends the connection.
@@ -60,25 +65,28 @@ pub(crate) enum RequesterEvent {
 /// What a responder receives.
 #[derive(Debug)]
 pub(crate) enum ResponderEvent<T> {
+    /// A short call, or the start of a long one.
     Head(CallHead<T>),
+    /// A long call whose rest has been fetched.
     Whole(FetchedCall<T>),
-    /// A long call that can be answered, although only its head was kept.
+    /// A long call whose rest has been skipped. It can be answered from its head.
     Skipped(CallHead<T>),
     /// The end of a callback.
     Ended(CallOutcome),
 }
 
-/// A call for which no memory has been set aside yet.
+/// A call for which no memory has been reserved yet.
 #[derive(Debug)]
 pub(crate) struct CallHead<T> {
     /// All of a short call, or the start of a long one.
     pub(crate) head: Bytes,
-    /// Set if the call is not whole: the buffer that [`Responder::fetch`] will take for it.
+    /// For a long call, the length of the buffer that [`Responder::fetch`] will take. `None` if
+    /// `head` is the whole call.
     pub(crate) buffer_bytes: Option<usize>,
     pub(crate) reply_context: T,
 }
 
-/// A long call that has become whole.
+/// A long call that has been received in full.
 #[derive(Debug)]
 pub(crate) struct FetchedCall<T> {
     pub(crate) message: Bytes,
@@ -120,7 +128,7 @@ impl RawReply {
 /// The most that a call's results can take, so that RDMA can offer memory for them.
 #[derive(Clone, Debug)]
 pub struct ReplySize {
-    /// Of the whole reply without its bulk items.
+    /// The length of the whole reply without its bulk items.
     pub(crate) reduced_bytes: usize,
     pub(crate) bulk_bytes: SmallVec<[usize; 1]>,
     pub(crate) layout: Layout,
@@ -148,12 +156,12 @@ impl ReplySize {
         self.reduced_bytes
     }
 
-    /// The most that its bulk items can take.
+    /// The most that the reply's bulk items can take.
     pub fn bulk_bytes(&self) -> usize {
         self.bulk_bytes.iter().sum()
     }
 
-    /// Has the call use chunks that its sizes do not demand, in order to try them.
+    /// Makes the call use chunks that its sizes do not require, in order to test them.
     #[must_use]
     pub fn with_layout(mut self, layout: Layout) -> Self {
         self.layout = layout;
@@ -161,7 +169,8 @@ impl ReplySize {
     }
 }
 
-/// For each direction in which a responder waits for its peer, a count that grows with progress.
+/// For each direction, a count that grows as the peer makes progress, or `None` if the responder is
+/// not waiting for the peer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PeerProgress {
     pub(crate) calls: Option<u64>,
@@ -181,7 +190,7 @@ pub(crate) trait Responder: Send + Sized {
 
     fn pool(&self) -> &Pool;
 
-    /// Whether bulk items are best left in their files.
+    /// Whether the transport can send bulk items straight from their files, with `sendfile`.
     fn takes_files(&self) -> bool {
         false
     }
@@ -192,18 +201,19 @@ pub(crate) trait Responder: Send + Sized {
         cx: &mut Context<'_>,
     ) -> Poll<Result<ResponderEvent<Self::ReplyContext>, Error>>;
 
-    /// Takes the place of `poll_event` while no calls are wanted. It fails once the peer is gone.
+    /// Called instead of `poll_event` while the server wants no more calls. It fails once the peer
+    /// is gone.
     fn pause_receiving(&mut self, _: &mut Context<'_>) -> Result<(), Error> {
         Ok(())
     }
 
-    /// Starts to receive the rest of a call that is not whole.
+    /// Starts to receive the rest of a long call.
     fn fetch(&mut self, call: CallHead<Self::ReplyContext>, grant: MemoryGrant);
 
-    /// Starts to pass over the rest of a call that is not whole.
+    /// Starts to discard the rest of a long call.
     fn skip(&mut self, call: CallHead<Self::ReplyContext>);
 
-    /// Queues a reply, and keeps `grant` until it has left.
+    /// Queues a reply, and keeps `grant` until the reply has been sent.
     fn reply(
         &mut self,
         reply_context: Self::ReplyContext,
@@ -222,7 +232,7 @@ pub(crate) trait Responder: Send + Sized {
         false
     }
 
-    /// What the peer has yet to do its part for.
+    /// How far the peer has got with sending calls and taking replies, for detecting a stall.
     fn peer_progress(&self) -> PeerProgress;
 
     /// How many calls the peer is granted, if the transport has credits.
@@ -230,12 +240,12 @@ pub(crate) trait Responder: Send + Sized {
         None
     }
 
-    /// How many credits the calls hold that have arrived and are not answered.
+    /// How many credits are held by calls that have arrived and are not answered.
     fn credits_used(&self) -> usize {
         0
     }
 
-    /// What the RDMA provider has counted, if it does. This may take a lock.
+    /// The RDMA provider's counters, if it keeps any. This may take a lock.
     fn counters(&self) -> Option<Counters> {
         None
     }
@@ -256,8 +266,8 @@ pub(crate) trait Responder: Send + Sized {
     fn send_callback(&mut self, xid: u32, call: &Message) -> Result<(), Error>;
 }
 
-/// Keeps the files among `bulks` open until the loop's turn has ended. The last reference to one may
-/// be a reply's, and closing a file can wait for its disk.
+/// Keeps the files among `bulks` open until the loop's turn has ended, and drops them in a job. A
+/// reply may hold the last reference to a file, and closing a file can wait for its disk.
 pub(crate) fn close_files<'a>(bulks: impl Iterator<Item = &'a Bulk>) {
     let files = Vec::from_iter(bulks.filter(|it| matches!(it, Bulk::File(_))).cloned());
     if !files.is_empty() {

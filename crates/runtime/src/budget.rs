@@ -1,13 +1,13 @@
 //! Shares a fixed amount of something, such as memory or descriptors, among those who want it.
 //!
 //! The rule is the dynamic threshold by which network switches share their buffers: an account may
-//! hold as much as stays free. One that is alone gets half, two get a third each, and however many
-//! stall with all that they may have, some is left for the next. The same rule divides an account
+//! hold as much as stays free. A lone account gets half and two get a third each, and however many
+//! accounts stall at their limits, some is left for the next. The same rule divides an account
 //! among its shares. An account that holds nothing may always take one reservation, so that nobody
 //! waits for a stalled neighbour. A [`Threshold`] lets an account hold more.
 //!
-//! A user reserves all that it needs in one step. Nobody then waits while holding some, so there
-//! is no deadlock.
+//! A user reserves all that it needs in one step. No user then waits while it holds part of the
+//! budget, so there is no deadlock.
 
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -33,9 +33,9 @@ pub struct Share(Arc<Holder>);
 /// How much an account may hold: `weight` times what stays free beyond `reserved`.
 #[derive(Clone, Copy, Debug)]
 pub struct Threshold {
-    /// An account that is alone gets `weight` parts, and leaves one.
+    /// A lone account gets `weight` parts of the budget, and leaves one part free.
     pub weight: usize,
-    /// What it must leave to other accounts, even if they hold nothing.
+    /// What the account must leave to other accounts, even if they hold nothing.
     pub reserved: usize,
 }
 
@@ -75,7 +75,7 @@ impl Budget {
         Account(Holder::new(self, None, threshold))
     }
 
-    /// Counts what is in use already, whether there is room for it or not.
+    /// Accounts for an amount that is in use already, even if that exceeds the budget.
     pub fn charge(&self, amount: usize) -> Reservation {
         self.0.lock().take(&self.account().0, amount)
     }
@@ -92,7 +92,7 @@ impl Budget {
 }
 
 impl Account {
-    /// Adds a user.
+    /// Adds a user to the account.
     pub fn share(&self) -> Share {
         let account = &self.0;
         Share(Holder::new(
@@ -112,7 +112,7 @@ impl Account {
         self.0.reserve(amount)
     }
 
-    /// How much it holds, with its shares.
+    /// How much the account and its shares hold.
     pub fn used(&self) -> usize {
         self.0.used()
     }
@@ -124,8 +124,8 @@ impl Share {
         self.0.try_reserve(amount)
     }
 
-    /// Reserves `amount` as soon as that is possible. Those who ask later go first only while this
-    /// share holds its fair part of the account.
+    /// Reserves `amount` as soon as that is possible. Later requests overtake this one only while
+    /// this share is at its own limit.
     pub fn reserve(&self, amount: usize) -> Reserving {
         self.0.reserve(amount)
     }
@@ -142,7 +142,7 @@ impl Reservation {
         self.amount
     }
 
-    /// Gives back what it holds beyond `amount`.
+    /// Releases all but `amount`.
     pub fn shrink_to(&mut self, amount: usize) {
         let freed = self.amount.saturating_sub(amount);
         if freed == 0 {
@@ -177,9 +177,9 @@ impl Future for Reserving {
 #[derive(Debug)]
 struct Holder {
     budget: Budget,
-    /// Set for a share.
+    /// The account that a share belongs to; `None` for an account.
     account: Option<Arc<Holder>>,
-    /// That of the account.
+    /// The account's threshold.
     threshold: Threshold,
     /// Changes only under the budget's lock.
     used: AtomicUsize,
@@ -225,7 +225,8 @@ impl Holder {
             });
         }
         let waiters = &mut state.queue_of(self).expect("it was just added").waiters;
-        // Those who gave up may be behind one that waits for a stalled disk.
+        // Before the queue grows, remove cancelled waiters: they pile up behind a waiter that a
+        // stalled disk holds up.
         if waiters.len() == waiters.capacity() {
             waiters.retain(|waiter| !waiter.sender.is_closed());
             waiters.reserve(waiters.len());
@@ -252,7 +253,7 @@ struct BudgetState {
 struct Queue {
     account: Arc<Holder>,
     waiters: VecDeque<Waiter>,
-    /// Whether one of them waits for the account to have room, which a newcomer must not take.
+    /// Whether a waiter is blocked by the account's limit. New requests must then queue behind it.
     is_held_up: bool,
 }
 
@@ -306,7 +307,8 @@ fn serve_waiters(mut state: MutexGuard<'_, BudgetState>) {
     if state.queues.is_empty() {
         return;
     }
-    let (mut queues, mut granted) = (std::mem::take(&mut state.queues), Vec::new());
+    let mut queues = std::mem::take(&mut state.queues);
+    let mut granted = Vec::new();
     for queue in &mut queues {
         queue.is_held_up = false;
         let mut at = 0;
@@ -326,7 +328,7 @@ fn serve_waiters(mut state: MutexGuard<'_, BudgetState>) {
     }
     queues.retain(|queue| !queue.waiters.is_empty());
     state.queues = queues;
-    // A reservation that nobody takes is dropped, which takes the lock.
+    // Unlock first: if a waiter has gone, its reservation is dropped, and the drop takes the lock.
     drop(state);
     for (sender, reservation) in granted {
         _ = sender.send(reservation);

@@ -9,7 +9,7 @@ use crate::Budget;
 /// The descriptors that all servers and file systems of this process draw on.
 ///
 /// It is sized by [`descriptor_limit`] at its first use, less a margin for what is not counted:
-/// listening TCP sockets, and the program around the server.
+/// listening TCP sockets, and the program that embeds the server.
 pub fn descriptors() -> &'static Budget {
     static BUDGET: LazyLock<Budget> = LazyLock::new(|| {
         let limit = descriptor_limit();

@@ -1,19 +1,20 @@
-//! Event loops that move on without a thread that is stuck.
+//! Event loops that replace their thread if it gets stuck in a system call.
 //!
 //! Linux cannot say in advance whether a buffered write or a lookup will wait. Nearly all do not,
 //! and handing each to another thread would cost more than the system call. So a loop's own thread
 //! makes them, as *brief jobs*, between two turns of the loop:
 //!
 //! 1. A task queues a job and is suspended. That ends the turn.
-//! 2. The thread leaves tokio, and puts the runtime down where another thread can pick it up.
-//! 3. It runs the jobs, picks the runtime up again, and wakes their tasks.
+//! 2. The thread leaves tokio, and stores the runtime where another thread can take it.
+//! 3. It runs the jobs, takes the runtime back, and wakes their tasks.
 //!
 //! A monitor looks at the loops every two milliseconds while they run jobs. If it sees the same job
-//! twice, it starts a new thread for that loop. No task's stack is on the old one, so every other
-//! call goes on, even on the same connection. The old thread ends when its job returns.
+//! twice, it starts a new thread for that loop. No task's stack is on the old thread, so every
+//! other call goes on, even on the same connection. The old thread ends when its job returns.
 //!
-//! Only the monitor starts threads for a loop, so each has the credentials that the first had.
-//! Linux lets no other thread write to an RDMA device that is open (`ib_safe_file_access`).
+//! Only the monitor starts threads for a loop, so each new thread has the credentials of the first.
+//! Linux lets only a thread with the opener's credentials write to an RDMA device
+//! (`ib_safe_file_access`).
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -67,7 +68,8 @@ impl EventLoops {
             event_loop.start_thread()?;
             this.loops.push(event_loop);
         }
-        let (monitor, loops) = (this.monitor.clone(), this.loops.clone());
+        let monitor = this.monitor.clone();
+        let loops = this.loops.clone();
         let thread = thread::Builder::new().name("flitfs-monitor".to_owned());
         let thread = thread.spawn(move || monitor.run(&loops))?;
         this.monitor.thread.get_or_init(|| thread.thread().clone());
@@ -117,8 +119,9 @@ pub fn is_in_brief_job() -> bool {
     IS_LOOP_THREAD.get() && !is_event_loop()
 }
 
-/// Like [`Workers::run_brief`](crate::Workers::run_brief), for work that has no pool to go to. If it waits, it keeps a thread,
-/// so a caller should have only one such job at a time. Outside an event loop it runs at once.
+/// Like [`Workers::run_brief`](crate::Workers::run_brief), for work that has no pool to go to. Each
+/// such job that blocks costs a thread, so a caller should have only one such job at a time.
+/// Outside an event loop it runs at once.
 pub fn run_between_turns<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Job<T> {
     let (job, work) = Job::new(work);
     if let Err(work) = enqueue(work, None) {
@@ -127,7 +130,8 @@ pub fn run_between_turns<T: Send + 'static>(work: impl FnOnce() -> T + Send + 's
     job
 }
 
-/// Queues a brief job on the caller's event loop. If there is none, the work comes back.
+/// Queues a brief job on the caller's event loop. Outside an event loop, it returns the work as the
+/// error.
 pub(crate) fn enqueue(work: Work, pool: Option<&Arc<ThreadPool>>) -> Result<(), Work> {
     CURRENT.with_borrow(|current| {
         let Some(event_loop) = current else {
@@ -157,14 +161,15 @@ struct EventLoop {
 
 #[derive(Default)]
 struct LoopState {
-    /// Here between turns.
+    /// The loop's runtime, which is stored here between turns.
     runtime: Option<Runtime>,
-    /// Wakes the future that a turn runs until.
+    /// Waking this ends the current turn.
     turn: Option<Waker>,
     queue: VecDeque<(Work, Option<Arc<ThreadPool>>)>,
     /// The tasks whose jobs have ended. Waking them from inside a turn takes no system call.
     finished: Vec<Waker>,
-    /// Grows by one as a job begins and as it ends or is left behind, so it is odd during a job.
+    /// Incremented when a job begins, and when it ends or its thread is replaced, so it is odd
+    /// during a job.
     steps: u64,
     /// The pool of the job that is running.
     pool: Option<Arc<ThreadPool>>,
@@ -187,7 +192,8 @@ impl EventLoop {
         thread.spawn(move || event_loop.drive()).map(drop)
     }
 
-    /// Takes turns and runs jobs, until the loop stops or moves on without this thread.
+    /// Alternates between turns of the runtime and brief jobs, until the loop stops or this thread
+    /// is replaced.
     fn drive(self: Arc<Self>) {
         IS_LOOP_THREAD.set(true);
         let mut finished = Vec::new();
@@ -205,7 +211,7 @@ impl EventLoop {
                 return;
             }
         }
-        // What the tasks hold may queue further jobs as it is dropped, to close its files.
+        // Dropping the tasks may queue further jobs, which close their files.
         let runtime = state.runtime.take();
         MutexGuard::unlocked(&mut state, || {
             CURRENT.set(Some(self.clone()));
@@ -228,9 +234,10 @@ impl EventLoop {
         Poll::Pending
     }
 
-    /// Runs the queued jobs. Returns false if the loop has moved on without this thread.
+    /// Runs the queued jobs. Returns false if this thread has been replaced.
     fn run_jobs(&self, state: &mut MutexGuard<'_, LoopState>) -> bool {
-        let (mut sleeps, mut now) = (sys::voluntary_context_switches(), Instant::now());
+        let mut sleeps = sys::voluntary_context_switches();
+        let mut now = Instant::now();
         while let Some((work, pool)) = state.queue.pop_front() {
             if let Some(pool) = pool.as_ref().filter(|it| !it.is_quick(now)) {
                 MutexGuard::unlocked(state, || pool.brief_job_declined(work));
@@ -238,7 +245,8 @@ impl EventLoop {
             }
             state.steps += 1;
             state.pool.clone_from(&pool);
-            let (steps, began) = (state.steps, now);
+            let steps = state.steps;
+            let began = now;
             self.monitor.wake();
             let waker = MutexGuard::unlocked(state, work);
             now = Instant::now();
@@ -262,8 +270,8 @@ impl EventLoop {
         true
     }
 
-    /// Replaces the thread if it is in the job that it was in at `seen`. Returns whether the loop
-    /// has had any job since then.
+    /// Replaces the thread if it is still in the same job as at the last check, whose step count is
+    /// `seen`. Returns whether the loop has had any job since then.
     fn check(self: &Arc<Self>, seen: &mut u64) -> bool {
         let mut state = self.state.lock();
         if mem::replace(seen, state.steps) != state.steps {
@@ -298,7 +306,8 @@ impl Monitor {
                 self.is_asleep.store(false, SeqCst);
                 thread::sleep(TICK);
             } else if self.is_asleep.swap(true, SeqCst) {
-                // The flag was set before this look, so a job that the look missed wakes us.
+                // The flag was set before this check, so a job that the check missed will unpark
+                // the thread.
                 thread::park();
             }
         }
@@ -313,11 +322,12 @@ impl Monitor {
     }
 }
 
-/// Tokio's: two for epoll, an eventfd, and a socket for signals.
+/// The descriptors of a tokio runtime: two for epoll, an eventfd, and a socket for signals.
 const RUNTIME_DESCRIPTORS: usize = 4;
-/// A stuck job holds its loop up for one to two of these.
+/// The monitor's period. A stuck job holds its loop up for one to two ticks.
 const TICK: Duration = Duration::from_millis(2);
-/// No disk answers sooner, so a shorter job is not asked whether it slept.
+/// No disk answers sooner than this, so shorter jobs skip the `getrusage` that tells whether they
+/// slept.
 const SLEEP_MIN: Duration = Duration::from_micros(50);
 /// After a job has slept, its pool's jobs stay off the loops this many times as long. So a loop
 /// spends at most a twentieth of its time waiting for one disk.

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 /// The result of work that runs outside the event loop. If the work panics, so does this future.
 ///
-/// The work is done even if this is dropped.
+/// The work runs even if this future is dropped.
 pub struct Job<T>(Arc<Mutex<Outcome<T>>>);
 
 struct Outcome<T> {
@@ -18,7 +18,7 @@ struct Outcome<T> {
     waker: Option<Waker>,
 }
 
-/// The work itself. Whoever runs it wakes the waker that it returns.
+/// The closure behind a [`Job`]. Whoever runs it must wake the waker that it returns.
 pub(crate) type Work = Box<dyn FnOnce() -> Option<Waker> + Send>;
 
 impl<T: Send + 'static> Job<T> {

@@ -42,7 +42,7 @@ pub use workers::Workers;
 /// A future that a method of a trait object can return.
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
-/// Like [`Box::pin`], but the future is made in its box. A large one is then not copied there.
+/// Like [`Box::pin`], but the future is constructed in its box, which saves copying a large future.
 #[inline(always)]
 pub fn pin_in_place<F: Future>(make: impl FnOnce() -> F) -> Pin<Box<F>> {
     Box::into_pin(Box::write(Box::new_uninit(), make()))

@@ -28,7 +28,8 @@ struct Blocks {
 }
 
 impl Pool {
-    /// A pool for a process whose forked children lack the pages that a device has registered.
+    /// A pool for a process in which registered memory is marked `MADV_DONTFORK`, so that forked
+    /// children lack those pages.
     ///
     /// A child would crash on anything else that lay in such a page. So each buffer has its pages to
     /// itself, and a block, which may stay registered while idle, is freed only with the pool.
@@ -40,7 +41,8 @@ impl Pool {
     }
 
     /// A pool for one of several event loops. Short buffers are its own, so that the loops seldom
-    /// meet at a lock. Long ones are this pool's, so that idle memory does not grow with the loops.
+    /// contend for a lock. Long buffers come from `self`, so that idle memory does not grow with
+    /// the loops.
     pub fn child(&self) -> Self {
         Self(Arc::new(Blocks {
             parent: Some(self.clone()),
@@ -48,7 +50,7 @@ impl Pool {
         }))
     }
 
-    /// Whether it was made by [`Self::with_own_pages`].
+    /// Whether the pool was made by [`Self::with_own_pages`].
     pub fn has_own_pages(&self) -> bool {
         self.0.has_own_pages
     }
@@ -95,7 +97,7 @@ impl Pool {
         class.map_or(len, |class| class.bytes)
     }
 
-    /// Like [`take`](Self::take), but in a long buffer it is the byte at `offset` that starts a
+    /// Like [`take`](Self::take), but a long buffer is placed so that the byte at `offset` starts a
     /// page. Only an RDMA Read to whole pages can become TID RDMA.
     pub fn take_aligned_at(&self, len: usize, offset: usize) -> Buffer {
         let skipped = match len {
@@ -103,7 +105,8 @@ impl Pool {
             _ => offset.wrapping_neg() % PAGE_BYTES,
         };
         let mut buffer = self.take(len.saturating_add(skipped));
-        (buffer.skipped, buffer.len) = (skipped, len);
+        buffer.skipped = skipped;
+        buffer.len = len;
         buffer
     }
 
@@ -126,7 +129,7 @@ impl Pool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// A reference that does not keep it alive.
+    /// A reference that does not keep the pool alive.
     pub fn downgrade(&self) -> WeakPool {
         WeakPool(Arc::downgrade(&self.0))
     }
@@ -148,8 +151,8 @@ impl WeakPool {
 
 /// The identity of one block of a pool.
 ///
-/// A later block at the same address is unequal: it may be on other pages, so a registration of
-/// this one is no good for it.
+/// A later block at the same address compares unequal: it may be on other physical pages, so this
+/// block's registration is not valid for it.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Extent {
     serial: u64,
@@ -179,8 +182,9 @@ impl fmt::Debug for Pool {
 /// Bytes that return to their [`Pool`] when dropped.
 pub struct Buffer {
     block: Vec<u8>,
-    /// Where the aligned part of the block starts, and how far into that the buffer does.
+    /// The offset in `block` of its aligned part.
     start: usize,
+    /// The offset of the buffer in that aligned part.
     skipped: usize,
     len: usize,
     /// The pool and size class; none for a buffer too long to keep.
@@ -295,7 +299,8 @@ mod tests {
     fn a_frozen_buffer_returns_with_its_last_clone() {
         let pool = Pool::default();
         let bytes = pool.copy_from(b"first").freeze();
-        let (address, clone) = (bytes.as_ptr(), bytes.slice(1..));
+        let address = bytes.as_ptr();
+        let clone = bytes.slice(1..);
         drop(bytes);
         let other = pool.take(5);
         assert_ne!(other.as_ptr(), address);
@@ -306,7 +311,8 @@ mod tests {
     #[test]
     fn child_pools_share_only_their_long_buffers() {
         let parent = Pool::default();
-        let (one, other) = (parent.child(), parent.child());
+        let one = parent.child();
+        let other = parent.child();
         for (len, is_shared) in [(SHORT_BYTES_MAX, false), (SHORT_BYTES_MAX + 1, true)] {
             let address = one.take(len).as_ptr();
             assert_eq!(other.take(len).as_ptr() == address, is_shared);
@@ -335,10 +341,12 @@ mod tests {
 
     #[test]
     fn a_pool_with_its_own_pages_shares_none_with_the_allocator() {
-        let (pool, page) = (Pool::with_own_pages(), rustix::param::page_size());
+        let pool = Pool::with_own_pages();
+        let page = rustix::param::page_size();
         for len in [1, 513, 4097, 70_001, 1040 * KIB + 1] {
             let buffer = pool.take(len);
-            let (used, owned) = (addresses(&buffer), addresses(&buffer.block));
+            let used = addresses(&buffer);
+            let owned = addresses(&buffer.block);
             assert!(used.start.is_multiple_of(page));
             assert!(used.end.next_multiple_of(page) <= owned.end);
         }
@@ -348,7 +356,8 @@ mod tests {
 
     #[test]
     fn a_block_is_recognised_by_any_part_of_it_for_as_long_as_the_pool_keeps_it() {
-        let (pool, len) = (Pool::default(), CLASSES[3].bytes);
+        let pool = Pool::default();
+        let len = CLASSES[3].bytes;
         let buffer = pool.take(len);
         let whole = addresses(&buffer);
         let extent = pool.extent_of(&whole).unwrap();

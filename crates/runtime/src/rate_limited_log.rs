@@ -112,7 +112,8 @@ mod tests {
 
     #[test]
     fn by_default_one_line_is_logged_in_each_interval() {
-        let (log, now) = (RateLimitedLog::new(INTERVAL), Instant::now());
+        let log = RateLimitedLog::new(INTERVAL);
+        let now = Instant::now();
         assert_eq!(log.admit(now, None, "first").unwrap(), "first");
         assert_eq!(log.admit(now + INTERVAL / 2, None, "second"), None);
         assert_eq!(log.admit(now + INTERVAL, None, "third").unwrap(), "third");
@@ -130,7 +131,8 @@ mod tests {
 
     #[test]
     fn a_repeated_line_is_logged_once_and_leaves_room_for_others() {
-        let (log, now) = (log_with_burst(), Instant::now());
+        let log = log_with_burst();
+        let now = Instant::now();
         let logged = (0..100).filter_map(|_| log.admit(now, host(1), "same"));
         assert_eq!(logged.count(), 1);
         assert!(log.admit(now, host(1), "other").is_some());
@@ -138,7 +140,8 @@ mod tests {
 
     #[test]
     fn a_host_that_causes_many_different_lines_leaves_room_for_other_hosts() {
-        let (log, now) = (log_with_burst(), Instant::now());
+        let log = log_with_burst();
+        let now = Instant::now();
         let logged = (0..100).filter_map(|port| log.admit(now, host(1), port));
         assert_eq!(logged.count(), 5);
         assert!(log.admit(now, host(2), "other").is_some());

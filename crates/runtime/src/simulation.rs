@@ -14,7 +14,7 @@ pub fn confine_to_this_thread(lag: fn() -> Duration) {
     LAG.set(Some(lag));
 }
 
-/// How long jobs are to wait, if this thread is confined.
+/// The function that gives each job's delay, if this thread is confined.
 pub(crate) fn lag() -> Option<fn() -> Duration> {
     LAG.get()
 }

@@ -1,4 +1,4 @@
-//! The one system call that `rustix` lacks.
+//! `getrusage`, which `rustix` lacks.
 
 #![allow(unsafe_code)]
 

@@ -27,9 +27,9 @@ struct PoolState {
     busy: usize,
     /// Brief jobs that are waiting for an event loop or running on one.
     brief: usize,
-    /// Those of them that their loop has moved on without.
+    /// The brief jobs that are stuck, and whose loops have moved to another thread.
     stuck: usize,
-    /// Until then, brief jobs go to the threads too.
+    /// Until this time, brief jobs go to the pool's threads too.
     slow_until: Option<Instant>,
 }
 

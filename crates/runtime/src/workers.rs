@@ -10,8 +10,9 @@ use crate::thread_pool::ThreadPool;
 
 /// Threads that start when they are needed and end when they are idle. Clones share them.
 ///
-/// Whatever can stall by itself, such as a file system, should have a pool of its own. Jobs begin in
-/// the order in which they are given. A new thread has the credentials of the one that gave the job.
+/// Whatever can stall by itself, such as a file system, should have a pool of its own. Jobs begin
+/// in the order in which they are submitted. A new thread has the credentials of the thread that
+/// submitted the job.
 #[derive(Clone)]
 pub struct Workers(Arc<ThreadPool>);
 
@@ -30,9 +31,9 @@ impl Workers {
 
     /// Runs `work`, which can wait but seldom does, without handing it to another thread.
     ///
-    /// The thread of the calling event loop does it between two turns, and is replaced if it gets
-    /// stuck. For a while after a brief job has slept, and outside an event loop, this is the same
-    /// as [`Self::run`]. `work` must not change its thread's credentials.
+    /// The thread of the calling event loop runs `work` between two turns of the loop, and is
+    /// replaced if it gets stuck. For a while after a brief job has slept, and outside an event
+    /// loop, this is the same as [`Self::run`]. `work` must not change its thread's credentials.
     pub fn run_brief<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,
@@ -49,7 +50,7 @@ impl Workers {
         drop(self.run_brief(work));
     }
 
-    /// Blocks until every job has ended, or for `timeout`. Returns whether they have.
+    /// Blocks until every job has ended, or for `timeout`. Returns whether all have ended.
     pub fn wait_until_idle(&self, timeout: Duration) -> bool {
         self.0.wait_until_idle(timeout)
     }

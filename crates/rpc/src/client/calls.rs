@@ -60,18 +60,18 @@ impl ConnectionStatus {
 /// The calls of one client, and the record of how its server has been answering.
 pub(super) struct CallTable {
     requests: mpsc::Receiver<Request>,
-    /// Taken from `requests`, and not sent on this connection.
+    /// The calls that were taken from `requests`, and have not been sent on this connection.
     unsent: VecDeque<Pending>,
     sent: HashMap<u32, Pending>,
     ping: Option<Ping>,
     calls_max: usize,
     last_sequence: u64,
-    /// The turn of the oldest call that this connection has answered.
+    /// The sequence number of the oldest call that this connection has answered.
     oldest_answered: u64,
     timeout: Duration,
     checks: Interval,
     pub(super) suspensions: SuspensionDetector,
-    /// The last reply, or when waiting began if that was later.
+    /// The time of the last reply, or when waiting began if that was later.
     silent_since: Instant,
     /// Connections and attempts that failed since the last reply.
     failures: u32,
@@ -83,13 +83,14 @@ pub(super) struct CallTable {
 
 struct Pending {
     request: Request,
-    /// Its place in the order in which calls were made.
+    /// Numbers the calls in the order in which they were made.
     sequence: u64,
     sent_at: Instant,
     transmissions: u32,
-    /// Connections that answered other calls, but no older one, and broke while this one was out.
+    /// How many connections broke while this call was outstanding, having answered other calls but
+    /// no older one.
     breakages: u32,
-    /// How often it has outlasted its patience while the server answered others.
+    /// How often its [`retransmit_timeout`] has expired while the server answered other calls.
     delays: u32,
 }
 
@@ -97,7 +98,8 @@ struct Pending {
 struct Ping {
     xid: u32,
     sent_at: Instant,
-    /// Only an answer to one that followed the calls shows that they got through.
+    /// Whether it was sent after the outstanding calls. Only then does its reply show that they got
+    /// through.
     follows_calls: bool,
 }
 
@@ -135,7 +137,8 @@ impl CallTable {
         &mut self,
         requester: &mut R,
     ) -> Result<Infallible, Error> {
-        let (mut spin, mut last_sequence) = (R::SPIN, self.last_sequence);
+        let mut spin = R::SPIN;
+        let mut last_sequence = self.last_sequence;
         self.status
             .credits
             .store(requester.credits(), Ordering::Relaxed);
@@ -147,9 +150,10 @@ impl CallTable {
                 let _ = self.poll_exchange(cx, requester)?;
                 let has_called =
                     mem::replace(&mut last_sequence, self.last_sequence) != self.last_sequence;
-                match !self.sent.is_empty() && spin.polls_while_idle(has_called) {
-                    true => Poll::Ready(Ok::<_, Error>(())),
-                    false => Poll::Pending,
+                if !self.sent.is_empty() && spin.polls_while_idle(has_called) {
+                    Poll::Ready(Ok::<_, Error>(()))
+                } else {
+                    Poll::Pending
                 }
             })
             .await?;
@@ -157,8 +161,9 @@ impl CallTable {
         }
     }
 
-    /// Such a call would take a new connection's only credit, and so hold up every other. Against a
-    /// server that has only ever hung up on us, it is the calls themselves that must be tried.
+    /// Whether the next call is a retransmission, which may be slow. It would take a new
+    /// connection's only credit and hold up every other call, so a NULL call goes first to get more
+    /// credits. But if the server has only ever hung up on us, the calls themselves must be tried.
     fn may_repeat_slow_call(&self) -> bool {
         let is_repeat = |call: &Pending| call.transmissions > 0;
         let may_be_alive = self.was_ever_answered || self.last_failure.is_none();
@@ -266,20 +271,26 @@ impl CallTable {
 
     fn note_answer(&mut self) {
         self.silent_since = Instant::now();
-        (self.failures, self.last_failure, self.was_ever_answered) = (0, None, true);
+        self.failures = 0;
+        self.last_failure = None;
+        self.was_ever_answered = true;
     }
 
-    /// Asks a quiet server for a sign of life. Gives the connection up if it is silent, or has
-    /// passed one call over for too long.
+    /// Sends a NULL call to a quiet server. Gives the connection up if the server stays silent, or
+    /// has left one call unanswered for too long.
     fn check_timeouts(&mut self, requester: &mut impl Requester) -> Result<(), Error> {
         self.discount_suspension();
-        let mut oldest = (self.ping.as_ref()).map_or(Duration::ZERO, |ping| ping.sent_at.elapsed());
+        let mut oldest = self
+            .ping
+            .as_ref()
+            .map_or(Duration::ZERO, |ping| ping.sent_at.elapsed());
         let mut is_delayed = false;
         for call in self.sent.values_mut() {
             let waited = call.sent_at.elapsed();
             oldest = oldest.max(waited);
             if waited >= retransmit_timeout(self.timeout, call.delays) {
-                (call.delays, is_delayed) = (call.delays + 1, true);
+                call.delays = call.delays + 1;
+                is_delayed = true;
             }
         }
         let silence = self.silent_since.elapsed();
@@ -299,8 +310,9 @@ impl CallTable {
         Ok(())
     }
 
-    /// Moves the start of each wait forward by the time in which this process did not run. An idle
-    /// time looks the same, but no wait is older than its end.
+    /// Moves the start of each wait forward by the time in which this process did not run. A time
+    /// without calls looks like a suspension too, which is harmless because no start is moved past
+    /// the present.
     pub(super) fn discount_suspension(&mut self) {
         let Some(suspended) = self.suspensions.check() else {
             return;
@@ -334,7 +346,7 @@ impl CallTable {
         requester.send(header.xid, &header.to_message(), &ReplySize::new(0))
     }
 
-    /// Puts the unanswered calls back in line, except those that no new connection would help.
+    /// Queues the unanswered calls again, and fails those that no new connection would help.
     pub(super) fn requeue(&mut self, error: Error) {
         self.discount_suspension();
         let is_silence = matches!(error, Error::TimedOut { .. });
@@ -350,7 +362,7 @@ impl CallTable {
         let mut calls: Vec<_> = self.sent.drain().map(|(_, call)| call).collect();
         calls.sort_by_key(|call| call.sequence);
         for mut call in calls.into_iter().rev() {
-            // A call is not to blame while the line before it gets shorter.
+            // A call is not blamed for the breakage as long as older calls are being answered.
             call.breakages += u32::from(answered_others && call.sequence < oldest_answered);
             if is_refused || call.breakages >= BREAKAGES_MAX {
                 call.request.end(Err(Error::Dropped(error.clone())));
@@ -421,13 +433,15 @@ pub fn slow_call_timeout(timeout: Duration) -> Duration {
     retransmit_timeout(timeout, DELAYS_MAX) - retransmit_timeout(timeout, 0)
 }
 
-/// How long a call may be out on one connection while the server answers others. A server may drop
-/// a call, but sending it again may also start slow work anew, so each wait is twice the last.
+/// How long a call may be outstanding on one connection while the server answers others. A server
+/// may drop a call, but sending it again may also start slow work anew, so each wait is twice the
+/// last.
 fn retransmit_timeout(timeout: Duration, delays: u32) -> Duration {
     timeout.max(RETRANSMIT_TIMEOUT_MIN) * (1 << delays)
 }
 
-/// Replies after which their callers get a turn, so that they keep the server supplied with calls.
+/// After this many bytes of replies the driver yields, so that callers can keep the server supplied
+/// with calls.
 const TURN_BYTES: usize = 256 * 1024;
 const CHECKS_PER_TIMEOUT: u32 = 12;
 const TIMEOUT_MIN: Duration = Duration::from_millis(12);
@@ -437,7 +451,7 @@ const RETRANSMIT_TIMEOUT_MIN: Duration = Duration::from_secs(60);
 const DELAYS_MAX: u32 = 4;
 const PAUSE_MIN: Duration = Duration::from_millis(10);
 const PAUSE_MAX: Duration = Duration::from_secs(1);
-/// A call that is out on this many broken connections is taken to be what breaks them.
+/// A call that was outstanding on this many broken connections is taken to be the cause.
 const BREAKAGES_MAX: u32 = 16;
 /// A server that ends this many connections before its first reply is taken to refuse us.
 const REFUSAL_FAILURES: u32 = 3;

@@ -18,7 +18,7 @@ use crate::rpcrdma::{Padding, RdmaRequester, private_data};
 use crate::tcp::TcpEndpoint;
 use crate::transport::Requester;
 
-/// Connects to one server, again and again.
+/// Makes each of the connections to one server.
 pub(super) trait Connector: Send + 'static {
     type Requester: Requester;
 
@@ -81,7 +81,8 @@ pub(super) struct TcpConnector {
     addr: SocketAddr,
     timeout: Duration,
     pool: Pool,
-    /// That of the last connection. Linux's reply cache knows a client by its port, too.
+    /// The source port of the last connection. It is reused, because Linux's reply cache identifies
+    /// a client by its port as well as its address.
     source_port: Option<u16>,
 }
 

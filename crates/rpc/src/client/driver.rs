@@ -18,7 +18,7 @@ use crate::transport::Requester;
 /// What a client tells its driver.
 pub(super) enum Command {
     Stop,
-    /// It is given at most once.
+    /// Switch from RDMA to TCP. This is sent at most once.
     UseTcp(TcpConnector),
     Reconnect,
     Count(oneshot::Sender<Option<Counters>>),
@@ -45,7 +45,8 @@ impl<C: Connector> Driver<C> {
         }
     }
 
-    /// Works until `commands` has a stop or no sender, and drops it when the connection is closed.
+    /// Runs until it is told to stop or the client is dropped. It drops `commands` only once the
+    /// connection is closed, which is what [`Client::close`](super::Client::close) waits for.
     pub(super) async fn run(mut self, mut commands: mpsc::Receiver<Command>) {
         let Some(Command::UseTcp(connector)) = self.work_until_command(&mut commands).await else {
             return self.close().await;

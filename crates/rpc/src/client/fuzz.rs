@@ -14,7 +14,7 @@ use super::{Client, Config};
 use crate::Error;
 use crate::transport::{CallOutcome, RawReply, ReplySize, Requester, RequesterEvent};
 
-/// Makes a whole reply of a whole call, or breaks the connection.
+/// Returns the reply to a call, or `None` to break the connection.
 type Answerer = Box<dyn FnMut(&Bytes) -> Option<Bytes>>;
 
 thread_local!(static ANSWERER: RefCell<Answerer> = RefCell::new(Box::new(|_| None)));

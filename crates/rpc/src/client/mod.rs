@@ -35,7 +35,7 @@ use calls::{ConnectionStatus, Request};
 use connect::{Connector, RdmaConnector, TcpConnector, UnixConnector};
 use driver::{Command, Driver};
 
-/// A connection to one server that mends itself.
+/// A connection to one server, which reconnects by itself.
 ///
 /// When the connection breaks or stays silent, the client makes a new one and sends the unanswered
 /// calls again under the same XIDs. Clones share the connection, which ends with the last of them.
@@ -45,7 +45,7 @@ pub struct Client(Arc<DriverHandle>);
 #[derive(Debug)]
 struct DriverHandle {
     requests: mpsc::Sender<Request>,
-    /// The driver stops when this is dropped, too.
+    /// Dropping this sender stops the driver too.
     commands: mpsc::Sender<Command>,
     counting: tokio::sync::Mutex<()>,
     has_switched_to_tcp: AtomicBool,
@@ -170,7 +170,7 @@ impl Client {
         }
     }
 
-    /// Gives up RDMA for good, and goes on at the same server's TCP address. Unanswered calls are
+    /// Gives up RDMA for good, and continues at the same server's TCP address. Unanswered calls are
     /// sent again there, as after any broken connection. Only `config`'s `connect_timeout` is used.
     pub fn switch_to_tcp(&self, addr: SocketAddr, config: &Config) {
         if !self.0.has_switched_to_tcp.swap(true, Ordering::Relaxed) {
@@ -185,7 +185,7 @@ impl Client {
         self.0.has_privileged_port
     }
 
-    /// The terms of the first connection, if it was over RDMA.
+    /// What the first connection negotiated, if it was over RDMA.
     pub fn negotiated(&self) -> Option<Negotiated> {
         self.0.negotiated
     }
@@ -195,7 +195,8 @@ impl Client {
         self.0.callback_bytes_max
     }
 
-    /// How many connections have been made. What was bound to one is lost with it.
+    /// How many connections have been made. When this changes, whatever the server had bound to the
+    /// old connection, such as a backchannel, is lost.
     pub fn connections(&self) -> watch::Receiver<u64> {
         self.0.status.connections.subscribe()
     }
@@ -205,10 +206,10 @@ impl Client {
         self.0.status.credits.load(Ordering::Relaxed)
     }
 
-    /// What the RDMA provider has counted on the present connection, if it counts. Between two
-    /// connections all is zero.
+    /// The RDMA provider's counters for the present connection, if it keeps any. Between two
+    /// connections they are all zero.
     pub async fn counters(&self) -> Option<rdma::Counters> {
-        // One question at a time leaves room in the channel for the other orders.
+        // One query at a time leaves room in the channel for the other commands.
         let _only_query = self.0.counting.lock().await;
         let (sender, counters) = oneshot::channel();
         self.0.commands.send(Command::Count(sender)).await.ok()?;
@@ -243,9 +244,9 @@ pub struct Config {
     /// How long one attempt to connect may take.
     pub connect_timeout: Duration,
     /// How long the server may be silent before calls fail. The client reconnects and retransmits
-    /// after each third of this. A slow call is no silence while the server answers NULL calls: it
-    /// is waited for 15 times as long, and at least 15 minutes. Time in which this process is
-    /// suspended does not count.
+    /// after each third of this. While the server answers NULL calls, a slow call is waited for 15
+    /// times as long, and at least 15 minutes. Time in which this process is suspended does not
+    /// count.
     pub timeout: Duration,
     /// When RDMA chunks include XDR padding.
     pub padding: Padding,
@@ -270,5 +271,5 @@ impl Default for Config {
     }
 }
 
-/// Calls that wait for the connection's window; further callers wait to join them.
+/// How many calls may queue for the connection's window. Further callers wait to join the queue.
 const REQUESTS_QUEUED_MAX: usize = 256;

@@ -1,4 +1,4 @@
-//! Tells the time in which this process did not run from the time that it spent waiting.
+//! Distinguishes the time in which this process was suspended from the time that it spent waiting.
 //!
 //! The monotonic clock goes on while a process is stopped, as by Ctrl-Z or a debugger. The server's
 //! reply may then be waiting in the socket, so that time must not count against the server.
@@ -30,7 +30,8 @@ impl SuspensionDetector {
 
     /// How long the process was suspended since the last check, if it was.
     pub(super) fn check(&mut self) -> Option<Duration> {
-        let (due, now) = (self.next_check(), Instant::now());
+        let due = self.next_check();
+        let now = Instant::now();
         self.last_check = now;
         Some(now - due).filter(|&delay| delay > self.period)
     }
@@ -41,7 +42,8 @@ impl SuspensionDetector {
 pub(super) async fn connect<C: Connector>(connector: &mut C) -> Result<C::Requester, Error> {
     loop {
         let mut detector = SuspensionDetector::new(CHECK_PERIOD);
-        let (mut running, mut was_suspended) = (pin!(connector.connect()), false);
+        let mut running = pin!(connector.connect());
+        let mut was_suspended = false;
         let result = loop {
             let finished = timeout(CHECK_PERIOD, &mut running).await;
             was_suspended |= detector.check().is_some();

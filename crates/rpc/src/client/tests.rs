@@ -9,7 +9,7 @@ use super::*;
 use crate::ReplyHeader;
 use crate::rpcrdma::{Body, ChunkLists, Header, RdmaRequester, private_data};
 
-/// Hands the far end of each new connection to the test, and fails once that stops listening.
+/// Hands the far end of each new connection to the test, and fails once the test stops listening.
 struct PairConnector(mpsc::UnboundedSender<Connection>);
 
 impl Connector for PairConnector {
@@ -37,14 +37,12 @@ async fn start() -> (Client, mpsc::UnboundedReceiver<Connection>) {
 }
 
 fn call(client: &Client) -> JoinHandle<Result<Reply, Error>> {
-    let (client, procedure) = (
-        client.clone(),
-        Procedure {
-            program: 1,
-            version: 1,
-            number: 1,
-        },
-    );
+    let client = client.clone();
+    let procedure = Procedure {
+        program: 1,
+        version: 1,
+        number: 1,
+    };
     tokio::spawn(async move {
         client
             .call(procedure, &Credential::None, &(), ReplySize::new(0))
@@ -118,7 +116,8 @@ async fn credits_start_at_one_on_every_connection_and_calls_keep_their_xids_and_
 #[tokio::test(start_paused = true)]
 async fn a_silent_server_gets_one_call_per_connection_until_the_timeout() {
     let (client, mut connections) = start().await;
-    let (began, calls) = (Instant::now(), [call(&client), call(&client)]);
+    let began = Instant::now();
+    let calls = [call(&client), call(&client)];
     for call in calls {
         assert!(matches!(
             call.await.unwrap(),
@@ -157,7 +156,8 @@ async fn lone_call(timeout: u64, delay: u64) -> (Result<Reply, Error>, u64, usiz
     let mut transmissions = 0;
     let serve = async {
         while let Some(mut server) = connections.recv().await {
-            let (mut slow, mut due) = (0, Instant::now() + Duration::from_secs(1 << 20));
+            let mut slow = 0;
+            let mut due = Instant::now() + Duration::from_secs(1 << 20);
             loop {
                 match timeout_at(due, server.completion()).await {
                     Err(_) => {
@@ -169,7 +169,8 @@ async fn lone_call(timeout: u64, delay: u64) -> (Result<Reply, Error>, u64, usiz
                         if call[20..24] == [0; 4] {
                             answer(&mut server, xid, 2);
                         } else {
-                            (slow, due) = (xid, Instant::now() + Duration::from_secs(delay));
+                            slow = xid;
+                            due = Instant::now() + Duration::from_secs(delay);
                             transmissions += 1;
                         }
                     }
@@ -214,7 +215,8 @@ async fn a_server_that_stays_away_is_reported_with_the_last_cause() {
 #[tokio::test(start_paused = true)]
 async fn a_server_that_only_ever_hangs_up_is_reported_at_once() {
     let (client, mut connections) = start().await;
-    let (began, call) = (Instant::now(), call(&client));
+    let began = Instant::now();
+    let call = call(&client);
     for _ in 0..3 {
         arrivals(&mut connections.recv().await.unwrap()).await;
     }
@@ -322,7 +324,8 @@ async fn a_suspension_while_connecting_or_reconnecting_is_no_failure() {
         tokio::time::sleep(Duration::from_millis(100)).await;
         suspend().await;
     };
-    let (connector, config) = (SlowConnector(PairConnector(sender)), Config::default());
+    let connector = SlowConnector(PairConnector(sender));
+    let config = Config::default();
     let (client, ()) = tokio::join!(Client::start(connector, &config), suspend_soon());
     let client = client.unwrap();
 

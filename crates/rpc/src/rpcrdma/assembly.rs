@@ -19,12 +19,13 @@ use crate::MESSAGE_BYTES_MAX;
 use crate::error::RdmaErrorCode;
 use crate::transport::HEAD_BYTES;
 
-/// A Read list that makes sense.
+/// A Read list that has been validated.
 #[derive(Debug)]
 pub(super) struct ReadPlan {
-    /// The start of the base: all of it if it came inline, and else what has been read of it.
+    /// The start of the base: all of it if it came inline, and otherwise the part that has been
+    /// read.
     known: Bytes,
-    /// In order of position.
+    /// The Read list, sorted by position.
     list: Vec<ReadSegment>,
     base_bytes: usize,
     call_bytes: usize,
@@ -44,7 +45,8 @@ impl ReadPlan {
             None if !zero.is_empty() => chunk_bytes(zero),
             _ => return Err(RdmaErrorCode::Chunk),
         };
-        let (mut at, mut base_left) = (0, base_bytes);
+        let mut at = 0;
+        let mut base_left = base_bytes;
         for chunk in chunks(placed) {
             let position = chunk[0].position as usize;
             let is_valid = |&gap: &usize| position.is_multiple_of(4) && gap <= base_left;
@@ -64,7 +66,8 @@ impl ReadPlan {
         })
     }
 
-    /// What [`Self::assemble`] takes from the pool, which may skip up to a page.
+    /// The memory that [`Self::assemble`] takes from the pool, including up to a page that is
+    /// skipped for alignment.
     pub(super) fn buffer_bytes(&self) -> usize {
         self.call_bytes + PAGE_BYTES
     }
@@ -75,7 +78,7 @@ impl ReadPlan {
         self.known.slice(..len.min(self.known.len()))
     }
 
-    /// The Reads of the head, if that lies in a position-zero chunk.
+    /// The RDMA Reads that fetch the Call's head, if the head lies in a position-zero chunk.
     pub(super) fn assemble_head(&self, pool: &Pool) -> Option<Assembly> {
         let len = self.base_bytes.min(HEAD_BYTES);
         (self.known.len() < len).then(|| {
@@ -85,7 +88,8 @@ impl ReadPlan {
         })
     }
 
-    /// Takes what those Reads brought. It is not read again, since the peer could change it.
+    /// Stores the head that [`Self::assemble_head`] fetched. The head is not read again, since the
+    /// peer could have changed it.
     pub(super) fn set_head(&mut self, head: Bytes) {
         self.known = head;
     }
@@ -94,13 +98,16 @@ impl ReadPlan {
         let buffer = pool.take_aligned_at(self.call_bytes, self.bulk_position().unwrap_or(0));
         let mut assembly = Assembly::new(buffer);
         let (zero, placed) = split(&self.list);
-        let (mut at, mut base_used) = (0, 0);
+        let mut at = 0;
+        let mut base_used = 0;
         for chunk in chunks(placed) {
-            let (position, len) = (chunk[0].position as usize, chunk_bytes(chunk));
+            let position = chunk[0].position as usize;
+            let len = chunk_bytes(chunk);
             let gap = position - at;
             assembly.place_base(at, &self.known, zero, base_used..base_used + gap);
             assembly.pull(position, chunk, 0..len);
-            (at, base_used) = (position + padded(len), base_used + gap);
+            at = position + padded(len);
+            base_used = base_used + gap;
             assembly.buffer[position + len..at].copy_from_slice(padding(len));
         }
         assembly.place_base(at, &self.known, zero, base_used..self.base_bytes);
@@ -121,11 +128,14 @@ pub(super) struct Assembly {
 
 impl Assembly {
     fn new(buffer: Buffer) -> Self {
-        let reads = Vec::new();
-        Self { buffer, reads }
+        Self {
+            buffer,
+            reads: Vec::new(),
+        }
     }
 
-    /// Puts `range` of the base at `at`, from `known` as far as that goes, and then from `zero`.
+    /// Puts `range` of the base at offset `at`. It copies what `known` holds, and plans to read the
+    /// rest from the position-zero chunk `zero`.
     fn place_base(&mut self, at: usize, known: &[u8], zero: &[ReadSegment], range: Range<usize>) {
         let local = &known[range.start.min(known.len())..range.end.min(known.len())];
         self.buffer[at..][..local.len()].copy_from_slice(local);
@@ -137,7 +147,8 @@ impl Assembly {
         let mut start = 0;
         for ReadSegment { segment, .. } in chunk {
             let end = start + segment.len as usize;
-            let (from, to) = (range.start.max(start), range.end.min(end));
+            let from = range.start.max(start);
+            let to = range.end.min(end);
             if from < to {
                 let addr = segment.addr.wrapping_add((from - start) as u64);
                 let part = Segment {

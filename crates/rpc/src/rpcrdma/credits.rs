@@ -14,12 +14,14 @@ impl Credits {
     pub(super) const REQUESTED: u32 = 128;
     /// The most that our responder grants, and has Receives posted for.
     pub(super) const GRANTED: u32 = 64;
-    /// Of the reverse direction: what our server asks for and our client grants (RFC 8167 §4.1).
+    /// The credits of the reverse direction, which our server asks for and our client grants
+    /// (RFC 8167 §4.1).
     pub(super) const REVERSE: u32 = 8;
     /// All that a new connection may assume (RFC 8166 §3.3.3).
     pub(super) const INITIAL: Self = Self(1);
 
-    /// The credits after a Reply that grants `grant`. None at all would stall the connection for good.
+    /// The credits after a Reply that grants `grant`. A grant of 0 counts as 1, since it would
+    /// stall the connection for good.
     pub(super) fn granted(grant: u32) -> Self {
         Self(grant.clamp(1, Self::REQUESTED))
     }
@@ -32,8 +34,8 @@ impl Credits {
 /// Divides a server's memory for Sends among its connections.
 ///
 /// A Send that has a credit must be taken, however long its Call then waits. A lower grant travels
-/// only in a Reply, and a connection whose Calls all wait gets none. So grants fall as connections
-/// come, and not once memory is short.
+/// only in a Reply, and a connection whose Calls are all waiting gets no Reply. So grants must fall
+/// as connections arrive: once memory is short, it is too late.
 #[derive(Debug)]
 pub(crate) struct CreditPool {
     sends_max: usize,
@@ -54,11 +56,11 @@ impl CreditPool {
     }
 }
 
-/// One connection's place in a [`CreditPool`].
+/// One connection's share of a [`CreditPool`].
 pub(super) struct CreditShare(Arc<CreditPool>);
 
 impl CreditShare {
-    /// What to grant now.
+    /// How many credits to grant now.
     pub(super) fn grant(&self) -> u32 {
         let even_share = self.0.sends_max / self.0.connections.load(Relaxed);
         even_share.clamp(GRANT_MIN, Credits::GRANTED as usize) as u32

@@ -10,7 +10,7 @@ use crate::error::RdmaErrorCode;
 /// What precedes the RPC message in a Send.
 #[derive(Clone, Debug, Eq, PartialEq)]
 pub struct Header {
-    /// That of the RPC message.
+    /// The XID of the RPC message.
     pub xid: u32,
     /// In a Call, the credits asked for; in a Reply, those granted.
     pub credits: u32,
@@ -26,7 +26,9 @@ impl Header {
     pub fn parse(send: &Bytes) -> Result<(Self, Bytes), HeaderError> {
         let mut decoder = Decoder::new(send);
         let mut word = || decoder.decode::<u32>().map_err(|_| HeaderError::Runt);
-        let (xid, version, credits) = (word()?, word()?, word()?);
+        let xid = word()?;
+        let version = word()?;
+        let credits = word()?;
         if version != VERSION {
             return Err(HeaderError::Version { xid, version });
         }
@@ -96,7 +98,11 @@ impl ChunkLists {
     /// Every segment of every list.
     pub(super) fn segments(&self) -> impl Iterator<Item = &Segment> {
         let chunks = self.writes.0.iter().chain(&self.reply);
-        (self.reads.0.iter().map(|read| &read.segment)).chain(chunks.flat_map(|chunk| &chunk.0))
+        self.reads
+            .0
+            .iter()
+            .map(|read| &read.segment)
+            .chain(chunks.flat_map(|chunk| &chunk.0))
     }
 }
 
@@ -178,24 +184,24 @@ fn decode_segment(decoder: &mut Decoder<'_>) -> Result<Segment, xdr::Error> {
 /// Why a Send does not start with a header.
 #[derive(Clone, Copy, Debug, Eq, PartialEq, thiserror::Error)]
 pub enum HeaderError {
-    /// It is too short to say which call it belongs to.
+    /// The Send is too short to say which call it belongs to.
     #[error("too short for an RPC-over-RDMA header")]
     Runt,
-    /// It is of another version.
+    /// The header has another version.
     #[error("RPC-over-RDMA version {version}")]
     Version {
-        /// The call that it belongs to.
+        /// The XID in the header.
         xid: u32,
-        /// Its version.
+        /// The version in the header.
         version: u32,
     },
-    /// It is an RDMA_DONE, which a receiver drops (RFC 8166 §4.6.2).
+    /// The message is an RDMA_DONE, which a receiver drops (RFC 8166 §4.6.2).
     #[error("the retired RDMA_DONE")]
     Retired,
-    /// Its type or its chunk lists make no sense.
+    /// The header's type or chunk lists are invalid.
     #[error("malformed RPC-over-RDMA header: {cause}")]
     Malformed {
-        /// The call that it belongs to.
+        /// The XID in the header.
         xid: u32,
         /// What is wrong.
         cause: xdr::Error,

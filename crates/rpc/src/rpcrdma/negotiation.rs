@@ -5,24 +5,24 @@ use flitfs_rdma::Connection;
 /// When a requester includes XDR round-up padding in chunks (RFC 8166 §3.4.5.2, §3.4.6.2).
 #[derive(Clone, Copy, Debug, Default, Eq, PartialEq)]
 pub enum Padding {
-    /// Unless the server sent valid private data. Some servers that predate it, Solaris above all,
-    /// mishandle chunks without padding; none that sends it does.
+    /// Pad unless the server sent valid private data. Some servers that predate RFC 8797, Solaris
+    /// above all, mishandle chunks without padding; no server that sends private data does.
     #[default]
     Auto,
-    /// On every connection.
+    /// Pad on every connection.
     Always,
 }
 
-/// The terms of one connection, as seen from our end.
+/// The negotiated parameters of one connection, as seen from our end.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(super) struct ConnectionParams {
     /// The inline threshold of what we send, transport header included.
     pub(super) send_bytes: usize,
-    /// That of what the peer sends.
+    /// The inline threshold of what the peer sends.
     pub(super) receive_bytes: usize,
     /// Whether the peer lets us invalidate its keys.
     pub(super) may_invalidate: bool,
-    /// Whether the peer stated these terms, or they are the defaults.
+    /// Whether the peer sent valid private data. If not, the other fields have their defaults.
     pub(super) has_private_data: bool,
 }
 
@@ -49,8 +49,8 @@ impl ConnectionParams {
     }
 }
 
-/// What we state when we connect or accept. A requester must not invite remote invalidation
-/// unless its keys allow it: nfsd would try, and that ends the connection.
+/// The private data that we send when we connect or accept. A requester must not invite remote
+/// invalidation unless its keys allow it: nfsd would try, and that ends the connection.
 pub(crate) const fn private_data(remote_invalidation: bool) -> [u8; 8] {
     let [a, b, c, d] = IDENTIFIER;
     let size = (INLINE_BYTES_MAX / SIZE_UNIT_BYTES - 1) as u8;

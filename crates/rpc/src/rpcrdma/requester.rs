@@ -3,7 +3,7 @@
 //! A call's memory is exposed from just before its Send until its Reply arrives. Then every key is
 //! revoked, and only after that is the Reply read, so the server cannot change what the caller sees
 //! (RFC 8166 §8.1.3). Nothing here outlives the connection: after a reconnect the client sends the
-//! same messages to a new requester, which has new keys, new terms and one credit.
+//! same messages to a new requester, which has new keys, new inline thresholds and one credit.
 
 use std::collections::HashMap;
 use std::task::{Context, Poll, ready};
@@ -32,7 +32,7 @@ pub(crate) struct RdmaRequester {
     path_mtu: Option<usize>,
     credits: Credits,
     calls: HashMap<u32, OutstandingCall>,
-    /// Answers to callbacks whose Sends have not completed.
+    /// How many replies to callbacks have Sends that have not completed.
     reverse_sends: usize,
 }
 
@@ -48,7 +48,8 @@ struct Revoking {
     inline: Bytes,
     send_bytes: usize,
     keys_left: usize,
-    /// Of the Write chunks and then the Reply chunk, as revocations finish in the order posted.
+    /// The buffers of the Write chunks and then of the Reply chunk. Revocations finish in the order
+    /// in which they were posted.
     buffers: SmallVec<[Buffer; 1]>,
 }
 
@@ -86,7 +87,9 @@ impl RdmaRequester {
         let threshold = self.params.receive_bytes;
         let bulk_bytes: usize = size.bulk_bytes.iter().map(|&len| padded(len)).sum();
         let inline_bytes = lists.header_bytes() + size.reduced_bytes + bulk_bytes;
-        // Inline, each reply would be a full packet and a short one, which cannot leave in a run.
+        // Also offer a chunk if the data fits one packet but the whole Reply does not. Inline, each
+        // Reply would be a full packet and a short one, and GSO batches only packets of equal
+        // length.
         let spills = |mtu| bulk_bytes <= mtu && mtu < inline_bytes;
         if inline_bytes > threshold || self.path_mtu.is_some_and(spills) {
             for &len in &size.bulk_bytes {
@@ -144,8 +147,8 @@ impl RdmaRequester {
         Ok(())
     }
 
-    /// Acts on a Send. One that is neither a callback nor the Reply to a pending Call is dropped
-    /// whole. Only such a Reply's credit field counts (RFC 8166 §4.5, RFC 8167 §4.1).
+    /// Handles a received Send. It is dropped unless it is a callback or the Reply to a pending
+    /// Call, and only the credit field of such a Reply counts (RFC 8166 §4.5, RFC 8167 §4.1).
     fn take_send(&mut self, send: &Bytes) -> Result<Option<RequesterEvent>, Error> {
         let Ok((header, inline)) = Header::parse(send).inspect_err(|error| debug!("{error}"))
         else {
@@ -170,7 +173,7 @@ impl RdmaRequester {
         Ok(())
     }
 
-    /// Starts to close the call that this answers.
+    /// If this is the Reply to a pending Call, starts to revoke that Call's keys.
     fn take_reply(
         &mut self,
         header: Header,
@@ -178,7 +181,8 @@ impl RdmaRequester {
         send_bytes: usize,
     ) -> Option<RequesterEvent> {
         let xid = header.xid;
-        // The two directions choose XIDs independently, so a pending XID does not make a Reply.
+        // The two directions choose XIDs independently, so a message with a pending XID need not be
+        // a Reply.
         let is_reply = match &header.body {
             Body::Message(_) => reply_xid(&inline) == Some(xid),
             Body::NoMessage(lists) => lists.reply.is_some(),
@@ -188,8 +192,8 @@ impl RdmaRequester {
             .calls
             .get_mut(&xid)
             .filter(|call| is_reply && call.revoking.is_none())?;
-        // The grant counts on arrival, because calls end in another order: one with no keys to
-        // revoke ends first. An RDMA_ERROR does not say its direction, so it grants nothing.
+        // The grant counts on arrival, because calls may end in another order: a call with no keys
+        // to revoke ends first. An RDMA_ERROR does not say its direction, so it grants nothing.
         if !matches!(header.body, Body::Error(_)) {
             self.credits = Credits::granted(header.credits);
         }
@@ -247,10 +251,11 @@ impl Requester for RdmaRequester {
     }
 
     fn window(&self) -> usize {
-        // Under a low locked-memory limit, a call waits until those before it free theirs.
-        match self.connection.can_expose() {
-            true => self.credits.calls(),
-            false => 0,
+        // Under a low locked-memory limit, a call waits until earlier calls free their memory.
+        if self.connection.can_expose() {
+            self.credits.calls()
+        } else {
+            0
         }
     }
 
@@ -295,9 +300,10 @@ impl Requester for RdmaRequester {
                 }
                 Completion::Sent { .. } | Completion::Read { .. } => None,
                 // RPC-over-RDMA has no use for immediate data.
-                _ => Err(flitfs_rdma::Error::Failed(
-                    flitfs_rdma::Status::InvalidRequest,
-                ))?,
+                _ => {
+                    let error = rdma::Error::Failed(rdma::Status::InvalidRequest);
+                    return Poll::Ready(Err(error.into()));
+                }
             };
             if let Some(event) = event {
                 return Poll::Ready(Ok(event));
@@ -310,12 +316,13 @@ impl Requester for RdmaRequester {
     }
 
     fn answer_callback(&mut self, xid: u32, reply: &Message) -> Result<(), Error> {
-        self.send_reverse(
-            match Header::BYTES_MIN + reply.len() <= self.params.send_bytes {
-                true => reverse::inline(xid, reply),
-                false => reverse::refusal(xid, RdmaErrorCode::Chunk),
-            },
-        )
+        let fits = Header::BYTES_MIN + reply.len() <= self.params.send_bytes;
+        let send = if fits {
+            reverse::inline(xid, reply)
+        } else {
+            reverse::refusal(xid, RdmaErrorCode::Chunk)
+        };
+        self.send_reverse(send)
     }
 }
 
@@ -344,14 +351,14 @@ impl Revoking {
         {
             return Err(Error::ChunkMismatch);
         }
-        let placed: SmallVec<[Bytes; 1]> = (offered
+        let placed: SmallVec<[Bytes; 1]> = offered
             .writes
             .0
             .iter()
             .zip(&returned.writes.0)
-            .zip(self.buffers))
-        .map(|((offered, returned), buffer)| written(offered, returned, buffer))
-        .collect::<Result<_, _>>()?;
+            .zip(self.buffers)
+            .map(|((offered, returned), buffer)| written(offered, returned, buffer))
+            .collect::<Result<_, _>>()?;
         delivery.write_chunk_bytes = placed.iter().map(Bytes::len).sum();
         Ok(RawReply {
             stream,
@@ -363,7 +370,8 @@ impl Revoking {
 
 /// What the server says that it wrote to a chunk of ours, which has one segment.
 fn written(offered: &Chunk, returned: &Chunk, mut buffer: Buffer) -> Result<Bytes, Error> {
-    // The buffer ends where the server stopped writing. It may count padding beyond that.
+    // The buffer ends where the server stopped writing. The length that the server returns may
+    // count padding beyond that.
     let fits = |ours: &Segment, theirs: &Segment| {
         (ours.key, ours.addr) == (theirs.key, theirs.addr)
             && theirs.len as usize <= padded(buffer.len())
@@ -380,5 +388,6 @@ fn written(offered: &Chunk, returned: &Chunk, mut buffer: Buffer) -> Result<Byte
 
 const FORWARD_SEND: u64 = 0;
 const REVERSE_SEND: u64 = 1;
-/// Far above the grant, since a Send may complete well after the server has acted on it.
+/// The most uncompleted Sends of replies to callbacks. It is far above the grant, since a Send may
+/// complete well after the server has acted on it.
 const REVERSE_SENDS_MAX: usize = 1024;

@@ -37,19 +37,21 @@ pub(crate) struct RdmaResponder {
     /// The grant in the last Reply.
     credits: u32,
     arrived: VecDeque<Bytes>,
-    /// Calls whose RDMA Reads are posted, in that order, each with `sends_posted` as it was then.
+    /// The Calls whose RDMA Reads are posted, in that order, each with the value of `sends_posted`
+    /// at that time.
     pulling: VecDeque<(PendingRead, u64)>,
-    /// Inline and pulled Calls in one line, so that a stream of one kind cannot starve the other.
+    /// Inline and pulled Calls in one queue, so that a stream of one kind cannot starve the other.
     opened: VecDeque<ResponderEvent<ReplyContext>>,
-    /// Of the buffers in `pulling` and `opened`.
+    /// The bytes of the buffers in `pulling` and `opened`.
     opened_bytes: usize,
     /// Calls taken from `arrived` and not yet answered.
     unanswered: usize,
     unacknowledged_bytes: usize,
-    /// The memory of each Send that the connection has, in that order.
+    /// The memory grant of each unacknowledged Send, in the order of posting.
     grants: VecDeque<MemoryGrant>,
-    /// Sends that follow a Write of one packet wait here for the end of the batch. A provider in
-    /// software sends a run of equally long packets for the price of one.
+    /// Sends that follow a Write of one packet wait here for the end of the batch. That puts the
+    /// Writes next to each other, and a software provider sends packets of equal length in one GSO
+    /// batch.
     held: Vec<PendingSend>,
     path_mtu: Option<usize>,
     calls_pulled: u64,
@@ -71,7 +73,7 @@ struct PendingSend {
 enum PendingRead {
     /// The start of a position-zero chunk.
     Head(ReplyContext, Box<ReadPlan>),
-    /// The rest of a Call, which has a buffer of so many bytes.
+    /// The rest of a Call, with its memory grant and the length of its buffer.
     Rest(ReplyContext, MemoryGrant, usize),
 }
 
@@ -82,7 +84,7 @@ pub(crate) struct ReplyContext {
     /// Without the Read list.
     lists: ChunkLists,
     invalidate: Option<Key>,
-    /// Set while the Call is offered, if it is not whole.
+    /// The Read list of a long Call, until its rest is fetched or skipped.
     plan: Option<Box<ReadPlan>>,
 }
 
@@ -141,9 +143,7 @@ impl RdmaResponder {
                 Completion::Revoked { .. } => unreachable!("a responder exposes nothing"),
                 // RPC-over-RDMA has no use for immediate data.
                 _ => {
-                    return Err(
-                        flitfs_rdma::Error::Failed(flitfs_rdma::Status::InvalidRequest).into(),
-                    );
+                    return Err(rdma::Error::Failed(rdma::Status::InvalidRequest).into());
                 }
             }
         }
@@ -162,7 +162,8 @@ impl RdmaResponder {
         Ok(())
     }
 
-    /// The next Call. One that is to be pulled goes first, so that the link works while we serve.
+    /// The next Call. A Call with Read chunks goes first, so that its RDMA Reads run while the
+    /// others are served.
     fn next_call(&mut self) -> Result<Option<ResponderEvent<ReplyContext>>, Error> {
         while self.opened_bytes < OPENED_BYTES_MAX
             && !self.is_congested()
@@ -186,7 +187,7 @@ impl RdmaResponder {
         self.opened.push_back(call);
     }
 
-    /// Acts on a Send, and returns its Call if the head of that was inline.
+    /// Parses a Send, and returns its Call's head if that was inline.
     fn open(&mut self, send: &Bytes) -> Result<Option<CallHead<ReplyContext>>, Error> {
         let (Header { xid, body, .. }, inline) = match Header::parse(send) {
             Ok(parsed) => parsed,
@@ -300,7 +301,8 @@ impl RdmaResponder {
         invalidate: Option<Key>,
         grant: MemoryGrant,
     ) -> Result<(), Error> {
-        // The ID is the memory that the completion frees. A short Send still costs a queue entry.
+        // The Send's ID is the number of bytes that its completion frees. A short Send counts as a
+        // full one, since it still costs a queue entry.
         let bytes = written_bytes + send.len().max(INLINE_BYTES_MAX);
         self.unacknowledged_bytes += bytes;
         self.sends_posted += 1;
@@ -388,7 +390,8 @@ impl Responder for RdmaResponder {
     }
 
     fn skip(&mut self, mut call_head: CallHead<ReplyContext>) {
-        (call_head.buffer_bytes, call_head.reply_context.plan) = (None, None);
+        call_head.buffer_bytes = None;
+        call_head.reply_context.plan = None;
         self.push_opened(ResponderEvent::Skipped(call_head));
     }
 
@@ -429,9 +432,13 @@ impl Responder for RdmaResponder {
 
     fn peer_progress(&self) -> PeerProgress {
         // Reads and Sends share a queue, so each may be waiting behind those of the other kind.
-        let (pulled, acknowledged) = (self.calls_pulled, self.sends_acknowledged);
+        let pulled = self.calls_pulled;
+        let acknowledged = self.sends_acknowledged;
         PeerProgress {
-            calls: (self.pulling.front()).map(|&(_, earlier)| pulled + acknowledged.min(earlier)),
+            calls: self
+                .pulling
+                .front()
+                .map(|&(_, earlier)| pulled + acknowledged.min(earlier)),
             replies: (self.unacknowledged_bytes > 0).then_some(pulled + acknowledged),
         }
     }
@@ -463,7 +470,8 @@ impl Responder for RdmaResponder {
 }
 
 fn call_head(mut reply_context: ReplyContext, plan: Box<ReadPlan>) -> CallHead<ReplyContext> {
-    let (head, buffer_bytes) = (plan.head(), Some(plan.buffer_bytes()));
+    let head = plan.head();
+    let buffer_bytes = Some(plan.buffer_bytes());
     reply_context.plan = Some(plan);
     CallHead {
         head,
@@ -482,8 +490,9 @@ fn arrived_bytes(call: &ResponderEvent<ReplyContext>) -> usize {
     }
 }
 
-/// The key that a Reply may invalidate. With several, one might be shared between calls, as that
-/// of the Linux client's padding segment is, and we cannot tell which (RFC 8797 §4.1).
+/// The key that a Reply may invalidate. A Call with several keys gets none invalidated: one might
+/// be shared between calls, as that of the Linux client's padding segment is, and we cannot tell
+/// which (RFC 8797 §4.1).
 fn only_key(lists: &ChunkLists) -> Option<Key> {
     let mut keys = lists.segments().map(|segment| segment.key);
     keys.next().filter(|&first| keys.all(|key| key == first))

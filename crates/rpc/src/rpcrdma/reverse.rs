@@ -15,7 +15,7 @@ use crate::error::RdmaErrorCode;
 use crate::message::{call_xid, reply_xid};
 use crate::transport::{CallOutcome, RawReply};
 
-/// The server's record of the reverse Calls that it has out.
+/// The server's record of the reverse Calls that are outstanding.
 pub(super) struct ReverseRequester {
     credits: Credits,
     pending: SmallVec<[u32; Credits::REVERSE as usize]>,
@@ -57,7 +57,8 @@ impl ReverseRequester {
     }
 }
 
-/// Whether a Send from the server is a reverse Call that we can serve, or one that we must refuse.
+/// Classifies a Send from the server: `None` if it is not a reverse Call, and otherwise whether the
+/// Call can be served or must be refused.
 pub(super) fn classify(header: &Header, inline: &Bytes) -> Option<Result<(), RdmaErrorCode>> {
     match &header.body {
         // Chunks are optional in this direction (RFC 8167 §5.3).

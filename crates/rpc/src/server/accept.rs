@@ -1,4 +1,4 @@
-//! Takes connections from listeners, and sees each through to its end.
+//! Accepts connections, admits them, and serves each until it ends.
 
 use std::future::poll_fn;
 use std::io;
@@ -33,10 +33,10 @@ pub(super) struct Resources {
     accounts: Accounts,
     orphans: Orphans,
     credit_pool: Arc<CreditPool>,
-    /// For TCP, and for the long buffers of RDMA in software.
+    /// The buffers of TCP, and the long buffers of the software RDMA providers.
     pub(super) pool: Pool,
-    /// When replies may be sent straight from files again. After that failed, the client calls
-    /// again, and must then get the short read or the error that only a read into memory shows.
+    /// When `sendfile` may be used again after a failure. The client retransmits the failed call,
+    /// and must then get the short read or the error that only a read into memory can report.
     files_from: Mutex<Option<Instant>>,
     warnings: RateLimitedLog,
 }
@@ -49,8 +49,8 @@ impl Resources {
         )
     }
 
-    /// For a listener whose peers must take nothing from those of the others. Calls that do not fit
-    /// their connection's allowance are served one at a time.
+    /// Separate resources for a listener whose peers must take nothing from the other listeners'
+    /// peers. Calls that do not fit their connection's allowance are served one at a time.
     fn isolated(&self, connections_max: NonZeroUsize) -> Self {
         let limits = Limits {
             connections: connections_max.get(),
@@ -106,7 +106,8 @@ impl<S: Service> Acceptor<S> {
             let Some(permit) = self.permit(Transport::Tcp) else {
                 continue;
             };
-            let (acceptor, event_loop) = (self.clone(), balancer.least_loaded());
+            let acceptor = self.clone();
+            let event_loop = balancer.least_loaded();
             let load = event_loop.clone();
             event_loop.spawn(async move {
                 let _load = load;
@@ -114,7 +115,7 @@ impl<S: Service> Acceptor<S> {
                     debug!("a TCP connection ended before it was served: {error}");
                 }
             });
-            // An evicted connection keeps its descriptor until it has had a turn.
+            // Yield, so that the task of an evicted connection can run and close its descriptor.
             if self.service.connections_max().is_some() {
                 tokio::task::yield_now().await;
             }
@@ -126,10 +127,8 @@ impl<S: Service> Acceptor<S> {
         stream: std::net::TcpStream,
         mut permit: ConnectionPermit,
     ) -> io::Result<()> {
-        let (local, addr) = (
-            canonical(stream.local_addr()?),
-            canonical(stream.peer_addr()?),
-        );
+        let local = canonical(stream.local_addr()?);
+        let addr = canonical(stream.peer_addr()?);
         let peer = Peer {
             transport: Transport::Tcp,
             addr,
@@ -153,7 +152,8 @@ impl<S: Service> Acceptor<S> {
                 request.reject_for_lack_of_room();
                 continue;
             };
-            let (acceptor, peer) = (self.clone(), request.peer_addr());
+            let acceptor = self.clone();
+            let peer = request.peer_addr();
             request.runtime().clone().spawn(async move {
                 match acceptor.serve_rdma(provider, request, permit).await {
                     Ok(()) => {}
@@ -230,7 +230,8 @@ impl<S: Service> Acceptor<S> {
         let resources = &*self.resources;
         let allowance = resources.accounts.allowance();
         let memory = ConnectionMemory::new(&resources.accounts, allowance.is_some());
-        let (files_from, stall) = (*resources.files_from.lock(), resources.limits.stall);
+        let files_from = *resources.files_from.lock();
+        let stall = resources.limits.stall;
         let orphans = resources.orphans.of(peer.addr.ip());
         let connection = Connection::new(
             responder,
@@ -262,7 +263,7 @@ impl<S: Service> Acceptor<S> {
     }
 }
 
-/// A failed `accept` is mostly out of descriptors, and would fail again at once.
+/// The pause after a failed `accept`, which mostly lacks descriptors and would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const FILES_PAUSE: Duration = Duration::from_secs(60);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);

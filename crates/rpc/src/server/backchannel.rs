@@ -26,7 +26,8 @@ struct CallbackQueue {
 }
 
 impl Backchannel {
-    /// One whose connection has ended, for calling a [`Service`](super::Service) without a server.
+    /// A backchannel without a connection, for UDP and for calling a [`Service`](super::Service)
+    /// without a server.
     pub fn disconnected() -> Self {
         Self(Arc::new(CallbackQueue {
             requests: mpsc::channel(1).0,
@@ -69,7 +70,11 @@ impl Backchannel {
                 message,
                 caller,
             };
-            (queue.requests.send(request).await).map_err(|_| Error::Disconnected)?;
+            queue
+                .requests
+                .send(request)
+                .await
+                .map_err(|_| Error::Disconnected)?;
             reply.await.map_err(|_| Error::Disconnected)?
         }
     }
@@ -80,7 +85,8 @@ impl Backchannel {
     }
 
     /// Tells the connection how many more calls its client may begin, where the protocol above
-    /// limits that, as an NFSv4.1 session does. No one account then gets all of them.
+    /// limits that, as an NFSv4.1 session does. The connection then keeps any one account from
+    /// using them all.
     pub fn set_free_slots(&self, count: usize) {
         self.0.free_slots.store(count, Ordering::Relaxed);
     }
@@ -94,7 +100,7 @@ impl Backchannel {
         self.0.requests.is_closed()
     }
 
-    /// Completes when it [is closed](Self::is_closed).
+    /// Completes when the backchannel [is closed](Self::is_closed).
     pub async fn closed(&self) {
         self.0.requests.closed().await;
     }
@@ -130,11 +136,16 @@ impl ReverseCalls {
             message_bytes_max: responder.reverse_bytes_max(),
             free_slots: usize::MAX.into(),
         };
-        let sent = HashMap::new();
-        (Self { requests, sent }, Backchannel(Arc::new(queue)))
+        (
+            Self {
+                requests,
+                sent: HashMap::new(),
+            },
+            Backchannel(Arc::new(queue)),
+        )
     }
 
-    /// Hands the link as many waiting calls as it has credits for.
+    /// Hands the responder as many waiting calls as it has credits for.
     pub(super) fn send(
         &mut self,
         cx: &mut Context<'_>,
@@ -166,5 +177,5 @@ impl ReverseCalls {
     }
 }
 
-/// Calls that wait for a credit; further callers wait to join them.
+/// How many callbacks may queue for a credit. Further callers wait to join the queue.
 const REQUESTS_QUEUED_MAX: usize = 16;

@@ -21,7 +21,7 @@ pub(super) struct RunningCalls<'a, T> {
     finished_count: u64,
 }
 
-/// A whole call that has its memory, or the head of one that is put off.
+/// A whole call that has its memory, or the head of a call that must be retried later.
 pub(super) struct ReadyCall<T> {
     pub(super) message: Bytes,
     pub(super) demand: Demand,
@@ -31,7 +31,7 @@ pub(super) struct ReadyCall<T> {
 }
 
 impl<T> ReadyCall<T> {
-    /// The account in whose part of the window it runs.
+    /// The account whose share of the [window](super::window) the call uses.
     pub(super) fn account(&self) -> Option<u32> {
         self.demand.account.filter(|_| !self.must_retry_later)
     }
@@ -67,7 +67,8 @@ impl<'a, T: Send + 'a> RunningCalls<'a, T> {
                 .run(&call.message, takes_files, call.must_retry_later)
                 .await;
             drop(call.message);
-            let (reply_context, mut grant) = (call.reply_context, call.grant);
+            let reply_context = call.reply_context;
+            let mut grant = call.grant;
             grant.shrink_to(reply.as_ref().map_or(0, |it| reply_bytes(it, call.demand)));
             FinishedCall {
                 reply,
@@ -101,18 +102,18 @@ impl<'a, T: Send + 'a> RunningCalls<'a, T> {
         Poll::Pending
     }
 
-    /// How many are suspended.
+    /// How many calls are suspended.
     pub(super) fn len(&self) -> usize {
         self.suspended.len()
     }
 
-    /// How many have ended.
+    /// How many calls have ended.
     pub(super) fn finished_count(&self) -> u64 {
         self.finished_count
     }
 
-    /// Drives the calls of a connection that has gone. One that was dropped half way could neither
-    /// be run again nor be answered from a reply cache.
+    /// Drives the calls of a connection that has gone. A call that was dropped halfway could
+    /// neither be run again nor be answered from a reply cache.
     pub(super) async fn finish(mut self, orphans: &AtomicUsize) {
         orphans.fetch_add(self.len(), Relaxed);
         while let Some(finished) = self.suspended.next().await {

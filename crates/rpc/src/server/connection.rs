@@ -1,4 +1,15 @@
 //! Serves one connection: read a batch, serve a batch, write a batch.
+//!
+//! Each call passes through these stages:
+//!
+//! 1. The [`Responder`] delivers the call's head, and the service states its [`Demand`].
+//! 2. [`ConnectionMemory`] reserves the memory for the call and its reply.
+//! 3. The responder fetches the rest of a long call.
+//! 4. The [`Window`] lets the call begin.
+//! 5. [`RunningCalls`] polls it until it ends, and the responder sends the reply.
+//!
+//! Stages 2 and 4 queue calls by account, so that a stalled account holds up no other. A call that
+//! is queued behind a stalled account is refused for now, and the client retries it.
 
 use std::future::poll_fn;
 use std::mem;
@@ -30,21 +41,21 @@ pub(super) struct Connection<'a, S: Service, R: Responder> {
     window: Window<R::ReplyContext>,
     /// How many calls of the peer's host have outlived their connections.
     orphans: &'a AtomicUsize,
-    /// For looking whether the calls that wait to begin are behind a stalled account.
+    /// The timer for checking whether waiting calls are behind a stalled account.
     stall_checks: Option<Interval>,
-    /// The service's guard, while it is we who hold the peer's calls up.
+    /// The guard from [`Service::pause`], held while the server is holding the peer's calls up.
     pause: Option<Box<dyn Send>>,
-    /// Since the connection last ran out of work.
+    /// Whether a call has begun since the connection last ran out of work.
     had_calls: bool,
-    /// Of the calls that were suspended in this batch.
+    /// The bytes of the calls that were suspended in this batch.
     suspended_bytes: usize,
     reverse_calls: ReverseCalls,
-    /// Until then, results are read into memory even if the link takes files.
+    /// Until this time, results are read into memory even if the transport can `sendfile`.
     files_from: Option<Instant>,
     intake: Intake,
-    /// For the rest of a call, and for the peer to take replies.
+    /// Detect a peer that stalls in sending a call, and one that stalls in taking replies.
     watchdogs: [Watchdog; 2],
-    /// For our own work, once the server is stopping.
+    /// Detects a stall of the server's own work, once the server is stopping.
     stop_watchdog: Option<Watchdog>,
     meter: Option<Box<Meter>>,
 }
@@ -53,7 +64,7 @@ pub(super) struct Connection<'a, S: Service, R: Responder> {
 #[derive(Clone, Copy, Eq, PartialEq)]
 enum Intake {
     Open,
-    /// Only until the peer pauses.
+    /// The server is stopping, and takes calls only until the peer pauses.
     Closing,
     Closed,
 }
@@ -167,7 +178,8 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
         }
     }
 
-    /// Is ready when there is more to do, but the loop's other connections are due a turn.
+    /// Serves one batch. It returns `Ready` when there is more to do, but the loop's other
+    /// connections are due a turn.
     fn poll_batch(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         self.reverse_calls.send(cx, &mut self.responder)?;
         while let Poll::Ready(finished) = self.calls.poll_finished(cx) {
@@ -180,7 +192,8 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
         for _ in 0..BATCH_CALLS {
             if self.suspended_bytes >= BATCH_SUSPENDED_BYTES {
                 break;
-            } else if self.responder.is_congested() {
+            }
+            if self.responder.is_congested() {
                 self.responder.flush(cx)?;
                 return if self.responder.is_congested() {
                     self.wait_for_work(cx, false)
@@ -224,7 +237,8 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
     }
 
     fn free_slots(&self) -> FreeSlots<impl Fn(u32) -> bool + use<'a, S, R>> {
-        let (service, credits) = (self.dispatcher.service, self.responder.credits());
+        let service = self.dispatcher.service;
+        let credits = self.responder.credits();
         let free = credits
             .unwrap_or(CALLS_MAX)
             .saturating_sub(self.window.running_calls());
@@ -248,12 +262,13 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
             let is_stalled = |account| self.dispatcher.service.is_stalled(account);
             self.memory.check(is_stalled);
             self.window.check(is_stalled);
-            // The next batch puts the calls off.
+            // The next batch refuses the calls of the stalled accounts.
             cx.waker().wake_by_ref();
         }
     }
 
-    /// A file is nearly always sent by the next turn, so it counts only once the connection `is_idle`.
+    /// Takes or drops the service's pause guard. A `sendfile` has nearly always ended by the next
+    /// turn, so it counts as a hold-up only once the connection `is_idle`.
     fn update_pause(&mut self, is_idle: bool) {
         let is_full = self.calls.len() >= self.responder.credits().unwrap_or(CALLS_MAX);
         let is_behind_file = is_idle && self.responder.is_reading_file();
@@ -282,7 +297,8 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
         }
     }
 
-    /// Sleeps, unless the connection has to end. A peer cannot finish a call while nobody listens.
+    /// Returns `Pending`, unless the connection has to end. A half-sent call counts as a stall only
+    /// while the server `is_listening`, since otherwise the peer cannot finish it.
     fn wait_for_work(
         &mut self,
         cx: &mut Context<'_>,
@@ -334,7 +350,8 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
             }
             ResponderEvent::Whole(call) => {
                 // The whole of a call may show that its reply is shorter than its head suggested.
-                let (demand, mut grant) = (self.dispatcher.demand(&call.message), call.grant);
+                let demand = self.dispatcher.demand(&call.message);
+                let mut grant = call.grant;
                 grant.shrink_to(running_bytes(call.buffer_bytes, demand));
                 self.admit(ReadyCall {
                     message: call.message,
@@ -352,7 +369,7 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
         }
     }
 
-    /// Goes on with a call that has its memory.
+    /// Continues a call that has its memory.
     fn accept(
         &mut self,
         request: MemoryRequest<R::ReplyContext>,
@@ -372,7 +389,8 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
         })
     }
 
-    /// Has the service answer a call that gets no memory, from its head alone.
+    /// Has the service tell the client to retry a call that gets no memory. The service sees only
+    /// the call's head.
     fn refuse_for_now(&mut self, call: CallHead<R::ReplyContext>) -> Result<(), Error> {
         if call.buffer_bytes.is_some() {
             self.responder.skip(call);
@@ -394,7 +412,8 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
 
     fn start(&mut self, call: ReadyCall<R::ReplyContext>) -> Result<(), Error> {
         self.had_calls = true;
-        let (message_bytes, account) = (call.message.len(), call.account());
+        let message_bytes = call.message.len();
+        let account = call.account();
         if let Some(meter) = &mut self.meter {
             meter.count_call(message_bytes, &self.responder);
         }
@@ -424,18 +443,18 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
 
 /// How long a stopping server takes calls from a peer that never pauses.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
-/// Stalled peers must not hold a stopping server up for long.
+/// How long a stopping server waits for a stalled peer.
 const STOPPING_STALL: Duration = Duration::from_secs(3);
-/// Nor must a stalled disk. A watchdog gives up after up to a third more.
+/// How long a stopping server waits for a stalled disk. The watchdog may take up to a third longer.
 pub(super) const STOPPING_WORK_TIMEOUT: Duration = Duration::from_secs(4);
-/// Calls are put off only if their queue has stood still for this long.
+/// Calls are refused for now only if their queue has stood still for this long.
 const STALL_CHECK_PERIOD: Duration = Duration::from_secs(1);
-/// Few enough that a client has the first replies to work on while we serve the rest. If all its
-/// calls were one batch, each end would sleep while the other works.
+/// The calls in a batch: few enough that a client has the first replies to work on while the rest
+/// are served. If all its calls were one batch, each end would sleep while the other works.
 const BATCH_CALLS: usize = 8;
 /// A batch ends here, so that the job of a large WRITE finds its data in the processor's cache.
 const BATCH_SUSPENDED_BYTES: usize = 256 * 1024;
 /// How many unanswered calls a TCP connection may have.
 const CALLS_MAX: usize = 1024;
-/// How much of them may have been read while they wait for memory.
+/// How many bytes of its calls may have been read while they wait for memory.
 const WAITING_BYTES_MAX: usize = 128 * 1024;

@@ -1,4 +1,4 @@
-//! Counts a server's connections, and tells them when it stops.
+//! Limits a server's connections, and tells them when they must close.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -15,7 +15,7 @@ use crate::Transport;
 pub(super) struct ConnectionLimit {
     connections_max: usize,
     descriptors_max: usize,
-    /// Whether a newcomer takes the place of the oldest connection when all are taken.
+    /// Whether a new connection evicts the oldest when the limit is reached.
     evicts: bool,
     descriptors: Account,
     open: Mutex<OpenConnections>,
@@ -24,14 +24,15 @@ pub(super) struct ConnectionLimit {
 
 #[derive(Default)]
 struct OpenConnections {
-    /// Oldest first. Each connection has its own, as it is polled every batch.
+    /// Tells each connection to close, the oldest first. Each has a channel of its own because it
+    /// polls that in every batch.
     close_senders: BTreeMap<u64, oneshot::Sender<CloseReason>>,
     next_number: u64,
     connections: usize,
     is_closed: bool,
 }
 
-/// Why there is no seat.
+/// Why a connection gets no permit.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum PermitError {
     #[error("{0} are open already")]
@@ -42,7 +43,7 @@ pub(super) enum PermitError {
     Closed,
 }
 
-/// Why a connection has to give its seat up.
+/// Why a connection must close.
 #[derive(Clone, Copy)]
 pub(super) enum CloseReason {
     Stopping,
@@ -73,6 +74,7 @@ impl ConnectionLimit {
         self: &Arc<Self>,
         transport: Transport,
     ) -> Result<ConnectionPermit, PermitError> {
+        // The descriptors that a connection holds. Those over UDP share their listener's socket.
         let count = match transport {
             Transport::Rdma(Provider::Roce | Provider::Opa) => 0,
             // One for the connection manager's events, and one for completions.
@@ -94,7 +96,8 @@ impl ConnectionLimit {
             _ = oldest.send(CloseReason::Evicted);
         }
         let _descriptors = descriptors?;
-        let ((sender, receiver), number) = (oneshot::channel(), open.next_number);
+        let (sender, receiver) = oneshot::channel();
+        let number = open.next_number;
         open.close_senders.insert(number, sender);
         open.next_number += 1;
         open.connections += 1;
@@ -116,7 +119,7 @@ impl ConnectionLimit {
         allowed.map(Some).ok_or(PermitError::Descriptors(used))
     }
 
-    /// Gives every connection notice, and waits until all have ended or `timeout` has passed.
+    /// Tells every connection to close, and waits until all have ended or `timeout` has passed.
     pub(super) fn clear(&self, timeout: Duration) {
         let mut open = self.open.lock();
         open.is_closed = true;
@@ -126,7 +129,7 @@ impl ConnectionLimit {
     }
 }
 
-/// One connection's place, until it is dropped.
+/// Counts one connection against the limit, until it is dropped.
 pub(super) struct ConnectionPermit {
     connection_limit: Arc<ConnectionLimit>,
     number: u64,

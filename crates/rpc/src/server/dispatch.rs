@@ -34,7 +34,7 @@ impl<S: Service> Dispatcher<'_, S> {
         }
     }
 
-    /// The whole reply. An error means that `message` is no call, or that the service panicked.
+    /// The whole reply. An error means that `message` is not a call, or that the service panicked.
     pub(super) async fn run(
         &self,
         message: &Bytes,
@@ -46,7 +46,8 @@ impl<S: Service> Dispatcher<'_, S> {
             Ok(header) => header,
             Err(refusal) => return Ok(refusal.to_message()),
         };
-        let (xid, procedure) = (header.xid, header.procedure);
+        let xid = header.xid;
+        let procedure = header.procedure;
         let reply_header = |status| ReplyHeader { xid, status }.to_message();
         let handler = match route(self.service.programs(), self.transport, procedure) {
             Ok(handler) => handler,

@@ -1,4 +1,4 @@
-//! Whether a server's event loops still turn.
+//! The health check: whether a server's event loops still run.
 
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
@@ -8,17 +8,21 @@ use tokio::task::JoinSet;
 #[derive(Debug)]
 pub struct HealthCheck {
     loops: Vec<Handle>,
-    /// Kept from a check that was given up, so that probes do not pile up on a loop that hangs.
+    /// The tasks of a check that was cancelled. The next check waits for them, so that tasks do not
+    /// pile up on a loop that hangs.
     probes: Mutex<JoinSet<()>>,
 }
 
 impl HealthCheck {
     pub(super) fn new(loops: Vec<Handle>) -> Self {
-        let probes = Mutex::default();
-        Self { loops, probes }
+        Self {
+            loops,
+            probes: Mutex::default(),
+        }
     }
 
-    /// Has every loop run a task. It is false if one has ended, and waits as long as one hangs.
+    /// Runs a task on every loop. Returns false if a loop has ended, and waits for as long as a
+    /// loop hangs.
     pub async fn is_alive(&self) -> bool {
         let mut probes = self.probes.lock().await;
         while probes.join_next().await.is_some() {}

@@ -11,12 +11,14 @@ use flitfs_runtime::descriptor_limit;
 pub struct Limits {
     /// How many connections may be open.
     pub connections: usize,
-    /// How many descriptors they may hold. By default, a quarter of the process's.
+    /// How many descriptors the connections may hold. By default, a quarter of the process's.
     pub descriptors: usize,
     /// How many bytes the buffers of calls and replies may take, beyond 64 KiB for each connection.
-    /// Further calls wait. RDMA credits are granted so that those take about an eighth as much.
+    /// Further calls wait. RDMA credits are granted so that the Sends that they allow take about an
+    /// eighth as much.
     pub memory: usize,
-    /// How long a peer may get no further with a call that it has begun, or with taking replies.
+    /// How long a peer may make no progress in sending a call that it has begun, or in taking
+    /// replies.
     pub stall: Duration,
     /// How long [`Server::shutdown`](super::Server::shutdown) waits for the last replies.
     pub drain: Duration,

@@ -1,10 +1,11 @@
 //! Decides when a call has the memory that it needs.
 //!
 //! A call takes memory for itself and for its reply in one step, before a buffer of its size is
-//! allocated. It comes from the connection's allowance if that has room, which takes no lock, and
-//! otherwise from the connection's share of the call's account. A call that gets neither waits
-//! behind the connection's other calls of that account, and holds up no other. If the account
-//! stalls they are put off instead, since on TCP a long call is in the way of all that follow it.
+//! allocated. The memory comes from the connection's allowance if that has room, which takes no
+//! lock, and otherwise from the connection's share of the call's account. A call that gets neither
+//! waits behind the connection's other calls of that account, and holds up no other. If the account
+//! stalls, its waiting calls are told to retry later, since on TCP a long call blocks all that
+//! follow it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
@@ -53,7 +54,7 @@ impl Accounts {
     }
 }
 
-/// One connection's part of that memory, and its calls that wait for some.
+/// One connection's part of the server's memory, and its calls that wait for some.
 pub(super) struct ConnectionMemory<'a, T> {
     accounts: &'a Accounts,
     allowance: Allowance,
@@ -66,12 +67,13 @@ pub(super) struct ConnectionMemory<'a, T> {
 
 struct MemoryQueue<T> {
     account: Option<u32>,
-    /// For the first of `calls`.
+    /// The pending reservation for the first of `calls`.
     reserving: Reserving,
     calls: VecDeque<MemoryRequest<T>>,
-    /// Whether it is new, or a call has had its turn, since the last check.
+    /// Whether the queue was made, or a call has left it, since the last check.
     has_moved: bool,
-    /// While this is set, calls are put off, and `reserving` only tells when there is room again.
+    /// While this is set, calls are told to retry later, and `reserving` only tells when there is
+    /// room again.
     is_stalled: bool,
 }
 
@@ -126,7 +128,8 @@ impl<'a, T> ConnectionMemory<'a, T> {
         None
     }
 
-    /// Polls for a waiting call whose turn has come, or without a grant for one that is to be put off.
+    /// Polls for a waiting call whose turn has come. A call that is returned without a grant must
+    /// be retried later.
     pub(super) fn poll_granted(
         &mut self,
         cx: &mut Context<'_>,
@@ -188,7 +191,7 @@ impl<'a, T> ConnectionMemory<'a, T> {
         self.waiting_calls
     }
 
-    /// What has arrived of the waiting calls.
+    /// The bytes of the waiting calls that have been received.
     pub(super) fn waiting_bytes(&self) -> usize {
         self.waiting_bytes
     }
@@ -219,5 +222,5 @@ pub(super) fn reply_bytes(reply: &Message, demand: Demand) -> usize {
 
 /// Enough for a batch of small calls.
 const ALLOWANCE_BYTES: usize = 64 * 1024;
-/// For a call's future and its place in the queues.
+/// The memory of a call's future and of its entries in the queues.
 const OVERHEAD_BYTES: usize = 3 * 1024;

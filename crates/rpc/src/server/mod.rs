@@ -118,7 +118,7 @@ impl Server {
         self.balancer.least_loaded().spawn(task);
     }
 
-    /// A way to check that the event loops turn.
+    /// A health check of the event loops.
     pub fn pulse(&self) -> HealthCheck {
         HealthCheck::new(self.loops.handles().to_vec())
     }

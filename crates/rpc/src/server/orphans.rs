@@ -17,6 +17,7 @@ impl Orphans {
         if let Some(count) = hosts.get(&host).and_then(Weak::upgrade) {
             return count;
         }
+        // Remove unused hosts whenever the table would grow, at a constant cost for each insertion.
         if hosts.len() == hosts.capacity() {
             hosts.retain(|_, count| count.strong_count() > 0);
             let len = hosts.len();

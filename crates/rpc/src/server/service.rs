@@ -39,7 +39,7 @@ pub trait Service: Send + Sync + 'static {
         results: &mut Message,
     ) -> impl Future<Output = Result<(), Refusal>> + Send;
 
-    /// Learns of a call that the server refused because no row of the table has it.
+    /// Learns of a call that the server refused because it is not in [`programs`](Self::programs).
     fn unserved(&self, _: &Self::Session, _: Procedure, _: Refusal) {}
 
     /// What a call will need. The arguments of a long call may be cut short.
@@ -47,14 +47,14 @@ pub trait Service: Send + Sync + 'static {
         Demand::UNKNOWN
     }
 
-    /// Whether an account that a [`Demand`] names exists. The others all count as `None`, so that a
-    /// peer cannot make accounts up.
+    /// Whether an account that a [`Demand`] names exists. Accounts that do not exist all count as
+    /// `None`, so that a peer cannot make accounts up.
     fn has_account(&self, _: u32) -> bool {
         false
     }
 
-    /// Whether the calls of an account have ceased to come back. Those that cannot begin for want
-    /// of what the others hold are then [put off](Call::must_retry_later).
+    /// Whether an account's running calls have stopped finishing. Calls that wait for the memory or
+    /// slots that those hold [must then be retried later](Call::must_retry_later).
     fn is_stalled(&self, _account: u32) -> bool {
         false
     }
@@ -71,7 +71,7 @@ pub trait Service: Send + Sync + 'static {
 
     /// For a service that anybody may reach: how many connections each of its listeners keeps.
     ///
-    /// A newcomer evicts the oldest. They take none of the connections and memory of the server's
+    /// A new connection evicts the oldest. These connections do not count against the server's
     /// [`Limits`](super::Limits), so their calls should be short, and a server that stops does not
     /// wait for them.
     fn connections_max(&self) -> Option<NonZeroUsize> {
@@ -108,13 +108,13 @@ pub struct Demand {
 }
 
 impl Demand {
-    /// That of a call which names no account and has results of a few words.
+    /// The demand of a call that names no account and has results of a few words.
     pub const SMALL: Self = Self {
         account: None,
         reply_bytes: 512,
     };
 
-    /// That of a call about which nothing is known.
+    /// The demand of a call about which nothing is known.
     pub const UNKNOWN: Self = Self {
         account: None,
         reply_bytes: MESSAGE_BYTES_MAX,
@@ -128,14 +128,14 @@ pub struct Peer {
     pub transport: Transport,
     /// Where it comes from. An IPv4 address is never in its IPv6-mapped form.
     pub addr: SocketAddr,
-    /// The sockets under it.
+    /// The sockets that carry the connection.
     pub origin: Origin,
 }
 
 /// One call to a [`Service`].
 #[derive(Debug)]
 pub struct Call<'a> {
-    /// The same in a retransmission.
+    /// The transaction ID, which a retransmission repeats.
     pub xid: u32,
     /// What is called.
     pub procedure: Procedure,
@@ -150,7 +150,8 @@ pub struct Call<'a> {
     /// Whether the results may hold [`Bulk::File`](flitfs_xdr::Bulk::File), for bytes that are cached.
     pub takes_files: bool,
     /// Whether the service must do nothing, and tell the client to try again. The arguments may
-    /// then be cut short. Only calls of an account that [is stalled](Service::is_stalled) are put off.
+    /// then be cut short. This is set only for calls of an account that [is
+    /// stalled](Service::is_stalled).
     pub must_retry_later: bool,
     /// Where to take buffers for bulk results.
     pub pool: &'a Pool,

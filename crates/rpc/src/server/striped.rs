@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 #[derive(Debug)]
 pub struct Striped<T>(Box<[Stripe<T>]>);
 
-/// Some processors fetch cache lines in pairs.
+/// Aligned to two cache lines, because some processors fetch them in pairs.
 #[derive(Debug, Default)]
 #[repr(align(128))]
 struct Stripe<T>(T);

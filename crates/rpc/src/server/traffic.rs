@@ -30,26 +30,26 @@ pub struct Totals<T = u64> {
     pub connections_made: T,
     /// Bytes of calls, with their RPC headers and bulk data but without the transport's framing.
     pub received_bytes: T,
-    /// Bytes of replies, likewise.
+    /// Bytes of replies, counted in the same way.
     pub sent_bytes: T,
     /// RDMA credits that the open connections are granted.
     pub credits_granted: T,
-    /// Those of them that unanswered calls hold.
+    /// RDMA credits that unanswered calls hold.
     pub credits_used: T,
     /// Calls that began while their connection had no credit left.
     pub credit_stalls: T,
     /// Packets that software RoCE or Omni-Path sent again.
     pub retransmits: T,
-    /// How often they told a peer that they were not ready.
+    /// RNR NAKs that software RoCE or Omni-Path sent: the server had no Receive posted.
     pub rnr_naks_sent: T,
-    /// How often a peer told them so.
+    /// RNR NAKs that software RoCE or Omni-Path received.
     pub rnr_naks_received: T,
 }
 
 impl Traffic {
     /// The totals of every transport, served or not.
     pub fn totals(&self) -> impl Iterator<Item = (Transport, Totals)> {
-        (TRANSPORTS.into_iter().enumerate()).map(|(at, transport)| {
+        TRANSPORTS.into_iter().enumerate().map(|(at, transport)| {
             let totals = Totals {
                 connections: self.0.sum(|all| &all[at].connections),
                 connections_made: self.0.sum(|all| &all[at].connections_made),
@@ -71,11 +71,11 @@ impl Traffic {
 pub(super) struct Meter {
     traffic: Arc<Traffic>,
     transport: usize,
-    /// What of this connection is in the totals.
+    /// What this connection has added to the totals so far.
     credits_granted: u64,
     credits_used: u64,
     counters: Counters,
-    /// Since the last sample.
+    /// Whether a call has begun since the last sample.
     had_calls: bool,
     next_sample: Option<Pin<Box<Sleep>>>,
 }
@@ -114,7 +114,8 @@ impl Meter {
         self.totals().sent_bytes.fetch_add(bytes as u64, Relaxed);
     }
 
-    /// Follows each batch of calls.
+    /// Updates the gauges, and samples the provider's counters if that is due. Call it after each
+    /// batch.
     pub(super) fn poll<R: Responder>(&mut self, cx: &mut Context<'_>, responder: &R) {
         let Some(granted) = responder.credits().map(|credits| credits as u64) else {
             return;
@@ -170,7 +171,9 @@ impl Drop for Meter {
     fn drop(&mut self) {
         let totals = self.totals();
         totals.credits_used.fetch_sub(self.credits_used, Relaxed);
-        (totals.credits_granted).fetch_sub(self.credits_granted, Relaxed);
+        totals
+            .credits_granted
+            .fetch_sub(self.credits_granted, Relaxed);
         totals.connections.fetch_sub(1, Relaxed);
     }
 }

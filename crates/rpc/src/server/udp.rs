@@ -40,7 +40,8 @@ pub(super) async fn serve(service: Arc<impl Service>, socket: UdpSocket, local: 
         backchannel: Backchannel::disconnected(),
     };
     // The extra byte shows that a datagram was cut short.
-    let (mut calls, mut buffer) = (FuturesUnordered::new(), vec![0; CALL_BYTES_MAX + 1]);
+    let mut calls = FuturesUnordered::new();
+    let mut buffer = vec![0; CALL_BYTES_MAX + 1];
     loop {
         tokio::select! {
             biased;
@@ -91,7 +92,7 @@ impl<S: Service> Port<S> {
     }
 }
 
-/// Enough for the programs that use UDP, none of which carries a file's data.
+/// The longest call: enough for the programs that use UDP, none of which carries a file's data.
 const CALL_BYTES_MAX: usize = 8 * 1024;
 /// How many calls of one listener may be suspended. Further datagrams wait in the socket.
 const CALLS_MAX: usize = 64;

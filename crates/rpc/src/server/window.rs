@@ -1,9 +1,9 @@
-//! Keeps the calls of one account from taking all the calls that a peer may have outstanding.
+//! Keeps one account from using up a peer's window: the calls that it may have outstanding.
 //!
-//! A peer has only so many RDMA credits or session slots, and a call that has begun keeps its own
-//! until it ends. If a stalled disk had them all, the peer could send nothing else, and no reply
-//! could grant it more. So the last eighth of an account's calls wait here before they begin. They
-//! have done nothing, and can be put off if the account stalls.
+//! A peer has only so many RDMA credits or session slots, and a call that has begun holds one until
+//! it ends. If a stalled disk had them all, the peer could send nothing else, and no reply could
+//! grant it more. So the last eighth of an account's calls wait here before they begin. They have
+//! done nothing, so the client can be told to retry them if the account stalls.
 
 use std::collections::VecDeque;
 
@@ -22,14 +22,14 @@ struct AccountCalls<T> {
     waiting: VecDeque<ReadyCall<T>>,
     /// Whether a call has ended, or the wait has begun, since the last check.
     has_moved: bool,
-    /// While this is set, calls are put off and do not wait.
+    /// While this is set, calls do not wait, but are told to retry later.
     is_stalled: bool,
 }
 
 /// How many more calls the peer could send if none of those that have begun ever ended.
 pub(super) struct FreeSlots<F> {
     pub(super) free: usize,
-    /// The host's calls that have outlived their connections. It will send those again.
+    /// The host's calls that have outlived their connections. The host will send them again.
     pub(super) orphans: usize,
     pub(super) is_stalled: F,
 }
@@ -63,7 +63,7 @@ impl<T> Window<T> {
         None
     }
 
-    /// A waiting call that may now begin, or that is to be put off.
+    /// A waiting call that may now begin, or that must be retried later.
     pub(super) fn pop(
         &mut self,
         free_slots: &FreeSlots<impl Fn(u32) -> bool>,
@@ -82,14 +82,16 @@ impl<T> Window<T> {
 
     pub(super) fn call_suspended(&mut self, account: u32) {
         let queue = self.queue(account);
-        (queue.running, queue.is_stalled) = (queue.running + 1, false);
+        queue.running = queue.running + 1;
+        queue.is_stalled = false;
         self.running_calls += 1;
     }
 
     pub(super) fn call_ended(&mut self, account: u32) {
         let queue = self.queue(account);
         queue.running -= 1;
-        (queue.has_moved, queue.is_stalled) = (true, false);
+        queue.has_moved = true;
+        queue.is_stalled = false;
         self.running_calls -= 1;
     }
 
@@ -132,8 +134,8 @@ impl<T> Window<T> {
 }
 
 impl<F: Fn(u32) -> bool> FreeSlots<F> {
-    /// Whether an account that has `running` calls may begin another. One that is not stalled may
-    /// always have one.
+    /// Whether an account that has `running` calls may begin another. An account that is not
+    /// stalled may always have one call.
     fn admits(&self, account: u32, running: usize) -> bool {
         let fits = |free: usize| running < WEIGHT * free.saturating_sub(1);
         fits(self.free.saturating_sub(self.orphans))

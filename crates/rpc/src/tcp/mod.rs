@@ -38,11 +38,12 @@ pub(crate) struct TcpEndpoint {
     capture: Option<Flow>,
     /// The memory of the long call that is being read, and the length of its buffer.
     fetching: Option<(MemoryGrant, usize)>,
-    /// The head of the long call that is being passed over.
+    /// The head of the long call that is being skipped.
     skipping: Option<Bytes>,
-    /// That of the queued replies, each with what the writer will have sent once it has left.
+    /// The memory grants of the queued replies, each with the value that the writer's `sent_bytes`
+    /// will have once its reply has been sent.
     grants: VecDeque<(u64, MemoryGrant)>,
-    /// Completes when the connection breaks. It is made when the link first stands by.
+    /// Completes when the connection breaks. It is made when receiving is first paused.
     failure: Option<BoxFuture<'static, io::Error>>,
 }
 
@@ -53,7 +54,8 @@ impl TcpEndpoint {
             .with_time(KEEPALIVE)
             .with_interval(KEEPALIVE / 4);
         SockRef::from(&stream).set_tcp_keepalive(&keepalive)?;
-        // What a peer never reads may all fit in the kernel's buffer, where we cannot see it.
+        // Replies that a peer never reads may all fit in the kernel's buffer, where only the kernel
+        // can notice the stall.
         SockRef::from(&stream).set_tcp_user_timeout(Some(2 * KEEPALIVE))?;
         Ok(Self::on(Stream::new(stream.into())?, pool, capture))
     }
@@ -127,7 +129,8 @@ impl Requester for TcpEndpoint {
     }
 
     fn answer_callback(&mut self, _: u32, reply: &Message) -> Result<(), Error> {
-        // Our own calls cannot queue this much, so the server is calling without listening.
+        // Our own calls cannot queue this much, so the server is sending callbacks without reading
+        // the replies.
         if self.writer.queued_bytes() > (CALLS_MAX + 1) * MESSAGE_BYTES_MAX {
             return Err(Error::CreditsExceeded);
         }
@@ -206,7 +209,8 @@ impl Responder for TcpEndpoint {
         self.fetching = Some((grant, self.reader.begin_long_record(&self.pool)));
     }
 
-    /// The reply waits for the end of the record, so that a client has sent all of a call that ends.
+    /// The call is answered only at the end of its record, so that the client has finished sending
+    /// it when the reply arrives.
     fn skip(&mut self, call_head: CallHead<()>) {
         self.reader.skip_long_record();
         self.skipping = Some(call_head.head);
@@ -290,7 +294,7 @@ const REVERSE_CALLS_MAX: usize = 8;
 const REVERSE_BYTES_MAX: usize = 8 * 1024;
 /// The kernel's send buffer keeps the link full, so ours only needs to gather a batch.
 const QUEUED_BYTES_MAX: usize = 256 * 1024;
-/// How long the peer gets to take what is left and to end its own direction.
+/// How long the peer gets to take what is left and to shut down its own direction.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Silence after which the kernel asks whether the peer is still there.
 const KEEPALIVE: Duration = Duration::from_secs(60);

@@ -1,9 +1,10 @@
 //! Cuts a byte stream into records.
 //!
-//! Bytes are read a batch at a time into a pooled buffer, so that many short records cost one system
-//! call. A long record is read straight into a buffer of its own, which is taken only once its reader
-//! has seen its head and agreed. The next record's head is read along, so a run of long records is
-//! hardly copied. A connection that waits holds no batch buffer.
+//! Bytes are read a batch at a time into a pooled buffer, so that many short records cost one
+//! system call. A long record is read straight into a buffer of its own, which is taken only once
+//! the caller has seen the record's head and asked for the rest. The same read takes the next
+//! record's head, so a run of long records is hardly copied. A connection that waits holds no batch
+//! buffer.
 
 use std::mem;
 use std::pin::Pin;
@@ -40,7 +41,7 @@ pub(super) enum Record {
         head: Bytes,
         buffer_bytes: usize,
     },
-    /// The end of a long record that was passed over.
+    /// The end of a long record that was skipped.
     Skipped,
 }
 
@@ -59,6 +60,7 @@ struct LongRecord {
     fragment: RecordMark,
 }
 
+/// The word before each fragment of a record.
 #[derive(Clone, Copy, Default)]
 struct RecordMark {
     len: usize,
@@ -66,7 +68,7 @@ struct RecordMark {
 }
 
 impl RecordReader {
-    /// Polls for a record, for a reader that takes any.
+    /// Polls for a whole record, however long, for a caller that reserves no memory first.
     pub(crate) fn poll_whole(
         &mut self,
         cx: &mut Context<'_>,
@@ -103,7 +105,8 @@ impl RecordReader {
                 ready!(self.poll_batch(cx, stream, pool))?;
                 continue;
             };
-            let (arrived, total) = (&self.unparsed[MARK_BYTES..], self.fragments.len() + len);
+            let arrived = &self.unparsed[MARK_BYTES..];
+            let total = self.fragments.len() + len;
             let is_alone = is_last && self.fragments.is_empty();
             if arrived.len() >= len && (is_alone || total <= SHORT_BYTES_MAX) {
                 self.unparsed.advance(MARK_BYTES);
@@ -137,10 +140,12 @@ impl RecordReader {
         self.offered_bytes.is_some()
     }
 
-    /// Takes a buffer for that record, and returns its length.
+    /// Takes a buffer for the long record whose head was handed out, and returns the buffer's
+    /// length.
     pub(super) fn begin_long_record(&mut self, pool: &Pool) -> usize {
         let buffer_bytes = self.offered_bytes.take().expect("a head was handed out");
-        let (mut buffer, fragments) = (pool.take(buffer_bytes), mem::take(&mut self.fragments));
+        let mut buffer = pool.take(buffer_bytes);
+        let fragments = mem::take(&mut self.fragments);
         buffer[..fragments.len()].copy_from_slice(&fragments);
         self.long = Some(LongRecord {
             buffer,
@@ -150,7 +155,7 @@ impl RecordReader {
         buffer_bytes
     }
 
-    /// Has that record read and thrown away, which takes no buffer of its size.
+    /// Discards the long record whose head was handed out, without taking a buffer of its size.
     pub(super) fn skip_long_record(&mut self) {
         self.offered_bytes = None;
         self.skipped = Some(SkippedRecord {
@@ -159,7 +164,7 @@ impl RecordReader {
         });
     }
 
-    /// Moves what is left of the last batch to memory of its own size.
+    /// Copies the unparsed rest of the last batch, so that the batch buffer returns to the pool.
     pub(super) fn release_batch(&mut self) {
         if mem::take(&mut self.holds_batch) {
             self.unparsed = Bytes::copy_from_slice(&self.unparsed);
@@ -180,8 +185,10 @@ impl RecordReader {
         let Some(word) = self.unparsed.first_chunk().copied().map(u32::from_be_bytes) else {
             return Ok(None);
         };
-        let (len, is_last) = ((word & !LAST_FRAGMENT) as usize, word & LAST_FRAGMENT != 0);
-        let (bytes, max) = (earlier_bytes + len, MESSAGE_BYTES_MAX);
+        let len = (word & !LAST_FRAGMENT) as usize;
+        let is_last = word & LAST_FRAGMENT != 0;
+        let bytes = earlier_bytes + len;
+        let max = MESSAGE_BYTES_MAX;
         if bytes > max {
             return Err(Error::TooLong { bytes, max });
         }
@@ -211,7 +218,8 @@ impl RecordReader {
         long: &mut LongRecord,
     ) -> Poll<Result<(), Error>> {
         while long.fragment.len > 0 || !long.fragment.is_last {
-            let (room, wanted) = (&mut long.buffer[long.filled..], long.fragment.len);
+            let room = &mut long.buffer[long.filled..];
+            let wanted = long.fragment.len;
             if wanted == 0 {
                 match self.peek_mark(long.filled)? {
                     Some(mark) => {
@@ -270,13 +278,16 @@ impl RecordReader {
         stream: &mut (impl AsyncRead + Unpin),
         pool: &Pool,
     ) -> Poll<Result<(), Error>> {
-        // The old buffer goes first, so that the pool hands it out again while it is in the cache.
+        // Release the old buffer first, so that the pool hands it out again while it is in the
+        // processor's cache.
         self.release_batch();
-        let (mut buffer, kept) = (pool.take(BATCH_BYTES), self.unparsed.len());
+        let mut buffer = pool.take(BATCH_BYTES);
+        let kept = self.unparsed.len();
         let len = ready!(self.poll_read(cx, stream, &mut buffer[kept..]))?;
         buffer[..kept].copy_from_slice(&self.unparsed);
         buffer.truncate(kept + len);
-        (self.unparsed, self.holds_batch) = (buffer.freeze(), true);
+        self.unparsed = buffer.freeze();
+        self.holds_batch = true;
         Poll::Ready(Ok(()))
     }
 
@@ -296,8 +307,8 @@ impl RecordReader {
     }
 }
 
-/// A record that came in a batch, in a form that can be kept: a short one must not pin the whole
-/// buffer. A longer one would get a block of that size anyway.
+/// Copies a short record out of its batch, so that keeping it does not pin the whole buffer. A
+/// longer record stays, since its copy would need a block as large as the batch's.
 pub(super) fn detach(record: Bytes) -> Bytes {
     if record.len() <= SHORT_BYTES_MAX {
         Bytes::copy_from_slice(&record)
@@ -325,8 +336,9 @@ mod tests {
     async fn read_all(wire: Vec<u8>, piece_bytes: usize) -> (Vec<Bytes>, Error) {
         let (mut near, mut far) = tokio::io::duplex(piece_bytes);
         tokio::spawn(async move { far.write_all(&wire).await });
-        let (mut reader, pool, mut records) =
-            (RecordReader::default(), Pool::default(), Vec::new());
+        let mut reader = RecordReader::default();
+        let pool = Pool::default();
+        let mut records = Vec::new();
         loop {
             match poll_fn(|cx| reader.poll_whole(cx, &mut near, &pool)).await {
                 Ok(record) => records.push(record),
@@ -343,7 +355,8 @@ mod tests {
     async fn records_survive_any_fragmenting_and_any_arrival() {
         let mut random = fastrand::Rng::with_seed(1);
         for piece_bytes in [3, 1000, 1 << 20] {
-            let (mut wire, mut records) = (Vec::new(), Vec::new());
+            let mut wire = Vec::new();
+            let mut records = Vec::new();
             for len in [
                 0,
                 1,
@@ -384,8 +397,9 @@ mod tests {
                 vec![128, 0],
             ]
             .concat();
-            let (mut reader, pool, mut wire) =
-                (RecordReader::default(), Pool::default(), &wire[..]);
+            let mut reader = RecordReader::default();
+            let pool = Pool::default();
+            let mut wire = &wire[..];
             let mut cx = Context::from_waker(Waker::noop());
             let Poll::Ready(Ok(Record::Long { head, buffer_bytes })) =
                 reader.poll_record(&mut cx, &mut wire, &pool)
@@ -418,7 +432,8 @@ mod tests {
             let wire = [fragment(first, 0), fragment(last, LAST_FRAGMENT), next].concat();
             let (mut near, mut far) = tokio::io::duplex(piece_bytes);
             tokio::spawn(async move { far.write_all(&wire).await });
-            let (mut reader, pool) = (RecordReader::default(), Pool::default());
+            let mut reader = RecordReader::default();
+            let pool = Pool::default();
             let long = poll_fn(|cx| reader.poll_record(cx, &mut near, &pool)).await;
             assert!(matches!(long, Ok(Record::Long { .. })));
             reader.skip_long_record();

@@ -1,8 +1,8 @@
 //! Queues records and sends them in few system calls.
 //!
 //! Marks and encoded bytes of consecutive records are gathered in one buffer. Bulk items stay where
-//! they are and leave by iovec or `sendfile`. That can wait for a disk, so a queue with a file in it
-//! is sent by a job between the loop's turns, which is also where the file is closed.
+//! they are and leave by iovec or `sendfile`. `sendfile` can wait for a disk, so a queue with a
+//! file in it is sent by a job between the loop's turns, which is also where the file is closed.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice};
@@ -24,12 +24,12 @@ use crate::transport::close_files;
 
 #[derive(Default)]
 pub(super) struct RecordWriter {
-    /// What is sent first. It returns the runs that the socket had no room for.
+    /// The job that is sending from a file. It returns the runs that the socket had no room for.
     job: Option<Job<(SendQueue, Result<(), Error>)>>,
     job_bytes: usize,
-    /// What follows the job's runs.
+    /// The runs to send after the job's.
     queue: SendQueue,
-    /// What follows `queue`.
+    /// The record marks and encoded bytes to send after `queue`.
     gathered: BytesMut,
     sent_bytes: u64,
 }
@@ -61,7 +61,7 @@ impl RecordWriter {
         self.job.is_some()
     }
 
-    /// How much has left in all, if more waits for the peer.
+    /// How many bytes have been sent in all, if more are waiting for the peer to read.
     pub(super) fn progress(&self) -> Option<u64> {
         (self.job.is_none() && self.queued_bytes() > 0).then_some(self.sent_bytes)
     }
@@ -90,7 +90,8 @@ impl RecordWriter {
                 .iter()
                 .any(|run| matches!(run, Bulk::File(_)))
             {
-                let (mut runs, stream) = (mem::take(&mut self.queue), stream.clone());
+                let mut runs = mem::take(&mut self.queue);
+                let stream = stream.clone();
                 self.job_bytes = queued_bytes;
                 self.job = Some(run_between_turns(move || {
                     let outcome = runs.send(&stream);
@@ -141,7 +142,7 @@ impl SendQueue {
             match sent {
                 Ok(len) => self.advance(len),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                // The reply's length is already out, so only a new connection can put things right.
+                // The reply's length has been sent already, so the only remedy is a new connection.
                 Err(error) if matches!(next, Bulk::File(_)) && !is_disconnection(&error) => {
                     return Err(Error::FileFailed(error));
                 }
@@ -204,6 +205,7 @@ fn is_disconnection(error: &io::Error) -> bool {
     )
 }
 
-/// The buffer of a longer run goes with it, or a connection would keep it while it is idle.
+/// A gather buffer that has grown beyond this is given away with its bytes, so that an idle
+/// connection does not keep it.
 const KEPT_BYTES_MAX: usize = 16 * 1024;
 const SLICES_MAX: usize = 64;

@@ -1,4 +1,5 @@
-//! Each end against a scripted peer on an in-process connection, so that neither is judged by the other.
+//! Each end against a scripted peer on an in-process connection, so that a mistake that both ends
+//! share cannot hide.
 
 mod credits;
 mod requester;
@@ -22,7 +23,7 @@ const LINUX: &[u8] = b"\xf6\xab\x0e\x18\x01\x01\x03\x03";
 struct Peer(Connection);
 
 impl Peer {
-    /// Our end's connection, and a peer that states `private_data`.
+    /// Our end's connection, and a peer that sends `private_data`.
     fn connect(private_data: &[u8]) -> (Connection, Self) {
         let config = rdma::Config {
             receive_depth: 256,

@@ -234,7 +234,8 @@ fn bytes_that_the_server_claims_but_never_wrote_are_not_returned() {
 
 #[test]
 fn a_short_call_can_be_made_to_go_by_position_zero() {
-    let (call, size) = (call(7, &[]), ReplySize::new(0));
+    let call = call(7, &[]);
+    let size = ReplySize::new(0);
     let mut sent = send(
         LINUX,
         Padding::Auto,

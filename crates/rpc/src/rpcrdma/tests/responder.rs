@@ -469,7 +469,8 @@ fn a_long_call_is_offered_by_its_head_and_not_pulled_until_it_is_fetched() {
 
 #[test]
 fn the_grant_falls_as_connections_come_and_rises_as_they_go() {
-    let (pool, (connection, client)) = (CreditPool::new(64 << 20), Peer::connect(LINUX));
+    let pool = CreditPool::new(64 << 20);
+    let (connection, client) = Peer::connect(LINUX);
     let responder = RdmaResponder::new(connection, &pool);
     let mut test = ResponderTest { responder, client };
     for (connections, grant) in [(128, 64), (512, 16), (4096, 8), (1, 64)] {

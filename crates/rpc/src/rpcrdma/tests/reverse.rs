@@ -75,7 +75,9 @@ fn a_client_answers_a_callback_inline_with_the_reverse_grant() {
     ));
 
     requester.answer_callback(7, &reply(7, &[])).unwrap();
-    (requester.answer_callback(8, &reply(8, &[pattern(4096)]))).unwrap();
+    requester
+        .answer_callback(8, &reply(8, &[pattern(4096)]))
+        .unwrap();
     assert!(answer(&mut requester).is_none());
     assert_eq!(
         server.receive(),
