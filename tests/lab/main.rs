@@ -54,6 +54,7 @@ mod handles;
 mod harness;
 mod install;
 mod interop;
+mod isolation;
 mod kernel_client;
 mod kernel_client_v4;
 mod kernel_server;

@@ -39,7 +39,8 @@ impl Case<'_> {
         ours
     }
 
-    fn with_nfsd(&self, lab: &Lab) -> String {
+    /// Returns what the steps print with nfsd.
+    pub(crate) fn with_nfsd(&self, lab: &Lab) -> String {
         fs::write(lab.share().join("exports"), format!("{}\n", self.exports)).unwrap();
         // Under crossmnt, mountd crashes without /etc/mtab. exportfs fails if one entry does.
         lab.run(&format!(
@@ -54,7 +55,8 @@ impl Case<'_> {
         printed
     }
 
-    fn with_flitfs(&self, lab: &Lab) -> String {
+    /// Returns what the steps print with flitfs.
+    pub(crate) fn with_flitfs(&self, lab: &Lab) -> String {
         // An empty /run hides the host's rpcbind, so that the server answers on port 111 itself.
         let site = format!(
             "{}\n{EMPTY_SRV}\nmount -t tmpfs run /run\n(\n{}\n)\nexec \"$@\"",

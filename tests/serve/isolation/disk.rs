@@ -38,7 +38,7 @@ impl Disk {
         fs::create_dir_all(point).unwrap();
         if kind == Stall::Frozen {
             let image = disk.store.path().join("image");
-            run(Command::new("mkfs.ext4").arg("-q").arg(&image).arg("16M"));
+            run(Command::new("mkfs.ext4").arg("-q").arg(&image).arg("64M"));
             run(Command::new("mount").arg("-oloop").arg(image).arg(point));
             File::create(point.join("file")).unwrap();
         } else {

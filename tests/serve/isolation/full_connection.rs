@@ -2,10 +2,7 @@
 
 use std::io::Write;
 use std::net::TcpStream;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
-use std::time::Duration;
 
 use bytes::Bytes;
 use flitfs_client::LockKind::Exclusive;
@@ -15,12 +12,12 @@ use flitfs_rpc::{CallHeader, Procedure, ReplyHeader, Transport};
 use flitfs_xdr::{Decoder, Encode, Message};
 
 use super::disk::Stall;
-use super::site::{Site, for_three_leases};
+use super::site::{Site, until};
 use super::{ZEROS, peer};
 use crate::limits::{connect, procedure, receive};
 
 tests_with_disks! {
-    async fn a_lock_outlives_three_leases_in_which_the_server_does_not_read() {
+    async fn a_lock_outlives_a_lease_in_which_the_server_does_not_read() {
         let site = Site::with(Stall::Hung, "stalled", &["healthy", "stalled"], &["--memory", "16M"]);
         let mounter = site.connect(Transport::Tcp).await;
         let stalled = mounter.file_in(&site.path("stalled")).await;
@@ -30,19 +27,23 @@ tests_with_disks! {
         holder.lock(v4::Handle::new(healthy.as_bytes()).unwrap());
 
         site.disk.stall();
-        let is_resumed = Arc::new(AtomicBool::new(false));
-        let is_done = is_resumed.clone();
-        let writer = thread::spawn(move || holder.write_then_renew(stalled, &is_done));
-        for_three_leases(async || assert!(!rival.try_lock(.., Exclusive).await.unwrap())).await;
-
-        is_resumed.store(true, Relaxed);
-        site.disk.resume();
-        while !writer.is_finished() {
+        // The server reads no further until it takes the export for stalled, which outlasts a lease.
+        let writer = thread::spawn(move || (holder.write_then_renew(stalled), holder));
+        until(async || {
             assert!(!rival.try_lock(.., Exclusive).await.unwrap());
-            tokio::time::sleep(Duration::from_millis(10)).await;
+            writer.is_finished()
+        })
+        .await;
+        let (put_off, mut holder) = writer.join().unwrap();
+        // The first writes have begun, so neither they nor a duplicate may be told to try again.
+        let begun = WRITES - put_off.len() as u32;
+        assert!((1..WRITES).contains(&begun));
+        assert_eq!(put_off, Vec::from_iter(begun..WRITES));
+
+        site.disk.resume();
+        for _ in 0..=begun {
+            holder.receive();
         }
-        writer.join().unwrap();
-        assert!(!rival.try_lock(.., Exclusive).await.unwrap());
     }
 }
 
@@ -115,20 +116,29 @@ impl Holder {
         self.compound(&[op(sequence), op(complete), op(put), op(open), op(lock)]);
     }
 
-    /// Sends writes until `is_done`, and a renewal of the lease behind them. All must succeed.
-    fn write_then_renew(&mut self, file: v3::Handle, is_done: &AtomicBool) {
+    /// Sends more writes than there is memory for, and the first of them again. Returns the numbers
+    /// of those that are put off before a renewal of the lease behind them is answered.
+    fn write_then_renew(&mut self, file: v3::Handle) -> Vec<u32> {
         let call = peer::write(file, Bytes::from_static(&ZEROS), Stability::Unstable);
-        let mut writes = 0;
-        while !is_done.load(Relaxed) {
+        let first = self.xid + 1;
+        for xid in (first..first + WRITES).chain([first]) {
+            self.xid = xid - 1;
             self.send(procedure::<v3::Write>(), &call);
-            writes += 1;
-            assert!(writes < WRITES_MAX, "the server never stops reading");
         }
+        self.xid = first + WRITES;
         let sequence = self.next_sequence();
         self.send_compound(&[op(sequence)]);
-        for _ in 0..=writes {
+        let mut put_off = Vec::new();
+        loop {
+            let (xid, results) = self.receive();
             // The results of both versions start with a status.
-            assert_eq!(self.receive()[..4], [0; 4]);
+            let status = v3::Status::new(Decoder::new(&results).decode().unwrap());
+            if xid == self.xid {
+                assert_eq!(status, None);
+                return put_off;
+            }
+            assert_eq!(status, Some(v3::Status::JUKEBOX));
+            put_off.push(xid - first);
         }
     }
 
@@ -151,7 +161,7 @@ impl Holder {
     /// Runs operations that must succeed.
     fn compound(&mut self, operations: &[Message]) -> Bytes {
         self.send_compound(operations);
-        let reply = self.receive();
+        let (_, reply) = self.receive();
         let mut decoder = Decoder::new(&reply);
         let results: v4::CompoundResults = decoder.decode().unwrap();
         results.verdict.0.unwrap();
@@ -185,11 +195,12 @@ impl Holder {
         self.stream.write_all(&call.into_bytes().unwrap()).unwrap();
     }
 
-    fn receive(&mut self) -> Bytes {
+    fn receive(&mut self) -> (u32, Bytes) {
         let reply = receive(&mut self.stream);
         let mut decoder = Decoder::new(&reply);
-        decoder.decode::<ReplyHeader>().unwrap().status.unwrap();
-        reply.slice_ref(decoder.rest())
+        let header: ReplyHeader = decoder.decode().unwrap();
+        header.status.unwrap();
+        (header.xid, reply.slice_ref(decoder.rest()))
     }
 }
 
@@ -199,8 +210,8 @@ fn op<O: Operation>(operation: O) -> Message {
     message
 }
 
-/// Of 1 MiB each: far more than the memory budget and the sockets hold.
-const WRITES_MAX: usize = 200;
+/// Of 1 MiB each: twice the memory budget.
+const WRITES: u32 = 32;
 const COMPOUND: Procedure = Procedure {
     program: v4::PROGRAM,
     version: v4::VERSION,

@@ -18,6 +18,7 @@ mod disk;
 mod full_connection;
 mod loading;
 mod peer;
+mod shared_connection;
 mod site;
 
 use std::net::TcpStream;

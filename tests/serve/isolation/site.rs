@@ -76,15 +76,28 @@ impl Site {
 
     /// Opens `healthy/file` as a new client of NFSv4.2.
     pub(super) async fn open(&self, transport: flitfs_client::Transport) -> File {
+        let client = self.client(transport, Version::V4_2, "healthy/file").await;
+        client.open(self.path("healthy/file")).await.unwrap()
+    }
+
+    /// A new client of the export that holds `name`.
+    pub(super) async fn client(
+        &self,
+        transport: flitfs_client::Transport,
+        version: Version,
+        name: &str,
+    ) -> Client {
         let mut options = Options::default();
-        (options.transport, options.nfs_version) = (Some(transport), Some(Version::V4_2));
+        (options.transport, options.nfs_version) = (Some(transport), Some(version));
         options.rdma_port = self.home.port("rdma_port");
         options.udp_port = self.home.port("udp_port");
         options.opa.udp_port = self.home.port("opa_port");
-        let (port, path) = (self.home.port("tcp_port"), self.path("healthy/file"));
-        let url = Url::parse(format!("nfs://127.0.0.1:{port}{}", path.display())).unwrap();
-        let client = Client::connect(&url, &options).await.unwrap();
-        client.open(path).await.unwrap()
+        Client::connect(&self.url(name), &options).await.unwrap()
+    }
+
+    pub(super) fn url(&self, name: &str) -> Url {
+        let (port, path) = (self.home.port("tcp_port"), self.path(name));
+        Url::parse(format!("nfs://127.0.0.1:{port}{}", path.display())).unwrap()
     }
 
     /// The response to an HTTP request.
