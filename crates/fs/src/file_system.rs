@@ -153,6 +153,12 @@ pub trait FileSystem: Send + Sync + 'static {
         0
     }
 
+    /// Tells apart the parts of the tree that can stall by themselves, such as mounted disks. One
+    /// that does then holds up no call on the others. A client may have made `id` up.
+    fn volume(_id: &FileId) -> u64 {
+        0
+    }
+
     /// The paths from the top directory that are known to lead to `node`. Only the rules of an
     /// exports file need them.
     fn paths(

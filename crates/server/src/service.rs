@@ -13,7 +13,7 @@ use flitfs_rpc::{AuthStatus, Credential, Procedure, Refusal, Transport};
 use flitfs_xdr::{Decoder, Message};
 
 use crate::admission::{Gate, Pass, Rejection, Rejections, Verdict};
-use crate::export::{Actor, Protocol, Shared, Table};
+use crate::export::{Account, Actor, Protocol, Shared, Table};
 use crate::metrics::Metrics;
 use crate::mount::Mounts;
 use crate::policy::ManagedGroups;
@@ -102,7 +102,7 @@ impl Nfs {
         }
         let verdict = match session.pass.verdict() {
             Some(verdict) if !verdict.view.table.is_reopening(None) => verdict,
-            _ => Box::pin(self.await_verdict(&session.pass, protocol, &call)).await,
+            _ => Box::pin(self.await_verdict(session, protocol, &call)).await,
         };
         // As with mountd, anybody may run `showmount -e`.
         let is_public = (protocol, procedure.number) == (Protocol::Mount, mount::Exports::NUMBER)
@@ -139,13 +139,15 @@ impl Nfs {
     /// Judges the peer, and waits while a reload is opening the call's export again.
     async fn await_verdict(
         &self,
-        pass: &Arc<Pass>,
+        session: &Session,
         protocol: Protocol,
         call: &Call<'_>,
     ) -> Arc<Verdict> {
-        let tag = self
-            .demand(protocol, call.procedure, call.arguments.clone())
-            .account;
+        let demand = self.demand(session, protocol, call.procedure, call.arguments.clone());
+        let (pass, tag) = (
+            &session.pass,
+            demand.account.map(|it| Account::from(it).export),
+        );
         let judging = async {
             let verdict = self.gate.judge(pass).await;
             // An NFS call that names no export, such as a lease renewal, waits for none.
@@ -254,25 +256,34 @@ impl Service for Nfs {
         self.log_refusal(&session.pass.peer, procedure, cure);
     }
 
-    fn demand(&self, protocol: Protocol, procedure: Procedure, arguments: Decoder<'_>) -> Demand {
+    fn demand(
+        &self,
+        session: &Session,
+        protocol: Protocol,
+        procedure: Procedure,
+        arguments: Decoder<'_>,
+    ) -> Demand {
+        let account_of = |handle: &[u8]| {
+            self.gate
+                .with_table(&session.pass, |table| Account::of(handle, table).into())
+        };
         match (protocol, procedure.number) {
             (_, NULL) => Demand::SMALL,
-            (Protocol::V3, _) => v3::demand(procedure, arguments),
-            (Protocol::V4, _) => v4::demand(arguments),
+            (Protocol::V3, _) => v3::demand(procedure, arguments, &account_of),
+            (Protocol::V4, _) => v4::demand(arguments, &account_of),
             (Protocol::Mount, mount::Dump::NUMBER | mount::Exports::NUMBER) => Demand::UNKNOWN,
             (Protocol::Mount, _) => Demand::SMALL,
         }
     }
 
-    /// Each export is an account, under the tag in its handles.
-    fn has_account(&self, tag: u32) -> bool {
-        self.table().position(tag).is_some()
+    fn has_account(&self, account: u64) -> bool {
+        self.table()
+            .position(Account::from(account).export)
+            .is_some()
     }
 
-    fn is_stalled(&self, tag: u32) -> bool {
-        let table = self.table();
-        let is_stuck = |position: usize| table.exports[position].store.is_stuck.load(Relaxed);
-        table.position(tag).is_some_and(is_stuck)
+    fn is_stalled(&self, account: u64) -> bool {
+        Account::from(account).is_stuck(&self.table())
     }
 
     fn pause(&self, session: &Session) -> Option<Box<dyn Send>> {

@@ -1,7 +1,6 @@
 //! Notices the exports whose calls do not come back.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -24,8 +23,6 @@ struct Watched {
     path: PathBuf,
     store: Weak<Store>,
     is_stalled: bool,
-    /// How many of its oldest calls are left, and how long they had waited when the last one ended.
-    progress: (usize, Duration),
 }
 
 impl Stalls {
@@ -53,7 +50,6 @@ impl Stalls {
             path: path.to_owned(),
             store: Arc::downgrade(store),
             is_stalled: false,
-            progress: (0, Duration::ZERO),
         });
     }
 
@@ -71,38 +67,23 @@ impl Stalls {
 impl Watched {
     /// Logs any change, and returns whether the back end is still there.
     fn update(&mut self) -> bool {
-        let store = self.store.upgrade();
-        let stall = store.as_ref().and_then(|store| store.stall());
-        let (calls, waited) = stall.map_or((0, Duration::ZERO), |it| (it.calls, it.waited));
-        // A file system that is only slow works through its oldest calls, however long they queue.
-        if calls != self.progress.0 {
-            self.progress = (calls, waited);
-        }
-        if let Some(store) = &store {
-            store
-                .is_stuck
-                .store(waited >= self.progress.1 + STUCK, Relaxed);
-        }
-
-        let (is_stalled, path) = (waited >= STALL, &self.path);
+        let (is_stalled, path) = (self.has_waited(STALL), &self.path);
         if is_stalled && !self.is_stalled {
             warn!("{path:?} is stalled: a call has waited {STALL:?} for its file system");
         } else if self.is_stalled && !is_stalled {
             info!("{path:?} answers again");
         }
         self.is_stalled = is_stalled;
-        store.is_some()
+        self.store.upgrade().is_some()
     }
 
     fn has_waited(&self, time: Duration) -> bool {
-        let stall = self.store.upgrade().and_then(|store| store.stall());
-        stall.is_some_and(|stall| stall.waited >= time)
+        let waited = self.store.upgrade().and_then(|store| store.stall());
+        waited.is_some_and(|waited| waited >= time)
     }
 }
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const STALL: Duration = Duration::from_secs(5);
-/// The first look at a stall comes after an interval, so one without progress is stuck as it is logged.
-const STUCK: Duration = STALL.saturating_sub(INTERVAL);
 /// Less than a server that stops waits for a call, even as [`Store::stall`] rounds it down.
 const UNANSWERED: Duration = Duration::from_secs(2);

@@ -11,27 +11,31 @@ use super::site::{CONTENTS, Site, until};
 
 tests_with_disks! {
     async fn writes_that_would_take_all_slots_or_credits_hold_up_no_other_export() {
-        assert_writes_are_put_off(100, 4096).await;
+        assert_writes_are_put_off("stalled", 100, 4096).await;
     }
 
     async fn writes_that_wait_for_memory_hold_up_no_other_export() {
-        assert_writes_are_put_off(70, 128 * 1024).await;
+        assert_writes_are_put_off("stalled", 70, 128 * 1024).await;
+    }
+
+    async fn writes_to_a_frozen_mount_do_not_hold_up_the_export_around_it() {
+        assert_writes_are_put_off("healthy/inner", 70, 128 * 1024).await;
     }
 }
 
-async fn assert_writes_are_put_off(count: u8, bytes: usize) {
-    let site = Site::with(
-        Stall::Frozen,
-        "stalled",
-        &["healthy", "stalled"],
-        &["--memory", "16M"],
-    );
+async fn assert_writes_are_put_off(mount_point: &str, count: u8, bytes: usize) {
+    let exports: &[_] = if mount_point == "stalled" {
+        &["healthy", "stalled"]
+    } else {
+        &["healthy"]
+    };
+    let site = Site::with(Stall::Frozen, mount_point, exports, &["--memory", "16M"]);
     let mut clients = Vec::new();
     for (number, (transport, version)) in CLIENTS.into_iter().enumerate() {
         let client = site.client(transport, version, "healthy").await;
         let healthy = client.open(site.path("healthy/file")).await.unwrap();
-        let client = client.connect_also(&site.url("stalled")).await.unwrap();
-        let path = site.path(&format!("stalled/{number}"));
+        let client = client.connect_also(&site.url(mount_point)).await.unwrap();
+        let path = site.path(&format!("{mount_point}/{number}"));
         let stalled = client.create_new(&path, 0o644).await.unwrap();
         clients.push((healthy, stalled, path));
     }

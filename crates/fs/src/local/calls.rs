@@ -149,6 +149,10 @@ impl FileSystem for LocalFs {
         node.inode.volume.mount_place()
     }
 
+    fn volume(id: &FileId) -> u64 {
+        super::volume::id_in(id).unwrap_or(0)
+    }
+
     async fn paths(&self, cx: &Context<'_>, node: &LocalNode) -> Result<Vec<PathBuf>> {
         self.inspect(cx, node, Seldom, |job, node| job.known_paths(node))
             .await

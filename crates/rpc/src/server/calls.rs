@@ -32,7 +32,7 @@ pub(super) struct Ready<T> {
 
 impl<T> Ready<T> {
     /// The account in whose part of the window it runs.
-    pub(super) fn account(&self) -> Option<u32> {
+    pub(super) fn account(&self) -> Option<u64> {
         self.demand.account.filter(|_| !self.is_put_off)
     }
 }
@@ -40,7 +40,7 @@ impl<T> Ready<T> {
 /// A call that has ended.
 pub(super) struct Finished<T> {
     pub(super) reply: Result<Message, Error>,
-    pub(super) account: Option<u32>,
+    pub(super) account: Option<u64>,
     pub(super) ticket: T,
     pub(super) grant: Grant,
 }

@@ -218,7 +218,7 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
         self.memory.waiting_calls() + self.window.waiting_calls()
     }
 
-    fn room(&self) -> Room<impl Fn(u32) -> bool + use<'a, S, L>> {
+    fn room(&self) -> Room<impl Fn(u64) -> bool + use<'a, S, L>> {
         let (service, credits) = (self.dispatcher.service, self.link.credits());
         let free = credits
             .unwrap_or(CALLS_MAX)

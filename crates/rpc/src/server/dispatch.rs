@@ -29,7 +29,9 @@ impl<S: Service> Dispatcher<'_, S> {
             return Demand::UNKNOWN;
         };
         match route(self.service.programs(), self.transport, procedure) {
-            Ok(handler) => self.service.demand(handler, procedure, arguments),
+            Ok(handler) => self
+                .service
+                .demand(&self.session, handler, procedure, arguments),
             Err(_) => Demand::SMALL,
         }
     }

@@ -25,7 +25,7 @@ use crate::link::Offer;
 /// A server's memory for calls.
 pub(super) struct Accounts {
     budget: Budget,
-    accounts: Mutex<BTreeMap<Option<u32>, Account>>,
+    accounts: Mutex<BTreeMap<Option<u64>, Account>>,
     /// A connection keeps its allowance until its calls have ended. Without a limit, a peer could
     /// leave one behind on a stalled disk each time that it connects.
     allowances: Arc<Semaphore>,
@@ -46,7 +46,7 @@ impl Accounts {
         self.allowances.clone().try_acquire_owned().ok()
     }
 
-    fn share(&self, key: Option<u32>) -> Share {
+    fn share(&self, key: Option<u64>) -> Share {
         let mut accounts = self.accounts.lock();
         let account = accounts.entry(key).or_insert_with(|| self.budget.account());
         account.share()
@@ -57,7 +57,7 @@ impl Accounts {
 pub(super) struct Memory<'a, T> {
     accounts: &'a Accounts,
     allowance: Allowance,
-    shares: BTreeMap<Option<u32>, Share>,
+    shares: BTreeMap<Option<u64>, Share>,
     /// One for each account that has waiting calls.
     queues: Vec<Queue<T>>,
     waiting_calls: usize,
@@ -65,7 +65,7 @@ pub(super) struct Memory<'a, T> {
 }
 
 struct Queue<T> {
-    account: Option<u32>,
+    account: Option<u64>,
     /// For the first of `calls`.
     reserving: Reserving,
     calls: VecDeque<Claim<T>>,
@@ -103,7 +103,7 @@ impl<'a, T> Memory<'a, T> {
         if let Some(grant) = self.allowance.try_take(bytes) {
             return Some((claim, grant));
         }
-        let exists = |&key: &u32| self.shares.contains_key(&Some(key)) || service.has_account(key);
+        let exists = |&key: &u64| self.shares.contains_key(&Some(key)) || service.has_account(key);
         let account = claim.demand.account.filter(exists);
         let new_share = || self.accounts.share(account);
         let share = self.shares.entry(account).or_insert_with(new_share);
@@ -169,7 +169,7 @@ impl<'a, T> Memory<'a, T> {
     }
 
     /// Marks the accounts that are stalled and whose calls have got no further since the last check.
-    pub(super) fn check(&mut self, is_stalled: impl Fn(u32) -> bool) {
+    pub(super) fn check(&mut self, is_stalled: impl Fn(u64) -> bool) {
         self.queues.retain_mut(|queue| {
             let is_stuck =
                 !mem::take(&mut queue.has_moved) && queue.account.is_some_and(&is_stalled);

@@ -43,19 +43,25 @@ pub trait Service: Send + Sync + 'static {
     fn unserved(&self, _: &Self::Session, _: Procedure, _: Refusal) {}
 
     /// What a call will need. The arguments of a long call may be cut short.
-    fn demand(&self, _: Self::Handler, _: Procedure, _arguments: Decoder<'_>) -> Demand {
+    fn demand(
+        &self,
+        _: &Self::Session,
+        _: Self::Handler,
+        _: Procedure,
+        _arguments: Decoder<'_>,
+    ) -> Demand {
         Demand::UNKNOWN
     }
 
     /// Whether an account that a [`Demand`] names exists. The others all count as `None`, so that a
     /// peer cannot make accounts up.
-    fn has_account(&self, _: u32) -> bool {
+    fn has_account(&self, _: u64) -> bool {
         false
     }
 
     /// Whether the calls of an account have ceased to come back. Those that cannot begin for want
     /// of what the others hold are then [put off](Call::is_put_off).
-    fn is_stalled(&self, _account: u32) -> bool {
+    fn is_stalled(&self, _account: u64) -> bool {
         false
     }
 
@@ -100,9 +106,9 @@ pub struct Program<H> {
 /// What a call needs besides the memory that it arrives in.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub struct Demand {
-    /// Calls that can stall together, such as those on one export, share an account. However long
+    /// Calls that can stall together, such as those on one file system, share an account. However long
     /// they wait, they leave memory, credits and slots for the other accounts.
-    pub account: Option<u32>,
+    pub account: Option<u64>,
     /// The most that the results can take.
     pub reply_bytes: usize,
 }

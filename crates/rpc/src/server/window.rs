@@ -17,7 +17,7 @@ pub(super) struct Window<T> {
 }
 
 struct Queue<T> {
-    account: u32,
+    account: u64,
     running: usize,
     waiting: VecDeque<Ready<T>>,
     /// Whether a call has ended, or the wait has begun, since the last check.
@@ -47,9 +47,9 @@ impl<T> Window<T> {
     pub(super) fn admit(
         &mut self,
         call: Ready<T>,
-        room: &Room<impl Fn(u32) -> bool>,
+        room: &Room<impl Fn(u64) -> bool>,
     ) -> Option<Ready<T>> {
-        let is_limited = |&account: &u32| !room.admits(account, self.running_calls);
+        let is_limited = |&account: &u64| !room.admits(account, self.running_calls);
         let Some(account) = call.demand.account.filter(is_limited) else {
             return Some(call);
         };
@@ -64,7 +64,7 @@ impl<T> Window<T> {
     }
 
     /// A waiting call that may now begin, or that is to be put off.
-    pub(super) fn pop(&mut self, room: &Room<impl Fn(u32) -> bool>) -> Option<Ready<T>> {
+    pub(super) fn pop(&mut self, room: &Room<impl Fn(u64) -> bool>) -> Option<Ready<T>> {
         self.queues.iter_mut().find_map(|queue| {
             let may_begin = !queue.waiting.is_empty() && room.admits(queue.account, queue.running);
             let mut call = queue
@@ -76,13 +76,13 @@ impl<T> Window<T> {
         })
     }
 
-    pub(super) fn call_suspended(&mut self, account: u32) {
+    pub(super) fn call_suspended(&mut self, account: u64) {
         let queue = self.queue(account);
         (queue.running, queue.is_stalled) = (queue.running + 1, false);
         self.running_calls += 1;
     }
 
-    pub(super) fn call_ended(&mut self, account: u32) {
+    pub(super) fn call_ended(&mut self, account: u64) {
         let queue = self.queue(account);
         queue.running -= 1;
         (queue.has_moved, queue.is_stalled) = (true, false);
@@ -90,7 +90,7 @@ impl<T> Window<T> {
     }
 
     /// Marks the accounts that are stalled and whose calls have got no further since the last check.
-    pub(super) fn check(&mut self, is_stalled: impl Fn(u32) -> bool) {
+    pub(super) fn check(&mut self, is_stalled: impl Fn(u64) -> bool) {
         for queue in &mut self.queues {
             let is_stuck = !queue.has_moved && (queue.is_stalled || !queue.waiting.is_empty());
             queue.is_stalled = is_stuck && is_stalled(queue.account);
@@ -107,11 +107,11 @@ impl<T> Window<T> {
         self.waiting_calls
     }
 
-    fn find(&self, account: u32) -> Option<&Queue<T>> {
+    fn find(&self, account: u64) -> Option<&Queue<T>> {
         self.queues.iter().find(|it| it.account == account)
     }
 
-    fn queue(&mut self, account: u32) -> &mut Queue<T> {
+    fn queue(&mut self, account: u64) -> &mut Queue<T> {
         if let Some(at) = self.queues.iter().position(|it| it.account == account) {
             return &mut self.queues[at];
         }
@@ -127,10 +127,10 @@ impl<T> Window<T> {
     }
 }
 
-impl<F: Fn(u32) -> bool> Room<F> {
+impl<F: Fn(u64) -> bool> Room<F> {
     /// Whether an account that has `running` calls may begin another. One that is not stalled may
     /// always have one.
-    fn admits(&self, account: u32, running: usize) -> bool {
+    fn admits(&self, account: u64, running: usize) -> bool {
         let fits = |free: usize| running < WEIGHT * free.saturating_sub(1);
         fits(self.free.saturating_sub(self.orphans))
             || (running == 0 || fits(self.free)) && !(self.is_stalled)(account)

@@ -23,8 +23,8 @@ const TRANSFER: u32 = 1;
 const PANIC: u32 = 2;
 
 /// The one account whose calls do not wait for the thaw.
-const HEALTHY: u32 = 0;
-const FROZEN: u32 = 1;
+const HEALTHY: u64 = 0;
+const FROZEN: u64 = 1;
 
 const MIB: usize = PAYLOAD_BYTES_MAX;
 const MEMORY: usize = 32 * MIB;
@@ -46,13 +46,13 @@ struct Disks {
 
 #[derive(Encode)]
 struct Transfer {
-    account: u32,
+    account: u64,
     read_bytes: u32,
     written: Bulk,
 }
 
 impl Transfer {
-    fn new(account: u32, read_bytes: usize, written_bytes: usize) -> Self {
+    fn new(account: u64, read_bytes: usize, written_bytes: usize) -> Self {
         Self {
             account,
             read_bytes: read_bytes as u32,
@@ -92,7 +92,7 @@ impl Service for Disks {
         results: &mut Message,
     ) -> Result<(), Refusal> {
         assert_ne!(call.procedure.number, PANIC, "as the test asks");
-        let (account, read_bytes): (u32, u32) =
+        let (account, read_bytes): (u64, u32) =
             (call.arguments.decode()?, call.arguments.decode()?);
         if call.is_put_off {
             self.put_off.fetch_add(1, SeqCst);
@@ -109,18 +109,18 @@ impl Service for Disks {
         Ok(())
     }
 
-    fn demand(&self, (): (), _: Procedure, mut arguments: Decoder<'_>) -> Demand {
+    fn demand(&self, (): &(), (): (), _: Procedure, mut arguments: Decoder<'_>) -> Demand {
         Demand {
             account: arguments.decode().ok(),
             reply_bytes: 4 + arguments.decode::<u32>().unwrap_or(0) as usize,
         }
     }
 
-    fn has_account(&self, account: u32) -> bool {
+    fn has_account(&self, account: u64) -> bool {
         [HEALTHY, FROZEN].contains(&account)
     }
 
-    fn is_stalled(&self, account: u32) -> bool {
+    fn is_stalled(&self, account: u64) -> bool {
         account == FROZEN && self.is_stalled.load(SeqCst)
     }
 

@@ -113,6 +113,14 @@ impl Gate {
         self.current.lock().table.clone()
     }
 
+    /// Looks at the same table, mostly without touching anything that connections share.
+    pub(crate) fn with_table<T>(&self, pass: &Pass, look: impl FnOnce(&Table) -> T) -> T {
+        if let Some((verdict, _)) = &*pass.held.lock() {
+            return look(&verdict.view.table);
+        }
+        look(&self.table())
+    }
+
     /// Puts `table` in force for every call that has not yet begun.
     pub(crate) fn replace(&self, table: Table) {
         let mut current = self.current.lock();

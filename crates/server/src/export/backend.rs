@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use flitfs_fs::{
@@ -13,38 +14,70 @@ use flitfs_fs::{
 };
 use flitfs_runtime::pin_in_place;
 
-use super::waits::{Counted, Stall, Waits};
+use super::waits::{Counted, Waits};
 
 /// Has the methods of [`FileSystem`]. None of them does anything before its future is polled.
 #[derive(Clone)]
 pub(crate) struct Backend {
     fs: Arc<dyn Erased>,
-    waits: Arc<Waits>,
+    volume_of: fn(&FileId) -> u64,
+    top_volume: u64,
+    /// For each [bucket](Self::bucket).
+    waits: Arc<[Waits]>,
 }
 
 /// A [`FileSystem::Node`]. Only the back end that made it takes it.
-pub(crate) struct Node(Box<dyn Any + Send + Sync>);
+pub(crate) struct Node {
+    inner: Box<dyn Any + Send + Sync>,
+    volume: u64,
+}
 
 impl Backend {
-    pub(crate) fn new(fs: Arc<impl FileSystem>) -> Self {
-        let waits = Arc::default();
-        Self { fs, waits }
+    pub(crate) fn new<F: FileSystem>(fs: Arc<F>) -> Self {
+        Self {
+            volume_of: F::volume,
+            top_volume: F::volume(&FileSystem::root(&*fs)),
+            fs,
+            waits: no_waits(),
+        }
     }
 
     /// The same file system, for work whose waits are no [stall](Self::stall) of any call.
     pub(super) fn unwatched(&self) -> Self {
-        let (fs, waits) = (self.fs.clone(), Arc::default());
-        Self { fs, waits }
+        Self {
+            waits: no_waits(),
+            ..self.clone()
+        }
     }
 
-    /// The calls that have been waiting since before the last look, if any have.
-    pub(crate) fn stall(&self) -> Option<Stall> {
-        self.waits.oldest()
+    /// For at least how long a call has been waiting, if any has since before the last look.
+    pub(crate) fn stall(&self) -> Option<Duration> {
+        self.waits.iter().filter_map(Waits::oldest).max()
+    }
+
+    /// The hash bucket of the [volume](FileSystem::volume) that `file` is on. The top directory's has
+    /// one to itself. There are few, so that neither mounts nor made-up ids take up memory.
+    pub(super) fn bucket(&self, file: &impl OnVolume) -> u8 {
+        let volume = file.volume(self);
+        if volume == self.top_volume {
+            0
+        } else {
+            1 + (volume % u64::from(BUCKETS - 1)) as u8
+        }
+    }
+
+    /// See [`Waits::is_stuck`].
+    pub(super) fn is_stuck(&self, bucket: u8) -> bool {
+        self.waits[usize::from(bucket)].is_stuck()
     }
 
     /// Counts a call on an open file or a lock holder among those that may wait.
-    pub(super) fn counted<'a, T>(&'a self, call: BoxFuture<'a, T>) -> Counted<'a, T> {
-        self.waits.count(call)
+    pub(super) fn counted<'a, T>(
+        &'a self,
+        file: &impl OnVolume,
+        call: BoxFuture<'a, T>,
+    ) -> Counted<'a, T> {
+        self.waits[usize::from(self.bucket(file))].count(call)
     }
 
     pub(crate) fn root(&self) -> FileId {
@@ -60,20 +93,59 @@ impl Backend {
     }
 }
 
-impl Node {
-    fn of<F: FileSystem>(&self) -> &F::Node {
-        self.0.downcast_ref().expect("a node stays in its export")
+fn no_waits() -> Arc<[Waits]> {
+    (0..BUCKETS).map(|_| Waits::default()).collect()
+}
+
+/// What a call names its file by.
+pub(super) trait OnVolume {
+    fn volume(&self, fs: &Backend) -> u64;
+}
+
+impl OnVolume for &FileId {
+    fn volume(&self, fs: &Backend) -> u64 {
+        (fs.volume_of)(self)
     }
 }
 
-fn erase<N: Any + Send + Sync>((node, attributes): (N, Attributes)) -> (Node, Attributes) {
-    (Node(Box::new(node)), attributes)
+impl OnVolume for &Node {
+    fn volume(&self, _: &Backend) -> u64 {
+        self.volume
+    }
 }
 
-struct ErasedOpen<N>(Box<dyn OpenFile<N>>);
+impl OnVolume for (&Node, u64) {
+    fn volume(&self, _: &Backend) -> u64 {
+        self.0.volume
+    }
+}
 
-fn erase_open<N: Any + Send + Sync>(open: Box<dyn OpenFile<N>>) -> Box<dyn OpenFile<Node>> {
-    Box::new(ErasedOpen(open))
+impl Node {
+    fn of<F: FileSystem>(&self) -> &F::Node {
+        self.inner
+            .downcast_ref()
+            .expect("a node stays in its export")
+    }
+}
+
+fn erase<N: Any + Send + Sync>(
+    (node, attributes): (N, Attributes),
+    volume: u64,
+) -> (Node, Attributes) {
+    let inner = Box::new(node);
+    (Node { inner, volume }, attributes)
+}
+
+struct ErasedOpen<N> {
+    inner: Box<dyn OpenFile<N>>,
+    volume: u64,
+}
+
+fn erase_open<N: Any + Send + Sync>(
+    inner: Box<dyn OpenFile<N>>,
+    volume: u64,
+) -> Box<dyn OpenFile<Node>> {
+    Box::new(ErasedOpen { inner, volume })
 }
 
 impl<N: Any + Send + Sync> OpenFile<Node> for ErasedOpen<N> {
@@ -82,12 +154,18 @@ impl<N: Any + Send + Sync> OpenFile<Node> for ErasedOpen<N> {
         cx: &'a Context<'a>,
         granted: Access,
     ) -> BoxFuture<'a, Result<(Node, Attributes)>> {
-        Box::pin(async move { self.0.resolve(cx, granted).await.map(erase) })
+        Box::pin(async move { Ok(erase(self.inner.resolve(cx, granted).await?, self.volume)) })
     }
 
     fn close(self: Box<Self>) -> BoxFuture<'static, ()> {
-        self.0.close()
+        self.inner.close()
     }
+}
+
+macro_rules! first {
+    ($first:ident $(, $other:ident)*) => {
+        $first
+    };
 }
 
 /// Takes each asynchronous method: its parameters after the context, its result, and after `=` the
@@ -133,14 +211,14 @@ macro_rules! methods {
             $(pub(crate) fn $name<'a>(&'a self, cx: &'a Context<'a>, $($parameter: $type),*)
                 -> Counted<'a, $result>
             {
-                self.counted(self.fs.$name(cx, $($parameter),*))
+                self.counted(&first!($($parameter),*), self.fs.$name(cx, $($parameter),*))
             })*
         }
     };
 }
 
 methods! {
-    resolve(id: &'a FileId) -> Result<(Node, Attributes)> = (id).map(erase);
+    resolve(id: &'a FileId) -> Result<(Node, Attributes)> = (id).map(|found| erase(found, F::volume(id)));
     attributes(node: &'a Node) -> Result<Attributes> = (node.of::<F>());
     lookup(dir: &'a Node, name: Name<'a>) -> Result<Entry> = (dir.of::<F>(), name);
     parent(dir: &'a Node) -> Result<Entry> = (dir.of::<F>());
@@ -171,7 +249,7 @@ methods! {
         = (from_dir.of::<F>(), from, to_dir.of::<F>(), to);
     prepare_open(dir: &'a Node) -> Result<()> = (dir.of::<F>());
     open(file: &'a Node, access: Access) -> Result<Option<Box<dyn OpenFile<Node>>>>
-        = (file.of::<F>(), access).map(|open| open.map(erase_open));
+        = (file.of::<F>(), access).map(|open| open.map(|it| erase_open(it, file.volume)));
     lock_holder(file: &'a Node, kind: LockKind) -> Result<Option<Box<dyn LockHolder>>>
         = (file.of::<F>(), kind);
     test_lock(file: &'a Node, lock: Lock) -> Result<Option<Lock>> = (file.of::<F>(), lock);
@@ -189,3 +267,5 @@ methods! {
         = (node.of::<F>(), name, value, mode);
     remove_xattr(node: &'a Node, name: &'a [u8]) -> Result<()> = (node.of::<F>(), name);
 }
+
+const BUCKETS: u8 = 64;

@@ -28,11 +28,17 @@ pub(super) struct Handles {
 pub(super) type Tag = u32;
 
 /// Which export `handle` claims to be of.
-pub(crate) fn tag_of(handle: &[u8]) -> Tag {
+pub(super) fn tag_of(handle: &[u8]) -> Tag {
     match *handle {
         [_, a, b, c, d, ..] => Tag::from_be_bytes([a, b, c, d]),
         _ => 0,
     }
+}
+
+/// Which file `handle` claims to be of.
+pub(super) fn id_of(handle: &[u8]) -> Option<FileId> {
+    let (signed, _mac) = handle.split_last_chunk::<MAC_BYTES>()?;
+    FileId::new(signed.get(HEADER_BYTES..)?)
 }
 
 /// Why some bytes are not a handle that the caller may use.

@@ -8,6 +8,7 @@
 //! says which export its file was reached through, so each file is judged by that export's rules
 //! however many exports one call touches.
 
+mod account;
 mod attributes;
 mod backend;
 mod change;
@@ -40,11 +41,12 @@ use flitfs_fs::{Access, CallResources, Error, Pool, Result, Timestamp};
 use flitfs_nfs::v3::Handle;
 use flitfs_rpc::Credential;
 
+pub(crate) use self::account::Account;
 pub(crate) use self::backend::{Backend, Node};
 pub(crate) use self::change::Change;
 use self::change::Changes;
 use self::generation::Generations;
-pub(crate) use self::handle::{HandleError, tag_of};
+pub(crate) use self::handle::HandleError;
 pub(crate) use self::object::{Entry, FileId, Object};
 pub(crate) use self::open::{LockHolder, OpenFile};
 pub(crate) use self::store::{Closed, Store, StoreSettings, Way};

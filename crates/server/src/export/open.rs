@@ -58,7 +58,12 @@ impl Actor<'_> {
     async fn resolve_granting(&self, open: &OpenFile, opened: Access) -> Result<Object> {
         let visit = self.visit_for(&open.id)?;
         let found = match &open.held {
-            Some(held) => visit.fs.counted(held.resolve(&visit.cx(), opened)).await?,
+            Some(held) => {
+                visit
+                    .fs
+                    .counted(&&open.id.file, held.resolve(&visit.cx(), opened))
+                    .await?
+            }
             None => visit.fs.resolve(&visit.cx(), &open.id.file).await?,
         };
         visit.admit(open.id, found, opened).await

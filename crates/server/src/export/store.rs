@@ -7,9 +7,8 @@ use std::convert::Infallible;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use flitfs_fs::{
@@ -20,7 +19,6 @@ use parking_lot::{Condvar, Mutex};
 
 use super::Backend;
 use super::handle::Handles;
-use super::waits::Stall;
 use crate::policy::User;
 use crate::random::random;
 
@@ -30,8 +28,6 @@ pub(crate) struct Store {
     /// Differs each time that the back end is opened.
     pub(crate) boot: u64,
     pub(crate) settings: StoreSettings,
-    /// Whether it is stalled and not just slow: its oldest calls have ceased to come back.
-    pub(crate) is_stuck: AtomicBool,
     top_fsid: OnceLock<u64>,
     /// Without them, whoever drops the store closes the back end.
     closers: Option<Workers>,
@@ -86,7 +82,6 @@ impl Store {
             fs,
             boot,
             settings,
-            is_stuck: false.into(),
             top_fsid: OnceLock::new(),
             closers,
             closed: Arc::default(),
@@ -103,7 +98,7 @@ impl Store {
     }
 
     /// See [`Backend::stall`].
-    pub(crate) fn stall(&self) -> Option<Stall> {
+    pub(crate) fn stall(&self) -> Option<Duration> {
         self.fs.stall()
     }
 

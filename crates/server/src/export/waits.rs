@@ -4,29 +4,30 @@
 //! empty, the two change places. So the calls in the older have all waited since it became that.
 
 use std::pin::Pin;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use flitfs_fs::BoxFuture;
 use parking_lot::Mutex;
 
-/// The calls that are waiting for one back end.
+/// The calls that are waiting for one volume of a back end.
 #[derive(Default)]
 pub(super) struct Waits {
     generations: [AtomicUsize; 2],
     /// The index of the newer generation.
     newer: AtomicUsize,
-    /// When the two last changed places.
-    swapped: Mutex<Option<Instant>>,
+    /// `None` until the two first change places.
+    older: Mutex<Option<Older>>,
+    is_stuck: AtomicBool,
 }
 
-/// The oldest of those calls.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Stall {
-    /// For at least how long each has been waiting.
-    pub(crate) waited: Duration,
-    pub(crate) calls: usize,
+/// What the looks have found of the older generation.
+struct Older {
+    since: Instant,
+    calls: usize,
+    /// When it was last seen to have lost a call.
+    shrunk: Instant,
 }
 
 /// A call to a back end, which is counted from when it is first suspended until it is dropped.
@@ -46,19 +47,39 @@ impl Waits {
         }
     }
 
-    /// The calls that have been waiting since before the last look, if any have.
-    pub(super) fn oldest(&self) -> Option<Stall> {
-        let mut swapped = self.swapped.lock();
-        let older = 1 - self.newer.load(Relaxed);
-        let calls = self.generations[older].load(Relaxed);
-        if calls > 0 {
-            return swapped.map(|at| Stall {
-                waited: at.elapsed(),
-                calls,
-            });
+    /// For at least how long a call has been waiting, if any has since before the last look.
+    pub(super) fn oldest(&self) -> Option<Duration> {
+        let is_idle = self.generations.iter().all(|it| it.load(Relaxed) == 0);
+        if is_idle && !self.is_stuck() {
+            return None;
         }
-        self.newer.store(older, Relaxed);
-        *swapped = Some(Instant::now());
+        self.look(Instant::now())
+    }
+
+    /// Whether the oldest calls had ceased to come back, at the last look. A volume that is only
+    /// slow works through them, however long they queue.
+    pub(super) fn is_stuck(&self) -> bool {
+        self.is_stuck.load(Relaxed)
+    }
+
+    fn look(&self, now: Instant) -> Option<Duration> {
+        let mut older = self.older.lock();
+        let newer = self.newer.load(Relaxed);
+        let calls = self.generations[1 - newer].load(Relaxed);
+        if let Some(older) = older.as_mut().filter(|_| calls > 0) {
+            if calls != older.calls {
+                (older.calls, older.shrunk) = (calls, now);
+            }
+            self.is_stuck.store(now - older.shrunk >= STUCK, Relaxed);
+            return Some(now - older.since);
+        }
+        self.newer.store(1 - newer, Relaxed);
+        self.is_stuck.store(false, Relaxed);
+        *older = Some(Older {
+            since: now,
+            calls: self.generations[newer].load(Relaxed),
+            shrunk: now,
+        });
         None
     }
 }
@@ -91,6 +112,8 @@ impl<T> Drop for Counted<'_, T> {
     }
 }
 
+const STUCK: Duration = Duration::from_secs(5);
+
 #[cfg(test)]
 mod tests {
     use std::future::pending;
@@ -103,6 +126,22 @@ mod tests {
         let poll = Pin::new(&mut call).poll(&mut Context::from_waker(Waker::noop()));
         assert!(poll.is_pending());
         call
+    }
+
+    #[test]
+    fn calls_that_come_back_one_by_one_are_not_stuck() {
+        let (waits, start) = (Waits::default(), Instant::now());
+        let mut calls = Vec::from_iter((0..4).map(|_| suspended(&waits)));
+        for second in 0..=17 {
+            if [4, 8, 12].contains(&second) {
+                calls.pop();
+            }
+            waits.look(start + Duration::from_secs(second));
+            assert_eq!(waits.is_stuck(), second == 17);
+        }
+        calls.clear();
+        assert_eq!(waits.look(start + Duration::from_secs(18)), None);
+        assert!(!waits.is_stuck());
     }
 
     #[test]

@@ -143,9 +143,9 @@ impl Caller {
         };
         let program = self.service.programs().iter().find(is_it);
         let handler = program.expect("it is served").handler;
-        let demand = self
-            .service
-            .demand(handler, procedure, Decoder::new(&arguments));
+        let demand =
+            self.service
+                .demand(&self.session, handler, procedure, Decoder::new(&arguments));
         let call = Call {
             xid: self.xid,
             procedure,

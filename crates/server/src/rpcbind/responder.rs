@@ -100,7 +100,7 @@ impl Service for Rpcbind {
         Ok(())
     }
 
-    fn demand(&self, (): (), _: Procedure, _: Decoder<'_>) -> Demand {
+    fn demand(&self, _: &Self::Session, (): (), _: Procedure, _: Decoder<'_>) -> Demand {
         Demand::SMALL
     }
 

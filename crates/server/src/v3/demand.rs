@@ -6,11 +6,14 @@ use flitfs_rpc::{PAYLOAD_BYTES_MAX, Procedure};
 use flitfs_xdr::{self as xdr, Decoder};
 
 use super::listing;
-use crate::export::tag_of;
 
-pub(crate) fn demand(procedure: Procedure, arguments: Decoder<'_>) -> Demand {
+pub(crate) fn demand(
+    procedure: Procedure,
+    arguments: Decoder<'_>,
+    account_of: &dyn Fn(&[u8]) -> u64,
+) -> Demand {
     // The arguments of every procedure start with a handle.
-    let account = arguments.clone().decode().ok().map(tag_of);
+    let account = arguments.clone().decode().ok().map(account_of);
     let data_bytes = data_bytes(procedure, arguments).unwrap_or(PAYLOAD_BYTES_MAX);
     Demand {
         account,
@@ -57,7 +60,11 @@ mod tests {
                 count,
             };
             let call = read.to_message().into_bytes().unwrap();
-            let demand = demand(procedure, Decoder::new(&call.slice(..call.len() - cut)));
+            let demand = demand(
+                procedure,
+                Decoder::new(&call.slice(..call.len() - cut)),
+                &|handle| handle[4].into(),
+            );
             assert_eq!((demand.account, demand.reply_bytes), (Some(7), bytes + 512));
         }
     }

@@ -8,14 +8,14 @@ use flitfs_rpc::PAYLOAD_BYTES_MAX;
 use flitfs_rpc::server::Demand;
 use flitfs_xdr::{Decode, Decoder};
 
-use crate::export::tag_of;
 use crate::v3::LISTING_BYTES_MAX;
 
 /// The account is that of the first PUTFH.
-pub(crate) fn demand(arguments: Decoder<'_>) -> Demand {
+pub(crate) fn demand(arguments: Decoder<'_>, account_of: &dyn Fn(&[u8]) -> u64) -> Demand {
     let mut scan = Scan {
         arguments,
         account: None,
+        account_of,
     };
     let reply_bytes = scan.reply_bytes().unwrap_or(usize::MAX);
     Demand {
@@ -26,7 +26,8 @@ pub(crate) fn demand(arguments: Decoder<'_>) -> Demand {
 
 struct Scan<'a> {
     arguments: Decoder<'a>,
-    account: Option<u32>,
+    account: Option<u64>,
+    account_of: &'a dyn Fn(&[u8]) -> u64,
 }
 
 impl<'a> Scan<'a> {
@@ -47,7 +48,8 @@ impl<'a> Scan<'a> {
         Some(match self.decode()? {
             Opcode::PUTFH => {
                 let handle: &[u8] = self.decode()?;
-                self.account.get_or_insert(tag_of(handle));
+                self.account
+                    .get_or_insert_with(|| (self.account_of)(handle));
                 0
             }
             Opcode::READ | Opcode::READ_PLUS => {
@@ -130,6 +132,10 @@ mod tests {
 
     use super::*;
 
+    fn account_of(handle: &[u8]) -> u64 {
+        handle[4].into()
+    }
+
     /// PUTFH, a WRITE of 4 KiB, another export's PUTFH and a READ of 8 KiB, of which `count` run.
     fn compound(count: u32) -> Bytes {
         let (stateid, offset) = (v4::Stateid::ANONYMOUS, 0);
@@ -157,14 +163,14 @@ mod tests {
 
     #[test]
     fn a_whole_compound_is_read_through_and_belongs_to_its_first_export() {
-        let demand = demand(Decoder::new(&compound(4)));
+        let demand = demand(Decoder::new(&compound(4)), &account_of);
         assert_eq!(demand.account, Some(7));
         assert!((8192..10_000).contains(&demand.reply_bytes));
     }
 
     #[test]
     fn operations_that_have_not_arrived_may_have_the_longest_reply() {
-        let of_head = |count| demand(Decoder::new(&compound(count).slice(..1024)));
+        let of_head = |count| demand(Decoder::new(&compound(count).slice(..1024)), &account_of);
         assert!(of_head(2).reply_bytes < 1024);
         assert_eq!(
             of_head(4),
