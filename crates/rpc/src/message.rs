@@ -99,7 +99,7 @@ impl Encode for ReplyHeader {
             Err(Refusal::ProgramMismatch { .. }) => accepted(Accepted::ProgramMismatch),
             Err(Refusal::ProcedureUnavailable) => accepted(Accepted::ProcedureUnavailable),
             Err(Refusal::GarbageArguments) => accepted(Accepted::GarbageArguments),
-            Err(Refusal::SystemError) => accepted(Accepted::SystemError),
+            Err(Refusal::SystemError | Refusal::Dropped) => accepted(Accepted::SystemError),
             Err(Refusal::RpcMismatch { low, high }) => {
                 Body::Denied(Denied::RpcMismatch { low, high })
             }
@@ -175,6 +175,10 @@ pub enum Refusal {
     /// SYSTEM_ERR.
     #[error("the server had an internal error")]
     SystemError,
+    /// A service's word that no reply is needed, as for a duplicate. On any transport but TCP, where
+    /// a call holds no credit, it is sent as SYSTEM_ERR.
+    #[error("the server dropped the call")]
+    Dropped,
 }
 
 impl From<xdr::Error> for Refusal {

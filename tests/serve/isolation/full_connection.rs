@@ -41,9 +41,13 @@ tests_with_disks! {
         assert_eq!(put_off, Vec::from_iter(begun..WRITES));
 
         site.disk.resume();
-        for _ in 0..=begun {
-            holder.receive();
+        for _ in 0..begun {
+            assert_eq!(holder.receive().1[..4], [0; 4]);
         }
+        // The duplicate gets no reply of its own.
+        let sequence = holder.next_sequence();
+        holder.send_compound(&[op(sequence)]);
+        assert_eq!(holder.receive().0, holder.xid);
     }
 }
 

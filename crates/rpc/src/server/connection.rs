@@ -395,6 +395,9 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
 
     fn reply(&mut self, finished: Finished<L::Ticket>) -> Result<(), Error> {
         let reply = finished.reply?;
+        if reply.is_empty() {
+            return Ok(());
+        }
         if let Some(meter) = &self.meter {
             meter.count_reply(reply.len());
         }

@@ -36,7 +36,8 @@ impl<S: Service> Dispatcher<'_, S> {
         }
     }
 
-    /// The whole reply. An error means that `message` is no call, or that the service panicked.
+    /// The whole reply, which is empty if there is to be none. An error means that `message`
+    /// is no call, or that the service panicked.
     pub(super) async fn run(
         &self,
         message: &Bytes,
@@ -75,6 +76,7 @@ impl<S: Service> Dispatcher<'_, S> {
             .await;
         match outcome {
             Ok(Ok(())) => Ok(reply),
+            Ok(Err(Refusal::Dropped)) if self.transport == Transport::Tcp => Ok(Message::new()),
             Ok(Err(refusal)) => Ok(reply_header(Err(refusal))),
             Err(_) => Err(Error::Panicked),
         }

@@ -34,10 +34,18 @@ pub(crate) struct ConnectionId(pub(crate) u64);
 pub(crate) enum Seen<'a> {
     /// There was none. Run it, and hand in the results.
     Never(Ticket<'a>),
-    /// It is still running. Look again once this completes.
-    Running(oneshot::Receiver<()>),
+    /// It is still running. Look again once it has ended.
+    Running(Duplicate),
     /// It finished with these results.
     Answered(Box<[u8]>),
+}
+
+/// A call whose original is still running.
+pub(crate) struct Duplicate {
+    /// Completes when the original has ended.
+    pub(crate) ended: oneshot::Receiver<()>,
+    /// Whether the original or an earlier duplicate will be answered on the same connection.
+    pub(crate) is_redundant: bool,
 }
 
 /// The right to run a call. Dropping it passes the right on to a duplicate.
@@ -67,13 +75,16 @@ impl ReplyCache {
     }
 
     /// Looks for an earlier call.
-    pub(crate) fn begin(&self, key: Key, now: Instant) -> Seen<'_> {
+    pub(crate) fn begin(&self, key: Key, connection: ConnectionId, now: Instant) -> Seen<'_> {
         let shard = &self.shards[key.xid as usize % SHARDS];
         let mut table = shard.lock();
         table.expire(now);
         match table.calls.entry(key) {
             Entry::Vacant(vacant) => {
-                vacant.insert(Known::Running(Vec::new()));
+                vacant.insert(Known::Running(Running {
+                    connection,
+                    duplicates: Vec::new(),
+                }));
                 Seen::Never(Ticket {
                     shard,
                     replies_max: self.replies_per_shard,
@@ -83,28 +94,26 @@ impl ReplyCache {
             }
             Entry::Occupied(call) => match call.into_mut() {
                 Known::Answered(results) => Seen::Answered(results.clone()),
-                Known::Running(duplicates) => Seen::Running(add_duplicate(duplicates)),
+                Known::Running(running) => Seen::Running(running.add_duplicate(connection)),
             },
         }
     }
 
-    /// If a call with this XID is running, whatever its contents, something that completes with it.
-    pub(crate) fn running(&self, client: IpAddr, xid: u32) -> Option<oneshot::Receiver<()>> {
+    /// Looks for a running call with this XID, whatever its contents.
+    pub(crate) fn running(
+        &self,
+        client: IpAddr,
+        xid: u32,
+        connection: ConnectionId,
+    ) -> Option<Duplicate> {
         let mut table = self.shards[xid as usize % SHARDS].lock();
         table.calls.iter_mut().find_map(|(key, call)| match call {
-            Known::Running(duplicates) if (key.client, key.xid) == (client, xid) => {
-                Some(add_duplicate(duplicates))
+            Known::Running(running) if (key.client, key.xid) == (client, xid) => {
+                Some(running.add_duplicate(connection))
             }
             _ => None,
         })
     }
-}
-
-fn add_duplicate(duplicates: &mut Vec<oneshot::Sender<()>>) -> oneshot::Receiver<()> {
-    let (sender, ended) = oneshot::channel();
-    duplicates.retain(|it| !it.is_closed());
-    duplicates.push(sender);
-    ended
 }
 
 impl Ticket<'_> {
@@ -141,9 +150,28 @@ pub(crate) struct Key {
 type Shard = Mutex<Table>;
 
 enum Known {
-    /// Dropping these wakes the duplicates that are waiting.
-    Running(Vec<oneshot::Sender<()>>),
+    Running(Running),
     Answered(Box<[u8]>),
+}
+
+struct Running {
+    connection: ConnectionId,
+    /// Dropping these wakes the duplicates that are waiting.
+    duplicates: Vec<(ConnectionId, oneshot::Sender<()>)>,
+}
+
+impl Running {
+    fn add_duplicate(&mut self, connection: ConnectionId) -> Duplicate {
+        self.duplicates.retain(|(_, sender)| !sender.is_closed());
+        let is_redundant =
+            self.connection == connection || self.duplicates.iter().any(|it| it.0 == connection);
+        let (sender, ended) = oneshot::channel();
+        self.duplicates.push((connection, sender));
+        Duplicate {
+            ended,
+            is_redundant,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -178,7 +206,7 @@ mod tests {
     }
 
     fn run(cache: &ReplyCache, xid: u32, now: Instant) -> Ticket<'_> {
-        match cache.begin(key(cache, xid), now) {
+        match cache.begin(key(cache, xid), ConnectionId(0), now) {
             Seen::Never(ticket) => ticket,
             _ => panic!("call {xid} was seen before"),
         }
@@ -188,28 +216,42 @@ mod tests {
     fn a_duplicate_of_a_running_call_waits_for_its_results() {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
         let ticket = run(&cache, 0, now);
-        let Seen::Running(mut ended) = cache.begin(key(&cache, 0), now) else {
+        let Seen::Running(Duplicate { mut ended, .. }) =
+            cache.begin(key(&cache, 0), ConnectionId(0), now)
+        else {
             panic!("the call is running");
         };
         assert_eq!(ended.try_recv(), Err(oneshot::error::TryRecvError::Empty));
         ticket.finish(b"done", ConnectionId(0), now);
         assert_eq!(ended.try_recv(), Err(oneshot::error::TryRecvError::Closed));
-        let seen = cache.begin(key(&cache, 0), now);
+        let seen = cache.begin(key(&cache, 0), ConnectionId(0), now);
         assert!(matches!(seen, Seen::Answered(reply) if *reply == *b"done"));
+    }
+
+    #[test]
+    fn each_connection_needs_only_one_reply_to_a_running_call() {
+        let (cache, now) = (ReplyCache::new(64), Instant::now());
+        let _ticket = run(&cache, 0, now);
+        let duplicate = |id| cache.running(Ipv4Addr::LOCALHOST.into(), 0, ConnectionId(id));
+        let duplicates = [0, 1, 1].map(|id| duplicate(id).unwrap());
+        assert_eq!(duplicates.map(|it| it.is_redundant), [true, false, true]);
     }
 
     #[test]
     fn an_abandoned_call_can_run_again() {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
         drop(run(&cache, 1, now));
-        assert!(matches!(cache.begin(key(&cache, 1), now), Seen::Never(_)));
+        assert!(matches!(
+            cache.begin(key(&cache, 1), ConnectionId(0), now),
+            Seen::Never(_)
+        ));
     }
 
     #[test]
     fn replies_expire() {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
         run(&cache, 1, now).finish(b"", ConnectionId(0), now);
-        let after = |wait| cache.begin(key(&cache, 1), now + wait);
+        let after = |wait| cache.begin(key(&cache, 1), ConnectionId(0), now + wait);
         assert!(matches!(after(LIFETIME), Seen::Answered(_)));
         assert!(matches!(after(2 * LIFETIME), Seen::Never(_)));
     }
@@ -218,7 +260,12 @@ mod tests {
     fn only_the_latest_replies_are_kept() {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
         (0..1000).for_each(|xid| run(&cache, xid, now).finish(b"", ConnectionId(0), now));
-        let is_kept = |&xid: &u32| matches!(cache.begin(key(&cache, xid), now), Seen::Answered(_));
+        let is_kept = |&xid: &u32| {
+            matches!(
+                cache.begin(key(&cache, xid), ConnectionId(0), now),
+                Seen::Answered(_)
+            )
+        };
         assert!((0..1000).filter(is_kept).eq(1000 - 64..1000));
     }
 
@@ -228,14 +275,19 @@ mod tests {
         (0..16).for_each(|xid| run(&cache, xid, now).finish(b"", ConnectionId(0), now));
         for xid in 16..1016 {
             let (host, connection) = busy(xid);
-            match cache.begin(cache.key(host.into(), xid, ()), now) {
+            match cache.begin(cache.key(host.into(), xid, ()), ConnectionId(0), now) {
                 Seen::Never(ticket) => ticket.finish(b"", connection, now),
                 _ => panic!("call {xid} was seen before"),
             }
         }
         let kept = cache.shards.iter().map(|shard| shard.lock().calls.len());
         assert_eq!(kept.sum::<usize>(), 64);
-        let is_kept = |&xid: &u32| matches!(cache.begin(key(&cache, xid), now), Seen::Answered(_));
+        let is_kept = |&xid: &u32| {
+            matches!(
+                cache.begin(key(&cache, xid), ConnectionId(0), now),
+                Seen::Answered(_)
+            )
+        };
         (0..16).filter(is_kept).count()
     }
 

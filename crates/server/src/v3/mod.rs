@@ -18,10 +18,9 @@ use flitfs_nfs::nfsacl::{GetAcl, SetAcl};
 use flitfs_nfs::v3::{self, Handle, Status, Wcc};
 use flitfs_nfs::{Outcome, Request};
 use flitfs_rpc::server::Call;
-use flitfs_rpc::{Credential, Refusal};
+use flitfs_rpc::{Credential, Refusal, Transport};
 use flitfs_runtime::pin_in_place;
 use flitfs_xdr::{Decode, Encode, Message};
-use tokio::sync::oneshot;
 
 pub(crate) use self::convert::{device, rights, stability};
 pub(crate) use self::demand::demand;
@@ -30,7 +29,7 @@ pub(crate) use self::nfsacl::to_wire as acl_to_wire;
 use self::reply::{Cause, Failure, Reply};
 use crate::export::{Actor, Change, Object};
 use crate::metrics::Event;
-use crate::reply_cache::{ConnectionId, Key, ReplyCache, Seen};
+use crate::reply_cache::{ConnectionId, Duplicate, Key, ReplyCache, Seen};
 
 /// What NFSv3 remembers between calls.
 pub(crate) struct V3 {
@@ -60,7 +59,12 @@ impl V3 {
             call,
             v3: self,
         };
+        let start = out.reduced().len();
         it.start(out)?.await;
+        // Only a duplicate that needs no reply has no results.
+        if out.reduced().len() == start {
+            return Err(Refusal::Dropped);
+        }
         Ok(())
     }
 }
@@ -189,29 +193,32 @@ impl<'c> Handler<'_, 'c> {
         out: &'s mut Message,
     ) -> Running<'s> {
         Ok(Box::pin(async move {
-            while let Some(ended) =
-                cache.and_then(|it| it.running(self.actor.client(), self.call.xid))
+            while let Some(duplicate) =
+                cache.and_then(|it| it.running(self.actor.client(), self.call.xid, self.connection))
             {
-                if !self.await_original(ended).await {
-                    return self.fail::<P>(Status::SERVERFAULT, out);
+                if !self.await_original(duplicate).await {
+                    return;
                 }
             }
-            self.fail::<P>(Status::JUKEBOX, out);
+            self.jukebox::<P>(out);
         }))
     }
 
-    /// Returns false if the connection ends first. A client that keeps connecting again would
-    /// otherwise leave duplicates behind each time.
-    async fn await_original(&self, ended: oneshot::Receiver<()>) -> bool {
+    /// Returns false if the duplicate needs no reply, or its connection ends first. A client repeats
+    /// a stalled call every minute, and those duplicates must not pile up.
+    async fn await_original(&self, duplicate: Duplicate) -> bool {
+        if duplicate.is_redundant && self.call.transport == Transport::Tcp {
+            return false;
+        }
         tokio::select! {
             biased;
-            _ = ended => true,
+            _ = duplicate.ended => true,
             () = self.call.backchannel.closed() => false,
         }
     }
 
-    fn fail<P: v3::Procedure>(&self, status: Status, out: &mut Message) {
-        out.put(&self.outcome::<P, ()>(Err(status.into())));
+    fn jukebox<P: v3::Procedure>(&self, out: &mut Message) {
+        out.put(&self.outcome::<P, ()>(Err(Status::JUKEBOX.into())));
     }
 
     fn key<P: v3::Procedure>(&self, cache: &ReplyCache, contents: impl Hash) -> Key {
@@ -233,14 +240,14 @@ impl<'c> Handler<'_, 'c> {
         R: Future<Output = Reply<T, P::Failed>>,
     {
         let ticket = loop {
-            match cache.begin(key, Instant::now()) {
+            match cache.begin(key, self.connection, Instant::now()) {
                 Seen::Never(_) if self.call.is_put_off => {
-                    return self.fail::<P>(Status::JUKEBOX, out);
+                    return self.jukebox::<P>(out);
                 }
                 Seen::Never(ticket) => break ticket,
-                Seen::Running(ended) => {
-                    if !Box::pin(self.await_original(ended)).await {
-                        return self.fail::<P>(Status::SERVERFAULT, out);
+                Seen::Running(duplicate) => {
+                    if !Box::pin(self.await_original(duplicate)).await {
+                        return;
                     }
                 }
                 Seen::Answered(results) => {
