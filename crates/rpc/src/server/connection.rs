@@ -219,7 +219,13 @@ impl<'a, S: Service, L: Responder> Connection<'a, S, L> {
     }
 
     fn room(&self) -> Room<impl Fn(u64) -> bool + use<'a, S, L>> {
-        let (service, credits) = (self.dispatcher.service, self.link.credits());
+        let service = self.dispatcher.service;
+        // Until its first reply, a peer has one credit (RFC 8166 §3.3.3).
+        let has_replied = self.calls.finished_count() > 0;
+        let credits = self
+            .link
+            .credits()
+            .map(|it| if has_replied { it } else { 1 });
         let free = credits
             .unwrap_or(CALLS_MAX)
             .saturating_sub(self.window.running_calls());

@@ -282,6 +282,15 @@ async fn a_new_connection_leaves_credits_for_the_stalled_calls_of_its_hosts_last
 }
 
 #[tokio::test]
+async fn a_stalled_account_does_not_get_a_new_connections_only_credit() {
+    let rig = Rig::new(Transport::Rdma(Provider::Iwarp), |_| {});
+    rig.disks.is_stalled.store(true, SeqCst);
+    let client = Client::connect(rig.addr, rig.config.clone()).await.unwrap();
+    Transfer::new(FROZEN, 0, 0).run(client).await.unwrap_err();
+    assert_eq!((rig.begun(), rig.disks.put_off.load(SeqCst)), (0, 1));
+}
+
+#[tokio::test]
 async fn accounts_that_do_not_exist_are_all_one() {
     let rig = Rig::new(Transport::Tcp, |_| {});
     let reads = (100..200).map(|account| Transfer::new(account, MIB, 0));

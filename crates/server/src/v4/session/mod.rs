@@ -122,10 +122,16 @@ impl Session {
         host: IpAddr,
     ) -> Result<(Seen, bool), Status> {
         let mut inner = self.inner.lock();
+        if inner.position(link).is_none() {
+            inner.slots.age();
+        }
         let seen = inner.slots.begin(request, outline)?;
         inner.bind(link, host);
         inner.report_free_slots();
-        Ok((seen, inner.expects_callbacks && inner.back().is_none()))
+        // Before Linux mends a backchannel, it holds back all calls until those in flight have ended.
+        // One that has outlived its connection may be on a stalled export.
+        let is_cut_off = inner.expects_callbacks && inner.back().is_none();
+        Ok((seen, is_cut_off && !inner.slots.has_old_request()))
     }
 
     fn finish(&self, slot: u32, outline: Outline, reply: Option<Kept>) {

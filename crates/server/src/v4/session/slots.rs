@@ -20,6 +20,8 @@ struct Slot {
     last: Option<(Outline, Option<Kept>)>,
     /// Whether the request after that one is running.
     is_running: bool,
+    /// Whether that request began before one came on a new connection.
+    is_old: bool,
 }
 
 /// What a retry must have in common with its original (§2.10.6.1.3.1).
@@ -54,7 +56,7 @@ impl Slots {
         match (ahead, slot.is_running, &slot.last) {
             (1, true, _) => Err(Status::DELAY),
             (1, false, _) => {
-                slot.is_running = true;
+                (slot.is_running, slot.is_old) = (true, false);
                 self.running += 1;
                 Ok(Seen::Never)
             }
@@ -73,12 +75,23 @@ impl Slots {
             sequence: slot.sequence.wrapping_add(1),
             last: Some((outline, reply)),
             is_running: false,
+            is_old: false,
         };
     }
 
     pub(super) fn abandon(&mut self, slot: u32) {
         self.running -= 1;
         self.slots[slot as usize].is_running = false;
+    }
+
+    /// Notes that a request has come on a new connection.
+    pub(super) fn age(&mut self) {
+        self.slots.iter_mut().for_each(|slot| slot.is_old = true);
+    }
+
+    /// Whether a request is running that began before that.
+    pub(super) fn has_old_request(&self) -> bool {
+        self.slots.iter().any(|it| it.is_running && it.is_old)
     }
 
     pub(super) fn running(&self) -> usize {
@@ -119,6 +132,17 @@ mod tests {
         slots.finish(1, OUTLINE, reply.clone());
         let retry = slots.begin(&request(1, 1), OUTLINE);
         assert_eq!(retry, Ok(Seen::Answered(reply)));
+    }
+
+    #[test]
+    fn a_request_is_old_from_the_next_connection_until_it_ends() {
+        let mut slots = Slots::new(2);
+        slots.begin(&request(0, 1), OUTLINE).unwrap();
+        slots.age();
+        slots.begin(&request(1, 1), OUTLINE).unwrap();
+        assert!(slots.has_old_request());
+        slots.finish(0, OUTLINE, None);
+        assert!(!slots.has_old_request());
     }
 
     #[test]
