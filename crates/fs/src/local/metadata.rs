@@ -173,24 +173,25 @@ impl Blocking<'_> {
             .filter(|&mtime| mtime != SetTime::Now || resize.is_none());
 
         let _caller = self.act_as_caller()?;
-        retry::finish(|| {
-            if set.uid.or(set.gid).is_some() {
-                let (uid, gid) = (set.uid.map(Uid::from_raw), set.gid.map(Gid::from_raw));
-                rustix::fs::chownat(inode, c"", uid, gid, AtFlags::EMPTY_PATH)?;
-            }
-            if let Some((file, size)) = &resize {
-                file.set_len(*size)?;
-            }
-            if let Some(mode) = mode {
+        let mut steps = retry::Steps::default();
+        if set.uid.or(set.gid).is_some() {
+            let (uid, gid) = (set.uid.map(Uid::from_raw), set.gid.map(Gid::from_raw));
+            steps.run(|| rustix::fs::chownat(inode, c"", uid, gid, AtFlags::EMPTY_PATH))?;
+        }
+        if let Some((file, size)) = &resize {
+            steps.run(|| file.set_len(*size))?;
+        }
+        if let Some(mode) = mode {
+            steps.run(|| {
                 let _widening = self.widening.exclude(inode);
-                fd::chmod(inode, mode & 0o7777)?;
-            }
-            if set.atime.or(mtime).is_some() {
-                let times = timestamps(set.atime, mtime);
-                rustix::fs::utimensat(CWD, fd::proc_path(inode), &times, AtFlags::empty())?;
-            }
-            Ok(())
-        })
+                fd::chmod(inode, mode & 0o7777)
+            })?;
+        }
+        if set.atime.or(mtime).is_some() {
+            let (path, times) = (fd::proc_path(inode), timestamps(set.atime, mtime));
+            steps.run(|| rustix::fs::utimensat(CWD, &path, &times, AtFlags::empty()))?;
+        }
+        Ok(())
     }
 }
 

@@ -1,6 +1,7 @@
 //! Finishing a change that has begun. [`Error::TryLater`] says that nothing was done, so from the
 //! first effect on it is no longer an answer.
 
+use std::mem;
 use std::time::Duration;
 
 use crate::{Error, Result};
@@ -15,6 +16,26 @@ pub(super) fn finish<T>(mut step: impl FnMut() -> Result<T>) -> Result<T> {
             outcome => return outcome,
         }
         pause = PAUSE_MAX.min(pause * 2);
+    }
+}
+
+/// The steps of one change. The first may still be refused, and the others are [finished](finish).
+#[derive(Default)]
+pub(super) struct Steps {
+    has_begun: bool,
+}
+
+impl Steps {
+    pub(super) fn run<E: Into<Error>>(
+        &mut self,
+        mut step: impl FnMut() -> Result<(), E>,
+    ) -> Result<()> {
+        let mut step = || step().map_err(E::into);
+        if mem::replace(&mut self.has_begun, true) {
+            finish(step)
+        } else {
+            step()
+        }
     }
 }
 
@@ -38,5 +59,17 @@ mod tests {
     fn a_step_is_repeated_for_as_long_as_the_shortage_lasts() {
         let mut outcomes = [Err(Error::TryLater); 10].into_iter();
         assert_eq!(finish(|| outcomes.next().unwrap_or(Ok(()))), Ok(()));
+    }
+
+    #[test]
+    fn only_the_first_step_of_a_change_can_be_put_off() {
+        let busy_once = || {
+            let mut outcome = Some(Err(Error::TryLater));
+            move || outcome.take().unwrap_or(Ok(()))
+        };
+        assert_eq!(Steps::default().run(busy_once()), Err(Error::TryLater));
+        let mut steps = Steps::default();
+        assert_eq!(steps.run(|| Ok::<_, Error>(())), Ok(()));
+        assert_eq!(steps.run(busy_once()), Ok(()));
     }
 }
