@@ -1,5 +1,7 @@
 //! Copying between files that have no better way.
 
+use std::time::Duration;
+
 use crate::{Context, Error, FileSystem, Result, Stability};
 
 /// [`FileSystem::copy`] by reads, writes and a commit.
@@ -13,21 +15,26 @@ pub(crate) async fn through_memory<F: FileSystem + ?Sized>(
     let mut epoch = fs.write_epoch();
     let mut done = write_unstable(fs, cx, from, to, len).await?;
     // Something has been written, so from here on no failure is one to try again later.
-    let too_late = |error| match error {
-        Error::TryLater => Error::Io,
-        error => error,
-    };
     for _ in 0..ATTEMPTS_MAX {
-        fs.commit(cx, to.0).await.map_err(too_late)?;
+        finish(|| fs.commit(cx, to.0)).await?;
         if fs.write_epoch() == epoch {
             return Ok(done);
         }
         epoch = fs.write_epoch();
-        done = write_unstable(fs, cx, from, to, done)
-            .await
-            .map_err(too_late)?;
+        done = finish(|| write_unstable(fs, cx, from, to, done)).await?;
     }
     Err(Error::Io)
+}
+
+/// Repeats `step` until it no longer asks to be tried later.
+async fn finish<T, F: Future<Output = Result<T>>>(step: impl Fn() -> F) -> Result<T> {
+    loop {
+        match step().await {
+            Err(Error::TryLater) => {}
+            outcome => return outcome,
+        }
+        tokio::time::sleep(PAUSE).await;
+    }
 }
 
 async fn write_unstable<F: FileSystem + ?Sized>(
@@ -58,4 +65,82 @@ async fn write_unstable<F: FileSystem + ?Sized>(
 }
 
 const ATTEMPTS_MAX: usize = 3;
+const PAUSE: Duration = Duration::from_millis(50);
 const PIECE_BYTES: u64 = 1 << 20;
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+    use super::*;
+    use crate::{Attributes, Bytes, Caller, Cookie, Entry, FileId, Listing, Name};
+
+    /// Its first two commits are to be tried later.
+    #[derive(Default)]
+    struct Busy {
+        commits: AtomicU32,
+    }
+
+    impl FileSystem for Busy {
+        type Node = ();
+
+        fn root(&self) -> FileId {
+            0.into()
+        }
+
+        async fn resolve(&self, _: &Context<'_>, _: &FileId) -> Result<((), Attributes)> {
+            Err(Error::Unsupported)
+        }
+
+        async fn attributes(&self, _: &Context<'_>, _: &()) -> Result<Attributes> {
+            Err(Error::Unsupported)
+        }
+
+        async fn lookup(&self, _: &Context<'_>, _: &(), _: Name<'_>) -> Result<Entry> {
+            Err(Error::Unsupported)
+        }
+
+        async fn parent(&self, _: &Context<'_>, _: &()) -> Result<Entry> {
+            Err(Error::Unsupported)
+        }
+
+        async fn read_dir(
+            &self,
+            _: &Context<'_>,
+            _: &(),
+            _: Cookie,
+            _: &mut Listing,
+        ) -> Result<()> {
+            Err(Error::Unsupported)
+        }
+
+        async fn read(&self, _: &Context<'_>, _: &(), _: u64, len: usize) -> Result<Bytes> {
+            Ok(vec![0; len].into())
+        }
+
+        async fn write(
+            &self,
+            _: &Context<'_>,
+            _: &(),
+            _: u64,
+            data: Bytes,
+            _: Stability,
+        ) -> Result<usize> {
+            Ok(data.len())
+        }
+
+        async fn commit(&self, _: &Context<'_>, _: &()) -> Result<()> {
+            match self.commits.fetch_add(1, SeqCst) {
+                0 | 1 => Err(Error::TryLater),
+                _ => Ok(()),
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_copy_that_has_written_waits_for_its_commit() {
+        let (fs, cx) = (Busy::default(), Context::new(Caller::ROOT));
+        assert_eq!(fs.copy(&cx, (&(), 0), (&(), 10), 10).await, Ok(10));
+        assert_eq!(fs.commits.load(SeqCst), 3);
+    }
+}
