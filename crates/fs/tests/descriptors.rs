@@ -87,14 +87,15 @@ fn an_export_with_too_many_opens_refuses_more_and_leaves_room_for_others() {
     assert_eq!(greedy.open(id, READ).err(), Some(Error::TooManyOpenFiles));
     assert!(greedy.watch(id).is_none());
 
-    assert!(
-        greedy
-            .fs
-            .open(&prepared, &file, READ)
-            .wait()
-            .unwrap()
-            .is_some()
-    );
+    // What was prepared outlasts an open that fails, and serves one that succeeds.
+    let open_prepared = || greedy.fs.open(&prepared, &file, READ).wait();
+    let taken: Vec<_> = std::iter::from_fn(|| File::open("/").ok()).collect();
+    assert_eq!(open_prepared().err(), Some(Error::TryLater));
+    drop(taken);
+    holders.extend(std::iter::from_fn(|| holder().ok()));
+    let open = open_prepared().unwrap().unwrap();
+    assert_eq!(open_prepared().err(), Some(Error::TooManyOpenFiles));
+    open.close().wait();
     greedy.mkdir("dir");
     other.open(other.put("file", b""), READ).unwrap();
 

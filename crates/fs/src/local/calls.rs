@@ -277,14 +277,18 @@ impl FileSystem for LocalFs {
         file: &LocalNode,
         access: Access,
     ) -> Result<Option<Box<dyn OpenFile<LocalNode>>>> {
-        let prepared = cx.resources.and_then(|it| it.open.lock().take());
-        let hold = move |job: &Blocking, file: &LocalNode| job.hold(file, access, prepared);
+        let is_prepared = cx.resources.is_some_and(|it| it.open.lock().is_some());
+        let hold = move |job: &Blocking, file: &LocalNode| job.hold(file, access, is_prepared);
         let waits = self.unless_asking(cx, file);
         let open = if access.write {
             self.change(cx, file, waits, hold).await?
         } else {
             self.inspect(cx, file, waits, hold).await?
         };
+        // Not before now, since an open that fails may be tried again.
+        if let Some(prepared) = cx.resources.and_then(|it| it.open.lock().take()) {
+            open.keep(prepared);
+        }
         Ok(Some(Box::new(open)))
     }
 

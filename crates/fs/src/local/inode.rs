@@ -95,12 +95,12 @@ impl Inode {
     }
 
     /// Pins the same file once more, for a client's open.
-    pub(super) fn duplicate(&self, opened: Opened, reservation: Reservation) -> io::Result<Self> {
+    pub(super) fn duplicate(&self, opened: Opened) -> io::Result<Self> {
         Ok(Self {
             descriptors: self.volume.disk.deferred(Descriptors {
                 pin: self.descriptors.pin.try_clone()?,
                 opened: Mutex::new(Some(opened)),
-                reservation: reservation.into(),
+                reservation: OnceLock::new(),
             }),
             volume: self.volume.clone(),
             acl: CachedAcl::default(),

@@ -24,11 +24,12 @@ pub(super) struct LocalOpen {
 }
 
 impl Blocking<'_> {
+    /// If the open `is_prepared`, the caller has its reservation, and hands that over afterwards.
     pub(super) fn hold(
         &self,
         node: &LocalNode,
         access: Access,
-        prepared: Option<Reservation>,
+        is_prepared: bool,
     ) -> Result<LocalOpen> {
         self.ensure_kernel_allows_open(node, access)?;
         if access.write {
@@ -42,26 +43,38 @@ impl Blocking<'_> {
             (false, true) => OFlags::WRONLY,
             (true, true) => OFlags::RDWR,
         };
-        let reserved = prepared.map_or_else(|| self.reserve(node, DESCRIPTORS), Ok)?;
+        let reserved = (!is_prepared).then(|| self.reserve(node, DESCRIPTORS));
+        let reserved = reserved.transpose()?;
         // The descriptor that made a file can write whatever the mode is.
         let suits = |opened: &mut Opened| access.write && opened.allows(flags);
         let opened = match node.inode.close_if(suits) {
             Some(opened) => opened,
             None => self.open_or_share(node, flags)?,
         };
-        let inode = Arc::new(node.inode.duplicate(opened, reserved)?);
+        let inode = Arc::new(node.inode.duplicate(opened)?);
         self.lock_leases.add_open(&inode);
-        Ok(LocalOpen {
+        let open = LocalOpen {
             inode,
             widening: self.widening.clone(),
             lock_leases: self.lock_leases.clone(),
-        })
+        };
+        if let Some(reserved) = reserved {
+            open.keep(reserved);
+        }
+        Ok(open)
     }
 
     /// Reserves descriptors for an open or a lock holder. The job is on the disk of `node`.
     pub(super) fn reserve(&self, node: &LocalNode, amount: usize) -> Result<Reservation> {
         let evict = || self.export.cache.empty(&node.inode.volume.disk);
         self.quota.reserve(amount, evict)
+    }
+}
+
+impl LocalOpen {
+    /// Keeps `reserved` until the descriptors are closed.
+    pub(super) fn keep(&self, reserved: Reservation) {
+        _ = self.inode.reservation().set(reserved);
     }
 }
 

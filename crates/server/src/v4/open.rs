@@ -232,22 +232,16 @@ impl Compound<'_> {
         opening: &Opening<'_>,
         found: &Found,
     ) -> Reply<Opened> {
-        let mut pause = RETRY_MIN;
-        loop {
-            let opened = match self.regular(found.id).await {
-                Ok(file) => self.open_found(claim, opening, found, file).await,
-                Err(failure) => Err(failure),
-            };
-            if !is(&opened, Status::DELAY) {
-                return opened;
-            }
-            // The locks of a client that has ended are freed only once this call is over.
-            if opening.client.lease.has_ended() {
-                return Err(Status::EXPIRED.into());
-            }
-            tokio::time::sleep(pause).await;
-            pause = RETRY_MAX.min(pause * 2);
-        }
+        let (file, grant) = outwait_delay(opening.client, || async {
+            let file = self.regular(found.id).await?;
+            let grant = self.open_file(claim, opening, &file, true).await?;
+            Ok((file, grant))
+        })
+        .await?;
+        // The file stays open meanwhile, since the descriptors that were prepared go with it.
+        let claiming = || self.claim_share(claim, opening, found, &grant);
+        let claimed = outwait_delay(opening.client, claiming).await;
+        Opened::new(file, grant, claimed).await
     }
 
     async fn open_found(
@@ -257,18 +251,9 @@ impl Compound<'_> {
         found: &Found,
         file: Object,
     ) -> Reply<Opened> {
-        let grant = self.open_file(claim, opening, &file, found.is_new).await?;
-        match self.claim_share(claim, opening, found, &grant).await {
-            Ok(stateid) => Ok(Opened {
-                file,
-                grant,
-                stateid,
-            }),
-            Err(failure) => {
-                grant.close().await;
-                Err(failure)
-            }
-        }
+        let grant = self.open_file(claim, opening, &file, false).await?;
+        let claimed = self.claim_share(claim, opening, found, &grant).await;
+        Opened::new(file, grant, claimed).await
     }
 
     async fn open_file(
@@ -366,6 +351,43 @@ impl Found {
             (self.must_truncate, self.set) = (true, Bitmap::SIZE);
         }
         self
+    }
+}
+
+impl Opened {
+    /// Closes the file if its share could not be claimed.
+    async fn new(file: Object, grant: Grant, claimed: Reply<Stateid>) -> Reply<Self> {
+        match claimed {
+            Ok(stateid) => Ok(Self {
+                file,
+                grant,
+                stateid,
+            }),
+            Err(failure) => {
+                grant.close().await;
+                Err(failure)
+            }
+        }
+    }
+}
+
+/// Repeats `step` for as long as it fails with `DELAY`.
+async fn outwait_delay<T, F>(client: &Client, step: impl Fn() -> F) -> Reply<T>
+where
+    F: Future<Output = Reply<T>>,
+{
+    let mut pause = RETRY_MIN;
+    loop {
+        let outcome = step().await;
+        if !is(&outcome, Status::DELAY) {
+            return outcome;
+        }
+        // The locks of a client that has ended are freed only once this call is over.
+        if client.lease.has_ended() {
+            return Err(Status::EXPIRED.into());
+        }
+        tokio::time::sleep(pause).await;
+        pause = RETRY_MAX.min(pause * 2);
     }
 }
 
