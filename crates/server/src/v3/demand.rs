@@ -14,11 +14,19 @@ pub(crate) fn demand(
 ) -> Demand {
     // The arguments of every procedure start with a handle.
     let account = arguments.clone().decode().ok().map(account_of);
+    let account = account.filter(|_| !is_cut_short_symlink(procedure, arguments.clone()));
     let data_bytes = data_bytes(procedure, arguments).unwrap_or(PAYLOAD_BYTES_MAX);
     Demand {
         account,
         reply_bytes: Demand::SMALL.reply_bytes + data_bytes,
     }
+}
+
+/// Over RDMA a SYMLINK's target may come later, in a chunk. Until then the reply cache cannot tell
+/// whether it has run before, so it must not be put off: it would then run again, and fail.
+fn is_cut_short_symlink(procedure: Procedure, mut arguments: Decoder<'_>) -> bool {
+    (procedure.program, procedure.number) == (v3::PROGRAM, v3::Symlink::NUMBER)
+        && arguments.decode::<v3::Symlink>().is_err()
 }
 
 /// The most that the results can have besides handles and attributes.
@@ -44,6 +52,26 @@ mod tests {
     use flitfs_xdr::Encode;
 
     use super::*;
+
+    #[test]
+    fn a_symlink_belongs_to_an_account_only_once_its_target_has_arrived() {
+        let procedure = Procedure {
+            program: v3::PROGRAM,
+            version: v3::VERSION,
+            number: v3::Symlink::NUMBER,
+        };
+        let symlink = v3::Symlink {
+            place: v3::Place {
+                dir: v3::Handle::new(&[1]).unwrap(),
+                name: b"link",
+            },
+            attributes: v3::SetAttributes::default(),
+            target: bytes::Bytes::from_static(b"file").into(),
+        };
+        let call = symlink.to_message().into_bytes().unwrap();
+        let account = |len| demand(procedure, Decoder::new(&call.slice(..len)), &|_| 7).account;
+        assert_eq!([call.len(), call.len() - 4].map(account), [Some(7), None]);
+    }
 
     #[test]
     fn a_read_needs_what_it_asks_for_up_to_a_payload_and_all_of_that_if_it_is_cut_short() {
