@@ -12,13 +12,15 @@ pub(crate) struct Account {
 }
 
 impl Account {
-    /// That of the file which `handle` claims to be of.
+    /// That of the file which `handle` claims to be of. Each account has a share of the memory, so
+    /// only a handle that we gave out can name another volume than the top directory's.
     pub(crate) fn of(handle: &[u8], table: &Table) -> Self {
         let export = handle::tag_of(handle);
         let file = table.position(export).zip(handle::id_of(handle));
-        let bucket = file.map_or(0, |(position, id)| {
-            table.exports[position].store.fs.bucket(&&id)
-        });
+        let bucket = file
+            .map(|(position, id)| table.exports[position].store.fs.bucket(&&id))
+            .filter(|&bucket| bucket != 0 && table.handles(export).open(handle).is_ok())
+            .unwrap_or(0);
         Self { export, bucket }
     }
 
@@ -38,5 +40,32 @@ impl From<u64> for Account {
     fn from(number: u64) -> Self {
         let (export, bucket) = ((number >> 8) as Tag, number as u8);
         Self { export, bucket }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use flitfs_fs::{FileId, LocalFs, StateDir};
+
+    use super::*;
+    use crate::Server;
+
+    #[test]
+    fn a_made_up_handle_opens_no_account() {
+        let [dir, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let state = StateDir::open(dir.path(), Some(state.path()), true).unwrap();
+        let fs = LocalFs::open(dir.path(), state).unwrap();
+        let table = Server::builder().table(Arc::new(fs)).unwrap();
+        let store = &table.exports[0].store;
+        let mut id = store.fs.root().as_bytes().to_vec();
+        // This byte is part of the volume.
+        id[8] ^= 1;
+        let handle = store.handles.seal(&FileId::new(&id).unwrap());
+        let mut handle = handle.as_bytes().to_vec();
+        assert_ne!(Account::of(&handle, &table).bucket, 0);
+        *handle.last_mut().unwrap() ^= 1;
+        assert_eq!(Account::of(&handle, &table).bucket, 0);
     }
 }
