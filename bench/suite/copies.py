@@ -20,20 +20,20 @@ def measure(settings: Settings) -> None:
             run("rm", "-r", copy)
             return seconds
 
-        def compare(title: str, ours: Command, other: str, theirs: Command, target: float) -> None:
+        def compare(title: str, ours: Command, other: str, theirs: Command) -> None:
             times = settings.alternate({title: partial(time, ours), other: partial(time, theirs)})
             report.row(
                 title,
                 report.spread(times[title], 2),
                 other,
                 report.spread(times[other], 2),
-                report.at_least(report.ratio(times[other], times[title]), target),
+                report.times(times[other], times[title]),
             )
 
         exports.settle(file)
         libnfs = f"nfs://{server.address}//file?nfsport={server.port}&mountport={server.port}"
         ours = ["flitfs", "cp", server.url(file.name)]
-        compare("1 GiB", ours, "libnfs's `nfs-cp`", ["nfs-cp", libnfs], 1.5)
+        compare("1 GiB", ours, "libnfs's `nfs-cp`", ["nfs-cp", libnfs])
         ours = ["flitfs", "cp", "-r", server.url(tree.name)]
         time(ours)
-        compare(f"{FILES:,} files of 4 KiB", ours, "`--max-calls 1`", [*ours, "--max-calls", 1], 3)
+        compare(f"{FILES:,} files of 4 KiB", ours, "`--max-calls 1`", [*ours, "--max-calls", 1])

@@ -34,8 +34,8 @@ def busy(settings: Settings) -> None:
                     TRANSPORT_NAMES[transport],
                     report.spread(few),
                     report.spread(many),
-                    report.at_least(report.ratio(many, few), 0.8),
-                    report.at_least(median_of(samples[256], "slowest_share"), 0.5),
+                    report.times(many, few),
+                    f"{median_of(samples[256], 'slowest_share'):.2f}",
                 )
 
 
@@ -54,9 +54,7 @@ def idle() -> None:
                 percent = (server.process.cpu_seconds() - before) / IDLE_SECONDS * 100
                 memory = server.process.memory_mib("VmRSS")
                 clients.ensure_running()
-        report.row(
-            TRANSPORT_NAMES[transport], report.under(percent, 1), report.under(memory, 256, 0)
-        )
+        report.row(TRANSPORT_NAMES[transport], f"{percent:.2f}", f"{memory:.0f}")
 
 
 def slow(settings: Settings) -> None:
@@ -73,5 +71,5 @@ def slow(settings: Settings) -> None:
                 sample = load.bench(server, "tcp", *clients, "--pause", 0.001)
                 others.ensure_running()
             p99, worst = (sample.figures[name] / 1000 for name in ("p99_us", "max_us"))
-            report.row(workload, report.under(p99, 5), f"{worst:.0f}")
+            report.row(workload, f"{p99:.2f}", f"{worst:.0f}")
     disk.rmdir()

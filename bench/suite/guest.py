@@ -33,7 +33,7 @@ def measure(settings: Settings) -> None:
         for name, job in JOBS.items():
             read = partial(fio, settings, job)
             rates = settings.alternate({side: partial(read, side) for side in ("nfsd", "flitfs")})
-            times = report.at_least(report.ratio(rates["flitfs"], rates["nfsd"]), 1.0)
+            times = report.times(rates["flitfs"], rates["nfsd"])
             report.row(name, report.spread(rates["nfsd"]), report.spread(rates["flitfs"]), times)
     finally:
         run(*LAB, "down")

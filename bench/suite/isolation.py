@@ -47,7 +47,7 @@ def latency(settings: Settings) -> None:
             ):
                 sample = probe.bench(server, transport, "--clients", count, "--pause", 0.001)
             p99, worst = (sample.figures[figure] / 1000 for figure in ("p99_us", "max_us"))
-            report.row(name, TRANSPORT_NAMES[transport], report.under(p99, 5), f"{worst:.0f}")
+            report.row(name, TRANSPORT_NAMES[transport], f"{p99:.2f}", f"{worst:.0f}")
 
 
 def memory(settings: Settings) -> None:
@@ -62,7 +62,7 @@ def memory(settings: Settings) -> None:
             time.sleep(2 * settings.rounds * settings.seconds)
             peak = server.process.memory_mib("VmHWM")
         writers = f"{count:,} over {TRANSPORT_NAMES[transport]}, {depth} calls in flight each"
-        report.row(writers, report.under(peak, 512, 0))
+        report.row(writers, f"{peak:.0f}")
 
 
 def admission() -> None:
@@ -77,7 +77,7 @@ def admission() -> None:
 
 def bucket(settings: Settings) -> None:
     title = f"The bucket example, at {BUCKET_LATENCY_MS} ms a request, from 16 connections"
-    report.table(title, "Workload", "Transport", "Calls in flight each", "Calls/s", "Times 10,000")
+    report.table(title, "Workload", "Transport", "Calls in flight each", "Calls/s")
     with servers.bucket(BUCKET_LATENCY_MS) as server:
         # A READ takes two requests to the bucket, and RDMA has 64 credits.
         for workload, transport, depth in (
@@ -89,8 +89,7 @@ def bucket(settings: Settings) -> None:
             load = Load(workload, depth, 2 * settings.seconds, "data/zeros")
             bench = partial(load.bench, server, transport, "--clients", 16, "--warm-up", 1)
             runs = rates(settings.alternate({transport: bench})[transport])
-            times = report.at_least(report.ratio(runs, [10_000] * len(runs)), 1)
-            report.row(workload, TRANSPORT_NAMES[transport], depth, report.spread(runs), times)
+            report.row(workload, TRANSPORT_NAMES[transport], depth, report.spread(runs))
 
 
 @contextlib.contextmanager

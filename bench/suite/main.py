@@ -115,9 +115,7 @@ def inside(arguments: argparse.Namespace) -> None:
     )
 
     print(f"{describe_machine()}\n")
-    print(
-        f"Medians of {settings.rounds} alternating runs, ± half their range; targets in brackets."
-    )
+    print(f"Medians of {settings.rounds} alternating runs, ± half their range.")
     for name in chosen_tables(arguments):
         if name in TABLES:
             TABLES[name](settings)

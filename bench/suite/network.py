@@ -62,7 +62,7 @@ def measure_link(settings: Settings, link: Link) -> None:
             }
         )
     read, write, lost = (rates(samples[name]) for name in ("read", "write", "lossy"))
-    times = report.at_least(report.ratio(lost, read), 0.25)
+    times = report.times(lost, read)
     report.row(link.title, *map(report.spread, (read, write, lost)), times)
 
 

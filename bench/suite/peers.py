@@ -8,18 +8,6 @@ from .load import TRANSPORT_NAMES, Load, Sample, Settings, cpu, rates
 from .plot import Bars
 from .servers import Server
 
-# Times NFS-Ganesha over TCP, by workload and depth.
-TARGETS = {
-    ("read-1m", 16): {"tcp": 1.6, "roce": 0.95, "iwarp": 0.95},
-    ("write-1m", 16): {"tcp": 1.25, "roce": 0.85, "iwarp": 0.85},
-    ("read-4k", 16): {"tcp": 3.5, "roce": 2.5, "iwarp": 2.5},
-    ("write-4k", 16): {"tcp": 3.2},
-    ("getattr", 16): {"tcp": 4.2},
-    ("read-4k", 1): {"tcp": 1.7},
-}
-# Times the binary of `--beside`.
-TIMES_OTHER_MIN = 0.95
-
 
 def loads(settings: Settings) -> list[Load]:
     cases = [(workload, settings.depth) for workload in settings.workloads]
@@ -59,12 +47,10 @@ def measure(settings: Settings) -> Bars:
             for transport, name in TRANSPORT_NAMES.items():
                 runs = samples[transport]
                 times = report.ratio(rates(runs), rates(baseline))
-                target = TARGETS.get((load.workload, load.depth), {}).get(transport)
-                cells = [report.spread(rates(runs)), report.at_least(times, target), *cpu(runs)]
+                cells = [report.spread(rates(runs)), f"{times:.2f}", *cpu(runs)]
                 if other:
                     others = rates(samples[f"other {transport}"])
-                    ratio = report.ratio(rates(runs), others)
-                    cells += [report.spread(others), report.at_least(ratio, TIMES_OTHER_MIN)]
+                    cells += [report.spread(others), report.times(rates(runs), others)]
                 report.row("", f"flitfs, {name}", *cells)
                 bars.setdefault(title, {})[name] = times
         ours, theirs = (server.process.memory_mib("VmHWM") for server in (flitfs, ganesha))

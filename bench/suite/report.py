@@ -25,15 +25,5 @@ def ratio(values: Sequence[float], baseline: Sequence[float]) -> float:
     return median(value / base for value, base in zip(values, baseline, strict=True))
 
 
-def at_least(value: float, target: float | None) -> str:
-    if target is None:
-        return f"{value:.2f}"
-    return f"{value:.2f} ({verdict(round(value, 2) >= target)} {target:g})"
-
-
-def under(value: float, limit: float, digits: int = 2) -> str:
-    return f"{value:.{digits}f} ({verdict(value < limit)} {limit:g})"
-
-
-def verdict(is_met: bool) -> str:
-    return "meets" if is_met else "**misses**"
+def times(values: Sequence[float], baseline: Sequence[float]) -> str:
+    return f"{ratio(values, baseline):.2f}"

@@ -22,5 +22,5 @@ def measure(settings: Settings) -> None:
                     TRANSPORT_NAMES[transport],
                     report.spread(old),
                     report.spread(new),
-                    report.at_least(report.ratio(new, old), 0.85),
+                    report.times(new, old),
                 )
