@@ -152,6 +152,10 @@ impl FileSystem for LocalFs {
         node.inode.volume.mount_point_digest()
     }
 
+    fn volume(id: &FileId) -> u64 {
+        super::volume::id_in(id).unwrap_or(0)
+    }
+
     async fn paths(&self, cx: &Context<'_>, node: &LocalNode) -> Result<Vec<PathBuf>> {
         self.read_job(cx, node, Seldom, |job, node| job.known_paths(node))
             .await
@@ -280,15 +284,20 @@ impl FileSystem for LocalFs {
         file: &LocalNode,
         access: Access,
     ) -> Result<Option<Box<dyn OpenFile<LocalNode>>>> {
-        let prepared = cx.resources.and_then(|it| it.open.lock().take());
-        let hold =
-            move |job: &JobContext, file: &LocalNode| job.open_for_client(file, access, prepared);
+        let is_prepared = cx.resources.is_some_and(|it| it.open.lock().is_some());
+        let hold = move |job: &JobContext, file: &LocalNode| {
+            job.open_for_client(file, access, is_prepared)
+        };
         let waits = self.waits_for_access_check(cx, file);
         let open = if access.write {
             self.change_job(cx, file, waits, hold).await?
         } else {
             self.read_job(cx, file, waits, hold).await?
         };
+        // Not before now, since an open that fails may be tried again.
+        if let Some(prepared) = cx.resources.and_then(|it| it.open.lock().take()) {
+            open.keep(prepared);
+        }
         Ok(Some(Box::new(open)))
     }
 

@@ -101,16 +101,12 @@ impl Inode {
     }
 
     /// Pins the same file once more, for a client's open.
-    pub(super) fn duplicate(
-        &self,
-        opened: OpenDescription,
-        reservation: Reservation,
-    ) -> io::Result<Self> {
+    pub(super) fn duplicate(&self, opened: OpenDescription) -> io::Result<Self> {
         Ok(Self {
             descriptors: self.volume.disk.deferred(Descriptors {
                 pin: self.descriptors.pin.try_clone()?,
                 opened: Mutex::new(Some(opened)),
-                reservation: reservation.into(),
+                reservation: OnceLock::new(),
             }),
             volume: self.volume.clone(),
             acl: CachedAcl::default(),

@@ -32,7 +32,7 @@ pub(super) struct ReadyCall<T> {
 
 impl<T> ReadyCall<T> {
     /// The account whose share of the [window](super::window) the call uses.
-    pub(super) fn account(&self) -> Option<u32> {
+    pub(super) fn account(&self) -> Option<u64> {
         self.demand.account.filter(|_| !self.must_retry_later)
     }
 }
@@ -40,7 +40,7 @@ impl<T> ReadyCall<T> {
 /// A call that has ended.
 pub(super) struct FinishedCall<T> {
     pub(super) reply: Result<Message, Error>,
-    pub(super) account: Option<u32>,
+    pub(super) account: Option<u64>,
     pub(super) reply_context: T,
     pub(super) grant: MemoryGrant,
 }

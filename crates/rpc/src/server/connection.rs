@@ -236,9 +236,14 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
         self.memory.waiting_calls() + self.window.waiting_calls()
     }
 
-    fn free_slots(&self) -> FreeSlots<impl Fn(u32) -> bool + use<'a, S, R>> {
+    fn free_slots(&self) -> FreeSlots<impl Fn(u64) -> bool + use<'a, S, R>> {
         let service = self.dispatcher.service;
-        let credits = self.responder.credits();
+        // Until its first reply, a peer has one credit (RFC 8166 §3.3.3).
+        let has_replied = self.calls.finished_count() > 0;
+        let credits = self
+            .responder
+            .credits()
+            .map(|it| if has_replied { it } else { 1 });
         let free = credits
             .unwrap_or(CALLS_MAX)
             .saturating_sub(self.window.running_calls());
@@ -433,6 +438,9 @@ impl<'a, S: Service, R: Responder> Connection<'a, S, R> {
 
     fn reply(&mut self, finished: FinishedCall<R::ReplyContext>) -> Result<(), Error> {
         let reply = finished.reply?;
+        if reply.is_empty() {
+            return Ok(());
+        }
         if let Some(meter) = &self.meter {
             meter.count_reply(reply.len());
         }

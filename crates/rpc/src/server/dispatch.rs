@@ -29,12 +29,15 @@ impl<S: Service> Dispatcher<'_, S> {
             return Demand::UNKNOWN;
         };
         match route(self.service.programs(), self.transport, procedure) {
-            Ok(handler) => self.service.demand(handler, procedure, arguments),
+            Ok(handler) => self
+                .service
+                .demand(&self.session, handler, procedure, arguments),
             Err(_) => Demand::SMALL,
         }
     }
 
-    /// The whole reply. An error means that `message` is not a call, or that the service panicked.
+    /// The whole reply, which is empty if there is to be none. An error means that `message`
+    /// is not a call, or that the service panicked.
     pub(super) async fn run(
         &self,
         message: &Bytes,
@@ -74,6 +77,7 @@ impl<S: Service> Dispatcher<'_, S> {
             .await;
         match outcome {
             Ok(Ok(())) => Ok(reply),
+            Ok(Err(Refusal::Dropped)) if self.transport == Transport::Tcp => Ok(Message::new()),
             Ok(Err(refusal)) => Ok(reply_header(Err(refusal))),
             Err(_) => Err(Error::Panicked),
         }

@@ -17,7 +17,7 @@ pub(super) struct Window<T> {
 }
 
 struct AccountCalls<T> {
-    account: u32,
+    account: u64,
     running: usize,
     waiting: VecDeque<ReadyCall<T>>,
     /// Whether a call has ended, or the wait has begun, since the last check.
@@ -47,9 +47,9 @@ impl<T> Window<T> {
     pub(super) fn admit(
         &mut self,
         call: ReadyCall<T>,
-        free_slots: &FreeSlots<impl Fn(u32) -> bool>,
+        free_slots: &FreeSlots<impl Fn(u64) -> bool>,
     ) -> Option<ReadyCall<T>> {
-        let is_limited = |&account: &u32| !free_slots.admits(account, self.running_calls);
+        let is_limited = |&account: &u64| !free_slots.admits(account, self.running_calls);
         let Some(account) = call.demand.account.filter(is_limited) else {
             return Some(call);
         };
@@ -66,7 +66,7 @@ impl<T> Window<T> {
     /// A waiting call that may now begin, or that must be retried later.
     pub(super) fn pop(
         &mut self,
-        free_slots: &FreeSlots<impl Fn(u32) -> bool>,
+        free_slots: &FreeSlots<impl Fn(u64) -> bool>,
     ) -> Option<ReadyCall<T>> {
         self.queues.iter_mut().find_map(|queue| {
             let may_begin =
@@ -80,14 +80,14 @@ impl<T> Window<T> {
         })
     }
 
-    pub(super) fn call_suspended(&mut self, account: u32) {
+    pub(super) fn call_suspended(&mut self, account: u64) {
         let queue = self.queue(account);
         queue.running = queue.running + 1;
         queue.is_stalled = false;
         self.running_calls += 1;
     }
 
-    pub(super) fn call_ended(&mut self, account: u32) {
+    pub(super) fn call_ended(&mut self, account: u64) {
         let queue = self.queue(account);
         queue.running -= 1;
         queue.has_moved = true;
@@ -96,7 +96,7 @@ impl<T> Window<T> {
     }
 
     /// Marks the accounts that are stalled and whose calls have got no further since the last check.
-    pub(super) fn check(&mut self, is_stalled: impl Fn(u32) -> bool) {
+    pub(super) fn check(&mut self, is_stalled: impl Fn(u64) -> bool) {
         for queue in &mut self.queues {
             let is_stuck = !queue.has_moved && (queue.is_stalled || !queue.waiting.is_empty());
             queue.is_stalled = is_stuck && is_stalled(queue.account);
@@ -113,11 +113,11 @@ impl<T> Window<T> {
         self.waiting_calls
     }
 
-    fn find(&self, account: u32) -> Option<&AccountCalls<T>> {
+    fn find(&self, account: u64) -> Option<&AccountCalls<T>> {
         self.queues.iter().find(|it| it.account == account)
     }
 
-    fn queue(&mut self, account: u32) -> &mut AccountCalls<T> {
+    fn queue(&mut self, account: u64) -> &mut AccountCalls<T> {
         if let Some(at) = self.queues.iter().position(|it| it.account == account) {
             return &mut self.queues[at];
         }
@@ -133,10 +133,10 @@ impl<T> Window<T> {
     }
 }
 
-impl<F: Fn(u32) -> bool> FreeSlots<F> {
+impl<F: Fn(u64) -> bool> FreeSlots<F> {
     /// Whether an account that has `running` calls may begin another. An account that is not
     /// stalled may always have one call.
-    fn admits(&self, account: u32, running: usize) -> bool {
+    fn admits(&self, account: u64, running: usize) -> bool {
         let fits = |free: usize| running < WEIGHT * free.saturating_sub(1);
         fits(self.free.saturating_sub(self.orphans))
             || (running == 0 || fits(self.free)) && !(self.is_stalled)(account)

@@ -24,8 +24,8 @@ const TRANSFER: u32 = 1;
 const PANIC: u32 = 2;
 
 /// The one account whose calls do not wait for the thaw.
-const HEALTHY: u32 = 0;
-const FROZEN: u32 = 1;
+const HEALTHY: u64 = 0;
+const FROZEN: u64 = 1;
 
 const MIB: usize = PAYLOAD_BYTES_MAX;
 const MEMORY: usize = 32 * MIB;
@@ -47,13 +47,13 @@ struct StallingService {
 
 #[derive(Encode)]
 struct Transfer {
-    account: u32,
+    account: u64,
     read_bytes: u32,
     written: Bulk,
 }
 
 impl Transfer {
-    fn new(account: u32, read_bytes: usize, written_bytes: usize) -> Self {
+    fn new(account: u64, read_bytes: usize, written_bytes: usize) -> Self {
         Self {
             account,
             read_bytes: read_bytes as u32,
@@ -93,7 +93,7 @@ impl Service for StallingService {
         results: &mut Message,
     ) -> Result<(), Refusal> {
         assert_ne!(call.procedure.number, PANIC, "as the test asks");
-        let (account, read_bytes): (u32, u32) =
+        let (account, read_bytes): (u64, u32) =
             (call.arguments.decode()?, call.arguments.decode()?);
         if call.must_retry_later {
             self.put_off.fetch_add(1, SeqCst);
@@ -110,18 +110,18 @@ impl Service for StallingService {
         Ok(())
     }
 
-    fn demand(&self, (): (), _: Procedure, mut arguments: Decoder<'_>) -> Demand {
+    fn demand(&self, (): &(), (): (), _: Procedure, mut arguments: Decoder<'_>) -> Demand {
         Demand {
             account: arguments.decode().ok(),
             reply_bytes: 4 + arguments.decode::<u32>().unwrap_or(0) as usize,
         }
     }
 
-    fn has_account(&self, account: u32) -> bool {
+    fn has_account(&self, account: u64) -> bool {
         [HEALTHY, FROZEN].contains(&account)
     }
 
-    fn is_stalled(&self, account: u32) -> bool {
+    fn is_stalled(&self, account: u64) -> bool {
         account == FROZEN && self.is_stalled.load(SeqCst)
     }
 
@@ -282,6 +282,17 @@ async fn stalled_calls_of_a_hosts_closed_connection_count_against_its_new_one() 
     }
     until(async || setup.begun() + setup.service.put_off.load(SeqCst) == 56 + 20).await;
     assert_eq!(setup.begun(), 63);
+}
+
+#[tokio::test]
+async fn a_stalled_account_does_not_get_a_new_connections_only_credit() {
+    let setup = StallingServer::new(Transport::Rdma(Provider::Iwarp), |_| {});
+    setup.service.is_stalled.store(true, SeqCst);
+    let client = Client::connect(setup.addr, setup.config.clone())
+        .await
+        .unwrap();
+    Transfer::new(FROZEN, 0, 0).run(client).await.unwrap_err();
+    assert_eq!((setup.begun(), setup.service.put_off.load(SeqCst)), (0, 1));
 }
 
 #[tokio::test]

@@ -96,7 +96,7 @@ impl Callbacks for CallbackHandler {
         reply.put(&callback::Sequence::OPCODE).put(&0u32);
         reply.put(&slot.session).put(&slot.sequence).put(&[0; 12]);
         reply.put(&opcode).put(&status);
-        if status.is_none() {
+        if status.0.is_ok() {
             let _ = self.received.send(received);
         }
         Ok(())
