@@ -44,6 +44,7 @@ mod stalls;
 mod state;
 mod v3;
 mod v4;
+mod wire;
 
 pub use builder::Builder;
 pub use definition::Export;

@@ -249,7 +249,8 @@ impl Service for Nfs {
                 "only NFSv4.2, 4.1 and 3 are served; mount as printed at start"
             }
             (_, flitfs_nfs::v3::PROGRAM | nfsacl::PROGRAM) => {
-                "NFS over TCP is off; use RDMA, or add tcp to --transport"
+                let advice = self.gate.with_table(&session.pass, |table| table.advice);
+                &format!("NFS over TCP is off; {}", advice.tcp_is_off)
             }
             _ => return,
         };

@@ -46,10 +46,7 @@ pub(super) fn id_of(handle: &[u8]) -> Option<FileId> {
 pub(crate) enum HandleError {
     #[error("a file handle is malformed")]
     Malformed,
-    #[error(
-        "a file handle is of a directory that is not exported, or was made with another key; \
-         mount again, or serve with the earlier --state-dir"
-    )]
+    #[error("a file handle is of a directory that is not exported, or was made with another key")]
     Foreign,
     /// Its export is not open to the caller.
     #[error(transparent)]

@@ -160,7 +160,12 @@ impl<'a> Actor<'a> {
             return Err(HandleError::Refused(Error::TryLater));
         }
         let file = table.handles(export).open(handle);
-        let file = file.inspect_err(|error| self.log_refusal(error))?;
+        let file = file.inspect_err(|error| match error {
+            HandleError::Foreign => {
+                self.log_refusal(format_args!("{error}; {}", table.advice.foreign_handle));
+            }
+            _ => self.log_refusal(error),
+        })?;
         if let Some(position) = table.position(export) {
             self.options(position).map_err(HandleError::Refused)?;
         }

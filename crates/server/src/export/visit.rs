@@ -101,10 +101,10 @@ impl Actor<'_> {
         };
         if !self.view.meets(options) {
             let why = match self.view.port {
-                Port::Rdma => {
-                    "is secure, and RDMA has no privileged ports; \
-                     mount over TCP, export it as insecure, or add --trust-rdma"
-                }
+                Port::Rdma => &format!(
+                    "is secure, and RDMA has no privileged ports; {}",
+                    options.advice.rdma_to_secure_export
+                ),
                 _ => {
                     "is secure, and the source port is not privileged; \
                      run the client as root, or export it as insecure"

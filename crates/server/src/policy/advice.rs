@@ -15,6 +15,12 @@ pub(crate) struct Advice {
     pub(crate) unprivileged_port: &'static str,
     /// The whole message for a host that has only `secure` exports, and uses RDMA.
     pub(crate) rdma_to_secure: &'static str,
+    /// For a call over RDMA to a `secure` export, from a host that has other exports too.
+    pub(crate) rdma_to_secure_export: &'static str,
+    /// For a handle that this server did not give out.
+    pub(crate) foreign_handle: &'static str,
+    /// For an NFS call over TCP, where only MOUNT is served there.
+    pub(crate) tcp_is_off: &'static str,
 }
 
 impl Advice {
@@ -28,6 +34,9 @@ impl Advice {
         unprivileged_port: "run the client as root, or drop --secure",
         rdma_to_secure: "--secure demands a privileged port, and RDMA has none; \
                          mount over TCP, drop --secure, or add --trust-rdma",
+        rdma_to_secure_export: "mount over TCP, drop --secure, or add --trust-rdma",
+        foreign_handle: "mount again, or serve with the earlier --state-dir",
+        tcp_is_off: "use RDMA, or add tcp to --transport",
     };
 
     pub(crate) const EXPORTS_FILE: &Self = &Self {
@@ -42,6 +51,9 @@ impl Advice {
         unprivileged_port: "run the client as root, or export as insecure",
         rdma_to_secure: "every export of that host is secure, and RDMA has no privileged ports; \
                          mount over TCP, export as insecure, or add --trust-rdma",
+        rdma_to_secure_export: "mount over TCP, export it as insecure, or add --trust-rdma",
+        foreign_handle: "mount again, or serve with the earlier --state-dir",
+        tcp_is_off: "use RDMA, or add tcp to --transport",
     };
 
     pub(crate) const LIBRARY: &Self = &Self {
@@ -54,5 +66,8 @@ impl Advice {
         unprivileged_port: "run the client as root, or see Options::secure",
         rdma_to_secure: "every export of that host is secure, and RDMA has no privileged ports; \
                          mount over TCP, or see Options::secure and Builder::trust_rdma",
+        rdma_to_secure_export: "mount over TCP, or see Options::secure and Builder::trust_rdma",
+        foreign_handle: "mount again, or serve with the earlier Builder::key",
+        tcp_is_off: "use RDMA, or see Builder::transports",
     };
 }

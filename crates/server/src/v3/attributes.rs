@@ -7,7 +7,8 @@ use flitfs_nfs::v3::{
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
 
 use super::reply::{Cause, OrFailWith, Reply};
-use super::{Handler, convert, listing};
+use super::{Handler, convert};
+use crate::wire;
 
 impl Handler<'_, '_> {
     pub(super) async fn get_attr(&self, call: GetAttr) -> Reply<Attributes, ()> {
@@ -41,7 +42,7 @@ impl Handler<'_, '_> {
         let may = self.actor.access(&object).await.or_fail_with(attributes)?;
         Ok(AccessOk {
             attributes,
-            access: call.access & convert::rights(object.attributes.file_type, may),
+            access: call.access & wire::rights(object.attributes.file_type, may),
         })
     }
 
@@ -77,7 +78,7 @@ impl Handler<'_, '_> {
             attributes,
             read: TRANSFER_SIZES,
             write: TRANSFER_SIZES,
-            readdir_preferred: listing::BYTES_MAX,
+            readdir_preferred: wire::LISTING_BYTES_MAX,
             file_bytes_max: limits.file_bytes_max,
             time_delta: Time {
                 seconds: limits.time_granularity.as_secs() as u32,

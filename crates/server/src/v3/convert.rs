@@ -69,29 +69,3 @@ pub(super) fn set_attributes(asked: v3::SetAttributes) -> fs::SetAttributes {
         mtime: set_time(asked.mtime),
     }
 }
-
-/// The bits of ACCESS that `may` amounts to.
-pub(crate) fn rights(file_type: fs::FileType, may: fs::Access) -> u32 {
-    let when = |granted, rights| if granted { rights } else { 0 };
-    let write = v3::Access::MODIFY | v3::Access::EXTEND;
-    let rights = match file_type {
-        fs::FileType::Directory => {
-            let change = when(may.write, write | v3::Access::DELETE);
-            when(may.execute, v3::Access::LOOKUP | change)
-        }
-        _ => when(may.execute, v3::Access::EXECUTE) | when(may.write, write),
-    };
-    rights | when(may.read, v3::Access::READ)
-}
-
-pub(crate) fn device(v3::Device { major, minor }: v3::Device) -> fs::Device {
-    fs::Device { major, minor }
-}
-
-pub(crate) fn stability(stable: v3::Stability) -> fs::Stability {
-    match stable {
-        v3::Stability::Unstable => fs::Stability::Unstable,
-        v3::Stability::DataSync => fs::Stability::Data,
-        v3::Stability::FileSync => fs::Stability::File,
-    }
-}

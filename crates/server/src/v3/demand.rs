@@ -5,7 +5,7 @@ use flitfs_rpc::server::Demand;
 use flitfs_rpc::{PAYLOAD_BYTES_MAX, Procedure};
 use flitfs_xdr::{self as xdr, Decoder};
 
-use super::listing;
+use crate::wire::LISTING_BYTES_MAX;
 
 pub(crate) fn demand(
     procedure: Procedure,
@@ -31,7 +31,7 @@ fn is_cut_short_symlink(procedure: Procedure, mut arguments: Decoder<'_>) -> boo
 
 /// The most that the results can have besides handles and attributes.
 fn data_bytes(procedure: Procedure, mut arguments: Decoder<'_>) -> Result<usize, xdr::Error> {
-    let page = |count: u32| count.min(listing::BYTES_MAX) as usize;
+    let page = |count: u32| count.min(LISTING_BYTES_MAX) as usize;
     Ok(match (procedure.program, procedure.number) {
         (v3::PROGRAM, v3::Read::NUMBER) => {
             PAYLOAD_BYTES_MAX.min(arguments.decode::<v3::Read>()?.count as usize)

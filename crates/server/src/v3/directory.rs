@@ -9,6 +9,7 @@ use flitfs_nfs::v3::{
 use super::reply::{OrFailWith, Reply};
 use super::{Handler, Target, convert};
 use crate::export::{Entry, Object};
+use crate::wire;
 
 impl Handler<'_, '_> {
     pub(super) async fn lookup(
@@ -69,10 +70,10 @@ impl Handler<'_, '_> {
     pub(super) async fn mk_nod(&self, call: MkNod<'_>) -> Reply<Created, Wcc> {
         let (new, attributes) = match call.what {
             Special::BlockDevice(attributes, device) => {
-                (NewFile::BlockDevice(convert::device(device)), attributes)
+                (NewFile::BlockDevice(wire::device(device)), attributes)
             }
             Special::CharacterDevice(attributes, device) => {
-                (NewFile::CharDevice(convert::device(device)), attributes)
+                (NewFile::CharDevice(wire::device(device)), attributes)
             }
             Special::Socket(attributes) => (NewFile::Socket, attributes),
             Special::Fifo(attributes) => (NewFile::Fifo, attributes),

@@ -8,6 +8,7 @@ use flitfs_nfs::v3::{
 
 use super::reply::{OrFailWith, Reply};
 use super::{Handler, convert};
+use crate::wire;
 
 impl Handler<'_, '_> {
     pub(super) async fn read_link(&self, call: ReadLink) -> Reply<ReadLinkOk, Option<Attributes>> {
@@ -41,7 +42,7 @@ impl Handler<'_, '_> {
         stable: Stability,
     ) -> Reply<WriteOk, Wcc> {
         let target = self.target(&file).await?;
-        let stability = convert::stability(stable);
+        let stability = wire::stability(stable);
         let written = self
             .actor
             .write(&target.object, offset, data, stability)

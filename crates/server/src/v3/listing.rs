@@ -10,9 +10,7 @@ use flitfs_xdr::{Encode, List, Message, padded};
 use super::reply::{Cause, OrFailWith, Reply};
 use super::{Handler, convert};
 use crate::export::{self, Object};
-
-/// The longest listing, whatever a client asks for.
-pub(crate) const BYTES_MAX: u32 = 128 * 1024;
+use crate::wire::LISTING_BYTES_MAX;
 
 type Listed = Reply<Listing<Message>, Option<Attributes>>;
 
@@ -138,7 +136,7 @@ impl Page {
             is_full: false,
             entries: Vec::new(),
             bytes: EMPTY_BYTES,
-            bytes_max: count.min(BYTES_MAX) as usize,
+            bytes_max: count.min(LISTING_BYTES_MAX) as usize,
             dir_bytes: 0,
             dir_bytes_max: if dir_count == 0 {
                 usize::MAX

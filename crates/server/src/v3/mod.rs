@@ -22,10 +22,7 @@ use flitfs_rpc::{Credential, Refusal, Transport};
 use flitfs_runtime::pin_in_place;
 use flitfs_xdr::{Decode, Encode, Message};
 
-pub(crate) use self::convert::{device, rights, stability};
 pub(crate) use self::demand::demand;
-pub(crate) use self::listing::BYTES_MAX as LISTING_BYTES_MAX;
-pub(crate) use self::nfsacl::to_wire as acl_to_wire;
 use self::reply::{Cause, Failure, Reply};
 use crate::export::{Actor, Change, Object};
 use crate::metrics::Event;

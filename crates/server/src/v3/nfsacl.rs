@@ -11,6 +11,7 @@ use flitfs_nfs::v3::Attributes;
 use super::Handler;
 use super::reply::{OrFailWith, Reply};
 use crate::export::Object;
+use crate::wire;
 
 impl Handler<'_, '_> {
     pub(super) async fn get_acl(&self, call: GetAcl) -> Reply<GetAclOk, Option<Attributes>> {
@@ -52,7 +53,8 @@ impl Handler<'_, '_> {
             ),
         ] {
             if mask & (entries_bit | count_bit) != 0 {
-                acl.entries = to_wire(&self.acl(object, kind).await?, kind, &object.attributes);
+                acl.entries =
+                    wire::acl_entries(&self.acl(object, kind).await?, kind, &object.attributes);
                 acl.count = acl.entries.len() as u32;
             }
             if mask & entries_bit == 0 {
@@ -89,36 +91,6 @@ impl Handler<'_, '_> {
         }
         Ok(acl)
     }
-}
-
-pub(crate) fn to_wire(acl: &PosixAcl, kind: AclKind, file: &fs::Attributes) -> Vec<Entry> {
-    let flag = match kind {
-        AclKind::Access => 0,
-        AclKind::Default => Entry::DEFAULT,
-    };
-    let convert = |tag, permissions| {
-        let (tag, id) = match tag {
-            AclTag::Owner => (Entry::USER_OBJ, file.uid),
-            AclTag::User(uid) => (Entry::USER, uid),
-            AclTag::OwningGroup => (Entry::GROUP_OBJ, file.gid),
-            AclTag::Group(gid) => (Entry::GROUP, gid),
-            AclTag::Mask => (Entry::MASK, 0),
-            AclTag::Other => (Entry::OTHER, 0),
-        };
-        Entry {
-            tag: tag | flag,
-            id,
-            permissions,
-        }
-    };
-    let entries = acl.0.iter().map(|it| convert(it.tag, it.permissions));
-    let mut entries: Vec<_> = entries.collect();
-    if acl.permissions(AclTag::Mask).is_none() {
-        let group = acl.permissions(AclTag::OwningGroup);
-        entries.extend(group.map(|permissions| convert(AclTag::Mask, permissions)));
-    }
-    entries.sort_unstable();
-    entries
 }
 
 /// Puts the entries in Linux's order, and drops the mask that the protocol adds to a minimal ACL.

@@ -9,7 +9,7 @@ use flitfs_nfs::v4::Ace;
 
 use super::{Compound, Reply};
 use crate::export::FileId;
-use crate::v3::acl_to_wire;
+use crate::wire::acl_entries;
 
 impl Compound<'_> {
     pub(super) async fn acl(&self, id: &FileId) -> Reply<Option<Vec<Ace<'static>>>> {
@@ -22,8 +22,8 @@ impl Compound<'_> {
             }
             access = PosixAcl::from_mode(object.attributes.mode);
         }
-        let access = acl_to_wire(&access, AclKind::Access, &object.attributes);
-        let default = acl_to_wire(&default, AclKind::Default, &object.attributes);
+        let access = acl_entries(&access, AclKind::Access, &object.attributes);
+        let default = acl_entries(&default, AclKind::Default, &object.attributes);
         Ok(Some(Ace::from_posix(&access, &default)))
     }
 }

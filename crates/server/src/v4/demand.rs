@@ -8,7 +8,7 @@ use flitfs_rpc::PAYLOAD_BYTES_MAX;
 use flitfs_rpc::server::Demand;
 use flitfs_xdr::{Decode, Decoder};
 
-use crate::v3::LISTING_BYTES_MAX;
+use crate::wire::LISTING_BYTES_MAX;
 
 /// The account is that of the first PUTFH.
 pub(crate) fn demand(arguments: Decoder<'_>, account_of: &dyn Fn(&[u8]) -> u64) -> Demand {

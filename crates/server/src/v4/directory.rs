@@ -7,7 +7,7 @@ use flitfs_nfs::v4::{
 
 use super::{Compound, Reply, convert};
 use crate::export::{Change, Entry, FileId, Object};
-use crate::v3::device;
+use crate::wire::device;
 
 impl<'a> Compound<'a> {
     pub(super) async fn create(&mut self, call: Create<'_>) -> Reply<CreateOk> {

@@ -9,7 +9,7 @@ use flitfs_xdr::Bulk;
 use super::{Compound, Reply};
 use crate::export::Object;
 use crate::state::Io;
-use crate::v3::stability;
+use crate::wire::stability;
 
 impl Compound<'_> {
     pub(super) async fn read_link(&mut self, (): ()) -> Reply<Bulk> {

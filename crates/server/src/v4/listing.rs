@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Compound, Reply, attributes};
 use crate::export::Object;
-use crate::v3::LISTING_BYTES_MAX;
+use crate::wire::LISTING_BYTES_MAX;
 
 impl Compound<'_> {
     /// Ignores `dircount`, which is only a hint (RFC 8881 §18.23.3).

@@ -69,7 +69,7 @@ impl Compound<'_> {
     pub(super) async fn access(&mut self, Access(asked): Access) -> Reply<AccessOk> {
         let object = self.object().await?;
         let file_type = object.attributes.file_type;
-        let mut access = crate::v3::rights(file_type, self.actor.access(&object).await?);
+        let mut access = crate::wire::rights(file_type, self.actor.access(&object).await?);
         let mut supported = v3::Access::READ | v3::Access::MODIFY | v3::Access::EXTEND;
         supported |= match file_type {
             FileType::Directory => v3::Access::LOOKUP | v3::Access::DELETE,
