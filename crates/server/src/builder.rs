@@ -11,8 +11,8 @@ use flitfs_rpc::Transport;
 use ipnet::IpNet;
 use rustix::process;
 
-use crate::admission::Gate;
-use crate::export::Table;
+use crate::admission::AccessControl;
+use crate::export::ExportTable;
 use crate::listen::{Listen, Ports};
 use crate::loader::{DirectoryLoader, ExportsLoader, Publisher, SetLoader};
 use crate::policy::{Advice, Clients, ManagedGroups, Options, Squash, User};
@@ -152,23 +152,23 @@ impl Builder {
     }
 
     #[cfg(any(test, fuzzing))]
-    pub(crate) fn table<F: FileSystem>(&self, fs: Arc<F>) -> Result<Table, StartError> {
+    pub(crate) fn table<F: FileSystem>(&self, fs: Arc<F>) -> Result<ExportTable, StartError> {
         let key = self.key_or_random()?;
         let export = self.export(fs, &self.options()?).key(key);
         let served = export.served_from(Arc::new(export.open(None, None)?));
-        Ok(Table::new(vec![served], key, Advice::COMMAND_LINE)?)
+        Ok(ExportTable::new(vec![served], key, Advice::COMMAND_LINE)?)
     }
 
     fn publisher(&self, key: [u8; 16]) -> Result<Publisher, StartError> {
-        let service = self.serve(Table::empty(Advice::LIBRARY))?;
+        let service = self.serve(ExportTable::empty(Advice::LIBRARY))?;
         let lists_exports_to_all = self.lists_exports_to_all == Some(true);
         Ok(Publisher::new(service, key, lists_exports_to_all))
     }
 
-    fn serve(&self, table: Table) -> Result<Nfs, StartError> {
+    fn serve(&self, table: ExportTable) -> Result<Nfs, StartError> {
         let state = State::new(self.lease, self.client_records.clone())?;
         Ok(Nfs::new(
-            Gate::new(table, self.trusts_rdma),
+            AccessControl::new(table, self.trusts_rdma),
             Arc::new(state),
             self.manages_gids.then(ManagedGroups::default),
             self.listen.includes(Transport::Tcp),

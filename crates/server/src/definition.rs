@@ -203,12 +203,12 @@ impl Export {
     }
 
     /// What a table holds of it, given a store that it has [opened](Self::open).
-    pub(crate) fn served_from(&self, store: Arc<Store>) -> export::Export {
+    pub(crate) fn served_from(&self, store: Arc<Store>) -> export::ServedExport {
         if self.rules.is_empty() {
             let for_own_users = self.clone().client(Clients::OwnUsers, Options::new());
             return for_own_users.served_from(store);
         }
-        export::Export {
+        export::ServedExport {
             paths: self.paths.clone(),
             has_real_path: self.has_real_path,
             rules: self.rules.clone(),

@@ -13,7 +13,7 @@ use flitfs_rpc::Refusal;
 use flitfs_rpc::server::Call;
 use flitfs_xdr::{List, Message};
 
-use crate::export::{Actor, Export, FileId, Table};
+use crate::export::{ExportTable, FileId, RequestContext, ServedExport};
 
 /// Who has mounted what. Only DUMP reads it, so it need be neither complete nor lasting.
 #[derive(Default)]
@@ -25,14 +25,14 @@ type Counts = BTreeMap<(IpAddr, Vec<u8>), u32>;
 impl Mounts {
     pub(crate) async fn call(
         &self,
-        actor: &Actor<'_>,
+        request: &RequestContext<'_>,
         mut call: Call<'_>,
         results: &mut Message,
     ) -> Result<(), Refusal> {
-        let client = actor.client();
+        let client = request.client();
         match call.procedure.number {
             Mount::NUMBER => {
-                let outcome = self.mount(actor, call.arguments.decode()?).await;
+                let outcome = self.mount(request, call.arguments.decode()?).await;
                 results.put(&outcome);
             }
             Dump::NUMBER => self.dump(results),
@@ -44,29 +44,33 @@ impl Mounts {
                 }
             }
             UnmountAll::NUMBER => self.lock().retain(|(host, _), _| *host != client),
-            Exports::NUMBER => exports(&actor.view.table, results),
+            Exports::NUMBER => exports(&request.view.table, results),
             _ => return Err(Refusal::ProcedureUnavailable),
         }
         Ok(())
     }
 
-    async fn mount(&self, actor: &Actor<'_>, Mount { path }: Mount<'_>) -> Outcome<Mounted> {
-        let id = match walk(actor, path).await {
+    async fn mount(
+        &self,
+        request: &RequestContext<'_>,
+        Mount { path }: Mount<'_>,
+    ) -> Outcome<Mounted> {
+        let id = match walk(request, path).await {
             Ok(id) => id,
             Err(error) => {
                 let path = path[..path.len().min(mount::PATH_BYTES_MAX)].escape_ascii();
-                let hint = actor.view.table.advice.cannot_mount;
-                actor.log_refusal(format_args!("cannot mount \"{path}\": {error}; {hint}"));
+                let hint = request.view.table.advice.cannot_mount;
+                request.log_refusal(format_args!("cannot mount \"{path}\": {error}; {hint}"));
                 return Outcome::Failed(status(error), ());
             }
         };
         let mut mounts = self.lock();
         if mounts.len() < MOUNTS_MAX {
-            let count = mounts.entry((actor.client(), path.to_vec())).or_default();
+            let count = mounts.entry((request.client(), path.to_vec())).or_default();
             *count = count.saturating_add(1);
         }
         Outcome::Ok(Mounted {
-            handle: actor.handle(&id),
+            handle: request.handle(&id),
             flavors: vec![mount::AUTH_SYS],
         })
     }
@@ -89,15 +93,15 @@ impl Mounts {
     }
 }
 
-async fn walk(actor: &Actor<'_>, path: &[u8]) -> fs::Result<FileId> {
+async fn walk(request: &RequestContext<'_>, path: &[u8]) -> fs::Result<FileId> {
     match path.len() <= mount::PATH_BYTES_MAX {
-        true => actor.mount(path).await,
+        true => request.mount(path).await,
         false => Err(Error::NameTooLong),
     }
 }
 
-fn exports(table: &Table, results: &mut Message) {
-    let mut exports: Vec<&Export> = table.exports.iter().collect();
+fn exports(table: &ExportTable, results: &mut Message) {
+    let mut exports: Vec<&ServedExport> = table.exports.iter().collect();
     exports.sort_by_key(|export| &export.paths[0]);
     let listed = exports.into_iter().map(|export| {
         let names = export.rules.iter().map(|rule| rule.name.as_bytes());

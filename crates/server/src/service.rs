@@ -12,8 +12,8 @@ use flitfs_rpc::server::{Call, Demand, Peer, Program, Service, Traffic};
 use flitfs_rpc::{AuthStatus, Credential, Procedure, Refusal, Transport};
 use flitfs_xdr::{Decoder, Message};
 
-use crate::admission::{Gate, Pass, Rejection, Rejections, Verdict};
-use crate::export::{Account, Actor, Protocol, Shared, Table};
+use crate::admission::{AccessControl, Admission, PeerAccess, Rejection, Rejections};
+use crate::export::{Account, CommonState, ExportTable, Protocol, RequestContext};
 use crate::metrics::Metrics;
 use crate::mount::Mounts;
 use crate::policy::ManagedGroups;
@@ -25,8 +25,8 @@ use crate::v4::{self, V4};
 /// NFS and MOUNT.
 pub(crate) struct Nfs {
     programs: Vec<Program<Protocol>>,
-    gate: Gate,
-    shared: Shared,
+    access_control: AccessControl,
+    shared: CommonState,
     state: Arc<State>,
     groups: Option<ManagedGroups>,
     v3: V3,
@@ -39,22 +39,22 @@ pub(crate) struct Nfs {
 /// What is known of one connection.
 pub(crate) struct Session {
     connection: ConnectionId,
-    pass: Arc<Pass>,
+    peer_access: Arc<PeerAccess>,
     /// Set if the connection is kept only to tell the client that it is refused.
     rejection: Option<Rejection>,
 }
 
 impl Nfs {
     pub(crate) fn new(
-        gate: Gate,
+        access_control: AccessControl,
         state: Arc<State>,
         groups: Option<ManagedGroups>,
         nfs_on_tcp: bool,
     ) -> Self {
         Self {
             programs: programs(nfs_on_tcp),
-            gate,
-            shared: Shared::new(state.clone()),
+            access_control,
+            shared: CommonState::new(state.clone()),
             groups,
             v3: V3::new(),
             v4: V4::new(state.clone()),
@@ -79,14 +79,14 @@ impl Nfs {
     }
 
     /// The exports that are in force.
-    pub(crate) fn table(&self) -> Arc<Table> {
-        self.gate.table()
+    pub(crate) fn table(&self) -> Arc<ExportTable> {
+        self.access_control.table()
     }
 
     /// Puts other exports in force, on the connections that are open too.
-    pub(crate) fn replace(&self, table: Table) {
+    pub(crate) fn replace(&self, table: ExportTable) {
         self.groups.iter().for_each(ManagedGroups::forget);
-        self.gate.replace(table);
+        self.access_control.replace(table);
     }
 
     async fn serve(
@@ -96,18 +96,18 @@ impl Nfs {
         call: Call<'_>,
         results: &mut Message,
     ) -> Result<(), Refusal> {
-        let (peer, procedure) = (&session.pass.peer, call.procedure);
+        let (peer, procedure) = (&session.peer_access.peer, call.procedure);
         if procedure.number == NULL {
             return Ok(());
         }
-        let verdict = match session.pass.verdict() {
-            Some(verdict) if !verdict.view.table.is_reopening(None) => verdict,
+        let admission = match session.peer_access.admission() {
+            Some(admission) if !admission.view.table.is_reopening(None) => admission,
             _ => Box::pin(self.await_verdict(session, protocol, &call)).await,
         };
         // As with mountd, anybody may run `showmount -e`.
         let is_public = (protocol, procedure.number) == (Protocol::Mount, mount::Exports::NUMBER)
-            && verdict.view.table.lists_exports_to_all;
-        if let Some(denial) = verdict.denial.filter(|_| !is_public) {
+            && admission.view.table.lists_exports_to_all;
+        if let Some(denial) = admission.denial.filter(|_| !is_public) {
             self.log_refusal(peer, procedure, denial);
             return reject(procedure, results);
         }
@@ -117,20 +117,20 @@ impl Nfs {
             }
             _ => None,
         };
-        let actor = Actor::new(
+        let request = RequestContext::new(
             &self.shared,
-            &verdict.view,
+            &admission.view,
             call.credential,
             groups.as_deref(),
             protocol,
             call.pool,
         );
         match protocol {
-            Protocol::Mount => Box::pin(self.mounts.call(&actor, call, results)).await,
-            Protocol::V4 => self.v4.call(&actor, call, results).await,
+            Protocol::Mount => Box::pin(self.mounts.call(&request, call, results)).await,
+            Protocol::V4 => self.v4.call(&request, call, results).await,
             Protocol::V3 => {
                 self.v3
-                    .call(&actor, session.connection, call, results)
+                    .call(&request, session.connection, call, results)
                     .await
             }
         }
@@ -142,21 +142,23 @@ impl Nfs {
         session: &Session,
         protocol: Protocol,
         call: &Call<'_>,
-    ) -> Arc<Verdict> {
+    ) -> Arc<Admission> {
         let demand = self.demand(session, protocol, call.procedure, call.arguments.clone());
-        let (pass, tag) = (
-            &session.pass,
+        let (peer_access, tag) = (
+            &session.peer_access,
             demand.account.map(|it| Account::from(it).export),
         );
         let judging = async {
-            let verdict = self.gate.judge(pass).await;
+            let admission = self.access_control.judge(peer_access).await;
             // An NFS call that names no export, such as a lease renewal, waits for none.
             if tag.is_none() && protocol != Protocol::Mount {
-                return verdict;
+                return admission;
             }
-            self.gate.await_reopening(pass, verdict, tag).await
+            self.access_control
+                .await_reopening(peer_access, admission, tag)
+                .await
         };
-        self.paused(&pass.peer, judging).await
+        self.paused(&peer_access.peer, judging).await
     }
 
     /// Runs `work`, which comes before a call can renew its lease. If it waits, so does the lease.
@@ -190,9 +192,11 @@ impl Service for Nfs {
     }
 
     async fn admit(&self, peer: &Peer) -> Option<Session> {
-        let pass = self.gate.issue(*peer);
-        let verdict = self.paused(peer, self.gate.judge(&pass)).await;
-        let rejection = match (verdict.denial, peer.transport) {
+        let peer_access = self.access_control.issue(*peer);
+        let admission = self
+            .paused(peer, self.access_control.judge(&peer_access))
+            .await;
+        let rejection = match (admission.denial, peer.transport) {
             (None, _) => None,
             // A TCP client that is cut off tries again for ever. It is logged once it asks for
             // something, as it may have hung up already or want no more than the list of exports.
@@ -209,7 +213,7 @@ impl Service for Nfs {
         };
         Some(Session {
             connection: ConnectionId(self.next_connection.fetch_add(1, Relaxed)),
-            pass,
+            peer_access,
             rejection,
         })
     }
@@ -249,12 +253,14 @@ impl Service for Nfs {
                 "only NFSv4.2, 4.1 and 3 are served; mount as printed at start"
             }
             (_, flitfs_nfs::v3::PROGRAM | nfsacl::PROGRAM) => {
-                let advice = self.gate.with_table(&session.pass, |table| table.advice);
+                let advice = self
+                    .access_control
+                    .with_table(&session.peer_access, |table| table.advice);
                 &format!("NFS over TCP is off; {}", advice.tcp_is_off)
             }
             _ => return,
         };
-        self.log_refusal(&session.pass.peer, procedure, cure);
+        self.log_refusal(&session.peer_access.peer, procedure, cure);
     }
 
     fn demand(
@@ -265,8 +271,10 @@ impl Service for Nfs {
         arguments: Decoder<'_>,
     ) -> Demand {
         let account_of = |handle: &[u8]| {
-            self.gate
-                .with_table(&session.pass, |table| Account::of(handle, table).into())
+            self.access_control
+                .with_table(&session.peer_access, |table| {
+                    Account::of(handle, table).into()
+                })
         };
         match (protocol, procedure.number) {
             (_, NULL) => Demand::SMALL,
@@ -288,7 +296,9 @@ impl Service for Nfs {
     }
 
     fn pause(&self, session: &Session) -> Option<Box<dyn Send>> {
-        Some(Box::new(self.state.pause(session.pass.peer.addr.ip())))
+        Some(Box::new(
+            self.state.pause(session.peer_access.peer.addr.ip()),
+        ))
     }
 
     fn traffic(&self) -> Option<Arc<Traffic>> {

@@ -3,7 +3,7 @@
 //! AUTH_SYS lets a caller claim any user, so all trust is placed here, once for each connection: in
 //! the hosts that the rules name, and on this machine in the users who could read the files anyway.
 
-mod gate;
+mod access_control;
 mod rejection;
 mod socket_owner;
 
@@ -16,14 +16,14 @@ use std::time::{Duration, Instant};
 use flitfs_rpc::Transport;
 use flitfs_rpc::server::Peer;
 
-pub(crate) use self::gate::{Gate, Pass};
+pub(crate) use self::access_control::{AccessControl, PeerAccess};
 pub(crate) use self::rejection::{Rejection, Rejections};
-use crate::export::{Port, Table, View};
+use crate::export::{ExportTable, ExportView, Port};
 use crate::policy::{Advice, Host, Resolver, User};
 
 /// What a peer is given.
-pub(crate) struct Verdict {
-    pub(crate) view: View,
+pub(crate) struct Admission {
+    pub(crate) view: ExportView,
     /// Set if it can use no export at all.
     pub(crate) denial: Option<Denial>,
     /// When to ask the name services again, if they had a say.
@@ -90,11 +90,11 @@ impl Display for Denial {
     }
 }
 
-impl Verdict {
+impl Admission {
     /// This waits for as long as `resolver` and `check_user` do. Neither is asked unless a rule
     /// needs it.
     fn new(
-        table: Arc<Table>,
+        table: Arc<ExportTable>,
         address: IpAddr,
         port: Port,
         resolver: &dyn Resolver,
@@ -109,7 +109,7 @@ impl Verdict {
         let choices = Vec::from_iter(table.exports.iter().map(|it| host.choose(&it.rules)));
         let mut excluded = Vec::from_iter(0..table.exclusions.len());
         excluded.retain(|&position| host.is_excluded(&table.exclusions[position]));
-        let view = View::new(table, address, port, &choices, excluded);
+        let view = ExportView::new(table, address, port, &choices, excluded);
         let cause = match (view.is_empty(), port) {
             // A client that has it mounted must be told to try again, and not that it is refused.
             (true, _) if view.awaits_export() => None,

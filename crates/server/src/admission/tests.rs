@@ -39,9 +39,9 @@ pub(super) fn addr(text: &str) -> SocketAddr {
     text.parse().unwrap()
 }
 
-struct Admission(Arc<Table>);
+struct Setup(Arc<ExportTable>);
 
-impl Admission {
+impl Setup {
     fn new(builder: Builder) -> Self {
         Self(Arc::new(builder.table(Arc::new(MemoryFs::new())).unwrap()))
     }
@@ -49,19 +49,19 @@ impl Admission {
     fn check(&self, peer: &Peer) -> Result<(), Cause> {
         let (address, port) = (peer.addr.ip(), port_of(peer, false));
         let check_user = || check_local_user(peer);
-        let verdict = Verdict::new(self.0.clone(), address, port, &System, &check_user);
-        verdict.denial.map_or(Ok(()), |denial| Err(denial.cause))
+        let admission = Admission::new(self.0.clone(), address, port, &System, &check_user);
+        admission.denial.map_or(Ok(()), |denial| Err(denial.cause))
     }
 }
 
-pub(super) fn export(path: &str, rule: Rule) -> crate::export::Export {
+pub(super) fn export(path: &str, rule: Rule) -> crate::export::ServedExport {
     let export = Export::new(path, Arc::new(MemoryFs::new())).client(rule.clients, rule.options);
     export.served_from(Arc::new(export.open(None, None).unwrap()))
 }
 
-fn allowing(network: &str, secure: bool) -> Admission {
+fn allowing(network: &str, secure: bool) -> Setup {
     let network: IpNet = network.parse().unwrap();
-    Admission::new(Server::builder().allow(network).secure(secure))
+    Setup::new(Server::builder().allow(network).secure(secure))
 }
 
 #[test]
@@ -79,10 +79,10 @@ fn a_lookup_that_fails_does_not_open_a_directory_by_way_of_an_outer_export() {
             export("/a", rule(Clients::Anyone, outer_writable)),
             export("/a/in", lab_hosts(inner_writable)),
         ];
-        let table = Arc::new(Table::new(exports, [0; 16], Advice::LIBRARY).unwrap());
+        let table = Arc::new(ExportTable::new(exports, [0; 16], Advice::LIBRARY).unwrap());
         let (address, lab) = ([192, 0, 2, host].into(), Lab::default());
-        let verdict = Verdict::new(table, address, Port::Privileged, &lab, &|| Ok(()));
-        verdict.view.has_exclusions()
+        let admission = Admission::new(table, address, Port::Privileged, &lab, &|| Ok(()));
+        admission.view.has_exclusions()
     };
     assert!(is_kept_out(TIMES_OUT, true, false));
     assert!(!is_kept_out(TIMES_OUT, false, true));
@@ -101,7 +101,7 @@ fn secure_demands_a_privileged_port_which_rdma_never_has() {
 
 #[test]
 fn our_own_tcp_socket_gets_in_until_it_is_closed() {
-    let admission = Admission::new(Server::builder());
+    let admission = Setup::new(Server::builder());
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let (accepted, from) = listener.accept().unwrap();
@@ -113,7 +113,7 @@ fn our_own_tcp_socket_gets_in_until_it_is_closed() {
 
 #[test]
 fn a_udp_peer_must_own_both_the_socket_that_asks_and_the_one_that_is_answered() {
-    let admission = Admission::new(Server::builder());
+    let admission = Setup::new(Server::builder());
     let sockets = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
     let [asks, hears] = sockets.each_ref().map(|it| it.local_addr().unwrap());
     let check = |peer, answered| admission.check(&roce_answered_at(peer, answered));
@@ -126,7 +126,7 @@ fn a_udp_peer_must_own_both_the_socket_that_asks_and_the_one_that_is_answered() 
 
 #[test]
 fn a_wildcard_udp_socket_vouches_for_local_addresses_only() {
-    let admission = Admission::new(Server::builder());
+    let admission = Setup::new(Server::builder());
     let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
     let port = socket.local_addr().unwrap().port();
     assert_eq!(
@@ -137,8 +137,11 @@ fn a_wildcard_udp_socket_vouches_for_local_addresses_only() {
     assert_eq!(admission.check(&roce(remote)), Err(Cause::Unlisted));
 }
 
-pub(super) fn gate(exports: Vec<crate::export::Export>) -> Gate {
-    Gate::new(Table::new(exports, [0; 16], Advice::LIBRARY).unwrap(), true)
+pub(super) fn access_control(exports: Vec<crate::export::ServedExport>) -> AccessControl {
+    AccessControl::new(
+        ExportTable::new(exports, [0; 16], Advice::LIBRARY).unwrap(),
+        true,
+    )
 }
 
 #[test]
@@ -148,22 +151,28 @@ fn a_verdict_that_addresses_settle_is_made_at_once() {
     export
         .rules
         .extend([lab_hosts(true), rule(Clients::OwnUsers, true)]);
-    let gate = gate(vec![export]);
-    let verdict = gate.judge(&gate.issue(peer)).now_or_never().unwrap();
-    assert!(verdict.denial.is_none());
+    let access_control = access_control(vec![export]);
+    let admission = access_control
+        .judge(&access_control.issue(peer))
+        .now_or_never()
+        .unwrap();
+    assert!(admission.denial.is_none());
 }
 
 #[test]
 fn only_the_calls_on_an_export_that_is_reopening_wait_for_the_next_table() {
     let exports = ["/a", "/b"].map(|path| export(path, rule(Clients::Anyone, true)));
     let [a, b] = exports.each_ref().map(|export| Some(export.tag()));
-    let gate = gate(exports.into());
-    let (whole, pass) = (gate.table(), gate.issue(roce(addr("192.0.2.1:5000"))));
-    gate.replace(whole.reopening(&["/a".as_ref()]));
-    let verdict = gate.judge(&pass).now_or_never().unwrap();
-    let [mut on_a, on_b] =
-        [a, b].map(|tag| Box::pin(gate.await_reopening(&pass, verdict.clone(), tag)));
+    let access_control = access_control(exports.into());
+    let (whole, peer_access) = (
+        access_control.table(),
+        access_control.issue(roce(addr("192.0.2.1:5000"))),
+    );
+    access_control.replace(whole.reopening(&["/a".as_ref()]));
+    let admission = access_control.judge(&peer_access).now_or_never().unwrap();
+    let [mut on_a, on_b] = [a, b]
+        .map(|tag| Box::pin(access_control.await_reopening(&peer_access, admission.clone(), tag)));
     assert!(on_b.now_or_never().is_some() && on_a.as_mut().now_or_never().is_none());
-    gate.replace(Table::clone(&whole));
+    access_control.replace(ExportTable::clone(&whole));
     assert!(!on_a.now_or_never().unwrap().view.table.is_reopening(None));
 }

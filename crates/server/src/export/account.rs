@@ -1,6 +1,6 @@
 //! Which calls share memory, credits and slots, and are put off together when they stall.
 
-use super::Table;
+use super::ExportTable;
 use super::handle::{self, Tag};
 
 /// One volume of one export.
@@ -14,7 +14,7 @@ pub(crate) struct Account {
 impl Account {
     /// That of the file which `handle` claims to be of. Each account has a share of the memory, so
     /// only a handle that we gave out can name another volume than the top directory's.
-    pub(crate) fn of(handle: &[u8], table: &Table) -> Self {
+    pub(crate) fn of(handle: &[u8], table: &ExportTable) -> Self {
         let export = handle::tag_of(handle);
         let file = table.position(export).zip(handle::id_of(handle));
         let bucket = file
@@ -24,7 +24,7 @@ impl Account {
         Self { export, bucket }
     }
 
-    pub(crate) fn is_stuck(self, table: &Table) -> bool {
+    pub(crate) fn is_stuck(self, table: &ExportTable) -> bool {
         let is_stuck = |position: usize| table.exports[position].store.fs.is_stuck(self.bucket);
         table.position(self.export).is_some_and(is_stuck)
     }

@@ -5,10 +5,10 @@ use flitfs_fs::{
     Timestamp, Usage,
 };
 
-use super::{Actor, FileId, OFFSET_MAX, Object, permission, pseudo};
+use super::{FileId, OFFSET_MAX, Object, RequestContext, permission, pseudo};
 use crate::policy::NO_ID;
 
-impl Actor<'_> {
+impl RequestContext<'_> {
     /// The attributes as they are now.
     pub(crate) async fn attributes(&self, object: &Object) -> Result<Attributes> {
         if !object.is_real() {

@@ -14,9 +14,9 @@ use flitfs_fs::{
 use super::object::Body;
 use super::tree::Tree;
 use super::visit::{At, Visit};
-use super::{Actor, Entry, FileId, Node, Object, Protocol};
+use super::{Entry, FileId, Node, Object, Protocol, RequestContext};
 
-impl Actor<'_> {
+impl RequestContext<'_> {
     /// The top of NFSv4's name space.
     pub(crate) async fn root(&self) -> Result<Object> {
         let top = self.root_path().inspect_err(|_| {
@@ -104,7 +104,7 @@ impl At<'_> {
         name: Name<'_>,
         found: Option<fs::Entry>,
     ) -> Result<Entry> {
-        if self.actor.view.has_exclusions()
+        if self.request.view.has_exclusions()
             && let Some(entry) = Box::pin(self.excluded_child(name)).await?
         {
             return Ok(entry);
@@ -125,13 +125,13 @@ impl At<'_> {
 
     /// The number in the tree of this directory, if it leads to another export.
     pub(super) fn way(&self) -> Option<u64> {
-        let ways = &self.actor.view.table.nests[self.position].ways;
+        let ways = &self.request.view.table.nests[self.position].ways;
         ways.get(&self.file.id.file).copied()
     }
 
     /// What the client gets for `name`, which is the file `id` on another file system.
     async fn cross(&self, name: Name<'_>, id: FileId) -> Result<Entry> {
-        let (actor, table) = (self.actor, &self.actor.view.table);
+        let (request, table) = (self.request, &self.request.view.table);
         let crosses = self.layout.crosses_mounts;
         let found = self.fs.resolve(&self.cx(), &id.file).await?;
         if self.fs.mount(&found.0) != self.fs.mount(self.node)
@@ -139,13 +139,13 @@ impl At<'_> {
                 .way()
                 .and_then(|way| table.tree.child(way, name.as_bytes()))
         {
-            let is_v4 = actor.protocol == Protocol::V4;
-            let enters = match branch.export.and_then(|it| actor.view.options(it)) {
+            let is_v4 = request.protocol == Protocol::V4;
+            let enters = match branch.export.and_then(|it| request.view.options(it)) {
                 Some(inner) => is_v4 || crosses || inner.nohide,
-                None => is_v4 && !crosses && actor.view.leads_anywhere(branch.number),
+                None => is_v4 && !crosses && request.view.leads_anywhere(branch.number),
             };
             if enters {
-                return Ok(actor.enter(branch).await?.entry());
+                return Ok(request.enter(branch).await?.entry());
             }
         }
         match self.admit(id, found, Access::default()).await {
@@ -164,7 +164,7 @@ impl Visit<'_> {
         (node, attributes): (Node, Attributes),
         opened: Access,
     ) -> Result<Object> {
-        let (view, export) = (self.actor.view, self.position);
+        let (view, export) = (self.request.view, self.position);
         let ruler = match self.fs.mount(&node) {
             0 => export,
             _ if !self.layout.crosses_mounts => {
@@ -186,10 +186,10 @@ impl Visit<'_> {
             opened,
         };
         if view.has_exclusions() {
-            Box::pin(self.actor.at(&object)?.check_not_excluded()).await?;
+            Box::pin(self.request.at(&object)?.check_not_excluded()).await?;
         }
         if view.options(ruler).is_some_and(|it| it.checks_subtree) {
-            Box::pin(self.actor.at(&object)?.check_subtree()).await?;
+            Box::pin(self.request.at(&object)?.check_subtree()).await?;
         }
         Ok(object)
     }
@@ -212,7 +212,7 @@ impl Visit<'_> {
             attributes,
         } = self.shown_entry(parent).await?;
         let (body, fileid) = (Body::Covered { parent }, stand_in(hidden.fsid));
-        Ok(self.actor.made_up(id, body, attributes.fsid, fileid))
+        Ok(self.request.made_up(id, body, attributes.fsid, fileid))
     }
 }
 

@@ -5,9 +5,9 @@ use flitfs_fs::{
 };
 
 use super::visit::At;
-use super::{Actor, Entry, Object, attributes, permission};
+use super::{Entry, Object, RequestContext, attributes, permission};
 
-impl Actor<'_> {
+impl RequestContext<'_> {
     /// Finds `name`, which may be `.` or `..`.
     pub(crate) async fn lookup(&self, dir: &Object, name: &[u8]) -> Result<Entry> {
         dir.ensure_directory()?;

@@ -36,12 +36,12 @@ impl At<'_> {
         else {
             return Ok(None);
         };
-        let (actor, view) = (self.actor, self.actor.view);
+        let (request, view) = (self.request, self.request.view);
         match view.table.tree.at(&self.export.paths[0].join(path)) {
             Some(branch)
-                if actor.protocol == Protocol::V4 && view.leads_anywhere(branch.number) =>
+                if request.protocol == Protocol::V4 && view.leads_anywhere(branch.number) =>
             {
-                Ok(Some(actor.enter(branch).await?.entry()))
+                Ok(Some(request.enter(branch).await?.entry()))
             }
             _ => Err(self.refuse(path)),
         }
@@ -50,7 +50,7 @@ impl At<'_> {
     /// Refuses the directory beneath a `mountpoint` whose disk has just gone. The next table will
     /// leave it out, but clients look it up again as soon as their handles on the disk go stale.
     pub(super) async fn ensure_still_mounted(&self, name: Name<'_>, child: &FileId) -> Result<()> {
-        let table = &self.actor.view.table;
+        let table = &self.request.view.table;
         if let Some(way) = self.way()
             && let Some(branch) = table.tree.child(way, name.as_bytes())
             && table.mount_points.contains(&branch.path)
@@ -99,7 +99,7 @@ impl At<'_> {
 impl Visit<'_> {
     /// The directories inside this export that are left out for the client, from its top.
     pub(super) fn excluded(&self) -> impl Iterator<Item = &Path> {
-        let view = self.actor.view;
+        let view = self.request.view;
         let paths = view.exclusions().map(|it| &*it.path);
         let paths = paths.chain(view.undecided_paths());
         let inside = paths.filter_map(|path| path.strip_prefix(&self.export.paths[0]).ok());
@@ -108,14 +108,14 @@ impl Visit<'_> {
 
     fn refuse(&self, excluded: &Path) -> Error {
         let path = self.export.paths[0].join(excluded);
-        let why = if self.actor.view.is_unplaced(&path) {
+        let why = if self.request.view.is_unplaced(&path) {
             "is an export that cannot be looked up from the one around it for now"
-        } else if self.actor.view.undecided_paths().any(|it| it == path) {
+        } else if self.request.view.undecided_paths().any(|it| it == path) {
             "depends on the name or a netgroup of that host, which cannot be looked up"
         } else {
             "is left out for that host; the log says why"
         };
-        self.actor.log_refusal(format_args!("{path:?} {why}"));
+        self.request.log_refusal(format_args!("{path:?} {why}"));
         Error::AccessDenied
     }
 }

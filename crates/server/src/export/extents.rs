@@ -2,9 +2,9 @@
 
 use flitfs_fs::{Error, Result, Seek};
 
-use super::{Actor, OFFSET_MAX, Object};
+use super::{OFFSET_MAX, Object, RequestContext};
 
-impl Actor<'_> {
+impl RequestContext<'_> {
     /// Where the next data or hole starts; `None` if there is none, as from the end of the file on.
     pub(crate) async fn seek(&self, file: &Object, offset: u64, what: Seek) -> Result<Option<u64>> {
         let at = self.readable(file).await?;

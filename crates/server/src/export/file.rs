@@ -7,10 +7,10 @@ use flitfs_rpc::PAYLOAD_BYTES_MAX;
 use flitfs_xdr::{Bulk, FileRange};
 
 use super::visit::At;
-use super::{Actor, OFFSET_MAX, Object, permission};
+use super::{OFFSET_MAX, Object, RequestContext, permission};
 use crate::metrics::Event;
 
-impl Actor<'_> {
+impl RequestContext<'_> {
     /// Returns up to `count` bytes and whether they are the last. With `takes_files`, cached
     /// bytes may stay in their file.
     pub(crate) async fn read(

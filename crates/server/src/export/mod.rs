@@ -1,10 +1,10 @@
 //! File systems as clients may see them, whichever version of the protocol they speak.
 //!
-//! A front end never touches a [`Backend`]. It goes through an [`Actor`], whose methods check
+//! A front end never touches a [`Backend`]. It goes through a [`RequestContext`], whose methods check
 //! the call against the export's rules and the file's permissions, and then act on the very node
 //! that they checked.
 //!
-//! The [`Table`] holds the exports, and a [`View`] is what one connection has of it. A [`FileId`]
+//! The [`ExportTable`] holds the exports, and a [`ExportView`] is what one connection has of it. A [`FileId`]
 //! says which export its file was reached through, so each file is judged by that export's rules
 //! however many exports one call touches.
 
@@ -50,14 +50,14 @@ pub(crate) use self::handle::HandleError;
 pub(crate) use self::object::{Entry, FileId, Object};
 pub(crate) use self::open::{LockHolder, OpenFile};
 pub(crate) use self::store::{Closed, Store, StoreSettings, Way};
-pub(crate) use self::table::{Export, Nested, Table, TableError};
-pub(crate) use self::view::{Port, View};
+pub(crate) use self::table::{ExportTable, Nested, ServedExport, TableError};
+pub(crate) use self::view::{ExportView, Port};
 use crate::metrics::{Event, Metrics};
 use crate::policy::NO_ID;
 use crate::refusals::Refusals;
 
 /// What all exports share, and a reload keeps.
-pub(crate) struct Shared {
+pub(crate) struct CommonState {
     pub(crate) refusals: Refusals,
     pub(crate) metrics: Option<Arc<Metrics>>,
     changes: Changes,
@@ -71,7 +71,7 @@ pub(crate) trait Recalls: Send + Sync {
     fn before_change(&self, files: &[FileId]) -> Result<()>;
 }
 
-impl Shared {
+impl CommonState {
     pub(crate) fn new(recalls: Arc<dyn Recalls>) -> Self {
         Self {
             refusals: Refusals::default(),
@@ -90,9 +90,9 @@ impl Shared {
 }
 
 /// One caller at work, for the length of one call.
-pub(crate) struct Actor<'a> {
-    pub(crate) shared: &'a Shared,
-    pub(crate) view: &'a View,
+pub(crate) struct RequestContext<'a> {
+    pub(crate) shared: &'a CommonState,
+    pub(crate) view: &'a ExportView,
     pub(crate) credential: &'a Credential,
     /// The caller's groups, if the server looks them up itself.
     pub(crate) groups: Option<&'a [u32]>,
@@ -107,10 +107,10 @@ pub(crate) enum Protocol {
     V4,
 }
 
-impl<'a> Actor<'a> {
+impl<'a> RequestContext<'a> {
     pub(crate) fn new(
-        shared: &'a Shared,
-        view: &'a View,
+        shared: &'a CommonState,
+        view: &'a ExportView,
         credential: &'a Credential,
         groups: Option<&'a [u32]>,
         protocol: Protocol,

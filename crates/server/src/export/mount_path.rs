@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use flitfs_fs::{BoxFuture, Error, FileType, Name, Result};
 use flitfs_rpc::Credential;
 
-use super::{Actor, Entry, FileId, Object, Port};
+use super::{Entry, FileId, Object, Port, RequestContext};
 
-impl Actor<'_> {
+impl RequestContext<'_> {
     /// The directory at `path`, for MOUNT.
     pub(crate) async fn mount(&self, path: &[u8]) -> Result<FileId> {
         let names = Vec::from_iter(names_of(path));
@@ -26,7 +26,7 @@ impl Actor<'_> {
         }
         let (position, rest) = innermost.ok_or(Error::AccessDenied)?;
         let mut walk = Walk {
-            actor: self,
+            request: self,
             top: &self.view.table.exports[position].paths[0],
             has_real_path: self.view.table.exports[position].has_real_path,
             path: PathBuf::new(),
@@ -67,7 +67,7 @@ impl Actor<'_> {
 }
 
 struct Walk<'a> {
-    actor: &'a Actor<'a>,
+    request: &'a RequestContext<'a>,
     /// The path of the export that the walk must end in.
     top: &'a Path,
     /// Whether symlinks know the export by that path. A single directory is served as `/`.
@@ -93,8 +93,8 @@ impl Walk<'_> {
             return Ok(());
         };
         let found = self
-            .actor
-            .lookup_for_mount(&self.actor.resolve(dir).await?, name)
+            .request
+            .lookup_for_mount(&self.request.resolve(dir).await?, name)
             .await?;
         match found.attributes.file_type {
             FileType::Directory => self.dirs.push(found.id),
@@ -123,8 +123,8 @@ impl Walk<'_> {
                 return Err(Error::NotFound);
             }
             let target = self
-                .actor
-                .read_link(&self.actor.resolve(link).await?)
+                .request
+                .read_link(&self.request.resolve(link).await?)
                 .await?;
             self.path.pop();
             if target.starts_with(b"/") {
@@ -143,18 +143,18 @@ impl Walk<'_> {
 
     /// The client's export at the present path, if that is `top` or lies inside it.
     fn export_here(&self) -> Option<usize> {
-        let exports = &self.actor.view.table.exports;
-        let position = self.actor.export_at(&self.path)?;
+        let exports = &self.request.view.table.exports;
+        let position = self.request.export_at(&self.path)?;
         let path = &exports[position].paths[0];
         (path == self.top || !self.dirs.is_empty() && *path == self.path).then_some(position)
     }
 
     async fn enter(&mut self, position: usize) -> Result<()> {
-        self.path = self.actor.view.table.exports[position].paths[0].clone();
+        self.path = self.request.view.table.exports[position].paths[0].clone();
         if self.path == self.top {
             self.dirs.clear();
         }
-        self.dirs.push(self.actor.top_of(position).await?.id);
+        self.dirs.push(self.request.top_of(position).await?.id);
         Ok(())
     }
 

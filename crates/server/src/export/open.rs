@@ -2,7 +2,7 @@
 
 use flitfs_fs::{Access, ByteRange, Error, Lock, Result, Watch};
 
-use super::{Actor, FileId, Node, Object, permission};
+use super::{FileId, Node, Object, RequestContext, permission};
 
 /// A file that was opened, and stays usable for that access until this is dropped.
 pub(crate) struct OpenFile {
@@ -16,7 +16,7 @@ pub(crate) struct OpenFile {
 #[derive(Default)]
 pub(crate) struct LockHolder(Option<Box<dyn flitfs_fs::LockHolder>>);
 
-impl Actor<'_> {
+impl RequestContext<'_> {
     /// Takes what [`Self::open`] will need for a file that is about to be made in `dir`.
     pub(crate) async fn prepare_open(&self, dir: &Object) -> Result<()> {
         let at = self.at(dir)?;

@@ -7,9 +7,9 @@ use flitfs_fs::{Access, Attributes, Cookie, DirEntry, Error, FileType, Listing, 
 
 use super::object::Body;
 use super::tree::Branch;
-use super::{Actor, Entry, FileId, Object};
+use super::{Entry, FileId, Object, RequestContext};
 
-impl Actor<'_> {
+impl RequestContext<'_> {
     /// The top of the export at `branch` if the client has it, or else the pseudo directory.
     pub(super) async fn enter(&self, branch: &Branch) -> Result<Object> {
         match branch.export.filter(|&it| self.view.options(it).is_some()) {

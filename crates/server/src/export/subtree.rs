@@ -26,7 +26,7 @@ impl At<'_> {
             return Ok(());
         }
         let uid = self.caller().uid;
-        self.actor.log_refusal(format_args!(
+        self.request.log_refusal(format_args!(
             "{:?} has subtree_check, and user {uid} may not search a directory above the file",
             self.export.paths[0]
         ));

@@ -12,9 +12,9 @@ use super::tree::Tree;
 use crate::policy::{Advice, Exclusion, Rule};
 
 #[derive(Clone)]
-pub(crate) struct Table {
+pub(crate) struct ExportTable {
     /// In the order of their tags.
-    pub(crate) exports: Vec<Export>,
+    pub(crate) exports: Vec<ServedExport>,
     pub(crate) exclusions: Vec<Exclusion>,
     /// The paths that `mountpoint` options name. Each had a mount when the table was planned.
     pub(crate) mount_points: HashSet<PathBuf>,
@@ -40,7 +40,7 @@ pub(crate) struct Table {
 }
 
 #[derive(Clone)]
-pub(crate) struct Export {
+pub(crate) struct ServedExport {
     /// The canonical path, then others that lead there through symlinks.
     pub(crate) paths: Vec<PathBuf>,
     /// Whether that is the path that symlinks know it by.
@@ -76,14 +76,14 @@ pub(crate) struct Nested {
     pub(crate) path: PathBuf,
 }
 
-impl Table {
+impl ExportTable {
     /// Each export that is [nested](Self::nested) must then be [placed](Self::place).
     pub(crate) fn new(
-        mut exports: Vec<Export>,
+        mut exports: Vec<ServedExport>,
         key: [u8; 16],
         advice: &'static Advice,
     ) -> Result<Self, TableError> {
-        exports.sort_by_key(Export::tag);
+        exports.sort_by_key(ServedExport::tag);
         let pseudo = Handles::new(key, &fs::FileId::new(PSEUDO_ROOT).expect("it is short"));
         let mut owners = HashMap::from([(pseudo.tag(), Path::new("/"))]);
         for export in &exports {
@@ -174,7 +174,9 @@ impl Table {
     }
 
     pub(crate) fn position(&self, tag: Tag) -> Option<usize> {
-        self.exports.binary_search_by_key(&tag, Export::tag).ok()
+        self.exports
+            .binary_search_by_key(&tag, ServedExport::tag)
+            .ok()
     }
 
     pub(super) fn handles(&self, tag: Tag) -> &Handles {
@@ -183,7 +185,7 @@ impl Table {
     }
 }
 
-impl Export {
+impl ServedExport {
     pub(crate) fn tag(&self) -> Tag {
         self.store.handles.tag()
     }

@@ -21,8 +21,8 @@ impl Recalls for NoDelegations {
 
 pub(crate) struct Bench {
     pool: Pool,
-    shared: Shared,
-    view: View,
+    shared: CommonState,
+    view: ExportView,
 }
 
 impl Bench {
@@ -36,16 +36,16 @@ impl Bench {
         let (table, client) = (Arc::new(table.unwrap()), [127, 0, 0, 1].into());
         Self {
             pool: Pool::default(),
-            shared: Shared::new(Arc::new(NoDelegations)),
-            view: View::new(table, client, Port::Privileged, &[Ok(Some(0))], Vec::new()),
+            shared: CommonState::new(Arc::new(NoDelegations)),
+            view: ExportView::new(table, client, Port::Privileged, &[Ok(Some(0))], Vec::new()),
         }
     }
 
-    pub(crate) fn actor(&self, uid: u32) -> Actor<'_> {
+    pub(crate) fn request(&self, uid: u32) -> RequestContext<'_> {
         let (gid, groups) = (User::current().gid, Default::default());
         let credential = Credential::Sys(SysCredential { uid, gid, groups });
         let credential = Box::leak(Box::new(credential));
-        Actor::new(
+        RequestContext::new(
             &self.shared,
             &self.view,
             credential,
@@ -56,7 +56,7 @@ impl Bench {
     }
 }
 
-impl Actor<'_> {
+impl RequestContext<'_> {
     pub(crate) async fn make(&self, name: &str, bits: u32) -> Object {
         let root = self.root().await.unwrap();
         let made = self
@@ -95,54 +95,57 @@ const WRITE: Access = Access {
 #[tokio::test]
 async fn every_change_moves_the_change_attribute_even_if_ctime_stands_still() {
     let (_dirs, bench) = on_disk();
-    let actor = bench.actor(User::current().uid);
-    let (root, file) = (actor.root().await.unwrap(), actor.make("file", 0o644).await);
-    let source = actor.make("source", 0o644).await;
-    actor.put(&source).await.unwrap();
-    let source = actor.resolve(source.id).await.unwrap();
-    let number = |it: &Object| actor.change_attribute(&it.id, &it.attributes);
+    let request = bench.request(User::current().uid);
+    let (root, file) = (
+        request.root().await.unwrap(),
+        request.make("file", 0o644).await,
+    );
+    let source = request.make("source", 0o644).await;
+    request.put(&source).await.unwrap();
+    let source = request.resolve(source.id).await.unwrap();
+    let number = |it: &Object| request.change_attribute(&it.id, &it.attributes);
     let mut seen = HashSet::from([number(&file), number(&root)]);
     let mut moves = |changed: Result<()>, objects: &[&Object]| {
         changed.unwrap();
         assert!(objects.iter().all(|it| seen.insert(number(it))));
     };
-    moves(actor.put(&file).await, &[&file]);
-    moves(actor.set_attributes(&file, mode(0o600)).await, &[&file]);
-    moves(actor.allocate(&file, 0, 9).await, &[&file]);
-    moves(actor.deallocate(&file, 0, 9).await, &[&file]);
+    moves(request.put(&file).await, &[&file]);
+    moves(request.set_attributes(&file, mode(0o600)).await, &[&file]);
+    moves(request.allocate(&file, 0, 9).await, &[&file]);
+    moves(request.deallocate(&file, 0, 9).await, &[&file]);
     moves(
-        actor.copy(&source, 0, &file, 0, 0).await.map(drop),
+        request.copy(&source, 0, &file, 0, 0).await.map(drop),
         &[&file],
     );
     moves(
-        actor.set_xattr(&file, b"a", b"", XattrMode::Either).await,
+        request.set_xattr(&file, b"a", b"", XattrMode::Either).await,
         &[&file],
     );
-    moves(actor.remove_xattr(&file, b"a").await, &[&file]);
-    moves(actor.link(&file, &root, b"a").await, &[&file, &root]);
-    moves(actor.link(&file, &root, b"b").await, &[&file, &root]);
+    moves(request.remove_xattr(&file, b"a").await, &[&file]);
+    moves(request.link(&file, &root, b"a").await, &[&file, &root]);
+    moves(request.link(&file, &root, b"b").await, &[&file, &root]);
     moves(
-        actor.rename(&root, b"a", &root, b"c").await,
+        request.rename(&root, b"a", &root, b"c").await,
         &[&file, &root],
     );
     moves(
-        actor.rename(&root, b"source", &root, b"c").await,
+        request.rename(&root, b"source", &root, b"c").await,
         &[&file, &root],
     );
 
     let before = number(&root);
-    actor.rename(&root, b"file", &root, b"b").await.unwrap();
-    assert_eq!(actor.link(&file, &root, b"b").await, Err(Error::Exists));
+    request.rename(&root, b"file", &root, b"b").await.unwrap();
+    assert_eq!(request.link(&file, &root, b"b").await, Err(Error::Exists));
     assert_eq!(number(&root), before);
-    moves(actor.remove_file(&root, b"b").await, &[&file, &root]);
+    moves(request.remove_file(&root, b"b").await, &[&file, &root]);
 }
 
 #[tokio::test]
 async fn a_readers_locks_move_with_it_when_it_becomes_a_writer() {
     let (_dirs, bench) = on_disk();
-    let actor = bench.actor(User::current().uid);
-    let file = actor.make("file", 0o644).await;
-    let open = actor.open(&file, WRITE, false).await.unwrap();
+    let request = bench.request(User::current().uid);
+    let file = request.make("file", 0o644).await;
+    let open = request.open(&file, WRITE, false).await.unwrap();
     let byte = |at, kind| Lock {
         range: ByteRange {
             first: at,
@@ -151,11 +154,11 @@ async fn a_readers_locks_move_with_it_when_it_becomes_a_writer() {
         kind,
     };
     let (shared, exclusive) = (byte(1, LockKind::Shared), byte(5, LockKind::Exclusive));
-    let in_the_way = |at| actor.test_lock(&file, None, byte(at, LockKind::Exclusive));
+    let in_the_way = |at| request.test_lock(&file, None, byte(at, LockKind::Exclusive));
     let mut holder = LockHolder::default();
-    assert_eq!(actor.lock(&open, &mut holder, shared, []).await, Ok(None));
+    assert_eq!(request.lock(&open, &mut holder, shared, []).await, Ok(None));
     assert_eq!(
-        actor.lock(&open, &mut holder, exclusive, [shared]).await,
+        request.lock(&open, &mut holder, exclusive, [shared]).await,
         Ok(None)
     );
     assert_eq!(
@@ -163,7 +166,7 @@ async fn a_readers_locks_move_with_it_when_it_becomes_a_writer() {
         [Ok(Some(shared)), Ok(Some(exclusive))]
     );
     assert_eq!(
-        actor.test_lock(&file, Some(&holder), exclusive).await,
+        request.test_lock(&file, Some(&holder), exclusive).await,
         Ok(None)
     );
     holder.close().await;
@@ -173,7 +176,7 @@ async fn a_readers_locks_move_with_it_when_it_becomes_a_writer() {
 #[tokio::test]
 async fn an_open_is_judged_once_and_serves_its_opener_alone() {
     let bench = Bench::new(MemoryFs::new());
-    let (owner, other) = (bench.actor(7), bench.actor(8));
+    let (owner, other) = (bench.request(7), bench.request(8));
     let file = owner.make("file", 0o666).await;
     let open = other.open(&file, WRITE, false).await.unwrap();
     owner.set_attributes(&file, mode(0o444)).await.unwrap();
@@ -198,34 +201,34 @@ async fn an_open_is_judged_once_and_serves_its_opener_alone() {
 async fn new_kinds_of_change_need_permission_and_a_writable_export() {
     let fs = Arc::new(MemoryFs::new());
     let bench = Bench::with(fs.clone(), true);
-    let file = bench.actor(7).make("file", 0o644).await;
-    let attempts = async |actor: Actor<'_>| {
+    let file = bench.request(7).make("file", 0o644).await;
+    let attempts = async |request: RequestContext<'_>| {
         [
-            actor.open(&file, WRITE, false).await.err(),
-            actor.allocate(&file, 0, 1).await.err(),
-            actor.deallocate(&file, 0, 1).await.err(),
-            actor.copy(&file, 0, &file, 0, 0).await.err(),
-            actor.clone_range(&file, 0, &file, 0, 0).await.err(),
-            actor
+            request.open(&file, WRITE, false).await.err(),
+            request.allocate(&file, 0, 1).await.err(),
+            request.deallocate(&file, 0, 1).await.err(),
+            request.copy(&file, 0, &file, 0, 0).await.err(),
+            request.clone_range(&file, 0, &file, 0, 0).await.err(),
+            request
                 .set_xattr(&file, b"a", b"", XattrMode::Either)
                 .await
                 .err(),
-            actor.remove_xattr(&file, b"a").await.err(),
+            request.remove_xattr(&file, b"a").await.err(),
         ]
     };
-    assert_eq!(attempts(bench.actor(7)).await, [None; 7]);
+    assert_eq!(attempts(bench.request(7)).await, [None; 7]);
     assert_eq!(
-        attempts(bench.actor(8)).await,
+        attempts(bench.request(8)).await,
         [Some(Error::AccessDenied); 7]
     );
     let bench = Bench::with(fs, false);
-    assert_eq!(attempts(bench.actor(7)).await, [Some(Error::ReadOnly); 7]);
+    assert_eq!(attempts(bench.request(7)).await, [Some(Error::ReadOnly); 7]);
 }
 
 #[tokio::test]
 async fn copies_check_their_source_and_their_ranges() {
     let bench = Bench::new(MemoryFs::new());
-    let (owner, other) = (bench.actor(7), bench.actor(8));
+    let (owner, other) = (bench.request(7), bench.request(8));
     let (from, to) = (
         owner.make("from", 0o600).await,
         owner.make("to", 0o666).await,

@@ -5,13 +5,13 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::Table;
+use super::ExportTable;
 use super::handle::Tag;
 use super::tree::Tree;
 use crate::policy::{Choice, Exclusion, Options};
 
-pub(crate) struct View {
-    pub(crate) table: Arc<Table>,
+pub(crate) struct ExportView {
+    pub(crate) table: Arc<ExportTable>,
     pub(super) client: IpAddr,
     pub(super) port: Port,
     /// For each export, the position of the rule that names the client.
@@ -36,9 +36,9 @@ pub(crate) enum Port {
     Rdma,
 }
 
-impl View {
+impl ExportView {
     pub(crate) fn new(
-        table: Arc<Table>,
+        table: Arc<ExportTable>,
         client: IpAddr,
         port: Port,
         choices: &[Choice],

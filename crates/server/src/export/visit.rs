@@ -7,14 +7,15 @@ use flitfs_rpc::Credential;
 
 use super::object::Body;
 use super::{
-    Actor, Backend, Entry, Export, FileId, Node, Object, Port, Protocol, Store, permission,
+    Backend, Entry, FileId, Node, Object, Port, Protocol, RequestContext, ServedExport, Store,
+    permission,
 };
 use crate::policy::{Identity, Options};
 
 pub(super) struct Visit<'a> {
-    pub(super) actor: &'a Actor<'a>,
+    pub(super) request: &'a RequestContext<'a>,
     pub(super) position: usize,
-    pub(super) export: &'a Export,
+    pub(super) export: &'a ServedExport,
     pub(super) fs: &'a Backend,
     /// The export's own options, which say what belongs to it and under which fsid.
     pub(super) layout: &'a Options,
@@ -47,7 +48,7 @@ pub(super) struct At<'a> {
     pub(super) node: &'a Node,
 }
 
-impl Actor<'_> {
+impl RequestContext<'_> {
     /// A directory that the server makes up fails with [`Error::ReadOnly`].
     pub(super) fn at<'a>(&'a self, file: &'a Object) -> Result<At<'a>> {
         let Body::Real {
@@ -79,7 +80,7 @@ impl Actor<'_> {
     pub(super) fn visit(&self, position: usize, ruler: usize) -> Result<Visit<'_>> {
         let (export, options) = (&self.view.table.exports[position], self.options(ruler)?);
         Ok(Visit {
-            actor: self,
+            request: self,
             position,
             export,
             fs: &export.store.fs,
@@ -128,12 +129,12 @@ impl Visit<'_> {
     }
 
     pub(super) fn cx(&self) -> Context<'_> {
-        Context::new(self.caller()).with_resources(&self.actor.resources)
+        Context::new(self.caller()).with_resources(&self.request.resources)
     }
 
     /// For what the server looks up on its own behalf, whatever the caller may do.
     pub(super) fn server_cx(&self) -> Context<'_> {
-        Context::new(Caller::ROOT).with_resources(&self.actor.resources)
+        Context::new(Caller::ROOT).with_resources(&self.request.resources)
     }
 
     pub(super) fn id(&self, file: fs::FileId) -> FileId {
@@ -200,11 +201,11 @@ impl Visit<'_> {
 
     /// Names the export, unless it is `/`, as a directory that is served alone is.
     pub(super) fn log_refusal(&self, why: impl std::fmt::Display, cure: &str) {
-        let (actor, path) = (self.actor, &self.export.paths[0]);
+        let (request, path) = (self.request, &self.export.paths[0]);
         if self.export.paths[0].parent().is_some() {
-            actor.log_refusal(format_args!("{path:?}: {why}; {cure}"));
+            request.log_refusal(format_args!("{path:?}: {why}; {cure}"));
         } else {
-            actor.log_refusal(format_args!("{why}; {cure}"));
+            request.log_refusal(format_args!("{why}; {cure}"));
         }
     }
 }

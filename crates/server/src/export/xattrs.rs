@@ -3,9 +3,9 @@
 use flitfs_fs::{Access, Error, FileType, Result, XattrMode};
 
 use super::visit::At;
-use super::{Actor, Object, permission};
+use super::{Object, RequestContext, permission};
 
-impl Actor<'_> {
+impl RequestContext<'_> {
     /// Whether the caller may read and list them, and whether set and remove them.
     pub(crate) async fn xattr_access(&self, object: &Object) -> Result<Access> {
         let access = self.access(object).await?;

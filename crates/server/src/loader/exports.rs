@@ -11,7 +11,7 @@ use tracing::{error, info, warn};
 
 use super::Publisher;
 use super::directories::Directories;
-use crate::export::{Table, TableError};
+use crate::export::{ExportTable, TableError};
 use crate::exports_file::{Directory, Files, Site};
 use crate::metrics::ExportCounts;
 use crate::policy::{Advice, Clients, Rule, System};
@@ -135,7 +135,7 @@ impl ExportsLoader {
         std::mem::replace(&mut self.exports, exports)
     }
 
-    fn table(&self, exports: &Exports) -> Result<Table, TableError> {
+    fn table(&self, exports: &Exports) -> Result<ExportTable, TableError> {
         let export = |directory: &Directory| {
             let (mut export, local) = self.directories.export(&directory.paths[0]);
             export.paths = directory.paths.clone();

@@ -9,7 +9,7 @@ use std::time::Duration;
 use flitfs_runtime::Workers;
 
 use crate::Export;
-use crate::export::{self, Nested, Store, Table, TableError, Way};
+use crate::export::{self, ExportTable, Nested, Store, TableError, Way};
 use crate::policy::Advice;
 use crate::probes::Probes;
 use crate::service::Nfs;
@@ -26,7 +26,7 @@ pub(crate) struct Publisher {
     way_probes: Probes<WayKey, Option<Way>>,
     /// The table in force, before any export was placed in it, if some of those answers are missing
     /// or old.
-    unsettled: Option<Table>,
+    unsettled: Option<ExportTable>,
 }
 
 /// The boot of the outer export's store, and the path from its top.
@@ -58,17 +58,17 @@ impl Publisher {
 
     pub(super) fn table(
         &self,
-        exports: Vec<export::Export>,
+        exports: Vec<export::ServedExport>,
         advice: &'static Advice,
-    ) -> Result<Table, TableError> {
-        let mut table = Table::new(exports, self.key, advice)?;
+    ) -> Result<ExportTable, TableError> {
+        let mut table = ExportTable::new(exports, self.key, advice)?;
         table.lists_exports_to_all = self.lists_exports_to_all;
         Ok(table)
     }
 
     /// Puts `table` in force. Where the way to a nested export cannot be found, the earlier one
     /// stands in for it until [`Self::settle`] finds it.
-    pub(super) fn publish(&mut self, table: Table) {
+    pub(super) fn publish(&mut self, table: ExportTable) {
         let missing = self.find_ways(&table);
         self.unsettled = (!missing.is_empty()).then(|| table.clone());
         self.replace(table);
@@ -76,7 +76,7 @@ impl Publisher {
 
     /// Like [`Self::publish`], but it does nothing and returns the path of a nested export if the
     /// way to that has never been found.
-    pub(super) fn publish_whole(&mut self, table: Table) -> Result<(), PathBuf> {
+    pub(super) fn publish_whole(&mut self, table: ExportTable) -> Result<(), PathBuf> {
         let earlier = self.ways.clone();
         let mut missing = self.find_ways(&table).into_iter();
         if let Some(nested) = missing.find(|it| !earlier.contains_key(&way_key(&table, it))) {
@@ -106,7 +106,7 @@ impl Publisher {
     }
 
     /// Brings the ways up to date, and returns the exports for which that failed.
-    fn find_ways(&mut self, table: &Table) -> Vec<Nested> {
+    fn find_ways(&mut self, table: &ExportTable) -> Vec<Nested> {
         let mut nested = table.nested();
         let mut answers = self.way_probes.run_all(nested.iter().map(|nested| {
             let store = table.exports[nested.outer].store.clone();
@@ -131,7 +131,7 @@ impl Publisher {
         nested
     }
 
-    fn replace(&self, mut table: Table) {
+    fn replace(&self, mut table: ExportTable) {
         for nested in table.nested() {
             table.place(&nested, self.ways.get(&way_key(&table, &nested)));
         }
@@ -140,7 +140,7 @@ impl Publisher {
     }
 }
 
-fn way_key(table: &Table, nested: &Nested) -> WayKey {
+fn way_key(table: &ExportTable, nested: &Nested) -> WayKey {
     (table.exports[nested.outer].store.boot, nested.path.clone())
 }
 

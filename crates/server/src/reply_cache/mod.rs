@@ -147,7 +147,7 @@ pub(crate) struct Key {
     digest: u64,
 }
 
-type Shard = Mutex<Table>;
+type Shard = Mutex<ExportTable>;
 
 enum Known {
     Running(Running),
@@ -175,13 +175,13 @@ impl Running {
 }
 
 #[derive(Default)]
-struct Table {
+struct ExportTable {
     calls: HashMap<Key, Known>,
     answered: Shares,
     next_expiry: Option<Instant>,
 }
 
-impl Table {
+impl ExportTable {
     fn expire(&mut self, now: Instant) {
         if self.next_expiry.is_none_or(|next| now >= next) {
             self.next_expiry = Some(now + EXPIRY_INTERVAL);

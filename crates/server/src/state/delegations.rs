@@ -11,14 +11,14 @@ use super::courtesy::Eviction;
 use super::reaper::Task;
 use super::stateids::Delegation;
 use super::{Client, Grant, NoDelegation, Result, State, StateidLookup, limits};
-use crate::export::{Actor, FileId, Object, Recalls};
+use crate::export::{FileId, Object, Recalls, RequestContext};
 
 impl State {
     /// Delegates a file that `client` has just opened. `is_unchanged` is awaited once the file is
     /// watched, and tells whether it stayed as it was found until then.
     pub(crate) async fn delegate(
         &self,
-        actor: &Actor<'_>,
+        request: &RequestContext<'_>,
         client: &Arc<Client>,
         file: &Object,
         grant: Grant,
@@ -40,12 +40,12 @@ impl State {
             flag.store(true, SeqCst);
             _ = tasks.send(Task::Broken(id));
         };
-        let watch = actor.watch(file, on_break).await;
+        let watch = request.watch(file, on_break).await;
         if watch.is_none() || !is_unchanged.await {
             return Err(NoDelegation::Contention);
         }
         let delegation = Delegation {
-            handle: actor.handle(&id),
+            handle: request.handle(&id),
             grant,
             watch,
         };

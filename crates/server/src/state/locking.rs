@@ -13,7 +13,7 @@ use super::locks::FileLocks;
 use super::{
     Client, Conflict, Error, LockOwner, LockRequest, ReclaimLevel, Result, State, StateidLookup,
 };
-use crate::export::{Actor, FileId, Object};
+use crate::export::{FileId, Object, RequestContext};
 
 impl State {
     /// Takes a lock for the owner of the lock stateid `at`, or for `new_owner` under the open `at`.
@@ -72,13 +72,13 @@ impl State {
     /// What would keep `owner` from having `wanted`.
     pub(crate) async fn test_lock(
         &self,
-        actor: &Actor<'_>,
+        request: &RequestContext<'_>,
         file: &Object,
         owner: &LockOwner,
         wanted: Lock,
     ) -> Result<Option<Conflict>> {
         let locks = self.clear_way(file.id, owner, wanted).await?;
-        Ok(locks.test(actor, file, owner, wanted).await?)
+        Ok(locks.test(request, file, owner, wanted).await?)
     }
 
     pub(crate) async fn unlock(

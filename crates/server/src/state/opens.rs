@@ -9,7 +9,7 @@ use super::client::ClientId;
 use super::courtesy::Eviction;
 use super::release::release_entries;
 use super::{Client, Error, Grant, Opening, Result, Share, State, StateidLookup, limits};
-use crate::export::{Actor, FileId, Object};
+use crate::export::{FileId, Object, RequestContext};
 
 /// A share that is claimed for an open that may yet fail.
 pub(crate) struct ShareReservation<'a> {
@@ -69,20 +69,20 @@ impl State {
     /// Takes what opening a new file in `dir` needs, before that file is made.
     pub(crate) async fn prepare_open(
         &self,
-        actor: &Actor<'_>,
+        request: &RequestContext<'_>,
         client: &Client,
         dir: &Object,
     ) -> Result {
-        while let Err(error) = actor.prepare_open(dir).await {
+        while let Err(error) = request.prepare_open(dir).await {
             self.make_room_for_open(client, error.into()).await?;
         }
         Ok(())
     }
 
-    /// Opens `file` in its back end, as [`Actor::open`] does.
+    /// Opens `file` in its back end, as [`RequestContext::open`] does.
     pub(crate) async fn open_file(
         &self,
-        actor: &Actor<'_>,
+        request: &RequestContext<'_>,
         client: &Client,
         file: &Object,
         access: Access,
@@ -90,7 +90,7 @@ impl State {
     ) -> Result<Grant> {
         self.release_ended(client, file.id).await?;
         loop {
-            match Grant::open(actor, file, access, owner_override).await {
+            match Grant::open(request, file, access, owner_override).await {
                 Ok(grant) => {
                     *client.refused_since.lock() = None;
                     return Ok(grant);
@@ -166,16 +166,16 @@ impl State {
 }
 
 impl Grant {
-    /// Opens `file` for the caller, as [`Actor::open`] does.
+    /// Opens `file` for the caller, as [`RequestContext::open`] does.
     pub(crate) async fn open(
-        actor: &Actor<'_>,
+        request: &RequestContext<'_>,
         file: &Object,
         access: Access,
         owner_override: bool,
     ) -> flitfs_fs::Result<Self> {
         Ok(Self {
-            file: Arc::new(actor.open(file, access, owner_override).await?),
-            opener: Some(actor.uid(&file.id)),
+            file: Arc::new(request.open(file, access, owner_override).await?),
+            opener: Some(request.uid(&file.id)),
         })
     }
 }

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 #[derive(Default)]
-pub(super) struct Pauses(Arc<Mutex<Table>>);
+pub(super) struct Pauses(Arc<Mutex<ExportTable>>);
 
 #[derive(Default)]
-struct Table {
+struct ExportTable {
     last_number: u64,
     began: HashMap<u64, (IpAddr, Instant)>,
 }
@@ -19,7 +19,7 @@ struct Table {
 /// A time in which one connection of a host is not read. It lasts until this is dropped.
 #[must_use]
 pub(crate) struct Pause {
-    table: Arc<Mutex<Table>>,
+    table: Arc<Mutex<ExportTable>>,
     number: u64,
 }
 

@@ -3,7 +3,7 @@ use flitfs_nfs::v4::Stateid;
 use futures_util::FutureExt;
 
 use super::*;
-use crate::export::Actor;
+use crate::export::RequestContext;
 use crate::export::tests::Bench;
 
 const LEASE: Duration = Duration::from_secs(90);
@@ -40,8 +40,11 @@ impl Fixture {
     }
 
     /// Delegates a new file to `client`, and recalls it.
-    async fn recall_from(&self, client: &Arc<Client>, actor: &Actor<'_>) -> Stateid {
-        let (state, file) = (&self.state, actor.make(&client.id.to_string(), 0o644).await);
+    async fn recall_from(&self, client: &Arc<Client>, request: &RequestContext<'_>) -> Stateid {
+        let (state, file) = (
+            &self.state,
+            request.make(&client.id.to_string(), 0o644).await,
+        );
         let opening = Opening {
             client,
             owner: b"",
@@ -49,9 +52,9 @@ impl Fixture {
             share: Share::READ,
         };
         let access = opening.share.access();
-        let grant = Grant::open(actor, &file, access, false).await.unwrap();
+        let grant = Grant::open(request, &file, access, false).await.unwrap();
         let _reservation = state.reserve_share(&opening).await.unwrap();
-        let delegated = state.delegate(actor, client, &file, grant, async { true });
+        let delegated = state.delegate(request, client, &file, grant, async { true });
         let stateid = delegated.await.ok().unwrap();
         assert!(state.recall(&file.id));
         stateid
@@ -84,8 +87,8 @@ fn a_lease_stands_still_while_the_calls_of_its_host_are_not_read() {
 async fn the_time_to_return_a_delegation_stands_still_while_the_calls_of_its_host_are_not_read() {
     let (mut it, bench) = (Fixture::new(), Bench::new(MemoryFs::new()));
     let (paused, other) = (it.join(1, HOST), it.join(2, [192, 0, 2, 2]));
-    let delegation = it.recall_from(&paused, &bench.actor(0)).await;
-    it.recall_from(&other, &bench.actor(0)).await;
+    let delegation = it.recall_from(&paused, &bench.request(0)).await;
+    it.recall_from(&other, &bench.request(0)).await;
     it.pass(LEASE / 2);
     let pause = it.pause();
     it.pass(LEASE * 3);

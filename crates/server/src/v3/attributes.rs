@@ -27,7 +27,7 @@ impl Handler<'_, '_> {
             Some(_) if !target.change.is_first() => Err(Status::JUKEBOX.into()),
             _ => {
                 let changes = convert::set_attributes(call.attributes);
-                self.actor
+                self.request
                     .set_attributes(&target.object, changes)
                     .await
                     .map_err(Cause::Fs)
@@ -39,7 +39,11 @@ impl Handler<'_, '_> {
 
     pub(super) async fn access(&self, call: Access) -> Reply<AccessOk, Option<Attributes>> {
         let (object, attributes) = self.inspect(&call.object).await?;
-        let may = self.actor.access(&object).await.or_fail_with(attributes)?;
+        let may = self
+            .request
+            .access(&object)
+            .await
+            .or_fail_with(attributes)?;
         Ok(AccessOk {
             attributes,
             access: call.access & wire::rights(object.attributes.file_type, may),
@@ -48,7 +52,7 @@ impl Handler<'_, '_> {
 
     pub(super) async fn fs_stat(&self, call: FsStat) -> Reply<FsStatOk, Option<Attributes>> {
         let (object, attributes) = self.inspect(&call.object).await?;
-        let usage = self.actor.usage(&object).await.or_fail_with(attributes)?;
+        let usage = self.request.usage(&object).await.or_fail_with(attributes)?;
         Ok(FsStatOk {
             attributes,
             bytes: Capacity {
@@ -67,7 +71,11 @@ impl Handler<'_, '_> {
 
     pub(super) async fn fs_info(&self, call: FsInfo) -> Reply<FsInfoOk, Option<Attributes>> {
         let (object, attributes) = self.inspect(&call.object).await?;
-        let limits = self.actor.limits(&object).await.or_fail_with(attributes)?;
+        let limits = self
+            .request
+            .limits(&object)
+            .await
+            .or_fail_with(attributes)?;
         let links = if limits.has_links { FsInfoOk::LINK } else { 0 };
         let symlinks = if limits.has_symlinks {
             FsInfoOk::SYMLINK
@@ -90,7 +98,11 @@ impl Handler<'_, '_> {
 
     pub(super) async fn path_conf(&self, call: PathConf) -> Reply<PathConfOk, Option<Attributes>> {
         let (object, attributes) = self.inspect(&call.object).await?;
-        let limits = self.actor.limits(&object).await.or_fail_with(attributes)?;
+        let limits = self
+            .request
+            .limits(&object)
+            .await
+            .or_fail_with(attributes)?;
         Ok(PathConfOk {
             attributes,
             links_max: limits.links_max,

@@ -18,12 +18,12 @@ impl Handler<'_, '_> {
     ) -> Reply<LookupOk, Option<Attributes>> {
         let (dir, dir_attributes) = self.inspect(&entry.dir).await?;
         let entry = self
-            .actor
+            .request
             .lookup(&dir, entry.name)
             .await
             .or_fail_with(dir_attributes)?;
         Ok(LookupOk {
-            object: self.actor.handle(&entry.id),
+            object: self.request.handle(&entry.id),
             attributes: Some(convert::attributes(&entry.attributes)),
             dir_attributes,
         })
@@ -44,7 +44,7 @@ impl Handler<'_, '_> {
                 let (dir, name) = (self.target(&entry.dir).await?, entry.name);
                 let first = convert::set_attributes(attributes);
                 let made = match self
-                    .actor
+                    .request
                     .create(&dir.object, name, NewFile::Regular, first)
                     .await
                 {
@@ -86,14 +86,14 @@ impl Handler<'_, '_> {
 
     pub(super) async fn remove(&self, Remove { entry }: Remove<'_>) -> Reply<Wcc, Wcc> {
         let dir = self.target(&entry.dir).await?;
-        let removed = self.actor.remove_file(&dir.object, entry.name).await;
+        let removed = self.request.remove_file(&dir.object, entry.name).await;
         let wcc = self.wcc(&dir).await;
         removed.map(|()| wcc).or_fail_with(wcc)
     }
 
     pub(super) async fn rm_dir(&self, RmDir { entry }: RmDir<'_>) -> Reply<Wcc, Wcc> {
         let dir = self.target(&entry.dir).await?;
-        let removed = self.actor.remove_dir(&dir.object, entry.name).await;
+        let removed = self.request.remove_dir(&dir.object, entry.name).await;
         let wcc = self.wcc(&dir).await;
         removed.map(|()| wcc).or_fail_with(wcc)
     }
@@ -107,7 +107,7 @@ impl Handler<'_, '_> {
         };
         let to_dir = &other.as_ref().unwrap_or(&source).object;
         let result = self
-            .actor
+            .request
             .rename(&source.object, from.name, to_dir, to.name)
             .await;
         let from_wcc = self.wcc(&source).await;
@@ -121,9 +121,9 @@ impl Handler<'_, '_> {
 
     pub(super) async fn link(&self, Link { file, entry }: Link<'_>) -> Reply<Linked, Linked> {
         let (file, dir) = (self.resolve(&file).await?, self.target(&entry.dir).await?);
-        let result = self.actor.link(&file, &dir.object, entry.name).await;
+        let result = self.request.link(&file, &dir.object, entry.name).await;
         let attributes = self
-            .actor
+            .request
             .attributes(&file)
             .await
             .ok()
@@ -145,7 +145,10 @@ impl Handler<'_, '_> {
     ) -> Reply<Created, Wcc> {
         let dir = self.target(&entry.dir).await?;
         let first = convert::set_attributes(attributes);
-        let made = self.actor.create(&dir.object, entry.name, new, first).await;
+        let made = self
+            .request
+            .create(&dir.object, entry.name, new, first)
+            .await;
         self.created(&dir, made).await
     }
 
@@ -153,7 +156,7 @@ impl Handler<'_, '_> {
         let dir_wcc = self.wcc(dir).await;
         let entry = made.or_fail_with(dir_wcc)?;
         Ok(Created {
-            object: Some(self.actor.handle(&entry.id)),
+            object: Some(self.request.handle(&entry.id)),
             attributes: Some(convert::attributes(&entry.attributes)),
             dir_wcc,
         })
@@ -162,7 +165,7 @@ impl Handler<'_, '_> {
     /// Takes an existing file for an unchecked CREATE. Like `open`, this sets only its size.
     async fn reuse(&self, dir: &Object, name: &[u8], size: Option<u64>) -> fs::Result<Entry> {
         let mut entry = self
-            .actor
+            .request
             .lookup(dir, name)
             .await
             .map_err(|error| match error {
@@ -174,9 +177,9 @@ impl Handler<'_, '_> {
             return Err(Error::Exists);
         }
         if size.is_some() {
-            let _change = self.actor.begin_change(&entry.id);
-            let file = self.actor.resolve(entry.id).await?;
-            self.actor
+            let _change = self.request.begin_change(&entry.id);
+            let file = self.request.resolve(entry.id).await?;
+            self.request
                 .set_attributes(
                     &file,
                     fs::SetAttributes {
@@ -186,7 +189,11 @@ impl Handler<'_, '_> {
                 )
                 .await?;
             // The file has been changed, so this is no failure to try again later.
-            entry.attributes = self.actor.attributes(&file).await.map_err(|_| Error::Io)?;
+            entry.attributes = self
+                .request
+                .attributes(&file)
+                .await
+                .map_err(|_| Error::Io)?;
         }
         Ok(entry)
     }

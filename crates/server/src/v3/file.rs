@@ -13,8 +13,13 @@ use crate::wire;
 impl Handler<'_, '_> {
     pub(super) async fn read_link(&self, call: ReadLink) -> Reply<ReadLinkOk, Option<Attributes>> {
         let (link, attributes) = self.inspect(&call.symlink).await?;
-        let target =
-            Bytes::from(self.actor.read_link(&link).await.or_fail_with(attributes)?).into();
+        let target = Bytes::from(
+            self.request
+                .read_link(&link)
+                .await
+                .or_fail_with(attributes)?,
+        )
+        .into();
         Ok(ReadLinkOk { attributes, target })
     }
 
@@ -22,7 +27,7 @@ impl Handler<'_, '_> {
     pub(super) async fn read(&self, call: Read) -> Reply<ReadOk, Option<Attributes>> {
         let (file, attributes) = self.inspect(&call.file).await?;
         let (data, eof) = self
-            .actor
+            .request
             .read(&file, call.offset, call.count, self.call.takes_files)
             .await
             .or_fail_with(attributes)?;
@@ -44,7 +49,7 @@ impl Handler<'_, '_> {
         let target = self.target(&file).await?;
         let stability = wire::stability(stable);
         let written = self
-            .actor
+            .request
             .write(&target.object, offset, data, stability)
             .await;
         let mut wcc = self.wcc(&target).await;
@@ -65,9 +70,9 @@ impl Handler<'_, '_> {
     pub(super) async fn commit(&self, call: Commit) -> Reply<CommitOk, Wcc> {
         // A commit changes nothing, so it must not count as a change that overlaps others.
         let file = self.resolve(&call.file).await?;
-        let verifier = self.actor.commit(&file).await?;
+        let verifier = self.request.commit(&file).await?;
         let after = self
-            .actor
+            .request
             .attributes(&file)
             .await
             .ok()

@@ -42,10 +42,10 @@ impl Handler<'_, '_> {
 
     /// Returns whether `page` reaches the end of the directory.
     async fn fill(&self, page: &mut Page, dir: &Object, after: u64) -> Result<bool, Cause> {
-        let is_searchable = self.actor.open_directory(dir).await?;
+        let is_searchable = self.request.open_directory(dir).await?;
         for (cookie, name) in DOTS {
             if cookie > after {
-                let found = self.actor.lookup(dir, name).await;
+                let found = self.request.lookup(dir, name).await;
                 let fileid = dir.attributes.fileid;
                 self.add(
                     page,
@@ -67,12 +67,12 @@ impl Handler<'_, '_> {
         let wants_attributes = page.is_plus && is_searchable;
         let mut entry_bytes = 4 + ENTRY_BYTES_MIN;
         if wants_attributes {
-            let handle = self.actor.handle(&dir.id);
+            let handle = self.request.handle(&dir.id);
             entry_bytes += (4 + Attributes::BYTES) + (8 + padded(handle.as_bytes().len()));
         }
         let room = page.bytes_max.saturating_sub(page.bytes);
         let mut listing = fs::Listing::new(room, entry_bytes, wants_attributes);
-        self.actor.read_dir(dir, after, &mut listing).await?;
+        self.request.read_dir(dir, after, &mut listing).await?;
         for listed in listing.iter() {
             if page.is_full {
                 break;
@@ -81,7 +81,7 @@ impl Handler<'_, '_> {
             // As with Linux nfsd, a mount point is not entered: its file system may hang.
             let mut found = None;
             if wants_attributes && !listed.is_mount_point {
-                found = self.actor.lookup_listed(dir, &listed).await.ok();
+                found = self.request.lookup_listed(dir, &listed).await.ok();
             }
             let entry = Entry {
                 fileid: listed.fileid,
@@ -105,7 +105,7 @@ impl Handler<'_, '_> {
             let entry = EntryPlus {
                 entry,
                 attributes: found.map(|found| convert::attributes(&found.attributes)),
-                handle: found.map(|found| self.actor.handle(&found.id)),
+                handle: found.map(|found| self.request.handle(&found.id)),
             };
             page.add(name, entry.to_message());
         } else {

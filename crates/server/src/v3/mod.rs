@@ -24,7 +24,7 @@ use flitfs_xdr::{Decode, Encode, Message};
 
 pub(crate) use self::demand::demand;
 use self::reply::{Cause, Failure, Reply};
-use crate::export::{Actor, Change, Object};
+use crate::export::{Change, Object, RequestContext};
 use crate::metrics::Event;
 use crate::reply_cache::{ConnectionId, Duplicate, Key, ReplyCache, Seen};
 
@@ -45,13 +45,13 @@ impl V3 {
 
     pub(crate) async fn call(
         &self,
-        actor: &Actor<'_>,
+        request: &RequestContext<'_>,
         connection: ConnectionId,
         call: Call<'_>,
         out: &mut Message,
     ) -> Result<(), Refusal> {
         let it = Handler {
-            actor,
+            request,
             connection,
             call,
             v3: self,
@@ -71,7 +71,7 @@ type Running<'a> = Result<BoxFuture<'a, ()>, Refusal>;
 
 /// One call being served. Each procedure is a method, in the module of its kind.
 struct Handler<'a, 'c> {
-    actor: &'a Actor<'a>,
+    request: &'a RequestContext<'a>,
     connection: ConnectionId,
     call: Call<'c>,
     v3: &'a V3,
@@ -190,8 +190,8 @@ impl<'c> Handler<'_, 'c> {
         out: &'s mut Message,
     ) -> Running<'s> {
         Ok(Box::pin(async move {
-            while let Some(duplicate) =
-                cache.and_then(|it| it.running(self.actor.client(), self.call.xid, self.connection))
+            while let Some(duplicate) = cache
+                .and_then(|it| it.running(self.request.client(), self.call.xid, self.connection))
             {
                 if !self.await_original(duplicate).await {
                     return;
@@ -224,7 +224,7 @@ impl<'c> Handler<'_, 'c> {
             _ => None,
         };
         let contents = (P::PROGRAM, P::NUMBER, user, contents);
-        cache.key(self.actor.client(), self.call.xid, contents)
+        cache.key(self.request.client(), self.call.xid, contents)
     }
 
     async fn deduplicate<P: v3::Procedure, T: Encode, R>(
@@ -248,7 +248,7 @@ impl<'c> Handler<'_, 'c> {
                     }
                 }
                 Seen::Answered(results) => {
-                    self.actor.shared.count(Event::ReplyCacheHit);
+                    self.request.shared.count(Event::ReplyCacheHit);
                     out.put_fixed(&results);
                     return;
                 }
@@ -268,7 +268,7 @@ impl<'c> Handler<'_, 'c> {
             Ok(results) => Outcome::Ok(results),
             Err(Failure { cause, body }) => {
                 let status = cause.status();
-                tracing::debug!("{} from {}: {status}", P::NAME, self.actor.client());
+                tracing::debug!("{} from {}: {status}", P::NAME, self.request.client());
                 Outcome::Failed(status, body)
             }
         }
@@ -279,8 +279,8 @@ impl<'c> Handler<'_, 'c> {
 impl<'a> Handler<'a, '_> {
     async fn resolve(&self, handle: &Handle) -> Result<Object, Cause> {
         Ok(self
-            .actor
-            .resolve(self.actor.verify(handle.as_bytes())?)
+            .request
+            .resolve(self.request.verify(handle.as_bytes())?)
             .await?)
     }
 
@@ -293,16 +293,16 @@ impl<'a> Handler<'a, '_> {
 
     /// Resolves a file for a change. Its [`Self::wcc`] is reported whether that works or not.
     async fn target(&self, handle: &Handle) -> Result<Target<'a>, Cause> {
-        let id = self.actor.verify(handle.as_bytes())?;
-        let change = self.actor.begin_change(&id);
+        let id = self.request.verify(handle.as_bytes())?;
+        let change = self.request.begin_change(&id);
         Ok(Target {
-            object: self.actor.resolve(id).await?,
+            object: self.request.resolve(id).await?,
             change,
         })
     }
 
     async fn wcc(&self, Target { object, change }: &Target<'_>) -> Wcc {
-        let after = self.actor.attributes(object).await.ok();
+        let after = self.request.attributes(object).await.ok();
         let is_alone = after.is_some_and(|after| change.is_alone(after.ctime));
         Wcc {
             before: is_alone.then(|| convert::wcc_attributes(&object.attributes)),

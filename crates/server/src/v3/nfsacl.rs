@@ -77,7 +77,7 @@ impl Handler<'_, '_> {
             (Acls::DEFAULT, AclKind::Default, from_wire(&acls.default)?),
         ] {
             if acls.mask & bit != 0 {
-                self.actor.set_posix_acl(object, kind, &acl).await?;
+                self.request.set_posix_acl(object, kind, &acl).await?;
             }
         }
         Ok(())
@@ -85,7 +85,7 @@ impl Handler<'_, '_> {
 
     /// In this protocol every file has an access ACL, if only that of its mode.
     async fn acl(&self, object: &Object, kind: AclKind) -> fs::Result<PosixAcl> {
-        let acl = self.actor.posix_acl(object, kind).await?;
+        let acl = self.request.posix_acl(object, kind).await?;
         if acl.is_empty() && kind == AclKind::Access {
             return Ok(PosixAcl::from_mode(object.attributes.mode));
         }

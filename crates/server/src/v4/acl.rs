@@ -14,8 +14,8 @@ use crate::wire::acl_entries;
 impl Compound<'_> {
     pub(super) async fn acl(&self, id: &FileId) -> Reply<Option<Vec<Ace<'static>>>> {
         let object = self.resolve(*id).await?;
-        let mut access = self.actor.posix_acl(&object, AclKind::Access).await?;
-        let default = self.actor.posix_acl(&object, AclKind::Default).await?;
+        let mut access = self.request.posix_acl(&object, AclKind::Access).await?;
+        let default = self.request.posix_acl(&object, AclKind::Default).await?;
         if access.is_empty() {
             if default.is_empty() {
                 return Ok(None);

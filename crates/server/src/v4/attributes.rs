@@ -30,7 +30,7 @@ impl Compound<'_> {
             values.filehandle = Some(self.handle(id));
         }
         if mask.contains(Bitmap::MOUNTED_ON_FILEID) {
-            values.mounted_on_fileid = Some(self.actor.mounted_on_fileid(id, file).await?);
+            values.mounted_on_fileid = Some(self.request.mounted_on_fileid(id, file).await?);
         }
         if mask.intersects(Bitmap::USAGE | LIMITS) {
             Box::pin(self.describe_file_system(id, mask, &mut values)).await?;
@@ -64,10 +64,10 @@ impl Compound<'_> {
     ) -> Reply {
         let object = self.resolve(*id).await?;
         if mask.intersects(Bitmap::USAGE) {
-            put_usage(values, self.actor.usage(&object).await?);
+            put_usage(values, self.request.usage(&object).await?);
         }
         if mask.intersects(LIMITS) {
-            put_limits(values, self.actor.limits(&object).await?);
+            put_limits(values, self.request.limits(&object).await?);
         }
         Ok(())
     }
@@ -76,7 +76,7 @@ impl Compound<'_> {
     fn own_attributes(&self, id: &FileId, file: &fs::Attributes) -> Attributes<'static> {
         Attributes {
             kind: Some(convert::file_type(file.file_type)),
-            change: Some(self.actor.change_attribute(id, file)),
+            change: Some(self.request.change_attribute(id, file)),
             size: Some(file.size),
             fsid: Some(Fsid {
                 major: file.fsid,

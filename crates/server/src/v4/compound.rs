@@ -10,13 +10,13 @@ use flitfs_xdr::{Decode, Decoder, Encode, Message};
 use super::filehandle::Place;
 use super::session::{Sequenced, Slot};
 use super::{Failure, Reply, V4};
-use crate::export::Actor;
+use crate::export::RequestContext;
 use crate::metrics::Event;
 
 /// One call being served.
 pub(super) struct Compound<'a> {
     pub(super) v4: &'a V4,
-    pub(super) actor: &'a Actor<'a>,
+    pub(super) request: &'a RequestContext<'a>,
     pub(super) call: &'a Call<'a>,
     pub(super) minor_version: u32,
     /// How many operations the call has.
@@ -34,14 +34,14 @@ pub(super) struct Compound<'a> {
 impl<'a> Compound<'a> {
     pub(super) async fn serve(
         v4: &'a V4,
-        actor: &'a Actor<'a>,
+        request: &'a RequestContext<'a>,
         call: &'a Call<'a>,
         out: &'a mut Message,
     ) -> Result<(), Refusal> {
         let mut arguments = call.arguments.clone();
         let header: v4::Compound = arguments.decode()?;
         if !MINOR_VERSIONS.contains(&header.minor_version) {
-            actor.log_refusal(format_args!(
+            request.log_refusal(format_args!(
                 "NFSv4.{} is not served; mount with vers=4.2, 4.1 or 3",
                 header.minor_version
             ));
@@ -54,7 +54,7 @@ impl<'a> Compound<'a> {
         }
         let mut compound = Self {
             v4,
-            actor,
+            request,
             call,
             minor_version: header.minor_version,
             count: header.count,
@@ -74,7 +74,7 @@ impl<'a> Compound<'a> {
         let count_at = self.out.put(&0u32).put(tag).position();
         self.out.put(&0u32);
         let mut status = NfsStat(Ok(()));
-        let metrics = self.actor.shared.metrics.as_deref();
+        let metrics = self.request.shared.metrics.as_deref();
         while status.0.is_ok() && self.begun < self.count {
             self.begun += 1;
             let timer = metrics.map(|metrics| (metrics, Instant::now()));
@@ -83,7 +83,7 @@ impl<'a> Compound<'a> {
             if let Some(Sequenced::Replay(results)) = &self.sequenced {
                 self.out.truncate(start);
                 self.out.put(&**results);
-                self.actor.shared.count(Event::ReplyCacheHit);
+                self.request.shared.count(Event::ReplyCacheHit);
                 return;
             }
             if let Some((metrics, start)) = timer {
@@ -146,9 +146,9 @@ impl<'a> Compound<'a> {
 
     fn put_failure(&mut self, opcode: Opcode, failure: &Failure) -> NfsStat {
         let status = failure.status();
-        tracing::debug!("{opcode:?} from {}: {status:?}", self.actor.client());
+        tracing::debug!("{opcode:?} from {}: {status:?}", self.request.client());
         if let Failure::Full(limit) = failure {
-            self.actor.log_refusal(limit);
+            self.request.log_refusal(limit);
         }
         if let (Status::DELAY, Ok(client)) = (status, self.client()) {
             let state = self.state();

@@ -56,7 +56,7 @@ impl Compound<'_> {
         }
         let is_unchanged = self.is_as_found(claim, file);
         let granted = state
-            .delegate(self.actor, client, file, grant, is_unchanged)
+            .delegate(self.request, client, file, grant, is_unchanged)
             .await;
         granted.map_err(|why| match why {
             NoDelegation::Contention => WhyNoDelegation::Contention(false),
@@ -71,10 +71,10 @@ impl Compound<'_> {
                 let Ok(dir) = self.object().await else {
                     return false;
                 };
-                let entry = self.actor.lookup(&dir, name).await.ok();
+                let entry = self.request.lookup(&dir, name).await.ok();
                 entry.filter(|it| it.id == file.id).map(|it| it.attributes)
             }
-            _ => self.actor.attributes(file).await.ok(),
+            _ => self.request.attributes(file).await.ok(),
         };
         let then = &file.attributes;
         now.is_some_and(|now| now.links > 0 && (now.ctime, now.mode) == (then.ctime, then.mode))

@@ -49,21 +49,21 @@ impl<'a> Compound<'a> {
         if let Some(given) = asked.mode_umask
             && given.mode & given.umask != 0
             && self
-                .actor
+                .request
                 .posix_acl(dir, AclKind::Default)
                 .await?
                 .is_empty()
         {
             first.mode = Some(given.mode & !given.umask);
         }
-        Ok(self.actor.create(dir, name, new, first).await?)
+        Ok(self.request.create(dir, name, new, first).await?)
     }
 
     pub(super) async fn link(&mut self, Link(name): Link<'_>) -> Reply<ChangeInfo> {
         let (file, dir) = (self.saved()?.id, self.current()?.id);
         let (file, name) = (self.resolve(file).await?, convert::name(name)?);
         let dir = self.begin_change(dir).await?;
-        self.actor.link(&file, &dir.object, name).await?;
+        self.request.link(&file, &dir.object, name).await?;
         Ok(self.end_change(dir).await)
     }
 
@@ -71,8 +71,8 @@ impl<'a> Compound<'a> {
         let (dir, name) = (self.current()?.id, convert::name(name)?);
         self.check_may_unlink().await?;
         let dir = self.begin_change(dir).await?;
-        match self.actor.remove_file(&dir.object, name).await {
-            Err(Error::IsDirectory) => self.actor.remove_dir(&dir.object, name).await?,
+        match self.request.remove_file(&dir.object, name).await {
+            Err(Error::IsDirectory) => self.request.remove_dir(&dir.object, name).await?,
             removed => removed?,
         }
         Ok(self.end_change(dir).await)
@@ -89,7 +89,7 @@ impl<'a> Compound<'a> {
             Some(self.begin_change(to_id).await?)
         };
         let to_dir = &to.as_ref().unwrap_or(&from).object;
-        self.actor.rename(&from.object, old, to_dir, new).await?;
+        self.request.rename(&from.object, old, to_dir, new).await?;
         let from = self.end_change(from).await;
         let to = match to {
             Some(to) => self.end_change(to).await,
@@ -100,9 +100,9 @@ impl<'a> Compound<'a> {
 
     /// Resolves a file that is about to be changed.
     pub(super) async fn begin_change(&self, id: FileId) -> Reply<Changing<'a>> {
-        let change = self.actor.begin_change(&id);
+        let change = self.request.begin_change(&id);
         let object = self.resolve(id).await?;
-        let before = self.actor.change_attribute(&id, &object.attributes);
+        let before = self.request.change_attribute(&id, &object.attributes);
         Ok(Changing {
             object,
             change,
@@ -118,12 +118,12 @@ impl<'a> Compound<'a> {
             before,
         } = changing;
         // The change is made, so it must be reported even if the file can no longer be seen.
-        let now = self.actor.attributes(&object).await.ok();
+        let now = self.request.attributes(&object).await.ok();
         let attributes = now.unwrap_or(object.attributes);
         ChangeInfo {
             atomic: now.is_some_and(|now| change.is_alone(now.ctime)),
             before,
-            after: self.actor.change_attribute(&object.id, &attributes),
+            after: self.request.change_attribute(&object.id, &attributes),
         }
     }
 }

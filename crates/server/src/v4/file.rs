@@ -17,7 +17,7 @@ impl Compound<'_> {
         if link.attributes.file_type != FileType::Symlink {
             return Err(Status::WRONG_TYPE.into());
         }
-        Ok(Bytes::from(self.actor.read_link(&link).await?).into())
+        Ok(Bytes::from(self.request.read_link(&link).await?).into())
     }
 
     pub(super) async fn read(&mut self, call: Read) -> Reply<ReadOk> {
@@ -37,22 +37,22 @@ impl Compound<'_> {
         count: u32,
     ) -> Reply<(Bulk, bool)> {
         let takes_files = self.call.takes_files && self.ends_at_once();
-        Ok(self.actor.read(file, offset, count, takes_files).await?)
+        Ok(self.request.read(file, offset, count, takes_files).await?)
     }
 
     pub(super) async fn write(&mut self, call: Write) -> Reply<WriteOk> {
         let place = self.current()?;
-        let _change = self.actor.begin_change(&place.id);
+        let _change = self.request.begin_change(&place.id);
         let file = self.regular_file(place, call.stateid, Io::Write).await?;
         let data = call.data.into_bytes().map_err(Error::from)?;
         let stability = stability(call.stable);
         let (count, verifier) = self
-            .actor
+            .request
             .write(&file, call.offset, data, stability)
             .await?;
         if !self.is_last() {
             // This spares the GETATTR that usually follows from resolving the file again.
-            let attributes = self.actor.attributes(&file).await;
+            let attributes = self.request.attributes(&file).await;
             self.current_mut()?.attributes = attributes.ok();
         }
         Ok(WriteOk {
@@ -66,6 +66,6 @@ impl Compound<'_> {
     pub(super) async fn commit(&mut self, call: Commit) -> Reply<Verifier> {
         let file = self.written_file().await?;
         (call.offset.checked_add(call.count.into())).ok_or(Status::INVAL)?;
-        Ok(self.actor.commit(&file).await?)
+        Ok(self.request.commit(&file).await?)
     }
 }

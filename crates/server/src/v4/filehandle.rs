@@ -54,12 +54,12 @@ impl Compound<'_> {
     }
 
     pub(super) fn put_fh(&mut self, PutFh(handle): PutFh) -> Reply {
-        self.current = Some(self.actor.verify(handle.as_bytes())?.into());
+        self.current = Some(self.request.verify(handle.as_bytes())?.into());
         Ok(())
     }
 
     pub(super) async fn put_root_fh(&mut self, (): ()) -> Reply {
-        self.current = Some(self.actor.root().await?.entry().into());
+        self.current = Some(self.request.root().await?.entry().into());
         Ok(())
     }
 
@@ -69,7 +69,7 @@ impl Compound<'_> {
 
     /// The very bytes that NFSv3 has for the file.
     pub(super) fn handle(&self, id: &FileId) -> Handle {
-        convert::handle(self.actor.handle(id))
+        convert::handle(self.request.handle(id))
     }
 
     pub(super) fn save_fh(&mut self, (): ()) -> Reply {
@@ -85,7 +85,12 @@ impl Compound<'_> {
     pub(super) async fn lookup(&mut self, Lookup(name): Lookup<'_>) -> Reply {
         let dir = self.object().await?;
         ensure_no_symlink(&dir.attributes)?;
-        self.current = Some(self.actor.lookup(&dir, convert::name(name)?).await?.into());
+        self.current = Some(
+            self.request
+                .lookup(&dir, convert::name(name)?)
+                .await?
+                .into(),
+        );
         Ok(())
     }
 
@@ -101,7 +106,7 @@ impl Compound<'_> {
         SecInfo(name): SecInfo<'_>,
     ) -> Reply<&'static [Flavor<'static>]> {
         let dir = self.object().await?;
-        let found = self.actor.lookup(&dir, convert::name(name)?).await?;
+        let found = self.request.lookup(&dir, convert::name(name)?).await?;
         self.current = None;
         Ok(self.flavors(&found.id))
     }
@@ -121,7 +126,7 @@ impl Compound<'_> {
 
     /// In the order of preference. A call under AUTH_NONE counts as `nobody`'s.
     fn flavors(&self, id: &FileId) -> &'static [Flavor<'static>] {
-        if self.actor.needs_credentials(id) {
+        if self.request.needs_credentials(id) {
             &[Flavor::Sys]
         } else {
             &[Flavor::Sys, Flavor::None]
@@ -129,7 +134,7 @@ impl Compound<'_> {
     }
 
     async fn parent(&self, dir: &Object) -> Reply<Entry> {
-        match self.actor.lookup(dir, b"..").await? {
+        match self.request.lookup(dir, b"..").await? {
             parent if parent.id == dir.id => Err(Status::NOENT.into()),
             parent => Ok(parent),
         }

@@ -35,7 +35,7 @@ impl Compound<'_> {
         // A page may not be empty, and all that was listed may have been removed since.
         while page.len() == start && !is_full && !eof {
             let mut listing = Listing::new(room, entry_bytes, !mask.is_empty());
-            self.actor.read_dir(&dir, after, &mut listing).await?;
+            self.request.read_dir(&dir, after, &mut listing).await?;
             for entry in listing.iter() {
                 let before = page.position();
                 // A mount may hang. The client can do without its attributes if it takes an error.
@@ -107,7 +107,7 @@ impl Compound<'_> {
         if mask.is_empty() {
             return Ok(Attributes::default());
         }
-        let found = self.actor.lookup_listed(dir, entry).await?;
+        let found = self.request.lookup_listed(dir, entry).await?;
         self.describe(&found.id, &found.attributes, mask).await
     }
 }

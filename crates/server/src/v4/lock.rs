@@ -34,7 +34,7 @@ impl Compound<'_> {
         }
         let is_blocking = matches!(call.kind, LockKind::ReadBlocking | LockKind::WriteBlocking);
         let request = LockRequest {
-            actor: self.actor,
+            request_context: self.request,
             file: &grant.file,
             wanted,
             waits: is_blocking && !call.reclaim,
@@ -57,7 +57,7 @@ impl Compound<'_> {
             .make_way_for(ReclaimLevel::MAY_HAVE_LOCKS)
             .await?;
         let owner = LockOwner::new(self.client()?, owner_name(call.owner.owner)?.into());
-        match state.test_lock(self.actor, &file, &owner, wanted).await? {
+        match state.test_lock(self.request, &file, &owner, wanted).await? {
             None => Ok(()),
             Some(conflict) => Err(self.denied(conflict)),
         }
@@ -87,7 +87,7 @@ impl Compound<'_> {
         };
         let (state, client) = (self.state(), self.client()?);
         let file = self.resolve_grant(&grant).await?;
-        let opened = state.open_file(self.actor, client, &file, access, true);
+        let opened = state.open_file(self.request, client, &file, access, true);
         Ok(opened.await?)
     }
 

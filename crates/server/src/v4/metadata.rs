@@ -29,12 +29,12 @@ impl Compound<'_> {
             return Err(Status::INVAL.into());
         }
         let changes = convert::set_attributes(&call.attributes)?;
-        let _change = self.actor.begin_change(&place.id);
+        let _change = self.request.begin_change(&place.id);
         let file = match changes.size {
             Some(_) => self.regular_file(place, call.stateid, Io::Write).await?,
             None => self.object().await?,
         };
-        self.actor.set_attributes(&file, changes).await?;
+        self.request.set_attributes(&file, changes).await?;
         Ok(call.attributes.mask())
     }
 
@@ -69,14 +69,14 @@ impl Compound<'_> {
     pub(super) async fn access(&mut self, Access(asked): Access) -> Reply<AccessOk> {
         let object = self.object().await?;
         let file_type = object.attributes.file_type;
-        let mut access = crate::wire::rights(file_type, self.actor.access(&object).await?);
+        let mut access = crate::wire::rights(file_type, self.request.access(&object).await?);
         let mut supported = v3::Access::READ | v3::Access::MODIFY | v3::Access::EXTEND;
         supported |= match file_type {
             FileType::Directory => v3::Access::LOOKUP | v3::Access::DELETE,
             _ => v3::Access::EXECUTE,
         };
         if self.minor_version >= 2 && asked & (XATTR_READING | Access::XATTR_WRITE) != 0 {
-            let may = self.actor.xattr_access(&object).await?;
+            let may = self.request.xattr_access(&object).await?;
             supported |= XATTR_READING | Access::XATTR_WRITE;
             access |= if may.read { XATTR_READING } else { 0 };
             access |= if may.write { Access::XATTR_WRITE } else { 0 };

@@ -35,7 +35,7 @@ use self::compound::Compound;
 pub(crate) use self::demand::demand;
 use self::failure::{Failure, Reply};
 use self::session::Sessions;
-use crate::export::Actor;
+use crate::export::RequestContext;
 use crate::state::State;
 
 /// What NFSv4 remembers between calls.
@@ -52,13 +52,13 @@ impl V4 {
 
     pub(crate) async fn call(
         &self,
-        actor: &Actor<'_>,
+        request: &RequestContext<'_>,
         call: Call<'_>,
         out: &mut Message,
     ) -> Result<(), Refusal> {
         if call.procedure.number != v4::COMPOUND {
             return Err(Refusal::ProcedureUnavailable);
         }
-        Compound::serve(self, actor, &call, out).await
+        Compound::serve(self, request, &call, out).await
     }
 }

@@ -85,7 +85,7 @@ impl Compound<'_> {
             return None;
         }
         let file = self.resolve_grant(&old).await.ok()?;
-        let reopened = Grant::open(self.actor, &file, share.access(), true).await;
+        let reopened = Grant::open(self.request, &file, share.access(), true).await;
         reopened.ok()
     }
 
@@ -170,8 +170,8 @@ impl Compound<'_> {
     async fn find_existing(&self, dir: FileId, name: &[u8]) -> Reply<Found> {
         let dir = self.resolve(dir).await?;
         filehandle::ensure_no_symlink(&dir.attributes)?;
-        let change = self.actor.change_attribute(&dir.id, &dir.attributes);
-        let entry = self.actor.lookup(&dir, name).await?;
+        let change = self.request.change_attribute(&dir.id, &dir.attributes);
+        let entry = self.request.lookup(&dir, name).await?;
         Ok(Found::existing(entry.id, change))
     }
 
@@ -214,7 +214,7 @@ impl Compound<'_> {
         let dir = &change.object;
         filehandle::ensure_no_symlink(&dir.attributes)?;
         let (state, client) = (self.state(), self.client()?);
-        state.prepare_open(self.actor, client, dir).await?;
+        state.prepare_open(self.request, client, dir).await?;
         let entry = self.make(dir, name, new, asked).await?;
         Ok(Found {
             id: entry.id,
@@ -284,7 +284,7 @@ impl Compound<'_> {
             state.recall_own_delegation(client.id, &file.id);
         }
         let owner_override = is_new || was_open;
-        let opened = state.open_file(self.actor, client, file, access, owner_override);
+        let opened = state.open_file(self.request, client, file, access, owner_override);
         Ok(opened.await?)
     }
 
@@ -321,13 +321,13 @@ impl Compound<'_> {
         if !opening.share.access().write {
             return Err(Status::INVAL.into());
         }
-        let _change = self.actor.begin_change(&opening.file);
+        let _change = self.request.begin_change(&opening.file);
         let empty = SetAttributes {
             size: Some(0),
             ..SetAttributes::default()
         };
         let file = self.resolve_grant(grant).await?;
-        Ok(self.actor.set_attributes(&file, empty).await?)
+        Ok(self.request.set_attributes(&file, empty).await?)
     }
 }
 

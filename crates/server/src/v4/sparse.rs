@@ -27,7 +27,10 @@ impl<'a> Compound<'a> {
         let size = file.attributes.size;
         let mut length = 0;
         if file.attributes.used < size && call.offset < size {
-            let data = self.actor.seek(&file, call.offset, fs::Seek::Data).await?;
+            let data = self
+                .request
+                .seek(&file, call.offset, fs::Seek::Data)
+                .await?;
             length = (data.unwrap_or(size).min(size) - call.offset).min(call.count.into());
         }
         let (offset, count) = (call.offset + length, call.count - length as u32);
@@ -53,7 +56,7 @@ impl<'a> Compound<'a> {
             Content::Data => fs::Seek::Data,
             Content::Hole => fs::Seek::Hole,
         };
-        let offset = (self.actor.seek(&file, call.offset, what).await?).ok_or(Status::NXIO)?;
+        let offset = (self.request.seek(&file, call.offset, what).await?).ok_or(Status::NXIO)?;
         let eof = offset >= file.attributes.size;
         Ok(SeekOk { eof, offset })
     }
@@ -61,7 +64,7 @@ impl<'a> Compound<'a> {
     pub(super) async fn allocate(&mut self, Allocate(extent): Allocate) -> Reply {
         let (_change, file) = self.target(self.current()?, extent.stateid).await?;
         Ok(self
-            .actor
+            .request
             .allocate(&file, extent.offset, extent.length)
             .await?)
     }
@@ -69,7 +72,7 @@ impl<'a> Compound<'a> {
     pub(super) async fn deallocate(&mut self, Deallocate(extent): Deallocate) -> Reply {
         let (_change, file) = self.target(self.current()?, extent.stateid).await?;
         Ok(self
-            .actor
+            .request
             .deallocate(&file, extent.offset, extent.length)
             .await?)
     }
@@ -83,7 +86,7 @@ impl<'a> Compound<'a> {
         let (_change, [from, to]) = self.transfer(range).await?;
         let (from_offset, to_offset) = (range.source_offset, range.destination_offset);
         let copied = self
-            .actor
+            .request
             .copy(&from, from_offset, &to, to_offset, range.count)
             .await;
         let (count, verifier) = copied?;
@@ -103,7 +106,7 @@ impl<'a> Compound<'a> {
         let (_change, [from, to]) = self.transfer(range).await?;
         let (from_offset, to_offset) = (range.source_offset, range.destination_offset);
         Ok(self
-            .actor
+            .request
             .clone_range(&from, from_offset, &to, to_offset, range.count)
             .await?)
     }
@@ -120,7 +123,7 @@ impl<'a> Compound<'a> {
 
     /// Resolves a file whose contents are about to be changed.
     async fn target(&self, place: &Place, stateid: Stateid) -> Reply<(Change<'a>, Object)> {
-        let change = self.actor.begin_change(&place.id);
+        let change = self.request.begin_change(&place.id);
         Ok((change, self.regular_file(place, stateid, Io::Write).await?))
     }
 }

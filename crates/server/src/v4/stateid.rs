@@ -15,9 +15,9 @@ impl<'a> Compound<'a> {
     pub(super) async fn resolve(&self, id: FileId) -> Reply<Object> {
         let open = self.state().stateids().any_open(&id);
         if let Some(open) = open {
-            return Ok(self.actor.resolve_through(&open).await?);
+            return Ok(self.request.resolve_through(&open).await?);
         }
-        let file = self.actor.resolve(id).await;
+        let file = self.request.resolve(id).await;
         // Linux asks for the attributes ahead of CLOSE, which it would now never reach.
         if let (Err(Error::Stale), Ok(client)) = (&file, self.client()) {
             Box::pin(self.state().close_lost(client.id, id)).await;
@@ -74,7 +74,7 @@ impl<'a> Compound<'a> {
     /// Resolves the current file for COMMIT, which has no stateid to show that it is open.
     pub(super) async fn written_file(&self) -> Reply<Object> {
         let (client, id) = (self.client()?.id, self.current()?.id);
-        let user = self.actor.uid(&id);
+        let user = self.request.uid(&id);
         let grant = self.state().stateids().writer(client, &id, user);
         match grant {
             Some(grant) => self.resolve_grant(&grant).await,
@@ -118,15 +118,15 @@ impl<'a> Compound<'a> {
 
     pub(super) async fn resolve_grant(&self, grant: &Grant) -> Reply<Object> {
         let file = if self.is_opener(grant) {
-            self.actor.resolve_open(&grant.file).await
+            self.request.resolve_open(&grant.file).await
         } else {
-            self.actor.resolve_through(&grant.file).await
+            self.request.resolve_through(&grant.file).await
         };
         Ok(file?)
     }
 
     pub(super) fn is_opener(&self, grant: &Grant) -> bool {
-        grant.opener == Some(self.actor.uid(&grant.file.id))
+        grant.opener == Some(self.request.uid(&grant.file.id))
     }
 
     /// `stateid`, for the current file.

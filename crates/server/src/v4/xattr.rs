@@ -10,7 +10,7 @@ use super::{Compound, Reply};
 
 impl Compound<'_> {
     pub(super) async fn get_xattr(&mut self, GetXattr(name): GetXattr<'_>) -> Reply<Message> {
-        Ok(self.actor.xattr(&self.object().await?, name).await?[..].to_message())
+        Ok(self.request.xattr(&self.object().await?, name).await?[..].to_message())
     }
 
     pub(super) async fn set_xattr(&mut self, call: SetXattr<'_>) -> Reply<ChangeInfo> {
@@ -20,7 +20,7 @@ impl Compound<'_> {
             SetXattrHow::Replace => XattrMode::Replace,
         };
         let file = self.begin_change(self.current()?.id).await?;
-        self.actor
+        self.request
             .set_xattr(&file.object, call.name, call.value, mode)
             .await?;
         Ok(self.end_change(file).await)
@@ -31,13 +31,13 @@ impl Compound<'_> {
         RemoveXattr(name): RemoveXattr<'_>,
     ) -> Reply<ChangeInfo> {
         let file = self.begin_change(self.current()?.id).await?;
-        self.actor.remove_xattr(&file.object, name).await?;
+        self.request.remove_xattr(&file.object, name).await?;
         Ok(self.end_change(file).await)
     }
 
     /// A cookie counts the names before it, in sorted order.
     pub(super) async fn list_xattrs(&mut self, call: ListXattrs) -> Reply<Message> {
-        let all = self.actor.xattr_names(&self.object().await?).await?;
+        let all = self.request.xattr_names(&self.object().await?).await?;
         let rest = (usize::try_from(call.cookie).ok())
             .and_then(|start| all.get(start..))
             .ok_or(Status::BAD_COOKIE)?;

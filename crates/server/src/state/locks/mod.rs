@@ -23,7 +23,7 @@ use self::table::Table;
 pub(super) use self::table::{FileLocks, Waiter};
 use super::Client;
 use super::reaper::Task;
-use crate::export::{Actor, FileId, OpenFile};
+use crate::export::{FileId, OpenFile, RequestContext};
 
 /// The locks of all files.
 pub(super) struct Locks {
@@ -58,7 +58,7 @@ pub(crate) struct LockOwner {
 
 /// A caller's request for a lock.
 pub(crate) struct LockRequest<'a> {
-    pub(crate) actor: &'a Actor<'a>,
+    pub(crate) request_context: &'a RequestContext<'a>,
     /// The file, open for the access that the lock takes. It need not outlive the request.
     pub(crate) file: &'a OpenFile,
     pub(crate) wanted: Lock,

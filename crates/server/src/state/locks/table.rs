@@ -11,7 +11,7 @@ use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
 
 use super::ranges::Ranges;
 use super::{Conflict, LockOwner, LockRequest, User};
-use crate::export::{Actor, LockHolder, Object};
+use crate::export::{LockHolder, Object, RequestContext};
 use crate::state::client::ClientId;
 use crate::state::reaper::Task;
 use crate::state::{Client, Result, limits};
@@ -74,7 +74,7 @@ impl<'a> FileLocks<'a> {
     /// What is in the way of `wanted`, here or in the back end.
     pub(in crate::state) async fn test(
         &self,
-        actor: &Actor<'_>,
+        request_context: &RequestContext<'_>,
         file: &Object,
         owner: &LockOwner,
         wanted: Lock,
@@ -83,7 +83,7 @@ impl<'a> FileLocks<'a> {
             return Ok(Some(conflict));
         }
         let own = self.has_lock(owner).then_some(&self.table.holder);
-        let local = actor.test_lock(file, own, wanted).await?;
+        let local = request_context.test_lock(file, own, wanted).await?;
         Ok(local.map(|lock| Conflict(lock, None)))
     }
 
@@ -101,7 +101,12 @@ impl<'a> FileLocks<'a> {
             None => self.take(owner, request).await?,
         };
         if let Some(conflict) = conflict.as_ref().filter(|_| request.waits) {
-            self.wait(owner, request.actor.handle(&self.user.id), wanted, conflict);
+            self.wait(
+                owner,
+                request.request_context.handle(&self.user.id),
+                wanted,
+                conflict,
+            );
         }
         Ok(conflict)
     }
@@ -182,7 +187,7 @@ impl<'a> FileLocks<'a> {
     ) -> Result<Option<Conflict>> {
         self.check_room(owner)?;
         let LockRequest {
-            actor,
+            request_context,
             file,
             wanted,
             ..
@@ -191,7 +196,7 @@ impl<'a> FileLocks<'a> {
         // Boxed, or the compiler cannot tell that the future is `Send`.
         let held: Box<dyn Iterator<Item = Lock> + Send> =
             Box::new(held.values().flat_map(|it| it.ranges.iter()));
-        let local = actor.lock(file, holder, wanted, held).await;
+        let local = request_context.lock(file, holder, wanted, held).await;
         match local {
             Ok(None) => self.change(owner, |ranges| ranges.set(wanted)).await,
             _ => self.close_if_empty().await,

@@ -14,7 +14,7 @@ use crate::v4::{Compound, Failure, Reply};
 
 impl<'a> Compound<'a> {
     pub(in crate::v4) fn sequence(&mut self, call: Sequence) -> Reply<SequenceOk> {
-        let (sessions, host) = (&self.v4.sessions, self.actor.client());
+        let (sessions, host) = (&self.v4.sessions, self.request.client());
         let (sequenced, results) = sessions.sequence(&call, self.call, host, self.count)?;
         self.sequenced = Some(sequenced);
         Ok(results)
@@ -40,7 +40,7 @@ impl<'a> Compound<'a> {
             Protection::Ssv { .. } => return Err(Status::ENCR_ALG_UNSUPP.into()),
         }
         let holds_state = |id| state.stateids().holds_any(id);
-        let (host, now) = (self.actor.client(), state.now());
+        let (host, now) = (self.request.client(), state.now());
         let exchanged = if call.flags & ExchangeId::UPD_CONFIRMED_REC_A == 0 {
             let mut clients = self.clients().write();
             clients.exchange(name, call.verifier, host, holds_state, now)?
@@ -72,7 +72,7 @@ impl<'a> Compound<'a> {
             return Err(Status::INVAL.into());
         }
         let (state, principal) = (self.state(), principal(self.call.credential));
-        let host = self.actor.client();
+        let host = self.request.client();
         let (results, replaced) = loop {
             let (mut clients, now) = (self.clients().write(), state.now());
             let created = clients.create_session(&call, principal, self.minor_version, now);
@@ -112,7 +112,7 @@ impl<'a> Compound<'a> {
         session.client.lease.renew();
         session.bind(
             self.call.backchannel,
-            self.actor.client(),
+            self.request.client(),
             call.direction != Direction::Fore,
         );
         Ok(BindConnToSession {

@@ -1,0 +1,250 @@
+//! Keeps each connection's [`Admission`] until the exports change.
+//!
+//! A call takes only its own connection's lock. A reload empties every peer_access, so the next call of
+//! each connection is judged afresh, and no idle connection keeps an old export's directory busy.
+//!
+//! A admission that rests on addresses alone is made at once. The kernel and the name services are
+//! asked on separate threads, so a name service that hangs holds up only those who need it.
+
+use std::cell::Cell;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use flitfs_rpc::server::Peer;
+use flitfs_runtime::Workers;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::{Admission, Cause, RETRY_INTERVAL, check_local_user, port_of};
+use crate::export::{ExportTable, Port};
+use crate::policy::{Deferred, System};
+
+pub(crate) struct AccessControl {
+    current: Mutex<Current>,
+    replaced: Notify,
+    /// Whether RDMA counts as a privileged port.
+    trusts_rdma: bool,
+    owner_lookups: Workers,
+    name_lookups: Workers,
+}
+
+struct Current {
+    table: Arc<ExportTable>,
+    peers: Vec<Weak<PeerAccess>>,
+}
+
+/// One connection's standing.
+pub(crate) struct PeerAccess {
+    pub(crate) peer: Peer,
+    port: Port,
+    held: Mutex<Option<Held>>,
+    /// Held while the peer is judged, so that its calls share one lookup.
+    judging: tokio::sync::Mutex<()>,
+}
+
+/// A admission, and until when it holds.
+type Held = (Arc<Admission>, Option<Instant>);
+
+impl AccessControl {
+    pub(crate) fn new(table: ExportTable, trusts_rdma: bool) -> Self {
+        let (table, peers) = (Arc::new(table), Vec::new());
+        Self {
+            current: Mutex::new(Current { table, peers }),
+            replaced: Notify::new(),
+            trusts_rdma,
+            owner_lookups: Workers::new("flitfs-owners", OWNER_THREADS_MAX),
+            name_lookups: Workers::new("flitfs-names", NAME_THREADS_MAX),
+        }
+    }
+
+    pub(crate) fn issue(&self, peer: Peer) -> Arc<PeerAccess> {
+        let peer_access = Arc::new(PeerAccess {
+            peer,
+            port: port_of(&peer, self.trusts_rdma),
+            held: Mutex::default(),
+            judging: tokio::sync::Mutex::default(),
+        });
+        let peers = &mut self.current.lock().peers;
+        if peers.len() == peers.capacity() {
+            peers.retain(|peer_access| peer_access.strong_count() > 0);
+            peers.reserve(peers.len());
+        }
+        peers.push(Arc::downgrade(&peer_access));
+        peer_access
+    }
+
+    /// The admission on `peer_access`.
+    pub(crate) async fn judge(&self, peer_access: &Arc<PeerAccess>) -> Arc<Admission> {
+        let _judging = peer_access.judging.lock().await;
+        self.renew_if_expired(peer_access).await;
+        loop {
+            if let Some((admission, _)) = &*peer_access.held.lock() {
+                return admission.clone();
+            }
+            let fresh = Arc::new(self.first_admission(self.table(), peer_access).await);
+            let current = self.current.lock();
+            if Arc::ptr_eq(&current.table, &fresh.view.table) {
+                *peer_access.held.lock() = Some((fresh.clone(), fresh.expires));
+            }
+        }
+    }
+
+    /// Waits for as long as the export with `tag`, or with `None` any export, is being opened again.
+    /// Returns the admission that holds by then.
+    pub(crate) async fn await_reopening(
+        &self,
+        peer_access: &Arc<PeerAccess>,
+        mut admission: Arc<Admission>,
+        tag: Option<u32>,
+    ) -> Arc<Admission> {
+        while admission.view.table.is_reopening(tag) {
+            let replaced = self.replaced.notified();
+            if Arc::ptr_eq(&self.table(), &admission.view.table) {
+                replaced.await;
+            }
+            admission = self.judge(peer_access).await;
+        }
+        admission
+    }
+
+    /// The table that is in force.
+    pub(crate) fn table(&self) -> Arc<ExportTable> {
+        self.current.lock().table.clone()
+    }
+
+    /// Looks at the same table, mostly without touching anything that connections share.
+    pub(crate) fn with_table<T>(
+        &self,
+        peer_access: &PeerAccess,
+        look: impl FnOnce(&ExportTable) -> T,
+    ) -> T {
+        if let Some((admission, _)) = &*peer_access.held.lock() {
+            return look(&admission.view.table);
+        }
+        look(&self.table())
+    }
+
+    /// Puts `table` in force for every call that has not yet begun.
+    pub(crate) fn replace(&self, table: ExportTable) {
+        let mut current = self.current.lock();
+        let old = std::mem::replace(&mut current.table, Arc::new(table));
+        for peer_access in current.peers.iter().filter_map(Weak::upgrade) {
+            *peer_access.held.lock() = None;
+        }
+        drop((current, old));
+        self.replaced.notify_waiters();
+    }
+
+    /// An expired admission may be days old, so calls wait for the new one. If the name services are
+    /// slow, it stands until they have answered.
+    async fn renew_if_expired(&self, peer_access: &Arc<PeerAccess>) {
+        let held = peer_access.held.lock().clone();
+        let Some((old, _)) = held.filter(|(_, until)| has_passed(*until)) else {
+            return;
+        };
+        let own = peer_access.clone();
+        let renewal = self.name_lookups.run(move || own.renew(&old));
+        if timeout(RENEWAL_WAIT, renewal).await.is_err()
+            && let Some((_, until)) = &mut *peer_access.held.lock()
+            && has_passed(*until)
+        {
+            *until = None;
+        }
+    }
+
+    /// Judges with what is known, and looks up only what that turns out to lack.
+    async fn first_admission(
+        &self,
+        table: Arc<ExportTable>,
+        peer_access: &Arc<PeerAccess>,
+    ) -> Admission {
+        let (peer, port) = (peer_access.peer, peer_access.port);
+        let attempt = |user: Option<Result<(), Cause>>| {
+            let (names, lacks_user) = (Deferred::default(), Cell::new(false));
+            let check_user = || {
+                lacks_user.set(user.is_none());
+                user.unwrap_or(Err(Cause::UnknownUser))
+            };
+            let admission =
+                Admission::new(table.clone(), peer.addr.ip(), port, &names, &check_user);
+            (admission, names.was_asked(), lacks_user.get())
+        };
+        match attempt(None) {
+            (admission, false, false) => admission,
+            (_, false, true) => {
+                let user = self.owner_lookups.run(move || check_local_user(&peer));
+                match attempt(Some(user.await)) {
+                    (admission, false, _) => admission,
+                    _ => self.look_up(table, peer_access).await,
+                }
+            }
+            _ => self.look_up(table, peer_access).await,
+        }
+    }
+
+    async fn look_up(&self, table: Arc<ExportTable>, peer_access: &Arc<PeerAccess>) -> Admission {
+        let peer_access = peer_access.clone();
+        self.name_lookups
+            .run(move || peer_access.look_up(table))
+            .await
+    }
+}
+
+impl PeerAccess {
+    /// The admission, unless it is out of date.
+    pub(crate) fn admission(&self) -> Option<Arc<Admission>> {
+        let held = self.held.lock();
+        let (admission, until) = held.as_ref()?;
+        (!has_passed(*until)).then(|| admission.clone())
+    }
+
+    /// This waits for the name services.
+    fn look_up(&self, table: Arc<ExportTable>) -> Admission {
+        let check_user = || check_local_user(&self.peer);
+        Admission::new(table, self.peer.addr.ip(), self.port, &System, &check_user)
+    }
+
+    /// Replaces `old` with what the name services say now, unless a reload has done away with it.
+    fn renew(&self, old: &Arc<Admission>) {
+        let fresh = self.look_up(old.view.table.clone());
+        let mut held = self.held.lock();
+        let Some((admission, until)) = held.as_mut().filter(|(it, _)| Arc::ptr_eq(it, old)) else {
+            return;
+        };
+        if fresh.is_unsure && !old.is_unsure {
+            // A name service that is down takes nothing from a client that is at work.
+            *until = Some(Instant::now() + RETRY_INTERVAL);
+        } else {
+            (*until, *admission) = (fresh.expires, Arc::new(fresh));
+        }
+    }
+}
+
+fn has_passed(until: Option<Instant>) -> bool {
+    until.is_some_and(|until| Instant::now() >= until)
+}
+
+const RENEWAL_WAIT: Duration = Duration::from_secs(3);
+const OWNER_THREADS_MAX: usize = 4;
+const NAME_THREADS_MAX: usize = 64;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admission::tests::{access_control, addr, export, roce};
+    use crate::policy::tests::rule;
+
+    #[tokio::test]
+    async fn an_expired_verdict_admits_no_further_call() {
+        let [member, former] = ["192.0.2.1:5000", "192.0.2.2:5000"].map(addr);
+        let access_control = access_control(vec![export("/a", rule(member.ip().into(), true))]);
+        let admitted = access_control
+            .judge(&access_control.issue(roce(member)))
+            .await;
+        assert!(admitted.denial.is_none());
+        let peer_access = access_control.issue(roce(former));
+        *peer_access.held.lock() = Some((admitted, Some(Instant::now())));
+        assert!(access_control.judge(&peer_access).await.denial.is_some());
+    }
+}
