@@ -17,12 +17,12 @@ use crate::export::{ExportTable, FileId, RequestContext, ServedExport};
 
 /// Who has mounted what. Only DUMP reads it, so it need be neither complete nor lasting.
 #[derive(Default)]
-pub(crate) struct Mounts(Mutex<Counts>);
+pub(crate) struct MountService(Mutex<MountCounts>);
 
 /// How often each host has each path mounted.
-type Counts = BTreeMap<(IpAddr, Vec<u8>), u32>;
+type MountCounts = BTreeMap<(IpAddr, Vec<u8>), u32>;
 
-impl Mounts {
+impl MountService {
     pub(crate) async fn call(
         &self,
         request: &RequestContext<'_>,
@@ -88,7 +88,7 @@ impl Mounts {
         results.put(&List(entries.collect()));
     }
 
-    fn lock(&self) -> MutexGuard<'_, Counts> {
+    fn lock(&self) -> MutexGuard<'_, MountCounts> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

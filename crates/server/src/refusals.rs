@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 /// A log of refusals that takes at most [`LINES_MAX`] lines in each [`WINDOW`], none of them twice.
 /// No one host gets them all.
 #[derive(Default)]
-pub(crate) struct Refusals(Mutex<Window>);
+pub(crate) struct RefusalLog(Mutex<Window>);
 
-impl Refusals {
+impl RefusalLog {
     pub(crate) fn log(&self, client: IpAddr, why: impl Display) {
         let mut window = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let line = window.admit(Instant::now(), client, || {

@@ -15,7 +15,7 @@ use flitfs_xdr::{Decoder, Message};
 use crate::admission::{AccessControl, Admission, PeerAccess, Rejection, Rejections};
 use crate::export::{Account, CommonState, ExportTable, Protocol, RequestContext};
 use crate::metrics::Metrics;
-use crate::mount::Mounts;
+use crate::mount::MountService;
 use crate::policy::ManagedGroups;
 use crate::reply_cache::ConnectionId;
 use crate::state::State;
@@ -31,14 +31,14 @@ pub(crate) struct Nfs {
     groups: Option<ManagedGroups>,
     v3: V3,
     v4: V4,
-    mounts: Mounts,
+    mounts: MountService,
     rejections: Rejections,
     next_connection: AtomicU64,
 }
 
 /// What is known of one connection.
-pub(crate) struct Session {
-    connection: ConnectionId,
+pub(crate) struct ConnectionState {
+    id: ConnectionId,
     peer_access: Arc<PeerAccess>,
     /// Set if the connection is kept only to tell the client that it is refused.
     rejection: Option<Rejection>,
@@ -59,7 +59,7 @@ impl Nfs {
             v3: V3::new(),
             v4: V4::new(state.clone()),
             state,
-            mounts: Mounts::default(),
+            mounts: MountService::default(),
             rejections: Rejections::default(),
             next_connection: AtomicU64::new(0),
         }
@@ -91,18 +91,18 @@ impl Nfs {
 
     async fn serve(
         &self,
-        session: &Session,
+        connection: &ConnectionState,
         protocol: Protocol,
         call: Call<'_>,
         results: &mut Message,
     ) -> Result<(), Refusal> {
-        let (peer, procedure) = (&session.peer_access.peer, call.procedure);
+        let (peer, procedure) = (&connection.peer_access.peer, call.procedure);
         if procedure.number == NULL {
             return Ok(());
         }
-        let admission = match session.peer_access.admission() {
+        let admission = match connection.peer_access.admission() {
             Some(admission) if !admission.view.table.is_reopening(None) => admission,
-            _ => Box::pin(self.await_verdict(session, protocol, &call)).await,
+            _ => Box::pin(self.await_admission(connection, protocol, &call)).await,
         };
         // As with mountd, anybody may run `showmount -e`.
         let is_public = (protocol, procedure.number) == (Protocol::Mount, mount::Exports::NUMBER)
@@ -113,7 +113,7 @@ impl Nfs {
         }
         let groups = match (&self.groups, call.credential) {
             (Some(groups), Credential::Sys(claim)) => {
-                Some(Box::pin(self.paused(peer, groups.of(claim.uid))).await)
+                Some(Box::pin(self.with_leases_paused(peer, groups.of(claim.uid))).await)
             }
             _ => None,
         };
@@ -128,27 +128,23 @@ impl Nfs {
         match protocol {
             Protocol::Mount => Box::pin(self.mounts.call(&request, call, results)).await,
             Protocol::V4 => self.v4.call(&request, call, results).await,
-            Protocol::V3 => {
-                self.v3
-                    .call(&request, session.connection, call, results)
-                    .await
-            }
+            Protocol::V3 => self.v3.call(&request, connection.id, call, results).await,
         }
     }
 
     /// Judges the peer, and waits while a reload is opening the call's export again.
-    async fn await_verdict(
+    async fn await_admission(
         &self,
-        session: &Session,
+        connection: &ConnectionState,
         protocol: Protocol,
         call: &Call<'_>,
     ) -> Arc<Admission> {
-        let demand = self.demand(session, protocol, call.procedure, call.arguments.clone());
+        let demand = self.demand(connection, protocol, call.procedure, call.arguments.clone());
         let (peer_access, tag) = (
-            &session.peer_access,
+            &connection.peer_access,
             demand.account.map(|it| Account::from(it).export),
         );
-        let judging = async {
+        let admitting = async {
             let admission = self.access_control.judge(peer_access).await;
             // An NFS call that names no export, such as a lease renewal, waits for none.
             if tag.is_none() && protocol != Protocol::Mount {
@@ -158,11 +154,11 @@ impl Nfs {
                 .await_reopening(peer_access, admission, tag)
                 .await
         };
-        self.paused(&peer_access.peer, judging).await
+        self.with_leases_paused(&peer_access.peer, admitting).await
     }
 
     /// Runs `work`, which comes before a call can renew its lease. If it waits, so does the lease.
-    async fn paused<T>(&self, peer: &Peer, work: impl Future<Output = T>) -> T {
+    async fn with_leases_paused<T>(&self, peer: &Peer, work: impl Future<Output = T>) -> T {
         let (mut work, mut pause) = (pin!(work), None);
         poll_fn(|cx| {
             let outcome = work.as_mut().poll(cx);
@@ -184,17 +180,17 @@ impl Nfs {
 }
 
 impl Service for Nfs {
-    type Session = Session;
+    type Session = ConnectionState;
     type Handler = Protocol;
 
     fn programs(&self) -> &[Program<Protocol>] {
         &self.programs
     }
 
-    async fn admit(&self, peer: &Peer) -> Option<Session> {
+    async fn admit(&self, peer: &Peer) -> Option<ConnectionState> {
         let peer_access = self.access_control.issue(*peer);
         let admission = self
-            .paused(peer, self.access_control.judge(&peer_access))
+            .with_leases_paused(peer, self.access_control.judge(&peer_access))
             .await;
         let rejection = match (admission.denial, peer.transport) {
             (None, _) => None,
@@ -211,15 +207,15 @@ impl Service for Nfs {
                 return None;
             }
         };
-        Some(Session {
-            connection: ConnectionId(self.next_connection.fetch_add(1, Relaxed)),
+        Some(ConnectionState {
+            id: ConnectionId(self.next_connection.fetch_add(1, Relaxed)),
             peer_access,
             rejection,
         })
     }
 
-    async fn evicted(&self, session: &Session) {
-        match &session.rejection {
+    async fn evicted(&self, connection: &ConnectionState) {
+        match &connection.rejection {
             Some(rejection) => rejection.end().await,
             None => std::future::pending().await,
         }
@@ -227,52 +223,52 @@ impl Service for Nfs {
 
     async fn call(
         &self,
-        session: &Session,
+        connection: &ConnectionState,
         protocol: Protocol,
         call: Call<'_>,
         results: &mut Message,
     ) -> Result<(), Refusal> {
         let metrics = self.shared.metrics.as_ref();
         let timer = metrics.map(|metrics| metrics.start_call(call.procedure, results));
-        let outcome = self.serve(session, protocol, call, results).await;
+        let outcome = self.serve(connection, protocol, call, results).await;
         if let Some(timer) = timer {
             timer.finish(results, &outcome);
         }
         outcome
     }
 
-    fn unserved(&self, session: &Session, procedure: Procedure, refusal: Refusal) {
+    fn unserved(&self, connection: &ConnectionState, procedure: Procedure, refusal: Refusal) {
         if let Some(metrics) = &self.shared.metrics {
             let none = Message::default();
             metrics
                 .start_call(procedure, &none)
                 .finish(&none, &Err(refusal));
         }
-        let cure = match (refusal, procedure.program) {
+        let why = match (refusal, procedure.program) {
             (Refusal::ProgramMismatch { .. }, _) => {
                 "only NFSv4.2, 4.1 and 3 are served; mount as printed at start"
             }
             (_, flitfs_nfs::v3::PROGRAM | nfsacl::PROGRAM) => {
                 let advice = self
                     .access_control
-                    .with_table(&session.peer_access, |table| table.advice);
+                    .with_table(&connection.peer_access, |table| table.advice);
                 &format!("NFS over TCP is off; {}", advice.tcp_is_off)
             }
             _ => return,
         };
-        self.log_refusal(&session.peer_access.peer, procedure, cure);
+        self.log_refusal(&connection.peer_access.peer, procedure, why);
     }
 
     fn demand(
         &self,
-        session: &Session,
+        connection: &ConnectionState,
         protocol: Protocol,
         procedure: Procedure,
         arguments: Decoder<'_>,
     ) -> Demand {
         let account_of = |handle: &[u8]| {
             self.access_control
-                .with_table(&session.peer_access, |table| {
+                .with_table(&connection.peer_access, |table| {
                     Account::of(handle, table).into()
                 })
         };
@@ -295,9 +291,9 @@ impl Service for Nfs {
         Account::from(account).is_stuck(&self.table())
     }
 
-    fn pause(&self, session: &Session) -> Option<Box<dyn Send>> {
+    fn pause(&self, connection: &ConnectionState) -> Option<Box<dyn Send>> {
         Some(Box::new(
-            self.state.pause(session.peer_access.peer.addr.ip()),
+            self.state.pause(connection.peer_access.peer.addr.ip()),
         ))
     }
 

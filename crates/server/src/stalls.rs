@@ -13,13 +13,13 @@ use crate::metrics::Metrics;
 /// Tells which of a server's exports are stalled: a call has waited 5 seconds for their file system.
 #[derive(Default)]
 pub struct Stalls {
-    watched: Mutex<Vec<Watched>>,
+    watched: Mutex<Vec<WatchedExport>>,
     /// The final answer, once the server has shut down.
     unanswered: OnceLock<Vec<PathBuf>>,
 }
 
 /// A back end is watched for as long as calls can be on it, even if its export is withdrawn.
-struct Watched {
+struct WatchedExport {
     path: PathBuf,
     store: Weak<Store>,
     is_stalled: bool,
@@ -36,17 +36,17 @@ impl Stalls {
     /// Takes a last look, when the server has given up on the calls that still run.
     pub(crate) fn note_unanswered(&self) {
         self.unanswered
-            .get_or_init(|| self.paths_of(|it| it.has_waited(UNANSWERED)));
+            .get_or_init(|| self.paths_of(|it| it.has_waited(UNANSWERED_AFTER)));
     }
 
-    fn paths_of(&self, is_wanted: impl Fn(&&Watched) -> bool) -> Vec<PathBuf> {
+    fn paths_of(&self, is_wanted: impl Fn(&&WatchedExport) -> bool) -> Vec<PathBuf> {
         let watched = self.watched.lock();
         let wanted = watched.iter().filter(is_wanted);
         wanted.map(|it| it.path.clone()).collect()
     }
 
     pub(crate) fn watch(&self, path: &Path, store: &Arc<Store>) {
-        self.watched.lock().push(Watched {
+        self.watched.lock().push(WatchedExport {
             path: path.to_owned(),
             store: Arc::downgrade(store),
             is_stalled: false,
@@ -56,7 +56,7 @@ impl Stalls {
     pub(crate) async fn run(self: Arc<Self>, metrics: Option<Arc<Metrics>>) {
         loop {
             tokio::time::sleep(INTERVAL).await;
-            self.watched.lock().retain_mut(Watched::update);
+            self.watched.lock().retain_mut(WatchedExport::update);
             if let Some(metrics) = &metrics {
                 metrics.set_stalled_exports(self.paths().len());
             }
@@ -64,12 +64,12 @@ impl Stalls {
     }
 }
 
-impl Watched {
+impl WatchedExport {
     /// Logs any change, and returns whether the back end is still there.
     fn update(&mut self) -> bool {
-        let (is_stalled, path) = (self.has_waited(STALL), &self.path);
+        let (is_stalled, path) = (self.has_waited(STALLED_AFTER), &self.path);
         if is_stalled && !self.is_stalled {
-            warn!("{path:?} is stalled: a call has waited {STALL:?} for its file system");
+            warn!("{path:?} is stalled: a call has waited {STALLED_AFTER:?} for its file system");
         } else if self.is_stalled && !is_stalled {
             info!("{path:?} answers again");
         }
@@ -84,6 +84,6 @@ impl Watched {
 }
 
 const INTERVAL: Duration = Duration::from_secs(1);
-const STALL: Duration = Duration::from_secs(5);
+const STALLED_AFTER: Duration = Duration::from_secs(5);
 /// Less than a server that stops waits for a call, even as [`Store::stall`] rounds it down.
-const UNANSWERED: Duration = Duration::from_secs(2);
+const UNANSWERED_AFTER: Duration = Duration::from_secs(2);

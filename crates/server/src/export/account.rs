@@ -1,12 +1,12 @@
 //! Which calls share memory, credits and slots, and are put off together when they stall.
 
 use super::ExportTable;
-use super::handle::{self, Tag};
+use super::handle::{self, ExportTag};
 
 /// One volume of one export.
 #[derive(Clone, Copy)]
 pub(crate) struct Account {
-    pub(crate) export: Tag,
+    pub(crate) export: ExportTag,
     /// See [`Backend::bucket`](super::Backend::bucket).
     bucket: u8,
 }
@@ -19,7 +19,7 @@ impl Account {
         let file = table.position(export).zip(handle::id_of(handle));
         let bucket = file
             .map(|(position, id)| table.exports[position].store.fs.bucket(&&id))
-            .filter(|&bucket| bucket != 0 && table.handles(export).open(handle).is_ok())
+            .filter(|&bucket| bucket != 0 && table.signer(export).verify(handle).is_ok())
             .unwrap_or(0);
         Self { export, bucket }
     }
@@ -38,7 +38,7 @@ impl From<Account> for u64 {
 
 impl From<u64> for Account {
     fn from(number: u64) -> Self {
-        let (export, bucket) = ((number >> 8) as Tag, number as u8);
+        let (export, bucket) = ((number >> 8) as ExportTag, number as u8);
         Self { export, bucket }
     }
 }
@@ -53,7 +53,7 @@ mod tests {
     use crate::Server;
 
     #[test]
-    fn a_made_up_handle_opens_no_account() {
+    fn a_forged_handle_is_charged_to_the_top_volume() {
         let [dir, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let state = StateDir::open(dir.path(), Some(state.path()), true).unwrap();
         let fs = LocalFs::open(dir.path(), state).unwrap();
@@ -62,7 +62,7 @@ mod tests {
         let mut id = store.fs.root().as_bytes().to_vec();
         // This byte is part of the volume.
         id[8] ^= 1;
-        let handle = store.handles.seal(&FileId::new(&id).unwrap());
+        let handle = store.signer.sign(&FileId::new(&id).unwrap());
         let mut handle = handle.as_bytes().to_vec();
         assert_ne!(Account::of(&handle, &table).bucket, 0);
         *handle.last_mut().unwrap() ^= 1;

@@ -14,14 +14,21 @@ impl RequestContext<'_> {
         if !object.is_real() {
             return Ok(object.attributes);
         }
-        let at = self.at(object)?;
-        at.shown(at.fs.attributes(&at.cx(), at.node).await?).await
+        let context = self.file_context(object)?;
+        context
+            .map_attributes(
+                context
+                    .fs
+                    .attributes(&context.as_caller(), context.node)
+                    .await?,
+            )
+            .await
     }
 
     /// A number that the file with these attributes will not have again once it has changed.
     pub(crate) fn change_attribute(&self, id: &FileId, attributes: &Attributes) -> u64 {
-        let (generations, key) = (&self.shared.generations, self.change_key(id));
-        let from_ctime = || generations.of(key, attributes.ctime, Timestamp::now());
+        let (change_attributes, key) = (&self.shared.change_attributes, self.change_key(id));
+        let from_ctime = || change_attributes.get(key, attributes.ctime, Timestamp::now());
         attributes.change.unwrap_or_else(from_ctime)
     }
 
@@ -30,9 +37,12 @@ impl RequestContext<'_> {
         if !object.is_real() {
             return Ok(pseudo::ACCESS);
         }
-        let at = self.at(object)?;
-        let by_mode = at.judge(permission::granted).await?;
-        let by_fs = at.fs.access(&at.cx(), at.node).await?;
+        let context = self.file_context(object)?;
+        let by_mode = context.evaluate(permission::granted).await?;
+        let by_fs = context
+            .fs
+            .access(&context.as_caller(), context.node)
+            .await?;
         // Writing to a device, FIFO or socket happens on the client, and changes nothing here.
         let is_stored = matches!(
             object.attributes.file_type,
@@ -40,7 +50,7 @@ impl RequestContext<'_> {
         );
         Ok(Access {
             read: by_mode.read && by_fs.read,
-            write: by_mode.write && by_fs.write && (at.options.writable || !is_stored),
+            write: by_mode.write && by_fs.write && (context.options.writable || !is_stored),
             execute: by_mode.execute && by_fs.execute,
         })
     }
@@ -50,8 +60,11 @@ impl RequestContext<'_> {
         if !object.is_real() || kind == AclKind::Default && object.ensure_directory().is_err() {
             return Ok(PosixAcl::default());
         }
-        let at = self.at(object)?;
-        at.fs.posix_acl(&at.cx(), at.node, kind).await
+        let context = self.file_context(object)?;
+        context
+            .fs
+            .posix_acl(&context.as_caller(), context.node, kind)
+            .await
     }
 
     /// An empty `acl` removes the file's. An access ACL that says no more than a mode is set as a
@@ -62,8 +75,8 @@ impl RequestContext<'_> {
         kind: AclKind,
         acl: &PosixAcl,
     ) -> Result<()> {
-        let at = self.at(object)?;
-        at.ensure_writable()?;
+        let context = self.file_context(object)?;
+        context.ensure_writable()?;
         let (file, present) = (&object.attributes, self.posix_acl(object, kind).await?);
         // Linux's client sets the inherited ACL on each new file. Doing that would cost a flush,
         // and clear the set-group-ID bit if the caller is not in the file's group.
@@ -84,10 +97,12 @@ impl RequestContext<'_> {
             }
             _ => {}
         }
-        at.check(permission::change_acl).await?;
-        self.changing(
+        context.check(permission::change_acl).await?;
+        self.apply_change(
             &[object.id],
-            at.fs.set_posix_acl(&at.cx(), at.node, kind, acl),
+            context
+                .fs
+                .set_posix_acl(&context.as_caller(), context.node, kind, acl),
         )
         .await
     }
@@ -96,16 +111,16 @@ impl RequestContext<'_> {
         if !object.is_real() {
             return Ok(Usage::default());
         }
-        let at = self.at(object)?;
-        at.fs.usage(&at.cx(), at.node).await
+        let context = self.file_context(object)?;
+        context.fs.usage(&context.as_caller(), context.node).await
     }
 
     pub(crate) async fn limits(&self, object: &Object) -> Result<Limits> {
         if !object.is_real() {
             return Ok(Limits::default());
         }
-        let at = self.at(object)?;
-        at.fs.limits(&at.cx(), at.node).await
+        let context = self.file_context(object)?;
+        context.fs.limits(&context.as_caller(), context.node).await
     }
 
     pub(crate) async fn set_attributes(
@@ -113,8 +128,8 @@ impl RequestContext<'_> {
         object: &Object,
         changes: SetAttributes,
     ) -> Result<()> {
-        let at = self.at(object)?;
-        at.ensure_writable()?;
+        let context = self.file_context(object)?;
+        context.ensure_writable()?;
         let mut changes = validate(changes)?;
         if changes.size.is_some() {
             object.ensure_regular()?;
@@ -125,12 +140,14 @@ impl RequestContext<'_> {
         if changes == SetAttributes::default() {
             return Ok(());
         }
-        let changes = at
+        let changes = context
             .check(|caller, file| permission::set_attributes(caller, file, object.opened, changes))
             .await?;
-        self.changing(
+        self.apply_change(
             &[object.id],
-            at.fs.set_attributes(&at.cx(), at.node, &changes),
+            context
+                .fs
+                .set_attributes(&context.as_caller(), context.node, &changes),
         )
         .await
     }

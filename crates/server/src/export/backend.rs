@@ -14,7 +14,7 @@ use flitfs_fs::{
 };
 use flitfs_runtime::pin_in_place;
 
-use super::waits::{Counted, Waits};
+use super::wait_tracker::{TrackedCall, WaitTracker};
 
 /// Has the methods of [`FileSystem`]. None of them does anything before its future is polled.
 #[derive(Clone)]
@@ -23,7 +23,7 @@ pub(crate) struct Backend {
     volume_of: fn(&FileId) -> u64,
     top_volume: u64,
     /// For each [bucket](Self::bucket).
-    waits: Arc<[Waits]>,
+    trackers: Arc<[WaitTracker]>,
 }
 
 /// A [`FileSystem::Node`]. Only the back end that made it takes it.
@@ -38,21 +38,24 @@ impl Backend {
             volume_of: F::volume,
             top_volume: F::volume(&FileSystem::root(&*fs)),
             fs,
-            waits: no_waits(),
+            trackers: new_trackers(),
         }
     }
 
     /// The same file system, for work whose waits are no [stall](Self::stall) of any call.
-    pub(super) fn unwatched(&self) -> Self {
+    pub(super) fn untracked(&self) -> Self {
         Self {
-            waits: no_waits(),
+            trackers: new_trackers(),
             ..self.clone()
         }
     }
 
     /// For at least how long a call has been waiting, if any has since before the last look.
     pub(crate) fn stall(&self) -> Option<Duration> {
-        self.waits.iter().filter_map(Waits::oldest).max()
+        self.trackers
+            .iter()
+            .filter_map(WaitTracker::longest_wait)
+            .max()
     }
 
     /// The hash bucket of the [volume](FileSystem::volume) that `file` is on. The top directory's has
@@ -66,18 +69,18 @@ impl Backend {
         }
     }
 
-    /// See [`Waits::is_stuck`].
+    /// See [`WaitTracker::is_stuck`].
     pub(super) fn is_stuck(&self, bucket: u8) -> bool {
-        self.waits[usize::from(bucket)].is_stuck()
+        self.trackers[usize::from(bucket)].is_stuck()
     }
 
     /// Counts a call on an open file or a lock holder among those that may wait.
-    pub(super) fn counted<'a, T>(
+    pub(super) fn track<'a, T>(
         &'a self,
         file: &impl OnVolume,
         call: BoxFuture<'a, T>,
-    ) -> Counted<'a, T> {
-        self.waits[usize::from(self.bucket(file))].count(call)
+    ) -> TrackedCall<'a, T> {
+        self.trackers[usize::from(self.bucket(file))].track(call)
     }
 
     pub(crate) fn root(&self) -> FileId {
@@ -93,8 +96,8 @@ impl Backend {
     }
 }
 
-fn no_waits() -> Arc<[Waits]> {
-    (0..BUCKETS).map(|_| Waits::default()).collect()
+fn new_trackers() -> Arc<[WaitTracker]> {
+    (0..BUCKETS).map(|_| WaitTracker::default()).collect()
 }
 
 /// What a call names its file by.
@@ -209,9 +212,9 @@ macro_rules! methods {
 
         impl Backend {
             $(pub(crate) fn $name<'a>(&'a self, cx: &'a Context<'a>, $($parameter: $type),*)
-                -> Counted<'a, $result>
+                -> TrackedCall<'a, $result>
             {
-                self.counted(&first!($($parameter),*), self.fs.$name(cx, $($parameter),*))
+                self.track(&first!($($parameter),*), self.fs.$name(cx, $($parameter),*))
             })*
         }
     };
@@ -224,8 +227,8 @@ methods! {
     parent(dir: &'a Node) -> Result<Entry> = (dir.of::<F>());
     read_dir(dir: &'a Node, after: Cookie, listing: &'a mut Listing) -> Result<()>
         = (dir.of::<F>(), after, listing);
-    read(file: &'a Node, at: u64, len: usize) -> Result<Bytes> = (file.of::<F>(), at, len);
-    sendfile_source(file: &'a Node, at: u64, len: usize) -> Option<Arc<File>> = (file.of::<F>(), at, len);
+    read(file: &'a Node, offset: u64, len: usize) -> Result<Bytes> = (file.of::<F>(), offset, len);
+    sendfile_source(file: &'a Node, offset: u64, len: usize) -> Option<Arc<File>> = (file.of::<F>(), offset, len);
     read_link(link: &'a Node) -> Result<Vec<u8>> = (link.of::<F>());
     access(node: &'a Node) -> Result<Access> = (node.of::<F>());
     acl(node: &'a Node) -> Result<Option<Access>> = (node.of::<F>());
@@ -236,8 +239,8 @@ methods! {
     usage(node: &'a Node) -> Result<Usage> = (node.of::<F>());
     limits(node: &'a Node) -> Result<Limits> = (node.of::<F>());
     set_attributes(node: &'a Node, set: &'a SetAttributes) -> Result<()> = (node.of::<F>(), set);
-    write(file: &'a Node, at: u64, data: Bytes, stability: Stability) -> Result<usize>
-        = (file.of::<F>(), at, data, stability);
+    write(file: &'a Node, offset: u64, data: Bytes, stability: Stability) -> Result<usize>
+        = (file.of::<F>(), offset, data, stability);
     commit(file: &'a Node) -> Result<()> = (file.of::<F>());
     create(dir: &'a Node, name: Name<'a>, new: NewFile<'a>, set: &'a SetAttributes) -> Result<Entry>
         = (dir.of::<F>(), name, new, set);
@@ -254,9 +257,9 @@ methods! {
         = (file.of::<F>(), kind);
     test_lock(file: &'a Node, lock: Lock) -> Result<Option<Lock>> = (file.of::<F>(), lock);
     watch(file: &'a Node, on_break: OnBreak) -> Option<Watch> = (file.of::<F>(), on_break);
-    seek(file: &'a Node, at: u64, what: Seek) -> Result<Option<u64>> = (file.of::<F>(), at, what);
-    allocate(file: &'a Node, at: u64, len: u64) -> Result<()> = (file.of::<F>(), at, len);
-    deallocate(file: &'a Node, at: u64, len: u64) -> Result<()> = (file.of::<F>(), at, len);
+    seek(file: &'a Node, offset: u64, what: Seek) -> Result<Option<u64>> = (file.of::<F>(), offset, what);
+    allocate(file: &'a Node, offset: u64, len: u64) -> Result<()> = (file.of::<F>(), offset, len);
+    deallocate(file: &'a Node, offset: u64, len: u64) -> Result<()> = (file.of::<F>(), offset, len);
     copy(from: (&'a Node, u64), to: (&'a Node, u64), len: u64) -> Result<u64>
         = ((from.0.of::<F>(), from.1), (to.0.of::<F>(), to.1), len);
     clone_range(from: (&'a Node, u64), to: (&'a Node, u64), len: u64) -> Result<()>

@@ -15,7 +15,7 @@ use flitfs_fs::Timestamp;
 use foldhash::fast::FixedState;
 
 /// The changes under way in an export.
-pub(super) struct Changes {
+pub(super) struct ChangeTracker {
     /// Each holds how many changes ever began, above how many are running.
     counters: Box<[AtomicU64]>,
     /// Replies show which files share a counter, so a simulated run could not repeat otherwise.
@@ -26,11 +26,11 @@ pub(super) struct Changes {
 pub(crate) struct Change<'a> {
     counter: &'a AtomicU64,
     /// The counter just before this change began.
-    found: u64,
+    counter_before: u64,
     began: Timestamp,
 }
 
-impl Changes {
+impl ChangeTracker {
     pub(super) fn new() -> Self {
         Self {
             counters: (0..COUNTERS).map(|_| AtomicU64::new(0)).collect(),
@@ -42,7 +42,7 @@ impl Changes {
         let counter = &self.counters[self.hasher.hash_one(id) as usize % COUNTERS];
         Change {
             counter,
-            found: counter.fetch_add(BEGUN + RUNNING, SeqCst),
+            counter_before: counter.fetch_add(BEGUN + RUNNING, SeqCst),
             began: Timestamp::now(),
         }
     }
@@ -51,13 +51,13 @@ impl Changes {
 impl Change<'_> {
     /// Whether no other change was running when this one began.
     pub(crate) fn is_first(&self) -> bool {
-        self.found.is_multiple_of(BEGUN)
+        self.counter_before.is_multiple_of(BEGUN)
     }
 
     /// Whether this has been the only change so far, given the file's present `ctime`.
     pub(crate) fn is_alone(&self, ctime: Timestamp) -> bool {
         self.is_first()
-            && self.counter.load(SeqCst) == self.found.wrapping_add(BEGUN + RUNNING)
+            && self.counter.load(SeqCst) == self.counter_before.wrapping_add(BEGUN + RUNNING)
             && nanoseconds(ctime) <= nanoseconds(self.began) + TICK_NANOSECONDS
     }
 }
@@ -84,7 +84,7 @@ mod tests {
 
     #[test]
     fn changes_that_overlap_are_not_alone_and_later_ones_are() {
-        let (changes, id) = (Changes::new(), 1);
+        let (changes, id) = (ChangeTracker::new(), 1);
         let outer = changes.begin(id);
         assert!(outer.is_alone(outer.began));
         assert!(!changes.begin(id).is_alone(outer.began));
@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn a_late_ctime_may_be_another_process_at_work() {
-        let changes = Changes::new();
+        let changes = ChangeTracker::new();
         let change = changes.begin(1);
         let late = Timestamp {
             seconds: change.began.seconds + 1,

@@ -11,18 +11,18 @@ use flitfs_fs::{
     self as fs, Access, Attributes, BoxFuture, Context, Error, FileType, Name, Result,
 };
 
-use super::object::Body;
-use super::tree::Tree;
-use super::visit::{At, Visit};
+use super::context::{ExportContext, FileContext};
+use super::object::ObjectKind;
+use super::tree::ExportTree;
 use super::{Entry, FileId, Node, Object, Protocol, RequestContext};
 
 impl RequestContext<'_> {
     /// The top of NFSv4's name space.
     pub(crate) async fn root(&self) -> Result<Object> {
-        let top = self.root_path().inspect_err(|_| {
+        let top = self.v4_root_path().inspect_err(|_| {
             self.log_refusal("NFSv4 starts at the export with fsid=0, and that host has none");
         })?;
-        self.enter(self.view.table.tree.at(top).ok_or(Error::NotFound)?)
+        self.enter(self.view.table.tree.find(top).ok_or(Error::NotFound)?)
             .await
     }
 
@@ -36,31 +36,31 @@ impl RequestContext<'_> {
         let Some(position) = position.filter(|_| file.file_type == FileType::Directory) else {
             return Ok(file.fileid);
         };
-        let visit = self.visit(position, position)?;
-        if id.file == visit.fs.root() {
-            let path = &visit.export.paths[0];
-            return Ok(match self.root_path() == Ok(path) {
+        let context = self.export_context(position, position)?;
+        if id.file == context.fs.root() {
+            let path = &context.export.paths[0];
+            return Ok(match self.v4_root_path() == Ok(path) {
                 true => file.fileid,
-                false => stand_in(Tree::number(path)),
+                false => synthetic_fileid(ExportTree::number(path)),
             });
         }
-        let store = &visit.export.store;
-        let top_fsid = store.shown_fsid(store.top_fsid(&visit.cx()).await?);
-        if file.fsid == visit.layout.fsid.unwrap_or(top_fsid) {
+        let store = &context.export.store;
+        let top_fsid = store.client_fsid(store.top_fsid(&context.as_caller()).await?);
+        if file.fsid == context.own_options.fsid.unwrap_or(top_fsid) {
             return Ok(file.fileid);
         }
-        let (node, own) = visit.fs.resolve(&visit.cx(), &id.file).await?;
-        let parent = visit.fs.parent(&visit.cx(), &node).await?;
+        let (node, own) = context.fs.resolve(&context.as_caller(), &id.file).await?;
+        let parent = context.fs.parent(&context.as_caller(), &node).await?;
         Ok(match parent.attributes.fsid == own.fsid {
             true => file.fileid,
-            false => stand_in(own.fsid),
+            false => synthetic_fileid(own.fsid),
         })
     }
 
     /// What NFSv4 has above `path`, which is an export or a pseudo directory. NFSv3 has nothing.
-    pub(super) fn above<'a>(&'a self, path: &'a Path) -> BoxFuture<'a, Result<Option<Entry>>> {
+    pub(super) fn v4_parent<'a>(&'a self, path: &'a Path) -> BoxFuture<'a, Result<Option<Entry>>> {
         Box::pin(async move {
-            let top = self.root_path().ok();
+            let top = self.v4_root_path().ok();
             let top = top.filter(|_| self.protocol == Protocol::V4);
             let Some(way) = top.and_then(|top| path.parent()?.strip_prefix(top).ok()) else {
                 return Ok(None);
@@ -74,13 +74,13 @@ impl RequestContext<'_> {
         })
     }
 
-    pub(super) async fn top_of(&self, position: usize) -> Result<Object> {
-        let visit = self.visit(position, position)?;
-        self.resolve(visit.id(visit.fs.root())).await
+    pub(super) async fn export_root(&self, position: usize) -> Result<Object> {
+        let context = self.export_context(position, position)?;
+        self.resolve(context.id(context.fs.root())).await
     }
 
     /// Once any export has `fsid=0`, there is no pseudo file system above it.
-    fn root_path(&self) -> Result<&Path> {
+    fn v4_root_path(&self) -> Result<&Path> {
         let table = &self.view.table;
         let is_own = |&it: &usize| self.view.options(it).is_some_and(|it| it.fsid == Some(0));
         let served = table.roots.iter().copied().find(is_own);
@@ -95,7 +95,7 @@ impl RequestContext<'_> {
     }
 }
 
-impl At<'_> {
+impl FileContext<'_> {
     /// What the client gets for `name` in this directory. That is looked up with `cx`, unless a
     /// listing has `found` it already.
     pub(super) async fn child(
@@ -114,9 +114,9 @@ impl At<'_> {
             None => self.fs.lookup(cx, self.node, name).await?,
         };
         self.ensure_still_mounted(name, &found.id).await?;
-        let entry = self.shown_entry(found).await?;
+        let entry = self.map_entry(found).await?;
         let is_plain = entry.attributes.fsid == self.file.attributes.fsid
-            || self.layout.crosses_mounts && self.way().is_none();
+            || self.own_options.crosses_mounts && self.tree_number().is_none();
         if is_plain {
             return Ok(entry);
         }
@@ -124,31 +124,31 @@ impl At<'_> {
     }
 
     /// The number in the tree of this directory, if it leads to another export.
-    pub(super) fn way(&self) -> Option<u64> {
-        let ways = &self.request.view.table.nests[self.position].ways;
-        ways.get(&self.file.id.file).copied()
+    pub(super) fn tree_number(&self) -> Option<u64> {
+        let ancestors = &self.request.view.table.inner_exports[self.position].ancestors;
+        ancestors.get(&self.file.id.file).copied()
     }
 
     /// What the client gets for `name`, which is the file `id` on another file system.
     async fn cross(&self, name: Name<'_>, id: FileId) -> Result<Entry> {
         let (request, table) = (self.request, &self.request.view.table);
-        let crosses = self.layout.crosses_mounts;
-        let found = self.fs.resolve(&self.cx(), &id.file).await?;
+        let crosses = self.own_options.crosses_mounts;
+        let found = self.fs.resolve(&self.as_caller(), &id.file).await?;
         if self.fs.mount(&found.0) != self.fs.mount(self.node)
-            && let Some(branch) = self
-                .way()
+            && let Some(path_node) = self
+                .tree_number()
                 .and_then(|way| table.tree.child(way, name.as_bytes()))
         {
             let is_v4 = request.protocol == Protocol::V4;
-            let enters = match branch.export.and_then(|it| request.view.options(it)) {
+            let enters = match path_node.export.and_then(|it| request.view.options(it)) {
                 Some(inner) => is_v4 || crosses || inner.nohide,
-                None => is_v4 && !crosses && request.view.leads_anywhere(branch.number),
+                None => is_v4 && !crosses && request.view.leads_to_export(path_node.number),
             };
             if enters {
-                return Ok(request.enter(branch).await?.entry());
+                return Ok(request.enter(path_node).await?.entry());
             }
         }
-        match self.admit(id, found, Access::default()).await {
+        match self.make_object(id, found, Access::default()).await {
             // A single file is mounted there.
             Err(Error::Stale) => Err(Error::AccessDenied),
             object => Ok(object?.entry()),
@@ -156,53 +156,56 @@ impl At<'_> {
     }
 }
 
-impl Visit<'_> {
+impl ExportContext<'_> {
     /// Makes an object of a node of this export's back end, as far as the export reaches.
-    pub(super) async fn admit(
+    pub(super) async fn make_object(
         &self,
         id: FileId,
         (node, attributes): (Node, Attributes),
         opened: Access,
     ) -> Result<Object> {
         let (view, export) = (self.request.view, self.position);
-        let ruler = match self.fs.mount(&node) {
+        let governing_export = match self.fs.mount(&node) {
             0 => export,
-            _ if !self.layout.crosses_mounts => {
-                return Box::pin(self.cover(id, &node, &attributes)).await;
+            _ if !self.own_options.crosses_mounts => {
+                return Box::pin(self.covered_dir(id, &node, &attributes)).await;
             }
             // The handle is from before that mount became an export.
-            mount => (view.table.nests[export].mounts.get(&mount).copied())
+            mount => (view.table.inner_exports[export].mounts.get(&mount).copied())
                 .filter(|&inner| view.options(inner).is_some())
                 .unwrap_or(export),
         };
         let object = Object {
             id,
-            attributes: self.shown(attributes).await?,
-            body: Body::Real {
+            attributes: self.map_attributes(attributes).await?,
+            kind: ObjectKind::Real {
                 node,
                 export,
-                ruler,
+                governing_export,
             },
             opened,
         };
         if view.has_exclusions() {
-            Box::pin(self.request.at(&object)?.check_not_excluded()).await?;
+            Box::pin(self.request.file_context(&object)?.check_not_excluded()).await?;
         }
-        if view.options(ruler).is_some_and(|it| it.checks_subtree) {
-            Box::pin(self.request.at(&object)?.check_subtree()).await?;
+        if view
+            .options(governing_export)
+            .is_some_and(|it| it.checks_subtree)
+        {
+            Box::pin(self.request.file_context(&object)?.check_subtree()).await?;
         }
         Ok(object)
     }
 
     /// Stands in for the top of a mount that is not exported. Nothing further inside exists.
-    async fn cover(&self, id: FileId, node: &Node, hidden: &Attributes) -> Result<Object> {
+    async fn covered_dir(&self, id: FileId, node: &Node, hidden: &Attributes) -> Result<Object> {
         if hidden.file_type != FileType::Directory {
             return Err(Error::Stale);
         }
-        let parent = self.fs.parent(&self.cx(), node).await?;
+        let parent = self.fs.parent(&self.as_caller(), node).await?;
         if self
             .fs
-            .mount(&self.fs.resolve(&self.cx(), &parent.id).await?.0)
+            .mount(&self.fs.resolve(&self.as_caller(), &parent.id).await?.0)
             != 0
         {
             return Err(Error::Stale);
@@ -210,13 +213,18 @@ impl Visit<'_> {
         let Entry {
             id: parent,
             attributes,
-        } = self.shown_entry(parent).await?;
-        let (body, fileid) = (Body::Covered { parent }, stand_in(hidden.fsid));
-        Ok(self.request.made_up(id, body, attributes.fsid, fileid))
+        } = self.map_entry(parent).await?;
+        let (kind, fileid) = (
+            ObjectKind::Covered { parent },
+            synthetic_fileid(hidden.fsid),
+        );
+        Ok(self
+            .request
+            .synthetic_dir(id, kind, attributes.fsid, fileid))
     }
 }
 
 /// A fileid within 32 bits, for programs that hold no more, and above most real numbers.
-fn stand_in(seed: u64) -> u64 {
+fn synthetic_fileid(seed: u64) -> u64 {
     u64::from(seed as u32 | 1 << 31)
 }

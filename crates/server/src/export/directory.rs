@@ -4,26 +4,33 @@ use flitfs_fs::{
     Cookie, DirEntry, Error, FileType, Listing, Name, NameError, NewFile, Result, SetAttributes,
 };
 
-use super::visit::At;
+use super::context::FileContext;
 use super::{Entry, Object, RequestContext, attributes, permission};
 
 impl RequestContext<'_> {
     /// Finds `name`, which may be `.` or `..`.
     pub(crate) async fn lookup(&self, dir: &Object, name: &[u8]) -> Result<Entry> {
         dir.ensure_directory()?;
-        let at = self.searchable(dir).await?;
-        match (Name::new(name), at) {
-            (Ok(name), Some(at)) => at.child(&at.cx(), name, None).await,
-            (Ok(name), None) => Box::pin(self.made_up_child(dir, name)).await,
+        let context = self.searchable(dir).await?;
+        match (Name::new(name), context) {
+            (Ok(name), Some(context)) => context.child(&context.as_caller(), name, None).await,
+            (Ok(name), None) => Box::pin(self.synthetic_child(dir, name)).await,
             (Err(NameError::Dot), _) => Ok(dir.entry()),
-            (Err(NameError::DotDot), Some(at)) if dir.id.file == at.fs.root() => Ok(self
-                .above(&at.export.paths[0])
+            (Err(NameError::DotDot), Some(context)) if dir.id.file == context.fs.root() => Ok(self
+                .v4_parent(&context.export.paths[0])
                 .await?
                 .unwrap_or(dir.entry())),
-            (Err(NameError::DotDot), Some(at)) => {
-                at.shown_entry(at.fs.parent(&at.cx(), at.node).await?).await
+            (Err(NameError::DotDot), Some(context)) => {
+                context
+                    .map_entry(
+                        context
+                            .fs
+                            .parent(&context.as_caller(), context.node)
+                            .await?,
+                    )
+                    .await
             }
-            (Err(NameError::DotDot), None) => Box::pin(self.made_up_parent(dir)).await,
+            (Err(NameError::DotDot), None) => Box::pin(self.synthetic_parent(dir)).await,
             (Err(error), _) => Err(bad_name(error)),
         }
     }
@@ -31,19 +38,23 @@ impl RequestContext<'_> {
     /// Like [`Self::lookup`], for an entry of a listing of `dir`, which may have the answer.
     pub(crate) async fn lookup_listed(&self, dir: &Object, entry: &DirEntry<'_>) -> Result<Entry> {
         match self.searchable(dir).await? {
-            Some(at) => at.child(&at.cx(), entry.name, entry.file).await,
-            None => Box::pin(self.made_up_child(dir, entry.name)).await,
+            Some(context) => {
+                context
+                    .child(&context.as_caller(), entry.name, entry.file)
+                    .await
+            }
+            None => Box::pin(self.synthetic_child(dir, entry.name)).await,
         }
     }
 
     /// Checks that the caller may look names up in `dir`. `None` if the server makes it up.
-    async fn searchable<'a>(&'a self, dir: &'a Object) -> Result<Option<At<'a>>> {
+    async fn searchable<'a>(&'a self, dir: &'a Object) -> Result<Option<FileContext<'a>>> {
         if !dir.is_real() {
             return Ok(None);
         }
-        let at = self.at(dir)?;
-        at.check(permission::search).await?;
-        Ok(Some(at))
+        let context = self.file_context(dir)?;
+        context.check(permission::search).await?;
+        Ok(Some(context))
     }
 
     /// Checks that the caller may list `dir`, and tells whether they may also look its names up.
@@ -52,9 +63,9 @@ impl RequestContext<'_> {
         if !dir.is_real() {
             return Ok(true);
         }
-        let at = self.at(dir)?;
-        at.check(permission::list).await?;
-        Ok(at.judge(permission::search).await?.is_ok())
+        let context = self.file_context(dir)?;
+        context.check(permission::list).await?;
+        Ok(context.evaluate(permission::search).await?.is_ok())
     }
 
     /// Adds the entries that follow `after` to `listing`, until that is full.
@@ -66,11 +77,14 @@ impl RequestContext<'_> {
     ) -> Result<()> {
         self.open_directory(dir).await?;
         if !dir.is_real() {
-            self.list_made_up(dir, after, listing);
+            self.list_synthetic(dir, after, listing);
             return Ok(());
         }
-        let at = self.at(dir)?;
-        at.fs.read_dir(&at.cx(), at.node, after, listing).await
+        let context = self.file_context(dir)?;
+        context
+            .fs
+            .read_dir(&context.as_caller(), context.node, after, listing)
+            .await
     }
 
     pub(crate) async fn create(
@@ -80,63 +94,72 @@ impl RequestContext<'_> {
         new: NewFile<'_>,
         attributes: SetAttributes,
     ) -> Result<Entry> {
-        let at = self.at(dir)?;
-        at.ensure_writable()?;
+        let context = self.file_context(dir)?;
+        context.ensure_writable()?;
         // As on a local disk, a name that is taken is reported ahead of a missing permission.
-        let allowed = at.judge(permission::change_entries).await?.is_ok()
-            && at.export.store.may_create(at.caller().uid);
+        let allowed = context.evaluate(permission::change_entries).await?.is_ok()
+            && context.export.store.may_create(context.caller().uid);
         if !allowed && self.lookup(dir, name).await.is_ok() {
             return Err(Error::Exists);
         }
-        at.ensure_may_change().await?;
-        at.ensure_may_make(new)?;
-        let attributes = at.first_attributes(new, attributes)?;
+        context.ensure_may_change().await?;
+        context.ensure_may_create(new)?;
+        let attributes = context.initial_attributes(new, attributes)?;
         let name = new_name(name)?;
-        at.ensure_may_add(name).await?;
+        context.ensure_may_add(name).await?;
         // This may have to ask the back end, which must not fail the call once the file is made.
-        let fsids = at.fsid_map().await?;
+        let fsids = context.fsid_map().await?;
         let made = self
-            .changing(
+            .apply_change(
                 &[dir.id],
-                at.fs.create(&at.cx(), at.node, name, new, &attributes),
+                context
+                    .fs
+                    .create(&context.as_caller(), context.node, name, new, &attributes),
             )
             .await?;
         Ok(Entry {
-            id: at.id(made.id),
+            id: context.id(made.id),
             attributes: fsids.apply(made.attributes),
         })
     }
 
     pub(crate) async fn link(&self, file: &Object, dir: &Object, name: &[u8]) -> Result<()> {
-        self.at(dir)?.ensure_may_change().await?;
+        self.file_context(dir)?.ensure_may_change().await?;
         if file.ensure_directory().is_ok() {
             return Err(Error::IsDirectory);
         }
-        let ([from, to], name) = (self.at_both([file, dir])?, new_name(name)?);
+        let ([from, to], name) = (self.file_contexts([file, dir])?, new_name(name)?);
         to.ensure_may_add(name).await?;
-        self.changing(
+        self.apply_change(
             &[dir.id, file.id],
-            to.fs.link(&to.cx(), from.node, to.node, name),
+            to.fs.link(&to.as_caller(), from.node, to.node, name),
         )
         .await
     }
 
     pub(crate) async fn remove_file(&self, dir: &Object, name: &[u8]) -> Result<()> {
-        let at = self.at(dir)?;
-        let (name, file) = at.removable(name).await?;
+        let context = self.file_context(dir)?;
+        let (name, file) = context.removable(name).await?;
         let file = file.ok_or(Error::NotFound)?;
-        self.changing(
+        self.apply_change(
             &[dir.id, file.id],
-            at.fs.remove_file(&at.cx(), at.node, name),
+            context
+                .fs
+                .remove_file(&context.as_caller(), context.node, name),
         )
         .await
     }
 
     pub(crate) async fn remove_dir(&self, dir: &Object, name: &[u8]) -> Result<()> {
-        let at = self.at(dir)?;
-        let (name, _) = at.removable(name).await?;
-        self.changing(&[dir.id], at.fs.remove_dir(&at.cx(), at.node, name))
-            .await
+        let context = self.file_context(dir)?;
+        let (name, _) = context.removable(name).await?;
+        self.apply_change(
+            &[dir.id],
+            context
+                .fs
+                .remove_dir(&context.as_caller(), context.node, name),
+        )
+        .await
     }
 
     pub(crate) async fn rename(
@@ -146,13 +169,15 @@ impl RequestContext<'_> {
         to_dir: &Object,
         to: &[u8],
     ) -> Result<()> {
-        let [source, target] = self.at_both([from_dir, to_dir])?;
+        let [source, target] = self.file_contexts([from_dir, to_dir])?;
         let (from, moved) = source.removable(from).await?;
         let (to, replaced) = target.removable(to).await?;
         let moved = moved.ok_or(Error::NotFound)?;
         if from_dir.id != to_dir.id && moved.attributes.file_type == FileType::Directory {
             let moved = self.resolve(moved.id).await?;
-            self.at(&moved)?.check(permission::reparent).await?;
+            self.file_context(&moved)?
+                .check(permission::reparent)
+                .await?;
         }
         let files: &[_] = match replaced {
             // Renaming one hard link to another does nothing.
@@ -160,24 +185,24 @@ impl RequestContext<'_> {
             Some(replaced) => &[from_dir.id, to_dir.id, moved.id, replaced.id],
             None => &[from_dir.id, to_dir.id, moved.id],
         };
-        self.changing(
+        self.apply_change(
             files,
-            (source.fs).rename(&source.cx(), source.node, from, target.node, to),
+            (source.fs).rename(&source.as_caller(), source.node, from, target.node, to),
         )
         .await
     }
 }
 
 /// The checks on a directory that is to change.
-impl At<'_> {
+impl FileContext<'_> {
     /// Finds what is called `name`, if anything is, and checks that the caller may take it out.
     async fn removable<'n>(&self, name: &'n [u8]) -> Result<(Name<'n>, Option<Entry>)> {
         self.ensure_may_change().await?;
         let name = Name::new(name).map_err(bad_name)?;
         self.ensure_may_move(name).await?;
-        let file = match self.fs.lookup(&self.cx(), self.node, name).await {
+        let file = match self.fs.lookup(&self.as_caller(), self.node, name).await {
             Err(Error::NotFound) => return Ok((name, None)),
-            file => self.shown_entry(file?).await?,
+            file => self.map_entry(file?).await?,
         };
         self.check(|caller, dir| permission::unlink(caller, dir, &file.attributes))
             .await?;
@@ -190,7 +215,7 @@ impl At<'_> {
         self.check(permission::change_entries).await
     }
 
-    fn ensure_may_make(&self, new: NewFile) -> Result<()> {
+    fn ensure_may_create(&self, new: NewFile) -> Result<()> {
         let uid = self.caller().uid;
         if !self.export.store.may_create(uid) {
             self.log_refusal(
@@ -201,7 +226,7 @@ impl At<'_> {
         }
         match new {
             NewFile::BlockDevice(_) | NewFile::CharDevice(_) => {
-                self.enforce(permission::make_device(&self.caller()))
+                self.explain_denial(permission::make_device(&self.caller()))
             }
             NewFile::Symlink(target) if target.len() > TARGET_BYTES_MAX => Err(Error::NameTooLong),
             NewFile::Symlink(target) if target.is_empty() || target.contains(&0) => {
@@ -212,7 +237,7 @@ impl At<'_> {
     }
 
     /// Drops what the caller may not choose for a new file, or what makes no sense for its type.
-    fn first_attributes(&self, new: NewFile, asked: SetAttributes) -> Result<SetAttributes> {
+    fn initial_attributes(&self, new: NewFile, asked: SetAttributes) -> Result<SetAttributes> {
         let mut first = attributes::validate(asked)?;
         if self.caller().uid != 0 {
             (first.uid, first.gid) = (None, None);

@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 
 use flitfs_fs::{Error, FileId, Name, Result};
 
+use super::context::{ExportContext, FileContext};
 use super::subtree::PathTest;
-use super::visit::{At, Visit};
 use super::{Entry, Protocol};
 
-impl At<'_> {
+impl FileContext<'_> {
     /// Refuses a file that lies in such a directory.
     pub(super) async fn check_not_excluded(&self) -> Result<()> {
         let first = self.excluded().next();
@@ -23,7 +23,7 @@ impl At<'_> {
         if self.any_path(PathTest::NotExcluded).await? {
             return Ok(());
         }
-        let paths = self.fs.paths(&self.cx(), self.node).await?;
+        let paths = self.fs.paths(&self.as_caller(), self.node).await?;
         let holds = |dir: &&Path| paths.iter().any(|path| path.starts_with(dir));
         Err(self.refuse(self.excluded().find(holds).unwrap_or(first)))
     }
@@ -37,11 +37,11 @@ impl At<'_> {
             return Ok(None);
         };
         let (request, view) = (self.request, self.request.view);
-        match view.table.tree.at(&self.export.paths[0].join(path)) {
-            Some(branch)
-                if request.protocol == Protocol::V4 && view.leads_anywhere(branch.number) =>
+        match view.table.tree.find(&self.export.paths[0].join(path)) {
+            Some(path_node)
+                if request.protocol == Protocol::V4 && view.leads_to_export(path_node.number) =>
             {
-                Ok(Some(request.enter(branch).await?.entry()))
+                Ok(Some(request.enter(path_node).await?.entry()))
             }
             _ => Err(self.refuse(path)),
         }
@@ -51,10 +51,12 @@ impl At<'_> {
     /// leave it out, but clients look it up again as soon as their handles on the disk go stale.
     pub(super) async fn ensure_still_mounted(&self, name: Name<'_>, child: &FileId) -> Result<()> {
         let table = &self.request.view.table;
-        if let Some(way) = self.way()
-            && let Some(branch) = table.tree.child(way, name.as_bytes())
-            && table.mount_points.contains(&branch.path)
-            && self.fs.mount(&self.fs.resolve(&self.cx(), child).await?.0)
+        if let Some(way) = self.tree_number()
+            && let Some(path_node) = table.tree.child(way, name.as_bytes())
+            && table.mount_points.contains(&path_node.path)
+            && self
+                .fs
+                .mount(&self.fs.resolve(&self.as_caller(), child).await?.0)
                 == self.fs.mount(self.node)
         {
             return Err(Error::TryLater);
@@ -88,7 +90,7 @@ impl At<'_> {
         if !self.excluded().flatten().any(|step| step == name) {
             return Ok(None);
         }
-        let dirs = self.fs.paths(&self.cx(), self.node).await?;
+        let dirs = self.fs.paths(&self.as_caller(), self.node).await?;
         let children: Vec<PathBuf> = dirs.iter().map(|dir| dir.join(name)).collect();
         Ok(self
             .excluded()
@@ -96,7 +98,7 @@ impl At<'_> {
     }
 }
 
-impl Visit<'_> {
+impl ExportContext<'_> {
     /// The directories inside this export that are left out for the client, from its top.
     pub(super) fn excluded(&self) -> impl Iterator<Item = &Path> {
         let view = self.request.view;
@@ -108,7 +110,7 @@ impl Visit<'_> {
 
     fn refuse(&self, excluded: &Path) -> Error {
         let path = self.export.paths[0].join(excluded);
-        let why = if self.request.view.is_unplaced(&path) {
+        let why = if self.request.view.is_unresolved(&path) {
             "is an export that cannot be looked up from the one around it for now"
         } else if self.request.view.undecided_paths().any(|it| it == path) {
             "depends on the name or a netgroup of that host, which cannot be looked up"

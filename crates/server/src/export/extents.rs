@@ -7,22 +7,35 @@ use super::{OFFSET_MAX, Object, RequestContext};
 impl RequestContext<'_> {
     /// Where the next data or hole starts; `None` if there is none, as from the end of the file on.
     pub(crate) async fn seek(&self, file: &Object, offset: u64, what: Seek) -> Result<Option<u64>> {
-        let at = self.readable(file).await?;
-        at.fs.seek(&at.cx(), at.node, offset, what).await
+        let context = self.readable(file).await?;
+        context
+            .fs
+            .seek(&context.as_caller(), context.node, offset, what)
+            .await
     }
 
     pub(crate) async fn allocate(&self, file: &Object, offset: u64, len: u64) -> Result<()> {
-        let at = self.writable(file).await?;
+        let context = self.writable(file).await?;
         ensure_extent(offset, len)?;
-        self.changing(&[file.id], at.fs.allocate(&at.cx(), at.node, offset, len))
-            .await
+        self.apply_change(
+            &[file.id],
+            context
+                .fs
+                .allocate(&context.as_caller(), context.node, offset, len),
+        )
+        .await
     }
 
     pub(crate) async fn deallocate(&self, file: &Object, offset: u64, len: u64) -> Result<()> {
-        let at = self.writable(file).await?;
+        let context = self.writable(file).await?;
         ensure_extent(offset, len)?;
-        self.changing(&[file.id], at.fs.deallocate(&at.cx(), at.node, offset, len))
-            .await
+        self.apply_change(
+            &[file.id],
+            context
+                .fs
+                .deallocate(&context.as_caller(), context.node, offset, len),
+        )
+        .await
     }
 
     /// Copies up to `len` bytes, or with 0 up to the end, to stable storage. Returns the count and
@@ -36,14 +49,17 @@ impl RequestContext<'_> {
         len: u64,
     ) -> Result<(u64, [u8; 8])> {
         let len = self.copyable(from, from_offset, to, to_offset, len).await?;
-        let [origin, at] = self.at_both([from, to])?;
-        let (source, target) = ((origin.node, from_offset), (at.node, to_offset));
-        let verifier = at.write_verifier();
+        let [from_context, context] = self.file_contexts([from, to])?;
+        let (source, target) = ((from_context.node, from_offset), (context.node, to_offset));
+        let verifier = context.write_verifier();
         let count = match len.min(COPY_BYTES_MAX) {
             0 => 0,
             len => {
-                self.changing(&[to.id], at.fs.copy(&at.cx(), source, target, len))
-                    .await?
+                self.apply_change(
+                    &[to.id],
+                    context.fs.copy(&context.as_caller(), source, target, len),
+                )
+                .await?
             }
         };
         Ok((count, verifier))
@@ -59,10 +75,15 @@ impl RequestContext<'_> {
         len: u64,
     ) -> Result<()> {
         let len = self.copyable(from, from_offset, to, to_offset, len).await?;
-        let [origin, at] = self.at_both([from, to])?;
-        let (source, target) = ((origin.node, from_offset), (at.node, to_offset));
-        self.changing(&[to.id], at.fs.clone_range(&at.cx(), source, target, len))
-            .await
+        let [from_context, context] = self.file_contexts([from, to])?;
+        let (source, target) = ((from_context.node, from_offset), (context.node, to_offset));
+        self.apply_change(
+            &[to.id],
+            context
+                .fs
+                .clone_range(&context.as_caller(), source, target, len),
+        )
+        .await
     }
 
     /// Checks a copy or clone (RFC 7862 §15.2.3, §15.13.3), and returns its real length.

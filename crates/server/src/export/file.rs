@@ -6,7 +6,7 @@ use flitfs_rpc::PAYLOAD_BYTES_MAX;
 
 use flitfs_xdr::{Bulk, FileRange};
 
-use super::visit::At;
+use super::context::FileContext;
 use super::{OFFSET_MAX, Object, RequestContext, permission};
 use crate::metrics::Event;
 
@@ -20,19 +20,22 @@ impl RequestContext<'_> {
         count: u32,
         takes_files: bool,
     ) -> Result<(Bulk, bool)> {
-        let at = self.readable(file).await?;
+        let context = self.readable(file).await?;
         let left = file.attributes.size.saturating_sub(offset);
         let len = (left.min(count.into()) as usize).min(PAYLOAD_BYTES_MAX);
         let reaches_end = len as u64 == left;
         if takes_files
             && len >= SENDFILE_BYTES_MIN
-            && let Some(file) = at.fs.sendfile_source(&at.cx(), at.node, offset, len).await
+            && let Some(file) = context
+                .fs
+                .sendfile_source(&context.as_caller(), context.node, offset, len)
+                .await
         {
             self.shared.count(Event::ReadCacheHit);
             return Ok((Bulk::File(FileRange { file, offset, len }), reaches_end));
         }
-        let cx = at.cx();
-        let mut read = at.fs.read(&cx, at.node, offset, len);
+        let cx = context.as_caller();
+        let mut read = context.fs.read(&cx, context.node, offset, len);
         let mut data = (&mut read).await?;
         self.shared.count(if read.has_waited() {
             Event::ReadCacheMiss
@@ -48,8 +51,11 @@ impl RequestContext<'_> {
         if link.attributes.file_type != FileType::Symlink {
             return Err(Error::Invalid);
         }
-        let at = self.at(link)?;
-        at.fs.read_link(&at.cx(), at.node).await
+        let context = self.file_context(link)?;
+        context
+            .fs
+            .read_link(&context.as_caller(), context.node)
+            .await
     }
 
     /// Returns the count written, and the verifier that a commit must repeat for them to be safe.
@@ -60,53 +66,56 @@ impl RequestContext<'_> {
         data: Bytes,
         stability: Stability,
     ) -> Result<(usize, [u8; 8])> {
-        let at = self.writable(file).await?;
+        let context = self.writable(file).await?;
         if offset.saturating_add(data.len() as u64) > OFFSET_MAX {
             return Err(Error::TooLarge);
         }
         // Taken first: a loss during the write must not pass for one before it.
-        let verifier = at.write_verifier();
-        let stability = match at.options.is_async {
+        let verifier = context.write_verifier();
+        let stability = match context.options.is_async {
             true => Stability::Unstable,
             false => stability,
         };
-        let cx = at.cx();
-        let write = at.fs.write(&cx, at.node, offset, data, stability);
-        Ok((self.changing(&[file.id], write).await?, verifier))
+        let cx = context.as_caller();
+        let write = context.fs.write(&cx, context.node, offset, data, stability);
+        Ok((self.apply_change(&[file.id], write).await?, verifier))
     }
 
     /// Returns the verifier of the writes that are now safe.
     pub(crate) async fn commit(&self, file: &Object) -> Result<[u8; 8]> {
-        let at = self.writable(file).await?;
-        if !at.options.is_async {
-            at.fs.commit(&at.cx(), at.node).await?;
+        let context = self.writable(file).await?;
+        if !context.options.is_async {
+            context
+                .fs
+                .commit(&context.as_caller(), context.node)
+                .await?;
         }
-        Ok(at.write_verifier())
+        Ok(context.write_verifier())
     }
 
     /// Visits a file whose contents the caller may read.
-    pub(super) async fn readable<'a>(&'a self, file: &'a Object) -> Result<At<'a>> {
+    pub(super) async fn readable<'a>(&'a self, file: &'a Object) -> Result<FileContext<'a>> {
         file.ensure_regular()?;
-        let at = self.at(file)?;
+        let context = self.file_context(file)?;
         if !file.opened.read {
-            at.check(permission::read).await?;
+            context.check(permission::read).await?;
         }
-        Ok(at)
+        Ok(context)
     }
 
     /// Visits a file whose contents the caller may change.
-    pub(super) async fn writable<'a>(&'a self, file: &'a Object) -> Result<At<'a>> {
-        let at = self.at(file)?;
-        at.ensure_writable()?;
+    pub(super) async fn writable<'a>(&'a self, file: &'a Object) -> Result<FileContext<'a>> {
+        let context = self.file_context(file)?;
+        context.ensure_writable()?;
         file.ensure_regular()?;
         if !file.opened.write {
-            at.check(permission::write).await?;
+            context.check(permission::write).await?;
         }
-        Ok(at)
+        Ok(context)
     }
 }
 
-impl At<'_> {
+impl FileContext<'_> {
     pub(super) fn write_verifier(&self) -> [u8; 8] {
         let boot = self.export.store.boot;
         boot.wrapping_add(self.fs.write_epoch()).to_be_bytes()

@@ -18,19 +18,19 @@ use flitfs_nfs::v3::Handle;
 use siphasher::sip128::{Hasher128, SipHasher24};
 
 /// Makes and checks the handles of one export.
-pub(super) struct Handles {
+pub(super) struct HandleSigner {
     /// Keyed, and fed with the root id.
     hasher: SipHasher24,
     header: [u8; HEADER_BYTES],
 }
 
 /// The field that tells the handles of a server's exports apart.
-pub(super) type Tag = u32;
+pub(super) type ExportTag = u32;
 
 /// Which export `handle` claims to be of.
-pub(super) fn tag_of(handle: &[u8]) -> Tag {
+pub(super) fn tag_of(handle: &[u8]) -> ExportTag {
     match *handle {
-        [_, a, b, c, d, ..] => Tag::from_be_bytes([a, b, c, d]),
+        [_, a, b, c, d, ..] => ExportTag::from_be_bytes([a, b, c, d]),
         _ => 0,
     }
 }
@@ -53,7 +53,7 @@ pub(crate) enum HandleError {
     Refused(Error),
 }
 
-impl Handles {
+impl HandleSigner {
     pub(super) fn new(key: [u8; 16], root: &FileId) -> Self {
         let mut hasher = SipHasher24::new_with_key(&key);
         hasher.write(&[root.as_bytes().len() as u8]);
@@ -65,11 +65,11 @@ impl Handles {
         }
     }
 
-    pub(super) fn tag(&self) -> Tag {
+    pub(super) fn tag(&self) -> ExportTag {
         tag_of(&self.header)
     }
 
-    pub(super) fn seal(&self, id: &FileId) -> Handle {
+    pub(super) fn sign(&self, id: &FileId) -> Handle {
         let mut bytes = [0; Handle::BYTES_MAX];
         let signed = HEADER_BYTES + id.as_bytes().len();
         bytes[..HEADER_BYTES].copy_from_slice(&self.header);
@@ -79,7 +79,7 @@ impl Handles {
         Handle::new(&bytes[..signed + MAC_BYTES]).expect("the buffer is as long as a handle")
     }
 
-    pub(super) fn open(&self, handle: &[u8]) -> Result<FileId, HandleError> {
+    pub(super) fn verify(&self, handle: &[u8]) -> Result<FileId, HandleError> {
         let (signed, mac) = handle.split_last_chunk().ok_or(HandleError::Malformed)?;
         let id = signed
             .get(HEADER_BYTES..)
@@ -112,13 +112,13 @@ const _: () = assert!(HEADER_BYTES + FileId::LEN_MAX + MAC_BYTES == Handle::BYTE
 mod tests {
     use super::*;
 
-    fn handles(key: u8, root: u64) -> Handles {
-        Handles::new([key; 16], &root.into())
+    fn signer(key: u8, root: u64) -> HandleSigner {
+        HandleSigner::new([key; 16], &root.into())
     }
 
     #[test]
-    fn the_format_is_the_one_that_clients_already_hold() {
-        let handle = handles(7, 1).seal(&2.into());
+    fn the_handle_format_is_the_one_that_clients_already_hold() {
+        let handle = signer(7, 1).sign(&2.into());
         assert_eq!(
             format!("{handle:?}"),
             "01ad96c60e000000000000000256f1bac86d04971bb31efa82"
@@ -126,37 +126,37 @@ mod tests {
     }
 
     #[test]
-    fn ids_of_every_length_come_back() {
+    fn ids_of_every_length_survive_signing_and_verifying() {
         for len in 0..=FileId::LEN_MAX {
             let id = FileId::new(&vec![0xa5; len]).unwrap();
             assert_eq!(
-                handles(7, 1).open(handles(7, 1).seal(&id).as_bytes()),
+                signer(7, 1).verify(signer(7, 1).sign(&id).as_bytes()),
                 Ok(id)
             );
         }
     }
 
     #[test]
-    fn no_bit_can_be_flipped_and_no_byte_cut() {
-        let handles = handles(7, 1);
-        let handle = handles.seal(&2.into());
+    fn a_handle_with_a_flipped_bit_or_cut_short_is_refused() {
+        let signer = signer(7, 1);
+        let handle = signer.sign(&2.into());
         for bit in 0..handle.as_bytes().len() * 8 {
             let mut bytes = handle.as_bytes().to_vec();
             bytes[bit / 8] ^= 1 << (bit % 8);
-            assert_eq!(handles.open(&bytes), Err(HandleError::Foreign));
-            assert!(handles.open(&handle.as_bytes()[..bit / 8]).is_err());
+            assert_eq!(signer.verify(&bytes), Err(HandleError::Foreign));
+            assert!(signer.verify(&handle.as_bytes()[..bit / 8]).is_err());
         }
     }
 
     #[test]
-    fn another_key_or_export_knows_nothing_of_it() {
-        let handle = handles(7, 1).seal(&2.into());
+    fn a_handle_is_foreign_under_another_key_or_export() {
+        let handle = signer(7, 1).sign(&2.into());
         assert_eq!(
-            handles(8, 1).open(handle.as_bytes()),
+            signer(8, 1).verify(handle.as_bytes()),
             Err(HandleError::Foreign)
         );
         assert_eq!(
-            handles(7, 2).open(handle.as_bytes()),
+            signer(7, 2).verify(handle.as_bytes()),
             Err(HandleError::Foreign)
         );
     }

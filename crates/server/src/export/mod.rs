@@ -12,25 +12,25 @@ mod account;
 mod attributes;
 mod backend;
 mod change;
+mod change_attribute;
+mod context;
 mod crossing;
 mod directory;
 mod exclusion;
 mod extents;
 mod file;
-mod generation;
 mod handle;
+mod instance;
 mod mount_path;
 mod object;
 mod open;
 mod permission;
 mod pseudo;
-mod store;
 mod subtree;
 mod table;
 mod tree;
 mod view;
-mod visit;
-mod waits;
+mod wait_tracker;
 mod xattrs;
 
 use std::fmt::Display;
@@ -44,24 +44,24 @@ use flitfs_rpc::Credential;
 pub(crate) use self::account::Account;
 pub(crate) use self::backend::{Backend, Node};
 pub(crate) use self::change::Change;
-use self::change::Changes;
-use self::generation::Generations;
+use self::change::ChangeTracker;
+use self::change_attribute::ChangeAttributes;
 pub(crate) use self::handle::HandleError;
+pub(crate) use self::instance::{Closed, Store, StoreSettings, Way};
 pub(crate) use self::object::{Entry, FileId, Object};
 pub(crate) use self::open::{LockHolder, OpenFile};
-pub(crate) use self::store::{Closed, Store, StoreSettings, Way};
 pub(crate) use self::table::{ExportTable, Nested, ServedExport, TableError};
 pub(crate) use self::view::{ExportView, Port};
 use crate::metrics::{Event, Metrics};
 use crate::policy::NO_ID;
-use crate::refusals::Refusals;
+use crate::refusals::RefusalLog;
 
 /// What all exports share, and a reload keeps.
 pub(crate) struct CommonState {
-    pub(crate) refusals: Refusals,
+    pub(crate) refusals: RefusalLog,
     pub(crate) metrics: Option<Arc<Metrics>>,
-    changes: Changes,
-    generations: Generations,
+    changes: ChangeTracker,
+    change_attributes: ChangeAttributes,
     recalls: Arc<dyn Recalls>,
 }
 
@@ -74,10 +74,10 @@ pub(crate) trait Recalls: Send + Sync {
 impl CommonState {
     pub(crate) fn new(recalls: Arc<dyn Recalls>) -> Self {
         Self {
-            refusals: Refusals::default(),
+            refusals: RefusalLog::default(),
             metrics: None,
-            changes: Changes::new(),
-            generations: Generations::new(),
+            changes: ChangeTracker::new(),
+            change_attributes: ChangeAttributes::new(),
             recalls,
         }
     }
@@ -132,7 +132,8 @@ impl<'a> RequestContext<'a> {
 
     /// The caller, after any squashing by the export of `id`.
     pub(crate) fn uid(&self, id: &FileId) -> u32 {
-        self.visit_for(id).map_or(NO_ID, |it| it.caller().uid)
+        self.export_context_of(id)
+            .map_or(NO_ID, |it| it.caller().uid)
     }
 
     /// Whether calls on `id` need AUTH_SYS, as `sec=sys` demands. The way to the exports does if any
@@ -150,16 +151,16 @@ impl<'a> RequestContext<'a> {
     }
 
     pub(crate) fn handle(&self, id: &FileId) -> Handle {
-        self.view.table.handles(id.export).seal(&id.file)
+        self.view.table.signer(id.export).sign(&id.file)
     }
 
     /// The id in a handle that was given out for an export that the caller still has.
     pub(crate) fn verify(&self, handle: &[u8]) -> Result<FileId, HandleError> {
         let (table, export) = (&self.view.table, handle::tag_of(handle));
-        if self.view.may_await(export) {
+        if self.view.may_be_awaited(export) {
             return Err(HandleError::Refused(Error::TryLater));
         }
-        let file = table.handles(export).open(handle);
+        let file = table.signer(export).verify(handle);
         let file = file.inspect_err(|error| match error {
             HandleError::Foreign => {
                 self.log_refusal(format_args!("{error}; {}", table.advice.foreign_handle));
@@ -167,7 +168,8 @@ impl<'a> RequestContext<'a> {
             _ => self.log_refusal(error),
         })?;
         if let Some(position) = table.position(export) {
-            self.options(position).map_err(HandleError::Refused)?;
+            self.checked_options(position)
+                .map_err(HandleError::Refused)?;
         }
         Ok(FileId { export, file })
     }
@@ -176,9 +178,9 @@ impl<'a> RequestContext<'a> {
         let Some(position) = self.view.table.position(id.export) else {
             return self.pseudo(id.file.to_u64().ok_or(Error::Stale)?);
         };
-        let visit = self.visit(position, position)?;
-        let found = visit.fs.resolve(&visit.cx(), &id.file).await?;
-        visit.admit(id, found, Access::default()).await
+        let context = self.export_context(position, position)?;
+        let found = context.fs.resolve(&context.as_caller(), &id.file).await?;
+        context.make_object(id, found, Access::default()).await
     }
 
     /// Announces a change to a file. Call it before resolving that file.
@@ -198,7 +200,7 @@ impl<'a> RequestContext<'a> {
     }
 
     /// Makes a change that the caller is allowed to make, to every file that it touches.
-    async fn changing<T>(
+    async fn apply_change<T>(
         &self,
         files: &[FileId],
         change: impl Future<Output = Result<T>>,
@@ -218,7 +220,9 @@ impl<'a> RequestContext<'a> {
         if !did_nothing {
             let now = Timestamp::now();
             for id in files {
-                self.shared.generations.advance(self.change_key(id), now);
+                self.shared
+                    .change_attributes
+                    .note_change(self.change_key(id), now);
             }
         }
         outcome

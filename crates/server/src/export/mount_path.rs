@@ -45,7 +45,7 @@ impl RequestContext<'_> {
 
     /// The position of the client's export at `path`.
     fn export_at(&self, path: &Path) -> Option<usize> {
-        let position = self.view.table.tree.at(path)?.export?;
+        let position = self.view.table.tree.find(path)?.export?;
         self.view.options(position).map(|_| position)
     }
 
@@ -56,11 +56,11 @@ impl RequestContext<'_> {
         let is_clients_root = self.view.port == Port::Privileged
             && !matches!(self.credential, Credential::Sys(claim) if claim.uid != 0);
         if is_clients_root
-            && let (Ok(at), Ok(name)) = (self.at(dir), Name::new(name))
-            && at.options.mounts_as_root
-            && !at.options.checks_subtree
+            && let (Ok(context), Ok(name)) = (self.file_context(dir), Name::new(name))
+            && context.options.mounts_as_root
+            && !context.options.checks_subtree
         {
-            return at.child(&at.server_cx(), name, None).await;
+            return context.child(&context.as_server(), name, None).await;
         }
         self.lookup(dir, name).await
     }
@@ -154,7 +154,7 @@ impl Walk<'_> {
         if self.path == self.top {
             self.dirs.clear();
         }
-        self.dirs.push(self.request.top_of(position).await?.id);
+        self.dirs.push(self.request.export_root(position).await?.id);
         Ok(())
     }
 

@@ -3,17 +3,17 @@
 use flitfs_fs::{self as fs, Access, Attributes, Error, FileType, Result};
 
 use super::Node;
-use super::handle::Tag;
+use super::handle::ExportTag;
 
 /// A file as it is reached through one export. Through another it has another id.
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub(crate) struct FileId {
-    pub(super) export: Tag,
+    pub(super) export: ExportTag,
     pub(super) file: fs::FileId,
 }
 
 impl FileId {
-    pub(crate) fn export(&self) -> Tag {
+    pub(crate) fn export(&self) -> ExportTag {
         self.export
     }
 
@@ -35,18 +35,18 @@ pub(crate) struct Object {
     pub(crate) id: FileId,
     /// As they were when it was resolved.
     pub(crate) attributes: Attributes,
-    pub(super) body: Body,
+    pub(super) kind: ObjectKind,
     /// What an open allows, whatever the mode has become.
     pub(super) opened: Access,
 }
 
-pub(super) enum Body {
+pub(super) enum ObjectKind {
     Real {
         node: Node,
         /// The position in the table of the export that has the node.
         export: usize,
         /// That of the export whose rules it is under: the same, or one that is mounted inside.
-        ruler: usize,
+        governing_export: usize,
     },
     /// A directory on the way to an export, by its number in the tree.
     Pseudo(u64),
@@ -79,6 +79,6 @@ impl Object {
 
     /// Whether a back end has it, as opposed to a directory that the server makes up.
     pub(crate) fn is_real(&self) -> bool {
-        matches!(self.body, Body::Real { .. })
+        matches!(self.kind, ObjectKind::Real { .. })
     }
 }

@@ -19,8 +19,11 @@ pub(crate) struct LockHolder(Option<Box<dyn flitfs_fs::LockHolder>>);
 impl RequestContext<'_> {
     /// Takes what [`Self::open`] will need for a file that is about to be made in `dir`.
     pub(crate) async fn prepare_open(&self, dir: &Object) -> Result<()> {
-        let at = self.at(dir)?;
-        at.fs.prepare_open(&at.cx(), at.node).await
+        let context = self.file_context(dir)?;
+        context
+            .fs
+            .prepare_open(&context.as_caller(), context.node)
+            .await
     }
 
     /// With `owner_override` the file's owner gets in whatever its mode: that is for a file that the
@@ -32,16 +35,20 @@ impl RequestContext<'_> {
         owner_override: bool,
     ) -> Result<OpenFile> {
         file.ensure_regular()?;
-        let at = self.at(file)?;
+        let context = self.file_context(file)?;
         if access.write {
-            at.ensure_writable()?;
+            context.ensure_writable()?;
         }
-        at.check(|caller, file| permission::open(caller, file, access, owner_override))
+        context
+            .check(|caller, file| permission::open(caller, file, access, owner_override))
             .await?;
         Ok(OpenFile {
             id: file.id,
             access,
-            held: at.fs.open(&at.cx(), at.node, access).await?,
+            held: context
+                .fs
+                .open(&context.as_caller(), context.node, access)
+                .await?,
         })
     }
 
@@ -56,17 +63,22 @@ impl RequestContext<'_> {
     }
 
     async fn resolve_granting(&self, open: &OpenFile, opened: Access) -> Result<Object> {
-        let visit = self.visit_for(&open.id)?;
+        let context = self.export_context_of(&open.id)?;
         let found = match &open.held {
             Some(held) => {
-                visit
+                context
                     .fs
-                    .counted(&&open.id.file, held.resolve(&visit.cx(), opened))
+                    .track(&&open.id.file, held.resolve(&context.as_caller(), opened))
                     .await?
             }
-            None => visit.fs.resolve(&visit.cx(), &open.id.file).await?,
+            None => {
+                context
+                    .fs
+                    .resolve(&context.as_caller(), &open.id.file)
+                    .await?
+            }
         };
-        visit.admit(open.id, found, opened).await
+        context.make_object(open.id, found, opened).await
     }
 
     /// Takes `lock`, or returns one that is in the way. `held` is what `holder` has so far.
@@ -79,8 +91,12 @@ impl RequestContext<'_> {
     ) -> Result<Option<Lock>> {
         if !holder.0.as_ref().is_some_and(|it| it.can_hold(lock.kind)) {
             let file = self.resolve_open(open).await?;
-            let at = self.at(&file)?;
-            let Some(new) = at.fs.lock_holder(&at.cx(), at.node, lock.kind).await? else {
+            let context = self.file_context(&file)?;
+            let Some(new) = context
+                .fs
+                .lock_holder(&context.as_caller(), context.node, lock.kind)
+                .await?
+            else {
                 return Ok(None);
             };
             // The old holder lets go only afterwards, so nobody can slip in between.
@@ -107,11 +123,14 @@ impl RequestContext<'_> {
         if let Some(LockHolder(Some(holder))) = holder {
             return holder.test(lock).await;
         }
-        let at = self.at(file)?;
-        if at.judge(permission::write).await?.is_err() {
+        let context = self.file_context(file)?;
+        if context.evaluate(permission::write).await?.is_err() {
             self.readable(file).await?;
         }
-        at.fs.test_lock(&at.cx(), at.node, lock).await
+        context
+            .fs
+            .test_lock(&context.as_caller(), context.node, lock)
+            .await
     }
 
     /// Promises to call `on_break` when `file` next changes, if every change can be seen.
@@ -121,8 +140,11 @@ impl RequestContext<'_> {
         on_break: impl FnOnce() + Send + 'static,
     ) -> Option<Watch> {
         file.ensure_regular().ok()?;
-        let at = self.at(file).ok()?;
-        at.fs.watch(&at.cx(), at.node, Box::new(on_break)).await
+        let context = self.file_context(file).ok()?;
+        context
+            .fs
+            .watch(&context.as_caller(), context.node, Box::new(on_break))
+            .await
     }
 }
 

@@ -39,18 +39,18 @@ pub(super) fn acl_could_add(caller: &Caller, file: &Attributes) -> bool {
 pub(super) fn under_acl(file: &Attributes, access: Access) -> Attributes {
     let bits =
         u32::from(access.read) << 2 | u32::from(access.write) << 1 | u32::from(access.execute);
-    let mut judged = *file;
-    judged.mode = file.mode & !0o77 | bits << 3 | bits;
-    judged
+    let mut effective = *file;
+    effective.mode = file.mode & !0o77 | bits << 3 | bits;
+    effective
 }
 
 pub(super) fn read(caller: &Caller, file: &Attributes) -> Result<()> {
     let access = granted(caller, file);
-    accessible(owns(caller, file) || access.read || access.execute)
+    or_access_denied(owns(caller, file) || access.read || access.execute)
 }
 
 pub(super) fn write(caller: &Caller, file: &Attributes) -> Result<()> {
-    accessible(owns(caller, file) || granted(caller, file).write)
+    or_access_denied(owns(caller, file) || granted(caller, file).write)
 }
 
 /// An open is judged once, so its owner needs no exception unless it is asked for.
@@ -63,34 +63,34 @@ pub(super) fn open(
     let access = granted(caller, file);
     let allowed =
         (!wanted.read || access.read || access.execute) && (!wanted.write || access.write);
-    accessible(allowed || owner_override && owns(caller, file))
+    or_access_denied(allowed || owner_override && owns(caller, file))
 }
 
 pub(super) fn change_xattrs(caller: &Caller, file: &Attributes) -> Result<()> {
-    permitted(match file.file_type {
+    or_not_permitted(match file.file_type {
         FileType::Regular => true,
         FileType::Directory => !is_restricted(caller, file),
         _ => false,
     })?;
-    accessible(granted(caller, file).write)
+    or_access_denied(granted(caller, file).write)
 }
 
 pub(super) fn change_acl(caller: &Caller, file: &Attributes) -> Result<()> {
-    permitted(owns(caller, file))
+    or_not_permitted(owns(caller, file))
 }
 
 /// Listing a directory, or reading any file's extended attributes.
 pub(super) fn list(caller: &Caller, dir: &Attributes) -> Result<()> {
-    accessible(granted(caller, dir).read)
+    or_access_denied(granted(caller, dir).read)
 }
 
 pub(super) fn search(caller: &Caller, dir: &Attributes) -> Result<()> {
-    accessible(granted(caller, dir).execute)
+    or_access_denied(granted(caller, dir).execute)
 }
 
 pub(super) fn change_entries(caller: &Caller, dir: &Attributes) -> Result<()> {
     let access = granted(caller, dir);
-    accessible(access.write && access.execute)
+    or_access_denied(access.write && access.execute)
 }
 
 /// Whether the caller may take only their own files out of `dir`.
@@ -100,16 +100,16 @@ fn is_restricted(caller: &Caller, dir: &Attributes) -> bool {
 
 /// Removing, replacing or moving `file`, given that the caller may change the entries of `dir`.
 pub(super) fn unlink(caller: &Caller, dir: &Attributes, file: &Attributes) -> Result<()> {
-    permitted(!is_restricted(caller, dir) || owns(caller, file))
+    or_not_permitted(!is_restricted(caller, dir) || owns(caller, file))
 }
 
 /// Moving `dir` to another directory, which rewrites its `..`.
 pub(super) fn reparent(caller: &Caller, dir: &Attributes) -> Result<()> {
-    accessible(granted(caller, dir).write)
+    or_access_denied(granted(caller, dir).write)
 }
 
 pub(super) fn make_device(caller: &Caller) -> Result<()> {
-    permitted(is_root(caller))
+    or_not_permitted(is_root(caller))
 }
 
 /// Checks `changes` and returns them as they are to be made. `opened` is what an open allows.
@@ -127,12 +127,12 @@ pub(super) fn set_attributes(
         .iter()
         .any(|time| matches!(time, Some(SetTime::To(_))));
     if chooses_time || changes.mode.is_some() || changes.uid.is_some() || changes.gid.is_some() {
-        permitted(owns(caller, file))?;
+        or_not_permitted(owns(caller, file))?;
     }
     if !is_root(caller) {
         let gid = changes.gid.unwrap_or(file.gid);
-        permitted(changes.uid.is_none_or(|uid| uid == file.uid))?;
-        permitted(gid == file.gid || caller.is_in_group(gid))?;
+        or_not_permitted(changes.uid.is_none_or(|uid| uid == file.uid))?;
+        or_not_permitted(gid == file.gid || caller.is_in_group(gid))?;
         if !caller.is_in_group(gid) {
             changes.mode = changes.mode.map(|mode| mode & !SET_GID);
         }
@@ -148,12 +148,12 @@ fn owns(caller: &Caller, file: &Attributes) -> bool {
     caller.uid == file.uid || is_root(caller)
 }
 
-fn accessible(verdict: bool) -> Result<()> {
-    verdict.then_some(()).ok_or(Error::AccessDenied)
+fn or_access_denied(is_allowed: bool) -> Result<()> {
+    is_allowed.then_some(()).ok_or(Error::AccessDenied)
 }
 
-fn permitted(verdict: bool) -> Result<()> {
-    verdict.then_some(()).ok_or(Error::NotPermitted)
+fn or_not_permitted(is_allowed: bool) -> Result<()> {
+    is_allowed.then_some(()).ok_or(Error::NotPermitted)
 }
 
 const SET_GID: u32 = 0o2000;

@@ -5,18 +5,21 @@ use std::os::unix::ffi::OsStrExt;
 
 use flitfs_fs::{Access, Attributes, Cookie, DirEntry, Error, FileType, Listing, Name, Result};
 
-use super::object::Body;
-use super::tree::Branch;
+use super::object::ObjectKind;
+use super::tree::PathNode;
 use super::{Entry, FileId, Object, RequestContext};
 
 impl RequestContext<'_> {
-    /// The top of the export at `branch` if the client has it, or else the pseudo directory.
-    pub(super) async fn enter(&self, branch: &Branch) -> Result<Object> {
-        match branch.export.filter(|&it| self.view.options(it).is_some()) {
-            Some(position) => self.top_of(position).await,
-            None if self.view.leads_anywhere(branch.number) => self.pseudo(branch.number),
+    /// The top of the export at `path_node` if the client has it, or else the pseudo directory.
+    pub(super) async fn enter(&self, path_node: &PathNode) -> Result<Object> {
+        match path_node
+            .export
+            .filter(|&it| self.view.options(it).is_some())
+        {
+            Some(position) => self.export_root(position).await,
+            None if self.view.leads_to_export(path_node.number) => self.pseudo(path_node.number),
             None => {
-                let path = &branch.path;
+                let path = &path_node.path;
                 self.log_refusal(format_args!("{path:?} is not exported to that host"));
                 Err(Error::NotFound)
             }
@@ -25,62 +28,72 @@ impl RequestContext<'_> {
 
     pub(super) fn pseudo(&self, number: u64) -> Result<Object> {
         // A client whose root this is goes on using the handle when its exports change.
-        if !self.view.leads_anywhere(number) {
+        if !self.view.leads_to_export(number) {
             return Err(Error::Stale);
         }
         let id = FileId {
-            export: self.view.table.pseudo.tag(),
+            export: self.view.table.pseudo_signer.tag(),
             file: number.into(),
         };
-        Ok(self.made_up(id, Body::Pseudo(number), FSID, number))
+        Ok(self.synthetic_dir(id, ObjectKind::Pseudo(number), FSID, number))
     }
 
-    pub(super) fn made_up(&self, id: FileId, body: Body, fsid: u64, fileid: u64) -> Object {
+    pub(super) fn synthetic_dir(
+        &self,
+        id: FileId,
+        kind: ObjectKind,
+        fsid: u64,
+        fileid: u64,
+    ) -> Object {
         let mut attributes = Attributes::new(FileType::Directory, fileid, 0o555);
-        let made = self.view.table.made;
+        let time = self.view.table.pseudo_mtime;
         (attributes.fsid, attributes.links) = (fsid, 2);
-        (attributes.atime, attributes.mtime, attributes.ctime) = (made, made, made);
+        (attributes.atime, attributes.mtime, attributes.ctime) = (time, time, time);
         Object {
             id,
             attributes,
-            body,
+            kind,
             opened: Access::default(),
         }
     }
 
-    pub(super) async fn made_up_child(&self, dir: &Object, name: Name<'_>) -> Result<Entry> {
-        let Body::Pseudo(number) = dir.body else {
+    pub(super) async fn synthetic_child(&self, dir: &Object, name: Name<'_>) -> Result<Entry> {
+        let ObjectKind::Pseudo(number) = dir.kind else {
             return Err(Error::NotFound);
         };
-        let branch = self.view.table.tree.child(number, name.as_bytes());
-        Ok(self.enter(branch.ok_or(Error::NotFound)?).await?.entry())
+        let path_node = self.view.table.tree.child(number, name.as_bytes());
+        Ok(self.enter(path_node.ok_or(Error::NotFound)?).await?.entry())
     }
 
-    pub(super) async fn made_up_parent(&self, dir: &Object) -> Result<Entry> {
-        match dir.body {
-            Body::Covered { parent } => Ok(self.resolve(parent).await?.entry()),
-            Body::Pseudo(number) => {
-                let branch = self.view.table.tree.get(number).ok_or(Error::Stale)?;
-                Ok(self.above(&branch.path).await?.unwrap_or(dir.entry()))
+    pub(super) async fn synthetic_parent(&self, dir: &Object) -> Result<Entry> {
+        match dir.kind {
+            ObjectKind::Covered { parent } => Ok(self.resolve(parent).await?.entry()),
+            ObjectKind::Pseudo(number) => {
+                let path_node = self.view.table.tree.get(number).ok_or(Error::Stale)?;
+                Ok(self
+                    .v4_parent(&path_node.path)
+                    .await?
+                    .unwrap_or(dir.entry()))
             }
-            Body::Real { .. } => Err(Error::Invalid),
+            ObjectKind::Real { .. } => Err(Error::Invalid),
         }
     }
 
-    pub(super) fn list_made_up(&self, dir: &Object, after: Cookie, listing: &mut Listing) {
-        let Body::Pseudo(number) = dir.body else {
+    pub(super) fn list_synthetic(&self, dir: &Object, after: Cookie, listing: &mut Listing) {
+        let ObjectKind::Pseudo(number) = dir.kind else {
             return;
         };
-        let is_open = |branch: &&Branch| match branch.export.and_then(|it| self.view.options(it)) {
-            Some(options) => self.view.meets(options),
-            None => self.view.leads_anywhere(branch.number),
-        };
+        let is_visible =
+            |path_node: &&PathNode| match path_node.export.and_then(|it| self.view.options(it)) {
+                Some(options) => self.view.satisfies_secure(options),
+                None => self.view.leads_to_export(path_node.number),
+            };
         let children = self.view.table.tree.children(number);
-        let shown = children.filter(|it| it.number > after.0).filter(is_open);
-        listing.extend(shown.filter_map(|branch| {
-            let name = Name::new(branch.name().as_bytes()).ok()?;
-            let mut entry = DirEntry::new(name, branch.number, Cookie(branch.number));
-            entry.is_mount_point = branch.export.is_some();
+        let visible = children.filter(|it| it.number > after.0).filter(is_visible);
+        listing.extend(visible.filter_map(|path_node| {
+            let name = Name::new(path_node.name().as_bytes()).ok()?;
+            let mut entry = DirEntry::new(name, path_node.number, Cookie(path_node.number));
+            entry.is_mount_point = path_node.export.is_some();
             Some(entry)
         }));
     }

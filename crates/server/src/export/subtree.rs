@@ -8,7 +8,7 @@ use std::path::Path;
 
 use flitfs_fs::{Attributes, Error, Name, Result};
 
-use super::visit::{At, Visit};
+use super::context::{ExportContext, FileContext};
 use super::{Node, permission};
 
 /// What is asked of a file's path.
@@ -20,7 +20,7 @@ pub(super) enum PathTest {
     NotExcluded,
 }
 
-impl At<'_> {
+impl FileContext<'_> {
     pub(super) async fn check_subtree(&self) -> Result<()> {
         if self.caller().uid == 0 || self.any_path(PathTest::Searchable).await? {
             return Ok(());
@@ -36,7 +36,7 @@ impl At<'_> {
     /// Whether one of the file's paths in the export passes `test`. An open file that has lost all
     /// its names passes too.
     pub(super) async fn any_path(&self, test: PathTest) -> Result<bool> {
-        let mut paths = self.fs.paths(&self.cx(), self.node).await?;
+        let mut paths = self.fs.paths(&self.as_caller(), self.node).await?;
         for _ in 0..ATTEMPTS_MAX {
             for path in &paths {
                 let passes = match test {
@@ -48,16 +48,24 @@ impl At<'_> {
                 }
             }
             // A rename during the test is no reason to fail it.
-            let tested = std::mem::replace(&mut paths, self.fs.paths(&self.cx(), self.node).await?);
+            let tested = std::mem::replace(
+                &mut paths,
+                self.fs.paths(&self.as_caller(), self.node).await?,
+            );
             if paths == tested {
-                return Ok(self.fs.attributes(&self.cx(), self.node).await?.links == 0);
+                return Ok(self
+                    .fs
+                    .attributes(&self.as_caller(), self.node)
+                    .await?
+                    .links
+                    == 0);
             }
         }
         Err(Error::TryLater)
     }
 
     async fn may_search_above(&self, path: &Path) -> Result<bool> {
-        let (cx, mount) = (self.server_cx(), self.fs.mount(self.node));
+        let (cx, mount) = (self.as_server(), self.fs.mount(self.node));
         let mut id = self.fs.root();
         let mut names = path.iter().peekable();
         while let Some(name) = names.next() {
@@ -80,13 +88,13 @@ impl At<'_> {
     }
 }
 
-impl Visit<'_> {
+impl ExportContext<'_> {
     async fn may_search(&self, dir: &Node, attributes: &Attributes) -> Result<bool> {
         Ok(self
-            .judge_node(dir, attributes, permission::search)
+            .evaluate_on(dir, attributes, permission::search)
             .await?
             .is_ok()
-            && self.fs.access(&self.cx(), dir).await?.execute)
+            && self.fs.access(&self.as_caller(), dir).await?.execute)
     }
 }
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use flitfs_fs::{self as fs, Timestamp};
 
-use super::handle::{Handles, Tag};
-use super::store::{Store, Way};
-use super::tree::Tree;
+use super::handle::{ExportTag, HandleSigner};
+use super::instance::{Store, Way};
+use super::tree::ExportTree;
 use crate::policy::{Advice, Exclusion, Rule};
 
 #[derive(Clone)]
@@ -21,22 +21,22 @@ pub(crate) struct ExportTable {
     /// Whether a host without any export may run `showmount -e`.
     pub(crate) lists_exports_to_all: bool,
     pub(crate) advice: &'static Advice,
-    pub(super) tree: Tree,
+    pub(super) tree: ExportTree,
     /// The positions of the exports that have `fsid=0` for some client, in the order of their paths.
     pub(super) roots: Vec<usize>,
     /// For each export.
-    pub(super) nests: Vec<Nest>,
+    pub(super) inner_exports: Vec<InnerExports>,
     /// The positions of the exports to which the way from an outer one is not known. That one
     /// cannot tell where their rules begin, so it keeps its clients out of them.
-    pub(super) unplaced: Vec<usize>,
+    pub(super) unresolved: Vec<usize>,
     /// The tags of all exports that the server has had, and of the pseudo file system.
-    pub(super) known_tags: HashSet<Tag>,
+    pub(super) known_tags: HashSet<ExportTag>,
     /// See [`Self::reopening`].
-    reopening: Vec<Tag>,
+    reopening: Vec<ExportTag>,
     /// The handles of the pseudo file system.
-    pub(super) pseudo: Arc<Handles>,
+    pub(super) pseudo_signer: Arc<HandleSigner>,
     /// When the pseudo file system last changed.
-    pub(super) made: Timestamp,
+    pub(super) pseudo_mtime: Timestamp,
 }
 
 #[derive(Clone)]
@@ -60,9 +60,9 @@ pub(crate) struct TableError {
 
 /// Where other exports lie inside one.
 #[derive(Clone, Default)]
-pub(super) struct Nest {
+pub(super) struct InnerExports {
     /// Its directories that lead to them, with their numbers in the tree.
-    pub(super) ways: HashMap<fs::FileId, u64>,
+    pub(super) ancestors: HashMap<fs::FileId, u64>,
     /// Its [mounts](fs::FileSystem::mount) that are exports themselves, with their positions.
     pub(super) mounts: HashMap<u64, usize>,
 }
@@ -84,8 +84,9 @@ impl ExportTable {
         advice: &'static Advice,
     ) -> Result<Self, TableError> {
         exports.sort_by_key(ServedExport::tag);
-        let pseudo = Handles::new(key, &fs::FileId::new(PSEUDO_ROOT).expect("it is short"));
-        let mut owners = HashMap::from([(pseudo.tag(), Path::new("/"))]);
+        let pseudo_signer =
+            HandleSigner::new(key, &fs::FileId::new(PSEUDO_ROOT).expect("it is short"));
+        let mut owners = HashMap::from([(pseudo_signer.tag(), Path::new("/"))]);
         for export in &exports {
             if let Some(other) = owners.insert(export.tag(), &export.paths[0]) {
                 let (path, other) = (export.paths[0].clone(), other.to_owned());
@@ -98,19 +99,19 @@ impl ExportTable {
         roots.retain(|&position| exports[position].rules.iter().any(is_root));
         roots.sort_by_key(|&position| &exports[position].paths[0]);
         Ok(Self {
-            tree: Tree::new(exports.iter().map(|export| &export.paths[..])),
+            tree: ExportTree::new(exports.iter().map(|export| &export.paths[..])),
             roots,
-            nests: vec![Nest::default(); exports.len()],
+            inner_exports: vec![InnerExports::default(); exports.len()],
             exports,
             exclusions: Vec::new(),
             mount_points: HashSet::new(),
             lists_exports_to_all: false,
             advice,
-            unplaced: Vec::new(),
+            unresolved: Vec::new(),
             known_tags,
             reopening: Vec::new(),
-            pseudo: Arc::new(pseudo),
-            made: Timestamp::now(),
+            pseudo_signer: Arc::new(pseudo_signer),
+            pseudo_mtime: Timestamp::now(),
         })
     }
 
@@ -129,7 +130,7 @@ impl ExportTable {
         for (inner, export) in self.exports.iter().enumerate() {
             for path in &export.paths {
                 nested.extend(path.ancestors().skip(1).filter_map(|above| {
-                    let outer = self.tree.at(above)?.export?;
+                    let outer = self.tree.find(above)?.export?;
                     let path = path.strip_prefix(&self.exports[outer].paths[0]).ok()?;
                     let path = path.to_owned();
                     Some(Nested { outer, inner, path })
@@ -142,16 +143,16 @@ impl ExportTable {
     /// Records the way to a nested export, or that it is not known.
     pub(crate) fn place(&mut self, nested: &Nested, way: Option<&Way>) {
         let Some(way) = way else {
-            self.unplaced.push(nested.inner);
+            self.unresolved.push(nested.inner);
             return;
         };
-        let nest = &mut self.nests[nested.outer];
+        let inner = &mut self.inner_exports[nested.outer];
         let mut dir = self.exports[nested.outer].paths[0].clone();
         for (&id, name) in way.dirs.iter().zip(&nested.path) {
-            nest.ways.insert(id, Tree::number(&dir));
+            inner.ancestors.insert(id, ExportTree::number(&dir));
             dir.push(name);
         }
-        nest.mounts.extend(way.mount.map(|it| (it, nested.inner)));
+        inner.mounts.extend(way.mount.map(|it| (it, nested.inner)));
     }
 
     /// The same table without the back ends of the exports at `paths`, so that those can be closed
@@ -168,26 +169,26 @@ impl ExportTable {
     }
 
     /// Whether the export with `tag`, or with `None` any export, is [reopening](Self::reopening).
-    pub(crate) fn is_reopening(&self, tag: Option<Tag>) -> bool {
+    pub(crate) fn is_reopening(&self, tag: Option<ExportTag>) -> bool {
         let mut tags = self.reopening.iter();
         tags.any(|&it| tag.is_none_or(|tag| tag == it))
     }
 
-    pub(crate) fn position(&self, tag: Tag) -> Option<usize> {
+    pub(crate) fn position(&self, tag: ExportTag) -> Option<usize> {
         self.exports
             .binary_search_by_key(&tag, ServedExport::tag)
             .ok()
     }
 
-    pub(super) fn handles(&self, tag: Tag) -> &Handles {
-        let of_export = |position: usize| &self.exports[position].store.handles;
-        self.position(tag).map_or(&self.pseudo, of_export)
+    pub(super) fn signer(&self, tag: ExportTag) -> &HandleSigner {
+        let of_export = |position: usize| &self.exports[position].store.signer;
+        self.position(tag).map_or(&self.pseudo_signer, of_export)
     }
 }
 
 impl ServedExport {
-    pub(crate) fn tag(&self) -> Tag {
-        self.store.handles.tag()
+    pub(crate) fn tag(&self) -> ExportTag {
+        self.store.signer.tag()
     }
 }
 

@@ -65,7 +65,7 @@ impl RequestContext<'_> {
         self.resolve(made.unwrap().id).await.unwrap()
     }
 
-    async fn put(&self, file: &Object) -> Result<()> {
+    async fn write_data(&self, file: &Object) -> Result<()> {
         self.write(file, 0, Bytes::from("data"), Stability::Unstable)
             .await
             .map(drop)
@@ -74,10 +74,10 @@ impl RequestContext<'_> {
 
 /// The directories must outlive the bench.
 fn on_disk() -> ([TempDir; 2], Bench) {
-    let [export, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let opened = StateDir::open(export.path(), Some(state.path()), true).unwrap();
-    let bench = Bench::new(LocalFs::open(export.path(), opened).unwrap());
-    ([export, state], bench)
+    let [top, state] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let opened = StateDir::open(top.path(), Some(state.path()), true).unwrap();
+    let export = Bench::new(LocalFs::open(top.path(), opened).unwrap());
+    ([top, state], export)
 }
 
 fn mode(mode: u32) -> SetAttributes {
@@ -94,14 +94,14 @@ const WRITE: Access = Access {
 
 #[tokio::test]
 async fn every_change_moves_the_change_attribute_even_if_ctime_stands_still() {
-    let (_dirs, bench) = on_disk();
-    let request = bench.request(User::current().uid);
+    let (_dirs, export) = on_disk();
+    let request = export.request(User::current().uid);
     let (root, file) = (
         request.root().await.unwrap(),
         request.make("file", 0o644).await,
     );
     let source = request.make("source", 0o644).await;
-    request.put(&source).await.unwrap();
+    request.write_data(&source).await.unwrap();
     let source = request.resolve(source.id).await.unwrap();
     let number = |it: &Object| request.change_attribute(&it.id, &it.attributes);
     let mut seen = HashSet::from([number(&file), number(&root)]);
@@ -109,7 +109,7 @@ async fn every_change_moves_the_change_attribute_even_if_ctime_stands_still() {
         changed.unwrap();
         assert!(objects.iter().all(|it| seen.insert(number(it))));
     };
-    moves(request.put(&file).await, &[&file]);
+    moves(request.write_data(&file).await, &[&file]);
     moves(request.set_attributes(&file, mode(0o600)).await, &[&file]);
     moves(request.allocate(&file, 0, 9).await, &[&file]);
     moves(request.deallocate(&file, 0, 9).await, &[&file]);
@@ -142,19 +142,19 @@ async fn every_change_moves_the_change_attribute_even_if_ctime_stands_still() {
 
 #[tokio::test]
 async fn a_readers_locks_move_with_it_when_it_becomes_a_writer() {
-    let (_dirs, bench) = on_disk();
-    let request = bench.request(User::current().uid);
+    let (_dirs, export) = on_disk();
+    let request = export.request(User::current().uid);
     let file = request.make("file", 0o644).await;
     let open = request.open(&file, WRITE, false).await.unwrap();
-    let byte = |at, kind| Lock {
+    let byte = |offset, kind| Lock {
         range: ByteRange {
-            first: at,
-            last: at,
+            first: offset,
+            last: offset,
         },
         kind,
     };
     let (shared, exclusive) = (byte(1, LockKind::Shared), byte(5, LockKind::Exclusive));
-    let in_the_way = |at| request.test_lock(&file, None, byte(at, LockKind::Exclusive));
+    let conflict = |offset| request.test_lock(&file, None, byte(offset, LockKind::Exclusive));
     let mut holder = LockHolder::default();
     assert_eq!(request.lock(&open, &mut holder, shared, []).await, Ok(None));
     assert_eq!(
@@ -162,7 +162,7 @@ async fn a_readers_locks_move_with_it_when_it_becomes_a_writer() {
         Ok(None)
     );
     assert_eq!(
-        [in_the_way(1).await, in_the_way(5).await],
+        [conflict(1).await, conflict(5).await],
         [Ok(Some(shared)), Ok(Some(exclusive))]
     );
     assert_eq!(
@@ -170,22 +170,24 @@ async fn a_readers_locks_move_with_it_when_it_becomes_a_writer() {
         Ok(None)
     );
     holder.close().await;
-    assert_eq!([in_the_way(1).await, in_the_way(5).await], [Ok(None); 2]);
+    assert_eq!([conflict(1).await, conflict(5).await], [Ok(None); 2]);
 }
 
 #[tokio::test]
-async fn an_open_is_judged_once_and_serves_its_opener_alone() {
-    let bench = Bench::new(MemoryFs::new());
-    let (owner, other) = (bench.request(7), bench.request(8));
+async fn an_open_is_checked_once_and_serves_only_its_opener() {
+    let export = Bench::new(MemoryFs::new());
+    let (owner, other) = (export.request(7), export.request(8));
     let file = owner.make("file", 0o666).await;
     let open = other.open(&file, WRITE, false).await.unwrap();
     owner.set_attributes(&file, mode(0o444)).await.unwrap();
     assert_eq!(
-        other.put(&other.resolve_open(&open).await.unwrap()).await,
+        other
+            .write_data(&other.resolve_open(&open).await.unwrap())
+            .await,
         Ok(())
     );
     let file = other.resolve_through(&open).await.unwrap();
-    assert_eq!(other.put(&file).await, Err(Error::AccessDenied));
+    assert_eq!(other.write_data(&file).await, Err(Error::AccessDenied));
     assert_eq!(
         other.open(&file, WRITE, true).await.err(),
         Some(Error::AccessDenied)
@@ -198,10 +200,10 @@ async fn an_open_is_judged_once_and_serves_its_opener_alone() {
 }
 
 #[tokio::test]
-async fn new_kinds_of_change_need_permission_and_a_writable_export() {
+async fn opens_and_v4_2_changes_need_permission_and_a_writable_export() {
     let fs = Arc::new(MemoryFs::new());
-    let bench = Bench::with(fs.clone(), true);
-    let file = bench.request(7).make("file", 0o644).await;
+    let export = Bench::with(fs.clone(), true);
+    let file = export.request(7).make("file", 0o644).await;
     let attempts = async |request: RequestContext<'_>| {
         [
             request.open(&file, WRITE, false).await.err(),
@@ -216,27 +218,34 @@ async fn new_kinds_of_change_need_permission_and_a_writable_export() {
             request.remove_xattr(&file, b"a").await.err(),
         ]
     };
-    assert_eq!(attempts(bench.request(7)).await, [None; 7]);
+    assert_eq!(attempts(export.request(7)).await, [None; 7]);
     assert_eq!(
-        attempts(bench.request(8)).await,
+        attempts(export.request(8)).await,
         [Some(Error::AccessDenied); 7]
     );
-    let bench = Bench::with(fs, false);
-    assert_eq!(attempts(bench.request(7)).await, [Some(Error::ReadOnly); 7]);
+    let export = Bench::with(fs, false);
+    assert_eq!(
+        attempts(export.request(7)).await,
+        [Some(Error::ReadOnly); 7]
+    );
 }
 
 #[tokio::test]
 async fn copies_check_their_source_and_their_ranges() {
-    let bench = Bench::new(MemoryFs::new());
-    let (owner, other) = (bench.request(7), bench.request(8));
+    let export = Bench::new(MemoryFs::new());
+    let (owner, other) = (export.request(7), export.request(8));
     let (from, to) = (
         owner.make("from", 0o600).await,
         owner.make("to", 0o666).await,
     );
-    owner.put(&from).await.unwrap();
+    owner.write_data(&from).await.unwrap();
     let from = owner.resolve(from.id).await.unwrap();
-    let copy =
-        async |at, to, to_at, len| owner.copy(&from, at, to, to_at, len).await.map(|it| it.0);
+    let copy = async |offset, to, to_offset, len| {
+        owner
+            .copy(&from, offset, to, to_offset, len)
+            .await
+            .map(|it| it.0)
+    };
     assert_eq!(copy(1, &to, 0, 0).await, Ok(3));
     assert_eq!(copy(0, &from, 2, 2).await, Ok(2));
     assert_eq!(copy(0, &from, 1, 2).await, Err(Error::Invalid));

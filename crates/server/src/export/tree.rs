@@ -9,11 +9,11 @@ use flitfs_fs::Cookie;
 use siphasher::sip::SipHasher24;
 
 #[derive(Clone)]
-pub(super) struct Tree(HashMap<u64, Branch>);
+pub(super) struct ExportTree(HashMap<u64, PathNode>);
 
 /// An export, or a directory above one.
 #[derive(Clone)]
-pub(super) struct Branch {
+pub(super) struct PathNode {
     /// Made from the path alone, so that no reload changes it. It is the id, the fileid and the
     /// cookie of a pseudo directory.
     pub(super) number: u64,
@@ -23,15 +23,17 @@ pub(super) struct Branch {
     children: BTreeSet<u64>,
 }
 
-impl Tree {
+impl ExportTree {
     /// Takes the paths of each export, which are absolute and without `.`, `..` or spare slashes.
     pub(super) fn new<'a>(exports: impl Iterator<Item = &'a [PathBuf]>) -> Self {
         let mut tree = Self(HashMap::new());
         for (position, paths) in exports.enumerate() {
             for path in paths {
-                tree.grow(path).export = Some(position);
+                tree.get_or_insert(path).export = Some(position);
                 for (child, parent) in path.ancestors().zip(path.ancestors().skip(1)) {
-                    tree.grow(parent).children.insert(Self::number(child));
+                    tree.get_or_insert(parent)
+                        .children
+                        .insert(Self::number(child));
                 }
             }
         }
@@ -43,27 +45,27 @@ impl Tree {
         (hash >> 1).max(Cookie::MIN.0)
     }
 
-    pub(super) fn get(&self, number: u64) -> Option<&Branch> {
+    pub(super) fn get(&self, number: u64) -> Option<&PathNode> {
         self.0.get(&number)
     }
 
-    pub(super) fn at(&self, path: &Path) -> Option<&Branch> {
+    pub(super) fn find(&self, path: &Path) -> Option<&PathNode> {
         self.get(Self::number(path)).filter(|it| it.path == path)
     }
 
-    pub(super) fn child(&self, number: u64, name: &[u8]) -> Option<&Branch> {
-        self.at(&self.get(number)?.path.join(OsStr::from_bytes(name)))
+    pub(super) fn child(&self, number: u64, name: &[u8]) -> Option<&PathNode> {
+        self.find(&self.get(number)?.path.join(OsStr::from_bytes(name)))
     }
 
     /// In the order of their numbers.
-    pub(super) fn children(&self, number: u64) -> impl Iterator<Item = &Branch> {
+    pub(super) fn children(&self, number: u64) -> impl Iterator<Item = &PathNode> {
         let numbers = self.get(number).into_iter().flat_map(|it| &it.children);
         numbers.map(|number| &self.0[number])
     }
 
-    fn grow(&mut self, path: &Path) -> &mut Branch {
+    fn get_or_insert(&mut self, path: &Path) -> &mut PathNode {
         let number = Self::number(path);
-        self.0.entry(number).or_insert_with(|| Branch {
+        self.0.entry(number).or_insert_with(|| PathNode {
             number,
             path: path.to_owned(),
             export: None,
@@ -72,7 +74,7 @@ impl Tree {
     }
 }
 
-impl Branch {
+impl PathNode {
     pub(super) fn name(&self) -> &OsStr {
         self.path.file_name().unwrap_or_default()
     }

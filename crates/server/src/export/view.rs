@@ -6,8 +6,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::ExportTable;
-use super::handle::Tag;
-use super::tree::Tree;
+use super::handle::ExportTag;
+use super::tree::ExportTree;
 use crate::policy::{Choice, Exclusion, Options};
 
 pub(crate) struct ExportView {
@@ -22,7 +22,7 @@ pub(crate) struct ExportView {
     /// a failed lookup keeps from it, and those whose place in the outer one is not known.
     undecided: Vec<usize>,
     /// The branches of the tree that lie above those exports.
-    ways: HashSet<u64>,
+    ancestors: HashSet<u64>,
     /// Whether any of them is without `secure`.
     has_insecure: bool,
 }
@@ -46,19 +46,19 @@ impl ExportView {
     ) -> Self {
         let mut rules = Box::from_iter(choices.iter().map(|it| *it.as_ref().ok()?));
         for &position in &excluded {
-            let branch = table.tree.at(&table.exclusions[position].path);
-            if let Some(export) = branch.and_then(|branch| branch.export) {
+            let path_node = table.tree.find(&table.exclusions[position].path);
+            if let Some(export) = path_node.and_then(|path_node| path_node.export) {
                 rules[export] = None;
             }
         }
-        let (mut ways, mut has_insecure) = (HashSet::new(), false);
+        let (mut ancestors, mut has_insecure) = (HashSet::new(), false);
         for (export, rule) in table.exports.iter().zip(&rules) {
             let Some(rule) = *rule else { continue };
             let above = export.paths.iter().flat_map(|it| it.ancestors().skip(1));
-            ways.extend(above.map(Tree::number));
+            ancestors.extend(above.map(ExportTree::number));
             has_insecure |= !export.rules[rule].options.secure;
         }
-        let undecided = table.unplaced.clone();
+        let undecided = table.unresolved.clone();
         let mut view = Self {
             table,
             client,
@@ -66,7 +66,7 @@ impl ExportView {
             rules,
             excluded,
             undecided,
-            ways,
+            ancestors,
             has_insecure,
         };
         for (position, choice) in choices.iter().enumerate() {
@@ -83,7 +83,7 @@ impl ExportView {
     fn outer_allows_more(&self, position: usize, rules: &[usize]) -> bool {
         let export = &self.table.exports[position];
         let above = export.paths[0].ancestors().skip(1);
-        let mut outer = above.filter_map(|path| self.options(self.table.tree.at(path)?.export?));
+        let mut outer = above.filter_map(|path| self.options(self.table.tree.find(path)?.export?));
         outer.any(|outer| (rules.iter()).any(|&it| !outer.is_within(&export.rules[it].options)))
     }
 
@@ -102,7 +102,7 @@ impl ExportView {
     }
 
     /// Whether a handle with `tag` could be of such a directory, from before the server started.
-    pub(super) fn may_await(&self, tag: Tag) -> bool {
+    pub(super) fn may_be_awaited(&self, tag: ExportTag) -> bool {
         self.awaits_export() && !self.table.known_tags.contains(&tag)
     }
 
@@ -111,9 +111,13 @@ impl ExportView {
     }
 
     /// Whether the way to the export at `path` from an outer one is not known.
-    pub(super) fn is_unplaced(&self, path: &Path) -> bool {
-        let export = self.table.tree.at(path).and_then(|branch| branch.export);
-        export.is_some_and(|it| self.table.unplaced.contains(&it))
+    pub(super) fn is_unresolved(&self, path: &Path) -> bool {
+        let export = self
+            .table
+            .tree
+            .find(path)
+            .and_then(|path_node| path_node.export);
+        export.is_some_and(|it| self.table.unresolved.contains(&it))
     }
 
     pub(super) fn undecided_paths(&self) -> impl Iterator<Item = &Path> {
@@ -127,7 +131,7 @@ impl ExportView {
     }
 
     /// Whether the connection is as secure as `options` demand.
-    pub(super) fn meets(&self, options: &Options) -> bool {
+    pub(super) fn satisfies_secure(&self, options: &Options) -> bool {
         self.port == Port::Privileged || !options.secure
     }
 
@@ -136,7 +140,7 @@ impl ExportView {
         Some(&self.table.exports[position].rules[self.rules[position]?].options)
     }
 
-    pub(super) fn leads_anywhere(&self, branch: u64) -> bool {
-        self.ways.contains(&branch)
+    pub(super) fn leads_to_export(&self, path_node: u64) -> bool {
+        self.ancestors.contains(&path_node)
     }
 }

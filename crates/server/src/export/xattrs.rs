@@ -2,7 +2,7 @@
 
 use flitfs_fs::{Access, Error, FileType, Result, XattrMode};
 
-use super::visit::At;
+use super::context::FileContext;
 use super::{Object, RequestContext, permission};
 
 impl RequestContext<'_> {
@@ -13,8 +13,8 @@ impl RequestContext<'_> {
             read: access.read,
             write: access.write
                 && self
-                    .at(object)?
-                    .judge(permission::change_xattrs)
+                    .file_context(object)?
+                    .evaluate(permission::change_xattrs)
                     .await?
                     .is_ok(),
             execute: false,
@@ -23,17 +23,25 @@ impl RequestContext<'_> {
 
     pub(crate) async fn xattr(&self, object: &Object, name: &[u8]) -> Result<Vec<u8>> {
         ensure_name(name)?;
-        let at = self
+        let context = self
             .with_readable_xattrs(object)
             .await?
             .ok_or(Error::NoXattr)?;
-        at.fs.xattr(&at.cx(), at.node, name).await
+        context
+            .fs
+            .xattr(&context.as_caller(), context.node, name)
+            .await
     }
 
     /// In order, so that a place in the list means the same from one call to the next.
     pub(crate) async fn xattr_names(&self, object: &Object) -> Result<Vec<Vec<u8>>> {
         let mut names = match self.with_readable_xattrs(object).await? {
-            Some(at) => at.fs.xattr_names(&at.cx(), at.node).await?,
+            Some(context) => {
+                context
+                    .fs
+                    .xattr_names(&context.as_caller(), context.node)
+                    .await?
+            }
             None => Vec::new(),
         };
         names.sort_unstable();
@@ -47,43 +55,53 @@ impl RequestContext<'_> {
         value: &[u8],
         mode: XattrMode,
     ) -> Result<()> {
-        let at = self.with_changeable_xattr(object, name).await?;
+        let context = self.with_changeable_xattr(object, name).await?;
         if value.len() > VALUE_BYTES_MAX {
             return Err(Error::XattrTooLarge);
         }
-        self.changing(
+        self.apply_change(
             &[object.id],
-            at.fs.set_xattr(&at.cx(), at.node, name, value, mode),
+            context
+                .fs
+                .set_xattr(&context.as_caller(), context.node, name, value, mode),
         )
         .await
     }
 
     pub(crate) async fn remove_xattr(&self, object: &Object, name: &[u8]) -> Result<()> {
-        let at = self.with_changeable_xattr(object, name).await?;
-        self.changing(&[object.id], at.fs.remove_xattr(&at.cx(), at.node, name))
-            .await
+        let context = self.with_changeable_xattr(object, name).await?;
+        self.apply_change(
+            &[object.id],
+            context
+                .fs
+                .remove_xattr(&context.as_caller(), context.node, name),
+        )
+        .await
     }
 
     /// `None` for the kinds of file that have none.
-    async fn with_readable_xattrs<'a>(&'a self, object: &'a Object) -> Result<Option<At<'a>>> {
+    async fn with_readable_xattrs<'a>(
+        &'a self,
+        object: &'a Object,
+    ) -> Result<Option<FileContext<'a>>> {
         if !object.is_real() {
             return Ok(None);
         }
-        let (at, file_type) = (self.at(object)?, object.attributes.file_type);
-        at.check(permission::list).await?;
-        Ok(matches!(file_type, FileType::Regular | FileType::Directory).then_some(at))
+        let (context, file_type) = (self.file_context(object)?, object.attributes.file_type);
+        context.check(permission::list).await?;
+        Ok(matches!(file_type, FileType::Regular | FileType::Directory).then_some(context))
     }
 
     async fn with_changeable_xattr<'a>(
         &'a self,
         object: &'a Object,
         name: &[u8],
-    ) -> Result<At<'a>> {
-        let at = self.at(object)?;
-        at.ensure_writable()?;
+    ) -> Result<FileContext<'a>> {
+        let context = self.file_context(object)?;
+        context.ensure_writable()?;
         ensure_name(name)?;
-        at.check(permission::change_xattrs).await?;
-        Ok(at)
+        context.check(permission::change_xattrs).await?;
+        Ok(context)
     }
 }
 

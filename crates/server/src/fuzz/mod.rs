@@ -1,7 +1,7 @@
 //! The bodies of the `nfs3` and `nfs4` targets in `fuzz/`: calls to the real service, over a small
 //! tree in memory. Each returns how many of its calls succeeded.
 
-mod liar;
+mod corrupt;
 mod shorthand;
 mod v4;
 
@@ -19,35 +19,35 @@ use flitfs_runtime::Pool;
 use flitfs_xdr::{Decode, Decoder, Message};
 use tokio::runtime::{Builder, Runtime};
 
-pub use self::liar::liar;
+pub use self::corrupt::corrupt_replies;
 use self::shorthand::Shorthand;
 pub use self::v4::nfs4;
-use crate::service::{Nfs, Session};
+use crate::service::{ConnectionState, Nfs};
 use crate::{Server, Squash};
 
 /// Each call is a byte that picks its procedure and user, then its arguments in shorthand.
 pub fn nfs3(mut input: &[u8]) -> usize {
-    let mut caller = Caller::new();
+    let mut harness = Harness::new();
     let mut successes = 0;
     while let Ok(choice) = input.try_get_u8() {
         let procedure = match u32::from(choice % 32) {
             number @ 0..24 => procedure(v3::PROGRAM, v3::VERSION, number),
             number => procedure(mount::PROGRAM, mount::VERSION, number - 24),
         };
-        caller.uid = [0, OWNER, OWNER + 1, u32::MAX][usize::from(choice / 32 % 4)];
+        harness.uid = [0, OWNER, OWNER + 1, u32::MAX][usize::from(choice / 32 % 4)];
         // Under its predecessor's XID, a call may be taken for a retransmission.
-        caller.xid -= u32::from(choice / 128);
+        harness.xid -= u32::from(choice / 128);
         let mut arguments = Message::new();
-        caller.shorthand.expand(&mut input, &mut arguments);
-        successes += usize::from(caller.call(procedure, arguments).starts_with(&[0; 4]));
+        harness.shorthand.expand(&mut input, &mut arguments);
+        successes += usize::from(harness.call(procedure, arguments).starts_with(&[0; 4]));
     }
     successes
 }
 
 /// Does for one connection what an event loop does.
-struct Caller {
+struct Harness {
     service: Nfs,
-    session: Session,
+    connection: ConnectionState,
     runtime: Rc<Runtime>,
     shorthand: Shorthand,
     /// The top, a file, a directory and a symlink.
@@ -56,7 +56,7 @@ struct Caller {
     uid: u32,
 }
 
-impl Caller {
+impl Harness {
     fn new() -> Self {
         thread_local!(static RUNTIME: Rc<Runtime> = {
             let runtime = Builder::new_current_thread().enable_time().build();
@@ -73,8 +73,8 @@ impl Caller {
             addr: (host, 700).into(),
             origin: Origin::Device,
         };
-        let mut caller = Self {
-            session: runtime
+        let mut harness = Self {
+            connection: runtime
                 .block_on(service.admit(&peer))
                 .expect("its host is allowed"),
             runtime,
@@ -84,12 +84,12 @@ impl Caller {
             xid: 0,
             uid: 0,
         };
-        caller.plant_tree();
-        caller
+        harness.create_files();
+        harness
     }
 
-    fn plant_tree(&mut self) {
-        let mounted: mount::Mounted = self.succeed::<_, ()>(&mount::Mount { path: b"/" });
+    fn create_files(&mut self) {
+        let mounted: mount::Mounted = self.call_ok::<_, ()>(&mount::Mount { path: b"/" });
         let (dir, attributes) = (mounted.handle, SetAttributes::default());
         let attributes = SetAttributes {
             uid: Some(OWNER),
@@ -97,15 +97,15 @@ impl Caller {
             ..attributes
         };
         let made: [v3::Created; 3] = [
-            self.succeed::<_, v3::Wcc>(&v3::Create {
+            self.call_ok::<_, v3::Wcc>(&v3::Create {
                 entry: DirOpArgs { dir, name: b"a" },
                 how: CreateHow::Guarded(attributes),
             }),
-            self.succeed::<_, v3::Wcc>(&v3::MkDir {
+            self.call_ok::<_, v3::Wcc>(&v3::MkDir {
                 entry: DirOpArgs { dir, name: b"b" },
                 attributes,
             }),
-            self.succeed::<_, v3::Wcc>(&v3::Symlink {
+            self.call_ok::<_, v3::Wcc>(&v3::Symlink {
                 entry: DirOpArgs { dir, name: b"c" },
                 attributes,
                 target: Bytes::from_static(b"a").into(),
@@ -116,7 +116,7 @@ impl Caller {
         (self.handles.iter()).for_each(|handle| self.shorthand.learn(handle));
     }
 
-    fn succeed<T: for<'a> Decode<'a>, F: for<'a> Decode<'a>>(
+    fn call_ok<T: for<'a> Decode<'a>, F: for<'a> Decode<'a>>(
         &mut self,
         request: &impl Request,
     ) -> T {
@@ -138,14 +138,17 @@ impl Caller {
             groups: Default::default(),
         });
         self.xid = self.xid.wrapping_add(1);
-        let is_it = |it: &&Program<_>| {
+        let serves_call = |it: &&Program<_>| {
             it.number == procedure.program && it.versions.contains(&procedure.version)
         };
-        let program = self.service.programs().iter().find(is_it);
+        let program = self.service.programs().iter().find(serves_call);
         let handler = program.expect("it is served").handler;
-        let demand =
-            self.service
-                .demand(&self.session, handler, procedure, Decoder::new(&arguments));
+        let demand = self.service.demand(
+            &self.connection,
+            handler,
+            procedure,
+            Decoder::new(&arguments),
+        );
         let call = Call {
             xid: self.xid,
             procedure,
@@ -161,7 +164,7 @@ impl Caller {
         let mut results = Message::new();
         let running = self
             .service
-            .call(&self.session, handler, call, &mut results);
+            .call(&self.connection, handler, call, &mut results);
         if self.runtime.block_on(running).is_err() {
             return Bytes::new();
         }

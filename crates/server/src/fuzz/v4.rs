@@ -4,20 +4,20 @@ use bytes::{Buf, Bytes};
 use flitfs_nfs::v4::{self, *};
 use flitfs_xdr::{Decoder, Encode, Message};
 
-use super::{Caller, procedure};
+use super::{Harness, procedure};
 
 /// Each call is a byte that picks its current file and how it uses the session, a count, and then
 /// for each operation a byte and its arguments in shorthand.
 pub fn nfs4(mut input: &[u8]) -> usize {
-    let mut session = Session::new();
+    let mut session = SessionHarness::new();
     let mut successes = 0;
     while let (Ok(choice), Ok(count)) = (input.try_get_u8(), input.try_get_u8()) {
         let (mut operations, own) = (Message::new(), u32::from(count % 8));
         for _ in 0..own {
             operations.put(&u32::from(input.try_get_u8().unwrap_or(0) % 80));
-            (session.caller.shorthand).expand(&mut input, &mut operations);
+            (session.harness.shorthand).expand(&mut input, &mut operations);
         }
-        session.caller.uid = [0, super::OWNER, super::OWNER + 1, 0][usize::from(count / 64)];
+        session.harness.uid = [0, super::OWNER, super::OWNER + 1, 0][usize::from(count / 64)];
         session.minor_version = 2 - u32::from(count / 32 % 2);
         session.cache_this = choice & 4 != 0;
         let results = match choice / 32 {
@@ -33,18 +33,18 @@ pub fn nfs4(mut input: &[u8]) -> usize {
     successes
 }
 
-struct Session {
-    caller: Caller,
+struct SessionHarness {
+    harness: Harness,
     id: SessionId,
     sequence: u32,
     minor_version: u32,
     cache_this: bool,
 }
 
-impl Session {
+impl SessionHarness {
     fn new() -> Self {
         let mut session = Self {
-            caller: Caller::new(),
+            harness: Harness::new(),
             id: Decoder::new(&Bytes::from_static(&[0; 16]))
                 .decode()
                 .expect("any 16 bytes"),
@@ -78,7 +78,7 @@ impl Session {
             },
         });
         session.id = Decoder::new(&results).decode().expect(SET_UP);
-        session.caller.shorthand.learn(&client);
+        session.harness.shorthand.learn(&client);
 
         session.on_file(&ReclaimComplete { one_fs: false });
         let owner = StateOwner {
@@ -109,7 +109,7 @@ impl Session {
             },
         });
         let lock_stateid = Decoder::new(&locked).decode().expect(SET_UP);
-        let shorthand = &mut session.caller.shorthand;
+        let shorthand = &mut session.harness.shorthand;
         for stateid in [open_stateid, lock_stateid] {
             shorthand.learn(&Stateid {
                 seqid: 0,
@@ -148,7 +148,7 @@ impl Session {
             highest_slot: 0,
             cache_this: self.cache_this,
         });
-        all.put(&Opcode::PUTFH).put(&self.caller.handles[file]);
+        all.put(&Opcode::PUTFH).put(&self.harness.handles[file]);
         self.compound(count + 2, all.put(operations))
     }
 
@@ -161,7 +161,7 @@ impl Session {
         .to_message();
         arguments.put(operations);
         let compound = procedure(v4::PROGRAM, v4::VERSION, v4::COMPOUND);
-        let results = self.caller.call(compound, arguments);
+        let results = self.harness.call(compound, arguments);
         let header = Decoder::new(&results).decode::<CompoundResults<'_>>();
         header.expect("a COMPOUND with a whole header is answered");
         results

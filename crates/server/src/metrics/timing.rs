@@ -21,10 +21,10 @@ pub struct Timing {
 impl Timing {
     /// From 4 µs to 4 s, each four times the last.
     pub const BOUNDS: [Duration; BUCKETS - 1] = {
-        let (mut bounds, mut at) = ([Duration::ZERO; BUCKETS - 1], 0);
-        while at < bounds.len() {
-            bounds[at] = Duration::from_micros(4 << (2 * at));
-            at += 1;
+        let (mut bounds, mut index) = ([Duration::ZERO; BUCKETS - 1], 0);
+        while index < bounds.len() {
+            bounds[index] = Duration::from_micros(4 << (2 * index));
+            index += 1;
         }
         bounds
     };
@@ -51,10 +51,10 @@ impl<const N: usize> Timings<N> {
     }
 
     pub(super) fn read(&self) -> impl Iterator<Item = Timing> {
-        (0..N).map(|at| Timing {
-            errors: self.0.sum(|rows| &rows.0[at].errors),
-            buckets: array::from_fn(|bucket| self.0.sum(|rows| &rows.0[at].buckets[bucket])),
-            total: Duration::from_nanos(self.0.sum(|rows| &rows.0[at].nanoseconds)),
+        (0..N).map(|index| Timing {
+            errors: self.0.sum(|rows| &rows.0[index].errors),
+            buckets: array::from_fn(|bucket| self.0.sum(|rows| &rows.0[index].buckets[bucket])),
+            total: Duration::from_nanos(self.0.sum(|rows| &rows.0[index].nanoseconds)),
         })
     }
 }

@@ -5,7 +5,7 @@
 //! and not by its port, which changes with the connection. What is kept is the encoded results, so
 //! the transport lays them out afresh for the new call's chunks.
 
-mod shares;
+mod eviction;
 
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash};
@@ -17,7 +17,7 @@ use foldhash::quality::RandomState;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use self::shares::Shares;
+use self::eviction::EvictionQueue;
 
 /// The latest replies of each client, up to a fixed number in all.
 pub(crate) struct ReplyCache {
@@ -31,13 +31,13 @@ pub(crate) struct ReplyCache {
 pub(crate) struct ConnectionId(pub(crate) u64);
 
 /// What became of an earlier call like this one.
-pub(crate) enum Seen<'a> {
+pub(crate) enum CacheLookup<'a> {
     /// There was none. Run it, and hand in the results.
-    Never(Ticket<'a>),
+    Miss(PendingReply<'a>),
     /// It is still running. Look again once it has ended.
-    Running(Duplicate),
+    InProgress(Duplicate),
     /// It finished with these results.
-    Answered(Box<[u8]>),
+    Hit(Box<[u8]>),
 }
 
 /// A call whose original is still running.
@@ -49,10 +49,10 @@ pub(crate) struct Duplicate {
 }
 
 /// The right to run a call. Dropping it passes the right on to a duplicate.
-pub(crate) struct Ticket<'a> {
+pub(crate) struct PendingReply<'a> {
     shard: &'a Shard,
     replies_max: usize,
-    key: Key,
+    key: CallKey,
     answer: Option<(Box<[u8]>, ConnectionId, Instant)>,
 }
 
@@ -66,8 +66,8 @@ impl ReplyCache {
     }
 
     /// Names a call. `contents` tells it from another that happens to have the same XID.
-    pub(crate) fn key(&self, client: IpAddr, xid: u32, contents: impl Hash) -> Key {
-        Key {
+    pub(crate) fn key(&self, client: IpAddr, xid: u32, contents: impl Hash) -> CallKey {
+        CallKey {
             client,
             xid,
             digest: self.hasher.hash_one(contents),
@@ -75,17 +75,22 @@ impl ReplyCache {
     }
 
     /// Looks for an earlier call.
-    pub(crate) fn begin(&self, key: Key, connection: ConnectionId, now: Instant) -> Seen<'_> {
+    pub(crate) fn begin(
+        &self,
+        key: CallKey,
+        connection: ConnectionId,
+        now: Instant,
+    ) -> CacheLookup<'_> {
         let shard = &self.shards[key.xid as usize % SHARDS];
         let mut table = shard.lock();
         table.expire(now);
         match table.calls.entry(key) {
             Entry::Vacant(vacant) => {
-                vacant.insert(Known::Running(Running {
+                vacant.insert(CallState::Running(Running {
                     connection,
                     duplicates: Vec::new(),
                 }));
-                Seen::Never(Ticket {
+                CacheLookup::Miss(PendingReply {
                     shard,
                     replies_max: self.replies_per_shard,
                     key,
@@ -93,14 +98,16 @@ impl ReplyCache {
                 })
             }
             Entry::Occupied(call) => match call.into_mut() {
-                Known::Answered(results) => Seen::Answered(results.clone()),
-                Known::Running(running) => Seen::Running(running.add_duplicate(connection)),
+                CallState::Answered(results) => CacheLookup::Hit(results.clone()),
+                CallState::Running(running) => {
+                    CacheLookup::InProgress(running.add_duplicate(connection))
+                }
             },
         }
     }
 
     /// Looks for a running call with this XID, whatever its contents.
-    pub(crate) fn running(
+    pub(crate) fn find_running(
         &self,
         client: IpAddr,
         xid: u32,
@@ -108,7 +115,7 @@ impl ReplyCache {
     ) -> Option<Duplicate> {
         let mut table = self.shards[xid as usize % SHARDS].lock();
         table.calls.iter_mut().find_map(|(key, call)| match call {
-            Known::Running(running) if (key.client, key.xid) == (client, xid) => {
+            CallState::Running(running) if (key.client, key.xid) == (client, xid) => {
                 Some(running.add_duplicate(connection))
             }
             _ => None,
@@ -116,14 +123,14 @@ impl ReplyCache {
     }
 }
 
-impl Ticket<'_> {
+impl PendingReply<'_> {
     /// Keeps `results` for duplicates. `now` is when their time starts to run out.
     pub(crate) fn finish(mut self, results: &[u8], connection: ConnectionId, now: Instant) {
         self.answer = Some((results.into(), connection, now));
     }
 }
 
-impl Drop for Ticket<'_> {
+impl Drop for PendingReply<'_> {
     fn drop(&mut self) {
         let mut table = self.shard.lock();
         if let Some((results, connection, now)) = self.answer.take() {
@@ -133,7 +140,7 @@ impl Drop for Ticket<'_> {
                 table.calls.remove(&key);
             }
             table.answered.push(connection, self.key, now);
-            table.calls.insert(self.key, Known::Answered(results));
+            table.calls.insert(self.key, CallState::Answered(results));
         } else {
             table.calls.remove(&self.key);
         }
@@ -141,15 +148,15 @@ impl Drop for Ticket<'_> {
 }
 
 #[derive(Clone, Copy, Eq, Hash, PartialEq)]
-pub(crate) struct Key {
+pub(crate) struct CallKey {
     client: IpAddr,
     xid: u32,
     digest: u64,
 }
 
-type Shard = Mutex<ExportTable>;
+type Shard = Mutex<ShardTable>;
 
-enum Known {
+enum CallState {
     Running(Running),
     Answered(Box<[u8]>),
 }
@@ -175,13 +182,13 @@ impl Running {
 }
 
 #[derive(Default)]
-struct ExportTable {
-    calls: HashMap<Key, Known>,
-    answered: Shares,
+struct ShardTable {
+    calls: HashMap<CallKey, CallState>,
+    answered: EvictionQueue,
     next_expiry: Option<Instant>,
 }
 
-impl ExportTable {
+impl ShardTable {
     fn expire(&mut self, now: Instant) {
         if self.next_expiry.is_none_or(|next| now >= next) {
             self.next_expiry = Some(now + EXPIRY_INTERVAL);
@@ -201,13 +208,13 @@ mod tests {
 
     use super::*;
 
-    fn key(cache: &ReplyCache, xid: u32) -> Key {
+    fn key(cache: &ReplyCache, xid: u32) -> CallKey {
         cache.key(Ipv4Addr::LOCALHOST.into(), xid, ())
     }
 
-    fn run(cache: &ReplyCache, xid: u32, now: Instant) -> Ticket<'_> {
+    fn run(cache: &ReplyCache, xid: u32, now: Instant) -> PendingReply<'_> {
         match cache.begin(key(cache, xid), ConnectionId(0), now) {
-            Seen::Never(ticket) => ticket,
+            CacheLookup::Miss(pending) => pending,
             _ => panic!("call {xid} was seen before"),
         }
     }
@@ -215,24 +222,24 @@ mod tests {
     #[test]
     fn a_duplicate_of_a_running_call_waits_for_its_results() {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
-        let ticket = run(&cache, 0, now);
-        let Seen::Running(Duplicate { mut ended, .. }) =
+        let pending = run(&cache, 0, now);
+        let CacheLookup::InProgress(Duplicate { mut ended, .. }) =
             cache.begin(key(&cache, 0), ConnectionId(0), now)
         else {
             panic!("the call is running");
         };
         assert_eq!(ended.try_recv(), Err(oneshot::error::TryRecvError::Empty));
-        ticket.finish(b"done", ConnectionId(0), now);
+        pending.finish(b"done", ConnectionId(0), now);
         assert_eq!(ended.try_recv(), Err(oneshot::error::TryRecvError::Closed));
-        let seen = cache.begin(key(&cache, 0), ConnectionId(0), now);
-        assert!(matches!(seen, Seen::Answered(reply) if *reply == *b"done"));
+        let lookup = cache.begin(key(&cache, 0), ConnectionId(0), now);
+        assert!(matches!(lookup, CacheLookup::Hit(reply) if *reply == *b"done"));
     }
 
     #[test]
     fn each_connection_needs_only_one_reply_to_a_running_call() {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
-        let _ticket = run(&cache, 0, now);
-        let duplicate = |id| cache.running(Ipv4Addr::LOCALHOST.into(), 0, ConnectionId(id));
+        let _pending = run(&cache, 0, now);
+        let duplicate = |id| cache.find_running(Ipv4Addr::LOCALHOST.into(), 0, ConnectionId(id));
         let duplicates = [0, 1, 1].map(|id| duplicate(id).unwrap());
         assert_eq!(duplicates.map(|it| it.is_redundant), [true, false, true]);
     }
@@ -243,7 +250,7 @@ mod tests {
         drop(run(&cache, 1, now));
         assert!(matches!(
             cache.begin(key(&cache, 1), ConnectionId(0), now),
-            Seen::Never(_)
+            CacheLookup::Miss(_)
         ));
     }
 
@@ -252,8 +259,8 @@ mod tests {
         let (cache, now) = (ReplyCache::new(64), Instant::now());
         run(&cache, 1, now).finish(b"", ConnectionId(0), now);
         let after = |wait| cache.begin(key(&cache, 1), ConnectionId(0), now + wait);
-        assert!(matches!(after(LIFETIME), Seen::Answered(_)));
-        assert!(matches!(after(2 * LIFETIME), Seen::Never(_)));
+        assert!(matches!(after(LIFETIME), CacheLookup::Hit(_)));
+        assert!(matches!(after(2 * LIFETIME), CacheLookup::Miss(_)));
     }
 
     #[test]
@@ -263,7 +270,7 @@ mod tests {
         let is_kept = |&xid: &u32| {
             matches!(
                 cache.begin(key(&cache, xid), ConnectionId(0), now),
-                Seen::Answered(_)
+                CacheLookup::Hit(_)
             )
         };
         assert!((0..1000).filter(is_kept).eq(1000 - 64..1000));
@@ -276,7 +283,7 @@ mod tests {
         for xid in 16..1016 {
             let (host, connection) = busy(xid);
             match cache.begin(cache.key(host.into(), xid, ()), ConnectionId(0), now) {
-                Seen::Never(ticket) => ticket.finish(b"", connection, now),
+                CacheLookup::Miss(pending) => pending.finish(b"", connection, now),
                 _ => panic!("call {xid} was seen before"),
             }
         }
@@ -285,7 +292,7 @@ mod tests {
         let is_kept = |&xid: &u32| {
             matches!(
                 cache.begin(key(&cache, xid), ConnectionId(0), now),
-                Seen::Answered(_)
+                CacheLookup::Hit(_)
             )
         };
         (0..16).filter(is_kept).count()

@@ -6,11 +6,11 @@ use flitfs_nfs::v3::{
 };
 use flitfs_rpc::PAYLOAD_BYTES_MAX;
 
-use super::reply::{Cause, OrFailWith, Reply};
-use super::{Handler, convert};
+use super::reply::{FailureCause, OrFailWith, Reply};
+use super::{V3Handler, convert};
 use crate::wire;
 
-impl Handler<'_, '_> {
+impl V3Handler<'_, '_> {
     pub(super) async fn get_attr(&self, call: GetAttr) -> Reply<Attributes, ()> {
         Ok(convert::attributes(
             &self.resolve(&call.object).await?.attributes,
@@ -18,7 +18,7 @@ impl Handler<'_, '_> {
     }
 
     pub(super) async fn set_attr(&self, call: SetAttr) -> Reply<Wcc, Wcc> {
-        let target = self.target(&call.object).await?;
+        let target = self.resolve_for_change(&call.object).await?;
         let result = match call.guard {
             Some(ctime) if ctime != convert::time(target.object.attributes.ctime) => {
                 Err(Status::NOT_SYNC.into())
@@ -30,7 +30,7 @@ impl Handler<'_, '_> {
                 self.request
                     .set_attributes(&target.object, changes)
                     .await
-                    .map_err(Cause::Fs)
+                    .map_err(FailureCause::Fs)
             }
         };
         let wcc = self.wcc(&target).await;
@@ -38,7 +38,7 @@ impl Handler<'_, '_> {
     }
 
     pub(super) async fn access(&self, call: Access) -> Reply<AccessOk, Option<Attributes>> {
-        let (object, attributes) = self.inspect(&call.object).await?;
+        let (object, attributes) = self.resolve_with_attributes(&call.object).await?;
         let may = self
             .request
             .access(&object)
@@ -51,7 +51,7 @@ impl Handler<'_, '_> {
     }
 
     pub(super) async fn fs_stat(&self, call: FsStat) -> Reply<FsStatOk, Option<Attributes>> {
-        let (object, attributes) = self.inspect(&call.object).await?;
+        let (object, attributes) = self.resolve_with_attributes(&call.object).await?;
         let usage = self.request.usage(&object).await.or_fail_with(attributes)?;
         Ok(FsStatOk {
             attributes,
@@ -70,7 +70,7 @@ impl Handler<'_, '_> {
     }
 
     pub(super) async fn fs_info(&self, call: FsInfo) -> Reply<FsInfoOk, Option<Attributes>> {
-        let (object, attributes) = self.inspect(&call.object).await?;
+        let (object, attributes) = self.resolve_with_attributes(&call.object).await?;
         let limits = self
             .request
             .limits(&object)
@@ -97,7 +97,7 @@ impl Handler<'_, '_> {
     }
 
     pub(super) async fn path_conf(&self, call: PathConf) -> Reply<PathConfOk, Option<Attributes>> {
-        let (object, attributes) = self.inspect(&call.object).await?;
+        let (object, attributes) = self.resolve_with_attributes(&call.object).await?;
         let limits = self
             .request
             .limits(&object)

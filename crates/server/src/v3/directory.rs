@@ -7,16 +7,16 @@ use flitfs_nfs::v3::{
 };
 
 use super::reply::{OrFailWith, Reply};
-use super::{Handler, Target, convert};
+use super::{ChangeTarget, V3Handler, convert};
 use crate::export::{Entry, Object};
 use crate::wire;
 
-impl Handler<'_, '_> {
+impl V3Handler<'_, '_> {
     pub(super) async fn lookup(
         &self,
         Lookup { entry }: Lookup<'_>,
     ) -> Reply<LookupOk, Option<Attributes>> {
-        let (dir, dir_attributes) = self.inspect(&entry.dir).await?;
+        let (dir, dir_attributes) = self.resolve_with_attributes(&entry.dir).await?;
         let entry = self
             .request
             .lookup(&dir, entry.name)
@@ -31,9 +31,11 @@ impl Handler<'_, '_> {
 
     pub(super) async fn create(&self, Create { entry, how }: Create<'_>) -> Reply<Created, Wcc> {
         match how {
-            CreateHow::Guarded(attributes) => self.make(entry, NewFile::Regular, attributes).await,
+            CreateHow::Guarded(attributes) => {
+                self.create_entry(entry, NewFile::Regular, attributes).await
+            }
             CreateHow::Exclusive(verifier) => {
-                self.make(
+                self.create_entry(
                     entry,
                     NewFile::Exclusive(verifier),
                     SetAttributes::default(),
@@ -41,29 +43,32 @@ impl Handler<'_, '_> {
                 .await
             }
             CreateHow::Unchecked(attributes) => {
-                let (dir, name) = (self.target(&entry.dir).await?, entry.name);
-                let first = convert::set_attributes(attributes);
+                let (dir, name) = (self.resolve_for_change(&entry.dir).await?, entry.name);
+                let initial = convert::set_attributes(attributes);
                 let made = match self
                     .request
-                    .create(&dir.object, name, NewFile::Regular, first)
+                    .create(&dir.object, name, NewFile::Regular, initial)
                     .await
                 {
-                    Err(Error::Exists) => self.reuse(&dir.object, name, attributes.size).await,
+                    Err(Error::Exists) => {
+                        self.reuse_existing(&dir.object, name, attributes.size)
+                            .await
+                    }
                     made => made,
                 };
-                self.created(&dir, made).await
+                self.creation_reply(&dir, made).await
             }
         }
     }
 
     pub(super) async fn mk_dir(&self, call: MkDir<'_>) -> Reply<Created, Wcc> {
-        self.make(call.entry, NewFile::Directory, call.attributes)
+        self.create_entry(call.entry, NewFile::Directory, call.attributes)
             .await
     }
 
     pub(super) async fn symlink(&self, call: Symlink<'_>) -> Reply<Created, Wcc> {
         let target = call.target.into_bytes().map_err(Error::from)?;
-        self.make(call.entry, NewFile::Symlink(&target), call.attributes)
+        self.create_entry(call.entry, NewFile::Symlink(&target), call.attributes)
             .await
     }
 
@@ -81,29 +86,29 @@ impl Handler<'_, '_> {
                 return Err(Status::BADTYPE.into());
             }
         };
-        self.make(call.entry, new, attributes).await
+        self.create_entry(call.entry, new, attributes).await
     }
 
     pub(super) async fn remove(&self, Remove { entry }: Remove<'_>) -> Reply<Wcc, Wcc> {
-        let dir = self.target(&entry.dir).await?;
+        let dir = self.resolve_for_change(&entry.dir).await?;
         let removed = self.request.remove_file(&dir.object, entry.name).await;
         let wcc = self.wcc(&dir).await;
         removed.map(|()| wcc).or_fail_with(wcc)
     }
 
     pub(super) async fn rm_dir(&self, RmDir { entry }: RmDir<'_>) -> Reply<Wcc, Wcc> {
-        let dir = self.target(&entry.dir).await?;
+        let dir = self.resolve_for_change(&entry.dir).await?;
         let removed = self.request.remove_dir(&dir.object, entry.name).await;
         let wcc = self.wcc(&dir).await;
         removed.map(|()| wcc).or_fail_with(wcc)
     }
 
     pub(super) async fn rename(&self, Rename { from, to }: Rename<'_>) -> Reply<Renamed, Renamed> {
-        let source = self.target(&from.dir).await?;
+        let source = self.resolve_for_change(&from.dir).await?;
         let other = if to.dir == from.dir {
             None
         } else {
-            Some(self.target(&to.dir).await?)
+            Some(self.resolve_for_change(&to.dir).await?)
         };
         let to_dir = &other.as_ref().unwrap_or(&source).object;
         let result = self
@@ -120,7 +125,10 @@ impl Handler<'_, '_> {
     }
 
     pub(super) async fn link(&self, Link { file, entry }: Link<'_>) -> Reply<Linked, Linked> {
-        let (file, dir) = (self.resolve(&file).await?, self.target(&entry.dir).await?);
+        let (file, dir) = (
+            self.resolve(&file).await?,
+            self.resolve_for_change(&entry.dir).await?,
+        );
         let result = self.request.link(&file, &dir.object, entry.name).await;
         let attributes = self
             .request
@@ -137,22 +145,26 @@ impl Handler<'_, '_> {
         result.map(|()| linked).or_fail_with(linked)
     }
 
-    async fn make(
+    async fn create_entry(
         &self,
         entry: DirOpArgs<'_>,
         new: NewFile<'_>,
         attributes: SetAttributes,
     ) -> Reply<Created, Wcc> {
-        let dir = self.target(&entry.dir).await?;
-        let first = convert::set_attributes(attributes);
+        let dir = self.resolve_for_change(&entry.dir).await?;
+        let initial = convert::set_attributes(attributes);
         let made = self
             .request
-            .create(&dir.object, entry.name, new, first)
+            .create(&dir.object, entry.name, new, initial)
             .await;
-        self.created(&dir, made).await
+        self.creation_reply(&dir, made).await
     }
 
-    async fn created(&self, dir: &Target<'_>, made: fs::Result<Entry>) -> Reply<Created, Wcc> {
+    async fn creation_reply(
+        &self,
+        dir: &ChangeTarget<'_>,
+        made: fs::Result<Entry>,
+    ) -> Reply<Created, Wcc> {
         let dir_wcc = self.wcc(dir).await;
         let entry = made.or_fail_with(dir_wcc)?;
         Ok(Created {
@@ -163,7 +175,12 @@ impl Handler<'_, '_> {
     }
 
     /// Takes an existing file for an unchecked CREATE. Like `open`, this sets only its size.
-    async fn reuse(&self, dir: &Object, name: &[u8], size: Option<u64>) -> fs::Result<Entry> {
+    async fn reuse_existing(
+        &self,
+        dir: &Object,
+        name: &[u8],
+        size: Option<u64>,
+    ) -> fs::Result<Entry> {
         let mut entry = self
             .request
             .lookup(dir, name)

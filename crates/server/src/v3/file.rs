@@ -7,12 +7,12 @@ use flitfs_nfs::v3::{
 };
 
 use super::reply::{OrFailWith, Reply};
-use super::{Handler, convert};
+use super::{V3Handler, convert};
 use crate::wire;
 
-impl Handler<'_, '_> {
+impl V3Handler<'_, '_> {
     pub(super) async fn read_link(&self, call: ReadLink) -> Reply<ReadLinkOk, Option<Attributes>> {
-        let (link, attributes) = self.inspect(&call.symlink).await?;
+        let (link, attributes) = self.resolve_with_attributes(&call.symlink).await?;
         let target = Bytes::from(
             self.request
                 .read_link(&link)
@@ -25,7 +25,7 @@ impl Handler<'_, '_> {
 
     /// The attributes are not optional here: without them, Linux misplaces data that came by RDMA.
     pub(super) async fn read(&self, call: Read) -> Reply<ReadOk, Option<Attributes>> {
-        let (file, attributes) = self.inspect(&call.file).await?;
+        let (file, attributes) = self.resolve_with_attributes(&call.file).await?;
         let (data, eof) = self
             .request
             .read(&file, call.offset, call.count, self.call.takes_files)
@@ -46,7 +46,7 @@ impl Handler<'_, '_> {
         data: Bytes,
         stable: Stability,
     ) -> Reply<WriteOk, Wcc> {
-        let target = self.target(&file).await?;
+        let target = self.resolve_for_change(&file).await?;
         let stability = wire::stability(stable);
         let written = self
             .request

@@ -7,14 +7,14 @@ use flitfs_fs::{self as fs, Cookie};
 use flitfs_nfs::v3::{Attributes, Entry, EntryPlus, Handle, Listing, ReadDir, ReadDirPlus, Status};
 use flitfs_xdr::{Encode, List, Message, padded};
 
-use super::reply::{Cause, OrFailWith, Reply};
-use super::{Handler, convert};
+use super::reply::{FailureCause, OrFailWith, Reply};
+use super::{V3Handler, convert};
 use crate::export::{self, Object};
 use crate::wire::LISTING_BYTES_MAX;
 
 type Listed = Reply<Listing<Message>, Option<Attributes>>;
 
-impl Handler<'_, '_> {
+impl V3Handler<'_, '_> {
     pub(super) async fn read_dir(&self, call: ReadDir) -> Listed {
         self.list(&call.dir, call.cookie, Page::new(call.count, 0))
             .await
@@ -29,7 +29,7 @@ impl Handler<'_, '_> {
     }
 
     async fn list(&self, dir: &Handle, after: u64, mut page: Page) -> Listed {
-        let (dir, dir_attributes) = self.inspect(dir).await?;
+        let (dir, dir_attributes) = self.resolve_with_attributes(dir).await?;
         let eof = self.fill(&mut page, &dir, after).await;
         let eof = eof.or_fail_with(dir_attributes)?;
         Ok(Listing {
@@ -41,7 +41,7 @@ impl Handler<'_, '_> {
     }
 
     /// Returns whether `page` reaches the end of the directory.
-    async fn fill(&self, page: &mut Page, dir: &Object, after: u64) -> Result<bool, Cause> {
+    async fn fill(&self, page: &mut Page, dir: &Object, after: u64) -> Result<bool, FailureCause> {
         let is_searchable = self.request.open_directory(dir).await?;
         for (cookie, name) in DOTS {
             if cookie > after {

@@ -23,10 +23,10 @@ use flitfs_runtime::pin_in_place;
 use flitfs_xdr::{Decode, Encode, Message};
 
 pub(crate) use self::demand::demand;
-use self::reply::{Cause, Failure, Reply};
+use self::reply::{Failure, FailureCause, Reply};
 use crate::export::{Change, Object, RequestContext};
 use crate::metrics::Event;
-use crate::reply_cache::{ConnectionId, Duplicate, Key, ReplyCache, Seen};
+use crate::reply_cache::{CacheLookup, CallKey, ConnectionId, Duplicate, ReplyCache};
 
 /// What NFSv3 remembers between calls.
 pub(crate) struct V3 {
@@ -50,14 +50,14 @@ impl V3 {
         call: Call<'_>,
         out: &mut Message,
     ) -> Result<(), Refusal> {
-        let it = Handler {
+        let handler = V3Handler {
             request,
             connection,
             call,
             v3: self,
         };
         let start = out.reduced().len();
-        it.start(out)?.await;
+        handler.start(out)?.await;
         // Only a duplicate that needs no reply has no results.
         if out.reduced().len() == start {
             return Err(Refusal::Dropped);
@@ -67,18 +67,18 @@ impl V3 {
 }
 
 /// A procedure that is under way. Each has a box of its own, so a small one copies little.
-type Running<'a> = Result<BoxFuture<'a, ()>, Refusal>;
+type ProcedureFuture<'a> = Result<BoxFuture<'a, ()>, Refusal>;
 
 /// One call being served. Each procedure is a method, in the module of its kind.
-struct Handler<'a, 'c> {
+struct V3Handler<'a, 'c> {
     request: &'a RequestContext<'a>,
     connection: ConnectionId,
     call: Call<'c>,
     v3: &'a V3,
 }
 
-impl<'c> Handler<'_, 'c> {
-    fn start<'s>(&'s self, out: &'s mut Message) -> Running<'s> {
+impl<'c> V3Handler<'_, 'c> {
+    fn start<'s>(&'s self, out: &'s mut Message) -> ProcedureFuture<'s> {
         if self.call.procedure.program == flitfs_nfs::nfsacl::PROGRAM {
             return match self.call.procedure.number {
                 GetAcl::NUMBER => self.run(Self::get_acl, out),
@@ -117,14 +117,14 @@ impl<'c> Handler<'_, 'c> {
         &'s self,
         procedure: impl FnOnce(&'s Self, P) -> R + Send + 's,
         out: &'s mut Message,
-    ) -> Running<'s>
+    ) -> ProcedureFuture<'s>
     where
         P: v3::Procedure + Decode<'c> + Send + 's,
         T: Encode,
         R: Future<Output = Reply<T, P::Failed>> + Send + 's,
     {
         if self.call.must_retry_later {
-            return self.put_off::<P>(None, out);
+            return self.retry_later::<P>(None, out);
         }
         let arguments = self.call.arguments.clone().decode()?;
         Ok(pin_in_place(|| async move {
@@ -138,7 +138,7 @@ impl<'c> Handler<'_, 'c> {
         &'s self,
         procedure: impl FnOnce(&'s Self, P) -> R + Send + 's,
         out: &'s mut Message,
-    ) -> Running<'s>
+    ) -> ProcedureFuture<'s>
     where
         P: v3::Procedure + Decode<'c> + Send + 's,
         T: Encode + 's,
@@ -146,7 +146,7 @@ impl<'c> Handler<'_, 'c> {
     {
         let cache = &self.v3.changes;
         let arguments: P = match self.call.arguments.clone().decode() {
-            Err(_) if self.call.must_retry_later => return self.put_off::<P>(Some(cache), out),
+            Err(_) if self.call.must_retry_later => return self.retry_later::<P>(Some(cache), out),
             arguments => arguments?,
         };
         let contents = arguments.to_message().into_bytes();
@@ -157,10 +157,10 @@ impl<'c> Handler<'_, 'c> {
         }))
     }
 
-    fn run_write<'s>(&'s self, out: &'s mut Message) -> Running<'s> {
+    fn run_write<'s>(&'s self, out: &'s mut Message) -> ProcedureFuture<'s> {
         let cache = &self.v3.writes;
         if self.call.must_retry_later {
-            return self.put_off::<v3::Write>(Some(cache), out);
+            return self.retry_later::<v3::Write>(Some(cache), out);
         }
         let v3::Write {
             file,
@@ -184,15 +184,15 @@ impl<'c> Handler<'_, 'c> {
 
     /// Answers JUKEBOX. Too little of the call may have arrived to find it in `cache`, so it waits
     /// for any of which it may be a duplicate: the client's next try must not overtake that one.
-    fn put_off<'s, P: v3::Procedure>(
+    fn retry_later<'s, P: v3::Procedure>(
         &'s self,
         cache: Option<&'s ReplyCache>,
         out: &'s mut Message,
-    ) -> Running<'s> {
+    ) -> ProcedureFuture<'s> {
         Ok(Box::pin(async move {
-            while let Some(duplicate) = cache
-                .and_then(|it| it.running(self.request.client(), self.call.xid, self.connection))
-            {
+            while let Some(duplicate) = cache.and_then(|it| {
+                it.find_running(self.request.client(), self.call.xid, self.connection)
+            }) {
                 if !self.await_original(duplicate).await {
                     return;
                 }
@@ -218,7 +218,7 @@ impl<'c> Handler<'_, 'c> {
         out.put(&self.outcome::<P, ()>(Err(Status::JUKEBOX.into())));
     }
 
-    fn key<P: v3::Procedure>(&self, cache: &ReplyCache, contents: impl Hash) -> Key {
+    fn key<P: v3::Procedure>(&self, cache: &ReplyCache, contents: impl Hash) -> CallKey {
         let user = match self.call.credential {
             Credential::Sys(claim) => Some((claim.uid, claim.gid)),
             _ => None,
@@ -230,24 +230,24 @@ impl<'c> Handler<'_, 'c> {
     async fn deduplicate<P: v3::Procedure, T: Encode, R>(
         &self,
         cache: &ReplyCache,
-        key: Key,
+        key: CallKey,
         procedure: impl FnOnce() -> R,
         out: &mut Message,
     ) where
         R: Future<Output = Reply<T, P::Failed>>,
     {
-        let ticket = loop {
+        let pending = loop {
             match cache.begin(key, self.connection, Instant::now()) {
-                Seen::Never(_) if self.call.must_retry_later => {
+                CacheLookup::Miss(_) if self.call.must_retry_later => {
                     return self.jukebox::<P>(out);
                 }
-                Seen::Never(ticket) => break ticket,
-                Seen::Running(duplicate) => {
+                CacheLookup::Miss(pending) => break pending,
+                CacheLookup::InProgress(duplicate) => {
                     if !Box::pin(self.await_original(duplicate)).await {
                         return;
                     }
                 }
-                Seen::Answered(results) => {
+                CacheLookup::Hit(results) => {
                     self.request.shared.count(Event::ReplyCacheHit);
                     out.put_fixed(&results);
                     return;
@@ -259,7 +259,7 @@ impl<'c> Handler<'_, 'c> {
         out.put(&outcome);
         // JUKEBOX asks for this very call again, which must then run.
         if !matches!(outcome, Outcome::Failed(Status::JUKEBOX, _)) {
-            ticket.finish(&out.reduced()[start..], self.connection, Instant::now());
+            pending.finish(&out.reduced()[start..], self.connection, Instant::now());
         }
     }
 
@@ -276,8 +276,8 @@ impl<'c> Handler<'_, 'c> {
 }
 
 /// What the procedures share.
-impl<'a> Handler<'a, '_> {
-    async fn resolve(&self, handle: &Handle) -> Result<Object, Cause> {
+impl<'a> V3Handler<'a, '_> {
+    async fn resolve(&self, handle: &Handle) -> Result<Object, FailureCause> {
         Ok(self
             .request
             .resolve(self.request.verify(handle.as_bytes())?)
@@ -285,23 +285,26 @@ impl<'a> Handler<'a, '_> {
     }
 
     /// Resolves a file for a question. Its attributes go with the answer, and with a failure too.
-    async fn inspect(&self, handle: &Handle) -> Result<(Object, Option<v3::Attributes>), Cause> {
+    async fn resolve_with_attributes(
+        &self,
+        handle: &Handle,
+    ) -> Result<(Object, Option<v3::Attributes>), FailureCause> {
         let object = self.resolve(handle).await?;
         let attributes = convert::attributes(&object.attributes);
         Ok((object, Some(attributes)))
     }
 
     /// Resolves a file for a change. Its [`Self::wcc`] is reported whether that works or not.
-    async fn target(&self, handle: &Handle) -> Result<Target<'a>, Cause> {
+    async fn resolve_for_change(&self, handle: &Handle) -> Result<ChangeTarget<'a>, FailureCause> {
         let id = self.request.verify(handle.as_bytes())?;
         let change = self.request.begin_change(&id);
-        Ok(Target {
+        Ok(ChangeTarget {
             object: self.request.resolve(id).await?,
             change,
         })
     }
 
-    async fn wcc(&self, Target { object, change }: &Target<'_>) -> Wcc {
+    async fn wcc(&self, ChangeTarget { object, change }: &ChangeTarget<'_>) -> Wcc {
         let after = self.request.attributes(object).await.ok();
         let is_alone = after.is_some_and(|after| change.is_alone(after.ctime));
         Wcc {
@@ -312,7 +315,7 @@ impl<'a> Handler<'a, '_> {
 }
 
 /// A file that is being changed.
-struct Target<'a> {
+struct ChangeTarget<'a> {
     object: Object,
     change: Change<'a>,
 }

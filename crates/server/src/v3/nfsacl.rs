@@ -8,14 +8,14 @@ use flitfs_fs::{self as fs, AclEntry, AclKind, AclTag, Error, PosixAcl};
 use flitfs_nfs::nfsacl::{Acl, Acls, ENTRIES_MAX, Entry, GetAcl, GetAclOk, SetAcl};
 use flitfs_nfs::v3::Attributes;
 
-use super::Handler;
+use super::V3Handler;
 use super::reply::{OrFailWith, Reply};
 use crate::export::Object;
 use crate::wire;
 
-impl Handler<'_, '_> {
+impl V3Handler<'_, '_> {
     pub(super) async fn get_acl(&self, call: GetAcl) -> Reply<GetAclOk, Option<Attributes>> {
-        let (object, attributes) = self.inspect(&call.object).await?;
+        let (object, attributes) = self.resolve_with_attributes(&call.object).await?;
         let acls = self
             .load_acls(&object, call.mask)
             .await
@@ -27,7 +27,7 @@ impl Handler<'_, '_> {
         &self,
         call: SetAcl,
     ) -> Reply<Option<Attributes>, Option<Attributes>> {
-        let target = self.target(&call.object).await?;
+        let target = self.resolve_for_change(&call.object).await?;
         let stored = self.store_acls(&target.object, &call.acls).await;
         let attributes = self.wcc(&target).await.after;
         stored.map(|()| attributes).or_fail_with(attributes)

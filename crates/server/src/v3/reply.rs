@@ -9,12 +9,12 @@ use crate::export::HandleError;
 pub(super) type Reply<T, B> = Result<T, Failure<B>>;
 
 pub(super) struct Failure<B> {
-    pub(super) cause: Cause,
+    pub(super) cause: FailureCause,
     pub(super) body: B,
 }
 
 /// Lets `?` fail with no attributes, which every procedure may.
-impl<B: Default, C: Into<Cause>> From<C> for Failure<B> {
+impl<B: Default, C: Into<FailureCause>> From<C> for Failure<B> {
     fn from(cause: C) -> Self {
         cause.into().with(B::default())
     }
@@ -25,20 +25,20 @@ pub(super) trait OrFailWith<T> {
     fn or_fail_with<B>(self, body: B) -> Reply<T, B>;
 }
 
-impl<T, C: Into<Cause>> OrFailWith<T> for Result<T, C> {
+impl<T, C: Into<FailureCause>> OrFailWith<T> for Result<T, C> {
     fn or_fail_with<B>(self, body: B) -> Reply<T, B> {
         self.map_err(|cause| cause.into().with(body))
     }
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Cause {
+pub(super) enum FailureCause {
     Fs(Error),
     /// A failure that only this protocol knows.
     Protocol(Status),
 }
 
-impl Cause {
+impl FailureCause {
     pub(super) fn with<B>(self, body: B) -> Failure<B> {
         Failure { cause: self, body }
     }
@@ -73,19 +73,19 @@ impl Cause {
     }
 }
 
-impl From<Error> for Cause {
+impl From<Error> for FailureCause {
     fn from(error: Error) -> Self {
         Self::Fs(error)
     }
 }
 
-impl From<Status> for Cause {
+impl From<Status> for FailureCause {
     fn from(status: Status) -> Self {
         Self::Protocol(status)
     }
 }
 
-impl From<HandleError> for Cause {
+impl From<HandleError> for FailureCause {
     fn from(error: HandleError) -> Self {
         Self::Protocol(match error {
             HandleError::Malformed => Status::BADHANDLE,

@@ -18,13 +18,13 @@ use flitfs_runtime::Workers;
 use parking_lot::{Condvar, Mutex};
 
 use super::Backend;
-use super::handle::Handles;
+use super::handle::HandleSigner;
 use crate::policy::User;
 use crate::random::random;
 
 pub(crate) struct Store {
     pub(super) fs: Backend,
-    pub(super) handles: Handles,
+    pub(super) signer: HandleSigner,
     /// Differs each time that the back end is opened.
     pub(crate) boot: u64,
     pub(crate) settings: StoreSettings,
@@ -78,7 +78,7 @@ impl Store {
         boot: u64,
     ) -> Self {
         Self {
-            handles: Handles::new(settings.key, &fs.root()),
+            signer: HandleSigner::new(settings.key, &fs.root()),
             fs,
             boot,
             settings,
@@ -90,7 +90,7 @@ impl Store {
 
     /// A store that takes the same handles, and tells every caller to try again.
     pub(super) fn placeholder(&self) -> Self {
-        Self::with_boot(self.absent_backend(), self.settings, None, self.boot)
+        Self::with_boot(self.placeholder_backend(), self.settings, None, self.boot)
     }
 
     pub(crate) fn closed(&self) -> Arc<Closed> {
@@ -108,7 +108,7 @@ impl Store {
     }
 
     /// What clients are told of one of the back end's fsids, unless `fsid=` replaces it.
-    pub(super) fn shown_fsid(&self, fsid: u64) -> u64 {
+    pub(super) fn client_fsid(&self, fsid: u64) -> u64 {
         fsid ^ self.settings.fsid_mask
     }
 
@@ -124,7 +124,7 @@ impl Store {
     /// Follows the relative `path` for as far as it leads.
     pub(crate) async fn find_way(&self, path: &Path) -> Result<Way> {
         let (cx, mut way) = (Context::new(Caller::ROOT), Way::default());
-        let fs = self.fs.unwatched();
+        let fs = self.fs.untracked();
         let mut id = fs.root();
         let (mut dir, _) = fs.resolve(&cx, &id).await?;
         for name in path {
@@ -143,15 +143,15 @@ impl Store {
         Ok(way)
     }
 
-    fn absent_backend(&self) -> Backend {
-        Backend::new(Arc::new(Absent(self.fs.root())))
+    fn placeholder_backend(&self) -> Backend {
+        Backend::new(Arc::new(PlaceholderFs(self.fs.root())))
     }
 }
 
 impl Drop for Store {
     fn drop(&mut self) {
-        let (absent, closed) = (self.absent_backend(), self.closed());
-        let fs = std::mem::replace(&mut self.fs, absent);
+        let (placeholder, closed) = (self.placeholder_backend(), self.closed());
+        let fs = std::mem::replace(&mut self.fs, placeholder);
         let close = move || {
             drop(fs);
             *closed.0.lock() = true;
@@ -175,9 +175,9 @@ impl Closed {
 }
 
 /// A back end of which only the top directory's id is left.
-struct Absent(fs::FileId);
+struct PlaceholderFs(fs::FileId);
 
-impl FileSystem for Absent {
+impl FileSystem for PlaceholderFs {
     type Node = Infallible;
 
     fn root(&self) -> fs::FileId {

@@ -5,20 +5,20 @@ use std::ops::Deref;
 use flitfs_fs::{self as fs, Attributes, Caller, Context, Error, Result};
 use flitfs_rpc::Credential;
 
-use super::object::Body;
+use super::object::ObjectKind;
 use super::{
     Backend, Entry, FileId, Node, Object, Port, Protocol, RequestContext, ServedExport, Store,
     permission,
 };
 use crate::policy::{Identity, Options};
 
-pub(super) struct Visit<'a> {
+pub(super) struct ExportContext<'a> {
     pub(super) request: &'a RequestContext<'a>,
     pub(super) position: usize,
     pub(super) export: &'a ServedExport,
     pub(super) fs: &'a Backend,
     /// The export's own options, which say what belongs to it and under which fsid.
-    pub(super) layout: &'a Options,
+    pub(super) own_options: &'a Options,
     /// The options that say what is allowed.
     pub(super) options: &'a Options,
     identity: Identity<'a>,
@@ -28,70 +28,84 @@ pub(super) struct Visit<'a> {
 pub(super) struct FsidMap<'a> {
     store: &'a Store,
     /// The fsid of the export's top file system, and the one that `fsid=` gives it.
-    renamed: Option<(u64, u64)>,
+    fsid_override: Option<(u64, u64)>,
 }
 
 impl FsidMap<'_> {
     pub(super) fn apply(&self, mut attributes: Attributes) -> Attributes {
-        attributes.fsid = match self.renamed {
-            Some((top, shown)) if attributes.fsid == top => shown,
-            _ => self.store.shown_fsid(attributes.fsid),
+        attributes.fsid = match self.fsid_override {
+            Some((top, configured)) if attributes.fsid == top => configured,
+            _ => self.store.client_fsid(attributes.fsid),
         };
         attributes
     }
 }
 
 /// A visit to one file.
-pub(super) struct At<'a> {
-    visit: Visit<'a>,
+pub(super) struct FileContext<'a> {
+    export_context: ExportContext<'a>,
     pub(super) file: &'a Object,
     pub(super) node: &'a Node,
 }
 
 impl RequestContext<'_> {
     /// A directory that the server makes up fails with [`Error::ReadOnly`].
-    pub(super) fn at<'a>(&'a self, file: &'a Object) -> Result<At<'a>> {
-        let Body::Real {
+    pub(super) fn file_context<'a>(&'a self, file: &'a Object) -> Result<FileContext<'a>> {
+        let ObjectKind::Real {
             ref node,
             export,
-            ruler,
-        } = file.body
+            governing_export,
+        } = file.kind
         else {
             return Err(Error::ReadOnly);
         };
-        let visit = self.visit(export, ruler)?;
-        Ok(At { visit, file, node })
+        let export_context = self.export_context(export, governing_export)?;
+        Ok(FileContext {
+            export_context,
+            file,
+            node,
+        })
     }
 
     /// For a call on two files, which must be in one export.
-    pub(super) fn at_both<'a>(&'a self, files: [&'a Object; 2]) -> Result<[At<'a>; 2]> {
+    pub(super) fn file_contexts<'a>(
+        &'a self,
+        files: [&'a Object; 2],
+    ) -> Result<[FileContext<'a>; 2]> {
         match files[0].id.export == files[1].id.export {
-            true => Ok([self.at(files[0])?, self.at(files[1])?]),
+            true => Ok([self.file_context(files[0])?, self.file_context(files[1])?]),
             false => Err(Error::CrossDevice),
         }
     }
 
-    pub(super) fn visit_for(&self, id: &FileId) -> Result<Visit<'_>> {
+    pub(super) fn export_context_of(&self, id: &FileId) -> Result<ExportContext<'_>> {
         let position = self.view.table.position(id.export).ok_or(Error::Stale)?;
-        self.visit(position, position)
+        self.export_context(position, position)
     }
 
-    /// Enters the export at `position`, under the rules of that at `ruler`.
-    pub(super) fn visit(&self, position: usize, ruler: usize) -> Result<Visit<'_>> {
-        let (export, options) = (&self.view.table.exports[position], self.options(ruler)?);
-        Ok(Visit {
+    /// Enters the export at `position`, under the rules of that at `governing_export`.
+    pub(super) fn export_context(
+        &self,
+        position: usize,
+        governing_export: usize,
+    ) -> Result<ExportContext<'_>> {
+        let (export, options) = (
+            &self.view.table.exports[position],
+            self.checked_options(governing_export)?,
+        );
+        Ok(ExportContext {
             request: self,
             position,
             export,
             fs: &export.store.fs,
-            layout: self.view.options(position).ok_or(Error::Stale)?,
+            own_options: self.view.options(position).ok_or(Error::Stale)?,
             options,
             identity: options.identities.identify(self.credential, self.groups),
         })
     }
 
     /// The caller's terms for an export, or the error that Linux nfsd refuses it with.
-    pub(super) fn options(&self, position: usize) -> Result<&Options> {
+    pub(super) fn checked_options(&self, position: usize) -> Result<&Options> {
         let refuse = |why: &str, error| {
             let path = &self.view.table.exports[position].paths[0];
             self.log_refusal(format_args!("{path:?} {why}"));
@@ -100,7 +114,7 @@ impl RequestContext<'_> {
         let Some(options) = self.view.options(position) else {
             return refuse("is not exported to that host", Error::Stale);
         };
-        if !self.view.meets(options) {
+        if !self.view.satisfies_secure(options) {
             let why = match self.view.port {
                 Port::Rdma => &format!(
                     "is secure, and RDMA has no privileged ports; {}",
@@ -123,17 +137,17 @@ impl RequestContext<'_> {
     }
 }
 
-impl Visit<'_> {
+impl ExportContext<'_> {
     pub(super) fn caller(&self) -> Caller<'_> {
         self.identity.caller()
     }
 
-    pub(super) fn cx(&self) -> Context<'_> {
+    pub(super) fn as_caller(&self) -> Context<'_> {
         Context::new(self.caller()).with_resources(&self.request.resources)
     }
 
     /// For what the server looks up on its own behalf, whatever the caller may do.
-    pub(super) fn server_cx(&self) -> Context<'_> {
+    pub(super) fn as_server(&self) -> Context<'_> {
         Context::new(Caller::ROOT).with_resources(&self.request.resources)
     }
 
@@ -142,25 +156,28 @@ impl Visit<'_> {
         FileId { export, file }
     }
 
-    pub(super) async fn shown_entry(&self, found: fs::Entry) -> Result<Entry> {
+    pub(super) async fn map_entry(&self, found: fs::Entry) -> Result<Entry> {
         Ok(Entry {
             id: self.id(found.id),
-            attributes: self.shown(found.attributes).await?,
+            attributes: self.map_attributes(found.attributes).await?,
         })
     }
 
     /// Attributes as clients are told them.
-    pub(super) async fn shown(&self, attributes: Attributes) -> Result<Attributes> {
+    pub(super) async fn map_attributes(&self, attributes: Attributes) -> Result<Attributes> {
         Ok(self.fsid_map().await?.apply(attributes))
     }
 
     pub(super) async fn fsid_map(&self) -> Result<FsidMap<'_>> {
         let store = &*self.export.store;
-        let renamed = match self.layout.fsid {
-            Some(shown) => Some((store.top_fsid(&self.cx()).await?, shown)),
+        let fsid_override = match self.own_options.fsid {
+            Some(configured) => Some((store.top_fsid(&self.as_caller()).await?, configured)),
             None => None,
         };
-        Ok(FsidMap { store, renamed })
+        Ok(FsidMap {
+            store,
+            fsid_override,
+        })
     }
 
     pub(super) fn ensure_writable(&self) -> Result<()> {
@@ -172,67 +189,67 @@ impl Visit<'_> {
     }
 
     /// Runs one of the checks of [`permission`] on `node`, with what its ACL adds to its mode.
-    pub(super) async fn judge_node<T>(
+    pub(super) async fn evaluate_on<T>(
         &self,
         node: &Node,
         file: &Attributes,
-        judge: impl FnOnce(&Caller, &Attributes) -> T,
+        check: impl FnOnce(&Caller, &Attributes) -> T,
     ) -> Result<T> {
         let caller = self.caller();
         if permission::acl_could_add(&caller, file)
-            && let Some(access) = self.fs.acl(&self.cx(), node).await?
+            && let Some(access) = self.fs.acl(&self.as_caller(), node).await?
         {
-            return Ok(judge(&caller, &permission::under_acl(file, access)));
+            return Ok(check(&caller, &permission::under_acl(file, access)));
         }
-        Ok(judge(&caller, file))
+        Ok(check(&caller, file))
     }
 
     /// Passes a verdict on, and explains the one that surprises people: root being denied.
-    pub(super) fn enforce<T>(&self, verdict: Result<T>) -> Result<T> {
-        if verdict.is_err() && self.identity.is_demoted_root {
+    pub(super) fn explain_denial<T>(&self, outcome: Result<T>) -> Result<T> {
+        if outcome.is_err() && self.identity.is_demoted_root {
             let uid = self.caller().uid;
             self.log_refusal(
                 format_args!("root counts as user {uid}, who lacks permission"),
                 self.options.advice.root_squashed,
             );
         }
-        verdict
+        outcome
     }
 
     /// Names the export, unless it is `/`, as a directory that is served alone is.
-    pub(super) fn log_refusal(&self, why: impl std::fmt::Display, cure: &str) {
+    pub(super) fn log_refusal(&self, why: impl std::fmt::Display, advice: &str) {
         let (request, path) = (self.request, &self.export.paths[0]);
         if self.export.paths[0].parent().is_some() {
-            request.log_refusal(format_args!("{path:?}: {why}; {cure}"));
+            request.log_refusal(format_args!("{path:?}: {why}; {advice}"));
         } else {
-            request.log_refusal(format_args!("{why}; {cure}"));
+            request.log_refusal(format_args!("{why}; {advice}"));
         }
     }
 }
 
-impl At<'_> {
+impl FileContext<'_> {
     /// Runs one of the checks of [`permission`] on the file.
     pub(super) async fn check<T>(
         &self,
         check: impl FnOnce(&Caller, &Attributes) -> Result<T>,
     ) -> Result<T> {
-        self.enforce(self.judge(check).await?)
+        self.explain_denial(self.evaluate(check).await?)
     }
 
     /// The same for a question, to which no is no refusal.
-    pub(super) async fn judge<T>(
+    pub(super) async fn evaluate<T>(
         &self,
-        judge: impl FnOnce(&Caller, &Attributes) -> T,
+        check: impl FnOnce(&Caller, &Attributes) -> T,
     ) -> Result<T> {
-        self.judge_node(self.node, &self.file.attributes, judge)
+        self.evaluate_on(self.node, &self.file.attributes, check)
             .await
     }
 }
 
-impl<'a> Deref for At<'a> {
-    type Target = Visit<'a>;
+impl<'a> Deref for FileContext<'a> {
+    type Target = ExportContext<'a>;
 
     fn deref(&self) -> &Self::Target {
-        &self.visit
+        &self.export_context
     }
 }

@@ -11,11 +11,11 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
-use super::{ConnectionId, Key};
+use super::{CallKey, ConnectionId};
 
 /// The answered calls, by who made them.
 #[derive(Default)]
-pub(super) struct Shares {
+pub(super) struct EvictionQueue {
     hosts: HashMap<IpAddr, Host>,
     len: usize,
 }
@@ -23,16 +23,16 @@ pub(super) struct Shares {
 #[derive(Default)]
 struct Host {
     /// The calls of each, oldest first. None is empty.
-    connections: HashMap<ConnectionId, VecDeque<(Instant, Key)>>,
+    connections: HashMap<ConnectionId, VecDeque<(Instant, CallKey)>>,
     len: usize,
 }
 
-impl Shares {
+impl EvictionQueue {
     pub(super) fn len(&self) -> usize {
         self.len
     }
 
-    pub(super) fn push(&mut self, connection: ConnectionId, key: Key, now: Instant) {
+    pub(super) fn push(&mut self, connection: ConnectionId, key: CallKey, now: Instant) {
         let host = self.hosts.entry(key.client).or_default();
         let calls = host.connections.entry(connection).or_default();
         calls.push_back((now, key));
@@ -41,7 +41,7 @@ impl Shares {
     }
 
     /// Takes the oldest call out of the largest share.
-    pub(super) fn pop(&mut self) -> Option<Key> {
+    pub(super) fn pop(&mut self) -> Option<CallKey> {
         let host = self.hosts.values_mut().max_by_key(|host| host.len)?;
         let (&connection, calls) = (host.connections.iter_mut())
             .max_by_key(|(_, calls)| (calls.len(), Reverse(calls[0].0)))?;
@@ -61,7 +61,7 @@ impl Shares {
     pub(super) fn expire(
         &mut self,
         is_over: impl Fn(Instant) -> bool,
-        mut forget: impl FnMut(Key),
+        mut forget: impl FnMut(CallKey),
     ) {
         self.hosts.retain(|_, host| {
             host.connections.retain(|_, calls| {

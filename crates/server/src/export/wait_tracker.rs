@@ -13,47 +13,47 @@ use parking_lot::Mutex;
 
 /// The calls that are waiting for one volume of a back end.
 #[derive(Default)]
-pub(super) struct Waits {
-    generations: [AtomicUsize; 2],
+pub(super) struct WaitTracker {
+    cohorts: [AtomicUsize; 2],
     /// The index of the newer generation.
     newer: AtomicUsize,
     /// `None` until the two first change places.
-    older: Mutex<Option<Older>>,
+    older: Mutex<Option<OlderCohort>>,
     is_stuck: AtomicBool,
 }
 
 /// What the looks have found of the older generation.
-struct Older {
+struct OlderCohort {
     since: Instant,
     calls: usize,
     /// When it was last seen to have lost a call.
-    shrunk: Instant,
+    last_progress: Instant,
 }
 
 /// A call to a back end, which is counted from when it is first suspended until it is dropped.
 #[must_use]
-pub(crate) struct Counted<'a, T> {
+pub(crate) struct TrackedCall<'a, T> {
     call: BoxFuture<'a, T>,
-    waits: &'a Waits,
-    generation: Option<&'a AtomicUsize>,
+    tracker: &'a WaitTracker,
+    cohort: Option<&'a AtomicUsize>,
 }
 
-impl Waits {
-    pub(super) fn count<'a, T>(&'a self, call: BoxFuture<'a, T>) -> Counted<'a, T> {
-        Counted {
+impl WaitTracker {
+    pub(super) fn track<'a, T>(&'a self, call: BoxFuture<'a, T>) -> TrackedCall<'a, T> {
+        TrackedCall {
             call,
-            waits: self,
-            generation: None,
+            tracker: self,
+            cohort: None,
         }
     }
 
     /// For at least how long a call has been waiting, if any has since before the last look.
-    pub(super) fn oldest(&self) -> Option<Duration> {
-        let is_idle = self.generations.iter().all(|it| it.load(Relaxed) == 0);
+    pub(super) fn longest_wait(&self) -> Option<Duration> {
+        let is_idle = self.cohorts.iter().all(|it| it.load(Relaxed) == 0);
         if is_idle && !self.is_stuck() {
             return None;
         }
-        self.look(Instant::now())
+        self.sample(Instant::now())
     }
 
     /// Whether the oldest calls had ceased to come back, at the last look. A volume that is only
@@ -62,57 +62,58 @@ impl Waits {
         self.is_stuck.load(Relaxed)
     }
 
-    fn look(&self, now: Instant) -> Option<Duration> {
+    fn sample(&self, now: Instant) -> Option<Duration> {
         let mut older = self.older.lock();
         let newer = self.newer.load(Relaxed);
-        let calls = self.generations[1 - newer].load(Relaxed);
+        let calls = self.cohorts[1 - newer].load(Relaxed);
         if let Some(older) = older.as_mut().filter(|_| calls > 0) {
             if calls != older.calls {
-                (older.calls, older.shrunk) = (calls, now);
+                (older.calls, older.last_progress) = (calls, now);
             }
-            self.is_stuck.store(now - older.shrunk >= STUCK, Relaxed);
+            self.is_stuck
+                .store(now - older.last_progress >= STUCK_AFTER, Relaxed);
             return Some(now - older.since);
         }
         self.newer.store(1 - newer, Relaxed);
         self.is_stuck.store(false, Relaxed);
-        *older = Some(Older {
+        *older = Some(OlderCohort {
             since: now,
-            calls: self.generations[newer].load(Relaxed),
-            shrunk: now,
+            calls: self.cohorts[newer].load(Relaxed),
+            last_progress: now,
         });
         None
     }
 }
 
-impl<T> Counted<'_, T> {
+impl<T> TrackedCall<'_, T> {
     pub(super) fn has_waited(&self) -> bool {
-        self.generation.is_some()
+        self.cohort.is_some()
     }
 }
 
-impl<T> Future for Counted<'_, T> {
+impl<T> Future for TrackedCall<'_, T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
         let poll = self.call.as_mut().poll(cx);
-        if poll.is_pending() && self.generation.is_none() {
-            let generation = &self.waits.generations[self.waits.newer.load(Relaxed)];
-            generation.fetch_add(1, Relaxed);
-            self.generation = Some(generation);
+        if poll.is_pending() && self.cohort.is_none() {
+            let cohort = &self.tracker.cohorts[self.tracker.newer.load(Relaxed)];
+            cohort.fetch_add(1, Relaxed);
+            self.cohort = Some(cohort);
         }
         poll
     }
 }
 
-impl<T> Drop for Counted<'_, T> {
+impl<T> Drop for TrackedCall<'_, T> {
     fn drop(&mut self) {
-        if let Some(generation) = self.generation {
-            generation.fetch_sub(1, Relaxed);
+        if let Some(cohort) = self.cohort {
+            cohort.fetch_sub(1, Relaxed);
         }
     }
 }
 
-const STUCK: Duration = Duration::from_secs(5);
+const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 #[cfg(test)]
 mod tests {
@@ -121,8 +122,8 @@ mod tests {
 
     use super::*;
 
-    fn suspended(waits: &Waits) -> Counted<'_, ()> {
-        let mut call = waits.count(Box::pin(pending()));
+    fn suspended(tracker: &WaitTracker) -> TrackedCall<'_, ()> {
+        let mut call = tracker.track(Box::pin(pending()));
         let poll = Pin::new(&mut call).poll(&mut Context::from_waker(Waker::noop()));
         assert!(poll.is_pending());
         call
@@ -130,34 +131,34 @@ mod tests {
 
     #[test]
     fn calls_that_come_back_one_by_one_are_not_stuck() {
-        let (waits, start) = (Waits::default(), Instant::now());
-        let mut calls = Vec::from_iter((0..4).map(|_| suspended(&waits)));
+        let (tracker, start) = (WaitTracker::default(), Instant::now());
+        let mut calls = Vec::from_iter((0..4).map(|_| suspended(&tracker)));
         for second in 0..=17 {
             if [4, 8, 12].contains(&second) {
                 calls.pop();
             }
-            waits.look(start + Duration::from_secs(second));
-            assert_eq!(waits.is_stuck(), second == 17);
+            tracker.sample(start + Duration::from_secs(second));
+            assert_eq!(tracker.is_stuck(), second == 17);
         }
         calls.clear();
-        assert_eq!(waits.look(start + Duration::from_secs(18)), None);
-        assert!(!waits.is_stuck());
+        assert_eq!(tracker.sample(start + Duration::from_secs(18)), None);
+        assert!(!tracker.is_stuck());
     }
 
     #[test]
     fn one_call_that_hangs_shows_among_many_that_end() {
-        let waits = Waits::default();
+        let tracker = WaitTracker::default();
         for _ in 0..4 {
-            let _brief = suspended(&waits);
-            assert_eq!(waits.oldest(), None);
+            let _brief = suspended(&tracker);
+            assert_eq!(tracker.longest_wait(), None);
         }
-        let hung = suspended(&waits);
-        assert_eq!(waits.oldest(), None);
+        let hung = suspended(&tracker);
+        assert_eq!(tracker.longest_wait(), None);
         for _ in 0..4 {
-            drop(suspended(&waits));
-            assert!(waits.oldest().is_some());
+            drop(suspended(&tracker));
+            assert!(tracker.longest_wait().is_some());
         }
         drop(hung);
-        assert_eq!(waits.oldest(), None);
+        assert_eq!(tracker.longest_wait(), None);
     }
 }

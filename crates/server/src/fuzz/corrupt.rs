@@ -4,33 +4,33 @@ use bytes::{Buf, Bytes};
 use flitfs_rpc::{CallHeader, ReplyHeader};
 use flitfs_xdr::{Decoder, Encode, Message};
 
-use super::Caller;
+use super::Harness;
 
 /// Answers whole calls, until it has had enough of them and breaks every connection.
 ///
 /// Each lie in `input` is three bytes and some shorthand: how many replies to leave alone first,
 /// the word at which to start, and how many words the shorthand replaces. Word 255 loses the reply.
-pub fn liar(input: &[u8]) -> impl FnMut(&Bytes) -> Option<Bytes> + use<> {
-    let (mut caller, mut input) = (Caller::new(), Bytes::copy_from_slice(input));
-    let (mut calls, mut next_lie) = (0, input.try_get_u8().map_or(u32::MAX, u32::from));
+pub fn corrupt_replies(input: &[u8]) -> impl FnMut(&Bytes) -> Option<Bytes> + use<> {
+    let (mut harness, mut input) = (Harness::new(), Bytes::copy_from_slice(input));
+    let (mut calls, mut next_edit) = (0, input.try_get_u8().map_or(u32::MAX, u32::from));
     move |call| {
         let mut arguments = Decoder::new(call);
         let header = CallHeader::decode(&mut arguments).ok()?.ok()?;
-        caller.xid = header.xid.wrapping_sub(1);
+        harness.xid = header.xid.wrapping_sub(1);
         let mut message = Message::new();
         message.put_fixed(arguments.rest());
-        let results = caller.call(header.procedure, message);
+        let results = harness.call(header.procedure, message);
         let (xid, status) = (header.xid, Ok(()));
         let mut reply = ReplyHeader { xid, status }.to_message();
         let (mut rest, mut is_lost) = (&results[..], false);
-        while next_lie == calls {
+        while next_edit == calls {
             let mut script = &input[..];
             let [kept, replaced] = [(); 2].map(|()| script.try_get_u8().unwrap_or(0));
             is_lost |= kept == u8::MAX;
             reply.put_fixed(words(&mut rest, kept));
             words(&mut rest, replaced);
-            caller.shorthand.expand(&mut script, &mut reply);
-            next_lie = (script.try_get_u8()).map_or(u32::MAX, |skip| calls + u32::from(skip));
+            harness.shorthand.expand(&mut script, &mut reply);
+            next_edit = (script.try_get_u8()).map_or(u32::MAX, |skip| calls + u32::from(skip));
             input = input.slice_ref(script);
         }
         calls += 1;

@@ -25,49 +25,49 @@ use foldhash::fast::RandomState;
 
 use super::change::nanoseconds;
 
-pub(super) struct Generations {
+pub(super) struct ChangeAttributes {
     shards: [Mutex<Shard>; SHARDS],
     hasher: RandomState,
     /// The time that the latest odd number was made from.
-    drawn: AtomicU64,
+    next_odd: AtomicU64,
 }
 
 /// Keyed by the hash of an id. When `recent` is full it takes the place of `older`.
 #[derive(Default)]
 struct Shard {
-    recent: HashMap<u64, Generation, RandomState>,
-    older: HashMap<u64, Generation, RandomState>,
+    recent: HashMap<u64, Record, RandomState>,
+    older: HashMap<u64, Record, RandomState>,
 }
 
 #[derive(Clone, Copy)]
-enum Generation {
+enum Record {
     /// We changed the file, and nobody has asked since.
     Changed { at: u64 },
-    Drawn {
+    Allocated {
         ctime: u64,
         number: u64,
         is_provisional: bool,
     },
 }
 
-impl Generations {
+impl ChangeAttributes {
     pub(super) fn new() -> Self {
         Self {
             shards: std::array::from_fn(|_| Mutex::default()),
             hasher: RandomState::default(),
-            drawn: AtomicU64::new(0),
+            next_odd: AtomicU64::new(0),
         }
     }
 
     /// Records that we have changed the file, when the time is `now`.
-    pub(super) fn advance(&self, id: impl Hash, now: Timestamp) {
+    pub(super) fn note_change(&self, id: impl Hash, now: Timestamp) {
         let at = nanoseconds(now) as u64;
         let (key, mut shard) = self.shard(id);
-        shard.insert(key, Generation::Changed { at });
+        shard.insert(key, Record::Changed { at });
     }
 
     /// The change attribute of a file that has `ctime`, when the time is `now`.
-    pub(super) fn of(&self, id: impl Hash, ctime: Timestamp, now: Timestamp) -> u64 {
+    pub(super) fn get(&self, id: impl Hash, ctime: Timestamp, now: Timestamp) -> u64 {
         let tick = match ctime.nanoseconds {
             0 => SETTLING_NANOSECONDS,
             _ => TICK_NANOSECONDS,
@@ -80,21 +80,21 @@ impl Generations {
         let (key, mut shard) = self.shard(id);
         let known = shard.recent.get(&key).or_else(|| shard.older.get(&key));
         let (number, is_provisional) = match known.copied() {
-            Some(Generation::Drawn {
+            Some(Record::Allocated {
                 ctime: at,
                 number,
                 is_provisional,
             }) if at == ctime && (is_in_tick || !is_provisional) => (number, is_provisional),
-            Some(Generation::Changed { at }) => {
+            Some(Record::Changed { at }) => {
                 let is_ours = ctime <= at && now <= at + TICK_NANOSECONDS as u64;
-                (self.draw(now), is_in_tick && !is_ours)
+                (self.allocate(now), is_in_tick && !is_ours)
             }
             _ if is_old => return ctime << 1,
-            _ => (self.draw(now), is_in_tick),
+            _ => (self.allocate(now), is_in_tick),
         };
         shard.insert(
             key,
-            Generation::Drawn {
+            Record::Allocated {
                 ctime,
                 number,
                 is_provisional,
@@ -104,9 +104,9 @@ impl Generations {
     }
 
     /// Made from the clock, so that no earlier run of the server has used it either.
-    fn draw(&self, now: u64) -> u64 {
-        self.drawn.fetch_max(now, Relaxed);
-        self.drawn.fetch_add(1, Relaxed) << 1 | 1
+    fn allocate(&self, now: u64) -> u64 {
+        self.next_odd.fetch_max(now, Relaxed);
+        self.next_odd.fetch_add(1, Relaxed) << 1 | 1
     }
 
     fn shard(&self, id: impl Hash) -> (u64, MutexGuard<'_, Shard>) {
@@ -117,8 +117,8 @@ impl Generations {
 }
 
 impl Shard {
-    fn insert(&mut self, key: u64, generation: Generation) {
-        self.recent.insert(key, generation);
+    fn insert(&mut self, key: u64, record: Record) {
+        self.recent.insert(key, record);
         if self.recent.len() >= SHARD_FILES {
             self.older = std::mem::take(&mut self.recent);
         }
@@ -147,18 +147,18 @@ mod tests {
     }
 
     #[test]
-    fn it_moves_with_each_change_in_one_tick_and_only_then() {
-        let (generations, id) = (Generations::new(), 1);
+    fn the_change_attribute_moves_with_each_change_in_one_tick_and_only_then() {
+        let (table, id) = (ChangeAttributes::new(), 1);
         let mut seen = HashSet::new();
         for _ in 0..100 {
-            generations.advance(id, at(0));
-            let number = generations.of(id, at(0), at(0));
+            table.note_change(id, at(0));
+            let number = table.get(id, at(0), at(0));
             assert!(seen.insert(number));
-            generations.advance(2, at(0));
-            assert_eq!(generations.of(id, at(0), at(60)), number);
+            table.note_change(2, at(0));
+            assert_eq!(table.get(id, at(0), at(60)), number);
         }
         for local_change in 1..4 {
-            assert!(seen.insert(generations.of(id, at(local_change), at(6))));
+            assert!(seen.insert(table.get(id, at(local_change), at(6))));
         }
     }
 
@@ -173,47 +173,47 @@ mod tests {
             [(millis(4), millis(7), millis(500)), (at(0), at(1), at(4))]
         {
             for earlier_change in [None, Some(at(-1))] {
-                let (generations, id) = (Generations::new(), 1);
+                let (table, id) = (ChangeAttributes::new(), 1);
                 if let Some(time) = earlier_change {
-                    generations.advance(id, time);
+                    table.note_change(id, time);
                 }
-                let first = generations.of(id, ctime, ctime);
-                assert_eq!(generations.of(id, ctime, in_tick), first);
-                let second = generations.of(id, ctime, after_tick);
+                let first = table.get(id, ctime, ctime);
+                assert_eq!(table.get(id, ctime, in_tick), first);
+                let second = table.get(id, ctime, after_tick);
                 assert_ne!(second, first);
-                assert_eq!(generations.of(id, ctime, at(60)), second);
+                assert_eq!(table.get(id, ctime, at(60)), second);
 
-                let seen_late = generations.of(2, ctime, after_tick);
-                assert_eq!(generations.of(2, ctime, at(60)), seen_late);
+                let seen_late = table.get(2, ctime, after_tick);
+                assert_eq!(table.get(2, ctime, at(60)), seen_late);
             }
         }
     }
 
     #[test]
     fn a_restart_brings_no_number_back_and_leaves_quiet_files_alone() {
-        let (before, id) = (Generations::new(), 1);
-        let quiet = before.of(2, at(-60), at(0));
-        let mut seen = HashSet::from([before.of(id, at(0), at(0))]);
-        before.advance(id, at(0));
-        assert!(seen.insert(before.of(id, at(0), at(0))));
+        let (before, id) = (ChangeAttributes::new(), 1);
+        let quiet = before.get(2, at(-60), at(0));
+        let mut seen = HashSet::from([before.get(id, at(0), at(0))]);
+        before.note_change(id, at(0));
+        assert!(seen.insert(before.get(id, at(0), at(0))));
         for restart in [1, 60] {
-            let after = Generations::new();
-            assert!(seen.insert(after.of(id, at(0), at(restart))));
-            assert_eq!(after.of(2, at(-60), at(restart)), quiet);
+            let after = ChangeAttributes::new();
+            assert!(seen.insert(after.get(id, at(0), at(restart))));
+            assert_eq!(after.get(2, at(-60), at(restart)), quiet);
         }
     }
 
     #[test]
     fn memory_is_bounded_and_forgetting_brings_no_number_back() {
-        let (generations, id) = (Generations::new(), 0u64);
-        let first = generations.of(id, at(0), at(0));
-        generations.advance(id, at(0));
+        let (table, id) = (ChangeAttributes::new(), 0u64);
+        let first = table.get(id, at(0), at(0));
+        table.note_change(id, at(0));
         let capacity = 2 * SHARDS * SHARD_FILES;
-        (1..capacity as u64 * 3 / 2).for_each(|other| generations.advance(other, at(0)));
+        (1..capacity as u64 * 3 / 2).for_each(|other| table.note_change(other, at(0)));
         let len = |shard: MutexGuard<Shard>| shard.recent.len() + shard.older.len();
-        let shards = generations.shards.iter();
+        let shards = table.shards.iter();
         assert!(shards.map(|it| len(it.lock().unwrap())).sum::<usize>() <= capacity);
-        assert_ne!(generations.of(id, at(0), at(60)), first);
-        assert_ne!(generations.of(id, at(0), at(0)), first);
+        assert_ne!(table.get(id, at(0), at(60)), first);
+        assert_ne!(table.get(id, at(0), at(0)), first);
     }
 }
